@@ -1,0 +1,17 @@
+from . import stats as stats
+from . import synthetic as synthetic
+from .box.box import Box as Box
+from .errors import DamagedLakeError as DamagedLakeError
+from .errors import IngestError as IngestError
+from .errors import LakeError as LakeError
+from .errors import MissingDataError as MissingDataError
+from .errors import ResourceError as ResourceError
+from .errors import SourceError as SourceError
+from .errors import StorageError as StorageError
+from .errors import UsageError as UsageError
+from .execution.cluster import cluster as cluster
+from .ingestion.ingest import ingest as ingest
+from .ingestion.verify import verify as verify
+from .query.lake import Lake as Lake
+from .query.lake import open_lake as open_lake
+from .stats.statistic import statistic as statistic

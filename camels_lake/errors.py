@@ -1,0 +1,72 @@
+"""The exceptions of the package, and the phrases their messages share."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class LakeError(Exception):
+    """Base of every error that camels_lake raises on purpose."""
+
+
+class UsageError(LakeError, ValueError):
+    """An argument is wrong."""
+
+
+class SourceError(LakeError):
+    """A source file is missing, damaged or ambiguous."""
+
+
+class MissingDataError(LakeError):
+    """The lake does not hold what was asked for."""
+
+
+class DamagedLakeError(LakeError):
+    """A file of the lake is missing or fails its checksum."""
+
+
+class StorageError(LakeError):
+    """The disk or object store refused a request."""
+
+
+class ResourceError(LakeError):
+    """The job does not fit in the memory or disk at hand."""
+
+
+class IngestError(LakeError):
+    """Some units failed. The others were finished, and `report` lists them all."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Names joined by commas, cut short after `most`."""
+    words = [str(name) for name in names]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return (", ".join(words[:most]) + rest) or "none"
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """A sentence that refuses `name` and offers the nearest of `known`."""
+    by_lower = {choice.lower(): choice for choice in known}
+    close = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
+    hint = f" Did you mean {by_lower[close[0]]!r}?" if close else ""
+    return f"Unknown {kind} {name!r}.{hint} Choices: {listing(by_lower.values(), most=16)}."
+
+
+def check_choice(kind: str, name: object, known: Iterable[str]) -> None:
+    """Raise a UsageError unless `name` is one of `known`."""
+    choices = list(known)
+    if not isinstance(name, str) or name not in choices:
+        raise UsageError(unknown(kind, name, choices))
+
+
+def byte_size(count: float) -> str:
+    """A number of bytes in decimal units, such as `4.3 GB`."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} PB"

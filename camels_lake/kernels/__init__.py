@@ -1,0 +1,1 @@
+"""Number crunching on plain arrays. Nothing here knows of Dask, Zarr or units."""

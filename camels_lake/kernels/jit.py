@@ -1,0 +1,72 @@
+"""How kernels are compiled: free of the GIL, and cached safely between processes."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import platformdirs
+from filelock import FileLock
+from numba.core.compiler_lock import global_compiler_lock
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Sums may be reordered and fused, but NaN and infinity keep their meaning.
+_RELAXED = {"reassoc", "contract", "nsz"}
+
+
+@cache
+def _cache_lock() -> FileLock | None:
+    """The lock of the cache folder, or None where nothing is writable.
+
+    Numba misses a change to a helper in another file, so the folder is named for all the sources.
+    """
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    version = hashlib.sha256(sources + numba.__version__.encode()).hexdigest()[:16]
+    folder = platformdirs.user_cache_path("camels_lake") / "kernels" / version
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return None
+    return FileLock(folder / "lock")
+
+
+def _compile(function: F, fastmath: set[str] | bool) -> F:
+    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)(function)
+    lock = _cache_lock()
+    if lock is None:
+        return cast(F, dispatcher)
+    config: Any = numba.config
+    users_folder, config.CACHE_DIR = config.CACHE_DIR, str(Path(lock.lock_file).parent)
+    try:
+        dispatcher.enable_caching()
+    finally:
+        config.CACHE_DIR = users_folder
+    unlocked = dispatcher.compile
+
+    # Processes that write Numba's cache index at the same time corrupt it.
+    def compile_alone(signature: object) -> object:
+        with global_compiler_lock, lock:
+            return unlocked(signature)
+
+    dispatcher.compile = compile_alone
+    return cast(F, dispatcher)
+
+
+def kernel(function: F) -> F:
+    """Compile a loop with strict floating-point arithmetic."""
+    return _compile(function, fastmath=False)
+
+
+def vector_kernel(function: F) -> F:
+    """Compile a loop whose sums may be reordered, which lets it use SIMD."""
+    return _compile(function, fastmath=_RELAXED)
+
+
+def inline(function: F) -> F:
+    """Compile a small helper into the kernels that call it."""
+    return cast(F, numba.njit(inline="always", error_model="numpy")(function))

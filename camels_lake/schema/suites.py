@@ -1,0 +1,120 @@
+"""Suites, volumes and sets, the names of runs, and which N-body twin each run has."""
+
+import re
+from collections.abc import Iterable
+
+import msgspec
+
+from camels_lake.schema import load
+from camels_lake.schema.parameters import PARAMETERS
+
+
+class Erratum(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    sets: list[str]
+    parameter: str
+    listed: float
+    actual: float
+
+
+class Suite(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    volumes: dict[str, dict[str, int]] = {}  # volume -> set -> released runs
+    folders: list[str] = []
+    catalogued_parameters: bool = False
+    amplitudes: dict[str, str] = {}
+    errata: list[Erratum] = []
+
+    @property
+    def parameters(self) -> list[str]:
+        """The parameters that every index of this suite has, known or not."""
+        return [p.name for p in PARAMETERS.values() if self.catalogued_parameters or p.cosmological]
+
+
+class _OneParameter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    set: str
+    pattern: str
+    fiducial: str
+
+
+class _Release(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    nbody_suffix: str
+    default_volume: str
+    one_parameter: _OneParameter
+    shared_twins: dict[str, str]
+    suites: dict[str, Suite]
+
+
+RELEASE = load("suites", _Release)
+
+
+def hydro_name(suite: str) -> str:
+    return suite.removesuffix(RELEASE.nbody_suffix)
+
+
+def nbody_name(suite: str) -> str:
+    return hydro_name(suite) + RELEASE.nbody_suffix
+
+
+def is_nbody(suite: str) -> bool:
+    return suite.endswith(RELEASE.nbody_suffix)
+
+
+def describe_suite(suite: str) -> Suite:
+    """What the catalog says of a suite or of its twins; empty for an unlisted one."""
+    return RELEASE.suites.get(hydro_name(suite), Suite())
+
+
+def suite_of_folder(folder: str) -> str | None:
+    """The listed suite that a folder of this name holds."""
+    for name, suite in RELEASE.suites.items():
+        if hydro_name(folder) in (name, *suite.folders):
+            return nbody_name(name) if is_nbody(folder) else name
+    return None
+
+
+def is_release_volume(volume: str) -> bool:
+    """Whether the volume's snapshots are numbered 0 to 90 by the release's output times."""
+    return any(volume in suite.volumes for suite in RELEASE.suites.values())
+
+
+def released_runs(suite: str, volume: str, set_name: str) -> int | None:
+    """How many runs of a set were released, where that is known."""
+    sharing = set_name == RELEASE.one_parameter.set or set_name in RELEASE.shared_twins
+    if is_nbody(suite) and sharing:
+        return None
+    return describe_suite(suite).volumes.get(volume, {}).get(set_name)
+
+
+def variation(run: str) -> tuple[int, int] | None:
+    """The parameter number (from 1) and signed step of a 1P run; None for any other run."""
+    match = re.fullmatch(RELEASE.one_parameter.pattern, run)
+    return (int(match["parameter"]), int(match["step"].replace("n", "-"))) if match else None
+
+
+def natural_key(name: str) -> tuple[str | int, ...]:
+    """Sorts `SB35_2` before `SB35_10`, and `1P_p1_n2` before `1P_p1_n1` before `1P_p1_0`."""
+    words = re.split(r"((?<=_)n\d+$|\d+)", name)
+    return tuple(int(w.replace("n", "-")) if i % 2 else w for i, w in enumerate(words))
+
+
+def is_fiducial(run: str) -> bool:
+    """Whether a run is the fiducial one of the 1P set, under any of its names."""
+    varied = variation(run)
+    return varied is not None and varied[1] == 0
+
+
+def fiducial_names(runs: Iterable[str]) -> list[str]:
+    """Those of `runs` that name the 1P fiducial, the release's own name first."""
+    names = sorted(filter(is_fiducial, runs), key=natural_key)
+    return sorted(names, key=lambda name: name != RELEASE.one_parameter.fiducial)
+
+
+def twin_names(run: str, set_name: str, fiducials: list[str]) -> list[str]:
+    """The N-body runs that can serve as the twin of `run`, best first."""
+    if set_name in RELEASE.shared_twins:
+        return [RELEASE.shared_twins[set_name], run]
+    varied = variation(run)
+    if varied is None:
+        return [run]
+    number, step = varied
+    cosmological = [n for n, p in enumerate(PARAMETERS.values(), 1) if p.cosmological]
+    return [run] if step != 0 and number in cosmological else [*fiducials, run]
