@@ -1,0 +1,1 @@
+"""Where work runs: local threads or a Dask cluster, with progress."""

@@ -1,0 +1,151 @@
+"""Runs eager jobs, such as ingestion, on the active Dask client or on local threads."""
+
+import sys
+import traceback
+import uuid
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from camels_lake.errors import LakeError, ResourceError
+from camels_lake.execution.bar import showing
+from camels_lake.resources import cores
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Each item fans out on the shared pool, so a few at once fill any number of cores.
+MOST_LOCAL_ITEMS = 8
+FEWEST_FUTURES = 64
+
+
+def prepare_process() -> None:
+    """Call first in every task: on a Dask worker, ties the memory budget to the worker's limit."""
+    if "distributed" in sys.modules:
+        from camels_lake.execution.worker import prepare_worker
+
+        prepare_worker()
+
+
+def run_each(
+    work: Callable[[T], R], items: Iterable[T], *, name: str, describe: str, progress: bool = True
+) -> Iterator[tuple[T, R | Exception]]:
+    """Yield each item with `work(item)`, or with the exception it raised, as they finish.
+
+    `name` prefixes the tasks' keys and `describe` labels the progress bar. Once the caller is
+    interrupted or closes the iterator, no more items start.
+    """
+    todo = deque(items)
+    client = _active_client()
+    outcomes = _on_cluster(client, work, todo, name) if client else _on_threads(work, todo, name)
+    done = 0
+    bar = showing(describe, len(todo), lambda: done) if progress else nullcontext()
+    with bar, closing(outcomes):
+        for outcome in outcomes:
+            done += 1
+            yield outcome
+
+
+def _active_client() -> "Client | None":
+    """The client that Dask itself would compute on."""
+    if "distributed" not in sys.modules:
+        return None
+    from dask.base import get_scheduler
+    from distributed import Client
+
+    owner = getattr(get_scheduler(), "__self__", None)
+    return owner if isinstance(owner, Client) else None
+
+
+def _attempt(work: Callable[[T], R], item: T, *, remote: bool = False) -> R | Exception:
+    prepare_process()
+    try:
+        return work(item)
+    except Exception as error:
+        if remote and not isinstance(error, LakeError):  # pickling drops the traceback
+            error.add_note("On the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
+        _drop_locals(error)
+        return error
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """A kept exception would otherwise keep every buffer of the work that failed."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def _on_threads(
+    work: Callable[[T], R], todo: deque[T], name: str
+) -> Generator[tuple[T, R | Exception], None, None]:
+    width = min(cores(), MOST_LOCAL_ITEMS)
+    pool = ThreadPoolExecutor(width, name)
+    running: dict[Future[R | Exception], T] = {}
+    try:
+        while todo or running:
+            while todo and len(running) < width:
+                item = todo.popleft()
+                running[pool.submit(_attempt, work, item)] = item
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                yield running.pop(future), future.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _on_cluster(
+    client: "Client", work: Callable[[T], R], todo: deque[T], name: str
+) -> Generator[tuple[T, R | Exception], None, None]:
+    from distributed import KilledWorker
+
+    width = max(FEWEST_FUTURES, 2 * sum(client.nthreads().values()))
+    # Dask blames a death on every task that the worker held, so suspects get a turn alone.
+    suspects: deque[T] = deque()
+    with closing(_submit(client, work, todo, name, width)) as outcomes:
+        for item, outcome in outcomes:
+            if isinstance(outcome, KilledWorker):
+                suspects.append(item)
+            else:
+                yield item, outcome
+    with closing(_submit(client, work, suspects, name, 1)) as outcomes:
+        for item, outcome in outcomes:
+            if isinstance(outcome, KilledWorker):
+                outcome = ResourceError(
+                    "Every worker that ran this task died, most likely for lack of memory. "
+                    "Use fewer, larger workers."
+                )
+            yield item, outcome
+
+
+def _submit(
+    client: "Client", work: Callable[[T], R], todo: deque[T], name: str, width: int
+) -> Generator[tuple[T, R | Exception], None, None]:
+    """Work through `todo` with at most `width` futures on the scheduler."""
+    from distributed import as_completed
+
+    running = {}
+    finished = as_completed(loop=client.loop)
+    try:
+        while todo or running:
+            while todo and len(running) < width:
+                item = todo.popleft()
+                # Inside a partial, the item is safe from Dask's search for keys and tasks.
+                call = partial(_attempt, work, item, remote=True)
+                future = client.submit(call, key=f"{name}-{uuid.uuid4().hex}", pure=False)
+                running[future] = item
+                finished.add(future)
+            future = next(finished)
+            try:
+                outcome = future.result()
+            except Exception as error:
+                outcome = error
+            future.release()
+            yield running.pop(future), outcome
+    finally:
+        if running and client.status == "running":
+            client.cancel(list(running))
