@@ -1,0 +1,10 @@
+"""A made-up archive in the release's own layout and formats, from one seeded model.
+
+The model is plausible, not a simulation: use it for demos, tests and benchmarks, never for science.
+It works in code units: comoving kpc/h, 1e10 Msun/h and km/s.
+"""
+
+from camels_lake.synthetic.archive import write_archive
+from camels_lake.synthetic.runs import run_parameters
+
+__all__ = ["run_parameters", "write_archive"]

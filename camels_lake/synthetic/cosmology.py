@@ -1,0 +1,87 @@
+"""Flat LCDM in linear theory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import hyp2f1
+
+MPC = 1000.0
+GRAVITY = 43007.1
+HUBBLE = 0.1
+CRITICAL_DENSITY = 3 * HUBBLE**2 / (8 * np.pi * GRAVITY)
+
+_COLLAPSE_THRESHOLD = 1.686
+_CMB_TEMPERATURE = 2.7255
+
+
+@dataclass(frozen=True)
+class Cosmology:
+    matter: float
+    baryons: float
+    h: float
+    tilt: float
+    sigma8: float
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, float]) -> "Cosmology":
+        names = ("Omega0", "OmegaBaryon", "HubbleParam", "n_s", "sigma8")
+        return cls(*(parameters[name] for name in names))
+
+    @property
+    def density(self) -> float:
+        """The mean comoving density of all matter."""
+        return self.matter * CRITICAL_DENSITY
+
+    @property
+    def baryon_fraction(self) -> float:
+        return self.baryons / self.matter
+
+    def growth(self, a: float) -> float:
+        """The linear growth factor, 1 today."""
+        lambda_ratio = 1 / self.matter - 1
+        then, today = hyp2f1(1 / 3, 1, 11 / 6, [-lambda_ratio * a**3, -lambda_ratio])
+        return float(a * then / today)
+
+    def flow_rate(self, a: float) -> float:
+        """Peculiar velocity per unit of comoving displacement, a H f."""
+        expansion_squared = self.matter / a**3 + 1 - self.matter
+        growth_rate = (self.matter / a**3 / expansion_squared) ** 0.55
+        return a * HUBBLE * expansion_squared**0.5 * growth_rate
+
+    def power(self, k: np.ndarray) -> np.ndarray:
+        """The linear spectrum today."""
+        return self._amplitude * self._shape(k)
+
+    def sigma(self, radii: np.ndarray) -> np.ndarray:
+        """The rms of today's linear overdensity in spheres."""
+        return np.sqrt(self._amplitude * self._shape_variance(radii))
+
+    def log_mass_function(self, masses: np.ndarray) -> np.ndarray:
+        """ln of Sheth and Tormen's dn/dlnM today, up to a constant, on a grid of masses."""
+        sigma = self.sigma(np.cbrt(3 * masses / (4 * np.pi * self.density)))
+        height = 0.707 * (_COLLAPSE_THRESHOLD / sigma) ** 2
+        slope = np.abs(np.gradient(np.log(sigma), np.log(masses)))
+        return np.log((1 + height**-0.3) * np.sqrt(height) * slope / masses) - height / 2
+
+    @cached_property
+    def _amplitude(self) -> float:
+        return float(self.sigma8**2 / self._shape_variance(np.array([8 * MPC]))[0])
+
+    def _shape_variance(self, radii: np.ndarray) -> np.ndarray:
+        kr = np.geomspace(1e-3, 60, 512)
+        window = 3 * (np.sin(kr) - kr * np.cos(kr)) / kr**3
+        k = kr / radii[:, None]
+        return np.trapezoid(k**3 * self._shape(k) * window**2, np.log(kr)) / (2 * np.pi**2)
+
+    def _shape(self, k: np.ndarray) -> np.ndarray:
+        """k^n T^2, with Eisenstein and Hu's transfer function without baryon wiggles."""
+        k = k * MPC
+        matter, share = self.matter * self.h**2, self.baryon_fraction
+        horizon = 44.5 * np.log(9.83 / matter) / np.sqrt(1 + 10 * (share * matter) ** 0.75)
+        alpha = 1 - 0.328 * np.log(431 * matter) * share + 0.38 * np.log(22.3 * matter) * share**2
+        damping = alpha + (1 - alpha) / (1 + (0.43 * k * self.h * horizon) ** 4)
+        q = k * (_CMB_TEMPERATURE / 2.7) ** 2 / (self.matter * self.h * damping)
+        log = np.log(2 * np.e + 1.8 * q)
+        return k**self.tilt * (log / (log + (14.2 + 731 / (1 + 62.5 * q)) * q**2)) ** 2

@@ -1,0 +1,140 @@
+"""The state of the gas: a power-law IGM, virial halos, warm ejecta and a star-forming phase."""
+
+from functools import cached_property
+
+import numpy as np
+
+from camels_lake.synthetic.baryons import BARYONS, HYDROGEN, METALS, MSUN_PER_CODE_MASS, Baryons
+from camels_lake.synthetic.galaxies import Fate
+from camels_lake.synthetic.matter import Fields, nfw_overdensity
+
+_PROTONS_PER_CODE_DENSITY = 6.7699e-22 / 1.6726e-24  # per cm^3
+_ENERGY_PER_KELVIN = 1.3807e-16 / 1.6726e-24 / 1e10  # k over the proton mass, in (km/s)^2
+_IONISED_ELECTRONS = 1 + (1 - HYDROGEN) / (2 * HYDROGEN)
+_STAR_FORMING_DENSITY = 0.13  # hydrogen per cm^3
+
+IGM_SLOPE = 1.55  # gamma, in T = T0 (density / mean)^(gamma - 1)
+
+
+class Gas(Baryons):
+    @cached_property
+    def is_star_forming(self) -> np.ndarray:
+        return self.fate == Fate.STAR_FORMING
+
+    @property
+    def mean_density(self) -> float:
+        return self.epoch.cosmology.density * self.epoch.cosmology.baryon_fraction
+
+    @property
+    def threshold(self) -> float:
+        """The density at which stars form, in code units."""
+        hydrogen = HYDROGEN * _PROTONS_PER_CODE_DENSITY * self.epoch.cosmology.h**2
+        return _STAR_FORMING_DENSITY * self.epoch.a**3 / hydrogen
+
+    @cached_property
+    def density(self) -> np.ndarray:
+        kept = 1 - self.galaxies.ejected_share[self.halo]
+        share = np.where(self.fate[self.inside] == Fate.EJECTED, 1, kept)
+        in_halos = share * nfw_overdensity(self.depth, self.gas_concentration)
+        in_halos += 2 * self.halo_draws.scatter("background", 0.5)
+        smooth = self.mean_density * self.merge(in_halos, self.overdensity[self.outside])
+        dense = self.threshold * self.draws.uniform("clump", 0.005, 0.95) ** -0.8
+        return np.where(self.is_star_forming, dense, np.minimum(smooth, 0.9 * self.threshold))
+
+    @property
+    def ionised(self) -> float:
+        """How far reionisation has come, from 0 to 1."""
+        midpoint = 8 + self.parameters["UVBH0Deltaz"] / 2
+        return float(1 / (1 + np.exp(2 * (self.epoch.redshift - midpoint))))
+
+    @property
+    def igm_temperature(self) -> float:
+        """T0 in K: adiabatic at first, then photoheated, with a bump as helium is ionised."""
+        parameters, redshift = self.parameters, self.epoch.redshift
+        helium = np.exp(-(((redshift - 3.2 - parameters["UVBHepDeltaz"]) / 1.3) ** 2))
+        heated = 5e3 * (1 + min(redshift, 6)) ** 0.3 * parameters["UVBH0beta"] ** 0.3
+        heated += 6e3 * helium * parameters["UVBHepbeta"] ** 0.6
+        return float(self.ionised * heated + 0.02 * (1 + redshift) ** 2)
+
+    @cached_property
+    def temperature(self) -> np.ndarray:
+        igm = self.igm_temperature * (self.density / self.mean_density) ** (IGM_SLOPE - 1)
+        virial = 0.3 * self.epoch.speed[self.halo] ** 2 / _ENERGY_PER_KELVIN
+        in_halos = np.maximum(1.3 * virial / (1 + self.depth), 1e4)
+        stiffness = self.parameters["FactorForSofterEQS"]
+        effective = 1e4 + 1e5 * stiffness * np.sqrt(self.density / self.threshold)
+        smooth = self.merge(in_halos, igm[self.outside]) * self.draws.scatter("heat", 0.1)
+        return np.where(self.is_star_forming, effective, smooth)
+
+    @cached_property
+    def neutral(self) -> np.ndarray:
+        """Photoionisation equilibrium, which turns over to self-shielding in dense, cool gas."""
+        balance = 30 * self.density / self.threshold * (self.temperature / 1e4) ** -0.7
+        balance /= 1 + (self.temperature / 5e4) ** 2
+        lit = self.merge(1, self.ionised)
+        return np.where(self.is_star_forming, 0.9, 1 - lit / (1 + balance))
+
+    @cached_property
+    def electrons(self) -> np.ndarray:
+        return _IONISED_ELECTRONS * (1 - self.neutral)
+
+    @cached_property
+    def energy(self) -> np.ndarray:
+        molecular_weight = 4 / (1 + 3 * HYDROGEN + 4 * HYDROGEN * self.electrons)
+        return 1.5 * _ENERGY_PER_KELVIN * self.temperature / molecular_weight
+
+    def star_formation_rate(self) -> np.ndarray:
+        years = 1e9 * self.parameters["MaxSfrTimescale"] * np.sqrt(self.threshold / self.density)
+        suns = self.mass * MSUN_PER_CODE_MASS / self.epoch.cosmology.h
+        return np.where(self.is_star_forming, suns / years, 0)
+
+    @cached_property
+    def field_strength(self) -> np.ndarray:
+        """In Gaussian code units: 1% of the thermal pressure in halos, far less outside."""
+        pressure = 2 / 3 * self.density * self.energy * self.epoch.a
+        return np.sqrt(8 * np.pi * pressure * self.merge(1e-2, 1e-9))
+
+    @cached_property
+    def cell_size(self) -> np.ndarray:
+        return np.cbrt(self.mass / self.density)
+
+    def field_divergence(self) -> np.ndarray:
+        return 0.01 * self.field_strength / self.cell_size * self.draws.normal("divergence")
+
+    @cached_property
+    def mach_number(self) -> np.ndarray:
+        is_shocked = self.draws.uniform("shocked") < 0.05 * self.epoch.a
+        return np.where(is_shocked, 1.3 + self.draws.scatter("mach", 1), 0)
+
+    def dissipation(self) -> np.ndarray:
+        inflow = self.mach_number * np.sqrt(10 / 9 * self.energy)
+        return 0.1 * self.density * self.cell_size**2 * inflow**3 * self.epoch.a
+
+    def cooling_rate(self) -> np.ndarray:
+        """Lines around 2e5 K and bremsstrahlung; negative means cooling."""
+        lines = (1e-22 + 5e-20 * self.metallicity) * np.exp(
+            -(np.log(self.temperature / 2e5) ** 2) / 4
+        )
+        return -(lines + 2e-27 * np.sqrt(self.temperature))
+
+    def agn_radiation(self) -> np.ndarray:
+        return self.merge(self.galaxies.black_hole_mass[self.halo] * 1e-3 / self.depth**2, 0)
+
+
+GAS: Fields = {
+    **BARYONS,
+    **METALS,
+    "Density": lambda p: p.density,
+    "InternalEnergy": lambda p: p.energy,
+    "ElectronAbundance": lambda p: p.electrons,
+    "NeutralHydrogenAbundance": lambda p: p.neutral,
+    "StarFormationRate": lambda p: p.star_formation_rate(),
+    "Machnumber": lambda p: p.mach_number,
+    "EnergyDissipation": lambda p: p.dissipation(),
+    "MagneticField": lambda p: p.field_strength[:, None] * p.draws.direction("field"),
+    "MagneticFieldDivergence": lambda p: p.field_divergence(),
+    "GFM_CoolingRate": lambda p: p.cooling_rate(),
+    "GFM_AGNRadiation": lambda p: p.agn_radiation(),
+    "GFM_WindHostHaloMass": lambda p: p.host_mass(),
+    "GFM_WindDMVelDisp": lambda p: p.dispersion,
+}

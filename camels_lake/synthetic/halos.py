@@ -1,0 +1,159 @@
+"""Halos for all time: patches of the lattice around its peaks, which collapse from the inside out.
+
+A halo's number and its sites never change, so that catalogs, trees and twins agree by construction.
+Nothing here depends on astrophysics.
+"""
+
+import numpy as np
+
+from camels_lake.kernels.jit import kernel
+from camels_lake.synthetic.draws import Draws
+from camels_lake.synthetic.lattice import Lattice
+
+NO_HALO = -1
+
+_HALO_SHARE = 0.5  # of today's mass, at any resolution
+_LARGEST_SHARE = 0.06  # of the box, for one halo
+_SEARCH = 4  # a halo looks for free sites in this many times its own volume
+_SIZE_BAND = 4  # halos within this factor in size are placed on the peaks of one smoothed field
+
+
+class Halos:
+    """Every halo that ever forms, roughly largest first.
+
+    By halo: `size` (final number of sites), `first` (its start in `members`), `host` (the halo that
+    it falls into, or its own number) and `last_growth` (the redshift at which it is complete).
+    By site: `owner` (a halo or NO_HALO) and `rank` (its turn to be accreted).
+    """
+
+    def __init__(self, lattice: Lattice) -> None:
+        self.lattice = lattice
+        # Coarse boxes accept smaller halos than a finder would, or they would have next to none.
+        self.smallest = int(np.clip(lattice.side // 8, 2, 10))
+        wanted = _draw_sizes(lattice, 2 * self.smallest)
+        self.draws = Draws(lattice.seed, np.arange(len(wanted)))
+
+        self.owner = np.full(lattice.count, NO_HALO, np.int32)
+        self.rank = np.zeros(lattice.count, np.int32)
+        self.members = np.zeros(wanted.sum(), lattice.index_type)
+        self.first = np.cumsum(wanted) - wanted
+        self.size = np.zeros_like(wanted)
+        neighbour = self._claim_patches(wanted)
+
+        falls = (4 * self.size <= self.size[neighbour]) & (self.draws.uniform("falls") < 0.6)
+        falls &= ~falls[neighbour]
+        self.host = np.where(falls, neighbour, self.draws.things)
+        self.last_growth = np.where(falls, 1 / self.draws.uniform("infall", 0.4, 1) - 1, 0)
+
+        self.final_mass = wanted * lattice.site_mass
+        self.growth_rate = 0.6 * (self.final_mass / 1e3) ** 0.06 * self.draws.scatter("rate", 0.15)
+
+    def sites_at(self, redshift: float) -> np.ndarray:
+        """How many sites each halo holds; 0 for one that is still too small to count."""
+        share = np.exp(-self.growth_rate * np.maximum(redshift - self.last_growth, 0))
+        counts = np.ceil(self.size * share).astype(np.int64)
+        return np.where(counts >= self.smallest, counts, 0)
+
+    def accretion_redshift(self, sites: np.ndarray) -> np.ndarray:
+        """The redshift below which each of these sites is part of its halo."""
+        halo = self.owner[sites]
+        share = np.maximum(self.rank[sites], self.smallest - 1) / self.size[halo]
+        return self.last_growth[halo] - np.log(share) / self.growth_rate[halo]
+
+    def member_sites(self, halos: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        """The sites of ranks `start` to `stop` of each of `halos`, one halo after another."""
+        lengths = stop - start
+        shift = self.first[halos] + start - (np.cumsum(lengths) - lengths)
+        rows = np.repeat(shift.astype(self.members.dtype), lengths)
+        rows += np.arange(len(rows), dtype=rows.dtype)
+        return self.members[rows]
+
+    def _claim_patches(self, wanted: np.ndarray) -> np.ndarray:
+        """Give each halo its sites. Returns the earlier halo that each touches, or itself."""
+        lattice, neighbour = self.lattice, np.arange(len(wanted))
+        offsets = _ball(_SEARCH * wanted[0], lattice.side)
+        bands = (np.log(wanted / wanted[-1]) / np.log(_SIZE_BAND)).astype(int)
+        for band in np.unique(bands)[::-1]:
+            halos = np.flatnonzero(bands == band)
+            peaks = _peaks(lattice, _ball_radius(np.median(wanted[halos])))
+            outputs = self.owner, self.rank, self.members, self.size, neighbour
+            _claim(halos, wanted, self.first, peaks, offsets, lattice.side, *outputs)
+        return neighbour
+
+
+def _draw_sizes(lattice: Lattice, least: int) -> np.ndarray:
+    """Sizes in sites, descending, from a mass function scaled to hold a fixed share of the mass."""
+    sizes = np.geomspace(max(_LARGEST_SHARE * lattice.count, 2 * least), least, 128)
+    log_abundance = lattice.cosmology.log_mass_function(sizes * lattice.site_mass)
+    abundance = np.exp(log_abundance - log_abundance.max())
+    total = _HALO_SHARE * lattice.count
+    larger = np.cumsum(abundance) * total / (abundance @ sizes)
+    # One draw for each unit of the cumulative count: scatter, but never a wild box.
+    order = np.arange(int(np.ceil(larger[-1])))
+    drawn = np.interp(order + Draws(lattice.seed, order).uniform("size"), larger, sizes)
+    return np.rint(drawn).astype(np.int64)
+
+
+def _ball_radius(volume: float) -> float:
+    return float(np.cbrt(3 * volume / (4 * np.pi)))
+
+
+def _ball(volume: int, side: int) -> np.ndarray:
+    """The `volume` lattice offsets nearest to the origin, nearest first."""
+    width = min(2 * int(_ball_radius(volume)) + 3, side)
+    steps = np.arange(width, dtype=np.int32) - width // 2
+    x, y, z = np.ix_(steps, steps, steps)
+    nearest = np.argsort(x * x + y * y + z * z, axis=None, kind="stable")[:volume]
+    return np.stack([steps[index] for index in np.unravel_index(nearest, (width,) * 3)], axis=1)
+
+
+def _peaks(lattice: Lattice, radius: float) -> np.ndarray:
+    """Sites about `radius` cells apart: the maxima of the field, then the rest, highest first."""
+    side = max(lattice.side // round(radius), 2)
+    height = lattice.overdensity(0.45 * radius * lattice.spacing, side)
+    is_peak = height > 0
+    for axis in range(3):
+        for step in (-1, 1):
+            is_peak &= height > np.roll(height, step, axis)
+    height[is_peak] += height.max()
+    order = np.argsort(-height, axis=None, kind="stable")
+    steps = np.arange(side) * lattice.side // side
+    x, y, z = np.ix_(steps, steps, steps)
+    return ((x * lattice.side + y) * lattice.side + z).ravel()[order]
+
+
+@kernel
+def _claim(
+    halos: np.ndarray,
+    wanted: np.ndarray,
+    first: np.ndarray,
+    peaks: np.ndarray,
+    offsets: np.ndarray,
+    side: int,
+    owner: np.ndarray,
+    rank: np.ndarray,
+    members: np.ndarray,
+    size: np.ndarray,
+    neighbour: np.ndarray,
+) -> None:
+    """Each halo in turn takes the next free peak and the free sites nearest to it."""
+    placed = 0
+    for peak in peaks:
+        if placed == len(halos):
+            return
+        if owner[peak] != NO_HALO:
+            continue
+        halo = halos[placed]
+        placed += 1
+        x, y, z = peak // side**2, peak // side % side, peak % side
+        for step in range(min(_SEARCH * wanted[halo], len(offsets))):
+            row = (x + offsets[step, 0]) % side * side + (y + offsets[step, 1]) % side
+            site = row * side + (z + offsets[step, 2]) % side
+            if owner[site] != NO_HALO:
+                neighbour[halo] = min(neighbour[halo], owner[site])
+                continue
+            owner[site], rank[site] = halo, size[halo]
+            members[first[halo] + size[halo]] = site
+            size[halo] += 1
+            if size[halo] == wanted[halo]:
+                break
