@@ -6,9 +6,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -24,37 +24,50 @@ _rows: "Progress | None" = None
 _rows_lock = threading.Lock()
 
 
+class Reading(NamedTuple):
+    """How far a job has come."""
+
+    describe: str
+    done: int
+    total: int
+
+
 def visible() -> bool:
     """Whether a bar would be seen."""
     return _canvas() is not None
 
 
 @contextmanager
-def showing(describe: str, total: int, done: Callable[[], int]) -> Iterator[None]:
-    """Show `done()` of `total` while the block runs. `done` is called from another thread."""
+def showing(measure: Callable[[], Reading | None]) -> Iterator[None]:
+    """Draw what `measure` reads while the block runs. It is called from another thread."""
     canvas = _canvas()
     if canvas is None:
         yield
         return
-    start = time.monotonic()
     over = threading.Event()
-
-    def animate() -> None:
-        if over.wait(QUIET_SECONDS):
-            return
-        with canvas(describe, total) as draw:
-            while not over.is_set():
-                count = done()
-                draw(count, _caption(count, total, time.monotonic() - start))
-                over.wait(REDRAW_SECONDS)
-
-    painter = threading.Thread(target=animate, name="camels-lake-progress", daemon=True)
+    painter = threading.Thread(target=_animate, args=(canvas, measure, over), daemon=True)
     painter.start()
     try:
         yield
     finally:
         over.set()
-        painter.join()
+        painter.join(timeout=1)  # it may be waiting for a scheduler that no longer answers
+
+
+def _animate(canvas: Canvas, measure: Callable[[], Reading | None], over: threading.Event) -> None:
+    start = time.monotonic()
+    pause = QUIET_SECONDS
+    draw = None
+    with ExitStack() as stack:
+        while not over.wait(pause):
+            asked = time.monotonic()
+            reading = measure()
+            now = time.monotonic()
+            # Counting a huge graph is slow, and must not take much of a scheduler's time.
+            pause = min(max(REDRAW_SECONDS, 10 * (now - asked)), 5)
+            if reading and not over.is_set():
+                draw = draw or stack.enter_context(canvas(reading.describe, reading.total))
+                draw(reading.done, _caption(reading.done, reading.total, now - start))
 
 
 def _caption(count: int, total: int, elapsed: float) -> str:

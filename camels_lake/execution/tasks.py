@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from camels_lake.errors import LakeError, ResourceError
-from camels_lake.execution.bar import showing
+from camels_lake.execution.bar import Reading, showing
 from camels_lake.resources import cores
 
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ def run_each(
     todo = deque(items)
     client = _active_client()
     outcomes = _on_cluster(client, work, todo, name) if client else _on_threads(work, todo, name)
-    done = 0
-    bar = showing(describe, len(todo), lambda: done) if progress else nullcontext()
+    done, total = 0, len(todo)
+    bar = showing(lambda: Reading(describe, done, total)) if progress else nullcontext()
     with bar, closing(outcomes):
         for outcome in outcomes:
             done += 1

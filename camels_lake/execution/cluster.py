@@ -1,0 +1,173 @@
+"""Starts a private Dask cluster on this machine, sized for full boxes."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from dask.utils import parse_bytes
+from distributed import Client, Security
+from distributed.system import MEMORY_LIMIT
+
+from camels_lake.errors import LakeError, ResourceError, UsageError, byte_size
+from camels_lake.resources import cores
+
+# The share of this that tasks may use holds the spectrum of a full-size box.
+WORKER_MEMORY = 10 * 10**9
+LEAST_WORKER_MEMORY = 250 * 10**6
+STOP_SECONDS = 15
+
+
+def cluster(
+    *, workers: int | None = None, threads: int | None = None, memory: int | str | None = None
+) -> Client:
+    """Start worker processes on this machine, and return their client, now the active one.
+
+    The cluster listens on loopback, admits only this client, and serves no web page. It ends
+    when the client is closed or this process dies. Scripts need no `__main__` guard.
+
+    Parameters
+    ----------
+    workers
+        Processes, each running one task at a time. By default as many as can have 10 GB and a
+        core each.
+    threads
+        Threads that a worker's task computes with. By default the workers share the cores.
+    memory
+        Each worker's limit, in bytes or as text such as `"16GB"`. By default the workers share
+        the machine's memory.
+    """
+    helper = _Helper(*_plan(workers, threads, memory))
+    try:
+        return ClusterClient(helper)
+    except BaseException:
+        helper.stop()
+        raise
+
+
+def _plan(
+    workers: int | None, threads: int | None, memory: int | str | None
+) -> tuple[list[int], int]:
+    """The threads of each worker, and the memory limit of every one."""
+    for name, count in (("workers", workers), ("threads", threads)):
+        if count is not None and not (isinstance(count, Integral) and count > 0):
+            raise UsageError(f"{name} must be a whole number above zero, not {count!r}.")
+    limit = None if memory is None else _parse_memory(memory)
+    if workers is None:
+        workers = max(1, min(MEMORY_LIMIT // (limit or WORKER_MEMORY), cores() // (threads or 1)))
+    limit = limit or max(MEMORY_LIMIT // workers, LEAST_WORKER_MEMORY)
+    if workers * limit > MEMORY_LIMIT:
+        raise ResourceError(
+            f"{workers} x {byte_size(limit)} of workers do not fit in the "
+            f"{byte_size(MEMORY_LIMIT)} of memory here. Ask for fewer or smaller ones."
+        )
+    share, spare = divmod(cores(), workers)
+    return [int(threads or max(1, share + (i < spare))) for i in range(workers)], int(limit)
+
+
+def _parse_memory(memory: int | str) -> int:
+    with suppress(ValueError, TypeError, AttributeError):
+        if (limit := parse_bytes(memory)) >= LEAST_WORKER_MEMORY:
+            return limit
+    raise UsageError(
+        f"memory must be a size of at least {byte_size(LEAST_WORKER_MEMORY)}, in bytes or as "
+        f"text such as '16GB', not {memory!r}."
+    )
+
+
+class _Helper:
+    """The process that owns the cluster. It leaves when its input ends, however this one dies."""
+
+    def __init__(self, threads: list[int], memory: int) -> None:
+        try:
+            self._scratch = tempfile.mkdtemp(
+                prefix="camels-lake-", dir=dask.config.get("temporary-directory", None)
+            )
+        except OSError as error:
+            raise LakeError(f"The cluster has no place for its scratch folder: {error}") from error
+        reader, writer = os.pipe()
+        self._replies = os.fdopen(reader)
+        order = {"threads": threads, "memory": memory, "scratch": self._scratch, "reply": writer}
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "camels_lake.execution.helper", json.dumps(order)],
+                stdin=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=[writer],
+                env=os.environ | {"PYTHONPATH": _search_path()},
+                start_new_session=True,  # Ctrl-C is meant for a computation, not for the cluster
+            )
+        finally:
+            os.close(writer)
+
+    def connection(self) -> tuple[str, Security]:
+        """Wait for the cluster. The key comes down a pipe, where no other user can read it."""
+        with self._replies:
+            line = self._replies.readline()
+        if not line:
+            status = self._process.wait()
+            raise LakeError(f"The cluster did not start: its process ended with status {status}.")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise LakeError(f"The cluster did not start: {reply['error']}")
+        return reply["address"], Security(
+            require_encryption=True,
+            tls_ca_file=reply["certificate"],
+            tls_client_cert=reply["certificate"],
+            tls_client_key=reply["key"],
+        )
+
+    def stop(self) -> None:
+        """End every process of the cluster and remove its scratch folder."""
+        lifeline = self._process.stdin
+        if lifeline is None or lifeline.closed:
+            return
+        # Closing alone would go unnoticed while a forked child holds a copy of the pipe.
+        with lifeline, suppress(BrokenPipeError):
+            lifeline.write(b"\n")
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(STOP_SECONDS)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _search_path() -> str:
+    """This process's import path, so that workers find the same package and the user's modules."""
+    folders = [str(Path(entry).absolute()) for entry in sys.path]
+    home = str(Path(__file__).parents[2])
+    return os.pathsep.join(folders if home in folders else [home, *folders])
+
+
+class ClusterClient(Client):
+    """A Dask client whose cluster ends when it closes."""
+
+    def __init__(self, helper: _Helper) -> None:
+        self._helper = helper
+        self.status = "newly-created"  # read by close(), which also runs if connecting fails
+        address, security = helper.connection()
+        super().__init__(address, security=security)
+
+    @property
+    def dashboard_link(self) -> None:
+        """There is no dashboard, since any user of this machine could open it."""
+
+    def close(self, *args: Any, **kwargs: Any) -> None:
+        """Close the client and end the cluster."""
+        try:
+            super().close(*args, **kwargs)
+        finally:
+            self._helper.stop()
+
+    def shutdown(self) -> None:
+        """The same as `close`."""
+        self.close()

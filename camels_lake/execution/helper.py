@@ -1,0 +1,116 @@
+"""The process that owns a cluster's scheduler and nannies, from start until its input ends."""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import sys
+from contextlib import AsyncExitStack, suppress
+from typing import Any, TextIO
+
+import dask.config
+from distributed import Nanny, Scheduler, Security, Worker
+from distributed.node import ServerNode
+
+LOOPBACK = "127.0.0.1"
+START_SECONDS = 300  # imports are slow on a cold shared file system
+
+# Workers import this module too. This logger's one warning is that closing cut a task short.
+logging.getLogger("distributed.worker.state_machine").setLevel(logging.ERROR)
+
+
+class _WithoutPages(ServerNode):
+    """Dask cannot be told to start no HTTP server, and one without routes still has a site map."""
+
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        super().start_http_server([], f"{LOOPBACK}:0")
+        self.http_server.stop()
+
+
+class _Scheduler(_WithoutPages, Scheduler):
+    pass
+
+
+class _Worker(_WithoutPages, Worker):
+    pass
+
+
+async def _serve(threads: list[int], memory: int, replies: TextIO) -> None:
+    security = Security.temporary()
+    private: dict[str, Any] = {"host": LOOPBACK, "protocol": "tls", "security": security}
+    async with AsyncExitStack() as stack:
+        scheduler = await stack.enter_async_context(_Scheduler(port=0, dashboard=False, **private))
+        nannies = [
+            Nanny(
+                scheduler.address,
+                name=number,
+                worker_class=_Worker,
+                nthreads=1,
+                memory_limit=memory,
+                env={"CAMELS_LAKE_THREADS": str(share)},
+                silence_logs=logging.WARNING,
+                death_timeout=START_SECONDS,
+                **private,
+            )
+            for number, share in enumerate(threads)
+        ]
+        stack.push_async_callback(_close, nannies)
+        await asyncio.gather(*nannies)
+        _reply(
+            replies,
+            address=scheduler.address,
+            certificate=security.tls_client_cert,
+            key=security.tls_client_key,
+        )
+        await _until_dismissed()
+
+
+async def _until_dismissed() -> None:
+    """Return once stdin has a line or has ended."""
+    dismissed = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_reader(sys.stdin, dismissed.set)
+    await dismissed.wait()
+    loop.remove_reader(sys.stdin)
+
+
+async def _close(nannies: list[Nanny]) -> None:
+    logging.disable()  # tasks that are cut short are no news to the user who closed the cluster
+    await asyncio.gather(*(nanny.close(timeout=2) for nanny in nannies), return_exceptions=True)
+
+
+def _reply(replies: TextIO, **message: str) -> None:
+    with suppress(BrokenPipeError), replies:
+        print(json.dumps(message), file=replies)
+
+
+def _configure(scratch: str) -> None:
+    logging.getLogger("distributed").setLevel(logging.WARNING)
+    environ = dict(dask.config.get("distributed.nanny.pre-spawn-environ"))
+    # With this set, every temporary array is paged in afresh. We trim when a worker pauses.
+    environ.pop("MALLOC_TRIM_THRESHOLD_", None)
+    dask.config.set(
+        {"temporary-directory": scratch, "distributed.nanny.pre-spawn-environ": environ}
+    )
+
+
+def main(threads: list[int], memory: int, scratch: str, reply: int) -> None:
+    """Run a cluster, and write its address and key, or why it failed, to descriptor `reply`."""
+    replies = os.fdopen(reply, "w")
+    try:
+        _configure(scratch)
+        asyncio.run(_serve(threads, memory, replies))
+    except Exception as error:
+        if replies.closed:
+            raise
+        cause: BaseException = error
+        while cause.__cause__:  # Dask's own message is only "failed to start"
+            cause = cause.__cause__
+        _reply(replies, error=f"{type(cause).__name__}: {cause}")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
