@@ -138,7 +138,7 @@ class _Archive:
             write_twin(path, epoch, nbody_population(epoch), self.fields)
 
     def _prepare(self, suite: str, run: str, number: int, pieces: int) -> list[Path]:
-        """The paths of a snapshot's pieces, cleared of an earlier version in however many pieces."""
+        """The paths of a snapshot's pieces, with any earlier version of it removed."""
         folder = self.root / "Sims" / suite / self.volume / set_of(run) / run
         stem = f"snapshot_{number:03}"
         whole, snapdir = folder / f"{stem}.hdf5", folder / f"snapdir_{number:03}"

@@ -15,7 +15,7 @@ NO_HALO = -1
 _HALO_SHARE = 0.5  # of today's mass, at any resolution
 _LARGEST_SHARE = 0.06  # of the box, for one halo
 _SEARCH = 4  # a halo looks for free sites in this many times its own volume
-_SIZE_BAND = 4  # halos within this factor in size are placed on the peaks of one smoothed field
+_BAND_SHARE = 0.1  # of the box, roughly, in each fourfold step of the cumulative halo count
 
 
 class Halos:
@@ -72,12 +72,15 @@ class Halos:
         """Give each halo its sites. Returns the earlier halo that each touches, or itself."""
         lattice, neighbour = self.lattice, np.arange(len(wanted))
         offsets = _ball(_SEARCH * wanted[0], lattice.side)
-        bands = (np.log(wanted / wanted[-1]) / np.log(_SIZE_BAND)).astype(int)
-        for band in np.unique(bands)[::-1]:
-            halos = np.flatnonzero(bands == band)
-            peaks = _peaks(lattice, _ball_radius(np.median(wanted[halos])))
+        # The scales ignore the cosmology, so that runs with the same phases pick the same peaks.
+        start, stop = 0, 4
+        while start < len(wanted):
+            halos = np.arange(start, min(stop, len(wanted)))
+            typical = max(_BAND_SHARE * lattice.count / (stop - start), 2 * self.smallest)
+            peaks = _peaks(lattice, _ball_radius(typical))
             outputs = self.owner, self.rank, self.members, self.size, neighbour
             _claim(halos, wanted, self.first, peaks, offsets, lattice.side, *outputs)
+            start, stop = stop, 4 * stop
         return neighbour
 
 
@@ -90,7 +93,7 @@ def _draw_sizes(lattice: Lattice, least: int) -> np.ndarray:
     larger = np.cumsum(abundance) * total / (abundance @ sizes)
     # One draw for each unit of the cumulative count: scatter, but never a wild box.
     order = np.arange(int(np.ceil(larger[-1])))
-    drawn = np.interp(order + Draws(lattice.seed, order).uniform("size"), larger, sizes)
+    drawn = np.interp(order + Draws(lattice.seed, order).uniform("size", 0.2, 0.8), larger, sizes)
     return np.rint(drawn).astype(np.int64)
 
 
