@@ -44,8 +44,9 @@ def _find_jobs(tasks: Iterable[tuple[Key, object]], tracked: Mapping[str, str]) 
     def inside(task: object) -> Iterator[str]:
         if not isinstance(task, Task):
             return
-        if isinstance(task.key, tuple) and task.key[0] in tracked:
-            yield tracked[task.key[0]]
+        layer = task.key[0] if isinstance(task.key, tuple) else None
+        if layer in tracked:
+            yield tracked[str(layer)]
         elif task.has_subgraph():  # fused and renamed: the originals are its first argument
             for part in task.args[0].values():
                 yield from inside(part)

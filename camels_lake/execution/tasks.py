@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from camels_lake.errors import LakeError, ResourceError
 from camels_lake.execution.bar import Reading, showing
@@ -128,7 +128,7 @@ def _submit(
     """Work through `todo` with at most `width` futures on the scheduler."""
     from distributed import as_completed
 
-    running = {}
+    running: dict[Any, T] = {}
     finished = as_completed(loop=client.loop)
     try:
         while todo or running:
