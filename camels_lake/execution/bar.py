@@ -64,7 +64,7 @@ def _animate(canvas: Canvas, measure: Callable[[], Reading | None], over: thread
             reading = measure()
             now = time.monotonic()
             # Counting a huge graph is slow, and must not take much of a scheduler's time.
-            pause = min(max(REDRAW_SECONDS, 10 * (now - asked)), 5)
+            pause = min(max(REDRAW_SECONDS, 10 * (now - asked)), 2)
             if reading and not over.is_set():
                 draw = draw or stack.enter_context(canvas(reading.describe, reading.total))
                 draw(reading.done, _caption(reading.done, reading.total, now - start))
