@@ -1,3 +1,4 @@
+from . import plot as plot
 from . import stats as stats
 from . import synthetic as synthetic
 from .box.box import Box as Box

@@ -1,15 +1,19 @@
 """This process's cores and memory, shared by every task that runs in it."""
 
 import os
+import resource
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
-from camels_lake.errors import ResourceError, byte_size
+import psutil
+
+from camels_lake.errors import ResourceError, UsageError, byte_size
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,7 +29,33 @@ def cores() -> int:
     """Threads to compute with: CAMELS_LAKE_THREADS, else what affinity and cgroups allow."""
     from dask.system import CPU_COUNT
 
-    return max(1, int(os.environ.get("CAMELS_LAKE_THREADS", CPU_COUNT)))
+    return _setting("CAMELS_LAKE_THREADS", int) or CPU_COUNT
+
+
+@cache
+def machine_memory() -> int:
+    """Bytes to compute in: CAMELS_LAKE_MEMORY, else what the machine, cgroups and ulimit allow."""
+    from dask.utils import parse_bytes
+
+    limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    with suppress(OSError):
+        # A batch system sets its limit on some ancestor of this process's own cgroup.
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            own = Path(line.split(":", 2)[2].lstrip("/"))
+            for group in (own, *own.parents):
+                for name in (f"{group}/memory.max", f"memory/{group}/memory.limit_in_bytes"):
+                    with suppress(OSError, ValueError):
+                        limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return _setting("CAMELS_LAKE_MEMORY", parse_bytes) or min(n for n in limits if n > 0)
+
+
+def _setting(name: str, parse: Callable[[str], int]) -> int | None:
+    if not (text := os.environ.get(name)):
+        return None
+    with suppress(ValueError):
+        if parse(text) > 0:
+            return parse(text)
+    raise UsageError(f"The environment variable {name} is {text!r}, not a positive amount.")
 
 
 @cache
@@ -76,8 +106,7 @@ def in_lanes(work: Callable[[Iterator[T]], R], items: Iterable[T], lanes: int) -
             queue.clear()  # after a failure, the other lanes stop too
 
     try:
-        futures = in_order(lane, range(max(1, min(lanes, cores(), len(queue)))))
-        return list(futures)
+        return list(in_order(lane, range(max(1, min(lanes, cores(), len(queue))))))
     finally:
         queue.clear()
 
@@ -95,11 +124,7 @@ class MemoryGate:
     @property
     def budget(self) -> int:
         """The bytes that all running tasks may hold together."""
-        if self.limit is None:
-            from distributed.system import MEMORY_LIMIT
-
-            self.limit = MEMORY_LIMIT
-        return int(self.limit * BUDGET_SHARE)
+        return int((self.limit or machine_memory()) * BUDGET_SHARE)
 
     @contextmanager
     def reserve(self, size: int, purpose: str) -> Iterator[None]:
@@ -112,7 +137,8 @@ class MemoryGate:
             )
         outer = getattr(self._held, "size", 0)
         try:
-            if size > outer:
+            # Work on the pool is part of a task that has its share already.
+            if size > outer and not getattr(_this_thread, "in_pool", False):
                 # Giving up the outer share first keeps two growing tasks from deadlocking.
                 self._hold(0)
                 self._wait_for(size)
@@ -126,8 +152,10 @@ class MemoryGate:
             self._queue.append(ticket)
             try:
                 self._changed.wait_for(
-                    lambda: self._queue[0] is ticket
-                    and (self._used == 0 or self._used + size <= self.budget)
+                    lambda: (
+                        self._queue[0] is ticket
+                        and (self._used == 0 or self._used + size <= self.budget)
+                    )
                 )
                 self._hold(size)
             finally:

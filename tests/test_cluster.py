@@ -64,7 +64,7 @@ def each(work, items):
 )
 def test_workers_are_sized_for_full_boxes(monkeypatch, cores, machine, options, threads, limit):
     monkeypatch.setattr(clusters, "cores", lambda: cores)
-    monkeypatch.setattr(clusters, "MEMORY_LIMIT", machine * GB)
+    monkeypatch.setattr(clusters, "machine_memory", lambda: machine * GB)
     arguments = dict.fromkeys(["workers", "threads", "memory"]) | options
     assert clusters._plan(**arguments) == (threads, limit * GB)
 

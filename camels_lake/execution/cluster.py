@@ -15,10 +15,9 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes
 from distributed import Client, Security
-from distributed.system import MEMORY_LIMIT
 
 from camels_lake.errors import LakeError, ResourceError, UsageError, byte_size
-from camels_lake.resources import cores
+from camels_lake.resources import cores, machine_memory
 
 # The share of this that tasks may use holds the spectrum of a full-size box.
 WORKER_MEMORY = 10 * 10**9
@@ -62,12 +61,14 @@ def _plan(
             raise UsageError(f"{name} must be a whole number above zero, not {count!r}.")
     limit = None if memory is None else _parse_memory(memory)
     if workers is None:
-        workers = max(1, min(MEMORY_LIMIT // (limit or WORKER_MEMORY), cores() // (threads or 1)))
-    limit = limit or max(MEMORY_LIMIT // workers, LEAST_WORKER_MEMORY)
-    if workers * limit > MEMORY_LIMIT:
+        workers = max(
+            1, min(machine_memory() // (limit or WORKER_MEMORY), cores() // (threads or 1))
+        )
+    limit = limit or max(machine_memory() // workers, LEAST_WORKER_MEMORY)
+    if workers * limit > machine_memory():
         raise ResourceError(
             f"{workers} x {byte_size(limit)} of workers do not fit in the "
-            f"{byte_size(MEMORY_LIMIT)} of memory here. Ask for fewer or smaller ones."
+            f"{byte_size(machine_memory())} of memory here. Ask for fewer or smaller ones."
         )
     share, spare = divmod(cores(), workers)
     return [int(threads or max(1, share + (i < spare))) for i in range(workers)], int(limit)

@@ -1,7 +1,8 @@
 """Species, particle fields and the three unit systems."""
 
 import math
-from typing import Literal, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -46,30 +47,60 @@ class Quantity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return math.prod(r**d for r, d in zip(frame.unit_ratios, self.dimensions, strict=True))
 
 
+class Field(msgspec.Struct, frozen=True, array_like=True):
+    quantity: str
+    description: str
+    # For a species without particles, which has no dataset to tell them.
+    width: int = 1
+    dtype: str = "float32"
+
+
 class _Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     wind_marker: str
+    common_fields: list[str]
     code_units: dict[str, float]
     species: dict[str, str]
     presets: dict[str, list[str]]
     quantities: dict[str, Quantity]
-    fields: dict[str, tuple[str, str]]
+    fields: dict[str, Field]
 
 
 _CATALOG = load("fields", _Catalog)
 
+PARTICLE_TYPES = tuple(f"PartType{number}" for number in range(6))
 WIND_MARKER = _CATALOG.wind_marker
+COMMON_FIELDS = _CATALOG.common_fields
 CODE_UNITS = _CATALOG.code_units
 SPECIES = _CATALOG.species  # name -> particle type
+MATTER = [kind for kind in PARTICLE_TYPES if kind != SPECIES["tracers"]]
 PRESETS = _CATALOG.presets
 QUANTITIES = _CATALOG.quantities
-FIELDS = tuple(_CATALOG.fields)
+FIELDS = _CATALOG.fields
 UNKNOWN = Quantity(units=("unknown",))
 
 
 def quantity_of(field: str) -> Quantity:
     """How a field scales. One that the catalog lacks is served as stored."""
-    return QUANTITIES[_CATALOG.fields[field][0]] if field in _CATALOG.fields else UNKNOWN
+    return QUANTITIES[FIELDS[field].quantity] if field in FIELDS else UNKNOWN
 
 
 def description_of(field: str) -> str:
-    return _CATALOG.fields[field][1] if field in _CATALOG.fields else field
+    return FIELDS[field].description if field in FIELDS else field
+
+
+def dimensions_of(field: str, shape: tuple[int, ...]) -> list[str]:
+    """The dimension names of a particle field whose rows have this shape."""
+    if shape == (3,):
+        return ["particle", "xyz"]
+    return ["particle", *(f"{field}_component{axis or ''}" for axis in range(len(shape)))]
+
+
+def unit_conflict(field: str, attributes: Mapping[str, Any]) -> str | None:
+    """Says how a dataset's own powers of a and h differ from the catalog's, which are used."""
+    quantity = quantity_of(field)
+    differences = [
+        f"{name} is {attributes[name].json} in the file, but {power:g} is used"
+        for name, power in (("a_scaling", quantity.a), ("h_scaling", quantity.h))
+        if field in FIELDS and name in attributes and attributes[name].json not in (power, [power])
+    ]
+    return "; ".join(differences) or None

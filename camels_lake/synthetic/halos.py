@@ -6,7 +6,7 @@ Nothing here depends on astrophysics.
 
 import numpy as np
 
-from camels_lake.kernels.jit import kernel
+from camels_lake.jit import kernel
 from camels_lake.synthetic.draws import Draws
 from camels_lake.synthetic.lattice import Lattice
 

@@ -24,7 +24,8 @@ def _cache_lock() -> FileLock | None:
 
     Numba misses a change to a helper in another file, so the folder is named for all the sources.
     """
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    files = [Path(__file__), *sorted(Path(__file__).with_name("kernels").glob("*.py"))]
+    sources = b"".join(path.read_bytes() for path in files)
     version = hashlib.sha256(sources + numba.__version__.encode()).hexdigest()[:16]
     folder = platformdirs.user_cache_path("camels_lake") / "kernels" / version
     try:

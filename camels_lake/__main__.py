@@ -1,0 +1,3 @@
+from camels_lake.cli import main
+
+main(prog_name="camels-lake")

@@ -1,0 +1,1 @@
+"""One run at one snapshot, read eagerly and free of Dask."""

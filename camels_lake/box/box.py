@@ -1,0 +1,146 @@
+"""`Box`: what a statistic sees."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import xarray as xr
+
+from camels_lake.box.particles import Fields, Particles
+from camels_lake.box.snapshot import HEADER, PARAMETERS, Snapshot
+from camels_lake.errors import MissingDataError
+from camels_lake.schema.fields import Units
+from camels_lake.schema.suites import describe_suite, is_nbody
+from camels_lake.store.cache import Cache, Reads
+from camels_lake.store.records import fingerprint
+from camels_lake.store.results import Result
+
+_TWIN = "nbody:"
+
+
+class Box:
+    """One run at one snapshot. Small, picklable and eager; only particles and headers are read."""
+
+    def __init__(self, stored: Snapshot, twin: Snapshot | None, cache: Cache) -> None:
+        self.stored = stored
+        self._twin = twin
+        self._cache = cache
+
+    def __repr__(self) -> str:
+        return f"<Box {self.stored.label}, z = {self.redshift:.2f}, {self.size:g} Mpc/h>"
+
+    @property
+    def run(self) -> str:
+        return self.stored.run.name
+
+    @property
+    def snapshot(self) -> int:
+        return self.stored.unit.snapshot
+
+    @property
+    def size(self) -> float:
+        """The side of the box in comoving Mpc/h."""
+        return self.stored.unit.box_size
+
+    @property
+    def a(self) -> float:
+        """The scale factor in the snapshot's header."""
+        return self.stored.unit.a
+
+    @property
+    def redshift(self) -> float:
+        return self.stored.unit.redshift
+
+    @property
+    def h(self) -> float:
+        """The Hubble constant in the snapshot's header, in 100 km/s/Mpc."""
+        return self.stored.manifest.header.frame.h
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        """The run's parameters and seed. Those that no table or header gave are NaN."""
+        self.stored.note(PARAMETERS)
+        names = [*describe_suite(self.stored.run.suite).parameters, "seed"]
+        return dict.fromkeys(names, float("nan")) | self.stored.run.parameters
+
+    @property
+    def source_attributes(self) -> dict[str, dict[str, Any]]:
+        """The attributes of each group of the source's first file, as stored."""
+        groups = self.stored.manifest.attributes.items()
+        return {group: {key: item.value for key, item in attrs.items()} for group, attrs in groups}
+
+    @property
+    def source_header(self) -> dict[str, Any]:
+        """The source's `Header`, as stored."""
+        return self.source_attributes["Header"]
+
+    @property
+    def nbody(self) -> "Box":
+        """The N-body twin at the same snapshot. An N-body box is its own."""
+        if is_nbody(self.stored.run.suite):
+            return self
+        if self._twin is None:
+            raise MissingDataError(f"The N-body twin of {self.stored.label} was not ingested.")
+        self._twin.note(HEADER)
+        return Box(self._twin, None, self._cache)
+
+    def count(self, species: str) -> int:
+        """How many particles of a species the box has."""
+        return sum(count for _, _, count in Particles(self.stored, species).blocks())
+
+    def particles(
+        self, species: str, fields: Fields = None, *, units: Units = "comoving"
+    ) -> xr.Dataset:
+        """Read a whole species into a Dataset over `particle`, as `Lake.particles` describes."""
+        particles = Particles(self.stored, species)
+        return particles.load(particles.open(fields, units), 0, particles.stored_rows)
+
+    def blocks(
+        self, species: str, fields: Fields = None, *, units: Units = "comoving"
+    ) -> Iterator[xr.Dataset]:
+        """The same as `particles`, in one or more blocks of about a million rows."""
+        particles = Particles(self.stored, species)
+        opened = particles.open(fields, units)
+        return (particles.load(opened, start, stop) for start, stop, _ in particles.blocks())
+
+    def afresh(self) -> "Box":
+        """The same box, with nothing read yet."""
+        twin = self._twin and Snapshot(self._twin.storage, self._twin.run, self._twin.unit)
+        own = Snapshot(self.stored.storage, self.stored.run, self.stored.unit)
+        return Box(own, twin, self._cache)
+
+    def recall(self, recipe: str) -> Result | None:
+        """The cached result of a recipe, if nothing that it read has changed since."""
+        found = self._cache.find(self._key(recipe), self._is_current)
+        if found is None:
+            return None
+        self._inherit(found[1])
+        return found[0]
+
+    def remember(
+        self, recipe: str, compute: Callable[["Box"], Result], *, interim: bool = False
+    ) -> Result:
+        """Compute a result and cache it with the record of what it read."""
+        box = self.afresh()
+        box.stored.note(HEADER)
+        result = compute(box)
+        of_twin = box._twin.reads.items() if box._twin else ()
+        reads = box.stored.reads | {_TWIN + name: value for name, value in of_twin}
+        self._inherit(reads)
+        return self._cache.keep(self._key(recipe), result, reads, interim=interim)
+
+    def _key(self, recipe: str) -> str:
+        return fingerprint([self._cache.lake_id, self.stored.run.key, self.snapshot, recipe])
+
+    def _inputs(self, reads: Reads) -> Iterator[tuple[Snapshot | None, str, str]]:
+        for name, value in reads.items():
+            owner = self._twin if name.startswith(_TWIN) else self.stored
+            yield owner, name.removeprefix(_TWIN), value
+
+    def _is_current(self, reads: Reads) -> bool:
+        inputs = self._inputs(reads)
+        return all(owner and owner.fingerprint(name) == value for owner, name, value in inputs)
+
+    def _inherit(self, reads: Reads) -> None:
+        for owner, name, value in self._inputs(reads):
+            assert owner is not None
+            owner.reads[name] = value

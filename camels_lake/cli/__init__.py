@@ -1,0 +1,26 @@
+"""The `camels-lake` command. Commands import what they need when they run, so --help is instant."""
+
+from typing import Any
+
+import click
+
+from camels_lake.cli import compute, demo, host
+from camels_lake.errors import LakeError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LakeError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="camels-lake")
+def main() -> None:
+    """The CAMELS simulations as a Zarr lake, with lazy statistics across runs."""
+
+
+for _command in (demo.demo, host.ingest, host.status, host.verify, compute.spectra):
+    main.add_command(_command)

@@ -1,0 +1,73 @@
+"""The selection words of `Lake.sel`, as options."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from camels_lake.query.lake import Lake
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def parse_choice(text: str, kind: Callable[[str], Any]) -> Any:
+    """`90` is a scalar, `44,90` a list and `80:90` a slice."""
+    try:
+        if ":" in text:
+            start, stop = (kind(end.strip()) if end.strip() else None for end in text.split(":"))
+            return slice(start, stop)
+        items = [kind(word.strip()) for word in text.split(",") if word.strip()]
+        return items if "," in text else items[0]
+    except (ValueError, IndexError):
+        raise click.BadParameter(f"{text!r} is not a value, a list A,B or a range A:B.") from None
+
+
+def choice_option(
+    name: str, kind: Callable[[str], Any], metavar: str, text: str
+) -> Callable[[F], F]:
+    def convert(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> Any:
+        return parse_choice(",".join(given), kind) if given else None
+
+    return click.option(name, multiple=True, callback=convert, metavar=metavar, help=text)
+
+
+def with_options(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _ranges(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    pairs = (text.partition("=") for text in given)
+    return {name.strip(): parse_choice(value, float) for name, _, value in pairs}
+
+
+selection_options: Callable[[Any], Any] = with_options(
+    click.option("--suite", metavar="NAME", help="Such as IllustrisTNG."),
+    click.option("--volume", metavar="NAME", help="Such as L50n512."),
+    choice_option("--set", str, "NAMES", "Such as SB35, or CV,1P."),
+    choice_option("--run", str, "NAMES", "Such as CV_0, or SB35_0:SB35_99."),
+    choice_option("--snapshot", int, "NUMBERS", "Such as 90, or 44,90, or 80:90."),
+    choice_option("--z", float, "REDSHIFTS", "The nearest outputs, such as 0, or 0,1,2, or 0:2."),
+)
+parameter_option: Callable[[Any], Any] = click.option(
+    "--parameter",
+    "ranges",
+    multiple=True,
+    callback=_ranges,
+    metavar="NAME=RANGE",
+    help="Such as Omega0=0.2:0.4. May be repeated.",
+)
+
+
+def select(location: str, words: dict[str, Any], **opening: Any) -> "Lake":
+    """Open a lake and narrow it by the selection options, which are taken out of `words`."""
+    from camels_lake.query.lake import open_lake
+
+    lake = open_lake(location, suite=words.pop("suite"), volume=words.pop("volume"), **opening)
+    lake = lake.sel(**words.pop("ranges"))
+    return lake.sel(**{word: words.pop(word) for word in ("set", "run", "snapshot", "z")})

@@ -1,0 +1,55 @@
+"""Spectra as netCDF, Zarr, or the release's text files."""
+
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.errors import UsageError
+from camels_lake.export.files import XARRAY_SUFFIXES, check_free, replacing, save_xarray
+
+_LETTERS = {"matter": "m", "gas": "g", "dm": "c", "stars": "s", "bh": "bh"}
+
+
+def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) -> None:
+    """Save by the ending of `path`: `.nc`, `.zarr`, `.txt` for one spectrum, or else a folder."""
+    if path.suffix in XARRAY_SUFFIXES:
+        check_free(path, overwrite)
+        save_xarray(power.compute(), path, overwrite)
+        return
+    if extra := set(power.dims) - {"run", "snapshot", "species", "k"}:
+        raise UsageError(f"Two-column text has no room for {extra.pop()}. Save as .nc or .zarr.")
+    if "species" not in power.coords:
+        power = power.assign_coords(species=power.attrs["species"])
+    power = power.expand_dims(
+        [dim for dim in ("run", "snapshot", "species") if dim not in power.dims]
+    )
+    power = power.transpose("run", "snapshot", "species", "k")
+    paths = _release_paths(power, path)
+    if path.suffix == ".txt":
+        if len(paths) > 1:
+            raise UsageError(f"{len(paths)} spectra do not fit in {path}. Name a folder instead.")
+        paths = dict.fromkeys(paths, path)
+    for target in paths.values():
+        check_free(target, overwrite)
+    values = power.values
+    for place, target in paths.items():
+        if np.isfinite(values[place]).any():  # the release has no file for an absent species
+            with replacing(target, overwrite) as draft:
+                np.savetxt(draft, np.column_stack([power.k, values[place]]), delimiter="\t")
+
+
+def _release_paths(power: xr.DataArray, root: Path) -> dict[tuple[int, ...], Path]:
+    folder = root / "Pk" / power.attrs["suite"] / power.attrs["volume"]
+    sizes = {dim: power.sizes[dim] for dim in ("run", "snapshot")}
+    sets, redshifts = (power[name].variable.set_dims(sizes).values for name in ("set", "redshift"))
+    paths: dict[tuple[int, ...], Path] = {}
+    for run, snapshot, species in np.ndindex(power.shape[:3]):
+        if np.isfinite(z := redshifts[run, snapshot]):
+            name = f"Pk_{_LETTERS[power.species.item(species)]}_z={abs(z):.2f}.txt"
+            paths[run, snapshot, species] = (
+                folder / sets[run, snapshot] / power.run.item(run) / name
+            )
+    if len(set(paths.values())) < len(paths):
+        raise UsageError("Two snapshots share a redshift to two decimals. Save as .nc or .zarr.")
+    return paths

@@ -1,0 +1,1 @@
+"""From the release to a lake: plan, convert, publish, verify."""

@@ -1,0 +1,59 @@
+"""Comparing a stored snapshot with its source, value by value."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from camels_lake.ingestion.reorder import reordered, rows_of
+from camels_lake.kernels.cells import scatter
+from camels_lake.sources.snapshot import SourceSnapshot
+from camels_lake.store.columns import ColumnReader
+from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW, Manifest, Table
+from camels_lake.store.storage import Storage
+
+
+def stored_places(storage: Storage, table: Table) -> np.ndarray:
+    """The stored row of each source row."""
+    reader = ColumnReader(storage, table.columns[SOURCE_ROW])
+    places = np.empty(table.rows, np.uint32)
+    for start in range(0, table.rows, BLOCK_ROWS):
+        stop = min(start + BLOCK_ROWS, table.rows)
+        scatter(np.arange(start, stop, dtype=np.uint32), reader.read(start, stop), places)
+    return places
+
+
+def differences(
+    storage: Storage, manifest: Manifest, source: SourceSnapshot, scratch: Path
+) -> Iterator[str]:
+    """Each way in which the stored fields are not the source's, bit for bit."""
+    if (source.header, source.attributes) != (manifest.header, manifest.attributes):
+        yield "the header differs from the source's"
+        return
+    for kind, table in manifest.tables.items():
+        if set(table.source_fields) != set(source.tables[kind].fields):
+            yield f"the source has other fields for {kind}"
+            continue
+        if not table.fields:
+            continue
+        places = stored_places(storage, table)
+        for name in table.fields:
+            column, reader = source.tables[kind].columns[name], table.columns[name]
+            alike = (column.dtype, column.row_shape) == (reader.dtype, reader.shape[1:])
+            if not alike or not _equal(
+                ColumnReader(storage, reader), reordered(rows_of(column, scratch), places, scratch)
+            ):
+                yield f"{kind}/{name} differs from the source"
+
+
+def _equal(reader: ColumnReader, blocks: Iterator[np.ndarray]) -> bool:
+    start = 0
+    for block in blocks:
+        for at in range(0, len(block), BLOCK_ROWS):
+            expected = block[at : at + BLOCK_ROWS]
+            stored = reader.read(start, start + len(expected))
+            bits = f"u{expected.itemsize}"
+            if not np.array_equal(stored.view(bits), expected.view(bits)):
+                return False
+            start += len(expected)
+    return True

@@ -1,0 +1,187 @@
+"""Converting one snapshot into a new attempt, which only a commit makes visible."""
+
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from camels_lake.errors import DamagedLakeError, SourceError, StorageError, listing
+from camels_lake.ingestion.compare import differences
+from camels_lake.ingestion.plan import Job, signature_of
+from camels_lake.ingestion.reorder import memory_needed
+from camels_lake.ingestion.report import Action
+from camels_lake.ingestion.tables import array_nodes, read_blocks, write_table
+from camels_lake.kernels.cells import cell_shape
+from camels_lake.resources import memory
+from camels_lake.schema.fields import MATTER, PARTICLE_TYPES, QUANTITIES, unit_conflict
+from camels_lake.sources.snapshot import SourceSnapshot, read_snapshot
+from camels_lake.store.groups import group, write_nodes
+from camels_lake.store.manifest import (
+    Manifest,
+    SourceFile,
+    Table,
+    read_manifest,
+    write_manifest,
+)
+from camels_lake.store.storage import Storage
+from camels_lake.store.units import Unit, unit_prefix
+
+
+@dataclass(frozen=True)
+class Converted:
+    unit: Unit
+    action: Action
+    traffic: tuple[int, int, int, int]  # files and bytes read, files and bytes written
+    notes: list[str]
+
+
+def convert(job: Job, storage: Storage, scratch: Path) -> Converted:
+    """Write whatever the lake lacks of the job's snapshot. A failure leaves nothing behind."""
+    attempt = secrets.token_hex(6)
+    prefix = unit_prefix(job.run, job.snapshot, attempt)
+    try:
+        with storage.durable() as writer:
+            return _convert(job, writer, attempt, prefix, scratch)
+    except BaseException:
+        with suppress(StorageError):
+            storage.delete(prefix)
+        raise
+
+
+def _convert(job: Job, storage: Storage, attempt: str, prefix: str, scratch: Path) -> Converted:
+    previous, fields = _previous(job, storage)
+    source = read_snapshot(job.files, fields)
+    needed = max(map(memory_needed, source.tables.values()))
+    with memory.reserve(needed, f"Ingesting {job.label}"):
+        if job.previous is None:
+            action: Action = "ingested"
+        elif previous and (
+            job.previous.signature == job.signature or _same(storage, previous, source, scratch)
+        ):
+            action = "extended"
+        else:
+            action, previous = "replaced", None
+        tables = _write_tables(storage, prefix, source, previous, scratch)
+    if signature_of(job.files) != job.signature:
+        raise SourceError(f"{job.files.paths[0]}: the files changed while they were being read.")
+    sizes = (status.st_size for status in job.files.status())
+    files = zip(job.files.paths, sizes, source.piece_rows, strict=True)
+    manifest = Manifest(
+        source.header,
+        source.attributes,
+        tables,
+        [SourceFile(path.name, size, list(rows)) for path, size, rows in files],
+        (previous.zarr_metadata if previous else {})
+        | _write_groups(storage, prefix, source, tables),
+    )
+    write_manifest(storage, prefix, manifest)
+    shards = [size for c in manifest.arrays if c.path.startswith(prefix) for size in c.shard_sizes]
+    read = sum(
+        column.stored_bytes
+        for kind, table in source.tables.items()
+        for name, column in table.columns.items()
+        if tables[kind].columns[name].path.startswith(prefix)
+    )
+    metadata = 1 + sum(path.startswith(prefix) for path in manifest.zarr_metadata)
+    traffic = len(job.files.paths), read, len(shards) + metadata, sum(shards)
+    unit = _summary(job, attempt, storage, manifest)
+    return Converted(unit, action if shards else "unchanged", traffic, _notes(source))
+
+
+def _previous(job: Job, storage: Storage) -> tuple[Manifest | None, set[str] | None]:
+    """The manifest to build on, and the fields to have: what was ingested stays ingested."""
+    fields = None if job.fields is None else set(job.fields)
+    if job.previous is None:
+        return None, fields
+    try:
+        manifest = read_manifest(storage, unit_prefix(job.run, job.snapshot, job.previous.attempt))
+    except DamagedLakeError:
+        return None, None
+    kept = None if fields is None or job.previous.complete else fields | manifest.fields
+    return None if job.redo else manifest, kept
+
+
+def _same(storage: Storage, previous: Manifest, source: SourceSnapshot, scratch: Path) -> bool:
+    """Whether files with new times still hold the stored values, as after a copy."""
+    try:
+        return not any(differences(storage, previous, source, scratch))
+    except DamagedLakeError:
+        return False
+
+
+def _write_tables(
+    storage: Storage, prefix: str, source: SourceSnapshot, previous: Manifest | None, scratch: Path
+) -> dict[str, Table]:
+    # One grid for all types, so that a slab of any of them covers the same x.
+    shape = cell_shape(max([1, *(t.rows for kind, t in source.tables.items() if kind in MATTER)]))
+    return {
+        kind: write_table(
+            storage,
+            f"{prefix}/{kind}",
+            source.tables[kind],
+            previous.tables[kind] if previous else None,
+            source.header,
+            shape,
+            scratch,
+        )
+        for kind in sorted(source.tables)
+    }
+
+
+def _write_groups(
+    storage: Storage, prefix: str, source: SourceSnapshot, tables: dict[str, Table]
+) -> dict[str, str]:
+    attrs = {
+        name: {key: item.json for key, item in attributes.items()}
+        for name, attributes in source.attributes.items()
+    }
+    nodes, groups = {}, {}
+    for kind, table in tables.items():
+        if arrays := array_nodes(table, source.header, f"{prefix}/{kind}"):
+            groups[kind] = nodes[f"{prefix}/{kind}"] = group(arrays, attrs.get(kind, {}))
+            nodes |= {f"{prefix}/{kind}/{name}": node for name, node in arrays.items()}
+    if groups:
+        nodes[prefix] = group(groups, {name: found for name, found in attrs.items() if found})
+    return write_nodes(storage, nodes)
+
+
+def _summary(job: Job, attempt: str, storage: Storage, manifest: Manifest) -> Unit:
+    header, tables = manifest.header, manifest.tables
+    moments = np.zeros((2, len(PARTICLE_TYPES)))
+    for kind, table in tables.items():
+        index = PARTICLE_TYPES.index(kind)
+        if "Masses" in table.columns:
+            for block in read_blocks(storage, table.columns["Masses"]):
+                masses = block.astype(np.float64).ravel()
+                moments[:, index] += masses.sum(), np.square(masses, out=masses).sum()
+        elif "Masses" not in table.source_fields:
+            moments[:, index] = table.rows * header.mass_table[index] ** np.array([1, 2])
+    scale = QUANTITIES["mass"].scale("comoving", header.frame)
+    mass, squared_mass = np.nan_to_num(moments * [[scale], [scale**2]], posinf=0, neginf=0).tolist()
+    return Unit(
+        snapshot=job.snapshot,
+        attempt=attempt,
+        signature=job.signature,
+        complete=all(set(table.fields) == set(table.source_fields) for table in tables.values()),
+        a=header.frame.a,
+        box_size=header.size,
+        bytes=sum(sum(column.shard_sizes) for column in manifest.arrays),
+        wind=sum(sum(table.wind_rows) for table in tables.values()),
+        rows=header.rows,
+        mass=tuple(mass),
+        squared_mass=tuple(squared_mass),
+    )
+
+
+def _notes(source: SourceSnapshot) -> list[str]:
+    notes = [
+        f"{column.name}: {conflict}."
+        for table in source.tables.values()
+        for name, column in table.columns.items()
+        if (conflict := unit_conflict(name, column.attributes))
+    ]
+    if others := sorted(source.other_datasets):
+        notes.append(f"Datasets that belong to no particle type were left out: {listing(others)}.")
+    return notes

@@ -1,0 +1,181 @@
+"""`ingest`: from a copy of the release to a lake."""
+
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from camels_lake.errors import (
+    IngestError,
+    ResourceError,
+    SourceError,
+    UsageError,
+    byte_size,
+    check_choice,
+    listing,
+    unknown,
+)
+from camels_lake.execution.tasks import run_each
+from camels_lake.ingestion.labels import Tables
+from camels_lake.ingestion.plan import Plan, Situation, plan_run
+from camels_lake.ingestion.publish import message_of, publish, scratch_folder, without_aliases
+from camels_lake.ingestion.report import Outcome, Report
+from camels_lake.ingestion.request import Request, SourceRun, requested_runs
+from camels_lake.schema.choices import Choice, Names, items_in
+from camels_lake.schema.fields import FIELDS, PRESETS
+from camels_lake.store.log import Log
+from camels_lake.store.storage import Folder, Location, Storage, open_storage
+
+PRODUCTS = ("snapshot",)
+
+
+def ingest(
+    source: Location,
+    lake: Location,
+    *,
+    suite: Names = None,
+    volume: Names = None,
+    set: Names = None,
+    run: Names = None,
+    snapshot: Choice = None,
+    z: Choice = None,
+    products: str | Iterable[str] | None = None,
+    fields: str | Iterable[str] | None = None,
+    parameters: Location | Iterable[Location] = (),
+    scratch: Location | None = None,
+    dry_run: bool = False,
+    progress: bool = True,
+) -> Report:
+    """Convert the snapshots under `source` that the lake lacks, and report what was done.
+
+    `source` is the release's root or any folder below it, and is only read. `lake` is a folder or
+    an `s3://` URL. `suite`, `volume`, `set`, `run`, `snapshot` and `z` choose as in `Lake.sel`;
+    N-body twins come along. For a folder outside the release's layout, the first four name it.
+
+    `fields` takes names, or "mass" for just what matter spectra need; more can be added later.
+    `parameters` names tables to prefer to those in the source tree. `scratch` is a folder on disk
+    for sorting large boxes. `dry_run` only estimates bytes and files.
+
+    Each snapshot appears whole or not at all, so a killed job resumes when it is run again.
+    If some fail, the rest are finished and `IngestError` is raised, with the report.
+    """
+    for product in items_in("products", products, str, "a name") if products is not None else ():
+        check_choice("product", product, PRODUCTS)
+    tables = [parameters] if isinstance(parameters, str | os.PathLike) else parameters
+    choice = suite, volume, set, run, snapshot, z
+    request = Request(local_path(source), *choice, _fields(fields), tuple(map(local_path, tables)))
+    storage, report = open_storage(lake), Report()
+    log = Log.find(storage)
+    if log is None:
+        _check_empty(storage)
+    plans = _plan(request, storage, log, report, progress)
+    estimates = {id(job): estimate for plan in plans for job, estimate in plan.jobs}
+    jobs = [job for plan in plans for job, _ in plan.jobs]
+    originals = without_aliases(jobs)
+    needed, free = sum(estimates[key].bytes_written for key in originals), storage.free_bytes()
+    too_large = (
+        f"The job would write about {byte_size(needed)}, but {storage.location} has "
+        f"{byte_size(free)} free. Choose fewer runs, snapshots or fields (such as --fields mass)."
+    )
+    if dry_run:
+        report.outcomes += [
+            estimate if key in originals else Outcome(estimate.unit, "planned")
+            for key, estimate in estimates.items()
+        ]
+        report.notes += [too_large] if needed > free else []
+    elif needed > free:
+        raise ResourceError(too_large)
+    elif log or jobs:
+        log = log or Log.create(storage)
+        for plan in plans:
+            if plan.relabelled:
+                log.commit(plan.relabelled)
+        publish(jobs, log, scratch_folder(storage, scratch), report, progress)
+    if report.failed:
+        raise IngestError(repr(report), report)
+    return report
+
+
+def local_path(location: Location) -> Path:
+    if not isinstance(location, str | os.PathLike) or "://" in os.fspath(location):
+        raise UsageError("Sources and tables are given as paths on this machine, not as URLs.")
+    # Links are kept, since the names along the path say which run this is.
+    return Path(os.path.normpath(Path(location).expanduser().absolute()))
+
+
+def _fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
+    if fields is None:
+        return None
+    names = items_in("fields", fields, str, "a name")
+    return frozenset(field for name in names for field in PRESETS.get(name, [name]))
+
+
+def _check_empty(storage: Storage) -> None:
+    """A mistyped or swapped argument must not scatter a lake among somebody's files."""
+    if not isinstance(storage, Folder) or not storage.root.exists():
+        return
+    if not storage.root.is_dir():
+        raise UsageError(f"{storage.root} is a file, so it cannot be a lake.")
+    names = [path.name for path in storage.root.iterdir() if not path.name.startswith(".")]
+    if (names := [name for name in names if name != "lost+found"]) and not Log.find(storage):
+        raise UsageError(
+            f"{storage.root} is neither a lake nor empty (it holds {listing(sorted(names), 4)}). "
+            "The source comes first and the lake second."
+        )
+
+
+def situations(
+    runs: list[SourceRun], request: Request, log: Log | None, report: Report
+) -> Iterator[Situation]:
+    tables = Tables(request.tables)
+    for run in runs:
+        tables.check_named(run.suite)
+        try:
+            row, table = tables.row(run)
+        except SourceError as error:
+            report.outcomes.append(Outcome(" ".join(run.key), "failed", str(error)))
+        else:
+            stored, units = (log.runs.get(run.key), log.units(run.key)) if log else (None, {})
+            yield Situation(run, row, table, stored, units)
+
+
+def _plan(
+    request: Request, storage: Storage, log: Log | None, report: Report, progress: bool
+) -> list[Plan]:
+    runs, errors, report.notes = requested_runs(request)
+    report.outcomes += [Outcome("A folder", "failed", str(error)) for error in errors]
+    known = list(situations(runs, request, log, report))
+    work = functools.partial(plan_run, request=request, storage=storage)
+    planned = {}
+    for situation, plan in run_each(
+        work, known, name="plan-run", describe="Planning", progress=progress
+    ):
+        if isinstance(plan, UsageError):
+            raise plan
+        if isinstance(plan, Exception):
+            failure = Outcome(" ".join(situation.source.key), "failed", message_of(plan))
+            plan = Plan(outcomes=[failure])
+        planned[situation.source.key] = plan
+    plans = [planned[situation.source.key] for situation in known]
+    report.outcomes += [outcome for plan in plans for outcome in plan.outcomes]
+    report.notes += [note for plan in plans for note in plan.notes]
+    if not report.outcomes and not any(plan.jobs for plan in plans):
+        asked = {"snapshot": request.snapshot, "z": request.z}
+        words = "".join(
+            f" with {word}={value}" for word, value in asked.items() if value is not None
+        )
+        raise SourceError(
+            " ".join([f"No snapshots{words} under {request.source}.", *report.notes[:1]])
+        )
+    seen = {name for plan in plans for name in plan.fields_seen}
+    if absent := sorted((request.fields or frozenset()) - seen - FIELDS.keys()):
+        raise UsageError(unknown("field", absent[0], [*PRESETS, *sorted(seen or FIELDS)]))
+    if absent := sorted((request.fields or frozenset()) - seen - {"Masses"}) if seen else []:
+        report.notes.append(f"The source has no {listing(absent)}.")
+    unlabelled = (s for s in known if not s.row and not (s.stored and s.stored.table_row))
+    if names := list(dict.fromkeys(situation.source.name for situation in unlabelled)):
+        report.notes.append(
+            f"No parameter table has {listing(names)}: parameters that the headers lack are NaN. "
+            "Run again with --parameters to add them."
+        )
+    return plans

@@ -1,0 +1,97 @@
+"""Running conversions and committing each as it finishes."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from camels_lake.errors import LakeError, SourceError
+from camels_lake.execution.tasks import run_each
+from camels_lake.ingestion.convert import Converted, convert
+from camels_lake.ingestion.plan import Job
+from camels_lake.ingestion.report import Outcome, Report
+from camels_lake.store.log import Log
+from camels_lake.store.manifest import read_manifest, write_manifest
+from camels_lake.store.storage import Folder, Location, Storage
+from camels_lake.store.units import unit_prefix
+
+
+def scratch_folder(storage: Storage, named: Location | None, *, writing: bool = True) -> Path:
+    """Not the system's temporary folder, which is often held in memory."""
+    if named is not None:
+        return Path(named).expanduser().absolute()
+    if writing and isinstance(storage, Folder):
+        return storage.root / "scratch"
+    return platformdirs.user_cache_path("camels_lake") / "scratch"
+
+
+def message_of(error: Exception) -> str:
+    return str(error) if isinstance(error, LakeError) else f"{type(error).__name__}: {error}"
+
+
+def without_aliases(jobs: list[Job]) -> dict[int, list[Job]]:
+    """Group new snapshots whose files are the very same, as when 1P runs link to the fiducial."""
+    groups = defaultdict(list)
+    for job in jobs:
+        try:
+            files = (
+                None if job.previous else tuple((s.st_dev, s.st_ino) for s in job.files.status())
+            )
+        except SourceError:
+            files = None
+        groups[files or id(job), job.signature].append(job)
+    return {id(first): others for first, *others in groups.values()}
+
+
+def publish(jobs: list[Job], log: Log, scratch: Path, report: Report, progress: bool) -> None:
+    work = functools.partial(convert, storage=log.storage, scratch=scratch)
+    while jobs:
+        aliases = without_aliases(jobs)
+        originals, jobs = [job for job in jobs if id(job) in aliases], []
+        for job, converted in run_each(
+            work, originals, name="ingest-snapshot", describe="Ingesting", progress=progress
+        ):
+            same_files = [job, *aliases[id(job)]]
+            if isinstance(converted, Exception):
+                message = message_of(converted)
+                report.outcomes += [Outcome(each.label, "failed", message) for each in same_files]
+            elif _commit(job, converted, log, report):
+                for alias, copy in _copies(job, converted, same_files[1:], log.storage):
+                    if not _commit(alias, copy, log, report):
+                        jobs.append(_again(alias, log))
+            else:
+                jobs += [_again(each, log) for each in same_files]
+    log.checkpoint()
+
+
+def _commit(job: Job, converted: Converted, log: Log, report: Report) -> bool:
+    unit = converted.unit
+    if not log.commit(job.run, unit, job.previous.attempt if job.previous else None):
+        log.storage.delete(unit_prefix(job.run, job.snapshot, unit.attempt))
+        return False
+    action = "repaired" if job.redo else converted.action
+    report.outcomes.append(Outcome(job.label, action, "", *converted.traffic))
+    report.notes += converted.notes
+    return True
+
+
+def _again(job: Job, log: Log) -> Job:
+    """Another writer published the unit first, perhaps with other fields. Build on theirs."""
+    return replace(job, previous=log.units(job.run.key)[job.snapshot])
+
+
+def _copies(
+    job: Job, converted: Converted, aliases: list[Job], storage: Storage
+) -> Iterator[tuple[Job, Converted]]:
+    """An alias gets a manifest of its own that names the original's columns."""
+    attempt = converted.unit.attempt
+    for alias in aliases:
+        manifest = read_manifest(storage, unit_prefix(job.run, job.snapshot, attempt))
+        with storage.durable() as writer:
+            write_manifest(writer, unit_prefix(alias.run, alias.snapshot, attempt), manifest)
+        unit = msgspec.structs.replace(converted.unit, snapshot=alias.snapshot)
+        yield alias, Converted(unit, converted.action, (0, 0, 1, 0), [])

@@ -1,0 +1,183 @@
+"""Putting the columns of a source into the lake's order, in bounded memory.
+
+A column that fits is scattered straight to its places. A larger one is dealt into buckets of
+destination rows in a scratch file, and each bucket is then put in order by itself.
+"""
+
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from camels_lake.errors import SourceError, StorageError
+from camels_lake.kernels.cells import find_cells, rank_in_place, runs_of, scatter
+from camels_lake.resources import cores, in_lanes, in_order
+from camels_lake.sources.segments import PART_BYTES, Segment
+from camels_lake.sources.snapshot import SourceColumn, SourceTable
+
+IN_MEMORY_BYTES = 560 << 20  # of one column
+DECODING_BYTES = 640 << 20  # for all threads together
+BUCKET_ROWS = 1 << 20
+_BUCKETS_AHEAD = 3
+
+Consume = Callable[[int, np.ndarray], None]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A column in the source's order, which hands its rows to a function on several threads."""
+
+    count: int
+    dtype: np.dtype
+    row_shape: tuple[int, ...]
+    stream: Callable[[Consume], None]
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.dtype.itemsize * int(np.prod(self.row_shape))
+
+    def empty(self, count: int) -> np.ndarray:
+        return np.empty((count, *self.row_shape), self.dtype)
+
+
+def _decoders(column: SourceColumn) -> tuple[int, int]:
+    """How many threads may decode the column at once, and the bytes that each then holds."""
+    each = max(segment.memory for _, segment in column.segments) + 2 * PART_BYTES
+    return max(1, min(cores(), len(column.segments), DECODING_BYTES // each)), each
+
+
+def memory_needed(table: SourceTable) -> int:
+    """The most bytes held while a table is reordered."""
+
+    def of_column(name: str, column: SourceColumn) -> int:
+        size, (lanes, each) = column.rows * column.row_bytes, _decoders(column)
+        if size > IN_MEMORY_BYTES:
+            return max(
+                lanes * each, 2 * (_BUCKETS_AHEAD + 1) * BUCKET_ROWS * (column.row_bytes + 4)
+            )
+        return size * (2 if name == "Coordinates" else 1) + lanes * each
+
+    columns = [of_column(name, column) for name, column in table.columns.items()]
+    return 4 * table.rows + max([*columns, min(4 * table.rows, IN_MEMORY_BYTES)]) + (64 << 20)
+
+
+def rows_of(column: SourceColumn, scratch: Path) -> Rows:
+    def stream(consume: Consume) -> None:
+        def lane(segments: Iterator[tuple[int, Segment]]) -> None:
+            for piece_start, segment in segments:
+                for start, rows in segment.parts(scratch):
+                    consume(piece_start + start, rows)
+
+        in_lanes(lane, column.segments, _decoders(column)[0])
+
+    return Rows(column.rows, column.dtype, column.row_shape, stream)
+
+
+def _generated(count: int, like: np.ndarray, make: Callable[[int, int], np.ndarray]) -> Rows:
+    step = max(1, PART_BYTES // like[:1].nbytes)
+
+    def stream(consume: Consume) -> None:
+        def lane(starts: Iterable[int]) -> None:
+            for start in starts:
+                consume(start, make(start, min(start + step, count)))
+
+        in_lanes(lane, range(0, count, step), cores())
+
+    return Rows(count, like.dtype, like.shape[1:], stream)
+
+
+def row_numbers(count: int) -> Rows:
+    return _generated(count, np.zeros(1, "u4"), lambda a, b: np.arange(a, b, dtype="u4"))
+
+
+@dataclass(frozen=True)
+class SpatialOrder:
+    places: np.ndarray  # the stored row of each source row
+    cell_offsets: np.ndarray
+
+
+def spatial_order(
+    column: SourceColumn, size: float, shape: tuple[int, int, int], scratch: Path
+) -> tuple[SpatialOrder, Rows]:
+    """Sort by cell. Also returns the positions, which need no second decoding if they fit."""
+    positions = rows_of(column, scratch)
+    keys = np.empty(positions.count, np.uint32)
+    held = positions.empty(positions.count) if positions.bytes <= IN_MEMORY_BYTES else None
+
+    def consume(start: int, rows: np.ndarray) -> None:
+        bad = find_cells(rows, size, shape, keys[start : start + len(rows)])
+        if bad >= 0:
+            path = [segment.path for first, segment in column.segments if first <= start][-1]
+            raise SourceError(f"{path}: {column.name} holds {rows[bad]}, which is no position.")
+        if held is not None:
+            held[start : start + len(rows)] = rows
+
+    positions.stream(consume)
+    order = SpatialOrder(keys, rank_in_place(keys, int(np.prod(shape))))
+    if held is None:
+        return order, positions
+    return order, _generated(len(held), held, lambda start, stop: held[start:stop])
+
+
+def reordered(rows: Rows, places: np.ndarray, scratch: Path) -> Iterator[np.ndarray]:
+    """The column in blocks, with each source row `i` moved to row `places[i]`."""
+    if rows.bytes > IN_MEMORY_BYTES:
+        return _through_scratch(rows, places, scratch)
+    out = rows.empty(rows.count)
+    rows.stream(lambda start, part: scatter(part, places[start : start + len(part)], out))
+    return iter([out])
+
+
+def _through_scratch(rows: Rows, places: np.ndarray, scratch: Path) -> Iterator[np.ndarray]:
+    # Every bucket but the last ends up full, so each has a known range of the file.
+    starts = range(0, rows.count, BUCKET_ROWS)
+    filled, lock = list(starts), threading.Lock()
+    row_bytes = rows.bytes // rows.count
+
+    def offsets(row: int) -> tuple[int, int]:
+        return row * row_bytes, rows.bytes + row * places.itemsize
+
+    def deal(start: int, part: np.ndarray) -> None:
+        targets = places[start : start + len(part)]
+        ranks = targets // np.uint32(BUCKET_ROWS)
+        buckets = runs_of(rank_in_place(ranks, len(starts)))
+        dealt = np.empty_like(part), np.empty_like(targets)
+        scatter(part, ranks, dealt[0])
+        scatter(targets, ranks, dealt[1])
+        for bucket, first, last in buckets:
+            with lock:
+                row = filled[bucket]
+                filled[bucket] += last - first
+            for array, offset in zip(dealt, offsets(row), strict=True):
+                _transfer(os.pwritev, file.fileno(), array[first:last], offset, scratch)
+
+    def gather(start: int) -> np.ndarray:
+        count = min(BUCKET_ROWS, rows.count - start)
+        dealt, out = (rows.empty(count), np.empty(count, places.dtype)), rows.empty(count)
+        for array, offset in zip(dealt, offsets(start), strict=True):
+            _transfer(os.preadv, file.fileno(), array, offset, scratch)
+        scatter(*dealt, out, start)
+        return out
+
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        rows.stream(deal)
+        yield from in_order(gather, starts, ahead=_BUCKETS_AHEAD)
+
+
+def _transfer(
+    move: Callable[..., int], descriptor: int, array: np.ndarray, offset: int, scratch: Path
+) -> None:
+    left = array.reshape(-1).view(np.uint8)
+    try:
+        while len(left):
+            moved = move(descriptor, [left], offset)
+            if not moved:
+                raise OSError(0, "the file ends early")
+            left, offset = left[moved:], offset + moved
+    except OSError as error:
+        raise StorageError(f"Cannot use scratch space in {scratch}: {error.strerror}.") from error

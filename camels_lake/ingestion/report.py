@@ -1,0 +1,78 @@
+"""What an ingestion or a verification did, unit by unit."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from camels_lake.errors import byte_size
+from camels_lake.schema.suites import natural_key
+
+Action = Literal[
+    "planned", "ingested", "extended", "replaced", "unchanged", "verified", "repaired", "failed"
+]
+_MOST_LINES = 20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    unit: str
+    action: Action
+    message: str = ""
+    # For a planned unit, the last three are estimates.
+    files_read: int = 0
+    bytes_read: int = 0
+    files_written: int = 0
+    bytes_written: int = 0
+
+
+@dataclass
+class Report:
+    """One `Outcome` for each unit, and notes on whatever else deserves a look."""
+
+    outcomes: list[Outcome] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def _with(self, *actions: Action) -> list[Outcome]:
+        chosen = (outcome for outcome in self.outcomes if outcome.action in actions)
+        return sorted(chosen, key=lambda outcome: natural_key(outcome.unit))
+
+    @property
+    def done(self) -> list[Outcome]:
+        return self._with("ingested", "extended", "replaced", "verified", "repaired")
+
+    @property
+    def planned(self) -> list[Outcome]:
+        return self._with("planned")
+
+    @property
+    def skipped(self) -> list[Outcome]:
+        return self._with("unchanged")
+
+    @property
+    def failed(self) -> list[Outcome]:
+        return self._with("failed")
+
+    def total(self, quantity: str) -> int:
+        """The sum over units of `files_read`, `bytes_read`, `files_written` or `bytes_written`."""
+        return sum(getattr(outcome, quantity) for outcome in self.outcomes)
+
+    def __repr__(self) -> str:
+        counts = Counter(outcome.action for outcome in self.outcomes)
+        tally = ", ".join(f"{count:,} {action}" for action, count in sorted(counts.items()))
+        lines = [f"Snapshots: {tally or 'none'}."]
+        read = f"{byte_size(self.total('bytes_read'))} in {self.total('files_read'):,} files"
+        written = (
+            f"{byte_size(self.total('bytes_written'))} in {self.total('files_written'):,} files"
+        )
+        if counts["planned"]:
+            lines.append(f"Would read {read} and write about {written}.")
+        elif self.total("bytes_written"):
+            lines.append(f"Read {read} and wrote {written}.")
+        for label, messages in (
+            ("Note", list(dict.fromkeys(self.notes))),
+            ("Failed", [f"{outcome.unit}: {outcome.message}" for outcome in self.failed]),
+        ):
+            lines += [f"{label}: {message}" for message in messages[:_MOST_LINES]]
+            if len(messages) > _MOST_LINES:
+                lines.append(f"{label}: {len(messages) - _MOST_LINES:,} more.")
+        return "\n".join(lines)

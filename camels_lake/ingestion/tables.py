@@ -1,0 +1,80 @@
+"""Writing one particle type into the lake."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from camels_lake.ingestion.compare import stored_places
+from camels_lake.ingestion.reorder import Rows, reordered, row_numbers, rows_of, spatial_order
+from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of, quantity_of
+from camels_lake.schema.header import Header
+from camels_lake.sources.snapshot import SourceTable
+from camels_lake.store.columns import Column, ColumnReader, write_column
+from camels_lake.store.groups import Node
+from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS, SOURCE_ROW, Cells, Table
+from camels_lake.store.storage import Storage
+
+
+def write_table(
+    storage: Storage,
+    folder: str,
+    source: SourceTable,
+    previous: Table | None,
+    header: Header,
+    shape: tuple[int, int, int],
+    scratch: Path,
+) -> Table:
+    """Write the fields that `previous` lacks, in its order if it has one."""
+    columns = dict(previous.columns) if previous else {}
+    cells = previous.cells if previous else None
+
+    def write(name: str, rows: Rows) -> None:
+        blocks = reordered(rows, places, scratch)
+        columns[name] = write_column(storage, f"{folder}/{name}", source.rows, blocks)
+
+    if not source.columns.keys() <= columns.keys():
+        if previous and previous.columns:
+            places = stored_places(storage, previous)
+        elif "Coordinates" in source.columns:
+            positions = source.columns["Coordinates"]
+            order, decoded = spatial_order(positions, header.box_size, shape, scratch)
+            places, offsets = order.places, order.cell_offsets
+            write("Coordinates", decoded)
+            del decoded
+            stored = write_column(storage, f"{folder}/{CELL_OFFSETS}", len(offsets), [offsets])
+            cells = Cells(shape, stored, offsets[:: shape[1] * shape[2]].tolist())
+        else:
+            places = np.arange(source.rows, dtype=np.uint32)
+        for name in sorted(source.columns.keys() - columns.keys()):
+            write(name, rows_of(source.columns[name], scratch))
+        if SOURCE_ROW not in columns:
+            write(SOURCE_ROW, row_numbers(source.rows))
+    attributes = {name: column.attributes for name, column in source.columns.items()}
+    marker = columns.get(WIND_MARKER) if folder.endswith(SPECIES["wind"]) else None
+    wind_rows = (
+        [int((block <= 0).sum()) for block in read_blocks(storage, marker)] if marker else []
+    )
+    return Table(source.rows, source.fields, columns, attributes, cells, wind_rows)
+
+
+def read_blocks(storage: Storage, column: Column) -> Iterator[np.ndarray]:
+    reader, rows = ColumnReader(storage, column), column.shape[0]
+    return (reader.read(at, min(at + BLOCK_ROWS, rows)) for at in range(0, rows, BLOCK_ROWS))
+
+
+def array_nodes(table: Table, header: Header, folder: str) -> dict[str, Node]:
+    """The Zarr metadata of those of a table's arrays that lie in `folder`."""
+    nodes = {}
+    for name, column in table.arrays.items():
+        if column.path != f"{folder}/{name}":
+            continue
+        if name == CELL_OFFSETS:
+            assert table.cells is not None
+            nodes[name] = column.zarr_metadata(["cell"], {"cells": table.cells.shape})
+            continue
+        attrs = {key: item.json for key, item in table.attributes.get(name, {}).items()}
+        if name != SOURCE_ROW:
+            attrs.setdefault("units", quantity_of(name).label("code", header.frame))
+        nodes[name] = column.zarr_metadata(dimensions_of(name, column.shape[1:]), attrs)
+    return nodes

@@ -1,0 +1,37 @@
+"""The bins of a power spectrum, which depend on the mesh alone."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Bins(NamedTuple):
+    """Bin b holds the modes with b <= |n| < b + 1, from b = 1 to the corner of the mesh."""
+
+    modes: np.ndarray  # counting each conjugate pair once
+    mean_n: np.ndarray
+
+
+def bin_count(mesh: int) -> int:
+    return math.isqrt(3 * (mesh // 2) ** 2)
+
+
+@lru_cache(maxsize=16)
+def bins_of(mesh: int) -> Bins:
+    half = mesh // 2
+    length = 3 * half**2 + 1
+    # The modes of each n^2 on three axes are those on one axis, convolved three times.
+    on_axis = np.bincount((np.arange(mesh) - half) ** 2)
+    padded = 1 << length.bit_length()
+    counts = np.fft.irfft(np.fft.rfft(on_axis, padded) ** 3, padded)[:length].round()
+    if mesh % 2 == 0:
+        counts[half**2 :: half**2] += 3, 3, 1  # the modes that are their own conjugates
+    n = np.sqrt(np.arange(length))
+    bins = n.astype(int)
+    modes = np.bincount(bins, counts / 2)[1:]
+    result = Bins(modes.astype(np.int64), np.bincount(bins, n * counts / 2)[1:] / modes)
+    for array in result:
+        array.flags.writeable = False
+    return result

@@ -1,0 +1,216 @@
+"""Painting x-ordered particles on a mesh, one finished plane at a time.
+
+Each thread paints a few slabs of particles into planes of its own, in float64, and hands every
+plane on as soon as it is whole. Nothing is atomic, and the mesh itself is never held.
+"""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from camels_lake.jit import kernel, vector_kernel
+from camels_lake.kernels.cells import box_fraction
+from camels_lake.kernels.windows import first_node_offset, node_weight
+from camels_lake.resources import in_lanes
+
+_PLANES_PER_STRETCH = 8
+_FEWEST_STRETCHES = 16
+_BATCH = 256
+
+
+class Points(NamedTuple):
+    positions: np.ndarray  # (n, 3)
+    weights: np.ndarray  # (n,), or (1,) if they are all the same
+    scale: float = 1.0  # multiplies the weights
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """Weighted particles in a periodic box, sorted into equal slabs along x."""
+
+    size: float  # in the units of the positions
+    slabs: int
+    read: Callable[[int, int], Iterable[Points]]  # those from one slab up to another
+
+
+class _Stretch(NamedTuple):
+    first_slab: int
+    last_slab: int
+    first_plane: int
+    planes: int
+
+
+@dataclass(frozen=True)
+class Painter:
+    """A mesh with node i at i * size / mesh, and the window that assigns particles to it."""
+
+    mesh: int
+    order: int
+    slabs: int
+    shift: float = 0.0  # of every particle, in cells, along each axis
+
+    @cached_property
+    def _stretches(self) -> list[_Stretch]:
+        step = -(-_PLANES_PER_STRETCH * self.slabs // self.mesh)
+        step = max(1, min(step, self.slabs // _FEWEST_STRETCHES))
+        stretches = []
+        for first in range(0, self.slabs, step):
+            last = min(first + step, self.slabs)
+            low, high = (slab * self.mesh / self.slabs + self._offset for slab in (first, last))
+            start = math.floor(low)
+            stretches.append(_Stretch(first, last, start, math.ceil(high) - 1 + self.order - start))
+        return stretches
+
+    @property
+    def _offset(self) -> float:
+        return first_node_offset(self.order) + self.shift
+
+    @property
+    def _scratch_shape(self) -> tuple[int, int, int]:
+        # The margins spare the inner loop from wrapping around the box.
+        side = self.mesh + self.order + 2
+        return max(stretch.planes for stretch in self._stretches), side, side
+
+    @property
+    def lane_bytes(self) -> int:
+        """Memory a thread: its planes, those waiting for a neighbour, and particles in flight."""
+        planes, rows, columns = self._scratch_shape
+        return (planes + 2 * self.order + 1) * rows * columns * 8 + (32 << 20)
+
+    def paint(
+        self, cloud: Cloud, receive: Callable[[int, np.ndarray, float], None], lanes: int
+    ) -> float:
+        """Call `receive(x, plane less its mean, mean)` once for each x, from several threads.
+
+        The plane is float32 and valid only during the call. Returns the sum of squared weights.
+        """
+        seams = _Seams(self._stretches, self.mesh)
+        squares: dict[_Stretch, float] = {}
+
+        def lane(stretches: Iterator[_Stretch]) -> None:
+            planes = np.zeros(self._scratch_shape)
+            finished = np.empty((self.mesh, self.mesh), np.float32)
+            for stretch in stretches:
+                mine = planes[: stretch.planes]
+                squares[stretch] = sum(
+                    self._deposit(points, cloud.size, stretch.first_plane, mine)
+                    for points in cloud.read(stretch.first_slab, stretch.last_slab)
+                )
+                for node, plane in enumerate(mine, stretch.first_plane):
+                    if seams.is_whole(stretch, node, plane):
+                        receive(node % self.mesh, finished, _drain(plane, finished))
+
+        in_lanes(lane, self._stretches, lanes)
+        return math.fsum(squares.values())
+
+    def _deposit(self, points: Points, size: float, first_plane: int, planes: np.ndarray) -> float:
+        nodes = (0,) * self.order
+        return _deposit(*points, 1.0 / size, self.mesh, self._offset, nodes, first_plane, planes)
+
+
+class _Seams:
+    """Planes that several stretches touch. Whoever brings the last part finishes the plane."""
+
+    def __init__(self, stretches: list[_Stretch], mesh: int) -> None:
+        self._mesh = mesh
+        self._needed = Counter(
+            (stretch.first_plane + plane) % mesh
+            for stretch in stretches
+            for plane in range(stretch.planes)
+        )
+        self._parts: dict[int, dict[tuple[_Stretch, int], np.ndarray]] = {}
+        self._lock = threading.Lock()
+
+    def is_whole(self, stretch: _Stretch, node: int, plane: np.ndarray) -> bool:
+        """Either complete `plane`, or put its contents aside and clear it."""
+        x = node % self._mesh
+        if self._needed[x] == 1:
+            return True
+        part = plane.copy()
+        plane.fill(0)
+        with self._lock:
+            parts = self._parts.setdefault(x, {})
+            parts[stretch, node] = part
+            if len(parts) < self._needed[x]:
+                return False
+            del self._parts[x]
+        for key in sorted(parts):  # in a fixed order, so that the result never depends on timing
+            plane += parts[key]
+        return True
+
+
+@kernel
+def _deposit(
+    positions: np.ndarray,
+    weights: np.ndarray,
+    scale: float,
+    inverse_size: float,
+    mesh: int,
+    offset: float,
+    nodes: tuple[int, ...],
+    first_plane: int,
+    planes: np.ndarray,
+) -> float:
+    """Add particles to planes whose y and z indices start at node -1."""
+    order = len(nodes)  # a constant to the compiler, which unrolls the loops over it
+    side, last = planes.shape[1], planes.shape[0] - order
+    cells, coordinates = planes.reshape(-1), positions.reshape(-1)
+    rest, node = np.empty(3 * _BATCH), np.empty(3 * _BATCH, np.int32)
+    squares = 0.0
+    for start in range(0, len(positions), _BATCH):
+        count = min(_BATCH, len(positions) - start)
+        batch = coordinates[3 * start : 3 * (start + count)]
+        for index in range(3 * count):  # apart from the loop below, this one is vectorised
+            place = box_fraction(batch[index], inverse_size) * mesh + offset
+            whole = np.floor(place)
+            node[index], rest[index] = np.int32(whole), place - whole
+        for row in range(count):
+            weight = scale * weights[start + row if len(weights) > 1 else 0]
+            squares += weight * weight
+            x, rest_x = node[3 * row] - first_plane, rest[3 * row]
+            if x < 0 or x > last:  # rounding can put a particle on the far face of its slab
+                x, rest_x = (0, 0.0) if x < 0 else (last, 1.0)
+            rest_y, rest_z = rest[3 * row + 1], rest[3 * row + 2]
+            corner = (x * side + node[3 * row + 1] + 1) * side + node[3 * row + 2] + 1
+            for i in range(order):
+                weight_x = weight * node_weight(order, i, rest_x)
+                for j in range(order):
+                    weight_xy = weight_x * node_weight(order, j, rest_y)
+                    line = corner + (i * side + j) * side
+                    for k in range(order):
+                        cells[np.uint64(line + k)] += weight_xy * node_weight(order, k, rest_z)
+    return squares
+
+
+@vector_kernel
+def _drain(plane: np.ndarray, out: np.ndarray) -> float:
+    """Wrap the margins, move the plane less its mean to `out`, clear it and return the mean."""
+    mesh, side = len(out), len(plane)
+    for y in range(side):
+        if y == 0 or y > mesh:
+            inner = (y - 1) % mesh + 1
+            for z in range(side):
+                plane[inner, z] += plane[y, z]
+                plane[y, z] = 0.0
+    total = 0.0
+    for y in range(1, mesh + 1):
+        line = plane[y]
+        for z in range(side):
+            total += line[z]
+    mean = total / (mesh * mesh)
+    for y in range(mesh):
+        line, target = plane[y + 1], out[y]
+        line[mesh] += line[0]
+        for z in range(mesh + 1, side):
+            line[(z - 1) % mesh + 1] += line[z]
+        for z in range(mesh):
+            target[z] = line[z + 1] - mean
+        for z in range(side):
+            line[z] = 0.0
+    return mean

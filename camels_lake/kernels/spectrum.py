@@ -1,0 +1,191 @@
+"""The power spectrum of one or two clouds of particles.
+
+Each plane is transformed along z and y as soon as it is painted. The transform along x is taken
+one k_y at a time and binned at once, so the three-dimensional transform is never written out.
+A mesh too large for memory is painted several times, keeping one band of k_z each time.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import scipy.fft
+
+from camels_lake.jit import inline, kernel, vector_kernel
+from camels_lake.kernels.modes import bin_count, bins_of
+from camels_lake.kernels.paint import Cloud, Painter
+from camels_lake.kernels.windows import power_correction
+from camels_lake.resources import cores, in_lanes
+
+MULTIPOLES = (0, 2, 4)
+_MOST_PASSES = 32
+
+
+@dataclass(frozen=True)
+class Estimator:
+    mesh: int
+    order: int = 2
+    interlaced: bool = False
+    multipoles: bool = False  # about z
+
+
+class Spectrum(NamedTuple):
+    """In units of the box's volume."""
+
+    power: np.ndarray  # (multipole, bin)
+    shot_noise: float  # of the first cloud
+
+
+class Layout(NamedTuple):
+    """How a measurement uses the machine."""
+
+    band: int  # values of k_z in each pass
+    lanes: int
+    bytes: int
+
+
+def fit_layout(estimator: Estimator, clouds: int, slabs: int, budget: int) -> Layout:
+    """The quickest layout within `budget` bytes, or else the smallest that is practical."""
+    mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
+    per_kz = 8 * mesh**2 * clouds * (2 if estimator.interlaced else 1)
+    per_lane = Painter(mesh, estimator.order, slabs, 0.5 * estimator.interlaced).lane_bytes
+    spare = max(budget - per_kz * depth, budget // 4)
+    lanes = max(1, min(cores(), spare // per_lane))
+    passes = -(-depth // max(1, (budget - lanes * per_lane) // per_kz))
+    band = -(-depth // min(passes, _MOST_PASSES))
+    return Layout(band, lanes, band * per_kz + lanes * per_lane)
+
+
+def measure(clouds: Sequence[Cloud], estimator: Estimator, layout: Layout) -> Spectrum:
+    """The auto spectrum of one cloud's contrast, or the cross spectrum of two.
+
+    A cloud without weight has no contrast, and gives NaN.
+    """
+    mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
+    shifts = (0.0, 0.5) if estimator.interlaced else (0.0,)
+    storage = np.empty((len(clouds), len(shifts), mesh * mesh * layout.band), np.complex64)
+    sums = np.zeros((depth, len(MULTIPOLES) if estimator.multipoles else 1, bin_count(mesh) + 1))
+    for low in range(0, depth, layout.band):
+        width = min(layout.band, depth - low)
+        halves = storage[..., : mesh * mesh * width].reshape(*storage.shape[:2], mesh, mesh, width)
+        moments = [
+            _transform_planes(
+                cloud, Painter(mesh, estimator.order, cloud.slabs, shift), low, half, layout
+            )
+            for cloud, pair in zip(clouds, halves, strict=True)
+            for shift, half in zip(shifts, pair, strict=True)
+        ]
+        _bin_band(halves, low, estimator, sums, layout.lanes)
+    (total, squares), (other_total, _) = moments[0], moments[-1]
+    norm = 1 / total / other_total if total and other_total else math.nan
+    orders = np.array(MULTIPOLES[: sums.shape[1]])[:, None]
+    power = (2 * orders + 1) * norm * sums.sum(axis=0)[:, 1:] / bins_of(mesh).modes
+    return Spectrum(power, squares / total / total if total else math.nan)
+
+
+def _transform_planes(
+    cloud: Cloud, painter: Painter, low: int, half: np.ndarray, layout: Layout
+) -> tuple[float, float]:
+    """Fill `half[k_y, x, k_z - low]`. Returns the sums of the weights and of their squares."""
+    sums = np.empty(painter.mesh)
+
+    def receive(x: int, plane: np.ndarray, mean: float) -> None:
+        band = scipy.fft.rfft(plane)[:, low : low + half.shape[2]]
+        half[:, x] = scipy.fft.fft(band, axis=0, overwrite_x=True)
+        sums[x] = mean * plane.size
+
+    squares = painter.paint(cloud, receive, layout.lanes)
+    if low == 0:
+        # The mean never enters float32, where its rounding would swamp a smooth early box.
+        half[0, :, 0] = sums - sums.mean()
+    return float(sums.sum()), squares
+
+
+def _bin_band(
+    halves: np.ndarray, low: int, estimator: Estimator, sums: np.ndarray, lanes: int
+) -> None:
+    """Finish the transform and add the band's power to `sums[|k_y|, multipole, bin]`."""
+    mesh, width = halves.shape[-2:]
+    correction = power_correction(estimator.order, mesh)
+    # Undoes the half-cell shift. The Nyquist frequency counts as negative on x and y.
+    phase = np.exp(1j * np.pi * np.fft.fftfreq(mesh))
+    phase_z = np.exp(1j * np.pi * np.arange(low, low + width) / mesh).astype(np.complex64)
+
+    def modes(pair: np.ndarray, y: int) -> np.ndarray:
+        plain, *shifted = (scipy.fft.fft(half[y], axis=0, overwrite_x=True) for half in pair)
+        if shifted:
+            _interlace(plain, shifted[0], (phase * phase[y]).astype(np.complex64), phase_z)
+        return plain.view(np.float32)
+
+    def lane(rows: Iterator[int]) -> None:
+        power = np.zeros((mesh // 2 + 1, width))
+        for n_y in rows:
+            for y in sorted({n_y, -n_y % mesh}):
+                fields = [modes(pair, y) for pair in halves]
+                _add_power(fields[0], fields[-1], power)
+            _bin_power(power, n_y, low, mesh, correction, sums[n_y])
+
+    in_lanes(lane, range(mesh // 2 + 1), lanes)
+
+
+@vector_kernel
+def _interlace(
+    plain: np.ndarray, shifted: np.ndarray, phase_xy: np.ndarray, phase_z: np.ndarray
+) -> None:
+    for x in range(plain.shape[0]):
+        for z in range(plain.shape[1]):
+            plain[x, z] = (plain[x, z] + shifted[x, z] * phase_xy[x] * phase_z[z]) * np.float32(0.5)
+
+
+@vector_kernel
+def _add_power(first: np.ndarray, second: np.ndarray, power: np.ndarray) -> None:
+    """Add Re(first conj(second)) to `power[|k_x|]`: the sign changes neither bin nor window."""
+    mesh = len(first)
+    for x in range(mesh):
+        one, other, line = first[x], second[x], power[min(x, mesh - x)]
+        for z in range(len(line)):
+            real = np.float64(one[2 * z]) * other[2 * z]
+            line[z] += real + np.float64(one[2 * z + 1]) * other[2 * z + 1]
+
+
+@inline
+def mode_weight(n_x: int, n_y: int, n_z: int, mesh: int) -> float:
+    """Counts each conjugate pair once: planes k_z = 0 and Nyquist hold both of its members."""
+    if n_z != 0 and 2 * n_z != mesh:
+        return 1.0
+    own_conjugate = (n_x == 0 or 2 * n_x == mesh) and (n_y == 0 or 2 * n_y == mesh)
+    return 1.0 if own_conjugate else 0.5
+
+
+@inline
+def legendre(multipole: int, mu2: float) -> float:
+    """The Legendre polynomial of order 2 or 4, of mu squared."""
+    return 1.5 * mu2 - 0.5 if multipole == 2 else (35.0 * mu2 * mu2 - 30.0 * mu2 + 3.0) / 8.0
+
+
+@kernel
+def _bin_power(
+    power: np.ndarray, n_y: int, low: int, mesh: int, correction: np.ndarray, sums: np.ndarray
+) -> None:
+    """Move `power[|k_x|, k_z - low]` into `sums[multipole, bin]`, leaving zeros."""
+    width = power.shape[1]
+    bins, values = np.empty(width, np.uint32), np.empty(width)
+    correction_z = correction[low:]
+    for n_x in range(len(power)):
+        across, correction_xy = n_x * n_x + n_y * n_y, correction[n_x] * correction[n_y]
+        line = power[n_x]
+        for z in range(width):
+            bins[z] = np.uint32(math.sqrt(across + (low + z) * (low + z)))
+            weight = mode_weight(n_x, n_y, low + z, mesh)
+            values[z] = line[z] * weight * correction_xy * correction_z[z]
+            line[z] = 0.0
+        for z in range(width):
+            sums[0, bins[z]] += values[z]
+        for pole in range(1, len(sums)):
+            for z in range(width):
+                along = (low + z) * (low + z)
+                sums[pole, bins[z]] += values[z] * legendre(
+                    2 * pole, along / max(1, across + along)
+                )

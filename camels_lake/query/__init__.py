@@ -1,0 +1,1 @@
+"""Selections of runs and snapshots, and lazy sweeps over them."""

@@ -1,0 +1,151 @@
+"""`Lake`: a selection of runs and snapshots, and what can be asked of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import xarray as xr
+
+from camels_lake import stats
+from camels_lake.box.box import Box
+from camels_lake.box.particles import Fields
+from camels_lake.errors import MissingDataError, UsageError
+from camels_lake.query.boxes import boxes_of
+from camels_lake.query.index import index_of
+from camels_lake.query.particles import lazy_particles
+from camels_lake.query.selection import Selection
+from camels_lake.query.summary import as_html, as_text
+from camels_lake.query.sweep import Missing, sweep
+from camels_lake.schema.choices import Choice, Names
+from camels_lake.schema.fields import Units
+from camels_lake.stats.statistic import Statistic
+from camels_lake.store.cache import Cache
+from camels_lake.store.log import Log
+from camels_lake.store.storage import Location, open_storage
+
+
+def open_lake(
+    path_or_url: Location,
+    *,
+    suite: str | None = None,
+    volume: str | None = None,
+    cache: Location | bool | None = True,
+    cache_size: float | None = None,
+) -> "Lake":
+    """Open one suite and volume of a lake, as it is now. Reads no particles.
+
+    `suite` and `volume` choose where the lake holds several. `cache` is a place for computed
+    results: by default the lake if it is writable, else your cache folder; `False` neither reads
+    nor writes any. `cache_size` caps, in bytes, the large results kept there.
+    """
+    log = Log.open(open_storage(path_or_url))
+    results = Cache.of(log.storage, log.lake_id, True if cache is None else cache, cache_size)
+    return Lake(Selection.whole(log, suite, volume), results)
+
+
+class Lake:
+    """Runs and snapshots of one suite and volume. `open_lake` makes one, and `sel` narrows it."""
+
+    def __init__(self, selection: Selection, cache: Cache) -> None:
+        self._selection = selection
+        self._cache = cache
+
+    def __repr__(self) -> str:
+        return as_text(self._selection)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._selection)
+
+    @property
+    def index(self) -> xr.Dataset:
+        """What is present over (run, snapshot), with particle counts, sizes and parameters."""
+        return index_of(self._selection)
+
+    def sel(
+        self,
+        *,
+        set: Names = None,
+        run: Names = None,
+        snapshot: Choice = None,
+        z: Choice = None,
+        **parameters: Choice,
+    ) -> "Lake":
+        """Narrow the selection by scalars, lists or slices, which include both ends.
+
+        A scalar `run`, `snapshot` or `z` drops that dimension from results. `z` picks the nearest
+        of the release's 91 outputs, ingested or not. Parameters select by name, as in
+        `Omega0=slice(0.2, 0.4)`. Reads nothing.
+        """
+        return Lake(self._selection.narrow(set, run, snapshot, z, parameters), self._cache)
+
+    @property
+    def nbody(self) -> "Lake":
+        """The N-body twins, under the hydro runs' names and coordinates, so that ratios align."""
+        return Lake(replace(self._selection, of_twins=True), self._cache)
+
+    def box(self) -> Box:
+        """The one selected box, as a statistic sees it."""
+        runs, snapshots = self._selection.grid.present.shape
+        if runs * snapshots != 1:
+            raise UsageError(
+                f"This takes one box, but the selection has {runs:,} runs and {snapshots} "
+                "snapshots. Narrow it with sel(run=..., snapshot=...), or use apply."
+            )
+        if not self._selection.grid.present.all():
+            raise MissingDataError(self._selection.describe_gaps())
+        return boxes_of(self._selection, self._cache).distinct[0]
+
+    def particles(
+        self, species: str, fields: Fields = None, *, units: Units = "comoving"
+    ) -> xr.Dataset:
+        """The particles of one box, as a lazy Dataset over `particle`.
+
+        `species` is gas, dm, stars (without winds), wind, bh or tracers. Rows are in spatial order;
+        the coordinate `source_row` gives each one's row in the source's particle type.
+        `units` is "comoving" (comoving Mpc/h, Msun/h, peculiar km/s), "physical" (Mpc, Msun, km/s)
+        or "code" (the stored values, bit for bit).
+        """
+        return lazy_particles(self.box(), species, fields, units)
+
+    def power_spectrum(
+        self,
+        species: str | Sequence[str] = "matter",
+        mesh: int | None = None,
+        *,
+        missing: Missing = "raise",
+        **options: Any,
+    ) -> xr.DataArray:
+        """P(k) of every box in (Mpc/h)^3, as a lazy DataArray over (run, snapshot, k in h/Mpc).
+
+        `species` is matter, gas, dm, stars or bh; a list adds a dimension. `mesh` is twice the
+        particles per side unless given. The default is the CAMELS estimator: CIC with its window
+        removed, no interlacing, shot noise left in, and winds counted as stars. A species without
+        particles gives NaN. `cl.stats.power_spectrum` lists the other options.
+        """
+        options |= {"species": species, "mesh": mesh}
+        return sweep(self._selection, self._cache, stats.power_spectrum, options, missing=missing)
+
+    def apply(
+        self,
+        f: Callable[..., Any],
+        template: object = None,
+        version: int | str | None = None,
+        *,
+        missing: Missing = "raise",
+        **options: Any,
+    ) -> Any:
+        """Call `f(box, **options)` lazily for each selected box.
+
+        Numbers and arrays stack along `run` and `snapshot`. Without a `template`, an example of
+        the result, one box is computed now to learn the shape. Tables (Datasets over `row`) are
+        concatenated, which takes their lengths, so they are all computed now and read lazily.
+
+        Results are cached only under a `version`; raise it when something that `f` calls changes.
+        A box that was never ingested is an error, unless `missing` is "nan" or "drop".
+        """
+        statistic = f if isinstance(f, Statistic) else Statistic(f)
+        if version is not None:
+            statistic = statistic.with_version(version)
+        return sweep(
+            self._selection, self._cache, statistic, options, template=template, missing=missing
+        )

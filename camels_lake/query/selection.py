@@ -1,0 +1,226 @@
+"""A rectangle of runs and snapshots within one suite and volume."""
+
+import numbers
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from camels_lake.errors import MissingDataError, UsageError, listing, unknown
+from camels_lake.schema.choices import (
+    Choice,
+    Names,
+    bounds_of,
+    is_scalar,
+    items_in,
+    names_in,
+    snapshots_in,
+)
+from camels_lake.schema.parameters import canonical_name
+from camels_lake.schema.suites import (
+    describe_suite,
+    fiducial_names,
+    is_nbody,
+    natural_key,
+    nbody_name,
+    released_runs,
+    twin_names,
+)
+from camels_lake.store.log import Log
+from camels_lake.store.units import UNIT_ROW, Run
+
+# Twins are paired by number, and their outputs differ by a time step. More means another output.
+_TWIN_TIME_TOLERANCE = 0.02
+
+
+def suites_and_volumes(log: Log, suite: str | None, volume: str | None) -> list[tuple[str, str]]:
+    """Those in the lake that match. A hydro suite stands for its twins as well."""
+    pairs = {key[:2] for key in log.runs if suite in (None, key[0]) and volume in (None, key[1])}
+    return sorted(pairs - {(nbody_name(name), size) for name, size in pairs if not is_nbody(name)})
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The unit at each (run, snapshot), and the run that it belongs to."""
+
+    units: np.ndarray  # of UNIT_ROW; all zeros in a gap
+    owners: np.ndarray  # of Run
+
+    @property
+    def present(self) -> np.ndarray:
+        return self.units["a"] > 0
+
+
+@dataclass(frozen=True)
+class Selection:
+    log: Log
+    suite: str
+    volume: str
+    runs: tuple[Run, ...]
+    chosen_snapshots: tuple[int, ...] | None = None  # None: all that any of the runs has
+    dims: tuple[str, ...] = ("run", "snapshot")  # those that no scalar has dropped
+    of_twins: bool = False
+
+    @classmethod
+    def whole(cls, log: Log, suite: str | None, volume: str | None) -> "Selection":
+        if not log.runs:
+            raise MissingDataError(f"The lake at {log.storage.location} holds no snapshots yet.")
+        pairs = suites_and_volumes(log, suite, volume)
+        if len(pairs) != 1:
+            offered = pairs or sorted({key[:2] for key in log.runs})
+            choices = "; ".join(f"suite={s!r}, volume={v!r}" for s, v in offered)
+            problem = "several suites or volumes" if pairs else "no such suite and volume"
+            raise UsageError(f"{log.storage.location} holds {problem}. Choose from: {choices}.")
+        runs = (run for key, run in log.runs.items() if key[:2] == pairs[0])
+        return cls(log, *pairs[0], tuple(sorted(runs, key=lambda run: natural_key(run.name))))
+
+    @cached_property
+    def times(self) -> dict[int, float]:
+        """The scale factor of each snapshot in the selection that some run has."""
+        rows = [self.log.unit_rows[run.key] for run in self.runs]
+        numbers, first = np.unique(np.concatenate([r["snapshot"] for r in rows]), return_index=True)
+        times = zip(numbers.tolist(), np.concatenate([r["a"] for r in rows])[first], strict=True)
+        chosen = self.chosen_snapshots
+        return {number: float(a) for number, a in times if chosen is None or number in chosen}
+
+    @property
+    def snapshots(self) -> tuple[int, ...]:
+        return tuple(self.times) if self.chosen_snapshots is None else self.chosen_snapshots
+
+    @cached_property
+    def own(self) -> Grid:
+        """The selected runs themselves, which give results their labels."""
+        return self._grid([[run] for run in self.runs])
+
+    @cached_property
+    def twins(self) -> Grid:
+        suite = nbody_name(self.suite)
+        held = {
+            key[2]: run for key, run in self.log.runs.items() if key[:2] == (suite, self.volume)
+        }
+        fiducials = fiducial_names(held)
+        names = (twin_names(run.name, run.set, fiducials) for run in self.runs)
+        grid = self._grid([[held[name] for name in options if name in held] for options in names])
+        apart = ~np.isclose(grid.units["a"], self.own.units["a"], rtol=_TWIN_TIME_TOLERANCE)
+        grid.units[apart & self.own.present] = np.zeros((), UNIT_ROW)
+        return grid
+
+    @property
+    def grid(self) -> Grid:
+        """The boxes that are read."""
+        return self.twins if self.of_twins else self.own
+
+    def _grid(self, candidates: list[list[Run]]) -> Grid:
+        """Fill each run's row from the first of its candidates that has each snapshot."""
+        wanted = np.array(self.snapshots)
+        units = np.zeros((len(candidates), len(wanted)), UNIT_ROW)
+        owners = np.empty(units.shape, object)
+        whole_rows = f"V{UNIT_ROW.itemsize}"  # copied many times faster than field by field
+        for index, runs in enumerate(candidates):
+            for run in reversed(runs):
+                rows = self.log.unit_rows[run.key]
+                places = rows["snapshot"].searchsorted(wanted).clip(max=len(rows) - 1)
+                has = rows["snapshot"][places] == wanted
+                units.view(whole_rows)[index, has] = rows.view(whole_rows)[places[has]]
+                owners[index, has] = run
+        return Grid(units, owners)
+
+    @cached_property
+    def parameters(self) -> dict[str, np.ndarray]:
+        """The seed and each parameter along `run`. NaN where neither table nor header gave one."""
+        rows = [run.parameters for run in self.runs]
+        names = dict.fromkeys(["seed", *describe_suite(self.suite).parameters], np.nan)
+        names |= dict.fromkeys((name for row in rows for name in row), np.nan)
+        values = np.array([list((names | row).values()) for row in rows])
+        return dict(zip(names, values.T, strict=True))
+
+    def narrow(
+        self, sets: Names, run: Names, snapshot: Choice, z: Choice, ranges: dict[str, Any]
+    ) -> "Selection":
+        narrowed = self
+        for name, choice in ranges.items():
+            narrowed = narrowed._with_parameter(name, choice)
+        if sets is not None:
+            held = dict.fromkeys(run.set for run in narrowed.runs)
+            chosen = _among("set", names_in("set", sets, held) or [], held)
+            narrowed = replace(narrowed, runs=tuple(r for r in narrowed.runs if r.set in chosen))
+        if run is not None:
+            by_name = {run.name: run for run in narrowed.runs}
+            names = _among("run", names_in("run", run, by_name) or [], by_name)
+            narrowed = replace(narrowed, runs=tuple(by_name[name] for name in names))
+            narrowed = narrowed._without("run") if is_scalar(run) else narrowed
+        if snapshot is not None or z is not None:
+            narrowed = narrowed._with_snapshots(snapshot, z)
+        return narrowed
+
+    def _without(self, dim: str) -> "Selection":
+        return replace(self, dims=tuple(kept for kept in self.dims if kept != dim))
+
+    def _with_parameter(self, word: str, choice: Any) -> "Selection":
+        name = canonical_name(word)
+        if name not in self.parameters:
+            words = ["set", "run", "snapshot", "z", *self.parameters]
+            raise UsageError(unknown("selection word", word, words))
+        values = self.parameters[name]
+        if isinstance(choice, slice):
+            low, high = bounds_of(word, choice)
+            keep = (low <= values) & (values <= high)
+        else:
+            wanted = items_in(word, choice, numbers.Real, "a number")
+            keep = np.isclose(values[:, None], wanted, rtol=1e-9, atol=0).sum(axis=1) > 0
+        if not keep.any():
+            known = values[~np.isnan(values)]
+            span = f"runs from {known.min():g} to {known.max():g}" if known.size else "is not known"
+            raise MissingDataError(f"No selected run has {word}={choice!r}: {name} {span}.")
+        return replace(self, runs=tuple(np.array(self.runs, object)[keep]))
+
+    def _with_snapshots(self, snapshot: Choice, z: Choice) -> "Selection":
+        chosen, before = snapshots_in(snapshot, z, self.volume, self.times), self.chosen_snapshots
+        if not chosen or (before is not None and not set(chosen) <= set(before)):
+            asked = f"snapshot={snapshot!r}" if z is None else f"z={z!r}"
+            raise MissingDataError(
+                f"{asked} is not among the selection's snapshots: {listing(self.snapshots, 16)}."
+            )
+        narrowed = replace(self, chosen_snapshots=tuple(chosen))
+        return narrowed._without("snapshot") if is_scalar(snapshot) or is_scalar(z) else narrowed
+
+    def without_gaps(self) -> "Selection":
+        """Drop the snapshots that no run has, then the runs that lack any of the rest."""
+        columns = self.grid.present.any(axis=0)
+        rows = self.grid.present[:, columns].all(axis=1)
+        if not columns.any() or not rows.any():
+            raise MissingDataError(f"Dropping the gaps leaves nothing. {self.describe_gaps()}")
+        runs, snapshots = np.array(self.runs, object)[rows], np.array(self.snapshots)[columns]
+        return replace(self, runs=tuple(runs), chosen_snapshots=tuple(snapshots.tolist()))
+
+    def describe_gaps(self) -> str:
+        rows, columns = np.nonzero(~self.grid.present)
+        boxes = (
+            f"{self.runs[row].name} snapshot {self.snapshots[column]}"
+            for row, column in zip(rows, columns, strict=True)
+        )
+        what = "N-body twins (at the same time)" if self.of_twins else "boxes"
+        return f"These {what} of {self.suite} {self.volume} were never ingested: {listing(boxes)}."
+
+    def describe_runs(self) -> str:
+        """Such as `CV: 27 of 27, SB35: 10 of 1,024`."""
+
+        def share(set_name: str, count: int) -> str:
+            released = released_runs(self.suite, self.volume, set_name)
+            return f"{set_name}: {count:,}" + (f" of {released:,}" if released else "")
+
+        return ", ".join(share(*item) for item in Counter(run.set for run in self.runs).items())
+
+
+def _among(word: str, chosen: list[str], held: dict[str, Any]) -> list[str]:
+    if not chosen:
+        raise MissingDataError(f"No {word} lies in that slice. There are {listing(held)}.")
+    for name in chosen:
+        if name not in held:
+            raise MissingDataError(
+                f"{word.capitalize()} {name} was never ingested, or is not in this selection. "
+                + unknown(word, name, held).partition(". ")[2]
+            )
+    return chosen

@@ -1,0 +1,72 @@
+"""How a selection describes itself, in a terminal and in a notebook."""
+
+import html
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from camels_lake.errors import byte_size
+from camels_lake.query.index import provenance
+from camels_lake.query.selection import Selection
+from camels_lake.schema.suites import released_runs
+from camels_lake.store.units import redshift_of
+
+COLUMNS = ("set", "runs", "snapshots", "z", "boxes", "all fields", "twins", "size")
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """Such as `0-33, 90`."""
+    streaks = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in streak] for _, streak in streaks]
+    words = [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]
+    return ", ".join(words if len(words) <= 6 else [*words[:3], "...", *words[-2:]]) or "none"
+
+
+def coverage(selection: Selection) -> list[tuple[str, ...]]:
+    """One row of COLUMNS for each set."""
+    sets = np.array([run.set for run in selection.runs])
+    rows: list[tuple[str, ...]] = []
+    for name in dict.fromkeys(sets.tolist()):
+        units, present = selection.grid.units[sets == name], selection.grid.present[sets == name]
+        held = present.any(axis=0) | (selection.chosen_snapshots is not None)
+        z = redshift_of(units["a"][present])
+        ends = dict.fromkeys(f"{abs(end):.2f}" for end in (z.max(), z.min())) if z.size else ["-"]
+        released = released_runs(selection.suite, selection.volume, name)
+        rows.append(
+            (
+                name,
+                f"{len(units):,}" + (f" of {released:,}" if released else ""),
+                _ranges(np.array(selection.snapshots)[held].tolist()),
+                " to ".join(ends),
+                f"{present.sum():,} of {present[:, held].size:,}",
+                f"{units['complete'].sum():,}",
+                f"{(selection.twins.present[sets == name] & present).sum():,}",
+                byte_size(units["bytes"].sum()),
+            )
+        )
+    return rows
+
+
+def _title(selection: Selection) -> str:
+    about = provenance(selection)
+    run = f" {selection.runs[0].name}" if len(selection.runs) == 1 else ""
+    return f"Lake {about['suite']} {about['volume']}{run} at {selection.log.storage.location}"
+
+
+def as_text(selection: Selection) -> str:
+    rows = [COLUMNS, *coverage(selection)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n  ".join([_title(selection), *lines])
+
+
+def as_html(selection: Selection) -> str:
+    def line(tag: str, cells: Iterable[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(line("td", row) for row in coverage(selection))
+    return (
+        f"<div><strong>{html.escape(_title(selection))}</strong>"
+        f"<table><thead>{line('th', COLUMNS)}</thead><tbody>{body}</tbody></table></div>"
+    )

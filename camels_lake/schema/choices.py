@@ -1,0 +1,107 @@
+"""The words that choose runs and snapshots, which mean the same in a source and in a lake."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from camels_lake.errors import MissingDataError, UsageError, listing
+from camels_lake.schema.outputs import SCALE_FACTORS, distance, nearest_output
+from camels_lake.schema.suites import is_release_volume, natural_key
+
+Names = str | Iterable[str] | slice | None
+Choice = float | Iterable[float] | slice | None
+
+_FARTHEST = 0.05  # in a, outside the release's volumes
+
+
+def is_scalar(choice: object) -> bool:
+    return isinstance(choice, str | numbers.Number) or getattr(choice, "ndim", None) == 0
+
+
+def items_in(word: str, choice: Any, kind: type, example: str) -> list[Any]:
+    """A scalar or a sequence as a list of Python values, all of one kind."""
+    if hasattr(choice, "ndim"):
+        choice = np.asarray(choice).tolist()
+    items = list(choice) if isinstance(choice, Iterable) and not is_scalar(choice) else [choice]
+    if not items or not all(isinstance(i, kind) and not isinstance(i, bool) for i in items):
+        raise UsageError(f"{word}= takes {example}, a list or a slice, not {choice!r}.")
+    return items
+
+
+def bounds_of(word: str, choice: slice) -> tuple[float, float]:
+    """The ends of a slice of numbers, lower first."""
+    ends = [choice.start, choice.stop]
+    if choice.step is not None or not all(isinstance(end, numbers.Real | None) for end in ends):
+        raise UsageError(f"{word}= takes a slice of two numbers and no step, not {choice!r}.")
+    low, high = -math.inf if ends[0] is None else ends[0], math.inf if ends[1] is None else ends[1]
+    return min(low, high), max(low, high)
+
+
+def names_in(word: str, choice: Names, known: Iterable[str] = ()) -> list[str] | None:
+    """The names chosen. A slice takes those of `known` between its ends, both included."""
+    if choice is None:
+        return None
+    if not isinstance(choice, slice):
+        return [str(name) for name in items_in(word, choice, str, "a name")]
+    if not all(isinstance(end, str | None) for end in (choice.start, choice.stop)):
+        raise UsageError(f"{word}= takes a slice of names, not {choice!r}.")
+    return [
+        name
+        for name in sorted(known, key=natural_key)
+        if choice.start is None or natural_key(name) >= natural_key(choice.start)
+        if choice.stop is None or natural_key(name) <= natural_key(choice.stop)
+    ][:: choice.step]
+
+
+def snapshots_in(snapshot: Choice, z: Choice, volume: str, times: Mapping[int, float]) -> list[int]:
+    """The snapshot numbers chosen, given the scale factors of those that exist.
+
+    A slice takes those that exist. A number or a redshift means the same whatever exists.
+    """
+    if snapshot is not None and z is not None:
+        raise UsageError("Choose by snapshot= or by z=, not by both.")
+    released = is_release_volume(volume)
+    if isinstance(snapshot, slice):
+        low, high = bounds_of("snapshot", slice(snapshot.start, snapshot.stop))
+        return [number for number in sorted(times) if low <= number <= high][:: snapshot.step]
+    if isinstance(z, slice):
+        low, high = bounds_of("z", z)
+        nominal = {n: SCALE_FACTORS[n] if released else times[n] for n in sorted(times)}
+        # Two decimals, as in the release's labels: slice(0, 2) includes z = 2.002.
+        return [n for n, a in nominal.items() if low <= round(1 / a - 1, 2) <= high]
+    if z is not None:
+        return [
+            _at_redshift(item, released, times)
+            for item in items_in("z", z, numbers.Real, "a number")
+        ]
+    if snapshot is None:
+        return sorted(times)
+    chosen = [
+        int(item) for item in items_in("snapshot", snapshot, numbers.Integral, "a whole number")
+    ]
+    if beyond := [n for n in chosen if n < 0 or (released and n >= len(SCALE_FACTORS))]:
+        limit = f" to {len(SCALE_FACTORS) - 1}" if released else ""
+        raise UsageError(
+            f"Snapshots of {volume} count from 0{limit}; there is no {listing(beyond)}."
+        )
+    return chosen
+
+
+def _at_redshift(z: float, released: bool, times: Mapping[int, float]) -> int:
+    if not -1 < z < math.inf:
+        raise UsageError(f"z = {z} is not a redshift.")
+    a = 1 / (1 + z)
+    if released:
+        if (number := nearest_output(a)) is None:
+            raise UsageError(f"z = {z:g} is outside the release's outputs, from z = 15 to 0.")
+        return number
+    nearest = min(times, key=lambda number: distance(a, times[number]), default=None)
+    if nearest is None or abs(times[nearest] / a - 1) > _FARTHEST:
+        held = listing((f"{abs(1 / time - 1):.2f}" for _, time in sorted(times.items())), most=16)
+        raise MissingDataError(
+            f"No snapshot lies within 5% in a of z = {z:g}. There are z = {held}."
+        )
+    return nearest

@@ -1,0 +1,53 @@
+"""What a snapshot's header says, interpreted and as stored."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from camels_lake.schema.fields import QUANTITIES, Frame
+
+
+class Header(msgspec.Struct, frozen=True):
+    frame: Frame
+    box_size: float  # in the file's own length unit
+    rows: tuple[int, ...]  # by particle type, over all pieces
+    mass_table: tuple[float, ...]
+    cosmology: dict[str, float]  # under the parameters' names
+
+    @property
+    def size(self) -> float:
+        """The side of the box in comoving Mpc/h."""
+        return self.box_size * QUANTITIES["length"].scale("comoving", self.frame)
+
+
+class Attribute(msgspec.Struct, frozen=True, array_like=True):
+    """An HDF5 attribute, exactly."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, value: Any) -> "Attribute":
+        array = np.asarray(value)
+        if array.dtype.kind == "O":
+            array = array.astype(str)
+        return cls(array.dtype.str, array.shape, array.tobytes())
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape).copy()[()]
+
+    @property
+    def json(self) -> Any:
+        """The value as numbers, text and lists. What JSON cannot hold is spelt out."""
+        array = np.asarray(self.value)
+        if array.dtype.kind == "S":
+            array = np.strings.decode(array, "utf-8", "replace")
+        elif array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            return array.astype(str).tolist() if array.dtype.kind != "V" else self.data.hex()
+        return array.tolist()
+
+
+Attributes = dict[str, Attribute]

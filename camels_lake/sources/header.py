@@ -1,0 +1,88 @@
+"""Interpreting the header of a Gadget, Arepo or Gizmo snapshot file."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from camels_lake.errors import SourceError
+from camels_lake.schema.fields import CODE_UNITS, PARTICLE_TYPES, Frame
+from camels_lake.schema.header import Header
+
+
+@dataclass(frozen=True)
+class PieceHeader:
+    """The header of one file of a snapshot."""
+
+    header: Header
+    rows: tuple[int, ...]  # in this file
+    pieces: int
+
+
+def read_header(path: Path, file: h5py.File) -> PieceHeader:
+    if "Header" not in file:
+        raise SourceError(f"{path} has no Header group, so it is not a snapshot.")
+    header = file["Header"].attrs
+    # Gadget-4 keeps its cosmology and units among the run's parameters.
+    places = [header, *([file["Parameters"].attrs] if "Parameters" in file else [])]
+
+    def values(name: str, default: Any = None) -> list[Any]:
+        found = next((place[name] for place in places if name in place), default)
+        if found is None:
+            raise SourceError(
+                f"{path}: the header has no {name}. Snapshots in the HDF5 format of Gadget, "
+                "Arepo and Gizmo can be ingested."
+            )
+        array = np.ravel(found)
+        if array.dtype.kind not in "iuf" or not array.size or not np.isfinite(array).all():
+            raise SourceError(f"{path}: the header's {name} is {found!r}, not a finite number.")
+        return array.tolist()
+
+    def positive(name: str, default: float | None = None) -> float:
+        found = values(name, default)
+        if found[0] <= 0 or len(set(found)) > 1:
+            raise SourceError(f"{path}: the header's {name} is {found}, not one positive number.")
+        return found[0]
+
+    def by_type(name: str, default: int | None = None) -> list[Any]:
+        found = values(name, default)
+        if any(found[len(PARTICLE_TYPES) :]):
+            raise SourceError(f"{path}: {name} is {found}; only particle types 0 to 5 are read.")
+        return (found + [0] * len(PARTICLE_TYPES))[: len(PARTICLE_TYPES)]
+
+    a, redshift = positive("Time"), values("Redshift")[0]
+    if not math.isclose(a * (1 + redshift), 1, rel_tol=1e-3):
+        raise SourceError(
+            f"{path}: the header's Time {a:g} is not the scale factor of its Redshift {redshift:g}."
+        )
+    ratios = [positive(name, unit) / unit for name, unit in CODE_UNITS.items()]
+    # Codes differ in the fourth digit of the parsec and the solar mass, and mean the same units.
+    length, mass, velocity = (_nearest_power_of_ten(ratio) for ratio in ratios)
+    cosmology = {"Omega0": float(positive("Omega0")), "HubbleParam": float(positive("HubbleParam"))}
+    if baryons := values("OmegaBaryon", 0)[0]:  # zero in an N-body run
+        cosmology["OmegaBaryon"] = float(baryons)
+    words = zip(by_type("NumPart_Total"), by_type("NumPart_Total_HighWord", 0), strict=True)
+    return PieceHeader(
+        Header(
+            Frame(float(a), cosmology["HubbleParam"], (length, mass, velocity)),
+            float(positive("BoxSize")),
+            tuple(_whole_count(int(low), int(high)) for low, high in words),
+            tuple(map(float, by_type("MassTable", 0))),
+            cosmology,
+        ),
+        tuple(map(int, by_type("NumPart_ThisFile"))),
+        int(positive("NumFilesPerSnapshot", 1)),
+    )
+
+
+def _whole_count(low: int, high: int) -> int:
+    """The low word may be stored signed, or in 64 bits with the high word already in it."""
+    return low if low >= 1 << 32 else low % (1 << 32) + (high << 32)
+
+
+def _nearest_power_of_ten(ratio: float) -> float:
+    power = 10.0 ** round(math.log10(ratio))
+    return power if math.isclose(ratio, power, rel_tol=1e-3) else ratio

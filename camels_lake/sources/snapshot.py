@@ -1,0 +1,187 @@
+"""One snapshot, put together from its files and checked for being whole."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from camels_lake.errors import SourceError, listing
+from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
+from camels_lake.schema.header import Attributes, Header
+from camels_lake.sources.discovery import SnapshotFiles
+from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
+from camels_lake.sources.header import PieceHeader, read_header
+from camels_lake.sources.segments import Segment, segments_of
+
+# Without these, rows could not be put in order, nor stars told from winds.
+ALWAYS = ("Coordinates", WIND_MARKER)
+MOST_ROWS = 2**32 - 1  # of one particle type
+_ZERO_TAIL = 32
+
+
+@dataclass
+class SourceColumn:
+    """One field of one particle type, over all pieces."""
+
+    name: str
+    dtype: np.dtype
+    row_shape: tuple[int, ...]
+    attributes: Attributes
+    rows: int = 0
+    stored_bytes: int = 0
+    segments: list[tuple[int, Segment]] = field(default_factory=list)  # with its piece's first row
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * int(np.prod(self.row_shape))
+
+
+@dataclass
+class SourceTable:
+    """One particle type."""
+
+    fields: list[str]
+    columns: dict[str, SourceColumn] = field(default_factory=dict)  # the chosen fields
+    rows: int = 0
+
+
+@dataclass
+class SourceSnapshot:
+    header: Header
+    attributes: dict[str, Attributes]
+    tables: dict[str, SourceTable] = field(default_factory=dict)
+    piece_rows: list[tuple[int, ...]] = field(default_factory=list)
+    other_datasets: set[str] = field(default_factory=set)  # that belong to no particle
+
+
+def read_snapshot(
+    files: SnapshotFiles, fields: Collection[str] | None, *, sample: bool = False
+) -> SourceSnapshot:
+    """Describe the chosen fields (None: all) without reading them.
+
+    With `sample`, stop at the first piece by which every particle type has been seen.
+    """
+    snapshot = None
+    for path in files.paths:
+        with open_hdf5(path) as file:
+            names = contents(path, file)
+            piece = read_header(path, file)
+            if snapshot is None:
+                _check_pieces(files, piece)
+                groups = (name for name, is_group in names.items() if is_group)
+                snapshot = SourceSnapshot(piece.header, {g: attributes_of(file[g]) for g in groups})
+            _check_same_output(path, piece.header, files.paths[0], snapshot.header)
+            _add_piece(snapshot, path, file, names, piece, fields)
+        if sample and len(snapshot.tables) == np.count_nonzero(snapshot.header.rows):
+            return snapshot
+    assert snapshot is not None
+    _check_totals(files, snapshot)
+    return snapshot
+
+
+def _check_pieces(files: SnapshotFiles, first: PieceHeader) -> None:
+    if len(files.paths) == 1 and first.rows == first.header.rows:
+        return  # merging tools leave the old number of pieces in the header
+    if missing := [n for n in range(min(first.pieces, 1 << 16)) if n not in files.pieces]:
+        names = listing(files.piece_name(number) for number in missing)
+        raise SourceError(
+            f"{files.paths[0].parent}: the header lists {first.pieces} pieces, but these are "
+            f"missing: {names}. Restore them and run again."
+        )
+    if len(files.paths) != first.pieces:
+        raise SourceError(
+            f"{files.paths[0].parent}: the header lists {first.pieces} pieces, but there are "
+            f"{len(files.paths)}, up to {files.paths[-1].name}."
+        )
+
+
+def _check_same_output(path: Path, header: Header, first_path: Path, first: Header) -> None:
+    for name in Header.__struct_fields__:
+        if getattr(header, name) != getattr(first, name):
+            raise SourceError(
+                f"{path} is not of the same snapshot as {first_path.name}: their headers give "
+                f"{name} {getattr(header, name)} and {getattr(first, name)}."
+            )
+
+
+def _check_totals(files: SnapshotFiles, snapshot: SourceSnapshot) -> None:
+    for kind, listed in zip(PARTICLE_TYPES, snapshot.header.rows, strict=True):
+        held = snapshot.tables[kind].rows if kind in snapshot.tables else 0
+        if held != listed:
+            raise SourceError(
+                f"{files.paths[0]}: the header lists {listed:,} particles of {kind}, but the "
+                f"snapshot's files hold {held:,}."
+            )
+        if held > MOST_ROWS:
+            raise SourceError(
+                f"{files.paths[0]}: {kind} has {held:,} particles; the limit is {MOST_ROWS:,}."
+            )
+    if not snapshot.tables:
+        raise SourceError(f"{files.paths[0]} holds no particles.")
+
+
+def _add_piece(
+    snapshot: SourceSnapshot,
+    path: Path,
+    file: h5py.File,
+    names: dict[str, bool],
+    piece: PieceHeader,
+    fields: Collection[str] | None,
+) -> None:
+    present: dict[str, list[str]] = {kind: [] for kind in PARTICLE_TYPES}
+    for name in (name for name, is_group in names.items() if not is_group):
+        kind, _, dataset = name.rpartition("/")
+        if kind in present:
+            present[kind].append(dataset)
+        else:
+            snapshot.other_datasets.add(name)
+    snapshot.piece_rows.append(piece.rows)
+    for kind, rows in zip(PARTICLE_TYPES, piece.rows, strict=True):
+        if rows and not present[kind]:
+            raise SourceError(f"{path}: the header lists {rows:,} of {kind}, but it has no data.")
+        if rows:
+            table = snapshot.tables.setdefault(kind, SourceTable(present[kind]))
+            uneven = set(table.fields) ^ set(present[kind])
+            if uneven := {name for name in uneven if _is_chosen(name, fields)}:
+                raise SourceError(
+                    f"{path} and the pieces before it differ in the fields of {kind}: "
+                    f"{listing(sorted(uneven))}."
+                )
+            table.rows += rows
+        for name in (name for name in present[kind] if _is_chosen(name, fields)):
+            dataset = open_dataset(path, file, f"{kind}/{name}")
+            if len(dataset) != rows:
+                raise SourceError(
+                    f"{path}: the header lists {rows:,} particles of {kind} in this file, but "
+                    f"{name} has {len(dataset):,} rows."
+                )
+            if rows:
+                _add_dataset(snapshot.tables[kind], name, path, dataset)
+
+
+def _is_chosen(name: str, fields: Collection[str] | None) -> bool:
+    return fields is None or name in fields or name in ALWAYS
+
+
+def _add_dataset(table: SourceTable, name: str, path: Path, dataset: h5py.Dataset) -> None:
+    dtype, row_shape = dataset.dtype.newbyteorder("="), dataset.shape[1:]
+    label = dataset.name.lstrip("/")
+    if name not in table.columns:
+        table.columns[name] = SourceColumn(label, dtype, row_shape, attributes_of(dataset))
+    column = table.columns[name]
+    if (dtype, row_shape) != (column.dtype, column.row_shape):
+        raise SourceError(
+            f"{path}: rows of {label} are {dtype} {row_shape}, but {column.dtype} "
+            f"{column.row_shape} in the pieces before it."
+        )
+    if name == "Coordinates" and (row_shape != (3,) or dtype not in (np.float32, np.float64)):
+        raise SourceError(f"{path}: {label} is {dtype} {dataset.shape}, not (n, 3) floats.")
+    column.segments += [(column.rows, segment) for segment in segments_of(path, dataset)]
+    column.rows += len(dataset)
+    column.stored_bytes += dataset.id.get_storage_size()
+    # Raw data has no checksum, and a download that stopped can leave a full-length file of zeros.
+    checkable = name in ("Coordinates", "Masses", "ParticleIDs") and len(dataset) >= _ZERO_TAIL
+    if checkable and dataset.chunks is None and not dataset[-_ZERO_TAIL:].any():
+        raise SourceError(f"{path}: {label} ends in zeros, as after an unfinished download.")

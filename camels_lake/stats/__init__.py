@@ -1,0 +1,5 @@
+"""Statistics: each is a function of one `Box`, and `Lake.apply` lifts it over many."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+from .spectra import power_spectrum as power_spectrum

@@ -1,0 +1,106 @@
+"""What a function of one box declares, so that it can be lifted over many."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import xarray as xr
+
+from camels_lake.box.box import Box
+from camels_lake.errors import UsageError
+from camels_lake.resources import memory as gate
+
+# What a function that declares nothing is assumed to hold: positions and a field or two.
+_BYTES_PER_PARTICLE = 32
+
+OfBox = Callable[..., Any]
+Labels = Callable[..., dict[str, xr.DataArray]]
+
+
+class Statistic:
+    """A function of one box. Calling it computes at once, as soon as its memory is free."""
+
+    def __init__(
+        self,
+        function: OfBox,
+        *,
+        version: int | str | None = None,
+        template: OfBox | None = None,
+        memory: OfBox | None = None,
+        labels: Labels | None = None,
+    ) -> None:
+        if not callable(function):
+            raise UsageError(f"A statistic is a function of one Box, not {function!r}.")
+        functools.update_wrapper(self, function, updated=())
+        named = function.func if isinstance(function, functools.partial) else function
+        self.name: str = getattr(named, "__name__", type(named).__name__).strip("<>")
+        self.function = function
+        self.version = version
+        self.template = template
+        self.memory = memory
+        self.labels = labels
+
+    def __repr__(self) -> str:
+        return f"<statistic {self.name}{inspect.signature(self.function)}>"
+
+    def __call__(self, box: Box, *arguments: Any, **options: Any) -> Any:
+        options = self.options(*arguments, **options)
+        if self.memory:
+            needed = self.memory(box, **options)
+        else:
+            needed = min(_BYTES_PER_PARTICLE * sum(box.stored.unit.rows), gate.budget)
+        with gate.reserve(needed, f"{self.name} of {box.stored.label}"):
+            return self.function(box, **options)
+
+    def options(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """All the function's options by name, defaults included."""
+        signature = inspect.signature(self.function)
+        try:
+            bound = signature.bind(None, *arguments, **options)
+        except TypeError as error:
+            raise UsageError(f"{self.name}{signature}: {error}.") from error
+        bound.apply_defaults()
+        named: dict[str, Any] = {}
+        for name, value in list(bound.arguments.items())[1:]:
+            kind = signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                named |= dict(sorted(value.items()))
+            elif kind is not inspect.Parameter.VAR_POSITIONAL:
+                named[name] = value
+        return named
+
+    def with_version(self, version: int | str) -> "Statistic":
+        changed = copy.copy(self)
+        changed.version = version if self.version is None else f"{self.version}/{version}"
+        return changed
+
+    def known(self, boxes: list[Box], options: dict[str, Any]) -> dict[str, xr.DataArray]:
+        """Coordinates that differ between boxes, yet are known before any is computed."""
+        return self.labels(boxes, **options) if self.labels else {}
+
+    def recipe(self, options: dict[str, Any]) -> dict[str, Any]:
+        """How a result was made, as attributes that netCDF and Zarr can hold."""
+        words = ", ".join(f"{name}={value!r:.200}" for name, value in options.items())
+        version = {} if self.version is None else {"version": self.version}
+        return {"long_name": self.name, "recipe": f"{self.name}({words})"} | version
+
+
+def statistic(
+    *,
+    version: int | str | None = None,
+    template: OfBox | None = None,
+    memory: OfBox | None = None,
+    labels: Labels | None = None,
+) -> Callable[[OfBox], Statistic]:
+    """Declare what `Lake.apply` would otherwise have to guess about a function of one box.
+
+    `template` and `memory` take the same arguments as the function. The first gives an example of
+    the result without reading particles; the second, the most bytes that the function holds.
+    With a `version`, results are cached. What they depend on is recorded as it is read.
+    `labels` takes a list of boxes instead, and gives coordinates along a first dimension of boxes.
+    """
+    return functools.partial(
+        Statistic, version=version, template=template, memory=memory, labels=labels
+    )

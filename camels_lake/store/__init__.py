@@ -1,0 +1,1 @@
+"""The lake's format, as docs/format.md describes it."""

@@ -1,0 +1,197 @@
+"""Computed results, kept with the fingerprints of everything that was read to compute them.
+
+A cache is never trusted and never needed: a stale, damaged or evicted entry is a miss, and a place
+that cannot be written is passed over.
+"""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import platformdirs
+
+from camels_lake.errors import DamagedLakeError, StorageError, UsageError
+from camels_lake.store.columns import Column, write_column
+from camels_lake.store.groups import group, write_nodes
+from camels_lake.store.records import read_record, seal
+from camels_lake.store.results import Result, Role, StoredArray, Variable
+from camels_lake.store.storage import Location, Storage, open_storage
+
+CAP = 200 * 10**9
+HOME_CAP = 5 * 10**9
+_LARGE = 256 << 10  # an array of more bytes is stored as Zarr, and counts against the cap
+_LARGE_FOLDER = "results/large"
+
+Reads = dict[str, str]
+
+# Bytes that this process may add to each place before it looks at what is there again.
+_allowance: dict[tuple[str, float], float] = defaultdict(float)
+
+
+class _Array(msgspec.Struct):
+    dims: tuple[str, ...]
+    attrs: dict[str, Any]
+    role: Role
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes | Column
+
+
+class _Entry(msgspec.Struct):
+    reads: Reads
+    arrays: dict[str, _Array]
+    attrs: dict[str, Any]
+    only: str | None
+
+
+@dataclass(frozen=True)
+class Place:
+    storage: Storage
+    cap: float
+
+
+@dataclass(frozen=True)
+class Cache:
+    lake_id: str
+    read_from: tuple[Storage, ...] = ()
+    write_to: tuple[Place, ...] = ()  # the first that accepts a result gets it
+
+    @classmethod
+    def of(cls, lake: Storage, lake_id: str, place: Location | bool, cap: float | None) -> "Cache":
+        """The cache that `open_lake(cache=place, cache_size=cap)` asks for."""
+        if cap is not None and not (isinstance(cap, int | float) and cap >= 0):
+            raise UsageError(f"cache_size is a number of bytes, not {cap!r}.")
+        if place is False:
+            return cls(lake_id)
+        if place is True:
+            home = open_storage(platformdirs.user_cache_path("camels_lake"))
+            defaults = [(lake, CAP), (home, HOME_CAP)]
+        else:
+            defaults = [(open_storage(place), CAP)]
+        places = tuple(Place(where, usual if cap is None else cap) for where, usual in defaults)
+        return cls(lake_id, (lake, defaults[-1][0]), places)
+
+    def find(self, key: str, is_current: Callable[[Reads], bool]) -> tuple[Result, Reads] | None:
+        for storage in self.read_from:
+            with suppress(DamagedLakeError, StorageError):
+                entry = read_record(storage, _entry_key(key), _Entry)
+                if entry and is_current(entry.reads) and _touch(storage, entry):
+                    return _result(storage, entry), entry.reads
+        return None
+
+    def keep(self, key: str, result: Result, reads: Reads, *, interim: bool = False) -> Result:
+        """Store a result, and return it with its large arrays left in the store.
+
+        An `interim` result is only a step towards others, and is the first to be evicted.
+        """
+        for place in self.write_to:
+            folder = f"{_LARGE_FOLDER}/{'interim' if interim else 'final'}/{key}-"
+            folder += secrets.token_hex(4)
+            try:
+                columns = _write_large(place, folder, result, interim)
+                if columns is None:
+                    return result
+                entry = _entry(result, reads, columns)
+                place.storage.replace(_entry_key(key), seal(_entry_key(key), entry))
+            except StorageError:
+                with suppress(StorageError):
+                    place.storage.delete(folder)
+            else:
+                stored = {name: StoredArray(place.storage, c) for name, c in columns.items()}
+                return result.with_data(dict(stored))
+        return result
+
+
+def _entry_key(key: str) -> str:
+    return f"results/{key[:2]}/{key}.msgpack"
+
+
+def _entry(result: Result, reads: Reads, columns: dict[str, Column]) -> _Entry:
+    def plain(attrs: dict[str, Any]) -> dict[str, Any]:
+        return msgspec.to_builtins(
+            attrs,
+            str_keys=True,
+            enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value),
+        )
+
+    arrays = {
+        name: _Array(
+            v.dims,
+            plain(v.attrs),
+            v.role,
+            v.data.dtype.str,
+            v.data.shape,
+            columns.get(name) or v.values.tobytes(),
+        )
+        for name, v in result.variables.items()
+    }
+    return _Entry(reads, arrays, plain(result.attrs), result.only)
+
+
+def _result(storage: Storage, entry: _Entry) -> Result:
+    def data(array: _Array) -> np.ndarray | StoredArray:
+        if isinstance(array.data, Column):
+            return StoredArray(storage, array.data)
+        return np.frombuffer(array.data, array.dtype).reshape(array.shape).copy()
+
+    variables = {
+        name: Variable(a.dims, data(a), a.attrs, a.role) for name, a in entry.arrays.items()
+    }
+    return Result(variables, entry.attrs, entry.only)
+
+
+def _touch(storage: Storage, entry: _Entry) -> bool:
+    columns = (array.data for array in entry.arrays.values() if isinstance(array.data, Column))
+    return all(storage.touch(column.shard_key(0)) for column in columns)
+
+
+def _write_large(
+    place: Place, folder: str, result: Result, interim: bool
+) -> dict[str, Column] | None:
+    """Write the large arrays as a Zarr group. None if there is no room for them."""
+    large = {
+        name: variable.values
+        for name, variable in result.variables.items()
+        if variable.values.nbytes > _LARGE and variable.data.dtype.kind in "biuf"
+    }
+    if not large:
+        return {}
+    if not _make_room(place, sum(values.nbytes for values in large.values()), interim):
+        return None
+    columns, nodes = {}, {}
+    for number, (name, values) in enumerate(large.items()):  # a user's name is no path
+        path, rows = f"{folder}/{number}", max(1, _LARGE // values[:1].nbytes)
+        columns[name] = write_column(place.storage, path, len(values), [values], rows)
+        dims = list(result.variables[name].dims)
+        nodes[str(number)] = columns[name].zarr_metadata(dims, {"long_name": name})
+    paths = {f"{folder}/{number}": node for number, node in nodes.items()}
+    write_nodes(place.storage, paths | {folder: group(nodes, {})})
+    return columns
+
+
+def _make_room(place: Place, size: int, interim: bool) -> bool:
+    """Evict interim results, then the least recently used, until `size` more bytes fit."""
+    storage, account = place.storage, (place.storage.location, place.cap)
+    if size > _allowance[account]:
+        sizes: dict[str, int] = defaultdict(int)
+        used: dict[str, float] = defaultdict(float)
+        for entry in storage.entries(_LARGE_FOLDER):
+            folder = "/".join(entry.key.split("/")[:4])
+            sizes[folder] += entry.size
+            used[folder] = max(used[folder], entry.modified)
+        order = sorted(sizes, key=lambda folder: ("/final/" in folder, used[folder]))
+        order = [folder for folder in order if not interim or "/interim/" in folder]
+        room = min(place.cap - sum(sizes.values()), storage.free_bytes() / 2)
+        if room + sum(sizes[folder] for folder in order) < size:
+            return False
+        while room < size:
+            storage.delete(order[0])
+            room += sizes[order.pop(0)]
+        _allowance[account] = size + min(room - size, place.cap / 100)
+    _allowance[account] -= size
+    return True

@@ -1,0 +1,239 @@
+"""Columns: sharded Zarr v3 arrays, chunked along their first axis only.
+
+With that one layout a range of rows is one range of bytes, which Blosc decodes straight into the
+result. General Zarr libraries, which read these arrays too, take twice as long or more.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import google_crc32c
+import msgspec
+import numpy as np
+import xxhash
+from numcodecs import blosc
+
+from camels_lake.errors import DamagedLakeError
+from camels_lake.resources import in_order
+from camels_lake.store.storage import Bytes, Storage
+
+CHUNK_ROWS = 1 << 14
+_CHUNKS_PER_SHARD = 1 << 10
+SHARD_ROWS = CHUNK_ROWS * _CHUNKS_PER_SHARD
+_CHUNKS_PER_TASK = 8
+_ABSENT = np.iinfo(np.uint64).max  # Zarr's mark for a chunk that a shard does not hold
+
+
+class Compressor(msgspec.Struct, frozen=True):
+    """The settings of Zarr's `blosc` codec."""
+
+    cname: str
+    clevel: int
+    shuffle: str
+    typesize: int
+    blocksize: int
+
+    def encode(self, chunk: np.ndarray) -> bytes:
+        shuffle = blosc.BITSHUFFLE if self.shuffle == "bitshuffle" else blosc.SHUFFLE
+        settings = self.cname.encode(), self.clevel, shuffle, self.blocksize, self.typesize
+        return _with_checksum(blosc.compress(chunk, *settings))
+
+
+class Column(msgspec.Struct, frozen=True):
+    """Everything needed to read one array without looking at its folder."""
+
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    chunk_rows: int
+    chunks_per_shard: int
+    compressor: Compressor
+    shard_sizes: list[int]
+    fingerprint: str
+
+    def shard_key(self, shard: int) -> str:
+        return _shard_key(self.path, shard, len(self.shape))
+
+    def zarr_metadata(self, dimensions: list[str], attributes: dict[str, Any]) -> dict[str, Any]:
+        """The array's `zarr.json`."""
+        plain = {"name": "bytes", "configuration": {"endian": "little"}}
+        compressor = {"name": "blosc", "configuration": msgspec.structs.asdict(self.compressor)}
+        checksum = {"name": "crc32c"}
+        sharding = {
+            "chunk_shape": [self.chunk_rows, *self.shape[1:]],
+            "codecs": [plain, compressor, checksum],
+            "index_codecs": [plain, checksum],
+            "index_location": "end",
+        }
+        shard_shape = [self.chunk_rows * self.chunks_per_shard, *self.shape[1:]]
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": list(self.shape),
+            "data_type": self.dtype,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard_shape}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": np.zeros((), self.dtype).item(),
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+            "dimension_names": dimensions,
+            "attributes": attributes,
+        }
+
+
+def _shard_key(path: str, shard: int, dimensions: int) -> str:
+    return f"{path}/c.{shard}" + ".0" * (dimensions - 1)
+
+
+def _crc(data: Bytes | np.ndarray) -> bytes:
+    return google_crc32c.value(np.frombuffer(data, np.uint8)).to_bytes(4, "little")
+
+
+def _with_checksum(data: bytes) -> bytes:
+    return data + _crc(data)
+
+
+def _padded(rows: np.ndarray, length: int) -> np.ndarray:
+    if len(rows) == length:
+        return np.ascontiguousarray(rows)
+    return np.concatenate([rows, np.zeros((length - len(rows), *rows.shape[1:]), rows.dtype)])
+
+
+def _choose_compressor(block: np.ndarray, chunk_rows: int) -> Compressor:
+    """The quickest to decode of the settings that come within 3% of the smallest on a sample."""
+    starts = range(0, len(block), chunk_rows)
+    sampled = {starts[len(starts) * share // 6] for share in (1, 3, 5)}
+    chunks = [_padded(block[start : start + chunk_rows], chunk_rows) for start in sampled]
+    row = block[:1].nbytes
+    # Shuffling whole rows keeps x, y and z apart.
+    wide = row if row < 256 else block.itemsize
+    size = min(chunks[0].nbytes, 1 << 20)
+    choices = [
+        Compressor("lz4", 5, "shuffle", block.itemsize, size),
+        Compressor("lz4", 5, "bitshuffle", wide, size),
+        Compressor("zstd", 1, "bitshuffle", wide, size),
+        Compressor("zstd", 1, "shuffle", wide, size),
+    ]
+    sizes = [sum(len(choice.encode(chunk)) for chunk in chunks) for choice in choices]
+    enough = 1.03 * min(sizes) + 0.002 * sum(chunk.nbytes for chunk in chunks)
+    return next(choice for choice, size in zip(choices, sizes, strict=True) if size <= enough)
+
+
+class _Chunk(NamedTuple):
+    encoded: bytes
+    digest: bytes
+
+
+def _encode(blocks: Iterable[np.ndarray], rows: int, compressor: Compressor) -> Iterator[_Chunk]:
+    def encode(part: np.ndarray) -> list[_Chunk]:
+        chunks = (_padded(part[start : start + rows], rows) for start in range(0, len(part), rows))
+        return [_Chunk(compressor.encode(c), xxhash.xxh3_128_digest(c.data)) for c in chunks]
+
+    step = rows * _CHUNKS_PER_TASK
+    for block in blocks:
+        for chunks in in_order(
+            encode, [block[at : at + step] for at in range(0, len(block), step)]
+        ):
+            yield from chunks
+
+
+def write_column(
+    storage: Storage,
+    path: str,
+    rows: int,
+    blocks: Iterable[np.ndarray],
+    chunk_rows: int = CHUNK_ROWS,
+) -> Column:
+    """Store `rows` rows, given in order as blocks of whole chunks, one shard after another."""
+    blocks = iter(blocks)
+    first = next(blocks)
+    dtype, shape = first.dtype.name, (rows, *first.shape[1:])
+    # Blosc shuffles bits only in groups of eight rows.
+    chunk_rows = min(chunk_rows, -(-rows // 8) * 8)
+    chunk_count = -(-rows // chunk_rows)
+    per_shard = min(_CHUNKS_PER_SHARD, chunk_count)
+    compressor = _choose_compressor(first, chunk_rows)
+    chunks = _encode(itertools.chain(iter([first]), blocks), chunk_rows, compressor)
+    del first
+    content = xxhash.xxh3_128(f"{dtype} {shape}".encode())
+    sizes: list[int] = []
+
+    def shard() -> Iterator[bytes]:
+        index = np.full((per_shard, 2), _ABSENT, "<u8")
+        offset = 0
+        for slot, chunk in enumerate(itertools.islice(chunks, per_shard)):
+            index[slot] = offset, len(chunk.encoded)
+            offset += len(chunk.encoded)
+            content.update(chunk.digest)
+            yield chunk.encoded
+        sizes.append(offset + index.nbytes + 4)
+        yield _with_checksum(index.tobytes())
+
+    for number in range(-(-chunk_count // per_shard)):
+        storage.write(_shard_key(path, number, len(shape)), shard())
+    return Column(path, dtype, shape, chunk_rows, per_shard, compressor, sizes, content.hexdigest())
+
+
+class ColumnReader:
+    """Reads ranges of rows, checking every byte. Threads may share one."""
+
+    def __init__(self, storage: Storage, column: Column) -> None:
+        self.storage = storage
+        self.column = column
+        self._indexes: dict[int, np.ndarray] = {}
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Rows `start` to `stop`, in a new array. A long range is decoded on all cores."""
+        column = self.column
+        rows, per_shard = column.chunk_rows, column.chunks_per_shard
+        stop = column.shape[0] if stop is None else stop
+        if stop <= start:
+            return np.empty((0, *column.shape[1:]), column.dtype)
+        first, last = start // rows, -(-stop // rows)
+        chunks = np.empty((last - first, rows, *column.shape[1:]), column.dtype)
+
+        def decode(span: tuple[int, int]) -> None:
+            self._decode(*divmod(span[0], per_shard), chunks[span[0] - first : span[1] - first])
+
+        step = 2 * _CHUNKS_PER_TASK  # divides a full shard, so that no span crosses two
+        cuts = [first, *range((first // step + 1) * step, last, step), last]
+        for _ in in_order(decode, itertools.pairwise(cuts)):
+            pass
+        return chunks.reshape(-1, *column.shape[1:])[start - first * rows : stop - first * rows]
+
+    def _decode(self, shard: int, slot: int, chunks: np.ndarray) -> None:
+        places = self._index(shard)[slot : slot + len(chunks)].tolist()
+        begin = places[0][0]
+        data = self._bytes(shard, begin, sum(places[-1]))
+        for number, (offset, size) in enumerate(places):
+            stored = data[offset - begin : offset - begin + size]
+            blosc.decompress(self._checked(stored, shard, f"chunk {slot + number}"), chunks[number])
+
+    def _index(self, shard: int) -> np.ndarray:
+        if shard not in self._indexes:
+            size = self.column.shard_sizes[shard]
+            stored = self._bytes(shard, size - 16 * self.column.chunks_per_shard - 4, size)
+            index = self._checked(stored, shard, "its index")
+            self._indexes[shard] = np.frombuffer(index, "<u8").reshape(-1, 2)
+        return self._indexes[shard]
+
+    def _bytes(self, shard: int, start: int, stop: int) -> memoryview:
+        data = self.storage.read(self.column.shard_key(shard), start, stop)
+        if data is None:
+            raise self._damaged(shard, "is missing")
+        if len(data) != stop - start:
+            raise self._damaged(
+                shard, f"is shorter than its {self.column.shard_sizes[shard]} bytes"
+            )
+        return memoryview(data)
+
+    def _checked(self, stored: memoryview, shard: int, what: str) -> memoryview:
+        if _crc(stored[:-4]) != stored[-4:]:
+            raise self._damaged(shard, f"fails the checksum of {what}")
+        return stored[:-4]
+
+    def _damaged(self, shard: int, cause: str) -> DamagedLakeError:
+        return DamagedLakeError(
+            f"Shard {self.storage.location}/{self.column.shard_key(shard)} {cause}. "
+            "`camels-lake verify LAKE --source SOURCE --repair` converts it again."
+        )

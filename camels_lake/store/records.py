@@ -1,0 +1,54 @@
+"""Small files of the lake. Each is wrapped with a checksum, so that damage never reads as data."""
+
+from types import ModuleType
+from typing import Any, TypeVar
+
+import msgspec
+import xxhash
+
+from camels_lake.errors import DamagedLakeError
+from camels_lake.store.storage import Bytes, Storage
+
+T = TypeVar("T")
+
+
+class _Sealed(msgspec.Struct):
+    xxh3: str
+    record: msgspec.Raw
+
+
+def digest(data: Any) -> str:
+    """A 128-bit fingerprint of a buffer."""
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def fingerprint(value: object) -> str:
+    """A fingerprint of plain values and structs, whatever the order of their keys."""
+    return digest(msgspec.msgpack.encode(value, order="deterministic"))
+
+
+def _codec(key: str) -> ModuleType:
+    return msgspec.json if key.endswith(".json") else msgspec.msgpack
+
+
+def seal(key: str, record: object) -> bytes:
+    """The contents of the file `key`: JSON or MessagePack, by its ending."""
+    body = _codec(key).encode(record)
+    return _codec(key).encode(_Sealed(digest(body), msgspec.Raw(body)))
+
+
+def unseal(storage: Storage, key: str, data: Bytes, kind: type[T]) -> T:
+    try:
+        sealed = _codec(key).decode(data, type=_Sealed)
+        if digest(sealed.record) == sealed.xxh3:
+            return _codec(key).decode(sealed.record, type=kind)
+        cause = "its checksum does not match"
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        cause = str(error)
+    raise DamagedLakeError(f"{storage.location}/{key} is damaged: {cause}.")
+
+
+def read_record(storage: Storage, key: str, kind: type[T]) -> T | None:
+    """The record in a file, or None if there is no such file."""
+    data = storage.read(key)
+    return None if data is None else unseal(storage, key, data, kind)

@@ -1,0 +1,97 @@
+"""What a statistic returns for one box, in a form that can be stored and read in parts."""
+
+import numbers
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from camels_lake.errors import UsageError
+from camels_lake.store.columns import Column, ColumnReader
+from camels_lake.store.storage import Storage
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """A large array that stays in the cache until it is sliced along its first axis."""
+
+    storage: Storage
+    column: Column
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.column.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.column.dtype)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return ColumnReader(self.storage, self.column).read(*rows.indices(self.shape[0])[:2])
+
+
+Role = Literal["data", "coordinate", "index"]
+
+
+@dataclass(frozen=True)
+class Variable:
+    dims: tuple[str, ...]
+    data: np.ndarray | StoredArray
+    attrs: dict[str, Any]
+    role: Role
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.data[:] if isinstance(self.data, StoredArray) else self.data
+
+
+@dataclass(frozen=True)
+class Result:
+    variables: dict[str, Variable]
+    attrs: dict[str, Any]
+    only: str | None  # the variable that is the whole result, unless that is a Dataset
+
+    @classmethod
+    def of(cls, value: object, name: str) -> "Result":
+        """Take in whatever the statistic called `name` returned."""
+        only = None
+        if isinstance(value, numbers.Number | str | np.generic | np.ndarray | list | tuple):
+            value = xr.DataArray(value if isinstance(value, np.ndarray) else np.asarray(value))
+        if isinstance(value, xr.DataArray):
+            only = str(name if value.name is None or value.name in value.coords else value.name)
+            value = value.to_dataset(name=only)
+        elif isinstance(value, pd.DataFrame):
+            table = value.reset_index(drop=value.index.names == [None])
+            value = xr.Dataset({column: ("row", table[column].to_numpy()) for column in table})
+        elif isinstance(value, dict):
+            value = xr.Dataset({key: xr.DataArray(item) for key, item in value.items()})
+        if not isinstance(value, xr.Dataset):
+            raise UsageError(
+                f"{name} returned {type(value).__name__}. A statistic returns a number, an array, "
+                "a dict of those, a DataArray, a Dataset or a DataFrame."
+            )
+        variables = {
+            str(key): Variable(
+                tuple(map(str, variable.dims)),
+                _plain(variable.values, f"{key} of {name}"),
+                dict(variable.attrs),
+                "index" if key in value.dims else "coordinate" if key in value.coords else "data",
+            )
+            for key, variable in value.variables.items()
+        }
+        return cls(variables, dict(value.attrs), only)
+
+    def with_data(self, data: dict[str, np.ndarray | StoredArray]) -> "Result":
+        changed = {name: replace(self.variables[name], data=new) for name, new in data.items()}
+        return replace(self, variables=self.variables | changed)
+
+
+def _plain(values: np.ndarray, what: str) -> np.ndarray:
+    """Numbers or text. Python objects are refused, since nothing is ever pickled into a lake."""
+    if values.dtype.kind in "OT" and all(isinstance(item, str) for item in values.flat):
+        return np.array(values.tolist(), str).reshape(values.shape)
+    if values.dtype.kind not in "biufcU":
+        raise UsageError(f"{what} holds values of type {values.dtype}, not numbers or text.")
+    return values.astype(values.dtype.newbyteorder("="), copy=False)

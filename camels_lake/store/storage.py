@@ -1,0 +1,254 @@
+"""Files under one root, in a folder or an object store, with the few operations a lake needs."""
+
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from camels_lake.errors import StorageError, UsageError
+
+Location = str | os.PathLike[str]
+Bytes = bytes | memoryview
+
+# A long file is flushed as it grows, so that the disk works while the cores do.
+_FLUSH_EVERY = 32 << 20
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    modified: float
+
+
+@cache
+def _flushers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(8, "camels-lake-flush")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Folder:
+    """A POSIX folder. obstore's local store never calls fsync, so a crash could lose commits."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.location = str(root)
+        self._flushing: list[tuple[Path, Future[None]]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folder, (self.root,)
+
+    @contextmanager
+    def _doing(self, verb: str, key: str) -> Iterator[Path]:
+        path = self.root / key
+        try:
+            yield path
+        except OSError as error:
+            raise StorageError(f"Cannot {verb} {path}: {error.strerror}.") from error
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> Bytes | None:
+        """The file's bytes from `start` to `stop`, or as many as it has; None if it is absent."""
+        with self._doing("read", key) as path:
+            try:
+                with path.open("rb") as file:
+                    file.seek(start)
+                    return file.read(-1 if stop is None else stop - start)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+
+    def write(self, key: str, parts: Iterable[Bytes]) -> None:
+        """Write a file that nobody reads yet."""
+        with self._doing("write", key) as path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            flushed = 0
+            with path.open("wb") as file:
+                for part in parts:
+                    file.write(part)
+                    if file.tell() - flushed > _FLUSH_EVERY:
+                        flushed = file.tell()
+                        self._start_flush(path)
+            self._start_flush(path)
+
+    def _start_flush(self, path: Path) -> None:
+        if self._flushing is not None:
+            self._flushing.append((path, _flushers().submit(_flush, path)))
+
+    @contextmanager
+    def durable(self) -> Iterator["Folder"]:
+        """This storage, such that what was written through it survives a crash after the block."""
+        writer = Folder(self.root)
+        flushing: list[tuple[Path, Future[None]]] = []
+        writer._flushing = flushing
+        yield writer
+        folders = {
+            up for path, _ in flushing for up in path.parents if up.is_relative_to(self.root)
+        }
+        for folder in folders:
+            writer._start_flush(folder)
+        with self._doing("write to", ""):
+            for _, future in flushing:
+                future.result()
+
+    @contextmanager
+    def _draft(self, key: str, data: Bytes) -> Iterator[tuple[Path, Path]]:
+        with self._doing("write", key) as path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
+            try:
+                draft.write_bytes(data)
+                yield draft, path
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def create(self, key: str, data: Bytes) -> bool:
+        """Atomically and durably make a file. False if it exists already."""
+        with self._draft(key, data) as (draft, path):
+            _flush(draft)
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                return False
+            for folder in Path(key).parents:
+                _flush(self.root / folder)
+            return True
+
+    def replace(self, key: str, data: Bytes) -> None:
+        """Atomically overwrite a file that can be made again if a crash loses it."""
+        with self._draft(key, data) as (draft, path):
+            draft.replace(path)
+
+    def entries(self, prefix: str) -> Iterator[Entry]:
+        """Every file below `prefix`."""
+        for folder, _, names in os.walk(self.root / prefix):
+            for name in names:
+                path = Path(folder, name)
+                try:
+                    status = path.stat()
+                except FileNotFoundError:
+                    continue
+                yield Entry(path.relative_to(self.root).as_posix(), status.st_size, status.st_mtime)
+
+    def delete(self, prefix: str) -> None:
+        """Remove everything below `prefix`."""
+        shutil.rmtree(self.root / prefix, ignore_errors=True)
+
+    def touch(self, key: str) -> bool:
+        """Whether a file exists. Notes the time of use where we may."""
+        with suppress(OSError):
+            os.utime(self.root / key)
+        return (self.root / key).exists()
+
+    def free_bytes(self) -> float:
+        return shutil.disk_usage(next(filter(Path.exists, [self.root, *self.root.parents]))).free
+
+
+class Bucket:
+    """A prefix in an object store, configured by the usual environment variables."""
+
+    def __init__(self, url: str) -> None:
+        self.location = url.rstrip("/")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bucket, (self.location,)
+
+    @cached_property
+    def _store(self) -> Any:
+        import obstore.store
+
+        return obstore.store.from_url(self.location)
+
+    @contextmanager
+    def _doing(self, verb: str, key: str) -> Iterator[None]:
+        from obstore.exceptions import BaseError
+
+        try:
+            yield
+        except (BaseError, OSError, ValueError) as error:
+            cause = str(error).partition("\n\nDebug source")[0]
+            raise StorageError(f"Cannot {verb} {self.location}/{key}: {cause}") from error
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> Bytes | None:
+        with self._doing("read", key):
+            try:
+                if stop is None:
+                    return memoryview(self._store.get(key).bytes())[start:]
+                return memoryview(self._store.get_range(key, start=start, end=stop))
+            except FileNotFoundError:
+                return None
+
+    def write(self, key: str, parts: Iterable[Bytes]) -> None:
+        import obstore
+
+        with self._doing("write", key), obstore.open_writer(self._store, key) as file:
+            for part in parts:
+                file.write(part)
+
+    @contextmanager
+    def durable(self) -> Iterator["Bucket"]:
+        yield self
+
+    def create(self, key: str, data: Bytes) -> bool:
+        from obstore.exceptions import AlreadyExistsError
+
+        with self._doing("write", key):
+            try:
+                self._store.put(key, data, mode="create")
+            except AlreadyExistsError:
+                return False
+            return True
+
+    def replace(self, key: str, data: Bytes) -> None:
+        with self._doing("write", key):
+            self._store.put(key, data)
+
+    def entries(self, prefix: str) -> Iterator[Entry]:
+        with self._doing("list", prefix):
+            for page in self._store.list(prefix or None):
+                for item in page:
+                    yield Entry(item["path"], item["size"], item["last_modified"].timestamp())
+
+    def delete(self, prefix: str) -> None:
+        keys = [entry.key for entry in self.entries(prefix)]
+        with self._doing("delete", prefix):
+            self._store.delete(keys)
+
+    def touch(self, key: str) -> bool:
+        return self.read(key, 0, 1) is not None
+
+    def free_bytes(self) -> float:
+        return math.inf
+
+
+Storage = Folder | Bucket
+
+
+def open_storage(location: Location) -> Storage:
+    """The storage at a path or URL. Touches nothing."""
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(f"Expected a path or URL, got {location!r}.")
+    text = os.fspath(location)
+    if "://" not in text:
+        return Folder(Path(text).expanduser().absolute())
+    url = urlsplit(text)
+    if url.scheme == "file":
+        return Folder(Path(url2pathname(url.path)))
+    if url.password or url.query:
+        raise UsageError(
+            "A lake's URL must hold no password or query, since it appears in messages. "
+            "Give credentials in the environment, such as AWS_ACCESS_KEY_ID."
+        )
+    return Bucket(text)
