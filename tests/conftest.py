@@ -1,0 +1,32 @@
+"""What every test shares."""
+
+import tempfile
+from pathlib import Path
+
+import platformdirs
+import pytest
+
+
+def pytest_configure(config):
+    """Keep results and scratch files out of the user's cache, but reuse its compiled kernels."""
+    kernels = platformdirs.user_cache_path("camels_lake") / "kernels"
+    home, environment = tempfile.TemporaryDirectory(), pytest.MonkeyPatch()
+    config.add_cleanup(home.cleanup)
+    config.add_cleanup(environment.undo)
+    environment.setenv("XDG_CACHE_HOME", home.name)
+    link = Path(home.name, "camels_lake", "kernels")
+    link.parent.mkdir()
+    try:
+        kernels.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return
+    link.symlink_to(kernels)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Real files, which are kept beside the repository and not in it."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("../shared/data is absent")
+    return folder
