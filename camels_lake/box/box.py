@@ -15,6 +15,7 @@ from camels_lake.store.records import fingerprint
 from camels_lake.store.results import Result
 
 _TWIN = "nbody:"
+_NO_TWIN = "no twin"  # an input too, for a function that goes on without one
 
 
 class Box:
@@ -79,6 +80,7 @@ class Box:
         if is_nbody(self.stored.run.suite):
             return self
         if self._twin is None:
+            self.stored.reads[_NO_TWIN] = ""
             raise MissingDataError(f"The N-body twin of {self.stored.label} was not ingested.")
         self._twin.note(HEADER)
         return Box(self._twin, None, self._cache)
@@ -137,8 +139,10 @@ class Box:
             yield owner, name.removeprefix(_TWIN), value
 
     def _is_current(self, reads: Reads) -> bool:
-        inputs = self._inputs(reads)
-        return all(owner and owner.fingerprint(name) == value for owner, name, value in inputs)
+        return all(
+            self._twin is None if name == _NO_TWIN else owner and owner.fingerprint(name) == value
+            for owner, name, value in self._inputs(reads)
+        )
 
     def _inherit(self, reads: Reads) -> None:
         for owner, name, value in self._inputs(reads):

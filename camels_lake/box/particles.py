@@ -28,6 +28,9 @@ from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW
 # Past this factor, squaring a float32 value overflows.
 _LARGEST_FLOAT32_SCALE = 1e12
 
+# The attributes of a Dataset of particles that hold for its box alone.
+BOX_ATTRS = ("run", "snapshot", "a", "h", "box_size_Mpc_h")
+
 Fields = str | Iterable[str] | None
 Read = Callable[[int, int], np.ndarray]
 
@@ -64,10 +67,11 @@ class Particles:
     def field_names(self, fields: Fields = None) -> list[str]:
         """The names asked for, or by default all that were ingested."""
         if fields is not None:
-            names = [fields] if isinstance(fields, str) else fields
-            if not isinstance(names, Iterable):
+            several = isinstance(fields, Iterable) and not isinstance(fields, str)
+            names: list[Any] = list(fields) if several else [fields]
+            if not all(isinstance(name, str) for name in names):
                 raise UsageError(f"fields is a name or a list of names, not {fields!r}.")
-            return [name for name in dict.fromkeys(names) if name != SOURCE_ROW]
+            return [str(name) for name in dict.fromkeys(names) if name != SOURCE_ROW]
         self.snapshot.note(f"{self.kind}/")
         massive = self.kind != SPECIES["tracers"]
         if self.table is None:
@@ -96,6 +100,7 @@ class Particles:
         return Field(read, dtype, stored.row_shape, attrs)
 
     def _stored(self, name: str) -> Field:
+        self.snapshot.note(f"{self.kind}/{name}")  # a result may depend on its absence, too
         attrs = {"long_name": "row in the source" if name == SOURCE_ROW else description_of(name)}
         if self.table and name in self.table.columns:
             reader = self.snapshot.column(self.kind, name)
@@ -103,7 +108,6 @@ class Particles:
                 attrs["unit_conflict"] = conflict
             return Field(reader.read, np.dtype(reader.column.dtype), reader.column.shape[1:], attrs)
         if name == "Masses" and self.table and self.table_mass:
-            self.snapshot.note(f"{self.kind}/Masses")
             mass = self.table_mass
             return Field(
                 lambda start, stop: np.full(stop - start, mass), np.dtype(float), (), attrs
@@ -128,6 +132,8 @@ class Particles:
                 f"{where}{name} of {self.species} was not ingested. "
                 f"Add it with `camels-lake ingest SOURCE LAKE --fields {name}`."
             )
+        if self.table and name == SOURCE_ROW:  # no field of this type was ingested
+            return self._lacks(self.table.source_fields[0])
         if self.table and name in FIELDS:
             return MissingDataError(f"{where}the source has no {name} for {self.species}.")
         choices = self.table.source_fields if self.table else FIELDS
@@ -163,14 +169,13 @@ class Particles:
         }
         run, frame = self.snapshot.run, self.header.frame
         attrs = {"species": self.species, "suite": run.suite, "volume": run.volume}
-        attrs_of_box = {"a": frame.a, "h": frame.h, "box_size_Mpc_h": self.header.size}
+        of_box = run.name, self.snapshot.unit.snapshot, frame.a, frame.h, self.header.size
+        attrs_of_box = dict(zip(BOX_ATTRS, of_box, strict=True))
         coords = {SOURCE_ROW: variables.pop(SOURCE_ROW)}
         return xr.Dataset(variables, coords, attrs | attrs_of_box)
 
     def open(self, fields: Fields, units: Units) -> dict[str, Field]:
         """The fields asked for, then `source_row`."""
-        if self.table and not self.table.columns:
-            raise self._lacks(self.table.source_fields[0])
         return {name: self.field(name, units) for name in [*self.field_names(fields), SOURCE_ROW]}
 
     def load(self, fields: dict[str, Field], start: int, stop: int) -> xr.Dataset:

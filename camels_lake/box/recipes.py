@@ -1,21 +1,25 @@
 """Fingerprints of functions and their options, stable from one process to the next."""
 
-import dis
+import copyreg
+import dataclasses
 import functools
-import itertools
+import pathlib
 import pickle
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from camels_lake.box.functions import outside_values
 from camels_lake.errors import UsageError
 from camels_lake.store.records import digest, fingerprint
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, slice, range, np.generic)
-_CONTAINERS = (list, tuple, dict, set, frozenset, np.ndarray, xr.DataArray, xr.Dataset)
+_CONTAINERS = (list, tuple, dict, set, frozenset, types.SimpleNamespace, functools.partial)
+_DATA = (np.ndarray, xr.DataArray, xr.Dataset, pd.DataFrame, pd.Series, pathlib.PurePath)
 
 
 def recipe_of(*values: object) -> str:
@@ -30,8 +34,10 @@ def _describe(value: Any, inside: frozenset[int]) -> object:
         return "itself"
     describe = functools.partial(_describe, inside=inside | {id(value)})
     match value:
+        case np.ma.MaskedArray():
+            return describe([value.data, np.ma.getmaskarray(value)])
         case np.ndarray() if value.dtype.kind not in "OT":
-            return [value.dtype.str, value.shape, digest(value.tobytes())]
+            return [str(value.dtype), value.shape, digest(value.tobytes())]
         case np.ndarray():
             return describe(value.tolist())
         case list() | tuple():
@@ -39,7 +45,7 @@ def _describe(value: Any, inside: frozenset[int]) -> object:
         case set() | frozenset():
             return sorted(fingerprint(describe(item)) for item in value)
         case dict():
-            return {"dict": [[describe(key), describe(item)] for key, item in value.items()]}
+            return {"dict": describe(list(value.items()))}
         case xr.DataArray() | xr.Dataset():
             return describe(value.to_dict(data="array"))
         case functools.partial():
@@ -52,8 +58,14 @@ def _describe(value: Any, inside: frozenset[int]) -> object:
             return value.__name__
         case types.FunctionType() | type():
             return _describe_callable(value, describe)
+    if _is_wrapper(value):
+        return describe([value.__wrapped__, getattr(value, "version", None)])
     try:
-        return describe(value.__reduce_ex__(pickle.DEFAULT_PROTOCOL))
+        # A compiled function reduces to its bare name, which `math.sin` and `numpy.sin` share.
+        module = getattr(value, "__module__", None)
+        reduce = copyreg.dispatch_table.get(type(value))
+        parts = reduce(value) if reduce else value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return describe([module, parts])
     except (TypeError, pickle.PicklingError) as error:
         raise UsageError(
             f"A result that depends on {value!r} cannot be cached ({error}). Leave out `version`."
@@ -65,28 +77,19 @@ def _describe_callable(function: Any, describe: Callable[[object], object]) -> o
     if isinstance(function, type) or name.startswith(("camels_lake.", "copyreg.")):
         return name
     # The name alone would confuse two lambdas, or two closures from one factory.
-    code = function.__code__
-    cells = (cell.cell_contents for cell in function.__closure__ or ())
-    captured = dict(zip(code.co_freevars, cells, strict=True))
-    for word in (word for part in _code_within(code) for word in part.co_names):
-        found = function.__globals__.get(word)
-        nearby = isinstance(found, types.FunctionType) and found.__module__ == function.__module__
-        if nearby or (found is not None and isinstance(found, _PLAIN + _CONTAINERS)):
-            captured.setdefault(word, found)
-    for word in _appended_to(code):
-        captured.pop(word, None)
-    return [name, describe([code, function.__defaults__, function.__kwdefaults__, captured])]
+    enclosed, found = outside_values(function)
+    inputs = {word: value for word, value in found.items() if _is_input(value, function.__module__)}
+    defaults = function.__defaults__, function.__kwdefaults__
+    return [name, describe([function.__code__, defaults, enclosed, inputs])]
 
 
-def _code_within(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_within(constant)
+def _is_wrapper(value: object) -> bool:
+    """Such as a statistic, or a function that is cached or compiled."""
+    return callable(value) and isinstance(getattr(value, "__wrapped__", None), types.FunctionType)
 
 
-def _appended_to(code: types.CodeType) -> Iterator[str]:
-    """Outside lists that the function logs to. They change with each call, and are no input."""
-    for load, use in itertools.pairwise(dis.get_instructions(code)):
-        if load.opname in ("LOAD_DEREF", "LOAD_GLOBAL") and use.argval == "append":
-            yield load.argval
+def _is_input(value: Any, module: str) -> bool:
+    """Whether a global is a setting or the user's own code, rather than a library or a client."""
+    if isinstance(value, types.FunctionType) or _is_wrapper(value):
+        return value.__module__ == module or str(value.__module__).startswith("camels_lake.")
+    return isinstance(value, _PLAIN + _CONTAINERS + _DATA) or dataclasses.is_dataclass(value)

@@ -1,5 +1,6 @@
 """One stored snapshot, and the record of what has been read from it."""
 
+from camels_lake.schema.fields import quantity_of
 from camels_lake.store.cache import Reads
 from camels_lake.store.columns import ColumnReader
 from camels_lake.store.manifest import Manifest, read_manifest
@@ -49,7 +50,8 @@ class Snapshot:
         if not field:
             return fingerprint(table.fields if table else sorted(self.manifest.fields))
         if table and field in table.arrays:
-            return table.arrays[field].fingerprint
+            meaning = table.attributes.get(field), quantity_of(field)
+            return fingerprint([table.arrays[field].fingerprint, meaning])
         return "not ingested" if table and field in table.source_fields else "absent"
 
     def note(self, name: str) -> None:

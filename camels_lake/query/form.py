@@ -1,13 +1,13 @@
 """The shape that every box's result must have for the results to stack."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from camels_lake.errors import UsageError
-from camels_lake.store.results import Result, Variable
+from camels_lake.store.results import ROW, Result, Variable
 
-ROW = "row"
 _TAKEN = {"run", "snapshot", "set", "redshift"}
 
 
@@ -17,6 +17,7 @@ class Form:
 
     example: Result
     shared: frozenset[str]
+    declared: bool  # by a template, whose labels the results themselves may leave out
 
     @classmethod
     def of(cls, result: Result, name: str, *, declared: bool, gaps: bool) -> "Form":
@@ -48,13 +49,13 @@ class Form:
             return np.broadcast_to(np.zeros((), dtype), variable.data.shape)
 
         data = {key: v.values if key in shared else blank(v) for key, v in variables.items()}
-        return cls(result.with_data(dict(data)), shared)
+        return cls(result.with_data(dict(data)), shared, declared)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Pickling would write out every element of a placeholder.
         shapes = {key: variable.data.shape for key, variable in self.stacked.items()}
         cells = {key: np.zeros((), variable.data.dtype) for key, variable in self.stacked.items()}
-        return _restore, (self.example.with_data(dict(cells)), self.shared, shapes)
+        return _restore, (self.example.with_data(dict(cells)), self.shared, self.declared, shapes)
 
     @property
     def is_table(self) -> bool:
@@ -71,33 +72,48 @@ class Form:
             found[self.example.only] = found.pop(result.only)
         names = {key for key, variable in found.items() if variable.role == "data"}
         expected = {key for key, variable in self.stacked.items() if variable.role == "data"}
-        if names != expected or not self.stacked.keys() <= found.keys():
-            raise UsageError(
-                f"{where} has {sorted(found)}, but {sorted(self.stacked)} is expected."
-            )
+        needed = self.stacked if self.declared else self.example.variables
+        surplus = not self.declared and found.keys() - needed.keys()
+        if names != expected or needed.keys() - found.keys() or surplus:
+            raise UsageError(f"{where} has {sorted(found)}, but {sorted(needed)} is expected.")
         for key, example in self.example.variables.items():
             if key in found:
                 found[key] = self._conformed(key, found[key], example, where)
+        if self.is_table and len({found[key].data.shape[0] for key in self.stacked}) > 1:
+            raise UsageError(f"{where} has columns of different lengths.")
         return replace(result, variables=found)
 
     def _conformed(self, key: str, variable: Variable, example: Variable, where: str) -> Variable:
         if variable.dims != example.dims and set(variable.dims) == set(example.dims):
             axes = [variable.dims.index(dim) for dim in example.dims]
             variable = replace(variable, dims=example.dims, data=variable.values.transpose(axes))
+        shape, expected = variable.data.shape, example.data.shape
         ragged = int(example.dims[:1] == (ROW,))
-        if variable.data.shape[ragged:] != example.data.shape[ragged:]:
+        if len(shape) != len(expected) or shape[ragged:] != expected[ragged:]:
             raise UsageError(
-                f"{where} has {key} of shape {variable.data.shape}, but {example.data.shape} is "
-                "expected. Select boxes that are alike, or return a table over a dimension `row`."
+                f"{where} has {key} of shape {shape}, but {expected} is expected. "
+                "Select boxes that are alike, or return a table over a dimension `row`."
             )
+        if variable.dims != example.dims and _has_named_dims(variable) and _has_named_dims(example):
+            raise UsageError(f"{where} has {key} over {variable.dims}, not over {example.dims}.")
+        units, usual = variable.attrs.get("units"), example.attrs.get("units")
+        if units and usual and units != usual:
+            raise UsageError(f"{where} has {key} in {units}, but {usual} is expected.")
         if key in self.shared and not _alike(variable.values, example.values):
-            raise UsageError(f"{where} has other values of {key} than the first box has.")
+            origin = "template" if self.declared else "first box"
+            raise UsageError(f"{where} has other values of {key} than the {origin} has.")
         return variable
 
 
-def _restore(example: Result, shared: frozenset[str], shapes: dict[str, tuple[int, ...]]) -> Form:
+def _restore(
+    example: Result, shared: frozenset[str], declared: bool, shapes: dict[str, tuple[int, ...]]
+) -> Form:
     data = {key: np.broadcast_to(example.variables[key].values, to) for key, to in shapes.items()}
-    return Form(example.with_data(dict(data)), shared)
+    return Form(example.with_data(dict(data)), shared, declared)
+
+
+def _has_named_dims(variable: Variable) -> bool:
+    return not all(re.fullmatch(r"(.*_)?dim_\d+", dim) for dim in variable.dims)
 
 
 def _alike(one: np.ndarray, other: np.ndarray) -> bool:
@@ -109,16 +125,19 @@ def _alike(one: np.ndarray, other: np.ndarray) -> bool:
 def cast(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
     """`values` as `dtype`, unless that would change any of them by more than rounding a float."""
     kinds = values.dtype.kind, dtype.kind
-    if values.dtype == dtype or kinds in (("f", "f"), ("f", "c"), ("c", "c"), ("U", "O")):
+    if values.dtype == dtype or kinds == ("U", "O"):
         return values.astype(dtype, copy=False)
-    if not {"U", "O", "c"} & set(kinds):
-        with np.errstate(invalid="ignore"):
+    if not values.size:
+        return np.empty(values.shape, dtype)
+    if not {"U", "O"} & set(kinds) and (kinds[0] != "c" or kinds[1] == "c"):
+        with np.errstate(invalid="ignore", over="ignore"):
             converted = values.astype(dtype)
-            if (
-                np.array_equal(converted.astype(values.dtype), values)
-                and (converted == values).all()
-            ):
-                return converted
+            if kinds[0] in "fc" and kinds[1] in "fc":
+                same = np.isfinite(converted) == np.isfinite(values)
+            else:
+                same = (converted.real.astype(values.dtype) == values) & (converted == values)
+        if same.all():
+            return converted
     raise UsageError(
         f"{where} is of type {values.dtype}, which does not fit the expected {dtype}. "
         "Return one type for every box, or give an example with template=."

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from camels_lake.query.selection import Selection
 from camels_lake.schema.parameters import PARAMETERS
@@ -13,15 +14,23 @@ from camels_lake.store.units import redshift_of, species_counts
 GRID = ("run", "snapshot")
 
 
+def label(
+    dims: str | tuple[str, ...], values: ArrayLike, attrs: dict[str, Any] | None = None
+) -> xr.Variable:
+    """A coordinate that both plots, which needs text of fixed width, and saves, which does not."""
+    values = np.asarray(values)
+    return xr.Variable(dims, values, attrs, {"dtype": object} if values.dtype.kind == "U" else None)
+
+
 def labels(selection: Selection) -> dict[str, xr.Variable]:
     """The coordinates over (run, snapshot) that every result carries."""
-    # Python strings, which Zarr and netCDF both store as text of any length.
-    names = np.array([(run.name, run.set) for run in selection.runs], object)
-    a = np.where(selection.own.present, selection.own.units["a"], np.nan)
+    # The same for runs and their twins, or a ratio of the two would lose its redshifts.
+    grids = selection.own, selection.twins
+    a = np.select([grid.present for grid in grids], [grid.units["a"] for grid in grids], np.nan)
     coords = {
-        "run": xr.Variable("run", names[:, 0]),
+        "run": label("run", [run.name for run in selection.runs]),
         "snapshot": xr.Variable("snapshot", np.array(selection.snapshots)),
-        "set": xr.Variable("run", names[:, 1]),
+        "set": label("run", [run.set for run in selection.runs]),
         "redshift": xr.Variable(GRID, redshift_of(a)),
     }
     for name, values in selection.parameters.items():

@@ -8,6 +8,7 @@ import xarray as xr
 
 from camels_lake import stats
 from camels_lake.box.box import Box
+from camels_lake.box.functions import as_bound_now
 from camels_lake.box.particles import Fields
 from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.query.boxes import boxes_of
@@ -63,6 +64,7 @@ class Lake:
 
     def sel(
         self,
+        /,
         *,
         set: Names = None,
         run: Names = None,
@@ -143,7 +145,7 @@ class Lake:
         Results are cached only under a `version`; raise it when something that `f` calls changes.
         A box that was never ingested is an error, unless `missing` is "nan" or "drop".
         """
-        statistic = f if isinstance(f, Statistic) else Statistic(f)
+        statistic = f if isinstance(f, Statistic) else Statistic(as_bound_now(f))
         if version is not None:
             statistic = statistic.with_version(version)
         return sweep(

@@ -10,7 +10,9 @@ from dask.task_spec import Task
 from camels_lake.box.box import Box
 from camels_lake.box.particles import Fields, Particles
 from camels_lake.execution.tasks import prepare_process
+from camels_lake.query.chunks import evenly_chunked
 from camels_lake.schema.fields import Units
+from camels_lake.store.manifest import BLOCK_ROWS
 
 
 def lazy_particles(box: Box, species: str, fields: Fields, units: Units) -> xr.Dataset:
@@ -24,7 +26,7 @@ def lazy_particles(box: Box, species: str, fields: Fields, units: Units) -> xr.D
             tasks[key] = Task(key, _read, box, species, name, units, start, stop)
         chunks = (tuple(count for _, _, count in blocks), *((n,) for n in field.row_shape))
         meta = np.empty((0,) * len(chunks), field.dtype)
-        arrays[name] = da.Array(tasks, layer, chunks, meta=meta)
+        arrays[name] = evenly_chunked(da.Array(tasks, layer, chunks, meta=meta), BLOCK_ROWS)
     return particles.dataset(opened, arrays)
 
 

@@ -114,13 +114,15 @@ class Selection:
 
     def _grid(self, candidates: list[list[Run]]) -> Grid:
         """Fill each run's row from the first of its candidates that has each snapshot."""
-        wanted = np.array(self.snapshots)
+        wanted = np.array(self.snapshots, int)
         units = np.zeros((len(candidates), len(wanted)), UNIT_ROW)
         owners = np.empty(units.shape, object)
         whole_rows = f"V{UNIT_ROW.itemsize}"  # copied many times faster than field by field
         for index, runs in enumerate(candidates):
             for run in reversed(runs):
                 rows = self.log.unit_rows[run.key]
+                if not len(rows):
+                    continue
                 places = rows["snapshot"].searchsorted(wanted).clip(max=len(rows) - 1)
                 has = rows["snapshot"][places] == wanted
                 units.view(whole_rows)[index, has] = rows.view(whole_rows)[places[has]]
@@ -140,8 +142,6 @@ class Selection:
         self, sets: Names, run: Names, snapshot: Choice, z: Choice, ranges: dict[str, Any]
     ) -> "Selection":
         narrowed = self
-        for name, choice in ranges.items():
-            narrowed = narrowed._with_parameter(name, choice)
         if sets is not None:
             held = dict.fromkeys(run.set for run in narrowed.runs)
             chosen = _among("set", names_in("set", sets, held) or [], held)
@@ -151,6 +151,9 @@ class Selection:
             names = _among("run", names_in("run", run, by_name) or [], by_name)
             narrowed = replace(narrowed, runs=tuple(by_name[name] for name in names))
             narrowed = narrowed._without("run") if is_scalar(run) else narrowed
+        # After the names, so that a range may rule out a named set or run without an error.
+        for name, choice in ranges.items():
+            narrowed = narrowed._with_parameter(name, choice)
         if snapshot is not None or z is not None:
             narrowed = narrowed._with_snapshots(snapshot, z)
         return narrowed
@@ -169,7 +172,7 @@ class Selection:
             keep = (low <= values) & (values <= high)
         else:
             wanted = items_in(word, choice, numbers.Real, "a number")
-            keep = np.isclose(values[:, None], wanted, rtol=1e-9, atol=0).sum(axis=1) > 0
+            keep = np.asarray(np.isclose(values[:, None], wanted, rtol=1e-9, atol=0).any(axis=1))
         if not keep.any():
             known = values[~np.isnan(values)]
             span = f"runs from {known.min():g} to {known.max():g}" if known.size else "is not known"

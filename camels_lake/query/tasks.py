@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from camels_lake.box.box import Box
+from camels_lake.box.recipes import recipe_of
 from camels_lake.errors import DamagedLakeError, LakeError
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.form import Form, cast
@@ -17,24 +18,40 @@ from camels_lake.store.results import Result
 class Job:
     statistic: Statistic
     options: dict[str, Any]
-    recipe: str | None  # None for a result that is not cached
+    cached: bool
     form: Form | None = None
 
-    def result(self, box: Box, *, recall: bool = True) -> Result:
-        prepare_process()
+    @property
+    def recipe(self) -> str:
+        # Taken when the function runs, since what it refers to may have changed in the meantime.
+        return recipe_of(self.statistic.function, self.statistic.version, self.options)
+
+    def result(self, box: Box) -> Result:
         box = box.afresh()
+        if not self.cached:
+            return self._compute(box)
+        recipe = self.recipe
+        return box.recall(recipe) or box.remember(recipe, self._compute)
+
+    def redo(self, box: Box) -> Result:
+        """Replace a result that was evicted or damaged. Returned in memory, where it is safe."""
+        made = []
+
+        def compute(box: Box) -> Result:
+            made.append(self._compute(box))
+            return made[0]
+
+        box.afresh().remember(self.recipe, compute)
+        return self.conform(made[0], box)
+
+    def _compute(self, box: Box) -> Result:
+        prepare_process()
         try:
-            if self.recipe is None:
-                return self._compute(box)
-            cached = box.recall(self.recipe) if recall else None
-            return cached or box.remember(self.recipe, self._compute)
+            return Result.of(self.statistic(box, **self.options), self.statistic.name)
         except Exception as error:
             if not isinstance(error, LakeError):
                 error.add_note(f"In {self.where(box)}.")
             raise
-
-    def _compute(self, box: Box) -> Result:
-        return Result.of(self.statistic(box, **self.options), self.statistic.name)
 
     def conform(self, result: Result, box: Box) -> Result:
         return self.form.conform(result, self.where(box)) if self.form else result
@@ -56,7 +73,11 @@ class Computed:
 
 
 def compute(job: Job, box: Box, known: Computed | None = None) -> Computed:
-    return Computed(box, job.conform(known.result if known else job.result(box), box))
+    result = known.result if known else job.result(box)
+    try:
+        return Computed(box, job.conform(result, box))
+    except DamagedLakeError:
+        return Computed(box, job.redo(box))
 
 
 def extract(job: Job, computed: Computed, name: str, rows: slice | None, lead: int) -> np.ndarray:
@@ -70,7 +91,7 @@ def extract(job: Job, computed: Computed, name: str, rows: slice | None, lead: i
     try:
         values = read(computed.result)
     except DamagedLakeError:  # evicted from the cache since it was computed, or damaged there
-        values = read(job.conform(job.result(computed.box, recall=False), computed.box))
+        values = read(job.redo(computed.box))
     dtype = job.form.example.variables[name].data.dtype
     values = cast(values, dtype, f"{name} in {job.where(computed.box)}")
     return values.reshape((1,) * lead + values.shape)

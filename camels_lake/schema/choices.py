@@ -40,6 +40,13 @@ def bounds_of(word: str, choice: slice) -> tuple[float, float]:
     return min(low, high), max(low, high)
 
 
+def _step_of(word: str, choice: slice) -> int:
+    step = 1 if choice.step is None else choice.step
+    if not isinstance(step, numbers.Integral) or step == 0:
+        raise UsageError(f"The step of {word}= is a whole number other than zero, not {step!r}.")
+    return int(step)
+
+
 def names_in(word: str, choice: Names, known: Iterable[str] = ()) -> list[str] | None:
     """The names chosen. A slice takes those of `known` between its ends, both included."""
     if choice is None:
@@ -53,7 +60,7 @@ def names_in(word: str, choice: Names, known: Iterable[str] = ()) -> list[str] |
         for name in sorted(known, key=natural_key)
         if choice.start is None or natural_key(name) >= natural_key(choice.start)
         if choice.stop is None or natural_key(name) <= natural_key(choice.stop)
-    ][:: choice.step]
+    ][:: _step_of(word, choice)]
 
 
 def snapshots_in(snapshot: Choice, z: Choice, volume: str, times: Mapping[int, float]) -> list[int]:
@@ -66,12 +73,17 @@ def snapshots_in(snapshot: Choice, z: Choice, volume: str, times: Mapping[int, f
     released = is_release_volume(volume)
     if isinstance(snapshot, slice):
         low, high = bounds_of("snapshot", slice(snapshot.start, snapshot.stop))
-        return [number for number in sorted(times) if low <= number <= high][:: snapshot.step]
+        within = [number for number in sorted(times) if low <= number <= high]
+        return within[:: _step_of("snapshot", snapshot)]
     if isinstance(z, slice):
         low, high = bounds_of("z", z)
         nominal = {n: SCALE_FACTORS[n] if released else times[n] for n in sorted(times)}
-        # Two decimals, as in the release's labels: slice(0, 2) includes z = 2.002.
-        return [n for n, a in nominal.items() if low <= round(1 / a - 1, 2) <= high]
+        # Exactly or to two decimals, as in the release's labels: slice(0, 2) includes z = 2.002.
+        return [
+            number
+            for number, a in nominal.items()
+            if any(low <= round(1 / a - 1, decimals) <= high for decimals in (2, 9))
+        ]
     if z is not None:
         return [
             _at_redshift(item, released, times)

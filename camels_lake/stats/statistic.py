@@ -1,10 +1,10 @@
 """What a function of one box declares, so that it can be lifted over many."""
 
-import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import xarray as xr
 
@@ -33,6 +33,8 @@ class Statistic:
     ) -> None:
         if not callable(function):
             raise UsageError(f"A statistic is a function of one Box, not {function!r}.")
+        if isinstance(version, bool) or not isinstance(version, int | float | str | None):
+            raise UsageError(f"version is a number or text, not {version!r}.")
         functools.update_wrapper(self, function, updated=())
         named = function.func if isinstance(function, functools.partial) else function
         self.name: str = getattr(named, "__name__", type(named).__name__).strip("<>")
@@ -43,9 +45,23 @@ class Statistic:
         self.labels = labels
 
     def __repr__(self) -> str:
-        return f"<statistic {self.name}{inspect.signature(self.function)}>"
+        return f"<statistic {self.name}{self._signature}>"
 
-    def __call__(self, box: Box, *arguments: Any, **options: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # By name where workers are sure to have it: its function has lost that name to it.
+        built_in = str(self.__module__).startswith("camels_lake.")
+        if built_in and getattr(sys.modules[self.__module__], self.name, None) is self:
+            return self.name
+        return super().__reduce_ex__(protocol)
+
+    @property
+    def _signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.function)
+        except ValueError:  # compiled code need not have one
+            return inspect.signature(lambda box, /, **options: None)
+
+    def __call__(self, box: Box, /, *arguments: Any, **options: Any) -> Any:
         options = self.options(*arguments, **options)
         if self.memory:
             needed = self.memory(box, **options)
@@ -54,9 +70,9 @@ class Statistic:
         with gate.reserve(needed, f"{self.name} of {box.stored.label}"):
             return self.function(box, **options)
 
-    def options(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+    def options(self, /, *arguments: Any, **options: Any) -> dict[str, Any]:
         """All the function's options by name, defaults included."""
-        signature = inspect.signature(self.function)
+        signature = self._signature
         try:
             bound = signature.bind(None, *arguments, **options)
         except TypeError as error:
@@ -72,9 +88,13 @@ class Statistic:
         return named
 
     def with_version(self, version: int | str) -> "Statistic":
-        changed = copy.copy(self)
-        changed.version = version if self.version is None else f"{self.version}/{version}"
-        return changed
+        return Statistic(
+            self.function,
+            version=version if self.version is None else f"{self.version}/{version}",
+            template=self.template,
+            memory=self.memory,
+            labels=self.labels,
+        )
 
     def known(self, boxes: list[Box], options: dict[str, Any]) -> dict[str, xr.DataArray]:
         """Coordinates that differ between boxes, yet are known before any is computed."""

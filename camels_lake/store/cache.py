@@ -4,6 +4,7 @@ A cache is never trusted and never needed: a stale, damaged or evicted entry is 
 that cannot be written is passed over.
 """
 
+import numbers
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,12 +20,13 @@ from camels_lake.errors import DamagedLakeError, StorageError, UsageError
 from camels_lake.store.columns import Column, write_column
 from camels_lake.store.groups import group, write_nodes
 from camels_lake.store.records import read_record, seal
-from camels_lake.store.results import Result, Role, StoredArray, Variable
+from camels_lake.store.results import ROW, Result, Role, StoredArray, Variable
 from camels_lake.store.storage import Location, Storage, open_storage
 
 CAP = 200 * 10**9
 HOME_CAP = 5 * 10**9
 _LARGE = 256 << 10  # an array of more bytes is stored as Zarr, and counts against the cap
+_LARGEST_ENTRY = 16 << 20  # entries do not count against it, so they must stay small
 _LARGE_FOLDER = "results/large"
 
 Reads = dict[str, str]
@@ -64,7 +66,7 @@ class Cache:
     @classmethod
     def of(cls, lake: Storage, lake_id: str, place: Location | bool, cap: float | None) -> "Cache":
         """The cache that `open_lake(cache=place, cache_size=cap)` asks for."""
-        if cap is not None and not (isinstance(cap, int | float) and cap >= 0):
+        if cap is not None and not (isinstance(cap, numbers.Real) and float(cap) >= 0):
             raise UsageError(f"cache_size is a number of bytes, not {cap!r}.")
         if place is False:
             return cls(lake_id)
@@ -89,6 +91,9 @@ class Cache:
 
         An `interim` result is only a step towards others, and is the first to be evicted.
         """
+        inline = (v.values.nbytes for v in result.variables.values() if not _is_large(v))
+        if sum(inline) > _LARGEST_ENTRY:
+            return result
         for place in self.write_to:
             folder = f"{_LARGE_FOLDER}/{'interim' if interim else 'final'}/{key}-"
             folder += secrets.token_hex(4)
@@ -150,15 +155,17 @@ def _touch(storage: Storage, entry: _Entry) -> bool:
     return all(storage.touch(column.shard_key(0)) for column in columns)
 
 
+def _is_large(variable: Variable) -> bool:
+    # Labels stay in the entry: they are compared before anything could be computed again.
+    label = variable.role != "data" and ROW not in variable.dims
+    return not label and variable.data.dtype.kind in "biuf" and variable.values.nbytes > _LARGE
+
+
 def _write_large(
     place: Place, folder: str, result: Result, interim: bool
 ) -> dict[str, Column] | None:
     """Write the large arrays as a Zarr group. None if there is no room for them."""
-    large = {
-        name: variable.values
-        for name, variable in result.variables.items()
-        if variable.values.nbytes > _LARGE and variable.data.dtype.kind in "biuf"
-    }
+    large = {name: v.values for name, v in result.variables.items() if _is_large(v)}
     if not large:
         return {}
     if not _make_room(place, sum(values.nbytes for values in large.values()), interim):

@@ -32,6 +32,7 @@ class StoredArray:
         return ColumnReader(self.storage, self.column).read(*rows.indices(self.shape[0])[:2])
 
 
+ROW = "row"  # the dimension that makes a result a table
 Role = Literal["data", "coordinate", "index"]
 
 
@@ -57,21 +58,10 @@ class Result:
     def of(cls, value: object, name: str) -> "Result":
         """Take in whatever the statistic called `name` returned."""
         only = None
-        if isinstance(value, numbers.Number | str | np.generic | np.ndarray | list | tuple):
-            value = xr.DataArray(value if isinstance(value, np.ndarray) else np.asarray(value))
+        value = _as_xarray(value, name)
         if isinstance(value, xr.DataArray):
             only = str(name if value.name is None or value.name in value.coords else value.name)
             value = value.to_dataset(name=only)
-        elif isinstance(value, pd.DataFrame):
-            table = value.reset_index(drop=value.index.names == [None])
-            value = xr.Dataset({column: ("row", table[column].to_numpy()) for column in table})
-        elif isinstance(value, dict):
-            value = xr.Dataset({key: xr.DataArray(item) for key, item in value.items()})
-        if not isinstance(value, xr.Dataset):
-            raise UsageError(
-                f"{name} returned {type(value).__name__}. A statistic returns a number, an array, "
-                "a dict of those, a DataArray, a Dataset or a DataFrame."
-            )
         variables = {
             str(key): Variable(
                 tuple(map(str, variable.dims)),
@@ -86,6 +76,44 @@ class Result:
     def with_data(self, data: dict[str, np.ndarray | StoredArray]) -> "Result":
         changed = {name: replace(self.variables[name], data=new) for name, new in data.items()}
         return replace(self, variables=self.variables | changed)
+
+
+def _as_xarray(value: object, name: str) -> xr.DataArray | xr.Dataset:
+    try:
+        match value:
+            case xr.DataArray() | xr.Dataset():
+                return value
+            case pd.DataFrame():
+                table = value.reset_index(drop=value.index.names == [None])
+                return xr.Dataset({column: (ROW, table[column].to_numpy()) for column in table})
+            case dict():
+                return _dataset_of(value)
+            case pd.Series() | xr.Variable() | np.ndarray():
+                return xr.DataArray(value)
+            case numbers.Number() | str() | np.generic() | list() | tuple():
+                return xr.DataArray(np.asarray(value))
+    except ValueError as error:
+        raise UsageError(
+            f"The parts of what {name} returned do not fit together ({error}). "
+            "Return arrays of different lengths in a dict."
+        ) from error
+    raise UsageError(
+        f"{name} returned {type(value).__name__}. A statistic returns a number, an array, "
+        "a dict of those, a DataArray, a Dataset or a DataFrame."
+    )
+
+
+def _dataset_of(items: dict[Any, Any]) -> xr.Dataset:
+    """A bare array gets dimensions of its own, since nothing says that it shares any."""
+
+    def labelled(key: object, item: Any) -> Any:
+        has_dims = isinstance(item, tuple) and item and isinstance(item[0], str | tuple)
+        if has_dims or isinstance(item, xr.DataArray | xr.Variable):
+            return item
+        values = np.asarray(item)
+        return [f"{key}_dim_{axis}" for axis in range(values.ndim)], values
+
+    return xr.Dataset({key: labelled(key, item) for key, item in items.items()})
 
 
 def _plain(values: np.ndarray, what: str) -> np.ndarray:

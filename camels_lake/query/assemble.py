@@ -1,0 +1,91 @@
+"""Putting the results of many boxes together as one lazy Dataset."""
+
+import itertools
+
+import numpy as np
+import xarray as xr
+from dask.task_spec import Task
+
+from camels_lake.query.boxes import GAP
+from camels_lake.query.chunks import evenly_chunked, rows_per_chunk, spans
+from camels_lake.query.form import Form
+from camels_lake.query.graph import Graph
+from camels_lake.query.index import GRID, drop_scalar_dims, label, labels
+from camels_lake.query.selection import Selection
+from camels_lake.store.manifest import BLOCK_ROWS
+from camels_lake.store.results import ROW
+
+
+def stack(graph: Graph, selection: Selection, known: dict[str, xr.DataArray]) -> xr.Dataset:
+    places = graph.boxes.places
+    variables = {}
+    for number, (name, variable) in enumerate(graph.form.stacked.items()):
+        if name in known:
+            continue
+        shape, dtype = variable.data.shape, variable.data.dtype
+        pieces = spans(shape[0], rows_per_chunk(variable)) if shape else []
+        heights = [(span.stop - span.start,) for span in pieces] or [()]
+        layer, tasks = f"stack-{number}-{graph.token}", {}
+        for (row, column), box in zip(
+            np.ndindex(places.shape), places.ravel().tolist(), strict=True
+        ):
+            for piece, height in enumerate(heights):
+                key = (layer, row, column, *(piece, *[0] * len(shape))[: len(shape)])
+                if box == GAP:
+                    blank = "" if dtype.kind == "O" else np.nan
+                    tasks[key] = Task(key, np.full, (1, 1, *height, *shape[1:]), blank, dtype)
+                else:
+                    tasks[key] = graph.part(key, box, name, pieces[piece] if pieces else None, 2)
+        first = [tuple(itertools.chain(*heights))] if shape else []
+        chunks = (*((1,) * size for size in places.shape), *first, *((n,) for n in shape[1:]))
+        lazy = graph.array(layer, tasks, chunks, dtype)
+        variables[name] = xr.Variable((*GRID, *variable.dims), lazy, variable.attrs)
+    coords = labels(selection)
+    for name, by_box in known.items():
+        values = by_box.values[places]
+        if (places == GAP).any():
+            text = values.dtype.kind in "UO"
+            values = values.astype(object if text else np.result_type(values, np.nan))
+            values[places == GAP] = "" if text else np.nan
+        coords[name] = xr.Variable((*GRID, *by_box.dims[1:]), values, by_box.attrs)
+    return drop_scalar_dims(_assemble(graph.form, variables, coords), selection)
+
+
+def concatenate(graph: Graph, selection: Selection) -> xr.Dataset:
+    counts, places = graph.count_rows(), graph.boxes.places
+    order = places[places != GAP].tolist()
+    step = min(BLOCK_ROWS, *map(rows_per_chunk, graph.form.stacked.values()))
+    filled = [box for box in order if counts[box]] or order[:1]
+    pieces = [(box, span) for box in filled for span in spans(counts[box], step)]
+    variables = {}
+    for number, (name, variable) in enumerate(graph.form.stacked.items()):
+        layer, rest = f"concatenate-{number}-{graph.token}", variable.data.shape[1:]
+        keys = [(layer, piece, *[0] * len(rest)) for piece in range(len(pieces))]
+        tasks = {
+            key: graph.part(key, box, name, span, 0)
+            for key, (box, span) in zip(keys, pieces, strict=True)
+        }
+        chunks = (tuple(span.stop - span.start for _, span in pieces), *((n,) for n in rest))
+        lazy = evenly_chunked(graph.array(layer, tasks, chunks, variable.data.dtype), step)
+        variables[name] = xr.Variable(variable.dims, lazy, variable.attrs)
+    of_grid, repeats = labels(selection), [counts[box] for box in order]
+    sizes = dict(zip(GRID, places.shape, strict=True))
+    coords = {}
+    for name in ("run", "snapshot", "set", "redshift"):
+        by_box = of_grid[name].set_dims(sizes).values[places != GAP]
+        # Rows point to one Python string, which is smaller than a copy of its letters in each.
+        by_box = by_box.astype(object) if by_box.dtype.kind == "U" else by_box
+        coords[name] = xr.Variable(ROW, by_box.repeat(repeats))
+    return _assemble(graph.form, variables, coords)
+
+
+def _assemble(
+    form: Form, stacked: dict[str, xr.Variable], coords: dict[str, xr.Variable]
+) -> xr.Dataset:
+    example = form.example.variables
+    for name in filter(form.shared.__contains__, example):
+        coords[name] = label(example[name].dims, example[name].values, example[name].attrs)
+    data = {name: v for name, v in stacked.items() if example[name].role == "data"}
+    coords |= {name: variable for name, variable in stacked.items() if name not in data}
+    # A result's own variable wins over a parameter of the same name.
+    return xr.Dataset(data, {name: v for name, v in coords.items() if name not in data})

@@ -1,0 +1,76 @@
+"""The Dask graph of a sweep."""
+
+import uuid
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, Task, TaskRef
+
+from camels_lake.execution.progress import track
+from camels_lake.query.boxes import Boxes
+from camels_lake.query.form import Form
+from camels_lake.query.tasks import Job, compute, extract, row_count
+from camels_lake.store.results import Result
+
+
+class Graph:
+    """One task a box, whose result other tasks take apart."""
+
+    def __init__(self, job: Job, boxes: Boxes) -> None:
+        self.job, self.boxes = job, boxes
+        self.token = uuid.uuid4().hex
+        self.name = f"{job.statistic.name.replace('_', '-')}-{self.token}"
+        self.job_key = f"recipe-{self.token}"
+
+    @property
+    def form(self) -> Form:
+        assert self.job.form is not None
+        return self.job.form
+
+    def settle_form(self, template: object, *, gaps: bool) -> Form:
+        """Fix the results' shape, by computing the first box if there is no example."""
+        name, first = self.job.statistic.name, None
+        if template is None:
+            # Inside a partial, the options are safe from Dask's search for collections.
+            first = dask.delayed(partial(compute, self.job, self.boxes.distinct[0]))().persist()
+            form = dask.delayed(Form.of)(first.result, name, declared=False, gaps=gaps).compute()
+        else:
+            form = Form.of(Result.of(template, name), name, declared=True, gaps=gaps)
+        self.job = replace(self.job, form=form)
+        tasks = {}
+        for number, box in enumerate(self.boxes.distinct):
+            known = TaskRef(first.key) if first is not None and number == 0 else None
+            key = self.name, number
+            tasks[key] = Task(key, compute, TaskRef(self.job_key), box, known)
+        self._set_results(tasks, [] if first is None else [first])
+        track(self.name, name.replace("_", " ").capitalize())
+        return form
+
+    def _set_results(self, tasks: dict[Any, Any], dependencies: list[Any]) -> None:
+        tasks[self.job_key] = DataNode(self.job_key, self.job)
+        self.graph = HighLevelGraph.from_collections(self.name, tasks, dependencies)
+
+    def count_rows(self) -> list[int]:
+        """Compute every box, leaving the results where they were made."""
+        keys = [(self.name, number) for number in range(len(self.boxes.distinct))]
+        held = da.Array(self.graph, self.name, ((1,) * len(keys),), meta=np.empty(0, object))
+        self._set_results(dict(held.persist(optimize_graph=False).dask), [])
+        column, name = next(iter(self.form.stacked)), f"count-rows-{self.token}"
+        counts = {
+            (name, key[1]): Task((name, key[1]), row_count, TaskRef(key), column) for key in keys
+        }
+        return self.array(name, counts, held.chunks, np.dtype(int)).compute().tolist()
+
+    def part(self, key: Any, box: int, variable: str, rows: slice | None, lead: int) -> Task:
+        references = TaskRef(self.job_key), TaskRef((self.name, box))
+        return Task(key, extract, *references, variable, rows, lead)
+
+    def array(self, name: str, tasks: dict[Any, Task], chunks: Any, dtype: np.dtype) -> da.Array:
+        dependencies = {**self.graph.dependencies, name: {self.name}}
+        graph = HighLevelGraph({**self.graph.layers, name: tasks}, dependencies)
+        return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
