@@ -42,7 +42,9 @@ def with_options(*options: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def _ranges(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
-    pairs = (text.partition("=") for text in given)
+    pairs = [text.partition("=") for text in given]
+    if bare := [name for name, equals, _ in pairs if not equals]:
+        raise click.BadParameter(f"{bare[0]!r} is not NAME=RANGE, such as Omega0=0.2:0.4.")
     return {name.strip(): parse_choice(value, float) for name, _, value in pairs}
 
 
@@ -69,5 +71,5 @@ def select(location: str, words: dict[str, Any], **opening: Any) -> "Lake":
     from camels_lake.query.lake import open_lake
 
     lake = open_lake(location, suite=words.pop("suite"), volume=words.pop("volume"), **opening)
-    lake = lake.sel(**words.pop("ranges"))
-    return lake.sel(**{word: words.pop(word) for word in ("set", "run", "snapshot", "z")})
+    lake = lake.sel(set=words.pop("set"), run=words.pop("run")).sel(**words.pop("ranges"))
+    return lake.sel(snapshot=words.pop("snapshot"), z=words.pop("z"))

@@ -22,7 +22,9 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_free(path: Path, overwrite: bool) -> None:
-    if path.exists() and not overwrite:
+    with writing(path):
+        exists = path.exists()
+    if exists and not overwrite:
         raise UsageError(f"{path} exists. Choose another output, or pass --overwrite.")
     if path.is_dir() and not (path.suffix == ".zarr" and (path / "zarr.json").exists()):
         raise UsageError(f"{path} is a folder, and is not replaced.")

@@ -5,10 +5,12 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from camels_lake.errors import UsageError
+from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.export.files import XARRAY_SUFFIXES, check_free, replacing, save_xarray
 
 _LETTERS = {"matter": "m", "gas": "g", "dm": "c", "stars": "s", "bh": "bh"}
+# Endings that ask for a file in a format we do not write, rather than for a folder.
+_OTHER_FORMATS = (".csv", ".dat", ".h5", ".hdf5", ".json", ".nc4", ".npy", ".npz", ".parquet")
 
 
 def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) -> None:
@@ -17,6 +19,8 @@ def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) ->
         check_free(path, overwrite)
         save_xarray(power.compute(), path, overwrite)
         return
+    if path.suffix in _OTHER_FORMATS:
+        raise UsageError(f"Spectra are saved as .nc, .zarr, .txt or a folder, not {path.suffix}.")
     if extra := set(power.dims) - {"run", "snapshot", "species", "k"}:
         raise UsageError(f"Two-column text has no room for {extra.pop()}. Save as .nc or .zarr.")
     if "species" not in power.coords:
@@ -33,10 +37,13 @@ def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) ->
     for target in paths.values():
         check_free(target, overwrite)
     values = power.values
+    # The release has no file for an absent species.
+    paths = {place: target for place, target in paths.items() if np.isfinite(values[place]).any()}
+    if not paths:
+        raise MissingDataError("The selection has no such particles, so there is no text to save.")
     for place, target in paths.items():
-        if np.isfinite(values[place]).any():  # the release has no file for an absent species
-            with replacing(target, overwrite) as draft:
-                np.savetxt(draft, np.column_stack([power.k, values[place]]), delimiter="\t")
+        with replacing(target, overwrite) as draft:
+            np.savetxt(draft, np.column_stack([power.k, values[place]]), delimiter="\t")
 
 
 def _release_paths(power: xr.DataArray, root: Path) -> dict[tuple[int, ...], Path]:
