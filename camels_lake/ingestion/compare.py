@@ -28,22 +28,22 @@ def differences(
 ) -> Iterator[str]:
     """Each way in which the stored fields are not the source's, bit for bit."""
     if (source.header, source.attributes) != (manifest.header, manifest.attributes):
-        yield "the header differs from the source's"
+        yield "its header differs from the lake's"
         return
     for kind, table in manifest.tables.items():
         if set(table.source_fields) != set(source.tables[kind].fields):
-            yield f"the source has other fields for {kind}"
+            yield f"the fields of {kind} differ from those that the lake lists"
             continue
         if not table.fields:
             continue
         places = stored_places(storage, table)
         for name in table.fields:
-            column, reader = source.tables[kind].columns[name], table.columns[name]
-            alike = (column.dtype, column.row_shape) == (reader.dtype, reader.shape[1:])
-            if not alike or not _equal(
-                ColumnReader(storage, reader), reordered(rows_of(column, scratch), places, scratch)
+            column, stored = source.tables[kind].columns[name], table.columns[name]
+            form = stored.dtype, stored.shape[1:], table.attributes[name]
+            if (column.dtype, column.row_shape, column.attributes) != form or not _equal(
+                ColumnReader(storage, stored), reordered(rows_of(column, scratch), places, scratch)
             ):
-                yield f"{kind}/{name} differs from the source"
+                yield f"{kind}/{name} differs from the lake's"
 
 
 def _equal(reader: ColumnReader, blocks: Iterator[np.ndarray]) -> bool:

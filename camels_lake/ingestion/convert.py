@@ -9,7 +9,8 @@ import numpy as np
 
 from camels_lake.errors import DamagedLakeError, SourceError, StorageError, listing
 from camels_lake.ingestion.compare import differences
-from camels_lake.ingestion.plan import Job, signature_of
+from camels_lake.ingestion.labels import check_same_run
+from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.reorder import memory_needed
 from camels_lake.ingestion.report import Action
 from camels_lake.ingestion.tables import array_nodes, read_blocks, write_table
@@ -53,6 +54,7 @@ def convert(job: Job, storage: Storage, scratch: Path) -> Converted:
 def _convert(job: Job, storage: Storage, attempt: str, prefix: str, scratch: Path) -> Converted:
     previous, fields = _previous(job, storage)
     source = read_snapshot(job.files, fields)
+    check_same_run(job.run, job.files.paths[0], source.header.cosmology)
     needed = max(map(memory_needed, source.tables.values()))
     with memory.reserve(needed, f"Ingesting {job.label}"):
         if job.previous is None:
@@ -64,7 +66,7 @@ def _convert(job: Job, storage: Storage, attempt: str, prefix: str, scratch: Pat
         else:
             action, previous = "replaced", None
         tables = _write_tables(storage, prefix, source, previous, scratch)
-    if signature_of(job.files) != job.signature:
+    if job.files.signature() != job.signature:
         raise SourceError(f"{job.files.paths[0]}: the files changed while they were being read.")
     sizes = (status.st_size for status in job.files.status())
     files = zip(job.files.paths, sizes, source.piece_rows, strict=True)
@@ -87,7 +89,9 @@ def _convert(job: Job, storage: Storage, attempt: str, prefix: str, scratch: Pat
     metadata = 1 + sum(path.startswith(prefix) for path in manifest.zarr_metadata)
     traffic = len(job.files.paths), read, len(shards) + metadata, sum(shards)
     unit = _summary(job, attempt, storage, manifest)
-    return Converted(unit, action if shards else "unchanged", traffic, _notes(source))
+    return Converted(
+        unit, "unchanged" if previous and not shards else action, traffic, _notes(source)
+    )
 
 
 def _previous(job: Job, storage: Storage) -> tuple[Manifest | None, set[str] | None]:

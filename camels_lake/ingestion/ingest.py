@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from camels_lake.errors import (
     IngestError,
@@ -18,9 +17,9 @@ from camels_lake.errors import (
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.labels import Tables
 from camels_lake.ingestion.plan import Plan, Situation, plan_run
-from camels_lake.ingestion.publish import message_of, publish, scratch_folder, without_aliases
+from camels_lake.ingestion.publish import group_aliases, message_of, publish, scratch_folder
 from camels_lake.ingestion.report import Outcome, Report
-from camels_lake.ingestion.request import Request, SourceRun, requested_runs
+from camels_lake.ingestion.request import Request, SourceRun, local_path, requested_runs
 from camels_lake.schema.choices import Choice, Names, items_in
 from camels_lake.schema.fields import FIELDS, PRESETS
 from camels_lake.store.log import Log
@@ -69,19 +68,17 @@ def ingest(
     if log is None:
         _check_empty(storage)
     plans = _plan(request, storage, log, report, progress)
-    estimates = {id(job): estimate for plan in plans for job, estimate in plan.jobs}
     jobs = [job for plan in plans for job, _ in plan.jobs]
-    originals = without_aliases(jobs)
-    needed, free = sum(estimates[key].bytes_written for key in originals), storage.free_bytes()
+    estimates = {job.label: estimate for plan in plans for job, estimate in plan.jobs}
+    for _, *aliases in group_aliases(jobs):
+        estimates |= {alias.label: Outcome(alias.label, "planned") for alias in aliases}
+    needed, free = sum(each.bytes_written for each in estimates.values()), storage.free_bytes()
     too_large = (
         f"The job would write about {byte_size(needed)}, but {storage.location} has "
         f"{byte_size(free)} free. Choose fewer runs, snapshots or fields (such as --fields mass)."
     )
     if dry_run:
-        report.outcomes += [
-            estimate if key in originals else Outcome(estimate.unit, "planned")
-            for key, estimate in estimates.items()
-        ]
+        report.outcomes += estimates.values()
         report.notes += [too_large] if needed > free else []
     elif needed > free:
         raise ResourceError(too_large)
@@ -94,13 +91,6 @@ def ingest(
     if report.failed:
         raise IngestError(repr(report), report)
     return report
-
-
-def local_path(location: Location) -> Path:
-    if not isinstance(location, str | os.PathLike) or "://" in os.fspath(location):
-        raise UsageError("Sources and tables are given as paths on this machine, not as URLs.")
-    # Links are kept, since the names along the path say which run this is.
-    return Path(os.path.normpath(Path(location).expanduser().absolute()))
 
 
 def _fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
@@ -124,16 +114,16 @@ def _check_empty(storage: Storage) -> None:
         )
 
 
-def situations(
+def _situations(
     runs: list[SourceRun], request: Request, log: Log | None, report: Report
 ) -> Iterator[Situation]:
     tables = Tables(request.tables)
     for run in runs:
-        tables.check_named(run.suite)
+        tables.check_named(run)
         try:
             row, table = tables.row(run)
         except SourceError as error:
-            report.outcomes.append(Outcome(" ".join(run.key), "failed", str(error)))
+            report.outcomes.append(Outcome(run.label(), "failed", str(error)))
         else:
             stored, units = (log.runs.get(run.key), log.units(run.key)) if log else (None, {})
             yield Situation(run, row, table, stored, units)
@@ -144,7 +134,7 @@ def _plan(
 ) -> list[Plan]:
     runs, errors, report.notes = requested_runs(request)
     report.outcomes += [Outcome("A folder", "failed", str(error)) for error in errors]
-    known = list(situations(runs, request, log, report))
+    known = list(_situations(runs, request, log, report))
     work = functools.partial(plan_run, request=request, storage=storage)
     planned = {}
     for situation, plan in run_each(
@@ -153,7 +143,7 @@ def _plan(
         if isinstance(plan, UsageError):
             raise plan
         if isinstance(plan, Exception):
-            failure = Outcome(" ".join(situation.source.key), "failed", message_of(plan))
+            failure = Outcome(situation.source.label(), "failed", message_of(plan))
             plan = Plan(outcomes=[failure])
         planned[situation.source.key] = plan
     plans = [planned[situation.source.key] for situation in known]
@@ -167,15 +157,24 @@ def _plan(
         raise SourceError(
             " ".join([f"No snapshots{words} under {request.source}.", *report.notes[:1]])
         )
-    seen = {name for plan in plans for name in plan.fields_seen}
-    if absent := sorted((request.fields or frozenset()) - seen - FIELDS.keys()):
-        raise UsageError(unknown("field", absent[0], [*PRESETS, *sorted(seen or FIELDS)]))
-    if absent := sorted((request.fields or frozenset()) - seen - {"Masses"}) if seen else []:
-        report.notes.append(f"The source has no {listing(absent)}.")
-    unlabelled = (s for s in known if not s.row and not (s.stored and s.stored.table_row))
-    if names := list(dict.fromkeys(situation.source.name for situation in unlabelled)):
-        report.notes.append(
-            f"No parameter table has {listing(names)}: parameters that the headers lack are NaN. "
-            "Run again with --parameters to add them."
-        )
+    report.notes += _absent_fields(request, plans) + _unlabelled(known)
     return plans
+
+
+def _absent_fields(request: Request, plans: list[Plan]) -> list[str]:
+    seen = {name for plan in plans for name in plan.fields_seen}
+    # The masses of an N-body run are in its header.
+    absent = sorted((request.fields or frozenset()) - seen - {"Masses"})
+    if misspelt := [name for name in absent if name not in FIELDS]:
+        raise UsageError(unknown("field", misspelt[0], [*PRESETS, *sorted(seen or FIELDS)]))
+    return [f"The source has no {listing(absent)}."] if absent and seen else []
+
+
+def _unlabelled(situations: list[Situation]) -> list[str]:
+    bare = (s for s in situations if not s.row and not (s.stored and s.stored.table_row))
+    names = dict.fromkeys(situation.source.name for situation in bare)
+    note = (
+        f"No parameter table has {listing(names)}: parameters that the headers lack are NaN. "
+        "Run again with --parameters to add them."
+    )
+    return [note] if names else []

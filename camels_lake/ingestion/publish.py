@@ -33,29 +33,27 @@ def message_of(error: Exception) -> str:
     return str(error) if isinstance(error, LakeError) else f"{type(error).__name__}: {error}"
 
 
-def without_aliases(jobs: list[Job]) -> dict[int, list[Job]]:
-    """Group new snapshots whose files are the very same, as when 1P runs link to the fiducial."""
+def group_aliases(jobs: list[Job]) -> list[list[Job]]:
+    """Group the jobs whose files are the very same, as when 1P runs link to the fiducial."""
     groups = defaultdict(list)
     for job in jobs:
         try:
-            files = (
-                None if job.previous else tuple((s.st_dev, s.st_ino) for s in job.files.status())
-            )
+            files: object = tuple((status.st_dev, status.st_ino) for status in job.files.status())
         except SourceError:
-            files = None
-        groups[files or id(job), job.signature].append(job)
-    return {id(first): others for first, *others in groups.values()}
+            files = job.label
+        groups[files, job.signature, job.previous and job.previous.attempt].append(job)
+    return list(groups.values())
 
 
 def publish(jobs: list[Job], log: Log, scratch: Path, report: Report, progress: bool) -> None:
     work = functools.partial(convert, storage=log.storage, scratch=scratch)
     while jobs:
-        aliases = without_aliases(jobs)
-        originals, jobs = [job for job in jobs if id(job) in aliases], []
+        groups, jobs = {group[0].label: group for group in group_aliases(jobs)}, []
+        originals = [group[0] for group in groups.values()]
         for job, converted in run_each(
             work, originals, name="ingest-snapshot", describe="Ingesting", progress=progress
         ):
-            same_files = [job, *aliases[id(job)]]
+            same_files = groups[job.label]
             if isinstance(converted, Exception):
                 message = message_of(converted)
                 report.outcomes += [Outcome(each.label, "failed", message) for each in same_files]
@@ -81,7 +79,7 @@ def _commit(job: Job, converted: Converted, log: Log, report: Report) -> bool:
 
 def _again(job: Job, log: Log) -> Job:
     """Another writer published the unit first, perhaps with other fields. Build on theirs."""
-    return replace(job, previous=log.units(job.run.key)[job.snapshot])
+    return replace(job, previous=log.units(job.run.key).get(job.snapshot))
 
 
 def _copies(

@@ -1,27 +1,26 @@
 """Which runs of a source the user means, and what they are called."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
-from camels_lake.errors import SourceError, UsageError, listing
+from camels_lake.errors import LakeError, SourceError, UsageError, listing
 from camels_lake.schema.choices import Choice, Names, names_in
 from camels_lake.schema.suites import (
     fiducial_names,
     hydro_name,
-    is_nbody,
     natural_key,
+    nbody_name,
     twin_names,
 )
-from camels_lake.sources.discovery import (
-    LOOKED_FOR,
-    RunFolder,
-    find_runs,
-    find_snapshots,
-)
+from camels_lake.sources.discovery import LOOKED_FOR, RunFolder, find_runs, find_snapshots
 from camels_lake.sources.snapshot import read_snapshot
+from camels_lake.store.storage import Location
+from camels_lake.store.units import Run
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
@@ -51,6 +50,19 @@ class SourceRun:
     def key(self) -> tuple[str, str, str]:
         return self.suite, self.volume, self.name
 
+    def label(self, snapshot: int | None = None) -> str:
+        return " ".join(self.key) + ("" if snapshot is None else f" snapshot {snapshot}")
+
+
+Named = TypeVar("Named", SourceRun, Run)
+
+
+def local_path(location: Location) -> Path:
+    if not isinstance(location, str | os.PathLike) or "://" in os.fspath(location):
+        raise UsageError("Sources and tables are given as paths on this machine, not as URLs.")
+    # Links are kept, since the names along the path say which run this is.
+    return Path(os.path.normpath(Path(location).expanduser().absolute()))
+
 
 def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError], list[str]]:
     """The runs to ingest, the folders that could not be searched, and notes on what was left."""
@@ -66,13 +78,11 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
         for folder in folders
         if placed and not folder.suite
     ]
-    placed = placed or _named_by_user(folders, request)
     grouped = defaultdict(list)
-    for folder in _chosen(placed, request):
-        grouped[str(folder.suite), str(folder.volume), str(folder.name), str(folder.set)].append(
-            folder.path
-        )
+    for f in placed or _named_by_user(folders, request):
+        grouped[str(f.suite), str(f.volume), str(f.name), str(f.set)].append(f.path)
     runs = [SourceRun(*identity, tuple(paths)) for identity, paths in grouped.items()]
+    runs = chosen_runs(runs, request, f"under {request.source}", SourceError)
     for name in {name for run in runs for name in (*run.key, run.set)}:
         if not _NAME.fullmatch(name):
             raise UsageError(
@@ -121,35 +131,36 @@ def _volume_label(folder: Path, source: Path) -> str:
     raise error
 
 
-def _chosen(folders: list[RunFolder], request: Request) -> list[RunFolder]:
+def chosen_runs(
+    runs: list[Named], request: Request, place: str, refusal: type[LakeError]
+) -> list[Named]:
     """A suite brings its N-body twins, and a run the twin that it shares with others."""
 
-    def narrow(word: str, wanted: Iterable[str], names: list[set[str | None]]) -> list[RunFolder]:
-        held = {str(name) for group in names for name in group}
-        if absent := [name for name in wanted if name not in held]:
-            raise SourceError(
-                f"No {word} {listing(absent)} under {request.source}. "
-                f"Found: {listing(sorted(held, key=natural_key))}."
-            )
-        return [f for f, group in zip(folders, names, strict=True) if not group.isdisjoint(wanted)]
+    def narrow(word: str, choice: Names, names: Callable[[Named], set[Any]]) -> list[Named]:
+        held = {name for run in runs for name in names(run)}
+        wanted = names_in(word, choice, held)
+        if wanted is None:
+            return runs
+        if absent := [name for name in wanted if name not in held] if wanted else ["in that range"]:
+            found = listing(sorted(held, key=natural_key))
+            raise refusal(f"No {word} {listing(absent)} {place}. Found: {found}.")
+        taken = set(wanted)
+        return [run for run in runs if names(run) & taken]
 
-    if (suites := names_in("suite", request.suite)) is not None:
-        folders = narrow("suite", suites, [{f.suite, hydro_name(str(f.suite))} for f in folders])
-    if (volumes := names_in("volume", request.volume)) is not None:
-        folders = narrow("volume", volumes, [{folder.volume} for folder in folders])
-    if (sets := names_in("set", request.set)) is not None:
-        folders = narrow("set", sets, [{folder.set} for folder in folders])
-    if (runs := names_in("run", request.run, {str(f.name) for f in folders})) is not None:
-        named = narrow("run", runs, [{folder.name} for folder in folders])
-        nbody = [folder for folder in folders if is_nbody(str(folder.suite))]
-        held = {str(folder.name) for folder in nbody}
-        fiducials = fiducial_names(held)
-        twins = {
-            next(
-                (name for name in twin_names(str(f.name), str(f.set), fiducials) if name in held),
-                "",
-            )
-            for f in named
-        }
-        folders = named + [f for f in nbody if f.name in twins and f not in named]
-    return folders
+    runs = narrow("suite", request.suite, lambda run: {run.suite, hydro_name(run.suite)})
+    runs = narrow("volume", request.volume, lambda run: {run.volume})
+    runs = narrow("set", request.set, lambda run: {run.set})
+    named = narrow("run", request.run, lambda run: {run.name})
+    keys = {run.key for run in named} | _twin_keys(named, runs)
+    return [run for run in runs if run.key in keys]
+
+
+def _twin_keys(named: list[Named], runs: list[Named]) -> set[tuple[str, str, str]]:
+    held = {run.key for run in runs}
+    fiducials = fiducial_names({run.name for run in runs})
+    twins = set()
+    for run in named:
+        names = twin_names(run.name, run.set, fiducials)
+        keys = [(nbody_name(run.suite), run.volume, name) for name in names]
+        twins.update([key for key in keys if key in held][:1])
+    return twins

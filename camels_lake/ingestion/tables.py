@@ -1,10 +1,12 @@
 """Writing one particle type into the lake."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from camels_lake.errors import SourceError
 from camels_lake.ingestion.compare import stored_places
 from camels_lake.ingestion.reorder import Rows, reordered, row_numbers, rows_of, spatial_order
 from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of, quantity_of
@@ -14,6 +16,10 @@ from camels_lake.store.columns import Column, ColumnReader, write_column
 from camels_lake.store.groups import Node
 from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS, SOURCE_ROW, Cells, Table
 from camels_lake.store.storage import Storage
+
+_FIELD_NAME = re.compile(rf"(?!({SOURCE_ROW}|{CELL_OFFSETS}|zarr\.json)$|__)\w[\w .+-]*")
+# Under these names, xarray would mask or rescale the stored values.
+_DECODED_BY_XARRAY = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 
 
 def write_table(
@@ -26,6 +32,7 @@ def write_table(
     scratch: Path,
 ) -> Table:
     """Write the fields that `previous` lacks, in its order if it has one."""
+    _check_names(source)
     columns = dict(previous.columns) if previous else {}
     cells = previous.cells if previous else None
 
@@ -58,6 +65,15 @@ def write_table(
     return Table(source.rows, source.fields, columns, attributes, cells, wind_rows)
 
 
+def _check_names(source: SourceTable) -> None:
+    for name, column in source.columns.items():
+        if not _FIELD_NAME.fullmatch(name):
+            raise SourceError(
+                f"{column.segments[0][1].path}: a lake cannot hold a field named {name!r}. "
+                "Leave it out by naming the fields to ingest."
+            )
+
+
 def read_blocks(storage: Storage, column: Column) -> Iterator[np.ndarray]:
     reader, rows = ColumnReader(storage, column), column.shape[0]
     return (reader.read(at, min(at + BLOCK_ROWS, rows)) for at in range(0, rows, BLOCK_ROWS))
@@ -73,7 +89,10 @@ def array_nodes(table: Table, header: Header, folder: str) -> dict[str, Node]:
             assert table.cells is not None
             nodes[name] = column.zarr_metadata(["cell"], {"cells": table.cells.shape})
             continue
-        attrs = {key: item.json for key, item in table.attributes.get(name, {}).items()}
+        attrs = {
+            f"source_{key}" if key in _DECODED_BY_XARRAY else key: item.json
+            for key, item in table.attributes.get(name, {}).items()
+        }
         if name != SOURCE_ROW:
             attrs.setdefault("units", quantity_of(name).label("code", header.frame))
         nodes[name] = column.zarr_metadata(dimensions_of(name, column.shape[1:]), attrs)

@@ -44,6 +44,7 @@ class _Release(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 RELEASE = load("suites", _Release)
+RUN_NAME = re.compile(r"(?P<set>[A-Za-z0-9]+)_[\w.+-]+")
 
 
 def hydro_name(suite: str) -> str:

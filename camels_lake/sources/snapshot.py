@@ -1,6 +1,7 @@
 """One snapshot, put together from its files and checked for being whole."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,7 +51,7 @@ class SourceTable:
 @dataclass
 class SourceSnapshot:
     header: Header
-    attributes: dict[str, Attributes]
+    attributes: dict[str, Attributes]  # of each group, from the first piece that has it
     tables: dict[str, SourceTable] = field(default_factory=dict)
     piece_rows: list[tuple[int, ...]] = field(default_factory=list)
     other_datasets: set[str] = field(default_factory=set)  # that belong to no particle
@@ -61,7 +62,7 @@ def read_snapshot(
 ) -> SourceSnapshot:
     """Describe the chosen fields (None: all) without reading them.
 
-    With `sample`, stop at the first piece by which every particle type has been seen.
+    With `sample`, stop once enough pieces have been seen to estimate the whole.
     """
     snapshot = None
     for path in files.paths:
@@ -70,15 +71,34 @@ def read_snapshot(
             piece = read_header(path, file)
             if snapshot is None:
                 _check_pieces(files, piece)
-                groups = (name for name, is_group in names.items() if is_group)
-                snapshot = SourceSnapshot(piece.header, {g: attributes_of(file[g]) for g in groups})
+                snapshot = SourceSnapshot(
+                    piece.header, {"/": attributes_of(file)} if file.attrs else {}
+                )
+            for name, is_group in names.items():
+                if is_group and name not in snapshot.attributes:
+                    snapshot.attributes[name] = attributes_of(file[name])
             _check_same_output(path, piece.header, files.paths[0], snapshot.header)
             _add_piece(snapshot, path, file, names, piece, fields)
-        if sample and len(snapshot.tables) == np.count_nonzero(snapshot.header.rows):
+        if sample and path != files.paths[-1] and _is_representative(snapshot, len(files.paths)):
             return snapshot
     assert snapshot is not None
     _check_totals(files, snapshot)
     return snapshot
+
+
+def _is_representative(sample: SourceSnapshot, pieces: int) -> bool:
+    """Totals far above what the pieces suggest would inflate the estimate for a whole job."""
+    totals, expected = sample.header.rows, pieces * np.mean([sum(r) for r in sample.piece_rows])
+    return len(sample.tables) == np.count_nonzero(totals) and sum(totals) <= 2 * int(expected)
+
+
+def scale_factor_of(files: SnapshotFiles) -> float | None:
+    """The time in the first header that can be read, whatever else is wrong with the files."""
+    for path in files.paths:
+        with suppress(SourceError), open_hdf5(path) as file:
+            contents(path, file)  # refuses a header that is a link to another file
+            return read_header(path, file).header.frame.a
+    return None
 
 
 def _check_pieces(files: SnapshotFiles, first: PieceHeader) -> None:
@@ -183,5 +203,6 @@ def _add_dataset(table: SourceTable, name: str, path: Path, dataset: h5py.Datase
     column.stored_bytes += dataset.id.get_storage_size()
     # Raw data has no checksum, and a download that stopped can leave a full-length file of zeros.
     checkable = name in ("Coordinates", "Masses", "ParticleIDs") and len(dataset) >= _ZERO_TAIL
-    if checkable and dataset.chunks is None and not dataset[-_ZERO_TAIL:].any():
+    raw = not dataset.id.get_create_plist().get_nfilters()
+    if checkable and raw and not dataset[-_ZERO_TAIL:].any():
         raise SourceError(f"{path}: {label} ends in zeros, as after an unfinished download.")

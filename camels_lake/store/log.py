@@ -8,6 +8,7 @@ the log folded up to some entry; a stale or lost one costs time and nothing else
 import contextlib
 import secrets
 import time
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -73,8 +74,9 @@ class Log:
             )
         log = cls(storage, marker.id)
         with contextlib.suppress(DamagedLakeError):
-            log.load_checkpoint()
+            log._load_checkpoint()
         log.catch_up()
+        log._check_ended()
         return log
 
     @classmethod
@@ -101,6 +103,29 @@ class Log:
     def catch_up(self) -> None:
         while commit := read_record(self.storage, entry_key(self.entries), Commit):
             self._apply(commit)
+
+    def _check_ended(self) -> None:
+        """A lost entry would pass for the end of the log, and bring back what was replaced."""
+        end = self.entries
+        if self.storage.read(entry_key(end + 1)) is not None:
+            self.catch_up()  # writers may have added both since
+            if self.entries == end:
+                raise self._missing(entry_key(end))
+
+    def _missing(self, key: str) -> DamagedLakeError:
+        return DamagedLakeError(
+            f"{self.storage.location}/{key} is missing. Restore it from a backup."
+        )
+
+    def problems(self) -> Iterator[str]:
+        """Read every entry, even those that the checkpoint spares readers."""
+        held = sum("/." not in entry.key for entry in self.storage.entries("log"))
+        for key in map(entry_key, range(max(held, self.entries))):
+            try:
+                if read_record(self.storage, key, Commit) is None:
+                    raise self._missing(key)
+            except DamagedLakeError as error:
+                yield str(error)
 
     def commit(self, run: Run, unit: Unit | None = None, replaces: str | None = None) -> bool:
         """Publish a run's labels and, if given, a unit in place of the attempt `replaces`.
@@ -153,7 +178,7 @@ class Log:
         self.storage.replace(CHECKPOINT, seal(CHECKPOINT, state))
         self._checkpointed = self.entries
 
-    def load_checkpoint(self) -> None:
+    def _load_checkpoint(self) -> None:
         state = read_record(self.storage, CHECKPOINT, _Checkpoint)
         if state is None:
             return

@@ -7,7 +7,7 @@ import msgspec
 import xxhash
 
 from camels_lake.errors import DamagedLakeError
-from camels_lake.store.storage import Bytes, Storage
+from camels_lake.store.storage import Storage
 
 T = TypeVar("T")
 
@@ -37,7 +37,11 @@ def seal(key: str, record: object) -> bytes:
     return _codec(key).encode(_Sealed(digest(body), msgspec.Raw(body)))
 
 
-def unseal(storage: Storage, key: str, data: Bytes, kind: type[T]) -> T:
+def read_record(storage: Storage, key: str, kind: type[T]) -> T | None:
+    """The record in a file, or None if there is no such file."""
+    data = storage.read(key)
+    if data is None:
+        return None
     try:
         sealed = _codec(key).decode(data, type=_Sealed)
         if digest(sealed.record) == sealed.xxh3:
@@ -46,9 +50,3 @@ def unseal(storage: Storage, key: str, data: Bytes, kind: type[T]) -> T:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         cause = str(error)
     raise DamagedLakeError(f"{storage.location}/{key} is damaged: {cause}.")
-
-
-def read_record(storage: Storage, key: str, kind: type[T]) -> T | None:
-    """The record in a file, or None if there is no such file."""
-    data = storage.read(key)
-    return None if data is None else unseal(storage, key, data, kind)

@@ -178,7 +178,7 @@ class Bucket:
         try:
             yield
         except (BaseError, OSError, ValueError) as error:
-            cause = str(error).partition("\n\nDebug source")[0]
+            cause = " ".join(str(error).partition("\n\nDebug source")[0].split())
             raise StorageError(f"Cannot {verb} {self.location}/{key}: {cause}") from error
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> Bytes | None:
@@ -189,6 +189,10 @@ class Bucket:
                 return memoryview(self._store.get_range(key, start=start, end=stop))
             except FileNotFoundError:
                 return None
+            except Exception as error:
+                if "416 Range Not Satisfiable" in str(error):  # obstore has no class for it
+                    return b""
+                raise
 
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
         import obstore
