@@ -30,3 +30,15 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("../shared/data is absent")
     return folder
+
+
+@pytest.fixture
+def release_root(tmp_path):
+    """Where a test writes its source."""
+    return tmp_path / "release"
+
+
+@pytest.fixture
+def lake_root(tmp_path):
+    """Where a test's lake goes."""
+    return tmp_path / "lake"

@@ -1,0 +1,102 @@
+"""A lake in an object store, served by moto on loopback."""
+
+import os
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import numpy as np
+import pytest
+from handmade import particles, run_folder, write_snapshot
+from moto.server import ThreadedMotoServer
+from plain import assert_same_bits, only_folder, read_unit
+
+import camels_lake as cl
+from camels_lake.store.storage import Bucket
+
+DM = particles(dm=200)
+
+
+@pytest.fixture(scope="module")
+def s3():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ALLOW_HTTP": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        client = boto3.Session().client("s3")
+        client.create_bucket(Bucket="lakes")
+        yield client
+    server.stop()
+
+
+@pytest.fixture
+def url(s3, release_root):
+    write_snapshot(run_folder(release_root), DM, pieces=2)
+    return f"s3://lakes/{secrets.token_hex(4)}"
+
+
+def objects(s3, url):
+    """The objects of a lake, fetched without camels_lake."""
+    listed = s3.list_objects_v2(Bucket="lakes", Prefix=url.removeprefix("s3://lakes/"))["Contents"]
+    return {o["Key"]: s3.get_object(Bucket="lakes", Key=o["Key"])["Body"].read() for o in listed}
+
+
+def test_a_bucket_gives_the_same_spectrum_as_a_disk(url, release_root, lake_root):
+    spectra = []
+    for lake in (url, lake_root):
+        assert len(cl.ingest(release_root, lake).done) == 1
+        spectra.append(cl.open_lake(lake).power_spectrum(mesh=8).values)
+    assert (spectra[0] > 0).all()
+    np.testing.assert_array_equal(*spectra)
+    assert len(cl.ingest(release_root, url).skipped) == 1
+    assert len(cl.verify(url, release_root).done) == 1
+
+
+def test_racing_writers_publish_all_their_fields_once(s3, url, release_root, lake_root):
+    with ThreadPoolExecutor(2) as pool:
+        fields = ["Velocities", "ParticleIDs"]
+        list(pool.map(lambda name: cl.ingest(release_root, url, fields=name), fields))
+    for key, data in objects(s3, url).items():
+        path = lake_root / key.partition("/")[2]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    assert_same_bits(read_unit(only_folder(lake_root)), DM)
+    assert len(list(lake_root.rglob("Coordinates"))) == 1
+
+
+def test_an_object_is_created_only_once(url):
+    assert [Bucket(url).create("entry", data) for data in (b"first", b"second")] == [True, False]
+    assert Bucket(url).read("entry") == b"first"
+
+
+@pytest.mark.parametrize("kept", [None, 10, -3])
+def test_a_lost_or_cut_shard_raises_until_it_is_repaired(s3, url, release_root, kept):
+    cl.ingest(release_root, url, fields="mass")
+    ((key, data),) = [item for item in objects(s3, url).items() if "Coordinates/c." in item[0]]
+    s3.delete_object(Bucket="lakes", Key=key)
+    if kept:
+        s3.put_object(Bucket="lakes", Key=key, Body=data[:kept])
+    with pytest.raises(cl.DamagedLakeError, match=key):
+        cl.open_lake(url, cache=False).power_spectrum(mesh=8).compute()
+    assert [o.action for o in cl.verify(url, release_root, repair=True).done] == ["repaired"]
+
+
+def test_a_missing_bucket_is_named(url, release_root):
+    with pytest.raises(cl.StorageError, match="s3://absent/lake"):
+        cl.ingest(release_root, "s3://absent/lake")
+    with pytest.raises(cl.MissingDataError, match=f"no lake at {url}"):
+        cl.open_lake(url)
