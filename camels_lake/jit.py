@@ -69,5 +69,9 @@ def vector_kernel(function: F) -> F:
 
 
 def inline(function: F) -> F:
-    """Compile a small helper into the kernels that call it."""
-    return cast(F, numba.njit(inline="always", error_model="numpy")(function))
+    """Compile a helper into the kernels that call it. It may not allocate or return arrays.
+
+    That spares counting references to its arguments, which can take longer than its arithmetic.
+    """
+    options: dict[str, Any] = {"forceinline": True, "_nrt": False, "error_model": "numpy"}
+    return cast(F, numba.njit(no_cpython_wrapper=True, fastmath=False, **options)(function))

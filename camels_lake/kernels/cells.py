@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from camels_lake.jit import inline, kernel
+from camels_lake.kernels.machine import prefetch
 from camels_lake.resources import cores, in_order
 
 # Slabs stay thin even in a small box, so that a fine mesh is painted a few planes at a time.
@@ -83,7 +84,9 @@ def rank_in_place(keys: np.ndarray, key_count: int) -> np.ndarray:
 def _scatter(
     words: np.ndarray, places: np.ndarray, first: int, out: np.ndarray, unroll: tuple[int, ...]
 ) -> None:
+    last = len(places) - 1
     for row in range(len(places)):
+        prefetch(out, (np.int64(places[min(row + 32, last)]) - first) * out.shape[1])
         place = np.uint64(places[row] - first)
         for word in range(len(unroll) if len(unroll) < 4 else words.shape[1]):
             out[place, word] = words[row, word]

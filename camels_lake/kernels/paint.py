@@ -16,12 +16,14 @@ import numpy as np
 
 from camels_lake.jit import kernel, vector_kernel
 from camels_lake.kernels.cells import box_fraction
+from camels_lake.kernels.machine import prefetch
 from camels_lake.kernels.windows import first_node_offset, node_weight
 from camels_lake.resources import in_lanes
 
 _PLANES_PER_STRETCH = 8
 _FEWEST_STRETCHES = 16
-_BATCH = 256
+_BATCH = 1024
+_AHEAD = 24
 
 
 class Points(NamedTuple):
@@ -162,6 +164,7 @@ def _deposit(
     side, last = planes.shape[1], planes.shape[0] - order
     cells, coordinates = planes.reshape(-1), positions.reshape(-1)
     rest, node = np.empty(3 * _BATCH), np.empty(3 * _BATCH, np.int32)
+    corners = np.zeros(_BATCH + _AHEAD, np.int64)
     squares = 0.0
     for start in range(0, len(positions), _BATCH):
         count = min(_BATCH, len(positions) - start)
@@ -171,13 +174,18 @@ def _deposit(
             whole = np.floor(place)
             node[index], rest[index] = np.int32(whole), place - whole
         for row in range(count):
+            x = node[3 * row] - first_plane
+            if x < 0 or x > last:  # rounding can put a particle on the far face of its slab
+                x, rest[3 * row] = (0, 0.0) if x < 0 else (last, 1.0)
+            corners[row] = (x * side + node[3 * row + 1] + 1) * side + node[3 * row + 2] + 1
+        for row in range(count):
+            for i in range(order):
+                for j in range(order):
+                    prefetch(cells, corners[row + _AHEAD] + (i * side + j) * side)
             weight = scale * weights[start + row if len(weights) > 1 else 0]
             squares += weight * weight
-            x, rest_x = node[3 * row] - first_plane, rest[3 * row]
-            if x < 0 or x > last:  # rounding can put a particle on the far face of its slab
-                x, rest_x = (0, 0.0) if x < 0 else (last, 1.0)
-            rest_y, rest_z = rest[3 * row + 1], rest[3 * row + 2]
-            corner = (x * side + node[3 * row + 1] + 1) * side + node[3 * row + 2] + 1
+            rest_x, rest_y, rest_z = rest[3 * row], rest[3 * row + 1], rest[3 * row + 2]
+            corner = corners[row]
             for i in range(order):
                 weight_x = weight * node_weight(order, i, rest_x)
                 for j in range(order):

@@ -1,0 +1,1 @@
+"""camels_lake and its peers, side by side on the same files: `make benchmark`."""

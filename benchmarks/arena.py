@@ -1,0 +1,100 @@
+"""The files that everyone works on, and running one contender in a process of its own."""
+
+import json
+import shutil
+import subprocess
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+import camels_lake as cl
+from benchmarks.environments import python_for
+from camels_lake.errors import byte_size
+
+FIELDS = [
+    "Masses",
+    "Velocities",
+    "ParticleIDs",
+    "Density",
+    "InternalEnergy",
+    "ElectronAbundance",
+    "NeutralHydrogenAbundance",
+    "StarFormationRate",
+    "GFM_Metallicity",
+    "GFM_Metals",
+    "MagneticField",
+]
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    memory: int
+    answer: dict[str, np.ndarray]
+
+
+@dataclass
+class Arena:
+    work: Path
+    particles: int
+    repeats: int
+
+    @cached_property
+    def source(self) -> Path:
+        """One hydro snapshot in gzip pieces with float64 positions, at the release's resolution."""
+        root = self.work / f"source-{self.particles}"
+        if not (root / "ready").exists():
+            size = 25 * self.particles / 256
+            cl.synthetic.write_archive(
+                root,
+                particles=self.particles,
+                box_size=size,
+                volume=f"L{size:g}n{self.particles}",
+                pieces=max(2, self.particles // 32),
+                twins=False,
+                tracers=False,
+                fields=FIELDS,
+            )
+            (root / "ready").touch()
+        return root
+
+    @cached_property
+    def lake(self) -> Path:
+        lake = self.work / f"lake-{self.particles}"
+        cl.ingest(self.source, lake, progress=False)
+        return lake
+
+    def run(
+        self, contender: str, job: str, *, repeats: int | None = None, **options: object
+    ) -> Run:
+        """Time `job` of `contenders/<contender>.py`. `output` is a folder emptied before each try."""
+        answer, output = self.work / "answer.npz", self.work / "output"
+        request = {
+            "job": job,
+            "options": options,
+            "repeats": repeats or self.repeats,
+            "answer": answer,
+            "output": output,
+        }
+        script = Path(__file__).parent / "contenders" / f"{contender}.py"
+        command = [python_for(contender, self.work), script, json.dumps(request, default=str)]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        shutil.rmtree(output, ignore_errors=True)
+        with np.load(answer) as saved:
+            arrays = dict(saved)
+        return Run(float(arrays.pop("seconds")), int(arrays.pop("memory")), arrays)
+
+
+def row(task: str, contender: str, run: Run, ours: Run | None = None, agreement: str = "") -> str:
+    ratio = f"{run.seconds / ours.seconds:.1f}x faster" if ours else ""
+    cells = [task, contender, f"{run.seconds:.2f} s", ratio, byte_size(run.memory), agreement]
+    return "| " + " | ".join(cells) + " |"
+
+
+def agreed(error: float, limit: float, what: str) -> str:
+    """A timing means nothing if the answers differ."""
+    if not error <= limit:
+        raise SystemExit(f"The answers differ: {what} {error:.1e}, more than {limit:.0e}.")
+    return f"{what} {error:.0e}"

@@ -1,0 +1,29 @@
+"""Each peer lives in an environment of its own, made on first use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# Pylians 0.12 builds only against these, on Python 3.10. PYLIANS_PYTHON may name that interpreter.
+_PYLIANS_NEEDS = ["cython==0.29.37", "numpy<2", "scipy", "setuptools", "wheel", "h5py", "tables"]
+_PEERS = {
+    "pylians": (
+        os.environ.get("PYLIANS_PYTHON", "3.10"),
+        [[*_PYLIANS_NEEDS, "hdf5plugin", "pyfftw"], ["--no-build-isolation", "Pylians==0.12"]],
+    ),
+    "abacus": (sys.executable, [["abacusutils", "h5py", "hdf5plugin", "scipy"]]),
+}
+
+
+def python_for(contender: str, work: Path) -> Path:
+    if contender not in _PEERS:
+        return Path(sys.executable)
+    folder = work / "environments" / contender
+    if not (folder / "ready").exists():
+        python, steps = _PEERS[contender]
+        subprocess.run(["uv", "venv", "--clear", "--no-project", "-p", python, folder], check=True)
+        for packages in steps:
+            subprocess.run(["uv", "pip", "install", "-p", folder, *packages], check=True)
+        (folder / "ready").touch()
+    return folder / "bin" / "python"

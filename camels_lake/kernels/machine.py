@@ -1,0 +1,47 @@
+"""Two things that any processor can do and Numba has no words for."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, pointer: Any) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [index]), pointer)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading element `index` of a contiguous array. Any index is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, array, *arguments, cgutils.voidptr_t)
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        for_writing, keep_close, is_data = word(1), word(3), word(1)
+        builder.call(function, [address, for_writing, keep_close, is_data])
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
+def add_scaled(_: Any, out: Any, at: Any, values: Any, start: Any, factor: Any, width: Any) -> Any:
+    """`out[at:][:n] += factor * values[start:][:n]` in SIMD, for float64 and n = len(width)."""
+    vector = ir.VectorType(ir.DoubleType(), len(width))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        target = _address(context, builder, out, *arguments[:2], vector.as_pointer())
+        source = _address(context, builder, values, *arguments[2:4], vector.as_pointer())
+        factors = vector(ir.Undefined)
+        for lane in range(len(width)):
+            factors = builder.insert_element(factors, arguments[4], ir.IntType(32)(lane))
+        scaled = builder.fmul(builder.load(source, align=8), factors)
+        builder.store(builder.fadd(builder.load(target, align=8), scaled), target, align=8)
+        return context.get_dummy_value()
+
+    return types.void(out, types.intp, values, types.intp, types.float64, width), generate
