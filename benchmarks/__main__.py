@@ -5,10 +5,16 @@ from pathlib import Path
 
 import click
 
-from benchmarks import ingestion, spectra
+from benchmarks import ingestion, maps, spectra
 from benchmarks.arena import Arena
 
-SUITES = {"spectra": spectra.default_estimator, "ingestion": ingestion.conversion}
+SUITES = {
+    "spectra": spectra.default_estimator,
+    "ingestion": ingestion.conversion,
+    "estimator": spectra.other_estimators,
+    "radii": maps.radii,
+    "maps": maps.projections,
+}
 
 
 @click.command()

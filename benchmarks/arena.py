@@ -1,6 +1,7 @@
 """The files that everyone works on, and running one contender in a process of its own."""
 
 import json
+import os
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -80,15 +81,19 @@ class Arena:
         }
         script = Path(__file__).parent / "contenders" / f"{contender}.py"
         command = [python_for(contender, self.work), script, json.dumps(request, default=str)]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        quiet = os.environ | {"PYTHONWARNINGS": "ignore"}
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=quiet)
         shutil.rmtree(output, ignore_errors=True)
         with np.load(answer) as saved:
             arrays = dict(saved)
         return Run(float(arrays.pop("seconds")), int(arrays.pop("memory")), arrays)
 
 
-def row(task: str, contender: str, run: Run, ours: Run | None = None, agreement: str = "") -> str:
-    ratio = f"{run.seconds / ours.seconds:.1f}x faster" if ours else ""
+def row(
+    task: str, contender: str, run: Run, ours: Run | str | None = None, agreement: str = ""
+) -> str:
+    """`ours` is our run to compare a peer's with, or the comparison in words."""
+    ratio = f"{run.seconds / ours.seconds:.1f}x faster" if isinstance(ours, Run) else ours or ""
     cells = [task, contender, f"{run.seconds:.2f} s", ratio, byte_size(run.memory), agreement]
     return "| " + " | ".join(cells) + " |"
 

@@ -29,3 +29,27 @@ def default_estimator(arena: Arena) -> Iterator[str]:
     task = "ingest masses, then P(k)"
     yield row(task, "camels_lake", first)
     yield row(task, "Pylians, P(k) alone", pylians, first, agreement(first, pylians))
+
+
+ESTIMATORS = {
+    "NGP": ("pylians", {"window": "ngp"}),
+    "TSC": ("pylians", {"window": "tsc"}),
+    "TSC ": ("abacus", {"window": "tsc"}),
+    "PCS": ("pylians", {"window": "pcs"}),
+    "CIC, interlaced": ("abacus", {"interlaced": True}),
+    "TSC, interlaced": ("abacus", {"window": "tsc", "interlaced": True}),
+    "gas x dark matter": ("pylians", {"species": "gas", "cross": "dm"}),
+    "electron pressure": ("pylians", {"species": "gas", "weight": "ElectronPressure*Volume"}),
+    "HI": ("pylians", {"species": "gas", "weight": "HIMass"}),
+    "redshift-space multipoles": ("pylians", {"redshift_space": True, "multipoles": True}),
+}
+
+
+def other_estimators(arena: Arena) -> Iterator[str]:
+    mesh = 2 * arena.particles
+    for task, (peer, options) in ESTIMATORS.items():
+        ours = arena.run("ours", "spectrum", lake=arena.lake, mesh=mesh, **options)
+        other = arena.run(peer, "spectrum", source=arena.source, mesh=mesh, **options)
+        name = {"pylians": "Pylians", "abacus": "abacusutils"}[peer]
+        yield row(task.strip(), "camels_lake", ours)
+        yield row(task.strip(), name, other, ours, agreement(ours, other))

@@ -2,6 +2,7 @@ from . import plot as plot
 from . import stats as stats
 from . import synthetic as synthetic
 from .box.box import Box as Box
+from .box.derived import derived_field as derived_field
 from .errors import DamagedLakeError as DamagedLakeError
 from .errors import IngestError as IngestError
 from .errors import LakeError as LakeError

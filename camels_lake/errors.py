@@ -1,6 +1,7 @@
 """The exceptions of the package, and the phrases their messages share."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,6 +62,20 @@ def check_choice(kind: str, name: object, known: Iterable[str]) -> None:
     choices = list(known)
     if not isinstance(name, str) or name not in choices:
         raise UsageError(unknown(kind, name, choices))
+
+
+def check_count(word: str, value: Any, least: int, most: int) -> None:
+    """Raise a UsageError unless `value` is a whole number in the range."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (whole and least <= value <= most):
+        raise UsageError(f"{word} is a whole number from {least} to {most}, not {value!r}.")
+
+
+def check_flags(options: dict[str, Any], words: str) -> None:
+    """Raise a UsageError unless these options are True or False: the text "no" would be true."""
+    for word in words.split():
+        if isinstance(options[word], list | tuple) or options[word] not in (True, False):
+            raise UsageError(f"{word} is True or False, not {options[word]!r}.")
 
 
 def byte_size(count: float) -> str:

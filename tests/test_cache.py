@@ -205,7 +205,9 @@ def test_a_result_follows_the_twin_that_it_read_or_missed(site):
 
 def test_a_result_inherits_the_inputs_of_a_cached_step(site):
     def doubled(box, tag):
-        step = box.recall("step") or box.remember("step", lambda b: Result.of(gas_mass(b), "m"))
+        step = box.recall("step") or box.keep(
+            "step", *box.trace(lambda b: Result.of(gas_mass(b), "m"))
+        )
         return 2 * step.variables["m"].values
 
     before = site.value(doubled, tag="makes the step")

@@ -6,13 +6,16 @@ from clock import CORES, compete
 from reading import MATTER, Snapshot
 
 
-def spectrum(source: str, mesh: int) -> dict:
+def spectrum(source: str, mesh: int, window: str = "cic", interlaced: bool = False) -> dict:
     snapshot = Snapshot(source)
     positions, masses = snapshot.read(MATTER, {"Coordinates": 3, "Masses": 1})
     masses /= masses.mean(dtype=np.float64)  # it takes the total weight to be the count
     size, fundamental = snapshot.size, 2 * np.pi / snapshot.size
-    window = abacus.get_W_compensated(size, mesh, "CIC", interlaced=True)
-    modes = abacus.get_field_fft(positions, size, mesh, "CIC", masses, window, True, False, CORES)
+    paste = window.upper()
+    sinc = abacus.get_W_compensated(size, mesh, paste, interlaced=True)
+    modes = abacus.get_field_fft(
+        positions, size, mesh, paste, masses, sinc, True, interlaced, CORES
+    )
     del positions, masses
     # Up to Nyquist, past which it counts modes differently. Edges lie just below whole numbers.
     edges = np.sqrt(np.arange(1, mesh // 2 + 1) ** 2 - 0.5) * fundamental

@@ -1,7 +1,10 @@
 """camels_lake, through its public interface, with the result cache off."""
 
+import shutil
 from collections.abc import Callable
+from pathlib import Path
 
+import numpy as np
 from clock import OUTPUT, compete, store_summary
 
 import camels_lake as cl
@@ -15,6 +18,20 @@ def spectrum(lake: str, **options: object) -> dict:
 def first_spectrum(source: str, mesh: int) -> dict:
     cl.ingest(source, OUTPUT, fields="mass", progress=False)
     return spectrum(str(OUTPUT), mesh=mesh)
+
+
+def radii(lake: str) -> Callable:
+    box = cl.open_lake(lake, cache=False).box()
+    values = box.radii("dm", units="code").values
+    return lambda: {"radii": values[np.argsort(box.particles("dm", []).source_row.values)]}
+
+
+def maps(lake: str, radii_in: str | None = None, **options: object) -> dict:
+    """With `radii_in`, that folder caches the radii. The maps are removed from it first."""
+    if radii_in:
+        shutil.rmtree(Path(radii_in, "results", "large", "final"), ignore_errors=True)
+    result = cl.open_lake(lake, cache=radii_in or False).maps(**options).squeeze().compute()
+    return {name: array.values for name, array in result.items()}
 
 
 def conversion(source: str) -> Callable:

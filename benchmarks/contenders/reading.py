@@ -48,7 +48,9 @@ class Snapshot:
         self.rows = np.array([header["NumPart_ThisFile"] for header in headers])
         self.size = float(self.header["BoxSize"]) / 1000
 
-    def read(self, kinds: Sequence[int], fields: dict[str, int]) -> list[np.ndarray]:
+    def read(
+        self, kinds: Sequence[int], fields: dict[str, int], *, as_stored: bool = False
+    ) -> list[np.ndarray]:
         """Fields, given with their widths, of several particle types one after another."""
         parts = [
             (kind, path, rows)
@@ -59,7 +61,10 @@ class Snapshot:
         ]
         starts = np.cumsum([0, *(rows for _, _, rows in parts)]).tolist()
         arrays = [
-            shared_array((starts[-1], n) if n > 1 else (starts[-1],)) for n in fields.values()
+            shared_array(
+                (starts[-1], n) if n > 1 else (starts[-1],), np.float64 if as_stored else np.float32
+            )
+            for n in fields.values()
         ]
 
         def fill(number: int) -> None:
@@ -68,7 +73,7 @@ class Snapshot:
                 group = file[f"PartType{kind}"]
                 for name, array in zip(fields, arrays, strict=True):
                     values = group[name][:] if name in group else self.header["MassTable"][kind]
-                    scale = 1e-3 if name == "Coordinates" else 1
+                    scale = 1e-3 if name == "Coordinates" and not as_stored else 1
                     np.multiply(values, scale, out=array[starts[number] :][:rows], casting="unsafe")
 
         on_all_cores(fill, range(len(parts)))

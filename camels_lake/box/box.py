@@ -1,19 +1,24 @@
 """`Box`: what a statistic sees."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from camels_lake.box.particles import Fields, Particles
+from camels_lake.box.radii import compute_radii
 from camels_lake.box.snapshot import HEADER, PARAMETERS, Snapshot
-from camels_lake.errors import MissingDataError
-from camels_lake.schema.fields import Units
+from camels_lake.errors import DamagedLakeError, MissingDataError
+from camels_lake.schema.fields import QUANTITIES, Units
+from camels_lake.schema.maps import SMOOTHING
 from camels_lake.schema.suites import describe_suite, is_nbody
 from camels_lake.store.cache import Cache, Reads
 from camels_lake.store.records import fingerprint
 from camels_lake.store.results import Result
 
+_RADII_VERSION = 1
 _TWIN = "nbody:"
 _NO_TWIN = "no twin"  # an input too, for a function that goes on without one
 
@@ -104,11 +109,33 @@ class Box:
         opened = particles.open(fields, units)
         return (particles.load(opened, start, stop) for start, stop, _ in particles.blocks())
 
+    def radii(self, species: str, *, units: Units = "comoving") -> xr.DataArray:
+        """The distance from each particle to the 32nd nearest of its type, counting itself.
+
+        Exact and periodic, in the order of `particles`, and cached. Stars and winds are one type.
+        """
+        particles = Particles(self.stored, species)
+        positions = particles.field("Coordinates", units)
+        scale = QUANTITIES["length"].scale(units, particles.header.frame)
+        radii = self.stored_radii(particles.kind)[particles.members(0, particles.stored_rows)]
+        attrs = {"long_name": "smoothing radius", "units": positions.attrs["units"]}
+        return xr.DataArray(radii * np.float32(scale), dims="particle", name="radius", attrs=attrs)
+
+    def stored_radii(self, kind: str) -> np.ndarray:
+        """The same for every stored row of a particle type, in the file's length unit."""
+        recipe = fingerprint(["radii", _RADII_VERSION, kind, SMOOTHING.neighbours])
+        with suppress(DamagedLakeError):  # evicted since it was found
+            if cached := self.recall(recipe):
+                return cached.variables["radii"].values
+        result, reads = self.trace(
+            lambda box: Result.of(compute_radii(Particles(box.stored, kind)), "radii")
+        )
+        self.keep(recipe, result, reads, interim=True)
+        return result.variables["radii"].values
+
     def afresh(self) -> "Box":
         """The same box, with nothing read yet."""
-        twin = self._twin and Snapshot(self._twin.storage, self._twin.run, self._twin.unit)
-        own = Snapshot(self.stored.storage, self.stored.run, self.stored.unit)
-        return Box(own, twin, self._cache)
+        return Box(self.stored.afresh(), self._twin and self._twin.afresh(), self._cache)
 
     def recall(self, recipe: str) -> Result | None:
         """The cached result of a recipe, if nothing that it read has changed since."""
@@ -118,16 +145,16 @@ class Box:
         self._inherit(found[1])
         return found[0]
 
-    def remember(
-        self, recipe: str, compute: Callable[["Box"], Result], *, interim: bool = False
-    ) -> Result:
-        """Compute a result and cache it with the record of what it read."""
+    def trace(self, compute: Callable[["Box"], Result]) -> tuple[Result, Reads]:
         box = self.afresh()
         box.stored.note(HEADER)
         result = compute(box)
         of_twin = box._twin.reads.items() if box._twin else ()
         reads = box.stored.reads | {_TWIN + name: value for name, value in of_twin}
         self._inherit(reads)
+        return result, reads
+
+    def keep(self, recipe: str, result: Result, reads: Reads, *, interim: bool = False) -> Result:
         return self._cache.keep(self._key(recipe), result, reads, interim=interim)
 
     def _key(self, recipe: str) -> str:

@@ -1,13 +1,17 @@
 """The particles of one species, as plain arrays in a chosen unit system."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from camels_lake.box.derivation import derive
+from camels_lake.box.derived import BUILT_IN
+from camels_lake.box.fields import Field, read_together
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, check_choice, unknown
 from camels_lake.schema.fields import (
@@ -15,6 +19,7 @@ from camels_lake.schema.fields import (
     FIELDS,
     PARTICLE_TYPES,
     SPECIES,
+    SPELLINGS,
     UNIT_SYSTEMS,
     WIND_MARKER,
     Units,
@@ -32,17 +37,23 @@ _LARGEST_FLOAT32_SCALE = 1e12
 BOX_ATTRS = ("run", "snapshot", "a", "h", "box_size_Mpc_h")
 
 Fields = str | Iterable[str] | None
-Read = Callable[[int, int], np.ndarray]
+
+_COMPONENT = re.compile(r"(?P<name>.+)\[(?P<index>\d+)\]")
 
 
-@dataclass(frozen=True)
-class Field:
-    """One field of one species. `read` gives a range of stored rows, winds and stars alike."""
+def factors_of(expression: str) -> list[str]:
+    return [name.strip() for name in expression.split("*")]
 
-    read: Read
-    dtype: np.dtype
-    row_shape: tuple[int, ...]
-    attrs: dict[str, Any]
+
+def _same(values: Any) -> Any:
+    return values
+
+
+def _multiply(first: Any, *others: Any) -> Any:
+    product = first.astype(np.float64)
+    for factor in others:
+        product *= factor
+    return product
 
 
 class Particles:
@@ -57,6 +68,13 @@ class Particles:
         self.header = snapshot.manifest.header
         self.table = snapshot.manifest.tables.get(self.kind)
         self.stored_rows = self.table.rows if self.table else 0
+        self.name = next((key for key, kind in SPECIES.items() if species in (key, kind)), species)
+        self._fields: dict[tuple[str, Units], Field] = {}
+
+    @property
+    def slab_offsets(self) -> list[int]:
+        """The first stored row of each x slab, then the number of rows."""
+        return self.table.cells.slab_offsets if self.table and self.table.cells else [0, 0]
 
     @property
     def table_mass(self) -> float:
@@ -80,26 +98,65 @@ class Particles:
         implied = ["Masses"] if massive and self.table_mass else []
         return self.table.fields + implied
 
-    def field(self, name: str, units: Units) -> Field:
+    def field(self, name: str, units: Units, needed_for: tuple[str, ...] = ()) -> Field:
+        """A stored or derived field, or one component of it, such as `Velocities[2]`."""
         check_choice("units", units, UNIT_SYSTEMS)
-        stored = self._stored(name)
-        if name == SOURCE_ROW:
-            return stored
-        quantity = quantity_of(name)
-        scale = quantity.scale(units, self.header.frame)
-        attrs = stored.attrs | {"units": quantity.label(units, self.header.frame)}
+        if (name, units) not in self._fields:
+            self._fields[name, units] = self._open(name, units, needed_for)
+        return self._fields[name, units]
+
+    def product(self, expression: str, needed_for: tuple[str, ...] = ()) -> Field:
+        """One number for each particle, in comoving units, such as `Masses*Velocities[2]`."""
+        if not isinstance(expression, str):
+            raise UsageError(f"Expected a field or a product of fields, not {expression!r}.")
+        factors = {
+            name: self.field(name, "comoving", needed_for) for name in factors_of(expression)
+        }
+        for name, factor in factors.items():
+            if factor.row_shape:
+                raise UsageError(f"{name} has several components. Choose one, as in {name}[0].")
+        inputs = [factors[name] for name in factors_of(expression)]
+        units = [item.attrs["units"] for item in inputs if item.attrs["units"] != "1"] or ["1"]
+        label = units[0] if len(units) == 1 else " ".join(f"({unit})" for unit in units)
+        return (
+            inputs[0] if len(inputs) == 1 else Field.computed(_multiply, inputs, {"units": label})
+        )
+
+    def _open(self, name: str, units: Units, needed_for: tuple[str, ...]) -> Field:
+        stored = self.table is not None and name in self.table.columns
+        if not stored and (match := _COMPONENT.fullmatch(name)):
+            whole, index = self.field(match["name"], units, needed_for), int(match["index"])
+            if len(whole.row_shape) != 1 or index >= whole.row_shape[0]:
+                raise UsageError(f"There is no {name}: its rows have shape {whole.row_shape}.")
+            return Field.computed(lambda values: values[:, index], [whole], whole.attrs)
+        own = self.snapshot.derived.get(name)
+        system: Units = "code"
+        if not stored and (own or name in BUILT_IN or name in SPELLINGS):
+            system = "comoving"
+            if units != system:
+                base = self.field(name, system, needed_for)
+            else:
+                base = derive(self, name, needed_for)
+        elif units != system:
+            base = self.field(name, system, needed_for)
+        else:
+            base = self._stored(name, needed_for)
+        if name == SOURCE_ROW or (own and not stored):
+            return base
+        quantity, frame = quantity_of(name), self.header.frame
+        scale = quantity.scale(units, frame) / quantity.scale(system, frame)
+        attrs = base.attrs | {"units": quantity.label(units, frame)}
         if scale == 1:
-            return Field(stored.read, stored.dtype, stored.row_shape, attrs)
-        single = stored.dtype == np.float32 and scale <= _LARGEST_FLOAT32_SCALE
-        dtype = np.dtype(np.float32 if single else np.float64)
+            return (
+                replace(base, attrs=attrs)
+                if units == system
+                else Field.computed(_same, [base], attrs)
+            )
+        single = base.dtype == np.float32 and scale <= _LARGEST_FLOAT32_SCALE
+        dtype = np.float32 if single else np.float64
+        return Field.computed(lambda values: np.multiply(values, scale, dtype=dtype), [base], attrs)
 
-        def read(start: int, stop: int) -> np.ndarray:
-            values = stored.read(start, stop).astype(dtype, copy=False)
-            return np.multiply(values, scale, out=values)
-
-        return Field(read, dtype, stored.row_shape, attrs)
-
-    def _stored(self, name: str) -> Field:
+    def _stored(self, name: str, needed_for: tuple[str, ...] = ()) -> Field:
         self.snapshot.note(f"{self.kind}/{name}")  # a result may depend on its absence, too
         attrs = {"long_name": "row in the source" if name == SOURCE_ROW else description_of(name)}
         if self.table and name in self.table.columns:
@@ -114,7 +171,7 @@ class Particles:
             )
         if self.table is None and (empty := self._empty(name)) is not None:
             return Field(lambda start, stop: empty.copy(), empty.dtype, empty.shape[1:], attrs)
-        raise self._lacks(name)
+        raise self.lacks(name, needed_for)
 
     def _empty(self, name: str) -> np.ndarray | None:
         """A field of a species without particles, shaped as in the other species."""
@@ -125,32 +182,34 @@ class Particles:
             return np.empty((0, known.width) if known.width > 1 else 0, known.dtype)
         return None
 
-    def _lacks(self, name: str) -> Exception:
-        where = f"{self.snapshot.label}: "
+    def lacks(self, name: str, needed_for: tuple[str, ...] = ()) -> Exception:
+        purpose = f"{needed_for[0]} needs {name}, but " if needed_for else ""
+        where = f"{self.snapshot.label}: {purpose}"
         if self.table and name in self.table.source_fields:
             return MissingDataError(
-                f"{where}{name} of {self.species} was not ingested. "
-                f"Add it with `camels-lake ingest SOURCE LAKE --fields {name}`."
+                f"{where}{name} of {self.name} was not ingested. "
+                f"Add it with `camels-lake ingest SOURCE LAKE --fields {[*needed_for, name][0]}`."
             )
         if self.table and name == SOURCE_ROW:  # no field of this type was ingested
-            return self._lacks(self.table.source_fields[0])
+            return self.lacks(self.table.source_fields[0])
         if self.table and name in FIELDS:
-            return MissingDataError(f"{where}the source has no {name} for {self.species}.")
-        choices = self.table.source_fields if self.table else FIELDS
-        return UsageError(where + unknown(f"field of {self.species}", name, choices))
+            return MissingDataError(f"{where}the source has no {name} for {self.name}.")
+        derived = [*BUILT_IN, *self.snapshot.derived]
+        choices = [*self.table.source_fields, *derived] if self.table else FIELDS
+        return UsageError(where + unknown(f"field of {self.name}", name, choices))
 
     @cached_property
-    def _wind_marker(self) -> Read | None:
+    def _wind_marker(self) -> Field | None:
         if self.species not in ("stars", "wind") or self.table is None:
             return None
         self.snapshot.note(f"{self.kind}/{WIND_MARKER}")
-        return self._stored(WIND_MARKER).read if any(self.table.wind_rows) else None
+        return self._stored(WIND_MARKER) if any(self.table.wind_rows) else None
 
     def members(self, start: int, stop: int) -> np.ndarray | slice:
         """Which of these stored rows are of this species, since stars and winds share a table."""
         if self._wind_marker is None:
             return slice(0 if self.species == "wind" else None)
-        return (self._wind_marker(start, stop) <= 0) == (self.species == "wind")
+        return (self._wind_marker.read(start, stop) <= 0) == (self.species == "wind")
 
     def blocks(self) -> list[tuple[int, int, int]]:
         """Ranges of stored rows, each with how many of them are of this species."""
@@ -180,5 +239,6 @@ class Particles:
 
     def load(self, fields: dict[str, Field], start: int, stop: int) -> xr.Dataset:
         members = self.members(start, stop)
-        arrays = {name: field.read(start, stop)[members] for name, field in fields.items()}
+        values = read_together(list(fields.values()), start, stop)
+        arrays = {name: array[members] for name, array in zip(fields, values, strict=True)}
         return self.dataset(fields, arrays)

@@ -1,6 +1,8 @@
 """One stored snapshot, and the record of what has been read from it."""
 
-from camels_lake.schema.fields import quantity_of
+from camels_lake.box.derived import Derived
+from camels_lake.box.recipes import recipe_of
+from camels_lake.schema.fields import SPELLINGS, quantity_of
 from camels_lake.store.cache import Reads
 from camels_lake.store.columns import ColumnReader
 from camels_lake.store.manifest import Manifest, read_manifest
@@ -10,25 +12,36 @@ from camels_lake.store.units import Run, Unit, unit_label, unit_prefix
 
 HEADER = "header"
 PARAMETERS = "parameters"
+DERIVED = "derived"
+
+_PHYSICS_VERSION = 1  # raise it when a built-in formula changes
+
+
+def _definition(field: str) -> object:
+    return _PHYSICS_VERSION, quantity_of(field), SPELLINGS.get(field)
 
 
 class Snapshot:
     """Every input has a name and a fingerprint. A cached result is valid while those it read are.
 
-    The names are HEADER, PARAMETERS, `PartType0/` for the list of a type's fields, and
-    `PartType0/Masses` for a column.
+    The names are HEADER, PARAMETERS, `PartType0/` for the list of a type's fields,
+    `PartType0/Masses` for a column, and `derived/Temperature` for a formula.
     """
 
-    def __init__(self, storage: Storage, run: Run, unit: Unit) -> None:
+    def __init__(self, storage: Storage, run: Run, unit: Unit, derived: dict[str, Derived]) -> None:
         self.storage = storage
         self.run = run
         self.unit = unit
+        self.derived = derived  # the user's own fields
         self.label = unit_label(run, unit.snapshot)
         self.reads: Reads = {}
         self._manifest: Manifest | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Snapshot, (self.storage, self.run, self.unit)
+        return Snapshot, (self.storage, self.run, self.unit, self.derived)
+
+    def afresh(self) -> "Snapshot":
+        return Snapshot(self.storage, self.run, self.unit, self.derived)
 
     @property
     def prefix(self) -> str:
@@ -46,6 +59,9 @@ class Snapshot:
         if name == HEADER:
             return fingerprint([self.manifest.header, self.manifest.attributes])
         kind, _, field = name.partition("/")
+        if kind == DERIVED:
+            own = self.derived.get(field)
+            return recipe_of(own) if own else fingerprint(_definition(field))
         table = self.manifest.tables.get(kind)
         if not field:
             return fingerprint(table.fields if table else sorted(self.manifest.fields))

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Iterable, Iterator
 
+from camels_lake.box.derived import BUILT_IN, stored_inputs
 from camels_lake.errors import (
     IngestError,
     ResourceError,
@@ -21,7 +22,7 @@ from camels_lake.ingestion.publish import group_aliases, message_of, publish, sc
 from camels_lake.ingestion.report import Outcome, Report
 from camels_lake.ingestion.request import Request, SourceRun, local_path, requested_runs
 from camels_lake.schema.choices import Choice, Names, items_in
-from camels_lake.schema.fields import FIELDS, PRESETS
+from camels_lake.schema.fields import FIELDS, PRESETS, SPELLINGS
 from camels_lake.store.log import Log
 from camels_lake.store.storage import Folder, Location, Storage, open_storage
 
@@ -52,6 +53,7 @@ def ingest(
     N-body twins come along. For a folder outside the release's layout, the first four name it.
 
     `fields` takes names, or "mass" for just what matter spectra need; more can be added later.
+    The name of a derived field or of a map brings what it is made from.
     `parameters` names tables to prefer to those in the source tree. `scratch` is a folder on disk
     for sorting large boxes. `dry_run` only estimates bytes and files.
 
@@ -97,7 +99,9 @@ def _fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
     if fields is None:
         return None
     names = items_in("fields", fields, str, "a name")
-    return frozenset(field for name in names for field in PRESETS.get(name, [name]))
+    names = [field for name in names for field in PRESETS.get(name, [name])]
+    # A snapshot may itself store what is usually derived.
+    return frozenset(stored_inputs(names) | (BUILT_IN.keys() & names))
 
 
 def _check_empty(storage: Storage) -> None:
@@ -163,8 +167,10 @@ def _plan(
 
 def _absent_fields(request: Request, plans: list[Plan]) -> list[str]:
     seen = {name for plan in plans for name in plan.fields_seen}
-    # The masses of an N-body run are in its header.
-    absent = sorted((request.fields or frozenset()) - seen - {"Masses"})
+    # The masses of an N-body run are in its header, and one spelling of a field is enough.
+    spellings = ({item.field for item in items} for items in SPELLINGS.values())
+    optional = {"Masses", *BUILT_IN}.union(*(names for names in spellings if names & seen))
+    absent = sorted((request.fields or frozenset()) - seen - optional)
     if misspelt := [name for name in absent if name not in FIELDS]:
         raise UsageError(unknown("field", misspelt[0], [*PRESETS, *sorted(seen or FIELDS)]))
     return [f"The source has no {listing(absent)}."] if absent and seen else []

@@ -87,33 +87,29 @@ class Painter:
 
     def paint(
         self, cloud: Cloud, receive: Callable[[int, np.ndarray, float], None], lanes: int
-    ) -> float:
+    ) -> None:
         """Call `receive(x, plane less its mean, mean)` once for each x, from several threads.
 
-        The plane is float32 and valid only during the call. Returns the sum of squared weights.
+        The plane is float32 and valid only during the call.
         """
         seams = _Seams(self._stretches, self.mesh)
-        squares: dict[_Stretch, float] = {}
 
         def lane(stretches: Iterator[_Stretch]) -> None:
             planes = np.zeros(self._scratch_shape)
             finished = np.empty((self.mesh, self.mesh), np.float32)
             for stretch in stretches:
                 mine = planes[: stretch.planes]
-                squares[stretch] = sum(
+                for points in cloud.read(stretch.first_slab, stretch.last_slab):
                     self._deposit(points, cloud.size, stretch.first_plane, mine)
-                    for points in cloud.read(stretch.first_slab, stretch.last_slab)
-                )
                 for node, plane in enumerate(mine, stretch.first_plane):
                     if seams.is_whole(stretch, node, plane):
                         receive(node % self.mesh, finished, _drain(plane, finished))
 
         in_lanes(lane, self._stretches, lanes)
-        return math.fsum(squares.values())
 
-    def _deposit(self, points: Points, size: float, first_plane: int, planes: np.ndarray) -> float:
+    def _deposit(self, points: Points, size: float, first_plane: int, planes: np.ndarray) -> None:
         nodes = (0,) * self.order
-        return _deposit(*points, 1.0 / size, self.mesh, self._offset, nodes, first_plane, planes)
+        _deposit(*points, 1.0 / size, self.mesh, self._offset, nodes, first_plane, planes)
 
 
 class _Seams:
@@ -158,14 +154,13 @@ def _deposit(
     nodes: tuple[int, ...],
     first_plane: int,
     planes: np.ndarray,
-) -> float:
+) -> None:
     """Add particles to planes whose y and z indices start at node -1."""
     order = len(nodes)  # a constant to the compiler, which unrolls the loops over it
     side, last = planes.shape[1], planes.shape[0] - order
     cells, coordinates = planes.reshape(-1), positions.reshape(-1)
     rest, node = np.empty(3 * _BATCH), np.empty(3 * _BATCH, np.int32)
     corners = np.zeros(_BATCH + _AHEAD, np.int64)
-    squares = 0.0
     for start in range(0, len(positions), _BATCH):
         count = min(_BATCH, len(positions) - start)
         batch = coordinates[3 * start : 3 * (start + count)]
@@ -183,7 +178,6 @@ def _deposit(
                 for j in range(order):
                     prefetch(cells, corners[row + _AHEAD] + (i * side + j) * side)
             weight = scale * weights[start + row if len(weights) > 1 else 0]
-            squares += weight * weight
             rest_x, rest_y, rest_z = rest[3 * row], rest[3 * row + 1], rest[3 * row + 2]
             corner = corners[row]
             for i in range(order):
@@ -193,7 +187,6 @@ def _deposit(
                     line = corner + (i * side + j) * side
                     for k in range(order):
                         cells[np.uint64(line + k)] += weight_xy * node_weight(order, k, rest_z)
-    return squares
 
 
 @vector_kernel

@@ -26,16 +26,24 @@ _MOST_PASSES = 32
 @dataclass(frozen=True)
 class Estimator:
     mesh: int
-    order: int = 2
+    order: int = 2  # of the window; 0 for a ready mesh that has none to remove
     interlaced: bool = False
     multipoles: bool = False  # about z
 
+    @property
+    def shifts(self) -> tuple[float, ...]:
+        return (0.0, 0.5) if self.interlaced else (0.0,)
 
-class Spectrum(NamedTuple):
-    """In units of the box's volume."""
+    @property
+    def poles(self) -> tuple[int, ...]:
+        return MULTIPOLES if self.multipoles else MULTIPOLES[:1]
 
-    power: np.ndarray  # (multipole, bin)
-    shot_noise: float  # of the first cloud
+    def normalised(self, sums: np.ndarray, total: float, other_total: float) -> np.ndarray:
+        """From the sums over (multipole, bin) to the power, given each field's total weight."""
+        norm = 1 / total / other_total if total and other_total else math.nan
+        return (
+            (2 * np.array(self.poles)[:, None] + 1) * norm * sums[:, 1:] / bins_of(self.mesh).modes
+        )
 
 
 class Layout(NamedTuple):
@@ -49,8 +57,8 @@ class Layout(NamedTuple):
 def fit_layout(estimator: Estimator, clouds: int, slabs: int, budget: int) -> Layout:
     """The quickest layout within `budget` bytes, or else the smallest that is practical."""
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
-    per_kz = 8 * mesh**2 * clouds * (2 if estimator.interlaced else 1)
-    per_lane = Painter(mesh, estimator.order, slabs, 0.5 * estimator.interlaced).lane_bytes
+    per_kz = 8 * mesh**2 * clouds * len(estimator.shifts)
+    per_lane = Painter(mesh, max(1, estimator.order), slabs, estimator.shifts[-1]).lane_bytes
     spare = max(budget - per_kz * depth, budget // 4)
     lanes = max(1, min(cores(), spare // per_lane))
     passes = -(-depth // max(1, (budget - lanes * per_lane) // per_kz))
@@ -58,49 +66,59 @@ def fit_layout(estimator: Estimator, clouds: int, slabs: int, budget: int) -> La
     return Layout(band, lanes, band * per_kz + lanes * per_lane)
 
 
-def measure(clouds: Sequence[Cloud], estimator: Estimator, layout: Layout) -> Spectrum:
-    """The auto spectrum of one cloud's contrast, or the cross spectrum of two.
+def measure(
+    fields: Sequence[Cloud | np.ndarray], estimator: Estimator, layout: Layout
+) -> np.ndarray:
+    """The auto spectrum of one cloud's or mesh's contrast, or the cross spectrum of two.
 
-    A cloud without weight has no contrast, and gives NaN.
+    Returns (multipole, bin), in units of the box's volume. Without any weight, it is NaN.
     """
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
-    shifts = (0.0, 0.5) if estimator.interlaced else (0.0,)
-    storage = np.empty((len(clouds), len(shifts), mesh * mesh * layout.band), np.complex64)
-    sums = np.zeros((depth, len(MULTIPOLES) if estimator.multipoles else 1, bin_count(mesh) + 1))
+    storage = np.empty(
+        (len(fields), len(estimator.shifts), mesh * mesh * layout.band), np.complex64
+    )
+    sums = np.zeros((depth, len(estimator.poles), bin_count(mesh) + 1))
     for low in range(0, depth, layout.band):
         width = min(layout.band, depth - low)
         halves = storage[..., : mesh * mesh * width].reshape(*storage.shape[:2], mesh, mesh, width)
-        moments = [
-            _transform_planes(
-                cloud, Painter(mesh, estimator.order, cloud.slabs, shift), low, half, layout
-            )
-            for cloud, pair in zip(clouds, halves, strict=True)
-            for shift, half in zip(shifts, pair, strict=True)
+        totals = [
+            _transform_planes(field, estimator, shift, low, half, layout.lanes)
+            for field, pair in zip(fields, halves, strict=True)
+            for shift, half in zip(estimator.shifts, pair, strict=True)
         ]
         _bin_band(halves, low, estimator, sums, layout.lanes)
-    (total, squares), (other_total, _) = moments[0], moments[-1]
-    norm = 1 / total / other_total if total and other_total else math.nan
-    orders = np.array(MULTIPOLES[: sums.shape[1]])[:, None]
-    power = (2 * orders + 1) * norm * sums.sum(axis=0)[:, 1:] / bins_of(mesh).modes
-    return Spectrum(power, squares / total / total if total else math.nan)
+    return estimator.normalised(sums.sum(axis=0), totals[0], totals[-1])
 
 
 def _transform_planes(
-    cloud: Cloud, painter: Painter, low: int, half: np.ndarray, layout: Layout
-) -> tuple[float, float]:
-    """Fill `half[k_y, x, k_z - low]`. Returns the sums of the weights and of their squares."""
-    sums = np.empty(painter.mesh)
+    field: Cloud | np.ndarray,
+    estimator: Estimator,
+    shift: float,
+    low: int,
+    half: np.ndarray,
+    lanes: int,
+) -> float:
+    """Fill `half[k_y, x, k_z - low]`, and return the sum of the weights."""
+    sums = np.empty(estimator.mesh)
 
     def receive(x: int, plane: np.ndarray, mean: float) -> None:
         band = scipy.fft.rfft(plane)[:, low : low + half.shape[2]]
         half[:, x] = scipy.fft.fft(band, axis=0, overwrite_x=True)
         sums[x] = mean * plane.size
 
-    squares = painter.paint(cloud, receive, layout.lanes)
+    def hand_over(planes: Iterator[tuple[int, np.ndarray]]) -> None:
+        for x, plane in planes:
+            mean = plane.mean(dtype=np.float64)
+            receive(x, (plane - mean).astype(np.float32), mean)
+
+    if isinstance(field, Cloud):
+        Painter(estimator.mesh, estimator.order, field.slabs, shift).paint(field, receive, lanes)
+    else:
+        in_lanes(hand_over, enumerate(field), lanes)
     if low == 0:
         # The mean never enters float32, where its rounding would swamp a smooth early box.
         half[0, :, 0] = sums - sums.mean()
-    return float(sums.sum()), squares
+    return float(sums.sum())
 
 
 def _bin_band(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from camels_lake.box.box import Box
+from camels_lake.box.derived import registered
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.query.selection import Grid, Selection
 from camels_lake.schema.suites import is_nbody
@@ -23,7 +24,8 @@ def boxes_of(selection: Selection, cache: Cache) -> Boxes:
     def snapshots(grid: Grid) -> list[Snapshot | None]:
         pairs = zip(grid.owners[present], from_rows(grid.units[present]), strict=True)
         return [
-            Snapshot(selection.log.storage, run, unit) if unit.a else None for run, unit in pairs
+            Snapshot(selection.log.storage, run, unit, registered()) if unit.a else None
+            for run, unit in pairs
         ]
 
     present = selection.grid.present

@@ -21,7 +21,7 @@ class Form:
 
     @classmethod
     def of(cls, result: Result, name: str, *, declared: bool, gaps: bool) -> "Form":
-        """In a `declared` example, every coordinate holds for all boxes; else only the indexes do.
+        """In a `declared` example, coordinates with values hold for all boxes; else only indexes.
 
         With `gaps`, whole numbers become floats so that a gap can be NaN.
         """
@@ -34,7 +34,7 @@ class Form:
         shared = frozenset(
             key
             for key, v in variables.items()
-            if ROW not in v.dims and (v.role == "index" or (declared and v.role == "coordinate"))
+            if ROW not in v.dims and (v.role == "index" or (declared and _is_filled_coordinate(v)))
         )
         for key, variable in variables.items():
             if table and key not in shared and variable.dims[:1] != (ROW,):
@@ -103,6 +103,12 @@ class Form:
             origin = "template" if self.declared else "first box"
             raise UsageError(f"{where} has other values of {key} than the {origin} has.")
         return variable
+
+
+def _is_filled_coordinate(variable: Variable) -> bool:
+    if variable.role != "coordinate":
+        return False
+    return variable.data.dtype.kind != "f" or not np.isnan(variable.values).all()
 
 
 def _restore(

@@ -127,6 +127,37 @@ class Lake:
         options |= {"species": species, "mesh": mesh}
         return sweep(self._selection, self._cache, stats.power_spectrum, options, missing=missing)
 
+    def maps(
+        self,
+        fields: str | Sequence[str],
+        pixels: int | None = None,
+        slabs: int | None = None,
+        kernel: str = "sphere",
+        **options: Any,
+    ) -> xr.Dataset:
+        """Projected maps of every box, as a lazy Dataset over (run, snapshot, axis, slab, u, v).
+
+        `fields` are those of the CAMELS Multifield Dataset, in its units, or `y` and `tau`. By
+        default there is one pixel to each particle spacing, and slabs are about 5 Mpc/h thick.
+        `cl.stats.maps` lists the other options, such as regions and particle fields of your own.
+        """
+        return self.apply(
+            stats.maps, fields=fields, pixels=pixels, slabs=slabs, kernel=kernel, **options
+        )
+
+    def grids(
+        self,
+        fields: str | Sequence[str],
+        pixels: int | None = None,
+        kernel: str = "sphere",
+        **options: Any,
+    ) -> xr.Dataset:
+        """The fields of `maps` in 3D, as a lazy Dataset over (run, snapshot, x, y, z).
+
+        `cl.stats.grids` lists the other options.
+        """
+        return self.apply(stats.grids, fields=fields, pixels=pixels, kernel=kernel, **options)
+
     def apply(
         self,
         f: Callable[..., Any],

@@ -21,33 +21,47 @@ class Job:
     cached: bool
     form: Form | None = None
 
-    @property
-    def recipe(self) -> str:
-        # Taken when the function runs, since what it refers to may have changed in the meantime.
-        return recipe_of(self.statistic.function, self.statistic.version, self.options)
-
     def result(self, box: Box) -> Result:
         box = box.afresh()
         if not self.cached:
-            return self._compute(box)
-        recipe = self.recipe
-        return box.recall(recipe) or box.remember(recipe, self._compute)
+            return self._compute(box, self.options)
+        recipes = self._recipes()
+        found = {part: box.recall(recipe) for part, recipe in recipes.items()}
+        if lacking := {part: recipes[part] for part, result in found.items() if result is None}:
+            found |= self._compute_and_keep(box, lacking)[1]
+        return Result.merged([result for result in found.values() if result])
 
     def redo(self, box: Box) -> Result:
         """Replace a result that was evicted or damaged. Returned in memory, where it is safe."""
-        made = []
+        return self.conform(self._compute_and_keep(box.afresh(), self._recipes())[0], box)
 
-        def compute(box: Box) -> Result:
-            made.append(self._compute(box))
-            return made[0]
+    def _recipes(self) -> dict[str | None, str]:
+        """The cache key of each part that is kept by itself, or of the whole under None."""
+        # Taken when the function runs, since what it refers to may have changed in the meantime.
+        statistic = self.statistic
+        return {
+            part: recipe_of(statistic.function, statistic.version, self._options_for([part]))
+            for part in statistic.parts(self.options) or [None]
+        }
 
-        box.afresh().remember(self.recipe, compute)
-        return self.conform(made[0], box)
+    def _options_for(self, parts: list[str | None]) -> dict[str, Any]:
+        word = self.statistic.separable
+        return self.options | {word: parts} if word else self.options
 
-    def _compute(self, box: Box) -> Result:
+    def _compute_and_keep(
+        self, box: Box, recipes: dict[str | None, str]
+    ) -> tuple[Result, dict[str | None, Result]]:
+        options = self._options_for(list(recipes))
+        result, reads = box.trace(lambda fresh: self._compute(fresh, options))
+        return result, {
+            part: box.keep(recipe, result if part is None else result.with_only(part), reads)
+            for part, recipe in recipes.items()
+        }
+
+    def _compute(self, box: Box, options: dict[str, Any]) -> Result:
         prepare_process()
         try:
-            return Result.of(self.statistic(box, **self.options), self.statistic.name)
+            return Result.of(self.statistic(box, **options), self.statistic.name)
         except Exception as error:
             if not isinstance(error, LakeError):
                 error.add_note(f"In {self.where(box)}.")

@@ -55,12 +55,19 @@ class Field(msgspec.Struct, frozen=True, array_like=True):
     dtype: str = "float32"
 
 
+class Spelling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    field: str
+    column: int | None = None
+    floor: float = 0.0
+
+
 class _Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     wind_marker: str
     common_fields: list[str]
     code_units: dict[str, float]
     species: dict[str, str]
     presets: dict[str, list[str]]
+    spellings: dict[str, list[Spelling]]
     quantities: dict[str, Quantity]
     fields: dict[str, Field]
 
@@ -74,6 +81,7 @@ CODE_UNITS = _CATALOG.code_units
 SPECIES = _CATALOG.species  # name -> particle type
 MATTER = [kind for kind in PARTICLE_TYPES if kind != SPECIES["tracers"]]
 PRESETS = _CATALOG.presets
+SPELLINGS = _CATALOG.spellings
 QUANTITIES = _CATALOG.quantities
 FIELDS = _CATALOG.fields
 UNKNOWN = Quantity(units=("unknown",))

@@ -1,69 +1,212 @@
-"""The power spectrum of one box."""
+"""The power spectrum of one box, or of a ready mesh."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from camels_lake.box.box import Box
-from camels_lake.errors import UsageError, check_choice
+from camels_lake.errors import UsageError, check_choice, check_count, check_flags
 from camels_lake.kernels.modes import bins_of
 from camels_lake.kernels.spectrum import Estimator, Layout, fit_layout, measure
+from camels_lake.kernels.windows import ORDERS
 from camels_lake.resources import memory
-from camels_lake.stats.clouds import MASSIVE, cloud_of, slab_count
+from camels_lake.stats.clouds import MASSIVE, Tracer, cloud_of, shot_noise, slab_count
 from camels_lake.stats.statistic import statistic
 
 LARGEST_MESH = 4096
+_POWER = {"long_name": "power spectrum", "units": "(Mpc/h)^3"}
+_NOISE = {"long_name": "shot noise", "units": "(Mpc/h)^3"}
 
 
-def _mesh(box: Box, mesh: int | None) -> int:
-    if mesh is None:
-        rows = box.stored.unit.rows
-        return 2 * max(1, round((rows[1] or max(rows)) ** (1 / 3)))
-    if not isinstance(mesh, int | np.integer) or not 2 <= mesh <= LARGEST_MESH:
-        raise UsageError(f"mesh is a whole number from 2 to {LARGEST_MESH}, not {mesh!r}.")
-    return int(mesh)
+def particles_per_side(box: Box) -> int:
+    rows = box.stored.unit.rows
+    return max(1, round((rows[1] or max(rows)) ** (1 / 3)))
 
 
-def _layout(box: Box, mesh: int | None) -> Layout:
-    return fit_layout(Estimator(_mesh(box, mesh)), 1, slab_count(box), memory.budget)
+@dataclass(frozen=True)
+class _Request:
+    """The options of `power_spectrum`, checked."""
+
+    species: str | Sequence[str]
+    mesh: int | None
+    window: str
+    interlaced: bool
+    remove_shot_noise: bool
+    weight: str
+    cross: str | None
+    cross_weight: str
+    redshift_space: bool
+    multipoles: bool
+    wind: bool
+
+    def __post_init__(self) -> None:
+        for name in [*(self.names or [None]), *([] if self.cross is None else [self.cross])]:
+            check_choice("species", name, MASSIVE)
+        check_choice("window", self.window, ORDERS)
+        check_flags(vars(self), "interlaced remove_shot_noise redshift_space multipoles wind")
+        if self.mesh is not None:
+            check_count("mesh", self.mesh, 2, LARGEST_MESH)
+        if self.cross is None and self.cross_weight != "Masses":
+            raise UsageError("cross_weight needs cross=, the species that it weights.")
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.species) if isinstance(self.species, list | tuple) else [self.species]  # type: ignore[list-item]
+
+    @property
+    def pairs(self) -> list[tuple[Tracer, Tracer]]:
+        firsts = [Tracer(name, self.weight, self.wind) for name in self.names]
+        other = self.cross and Tracer(self.cross, self.cross_weight, self.wind)
+        return [(first, other or first) for first in firsts]
+
+    def estimator(self, box: Box) -> Estimator:
+        mesh = 2 * particles_per_side(box) if self.mesh is None else int(self.mesh)
+        return Estimator(mesh, ORDERS[self.window], self.interlaced, self.multipoles)
+
+    def layout(self, box: Box) -> Layout:
+        clouds = 1 if self.cross is None else 2
+        return fit_layout(self.estimator(box), clouds, slab_count(box), memory.budget)
+
+    def shot_noise(self, box: Box) -> list[float]:
+        return [shot_noise(box, *pair) * box.size**3 for pair in self.pairs]
 
 
-def _template(box: Box, species: str | Sequence[str], mesh: int | None, wind: bool) -> xr.DataArray:
-    names = list(species) if isinstance(species, list | tuple) else [species]
-    for name in names or [None]:
-        check_choice("species", name, MASSIVE)
-    mesh = _mesh(box, mesh)
-    bins, fundamental = bins_of(mesh), 2 * np.pi / box.size
-    coords: dict[str, Any] = {
-        "species": names,
-        "k": ("k", bins.mean_n * fundamental, {"units": "h/Mpc", "long_name": "wavenumber"}),
+def _bin_labels(mesh: int, size: float) -> tuple[dict[str, Any], dict[str, Any]]:
+    bins, fundamental = bins_of(mesh), 2 * np.pi / size
+    low = np.arange(1, len(bins.modes) + 1)
+
+    def wavenumbers(n: np.ndarray, name: str) -> tuple[str, np.ndarray, dict[str, str]]:
+        return "k", n * fundamental, {"units": "h/Mpc", "long_name": name}
+
+    coords = {
+        "k": wavenumbers(bins.mean_n, "wavenumber"),
+        "k_low": wavenumbers(low, "lower edge of the bin"),
+        "k_high": wavenumbers(low + 1, "upper edge of the bin"),
         "modes": ("k", bins.modes, {"long_name": "independent modes"}),
+        "beyond_nyquist": ("k", 2 * (low + 1) > mesh),
     }
-    attrs = {
-        "long_name": "power spectrum",
-        "units": "(Mpc/h)^3",
-        "mesh": mesh,
-        "window": "cic",
-        "wind": "counted as stars" if wind else "left out",
-        "box_size_Mpc_h": box.size,
-        "k_nyquist": fundamental * mesh / 2,
+    return coords, _POWER | {"mesh": mesh, "k_nyquist": fundamental * mesh / 2}
+
+
+def _labelled(box: Box, request: _Request, power: Any, noise: Any) -> xr.DataArray:
+    """`power` broadcasts to (species, multipole, k), and `noise` to (species)."""
+    coords, attrs = _bin_labels(request.estimator(box).mesh, box.size)
+    names, poles = request.names, request.estimator(box).poles
+    coords |= {"species": names, "ell": list(poles)}
+    coords["shot_noise"] = "species", np.full(len(names), noise), _NOISE
+    attrs |= {
+        "window": request.window,
+        "interlaced": int(request.interlaced),
+        "shot_noise_removed": int(request.remove_shot_noise),
+        "weight": request.weight,
+        "space": "redshift, along z" if request.redshift_space else "real",
+        "wind": "counted as stars" if request.wind else "not counted as stars",
     }
-    power = np.full((len(names), len(bins.modes)), np.nan)
-    result = xr.DataArray(power, coords, ("species", "k"), "power", attrs)
-    if isinstance(species, str):
-        return result.squeeze("species", drop=True).assign_attrs(species=species)
+    if request.cross:
+        attrs |= {"cross": request.cross, "cross_weight": request.cross_weight}
+    values = np.full((len(names), len(poles), len(coords["k"][1])), power)
+    result = xr.DataArray(values, coords, ("species", "ell", "k"), "power", attrs)
+    if not request.multipoles:
+        result = result.squeeze("ell", drop=True)
+    if isinstance(request.species, str):
+        result = result.squeeze("species").drop_vars("species").assign_attrs(species=names[0])
     return result
 
 
-@statistic(version=1, template=_template, memory=lambda box, mesh, **_: _layout(box, mesh).bytes)
+def _template(box: Box, **options: Any) -> xr.DataArray:
+    return _labelled(box, _Request(**options), np.nan, np.nan)
+
+
+def _known_noise(boxes: list[Box], **options: Any) -> dict[str, xr.DataArray]:
+    """From the index where it can be, since xarray computes lazy coordinates to divide spectra."""
+    request = _Request(**options)
+    if not all(tracer.is_indexed for pair in request.pairs for tracer in pair):
+        return {}
+    noise = xr.DataArray(
+        list(map(request.shot_noise, boxes)), dims=("box", "species"), attrs=_NOISE
+    )
+    return {"shot_noise": noise.squeeze("species") if isinstance(request.species, str) else noise}
+
+
+@statistic(
+    version=1,
+    template=_template,
+    memory=lambda box, **options: _Request(**options).layout(box).bytes,
+    labels=_known_noise,
+)
 def power_spectrum(
-    box: Box, species: str | Sequence[str] = "matter", mesh: int | None = None, *, wind: bool = True
+    box: Box,
+    species: str | Sequence[str] = "matter",
+    mesh: int | None = None,
+    *,
+    window: str = "cic",
+    interlaced: bool = False,
+    remove_shot_noise: bool = False,
+    weight: str = "Masses",
+    cross: str | None = None,
+    cross_weight: str = "Masses",
+    redshift_space: bool = False,
+    multipoles: bool = False,
+    wind: bool = True,
 ) -> xr.DataArray:
-    """P(k) in (Mpc/h)^3 over `k` in h/Mpc, as `Lake.power_spectrum` describes."""
-    result = _template(box, species, mesh, wind)
-    estimator, layout = Estimator(_mesh(box, mesh)), _layout(box, mesh)
-    names = [species] if isinstance(species, str) else species
-    spectra = [measure([cloud_of(box, name, wind)], estimator, layout).power for name in names]
-    return result.copy(data=np.reshape(spectra, result.shape) * box.size**3)
+    """P(k) of a species' contrast in (Mpc/h)^3, over `k` in h/Mpc. Reads the box's particles.
+
+    - `window`: ngp, cic, tsc or pcs. It is always divided out.
+    - `interlaced`: average with a mesh shifted by half a cell, which cancels most aliasing.
+    - `remove_shot_noise`: subtract the coordinate `shot_noise` from the monopole.
+    - `weight`: what each particle carries: a field, or a product such as
+      "ElectronPressure*Volume". The spectrum is of its density over the mean density.
+    - `cross`, `cross_weight`: a second species and its weight, for a cross spectrum.
+    - `redshift_space`: move particles along z by their peculiar velocities.
+    - `multipoles`: add the dimension `ell` = 0, 2, 4, about z.
+    - `wind`: count winds as stars, as CAMELS does. They are always matter.
+    """
+    request = _Request(**{word: value for word, value in locals().items() if word != "box"})
+    clouds = [
+        [cloud_of(box, tracer, redshift_space) for tracer in dict.fromkeys(pair)]
+        for pair in request.pairs
+    ]
+    estimator, layout = request.estimator(box), request.layout(box)
+    power = box.size**3 * np.array([measure(pair, estimator, layout) for pair in clouds])
+    noise = np.array(request.shot_noise(box))
+    if remove_shot_noise:
+        power[:, 0] -= noise[:, None]
+    return _labelled(box, request, power, noise)
+
+
+def mesh_spectrum(grid: xr.DataArray) -> xr.DataArray:
+    """P(k) of the contrast of each whole-box grid from `Lake.grids`, lazily if the grid is lazy.
+
+    A grid remembers its kernel: a `cic` window is divided out, and a sphere's smoothing is not.
+    """
+    axes = ["x", "y", "z"]
+    if not isinstance(grid, xr.DataArray) or not {"kernel", "periodic"} <= grid.attrs.keys():
+        raise UsageError("mesh_spectrum takes one field of `grids`, with its attributes.")
+    sides = {grid.sizes.get(axis) for axis in axes}
+    if not grid.attrs["periodic"] or sides != {grid.attrs["pixels"]}:
+        raise UsageError("mesh_spectrum needs a grid of the whole periodic box.")
+    mesh, size, window = grid.attrs["pixels"], grid.attrs["width_Mpc_h"], grid.attrs["kernel"]
+    estimator = Estimator(mesh, ORDERS.get(window, 0))
+
+    def spectrum(cube: np.ndarray) -> np.ndarray:
+        layout = fit_layout(estimator, 1, mesh, memory.budget)
+        with memory.reserve(layout.bytes, "The spectrum of a grid"):
+            return size**3 * measure([cube], estimator, layout)[0]
+
+    coords, attrs = _bin_labels(mesh, size)
+    power = xr.apply_ufunc(
+        spectrum,
+        grid,
+        input_core_dims=[axes],
+        output_core_dims=[["k"]],
+        vectorize=True,
+        keep_attrs=False,
+        dask="parallelized",
+        output_dtypes=[float],
+        dask_gufunc_kwargs={"output_sizes": {"k": len(coords["k"][1])}, "allow_rechunk": True},
+    )
+    attrs["window"] = window if window in ORDERS else "none"
+    return power.assign_coords(coords).assign_attrs(attrs).rename("power")

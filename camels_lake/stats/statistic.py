@@ -19,6 +19,12 @@ OfBox = Callable[..., Any]
 Labels = Callable[..., dict[str, xr.DataArray]]
 
 
+def _checked(version: int | str | None) -> int | str | None:
+    if isinstance(version, bool) or not isinstance(version, int | float | str | None):
+        raise UsageError(f"version is a number or text, not {version!r}.")
+    return version
+
+
 class Statistic:
     """A function of one box. Calling it computes at once, as soon as its memory is free."""
 
@@ -30,19 +36,19 @@ class Statistic:
         template: OfBox | None = None,
         memory: OfBox | None = None,
         labels: Labels | None = None,
+        separable: str | None = None,
     ) -> None:
         if not callable(function):
             raise UsageError(f"A statistic is a function of one Box, not {function!r}.")
-        if isinstance(version, bool) or not isinstance(version, int | float | str | None):
-            raise UsageError(f"version is a number or text, not {version!r}.")
         functools.update_wrapper(self, function, updated=())
         named = function.func if isinstance(function, functools.partial) else function
         self.name: str = getattr(named, "__name__", type(named).__name__).strip("<>")
         self.function = function
-        self.version = version
+        self.version = _checked(version)
         self.template = template
         self.memory = memory
         self.labels = labels
+        self.separable = separable
 
     def __repr__(self) -> str:
         return f"<statistic {self.name}{self._signature}>"
@@ -88,13 +94,17 @@ class Statistic:
         return named
 
     def with_version(self, version: int | str) -> "Statistic":
-        return Statistic(
-            self.function,
-            version=version if self.version is None else f"{self.version}/{version}",
-            template=self.template,
-            memory=self.memory,
-            labels=self.labels,
-        )
+        changed = Statistic.__new__(Statistic)
+        vars(changed).update(vars(self))
+        changed.version = _checked(version)
+        if self.version is not None:
+            changed.version = f"{self.version}/{version}"
+        return changed
+
+    def parts(self, options: dict[str, Any]) -> list[str]:
+        """The variables of the result that are cached one by one, if any."""
+        names = options[self.separable] if self.separable else []
+        return [names] if isinstance(names, str) else list(names)
 
     def known(self, boxes: list[Box], options: dict[str, Any]) -> dict[str, xr.DataArray]:
         """Coordinates that differ between boxes, yet are known before any is computed."""
@@ -107,20 +117,14 @@ class Statistic:
         return {"long_name": self.name, "recipe": f"{self.name}({words})"} | version
 
 
-def statistic(
-    *,
-    version: int | str | None = None,
-    template: OfBox | None = None,
-    memory: OfBox | None = None,
-    labels: Labels | None = None,
-) -> Callable[[OfBox], Statistic]:
+def statistic(**declarations: Any) -> Callable[[OfBox], Statistic]:
     """Declare what `Lake.apply` would otherwise have to guess about a function of one box.
 
-    `template` and `memory` take the same arguments as the function. The first gives an example of
-    the result without reading particles; the second, the most bytes that the function holds.
-    With a `version`, results are cached. What they depend on is recorded as it is read.
-    `labels` takes a list of boxes instead, and gives coordinates along a first dimension of boxes.
+    - `version`: results are cached. What they depend on is recorded as it is read.
+    - `template`: takes the function's arguments, and gives an example of the result without
+      reading particles. A coordinate that is all NaN there may differ between boxes.
+    - `memory`: takes the same, and gives the most bytes that the function holds.
+    - `labels`: takes a list of boxes instead, and gives coordinates that are known beforehand.
+    - `separable`: the option that lists the result's variables, which are then cached one by one.
     """
-    return functools.partial(
-        Statistic, version=version, template=template, memory=memory, labels=labels
-    )
+    return functools.partial(Statistic, **declarations)

@@ -73,6 +73,17 @@ class Result:
         }
         return cls(variables, dict(value.attrs), only)
 
+    @classmethod
+    def merged(cls, parts: list["Result"]) -> "Result":
+        """Results that differ only in their data variables, as one."""
+        variables = {name: item for part in parts for name, item in part.variables.items()}
+        return replace(parts[0], variables=variables)
+
+    def with_only(self, name: str) -> "Result":
+        """One data variable, with all the coordinates."""
+        kept = {key: v for key, v in self.variables.items() if key == name or v.role != "data"}
+        return replace(self, variables=kept)
+
     def with_data(self, data: dict[str, np.ndarray | StoredArray]) -> "Result":
         changed = {name: replace(self.variables[name], data=new) for name, new in data.items()}
         return replace(self, variables=self.variables | changed)

@@ -1,0 +1,96 @@
+"""Building a derived field from the fields of one species."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from camels_lake.box.derived import BUILT_IN, Derived
+from camels_lake.box.fields import Field
+from camels_lake.box.snapshot import DERIVED, PARAMETERS
+from camels_lake.errors import MissingDataError, UsageError
+from camels_lake.schema.fields import SPELLINGS, description_of
+
+if TYPE_CHECKING:
+    from camels_lake.box.particles import Particles
+
+
+def derive(particles: "Particles", name: str, needed_for: tuple[str, ...]) -> Field:
+    """A built-in field in comoving units, or a user's in its own."""
+    if name in needed_for:
+        raise UsageError(f"{name} is derived from itself: {' needs '.join([*needed_for, name])}.")
+    snapshot, chain = particles.snapshot, (*needed_for, name)
+    snapshot.note(f"{DERIVED}/{name}")
+    snapshot.note(f"{particles.kind}/{name}")  # a stored field of this name would take its place
+    attrs = {"long_name": description_of(name)}
+    if name in SPELLINGS:
+        return _respelt(particles, name, chain, attrs)
+    derived = snapshot.derived.get(name) or BUILT_IN[name]
+    inputs, lacking = {}, []
+    for argument in derived.inputs:
+        try:
+            inputs[argument] = particles.field(argument, derived.system, chain)
+        except MissingDataError as error:
+            lacking.append((argument, error))
+    if lacking:
+        others = f" {name} also lacks {', '.join(word for word, _ in lacking[1:])}." * (
+            len(lacking) > 1
+        )
+        raise MissingDataError(f"{lacking[0][1]}{others}")
+    numbers = {
+        word: _number(particles, word, name) for word in derived.arguments if word not in inputs
+    }
+    if derived.units is not None:
+        attrs["units"] = derived.units
+    return Field.computed(
+        _calling(derived, name, list(inputs), numbers), list(inputs.values()), attrs
+    )
+
+
+def _respelt(
+    particles: "Particles", name: str, chain: tuple[str, ...], attrs: dict[str, str]
+) -> Field:
+    held = particles.table.source_fields if particles.table else []
+    spelling = next((item for item in SPELLINGS[name] if item.field in held), SPELLINGS[name][0])
+    column = "" if spelling.column is None else f"[{spelling.column}]"
+    stored = particles.field(spelling.field + column, "comoving", chain)
+    return Field.computed(lambda values: values + spelling.floor, [stored], attrs)
+
+
+def _number(particles: "Particles", word: str, name: str) -> float:
+    header, run = particles.header, particles.snapshot.run
+    of_header = header.cosmology | {"a": header.frame.a, "h": header.frame.h}
+    if word in of_header:
+        return of_header[word]
+    particles.snapshot.note(PARAMETERS)
+    if word not in run.parameters:
+        raise MissingDataError(
+            f"{particles.snapshot.label}: {name} needs {word}, which neither the header nor a "
+            "parameter table gave. Ingest again with --parameters."
+        )
+    return run.parameters[word]
+
+
+def _calling(
+    derived: Derived, name: str, words: list[str], numbers: dict[str, float]
+) -> Callable[..., Any]:
+    def make(*arrays: Any) -> Any:
+        # Other fields of the same block share these arrays.
+        inputs = [array.view() for array in arrays]
+        for array in (array for array in inputs if isinstance(array, np.ndarray)):
+            array.flags.writeable = False
+        values = derived.function(**dict(zip(words, inputs, strict=True)), **numbers)
+        if (
+            getattr(values, "shape", ())[:1] != arrays[0].shape[:1]
+            or values.dtype.kind not in "biuf"
+        ):
+            raise UsageError(
+                f"{name} must return an array of numbers with a row for each particle."
+            )
+        return (
+            values.copy()
+            if isinstance(values, np.ndarray) and not values.flags.writeable
+            else values
+        )
+
+    return make

@@ -1,0 +1,147 @@
+"""Gas and stellar physics, as array code that NumPy and CuPy both run.
+
+Arguments are named for the fields that they take. Inputs and results are in comoving units, and
+`catalogs/fields.toml` has the powers of a and h that make each result physical.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from camels_lake.schema import load
+
+Array = Any
+
+PROTON = 1.67262178e-24  # g
+BOLTZMANN = 1.38065e-16  # erg/K
+KEV = 1.602176634e-9  # erg
+SOLAR_MASS = 1.989e33  # g
+MEGAPARSEC = 3.085678e24  # cm
+CRITICAL_DENSITY = 2.77536627e11  # (Msun/h)/(Mpc/h)^3
+HUBBLE_TIME = 9.777922  # Gyr/h
+HYDROGEN = 0.76  # share of the mass
+HELIUM = 0.0789  # atoms for each of hydrogen
+SOLAR_METALLICITY = 0.0127
+
+_HYDROGEN_PER_DENSITY = HYDROGEN * SOLAR_MASS / MEGAPARSEC**3 / PROTON
+_TABLES = load("hydrogen", dict[str, dict[str, list[float]]])
+
+FORMULAS: dict[str, Callable[..., Array]] = {}
+
+
+def _formula(name: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    return lambda function: FORMULAS.setdefault(name, function)
+
+
+@_formula("Temperature")
+def temperature(InternalEnergy: Array, ElectronAbundance: Array) -> Array:
+    """Star-forming cells have the temperature of their effective equation of state."""
+    kelvin = 2 / 3 * 1e10 * PROTON / BOLTZMANN * (1 + 4 * HELIUM)
+    return kelvin * InternalEnergy / (1 + HELIUM + ElectronAbundance)
+
+
+@_formula("Pressure")
+def pressure(InternalEnergy: Array, Density: Array) -> Array:
+    return 2 / 3 * Density * InternalEnergy
+
+
+@_formula("ElectronDensity")
+def electron_density(Density: Array, ElectronAbundance: Array, StarFormationRate: Array) -> Array:
+    """Zero in star-forming cells, whose stored ionisation is not physical."""
+    return _HYDROGEN_PER_DENSITY * Density * (ElectronAbundance * (StarFormationRate <= 0))
+
+
+@_formula("ElectronPressure")
+def electron_pressure(ElectronDensity: Array, Temperature: Array) -> Array:
+    return BOLTZMANN / KEV * ElectronDensity * Temperature
+
+
+@_formula("Volume")
+def volume(Masses: Array, Density: Array) -> Array:
+    return Masses / Density
+
+
+@_formula("Overdensity")
+def overdensity(Density: Array, OmegaBaryon: float) -> Array:
+    return Density / (CRITICAL_DENSITY * OmegaBaryon)
+
+
+def _length(vectors: Array) -> Array:
+    # In float64, since the square of a seed magnetic field underflows float32.
+    x, y, z = (vectors[:, axis].astype(np.float64) for axis in range(3))
+    return np.sqrt(x * x + y * y + z * z).astype(vectors.dtype)
+
+
+@_formula("Speed")
+def speed(Velocities: Array) -> Array:
+    return _length(Velocities)
+
+
+@_formula("MagneticFieldStrength")
+def magnetic_field_strength(MagneticField: Array) -> Array:
+    return _length(MagneticField)
+
+
+@_formula("HIMass")
+def atomic_hydrogen_mass(
+    Masses: Array,
+    Density: Array,
+    NeutralHydrogenAbundance: Array,
+    StarFormationRate: Array,
+    MetalFraction: Array,
+    a: float,
+    h: float,
+) -> Array:
+    """Star-forming cells are self-shielded gas at 1e4 K, less their molecular hydrogen."""
+    neutral, forming = NeutralHydrogenAbundance.copy(), StarFormationRate > 0
+    density = Density[forming] * (h**2 / a**3)  # Msun/Mpc^3
+    radius = np.cbrt(Masses[forming] / h / density * (3 / (4 * np.pi)))  # Mpc
+    column = density * radius * (SOLAR_MASS / MEGAPARSEC**2)
+    metallicity = MetalFraction[forming].astype(np.float64) / SOLAR_METALLICITY
+    shielded = _neutral_share(density * _HYDROGEN_PER_DENSITY, 1 / a - 1)
+    neutral[forming] = shielded * (1 - _molecular_share(column, metallicity))
+    return HYDROGEN * Masses * neutral
+
+
+def _neutral_share(hydrogen: Array, redshift: float) -> Array:
+    """Rahmati et al. (2013), for a physical density in atoms per cm^3."""
+    fits, background = _TABLES["shielding"], _TABLES["background"]
+    columns = (
+        [10**value for value in fits["log10_density"]],
+        *(fits[name] for name in ("alpha1", "alpha2", "beta", "unshielded")),
+    )
+    onset, alpha1, alpha2, beta, unshielded = (
+        float(np.interp(redshift, fits["redshift"], column)) for column in columns
+    )
+    expansion = math.log10(1 + redshift)
+    rate = 1e-13 * float(np.interp(expansion, background["log10_expansion"], background["rate"]))
+    ratio = hydrogen / onset
+    reaching = (1 - unshielded) * (1 + ratio**beta) ** alpha1 + unshielded * (1 + ratio) ** alpha2
+    kelvin = 1e4
+    depth = 315614 / kelvin
+    recombination = 1.269e-13 * depth**1.503 / (1 + (depth / 0.522) ** 0.47) ** 1.923
+    collisions = 1.17e-10 * kelvin**0.5 * math.exp(-157809 / kelvin) / (1 + (kelvin / 1e5) ** 0.5)
+    linear = 2 * recombination + collisions + rate * reaching / hydrogen
+    root = np.sqrt(np.maximum(linear**2 - 4 * (recombination + collisions) * recombination, 0))
+    return 2 * recombination / (linear + root)
+
+
+def _molecular_share(column: Array, metallicity: Array) -> Array:
+    """Krumholz, McKee and Tumlinson (2009), for g/cm^2 and solar metallicities."""
+    metallicity = np.maximum(metallicity, 1e-30)
+    radiation = 0.756 * (1 + 3.1 * metallicity**0.365)
+    dust = column * metallicity * (1e-21 / 2.3e-24)
+    s = np.log(1 + 0.6 * radiation + 0.01 * radiation**2) / (0.6 * dust)
+    return np.maximum(1 - 0.75 * s / (1 + 0.25 * s), 0)
+
+
+@_formula("StellarAge")
+def stellar_age(FormationScaleFactor: Array, a: float, h: float, Omega0: float) -> Array:
+    """In a flat universe of matter and a cosmological constant. NaN for a wind."""
+    vacuum = max(1 - Omega0, 1e-12)
+    born = np.where(FormationScaleFactor > 0, FormationScaleFactor, np.nan).astype(np.float64)
+    now, then = (np.arcsinh((vacuum / Omega0) ** 0.5 * time**1.5) for time in (a, born))
+    # A star of the last step can round to just after the snapshot.
+    return np.maximum(2 * HUBBLE_TIME / (3 * h * vacuum**0.5) * (float(now) - then), 0)

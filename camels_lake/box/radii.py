@@ -1,0 +1,29 @@
+"""The smoothing radii of one particle type."""
+
+import numpy as np
+
+from camels_lake.box.particles import Particles
+from camels_lake.kernels.radii import Slabs, neighbour_radii
+from camels_lake.resources import cores, memory
+from camels_lake.schema.maps import SMOOTHING
+
+
+def _slabs(particles: Particles) -> Slabs:
+    read = particles.field("Coordinates", "code").read
+    return Slabs(particles.header.box_size, particles.slab_offsets, read)
+
+
+def _lanes(slabs: Slabs) -> int:
+    return max(1, min(cores(), len(slabs.stretches()), memory.budget // 2 // slabs.lane_bytes()))
+
+
+def memory_for_radii(particles: Particles) -> int:
+    slabs = _slabs(particles)
+    return 4 * particles.stored_rows + _lanes(slabs) * slabs.lane_bytes()
+
+
+def compute_radii(particles: Particles) -> np.ndarray:
+    """For every stored row, in the file's length unit."""
+    slabs = _slabs(particles)
+    with memory.reserve(memory_for_radii(particles), f"The radii of {particles.snapshot.label}"):
+        return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs))

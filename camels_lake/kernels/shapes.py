@@ -1,0 +1,63 @@
+"""How a particle's mass is spread around it, in units of its radius.
+
+A table holds the mass between the centre and each point of a grid over the positive quadrant or
+octant. Taken with signs, the share of any pixel is then a difference of its corners, so shares
+add up to one whatever the table's resolution.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from camels_lake.jit import inline
+
+RINGS, SPOKES = 20, 50
+
+
+@cache
+def sphere_quadrant(cells: int) -> np.ndarray:
+    """A uniform sphere in projection, from the closed form of its integral."""
+    x = np.linspace(0, 1, cells + 1)[:, None]
+    y = x.T
+    z = np.sqrt(np.maximum(0, 1 - x * x - y * y))
+    sides = x * (3 - x * x) * np.arctan2(y, z) + y * (3 - y * y) * np.arctan2(x, z)
+    return (x * y * z + sides / 2 - np.arctan2(x * y, z)) / (2 * np.pi)
+
+
+@cache
+def sphere_octant(cells: int) -> np.ndarray:
+    """A uniform sphere. Each cell's volume is exact along z and sampled 6 x 6 times across it."""
+    samples = 6
+    across = (np.arange(cells * samples) + 0.5) / samples
+    height = np.sqrt(np.maximum(0, cells**2 - across[:, None] ** 2 - across**2))
+    table = np.zeros((cells + 1,) * 3)
+    for z in range(1, cells + 1):
+        columns = np.minimum(height, z).reshape(cells, samples, cells, samples).sum(axis=(1, 3))
+        table[1:, 1:, z] = columns.cumsum(axis=0).cumsum(axis=1)
+    return table / (8 * table[-1, -1, -1])
+
+
+def cube(dimensions: int) -> np.ndarray:
+    """A uniform square or cube. With a radius of half a pixel, this is cloud-in-cell."""
+    table = np.zeros((2,) * dimensions)
+    table[(1,) * dimensions] = 0.5**dimensions
+    return table
+
+
+@cache
+def tracers() -> np.ndarray:
+    """The points that stand for a sphere in CAMELS' maps, as (u, v, share), outer rings first."""
+    radius = np.repeat((np.arange(RINGS)[::-1] + 0.5) / RINGS, SPOKES)
+    angle = np.tile(2 * np.pi * (np.arange(SPOKES) + 0.5) / SPOKES, RINGS)
+    share = radius * np.sqrt(1 - radius**2)
+    return np.array([radius * np.cos(angle), radius * np.sin(angle), share / share.sum()])
+
+
+@inline
+def table_place(offset: float, cells: int) -> tuple[int, float, float]:
+    """For an edge `offset` radii from the centre: a table row, and signed weights of it and the next."""
+    place = min(abs(offset), 1.0) * cells
+    row = min(int(place), cells - 1)
+    sign = 1.0 if offset >= 0 else -1.0
+    upper = sign * (place - row)
+    return row, sign - upper, upper

@@ -1,0 +1,103 @@
+"""Sharing particles among the voxels of a grid, one band of x at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from camels_lake.jit import inline, kernel
+from camels_lake.kernels import shapes
+from camels_lake.kernels.footprints import (
+    SMALLEST_SHARE,
+    Edges,
+    Particles,
+    Window,
+    footprint,
+    place_in,
+)
+from camels_lake.kernels.machine import add_scaled
+
+KERNELS = ("sphere", "cic")
+OCTANT_CELLS = 64
+
+
+@dataclass(frozen=True)
+class Voxelizer:
+    window: Window
+    kernel: str
+
+    def shape(self, planes: int, width: int) -> tuple[int, ...]:
+        """Of a band's sums: (x, y, z, channel), with a spare voxel at the end of each axis."""
+        return planes + 1, self.window.pixels + 1, self.window.pixels + 1, width
+
+    @property
+    def table(self) -> np.ndarray:
+        return shapes.cube(3) if self.kernel == "cic" else shapes.sphere_octant(OCTANT_CELLS)
+
+    @property
+    def fixed_radius(self) -> float:
+        """In voxels; negative if each particle has its own."""
+        return 0.5 if self.kernel == "cic" else -1.0
+
+    def add(self, particles: Particles, first_plane: int, sums: np.ndarray) -> None:
+        window = self.window
+        geometry = np.array(window.origin), window.scale, window.period, first_plane
+        _add(*particles, *geometry, sums, (0,) * sums.shape[-1], self.table, self.fixed_radius)
+
+
+@kernel
+def _add(
+    positions: np.ndarray,
+    radii: np.ndarray,
+    values: np.ndarray,
+    origin: np.ndarray,
+    scale: float,
+    period: float,
+    first_plane: int,
+    sums: np.ndarray,
+    width: tuple[int, ...],
+    table: np.ndarray,
+    fixed_radius: float,
+) -> None:
+    planes, side, cells = sums.shape[0] - 1, sums.shape[1], len(table) - 1
+    room = 3 * (side + 1)
+    edges = Edges(
+        np.empty(3 * room, np.int64), np.empty((3 * room, 2)), np.empty(3 * room, np.int64)
+    )
+    above, behind = np.empty(room), np.empty(room * room)
+    for row in range(len(positions)):
+        radius = fixed_radius if fixed_radius >= 0 else radii[row] * scale
+        centre = place_in(positions[row, 0], origin[0], scale, period)
+        count_x = footprint(
+            centre, radius, period, first_plane, first_plane + planes, cells, edges, 0
+        )
+        if count_x == 0:
+            continue
+        centre = place_in(positions[row, 1], origin[1], scale, period)
+        count_y = footprint(centre, radius, period, 0, side - 1, cells, edges, room)
+        centre = place_in(positions[row, 2], origin[2], scale, period)
+        count_z = footprint(centre, radius, period, 0, side - 1, cells, edges, 2 * room)
+        for x in range(count_x):
+            for y in range(count_y):
+                line = (edges.pixels[x] * side + edges.pixels[room + y]) * side
+                left = 0.0
+                for z in range(np.uint64(count_z)):
+                    at, slot = np.uint64(2 * room) + z, np.uint64(y * count_z) + z
+                    corner = _corner(table, edges, np.uint64(x), np.uint64(room + y), at)
+                    strip, left = corner - left, corner
+                    face, above[z] = strip - above[z], strip
+                    share, behind[slot] = face - behind[slot], face
+                    if x and y and z and share > SMALLEST_SHARE:
+                        target = (line + edges.pixels[at]) * len(width)
+                        add_scaled(sums, target, values, row * len(width), share, width)
+
+
+@inline
+def _corner(table: np.ndarray, edges: Edges, x: int, y: int, z: int) -> float:
+    rows, weights, one = edges.rows, edges.weights, np.uint64(1)
+    total, at = 0.0, np.uint64(rows[z])
+    for i in range(2):
+        for j in range(2):
+            line = table[np.uint64(rows[x] + i), np.uint64(rows[y] + j)]
+            along = weights[z, 0] * line[at] + weights[z, 1] * line[at + one]
+            total += weights[x, i] * weights[y, j] * along
+    return total

@@ -1,0 +1,146 @@
+"""From the fields of a map or grid to the numbers that each particle carries, and back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from camels_lake.box.box import Box
+from camels_lake.box.fields import read_together
+from camels_lake.box.particles import Particles, factors_of
+from camels_lake.box.radii import memory_for_radii
+from camels_lake.errors import UsageError, check_choice, unknown
+from camels_lake.kernels import footprints
+from camels_lake.kernels.footprints import channel_width
+from camels_lake.schema.choices import items_in
+from camels_lake.schema.fields import description_of
+from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
+from camels_lake.stats.clouds import MASSIVE, members_of, short_ranges
+
+SUM = "sum"
+
+
+@dataclass
+class Source:
+    """One particle type, with every product of fields that is to be spread from it."""
+
+    particles: Particles
+    channels: list[str]
+    smoothed: bool
+    radii: np.ndarray | None = None
+
+    @property
+    def width(self) -> int:
+        return channel_width(len(self.channels))
+
+    def ranges(self, low: float, high: float, margin: float) -> list[tuple[int, int]]:
+        """Stored rows that can reach from `low` to `high` in periodic x, given a further margin."""
+        offsets, size = np.array(self.particles.slab_offsets), self.particles.header.box_size
+        filled = np.flatnonzero(np.diff(offsets))
+        reach = np.maximum.reduceat(self.radii, offsets[filled]) if self.radii is not None else 0
+        half = size / (len(offsets) - 1) / 2
+        apart = abs(((2 * filled + 1) * half - (low + high) / 2 + size / 2) % size - size / 2)
+        near = filled[apart <= (half + (high - low) / 2 + reach + margin) * (1 + 1e-6)]
+        streaks = np.split(near, np.flatnonzero(offsets[near[1:]] != offsets[near[:-1] + 1]) + 1)
+        spans = ((offsets[run[0]], offsets[run[-1] + 1]) for run in streaks if len(run))
+        return [piece for start, stop in spans for piece in short_ranges(int(start), int(stop))]
+
+    def blocks(self, ranges: Sequence[tuple[int, int]]) -> Iterator[footprints.Particles]:
+        particles = self.particles
+        fields = [particles.field("Coordinates", "code"), *map(particles.product, self.channels)]
+        for start, stop in ranges:
+            members = particles.members(start, stop)
+            positions, *columns = (array[members] for array in read_together(fields, start, stop))
+            radii = np.zeros(len(positions), "f4") if self.radii is None else self.radii[start:stop]
+            yield footprints.Particles(positions, radii, footprints.interleave(columns, self.width))
+
+
+class Channels:
+    """The requested fields of one box. Making it checks them, and reads no particles."""
+
+    def __init__(
+        self,
+        box: Box,
+        fields: str | Sequence[str],
+        kernel: str,
+        weight: str | None,
+        species: str | None,
+        wind: bool,
+    ) -> None:
+        self.box = box
+        self.fields: dict[str, MapField] = {}
+        self._members: dict[str, list[str]] = {}
+        self.sources: dict[str, Source] = {}
+        for name in dict.fromkeys(items_in("fields", fields, str, "a name")):
+            field = MAP_FIELDS.get(name) or _own_field(box, name, weight, species)
+            # Only the named maps follow CAMELS in counting winds as stars.
+            members = members_of(field.species, wind and name in MAP_FIELDS)
+            self.fields[name] = field
+            self._members[name] = [m for m in members if self._add(m, name, field, kernel)]
+
+    def _add(self, member: str, name: str, field: MapField, kernel: str) -> bool:
+        source = self.sources.get(member)
+        particles = source.particles if source else Particles(self.box.stored, member)
+        if not particles.stored_rows:
+            return False
+        smoothed = kernel != "cic" and particles.kind in SMOOTHING.types
+        source = self.sources.setdefault(member, Source(particles, [], smoothed))
+        particles.field("Coordinates", "code")
+        for channel in filter(None, [field.sum, field.per]):
+            particles.product(channel, () if name in factors_of(channel) else (name,))
+            source.channels += [] if channel in source.channels else [channel]
+        return True
+
+    @property
+    def radii_bytes(self) -> tuple[int, int]:
+        """What the radii take once they are there, and the most while they are computed."""
+        smoothed = [source.particles for source in self.sources.values() if source.smoothed]
+        held = sum(4 * particles.stored_rows for particles in smoothed)
+        return held, held + max(map(memory_for_radii, smoothed), default=0)
+
+    def load_radii(self) -> None:
+        for source in self.sources.values():
+            if source.smoothed:
+                source.radii = self.box.stored_radii(source.particles.kind)
+
+    def finish(self, name: str, sums: dict[str, np.ndarray], measure: float) -> np.ndarray | float:
+        """A field from each source's sums (channel last), in pixels of this area or volume."""
+        field = self.fields[name]
+
+        def total(channel: str) -> Any:
+            places = ((m, self.sources[m].channels.index(channel)) for m in self._members[name])
+            return sum((sums[member][..., index] for member, index in places), np.float64(0))
+
+        scale = field.factor * self.box.a**field.a * self.box.h**field.h
+        if field.per is None:
+            return total(field.sum) * (scale / measure)
+        weights = total(field.per)
+        return total(field.sum) * scale / np.where(weights == 0, np.nan, weights)
+
+    def attrs(self, name: str, dimensions: int) -> dict[str, str]:
+        field = self.fields[name]
+        return {
+            "long_name": field.description,
+            "units": field.units[min(dimensions - 2, len(field.units) - 1)],
+            "species": field.species,
+            "sum": field.sum,
+            "per": field.per or ("area" if dimensions == 2 else "volume"),
+        }
+
+
+def _own_field(box: Box, name: str, weight: str | None, species: str | None) -> MapField:
+    """Any particle field, with the weighting that the user states."""
+    if weight is None:
+        raise UsageError(
+            f"{unknown('map field', name, MAP_FIELDS)} For a particle field, state its weighting: "
+            f'weight="Masses" (or another field) for a weighted mean, or "{SUM}" for a density.'
+        )
+    species = "gas" if species is None else species
+    check_choice("species", species, MASSIVE)
+    parts = [Particles(box.stored, member) for member in members_of(species, wind=False)]
+    units = max(parts, key=lambda part: part.stored_rows).product(name).attrs["units"]
+    if weight == SUM:
+        per_size = f"({units})/(cMpc/h)^2", f"({units})/(cMpc/h)^3"
+        return MapField(species, name, per_size, f"density of {description_of(name)}")
+    return MapField(species, f"{weight}*{name}", (units,), description_of(name), weight)

@@ -1,0 +1,128 @@
+"""Three-dimensional grids of one box."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.box import Box
+from camels_lake.errors import check_choice, check_flags
+from camels_lake.kernels.voxels import KERNELS, Voxelizer
+from camels_lake.resources import cores, in_lanes, memory
+from camels_lake.stats.channels import Channels
+from camels_lake.stats.projections import AXES
+from camels_lake.stats.regions import Region
+from camels_lake.stats.statistic import statistic
+
+MOST_PIXELS = 4096
+_BAND_BYTES = 384 << 20
+_BLOCK_BYTES = 128 << 20
+
+
+class _Plan:
+    """The options of `grids`, checked against one box."""
+
+    def __init__(self, box: Box, **options: Any) -> None:
+        self.kernel = options["kernel"]
+        check_choice("kernel", self.kernel, KERNELS)
+        check_flags(options, "wind")
+        self.region = Region.of(
+            box, *(options[w] for w in ("center", "width", "pixels")), MOST_PIXELS
+        )
+        words = (options[word] for word in ("fields", "kernel", "weight", "species", "wind"))
+        self.channels = Channels(box, *words)
+        # A cic grid has its nodes where the power spectrum has them: at whole multiples of a voxel.
+        self.shift = self.region.pixel / 2 if self.kernel == "cic" else 0.0
+        self.voxelizer = Voxelizer(self.region.window(self.shift), self.kernel)
+        pixels = self.region.pixels
+        self.shape = (pixels,) * 3
+        widths = sum(source.width for source in self.channels.sources.values())
+        self._plane_bytes = 8 * (widths + 3) * (pixels + 1) ** 2
+        self.planes = max(1, min(_BAND_BYTES // self._plane_bytes, -(-pixels // (4 * cores()))))
+
+    @property
+    def _fixed_bytes(self) -> int:
+        return self.channels.radii_bytes[0] + 4 * len(self.channels.fields) * self.region.pixels**3
+
+    @property
+    def _lane_bytes(self) -> int:
+        return (self.planes + 1) * self._plane_bytes + _BLOCK_BYTES
+
+    @property
+    def lanes(self) -> int:
+        return max(1, min(cores(), (memory.budget - self._fixed_bytes) // self._lane_bytes))
+
+    @property
+    def bytes(self) -> int:
+        return max(self._fixed_bytes + self.lanes * self._lane_bytes, self.channels.radii_bytes[1])
+
+    def dataset(self, cubes: dict[str, np.ndarray]) -> xr.Dataset:
+        region = self.region
+        steps = (np.arange(region.pixels) + 0.5) * region.pixel - self.shift - region.width / 2
+        coords = {
+            axis: (axis, middle + steps, {"units": "cMpc/h"})
+            for axis, middle in zip(AXES, region.center, strict=True)
+        }
+        attrs = region.attrs | {"kernel": self.kernel}
+        variables = {
+            name: (AXES, values, self.channels.attrs(name, 3) | attrs)
+            for name, values in cubes.items()
+        }
+        return xr.Dataset(variables, coords, attrs)
+
+
+def _template(box: Box, **options: Any) -> xr.Dataset:
+    plan = _Plan(box, **options)
+    return plan.dataset(
+        dict.fromkeys(plan.channels.fields, np.broadcast_to(np.float32(0), plan.shape))
+    )
+
+
+@statistic(
+    version=1,
+    template=_template,
+    memory=lambda box, **options: _Plan(box, **options).bytes,
+    separable="fields",
+)
+def grids(
+    box: Box,
+    fields: str | Sequence[str],
+    pixels: int | None = None,
+    kernel: str = "sphere",
+    *,
+    center: Sequence[float] | None = None,
+    width: float | None = None,
+    weight: str | None = None,
+    species: str | None = None,
+    wind: bool = True,
+) -> xr.Dataset:
+    """The fields of `maps` on a float32 grid over (x, y, z), with densities per volume.
+
+    `kernel` is "sphere" or "cic". The coordinates are the voxels' centres in comoving Mpc/h: a cic
+    grid's first is at the region's corner, as in a power spectrum, and a sphere grid's half a voxel in.
+    """
+    plan = _Plan(**locals())
+    plan.channels.load_radii()
+    cubes = {name: np.empty(plan.shape, np.float32) for name in plan.channels.fields}
+
+    def lane(firsts: Iterator[int]) -> None:
+        for first in firsts:
+            band = slice(first, min(first + plan.planes, plan.region.pixels))
+            sums = _band_sums(plan, band)
+            for name, cube in cubes.items():
+                cube[band] = plan.channels.finish(name, sums, plan.region.pixel**3)
+
+    in_lanes(lane, range(0, plan.region.pixels, plan.planes), plan.lanes)
+    return plan.dataset(cubes)
+
+
+def _band_sums(plan: _Plan, band: slice) -> dict[str, np.ndarray]:
+    window, sums = plan.voxelizer.window, {}
+    low, high = (window.origin[0] + plane / window.scale for plane in (band.start, band.stop))
+    for name, source in plan.channels.sources.items():
+        padded = np.zeros(plan.voxelizer.shape(band.stop - band.start, source.width))
+        for block in source.blocks(source.ranges(low, high, 1 / window.scale)):
+            plan.voxelizer.add(block, band.start, padded)
+        sums[name] = padded[:-1, :-1, :-1]
+    return sums

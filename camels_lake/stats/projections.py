@@ -1,0 +1,177 @@
+"""Projected maps of one box."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.box import Box
+from camels_lake.errors import UsageError, check_choice, check_count, check_flags
+from camels_lake.kernels.project import KERNELS, Depth, Projector
+from camels_lake.resources import cores, in_lanes, memory
+from camels_lake.schema.choices import items_in
+from camels_lake.schema.maps import SMOOTHING
+from camels_lake.stats.channels import Channels, Source
+from camels_lake.stats.regions import Region, length_within
+from camels_lake.stats.statistic import statistic
+
+AXES = ("x", "y", "z")
+MOST_PIXELS, MOST_SLABS = 16384, 4096
+_BLOCK_BYTES = 128 << 20  # of one thread's particles in flight
+_LENGTH = {"units": "cMpc/h"}
+
+
+class _Plan:
+    """The options of `maps`, checked against one box."""
+
+    def __init__(self, box: Box, **options: Any) -> None:
+        self.kernel, self.wind = options["kernel"], options["wind"]
+        check_choice("kernel", self.kernel, KERNELS)
+        check_flags(options, "wind")
+        self.region = Region.of(
+            box, *(options[w] for w in ("center", "width", "pixels")), MOST_PIXELS
+        )
+        if options["center"] is None and options["depth"] is not None:
+            raise UsageError(
+                "A region of some depth needs its center=(x, y, z), in comoving Mpc/h."
+            )
+        self.depth = length_within(box, "depth", options["depth"], self.region.width)
+        self.slabs = options["slabs"]
+        if self.slabs is None:
+            self.slabs = _nearest_count(self.depth, SMOOTHING.slab_thickness)
+        check_count("slabs", self.slabs, 1, MOST_SLABS)
+        self.axes = list(dict.fromkeys(items_in("axis", options["axis"], str, "x, y or z")))
+        for axis in self.axes:
+            check_choice("axis", axis, AXES)
+        words = (options[word] for word in ("fields", "kernel", "weight", "species", "wind"))
+        self.channels = Channels(box, *words)
+        region = self.region
+        depth = Depth(region.corner(self.depth), region.stored(self.depth), int(self.slabs))
+        self.projector = Projector(
+            region.window(), depth, tuple(map(AXES.index, self.axes)), self.kernel
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.axes), self.slabs, self.region.pixels, self.region.pixels
+
+    def _sums_bytes(self, source: Source) -> int:
+        return 8 * int(np.prod(self.projector.shape(source.width)))
+
+    @property
+    def _fixed_bytes(self) -> int:
+        sums = sum(map(self._sums_bytes, self.channels.sources.values()))
+        results = int(np.prod(self.shape)) * (4 * len(self.channels.fields) + 3 * 8)
+        return self.channels.radii_bytes[0] + sums + results
+
+    def lanes(self, source: Source) -> int:
+        """Each further thread needs sums of its own."""
+        spare = (memory.budget - self._fixed_bytes) // 2
+        return max(1, min(cores(), 1 + spare // (self._sums_bytes(source) + _BLOCK_BYTES)))
+
+    @property
+    def bytes(self) -> int:
+        further = (
+            (self.lanes(source) - 1) * self._sums_bytes(source) + self.lanes(source) * _BLOCK_BYTES
+            for source in self.channels.sources.values()
+        )
+        return max(self._fixed_bytes + max(further, default=0), self.channels.radii_bytes[1])
+
+    def dataset(self, images: dict[str, np.ndarray]) -> xr.Dataset:
+        region, thickness = self.region, self.depth / self.slabs
+        centres = (np.arange(region.pixels) + 0.5) * region.pixel
+        coords = {
+            "axis": self.axes,
+            "slab": np.arange(self.slabs),
+            "u": ("u", centres, _LENGTH | {"long_name": "u, from the region's edge"}),
+            "v": ("v", centres, _LENGTH | {"long_name": "v, from the region's edge"}),
+        }
+        attrs = region.attrs | {"kernel": self.kernel, "slab_thickness_Mpc_h": thickness}
+        attrs["image_axes"] = "x: (y, z); y: (z, x); z: (x, y)"
+        attrs["wind"] = "counted in Mstar" if self.wind else "not counted in Mstar"
+        variables = {
+            name: (tuple(coords), values, self.channels.attrs(name, 2) | attrs)
+            for name, values in images.items()
+        }
+        return xr.Dataset(variables, coords, attrs)
+
+
+def _nearest_count(depth: float, thickness: float) -> int:
+    fewer = max(1, int(depth / thickness))
+    return min(fewer, fewer + 1, key=lambda count: abs(depth / count - thickness))
+
+
+def _template(box: Box, **options: Any) -> xr.Dataset:
+    plan = _Plan(box, **options)
+    return plan.dataset(
+        dict.fromkeys(plan.channels.fields, np.broadcast_to(np.float32(0), plan.shape))
+    )
+
+
+@statistic(
+    version=1,
+    template=_template,
+    memory=lambda box, **options: _Plan(box, **options).bytes,
+    separable="fields",
+)
+def maps(
+    box: Box,
+    fields: str | Sequence[str],
+    pixels: int | None = None,
+    slabs: int | None = None,
+    kernel: str = "sphere",
+    *,
+    axis: str | Sequence[str] = AXES,
+    center: Sequence[float] | None = None,
+    width: float | None = None,
+    depth: float | None = None,
+    weight: str | None = None,
+    species: str | None = None,
+    wind: bool = True,
+) -> xr.Dataset:
+    """Maps over (axis, slab, u, v), as float32, all from one read of the box's particles.
+
+    - `fields`: Mgas, Mcdm, Mstar, Mtot, HI, ne, Vgas, Vcdm, T, P, Z, B, MgFe, y or tau. Any other
+      name is a particle field of `species` (default gas), and needs a `weight`: a field such as
+      "Masses" for a weighted mean, or "sum" for its surface density. An empty pixel of a mean is NaN.
+    - `kernel`: "sphere" projects uniform spheres exactly, "tracers" samples them with the 1,000
+      points of the published maps, and "cic" needs no radii.
+    - `axis`: the lines of sight. Along x, (u, v) is (y, z); along y, (z, x); along z, (x, y).
+    - `center`, `width`, `depth`: a region in comoving Mpc/h, which wraps around the box.
+    - `wind`: count winds in Mstar, as CAMELS does.
+    """
+    plan = _Plan(**locals())
+    channels = plan.channels
+    channels.load_radii()
+    sums = {name: _project(plan, source) for name, source in channels.sources.items()}
+    images = {name: np.empty(plan.shape, np.float32) for name in channels.fields}
+
+    def finish(places: Iterator[tuple[int, ...]]) -> None:
+        for place in places:
+            of_map = {name: array[place][:-1, :-1] for name, array in sums.items()}
+            for name, image in images.items():
+                image[place] = channels.finish(name, of_map, plan.region.pixel**2)
+
+    in_lanes(finish, np.ndindex(plan.shape[:2]), cores())
+    return plan.dataset(images)
+
+
+def _project(plan: _Plan, source: Source) -> np.ndarray:
+    region, projector = plan.region, plan.projector
+    extent = max(plan.depth * ("x" in plan.axes), region.width * (plan.axes != ["x"]))
+    low = region.corner(extent)[0]
+    ranges = source.ranges(low, low + region.stored(extent), region.stored(region.pixel))
+    lanes = max(1, min(plan.lanes(source), len(ranges)))
+    sums = [np.zeros(projector.shape(source.width)) for _ in range(lanes)]
+
+    def lane(numbers: Iterator[int]) -> None:
+        # Each block has its own lane, so the result does not depend on timing.
+        for number in numbers:
+            for block in source.blocks(ranges[number::lanes]):
+                projector.add(block, sums[number])
+
+    in_lanes(lane, range(lanes), lanes)
+    for further in sums[1:]:
+        sums[0] += further
+    return sums[0]

@@ -1,0 +1,92 @@
+"""The part of a box that a map or grid covers."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from camels_lake.box.box import Box
+from camels_lake.errors import UsageError, check_count
+from camels_lake.kernels.footprints import Window
+from camels_lake.stats.spectra import particles_per_side
+
+
+@dataclass(frozen=True)
+class Region:
+    """A square or cube of pixels. Lengths are in comoving Mpc/h."""
+
+    box: Box
+    center: tuple[float, ...]
+    width: float
+    pixels: int
+
+    @classmethod
+    def of(
+        cls,
+        box: Box,
+        center: Sequence[float] | None,
+        width: float | None,
+        pixels: int | None,
+        most_pixels: int,
+    ) -> "Region":
+        """By default the whole box, with one pixel to each particle spacing."""
+        if center is None and width is not None:
+            raise UsageError(
+                "A region of some width needs its center=(x, y, z), in comoving Mpc/h."
+            )
+        width = length_within(box, "width", width)
+        if pixels is None:
+            pixels = max(1, round(particles_per_side(box) * width / box.size))
+        check_count("pixels", pixels, 1, most_pixels)
+        return cls(
+            box, (box.size / 2,) * 3 if center is None else _point(box, center), width, int(pixels)
+        )
+
+    @property
+    def pixel(self) -> float:
+        return self.width / self.pixels
+
+    def stored(self, length: float) -> float:
+        """A length in the file's own unit."""
+        return length / self.box.size * self.box.stored.manifest.header.box_size
+
+    def corner(self, extent: float, shift: float = 0.0) -> tuple[float, float, float]:
+        """The lowest corner of a cube of this extent, in the file's own unit."""
+        x, y, z = (self.stored(middle - extent / 2 - shift) for middle in self.center)
+        return x, y, z
+
+    def window(self, shift: float = 0.0) -> Window:
+        size = self.stored(self.box.size)
+        return Window(size, self.corner(self.width, shift), self.stored(self.width), self.pixels)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return {
+            "pixels": self.pixels,
+            "width_Mpc_h": self.width,
+            "center_Mpc_h": list(self.center),
+            "periodic": int(self.width == self.box.size),
+        }
+
+
+def length_within(box: Box, word: str, length: float | None, default: float | None = None) -> float:
+    """A length of at most the box. Anything longer was probably given in kpc."""
+    if length is None:
+        return default or box.size
+    if not isinstance(length, numbers.Real) or not 0 < float(length) <= box.size * (1 + 1e-9):
+        raise UsageError(f"{word} is in comoving Mpc/h, from 0 to {box.size:g}, not {length!r}.")
+    return box.size if np.isclose(length, box.size, rtol=1e-9) else float(length)
+
+
+def _point(box: Box, center: Any) -> tuple[float, ...]:
+    try:
+        point = np.asarray(center, float)
+    except (TypeError, ValueError):
+        point = np.empty(0)
+    if point.shape != (3,) or not (abs(point - box.size / 2) <= 1.5 * box.size).all():
+        raise UsageError(
+            f"center is (x, y, z) in comoving Mpc/h, in a box of {box.size:g}, not {center!r}."
+        )
+    return tuple(point.tolist())
