@@ -6,6 +6,8 @@ from pathlib import Path
 import platformdirs
 import pytest
 
+from camels_lake.cli import main
+
 
 def pytest_configure(config):
     """Keep results and scratch files out of the user's cache, but reuse its compiled kernels."""
@@ -42,3 +44,11 @@ def release_root(tmp_path):
 def lake_root(tmp_path):
     """Where a test's lake goes."""
     return tmp_path / "lake"
+
+
+@pytest.fixture(scope="session")
+def demo_folder(tmp_path_factory):
+    """What `camels-lake demo` leaves, with tiny boxes."""
+    folder = tmp_path_factory.mktemp("demo")
+    main(["demo", str(folder), "--particles", "12"], standalone_mode=False)
+    return folder

@@ -53,6 +53,18 @@ def test_netcdf_and_zarr_hold_what_python_gives(spectra, lake, name, options):
     xr.testing.assert_identical(xr.load_dataarray(name, **options), expected.compute())
 
 
+def test_the_estimator_s_options_act_as_in_python(spectra, lake):
+    spectra(
+        "--run LH_0 --z 1 --species gas --window tsc --interlaced --remove-shot-noise "
+        "--weight Pressure*Volume --cross gas --cross-weight Volume --redshift-space --multipoles"
+    )
+    flags = dict.fromkeys(["interlaced", "remove_shot_noise", "redshift_space", "multipoles"], True)
+    expected = lake.sel(run="LH_0", z=1).power_spectrum(
+        "gas", window="tsc", weight="Pressure*Volume", cross="gas", cross_weight="Volume", **flags
+    )
+    xr.testing.assert_identical(xr.load_dataarray("spectra.nc"), expected.compute())
+
+
 @pytest.mark.parametrize(
     ("words", "runs", "snapshots"),
     [
@@ -137,6 +149,10 @@ def test_the_cache_can_be_moved_or_switched_off(spectra, path, tmp_path):
         ("--z 1 --species baryons", "matter, gas, dm"),
         ("--z 1 --mesh 0", "whole number from 2"),
         ("--z 1 -o all.txt", "3 spectra do not fit"),
+        ("--z 1 --multipoles -o text", "no room for ell"),
+        ("--z 1 --cross gas -o text", "would pass for"),
+        ("--z 1 --weight Speed -o text", "would pass for"),
+        ("--z 1 --redshift-space -o text", "would pass for"),
         ("--z 1 -o pk.csv", "not .csv"),
         ("--z 1 --run CV_0 --species bh -o pk.txt", "no such particles"),
         (f"--z 1 -o {'x' * 300}.nc", "Cannot write"),

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from camels_lake.cli import compute, demo, host
+from camels_lake.cli import demo, host, maps, spectra
 from camels_lake.errors import LakeError
 
 
@@ -22,5 +22,14 @@ def main() -> None:
     """The CAMELS simulations as a Zarr lake, with lazy statistics across runs."""
 
 
-for _command in (demo.demo, host.ingest, host.status, host.verify, compute.spectra):
+_COMMANDS = (
+    demo.demo,
+    host.ingest,
+    host.status,
+    host.verify,
+    spectra.spectra,
+    maps.maps,
+    maps.export,
+)
+for _command in _COMMANDS:
     main.add_command(_command)

@@ -1,43 +1,68 @@
 """The main job from end to end, on a small synthetic archive."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-_FIELDS = ["Masses", "Velocities", "Density", "InternalEnergy", "ElectronAbundance"]
-_VARIED = "RadioFeedbackFactor"
-_RUNS = ["1P_p4_n2", "1P_p4_n1", "1P_p1_0", "1P_p4_1", "1P_p4_2", *(f"SB35_{n}" for n in range(6))]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from camels_lake.query.lake import Lake
+
+_GAS_FIELDS = ["Density", "InternalEnergy", "ElectronAbundance", "StarFormationRate"]
+_FIDUCIAL, _VARIED = "1P_p1_0", "RadioFeedbackFactor"
+_RUNS = ["1P_p4_n2", "1P_p4_n1", _FIDUCIAL, "1P_p4_1", "1P_p4_2", *(f"SB35_{n}" for n in range(4))]
+SYNTHETIC_TITLE = "Synthetic data, not CAMELS"
 
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default="camels-demo")
-def demo(folder: Path) -> None:
-    """Make a small synthetic archive in FOLDER, ingest it, and plot its spectra."""
+@click.option("--particles", default=64, show_default=True, help="Dark-matter particles per side.")
+def demo(folder: Path, particles: int) -> None:
+    """Make a small synthetic archive in FOLDER, ingest it, and draw its spectra and maps."""
     import camels_lake as cl
-    from camels_lake import plot
-    from camels_lake.export.files import writing
+    from camels_lake.export.files import save_figure, writing
 
-    archive, picture = folder / "archive", folder / "spectra.png"
+    archive, volume = folder / "archive", f"L25n{particles}"
     click.echo(f"Writing {len(_RUNS)} synthetic runs and their N-body twins to {archive}")
     with writing(archive):
         cl.synthetic.write_archive(
             archive,
             runs=_RUNS,
-            particles=64,
+            particles=particles,
             box_size=25,
-            volume="L25n64",
-            fields=_FIELDS,
+            volume=volume,
+            fields=["Masses", "Velocities", *_GAS_FIELDS],
             tracers=False,
         )
     click.echo(cl.ingest(archive, folder / "lake"))
-    lake = cl.open_lake(folder / "lake").sel(z=0)
+    lake = cl.open_lake(folder / "lake", volume=volume).sel(z=0)
     click.echo(lake)
-    power, nbody = lake.power_spectrum().compute(), lake.nbody.power_spectrum().compute()
-    suppression = (power / nbody).assign_attrs(long_name="hydro over N-body power", units="")
-    figure = plot.new_figure(columns=2, title="Synthetic data, not CAMELS")
-    plot.spectra(power.where(power.set == "SB35", drop=True), hue="sigma8", ax=figure.axes[0])
-    plot.spectra(suppression.where(power.set == "1P", drop=True), hue=_VARIED, ax=figure.axes[1])
-    figure.axes[1].set_yscale("linear")
-    with writing(picture):
-        figure.savefig(picture, dpi=130)
-    click.echo(f"Saved {picture}")
+    click.echo("Computing spectra and maps. The first time, this includes compiling their kernels.")
+    for name, draw in {"spectra.png": _spectra, "maps.png": _maps}.items():
+        save_figure(draw(lake), folder / name, overwrite=True)
+        click.echo(f"Saved {folder / name}")
+
+
+def _spectra(lake: "Lake") -> "Figure":
+    from camels_lake import plot
+
+    figure, varied = plot.new_figure(columns=2, title=SYNTHETIC_TITLE), lake.sel(set="1P")
+    left, right = figure.axes
+    plot.spectra(lake.sel(set="SB35").power_spectrum(), hue="sigma8", ax=left)
+    suppression = varied.power_spectrum() / varied.nbody.power_spectrum()
+    plot.spectra(suppression, hue=_VARIED, label="hydro over N-body power", ax=right)
+    return figure
+
+
+def _maps(lake: "Lake") -> "Figure":
+    from camels_lake import plot
+
+    maps = lake.sel(run=_FIDUCIAL).maps(["Mtot", "Mgas", "T"], pixels=256, axis="z").compute()
+    fullest = maps.isel(slab=int(maps.Mtot.sum(["axis", "u", "v"]).values.argmax()))
+    figure = plot.new_figure(columns=2, title=SYNTHETIC_TITLE)
+    left, right = figure.axes
+    plot.image(fullest.Mtot, ax=left)
+    plot.composite(fullest, ax=right)
+    return figure

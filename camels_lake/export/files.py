@@ -3,12 +3,16 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
-from camels_lake.errors import StorageError, UsageError
+from camels_lake.errors import ResourceError, StorageError, UsageError, byte_size
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 XARRAY_SUFFIXES = (".nc", ".zarr")
 
@@ -31,24 +35,51 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def replacing(path: Path, overwrite: bool) -> Iterator[Path]:
+def staging(folder: Path, size: int = 0) -> Iterator[Path]:
+    """A hidden place in `folder` for `size` bytes of drafts. A failure leaves nothing behind."""
+    with writing(folder):
+        made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            if size > (free := shutil.disk_usage(folder).free):
+                raise ResourceError(
+                    f"The output takes {byte_size(size)}, but {folder} has {byte_size(free)} free."
+                )
+            with tempfile.TemporaryDirectory(
+                prefix=".saving-", dir=folder, ignore_cleanup_errors=True
+            ) as drafts:
+                yield Path(drafts).absolute()  # workers may have another working folder
+    except BaseException:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+        raise
+
+
+@contextmanager
+def replacing(path: Path, overwrite: bool, size: int = 0) -> Iterator[Path]:
     """A place to write, which becomes `path` if the block succeeds."""
     check_free(path, overwrite)
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            yield draft
-            if path.is_dir():
-                shutil.rmtree(path)
-            draft.replace(path)
+    with staging(path.parent, size) as drafts, writing(path):
+        yield drafts / path.name
+        check_free(path, overwrite)  # it may have appeared in the meantime
+        if path.is_dir():
+            shutil.rmtree(path)
+        (drafts / path.name).replace(path)
 
 
 def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) -> None:
-    """As netCDF or Zarr, by the ending of `path`."""
+    """As netCDF or Zarr, by the ending of `path`. A lazy result is written box by box."""
     dataset = result.to_dataset(promote_attrs=True) if isinstance(result, xr.DataArray) else result
-    with replacing(path, overwrite) as draft:
-        if path.suffix == ".zarr":
+    compressed = path.suffix == ".zarr"
+    with replacing(path, overwrite, 0 if compressed else dataset.nbytes) as draft:
+        if compressed:
             dataset.to_zarr(draft, consolidated=False)
         else:
             dataset.to_netcdf(draft, engine="h5netcdf")
+
+
+def save_figure(figure: "Figure", path: Path, overwrite: bool) -> None:
+    with replacing(path, overwrite) as draft:
+        figure.savefig(draft, dpi=150)

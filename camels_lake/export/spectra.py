@@ -23,6 +23,12 @@ def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) ->
         raise UsageError(f"Spectra are saved as .nc, .zarr, .txt or a folder, not {path.suffix}.")
     if extra := set(power.dims) - {"run", "snapshot", "species", "k"}:
         raise UsageError(f"Two-column text has no room for {extra.pop()}. Save as .nc or .zarr.")
+    of_mass = power.attrs["weight"] == "Masses" and "cross" not in power.attrs
+    if path.suffix != ".txt" and not (of_mass and power.attrs["space"] == "real"):
+        raise UsageError(
+            "Under the release's file names, these would pass for real-space spectra of one "
+            "species' mass. Save as .nc or .zarr, or one as .txt."
+        )
     if "species" not in power.coords:
         power = power.assign_coords(species=power.attrs["species"])
     power = power.expand_dims(

@@ -1,0 +1,111 @@
+"""The commands that make maps and grids."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from camels_lake.cli.demo import SYNTHETIC_TITLE
+from camels_lake.cli.sweeps import output_option, sweep_options, sweeping
+from camels_lake.cli.words import choice_option, with_options
+from camels_lake.errors import UsageError, check_count, listing
+
+if TYPE_CHECKING:
+    import xarray as xr
+    from matplotlib.figure import Figure
+
+    from camels_lake.query.lake import Lake
+
+_PICTURE = ".png"
+
+_projection_options: Any = with_options(
+    click.option("--pixels", type=int, help="Per side. Default: one to each particle spacing."),
+    click.option("--slabs", type=int, help="Per axis. Default: slabs of about 5 Mpc/h."),
+    click.option("--kernel", metavar="NAME", help="sphere (default), tracers or cic."),
+    click.option(
+        "--weight",
+        metavar="FIELD",
+        help="For particle fields: the weight of their mean, such as Masses, or 'sum'.",
+    ),
+    click.option("--species", metavar="NAME", help="For particle fields. Default: gas."),
+)
+
+
+@click.command()
+@click.argument("lake")
+@output_option("maps.nc", "NAME.nc, NAME.zarr, or NAME.png for a picture of one slab of one box.")
+@choice_option("--fields", str, "NAMES", "Such as Mtot (default), or Mgas,T,HI.")
+@_projection_options
+@choice_option("--axis", str, "AXES", "Lines of sight. Default: x,y,z, or z in a picture.")
+@click.option("--slab", type=int, help="Keep only this slab. Default: all, or 0 in a picture.")
+@choice_option("--center", float, "X,Y,Z", "The middle of a region, in comoving Mpc/h.")
+@click.option("--width", type=float, help="The side of the region.")
+@click.option("--depth", type=float, help="Its extent along the line of sight. Default: its width.")
+@click.option("--composite", is_flag=True, help="Draw gas density and temperature as one picture.")
+@sweep_options
+def maps(
+    lake: str, output: Path, overwrite: bool, slab: int | None, composite: bool, **options: Any
+) -> None:
+    """Project each selected box in LAKE into maps."""
+    from camels_lake.export.files import XARRAY_SUFFIXES, check_free, save_figure, save_xarray
+
+    if output.suffix not in (*XARRAY_SUFFIXES, _PICTURE):
+        raise UsageError(
+            f"Maps are saved as .nc, .zarr or .png, not as {output}. "
+            "`camels-lake export` writes .npy files."
+        )
+    picture = output.suffix == _PICTURE
+    if composite and (options["fields"] or not picture):
+        raise UsageError("--composite chooses its own fields, and needs -o NAME.png.")
+    check_free(output, overwrite)
+    defaults: dict[str, Any] = {"fields": ["Mgas", "T"] if composite else "Mtot"}
+    if picture:
+        defaults["axis"], slab = "z", slab or 0
+    with sweeping(lake, options) as (selected, given):
+        result = selected.maps(**defaults | given)
+        if slab is not None:
+            check_count("slab", slab, 0, result.sizes["slab"] - 1)
+            result = result.sel(slab=[slab])
+        if picture:
+            save_figure(_picture(selected, result, composite), output, overwrite)
+        else:
+            save_xarray(result, output, overwrite)
+    click.echo(f"Saved maps ({result.attrs['runs']}) to {output}.")
+
+
+def _picture(lake: "Lake", result: "xr.Dataset", composite: bool) -> "Figure":
+    from matplotlib.figure import Figure
+
+    from camels_lake import plot
+
+    if composite:
+        figure = plot.new_figure()
+        plot.composite(result, ax=figure.axes[0])
+    else:
+        figure = plot.panel(result, figure=Figure())
+    box = lake.sel(run=result.run.item(), snapshot=result.snapshot.item()).box()
+    # The synthetic archive borrows a real suite's name.
+    origin = SYNTHETIC_TITLE if box.source_header.get("Synthetic") else result.attrs["suite"]
+    figure.suptitle(f"{origin}\n{figure.get_suptitle()}".strip())
+    return figure
+
+
+@click.command()
+@click.argument("lake")
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@choice_option("--fields", str, "NAMES", "Default: CMD's 13, or Mtot for N-body runs.")
+@click.option("--grids", is_flag=True, help="Write 3D grids in place of maps.")
+@_projection_options
+@sweep_options
+def export(lake: str, folder: Path, **options: Any) -> None:
+    """Write maps and labels to FOLDER, as in the CAMELS Multifield Dataset."""
+    from camels_lake.export.cmd import export_cmd
+
+    with sweeping(lake, options) as (selected, given):
+        paths = export_cmd(selected, folder, **given)
+    click.echo(f"Saved {len(paths)} files to {folder}.")
+    for path in paths:
+        if path.suffix == ".json":
+            runs = json.loads(path.read_text())["runs"]
+            click.echo(f"The rows are {listing(runs, 4)}, as {path.name} lists.")

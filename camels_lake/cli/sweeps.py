@@ -1,0 +1,55 @@
+"""What the commands that compute share: which boxes, where to run, and where results are kept."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from camels_lake.cli.words import parameter_option, select, selection_options, with_options
+
+if TYPE_CHECKING:
+    from camels_lake.query.lake import Lake
+
+sweep_options: Any = with_options(
+    click.option("--wind/--no-wind", default=None, help="Count winds as stars, as CAMELS does."),
+    selection_options,
+    parameter_option,
+    click.option("--nbody", is_flag=True, help="Use the N-body twins."),
+    click.option(
+        "--missing",
+        type=click.Choice(["raise", "nan", "drop"]),
+        default="raise",
+        help="What to do about boxes that were never ingested.",
+    ),
+    click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), help="Default: auto."),
+    click.option("--workers", type=int, help="Run on a local cluster of this many processes."),
+    click.option("--cache", metavar="FOLDER", help="Where to keep computed results."),
+    click.option("--no-cache", is_flag=True, help="Neither read nor keep computed results."),
+    click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
+)
+
+
+def output_option(default: str, text: str) -> Any:
+    path = click.Path(path_type=Path)
+    return click.option("-o", "--output", type=path, default=default, show_default=True, help=text)
+
+
+def flag(name: str, text: str) -> Any:
+    return click.option(name, is_flag=True, default=None, help=text)
+
+
+@contextmanager
+def sweeping(location: str, options: dict[str, Any]) -> Iterator[tuple["Lake", dict[str, Any]]]:
+    """The lake that `sweep_options` describe, and the options that are left for a statistic.
+
+    Only those that the user set are left, so that defaults live in one place.
+    """
+    import camels_lake
+
+    place, uncached, workers = (options.pop(word) for word in ("cache", "no_cache", "workers"))
+    lake = select(location, options, cache=not uncached and (place or True))
+    lake = lake.nbody if options.pop("nbody") else lake
+    with nullcontext() if workers is None else camels_lake.cluster(workers=workers):
+        yield lake, {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,8 @@
+"""Pictures of results. Each makes a pyplot figure, unless it is given somewhere to draw."""
+
+from camels_lake.plot.blend import composite
+from camels_lake.plot.curves import spectra
+from camels_lake.plot.figures import new_figure
+from camels_lake.plot.images import image, panel
+
+__all__ = ["composite", "image", "new_figure", "panel", "spectra"]

@@ -1,0 +1,55 @@
+"""What all pictures share: a place to draw, and labels."""
+
+import re
+
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+PANEL_INCHES = (5.6, 4.4)
+UNKNOWN_COLOUR = "0.6"
+
+_TYPESETTING = (
+    (r"\$", r"\\$"),
+    (r"\b1e(-?\d+)", r"10^\1"),
+    (r"(?<=\d)e(-?\d+)", r"$\\times$10^\1"),
+    (r"\^(-?[\d.]+)", r"$^{\1}$"),
+    (r"\bMsun\b", r"M$_\\odot$"),
+    (r"\bpi\b", r"$\\pi$"),
+    (r"\b([ah])\b", r"$\1$"),
+    (r"(?<!\\)\$\$", ""),
+)
+
+
+def new_figure(columns: int = 1, rows: int = 1, title: str | None = None) -> Figure:
+    """Panels that pyplot knows nothing of, for scripts that only save them."""
+    return laid_out(Figure(), columns, rows, title)
+
+
+def laid_out(figure: Figure | None, columns: int, rows: int, title: str | None = None) -> Figure:
+    if figure is None:
+        import matplotlib.pyplot as plt  # chooses a back end, so only when one is needed
+
+        figure = plt.figure()
+    figure.set_size_inches(PANEL_INCHES[0] * columns, PANEL_INCHES[1] * rows)
+    figure.set_layout_engine("constrained")
+    figure.subplots(rows, columns)
+    if title:
+        figure.suptitle(title)
+    return figure
+
+
+def axes_or_new(ax: Axes | None) -> Axes:
+    return ax or laid_out(None, 1, 1).axes[0]
+
+
+def typeset(units: str) -> str:
+    """Units such as `(Msun/h)/(cMpc/h)^2` with their symbols and powers in mathtext."""
+    for pattern, replacement in _TYPESETTING:
+        units = re.sub(pattern, replacement, units)
+    return units
+
+
+def label_of(array: xr.DataArray, name: str | None = None) -> str:
+    name, units = name or array.attrs.get("long_name", array.name or ""), array.attrs.get("units")
+    return f"{name} [{typeset(units)}]" if units and units != "1" else str(name)
