@@ -25,9 +25,17 @@ class Derived:
     units: str | None = None  # a user's label; the catalog says how a built-in field scales
 
     @property
-    def arguments(self) -> list[str]:
+    def _required(self) -> list[inspect.Parameter]:
         parameters = inspect.signature(self.function).parameters.values()
-        return [p.name for p in parameters if p.default is inspect.Parameter.empty]
+        return [p for p in parameters if p.default is p.empty]
+
+    @property
+    def takes_names(self) -> bool:
+        return all(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in self._required)
+
+    @property
+    def arguments(self) -> list[str]:
+        return [p.name for p in self._required]
 
     @property
     def inputs(self) -> list[str]:
@@ -50,16 +58,21 @@ def derived_field(*, units: str, system: Units = "comoving") -> Callable[[F], F]
     Its arguments name its inputs: stored or derived fields, as arrays in `system`, and the numbers
     `a`, `h` or any parameter. It returns one row for each particle, in `units`, and is served
     unchanged in every unit system. Use only array operations, since it sees one block at a time.
+    Where a snapshot stores a field of the same name, that one is served instead.
     """
     check_choice("system", system, UNIT_SYSTEMS)
 
     def register(function: F) -> F:
         global _registered
-        name, derived = function.__name__, Derived(as_bound_now(function), system, str(units))
+        name = getattr(function, "__name__", repr(function))
         if not name.isidentifier() or name in (*FIELDS, *MAP_FIELDS, *CONSTANTS, "source_row"):
             raise UsageError(f"A derived field needs a name of its own, and {name!r} is not one.")
-        if not derived.inputs:
-            raise UsageError(f"The arguments of {name} must name at least one particle field.")
+        derived = Derived(as_bound_now(function), system, str(units))
+        if not derived.inputs or not derived.takes_names:
+            raise UsageError(
+                f"The arguments of {name} must name at least one particle field, "
+                "and none can be starred or positional-only."
+            )
         # A new dict, so that lazy results made earlier keep the definitions they were made with.
         _registered = _registered | {name: derived}
         return function
@@ -68,7 +81,10 @@ def derived_field(*, units: str, system: Units = "comoving") -> Callable[[F], F]
 
 
 def stored_inputs(names: Iterable[str]) -> set[str]:
-    """The source fields that these fields or maps may be made from, in any suite."""
+    """The source fields that these fields or maps may be made from, in any suite.
+
+    Built-in fields are among them, since a snapshot may store what is usually derived.
+    """
     found: set[str] = set()
     seen, pending = set(), list(names)
     while pending:
@@ -84,4 +100,4 @@ def stored_inputs(names: Iterable[str]) -> set[str]:
             pending += [spelling.field for spelling in SPELLINGS[name]]
         else:
             found.add(name)
-    return found
+    return found | (seen & BUILT_IN.keys())

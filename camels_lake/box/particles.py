@@ -28,6 +28,7 @@ from camels_lake.schema.fields import (
     quantity_of,
     unit_conflict,
 )
+from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW
 
 # Past this factor, squaring a float32 value overflows.
@@ -113,6 +114,8 @@ class Particles:
             name: self.field(name, "comoving", needed_for) for name in factors_of(expression)
         }
         for name, factor in factors.items():
+            if name == SOURCE_ROW:
+                raise UsageError(f"{name} labels particles, and is not a field to sum.")
             if factor.row_shape:
                 raise UsageError(f"{name} has several components. Choose one, as in {name}[0].")
         inputs = [factors[name] for name in factors_of(expression)]
@@ -131,7 +134,9 @@ class Particles:
             return Field.computed(lambda values: values[:, index], [whole], whole.attrs)
         own = self.snapshot.derived.get(name)
         system: Units = "code"
-        if not stored and (own or name in BUILT_IN or name in SPELLINGS):
+        # The source's column wins even if it was left out, so values never depend on ingestion.
+        in_source = stored or (self.table is not None and name in self.table.source_fields)
+        if not in_source and (own or name in BUILT_IN or name in SPELLINGS):
             system = "comoving"
             if units != system:
                 base = self.field(name, system, needed_for)
@@ -186,9 +191,11 @@ class Particles:
         purpose = f"{needed_for[0]} needs {name}, but " if needed_for else ""
         where = f"{self.snapshot.label}: {purpose}"
         if self.table and name in self.table.source_fields:
+            # The command line knows neither products nor the user's own fields.
+            wanted = next((word for word in needed_for if word in FIELDS | MAP_FIELDS), name)
             return MissingDataError(
                 f"{where}{name} of {self.name} was not ingested. "
-                f"Add it with `camels-lake ingest SOURCE LAKE --fields {[*needed_for, name][0]}`."
+                f"Add it with `camels-lake ingest SOURCE LAKE --fields {wanted}`."
             )
         if self.table and name == SOURCE_ROW:  # no field of this type was ingested
             return self.lacks(self.table.source_fields[0])
@@ -207,9 +214,15 @@ class Particles:
 
     def members(self, start: int, stop: int) -> np.ndarray | slice:
         """Which of these stored rows are of this species, since stars and winds share a table."""
-        if self._wind_marker is None:
-            return slice(0 if self.species == "wind" else None)
-        return (self._wind_marker.read(start, stop) <= 0) == (self.species == "wind")
+        if membership := self.membership:
+            return membership.read(start, stop)
+        return slice(0 if self.species == "wind" else None)
+
+    @property
+    def membership(self) -> Field | None:
+        """The same as a field, for a species that is picked out by the wind marker."""
+        marker, wind = self._wind_marker, self.species == "wind"
+        return marker and Field.computed(lambda born: (born <= 0) == wind, [marker], {})
 
     def blocks(self) -> list[tuple[int, int, int]]:
         """Ranges of stored rows, each with how many of them are of this species."""

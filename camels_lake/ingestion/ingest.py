@@ -100,8 +100,7 @@ def _fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
         return None
     names = items_in("fields", fields, str, "a name")
     names = [field for name in names for field in PRESETS.get(name, [name])]
-    # A snapshot may itself store what is usually derived.
-    return frozenset(stored_inputs(names) | (BUILT_IN.keys() & names))
+    return frozenset(stored_inputs(names))
 
 
 def _check_empty(storage: Storage) -> None:

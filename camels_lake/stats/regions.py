@@ -1,6 +1,6 @@
 """The part of a box that a map or grid covers."""
 
-import numbers
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from camels_lake.box.box import Box
 from camels_lake.errors import UsageError, check_count
 from camels_lake.kernels.footprints import Window
+from camels_lake.schema.choices import is_scalar
 from camels_lake.stats.spectra import particles_per_side
 
 
@@ -75,9 +76,15 @@ def length_within(box: Box, word: str, length: float | None, default: float | No
     """A length of at most the box. Anything longer was probably given in kpc."""
     if length is None:
         return default or box.size
-    if not isinstance(length, numbers.Real) or not 0 < float(length) <= box.size * (1 + 1e-9):
+    number = np.asarray(length).item() if is_scalar(length) else None
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        number = math.nan
+    # A box's size in float32 is still the whole periodic box.
+    if math.isclose(number, box.size, rel_tol=1e-7):
+        return box.size
+    if not 0 < number < box.size:
         raise UsageError(f"{word} is in comoving Mpc/h, from 0 to {box.size:g}, not {length!r}.")
-    return box.size if np.isclose(length, box.size, rtol=1e-9) else float(length)
+    return float(number)
 
 
 def _point(box: Box, center: Any) -> tuple[float, ...]:

@@ -1,0 +1,159 @@
+"""Save a peer's answers beside this file, so that the tests need no peer.
+
+Run it with the peer's own Python (Pylians 0.12 or abacusutils 2.1, with h5py and SciPy):
+
+    python tests/peers/save.py pylians ../shared/data
+    python tests/peers/save.py abacus ../shared/data
+"""
+
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import references
+from handmade import BOX, COSMOLOGY, A, H
+
+MESH = 32
+# log10(1 + z), and the photoionisation rate there in IllustrisTNG's background.
+BACKGROUNDS = {0.0: 3.76e-14, 0.3: 3.02e-13, 0.55: 6.01e-13, 0.85: 2.75e-13}
+
+
+def read(paths):
+    pieces = {}
+    for path in sorted(paths):
+        with h5py.File(path) as file:
+            header = dict(file["Header"].attrs)
+            for kind in (name for name in file if name.startswith("PartType")):
+                fields = {name: values[:] for name, values in file[kind].items()}
+                mass = header["MassTable"][int(kind[-1])]
+                fields.setdefault("Masses", np.full(len(fields["Coordinates"]), mass))
+                pieces.setdefault(kind, []).append(fields)
+    data = {
+        kind: {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        for kind, parts in pieces.items()
+    }
+    return data, header["BoxSize"] / 1000
+
+
+def boxes(shared):
+    found = {"sample": (references.sample_box(), BOX / 1000)}
+    for number in (0, 4, 11):
+        for suite, ending in (("IllustrisTNG", ""), ("IllustrisTNG_DM", "_twin")):
+            paths = (shared / "arepo/Sims" / suite).rglob(f"snapshot_{number:03d}*.hdf5")
+            found[f"arepo{number}{ending}"] = read(paths)
+    return found | {"gadget4": read(shared.glob("gadget4/*.hdf5"))}
+
+
+def single(data, species):
+    positions, masses = references.cloud(data, species)
+    return (positions / 1000).astype("f4"), masses.astype("f4")
+
+
+def pylians_spectra(found):
+    import MAS_library
+    import Pk_library
+    import redshift_space_library
+
+    def contrast(positions, weights, size, window="CIC"):
+        grid = np.zeros((MESH,) * 3, "f4")
+        MAS_library.MA(positions, grid, size, window, W=weights)
+        grid /= np.mean(grid, dtype="f8")
+        return grid - 1
+
+    def measure(positions, weights, size, window="CIC"):
+        return Pk_library.Pk(contrast(positions, weights, size, window), size, 2, window, 1, False)
+
+    for name, (data, size) in found.items():
+        for species, kinds in references.TYPES.items():
+            if any(f"PartType{kind}" in data for kind in kinds):
+                yield f"{name}/{species}", measure(*single(data, species), size).Pk[:, 0]
+    data, size = found["sample"]
+    positions, masses = single(data, "dm")
+    result = measure(positions, masses, size)
+    yield from {"k": result.k3D, "modes": result.Nmodes3D}.items()
+    for window in ("NGP", "CIC", "TSC", "PCS"):
+        yield window.lower(), measure(positions, masses, size, window).Pk[:, 0]
+    pair = [contrast(*single(data, species), size) for species in ("gas", "dm")]
+    yield "cross", Pk_library.XPk(pair, size, 2, ["CIC"] * 2, 1).XPk[:, :, 0].T
+    hubble = 100 * (COSMOLOGY["Omega0"] / A**3 + COSMOLOGY["OmegaLambda"]) ** 0.5
+    velocities = data["PartType1"]["Velocities"] * np.float32(A**0.5)
+    redshift_space_library.pos_redshift_space(positions, velocities, size, hubble, 1 / A - 1, 2)
+    yield "redshift_space", measure(positions, masses, size).Pk.T
+
+
+def pylians_hydrogen(gas):
+    import HI_library
+
+    forming = gas["StarFormationRate"] > 0
+    density, masses = (gas[name][forming].astype("f8") for name in ("Density", "Masses"))
+    radii = np.cbrt(3 / (4 * np.pi) * masses / density) / 1000
+    cells = [
+        x.astype("f4") for x in (density * 1e19, radii, gas["GFM_Metallicity"][forming] / 0.0127)
+    ]
+    for expansion, rate in BACKGROUNDS.items():
+        share = HI_library.Rahmati_HI_Illustris(
+            *cells, 10**expansion - 1, H, None, Gamma=rate, correct_H2=True
+        )
+        yield f"atomic/{expansion}", np.asarray(share, "f4")
+
+
+def pylians_maps(found):
+    import MAS_library
+
+    def sums(fields, weights, size, smoothed, pixels=24, slabs=2):
+        positions = (fields["Coordinates"] / 1000).astype("f4")
+        reach = references.radii(positions, size * (1 + 1e-8)).astype("f4") * smoothed
+        maps = np.zeros((3, slabs, pixels, pixels))
+        for axis, slab in np.ndindex(3, slabs):
+            inside = positions[:, axis] // (size / slabs) == slab
+            flat = np.ascontiguousarray(positions[inside][:, [(axis + 1) % 3, (axis + 2) % 3]])
+            carried = weights[inside].astype("f4"), reach[inside]
+            MAS_library.projected_voronoi(
+                maps[axis, slab], flat, *carried, 0, 0, size, 1000, 20, True, False
+            )
+        return maps / (size / pixels) ** 2
+
+    for name in ("sample", "arepo4", "arepo11", "arepo4_twin", "gadget4"):
+        data, size = found[name]
+        total = sum(
+            sums(fields, references.masses_of(fields), size, kind < "PartType2")
+            for kind, fields in data.items()
+        )
+        yield f"{name}/Mtot", (total * 1e10).astype("f4")
+    data, size = found["arepo4"]
+    gas = data["PartType0"]
+    heat, mass = (
+        sums(gas, gas["Masses"] * x, size, True) for x in (references.temperature(gas), 1)
+    )
+    yield "arepo4/T", (heat / mass).astype("f4")
+
+
+def pylians(found):
+    yield from pylians_spectra(found)
+    yield from pylians_hydrogen(found["sample"][0]["PartType0"])
+    yield from pylians_maps(found)
+
+
+def abacus(found):
+    """Interlaced spectra below Nyquist, past which it counts modes differently."""
+    from abacusnbody.analysis import power_spectrum as peer
+
+    for name in ("sample", "arepo4", "gadget4"):
+        data, size = found[name]
+        edges = np.sqrt(np.arange(1, MESH // 2 + 1) ** 2 - 0.5) * 2 * np.pi / size
+        for window in ("CIC", "TSC"):
+            positions, masses = single(data, "dm")
+            sinc = peer.get_W_compensated(size, MESH, window, interlaced=True)
+            weights = np.ones_like(masses)
+            modes = peer.get_field_fft(positions, size, MESH, window, weights, sinc, True, True, 1)
+            result = peer.calc_pk_from_deltak(modes, size, edges, np.array([0.0, 1.0]), nthread=1)
+            yield f"{name}/{window.lower()}", result["power"].ravel()
+
+
+if __name__ == "__main__":
+    peer = {"pylians": pylians, "abacus": abacus}[sys.argv[1]]
+    answers = dict(peer(boxes(Path(sys.argv[2]))))
+    np.savez_compressed(Path(__file__).with_name(f"{sys.argv[1]}.npz"), **answers)

@@ -1,0 +1,128 @@
+"""Smoothing radii, against SciPy's periodic k-d tree."""
+
+import numpy as np
+import pytest
+import references as plain
+from handmade import BOX, A, H
+from lakes import dark_matter, in_source_order, ingested, lake_of, particle_reads, threads
+from numpy.testing import assert_allclose, assert_array_equal
+
+import camels_lake as cl
+
+
+def lattice(side):
+    return np.indices((side,) * 3).reshape(3, -1).T * BOX / side
+
+
+def voids(rng):
+    """Three tight clumps, and stragglers whose neighbours lie far beyond the first margin."""
+    clumps = rng.uniform(0, BOX, (3, 1, 3)) + rng.normal(0, 30, (3, 4000, 3))
+    return np.concatenate([*clumps, rng.uniform(0, BOX, (45, 3))]) % BOX
+
+
+def faces(rng):
+    edges = [0, BOX, np.nextafter(BOX, 0), -1e-30, -1e-9, -70, BOX + 70]
+    return np.where(
+        rng.random((3000, 3)) < 0.3, rng.choice(edges, (3000, 3)), BOX * rng.random((3000, 3))
+    )
+
+
+SAMPLES = {
+    "clustered": lambda rng: plain.clustered(rng, 20_000),
+    "voids": voids,
+    "lattice": lambda rng: lattice(20),
+    "shaken lattice": lambda rng: lattice(16) + rng.normal(0, 1e-4, (4096, 3)),
+    "sheet": lambda rng: rng.uniform(0, BOX, (3000, 3)) * [0, 1, 1],
+    "line": lambda rng: rng.uniform(0, BOX, (3000, 3)) * [1, 0, 0],
+    "coincident": lambda rng: rng.uniform(0, BOX, (60, 3)).repeat(np.arange(1, 61), axis=0),
+    "all in one place": lambda rng: np.full((4000, 3), 7.0),
+    "nested scales": lambda rng: (
+        99 + rng.normal(size=(4000, 3)) * 10 ** rng.uniform(-9, 3, (4000, 1))
+    ),
+    "faces": faces,
+    "float32": lambda rng: plain.clustered(rng, 5000).astype("f4"),
+    "float32 faces": lambda rng: faces(rng).astype("f4"),
+    **{
+        f"{n} in all": lambda rng, n=n: rng.uniform(0, BOX, (n, 3)) for n in (1, 2, 31, 32, 33, 200)
+    },
+}
+
+
+def radii_of(lake, species="dm", units="code"):
+    return in_source_order(lake, species, lake.box().radii(species, units=units))
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_radii_are_those_of_a_periodic_tree(tmp_path, name):
+    positions = SAMPLES[name](np.random.default_rng(0))
+    radii = radii_of(lake_of(tmp_path, dark_matter(positions)))
+    assert_allclose(radii, plain.radii(positions), rtol=1e-7, atol=1e-11)
+
+
+def test_radii_do_not_depend_on_how_threads_divide_the_box(tmp_path):
+    rng = np.random.default_rng(0)
+    positions = plain.clustered(rng, 190_000)
+    # A void across several of the stretches.
+    positions = positions[(abs(positions[:, 0] / BOX - 0.5) > 0.2) | (rng.random(190_000) < 1e-3)]
+    lake, expected = lake_of(tmp_path, dark_matter(positions)), plain.radii(positions)
+    assert len(positions) > 3 * 2**15
+    for count in (1, 5):
+        with threads(count):
+            assert_allclose(radii_of(lake), expected, rtol=1e-7)
+
+
+def test_radii_come_in_each_unit_system_and_share_stars_with_winds(tmp_path):
+    data = plain.sample_box()
+    lake, stars = lake_of(tmp_path, data), data["PartType4"]
+    expected, real = plain.radii(stars["Coordinates"]), stars["GFM_StellarFormationTime"] > 0
+    assert_allclose(radii_of(lake, "wind"), expected[~real], rtol=1e-7)
+    for units, scale, label in [("comoving", 1e-3, "cMpc/h"), ("physical", 1e-3 * A / H, "Mpc")]:
+        assert_allclose(radii_of(lake, "stars", units), scale * expected[real], rtol=3e-7)
+        assert lake.box().radii("stars", units=units).attrs["units"] == label
+
+
+def test_a_species_without_particles_has_no_radii(tmp_path):
+    box = lake_of(tmp_path, dark_matter(lattice(2)), cache=True).box()
+    assert box.radii("bh").shape == box.radii("bh").shape == box.radii("wind").shape == (0,)
+
+
+def test_bad_arguments_are_refused(tmp_path):
+    box = lake_of(tmp_path, None).box()
+    for species, units in [("matter", "code"), ("tracers", "code"), ("dm", "kpc")]:
+        with pytest.raises(cl.LakeError):
+            box.radii(species, units=units)
+
+
+def is_cached(compute):
+    with particle_reads() as reads:
+        compute()
+    return not reads
+
+
+def test_radii_are_cached_until_the_positions_change(tmp_path):
+    rng = np.random.default_rng(0)
+    lake = lake_of(tmp_path, dark_matter(plain.clustered(rng, 500)), cache=True)
+    first = lake.box().radii("dm")
+    assert is_cached(lambda: assert_array_equal(lake.box().radii("dm"), first))
+    moved = plain.clustered(rng, 500)
+    corrected = lake_of(tmp_path, dark_matter(moved), cache=True)
+    assert_allclose(radii_of(corrected), plain.radii(moved), rtol=1e-7)
+
+
+def test_radii_are_evicted_before_older_results(tmp_path):
+    lake_of(tmp_path, dark_matter(plain.clustered(np.random.default_rng(0), 72_000)))
+    # Room for two of these three results, of nearly 300 kB each.
+    lake = ingested(tmp_path, cache=True, cache_size=700e3).sel(run="CV_0")
+
+    def noise(box, seed):
+        return np.random.default_rng(seed).random(box.particles("dm").sizes["particle"] // 2)
+
+    def result(seed):
+        return lake.apply(noise, version=1, seed=seed).compute()
+
+    result(0)
+    lake.box().radii("dm")
+    assert is_cached(lambda: lake.box().radii("dm"))
+    result(1)
+    assert is_cached(lambda: result(0)) and is_cached(lambda: result(1))
+    assert not is_cached(lambda: lake.box().radii("dm"))
