@@ -1,15 +1,24 @@
 # Every target sets up what it needs. Only Python 3.11 or newer and make are assumed.
 PYTHON ?= python3
 UV := .tools/bin/uv
-RUN := $(UV) run --locked
+RUN := $(UV) run --locked --compile-bytecode
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-gpu gpu-report lint benchmark
 
 demo: $(UV)
 	$(RUN) --no-dev camels-lake demo demo
 
 test: $(UV)
-	$(RUN) pytest -q
+	$(RUN) pytest -q --ignore tests/gpu
+
+# Compiles the GPU kernels and runs their source on the processor. Needs Linux and g++, but no GPU.
+test-gpu: $(UV)
+	$(RUN) --group gpu-check pytest -q tests/gpu
+
+# On a machine with a GPU: the tests that need one, then the table for docs/gpu.md.
+gpu-report: $(UV)
+	$(RUN) --extra gpu --group gpu-check pytest -q tests/gpu -m gpu
+	$(RUN) --extra gpu python -m benchmarks.gpu $(ARGS)
 
 lint: $(UV)
 	$(RUN) ruff check .

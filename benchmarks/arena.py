@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +42,7 @@ class Arena:
     work: Path
     particles: int
     repeats: int
+    fields: Sequence[str] = tuple(FIELDS)
 
     @cached_property
     def source(self) -> Path:
@@ -52,11 +54,11 @@ class Arena:
                 root,
                 particles=self.particles,
                 box_size=size,
-                volume=f"L{size:g}n{self.particles}",
+                volume=f"L{size:.0f}n{self.particles}",
                 pieces=max(2, self.particles // 32),
                 twins=False,
                 tracers=False,
-                fields=FIELDS,
+                fields=self.fields,
             )
             (root / "ready").touch()
         return root
@@ -70,7 +72,7 @@ class Arena:
     def run(
         self, contender: str, job: str, *, repeats: int | None = None, **options: object
     ) -> Run:
-        """Time `job` of `contenders/<contender>.py`. `output` is a folder emptied before each try."""
+        """Time `job` of `contenders/<contender>.py`. Its output folder is emptied each try."""
         answer, output = self.work / "answer.npz", self.work / "output"
         request = {
             "job": job,

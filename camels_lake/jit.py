@@ -73,5 +73,5 @@ def inline(function: F) -> F:
 
     That spares counting references to its arguments, which can take longer than its arithmetic.
     """
-    options: dict[str, Any] = {"forceinline": True, "_nrt": False, "error_model": "numpy"}
-    return cast(F, numba.njit(no_cpython_wrapper=True, fastmath=False, **options)(function))
+    options: dict[str, Any] = {"forceinline": True, "_nrt": False, "no_cpython_wrapper": True}
+    return cast(F, numba.njit(error_model="numpy", fastmath=False, **options)(function))

@@ -1,5 +1,6 @@
 """Times the job that the command line names. Runs in every contender's environment."""
 
+import gc
 import json
 import os
 import resource
@@ -24,6 +25,7 @@ def compete(jobs: dict[str, Callable]) -> None:
     tries = []
     for _ in range(REQUEST["repeats"]):
         shutil.rmtree(OUTPUT, ignore_errors=True)
+        gc.collect()
         os.sync()
         start = time.perf_counter()
         answer = jobs[REQUEST["job"]](**REQUEST["options"])

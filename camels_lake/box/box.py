@@ -10,6 +10,7 @@ import xarray as xr
 from camels_lake.box.particles import Fields, Particles
 from camels_lake.box.radii import compute_radii
 from camels_lake.box.snapshot import HEADER, PARAMETERS, Snapshot
+from camels_lake.devices import Device
 from camels_lake.errors import DamagedLakeError, MissingDataError
 from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.maps import SMOOTHING
@@ -109,7 +110,9 @@ class Box:
         opened = particles.open(fields, units)
         return (particles.load(opened, start, stop) for start, stop, _ in particles.blocks())
 
-    def radii(self, species: str, *, units: Units = "comoving") -> xr.DataArray:
+    def radii(
+        self, species: str, *, units: Units = "comoving", device: Device = "auto"
+    ) -> xr.DataArray:
         """The distance from each particle to the 32nd nearest of its type, counting itself.
 
         Exact and periodic, in the order of `particles`, and cached. Stars and winds are one type.
@@ -117,18 +120,20 @@ class Box:
         particles = Particles(self.stored, species)
         positions = particles.field("Coordinates", units)
         scale = QUANTITIES["length"].scale(units, particles.header.frame)
-        radii = self.stored_radii(particles.kind)[particles.members(0, particles.stored_rows)]
+        radii = self.stored_radii(particles.kind, device)[
+            particles.members(0, particles.stored_rows)
+        ]
         attrs = {"long_name": "smoothing radius", "units": positions.attrs["units"]}
         return xr.DataArray(radii * np.float32(scale), dims="particle", name="radius", attrs=attrs)
 
-    def stored_radii(self, kind: str) -> np.ndarray:
+    def stored_radii(self, kind: str, device: Device) -> np.ndarray:
         """The same for every stored row of a particle type, in the file's length unit."""
         recipe = fingerprint(["radii", _RADII_VERSION, kind, SMOOTHING.neighbours])
         with suppress(DamagedLakeError):  # evicted since it was found
             if cached := self.recall(recipe):
                 return cached.variables["radii"].values
         result, reads = self.trace(
-            lambda box: Result.of(compute_radii(Particles(box.stored, kind)), "radii")
+            lambda box: Result.of(compute_radii(Particles(box.stored, kind), device), "radii")
         )
         self.keep(recipe, result, reads, interim=True)
         return result.variables["radii"].values

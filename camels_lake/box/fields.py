@@ -32,18 +32,19 @@ class Field:
         return read_together([self], start, stop)[0]
 
 
-def read_together(
-    fields: Sequence[Field], start: int, stop: int, place: Callable[[np.ndarray], Any] = np.asarray
-) -> list[Any]:
-    """Read several fields, decoding and deriving each input once. `place` is given each leaf."""
-    known: dict[Field, Any] = {}
-    return [_values(item, start, stop, place, known) for item in fields]
+def leaves_of(fields: Sequence[Field]) -> list[Field]:
+    """The stored columns that these fields rest on, each once."""
+    found = (leaves_of(item.inputs) if item.inputs else [item] for item in fields)
+    return list(dict.fromkeys(leaf for leaves in found for leaf in leaves))
 
 
-def _values(
-    item: Field, start: int, stop: int, place: Callable[[np.ndarray], Any], known: dict[Field, Any]
-) -> Any:
-    if item not in known:
-        inputs = [_values(part, start, stop, place, known) for part in item.inputs]
-        known[item] = item.make(*inputs) if inputs else place(item.make(start, stop))
-    return known[item]
+def evaluate(fields: Sequence[Field], known: dict[Field, Any]) -> list[Any]:
+    """The fields, from the values of their leaves on either device. Each is derived once."""
+    for item in fields:
+        if item not in known:
+            known[item] = item.make(*evaluate(item.inputs, known))
+    return [known[item] for item in fields]
+
+
+def read_together(fields: Sequence[Field], start: int, stop: int) -> list[np.ndarray]:
+    return evaluate(fields, {leaf: leaf.make(start, stop) for leaf in leaves_of(fields)})

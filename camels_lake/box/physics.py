@@ -26,7 +26,7 @@ HELIUM = 0.0789  # atoms for each of hydrogen
 SOLAR_METALLICITY = 0.0127
 
 _HYDROGEN_PER_DENSITY = HYDROGEN * SOLAR_MASS / MEGAPARSEC**3 / PROTON
-_TABLES = load("hydrogen", dict[str, dict[str, list[float]]])
+HYDROGEN_TABLES = load("hydrogen", dict[str, dict[str, list[float]]])
 
 FORMULAS: dict[str, Callable[..., Array]] = {}
 
@@ -107,7 +107,7 @@ def atomic_hydrogen_mass(
 
 def _neutral_share(hydrogen: Array, redshift: float) -> Array:
     """Rahmati et al. (2013), for a physical density in atoms per cm^3."""
-    fits, background = _TABLES["shielding"], _TABLES["background"]
+    fits, background = HYDROGEN_TABLES["shielding"], HYDROGEN_TABLES["background"]
     columns = (
         [10**value for value in fits["log10_density"]],
         *(fits[name] for name in ("alpha1", "alpha2", "beta", "unshielded")),

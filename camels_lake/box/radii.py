@@ -3,6 +3,7 @@
 import numpy as np
 
 from camels_lake.box.particles import Particles
+from camels_lake.devices import Device, resolve
 from camels_lake.kernels.radii import Slabs, neighbour_radii
 from camels_lake.resources import cores, memory
 from camels_lake.schema.maps import SMOOTHING
@@ -22,8 +23,14 @@ def memory_for_radii(particles: Particles) -> int:
     return 4 * particles.stored_rows + _lanes(slabs) * slabs.lane_bytes()
 
 
-def compute_radii(particles: Particles) -> np.ndarray:
+def compute_radii(particles: Particles, device: Device) -> np.ndarray:
     """For every stored row, in the file's length unit."""
     slabs = _slabs(particles)
     with memory.reserve(memory_for_radii(particles), f"The radii of {particles.snapshot.label}"):
-        return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs))
+        if resolve(device) == "cpu":
+            return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs))
+        from camels_lake.kernels.gpu import card, neighbours
+
+        with card.reserved():
+            lanes = max(1, min(_lanes(slabs), card.budget() // slabs.lane_bytes()))
+            return neighbour_radii(slabs, SMOOTHING.neighbours, lanes, neighbours.kth_distances)

@@ -1,8 +1,10 @@
 """One stored snapshot, and the record of what has been read from it."""
 
 from camels_lake.box.derived import Derived
+from camels_lake.box.physics import HYDROGEN_TABLES
 from camels_lake.box.recipes import recipe_of
 from camels_lake.schema.fields import SPELLINGS, quantity_of
+from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING
 from camels_lake.store.cache import Reads
 from camels_lake.store.columns import ColumnReader
 from camels_lake.store.manifest import Manifest, read_manifest
@@ -13,19 +15,20 @@ from camels_lake.store.units import Run, Unit, unit_label, unit_prefix
 HEADER = "header"
 PARAMETERS = "parameters"
 DERIVED = "derived"
+MAP = "map"
 
 _PHYSICS_VERSION = 1  # raise it when a built-in formula changes
 
 
 def _definition(field: str) -> object:
-    return _PHYSICS_VERSION, quantity_of(field), SPELLINGS.get(field)
+    return _PHYSICS_VERSION, quantity_of(field), SPELLINGS.get(field), HYDROGEN_TABLES
 
 
 class Snapshot:
     """Every input has a name and a fingerprint. A cached result is valid while those it read are.
 
     The names are HEADER, PARAMETERS, `PartType0/` for the list of a type's fields,
-    `PartType0/Masses` for a column, and `derived/Temperature` for a formula.
+    `PartType0/Masses` for a column, `derived/Temperature` for a formula, and `map/T` for a map's.
     """
 
     def __init__(self, storage: Storage, run: Run, unit: Unit, derived: dict[str, Derived]) -> None:
@@ -59,6 +62,8 @@ class Snapshot:
         if name == HEADER:
             return fingerprint([self.manifest.header, self.manifest.attributes])
         kind, _, field = name.partition("/")
+        if kind == MAP:
+            return fingerprint([MAP_FIELDS.get(field), SMOOTHING])
         if kind == DERIVED:
             own = self.derived.get(field)
             return recipe_of(own) if own else fingerprint(_definition(field))

@@ -16,6 +16,7 @@ import dask.config
 from dask.utils import parse_bytes
 from distributed import Client, Security
 
+from camels_lake.devices import Device, gpu_count, resolve
 from camels_lake.errors import LakeError, ResourceError, UsageError, byte_size
 from camels_lake.resources import cores, machine_memory
 
@@ -26,7 +27,11 @@ STOP_SECONDS = 15
 
 
 def cluster(
-    *, workers: int | None = None, threads: int | None = None, memory: int | str | None = None
+    *,
+    workers: int | None = None,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    device: Device = "auto",
 ) -> Client:
     """Start worker processes on this machine, and return their client, now the active one.
 
@@ -36,15 +41,20 @@ def cluster(
     Parameters
     ----------
     workers
-        Processes, each running one task at a time. By default as many as can have 10 GB and a
-        core each.
+        Processes, each running one task at a time. By default one for each GPU, or without any,
+        as many as can have 10 GB and a core each.
     threads
         Threads that a worker's task computes with. By default the workers share the cores.
     memory
         Each worker's limit, in bytes or as text such as `"16GB"`. By default the workers share
         the machine's memory.
+    device
+        With "auto" or "gpu", each GPU gets a Dask-CUDA worker, and any further workers use the
+        processor. With "cpu", no worker sees a GPU.
     """
-    helper = _Helper(*_plan(workers, threads, memory))
+    gpus = gpu_count() if resolve(device) == "gpu" else 0
+    shares, limit = _plan(gpus if gpus and workers is None else workers, threads, memory)
+    helper = _Helper(shares, limit, min(gpus, len(shares)))
     try:
         return ClusterClient(helper)
     except BaseException:
@@ -87,7 +97,7 @@ def _parse_memory(memory: int | str) -> int:
 class _Helper:
     """The process that owns the cluster. It leaves when its input ends, however this one dies."""
 
-    def __init__(self, threads: list[int], memory: int) -> None:
+    def __init__(self, threads: list[int], memory: int, gpus: int) -> None:
         try:
             self._scratch = tempfile.mkdtemp(
                 prefix="camels-lake-", dir=dask.config.get("temporary-directory", None)
@@ -96,7 +106,8 @@ class _Helper:
             raise LakeError(f"The cluster has no place for its scratch folder: {error}") from error
         reader, writer = os.pipe()
         self._replies = os.fdopen(reader)
-        order = {"threads": threads, "memory": memory, "scratch": self._scratch, "reply": writer}
+        workers = {"threads": threads, "memory": memory, "gpus": gpus}
+        order = workers | {"scratch": self._scratch, "reply": writer}
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "camels_lake.execution.helper", json.dumps(order)],

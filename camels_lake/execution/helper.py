@@ -13,6 +13,8 @@ import dask.config
 from distributed import Nanny, Scheduler, Security, Worker
 from distributed.node import ServerNode
 
+from camels_lake.errors import LakeError
+
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 300  # imports are slow on a cold shared file system
 
@@ -36,25 +38,42 @@ class _Worker(_WithoutPages, Worker):
     pass
 
 
-async def _serve(threads: list[int], memory: int, replies: TextIO) -> None:
+def _nannies(address: str, threads: list[int], gpus: int, **options: Any) -> list[Nanny]:
+    """One for each worker. The first `gpus` are Dask-CUDA's, each with a card of its own."""
+    options |= {
+        "worker_class": _Worker,
+        "nthreads": 1,
+        "silence_logs": logging.WARNING,
+        "death_timeout": START_SECONDS,
+    }
+    nannies = _cuda_nannies(address, gpus, options) if gpus else []
+    for number in range(gpus, len(threads)):
+        nannies.append(Nanny(address, name=number, env={"CUDA_VISIBLE_DEVICES": ""}, **options))
+    for nanny, share in zip(nannies, threads, strict=True):
+        nanny.env["CAMELS_LAKE_THREADS"] = str(share)
+    return nannies
+
+
+def _cuda_nannies(address: str, gpus: int, options: dict[str, Any]) -> list[Nanny]:
+    try:
+        from dask_cuda import CUDAWorker
+    except ImportError:
+        raise LakeError("GPU workers need Dask-CUDA: run `pip install '.[gpu]'`.") from None
+    # It starts a worker for each visible card.
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards[:gpus])
+    # Results are on the host by the time Dask sees them, so it has nothing to spill from a card.
+    return CUDAWorker(
+        address, name="gpu", dashboard=False, device_memory_limit=None, **options
+    ).nannies
+
+
+async def _serve(threads: list[int], memory: int, gpus: int, replies: TextIO) -> None:
     security = Security.temporary()
     private: dict[str, Any] = {"host": LOOPBACK, "protocol": "tls", "security": security}
     async with AsyncExitStack() as stack:
         scheduler = await stack.enter_async_context(_Scheduler(port=0, dashboard=False, **private))
-        nannies = [
-            Nanny(
-                scheduler.address,
-                name=number,
-                worker_class=_Worker,
-                nthreads=1,
-                memory_limit=memory,
-                env={"CAMELS_LAKE_THREADS": str(share)},
-                silence_logs=logging.WARNING,
-                death_timeout=START_SECONDS,
-                **private,
-            )
-            for number, share in enumerate(threads)
-        ]
+        nannies = _nannies(scheduler.address, threads, gpus, memory_limit=memory, **private)
         stack.push_async_callback(_close, nannies)
         await asyncio.gather(*nannies)
         _reply(
@@ -95,12 +114,12 @@ def _configure(scratch: str) -> None:
     )
 
 
-def main(threads: list[int], memory: int, scratch: str, reply: int) -> None:
+def main(threads: list[int], memory: int, gpus: int, scratch: str, reply: int) -> None:
     """Run a cluster, and write its address and key, or why it failed, to descriptor `reply`."""
     replies = os.fdopen(reply, "w")
     try:
         _configure(scratch)
-        asyncio.run(_serve(threads, memory, replies))
+        asyncio.run(_serve(threads, memory, gpus, replies))
     except Exception as error:
         if replies.closed:
             raise

@@ -1,6 +1,7 @@
 """Which pixels a particle covers along one axis of a periodic box."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,19 +44,24 @@ class Edges(NamedTuple):
     pixels: np.ndarray
 
 
+def fixed_radius(kernel: str) -> float:
+    """In pixels; negative for a kernel in which each particle has its own."""
+    return 0.5 if kernel == "cic" else -1.0
+
+
 def channel_width(channels: int) -> int:
     """Channels are padded to a few widths, since each width is compiled separately."""
     return channels if channels <= 2 else -(-channels // 4) * 4
 
 
-def interleave(columns: list[np.ndarray], width: int) -> np.ndarray:
+def interleave(columns: Sequence[np.ndarray], width: int) -> np.ndarray:
     """The `values` of `Particles`, from one array for each channel."""
     if width == 1:
-        return np.ascontiguousarray(columns[0], np.float64)[:, None]
-    planes = np.zeros((width, len(columns[0])))
-    for plane, column in zip(planes, columns, strict=False):
-        plane[:] = column
-    return np.ascontiguousarray(planes.T)
+        return columns[0].astype(np.float64, order="C", copy=False)[:, None]
+    planes = np.zeros((width, len(columns[0])), like=columns[0])
+    for channel, column in enumerate(columns):
+        planes[channel] = column
+    return planes.T.copy()
 
 
 @inline
@@ -64,7 +70,39 @@ def place_in(position: float, origin: float, scale: float, period: float) -> flo
     place = (position - origin) * scale
     if place < 0 or place >= period:
         place -= period * np.floor(place / period)
-    return place if 0 <= place < period else 0.0
+    return place if place >= 0 and place < period else 0.0
+
+
+@inline
+def first_pixel(centre: float, radius: float, start: int) -> int:
+    return max(int(np.floor(centre - radius)), start)
+
+
+@inline
+def last_edge(centre: float, radius: float, stop: int) -> int:
+    return min(int(np.floor(centre + radius)) + 1, stop)
+
+
+@inline
+def edge_offset(edge: int, centre: float, radius: float) -> float:
+    """In radii. A point particle on an edge belongs to the pixel above it."""
+    if radius > 0:
+        return (edge - centre) / radius
+    return 1.0 if edge > centre else -1.0
+
+
+@inline
+def tracer_pixel(place: float, period: float, count: int) -> Any:
+    """The pixel of a point less than one period outside the box; `count` if outside the window."""
+    place = place + period if place < 0 else place
+    place = place - period if place >= period else place
+    return np.int32(min(place, count))
+
+
+@inline
+def place_of(edges: Edges, edge: Any) -> tuple[int, float, float]:
+    at = np.uint64(edge)
+    return edges.rows[at], edges.weights[at, 0], edges.weights[at, 1]
 
 
 @inline
@@ -84,17 +122,15 @@ def footprint(
     `start`; between two images, that is a spare pixel past the last. Returns the number of edges.
     """
     rows, weights, pixels = out
-    edges, inverse = 0, 1.0 / max(radius, 1e-30)
+    edges = 0
     image = centre - period
     if image + radius < start:
         image = centre
     while image - radius < stop:
-        first = max(int(np.floor(image - radius)), start)
-        last = min(int(np.floor(image + radius)) + 1, stop)
+        first, last = first_pixel(image, radius, start), last_edge(image, radius, stop)
         for edge in range(first, last + 1 if first < last else first):
             slot = np.uint64(at + edges)
-            # A point particle on an edge belongs to the pixel above it.
-            offset = (edge - image) * inverse if radius > 0 else (1.0 if edge > first else -1.0)
+            offset = edge_offset(edge, image, radius)
             rows[slot], weights[slot, 0], weights[slot, 1] = table_place(offset, cells)
             pixels[slot] = edge - 1 - start if edge > first else stop - start
             edges += 1

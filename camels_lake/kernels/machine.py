@@ -3,12 +3,14 @@
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+intrinsic: Any = extending.intrinsic  # callers do not pass the typing context that comes first
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, pointer: Any) -> Any:
+def _address(context: Any, builder: Any, kind: Any, element: Any, pointer: Any) -> Any:
+    array, index = element
     data = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [index]), pointer)
 
@@ -18,7 +20,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start loading element `index` of a contiguous array. Any index is safe."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, array, *arguments, cgutils.voidptr_t)
+        address = _address(context, builder, array, arguments, cgutils.voidptr_t)
         word = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
@@ -35,8 +37,8 @@ def add_scaled(_: Any, out: Any, at: Any, values: Any, start: Any, factor: Any, 
     vector = ir.VectorType(ir.DoubleType(), len(width))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        target = _address(context, builder, out, *arguments[:2], vector.as_pointer())
-        source = _address(context, builder, values, *arguments[2:4], vector.as_pointer())
+        target = _address(context, builder, out, arguments[:2], vector.as_pointer())
+        source = _address(context, builder, values, arguments[2:4], vector.as_pointer())
         factors = vector(ir.Undefined)
         for lane in range(len(width)):
             factors = builder.insert_element(factors, arguments[4], ir.IntType(32)(lane))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from camels_lake.jit import inline
+
 
 class Bins(NamedTuple):
     """Bin b holds the modes with b <= |n| < b + 1, from b = 1 to the corner of the mesh."""
@@ -35,3 +37,24 @@ def bins_of(mesh: int) -> Bins:
     for array in result:
         array.flags.writeable = False
     return result
+
+
+@inline
+def bin_of(squared: int) -> int:
+    """Exact, since a square root is correctly rounded and these are small whole numbers."""
+    return int(np.sqrt(np.float64(squared)))
+
+
+@inline
+def mode_weight(n_x: int, n_y: int, n_z: int, mesh: int) -> float:
+    """Counts each conjugate pair once: planes k_z = 0 and Nyquist hold both of its members."""
+    if n_z != 0 and 2 * n_z != mesh:
+        return 1.0
+    own_conjugate = (n_x == 0 or 2 * n_x == mesh) and (n_y == 0 or 2 * n_y == mesh)
+    return 1.0 if own_conjugate else 0.5
+
+
+@inline
+def legendre(multipole: int, mu2: float) -> float:
+    """The Legendre polynomial of order 2 or 4, of mu squared."""
+    return 1.5 * mu2 - 0.5 if multipole == 2 else (35.0 * mu2 * mu2 - 30.0 * mu2 + 3.0) / 8.0

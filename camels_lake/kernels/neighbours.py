@@ -7,11 +7,12 @@ lone one beside a cluster, gets a search of its own.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
 from camels_lake.jit import inline, kernel
-from camels_lake.kernels.tree import DEEPEST, LEAF_SIZE, Tree, squared_distance, squared_gap
+from camels_lake.kernels.tree import LEAF_SIZE, Tree, search_tree, squared_distance
 
 _MOST_CANDIDATES = 3072
 _PADDING = 64  # lists are whole multiples of this, which leaves no scalar remainder
@@ -21,7 +22,7 @@ _FLOAT32_ERROR = 1e-6  # of a distance, as a share of the candidates' extent; a 
 
 
 def kth_distances(tree: Tree, k: int, out: np.ndarray) -> None:
-    """Fill `out[tag]` for each point whose tag is not negative. Infinite if the tree is too small."""
+    """Fill `out[tag]` for each point whose tag is not negative. Infinite in a small tree."""
     if len(tree.points) < k:
         out[tree.points[tree.points[:, 3] >= 0, 3].astype(int)] = np.inf
     else:
@@ -36,7 +37,7 @@ def _search_leaves(
     near, rows = np.empty((3, room), np.float32), np.empty(room, np.int32)
     distances, exact = np.empty(room, np.float32), np.empty(room)
     queries, box = np.empty(LEAF_SIZE, np.int64), np.empty(6)
-    heap, stack = np.empty(k), np.empty(DEEPEST + 2, np.int64)
+    heap = np.empty(k)
     for leaf in range(len(links)):
         if links[leaf, 2] != leaf + 1:
             continue
@@ -62,7 +63,7 @@ def _search_leaves(
             )
             reach = min(needed * 1.0001, 1.6 * reach)
         for row in queries[:waiting]:
-            out[int(points[row, 3])] = _search_alone(points, boxes, links, row, heap, stack)
+            out[int(points[row, 3])] = _search_alone(points, boxes, links, row, heap)
 
 
 @inline
@@ -84,6 +85,7 @@ def _gather(
     """List the points within `reach` of `box`, about its centre. Returns how many, or -1."""
     x, y, z = 0.5 * (box[0] + box[3]), 0.5 * (box[1] + box[4]), 0.5 * (box[2] + box[5])
     half_x, half_y, half_z = box[3] - x, box[4] - y, box[5] - z
+    row: Any
     limit, count, node = reach * reach, np.uint64(0), np.uint64(0)
     while node < len(links):
         gap_x = max(max(boxes[node, 0] - box[3], box[0] - boxes[node, 3]), 0.0)
@@ -215,53 +217,6 @@ def _kth_by_value(values: np.ndarray, k: int, start: float) -> float:
 
 @kernel
 def _search_alone(
-    points: np.ndarray,
-    boxes: np.ndarray,
-    links: np.ndarray,
-    row: int,
-    heap: np.ndarray,
-    stack: np.ndarray,
+    points: np.ndarray, boxes: np.ndarray, links: np.ndarray, row: int, heap: np.ndarray
 ) -> float:
-    return math.sqrt(search_tree(points, boxes, links, row, heap, len(heap), stack))
-
-
-@inline
-def search_tree(
-    points: np.ndarray,
-    boxes: np.ndarray,
-    links: np.ndarray,
-    row: int,
-    heap: np.ndarray,
-    k: int,
-    stack: np.ndarray,
-) -> float:
-    """The squared distance to the k-th nearest point, visiting nearer boxes first."""
-    x, y, z = points[row, 0], points[row, 1], points[row, 2]
-    for slot in range(k):
-        heap[slot] = np.inf
-    stack[0] = 0
-    waiting = 1
-    while waiting > 0:
-        waiting -= 1
-        node = stack[waiting]
-        if squared_gap(boxes, node, x, y, z) >= heap[0]:
-            continue
-        if links[node, 2] != node + 1:
-            first, second = node + 1, links[node + 1, 2]
-            swap = squared_gap(boxes, first, x, y, z) < squared_gap(boxes, second, x, y, z)
-            stack[waiting] = second if swap else first
-            stack[waiting + 1] = first if swap else second
-            waiting += 2
-            continue
-        for other in range(links[node, 0], links[node, 1]):
-            value = squared_distance(points, other, x, y, z)
-            if value < heap[0]:
-                parent, child = 0, 1
-                while child < k:
-                    child += child + 1 < k and heap[child + 1] > heap[child]
-                    if heap[child] <= value:
-                        break
-                    heap[parent] = heap[child]
-                    parent, child = child, 2 * child + 1
-                heap[parent] = value
-    return heap[0]
+    return math.sqrt(search_tree(points, boxes, links, row, heap, len(heap)))

@@ -15,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from camels_lake.jit import kernel, vector_kernel
+from camels_lake.kernels.blocks import Block
 from camels_lake.kernels.cells import box_fraction
 from camels_lake.kernels.machine import prefetch
 from camels_lake.kernels.windows import first_node_offset, node_weight
 from camels_lake.resources import in_lanes
 
-_PLANES_PER_STRETCH = 8
 _FEWEST_STRETCHES = 16
 _BATCH = 1024
 _AHEAD = 24
@@ -38,7 +38,7 @@ class Cloud:
 
     size: float  # in the units of the positions
     slabs: int
-    read: Callable[[int, int], Iterable[Points]]  # those from one slab up to another
+    read: Callable[[int, int], Iterable[Block[Points]]]  # those from one slab up to another
 
 
 class _Stretch(NamedTuple):
@@ -56,28 +56,29 @@ class Painter:
     order: int
     slabs: int
     shift: float = 0.0  # of every particle, in cells, along each axis
+    stretch_planes: int = 8  # about how many are painted at a time
 
     @cached_property
-    def _stretches(self) -> list[_Stretch]:
-        step = -(-_PLANES_PER_STRETCH * self.slabs // self.mesh)
+    def stretches(self) -> list[_Stretch]:
+        step = -(-self.stretch_planes * self.slabs // self.mesh)
         step = max(1, min(step, self.slabs // _FEWEST_STRETCHES))
         stretches = []
         for first in range(0, self.slabs, step):
             last = min(first + step, self.slabs)
-            low, high = (slab * self.mesh / self.slabs + self._offset for slab in (first, last))
+            low, high = (slab * self.mesh / self.slabs + self.offset for slab in (first, last))
             start = math.floor(low)
             stretches.append(_Stretch(first, last, start, math.ceil(high) - 1 + self.order - start))
         return stretches
 
     @property
-    def _offset(self) -> float:
+    def offset(self) -> float:
         return first_node_offset(self.order) + self.shift
 
     @property
     def _scratch_shape(self) -> tuple[int, int, int]:
         # The margins spare the inner loop from wrapping around the box.
         side = self.mesh + self.order + 2
-        return max(stretch.planes for stretch in self._stretches), side, side
+        return max(stretch.planes for stretch in self.stretches), side, side
 
     @property
     def lane_bytes(self) -> int:
@@ -92,24 +93,24 @@ class Painter:
 
         The plane is float32 and valid only during the call.
         """
-        seams = _Seams(self._stretches, self.mesh)
+        seams = _Seams(self.stretches, self.mesh)
 
         def lane(stretches: Iterator[_Stretch]) -> None:
             planes = np.zeros(self._scratch_shape)
             finished = np.empty((self.mesh, self.mesh), np.float32)
             for stretch in stretches:
                 mine = planes[: stretch.planes]
-                for points in cloud.read(stretch.first_slab, stretch.last_slab):
-                    self._deposit(points, cloud.size, stretch.first_plane, mine)
+                for block in cloud.read(stretch.first_slab, stretch.last_slab):
+                    self._deposit(block.on_host(), cloud.size, stretch.first_plane, mine)
                 for node, plane in enumerate(mine, stretch.first_plane):
                     if seams.is_whole(stretch, node, plane):
                         receive(node % self.mesh, finished, _drain(plane, finished))
 
-        in_lanes(lane, self._stretches, lanes)
+        in_lanes(lane, self.stretches, lanes)
 
     def _deposit(self, points: Points, size: float, first_plane: int, planes: np.ndarray) -> None:
         nodes = (0,) * self.order
-        _deposit(*points, 1.0 / size, self.mesh, self._offset, nodes, first_plane, planes)
+        _deposit(*points, 1.0 / size, self.mesh, self.offset, nodes, first_plane, planes)
 
 
 class _Seams:

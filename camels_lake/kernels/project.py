@@ -5,7 +5,7 @@ A particle goes whole into the slab that holds its centre. The map along axis a 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,16 +17,20 @@ from camels_lake.kernels.footprints import (
     Edges,
     Particles,
     Window,
+    fixed_radius,
     footprint,
     place_in,
+    place_of,
+    tracer_pixel,
 )
 from camels_lake.kernels.machine import add_scaled
-from camels_lake.kernels.shapes import RINGS, SPOKES, table_place
+from camels_lake.kernels.shapes import RINGS, SPOKES, bilinear, table_place
 
 KERNELS = ("sphere", "tracers", "cic")
 # A sphere wider than a few pixels would show the cells of the table that fits the fastest cache.
 COARSE_CELLS, FINE_CELLS, WIDEST_COARSE = 64, 1024, 4.0
 _SMALL_ROOM = 2 * int(WIDEST_COARSE)
+_SIZES, _NEARBY = 32, 1 << 14
 
 # The plane of the sums for each axis or -1, the sums, the values, the particle's, and their width.
 Target = tuple[np.ndarray, np.ndarray, np.ndarray, int, tuple[int, ...]]
@@ -66,12 +70,16 @@ class Projector:
             return shapes.cube(2), shapes.cube(2)
         return shapes.sphere_quadrant(COARSE_CELLS), shapes.sphere_quadrant(FINE_CELLS)
 
+    @property
+    def fixed_radius(self) -> float:
+        return fixed_radius(self.kernel)
+
     def add(self, particles: Particles, sums: np.ndarray) -> None:
         common = *particles, *self.geometry, np.array(self.axes), sums, (0,) * sums.shape[-1]
         if self.kernel == "tracers":
             _add_tracers(*common, shapes.tracers())
         else:
-            _add_shapes(*common, *self.tables, 0.5 if self.kernel == "cic" else -1.0)
+            _add_shapes(*common, *self.tables, self.fixed_radius)
 
 
 @inline
@@ -91,7 +99,7 @@ def _add_shapes(
     width: tuple[int, ...],
     coarse: np.ndarray,
     fine: np.ndarray,
-    fixed_radius: float,
+    fixed: float,
 ) -> None:
     slabs, count = sums.shape[1], sums.shape[2] - 1
     room = max(3 * (count + 2), _SMALL_ROOM)
@@ -105,8 +113,8 @@ def _add_shapes(
         view_x, view_y = view if axis == 0 else view_x, view if axis == 1 else view_y
         view_z = view if axis == 2 else view_z
     views = view_x, view_y, view_z
-    for row in range(len(positions)):
-        radius = fixed_radius if fixed_radius >= 0 else radii[row] * scale
+    for row in _like_with_like(radii, scale if fixed < 0 else 0.0):
+        radius = fixed if fixed >= 0 else radii[row] * scale
         centre = (
             place_in(positions[row, 0], across[0, 0], scale, period),
             place_in(positions[row, 1], across[1, 0], scale, period),
@@ -130,6 +138,24 @@ def _add_shapes(
             _add_inside(coarse, centre, radius, span, edges, halves, above, target)
 
 
+@strict_kernel
+def _like_with_like(radii: np.ndarray, scale: float) -> np.ndarray:
+    """An order that keeps nearby particles of one size together, so loops are predictable."""
+    order, starts = np.empty(len(radii), np.uint32), np.empty(_SIZES + 1, np.int64)
+    sizes = np.minimum(np.ceil(2 * scale * radii), _SIZES - 1).astype(np.uint8)
+    for first in range(0, len(radii), _NEARBY):
+        starts[:] = 0
+        for size in sizes[first : first + _NEARBY]:
+            starts[size + 1] += 1
+        starts[0] = first
+        for size in range(_SIZES):
+            starts[size + 1] += starts[size]
+        for row in range(first, min(first + _NEARBY, len(radii))):
+            order[starts[sizes[row]]] = row
+            starts[sizes[row]] += 1
+    return order
+
+
 @inline
 def _add_share(target: Target, pixel: int, share: float) -> None:
     _, sums, values, source, width = target
@@ -138,12 +164,8 @@ def _add_share(target: Target, pixel: int, share: float) -> None:
 
 
 @inline
-def _corner(table: np.ndarray, edges: Edges, u: int, v: int) -> float:
-    row, column = np.uint64(edges.rows[np.uint64(u)]), np.uint64(edges.rows[np.uint64(v)])
-    of_u, of_v, one = edges.weights[np.uint64(u)], edges.weights[np.uint64(v)], np.uint64(1)
-    lower = of_u[0] * table[row, column] + of_u[1] * table[row + one, column]
-    upper = of_u[0] * table[row, column + one] + of_u[1] * table[row + one, column + one]
-    return of_v[0] * lower + of_v[1] * upper
+def _corner(table: np.ndarray, edges: Edges, u: Any, v: Any) -> float:
+    return bilinear(table, *(place_of(edges, u) + place_of(edges, v)))
 
 
 @inline
@@ -276,11 +298,3 @@ def _add_tracers(
             if inner:
                 target = plane + min(int(centre_u), count) * side + min(int(centre_v), count)
                 add_scaled(sums, target * len(width), values, source, within[outer], width)
-
-
-@inline
-def tracer_pixel(place: float, period: float, count: int) -> int:
-    """The pixel of a point less than one period outside the box; `count` if outside the window."""
-    place = place + period if place < 0 else place
-    place = place - period if place >= period else place
-    return np.int32(min(place, count))

@@ -5,6 +5,7 @@ radius no larger than its distance to the margin's edge is final. The others, in
 bounds, and are searched again with a margin that wide.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -58,7 +59,7 @@ class Slabs:
         parts += -parts % cores() if parts > 1 else 0
         cuts = np.searchsorted(self.offsets, np.arange(1, parts) * rows / parts).tolist()
         ends = sorted({0, *cuts, self.count})
-        return list(zip(ends, ends[1:], strict=False))
+        return list(itertools.pairwise(ends))
 
     def around(self, first: int, last: int, margin: float) -> list[tuple[int, int, int]]:
         """The ranges of slabs within `margin` of these, each with its shift in boxes."""

@@ -55,9 +55,40 @@ def tracers() -> np.ndarray:
 
 @inline
 def table_place(offset: float, cells: int) -> tuple[int, float, float]:
-    """For an edge `offset` radii from the centre: a table row, and signed weights of it and the next."""
+    """For an edge `offset` radii from the centre: a row, and signed weights of it and the next."""
     place = min(abs(offset), 1.0) * cells
     row = min(int(place), cells - 1)
     sign = 1.0 if offset >= 0 else -1.0
     upper = sign * (place - row)
     return row, sign - upper, upper
+
+
+@inline
+def bilinear(
+    table: np.ndarray,
+    u: int,
+    lower_u: float,
+    upper_u: float,
+    v: int,
+    lower_v: float,
+    upper_v: float,
+) -> float:
+    """The table at two results of `table_place`."""
+    # Unsigned indices spare a check for negative ones.
+    row, column, one = np.uint64(u), np.uint64(v), np.uint64(1)
+    lower = lower_u * table[row, column] + upper_u * table[row + one, column]
+    upper = lower_u * table[row, column + one] + upper_u * table[row + one, column + one]
+    return lower_v * lower + upper_v * upper
+
+
+@inline
+def quadrant_at(table: np.ndarray, u: float, v: float) -> float:
+    row, lower_u, upper_u = table_place(u, len(table) - 1)
+    column, lower_v, upper_v = table_place(v, len(table) - 1)
+    return bilinear(table, row, lower_u, upper_u, column, lower_v, upper_v)
+
+
+@inline
+def octant_at(table: np.ndarray, x: float, y: float, z: float) -> float:
+    plane, lower, upper = table_place(x, len(table) - 1)
+    return lower * quadrant_at(table[plane], y, z) + upper * quadrant_at(table[plane + 1], y, z)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import scipy.fft
 
-from camels_lake.jit import inline, kernel, vector_kernel
-from camels_lake.kernels.modes import bin_count, bins_of
+from camels_lake.jit import kernel, vector_kernel
+from camels_lake.kernels.modes import bin_count, bin_of, bins_of, legendre, mode_weight
 from camels_lake.kernels.paint import Cloud, Painter
-from camels_lake.kernels.windows import power_correction
+from camels_lake.kernels.windows import power_correction, shift_phases
 from camels_lake.resources import cores, in_lanes
 
 MULTIPOLES = (0, 2, 4)
@@ -127,9 +127,8 @@ def _bin_band(
     """Finish the transform and add the band's power to `sums[|k_y|, multipole, bin]`."""
     mesh, width = halves.shape[-2:]
     correction = power_correction(estimator.order, mesh)
-    # Undoes the half-cell shift. The Nyquist frequency counts as negative on x and y.
-    phase = np.exp(1j * np.pi * np.fft.fftfreq(mesh))
-    phase_z = np.exp(1j * np.pi * np.arange(low, low + width) / mesh).astype(np.complex64)
+    phase, all_z = shift_phases(mesh)
+    phase_z = all_z[low : low + width].astype(np.complex64)
 
     def modes(pair: np.ndarray, y: int) -> np.ndarray:
         plain, *shifted = (scipy.fft.fft(half[y], axis=0, overwrite_x=True) for half in pair)
@@ -168,21 +167,6 @@ def _add_power(first: np.ndarray, second: np.ndarray, power: np.ndarray) -> None
             line[z] += real + np.float64(one[2 * z + 1]) * other[2 * z + 1]
 
 
-@inline
-def mode_weight(n_x: int, n_y: int, n_z: int, mesh: int) -> float:
-    """Counts each conjugate pair once: planes k_z = 0 and Nyquist hold both of its members."""
-    if n_z != 0 and 2 * n_z != mesh:
-        return 1.0
-    own_conjugate = (n_x == 0 or 2 * n_x == mesh) and (n_y == 0 or 2 * n_y == mesh)
-    return 1.0 if own_conjugate else 0.5
-
-
-@inline
-def legendre(multipole: int, mu2: float) -> float:
-    """The Legendre polynomial of order 2 or 4, of mu squared."""
-    return 1.5 * mu2 - 0.5 if multipole == 2 else (35.0 * mu2 * mu2 - 30.0 * mu2 + 3.0) / 8.0
-
-
 @kernel
 def _bin_power(
     power: np.ndarray, n_y: int, low: int, mesh: int, correction: np.ndarray, sums: np.ndarray
@@ -195,7 +179,7 @@ def _bin_power(
         across, correction_xy = n_x * n_x + n_y * n_y, correction[n_x] * correction[n_y]
         line = power[n_x]
         for z in range(width):
-            bins[z] = np.uint32(math.sqrt(across + (low + z) * (low + z)))
+            bins[z] = bin_of(across + (low + z) * (low + z))
             weight = mode_weight(n_x, n_y, low + z, mesh)
             values[z] = line[z] * weight * correction_xy * correction_z[z]
             line[z] = 0.0

@@ -4,17 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from camels_lake.jit import inline, kernel
+from camels_lake.jit import kernel
 from camels_lake.kernels import shapes
 from camels_lake.kernels.footprints import (
     SMALLEST_SHARE,
     Edges,
     Particles,
     Window,
+    fixed_radius,
     footprint,
     place_in,
+    place_of,
 )
 from camels_lake.kernels.machine import add_scaled
+from camels_lake.kernels.shapes import bilinear
 
 KERNELS = ("sphere", "cic")
 OCTANT_CELLS = 64
@@ -35,13 +38,13 @@ class Voxelizer:
 
     @property
     def fixed_radius(self) -> float:
-        """In voxels; negative if each particle has its own."""
-        return 0.5 if self.kernel == "cic" else -1.0
+        return fixed_radius(self.kernel)
 
     def add(self, particles: Particles, first_plane: int, sums: np.ndarray) -> None:
         window = self.window
         geometry = np.array(window.origin), window.scale, window.period, first_plane
-        _add(*particles, *geometry, sums, (0,) * sums.shape[-1], self.table, self.fixed_radius)
+        shape = self.table, self.fixed_radius
+        _add(*(*particles, *geometry, sums, (0,) * sums.shape[-1], *shape))
 
 
 @kernel
@@ -56,7 +59,7 @@ def _add(
     sums: np.ndarray,
     width: tuple[int, ...],
     table: np.ndarray,
-    fixed_radius: float,
+    fixed: float,
 ) -> None:
     planes, side, cells = sums.shape[0] - 1, sums.shape[1], len(table) - 1
     room = 3 * (side + 1)
@@ -65,7 +68,7 @@ def _add(
     )
     above, behind = np.empty(room), np.empty(room * room)
     for row in range(len(positions)):
-        radius = fixed_radius if fixed_radius >= 0 else radii[row] * scale
+        radius = fixed if fixed >= 0 else radii[row] * scale
         centre = place_in(positions[row, 0], origin[0], scale, period)
         count_x = footprint(
             centre, radius, period, first_plane, first_plane + planes, cells, edges, 0
@@ -77,27 +80,18 @@ def _add(
         centre = place_in(positions[row, 2], origin[2], scale, period)
         count_z = footprint(centre, radius, period, 0, side - 1, cells, edges, 2 * room)
         for x in range(count_x):
+            plane, lower, upper = place_of(edges, x)
+            near, far = table[plane], table[plane + 1]
             for y in range(count_y):
                 line = (edges.pixels[x] * side + edges.pixels[room + y]) * side
-                left = 0.0
+                of_y, left = place_of(edges, room + y), 0.0
                 for z in range(np.uint64(count_z)):
                     at, slot = np.uint64(2 * room) + z, np.uint64(y * count_z) + z
-                    corner = _corner(table, edges, np.uint64(x), np.uint64(room + y), at)
+                    place = of_y + place_of(edges, at)
+                    corner = lower * bilinear(near, *place) + upper * bilinear(far, *place)
                     strip, left = corner - left, corner
                     face, above[z] = strip - above[z], strip
                     share, behind[slot] = face - behind[slot], face
                     if x and y and z and share > SMALLEST_SHARE:
                         target = (line + edges.pixels[at]) * len(width)
                         add_scaled(sums, target, values, row * len(width), share, width)
-
-
-@inline
-def _corner(table: np.ndarray, edges: Edges, x: int, y: int, z: int) -> float:
-    rows, weights, one = edges.rows, edges.weights, np.uint64(1)
-    total, at = 0.0, np.uint64(rows[z])
-    for i in range(2):
-        for j in range(2):
-            line = table[np.uint64(rows[x] + i), np.uint64(rows[y] + j)]
-            along = weights[z, 0] * line[at] + weights[z, 1] * line[at + one]
-            total += weights[x, i] * weights[y, j] * along
-    return total

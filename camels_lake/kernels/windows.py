@@ -18,7 +18,7 @@ def node_weight(order: int, node: int, rest: float) -> float:
     if order == 1:
         return 1.0
     if order == 2:
-        return rest if node else 1.0 - rest
+        return rest if node > 0 else 1.0 - rest
     if order == 3 and node == 1:
         return 0.75 - (rest - 0.5) * (rest - 0.5)
     near = rest if 2 * node >= order else 1.0 - rest
@@ -33,3 +33,11 @@ def node_weight(order: int, node: int, rest: float) -> float:
 def power_correction(order: int, mesh: int) -> np.ndarray:
     """The factor, along one axis, that undoes the window in power, for n = 0 to mesh // 2."""
     return np.sinc(np.arange(mesh // 2 + 1) / mesh) ** (-2.0 * order)
+
+
+def shift_phases(mesh: int) -> tuple[np.ndarray, np.ndarray]:
+    """The factors that undo a shift of half a cell: along x or y, and along z.
+
+    The Nyquist frequency counts as negative on x and y.
+    """
+    return np.exp(1j * np.pi * np.fft.fftfreq(mesh)), np.exp(1j * np.pi * np.fft.rfftfreq(mesh))

@@ -108,6 +108,8 @@ class Form:
 def _is_filled_coordinate(variable: Variable) -> bool:
     if variable.role != "coordinate":
         return False
+    if variable.data.dtype.kind == "U":
+        return bool((variable.values != "").any())
     return variable.data.dtype.kind != "f" or not np.isnan(variable.values).all()
 
 

@@ -2,8 +2,11 @@
 
 from typing import Any, Literal, get_args
 
+import xarray as xr
+
 from camels_lake.box.particles import BOX_ATTRS
 from camels_lake.box.recipes import recipe_of
+from camels_lake.devices import DEVICES
 from camels_lake.errors import MissingDataError, check_choice
 from camels_lake.query.assemble import concatenate, stack
 from camels_lake.query.boxes import boxes_of
@@ -26,7 +29,10 @@ def sweep(
     template: object = None,
     missing: Missing = "raise",
 ) -> Any:
+    record_device = statistic.on_gpu and options.pop("record_device", False)
     options = statistic.options(**options)
+    if statistic.on_gpu:
+        check_choice("device", options["device"], DEVICES)  # only a worker knows if it has a GPU
     whole, selection = selection, _settle_gaps(selection, missing)
     boxes = boxes_of(selection, cache)
     cached = statistic.version is not None and bool(cache.write_to)
@@ -35,6 +41,9 @@ def sweep(
     graph = Graph(Job(statistic, options, cached), boxes)
     if template is None and statistic.template:
         template = statistic.template(boxes.distinct[0], **options)
+    if record_device and isinstance(template, xr.DataArray | xr.Dataset):
+        # Not by default: xarray computes a lazy coordinate whenever it combines two results.
+        template = template.assign_coords(device="")
     form = graph.settle_form(template, gaps=not selection.grid.present.all())
     if form.is_table:
         dataset = concatenate(graph, selection)

@@ -39,9 +39,13 @@ class Job:
         """The cache key of each part that is kept by itself, or of the whole under None."""
         # Taken when the function runs, since what it refers to may have changed in the meantime.
         statistic = self.statistic
+        parts: list[str | None] = [*statistic.parts(self.options)]
+        shared = {"device": None} if statistic.on_gpu else {}
         return {
-            part: recipe_of(statistic.function, statistic.version, self._options_for([part]))
-            for part in statistic.parts(self.options) or [None]
+            part: recipe_of(
+                statistic.function, statistic.version, self._options_for([part]) | shared
+            )
+            for part in parts or [None]
         }
 
     def _options_for(self, parts: list[str | None]) -> dict[str, Any]:
@@ -61,7 +65,7 @@ class Job:
     def _compute(self, box: Box, options: dict[str, Any]) -> Result:
         prepare_process()
         try:
-            return Result.of(self.statistic(box, **options), self.statistic.name)
+            return Result.of(self.statistic.compute(box, options), self.statistic.name)
         except Exception as error:
             if not isinstance(error, LakeError):
                 error.add_note(f"In {self.where(box)}.")

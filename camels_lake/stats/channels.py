@@ -1,22 +1,27 @@
 """From the fields of a map or grid to the numbers that each particle carries, and back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 from camels_lake.box.box import Box
-from camels_lake.box.fields import read_together
+from camels_lake.box.fields import Field
 from camels_lake.box.particles import Particles, factors_of
 from camels_lake.box.radii import memory_for_radii
+from camels_lake.box.snapshot import MAP
+from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice, unknown
 from camels_lake.kernels import footprints
+from camels_lake.kernels.blocks import Block
 from camels_lake.kernels.footprints import channel_width
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.fields import description_of
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
-from camels_lake.stats.clouds import MASSIVE, members_of, short_ranges
+from camels_lake.stats.clouds import MASSIVE, members_of
+from camels_lake.stats.reading import block_maker, short_ranges, staging_bytes
 
 SUM = "sum"
 
@@ -34,7 +39,9 @@ class Source:
     def width(self) -> int:
         return channel_width(len(self.channels))
 
-    def ranges(self, low: float, high: float, margin: float) -> list[tuple[int, int]]:
+    def ranges(
+        self, low: float, high: float, margin: float, device: Device
+    ) -> list[tuple[int, int]]:
         """Stored rows that can reach from `low` to `high` in periodic x, given a further margin."""
         offsets, size = np.array(self.particles.slab_offsets), self.particles.header.box_size
         filled = np.flatnonzero(np.diff(offsets))
@@ -44,16 +51,22 @@ class Source:
         near = filled[apart <= (half + (high - low) / 2 + reach + margin) * (1 + 1e-6)]
         streaks = np.split(near, np.flatnonzero(offsets[near[1:]] != offsets[near[:-1] + 1]) + 1)
         spans = ((offsets[run[0]], offsets[run[-1] + 1]) for run in streaks if len(run))
-        return [piece for start, stop in spans for piece in short_ranges(int(start), int(stop))]
+        return [
+            piece for start, stop in spans for piece in short_ranges(int(start), int(stop), device)
+        ]
 
-    def blocks(self, ranges: Sequence[tuple[int, int]]) -> Iterator[footprints.Particles]:
-        particles = self.particles
-        fields = [particles.field("Coordinates", "code"), *map(particles.product, self.channels)]
-        for start, stop in ranges:
-            members = particles.members(start, stop)
-            positions, *columns = (array[members] for array in read_together(fields, start, stop))
-            radii = np.zeros(len(positions), "f4") if self.radii is None else self.radii[start:stop]
-            yield footprints.Particles(positions, radii, footprints.interleave(columns, self.width))
+    def blocks(self, ranges: Sequence[tuple[int, int]]) -> list[Block[footprints.Particles]]:
+        def radii(start: int, stop: int) -> np.ndarray:
+            return np.zeros(stop - start, "f4") if self.radii is None else self.radii[start:stop]
+
+        def finish(positions: Any, reach: Any, *columns: Any) -> footprints.Particles:
+            return footprints.Particles(
+                positions, reach, footprints.interleave(columns, self.width)
+            )
+
+        fields = [self.particles.field("Coordinates", "code"), Field(radii, np.dtype("f4"), ())]
+        fields += map(self.particles.product, self.channels)
+        return list(starmap(block_maker(self.particles, fields, finish), ranges))
 
 
 class Channels:
@@ -77,6 +90,7 @@ class Channels:
             # Only the named maps follow CAMELS in counting winds as stars.
             members = members_of(field.species, wind and name in MAP_FIELDS)
             self.fields[name] = field
+            box.stored.note(f"{MAP}/{name}")
             self._members[name] = [m for m in members if self._add(m, name, field, kernel)]
 
     def _add(self, member: str, name: str, field: MapField, kernel: str) -> bool:
@@ -99,10 +113,16 @@ class Channels:
         held = sum(4 * particles.stored_rows for particles in smoothed)
         return held, held + max(map(memory_for_radii, smoothed), default=0)
 
-    def load_radii(self) -> None:
+    @property
+    def staging_bytes(self) -> int:
+        sources = self.sources.values()
+        sizes = (staging_bytes(s.particles.stored_rows, 32 + 16 * s.width) for s in sources)
+        return max(sizes, default=0)
+
+    def load_radii(self, device: Device) -> None:
         for source in self.sources.values():
             if source.smoothed:
-                source.radii = self.box.stored_radii(source.particles.kind)
+                source.radii = self.box.stored_radii(source.particles.kind, device)
 
     def finish(self, name: str, sums: dict[str, np.ndarray], measure: float) -> np.ndarray | float:
         """A field from each source's sums (channel last), in pixels of this area or volume."""
@@ -127,6 +147,16 @@ class Channels:
             "sum": field.sum,
             "per": field.per or ("area" if dimensions == 2 else "volume"),
         }
+
+
+def check_weighting(options: dict[str, Any]) -> None:
+    """Of a whole request, not of the fields that a cache lacks: named maps ignore these words."""
+    given = [word for word in ("weight", "species") if options[word] is not None]
+    if given and set(items_in("fields", options["fields"], str, "a name")) <= MAP_FIELDS.keys():
+        raise UsageError(
+            f"{given[0]}= is for a particle field, such as Temperature or MetalFraction. "
+            "A named map has its own species and weighting."
+        )
 
 
 def _own_field(box: Box, name: str, weight: str | None, species: str | None) -> MapField:

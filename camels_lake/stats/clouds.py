@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from camels_lake.box.box import Box
 from camels_lake.box.fields import Field, read_together
 from camels_lake.box.particles import Particles
+from camels_lake.devices import Device
+from camels_lake.errors import SourceError, UsageError
+from camels_lake.kernels.blocks import Block
 from camels_lake.kernels.cells import cell_shape
 from camels_lake.kernels.paint import Cloud, Points
 from camels_lake.resources import in_order
 from camels_lake.schema.fields import MATTER, PARTICLE_TYPES, QUANTITIES, SPECIES
+from camels_lake.stats.reading import block_maker, short_ranges
 
 MASSIVE = ("matter", "gas", "dm", "stars", "bh")
-_READ_ROWS = 1 << 17  # few enough to be painted before they leave the processor's cache
 
 
 def members_of(species: str, wind: bool) -> list[str]:
@@ -28,13 +32,6 @@ def members_of(species: str, wind: bool) -> list[str]:
 def slab_count(box: Box) -> int:
     tables = box.stored.manifest.tables.values()
     return next((table.cells.shape for table in tables if table.cells), cell_shape(1))[0]
-
-
-def short_ranges(start: int, end: int) -> Iterator[tuple[int, int]]:
-    while start < end:
-        stop = min(end, (start // _READ_ROWS + 1) * _READ_ROWS)
-        yield start, stop
-        start = stop
 
 
 class Tracer(NamedTuple):
@@ -58,41 +55,38 @@ class Tracer(NamedTuple):
         return [part for part in parts if part.stored_rows]
 
 
-def cloud_of(box: Box, tracer: Tracer, redshift_space: bool) -> Cloud:
+def cloud_of(box: Box, tracer: Tracer, redshift_space: bool, device: Device) -> Cloud:
     """Nothing is read until the cloud is painted."""
-    readers = [_slab_reader(part, tracer.weight, redshift_space) for part in tracer.parts(box)]
+    parts = [(p.slab_offsets, _points(p, tracer.weight, redshift_space)) for p in tracer.parts(box)]
 
-    def read(first_slab: int, last_slab: int) -> Iterator[Points]:
-        for reader in readers:
-            yield from reader(first_slab, last_slab)
+    def read(first_slab: int, last_slab: int) -> Iterator[Block[Points]]:
+        for offsets, block in parts:
+            yield from starmap(block, short_ranges(offsets[first_slab], offsets[last_slab], device))
 
     return Cloud(box.stored.manifest.header.box_size, slab_count(box), read)
 
 
-def _slab_reader(
+def _points(
     particles: Particles, weight: str, redshift_space: bool
-) -> Callable[[int, int], Iterator[Points]]:
-    fields = [_moved(particles) if redshift_space else particles.field("Coordinates", "code")]
-    scale, shared, frame = 1.0, None, particles.header.frame
+) -> Callable[[int, int], Block[Points]]:
+    positions = _moved(particles) if redshift_space else particles.field("Coordinates", "code")
     if weight == "Masses":  # as stored, which spares a pass over them
-        masses, scale = particles.field(weight, "code"), QUANTITIES["mass"].scale("comoving", frame)
-        shared = np.array([particles.table_mass]) if particles.table_mass else None
-        fields += [masses] if shared is None else []
+        weights = particles.field(weight, "code")
+        scale = QUANTITIES["mass"].scale("comoving", particles.header.frame)
     else:
-        fields.append(particles.product(weight))
-    offsets = particles.slab_offsets
+        weights, scale = particles.product(weight), 1.0
+    if weight == "Masses" and (mass := particles.table_mass):
+        return block_maker(
+            particles,
+            [positions],
+            lambda at: Points(at, np.ones_like(at[0, :1], "f4"), scale * mass),
+        )
+    dtype = np.float32 if weights.dtype == np.float32 else np.float64
 
-    def read(first_slab: int, last_slab: int) -> Iterator[Points]:
-        for start, stop in short_ranges(offsets[first_slab], offsets[last_slab]):
-            members = particles.members(start, stop)
-            positions, *weights = (array[members] for array in read_together(fields, start, stop))
-            yield Points(positions, _as_floats(weights[0]) if shared is None else shared, scale)
+    def points(at: np.ndarray, values: np.ndarray) -> Points:
+        return Points(at, values.astype(dtype, order="C", copy=False), scale)
 
-    return read
-
-
-def _as_floats(values: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(values, values.dtype if values.dtype == np.float32 else np.float64)
+    return block_maker(particles, [positions, weights], points)
 
 
 def _moved(particles: Particles) -> Field:
@@ -107,6 +101,8 @@ def _moved(particles: Particles) -> Field:
     def move(positions: np.ndarray, velocities: np.ndarray) -> np.ndarray:
         moved = positions.astype(np.float64)
         moved[:, 2] += factor * velocities[:, 2].astype(np.float64)
+        if not np.isfinite(moved[:, 2].sum()):  # painting would put such a particle at z = 0
+            raise SourceError(f"{particles.snapshot.label}: a velocity is not finite.")
         return moved
 
     inputs = [particles.field(name, "code") for name in ("Coordinates", "Velocities")]
@@ -114,7 +110,7 @@ def _moved(particles: Particles) -> Field:
 
 
 def shot_noise(box: Box, first: Tracer, second: Tracer) -> float:
-    """The sum of w1 w2 over the particles in both, over the sums of w1 and w2: a share of the box."""
+    """The sum of w1 w2 over the particles in both, over the sums of w1 and of w2."""
     if first.is_indexed and second.is_indexed:
         unit = box.stored.unit
         one, other = ({PARTICLE_TYPES.index(kind) for kind in t.members} for t in (first, second))
@@ -140,9 +136,15 @@ def _summed(box: Box, first: Tracer, second: Tracer) -> tuple[list[float], float
         for (side, part, _), array in zip(present, values, strict=True):
             members = part.members(start, stop)
             weights[side, members] = array[members]
-        return [*weights.sum(axis=1), np.einsum("i,i", *weights)]
+        return [*weights.sum(axis=1), np.einsum("i,i", *weights), *abs(weights).sum(axis=1)]
 
     kinds = {kind: part.stored_rows for side in parts for kind, part in side.items()}
     blocks = [(kind, *span) for kind, rows in kinds.items() for span in short_ranges(0, rows)]
-    one, other, shared = np.sum([[0.0] * 3, *in_order(sums, blocks)], axis=0).tolist()
+    one, other, shared, *sizes = np.sum([[0.0] * 5, *in_order(sums, blocks)], axis=0).tolist()
+    for tracer, total, size in zip((first, second), (one, other), sizes, strict=True):
+        if not 2 * abs(total) >= size:
+            raise UsageError(
+                f"{box.stored.label}: the weight {tracer.weight} is not finite, or mostly cancels, "
+                "so its density has no mean to be a contrast against."
+            )
     return [one, other], shared

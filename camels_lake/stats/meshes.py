@@ -7,10 +7,11 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box.box import Box
+from camels_lake.devices import Device
 from camels_lake.errors import check_choice, check_flags
 from camels_lake.kernels.voxels import KERNELS, Voxelizer
 from camels_lake.resources import cores, in_lanes, memory
-from camels_lake.stats.channels import Channels
+from camels_lake.stats.channels import Channels, check_weighting
 from camels_lake.stats.projections import AXES
 from camels_lake.stats.regions import Region
 from camels_lake.stats.statistic import statistic
@@ -27,8 +28,9 @@ class _Plan:
         self.kernel = options["kernel"]
         check_choice("kernel", self.kernel, KERNELS)
         check_flags(options, "wind")
+        self.device: Device = options["device"]
         self.region = Region.of(
-            box, *(options[w] for w in ("center", "width", "pixels")), MOST_PIXELS
+            box, options["center"], options["width"], options["pixels"], MOST_PIXELS
         )
         words = (options[word] for word in ("fields", "kernel", "weight", "species", "wind"))
         self.channels = Channels(box, *words)
@@ -39,7 +41,8 @@ class _Plan:
         self.shape = (pixels,) * 3
         widths = sum(source.width for source in self.channels.sources.values())
         self._plane_bytes = 8 * (widths + 3) * (pixels + 1) ** 2
-        self.planes = max(1, min(_BAND_BYTES // self._plane_bytes, -(-pixels // (4 * cores()))))
+        bands = 1 if self.device == "gpu" else 4 * cores()
+        self.planes = max(1, min(_BAND_BYTES // self._plane_bytes, -(-pixels // bands)))
 
     @property
     def _fixed_bytes(self) -> int:
@@ -47,10 +50,13 @@ class _Plan:
 
     @property
     def _lane_bytes(self) -> int:
-        return (self.planes + 1) * self._plane_bytes + _BLOCK_BYTES
+        blocks = self.channels.staging_bytes if self.device == "gpu" else _BLOCK_BYTES
+        return (self.planes + 1) * self._plane_bytes + blocks
 
     @property
     def lanes(self) -> int:
+        if self.device == "gpu":
+            return 1
         return max(1, min(cores(), (memory.budget - self._fixed_bytes) // self._lane_bytes))
 
     @property
@@ -73,6 +79,7 @@ class _Plan:
 
 
 def _template(box: Box, **options: Any) -> xr.Dataset:
+    check_weighting(options)
     plan = _Plan(box, **options)
     return plan.dataset(
         dict.fromkeys(plan.channels.fields, np.broadcast_to(np.float32(0), plan.shape))
@@ -84,6 +91,7 @@ def _template(box: Box, **options: Any) -> xr.Dataset:
     template=_template,
     memory=lambda box, **options: _Plan(box, **options).bytes,
     separable="fields",
+    on_gpu=True,
 )
 def grids(
     box: Box,
@@ -96,14 +104,15 @@ def grids(
     weight: str | None = None,
     species: str | None = None,
     wind: bool = True,
+    device: Device = "auto",
 ) -> xr.Dataset:
     """The fields of `maps` on a float32 grid over (x, y, z), with densities per volume.
 
-    `kernel` is "sphere" or "cic". The coordinates are the voxels' centres in comoving Mpc/h: a cic
-    grid's first is at the region's corner, as in a power spectrum, and a sphere grid's half a voxel in.
+    `kernel` is "sphere" or "cic". The coordinates are the voxels' centres in comoving Mpc/h. A cic
+    grid's first is the region's corner, as in a power spectrum; a sphere grid's is half a voxel in.
     """
     plan = _Plan(**locals())
-    plan.channels.load_radii()
+    plan.channels.load_radii(device)
     cubes = {name: np.empty(plan.shape, np.float32) for name in plan.channels.fields}
 
     def lane(firsts: Iterator[int]) -> None:
@@ -121,8 +130,14 @@ def _band_sums(plan: _Plan, band: slice) -> dict[str, np.ndarray]:
     window, sums = plan.voxelizer.window, {}
     low, high = (window.origin[0] + plane / window.scale for plane in (band.start, band.stop))
     for name, source in plan.channels.sources.items():
-        padded = np.zeros(plan.voxelizer.shape(band.stop - band.start, source.width))
-        for block in source.blocks(source.ranges(low, high, 1 / window.scale)):
-            plan.voxelizer.add(block, band.start, padded)
+        blocks = source.blocks(source.ranges(low, high, 1 / window.scale, plan.device))
+        if plan.device == "gpu":
+            from camels_lake.kernels.gpu import spread
+
+            padded = spread.voxelize(plan.voxelizer, blocks, band, source.width)
+        else:
+            padded = np.zeros(plan.voxelizer.shape(band.stop - band.start, source.width))
+            for block in blocks:
+                plan.voxelizer.add(block.on_host(), band.start, padded)
         sums[name] = padded[:-1, :-1, :-1]
     return sums

@@ -7,12 +7,13 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box.box import Box
+from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice, check_count, check_flags
 from camels_lake.kernels.project import KERNELS, Depth, Projector
 from camels_lake.resources import cores, in_lanes, memory
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.maps import SMOOTHING
-from camels_lake.stats.channels import Channels, Source
+from camels_lake.stats.channels import Channels, Source, check_weighting
 from camels_lake.stats.regions import Region, length_within
 from camels_lake.stats.statistic import statistic
 
@@ -29,8 +30,9 @@ class _Plan:
         self.kernel, self.wind = options["kernel"], options["wind"]
         check_choice("kernel", self.kernel, KERNELS)
         check_flags(options, "wind")
+        self.device: Device = options["device"]
         self.region = Region.of(
-            box, *(options[w] for w in ("center", "width", "pixels")), MOST_PIXELS
+            box, options["center"], options["width"], options["pixels"], MOST_PIXELS
         )
         if options["center"] is None and options["depth"] is not None:
             raise UsageError(
@@ -72,6 +74,10 @@ class _Plan:
 
     @property
     def bytes(self) -> int:
+        if self.device == "gpu":
+            return max(
+                self._fixed_bytes + self.channels.staging_bytes, self.channels.radii_bytes[1]
+            )
         further = (
             (self.lanes(source) - 1) * self._sums_bytes(source) + self.lanes(source) * _BLOCK_BYTES
             for source in self.channels.sources.values()
@@ -103,6 +109,7 @@ def _nearest_count(depth: float, thickness: float) -> int:
 
 
 def _template(box: Box, **options: Any) -> xr.Dataset:
+    check_weighting(options)
     plan = _Plan(box, **options)
     return plan.dataset(
         dict.fromkeys(plan.channels.fields, np.broadcast_to(np.float32(0), plan.shape))
@@ -114,6 +121,7 @@ def _template(box: Box, **options: Any) -> xr.Dataset:
     template=_template,
     memory=lambda box, **options: _Plan(box, **options).bytes,
     separable="fields",
+    on_gpu=True,
 )
 def maps(
     box: Box,
@@ -129,21 +137,25 @@ def maps(
     weight: str | None = None,
     species: str | None = None,
     wind: bool = True,
+    device: Device = "auto",
 ) -> xr.Dataset:
     """Maps over (axis, slab, u, v), as float32, all from one read of the box's particles.
 
     - `fields`: Mgas, Mcdm, Mstar, Mtot, HI, ne, Vgas, Vcdm, T, P, Z, B, MgFe, y or tau. Any other
       name is a particle field of `species` (default gas), and needs a `weight`: a field such as
-      "Masses" for a weighted mean, or "sum" for its surface density. An empty pixel of a mean is NaN.
+      "Masses" for a weighted mean, or "sum" for its surface density. A mean of nothing is NaN.
     - `kernel`: "sphere" projects uniform spheres exactly, "tracers" samples them with the 1,000
       points of the published maps, and "cic" needs no radii.
     - `axis`: the lines of sight. Along x, (u, v) is (y, z); along y, (z, x); along z, (x, y).
     - `center`, `width`, `depth`: a region in comoving Mpc/h, which wraps around the box.
     - `wind`: count winds in Mstar, as CAMELS does.
+    - `device`: "auto" takes the GPU of a worker that has one; "cpu" and "gpu" insist.
     """
     plan = _Plan(**locals())
     channels = plan.channels
-    channels.load_radii()
+    if device == "gpu":
+        _require_room(plan)
+    channels.load_radii(device)
     sums = {name: _project(plan, source) for name, source in channels.sources.items()}
     images = {name: np.empty(plan.shape, np.float32) for name in channels.fields}
 
@@ -157,11 +169,26 @@ def maps(
     return plan.dataset(images)
 
 
+def _require_room(plan: _Plan) -> None:
+    from camels_lake.kernels.gpu import spread
+
+    width = max((source.width for source in plan.channels.sources.values()), default=1)
+    spread.require_room(
+        lambda pixels: (*plan.shape[:2], pixels + 1, pixels + 1, width), plan.region.pixels
+    )
+
+
 def _project(plan: _Plan, source: Source) -> np.ndarray:
     region, projector = plan.region, plan.projector
     extent = max(plan.depth * ("x" in plan.axes), region.width * (plan.axes != ["x"]))
     low = region.corner(extent)[0]
-    ranges = source.ranges(low, low + region.stored(extent), region.stored(region.pixel))
+    ranges = source.ranges(
+        low, low + region.stored(extent), region.stored(region.pixel), plan.device
+    )
+    if plan.device == "gpu":
+        from camels_lake.kernels.gpu import spread
+
+        return spread.project(projector, source.blocks(ranges), source.width)
     lanes = max(1, min(plan.lanes(source), len(ranges)))
     sums = [np.zeros(projector.shape(source.width)) for _ in range(lanes)]
 
@@ -169,7 +196,7 @@ def _project(plan: _Plan, source: Source) -> np.ndarray:
         # Each block has its own lane, so the result does not depend on timing.
         for number in numbers:
             for block in source.blocks(ranges[number::lanes]):
-                projector.add(block, sums[number])
+                projector.add(block.on_host(), sums[number])
 
     in_lanes(lane, range(lanes), lanes)
     for further in sums[1:]:

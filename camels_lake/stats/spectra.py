@@ -8,12 +8,15 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box.box import Box
+from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice, check_count, check_flags
 from camels_lake.kernels.modes import bins_of
+from camels_lake.kernels.paint import Cloud
 from camels_lake.kernels.spectrum import Estimator, Layout, fit_layout, measure
 from camels_lake.kernels.windows import ORDERS
 from camels_lake.resources import memory
 from camels_lake.stats.clouds import MASSIVE, Tracer, cloud_of, shot_noise, slab_count
+from camels_lake.stats.reading import staging_bytes
 from camels_lake.stats.statistic import statistic
 
 LARGEST_MESH = 4096
@@ -41,14 +44,18 @@ class _Request:
     redshift_space: bool
     multipoles: bool
     wind: bool
+    device: Device
 
     def __post_init__(self) -> None:
-        for name in [*(self.names or [None]), *([] if self.cross is None else [self.cross])]:
+        for name in [*(self.names or [""]), *([] if self.cross is None else [self.cross])]:
             check_choice("species", name, MASSIVE)
         check_choice("window", self.window, ORDERS)
         check_flags(vars(self), "interlaced remove_shot_noise redshift_space multipoles wind")
         if self.mesh is not None:
             check_count("mesh", self.mesh, 2, LARGEST_MESH)
+        for weight in (self.weight, self.cross_weight):
+            if not isinstance(weight, str):
+                raise UsageError(f"A weight is a field or a product of fields, not {weight!r}.")
         if self.cross is None and self.cross_weight != "Masses":
             raise UsageError("cross_weight needs cross=, the species that it weights.")
 
@@ -69,6 +76,19 @@ class _Request:
     def layout(self, box: Box) -> Layout:
         clouds = 1 if self.cross is None else 2
         return fit_layout(self.estimator(box), clouds, slab_count(box), memory.budget)
+
+    def bytes(self, box: Box) -> int:
+        """On the host."""
+        if self.device == "cpu":
+            return self.layout(box).bytes
+        return staging_bytes(sum(box.stored.unit.rows), 64)
+
+    def measure(self, box: Box, clouds: list[Cloud]) -> np.ndarray:
+        if self.device == "cpu":
+            return measure(clouds, self.estimator(box), self.layout(box))
+        from camels_lake.kernels.gpu import spectrum
+
+        return spectrum.measure(clouds, self.estimator(box))
 
     def shot_noise(self, box: Box) -> list[float]:
         return [shot_noise(box, *pair) * box.size**3 for pair in self.pairs]
@@ -134,7 +154,8 @@ def _known_noise(boxes: list[Box], **options: Any) -> dict[str, xr.DataArray]:
 @statistic(
     version=1,
     template=_template,
-    memory=lambda box, **options: _Request(**options).layout(box).bytes,
+    memory=lambda box, **options: _Request(**options).bytes(box),
+    on_gpu=True,
     labels=_known_noise,
 )
 def power_spectrum(
@@ -151,6 +172,7 @@ def power_spectrum(
     redshift_space: bool = False,
     multipoles: bool = False,
     wind: bool = True,
+    device: Device = "auto",
 ) -> xr.DataArray:
     """P(k) of a species' contrast in (Mpc/h)^3, over `k` in h/Mpc. Reads the box's particles.
 
@@ -163,15 +185,15 @@ def power_spectrum(
     - `redshift_space`: move particles along z by their peculiar velocities.
     - `multipoles`: add the dimension `ell` = 0, 2, 4, about z.
     - `wind`: count winds as stars, as CAMELS does. They are always matter.
+    - `device`: "auto" takes the GPU of a worker that has one; "cpu" and "gpu" insist.
     """
     request = _Request(**{word: value for word, value in locals().items() if word != "box"})
     clouds = [
-        [cloud_of(box, tracer, redshift_space) for tracer in dict.fromkeys(pair)]
+        [cloud_of(box, tracer, redshift_space, device) for tracer in dict.fromkeys(pair)]
         for pair in request.pairs
     ]
-    estimator, layout = request.estimator(box), request.layout(box)
-    power = box.size**3 * np.array([measure(pair, estimator, layout) for pair in clouds])
     noise = np.array(request.shot_noise(box))
+    power = box.size**3 * np.array([request.measure(box, pair) for pair in clouds])
     if remove_shot_noise:
         power[:, 0] -= noise[:, None]
     return _labelled(box, request, power, noise)
@@ -192,6 +214,8 @@ def mesh_spectrum(grid: xr.DataArray) -> xr.DataArray:
     estimator = Estimator(mesh, ORDERS.get(window, 0))
 
     def spectrum(cube: np.ndarray) -> np.ndarray:
+        if cube.min() < 0:
+            raise UsageError("mesh_spectrum divides by the mean: give a density, not a contrast.")
         layout = fit_layout(estimator, 1, mesh, memory.budget)
         with memory.reserve(layout.bytes, "The spectrum of a grid"):
             return size**3 * measure([cube], estimator, layout)[0]

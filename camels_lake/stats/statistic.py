@@ -4,11 +4,13 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, SupportsIndex
 
 import xarray as xr
 
 from camels_lake.box.box import Box
+from camels_lake.devices import Device, resolve
 from camels_lake.errors import UsageError
 from camels_lake.resources import memory as gate
 
@@ -25,6 +27,14 @@ def _checked(version: int | str | None) -> int | str | None:
     return version
 
 
+def _turn_on(device: Device) -> AbstractContextManager[None]:
+    if device == "cpu":
+        return nullcontext()
+    from camels_lake.kernels.gpu import card
+
+    return card.reserved()
+
+
 class Statistic:
     """A function of one box. Calling it computes at once, as soon as its memory is free."""
 
@@ -37,6 +47,7 @@ class Statistic:
         memory: OfBox | None = None,
         labels: Labels | None = None,
         separable: str | None = None,
+        on_gpu: bool = False,
     ) -> None:
         if not callable(function):
             raise UsageError(f"A statistic is a function of one Box, not {function!r}.")
@@ -49,6 +60,7 @@ class Statistic:
         self.memory = memory
         self.labels = labels
         self.separable = separable
+        self.on_gpu = on_gpu
 
     def __repr__(self) -> str:
         return f"<statistic {self.name}{self._signature}>"
@@ -69,12 +81,23 @@ class Statistic:
 
     def __call__(self, box: Box, /, *arguments: Any, **options: Any) -> Any:
         options = self.options(*arguments, **options)
+        if self.separable and self.template:
+            self.template(box, **options)  # checks the request as a whole, as a sweep does
+        return self.compute(box, options)
+
+    def compute(self, box: Box, options: dict[str, Any]) -> Any:
+        """For options that are complete and checked."""
+        if self.on_gpu:
+            options = options | {"device": resolve(options["device"])}
         if self.memory:
             needed = self.memory(box, **options)
         else:
             needed = min(_BYTES_PER_PARTICLE * sum(box.stored.unit.rows), gate.budget)
         with gate.reserve(needed, f"{self.name} of {box.stored.label}"):
-            return self.function(box, **options)
+            if not self.on_gpu:
+                return self.function(box, **options)
+            with _turn_on(options["device"]):
+                return self.function(box, **options).assign_coords(device=options["device"])
 
     def options(self, /, *arguments: Any, **options: Any) -> dict[str, Any]:
         """All the function's options by name, defaults included."""
@@ -114,7 +137,8 @@ class Statistic:
         """How a result was made, as attributes that netCDF and Zarr can hold."""
         words = ", ".join(f"{name}={value!r:.200}" for name, value in options.items())
         version = {} if self.version is None else {"version": self.version}
-        return {"long_name": self.name, "recipe": f"{self.name}({words})"} | version
+        device = {"device": options["device"]} if self.on_gpu else {}
+        return device | {"long_name": self.name, "recipe": f"{self.name}({words})"} | version
 
 
 def statistic(**declarations: Any) -> Callable[[OfBox], Statistic]:
@@ -122,9 +146,11 @@ def statistic(**declarations: Any) -> Callable[[OfBox], Statistic]:
 
     - `version`: results are cached. What they depend on is recorded as it is read.
     - `template`: takes the function's arguments, and gives an example of the result without
-      reading particles. A coordinate that is all NaN there may differ between boxes.
+      reading particles. A coordinate that is NaN or empty there may differ between boxes.
     - `memory`: takes the same, and gives the most bytes that the function holds.
     - `labels`: takes a list of boxes instead, and gives coordinates that are known beforehand.
     - `separable`: the option that lists the result's variables, which are then cached one by one.
+    - `on_gpu`: it takes `device`, which reaches it as "cpu" or "gpu", and gives an xarray object.
+      That gains a coordinate `device`, and both devices share its cache entry.
     """
     return functools.partial(Statistic, **declarations)

@@ -1,0 +1,1 @@
+"""The same kernels on an NVIDIA GPU. Importing these modules needs CuPy."""

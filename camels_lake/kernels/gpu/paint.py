@@ -1,0 +1,119 @@
+"""Painting particles into float64 planes on the card."""
+
+from typing import Any
+
+import numpy as np
+from cupyx import jit
+
+from camels_lake.jit import inline
+from camels_lake.kernels.cells import box_fraction
+from camels_lake.kernels.gpu.compile import Kernel
+from camels_lake.kernels.paint import Painter, Points
+from camels_lake.kernels.windows import node_weight
+
+_THREADS, _ROWS_PER_BLOCK = 256, 2048
+# A cell of the lake is 8 nodes wide on the default mesh. A tile holds one, with any window's reach.
+_TILE_STEP, _TILE = 8, 13
+_TILE_NODES = _TILE**3
+
+
+def deposit(painter: Painter, points: Points, size: float, first_plane: int, planes: Any) -> None:
+    """Add particles to `planes[x - first_plane, y, z]`, which must hold all that they touch."""
+    count = len(points.positions)
+    _deposit.launch(
+        -(-count // _ROWS_PER_BLOCK),
+        _THREADS,
+        count,
+        points.positions.ravel(),
+        points.weights,
+        points.scale,
+        1.0 / size,
+        painter.mesh,
+        painter.offset,
+        np.int32(painter.order),
+        first_plane,
+        len(planes) - painter.order,
+        planes.ravel(),
+    )
+
+
+@inline
+def _place(position: float, inverse_size: float, mesh: int, offset: float) -> float:
+    return box_fraction(position, inverse_size) * mesh + offset
+
+
+@inline
+def _tile_start(place: float) -> int:
+    return int(np.floor((place + 1.0) / _TILE_STEP)) * _TILE_STEP - 1
+
+
+@inline
+def _wrapped(node: int, mesh: int) -> int:
+    while node < 0:
+        node += mesh
+    while node >= mesh:
+        node -= mesh
+    return node
+
+
+@Kernel
+def _deposit(
+    count: int,
+    positions: Any,
+    weights: Any,
+    scale: float,
+    inverse_size: float,
+    mesh: int,
+    offset: float,
+    order: int,
+    first_plane: int,
+    last: int,
+    planes: Any,
+) -> None:
+    """A block takes consecutive particles, which in a dense halo all share one cell of the lake.
+
+    It gathers those near its middle one in shared memory, and adds each node to the mesh once.
+    """
+    tile = jit.shared_memory(np.float64, _TILE_NODES)
+    thread = int(jit.threadIdx.x)
+    threads = int(jit.blockDim.x)
+    start = int(jit.blockIdx.x) * _ROWS_PER_BLOCK
+    stop = min(start + _ROWS_PER_BLOCK, count)
+    middle = (start + stop) // 2
+    tile_x = _tile_start(_place(positions[3 * middle], inverse_size, mesh, offset)) - first_plane
+    tile_y = _tile_start(_place(positions[3 * middle + 1], inverse_size, mesh, offset))
+    tile_z = _tile_start(_place(positions[3 * middle + 2], inverse_size, mesh, offset))
+    for node in range(thread, _TILE_NODES, threads):
+        tile[node] = 0.0
+    jit.syncthreads()
+    for row in range(start + thread, stop, threads):
+        place_x = _place(positions[3 * row], inverse_size, mesh, offset) - first_plane
+        place_y = _place(positions[3 * row + 1], inverse_size, mesh, offset)
+        place_z = _place(positions[3 * row + 2], inverse_size, mesh, offset)
+        # Rounding can put a particle on the far face of its slab.
+        place_x = min(max(place_x, 0.0), last + 1.0)
+        x = min(int(place_x), last)
+        y = int(np.floor(place_y))
+        z = int(np.floor(place_z))
+        weight = scale * weights[row if len(weights) > 1 else 0]
+        lowest = min(x - tile_x, y - tile_y, z - tile_z)
+        in_tile = lowest >= 0 and max(x - tile_x, y - tile_y, z - tile_z) + order <= _TILE
+        for i in range(order):
+            weight_x = weight * node_weight(order, i, place_x - x)
+            for j in range(order):
+                weight_xy = weight_x * node_weight(order, j, place_y - y)
+                tile_line = ((x + i - tile_x) * _TILE + y + j - tile_y) * _TILE + z - tile_z
+                line = ((x + i) * mesh + _wrapped(y + j, mesh)) * mesh
+                for k in range(order):
+                    share = weight_xy * node_weight(order, k, place_z - z)
+                    if in_tile:
+                        jit.atomic_add(tile, tile_line + k, share)
+                    else:
+                        jit.atomic_add(planes, line + _wrapped(z + k, mesh), share)
+    jit.syncthreads()
+    for node in range(thread, _TILE_NODES, threads):
+        if tile[node] != 0.0:
+            x = tile_x + node // (_TILE * _TILE)
+            y = _wrapped(tile_y + node // _TILE % _TILE, mesh)
+            z = _wrapped(tile_z + node % _TILE, mesh)
+            jit.atomic_add(planes, (x * mesh + y) * mesh + z, tile[node])

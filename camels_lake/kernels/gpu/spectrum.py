@@ -1,0 +1,140 @@
+"""The power spectrum on the card, in little more memory than the half-transformed mesh.
+
+Slabs are painted in float64, transformed along y and z, and added to that mesh: the transform is
+linear, so planes that two stretches share need no care. The last axis goes a few k_y at a time.
+"""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import cupy
+import numpy as np
+from cupyx import jit
+
+from camels_lake.kernels.gpu import card
+from camels_lake.kernels.gpu.compile import Kernel
+from camels_lake.kernels.gpu.paint import deposit
+from camels_lake.kernels.modes import bin_count, bin_of, legendre, mode_weight
+from camels_lake.kernels.paint import Cloud, Painter
+from camels_lake.kernels.spectrum import Estimator
+from camels_lake.kernels.windows import power_correction, shift_phases
+
+_BATCH_PLANES = 32
+# For each node of a batch: float64 planes and their contrast, its float32 copy, the transform,
+# and cuFFT's work area, which can be eight times the data for a side with large prime factors.
+_BATCH_BYTES_PER_NODE = 8 + 8 + 4 + 4 + 32
+_BLOCK_BYTES = 256 << 20
+
+
+def bytes_needed(estimator: Estimator, clouds: int, slabs: int) -> int:
+    mesh = estimator.mesh
+    halves = 8 * mesh**2 * (mesh // 2 + 1) * clouds * len(estimator.shifts)
+    planes = max(_BATCH_PLANES, mesh // slabs + 1) * 2 + estimator.order
+    return halves + planes * mesh**2 * _BATCH_BYTES_PER_NODE + card.IN_FLIGHT * _BLOCK_BYTES
+
+
+def measure(clouds: Sequence[Cloud], estimator: Estimator) -> np.ndarray:
+    """The same as `kernels.spectrum.measure`."""
+    mesh, slabs = estimator.mesh, clouds[0].slabs
+    with card.reserved():
+        card.require(
+            lambda n: bytes_needed(replace(estimator, mesh=n), len(clouds), slabs), mesh, "mesh"
+        )
+        return _measure(clouds, estimator)
+
+
+def _measure(clouds: Sequence[Cloud], estimator: Estimator) -> np.ndarray:
+    mesh = estimator.mesh
+    fields = [[_half_transform(c, estimator, shift) for shift in estimator.shifts] for c in clouds]
+    sums = cupy.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
+    correction = cupy.asarray(power_correction(estimator.order, mesh))
+    phase_xy, phase_z = (cupy.asarray(phase.astype(np.complex64)) for phase in shift_phases(mesh))
+
+    def modes(halves: list[tuple[Any, float]], rows: slice) -> Any:
+        plain, *shifted = (cupy.fft.fft(half[:, rows], axis=0) for half, _ in halves)
+        if shifted:
+            phase = phase_xy[:, None, None] * phase_xy[rows, None] * phase_z
+            plain = (plain + shifted[0] * phase) * np.float32(0.5)
+        return cupy.ascontiguousarray(plain).view(np.float32).ravel()
+
+    for first in range(0, mesh, _BATCH_PLANES):
+        rows = slice(first, min(first + _BATCH_PLANES, mesh))
+        batch = [modes(halves, rows) for halves in fields]
+        lines = (rows.stop - first) * (mesh // 2 + 1)
+        shape = mesh, first, *sums.shape[1:]
+        _bin.each(lines, batch[0], batch[-1], *shape, correction, sums.ravel(), threads=64)
+    return estimator.normalised(cupy.asnumpy(sums.sum(axis=0)), fields[0][0][1], fields[-1][0][1])
+
+
+def _half_transform(cloud: Cloud, estimator: Estimator, shift: float) -> tuple[Any, float]:
+    """The mesh over (x, k_y, k_z), less its mean, and the sum of the weights."""
+    mesh = estimator.mesh
+    painter = Painter(mesh, estimator.order, cloud.slabs, shift, _BATCH_PLANES)
+    half, means = cupy.zeros((mesh, mesh, mesh // 2 + 1), np.complex64), cupy.zeros(mesh)
+    blocks = [list(cloud.read(part.first_slab, part.last_slab)) for part in painter.stretches]
+    with closing(card.stream(block for own in blocks for block in own)) as arriving:
+        for stretch, own in zip(painter.stretches, blocks, strict=True):
+            planes = cupy.zeros((stretch.planes, mesh, mesh))
+            for points in islice(arriving, len(own)):
+                deposit(painter, points, cloud.size, stretch.first_plane, planes)
+            mean = planes.mean(axis=(1, 2))
+            planes -= mean[:, None, None]
+            transform = cupy.fft.rfft2(planes.astype(np.float32))
+            done = 0
+            while done < stretch.planes:  # in pieces that do not wrap around the box
+                x = (stretch.first_plane + done) % mesh
+                count = min(stretch.planes - done, mesh - x)
+                half[x : x + count] += transform[done : done + count]
+                means[x : x + count] += mean[done : done + count]
+                done += count
+    half[:, 0, 0] = ((means - means.mean()) * mesh**2).astype(np.complex64)
+    return half, float(means.sum()) * mesh**2
+
+
+@Kernel
+def _bin(
+    lines: int,
+    first: Any,
+    second: Any,
+    mesh: int,
+    first_y: int,
+    poles: int,
+    bins: int,
+    correction: Any,
+    sums: Any,
+) -> None:
+    """Each thread takes one (k_y, k_z) along |k_x|, and adds to a bin only as it leaves it."""
+    line = int(jit.grid(1))
+    if line >= lines:
+        return
+    y = first_y + line // (mesh // 2 + 1)
+    n_y = min(y, mesh - y)
+    n_z = line % (mesh // 2 + 1)
+    monopole = 0.0
+    quadrupole = 0.0
+    hexadecapole = 0.0
+    for n_x in range(mesh // 2 + 1):
+        power = 0.0
+        for sign in range(2 if n_x > 0 and 2 * n_x < mesh else 1):
+            at = 2 * ((mesh - n_x if sign == 1 else n_x) * lines + line)
+            power += np.float64(first[at]) * second[at] + np.float64(first[at + 1]) * second[at + 1]
+        power *= (
+            mode_weight(n_x, n_y, n_z, mesh) * correction[n_x] * correction[n_y] * correction[n_z]
+        )
+        squared = n_x * n_x + n_y * n_y + n_z * n_z
+        mu2 = n_z * n_z / max(1, squared)
+        monopole += power
+        quadrupole += power * legendre(2, mu2)
+        hexadecapole += power * legendre(4, mu2)
+        if n_x == mesh // 2 or bin_of(squared + 2 * n_x + 1) != bin_of(squared):
+            at = y * poles * bins + bin_of(squared)
+            jit.atomic_add(sums, at, monopole)
+            if poles > 1:
+                jit.atomic_add(sums, at + bins, quadrupole)
+                jit.atomic_add(sums, at + 2 * bins, hexadecapole)
+            monopole = 0.0
+            quadrupole = 0.0
+            hexadecapole = 0.0

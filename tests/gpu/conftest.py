@@ -1,0 +1,66 @@
+"""Comparisons with the processor run on a pretend card, and on a real one where there is one."""
+
+import importlib.util
+import shutil
+import types
+
+import pytest
+
+import camels_lake as cl
+from camels_lake import devices
+
+collect_ignore_glob = [] if importlib.util.find_spec("cupy") else ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def launcher(tmp_path_factory):
+    from pretend_card import Launcher
+
+    if not shutil.which("g++"):
+        pytest.skip("g++ is needed to run CUDA source on the processor")
+    return Launcher(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture
+def pretend_card(monkeypatch, launcher):
+    from cupyx.jit._interface import _JitRawKernel
+    from pretend_card import pretend_cupy, pretend_cupyx
+
+    from camels_lake.kernels.gpu import card, neighbours, spectrum, spread
+
+    state = types.SimpleNamespace(free=80 * 10**9, cleanups=[])
+    for module in (card, neighbours, spectrum, spread):
+        monkeypatch.setattr(module, "cupy", pretend_cupy(state))
+    monkeypatch.setattr(card, "cupyx", pretend_cupyx)
+    monkeypatch.setattr(devices, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(_JitRawKernel, "__call__", lambda *call: launcher.launch(*call))
+    card._copy_stream.cache_clear()
+    yield state
+    card._copy_stream.cache_clear()
+
+
+@pytest.fixture
+def real_card():
+    if cause := devices.why_no_gpu():
+        pytest.skip(cause)
+
+
+@pytest.fixture(params=["pretend_card", pytest.param("real_card", marks=pytest.mark.gpu)])
+def card(request):
+    request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def lake_path(tmp_path_factory):
+    """A clustered synthetic box at z = 1 with h != 1, with its float32 twin."""
+    folder = tmp_path_factory.mktemp("gpu")
+    cl.synthetic.write_archive(
+        folder / "source", runs=["SB35_3"], snapshots=[61], particles=20, box_size=5, tracers=False
+    )
+    cl.ingest(folder / "source", folder / "lake")
+    return folder / "lake"
+
+
+@pytest.fixture
+def lake(lake_path):
+    return cl.open_lake(lake_path, cache=False).sel(run="SB35_3", snapshot=61)

@@ -1,0 +1,39 @@
+"""Every kernel compiles for the A100 and the H100, with the types that real queries give it."""
+
+from pathlib import Path
+
+import cupy
+import pytest
+from cuda.core import Program, ProgramOptions
+from cuda.pathfinder import find_nvidia_header_directory
+
+from camels_lake.kernels.gpu import neighbours, paint, spectrum, spread
+from camels_lake.kernels.gpu.compile import Kernel
+
+INCLUDE = Path(cupy.__file__).parent / "_core" / "include"
+LIBRARIES = ["", *(f"cupy/_cccl/{name}" for name in ("libcudacxx", "thrust", "cub"))]
+PRELUDE = "".join(f"#include <{name}>\n" for name in cupy._core.core._cupy_header_list)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_every_kernel_compiles(lake, pretend_card, launcher, architecture):
+    for box in (lake, lake.nbody):
+        box.power_spectrum(mesh=4).compute()
+        box.maps("Mtot", pixels=2).compute()
+        box.maps("Mstar" if box is lake else "Mtot", pixels=1, kernel="tracers").compute()
+        box.grids("Mtot", pixels=2).compute()
+    members = (item for m in (neighbours, paint, spectrum, spread) for item in vars(m).values())
+    kernels = {item.function.__name__ for item in members if isinstance(item, Kernel)}
+    assert {result.func_name for result in launcher.translations.values()} == kernels
+    folders = [*(str(INCLUDE / name) for name in LIBRARIES), find_nvidia_header_directory("cudart")]
+    options = ProgramOptions(
+        arch=architecture,
+        std="c++17",
+        include_path=folders,
+        define_macro="CUPY_JIT_MODE",
+        device_as_default_execution_space=True,
+        ftz=True,
+    )
+    for result in launcher.translations.values():
+        cubin = Program(PRELUDE + result.code, "c++", options).compile("cubin")
+        assert result.func_name.encode() in cubin.code

@@ -1,0 +1,66 @@
+"""The card's memory: counted beforehand, and given back afterwards."""
+
+import re
+
+import cupy
+import pytest
+from pretend_card import Usage
+
+import camels_lake as cl
+from camels_lake.kernels.gpu import card, spectrum
+from camels_lake.kernels.spectrum import Estimator
+from camels_lake.store.columns import ColumnReader
+
+
+@pytest.mark.parametrize(("query", "word"), [("power_spectrum", "mesh"), ("maps", "pixels")])
+def test_a_job_too_large_for_the_card_is_refused_unread(
+    lake, pretend_card, monkeypatch, query, word
+):
+    def run(size):
+        what = "matter" if word == "mesh" else "Mtot"
+        return getattr(lake, query)(what, device="gpu", **{word: size}).compute()
+
+    def read(*_):
+        raise InterruptedError
+
+    pretend_card.free = 1_900_000_000
+    monkeypatch.setattr(ColumnReader, "read", read)
+    with pytest.raises(cl.ResourceError, match=rf"{word}=4000 needs .* on the GPU") as refusal:
+        run(4000)
+    fits = int(re.search(rf"Up to {word}=(\d+) would fit", str(refusal.value))[1])
+    with pytest.raises(cl.ResourceError):
+        run(fits + 1)
+    with pytest.raises(InterruptedError):
+        run(fits)
+
+
+@pytest.mark.parametrize("interlaced", [False, True])
+def test_a_spectrum_stays_within_its_budget_and_leaves_nothing(lake, pretend_card, interlaced):
+    before = Usage.peak = Usage.now
+    lake.power_spectrum(mesh=192, interlaced=interlaced, device="gpu").compute()
+    blocks = card.IN_FLIGHT * spectrum._BLOCK_BYTES
+    budget = spectrum.bytes_needed(Estimator(192, interlaced=interlaced), 1, 128) - blocks
+    assert 4 * 192**3 < Usage.peak - before < budget
+    assert Usage.now == before
+    assert pretend_card.cleanups == ["plans", "pool"]
+
+
+def test_running_out_of_memory_is_a_clear_error_and_frees_the_card(lake, pretend_card, monkeypatch):
+    def fail(*_):
+        raise cupy.cuda.memory.OutOfMemoryError(10**12, 0)
+
+    monkeypatch.setattr(spectrum.cupy, "zeros", fail)
+    with pytest.raises(cl.ResourceError, match="GPU ran out of memory"):
+        lake.power_spectrum(device="gpu").compute()
+    assert pretend_card.cleanups == ["plans", "pool"]
+
+
+@pytest.mark.gpu
+def test_memory_is_flat_over_fifty_boxes_of_mixed_sizes(lake, real_card):
+    free = []
+    for number in range(50):
+        lake.power_spectrum(mesh=(256, 130, 384, 97, 512)[number % 5], device="gpu").compute()
+        free.append(cupy.cuda.runtime.memGetInfo()[0])
+    assert free[9] - min(free[10:]) < 32 << 20
+    assert cupy.get_default_memory_pool().total_bytes() == 0
+    assert cupy.fft.config.get_plan_cache().get_curr_size() == 0
