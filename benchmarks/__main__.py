@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import ingestion, maps, spectra
+from benchmarks import ingestion, maps, memory, spectra
 from benchmarks.arena import Arena
 
 SUITES = {
@@ -14,6 +14,7 @@ SUITES = {
     "estimator": spectra.other_estimators,
     "radii": maps.radii,
     "maps": maps.projections,
+    "memory": memory.under_limits,
 }
 
 

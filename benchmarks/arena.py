@@ -70,7 +70,13 @@ class Arena:
         return lake
 
     def run(
-        self, contender: str, job: str, *, repeats: int | None = None, **options: object
+        self,
+        contender: str,
+        job: str,
+        *,
+        repeats: int | None = None,
+        memory: str = "",
+        **options: object,
     ) -> Run:
         """Time `job` of `contenders/<contender>.py`. Its output folder is emptied each try."""
         answer, output = self.work / "answer.npz", self.work / "output"
@@ -83,7 +89,7 @@ class Arena:
         }
         script = Path(__file__).parent / "contenders" / f"{contender}.py"
         command = [python_for(contender, self.work), script, json.dumps(request, default=str)]
-        quiet = os.environ | {"PYTHONWARNINGS": "ignore"}
+        quiet = os.environ | {"PYTHONWARNINGS": "ignore", "CAMELS_LAKE_MEMORY": memory}
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=quiet)
         shutil.rmtree(output, ignore_errors=True)
         with np.load(answer) as saved:

@@ -205,3 +205,16 @@ def test_a_single_wave_lands_in_its_bin_with_its_direction(tmp_path, axis, legen
 def test_bad_options_are_refused(lake, options, message):
     with pytest.raises(cl.LakeError, match=message):
         lake.power_spectrum(**options).compute()
+
+
+@pytest.mark.parametrize(
+    "options", [{"weight": "Velocities[2]"}, {"cross_weight": "Velocities[0]"}]
+)
+def test_a_weight_without_a_mean_is_refused(lake, options):
+    with pytest.raises(cl.UsageError, match="mostly cancels"):
+        lake.power_spectrum("dm", 8, cross="gas", **options).compute()
+
+
+def test_a_named_map_refuses_a_weighting_in_a_direct_call_too(lake):
+    with pytest.raises(cl.UsageError, match="own species and weighting"):
+        cl.stats.maps(lake.box(), "T", weight="Volume")

@@ -9,7 +9,8 @@ import xarray as xr
 from handmade import BOX, DM_MASS, SNAPSHOT, A, H, particles, run_folder, write_snapshot
 
 import camels_lake as cl
-from camels_lake.schema.fields import FIELDS
+from camels_lake.box.derived import BUILT_IN
+from camels_lake.schema.fields import FIELDS, SPELLINGS
 from camels_lake.store.columns import ColumnReader
 from camels_lake.store.manifest import BLOCK_ROWS
 
@@ -64,6 +65,7 @@ def every_field(tmp_path_factory):
     gas = {
         name: np.full((2, field.width) if field.width > 1 else 2, 3, field.dtype)
         for name, field in FIELDS.items()
+        if name not in {*BUILT_IN, *SPELLINGS}
     }
     gas["ParticleIDs"][1] = 4
     return lake_of(tmp_path_factory.mktemp("fields"), {"PartType0": gas}).box()

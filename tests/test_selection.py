@@ -278,7 +278,7 @@ def test_a_ratio_with_the_twins_stays_lazy_and_keeps_every_label(lake, choice):
     ratio = hydro / twins
     assert ratio.chunks is not None
     assert {"set", "seed", "Omega0", "redshift", "modes"} <= set(ratio.coords)
-    assert ratio.coords.equals(hydro.coords)
+    assert ratio.coords.equals(hydro.drop_vars("shot_noise").coords)  # which is not the twin's
     assert twins.attrs["suite"] == TWINS
 
 

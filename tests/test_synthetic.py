@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from scipy.spatial import cKDTree
 
+from camels_lake.box.derived import BUILT_IN
 from camels_lake.errors import UsageError
-from camels_lake.schema.fields import FIELDS
+from camels_lake.schema.fields import FIELDS, SPELLINGS
 from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.synthetic import run_parameters, write_archive
 from camels_lake.synthetic.cosmology import Cosmology
@@ -128,7 +129,10 @@ def test_any_size_works(tmp_path, particles, box_size):
 def test_files_have_the_formats_of_the_release(archive):
     snapshot = Snapshot(archive)
     other_suites = {"SmoothingLength", "Metallicity", "StellarFormationTime"}
-    assert {name for _, name in snapshot.columns} >= set(FIELDS) - other_suites
+    assert {name for _, name in snapshot.columns} >= set(FIELDS) - other_suites - {
+        *BUILT_IN,
+        *SPELLINGS,
+    }
     assert snapshot.header["Synthetic"] == 1
     with h5py.File(snapshot.paths[0]) as file:
         positions, density = file["PartType0/Coordinates"], file["PartType0/Density"]

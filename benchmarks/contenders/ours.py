@@ -34,8 +34,12 @@ def maps(lake: str, radii_in: str | None = None, **options: object) -> dict:
     return {name: array.values for name, array in result.items()}
 
 
+def ingestion(source: str) -> dict:
+    return {"bytes": cl.ingest(source, OUTPUT, progress=False).total("bytes_written")}
+
+
 def conversion(source: str) -> Callable:
-    cl.ingest(source, OUTPUT, progress=False)
+    ingestion(source)
     return lambda: store_summary(OUTPUT, leave_out=("source_row", "cell_offsets"))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from camels_lake.ingestion.reorder import reordered, rows_of
+from camels_lake.ingestion.reorder import Reorderer, rows_of
 from camels_lake.kernels.cells import scatter
 from camels_lake.sources.snapshot import SourceSnapshot
 from camels_lake.store.columns import ColumnReader
@@ -36,12 +36,12 @@ def differences(
             continue
         if not table.fields:
             continue
-        places = stored_places(storage, table)
+        reorder = Reorderer(stored_places(storage, table), scratch)
         for name in table.fields:
             column, stored = source.tables[kind].columns[name], table.columns[name]
             form = stored.dtype, stored.shape[1:], table.attributes[name]
             if (column.dtype, column.row_shape, column.attributes) != form or not _equal(
-                ColumnReader(storage, stored), reordered(rows_of(column, scratch), places, scratch)
+                ColumnReader(storage, stored), reorder(rows_of(column, scratch))
             ):
                 yield f"{kind}/{name} differs from the lake's"
 

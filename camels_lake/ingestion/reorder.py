@@ -15,14 +15,15 @@ import numpy as np
 
 from camels_lake.errors import SourceError, StorageError
 from camels_lake.kernels.cells import find_cells, rank_in_place, runs_of, scatter
-from camels_lake.resources import cores, in_lanes, in_order
+from camels_lake.resources import cores, in_lanes, in_order, memory
 from camels_lake.sources.segments import PART_BYTES, Segment
 from camels_lake.sources.snapshot import SourceColumn, SourceTable
 
-IN_MEMORY_BYTES = 560 << 20  # of one column
+IN_MEMORY_BYTES = 1700 << 20  # the most of a column that is held; less on a small worker
 DECODING_BYTES = 640 << 20  # for all threads together
 BUCKET_ROWS = 1 << 20
 _BUCKETS_AHEAD = 3
+_OVERHEAD_BYTES = 64 << 20
 
 Consume = Callable[[int, np.ndarray], None]
 
@@ -50,19 +51,27 @@ def _decoders(column: SourceColumn) -> tuple[int, int]:
     return max(1, min(cores(), len(column.segments), DECODING_BYTES // each)), each
 
 
+def _room(rows: int) -> int:
+    """The bytes of a column that can be held beside the places of its rows and the decoders."""
+    spare = memory.budget - 4 * rows - DECODING_BYTES - _OVERHEAD_BYTES
+    return min(IN_MEMORY_BYTES, max(spare, memory.budget // 8))
+
+
 def memory_needed(table: SourceTable) -> int:
     """The most bytes held while a table is reordered."""
+    room = _room(table.rows)
+    sizes = {name: column.rows * column.row_bytes for name, column in table.columns.items()}
+    if 2 * sizes.get("Coordinates", 0) <= room:
+        sizes["Coordinates"] = 2 * sizes.get("Coordinates", 0)
+    held = max([size for size in [*sizes.values(), 4 * table.rows] if size <= room], default=0)
 
-    def of_column(name: str, column: SourceColumn) -> int:
-        size, (lanes, each) = column.rows * column.row_bytes, _decoders(column)
-        if size > IN_MEMORY_BYTES:
-            return max(
-                lanes * each, 2 * (_BUCKETS_AHEAD + 1) * BUCKET_ROWS * (column.row_bytes + 4)
-            )
-        return size * (2 if name == "Coordinates" else 1) + lanes * each
+    def of_column(column: SourceColumn) -> int:
+        lanes, each = _decoders(column)
+        if column.rows * column.row_bytes <= room:
+            return held + lanes * each
+        return max(lanes * each, 2 * (_BUCKETS_AHEAD + 1) * BUCKET_ROWS * (column.row_bytes + 4))
 
-    columns = [of_column(name, column) for name, column in table.columns.items()]
-    return 4 * table.rows + max([*columns, min(4 * table.rows, IN_MEMORY_BYTES)]) + (64 << 20)
+    return 4 * table.rows + max([held, *map(of_column, table.columns.values())]) + _OVERHEAD_BYTES
 
 
 def rows_of(column: SourceColumn, scratch: Path) -> Rows:
@@ -106,7 +115,8 @@ def spatial_order(
     """Sort by cell. Also returns the positions, which need no second decoding if they fit."""
     positions = rows_of(column, scratch)
     keys = np.empty(positions.count, np.uint32)
-    held = positions.empty(positions.count) if positions.bytes <= IN_MEMORY_BYTES else None
+    fits_twice = 2 * positions.bytes <= _room(positions.count)
+    held = positions.empty(positions.count) if fits_twice else None
 
     def consume(start: int, rows: np.ndarray) -> None:
         bad = find_cells(rows, size, shape, keys[start : start + len(rows)])
@@ -123,13 +133,25 @@ def spatial_order(
     return order, _generated(len(held), held, lambda start, stop: held[start:stop])
 
 
-def reordered(rows: Rows, places: np.ndarray, scratch: Path) -> Iterator[np.ndarray]:
-    """The column in blocks, with each source row `i` moved to row `places[i]`."""
-    if rows.bytes > IN_MEMORY_BYTES:
-        return _through_scratch(rows, places, scratch)
-    out = rows.empty(rows.count)
-    rows.stream(lambda start, part: scatter(part, places[start : start + len(part)], out))
-    return iter([out])
+class Reorderer:
+    """Moves each source row `i` to row `places[i]`, for one column after another."""
+
+    def __init__(self, places: np.ndarray, scratch: Path) -> None:
+        self._places, self._scratch = places, scratch
+        # Reused, since fresh pages can cost as much as filling them.
+        self._buffer = np.empty(0, np.uint8)
+
+    def __call__(self, rows: Rows) -> Iterator[np.ndarray]:
+        """The column in blocks, which are valid until the next call."""
+        places, fits = self._places, rows.bytes <= _room(rows.count)
+        if not fits or rows.bytes > len(self._buffer):
+            self._buffer = np.empty(0, np.uint8)
+            self._buffer = np.empty(rows.bytes * fits, np.uint8)
+        if not fits:
+            return _through_scratch(rows, places, self._scratch)
+        out = self._buffer[: rows.bytes].view(rows.dtype).reshape(-1, *rows.row_shape)
+        rows.stream(lambda start, part: scatter(part, places[start : start + len(part)], out))
+        return iter([out])
 
 
 def _through_scratch(rows: Rows, places: np.ndarray, scratch: Path) -> Iterator[np.ndarray]:

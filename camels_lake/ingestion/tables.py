@@ -8,7 +8,7 @@ import numpy as np
 
 from camels_lake.errors import SourceError
 from camels_lake.ingestion.compare import stored_places
-from camels_lake.ingestion.reorder import Rows, reordered, row_numbers, rows_of, spatial_order
+from camels_lake.ingestion.reorder import Reorderer, Rows, row_numbers, rows_of, spatial_order
 from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of, quantity_of
 from camels_lake.schema.header import Header
 from camels_lake.sources.snapshot import SourceTable
@@ -37,22 +37,21 @@ def write_table(
     cells = previous.cells if previous else None
 
     def write(name: str, rows: Rows) -> None:
-        blocks = reordered(rows, places, scratch)
-        columns[name] = write_column(storage, f"{folder}/{name}", source.rows, blocks)
+        columns[name] = write_column(storage, f"{folder}/{name}", source.rows, reorder(rows))
 
     if not source.columns.keys() <= columns.keys():
         if previous and previous.columns:
-            places = stored_places(storage, previous)
+            reorder = Reorderer(stored_places(storage, previous), scratch)
         elif "Coordinates" in source.columns:
             positions = source.columns["Coordinates"]
             order, decoded = spatial_order(positions, header.box_size, shape, scratch)
-            places, offsets = order.places, order.cell_offsets
+            reorder, offsets = Reorderer(order.places, scratch), order.cell_offsets
             write("Coordinates", decoded)
             del decoded
             stored = write_column(storage, f"{folder}/{CELL_OFFSETS}", len(offsets), [offsets])
             cells = Cells(shape, stored, offsets[:: shape[1] * shape[2]].tolist())
         else:
-            places = np.arange(source.rows, dtype=np.uint32)
+            reorder = Reorderer(np.arange(source.rows, dtype=np.uint32), scratch)
         for name in sorted(source.columns.keys() - columns.keys()):
             write(name, rows_of(source.columns[name], scratch))
         if SOURCE_ROW not in columns:

@@ -5,7 +5,7 @@ A particle goes whole into the slab that holds its centre. The map along axis a 
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from camels_lake.kernels.shapes import RINGS, SPOKES, bilinear, table_place
 KERNELS = ("sphere", "tracers", "cic")
 # A sphere wider than a few pixels would show the cells of the table that fits the fastest cache.
 COARSE_CELLS, FINE_CELLS, WIDEST_COARSE = 64, 1024, 4.0
-_SMALL_ROOM = 2 * int(WIDEST_COARSE)
+_SMALL_ROOM = 32  # the most pixels a side that `_add_inside` takes
 _SIZES, _NEARBY = 32, 1 << 14
 
 # The plane of the sums for each axis or -1, the sums, the values, the particle's, and their width.
@@ -126,14 +126,21 @@ def _add_shapes(
         target = planes, sums, values, row * len(width), width
         span = max(2, int(np.ceil(2 * radius)) + 1)
         low, high = min(centre) - radius, max(centre) - radius + span
-        if radius > WIDEST_COARSE:
-            _add_anywhere(fine, centre, radius, period, edges, above, target)
-        elif low < 0 or high > count:
-            _add_anywhere(coarse, centre, radius, period, edges, above, target)
+        if low < 0 or high > count or span > _SMALL_ROOM:
+            if radius > WIDEST_COARSE:
+                _add_anywhere(fine, centre, radius, period, edges, above, target)
+            else:
+                _add_anywhere(coarse, centre, radius, period, edges, above, target)
+        elif radius > WIDEST_COARSE:
+            _add_inside(fine, centre, radius, span, edges, halves, above, target)
         elif span == 2:  # spelt out, so that the commonest loops are unrolled
             _add_inside(coarse, centre, radius, 2, edges, halves, above, target)
         elif span == 3:
             _add_inside(coarse, centre, radius, 3, edges, halves, above, target)
+        elif span == 4:
+            _add_inside(coarse, centre, radius, 4, edges, halves, above, target)
+        elif span == 5:
+            _add_inside(coarse, centre, radius, 5, edges, halves, above, target)
         else:
             _add_inside(coarse, centre, radius, span, edges, halves, above, target)
 
@@ -164,11 +171,6 @@ def _add_share(target: Target, pixel: int, share: float) -> None:
 
 
 @inline
-def _corner(table: np.ndarray, edges: Edges, u: Any, v: Any) -> float:
-    return bilinear(table, *(place_of(edges, u) + place_of(edges, v)))
-
-
-@inline
 def _add_anywhere(
     table: np.ndarray,
     centre: tuple[float, float, float],
@@ -189,9 +191,10 @@ def _add_anywhere(
         u, v = (axis + 1) % 3, (axis + 2) % 3
         for edge_u in range(u * room, u * room + counts[u] if planes[axis] >= 0 else 0):
             line, left = (planes[axis] * side + edges.pixels[edge_u]) * side, 0.0
+            of_u = place_of(edges, edge_u)
             for step in range(np.uint64(counts[v])):
                 edge_v = np.uint64(v * room) + step
-                corner = _corner(table, edges, edge_u, edge_v)
+                corner = bilinear(table, *(of_u + place_of(edges, edge_v)))
                 strip, left = corner - left, corner
                 share, above[step] = strip - above[step], strip
                 if edge_u > u * room:
@@ -231,15 +234,15 @@ def _add_inside(
         u, v = (axis + 1) % 3, (axis + 2) % 3
         at_u, at_v = np.uint64(u * _SMALL_ROOM), np.uint64(v * _SMALL_ROOM)
         line = (planes[axis] * side + firsts[u]) * side + firsts[v]
-        # `above` holds the signed mass between the centre and the last edge, left of each edge.
+        # `above` holds the corners along the last edge in u.
         for step in range(inner):
             above[step] = -halves[at_v + step]
         outer = -0.25
         for edge_u in range(at_u, at_u + inner):
             strip, outer = halves[edge_u] - outer, halves[edge_u]
-            left = -strip
+            left, of_u = -strip, place_of(edges, edge_u)
             for step in range(inner):
-                corner = _corner(table, edges, edge_u, at_v + step)
+                corner = bilinear(table, *(of_u + place_of(edges, at_v + step)))
                 right, above[step] = corner - above[step], corner
                 _add_share(target, line + np.int64(step), right - left)
                 left = right
