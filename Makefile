@@ -1,7 +1,7 @@
 # Every target sets up what it needs. Only Python 3.11 or newer and make are assumed.
 PYTHON ?= python3
 UV := .tools/bin/uv
-RUN := $(UV) run --locked --compile-bytecode
+RUN := $(UV) run --locked --compile-bytecode --python .tools/bin/python
 
 .PHONY: demo test test-gpu gpu-report lint benchmark
 

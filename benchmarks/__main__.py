@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from benchmarks import ingestion, maps, memory, spectra
-from benchmarks.arena import Arena
+from benchmarks.arena import Arena, exit_if_answers_differed
 
 SUITES = {
     "spectra": spectra.default_estimator,
@@ -31,6 +31,7 @@ def main(suites: tuple[str, ...], particles: int, repeats: int, work: Path) -> N
         click.echo("|---" * 6 + "|")
         for row in SUITES[name](arena):
             click.echo(row)
+    exit_if_answers_differed()
 
 
 main()

@@ -28,6 +28,7 @@ FIELDS = [
     "GFM_Metals",
     "MagneticField",
 ]
+DISAGREEMENTS: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Arena:
         **options: object,
     ) -> Run:
         """Time `job` of `contenders/<contender>.py`. Its output folder is emptied each try."""
+        if repeats == 1 and "source" in options and contender != "ours":
+            _read_through(self.source)  # a peer that is too slow to repeat still starts warm
         answer, output = self.work / "answer.npz", self.work / "output"
         request = {
             "job": job,
@@ -97,6 +100,13 @@ class Arena:
         return Run(float(arrays.pop("seconds")), int(arrays.pop("memory")), arrays)
 
 
+def _read_through(root: Path) -> None:
+    for path in root.rglob("*.hdf5"):
+        with path.open("rb") as file:
+            while file.read(1 << 24):
+                pass
+
+
 def row(
     task: str, contender: str, run: Run, ours: Run | str | None = None, agreement: str = ""
 ) -> str:
@@ -107,7 +117,13 @@ def row(
 
 
 def agreed(error: float, limit: float, what: str) -> str:
-    """A timing means nothing if the answers differ."""
-    if not error <= limit:
-        raise SystemExit(f"The answers differ: {what} {error:.1e}, more than {limit:.0e}.")
-    return f"{what} {error:.0e}"
+    """A timing means nothing if the answers differ, so that is flagged and fails the command."""
+    if error <= limit:
+        return f"{what} {error:.0e}"
+    DISAGREEMENTS.append(what)
+    return f"DIFFERENT: {what} {error:.1e}, more than {limit:.0e}"
+
+
+def exit_if_answers_differed() -> None:
+    if DISAGREEMENTS:
+        raise SystemExit(f"{len(DISAGREEMENTS)} of the answers differ by more than they may.")

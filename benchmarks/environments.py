@@ -12,7 +12,7 @@ _PEERS = {
         os.environ.get("PYLIANS_PYTHON", "3.10"),
         [[*_PYLIANS_NEEDS, "hdf5plugin", "pyfftw"], ["--no-build-isolation", "Pylians==0.12"]],
     ),
-    "abacus": (sys.executable, [["abacusutils", "h5py", "hdf5plugin", "scipy"]]),
+    "abacus": (sys.executable, [["abacusutils==2.1.2", "h5py", "hdf5plugin", "scipy"]]),
 }
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import click
+import dask
 import numpy as np
 
 import camels_lake as cl
 from benchmarks import plain_cupy
-from benchmarks.arena import Arena, agreed
+from benchmarks.arena import Arena, agreed, exit_if_answers_differed
 from camels_lake import devices
 from camels_lake.errors import byte_size
+from camels_lake.execution.helper import worker_settings
 from camels_lake.stats.clouds import Tracer, cloud_of
 
 RELEASE_BOXES, DEADLINE = 1192, 20 * 60
@@ -26,7 +28,7 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def make_lake(work: Path, particles: int, boxes: int) -> Path:
-    """Runs that link to one box, which a sweep computes one by one."""
+    """Runs that link to one box, which is stored once. A sweep computes each of them."""
     source, lake = Arena(work, particles, 1, fields=["Masses"]).source, work / f"sweep-{particles}"
     first = next(source.rglob("CV_0"))
     for number in range(1, boxes):
@@ -59,15 +61,22 @@ def stages(box: cl.Box) -> dict[str, float]:
     )
     largest = card.pinned(blocks[int(np.argmax(sizes))])[0]
     target = cupy.empty(largest.shape, largest.dtype)
-    copying = timed(lambda: [target.set(largest) for _ in range(20)])[0] / 20 / largest.nbytes
+
+    def copy() -> None:
+        target.set(largest)
+        cupy.cuda.Device().synchronize()
+
+    copying = min(timed(copy)[0] for _ in range(20)) / largest.nbytes
     resident: dict[tuple[int, int], list[Block]] = {}
 
     def read(first: int, last: int) -> list[Block]:
         """Blocks that are on the card already, after their first use."""
         if (first, last) not in resident:
-            made = [b.make([cupy.asarray(a) for a in b.load()]) for b in cloud.read(first, last)]
+            made = [
+                b.make([cupy.asarray(a) for a in b.load(np.empty)]) for b in cloud.read(first, last)
+            ]
             resident[first, last] = [
-                Block(list, lambda _, points=points: points) for points in made
+                Block(lambda _: [], lambda _, points=points: points) for points in made
             ]
         return resident[first, last]
 
@@ -143,9 +152,11 @@ def main(particles: int, boxes: int, work: Path) -> None:
     click.echo(f"{name}, {os.cpu_count()} cores, synthetic box of 2 x {particles}^3.\n")
     click.echo("| | Measured |\n|---|---|")
     private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    dask.config.set(worker_settings())
     with LocalCUDACluster(n_workers=1, **private) as cluster, Client(cluster):
         for what, measured in rows(lake):
             click.echo(f"| {what} | {measured} |")
+    exit_if_answers_differed()
 
 
 if __name__ == "__main__":

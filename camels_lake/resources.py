@@ -138,13 +138,23 @@ class MemoryGate:
         outer = getattr(self._held, "size", 0)
         try:
             # Work on the pool is part of a task that has its share already.
-            if size > outer and not getattr(_this_thread, "in_pool", False):
+            exempt = getattr(_this_thread, "in_pool", False) or getattr(self._held, "exempt", False)
+            if size > outer and not exempt:
                 # Giving up the outer share first keeps two growing tasks from deadlocking.
                 self._hold(0)
                 self._wait_for(size)
             yield
         finally:
             self._hold(outer)
+
+    @contextmanager
+    def unchecked(self) -> Iterator[None]:
+        """Within this, the thread's calls of `reserve` never wait."""
+        before, self._held.exempt = getattr(self._held, "exempt", False), True
+        try:
+            yield
+        finally:
+            self._held.exempt = before
 
     def _wait_for(self, size: int) -> None:
         ticket = object()

@@ -25,6 +25,12 @@ def pytest_configure(config):
     link.symlink_to(kernels)
 
 
+@pytest.fixture(autouse=True)
+def own_derived_fields(monkeypatch):
+    """A field that one test registers is gone in the next."""
+    monkeypatch.setattr("camels_lake.box.derived._registered", {})
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Real files, which are kept beside the repository and not in it."""

@@ -20,7 +20,7 @@ CORES = len(os.sched_getaffinity(0))
 def compete(jobs: dict[str, Callable]) -> None:
     """A job returns its answer, or a function that gives it once the clock has stopped.
 
-    Taking the best try leaves out imports, compilation and a cold page cache, for everyone.
+    Taking the best try leaves out imports, compilation and a cold page cache.
     """
     tries = []
     for _ in range(REQUEST["repeats"]):

@@ -30,6 +30,9 @@ def maps(lake: str, radii_in: str | None = None, **options: object) -> dict:
     """With `radii_in`, that folder caches the radii. The maps are removed from it first."""
     if radii_in:
         shutil.rmtree(Path(radii_in, "results", "large", "final"), ignore_errors=True)
+        for entry in Path(radii_in).glob("results/??/*"):
+            if b"radii" not in entry.read_bytes():  # a small map is inside its entry
+                entry.unlink()
     result = cl.open_lake(lake, cache=radii_in or False).maps(**options).squeeze().compute()
     return {name: array.values for name, array in result.items()}
 

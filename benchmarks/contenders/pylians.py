@@ -68,7 +68,8 @@ def spectrum(
     redshift_space: bool = False,
     multipoles: bool = False,
 ) -> dict:
-    snapshot, window = Snapshot(source), window.upper()
+    # NGP is discontinuous: float32 alone would move some particles to the next node.
+    snapshot, window = Snapshot(source, mesh if window == "ngp" else 0), window.upper()
     first = _contrast(snapshot, mesh, species, window, weight, redshift_space)
     if cross:
         second = _contrast(snapshot, mesh, cross, window, "Masses", redshift_space)

@@ -38,7 +38,9 @@ def on_all_cores(work: Callable, items: Sequence) -> None:
 class Snapshot:
     """Lengths are in Mpc/h, and everything else is as stored."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, nodes: int = 0) -> None:
+        """With `nodes`, positions are rounded to that mesh before they lose their float64."""
+        self.nodes = nodes
         self.paths = sorted(Path(source).rglob("*.hdf5"), key=lambda path: (len(path.name), path))
         headers = []
         for path in self.paths:
@@ -73,6 +75,9 @@ class Snapshot:
                 group = file[f"PartType{kind}"]
                 for name, array in zip(fields, arrays, strict=True):
                     values = group[name][:] if name in group else self.header["MassTable"][kind]
+                    if name == "Coordinates" and self.nodes:
+                        cell = self.header["BoxSize"] / self.nodes
+                        values = np.floor(values / cell + 0.5) * cell
                     scale = 1e-3 if name == "Coordinates" and not as_stored else 1
                     np.multiply(values, scale, out=array[starts[number] :][:rows], casting="unsafe")
 

@@ -1,6 +1,6 @@
 """Building a derived field from the fields of one species."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -74,12 +74,21 @@ def _number(particles: "Particles", word: str, name: str) -> float:
 def _calling(
     derived: Derived, name: str, words: list[str], numbers: dict[str, float]
 ) -> Callable[..., Any]:
-    def make(*arrays: Any) -> Any:
+    def call(arrays: Sequence[Any]) -> Any:
         # Other fields of the same block share these arrays.
         inputs = [array.view() for array in arrays]
         for array in (array for array in inputs if isinstance(array, np.ndarray)):
             array.flags.writeable = False
-        values = derived.function(**dict(zip(words, inputs, strict=True)), **numbers)
+        return derived.function(**dict(zip(words, inputs, strict=True)), **numbers)
+
+    def make(*arrays: Any) -> Any:
+        try:
+            values = call(arrays)
+        except (TypeError, ValueError, NotImplementedError):
+            if derived.units is None or not hasattr(arrays[0], "get"):
+                raise
+            # A user's function that CuPy cannot run, such as one with a table, runs on the host.
+            values = np.asarray(call([array.get() for array in arrays]), like=arrays[0])
         if (
             getattr(values, "shape", ())[:1] != arrays[0].shape[:1]
             or values.dtype.kind not in "biuf"

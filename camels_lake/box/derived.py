@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import cloudpickle
+
 from camels_lake.box import physics
 from camels_lake.box.functions import as_bound_now
 from camels_lake.errors import UsageError, check_choice
@@ -23,6 +25,7 @@ class Derived:
     function: Callable[..., Any]
     system: Units = "comoving"  # of its inputs
     units: str | None = None  # a user's label; the catalog says how a built-in field scales
+    version: int | str | None = None
 
     @property
     def _required(self) -> list[inspect.Parameter]:
@@ -44,6 +47,13 @@ class Derived:
 
 BUILT_IN = {name: Derived(function) for name, function in physics.FORMULAS.items()}
 
+
+class _Registry(dict[str, Derived]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Keeps a Box picklable by any means, although functions from a notebook are not.
+        return cloudpickle.loads, (cloudpickle.dumps(dict(self)),)
+
+
 _registered: dict[str, Derived] = {}
 
 
@@ -52,13 +62,16 @@ def registered() -> dict[str, Derived]:
     return _registered
 
 
-def derived_field(*, units: str, system: Units = "comoving") -> Callable[[F], F]:
+def derived_field(
+    *, units: str, system: Units = "comoving", version: int | str | None = None
+) -> Callable[[F], F]:
     """Register a function as a particle field of the same name, usable wherever a stored one is.
 
     Its arguments name its inputs: stored or derived fields, as arrays in `system`, and the numbers
     `a`, `h` or any parameter. It returns one row for each particle, in `units`, and is served
     unchanged in every unit system. Use only array operations, since it sees one block at a time.
     Where a snapshot stores a field of the same name, that one is served instead.
+    Cached results follow its code and variables; raise `version` if a file that it reads changes.
     """
     check_choice("system", system, UNIT_SYSTEMS)
 
@@ -67,14 +80,14 @@ def derived_field(*, units: str, system: Units = "comoving") -> Callable[[F], F]
         name = getattr(function, "__name__", repr(function))
         if not name.isidentifier() or name in (*FIELDS, *MAP_FIELDS, *CONSTANTS, "source_row"):
             raise UsageError(f"A derived field needs a name of its own, and {name!r} is not one.")
-        derived = Derived(as_bound_now(function), system, str(units))
+        derived = Derived(as_bound_now(function), system, str(units), version)
         if not derived.inputs or not derived.takes_names:
             raise UsageError(
                 f"The arguments of {name} must name at least one particle field, "
                 "and none can be starred or positional-only."
             )
         # A new dict, so that lazy results made earlier keep the definitions they were made with.
-        _registered = _registered | {name: derived}
+        _registered = _Registry(_registered | {name: derived})
         return function
 
     return register

@@ -11,7 +11,7 @@ import numpy as np
 class Field:
     """One field of one species, over stored rows: winds and stars alike.
 
-    Without `inputs`, `make` takes a range of rows. With them, it takes their values.
+    Without `inputs`, `make` takes a range of rows and an allocator. With them, their values.
     """
 
     make: Callable[..., Any]
@@ -19,6 +19,23 @@ class Field:
     row_shape: tuple[int, ...]
     attrs: dict[str, Any] = field(default_factory=dict)
     inputs: tuple["Field", ...] = ()
+
+    @classmethod
+    def generated(
+        cls,
+        values: Callable[[int, int], Any],
+        dtype: np.dtype,
+        row_shape: tuple[int, ...],
+        attrs: dict[str, Any],
+    ) -> "Field":
+        """A leaf that is not stored. `values` gives what to fill a range of rows with."""
+
+        def make(start: int, stop: int, empty: Callable[..., np.ndarray]) -> np.ndarray:
+            rows = empty((stop - start, *row_shape), dtype)
+            rows[...] = values(start, stop)
+            return rows
+
+        return cls(make, dtype, row_shape, attrs)
 
     @classmethod
     def computed(
@@ -47,4 +64,4 @@ def evaluate(fields: Sequence[Field], known: dict[Field, Any]) -> list[Any]:
 
 
 def read_together(fields: Sequence[Field], start: int, stop: int) -> list[np.ndarray]:
-    return evaluate(fields, {leaf: leaf.make(start, stop) for leaf in leaves_of(fields)})
+    return evaluate(fields, {leaf: leaf.make(start, stop, np.empty) for leaf in leaves_of(fields)})

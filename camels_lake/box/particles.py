@@ -83,6 +83,14 @@ class Particles:
         listed = self.table is not None and "Masses" in self.table.source_fields
         return 0.0 if listed else self.header.mass_table[PARTICLE_TYPES.index(self.kind)]
 
+    @property
+    def is_matter(self) -> bool:
+        """Whether there is anything to paint. Type 3 is tracers in CAMELS, but mass in a zoom."""
+        if self.table is None or self.kind != SPECIES["tracers"]:
+            return self.table is not None
+        fields = self.table.source_fields
+        return "Coordinates" in fields and ("Masses" in fields or self.table_mass > 0)
+
     def field_names(self, fields: Fields = None) -> list[str]:
         """The names asked for, or by default all that were ingested."""
         if fields is not None:
@@ -92,7 +100,7 @@ class Particles:
                 raise UsageError(f"fields is a name or a list of names, not {fields!r}.")
             return [str(name) for name in dict.fromkeys(names) if name != SOURCE_ROW]
         self.snapshot.note(f"{self.kind}/")
-        massive = self.kind != SPECIES["tracers"]
+        massive = self.kind != SPECIES["tracers"] or self.is_matter
         if self.table is None:
             held = self.snapshot.manifest.fields | {"Masses"}
             return [name for name in COMMON_FIELDS if name in held] if massive else []
@@ -171,11 +179,9 @@ class Particles:
             return Field(reader.read, np.dtype(reader.column.dtype), reader.column.shape[1:], attrs)
         if name == "Masses" and self.table and self.table_mass:
             mass = self.table_mass
-            return Field(
-                lambda start, stop: np.full(stop - start, mass), np.dtype(float), (), attrs
-            )
+            return Field.generated(lambda start, stop: mass, np.dtype(float), (), attrs)
         if self.table is None and (empty := self._empty(name)) is not None:
-            return Field(lambda start, stop: empty.copy(), empty.dtype, empty.shape[1:], attrs)
+            return Field.generated(lambda start, stop: empty, empty.dtype, empty.shape[1:], attrs)
         raise self.lacks(name, needed_for)
 
     def _empty(self, name: str) -> np.ndarray | None:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import pathlib
 import pickle
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from camels_lake.store.records import digest, fingerprint
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, slice, range, np.generic)
 _CONTAINERS = (list, tuple, dict, set, frozenset, types.SimpleNamespace, functools.partial)
 _DATA = (np.ndarray, xr.DataArray, xr.Dataset, pd.DataFrame, pd.Series, pathlib.PurePath)
+_MACHINERY = ("camels_lake", "dask", "distributed", "matplotlib", "logging", "threading")
 
 
 def recipe_of(*values: object) -> str:
@@ -78,7 +80,11 @@ def _describe_callable(function: Any, describe: Callable[[object], object]) -> o
         return name
     # The name alone would confuse two lambdas, or two closures from one factory.
     enclosed, found = outside_values(function)
-    inputs = {word: value for word, value in found.items() if _is_input(value, function.__module__)}
+    inputs = {
+        word: value
+        for word, value in found.items()
+        if _is_input(value, function.__module__, describe)
+    }
     defaults = function.__defaults__, function.__kwdefaults__
     return [name, describe([function.__code__, defaults, enclosed, inputs])]
 
@@ -88,8 +94,23 @@ def _is_wrapper(value: object) -> bool:
     return callable(value) and isinstance(getattr(value, "__wrapped__", None), types.FunctionType)
 
 
-def _is_input(value: Any, module: str) -> bool:
+def _is_input(value: Any, module: str, describe: Callable[[object], object]) -> bool:
     """Whether a global is a setting or the user's own code, rather than a library or a client."""
     if isinstance(value, types.FunctionType) or _is_wrapper(value):
-        return value.__module__ == module or str(value.__module__).startswith("camels_lake.")
-    return isinstance(value, _PLAIN + _CONTAINERS + _DATA) or dataclasses.is_dataclass(value)
+        home = str(value.__module__)
+        return home == module or home.startswith("camels_lake.") or not _is_installed(home)
+    if isinstance(value, _PLAIN + _CONTAINERS + _DATA) or dataclasses.is_dataclass(value):
+        return True
+    if type(value).__module__.partition(".")[0] in _MACHINERY:
+        return False
+    try:
+        return bool(describe(value))
+    except (UsageError, RecursionError):  # such as an open file
+        return False
+
+
+def _is_installed(module: str) -> bool:
+    path = pathlib.Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    return module.partition(".")[0] in sys.stdlib_module_names or bool(
+        {"site-packages", "dist-packages"} & set(path.parts)
+    )

@@ -104,14 +104,17 @@ def _reply(replies: TextIO, **message: str) -> None:
         print(json.dumps(message), file=replies)
 
 
-def _configure(scratch: str) -> None:
-    logging.getLogger("distributed").setLevel(logging.WARNING)
+def worker_settings() -> dict[str, Any]:
+    """Dask's configuration for workers that allocate large arrays."""
     environ = dict(dask.config.get("distributed.nanny.pre-spawn-environ"))
     # With this set, every temporary array is paged in afresh. We trim when a worker pauses.
     environ.pop("MALLOC_TRIM_THRESHOLD_", None)
-    dask.config.set(
-        {"temporary-directory": scratch, "distributed.nanny.pre-spawn-environ": environ}
-    )
+    return {"distributed.nanny.pre-spawn-environ": environ}
+
+
+def _configure(scratch: str) -> None:
+    logging.getLogger("distributed").setLevel(logging.WARNING)
+    dask.config.set(worker_settings() | {"temporary-directory": scratch})
 
 
 def main(threads: list[int], memory: int, gpus: int, scratch: str, reply: int) -> None:

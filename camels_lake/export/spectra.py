@@ -11,6 +11,15 @@ from camels_lake.export.files import XARRAY_SUFFIXES, check_free, replacing, sav
 _LETTERS = {"matter": "m", "gas": "g", "dm": "c", "stars": "s", "bh": "bh"}
 # Endings that ask for a file in a format we do not write, rather than for a folder.
 _OTHER_FORMATS = (".csv", ".dat", ".h5", ".hdf5", ".json", ".nc4", ".npy", ".npz", ".parquet")
+_RELEASE_RECIPE = {
+    "weight": "Masses",
+    "cross": None,
+    "space": "real",
+    "window": "cic",
+    "interlaced": 0,
+    "shot_noise_removed": 0,
+    "wind": "counted as stars",
+}
 
 
 def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) -> None:
@@ -23,11 +32,11 @@ def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) ->
         raise UsageError(f"Spectra are saved as .nc, .zarr, .txt or a folder, not {path.suffix}.")
     if extra := set(power.dims) - {"run", "snapshot", "species", "k"}:
         raise UsageError(f"Two-column text has no room for {extra.pop()}. Save as .nc or .zarr.")
-    of_mass = power.attrs["weight"] == "Masses" and "cross" not in power.attrs
-    if path.suffix != ".txt" and not (of_mass and power.attrs["space"] == "real"):
+    recipe = {word: power.attrs.get(word) for word in _RELEASE_RECIPE}
+    if path.suffix != ".txt" and recipe != _RELEASE_RECIPE:
         raise UsageError(
             "Under the release's file names, these would pass for real-space spectra of one "
-            "species' mass. Save as .nc or .zarr, or one as .txt."
+            "species' mass by its estimator. Save as .nc or .zarr, or one as .txt."
         )
     if "species" not in power.coords:
         power = power.assign_coords(species=power.attrs["species"])

@@ -16,7 +16,7 @@ from camels_lake.ingestion.report import Action
 from camels_lake.ingestion.tables import array_nodes, read_blocks, write_table
 from camels_lake.kernels.cells import cell_shape
 from camels_lake.resources import memory
-from camels_lake.schema.fields import MATTER, PARTICLE_TYPES, QUANTITIES, unit_conflict
+from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, unit_conflict
 from camels_lake.sources.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.store.groups import group, write_nodes
 from camels_lake.store.manifest import (
@@ -119,7 +119,8 @@ def _write_tables(
     storage: Storage, prefix: str, source: SourceSnapshot, previous: Manifest | None, scratch: Path
 ) -> dict[str, Table]:
     # One grid for all types, so that a slab of any of them covers the same x.
-    shape = cell_shape(max([1, *(t.rows for kind, t in source.tables.items() if kind in MATTER)]))
+    placed = (table.rows for table in source.tables.values() if "Coordinates" in table.fields)
+    shape = cell_shape(max(placed, default=1))
     return {
         kind: write_table(
             storage,
@@ -156,6 +157,8 @@ def _summary(job: Job, attempt: str, storage: Storage, manifest: Manifest) -> Un
     moments = np.zeros((2, len(PARTICLE_TYPES)))
     for kind, table in tables.items():
         index = PARTICLE_TYPES.index(kind)
+        if table.cells is None:
+            continue  # tracers may be given a mass, but are not matter
         if "Masses" in table.columns:
             for block in read_blocks(storage, table.columns["Masses"]):
                 masses = block.astype(np.float64).ravel()

@@ -11,8 +11,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Block(Generic[T]):
-    load: Callable[[], list[np.ndarray]]  # decodes stored columns, on the host
+    load: Callable[[Callable[..., np.ndarray]], list[np.ndarray]]  # decodes, given an allocator
     make: Callable[[list[Any]], T]  # array code on them, wherever they are by then
 
     def on_host(self) -> T:
-        return self.make(self.load())
+        return self.make(self.load(np.empty))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from camels_lake.jit import inline, kernel
+from camels_lake.kernels.cells import box_fraction
 from camels_lake.kernels.neighbours import kth_distances
 from camels_lake.kernels.tree import Tree, build_tree
 from camels_lake.resources import cores, in_lanes
@@ -115,7 +116,7 @@ def _of_stretch(slabs: Slabs, first: int, last: int, k: int, search: Search) -> 
         search(tree, k, radii)
         needed = _settle(tree.points, radii, low, high, widest, unsettled)
         del tree
-        if margin == widest:
+        if margin == widest or needed == 0:
             break
         margin = min(needed * 1.001, 3 * margin, widest)
     if unsettled.any():
@@ -152,8 +153,9 @@ def _with_images(
 
 @inline
 def _wrapped(position: float, size: float) -> float:
-    inside = np.float64(position) - size * np.floor(position * (1.0 / size))
-    return inside if position >= 0 or inside * (1.0 / size) < 1.0 else inside - size
+    """Moved by whole boxes to the slab that it is stored in, which rounding may just miss."""
+    boxes = np.rint(position * (1.0 / size) - box_fraction(position, 1.0 / size))
+    return position - size * boxes
 
 
 @kernel

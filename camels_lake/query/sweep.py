@@ -1,7 +1,9 @@
 """Lifting a function of one box over runs and snapshots, as lazy xarray objects."""
 
+import copy
 from typing import Any, Literal, get_args
 
+import numpy as np
 import xarray as xr
 
 from camels_lake.box.particles import BOX_ATTRS
@@ -18,6 +20,7 @@ from camels_lake.stats.statistic import Statistic
 from camels_lake.store.cache import Cache
 
 Missing = Literal["raise", "nan", "drop"]
+_MUTABLE = (list, dict, set, np.ndarray, xr.DataArray, xr.Dataset)
 
 
 def sweep(
@@ -31,6 +34,8 @@ def sweep(
 ) -> Any:
     record_device = statistic.on_gpu and options.pop("record_device", False)
     options = statistic.options(**options)
+    # A list or array that a loop goes on to change must not change under a lazy result.
+    options = {k: copy.deepcopy(v) if isinstance(v, _MUTABLE) else v for k, v in options.items()}
     if statistic.on_gpu:
         check_choice("device", options["device"], DEVICES)  # only a worker knows if it has a GPU
     whole, selection = selection, _settle_gaps(selection, missing)

@@ -28,12 +28,21 @@ class Job:
         recipes = self._recipes()
         found = {part: box.recall(recipe) for part, recipe in recipes.items()}
         if lacking := {part: recipes[part] for part, result in found.items() if result is None}:
-            found |= self._compute_and_keep(box, lacking)[1]
+            whole, kept = self._compute_and_keep(box, lacking)
+            # Parts that do not fit in the cache together have evicted one another.
+            evicted = [p for p in kept if p is not None and box.recall(recipes[p]) is None]
+            found |= kept | {part: whole.with_only(part) for part in evicted}
         return Result.merged([result for result in found.values() if result])
 
-    def redo(self, box: Box) -> Result:
-        """Replace a result that was evicted or damaged. Returned in memory, where it is safe."""
-        return self.conform(self._compute_and_keep(box.afresh(), self._recipes())[0], box)
+    def redo(self, box: Box, name: str | None = None) -> Result:
+        """Replace a result that was evicted or damaged, or only its part `name` if it has parts.
+
+        It is returned in memory, where it is safe.
+        """
+        recipes = self._recipes()
+        if name is not None and name in recipes:
+            return self._compute_and_keep(box.afresh(), {name: recipes[name]})[0]
+        return self.conform(self._compute_and_keep(box.afresh(), recipes)[0], box)
 
     def _recipes(self) -> dict[str | None, str]:
         """The cache key of each part that is kept by itself, or of the whole under None."""
@@ -109,7 +118,7 @@ def extract(job: Job, computed: Computed, name: str, rows: slice | None, lead: i
     try:
         values = read(computed.result)
     except DamagedLakeError:  # evicted from the cache since it was computed, or damaged there
-        values = read(job.redo(computed.box))
+        values = read(job.redo(computed.box, name))
     dtype = job.form.example.variables[name].data.dtype
     values = cast(values, dtype, f"{name} in {job.where(computed.box)}")
     return values.reshape((1,) * lead + values.shape)

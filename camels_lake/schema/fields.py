@@ -79,7 +79,6 @@ WIND_MARKER = _CATALOG.wind_marker
 COMMON_FIELDS = _CATALOG.common_fields
 CODE_UNITS = _CATALOG.code_units
 SPECIES = _CATALOG.species  # name -> particle type
-MATTER = [kind for kind in PARTICLE_TYPES if kind != SPECIES["tracers"]]
 PRESETS = _CATALOG.presets
 SPELLINGS = _CATALOG.spellings
 QUANTITIES = _CATALOG.quantities

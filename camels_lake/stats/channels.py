@@ -56,15 +56,18 @@ class Source:
         ]
 
     def blocks(self, ranges: Sequence[tuple[int, int]]) -> list[Block[footprints.Particles]]:
-        def radii(start: int, stop: int) -> np.ndarray:
-            return np.zeros(stop - start, "f4") if self.radii is None else self.radii[start:stop]
+        def radii(start: int, stop: int) -> np.ndarray | float:
+            return 0.0 if self.radii is None else self.radii[start:stop]
 
         def finish(positions: Any, reach: Any, *columns: Any) -> footprints.Particles:
             return footprints.Particles(
                 positions, reach, footprints.interleave(columns, self.width)
             )
 
-        fields = [self.particles.field("Coordinates", "code"), Field(radii, np.dtype("f4"), ())]
+        fields = [
+            self.particles.field("Coordinates", "code"),
+            Field.generated(radii, np.dtype("f4"), (), {}),
+        ]
         fields += map(self.particles.product, self.channels)
         return list(starmap(block_maker(self.particles, fields, finish), ranges))
 
@@ -96,7 +99,7 @@ class Channels:
     def _add(self, member: str, name: str, field: MapField, kernel: str) -> bool:
         source = self.sources.get(member)
         particles = source.particles if source else Particles(self.box.stored, member)
-        if not particles.stored_rows:
+        if not particles.is_matter:
             return False
         smoothed = kernel != "cic" and particles.kind in SMOOTHING.types
         source = self.sources.setdefault(member, Source(particles, [], smoothed))
@@ -169,7 +172,9 @@ def _own_field(box: Box, name: str, weight: str | None, species: str | None) -> 
     species = "gas" if species is None else species
     check_choice("species", species, MASSIVE)
     parts = [Particles(box.stored, member) for member in members_of(species, wind=False)]
-    units = max(parts, key=lambda part: part.stored_rows).product(name).attrs["units"]
+    units = (
+        max(parts, key=lambda part: part.is_matter * part.stored_rows).product(name).attrs["units"]
+    )
     if weight == SUM:
         per_size = f"({units})/(cMpc/h)^2", f"({units})/(cMpc/h)^3"
         return MapField(species, name, per_size, f"density of {description_of(name)}")

@@ -16,7 +16,7 @@ from camels_lake.kernels.blocks import Block
 from camels_lake.kernels.cells import cell_shape
 from camels_lake.kernels.paint import Cloud, Points
 from camels_lake.resources import in_order
-from camels_lake.schema.fields import MATTER, PARTICLE_TYPES, QUANTITIES, SPECIES
+from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES
 from camels_lake.stats.reading import block_maker, short_ranges
 
 MASSIVE = ("matter", "gas", "dm", "stars", "bh")
@@ -25,7 +25,7 @@ MASSIVE = ("matter", "gas", "dm", "stars", "bh")
 def members_of(species: str, wind: bool) -> list[str]:
     """What `Particles` calls the parts of a species. Winds are matter, and with `wind`, stars."""
     if species == "matter":
-        return MATTER
+        return list(PARTICLE_TYPES)
     return [species if species == "stars" and not wind else SPECIES[species]]
 
 
@@ -52,7 +52,7 @@ class Tracer(NamedTuple):
 
     def parts(self, box: Box) -> list[Particles]:
         parts = (Particles(box.stored, name) for name in self.members)
-        return [part for part in parts if part.stored_rows]
+        return [part for part in parts if part.is_matter]
 
 
 def cloud_of(box: Box, tracer: Tracer, redshift_space: bool, device: Device) -> Cloud:

@@ -12,8 +12,7 @@ from camels_lake.errors import check_choice, check_flags
 from camels_lake.kernels.voxels import KERNELS, Voxelizer
 from camels_lake.resources import cores, in_lanes, memory
 from camels_lake.stats.channels import Channels, check_weighting
-from camels_lake.stats.projections import AXES
-from camels_lake.stats.regions import Region
+from camels_lake.stats.regions import AXES, Region
 from camels_lake.stats.statistic import statistic
 
 MOST_PIXELS = 4096

@@ -14,10 +14,9 @@ from camels_lake.resources import cores, in_lanes, memory
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.maps import SMOOTHING
 from camels_lake.stats.channels import Channels, Source, check_weighting
-from camels_lake.stats.regions import Region, length_within
+from camels_lake.stats.regions import AXES, Region, length_within
 from camels_lake.stats.statistic import statistic
 
-AXES = ("x", "y", "z")
 MOST_PIXELS, MOST_SLABS = 16384, 4096
 _BLOCK_BYTES = 128 << 20  # of one thread's particles in flight
 _LENGTH = {"units": "cMpc/h"}

@@ -24,8 +24,8 @@ def short_ranges(start: int, end: int, device: Device = "cpu") -> Iterator[tuple
 
 
 def staging_bytes(rows: int, row_bytes: int) -> int:
-    """The host memory of the blocks on their way to a GPU, decoded and then pinned."""
-    return 3 * row_bytes * min(rows, (cores() + 4) * _ROWS["gpu"])
+    """The host memory of the blocks on their way to a GPU. Pinned sizes are powers of two."""
+    return 2 * row_bytes * min(rows, (cores() + 4) * _ROWS["gpu"])
 
 
 def block_maker(
@@ -36,8 +36,8 @@ def block_maker(
     wanted = [*fields, membership] if membership else fields
     leaves = leaves_of(wanted)
 
-    def load(start: int, stop: int) -> list[Any]:
-        return [leaf.make(start, stop) for leaf in leaves]
+    def load(start: int, stop: int, empty: Callable[..., Any]) -> list[Any]:
+        return [leaf.make(start, stop, empty) for leaf in leaves]
 
     def make(columns: list[Any]) -> T:
         values = evaluate(wanted, dict(zip(leaves, columns, strict=True)))

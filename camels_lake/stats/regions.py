@@ -11,7 +11,13 @@ from camels_lake.box.box import Box
 from camels_lake.errors import UsageError, check_count
 from camels_lake.kernels.footprints import Window
 from camels_lake.schema.choices import is_scalar
-from camels_lake.stats.spectra import particles_per_side
+
+AXES = ("x", "y", "z")
+
+
+def particles_per_side(box: Box) -> int:
+    rows = box.stored.unit.rows
+    return max(1, round((rows[1] or max(rows)) ** (1 / 3)))
 
 
 @dataclass(frozen=True)

@@ -17,16 +17,12 @@ from camels_lake.kernels.windows import ORDERS
 from camels_lake.resources import memory
 from camels_lake.stats.clouds import MASSIVE, Tracer, cloud_of, shot_noise, slab_count
 from camels_lake.stats.reading import staging_bytes
+from camels_lake.stats.regions import particles_per_side
 from camels_lake.stats.statistic import statistic
 
 LARGEST_MESH = 4096
 _POWER = {"long_name": "power spectrum", "units": "(Mpc/h)^3"}
 _NOISE = {"long_name": "shot noise", "units": "(Mpc/h)^3"}
-
-
-def particles_per_side(box: Box) -> int:
-    rows = box.stored.unit.rows
-    return max(1, round((rows[1] or max(rows)) ** (1 / 3)))
 
 
 @dataclass(frozen=True)
@@ -192,6 +188,10 @@ def power_spectrum(
         [cloud_of(box, tracer, redshift_space, device) for tracer in dict.fromkeys(pair)]
         for pair in request.pairs
     ]
+    if device == "gpu":
+        from camels_lake.kernels.gpu.spectrum import require_room
+
+        require_room(request.estimator(box), len(clouds[0]), slab_count(box))
     noise = np.array(request.shot_noise(box))
     power = box.size**3 * np.array([request.measure(box, pair) for pair in clouds])
     if remove_shot_noise:

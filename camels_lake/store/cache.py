@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import platformdirs
+from numcodecs import blosc
 
 from camels_lake.errors import DamagedLakeError, StorageError, UsageError
 from camels_lake.store.columns import Column, write_column
@@ -168,6 +169,8 @@ def _write_large(
     large = {name: v.values for name, v in result.variables.items() if _is_large(v)}
     if not large:
         return {}
+    if any(values[:1].nbytes > blosc.MAX_BUFFERSIZE for values in large.values()):
+        return None
     if not _make_room(place, sum(values.nbytes for values in large.values()), interim):
         return None
     columns, nodes = {}, {}

@@ -5,7 +5,7 @@ result. General Zarr libraries, which read these arrays too, take twice as long 
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -108,6 +108,9 @@ def _choose_compressor(block: np.ndarray, chunk_rows: int) -> Compressor:
     # Shuffling whole rows keeps x, y and z apart.
     wide = row if row < 256 else block.itemsize
     size = min(chunks[0].nbytes, 1 << 20)
+    if chunks[0].nbytes > 1 << 20:  # the start of a large chunk says enough
+        items = (256 << 10) // (8 * wide) * (8 * wide // block.itemsize)
+        chunks = [chunk.reshape(-1)[:items] for chunk in chunks]
     choices = [
         Compressor("lz4", 5, "shuffle", block.itemsize, size),
         Compressor("lz4", 5, "bitshuffle", wide, size),
@@ -182,15 +185,17 @@ class ColumnReader:
         self.column = column
         self._indexes: dict[int, np.ndarray] = {}
 
-    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Rows `start` to `stop`, in a new array. A long range is decoded on all cores."""
+    def read(
+        self, start: int = 0, stop: int | None = None, empty: Callable[..., np.ndarray] = np.empty
+    ) -> np.ndarray:
+        """Rows `start` to `stop`, in an array from `empty`. Many are decoded on all cores."""
         column = self.column
         rows, per_shard = column.chunk_rows, column.chunks_per_shard
         stop = column.shape[0] if stop is None else stop
         if stop <= start:
             return np.empty((0, *column.shape[1:]), column.dtype)
         first, last = start // rows, -(-stop // rows)
-        chunks = np.empty((last - first, rows, *column.shape[1:]), column.dtype)
+        chunks = empty((last - first, rows, *column.shape[1:]), column.dtype)
 
         def decode(span: tuple[int, int]) -> None:
             self._decode(*divmod(span[0], per_shard), chunks[span[0] - first : span[1] - first])

@@ -24,6 +24,8 @@ class OnCard(np.ndarray):
 
     def __array_function__(self, function, _, arguments, options):
         assert hasattr(cupy, function.__name__), f"CuPy has no {function.__name__}"
+        if function is np.asarray:  # only through like=, which copies to the card
+            return _wrapped(np.array(arguments[0]))
         return _wrapped(function(*_unwrapped(arguments), **options))
 
     def __getitem__(self, key):
@@ -31,6 +33,9 @@ class OnCard(np.ndarray):
 
     def __setitem__(self, key, value):
         self.view(np.ndarray)[_unwrapped(key)] = _unwrapped(value)
+
+    def get(self):
+        return self.view(np.ndarray).copy()
 
     def set(self, array, stream=None):
         if stream is None:

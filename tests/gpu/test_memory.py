@@ -17,8 +17,8 @@ def test_a_job_too_large_for_the_card_is_refused_unread(
     lake, pretend_card, monkeypatch, query, word
 ):
     def run(size):
-        what = "matter" if word == "mesh" else "Mtot"
-        return getattr(lake, query)(what, device="gpu", **{word: size}).compute()
+        what = {"species": "gas", "weight": "HIMass"} if word == "mesh" else {"fields": "Mtot"}
+        return getattr(lake, query)(device="gpu", **what, **{word: size}).compute()
 
     def read(*_):
         raise InterruptedError

@@ -19,7 +19,9 @@ def test_every_name_that_the_host_code_can_use_is_cupys():
     found = [*names_in(pretend_cupy(None), cupy), *names_in(pretend_cupyx, cupyx)]
     streams = (name for name, _ in inspect.getmembers(Stream, inspect.isfunction))
     found += [(name, hasattr(cupy.cuda.Stream, name)) for name in streams if name[0] != "_"]
-    found += [(name, hasattr(cupy.ndarray, name)) for name in vars(OnCard) if name == "set"]
+    found += [
+        (name, hasattr(cupy.ndarray, name)) for name in vars(OnCard) if name in ("get", "set")
+    ]
     found += [
         (name, hasattr(cupy.cuda.MemoryPool, name)) for name in ("free_bytes", "free_all_blocks")
     ]

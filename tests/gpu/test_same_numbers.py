@@ -99,6 +99,14 @@ def test_a_field_of_the_users_runs_on_the_card(lake):
     assert_same_pictures(*on_both(lake.maps, "EntropyOnCard", weight="Masses"))
 
 
+def test_a_field_that_cupy_cannot_run_is_computed_on_the_host(lake):
+    @cl.derived_field(units="1")
+    def Tabulated(Temperature):
+        return np.interp(Temperature, np.array([1e3, 1e5, 1e8]), np.array([1.0, 5.0, 2.0]))
+
+    assert_same_pictures(*on_both(lake.maps, "Tabulated", weight="Masses"))
+
+
 def test_both_devices_share_the_cache_and_a_result_says_which_made_it(lake_path, tmp_path):
     lake = cl.open_lake(lake_path, cache=tmp_path)
     first = lake.power_spectrum(device="auto", record_device=True).compute()

@@ -13,7 +13,7 @@ import numpy as np
 
 from camels_lake.errors import ResourceError, byte_size
 from camels_lake.kernels.blocks import Block
-from camels_lake.resources import cores, in_order
+from camels_lake.resources import cores, in_order, memory
 
 T = TypeVar("T")
 
@@ -28,7 +28,8 @@ _depth = 0
 def reserved() -> Iterator[None]:
     """Have the card alone, and leave it empty: cached FFT plans hold as much as their arrays."""
     global _depth
-    with _turn:
+    # Tasks that hold host memory may be waiting for the card, so its holder must not wait for them.
+    with _turn, memory.unchecked():
         _depth += 1
         try:
             yield
@@ -68,14 +69,22 @@ def _copy_stream() -> Any:
 
 def pinned(block: Block[Any]) -> list[np.ndarray]:
     """A block's columns in memory that the card can copy from while it computes."""
-    copies = []
-    for array in block.load():
-        copies.append(cupyx.empty_pinned(array.shape, array.dtype))
-        copies[-1][...] = array
-    return copies
+    return block.load(cupyx.empty_pinned)
 
 
-def stream(blocks: Iterable[Block[T]]) -> Generator[T, None, None]:
+def upload(array: np.ndarray) -> Any:
+    """Unlike `cupy.asarray`, this leaves no pinned copy of a large array in a pool."""
+    on_card = cupy.empty(array.shape, array.dtype)
+    on_card.set(array)
+    return on_card
+
+
+def stream(blocks: Iterable[Block[T]]) -> "closing[Generator[T, None, None]]":
+    """A context that gives the blocks on the card, and waits for their kernels as it ends."""
+    return closing(_stream(blocks))
+
+
+def _stream(blocks: Iterable[Block[T]]) -> Generator[T, None, None]:
     """Yield each block on the card. The kernels that use it are to be launched before the next.
 
     While they run, the next block is copied on another stream, and host threads decode more.

@@ -6,6 +6,7 @@ import cupy
 import numpy as np
 from cupyx import jit
 
+from camels_lake.kernels.gpu import card
 from camels_lake.kernels.gpu.compile import Kernel
 from camels_lake.kernels.tree import Tree, search_tree
 
@@ -17,8 +18,8 @@ _HEAPS = _THREADS * _HEAP
 def kth_distances(tree: Tree, k: int, out: np.ndarray) -> None:
     """The same as `kernels.neighbours.kth_distances`."""
     assert k < _HEAP
-    on_card = cupy.asarray(out)
-    _search.each(len(tree.points), *map(cupy.asarray, tree), k, on_card, threads=_THREADS)
+    on_card = card.upload(out)
+    _search.each(len(tree.points), *map(card.upload, tree), k, on_card, threads=_THREADS)
     out[:] = cupy.asnumpy(on_card)
 
 

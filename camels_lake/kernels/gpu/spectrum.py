@@ -5,7 +5,6 @@ linear, so planes that two stretches share need no care. The last axis goes a fe
 """
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -23,7 +22,7 @@ from camels_lake.kernels.spectrum import Estimator
 from camels_lake.kernels.windows import power_correction, shift_phases
 
 _BATCH_PLANES = 32
-# For each node of a batch: float64 planes and their contrast, its float32 copy, the transform,
+# For each node of a batch: float64 planes and the last batch's, a float32 copy, the transform,
 # and cuFFT's work area, which can be eight times the data for a side with large prime factors.
 _BATCH_BYTES_PER_NODE = 8 + 8 + 4 + 4 + 32
 _BLOCK_BYTES = 256 << 20
@@ -36,17 +35,15 @@ def bytes_needed(estimator: Estimator, clouds: int, slabs: int) -> int:
     return halves + planes * mesh**2 * _BATCH_BYTES_PER_NODE + card.IN_FLIGHT * _BLOCK_BYTES
 
 
+def require_room(estimator: Estimator, clouds: int, slabs: int) -> None:
+    def needed(mesh: int) -> int:
+        return bytes_needed(replace(estimator, mesh=mesh), clouds, slabs)
+
+    card.require(needed, estimator.mesh, "mesh")
+
+
 def measure(clouds: Sequence[Cloud], estimator: Estimator) -> np.ndarray:
-    """The same as `kernels.spectrum.measure`."""
-    mesh, slabs = estimator.mesh, clouds[0].slabs
-    with card.reserved():
-        card.require(
-            lambda n: bytes_needed(replace(estimator, mesh=n), len(clouds), slabs), mesh, "mesh"
-        )
-        return _measure(clouds, estimator)
-
-
-def _measure(clouds: Sequence[Cloud], estimator: Estimator) -> np.ndarray:
+    """The same as `kernels.spectrum.measure`, for a caller that has reserved the card."""
     mesh = estimator.mesh
     fields = [[_half_transform(c, estimator, shift) for shift in estimator.shifts] for c in clouds]
     sums = cupy.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
@@ -75,7 +72,7 @@ def _half_transform(cloud: Cloud, estimator: Estimator, shift: float) -> tuple[A
     painter = Painter(mesh, estimator.order, cloud.slabs, shift, _BATCH_PLANES)
     half, means = cupy.zeros((mesh, mesh, mesh // 2 + 1), np.complex64), cupy.zeros(mesh)
     blocks = [list(cloud.read(part.first_slab, part.last_slab)) for part in painter.stretches]
-    with closing(card.stream(block for own in blocks for block in own)) as arriving:
+    with card.stream(block for own in blocks for block in own) as arriving:
         for stretch, own in zip(painter.stretches, blocks, strict=True):
             planes = cupy.zeros((stretch.planes, mesh, mesh))
             for points in islice(arriving, len(own)):

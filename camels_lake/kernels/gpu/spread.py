@@ -47,10 +47,13 @@ def project(projector: Projector, blocks: Iterable[Block[Particles]], width: int
         kernel, tables = _add_tracers, (cupy.asarray(shapes.tracers()),)
     else:
         kernel, tables = _add_shapes, (*map(cupy.asarray, projector.tables), projector.fixed_radius)
-    for particles in card.stream(blocks):
-        for axis, view in zip(projector.axes, sums, strict=True):
-            target = axis, projector.depth.slabs, projector.window.pixels, width, view.ravel()
-            kernel.each(len(particles.radii), *_flat(particles), across, along, *target, *tables)
+    with card.stream(blocks) as arriving:
+        for particles in arriving:
+            for axis, view in zip(projector.axes, sums, strict=True):
+                target = axis, projector.depth.slabs, projector.window.pixels, width, view.ravel()
+                kernel.each(
+                    len(particles.radii), *_flat(particles), across, along, *target, *tables
+                )
     return cupy.asnumpy(sums)
 
 
@@ -64,9 +67,10 @@ def voxelize(
         cupy.asarray(voxelizer.table),
     )
     geometry = *window.origin, window.scale, window.period, band.start, band.stop, window.pixels
-    for particles in card.stream(blocks):
-        target = width, sums.ravel(), table, voxelizer.fixed_radius
-        _add_voxels.each(len(particles.radii), *_flat(particles), *geometry, *target)
+    with card.stream(blocks) as arriving:
+        for particles in arriving:
+            target = width, sums.ravel(), table, voxelizer.fixed_radius
+            _add_voxels.each(len(particles.radii), *_flat(particles), *geometry, *target)
     return cupy.asnumpy(sums)
 
 

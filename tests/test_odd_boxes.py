@@ -1,0 +1,30 @@
+"""Boxes unlike the release's."""
+
+import handmade
+import numpy as np
+import pytest
+from lakes import dark_matter, lake_of, threads
+from scipy.spatial import cKDTree
+
+
+@pytest.mark.parametrize("table_mass", [0.0, 0.02])
+def test_type_3_is_matter_where_it_has_positions_and_mass(tmp_path, table_mass):
+    positions = handmade.particles(dm=50)["PartType1"]["Coordinates"]
+    data = dark_matter(positions[:20]) | {"PartType3": {"Coordinates": positions[20:]}}
+    masses = np.array([0, 0.01, 0, table_mass, 0, 0])
+    lake, total = lake_of(tmp_path, data, header={"MassTable": masses}), 0.2 + 30 * table_mass
+    image = lake.maps("Mtot", 1, 1, "cic", axis="z").Mtot
+    assert float(image.sum()) * 25**2 == pytest.approx(total * 1e10, rel=1e-6)
+    noise = 25**3 * (20 * 0.01**2 + 30 * table_mass**2) / total**2
+    assert float(lake.power_spectrum().shot_noise) == pytest.approx(noise)
+
+
+def test_the_radius_of_a_particle_a_rounding_error_outside_the_box(tmp_path):
+    positions = np.random.default_rng(0).uniform(0, handmade.BOX, (70_000, 3))
+    positions[:40, 0] = -np.geomspace(1e-13, 1e-11, 40)
+    with threads(2):
+        box = lake_of(tmp_path, dark_matter(positions)).box()
+        radii = box.radii("dm", units="code").values
+    stored = box.particles("dm", "Coordinates", units="code").Coordinates.values.clip(0)
+    expected = cKDTree(stored, boxsize=handmade.BOX).query(stored, [32])[0][:, 0]
+    np.testing.assert_allclose(radii, expected, rtol=2e-7)
