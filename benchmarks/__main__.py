@@ -12,6 +12,7 @@ SUITES = {
     "spectra": spectra.default_estimator,
     "ingestion": ingestion.conversion,
     "estimator": spectra.other_estimators,
+    "precision": spectra.against_float64,
     "radii": maps.radii,
     "maps": maps.projections,
     "memory": memory.under_limits,

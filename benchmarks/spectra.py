@@ -7,13 +7,25 @@ import numpy as np
 from benchmarks.arena import Arena, Run, agreed, row
 
 
-def agreement(ours: Run, peer: Run) -> str:
-    """Over all the bins that the peer has. Multipoles are compared in units of the monopole."""
-    bins = len(peer.answer["modes"])
-    if not np.array_equal(ours.answer["modes"][:bins], peer.answer["modes"]):
+def _errors(run: Run, other: Run) -> np.ndarray:
+    """In each bin that `other` has. Multipoles are compared in units of the monopole."""
+    bins = len(other.answer["modes"])
+    if not np.array_equal(run.answer["modes"][:bins], other.answer["modes"]):
         raise SystemExit("The mode counts differ.")
-    own, other = np.atleast_2d(ours.answer["power"])[:, :bins], np.atleast_2d(peer.answer["power"])
-    return agreed(np.abs((own - other) / other[0]).max(), 1e-4, f"worst of {bins} bins")
+    own, theirs = np.atleast_2d(run.answer["power"])[:, :bins], np.atleast_2d(other.answer["power"])
+    return np.abs((own - theirs) / theirs[0]).max(axis=0)
+
+
+def agreement(ours: Run, peer: Run) -> str:
+    errors = _errors(ours, peer)
+    return agreed(errors.max(), 1e-4, f"worst of {len(errors)} bins")
+
+
+def _either_side(run: Run, other: Run, mesh: int, limit: float) -> str:
+    """Past Nyquist, undoing the window magnifies float32 rounding, in bins with few modes."""
+    errors = _errors(run, other)
+    below = agreed(errors[: mesh // 2 - 1].max(), limit, "below Nyquist")
+    return f"{below}, all {len(errors)} bins {errors.max():.0e}"
 
 
 def default_estimator(arena: Arena) -> Iterator[str]:
@@ -30,6 +42,8 @@ def default_estimator(arena: Arena) -> Iterator[str]:
     yield row(task, "camels_lake", first)
     yield row(task, "Pylians, P(k) alone", pylians, first, agreement(first, pylians))
 
+
+PEERS_ROUNDING = 5e-4  # they hold positions and sum their meshes in float32
 
 ESTIMATORS = {
     "NGP": ("pylians", {"window": "ngp"}),
@@ -52,4 +66,18 @@ def other_estimators(arena: Arena) -> Iterator[str]:
         other = arena.run(peer, "spectrum", source=arena.source, mesh=mesh, **options)
         name = {"pylians": "Pylians", "abacus": "abacusutils"}[peer]
         yield row(task.strip(), "camels_lake", ours)
-        yield row(task.strip(), name, other, ours, agreement(ours, other))
+        yield row(task.strip(), name, other, ours, _either_side(ours, other, mesh, PEERS_ROUNDING))
+
+
+def against_float64(arena: Arena) -> Iterator[str]:
+    """Where ours and Pylians differ, this shows whose rounding it is."""
+    mesh = 2 * arena.particles
+    for window in ("ngp", "cic", "tsc", "pcs"):
+        options = {"mesh": mesh, "window": window, "repeats": 1}
+        exact = arena.run("float64", "spectrum", source=arena.source, **options)
+        ours = arena.run("ours", "spectrum", lake=arena.lake, **options)
+        peer = arena.run("pylians", "spectrum", source=arena.source, **options)
+        yield row(window.upper(), "camels_lake", ours, None, _either_side(ours, exact, mesh, 1e-6))
+        yield row(
+            window.upper(), "Pylians", peer, None, _either_side(peer, exact, mesh, PEERS_ROUNDING)
+        )

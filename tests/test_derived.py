@@ -62,11 +62,6 @@ def lake(tmp_path_factory):
     return lake_of(tmp_path_factory.mktemp("derived"), DATA)
 
 
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(derived, "_registered", {})
-
-
 def value(lake, name, units="comoving"):
     return lake.particles("gas", name, units=units)[name].values.item()
 

@@ -9,7 +9,6 @@ import matplotlib.pyplot as plt
 import pytest
 import xarray as xr
 
-from camels_lake.box import derived
 from camels_lake.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +23,6 @@ def examples(page, language):
 def beside_the_demo(demo_folder, tmp_path, monkeypatch):
     (tmp_path / "demo").symlink_to(demo_folder)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(derived, "_registered", {})
     plt.switch_backend("agg")
     yield
     plt.close("all")

@@ -17,7 +17,6 @@ from lakes import (
 from numpy.testing import assert_allclose, assert_array_equal
 
 import camels_lake as cl
-from camels_lake.box import derived
 
 DATA = plain.sample_box()
 GAS, DM = DATA["PartType0"], DATA["PartType1"]
@@ -295,9 +294,7 @@ def test_any_field_is_mapped_with_a_stated_weighting(lake, expected):
     assert (mean.attrs["units"], summed.attrs["units"]) == ("K", DENSITY)
 
 
-def test_parts_of_a_species_keep_their_radii_and_add_up(lake, every_map, monkeypatch):
-    monkeypatch.setattr(derived, "_registered", {})
-
+def test_parts_of_a_species_keep_their_radii_and_add_up(lake, every_map):
     @cl.derived_field(units="Msun/h")
     def Parts(Masses, ParticleIDs):
         first = ParticleIDs == GAS["ParticleIDs"][0]
