@@ -141,19 +141,14 @@ class Particles:
                 raise UsageError(f"There is no {name}: its rows have shape {whole.row_shape}.")
             return Field.computed(lambda values: values[:, index], [whole], whole.attrs)
         own = self.snapshot.derived.get(name)
-        system: Units = "code"
         # The source's column wins even if it was left out, so values never depend on ingestion.
         in_source = stored or (self.table is not None and name in self.table.source_fields)
-        if not in_source and (own or name in BUILT_IN or name in SPELLINGS):
-            system = "comoving"
-            if units != system:
-                base = self.field(name, system, needed_for)
-            else:
-                base = derive(self, name, needed_for)
-        elif units != system:
+        derived = not in_source and (own or name in BUILT_IN or name in SPELLINGS)
+        system: Units = "comoving" if derived else "code"
+        if units != system:
             base = self.field(name, system, needed_for)
         else:
-            base = self._stored(name, needed_for)
+            base = derive(self, name, needed_for) if derived else self._stored(name, needed_for)
         if name == SOURCE_ROW or (own and not stored):
             return base
         quantity, frame = quantity_of(name), self.header.frame

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from camels_lake.errors import LakeError, SourceError, UsageError, listing
 from camels_lake.schema.choices import Choice, Names, names_in
+from camels_lake.schema.header import particles_per_side
 from camels_lake.schema.suites import (
     fiducial_names,
     hydro_name,
@@ -127,7 +128,7 @@ def _volume_label(folder: Path, source: Path) -> str:
         except SourceError as failure:
             error = failure
         else:
-            return f"L{header.size:g}n{round((header.rows[1] or max(header.rows)) ** (1 / 3))}"
+            return f"L{header.size:g}n{particles_per_side(header.rows)}"
     raise error
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from camels_lake.jit import inline, kernel
+from camels_lake.kernels.blocks import short_ranges
 from camels_lake.kernels.cells import box_fraction
 from camels_lake.kernels.neighbours import kth_distances
 from camels_lake.kernels.tree import Tree, build_tree
@@ -21,7 +22,6 @@ from camels_lake.resources import cores, in_lanes
 _MARGIN_SPACINGS = 5.0  # enough for a void at 6% of the mean density
 _STRETCH_MARGINS = 8  # a thinner stretch spends too much of its time on the margins
 _MOST_STRETCH_ROWS = 1 << 23
-_READ_ROWS = 1 << 17
 _BYTES_PER_POINT = 32 + 10 + 8  # in the tree, in its nodes, and as a result
 
 Search = Callable[[Tree, int, np.ndarray], None]
@@ -44,11 +44,8 @@ class Slabs:
         return self.size * _MARGIN_SPACINGS / max(1, self.offsets[-1]) ** (1 / 3)
 
     def blocks(self, first: int, last: int) -> Iterator[tuple[int, np.ndarray]]:
-        start, end = self.offsets[first], self.offsets[last]
-        while start < end:
-            stop = min(end, (start // _READ_ROWS + 1) * _READ_ROWS)
+        for start, stop in short_ranges(self.offsets[first], self.offsets[last]):
             yield start, self.read(start, stop)
-            start = stop
 
     def stretches(self) -> list[tuple[int, int]]:
         """Ranges of slabs with about equal numbers of rows."""

@@ -8,6 +8,11 @@ import numpy as np
 from camels_lake.schema.fields import QUANTITIES, Frame
 
 
+def particles_per_side(rows: tuple[int, ...]) -> int:
+    """Of the initial lattice, from the rows of each type: dark matter if there is any."""
+    return max(1, round((rows[1] or max(rows)) ** (1 / 3)))
+
+
 class Header(msgspec.Struct, frozen=True):
     frame: Frame
     box_size: float  # in the file's own length unit

@@ -15,13 +15,13 @@ from camels_lake.box.snapshot import MAP
 from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice, unknown
 from camels_lake.kernels import footprints
-from camels_lake.kernels.blocks import Block
+from camels_lake.kernels.blocks import Block, short_ranges
 from camels_lake.kernels.footprints import channel_width
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.fields import description_of
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.stats.clouds import MASSIVE, members_of
-from camels_lake.stats.reading import block_maker, short_ranges, staging_bytes
+from camels_lake.stats.reading import block_maker, staging_bytes
 
 SUM = "sum"
 
@@ -34,10 +34,15 @@ class Source:
     channels: list[str]
     smoothed: bool
     radii: np.ndarray | None = None
+    _reach: np.ndarray | float = 0.0  # the largest radius in each slab that has rows
 
     @property
     def width(self) -> int:
         return channel_width(len(self.channels))
+
+    def use_radii(self, radii: np.ndarray) -> None:
+        self.radii = radii
+        self._reach = np.maximum.reduceat(radii, np.unique(self.particles.slab_offsets)[:-1])
 
     def ranges(
         self, low: float, high: float, margin: float, device: Device
@@ -45,10 +50,9 @@ class Source:
         """Stored rows that can reach from `low` to `high` in periodic x, given a further margin."""
         offsets, size = np.array(self.particles.slab_offsets), self.particles.header.box_size
         filled = np.flatnonzero(np.diff(offsets))
-        reach = np.maximum.reduceat(self.radii, offsets[filled]) if self.radii is not None else 0
         half = size / (len(offsets) - 1) / 2
         apart = abs(((2 * filled + 1) * half - (low + high) / 2 + size / 2) % size - size / 2)
-        near = filled[apart <= (half + (high - low) / 2 + reach + margin) * (1 + 1e-6)]
+        near = filled[apart <= (half + (high - low) / 2 + self._reach + margin) * (1 + 1e-6)]
         streaks = np.split(near, np.flatnonzero(offsets[near[1:]] != offsets[near[:-1] + 1]) + 1)
         spans = ((offsets[run[0]], offsets[run[-1] + 1]) for run in streaks if len(run))
         return [
@@ -125,7 +129,7 @@ class Channels:
     def load_radii(self, device: Device) -> None:
         for source in self.sources.values():
             if source.smoothed:
-                source.radii = self.box.stored_radii(source.particles.kind, device)
+                source.use_radii(self.box.stored_radii(source.particles.kind, device))
 
     def finish(self, name: str, sums: dict[str, np.ndarray], measure: float) -> np.ndarray | float:
         """A field from each source's sums (channel last), in pixels of this area or volume."""

@@ -12,12 +12,12 @@ from camels_lake.box.fields import Field, read_together
 from camels_lake.box.particles import Particles
 from camels_lake.devices import Device
 from camels_lake.errors import SourceError, UsageError
-from camels_lake.kernels.blocks import Block
+from camels_lake.kernels.blocks import Block, short_ranges
 from camels_lake.kernels.cells import cell_shape
 from camels_lake.kernels.paint import Cloud, Points
 from camels_lake.resources import in_order
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES
-from camels_lake.stats.reading import block_maker, short_ranges
+from camels_lake.stats.reading import block_maker
 
 MASSIVE = ("matter", "gas", "dm", "stars", "bh")
 

@@ -8,31 +8,22 @@ import xarray as xr
 
 from camels_lake.box.box import Box
 from camels_lake.devices import Device
-from camels_lake.errors import check_choice, check_flags
 from camels_lake.kernels.voxels import KERNELS, Voxelizer
 from camels_lake.resources import cores, in_lanes, memory
-from camels_lake.stats.channels import Channels, check_weighting
-from camels_lake.stats.regions import AXES, Region
+from camels_lake.stats.regions import AXES
+from camels_lake.stats.spreading import BLOCK_BYTES, Spreading
 from camels_lake.stats.statistic import statistic
 
-MOST_PIXELS = 4096
 _BAND_BYTES = 384 << 20
-_BLOCK_BYTES = 128 << 20
 
 
-class _Plan:
+class _Plan(Spreading):
     """The options of `grids`, checked against one box."""
 
+    KERNELS, MOST_PIXELS = KERNELS, 4096
+
     def __init__(self, box: Box, **options: Any) -> None:
-        self.kernel = options["kernel"]
-        check_choice("kernel", self.kernel, KERNELS)
-        check_flags(options, "wind")
-        self.device: Device = options["device"]
-        self.region = Region.of(
-            box, options["center"], options["width"], options["pixels"], MOST_PIXELS
-        )
-        words = (options[word] for word in ("fields", "kernel", "weight", "species", "wind"))
-        self.channels = Channels(box, *words)
+        super().__init__(box, **options)
         # A cic grid has its nodes where the power spectrum has them: at whole multiples of a voxel.
         self.shift = self.region.pixel / 2 if self.kernel == "cic" else 0.0
         self.voxelizer = Voxelizer(self.region.window(self.shift), self.kernel)
@@ -49,7 +40,7 @@ class _Plan:
 
     @property
     def _lane_bytes(self) -> int:
-        blocks = self.channels.staging_bytes if self.device == "gpu" else _BLOCK_BYTES
+        blocks = self.channels.staging_bytes if self.device == "gpu" else BLOCK_BYTES
         return (self.planes + 1) * self._plane_bytes + blocks
 
     @property
@@ -60,7 +51,7 @@ class _Plan:
 
     @property
     def bytes(self) -> int:
-        return max(self._fixed_bytes + self.lanes * self._lane_bytes, self.channels.radii_bytes[1])
+        return self._fixed_bytes + self.lanes * self._lane_bytes
 
     def dataset(self, cubes: dict[str, np.ndarray]) -> xr.Dataset:
         region = self.region
@@ -77,18 +68,10 @@ class _Plan:
         return xr.Dataset(variables, coords, attrs)
 
 
-def _template(box: Box, **options: Any) -> xr.Dataset:
-    check_weighting(options)
-    plan = _Plan(box, **options)
-    return plan.dataset(
-        dict.fromkeys(plan.channels.fields, np.broadcast_to(np.float32(0), plan.shape))
-    )
-
-
 @statistic(
     version=1,
-    template=_template,
-    memory=lambda box, **options: _Plan(box, **options).bytes,
+    template=_Plan.template,
+    memory=_Plan.peak_bytes,
     separable="fields",
     on_gpu=True,
 )

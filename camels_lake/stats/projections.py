@@ -8,31 +8,27 @@ import xarray as xr
 
 from camels_lake.box.box import Box
 from camels_lake.devices import Device
-from camels_lake.errors import UsageError, check_choice, check_count, check_flags
+from camels_lake.errors import UsageError, check_choice, check_count
 from camels_lake.kernels.project import KERNELS, Depth, Projector
 from camels_lake.resources import cores, in_lanes, memory
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.maps import SMOOTHING
-from camels_lake.stats.channels import Channels, Source, check_weighting
-from camels_lake.stats.regions import AXES, Region, length_within
+from camels_lake.stats.channels import Source
+from camels_lake.stats.regions import AXES, length_within
+from camels_lake.stats.spreading import BLOCK_BYTES, Spreading
 from camels_lake.stats.statistic import statistic
 
-MOST_PIXELS, MOST_SLABS = 16384, 4096
-_BLOCK_BYTES = 128 << 20  # of one thread's particles in flight
+MOST_SLABS = 4096
 _LENGTH = {"units": "cMpc/h"}
 
 
-class _Plan:
+class _Plan(Spreading):
     """The options of `maps`, checked against one box."""
 
+    KERNELS, MOST_PIXELS = KERNELS, 16384
+
     def __init__(self, box: Box, **options: Any) -> None:
-        self.kernel, self.wind = options["kernel"], options["wind"]
-        check_choice("kernel", self.kernel, KERNELS)
-        check_flags(options, "wind")
-        self.device: Device = options["device"]
-        self.region = Region.of(
-            box, options["center"], options["width"], options["pixels"], MOST_PIXELS
-        )
+        super().__init__(box, **options)
         if options["center"] is None and options["depth"] is not None:
             raise UsageError(
                 "A region of some depth needs its center=(x, y, z), in comoving Mpc/h."
@@ -45,17 +41,12 @@ class _Plan:
         self.axes = list(dict.fromkeys(items_in("axis", options["axis"], str, "x, y or z")))
         for axis in self.axes:
             check_choice("axis", axis, AXES)
-        words = (options[word] for word in ("fields", "kernel", "weight", "species", "wind"))
-        self.channels = Channels(box, *words)
         region = self.region
         depth = Depth(region.corner(self.depth), region.stored(self.depth), int(self.slabs))
         self.projector = Projector(
             region.window(), depth, tuple(map(AXES.index, self.axes)), self.kernel
         )
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.axes), self.slabs, self.region.pixels, self.region.pixels
+        self.shape = len(self.axes), self.slabs, region.pixels, region.pixels
 
     def _sums_bytes(self, source: Source) -> int:
         return 8 * int(np.prod(self.projector.shape(source.width)))
@@ -69,19 +60,17 @@ class _Plan:
     def lanes(self, source: Source) -> int:
         """Each further thread needs sums of its own."""
         spare = (memory.budget - self._fixed_bytes) // 2
-        return max(1, min(cores(), 1 + spare // (self._sums_bytes(source) + _BLOCK_BYTES)))
+        return max(1, min(cores(), 1 + spare // (self._sums_bytes(source) + BLOCK_BYTES)))
 
     @property
     def bytes(self) -> int:
         if self.device == "gpu":
-            return max(
-                self._fixed_bytes + self.channels.staging_bytes, self.channels.radii_bytes[1]
-            )
+            return self._fixed_bytes + self.channels.staging_bytes
         further = (
-            (self.lanes(source) - 1) * self._sums_bytes(source) + self.lanes(source) * _BLOCK_BYTES
+            (self.lanes(source) - 1) * self._sums_bytes(source) + self.lanes(source) * BLOCK_BYTES
             for source in self.channels.sources.values()
         )
-        return max(self._fixed_bytes + max(further, default=0), self.channels.radii_bytes[1])
+        return self._fixed_bytes + max(further, default=0)
 
     def dataset(self, images: dict[str, np.ndarray]) -> xr.Dataset:
         region, thickness = self.region, self.depth / self.slabs
@@ -107,18 +96,10 @@ def _nearest_count(depth: float, thickness: float) -> int:
     return min(fewer, fewer + 1, key=lambda count: abs(depth / count - thickness))
 
 
-def _template(box: Box, **options: Any) -> xr.Dataset:
-    check_weighting(options)
-    plan = _Plan(box, **options)
-    return plan.dataset(
-        dict.fromkeys(plan.channels.fields, np.broadcast_to(np.float32(0), plan.shape))
-    )
-
-
 @statistic(
     version=1,
-    template=_template,
-    memory=lambda box, **options: _Plan(box, **options).bytes,
+    template=_Plan.template,
+    memory=_Plan.peak_bytes,
     separable="fields",
     on_gpu=True,
 )

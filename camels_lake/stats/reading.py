@@ -1,31 +1,20 @@
 """Handing the fields of a species to the kernels, a block of rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from camels_lake.box.fields import Field, evaluate, leaves_of
 from camels_lake.box.particles import Particles
-from camels_lake.devices import Device
-from camels_lake.kernels.blocks import Block
+from camels_lake.kernels.blocks import ROWS, Block
 from camels_lake.resources import cores
 
 T = TypeVar("T")
 
-# A processor uses a block before it leaves its cache. A GPU needs more to be worth a launch.
-_ROWS = {"cpu": 1 << 17, "gpu": 1 << 20}
-
-
-def short_ranges(start: int, end: int, device: Device = "cpu") -> Iterator[tuple[int, int]]:
-    while start < end:
-        stop = min(end, (start // _ROWS[device] + 1) * _ROWS[device])
-        yield start, stop
-        start = stop
-
 
 def staging_bytes(rows: int, row_bytes: int) -> int:
     """The host memory of the blocks on their way to a GPU. Pinned sizes are powers of two."""
-    return 2 * row_bytes * min(rows, (cores() + 4) * _ROWS["gpu"])
+    return 2 * row_bytes * min(rows, (cores() + 4) * ROWS["gpu"])
 
 
 def block_maker(

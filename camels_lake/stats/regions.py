@@ -11,13 +11,9 @@ from camels_lake.box.box import Box
 from camels_lake.errors import UsageError, check_count
 from camels_lake.kernels.footprints import Window
 from camels_lake.schema.choices import is_scalar
+from camels_lake.schema.header import particles_per_side
 
 AXES = ("x", "y", "z")
-
-
-def particles_per_side(box: Box) -> int:
-    rows = box.stored.unit.rows
-    return max(1, round((rows[1] or max(rows)) ** (1 / 3)))
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ class Region:
             )
         width = length_within(box, "width", width)
         if pixels is None:
-            pixels = max(1, round(particles_per_side(box) * width / box.size))
+            pixels = max(1, round(particles_per_side(box.stored.unit.rows) * width / box.size))
         check_count("pixels", pixels, 1, most_pixels)
         return cls(
             box, (box.size / 2,) * 3 if center is None else _point(box, center), width, int(pixels)

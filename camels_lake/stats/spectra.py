@@ -15,9 +15,9 @@ from camels_lake.kernels.paint import Cloud
 from camels_lake.kernels.spectrum import Estimator, Layout, fit_layout, measure
 from camels_lake.kernels.windows import ORDERS
 from camels_lake.resources import memory
+from camels_lake.schema.header import particles_per_side
 from camels_lake.stats.clouds import MASSIVE, Tracer, cloud_of, shot_noise, slab_count
 from camels_lake.stats.reading import staging_bytes
-from camels_lake.stats.regions import particles_per_side
 from camels_lake.stats.statistic import statistic
 
 LARGEST_MESH = 4096
@@ -66,7 +66,7 @@ class _Request:
         return [(first, other or first) for first in firsts]
 
     def estimator(self, box: Box) -> Estimator:
-        mesh = 2 * particles_per_side(box) if self.mesh is None else int(self.mesh)
+        mesh = 2 * particles_per_side(box.stored.unit.rows) if self.mesh is None else int(self.mesh)
         return Estimator(mesh, ORDERS[self.window], self.interlaced, self.multipoles)
 
     def layout(self, box: Box) -> Layout:

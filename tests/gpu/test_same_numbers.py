@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import camels_lake as cl
+from camels_lake.kernels import blocks
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.stats import reading
 
 pytestmark = pytest.mark.usefixtures("card")
 
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setitem(reading._ROWS, "gpu", 3000)
+    monkeypatch.setitem(blocks.ROWS, "gpu", 3000)
 
 
 def on_both(query, *arguments, **options):

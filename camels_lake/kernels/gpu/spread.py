@@ -8,6 +8,7 @@ import cupy
 import numpy as np
 from cupyx import jit
 
+from camels_lake.jit import inline
 from camels_lake.kernels import shapes
 from camels_lake.kernels.blocks import Block
 from camels_lake.kernels.footprints import (
@@ -74,6 +75,12 @@ def voxelize(
     return cupy.asnumpy(sums)
 
 
+@inline
+def _add_channels(sums: Any, pixel: int, share: float, values: Any, row: int, width: int) -> None:
+    for channel in range(width):
+        jit.atomic_add(sums, pixel * width + channel, share * values[row * width + channel])
+
+
 @Kernel
 def _add_shapes(
     count: int,
@@ -123,9 +130,7 @@ def _add_shapes(
                 right = quadrant_at(table, high_u, edge_v) - quadrant_at(table, low_u, edge_v)
                 if j > first_v and right - left > SMALLEST_SHARE:
                     pixel = (slab * (pixels + 1) + i) * (pixels + 1) + j - 1
-                    for channel in range(width):
-                        share = (right - left) * values[row * width + channel]
-                        jit.atomic_add(sums, pixel * width + channel, share)
+                    _add_channels(sums, pixel, right - left, values, row, width)
                 left = right
 
 
@@ -166,9 +171,7 @@ def _add_tracers(
             j = tracer_pixel(centre_v + radius * tracers[1, point], period, pixels)
             following = (slab * (pixels + 1) + i) * (pixels + 1) + j
         if following != pixel and pixel >= 0:
-            for channel in range(width):
-                share = gathered * values[row * width + channel]
-                jit.atomic_add(sums, pixel * width + channel, share)
+            _add_channels(sums, pixel, gathered, values, row, width)
             gathered = 0.0
         if following >= 0:
             gathered += tracers[2, point]
@@ -198,13 +201,13 @@ def _add_voxels(
     if row >= count:
         return
     radius = fixed_radius if fixed_radius >= 0 else radii[row] * scale
+    centre_x = place_in(positions[3 * row], origin_x, scale, period)
+    centre_y = place_in(positions[3 * row + 1], origin_y, scale, period)
+    centre_z = place_in(positions[3 * row + 2], origin_z, scale, period)
     for image in range(27):
-        x = place_in(positions[3 * row], origin_x, scale, period) + (image // 9 - 1) * period
-        y = (
-            place_in(positions[3 * row + 1], origin_y, scale, period)
-            + (image // 3 % 3 - 1) * period
-        )
-        z = place_in(positions[3 * row + 2], origin_z, scale, period) + (image % 3 - 1) * period
+        x = centre_x + (image // 9 - 1) * period
+        y = centre_y + (image // 3 % 3 - 1) * period
+        z = centre_z + (image % 3 - 1) * period
         first_z = first_pixel(z, radius, 0)
         last_z = last_edge(z, radius, pixels)
         for i in range(
@@ -226,7 +229,5 @@ def _add_voxels(
                     )
                     if k > first_z and right - left > SMALLEST_SHARE:
                         voxel = ((i - start) * (pixels + 1) + j) * (pixels + 1) + k - 1
-                        for channel in range(width):
-                            share = (right - left) * values[row * width + channel]
-                            jit.atomic_add(sums, voxel * width + channel, share)
+                        _add_channels(sums, voxel, right - left, values, row, width)
                     left = right
