@@ -21,6 +21,9 @@ R = TypeVar("R")
 # The rest is left to the interpreter, to results, and to Dask's own pause threshold of 80%.
 BUDGET_SHARE = 0.6
 
+# A thread that gets Ctrl-C just as it falls asleep misses it, so no wait may be endless.
+WAKE_EVERY = 0.1
+
 _this_thread = threading.local()
 
 
@@ -66,6 +69,12 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores(), "camels-lake", initializer=mark)
 
 
+def _result(future: Future[R]) -> R:
+    while not future.done():
+        wait([future], WAKE_EVERY)
+    return future.result()
+
+
 def in_order(
     work: Callable[[T], R], items: Iterable[T], *, ahead: int | None = None
 ) -> Generator[R, None, None]:
@@ -79,10 +88,10 @@ def in_order(
     try:
         for item in items:
             if len(pending) >= (ahead or 4 * cores()):
-                yield pending.popleft().result()
+                yield _result(pending.popleft())
             pending.append(_pool().submit(work, item))
         while pending:
-            yield pending.popleft().result()
+            yield _result(pending.popleft())
     finally:
         wait([future for future in pending if not future.cancel()])
 
@@ -161,12 +170,8 @@ class MemoryGate:
         with self._changed:
             self._queue.append(ticket)
             try:
-                self._changed.wait_for(
-                    lambda: (
-                        self._queue[0] is ticket
-                        and (self._used == 0 or self._used + size <= self.budget)
-                    )
-                )
+                while self._queue[0] is not ticket or 0 < self._used > self.budget - size:
+                    self._changed.wait(WAKE_EVERY)
                 self._hold(size)
             finally:
                 self._queue.remove(ticket)

@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -150,32 +149,31 @@ def test_kept_exception_does_not_keep_buffers():
     assert buffers[0]() is None
 
 
-def test_ctrl_c_stops_promptly():
-    script = """
-import os, time
+@pytest.mark.parametrize("sent_to", ["the process", "another thread"])
+def test_ctrl_c_stops_promptly(sent_to):
+    """A signal that does not wake the main thread is what it sees if one comes as it dozes off."""
+    script = f"""
+import os, signal, threading, time
 from camels_lake.execution.tasks import run_each
 from camels_lake.resources import in_order
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may ignore it
+both = threading.Barrier(2)
 def work(item):
     os.write(1, b"started\\n")
+    if both.wait() == 0:
+        time.sleep(0.2)
+        if {sent_to == "the process"}:
+            os.kill(os.getpid(), signal.SIGINT)
+        else:
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
     list(in_order(time.sleep, [0.02] * 10_000))
 list(run_each(work, range(100), name="sleep", describe="Sleeping"))
 """
-    with subprocess.Popen(
-        [sys.executable, "-c", script],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env=os.environ | {"CAMELS_LAKE_THREADS": "2"},
-        bufsize=0,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a runner may ignore it
-    ) as process:
-        try:
-            assert process.stdout.readline() == process.stdout.readline() == b"started\n"
-            process.send_signal(signal.SIGINT)
-            out, err = process.communicate(timeout=5)
-        finally:
-            process.kill()
-    assert out == b""
-    assert b"KeyboardInterrupt" in err
+    environment = os.environ | {"CAMELS_LAKE_THREADS": "2"}
+    command = [sys.executable, "-c", script]
+    ended = subprocess.run(command, capture_output=True, env=environment, timeout=60)
+    assert ended.stdout == b"started\n" * 2
+    assert b"KeyboardInterrupt" in ended.stderr
 
 
 @contextmanager

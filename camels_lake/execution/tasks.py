@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from camels_lake.errors import LakeError, ResourceError
 from camels_lake.execution.bar import Reading, showing
-from camels_lake.resources import cores
+from camels_lake.resources import WAKE_EVERY, cores
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -92,7 +92,7 @@ def _on_threads(
             while todo and len(running) < width:
                 item = todo.popleft()
                 running[pool.submit(_attempt, work, item)] = item
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            for future in wait(running, WAKE_EVERY, FIRST_COMPLETED).done:
                 yield running.pop(future), future.result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
