@@ -53,6 +53,7 @@ class Arena:
             size = 25 * self.particles / 256
             cl.synthetic.write_archive(
                 root,
+                products="snapshot",
                 particles=self.particles,
                 box_size=size,
                 volume=f"L{size:.0f}n{self.particles}",

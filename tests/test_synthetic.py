@@ -16,6 +16,7 @@ from camels_lake.synthetic.epoch import Epoch
 from camels_lake.synthetic.galaxies import Galaxies
 from camels_lake.synthetic.halos import NO_HALO, Halos
 from camels_lake.synthetic.lattice import Lattice
+from camels_lake.synthetic.physics import Physics, igm_state
 
 SIDE = 24
 BOX = 50_000.0
@@ -71,7 +72,9 @@ def archive(tmp_path_factory):
     root = tmp_path_factory.mktemp("synthetic")
     write_archive(root, runs=["CV_0", "SB35_3"], snapshots=[0, 44, 90], particles=SIDE)
     steps = ["1P_p3_n2", "1P_p3_2", "1P_p4_n2", "1P_p4_2", "1P_p2_2"]
-    write_archive(root, runs=[FIDUCIAL, *steps], particles=SIDE, fields=["Masses"], tracers=False)
+    write_archive(
+        root, runs=[FIDUCIAL, *steps], particles=SIDE, fields=["Masses"], products="snapshot"
+    )
     return root
 
 
@@ -170,7 +173,9 @@ def test_gas_is_in_code_units(archive):
     overdensity = density / (gas.header["OmegaBaryon"] * CRITICAL_DENSITY)
     thin = overdensity < 1
     slope, log_t0 = np.polyfit(np.log10(overdensity[thin]), np.log10(temperature[thin]), 1)
-    assert slope == pytest.approx(0.55, abs=0.03)
+    t0, gamma = igm_state(run_parameters("SB35_3"), 1 / a - 1)
+    assert slope == pytest.approx(gamma - 1, abs=0.03)
+    assert 10**log_t0 == pytest.approx(t0, rel=0.05)
     assert 3.7 < log_t0 < 4.5
 
 
@@ -185,16 +190,19 @@ def test_half_the_mass_is_in_halos_and_comes_first(archive):
 @pytest.mark.parametrize("side", [12, 48])
 def test_halos_keep_their_particles_as_they_grow(side):
     halos, sites = model(side), np.arange(side**3)
-    first, noon, last = (Epoch(halos, a).halo_of(sites) for a in (1 / 16, 1 / 3, 1))
+    epochs = [Epoch(halos, a) for a in (1 / 16, 1 / 3, 1)]
+    first, noon, last = (epoch.halo_of(sites) for epoch in epochs)
     assert np.mean(first != NO_HALO) < 1e-3
     assert 0.05 < np.mean(noon != NO_HALO) < 0.3
     assert np.mean(last != NO_HALO) == pytest.approx(0.5, abs=0.05)
-    assert np.array_equal(noon[noon != NO_HALO], last[noon != NO_HALO])
+    assert np.array_equal(epochs[-1].holder[noon[noon != NO_HALO]], last[noon != NO_HALO])
 
 
 def test_rows_go_by_group_then_subhalo():
     epoch = Epoch(model(32), 1)
-    halo = epoch.halo_of(Galaxies(epoch, run_parameters("CV_0")).dark_matter_sites())
+    halo = epoch.halo_of(
+        Galaxies(epoch, Physics(epoch.halos, run_parameters("CV_0"))).dark_matter_sites()
+    )
     halo, ungrouped = np.split(halo, [epoch.count.sum()])
     assert (ungrouped == NO_HALO).all()
     group = epoch.central[halo]
@@ -293,6 +301,8 @@ def test_a_real_release_is_never_overwritten(tmp_path):
         {"volume": "../L50"},
         {"fields": ["Mass"]},
         {"seed": -1},
+        {"products": ["halos"]},
+        {"products": []},
     ],
     ids=str,
 )

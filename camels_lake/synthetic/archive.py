@@ -4,8 +4,6 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,20 +11,16 @@ from typing import Any
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.schema.fields import WIND_MARKER
 from camels_lake.schema.outputs import SCALE_FACTORS
-from camels_lake.schema.suites import RELEASE, nbody_name, twin_names
 from camels_lake.synthetic.cosmology import MPC, Cosmology
-from camels_lake.synthetic.epoch import Epoch, output_time
-from camels_lake.synthetic.galaxies import Galaxies
 from camels_lake.synthetic.halos import Halos
-from camels_lake.synthetic.hdf5 import write_hydro, write_twin
 from camels_lake.synthetic.lattice import Lattice
+from camels_lake.synthetic.layout import FOLDERS, Layout, twin_of
 from camels_lake.synthetic.matter import TRACERS
+from camels_lake.synthetic.products import Request, write_family
 from camels_lake.synthetic.runs import check_integer, run_parameters, set_of, write_table
-from camels_lake.synthetic.snapshot import FIELDS, hydro_populations, nbody_population
+from camels_lake.synthetic.snapshot import FIELDS
 
-SUITE = "IllustrisTNG"
-
-_MARKER = "SYNTHETIC.txt"
+_COMPUTED = ("pk", "cmd")
 
 
 def write_archive(
@@ -37,17 +31,18 @@ def write_archive(
     particles: int = 32,
     box_size: float = 50.0,
     volume: str = "L50n512",
+    products: str | Iterable[str] | None = None,
     pieces: int = 4,
     twins: bool = True,
     tracers: bool = True,
     fields: str | Iterable[str] | None = None,
     seed: int = 0,
 ) -> None:
-    """Write synthetic IllustrisTNG snapshots and their parameter tables under `root/Sims`.
+    """Write synthetic IllustrisTNG runs and their parameter tables under `root`.
 
     A run's values depend only on its name, `particles`, `box_size` and `seed`. In an earlier
-    synthetic archive, the same snapshots are replaced and the others are kept. Any other folder
-    that already holds this volume is refused.
+    synthetic archive, the same snapshots are replaced and the others are kept; a run's trees and
+    Rockstar lists are replaced whole. Any other folder that already holds this volume is refused.
 
     Parameters
     ----------
@@ -59,8 +54,11 @@ def write_archive(
         Dark-matter particles per side; at least 4.
     box_size
         In comoving Mpc/h. `volume` is only the folder's name.
+    products
+        Any of `snapshot`, `subfind`, `sublink`, `sublink_gal`, `rockstar`, `consistent_trees`,
+        `sfr`, `pk` and `cmd`. Default: all but the last two. Trees link the given `snapshots`.
     pieces
-        Files per hydro snapshot.
+        Files per hydro snapshot and per hydro group catalog.
     twins, tracers
         Whether to write the N-body twins, and the tracers of the hydro runs.
     fields
@@ -69,8 +67,11 @@ def write_archive(
     parameters = {run: run_parameters(run, seed) for run in _as_list(runs)}
     numbers = _as_list(snapshots)
     named = FIELDS if fields is None else _as_list(fields)
-    if not parameters or not numbers:
-        raise UsageError("A synthetic archive needs at least one run and one snapshot.")
+    chosen = _as_list(FOLDERS.keys() - _COMPUTED if products is None else products)
+    if not parameters or not numbers or not chosen:
+        raise UsageError("A synthetic archive needs at least one run, snapshot and product.")
+    for product in chosen:
+        check_choice("product", product, tuple(FOLDERS))
     for number in numbers:
         check_integer("A snapshot number", number, 0, len(SCALE_FACTORS) - 1)
     for field in named:
@@ -83,76 +84,28 @@ def write_archive(
         raise UsageError(f"volume must be a folder name such as 'L50n512', not {volume!r}.")
 
     wanted = frozenset(["Coordinates", WIND_MARKER, *TRACERS, *named])
-    archive = _Archive(Path(root), volume, pieces, twins, tracers, wanted)
-    archive.mark_as_synthetic()
-    archive.write_tables(parameters, seed)
+    layout = Layout(Path(root), volume)
+    outputs = sorted({int(number) for number in numbers})
+    request = Request(layout, frozenset(chosen), outputs, pieces, twins, tracers, wanted)
+    layout.mark_as_synthetic()
+    _write_tables(layout, parameters, seed)
 
     # Runs that differ in astrophysics alone share their halos and their twin.
     families: dict[tuple[Cosmology, int], dict[str, dict[str, float]]] = defaultdict(dict)
     for run, values in parameters.items():
         families[Cosmology.of(values), int(values["seed"])][run] = values
     for (cosmology, phases), family in families.items():
-        halos = Halos(Lattice(cosmology, int(particles), float(box_size) * MPC, phases))
-        for number in dict.fromkeys(numbers):
-            archive.write_snapshots(Epoch(halos, output_time(number, phases)), number, family)
-        del halos  # or two full-size boxes would be in memory at once
+        lattice = Lattice(cosmology, int(particles), float(box_size) * MPC, phases)
+        write_family(request, Halos(lattice), family)
+        del lattice  # or two full-size boxes would be in memory at once
 
 
-@dataclass(frozen=True)
-class _Archive:
-    root: Path
-    volume: str
-    pieces: int
-    twins: bool
-    tracers: bool
-    fields: frozenset[str]
-
-    def mark_as_synthetic(self) -> None:
-        """The files have the release's own names, so they must never land on a real copy of it."""
-        for suite in (SUITE, nbody_name(SUITE)):
-            folder = self.root / "Sims" / suite / self.volume
-            if folder.exists() and not (self.root / _MARKER).exists():
-                raise UsageError(
-                    f"{folder} exists and may hold real data, since {self.root} has no {_MARKER}. "
-                    "Write the synthetic archive to another folder."
-                )
-        self.root.mkdir(parents=True, exist_ok=True)
-        (self.root / _MARKER).write_text("Made up by camels_lake.synthetic; not CAMELS data.\n")
-
-    def write_tables(self, runs: Iterable[str], seed: int) -> None:
-        sets: dict[str, set[str]] = defaultdict(set)
-        for run in runs:
-            sets[set_of(run)] |= {run, _twin_of(run)}
-        for name, rows in sets.items():
-            table = f"CosmoAstroSeed_{SUITE}_{self.volume}_{name}.txt"
-            write_table(self.root / "Sims" / SUITE / self.volume / name / table, rows, seed)
-
-    def write_snapshots(self, epoch: Epoch, number: int, runs: dict[str, dict[str, float]]) -> None:
-        for run, parameters in runs.items():
-            paths = self._prepare(SUITE, run, number, self.pieces)
-            populations = hydro_populations(Galaxies(epoch, parameters), tracers=self.tracers)
-            write_hydro(paths, epoch, populations, self.fields)
-            del populations
-        for twin in {_twin_of(run) for run in runs if self.twins}:
-            (path,) = self._prepare(nbody_name(SUITE), twin, number, pieces=1)
-            write_twin(path, epoch, nbody_population(epoch), self.fields)
-
-    def _prepare(self, suite: str, run: str, number: int, pieces: int) -> list[Path]:
-        """The paths of a snapshot's pieces, with any earlier version of it removed."""
-        folder = self.root / "Sims" / suite / self.volume / set_of(run) / run
-        stem = f"snapshot_{number:03}"
-        whole, snapdir = folder / f"{stem}.hdf5", folder / f"snapdir_{number:03}"
-        for earlier in [whole, *snapdir.glob(f"{stem}.*.hdf5")]:
-            earlier.unlink(missing_ok=True)
-        with suppress(OSError):  # absent, or not empty
-            snapdir.rmdir()
-        paths = [whole] if pieces == 1 else [snapdir / f"{stem}.{k}.hdf5" for k in range(pieces)]
-        paths[0].parent.mkdir(parents=True, exist_ok=True)
-        return paths
-
-
-def _twin_of(run: str) -> str:
-    return twin_names(run, set_of(run), [RELEASE.one_parameter.fiducial])[0]
+def _write_tables(layout: Layout, runs: Iterable[str], seed: int) -> None:
+    sets: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        sets[set_of(run)] |= {run, twin_of(run)}
+    for name, rows in sets.items():
+        write_table(layout.table(name), rows, seed)
 
 
 def _as_list(value: Any) -> list[Any]:

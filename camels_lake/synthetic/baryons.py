@@ -5,11 +5,11 @@ from functools import cached_property
 import numpy as np
 
 from camels_lake.synthetic.draws import Draws
-from camels_lake.synthetic.galaxies import Fate, Galaxies
+from camels_lake.synthetic.galaxies import Galaxies
 from camels_lake.synthetic.matter import DARK_MATTER, Fields, Matter
+from camels_lake.synthetic.physics import MSUN_PER_CODE_MASS, Fate
 
 HYDROGEN = 0.76  # primordial mass fraction
-MSUN_PER_CODE_MASS = 1e10
 
 _LIGHT_SPEED = 299792.458
 _SALPETER_TIME = 0.45 / 0.978  # of a hole that radiates all it takes, in code units
@@ -24,6 +24,12 @@ _OLD_MAGNITUDES = np.array([7.9, 7.3, 6.3, 3.2, 6.8, 6.0, 5.6, 5.3])
 _FADING = np.array([2.7, 2.4, 2.1, 1.5, 2.3, 2.0, 1.9, 1.8])
 
 
+def elements(metallicity: np.ndarray) -> np.ndarray:
+    """The mass fractions of H, He and the eight kinds of metal."""
+    metals = metallicity[:, None]
+    return np.hstack([HYDROGEN - 2.5 * metals, 1 - HYDROGEN + 1.5 * metals, metals * _ELEMENTS])
+
+
 class Baryons(Matter):
     """Each shares its site's draws with the dark matter, and feedback moves it along that ray.
 
@@ -33,7 +39,7 @@ class Baryons(Matter):
     def __init__(self, galaxies: Galaxies, sites: np.ndarray, mass_scale: float = 1.0) -> None:
         super().__init__(galaxies.epoch, sites)
         self.galaxies, self.parameters, self.mass_scale = galaxies, galaxies.parameters, mass_scale
-        self.fate = galaxies.fate[sites]
+        self.physics, self.fate = galaxies.physics, galaxies.fate[sites]
 
     @cached_property
     def gas_concentration(self) -> np.ndarray:
@@ -43,14 +49,14 @@ class Baryons(Matter):
     @cached_property
     def depth(self) -> np.ndarray:
         fate, spread = self.fate[self.inside], self.halo_draws.scatter("depth", 0.5)
-        reach = 1.6 * self.galaxies.wind**0.25 * self.galaxies.agn**0.15
+        reach = 1.6 * self.physics.wind**0.25 * self.physics.agn**0.15
         depths = {
             Fate.EJECTED: 1 + reach * spread,
             Fate.HOT: self.profile(self.gas_concentration),
             Fate.WIND: 6 * _GALAXY_SIZE * spread,
             Fate.BLACK_HOLE: 1e-4 * spread,
         }
-        in_galaxy = _GALAXY_SIZE * spread**2
+        in_galaxy = _GALAXY_SIZE * self.physics.puffiness * spread**2
         return np.select([fate == each for each in depths], list(depths.values()), in_galaxy)
 
     def stray(self, draws: Draws) -> np.ndarray:
@@ -63,10 +69,10 @@ class Baryons(Matter):
 
     @cached_property
     def mass(self) -> np.ndarray:
-        mass = self.galaxies.particle_mass * self.draws.uniform("mass", 0.8, 1.2)
+        mass = self.physics.mass(self.sites)
         holes = self.fate == Fate.BLACK_HOLE
         mass[holes] += self.galaxies.black_hole_mass[self.epoch.halos.owner[self.sites[holes]]]
-        return mass * self.mass_scale
+        return mass * np.where(self.fate <= Fate.HOT, self.mass_scale, 1)
 
     @cached_property
     def metallicity(self) -> np.ndarray:
@@ -74,10 +80,6 @@ class Baryons(Matter):
         diffuse = 1e-5 * self.epoch.a**2 * np.minimum(self.overdensity[self.outside], 100)
         typical = self.merge(self.galaxies.metallicity[self.halo] * dilution, diffuse)
         return typical * self.draws.scatter("metals", 0.3)
-
-    def elements(self) -> np.ndarray:
-        metals = self.metallicity[:, None]
-        return np.hstack([HYDROGEN - 2.5 * metals, 1 - HYDROGEN + 1.5 * metals, metals * _ELEMENTS])
 
     def host_mass(self) -> np.ndarray:
         hosts = self.merge(self.epoch.mass[self.epoch.central[self.halo]], 0)
@@ -90,7 +92,7 @@ class Stars(Baryons):
     @cached_property
     def birth(self) -> np.ndarray:
         """The scale factor at birth; for a wind, the present one."""
-        formed = 1 / (1 + self.galaxies.formation_redshift(self.sites))
+        formed = 1 / (1 + np.maximum(self.physics.formation_redshift(self.sites), 0))
         return np.where(self.fate == Fate.STAR, formed, self.epoch.a)
 
     @cached_property
@@ -162,7 +164,7 @@ BARYONS: Fields = {
 
 METALS: Fields = {
     "GFM_Metallicity": lambda p: p.metallicity,
-    "GFM_Metals": lambda p: p.elements(),
+    "GFM_Metals": lambda p: elements(p.metallicity),
     "GFM_MetalsTagged": lambda p: p.metallicity[:, None] * _ORIGINS,
 }
 

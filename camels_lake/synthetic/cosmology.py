@@ -14,6 +14,7 @@ CRITICAL_DENSITY = 3 * HUBBLE**2 / (8 * np.pi * GRAVITY)
 
 _COLLAPSE_THRESHOLD = 1.686
 _CMB_TEMPERATURE = 2.7255
+_HUBBLE_YEARS = 9.7779e9  # times h
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,29 @@ class Cosmology:
         then, today = hyp2f1(1 / 3, 1, 11 / 6, [-lambda_ratio * a**3, -lambda_ratio])
         return float(a * then / today)
 
+    def expansion_squared(self, a: float) -> float:
+        """(H / H0)^2."""
+        return self.matter / a**3 + 1 - self.matter
+
+    def age(self, a: np.ndarray) -> np.ndarray:
+        """In years."""
+        vacuum = 1 - self.matter
+        turns = np.arcsinh(np.sqrt(vacuum / self.matter * a**3))
+        return 2 / 3 * _HUBBLE_YEARS / self.h / np.sqrt(vacuum) * turns
+
+    def thresholds(self, a: float) -> dict[str, float]:
+        """The comoving mean densities that define a halo's edge. TopHat200 is the virial one."""
+        critical = CRITICAL_DENSITY * self.expansion_squared(a) * a**3
+        x = self.density / critical - 1
+        return {
+            "Mean200": 200 * self.density,
+            "TopHat200": (18 * np.pi**2 + 82 * x - 39 * x**2) * critical,
+            **{f"Crit{times}": times * critical for times in (200, 500, 2500)},
+        }
+
     def flow_rate(self, a: float) -> float:
         """Peculiar velocity per unit of comoving displacement, a H f."""
-        expansion_squared = self.matter / a**3 + 1 - self.matter
+        expansion_squared = self.expansion_squared(a)
         growth_rate = (self.matter / a**3 / expansion_squared) ** 0.55
         return a * HUBBLE * expansion_squared**0.5 * growth_rate
 

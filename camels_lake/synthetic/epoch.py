@@ -8,11 +8,10 @@ from camels_lake.resources import in_order
 from camels_lake.schema.outputs import SCALE_FACTORS
 from camels_lake.synthetic.cosmology import GRAVITY, MPC
 from camels_lake.synthetic.draws import Draws
-from camels_lake.synthetic.halos import NO_HALO, Halos
+from camels_lake.synthetic.halos import NO_HALO, Halos, follow
 from camels_lake.synthetic.lattice import blocks
 
 HALO_OVERDENSITY = 200  # times the mean density
-BOUND_SHARE = 0.9  # of a central's sites; the last to arrive are the group's unbound rest
 
 
 def output_time(snapshot: int, seed: int) -> float:
@@ -26,8 +25,10 @@ def output_time(snapshot: int, seed: int) -> float:
 class Epoch:
     """One snapshot without its baryonic physics, shared by a hydro run and its twin.
 
-    By halo: `count` (sites held; 0 before it forms), `central` (of its group: itself, unless it is
-    a satellite), `mass`, `radius`, `concentration`, `speed` (circular), `position` and `velocity`.
+    By halo: `count` (its own sites so far; 0 before it forms), `bound` (those in a subhalo),
+    `holder` (the halo that it has merged into, or itself) and `central` (of its group). Of a
+    holder, with all that it holds: `mass`, `radius`, `concentration`, `speed` (circular),
+    `position` and `velocity`.
     By site: `displacement`. Velocities are peculiar, without the files' factor of sqrt(a).
     """
 
@@ -43,15 +44,17 @@ class Epoch:
         self.displacement = lattice.displacement(self.smoothing)
         self.displacement *= self.growth
 
-        self.count = halos.sites_at(self.redshift)
-        inside = (self.redshift < halos.last_growth) & (self.count[halos.host] > 2 * halos.size)
-        self.central = np.where(inside, halos.host, halos.draws.things)
-        self.is_satellite = self.central != halos.draws.things
+        self.count, self.bound = halos.sites_at(self.redshift), halos.bound_at(self.redshift)
+        self.central = self._last_host(self.redshift < halos.last_growth)
+        self.holder = self._last_host(self.redshift < halos.merger)
+        itself = halos.draws.things
+        self.is_satellite = (self.central != itself) & (self.holder == itself)
 
-        self.mass = np.maximum(self.count, 1) * lattice.site_mass
+        self.mass = np.maximum(self.held(self.count), 1) * lattice.site_mass
         self.radius = np.cbrt(3 * self.mass / (4 * np.pi * HALO_OVERDENSITY * cosmology.density))
         self.speed = np.sqrt(GRAVITY * self.mass / (a * self.radius))
         typical = 10 * (self.mass / 200) ** -0.08 * a * cosmology.sigma8 / 0.8
+        typical *= (cosmology.matter / 0.3) ** -0.6  # an early core, in a thinner background
         self.concentration = np.maximum(typical * halos.draws.scatter("concentration", 0.2), 3)
 
         self.position, self.velocity = self._centres_of_mass()
@@ -60,7 +63,12 @@ class Epoch:
     def halo_of(self, sites: np.ndarray) -> np.ndarray:
         """The halo that holds each site now, or NO_HALO."""
         owner = self.halos.owner[sites]
-        return np.where(self.halos.rank[sites] < self.count[owner], owner, NO_HALO)
+        is_held = (owner != NO_HALO) & (self.halos.rank[sites] < self.count[owner])
+        return np.where(is_held, self.holder[owner], NO_HALO)
+
+    def held(self, amounts: np.ndarray) -> np.ndarray:
+        """Each halo's own amount plus those of the halos that have merged into it."""
+        return np.bincount(self.holder, amounts, len(amounts))
 
     def members(self) -> np.ndarray:
         """The sites in halos, by halo number and then by rank."""
@@ -80,6 +88,10 @@ class Epoch:
 
         density *= sum(map(volume, blocks(lattice.curve))) / lattice.count
         return density
+
+    def _last_host(self, has_joined: np.ndarray) -> np.ndarray:
+        parent = np.where(has_joined, self.halos.host, self.halos.draws.things)
+        return follow(parent, has_joined)[0]
 
     def _centres_of_mass(self) -> tuple[np.ndarray, np.ndarray]:
         """Collapsing onto its own centre of mass leaves the large scales as they were."""
@@ -101,14 +113,22 @@ class Epoch:
 
     def _put_satellites_in_orbit(self) -> None:
         """Circular orbits that shrink from the host's edge."""
-        satellites = np.flatnonzero(self.is_satellite)
-        host, draws = self.central[satellites], Draws(self.lattice.seed, satellites)
-        elapsed = np.log(self.a * (1 + self.halos.last_growth[satellites]))
-        distance = self.radius[host] * np.exp(-draws.uniform("sinking", 1, 2.5) * elapsed)
+        halos, satellites = self.halos, np.flatnonzero(self.is_satellite)
+        host, draws = self.holder[halos.host[satellites]], Draws(self.lattice.seed, satellites)
+        elapsed = np.log(self.a * (1 + halos.last_growth[satellites]))
+        left = -np.log(self.a * (1 + halos.merger[satellites]))
+        distance = self.radius[host] * (0.05 + 0.85 * left / (elapsed + left))
         entry = draws.direction("entry")
         across = np.cross(entry, draws.direction("orbit"))
         across /= np.linalg.norm(across, axis=1, keepdims=True)
         cos, sin = np.cos(8 * elapsed)[:, None], np.sin(8 * elapsed)[:, None]
         outward, forward = cos * entry + sin * across, cos * across - sin * entry
-        self.position[satellites] = self.position[host] + distance[:, None] * outward
-        self.velocity[satellites] = self.velocity[host] + self.speed[host, None] * forward
+
+        # A satellite may orbit another one.
+        parent, steps = halos.draws.things.copy(), np.zeros((len(self.count), 6))
+        parent[satellites] = host
+        steps[satellites, :3] = distance[:, None] * outward
+        steps[satellites, 3:] = self.speed[host, None] * forward
+        central, steps = follow(parent, steps)
+        self.position = self.position[central] + steps[:, :3]
+        self.velocity = self.velocity[central] + steps[:, 3:]

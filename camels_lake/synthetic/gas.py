@@ -4,16 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
-from camels_lake.synthetic.baryons import BARYONS, HYDROGEN, METALS, MSUN_PER_CODE_MASS, Baryons
-from camels_lake.synthetic.galaxies import Fate
+from camels_lake.synthetic.baryons import BARYONS, HYDROGEN, METALS, Baryons
 from camels_lake.synthetic.matter import Fields, nfw_overdensity
+from camels_lake.synthetic.physics import Fate, igm_state, ionised_share
 
 _PROTONS_PER_CODE_DENSITY = 6.7699e-22 / 1.6726e-24  # per cm^3
 _ENERGY_PER_KELVIN = 1.3807e-16 / 1.6726e-24 / 1e10  # k over the proton mass, in (km/s)^2
 _IONISED_ELECTRONS = 1 + (1 - HYDROGEN) / (2 * HYDROGEN)
 _STAR_FORMING_DENSITY = 0.13  # hydrogen per cm^3
-
-IGM_SLOPE = 1.55  # gamma, in T = T0 (density / mean)^(gamma - 1)
 
 
 class Gas(Baryons):
@@ -38,27 +36,13 @@ class Gas(Baryons):
         in_halos = share * nfw_overdensity(self.depth, self.gas_concentration)
         in_halos += 2 * self.halo_draws.scatter("background", 0.5)
         smooth = self.mean_density * self.merge(in_halos, self.overdensity[self.outside])
-        dense = self.threshold * self.draws.uniform("clump", 0.005, 0.95) ** -0.8
+        dense = self.threshold * self.physics.compression(self.sites)
         return np.where(self.is_star_forming, dense, np.minimum(smooth, 0.9 * self.threshold))
-
-    @property
-    def ionised(self) -> float:
-        """How far reionisation has come, from 0 to 1."""
-        midpoint = 8 + self.parameters["UVBH0Deltaz"] / 2
-        return float(1 / (1 + np.exp(2 * (self.epoch.redshift - midpoint))))
-
-    @property
-    def igm_temperature(self) -> float:
-        """T0 in K: adiabatic at first, then photoheated, with a bump as helium is ionised."""
-        parameters, redshift = self.parameters, self.epoch.redshift
-        helium = np.exp(-(((redshift - 3.2 - parameters["UVBHepDeltaz"]) / 1.3) ** 2))
-        heated = 5e3 * (1 + min(redshift, 6)) ** 0.3 * parameters["UVBH0beta"] ** 0.3
-        heated += 6e3 * helium * parameters["UVBHepbeta"] ** 0.6
-        return float(self.ionised * heated + 0.02 * (1 + redshift) ** 2)
 
     @cached_property
     def temperature(self) -> np.ndarray:
-        igm = self.igm_temperature * (self.density / self.mean_density) ** (IGM_SLOPE - 1)
+        t0, gamma = igm_state(self.parameters, self.epoch.redshift)
+        igm = t0 * (self.density / self.mean_density) ** (gamma - 1)
         virial = 0.3 * self.epoch.speed[self.halo] ** 2 / _ENERGY_PER_KELVIN
         in_halos = np.maximum(1.3 * virial / (1 + self.depth), 1e4)
         stiffness = self.parameters["FactorForSofterEQS"]
@@ -71,7 +55,7 @@ class Gas(Baryons):
         """Photoionisation equilibrium, which turns over to self-shielding in dense, cool gas."""
         balance = 30 * self.density / self.threshold * (self.temperature / 1e4) ** -0.7
         balance /= 1 + (self.temperature / 5e4) ** 2
-        lit = self.merge(1, self.ionised)
+        lit = self.merge(1, ionised_share(self.parameters, self.epoch.redshift))
         return np.where(self.is_star_forming, 0.9, 1 - lit / (1 + balance))
 
     @cached_property
@@ -84,9 +68,7 @@ class Gas(Baryons):
         return 1.5 * _ENERGY_PER_KELVIN * self.temperature / molecular_weight
 
     def star_formation_rate(self) -> np.ndarray:
-        years = 1e9 * self.parameters["MaxSfrTimescale"] * np.sqrt(self.threshold / self.density)
-        suns = self.mass * MSUN_PER_CODE_MASS / self.epoch.cosmology.h
-        return np.where(self.is_star_forming, suns / years, 0)
+        return np.where(self.is_star_forming, self.physics.star_formation_rate(self.sites), 0)
 
     @cached_property
     def field_strength(self) -> np.ndarray:

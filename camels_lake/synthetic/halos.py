@@ -11,6 +11,7 @@ from camels_lake.synthetic.draws import Draws
 from camels_lake.synthetic.lattice import Lattice
 
 NO_HALO = -1
+BOUND_SHARE = 0.9  # of a central's own sites; the last to arrive are the group's unbound rest
 
 _HALO_SHARE = 0.5  # of today's mass, at any resolution
 _LARGEST_SHARE = 0.06  # of the box, for one halo
@@ -22,7 +23,9 @@ class Halos:
     """Every halo that ever forms, roughly largest first.
 
     By halo: `size` (final number of sites), `first` (its start in `members`), `host` (the halo that
-    it falls into, or its own number) and `last_growth` (the redshift at which it is complete).
+    it falls into, or its own number), `last_growth` (the redshift at which it is complete and falls
+    in), `merger` (the redshift at which it dissolves in its host; negative if not by today) and
+    `is_loose` (a group that never holds a subhalo).
     By site: `owner` (a halo or NO_HALO) and `rank` (its turn to be accreted).
     """
 
@@ -40,13 +43,17 @@ class Halos:
         self.size = np.zeros_like(wanted)
         neighbour = self._claim_patches(wanted)
 
-        falls = (4 * self.size <= self.size[neighbour]) & (self.draws.uniform("falls") < 0.6)
-        falls &= ~falls[neighbour]
-        self.host = np.where(falls, neighbour, self.draws.things)
-        self.last_growth = np.where(falls, 1 / self.draws.uniform("infall", 0.4, 1) - 1, 0)
-
         self.final_mass = wanted * lattice.site_mass
-        self.growth_rate = 0.6 * (self.final_mass / 1e3) ** 0.06 * self.draws.scatter("rate", 0.15)
+        # With less matter, structure stops growing sooner, so more of it was in place early.
+        pace = 0.6 * (self.final_mass / 1e3) ** 0.06 * (lattice.cosmology.matter / 0.3) ** 0.25
+        self.growth_rate = pace * self.draws.scatter("rate", 0.15)
+
+        falls = (2 * self.size <= self.size[neighbour]) & (self.size >= self.smallest)
+        falls &= self.draws.uniform("falls") < 0.75
+        self.host = np.where(falls, neighbour, self.draws.things)
+        self.last_growth, self.merger = self._schedule_mergers(falls)
+        self.is_loose = (self.size < 4 * self.smallest) & (self.draws.uniform("loose") < 0.1)
+        self.is_loose[falls] = self.is_loose[self.host[falls]] = False
 
     def sites_at(self, redshift: float) -> np.ndarray:
         """How many sites each halo holds; 0 for one that is still too small to count."""
@@ -54,10 +61,15 @@ class Halos:
         counts = np.ceil(self.size * share).astype(np.int64)
         return np.where(counts >= self.smallest, counts, 0)
 
-    def accretion_redshift(self, sites: np.ndarray) -> np.ndarray:
-        """The redshift below which each of these sites is part of its halo."""
+    def bound_at(self, redshift: float) -> np.ndarray:
+        """How many of those are in a subhalo: all, once it has fallen into another."""
+        share = np.where(redshift < self.last_growth, 1, BOUND_SHARE) * ~self.is_loose
+        return np.ceil(share * self.sites_at(redshift)).astype(np.int64)
+
+    def binding_redshift(self, sites: np.ndarray) -> np.ndarray:
+        """A redshift below which each of these sites is bound to its halo; negative if never."""
         halo = self.owner[sites]
-        share = np.maximum(self.rank[sites], self.smallest - 1) / self.size[halo]
+        share = np.maximum(self.rank[sites] / BOUND_SHARE, self.smallest - 1) / self.size[halo]
         return self.last_growth[halo] - np.log(share) / self.growth_rate[halo]
 
     def member_sites(self, halos: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
@@ -67,6 +79,14 @@ class Halos:
         rows = np.repeat(shift.astype(self.members.dtype), lengths)
         rows += np.arange(len(rows), dtype=rows.dtype)
         return self.members[rows]
+
+    def _schedule_mergers(self, falls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A halo falls in while its host still grows, but is the larger. Heavy ones sink fast."""
+        ratio = np.where(falls, self.size[self.host] / np.maximum(self.size, 1), np.inf)
+        earliest = np.minimum(np.log(ratio / 1.3) / self.growth_rate[self.host], 2.5)
+        _, infall = follow(self.host, falls * earliest * self.draws.uniform("infall"))
+        sinking = 0.12 * ratio**0.6 * self.draws.scatter("sinking", 0.3)  # in ln a
+        return infall, (1 + infall) * np.exp(-sinking) - 1
 
     def _claim_patches(self, wanted: np.ndarray) -> np.ndarray:
         """Give each halo its sites. Returns the earlier halo that each touches, or itself."""
@@ -82,6 +102,13 @@ class Halos:
             _claim(halos, wanted, self.first, peaks, offsets, lattice.side, *outputs)
             start, stop = stop, 4 * stop
         return neighbour
+
+
+def follow(parent: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each chain of parents ends, and the sum of its steps. An end has a step of 0."""
+    while (parent[parent] != parent).any():
+        parent, steps = parent[parent], steps + steps[parent]
+    return parent, steps
 
 
 def _draw_sizes(lattice: Lattice, least: int) -> np.ndarray:

@@ -16,9 +16,8 @@ from camels_lake.resources import in_order
 from camels_lake.schema.fields import CODE_UNITS, quantity_of
 from camels_lake.synthetic.epoch import Epoch
 from camels_lake.synthetic.lattice import BLOCK_ROWS, blocks
-from camels_lake.synthetic.snapshot import Population
+from camels_lake.synthetic.snapshot import PARTICLE_TYPES, Population
 
-_PARTICLE_TYPES = 6
 _GZIP_LEVEL = 4
 _GZIP_SEGMENT = 2**21
 _GZIP_SAMPLE = 2**13
@@ -84,6 +83,21 @@ def write_twin(path: Path, epoch: Epoch, population: Population, fields: Collect
                 dataset.id.write_direct_chunk((index * chunk_rows, 0)[: dataset.ndim], chunks[name])
 
 
+def common_header(epoch: Epoch) -> dict[str, object]:
+    """What the headers of snapshots and of group catalogs share."""
+    return {
+        "Time": epoch.a,
+        "Redshift": epoch.redshift,
+        "BoxSize": epoch.lattice.size,
+        "Omega0": epoch.cosmology.matter,
+        "OmegaLambda": 1 - epoch.cosmology.matter,
+        "HubbleParam": epoch.cosmology.h,
+        "Git_commit": np.bytes_("synthetic"),
+        "Git_date": np.bytes_("synthetic"),
+        "Synthetic": np.int32(1),
+    }
+
+
 def _write_header(
     file: h5py.File,
     epoch: Epoch,
@@ -91,8 +105,8 @@ def _write_header(
     in_this_file: Mapping[int, np.ndarray],
     pieces: int,
 ) -> None:
-    here, total = np.zeros((2, _PARTICLE_TYPES), np.int64)
-    masses = np.zeros(_PARTICLE_TYPES)
+    here, total = np.zeros((2, PARTICLE_TYPES), np.int64)
+    masses = np.zeros(PARTICLE_TYPES)
     for kind, population in populations.items():
         here[kind], total[kind] = len(in_this_file.get(kind, ())), len(population.sites)
         masses[kind] = population.mass
@@ -104,17 +118,9 @@ def _write_header(
         NumPart_Total_HighWord=(total // 2**32).astype(np.uint32),
         NumFilesPerSnapshot=np.int32(pieces),
         MassTable=masses,
-        Time=epoch.a,
-        Redshift=epoch.redshift,
-        BoxSize=epoch.lattice.size,
-        Omega0=cosmology.matter,
-        OmegaLambda=1 - cosmology.matter,
         OmegaBaryon=cosmology.baryons if is_hydro else 0.0,
-        HubbleParam=cosmology.h,
         Composition_vector_length=np.int32(0),
-        Git_commit=np.bytes_("synthetic"),
-        Git_date=np.bytes_("synthetic"),
-        Synthetic=np.int32(1),
+        **common_header(epoch),
         **{f"Flag_{name}": np.int32(is_hydro) for name in physics},
         **{f"Flag_{name}": np.int32(0) for name in ("StellarAge", "Metals", "DoublePrecision")},
         **CODE_UNITS,

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from camels_lake.synthetic.draws import Draws
-from camels_lake.synthetic.epoch import BOUND_SHARE, HALO_OVERDENSITY, Epoch
-from camels_lake.synthetic.halos import NO_HALO
+from camels_lake.synthetic.epoch import HALO_OVERDENSITY, Epoch
+from camels_lake.synthetic.halos import BOUND_SHARE, NO_HALO
 
 # How each stored field follows from a block of particles.
 Fields = Mapping[str, Callable[[Any], np.ndarray]]
@@ -62,9 +62,10 @@ class Matter:
 
     @cached_property
     def enclosed(self) -> np.ndarray:
-        """The share of the halo's mass that lies deeper: whatever came first."""
-        rank = self.epoch.halos.rank[self.halo_draws.things]
-        return (rank + self.halo_draws.uniform("shell")) / self.epoch.count[self.halo]
+        """The share of the mass that lies deeper: what came first. Mergers mix evenly."""
+        halos, sites = self.epoch.halos, self.halo_draws.things
+        turn = halos.rank[sites] + self.halo_draws.uniform("shell")
+        return turn / self.epoch.count[halos.owner[sites]]
 
     def profile(self, concentration: np.ndarray) -> np.ndarray:
         """NFW radii over the halo's, with the last arrivals spread out to soften the edge."""
@@ -73,8 +74,10 @@ class Matter:
 
     @cached_property
     def depth(self) -> np.ndarray:
-        """Distance from the halo's centre, over its radius."""
-        return self.profile(self.epoch.concentration[self.halo])
+        """Distance from the halo's centre, over its radius. Its first site marks the centre."""
+        halos = self.epoch.halos
+        is_first = self.halo_draws.things == halos.members[halos.first[self.halo]]
+        return np.where(is_first, 1e-7, self.profile(self.epoch.concentration[self.halo]))
 
     def stray(self, draws: Draws) -> np.ndarray:
         """Offsets in cells that blur the lattice as structure grows."""

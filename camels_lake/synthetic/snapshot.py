@@ -9,11 +9,13 @@ import numpy as np
 from camels_lake.resources import in_order
 from camels_lake.synthetic.baryons import BLACK_HOLES, STARS, Baryons, BlackHoles, Stars
 from camels_lake.synthetic.epoch import Epoch
-from camels_lake.synthetic.galaxies import Fate, Galaxies
+from camels_lake.synthetic.galaxies import Galaxies
 from camels_lake.synthetic.gas import GAS, Gas
 from camels_lake.synthetic.lattice import blocks
 from camels_lake.synthetic.matter import DARK_MATTER, NBODY, TRACERS, Fields, Matter
+from camels_lake.synthetic.physics import Fate
 
+PARTICLE_TYPES = 6
 FIELDS = tuple({**GAS, **STARS, **BLACK_HOLES, **TRACERS})
 
 
@@ -46,10 +48,12 @@ def hydro_populations(galaxies: Galaxies, *, tracers: bool) -> dict[int, Populat
     def mass_of(sites: np.ndarray) -> float:
         return sum(in_order(lambda block: Baryons(galaxies, block).mass.sum(), blocks(sites)))
 
-    left_for_gas = galaxies.particle_mass * lattice.count - mass_of(stars) - mass_of(holes)
-    dark_mass = lattice.site_mass - galaxies.particle_mass
+    # Thin gas makes up the sum, so that the star-formation rate does not depend on the rest.
+    is_cold, particle_mass = galaxies.fate[gas] == Fate.STAR_FORMING, galaxies.physics.particle_mass
+    left = particle_mass * lattice.count - sum(map(mass_of, (gas[is_cold], stars, holes)))
+    dark_mass = lattice.site_mass - particle_mass
     populations = {
-        0: Population(gas, partial(Gas, galaxies, mass_scale=left_for_gas / mass_of(gas)), GAS),
+        0: Population(gas, partial(Gas, galaxies, mass_scale=left / mass_of(gas[~is_cold])), GAS),
         1: Population(galaxies.dark_matter_sites(), partial(Matter, epoch), DARK_MATTER, dark_mass),
         4: Population(stars, partial(Stars, galaxies), STARS),
         5: Population(holes, partial(BlackHoles, galaxies), BLACK_HOLES),
@@ -57,5 +61,5 @@ def hydro_populations(galaxies: Galaxies, *, tracers: bool) -> dict[int, Populat
     if tracers:
         # As in IllustrisTNG, the mass table lists the gas that a tracer stands for.
         tracer = partial(Matter, epoch)
-        populations[3] = Population(lattice.curve, tracer, TRACERS, galaxies.particle_mass)
+        populations[3] = Population(lattice.curve, tracer, TRACERS, particle_mass)
     return populations

@@ -55,7 +55,13 @@ def lake_path(tmp_path_factory):
     """A clustered synthetic box at z = 1 with h != 1, with its float32 twin."""
     folder = tmp_path_factory.mktemp("gpu")
     cl.synthetic.write_archive(
-        folder / "source", runs=["SB35_3"], snapshots=[61], particles=20, box_size=5, tracers=False
+        folder / "source",
+        runs=["SB35_3"],
+        snapshots=[61],
+        particles=20,
+        box_size=5,
+        tracers=False,
+        products="snapshot",
     )
     cl.ingest(folder / "source", folder / "lake")
     return folder / "lake"

@@ -1,0 +1,71 @@
+"""Where the release keeps each product."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from camels_lake.errors import UsageError
+from camels_lake.schema.suites import RELEASE, nbody_name, twin_names
+from camels_lake.synthetic.runs import set_of
+
+SUITE = "IllustrisTNG"
+TWINS = nbody_name(SUITE)
+
+FOLDERS = {
+    "snapshot": "Sims",
+    "subfind": "FOF_Subfind",
+    "sublink": "SubLink",
+    "sublink_gal": "SubLink_gal",
+    "rockstar": "Rockstar",
+    "consistent_trees": "Rockstar",
+    "sfr": "Sims",
+    "pk": "Pk",
+    "cmd": "2D_maps",
+}
+
+_MARKER = "SYNTHETIC.txt"
+_PIECES = {"snapshot": ("snapshot", "snapdir"), "subfind": ("groups", "groups")}
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+    volume: str
+
+    def mark_as_synthetic(self) -> None:
+        """The files have the release's own names, so they must never land on a real copy of it."""
+        taken = [
+            Path(top, suite, self.volume) for top in FOLDERS.values() for suite in (SUITE, TWINS)
+        ]
+        for folder in [self.root / each for each in (*taken, FOLDERS["cmd"])]:
+            if folder.exists() and not (self.root / _MARKER).exists():
+                raise UsageError(
+                    f"{folder} exists and may hold real data, since {self.root} has no {_MARKER}. "
+                    "Write the synthetic archive to another folder."
+                )
+        self.root.mkdir(parents=True, exist_ok=True)
+        (self.root / _MARKER).write_text("Made up by camels_lake.synthetic; not CAMELS data.\n")
+
+    def table(self, set_name: str) -> Path:
+        name = f"CosmoAstroSeed_{SUITE}_{self.volume}_{set_name}.txt"
+        return self.root / "Sims" / SUITE / self.volume / set_name / name
+
+    def folder(self, product: str, suite: str, run: str) -> Path:
+        return self.root / FOLDERS[product] / suite / self.volume / set_of(run) / run
+
+    def pieces(self, product: str, suite: str, run: str, number: int, count: int) -> list[Path]:
+        """The paths of a snapshot's or catalog's pieces, with any earlier version removed."""
+        folder = self.folder(product, suite, run)
+        stem, inner = (f"{word}_{number:03}" for word in _PIECES[product])
+        whole, split = folder / f"{stem}.hdf5", folder / inner
+        for earlier in [whole, *split.glob(f"{stem}.*.hdf5")]:
+            earlier.unlink(missing_ok=True)
+        with suppress(OSError):  # absent, or not empty
+            split.rmdir()
+        paths = [whole] if count == 1 else [split / f"{stem}.{k}.hdf5" for k in range(count)]
+        paths[0].parent.mkdir(parents=True, exist_ok=True)
+        return paths
+
+
+def twin_of(run: str) -> str:
+    return twin_names(run, set_of(run), [RELEASE.one_parameter.fiducial])[0]
