@@ -9,12 +9,15 @@ from camels_lake.synthetic.epoch import Epoch, output_time
 from camels_lake.synthetic.galaxies import Galaxies
 from camels_lake.synthetic.halos import Halos
 from camels_lake.synthetic.hdf5 import write_hydro, write_twin
+from camels_lake.synthetic.hlists import write_rockstar
 from camels_lake.synthetic.layout import SUITE, TWINS, Layout, twin_of
 from camels_lake.synthetic.matter import Matter
 from camels_lake.synthetic.membership import Membership
 from camels_lake.synthetic.physics import Physics
+from camels_lake.synthetic.sfr import write_sfr
 from camels_lake.synthetic.snapshot import hydro_populations, nbody_population
 from camels_lake.synthetic.subfind import write_subfind
+from camels_lake.synthetic.sublink import write_sublink
 
 _LINKED = frozenset(["sublink", "sublink_gal", "rockstar", "consistent_trees"])
 _MEASURED = _LINKED | {"subfind"}
@@ -47,6 +50,23 @@ def write_family(request: Request, halos: Halos, runs: Mapping[str, Mapping[str,
             if catalog and request.products & _LINKED:
                 histories[TWINS, twin][number] = catalog
         del epoch
+    for (suite, run), catalogs in histories.items():
+        _write_trees(request, halos, suite, run, catalogs)
+    for run in runs if "sfr" in request.products else ():
+        write_sfr(request.layout.folder("sfr", SUITE, run) / "extra_files/sfr.txt", physics[run])
+
+
+def _write_trees(
+    request: Request, halos: Halos, suite: str, run: str, catalogs: Mapping[int, Catalog]
+) -> None:
+    products, is_hydro = request.products, suite == SUITE
+    if "sublink" in products:
+        write_sublink(request.layout.folder("sublink", suite, run), catalogs, galaxies=False)
+    if "sublink_gal" in products and is_hydro:
+        write_sublink(request.layout.folder("sublink_gal", suite, run), catalogs, galaxies=True)
+    if products & {"rockstar", "consistent_trees"}:
+        folder = request.layout.folder("rockstar", suite, run)
+        write_rockstar(folder, halos.lattice, catalogs, products, galaxies=is_hydro)
 
 
 def _write_hydro(request: Request, run: str, number: int, galaxies: Galaxies) -> Catalog | None:
