@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from camels_lake.box.catalog import Catalog
+from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Fields, Particles
 from camels_lake.box.radii import compute_radii
-from camels_lake.box.snapshot import HEADER, PARAMETERS, Snapshot
+from camels_lake.box.snapshot import FRAME, PARAMETERS, Snapshot
 from camels_lake.devices import Device
 from camels_lake.errors import DamagedLakeError, MissingDataError
 from camels_lake.schema.fields import QUANTITIES, Units
@@ -18,6 +20,7 @@ from camels_lake.schema.suites import describe_suite, is_nbody
 from camels_lake.store.cache import Cache, Reads
 from camels_lake.store.records import fingerprint
 from camels_lake.store.results import Result
+from camels_lake.store.units import redshift_of
 
 _RADII_VERSION = 1
 _TWIN = "nbody:"
@@ -25,7 +28,7 @@ _NO_TWIN = "no twin"  # an input too, for a function that goes on without one
 
 
 class Box:
-    """One run at one snapshot. Small, picklable and eager; only particles and headers are read."""
+    """One run at one snapshot. Small, picklable and eager."""
 
     def __init__(self, stored: Snapshot, twin: Snapshot | None, cache: Cache) -> None:
         self.stored = stored
@@ -41,26 +44,26 @@ class Box:
 
     @property
     def snapshot(self) -> int:
-        return self.stored.unit.snapshot
+        return self.stored.number
 
     @property
     def size(self) -> float:
         """The side of the box in comoving Mpc/h."""
-        return self.stored.unit.box_size
+        return self.stored.size
 
     @property
     def a(self) -> float:
-        """The scale factor in the snapshot's header."""
-        return self.stored.unit.a
+        """The scale factor in the snapshot's header, or without one in the catalog's."""
+        return self.stored.a
 
     @property
     def redshift(self) -> float:
-        return self.stored.unit.redshift
+        return float(redshift_of(self.a))
 
     @property
     def h(self) -> float:
-        """The Hubble constant in the snapshot's header, in 100 km/s/Mpc."""
-        return self.stored.manifest.header.frame.h
+        """The Hubble constant in 100 km/s/Mpc: the snapshots', else the table's or catalogs'."""
+        return self.stored.run.simulated("HubbleParam")
 
     @property
     def parameters(self) -> dict[str, float]:
@@ -88,7 +91,7 @@ class Box:
         if self._twin is None:
             self.stored.reads[_NO_TWIN] = ""
             raise MissingDataError(f"The N-body twin of {self.stored.label} was not ingested.")
-        self._twin.note(HEADER)
+        self._twin.note(FRAME)
         return Box(self._twin, None, self._cache)
 
     def count(self, species: str) -> int:
@@ -109,6 +112,20 @@ class Box:
         particles = Particles(self.stored, species)
         opened = particles.open(fields, units)
         return (particles.load(opened, start, stop) for start, stop, _ in particles.blocks())
+
+    def catalog(
+        self,
+        kind: str,
+        fields: Fields = None,
+        where: str | None = None,
+        *,
+        top: int | None = None,
+        by: str | None = None,
+        units: Units = "comoving",
+    ) -> xr.Dataset:
+        """Read a halo catalog into a Dataset over `row`, as `Lake.catalog` describes."""
+        catalog = Catalog(self.stored, kind, units)
+        return catalog.dataset(fields, Cut.of(where, top, by).rows(catalog))
 
     def radii(
         self, species: str, *, units: Units = "comoving", device: Device = "auto"
@@ -152,7 +169,7 @@ class Box:
 
     def trace(self, compute: Callable[["Box"], Result]) -> tuple[Result, Reads]:
         box = self.afresh()
-        box.stored.note(HEADER)
+        box.stored.note(FRAME)
         result = compute(box)
         of_twin = box._twin.reads.items() if box._twin else ()
         reads = box.stored.reads | {_TWIN + name: value for name, value in of_twin}

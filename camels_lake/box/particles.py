@@ -26,13 +26,11 @@ from camels_lake.schema.fields import (
     description_of,
     dimensions_of,
     quantity_of,
+    scaled,
     unit_conflict,
 )
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW
-
-# Past this factor, squaring a float32 value overflows.
-_LARGEST_FLOAT32_SCALE = 1e12
 
 # The attributes of a Dataset of particles that hold for its box alone.
 BOX_ATTRS = ("run", "snapshot", "a", "h", "box_size_Mpc_h")
@@ -40,6 +38,14 @@ BOX_ATTRS = ("run", "snapshot", "a", "h", "box_size_Mpc_h")
 Fields = str | Iterable[str] | None
 
 _COMPONENT = re.compile(r"(?P<name>.+)\[(?P<index>\d+)\]")
+
+
+def names_of(fields: str | Iterable[str]) -> list[str]:
+    several = isinstance(fields, Iterable) and not isinstance(fields, str)
+    names: list[Any] = list(fields) if several else [fields]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"fields is a name or a list of names, not {fields!r}.")
+    return [str(name) for name in dict.fromkeys(names)]
 
 
 def factors_of(expression: str) -> list[str]:
@@ -94,11 +100,7 @@ class Particles:
     def field_names(self, fields: Fields = None) -> list[str]:
         """The names asked for, or by default all that were ingested."""
         if fields is not None:
-            several = isinstance(fields, Iterable) and not isinstance(fields, str)
-            names: list[Any] = list(fields) if several else [fields]
-            if not all(isinstance(name, str) for name in names):
-                raise UsageError(f"fields is a name or a list of names, not {fields!r}.")
-            return [str(name) for name in dict.fromkeys(names) if name != SOURCE_ROW]
+            return [name for name in names_of(fields) if name != SOURCE_ROW]
         self.snapshot.note(f"{self.kind}/")
         massive = self.kind != SPECIES["tracers"] or self.is_matter
         if self.table is None:
@@ -160,9 +162,7 @@ class Particles:
                 if units == system
                 else Field.computed(_same, [base], attrs)
             )
-        single = base.dtype == np.float32 and scale <= _LARGEST_FLOAT32_SCALE
-        dtype = np.float32 if single else np.float64
-        return Field.computed(lambda values: np.multiply(values, scale, dtype=dtype), [base], attrs)
+        return Field.computed(lambda values: scaled(values, scale), [base], attrs)
 
     def _stored(self, name: str, needed_for: tuple[str, ...] = ()) -> Field:
         self.snapshot.note(f"{self.kind}/{name}")  # a result may depend on its absence, too
@@ -242,7 +242,7 @@ class Particles:
         }
         run, frame = self.snapshot.run, self.header.frame
         attrs = {"species": self.species, "suite": run.suite, "volume": run.volume}
-        of_box = run.name, self.snapshot.unit.snapshot, frame.a, frame.h, self.header.size
+        of_box = run.name, self.snapshot.number, frame.a, frame.h, self.header.size
         attrs_of_box = dict(zip(BOX_ATTRS, of_box, strict=True))
         coords = {SOURCE_ROW: variables.pop(SOURCE_ROW)}
         return xr.Dataset(variables, coords, attrs | attrs_of_box)

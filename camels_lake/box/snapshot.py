@@ -1,21 +1,39 @@
-"""One stored snapshot, and the record of what has been read from it."""
+"""What a lake has of one run at one output, and the record of what has been read from it."""
+
+import math
 
 from camels_lake.box.derived import Derived
 from camels_lake.box.physics import HYDROGEN_TABLES
 from camels_lake.box.recipes import recipe_of
-from camels_lake.schema.fields import SPELLINGS, quantity_of
+from camels_lake.errors import MissingDataError, SourceError
+from camels_lake.schema.fields import SPELLINGS, Frame, quantity_of
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING
+from camels_lake.schema.outputs import distance
+from camels_lake.schema.products import (
+    CATALOGS,
+    MEMBERS,
+    PRODUCTS,
+    SNAPSHOT,
+    STORED,
+    TIMED,
+    WHOLE_RUN,
+)
+from camels_lake.schema.suites import nominal_size
 from camels_lake.store.cache import Reads
 from camels_lake.store.columns import ColumnReader
-from camels_lake.store.manifest import Manifest, read_manifest
+from camels_lake.store.manifest import Manifest, SheetManifest, read_manifest, read_sheet_manifest
 from camels_lake.store.records import fingerprint
+from camels_lake.store.sheets import SheetReader
 from camels_lake.store.storage import Storage
-from camels_lake.store.units import Run, Unit, unit_label, unit_prefix
+from camels_lake.store.units import Holdings, Unit, unit_label, unit_prefix
 
+FRAME = "frame"
 HEADER = "header"
 PARAMETERS = "parameters"
 DERIVED = "derived"
 MAP = "map"
+HAS = "has"
+OUTPUT = "output"
 
 _PHYSICS_VERSION = 1  # raise it when a built-in formula changes
 
@@ -27,46 +45,140 @@ def _definition(field: str) -> object:
 class Snapshot:
     """Every input has a name and a fingerprint. A cached result is valid while those it read are.
 
-    The names are HEADER, PARAMETERS, `PartType0/` for the list of a type's fields,
-    `PartType0/Masses` for a column, `derived/Temperature` for a formula, and `map/T` for a map's.
+    The names are FRAME for a, h and the size, PARAMETERS, `has/subfind` for a product's presence,
+    HEADER for the snapshot's, `PartType0/` for the list of a type's fields, `PartType0/Masses` for
+    a column, `derived/Temperature` for a formula, `map/T` for a map's, and `subfind/`,
+    `subfind/Group/` and `subfind/Group/GroupPos` for the header, list and fields of a sheet.
     """
 
-    def __init__(self, storage: Storage, run: Run, unit: Unit, derived: dict[str, Derived]) -> None:
+    def __init__(
+        self, storage: Storage, held: Holdings, number: int, derived: dict[str, Derived]
+    ) -> None:
         self.storage = storage
-        self.run = run
-        self.unit = unit
+        self.held = held
+        self.run = held.run
+        self.number = number  # WHOLE_RUN for a statistic of all outputs
         self.derived = derived  # the user's own fields
-        self.label = unit_label(run, unit.snapshot)
         self.reads: Reads = {}
+        self._units: dict[str, Unit | None] = {}
         self._manifest: Manifest | None = None
+        self._sheets: dict[str, SheetManifest] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Snapshot, (self.storage, self.run, self.unit, self.derived)
+        return Snapshot, (self.storage, self.held.around(self.number), self.number, self.derived)
 
     def afresh(self) -> "Snapshot":
-        return Snapshot(self.storage, self.run, self.unit, self.derived)
+        return Snapshot(self.storage, self.held, self.number, self.derived)
+
+    def at(self, number: int) -> "Snapshot":
+        """The same run at another output, for its catalogs, which then count as read here."""
+        other = Snapshot(self.storage, self.held, number, self.derived)
+        self.note(f"{OUTPUT}/{number}")
+        return other
+
+    @property
+    def label(self) -> str:
+        whole = self.number == WHOLE_RUN
+        return " ".join(self.run.key) if whole else unit_label(self.run.key, self.number)
+
+    def peek(self, product: str) -> Unit | None:
+        """A product's unit, if there is one, for decisions that change no result."""
+        if product not in self._units:
+            self._units[product] = self.held.unit(product, self.number)
+        return self._units[product]
+
+    def has(self, product: str) -> bool:
+        self.note(f"{HAS}/{product}")
+        return self.peek(product) is not None
+
+    def unit_of(self, product: str) -> Unit:
+        self.has(product)
+        if unit := self.peek(product):
+            return unit
+        what = "its particles were" if product == SNAPSHOT else f"its {product} was"
+        wanted = "snapshot,subfind" if product == MEMBERS else product
+        raise MissingDataError(
+            f"{self.label}: {what} never ingested. "
+            f"Add that with `camels-lake ingest SOURCE LAKE --products {wanted}`."
+        )
+
+    @property
+    def unit(self) -> Unit:
+        return self.unit_of(SNAPSHOT)
+
+    @property
+    def a(self) -> float:
+        units = filter(None, map(self.peek, TIMED))
+        return next((unit.a for unit in units), math.nan)
+
+    @property
+    def size(self) -> float:
+        """In comoving Mpc/h, from any unit of the run that states it."""
+        if unit := next(filter(None, map(self.peek, (SNAPSHOT, *CATALOGS))), None):
+            return unit.box_size
+        sizes = (
+            self.held.rows[p]["box_size"].max(initial=0) for p in PRODUCTS if p in self.held.rows
+        )
+        return float(next(filter(None, sizes), nominal_size(self.run.volume)))
+
+    def frame(self, product: str) -> Frame:
+        """For the values of a sheet. Its header's own h may be that of the fiducial run."""
+        return Frame(
+            self.a, self.run.simulated("HubbleParam"), self.sheets(product).header.unit_ratios
+        )
+
+    def _prefix(self, product: str) -> str:
+        unit = self.unit_of(product)
+        return unit_prefix(self.run, unit.snapshot, unit.attempt, product)
 
     @property
     def prefix(self) -> str:
-        return unit_prefix(self.run, self.unit.snapshot, self.unit.attempt)
+        return self._prefix(SNAPSHOT)
 
     @property
     def manifest(self) -> Manifest:
         # Before Python 3.12, cached_property would make all boxes wait for one another's reads.
-        self._manifest = self._manifest or read_manifest(self.storage, self.prefix)
+        if self._manifest is None:
+            self._manifest = read_manifest(self.storage, self.prefix)
+            self.note(HEADER)
         return self._manifest
+
+    def sheets(self, product: str) -> SheetManifest:
+        if product not in self._sheets:
+            a = self.unit_of(product).a
+            if product in TIMED and distance(a, self.a) > STORED[product].tolerance:
+                raise SourceError(
+                    f"{self.label} is at a = {self.a:.5f}, but its {product} is at a = {a:.5f}. "
+                    "Replace the one that is wrong, and ingest again."
+                )
+            self._sheets[product] = read_sheet_manifest(self.storage, self._prefix(product))
+        return self._sheets[product]
+
+    def sheet(self, product: str, table: str) -> SheetReader:
+        """Whoever reads a field from it notes `{product}/{table}/{field}`."""
+        return SheetReader(self.storage, self.sheets(product).sheets[table])
 
     def fingerprint(self, name: str) -> str:
         if name == PARAMETERS:
             return fingerprint(self.run.parameters)
-        if name == HEADER:
-            return fingerprint([self.manifest.header, self.manifest.attributes])
+        if name == FRAME:
+            return fingerprint([self.a, self.size, self.run.simulated("HubbleParam")])
         kind, _, field = name.partition("/")
+        if kind == HAS:
+            return str(self.peek(field) is not None)
+        if kind == OUTPUT:
+            return fingerprint([self.held.unit(product, int(field)) for product in CATALOGS])
+        if kind in STORED:
+            return self._sheet_fingerprint(kind, field) if self.peek(kind) else "absent"
         if kind == MAP:
             return fingerprint([MAP_FIELDS.get(field), SMOOTHING])
         if kind == DERIVED:
             own = self.derived.get(field)
             return recipe_of(own) if own else fingerprint(_definition(field))
+        if not self.peek(SNAPSHOT):
+            return "absent"
+        if name == HEADER:
+            return fingerprint([self.manifest.header, self.manifest.attributes])
         table = self.manifest.tables.get(kind)
         if not field:
             return fingerprint(table.fields if table else sorted(self.manifest.fields))
@@ -74,6 +186,16 @@ class Snapshot:
             meaning = table.attributes.get(field), quantity_of(field)
             return fingerprint([table.arrays[field].fingerprint, meaning])
         return "not ingested" if table and field in table.source_fields else "absent"
+
+    def _sheet_fingerprint(self, product: str, name: str) -> str:
+        manifest = self.sheets(product)
+        table, _, field = name.partition("/")
+        if not table:
+            return fingerprint([manifest.header, manifest.outputs, list(manifest.sheets)])
+        fields = manifest.sheets[table].fields if table in manifest.sheets else {}
+        if not field:
+            return fingerprint(list(fields))
+        return fields[field].fingerprint if field in fields else "absent"
 
     def note(self, name: str) -> None:
         """Record that a result depends on an input."""

@@ -20,7 +20,7 @@ _scratch_option = click.option("--scratch", metavar="FOLDER", help="Disk space f
 @_scratch_option
 @click.option("--dry-run", is_flag=True, help="Only estimate bytes and files.")
 def ingest(source: str, lake: str, **options: Any) -> None:
-    """Convert the snapshots under SOURCE into LAKE.
+    """Convert the snapshots, catalogs and trees under SOURCE into LAKE.
 
     SOURCE is the release's root or any folder below it. For a folder outside the release's layout,
     --suite, --set and --run name it. Run the command again to resume, or to add fields.
@@ -58,8 +58,9 @@ def status(lake: str, **words: Any) -> None:
 @click.command()
 @click.argument("lake")
 @click.option("--source", metavar="FOLDER", help="Also compare every value with the source.")
-@click.option("--repair", is_flag=True, help="Convert again the snapshots that fail.")
+@click.option("--repair", is_flag=True, help="Convert again the units that fail.")
 @selection_options
+@choice_option("--products", str, "NAMES", "What to check. Default: everything.")
 @_scratch_option
 def verify(lake: str, source: str | None, **options: Any) -> None:
     """Check every checksum in LAKE."""

@@ -1,22 +1,23 @@
-"""Converting one snapshot into a new attempt, which only a commit makes visible."""
+"""Converting one unit into a new attempt, which only a commit makes visible."""
 
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from camels_lake.errors import DamagedLakeError, SourceError, StorageError, listing
+from camels_lake.errors import DamagedLakeError, StorageError, listing
 from camels_lake.ingestion.compare import differences
 from camels_lake.ingestion.labels import check_same_run
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.reorder import memory_needed
-from camels_lake.ingestion.report import Action
+from camels_lake.ingestion.report import Action, Converted
+from camels_lake.ingestion.sheets import convert_sheets
 from camels_lake.ingestion.tables import array_nodes, read_blocks, write_table
 from camels_lake.kernels.cells import cell_shape
 from camels_lake.resources import memory
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, unit_conflict
+from camels_lake.schema.products import SNAPSHOT
 from camels_lake.sources.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.store.groups import group, write_nodes
 from camels_lake.store.manifest import (
@@ -30,20 +31,14 @@ from camels_lake.store.storage import Storage
 from camels_lake.store.units import Unit, unit_prefix
 
 
-@dataclass(frozen=True)
-class Converted:
-    unit: Unit
-    action: Action
-    traffic: tuple[int, int, int, int]  # files and bytes read, files and bytes written
-    notes: list[str]
-
-
 def convert(job: Job, storage: Storage, scratch: Path) -> Converted:
-    """Write whatever the lake lacks of the job's snapshot. A failure leaves nothing behind."""
+    """Write whatever the lake lacks of the job's unit. A failure leaves nothing behind."""
     attempt = secrets.token_hex(6)
-    prefix = unit_prefix(job.run, job.snapshot, attempt)
+    prefix = unit_prefix(job.run, job.snapshot, attempt, job.product)
     try:
         with storage.durable() as writer:
+            if job.product != SNAPSHOT:
+                return convert_sheets(job, writer, attempt)
             return _convert(job, writer, attempt, prefix, scratch)
     except BaseException:
         with suppress(StorageError):
@@ -66,8 +61,7 @@ def _convert(job: Job, storage: Storage, attempt: str, prefix: str, scratch: Pat
         else:
             action, previous = "replaced", None
         tables = _write_tables(storage, prefix, source, previous, scratch)
-    if job.files.signature() != job.signature:
-        raise SourceError(f"{job.files.paths[0]}: the files changed while they were being read.")
+    job.check_unchanged()
     sizes = (status.st_size for status in job.files.status())
     files = zip(job.files.paths, sizes, source.piece_rows, strict=True)
     manifest = Manifest(

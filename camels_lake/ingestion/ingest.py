@@ -11,7 +11,6 @@ from camels_lake.errors import (
     SourceError,
     UsageError,
     byte_size,
-    check_choice,
     listing,
     unknown,
 )
@@ -20,13 +19,19 @@ from camels_lake.ingestion.labels import Tables
 from camels_lake.ingestion.plan import Plan, Situation, plan_run
 from camels_lake.ingestion.publish import group_aliases, message_of, publish, scratch_folder
 from camels_lake.ingestion.report import Outcome, Report
-from camels_lake.ingestion.request import Request, SourceRun, local_path, requested_runs
+from camels_lake.ingestion.request import (
+    Request,
+    SourceRun,
+    local_path,
+    nothing_found,
+    products_in,
+    requested_runs,
+)
 from camels_lake.schema.choices import Choice, Names, items_in
 from camels_lake.schema.fields import FIELDS, PRESETS, SPELLINGS
+from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.log import Log
 from camels_lake.store.storage import Folder, Location, Storage, open_storage
-
-PRODUCTS = ("snapshot",)
 
 
 def ingest(
@@ -46,24 +51,24 @@ def ingest(
     dry_run: bool = False,
     progress: bool = True,
 ) -> Report:
-    """Convert the snapshots under `source` that the lake lacks, and report what was done.
+    """Convert the products under `source` that the lake lacks, and report what was done.
 
     `source` is the release's root or any folder below it, and is only read. `lake` is a folder or
     an `s3://` URL. `suite`, `volume`, `set`, `run`, `snapshot` and `z` choose as in `Lake.sel`;
     N-body twins come along. For a folder outside the release's layout, the first four name it.
 
-    `fields` takes names, or "mass" for just what matter spectra need; more can be added later.
+    `products` is any of snapshot, subfind, rockstar, sublink, sublink_gal, consistent_trees, sfr,
+    pk and cmd; by default, all that are found. `fields` chooses among the particles' fields: it
+    takes names, or "mass" for just what matter spectra need; more can be added later.
     The name of a derived field or of a map brings what it is made from.
     `parameters` names tables to prefer to those in the source tree. `scratch` is a folder on disk
     for sorting large boxes. `dry_run` only estimates bytes and files.
 
-    Each snapshot appears whole or not at all, so a killed job resumes when it is run again.
+    Each unit appears whole or not at all, so a killed job resumes when it is run again.
     If some fail, the rest are finished and `IngestError` is raised, with the report.
     """
-    for product in items_in("products", products, str, "a name") if products is not None else ():
-        check_choice("product", product, PRODUCTS)
     tables = [parameters] if isinstance(parameters, str | os.PathLike) else parameters
-    choice = suite, volume, set, run, snapshot, z
+    choice = suite, volume, set, run, snapshot, z, products_in(products)
     request = Request(local_path(source), *choice, _fields(fields), tuple(map(local_path, tables)))
     storage, report = open_storage(lake), Report()
     log = Log.find(storage)
@@ -73,11 +78,11 @@ def ingest(
     jobs = [job for plan in plans for job, _ in plan.jobs]
     estimates = {job.label: estimate for plan in plans for job, estimate in plan.jobs}
     for _, *aliases in group_aliases(jobs):
-        estimates |= {alias.label: Outcome(alias.label, "planned") for alias in aliases}
+        estimates |= {alias.label: alias.outcome("planned") for alias in aliases}
     needed, free = sum(each.bytes_written for each in estimates.values()), storage.free_bytes()
     too_large = (
         f"The job would write about {byte_size(needed)}, but {storage.location} has "
-        f"{byte_size(free)} free. Choose fewer runs, snapshots or fields (such as --fields mass)."
+        f"{byte_size(free)} free. Choose fewer runs, snapshots, products or fields (--fields mass)."
     )
     if dry_run:
         report.outcomes += estimates.values()
@@ -128,8 +133,8 @@ def _situations(
         except SourceError as error:
             report.outcomes.append(Outcome(run.label(), "failed", str(error)))
         else:
-            stored, units = (log.runs.get(run.key), log.units(run.key)) if log else (None, {})
-            yield Situation(run, row, table, stored, units)
+            held = log.holdings(run.key) if log and run.key in log.runs else None
+            yield Situation(run, row, table, held)
 
 
 def _plan(
@@ -153,14 +158,12 @@ def _plan(
     report.outcomes += [outcome for plan in plans for outcome in plan.outcomes]
     report.notes += [note for plan in plans for note in plan.notes]
     if not report.outcomes and not any(plan.jobs for plan in plans):
-        asked = {"snapshot": request.snapshot, "z": request.z}
-        words = "".join(
-            f" with {word}={value}" for word, value in asked.items() if value is not None
-        )
-        raise SourceError(
-            " ".join([f"No snapshots{words} under {request.source}.", *report.notes[:1]])
-        )
-    report.notes += _absent_fields(request, plans) + _unlabelled(known)
+        raise nothing_found(request, report.notes[0] if report.notes else "")
+    busy = [s for s, plan in zip(known, plans, strict=True) if plan.jobs or plan.outcomes]
+    report.notes += _absent_fields(request, plans) + _unlabelled(busy)
+    if request.products != tuple(PRODUCTS):
+        seen = {o.product for o in report.outcomes} | {j.product for p in plans for j, _ in p.jobs}
+        report.notes += [f"No {name} was found." for name in request.products if name not in seen]
     return plans
 
 
@@ -176,7 +179,7 @@ def _absent_fields(request: Request, plans: list[Plan]) -> list[str]:
 
 
 def _unlabelled(situations: list[Situation]) -> list[str]:
-    bare = (s for s in situations if not s.row and not (s.stored and s.stored.table_row))
+    bare = (s for s in situations if not s.row and not (s.held and s.held.run.table_row))
     names = dict.fromkeys(situation.source.name for situation in bare)
     note = (
         f"No parameter table has {listing(names)}: parameters that the headers lack are NaN. "

@@ -1,19 +1,14 @@
 """Giving a run its parameters, and refusing a table that is not about these snapshots."""
 
 import functools
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from camels_lake.errors import SourceError
 from camels_lake.ingestion.request import SourceRun
-from camels_lake.schema.suites import is_nbody
 from camels_lake.sources.tables import Row, find_row, may_describe, read_table, table_paths
 from camels_lake.store.units import Run
-
-# Tables are rounded to four digits or more.
-_ROUNDING = 2e-3
 
 
 class Tables:
@@ -43,26 +38,27 @@ class Tables:
                 yield from filter(self._exists, table_paths(place, run.suite, run.volume, run.set))
 
 
-def _disagreement(suite: str, simulated: Row, stated: Row) -> str | None:
-    """The first parameter of a header that `stated` contradicts."""
-    for name, value in simulated.items():
-        unused = name == "OmegaBaryon" and is_nbody(suite)
-        if not unused and not math.isclose(stated.get(name, value), value, rel_tol=_ROUNDING):
-            return name
-    return None
-
-
-def check_table(run: SourceRun, cosmology: Row, row: Row, table: Path | None) -> None:
-    if name := _disagreement(run.suite, cosmology, row):
+def check_table(run: Run, folder: Path, table: Path | None) -> None:
+    if name := run.conflict(run.cosmology, run.table_row):
         raise SourceError(
-            f"{table} gives {run.name} {name} = {row[name]:g}, but the header in "
-            f"{run.folders[0]} has {cosmology[name]:g}, so the table is about another run. "
+            f"{table} gives {run.name} {name} = {run.table_row[name]:g}, but the header in "
+            f"{folder} has {run.cosmology[name]:g}, so the table is about another run. "
             "Name the right one with --parameters."
         )
 
 
+def cosmology_conflict(run: Run, path: Path, cosmology: Row) -> list[str]:
+    """A note if a catalog's header contradicts the run's snapshots or table, which are believed."""
+    name = run.conflict(cosmology)
+    if name is None:
+        return []
+    return [
+        f"{path} has {name} = {cosmology[name]:g}, but the run's {run.parameters[name]:g} is used."
+    ]
+
+
 def check_same_run(run: Run, path: Path, cosmology: Row) -> None:
-    if name := _disagreement(run.suite, cosmology, run.cosmology):
+    if name := run.conflict(cosmology, run.cosmology):
         raise SourceError(
             f"{path} has {name} = {cosmology[name]:g}, but the other snapshots of {run.name} have "
             f"{run.cosmology[name]:g}, so it is of another simulation. Give that its own name, or "

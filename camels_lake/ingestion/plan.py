@@ -6,34 +6,52 @@ from pathlib import Path
 
 from camels_lake.errors import DamagedLakeError, SourceError
 from camels_lake.ingestion.labels import check_same_run, check_table
-from camels_lake.ingestion.locate import Found, locate
-from camels_lake.ingestion.report import Outcome
+from camels_lake.ingestion.locate import Found, Located, locate
+from camels_lake.ingestion.report import Action, Outcome, Traffic
 from camels_lake.ingestion.request import Request, SourceRun
+from camels_lake.ingestion.times import Timeline
 from camels_lake.schema.fields import PARTICLE_TYPES
-from camels_lake.sources.discovery import SnapshotFiles
+from camels_lake.schema.header import TableHeader
+from camels_lake.schema.products import PRODUCTS, SNAPSHOT
+from camels_lake.sources.files import Files
 from camels_lake.sources.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.sources.tables import Row
 from camels_lake.store.columns import SHARD_ROWS
 from camels_lake.store.manifest import read_manifest
 from camels_lake.store.storage import Storage
-from camels_lake.store.units import Run, Unit, unit_label, unit_prefix
+from camels_lake.store.units import Holdings, Run, Unit, unit_label, unit_prefix
+
+_FILES_OF_SHEETS = 14  # those of a Subfind catalog; the others take fewer
 
 
 @dataclass(frozen=True)
 class Job:
-    """One snapshot to convert."""
+    """One unit to convert."""
 
     run: Run
+    product: str
     snapshot: int
-    files: SnapshotFiles
+    files: Files
     signature: str
     fields: frozenset[str] | None
     previous: Unit | None
+    timeline: Timeline  # for a product that spans the outputs
     redo: bool = False  # trust nothing of the previous attempt
 
     @property
     def label(self) -> str:
-        return unit_label(self.run, self.snapshot)
+        return unit_label(self.run.key, self.snapshot, self.product)
+
+    def outcome(
+        self, action: Action, message: str = "", traffic: Traffic = (0, 0, 0, 0)
+    ) -> Outcome:
+        return Outcome(self.label, action, message, *traffic, self.product)
+
+    def check_unchanged(self) -> None:
+        if self.files.signature() != self.signature:
+            raise SourceError(
+                f"{self.files.paths[0]}: the files changed while they were being read."
+            )
 
 
 @dataclass(frozen=True)
@@ -43,8 +61,10 @@ class Situation:
     source: SourceRun
     row: Row
     table: Path | None
-    stored: Run | None
-    units: dict[int, Unit]
+    held: Holdings | None
+
+    def units(self, product: str) -> dict[int, Unit]:
+        return self.held.units(product) if self.held else {}
 
 
 @dataclass
@@ -57,45 +77,79 @@ class Plan:
 
 
 def plan_run(situation: Situation, request: Request, storage: Storage) -> Plan:
-    source, stored = situation.source, situation.stored
-    located = locate(source, situation.units.values(), request)
-    failures = [Outcome(source.label(u.number), "failed", u.message) for u in located.unusable]
-    plan = Plan(outcomes=failures, notes=located.notes)
-    if not located.found:
-        return plan
-    run = Run(*source.key, source.set, _cosmology(situation, located.found), situation.row)
-    for number, found in located.found.items():
-        try:
-            check_table(source, run.cosmology, situation.row, situation.table)
-            _plan_snapshot(plan, run, found, situation.units.get(number), request, storage)
-        except SourceError as error:
-            plan.outcomes.append(Outcome(source.label(number), "failed", str(error)))
+    source, plan = situation.source, Plan()
+    located, timeline = locate(source, situation.held, request)
+    run = _labelled(situation, located)
+    for product, seen in located.items():
+        plan.notes += seen.notes
+        failures = [(item.number, item.message) for item in seen.unusable]
+        units, spanning = situation.units(product), PRODUCTS[product].whole_run
+        for number, found in seen.found.items():
+            identity = run, product, number, found.files, found.signature
+            times = timeline if spanning else Timeline(timeline.released)
+            job = Job(*identity, request.fields, units.get(number), times)
+            try:
+                check_table(run, source.folders[0], situation.table)
+                if product == SNAPSHOT:
+                    _plan_snapshot(plan, job, found, storage)
+                else:
+                    _plan_sheets(plan, job, found)
+            except SourceError as error:
+                failures.append((number, str(error)))
+        plan.outcomes += [
+            Outcome(source.label(number, product), "failed", message, product=product)
+            for number, message in failures
+        ]
     unchanged = any(outcome.action == "unchanged" for outcome in plan.outcomes)
-    if unchanged and run.table_row and run != stored:
+    if (
+        unchanged
+        and situation.held
+        and situation.row
+        and situation.row != situation.held.run.table_row
+    ):
         plan.relabelled = run
         plan.notes.append(f"{source.label()} takes new parameters from {situation.table}.")
     return plan
 
 
-def _cosmology(situation: Situation, found: dict[int, Found]) -> Row:
-    """That of the snapshots that stay in the lake, or else that of most of the new ones."""
-    new = {number: item.sample for number, item in found.items() if item.sample}
-    if situation.stored and situation.units.keys() - new.keys():
-        return situation.stored.cosmology
-    votes = Counter(tuple(sample.header.cosmology.items()) for sample in new.values())
-    return dict(votes.most_common(1)[0][0])
+def _labelled(situation: Situation, located: dict[str, Located]) -> Run:
+    """A cosmology is that of the units that stay in the lake, or else of most of the new ones."""
+    source, stored = situation.source, situation.held and situation.held.run
+
+    def cosmology(products: list[str], kept: Row) -> Row:
+        for product in products:
+            found = located.get(product, Located()).found
+            new = {number: item.sample for number, item in found.items() if item.sample}
+            if kept and situation.units(product).keys() - new.keys():
+                return kept
+            headers = (s if isinstance(s, TableHeader) else s.header for s in new.values())
+            if votes := Counter(tuple(h.cosmology.items()) for h in headers if h.cosmology):
+                return dict(votes.most_common(1)[0][0])
+        return kept
+
+    others = [product for product in PRODUCTS if product != SNAPSHOT]
+    simulated = cosmology([SNAPSHOT], stored.cosmology if stored else {})
+    stated = cosmology(others, stored.catalog_cosmology if stored else {})
+    return Run(*source.key, source.set, simulated, situation.row, stated)
 
 
-def _plan_snapshot(
-    plan: Plan, run: Run, found: Found, unit: Unit | None, request: Request, storage: Storage
-) -> None:
-    job = Job(run, found.number, found.files, found.signature, request.fields, unit)
+def _plan_sheets(plan: Plan, job: Job, found: Found) -> None:
+    if found.sample is None:
+        plan.outcomes.append(job.outcome("unchanged"))
+    else:
+        size = job.files.size()
+        traffic = len(job.files.paths), size, _FILES_OF_SHEETS, size
+        plan.jobs.append((job, job.outcome("planned", "", traffic)))
+
+
+def _plan_snapshot(plan: Plan, job: Job, found: Found, storage: Storage) -> None:
     held = {} if found.sample else _fields_held(job, storage, plan)
     if held is None:
-        plan.outcomes.append(Outcome(job.label, "unchanged"))
+        plan.outcomes.append(job.outcome("unchanged"))
         return
-    sample = found.sample or read_snapshot(found.files, request.fields, sample=True)
-    check_same_run(run, found.files.paths[0], sample.header.cosmology)
+    sample = found.sample or read_snapshot(found.files, job.fields, sample=True)
+    assert isinstance(sample, SourceSnapshot)
+    check_same_run(job.run, found.files.paths[0], sample.header.cosmology)
     plan.fields_seen.update(name for table in sample.tables.values() for name in table.fields)
     plan.jobs.append((job, _estimate(job, sample, held)))
 
@@ -129,4 +183,4 @@ def _estimate(job: Job, sample: SourceSnapshot, have: dict[str, list[str]]) -> O
         written += stored + ordering * rows
         arrays = len(new) + ordering * (2 if "Coordinates" in table.columns else 1)
         files += arrays * (1 + -(-rows // SHARD_ROWS)) + bool(new)
-    return Outcome(job.label, "planned", "", len(job.files.paths), read, files + 2, written)
+    return job.outcome("planned", "", (len(job.files.paths), read, files + 2, written))

@@ -11,11 +11,11 @@ import platformdirs
 
 from camels_lake.errors import LakeError, SourceError
 from camels_lake.execution.tasks import run_each
-from camels_lake.ingestion.convert import Converted, convert
+from camels_lake.ingestion.convert import convert
 from camels_lake.ingestion.plan import Job
-from camels_lake.ingestion.report import Outcome, Report
+from camels_lake.ingestion.report import Converted, Report
 from camels_lake.store.log import Log
-from camels_lake.store.manifest import read_manifest, write_manifest
+from camels_lake.store.manifest import manifest_key
 from camels_lake.store.storage import Folder, Location, Storage
 from camels_lake.store.units import unit_prefix
 
@@ -41,7 +41,7 @@ def group_aliases(jobs: list[Job]) -> list[list[Job]]:
             files: object = tuple((status.st_dev, status.st_ino) for status in job.files.status())
         except SourceError:
             files = job.label
-        groups[files, job.signature, job.previous and job.previous.attempt].append(job)
+        groups[job.product, files, job.signature, job.previous and job.previous.attempt].append(job)
     return list(groups.values())
 
 
@@ -51,12 +51,12 @@ def publish(jobs: list[Job], log: Log, scratch: Path, report: Report, progress: 
         groups, jobs = {group[0].label: group for group in group_aliases(jobs)}, []
         originals = [group[0] for group in groups.values()]
         for job, converted in run_each(
-            work, originals, name="ingest-snapshot", describe="Ingesting", progress=progress
+            work, originals, name=_task_name, describe="Ingesting", progress=progress
         ):
             same_files = groups[job.label]
             if isinstance(converted, Exception):
                 message = message_of(converted)
-                report.outcomes += [Outcome(each.label, "failed", message) for each in same_files]
+                report.outcomes += [each.outcome("failed", message) for each in same_files]
             elif _commit(job, converted, log, report):
                 for alias, copy in _copies(job, converted, same_files[1:], log.storage):
                     if not _commit(alias, copy, log, report):
@@ -66,30 +66,39 @@ def publish(jobs: list[Job], log: Log, scratch: Path, report: Report, progress: 
     log.checkpoint()
 
 
+def _task_name(job: Job) -> str:
+    return f"ingest-{job.product.replace('_', '-')}"
+
+
 def _commit(job: Job, converted: Converted, log: Log, report: Report) -> bool:
     unit = converted.unit
-    if not log.commit(job.run, unit, job.previous.attempt if job.previous else None):
-        log.storage.delete(unit_prefix(job.run, job.snapshot, unit.attempt))
+    if not log.commit(job.run, unit, job.previous.attempt if job.previous else None, job.product):
+        log.storage.delete(unit_prefix(job.run, job.snapshot, unit.attempt, job.product))
         return False
     action = "repaired" if job.redo else converted.action
-    report.outcomes.append(Outcome(job.label, action, "", *converted.traffic))
+    report.outcomes.append(job.outcome(action, "", converted.traffic))
     report.notes += converted.notes
     return True
 
 
 def _again(job: Job, log: Log) -> Job:
     """Another writer published the unit first, perhaps with other fields. Build on theirs."""
-    return replace(job, previous=log.units(job.run.key).get(job.snapshot))
+    return replace(job, previous=log.units(job.run.key, job.product).get(job.snapshot))
 
 
 def _copies(
     job: Job, converted: Converted, aliases: list[Job], storage: Storage
 ) -> Iterator[tuple[Job, Converted]]:
     """An alias gets a manifest of its own that names the original's columns."""
-    attempt = converted.unit.attempt
+
+    def key(owner: Job) -> str:
+        prefix = unit_prefix(owner.run, owner.snapshot, converted.unit.attempt, job.product)
+        return manifest_key(prefix, job.product)
+
     for alias in aliases:
-        manifest = read_manifest(storage, unit_prefix(job.run, job.snapshot, attempt))
+        manifest = storage.read(key(job))
+        assert manifest is not None
         with storage.durable() as writer:
-            write_manifest(writer, unit_prefix(alias.run, alias.snapshot, attempt), manifest)
+            writer.write(key(alias), [manifest])
         unit = msgspec.structs.replace(converted.unit, snapshot=alias.snapshot)
         yield alias, Converted(unit, converted.action, (0, 0, 1, 0), [])

@@ -5,12 +5,23 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from camels_lake.errors import byte_size
+from camels_lake.schema.products import SNAPSHOT, STORED
 from camels_lake.schema.suites import natural_key
+from camels_lake.store.units import Unit
 
 Action = Literal[
     "planned", "ingested", "extended", "replaced", "unchanged", "verified", "repaired", "failed"
 ]
+Traffic = tuple[int, int, int, int]  # files and bytes read, files and bytes written
 _MOST_LINES = 20
+
+
+@dataclass(frozen=True)
+class Converted:
+    unit: Unit
+    action: Action
+    traffic: Traffic
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,7 @@ class Outcome:
     bytes_read: int = 0
     files_written: int = 0
     bytes_written: int = 0
+    product: str = SNAPSHOT
 
 
 @dataclass
@@ -58,8 +70,13 @@ class Report:
 
     def __repr__(self) -> str:
         counts = Counter(outcome.action for outcome in self.outcomes)
-        tally = ", ".join(f"{count:,} {action}" for action, count in sorted(counts.items()))
-        lines = [f"Snapshots: {tally or 'none'}."]
+        lines = [
+            f"{product.plural}: "
+            + ", ".join(f"{n:,} {action}" for action, n in sorted(tally))
+            + "."
+            for name, product in STORED.items()
+            if (tally := Counter(o.action for o in self.outcomes if o.product == name).items())
+        ] or ["Nothing was done."]
         read = f"{byte_size(self.total('bytes_read'))} in {self.total('files_read'):,} files"
         written = (
             f"{byte_size(self.total('bytes_written'))} in {self.total('files_written'):,} files"

@@ -3,14 +3,16 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from camels_lake.errors import LakeError, SourceError, UsageError, listing
-from camels_lake.schema.choices import Choice, Names, names_in
+from camels_lake.errors import LakeError, SourceError, UsageError, check_choice, listing
+from camels_lake.ingestion.readers import READERS
+from camels_lake.schema.choices import Choice, Names, items_in, names_in
 from camels_lake.schema.header import particles_per_side
+from camels_lake.schema.products import PRODUCTS, SNAPSHOT
 from camels_lake.schema.suites import (
     fiducial_names,
     hydro_name,
@@ -18,10 +20,10 @@ from camels_lake.schema.suites import (
     nbody_name,
     twin_names,
 )
-from camels_lake.sources.discovery import LOOKED_FOR, RunFolder, find_runs, find_snapshots
-from camels_lake.sources.snapshot import read_snapshot
+from camels_lake.sources.discovery import LAYOUT, RunFolder, find_runs, looked_for
+from camels_lake.sources.snapshot import find_snapshots, read_snapshot
 from camels_lake.store.storage import Location
-from camels_lake.store.units import Run
+from camels_lake.store.units import Run, unit_label
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
@@ -35,6 +37,7 @@ class Request:
     run: Names = None
     snapshot: Choice = None
     z: Choice = None
+    products: tuple[str, ...] = tuple(PRODUCTS)
     fields: frozenset[str] | None = None
     tables: tuple[Path, ...] = ()
 
@@ -51,8 +54,8 @@ class SourceRun:
     def key(self) -> tuple[str, str, str]:
         return self.suite, self.volume, self.name
 
-    def label(self, snapshot: int | None = None) -> str:
-        return " ".join(self.key) + ("" if snapshot is None else f" snapshot {snapshot}")
+    def label(self, snapshot: int | None = None, product: str | None = None) -> str:
+        return unit_label(self.key, snapshot, product) if product else " ".join(self.key)
 
 
 Named = TypeVar("Named", SourceRun, Run)
@@ -65,14 +68,27 @@ def local_path(location: Location) -> Path:
     return Path(os.path.normpath(Path(location).expanduser().absolute()))
 
 
+def products_in(choice: str | Iterable[str] | None) -> tuple[str, ...]:
+    names = list(PRODUCTS) if choice is None else items_in("products", choice, str, "a name")
+    for name in names:
+        check_choice("product", name, PRODUCTS)
+    return tuple(name for name in PRODUCTS if name in names)
+
+
+def nothing_found(request: Request, cause: object = "") -> SourceError:
+    asked = {"snapshot": request.snapshot, "z": request.z}
+    words = "".join(f" with {word}={value}" for word, value in asked.items() if value is not None)
+    cause = cause or f"Looked in {looked_for(request.products)}."
+    return SourceError(f"Nothing to ingest{words} under {request.source}. {cause}")
+
+
 def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError], list[str]]:
     """The runs to ingest, the folders that could not be searched, and notes on what was left."""
-    everything = list(find_runs(request.source))
+    everything = list(find_runs(request.source, request.products))
     errors = [found for found in everything if isinstance(found, SourceError)]
     folders = [found for found in everything if isinstance(found, RunFolder)]
     if not folders:
-        problem = f" {errors[0]}" if errors else ""
-        raise SourceError(f"No snapshots under {request.source}. Looked for {LOOKED_FOR}.{problem}")
+        raise nothing_found(request, errors[0] if errors else "")
     placed = [folder for folder in folders if folder.suite]
     notes = [
         f"{folder.path} is outside the release's layout and was left out."
@@ -97,7 +113,7 @@ def _named_by_user(folders: list[RunFolder], request: Request) -> list[RunFolder
     alone = len(folders) == 1
     if not alone and not all(folder.name for folder in folders):
         raise UsageError(
-            f"These folders hold snapshots, but not in the layout {LOOKED_FOR}: "
+            f"These folders hold files of runs, but not in the layout {LAYOUT}: "
             f"{listing((folder.path for folder in folders), most=4)}. Ingest them one at a time."
         )
 
@@ -111,24 +127,31 @@ def _named_by_user(folders: list[RunFolder], request: Request) -> list[RunFolder
         words = {"suite": suite, "set": set_name, "run": name}
         if missing := [f"--{option}" for option, value in words.items() if not value]:
             raise UsageError(
-                f"{folder.path} holds snapshots, but is not in the layout {LOOKED_FOR}. Name them "
+                f"{folder.path} holds files of a run, but not in the layout {LAYOUT}. Name it "
                 f"with {listing(missing)} (in Python, the keywords of the same names)."
             )
-        volume = volume or _volume_label(folder.path, request.source)
+        volume = volume or _volume_label(folder.path, (str(suite), "", str(name)))
         named.append(replace(folder, suite=suite, volume=volume, set=set_name, name=name))
     return named
 
 
-def _volume_label(folder: Path, source: Path) -> str:
-    """A name such as L50n512, from the first header that can be read."""
-    error = SourceError(f"No snapshots in {folder}. Looked for {LOOKED_FOR}.")
-    for files in find_snapshots(folder, source):
+def _volume_label(folder: Path, run: tuple[str, str, str]) -> str:
+    """A name such as L50n512, or L50 without a snapshot, from the first header that reads."""
+    error: LakeError = UsageError(f"No file in {folder} gives the box's size. Name the --volume.")
+    probes = [(SNAPSHOT, files) for files in find_snapshots(folder)] or [
+        (product, files)
+        for product, reader in READERS.items()
+        for files in reader.find(folder, run)
+    ]
+    for product, files in probes:
         try:
-            header = read_snapshot(files, (), sample=True).header
+            if product == SNAPSHOT:
+                header = read_snapshot(files, (), sample=True).header
+                return f"L{header.size:g}n{particles_per_side(header.rows)}"
+            if size := READERS[product].probe(files).size:
+                return f"L{size:g}"
         except SourceError as failure:
             error = failure
-        else:
-            return f"L{header.size:g}n{particles_per_side(header.rows)}"
     raise error
 
 

@@ -1,7 +1,7 @@
 """`verify`: every checksum of a lake and, given the source, every value."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +9,10 @@ from pathlib import Path
 from camels_lake.errors import IngestError, LakeError, MissingDataError, SourceError, UsageError
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.compare import differences
-from camels_lake.ingestion.locate import Found, Unusable, locate
+from camels_lake.ingestion.locate import Unusable, locate
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.publish import message_of, publish, scratch_folder
+from camels_lake.ingestion.readers import READERS
 from camels_lake.ingestion.reorder import memory_needed
 from camels_lake.ingestion.report import Action, Outcome, Report
 from camels_lake.ingestion.request import (
@@ -19,29 +20,35 @@ from camels_lake.ingestion.request import (
     SourceRun,
     chosen_runs,
     local_path,
+    products_in,
     requested_runs,
 )
-from camels_lake.ingestion.tables import read_blocks
+from camels_lake.ingestion.sheets import memory_for, sheet_differences
 from camels_lake.resources import memory
 from camels_lake.schema.choices import Choice, Names, snapshots_in
+from camels_lake.schema.products import MEMBERS, SNAPSHOT, WHOLE_RUN
 from camels_lake.sources.snapshot import read_snapshot
-from camels_lake.store.columns import Column
+from camels_lake.store.columns import ColumnReader
 from camels_lake.store.log import Log
-from camels_lake.store.manifest import read_manifest
+from camels_lake.store.manifest import Manifest, SheetManifest, read_manifest, read_sheet_manifest
 from camels_lake.store.records import digest
+from camels_lake.store.sheets import SheetReader
 from camels_lake.store.storage import Location, Storage, open_storage
-from camels_lake.store.units import Run, Unit, unit_label, unit_prefix
+from camels_lake.store.units import Holdings, Run, Unit, unit_label, unit_prefix
+
+_Key = tuple[str, int | None]  # a product and a snapshot number
 
 
 @dataclass(frozen=True)
 class _Check:
     run: Run
+    product: str
     unit: Unit
-    source: Found | Unusable | None
+    source: Job | Unusable | None  # what would convert it again
 
     @property
     def label(self) -> str:
-        return unit_label(self.run, self.unit.snapshot)
+        return unit_label(self.run.key, self.unit.snapshot, self.product)
 
 
 def verify(
@@ -54,43 +61,46 @@ def verify(
     run: Names = None,
     snapshot: Choice = None,
     z: Choice = None,
+    products: str | Iterable[str] | None = None,
     repair: bool = False,
     scratch: Location | None = None,
     progress: bool = True,
 ) -> Report:
-    """Read every byte of the chosen snapshots and check it against its checksum.
+    """Read every byte of the chosen units and check it against its checksum.
 
     Given the `source`, also compare every value with it, bit for bit; `repair` then converts again
-    the snapshots that fail. Raises `IngestError`, with the report, if any failure remains.
+    the units that fail. Raises `IngestError`, with the report, if any failure remains.
     """
     if repair and source is None:
         raise UsageError("Repairing needs the source.")
     log, report = Log.open(open_storage(lake)), Report()
-    request = Request(local_path(source or "."), suite, volume, set, run, snapshot, z)
+    choice = suite, volume, set, run, snapshot, z, products_in(products)
+    request = Request(local_path(source or "."), *choice)
     report.outcomes += [Outcome("The log", "failed", problem) for problem in log.problems()]
     checks = list(_checks(log, request, [] if source is None else requested_runs(request)[0]))
     if not checks:
-        raise MissingDataError(f"{log.storage.location} has no snapshot in this selection.")
-    if source is not None and (alone := sum(check.source is None for check in checks)):
-        if alone == len(checks):
-            raise SourceError(f"None of the chosen snapshots is under {source}.")
-        report.notes.append(
-            f"{alone:,} snapshots are not in the source: only checksums were checked."
-        )
+        raise MissingDataError(f"{log.storage.location} has nothing in this selection.")
+    sourced = [check.source is not None for check in checks if check.product != MEMBERS]
+    if source is not None and not all(sourced):
+        if not any(sourced):
+            raise SourceError(f"None of the chosen units is under {source}.")
+        alone = sourced.count(False)
+        report.notes.append(f"{alone:,} units are not in the source: only checksums were checked.")
     folder = scratch_folder(log.storage, scratch, writing=repair)
     work = functools.partial(_problems, storage=log.storage, scratch=folder)
     redo = []
     for check, problems in run_each(
-        work, checks, name="verify-snapshot", describe="Verifying", progress=progress
+        work, checks, name="verify-unit", describe="Verifying", progress=progress
     ):
         if isinstance(problems, Exception):
             problems = [message_of(problems)]
-        if problems and repair and isinstance(found := check.source, Found):
-            identity = check.run, found.number, found.files, found.signature
-            redo.append(Job(*identity, frozenset(), check.unit, redo=True))
+        if problems and repair and isinstance(check.source, Job):
+            redo.append(check.source)
         else:
             action: Action = "failed" if problems else "verified"
-            report.outcomes.append(Outcome(check.label, action, " ".join(problems)))
+            report.outcomes.append(
+                Outcome(check.label, action, " ".join(problems), product=check.product)
+            )
     if redo:
         publish(redo, log, folder, report, progress)
     if report.failed:
@@ -102,53 +112,75 @@ def _checks(log: Log, request: Request, sources: list[SourceRun]) -> Iterator[_C
     by_key = {source.key: source for source in sources}
     place = f"in {log.storage.location}"
     for run in chosen_runs(list(log.runs.values()), request, place, MissingDataError):
-        units = log.units(run.key)
-        times = {number: unit.a for number, unit in units.items()}
-        numbers = []
+        held = log.holdings(run.key)
+        numbers = {WHOLE_RUN}
         with suppress(MissingDataError):
-            numbers = snapshots_in(request.snapshot, request.z, run.volume, times)
-        found = _in_source(by_key[run.key], units, request) if run.key in by_key else {}
-        yield from (_Check(run, units[n], found.get(n)) for n in sorted(units.keys() & numbers))
+            numbers |= set(snapshots_in(request.snapshot, request.z, run.volume, held.times()))
+        products = [*request.products, *[MEMBERS] * (SNAPSHOT in request.products)]
+        units: dict[_Key, Unit] = {
+            (p, n): u for p in products for n, u in held.units(p).items() if n in numbers
+        }
+        found = _in_source(by_key[run.key], held, units, request) if run.key in by_key else {}
+        yield from (_Check(run, key[0], unit, found.get(key)) for key, unit in units.items())
 
 
 def _in_source(
-    run: SourceRun, units: dict[int, Unit], request: Request
-) -> dict[int, Found | Unusable]:
+    run: SourceRun, held: Holdings, units: dict[_Key, Unit], request: Request
+) -> dict[_Key, Job | Unusable]:
     try:
-        located = locate(run, units.values(), request)
+        located, timeline = locate(run, held, request)
     except SourceError as error:
-        return {number: Unusable(number, None, str(error)) for number in units}
-    return {**{item.number: item for item in located.unusable}, **located.found}
+        return {key: Unusable(key[1], None, str(error)) for key in units if key[0] != MEMBERS}
+    found: dict[_Key, Job | Unusable] = {}
+    for product, seen in located.items():
+        found |= {(product, item.number): item for item in seen.unusable}
+        for number, item in seen.found.items():
+            identity = held.run, product, number, item.files, item.signature, frozenset[str]()
+            found[product, number] = Job(*identity, units.get((product, number)), timeline, True)
+    return found
 
 
 def _problems(check: _Check, storage: Storage, scratch: Path) -> list[str]:
-    unit = check.unit
-    manifest = read_manifest(storage, unit_prefix(check.run, unit.snapshot, unit.attempt))
-    problems = [
-        f"{storage.location}/{path} is missing or changed."
-        for path, expected in manifest.zarr_metadata.items()
-        if digest(storage.read(path) or b"") != expected
-    ]
-    problems += [problem for column in manifest.arrays for problem in _damage(storage, column)]
+    prefix = unit_prefix(check.run, check.unit.snapshot, check.unit.attempt, check.product)
+    manifest = (read_manifest if check.product == SNAPSHOT else read_sheet_manifest)(
+        storage, prefix
+    )
+    problems = list(_damage(storage, manifest))
     if isinstance(check.source, Unusable):
         problems.append(check.source.message)
     elif check.source and not problems:
-        source = read_snapshot(check.source.files, manifest.fields)
-        needed = max(map(memory_needed, source.tables.values()))
-        with memory.reserve(needed, f"Verifying {check.label}"):
-            found = differences(storage, manifest, source, scratch)
-            problems += [f"{check.source.files.paths[0]}: {difference}." for difference in found]
+        found = _differences(check.source, storage, manifest, scratch)
+        problems += [f"{check.source.files.paths[0]}: {difference}." for difference in found]
     return problems
 
 
-def _damage(storage: Storage, column: Column) -> Iterator[str]:
-    try:
-        for _ in read_blocks(storage, column):
-            pass
-    except LakeError as error:
-        yield str(error)
+def _differences(
+    job: Job, storage: Storage, manifest: Manifest | SheetManifest, scratch: Path
+) -> list[str]:
+    if isinstance(manifest, SheetManifest):
+        with memory.reserve(memory_for(job), f"Verifying {job.label}"):
+            return list(sheet_differences(manifest, READERS[job.product].read(job.files)))
+    source = read_snapshot(job.files, manifest.fields)
+    with memory.reserve(max(map(memory_needed, source.tables.values())), f"Verifying {job.label}"):
+        return list(differences(storage, manifest, source, scratch))
+
+
+def _damage(storage: Storage, manifest: Manifest | SheetManifest) -> Iterator[str]:
+    for path, expected in manifest.zarr_metadata.items():
+        if digest(storage.read(path) or b"") != expected:
+            yield f"{storage.location}/{path} is missing or changed."
+    if isinstance(manifest, Manifest):
+        checks = [ColumnReader(storage, column).check for column in manifest.arrays]
+    else:
+        checks = [SheetReader(storage, sheet).check for sheet in manifest.sheets.values()]
+    for check in checks:
+        try:
+            check()
+        except LakeError as error:
+            yield str(error)
     # Our reader would not mind, but other Zarr libraries look for the index at the file's end.
-    sizes = {entry.key: entry.size for entry in storage.entries(column.path)}
-    for shard, size in enumerate(column.shard_sizes):
-        if sizes.get(key := column.shard_key(shard), 0) > size:
-            yield f"Shard {storage.location}/{key} is longer than its {size} bytes."
+    listed = manifest.shard_sizes
+    for folder in {key.rpartition("/")[0] for key in listed}:
+        for key, size, _ in storage.entries(folder):
+            if size > listed.get(key, size):
+                yield f"Shard {storage.location}/{key} is longer than its {listed[key]} bytes."

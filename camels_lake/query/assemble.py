@@ -10,7 +10,7 @@ from camels_lake.query.boxes import GAP
 from camels_lake.query.chunks import evenly_chunked, rows_per_chunk, spans
 from camels_lake.query.form import Form
 from camels_lake.query.graph import Graph
-from camels_lake.query.index import GRID, drop_scalar_dims, label, labels
+from camels_lake.query.index import GRID, drop_scalar_dims, label, labels, row_labels
 from camels_lake.query.selection import Selection
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.results import ROW
@@ -68,14 +68,8 @@ def concatenate(graph: Graph, selection: Selection) -> xr.Dataset:
         chunks = (tuple(span.stop - span.start for _, span in pieces), *((n,) for n in rest))
         lazy = evenly_chunked(graph.array(layer, tasks, chunks, variable.data.dtype), step)
         variables[name] = xr.Variable(variable.dims, lazy, variable.attrs)
-    of_grid, repeats = labels(selection), [counts[box] for box in order]
-    sizes = dict(zip(GRID, places.shape, strict=True))
-    coords = {}
-    for name in ("run", "snapshot", "set", "redshift"):
-        by_box = of_grid[name].set_dims(sizes).values[places != GAP]
-        # Rows point to one Python string, which is smaller than a copy of its letters in each.
-        by_box = by_box.astype(object) if by_box.dtype.kind == "U" else by_box
-        coords[name] = xr.Variable(ROW, by_box.repeat(repeats))
+    repeats, by_box = [counts[box] for box in order], row_labels(selection, places != GAP)
+    coords = {name: xr.Variable(ROW, values.repeat(repeats)) for name, values in by_box.items()}
     return _assemble(graph.form, variables, coords)
 
 

@@ -1,5 +1,6 @@
 """The distinct boxes of a selection."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,10 @@ import numpy as np
 from camels_lake.box.box import Box
 from camels_lake.box.derived import registered
 from camels_lake.box.snapshot import Snapshot
-from camels_lake.query.selection import Grid, Selection
+from camels_lake.query.grid import NOBODY, Grid
+from camels_lake.query.selection import Selection
 from camels_lake.schema.suites import is_nbody
 from camels_lake.store.cache import Cache
-from camels_lake.store.units import from_rows
 
 GAP = -1
 
@@ -20,27 +21,30 @@ class Boxes(NamedTuple):
     places: np.ndarray  # the index into them of each (run, snapshot), or GAP
 
 
-def boxes_of(selection: Selection, cache: Cache) -> Boxes:
-    def snapshots(grid: Grid) -> list[Snapshot | None]:
-        pairs = zip(grid.owners[present], from_rows(grid.units[present]), strict=True)
+def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> Boxes:
+    """Without `twins`, the boxes are quicker to make but have no `nbody`."""
+    log, grid, derived = selection.log, selection.grid, registered()
+    holdings = functools.cache(log.holdings)
+    present = grid.present
+    numbers = np.broadcast_to(grid.snapshots, present.shape)[present].tolist()
+
+    def snapshots(of: Grid) -> list[Snapshot | None]:
+        held = [holdings(run.key) for run in of.runs]
         return [
-            Snapshot(selection.log.storage, run, unit, registered()) if unit.a else None
-            for run, unit in pairs
+            None if owner == NOBODY else Snapshot(log.storage, held[owner], number, derived)
+            for owner, number in zip(of.owners[present].tolist(), numbers, strict=True)
         ]
 
-    present = selection.grid.present
-    own = snapshots(selection.grid)
-    hydro = not (selection.of_twins or is_nbody(selection.suite))
-    twins = snapshots(selection.twins) if hydro else [None] * len(own)
-    numbers: dict[str, int] = {}
+    paired = twins and not (selection.of_twins or is_nbody(selection.suite))
+    others = snapshots(selection.twins) if paired else [None] * len(numbers)
+    seen: dict[tuple[str, int], int] = {}
     distinct: list[Box] = []
     found = []
-    for stored, twin in zip(own, twins, strict=True):
+    for stored, twin in zip(snapshots(grid), others, strict=True):
         assert stored is not None
-        if stored.label not in numbers:
-            numbers[stored.label] = len(distinct)
+        found.append(seen.setdefault((stored.run.name, stored.number), len(distinct)))
+        if found[-1] == len(distinct):
             distinct.append(Box(stored, twin, cache))
-        found.append(numbers[stored.label])
     places = np.full(present.shape, GAP)
     places[present] = found
     return Boxes(distinct, places)

@@ -24,7 +24,7 @@ class Graph:
     def __init__(self, job: Job, boxes: Boxes) -> None:
         self.job, self.boxes = job, boxes
         self.token = uuid.uuid4().hex
-        self.name = f"{job.statistic.name.replace('_', '-')}-{self.token}"
+        self.name = f"{job.task_name}-{self.token}"
         self.job_key = f"recipe-{self.token}"
 
     @property

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from camels_lake.query.selection import Selection
 from camels_lake.schema.parameters import PARAMETERS
+from camels_lake.schema.products import PRODUCTS, SNAPSHOT, STORED, WHOLE_RUN
 from camels_lake.schema.suites import nbody_name
 from camels_lake.store.units import redshift_of, species_counts
 
@@ -25,8 +26,8 @@ def label(
 def labels(selection: Selection) -> dict[str, xr.Variable]:
     """The coordinates over (run, snapshot) that every result carries."""
     # The same for runs and their twins, or a ratio of the two would lose its redshifts.
-    grids = selection.own, selection.twins
-    a = np.select([grid.present for grid in grids], [grid.units["a"] for grid in grids], np.nan)
+    a = selection.own.a
+    a = np.where(np.isnan(a), selection.twins.a, a) if np.isnan(a).any() else a
     coords = {
         "run": label("run", [run.name for run in selection.runs]),
         "snapshot": xr.Variable("snapshot", np.array(selection.snapshots)),
@@ -40,27 +41,58 @@ def labels(selection: Selection) -> dict[str, xr.Variable]:
     return coords
 
 
-def provenance(selection: Selection) -> dict[str, Any]:
+def row_labels(selection: Selection, present: np.ndarray) -> dict[str, np.ndarray]:
+    """What the rows of a table say of their box, for each box that is `present`."""
+    sizes, of_grid = dict(zip(GRID, present.shape, strict=True)), labels(selection)
+    whole = selection.snapshots == (WHOLE_RUN,)
+    names = ("run", "set") if whole else ("run", "snapshot", "set", "redshift")
+    by_box = {name: of_grid[name].set_dims(sizes).values[present] for name in names}
+    # Rows point to one Python string, which is smaller than a copy of its letters in each.
+    return {name: v.astype(object) if v.dtype.kind == "U" else v for name, v in by_box.items()}
+
+
+def provenance(selection: Selection, whole: Selection | None = None) -> dict[str, Any]:
+    """`whole` is the selection before its gaps were dropped."""
+    dropped = len(whole.runs) - len(selection.runs) if whole else 0
+    runs = selection.describe_runs() + (f" ({dropped:,} dropped for gaps)" if dropped else "")
     suite = nbody_name(selection.suite) if selection.of_twins else selection.suite
-    return {"suite": suite, "volume": selection.volume, "runs": selection.describe_runs()}
+    return {"suite": suite, "volume": selection.volume, "runs": runs}
 
 
 def drop_scalar_dims(dataset: xr.Dataset, selection: Selection) -> xr.Dataset:
-    return dataset.isel({dim: 0 for dim in GRID if dim not in selection.dims})
+    dataset = dataset.isel({dim: 0 for dim in GRID if dim not in selection.dims})
+    whole = selection.snapshots == (WHOLE_RUN,)
+    return dataset.drop_vars(["snapshot", "redshift"]) if whole else dataset
 
 
 def index_of(selection: Selection) -> xr.Dataset:
-    units, present = selection.grid.units, selection.grid.present
+    grid = selection.grid
+    held = [product for product in STORED if product in selection.log.unit_rows]
+    sizes = sum(grid.values(p, "bytes") for p in {SNAPSHOT, *held} if not STORED[p].whole_run)
     columns = {
-        "present": (present, {"long_name": "particles were ingested"}),
-        "all_fields": (units["complete"], {"long_name": "every field of the source was ingested"}),
-        "nbody_present": (selection.twins.present, {"long_name": "the N-body twin was ingested"}),
-        "box_size": (np.where(present, units["box_size"], np.nan), {"units": "cMpc/h"}),
-        "bytes": (units["bytes"], {"long_name": "size in the lake", "units": "B"}),
+        "present": (grid.has(SNAPSHOT), {"long_name": "particles were ingested"}),
+        "all_fields": (grid.values(SNAPSHOT, "complete"), {"long_name": "with every field"}),
+        "nbody_present": (selection.twins.has(SNAPSHOT), {"long_name": "and the twin's were"}),
+        "box_size": (grid.first("box_size"), {"units": "cMpc/h"}),
+        "bytes": (sizes, {"long_name": "size in the lake, trees aside", "units": "B"}),
     }
-    for species, counts in species_counts(units["rows"], units["wind"]).items():
+    particles = species_counts(grid.values(SNAPSHOT, "rows"), grid.values(SNAPSHOT, "wind"))
+    for species, counts in particles.items():
         columns[f"n_{species}"] = counts, {"long_name": f"particles of {species}"}
-    variables = {name: (GRID, values.copy(), attrs) for name, (values, attrs) in columns.items()}
+    variables = {
+        name: xr.Variable(GRID, values, attrs) for name, (values, attrs) in columns.items()
+    }
+    for product in (product for product in held if product in PRODUCTS and product != SNAPSHOT):
+        attrs = {"long_name": f"{PRODUCTS[product].plural} were ingested"}
+        if PRODUCTS[product].whole_run:
+            of_runs = selection.needing((product,)).grid.present[:, 0]
+            variables[f"has_{product}"] = xr.Variable("run", of_runs, attrs)
+        else:
+            variables[f"has_{product}"] = xr.Variable(GRID, grid.has(product), attrs)
+    if "subfind" in held:
+        rows = grid.values("subfind", "rows")
+        variables["n_halos"] = xr.Variable(GRID, rows[..., 0], {"long_name": "FoF groups"})
+        variables["n_subhalos"] = xr.Variable(GRID, rows[..., 1], {"long_name": "subhalos"})
     return drop_scalar_dims(
         xr.Dataset(variables, labels(selection), provenance(selection)), selection
     )

@@ -8,10 +8,12 @@ import xarray as xr
 
 from camels_lake import stats
 from camels_lake.box.box import Box
+from camels_lake.box.cuts import Cut
 from camels_lake.box.functions import as_bound_now
 from camels_lake.box.particles import Fields
 from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.query.boxes import boxes_of
+from camels_lake.query.catalog import lazy_catalog
 from camels_lake.query.index import index_of
 from camels_lake.query.particles import lazy_particles
 from camels_lake.query.selection import Selection
@@ -19,7 +21,8 @@ from camels_lake.query.summary import as_html, as_text
 from camels_lake.query.sweep import Missing, sweep
 from camels_lake.schema.choices import Choice, Names
 from camels_lake.schema.fields import Units
-from camels_lake.stats.statistic import Statistic
+from camels_lake.schema.products import SNAPSHOT
+from camels_lake.stats.statistic import Statistic, checked_needs
 from camels_lake.store.cache import Cache
 from camels_lake.store.log import Log
 from camels_lake.store.storage import Location, open_storage
@@ -87,15 +90,19 @@ class Lake:
 
     def box(self) -> Box:
         """The one selected box, as a statistic sees it."""
-        runs, snapshots = self._selection.grid.present.shape
+        return self._box(())
+
+    def _box(self, needs: tuple[str, ...]) -> Box:
+        selection = self._selection.needing(needs)
+        runs, snapshots = selection.grid.present.shape
         if runs * snapshots != 1:
             raise UsageError(
                 f"This takes one box, but the selection has {runs:,} runs and {snapshots} "
                 "snapshots. Narrow it with sel(run=..., snapshot=...), or use apply."
             )
-        if not self._selection.grid.present.all():
-            raise MissingDataError(self._selection.describe_gaps())
-        return boxes_of(self._selection, self._cache).distinct[0]
+        if not selection.grid.present.all():
+            raise MissingDataError(selection.describe_gaps())
+        return boxes_of(selection, self._cache).distinct[0]
 
     def particles(
         self, species: str, fields: Fields = None, *, units: Units = "comoving"
@@ -107,7 +114,31 @@ class Lake:
         `units` is "comoving" (comoving Mpc/h, Msun/h, peculiar km/s), "physical" (Mpc, Msun, km/s)
         or "code" (the stored values, bit for bit).
         """
-        return lazy_particles(self.box(), species, fields, units)
+        return lazy_particles(self._box((SNAPSHOT,)), species, fields, units)
+
+    def catalog(
+        self,
+        kind: str,
+        fields: Fields = None,
+        where: str | None = None,
+        *,
+        top: int | None = None,
+        by: str | None = None,
+        units: Units = "comoving",
+        missing: Missing = "raise",
+    ) -> xr.Dataset:
+        """The halos of every box, as one lazy Dataset over `row`, with run, snapshot and id.
+
+        `kind` is halos (FoF), subhalos or rockstar. `fields` may hold components, as in
+        `SubhaloMassType[stars]`, run parameters, a subhalo's host's `Group*` fields and a halo's
+        central's `Subhalo*` fields. `where` is a condition on the same, such as
+        "Group_M_Crit200 > 1e13", and `top` keeps the largest of each box `by` one of them.
+        Both speak the chosen `units`, which are those of `particles`.
+
+        The columns of `where` and `by` are read now, since xarray needs the table's length.
+        """
+        cut = Cut.of(where, top, by)
+        return lazy_catalog(self._selection, self._cache, kind, fields, cut, units, missing)
 
     def power_spectrum(
         self,
@@ -165,6 +196,7 @@ class Lake:
         version: int | str | None = None,
         *,
         missing: Missing = "raise",
+        needs: str | Sequence[str] = (),
         **options: Any,
     ) -> Any:
         """Call `f(box, **options)` lazily for each selected box.
@@ -174,11 +206,18 @@ class Lake:
         concatenated, which takes their lengths, so they are all computed now and read lazily.
 
         Results are cached only under a `version`; raise it when something that `f` calls changes.
-        A box that was never ingested is an error, unless `missing` is "nan" or "drop".
+        A box that was never ingested is an error, unless `missing` is "nan" or "drop". `needs`
+        names the products that a box must have; without it, trying one box tells.
         """
         statistic = f if isinstance(f, Statistic) else Statistic(as_bound_now(f))
         if version is not None:
             statistic = statistic.with_version(version)
         return sweep(
-            self._selection, self._cache, statistic, options, template=template, missing=missing
+            self._selection,
+            self._cache,
+            statistic,
+            options,
+            template=template,
+            missing=missing,
+            needs=checked_needs(needs),
         )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from camels_lake.errors import MissingDataError, UsageError, listing, unknown
+from camels_lake.query.grid import NOBODY, Grid
 from camels_lake.schema.choices import (
     Choice,
     Names,
@@ -19,6 +20,7 @@ from camels_lake.schema.choices import (
     snapshots_in,
 )
 from camels_lake.schema.parameters import canonical_name
+from camels_lake.schema.products import SNAPSHOT, STORED, TIMED, WHOLE_RUN
 from camels_lake.schema.suites import (
     describe_suite,
     fiducial_names,
@@ -29,7 +31,7 @@ from camels_lake.schema.suites import (
     twin_names,
 )
 from camels_lake.store.log import Log
-from camels_lake.store.units import UNIT_ROW, Run
+from camels_lake.store.units import Run
 
 # Twins are paired by number, and their outputs differ by a time step. More means another output.
 _TWIN_TIME_TOLERANCE = 0.02
@@ -42,18 +44,6 @@ def suites_and_volumes(log: Log, suite: str | None, volume: str | None) -> list[
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The unit at each (run, snapshot), and the run that it belongs to."""
-
-    units: np.ndarray  # of UNIT_ROW; all zeros in a gap
-    owners: np.ndarray  # of Run
-
-    @property
-    def present(self) -> np.ndarray:
-        return self.units["a"] > 0
-
-
-@dataclass(frozen=True)
 class Selection:
     log: Log
     suite: str
@@ -62,11 +52,13 @@ class Selection:
     chosen_snapshots: tuple[int, ...] | None = None  # None: all that any of the runs has
     dims: tuple[str, ...] = ("run", "snapshot")  # those that no scalar has dropped
     of_twins: bool = False
+    named_snapshots: bool = False  # one by one, so that each must exist; a slice takes what does
+    needs: tuple[str, ...] = ()  # the products without which a box is a gap
 
     @classmethod
     def whole(cls, log: Log, suite: str | None, volume: str | None) -> "Selection":
         if not log.runs:
-            raise MissingDataError(f"The lake at {log.storage.location} holds no snapshots yet.")
+            raise MissingDataError(f"The lake at {log.storage.location} holds nothing yet.")
         pairs = suites_and_volumes(log, suite, volume)
         if len(pairs) != 1:
             offered = pairs or sorted({key[:2] for key in log.runs})
@@ -79,11 +71,16 @@ class Selection:
     @cached_property
     def times(self) -> dict[int, float]:
         """The scale factor of each snapshot in the selection that some run has."""
-        rows = [self.log.unit_rows[run.key] for run in self.runs]
-        numbers, first = np.unique(np.concatenate([r["snapshot"] for r in rows]), return_index=True)
-        times = zip(numbers.tolist(), np.concatenate([r["a"] for r in rows])[first], strict=True)
+        times: dict[int, float] = {}
+        for held in filter(None, map(self.log.unit_rows.get, reversed(TIMED))):
+            if rows := [held[run.key] for run in self.runs if run.key in held]:
+                numbers, a = (np.concatenate([r[name] for r in rows]) for name in ("snapshot", "a"))
+                distinct, first = np.unique(numbers, return_index=True)
+                times |= zip(distinct.tolist(), a[first].tolist(), strict=True)
         chosen = self.chosen_snapshots
-        return {number: float(a) for number, a in times if chosen is None or number in chosen}
+        return {
+            number: a for number, a in sorted(times.items()) if chosen is None or number in chosen
+        }
 
     @property
     def snapshots(self) -> tuple[int, ...]:
@@ -92,7 +89,7 @@ class Selection:
     @cached_property
     def own(self) -> Grid:
         """The selected runs themselves, which give results their labels."""
-        return self._grid([[run] for run in self.runs])
+        return Grid(self.log, self.runs, self.snapshots, self.needs)
 
     @cached_property
     def twins(self) -> Grid:
@@ -102,32 +99,36 @@ class Selection:
         }
         fiducials = fiducial_names(held)
         names = (twin_names(run.name, run.set, fiducials) for run in self.runs)
-        grid = self._grid([[held[name] for name in options if name in held] for options in names])
-        apart = ~np.isclose(grid.units["a"], self.own.units["a"], rtol=_TWIN_TIME_TOLERANCE)
-        grid.units[apart & self.own.present] = np.zeros((), UNIT_ROW)
-        return grid
+        numbers = {name: number for number, name in enumerate(held)}
+        choices = [[numbers[name] for name in options if name in held] for options in names]
+        every = Grid(self.log, list(held.values()), self.snapshots, self.needs)
+        owners = np.full(self.own.owners.shape, NOBODY)
+        # Each box gets the first of its choices that has what is needed, else that has anything.
+        for usable in (every.occupied, every.present):
+            for rank in reversed(range(max(map(len, choices)))):
+                rows = [row for row, options in enumerate(choices) if rank < len(options)]
+                chosen = np.array([choices[row][rank] for row in rows])
+                apart = np.abs(every.a[chosen] / self.own.a[rows] - 1) > _TWIN_TIME_TOLERANCE
+                owners[rows] = np.where(usable[chosen] & ~apart, chosen[:, None], owners[rows])
+        return Grid(self.log, every.runs, self.snapshots, self.needs, owners)
 
     @property
     def grid(self) -> Grid:
         """The boxes that are read."""
         return self.twins if self.of_twins else self.own
 
-    def _grid(self, candidates: list[list[Run]]) -> Grid:
-        """Fill each run's row from the first of its candidates that has each snapshot."""
-        wanted = np.array(self.snapshots, int)
-        units = np.zeros((len(candidates), len(wanted)), UNIT_ROW)
-        owners = np.empty(units.shape, object)
-        whole_rows = f"V{UNIT_ROW.itemsize}"  # copied many times faster than field by field
-        for index, runs in enumerate(candidates):
-            for run in reversed(runs):
-                rows = self.log.unit_rows[run.key]
-                if not len(rows):
-                    continue
-                places = rows["snapshot"].searchsorted(wanted).clip(max=len(rows) - 1)
-                has = rows["snapshot"][places] == wanted
-                units.view(whole_rows)[index, has] = rows.view(whole_rows)[places[has]]
-                owners[index, has] = run
-        return Grid(units, owners)
+    def needing(self, products: tuple[str, ...]) -> "Selection":
+        """For work on these products: over the outputs that have them, unless some were named."""
+        needy = replace(self, needs=products)
+        if products and all(STORED[product].whole_run for product in products):
+            return replace(needy._without("snapshot"), chosen_snapshots=(WHOLE_RUN,))
+        if self.named_snapshots:
+            return needy
+        held = needy.own.present.any(axis=0)
+        held = held if held.any() else needy.grid.present.any(axis=0)
+        if held.all() or not held.any():
+            return needy
+        return replace(needy, chosen_snapshots=tuple(needy.own.snapshots[held].tolist()))
 
     @cached_property
     def parameters(self) -> dict[str, np.ndarray]:
@@ -186,7 +187,8 @@ class Selection:
             raise MissingDataError(
                 f"{asked} is not among the selection's snapshots: {listing(self.snapshots, 16)}."
             )
-        narrowed = replace(self, chosen_snapshots=tuple(chosen))
+        named = self.named_snapshots or not isinstance(z if snapshot is None else snapshot, slice)
+        narrowed = replace(self, chosen_snapshots=tuple(chosen), named_snapshots=named)
         return narrowed._without("snapshot") if is_scalar(snapshot) or is_scalar(z) else narrowed
 
     def without_gaps(self) -> "Selection":
@@ -200,12 +202,18 @@ class Selection:
 
     def describe_gaps(self) -> str:
         rows, columns = np.nonzero(~self.grid.present)
+        at = ["" if number == WHOLE_RUN else f" snapshot {number}" for number in self.snapshots]
         boxes = (
-            f"{self.runs[row].name} snapshot {self.snapshots[column]}"
-            for row, column in zip(rows, columns, strict=True)
+            self.runs[row].name + at[column] for row, column in zip(rows, columns, strict=True)
         )
         what = "N-body twins (at the same time)" if self.of_twins else "boxes"
-        return f"These {what} of {self.suite} {self.volume} were never ingested: {listing(boxes)}."
+        place = f"These {what} of {self.suite} {self.volume}"
+        lacking = [need for need in self.needs if not self.grid.has(need).all()]
+        if not rows.size:
+            return f"{self.suite} {self.volume} has no snapshots or catalogs in this selection."
+        if lacking in ([], [SNAPSHOT]):
+            return f"{place} were never ingested: {listing(boxes)}."
+        return f"{place} lack {' or '.join(lacking)}, which was never ingested: {listing(boxes)}."
 
     def describe_runs(self) -> str:
         """Such as `CV: 27 of 27, SB35: 10 of 1,024`."""

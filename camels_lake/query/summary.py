@@ -9,10 +9,11 @@ import numpy as np
 from camels_lake.errors import byte_size
 from camels_lake.query.index import provenance
 from camels_lake.query.selection import Selection
+from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.suites import released_runs
 from camels_lake.store.units import redshift_of
 
-COLUMNS = ("set", "runs", "snapshots", "z", "boxes", "all fields", "twins", "size")
+COLUMNS = ("set", "product", "runs", "snapshots", "z", "boxes", "all fields", "twins", "size")
 
 
 def _ranges(numbers: Iterable[int]) -> str:
@@ -24,28 +25,40 @@ def _ranges(numbers: Iterable[int]) -> str:
 
 
 def coverage(selection: Selection) -> list[tuple[str, ...]]:
-    """One row of COLUMNS for each set."""
+    """One row of COLUMNS for each set and each product that it has."""
     sets = np.array([run.set for run in selection.runs])
-    rows: list[tuple[str, ...]] = []
-    for name in dict.fromkeys(sets.tolist()):
-        units, present = selection.grid.units[sets == name], selection.grid.present[sets == name]
-        held = present.any(axis=0) | (selection.chosen_snapshots is not None)
-        z = redshift_of(units["a"][present])
-        ends = dict.fromkeys(f"{abs(end):.2f}" for end in (z.max(), z.min())) if z.size else ["-"]
-        released = released_runs(selection.suite, selection.volume, name)
-        rows.append(
-            (
-                name,
-                f"{len(units):,}" + (f" of {released:,}" if released else ""),
-                _ranges(np.array(selection.snapshots)[held].tolist()),
-                " to ".join(ends),
-                f"{present.sum():,} of {present[:, held].size:,}",
-                f"{units['complete'].sum():,}",
-                f"{(selection.twins.present[sets == name] & present).sum():,}",
-                byte_size(units["bytes"].sum()),
+    held = [product for product in PRODUCTS if product in selection.log.unit_rows]
+    rows: dict[str, list[tuple[str, ...]]] = {name: [] for name in sets.tolist()}
+    for product in held:
+        whole = PRODUCTS[product].whole_run
+        part = selection.needing((product,)) if whole else selection
+        has, twins = part.grid.has(product), part.twins.has(product)
+        a, complete, size = (part.grid.values(product, n) for n in ("a", "complete", "bytes"))
+        for name in rows:
+            mine = sets == name
+            present = has[mine]
+            if not present.any() and product != held[0]:
+                continue
+            outputs = present.any(axis=0) | part.named_snapshots
+            z = redshift_of(a[mine][present & (not whole)])
+            ends = (
+                dict.fromkeys(f"{abs(end):.2f}" for end in (z.max(), z.min())) if z.size else ["-"]
             )
-        )
-    return rows
+            released = released_runs(selection.suite, selection.volume, name)
+            rows[name].append(
+                (
+                    name,
+                    product,
+                    f"{mine.sum():,}" + (f" of {released:,}" if released else ""),
+                    "all" if whole else _ranges(part.grid.snapshots[outputs].tolist()),
+                    " to ".join(ends),
+                    f"{present.sum():,} of {present[:, outputs].size:,}",
+                    f"{complete[mine].sum():,}",
+                    f"{(twins[mine] & present).sum():,}",
+                    byte_size(size[mine].sum()),
+                )
+            )
+    return [row for of_set in rows.values() for row in of_set]
 
 
 def _title(selection: Selection) -> str:

@@ -1,8 +1,11 @@
 """Lifting a function of one box over runs and snapshots, as lazy xarray objects."""
 
 import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, get_args
 
+import dask
 import numpy as np
 import xarray as xr
 
@@ -16,6 +19,7 @@ from camels_lake.query.graph import Graph
 from camels_lake.query.index import provenance
 from camels_lake.query.selection import Selection
 from camels_lake.query.tasks import Job
+from camels_lake.schema.products import PRODUCTS, STORED
 from camels_lake.stats.statistic import Statistic
 from camels_lake.store.cache import Cache
 
@@ -31,6 +35,7 @@ def sweep(
     *,
     template: object = None,
     missing: Missing = "raise",
+    needs: tuple[str, ...] = (),
 ) -> Any:
     record_device = statistic.on_gpu and options.pop("record_device", False)
     options = statistic.options(**options)
@@ -38,12 +43,15 @@ def sweep(
     options = {k: copy.deepcopy(v) if isinstance(v, _MUTABLE) else v for k, v in options.items()}
     if statistic.on_gpu:
         check_choice("device", options["device"], DEVICES)  # only a worker knows if it has a GPU
-    whole, selection = selection, _settle_gaps(selection, missing)
-    boxes = boxes_of(selection, cache)
     cached = statistic.version is not None and bool(cache.write_to)
     if cached:
         recipe_of(statistic.function, options)  # refuses now what could not be cached later
-    graph = Graph(Job(statistic, options, cached), boxes)
+    job, needs = Job(statistic, options, cached), needs or statistic.needs
+    if not needs and template is None:
+        needs = _products_read(job, selection, cache)
+    whole, selection = selection, settle_gaps(selection.needing(needs), missing)
+    boxes = boxes_of(selection, cache)
+    graph = Graph(job, boxes)
     if template is None and statistic.template:
         template = statistic.template(boxes.distinct[0], **options)
     if record_device and isinstance(template, xr.DataArray | xr.Dataset):
@@ -54,16 +62,30 @@ def sweep(
         dataset = concatenate(graph, selection)
     else:
         dataset = stack(graph, selection, statistic.known(boxes.distinct, options))
-    attrs = provenance(selection) | statistic.recipe(options)
-    if len(selection.runs) < len(whole.runs):
-        attrs["runs"] += f" ({len(whole.runs) - len(selection.runs):,} dropped for gaps)"
+    attrs = provenance(selection, whole) | statistic.recipe(options)
     result = dataset[form.example.only] if form.example.only else dataset
     of_all_boxes = {k: v for k, v in form.example.attrs.items() if k not in BOX_ATTRS}
     result.attrs = attrs | of_all_boxes | result.attrs
     return result
 
 
-def _settle_gaps(selection: Selection, missing: Missing) -> Selection:
+def _products_read(job: Job, selection: Selection, cache: Cache) -> tuple[str, ...]:
+    """Where boxes differ in their products, a try on the best stocked shows which count."""
+    grid = selection.grid
+    held = [product for product in PRODUCTS if product in selection.log.unit_rows]
+    stock = np.sum([grid.has(product) for product in held], axis=0) * grid.present
+    if len(np.unique(stock[grid.present])) < 2:
+        return ()
+    row, column = np.unravel_index(stock.argmax(), stock.shape)
+    one = replace(
+        selection, runs=(selection.runs[row],), chosen_snapshots=(selection.snapshots[column],)
+    )
+    # Inside a partial, the options are safe from Dask's search for collections.
+    needs = dask.delayed(partial(job.products_read, boxes_of(one, cache).distinct[0]))().compute()
+    return () if all(STORED[product].whole_run for product in needs) else needs
+
+
+def settle_gaps(selection: Selection, missing: Missing) -> Selection:
     check_choice("missing", missing, get_args(Missing))
     present = selection.grid.present
     if not present.any():

@@ -7,9 +7,12 @@ import numpy as np
 
 from camels_lake.box.box import Box
 from camels_lake.box.recipes import recipe_of
+from camels_lake.box.snapshot import HAS
 from camels_lake.errors import DamagedLakeError, LakeError
+from camels_lake.execution.events import watched
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.form import Form, cast
+from camels_lake.schema.products import STORED
 from camels_lake.stats.statistic import Statistic
 from camels_lake.store.results import Result
 
@@ -21,8 +24,19 @@ class Job:
     cached: bool
     form: Form | None = None
 
+    @property
+    def task_name(self) -> str:
+        return self.statistic.name.replace("_", "-")
+
     def result(self, box: Box) -> Result:
+        return self._result(box.afresh())
+
+    def products_read(self, box: Box) -> tuple[str, ...]:
         box = box.afresh()
+        self._result(box)
+        return tuple(p for p in STORED if box.stored.reads.get(f"{HAS}/{p}") == str(True))
+
+    def _result(self, box: Box) -> Result:
         if not self.cached:
             return self._compute(box, self.options)
         recipes = self._recipes()
@@ -100,11 +114,18 @@ class Computed:
 
 
 def compute(job: Job, box: Box, known: Computed | None = None) -> Computed:
-    result = known.result if known else job.result(box)
+    result = known.result if known else _watched_result(job, box)
     try:
         return Computed(box, job.conform(result, box))
     except DamagedLakeError:
         return Computed(box, job.redo(box))
+
+
+def _watched_result(job: Job, box: Box) -> Result:
+    stored = box.stored
+    lake = stored.storage.location, stored.run.suite, stored.run.volume
+    with watched(job.task_name, stored.label, *lake):
+        return job.result(box)
 
 
 def extract(job: Job, computed: Computed, name: str, rows: slice | None, lead: int) -> np.ndarray:

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 import msgspec
+import numpy as np
 
 from camels_lake.schema import load
 
 Units = Literal["code", "comoving", "physical"]
 UNIT_SYSTEMS: tuple[Units, ...] = get_args(Units)
+
+# Past this factor, squaring a float32 value overflows.
+_LARGEST_FLOAT32_SCALE = 1e12
 
 
 class Frame(msgspec.Struct, frozen=True):
@@ -84,6 +88,14 @@ SPELLINGS = _CATALOG.spellings
 QUANTITIES = _CATALOG.quantities
 FIELDS = _CATALOG.fields
 UNKNOWN = Quantity(units=("unknown",))
+
+
+def scaled(values: Any, scale: float) -> Any:
+    """Stored values times a `scale`, in single precision if they are and that is safe."""
+    if scale == 1:
+        return values
+    single = values.dtype == np.float32 and scale <= _LARGEST_FLOAT32_SCALE
+    return np.multiply(values, scale, dtype=np.float32 if single else np.float64)
 
 
 def quantity_of(field: str) -> Quantity:

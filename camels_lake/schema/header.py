@@ -56,3 +56,13 @@ class Attribute(msgspec.Struct, frozen=True, array_like=True):
 
 
 Attributes = dict[str, Attribute]
+
+
+class TableHeader(msgspec.Struct, frozen=True):
+    """What the files of a product other than a snapshot say of themselves. Zero: nothing."""
+
+    a: float = 0.0
+    size: float = 0.0  # of the box, in comoving Mpc/h
+    cosmology: dict[str, float] = {}  # under the parameters' names
+    unit_ratios: tuple[float, float, float] = (1.0, 1.0, 1.0)  # as in a Frame
+    totals: tuple[int, ...] = ()  # rows, where a header states them: two copies must agree

@@ -77,6 +77,11 @@ def is_release_volume(volume: str) -> bool:
     return any(volume in suite.volumes for suite in RELEASE.suites.values())
 
 
+def nominal_size(volume: str) -> float:
+    """The side of one of the release's boxes in Mpc/h, for products that state none; else NaN."""
+    return float(volume[1:].partition("n")[0] if is_release_volume(volume) else "nan")
+
+
 def released_runs(suite: str, volume: str, set_name: str) -> int | None:
     """How many runs of a set were released, where that is known."""
     sharing = set_name == RELEASE.one_parameter.set or set_name in RELEASE.shared_twins

@@ -1,34 +1,35 @@
-"""Finding runs and their snapshot files, in any of the release's layouts."""
+"""Finding the folders of runs, in any of the release's layouts."""
 
 import os
 import re
 import stat
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
 from camels_lake.errors import SourceError
-from camels_lake.schema.suites import RELEASE, RUN_NAME, natural_key, suite_of_folder
+from camels_lake.schema.products import PRODUCTS
+from camels_lake.schema.suites import RELEASE, RUN_NAME, suite_of_folder
+from camels_lake.sources.files import entries_of
 
-LOOKED_FOR = (
-    "Sims/{suite}/[{volume}/][{set}/]{run}/ holding snapshot_NNN.hdf5 or "
-    "snapdir_NNN/snapshot_NNN.K.hdf5 (or snap_ for snapshot_)"
-)
+LAYOUT = "Sims/{suite}/[{volume}/][{set}/]{run}/"
 
-_FILE = re.compile(r"(?P<stem>(?P<prefix>snap|snapshot)_(?P<number>\d+))(\.(?P<piece>\d+))?\.hdf5")
-_PIECES_FOLDER = re.compile(r"snapdir_(?P<number>\d+)")
+_MARKS = re.compile("|".join(f"(?:{product.marks})" for product in PRODUCTS.values()))
+_TREES = {product.folder for product in PRODUCTS.values()}
 _VOLUME = re.compile(r"L\d+(\.\d+)?n\d+")
 _SETS = {name for s in RELEASE.suites.values() for sets in s.volumes.values() for name in sets}
-_NO_SNAPSHOTS = re.compile(r"\..*|ICs|extra_files|groups_\d+|snapshot_\d+-[0-9a-f]+")
+_NO_RUNS = re.compile(rf"\..*|ICs|({'|'.join(PRODUCTS)}|members)(_\d+)?-[0-9a-f]+")
 _DEPTH = 6  # from a folder that holds the release down to a run
+
+
+def looked_for(products: Collection[str]) -> str:
+    places = (f"{PRODUCTS[name].example} in {PRODUCTS[name].folder}/" for name in products)
+    return f"{LAYOUT} and the trees beside it: {'; '.join(dict.fromkeys(places))}"
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """A folder of snapshots, with as much of its identity as its path gives."""
+    """A folder of a run's files, with as much of its identity as its path gives."""
 
     path: Path
     suite: str | None = None
@@ -37,63 +38,30 @@ class RunFolder:
     name: str | None = None
 
 
-@dataclass(frozen=True)
-class SnapshotFiles:
-    """The files that share one name, such as `snapshot_090`."""
+def find_runs(source: Path, products: Collection[str]) -> Iterator[RunFolder | SourceError]:
+    """Every folder of a run at or below `source`, or the reason one could not be searched.
 
-    number: int  # as the name has it, which may be in the old numbering
-    stem: str
-    pieces: tuple[int, ...]
-    paths: tuple[Path, ...]
-
-    @property
-    def has_released_name(self) -> bool:
-        return self.stem.startswith("snapshot")
-
-    def piece_name(self, piece: int) -> str:
-        return f"{self.stem}.{piece}.hdf5"
-
-    def status(self) -> list[os.stat_result]:
-        try:
-            return [path.stat() for path in self.paths]
-        except OSError as error:
-            raise SourceError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-    def signature(self) -> str:
-        """Changes when a file's name, size or time does."""
-        stats = zip(self.paths, self.status(), strict=True)
-        listed = "\n".join(f"{path.name} {s.st_size} {s.st_mtime_ns}" for path, s in stats)
-        return xxhash.xxh3_64_hexdigest(listed.encode())
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return sorted(entries, key=lambda entry: natural_key(entry.name))
-    except OSError as error:
-        raise SourceError(f"Cannot list {folder}: {error.strerror}.") from error
-
-
-def find_runs(source: Path) -> Iterator[RunFolder | SourceError]:
-    """Every folder of snapshots at or below `source`, or the reason one could not be searched."""
+    Of the release's trees, only those that can hold `products` are searched.
+    """
     try:
         is_folder = stat.S_ISDIR(source.stat().st_mode)
     except OSError as error:
         raise SourceError(f"Cannot read the source {source}: {error.strerror}.") from error
-    if _holds_snapshot(source.name):
+    if _MARKS.fullmatch(source.name):
         folder = source.parent
-        yield _identify(folder.parent if _PIECES_FOLDER.fullmatch(folder.name) else folder)
+        yield _identify(folder.parent if _MARKS.fullmatch(folder.name) else folder)
     elif is_folder:
-        yield from _walk(source, ())
+        # Sims is a second home of the catalogs, and both give other products their numbers.
+        numbering = {"subfind"} if {"rockstar", "pk"} & set(products) else set()
+        trees = {"Sims", *(PRODUCTS[name].folder for name in {*products, *numbering})}
+        yield from _walk(source, (), trees)
 
 
-def _holds_snapshot(name: str) -> bool:
-    return bool(_FILE.fullmatch(name) or _PIECES_FOLDER.fullmatch(name))
-
-
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[RunFolder | SourceError]:
+def _walk(
+    folder: Path, above: tuple[Path, ...], trees: set[str]
+) -> Iterator[RunFolder | SourceError]:
     try:
-        entries = _entries(folder)
+        entries = entries_of(folder)
     except SourceError as error:
         if (run := _parse(folder, folder.parts)).suite:
             yield run  # which fails if it is chosen
@@ -104,20 +72,21 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[RunFolder | SourceE
     target = folder.resolve()
     if any(passed.is_relative_to(target) for passed in above):
         return
-    if any(_holds_snapshot(entry.name) for entry in entries):
+    if any(_MARKS.fullmatch(entry.name) for entry in entries):
         yield _identify(folder)
     if len(above) == _DEPTH:
         return
-    # Beside Sims lie the other products, in trees just as large.
-    for entry in [e for e in entries if e.name == "Sims"] or entries:
-        skipped = _NO_SNAPSHOTS.fullmatch(entry.name) or _holds_snapshot(entry.name)
+    if any(entry.name in _TREES for entry in entries):  # beside them lie others, just as large
+        entries = [entry for entry in entries if entry.name in trees]
+    for entry in entries:
+        skipped = _NO_RUNS.fullmatch(entry.name) or _MARKS.fullmatch(entry.name)
         # Unlike Path.is_file, this never raises. A broken link goes on, to be reported.
         if not skipped and not os.path.isfile(entry):  # noqa: PTH113
-            yield from _walk(Path(entry), (*above, target))
+            yield from _walk(Path(entry), (*above, target), trees)
 
 
 def _is_layout_level(name: str) -> bool:
-    return bool(name in ("Sims", *_SETS) or suite_of_folder(name) or _VOLUME.fullmatch(name))
+    return bool(name in (*_TREES, *_SETS) or suite_of_folder(name) or _VOLUME.fullmatch(name))
 
 
 def _identify(folder: Path) -> RunFolder:
@@ -135,32 +104,5 @@ def _parse(folder: Path, path_parts: tuple[str, ...]) -> RunFolder:
     if parts[-1] == run["set"]:
         parts.pop()
     volume = parts.pop() if _VOLUME.fullmatch(parts[-1]) else None
-    suite = suite_of_folder(parts[-1]) or (parts[-1] if parts[-2] == "Sims" else None)
+    suite = suite_of_folder(parts[-1]) or (parts[-1] if parts[-2] in _TREES else None)
     return RunFolder(folder, suite, volume or (suite and RELEASE.default_volume), run["set"], name)
-
-
-def find_snapshots(folder: Path, source: Path) -> list[SnapshotFiles]:
-    """The snapshots of a run. If `source` is one of its files or `snapdir`s, only that one."""
-    paths: list[Path] = []
-    for entry in _entries(folder):
-        paths += _pieces_in(Path(entry)) if _PIECES_FOLDER.fullmatch(entry.name) else [Path(entry)]
-    groups: dict[tuple[Path, str, int, bool], dict[int, Path]] = defaultdict(dict)
-    for path in paths:
-        if match := _FILE.fullmatch(path.name):
-            key = path.parent, match["stem"], int(match["number"]), match["piece"] is None
-            groups[key][int(match["piece"] or 0)] = path
-    found = [
-        SnapshotFiles(number, stem, tuple(pieces), tuple(pieces.values()))
-        for (_, stem, number, _), pieces in groups.items()
-    ]
-    if folder not in source.parents:
-        return found
-    return [files for files in found if source in (*files.paths, files.paths[0].parent)]
-
-
-def _pieces_in(folder: Path) -> list[Path]:
-    try:
-        return [Path(entry) for entry in _entries(folder)]
-    except SourceError:
-        # Opening this fails for the same reason, and fails that snapshot alone.
-        return [folder / f"{folder.name.replace('snapdir', 'snapshot')}.0.hdf5"]

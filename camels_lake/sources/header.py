@@ -1,4 +1,4 @@
-"""Interpreting the header of a Gadget, Arepo or Gizmo snapshot file."""
+"""Interpreting the header of a Gadget, Arepo or Gizmo file."""
 
 import math
 from dataclasses import dataclass
@@ -22,59 +22,77 @@ class PieceHeader:
     pieces: int
 
 
-def read_header(path: Path, file: h5py.File) -> PieceHeader:
-    if "Header" not in file:
-        raise SourceError(f"{path} has no Header group, so it is not a snapshot.")
-    header = file["Header"].attrs
-    # Gadget-4 keeps its cosmology and units among the run's parameters.
-    places = [header, *([file["Parameters"].attrs] if "Parameters" in file else [])]
+class HeaderValues:
+    """The checked numbers of a file's `Header`."""
 
-    def values(name: str, default: Any = None) -> list[Any]:
-        found = next((place[name] for place in places if name in place), default)
+    def __init__(self, path: Path, file: h5py.File, what: str) -> None:
+        if "Header" not in file:
+            raise SourceError(f"{path} has no Header group, so it is not a {what}.")
+        self.path, self.what = path, what
+        # Gadget-4 keeps its cosmology and units among the run's parameters.
+        self._places = [file[name].attrs for name in ("Header", "Parameters") if name in file]
+
+    def __contains__(self, name: str) -> bool:
+        return any(name in place for place in self._places)
+
+    def values(self, name: str, default: Any = None) -> list[Any]:
+        found = next((place[name] for place in self._places if name in place), default)
         if found is None:
             raise SourceError(
-                f"{path}: the header has no {name}. Snapshots in the HDF5 format of Gadget, "
-                "Arepo and Gizmo can be ingested."
+                f"{self.path}: the header has no {name}. A {self.what} in the HDF5 format of "
+                "Gadget, Arepo or Gizmo can be ingested."
             )
         array = np.ravel(found)
         if array.dtype.kind not in "iuf" or not array.size or not np.isfinite(array).all():
-            raise SourceError(f"{path}: the header's {name} is {found!r}, not a finite number.")
+            raise self._wrong(f"{name} is {found!r}, not a finite number")
         return array.tolist()
 
-    def positive(name: str, default: float | None = None) -> float:
-        found = values(name, default)
+    def positive(self, name: str, default: float | None = None) -> float:
+        found = self.values(name, default)
         if found[0] <= 0 or len(set(found)) > 1:
-            raise SourceError(f"{path}: the header's {name} is {found}, not one positive number.")
-        return found[0]
+            raise self._wrong(f"{name} is {found}, not one positive number")
+        return float(found[0])
+
+    def frame(self) -> Frame:
+        a, redshift = self.positive("Time"), self.values("Redshift")[0]
+        if not math.isclose(a * (1 + redshift), 1, rel_tol=1e-3):
+            raise self._wrong(f"Time {a:g} is not the scale factor of its Redshift {redshift:g}")
+        ratios = [self.positive(name, unit) / unit for name, unit in CODE_UNITS.items()]
+        # Codes differ in the fourth digit of the parsec and the solar mass, and mean the same.
+        length, mass, velocity = (_nearest_power_of_ten(ratio) for ratio in ratios)
+        return Frame(a, self.positive("HubbleParam"), (length, mass, velocity))
+
+    def cosmology(self) -> dict[str, float]:
+        cosmology = {name: self.positive(name) for name in ("Omega0", "HubbleParam")}
+        if baryons := self.values("OmegaBaryon", 0)[0]:  # zero in an N-body run
+            cosmology["OmegaBaryon"] = float(baryons)
+        return cosmology
+
+    def _wrong(self, how: str) -> SourceError:
+        return SourceError(f"{self.path}: the header's {how}.")
+
+
+def read_header(path: Path, file: h5py.File) -> PieceHeader:
+    header = HeaderValues(path, file, "snapshot")
 
     def by_type(name: str, default: int | None = None) -> list[Any]:
-        found = values(name, default)
+        found = header.values(name, default)
         if any(found[len(PARTICLE_TYPES) :]):
             raise SourceError(f"{path}: {name} is {found}; only particle types 0 to 5 are read.")
         return (found + [0] * len(PARTICLE_TYPES))[: len(PARTICLE_TYPES)]
 
-    a, redshift = positive("Time"), values("Redshift")[0]
-    if not math.isclose(a * (1 + redshift), 1, rel_tol=1e-3):
-        raise SourceError(
-            f"{path}: the header's Time {a:g} is not the scale factor of its Redshift {redshift:g}."
-        )
-    ratios = [positive(name, unit) / unit for name, unit in CODE_UNITS.items()]
-    # Codes differ in the fourth digit of the parsec and the solar mass, and mean the same units.
-    length, mass, velocity = (_nearest_power_of_ten(ratio) for ratio in ratios)
-    cosmology = {"Omega0": float(positive("Omega0")), "HubbleParam": float(positive("HubbleParam"))}
-    if baryons := values("OmegaBaryon", 0)[0]:  # zero in an N-body run
-        cosmology["OmegaBaryon"] = float(baryons)
+    frame, cosmology = header.frame(), header.cosmology()
     words = zip(by_type("NumPart_Total"), by_type("NumPart_Total_HighWord", 0), strict=True)
     return PieceHeader(
         Header(
-            Frame(float(a), cosmology["HubbleParam"], (length, mass, velocity)),
-            float(positive("BoxSize")),
+            frame,
+            header.positive("BoxSize"),
             tuple(_whole_count(int(low), int(high)) for low, high in words),
             tuple(map(float, by_type("MassTable", 0))),
             cosmology,
         ),
         tuple(map(int, by_type("NumPart_ThisFile"))),
-        int(positive("NumFilesPerSnapshot", 1)),
+        int(header.positive("NumFilesPerSnapshot", 1)),
     )
 
 

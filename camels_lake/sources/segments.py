@@ -18,6 +18,7 @@ from numcodecs import blosc
 
 from camels_lake.errors import SourceError
 from camels_lake.jit import kernel
+from camels_lake.resources import in_order
 from camels_lake.sources.hdf5 import open_hdf5
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _BLOSC = 1, 2, 3, 32001
@@ -241,6 +242,21 @@ def segments_of(path: Path, dataset: h5py.Dataset) -> list[Segment]:
         else:
             segments.append(Segment(*common, start, stop))
     return segments
+
+
+def read_whole(path: Path, dataset: h5py.Dataset) -> np.ndarray:
+    """A dataset that fits in memory. Refuses one with unwritten parts."""
+    if dataset.nbytes < PART_BYTES and dataset.chunks is None:
+        _check_written(path, dataset)
+        return dataset[...].astype(dataset.dtype.newbyteorder("="), copy=False)
+    values = np.empty(dataset.shape, dataset.dtype.newbyteorder("="))
+
+    def fill(segment: Segment) -> None:
+        for start, rows in segment.parts(Path(tempfile.gettempdir())):
+            values[start : start + len(rows)] = rows
+
+    list(in_order(fill, segments_of(path, dataset) if len(values) else []))
+    return values
 
 
 def _check_written(path: Path, dataset: h5py.Dataset) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from camels_lake.errors import SourceError, listing
 from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
 from camels_lake.schema.header import Attributes, Header
-from camels_lake.sources.discovery import SnapshotFiles
+from camels_lake.sources.files import Files, find_numbered
 from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
 from camels_lake.sources.header import PieceHeader, read_header
 from camels_lake.sources.segments import Segment, segments_of
@@ -57,8 +57,12 @@ class SourceSnapshot:
     other_datasets: set[str] = field(default_factory=set)  # that belong to no particle
 
 
+def find_snapshots(folder: Path) -> list[Files]:
+    return find_numbered(folder, ("snapshot", "snap"), "snapdir")
+
+
 def read_snapshot(
-    files: SnapshotFiles, fields: Collection[str] | None, *, sample: bool = False
+    files: Files, fields: Collection[str] | None, *, sample: bool = False
 ) -> SourceSnapshot:
     """Describe the chosen fields (None: all) without reading them.
 
@@ -70,7 +74,9 @@ def read_snapshot(
             names = contents(path, file)
             piece = read_header(path, file)
             if snapshot is None:
-                _check_pieces(files, piece)
+                # Merging tools leave the old number of pieces in the header.
+                if len(files.paths) > 1 or piece.rows != piece.header.rows:
+                    files.check_pieces(piece.pieces)
                 snapshot = SourceSnapshot(
                     piece.header, {"/": attributes_of(file)} if file.attrs else {}
                 )
@@ -92,29 +98,13 @@ def _is_representative(sample: SourceSnapshot, pieces: int) -> bool:
     return len(sample.tables) == np.count_nonzero(totals) and sum(totals) <= 2 * int(expected)
 
 
-def scale_factor_of(files: SnapshotFiles) -> float | None:
+def scale_factor_of(files: Files) -> float | None:
     """The time in the first header that can be read, whatever else is wrong with the files."""
     for path in files.paths:
         with suppress(SourceError), open_hdf5(path) as file:
             contents(path, file)  # refuses a header that is a link to another file
             return read_header(path, file).header.frame.a
     return None
-
-
-def _check_pieces(files: SnapshotFiles, first: PieceHeader) -> None:
-    if len(files.paths) == 1 and first.rows == first.header.rows:
-        return  # merging tools leave the old number of pieces in the header
-    if missing := [n for n in range(min(first.pieces, 1 << 16)) if n not in files.pieces]:
-        names = listing(files.piece_name(number) for number in missing)
-        raise SourceError(
-            f"{files.paths[0].parent}: the header lists {first.pieces} pieces, but these are "
-            f"missing: {names}. Restore them and run again."
-        )
-    if len(files.paths) != first.pieces:
-        raise SourceError(
-            f"{files.paths[0].parent}: the header lists {first.pieces} pieces, but there are "
-            f"{len(files.paths)}, up to {files.paths[-1].name}."
-        )
 
 
 def _check_same_output(path: Path, header: Header, first_path: Path, first: Header) -> None:
@@ -126,7 +116,7 @@ def _check_same_output(path: Path, header: Header, first_path: Path, first: Head
             )
 
 
-def _check_totals(files: SnapshotFiles, snapshot: SourceSnapshot) -> None:
+def _check_totals(files: Files, snapshot: SourceSnapshot) -> None:
     for kind, listed in zip(PARTICLE_TYPES, snapshot.header.rows, strict=True):
         held = snapshot.tables[kind].rows if kind in snapshot.tables else 0
         if held != listed:

@@ -70,6 +70,7 @@ class _Plan(Spreading):
 
 @statistic(
     version=1,
+    needs="snapshot",
     template=_Plan.template,
     memory=_Plan.peak_bytes,
     separable="fields",

@@ -98,6 +98,7 @@ def _nearest_count(depth: float, thickness: float) -> int:
 
 @statistic(
     version=1,
+    needs="snapshot",
     template=_Plan.template,
     memory=_Plan.peak_bytes,
     separable="fields",

@@ -149,6 +149,7 @@ def _known_noise(boxes: list[Box], **options: Any) -> dict[str, xr.DataArray]:
 
 @statistic(
     version=1,
+    needs="snapshot",
     template=_template,
     memory=lambda box, **options: _Request(**options).bytes(box),
     on_gpu=True,

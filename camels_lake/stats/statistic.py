@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, SupportsIndex
 
@@ -11,8 +11,9 @@ import xarray as xr
 
 from camels_lake.box.box import Box
 from camels_lake.devices import Device, resolve
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, check_choice
 from camels_lake.resources import memory as gate
+from camels_lake.schema.products import SNAPSHOT, STORED
 
 # What a function that declares nothing is assumed to hold: positions and a field or two.
 _BYTES_PER_PARTICLE = 32
@@ -25,6 +26,13 @@ def _checked(version: int | str | None) -> int | str | None:
     if isinstance(version, bool) or not isinstance(version, int | float | str | None):
         raise UsageError(f"version is a number or text, not {version!r}.")
     return version
+
+
+def checked_needs(needs: str | Iterable[str]) -> tuple[str, ...]:
+    names = (needs,) if isinstance(needs, str) else tuple(needs)
+    for name in names:
+        check_choice("product", name, STORED)
+    return names
 
 
 def _turn_on(device: Device) -> AbstractContextManager[None]:
@@ -43,6 +51,7 @@ class Statistic:
         function: OfBox,
         *,
         version: int | str | None = None,
+        needs: str | Iterable[str] = (),
         template: OfBox | None = None,
         memory: OfBox | None = None,
         labels: Labels | None = None,
@@ -56,6 +65,7 @@ class Statistic:
         self.name: str = getattr(named, "__name__", type(named).__name__).strip("<>")
         self.function = function
         self.version = _checked(version)
+        self.needs = checked_needs(needs)
         self.template = template
         self.memory = memory
         self.labels = labels
@@ -92,7 +102,8 @@ class Statistic:
         if self.memory:
             needed = self.memory(box, **options)
         else:
-            needed = min(_BYTES_PER_PARTICLE * sum(box.stored.unit.rows), gate.budget)
+            unit = box.stored.peek(SNAPSHOT) if SNAPSHOT in (self.needs or [SNAPSHOT]) else None
+            needed = min(_BYTES_PER_PARTICLE * sum(unit.rows if unit else ()), gate.budget)
         with gate.reserve(needed, f"{self.name} of {box.stored.label}"):
             if not self.on_gpu:
                 return self.function(box, **options)
@@ -145,6 +156,8 @@ def statistic(**declarations: Any) -> Callable[[OfBox], Statistic]:
     """Declare what `Lake.apply` would otherwise have to guess about a function of one box.
 
     - `version`: results are cached. What they depend on is recorded as it is read.
+    - `needs`: the products without which a box is a gap. If all are of a whole run, such as trees,
+      the function is called once for each run.
     - `template`: takes the function's arguments, and gives an example of the result without
       reading particles. A coordinate that is NaN or empty there may differ between boxes.
     - `memory`: takes the same, and gives the most bytes that the function holds.

@@ -4,40 +4,23 @@ With that one layout a range of rows is one range of bytes, which Blosc decodes 
 result. General Zarr libraries, which read these arrays too, take twice as long or more.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import google_crc32c
 import msgspec
 import numpy as np
 import xxhash
-from numcodecs import blosc
 
-from camels_lake.errors import DamagedLakeError
 from camels_lake.resources import in_order
-from camels_lake.store.storage import Bytes, Storage
+from camels_lake.store.shards import Compressor, Shard, array_metadata, write_shards
+from camels_lake.store.storage import Storage
 
 CHUNK_ROWS = 1 << 14
 _CHUNKS_PER_SHARD = 1 << 10
 SHARD_ROWS = CHUNK_ROWS * _CHUNKS_PER_SHARD
 _CHUNKS_PER_TASK = 8
-_ABSENT = np.iinfo(np.uint64).max  # Zarr's mark for a chunk that a shard does not hold
-
-
-class Compressor(msgspec.Struct, frozen=True):
-    """The settings of Zarr's `blosc` codec."""
-
-    cname: str
-    clevel: int
-    shuffle: str
-    typesize: int
-    blocksize: int
-
-    def encode(self, chunk: np.ndarray) -> bytes:
-        shuffle = blosc.BITSHUFFLE if self.shuffle == "bitshuffle" else blosc.SHUFFLE
-        settings = self.cname.encode(), self.clevel, shuffle, self.blocksize, self.typesize
-        return _with_checksum(blosc.compress(chunk, *settings))
 
 
 class Column(msgspec.Struct, frozen=True):
@@ -57,40 +40,13 @@ class Column(msgspec.Struct, frozen=True):
 
     def zarr_metadata(self, dimensions: list[str], attributes: dict[str, Any]) -> dict[str, Any]:
         """The array's `zarr.json`."""
-        plain = {"name": "bytes", "configuration": {"endian": "little"}}
-        compressor = {"name": "blosc", "configuration": msgspec.structs.asdict(self.compressor)}
-        checksum = {"name": "crc32c"}
-        sharding = {
-            "chunk_shape": [self.chunk_rows, *self.shape[1:]],
-            "codecs": [plain, compressor, checksum],
-            "index_codecs": [plain, checksum],
-            "index_location": "end",
-        }
-        shard_shape = [self.chunk_rows * self.chunks_per_shard, *self.shape[1:]]
-        return {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": list(self.shape),
-            "data_type": self.dtype,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard_shape}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": np.zeros((), self.dtype).item(),
-            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-            "dimension_names": dimensions,
-            "attributes": attributes,
-        }
+        heights = self.shape[0], self.chunk_rows * self.chunks_per_shard, self.chunk_rows
+        shapes = [(height, *self.shape[1:]) for height in heights]
+        return array_metadata(shapes, self.dtype, self.compressor, dimensions, attributes)
 
 
 def _shard_key(path: str, shard: int, dimensions: int) -> str:
     return f"{path}/c.{shard}" + ".0" * (dimensions - 1)
-
-
-def _crc(data: Bytes | np.ndarray) -> bytes:
-    return google_crc32c.value(np.frombuffer(data, np.uint8)).to_bytes(4, "little")
-
-
-def _with_checksum(data: bytes) -> bytes:
-    return data + _crc(data)
 
 
 def _padded(rows: np.ndarray, length: int) -> np.ndarray:
@@ -159,21 +115,14 @@ def write_column(
     chunks = _encode(itertools.chain(iter([first]), blocks), chunk_rows, compressor)
     del first
     content = xxhash.xxh3_128(f"{dtype} {shape}".encode())
-    sizes: list[int] = []
 
-    def shard() -> Iterator[bytes]:
-        index = np.full((per_shard, 2), _ABSENT, "<u8")
-        offset = 0
-        for slot, chunk in enumerate(itertools.islice(chunks, per_shard)):
-            index[slot] = offset, len(chunk.encoded)
-            offset += len(chunk.encoded)
+    def encoded() -> Iterator[bytes]:
+        for chunk in chunks:
             content.update(chunk.digest)
             yield chunk.encoded
-        sizes.append(offset + index.nbytes + 4)
-        yield _with_checksum(index.tobytes())
 
-    for number in range(-(-chunk_count // per_shard)):
-        storage.write(_shard_key(path, number, len(shape)), shard())
+    key = functools.partial(_shard_key, path, dimensions=len(shape))
+    sizes = write_shards(storage, key, encoded(), chunk_count, per_shard)
     return Column(path, dtype, shape, chunk_rows, per_shard, compressor, sizes, content.hexdigest())
 
 
@@ -206,39 +155,26 @@ class ColumnReader:
             pass
         return chunks.reshape(-1, *column.shape[1:])[start - first * rows : stop - first * rows]
 
-    def _decode(self, shard: int, slot: int, chunks: np.ndarray) -> None:
-        places = self._index(shard)[slot : slot + len(chunks)].tolist()
-        begin = places[0][0]
-        data = self._bytes(shard, begin, sum(places[-1]))
-        for number, (offset, size) in enumerate(places):
-            stored = data[offset - begin : offset - begin + size]
-            blosc.decompress(self._checked(stored, shard, f"chunk {slot + number}"), chunks[number])
+    def check(self) -> None:
+        """Read every byte, and compare the values with their fingerprint."""
+        column = self.column
+        content = xxhash.xxh3_128(f"{column.dtype} {column.shape}".encode())
+        step = 8 * _CHUNKS_PER_TASK * column.chunk_rows
+        for at in range(0, column.shape[0], step):
+            block = self.read(at, min(at + step, column.shape[0]))
+            for start in range(0, len(block), column.chunk_rows):
+                chunk = _padded(block[start : start + column.chunk_rows], column.chunk_rows)
+                content.update(xxhash.xxh3_128_digest(chunk.data))
+        if content.hexdigest() != column.fingerprint:
+            raise self._shard(0).damaged("or one beside it holds other values than were written")
 
-    def _index(self, shard: int) -> np.ndarray:
-        if shard not in self._indexes:
-            size = self.column.shard_sizes[shard]
-            stored = self._bytes(shard, size - 16 * self.column.chunks_per_shard - 4, size)
-            index = self._checked(stored, shard, "its index")
-            self._indexes[shard] = np.frombuffer(index, "<u8").reshape(-1, 2)
-        return self._indexes[shard]
+    def _shard(self, number: int) -> Shard:
+        column = self.column
+        key, size = column.shard_key(number), column.shard_sizes[number]
+        return Shard(self.storage, key, size, column.chunks_per_shard)
 
-    def _bytes(self, shard: int, start: int, stop: int) -> memoryview:
-        data = self.storage.read(self.column.shard_key(shard), start, stop)
-        if data is None:
-            raise self._damaged(shard, "is missing")
-        if len(data) != stop - start:
-            raise self._damaged(
-                shard, f"is shorter than its {self.column.shard_sizes[shard]} bytes"
-            )
-        return memoryview(data)
-
-    def _checked(self, stored: memoryview, shard: int, what: str) -> memoryview:
-        if _crc(stored[:-4]) != stored[-4:]:
-            raise self._damaged(shard, f"fails the checksum of {what}")
-        return stored[:-4]
-
-    def _damaged(self, shard: int, cause: str) -> DamagedLakeError:
-        return DamagedLakeError(
-            f"Shard {self.storage.location}/{self.column.shard_key(shard)} {cause}. "
-            "`camels-lake verify LAKE --source SOURCE --repair` converts it again."
-        )
+    def _decode(self, number: int, slot: int, chunks: np.ndarray) -> None:
+        shard = self._shard(number)
+        if number not in self._indexes:
+            self._indexes[number] = shard.index()
+        shard.decode(self._indexes[number][slot : slot + len(chunks)].tolist(), chunks)

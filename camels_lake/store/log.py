@@ -6,6 +6,7 @@ the log folded up to some entry; a stale or lost one costs time and nothing else
 """
 
 import contextlib
+import itertools
 import secrets
 import time
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ import numpy as np
 from numcodecs import blosc
 
 from camels_lake.errors import DamagedLakeError, MissingDataError, UsageError
+from camels_lake.schema.products import SNAPSHOT
 from camels_lake.store.records import read_record, seal
 from camels_lake.store.storage import Storage
-from camels_lake.store.units import UNIT_ROW, Run, Unit, from_rows, to_rows
+from camels_lake.store.units import UNIT_ROW, Holdings, Run, Unit, to_rows
 
 FORMAT = 1
 MARKER = "lake.json"
@@ -36,14 +38,19 @@ class Commit(msgspec.Struct):
     time: float
     writer: str
     run: Run
+    product: str
     unit: Unit | None
+
+
+class _Packed(msgspec.Struct):
+    units_per_run: list[int]
+    units: bytes  # UNIT_ROW, compressed
 
 
 class _Checkpoint(msgspec.Struct):
     entries: int
     runs: list[Run]
-    units_per_run: list[int]
-    units: bytes  # UNIT_ROW, compressed
+    products: dict[str, _Packed]
 
 
 def entry_key(number: int) -> str:
@@ -58,7 +65,7 @@ class Log:
         self.lake_id = lake_id
         self.entries = 0
         self.runs: dict[RunKey, Run] = {}
-        self.unit_rows: dict[RunKey, np.ndarray] = {}  # sorted by snapshot
+        self.unit_rows: dict[str, dict[RunKey, np.ndarray]] = {}  # by product; sorted by snapshot
         self._checkpointed = 0
 
     @classmethod
@@ -95,10 +102,13 @@ class Log:
         storage.create(MARKER, seal(MARKER, _Marker(FORMAT, secrets.token_hex(8))))
         return cls.open(storage)
 
-    def units(self, run: RunKey) -> dict[int, Unit]:
+    def holdings(self, run: RunKey) -> Holdings:
+        rows = {product: held[run] for product, held in self.unit_rows.items() if run in held}
+        return Holdings(self.runs[run], rows)
+
+    def units(self, run: RunKey, product: str = SNAPSHOT) -> dict[int, Unit]:
         """The units of a run, by snapshot number."""
-        rows = self.unit_rows.get(run)
-        return {} if rows is None else {unit.snapshot: unit for unit in from_rows(rows)}
+        return self.holdings(run).units(product) if run in self.runs else {}
 
     def catch_up(self) -> None:
         while commit := read_record(self.storage, entry_key(self.entries), Commit):
@@ -127,7 +137,13 @@ class Log:
             except DamagedLakeError as error:
                 yield str(error)
 
-    def commit(self, run: Run, unit: Unit | None = None, replaces: str | None = None) -> bool:
+    def commit(
+        self,
+        run: Run,
+        unit: Unit | None = None,
+        replaces: str | None = None,
+        product: str = SNAPSHOT,
+    ) -> bool:
         """Publish a run's labels and, if given, a unit in place of the attempt `replaces`.
 
         Returns False, publishing nothing, if another writer got to that unit first.
@@ -135,12 +151,11 @@ class Log:
         while True:
             self.catch_up()
             if unit is not None:
-                current = self.units(run.key).get(unit.snapshot)
+                known = run.key in self.runs
+                current = self.holdings(run.key).unit(product, unit.snapshot) if known else None
                 if (current and current.attempt) != replaces:
                     return False
-            if not run.table_row and run.key in self.runs:
-                run = msgspec.structs.replace(run, table_row=self._kept_row(run))
-            commit = Commit(time.time(), secrets.token_hex(8), run, unit)
+            commit = Commit(time.time(), secrets.token_hex(8), self._merged(run), product, unit)
             key = entry_key(self.entries)
             data = seal(key, commit)
             # A retried request, or NFS, can report our own entry as somebody else's.
@@ -151,40 +166,52 @@ class Log:
             self.checkpoint()
         return True
 
-    def _kept_row(self, run: Run) -> dict[str, float]:
-        """A source without a table erases no labels, unless it is another simulation."""
-        known = self.runs[run.key]
-        return known.table_row if known.cosmology == run.cosmology else {}
+    def _merged(self, run: Run) -> Run:
+        """A source that lacks labels erases none, unless it is of another simulation."""
+        known = self.runs.get(run.key, run)
+        if known.cosmology and run.cosmology and known.cosmology != run.cosmology:
+            return run
+        labels = "cosmology", "table_row", "catalog_cosmology"
+        kept = {name: getattr(run, name) or getattr(known, name) for name in labels}
+        return msgspec.structs.replace(run, **kept)
 
     def _apply(self, commit: Commit) -> None:
         key = commit.run.key
         self.runs[key] = commit.run
-        rows = self.unit_rows.get(key, to_rows([]))
         if commit.unit is not None:
+            held = self.unit_rows.setdefault(commit.product, {})
+            rows = held.get(key, to_rows([]))
             number, numbers = commit.unit.snapshot, rows["snapshot"]
             parts = rows[numbers < number], to_rows([commit.unit]), rows[numbers > number]
-            rows = np.concatenate(parts)
-        self.unit_rows[key] = rows
+            held[key] = np.concatenate(parts)
         self.entries += 1
 
     def checkpoint(self) -> None:
         """Save the state so far, unless it is saved already."""
         if self.entries == self._checkpointed:
             return
-        rows = [self.unit_rows[key] for key in self.runs]
-        raw = b"".join(part.tobytes() for part in rows)
-        packed = blosc.compress(raw, b"lz4", 5, blosc.SHUFFLE, 0, UNIT_ROW.itemsize)
-        state = _Checkpoint(self.entries, list(self.runs.values()), list(map(len, rows)), packed)
+        products = {product: self._pack(held) for product, held in self.unit_rows.items()}
+        state = _Checkpoint(self.entries, list(self.runs.values()), products)
         self.storage.replace(CHECKPOINT, seal(CHECKPOINT, state))
         self._checkpointed = self.entries
+
+    def _pack(self, held: dict[RunKey, np.ndarray]) -> _Packed:
+        raw = b"".join(held[key].tobytes() for key in self.runs if key in held)
+        packed = blosc.compress(raw, b"lz4", 5, blosc.SHUFFLE, 0, UNIT_ROW.itemsize)
+        return _Packed([len(held.get(key, ())) for key in self.runs], packed)
 
     def _load_checkpoint(self) -> None:
         state = read_record(self.storage, CHECKPOINT, _Checkpoint)
         if state is None:
             return
-        rows = np.empty(sum(state.units_per_run), UNIT_ROW)
-        blosc.decompress(state.units, rows.view(np.uint8))
         self.runs = {run.key: run for run in state.runs}
-        parts = np.split(rows, np.cumsum(state.units_per_run)[:-1])
-        self.unit_rows = dict(zip(self.runs, parts, strict=True))
+        for product, packed in state.products.items():
+            rows = np.empty(sum(packed.units_per_run), UNIT_ROW)
+            blosc.decompress(packed.units, rows.view(np.uint8))
+            spans = itertools.pairwise(itertools.accumulate(packed.units_per_run, initial=0))
+            self.unit_rows[product] = {
+                key: rows[start:stop]
+                for key, (start, stop) in zip(self.runs, spans, strict=True)
+                if stop > start
+            }
         self.entries = self._checkpointed = state.entries

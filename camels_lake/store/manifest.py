@@ -1,11 +1,15 @@
-"""The manifest of one ingested snapshot: what it holds, where, and where it came from."""
+"""The manifest of one unit: what it holds, where, and where it came from."""
+
+from typing import TypeVar
 
 import msgspec
 
 from camels_lake.errors import DamagedLakeError
-from camels_lake.schema.header import Attributes, Header
+from camels_lake.schema.header import Attributes, Header, TableHeader
+from camels_lake.schema.products import SNAPSHOT
 from camels_lake.store.columns import Column
 from camels_lake.store.records import read_record, seal
+from camels_lake.store.sheets import Sheet
 from camels_lake.store.storage import Storage
 
 SOURCE_ROW = "source_row"
@@ -45,10 +49,12 @@ class Table(msgspec.Struct, frozen=True):
 class SourceFile(msgspec.Struct, frozen=True):
     name: str
     size: int
-    rows: list[int]  # of each particle type
+    rows: list[int] = []  # of each particle type
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """Of a snapshot."""
+
     header: Header
     attributes: dict[str, Attributes]  # of the source's groups: Header, Parameters, Config...
     tables: dict[str, Table]  # only the particle types that have rows
@@ -63,15 +69,55 @@ class Manifest(msgspec.Struct, frozen=True):
     def arrays(self) -> list[Column]:
         return [column for table in self.tables.values() for column in table.arrays.values()]
 
+    @property
+    def shard_sizes(self) -> dict[str, int]:
+        return {c.shard_key(n): size for c in self.arrays for n, size in enumerate(c.shard_sizes)}
 
-def write_manifest(storage: Storage, prefix: str, manifest: Manifest) -> None:
-    key = f"{prefix}/manifest.json"
+
+class SheetManifest(msgspec.Struct, frozen=True):
+    """Of any other product. A cut over many runs opens one for each, so the rest stays packed."""
+
+    header: TableHeader
+    outputs: dict[int, float]  # the number of each scale factor that a tree has rows at
+    sheets: dict[str, Sheet]
+    packed_attributes: msgspec.Raw
+    sources: list[SourceFile]
+    zarr_metadata: dict[str, str]
+
+    @property
+    def attributes(self) -> dict[str, Attributes]:
+        return msgspec.msgpack.decode(self.packed_attributes, type=dict[str, Attributes])
+
+    @property
+    def shard_sizes(self) -> dict[str, int]:
+        packs = (pack for sheet in self.sheets.values() for pack in sheet.packs.values())
+        return {
+            pack.shard_key(n): size for pack in packs for n, size in enumerate(pack.shard_sizes)
+        }
+
+
+M = TypeVar("M", Manifest, SheetManifest)
+
+
+def manifest_key(prefix: str, product: str) -> str:
+    return f"{prefix}/manifest.json" if product == SNAPSHOT else f"{prefix}/manifest.msgpack"
+
+
+def write_manifest(storage: Storage, prefix: str, manifest: Manifest | SheetManifest) -> None:
+    key = manifest_key(prefix, SNAPSHOT if isinstance(manifest, Manifest) else "")
     storage.write(key, [seal(key, manifest)])
 
 
 def read_manifest(storage: Storage, prefix: str) -> Manifest:
-    key = f"{prefix}/manifest.json"
-    manifest = read_record(storage, key, Manifest)
+    return _required(storage, manifest_key(prefix, SNAPSHOT), Manifest)
+
+
+def read_sheet_manifest(storage: Storage, prefix: str) -> SheetManifest:
+    return _required(storage, manifest_key(prefix, ""), SheetManifest)
+
+
+def _required(storage: Storage, key: str, kind: type[M]) -> M:
+    manifest = read_record(storage, key, kind)
     if manifest is None:
         raise DamagedLakeError(f"{storage.location}/{key} is missing.")
     return manifest

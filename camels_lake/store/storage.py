@@ -4,7 +4,7 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
@@ -17,6 +17,7 @@ from camels_lake.errors import StorageError, UsageError
 
 Location = str | os.PathLike[str]
 Bytes = bytes | memoryview
+Spans = list[tuple[int, int]]
 
 # A long file is flushed as it grows, so that the disk works while the cores do.
 _FLUSH_EVERY = 32 << 20
@@ -60,15 +61,25 @@ class Folder:
         except OSError as error:
             raise StorageError(f"Cannot {verb} {path}: {error.strerror}.") from error
 
-    def read(self, key: str, start: int = 0, stop: int | None = None) -> Bytes | None:
-        """The file's bytes from `start` to `stop`, or as many as it has; None if it is absent."""
-        with self._doing("read", key) as path:
+    def read(self, key: str) -> Bytes | None:
+        """A whole file, or None if it is absent."""
+        parts = self.read_spans(key, None)
+        return None if parts is None else parts[0]
+
+    def read_spans(self, key: str, spans: Spans | None) -> Sequence[Bytes] | None:
+        """The bytes of each span, or as many as the file has of them; None if it is absent."""
+        path = f"{self.location}/{key}"  # a Path and a file object would triple the cost
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
             try:
-                with path.open("rb") as file:
-                    file.seek(start)
-                    return file.read(-1 if stop is None else stop - start)
-            except (FileNotFoundError, NotADirectoryError):
-                return None
+                spans = spans or [(0, os.fstat(descriptor).st_size)]
+                return [os.pread(descriptor, stop - start, start) for start, stop in spans]
+            finally:
+                os.close(descriptor)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
 
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
         """Write a file that nobody reads yet."""
@@ -181,17 +192,25 @@ class Bucket:
             cause = " ".join(str(error).partition("\n\nDebug source")[0].split())
             raise StorageError(f"Cannot {verb} {self.location}/{key}: {cause}") from error
 
-    def read(self, key: str, start: int = 0, stop: int | None = None) -> Bytes | None:
+    def read(self, key: str) -> Bytes | None:
         with self._doing("read", key):
             try:
-                if stop is None:
-                    return memoryview(self._store.get(key).bytes())[start:]
-                return memoryview(self._store.get_range(key, start=start, end=stop))
+                return memoryview(self._store.get(key).bytes())
+            except FileNotFoundError:
+                return None
+
+    def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:
+        with self._doing("read", key):
+            try:
+                starts, ends = map(list, zip(*spans, strict=True))
+                return [
+                    memoryview(b) for b in self._store.get_ranges(key, starts=starts, ends=ends)
+                ]
             except FileNotFoundError:
                 return None
             except Exception as error:
                 if "416 Range Not Satisfiable" in str(error):  # obstore has no class for it
-                    return b""
+                    return []
                 raise
 
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
@@ -231,7 +250,7 @@ class Bucket:
             self._store.delete(keys)
 
     def touch(self, key: str) -> bool:
-        return self.read(key, 0, 1) is not None
+        return self.read_spans(key, [(0, 1)]) is not None
 
     def free_bytes(self) -> float:
         return math.inf

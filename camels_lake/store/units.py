@@ -1,12 +1,21 @@
 """What the log says of runs and of units: one product of one run at one snapshot."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
+from camels_lake.schema.products import CATALOGS, SNAPSHOT, STORED, TIMED, TREES, WHOLE_RUN
+from camels_lake.schema.suites import is_nbody
+
+_ROUNDING = 2e-3  # parameter tables have four digits or more
+NO_TABLE = -1
+
+_ZEROS = (0,) * len(PARTICLE_TYPES)
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -16,6 +25,7 @@ class Run(msgspec.Struct, frozen=True):
     set: str
     cosmology: dict[str, float]  # from the snapshot headers
     table_row: dict[str, float] = {}  # from the parameter table, with the seed
+    catalog_cosmology: dict[str, float] = {}  # from catalog headers, some of which are wrong
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -23,24 +33,43 @@ class Run(msgspec.Struct, frozen=True):
 
     @property
     def parameters(self) -> dict[str, float]:
-        return self.cosmology | self.table_row
+        return self.catalog_cosmology | self.cosmology | self.table_row
+
+    def simulated(self, name: str) -> float:
+        """A cosmological parameter with all its digits: the snapshots', table's or catalogs'."""
+        if name in self.cosmology:
+            return self.cosmology[name]
+        stated = self.catalog_cosmology.get(name, math.nan)
+        listed = self.table_row.get(name, stated)
+        return stated if math.isclose(stated, listed, rel_tol=_ROUNDING) else listed
+
+    def conflict(
+        self, header: dict[str, float], stated: dict[str, float] | None = None
+    ) -> str | None:
+        """The first parameter of a header that `stated`, or else the run's own, contradicts."""
+        stated = self.parameters if stated is None else stated
+        for name, value in header.items():
+            unused = name == "OmegaBaryon" and is_nbody(self.suite)
+            if not unused and not math.isclose(stated.get(name, value), value, rel_tol=_ROUNDING):
+                return name
+        return None
 
 
 class Unit(msgspec.Struct, frozen=True):
-    """Enough about a snapshot to select it, plan work on it and find its manifest."""
+    """Enough about a unit to select it, plan work on it and find its manifest."""
 
-    snapshot: int
+    snapshot: int  # or WHOLE_RUN
     attempt: str  # names its folder
     signature: str  # of the names, sizes and times of its source files
     complete: bool  # holds every field of the source
-    a: float
+    a: float  # zero where the files do not say, like the size
     box_size: float  # comoving Mpc/h
     bytes: int
     wind: int  # rows of type 4 that are not stars
-    # By particle type. Masses are in Msun/h, and zero where they were not ingested.
-    rows: tuple[int, ...]
-    mass: tuple[float, ...]
-    squared_mass: tuple[float, ...]
+    rows: tuple[int, ...]  # of each particle type, or of each of the product's tables (NO_TABLE)
+    # By particle type, in Msun/h. Zero where masses were not ingested.
+    mass: tuple[float, ...] = _ZEROS
+    squared_mass: tuple[float, ...] = _ZEROS
 
     @property
     def redshift(self) -> float:
@@ -84,6 +113,49 @@ def from_rows(rows: np.ndarray) -> list[Unit]:
     return [Unit(*values) for values in zip(*columns, strict=True)]
 
 
+@dataclass(frozen=True)
+class Holdings:
+    """All that a lake has of one run."""
+
+    run: Run
+    rows: dict[str, np.ndarray]  # by product: UNIT_ROW, sorted by snapshot
+
+    def unit(self, product: str, snapshot: int) -> Unit | None:
+        rows = self.rows.get(product)
+        if rows is None:
+            return None
+        number, numbers = WHOLE_RUN if STORED[product].whole_run else snapshot, rows["snapshot"]
+        place = numbers.searchsorted(number)
+        if place == len(rows) or numbers[place] != number:
+            return None
+        _, attempt, signature, *scalars, counts, mass, squared = rows[place].item()
+        by_type = (tuple(values.tolist()) for values in (counts, mass, squared))
+        return Unit(number, attempt.decode(), signature.decode(), *scalars, *by_type)
+
+    def units(self, product: str) -> dict[int, Unit]:
+        """By snapshot number."""
+        rows = self.rows.get(product)
+        return {} if rows is None else {unit.snapshot: unit for unit in from_rows(rows)}
+
+    def times(self) -> dict[int, float]:
+        """The scale factor of each output that some product gives."""
+        held = (self.rows[product] for product in reversed(TIMED) if product in self.rows)
+        pairs = (zip(rows["snapshot"].tolist(), rows["a"].tolist(), strict=True) for rows in held)
+        return dict(sorted({n: a for of_product in pairs for n, a in of_product}.items()))
+
+    def around(self, snapshot: int) -> "Holdings":
+        """Only what a box at `snapshot` can reach, which is less to send to a worker."""
+        whole = CATALOGS if self.rows.keys() & TREES else ()
+        if snapshot == WHOLE_RUN:
+            return self
+        kept = {
+            product: rows[rows["snapshot"] == snapshot]
+            for product, rows in self.rows.items()
+            if product not in whole and not STORED[product].whole_run
+        }
+        return Holdings(self.run, self.rows | kept)
+
+
 def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
     """Particles of each species, from the `rows` and `wind` of one unit or of an array of them."""
     by_type = dict(zip(PARTICLE_TYPES, np.moveaxis(np.asarray(rows), -1, 0), strict=True))
@@ -91,11 +163,12 @@ def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
     return counts | {"stars": counts["stars"] - wind, "wind": np.asarray(wind)}
 
 
-def unit_prefix(run: Run, snapshot: int, attempt: str) -> str:
+def unit_prefix(run: Run, snapshot: int, attempt: str, product: str = SNAPSHOT) -> str:
     """The folder of one attempt at a unit."""
-    return f"data/{run.suite}/{run.volume}/{run.name}/snapshot_{snapshot:03d}-{attempt}"
+    name = product if snapshot == WHOLE_RUN else f"{product}_{snapshot:03d}"
+    return f"data/{run.suite}/{run.volume}/{run.name}/{name}-{attempt}"
 
 
-def unit_label(run: Run, snapshot: int) -> str:
-    """How messages name a unit."""
-    return f"{run.suite} {run.volume} {run.name} snapshot {snapshot}"
+def unit_label(run: tuple[str, str, str], snapshot: int | None, product: str = SNAPSHOT) -> str:
+    """How messages name a unit of the run with this key."""
+    return " ".join([*run, product] + ([] if snapshot in (None, WHOLE_RUN) else [str(snapshot)]))

@@ -1,0 +1,88 @@
+"""Choosing rows of a catalog: by a condition, and by being among the largest."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from camels_lake.box.catalog import ALL, Catalog, Rows
+from camels_lake.errors import MissingDataError, UsageError, check_count
+from camels_lake.where import Expression, parse
+
+
+@dataclass(frozen=True)
+class Cut:
+    where: Expression | None = None
+    top: int | None = None
+    by: Expression | None = None
+
+    @classmethod
+    def of(cls, where: str | None, top: int | None = None, by: str | None = None) -> "Cut":
+        if (top is None) != (by is None):
+            raise UsageError("top= and by= go together, as in top=10, by='Group_M_Crit200'.")
+        if top is not None:
+            check_count("top", top, 1, 2**62)
+        return cls(None if where is None else parse(where), top, None if by is None else parse(by))
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.where is None and self.by is None
+
+    def rows(self, catalog: Catalog) -> Rows:
+        """In the catalog's order or, with `top`, largest first."""
+        rows = ALL if self.where is None else _passing(catalog, self.where)
+        if self.by is None:
+            return rows
+        numbers = catalog.row_numbers(rows)
+        sizes = np.broadcast_to(evaluate(catalog, self.by, rows), numbers.shape).astype(np.float64)
+        ranked = np.flatnonzero(~np.isnan(sizes))
+        if self.top is not None and self.top < len(ranked):
+            ranked = ranked[sizes[ranked] >= np.partition(sizes[ranked], -self.top)[-self.top]]
+        return numbers[ranked[np.argsort(-sizes[ranked], kind="stable")[: self.top]]]
+
+
+def evaluate(catalog: Catalog, expression: Expression, rows: Rows) -> Any:
+    return expression.evaluate(functools.cache(functools.partial(_value, catalog, rows)))
+
+
+def _value(catalog: Catalog, rows: Rows, name: str) -> Any:
+    if (number := catalog.number(name)) is not None:
+        if np.isnan(number):
+            raise MissingDataError(
+                f"No parameter table gave {catalog.stored.run.name} a value of {name}. "
+                "Ingest again with --parameters, or leave the run out."
+            )
+        return number
+    column = catalog.column(name)
+    if column.row_shape:
+        raise UsageError(f"{name} has several components. Choose one, as in {name}[0].")
+    return column.read(rows)
+
+
+def _passing(catalog: Catalog, where: Expression) -> np.ndarray:
+    found = []
+    for span in _possible(catalog, where) or [slice(0, 0)]:  # no rows still check the names
+        passes = where.test(functools.cache(functools.partial(_value, catalog, span)))
+        if not passes.ndim:
+            passes = passes.repeat(span.stop - span.start)
+        found.append(passes.nonzero()[0] + span.start)
+    return found[0] if len(found) == 1 else np.concatenate(found)
+
+
+def _possible(catalog: Catalog, where: Expression) -> list[slice]:
+    """The stretches of chunks whose least and greatest values do not rule them out."""
+    height = catalog.chunk_rows
+    possible = np.zeros(-(-catalog.rows // height) + 2, bool)
+    possible[1:-1] = True
+    for limit in where.limits:
+        if catalog.number(limit.name) is None and None not in map(
+            catalog.number, limit.bound_names
+        ):
+            bounds = catalog.column(limit.name).bounds()
+            if bounds is not None:
+                numbers = functools.partial(_value, catalog, ALL)
+                possible[1:-1] &= limit.admits(bounds[0], bounds[1], numbers)
+    edges = ((possible[1:] != possible[:-1]).nonzero()[0] * height).tolist()
+    pairs = zip(edges[::2], edges[1::2], strict=True)
+    return [slice(start, min(stop, catalog.rows)) for start, stop in pairs]

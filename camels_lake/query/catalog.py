@@ -1,0 +1,179 @@
+"""The halo catalogs of a selection, as one lazy table."""
+
+import math
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.task_spec import Task
+
+from camels_lake.box.catalog import ID, Catalog, Rows, label_of
+from camels_lake.box.cuts import Cut
+from camels_lake.box.particles import Fields
+from camels_lake.box.snapshot import Snapshot
+from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
+from camels_lake.execution.batches import in_batches
+from camels_lake.query.boxes import GAP, boxes_of
+from camels_lake.query.form import cast
+from camels_lake.query.index import provenance, row_labels
+from camels_lake.query.selection import Selection
+from camels_lake.query.sweep import Missing, settle_gaps
+from camels_lake.schema.fields import Units
+from camels_lake.schema.halos import KINDS
+from camels_lake.schema.products import PRODUCTS
+from camels_lake.store.cache import Cache
+from camels_lake.store.manifest import BLOCK_ROWS
+from camels_lake.store.results import ROW
+from camels_lake.store.units import NO_TABLE
+
+_BOXES_PER_TASK = 128
+_MOST_ROWS_IN_MEMORY = 1 << 22  # the coordinates of a longer table are lazy too
+
+Piece = tuple[int, Rows]  # a box of the table, and some of its rows
+
+
+@dataclass(frozen=True)
+class _Reading:
+    kind: str
+    units: Units
+
+    def open(self, stored: Snapshot) -> Catalog:
+        return Catalog(stored.afresh(), self.kind, self.units)
+
+    def choose(self, cut: Cut, stored: Snapshot) -> Rows:
+        return cut.rows(self.open(stored))
+
+    def read(self, name: str, like: np.ndarray, pieces: list[tuple[Snapshot, Rows]]) -> np.ndarray:
+        parts = [like]
+        for stored, rows in pieces:
+            values, where = self.open(stored).read(name, rows), f"{name} of {stored.label}"
+            if values.shape[1:] != like.shape[1:]:
+                raise UsageError(f"{where} has rows of shape {values.shape[1:]}, unlike the rest.")
+            parts.append(cast(values, like.dtype, where))
+        return np.concatenate(parts)
+
+
+def lazy_catalog(
+    selection: Selection,
+    cache: Cache,
+    kind: str,
+    fields: Fields,
+    cut: Cut,
+    units: Units,
+    missing: Missing,
+) -> xr.Dataset:
+    check_choice("kind of catalog", kind, KINDS)
+    whole, selection = selection, settle_gaps(selection.needing((KINDS[kind].product,)), missing)
+    distinct, places = boxes_of(selection, cache, twins=False)
+    order, reading = places[places != GAP].tolist(), _Reading(kind, units)
+    boxes = [distinct[number].stored for number in order]
+    lengths = _lengths(selection, kind)
+    example = reading.open(boxes[int(np.argmax(lengths))])
+    columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
+    chosen: list[Rows] = [slice(0, length) for length in lengths]
+    if not cut.keeps_all:
+        work = partial(reading.choose, cut)
+        found = in_batches(work, [box.stored for box in distinct], "cut-catalog", _BOXES_PER_TASK)
+        chosen = [found[number] for number in order]
+    counts = list(map(_count, chosen))
+    blocks, token = _blocks(chosen, counts), uuid.uuid4().hex
+
+    def lazy(name: str, like: np.ndarray, read: Callable[[list[Piece]], Callable[[], Any]]) -> Any:
+        layer = f"read-catalog-{uuid.uuid5(uuid.UUID(token), name).hex}"
+        keys = [(layer, number, *[0] * (like.ndim - 1)) for number in range(len(blocks))]
+        tasks = {key: Task(key, read(block)) for key, block in zip(keys, blocks, strict=True)}
+        heights = tuple(sum(_count(rows) for _, rows in block) for block in blocks)
+        return da.Array(tasks, layer, (heights, *((n,) for n in like.shape[1:])), meta=like)
+
+    def field(name: str) -> da.Array:
+        like = columns[name].read(slice(0, 0))
+        return lazy(
+            name,
+            like,
+            lambda block: partial(reading.read, name, like, [(boxes[b], r) for b, r in block]),
+        )
+
+    variables, coords = {}, dict[str, Any]()
+    for name in list(columns)[:-1]:
+        label = label_of(columns[name])
+        variables[name] = xr.Variable(label.dims, field(name), label.attrs)
+        coords |= label.coords
+    in_memory = sum(counts) <= _MOST_ROWS_IN_MEMORY
+    for name, values in row_labels(selection, places != GAP).items():
+        repeat = partial(_repeater, values)
+        coords[name] = (
+            ROW,
+            values.repeat(counts) if in_memory else lazy(f"{name}/", values[:0], repeat),
+        )
+    ids: Any
+    if in_memory and example.product == "subfind":
+        ids = np.concatenate([np.arange(r.stop) if isinstance(r, slice) else r for r in chosen])
+    else:
+        ids = field(ID).compute() if in_memory else field(ID)
+    coords[ID] = ROW, ids, {"long_name": columns[ID].long_name}
+    attrs = provenance(selection, whole) | {"kind": kind} | _recipe(cut) | _conflicts(boxes)
+    return xr.Dataset(variables, {k: v for k, v in coords.items() if k not in variables}, attrs)
+
+
+def _count(rows: Rows) -> int:
+    return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+
+
+def _repeater(values: np.ndarray, block: list[Piece]) -> Callable[[], np.ndarray]:
+    return partial(np.repeat, values[[box for box, _ in block]], [_count(r) for _, r in block])
+
+
+def _lengths(selection: Selection, kind: str) -> list[int]:
+    """The rows of each box, which the log knows."""
+    (product, tables, _), grid = KINDS[kind], selection.grid
+    by_table = grid.values(product, "rows")[grid.present]
+    by_table = by_table[:, [PRODUCTS[product].tables.index(table) for table in tables]]
+    served = (by_table != NO_TABLE).argmax(axis=1)
+    lengths = by_table[np.arange(len(served)), served]
+    if len(mixed := [tables[index] for index in np.unique(served[lengths > 0])]) > 1:
+        raise UsageError(
+            f"These boxes have different lists from Rockstar ({listing(mixed)}), which differ in "
+            "IDs and columns. Choose the kind rockstar_out or rockstar_binary, or fewer boxes."
+        )
+    if (lengths == NO_TABLE).any():
+        runs = np.array([run.name for run in selection.runs])[grid.present.nonzero()[0]]
+        lacking = dict.fromkeys(runs[lengths == NO_TABLE])
+        raise MissingDataError(
+            f"Some of the selected outputs of {listing(lacking)} have no {kind}."
+        )
+    return lengths.tolist()
+
+
+def _blocks(chosen: Sequence[Rows], counts: list[int]) -> list[list[Piece]]:
+    """Cut the table into blocks of equal length, as Zarr wants, and of not too many boxes."""
+    tasks = math.ceil(len(chosen) / _BOXES_PER_TASK)
+    height = max(1, min(BLOCK_ROWS, math.ceil(sum(counts) / tasks)))
+    blocks: list[list[Piece]] = [[]]
+    room = height
+    for box, (rows, count) in enumerate(zip(chosen, counts, strict=True)):
+        done = 0
+        while done < count:
+            if not room:
+                blocks.append([])
+                room = height
+            part = slice(done, min(count, done + room))
+            blocks[-1].append((box, part if isinstance(rows, slice) else rows[part]))
+            done, room = part.stop, room - _count(part)
+    return blocks
+
+
+def _recipe(cut: Cut) -> dict[str, Any]:
+    words = {"where": cut.where and cut.where.text, "top": cut.top, "by": cut.by and cut.by.text}
+    return {word: value for word, value in words.items() if value is not None}
+
+
+def _conflicts(boxes: list[Snapshot]) -> dict[str, str]:
+    runs = {box.run.name: box.run for box in boxes}.values()
+    names = [run.name for run in runs if run.conflict(run.catalog_cosmology)]
+    note = f"The catalog headers of {listing(names)} give another cosmology; the runs' is used."
+    return {"cosmology_conflict": note} if names else {}

@@ -1,0 +1,26 @@
+"""The products of the release that a lake can hold."""
+
+import msgspec
+
+from camels_lake.schema import load
+
+
+class Product(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    plural: str
+    folder: str = ""
+    marks: str = ""
+    example: str = ""
+    whole_run: bool = False
+    tolerance: float = 0.0
+    tables: tuple[str, ...] = ()
+
+
+PRODUCTS = load("products", dict[str, Product])
+SNAPSHOT = "snapshot"
+MEMBERS = "members"  # no file holds it: ingestion makes it from a snapshot and its Subfind catalog
+STORED = PRODUCTS | {MEMBERS: Product("Halo memberships")}
+CATALOGS = "subfind", "rockstar"
+TREES = "sublink", "sublink_gal", "consistent_trees"
+TIMED = tuple(name for name, product in PRODUCTS.items() if not product.whole_run)
+
+WHOLE_RUN = -1  # the snapshot number of a unit that serves all outputs

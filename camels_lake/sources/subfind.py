@@ -1,0 +1,145 @@
+"""One FoF and Subfind catalog, put together from its pieces and checked for being whole."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from camels_lake.errors import SourceError, listing
+from camels_lake.schema.header import Attributes, TableHeader
+from camels_lake.sources.files import Files, find_numbered
+from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
+from camels_lake.sources.header import HeaderValues
+from camels_lake.sources.segments import read_whole
+from camels_lake.sources.tabular import Fields, Tabular
+
+# The word for each table's rows in the header, in each version of Arepo and Gadget.
+_COUNTS = {"Group": ("Ngroups",), "Subhalo": ("Nsubgroups", "Nsubhalos"), "IDs": ("Nids",)}
+
+
+class _Piece(NamedTuple):
+    header: TableHeader
+    rows: tuple[int, ...]  # of each table, in this file
+    pieces: int
+
+
+def find_catalogs(folder: Path, run: object) -> list[Files]:
+    return find_numbered(folder, ("groups", "fof_subhalo_tab"), "groups")
+
+
+def probe_catalog(files: Files) -> TableHeader:
+    with open_hdf5(files.paths[0]) as file:
+        contents(files.paths[0], file)  # refuses a header that is a link to another file
+        return _read_header(files.paths[0], file).header
+
+
+def _read_header(path: Path, file: h5py.File) -> _Piece:
+    header = HeaderValues(path, file, "Subfind catalog")
+
+    def counts(ending: str) -> tuple[int, ...]:
+        spelt = (
+            next((word + ending for word in words if word + ending in header), words[0] + ending)
+            for words in _COUNTS.values()
+        )
+        return tuple(int(header.values(n, 0 if "ids" in n else None)[0]) for n in spelt)
+
+    frame = header.frame()
+    size = header.positive("BoxSize") * frame.unit_ratios[0] / 1000
+    about = TableHeader(frame.a, size, header.cosmology(), frame.unit_ratios, counts("_Total"))
+    return _Piece(about, counts("_ThisFile"), int(header.positive("NumFiles", 1)))
+
+
+def read_catalog(files: Files) -> Tabular:
+    parts: dict[str, dict[str, list[np.ndarray]]] = {table: defaultdict(list) for table in _COUNTS}
+    attributes: dict[str, Attributes] = {}
+    others: set[str] = set()
+    first = None
+    for path in files.paths:
+        with open_hdf5(path) as file:
+            names, piece = contents(path, file), _read_header(path, file)
+            # Merging tools leave the old number of pieces, and the first piece's rows.
+            merged = len(files.paths) == 1 and _lengths(file, names) == piece.header.totals[:2]
+            if first is None and not merged:
+                files.check_pieces(piece.pieces)
+            first = first or piece.header
+            if piece.header != first:
+                raise SourceError(
+                    f"{path} is not of the same catalog as {files.paths[0].name}: their headers "
+                    f"give {piece.header} and {first}."
+                )
+            rows = dict(zip(_COUNTS, first.totals if merged else piece.rows, strict=True))
+            for name, is_group in names.items():
+                table, _, field = name.rpartition("/")
+                if not is_group and table not in parts:
+                    others.add(name)
+                    continue
+                node = file[name] if is_group else open_dataset(path, file, name)
+                if name not in attributes:
+                    attributes[name] = attributes_of(node)
+                if not is_group:
+                    parts[table][field].append(_rows(path, node, rows[table]))
+    assert first is not None
+    tables = {
+        table: _joined(files, table, parts[table], total)
+        for table, total in zip(_COUNTS, first.totals, strict=True)
+    }
+    _check_lengths(files, tables)
+    notes = [f"Datasets outside the catalog's tables were left out: {listing(sorted(others))}."]
+    kept = {name: found for name, found in attributes.items() if found}
+    return Tabular(first, tables, kept, notes=notes if others else [])
+
+
+def _lengths(file: h5py.File, names: dict[str, bool]) -> tuple[int, ...]:
+    def length(table: str) -> int:
+        datasets = (
+            n for n, is_group in names.items() if n.startswith(f"{table}/") and not is_group
+        )
+        return next((sum(file[name].shape[:1]) for name in datasets), 0)
+
+    return length("Group"), length("Subhalo")
+
+
+def _rows(path: Path, dataset: h5py.Dataset, listed: int) -> np.ndarray:
+    # The catalog of a snapshot in group order counts its IDs without storing them.
+    if len(dataset) != listed and (len(dataset) or not dataset.name.startswith("/IDs/")):
+        raise SourceError(
+            f"{path}: the header lists {listed:,} rows for {dataset.name.lstrip('/')}, "
+            f"but it has {len(dataset):,}."
+        )
+    return read_whole(path, dataset)
+
+
+def _joined(files: Files, table: str, parts: dict[str, list[np.ndarray]], total: int) -> Fields:
+    if table == "IDs" and not any(len(piece) for pieces in parts.values() for piece in pieces):
+        return {}
+    if total and not parts:
+        raise SourceError(
+            f"{files.paths[0]}: the header lists {total:,} rows of {table}, but there are none."
+        )
+    fields: Fields = {}
+    for name, pieces in parts.items():
+        pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
+        if len({(piece.dtype, piece.shape[1:]) for piece in pieces}) > 1:
+            raise SourceError(
+                f"{files.paths[0]}: the pieces differ in the type or width of {name}."
+            )
+        fields[name] = np.concatenate(pieces)
+        if fields[name].shape[0] != total:
+            raise SourceError(
+                f"{files.paths[0]} is incomplete: the header lists {total:,} rows of {table}, but "
+                f"the catalog's files hold {fields[name].shape[0]:,} of {name}."
+            )
+    return fields
+
+
+def _check_lengths(files: Files, tables: dict[str, Fields]) -> None:
+    """Raw data has no checksum, and a stopped download can leave a full-length file of zeros."""
+    for table, name in (("Group", "GroupLen"), ("Subhalo", "SubhaloLen")):
+        if name in tables[table] and not np.all(np.asarray(tables[table][name]) > 0):
+            row = int(np.argmin(np.asarray(tables[table][name]) > 0))
+            raise SourceError(
+                f"{files.paths[0]}: row {row:,} of the catalog's {table} has no particles, "
+                "as after an unfinished download."
+            )

@@ -1,0 +1,33 @@
+"""What the reader of any product but a snapshot hands to ingestion."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from camels_lake.schema.header import Attributes, TableHeader
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A field that is loaded when its turn comes, so that a wide table is never held whole."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    load: Callable[[], np.ndarray]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self.load()
+
+
+Fields = dict[str, np.ndarray | Deferred]  # numbers, all with the same length of first axis
+
+
+@dataclass
+class Tabular:
+    header: TableHeader
+    tables: dict[str, Fields]  # one without fields has no rows
+    attributes: dict[str, Attributes] = field(default_factory=dict)  # by group or dataset
+    scales: list[float] = field(default_factory=list)  # of the outputs that a tree has rows at
+    notes: list[str] = field(default_factory=list)  # for the report

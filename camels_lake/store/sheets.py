@@ -1,0 +1,221 @@
+"""Sheets: wide tables, such as catalogs and trees, in few files.
+
+An array for each field would take 225 inodes a catalog. So the fields of one type share a Zarr
+array over (column, row), where each component of a field is a column that reads by itself.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from camels_lake.resources import in_order
+from camels_lake.store.groups import Node, group
+from camels_lake.store.shards import Compressor, Shard, array_metadata, write_shards
+from camels_lake.store.storage import Storage
+
+CHUNK_ROWS = 1 << 12
+_CHUNKS_PER_SHARD = 1 << 13  # or those of one column, if that has more
+_CHUNKS_PER_TASK = 64
+_MOST_BOUNDED_CHUNKS = 256  # the bounds of a longer sheet would slow the opening of its manifest
+
+
+class Pack(msgspec.Struct, frozen=True):
+    """The array that holds the columns of one type."""
+
+    path: str
+    columns_per_shard: int
+    shard_sizes: list[int]
+
+    def shard_key(self, shard: int) -> str:
+        return f"{self.path}/c.{shard}.0"
+
+
+class SheetField(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    dtype: str
+    first_column: int
+    row_shape: tuple[int, ...]
+    fingerprint: str
+    bounds: bytes  # least and greatest value, NaN aside, over (component, 2, chunk); or nothing
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.row_shape)
+
+
+class Sheet(msgspec.Struct, frozen=True):
+    rows: int
+    chunk_rows: int
+    packs: dict[str, Pack]  # by type; none without rows
+    fields: dict[str, SheetField]
+
+    @property
+    def chunks(self) -> int:
+        """In each column."""
+        return -(-self.rows // self.chunk_rows)
+
+    def zarr_nodes(self, path: str) -> dict[str, Node]:
+        """The metadata of the sheet's group, at `path`, and of its arrays."""
+        arrays = {}
+        for dtype, pack in self.packs.items():
+            names = [
+                name + "".join(f"[{index}]" for index in component)
+                for name, field in self.fields.items()
+                if field.dtype == dtype
+                for component in np.ndindex(field.row_shape)
+            ]
+            shard = pack.columns_per_shard, self.chunks * self.chunk_rows
+            shapes = (len(names), self.rows), shard, (1, self.chunk_rows)
+            dimensions = [f"{dtype}_column", "row"]
+            compressor = _compressor(dtype, self.chunk_rows)
+            arrays[dtype] = array_metadata(
+                shapes, dtype, compressor, dimensions, {"columns": names}
+            )
+        return {path: group(arrays, {})} | {f"{path}/{name}": n for name, n in arrays.items()}
+
+
+def _compressor(dtype: str, chunk_rows: int) -> Compressor:
+    size = np.dtype(dtype).itemsize
+    return Compressor("lz4", 5, "shuffle", size, size * chunk_rows)
+
+
+def fingerprint_of(values: np.ndarray) -> str:
+    content = xxhash.xxh3_128(f"{values.dtype.name} {values.shape}".encode())
+    content.update(np.ascontiguousarray(values, values.dtype.name).reshape(-1).view(np.uint8).data)
+    return content.hexdigest()
+
+
+def write_sheet(storage: Storage, path: str, fields: Mapping[str, Any]) -> Sheet:
+    """Store arrays of equal length. Each is turned into a NumPy array only when it is written."""
+    [rows] = {values.shape[0] for values in fields.values()} or {0}
+    chunk_rows = min(CHUNK_ROWS, max(1, rows))
+    chunks = -(-rows // chunk_rows)
+    written: dict[str, SheetField] = {}
+
+    def encoded(names: list[str], dtype: str) -> Iterator[bytes]:
+        first = 0
+        # Short fields go to the threads whole, and a long one a stretch at a time.
+        each = map if chunks > _MOST_BOUNDED_CHUNKS else in_order
+        outcomes = each(lambda name: _encode(fields[name], dtype, chunk_rows), names)
+        for name, (parts, fingerprint, bounds) in zip(names, outcomes, strict=True):
+            written[name] = SheetField(dtype, first, fields[name].shape[1:], fingerprint, bounds)
+            first += written[name].width
+            yield from parts
+
+    packs = {}
+    for dtype in sorted({values.dtype.name for values in fields.values()}):
+        names = [name for name, values in fields.items() if values.dtype.name == dtype]
+        columns = sum(math.prod(fields[name].shape[1:]) for name in names)
+        stream = encoded(names, dtype)
+        if rows:
+            pack = Pack(f"{path}/{dtype}", min(columns, max(1, _CHUNKS_PER_SHARD // chunks)), [])
+            per_shard = pack.columns_per_shard * chunks
+            sizes = write_shards(storage, pack.shard_key, stream, columns * chunks, per_shard)
+            packs[dtype] = msgspec.structs.replace(pack, shard_sizes=sizes)
+        next(stream, None)
+    return Sheet(rows, chunk_rows, packs, {name: written[name] for name in fields})
+
+
+def _encode(field: Any, dtype: str, chunk_rows: int) -> tuple[list[bytes], str, bytes]:
+    """A field's chunks, column by column, then its fingerprint and its bounds."""
+    values = np.ascontiguousarray(np.asarray(field), dtype)
+    rows, width = len(values), math.prod(values.shape[1:])
+    starts = np.arange(0, rows, chunk_rows)
+    columns = np.empty((width, len(starts) * chunk_rows), dtype)
+    columns[:, :rows], columns[:, rows:] = values.reshape(rows, width).T, 0
+    bounds = b""
+    if 0 < len(starts) <= _MOST_BOUNDED_CHUNKS:
+        ends = [end.reduceat(columns[:, :rows], starts, axis=1) for end in (np.fmin, np.fmax)]
+        bounds = np.stack(ends, axis=1).tobytes()
+    chunks, encode = columns.reshape(-1, chunk_rows), _compressor(dtype, chunk_rows).encode
+    stretches = [
+        chunks[at : at + _CHUNKS_PER_TASK] for at in range(0, len(chunks), _CHUNKS_PER_TASK)
+    ]
+    parts = in_order(lambda stretch: list(map(encode, stretch)), stretches)
+    return list(itertools.chain.from_iterable(parts)), fingerprint_of(values), bounds
+
+
+class SheetReader:
+    """Reads only the chunks that hold the rows asked for. Threads may share one."""
+
+    def __init__(self, storage: Storage, sheet: Sheet) -> None:
+        self.storage, self.sheet = storage, sheet
+
+    def read(
+        self, name: str, rows: slice | np.ndarray = slice(None), component: int | None = None
+    ) -> np.ndarray:
+        """A field, or one component of it, at a range of rows or at row numbers in any order."""
+        field, height = self.sheet.fields[name], self.sheet.chunk_rows
+        columns = range(field.width) if component is None else [component]
+        picks: slice | np.ndarray
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(self.sheet.rows)
+            count, picks = (
+                max(0, stop - start),
+                slice(start % height, stop - start // height * height),
+            )
+            chunks = list(range(start // height, -(-stop // height)))
+        else:
+            count, (chunks, picks) = len(rows), self._chunks_holding(rows)
+        shape = (count, *field.row_shape) if component is None else (count,)
+        if not count:
+            return np.empty(shape, field.dtype)
+        decoded = self._decode(field, [field.first_column + c for c in columns], chunks)
+        if len(columns) == 1:
+            return decoded.reshape(-1)[picks].reshape(shape)
+        return np.ascontiguousarray(decoded.reshape(len(columns), -1)[:, picks].T).reshape(shape)
+
+    def bounds(self, name: str, component: int = 0) -> np.ndarray | None:
+        """The least and the greatest value in each chunk of a column, where they were kept."""
+        field = self.sheet.fields[name]
+        if not field.bounds:
+            return None
+        return np.frombuffer(field.bounds, field.dtype).reshape(field.width, 2, -1)[component]
+
+    def check(self) -> None:
+        """Read every byte. Raises DamagedLakeError."""
+        for pack in self.sheet.packs.values():
+            for number in range(len(pack.shard_sizes)):
+                self._shard(pack, number).index()
+        for name, field in self.sheet.fields.items():
+            if fingerprint_of(self.read(name)) != field.fingerprint:
+                pack = self.sheet.packs[field.dtype]
+                shard = self._shard(pack, field.first_column // pack.columns_per_shard)
+                raise shard.damaged(f"holds other values of {name} than were written")
+
+    def _chunks_holding(self, rows: np.ndarray) -> tuple[list[int], np.ndarray]:
+        """Those chunks, and where each row lies once they are put end to end."""
+        height, last = self.sheet.chunk_rows, int(rows.max(initial=0))
+        if len(rows) and (rows.min() < 0 or last >= self.sheet.rows):
+            raise IndexError(f"A row is outside the {self.sheet.rows} of this sheet.")
+        if last < height:
+            return [0], rows
+        owners, within = np.divmod(rows.astype(np.int64, copy=False), height)
+        used = np.zeros(last // height + 1, bool)
+        used[owners] = True
+        return np.flatnonzero(used).tolist(), (np.cumsum(used) - 1)[owners] * height + within
+
+    def _shard(self, pack: Pack, number: int) -> Shard:
+        slots = pack.columns_per_shard * self.sheet.chunks
+        return Shard(self.storage, pack.shard_key(number), pack.shard_sizes[number], slots)
+
+    def _decode(self, field: SheetField, columns: list[int], chunks: list[int]) -> np.ndarray:
+        pack, length = self.sheet.packs[field.dtype], self.sheet.chunks
+        decoded = np.empty((len(columns) * len(chunks), self.sheet.chunk_rows), field.dtype)
+        tasks, done = [], 0
+        for number, held in itertools.groupby(columns, lambda c: c // pack.columns_per_shard):
+            slots = [c % pack.columns_per_shard * length + chunk for c in held for chunk in chunks]
+            shard = self._shard(pack, number)
+            index = shard.part_of_index(slots[0], slots[-1] + 1)
+            places = index[[slot - slots[0] for slot in slots]].tolist()
+            for at in range(0, len(places), _CHUNKS_PER_TASK):
+                some = places[at : at + _CHUNKS_PER_TASK]
+                tasks.append((shard, some, decoded[done : done + len(some)]))
+                done += len(some)
+        for _ in in_order(lambda task: task[0].decode(*task[1:]), tasks):
+            pass
+        return decoded

@@ -1,0 +1,220 @@
+"""The filter language: comparisons and arithmetic on named columns, never run as Python."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import Any
+
+import numpy as np
+
+from camels_lake.errors import UsageError, listing
+
+LONGEST = 2000  # characters
+_DEEPEST = 100
+
+Lookup = Callable[[str], Any]  # gives a column, or one number for all rows
+Value = Callable[[Lookup], Any]
+
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+_MIRRORED = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE, ast.Eq: ast.Eq}
+# The first three keep whole numbers whole, so that IDs above 2^53 stay exact.
+_EXACT: dict[type, np.ufunc] = {ast.Add: np.add, ast.Sub: np.subtract, ast.Mod: np.mod}
+_ROUNDED: dict[type, np.ufunc] = {ast.Mult: np.multiply, ast.Div: np.divide, ast.Pow: np.power}
+_FUNCTIONS = {
+    n: getattr(np, n) for n in ("log10", "log", "exp", "sqrt", "abs", "isfinite", "isnan")
+}
+_WORDS = {"&": " and ", "&&": " and ", "|": " or ", "||": " or ", "~": " not ", "\u2212": "-"}
+_TOKEN = re.compile(r"`(?P<quoted>[^`]+)`|&&?|\|\|?|[~\u2212]|\s")
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A comparison of one column with a number, which every row that passes must meet."""
+
+    name: str
+    comparison: type
+    bound: Value
+    bound_names: frozenset[str]
+
+    def admits(self, least: np.ndarray, greatest: np.ndarray, lookup: Lookup) -> np.ndarray:
+        """Whether each range of values could hold a row that passes."""
+        bound, least, greatest = self.bound(lookup), _widened(least), _widened(greatest)
+        if self.comparison is ast.Eq:
+            return (least <= bound) & (bound <= greatest)
+        end = least if self.comparison in (ast.Lt, ast.LtE) else greatest
+        return _COMPARISONS[self.comparison](end, bound)
+
+
+@dataclass(frozen=True)
+class Expression:
+    text: str
+    names: tuple[str, ...]
+    limits: tuple[Limit, ...]
+    _value: Value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return parse, (self.text,)
+
+    def evaluate(self, lookup: Lookup) -> Any:
+        try:
+            with np.errstate(all="ignore"):  # the logarithm of zero is an ordinary way to fail
+                return self._value(lookup)
+        except (OverflowError, TypeError) as error:
+            raise UsageError(f"Cannot work out {self.text!r}: {error}.") from error
+
+    def test(self, lookup: Lookup) -> np.ndarray:
+        return _truth(self.evaluate(lookup), self.text)
+
+
+def parse(text: str) -> Expression:
+    """Names that are not Python words go in backticks, as in pandas."""
+    if not isinstance(text, str):
+        raise UsageError(f"Expected text such as 'Group_M_Crit200 > 1e13', not {text!r}.")
+    if len(text) > LONGEST:
+        raise UsageError(f"An expression has at most {LONGEST:,} characters, not {len(text):,}.")
+    return _parse(text)
+
+
+@lru_cache(256)
+def _parse(text: str) -> Expression:
+    quoted: dict[str, str] = {}
+
+    def respell(token: re.Match[str]) -> str:
+        if token["quoted"] is None:
+            return _WORDS.get(token[0], " ")
+        quoted[f"_quoted{len(quoted)}_"] = token["quoted"]
+        return next(reversed(quoted))
+
+    try:
+        source = _TOKEN.sub(respell, text.removeprefix("\ufeff")).strip()
+        if "#" in source:  # Python would drop the rest as a comment
+            raise SyntaxError("# has no meaning")
+        tree = ast.parse(source, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        cause = getattr(error, "msg", error)
+        hint = " To test for equality, write ==." if re.search(r"[^<>=!]=[^=]", text) else ""
+        raise UsageError(f"Cannot read {text!r}: {cause}.{hint}") from error
+    compiler = _Compiler(text, quoted)
+    value = compiler.value(tree)
+    names = tuple(compiler.names)
+    return Expression(text, names, tuple(compiler.limits(tree)), value)
+
+
+def _widened(values: Any) -> Any:
+    """As a double, or NumPy would round a threshold to the column's single precision."""
+    single = getattr(values, "dtype", None) == np.float32
+    return values.astype(np.float64) if single else values
+
+
+def _whole_or_double(values: Any) -> Any:
+    """Short and unsigned integers would wrap around."""
+    dtype = getattr(values, "dtype", None)
+    return values.astype(np.int64) if dtype is not None and dtype.kind in "biu" else values
+
+
+def _truth(values: Any, text: str) -> np.ndarray:
+    values = np.asarray(values)
+    if values.dtype != bool:
+        raise UsageError(f"{text!r} has a number where a condition belongs. Compare it, as in > 0.")
+    return values
+
+
+class _Compiler:
+    """Turns the allowed nodes of a syntax tree into closures."""
+
+    def __init__(self, text: str, quoted: dict[str, str]) -> None:
+        self.text, self.quoted = text, quoted
+        self.names: dict[str, None] = {}
+
+    def name(self, node: ast.expr) -> str | None:
+        match node:
+            case ast.Name(word):
+                return self.quoted.get(word, word)
+            case ast.Subscript(
+                ast.Name(word), ast.Constant(int() | str() as part) | ast.Name(part)
+            ):
+                return f"{self.quoted.get(word, word)}[{part}]"
+        return None
+
+    def value(self, node: ast.expr, depth: int = 0) -> Value:
+        if depth > _DEEPEST:
+            raise UsageError(f"An expression is at most {_DEEPEST} operations deep.")
+
+        def of(child: ast.expr) -> Value:
+            return self.value(child, depth + 1)
+
+        if (name := self.name(node)) is not None:
+            self.names[name] = None
+            return lambda lookup: _widened(lookup(name))
+        text = self.text
+        match node:
+            case ast.Constant(int() | float() as number):
+                return lambda lookup: number
+            case ast.UnaryOp(ast.Not(), operand):
+                inner = of(operand)
+                return lambda lookup: ~_truth(inner(lookup), text)
+            case ast.UnaryOp(ast.USub() | ast.UAdd() as op, operand):
+                inner, sign = of(operand), -1 if isinstance(op, ast.USub) else 1
+                return lambda lookup: sign * _whole_or_double(inner(lookup))
+            case ast.BoolOp(op, values):
+                parts = list(map(of, values))
+                join = operator.and_ if isinstance(op, ast.And) else operator.or_
+                return lambda lookup: reduce(join, (_truth(p(lookup), text) for p in parts))
+            case ast.BinOp(left, op, right) if type(op) in _EXACT:
+                pair, exact = (of(left), of(right)), _EXACT[type(op)]
+                return lambda lookup: exact(*(_whole_or_double(side(lookup)) for side in pair))
+            case ast.BinOp(left, op, right) if type(op) in _ROUNDED:
+                pair, rounded = (of(left), of(right)), _ROUNDED[type(op)]
+                return lambda lookup: rounded(*(side(lookup) for side in pair), dtype=np.float64)
+            case ast.Call(ast.Name(word), [argument], []) if word in _FUNCTIONS:
+                inner, function = of(argument), _FUNCTIONS[word]
+                return lambda lookup: function(np.asarray(inner(lookup), np.float64))
+            case ast.Compare(
+                left, [ast.In() | ast.NotIn() as op], [ast.List(row) | ast.Tuple(row)]
+            ):
+                inner, items, among = of(left), list(map(of, row)), isinstance(op, ast.In)
+                return lambda lookup: _is_among(inner(lookup), [i(lookup) for i in items]) == among
+            case ast.Compare(left, ops, rest) if all(type(op) in _COMPARISONS for op in ops):
+                sides, tests = list(map(of, [left, *rest])), [_COMPARISONS[type(op)] for op in ops]
+                return lambda lookup: _chain(tests, [side(lookup) for side in sides])
+        hint = " For a power, write **." if "^" in text else ""
+        raise UsageError(
+            f"{text!r} may hold only fields, parameters, numbers, + - * / ** %, comparisons, "
+            f"and, or, not, in, and the functions {listing(_FUNCTIONS)}.{hint}"
+        )
+
+    def limits(self, node: ast.expr) -> Iterator[Limit]:
+        match node:
+            case ast.BoolOp(ast.And(), values):
+                for value in values:
+                    yield from self.limits(value)
+            case ast.Compare(left, ops, rest):
+                for one, op, other in zip([left, *rest], map(type, ops), rest, strict=False):
+                    if op in _MIRRORED:
+                        yield from self._limit(one, op, other)
+                        yield from self._limit(other, _MIRRORED[op], one)
+
+    def _limit(self, column: ast.expr, comparison: type, bound: ast.expr) -> Iterator[Limit]:
+        if (name := self.name(column)) is not None:
+            apart = _Compiler(self.text, self.quoted)
+            yield Limit(name, comparison, apart.value(bound), frozenset(apart.names))
+
+
+def _is_among(values: Any, items: list[Any]) -> np.ndarray:
+    return reduce(
+        operator.or_, (values == item for item in items), np.zeros(np.shape(values), bool)
+    )
+
+
+def _chain(tests: list[Callable[[Any, Any], Any]], sides: list[Any]) -> Any:
+    return reduce(operator.and_, map(operator.call, tests, sides, sides[1:]))
