@@ -23,26 +23,39 @@ class _Subfind(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class _Rockstar(msgspec.Struct, frozen=True):
     vectors: dict[str, list[str]]
+    synonyms: dict[str, str]
     fields: dict[str, Field]
+    particles: dict[str, Field]
 
 
 class Kind(NamedTuple):
     product: str
     tables: tuple[str, ...]  # a box serves the first of them that it has
     fields: dict[str, Field]
+    motion: tuple[str, str] = "Position", "Velocity"
 
 
 _SUBFIND, _ROCKSTAR = load("subfind", _Subfind), load("rockstar", _Rockstar)
 
 KINDS = {
-    "halos": Kind("subfind", ("Group",), _SUBFIND.Group),
-    "subhalos": Kind("subfind", ("Subhalo",), _SUBFIND.Subhalo),
+    "halos": Kind("subfind", ("Group",), _SUBFIND.Group, ("GroupPos", "GroupVel")),
+    "subhalos": Kind("subfind", ("Subhalo",), _SUBFIND.Subhalo, ("SubhaloPos", "SubhaloVel")),
     "rockstar": Kind("rockstar", ("hlist", "out", "binary"), _ROCKSTAR.fields),
     "rockstar_out": Kind("rockstar", ("out",), _ROCKSTAR.fields),
     "rockstar_binary": Kind("rockstar", ("binary",), _ROCKSTAR.fields),
 }
 HALO_FIELDS = _SUBFIND.Group | _SUBFIND.Subhalo | _ROCKSTAR.fields
 VECTORS = _ROCKSTAR.vectors
+ROCKSTAR_FIELDS = _ROCKSTAR.fields
+_SPELLINGS = {
+    word.lower(): name
+    for word, name in ({name: name for name in ROCKSTAR_FIELDS} | _ROCKSTAR.synonyms).items()
+}
+
+
+def rockstar_name(word: str) -> str:
+    """A column's name as hlists spell it. One that is not known keeps its own."""
+    return _SPELLINGS.get(word.lower(), word)
 
 
 def halo_quantity(field: str) -> Quantity:

@@ -1,0 +1,179 @@
+"""Large text tables of numbers, with columns apart by any blanks and comments after `#`."""
+
+import codecs
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from isal import igzip, isal_zlib
+
+from camels_lake.errors import SourceError
+from camels_lake.jit import kernel
+from camels_lake.resources import cores, in_order
+
+BLOCK_BYTES = 2 << 20
+_LONGEST_LINE = 1 << 16
+_BLOCKS_PER_CORE = 8
+_BLANK, _NEWLINE, _HASH = b" \n#"
+_AGAIN = "If its download was cut short, copy it again."
+
+
+class Head(NamedTuple):
+    """The top of a file, which ends before the first line that is neither blank nor a comment."""
+
+    comments: list[str]  # without their `#`
+    lines: int
+    next_words: list[str]  # of that line, if there is one
+
+
+class Body(NamedTuple):
+    pieces: dict[str, list[np.ndarray]]  # of each column, in order; at least one
+    comments: int
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file:
+            stream: Any = igzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            stream.read(3 if stream.peek(3).startswith(codecs.BOM_UTF8) else 0)
+            yield stream
+    except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:
+        raise SourceError(f"Cannot decompress {path}: {error}. {_AGAIN}") from error
+    except OSError as error:
+        raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_head(path: Path) -> Head:
+    comments: list[str] = []
+    with _opened(path) as file:
+        for number in itertools.count():
+            line = file.readline(_LONGEST_LINE)
+            text = line.decode(errors="replace").strip()
+            if text.startswith("#") and (fault := _fault(line)):
+                raise SourceError(f"{path}, line {number + 1:,}, {fault}")
+            if text.startswith("#"):
+                comments.append(text[1:].strip())
+            elif text or not line:
+                break
+    return Head(comments, number, text.split())
+
+
+def read_body(path: Path, skip: int, dtypes: Mapping[str, str]) -> Body:
+    """The columns of the rows after the first `skip` lines. Little text is held at a time."""
+    pieces = {name: [np.empty(0, dtype)] for name, dtype in dtypes.items()}
+    parser, done, comments = _Parser(dtypes), skip, 0
+    with _opened(path) as file:
+        for _ in range(skip):
+            file.readline()
+        blocks = iter(lambda: file.read(BLOCK_BYTES) + file.readline(_LONGEST_LINE), b"")
+        while batch := list(itertools.islice(blocks, _BLOCKS_PER_CORE * cores())):
+            for block, parsed in zip(batch, in_order(parser.parse, batch), strict=True):
+                if parsed is None:
+                    line, fault = parser.first_fault(block)
+                    raise SourceError(f"{path}, line {done + line:,}, {fault}")
+                for column, values in zip(pieces.values(), parsed.columns, strict=False):
+                    column.append(values)
+                done, comments = done + parsed.lines, comments + parsed.comments
+    return Body(pieces, comments)
+
+
+class _Parsed(NamedTuple):
+    columns: list[np.ndarray]  # none without rows
+    lines: int
+    comments: int
+
+
+class _Parser:
+    def __init__(self, dtypes: Mapping[str, str]) -> None:
+        import pyarrow
+        from pyarrow import csv
+
+        self._arrow, self._csv, self._dtypes = pyarrow, csv, dtypes
+        self._layout = csv.ParseOptions(delimiter=" ", quote_char=False)
+        self._types = csv.ConvertOptions(column_types=dict(dtypes), null_values=[])
+
+    def parse(self, block: bytes) -> _Parsed | None:
+        """None if a line is at fault."""
+        if b"\0" in block or block[block.rfind(b"\n") + 1 :].strip():
+            return None
+        squeezed = np.empty(len(block) + 1, np.uint8)
+        length, lines, comments = _squeeze(np.frombuffer(block, np.uint8), squeezed)
+        if not length:
+            return _Parsed([], lines, comments)
+        reading = self._csv.ReadOptions(
+            column_names=list(self._dtypes), use_threads=False, block_size=length + 1
+        )
+        text = self._arrow.BufferReader(squeezed[:length].data)
+        try:
+            [rows] = self._csv.read_csv(text, reading, self._layout, self._types).to_batches()
+        except self._arrow.ArrowInvalid:
+            return None
+        return _Parsed([np.from_dlpack(column) for column in rows.columns], lines, comments)
+
+    def first_fault(self, block: bytes) -> tuple[int, str]:
+        """The number within the block of the first line that does not parse, and why."""
+        lines = [line + b"\n" for line in block.split(b"\n")]
+        lines[-1] = lines[-1][:-1]
+        good, bad = 0, len(lines)
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            good, bad = (
+                (middle, bad) if self.parse(b"".join(lines[good:middle])) else (good, middle)
+            )
+        return bad, _fault(lines[good]) or self._wrong_words(lines[good].split())
+
+    def _wrong_words(self, words: list[bytes]) -> str:
+        if len(words) != len(self._dtypes):
+            return (
+                f"has {len(words):,} values, but the header names {len(self._dtypes)} columns. "
+                f"It begins {b' '.join(words)[:40].decode(errors='replace')!r}."
+            )
+        for word, (name, dtype) in zip(words, self._dtypes.items(), strict=True):
+            if not _Parser({name: dtype}).parse(word + b"\n"):
+                wanted = "a 64-bit integer" if dtype == "int64" else "a number"
+                return f"has {word[:40].decode(errors='replace')!r} for {name}, not {wanted}."
+        return "is not a row of numbers."
+
+
+def _fault(line: bytes) -> str:
+    """What is wrong with a line, whatever it says."""
+    if b"\0" in line:
+        return f"has zero bytes in place of text. {_AGAIN}"
+    if line.endswith(b"\n"):
+        return ""
+    if len(line) >= _LONGEST_LINE:
+        return f"runs on for more than {_LONGEST_LINE:,} characters."
+    return f"has no line end, so its last number may be incomplete. {_AGAIN}"
+
+
+@kernel
+def _squeeze(text: np.ndarray, out: np.ndarray) -> tuple[int, int, int]:
+    """Copy rows with one blank between words. Returns the length, and the lines and comments."""
+    at = end = start = lines = comments = 0
+    while at < len(text):
+        while at < len(text) and text[at] != _NEWLINE and _is_blank(text[at]):
+            at += 1
+        is_comment = at < len(text) and text[at] == _HASH
+        after_word = False
+        while at < len(text) and text[at] != _NEWLINE:
+            is_word = not _is_blank(text[at])
+            out[end] = text[at] if is_word else _BLANK
+            end += is_word or after_word
+            after_word = is_word
+            at += 1
+        if is_comment:
+            end, comments = start, comments + 1
+        if end > start:
+            end += after_word
+            out[end - 1] = _NEWLINE
+        start, at, lines = end, at + 1, lines + (at < len(text))
+    return end, lines, comments
+
+
+@kernel
+def _is_blank(byte: int) -> bool:
+    return (byte == _BLANK) | (byte == 9) | (byte == 13)
