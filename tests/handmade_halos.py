@@ -13,7 +13,7 @@ def product_folder(root, tree, run="CV_0", *, suite="IllustrisTNG", volume="L25n
 
 
 def halos(count=30, seed=0):
-    """Random groups by falling mass, as {"Group": {...}, "Subhalo": {...}}. Some have no subhalo."""
+    """Random groups by falling mass, as {"Group": {...}, "Subhalo": {...}}. Some are bare."""
     rng = np.random.default_rng(seed)
 
     def uniform(low, high, *shape):

@@ -23,13 +23,13 @@ def log_records(lake):
     return [json.loads(path.read_text())["record"] for path in paths]
 
 
-def unit_folders(lake):
+def unit_folders(lake, product="snapshot"):
     """The current folder of each (suite, volume, run, snapshot)."""
     folders = {}
     for record in log_records(lake):
-        if unit := record["unit"]:
+        if (unit := record["unit"]) and record["product"] == product:
             run = [record["run"][word] for word in ("suite", "volume", "name")]
-            name = f"snapshot_{unit['snapshot']:03d}-{unit['attempt']}"
+            name = f"{product}_{unit['snapshot']:03d}-{unit['attempt']}"
             folders[*run, unit["snapshot"]] = Path(lake, "data", *run, name)
     return folders
 

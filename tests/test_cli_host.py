@@ -44,8 +44,8 @@ def test_status_shows_the_coverage_of_each_suite(release_root, lake_root):
         write_snapshot(run_folder(release_root, run, suite=suite), DM)
     command("ingest", release_root, lake_root)
     tng, simba = (" ".join(table.split()) for table in command("status", lake_root).split("\n\n"))
-    assert "IllustrisTNG L25n256" in tng and "CV 1 of 27 61 1.00 1 of 1 1 1" in tng
-    assert "SIMBA L25n256" in simba and "LH 1 of 1,000 61 1.00 1 of 1 1 0" in simba
+    assert "IllustrisTNG L25n256" in tng and "CV snapshot 1 of 27 61 1.00 1 of 1 1 1" in tng
+    assert "SIMBA L25n256" in simba and "LH snapshot 1 of 1,000 61 1.00 1 of 1 1 0" in simba
     assert "IllustrisTNG" not in command("status", lake_root, "--set", "LH")
     assert "SIMBA" in command("status", lake_root, "--suite", "Simba", status=1)
     assert "EX" in command("status", lake_root, "--set", "EX", status=1)
@@ -69,7 +69,7 @@ def test_verify_fails_until_the_lake_is_repaired(release_root, lake_root):
         ("ingest https://127.0.0.1/CAMELS lake", "not as URLs"),
         ("ingest release file/lake", "Cannot write"),
         ("ingest release ftp://127.0.0.1/lake", "ftp://127.0.0.1/lake"),
-        ("ingest release lake --z 0", "No snapshots with z=0.0"),
+        ("ingest release lake --z 0", "Nothing to ingest with z=0.0"),
         ("ingest release lake --parameters release", "Cannot read the parameter table"),
         ("status release", "There is no lake"),
         ("verify absent", "There is no lake"),

@@ -267,7 +267,7 @@ def test_verify_judges_only_the_sources_of_what_the_lake_holds(
 
 def test_verify_says_when_it_had_no_source_to_compare(unit, release_root, lake_root, tmp_path):
     write_snapshot(run_folder(tmp_path / "other", "CV_1"), DM)
-    with pytest.raises(cl.SourceError, match="None of the chosen snapshots"):
+    with pytest.raises(cl.SourceError, match="None of the chosen units"):
         cl.verify(lake_root, tmp_path / "other")
     cl.ingest(tmp_path / "other", lake_root)
     assert "only checksums were checked" in repr(cl.verify(lake_root, release_root))

@@ -187,7 +187,7 @@ def test_a_broken_run_that_was_not_chosen_is_no_failure(release_root, planned):
 def test_a_folder_outside_the_layout_needs_its_names(tmp_path, planned):
     folder = tmp_path / "output"
     write_snapshot(folder, DM, number=2)
-    with pytest.raises(cl.UsageError, match="Name them with --set, --run"):
+    with pytest.raises(cl.UsageError, match="Name it with --set, --run"):
         planned(folder, suite="Mine")
     names = {"suite": "Mine", "set": "Test", "run": "first"}
     assert planned(folder, **names) == ["Mine L25n3 first snapshot 2"]
@@ -217,7 +217,7 @@ def test_a_stray_folder_beside_the_release_is_noted(release_root, lake_root):
 @pytest.mark.parametrize("source", [".", "notes.txt"])
 def test_nothing_found_shows_what_was_looked_for(tmp_path, lake_root, source):
     (tmp_path / "notes.txt").touch()
-    with pytest.raises(cl.SourceError, match=r"Looked for .*snapdir_NNN/snapshot_NNN\.K\.hdf5"):
+    with pytest.raises(cl.SourceError, match=r"Looked in .*snapdir_NNN/snapshot_NNN\.K\.hdf5"):
         cl.ingest(tmp_path / source, lake_root)
     assert not lake_root.exists()
 

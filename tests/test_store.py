@@ -144,7 +144,8 @@ def requests(lake_root, monkeypatch):
     log = Log.create(Folder(lake_root))
     rows = to_rows(msgspec.structs.replace(unit_at(n), a=(n + 1) / 91) for n in range(91))
     for run in (run_named(f"SB35_{number}") for number in range(1192)):
-        log.runs[run.key], log.unit_rows[run.key] = run, rows
+        log.runs[run.key] = run
+    log.unit_rows["snapshot"] = dict.fromkeys(log.runs, rows)
     log.entries = 1192 * 91
     log.checkpoint()
     counts = Counter()

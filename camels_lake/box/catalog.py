@@ -80,7 +80,7 @@ class Catalog:
         check_choice("kind of catalog", kind, KINDS)
         check_choice("units", units, UNIT_SYSTEMS)
         self.stored, self.kind, self.units = stored, kind, units
-        self.product, tables, self._known = KINDS[kind]
+        self.product, tables, self._known, _ = KINDS[kind]
         sheets = stored.sheets(self.product).sheets
         stored.note(f"{self.product}/")
         self.table = next((table for table in tables if table in sheets), "")
@@ -156,11 +156,13 @@ class Catalog:
     def _stored(self, name: str, component: int | None) -> Column:
         quantity, frame = halo_quantity(name), self.stored.frame(self.product)
         scale, reader = quantity.scale(self.units, frame), self._reader
+        is_link = name == _RELATIVES["halos"][1] and self.units != "code"
         if field := reader.sheet.fields.get(name):
             shape = field.row_shape if component is None else ()
 
             def read(rows: Rows) -> np.ndarray:
-                return scaled(reader.read(name, rows, component), scale)
+                values = reader.read(name, rows, component)
+                return _signed(values) if is_link else scaled(values, scale)
         else:
             usual = self._known[name]
             shape = (usual.width,) if component is None and usual.width > 1 else ()
@@ -169,7 +171,7 @@ class Catalog:
                 return scaled(np.empty((0, *shape), usual.dtype), scale)
 
         def bounds() -> np.ndarray | None:
-            stored = reader.bounds(name, component or 0) if field else None
+            stored = reader.bounds(name, component or 0) if field and not is_link else None
             return None if stored is None else scaled(stored, scale)
 
         about = HALO_FIELDS[name].description if name in HALO_FIELDS else name
@@ -201,9 +203,7 @@ class Catalog:
 
     def links(self, rows: Rows) -> np.ndarray:
         """The ID of each halo's central or of each subhalo's host; NONE where there is none."""
-        links = self.read(_RELATIVES[self.kind][1], rows)
-        # Some files store "none" as the largest unsigned number.
-        return (links.view(f"i{links.itemsize}") if links.dtype.kind == "u" else links).astype(int)
+        return _signed(self.read(_RELATIVES[self.kind][1], rows)).astype(int)
 
     def relatives(self) -> "Catalog":
         return Catalog(self.stored, _RELATIVES[self.kind][0], self.units)
@@ -236,6 +236,11 @@ class Catalog:
         of_box = stored.run.name, stored.number, stored.a, self.number("h"), stored.size
         attrs = {"kind": self.kind, "suite": stored.run.suite, "volume": stored.run.volume}
         return xr.Dataset(variables, coords, attrs | dict(zip(BOX_ATTRS, of_box, strict=True)))
+
+
+def _signed(links: np.ndarray) -> np.ndarray:
+    """Some files store "none" as the largest unsigned number."""
+    return links.view(f"i{links.itemsize}") if links.dtype.kind == "u" else links
 
 
 def with_gaps(values: np.ndarray, present: np.ndarray) -> np.ndarray:

@@ -31,6 +31,11 @@ HYDROGEN_TABLES = load("hydrogen", dict[str, dict[str, list[float]]])
 FORMULAS: dict[str, Callable[..., Array]] = {}
 
 
+def hubble_rate(a: float, Omega0: float) -> float:
+    """In km/s per Mpc/h, in a flat universe of matter and a cosmological constant."""
+    return 100 * math.sqrt(Omega0 / a**3 + 1 - Omega0)
+
+
 def _formula(name: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
     return lambda function: FORMULAS.setdefault(name, function)
 

@@ -130,7 +130,7 @@ def _repeater(values: np.ndarray, block: list[Piece]) -> Callable[[], np.ndarray
 
 def _lengths(selection: Selection, kind: str) -> list[int]:
     """The rows of each box, which the log knows."""
-    (product, tables, _), grid = KINDS[kind], selection.grid
+    (product, tables, *_), grid = KINDS[kind], selection.grid
     by_table = grid.values(product, "rows")[grid.present]
     by_table = by_table[:, [PRODUCTS[product].tables.index(table) for table in tables]]
     served = (by_table != NO_TABLE).argmax(axis=1)

@@ -46,7 +46,7 @@ def sweep(
     cached = statistic.version is not None and bool(cache.write_to)
     if cached:
         recipe_of(statistic.function, options)  # refuses now what could not be cached later
-    job, needs = Job(statistic, options, cached), needs or statistic.needs
+    job, needs = Job(statistic, options, cached), needs or statistic.needs(options)
     if not needs and template is None:
         needs = _products_read(job, selection, cache)
     whole, selection = selection, settle_gaps(selection.needing(needs), missing)

@@ -32,7 +32,8 @@ def table_paths(folder: Path, suite: str, volume: str, set_name: str) -> Iterato
     for above in (folder, *folder.parents[:5]):
         for place in ("", f"{hydro}/{volume}/{set_name}", f"{hydro}/{set_name}", "Parameters"):
             yield above / place / name
-        yield above / "Parameters" / hydro / name
+        for place in (f"Parameters/{hydro}", f"Sims/{hydro}/{volume}/{set_name}"):
+            yield above / place / name
 
 
 def may_describe(path: Path, suite: str, volume: str) -> bool:

@@ -10,13 +10,15 @@ import numpy as np
 from camels_lake.box.box import Box
 from camels_lake.box.fields import Field, read_together
 from camels_lake.box.particles import Particles
+from camels_lake.box.physics import hubble_rate
 from camels_lake.devices import Device
-from camels_lake.errors import SourceError, UsageError
+from camels_lake.errors import SourceError
 from camels_lake.kernels.blocks import Block, short_ranges
 from camels_lake.kernels.cells import cell_shape
 from camels_lake.kernels.paint import Cloud, Points
 from camels_lake.resources import in_order
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES
+from camels_lake.stats.halo_clouds import HaloTracer, check_mean
 from camels_lake.stats.reading import block_maker
 
 MASSIVE = ("matter", "gas", "dm", "stars", "bh")
@@ -29,8 +31,8 @@ def members_of(species: str, wind: bool) -> list[str]:
     return [species if species == "stars" and not wind else SPECIES[species]]
 
 
-def slab_count(box: Box) -> int:
-    tables = box.stored.manifest.tables.values()
+def slab_count(box: Box, of_particles: bool = True) -> int:
+    tables = box.stored.manifest.tables.values() if of_particles else ()
     return next((table.cells.shape for table in tables if table.cells), cell_shape(1))[0]
 
 
@@ -92,11 +94,10 @@ def _points(
 def _moved(particles: Particles) -> Field:
     """Positions as a distant observer on the z axis infers them, in the file's length unit."""
     frame, matter = particles.header.frame, particles.header.cosmology["Omega0"]
-    hubble = 100 * math.sqrt(matter / frame.a**3 + 1 - matter)  # km/s per Mpc/h
     velocity, length = (
         QUANTITIES[name].scale("comoving", frame) for name in ("velocity", "length")
     )
-    factor = velocity / (frame.a * hubble * length)
+    factor = velocity / (frame.a * hubble_rate(frame.a, matter) * length)
 
     def move(positions: np.ndarray, velocities: np.ndarray) -> np.ndarray:
         moved = positions.astype(np.float64)
@@ -109,8 +110,12 @@ def _moved(particles: Particles) -> Field:
     return Field.computed(move, inputs, {})
 
 
-def shot_noise(box: Box, first: Tracer, second: Tracer) -> float:
+def shot_noise(box: Box, first: Tracer | HaloTracer, second: Tracer | HaloTracer) -> float:
     """The sum of w1 w2 over the particles in both, over the sums of w1 and of w2."""
+    if isinstance(first, HaloTracer):
+        return first.shot_noise(box, second)
+    if isinstance(second, HaloTracer):
+        return second.shot_noise(box, first)
     if first.is_indexed and second.is_indexed:
         unit = box.stored.unit
         one, other = ({PARTICLE_TYPES.index(kind) for kind in t.members} for t in (first, second))
@@ -142,9 +147,5 @@ def _summed(box: Box, first: Tracer, second: Tracer) -> tuple[list[float], float
     blocks = [(kind, *span) for kind, rows in kinds.items() for span in short_ranges(0, rows)]
     one, other, shared, *sizes = np.sum([[0.0] * 5, *in_order(sums, blocks)], axis=0).tolist()
     for tracer, total, size in zip((first, second), (one, other), sizes, strict=True):
-        if not 2 * abs(total) >= size:
-            raise UsageError(
-                f"{box.stored.label}: the weight {tracer.weight} is not finite, or mostly cancels, "
-                "so its density has no mean to be a contrast against."
-            )
+        check_mean(box, tracer.weight, total, size)
     return [one, other], shared

@@ -15,12 +15,17 @@ from camels_lake.kernels.paint import Cloud
 from camels_lake.kernels.spectrum import Estimator, Layout, fit_layout, measure
 from camels_lake.kernels.windows import ORDERS
 from camels_lake.resources import memory
+from camels_lake.schema.halos import KINDS
 from camels_lake.schema.header import particles_per_side
+from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.clouds import MASSIVE, Tracer, cloud_of, shot_noise, slab_count
+from camels_lake.stats.halo_clouds import HaloTracer
 from camels_lake.stats.reading import staging_bytes
 from camels_lake.stats.statistic import statistic
+from camels_lake.where import parse
 
 LARGEST_MESH = 4096
+_HALO_MESH = 256  # catalogs are too sparse for a finer one to show more than shot noise
 _POWER = {"long_name": "power spectrum", "units": "(Mpc/h)^3"}
 _NOISE = {"long_name": "shot noise", "units": "(Mpc/h)^3"}
 
@@ -34,50 +39,79 @@ class _Request:
     window: str
     interlaced: bool
     remove_shot_noise: bool
-    weight: str
+    weight: str | None
     cross: str | None
-    cross_weight: str
+    cross_weight: str | None
+    where: str | None
     redshift_space: bool
     multipoles: bool
     wind: bool
     device: Device
 
     def __post_init__(self) -> None:
-        for name in [*(self.names or [""]), *([] if self.cross is None else [self.cross])]:
-            check_choice("species", name, MASSIVE)
+        for name in self.traced if self.names else [""]:
+            check_choice("species", name, [*MASSIVE, *KINDS])
         check_choice("window", self.window, ORDERS)
         check_flags(vars(self), "interlaced remove_shot_noise redshift_space multipoles wind")
         if self.mesh is not None:
             check_count("mesh", self.mesh, 2, LARGEST_MESH)
         for weight in (self.weight, self.cross_weight):
-            if not isinstance(weight, str):
+            if not isinstance(weight, str | None):
                 raise UsageError(f"A weight is a field or a product of fields, not {weight!r}.")
-        if self.cross is None and self.cross_weight != "Masses":
+        if self.cross is None and self.cross_weight is not None:
             raise UsageError("cross_weight needs cross=, the species that it weights.")
+        if self.where is not None and parse(self.where) and self.needs == (SNAPSHOT,):
+            raise UsageError("where= chooses among halos, subhalos or rockstar, not particles.")
 
     @property
     def names(self) -> list[str]:
         return list(self.species) if isinstance(self.species, list | tuple) else [self.species]  # type: ignore[list-item]
 
     @property
-    def pairs(self) -> list[tuple[Tracer, Tracer]]:
-        firsts = [Tracer(name, self.weight, self.wind) for name in self.names]
-        other = self.cross and Tracer(self.cross, self.cross_weight, self.wind)
+    def traced(self) -> list[str]:
+        return self.names + ([] if self.cross is None else [self.cross])
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return tuple({KINDS[n].product if n in KINDS else SNAPSHOT: 0 for n in self.traced})
+
+    @property
+    def pairs(self) -> list[tuple[Tracer | HaloTracer, Tracer | HaloTracer]]:
+        def tracer(name: str, weight: str | None) -> Tracer | HaloTracer:
+            if name in KINDS:
+                return HaloTracer(name, weight or "1", self.where)
+            return Tracer(name, weight or "Masses", self.wind)
+
+        firsts = [tracer(name, self.weight) for name in self.names]
+        other = self.cross and tracer(self.cross, self.cross_weight)
         return [(first, other or first) for first in firsts]
 
+    def slabs(self, box: Box) -> int:
+        return slab_count(box, SNAPSHOT in self.needs)
+
+    def cloud(self, box: Box, tracer: Tracer | HaloTracer) -> Cloud:
+        if isinstance(tracer, HaloTracer):
+            return tracer.cloud(box, self.slabs(box), self.redshift_space)
+        return cloud_of(box, tracer, self.redshift_space, self.device)
+
     def estimator(self, box: Box) -> Estimator:
-        mesh = 2 * particles_per_side(box.stored.unit.rows) if self.mesh is None else int(self.mesh)
+        mesh = self.mesh and int(self.mesh)
+        if mesh is None:
+            of_particles = SNAPSHOT in self.needs
+            side = particles_per_side(box.stored.unit.rows) if of_particles else 0
+            mesh = 2 * side or _HALO_MESH
         return Estimator(mesh, ORDERS[self.window], self.interlaced, self.multipoles)
 
     def layout(self, box: Box) -> Layout:
         clouds = 1 if self.cross is None else 2
-        return fit_layout(self.estimator(box), clouds, slab_count(box), memory.budget)
+        return fit_layout(self.estimator(box), clouds, self.slabs(box), memory.budget)
 
     def bytes(self, box: Box) -> int:
         """On the host."""
         if self.device == "cpu":
             return self.layout(box).bytes
-        return staging_bytes(sum(box.stored.unit.rows), 64)
+        unit = box.stored.peek(SNAPSHOT)
+        return staging_bytes(sum(unit.rows) if unit else 0, 64)
 
     def measure(self, box: Box, clouds: list[Cloud]) -> np.ndarray:
         if self.device == "cpu":
@@ -117,12 +151,14 @@ def _labelled(box: Box, request: _Request, power: Any, noise: Any) -> xr.DataArr
         "window": request.window,
         "interlaced": int(request.interlaced),
         "shot_noise_removed": int(request.remove_shot_noise),
-        "weight": request.weight,
+        "weight": request.pairs[0][0].weight,
         "space": "redshift, along z" if request.redshift_space else "real",
         "wind": "counted as stars" if request.wind else "not counted as stars",
     }
     if request.cross:
-        attrs |= {"cross": request.cross, "cross_weight": request.cross_weight}
+        attrs |= {"cross": request.cross, "cross_weight": request.pairs[0][1].weight}
+    if request.where:
+        attrs["where"] = request.where
     values = np.full((len(names), len(poles), len(coords["k"][1])), power)
     result = xr.DataArray(values, coords, ("species", "ell", "k"), "power", attrs)
     if not request.multipoles:
@@ -139,7 +175,7 @@ def _template(box: Box, **options: Any) -> xr.DataArray:
 def _known_noise(boxes: list[Box], **options: Any) -> dict[str, xr.DataArray]:
     """From the index where it can be, since xarray computes lazy coordinates to divide spectra."""
     request = _Request(**options)
-    if not all(tracer.is_indexed for pair in request.pairs for tracer in pair):
+    if not all(isinstance(t, Tracer) and t.is_indexed for pair in request.pairs for t in pair):
         return {}
     noise = xr.DataArray(
         list(map(request.shot_noise, boxes)), dims=("box", "species"), attrs=_NOISE
@@ -149,7 +185,7 @@ def _known_noise(boxes: list[Box], **options: Any) -> dict[str, xr.DataArray]:
 
 @statistic(
     version=1,
-    needs="snapshot",
+    needs=lambda **options: _Request(**options).needs,
     template=_template,
     memory=lambda box, **options: _Request(**options).bytes(box),
     on_gpu=True,
@@ -163,9 +199,10 @@ def power_spectrum(
     window: str = "cic",
     interlaced: bool = False,
     remove_shot_noise: bool = False,
-    weight: str = "Masses",
+    weight: str | None = None,
     cross: str | None = None,
-    cross_weight: str = "Masses",
+    cross_weight: str | None = None,
+    where: str | None = None,
     redshift_space: bool = False,
     multipoles: bool = False,
     wind: bool = True,
@@ -173,11 +210,13 @@ def power_spectrum(
 ) -> xr.DataArray:
     """P(k) of a species' contrast in (Mpc/h)^3, over `k` in h/Mpc. Reads the box's particles.
 
+    - `species`: particles, or halos, subhalos or rockstar, of which `where` keeps some.
     - `window`: ngp, cic, tsc or pcs. It is always divided out.
     - `interlaced`: average with a mesh shifted by half a cell, which cancels most aliasing.
     - `remove_shot_noise`: subtract the coordinate `shot_noise` from the monopole.
     - `weight`: what each particle carries: a field, or a product such as
       "ElectronPressure*Volume". The spectrum is of its density over the mean density.
+      By default particles carry their mass, and halos count alike.
     - `cross`, `cross_weight`: a second species and its weight, for a cross spectrum.
     - `redshift_space`: move particles along z by their peculiar velocities.
     - `multipoles`: add the dimension `ell` = 0, 2, 4, about z.
@@ -186,13 +225,12 @@ def power_spectrum(
     """
     request = _Request(**{word: value for word, value in locals().items() if word != "box"})
     clouds = [
-        [cloud_of(box, tracer, redshift_space, device) for tracer in dict.fromkeys(pair)]
-        for pair in request.pairs
+        [request.cloud(box, tracer) for tracer in dict.fromkeys(pair)] for pair in request.pairs
     ]
     if device == "gpu":
         from camels_lake.kernels.gpu.spectrum import require_room
 
-        require_room(request.estimator(box), len(clouds[0]), slab_count(box))
+        require_room(request.estimator(box), len(clouds[0]), request.slabs(box))
     noise = np.array(request.shot_noise(box))
     power = box.size**3 * np.array([request.measure(box, pair) for pair in clouds])
     if remove_shot_noise:

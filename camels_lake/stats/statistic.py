@@ -51,7 +51,7 @@ class Statistic:
         function: OfBox,
         *,
         version: int | str | None = None,
-        needs: str | Iterable[str] = (),
+        needs: str | Iterable[str] | Callable[..., Iterable[str]] = (),
         template: OfBox | None = None,
         memory: OfBox | None = None,
         labels: Labels | None = None,
@@ -65,7 +65,7 @@ class Statistic:
         self.name: str = getattr(named, "__name__", type(named).__name__).strip("<>")
         self.function = function
         self.version = _checked(version)
-        self.needs = checked_needs(needs)
+        self._needs = needs if callable(needs) else checked_needs(needs)
         self.template = template
         self.memory = memory
         self.labels = labels
@@ -102,7 +102,11 @@ class Statistic:
         if self.memory:
             needed = self.memory(box, **options)
         else:
-            unit = box.stored.peek(SNAPSHOT) if SNAPSHOT in (self.needs or [SNAPSHOT]) else None
+            unit = (
+                box.stored.peek(SNAPSHOT)
+                if SNAPSHOT in (self.needs(options) or [SNAPSHOT])
+                else None
+            )
             needed = min(_BYTES_PER_PARTICLE * sum(unit.rows if unit else ()), gate.budget)
         with gate.reserve(needed, f"{self.name} of {box.stored.label}"):
             if not self.on_gpu:
@@ -135,6 +139,9 @@ class Statistic:
             changed.version = f"{self.version}/{version}"
         return changed
 
+    def needs(self, options: dict[str, Any]) -> tuple[str, ...]:
+        return checked_needs(self._needs(**options)) if callable(self._needs) else self._needs
+
     def parts(self, options: dict[str, Any]) -> list[str]:
         """The variables of the result that are cached one by one, if any."""
         names = options[self.separable] if self.separable else []
@@ -156,8 +163,8 @@ def statistic(**declarations: Any) -> Callable[[OfBox], Statistic]:
     """Declare what `Lake.apply` would otherwise have to guess about a function of one box.
 
     - `version`: results are cached. What they depend on is recorded as it is read.
-    - `needs`: the products without which a box is a gap. If all are of a whole run, such as trees,
-      the function is called once for each run.
+    - `needs`: the products without which a box is a gap, or a function from the options to them.
+      If all are of a whole run, such as trees, the function is called once for each run.
     - `template`: takes the function's arguments, and gives an example of the result without
       reading particles. A coordinate that is NaN or empty there may differ between boxes.
     - `memory`: takes the same, and gives the most bytes that the function holds.

@@ -1,0 +1,66 @@
+"""The rows of a halo catalog as the tracers of a spectrum."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from camels_lake.box.box import Box
+from camels_lake.box.catalog import Catalog
+from camels_lake.box.cuts import Cut, evaluate
+from camels_lake.box.physics import hubble_rate
+from camels_lake.errors import SourceError, UsageError
+from camels_lake.kernels.blocks import Block
+from camels_lake.kernels.cells import find_cells
+from camels_lake.kernels.paint import Cloud, Points
+from camels_lake.schema.halos import KINDS
+from camels_lake.where import parse
+
+
+class HaloTracer(NamedTuple):
+    kind: str
+    weight: str
+    where: str | None
+
+    def weighted(self, box: Box) -> tuple[Catalog, np.ndarray, np.ndarray]:
+        """The catalog, the rows that count, and their weights."""
+        catalog = Catalog(box.stored, self.kind)
+        rows = catalog.row_numbers(Cut.of(self.where).rows(catalog))
+        weights = np.full(len(rows), evaluate(catalog, parse(self.weight), rows), np.float64)
+        check_mean(box, self.weight, weights.sum(), np.abs(weights).sum())
+        return catalog, rows, weights
+
+    def cloud(self, box: Box, slabs: int, redshift_space: bool) -> Cloud:
+        catalog, rows, weights = self.weighted(box)
+        position, velocity = KINDS[self.kind].motion
+        positions = catalog.read(position, rows).astype(np.float64)
+        if redshift_space:
+            rate = box.a * hubble_rate(box.a, box.stored.run.simulated("Omega0"))
+            positions[:, 2] += catalog.read(f"{velocity}[z]", rows).astype(np.float64) / rate
+        slab = np.empty(len(rows), np.uint32)
+        if find_cells(positions, box.size, (slabs, 1, 1), slab) >= 0:
+            raise SourceError(f"{box.stored.label}: a halo's position or velocity is not finite.")
+        order = np.argsort(slab, kind="stable")
+        starts = slab[order].searchsorted(np.arange(slabs + 1))
+
+        def read(first_slab: int, last_slab: int) -> Iterator[Block[Points]]:
+            if len(held := order[starts[first_slab] : starts[last_slab]]):
+                yield Block(lambda empty: [positions[held], weights[held]], lambda c: Points(*c))
+
+        return Cloud(box.size, slabs, read)
+
+    def shot_noise(self, box: Box, other: object) -> float:
+        """As for particles. Different kinds of object share none."""
+        if not isinstance(other, HaloTracer) or other.kind != self.kind:
+            return 0.0
+        one, two = self.weighted(box)[2], other.weighted(box)[2]
+        return float(one @ two / one.sum() / two.sum()) if one.sum() and two.sum() else math.nan
+
+
+def check_mean(box: Box, weight: str, total: float, total_of_sizes: float) -> None:
+    if not 2 * abs(total) >= total_of_sizes or not math.isfinite(total):
+        raise UsageError(
+            f"{box.stored.label}: the weight {weight} is not finite, or mostly cancels, "
+            "so its density has no mean to be a contrast against."
+        )
