@@ -303,6 +303,8 @@ def test_a_real_release_is_never_overwritten(tmp_path):
         {"seed": -1},
         {"products": ["halos"]},
         {"products": []},
+        {"products": "cmd", "runs": "CV_1"},
+        {"products": "cmd", "snapshots": 44},
     ],
     ids=str,
 )
@@ -310,3 +312,60 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path, options)
     with pytest.raises(UsageError):
         write_archive(tmp_path, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_less_matter_gives_less_power_and_fewer_halos(tmp_path):
+    write_archive(tmp_path, runs=[FIDUCIAL, "1P_p1_n2"], particles=32, fields=[], pieces=1)
+    usual, thin = (twin(tmp_path, run).power(0.5, 1.5) for run in (FIDUCIAL, "1P_p1_n2"))
+    assert thin < 0.6 * usual
+
+    def clusters(run):
+        with h5py.File(
+            tmp_path / "FOF_Subfind/IllustrisTNG/L50n512/1P" / run / "groups_090.hdf5"
+        ) as file:
+            return np.count_nonzero(file["Group/GroupMass"][:] > 3e3)
+
+    assert clusters("1P_p1_n2") < 0.5 * clusters(FIDUCIAL)
+
+
+def test_every_astrophysical_parameter_has_an_effect():
+    epoch, fiducial = Epoch(model(16), 0.25), run_parameters("CV_0")
+
+    def outcome(parameters):
+        physics = Physics(epoch.halos, parameters)
+        strengths = physics.wind, physics.agn, physics.accretion, physics.enrichment
+        rate = physics.star_formation_rate(epoch.members()).sum()
+        return *strengths, physics.puffiness, rate, *igm_state(parameters, epoch.redshift)
+
+    for name, parameter in PARAMETERS.items():
+        if not parameter.cosmological:
+            extremes = [outcome(fiducial | {name: value}) for value in parameter.range]
+            assert np.isfinite(extremes).all(), name
+            assert not np.allclose(*extremes, rtol=0.01), name
+
+
+def test_published_spectra_and_maps_are_those_of_the_snapshots(tmp_path):
+    runs, options = ["CV_0", "CV_1", "SB35_1"], {"particles": 12, "box_size": 25}
+    write_archive(tmp_path, runs=runs, products=["pk", "cmd"], **options)
+    assert not list(tmp_path.rglob("*.hdf5"))
+    write_archive(tmp_path, runs="CV_1", products="snapshot", fields="Masses", **options)
+
+    spectra = tmp_path / "Pk/IllustrisTNG/L50n512/CV/CV_1"
+    assert {path.name for path in spectra.iterdir()} == {
+        f"Pk_{letter}_z=0.00.txt" for letter in ("m", "c", "g", "s", "bh")
+    }
+    positions, masses = Snapshot(tmp_path, "CV_1").matter()
+    modes = np.indices((3, 3, 3)).reshape(3, -1) - 1
+    modes = np.exp(2j * np.pi * positions / 25_000 @ modes[:, modes.any(axis=0)])
+    expected = np.mean(np.abs(masses @ modes / masses.sum()) ** 2) * 25**3
+    assert np.loadtxt(spectra / "Pk_m_z=0.00.txt")[0, 1] == pytest.approx(expected, rel=0.02)
+
+    folder = tmp_path / "2D_maps/data"
+    assert not list(folder.rglob("*SB35*"))
+    assert len(list(folder.glob("IllustrisTNG/*"))) == 13 + 1
+    for inner, name in {"IllustrisTNG": "IllustrisTNG", "Nbody": "Nbody_IllustrisTNG"}.items():
+        maps = np.load(folder / inner / f"Maps_Mtot_{name}_CV_z=0.00.npy")
+        assert maps.shape == (2 * 15, 12, 12)
+        assert maps[15:20].mean() * 5 * 25**2 == pytest.approx(masses.sum() * 1e10, rel=1e-3)
+        labels = np.loadtxt(folder / inner / f"params_CV_{name}.txt")
+        assert labels[:, :2].tolist() == [[0.3, 0.8]] * 2

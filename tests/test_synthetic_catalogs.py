@@ -99,7 +99,7 @@ def test_offsets_give_the_particles_that_a_subhalo_sums(archive):
         assert subhalo["Vel"] == pytest.approx(velocity, abs=1e-2)
         assert take("ParticleIDs")[radii.argmin()] == subhalo["IDMostbound"]
         less, more = (mass[radii < subhalo["HalfmassRad"] + gap].sum() for gap in (-0.01, 0.01))
-        assert less <= mass.sum() / 2 <= more
+        assert less * 0.9999 < mass.sum() / 2 < more * 1.0001
 
 
 def test_groups_come_longest_first_and_hold_their_overdensity(archive):
@@ -138,7 +138,8 @@ def test_a_twin_lists_the_ids_of_the_same_subhalos(archive):
     assert not hydro
 
 
-def test_empty_pieces_and_catalogs_have_groups_but_no_datasets(archive, tmp_path):
+def test_empty_pieces_and_catalogs_have_groups_but_no_datasets(archive, tmp_path, monkeypatch):
+    monkeypatch.setattr("camels_lake.synthetic.catalog._BATCH", 50)  # as in a large box
     first = catalog(archive, 0)
     assert first["Ngroups_Total"] == 0 and "GroupLen" not in first
     write_archive(tmp_path, snapshots=61, products="subfind", pieces=30, twins=False, **OPTIONS)
@@ -149,7 +150,8 @@ def test_empty_pieces_and_catalogs_have_groups_but_no_datasets(archive, tmp_path
             assert bool(len(file["Group"])) == bool(counts[-1])
     assert len(counts) == 30 and 0 in counts[1:-1]
     again, found = catalog(tmp_path, 61), catalog(archive, 61)
-    assert all(np.array_equal(again[n], found[n]) for n in found if n.startswith(("Gr", "Sub")))
+    for name in [name for name in found if name.startswith(("Gr", "Sub"))]:
+        np.testing.assert_allclose(again[name], found[name], rtol=1e-6, atol=1e-9, err_msg=name)
 
 
 def test_columns_are_those_of_real_catalogs(archive, shared_data):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from numbers import Real
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from camels_lake.errors import UsageError, check_choice
@@ -20,7 +21,11 @@ from camels_lake.synthetic.products import Request, write_family
 from camels_lake.synthetic.runs import check_integer, run_parameters, set_of, write_table
 from camels_lake.synthetic.snapshot import FIELDS
 
-_COMPUTED = ("pk", "cmd")
+_COMPUTED = frozenset(["pk", "cmd"])
+_MAPPED_FIELDS = (
+    *("Masses", "Velocities", "Density", "InternalEnergy", "ElectronAbundance", "MagneticField"),
+    *("NeutralHydrogenAbundance", "StarFormationRate", "GFM_Metallicity", "GFM_Metals"),
+)
 
 
 def write_archive(
@@ -57,6 +62,8 @@ def write_archive(
     products
         Any of `snapshot`, `subfind`, `sublink`, `sublink_gal`, `rockstar`, `consistent_trees`,
         `sfr`, `pk` and `cmd`. Default: all but the last two. Trees link the given `snapshots`.
+        `cmd` maps snapshot 90, with a pixel to each particle spacing, of the sets whose `runs`
+        count up from 0 without a gap.
     pieces
         Files per hydro snapshot and per hydro group catalog.
     twins, tracers
@@ -87,6 +94,10 @@ def write_archive(
     layout = Layout(Path(root), volume)
     outputs = sorted({int(number) for number in numbers})
     request = Request(layout, frozenset(chosen), outputs, pieces, twins, tracers, wanted)
+    if request.products & _COMPUTED:
+        from camels_lake.synthetic import published  # which brings in the whole package
+
+        sets = published.mapped_sets(parameters, outputs) if "cmd" in chosen else []
     layout.mark_as_synthetic()
     _write_tables(layout, parameters, seed)
 
@@ -98,6 +109,24 @@ def write_archive(
         lattice = Lattice(cosmology, int(particles), float(box_size) * MPC, phases)
         write_family(request, Halos(lattice), family)
         del lattice  # or two full-size boxes would be in memory at once
+
+    if request.products & _COMPUTED:
+        with TemporaryDirectory() as scratch:
+            write_archive(
+                source := Path(scratch, "source"),
+                runs=parameters,
+                snapshots=outputs if "pk" in chosen else outputs[-1],
+                particles=particles,
+                box_size=box_size,
+                volume=volume,
+                products="snapshot",
+                pieces=1,
+                twins=twins,
+                tracers=False,
+                fields=_MAPPED_FIELDS if sets else "Masses",
+                seed=seed,
+            )
+            published.write_published(request, source, Path(scratch, "lake"), sets)
 
 
 def _write_tables(layout: Layout, runs: Iterable[str], seed: int) -> None:

@@ -218,8 +218,9 @@ def _galaxies(clumps: Clumps, within: Columns) -> Columns:
         columns |= _metals(clumps, "Gas", gas * inside, ending)
         columns |= _metals(clumps, "Star", clumps["stars"] * inside, ending)
         columns[f"SFRin{name}"] = clumps.sum(sfr * inside)
-    for name, inside in {"BfldDisk": within["Rad"], "BfldHalo": True}.items():
-        columns[name] = np.sqrt(clumps.mean(clumps["field"] ** 2, clumps["volume"] * inside))
+    volumes = {"BfldDisk": clumps["volume"] * within["Rad"], "BfldHalo": clumps["volume"]}
+    for name, volume in volumes.items():
+        columns[name] = np.sqrt(clumps.mean(clumps["field"] ** 2, volume))
     return columns
 
 

@@ -53,7 +53,8 @@ class Clumps:
     def half_mass_radius(self, masses: np.ndarray) -> np.ndarray:
         """0 where there is no mass."""
         total = self.sum(masses)
-        is_beyond = self._running(masses) >= 0.5 * total[self.row]
+        # Equal particles reach exactly half, which rounding must not decide.
+        is_beyond = self._running(masses) >= (0.5 - 1e-8) * total[self.row]
         radius = np.minimum.reduceat(np.where(is_beyond, self.radius, np.inf), self._starts)
         return np.where(total > 0, radius, 0)
 

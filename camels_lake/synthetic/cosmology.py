@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 from scipy.special import hyp2f1
 
+from camels_lake.schema.parameters import PARAMETERS
+
 MPC = 1000.0
 GRAVITY = 43007.1
 HUBBLE = 0.1
@@ -78,6 +80,12 @@ class Cosmology:
     def sigma(self, radii: np.ndarray) -> np.ndarray:
         """The rms of today's linear overdensity in spheres."""
         return np.sqrt(self._amplitude * self._shape_variance(radii))
+
+    def lumpiness(self) -> float:
+        """The linear amplitude on the scales that collapse into halos, over the fiducial one."""
+        fiducial = Cosmology.of({name: each.fiducial for name, each in PARAMETERS.items()})
+        k = np.geomspace(0.5, 3, 8) / MPC
+        return float(np.sqrt(np.mean(self.power(k) / fiducial.power(k))))
 
     def log_mass_function(self, masses: np.ndarray) -> np.ndarray:
         """ln of Sheth and Tormen's dn/dlnM today, up to a constant, on a grid of masses."""

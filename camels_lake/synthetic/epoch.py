@@ -53,8 +53,8 @@ class Epoch:
         self.mass = np.maximum(self.held(self.count), 1) * lattice.site_mass
         self.radius = np.cbrt(3 * self.mass / (4 * np.pi * HALO_OVERDENSITY * cosmology.density))
         self.speed = np.sqrt(GRAVITY * self.mass / (a * self.radius))
-        typical = 10 * (self.mass / 200) ** -0.08 * a * cosmology.sigma8 / 0.8
-        typical *= (cosmology.matter / 0.3) ** -0.6  # an early core, in a thinner background
+        typical = 14 * (self.mass / 200) ** -0.08 * a * cosmology.sigma8 / 0.8
+        typical *= (cosmology.matter / 0.3) ** -0.2  # an early core, in a thinner background
         self.concentration = np.maximum(typical * halos.draws.scatter("concentration", 0.2), 3)
 
         self.position, self.velocity = self._centres_of_mass()

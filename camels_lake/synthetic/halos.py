@@ -13,7 +13,7 @@ from camels_lake.synthetic.lattice import Lattice
 NO_HALO = -1
 BOUND_SHARE = 0.9  # of a central's own sites; the last to arrive are the group's unbound rest
 
-_HALO_SHARE = 0.5  # of today's mass, at any resolution
+_HALO_SHARE = 0.5  # of today's mass, at any resolution, in the fiducial cosmology
 _LARGEST_SHARE = 0.06  # of the box, for one halo
 _SEARCH = 4  # a halo looks for free sites in this many times its own volume
 _BAND_SHARE = 0.1  # of the box, roughly, in each fourfold step of the cumulative halo count
@@ -112,11 +112,13 @@ def follow(parent: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _draw_sizes(lattice: Lattice, least: int) -> np.ndarray:
-    """Sizes in sites, descending, from a mass function scaled to hold a fixed share of the mass."""
+    """Sizes in sites, descending, from a mass function scaled to hold a share of the mass."""
     sizes = np.geomspace(max(_LARGEST_SHARE * lattice.count, 2 * least), least, 128)
     log_abundance = lattice.cosmology.log_mass_function(sizes * lattice.site_mass)
     abundance = np.exp(log_abundance - log_abundance.max())
-    total = _HALO_SHARE * lattice.count
+    # The power makes spectra follow Omega0 and sigma8 about as those of CAMELS do.
+    share = np.clip(_HALO_SHARE * lattice.cosmology.lumpiness() ** 1.1, 0.15, 0.7)
+    total = share * lattice.count
     larger = np.cumsum(abundance) * total / (abundance @ sizes)
     # One draw for each unit of the cumulative count: scatter, but never a wild box.
     order = np.arange(int(np.ceil(larger[-1])))

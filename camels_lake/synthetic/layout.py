@@ -1,5 +1,6 @@
 """Where the release keeps each product."""
 
+import itertools
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,10 +35,8 @@ class Layout:
 
     def mark_as_synthetic(self) -> None:
         """The files have the release's own names, so they must never land on a real copy of it."""
-        taken = [
-            Path(top, suite, self.volume) for top in FOLDERS.values() for suite in (SUITE, TWINS)
-        ]
-        for folder in [self.root / each for each in (*taken, FOLDERS["cmd"])]:
+        volumes = itertools.product(FOLDERS.values(), (SUITE, TWINS), [self.volume])
+        for folder in [self.root.joinpath(*parts) for parts in (*volumes, [FOLDERS["cmd"]])]:
             if folder.exists() and not (self.root / _MARKER).exists():
                 raise UsageError(
                     f"{folder} exists and may hold real data, since {self.root} has no {_MARKER}. "

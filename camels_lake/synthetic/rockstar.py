@@ -49,10 +49,9 @@ class Rockstar:
 
     def tree_block(self) -> Block:
         forest, columns, place, heir = self.forest, self.columns, self.place, self.forest.descendant
-        second = through(forest.first_progenitor, forest.next_progenitor)
-        is_major = (
-            through(second, self.mass, 0) > _MAJOR_MERGER * self.mass[forest.first_progenitor]
-        )
+        first = forest.first_progenitor
+        second = through(first, forest.next_progenitor)
+        is_major = through(second, self.mass, 0) > _MAJOR_MERGER * self.mass[first]
         momentum = columns["SubhaloSpin"] * self.mass[:, None] / MPC
         return {
             "scale": ("%.5f", forest.a),

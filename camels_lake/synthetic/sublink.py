@@ -53,7 +53,8 @@ def write_sublink(folder: Path, catalogs: Mapping[int, Catalog], *, galaxies: bo
     order = np.argsort(place)
     folder.mkdir(parents=True, exist_ok=True)
     with h5py.File(basic, "w") as file:
-        file["Tree"] = np.rec.fromarrays(list(links.values()), names=list(links))[order]
+        record = [(name, column.dtype) for name, column in links.items()]
+        file["Tree"] = np.rec.fromarrays(list(links.values()), record)[order]
     links["SnapNum"] = forest.snapshot.astype(np.int16)
     links |= {name: columns[name] for name in columns if name.startswith(("Group", "Subhalo"))}
     with h5py.File(extended, "w") as file:
