@@ -12,6 +12,7 @@ from .errors import SourceError as SourceError
 from .errors import StorageError as StorageError
 from .errors import UsageError as UsageError
 from .execution.cluster import cluster as cluster
+from .execution.gate import dashboard_link as dashboard_link
 from .export.cmd import export_cmd as export_cmd
 from .ingestion.ingest import ingest as ingest
 from .ingestion.verify import verify as verify

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
@@ -163,16 +164,20 @@ def members(client):
 
 
 def test_only_loopback_is_open(members):
-    # The scheduler, the nanny and the worker; no HTTP server.
-    assert [address.ip for address in listeners(members)] == ["127.0.0.1"] * 3
+    # The scheduler, its dashboard, the nanny and the worker.
+    assert [address.ip for address in listeners(members)] == ["127.0.0.1"] * 4
 
 
-@pytest.mark.parametrize("path", ["/", "/sitemap.json", "/json/counts.json"])
-def test_no_page_answers(members, path):
-    for address in listeners(members):
+def dask_ports(client, members):
+    dashboard = urlsplit(client.dashboard_link).port
+    return [address for address in listeners(members) if address.port != dashboard]
+
+
+def test_only_the_dashboard_speaks_http(client, members):
+    for address in dask_ports(client, members):
         connection = http.client.HTTPConnection(*address, timeout=5)
         with pytest.raises((ConnectionError, http.client.HTTPException)):
-            connection.request("GET", path)
+            connection.request("GET", "/sitemap.json")
             connection.getresponse()
         connection.close()
 
@@ -180,7 +185,7 @@ def test_no_page_answers(members, path):
 def test_no_port_talks_without_the_certificate(client, members):
     context = ssl.create_default_context(cadata=client.security.tls_ca_file)
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    for address in listeners(members):
+    for address in dask_ports(client, members):
         with (
             pytest.raises((ssl.SSLError, ConnectionError)),
             socket.create_connection(address, timeout=5) as plain,
@@ -199,7 +204,8 @@ def test_client_with_another_certificate_is_refused(client):
 
 def test_key_and_scratch_are_private(client, members):
     secret = client.security.tls_client_key.splitlines()[1]
-    assert not any(secret in " ".join(process.cmdline()) for process in members)
+    for hidden in (secret, client.dashboard_link.split("/")[-2]):
+        assert not any(hidden in " ".join(process.cmdline()) for process in members)
     scratch = Path(client._helper._scratch)
     assert scratch.stat().st_mode & 0o077 == 0
     [folder] = client.run(lambda dask_worker: dask_worker.local_directory).values()
@@ -280,10 +286,14 @@ def test_dead_worker_fails_only_its_item(client):
     outcomes = dict(each(lambda n: os._exit(1) if n == 1 else n, range(5)))
     assert isinstance(outcomes.pop(1), cl.ResourceError)
     assert outcomes == {0: 0, 2: 2, 3: 3, 4: 4}
+    failures = client.run_on_scheduler(
+        lambda dask_scheduler: dask_scheduler.plugins["camels-lake-activity"].failures
+    )
+    assert [failure.task for failure in failures][:2] == ["try-item", "worker"]
 
 
 def test_restart(client):
     before = client.submit(os.getpid, pure=False).result()
     client.restart()
     assert client.submit(os.getpid, pure=False).result() != before
-    assert "tls://127.0.0.1" in client._repr_html_()
+    assert f'href="{client.dashboard_link}"' in client._repr_html_()

@@ -1,5 +1,6 @@
 """Starts a private Dask cluster on this machine, sized for full boxes."""
 
+import html
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ from distributed import Client, Security
 
 from camels_lake.devices import Device, gpu_count, resolve
 from camels_lake.errors import LakeError, ResourceError, UsageError, byte_size
+from camels_lake.execution.gate import dashboard_link
 from camels_lake.resources import cores, machine_memory
 
 # The share of this that tasks may use holds the spectrum of a full-size box.
@@ -35,8 +37,9 @@ def cluster(
 ) -> Client:
     """Start worker processes on this machine, and return their client, now the active one.
 
-    The cluster listens on loopback, admits only this client, and serves no web page. It ends
-    when the client is closed or this process dies. Scripts need no `__main__` guard.
+    The cluster listens on loopback and admits only this client. Its dashboard answers only at the
+    client's `dashboard_link`. It ends when the client is closed or this process dies. Scripts
+    need no `__main__` guard.
 
     Parameters
     ----------
@@ -170,8 +173,17 @@ class ClusterClient(Client):
         super().__init__(address, security=security)
 
     @property
-    def dashboard_link(self) -> None:
-        """There is no dashboard, since any user of this machine could open it."""
+    def dashboard_link(self) -> str:
+        """The link to the dashboard. Whoever has it can read the cluster's pages and logs."""
+        return dashboard_link(self)
+
+    def _repr_html_(self) -> str:
+        """Dask's own has links that lack the secret."""
+        text = html.escape(repr(self))
+        if self.status != "running":
+            return text
+        link = html.escape(self.dashboard_link)
+        return f'{text}<br>Dashboard: <a href="{link}" target="_blank">{link}</a>'
 
     def close(self, *args: Any, **kwargs: Any) -> None:
         """Close the client and end the cluster."""

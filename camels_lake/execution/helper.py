@@ -11,31 +11,29 @@ from typing import Any, TextIO
 
 import dask.config
 from distributed import Nanny, Scheduler, Security, Worker
-from distributed.node import ServerNode
 
 from camels_lake.errors import LakeError
+from camels_lake.execution.gate import LOOPBACK, PRELOAD, close_pages, guard
 
-LOOPBACK = "127.0.0.1"
 START_SECONDS = 300  # imports are slow on a cold shared file system
 
 # Workers import this module too. This logger's one warning is that closing cut a task short.
 logging.getLogger("distributed.worker.state_machine").setLevel(logging.ERROR)
 
 
-class _WithoutPages(ServerNode):
+class _Worker(Worker):
     """Dask cannot be told to start no HTTP server, and one without routes still has a site map."""
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         super().start_http_server([], f"{LOOPBACK}:0")
-        self.http_server.stop()
+        close_pages(self)
 
 
-class _Scheduler(_WithoutPages, Scheduler):
-    pass
-
-
-class _Worker(_WithoutPages, Worker):
-    pass
+def _scheduler(**private: Any) -> Scheduler:
+    preload = [PRELOAD, *dask.config.get("distributed.scheduler.preload")]
+    scheduler = Scheduler(port=0, dashboard_address=f"{LOOPBACK}:0", preload=preload, **private)
+    guard(scheduler)  # before it can answer, which is sooner than a preload runs
+    return scheduler
 
 
 def _nannies(address: str, threads: list[int], gpus: int, **options: Any) -> list[Nanny]:
@@ -72,7 +70,7 @@ async def _serve(threads: list[int], memory: int, gpus: int, replies: TextIO) ->
     security = Security.temporary()
     private: dict[str, Any] = {"host": LOOPBACK, "protocol": "tls", "security": security}
     async with AsyncExitStack() as stack:
-        scheduler = await stack.enter_async_context(_Scheduler(port=0, dashboard=False, **private))
+        scheduler = await stack.enter_async_context(_scheduler(**private))
         nannies = _nannies(scheduler.address, threads, gpus, memory_limit=memory, **private)
         stack.push_async_callback(_close, nannies)
         await asyncio.gather(*nannies)
@@ -114,7 +112,11 @@ def worker_settings() -> dict[str, Any]:
 
 def _configure(scratch: str) -> None:
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    dask.config.set(worker_settings() | {"temporary-directory": scratch})
+    logging.getLogger("tornado.access").setLevel(logging.ERROR)  # others' requests are no news
+    # The proxy leads to workers' own pages, and ours have none.
+    routes = "distributed.scheduler.http.routes"
+    pages = [name for name in dask.config.get(routes) if name != "distributed.http.proxy"]
+    dask.config.set(worker_settings() | {"temporary-directory": scratch, routes: pages})
 
 
 def main(threads: list[int], memory: int, gpus: int, scratch: str, reply: int) -> None:

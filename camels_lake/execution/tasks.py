@@ -11,7 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from camels_lake.errors import LakeError, ResourceError
+from camels_lake.execution.active import active_client
 from camels_lake.execution.bar import Reading, showing
+from camels_lake.execution.events import announce_failure, counted
 from camels_lake.resources import WAKE_EVERY, cores
 
 if TYPE_CHECKING:
@@ -34,39 +36,37 @@ def prepare_process() -> None:
 
 
 def run_each(
-    work: Callable[[T], R], items: Iterable[T], *, name: str, describe: str, progress: bool = True
+    work: Callable[[T], R],
+    items: Iterable[T],
+    *,
+    name: str | Callable[[T], str],
+    describe: str,
+    progress: bool = True,
 ) -> Iterator[tuple[T, R | Exception]]:
     """Yield each item with `work(item)`, or with the exception it raised, as they finish.
 
-    `name` prefixes the tasks' keys and `describe` labels the progress bar. Once the caller is
-    interrupted or closes the iterator, no more items start.
+    `name`, or what it gives for an item, prefixes the task's key. `describe` labels the progress
+    bar. Once the caller is interrupted or closes the iterator, no more items start.
     """
     todo = deque(items)
-    client = _active_client()
-    outcomes = _on_cluster(client, work, todo, name) if client else _on_threads(work, todo, name)
+    client = active_client()
+    named = name if callable(name) else lambda _: name
+    outcomes = _on_cluster(client, work, todo, named) if client else _on_threads(work, todo, named)
     done, total = 0, len(todo)
     bar = showing(lambda: Reading(describe, done, total)) if progress else nullcontext()
     with bar, closing(outcomes):
-        for outcome in outcomes:
+        for item, outcome in outcomes:
             done += 1
-            yield outcome
+            if isinstance(outcome, Exception):
+                announce_failure(named(item), getattr(item, "label", ""), outcome)
+            yield item, outcome
 
 
-def _active_client() -> "Client | None":
-    """The client that Dask itself would compute on."""
-    if "distributed" not in sys.modules:
-        return None
-    from dask.base import get_scheduler
-    from distributed import Client
-
-    owner = getattr(get_scheduler(), "__self__", None)
-    return owner if isinstance(owner, Client) else None
-
-
-def _attempt(work: Callable[[T], R], item: T, *, remote: bool = False) -> R | Exception:
+def _attempt(work: Callable[[T], R], item: T, name: str, *, remote: bool = False) -> R | Exception:
     prepare_process()
     try:
-        return work(item)
+        with counted(name):
+            return work(item)
     except Exception as error:
         if remote and not isinstance(error, LakeError):  # pickling drops the traceback
             error.add_note("On the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
@@ -82,16 +82,16 @@ def _drop_locals(error: BaseException | None) -> None:
 
 
 def _on_threads(
-    work: Callable[[T], R], todo: deque[T], name: str
+    work: Callable[[T], R], todo: deque[T], name: Callable[[T], str]
 ) -> Generator[tuple[T, R | Exception], None, None]:
     width = min(cores(), MOST_LOCAL_ITEMS)
-    pool = ThreadPoolExecutor(width, name)
+    pool = ThreadPoolExecutor(width, "camels-lake-task")
     running: dict[Future[R | Exception], T] = {}
     try:
         while todo or running:
             while todo and len(running) < width:
                 item = todo.popleft()
-                running[pool.submit(_attempt, work, item)] = item
+                running[pool.submit(_attempt, work, item, name(item))] = item
             for future in wait(running, WAKE_EVERY, FIRST_COMPLETED).done:
                 yield running.pop(future), future.result()
     finally:
@@ -99,7 +99,7 @@ def _on_threads(
 
 
 def _on_cluster(
-    client: "Client", work: Callable[[T], R], todo: deque[T], name: str
+    client: "Client", work: Callable[[T], R], todo: deque[T], name: Callable[[T], str]
 ) -> Generator[tuple[T, R | Exception], None, None]:
     from distributed import KilledWorker
 
@@ -123,7 +123,7 @@ def _on_cluster(
 
 
 def _submit(
-    client: "Client", work: Callable[[T], R], todo: deque[T], name: str, width: int
+    client: "Client", work: Callable[[T], R], todo: deque[T], name: Callable[[T], str], width: int
 ) -> Generator[tuple[T, R | Exception], None, None]:
     """Work through `todo` with at most `width` futures on the scheduler."""
     from distributed import as_completed
@@ -135,8 +135,8 @@ def _submit(
             while todo and len(running) < width:
                 item = todo.popleft()
                 # Inside a partial, the item is safe from Dask's search for keys and tasks.
-                call = partial(_attempt, work, item, remote=True)
-                future = client.submit(call, key=f"{name}-{uuid.uuid4().hex}", pure=False)
+                call = partial(_attempt, work, item, name(item), remote=True)
+                future = client.submit(call, key=f"{name(item)}-{uuid.uuid4().hex}", pure=False)
                 running[future] = item
                 finished.add(future)
             future = next(finished)

@@ -3,17 +3,16 @@
 import ctypes
 import gc
 
-from distributed import Status, Worker, WorkerPlugin, get_worker
+from distributed import Status, Worker, WorkerPlugin
 from tornado.ioloop import PeriodicCallback
 
+from camels_lake.execution.active import active_worker
 from camels_lake.resources import memory
 
 
 def prepare_worker() -> None:
     """Adopt the limit of the worker that runs this thread, if there is one."""
-    try:
-        worker = get_worker()
-    except ValueError:
+    if (worker := active_worker()) is None:
         return
     memory.limit = worker.memory_manager.memory_limit or None
     if MemoryKeeper.name not in worker.plugins:

@@ -14,6 +14,7 @@ from camels_lake.errors import (
     listing,
     unknown,
 )
+from camels_lake.execution.events import announce_failure, announce_lake
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.labels import Tables
 from camels_lake.ingestion.plan import Plan, Situation, plan_run
@@ -75,6 +76,8 @@ def ingest(
     if log is None:
         _check_empty(storage)
     plans = _plan(request, storage, log, report, progress)
+    for failure in report.failed:
+        announce_failure("plan-run", failure.unit, failure.message)
     jobs = [job for plan in plans for job, _ in plan.jobs]
     estimates = {job.label: estimate for plan in plans for job, estimate in plan.jobs}
     for _, *aliases in group_aliases(jobs):
@@ -141,6 +144,8 @@ def _plan(
     request: Request, storage: Storage, log: Log | None, report: Report, progress: bool
 ) -> list[Plan]:
     runs, errors, report.notes = requested_runs(request)
+    for suite, volume in {run.key[:2] for run in runs}:
+        announce_lake(storage.location, suite, volume)
     report.outcomes += [Outcome("A folder", "failed", str(error)) for error in errors]
     known = list(_situations(runs, request, log, report))
     work = functools.partial(plan_run, request=request, storage=storage)

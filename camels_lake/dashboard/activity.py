@@ -1,0 +1,69 @@
+"""What a cluster has done, in bounded memory however long it runs."""
+
+import time
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from distributed import SchedulerPlugin
+
+from camels_lake.execution.events import DONE, FAILED, LAKE
+
+MINUTES = 30
+MOST_FAILURES = 100
+MOST_LAKES = 8
+
+
+class Failure(NamedTuple):
+    time: float
+    task: str
+    unit: str
+    message: str
+
+
+@dataclass
+class Tally:
+    """Of one kind of task."""
+
+    done: int = 0
+    failed: int = 0
+    seconds: float = 0
+    by_second: Counter[int] = field(default_factory=Counter)
+
+    def add(self, seconds: float, now: float) -> None:
+        self.done += 1
+        self.seconds += seconds
+        self.by_second[int(now)] += 1
+        while now - (oldest := next(iter(self.by_second))) > 60 * MINUTES:
+            del self.by_second[oldest]
+
+    def by_minute(self, now: float) -> list[int]:
+        """How many finished in each of the last minutes, the latest last."""
+        counts: Counter[int] = Counter()
+        for second, count in self.by_second.items():
+            counts[int(now - second) // 60] += count
+        return [counts[ago] for ago in reversed(range(MINUTES))]
+
+
+class Activity(SchedulerPlugin):
+    """Listens to what `execution.events` sends, and to the deaths of workers."""
+
+    name = "camels-lake-activity"
+
+    def __init__(self) -> None:
+        self.lakes: deque[tuple[str, str, str]] = deque(maxlen=MOST_LAKES)
+        self.tasks: dict[str, Tally] = defaultdict(Tally)
+        self.failures: deque[Failure] = deque(maxlen=MOST_FAILURES)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == LAKE and tuple(msg) not in self.lakes:
+            self.lakes.append(tuple(msg))
+        elif topic == DONE:
+            task, seconds = msg
+            self.tasks[task].add(seconds, time.monotonic())
+        elif topic == FAILED:
+            self.tasks[msg[0]].failed += 1
+            self.failures.appendleft(Failure(time.time(), *msg))
+        elif topic == "all" and msg.get("processing-tasks") and not msg.get("expected"):
+            message = f"It died holding {len(msg['processing-tasks']):,} of the tasks."
+            self.failures.appendleft(Failure(time.time(), "worker", msg["worker"], message))
