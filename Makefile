@@ -3,13 +3,17 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 RUN := $(UV) run --locked --compile-bytecode --python .tools/bin/python
 
-.PHONY: demo test test-gpu gpu-report lint benchmark
+.PHONY: demo test test-deploy test-gpu gpu-report lint benchmark
 
 demo: $(UV)
 	$(RUN) --no-dev camels-lake demo demo
 
 test: $(UV)
-	$(RUN) pytest -q --ignore tests/gpu
+	$(RUN) pytest -q --ignore tests/gpu --ignore tests/deploy
+
+# Runs deploy/ on real servers, which takes root and the programs that .ci/run installs.
+test-deploy: $(UV)
+	$(RUN) --group deploy-check python tests/deploy/isolated.py pytest -q -rsfE tests/deploy
 
 # Compiles the GPU kernels and runs their source on the processor. Needs Linux and g++, but no GPU.
 test-gpu: $(UV)
