@@ -2,7 +2,7 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -57,11 +57,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"Unknown {kind} {name!r}.{hint} Choices: {listing(by_lower.values(), most=16)}."
 
 
-def check_choice(kind: str, name: object, known: Iterable[str]) -> None:
+def check_choice(kind: str, name: object, known: Collection[str]) -> None:
     """Raise a UsageError unless `name` is one of `known`."""
-    choices = list(known)
-    if not isinstance(name, str) or name not in choices:
-        raise UsageError(unknown(kind, name, choices))
+    if not isinstance(name, str) or name not in known:
+        raise UsageError(unknown(kind, name, known))
 
 
 def check_count(word: str, value: Any, least: int, most: int) -> None:

@@ -242,7 +242,7 @@ def test_arepo_catalogs_obey_their_definitions_in_physical_units(shared_data, la
     density = table.Group_M_Crit200 / (4 / 3 * np.pi * table.Group_R_Crit200**3)
     np.testing.assert_allclose(density / critical, 200, rtol=0.02)
     assert len(table.row) > 3 and abs(table.GroupVel).mean() > 20
-    np.testing.assert_allclose(table.GroupVel, table.SubhaloVel, atol=10)
+    assert np.median(abs(table.GroupVel - table.SubhaloVel)) < 1
 
 
 def test_every_column_of_a_tng_catalog_has_units(shared_data):

@@ -15,6 +15,7 @@ from camels_lake.schema.fields import UNIT_SYSTEMS, Units, scaled
 from camels_lake.schema.halos import HALO_FIELDS, KINDS, VECTORS, components_of, halo_quantity
 from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
 from camels_lake.store.results import ROW
+from camels_lake.store.sheets import SheetReader
 from camels_lake.store.units import redshift_of
 
 Rows = slice | np.ndarray
@@ -42,6 +43,20 @@ class Column:
     @property
     def attrs(self) -> dict[str, str]:
         return {"long_name": self.long_name or self.name, "units": self.units}
+
+
+class StoredColumn(NamedTuple):
+    """Reads a field of a sheet in some units. Unlike a closure, it can be sent to a worker."""
+
+    reader: SheetReader
+    name: str
+    component: int | None
+    scale: float
+    is_link: bool
+
+    def __call__(self, rows: Rows) -> np.ndarray:
+        values = self.reader.read(self.name, rows, self.component)
+        return _signed(values) if self.is_link else scaled(values, self.scale)
 
 
 class Label(NamedTuple):
@@ -91,6 +106,7 @@ class Catalog:
         self._reader = stored.sheet(self.product, self.table)
         self.rows, self.chunk_rows = self._reader.sheet.rows, self._reader.sheet.chunk_rows
         self._columns: dict[str, Column] = {}
+        self._frame = stored.frame(self.product)
 
     def field_names(self, fields: Fields = None) -> list[str]:
         """The names asked for; by default all that are stored or, without rows, are usual."""
@@ -107,6 +123,13 @@ class Catalog:
         if name not in self._columns:
             self._columns[name] = self._open(name)
         return self._columns[name]
+
+    def detached(self, names: Iterable[str]) -> dict[str, StoredColumn]:
+        """Those of the columns that can be read later without opening the catalog again."""
+        reads = {name: self.column(name).read for name in names}
+        stored = {name: read for name, read in reads.items() if isinstance(read, StoredColumn)}
+        reader = self._reader.only(read.name for read in stored.values())
+        return {name: StoredColumn(reader, *read[1:]) for name, read in stored.items()}
 
     def number(self, name: str) -> float | None:
         """The value of a name that all rows share, if it is one."""
@@ -154,15 +177,14 @@ class Catalog:
         raise UsageError(unknown(f"field of {self.kind}", name, [*held, *KNOWN_PARAMETERS]))
 
     def _stored(self, name: str, component: int | None) -> Column:
-        quantity, frame = halo_quantity(name), self.stored.frame(self.product)
+        quantity, frame = halo_quantity(name), self._frame
         scale, reader = quantity.scale(self.units, frame), self._reader
         is_link = name == _RELATIVES["halos"][1] and self.units != "code"
         if field := reader.sheet.fields.get(name):
             shape = field.row_shape if component is None else ()
-
-            def read(rows: Rows) -> np.ndarray:
-                values = reader.read(name, rows, component)
-                return _signed(values) if is_link else scaled(values, scale)
+            read: Callable[[Rows], np.ndarray] = StoredColumn(
+                reader, name, component, scale, is_link
+            )
         else:
             usual = self._known[name]
             shape = (usual.width,) if component is None and usual.width > 1 else ()

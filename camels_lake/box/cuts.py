@@ -8,7 +8,7 @@ import numpy as np
 
 from camels_lake.box.catalog import ALL, Catalog, Rows
 from camels_lake.errors import MissingDataError, UsageError, check_count
-from camels_lake.where import Expression, parse
+from camels_lake.where import Expression, Lookup, parse
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,11 @@ class Cut:
 
 
 def evaluate(catalog: Catalog, expression: Expression, rows: Rows) -> Any:
-    return expression.evaluate(functools.cache(functools.partial(_value, catalog, rows)))
+    return expression.evaluate(_values(catalog, expression, rows))
+
+
+def _values(catalog: Catalog, expression: Expression, rows: Rows) -> Lookup:
+    return {name: _value(catalog, rows, name) for name in expression.names}.__getitem__
 
 
 def _value(catalog: Catalog, rows: Rows, name: str) -> Any:
@@ -63,7 +67,7 @@ def _value(catalog: Catalog, rows: Rows, name: str) -> Any:
 def _passing(catalog: Catalog, where: Expression) -> np.ndarray:
     found = []
     for span in _possible(catalog, where) or [slice(0, 0)]:  # no rows still check the names
-        passes = where.test(functools.cache(functools.partial(_value, catalog, span)))
+        passes = where.test(_values(catalog, where, span))
         if not passes.ndim:
             passes = passes.repeat(span.stop - span.start)
         found.append(passes.nonzero()[0] + span.start)

@@ -60,6 +60,7 @@ class Snapshot:
         self.number = number  # WHOLE_RUN for a statistic of all outputs
         self.derived = derived  # the user's own fields
         self.reads: Reads = {}
+        self.recording = True
         self._units: dict[str, Unit | None] = {}
         self._manifest: Manifest | None = None
         self._sheets: dict[str, SheetManifest] = {}
@@ -69,6 +70,12 @@ class Snapshot:
 
     def afresh(self) -> "Snapshot":
         return Snapshot(self.storage, self.held, self.number, self.derived)
+
+    def unrecorded(self) -> "Snapshot":
+        """Afresh, for work whose result is not cached."""
+        other = self.afresh()
+        other.recording = False
+        return other
 
     def at(self, number: int) -> "Snapshot":
         """The same run at another output, for its catalogs, which then count as read here."""
@@ -108,8 +115,10 @@ class Snapshot:
 
     @property
     def a(self) -> float:
-        units = filter(None, map(self.peek, TIMED))
-        return next((unit.a for unit in units), math.nan)
+        for product in TIMED:
+            if unit := self.peek(product):
+                return unit.a
+        return math.nan
 
     @property
     def size(self) -> float:
@@ -199,7 +208,7 @@ class Snapshot:
 
     def note(self, name: str) -> None:
         """Record that a result depends on an input."""
-        if name not in self.reads:
+        if self.recording and name not in self.reads:
             self.reads[name] = self.fingerprint(name)
 
     def column(self, kind: str, field: str) -> ColumnReader:

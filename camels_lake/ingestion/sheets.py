@@ -74,7 +74,7 @@ def write_sheets(
         for name, attributes in source.attributes.items()
     }
     nodes[prefix] = group({n: nodes[f"{prefix}/{n}"] for n, s in sheets.items() if s.rows}, attrs)
-    packed = msgspec.Raw(msgspec.msgpack.encode(source.attributes))
+    packed = msgspec.msgpack.encode(source.attributes)
     digests = write_nodes(storage, nodes)
     manifest = SheetManifest(source.header, outputs, sheets, packed, files, digests)
     write_manifest(storage, prefix, manifest)

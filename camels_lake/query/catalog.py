@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 from dask.task_spec import Task
 
-from camels_lake.box.catalog import ID, Catalog, Rows, label_of
+from camels_lake.box.catalog import ID, Catalog, Rows, StoredColumn, label_of
 from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Fields
 from camels_lake.box.snapshot import Snapshot
@@ -34,6 +34,7 @@ from camels_lake.store.units import NO_TABLE
 _BOXES_PER_TASK = 128
 _MOST_ROWS_IN_MEMORY = 1 << 22  # the coordinates of a longer table are lazy too
 
+Detached = dict[str, StoredColumn]
 Piece = tuple[int, Rows]  # a box of the table, and some of its rows
 
 
@@ -43,18 +44,25 @@ class _Reading:
     units: Units
 
     def open(self, stored: Snapshot) -> Catalog:
-        return Catalog(stored.afresh(), self.kind, self.units)
+        return Catalog(stored.unrecorded(), self.kind, self.units)
 
-    def choose(self, cut: Cut, stored: Snapshot) -> Rows:
-        return cut.rows(self.open(stored))
+    def choose(self, cut: Cut, names: list[str], stored: Snapshot) -> tuple[Rows, Detached]:
+        catalog = self.open(stored)
+        rows = cut.rows(catalog)
+        return rows, catalog.detached(names) if _count(rows) else {}
 
-    def read(self, name: str, like: np.ndarray, pieces: list[tuple[Snapshot, Rows]]) -> np.ndarray:
+    def read(
+        self, name: str, like: np.ndarray, pieces: list[tuple[Snapshot | StoredColumn, Rows]]
+    ) -> np.ndarray:
         parts = [like]
-        for stored, rows in pieces:
-            values, where = self.open(stored).read(name, rows), f"{name} of {stored.label}"
+        for source, rows in pieces:
+            read = (
+                source if isinstance(source, StoredColumn) else self.open(source).column(name).read
+            )
+            values = read(rows)
             if values.shape[1:] != like.shape[1:]:
-                raise UsageError(f"{where} has rows of shape {values.shape[1:]}, unlike the rest.")
-            parts.append(cast(values, like.dtype, where))
+                raise UsageError(f"The boxes differ in the width of {name}. Choose fewer of them.")
+            parts.append(cast(values, like.dtype, f"In some box, {name}"))
         return np.concatenate(parts)
 
 
@@ -76,10 +84,11 @@ def lazy_catalog(
     example = reading.open(boxes[int(np.argmax(lengths))])
     columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
     chosen: list[Rows] = [slice(0, length) for length in lengths]
+    opened: list[Detached] = [{}] * len(boxes)
     if not cut.keeps_all:
-        work = partial(reading.choose, cut)
+        work = partial(reading.choose, cut, list(columns))
         found = in_batches(work, [box.stored for box in distinct], "cut-catalog", _BOXES_PER_TASK)
-        chosen = [found[number] for number in order]
+        chosen, opened = map(list, zip(*(found[number] for number in order), strict=True))
     counts = list(map(_count, chosen))
     blocks, token = _blocks(chosen, counts), uuid.uuid4().hex
 
@@ -95,7 +104,9 @@ def lazy_catalog(
         return lazy(
             name,
             like,
-            lambda block: partial(reading.read, name, like, [(boxes[b], r) for b, r in block]),
+            lambda block: partial(
+                reading.read, name, like, [(opened[b].get(name, boxes[b]), r) for b, r in block]
+            ),
         )
 
     variables, coords = {}, dict[str, Any]()

@@ -80,7 +80,7 @@ class SheetManifest(msgspec.Struct, frozen=True):
     header: TableHeader
     outputs: dict[int, float]  # the number of each scale factor that a tree has rows at
     sheets: dict[str, Sheet]
-    packed_attributes: msgspec.Raw
+    packed_attributes: bytes
     sources: list[SourceFile]
     zarr_metadata: dict[str, str]
 

@@ -17,6 +17,13 @@ class _Sealed(msgspec.Struct):
     record: msgspec.Raw
 
 
+class _SealedBytes(msgspec.Struct):
+    """In MessagePack the record is one value, so that finding its end costs nothing."""
+
+    xxh3: str
+    record: memoryview
+
+
 def digest(data: Any) -> str:
     """A 128-bit fingerprint of a buffer."""
     return xxhash.xxh3_128_hexdigest(data)
@@ -34,7 +41,8 @@ def _codec(key: str) -> ModuleType:
 def seal(key: str, record: object) -> bytes:
     """The contents of the file `key`: JSON or MessagePack, by its ending."""
     body = _codec(key).encode(record)
-    return _codec(key).encode(_Sealed(digest(body), msgspec.Raw(body)))
+    record = msgspec.Raw(body) if _codec(key) is msgspec.json else body
+    return _codec(key).encode({"xxh3": digest(body), "record": record})
 
 
 def read_record(storage: Storage, key: str, kind: type[T]) -> T | None:
@@ -43,9 +51,10 @@ def read_record(storage: Storage, key: str, kind: type[T]) -> T | None:
     if data is None:
         return None
     try:
-        sealed = _codec(key).decode(data, type=_Sealed)
+        codec = _codec(key)
+        sealed = codec.decode(data, type=_Sealed if codec is msgspec.json else _SealedBytes)
         if digest(sealed.record) == sealed.xxh3:
-            return _codec(key).decode(sealed.record, type=kind)
+            return codec.decode(sealed.record, type=kind)
         cause = "its checksum does not match"
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         cause = str(error)

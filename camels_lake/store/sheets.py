@@ -6,7 +6,7 @@ array over (column, row), where each component of a field is a column that reads
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -169,6 +169,15 @@ class SheetReader:
             return decoded.reshape(-1)[picks].reshape(shape)
         return np.ascontiguousarray(decoded.reshape(len(columns), -1)[:, picks].T).reshape(shape)
 
+    def only(self, names: Iterable[str]) -> "SheetReader":
+        """A reader of some fields that is small enough to keep for each of many boxes."""
+        sheet = self.sheet
+        fields = {
+            n: SheetField(*msgspec.structs.astuple(sheet.fields[n])[:3], "", b"") for n in names
+        }
+        packs = {field.dtype: sheet.packs[field.dtype] for field in fields.values()}
+        return SheetReader(self.storage, Sheet(sheet.rows, sheet.chunk_rows, packs, fields))
+
     def bounds(self, name: str, component: int = 0) -> np.ndarray | None:
         """The least and the greatest value in each chunk of a column, where they were kept."""
         field = self.sheet.fields[name]
@@ -189,12 +198,14 @@ class SheetReader:
 
     def _chunks_holding(self, rows: np.ndarray) -> tuple[list[int], np.ndarray]:
         """Those chunks, and where each row lies once they are put end to end."""
-        height, last = self.sheet.chunk_rows, int(rows.max(initial=0))
-        if len(rows) and (rows.min() < 0 or last >= self.sheet.rows):
+        rows = rows.astype(np.int64, copy=False)
+        # Unsigned, so that one pass also finds a negative row.
+        height, last = self.sheet.chunk_rows, int(np.maximum.reduce(rows.view("u8"), initial=0))
+        if len(rows) and last >= self.sheet.rows:
             raise IndexError(f"A row is outside the {self.sheet.rows} of this sheet.")
         if last < height:
             return [0], rows
-        owners, within = np.divmod(rows.astype(np.int64, copy=False), height)
+        owners, within = np.divmod(rows, height)
         used = np.zeros(last // height + 1, bool)
         used[owners] = True
         return np.flatnonzero(used).tolist(), (np.cumsum(used) - 1)[owners] * height + within
@@ -211,11 +222,12 @@ class SheetReader:
             slots = [c % pack.columns_per_shard * length + chunk for c in held for chunk in chunks]
             shard = self._shard(pack, number)
             index = shard.part_of_index(slots[0], slots[-1] + 1)
-            places = index[[slot - slots[0] for slot in slots]].tolist()
+            places = index.take([slot - slots[0] for slot in slots], axis=0).tolist()
             for at in range(0, len(places), _CHUNKS_PER_TASK):
                 some = places[at : at + _CHUNKS_PER_TASK]
                 tasks.append((shard, some, decoded[done : done + len(some)]))
                 done += len(some)
-        for _ in in_order(lambda task: task[0].decode(*task[1:]), tasks):
+        each = in_order if len(decoded) > _CHUNKS_PER_TASK else map
+        for _ in each(lambda task: task[0].decode(*task[1:]), tasks):
             pass
         return decoded

@@ -1,0 +1,58 @@
+"""A tuned loop over catalogs: h5py's low-level calls, the cut's column first, a pool kept warm."""
+
+import functools
+import multiprocessing
+from collections.abc import Callable, Iterator
+
+import h5py
+import numpy as np
+from clock import CORES, compete
+
+SCALES = {"Group_M_Crit200": 1e10, "Group_R_Crit200": 1e-3, "GroupPos": 1e-3}
+
+
+def pieces(catalogs: str, run: int) -> Iterator[h5py.h5g.GroupID]:
+    folder = f"{catalogs}/FOF_Subfind/IllustrisTNG/L50n512/SB35/SB35_{run}/groups_090"
+    for piece in range(16):
+        file = h5py.h5f.open(f"{folder}/groups_090.{piece}.hdf5".encode(), h5py.h5f.ACC_RDONLY)
+        if len(group := h5py.h5g.open(file, b"Group")):
+            yield group
+
+
+def read(group: h5py.h5g.GroupID, name: str, dtype: str = "f4") -> np.ndarray:
+    dataset = h5py.h5d.open(group, name.encode())
+    values = np.empty(dataset.shape, dtype)
+    dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+    return values
+
+
+def cut_one(catalogs: str, fields: list[str], least: float, run: int) -> list[dict]:
+    parts, first = [], 0
+    for group in pieces(catalogs, run):
+        mass = read(group, fields[0]) * np.float32(SCALES[fields[0]])
+        if len(rows := np.flatnonzero(mass > np.float64(least))):
+            rest = {name: read(group, name)[rows] * np.float32(SCALES[name]) for name in fields[1:]}
+            parts.append({fields[0]: mass[rows], "id": first + rows, **rest})
+        first += len(mass)
+    return [joined(parts)] if parts else []
+
+
+def joined(parts: list[dict]) -> dict:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+@functools.cache
+def pool() -> "multiprocessing.pool.Pool":
+    return multiprocessing.get_context("fork").Pool(CORES)
+
+
+def each_run(work: Callable, runs: int) -> list:
+    return pool().map(work, range(runs))
+
+
+def cut(catalogs: str, fields: list[str], runs: int, least: float) -> dict:
+    found = each_run(functools.partial(cut_one, catalogs, fields, least), runs)
+    return joined([part for parts in found for part in parts])
+
+
+compete(globals())
