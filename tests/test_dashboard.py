@@ -133,7 +133,7 @@ def test_page_tells_of_an_ingestion_and_a_sweep(client, tmp_path):
         client,
         r"ingest-snapshot 3 0 [\d.]+ \d",
         rf"[\d:]+ plan-run .* CV_2 .*{re.escape(str(broken))}.*",
-        "CV 27 released present 3 of 54",
+        "CV 27 released particles 3 of 54",
     )
     cells = re.findall(r'title="(snapshot [^"]*)"', page)
     assert cells[:2] == ["snapshot 61: 2 of 27 runs", "snapshot 90: 1 of 27 runs"]

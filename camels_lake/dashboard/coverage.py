@@ -10,12 +10,13 @@ from camels_lake.errors import LakeError
 from camels_lake.query.lake import open_lake
 from camels_lake.schema.suites import is_nbody, nbody_name, released_runs
 
+_LABELS = {"present": "particles", "all_fields": "all fields", "nbody_present": "twin's particles"}
+
 
 class Row(NamedTuple):
     """One of the index's flags, such as `present`."""
 
-    flag: str
-    meaning: str
+    label: str
     runs: list[int]  # those that have it, at each snapshot; or one number, for a flag of whole runs
 
 
@@ -61,4 +62,4 @@ def _coverage(location: str, suite: str, volume: str) -> Coverage:
 
 def _row(flag: xr.DataArray) -> Row:
     runs = np.atleast_1d(flag.sum("run")).tolist()
-    return Row(str(flag.name), flag.attrs.get("long_name", ""), runs)
+    return Row(_LABELS.get(str(flag.name), str(flag.name).removeprefix("has_")), runs)

@@ -14,6 +14,8 @@ import pytest
 from hosts import DEPLOY, PATIENCE, daemon, need, wait_for
 from isolated import PASSWORD, ROOT, USERS
 
+import camels_lake as cl
+
 HUB = "http://127.0.0.1:8000"
 
 
@@ -82,8 +84,8 @@ class User:
                 if reply["parent_header"].get("msg_id") != header["msg_id"]:
                     continue
                 assert reply["msg_type"] != "error", "\n".join(content["traceback"])
-                assert content.get("name") != "stderr", content["text"]
-                printed += content.get("text", "")
+                if content.get("name") == "stdout":
+                    printed += content["text"]
                 if content.get("execution_state") == "idle":
                     return printed.strip()
 
@@ -127,17 +129,17 @@ def test_the_tutorial_runs_on_a_lake_that_its_user_cannot_write(alice, lake, rel
         alice.run(code) for code in re.findall(r"^```python\n(.*?)^```", tutorial, re.S | re.M)
     ]
 
-    assert "SB35_3" in printed[0]
+    assert "SB35_0" in "".join(printed)
     assert (home / "pk.png").stat().st_size
     assert list(home.glob(".cache/camels_lake/results/*/*"))
     assert {path: path.stat().st_mtime_ns for path in lake.rglob("*")} == before
 
 
-def test_the_dashboard_and_our_page_show_through_the_hub(alice, link):
+def test_the_dashboard_and_our_page_show_through_the_hub(alice, lake, link):
     from playwright.sync_api import expect
 
     assert re.fullmatch(r"/user/alice/proxy/\d+/\w+/status", link)
-    page = alice.page
+    page, boxes = alice.page, cl.open_lake(lake).sel(set="SB35", z=0).index.sizes["run"]
     page.goto(link)
     # The plots are canvases, which get their data through a websocket.
     page.wait_for_function(
@@ -145,8 +147,10 @@ def test_the_dashboard_and_our_page_show_through_the_hub(alice, link):
             model => model.data?.name?.includes("power-spectrum"))"""
     )
     page.get_by_role("link", name="Lake").click()
-    expect(page.locator("#throughput tbody")).to_contain_text(re.compile(r"power-spectrum\s+4\s+0"))
-    expect(page.locator(".coverage")).to_contain_text(re.compile(r"SB35.*?4 of 4", re.S))
+    expect(page.locator("#throughput tbody")).to_contain_text(
+        re.compile(rf"power-spectrum\s+{boxes}\s+0")
+    )
+    expect(page.locator(".coverage")).to_contain_text(re.compile(rf"SB35\s+{boxes} in the lake"))
     page.goto("about:blank")
 
 

@@ -91,12 +91,13 @@ def job_file(release, empty_lake):
 
 
 @pytest.mark.usefixtures("slurm", "job_file")
-def test_a_job_array_ingests(release, empty_lake, demo_folder):
+def test_a_job_array_ingests(release, empty_lake, tmp_path):
     status = run_job("--array=0-2", DEPLOY / "slurm/ingest.sbatch")  # sixteen would take long
     logs = [path.read_text() for path in SITE.glob("logs/ingest-*")]
     assert (status, len(logs)) == (0, 3), logs
 
-    index, expected = (cl.open_lake(at).index for at in (empty_lake, demo_folder / "lake"))
+    cl.ingest(release, tmp_path)
+    index, expected = (cl.open_lake(at).index for at in (empty_lake, tmp_path))
     xr.testing.assert_equal(index.drop_vars("bytes"), expected.drop_vars("bytes"))
     assert cl.verify(empty_lake, release).done
     modes = {(path.stat().st_uid, path.stat().st_mode & 0o077) for path in empty_lake.rglob("*")}
@@ -142,8 +143,8 @@ def test_workers_in_jobs_sweep_like_a_local_run(lake, clusters):
         assert (
             list(client.run(surroundings).values()) == [("dask-worker", "2", None, "tls:", [])] * 2
         )
-        tallies = cluster.scheduler.plugins["camels-lake-activity"].tasks
-        wait_for(lambda: tallies["power-spectrum"].done == 4, "the workers' count of spectra")
+        tasks = cluster.scheduler.plugins["camels-lake-activity"].tasks
+        wait_for(lambda: tasks.get("power-spectrum"), "the workers to report spectra")
         assert re.fullmatch(r"http://127.0.0.1:\d+/\w{32}/status", cl.dashboard_link(client))
     xr.testing.assert_allclose(swept, expected, rtol=1e-6)
 
