@@ -11,7 +11,9 @@ from camels_lake.box.catalog import Catalog
 from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Fields, Particles
 from camels_lake.box.radii import compute_radii
+from camels_lake.box.sfr import sfr_log
 from camels_lake.box.snapshot import FRAME, PARAMETERS, Snapshot
+from camels_lake.box.trees import Trees
 from camels_lake.devices import Device
 from camels_lake.errors import DamagedLakeError, MissingDataError
 from camels_lake.schema.fields import QUANTITIES, Units
@@ -127,6 +129,21 @@ class Box:
         catalog = Catalog(self.stored, kind, units)
         return catalog.dataset(fields, Cut.of(where, top, by).rows(catalog))
 
+    def trees(self, kind: str) -> Trees:
+        """The run's merger trees, as `Lake.trees` describes. IDs are those of this snapshot."""
+        stored, run = self.stored, self.stored.run
+        runs, numbers = {run.name: run.set}, [stored.number]
+        held = lambda _: stored if stored.has(kind) else None  # noqa: E731
+        return Trees(kind, run.suite, run.volume, runs, held, lambda: numbers)
+
+    def sfr_log(self, *, units: Units = "comoving", repeats: bool = False) -> xr.Dataset:
+        """Read the run's `sfr.txt` into a Dataset over `row`, a time step each, with `a` and `z`.
+
+        Rates are in Msun/yr, and masses in Msun/h, Msun or 1e10 Msun/h by `units`. Steps that a
+        restart went over again appear once, as last run, unless `repeats` asks for every line.
+        """
+        return sfr_log(self.stored, units, repeats)
+
     def radii(
         self, species: str, *, units: Units = "comoving", device: Device = "auto"
     ) -> xr.DataArray:
@@ -171,10 +188,23 @@ class Box:
         box = self.afresh()
         box.stored.note(FRAME)
         result = compute(box)
-        of_twin = box._twin.reads.items() if box._twin else ()
-        reads = box.stored.reads | {_TWIN + name: value for name, value in of_twin}
+        reads = box.reads
         self._inherit(reads)
         return result, reads
+
+    @property
+    def reads(self) -> Reads:
+        """The inputs noted so far, the twin's among them."""
+        of_twin = self._twin.reads.items() if self._twin else ()
+        return self.stored.reads | {_TWIN + name: value for name, value in of_twin}
+
+    def stored_bytes(self, inputs: list[str]) -> int:
+        named = self._inputs(dict.fromkeys(inputs, ""))
+        return sum(owner.stored_bytes(name) for owner, name, _ in named if owner)
+
+    @property
+    def keeps_results(self) -> bool:
+        return bool(self._cache.write_to)
 
     def keep(self, recipe: str, result: Result, reads: Reads, *, interim: bool = False) -> Result:
         return self._cache.keep(self._key(recipe), result, reads, interim=interim)

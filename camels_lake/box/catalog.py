@@ -22,10 +22,11 @@ Rows = slice | np.ndarray
 ALL = slice(None)
 ID = "id"
 NONE = -1
+FIRST_SUBHALO = "GroupFirstSub"
 
 _COMPONENT = re.compile(r"(?P<name>.+)\[\s*['\"]?(?P<part>\w+)['\"]?\s*\]")
 # A halo reaches its central's fields, and a subhalo its host's: the other kind, and the link.
-_RELATIVES = {"halos": ("subhalos", "GroupFirstSub"), "subhalos": ("halos", "SubhaloGrNr")}
+_RELATIVES = {"halos": ("subhalos", FIRST_SUBHALO), "subhalos": ("halos", "SubhaloGrNr")}
 _HOST_LINKS = {"subhalos": "SubhaloGrNr", "rockstar": "pid"}
 
 
@@ -56,7 +57,7 @@ class StoredColumn(NamedTuple):
 
     def __call__(self, rows: Rows) -> np.ndarray:
         values = self.reader.read(self.name, rows, self.component)
-        return _signed(values) if self.is_link else scaled(values, self.scale)
+        return signed(values) if self.is_link else scaled(values, self.scale)
 
 
 class Label(NamedTuple):
@@ -225,7 +226,7 @@ class Catalog:
 
     def links(self, rows: Rows) -> np.ndarray:
         """The ID of each halo's central or of each subhalo's host; NONE where there is none."""
-        return _signed(self.read(_RELATIVES[self.kind][1], rows)).astype(int)
+        return signed(self.read(_RELATIVES[self.kind][1], rows)).astype(int)
 
     def relatives(self) -> "Catalog":
         return Catalog(self.stored, _RELATIVES[self.kind][0], self.units)
@@ -260,15 +261,20 @@ class Catalog:
         return xr.Dataset(variables, coords, attrs | dict(zip(BOX_ATTRS, of_box, strict=True)))
 
 
-def _signed(links: np.ndarray) -> np.ndarray:
+def signed(links: np.ndarray) -> np.ndarray:
     """Some files store "none" as the largest unsigned number."""
     return links.view(f"i{links.itemsize}") if links.dtype.kind == "u" else links
 
 
-def with_gaps(values: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """Spread values over the `present` places. Gaps are NaN or, among 64-bit IDs, NONE."""
+def blank(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Gaps for rows like those of `values`: NaN or, among 64-bit IDs, NONE."""
     is_id = values.dtype.kind in "iu" and values.itemsize == 8
     dtype = np.int64 if is_id else values.dtype if values.dtype.kind == "f" else np.float64
-    spread = np.full(present.shape + values.shape[1:], NONE if is_id else np.nan, dtype)
+    return np.full(shape + values.shape[1:], NONE if is_id else np.nan, dtype)
+
+
+def with_gaps(values: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """Spread values over the `present` places, among `blank` ones."""
+    spread = blank(values, present.shape)
     spread[present] = values
     return spread

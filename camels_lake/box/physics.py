@@ -142,11 +142,15 @@ def _molecular_share(column: Array, metallicity: Array) -> Array:
     return np.maximum(1 - 0.75 * s / (1 + 0.25 * s), 0)
 
 
+def cosmic_age(a: Array, h: float, Omega0: float) -> Array:
+    """In Gyr, in a flat universe of matter and a cosmological constant."""
+    vacuum = max(1 - Omega0, 1e-12)
+    return 2 * HUBBLE_TIME / (3 * h * vacuum**0.5) * np.arcsinh((vacuum / Omega0) ** 0.5 * a**1.5)
+
+
 @_formula("StellarAge")
 def stellar_age(FormationScaleFactor: Array, a: float, h: float, Omega0: float) -> Array:
-    """In a flat universe of matter and a cosmological constant. NaN for a wind."""
-    vacuum = max(1 - Omega0, 1e-12)
+    """NaN for a wind."""
     born = np.where(FormationScaleFactor > 0, FormationScaleFactor, np.nan).astype(np.float64)
-    now, then = (np.arcsinh((vacuum / Omega0) ** 0.5 * time**1.5) for time in (a, born))
     # A star of the last step can round to just after the snapshot.
-    return np.maximum(2 * HUBBLE_TIME / (3 * h * vacuum**0.5) * (float(now) - then), 0)
+    return np.maximum(float(cosmic_age(a, h, Omega0)) - cosmic_age(born, h, Omega0), 0)

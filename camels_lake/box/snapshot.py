@@ -6,7 +6,7 @@ from camels_lake.box.derived import Derived
 from camels_lake.box.physics import HYDROGEN_TABLES
 from camels_lake.box.recipes import recipe_of
 from camels_lake.errors import MissingDataError, SourceError
-from camels_lake.schema.fields import SPELLINGS, Frame, quantity_of
+from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING
 from camels_lake.schema.outputs import distance
 from camels_lake.schema.products import (
@@ -175,6 +175,9 @@ class Snapshot:
         kind, _, field = name.partition("/")
         if kind == HAS:
             return str(self.peek(field) is not None)
+        if kind == OUTPUT and not field:  # all of them
+            held = (self.held.rows[p] for p in CATALOGS if p in self.held.rows)
+            return fingerprint([rows.tobytes() for rows in held])
         if kind == OUTPUT:
             return fingerprint([self.held.unit(product, int(field)) for product in CATALOGS])
         if kind in STORED:
@@ -205,6 +208,19 @@ class Snapshot:
         if not field:
             return fingerprint(list(fields))
         return fields[field].fingerprint if field in fields else "absent"
+
+    def stored_bytes(self, name: str) -> int:
+        """The size in the lake of an input that is a column. A sheet's are taken as equal."""
+        kind, table, field = [*name.split("/", 2), "", ""][:3]
+        if kind in PARTICLE_TYPES and self.peek(SNAPSHOT) and kind in self.manifest.tables:
+            column = self.manifest.tables[kind].arrays.get(table)
+            return sum(column.shard_sizes) if column else 0
+        sheet = self.sheets(kind).sheets.get(table) if kind in STORED and self.peek(kind) else None
+        if not sheet or not sheet.rows or field not in sheet.fields:
+            return 0
+        dtype, width = sheet.fields[field].dtype, sheet.fields[field].width
+        columns = sum(other.width for other in sheet.fields.values() if other.dtype == dtype)
+        return sum(sheet.packs[dtype].shard_sizes) * width // columns
 
     def note(self, name: str) -> None:
         """Record that a result depends on an input."""

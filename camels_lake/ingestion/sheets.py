@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
-from camels_lake.errors import DamagedLakeError
+from camels_lake.errors import DamagedLakeError, SourceError, listing
 from camels_lake.ingestion.labels import cosmology_conflict
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.readers import READERS
@@ -37,6 +37,7 @@ def convert_sheets(job: Job, storage: Storage, attempt: str) -> Converted:
     prefix = unit_prefix(job.run, job.snapshot, attempt, job.product)
     with memory.reserve(memory_for(job), f"Ingesting {job.label}"):
         source = READERS[job.product].read(job.files)
+        _check_nothing_lost(job, source)
         outputs = job.timeline.place(source.scales, job.product, job.files)
         sizes = zip(job.files.paths, job.files.status(), strict=True)
         files = [SourceFile(path.name, status.st_size) for path, status in sizes]
@@ -55,6 +56,16 @@ def convert_sheets(job: Job, storage: Storage, attempt: str) -> Converted:
     return Converted(unit, action, traffic, source.notes + conflict)
 
 
+def _check_nothing_lost(job: Job, source: Tabular) -> None:
+    """A unit is replaced whole, but Rockstar's tables come in files that can be deleted singly."""
+    held = zip(STORED[job.product].tables, job.previous.rows if job.previous else (), strict=False)
+    if lost := [table for table, rows in held if rows != NO_TABLE and table not in source.tables]:
+        raise SourceError(
+            f"The lake keeps its {job.label}: {job.files.paths[0].name} would replace it without "
+            f"the tables {listing(lost)}. Put their files back and run again."
+        )
+
+
 def write_sheets(
     storage: Storage,
     prefix: str,
@@ -63,7 +74,7 @@ def write_sheets(
     outputs: dict[int, float],
 ) -> SheetManifest:
     sheets = {
-        name: write_sheet(storage, f"{prefix}/{name}", fields)
+        name: write_sheet(storage, f"{prefix}/{name}", fields, source.chunk_rows.get(name))
         for name, fields in source.tables.items()
     }
     nodes: dict[str, Node] = {}

@@ -4,5 +4,6 @@ from camels_lake.plot.blend import composite
 from camels_lake.plot.curves import spectra
 from camels_lake.plot.figures import new_figure
 from camels_lake.plot.images import image, panel
+from camels_lake.plot.trees import tree
 
-__all__ = ["composite", "image", "new_figure", "panel", "spectra"]
+__all__ = ["composite", "image", "new_figure", "panel", "spectra", "tree"]

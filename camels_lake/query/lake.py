@@ -11,7 +11,8 @@ from camels_lake.box.box import Box
 from camels_lake.box.cuts import Cut
 from camels_lake.box.functions import as_bound_now
 from camels_lake.box.particles import Fields
-from camels_lake.errors import MissingDataError, UsageError
+from camels_lake.box.trees import Trees
+from camels_lake.errors import MissingDataError, UsageError, check_flags
 from camels_lake.query.boxes import boxes_of
 from camels_lake.query.catalog import lazy_catalog
 from camels_lake.query.index import index_of
@@ -19,6 +20,7 @@ from camels_lake.query.particles import lazy_particles
 from camels_lake.query.selection import Selection
 from camels_lake.query.summary import as_html, as_text
 from camels_lake.query.sweep import Missing, sweep
+from camels_lake.query.trees import trees_of
 from camels_lake.schema.choices import Choice, Names
 from camels_lake.schema.fields import Units
 from camels_lake.schema.products import SNAPSHOT
@@ -140,11 +142,20 @@ class Lake:
         cut = Cut.of(where, top, by)
         return lazy_catalog(self._selection, self._cache, kind, fields, cut, units, missing)
 
+    def trees(self, kind: str) -> Trees:
+        """The merger trees of the selected runs, over all their outputs. Reads nothing.
+
+        `kind` is sublink, sublink_gal or consistent_trees. Ask the result for `main_branch`,
+        `descendants`, `subtree` or `mergers`.
+        """
+        return trees_of(self._selection, kind)
+
     def power_spectrum(
         self,
         species: str | Sequence[str] = "matter",
         mesh: int | None = None,
         *,
+        published: bool = False,
         missing: Missing = "raise",
         **options: Any,
     ) -> xr.DataArray:
@@ -154,16 +165,20 @@ class Lake:
         particles per side unless given. The default is the CAMELS estimator: CIC with its window
         removed, no interlacing, shot noise left in, and winds counted as stars. A species without
         particles gives NaN. `cl.stats.power_spectrum` lists the other options.
+        `published` reads the release's own spectra instead, which needs no particles.
         """
         options |= {"species": species, "mesh": mesh}
-        return sweep(self._selection, self._cache, stats.power_spectrum, options, missing=missing)
+        return self._built_in(stats.power_spectrum, options, published, missing)
 
     def maps(
         self,
         fields: str | Sequence[str],
         pixels: int | None = None,
         slabs: int | None = None,
-        kernel: str = "sphere",
+        kernel: str | None = None,
+        *,
+        published: bool = False,
+        missing: Missing = "raise",
         **options: Any,
     ) -> xr.Dataset:
         """Projected maps of every box, as a lazy Dataset over (run, snapshot, axis, slab, u, v).
@@ -171,10 +186,22 @@ class Lake:
         `fields` are those of the CAMELS Multifield Dataset, in its units, or `y` and `tau`. By
         default there is one pixel to each particle spacing, and slabs are about 5 Mpc/h thick.
         `cl.stats.maps` lists the other options, such as regions and particle fields of your own.
+        The `kernel` is "sphere" unless given. `published` reads CMD's own maps instead, which needs
+        no particles.
         """
-        return self.apply(
-            stats.maps, fields=fields, pixels=pixels, slabs=slabs, kernel=kernel, **options
-        )
+        options |= {"fields": fields, "pixels": pixels, "slabs": slabs}
+        options |= {} if kernel is None else {"kernel": kernel}
+        return self._built_in(stats.maps, options, published, missing)
+
+    def _built_in(
+        self, statistic: Statistic, options: dict[str, Any], published: bool, missing: Missing
+    ) -> Any:
+        check_flags({"published": published}, "published")
+        if published:
+            from camels_lake.stats.published import counterpart
+
+            statistic, options = counterpart(statistic, options, allow_absent=missing == "nan")
+        return sweep(self._selection, self._cache, statistic, options, missing=missing)
 
     def grids(
         self,

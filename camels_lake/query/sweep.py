@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import dask
 import numpy as np
@@ -19,11 +19,11 @@ from camels_lake.query.graph import Graph
 from camels_lake.query.index import provenance
 from camels_lake.query.selection import Selection
 from camels_lake.query.tasks import Job
+from camels_lake.schema.choices import Missing
 from camels_lake.schema.products import PRODUCTS, STORED
 from camels_lake.stats.statistic import Statistic
 from camels_lake.store.cache import Cache
 
-Missing = Literal["raise", "nan", "drop"]
 _MUTABLE = (list, dict, set, np.ndarray, xr.DataArray, xr.Dataset)
 
 

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from camels_lake.errors import MissingDataError, UsageError, listing
 from camels_lake.schema.outputs import SCALE_FACTORS, distance, nearest_output
 from camels_lake.schema.suites import is_release_volume, natural_key
 
+Missing = Literal["raise", "nan", "drop"]
 Names = str | Iterable[str] | slice | None
 Choice = float | Iterable[float] | slice | None
 

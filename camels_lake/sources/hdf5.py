@@ -39,14 +39,15 @@ def contents(path: Path, file: h5py.File) -> dict[str, bool]:
     }
 
 
-def open_dataset(path: Path, file: h5py.File, name: str) -> h5py.Dataset:
-    """A dataset of plain numbers that are stored in this very file."""
+def open_dataset(path: Path, file: h5py.File, name: str, *, records: bool = False) -> h5py.Dataset:
+    """A dataset of plain numbers, or of `records` of them, stored in this very file."""
     dataset = file[name]
     if dataset.is_virtual:
         raise _leads_out(path, name, "a virtual dataset")
     if dataset.external:
         raise _leads_out(path, name, "stored in an external file")
-    numbers = dataset.dtype.kind in "biuf" and dataset.dtype.itemsize <= 8
+    members = [dataset.dtype[member] for member in (records and dataset.dtype.names) or ()]
+    numbers = all(d.kind in "biuf" and d.itemsize <= 8 for d in members or [dataset.dtype])
     if not numbers or not dataset.shape or 0 in dataset.shape[1:]:
         raise SourceError(
             f"{path}: {name} is not an array of numbers (shape {dataset.shape}, type "

@@ -31,3 +31,4 @@ class Tabular:
     attributes: dict[str, Attributes] = field(default_factory=dict)  # by group or dataset
     scales: list[float] = field(default_factory=list)  # of the outputs that a tree has rows at
     notes: list[str] = field(default_factory=list)  # for the report
+    chunk_rows: dict[str, int] = field(default_factory=dict)  # where not a table's usual

@@ -19,7 +19,7 @@ from camels_lake.store.shards import Compressor, Shard, array_metadata, write_sh
 from camels_lake.store.storage import Storage
 
 CHUNK_ROWS = 1 << 12
-_CHUNKS_PER_SHARD = 1 << 13  # or those of one column, if that has more
+_CHUNKS_PER_SHARD = 1 << 13  # of the usual height, or those of one column, if that has more
 _CHUNKS_PER_TASK = 64
 _MOST_BOUNDED_CHUNKS = 256  # the bounds of a longer sheet would slow the opening of its manifest
 
@@ -89,10 +89,13 @@ def fingerprint_of(values: np.ndarray) -> str:
     return content.hexdigest()
 
 
-def write_sheet(storage: Storage, path: str, fields: Mapping[str, Any]) -> Sheet:
+def write_sheet(
+    storage: Storage, path: str, fields: Mapping[str, Any], height: int | None = None
+) -> Sheet:
     """Store arrays of equal length. Each is turned into a NumPy array only when it is written."""
     [rows] = {values.shape[0] for values in fields.values()} or {0}
-    chunk_rows = min(CHUNK_ROWS, max(1, rows))
+    height = height or CHUNK_ROWS
+    chunk_rows, most = min(height, max(1, rows)), _CHUNKS_PER_SHARD * CHUNK_ROWS // height
     chunks = -(-rows // chunk_rows)
     written: dict[str, SheetField] = {}
 
@@ -112,7 +115,7 @@ def write_sheet(storage: Storage, path: str, fields: Mapping[str, Any]) -> Sheet
         columns = sum(math.prod(fields[name].shape[1:]) for name in names)
         stream = encoded(names, dtype)
         if rows:
-            pack = Pack(f"{path}/{dtype}", min(columns, max(1, _CHUNKS_PER_SHARD // chunks)), [])
+            pack = Pack(f"{path}/{dtype}", min(columns, max(1, most // chunks)), [])
             per_shard = pack.columns_per_shard * chunks
             sizes = write_shards(storage, pack.shard_key, stream, columns * chunks, per_shard)
             packs[dtype] = msgspec.structs.replace(pack, shard_sizes=sizes)

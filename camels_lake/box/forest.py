@@ -1,0 +1,194 @@
+"""Finding the way through one run's merger trees, in plain arrays.
+
+A node is named by its row in the layout of `schema/trees.py`. A statistic can do no more than:
+
+    forest = Forest(box.stored, "sublink")
+    walk = forest.main_branches(forest.find(box.snapshot, ids))
+    masses = NodeFields(forest).read("SubhaloMass", walk.rows)
+    times = forest.outputs.a[forest.outputs_at(walk.rows)]
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from camels_lake.box.catalog import ALL, Catalog, Rows
+from camels_lake.box.outputs import contradiction, outputs_of
+from camels_lake.box.snapshot import Snapshot
+from camels_lake.errors import MissingDataError, check_choice
+from camels_lake.schema.fields import Units
+from camels_lake.schema.halos import KINDS
+from camels_lake.schema.trees import (
+    BRANCHES,
+    INDEX,
+    NODES,
+    NONE,
+    OUTPUTS,
+    ROCKSTAR_ID,
+    STEPS,
+    TREE_KINDS,
+)
+
+_WITNESSES = 16  # nodes that are compared with a catalog before it is trusted
+
+
+class Nodes(NamedTuple):
+    rows: np.ndarray  # NONE for an object that is in no tree
+    stops: np.ndarray  # the row after the last of its main branch
+
+
+class Walk(NamedTuple):
+    """The nodes that were reached from some starts."""
+
+    starts: np.ndarray  # from which of them
+    rows: np.ndarray
+
+
+def walk_ranges(starts: np.ndarray, firsts: np.ndarray, stops: np.ndarray) -> Walk:
+    lengths = stops - firsts
+    shifts = firsts - (lengths.cumsum() - lengths)
+    return Walk(starts.repeat(lengths), np.arange(lengths.sum()) + shifts.repeat(lengths))
+
+
+class Forest:
+    def __init__(self, stored: Snapshot, kind: str) -> None:
+        check_choice("kind of tree", kind, TREE_KINDS)
+        self.stored, self.kind, self.about = stored, kind, TREE_KINDS[kind]
+        self.sheet = stored.sheets(kind).sheets[NODES]
+        stored.note(f"{kind}/")
+        labels, counts, highest = (self.read(OUTPUTS, n) for n in ("label", "nodes", "highest_id"))
+        self.outputs = outputs_of(stored, kind, labels, highest)
+        ends = [0, *counts.cumsum().tolist()]
+        self._index = dict(
+            zip(self.outputs.numbers.tolist(), map(slice, ends, ends[1:]), strict=True)
+        )
+
+    def read(
+        self, table: str, name: str, rows: Rows = ALL, component: int | None = None
+    ) -> np.ndarray:
+        """Stored values."""
+        self.stored.note(f"{self.kind}/{table}/{name}")
+        return self.stored.sheet(self.kind, table).read(name, rows, component)
+
+    def has(self, name: str) -> bool:
+        self.stored.note(f"{self.kind}/{NODES}/{name}")
+        return name in self.sheet.fields
+
+    def outputs_at(self, rows: np.ndarray) -> np.ndarray:
+        """Each node's place among the `outputs`."""
+        return self.read(STEPS, "output", rows)
+
+    def ids(self, rows: np.ndarray) -> np.ndarray:
+        """Each node's ID in the catalog of its output."""
+        return self.read(NODES, self.about.id, rows).astype(np.int64, copy=False)
+
+    def phantoms(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each node was interpolated by Consistent-Trees, where Rockstar found nothing."""
+        return self.read(NODES, "phantom", rows) != 0
+
+    def rockstar_ids(self, rows: np.ndarray) -> np.ndarray:
+        """The IDs in `out_N.list`. A phantom's stored one is another halo's, so it gets NONE."""
+        return np.where(self.phantoms(rows), NONE, self.read(NODES, ROCKSTAR_ID, rows))
+
+    def find(self, number: int, ids: np.ndarray, *, by_rockstar_id: bool = False) -> Nodes:
+        """The nodes with these IDs at an output."""
+        found, span = Nodes(*np.full((2, len(ids)), NONE)), self._index.get(number)
+        if span is None:
+            return found
+        if by_rockstar_id:
+            held = self.rockstar_ids(self.read(INDEX, "row", span))
+            order = held.argsort()
+            places = order[held.searchsorted(ids, sorter=order).clip(max=len(held) - 1)]
+        else:
+            held = self.read(INDEX, "id", span)
+            places = held.searchsorted(ids).clip(max=len(held) - 1)
+        present = (held[places] == ids) & (ids != NONE)
+        for values, name in zip(found, ("row", "stop"), strict=True):
+            values[present] = self.read(INDEX, name, span.start + places[present])
+        return found
+
+    def catalog(self, number: int, kind: str, units: Units = "code") -> Catalog | None:
+        """The run's catalog at an output, if the lake has it. Opening the trees noted them all."""
+        at = Snapshot(self.stored.storage, self.stored.held, number, {}).unrecorded()
+        product, tables = KINDS[kind].product, KINDS[kind].tables
+        held = at.peek(product) and at.sheets(product).sheets.keys() & tables
+        return Catalog(at, kind, units) if held else None
+
+    def rows_in(self, catalog: Catalog, ids: np.ndarray) -> np.ndarray:
+        """The rows of IDs that the trees say a catalog has."""
+        try:
+            return catalog.rows_of(ids)
+        except MissingDataError as error:
+            raise contradiction(self.stored, self.kind, str(error).rstrip(".")) from error
+
+    def check_against(self, catalog: Catalog, rows: np.ndarray) -> None:
+        """Refuse a catalog whose objects are not these nodes, which are at its output."""
+        name = next(filter(self.has, self.about.witnesses), None)
+        if name is None or not len(rows := rows[:_WITNESSES]):
+            return
+        ids, at = self.ids(rows), f"at output {catalog.stored.number}"
+        places = self.rows_in(catalog, ids)
+        try:
+            differs = catalog.read(self.about.witnesses[name], places) != self.read(
+                NODES, name, rows
+            )
+        except MissingDataError:  # the catalog lacks the field
+            return
+        if differs.any():
+            raise contradiction(
+                self.stored, self.kind, f"{name} of ID {ids[differs][0]} {at} differs"
+            )
+
+    def main_branches(self, nodes: Nodes) -> Walk:
+        """Each start and its main progenitors, back in time."""
+        return walk_ranges(np.arange(len(nodes.rows)), *nodes)
+
+    @cached_property
+    def _branches(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row of each head, then the number of rows; and the row that each merges into."""
+        heads = np.append(self.read(BRANCHES, "head"), self.sheet.rows)
+        return heads, self.read(BRANCHES, "descendant")
+
+    def descendants(self, nodes: Nodes) -> Walk:
+        """Each start and all that it becomes."""
+        heads, joins = self._branches
+        starts = np.flatnonzero(nodes.rows != NONE)
+        rows = nodes.rows[starts]
+        ranges = [np.empty((3, 0), int)]
+        while len(rows):
+            branches = heads.searchsorted(rows, "right") - 1
+            ranges.append(np.stack([starts, heads[branches], rows + 1]))
+            merges = joins[branches] != NONE
+            starts, rows = starts[merges], joins[branches[merges]]
+        return walk_ranges(*np.concatenate(ranges, axis=1))
+
+    def subtrees(self, nodes: Nodes, depth: float = np.inf) -> Walk:
+        """Each start and its progenitors, in the order of starts and then of rows.
+
+        A `depth` of 1 stops at the branches that merge into the main one.
+        """
+        heads, joins = self._branches
+        starts = np.flatnonzero(nodes.rows != NONE)
+        ranges = [np.stack([starts, nodes.rows[starts], nodes.stops[starts]])]
+        while ranges[-1].size and len(ranges) <= depth:
+            merging = np.vstack([ranges[-1][0], heads[joins.searchsorted(ranges[-1][1:])]])
+            ranges.append(merging[:, merging[1] < merging[2]])
+        every = np.concatenate(ranges, axis=1)
+        return walk_ranges(*every[:, every[0].argsort(kind="stable")])
+
+    def links(self, subtrees: Walk) -> tuple[np.ndarray, np.ndarray]:
+        """The place in the walk of each node's descendant or NONE, and whether it heads a branch.
+
+        A start has no descendant there, and heads its branch.
+        """
+        (heads, joins), (starts, rows) = self._branches, subtrees
+        branches = heads.searchsorted(rows, "right") - 1
+        is_start = np.diff(starts, prepend=NONE) != 0
+        merges = (heads[branches] == rows) & ~is_start
+        descendants = np.where(is_start, NONE, np.arange(len(rows)) - 1)
+        offsets = starts * self.sheet.rows
+        descendants[merges] = (offsets + rows).searchsorted(
+            offsets[merges] + joins[branches[merges]]
+        )
+        return descendants, is_start | merges

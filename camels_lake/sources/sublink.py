@@ -1,0 +1,105 @@
+"""SubLink's trees: `tree_extended.hdf5` or `tree.hdf5`, whole or in numbered pieces."""
+
+import re
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from camels_lake.errors import SourceError, listing
+from camels_lake.schema.header import Attributes, TableHeader
+from camels_lake.schema.products import PRODUCTS
+from camels_lake.sources.files import Files, entries_of
+from camels_lake.sources.forest import SourceForest, follow
+from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
+from camels_lake.sources.segments import read_whole
+from camels_lake.sources.tabular import Deferred, Fields
+
+_NAME = re.compile(r"(?P<stem>tree(_extended)?)(\.(?P<piece>\d+))?\.hdf5")
+_RECORDS = "Tree"
+_LINKS = "SubhaloID", "DescendantID", "FirstProgenitorID", "SnapNum", "SubfindID"
+_PRODUCTS = {PRODUCTS[name].folder: name for name in ("sublink", "sublink_gal")}
+
+
+def find_trees(product: str, folder: Path, run: object) -> list[Files]:
+    """The two products have the same files, so the nearest folder named for one tells which."""
+    parts = reversed((*folder.resolve().parts, *folder.parts))
+    if next((_PRODUCTS[part] for part in parts if part in _PRODUCTS), "sublink") != product:
+        return []
+    forms: dict[tuple[str, bool], dict[int, Path]] = defaultdict(dict)
+    for entry in entries_of(folder):
+        if match := _NAME.fullmatch(entry.name):
+            forms[match["stem"], not match["piece"]][int(match["piece"] or 0)] = Path(entry)
+    if not forms:
+        return []
+    (stem, _), pieces = max(forms.items())  # extended before plain, and whole before pieces
+    return [Files(tuple(pieces.values()), None, stem, tuple(pieces))]
+
+
+def probe_trees(files: Files) -> TableHeader:
+    if len(files.pieces) <= max(files.pieces):
+        absent = (n for n in range(len(files.pieces)) if n not in files.pieces)
+        raise SourceError(
+            f"{files.paths[0].parent} is incomplete: it has {files.paths[-1].name}, but no "
+            f"{files.stem}.{next(absent)}.hdf5. Restore the missing pieces and run again."
+        )
+    with open_hdf5(files.paths[0]):
+        return TableHeader()
+
+
+def read_trees(files: Files) -> SourceForest:
+    path, header = files.paths[0], probe_trees(files)
+    attributes: dict[str, Attributes] = {}
+    pieces = [_piece(path, attributes) for path in files.paths]
+    filled = [piece for piece in pieces if piece[_LINKS[0]].shape[0]] or pieces[:1]
+    forms = [{name: (f.dtype, f.shape[1:]) for name, f in piece.items()} for piece in filled]
+    if any(form != forms[0] for form in forms):
+        raise SourceError(f"{path}: the pieces of these trees differ in their fields.")
+    fields: Fields = {name: _joined([piece[name] for piece in filled]) for name in filled[0]}
+    own, descendant, progenitor, labels, ids = (np.asarray(fields[n], np.int64) for n in _LINKS)
+    links = follow(path, _LINKS[0], own, descendant, progenitor)
+    kept = {name: found for name, found in attributes.items() if found}
+    return SourceForest(path, header, kept, fields, labels, ids, *links)
+
+
+def _piece(path: Path, attributes: dict[str, Attributes]) -> dict[str, Deferred]:
+    fields = {}
+    with open_hdf5(path) as file:
+        attributes.setdefault("/", attributes_of(file))
+        for name, is_group in contents(path, file).items():
+            node = file[name] if is_group else _open(path, file, name)
+            attributes.setdefault(name, attributes_of(node))
+            if is_group:
+                continue
+            for member in node.dtype.names or [None]:
+                dtype = (node.dtype[member] if member else node.dtype).newbyteorder("=")
+                load = partial(_load, path, name, member)
+                fields[member or name] = Deferred(node.shape, dtype, load)
+    if absent := [name for name in _LINKS if name not in fields]:
+        raise SourceError(f"{path} is not a SubLink tree: it has no {listing(absent)}.")
+    rows = fields[_LINKS[0]].shape[0]
+    for name, field in fields.items():
+        if field.shape[0] != rows:
+            raise SourceError(
+                f"{path} has {rows:,} rows of {_LINKS[0]}, but {field.shape[0]:,} of {name}."
+            )
+        if name in _LINKS and (field.dtype.kind != "i" or len(field.shape) > 1):
+            raise SourceError(f"{path}: {name} is not one signed whole number for each row.")
+    return fields
+
+
+def _open(path: Path, file: h5py.File, name: str) -> h5py.Dataset:
+    return open_dataset(path, file, name, records=name == _RECORDS)
+
+
+def _load(path: Path, name: str, member: str | None) -> np.ndarray:
+    with open_hdf5(path) as file:
+        dataset = _open(path, file, name)
+        return dataset.fields(member)[...] if member else read_whole(path, dataset)
+
+
+def _joined(parts: list[Deferred]) -> Deferred:
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return Deferred(shape, parts[0].dtype, lambda: np.concatenate([p.load() for p in parts]))
