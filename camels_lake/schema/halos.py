@@ -43,8 +43,9 @@ KINDS = {
     "rockstar": Kind("rockstar", ("hlist", "out", "binary"), _ROCKSTAR.fields),
     "rockstar_out": Kind("rockstar", ("out",), _ROCKSTAR.fields),
     "rockstar_binary": Kind("rockstar", ("binary",), _ROCKSTAR.fields),
+    "rockstar_particles": Kind("rockstar", ("particles",), _ROCKSTAR.particles),
 }
-HALO_FIELDS = _SUBFIND.Group | _SUBFIND.Subhalo | _ROCKSTAR.fields
+HALO_FIELDS = _SUBFIND.Group | _SUBFIND.Subhalo | _ROCKSTAR.fields | _ROCKSTAR.particles
 VECTORS = _ROCKSTAR.vectors
 ROCKSTAR_FIELDS = _ROCKSTAR.fields
 _SPELLINGS = {

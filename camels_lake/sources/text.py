@@ -100,7 +100,7 @@ class _Parser:
         """None if a line is at fault."""
         if b"\0" in block or block[block.rfind(b"\n") + 1 :].strip():
             return None
-        squeezed = np.empty(len(block) + 1, np.uint8)
+        squeezed = np.empty(len(block), np.uint8)
         length, lines, comments = _squeeze(np.frombuffer(block, np.uint8), squeezed)
         if not length:
             return _Parsed([], lines, comments)
@@ -153,27 +153,22 @@ def _fault(line: bytes) -> str:
 @kernel
 def _squeeze(text: np.ndarray, out: np.ndarray) -> tuple[int, int, int]:
     """Copy rows with one blank between words. Returns the length, and the lines and comments."""
-    at = end = start = lines = comments = 0
-    while at < len(text):
-        while at < len(text) and text[at] != _NEWLINE and _is_blank(text[at]):
-            at += 1
-        is_comment = at < len(text) and text[at] == _HASH
-        after_word = False
-        while at < len(text) and text[at] != _NEWLINE:
-            is_word = not _is_blank(text[at])
-            out[end] = text[at] if is_word else _BLANK
-            end += is_word or after_word
+    one = np.uint64(1)  # unsigned indices spare the test for negative ones
+    start = end = after_word = np.uint64(0)
+    lines = comments = 0
+    for at in range(len(text)):
+        byte = text[at]
+        if byte != _NEWLINE:
+            is_word = np.uint64(byte > _BLANK)
+            out[end] = max(byte, _BLANK)
+            end += is_word | after_word
             after_word = is_word
-            at += 1
-        if is_comment:
+            continue
+        lines += 1
+        if end > start and out[start] == _HASH:
             end, comments = start, comments + 1
-        if end > start:
+        elif end > start:
             end += after_word
-            out[end - 1] = _NEWLINE
-        start, at, lines = end, at + 1, lines + (at < len(text))
-    return end, lines, comments
-
-
-@kernel
-def _is_blank(byte: int) -> bool:
-    return (byte == _BLANK) | (byte == 9) | (byte == 13)
+            out[end - one] = _NEWLINE
+        start, after_word = end, np.uint64(0)
+    return int(start), lines, comments
