@@ -197,7 +197,9 @@ def test_worker_in_this_process_lends_its_limit(limit, expected):
 
 SLOW_JOB = """
 import sys, time
+from camels_lake.execution import bar
 from camels_lake.execution.tasks import run_each
+bar.QUIET_SECONDS = 0.2 if {seconds} else 60  # even a loaded machine does nothing in less
 for _ in run_each(time.sleep, [{seconds} / 4] * 4, name="sleep", describe="Sleeping [z=0]"):
     print("line")
 assert "distributed" not in sys.modules

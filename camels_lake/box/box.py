@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import xarray as xr
 
+from camels_lake.box.apertures import Place, apertures_of, given
 from camels_lake.box.catalog import Catalog
 from camels_lake.box.cuts import Cut
-from camels_lake.box.particles import Fields, Particles
+from camels_lake.box.particles import Fields, Particles, names_of
 from camels_lake.box.radii import compute_radii
 from camels_lake.box.sfr import sfr_log
-from camels_lake.box.snapshot import FRAME, PARAMETERS, Snapshot
+from camels_lake.box.snapshot import DERIVED, FRAME, MAP, PARAMETERS, Snapshot
 from camels_lake.box.trees import Trees
 from camels_lake.devices import Device
 from camels_lake.errors import DamagedLakeError, MissingDataError
@@ -21,12 +22,33 @@ from camels_lake.schema.maps import SMOOTHING
 from camels_lake.schema.suites import describe_suite, is_nbody
 from camels_lake.store.cache import Cache, Reads
 from camels_lake.store.records import fingerprint
+from camels_lake.store.reliance import box_name
 from camels_lake.store.results import Result
 from camels_lake.store.units import redshift_of
+
+if TYPE_CHECKING:
+    from camels_lake.box.cutouts import Cutout
+    from camels_lake.box.visits import Visits
 
 _RADII_VERSION = 1
 _TWIN = "nbody:"
 _NO_TWIN = "no twin"  # an input too, for a function that goes on without one
+
+
+def cutout_of(
+    particles: Particles, fields: Fields, place: Place, units: Units, recenter: bool
+) -> "Cutout | None":
+    """None for a whole species, which needs no compiled code and so is spared its import."""
+    if not given(place) and not recenter:
+        return None
+    from camels_lake.box.cutouts import Cutout
+
+    return Cutout(particles, fields, place, units, recenter)
+
+
+def is_own_input(name: str) -> bool:
+    """Whether the lake alone gives an input its fingerprint, whatever the query and its twins."""
+    return not name.startswith((_TWIN, _NO_TWIN, f"{DERIVED}/", f"{MAP}/"))
 
 
 class Box:
@@ -101,19 +123,72 @@ class Box:
         return sum(count for _, _, count in Particles(self.stored, species).blocks())
 
     def particles(
-        self, species: str, fields: Fields = None, *, units: Units = "comoving"
+        self,
+        species: str,
+        fields: Fields = None,
+        *,
+        units: Units = "comoving",
+        recenter: bool = False,
+        **place: Unpack[Place],
     ) -> xr.Dataset:
-        """Read a whole species into a Dataset over `particle`, as `Lake.particles` describes."""
+        """Read a species, or a cutout of it, into a Dataset, as `Lake.particles` describes."""
         particles = Particles(self.stored, species)
+        if cutout := cutout_of(particles, fields, place, units, recenter):
+            return cutout.load(cutout.rows)
         return particles.load(particles.open(fields, units), 0, particles.stored_rows)
 
     def blocks(
-        self, species: str, fields: Fields = None, *, units: Units = "comoving"
+        self,
+        species: str,
+        fields: Fields = None,
+        *,
+        units: Units = "comoving",
+        recenter: bool = False,
+        **place: Unpack[Place],
     ) -> Iterator[xr.Dataset]:
         """The same as `particles`, in one or more blocks of about a million rows."""
         particles = Particles(self.stored, species)
+        if cutout := cutout_of(particles, fields, place, units, recenter):
+            return map(cutout.load, cutout.blocks())
         opened = particles.open(fields, units)
         return (particles.load(opened, start, stop) for start, stop, _ in particles.blocks())
+
+    def cutouts(
+        self,
+        species: str,
+        fields: Fields = None,
+        *,
+        units: Units = "comoving",
+        recenter: bool = False,
+        **places: Unpack[Place],
+    ) -> Iterator[tuple[int, xr.Dataset]]:
+        """Read many cutouts in one pass, and yield each with its position in the request.
+
+        The words are those of `particles`, with many values: `center` over (cutout, xyz), or
+        `halo` or `subhalo` as IDs or a catalog. Cutouts come in the order of the pass, along x.
+        """
+        from camels_lake.box.cutouts import each_cutout
+
+        return each_cutout(Particles(self.stored, species), fields, places, units, recenter)
+
+    def visit(
+        self,
+        species: str,
+        fields: Fields = (),
+        *,
+        units: Units = "comoving",
+        **places: Unpack[Place],
+    ) -> "Visits":
+        """The same pass on plain arrays, in pieces, for sums over cutouts of any size.
+
+        `visit(...).map(work)` calls `work(piece)` on all cores. A piece has the `number` of its
+        cutout, `offsets` from the centre and the `values` of the fields.
+        """
+        from camels_lake.box.visits import Visits
+
+        particles = Particles(self.stored, species)
+        opened = [particles.field(name, units) for name in names_of(fields or ())]
+        return Visits(particles, apertures_of(self.stored, places, units), opened)
 
     def catalog(
         self,
@@ -210,7 +285,8 @@ class Box:
         return self._cache.keep(self._key(recipe), result, reads, interim=interim)
 
     def _key(self, recipe: str) -> str:
-        return fingerprint([self._cache.lake_id, self.stored.run.key, self.snapshot, recipe])
+        box = box_name(self._cache.lake_id, self.stored.run.key, self.snapshot)
+        return f"{box}-{fingerprint(recipe)}"
 
     def _inputs(self, reads: Reads) -> Iterator[tuple[Snapshot | None, str, str]]:
         for name, value in reads.items():

@@ -183,7 +183,7 @@ class Catalog:
         is_link = name == _RELATIVES["halos"][1] and self.units != "code"
         if field := reader.sheet.fields.get(name):
             shape = field.row_shape if component is None else ()
-            read: Callable[[Rows], np.ndarray] = StoredColumn(
+            read: Any = StoredColumn(
                 reader, name, component, scale, is_link
             )
         else:

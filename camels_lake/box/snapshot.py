@@ -1,6 +1,7 @@
 """What a lake has of one run at one output, and the record of what has been read from it."""
 
 import math
+from typing import cast
 
 from camels_lake.box.derived import Derived
 from camels_lake.box.physics import HYDROGEN_TABLES
@@ -25,6 +26,7 @@ from camels_lake.store.manifest import Manifest, SheetManifest, read_manifest, r
 from camels_lake.store.records import fingerprint
 from camels_lake.store.sheets import SheetReader
 from camels_lake.store.storage import Storage
+from camels_lake.store.unit_files import DROPPED, DroppedFiles, UnitFiles
 from camels_lake.store.units import Holdings, Unit, unit_label, unit_prefix
 
 FRAME = "frame"
@@ -140,6 +142,13 @@ class Snapshot:
         unit = self.unit_of(product)
         return unit_prefix(self.run, unit.snapshot, unit.attempt, product)
 
+    def files(self, product: str) -> Storage:
+        """The storage, for reading a unit's files."""
+        unit = self.unit_of(product)
+        place = self.storage, self.run.key, product, unit.snapshot, unit.version
+        files = DroppedFiles(*place, self.reads) if unit.dropped else UnitFiles(*place)
+        return cast(Storage, files)
+
     @property
     def prefix(self) -> str:
         return self._prefix(SNAPSHOT)
@@ -148,7 +157,7 @@ class Snapshot:
     def manifest(self) -> Manifest:
         # Before Python 3.12, cached_property would make all boxes wait for one another's reads.
         if self._manifest is None:
-            self._manifest = read_manifest(self.storage, self.prefix)
+            self._manifest = read_manifest(self.files(SNAPSHOT), self.prefix)
             self.note(HEADER)
         return self._manifest
 
@@ -160,12 +169,12 @@ class Snapshot:
                     f"{self.label} is at a = {self.a:.5f}, but its {product} is at a = {a:.5f}. "
                     "Replace the one that is wrong, and ingest again."
                 )
-            self._sheets[product] = read_sheet_manifest(self.storage, self._prefix(product))
+            self._sheets[product] = read_sheet_manifest(self.files(product), self._prefix(product))
         return self._sheets[product]
 
     def sheet(self, product: str, table: str) -> SheetReader:
         """Whoever reads a field from it notes `{product}/{table}/{field}`."""
-        return SheetReader(self.storage, self.sheets(product).sheets[table])
+        return SheetReader(self.files(product), self.sheets(product).sheets[table])
 
     def fingerprint(self, name: str) -> str:
         if name == PARAMETERS:
@@ -177,9 +186,12 @@ class Snapshot:
             return str(self.peek(field) is not None)
         if kind == OUTPUT and not field:  # all of them
             held = (self.held.rows[p] for p in CATALOGS if p in self.held.rows)
-            return fingerprint([rows.tobytes() for rows in held])
+            return fingerprint([rows["attempt"].tobytes() for rows in held])
+        if kind == DROPPED:
+            return str(bool((unit := self.peek(field)) and unit.dropped))
         if kind == OUTPUT:
-            return fingerprint([self.held.unit(product, int(field)) for product in CATALOGS])
+            units = (self.held.unit(product, int(field)) for product in CATALOGS)
+            return fingerprint([unit and unit.attempt for unit in units])
         if kind in STORED:
             return self._sheet_fingerprint(kind, field) if self.peek(kind) else "absent"
         if kind == MAP:
@@ -229,4 +241,4 @@ class Snapshot:
 
     def column(self, kind: str, field: str) -> ColumnReader:
         self.note(f"{kind}/{field}")
-        return ColumnReader(self.storage, self.manifest.tables[kind].arrays[field])
+        return ColumnReader(self.files(SNAPSHOT), self.manifest.tables[kind].arrays[field])

@@ -3,6 +3,7 @@
 import sys
 import traceback
 import uuid
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -11,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from camels_lake.errors import LakeError, ResourceError
-from camels_lake.execution.active import active_client
+from camels_lake.execution.active import active_client, active_worker
 from camels_lake.execution.bar import Reading, showing
 from camels_lake.execution.events import announce_failure, counted
 from camels_lake.resources import WAKE_EVERY, cores
@@ -62,16 +63,31 @@ def run_each(
             yield item, outcome
 
 
-def _attempt(work: Callable[[T], R], item: T, name: str, *, remote: bool = False) -> R | Exception:
+def _attempt(work: Callable[[T], R], item: T, name: str) -> R | Exception:
     prepare_process()
     try:
         with counted(name):
             return work(item)
     except Exception as error:
-        if remote and not isinstance(error, LakeError):  # pickling drops the traceback
-            error.add_note("On the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
-        _drop_locals(error)
-        return error
+        return kept_failure(error)
+
+
+def kept_failure(error: Exception) -> Exception:
+    """An exception, made fit to be raised later and elsewhere."""
+    if active_worker() and not isinstance(error, LakeError):  # pickling drops the traceback
+        error.add_note("On the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
+    _drop_locals(error)
+    return error
+
+
+def warn(message: str) -> None:
+    """From a worker, the warning goes to the client."""
+    if active_worker():
+        from distributed import warn as forward
+
+        forward(message, RuntimeWarning)
+    else:
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _drop_locals(error: BaseException | None) -> None:
@@ -135,7 +151,7 @@ def _submit(
             while todo and len(running) < width:
                 item = todo.popleft()
                 # Inside a partial, the item is safe from Dask's search for keys and tasks.
-                call = partial(_attempt, work, item, name(item), remote=True)
+                call = partial(_attempt, work, item, name(item))
                 future = client.submit(call, key=f"{name(item)}-{uuid.uuid4().hex}", pure=False)
                 running[future] = item
                 finished.add(future)

@@ -1,10 +1,12 @@
 """Putting the results of many boxes together as one lazy Dataset."""
 
 import itertools
+import operator
 
+import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.task_spec import Task
+from dask.task_spec import Task, TaskRef
 
 from camels_lake.query.boxes import GAP
 from camels_lake.query.chunks import evenly_chunked, rows_per_chunk, spans
@@ -12,34 +14,18 @@ from camels_lake.query.form import Form
 from camels_lake.query.graph import Graph
 from camels_lake.query.index import GRID, drop_scalar_dims, label, labels, row_labels
 from camels_lake.query.selection import Selection
+from camels_lake.query.tasks import blank
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.results import ROW
 
 
 def stack(graph: Graph, selection: Selection, known: dict[str, xr.DataArray]) -> xr.Dataset:
     places = graph.boxes.places
-    variables = {}
+    variables, lazy = {}, _from_batches if graph.is_batched else _from_boxes
     for number, (name, variable) in enumerate(graph.form.stacked.items()):
-        if name in known:
-            continue
-        shape, dtype = variable.data.shape, variable.data.dtype
-        pieces = spans(shape[0], rows_per_chunk(variable)) if shape else []
-        heights = [(span.stop - span.start,) for span in pieces] or [()]
-        layer, tasks = f"stack-{number}-{graph.token}", {}
-        for (row, column), box in zip(
-            np.ndindex(places.shape), places.ravel().tolist(), strict=True
-        ):
-            for piece, height in enumerate(heights):
-                key = (layer, row, column, *(piece, *[0] * len(shape))[: len(shape)])
-                if box == GAP:
-                    blank = "" if dtype.kind == "O" else np.nan
-                    tasks[key] = Task(key, np.full, (1, 1, *height, *shape[1:]), blank, dtype)
-                else:
-                    tasks[key] = graph.part(key, box, name, pieces[piece] if pieces else None, 2)
-        first = [tuple(itertools.chain(*heights))] if shape else []
-        chunks = (*((1,) * size for size in places.shape), *first, *((n,) for n in shape[1:]))
-        lazy = graph.array(layer, tasks, chunks, dtype)
-        variables[name] = xr.Variable((*GRID, *variable.dims), lazy, variable.attrs)
+        if name not in known:
+            array = lazy(graph, name, f"stack-{number}-{graph.token}")
+            variables[name] = xr.Variable((*GRID, *variable.dims), array, variable.attrs)
     coords = labels(selection)
     for name, by_box in known.items():
         values = by_box.values[places]
@@ -49,6 +35,35 @@ def stack(graph: Graph, selection: Selection, known: dict[str, xr.DataArray]) ->
             values[places == GAP] = "" if text else np.nan
         coords[name] = xr.Variable((*GRID, *by_box.dims[1:]), values, by_box.attrs)
     return drop_scalar_dims(_assemble(graph.form, variables, coords), selection)
+
+
+def _from_boxes(graph: Graph, name: str, layer: str) -> da.Array:
+    places, variable = graph.boxes.places, graph.form.stacked[name]
+    shape, dtype = variable.data.shape, variable.data.dtype
+    pieces = spans(shape[0], rows_per_chunk(variable)) if shape else []
+    heights = [(span.stop - span.start,) for span in pieces] or [()]
+    tasks = {}
+    for (row, column), box in zip(np.ndindex(places.shape), places.ravel().tolist(), strict=True):
+        for piece, height in enumerate(heights):
+            key = (layer, row, column, *(piece, *[0] * len(shape))[: len(shape)])
+            if box == GAP:
+                tasks[key] = Task(key, blank, (1, 1, *height, *shape[1:]), dtype)
+            else:
+                tasks[key] = graph.part(key, box, name, pieces[piece] if pieces else None, 2)
+    first = [tuple(itertools.chain(*heights))] if shape else []
+    chunks = (*((1,) * size for size in places.shape), *first, *((n,) for n in shape[1:]))
+    return graph.array(layer, tasks, chunks, dtype)
+
+
+def _from_batches(graph: Graph, name: str, layer: str) -> da.Array:
+    example, columns = graph.form.stacked[name].data, graph.boxes.places.shape[1]
+    heights = tuple(span.stop - span.start for span in graph.batch_spans)
+    tasks = {}
+    for place in np.ndindex(len(heights), columns):
+        key = (layer, *place, *[0] * len(example.shape))
+        tasks[key] = Task(key, operator.getitem, TaskRef((graph.name, *place)), name)
+    chunks = (heights, (1,) * columns, *((n,) for n in example.shape))
+    return graph.array(layer, tasks, chunks, example.dtype)
 
 
 def concatenate(graph: Graph, selection: Selection) -> xr.Dataset:

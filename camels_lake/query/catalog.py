@@ -17,10 +17,10 @@ from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Fields
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
-from camels_lake.execution.batches import in_batches
+from camels_lake.execution.batches import in_batches, map_reads
 from camels_lake.query.boxes import GAP, boxes_of
 from camels_lake.query.form import cast
-from camels_lake.query.index import provenance, row_labels
+from camels_lake.query.index import label, provenance, row_labels
 from camels_lake.query.selection import Selection
 from camels_lake.query.sweep import Missing, settle_gaps
 from camels_lake.schema.fields import Units
@@ -29,10 +29,13 @@ from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.cache import Cache
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.results import ROW
+from camels_lake.store.storage import Storage
 from camels_lake.store.units import NO_TABLE
 
 _BOXES_PER_TASK = 128
 _MOST_ROWS_IN_MEMORY = 1 << 22  # the coordinates of a longer table are lazy too
+# Marked so, a column of Python strings saves as text even if it is lazy or empty.
+_TEXT = np.dtype(object, metadata={"element_type": str})
 
 Detached = dict[str, StoredColumn]
 Piece = tuple[int, Rows]  # a box of the table, and some of its rows
@@ -42,6 +45,7 @@ Piece = tuple[int, Rows]  # a box of the table, and some of its rows
 class _Reading:
     kind: str
     units: Units
+    storage: Storage
 
     def open(self, stored: Snapshot) -> Catalog:
         return Catalog(stored.unrecorded(), self.kind, self.units)
@@ -54,16 +58,14 @@ class _Reading:
     def read(
         self, name: str, like: np.ndarray, pieces: list[tuple[Snapshot | StoredColumn, Rows]]
     ) -> np.ndarray:
-        parts = [like]
-        for source, rows in pieces:
-            read = (
-                source if isinstance(source, StoredColumn) else self.open(source).column(name).read
-            )
-            values = read(rows)
+        def part(piece: tuple[Snapshot | StoredColumn, Rows]) -> np.ndarray:
+            source, rows = piece
+            values = source(rows) if callable(source) else self.open(source).read(name, rows)
             if values.shape[1:] != like.shape[1:]:
                 raise UsageError(f"The boxes differ in the width of {name}. Choose fewer of them.")
-            parts.append(cast(values, like.dtype, f"In some box, {name}"))
-        return np.concatenate(parts)
+            return cast(values, like.dtype, f"In some box, {name}")
+
+        return np.concatenate([like, *map_reads(part, pieces, self.storage)])
 
 
 def lazy_catalog(
@@ -78,7 +80,7 @@ def lazy_catalog(
     check_choice("kind of catalog", kind, KINDS)
     whole, selection = selection, settle_gaps(selection.needing((KINDS[kind].product,)), missing)
     distinct, places = boxes_of(selection, cache, twins=False)
-    order, reading = places[places != GAP].tolist(), _Reading(kind, units)
+    order, reading = places[places != GAP].tolist(), _Reading(kind, units, selection.log.storage)
     boxes = [distinct[number].stored for number in order]
     lengths = _lengths(selection, kind)
     example = reading.open(boxes[int(np.argmax(lengths))])
@@ -87,7 +89,9 @@ def lazy_catalog(
     opened: list[Detached] = [{}] * len(boxes)
     if not cut.keeps_all:
         work = partial(reading.choose, cut, list(columns))
-        found = in_batches(work, [box.stored for box in distinct], "cut-catalog", _BOXES_PER_TASK)
+        found = in_batches(
+            work, [box.stored for box in distinct], "cut-catalog", _BOXES_PER_TASK, reading.storage
+        )
         chosen, opened = map(list, zip(*(found[number] for number in order), strict=True))
     counts = list(map(_count, chosen))
     blocks, token = _blocks(chosen, counts), uuid.uuid4().hex
@@ -111,11 +115,12 @@ def lazy_catalog(
 
     variables, coords = {}, dict[str, Any]()
     for name in list(columns)[:-1]:
-        label = label_of(columns[name])
-        variables[name] = xr.Variable(label.dims, field(name), label.attrs)
-        coords |= label.coords
+        dims, attrs, components = label_of(columns[name])
+        variables[name] = xr.Variable(dims, field(name), attrs)
+        coords |= {dim: label(dim, names) for dim, names in components.items()}
     in_memory = sum(counts) <= _MOST_ROWS_IN_MEMORY
     for name, values in row_labels(selection, places != GAP).items():
+        values = values.astype(_TEXT) if values.dtype.kind == "O" else values
         repeat = partial(_repeater, values)
         coords[name] = (
             ROW,

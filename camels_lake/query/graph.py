@@ -11,18 +11,25 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
+from camels_lake.box.box import Box
 from camels_lake.execution.progress import track
-from camels_lake.query.boxes import Boxes
+from camels_lake.query.boxes import GAP, Boxes
+from camels_lake.query.chunks import spans
 from camels_lake.query.form import Form
-from camels_lake.query.tasks import Job, compute, extract, row_count
+from camels_lake.query.tasks import Job, compute, compute_many, extract, first_result, row_count
 from camels_lake.store.results import Result
+
+_MOST_BOXES_PER_TASK = 64
+_FEWEST_TASKS = 8
+_MOST_TRIALS = 8
 
 
 class Graph:
-    """One task a box, whose result other tasks take apart."""
+    """One task a box, or a batch of them, whose result other tasks take apart."""
 
     def __init__(self, job: Job, boxes: Boxes) -> None:
         self.job, self.boxes = job, boxes
+        self.is_batched = False
         self.token = uuid.uuid4().hex
         self.name = f"{job.task_name}-{self.token}"
         self.job_key = f"recipe-{self.token}"
@@ -34,22 +41,43 @@ class Graph:
 
     def settle_form(self, template: object, *, gaps: bool) -> Form:
         """Fix the results' shape, by computing the first box if there is no example."""
-        name, first = self.job.statistic.name, None
+        name, first, tried = self.job.statistic.name, None, 0
         if template is None:
             # Inside a partial, the options are safe from Dask's search for collections.
-            first = dask.delayed(partial(compute, self.job, self.boxes.distinct[0]))().persist()
+            first = dask.delayed(partial(first_result, self.job, self._trials()))().persist()
+            tried = first[0].compute()
+            first = first[1]
             form = dask.delayed(Form.of)(first.result, name, declared=False, gaps=gaps).compute()
         else:
             form = Form.of(Result.of(template, name), name, declared=True, gaps=gaps)
         self.job = replace(self.job, form=form)
-        tasks = {}
-        for number, box in enumerate(self.boxes.distinct):
-            known = TaskRef(first.key) if first is not None and number == 0 else None
+        self.is_batched = self.job.statistic.brief and not form.is_table
+        tasks = self._batches() if self.is_batched else {}
+        for number, box in enumerate([] if self.is_batched else self.boxes.distinct):
+            known = TaskRef(first.key) if first is not None and number == tried else None
             key = self.name, number
             tasks[key] = Task(key, compute, TaskRef(self.job_key), box, known)
         self._set_results(tasks, [] if first is None else [first])
         track(self.name, name.replace("_", " ").capitalize())
         return form
+
+    def _trials(self) -> list[Box]:
+        return self.boxes.distinct[: _MOST_TRIALS if self.job.lenient else 1]
+
+    @property
+    def batch_spans(self) -> list[slice]:
+        """The runs of each task of a brief statistic."""
+        runs = len(self.boxes.places)
+        return spans(runs, min(_MOST_BOXES_PER_TASK, -(-runs // _FEWEST_TASKS)))
+
+    def _batches(self) -> dict[Any, Task]:
+        tasks, (distinct, places) = {}, self.boxes
+        for number, span in enumerate(self.batch_spans):
+            for column, held in enumerate(places[span].T.tolist()):
+                boxes = [None if box == GAP else distinct[box] for box in held]
+                key = self.name, number, column
+                tasks[key] = Task(key, partial(compute_many, boxes=boxes), TaskRef(self.job_key))
+        return tasks
 
     def _set_results(self, tasks: dict[Any, Any], dependencies: list[Any]) -> None:
         tasks[self.job_key] = DataNode(self.job_key, self.job)
@@ -62,9 +90,12 @@ class Graph:
         self._set_results(dict(held.persist(optimize_graph=False).dask), [])
         column, name = next(iter(self.form.stacked)), f"count-rows-{self.token}"
         counts = {
-            (name, key[1]): Task((name, key[1]), row_count, TaskRef(key), column) for key in keys
+            (name, key[1]): Task(
+                (name, key[1]), row_count, TaskRef(self.job_key), TaskRef(key), column
+            )
+            for key in keys
         }
-        return self.array(name, counts, held.chunks, np.dtype(int)).compute().tolist()
+        return np.asarray(self.array(name, counts, held.chunks, np.dtype(int)).compute()).tolist()
 
     def part(self, key: Any, box: int, variable: str, rows: slice | None, lead: int) -> Task:
         references = TaskRef(self.job_key), TaskRef((self.name, box))

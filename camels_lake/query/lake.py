@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import xarray as xr
 
 from camels_lake import stats
+from camels_lake.box.apertures import Place
 from camels_lake.box.box import Box
 from camels_lake.box.cuts import Cut
 from camels_lake.box.functions import as_bound_now
@@ -15,6 +16,7 @@ from camels_lake.box.trees import Trees
 from camels_lake.errors import MissingDataError, UsageError, check_flags
 from camels_lake.query.boxes import boxes_of
 from camels_lake.query.catalog import lazy_catalog
+from camels_lake.query.estimate import Estimate, estimate
 from camels_lake.query.index import index_of
 from camels_lake.query.particles import lazy_particles
 from camels_lake.query.selection import Selection
@@ -107,7 +109,13 @@ class Lake:
         return boxes_of(selection, self._cache).distinct[0]
 
     def particles(
-        self, species: str, fields: Fields = None, *, units: Units = "comoving"
+        self,
+        species: str,
+        fields: Fields = None,
+        *,
+        units: Units = "comoving",
+        recenter: bool = False,
+        **place: Unpack[Place],
     ) -> xr.Dataset:
         """The particles of one box, as a lazy Dataset over `particle`.
 
@@ -115,8 +123,13 @@ class Lake:
         the coordinate `source_row` gives each one's row in the source's particle type.
         `units` is "comoving" (comoving Mpc/h, Msun/h, peculiar km/s), "physical" (Mpc, Msun, km/s)
         or "code" (the stored values, bit for bit).
+
+        `halo=` or `subhalo=` gives the members of one. `center=`, `halo=` or `subhalo=` with
+        `radius=` or `width=`, in `units`, gives all that is in a periodic sphere or box.
+        `recenter` measures positions from its centre. A cutout's rows are found now, since xarray
+        needs their number. Fields include GroupID, SubhaloID and those of the Subfind catalog.
         """
-        return lazy_particles(self._box((SNAPSHOT,)), species, fields, units)
+        return lazy_particles(self._box((SNAPSHOT,)), species, fields, units, place, recenter)
 
     def catalog(
         self,
@@ -235,10 +248,9 @@ class Lake:
         Results are cached only under a `version`; raise it when something that `f` calls changes.
         A box that was never ingested is an error, unless `missing` is "nan" or "drop". `needs`
         names the products that a box must have; without it, trying one box tells.
+        A box that fails raises once the others are done or, with `errors="nan"`, is a gap.
         """
-        statistic = f if isinstance(f, Statistic) else Statistic(as_bound_now(f))
-        if version is not None:
-            statistic = statistic.with_version(version)
+        statistic = _as_statistic(f, version)
         return sweep(
             self._selection,
             self._cache,
@@ -248,3 +260,23 @@ class Lake:
             missing=missing,
             needs=checked_needs(needs),
         )
+
+    def estimate(
+        self,
+        f: Callable[..., Any],
+        version: int | str | None = None,
+        *,
+        missing: Missing = "raise",
+        **options: Any,
+    ) -> Estimate:
+        """What `apply(f, **options)` would read, write and hold, and how much of it is cached.
+
+        For spectra, maps and grids, such as `cl.stats.maps`, this reads no particles. Any other
+        function is computed for one box, to see which fields it reads.
+        """
+        return estimate(self._selection, self._cache, _as_statistic(f, version), options, missing)
+
+
+def _as_statistic(f: Callable[..., Any], version: int | str | None) -> Statistic:
+    statistic = f if isinstance(f, Statistic) else Statistic(as_bound_now(f))
+    return statistic if version is None else statistic.with_version(version)

@@ -38,17 +38,12 @@ def sweep(
     needs: tuple[str, ...] = (),
 ) -> Any:
     record_device = statistic.on_gpu and options.pop("record_device", False)
-    options = statistic.options(**options)
-    # A list or array that a loop goes on to change must not change under a lazy result.
-    options = {k: copy.deepcopy(v) if isinstance(v, _MUTABLE) else v for k, v in options.items()}
-    if statistic.on_gpu:
-        check_choice("device", options["device"], DEVICES)  # only a worker knows if it has a GPU
-    cached = statistic.version is not None and bool(cache.write_to)
-    if cached:
-        recipe_of(statistic.function, options)  # refuses now what could not be cached later
-    job, needs = Job(statistic, options, cached), needs or statistic.needs(options)
+    errors = options.pop("errors", "raise")
+    check_choice("errors", errors, ("raise", "nan"))
+    job = replace(job_of(statistic, options, cache), lenient=errors == "nan")
+    needs, options = needs or statistic.needs(job.options), job.options
     if not needs and template is None:
-        needs = _products_read(job, selection, cache)
+        needs = products_read(job, selection, cache)
     whole, selection = selection, settle_gaps(selection.needing(needs), missing)
     boxes = boxes_of(selection, cache)
     graph = Graph(job, boxes)
@@ -57,7 +52,7 @@ def sweep(
     if record_device and isinstance(template, xr.DataArray | xr.Dataset):
         # Not by default: xarray computes a lazy coordinate whenever it combines two results.
         template = template.assign_coords(device="")
-    form = graph.settle_form(template, gaps=not selection.grid.present.all())
+    form = graph.settle_form(template, gaps=job.lenient or not selection.grid.present.all())
     if form.is_table:
         dataset = concatenate(graph, selection)
     else:
@@ -69,7 +64,19 @@ def sweep(
     return result
 
 
-def _products_read(job: Job, selection: Selection, cache: Cache) -> tuple[str, ...]:
+def job_of(statistic: Statistic, options: dict[str, Any], cache: Cache) -> Job:
+    options = statistic.options(**options)
+    # A list or array that a loop goes on to change must not change under a lazy result.
+    options = {k: copy.deepcopy(v) if isinstance(v, _MUTABLE) else v for k, v in options.items()}
+    if statistic.on_gpu:
+        check_choice("device", options["device"], DEVICES)  # only a worker knows if it has a GPU
+    cached = statistic.version is not None and bool(cache.write_to)
+    if cached:
+        recipe_of(statistic.function, options)  # refuses now what could not be cached later
+    return Job(statistic, options, cached)
+
+
+def products_read(job: Job, selection: Selection, cache: Cache) -> tuple[str, ...]:
     """Where boxes differ in their products, a try on the best stocked shows which count."""
     grid = selection.grid
     held = [product for product in PRODUCTS if product in selection.log.unit_rows]

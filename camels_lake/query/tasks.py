@@ -1,5 +1,6 @@
 """What runs on a worker: one statistic of one box, from the cache if it is there."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,16 @@ import numpy as np
 from camels_lake.box.box import Box
 from camels_lake.box.recipes import recipe_of
 from camels_lake.box.snapshot import HAS
-from camels_lake.errors import DamagedLakeError, LakeError
-from camels_lake.execution.events import watched
-from camels_lake.execution.tasks import prepare_process
+from camels_lake.errors import DamagedLakeError, LakeError, ResourceError, UsageError
+from camels_lake.execution.batches import map_reads
+from camels_lake.execution.tasks import kept_failure, prepare_process, warn
+from camels_lake.query.failure import Failure
 from camels_lake.query.form import Form, cast
 from camels_lake.schema.products import STORED
 from camels_lake.stats.statistic import Statistic
 from camels_lake.store.results import Result
+
+Recipes = dict[str | None, str]
 
 
 @dataclass(frozen=True)
@@ -23,23 +27,30 @@ class Job:
     options: dict[str, Any]
     cached: bool
     form: Form | None = None
+    lenient: bool = False  # a box that fails is a gap, with a warning
 
     @property
     def task_name(self) -> str:
         return self.statistic.name.replace("_", "-")
 
-    def result(self, box: Box) -> Result:
-        return self._result(box.afresh())
-
     def products_read(self, box: Box) -> tuple[str, ...]:
         box = box.afresh()
-        self._result(box)
+        self.result_of(box)
         return tuple(p for p in STORED if box.stored.reads.get(f"{HAS}/{p}") == str(True))
 
-    def _result(self, box: Box) -> Result:
+    def uncached(self, box: Box) -> tuple[dict[str, Any], float]:
+        """The options that would compute what the cache lacks, and what share of all that is."""
+        if not self.cached:
+            return self.options, 1
+        recipes = self.recipes()
+        lacking = [part for part, recipe in recipes.items() if box.recall(recipe) is None]
+        return self._options_for(lacking), len(lacking) / len(recipes)
+
+    def result_of(self, box: Box, recipes: Recipes | None = None) -> Result:
+        """`box` must be fresh, and gets to know what was read."""
         if not self.cached:
             return self._compute(box, self.options)
-        recipes = self._recipes()
+        recipes = recipes or self.recipes()
         found = {part: box.recall(recipe) for part, recipe in recipes.items()}
         if lacking := {part: recipes[part] for part, result in found.items() if result is None}:
             whole, kept = self._compute_and_keep(box, lacking)
@@ -53,12 +64,12 @@ class Job:
 
         It is returned in memory, where it is safe.
         """
-        recipes = self._recipes()
+        recipes = self.recipes()
         if name is not None and name in recipes:
             return self._compute_and_keep(box.afresh(), {name: recipes[name]})[0]
         return self.conform(self._compute_and_keep(box.afresh(), recipes)[0], box)
 
-    def _recipes(self) -> dict[str | None, str]:
+    def recipes(self) -> Recipes:
         """The cache key of each part that is kept by itself, or of the whole under None."""
         # Taken when the function runs, since what it refers to may have changed in the meantime.
         statistic = self.statistic
@@ -76,7 +87,7 @@ class Job:
         return self.options | {word: parts} if word else self.options
 
     def _compute_and_keep(
-        self, box: Box, recipes: dict[str | None, str]
+        self, box: Box, recipes: Recipes
     ) -> tuple[Result, dict[str | None, Result]]:
         options = self._options_for(list(recipes))
         result, reads = box.trace(lambda fresh: self._compute(fresh, options))
@@ -106,29 +117,46 @@ class Computed:
     """A box's result. Its large arrays are in the cache, if there is one, and read in parts."""
 
     box: Box
-    result: Result
+    result: Result | Exception
 
     def __sizeof__(self) -> int:
-        arrays = (variable.data for variable in self.result.variables.values())
+        variables = self.result.variables if isinstance(self.result, Result) else {}
+        arrays = (variable.data for variable in variables.values())
         return 1000 + sum(data.nbytes for data in arrays if isinstance(data, np.ndarray))
 
 
-def compute(job: Job, box: Box, known: Computed | None = None) -> Computed:
-    result = known.result if known else _watched_result(job, box)
+def compute(
+    job: Job, box: Box, known: Computed | None = None, recipes: Recipes | None = None
+) -> Computed:
+    """Once the results' form is known, the failure of one box is held back from the others."""
     try:
-        return Computed(box, job.conform(result, box))
-    except DamagedLakeError:
-        return Computed(box, job.redo(box))
+        result = known.result if known else job.result_of(box.afresh(), recipes)
+        assert isinstance(result, Result)
+        try:
+            return Computed(box, job.conform(result, box))
+        except DamagedLakeError:
+            return Computed(box, job.redo(box))
+    except (UsageError, ResourceError):  # the other boxes would fail in the same way
+        raise
+    except Exception as error:
+        if job.form is None:
+            raise
+        if job.lenient:
+            warn(f"{job.where(box)} failed, and is left out: {error}")
+        else:
+            error.add_note('Pass errors="nan" to go on without the boxes that fail.')
+        return Computed(box, kept_failure(error))
 
 
-def _watched_result(job: Job, box: Box) -> Result:
-    stored = box.stored
-    lake = stored.storage.location, stored.run.suite, stored.run.volume
-    with watched(job.task_name, stored.label, *lake):
-        return job.result(box)
+def first_result(job: Job, boxes: list[Box]) -> tuple[int, Computed]:
+    """The first of the boxes that does not fail, and its number."""
+    for number, box in enumerate(boxes[:-1]):
+        with suppress(Exception):  # it fails again in its turn, and is reported then
+            return number, compute(job, box)
+    return len(boxes) - 1, compute(job, boxes[-1])
 
 
-def extract(job: Job, computed: Computed, name: str, rows: slice | None, lead: int) -> np.ndarray:
+def extract(job: Job, computed: Computed, name: str, rows: slice | None, lead: int) -> Any:
     """Part of one variable of a result, with `lead` new axes in front."""
     assert job.form is not None
 
@@ -136,14 +164,44 @@ def extract(job: Job, computed: Computed, name: str, rows: slice | None, lead: i
         variable = result.variables[name]
         return variable.values if rows is None else variable.data[rows]
 
+    example = job.form.example.variables[name].data
+    if isinstance(computed.result, Exception):
+        shape = (1,) * lead + (example if rows is None else example[rows]).shape
+        dtype = example.dtype
+        return blank(shape, dtype) if job.lenient else Failure(computed.result, shape, dtype)
     try:
         values = read(computed.result)
     except DamagedLakeError:  # evicted from the cache since it was computed, or damaged there
         values = read(job.redo(computed.box, name))
-    dtype = job.form.example.variables[name].data.dtype
-    values = cast(values, dtype, f"{name} in {job.where(computed.box)}")
+    if values.dtype != example.dtype:
+        values = cast(values, example.dtype, f"{name} in {job.where(computed.box)}")
     return values.reshape((1,) * lead + values.shape)
 
 
-def row_count(computed: Computed, name: str) -> np.ndarray:
-    return np.array(computed.result.variables[name].data.shape[:1])
+def blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.full(shape, {"O": "", "f": np.nan, "c": np.nan}.get(dtype.kind, 0), dtype)
+
+
+def compute_many(job: Job, boxes: list[Box | None]) -> dict[str, Any]:
+    """Each variable over (run, one snapshot, ...), for the boxes of a brief statistic."""
+    assert job.form is not None
+    recipes = job.recipes() if job.cached else None
+    storage = next((box.stored.storage for box in boxes if box), None)
+    results = map_reads(lambda box: box and compute(job, box, None, recipes), boxes, storage)
+    stacked = {}
+    for name, variable in job.form.stacked.items():
+        shape, dtype = variable.data.shape, variable.data.dtype
+        parts = [
+            extract(job, computed, name, None, 2) if computed else blank((1, 1, *shape), dtype)
+            for computed in results
+        ]
+        failed = next((part.error for part in parts if isinstance(part, Failure)), None)
+        whole = (len(parts), 1, *shape)
+        stacked[name] = Failure(failed, whole, dtype) if failed else np.concatenate(parts)
+    return stacked
+
+
+def row_count(job: Job, computed: Computed, name: str) -> Any:
+    if not isinstance(computed.result, Exception):
+        return np.array(computed.result.variables[name].data.shape[:1])
+    return np.zeros(1, int) if job.lenient else Failure(computed.result, (1,), np.dtype(int))

@@ -73,6 +73,7 @@ class _Plan(Spreading):
     needs="snapshot",
     template=_Plan.template,
     memory=_Plan.peak_bytes,
+    inputs=_Plan.inputs,
     separable="fields",
     on_gpu=True,
 )

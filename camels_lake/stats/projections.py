@@ -14,7 +14,7 @@ from camels_lake.resources import cores, in_lanes, memory
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.maps import SMOOTHING
 from camels_lake.stats.channels import Source
-from camels_lake.stats.regions import AXES, length_within
+from camels_lake.stats.regions import AXES, Region, length_within
 from camels_lake.stats.spreading import BLOCK_BYTES, Spreading
 from camels_lake.stats.statistic import statistic
 
@@ -38,9 +38,7 @@ class _Plan(Spreading):
         if self.slabs is None:
             self.slabs = _nearest_count(self.depth, SMOOTHING.slab_thickness)
         check_count("slabs", self.slabs, 1, MOST_SLABS)
-        self.axes = list(dict.fromkeys(items_in("axis", options["axis"], str, "x, y or z")))
-        for axis in self.axes:
-            check_choice("axis", axis, AXES)
+        self.axes = axes_in(options["axis"])
         region = self.region
         depth = Depth(region.corner(self.depth), region.stored(self.depth), int(self.slabs))
         self.projector = Projector(
@@ -73,22 +71,40 @@ class _Plan(Spreading):
         return self._fixed_bytes + max(further, default=0)
 
     def dataset(self, images: dict[str, np.ndarray]) -> xr.Dataset:
-        region, thickness = self.region, self.depth / self.slabs
-        centres = (np.arange(region.pixels) + 0.5) * region.pixel
-        coords = {
-            "axis": self.axes,
-            "slab": np.arange(self.slabs),
-            "u": ("u", centres, _LENGTH | {"long_name": "u, from the region's edge"}),
-            "v": ("v", centres, _LENGTH | {"long_name": "v, from the region's edge"}),
-        }
-        attrs = region.attrs | {"kernel": self.kernel, "slab_thickness_Mpc_h": thickness}
-        attrs["image_axes"] = "x: (y, z); y: (z, x); z: (x, y)"
-        attrs["wind"] = "counted in Mstar" if self.wind else "not counted in Mstar"
-        variables = {
-            name: (tuple(coords), values, self.channels.attrs(name, 2) | attrs)
-            for name, values in images.items()
-        }
-        return xr.Dataset(variables, coords, attrs)
+        fields = {name: (values, self.channels.attrs(name, 2)) for name, values in images.items()}
+        geometry = self.region, self.axes, self.slabs, self.depth
+        return labelled_maps(fields, *geometry, self.wind, {"kernel": self.kernel})
+
+
+def axes_in(choice: str | Sequence[str]) -> list[str]:
+    axes = list(dict.fromkeys(items_in("axis", choice, str, "x, y or z")))
+    for axis in axes:
+        check_choice("axis", axis, AXES)
+    return axes
+
+
+def labelled_maps(
+    fields: dict[str, tuple[np.ndarray, dict[str, str]]],
+    region: Region,
+    axes: list[str],
+    slabs: int,
+    depth: float,
+    wind: bool,
+    method: dict[str, Any],
+) -> xr.Dataset:
+    """`fields` has each one's images and attributes, and `method` attributes for them all."""
+    centres = (np.arange(region.pixels) + 0.5) * region.pixel
+    coords = {
+        "axis": axes,
+        "slab": np.arange(slabs),
+        "u": ("u", centres, _LENGTH | {"long_name": "u, from the region's edge"}),
+        "v": ("v", centres, _LENGTH | {"long_name": "v, from the region's edge"}),
+    }
+    attrs = region.attrs | method | {"slab_thickness_Mpc_h": depth / slabs}
+    attrs["image_axes"] = "x: (y, z); y: (z, x); z: (x, y)"
+    attrs["wind"] = "counted in Mstar" if wind else "not counted in Mstar"
+    variables = {name: (tuple(coords), v, own | attrs) for name, (v, own) in fields.items()}
+    return xr.Dataset(variables, coords, attrs)
 
 
 def _nearest_count(depth: float, thickness: float) -> int:
@@ -101,6 +117,7 @@ def _nearest_count(depth: float, thickness: float) -> int:
     needs="snapshot",
     template=_Plan.template,
     memory=_Plan.peak_bytes,
+    inputs=_Plan.inputs,
     separable="fields",
     on_gpu=True,
 )

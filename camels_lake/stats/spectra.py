@@ -27,7 +27,7 @@ from camels_lake.where import parse
 LARGEST_MESH = 4096
 _HALO_MESH = 256  # catalogs are too sparse for a finer one to show more than shot noise
 _POWER = {"long_name": "power spectrum", "units": "(Mpc/h)^3"}
-_NOISE = {"long_name": "shot noise", "units": "(Mpc/h)^3"}
+NOISE = {"long_name": "shot noise", "units": "(Mpc/h)^3"}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,10 @@ class _Request:
     def slabs(self, box: Box) -> int:
         return slab_count(box, SNAPSHOT in self.needs)
 
-    def cloud(self, box: Box, tracer: Tracer | HaloTracer) -> Cloud:
+    def clouds(self, box: Box) -> list[list[Cloud]]:
+        return [[self._cloud(box, tracer) for tracer in dict.fromkeys(pair)] for pair in self.pairs]
+
+    def _cloud(self, box: Box, tracer: Tracer | HaloTracer) -> Cloud:
         if isinstance(tracer, HaloTracer):
             return tracer.cloud(box, self.slabs(box), self.redshift_space)
         return cloud_of(box, tracer, self.redshift_space, self.device)
@@ -146,7 +149,7 @@ def _labelled(box: Box, request: _Request, power: Any, noise: Any) -> xr.DataArr
     coords, attrs = _bin_labels(request.estimator(box).mesh, box.size)
     names, poles = request.names, request.estimator(box).poles
     coords |= {"species": names, "ell": list(poles)}
-    coords["shot_noise"] = "species", np.full(len(names), noise), _NOISE
+    coords["shot_noise"] = "species", np.full(len(names), noise), NOISE
     attrs |= {
         "window": request.window,
         "interlaced": int(request.interlaced),
@@ -177,10 +180,13 @@ def _known_noise(boxes: list[Box], **options: Any) -> dict[str, xr.DataArray]:
     request = _Request(**options)
     if not all(isinstance(t, Tracer) and t.is_indexed for pair in request.pairs for t in pair):
         return {}
-    noise = xr.DataArray(
-        list(map(request.shot_noise, boxes)), dims=("box", "species"), attrs=_NOISE
-    )
+    noise = xr.DataArray(list(map(request.shot_noise, boxes)), dims=("box", "species"), attrs=NOISE)
     return {"shot_noise": noise.squeeze("species") if isinstance(request.species, str) else noise}
+
+
+def _open_inputs(box: Box, **options: Any) -> int:
+    _Request(**options).clouds(box)
+    return 0
 
 
 @statistic(
@@ -190,6 +196,7 @@ def _known_noise(boxes: list[Box], **options: Any) -> dict[str, xr.DataArray]:
     memory=lambda box, **options: _Request(**options).bytes(box),
     on_gpu=True,
     labels=_known_noise,
+    inputs=_open_inputs,
 )
 def power_spectrum(
     box: Box,
@@ -224,9 +231,7 @@ def power_spectrum(
     - `device`: "auto" takes the GPU of a worker that has one; "cpu" and "gpu" insist.
     """
     request = _Request(**{word: value for word, value in locals().items() if word != "box"})
-    clouds = [
-        [request.cloud(box, tracer) for tracer in dict.fromkeys(pair)] for pair in request.pairs
-    ]
+    clouds = request.clouds(box)
     if device == "gpu":
         from camels_lake.kernels.gpu.spectrum import require_room
 

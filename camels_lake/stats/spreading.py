@@ -41,6 +41,10 @@ class Spreading(ABC):
         return plan.dataset(dict.fromkeys(plan.channels.fields, blank))
 
     @classmethod
+    def inputs(cls, box: Box, **options: Any) -> int:
+        return cls(box, **options).channels.radii_bytes[0]
+
+    @classmethod
     def peak_bytes(cls, box: Box, **options: Any) -> int:
         """The radii are computed before anything else is allocated."""
         plan = cls(box, **options)

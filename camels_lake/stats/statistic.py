@@ -55,7 +55,9 @@ class Statistic:
         template: OfBox | None = None,
         memory: OfBox | None = None,
         labels: Labels | None = None,
+        inputs: OfBox | None = None,
         separable: str | None = None,
+        brief: bool = False,
         on_gpu: bool = False,
     ) -> None:
         if not callable(function):
@@ -69,7 +71,9 @@ class Statistic:
         self.template = template
         self.memory = memory
         self.labels = labels
+        self.inputs = inputs
         self.separable = separable
+        self.brief = brief
         self.on_gpu = on_gpu
 
     def __repr__(self) -> str:
@@ -99,20 +103,17 @@ class Statistic:
         """For options that are complete and checked."""
         if self.on_gpu:
             options = options | {"device": resolve(options["device"])}
-        if self.memory:
-            needed = self.memory(box, **options)
-        else:
-            unit = (
-                box.stored.peek(SNAPSHOT)
-                if SNAPSHOT in (self.needs(options) or [SNAPSHOT])
-                else None
-            )
-            needed = min(_BYTES_PER_PARTICLE * sum(unit.rows if unit else ()), gate.budget)
-        with gate.reserve(needed, f"{self.name} of {box.stored.label}"):
+        with gate.reserve(self.memory_for(box, options), f"{self.name} of {box.stored.label}"):
             if not self.on_gpu:
                 return self.function(box, **options)
             with _turn_on(options["device"]):
                 return self.function(box, **options).assign_coords(device=options["device"])
+
+    def memory_for(self, box: Box, options: dict[str, Any]) -> int:
+        if self.memory:
+            return self.memory(box, **options)
+        unit = SNAPSHOT in (self.needs(options) or [SNAPSHOT]) and box.stored.peek(SNAPSHOT)
+        return min(_BYTES_PER_PARTICLE * sum(unit.rows if unit else ()), gate.budget)
 
     def options(self, /, *arguments: Any, **options: Any) -> dict[str, Any]:
         """All the function's options by name, defaults included."""
@@ -169,6 +170,10 @@ def statistic(**declarations: Any) -> Callable[[OfBox], Statistic]:
       reading particles. A coordinate that is NaN or empty there may differ between boxes.
     - `memory`: takes the same, and gives the most bytes that the function holds.
     - `labels`: takes a list of boxes instead, and gives coordinates that are known beforehand.
+    - `inputs`: takes the same, opens the fields that the function reads without reading them, and
+      gives the bytes that it caches on the way. With a template, this spares `estimate` a trial.
+    - `brief`: it takes about a millisecond, so one task computes it for many boxes. Such a function
+      is quickest if it returns bare NumPy arrays, or a dict of them, for its template to label.
     - `separable`: the option that lists the result's variables, which are then cached one by one.
     - `on_gpu`: it takes `device`, which reaches it as "cpu" or "gpu", and gives an xarray object.
       That gains a coordinate `device`, and both devices share its cache entry.

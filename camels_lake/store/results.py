@@ -1,5 +1,6 @@
 """What a statistic returns for one box, in a form that can be stored and read in parts."""
 
+import math
 import numbers
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -57,6 +58,8 @@ class Result:
     @classmethod
     def of(cls, value: object, name: str) -> "Result":
         """Take in whatever the statistic called `name` returned."""
+        if (plain := _bare(value, name)) is not None:
+            return plain
         only = None
         value = _as_xarray(value, name)
         if isinstance(value, xr.DataArray):
@@ -79,6 +82,11 @@ class Result:
         variables = {name: item for part in parts for name, item in part.variables.items()}
         return replace(parts[0], variables=variables)
 
+    @property
+    def nbytes(self) -> int:
+        arrays = (variable.data for variable in self.variables.values())
+        return sum(math.prod(data.shape) * data.dtype.itemsize for data in arrays)
+
     def with_only(self, name: str) -> "Result":
         """One data variable, with all the coordinates."""
         kept = {key: v for key, v in self.variables.items() if key == name or v.role != "data"}
@@ -87,6 +95,21 @@ class Result:
     def with_data(self, data: dict[str, np.ndarray | StoredArray]) -> "Result":
         changed = {name: replace(self.variables[name], data=new) for name, new in data.items()}
         return replace(self, variables=self.variables | changed)
+
+
+def _bare(value: object, name: str) -> Result | None:
+    """Arrays without labels, for which xarray would take longer than a cheap statistic does."""
+    if type(value) is np.ndarray:
+        arrays, only, words = {name: value}, name, {name: "dim"}
+    elif type(value) is dict and all(type(item) is np.ndarray for item in value.values()):
+        arrays, only, words = value, None, {key: f"{key}_dim" for key in value}
+    else:
+        return None
+    variables = {}
+    for key, array in arrays.items():
+        dims = tuple(f"{words[key]}_{axis}" for axis in range(array.ndim))
+        variables[str(key)] = Variable(dims, _plain(array, f"{key} of {name}"), {}, "data")
+    return Result(variables, {}, only)
 
 
 def _as_xarray(value: object, name: str) -> xr.DataArray | xr.Dataset:

@@ -1,0 +1,90 @@
+"""What a sweep would cost, before it starts."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+
+from camels_lake.box.box import Box
+from camels_lake.errors import byte_size
+from camels_lake.execution.batches import in_batches
+from camels_lake.query.boxes import boxes_of
+from camels_lake.query.selection import Selection
+from camels_lake.query.sweep import Missing, job_of, products_read, settle_gaps
+from camels_lake.query.tasks import Job
+from camels_lake.stats.statistic import Statistic
+from camels_lake.store.cache import Cache
+from camels_lake.store.results import Result
+
+_MOST_BOXES = 4096  # of more, an even sample of this many is looked at
+_BOXES_PER_TASK = 64
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The bytes are those of the boxes that are not cached, and count whole columns."""
+
+    statistic: str
+    boxes: int
+    cached: int
+    bytes_to_read: int  # from the lake, as stored
+    bytes_to_write: int  # to the cache, before compression
+    memory_per_task: int
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.statistic} of {self.boxes:,} boxes, {self.cached:,} of them cached: "
+            f"reads up to {byte_size(self.bytes_to_read)}, "
+            f"writes up to {byte_size(self.bytes_to_write)}, and "
+            f"needs {byte_size(self.memory_per_task)} of memory a task."
+        )
+
+
+class _Trial(NamedTuple):
+    inputs: list[str]
+    result_bytes: int
+
+
+def estimate(
+    selection: Selection,
+    cache: Cache,
+    statistic: Statistic,
+    options: dict[str, Any],
+    missing: Missing,
+) -> Estimate:
+    job = job_of(statistic, options, cache)
+    needs = statistic.needs(job.options) or products_read(job, selection, cache)
+    boxes = boxes_of(settle_gaps(selection.needing(needs), missing), cache).distinct
+    if statistic.inputs and statistic.template:
+        example = Result.of(statistic.template(boxes[0], **job.options), statistic.name)
+        trial = _Trial([], example.nbytes)
+    else:
+        # Inside a partial, the options are safe from Dask's search for collections.
+        trial = dask.delayed(partial(_try, job, boxes[0]))().compute()
+    picked = np.linspace(0, len(boxes) - 1, min(len(boxes), _MOST_BOXES)).round().astype(int)
+    sample = [boxes[number] for number in picked]
+    cost, storage = partial(_cost, job, trial), boxes[0].stored.storage
+    costs = np.array(in_batches(cost, sample, "estimate", _BOXES_PER_TASK, storage))
+    cached, read, written = (round(total) for total in costs[:, :3].mean(axis=0) * len(boxes))
+    return Estimate(statistic.name, len(boxes), cached, read, written, int(costs[:, 3].max()))
+
+
+def _try(job: Job, box: Box) -> _Trial:
+    box = box.afresh()
+    size = job.result_of(box).nbytes
+    return _Trial(list(box.reads), size)
+
+
+def _cost(job: Job, trial: _Trial, box: Box) -> tuple[int, int, int, int]:
+    """Whether the box is cached, the bytes to read and to write, and the memory."""
+    options, share = job.uncached(box.afresh())
+    if not share:
+        return 1, 0, 0, 0
+    box, statistic = box.afresh(), job.statistic
+    interim = statistic.inputs(box, **options) if statistic.inputs else 0
+    read = box.stored_bytes([*trial.inputs, *box.reads])
+    written = round(share * trial.result_bytes) * job.cached + interim * box.keeps_results
+    on_host = options | {"device": "cpu"} if statistic.on_gpu else options
+    return 0, read, written, statistic.memory_for(box, on_host)
