@@ -26,6 +26,10 @@ class DamagedLakeError(LakeError):
     """A file of the lake is missing or fails its checksum."""
 
 
+class OutdatedError(LakeError):
+    """Data was replaced or dropped, and then removed, after the lake was opened."""
+
+
 class StorageError(LakeError):
     """The disk or object store refused a request."""
 
@@ -40,6 +44,14 @@ class IngestError(LakeError):
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
+
+
+class TryLaterError(IngestError):
+    """A job's only failures are files that are still arriving, and faults that may pass."""
+
+
+# How a message ends if trying again later may help. Reports and workers pass on nothing but text.
+MAY_PASS = "This may pass."
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

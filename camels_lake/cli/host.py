@@ -5,29 +5,55 @@ from typing import Any
 import click
 
 from camels_lake.cli.words import choice_option, parameter_option, select, selection_options
-from camels_lake.errors import MissingDataError
+from camels_lake.errors import LakeError, MissingDataError
 
 _scratch_option = click.option("--scratch", metavar="FOLDER", help="Disk space for large boxes.")
 
 
 @click.command()
-@click.argument("source")
-@click.argument("lake")
+@click.argument("source", required=False)
+@click.argument("lake", required=False)
 @selection_options
 @choice_option("--products", str, "NAMES", "What to ingest. Default: all that is found.")
 @choice_option("--fields", str, "NAMES", "Field names, or 'mass' for just what spectra need.")
 @click.option("--parameters", multiple=True, metavar="FILE", help="A parameter table to use.")
 @_scratch_option
 @click.option("--dry-run", is_flag=True, help="Only estimate bytes and files.")
-def ingest(source: str, lake: str, **options: Any) -> None:
+@click.option("--job", metavar="FILE", help="A job file, which the other arguments override.")
+@click.option("--part", metavar="I/N", help="Do one of a job's N parts, from 0; or 'slurm'.")
+@click.option("--log", type=click.Choice(["text", "json"]), help="How a job logs. Default: text.")
+def ingest(source: str | None, lake: str | None, job: str | None, **options: Any) -> None:
     """Convert the snapshots, catalogs and trees under SOURCE into LAKE.
 
-    SOURCE is the release's root or any folder below it. For a folder outside the release's layout,
-    --suite, --set and --run name it. Run the command again to resume, or to add fields.
+    SOURCE is the release's root or any folder below it, as a path or URL. For a folder outside the
+    release's layout, --suite, --set and --run name it. Run the command again to resume, or to add
+    fields.
+
+    A job exits with 0 when done, 1 if units failed, 2 if it is wrong itself, and 75 if it should
+    be tried again later.
     """
     import camels_lake
 
-    click.echo(camels_lake.ingest(source, lake, **options))
+    part, log = options.pop("part"), options.pop("log")
+    if job is not None:
+        options |= {"parameters": options["parameters"] or None, "part": part}
+        _run_job(job, source, lake, log or "text", options)
+    elif part or log:
+        raise click.UsageError("--part and --log go with --job.")
+    elif source is None or lake is None:
+        raise click.UsageError("Give SOURCE and LAKE, or --job FILE.")
+    else:
+        click.echo(camels_lake.ingest(source, lake, **options))
+
+
+def _run_job(job: str, source: str | None, lake: str | None, log: Any, options: Any) -> None:
+    from camels_lake.jobs.journal import exit_code
+    from camels_lake.jobs.run import run_job
+
+    try:
+        run_job(job, source, lake, log=log, **options)
+    except LakeError as error:  # which the job has logged
+        raise click.exceptions.Exit(exit_code(error)) from error
 
 
 @click.command()

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from camels_lake.errors import UsageError
+
 if TYPE_CHECKING:
     from camels_lake.query.lake import Lake
 
@@ -12,15 +14,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def parse_choice(text: str, kind: Callable[[str], Any]) -> Any:
-    """`90` is a scalar, `44,90` a list and `80:90` a slice."""
+    from camels_lake.schema.choices import choice_of_text
+
     try:
-        if ":" in text:
-            start, stop = (kind(end.strip()) if end.strip() else None for end in text.split(":"))
-            return slice(start, stop)
-        items = [kind(word.strip()) for word in text.split(",") if word.strip()]
-        return items if "," in text else items[0]
-    except (ValueError, IndexError):
-        raise click.BadParameter(f"{text!r} is not a value, a list A,B or a range A:B.") from None
+        return choice_of_text(text, kind)
+    except UsageError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def choice_option(

@@ -1,10 +1,10 @@
 """`ingest`: from a copy of the release to a lake."""
 
 import functools
-import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from camels_lake.box.derived import BUILT_IN, stored_inputs
+from camels_lake.box.derived import BUILT_IN
 from camels_lake.errors import (
     IngestError,
     ResourceError,
@@ -17,18 +17,18 @@ from camels_lake.errors import (
 from camels_lake.execution.events import announce_failure, announce_lake
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.labels import Tables
+from camels_lake.ingestion.members import planned_members, settle_members
 from camels_lake.ingestion.plan import Plan, Situation, plan_run
 from camels_lake.ingestion.publish import group_aliases, message_of, publish, scratch_folder
 from camels_lake.ingestion.report import Outcome, Report
 from camels_lake.ingestion.request import (
     Request,
     SourceRun,
-    local_path,
     nothing_found,
-    products_in,
+    request_for,
     requested_runs,
 )
-from camels_lake.schema.choices import Choice, Names, items_in
+from camels_lake.schema.choices import Choice, Names
 from camels_lake.schema.fields import FIELDS, PRESETS, SPELLINGS
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.log import Log
@@ -49,6 +49,7 @@ def ingest(
     fields: str | Iterable[str] | None = None,
     parameters: Location | Iterable[Location] = (),
     scratch: Location | None = None,
+    restore: bool = True,
     dry_run: bool = False,
     progress: bool = True,
 ) -> Report:
@@ -63,29 +64,54 @@ def ingest(
     takes names, or "mass" for just what matter spectra need; more can be added later.
     The name of a derived field or of a map brings what it is made from.
     `parameters` names tables to prefer to those in the source tree. `scratch` is a folder on disk
-    for sorting large boxes. `dry_run` only estimates bytes and files.
+    for sorting large boxes. `dry_run` only estimates bytes and files. Dropped data is brought back;
+    without `restore`, only if its source has changed or more fields are asked for.
 
     Each unit appears whole or not at all, so a killed job resumes when it is run again.
     If some fail, the rest are finished and `IngestError` is raised, with the report.
     """
-    tables = [parameters] if isinstance(parameters, str | os.PathLike) else parameters
-    choice = suite, volume, set, run, snapshot, z, products_in(products)
-    request = Request(local_path(source), *choice, _fields(fields), tuple(map(local_path, tables)))
-    storage, report = open_storage(lake), Report()
+    words = suite, volume, set, run, snapshot, z
+    request = request_for(source, *words, products=products, fields=fields, parameters=parameters)
+    request = replace(request, restore=restore)
+    storage = open_storage(lake)
+    check_destination(storage)
+    runs, errors, notes = requested_runs(request)
+    report = Report([Outcome("A folder", "failed", str(error)) for error in errors], notes)
+    ingest_runs(request, runs, storage, report, scratch=scratch, dry_run=dry_run, progress=progress)
+    conclude(request, report)
+    if report.failed:
+        raise IngestError(repr(report), report)
+    return report
+
+
+def ingest_runs(
+    request: Request,
+    runs: list[SourceRun],
+    storage: Storage,
+    report: Report,
+    *,
+    scratch: Location | None,
+    dry_run: bool,
+    progress: bool,
+) -> None:
+    """Bring some of a request's runs up to date, adding to a report that is theirs alone."""
     log = Log.find(storage)
-    if log is None:
-        _check_empty(storage)
-    plans = _plan(request, storage, log, report, progress)
+    plans = _plan(request, runs, storage, log, report, progress)
     for failure in report.failed:
         announce_failure("plan-run", failure.unit, failure.message)
     jobs = [job for plan in plans for job, _ in plan.jobs]
     estimates = {job.label: estimate for plan in plans for job, estimate in plan.jobs}
     for _, *aliases in group_aliases(jobs):
         estimates |= {alias.label: alias.outcome("planned") for alias in aliases}
+    places = {place for plan in plans for place in plan.places}
+    if dry_run or jobs:
+        coming = planned_members(log, places, (pair for plan in plans for pair in plan.jobs))
+        estimates |= {outcome.unit: outcome for outcome in coming}
     needed, free = sum(each.bytes_written for each in estimates.values()), storage.free_bytes()
     too_large = (
         f"The job would write about {byte_size(needed)}, but {storage.location} has "
         f"{byte_size(free)} free. Choose fewer runs, snapshots, products or fields (--fields mass)."
+        " `camels-lake gc LAKE --grace 0` frees what killed jobs left behind."
     )
     if dry_run:
         report.outcomes += estimates.values()
@@ -98,20 +124,19 @@ def ingest(
             if plan.relabelled:
                 log.commit(plan.relabelled)
         publish(jobs, log, scratch_folder(storage, scratch), report, progress)
-    if report.failed:
-        raise IngestError(repr(report), report)
-    return report
+        settle_members(log, places, report, progress)
 
 
-def _fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
-    if fields is None:
-        return None
-    names = items_in("fields", fields, str, "a name")
-    names = [field for name in names for field in PRESETS.get(name, [name])]
-    return frozenset(stored_inputs(names))
+def conclude(request: Request, report: Report) -> None:
+    """Refuse a request that found nothing, and note the named products that were not found."""
+    if not report.outcomes:
+        raise nothing_found(request, report.notes[0] if report.notes else "")
+    if request.products != tuple(PRODUCTS):
+        seen = {outcome.product for outcome in report.outcomes}
+        report.notes += [f"No {name} was found." for name in request.products if name not in seen]
 
 
-def _check_empty(storage: Storage) -> None:
+def check_destination(storage: Storage) -> None:
     """A mistyped or swapped argument must not scatter a lake among somebody's files."""
     if not isinstance(storage, Folder) or not storage.root.exists():
         return
@@ -131,22 +156,25 @@ def _situations(
     tables = Tables(request.tables)
     for run in runs:
         tables.check_named(run)
+        held = log.holdings(run.key) if log and run.key in log.runs else None
         try:
-            row, table = tables.row(run)
+            row, table = tables.row(run, held.run.table_row if held else {})
         except SourceError as error:
             report.outcomes.append(Outcome(run.label(), "failed", str(error)))
         else:
-            held = log.holdings(run.key) if log and run.key in log.runs else None
             yield Situation(run, row, table, held)
 
 
 def _plan(
-    request: Request, storage: Storage, log: Log | None, report: Report, progress: bool
+    request: Request,
+    runs: list[SourceRun],
+    storage: Storage,
+    log: Log | None,
+    report: Report,
+    progress: bool,
 ) -> list[Plan]:
-    runs, errors, report.notes = requested_runs(request)
     for suite, volume in {run.key[:2] for run in runs}:
         announce_lake(storage.location, suite, volume)
-    report.outcomes += [Outcome("A folder", "failed", str(error)) for error in errors]
     known = list(_situations(runs, request, log, report))
     work = functools.partial(plan_run, request=request, storage=storage)
     planned = {}
@@ -162,13 +190,8 @@ def _plan(
     plans = [planned[situation.source.key] for situation in known]
     report.outcomes += [outcome for plan in plans for outcome in plan.outcomes]
     report.notes += [note for plan in plans for note in plan.notes]
-    if not report.outcomes and not any(plan.jobs for plan in plans):
-        raise nothing_found(request, report.notes[0] if report.notes else "")
     busy = [s for s, plan in zip(known, plans, strict=True) if plan.jobs or plan.outcomes]
     report.notes += _absent_fields(request, plans) + _unlabelled(busy)
-    if request.products != tuple(PRODUCTS):
-        seen = {o.product for o in report.outcomes} | {j.product for p in plans for j, _ in p.jobs}
-        report.notes += [f"No {name} was found." for name in request.products if name not in seen]
     return plans
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from camels_lake.errors import MissingDataError, SourceError, listing
+from camels_lake.ingestion.outlook import check_settled, with_outlook
 from camels_lake.ingestion.readers import READERS
 from camels_lake.ingestion.request import Request, SourceRun
 from camels_lake.ingestion.times import Time, Timeline
@@ -139,8 +140,9 @@ def _survey(
             a = scale_factor_of(files) if product == SNAPSHOT else None
             number = nearest_output(a) if a and timeline.released else files.number
             timed = number is not None
+            message = with_outlook(error, files)
             unusable.append(
-                Unusable(number if timed else files.number, a if timed else None, str(error))
+                Unusable(number if timed else files.number, a if timed else None, message)
             )
     counted = timeline.count({item.a: number for item, number in probed})
     numbered = [replace(item, number=counted[item.a] if n is None else n) for item, n in probed]
@@ -154,6 +156,7 @@ def _probe(
     if unit := known.get(signature):
         rows = unit.rows if product == SNAPSHOT else ()
         return Found(files, signature, unit.snapshot, unit.a, None, rows), unit.snapshot
+    check_settled(files, request.settle)
     if product == SNAPSHOT:
         sample = read_snapshot(files, request.fields, sample=True)
         found = Found(files, signature, 0, sample.header.frame.a, sample, sample.header.rows)

@@ -10,7 +10,17 @@ from camels_lake.schema.suites import natural_key
 from camels_lake.store.units import Unit
 
 Action = Literal[
-    "planned", "ingested", "extended", "replaced", "unchanged", "verified", "repaired", "failed"
+    "planned",
+    "ingested",
+    "extended",
+    "replaced",
+    "unchanged",
+    "verified",
+    "repaired",
+    "restored",
+    "failed",
+    "computed",
+    "cached",
 ]
 Traffic = tuple[int, int, int, int]  # files and bytes read, files and bytes written
 _MOST_LINES = 20
@@ -50,7 +60,9 @@ class Report:
 
     @property
     def done(self) -> list[Outcome]:
-        return self._with("ingested", "extended", "replaced", "verified", "repaired")
+        return self._with(
+            "ingested", "extended", "replaced", "verified", "repaired", "restored", "computed"
+        )
 
     @property
     def planned(self) -> list[Outcome]:
@@ -58,7 +70,7 @@ class Report:
 
     @property
     def skipped(self) -> list[Outcome]:
-        return self._with("unchanged")
+        return self._with("unchanged", "cached")
 
     @property
     def failed(self) -> list[Outcome]:
@@ -70,11 +82,11 @@ class Report:
 
     def __repr__(self) -> str:
         counts = Counter(outcome.action for outcome in self.outcomes)
+        titles = {name: product.plural for name, product in STORED.items()}
+        titles |= {o.product: o.product for o in self.outcomes if o.product not in STORED}
         lines = [
-            f"{product.plural}: "
-            + ", ".join(f"{n:,} {action}" for action, n in sorted(tally))
-            + "."
-            for name, product in STORED.items()
+            f"{title}: " + ", ".join(f"{n:,} {action}" for action, n in sorted(tally)) + "."
+            for name, title in titles.items()
             if (tally := Counter(o.action for o in self.outcomes if o.product == name).items())
         ] or ["Nothing was done."]
         read = f"{byte_size(self.total('bytes_read'))} in {self.total('files_read'):,} files"

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from camels_lake.box.derived import stored_inputs
 from camels_lake.errors import LakeError, SourceError, UsageError, check_choice, listing
 from camels_lake.ingestion.readers import READERS
 from camels_lake.schema.choices import Choice, Names, items_in, names_in
+from camels_lake.schema.fields import PRESETS
 from camels_lake.schema.header import particles_per_side
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
 from camels_lake.schema.suites import (
@@ -20,6 +22,7 @@ from camels_lake.schema.suites import (
     nbody_name,
     twin_names,
 )
+from camels_lake.sources.cmd import SetError
 from camels_lake.sources.discovery import LAYOUT, RunFolder, find_runs, looked_for
 from camels_lake.sources.snapshot import find_snapshots, read_snapshot
 from camels_lake.store.storage import Location
@@ -40,6 +43,8 @@ class Request:
     products: tuple[str, ...] = tuple(PRODUCTS)
     fields: frozenset[str] | None = None
     tables: tuple[Path, ...] = ()
+    restore: bool = True  # or else a dropped unit whose source is unchanged counts as done
+    settle: float = 0.0  # files written to within this many seconds are left for later
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,31 @@ def products_in(choice: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(name for name in PRODUCTS if name in names)
 
 
+def request_for(
+    source: Location,
+    *words: Any,
+    products: str | Iterable[str] | None,
+    fields: str | Iterable[str] | None = None,
+    parameters: Location | Iterable[Location] = (),
+) -> Request:
+    """From the arguments of `ingest`. `words` are those from `suite` to `z`."""
+    tables = [parameters] if isinstance(parameters, str | os.PathLike) else parameters
+    return replace(
+        Request(local_path(source), *words),
+        products=products_in(products),
+        fields=_fields(fields),
+        tables=tuple(map(local_path, tables)),
+    )
+
+
+def _fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
+    if fields is None:
+        return None
+    names = items_in("fields", fields, str, "a name")
+    names = [field for name in names for field in PRESETS.get(name, [name])]
+    return frozenset(stored_inputs(names))
+
+
 def nothing_found(request: Request, cause: object = "") -> SourceError:
     asked = {"snapshot": request.snapshot, "z": request.z}
     words = "".join(f" with {word}={value}" for word, value in asked.items() if value is not None)
@@ -84,8 +114,9 @@ def nothing_found(request: Request, cause: object = "") -> SourceError:
 
 def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError], list[str]]:
     """The runs to ingest, the folders that could not be searched, and notes on what was left."""
-    everything = list(find_runs(request.source, request.products))
-    errors = [found for found in everything if isinstance(found, SourceError)]
+    volume = request.volume if isinstance(request.volume, str) else None
+    everything = list(find_runs(request.source, request.products, volume))
+    errors = [f for f in everything if isinstance(f, SourceError) and _may_matter(f, request)]
     folders = [found for found in everything if isinstance(found, RunFolder)]
     if not folders:
         raise nothing_found(request, errors[0] if errors else "")
@@ -99,13 +130,32 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
     for f in placed or _named_by_user(folders, request):
         grouped[str(f.suite), str(f.volume), str(f.name), str(f.set)].append(f.path)
     runs = [SourceRun(*identity, tuple(paths)) for identity, paths in grouped.items()]
-    runs = chosen_runs(runs, request, f"under {request.source}", SourceError)
+    try:
+        runs = chosen_runs(runs, request, f"under {request.source}", SourceError)
+    except SourceError as absent:
+        causes = (str(error) for error in errors if isinstance(error, SetError))
+        raise SourceError(" ".join([str(absent), *causes])) from None
     for name in {name for run in runs for name in (*run.key, run.set)}:
         if not _NAME.fullmatch(name):
             raise UsageError(
                 f"{name!r} cannot name a run, set, volume or suite: use A-Z, 0-9 and _."
             )
     return sorted(runs, key=lambda run: natural_key(" ".join(run.key))), errors, notes
+
+
+def _may_matter(error: SourceError, request: Request) -> bool:
+    """False if it is about the maps of a suite or set that was not asked for."""
+    if not isinstance(error, SetError):
+        return True
+
+    def allows(word: str, choice: Names, *names: str) -> bool:
+        if choice is None or isinstance(choice, slice):
+            return True
+        given = items_in(word, choice, str, "a name")
+        return any((item.partition("_")[0] if word == "run" else item) in names for item in given)
+
+    of_set = allows("set", request.set, error.set) and allows("run", request.run, error.set)
+    return of_set and allows("suite", request.suite, error.suite, hydro_name(error.suite))
 
 
 def _named_by_user(folders: list[RunFolder], request: Request) -> list[RunFolder]:
@@ -175,11 +225,11 @@ def chosen_runs(
     runs = narrow("volume", request.volume, lambda run: {run.volume})
     runs = narrow("set", request.set, lambda run: {run.set})
     named = narrow("run", request.run, lambda run: {run.name})
-    keys = {run.key for run in named} | _twin_keys(named, runs)
+    keys = {run.key for run in named} | twin_keys(named, runs)
     return [run for run in runs if run.key in keys]
 
 
-def _twin_keys(named: list[Named], runs: list[Named]) -> set[tuple[str, str, str]]:
+def twin_keys(named: list[Named], runs: list[Named]) -> set[tuple[str, str, str]]:
     held = {run.key for run in runs}
     fiducials = fiducial_names({run.name for run in runs})
     twins = set()

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -30,6 +30,18 @@ def items_in(word: str, choice: Any, kind: type, example: str) -> list[Any]:
     if not items or not all(isinstance(i, kind) and not isinstance(i, bool) for i in items):
         raise UsageError(f"{word}= takes {example}, a list or a slice, not {choice!r}.")
     return items
+
+
+def choice_of_text(text: str, kind: Callable[[str], Any]) -> Any:
+    """`90` is a scalar, `44,90` a list and `80:90` a slice."""
+    try:
+        if ":" in text:
+            start, stop = (kind(end.strip()) if end.strip() else None for end in text.split(":"))
+            return slice(start, stop)
+        items = [kind(word.strip()) for word in text.split(",") if word.strip()]
+        return items if "," in text else items[0]
+    except (ValueError, IndexError):
+        raise UsageError(f"{text!r} is not a value, a list A,B or a range A:B.") from None
 
 
 def bounds_of(word: str, choice: slice) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -157,6 +158,21 @@ class Folder:
         """Remove everything below `prefix`."""
         shutil.rmtree(self.root / prefix, ignore_errors=True)
 
+    def remove(self, keys: Iterable[str], folder: str = "") -> None:
+        """Remove just these files, then the empty folders from `folder` down."""
+        for key in keys:
+            with self._doing("delete", key) as path:
+                path.unlink(missing_ok=True)
+        for below, _, _ in os.walk(self.root / folder, topdown=False) if folder else ():
+            with suppress(OSError):
+                os.rmdir(below)
+
+    def flush(self, keys: Iterable[str]) -> None:
+        """Make files that are there already survive a crash."""
+        with self.durable() as writer:
+            for key in keys:
+                writer._start_flush(self.root / key)
+
     def touch(self, key: str) -> bool:
         """Whether a file exists. Notes the time of use where we may."""
         with suppress(OSError):
@@ -245,9 +261,14 @@ class Bucket:
                     yield Entry(item["path"], item["size"], item["last_modified"].timestamp())
 
     def delete(self, prefix: str) -> None:
-        keys = [entry.key for entry in self.entries(prefix)]
-        with self._doing("delete", prefix):
-            self._store.delete(keys)
+        self.remove([entry.key for entry in self.entries(prefix)], prefix)
+
+    def remove(self, keys: Iterable[str], folder: str = "") -> None:
+        with self._doing("delete", folder):
+            self._store.delete(list(keys))
+
+    def flush(self, keys: Iterable[str]) -> None:
+        """An object is durable once it is there."""
 
     def touch(self, key: str) -> bool:
         return self.read_spans(key, [(0, 1)]) is not None
@@ -257,6 +278,11 @@ class Bucket:
 
 
 Storage = Folder | Bucket
+
+
+def without_secrets(text: str) -> str:
+    """Text whose URLs have lost their user, password and query."""
+    return re.sub(r"(?<=://)\S*@", "", re.sub(r"(://[^\s?]*)\?\S*", r"\1", text))
 
 
 def open_storage(location: Location) -> Storage:

@@ -1,0 +1,1 @@
+"""Job files: ingestion that runs unattended, in parts, and computes statistics as it goes."""

@@ -1,0 +1,158 @@
+"""Reading and checking a job file."""
+
+import inspect
+import os
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from camels_lake import stats
+from camels_lake.devices import DEVICES
+from camels_lake.errors import UsageError, check_choice
+from camels_lake.schema.choices import choice_of_text, items_in
+from camels_lake.stats.statistic import Statistic
+from camels_lake.store.storage import Location
+
+Side = Literal["hydro", "nbody"]
+_SIDES = "hydro", "nbody"
+_LARGEST_FILE = 1 << 20
+_Seconds = Annotated[float, Meta(ge=0, le=30 * 24 * 3600)]
+_Count = Annotated[int, Meta(ge=1)]
+_Names = str | list[str] | None
+_CHOICES: dict[str, Callable[[str], Any]] = {
+    "snapshot": int,
+    "z": float,
+    **dict.fromkeys(["suite", "volume", "set", "run", "products", "fields"], str),
+}
+
+
+class Cluster(msgspec.Struct):
+    """The `address` of a running scheduler, or the arguments of `cluster`."""
+
+    address: str | None = None
+    workers: _Count | None = None
+    threads: _Count | None = None
+    memory: int | str | None = None
+    device: str | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
+
+
+class Precomputed(msgspec.Struct):
+    statistic: Statistic
+    options: dict[str, Any]  # all of them, as a query would complete them
+    sides: list[Side]
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return self.statistic.needs(self.options)
+
+
+class JobFile(msgspec.Struct):
+    source: str | None = None
+    lake: str | None = None
+    suite: _Names = None
+    volume: _Names = None
+    set: _Names = None
+    run: _Names = None
+    snapshot: int | str | list[int] | None = None
+    z: float | str | list[float] | None = None
+    products: _Names = None
+    fields: _Names = None
+    parameters: str | list[str] = []
+    scratch: str | None = None
+    statistics: list[Any] = []
+    keep_particles: bool = True
+    runs_at_once: _Count = 1
+    settle_seconds: _Seconds = 30
+    wait_seconds: _Seconds = 600
+    retries: Annotated[int, Meta(ge=0, le=100)] = 3
+    cluster: Cluster | None = None
+
+
+def read_job(file: Location, overrides: dict[str, Any]) -> JobFile:
+    """With paths made absolute, ranges made slices, and `statistics` a list of `Precomputed`."""
+    path = Path(file).expanduser().absolute()
+    try:
+        job = _checked(_parsed(path), path.parent)
+    except (UsageError, msgspec.ValidationError) as error:
+        raise UsageError(f"{path}: {str(error).replace('$.', '')}") from None
+    given = {word: value for word, value in overrides.items() if value is not None}
+    for word in given:
+        check_choice("argument", word, ["source", "lake", *_CHOICES, "parameters", "scratch"])
+    if given.keys() & {"snapshot", "z"}:
+        job.snapshot = job.z = None
+    job = msgspec.structs.replace(job, **given)
+    for word in ("source", "lake"):
+        if not getattr(job, word):
+            raise UsageError(f'{path} has no {word}. Add {word} = "...", or give SOURCE and LAKE.')
+    return job
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+        if len(data) > _LARGEST_FILE:
+            raise UsageError("It is larger than 1 MB, so it is not a job file.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"{error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError("It is not UTF-8 text. Save it as that.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"It is not TOML: {error}.") from None
+
+
+def _checked(table: dict[str, Any], folder: Path) -> JobFile:
+    for key in table:
+        check_choice("key", key, JobFile.__struct_fields__)
+    for key in table["cluster"] if isinstance(table.get("cluster"), dict) else ():
+        check_choice("key of [cluster]", key, Cluster.__struct_fields__)
+    job = msgspec.convert(table, JobFile)
+    for word, kind in _CHOICES.items():
+        if isinstance(text := getattr(job, word), str):
+            setattr(job, word, choice_of_text(text, kind))
+    job.source, job.lake, job.scratch = (
+        place and _beside(folder, place) for place in (job.source, job.lake, job.scratch)
+    )
+    tables = [job.parameters] if isinstance(job.parameters, str) else job.parameters
+    job.parameters = [_beside(folder, place) for place in tables]
+    job.statistics = [_precomputed(entry) for entry in job.statistics]
+    if not job.keep_particles and not job.statistics:
+        raise UsageError("With keep_particles = false and no [[statistics]], nothing would remain.")
+    if job.cluster and job.cluster.address and len(job.cluster.given) > 1:
+        raise UsageError("[cluster] has an address, or describes a local cluster, but not both.")
+    return job
+
+
+def _beside(folder: Path, place: str) -> str:
+    return place if "://" in place else os.fspath(folder / Path(place).expanduser())
+
+
+def _precomputed(entry: Any) -> Precomputed:
+    if not isinstance(entry, dict) or "name" not in entry:
+        raise UsageError('Each [[statistics]] has a name, such as name = "power_spectrum".')
+    options = dict(entry)
+    name, sides = options.pop("name"), items_in("of", options.pop("of", "hydro"), str, "a name")
+    offered = {word: getattr(stats, word) for word in stats.__all__}
+    check_choice("statistic", name, [n for n, f in offered.items() if isinstance(f, Statistic)])
+    statistic = offered[name]
+    for side in sides:
+        check_choice("`of`", side, _SIDES)
+    words = ["name", "of", *list(inspect.signature(statistic.function).parameters)[1:]]
+    for word in options:
+        check_choice(f"option of {name}", word, words)
+    options = statistic.options(**options)
+    if statistic.on_gpu:
+        check_choice("device", options["device"], DEVICES)
+    if statistic.version is None:
+        raise UsageError(f"{name} is never cached, so there is no use in computing it beforehand.")
+    statistic.needs(options)  # which refuses what it can without a box
+    return Precomputed(statistic, options, sides)

@@ -1,0 +1,60 @@
+"""Dividing a job among tasks that never talk to one another."""
+
+import os
+import re
+import zlib
+from typing import NamedTuple
+
+from camels_lake.errors import UsageError
+from camels_lake.ingestion.request import SourceRun
+from camels_lake.schema.suites import RELEASE, hydro_name, is_fiducial, twin_names
+
+_FIDUCIAL = RELEASE.one_parameter.fiducial
+
+
+class Part(NamedTuple):
+    number: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
+    def has(self, run: SourceRun, *, with_twin: bool) -> bool:
+        """Decided by the run's name alone, so it does not matter what else the source holds."""
+        name = _FIDUCIAL if is_fiducial(run.name) else run.name  # these link to the same files
+        if with_twin:
+            name = twin_names(name, run.set, [_FIDUCIAL])[0]
+        # Numbered runs are dealt in turn, which is more even than any hash.
+        numbered = re.fullmatch(r"([^_]+)_(\d+)", name)
+        stem, turn = (numbered[1], int(numbered[2])) if numbered else (name, 0)
+        start = zlib.crc32(f"{hydro_name(run.suite)} {run.volume} {stem}".encode())
+        return (start + turn) % self.total == self.number
+
+
+def part_of(text: str | None) -> Part:
+    if text is None:
+        return Part(0, 1)
+    if text == "slurm":
+        return _of_slurm()
+    given = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(text))
+    if not given or int(given[1]) >= int(given[2]):
+        raise UsageError(f"A part is I/N with I from 0 to N - 1, or slurm; not {text!r}.")
+    return Part(int(given[1]), int(given[2]))
+
+
+def _of_slurm() -> Part:
+    def number(word: str, default: str = "") -> int:
+        text = os.environ.get(name := f"SLURM_ARRAY_TASK_{word}", default)
+        if not text.isdecimal():
+            raise UsageError(f"--part slurm needs {name}. Submit with `sbatch --array=0-7`.")
+        return int(text)
+
+    task, first, last, count = map(number, ("ID", "MIN", "MAX", "COUNT"))
+    step = max(number("STEP", "1"), 1)
+    tasks = range(first, last + 1, step)
+    if len(tasks) != count or task not in tasks:
+        raise UsageError(
+            f"This array's {count} tasks, from {first} to {last}, are not evenly spaced, so a task "
+            "cannot tell its part. Submit a range such as --array=0-7, or give --part I/N."
+        )
+    return Part(tasks.index(task), count)

@@ -1,0 +1,180 @@
+"""`run_job`: passes over the source until nothing is left that waiting could mend."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from camels_lake.errors import (
+    MAY_PASS,
+    IngestError,
+    LakeError,
+    SourceError,
+    StorageError,
+    TryLaterError,
+    UsageError,
+)
+from camels_lake.ingestion.ingest import check_destination, conclude
+from camels_lake.ingestion.outlook import outlook_of
+from camels_lake.ingestion.report import Outcome, Report
+from camels_lake.ingestion.request import Request, SourceRun, request_for, requested_runs
+from camels_lake.jobs.file import Cluster, JobFile, read_job
+from camels_lake.jobs.journal import Journal, Style
+from camels_lake.jobs.parts import Part, part_of
+from camels_lake.jobs.work import Work
+from camels_lake.schema.choices import snapshots_in
+from camels_lake.schema.products import PRODUCTS
+from camels_lake.store.storage import Location, open_storage, without_secrets
+
+_FIRST_PAUSE = 2.0  # seconds, doubled each time
+_LONGEST_PAUSE = 120.0
+_EVERYTHING = "The job"
+_FOLDER = "A folder"
+
+
+def run_job(
+    file: Location,
+    source: Location | None = None,
+    lake: Location | None = None,
+    *,
+    part: str | None = None,
+    dry_run: bool = False,
+    log: Style = "text",
+    **overrides: Any,
+) -> Report:
+    """Do what a job file asks for and the lake lacks, and report what was done.
+
+    `source`, `lake` and the keywords of `ingest` override the file. `part` is "I/N", with I from
+    0, or "slurm" in a job array. `log` is "text", "json" or None, and goes to standard output.
+
+    Raises `UsageError` if the job is wrong, `TryLaterError` if files are still arriving or a fault
+    may pass, and `IngestError` if anything else failed. The last two carry the report.
+    """
+    journal, report = Journal(log), Report()
+    try:
+        job = read_job(file, overrides | {"source": source, "lake": lake})
+        _run(job, part_of(part), dry_run, journal, report)
+        if report.failed:
+            final = any(outlook_of(outcome.message) == "final" for outcome in report.failed)
+            raise (IngestError if final else TryLaterError)(repr(report), report)
+    except LakeError as error:
+        journal.end(report, error)
+        raise
+    journal.end(report, None)
+    return report
+
+
+def _run(job: JobFile, part: Part, dry_run: bool, journal: Journal, report: Report) -> None:
+    request, storage = _request(job), open_storage(str(job.lake))
+    check_destination(storage)
+    places = {"source": str(request.source), "lake": storage.location, "part": str(part)}
+    journal.say("start", "Ingesting {source} into {lake}, part {part}.".format(**places), **places)
+    deadline, retries, pause = time.monotonic() + job.wait_seconds, job.retries, _FIRST_PAUSE
+    again: set[str] = {_EVERYTHING}
+    while True:
+        work = Work(job, _request(job), storage, journal, dry_run)
+        _merge(report, _one_pass(work, part, again), again)
+        outlooks = {outcome.unit: outlook_of(outcome.message) for outcome in report.failed}
+        left = deadline - time.monotonic()
+        hopeful = ["arriving"] * (left > 0) + ["passing"] * (retries > 0)
+        again = {unit for unit, outlook in outlooks.items() if outlook in hopeful}
+        if dry_run or not again:
+            break
+        passing = any(outlooks[unit] == "passing" for unit in again)
+        retries -= passing
+        seconds = pause if passing else min(pause, left)
+        journal.say("wait", f"Trying {len(again):,} again in {seconds:.0f} s.", seconds=seconds)
+        time.sleep(seconds)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+    if part.total == 1:  # a part may well have nothing
+        with _blaming_the_job():
+            conclude(request, report)
+
+
+def _request(job: JobFile) -> Request:
+    words = job.suite, job.volume, job.set, job.run, job.snapshot, job.z
+    request = request_for(
+        str(job.source), *words, products=job.products, fields=job.fields, parameters=job.parameters
+    )
+    if job.snapshot is not None:
+        snapshots_in(request.snapshot, request.z, "", {})
+    for wanted in job.statistics:
+        if lacking := [p for p in wanted.needs if p in PRODUCTS and p not in request.products]:
+            raise UsageError(f"{wanted.statistic.name} needs {lacking[0]}. Add that to products.")
+    return replace(request, settle=job.settle_seconds)
+
+
+def _one_pass(work: Work, part: Part, again: set[str]) -> Report:
+    """Over the part's runs that have one of the units `again`."""
+    report = work.report
+    try:
+        with _blaming_the_job():
+            runs, errors, report.notes = requested_runs(work.request)
+        report.outcomes += [Outcome(_FOLDER, "failed", str(error)) for error in errors]
+        runs = [run for run in runs if part.has(run, with_twin=bool(work.job.statistics))]
+        if runs := _with_units(runs, again):
+            with _clustered(None if work.dry_run else work.job.cluster):
+                work.do(runs)
+    except (IngestError, SourceError, StorageError) as error:
+        report.outcomes.append(Outcome(_EVERYTHING, "failed", str(error)))
+    return report
+
+
+def _with_units(runs: list[SourceRun], units: set[str]) -> list[SourceRun]:
+    if units & {_EVERYTHING, _FOLDER}:
+        return runs
+    named = set(map(_run_of, units))
+    return [run for run in runs if run.label() in named]
+
+
+def _run_of(unit: str) -> str:
+    return " ".join(unit.split()[:3])
+
+
+def _merge(report: Report, latest: Report, again: set[str]) -> None:
+    """What was tried again no longer counts as failed, and what was done is not unchanged."""
+    retried = {*map(_run_of, again), _FOLDER}
+    everything = bool(again & {_EVERYTHING, _FOLDER})
+    kept = [
+        outcome
+        for outcome in report.outcomes
+        if outcome.action != "failed" or not (everything or _run_of(outcome.unit) in retried)
+    ]
+    known = {outcome.unit for outcome in kept}
+    idle = "unchanged", "cached"
+    report.outcomes = kept + [
+        o for o in latest.outcomes if o.action not in idle or o.unit not in known
+    ]
+    report.notes += latest.notes
+
+
+@contextmanager
+def _blaming_the_job() -> Iterator[None]:
+    """A source that lacks the selection altogether means that the job names the wrong one."""
+    try:
+        yield
+    except SourceError as error:
+        if outlook_of(str(error)) == "final":
+            raise UsageError(str(error)) from error
+        raise
+
+
+@contextmanager
+def _clustered(described: Cluster | None) -> Iterator[None]:
+    if described is None:
+        yield
+        return
+    from distributed import Client
+
+    from camels_lake.execution.cluster import cluster
+
+    address = without_secrets(described.address or "")
+    try:
+        client = Client(described.address) if address else cluster(**described.given)
+    except OSError as error:
+        raise StorageError(f"No scheduler answers at {address}. {MAY_PASS}") from error
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"[cluster]: {without_secrets(str(error))}") from None
+    with client:
+        yield

@@ -1,0 +1,179 @@
+"""One pass of a job over some runs: ingest, compute and, if it keeps no particles, drop."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from camels_lake.errors import IngestError, SourceError
+from camels_lake.ingestion.ingest import ingest_runs
+from camels_lake.ingestion.locate import locate
+from camels_lake.ingestion.report import Outcome
+from camels_lake.ingestion.request import Request, SourceRun, twin_keys
+from camels_lake.jobs.file import JobFile
+from camels_lake.jobs.journal import Journal
+from camels_lake.jobs.statistics import Task, compute, tasks_of
+from camels_lake.schema.products import MEMBERS, SNAPSHOT
+from camels_lake.schema.suites import is_nbody
+from camels_lake.store.log import Log
+from camels_lake.store.storage import Storage
+
+# A statistic that fails this often, and never works, is not worth fetching every box for.
+_HOPELESS = 5
+
+_Offered = dict[SourceRun, str]  # the signature of each run's files of one snapshot
+
+
+class Work:
+    def __init__(
+        self, job: JobFile, request: Request, storage: Storage, journal: Journal, dry_run: bool
+    ) -> None:
+        self.job, self.request, self.storage, self.dry_run = job, request, storage, dry_run
+        self.report = journal.report()
+        self._journal = journal
+        self._log: Log | None = None
+        self._passed: set[tuple[SourceRun, int]] = set()
+        self._worked: set[int] = set()
+        self._failures: Counter[int] = Counter()
+
+    def do(self, runs: list[SourceRun]) -> None:
+        request = self.request
+        if self.job.keep_particles or SNAPSHOT not in request.products:
+            self._ingest(request, runs)
+            self._compute(self._tasks(request, runs))
+            return
+        others = replace(request, products=tuple(p for p in request.products if p != SNAPSHOT))
+        if others.products:
+            self._ingest(others, runs)
+        for batch in _batches(runs, self.job.runs_at_once):
+            for number, offered in sorted(self._offered(batch).items()):
+                only = replace(request, snapshot=number, z=None, products=(SNAPSHOT,))
+                self._pass_through(only, number, offered)
+        self._compute([task for task in self._tasks(request, runs) if not _reads_particles(task)])
+
+    @property
+    def log(self) -> Log | None:
+        self._log = self._log or Log.find(self.storage)
+        if self._log:
+            self._log.catch_up()
+        return self._log
+
+    def _ingest(self, request: Request, runs: list[SourceRun]) -> set[str]:
+        """Returns the units that failed."""
+        report, scratch = self._journal.report(), self.job.scratch
+        try:
+            ingest_runs(
+                request,
+                runs,
+                self.storage,
+                report,
+                scratch=scratch,
+                dry_run=self.dry_run,
+                progress=False,
+            )
+        finally:
+            self.report.outcomes.extend(report.outcomes)  # which have been told
+            self.report.notes += report.notes
+        return {outcome.unit for outcome in report.failed}
+
+    def _tasks(self, request: Request, runs: list[SourceRun]) -> list[Task]:
+        log = self.log if self.job.statistics else None
+        return tasks_of(self.job.statistics, request, runs, log) if log else []
+
+    def _compute(self, tasks: list[Task], *, last_try: bool = True) -> list[Task]:
+        """Returns those that failed, unless this is their last try."""
+        again = []
+        for task, outcome in () if self.dry_run else compute(tasks):
+            if outcome.action != "failed":
+                self._worked.add(task.entry)
+            elif last_try:
+                self._failures[task.entry] += 1
+            else:
+                again.append(task)
+                continue
+            self.report.outcomes.append(outcome)
+        return again
+
+    def _offered(self, runs: list[SourceRun]) -> dict[int, _Offered]:
+        """The chosen snapshots that the source has, by number."""
+        request, log = replace(self.request, products=(SNAPSHOT,)), self.log
+        offered: dict[int, _Offered] = defaultdict(dict)
+        for run in runs:
+            held = log.holdings(run.key) if log and run.key in log.runs else None
+            try:
+                seen = locate(run, held, request)[0][SNAPSHOT]
+            except SourceError as error:
+                self.report.outcomes.append(Outcome(run.label(), "failed", str(error)))
+                continue
+            self.report.notes += seen.notes
+            for item in seen.unusable:
+                label = run.label(item.number, SNAPSHOT)
+                self.report.outcomes.append(Outcome(label, "failed", item.message))
+            for number, found in seen.found.items():
+                offered[number][run] = found.signature
+        return offered
+
+    def _pass_through(self, request: Request, number: int, offered: _Offered) -> None:
+        """Fetch the boxes whose statistics are not all there, compute those, and drop the boxes."""
+
+        def tasks(runs: list[SourceRun]) -> list[Task]:
+            return [task for task in self._tasks(request, runs) if _reads_particles(task)]
+
+        def is_finished(run: SourceRun) -> bool:
+            unit = log.units(run.key).get(number) if (log := self.log) else None
+            current = unit is not None and unit.dropped and unit.signature == offered[run]
+            return current and all(task.is_cached() for task in tasks([run]))
+
+        def fetch(runs: list[SourceRun]) -> list[SourceRun]:
+            failed = self._ingest(request, runs) if runs else set()
+            return [run for run in runs if run.label(number, SNAPSHOT) not in failed]
+
+        new = [run for run in offered if (run, number) not in self._passed]  # twins are shared
+        self._passed |= {(run, number) for run in new}
+        needed = [run for run in new if not is_finished(run)]
+        finished = [run for run in new if run not in needed]
+        self.report.outcomes += [Outcome(r.label(number, SNAPSHOT), "unchanged") for r in finished]
+        fetched = fetch(needed)
+        # Only trying tells whether a statistic reads the twin, which may have been dropped before.
+        twins = [r for r in offered if r not in needed and r.key in twin_keys(fetched, [*offered])]
+        if again := self._compute(tasks(finished + fetched), last_try=not twins):
+            labels = {task.label for task in again}
+            fetched += fetch(twins)
+            self._compute([task for task in tasks(fetched) if task.label in labels])
+        if fetched and not self.dry_run:
+            self._drop(fetched, number)
+        for entry, count in self._failures.items():
+            if count >= _HOPELESS and entry not in self._worked:
+                raise IngestError(f"Stopped, since statistic {entry} failed for every box so far.")
+
+    def _drop(self, runs: list[SourceRun], number: int) -> None:
+        from camels_lake.ingestion.drop import drop_particles
+
+        for run in runs:
+            freed = drop_particles(
+                self.storage.location,
+                suite=run.suite,
+                volume=run.volume,
+                run=run.name,
+                snapshot=number,
+            )
+            self.report.notes += freed.notes
+            self._journal.say("drop", f"Dropped {', '.join(freed.units)}.", units=freed.units)
+
+
+def _reads_particles(task: Task) -> bool:
+    needs = task.job.statistic.needs(task.job.options)
+    return not needs or SNAPSHOT in needs or MEMBERS in needs
+
+
+def _batches(runs: list[SourceRun], size: int) -> Iterator[list[SourceRun]]:
+    """Hydro runs with their twins, then the N-body runs that are nobody's twin."""
+    hydro = iter([run for run in runs if not is_nbody(run.suite)])
+    paired = set()
+    while batch := list(itertools.islice(hydro, size)):
+        twins = twin_keys(batch, runs)
+        paired |= twins
+        yield batch + [run for run in runs if run.key in twins]
+    alone = iter([run for run in runs if is_nbody(run.suite) and run.key not in paired])
+    while batch := list(itertools.islice(alone, size)):
+        yield batch
