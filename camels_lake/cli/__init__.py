@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from camels_lake.cli import demo, host, maps, spectra
+from camels_lake.cli import catalog, demo, host, maps, spectra, upkeep
 from camels_lake.errors import LakeError
 
 
@@ -27,6 +27,9 @@ _COMMANDS = (
     host.ingest,
     host.status,
     host.verify,
+    upkeep.gc,
+    upkeep.drop,
+    catalog.catalog,
     spectra.spectra,
     maps.maps,
     maps.export,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from camels_lake.cli.demo import SYNTHETIC_TITLE
-from camels_lake.cli.sweeps import output_option, sweep_options, sweeping
+from camels_lake.cli.sweeps import flag, output_option, sweep_options, sweeping
 from camels_lake.cli.words import choice_option, with_options
 from camels_lake.errors import UsageError, check_count, listing
 
@@ -43,6 +43,7 @@ _projection_options: Any = with_options(
 @click.option("--width", type=float, help="The side of the region.")
 @click.option("--depth", type=float, help="Its extent along the line of sight. Default: its width.")
 @click.option("--composite", is_flag=True, help="Draw gas density and temperature as one picture.")
+@flag("--published", "Read CMD's own maps; compute nothing.")
 @sweep_options
 def maps(
     lake: str, output: Path, overwrite: bool, slab: int | None, composite: bool, **options: Any
@@ -86,7 +87,8 @@ def _picture(lake: "Lake", result: "xr.Dataset", composite: bool) -> "Figure":
         figure = plot.panel(result, figure=Figure())
     box = lake.sel(run=result.run.item(), snapshot=result.snapshot.item()).box()
     # The synthetic archive borrows a real suite's name.
-    origin = SYNTHETIC_TITLE if box.source_header.get("Synthetic") else result.attrs["suite"]
+    synthetic = box.stored.has("snapshot") and box.source_header.get("Synthetic")
+    origin = SYNTHETIC_TITLE if synthetic else result.attrs["suite"]
     figure.suptitle(f"{origin}\n{figure.get_suptitle()}".strip())
     return figure
 

@@ -23,6 +23,7 @@ from camels_lake.cli.words import choice_option
 @click.option("--cross-weight", metavar="FIELDS", help="The weight of the second species.")
 @flag("--redshift-space", "Move particles along z by their velocities.")
 @flag("--multipoles", "Add the quadrupole and hexadecapole about z.")
+@flag("--published", "Read the release's own spectra; compute nothing.")
 @sweep_options
 def spectra(lake: str, output: Path, overwrite: bool, **options: Any) -> None:
     """Compute the power spectrum of each selected box in LAKE."""

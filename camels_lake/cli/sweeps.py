@@ -12,8 +12,7 @@ from camels_lake.cli.words import parameter_option, select, selection_options, w
 if TYPE_CHECKING:
     from camels_lake.query.lake import Lake
 
-sweep_options: Any = with_options(
-    click.option("--wind/--no-wind", default=None, help="Count winds as stars, as CAMELS does."),
+box_options: Any = with_options(
     selection_options,
     parameter_option,
     click.option("--nbody", is_flag=True, help="Use the N-body twins."),
@@ -23,11 +22,18 @@ sweep_options: Any = with_options(
         default="raise",
         help="What to do about boxes that were never ingested.",
     ),
+)
+overwrite_option: Any = click.option(
+    "--overwrite", is_flag=True, help="Replace the output if it exists."
+)
+sweep_options: Any = with_options(
+    click.option("--wind/--no-wind", default=None, help="Count winds as stars, as CAMELS does."),
+    box_options,
     click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), help="Default: auto."),
     click.option("--workers", type=int, help="Run on a local cluster of this many processes."),
     click.option("--cache", metavar="FOLDER", help="Where to keep computed results."),
     click.option("--no-cache", is_flag=True, help="Neither read nor keep computed results."),
-    click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
+    overwrite_option,
 )
 
 

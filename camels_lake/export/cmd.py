@@ -18,10 +18,10 @@ from camels_lake.query.lake import Lake
 from camels_lake.schema.choices import snapshots_in
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.schema.outputs import SCALE_FACTORS
-from camels_lake.schema.suites import hydro_name, is_nbody, is_release_volume, natural_key
+from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, is_release_volume, natural_key
 
 _HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau")]
-_SUITE_NAMES = {"Swift-EAGLE": "EAGLE"}
+_SUITE_NAMES = {suite: name for name, suite in RELEASE.cmd_suites.items()}
 
 
 def export_cmd(

@@ -6,9 +6,8 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.errors import MissingDataError, listing
+from camels_lake.schema.maps import SETS_OF_SIX, SIX_LABELS
 
-_SIX = ["Omega0", "sigma8", "A_SN1", "A_AGN1", "A_SN2", "A_AGN2"]
-_SETS_OF_SIX = ("LH", "CV", "EX")
 _NOT_PARAMETERS = ("run", "set", "seed", "snapshot", "redshift")
 
 
@@ -39,6 +38,6 @@ def label_texts(index: xr.Dataset, runs: list[str]) -> dict[str, str]:
 
 
 def _columns(known: list[str], set_name: str) -> list[str]:
-    if not set(_SIX) <= set(known):
+    if not set(SIX_LABELS) <= set(known):
         return known
-    return _SIX if set_name in _SETS_OF_SIX else list(dict.fromkeys(_SIX + known))
+    return SIX_LABELS if set_name in SETS_OF_SIX else list(dict.fromkeys(SIX_LABELS + known))

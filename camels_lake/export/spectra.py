@@ -7,8 +7,8 @@ import xarray as xr
 
 from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.export.files import XARRAY_SUFFIXES, check_free, replacing, save_xarray
+from camels_lake.schema.products import SPECTRUM_LETTERS
 
-_LETTERS = {"matter": "m", "gas": "g", "dm": "c", "stars": "s", "bh": "bh"}
 # Endings that ask for a file in a format we do not write, rather than for a folder.
 _OTHER_FORMATS = (".csv", ".dat", ".h5", ".hdf5", ".json", ".nc4", ".npy", ".npz", ".parquet")
 _RELEASE_RECIPE = {
@@ -68,7 +68,7 @@ def _release_paths(power: xr.DataArray, root: Path) -> dict[tuple[int, ...], Pat
     paths: dict[tuple[int, ...], Path] = {}
     for run, snapshot, species in np.ndindex(power.shape[:3]):
         if np.isfinite(z := redshifts[run, snapshot]):
-            name = f"Pk_{_LETTERS[power.species.item(species)]}_z={abs(z):.2f}.txt"
+            name = f"Pk_{SPECTRUM_LETTERS[power.species.item(species)]}_z={abs(z):.2f}.txt"
             paths[run, snapshot, species] = (
                 folder / sets[run, snapshot] / power.run.item(run) / name
             )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from camels_lake.errors import SourceError
 from camels_lake.ingestion.request import SourceRun
+from camels_lake.sources.cmd import label_row
 from camels_lake.sources.tables import Row, find_row, may_describe, read_table, table_paths
 from camels_lake.store.units import Run
 
@@ -25,11 +26,13 @@ class Tables:
             if not self._exists(path) or may_describe(path, run.suite, run.volume):
                 self._read(path, run.suite)
 
-    def row(self, run: SourceRun) -> tuple[Row, Path | None]:
+    def row(self, run: SourceRun, held: Row) -> tuple[Row, Path | None]:
+        """CMD's labels serve last, and never in place of a `held` row that says more."""
         for path in self._paths(run):
             if row := find_row(self._read(path, run.suite), run.name):
                 return row, path
-        return {}, None
+        row, labels = label_row(run.folders, run.key)
+        return (row, labels) if held.keys() <= row.keys() else ({}, None)
 
     def _paths(self, run: SourceRun) -> Iterator[Path]:
         yield from (path for path in self._named if may_describe(path, run.suite, run.volume))

@@ -31,3 +31,7 @@ _CATALOG = load("maps", _Catalog)
 
 MAP_FIELDS = _CATALOG.maps
 SMOOTHING = _CATALOG.smoothing
+
+# The columns of CMD's label files for the sets that vary six parameters.
+SIX_LABELS = ["Omega0", "sigma8", "A_SN1", "A_AGN1", "A_SN2", "A_AGN2"]
+SETS_OF_SIX = "LH", "CV", "EX"

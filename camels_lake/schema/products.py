@@ -22,5 +22,6 @@ STORED = PRODUCTS | {MEMBERS: Product("Halo memberships")}
 CATALOGS = "subfind", "rockstar"
 TREES = "sublink", "sublink_gal", "consistent_trees"
 TIMED = tuple(name for name, product in PRODUCTS.items() if not product.whole_run)
+SPECTRUM_LETTERS = {"matter": "m", "gas": "g", "dm": "c", "stars": "s", "bh": "bh"}  # in file names
 
 WHOLE_RUN = -1  # the snapshot number of a unit that serves all outputs

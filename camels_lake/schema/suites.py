@@ -38,12 +38,14 @@ class _OneParameter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class _Release(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     nbody_suffix: str
     default_volume: str
+    cmd_suites: dict[str, str]
     one_parameter: _OneParameter
     shared_twins: dict[str, str]
     suites: dict[str, Suite]
 
 
 RELEASE = load("suites", _Release)
+VOLUME_NAME = re.compile(r"L\d+(\.\d+)?n\d+")
 RUN_NAME = re.compile(r"(?P<set>[A-Za-z0-9]+)_[\w.+-]+")
 
 

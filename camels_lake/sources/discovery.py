@@ -3,20 +3,21 @@
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from camels_lake.errors import SourceError
 from camels_lake.schema.products import PRODUCTS
-from camels_lake.schema.suites import RELEASE, RUN_NAME, suite_of_folder
+from camels_lake.schema.suites import RELEASE, RUN_NAME, VOLUME_NAME, suite_of_folder
+from camels_lake.sources.cmd import runs_in
 from camels_lake.sources.files import entries_of
 
 LAYOUT = "Sims/{suite}/[{volume}/][{set}/]{run}/"
 
 _MARKS = re.compile("|".join(f"(?:{product.marks})" for product in PRODUCTS.values()))
+_MAP_ARRAY = re.compile(PRODUCTS["cmd"].marks)  # which holds many runs
 _TREES = {product.folder for product in PRODUCTS.values()}
-_VOLUME = re.compile(r"L\d+(\.\d+)?n\d+")
 _SETS = {name for s in RELEASE.suites.values() for sets in s.volumes.values() for name in sets}
 _NO_RUNS = re.compile(rf"\..*|ICs|({'|'.join(PRODUCTS)}|members)(_\d+)?-[0-9a-f]+")
 _DEPTH = 6  # from a folder that holds the release down to a run
@@ -38,27 +39,44 @@ class RunFolder:
     name: str | None = None
 
 
-def find_runs(source: Path, products: Collection[str]) -> Iterator[RunFolder | SourceError]:
+def find_runs(
+    source: Path, products: Collection[str], volume: str | None = None
+) -> Iterator[RunFolder | SourceError]:
     """Every folder of a run at or below `source`, or the reason one could not be searched.
 
-    Of the release's trees, only those that can hold `products` are searched.
+    Of the release's trees, only those that can hold `products` are searched. `volume` is that of
+    any arrays of maps that do not tell their own.
     """
     try:
         is_folder = stat.S_ISDIR(source.stat().st_mode)
     except OSError as error:
         raise SourceError(f"Cannot read the source {source}: {error.strerror}.") from error
-    if _MARKS.fullmatch(source.name):
+
+    def mapped(folder: Path) -> Iterator[RunFolder | SourceError]:
+        for run in runs_in(folder, volume) if "cmd" in products else ():
+            yield (
+                run
+                if isinstance(run, SourceError)
+                else RunFolder(folder, run[0], run[1], run[2], run[3])
+            )
+
+    if _MAP_ARRAY.fullmatch(source.name):
+        yield from mapped(source.parent)
+    elif _MARKS.fullmatch(source.name):
         folder = source.parent
         yield _identify(folder.parent if _MARKS.fullmatch(folder.name) else folder)
     elif is_folder:
         # Sims is a second home of the catalogs, and both give other products their numbers.
         numbering = {"subfind"} if {"rockstar", "pk"} & set(products) else set()
         trees = {"Sims", *(PRODUCTS[name].folder for name in {*products, *numbering})}
-        yield from _walk(source, (), trees)
+        yield from _walk(source, (), trees, mapped)
 
 
 def _walk(
-    folder: Path, above: tuple[Path, ...], trees: set[str]
+    folder: Path,
+    above: tuple[Path, ...],
+    trees: set[str],
+    mapped: Callable[[Path], Iterator[RunFolder | SourceError]],
 ) -> Iterator[RunFolder | SourceError]:
     try:
         entries = entries_of(folder)
@@ -72,8 +90,11 @@ def _walk(
     target = folder.resolve()
     if any(passed.is_relative_to(target) for passed in above):
         return
-    if any(_MARKS.fullmatch(entry.name) for entry in entries):
+    marks = [entry.name for entry in entries if _MARKS.fullmatch(entry.name)]
+    if not all(map(_MAP_ARRAY.fullmatch, marks)):
         yield _identify(folder)
+    if any(map(_MAP_ARRAY.fullmatch, marks)):
+        yield from mapped(folder)
     if len(above) == _DEPTH:
         return
     if any(entry.name in _TREES for entry in entries):  # beside them lie others, just as large
@@ -82,11 +103,11 @@ def _walk(
         skipped = _NO_RUNS.fullmatch(entry.name) or _MARKS.fullmatch(entry.name)
         # Unlike Path.is_file, this never raises. A broken link goes on, to be reported.
         if not skipped and not os.path.isfile(entry):  # noqa: PTH113
-            yield from _walk(Path(entry), (*above, target), trees)
+            yield from _walk(Path(entry), (*above, target), trees, mapped)
 
 
 def _is_layout_level(name: str) -> bool:
-    return bool(name in (*_TREES, *_SETS) or suite_of_folder(name) or _VOLUME.fullmatch(name))
+    return bool(name in (*_TREES, *_SETS) or suite_of_folder(name) or VOLUME_NAME.fullmatch(name))
 
 
 def _identify(folder: Path) -> RunFolder:
@@ -103,6 +124,6 @@ def _parse(folder: Path, path_parts: tuple[str, ...]) -> RunFolder:
         return RunFolder(folder)
     if parts[-1] == run["set"]:
         parts.pop()
-    volume = parts.pop() if _VOLUME.fullmatch(parts[-1]) else None
+    volume = parts.pop() if VOLUME_NAME.fullmatch(parts[-1]) else None
     suite = suite_of_folder(parts[-1]) or (parts[-1] if parts[-2] in _TREES else None)
     return RunFolder(folder, suite, volume or (suite and RELEASE.default_volume), run["set"], name)

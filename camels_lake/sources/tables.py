@@ -65,7 +65,7 @@ def read_table(path: Path, suite: str) -> dict[str, Row]:
         if not RUN_NAME.fullmatch(run):
             raise SourceError(f"{where}: {run!r} is not a run name such as CV_0.")
         row = {name: _number(word, name, where) for name, word in cells.items() if name in numeric}
-        row = _corrected(row, run, rules)
+        row = corrected(row, run, rules)
         if rows.setdefault(run, row) != row:
             raise SourceError(f"{where}: {run} is listed twice, with different values.")
     return rows
@@ -143,7 +143,7 @@ def _default_columns(count: int, rules: Suite, where: str) -> list[str]:
     return [_NAME, *list(PARAMETERS)[: count - 2], "seed"]
 
 
-def _corrected(row: Row, run: str, rules: Suite) -> Row:
+def corrected(row: Row, run: str, rules: Suite) -> Row:
     amplitudes = {name.lower(): name for name in rules.amplitudes}
     row = {amplitudes.get(name.lower(), name): value for name, value in row.items()}
     for amplitude, name in rules.amplitudes.items():

@@ -146,14 +146,17 @@ class Channels:
         return total(field.sum) * scale / np.where(weights == 0, np.nan, weights)
 
     def attrs(self, name: str, dimensions: int) -> dict[str, str]:
-        field = self.fields[name]
-        return {
-            "long_name": field.description,
-            "units": field.units[min(dimensions - 2, len(field.units) - 1)],
-            "species": field.species,
-            "sum": field.sum,
-            "per": field.per or ("area" if dimensions == 2 else "volume"),
-        }
+        return field_attrs(self.fields[name], dimensions)
+
+
+def field_attrs(field: MapField, dimensions: int) -> dict[str, str]:
+    return {
+        "long_name": field.description,
+        "units": field.units[min(dimensions - 2, len(field.units) - 1)],
+        "species": field.species,
+        "sum": field.sum,
+        "per": field.per or ("area" if dimensions == 2 else "volume"),
+    }
 
 
 def check_weighting(options: dict[str, Any]) -> None:

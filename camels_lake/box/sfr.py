@@ -1,0 +1,59 @@
+"""A run's log of star formation, in a chosen unit system."""
+
+import math
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.snapshot import Snapshot
+from camels_lake.errors import MissingDataError, check_choice, check_flags
+from camels_lake.schema.fields import QUANTITIES, UNIT_SYSTEMS, UNKNOWN, Frame, Quantity, Units
+from camels_lake.store.results import ROW
+from camels_lake.store.units import redshift_of
+
+_MASS, _RATE = QUANTITIES["mass"], Quantity(("Msun/yr",))
+_COLUMNS = {
+    "a": (QUANTITIES["number"], "scale factor"),
+    "expected_mass": (_MASS, "stellar mass expected to form in the step"),
+    "sfr": (_RATE, "star-formation rate of all gas"),
+    "step_rate": (_RATE, "star-formation rate of the step"),
+    "formed_mass": (_MASS, "stellar mass formed in the step"),
+    "cumulative_mass": (_MASS, "the code's running total of stellar mass formed"),
+}
+
+
+def sfr_log(stored: Snapshot, units: Units, repeats: bool) -> xr.Dataset:
+    check_choice("units", units, UNIT_SYSTEMS)
+    check_flags({"repeats": repeats}, "repeats")
+    reader, frame = stored.sheet("sfr", "steps"), Frame(1.0, stored.run.simulated("HubbleParam"))
+    columns = {name: reader.read(name) for name in reader.sheet.fields}
+    for name in ("", *columns):
+        stored.note(f"sfr/steps/{name}")
+    rows = np.arange(reader.sheet.rows)
+    if not repeats:
+        rows = rows[~_done_again(np.column_stack(list(columns.values())))]
+    variables = {}
+    for name, values in columns.items():
+        quantity, about = _COLUMNS.get(name, (UNKNOWN, name))
+        if math.isnan(scale := quantity.scale(units, frame)):
+            raise MissingDataError(
+                f"Physical masses need h, which nothing in the lake gives for {stored.label}. "
+                'Use units="comoving", or ingest one of its catalogs or snapshots.'
+            )
+        attrs = {"long_name": about, "units": quantity.label(units, frame)}
+        variables[name] = ROW, values[rows] * scale, attrs
+    coords = {
+        "a": variables.pop("a"),
+        "z": (ROW, redshift_of(columns["a"][rows]), {"long_name": "redshift", "units": "1"}),
+        "source_row": (ROW, rows, {"long_name": "row in the source's log"}),
+    }
+    return xr.Dataset(variables, coords, {"suite": stored.run.suite, "volume": stored.run.volume})
+
+
+def _done_again(table: np.ndarray) -> np.ndarray:
+    """The steps that a later restart went back over. The first column is the time."""
+    a = table[:, 0]
+    # Two short steps can print the same time, so that alone is no restart.
+    restarts = (a[1:] < a[:-1]) | (table[1:] == table[:-1]).all(axis=1)
+    resumed_at = np.append(np.where(restarts, a[1:], np.inf), np.inf)
+    return a >= np.minimum.accumulate(resumed_at[::-1])[::-1]

@@ -1,0 +1,219 @@
+"""Which volume a set's CMD arrays show, and which run each row is. The arrays say neither."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from camels_lake.errors import SourceError
+from camels_lake.schema.maps import SETS_OF_SIX, SIX_LABELS, SMOOTHING
+from camels_lake.schema.parameters import PARAMETERS
+from camels_lake.schema.suites import (
+    RELEASE,
+    RUN_NAME,
+    VOLUME_NAME,
+    describe_suite,
+    fiducial_names,
+    hydro_name,
+    nominal_size,
+    released_runs,
+)
+from camels_lake.sources.numbers import read_numbers
+from camels_lake.sources.tables import Row, corrected, read_table, table_paths
+
+_VOLUMES = sorted({volume for suite in RELEASE.suites.values() for volume in suite.volumes})
+_ONE_PARAMETER = RELEASE.one_parameter.set
+_COSMOLOGY = SIX_LABELS[:2]  # every label file starts with these
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The arrays of one set of one suite, in one folder."""
+
+    suite: str
+    set: str
+    paths: tuple[Path, ...]
+    labels: Path  # which need not exist
+
+    @property
+    def sidecar(self) -> Path:
+        return self.labels.with_suffix(".json")
+
+    @property
+    def volume_in_path(self) -> str | None:
+        return next(filter(VOLUME_NAME.fullmatch, self.labels.parts[:-5:-1]), None)
+
+    def table(self, volume: str) -> Path | None:
+        paths = table_paths(self.labels.parent, self.suite, volume, self.set)
+        return next(filter(os.path.isfile, paths), None)
+
+    def descriptions(self, volume: str | None) -> list[Path]:
+        """The files beside the arrays that `rows_of` may read."""
+        volumes = filter(None, dict.fromkeys([*_VOLUMES, self.volume_in_path, volume]))
+        return [self.labels, self.sidecar, *filter(None, map(self.table, volumes))]
+
+    def refusal(self, problem: str) -> SourceError:
+        return SourceError(f"{self.paths[0]}: {problem}")
+
+
+class Rows(NamedTuple):
+    volume: str
+    length: int
+    places: dict[str, int]  # the row of each run
+    labels: list[Row]  # of each row, if there is a label file
+
+
+class _Sidecar(msgspec.Struct):
+    """What an export from a lake leaves beside its labels."""
+
+    volume: str
+    columns: list[str]
+    runs: list[str]
+
+
+def rows_of(stack: Stack, shape: tuple[int, ...], volume: str | None) -> Rows:
+    """`volume` serves where the files do not tell."""
+    values, told = _read_labels(stack), _read_sidecar(stack)
+    count = len(told.runs) if told else None if values is None else len(values)
+    volume = told.volume if told else _volume(stack, shape, count) or volume
+    if volume is None:
+        raise stack.refusal(f"maps of shape {shape} do not tell their volume. Name the --volume.")
+    count = count or shape[0] // (_maps_per_run(volume) or shape[0] + 1)
+    unlabelled = values is None and not told
+    if not count or shape[0] % (count * 3) or (unlabelled and shape[0] % _maps_per_run(volume)):
+        runs = f"whole runs of {volume}" if unlabelled else f"the {count:,} runs of its labels"
+        raise stack.refusal(
+            f"{shape[0]:,} maps are not three axes of {runs}. Put its own {stack.labels.name} "
+            "beside it."
+        )
+    labels: list[Row] = []
+    if values is not None:
+        if told and values.shape != (count, len(told.columns)):
+            raise SourceError(f"{stack.labels} lacks the rows or columns of {stack.sidecar.name}.")
+        columns = told.columns if told else _columns(stack, values.shape[1])
+        rules, rows = describe_suite(stack.suite), values[:, : len(columns)].tolist()
+        labels = [corrected(dict(zip(columns, r, strict=True)), stack.set, rules) for r in rows]
+    names = told.runs if told else _names(stack, volume, count, values, labels)
+    return Rows(volume, count, {name: row for row, name in list(enumerate(names))[::-1]}, labels)
+
+
+def _read_labels(stack: Stack) -> np.ndarray | None:
+    if not stack.labels.exists():
+        return None
+    values, cut = read_numbers(stack.labels)
+    if cut or values.shape[1] < len(_COSMOLOGY) or not np.isfinite(values).all():
+        raise SourceError(f"{stack.labels} is not whole rows of parameters. Download it again.")
+    return values
+
+
+def _read_sidecar(stack: Stack) -> _Sidecar | None:
+    if not stack.sidecar.exists():
+        return None
+    try:
+        told = msgspec.json.decode(stack.sidecar.read_text("utf-8-sig"), type=_Sidecar)
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise SourceError(f"Cannot read {stack.sidecar}: {error}.") from error
+    ours = all(RUN_NAME.fullmatch(run) and run.startswith(f"{stack.set}_") for run in told.runs)
+    if not (ours and told.runs) or len(set(told.runs)) < len(told.runs):
+        raise SourceError(f"{stack.sidecar} does not list distinct runs of {stack.set}.")
+    return told
+
+
+def _maps_per_run(volume: str) -> int:
+    return 3 * round(nominal_size(volume) / SMOOTHING.slab_thickness) if volume in _VOLUMES else 0
+
+
+def _volume(stack: Stack, shape: tuple[int, ...], count: int | None) -> str | None:
+    """From the path, or else from the slabs together with the pixels or a parameter table."""
+
+    def fits(volume: str) -> bool:
+        usual = volume.endswith(f"n{shape[1]}")
+        if count is None:
+            return usual
+        return shape[0] == count * _maps_per_run(volume) and (usual or bool(stack.table(volume)))
+
+    return stack.volume_in_path or next(filter(fits, _VOLUMES), None)
+
+
+def _columns(stack: Stack, width: int) -> list[str]:
+    """The leading columns whose meaning is certain."""
+    if width == len(SIX_LABELS) and stack.set in SETS_OF_SIX:
+        return SIX_LABELS
+    if describe_suite(stack.suite).catalogued_parameters and width in (28, len(PARAMETERS)):
+        return list(PARAMETERS)[:width]
+    return _COSMOLOGY
+
+
+def _close(label: float | np.ndarray, listed: float | np.ndarray) -> np.ndarray:
+    return np.isclose(label, listed, rtol=1e-3, atol=6e-6)  # either may have five decimals
+
+
+def _names(
+    stack: Stack, volume: str, count: int, values: np.ndarray | None, labels: list[Row]
+) -> list[str]:
+    path = stack.table(volume)
+    table = read_table(path, stack.suite) if path else {}
+    released = released_runs(hydro_name(stack.suite), volume, stack.set)
+    if stack.set == _ONE_PARAMETER:
+        if values is None:
+            names = list(table) if len(table) == count else []
+        else:
+            names = _by_table(values, table) if table else _by_steps(values, released)
+        if not names:
+            raise stack.refusal(
+                f"nothing tells which runs its {count} rows are. That takes {stack.labels.name}, "
+                "with all of the set or with a parameter table that has each of its rows."
+            )
+        return names
+    names, whole = [f"{stack.set}_{row}" for row in range(count)], released in (None, count)
+    if not whole and not (table and labels):
+        raise stack.refusal(
+            f"it holds {count:,} runs, but {stack.set} has {released:,}, so nothing tells which. "
+            f"Put {stack.labels.name} and the set's parameter table beside it."
+        )
+    for row, label in enumerate(labels if table else ()):
+        listed = table.get(names[row], {})
+        shared = [name for name in (_COSMOLOGY if whole else label) if name in listed]
+        agrees = _close(*(np.array([r[name] for name in shared]) for r in (label, listed))).all()
+        if not agrees or not (listed or whole):
+            raise SourceError(
+                f"Row {row} of {stack.labels} is not {names[row]} of {path}, so the maps are of "
+                "other runs, or in another order. Replace the file that is wrong."
+            )
+    return names
+
+
+def _by_table(values: np.ndarray, table: dict[str, Row]) -> list[str]:
+    """The run that has each row's values. Only the fiducial run may be listed more than once."""
+    width = values.shape[1]
+    rows = [[v for name, v in row.items() if name != "seed"][:width] for row in table.values()]
+    if any(len(row) < width for row in rows):
+        return []
+    same = np.asarray(_close(values[:, None], np.array(rows)).all(axis=2))
+    if len(values) == len(table) and same.diagonal().all():
+        return list(table)
+    names = []
+    for matches in (np.array(list(table))[row].tolist() for row in same):
+        fiducials = fiducial_names(matches)
+        if not matches or (len(matches) > 1 and len(fiducials) < len(matches)):
+            return []
+        names.append((fiducials or matches)[0])
+    return names
+
+
+def _by_steps(values: np.ndarray, released: int | None) -> list[str]:
+    """In a whole set, a run's name is its one varied column, and its rank from the fiducial."""
+    fiducial = np.array([Counter(column).most_common(1)[0][0] for column in values.T.tolist()])
+    varied = values != fiducial
+    if len(np.unique(values, axis=0)) != released or varied.sum(axis=1).max() > 1:
+        return []
+    names = [RELEASE.one_parameter.fiducial] * len(values)
+    for row, column in zip(*varied.nonzero(), strict=True):
+        levels = np.unique(values[:, column])
+        step = levels.searchsorted(values[row, column]) - levels.searchsorted(fiducial[column])
+        names[row] = f"{_ONE_PARAMETER}_p{column + 1}_{step}".replace("-", "n")
+    return names

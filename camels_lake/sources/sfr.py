@@ -1,0 +1,41 @@
+"""A run's log of star formation."""
+
+import os
+from pathlib import Path
+
+from camels_lake.errors import SourceError
+from camels_lake.schema.header import Attribute, TableHeader
+from camels_lake.sources.files import Files
+from camels_lake.sources.numbers import read_numbers
+from camels_lake.sources.tabular import Fields, Tabular
+
+_AREPO = "a", "expected_mass", "sfr", "step_rate", "formed_mass", "cumulative_mass"
+_OF_EVERY_CODE = {0: "a", 2: "sfr"}
+
+
+def find_logs(folder: Path, run: object) -> list[Files]:
+    names = ("sfr.txt", "sfr.txt.gz")
+    paths = (place / name for place in (folder / "extra_files", folder) for name in names)
+    return [Files((path,)) for path in paths if os.path.lexists(path)]
+
+
+def probe_log(files: Files) -> TableHeader:
+    return TableHeader()
+
+
+def read_log(files: Files) -> Tabular:
+    [path] = files.paths
+    values, cut = read_numbers(path)
+    width = values.shape[1]
+    if width <= max(_OF_EVERY_CODE) or not (values[:, 0] > 0).all():
+        raise SourceError(
+            f"{path} is not a star-formation log, whose first column is the scale factor and "
+            "whose third is the rate."
+        )
+    known = dict(enumerate(_AREPO)) if width == len(_AREPO) else _OF_EVERY_CODE
+    fields: Fields = {known.get(n, f"column_{n}"): values[:, n] for n in range(width)}
+    log = Tabular(TableHeader(), {"steps": fields})
+    if cut:
+        log.attributes["steps"] = {"unfinished_line": Attribute.of(cut)}
+        log.notes.append(f"{path} ends in an unfinished line, which is kept as text, not as a row.")
+    return log

@@ -1,0 +1,198 @@
+"""The release's own spectra and maps, labelled like those that are computed here."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.box import Box
+from camels_lake.errors import MissingDataError, SourceError, UsageError, check_choice, listing
+from camels_lake.schema.choices import items_in
+from camels_lake.schema.maps import MAP_FIELDS
+from camels_lake.schema.products import PRODUCTS, SNAPSHOT, SPECTRUM_LETTERS
+from camels_lake.schema.suites import is_nbody
+from camels_lake.stats.channels import field_attrs
+from camels_lake.stats.projections import axes_in, labelled_maps, maps
+from camels_lake.stats.regions import AXES, Region
+from camels_lake.stats.spectra import NOISE, power_spectrum
+from camels_lake.stats.statistic import Statistic, statistic
+from camels_lake.store.units import NO_TABLE
+
+Names = str | Sequence[str]
+_MADE_WITH: dict[str, list[str | None]] = {
+    "kernel": ["tracers"],
+    "weight": [None, "Masses"],
+    "device": ["auto", "cpu"],
+}
+_MARK = {"published": 1}
+_REMEDY = 'Ingest the file, or pass missing="nan".'
+
+
+def counterpart(
+    computed: Statistic, options: dict[str, Any], *, allow_absent: bool
+) -> tuple[Statistic, dict[str, Any]]:
+    """What serves the published `power_spectrum` or `maps`, and the options that it takes.
+
+    Any other option must have the value with which the published files were made.
+    """
+    served = published_maps if computed is maps else published_spectrum
+    computed.options(**options)  # refuses an unknown word
+    usual, kept = computed.options(None), served.options(None)
+    for word, value in options.items():
+        made_with = _MADE_WITH.get(word, [usual[word]])
+        if word not in kept and not (np.ndim(value) == 0 and value in made_with):
+            raise UsageError(
+                f"The published files cannot honour {word}={value!r}. Leave it out, or compute "
+                "from the particles by leaving out published=True."
+            )
+    given = {word: value for word, value in options.items() if word in kept}
+    return served, given | {"allow_absent": allow_absent}
+
+
+def _check_same(box: Box, word: str, asked: int | None, published: int) -> None:
+    if asked is not None and not np.array_equal(asked, published):
+        raise UsageError(
+            f"The published files of {box.stored.label} have {word}={published}, not {asked!r}."
+        )
+
+
+def _listed(species: Names) -> list[Any]:
+    return list(species) if isinstance(species, list | tuple) else [species]
+
+
+def _table_of(box: Box, species: str, allow_absent: bool) -> str | None:
+    """None where the release has no file because there are no such particles. Reads the log."""
+    stored, letter = box.stored, SPECTRUM_LETTERS[species]
+    rows = zip(PRODUCTS["pk"].tables, stored.unit_of("pk").rows, strict=False)
+    held = {name for name, count in rows if count != NO_TABLE}
+    if letter in held:
+        return letter
+    if is_nbody(stored.run.suite):
+        if species == "dm" and "m" in held:
+            return "m"
+        empty = species not in ("matter", "dm")
+    else:
+        # The first stars and black holes form late. Their files are not just left out of a
+        # download if the three that always exist are there, and no snapshot shows particles.
+        empty = species in ("stars", "bh") and held >= {"m", "c", "g"}
+        if stored.has(SNAPSHOT):
+            empty = not stored.unit.rows[{"gas": 0, "stars": 4, "bh": 5}.get(species, 1)]
+    if empty or allow_absent:
+        return None
+    raise MissingDataError(f"{stored.label}: its Pk_{letter} was never ingested. {_REMEDY}")
+
+
+def _spectrum_template(box: Box, species: Names, mesh: int | None, **_: Any) -> xr.DataArray:
+    for name in _listed(species):
+        check_choice("species of a published spectrum", name, SPECTRUM_LETTERS)
+    header = box.stored.sheets("pk").header
+    box.stored.note("pk/")
+    _check_same(box, "mesh", mesh, header.totals[0])
+    if not math.isclose(header.size, box.size, rel_tol=1e-5):
+        raise SourceError(
+            f"{box.stored.label} is {box.size:g} Mpc/h wide, but its published spectra are of "
+            f"{header.size:g} Mpc/h. Replace the files that are wrong, and ingest again."
+        )
+    assert power_spectrum.template is not None
+    blank = power_spectrum.template(box, **power_spectrum.options(species, header.totals[0]))
+    return blank.assign_attrs(_MARK)
+
+
+def _known_noise(
+    boxes: list[Box], species: Names, allow_absent: bool, **_: Any
+) -> dict[str, xr.DataArray]:
+    """From the index where a box has particles, else NaN. Refuses an absent file up front."""
+    names = _listed(species)
+    noise = np.full((len(boxes), len(names)), np.nan)
+    for box, row in zip(boxes, noise, strict=True):
+        for name in names:
+            _table_of(box, name, allow_absent)
+        if box.stored.has(SNAPSHOT) and any(box.stored.unit.mass):
+            row[:] = power_spectrum.known([box], power_spectrum.options(names))["shot_noise"][0]
+    known = xr.DataArray(noise, dims=("box", "species"), attrs=NOISE)
+    return {"shot_noise": known.squeeze("species") if isinstance(species, str) else known}
+
+
+@statistic(needs="pk", template=_spectrum_template, labels=_known_noise)
+def published_spectrum(
+    box: Box, species: Names = "matter", mesh: int | None = None, *, allow_absent: bool = False
+) -> xr.DataArray:
+    """The release's P(k) in (Mpc/h)^3, over `k` in h/Mpc, labelled as by `power_spectrum`.
+
+    `mesh`, if given, must be the files'. A species without particles gives NaN. So does one whose
+    file was not ingested, if `allow_absent`. Reads no particles.
+    """
+    result = _spectrum_template(box, species, mesh)
+    names = _listed(species)
+    power = np.full((len(names), result.sizes["k"]), np.nan)
+    for name, row in zip(names, power, strict=True):
+        if table := _table_of(box, name, allow_absent):
+            box.stored.note(f"pk/{table}/power")
+            row[:] = box.stored.sheet("pk", table).read("power")
+    noise = _known_noise([box], species, allow_absent)["shot_noise"][0]
+    return result.copy(data=power.reshape(result.shape)).assign_coords(shot_noise=noise.variable)
+
+
+def _maps_template(
+    box: Box, fields: Names, pixels: int | None, slabs: int | None, axis: Names, allow_absent: bool
+) -> xr.Dataset:
+    stored, axes = box.stored, axes_in(axis)
+    held, (count, side) = (
+        stored.sheet("cmd", "maps").sheet.fields,
+        stored.sheets("cmd").header.totals,
+    )
+    stored.note("cmd/")
+    _check_same(box, "pixels", pixels, side)
+    _check_same(box, "slabs", slabs, count)
+    if math.isnan(size := box.size):
+        raise MissingDataError(
+            f"Nothing in the lake gives the size of {stored.label}, which its maps need. "
+            "Ingest one of its snapshots, catalogs or spectra."
+        )
+    variables = {}
+    for name in items_in("fields", fields, str, "a name"):
+        check_choice("map field", name, dict.fromkeys([*MAP_FIELDS, *held]))
+        stored.note(f"cmd/maps/{name}")
+        if name not in held and not allow_absent:
+            raise MissingDataError(
+                f"{stored.label} has published maps of {listing(held, 16)}, not {name}. {_REMEDY}"
+            )
+        nan = np.array(np.nan, held[name].dtype if name in held else np.float32)
+        attrs = field_attrs(MAP_FIELDS[name], 2) if name in MAP_FIELDS else {"units": "unknown"}
+        variables[name] = np.broadcast_to(nan, (len(axes), count, side, side)), attrs
+    region = Region.of(box, None, None, side, side)
+    return labelled_maps(
+        variables, region, axes, count, size, True, {"kernel": "published"} | _MARK
+    )
+
+
+def _maps_bytes(box: Box, **options: Any) -> int:
+    return 2 * _maps_template(box, **options).nbytes
+
+
+@statistic(needs="cmd", template=_maps_template, memory=_maps_bytes)
+def published_maps(
+    box: Box,
+    fields: Names,
+    pixels: int | None = None,
+    slabs: int | None = None,
+    *,
+    axis: Names = AXES,
+    allow_absent: bool = False,
+) -> xr.Dataset:
+    """CMD's maps over (axis, slab, u, v), with the labels and units of `maps`.
+
+    `pixels` and `slabs`, if given, must be the files'. A field that was not ingested is NaN if
+    `allow_absent`. Reads only the fields and axes asked for.
+    """
+    result = _maps_template(box, fields, pixels, slabs, axis, allow_absent)
+    reader = box.stored.sheet("cmd", "maps")
+    length = reader.sheet.rows // len(AXES)
+    starts = [AXES.index(name) * length for name in axes_in(axis)]
+    for name, image in result.data_vars.items():
+        if name in reader.sheet.fields:
+            parts = [reader.read(str(name), slice(start, start + length)) for start in starts]
+            result.variables[name].data = np.concatenate(parts).reshape(image.shape)
+    return result
