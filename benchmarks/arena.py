@@ -48,12 +48,16 @@ class Arena:
     @cached_property
     def source(self) -> Path:
         """One hydro snapshot in gzip pieces with float64 positions, at the release's resolution."""
-        root = self.work / f"source-{self.particles}"
+        return self.synthetic("source", "snapshot")
+
+    def synthetic(self, folder: str, product: str) -> Path:
+        """One product of the box, in a folder of its own."""
+        root = self.work / f"{folder}-{self.particles}"
         if not (root / "ready").exists():
             size = 25 * self.particles / 256
             cl.synthetic.write_archive(
                 root,
-                products="snapshot",
+                products=product,
                 particles=self.particles,
                 box_size=size,
                 volume=f"L{size:.0f}n{self.particles}",

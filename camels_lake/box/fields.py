@@ -1,10 +1,16 @@
 """Particle fields as a small graph: stored columns at the leaves, array code above them."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from camels_lake.resources import in_order
+from camels_lake.store.columns import CHUNK_ROWS
+
+_CHUNKS_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,3 +71,29 @@ def evaluate(fields: Sequence[Field], known: dict[Field, Any]) -> list[Any]:
 
 def read_together(fields: Sequence[Field], start: int, stop: int) -> list[np.ndarray]:
     return evaluate(fields, {leaf: leaf.make(start, stop, np.empty) for leaf in leaves_of(fields)})
+
+
+def read_rows(fields: Sequence[Field], rows: np.ndarray) -> list[np.ndarray]:
+    """The fields at ascending rows. Only the chunks that hold those are decoded."""
+    leaves = {
+        leaf: np.empty((len(rows), *leaf.row_shape), leaf.dtype) for leaf in leaves_of(fields)
+    }
+
+    def fill(part: slice) -> None:
+        start, stop = int(rows[part.start]), int(rows[part.stop - 1]) + 1
+        picks = rows[part].astype(np.int64, copy=False) - start
+        for leaf, values in leaves.items():
+            leaf.make(start, stop, np.empty).take(picks, 0, values[part], "clip")
+
+    for _ in in_order(fill, _stretches(rows) if len(rows) and leaves else []):
+        pass
+    return evaluate(fields, leaves)
+
+
+def _stretches(rows: np.ndarray) -> list[slice]:
+    """Parts of ascending rows that each lie in a few adjacent chunks."""
+    chunks = np.arange(int(rows[0]) // CHUNK_ROWS, int(rows[-1]) // CHUNK_ROWS + 1)
+    starts = rows.searchsorted((chunks * CHUNK_ROWS).astype(rows.dtype))
+    used = np.diff(starts, append=len(rows)) > 0
+    opens = used & ~(np.append(False, used[:-1]) & (chunks % _CHUNKS_AT_ONCE > 0))
+    return [slice(*ends) for ends in itertools.pairwise([*starts[opens].tolist(), len(rows)])]

@@ -35,6 +35,10 @@ from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW
 # The attributes of a Dataset of particles that hold for its box alone.
 BOX_ATTRS = ("run", "snapshot", "a", "h", "box_size_Mpc_h")
 
+# The particle fields that give the row in each kind of catalog.
+ID_FIELDS = {"halos": "GroupID", "subhalos": "SubhaloID"}
+JOINED_AT_ONCE = 1 << 24  # tracers; each such stretch takes one pass over the parents' IDs
+
 Fields = str | Iterable[str] | None
 
 _COMPONENT = re.compile(r"(?P<name>.+)\[(?P<index>\d+)\]")
@@ -97,12 +101,16 @@ class Particles:
         fields = self.table.source_fields
         return "Coordinates" in fields and ("Masses" in fields or self.table_mass > 0)
 
+    @property
+    def are_tracers(self) -> bool:
+        return self.kind == SPECIES["tracers"] and not self.is_matter
+
     def field_names(self, fields: Fields = None) -> list[str]:
         """The names asked for, or by default all that were ingested."""
         if fields is not None:
             return [name for name in names_of(fields) if name != SOURCE_ROW]
         self.snapshot.note(f"{self.kind}/")
-        massive = self.kind != SPECIES["tracers"] or self.is_matter
+        massive = not self.are_tracers
         if self.table is None:
             held = self.snapshot.manifest.fields | {"Masses"}
             return [name for name in COMMON_FIELDS if name in held] if massive else []
@@ -146,6 +154,12 @@ class Particles:
         # The source's column wins even if it was left out, so values never depend on ingestion.
         in_source = stored or (self.table is not None and name in self.table.source_fields)
         derived = not in_source and (own or name in BUILT_IN or name in SPELLINGS)
+        if not (in_source or derived or name == SOURCE_ROW or name in FIELDS):
+            from camels_lake.box.tracers import joined_field  # which builds on this module
+
+            self.snapshot.note(f"{self.kind}/{name}")
+            if joined := joined_field(self, name, units):
+                return joined
         system: Units = "comoving" if derived else "code"
         if units != system:
             base = self.field(name, system, needed_for)
@@ -202,7 +216,7 @@ class Particles:
             return self.lacks(self.table.source_fields[0])
         if self.table and name in FIELDS:
             return MissingDataError(f"{where}the source has no {name} for {self.name}.")
-        derived = [*BUILT_IN, *self.snapshot.derived]
+        derived = [*BUILT_IN, *self.snapshot.derived, *ID_FIELDS.values()]
         choices = [*self.table.source_fields, *derived] if self.table else FIELDS
         return UsageError(where + unknown(f"field of {self.name}", name, choices))
 

@@ -33,7 +33,7 @@ def demo(folder: Path, particles: int) -> None:
             particles=particles,
             box_size=25,
             volume=volume,
-            fields=["Masses", "Velocities", *_GAS_FIELDS],
+            fields=["Masses", "Velocities", "ParticleIDs", *_GAS_FIELDS],
             tracers=False,
         )
     click.echo(cl.ingest(archive, folder / "lake"))

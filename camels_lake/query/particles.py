@@ -1,36 +1,64 @@
 """The particles of one box as a lazy Dataset."""
 
 import uuid
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.task_spec import Task
 
-from camels_lake.box.box import Box
-from camels_lake.box.particles import Fields, Particles
+from camels_lake.box.apertures import Place
+from camels_lake.box.box import Box, cutout_of
+from camels_lake.box.fields import Field, read_rows
+from camels_lake.box.particles import JOINED_AT_ONCE, Fields, Particles
 from camels_lake.execution.tasks import prepare_process
-from camels_lake.query.chunks import evenly_chunked
+from camels_lake.query.chunks import evenly_chunked, spans
 from camels_lake.schema.fields import Units
 from camels_lake.store.manifest import BLOCK_ROWS
 
+if TYPE_CHECKING:
+    from camels_lake.box.cutouts import Reading
 
-def lazy_particles(box: Box, species: str, fields: Fields, units: Units) -> xr.Dataset:
-    particles = Particles(box.stored, species)
-    opened, blocks, token = particles.open(fields, units), particles.blocks(), uuid.uuid4().hex
-    arrays = {}
-    for number, (name, field) in enumerate(opened.items()):
-        layer, tasks = f"read-particles-{number}{token}", {}
-        for block, (start, stop, _) in enumerate(blocks):
-            key = (layer, block, *[0] * len(field.row_shape))
-            tasks[key] = Task(key, _read, box, species, name, units, start, stop)
-        chunks = (tuple(count for _, _, count in blocks), *((n,) for n in field.row_shape))
-        meta = np.empty((0,) * len(chunks), field.dtype)
-        arrays[name] = evenly_chunked(da.Array(tasks, layer, chunks, meta=meta), BLOCK_ROWS)
+
+def lazy_particles(
+    box: Box, species: str, fields: Fields, units: Units, place: Place, recenter: bool
+) -> xr.Dataset:
+    particles, arrays = Particles(box.stored, species), {}
+    if cutout := cutout_of(particles, fields, place, units, recenter):
+        parts = [(rows, len(rows)) for rows in cutout.blocks()]
+        for name, field in cutout.fields.items():
+            arrays[name] = _lazy(field, partial(_cut, box, species, name, cutout.reading), parts)
+        return cutout.dataset(list(arrays.values()))
+    opened, blocks = particles.open(fields, units), particles.blocks()
+    for name, field in opened.items():
+        ranges = [(slice(start, stop), count) for start, stop, count in blocks]
+        if field.inputs and particles.are_tracers:  # each task passes over all their parents
+            stretches = spans(particles.stored_rows, JOINED_AT_ONCE)
+            ranges = [(rows, rows.stop - rows.start) for rows in stretches]
+        array = _lazy(field, partial(_read, box, species, name, units), ranges)
+        arrays[name] = evenly_chunked(array, BLOCK_ROWS)
     return particles.dataset(opened, arrays)
 
 
-def _read(box: Box, species: str, name: str, units: Units, start: int, stop: int) -> np.ndarray:
+def _lazy(field: Field, read: Callable[[Any], Any], parts: Sequence[tuple[Any, int]]) -> da.Array:
+    """Each part is what to give to `read`, and how many rows come back."""
+    layer, tasks = f"read-particles-{uuid.uuid4().hex}", {}
+    for block, (rows, _) in enumerate(parts):
+        key = (layer, block, *[0] * len(field.row_shape))
+        tasks[key] = Task(key, read, rows)
+    chunks = (tuple(count for _, count in parts), *((n,) for n in field.row_shape))
+    return da.Array(tasks, layer, chunks, meta=np.empty((0,) * len(chunks), field.dtype))
+
+
+def _read(box: Box, species: str, name: str, units: Units, rows: slice) -> np.ndarray:
     prepare_process()
-    particles = Particles(box.stored, species)
-    return particles.field(name, units).read(start, stop)[particles.members(start, stop)]
+    particles, ends = Particles(box.stored, species), (rows.start, rows.stop)
+    return particles.field(name, units).read(*ends)[particles.members(*ends)]
+
+
+def _cut(box: Box, species: str, name: str, reading: "Reading", rows: np.ndarray) -> np.ndarray:
+    prepare_process()
+    return read_rows([reading.field(Particles(box.stored, species), name)], rows)[0]

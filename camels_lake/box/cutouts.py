@@ -1,0 +1,156 @@
+"""The particles of a halo, a sphere or a box, as Datasets."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.apertures import Apertures, Place, apertures_of
+from camels_lake.box.fields import Field, evaluate, read_rows
+from camels_lake.box.particles import Fields, Particles
+from camels_lake.box.tracers import tracers_in
+from camels_lake.box.visits import Visits, offsets_from
+from camels_lake.errors import UsageError, check_flags
+from camels_lake.resources import memory
+from camels_lake.schema.fields import Units
+from camels_lake.store.manifest import BLOCK_ROWS
+
+_POSITIONS = "Coordinates", "CenterOfMass", "ParentCoordinates"
+_MOST_BYTES_HELD = 1 << 30  # by unfinished cutouts; beyond it, they take turns in several passes
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the fields of cutouts are read. Small and picklable."""
+
+    apertures: Apertures
+    units: Units
+    recenter: bool
+
+    def __post_init__(self) -> None:
+        check_flags(vars(self), "recenter")
+
+    def _moves(self, name: str) -> bool:
+        return self.recenter and name.partition("[")[0] in _POSITIONS
+
+    def source(self, particles: Particles, name: str) -> Field:
+        """What to read for a field. Positions are recentred from their stored values."""
+        if self._moves(name):
+            return particles.field(name.partition("[")[0], "code")
+        return particles.field(name, self.units)
+
+    def field(self, particles: Particles, name: str, number: int = 0) -> Field:
+        """The field itself, for one of the apertures."""
+        field = particles.field(name, self.units)
+        if not self._moves(name):
+            return field
+        axis = int(name.partition("[")[2].rstrip("]")) if "[" in name else slice(None)
+        attrs = field.attrs | {"long_name": f"{field.attrs['long_name']}, from the centre"}
+        return Field.computed(
+            lambda positions: offsets_from(positions, self.apertures, number)[:, axis],
+            [self.source(particles, name)],
+            attrs,
+        )
+
+
+class Cutout:
+    """One cutout. Making it finds its rows, from positions or owners; its fields come later."""
+
+    def __init__(
+        self, particles: Particles, fields: Fields, place: Place, units: Units, recenter: bool
+    ) -> None:
+        apertures = apertures_of(particles.snapshot, place, units)
+        if len(apertures) != 1:
+            raise UsageError(
+                f"This takes one halo or centre, not {len(apertures):,}. `Box.cutouts` takes many."
+            )
+        self.particles, self.reading = particles, Reading(apertures, units, recenter)
+        names = particles.open(fields, units)
+        self.fields = {name: self.reading.field(particles, name) for name in names}
+        if particles.are_tracers:
+            [self.rows] = tracers_in(particles, apertures)
+        else:
+            visits = Visits(particles, apertures, offsets=False)
+            parts = (rows for _, rows in visits.map(lambda piece: piece.rows.astype(np.uint32)))
+            self.rows = np.concatenate([np.empty(0, np.uint32), *parts])
+
+    def blocks(self) -> list[np.ndarray]:
+        return np.split(self.rows, range(BLOCK_ROWS, len(self.rows), BLOCK_ROWS))
+
+    def dataset(self, arrays: list) -> xr.Dataset:
+        return _dataset(self.particles, self.fields, arrays, self.reading.apertures, 0)
+
+    def load(self, rows: np.ndarray) -> xr.Dataset:
+        return self.dataset(read_rows(list(self.fields.values()), rows))
+
+
+def _dataset(
+    particles: Particles, fields: dict[str, Field], arrays: list, apertures: Apertures, number: int
+) -> xr.Dataset:
+    dataset = particles.dataset(fields, dict(zip(fields, arrays, strict=True)))
+    dataset.attrs |= apertures.attrs(number)
+    return dataset
+
+
+def each_cutout(
+    particles: Particles, fields: Fields, place: Place, units: Units, recenter: bool
+) -> Iterator[tuple[int, xr.Dataset]]:
+    """Each aperture's number and particles, as soon as the pass has left it behind."""
+    apertures = apertures_of(particles.snapshot, place, units)
+    reading, names = Reading(apertures, units, recenter), list(particles.open(fields, units))
+    sources = [reading.source(particles, name) for name in names]
+
+    def finished(number: int, arrays: list[np.ndarray]) -> tuple[int, xr.Dataset]:
+        own = {name: reading.field(particles, name, number) for name in names}
+        arrays = evaluate(list(own.values()), dict(zip(sources, arrays, strict=True)))
+        return number, _dataset(particles, own, arrays, apertures, number)
+
+    if particles.are_tracers:
+        found = _of_tracers(tracers_in(particles, apertures), sources)
+    else:
+        found = _in_passes(particles, Visits(particles, apertures, offsets=False), sources)
+    return (finished(*item) for item in found)
+
+
+def _of_tracers(
+    rows: list[np.ndarray], fields: list[Field]
+) -> Iterator[tuple[int, list[np.ndarray]]]:
+    every = np.unique(np.concatenate([np.empty(0, np.int64), *rows]))
+    arrays = read_rows(fields, every)
+    for number, own in enumerate(rows):
+        places = every.searchsorted(own)
+        yield number, [array[places] for array in arrays]
+
+
+def _in_passes(
+    particles: Particles, whole: Visits, fields: list[Field]
+) -> Iterator[tuple[int, list[np.ndarray]]]:
+    row_bytes = sum(field.dtype.itemsize * int(np.prod(field.row_shape)) for field in fields)
+    held = whole.per_slab(whole.most_rows()).max() * row_bytes
+    passes = min(1 + int(held // min(_MOST_BYTES_HELD, memory.budget // 4)), len(whole.apertures))
+    by_x = np.argsort(whole.apertures.centers[:, 0], kind="stable")
+    for numbers in (by_x[turn::passes] for turn in range(passes)):
+        visits = Visits(particles, whole.apertures[numbers], fields, offsets=False)
+        for place, arrays in _gathered(visits, read_rows(fields, np.empty(0, np.int64))):
+            yield int(numbers[place]), arrays
+
+
+def _gathered(visits: Visits, empty: list[np.ndarray]) -> Iterator[tuple[int, list[np.ndarray]]]:
+    last = np.full(len(visits.apertures), -1)
+    for step, layer in enumerate(visits.layers):
+        last[visits.reaching(layer)] = step
+    pieces: dict[int, list[list[np.ndarray]]] = defaultdict(list)
+
+    def ending_at(step: int) -> Iterator[tuple[int, list[np.ndarray]]]:
+        for number in np.flatnonzero(last == step).tolist():
+            parts = zip(empty, *pieces.pop(number, []), strict=True)
+            yield number, [np.concatenate(of_field) for of_field in parts]
+
+    yield from ending_at(-1)
+    for step, found in enumerate(visits.map_layers(lambda piece: piece.values)):
+        while found:
+            number, values = found.pop()
+            pieces[number].append(values)
+        yield from ending_at(step)

@@ -1,0 +1,178 @@
+"""One pass over a box that visits many apertures, on plain arrays.
+
+The pass goes through layers of x slabs, and decodes only the chunks that some aperture touches.
+An aperture comes in pieces, one from each layer, so a sum over it needs no more than a layer.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from camels_lake.box.apertures import Apertures
+from camels_lake.box.fields import Field, read_rows
+from camels_lake.box.members import Members
+from camels_lake.box.particles import Particles
+from camels_lake.errors import UsageError
+from camels_lake.kernels.cutouts import (
+    inside,
+    nearest_image,
+    owned,
+    patches_between,
+    rows_in,
+    spans_of,
+)
+from camels_lake.resources import cores, in_order
+from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS
+
+R = TypeVar("R")
+
+_MARGIN = 1e-9  # of the box: a particle on a cell's face may have been rounded to either side
+
+
+class Piece(NamedTuple):
+    """Some of the particles of one aperture, in stored order. Never empty."""
+
+    number: int  # of the aperture
+    rows: np.ndarray  # as stored
+    offsets: np.ndarray | None  # (particle, xyz) from the centre: nearest image, in float64
+    values: list[np.ndarray]  # of each field
+
+
+class Visits:
+    """The pieces of the apertures, with the values of `fields`. Threads may share one.
+
+    The members of halos are found without positions, and have `offsets` only on request.
+    """
+
+    def __init__(
+        self,
+        particles: Particles,
+        apertures: Apertures,
+        fields: Sequence[Field] = (),
+        *,
+        offsets: bool = True,
+    ) -> None:
+        self.apertures, self._fields = apertures, list(fields)
+        table, stored = particles.table, particles.snapshot
+        if table and not table.cells:
+            raise UsageError(
+                f"{particles.name.capitalize()} have no positions to visit. `cutouts` finds "
+                "tracers through their parents."
+            )
+        self._slab_offsets = particles.slab_offsets
+        self._shape = table.cells.shape if table and table.cells else (1, 1, 1)
+        self._helpers: dict[str, Field] = {}
+        if offsets or apertures.radii is not None:
+            self._helpers["positions"] = particles.field("Coordinates", "code")
+        if apertures.radii is None:
+            assert apertures.kind and apertures.ids is not None
+            members = Members(stored)
+            self._helpers["owners"] = members.owners(particles.kind)
+            self._patches, self._claims = members.whereabouts(apertures.kind, apertures.ids)
+        else:
+            self._patches = self._cover()
+        if wanted := particles.membership:
+            self._helpers["wanted"] = wanted
+        self.layers: list[range] = []
+        if any(count for _, _, count in particles.blocks()):
+            self._offsets = stored.column(particles.kind, CELL_OFFSETS)
+            self.layers = self._layers()
+
+    def _cover(self) -> np.ndarray:
+        apertures = self.apertures
+        assert apertures.radii is not None and apertures.halves is not None
+        reach = np.minimum(apertures.radii[:, None], apertures.halves) / apertures.size
+        middle, reach = apertures.centers / apertures.size, reach.clip(max=1) + _MARGIN
+        low, high = (np.floor((middle + side * reach) * self._shape) for side in (-1, 1))
+        return patches_between(low, high, self._shape)
+
+    def per_slab(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """How many apertures reach each x slab, or the sum of their weights."""
+        slabs, first = self._shape[0], self._patches[:, 0]
+        ends = first, first + self._patches[:, 3]
+        opened, closed = (np.bincount(end, weights, 2 * slabs) for end in ends)
+        return np.cumsum(opened - closed).reshape(2, slabs).sum(axis=0)
+
+    def _layers(self) -> list[range]:
+        layers: list[range] = []
+        starts = self._slab_offsets
+        for slab in np.flatnonzero(self.per_slab()).tolist():
+            adjacent = layers and layers[-1].stop == slab
+            joins = adjacent and starts[slab + 1] - starts[layers[-1].start] <= BLOCK_ROWS
+            layers.append(range(layers.pop().start if joins else slab, slab + 1))
+        return layers
+
+    def reaching(self, layer: range) -> np.ndarray:
+        """The numbers of the apertures that may have a piece in a layer."""
+        slabs, first, count = self._shape[0], self._patches[:, 0], self._patches[:, 3]
+        overlap = ((layer.start - first) % slabs < count) | (
+            (first - layer.start) % slabs < len(layer)
+        )
+        return np.flatnonzero(overlap)
+
+    def _spans(self, layer: range) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        numbers, cells = self.reaching(layer), self._shape[1] * self._shape[2]
+        offsets = self._offsets.read(layer.start * cells, layer.stop * cells)
+        offsets = np.append(offsets.astype(np.int64), self._slab_offsets[layer.stop])
+        return numbers, *spans_of(self._patches[numbers], self._shape, layer.start, offsets)
+
+    def most_rows(self) -> np.ndarray:
+        """For each aperture, the rows in the cells that it touches. Reads no particles."""
+        counts = np.zeros(len(self.apertures), np.int64)
+        for numbers, spans, edges in in_order(self._spans, self.layers):
+            counts[numbers] += np.diff(np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))[edges])
+        return counts
+
+    def pieces(self, layer: range) -> Iterator[Piece]:
+        """Read one of the `layers`."""
+        numbers, spans, edges = self._spans(layer)
+        rows, spans = rows_in(spans)
+        arrays = read_rows([*self._helpers.values(), *self._fields], rows)
+        helpers, arrays = (
+            dict(zip(self._helpers, arrays, strict=False)),
+            arrays[len(self._helpers) :],
+        )
+        for number, first, stop in zip(numbers.tolist(), edges[:-1], edges[1:], strict=True):
+            picks, offsets = self._select(number, spans[first:stop], helpers)
+            if "wanted" in helpers:
+                kept = helpers["wanted"][picks]
+                picks, offsets = picks[kept], None if offsets is None else offsets[kept]
+            if len(picks):
+                values = [array.take(picks, axis=0) for array in arrays]
+                yield Piece(number, rows.take(picks), offsets, values)
+
+    def _select(
+        self, number: int, spans: np.ndarray, helpers: dict[str, np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        apertures = self.apertures
+        scale, size, center = apertures.scale, apertures.size, apertures.centers[number]
+        if apertures.radii is not None and apertures.halves is not None:
+            extent = apertures.radii[number], apertures.halves[number]
+            return inside(spans, helpers["positions"], scale, size, center, *extent)
+        picks = owned(spans, helpers["owners"], *self._claims[number].tolist())
+        if "positions" not in helpers:
+            return picks, None
+        return picks, offsets_from(helpers["positions"][picks], apertures, number)
+
+    def map(self, work: Callable[[Piece], R]) -> Iterator[tuple[int, R]]:
+        """Each piece's aperture number with `work(piece)`, computed on all cores.
+
+        The order is always the same, so sums do not depend on the number of threads.
+        """
+        for results in self.map_layers(work):
+            yield from results
+
+    def map_layers(self, work: Callable[[Piece], R]) -> Iterator[list[tuple[int, R]]]:
+        """The same, with a list for each of the `layers`."""
+
+        def visit(layer: range) -> list[tuple[int, R]]:
+            return [(piece.number, work(piece)) for piece in self.pieces(layer)]
+
+        return in_order(visit, self.layers, ahead=2 * cores())
+
+
+def offsets_from(positions: np.ndarray, apertures: Apertures, number: int) -> np.ndarray:
+    """Stored positions as the nearest images about an aperture's centre, in its units."""
+    scaled = np.multiply(positions, apertures.scale, dtype=np.float64)
+    return nearest_image(scaled - apertures.centers[number], apertures.size)

@@ -1,0 +1,119 @@
+"""Halos of a hydro run and of its N-body twin, matched by the dark matter that they share."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.box import Box
+from camels_lake.box.catalog import ID, NONE, Catalog
+from camels_lake.box.fields import read_together
+from camels_lake.box.members import PARTICLE_IDS, SUBFIND
+from camels_lake.box.particles import ID_FIELDS, Particles
+from camels_lake.errors import SourceError, check_choice
+from camels_lake.kernels.join import ABSENT, BYTES_PER_ID, IdIndex
+from camels_lake.resources import in_order
+from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
+from camels_lake.schema.products import SNAPSHOT
+from camels_lake.stats.statistic import statistic
+from camels_lake.store.manifest import BLOCK_ROWS
+from camels_lake.store.results import ROW
+
+_DM = PARTICLE_TYPES.index(SPECIES["dm"])
+_MEANINGS = {
+    "twin_id": f"ID of the twin's that shares most of its dark matter, or {NONE}",
+    "shared": "dark-matter particles in both",
+    "fraction": "share of its own dark matter that is in the twin's",
+    "twin_fraction": "share of the twin's dark matter that is in it",
+    "mutual": "the twin's best match is this one",
+}
+
+
+def _memory(box: Box, kind: str = "halos") -> int:
+    members = int(Catalog(box.stored, "halos").read(f"GroupLenType[{_DM}]").sum(dtype=np.int64))
+    return (BYTES_PER_ID + 5) * members + 300 * min(box.stored.unit.rows[_DM], BLOCK_ROWS)
+
+
+def _members(box: Box, kind: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Block by block: the IDs of the dark matter that is in halos, and those halos."""
+    particles = Particles(box.stored, "dm")
+    fields = [particles.field(n, "code", ("Matching",)) for n in (PARTICLE_IDS, ID_FIELDS[kind])]
+
+    def read(block: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
+        ids, halos = read_together(fields, *block[:2])
+        return ids[halos != NONE], halos[halos != NONE].astype(np.int32)
+
+    return in_order(read, particles.blocks(), ahead=3)
+
+
+def _ambiguous(box: Box, duplicate: int) -> SourceError:
+    return SourceError(
+        f"{box.stored.label}: halos cannot be matched, as its dark matter has duplicate IDs, "
+        f"such as {duplicate}."
+    )
+
+
+def _best(own: np.ndarray, other: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    """Among the pairs, each halo's with the most shared; of equals, the lowest ID's."""
+    order = np.lexsort((other, -shared, own))
+    return order[np.diff(own[order], prepend=NONE) != 0]
+
+
+@statistic(version=1, needs=(SNAPSHOT, SUBFIND), memory=_memory)
+def match_halos(box: Box, kind: str = "halos") -> xr.Dataset:
+    """For each of the halos or subhalos, the twin's that holds most of its dark matter.
+
+    A table over `row`, with `id`, `twin_id` (-1 if it shares nothing with any), the number
+    `shared`, that as a `fraction` of its own dark-matter particles and as a `twin_fraction` of the
+    twin's, and whether the match is `mutual`. Reads the dark matter's IDs in both boxes.
+    """
+    check_choice("kind of catalog", kind, ID_FIELDS)
+    twin, length = box.nbody, "Group" if kind == "halos" else "Subhalo"
+    own_sizes, twin_sizes = (
+        Catalog(each.stored, kind).read(f"{length}LenType[{_DM}]") for each in (box, twin)
+    )
+    theirs, filled = _members(twin, kind), 0
+    ids = np.empty(own_sizes.sum(dtype=np.int64), np.uint64)
+    halos = np.empty(len(ids), np.int32)
+    for some, owners in _members(box, kind):
+        ids[filled : filled + len(some)], halos[filled : filled + len(some)] = some, owners
+        filled += len(some)
+    index = IdIndex(ids[:filled])
+    if index.duplicate is not None:
+        raise _ambiguous(box, index.duplicate)
+    tallies = []
+    for some, owners in theirs:
+        places = index.find(some)
+        if (duplicate := index.claim(places)) is not None:
+            raise _ambiguous(twin, duplicate)
+        found = places != ABSENT
+        pairs = halos[places[found]].astype(np.int64) << 32 | owners[found]
+        tallies.append(np.unique(pairs, return_counts=True))
+    seen, counts = map(np.concatenate, zip(*tallies, strict=True))
+    pairs, back = np.unique(seen, return_inverse=True)
+    shared = np.bincount(back, counts).astype(np.int64)
+    return _table(pairs >> 32, pairs & 0xFFFFFFFF, shared, own_sizes, twin_sizes, kind)
+
+
+def _table(
+    own: np.ndarray,
+    other: np.ndarray,
+    shared: np.ndarray,
+    own_sizes: np.ndarray,
+    twin_sizes: np.ndarray,
+    kind: str,
+) -> xr.Dataset:
+    best = _best(own, other, shared)
+    matched = {
+        "twin_id": other[best],
+        "shared": shared[best],
+        "fraction": shared[best] / own_sizes[own[best]],
+        "twin_fraction": shared[best] / twin_sizes[other[best]],
+        "mutual": np.isin(best, _best(other, own, shared)),
+    }
+    table = xr.Dataset(coords={ID: (ROW, np.arange(len(own_sizes)))}, attrs={"kind": kind})
+    for name, values in matched.items():
+        column = np.full(len(own_sizes), NONE if name == "twin_id" else 0, values.dtype)
+        column[own[best]] = values
+        table[name] = ROW, column, {"long_name": _MEANINGS[name], "units": "1"}
+    return table
