@@ -1,11 +1,12 @@
 """The dashboard: who can open it, where its link leads, and what our page says."""
 
-import asyncio
 import html
 import os
 import re
 import socket
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.error import HTTPError
 from urllib.parse import quote, urlsplit
 from urllib.request import ProxyHandler, build_opener
@@ -14,8 +15,6 @@ import dask
 import pytest
 from distributed import Client, LocalCluster
 from handmade import run_folder, write_snapshot
-from tornado.httpclient import HTTPClientError
-from tornado.websocket import websocket_connect
 
 import camels_lake as cl
 from camels_lake.dashboard import activity
@@ -84,14 +83,16 @@ def test_every_page_needs_the_secret(client):
 
 
 def test_websockets_need_the_secret(client):
-    async def connect(url):
-        (await websocket_connect(url.replace("http", "ws", 1))).close()
-
     origin, secret = parts(client)
-    asyncio.run(connect(f"{origin}/{secret}/eventstream"))
-    for route in ("eventstream", "status/ws"):
-        with pytest.raises(HTTPClientError, match="403"):
-            asyncio.run(connect(f"{origin}/{route}"))
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+
+    def handshake(path):
+        with closing(HTTPConnection(urlsplit(origin).netloc, timeout=60)) as connection:
+            connection.request("GET", path, headers=upgrade | {"Sec-WebSocket-Key": "a2V5"})
+            return connection.getresponse().status
+
+    paths = [f"/{secret}/eventstream", "/eventstream", "/status/ws"]
+    assert list(map(handshake, paths)) == [101, 403, 403]
 
 
 @pytest.mark.parametrize("ending", ["", "/"])

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from camels_lake.errors import LakeError
 from camels_lake.execution.active import active_client, active_worker
@@ -13,40 +14,47 @@ _LONGEST_TEXT = 4096
 
 def announce_lake(location: str, suite: str, volume: str) -> None:
     """Have the dashboard show the coverage of what `open_lake` opens with these arguments."""
-    _send(LAKE, location, suite, volume)
+    _send(active_client(), LAKE, location, suite, volume)
 
 
 def announce_failure(task: str, unit: str, why: Exception | str) -> None:
-    named = isinstance(why, Exception) and not isinstance(why, LakeError)
-    _send(FAILED, task, unit, f"{type(why).__name__}: {why}" if named else str(why))
+    _send(active_client(), FAILED, task, unit, _message(why))
 
 
-@contextmanager
-def counted(task: str) -> Iterator[None]:
-    """On a worker, count the block towards the throughput of `task`, unless it raises."""
-    start = time.monotonic()
-    yield
-    if active_worker():
-        _send(DONE, task, time.monotonic() - start)
+class Watch:
+    """Reports from a worker. Made on the thread of a task, it serves the task's other threads."""
 
+    def __init__(self, task: str) -> None:
+        self._task, self._worker = task, active_worker()
+        self._lake: tuple[str, str, str] | None = None
 
-@contextmanager
-def watched(task: str, unit: str, location: str, suite: str, volume: str) -> Iterator[None]:
-    """On a worker, announce the lake that the block reads, and how the block ends."""
-    if not active_worker():
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Count the block towards the task's throughput, unless it raises."""
+        start = time.monotonic()
         yield
-        return
-    announce_lake(location, suite, volume)
-    try:
-        with counted(task):
-            yield
-    except Exception as error:
-        announce_failure(task, unit, error)
-        raise
+        _send(self._worker, DONE, self._task, time.monotonic() - start)
+
+    @contextmanager
+    def reading(self, unit: str, lake: tuple[str, str, str]) -> Iterator[None]:
+        """Also announce the lake, by location, suite and volume, and the block's failure."""
+        if lake != self._lake:
+            self._lake = lake
+            _send(self._worker, LAKE, *lake)
+        try:
+            with self.counting():
+                yield
+        except Exception as error:
+            _send(self._worker, FAILED, self._task, unit, _message(error))
+            raise
 
 
-def _send(topic: str, *facts: str | float) -> None:
-    if sender := active_worker() or active_client():
+def _message(why: Exception | str) -> str:
+    return str(why) if isinstance(why, LakeError | str) else f"{type(why).__name__}: {why}"
+
+
+def _send(sender: Any, topic: str, *facts: str | float) -> None:
+    if sender is not None:
         with suppress(OSError):  # a lost connection is for the computation to report
             sender.log_event(topic, [_sendable(f) if isinstance(f, str) else f for f in facts])
 

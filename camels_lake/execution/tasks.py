@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from camels_lake.errors import LakeError, ResourceError
 from camels_lake.execution.active import active_client, active_worker
 from camels_lake.execution.bar import Reading, showing
-from camels_lake.execution.events import announce_failure, counted
+from camels_lake.execution.events import Watch, announce_failure
 from camels_lake.resources import WAKE_EVERY, cores
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def run_each(
 def _attempt(work: Callable[[T], R], item: T, name: str) -> R | Exception:
     prepare_process()
     try:
-        with counted(name):
+        with Watch(name).counting():
             return work(item)
     except Exception as error:
         return kept_failure(error)

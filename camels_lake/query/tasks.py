@@ -11,6 +11,7 @@ from camels_lake.box.recipes import recipe_of
 from camels_lake.box.snapshot import HAS
 from camels_lake.errors import DamagedLakeError, LakeError, ResourceError, UsageError
 from camels_lake.execution.batches import map_reads
+from camels_lake.execution.events import Watch
 from camels_lake.execution.tasks import kept_failure, prepare_process, warn
 from camels_lake.query.failure import Failure
 from camels_lake.query.form import Form, cast
@@ -126,11 +127,15 @@ class Computed:
 
 
 def compute(
-    job: Job, box: Box, known: Computed | None = None, recipes: Recipes | None = None
+    job: Job,
+    box: Box,
+    known: Computed | None = None,
+    recipes: Recipes | None = None,
+    watch: Watch | None = None,
 ) -> Computed:
     """Once the results' form is known, the failure of one box is held back from the others."""
     try:
-        result = known.result if known else job.result_of(box.afresh(), recipes)
+        result = known.result if known else _watched_result(job, box, recipes, watch)
         assert isinstance(result, Result)
         try:
             return Computed(box, job.conform(result, box))
@@ -146,6 +151,14 @@ def compute(
         else:
             error.add_note('Pass errors="nan" to go on without the boxes that fail.')
         return Computed(box, kept_failure(error))
+
+
+def _watched_result(job: Job, box: Box, recipes: Recipes | None, watch: Watch | None) -> Result:
+    """The box's result, with word to the dashboard."""
+    stored = box.stored
+    lake = stored.storage.location, stored.run.suite, stored.run.volume
+    with (watch or Watch(job.task_name)).reading(stored.label, lake):
+        return job.result_of(box.afresh(), recipes)
 
 
 def first_result(job: Job, boxes: list[Box]) -> tuple[int, Computed]:
@@ -187,7 +200,8 @@ def compute_many(job: Job, boxes: list[Box | None]) -> dict[str, Any]:
     assert job.form is not None
     recipes = job.recipes() if job.cached else None
     storage = next((box.stored.storage for box in boxes if box), None)
-    results = map_reads(lambda box: box and compute(job, box, None, recipes), boxes, storage)
+    watch = Watch(job.task_name)
+    results = map_reads(lambda box: box and compute(job, box, None, recipes, watch), boxes, storage)
     stacked = {}
     for name, variable in job.form.stacked.items():
         shape, dtype = variable.data.shape, variable.data.dtype
