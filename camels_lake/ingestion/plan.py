@@ -42,6 +42,12 @@ class Job:
     def label(self) -> str:
         return unit_label(self.run.key, self.snapshot, self.product)
 
+    @property
+    def restores(self) -> bool:
+        """Whether it brings back the data of a dropped unit, from the same files."""
+        unit = self.previous
+        return unit is not None and unit.dropped and unit.signature == self.signature
+
     def outcome(
         self, action: Action, message: str = "", traffic: Traffic = (0, 0, 0, 0)
     ) -> Outcome:
@@ -74,6 +80,8 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     relabelled: Run | None = None
     fields_seen: set[str] = field(default_factory=set)
+    # The run and number of each snapshot and Subfind catalog found, whose members may be due.
+    places: set[tuple[tuple[str, str, str], int]] = field(default_factory=set)
 
 
 def plan_run(situation: Situation, request: Request, storage: Storage) -> Plan:
@@ -82,6 +90,7 @@ def plan_run(situation: Situation, request: Request, storage: Storage) -> Plan:
     run = _labelled(situation, located)
     for product, seen in located.items():
         plan.notes += seen.notes
+        plan.places |= {(run.key, n) for n in seen.found if product in (SNAPSHOT, "subfind")}
         failures = [(item.number, item.message) for item in seen.unusable]
         units, spanning = situation.units(product), PRODUCTS[product].whole_run
         for number, found in seen.found.items():
@@ -90,10 +99,11 @@ def plan_run(situation: Situation, request: Request, storage: Storage) -> Plan:
             job = Job(*identity, request.fields, units.get(number), times)
             try:
                 check_table(run, source.folders[0], situation.table)
+                restore = request.restore and job.restores
                 if product == SNAPSHOT:
-                    _plan_snapshot(plan, job, found, storage)
+                    _plan_snapshot(plan, job, found, storage, restore)
                 else:
-                    _plan_sheets(plan, job, found)
+                    _plan_sheets(plan, job, found, restore)
             except SourceError as error:
                 failures.append((number, str(error)))
         plan.outcomes += [
@@ -133,8 +143,8 @@ def _labelled(situation: Situation, located: dict[str, Located]) -> Run:
     return Run(*source.key, source.set, simulated, situation.row, stated)
 
 
-def _plan_sheets(plan: Plan, job: Job, found: Found) -> None:
-    if found.sample is None:
+def _plan_sheets(plan: Plan, job: Job, found: Found, restore: bool) -> None:
+    if found.sample is None and not restore:
         plan.outcomes.append(job.outcome("unchanged"))
     else:
         size = job.files.size()
@@ -142,8 +152,8 @@ def _plan_sheets(plan: Plan, job: Job, found: Found) -> None:
         plan.jobs.append((job, job.outcome("planned", "", traffic)))
 
 
-def _plan_snapshot(plan: Plan, job: Job, found: Found, storage: Storage) -> None:
-    held = {} if found.sample else _fields_held(job, storage, plan)
+def _plan_snapshot(plan: Plan, job: Job, found: Found, storage: Storage, restore: bool) -> None:
+    held = {} if found.sample or restore else _fields_held(job, storage, plan)
     if held is None:
         plan.outcomes.append(job.outcome("unchanged"))
         return
@@ -167,7 +177,7 @@ def _fields_held(job: Job, storage: Storage, plan: Plan) -> dict[str, list[str]]
     plan.fields_seen.update(name for table in tables.values() for name in table.source_fields)
     lacking = {name for t in tables.values() for name in t.source_fields if name not in t.columns}
     if lacking if job.fields is None else lacking & job.fields:
-        return {kind: table.fields for kind, table in tables.items()}
+        return {} if unit.dropped else {kind: table.fields for kind, table in tables.items()}
     return None
 
 

@@ -3,21 +3,23 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 import platformdirs
 
-from camels_lake.errors import LakeError, SourceError
+from camels_lake.errors import LakeError, SourceError, StorageError
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.convert import convert
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.report import Converted, Report
+from camels_lake.store.attempts import is_full
 from camels_lake.store.log import Log
 from camels_lake.store.manifest import manifest_key
 from camels_lake.store.storage import Folder, Location, Storage
-from camels_lake.store.units import unit_prefix
+from camels_lake.store.units import Run, Unit, unit_prefix
 
 
 def scratch_folder(storage: Storage, named: Location | None, *, writing: bool = True) -> Path:
@@ -41,28 +43,30 @@ def group_aliases(jobs: list[Job]) -> list[list[Job]]:
             files: object = tuple((status.st_dev, status.st_ino) for status in job.files.status())
         except SourceError:
             files = job.label
-        groups[job.product, files, job.signature, job.previous and job.previous.attempt].append(job)
+        groups[job.product, files, job.signature, _version(job.previous)].append(job)
     return list(groups.values())
 
 
 def publish(jobs: list[Job], log: Log, scratch: Path, report: Report, progress: bool) -> None:
     work = functools.partial(convert, storage=log.storage, scratch=scratch)
     while jobs:
-        groups, jobs = {group[0].label: group for group in group_aliases(jobs)}, []
-        originals = [group[0] for group in groups.values()]
+        groups, mark = {group[0].label: group for group in group_aliases(jobs)}, len(log.condemned)
+        originals, again = [group[0] for group in groups.values()], []
         for job, converted in run_each(
             work, originals, name=_task_name, describe="Ingesting", progress=progress
         ):
-            same_files = groups[job.label]
-            if isinstance(converted, Exception):
-                message = message_of(converted)
-                report.outcomes += [each.outcome("failed", message) for each in same_files]
-            elif _commit(job, converted, log, report):
-                for alias, copy in _copies(job, converted, same_files[1:], log.storage):
-                    if not _commit(alias, copy, log, report):
-                        jobs.append(_again(alias, log))
+            waiting = list(groups[job.label])
+            error = converted if isinstance(converted, Exception) else None
+            if isinstance(converted, Converted):
+                try:
+                    _commit_all(waiting, converted, log, report)
+                except StorageError as failure:
+                    error = failure
+            if error and not any(_was_disturbed(each, log, mark) for each in waiting):
+                report.outcomes += [each.outcome("failed", message_of(error)) for each in waiting]
             else:
-                jobs += [_again(each, log) for each in same_files]
+                again += waiting
+        jobs = list(_still_to_do(again, log, report))
     log.checkpoint()
 
 
@@ -70,35 +74,78 @@ def _task_name(job: Job) -> str:
     return f"ingest-{job.product.replace('_', '-')}"
 
 
-def _commit(job: Job, converted: Converted, log: Log, report: Report) -> bool:
-    unit = converted.unit
-    if not log.commit(job.run, unit, job.previous.attempt if job.previous else None, job.product):
-        log.storage.delete(unit_prefix(job.run, job.snapshot, unit.attempt, job.product))
-        return False
-    action = "repaired" if job.redo else converted.action
-    report.outcomes.append(job.outcome(action, "", converted.traffic))
-    report.notes += converted.notes
-    return True
+def _version(unit: Unit | None) -> str | None:
+    return unit.version if unit else None
 
 
-def _again(job: Job, log: Log) -> Job:
-    """Another writer published the unit first, perhaps with other fields. Build on theirs."""
-    return replace(job, previous=log.units(job.run.key, job.product).get(job.snapshot))
+def was_condemned(log: Log, mark: int, stem: str) -> bool:
+    """Whether gc may have removed a writer's files, since `log.condemned` had `mark` items."""
+    with suppress(StorageError):
+        log.catch_up()
+    return any(prefix.startswith(stem) for prefix in log.condemned[mark:])
 
 
-def _copies(
-    job: Job, converted: Converted, aliases: list[Job], storage: Storage
-) -> Iterator[tuple[Job, Converted]]:
-    """An alias gets a manifest of its own that names the original's columns."""
+def _was_disturbed(job: Job, log: Log, mark: int) -> bool:
+    """Whether a failure may be gc's doing, or that of a writer who replaced what we built on."""
+    if was_condemned(log, mark, unit_prefix(job.run, job.snapshot, "", job.product)):
+        return True
+    return _version(log.unit(job.run.key, job.product, job.snapshot)) != _version(job.previous)
+
+
+def commit_attempt(log: Log, run: Run, product: str, unit: Unit, previous: Unit | None) -> bool:
+    """Publish an attempt in place of `previous`, or else remove it. False means: start again."""
+
+    def discard() -> None:
+        if not (previous and previous.attempt == unit.attempt):
+            log.storage.delete(unit_prefix(run, unit.snapshot, unit.attempt, product))
+
+    try:
+        done = log.commit(run, unit, _version(previous), product)
+    except StorageError as error:
+        if is_full(error):  # after any other failure the entry may yet arrive
+            discard()
+        raise
+    if not done:
+        discard()
+    return done
+
+
+def _commit_all(waiting: list[Job], converted: Converted, log: Log, report: Report) -> None:
+    """Commit the first job and then its aliases, taking each that succeeds off the list."""
+    original = waiting[0]
+    for job in list(waiting):
+        own = converted if job is original else _copy(original, converted, job, log.storage)
+        if own and commit_attempt(log, job.run, job.product, own.unit, job.previous):
+            waiting[:] = [each for each in waiting if each is not job]
+            action = "repaired" if job.redo else "restored" if job.restores else own.action
+            report.outcomes.append(job.outcome(action, "", own.traffic))
+            report.notes += own.notes
+        elif job is original:
+            return
+
+
+def _still_to_do(jobs: list[Job], log: Log, report: Report) -> Iterator[Job]:
+    """Another writer may have published a unit first, perhaps with other fields. Build on that."""
+    for job in jobs:
+        unit = log.unit(job.run.key, job.product, job.snapshot)
+        whole = unit and unit.signature == job.signature and unit.complete and not unit.dropped
+        if whole and not job.redo:
+            report.outcomes.append(job.outcome("unchanged"))
+        else:
+            yield replace(job, previous=unit)
+
+
+def _copy(job: Job, converted: Converted, alias: Job, storage: Storage) -> Converted | None:
+    """An alias gets a manifest of its own that names the original's columns, unless that went."""
 
     def key(owner: Job) -> str:
         prefix = unit_prefix(owner.run, owner.snapshot, converted.unit.attempt, job.product)
         return manifest_key(prefix, job.product)
 
-    for alias in aliases:
-        manifest = storage.read(key(job))
-        assert manifest is not None
-        with storage.durable() as writer:
-            writer.write(key(alias), [manifest])
-        unit = msgspec.structs.replace(converted.unit, snapshot=alias.snapshot)
-        yield alias, Converted(unit, converted.action, (0, 0, 1, 0), [])
+    manifest = storage.read(key(job))
+    if manifest is None:
+        return None
+    with storage.durable() as writer:
+        writer.write(key(alias), [manifest])
+    unit = msgspec.structs.replace(converted.unit, snapshot=alias.snapshot)
+    return Converted(unit, converted.action, (0, 0, 1, 0), [])

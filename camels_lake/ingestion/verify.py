@@ -10,6 +10,7 @@ from camels_lake.errors import IngestError, LakeError, MissingDataError, SourceE
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.compare import differences
 from camels_lake.ingestion.locate import Unusable, locate
+from camels_lake.ingestion.members import repair_members
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.publish import message_of, publish, scratch_folder
 from camels_lake.ingestion.readers import READERS
@@ -88,14 +89,18 @@ def verify(
         report.notes.append(f"{alone:,} units are not in the source: only checksums were checked.")
     folder = scratch_folder(log.storage, scratch, writing=repair)
     work = functools.partial(_problems, storage=log.storage, scratch=folder)
-    redo = []
+    redo, remake = [], []
     for check, problems in run_each(
         work, checks, name="verify-unit", describe="Verifying", progress=progress
     ):
         if isinstance(problems, Exception):
             problems = [message_of(problems)]
-        if problems and repair and isinstance(check.source, Job):
+        if problems and _was_superseded(check, log):
+            report.notes.append(f"{check.label} changed while it was verified. Verify it again.")
+        elif problems and repair and isinstance(check.source, Job):
             redo.append(check.source)
+        elif problems and repair and check.product == MEMBERS:
+            remake.append((check.run.key, check.unit.snapshot))
         else:
             action: Action = "failed" if problems else "verified"
             report.outcomes.append(
@@ -103,9 +108,20 @@ def verify(
             )
     if redo:
         publish(redo, log, folder, report, progress)
+    if repair:
+        places = {(check.run.key, check.unit.snapshot) for check in checks}
+        repair_members(log, places, remake, report, progress)
     if report.failed:
         raise IngestError(repr(report), report)
     return report
+
+
+def _was_superseded(check: _Check, log: Log) -> bool:
+    """Its files may then have been removed, which is no damage."""
+    with suppress(LakeError):
+        log.catch_up()
+    unit = log.unit(check.run.key, check.product, check.unit.snapshot)
+    return unit is not None and unit.version != check.unit.version
 
 
 def _checks(log: Log, request: Request, sources: list[SourceRun]) -> Iterator[_Check]:
@@ -145,6 +161,8 @@ def _problems(check: _Check, storage: Storage, scratch: Path) -> list[str]:
     manifest = (read_manifest if check.product == SNAPSHOT else read_sheet_manifest)(
         storage, prefix
     )
+    if check.unit.dropped:
+        return []
     problems = list(_damage(storage, manifest))
     if isinstance(check.source, Unusable):
         problems.append(check.source.message)

@@ -72,6 +72,7 @@ def index_of(selection: Selection) -> xr.Dataset:
     columns = {
         "present": (grid.has(SNAPSHOT), {"long_name": "particles were ingested"}),
         "all_fields": (grid.values(SNAPSHOT, "complete"), {"long_name": "with every field"}),
+        "dropped": (grid.values(SNAPSHOT, "dropped"), {"long_name": "only results are left"}),
         "nbody_present": (selection.twins.has(SNAPSHOT), {"long_name": "and the twin's were"}),
         "box_size": (grid.first("box_size"), {"units": "cMpc/h"}),
         "bytes": (sizes, {"long_name": "size in the lake, trees aside", "units": "B"}),

@@ -34,6 +34,7 @@ def coverage(selection: Selection) -> list[tuple[str, ...]]:
         part = selection.needing((product,)) if whole else selection
         has, twins = part.grid.has(product), part.twins.has(product)
         a, complete, size = (part.grid.values(product, n) for n in ("a", "complete", "bytes"))
+        dropped = part.grid.values(product, "dropped")
         for name in rows:
             mine = sets == name
             present = has[mine]
@@ -45,6 +46,7 @@ def coverage(selection: Selection) -> list[tuple[str, ...]]:
                 dict.fromkeys(f"{abs(end):.2f}" for end in (z.max(), z.min())) if z.size else ["-"]
             )
             released = released_runs(selection.suite, selection.volume, name)
+            gone = f" ({count:,} dropped)" if (count := dropped[mine].sum()) else ""
             rows[name].append(
                 (
                     name,
@@ -55,7 +57,7 @@ def coverage(selection: Selection) -> list[tuple[str, ...]]:
                     f"{present.sum():,} of {present[:, outputs].size:,}",
                     f"{complete[mine].sum():,}",
                     f"{(twins[mine] & present).sum():,}",
-                    byte_size(size[mine].sum()),
+                    byte_size(size[mine].sum()) + gone,
                 )
             )
     return [row for of_set in rows.values() for row in of_set]

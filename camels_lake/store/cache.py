@@ -1,7 +1,7 @@
 """Computed results, kept with the fingerprints of everything that was read to compute them.
 
-A cache is never trusted and never needed: a stale, damaged or evicted entry is a miss, and a place
-that cannot be written is passed over.
+A cache is never trusted: a stale, damaged or evicted entry is a miss, and a place that cannot be
+written is passed over. The results of a box whose data was dropped are never evicted.
 """
 
 import numbers
@@ -20,7 +20,9 @@ from numcodecs import blosc
 from camels_lake.errors import DamagedLakeError, StorageError, UsageError
 from camels_lake.store.columns import Column, write_column
 from camels_lake.store.groups import group, write_nodes
+from camels_lake.store.log import Log
 from camels_lake.store.records import read_record, seal
+from camels_lake.store.reliance import irreplaceable
 from camels_lake.store.results import ROW, Result, Role, StoredArray, Variable
 from camels_lake.store.storage import Location, Storage, open_storage
 
@@ -28,7 +30,7 @@ CAP = 200 * 10**9
 HOME_CAP = 5 * 10**9
 _LARGE = 256 << 10  # an array of more bytes is stored as Zarr, and counts against the cap
 _LARGEST_ENTRY = 16 << 20  # entries do not count against it, so they must stay small
-_LARGE_FOLDER = "results/large"
+LARGE_FOLDER = "results/large"
 
 Reads = dict[str, str]
 
@@ -45,11 +47,31 @@ class _Array(msgspec.Struct):
     data: bytes | Column
 
 
-class _Entry(msgspec.Struct):
+class CacheEntry(msgspec.Struct):
     reads: Reads
     arrays: dict[str, _Array]
     attrs: dict[str, Any]
     only: str | None
+    interim: bool
+
+    @property
+    def columns(self) -> list[Column]:
+        return [array.data for array in self.arrays.values() if isinstance(array.data, Column)]
+
+    @property
+    def folders(self) -> set[str]:
+        return {large_folder(column.path) for column in self.columns}
+
+    def result(self, storage: Storage) -> Result:
+        def data(array: _Array) -> np.ndarray | StoredArray:
+            if isinstance(array.data, Column):
+                return StoredArray(storage, array.data)
+            return np.frombuffer(array.data, array.dtype).reshape(array.shape).copy()
+
+        variables = {
+            name: Variable(a.dims, data(a), a.attrs, a.role) for name, a in self.arrays.items()
+        }
+        return Result(variables, self.attrs, self.only)
 
 
 @dataclass(frozen=True)
@@ -61,7 +83,7 @@ class Place:
 @dataclass(frozen=True)
 class Cache:
     lake_id: str
-    read_from: tuple[Storage, ...] = ()
+    read_from: tuple[Storage, ...] = ()  # the lake first
     write_to: tuple[Place, ...] = ()  # the first that accepts a result gets it
 
     @classmethod
@@ -82,29 +104,30 @@ class Cache:
     def find(self, key: str, is_current: Callable[[Reads], bool]) -> tuple[Result, Reads] | None:
         for storage in self.read_from:
             with suppress(DamagedLakeError, StorageError):
-                entry = read_record(storage, _entry_key(key), _Entry)
+                entry = read_record(storage, entry_key(key), CacheEntry)
                 if entry and is_current(entry.reads) and _touch(storage, entry):
-                    return _result(storage, entry), entry.reads
+                    return entry.result(storage), entry.reads
         return None
 
     def keep(self, key: str, result: Result, reads: Reads, *, interim: bool = False) -> Result:
         """Store a result, and return it with its large arrays left in the store.
 
+        A key is the box's name, a hyphen and the recipe.
         An `interim` result is only a step towards others, and is the first to be evicted.
         """
         inline = (v.values.nbytes for v in result.variables.values() if not _is_large(v))
         if sum(inline) > _LARGEST_ENTRY:
             return result
         for place in self.write_to:
-            folder = f"{_LARGE_FOLDER}/{'interim' if interim else 'final'}/{key}-"
+            folder = f"{LARGE_FOLDER}/{'interim' if interim else 'final'}/{key}-"
             folder += secrets.token_hex(4)
             try:
-                columns = _write_large(place, folder, result, interim)
+                columns = _write_large(place, folder, result, interim, self._spared)
                 if columns is None:
                     return result
-                entry = _entry(result, reads, columns)
-                place.storage.replace(_entry_key(key), seal(_entry_key(key), entry))
-            except StorageError:
+                entry = _entry(result, reads, columns, interim)
+                place.storage.replace(entry_key(key), seal(entry_key(key), entry))
+            except (StorageError, DamagedLakeError):
                 with suppress(StorageError):
                     place.storage.delete(folder)
             else:
@@ -112,12 +135,30 @@ class Cache:
                 return result.with_data(dict(stored))
         return result
 
+    def _spared(self) -> set[str]:
+        """As the lake is now: a box may have been dropped since it was opened."""
+        log = Log.find(self.read_from[0])
+        return irreplaceable(log) if log else set()
 
-def _entry_key(key: str) -> str:
-    return f"results/{key[:2]}/{key}.msgpack"
+
+def box_of(key: str) -> str:
+    return key.partition("-")[0]
 
 
-def _entry(result: Result, reads: Reads, columns: dict[str, Column]) -> _Entry:
+def entry_key(key: str) -> str:
+    return f"results/{box_of(key)}/{key}.msgpack"
+
+
+def large_folder(file: str) -> str:
+    """The Zarr group that holds this file of a large array."""
+    return "/".join(file.split("/")[:4])
+
+
+def _touch(storage: Storage, entry: CacheEntry) -> bool:
+    return all(storage.touch(column.shard_key(0)) for column in entry.columns)
+
+
+def _entry(result: Result, reads: Reads, columns: dict[str, Column], interim: bool) -> CacheEntry:
     def plain(attrs: dict[str, Any]) -> dict[str, Any]:
         return msgspec.to_builtins(
             attrs,
@@ -136,24 +177,7 @@ def _entry(result: Result, reads: Reads, columns: dict[str, Column]) -> _Entry:
         )
         for name, v in result.variables.items()
     }
-    return _Entry(reads, arrays, plain(result.attrs), result.only)
-
-
-def _result(storage: Storage, entry: _Entry) -> Result:
-    def data(array: _Array) -> np.ndarray | StoredArray:
-        if isinstance(array.data, Column):
-            return StoredArray(storage, array.data)
-        return np.frombuffer(array.data, array.dtype).reshape(array.shape).copy()
-
-    variables = {
-        name: Variable(a.dims, data(a), a.attrs, a.role) for name, a in entry.arrays.items()
-    }
-    return Result(variables, entry.attrs, entry.only)
-
-
-def _touch(storage: Storage, entry: _Entry) -> bool:
-    columns = (array.data for array in entry.arrays.values() if isinstance(array.data, Column))
-    return all(storage.touch(column.shard_key(0)) for column in columns)
+    return CacheEntry(reads, arrays, plain(result.attrs), result.only, interim)
 
 
 def _is_large(variable: Variable) -> bool:
@@ -163,7 +187,7 @@ def _is_large(variable: Variable) -> bool:
 
 
 def _write_large(
-    place: Place, folder: str, result: Result, interim: bool
+    place: Place, folder: str, result: Result, interim: bool, spared: Callable[[], set[str]]
 ) -> dict[str, Column] | None:
     """Write the large arrays as a Zarr group. None if there is no room for them."""
     large = {name: v.values for name, v in result.variables.items() if _is_large(v)}
@@ -171,7 +195,7 @@ def _write_large(
         return {}
     if any(values[:1].nbytes > blosc.MAX_BUFFERSIZE for values in large.values()):
         return None
-    if not _make_room(place, sum(values.nbytes for values in large.values()), interim):
+    if not _make_room(place, sum(values.nbytes for values in large.values()), interim, spared):
         return None
     columns, nodes = {}, {}
     for number, (name, values) in enumerate(large.items()):  # a user's name is no path
@@ -184,19 +208,28 @@ def _write_large(
     return columns
 
 
-def _make_room(place: Place, size: int, interim: bool) -> bool:
-    """Evict interim results, then the least recently used, until `size` more bytes fit."""
+def _make_room(place: Place, size: int, interim: bool, spared: Callable[[], set[str]]) -> bool:
+    """Evict interim results, then the least recently used, until `size` more bytes fit.
+
+    The final results of `spared` boxes neither go nor count against the cap.
+    """
     storage, account = place.storage, (place.storage.location, place.cap)
     if size > _allowance[account]:
         sizes: dict[str, int] = defaultdict(int)
         used: dict[str, float] = defaultdict(float)
-        for entry in storage.entries(_LARGE_FOLDER):
-            folder = "/".join(entry.key.split("/")[:4])
+        for entry in storage.entries(LARGE_FOLDER):
+            folder = large_folder(entry.key)
             sizes[folder] += entry.size
             used[folder] = max(used[folder], entry.modified)
+        free = storage.free_bytes() / 2
+        if min(place.cap - sum(sizes.values()), free) < size:
+            boxes = spared()
+            for folder in list(sizes):
+                if box_of(folder.removeprefix(f"{LARGE_FOLDER}/final/")) in boxes:
+                    del sizes[folder]
         order = sorted(sizes, key=lambda folder: ("/final/" in folder, used[folder]))
         order = [folder for folder in order if not interim or "/interim/" in folder]
-        room = min(place.cap - sum(sizes.values()), storage.free_bytes() / 2)
+        room = min(place.cap - sum(sizes.values()), free)
         if room + sum(sizes[folder] for folder in order) < size:
             return False
         while room < size:

@@ -3,30 +3,39 @@
 Data is written under a prefix that nobody else uses, and becomes visible when the next numbered
 entry is created. Creation fails if the entry exists, so writers need no lock. The checkpoint is
 the log folded up to some entry; a stale or lost one costs time and nothing else.
+
+Nothing is deleted before an entry has condemned its prefix, and no later entry may publish a
+condemned attempt. So a writer must open the log before it starts an attempt.
 """
 
 import contextlib
 import itertools
+import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import msgspec
 import numpy as np
 from numcodecs import blosc
 
-from camels_lake.errors import DamagedLakeError, MissingDataError, UsageError
+from camels_lake.errors import DamagedLakeError, MissingDataError, StorageError, UsageError
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.store.records import read_record, seal
 from camels_lake.store.storage import Storage
-from camels_lake.store.units import UNIT_ROW, Holdings, Run, Unit, to_rows
+from camels_lake.store.units import UNIT_ROW, Holdings, Run, Unit, attempt_of, to_rows
 
 FORMAT = 1
 MARKER = "lake.json"
 CHECKPOINT = "checkpoint.msgpack"
 _CHECKPOINT_EVERY = 32
+_PAUSES = [0.01 * 2**n for n in range(14)]  # longer in all than NFS remembers a file's absence
+
+_ENTRY_KEY = re.compile(r"log/\d{6}/(\d{9})\.json")
 
 RunKey = tuple[str, str, str]
+UnitKey = tuple[RunKey, str, int]  # with the product and the snapshot number
 
 
 class _Marker(msgspec.Struct):
@@ -34,17 +43,18 @@ class _Marker(msgspec.Struct):
     id: str
 
 
-class Commit(msgspec.Struct):
+class Commit(msgspec.Struct, omit_defaults=True):
     time: float
     writer: str
-    run: Run
+    run: Run | None
     product: str
     unit: Unit | None
+    condemned: list[str] = []  # prefixes whose files may be deleted
 
 
 class _Packed(msgspec.Struct):
     units_per_run: list[int]
-    units: bytes  # UNIT_ROW, compressed
+    rows: bytes  # UNIT_ROW, compressed
 
 
 class _Checkpoint(msgspec.Struct):
@@ -66,6 +76,10 @@ class Log:
         self.entries = 0
         self.runs: dict[RunKey, Run] = {}
         self.unit_rows: dict[str, dict[RunKey, np.ndarray]] = {}  # by product; sorted by snapshot
+        # Of the entries read one by one, which include all that were added since the opening:
+        self.condemned: list[str] = []
+        self._barred: set[str] = set()  # the attempts of those prefixes
+        self._published: dict[str, int] = {}  # the last entry to publish each attempt
         self._checkpointed = 0
 
     @classmethod
@@ -110,6 +124,26 @@ class Log:
         """The units of a run, by snapshot number."""
         return self.holdings(run).units(product) if run in self.runs else {}
 
+    def unit(self, run: RunKey, product: str, snapshot: int) -> Unit | None:
+        return self.holdings(run).unit(product, snapshot) if run in self.runs else None
+
+    def replaced_since(self, moment: float) -> list[tuple[RunKey, str, Unit]]:
+        """The units that entries since then replaced. Replays the log, trusting no checkpoint."""
+        past = Log(self.storage, self.lake_id)
+        replaced: dict[UnitKey, list[Unit]] = defaultdict(list)
+        for key in map(entry_key, range(self.entries)):
+            commit = read_record(self.storage, key, Commit)
+            if commit is None:
+                raise self._missing(key)
+            if commit.run and commit.unit and commit.time > moment:
+                run, product = commit.run.key, commit.product
+                if unit := past.unit(run, product, commit.unit.snapshot):
+                    replaced[run, product, unit.snapshot].append(unit)
+                if commit.unit.dropped:  # which has no grace
+                    replaced[run, product, commit.unit.snapshot].clear()
+            past._apply(commit)
+        return [(*key[:2], unit) for key, units in replaced.items() for unit in units]
+
     def catch_up(self) -> None:
         while commit := read_record(self.storage, entry_key(self.entries), Commit):
             self._apply(commit)
@@ -129,7 +163,8 @@ class Log:
 
     def problems(self) -> Iterator[str]:
         """Read every entry, even those that the checkpoint spares readers."""
-        held = sum("/." not in entry.key for entry in self.storage.entries("log"))
+        names = (_ENTRY_KEY.fullmatch(entry.key) for entry in self.storage.entries("log"))
+        held = max((int(name[1]) + 1 for name in names if name), default=0)
         for key in map(entry_key, range(max(held, self.entries))):
             try:
                 if read_record(self.storage, key, Commit) is None:
@@ -144,27 +179,60 @@ class Log:
         replaces: str | None = None,
         product: str = SNAPSHOT,
     ) -> bool:
-        """Publish a run's labels and, if given, a unit in place of the attempt `replaces`.
+        """Publish a run's labels and, if given, a unit in place of the version `replaces`.
 
-        Returns False, publishing nothing, if another writer got to that unit first.
+        Returns False, publishing nothing, if another writer got to that unit first or its attempt
+        has been condemned.
         """
-        while True:
-            self.catch_up()
+
+        def draft() -> Commit | None:
             if unit is not None:
-                known = run.key in self.runs
-                current = self.holdings(run.key).unit(product, unit.snapshot) if known else None
-                if (current and current.attempt) != replaces:
-                    return False
-            commit = Commit(time.time(), secrets.token_hex(8), self._merged(run), product, unit)
-            key = entry_key(self.entries)
-            data = seal(key, commit)
-            # A retried request, or NFS, can report our own entry as somebody else's.
-            if self.storage.create(key, data) or self.storage.read(key) == data:
-                break
-        self._apply(commit)
-        if self.entries % _CHECKPOINT_EVERY == 0:
-            self.checkpoint()
-        return True
+                current = self.unit(run.key, product, unit.snapshot)
+                barred = unit.attempt in self._barred and not unit.dropped
+                if barred or (current and current.version) != replaces:
+                    return None
+            return Commit(time.time(), secrets.token_hex(8), self._merged(run), product, unit)
+
+        return self._append(draft) is not None
+
+    def condemn(self, prefixes: list[str], since: int) -> list[str]:
+        """Those prefixes that may now be deleted: all but those published from entry `since` on."""
+
+        def draft() -> Commit | None:
+            free = [p for p in prefixes if self._published.get(attempt_of(p), -1) < since]
+            return Commit(time.time(), secrets.token_hex(8), None, "", None, free) if free else None
+
+        commit = self._append(draft)
+        return commit.condemned if commit else []
+
+    def _append(self, draft: Callable[[], Commit | None]) -> Commit | None:
+        """Add what `draft` makes of the latest state, as the entry right after that state."""
+        self.catch_up()
+        while commit := draft():
+            if self._create(commit):
+                self._apply(commit)
+                if self.entries % _CHECKPOINT_EVERY == 0:
+                    self.checkpoint()
+                return commit
+            self.catch_up()
+        return None
+
+    def _create(self, commit: Commit) -> bool:
+        key = entry_key(self.entries)
+        data = seal(key, commit)
+        # A retried request, or NFS, can report our own entry as somebody else's or as a failure.
+        try:
+            for pause in _PAUSES:
+                if self.storage.create(key, data):
+                    return True
+                if (found := self.storage.read(key)) is not None:
+                    return found == data
+                time.sleep(pause)  # S3 also refuses while a request, perhaps ours, is under way
+        except StorageError:
+            if self.storage.read(key) != data:
+                raise
+            return True
+        raise StorageError(f"{self.storage.location}/{key} can be neither created nor read.")
 
     def _merged(self, run: Run) -> Run:
         """A source that lacks labels erases none, unless it is of another simulation."""
@@ -176,9 +244,14 @@ class Log:
         return msgspec.structs.replace(run, **kept)
 
     def _apply(self, commit: Commit) -> None:
-        key = commit.run.key
-        self.runs[key] = commit.run
-        if commit.unit is not None:
+        self.condemned += commit.condemned
+        self._barred.update(map(attempt_of, commit.condemned))
+        if commit.run is not None:
+            self.runs[commit.run.key] = commit.run
+        if commit.run is not None and commit.unit is not None:
+            key = commit.run.key
+            if not commit.unit.dropped:
+                self._published[commit.unit.attempt] = self.entries
             held = self.unit_rows.setdefault(commit.product, {})
             rows = held.get(key, to_rows([]))
             number, numbers = commit.unit.snapshot, rows["snapshot"]
@@ -187,13 +260,18 @@ class Log:
         self.entries += 1
 
     def checkpoint(self) -> None:
-        """Save the state so far, unless it is saved already."""
+        """Save the state so far, unless it is saved already or there is no room for it."""
         if self.entries == self._checkpointed:
             return
         products = {product: self._pack(held) for product, held in self.unit_rows.items()}
         state = _Checkpoint(self.entries, list(self.runs.values()), products)
-        self.storage.replace(CHECKPOINT, seal(CHECKPOINT, state))
-        self._checkpointed = self.entries
+        with contextlib.suppress(StorageError):
+            self.storage.replace(CHECKPOINT, seal(CHECKPOINT, state))
+            self._checkpointed = self.entries
+
+    def forget_checkpoint(self) -> None:
+        self.storage.remove([CHECKPOINT])
+        self._checkpointed = 0
 
     def _pack(self, held: dict[RunKey, np.ndarray]) -> _Packed:
         raw = b"".join(held[key].tobytes() for key in self.runs if key in held)
@@ -207,7 +285,7 @@ class Log:
         self.runs = {run.key: run for run in state.runs}
         for product, packed in state.products.items():
             rows = np.empty(sum(packed.units_per_run), UNIT_ROW)
-            blosc.decompress(packed.units, rows.view(np.uint8))
+            blosc.decompress(packed.rows, rows.view(np.uint8))
             spans = itertools.pairwise(itertools.accumulate(packed.units_per_run, initial=0))
             self.unit_rows[product] = {
                 key: rows[start:stop]

@@ -70,6 +70,12 @@ class Unit(msgspec.Struct, frozen=True):
     # By particle type, in Msun/h. Zero where masses were not ingested.
     mass: tuple[float, ...] = _ZEROS
     squared_mass: tuple[float, ...] = _ZEROS
+    dropped: bool = False  # only its manifest is left
+
+    @property
+    def version(self) -> str:
+        """What a commit names as the unit that it replaces."""
+        return f"{self.attempt} dropped" if self.dropped else self.attempt
 
     @property
     def redshift(self) -> float:
@@ -95,6 +101,7 @@ UNIT_ROW = np.dtype(
         ("rows", "<i8", len(PARTICLE_TYPES)),
         ("mass", "<f8", len(PARTICLE_TYPES)),
         ("squared_mass", "<f8", len(PARTICLE_TYPES)),
+        ("dropped", "?"),
     ]
 )
 
@@ -128,9 +135,9 @@ class Holdings:
         place = numbers.searchsorted(number)
         if place == len(rows) or numbers[place] != number:
             return None
-        _, attempt, signature, *scalars, counts, mass, squared = rows[place].item()
+        _, attempt, signature, *scalars, counts, mass, squared, dropped = rows[place].item()
         by_type = (tuple(values.tolist()) for values in (counts, mass, squared))
-        return Unit(number, attempt.decode(), signature.decode(), *scalars, *by_type)
+        return Unit(number, attempt.decode(), signature.decode(), *scalars, *by_type, dropped)
 
     def units(self, product: str) -> dict[int, Unit]:
         """By snapshot number."""
@@ -167,6 +174,15 @@ def unit_prefix(run: Run, snapshot: int, attempt: str, product: str = SNAPSHOT) 
     """The folder of one attempt at a unit."""
     name = product if snapshot == WHOLE_RUN else f"{product}_{snapshot:03d}"
     return f"data/{run.suite}/{run.volume}/{run.name}/{name}-{attempt}"
+
+
+def prefix_of(key: str) -> str:
+    """The folder of the attempt that holds a file."""
+    return "/".join(key.split("/")[:5])
+
+
+def attempt_of(key: str) -> str:
+    return prefix_of(key).rpartition("-")[2]
 
 
 def unit_label(run: tuple[str, str, str], snapshot: int | None, product: str = SNAPSHOT) -> str:

@@ -1,0 +1,103 @@
+"""`gc`: removing what killed writers left behind, and what was replaced long ago."""
+
+import functools
+import re
+import time
+from datetime import timedelta
+
+from camels_lake.errors import DamagedLakeError, UsageError, check_flags, listing
+from camels_lake.ingestion.stale import is_stale
+from camels_lake.schema.products import WHOLE_RUN
+from camels_lake.store.attempts import Freed, Needs, attempts_in, clear
+from camels_lake.store.cache import Reads
+from camels_lake.store.kept import remove_dead_results
+from camels_lake.store.log import Log
+from camels_lake.store.reliance import box_name, irreplaceable
+from camels_lake.store.storage import Folder, Location, open_storage
+from camels_lake.store.units import from_rows
+
+GRACE = "7d"
+# The log does not guard drafts and results, so only their age can tell that nobody is at them.
+_LEAST_UNGUARDED_AGE = 3600
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?([smhd])|0")
+_LEFTOVER = re.compile(
+    r"\.(lake\.json|checkpoint\.msgpack)\.[0-9a-f]{12}"
+    r"|log/\d{6}/\.\d{9}\.json\.[0-9a-f]{12}"
+    r"|results/[0-9a-f]{20}/\.[0-9a-f-]{53}\.msgpack\.[0-9a-f]{12}"
+    r"|scratch/tmp\w{8}"
+)
+
+
+def gc(lake: Location, *, grace: str | timedelta | int = GRACE, dry_run: bool = False) -> Freed:
+    """Remove abandoned attempts, replaced data and stale results, once `grace` has passed.
+
+    `grace` is such as "7d", "12h", "30m" or 0. Any is safe beside writers, but one whose attempt
+    is removed starts it again, and a reader whose data is removed must reopen the lake.
+    Removes nothing if the log is damaged, and never a file that is not the lake's own.
+    """
+    check_flags({"dry_run": dry_run}, "dry_run")
+    seconds, now = _seconds(grace), time.time()
+    log, freed = Log.open(open_storage(lake)), Freed(dry_run)
+    if problem := next(log.problems(), None):
+        raise DamagedLakeError(f"{problem} The log says what is in use, so nothing was removed.")
+    # Without a grace, no difference between two machines' clocks may spare anything.
+    _remove_data(log, now - seconds if seconds else float("inf"), freed)
+    before = now - max(seconds, _LEAST_UNGUARDED_AGE)
+    _remove_results(log, before, freed)
+    if isinstance(log.storage, Folder):
+        _remove_leftovers(log.storage, before, freed)
+    if not dry_run:
+        log.checkpoint()
+    return freed
+
+
+def _seconds(grace: object) -> float:
+    if isinstance(grace, timedelta) and grace >= timedelta():
+        return grace.total_seconds()
+    if match := _DURATION.fullmatch(str(grace).strip()):
+        return float(match[1]) * _SECONDS[match[2]] if match[1] else 0
+    raise UsageError(f"grace is a time with its unit, such as 7d, 12h or 30m, or 0; not {grace!r}.")
+
+
+def _remove_data(log: Log, before: float, freed: Freed) -> None:
+    since, needs = log.entries, Needs(log)
+    current = [(run, p, rows) for p, held in log.unit_rows.items() for run, rows in held.items()]
+    for run, product, unit in log.replaced_since(before):
+        needs.add(run, product, unit)
+    for run, product, rows in current:
+        for unit in from_rows(rows):
+            needs.add(run, product, unit)
+    attempts, foreign = attempts_in(log.storage, "data")
+    if foreign:
+        freed.notes.append(f"Left alone, as not the lake's own: {listing(sorted(foreign), 4)}.")
+    old = (a for a in attempts if max(file.modified for file in a.manifest + a.bulk) < before)
+    clear(log, since, ((attempt.prefix, needs.spare(attempt)) for attempt in old), freed)
+
+
+def _remove_results(log: Log, before: float, freed: Freed) -> None:
+    boxes = {
+        box_name(log.lake_id, run, number): (run, number)
+        for run in log.runs
+        for number in (WHOLE_RUN, *log.holdings(run).times())
+    }
+    spared = functools.lru_cache(1)(lambda entries: irreplaceable(log))
+
+    def is_dead(box: str, reads: Reads | None) -> bool:
+        if box not in boxes:  # of another lake, which keeps its results here
+            return False
+        if reads is None:
+            return True
+        if not is_stale(log, boxes[box], reads):
+            return False
+        log.catch_up()
+        return box not in spared(log.entries) and is_stale(log, boxes[box], reads)
+
+    remove_dead_results(log.storage, before, is_dead, freed)
+
+
+def _remove_leftovers(storage: Folder, before: float, freed: Freed) -> None:
+    """Drafts of small files, and scratch files. An object store has neither."""
+    files = (file for file in storage.entries("") if _LEFTOVER.fullmatch(file.key))
+    freed.remove(storage, [file for file in files if file.modified < before])

@@ -1,0 +1,140 @@
+"""The folders under `data/`: which are needed, and how the others are removed.
+
+A manifest names columns of its own attempt and of those that it extends. Linked runs share an
+attempt's name, so what is needed is told by that name, whichever run's folder holds the columns.
+"""
+
+import errno
+import itertools
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from camels_lake.errors import DamagedLakeError, StorageError, byte_size
+from camels_lake.schema.products import SNAPSHOT, STORED
+from camels_lake.store.log import Log, RunKey
+from camels_lake.store.manifest import read_manifest
+from camels_lake.store.storage import Entry, Storage
+from camels_lake.store.units import Unit, attempt_of, unit_prefix
+
+T = TypeVar("T")
+
+_OWN_FILE = re.compile(
+    rf"(?P<prefix>data/[^/]+/[^/]+/[^/]+/({'|'.join(STORED)})(_\d{{3,}})?-[0-9a-f]{{12}})/"
+    r"((?P<manifest>manifest\.(json|msgpack))|([^/]+/){0,2}zarr\.json|([^/]+/){2}c(\.\d+)+)"
+)
+# The first entry is small enough for one block of a full disk.
+_FIRST_BATCH, _BATCH = 16, 1000
+
+
+@dataclass
+class Freed:
+    """What `gc` or `drop_particles` removed or, in a dry run, would remove."""
+
+    dry_run: bool = False
+    units: list[str] = field(default_factory=list)  # those dropped
+    files: int = 0
+    bytes: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        drop, free = ("Would drop", "Would free") if self.dry_run else ("Dropped", "Freed")
+        lines = [f"{drop} the data of {len(self.units):,} units."] if self.units else []
+        lines.append(f"{free} {byte_size(self.bytes)} in {self.files:,} files.")
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+
+    def remove(self, storage: Storage, files: list[Entry], folder: str = "") -> None:
+        """Remove these files, and the folders that this leaves empty from `folder` down."""
+        if files and not self.dry_run:
+            storage.remove([file.key for file in files], folder)
+        self.files += len(files)
+        self.bytes += sum(file.size for file in files)
+
+
+@dataclass
+class Attempt:
+    prefix: str
+    manifest: list[Entry] = field(default_factory=list)  # none before it is complete
+    bulk: list[Entry] = field(default_factory=list)
+
+
+def attempts_in(storage: Storage, folder: str) -> tuple[list[Attempt], list[str]]:
+    """The attempts below a folder, and the files there that are not the lake's own."""
+    attempts: dict[str, Attempt] = {}
+    foreign = []
+    for file in storage.entries(folder):
+        if match := _OWN_FILE.fullmatch(file.key):
+            attempt = attempts.setdefault(match["prefix"], Attempt(match["prefix"]))
+            (attempt.manifest if match["manifest"] else attempt.bulk).append(file)
+        else:
+            foreign.append(file.key)
+    return list(attempts.values()), foreign
+
+
+@dataclass
+class Needs:
+    """What must stay, for the units that were added."""
+
+    log: Log
+    columns: set[str] = field(default_factory=set)  # names of attempts
+    manifests: set[str] = field(default_factory=set)  # prefixes
+
+    def add(self, run: RunKey, product: str, unit: Unit) -> None:
+        prefix = unit_prefix(self.log.runs[run], unit.snapshot, unit.attempt, product)
+        self.manifests.add(prefix)
+        if unit.dropped:
+            return
+        self.columns.add(unit.attempt)
+        if product != SNAPSHOT:
+            return
+        try:
+            arrays = read_manifest(self.log.storage, prefix).arrays
+        except DamagedLakeError as error:
+            self.log.catch_up()
+            current = self.log.unit(run, product, unit.snapshot)
+            assert current is not None
+            if current.version == unit.version:
+                raise DamagedLakeError(
+                    f"{error} It says which files are in use, so no data was removed. "
+                    "`camels-lake verify LAKE --source SOURCE --repair` converts it again."
+                ) from error
+            self.add(run, product, current)  # it may extend the one that is gone
+        else:
+            self.columns.update(attempt_of(column.path) for column in arrays)
+
+    def spare(self, attempt: Attempt) -> list[Entry]:
+        """The files of an attempt that nothing needs."""
+        own = attempt.prefix in self.manifests
+        if attempt_of(attempt.prefix) in self.columns:
+            return [] if own or attempt.bulk else attempt.manifest
+        return attempt.bulk if own else attempt.bulk + attempt.manifest
+
+
+def clear(log: Log, since: int, spare: Iterable[tuple[str, list[Entry]]], freed: Freed) -> None:
+    """Condemn prefixes and remove their files, unless an entry from `since` on has claimed them."""
+    files = {prefix: found for prefix, found in spare if found}
+    prefixes = list(files)
+    cuts = [0, *range(_FIRST_BATCH, len(prefixes), _BATCH), len(prefixes)]
+    for start, stop in itertools.pairwise(cuts):
+        batch = prefixes[start:stop]
+        if not freed.dry_run:
+            batch = making_room(log, partial(log.condemn, batch, since))
+        for prefix in batch:
+            freed.remove(log.storage, files[prefix], prefix)
+
+
+def is_full(error: StorageError) -> bool:
+    return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
+def making_room(log: Log, append: Callable[[], T]) -> T:
+    """Add an entry that will free space. A full disk gives up the checkpoint for it."""
+    try:
+        return append()
+    except StorageError as error:
+        if not is_full(error):
+            raise
+        log.forget_checkpoint()
+        return append()

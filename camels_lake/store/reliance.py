@@ -1,0 +1,56 @@
+"""Which boxes' results rest on which units."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from camels_lake.schema.products import MEMBERS, SNAPSHOT, WHOLE_RUN
+from camels_lake.schema.suites import fiducial_names, is_nbody, nbody_name, twin_names
+from camels_lake.store.log import Log, RunKey, UnitKey
+from camels_lake.store.records import fingerprint
+
+
+def box_name(lake_id: str, run: RunKey, snapshot: int) -> str:
+    """What the keys of a box's results start with."""
+    return fingerprint([lake_id, run, snapshot])[:20]
+
+
+def twins_held(log: Log) -> dict[RunKey, list[RunKey]]:
+    """The runs in the lake that can serve as each hydro run's twin, best first."""
+    fiducials = fiducial_names({name for suite, _, name in log.runs if is_nbody(suite)})
+    return {
+        run.key: [
+            key
+            for name in twin_names(run.name, run.set, fiducials)
+            if (key := (nbody_name(run.suite), run.volume, name)) in log.runs
+        ]
+        for run in log.runs.values()
+        if not is_nbody(run.suite)
+    }
+
+
+def boxes_reading(log: Log, units: Iterable[UnitKey]) -> dict[str, tuple[RunKey, int]]:
+    """The boxes that can read any of these units: as their own, a twin's or another output's."""
+    hydro = defaultdict(list)
+    for run, twins in twins_held(log).items():
+        for twin in twins:
+            hydro[twin].append(run)
+    boxes, whole = set(), set()
+    for run, product, snapshot in units:
+        for reader in (run, *hydro[run]):
+            if product in (SNAPSHOT, MEMBERS):
+                boxes.add((reader, snapshot))
+            else:
+                whole.add(reader)
+    boxes.update((run, n) for run in whole for n in (WHOLE_RUN, *log.holdings(run).times()))
+    return {box_name(log.lake_id, *box): box for box in boxes}
+
+
+def irreplaceable(log: Log) -> set[str]:
+    """The boxes whose results may have been computed from data that has been dropped."""
+    dropped = [
+        (run, product, snapshot)
+        for product, held in log.unit_rows.items()
+        for run, rows in held.items()
+        for snapshot in rows["snapshot"][rows["dropped"]].tolist()
+    ]
+    return set(boxes_reading(log, dropped)) if dropped else set()

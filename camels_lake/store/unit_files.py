@@ -1,0 +1,67 @@
+"""A reader's view of one unit's files, which says why they are gone when they are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from camels_lake.errors import MissingDataError, OutdatedError
+from camels_lake.schema.products import MEMBERS, SNAPSHOT, WHOLE_RUN
+from camels_lake.store.log import Log, RunKey
+from camels_lake.store.storage import Bytes, Spans, Storage
+from camels_lake.store.units import unit_label
+
+DROPPED = "dropped"  # an input too, for a function that goes on without the data
+
+
+@dataclass(frozen=True, slots=True)
+class UnitFiles:
+    """Stands in for the storage. Manifests are read whole, and bulk data in spans."""
+
+    storage: Storage
+    run: RunKey
+    product: str
+    snapshot: int
+    version: str
+
+    @property
+    def location(self) -> str:
+        return self.storage.location
+
+    def read(self, key: str) -> Bytes | None:
+        data = self.storage.read(key)
+        if data is None:
+            self._check_current()
+        return data
+
+    def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:
+        parts = self.storage.read_spans(key, spans)
+        if parts is None:
+            self._check_current()
+        return parts
+
+    def _check_current(self) -> None:
+        unit = Log.open(self.storage).unit(self.run, self.product, self.snapshot)
+        if unit and unit.version != self.version:
+            raise OutdatedError(
+                f"{unit_label(self.run, self.snapshot, self.product)} was "
+                f"{'dropped' if unit.dropped else 'replaced'} after {self.location} was opened, "
+                "and its old files are gone. Reopen the lake."
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class DroppedFiles(UnitFiles):
+    """Refuses only when values are read, since a query that the cache answers opens columns too."""
+
+    reads: dict[str, str]
+
+    def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:
+        self.reads[f"{DROPPED}/{self.product}"] = str(True)
+        suite, volume, name = self.run
+        output = "" if self.snapshot == WHOLE_RUN else f" --snapshot {self.snapshot}"
+        products = "snapshot,subfind" if self.product == MEMBERS else self.product
+        raise MissingDataError(
+            f"{unit_label(self.run, self.snapshot, self.product)}: its "
+            f"{'particles were' if self.product == SNAPSHOT else 'data was'} dropped, and no kept "
+            f"result answers this. `camels-lake ingest SOURCE LAKE --suite {suite} --volume "
+            f"{volume} --run {name}{output} --products {products}` brings back what was dropped."
+        )
