@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import ingestion, maps, memory, spectra
+from benchmarks import catalogs, cutouts, ingestion, maps, memory, rockstar, spectra, trees
 from benchmarks.arena import Arena, exit_if_answers_differed
 
 SUITES = {
@@ -15,6 +15,10 @@ SUITES = {
     "precision": spectra.against_float64,
     "radii": maps.radii,
     "maps": maps.projections,
+    "catalogs": catalogs.cuts,
+    "rockstar": rockstar.text_ingestion,
+    "trees": trees.main_branches,
+    "cutouts": cutouts.halos_and_spheres,
     "memory": memory.under_limits,
 }
 

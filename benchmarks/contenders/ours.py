@@ -37,6 +37,12 @@ def maps(lake: str, radii_in: str | None = None, **options: object) -> dict:
     return {name: array.values for name, array in result.items()}
 
 
+def main_branches(lake: str, kind: str, field: str, ids: list[int]) -> Callable:
+    trees = cl.open_lake(lake, cache=False).sel(run="CV_0", snapshot=90).trees(kind)
+    masses = trees.main_branch(ids, field, units="code")[field]
+    return lambda: {"masses": masses.reindex(snapshot=range(91)).values}
+
+
 def ingestion(source: str) -> dict:
     return {"bytes": cl.ingest(source, OUTPUT, progress=False).total("bytes_written")}
 

@@ -88,5 +88,7 @@ def _dataset(
     variables: dict[str, Values], dims: tuple[str, ...], coords: dict[str, Any], attrs: dict
 ) -> xr.Dataset:
     for column in variables.values():
-        coords |= column.label.coords
+        for dim, names in column.label.coords.items():
+            # Zarr has no type for text of fixed width.
+            coords[dim] = xr.Variable(dim, names, encoding={"dtype": object})
     return xr.Dataset(_variables(variables, dims), coords, attrs)

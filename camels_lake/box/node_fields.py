@@ -88,9 +88,7 @@ class NodeFields:
         links = self.read("pid" if self._is_rockstar else FIRST_SUBHALO, rows)
         if self._is_rockstar:
             return links == NONE
-        is_central = (
-            links.astype(np.int32) if links.dtype.kind == "u" else links
-        ) == self.forest.ids(rows)
+        is_central = links == self.forest.ids(rows)
         return (
             np.where(np.isnan(links), np.nan, is_central) if links.dtype.kind == "f" else is_central
         )
@@ -183,9 +181,10 @@ class NodeFields:
     def _unit_ratios(self) -> tuple[float, float, float]:
         """SubLink copies its values from the catalogs, and says nothing of their units."""
         stored = self.forest.stored
-        if self._is_rockstar or not len(units := stored.held.rows.get(self._product, ())):
+        units = stored.held.rows.get(self._product)
+        if self._is_rockstar or units is None or not len(units):
             return stored.sheets(self.forest.kind).header.unit_ratios
-        last = Snapshot(stored.storage, stored.held, int(units[-1]["snapshot"]), {})
+        last = Snapshot(stored.storage, stored.held, int(units["snapshot"][-1]), {}).unrecorded()
         return last.sheets(self._product).header.unit_ratios
 
     def _in_units(self, name: str, read: _Read, row_shape: tuple[int, ...]) -> Column:

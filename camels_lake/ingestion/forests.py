@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from camels_lake.errors import SourceError
-from camels_lake.schema.trees import BRANCHES, INDEX, NODES, NONE, OUTPUTS, STEPS
+from camels_lake.schema.trees import BRANCHES, EXTENDED, INDEX, NODES, NONE, OUTPUTS, STEPS
 from camels_lake.sources.files import Files
 from camels_lake.sources.forest import SourceForest
 from camels_lake.sources.tabular import Deferred, Fields, Tabular
@@ -39,6 +39,7 @@ def read_forest(read: Callable[[Files], SourceForest], files: Files) -> Tabular:
         BRANCHES: {"head": heads, "descendant": joins},
         OUTPUTS: {"label": labels, "nodes": counts, "highest_id": ids[counts.cumsum() - 1]},
     }
+    tables |= {EXTENDED: {}} if forest.is_extended else {}
     scales = labels.tolist() if labels.dtype.kind == "f" else []
     return Tabular(forest.header, tables, forest.attributes, scales, chunk_rows=_CHUNK_ROWS)
 

@@ -19,6 +19,7 @@ STEPS = "steps"  # of each node: `output`, a row of OUTPUTS, and `source_row`
 INDEX = "index"  # by output and then `id`: a node's `row`, and the row at which its branch `stop`s
 BRANCHES = "branches"  # the row of each one's `head`, and that of the head's `descendant` or NONE
 OUTPUTS = "outputs"  # `label` (SnapNum or scale factor), `nodes` and `highest_id` of each
+EXTENDED = "extended"  # has no rows, and tells the log that NODES has the catalogs' fields too
 
 NONE = -1
 

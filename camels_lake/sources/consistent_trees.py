@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,8 @@ from camels_lake.schema.header import TableHeader
 from camels_lake.schema.trees import NONE
 from camels_lake.sources.files import Files, entries_of
 from camels_lake.sources.forest import SourceForest, follow
-from camels_lake.sources.rockstar import probe_list, read_pieces
-from camels_lake.sources.tabular import Deferred, Fields
+from camels_lake.sources.rockstar import probe_list, read_list
+from camels_lake.sources.tabular import Fields, end_to_end
 
 _NAME = re.compile(r"(?P<plain>tree_(\d+)_(\d+)_(\d+)\.dat)(\.gz)?")
 _LOCATIONS = "locations.dat"
@@ -47,7 +46,7 @@ def read_trees(files: Files) -> SourceForest:
     pieces: dict[str, list[np.ndarray]] = {}
     attributes, first = {}, None
     for path, name in names.items():
-        header, columns, attributes[name["plain"]] = read_pieces(path)
+        header, columns, attributes[name["plain"]] = read_list(path)
         if absent := [link for link in (*_LINKS, "phantom") if link not in columns]:
             raise SourceError(f"{path} is not a tree file: it has no {listing(absent)}.")
         if (first := first or (header, list(columns))) != (header, list(columns)):
@@ -57,12 +56,9 @@ def read_trees(files: Files) -> SourceForest:
             )
         if roots is not None:
             _check_roots(path, columns, roots.get(name["plain"], []))
-        for column, parts in columns.items():
-            pieces.setdefault(column, []).extend(parts)
-    fields: Fields = {
-        name: Deferred((sum(map(len, parts)),), parts[0].dtype, partial(np.concatenate, parts))
-        for name, parts in pieces.items()
-    }
+        for column, values in columns.items():
+            pieces.setdefault(column, []).append(values)
+    fields: Fields = {name: end_to_end(parts) for name, parts in pieces.items()}
     scales, ids, links, counts, is_main, masses = (np.asarray(fields[name]) for name in _LINKS)
     [descendant] = follow(files.paths[0], "id", ids, links)
     _check_links(files.paths[0].parent, ids, links, descendant, counts)
@@ -108,8 +104,8 @@ def _check_volumes(
         )
 
 
-def _check_roots(path: Path, columns: dict[str, list[np.ndarray]], listed: list[int]) -> None:
-    roots = np.concatenate(columns["id"])[np.concatenate(columns["desc_id"]) == NONE]
+def _check_roots(path: Path, columns: dict[str, np.ndarray], listed: list[int]) -> None:
+    roots = columns["id"][columns["desc_id"] == NONE]
     if sorted(roots.tolist()) != sorted(listed):
         raise SourceError(
             f"{path} holds {len(roots):,} trees, which are not the {len(listed):,} that "

@@ -23,6 +23,7 @@ class SourceForest:
     ids: np.ndarray  # in the catalog of that output
     descendant: np.ndarray
     progenitor: np.ndarray  # the main one
+    is_extended: bool = False
 
 
 def follow(path: Path, name: str, ids: np.ndarray, *links: np.ndarray) -> list[np.ndarray]:

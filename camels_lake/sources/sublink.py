@@ -15,7 +15,7 @@ from camels_lake.sources.files import Files, entries_of
 from camels_lake.sources.forest import SourceForest, follow
 from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
 from camels_lake.sources.segments import read_whole
-from camels_lake.sources.tabular import Deferred, Fields
+from camels_lake.sources.tabular import Deferred, Fields, end_to_end
 
 _NAME = re.compile(r"(?P<stem>tree(_extended)?)(\.(?P<piece>\d+))?\.hdf5")
 _RECORDS = "Tree"
@@ -57,11 +57,12 @@ def read_trees(files: Files) -> SourceForest:
     forms = [{name: (f.dtype, f.shape[1:]) for name, f in piece.items()} for piece in filled]
     if any(form != forms[0] for form in forms):
         raise SourceError(f"{path}: the pieces of these trees differ in their fields.")
-    fields: Fields = {name: _joined([piece[name] for piece in filled]) for name in filled[0]}
+    fields: Fields = {name: end_to_end([piece[name] for piece in filled]) for name in filled[0]}
     own, descendant, progenitor, labels, ids = (np.asarray(fields[n], np.int64) for n in _LINKS)
-    links = follow(path, _LINKS[0], own, descendant, progenitor)
+    later, earlier = follow(path, _LINKS[0], own, descendant, progenitor)
     kept = {name: found for name, found in attributes.items() if found}
-    return SourceForest(path, header, kept, fields, labels, ids, *links)
+    is_extended = files.stem != "tree"
+    return SourceForest(path, header, kept, fields, labels, ids, later, earlier, is_extended)
 
 
 def _piece(path: Path, attributes: dict[str, Attributes]) -> dict[str, Deferred]:
@@ -98,8 +99,3 @@ def _load(path: Path, name: str, member: str | None) -> np.ndarray:
     with open_hdf5(path) as file:
         dataset = _open(path, file, name)
         return dataset.fields(member)[...] if member else read_whole(path, dataset)
-
-
-def _joined(parts: list[Deferred]) -> Deferred:
-    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Deferred(shape, parts[0].dtype, lambda: np.concatenate([p.load() for p in parts]))

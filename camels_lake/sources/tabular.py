@@ -1,6 +1,6 @@
 """What the reader of any product but a snapshot hands to ingestion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,13 @@ class Deferred:
 
 
 Fields = dict[str, np.ndarray | Deferred]  # numbers, all with the same length of first axis
+
+
+def end_to_end(parts: Sequence[np.ndarray | Deferred]) -> np.ndarray | Deferred:
+    """One field from its pieces, joined when its turn comes."""
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    whole = Deferred(shape, parts[0].dtype, lambda: np.concatenate(list(map(np.asarray, parts))))
+    return whole if len(parts) > 1 else parts[0]
 
 
 @dataclass

@@ -1,0 +1,52 @@
+"""The masses along 1,000 main branches, from opening the files to having the values."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import camels_lake as cl
+from benchmarks import forests
+from benchmarks.arena import Arena, Run, agreed, row
+
+BRANCHES = 1000
+_ROOTS = {"sublink": 50_000, "consistent_trees": 10_000}
+_RUN = Path("IllustrisTNG/L50n512/CV/CV_0")
+
+
+def main_branches(arena: Arena) -> Iterator[str]:
+    root = arena.work / "trees"
+    text, converted = root / "source/Rockstar" / _RUN / "trees", root / "ytree/ytree.h5"
+    if not (root / "ready").exists():
+        shutil.rmtree(root, ignore_errors=True)
+        sublink = forests.grow(_ROOTS["sublink"], skips=0.01)
+        forests.write_sublink(root / "source/SubLink" / _RUN, root / "illustris/output", sublink)
+        forests.write_consistent_trees(text, forests.grow(_ROOTS["consistent_trees"], skips=0))
+        arena.run("arbors", "convert", repeats=1, path=text / "tree_0_0_0.dat", to=converted.parent)
+        (root / "ready").touch()
+    cl.ingest(root / "source", root / "lake", progress=False)
+    peers = {
+        ("sublink", "SubhaloMass"): {
+            "illustris_python, with offsets": ("illustris", root / "illustris/output")
+        },
+        ("consistent_trees", "Mvir"): {
+            "ytree, text": ("arbors", text / "tree_0_0_0.dat"),
+            "ytree, its own format": ("arbors", converted),
+        },
+    }
+    for (kind, field), rivals in peers.items():
+        random = np.sort(np.random.default_rng(2).choice(_ROOTS[kind], BRANCHES, replace=False))
+        for which, ids in {"largest": list(range(BRANCHES)), "random": random.tolist()}.items():
+            task, options = f"{kind}, {BRANCHES:,} {which}", {"kind": kind, "field": field}
+            ours = arena.run("ours", "main_branches", lake=root / "lake", ids=ids, **options)
+            yield row(task, "camels_lake", ours)
+            for name, (contender, path) in rivals.items():
+                peer = arena.run(contender, "main_branches", path=path, ids=ids)
+                yield row(task, name, peer, ours, _agreement(ours, peer))
+
+
+def _agreement(*runs: Run) -> str:
+    # ytree rounds to single precision. A node that only one side has differs by a factor.
+    ours, theirs = (np.nan_to_num(run.answer["masses"], nan=-1.0) for run in runs)
+    return agreed(float(np.abs(theirs / ours - 1).max()), 1e-6, "masses")
