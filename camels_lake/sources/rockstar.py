@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from camels_lake.errors import SourceError
-from camels_lake.resources import in_order
 from camels_lake.schema.halos import ROCKSTAR_FIELDS, rockstar_name
 from camels_lake.schema.header import Attribute, Attributes, TableHeader
 from camels_lake.sources.text import Head, read_body, read_head
@@ -33,13 +32,6 @@ def read_list(path: Path) -> tuple[TableHeader, dict[str, np.ndarray], Attribute
 
     The header's `a` is zero for a tree file. Columns bear the names that hlists give them.
     """
-    header, pieces, attributes = read_pieces(path)
-    joined = in_order(lambda name: np.concatenate(pieces.pop(name)), names := list(pieces))
-    return header, dict(zip(names, joined, strict=True)), attributes
-
-
-def read_pieces(path: Path) -> tuple[TableHeader, dict[str, list[np.ndarray]], Attributes]:
-    """As `read_list`, with each column still in the pieces that it was parsed in."""
     head = read_head(path)
     dtypes, header, trees = _columns(path, head), _header(path, head), _tree_count(head)
     body = read_body(path, head.lines + (trees is not None), dtypes)
@@ -48,11 +40,11 @@ def read_pieces(path: Path) -> tuple[TableHeader, dict[str, list[np.ndarray]], A
             f"{path} is incomplete: line {head.lines + 1} lists {trees:,} trees, but it holds "
             f"{body.comments:,}. Copy it again."
         )
-    if header.a and any(np.any(piece != header.a) for piece in body.pieces.get("scale", [])):
+    if header.a and np.any(body.columns.get("scale", header.a) != header.a):
         raise SourceError(f"{path} has rows at other scale factors than its first, {header.a}.")
     columns, *comments = head.comments
     kept = {"columns": columns, "comments": "\n".join(comments)}
-    return header, body.pieces, {key: Attribute.of(text.encode()) for key, text in kept.items()}
+    return header, body.columns, {key: Attribute.of(text.encode()) for key, text in kept.items()}
 
 
 def probe_list(path: Path) -> TableHeader:
@@ -127,3 +119,8 @@ def _check_units(path: Path, comments: list[str]) -> None:
                     f"{path} says {comment[:100]!r}, but only Rockstar's usual unit, {unit}, can "
                     "be read. Use the file as Rockstar wrote it."
                 )
+
+
+def read_pieces(path: Path) -> tuple[TableHeader, dict[str, list[np.ndarray]], Attributes]:
+    header, columns, attributes = read_list(path)
+    return header, {name: [values] for name, values in columns.items()}, attributes

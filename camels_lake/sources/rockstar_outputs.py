@@ -5,19 +5,16 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from camels_lake.errors import SourceError
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.schema.outputs import matching_output
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.sources.files import Files, entries_of
-from camels_lake.sources.rockstar import probe_list, read_pieces
+from camels_lake.sources.rockstar import probe_list, read_list
 from camels_lake.sources.rockstar_binary import probe_binary, read_binary
-from camels_lake.sources.tabular import Deferred, Fields, Tabular
+from camels_lake.sources.tabular import Fields, Tabular
 
 _HLIST = re.compile(r"hlist_(\d+\.\d+)\.list(\.gz)?")
 _OUT = re.compile(r"out_(\d+)\.list(\.gz)?")
@@ -108,10 +105,6 @@ def read_output(files: Files) -> Tabular:
             halos, attributes[table] = read_binary(paths)
             tables |= halos
         else:
-            _, columns, attributes[table] = read_pieces(paths[0])
-            tables[table] = {name: _joined(pieces) for name, pieces in columns.items()}
+            _, columns, attributes[table] = read_list(paths[0])
+            tables[table] = dict(columns)
     return Tabular(header, tables, attributes)
-
-
-def _joined(pieces: list[np.ndarray]) -> Deferred:
-    return Deferred((sum(map(len, pieces)),), pieces[0].dtype, partial(np.concatenate, pieces))

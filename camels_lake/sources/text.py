@@ -18,6 +18,7 @@ BLOCK_BYTES = 2 << 20
 _LONGEST_LINE = 1 << 16
 _BLOCKS_PER_CORE = 8
 _BLANK, _NEWLINE, _HASH = b" \n#"
+_GZIP_ERRORS: tuple[Any, ...] = EOFError, igzip.BadGzipFile, isal_zlib.error
 _AGAIN = "If its download was cut short, copy it again."
 
 
@@ -30,7 +31,7 @@ class Head(NamedTuple):
 
 
 class Body(NamedTuple):
-    pieces: dict[str, list[np.ndarray]]  # of each column, in order; at least one
+    columns: dict[str, np.ndarray]
     comments: int
 
 
@@ -41,7 +42,7 @@ def _opened(path: Path) -> Iterator[Any]:
             stream: Any = igzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             stream.read(3 if stream.peek(3).startswith(codecs.BOM_UTF8) else 0)
             yield stream
-    except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:
+    except _GZIP_ERRORS as error:
         raise SourceError(f"Cannot decompress {path}: {error}. {_AGAIN}") from error
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
@@ -64,21 +65,30 @@ def read_head(path: Path) -> Head:
 
 def read_body(path: Path, skip: int, dtypes: Mapping[str, str]) -> Body:
     """The columns of the rows after the first `skip` lines. Little text is held at a time."""
-    pieces = {name: [np.empty(0, dtype)] for name, dtype in dtypes.items()}
+    columns = {name: np.empty(0, dtype) for name, dtype in dtypes.items()}
     parser, done, comments = _Parser(dtypes), skip, 0
     with _opened(path) as file:
         for _ in range(skip):
             file.readline()
         blocks = iter(lambda: file.read(BLOCK_BYTES) + file.readline(_LONGEST_LINE), b"")
         while batch := list(itertools.islice(blocks, _BLOCKS_PER_CORE * cores())):
+            blocks_of_rows = []
             for block, parsed in zip(batch, in_order(parser.parse, batch), strict=True):
                 if parsed is None:
                     line, fault = parser.first_fault(block)
                     raise SourceError(f"{path}, line {done + line:,}, {fault}")
-                for column, values in zip(pieces.values(), parsed.columns, strict=False):
-                    column.append(values)
+                blocks_of_rows += [parsed.columns] if parsed.columns else []
                 done, comments = done + parsed.lines, comments + parsed.comments
-    return Body(pieces, comments)
+            for column, *pieces in zip(columns.values(), *blocks_of_rows, strict=True):
+                _extend(column, pieces)
+    return Body(columns, comments)
+
+
+def _extend(column: np.ndarray, pieces: list[np.ndarray]) -> None:
+    """In place: joining all pieces at the end would take twice the memory."""
+    start = len(column)
+    column.resize(start + sum(map(len, pieces)), refcheck=False)
+    np.concatenate([column[:0], *pieces], out=column[start:])
 
 
 class _Parsed(NamedTuple):
