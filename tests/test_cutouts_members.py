@@ -158,6 +158,17 @@ def test_only_what_membership_is_made_from_remakes_it(release_root, lake_root):
     assert cells(cl.open_lake(lake_root).particles("gas", halo=1)) == [*range(10, 16)]
 
 
+def test_linked_runs_share_one_membership(release_root, lake_root):
+    write_box(release_root, *small_box())
+    for folder in list(release_root.rglob("CV_0")):
+        folder.with_name("CV_1").symlink_to(folder)
+    assert ingest(release_root, lake_root, fields="mass") == ["ingested"] * 2
+    assert ingest(release_root, lake_root) == ["unchanged"] * 2
+    assert len(list(lake_root.rglob("members_*/PartType0"))) == 1
+    linked = cl.open_lake(lake_root).sel(run="CV_1")
+    assert cells(linked.particles("gas", halo=1)) == [*range(10, 16)]
+
+
 def test_a_join_waits_for_the_ids_and_says_how_to_add_them(release_root, lake_root):
     write_box(release_root, *small_box(shuffled=True))
     assert ingest(release_root, lake_root, fields="mass") == []

@@ -6,7 +6,7 @@ from grouped import CENTERS, ingested, plain_members, read_pieces, write_box
 from handmade import particles
 
 import camels_lake as cl
-from camels_lake.errors import MissingDataError, UsageError
+from camels_lake.errors import MissingDataError, SourceError, UsageError
 
 COLUMNS = ["twin_id", "shared", "fraction", "twin_fraction", "mutual"]
 
@@ -51,6 +51,20 @@ def test_a_missing_twin_or_a_wrong_kind_is_refused(release_root, lake_root):
         cl.stats.match_halos(box)
     with pytest.raises(UsageError, match="rockstar"):
         cl.stats.match_halos(box, "rockstar")
+
+
+@pytest.mark.parametrize("renumber", [lambda ids: ids + 10**6, lambda ids: ids * 7919 % 100_003])
+def test_a_twin_that_numbers_its_particles_differently_is_refused(
+    release_root, lake_root, renumber
+):
+    for suite, center in (("IllustrisTNG", CENTERS[:1]), ("IllustrisTNG_DM", CENTERS[1:2])):
+        data, ids = particles(dm=100_000), np.arange(100_000)
+        ids = renumber(ids) if suite.endswith("DM") else ids
+        data["PartType1"]["ParticleIDs"], data["PartType1"]["Coordinates"][:1000] = ids, center
+        group = {"GroupLenType": np.array([[0, 1000, 0, 0, 0, 0]]), "GroupPos": center}
+        write_box(release_root, data, {"Group": group}, suite=suite)
+    with pytest.raises(SourceError, match="do not number their dark matter alike"):
+        cl.stats.match_halos(ingested(release_root, lake_root).box())
 
 
 @pytest.mark.parametrize("word", ["halo", "subhalo"])

@@ -17,7 +17,7 @@ from camels_lake.schema.halos import halo_quantity
 from camels_lake.schema.suites import is_nbody
 
 _LENGTH = QUANTITIES["length"]
-_POSITIONS = {"halos": "GroupPos", "subhalos": "SubhaloPos"}
+POSITIONS = {"halos": "GroupPos", "subhalos": "SubhaloPos"}
 _ROUNDING = 1 + 1e-9  # the side of the box, as a user computes it, may differ in its last digits
 
 
@@ -89,7 +89,7 @@ def apertures_of(stored: Snapshot, place: Place, units: Units = "comoving") -> A
         kind, ids, centers = (
             halos.catalog.kind,
             halos.ids,
-            halos.lengths(_POSITIONS[places[0] + "s"]),
+            halos.lengths(POSITIONS[places[0] + "s"]),
         )
     if not extents:
         return Apertures(scale, size, centers, None, None, kind, ids)
@@ -123,7 +123,7 @@ def _numbers(word: str, value: Any, shape: tuple[int, ...] | None = None) -> np.
 
 def _centers(value: Any, size: float, unit: str) -> np.ndarray:
     centers = _numbers("center", value)
-    if centers.ndim not in (1, 2) or centers.shape[-1] != 3:
+    if centers.size and (centers.ndim not in (1, 2) or centers.shape[-1] != 3):
         raise UsageError(f"A center is x, y and z, but this has shape {centers.shape}.")
     if (far := centers[np.abs(centers / size - 0.5) > 1.5]).size:
         raise UsageError(

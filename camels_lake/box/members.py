@@ -24,6 +24,17 @@ HALOS = "Halos"
 OWNER = "owner"
 PARTICLE_IDS = "ParticleIDs"
 
+_SMALLEST_GROUP = 20  # FoF keeps none smaller, and fewer particles would prove nothing
+
+
+def farthest(members: np.ndarray, total: int) -> np.ndarray:
+    """How far from a halo its members can lie on average, in sides of a box of `total` particles.
+
+    Twice the radius that held them at the mean density, which is some ten times the halo's own.
+    """
+    radius = np.cbrt(3 * members.astype(float) / (4 * np.pi * total))
+    return np.where(members < _SMALLEST_GROUP, np.inf, 2 * radius)
+
 
 def is_joined(stored: Snapshot) -> bool:
     """Whether the catalog lists its members' IDs. If not, the snapshot is in group order."""

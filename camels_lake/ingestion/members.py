@@ -6,6 +6,7 @@ when there is nothing to do. Its manifest has the fingerprint of the values that
 
 import functools
 import secrets
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from camels_lake.errors import DamagedLakeError, LakeError, OutdatedError, Stora
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.owners import member_tables, memory_for_owners
 from camels_lake.ingestion.plan import Job
-from camels_lake.ingestion.publish import commit_attempt, message_of, was_condemned
+from camels_lake.ingestion.publish import alias_of, commit_attempt, message_of, was_condemned
 from camels_lake.ingestion.report import Action, Converted, Outcome, Report, Traffic
 from camels_lake.ingestion.sheets import unit_of, write_sheets
 from camels_lake.resources import memory
@@ -29,7 +30,7 @@ from camels_lake.sources.tabular import Tabular
 from camels_lake.store.columns import CHUNK_ROWS
 from camels_lake.store.log import Log, RunKey
 from camels_lake.store.records import fingerprint
-from camels_lake.store.units import Unit, unit_label, unit_prefix
+from camels_lake.store.units import Run, Unit, unit_label, unit_prefix
 
 Place = tuple[RunKey, int]  # a run and a snapshot number
 INPUTS = SNAPSHOT, SUBFIND
@@ -42,6 +43,15 @@ _USUAL_SHARE = 0.01  # of its snapshot's bytes
 class _Task:
     stored: Snapshot
     redo: bool  # trust nothing of the previous attempt
+    product = MEMBERS
+
+    @property
+    def run(self) -> Run:
+        return self.stored.run
+
+    @property
+    def snapshot(self) -> int:
+        return self.stored.number
 
     @property
     def place(self) -> Place:
@@ -58,6 +68,11 @@ class _Task:
     @property
     def signature(self) -> str:
         return fingerprint([self.stored.unit_of(product).attempt for product in INPUTS])[:16]
+
+    @property
+    def work(self) -> object:
+        """Equal for boxes that need the very same done."""
+        return self.signature, self.previous and self.previous.version, self.redo
 
     @property
     def is_settled(self) -> bool:
@@ -98,8 +113,10 @@ def settle_members(
     """Bring the membership of these boxes up to date, where they have what it is made from."""
     while tasks := list(_tasks(log, places, redo)):
         report.outcomes += [_outcome(t.place, "unchanged") for t in tasks if t.is_settled]
-        places, tasks = [], [task for task in tasks if not task.is_settled]
-        mark = len(log.condemned)
+        aliases = defaultdict(list)  # linked runs, such as those of 1P, share their attempts
+        for task in (task for task in tasks if not task.is_settled):
+            aliases[task.work].append(task)
+        places, tasks, mark = [], [same[0] for same in aliases.values()], len(log.condemned)
         for task, made in run_each(
             _make,
             tasks,
@@ -107,18 +124,17 @@ def settle_members(
             describe="Finding members",
             progress=progress and bool(tasks),
         ):
-            error = made if isinstance(made, Exception) else None
+            waiting, error = aliases[task.work], made if isinstance(made, Exception) else None
             try:
-                if isinstance(made, Converted) and _commit(task, made.unit, log):
-                    report.outcomes.append(_outcome(task.place, made.action, "", made.traffic))
-                    continue
+                if isinstance(made, Converted):
+                    _commit_all(waiting, made, log, report)
             except StorageError as failure:
                 error = failure
             disturbed = error and was_condemned(log, mark, task.prefix(""))
             if error and not (disturbed or isinstance(error, OutdatedError)):
-                report.outcomes.append(_outcome(task.place, "failed", message_of(error)))
-            elif made:
-                places.append(task.place)  # gc or another writer came first; see what is there now
+                report.outcomes += [_outcome(t.place, "failed", message_of(error)) for t in waiting]
+            elif made:  # where gc or another writer came first, see what is there now
+                places += [each.place for each in waiting]
     log.checkpoint()
 
 
@@ -131,9 +147,17 @@ def repair_members(
     report.outcomes += own.done + own.failed
 
 
-def _commit(task: _Task, unit: Unit, log: Log) -> bool:
-    log.catch_up()
-    return commit_attempt(log, log.runs[task.stored.run.key], MEMBERS, unit, task.previous)
+def _commit_all(waiting: list[_Task], made: Converted, log: Log, report: Report) -> None:
+    """Commit the first and then its aliases, taking each that succeeds off the list."""
+    original = waiting[0]
+    while waiting:
+        task, unit = waiting[0], msgspec.structs.replace(made.unit, snapshot=waiting[0].snapshot)
+        has_manifest = task is original or made.action == "unchanged"
+        own = made if has_manifest else alias_of(original, made, task, log.storage)
+        log.catch_up()  # for the run's latest labels, which a commit repeats
+        if not (own and commit_attempt(log, log.runs[task.run.key], MEMBERS, unit, task.previous)):
+            return
+        report.outcomes.append(_outcome(waiting.pop(0).place, own.action, "", own.traffic))
 
 
 def _make(task: _Task) -> Converted | None:

@@ -11,6 +11,7 @@ from camels_lake.box.members import (
     OWNER,
     PARTICLE_IDS,
     SUBFIND,
+    farthest,
     is_joined,
     placed_kinds,
 )
@@ -24,10 +25,6 @@ from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.sources.tabular import Fields
 from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW
 
-# A group is some five times smaller than the sphere that held its particles at the mean density.
-# Members that lie on average at twice that sphere's radius are not its own.
-_MOST_LAGRANGIAN_RADII = 2
-_SMALLEST_GROUP = 20  # FoF keeps none smaller, and fewer particles would prove nothing
 _FAR = 1 << 30
 _BYTES_PER_HALO = 300
 
@@ -168,11 +165,11 @@ class _Settlement:
         counts, sums = self.distances.T
         tables, size = self.stored.manifest.tables, self.stored.manifest.header.size
         total = max(1, sum(table.rows for table in tables.values() if table.cells))
-        limits = _MOST_LAGRANGIAN_RADII * np.cbrt(3 * counts / (4 * np.pi * total))
-        far = np.flatnonzero((counts >= _SMALLEST_GROUP) & (sums > limits * counts))
+        distances = sums / np.maximum(1, counts)
+        far = np.flatnonzero(distances > farthest(counts, total))
         if far.size:
             how = "by its IDs" if self.joined else "by group order, since it lists no IDs"
             raise self.misfit(
                 f"{how}, the members of {far.size:,} groups lie far from them; those of group "
-                f"{far[0]:,} are {sums[far[0]] / counts[far[0]] * size:.3g} Mpc/h away on average"
+                f"{far[0]:,} are {distances[far[0]] * size:.3g} Mpc/h away on average"
             )

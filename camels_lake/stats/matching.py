@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
+from camels_lake.box.apertures import POSITIONS
 from camels_lake.box.box import Box
 from camels_lake.box.catalog import ID, NONE, Catalog
 from camels_lake.box.fields import read_together
-from camels_lake.box.members import PARTICLE_IDS, SUBFIND
+from camels_lake.box.members import PARTICLE_IDS, SUBFIND, farthest
 from camels_lake.box.particles import ID_FIELDS, Particles
 from camels_lake.errors import SourceError, check_choice
+from camels_lake.kernels.cutouts import nearest_image
 from camels_lake.kernels.join import ABSENT, BYTES_PER_ID, IdIndex
 from camels_lake.resources import in_order
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
@@ -20,6 +22,7 @@ from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.results import ROW
 
 _DM = PARTICLE_TYPES.index(SPECIES["dm"])
+_ENOUGH_TO_OVERLAP = 1000  # members; a few halos at the threshold need not be in both boxes
 _MEANINGS = {
     "twin_id": f"ID of the twin's that shares most of its dark matter, or {NONE}",
     "shared": "dark-matter particles in both",
@@ -92,7 +95,27 @@ def match_halos(box: Box, kind: str = "halos") -> xr.Dataset:
     seen, counts = map(np.concatenate, zip(*tallies, strict=True))
     pairs, back = np.unique(seen, return_inverse=True)
     shared = np.bincount(back, counts).astype(np.int64)
-    return _table(pairs >> 32, pairs & 0xFFFFFFFF, shared, own_sizes, twin_sizes, kind)
+    table = _table(pairs >> 32, pairs & 0xFFFFFFFF, shared, own_sizes, twin_sizes, kind)
+    if min(own_sizes.sum(), twin_sizes.sum()) >= _ENOUGH_TO_OVERLAP:
+        _check_alike(box, table, own_sizes)
+    return table
+
+
+def _check_alike(box: Box, table: xr.Dataset, sizes: np.ndarray) -> None:
+    """IDs that were given out differently match nothing, or halos in different places."""
+    best, kind = table.isel({ROW: table.shared.values.argmax()}), table.attrs["kind"]
+    if best.shared:
+        own, theirs = (
+            Catalog(each.stored, kind).read(POSITIONS[kind], best[name].values[None])
+            for each, name in ((box, ID), (box.nbody, "twin_id"))
+        )
+        distance = np.linalg.norm(nearest_image((own - theirs) / box.size, 1.0))
+        if distance <= farthest(sizes.max(), box.count("dm")):
+            return
+    raise SourceError(
+        f"{box.stored.label} and its twin do not number their dark matter alike, or began from "
+        f"other phases: their {kind} share no IDs, or those that share most lie far apart."
+    )
 
 
 def _table(
