@@ -66,7 +66,7 @@ def test_verify_fails_until_the_lake_is_repaired(release_root, lake_root):
     ("words", "message"),
     [
         ("ingest absent lake", "absent: No such file"),
-        ("ingest https://127.0.0.1/CAMELS lake", "not as URLs"),
+        ("ingest ftp://127.0.0.1/CAMELS lake", "http:// or https://"),
         ("ingest release file/lake", "Cannot write"),
         ("ingest release ftp://127.0.0.1/lake", "ftp://127.0.0.1/lake"),
         ("ingest release lake --z 0", "Nothing to ingest with z=0.0"),

@@ -105,6 +105,9 @@ def test_shipped_jobs_run(name, archive, lake_root):
         (SPECTRA + 'species = "mater"', "Did you mean 'matter'"),
         ('[[statistics]]\nname = "maps"\nfields = "T"\nof = "nbdy"', "Did you mean 'nbody'"),
         ('[[statistics]]\nname = "maps"', "fields"),
+        ('[[statistics]]\nname = "maps"\nfields = "T"\nkernel = "spere"', "Did you mean 'sphere'"),
+        ('[[statistics]]\nname = "maps"\nfields = "Mtott"', "Did you mean 'Mtot'"),
+        (SPECTRA + 'window = "cik"', "Did you mean 'cic'"),
         ('products = "subfind"\n' + SPECTRA, "needs snapshot"),
         ("keep_particles = false", "nothing would remain"),
         ("retries = -1", "`retries`"),
@@ -245,6 +248,48 @@ def test_statistics_are_cache_hits(job, lake_root, monkeypatch):
     xr.testing.assert_equal(lake.nbody.power_spectrum(mesh=8).compute(), expected)
     assert lake.power_spectrum("matter", 8).notnull().all()
     assert (lake.maps("Mgas", pixels=4).Mgas.sum(["slab", "u", "v"]) > 0).all()
+
+
+def test_keeping_only_statistics(job, own_copy, lake_root, monkeypatch):
+    lean = 'set = "1P"\nz = 0\nproducts = ["snapshot", "subfind"]\nkeep_particles = false\n'
+
+    def fetched(text):
+        report = cl.run_job(job(lean + text, own_copy), log=None)
+        assert not list(lake_root.glob("**/Coordinates/c"))
+        read = (o for o in report.outcomes if o.product == "snapshot" and o.bytes_read)
+        return sorted(outcome.unit.split()[2] for outcome in read)
+
+    assert fetched(SPECTRA) == ["1P_p1_0", "1P_p3_1", "1P_p4_1"]
+    assert fetched(SPECTRA) == []
+    for path in own_copy.glob("Sims/*/*/1P/1P_p4_1/snapdir_090/*"):
+        os.utime(path, (2e8, 2e8))
+    assert fetched(SPECTRA) == ["1P_p4_1"]
+    # Matching reads the shared twin, which is therefore fetched again for each run.
+    matching = SPECTRA + '[[statistics]]\nname = "match_halos"'
+    assert fetched(matching) == ["1P_p1_0", "1P_p1_0", "1P_p3_1", "1P_p4_1"]
+    assert fetched(matching) == []
+    forbid_computing(monkeypatch)
+    lake = cl.open_lake(lake_root)
+    assert lake.nbody.power_spectrum(mesh=8).notnull().all()
+    assert lake.apply(cl.stats.match_halos).sizes["row"] > 0
+
+
+def test_a_statistic_that_never_works_stops_the_fetching(job):
+    text = 'products = "snapshot"\nfields = "mass"\nkeep_particles = false\n'
+    with pytest.raises(cl.IngestError, match="failed for every box so far") as caught:
+        cl.run_job(job(text + '[[statistics]]\nname = "maps"\nfields = "T"'), log=None)
+    assert sum(outcome.product == "maps" for outcome in caught.value.report.failed) == 5
+
+
+def test_scratch_space_counts(archive, lake_root, monkeypatch):
+    words = {"run": "CV_0", "z": 0, "products": "snapshot", "suite": "IllustrisTNG_DM"}
+    assert cl.ingest(archive, lake_root, dry_run=True, **words).scratch_bytes == 0
+    monkeypatch.setattr("camels_lake.ingestion.reorder.IN_MEMORY_BYTES", 100)
+    planned = cl.ingest(archive, lake_root, dry_run=True, **words)
+    assert planned.scratch_bytes == 8**3 * (12 + 4)
+    monkeypatch.setattr(Folder, "free_bytes", lambda _: planned.total("bytes_written") + 1)
+    with pytest.raises(cl.ResourceError, match=r"8\.2 kB of scratch space"):
+        cl.ingest(archive, lake_root, **words)
 
 
 def test_on_a_running_scheduler(job):

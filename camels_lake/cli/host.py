@@ -7,7 +7,9 @@ import click
 from camels_lake.cli.words import choice_option, parameter_option, select, selection_options
 from camels_lake.errors import LakeError, MissingDataError
 
-_scratch_option = click.option("--scratch", metavar="FOLDER", help="Disk space for large boxes.")
+_scratch_option = click.option(
+    "--scratch", metavar="FOLDER", help="Disk space for downloads and large boxes."
+)
 
 
 @click.command()
@@ -83,7 +85,7 @@ def status(lake: str, **words: Any) -> None:
 
 @click.command()
 @click.argument("lake")
-@click.option("--source", metavar="FOLDER", help="Also compare every value with the source.")
+@click.option("--source", metavar="PLACE", help="Also compare every value with the source.")
 @click.option("--repair", is_flag=True, help="Convert again the units that fail.")
 @selection_options
 @choice_option("--products", str, "NAMES", "What to check. Default: everything.")

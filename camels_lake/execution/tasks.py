@@ -43,16 +43,19 @@ def run_each(
     name: str | Callable[[T], str],
     describe: str,
     progress: bool = True,
+    at_once: int | None = None,
 ) -> Iterator[tuple[T, R | Exception]]:
     """Yield each item with `work(item)`, or with the exception it raised, as they finish.
 
     `name`, or what it gives for an item, prefixes the task's key. `describe` labels the progress
-    bar. Once the caller is interrupted or closes the iterator, no more items start.
+    bar. No more than `at_once` items are in progress. Once the caller is interrupted or closes
+    the iterator, no more items start.
     """
     todo = deque(items)
     client = active_client()
     named = name if callable(name) else lambda _: name
-    outcomes = _on_cluster(client, work, todo, named) if client else _on_threads(work, todo, named)
+    runner = partial(_on_cluster, client) if client else _on_threads
+    outcomes = runner(work, todo, named, at_once)
     done, total = 0, len(todo)
     bar = showing(lambda: Reading(describe, done, total)) if progress else nullcontext()
     with bar, closing(outcomes):
@@ -61,6 +64,13 @@ def run_each(
             if isinstance(outcome, Exception):
                 announce_failure(named(item), getattr(item, "label", ""), outcome)
             yield item, outcome
+
+
+def items_at_once(limit: int | None) -> int:
+    """How many items `run_each` has in progress on one machine, or on all of a cluster."""
+    client = active_client()
+    width = max(1, sum(client.nthreads().values())) if client else min(cores(), MOST_LOCAL_ITEMS)
+    return min(width, limit or width)
 
 
 def _attempt(work: Callable[[T], R], item: T, name: str) -> R | Exception:
@@ -98,9 +108,9 @@ def _drop_locals(error: BaseException | None) -> None:
 
 
 def _on_threads(
-    work: Callable[[T], R], todo: deque[T], name: Callable[[T], str]
+    work: Callable[[T], R], todo: deque[T], name: Callable[[T], str], at_once: int | None
 ) -> Generator[tuple[T, R | Exception], None, None]:
-    width = min(cores(), MOST_LOCAL_ITEMS)
+    width = items_at_once(at_once)
     pool = ThreadPoolExecutor(width, "camels-lake-task")
     running: dict[Future[R | Exception], T] = {}
     try:
@@ -115,11 +125,15 @@ def _on_threads(
 
 
 def _on_cluster(
-    client: "Client", work: Callable[[T], R], todo: deque[T], name: Callable[[T], str]
+    client: "Client",
+    work: Callable[[T], R],
+    todo: deque[T],
+    name: Callable[[T], str],
+    at_once: int | None,
 ) -> Generator[tuple[T, R | Exception], None, None]:
     from distributed import KilledWorker
 
-    width = max(FEWEST_FUTURES, 2 * sum(client.nthreads().values()))
+    width = at_once or max(FEWEST_FUTURES, 2 * sum(client.nthreads().values()))
     # Dask blames a death on every task that the worker held, so suspects get a turn alone.
     suspects: deque[T] = deque()
     with closing(_submit(client, work, todo, name, width)) as outcomes:

@@ -2,6 +2,7 @@
 
 import secrets
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from camels_lake.errors import DamagedLakeError, StorageError, listing
 from camels_lake.ingestion.compare import differences
 from camels_lake.ingestion.labels import check_same_run
+from camels_lake.ingestion.outlook import noting_outlook
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.reorder import memory_needed
 from camels_lake.ingestion.report import Action, Converted
@@ -36,10 +38,17 @@ def convert(job: Job, storage: Storage, scratch: Path) -> Converted:
     attempt = secrets.token_hex(6)
     prefix = unit_prefix(job.run, job.snapshot, attempt, job.product)
     try:
-        with storage.durable() as writer:
+        with (
+            noting_outlook(job.files),
+            job.files.on_disk(scratch) as files,
+            storage.durable() as writer,
+        ):
             if job.product != SNAPSHOT:
-                return convert_sheets(job, writer, attempt)
-            return _convert(job, writer, attempt, prefix, scratch)
+                done = convert_sheets(replace(job, files=files), writer, attempt)
+            else:
+                done = _convert(replace(job, files=files), writer, attempt, prefix, scratch)
+        here, there = (str(each.paths[0].parent) for each in (files, job.files))
+        return replace(done, notes=[note.replace(here, there) for note in done.notes])
     except BaseException:
         with suppress(StorageError):
             storage.delete(prefix)
@@ -98,7 +107,7 @@ def _previous(job: Job, storage: Storage) -> tuple[Manifest | None, set[str] | N
     except DamagedLakeError:
         return None, None
     kept = None if fields is None or job.previous.complete else fields | manifest.fields
-    return None if job.redo else manifest, kept
+    return None if job.redo or job.previous.dropped else manifest, kept
 
 
 def _same(storage: Storage, previous: Manifest, source: SourceSnapshot, scratch: Path) -> bool:

@@ -14,13 +14,13 @@ from camels_lake.ingestion.request import Request, chosen_runs, products_in
 from camels_lake.ingestion.stale import is_stale
 from camels_lake.schema.choices import Choice, Names, names_in, snapshots_in
 from camels_lake.schema.products import MEMBERS, SNAPSHOT, WHOLE_RUN
-from camels_lake.store.attempts import Attempt, Freed, Needs, attempts_in, clear, making_room
+from camels_lake.store.attempts import Attempt, Freed, Needs, attempts_in, clear
 from camels_lake.store.cache import Cache
 from camels_lake.store.kept import remove_interim, secure_results
 from camels_lake.store.log import Log, RunKey, UnitKey
 from camels_lake.store.manifest import Manifest, read_manifest, read_sheet_manifest
 from camels_lake.store.reliance import box_name, boxes_reading, twins_held
-from camels_lake.store.storage import Location, Storage, open_storage
+from camels_lake.store.storage import Location, Storage, open_for_writing
 from camels_lake.store.units import Run, Unit, attempt_of, prefix_of, unit_label, unit_prefix
 
 
@@ -46,7 +46,7 @@ def drop_particles(
     Running it again finishes a drop that was killed.
     """
     check_flags({"dry_run": dry_run}, "dry_run")
-    log, freed = Log.open(open_storage(lake)), Freed(dry_run)
+    log, freed = Log.open(open_for_writing(lake)), Freed(dry_run)
     request = Request(Path(), suite, volume, set, run, snapshot, z, products_in(products))
     units = _without_shared_twins(log, _chosen(log, request), request, freed)
     if dry_run:
@@ -128,8 +128,7 @@ def _without_shared_twins(
 def _commit_drop(log: Log, key: UnitKey, unit: Unit) -> bool:
     run = Run(*key[0], log.runs[key[0]].set, {})  # without labels, so that it changes none
     dropped = msgspec.structs.replace(unit, bytes=0, dropped=True)
-    done = making_room(log, lambda: log.commit(run, dropped, unit.version, key[1]))
-    return done or log.unit(*key) == dropped
+    return log.commit(run, dropped, unit.version, key[1]) or log.unit(*key) == dropped
 
 
 def _free(log: Log, units: dict[UnitKey, Unit], freed: Freed) -> None:

@@ -3,6 +3,7 @@
 import functools
 import re
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 from camels_lake.errors import DamagedLakeError, UsageError, check_flags, listing
@@ -13,7 +14,7 @@ from camels_lake.store.cache import Reads
 from camels_lake.store.kept import remove_dead_results
 from camels_lake.store.log import Log
 from camels_lake.store.reliance import box_name, irreplaceable
-from camels_lake.store.storage import Folder, Location, open_storage
+from camels_lake.store.storage import Entry, Folder, Location, open_for_writing
 from camels_lake.store.units import from_rows
 
 GRACE = "7d"
@@ -39,15 +40,15 @@ def gc(lake: Location, *, grace: str | timedelta | int = GRACE, dry_run: bool = 
     """
     check_flags({"dry_run": dry_run}, "dry_run")
     seconds, now = _seconds(grace), time.time()
-    log, freed = Log.open(open_storage(lake)), Freed(dry_run)
+    log, freed = Log.open(open_for_writing(lake)), Freed(dry_run)
     if problem := next(log.problems(), None):
         raise DamagedLakeError(f"{problem} The log says what is in use, so nothing was removed.")
-    # Without a grace, no difference between two machines' clocks may spare anything.
-    _remove_data(log, now - seconds if seconds else float("inf"), freed)
     before = now - max(seconds, _LEAST_UNGUARDED_AGE)
     _remove_results(log, before, freed)
     if isinstance(log.storage, Folder):
         _remove_leftovers(log.storage, before, freed)
+    # Without a grace, no difference between two machines' clocks may spare anything.
+    _remove_data(log, now - seconds if seconds else float("inf"), freed)
     if not dry_run:
         log.checkpoint()
     return freed
@@ -69,7 +70,7 @@ def _remove_data(log: Log, before: float, freed: Freed) -> None:
     for run, product, rows in current:
         for unit in from_rows(rows):
             needs.add(run, product, unit)
-    attempts, foreign = attempts_in(log.storage, "data")
+    attempts, foreign = attempts_in(log.storage, "data", needs.columns)
     if foreign:
         freed.notes.append(f"Left alone, as not the lake's own: {listing(sorted(foreign), 4)}.")
     old = (a for a in attempts if max(file.modified for file in a.manifest + a.bulk) < before)
@@ -99,5 +100,8 @@ def _remove_results(log: Log, before: float, freed: Freed) -> None:
 
 def _remove_leftovers(storage: Folder, before: float, freed: Freed) -> None:
     """Drafts of small files, and scratch files. An object store has neither."""
-    files = (file for file in storage.entries("") if _LEFTOVER.fullmatch(file.key))
-    freed.remove(storage, [file for file in files if file.modified < before])
+    files = [file for folder in ("log", "results", "scratch") for file in storage.entries(folder)]
+    for path in storage.root.glob(".*"):
+        with suppress(OSError):
+            files.append(Entry(path.name, path.stat().st_size, path.stat().st_mtime))
+    freed.remove(storage, [f for f in files if f.modified < before and _LEFTOVER.fullmatch(f.key)])

@@ -10,7 +10,6 @@ from camels_lake.errors import (
     ResourceError,
     SourceError,
     UsageError,
-    byte_size,
     listing,
     unknown,
 )
@@ -28,11 +27,12 @@ from camels_lake.ingestion.request import (
     request_for,
     requested_runs,
 )
+from camels_lake.ingestion.space import scratch_bytes, shortage
 from camels_lake.schema.choices import Choice, Names
 from camels_lake.schema.fields import FIELDS, PRESETS, SPELLINGS
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.log import Log
-from camels_lake.store.storage import Folder, Location, Storage, open_storage
+from camels_lake.store.storage import Folder, Location, Storage, open_for_writing
 
 
 def ingest(
@@ -55,17 +55,18 @@ def ingest(
 ) -> Report:
     """Convert the products under `source` that the lake lacks, and report what was done.
 
-    `source` is the release's root or any folder below it, and is only read. `lake` is a folder or
-    an `s3://` URL. `suite`, `volume`, `set`, `run`, `snapshot` and `z` choose as in `Lake.sel`;
-    N-body twins come along. For a folder outside the release's layout, the first four name it.
+    `source` is the release's root or any folder below it, on disk or at an `https://` URL, and is
+    only read. `lake` is a folder or an `s3://` URL. `suite`, `volume`, `set`, `run`, `snapshot` and
+    `z` choose as in `Lake.sel`; N-body twins come along. For a folder outside the release's layout,
+    the first four name it.
 
     `products` is any of snapshot, subfind, rockstar, sublink, sublink_gal, consistent_trees, sfr,
     pk and cmd; by default, all that are found. `fields` chooses among the particles' fields: it
     takes names, or "mass" for just what matter spectra need; more can be added later.
     The name of a derived field or of a map brings what it is made from.
     `parameters` names tables to prefer to those in the source tree. `scratch` is a folder on disk
-    for sorting large boxes. `dry_run` only estimates bytes and files. Dropped data is brought back;
-    without `restore`, only if its source has changed or more fields are asked for.
+    for downloads and for sorting large boxes. `dry_run` only estimates bytes and files. Dropped
+    data is brought back; without `restore`, only if its source has changed or more fields are asked for.
 
     Each unit appears whole or not at all, so a killed job resumes when it is run again.
     If some fail, the rest are finished and `IngestError` is raised, with the report.
@@ -73,7 +74,7 @@ def ingest(
     words = suite, volume, set, run, snapshot, z
     request = request_for(source, *words, products=products, fields=fields, parameters=parameters)
     request = replace(request, restore=restore)
-    storage = open_storage(lake)
+    storage = open_for_writing(lake)
     check_destination(storage)
     runs, errors, notes = requested_runs(request)
     report = Report([Outcome("A folder", "failed", str(error)) for error in errors], notes)
@@ -95,7 +96,7 @@ def ingest_runs(
     progress: bool,
 ) -> None:
     """Bring some of a request's runs up to date, adding to a report that is theirs alone."""
-    log = Log.find(storage)
+    log, request = Log.find(storage), replace(request, by_name=dry_run and bool(request.remote))
     plans = _plan(request, runs, storage, log, report, progress)
     for failure in report.failed:
         announce_failure("plan-run", failure.unit, failure.message)
@@ -107,23 +108,22 @@ def ingest_runs(
     if dry_run or jobs:
         coming = planned_members(log, places, (pair for plan in plans for pair in plan.jobs))
         estimates |= {outcome.unit: outcome for outcome in coming}
-    needed, free = sum(each.bytes_written for each in estimates.values()), storage.free_bytes()
-    too_large = (
-        f"The job would write about {byte_size(needed)}, but {storage.location} has "
-        f"{byte_size(free)} free. Choose fewer runs, snapshots, products or fields (--fields mass)."
-        " `camels-lake gc LAKE --grace 0` frees what killed jobs left behind."
+    folder, held = scratch_folder(storage, scratch), scratch_bytes(plans)
+    too_large = shortage(
+        storage, sum(each.bytes_written for each in estimates.values()), folder, held
     )
     if dry_run:
         report.outcomes += estimates.values()
-        report.notes += [too_large] if needed > free else []
-    elif needed > free:
+        report.scratch_bytes = held
+        report.notes += [too_large] if too_large else []
+    elif too_large:
         raise ResourceError(too_large)
     elif log or jobs:
         log = log or Log.create(storage)
         for plan in plans:
             if plan.relabelled:
                 log.commit(plan.relabelled)
-        publish(jobs, log, scratch_folder(storage, scratch), report, progress)
+        publish(jobs, log, folder, report, progress)
         settle_members(log, places, report, progress)
 
 
@@ -153,7 +153,7 @@ def check_destination(storage: Storage) -> None:
 def _situations(
     runs: list[SourceRun], request: Request, log: Log | None, report: Report
 ) -> Iterator[Situation]:
-    tables = Tables(request.tables)
+    tables = Tables(request.tables, request.remote)
     for run in runs:
         tables.check_named(run)
         held = log.holdings(run.key) if log and run.key in log.runs else None
@@ -179,7 +179,12 @@ def _plan(
     work = functools.partial(plan_run, request=request, storage=storage)
     planned = {}
     for situation, plan in run_each(
-        work, known, name="plan-run", describe="Planning", progress=progress
+        work,
+        known,
+        name="plan-run",
+        describe="Planning",
+        progress=progress,
+        at_once=request.at_once,
     ):
         if isinstance(plan, UsageError):
             raise plan

@@ -2,23 +2,34 @@
 
 import functools
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from camels_lake.errors import SourceError
 from camels_lake.ingestion.request import SourceRun
 from camels_lake.sources.cmd import label_row
+from camels_lake.sources.downloads import stand_in, standing_in
+from camels_lake.sources.remote import Remote
 from camels_lake.sources.tables import Row, find_row, may_describe, read_table, table_paths
 from camels_lake.store.units import Run
+from camels_lake.web import WebPath
 
 
 class Tables:
     """The user's tables first, then those in the source tree. Each is read once."""
 
-    def __init__(self, named: tuple[Path, ...]) -> None:
-        self._named = named
-        self._read = functools.cache(read_table)
+    def __init__(self, named: tuple[Path, ...], remote: Remote | None) -> None:
+        self._named, self._remote = named, remote
+        self._read = functools.cache(self._table)
         self._exists = functools.cache(os.path.isfile)
+
+    def _table(self, path: Path, suite: str) -> dict[str, Row]:
+        if not (self._remote and isinstance(path, WebPath)):
+            return read_table(path, suite)
+        with tempfile.TemporaryDirectory() as name, standing_in(path, Path(name)):
+            (copy := stand_in(path, Path(name))).write_bytes(self._remote.small_file(path))
+            return read_table(copy, suite)
 
     def check_named(self, run: SourceRun) -> None:
         """A table that the user named must read, even where an earlier one has the run."""
@@ -37,6 +48,10 @@ class Tables:
     def _paths(self, run: SourceRun) -> Iterator[Path]:
         yield from (path for path in self._named if may_describe(path, run.suite, run.volume))
         for folder in run.folders:
+            if self._remote:
+                places = table_paths(folder, run.suite, run.volume, run.set)
+                yield from filter(self._remote.has, places)
+                continue
             for place in dict.fromkeys([folder, Path(os.path.realpath(folder))]):
                 yield from filter(self._exists, table_paths(place, run.suite, run.volume, run.set))
 

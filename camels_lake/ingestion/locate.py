@@ -7,13 +7,15 @@ from pathlib import Path
 from camels_lake.errors import MissingDataError, SourceError, listing
 from camels_lake.ingestion.outlook import check_settled, with_outlook
 from camels_lake.ingestion.readers import READERS
+from camels_lake.ingestion.remote import probe_remote, remote_candidates
 from camels_lake.ingestion.request import Request, SourceRun
 from camels_lake.ingestion.times import Time, Timeline
 from camels_lake.schema.choices import snapshots_in
 from camels_lake.schema.header import TableHeader
-from camels_lake.schema.outputs import nearest_output
+from camels_lake.schema.outputs import SCALE_FACTORS, nearest_output
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, TIMED, WHOLE_RUN
 from camels_lake.schema.suites import is_release_volume
+from camels_lake.sources.downloads import RemoteFiles
 from camels_lake.sources.files import Files
 from camels_lake.sources.snapshot import (
     SourceSnapshot,
@@ -69,7 +71,7 @@ def locate(
             for number, item in seen.found.items():
                 name = item.files.number, item.files.has_released_name
                 timeline.add(number, Time(item.a, product, str(item.files.paths[0]), name))
-            for number, unit in units.items():
+            for number, unit in () if request.by_name and timeline.released else units.items():
                 timeline.add(number, Time(unit.a, product, f"the lake's {product} {number}"))
     return located, timeline
 
@@ -124,7 +126,10 @@ def _survey(
     if _is_exact(request) and timeline.released and product in TIMED:
         wanted = set(snapshots_in(request.snapshot, request.z, run.volume, {}))
     known = {unit.signature: unit for unit in units}
-    candidates = _candidates(run, product, request.source)
+    if request.remote:
+        candidates = remote_candidates(run, product, request)
+    else:
+        candidates = _candidates(run, product, request.source)
     # The likeliest names first, so that choosing one output does not open all 91.
     candidates.sort(
         key=lambda f: (f.number not in (wanted or ()), not f.has_released_name, -(f.number or 0))
@@ -137,13 +142,15 @@ def _survey(
         try:
             probed.append(_probe(files, product, known, request, timeline))
         except SourceError as error:
-            a = scale_factor_of(files) if product == SNAPSHOT else None
+            a = scale_factor_of(files) if product == SNAPSHOT and not request.remote else None
             number = nearest_output(a) if a and timeline.released else files.number
             timed = number is not None
             message = with_outlook(error, files)
             unusable.append(
                 Unusable(number if timed else files.number, a if timed else None, message)
             )
+    if request.by_name and timeline.released and product in TIMED:  # so that all times agree
+        probed = [(replace(item, a=SCALE_FACTORS[n or 0]), n) for item, n in probed]
     counted = timeline.count({item.a: number for item, number in probed})
     numbered = [replace(item, number=counted[item.a] if n is None else n) for item, n in probed]
     return _without_repeats(numbered, product, timeline, Located(unusable=unusable))
@@ -157,7 +164,10 @@ def _probe(
         rows = unit.rows if product == SNAPSHOT else ()
         return Found(files, signature, unit.snapshot, unit.a, None, rows), unit.snapshot
     check_settled(files, request.settle)
-    if product == SNAPSHOT:
+    if isinstance(files, RemoteFiles):
+        header = probe_remote(files, product, by_name=request.by_name and timeline.released)
+        found = Found(files, signature, 0, header.a, header, header.totals)
+    elif product == SNAPSHOT:
         sample = read_snapshot(files, request.fields, sample=True)
         found = Found(files, signature, 0, sample.header.frame.a, sample, sample.header.rows)
     else:

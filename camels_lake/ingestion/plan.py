@@ -7,12 +7,15 @@ from pathlib import Path
 from camels_lake.errors import DamagedLakeError, SourceError
 from camels_lake.ingestion.labels import check_same_run, check_table
 from camels_lake.ingestion.locate import Found, Located, locate
+from camels_lake.ingestion.reorder import scratch_needed
 from camels_lake.ingestion.report import Action, Outcome, Traffic
 from camels_lake.ingestion.request import Request, SourceRun
 from camels_lake.ingestion.times import Timeline
 from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.schema.header import TableHeader
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
+from camels_lake.schema.suites import is_nbody
+from camels_lake.sources.downloads import RemoteFiles
 from camels_lake.sources.files import Files
 from camels_lake.sources.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.sources.tables import Row
@@ -22,6 +25,8 @@ from camels_lake.store.storage import Storage
 from camels_lake.store.units import Holdings, Run, Unit, unit_label, unit_prefix
 
 _FILES_OF_SHEETS = 14  # those of a Subfind catalog; the others take fewer
+_FILES_OF_SNAPSHOTS = 200
+_SHARES, _SHARES_OF_TWINS = (0.1, 0.025), (0.4, 0.1)  # of a snapshot: positions, and each field
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,7 @@ class Plan:
     outcomes: list[Outcome] = field(default_factory=list)  # unchanged or failed
     notes: list[str] = field(default_factory=list)
     relabelled: Run | None = None
+    scratch: list[int] = field(default_factory=list)  # the bytes that jobs hold there
     fields_seen: set[str] = field(default_factory=set)
     # The run and number of each snapshot and Subfind catalog found, whose members may be due.
     places: set[tuple[tuple[str, str, str], int]] = field(default_factory=set)
@@ -149,6 +155,7 @@ def _plan_sheets(plan: Plan, job: Job, found: Found, restore: bool) -> None:
     else:
         size = job.files.size()
         traffic = len(job.files.paths), size, _FILES_OF_SHEETS, size
+        plan.scratch += [size] * isinstance(job.files, RemoteFiles)
         plan.jobs.append((job, job.outcome("planned", "", traffic)))
 
 
@@ -157,11 +164,29 @@ def _plan_snapshot(plan: Plan, job: Job, found: Found, storage: Storage, restore
     if held is None:
         plan.outcomes.append(job.outcome("unchanged"))
         return
+    if isinstance(job.files, RemoteFiles):
+        _plan_download(plan, job, found)
+        return
     sample = found.sample or read_snapshot(found.files, job.fields, sample=True)
     assert isinstance(sample, SourceSnapshot)
     check_same_run(job.run, found.files.paths[0], sample.header.cosmology)
     plan.fields_seen.update(name for table in sample.tables.values() for name in table.fields)
     plan.jobs.append((job, _estimate(job, sample, held)))
+    rows = dict(zip(PARTICLE_TYPES, sample.header.rows, strict=True))
+    plan.scratch.append(max(scratch_needed(t, rows[kind]) for kind, t in sample.tables.items()))
+
+
+def _plan_download(plan: Plan, job: Job, found: Found) -> None:
+    """Whole files are fetched, and what the chosen fields take of them can only be guessed."""
+    if isinstance(found.sample, TableHeader):
+        check_same_run(job.run, job.files.paths[0], found.sample.cosmology)
+    size, share, files = job.files.size(), 1.0, _FILES_OF_SNAPSHOTS
+    if job.fields is not None:
+        positions, each = _SHARES_OF_TWINS if is_nbody(job.run.suite) else _SHARES
+        share = min(1, positions + each * len(job.fields))
+    traffic = len(job.files.paths), size, round(files * share), round(size * share)
+    plan.jobs.append((job, job.outcome("planned", "", traffic)))
+    plan.scratch.append(size + size // 4)  # no column is wider than that
 
 
 def _fields_held(job: Job, storage: Storage, plan: Plan) -> dict[str, list[str]] | None:

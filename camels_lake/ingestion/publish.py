@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 import platformdirs
@@ -53,7 +54,12 @@ def publish(jobs: list[Job], log: Log, scratch: Path, report: Report, progress: 
         groups, mark = {group[0].label: group for group in group_aliases(jobs)}, len(log.condemned)
         originals, again = [group[0] for group in groups.values()], []
         for job, converted in run_each(
-            work, originals, name=_task_name, describe="Ingesting", progress=progress
+            work,
+            originals,
+            name=_task_name,
+            describe="Ingesting",
+            progress=progress,
+            at_once=jobs[0].files.at_once,
         ):
             waiting = list(groups[job.label])
             error = converted if isinstance(converted, Exception) else None
@@ -114,7 +120,7 @@ def _commit_all(waiting: list[Job], converted: Converted, log: Log, report: Repo
     """Commit the first job and then its aliases, taking each that succeeds off the list."""
     original = waiting[0]
     for job in list(waiting):
-        own = converted if job is original else _copy(original, converted, job, log.storage)
+        own = converted if job is original else alias_of(original, converted, job, log.storage)
         if own and commit_attempt(log, job.run, job.product, own.unit, job.previous):
             waiting[:] = [each for each in waiting if each is not job]
             action = "repaired" if job.redo else "restored" if job.restores else own.action
@@ -135,10 +141,21 @@ def _still_to_do(jobs: list[Job], log: Log, report: Report) -> Iterator[Job]:
             yield replace(job, previous=unit)
 
 
-def _copy(job: Job, converted: Converted, alias: Job, storage: Storage) -> Converted | None:
+class _Owner(Protocol):
+    @property
+    def run(self) -> Run: ...
+    @property
+    def snapshot(self) -> int: ...
+    @property
+    def product(self) -> str: ...
+
+
+def alias_of(
+    job: _Owner, converted: Converted, alias: _Owner, storage: Storage
+) -> Converted | None:
     """An alias gets a manifest of its own that names the original's columns, unless that went."""
 
-    def key(owner: Job) -> str:
+    def key(owner: _Owner) -> str:
         prefix = unit_prefix(owner.run, owner.snapshot, converted.unit.attempt, job.product)
         return manifest_key(prefix, job.product)
 

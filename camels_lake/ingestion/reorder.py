@@ -74,6 +74,12 @@ def memory_needed(table: SourceTable) -> int:
     return 4 * table.rows + max([held, *map(of_column, table.columns.values())]) + _OVERHEAD_BYTES
 
 
+def scratch_needed(table: SourceTable, rows: int) -> int:
+    """The most bytes on disk while a table like this one, but of `rows`, is reordered."""
+    widest = max((column.row_bytes for column in table.columns.values()), default=0)
+    return rows * (widest + 4) if rows * widest > _room(rows) else 0
+
+
 def rows_of(column: SourceColumn, scratch: Path) -> Rows:
     def stream(consume: Consume) -> None:
         def lane(segments: Iterator[tuple[int, Segment]]) -> None:

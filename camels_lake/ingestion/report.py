@@ -53,6 +53,7 @@ class Report:
 
     outcomes: list[Outcome] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    scratch_bytes: int = 0  # the most that the planned units would hold there at one time
 
     def _with(self, *actions: Action) -> list[Outcome]:
         chosen = (outcome for outcome in self.outcomes if outcome.action in actions)
@@ -95,6 +96,8 @@ class Report:
         )
         if counts["planned"]:
             lines.append(f"Would read {read} and write about {written}.")
+            if self.scratch_bytes:
+                lines.append(f"Would use up to {byte_size(self.scratch_bytes)} of scratch space.")
         elif self.total("bytes_written"):
             lines.append(f"Read {read} and wrote {written}.")
         for label, messages in (

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,10 +24,12 @@ from camels_lake.schema.suites import (
     twin_names,
 )
 from camels_lake.sources.cmd import SetError
-from camels_lake.sources.discovery import LAYOUT, RunFolder, find_runs, looked_for
+from camels_lake.sources.discovery import LAYOUT, RunFolder, find_remote_runs, find_runs, looked_for
+from camels_lake.sources.remote import Remote
 from camels_lake.sources.snapshot import find_snapshots, read_snapshot
 from camels_lake.store.storage import Location
 from camels_lake.store.units import Run, unit_label
+from camels_lake.web import WebPath, is_web
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
@@ -44,7 +47,13 @@ class Request:
     fields: frozenset[str] | None = None
     tables: tuple[Path, ...] = ()
     restore: bool = True  # or else a dropped unit whose source is unchanged counts as done
+    remote: Remote | None = None  # of a source on a web server
+    by_name: bool = False  # fetch no header from it where a name gives the output
     settle: float = 0.0  # files written to within this many seconds are left for later
+
+    @property
+    def at_once(self) -> int | None:
+        return self.remote.connections if self.remote else None
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,9 @@ Named = TypeVar("Named", SourceRun, Run)
 
 def local_path(location: Location) -> Path:
     if not isinstance(location, str | os.PathLike) or "://" in os.fspath(location):
-        raise UsageError("Sources and tables are given as paths on this machine, not as URLs.")
+        raise UsageError(
+            "A source is a path, or a URL with http:// or https://; a table is a path."
+        )
     # Links are kept, since the names along the path say which run this is.
     return Path(os.path.normpath(Path(location).expanduser().absolute()))
 
@@ -89,8 +100,10 @@ def request_for(
 ) -> Request:
     """From the arguments of `ingest`. `words` are those from `suite` to `z`."""
     tables = [parameters] if isinstance(parameters, str | os.PathLike) else parameters
+    remote = Remote(str(source)) if is_web(source) else None
     return replace(
-        Request(local_path(source), *words),
+        Request(remote.root if remote else local_path(source), *words),
+        remote=remote,
         products=products_in(products),
         fields=_fields(fields),
         tables=tuple(map(local_path, tables)),
@@ -115,17 +128,25 @@ def nothing_found(request: Request, cause: object = "") -> SourceError:
 def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError], list[str]]:
     """The runs to ingest, the folders that could not be searched, and notes on what was left."""
     volume = request.volume if isinstance(request.volume, str) else None
-    everything = list(find_runs(request.source, request.products, volume))
+    passed: list[str] = []
+    if request.remote:
+        wants = partial(_wants, request, passed)
+        everything = list(find_remote_runs(request.remote, request.products, wants))
+    else:
+        everything = list(find_runs(request.source, request.products, volume))
     errors = [f for f in everything if isinstance(f, SourceError) and _may_matter(f, request)]
     folders = [found for found in everything if isinstance(found, RunFolder)]
     if not folders:
-        raise nothing_found(request, errors[0] if errors else "")
+        others = passed and f"Found, but not chosen: {listing(dict.fromkeys(passed))}."
+        raise nothing_found(request, errors[0] if errors else others)
     placed = [folder for folder in folders if folder.suite]
     notes = [
         f"{folder.path} is outside the release's layout and was left out."
         for folder in folders
         if placed and not folder.suite
     ]
+    if request.remote and "cmd" in request.products and request.products != tuple(PRODUCTS):
+        notes.append("Published maps are not read over HTTP. Download them, and ingest the folder.")
     grouped = defaultdict(list)
     for f in placed or _named_by_user(folders, request):
         grouped[str(f.suite), str(f.volume), str(f.name), str(f.set)].append(f.path)
@@ -133,7 +154,7 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
     try:
         runs = chosen_runs(runs, request, f"under {request.source}", SourceError)
     except SourceError as absent:
-        causes = (str(error) for error in errors if isinstance(error, SetError))
+        causes = (str(error) for error in errors if isinstance(error, SetError) or request.remote)
         raise SourceError(" ".join([str(absent), *causes])) from None
     for name in {name for run in runs for name in (*run.key, run.set)}:
         if not _NAME.fullmatch(name):
@@ -141,6 +162,18 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
                 f"{name!r} cannot name a run, set, volume or suite: use A-Z, 0-9 and _."
             )
     return sorted(runs, key=lambda run: natural_key(" ".join(run.key))), errors, notes
+
+
+def _wants(request: Request, passed: list[str], word: str, name: str) -> bool:
+    """Whether a suite, volume or set can hold what was chosen. If not, it is added to `passed`."""
+    names = {name, hydro_name(name)}
+    choices = [names_in(word, getattr(request, word), names)]
+    if word == "set" and not isinstance(request.run, slice | None):
+        choices.append([run.partition("_")[0] for run in names_in("run", request.run) or ()])
+    if wanted := all(choice is None or names.intersection(choice) for choice in choices):
+        return wanted
+    passed.append(f"{word} {name}")
+    return False
 
 
 def _may_matter(error: SourceError, request: Request) -> bool:
@@ -188,6 +221,8 @@ def _named_by_user(folders: list[RunFolder], request: Request) -> list[RunFolder
 def _volume_label(folder: Path, run: tuple[str, str, str]) -> str:
     """A name such as L50n512, or L50 without a snapshot, from the first header that reads."""
     error: LakeError = UsageError(f"No file in {folder} gives the box's size. Name the --volume.")
+    if isinstance(folder, WebPath):
+        raise UsageError(f"The path of {folder} does not give the volume. Name the --volume.")
     probes = [(SNAPSHOT, files) for files in find_snapshots(folder)] or [
         (product, files)
         for product, reader in READERS.items()

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from camels_lake.errors import IngestError, LakeError, MissingDataError, SourceError, UsageError
@@ -20,8 +20,7 @@ from camels_lake.ingestion.request import (
     Request,
     SourceRun,
     chosen_runs,
-    local_path,
-    products_in,
+    request_for,
     requested_runs,
 )
 from camels_lake.ingestion.sheets import memory_for, sheet_differences
@@ -34,7 +33,7 @@ from camels_lake.store.log import Log
 from camels_lake.store.manifest import Manifest, SheetManifest, read_manifest, read_sheet_manifest
 from camels_lake.store.records import digest
 from camels_lake.store.sheets import SheetReader
-from camels_lake.store.storage import Location, Storage, open_storage
+from camels_lake.store.storage import Location, Storage, open_for_writing, open_storage
 from camels_lake.store.units import Holdings, Run, Unit, unit_label, unit_prefix
 
 _Key = tuple[str, int | None]  # a product and a snapshot number
@@ -74,9 +73,8 @@ def verify(
     """
     if repair and source is None:
         raise UsageError("Repairing needs the source.")
-    log, report = Log.open(open_storage(lake)), Report()
-    choice = suite, volume, set, run, snapshot, z, products_in(products)
-    request = Request(local_path(source or "."), *choice)
+    log, report = Log.open((open_for_writing if repair else open_storage)(lake)), Report()
+    request = request_for(source or ".", suite, volume, set, run, snapshot, z, products=products)
     report.outcomes += [Outcome("The log", "failed", problem) for problem in log.problems()]
     checks = list(_checks(log, request, [] if source is None else requested_runs(request)[0]))
     if not checks:
@@ -84,14 +82,19 @@ def verify(
     sourced = [check.source is not None for check in checks if check.product != MEMBERS]
     if source is not None and not all(sourced):
         if not any(sourced):
-            raise SourceError(f"None of the chosen units is under {source}.")
+            raise SourceError(f"None of the chosen units is under {request.source}.")
         alone = sourced.count(False)
         report.notes.append(f"{alone:,} units are not in the source: only checksums were checked.")
     folder = scratch_folder(log.storage, scratch, writing=repair)
     work = functools.partial(_problems, storage=log.storage, scratch=folder)
     redo, remake = [], []
     for check, problems in run_each(
-        work, checks, name="verify-unit", describe="Verifying", progress=progress
+        work,
+        checks,
+        name="verify-unit",
+        describe="Verifying",
+        progress=progress,
+        at_once=request.at_once,
     ):
         if isinstance(problems, Exception):
             problems = [message_of(problems)]
@@ -167,7 +170,8 @@ def _problems(check: _Check, storage: Storage, scratch: Path) -> list[str]:
     if isinstance(check.source, Unusable):
         problems.append(check.source.message)
     elif check.source and not problems:
-        found = _differences(check.source, storage, manifest, scratch)
+        with check.source.files.on_disk(scratch) as files:
+            found = _differences(replace(check.source, files=files), storage, manifest, scratch)
         problems += [f"{check.source.files.paths[0]}: {difference}." for difference in found]
     return problems
 

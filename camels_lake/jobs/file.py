@@ -4,8 +4,9 @@ import inspect
 import os
 import tomllib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 import msgspec
 from msgspec import Meta
@@ -74,6 +75,15 @@ class JobFile(msgspec.Struct):
     wait_seconds: _Seconds = 600
     retries: Annotated[int, Meta(ge=0, le=100)] = 3
     cluster: Cluster | None = None
+
+
+class _BoxNeeded(Exception):
+    pass
+
+
+class _NoBox:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _BoxNeeded
 
 
 def read_job(file: Location, overrides: dict[str, Any]) -> JobFile:
@@ -154,5 +164,8 @@ def _precomputed(entry: Any) -> Precomputed:
         check_choice("device", options["device"], DEVICES)
     if statistic.version is None:
         raise UsageError(f"{name} is never cached, so there is no use in computing it beforehand.")
-    statistic.needs(options)  # which refuses what it can without a box
+    statistic.needs(options)
+    if statistic.template:  # it refuses what it can before it first looks at the box
+        with suppress(_BoxNeeded):
+            statistic.template(_NoBox(), **options)
     return Precomputed(statistic, options, sides)

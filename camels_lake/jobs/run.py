@@ -25,7 +25,8 @@ from camels_lake.jobs.parts import Part, part_of
 from camels_lake.jobs.work import Work
 from camels_lake.schema.choices import snapshots_in
 from camels_lake.schema.products import PRODUCTS
-from camels_lake.store.storage import Location, open_storage, without_secrets
+from camels_lake.store.storage import Location, open_for_writing
+from camels_lake.web import without_secrets
 
 _FIRST_PAUSE = 2.0  # seconds, doubled each time
 _LONGEST_PAUSE = 120.0
@@ -66,7 +67,7 @@ def run_job(
 
 
 def _run(job: JobFile, part: Part, dry_run: bool, journal: Journal, report: Report) -> None:
-    request, storage = _request(job), open_storage(str(job.lake))
+    request, storage = _request(job), open_for_writing(str(job.lake))
     check_destination(storage)
     places = {"source": str(request.source), "lake": storage.location, "part": str(part)}
     journal.say("start", "Ingesting {source} into {lake}, part {part}.".format(**places), **places)
@@ -147,6 +148,7 @@ def _merge(report: Report, latest: Report, again: set[str]) -> None:
         o for o in latest.outcomes if o.action not in idle or o.unit not in known
     ]
     report.notes += latest.notes
+    report.scratch_bytes = latest.scratch_bytes
 
 
 @contextmanager

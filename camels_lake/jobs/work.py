@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from camels_lake.errors import IngestError, SourceError
+from camels_lake.ingestion.drop import drop_snapshots
 from camels_lake.ingestion.ingest import ingest_runs
 from camels_lake.ingestion.locate import locate
 from camels_lake.ingestion.report import Outcome
@@ -74,6 +75,7 @@ class Work:
         finally:
             self.report.outcomes.extend(report.outcomes)  # which have been told
             self.report.notes += report.notes
+            self.report.scratch_bytes = max(self.report.scratch_bytes, report.scratch_bytes)
         return {outcome.unit for outcome in report.failed}
 
     def _tasks(self, request: Request, runs: list[SourceRun]) -> list[Task]:
@@ -96,7 +98,8 @@ class Work:
 
     def _offered(self, runs: list[SourceRun]) -> dict[int, _Offered]:
         """The chosen snapshots that the source has, by number."""
-        request, log = replace(self.request, products=(SNAPSHOT,)), self.log
+        by_name = self.dry_run and bool(self.request.remote)
+        request, log = replace(self.request, products=(SNAPSHOT,), by_name=by_name), self.log
         offered: dict[int, _Offered] = defaultdict(dict)
         for run in runs:
             held = log.holdings(run.key) if log and run.key in log.runs else None
@@ -140,25 +143,13 @@ class Work:
             labels = {task.label for task in again}
             fetched += fetch(twins)
             self._compute([task for task in tasks(fetched) if task.label in labels])
-        if fetched and not self.dry_run:
-            self._drop(fetched, number)
+        if fetched and not self.dry_run and (log := self.log):
+            freed = drop_snapshots(log, [run.key for run in fetched], number)
+            self.report.notes += freed.notes
+            self._journal.say("drop", f"Dropped {', '.join(freed.units)}.", units=freed.units)
         for entry, count in self._failures.items():
             if count >= _HOPELESS and entry not in self._worked:
                 raise IngestError(f"Stopped, since statistic {entry} failed for every box so far.")
-
-    def _drop(self, runs: list[SourceRun], number: int) -> None:
-        from camels_lake.ingestion.drop import drop_particles
-
-        for run in runs:
-            freed = drop_particles(
-                self.storage.location,
-                suite=run.suite,
-                volume=run.volume,
-                run=run.name,
-                snapshot=number,
-            )
-            self.report.notes += freed.notes
-            self._journal.say("drop", f"Dropped {', '.join(freed.units)}.", units=freed.units)
 
 
 def _reads_particles(task: Task) -> bool:

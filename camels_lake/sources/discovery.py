@@ -8,10 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from camels_lake.errors import SourceError
-from camels_lake.schema.products import PRODUCTS
-from camels_lake.schema.suites import RELEASE, RUN_NAME, VOLUME_NAME, suite_of_folder
+from camels_lake.schema.products import PRODUCTS, SNAPSHOT
+from camels_lake.schema.suites import (
+    RELEASE,
+    RUN_NAME,
+    VOLUME_NAME,
+    is_release_volume,
+    suite_of_folder,
+)
 from camels_lake.sources.cmd import runs_in
 from camels_lake.sources.files import entries_of
+from camels_lake.sources.remote import Remote
 
 LAYOUT = "Sims/{suite}/[{volume}/][{set}/]{run}/"
 
@@ -104,6 +111,53 @@ def _walk(
         # Unlike Path.is_file, this never raises. A broken link goes on, to be reported.
         if not skipped and not os.path.isfile(entry):  # noqa: PTH113
             yield from _walk(Path(entry), (*above, target), trees, mapped)
+
+
+def find_remote_runs(
+    remote: Remote, products: Collection[str], wants: Callable[[str, str], bool]
+) -> Iterator[RunFolder | SourceError]:
+    """The same on a web server, which is asked only for the levels of the layout above the runs.
+
+    `wants` takes "suite", "volume" or "set" and a name, and says whether to go in.
+    """
+    homes = {*products, *[SNAPSHOT] * ("subfind" in products)} - {"cmd"}
+    trees = {PRODUCTS[name].folder for name in homes}
+    # Outside the release's volumes, these give the other products their numbers.
+    numbering = {"Sims", "FOF_Subfind"} - trees if homes - {SNAPSHOT, "subfind", "sfr"} else set()
+
+    def has_use(above: Path, volume: str) -> bool:
+        needless = is_release_volume(volume) and not numbering.isdisjoint(above.parts)
+        return not needless and wants("volume", volume)
+
+    def leads_on(above: Path, name: str) -> bool:
+        if name in _TREES:
+            return name in trees | numbering
+        if VOLUME_NAME.fullmatch(name):
+            return has_use(above, name)
+        if suite_of_folder(name) or above.name in _TREES:
+            return wants("suite", suite_of_folder(name) or name)
+        if name in _SETS and suite_of_folder(above.name):
+            return has_use(above, RELEASE.default_volume) and wants("set", name)
+        return bool(name in _SETS or VOLUME_NAME.fullmatch(above.name)) and wants("set", name)
+
+    def walk(folder: Path, depth: int) -> Iterator[RunFolder | SourceError]:
+        try:
+            names = remote.listing(folder)
+        except SourceError as error:
+            yield error
+            return
+        if any(_MARKS.fullmatch(name) and not _MAP_ARRAY.fullmatch(name) for name in names):
+            yield _parse(folder, folder.parts)
+        for inner in (folder / name for name, is_folder in names.items() if is_folder):
+            if (run := _parse(inner, inner.parts)).name:
+                yield run
+            elif depth < _DEPTH and leads_on(folder, inner.name):
+                yield from walk(inner, depth + 1)
+
+    start: Path = remote.root
+    while _MARKS.fullmatch(start.name):
+        start = start.parent
+    yield from walk(start, 0)
 
 
 def _is_layout_level(name: str) -> bool:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,15 @@ class Files:
     @property
     def has_released_name(self) -> bool:
         return self.stem.startswith(("snapshot", "groups"))
+
+    @property
+    def at_once(self) -> int | None:
+        """The most units of their source that may be worked on together."""
+        return None
+
+    def on_disk(self, scratch: Path) -> AbstractContextManager["Files"]:
+        """The files where a reader can open them."""
+        return nullcontext(self)
 
     def status(self) -> list[os.stat_result]:
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import SEEK_END, RawIOBase
 from pathlib import Path
 
 import h5py
@@ -12,16 +13,17 @@ from camels_lake.schema.header import Attribute, Attributes
 
 
 @contextmanager
-def open_hdf5(path: Path) -> Iterator[h5py.File]:
+def open_hdf5(path: Path, remote: RawIOBase | None = None) -> Iterator[h5py.File]:
     """Open a file read-only, and blame any failure of the HDF5 library on it."""
     try:
         # Without locking, which read-only and network file systems often refuse.
-        with h5py.File(path, "r", locking=False) as file:
+        with h5py.File(remote or path, "r", locking=False) as file:
             yield file
     except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
         cause = str(error)
         if "truncated file" in cause:
-            cause = f"it is truncated at {path.stat().st_size:,} bytes; copy it again"
+            size = remote.seek(0, SEEK_END) if remote else path.stat().st_size
+            cause = f"it is truncated at {size:,} bytes; copy it again"
         elif "signature not found" in cause:
             cause = "it is not an HDF5 file, or its download never started"
         raise SourceError(f"Cannot read {path}: {cause}.") from error

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from camels_lake.errors import StorageError, UsageError
+from camels_lake.errors import MAY_PASS, StorageError, UsageError
+from camels_lake.store.website import Website
+from camels_lake.web import is_web, without_secrets
 
 Location = str | os.PathLike[str]
 Bytes = bytes | memoryview
@@ -22,6 +24,7 @@ Spans = list[tuple[int, int]]
 
 # A long file is flushed as it grows, so that the disk works while the cores do.
 _FLUSH_EVERY = 32 << 20
+_PASSING = re.compile(r"error sending request|timed out|status code: (408|429|5\d\d)")
 
 
 class Entry(NamedTuple):
@@ -206,7 +209,9 @@ class Bucket:
             yield
         except (BaseError, OSError, ValueError) as error:
             cause = " ".join(str(error).partition("\n\nDebug source")[0].split())
-            raise StorageError(f"Cannot {verb} {self.location}/{key}: {cause}") from error
+            cause = without_secrets(cause) + f" {MAY_PASS}" * bool(_PASSING.search(cause))
+            # Not from the error, whose text can hold the key that the server refused.
+            raise StorageError(f"Cannot {verb} {self.location}/{key}: {cause}") from None
 
     def read(self, key: str) -> Bytes | None:
         with self._doing("read", key):
@@ -277,12 +282,7 @@ class Bucket:
         return math.inf
 
 
-Storage = Folder | Bucket
-
-
-def without_secrets(text: str) -> str:
-    """Text whose URLs have lost their user, password and query."""
-    return re.sub(r"(?<=://)\S*@", "", re.sub(r"(://[^\s?]*)\?\S*", r"\1", text))
+Storage = Folder | Bucket | Website
 
 
 def open_storage(location: Location) -> Storage:
@@ -292,12 +292,19 @@ def open_storage(location: Location) -> Storage:
     text = os.fspath(location)
     if "://" not in text:
         return Folder(Path(text).expanduser().absolute())
-    url = urlsplit(text)
-    if url.scheme == "file":
-        return Folder(Path(url2pathname(url.path)))
-    if url.password or url.query:
+    if is_web(text):
+        return Website(text)
+    if text.startswith("file://"):
+        return Folder(Path(url2pathname(urlsplit(text).path)))
+    if re.search("[@?#]", text):
         raise UsageError(
-            "A lake's URL must hold no password or query, since it appears in messages. "
+            "A lake's URL must hold no user, password or query, since it appears in messages. "
             "Give credentials in the environment, such as AWS_ACCESS_KEY_ID."
         )
     return Bucket(text)
+
+
+def open_for_writing(location: Location) -> Storage:
+    if isinstance(storage := open_storage(location), Website):
+        raise UsageError(storage.refusal)
+    return storage
