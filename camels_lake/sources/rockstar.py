@@ -119,8 +119,3 @@ def _check_units(path: Path, comments: list[str]) -> None:
                     f"{path} says {comment[:100]!r}, but only Rockstar's usual unit, {unit}, can "
                     "be read. Use the file as Rockstar wrote it."
                 )
-
-
-def read_pieces(path: Path) -> tuple[TableHeader, dict[str, list[np.ndarray]], Attributes]:
-    header, columns, attributes = read_list(path)
-    return header, {name: [values] for name, values in columns.items()}, attributes
