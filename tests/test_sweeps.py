@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import xarray as xr
+from click.testing import CliRunner
 from handmade import particles
 from lakes import ingested, particle_reads, write_run
 
 import camels_lake as cl
+from camels_lake.cli import main
 
 RUNS = [f"CV_{number}" for number in range(20)]
 
@@ -63,6 +65,13 @@ def test_an_estimate_tries_a_users_function_on_one_box(lake, root):
     assert reads.count("PartType1/Velocities") == 1 and cost.cached == 1
     whole = shard_bytes(root, "PartType1/Velocities", "PartType1/source_row")
     assert cost.bytes_to_read == pytest.approx(whole * 19 / 20, rel=0.01)
+
+
+@pytest.mark.parametrize("command", ["spectra", "maps"])
+def test_the_command_line_estimates_without_computing(root, tmp_path, command):
+    words = [command, str(root / "lake"), "--z", "1", "--estimate", "-o", str(tmp_path / "out.nc")]
+    assert "of 20 boxes, 0 of them cached" in CliRunner().invoke(main, words).output
+    assert not list(tmp_path.iterdir())
 
 
 def holes_but_in(box, broken):

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from camels_lake.cli.demo import SYNTHETIC_TITLE
-from camels_lake.cli.sweeps import flag, output_option, sweep_options, sweeping
+from camels_lake.cli.sweeps import (
+    estimate_option,
+    flag,
+    output_option,
+    show_estimate,
+    sweep_options,
+    sweeping,
+)
 from camels_lake.cli.words import choice_option, with_options
 from camels_lake.errors import UsageError, check_count, listing
 
@@ -45,8 +52,15 @@ _projection_options: Any = with_options(
 @click.option("--composite", is_flag=True, help="Draw gas density and temperature as one picture.")
 @flag("--published", "Read CMD's own maps; compute nothing.")
 @sweep_options
+@estimate_option
 def maps(
-    lake: str, output: Path, overwrite: bool, slab: int | None, composite: bool, **options: Any
+    lake: str,
+    output: Path,
+    overwrite: bool,
+    slab: int | None,
+    composite: bool,
+    estimate: bool,
+    **options: Any,
 ) -> None:
     """Project each selected box in LAKE into maps."""
     from camels_lake.export.files import XARRAY_SUFFIXES, check_free, save_figure, save_xarray
@@ -59,11 +73,14 @@ def maps(
     picture = output.suffix == _PICTURE
     if composite and (options["fields"] or not picture):
         raise UsageError("--composite chooses its own fields, and needs -o NAME.png.")
-    check_free(output, overwrite)
+    check_free(output, overwrite or estimate)
     defaults: dict[str, Any] = {"fields": ["Mgas", "T"] if composite else "Mtot"}
     if picture:
         defaults["axis"], slab = "z", slab or 0
     with sweeping(lake, options) as (selected, given):
+        if estimate:
+            show_estimate(selected, "maps", defaults | given)
+            return
         result = selected.maps(**defaults | given)
         if slab is not None:
             check_count("slab", slab, 0, result.sizes["slab"] - 1)

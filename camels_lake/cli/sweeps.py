@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from camels_lake.cli.words import parameter_option, select, selection_options, with_options
+from camels_lake.errors import UsageError
 
 if TYPE_CHECKING:
     from camels_lake.query.lake import Lake
@@ -29,12 +30,27 @@ overwrite_option: Any = click.option(
 sweep_options: Any = with_options(
     click.option("--wind/--no-wind", default=None, help="Count winds as stars, as CAMELS does."),
     box_options,
+    click.option("--errors", type=click.Choice(["raise", "nan"]), help="For boxes that fail."),
     click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), help="Default: auto."),
     click.option("--workers", type=int, help="Run on a local cluster of this many processes."),
     click.option("--cache", metavar="FOLDER", help="Where to keep computed results."),
     click.option("--no-cache", is_flag=True, help="Neither read nor keep computed results."),
     overwrite_option,
 )
+
+
+estimate_option: Any = click.option(
+    "--estimate", is_flag=True, help="Only say what would be read, written and held."
+)
+
+
+def show_estimate(lake: "Lake", statistic: str, options: dict[str, Any]) -> None:
+    from camels_lake import stats
+
+    if options.pop("published", False):
+        raise UsageError("--published computes nothing, so there is nothing to estimate.")
+    options.pop("errors", None)
+    click.echo(lake.estimate(getattr(stats, statistic), **options))
 
 
 def output_option(default: str, text: str) -> Any:
