@@ -1,6 +1,6 @@
 """Finding the way through one run's merger trees, in plain arrays.
 
-A node is named by its row in the layout of `schema/trees.py`. A statistic can do no more than:
+A node is named by its row in the layout of `schema/trees.py`. A statistic needs only this:
 
     forest = Forest(box.stored, "sublink")
     walk = forest.main_branches(forest.find(box.snapshot, ids))

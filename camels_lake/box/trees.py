@@ -1,5 +1,6 @@
 """`Trees`: one interface to the merger trees of SubLink and Consistent-Trees."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -135,30 +136,14 @@ class Trees:
         """Each run's table with the rows of its starts; the starts' labels; and attributes."""
         parse = self._of_catalog if isinstance(start, xr.Dataset) else self._of_ids
         kind, names, numbers, ids = parse(start)
-        # Rows of one run come in stretches, and comparing neighbours is quicker than sorting text.
-        firsts = np.flatnonzero(np.append(True, names[1:] != names[:-1])[: len(names)])
-        groups: dict[str, list[np.ndarray]] = {}
-        for rows in np.split(np.arange(len(names)), firsts)[1:]:
-            groups.setdefault(str(names[rows[0]]), []).append(rows)
-        if strangers := [name for name in groups if name not in self.runs]:
-            raise UsageError(f"The start has rows of {listing(strangers)}, but these are {self}.")
-        stored = {name: found for name in groups if (found := self.stored(name))}
-        if not groups:  # any run can tell what the fields are like
-            stored = next(({n: found} for n in self.runs if (found := self.stored(n))), {})
-        if not stored or (missing == "raise" and len(stored) < len(groups)):
-            lacking = (name for name in groups or self.runs if name not in stored)
-            raise MissingDataError(
-                f"These runs of {self.suite} {self.volume} lack {self.kind}, which was never "
-                f"ingested: {listing(lacking)}."
-                + ' Pass missing="nan" or missing="drop" to go on without them.'
-                * bool(stored)
-            )
-        places = [np.concatenate(groups.get(name, [firsts])) for name in stored]
+        groups = _rows_by_run(names)
+        stored = self._holders(list(groups), missing)
+        places = [groups.get(name, np.empty(0, int)) for name in stored]
         pairs = zip(stored.values(), places, strict=True)
         tables = list(self.each(work, [Starts(s, kind, numbers[p], ids[p]) for s, p in pairs]))
         sets, kept = np.empty(len(ids), object), np.full(len(ids), missing != "drop")
-        for name, stretches in groups.items():
-            sets[np.concatenate(stretches)] = self.runs[name]
+        for name, rows in groups.items():
+            sets[rows] = self.runs[name]
         for rows, table in zip(places, tables, strict=True):
             numbers[rows], kept[rows] = table.start_numbers, True
         labels = {
@@ -171,6 +156,21 @@ class Trees:
         attrs = {"trees": self.kind, "suite": self.suite, "volume": self.volume}
         renumbered = kept.cumsum() - 1
         return [(renumbered[p], t) for p, t in zip(places, tables, strict=True)], labels, attrs
+
+    def _holders(self, names: list[str], missing: Missing) -> dict[str, Snapshot]:
+        """Those of the runs that have trees. Without names, one that can tell the fields' form."""
+        if strangers := [name for name in names if name not in self.runs]:
+            raise UsageError(f"The start has rows of {listing(strangers)}, but these are {self}.")
+        held = ((name, found) for name in names or self.runs if (found := self.stored(name)))
+        stored = dict(itertools.islice(held, len(names) or 1))
+        if stored and (missing != "raise" or len(stored) >= len(names)):
+            return stored
+        lacking = (name for name in names or self.runs if name not in stored)
+        advice = ' Pass missing="nan" or missing="drop" to go on without them.' if stored else ""
+        raise MissingDataError(
+            f"These runs of {self.suite} {self.volume} lack {self.kind}, which was never "
+            f"ingested: {listing(lacking)}.{advice}"
+        )
 
     def _of_catalog(self, start: Any) -> tuple[str | None, np.ndarray, np.ndarray, np.ndarray]:
         said = start.attrs | dict(start.variables)
@@ -203,6 +203,15 @@ class Trees:
             )
         names = np.broadcast_to(np.array(list(self.runs), object), ids.shape)
         return None, names, np.full(len(ids), numbers[0] if numbers else NONE), ids
+
+
+def _rows_by_run(names: np.ndarray) -> dict[str, np.ndarray]:
+    # They come in stretches, and comparing neighbours is quicker than sorting text.
+    firsts = np.flatnonzero(np.append(True, names[1:] != names[:-1])[: len(names)])
+    stretches: dict[str, list[np.ndarray]] = {}
+    for rows in np.split(np.arange(len(names)), firsts)[1:]:
+        stretches.setdefault(str(names[rows[0]]), []).append(rows)
+    return {name: np.concatenate(parts) for name, parts in stretches.items()}
 
 
 def _whole_numbers(start: Any) -> np.ndarray:
