@@ -86,7 +86,7 @@ class Halos:
         earliest = np.minimum(np.log(ratio / 1.3) / self.growth_rate[self.host], 2.5)
         _, infall = follow(self.host, falls * earliest * self.draws.uniform("infall"))
         sinking = 0.12 * ratio**0.6 * self.draws.scatter("sinking", 0.3)  # in ln a
-        return infall, (1 + infall) * np.exp(-sinking) - 1
+        return infall, (1 + infall) * np.exp(-np.minimum(sinking, 10)) - 1  # -1 itself is no time
 
     def _claim_patches(self, wanted: np.ndarray) -> np.ndarray:
         """Give each halo its sites. Returns the earlier halo that each touches, or itself."""
