@@ -95,6 +95,7 @@ def test_a_job_array_ingests(release, empty_lake, tmp_path):
     status = run_job("--array=0-2", DEPLOY / "slurm/ingest.sbatch")  # sixteen would take long
     logs = [path.read_text() for path in SITE.glob("logs/ingest-*")]
     assert (status, len(logs)) == (0, 3), logs
+    assert all(" ingested" in log for log in logs), logs
 
     cl.ingest(release, tmp_path)
     index, expected = (cl.open_lake(at).index for at in (empty_lake, tmp_path))
