@@ -17,13 +17,17 @@ _RUN = Path("IllustrisTNG/L50n512/CV/CV_0")
 
 def main_branches(arena: Arena) -> Iterator[str]:
     root = arena.work / "trees"
-    text, converted = root / "source/Rockstar" / _RUN / "trees", root / "ytree/ytree.h5"
+    # Given the tree file itself, ytree is slower, and misplaces a few trees.
+    text = root / "source/Rockstar" / _RUN / "trees/locations.dat"
+    converted = root / "ytree/ytree.h5"
     if not (root / "ready").exists():
         shutil.rmtree(root, ignore_errors=True)
         sublink = forests.grow(_ROOTS["sublink"], skips=0.01)
         forests.write_sublink(root / "source/SubLink" / _RUN, root / "illustris/output", sublink)
-        forests.write_consistent_trees(text, forests.grow(_ROOTS["consistent_trees"], skips=0))
-        arena.run("arbors", "convert", repeats=1, path=text / "tree_0_0_0.dat", to=converted.parent)
+        forests.write_consistent_trees(
+            text.parent, forests.grow(_ROOTS["consistent_trees"], skips=0)
+        )
+        arena.run("arbors", "convert", repeats=1, path=text, to=converted.parent)
         (root / "ready").touch()
     cl.ingest(root / "source", root / "lake", progress=False)
     peers = {
@@ -31,7 +35,7 @@ def main_branches(arena: Arena) -> Iterator[str]:
             "illustris_python, with offsets": ("illustris", root / "illustris/output")
         },
         ("consistent_trees", "Mvir"): {
-            "ytree, text": ("arbors", text / "tree_0_0_0.dat"),
+            "ytree, text": ("arbors", text),
             "ytree, its own format": ("arbors", converted),
         },
     }

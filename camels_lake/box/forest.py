@@ -85,7 +85,7 @@ class Forest:
 
     def phantoms(self, rows: np.ndarray) -> np.ndarray:
         """Whether each node was interpolated by Consistent-Trees, where Rockstar found nothing."""
-        return self.read(NODES, "phantom", rows) != 0
+        return self.read(STEPS, "phantom", rows)
 
     def rockstar_ids(self, rows: np.ndarray) -> np.ndarray:
         """The IDs in `out_N.list`. A phantom's stored one is another halo's, so it gets NONE."""

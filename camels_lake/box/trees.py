@@ -140,7 +140,8 @@ class Trees:
         stored = self._holders(list(groups), missing)
         places = [groups.get(name, np.empty(0, int)) for name in stored]
         pairs = zip(stored.values(), places, strict=True)
-        tables = list(self.each(work, [Starts(s, kind, numbers[p], ids[p]) for s, p in pairs]))
+        each = self.each if len(stored) > 1 else map
+        tables = list(each(work, [Starts(s, kind, numbers[p], ids[p]) for s, p in pairs]))
         sets, kept = np.empty(len(ids), object), np.full(len(ids), missing != "drop")
         for name, rows in groups.items():
             sets[rows] = self.runs[name]

@@ -39,6 +39,8 @@ def read_forest(read: Callable[[Files], SourceForest], files: Files) -> Tabular:
         BRANCHES: {"head": heads, "descendant": joins},
         OUTPUTS: {"label": labels, "nodes": counts, "highest_id": ids[counts.cumsum() - 1]},
     }
+    if forest.phantoms is not None:
+        tables[STEPS]["phantom"] = forest.phantoms[order]
     tables |= {EXTENDED: {}} if forest.is_extended else {}
     scales = labels.tolist() if labels.dtype.kind == "f" else []
     return Tabular(forest.header, tables, forest.attributes, scales, chunk_rows=_CHUNK_ROWS)

@@ -15,7 +15,7 @@ from camels_lake.schema.fields import Field
 from camels_lake.schema.halos import HALO_FIELDS
 
 NODES = "Tree"  # the source's fields
-STEPS = "steps"  # of each node: `output`, a row of OUTPUTS, and `source_row`
+STEPS = "steps"  # of each node: `output` (a row of OUTPUTS), `source_row`, and `phantom`
 INDEX = "index"  # by output and then `id`: a node's `row`, and the row at which its branch `stop`s
 BRANCHES = "branches"  # the row of each one's `head`, and that of the head's `descendant` or NONE
 OUTPUTS = "outputs"  # `label` (SnapNum or scale factor), `nodes` and `highest_id` of each

@@ -63,10 +63,11 @@ def read_trees(files: Files) -> SourceForest:
     [descendant] = follow(files.paths[0], "id", ids, links)
     _check_links(files.paths[0].parent, ids, links, descendant, counts)
     progenitor = _main_progenitors(descendant, is_main != 0, masses)
-    header = probe_trees(files)
-    return SourceForest(
-        files.paths[0], header, attributes, fields, scales, ids, descendant, progenitor
+    about, phantoms = (
+        (files.paths[0], probe_trees(files), attributes),
+        np.asarray(fields["phantom"]),
     )
+    return SourceForest(*about, fields, scales, ids, descendant, progenitor, phantoms=phantoms != 0)
 
 
 def _listed_roots(path: Path) -> dict[str, list[int]]:

@@ -24,6 +24,7 @@ class SourceForest:
     descendant: np.ndarray
     progenitor: np.ndarray  # the main one
     is_extended: bool = False
+    phantoms: np.ndarray | None = None  # whether each was interpolated, where a finder does that
 
 
 def follow(path: Path, name: str, ids: np.ndarray, *links: np.ndarray) -> list[np.ndarray]:

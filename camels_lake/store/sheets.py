@@ -230,7 +230,9 @@ class SheetReader:
                 some = places[at : at + _CHUNKS_PER_TASK]
                 tasks.append((shard, some, decoded[done : done + len(some)]))
                 done += len(some)
-        each = in_order if len(decoded) > _CHUNKS_PER_TASK else map
+        # Short chunks decode so fast that threads would only wait for each other's Python.
+        is_long = len(decoded) > _CHUNKS_PER_TASK and self.sheet.chunk_rows >= CHUNK_ROWS
+        each = in_order if is_long else map
         for _ in each(lambda task: task[0].decode(*task[1:]), tasks):
             pass
         return decoded
