@@ -2,6 +2,8 @@
 
 import os
 import time
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 from handmade import particles, run_folder, write_snapshot
@@ -17,6 +19,21 @@ def gas_mass(box):
 
 def image(box, shift=0):
     return NOISE - shift - int(1e6 * gas_mass(box))
+
+
+@contextmanager
+def once_before(owner, name, action):
+    """Run `action` just before the first call of a function."""
+    original, pending = getattr(owner, name), [action]
+
+    def call(*args, **options):
+        if pending:
+            pending.pop()()
+        return original(*args, **options)
+
+    with mock.patch.object(owner, name, call):
+        yield
+    assert not pending
 
 
 class Site:

@@ -225,7 +225,7 @@ def test_the_command_asks_first_and_a_dry_run_says_what_would_go(site):
     planned = cl.drop_particles(site.lake, dry_run=True)
     assert CliRunner().invoke(main, command, input="n\n").exit_code == 1
     assert site.files() == before
-    assert "Dropped the data of 1 units" in CliRunner().invoke(main, [*command, "--yes"]).output
+    assert "Dropped IllustrisTNG" in CliRunner().invoke(main, [*command, "--yes"]).output
     assert planned.files == len(before - site.files()) > 0
 
 

@@ -2,19 +2,20 @@
 
 import shutil
 import time
-from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from click.testing import CliRunner
 from handmade_halos import halos, product_folder, write_catalog
-from sites import Site, gas_mass, image
+from sites import Site, gas_mass, image, once_before
 
 import camels_lake as cl
 from camels_lake.cli import main
 from camels_lake.ingestion import convert, members, publish
 from camels_lake.store.log import Log
+from camels_lake.store.storage import Folder
 
 
 @pytest.fixture
@@ -23,21 +24,6 @@ def site(tmp_path):
     made.write()
     made.ingest(fields="mass")
     return made
-
-
-@contextmanager
-def once_before(owner, name, action):
-    """Run `action` just before the first call of a function."""
-    original, pending = getattr(owner, name), [action]
-
-    def call(*args, **options):
-        if pending:
-            pending.pop()()
-        return original(*args, **options)
-
-    with mock.patch.object(owner, name, call):
-        yield
-    assert not pending
 
 
 def days_later(days):
@@ -135,6 +121,18 @@ def test_drafts_and_scratch_files_go_once_nobody_can_be_at_them(site):
     assert before - site.files() == leftovers
 
 
+def test_a_download_is_dated_by_its_lock(site):
+    folder = site.lake / "scratch/download-node7-0123456789ab"
+    folder.mkdir(parents=True)
+    (folder / "snapshot_061.hdf5").touch()
+    site.age(days=900)
+    Path(f"{folder}.lock").touch()
+    assert cl.gc(site.lake, grace=0).files == 0
+    site.age(days=2)
+    cl.gc(site.lake, grace=0)
+    assert not list(folder.parent.iterdir())
+
+
 def test_only_stale_results_go(site, tmp_path):
     other = Site(tmp_path / "other")
     for each in (site, other):
@@ -171,7 +169,7 @@ def test_nothing_is_removed_from_a_lake_that_cannot_say_what_it_uses(site, harm)
 
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(convert, "_write_groups"), (convert, "_summary"), (Log, "commit"), (publish, "_copy")],
+    [(convert, "_write_groups"), (convert, "_summary"), (Log, "commit"), (publish, "alias_of")],
 )
 def test_a_writer_whose_attempt_is_condemned_starts_again(tmp_path, owner, step):
     site = Site(tmp_path)
@@ -179,7 +177,7 @@ def test_a_writer_whose_attempt_is_condemned_starts_again(tmp_path, owner, step)
     site.link("CV_1")
 
     def interfere():
-        if step == "_copy":  # the original is published, and goes before its alias is
+        if step == "alias_of":  # the original is published, and goes before its alias is
             cl.drop_particles(site.lake)
         else:
             assert cl.gc(site.lake, grace=0).files
@@ -190,7 +188,7 @@ def test_a_writer_whose_attempt_is_condemned_starts_again(tmp_path, owner, step)
     assert cl.gc(site.lake, grace=0).files == 0
 
 
-@pytest.mark.parametrize("step", ["unit_of", "_commit"])
+@pytest.mark.parametrize("step", ["unit_of", "commit_attempt"])
 def test_so_does_the_writer_of_halo_membership(tmp_path, step):
     site = Site(tmp_path)
     cl.synthetic.write_archive(
@@ -199,6 +197,15 @@ def test_so_does_the_writer_of_halo_membership(tmp_path, step):
     with once_before(members, step, lambda: cl.gc(site.lake, grace=0)):
         assert site.ingest() == ["ingested"] * 3
     assert len(site.verify().done) == 3
+
+
+def test_a_published_unit_can_be_committed_again_though_a_namesake_was_condemned(site):
+    log = Log.open(Folder(site.lake))
+    [run], [folder] = log.runs.values(), site.attempts()
+    unit = log.units(run.key)[61]
+    assert log.condemn([f"data/A/L1/CV_1/{folder.name}"], log.entries)
+    assert log.commit(run, unit, unit.version)
+    assert not log.commit(run, unit, None, "subfind")
 
 
 def test_an_attempt_that_is_published_while_gc_looks_is_spared(site):

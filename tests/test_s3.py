@@ -8,6 +8,8 @@ import boto3
 import numpy as np
 import pytest
 from handmade import particles, run_folder, write_snapshot
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.s3.models import s3_backends
 from moto.server import ThreadedMotoServer
 from plain import assert_same_bits, only_folder, read_unit
 
@@ -100,3 +102,35 @@ def test_a_missing_bucket_is_named(url, release_root):
         cl.ingest(release_root, "s3://absent/lake")
     with pytest.raises(cl.MissingDataError, match=f"no lake at {url}"):
         cl.open_lake(url)
+
+
+def test_gc_and_drop_free_a_bucket(s3, url, release_root):
+    def shards():
+        return [key for key in objects(s3, url) if "/c." in key]
+
+    cl.ingest(release_root, url, fields="mass")
+    live, prefix = shards(), url.removeprefix("s3://lakes/")
+    lazy = cl.open_lake(url).sel(run="CV_0", z=1).particles("dm")
+    spectrum = cl.open_lake(url).power_spectrum(mesh=8).values
+    abandoned = f"{prefix}/data/A/L1/CV_9/snapshot_061-0123456789ab/PartType1/a b+c/c.0"
+    neighbour = abandoned.replace(prefix, f"{prefix}2")
+    for key in (abandoned, neighbour):
+        s3.put_object(Bucket="lakes", Key=key, Body=b"half")
+    assert cl.gc(url).files == 0
+    assert cl.gc(url, grace=0).files == 1
+    assert shards() == [*live, neighbour]
+    cl.drop_particles(url)
+    assert shards() == [neighbour]
+    np.testing.assert_array_equal(cl.open_lake(url).power_spectrum(mesh=8).values, spectrum)
+    with pytest.raises(cl.OutdatedError, match="Reopen"):
+        lazy.compute()
+
+
+def test_more_objects_than_a_page_are_listed_and_deleted(url):
+    bucket, prefix = Bucket(url), url.removeprefix("s3://lakes/")
+    for key in [*(f"folder/{number}" for number in range(1003)), "folder2/other"]:
+        s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object("lakes", f"{prefix}/{key}", b"")
+    assert len(list(bucket.entries("folder"))) == 1003
+    bucket.delete("folder")
+    bucket.delete("folder")
+    assert [entry.key for entry in bucket.entries("")] == ["folder2/other"]

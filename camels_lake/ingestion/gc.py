@@ -20,6 +20,7 @@ from camels_lake.store.units import from_rows
 GRACE = "7d"
 # The log does not guard drafts and results, so only their age can tell that nobody is at them.
 _LEAST_UNGUARDED_AGE = 3600
+_LONGEST_DOWNLOAD = 86400
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?([smhd])|0")
@@ -29,6 +30,7 @@ _LEFTOVER = re.compile(
     r"|results/[0-9a-f]{20}/\.[0-9a-f-]{53}\.msgpack\.[0-9a-f]{12}"
     r"|scratch/tmp\w{8}"
 )
+_DOWNLOAD_LOCK = re.compile(r"(scratch/download-[^/]+-[0-9a-f]{12})\.lock")
 
 
 def gc(lake: Location, *, grace: str | timedelta | int = GRACE, dry_run: bool = False) -> Freed:
@@ -99,9 +101,13 @@ def _remove_results(log: Log, before: float, freed: Freed) -> None:
 
 
 def _remove_leftovers(storage: Folder, before: float, freed: Freed) -> None:
-    """Drafts of small files, and scratch files. An object store has neither."""
+    """Drafts of small files, scratch files and downloads. An object store has none."""
     files = [file for folder in ("log", "results", "scratch") for file in storage.entries(folder)]
     for path in storage.root.glob(".*"):
         with suppress(OSError):
             files.append(Entry(path.name, path.stat().st_size, path.stat().st_mtime))
     freed.remove(storage, [f for f in files if f.modified < before and _LEFTOVER.fullmatch(f.key)])
+    # Downloaded files bear their source's time, so it is the lock that dates them.
+    for lock in (f for f in files if f.modified < min(before, time.time() - _LONGEST_DOWNLOAD)):
+        if match := _DOWNLOAD_LOCK.fullmatch(lock.key):
+            freed.remove(storage, [*storage.entries(match[1]), lock], match[1])

@@ -7,19 +7,15 @@ attempt's name, so what is needed is told by that name, whichever run's folder h
 import errno
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TypeVar
 
-from camels_lake.errors import DamagedLakeError, StorageError, byte_size
+from camels_lake.errors import DamagedLakeError, StorageError, byte_size, listing
 from camels_lake.schema.products import SNAPSHOT, STORED
 from camels_lake.store.log import Log, RunKey
 from camels_lake.store.manifest import read_manifest
 from camels_lake.store.storage import Entry, Storage
 from camels_lake.store.units import Unit, attempt_of, unit_prefix
-
-T = TypeVar("T")
 
 _OWN_FILE = re.compile(
     rf"(?P<prefix>data/[^/]+/[^/]+/[^/]+/({'|'.join(STORED)})(_\d{{3,}})?-[0-9a-f]{{12}})/"
@@ -41,7 +37,7 @@ class Freed:
 
     def __repr__(self) -> str:
         drop, free = ("Would drop", "Would free") if self.dry_run else ("Dropped", "Freed")
-        lines = [f"{drop} the data of {len(self.units):,} units."] if self.units else []
+        lines = [f"{drop} {listing(self.units, 4)}."] if self.units else []
         lines.append(f"{free} {byte_size(self.bytes)} in {self.files:,} files.")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
@@ -60,14 +56,22 @@ class Attempt:
     bulk: list[Entry] = field(default_factory=list)
 
 
-def attempts_in(storage: Storage, folder: str) -> tuple[list[Attempt], list[str]]:
-    """The attempts below a folder, and the files there that are not the lake's own."""
+def attempts_in(
+    storage: Storage, folder: str, needed: Container[str] = ()
+) -> tuple[list[Attempt], list[str]]:
+    """The attempts below a folder, and the files there that are not the lake's own.
+
+    Of those whose names are `needed`, one bulk file is enough: a lake has millions.
+    """
     attempts: dict[str, Attempt] = {}
     foreign = []
     for file in storage.entries(folder):
         if match := _OWN_FILE.fullmatch(file.key):
             attempt = attempts.setdefault(match["prefix"], Attempt(match["prefix"]))
-            (attempt.manifest if match["manifest"] else attempt.bulk).append(file)
+            if match["manifest"]:
+                attempt.manifest.append(file)
+            elif not (attempt.bulk and attempt_of(attempt.prefix) in needed):
+                attempt.bulk.append(file)
         else:
             foreign.append(file.key)
     return list(attempts.values()), foreign
@@ -119,9 +123,7 @@ def clear(log: Log, since: int, spare: Iterable[tuple[str, list[Entry]]], freed:
     cuts = [0, *range(_FIRST_BATCH, len(prefixes), _BATCH), len(prefixes)]
     for start, stop in itertools.pairwise(cuts):
         batch = prefixes[start:stop]
-        if not freed.dry_run:
-            batch = making_room(log, partial(log.condemn, batch, since))
-        for prefix in batch:
+        for prefix in batch if freed.dry_run else _condemn(log, batch, since):
             freed.remove(log.storage, files[prefix], prefix)
 
 
@@ -129,12 +131,11 @@ def is_full(error: StorageError) -> bool:
     return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
-def making_room(log: Log, append: Callable[[], T]) -> T:
-    """Add an entry that will free space. A full disk gives up the checkpoint for it."""
+def _condemn(log: Log, prefixes: list[str], since: int) -> list[str]:
     try:
-        return append()
+        return log.condemn(prefixes, since)
     except StorageError as error:
         if not is_full(error):
             raise
-        log.forget_checkpoint()
-        return append()
+        log.forget_checkpoint()  # which costs only time, and makes room for the entry
+        return log.condemn(prefixes, since)

@@ -188,7 +188,8 @@ class Log:
         def draft() -> Commit | None:
             if unit is not None:
                 current = self.unit(run.key, product, unit.snapshot)
-                barred = unit.attempt in self._barred and not unit.dropped
+                # What is published stays safe, even if a linked run's folder was condemned.
+                barred = unit.attempt in self._barred and unit.attempt != replaces
                 if barred or (current and current.version) != replaces:
                     return None
             return Commit(time.time(), secrets.token_hex(8), self._merged(run), product, unit)

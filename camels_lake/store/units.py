@@ -136,8 +136,8 @@ class Holdings:
         if place == len(rows) or numbers[place] != number:
             return None
         _, attempt, signature, *scalars, counts, mass, squared, dropped = rows[place].item()
-        by_type = (tuple(values.tolist()) for values in (counts, mass, squared))
-        return Unit(number, attempt.decode(), signature.decode(), *scalars, *by_type, dropped)
+        rest = [*scalars, *(tuple(values.tolist()) for values in (counts, mass, squared)), dropped]
+        return Unit(number, attempt.decode(), signature.decode(), *rest)
 
     def units(self, product: str) -> dict[int, Unit]:
         """By snapshot number."""
