@@ -47,8 +47,9 @@ def tree(
     norm = LogNorm() if wide else Normalize()
     shares = np.ma.filled(norm(np.ma.masked_invalid(values)), 0)
     areas = _AREAS[0] * (_AREAS[1] / _AREAS[0]) ** shares
-    ax.scatter(*points[shown].T, s=_AREAS[0], c=UNKNOWN_COLOUR, linewidths=0)
-    dots = ax.scatter(*points[shown].T, s=areas, c=values, norm=norm, linewidths=0)
+    x, y = points[shown].T
+    ax.scatter(x, y, s=_AREAS[0], c=UNKNOWN_COLOUR, linewidths=0)
+    dots = ax.scatter(x, y, s=areas, c=values, norm=norm, linewidths=0)
     ax.figure.colorbar(dots, ax=ax, label=label_of(subtree[hue]))
     drawn = f"{branches:,} of " if len(heads) > branches else ""
     ax.set(xticks=[], xlabel=f"{drawn}{len(heads):,} branches", ylabel=label_of(time))
