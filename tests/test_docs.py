@@ -12,7 +12,26 @@ import xarray as xr
 from camels_lake.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{n}.md" for n in ("tutorial", "catalogs", "rockstar", "trees", "cutouts", "conventions", "spectra", "maps", "published"))]
+PAGES = [
+    "README.md",
+    *(
+        f"docs/{n}.md"
+        for n in (
+            "tutorial",
+            "ingest",
+            "jobs",
+            "catalogs",
+            "rockstar",
+            "trees",
+            "cutouts",
+            "conventions",
+            "spectra",
+            "maps",
+            "published", "statistics", "ensembles",
+            "upkeep",
+        )
+    ),
+]
 
 
 def examples(page, language):

@@ -84,8 +84,9 @@ def forbid_computing(monkeypatch):
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in JOBS.glob("*.toml")))
-def test_shipped_jobs_run(name, archive, lake_root):
-    # The source is overridden, so the release itself is never contacted.
+def test_shipped_jobs_run(name, archive, lake_root, monkeypatch):
+    # Should overriding the source ever break, the release must still not be contacted.
+    monkeypatch.delattr("camels_lake.web.Site._send")
     run = "SB35_0" if name.startswith("sb35") else "CV_0"
     code, output = command("--job", JOBS / name, archive, lake_root, "--run", run)
     assert code == 0, output

@@ -66,7 +66,8 @@ def ingest(
     The name of a derived field or of a map brings what it is made from.
     `parameters` names tables to prefer to those in the source tree. `scratch` is a folder on disk
     for downloads and for sorting large boxes. `dry_run` only estimates bytes and files. Dropped
-    data is brought back; without `restore`, only if its source has changed or more fields are asked for.
+    data is brought back; without `restore`, only if its source has changed or more fields are asked
+    for.
 
     Each unit appears whole or not at all, so a killed job resumes when it is run again.
     If some fail, the rest are finished and `IngestError` is raised, with the report.

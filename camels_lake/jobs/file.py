@@ -4,6 +4,7 @@ import inspect
 import os
 import tomllib
 from collections.abc import Callable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
@@ -15,6 +16,7 @@ from camels_lake import stats
 from camels_lake.devices import DEVICES
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.schema.choices import choice_of_text, items_in
+from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.stats.statistic import Statistic
 from camels_lake.store.storage import Location
 
@@ -50,9 +52,8 @@ class Precomputed(msgspec.Struct):
     options: dict[str, Any]  # all of them, as a query would complete them
     sides: list[Side]
 
-    @property
-    def needs(self) -> tuple[str, ...]:
-        return self.statistic.needs(self.options)
+    def needs(self, has: Callable[[str], bool]) -> tuple[str, ...]:
+        return self.statistic.needs(self.statistic.settled(self.options, has))
 
 
 class JobFile(msgspec.Struct):
@@ -151,7 +152,7 @@ def _precomputed(entry: Any) -> Precomputed:
         raise UsageError('Each [[statistics]] has a name, such as name = "power_spectrum".')
     options = dict(entry)
     name, sides = options.pop("name"), items_in("of", options.pop("of", "hydro"), str, "a name")
-    offered = {word: getattr(stats, word) for word in stats.__all__}
+    offered = {word: getattr(stats, word) for word in dir(stats)}
     check_choice("statistic", name, [n for n, f in offered.items() if isinstance(f, Statistic)])
     statistic = offered[name]
     for side in sides:
@@ -160,12 +161,18 @@ def _precomputed(entry: Any) -> Precomputed:
     for word in options:
         check_choice(f"option of {name}", word, words)
     options = statistic.options(**options)
+    if statistic.separable:
+        items_in(statistic.separable, options[statistic.separable], str, "a name")
     if statistic.on_gpu:
         check_choice("device", options["device"], DEVICES)
     if statistic.version is None:
         raise UsageError(f"{name} is never cached, so there is no use in computing it beforehand.")
-    statistic.needs(options)
+    settled = statistic.settled(options, lambda product: True)  # for the checks alone
+    statistic.needs(settled)
+    if options.get("weight", "") is None:  # only a weight makes a map of a particle field
+        for field in statistic.parts(options):
+            check_choice("map (a particle field needs a weight)", field, MAP_FIELDS)
     if statistic.template:  # it refuses what it can before it first looks at the box
         with suppress(_BoxNeeded):
-            statistic.template(_NoBox(), **options)
+            statistic.template(_NoBox(), **settled)
     return Precomputed(statistic, options, sides)

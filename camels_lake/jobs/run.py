@@ -101,7 +101,8 @@ def _request(job: JobFile) -> Request:
     if job.snapshot is not None:
         snapshots_in(request.snapshot, request.z, "", {})
     for wanted in job.statistics:
-        if lacking := [p for p in wanted.needs if p in PRODUCTS and p not in request.products]:
+        needs = wanted.needs(request.products.__contains__)
+        if lacking := [p for p in needs if p in PRODUCTS and p not in request.products]:
             raise UsageError(f"{wanted.statistic.name} needs {lacking[0]}. Add that to products.")
     return replace(request, settle=job.settle_seconds)
 

@@ -87,8 +87,9 @@ def tasks_of(
         selection = Selection(log, suite, volume, tuple(held), tuple(sorted(numbers)))
         for entry, wanted in enumerate(statistics, 1):
             if ("nbody" if is_nbody(suite) else "hydro") in wanted.sides:
-                job = Job(wanted.statistic, wanted.options, cached=True)
-                boxes = boxes_of(selection.needing(wanted.needs), cache).distinct
+                options = wanted.statistic.settled(wanted.options, selection.has_any)
+                job, needs = Job(wanted.statistic, options, True), wanted.statistic.needs(options)
+                boxes = boxes_of(selection.needing(needs), cache).distinct
                 tasks += [Task(job, box, entry) for box in boxes]
     return tasks
 

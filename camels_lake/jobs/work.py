@@ -135,7 +135,8 @@ class Work:
         self._passed |= {(run, number) for run in new}
         needed = [run for run in new if not is_finished(run)]
         finished = [run for run in new if run not in needed]
-        self.report.outcomes += [Outcome(r.label(number, SNAPSHOT), "unchanged") for r in finished]
+        if finished:  # which reports them, and takes up a corrected parameter table
+            self._ingest(replace(request, restore=False, fields=frozenset()), finished)
         fetched = fetch(needed)
         # Only trying tells whether a statistic reads the twin, which may have been dropped before.
         twins = [r for r in offered if r not in needed and r.key in twin_keys(fetched, [*offered])]
@@ -143,10 +144,12 @@ class Work:
             labels = {task.label for task in again}
             fetched += fetch(twins)
             self._compute([task for task in tasks(fetched) if task.label in labels])
-        if fetched and not self.dry_run and (log := self.log):
-            freed = drop_snapshots(log, [run.key for run in fetched], number)
+        if not self.dry_run and (log := self.log):
+            # The finished ones too, in case a kill came between their drop and its deletions.
+            freed = drop_snapshots(log, [run.key for run in finished + fetched], number)
             self.report.notes += freed.notes
-            self._journal.say("drop", f"Dropped {', '.join(freed.units)}.", units=freed.units)
+            if freed.units:
+                self._journal.say("drop", f"Dropped {', '.join(freed.units)}.", units=freed.units)
         for entry, count in self._failures.items():
             if count >= _HOPELESS and entry not in self._worked:
                 raise IngestError(f"Stopped, since statistic {entry} failed for every box so far.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from urllib.parse import urljoin
 
-from camels_lake.errors import SourceError, UsageError
+from camels_lake.errors import MAY_PASS, SourceError, UsageError
 from camels_lake.schema.suites import natural_key
 from camels_lake.web import Hiccup, Site, path_of, span_of, time_of, url_of
 
@@ -154,7 +154,7 @@ class Remote:
         headers = {} if stop - start == stamp.size else {"Range": f"bytes={start}-{stop - 1}"}
         with self.site.opened(path, headers=headers, also=(416,)) as response:
             if response.status_code == 416 or not stamp.allows(Stamp.of(response)):
-                raise SourceError(f"{path} changed while it was being downloaded.")
+                raise SourceError(f"{path} changed while it was being downloaded. {MAY_PASS}")
             at = (span_of(response) or (0,))[0]  # a server without ranges starts over
             if at > start:
                 raise SourceError(f"The server sends another part of {path} than was asked for.")
