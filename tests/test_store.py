@@ -11,6 +11,7 @@ import tensorstore
 import xarray as xr
 import zarr
 from handmade import particles, run_folder, write_snapshot
+from handmade_halos import halos, product_folder, write_catalog
 from plain import only_folder
 
 import camels_lake as cl
@@ -179,8 +180,12 @@ def test_the_documented_recipe_opens_a_snapshot_whose_fields_came_later(release_
     monkeypatch.chdir(release_root.parent)
     for fields in ("mass", None):
         cl.ingest(release_root, "lake", fields=fields)
+    write_catalog(product_folder("catalogs", "FOF_Subfind"), number=90, a=1.0)
+    cl.ingest("catalogs", "lake", products="subfind")
     page = (Path(__file__).parents[1] / "docs/format.md").read_text()
     names = {}
-    exec(page.partition("```python")[2].partition("```")[0], names)
+    for example in page.split("```python")[1:]:
+        exec(example.partition("```")[0], names)
+    np.testing.assert_array_equal(names["x"], halos()["Group"]["GroupPos"][:, 0])
     for name, values in data["PartType1"].items():
         np.testing.assert_array_equal(names["dm"][name], values[names["dm"].source_row])
