@@ -1,6 +1,7 @@
 """A cut over the catalogs of a whole set."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -77,3 +78,20 @@ def cuts(arena: Arena) -> Iterator[str]:
         peer = arena.run("catalog_h5py", "cut", catalogs=source, fields=FIELDS, **options)
         same = all(np.array_equal(ours.answer[name], peer.answer[name]) for name in peer.answer)
         yield row(task, "h5py, two processes", peer, ours, agreed(not same, 0, "rows differing:"))
+
+
+def mass_functions(arena: Arena) -> Iterator[str]:
+    source, lake = catalog_set(arena)
+    task, results = f"{RUNS:,} halo mass functions", arena.work / "cache-catalogs"
+    shutil.rmtree(results, ignore_errors=True)
+    ours = arena.run("catalog_ours", "mass_functions", lake=lake, cache=False)
+    yield row(task, "camels_lake", ours)
+    peer = arena.run("catalog_h5py", "mass_functions", catalogs=source, runs=RUNS)
+    arena.run("catalog_ours", "mass_functions", repeats=1, lake=lake, cache=results)
+    cached = arena.run("catalog_ours", "mass_functions", lake=lake, cache=results)
+    expected = peer.answer["dn_dM"]
+    for name, run in (("h5py, two processes", ours), ("h5py, against our cache", cached)):
+        if run is cached:
+            yield row(task, "camels_lake, from the cache", cached)
+        error = np.abs(run.answer["dn_dM"] - expected) / np.where(expected, expected, 1e-300)
+        yield row(task, name, peer, run, agreed(error.max(), 1e-9, "largest relative difference"))

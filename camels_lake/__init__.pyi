@@ -1,3 +1,4 @@
+from . import ensemble as ensemble
 from . import plot as plot
 from . import stats as stats
 from . import synthetic as synthetic

@@ -61,6 +61,8 @@ class Expression:
     names: tuple[str, ...]
     limits: tuple[Limit, ...]
     _value: Value
+    is_name: bool
+    is_comparison: bool  # of two sides, so that a limit of it is the whole condition
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse, (self.text,)
@@ -107,7 +109,9 @@ def _parse(text: str) -> Expression:
     compiler = _Compiler(text, quoted)
     value = compiler.value(tree)
     names = tuple(compiler.names)
-    return Expression(text, names, tuple(compiler.limits(tree)), value)
+    is_comparison = isinstance(tree, ast.Compare) and len(tree.ops) == 1
+    limits, is_name = tuple(compiler.limits(tree)), compiler.name(tree) is not None
+    return Expression(text, names, limits, value, is_name, is_comparison)
 
 
 def _widened(values: Any) -> Any:

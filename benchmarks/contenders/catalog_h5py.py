@@ -55,4 +55,18 @@ def cut(catalogs: str, fields: list[str], runs: int, least: float) -> dict:
     return joined([part for parts in found for part in parts])
 
 
+def mass_function(catalogs: str, run: int) -> np.ndarray:
+    """Spared the header: Omega0 and the size are known."""
+    edges, masses = np.geomspace(1e10, 1e14, 31) * 0.3, []
+    for group in pieces(catalogs, run):
+        resolved = read(group, "GroupLenType", "i4")[:, 1] > 50
+        masses.append(read(group, "GroupMass")[resolved])
+    counts, _ = np.histogram(np.concatenate(masses) * np.float32(1e10), edges)
+    return counts / np.diff(edges) / 50**3
+
+
+def mass_functions(catalogs: str, runs: int) -> dict:
+    return {"dn_dM": np.array(each_run(functools.partial(mass_function, catalogs), runs))}
+
+
 compete(globals())

@@ -1,6 +1,8 @@
 """Choosing rows of a catalog: by a condition, and by being among the largest."""
 
 import functools
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +68,8 @@ def _value(catalog: Catalog, rows: Rows, name: str) -> Any:
 
 def _passing(catalog: Catalog, where: Expression) -> np.ndarray:
     found = []
-    for span in _possible(catalog, where) or [slice(0, 0)]:  # no rows still check the names
+    possible, _ = _verdicts(catalog, where)
+    for span in _stretches(catalog, possible) or [slice(0, 0)]:  # no rows still check the names
         passes = where.test(_values(catalog, where, span))
         if not passes.ndim:
             passes = passes.repeat(span.stop - span.start)
@@ -74,19 +77,50 @@ def _passing(catalog: Catalog, where: Expression) -> np.ndarray:
     return found[0] if len(found) == 1 else np.concatenate(found)
 
 
-def _possible(catalog: Catalog, where: Expression) -> list[slice]:
-    """The stretches of chunks whose least and greatest values do not rule them out."""
-    height = catalog.chunk_rows
-    possible = np.zeros(-(-catalog.rows // height) + 2, bool)
-    possible[1:-1] = True
-    for limit in where.limits:
+def values_between(
+    catalog: Catalog, x: Expression, low: float, high: float, where: Expression | None
+) -> Iterator[np.ndarray]:
+    """Floats that include all the values of `x` in that range, with NaN for rows that fail `where`.
+
+    Unlike a `Cut`, this makes no row numbers, and tests no chunk whose bounds show that all pass.
+    """
+    possible, doubtful = _verdicts(catalog, where)
+    if x.is_name and (bounds := catalog.column(x.names[0]).bounds()) is not None:
+        least, greatest = bounds.astype(np.float64)
+        possible &= (greatest >= low) & (least <= high)
+    for span in _stretches(catalog, possible) or [slice(0, 0)]:  # no rows still check the names
+        values = _value(catalog, span, x.names[0]) if x.is_name else evaluate(catalog, x, span)
+        if np.ndim(values) == 0 or values.dtype not in (np.float32, np.float64):
+            values = np.full(span.stop - span.start, values, np.float64)
+        height = catalog.chunk_rows
+        unsure = doubtful[span.start // height : -(-span.stop // height)].nonzero()[0].tolist()
+        if where and unsure:
+            start, stop = unsure[0] * height, min(len(values), (unsure[-1] + 1) * height)
+            passes = where.test(
+                _values(catalog, where, slice(span.start + start, span.start + stop))
+            )
+            np.copyto(values[start:stop], np.nan, where=~passes)
+        yield values
+
+
+def _verdicts(catalog: Catalog, where: Expression | None) -> tuple[np.ndarray, np.ndarray]:
+    """By their least and greatest values: the chunks in which a row could pass, and could fail."""
+    possible, doubtful = np.ones((2, -(-catalog.rows // catalog.chunk_rows)), bool)
+    for limit in where.limits if where else ():
         if catalog.number(limit.name) is None and None not in map(
             catalog.number, limit.bound_names
         ):
             bounds = catalog.column(limit.name).bounds()
             if bounds is not None:
                 numbers = functools.partial(_value, catalog, ALL)
-                possible[1:-1] &= limit.admits(bounds[0], bounds[1], numbers)
-    edges = ((possible[1:] != possible[:-1]).nonzero()[0] * height).tolist()
-    pairs = zip(edges[::2], edges[1::2], strict=True)
-    return [slice(start, min(stop, catalog.rows)) for start, stop in pairs]
+                possible &= limit.admits(bounds[0], bounds[1], numbers)
+                if where and where.is_comparison and bounds.dtype.kind in "iu":  # which hide no NaN
+                    doubtful = ~limit.admits(bounds[1], bounds[0], numbers)
+    return possible, doubtful
+
+
+def _stretches(catalog: Catalog, chunks: np.ndarray) -> list[slice]:
+    """The rows of each run of chosen chunks."""
+    height = catalog.chunk_rows
+    found = re.finditer(b"\x01+", chunks.tobytes())
+    return [slice(run.start() * height, min(run.end() * height, catalog.rows)) for run in found]

@@ -215,7 +215,7 @@ class Snapshot:
         manifest = self.sheets(product)
         table, _, field = name.partition("/")
         if not table:
-            return fingerprint([manifest.header, manifest.outputs, list(manifest.sheets)])
+            return fingerprint([manifest.header, [*manifest.outputs.items()], [*manifest.sheets]])
         fields = manifest.sheets[table].fields if table in manifest.sheets else {}
         if not field:
             return fingerprint(list(fields))

@@ -87,6 +87,13 @@ class Lake:
         """
         return Lake(self._selection.narrow(set, run, snapshot, z, parameters), self._cache)
 
+    def vary(self, parameter: str) -> "Lake":
+        """The 1P runs of one parameter and their fiducial run, in order of its value.
+
+        Name it as in `sel`, or by its number, as in "p4". Reads nothing.
+        """
+        return Lake(self._selection.varying(parameter), self._cache)
+
     @property
     def nbody(self) -> "Lake":
         """The N-body twins, under the hydro runs' names and coordinates, so that ratios align."""

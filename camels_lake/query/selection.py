@@ -30,6 +30,7 @@ from camels_lake.schema.suites import (
     released_runs,
     twin_names,
 )
+from camels_lake.schema.variations import find_series, one_parameter_series
 from camels_lake.store.log import Log
 from camels_lake.store.units import Run
 
@@ -117,6 +118,9 @@ class Selection:
         """The boxes that are read."""
         return self.twins if self.of_twins else self.own
 
+    def has_any(self, product: str) -> bool:
+        return bool(self.needing((product,)).grid.present.any())
+
     def needing(self, products: tuple[str, ...]) -> "Selection":
         """For work on these products: over the outputs that have them, unless some were named."""
         needy = replace(self, needs=products)
@@ -158,6 +162,11 @@ class Selection:
         if snapshot is not None or z is not None:
             narrowed = narrowed._with_snapshots(snapshot, z)
         return narrowed
+
+    def varying(self, word: str) -> "Selection":
+        series = one_parameter_series([run.name for run in self.runs], self.parameters)
+        chosen = find_series(word, series, describe_suite(self.suite).amplitudes)
+        return replace(self, runs=tuple(self.runs[row] for row in chosen.rows))
 
     def _without(self, dim: str) -> "Selection":
         return replace(self, dims=tuple(kept for kept in self.dims if kept != dim))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, SupportsIndex
 
+import numpy as np
 import xarray as xr
 
 from camels_lake.box.box import Box
@@ -52,9 +53,11 @@ class Statistic:
         *,
         version: int | str | None = None,
         needs: str | Iterable[str] | Callable[..., Iterable[str]] = (),
+        settle: Callable[..., dict[str, Any]] | None = None,
         template: OfBox | None = None,
         memory: OfBox | None = None,
         labels: Labels | None = None,
+        check: Callable[..., None] | None = None,
         inputs: OfBox | None = None,
         separable: str | None = None,
         brief: bool = False,
@@ -68,9 +71,11 @@ class Statistic:
         self.function = function
         self.version = _checked(version)
         self._needs = needs if callable(needs) else checked_needs(needs)
+        self.settle = settle
         self.template = template
         self.memory = memory
         self.labels = labels
+        self.check = check
         self.inputs = inputs
         self.separable = separable
         self.brief = brief
@@ -95,9 +100,16 @@ class Statistic:
 
     def __call__(self, box: Box, /, *arguments: Any, **options: Any) -> Any:
         options = self.options(*arguments, **options)
+        options = self.settled(options, lambda product: box.stored.has(product))
         if self.separable and self.template:
             self.template(box, **options)  # checks the request as a whole, as a sweep does
-        return self.compute(box, options)
+        result = self.compute(box, options)
+        parts = result.values() if isinstance(result, dict) else [result]
+        if self.template and all(isinstance(part, np.ndarray) for part in parts):  # no labels yet
+            example = self.template(box, **options)
+            if isinstance(example, xr.Dataset if isinstance(result, dict) else xr.DataArray):
+                return example.copy(data=result)
+        return result
 
     def compute(self, box: Box, options: dict[str, Any]) -> Any:
         """For options that are complete and checked."""
@@ -131,6 +143,10 @@ class Statistic:
             elif kind is not inspect.Parameter.VAR_POSITIONAL:
                 named[name] = value
         return named
+
+    def settled(self, options: dict[str, Any], has: Callable[[str], bool]) -> dict[str, Any]:
+        """Complete options, with those decided that depend on the products at hand."""
+        return options | self.settle(has, **options) if self.settle else options
 
     def with_version(self, version: int | str) -> "Statistic":
         changed = Statistic.__new__(Statistic)
@@ -166,11 +182,14 @@ def statistic(**declarations: Any) -> Callable[[OfBox], Statistic]:
     - `version`: results are cached. What they depend on is recorded as it is read.
     - `needs`: the products without which a box is a gap, or a function from the options to them.
       If all are of a whole run, such as trees, the function is called once for each run.
+    - `settle`: takes `has(product)`, which tells if any selected box has one, and the options.
+      It gives those options that it decides from that, before any other declaration sees them.
     - `template`: takes the function's arguments, and gives an example of the result without
       reading particles. A coordinate that is NaN or empty there may differ between boxes.
     - `memory`: takes the same, and gives the most bytes that the function holds.
     - `labels`: takes a list of boxes instead, and gives coordinates that are known beforehand.
-    - `inputs`: takes the same, opens the fields that the function reads without reading them, and
+    - `check`: takes that list too, and raises if the options do not fit the selection as a whole.
+    - `inputs`: takes one box, opens the fields that the function reads without reading them, and
       gives the bytes that it caches on the way. With a template, this spares `estimate` a trial.
     - `brief`: it takes about a millisecond, so one task computes it for many boxes. Such a function
       is quickest if it returns bare NumPy arrays, or a dict of them, for its template to label.

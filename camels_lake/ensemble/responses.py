@@ -1,0 +1,77 @@
+"""How a result changes with each parameter, from the runs of the 1P set."""
+
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.ensemble.results import Stacked, check_stacked, described, over_runs
+from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
+from camels_lake.query.index import label
+from camels_lake.schema.parameters import PARAMETERS
+from camels_lake.schema.variations import Series, one_parameter_series
+
+_OF_BOXES = ("redshift", "shot_noise")  # coordinates along `run` that are no parameters
+
+
+def response(
+    result: Stacked, *, relative: bool = False, method: Literal["local", "fit"] = "local"
+) -> Stacked:
+    """The derivative by each parameter that the 1P runs vary, along `parameter` in place of `run`.
+
+    It is by ln p where the coordinate `log` is true, and otherwise by p; `span` is the width of the
+    suite's range in the same measure. `relative` gives the derivative of the result's logarithm.
+    "local" is the slope, at the fiducial value, of the parabola through that run and its two
+    neighbours. "fit" is that of the least-squares line through all. NaN in a run used gives NaN.
+    """
+    check_stacked(result)
+    check_flags({"relative": relative}, "relative")
+    check_choice("method", method, ("local", "fit"))
+    runs = result["run"].values.tolist()
+    along = {str(n): c for n, c in result.coords.items() if c.dims == ("run",)}
+    parameters = {
+        n: c.values for n, c in along.items() if c.dtype.kind == "f" and n not in _OF_BOXES
+    }
+    series = one_parameter_series(runs, parameters)
+    if not series:
+        raise MissingDataError(f"None of these runs varies one parameter: {listing(runs)}.")
+    stencils = [_stencil(one, method) for one in series]
+
+    def summarise(values: xr.DataArray) -> xr.DataArray:
+        doubles = values.astype(np.float64)
+        if relative:
+            doubles = np.log(doubles.where(doubles > 0))  # type: ignore[assignment]
+        slopes = [(doubles.isel(run=rows) * w).sum("run", skipna=False) for rows, w in stencils]
+        what = "response of ln" if relative else "response of"
+        return described(xr.concat(slopes, "parameter"), values, what, relative)
+
+    known = [PARAMETERS.get(one.name) for one in series]
+    spans = [np.ptp(np.log(p.range) if p.log else p.range) if p else np.nan for p in known]
+    used = over_runs(result, summarise).assign_attrs(method=method)
+    return used.assign_coords(
+        parameter=label("parameter", [one.name for one in series]),
+        number=label("parameter", [one.number for one in series]),
+        log=("parameter", list(map(_is_log, series)), {"long_name": "is by the logarithm"}),
+        span=("parameter", spans, {"long_name": "width of the parameter's range"}),
+    )
+
+
+def _is_log(series: Series) -> bool:
+    return series.name in PARAMETERS and PARAMETERS[series.name].log
+
+
+def _stencil(series: Series, method: str) -> tuple[list[int], xr.Variable]:
+    """Runs, and the weights that sum their results to a slope. Steps are uneven, or on one side."""
+    values, middle = series.values, series.fiducial
+    if not (np.diff(values) > 0).all() or (_is_log(series) and values[0] <= 0):
+        raise MissingDataError(
+            f"The 1P runs of {series.name} have the values {listing(values)}, which give no slope. "
+            "Ingest again with --parameters and the table of the 1P set."
+        )
+    measured = np.log(values) if _is_log(series) else values
+    first = max(0, min(middle - 1, len(values) - 3))
+    used = slice(first, first + 3) if method == "local" else slice(None)
+    steps = (measured - measured[middle])[used]
+    terms, scale = len(steps) if method == "local" else 2, np.abs(steps).max()
+    weights = np.linalg.pinv(np.vander(steps / scale, terms, increasing=True))[1] / scale
+    return series.rows[used], xr.Variable("run", weights)

@@ -1,0 +1,78 @@
+"""How results scatter within a set."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.ensemble.results import Stacked, check_stacked, described, over_runs
+from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
+from camels_lake.query.index import label
+from camels_lake.stats.binned import increasing
+from camels_lake.stats.percentiles import percentiles_of
+
+
+def bands(result: Stacked, *, percentiles: Sequence[float] = (16, 84)) -> Stacked:
+    """The median and two percentiles over the runs of each set, in the result's units.
+
+    `run` gives way to `set` and `band`, which is "lower", "median" or "upper". NaN is passed over.
+    The coordinate `n_runs` counts each set's runs.
+    """
+    check_stacked(result)
+    lower, upper = increasing("percentiles", percentiles, 2, 2)
+    if not 0 <= lower <= 50 <= upper <= 100:
+        raise UsageError(f"A band lies around 50 and within 0 to 100, unlike {percentiles!r}.")
+    sets = result["set"].values
+    members = {name: np.flatnonzero(sets == name) for name in dict.fromkeys(sets.tolist())}
+
+    def of_set(values: xr.DataArray) -> xr.DataArray:
+        return xr.apply_ufunc(
+            percentiles_of,
+            values,
+            kwargs={"ranks": (lower, 50, upper)},
+            input_core_dims=[["run"]],
+            output_core_dims=[["band"]],
+            keep_attrs=True,
+            dask="parallelized",
+            output_dtypes=[float],
+            dask_gufunc_kwargs={"output_sizes": {"band": 3}, "allow_rechunk": True},
+        )
+
+    def summarise(values: xr.DataArray) -> xr.DataArray:
+        parts = [of_set(values.isel(run=rows)) for rows in members.values()]
+        return xr.concat(parts, "set").transpose("set", "band", ...)
+
+    summary = over_runs(result, summarise).assign_attrs(band_percentiles=[lower, upper])
+    return summary.assign_coords(
+        set=label("set", list(members)),
+        band=label("band", ["lower", "median", "upper"]),
+        n_runs=("set", list(map(len, members.values()))),
+    )
+
+
+def cosmic_variance(result: Stacked, *, relative: bool = False, ddof: int = 1) -> Stacked:
+    """The standard deviation over the CV runs, in the result's units or `relative` to their mean.
+
+    NaN is passed over, and a bin that fewer than two runs fill is NaN. The sum of squares is
+    divided by the number of runs less `ddof`.
+    """
+    check_stacked(result)
+    check_flags({"relative": relative}, "relative")
+    check_count("ddof", ddof, 0, 1)
+    rows = np.flatnonzero(result["set"].values == "CV")
+    if len(rows) < 2:
+        raise MissingDataError(f"Cosmic variance takes two CV runs or more; there are {len(rows)}.")
+
+    def summarise(values: xr.DataArray) -> xr.DataArray:
+        # Written out, since NumPy warns of every bin that no run fills.
+        count, doubles = values.count("run"), values.astype(np.float64)
+        count = count.where(count > 1)
+        mean = doubles.sum("run") / count
+        scatter = (((doubles - mean) ** 2).sum("run") / (count - ddof)) ** 0.5
+        scatter = scatter / abs(mean.where(mean != 0)) if relative else scatter
+        return described(
+            scatter, values, "relative scatter of" if relative else "scatter of", relative
+        )
+
+    scatter = over_runs(result.isel(run=rows), summarise)
+    return scatter.assign_attrs(runs=f"CV: {len(rows)}", ddof=ddof)

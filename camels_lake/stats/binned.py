@@ -1,0 +1,210 @@
+"""What statistics in bins of a catalog's field share: their options, bins and labels."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.box import Box
+from camels_lake.box.catalog import Catalog
+from camels_lake.box.snapshot import PARAMETERS
+from camels_lake.errors import MissingDataError, UsageError, check_choice, check_count, check_flags
+from camels_lake.schema.halos import KINDS
+from camels_lake.stats.statistic import Statistic
+from camels_lake.where import Expression, parse
+
+MOST_BINS = 1000
+# The CAMELS library's samples and bins.
+HALOS: dict[str, Any] = {
+    "kind": "halos",
+    "x": "GroupMass",
+    "where": "GroupLenType[dm] > 50",
+    "bins": 30,
+    "limits": (1e10, 1e14),
+    "reduced": True,
+}
+GALAXIES: dict[str, Any] = {
+    "kind": "subhalos",
+    "x": "SubhaloMassType[stars]",
+    "bins": 10,
+    "limits": (1e9, 5e11),
+    "centres": "arithmetic",
+}
+# Where a field's description is too long for an axis.
+_SHORT_NAMES = {
+    "Group_M_Crit200": "M200c",
+    "SubhaloMassType[stars]": "stellar mass",
+    "SubhaloHalfmassRadType[stars]": "stellar half-mass radius",
+    "SubhaloBHMass": "black-hole mass",
+    "SubhaloGasMetallicity": "metal mass fraction of gas",
+}
+_SHARED_OPTIONS = """
+
+`x` is a field of the catalog `kind`, or an expression of fields, and `where` chooses the rows.
+`bins` are edges, or a number of bins between `limits`, even in the logarithm unless `log` is
+False. `reduced` bins x / Omega0. `centres` are "geometric" or "arithmetic". `units` is "comoving"
+(Msun/h, comoving Mpc/h) or "physical" (Msun, Mpc), for the bins and `where` too.
+Reads those columns of the catalog, and no particles.
+"""
+
+
+class Meaning(NamedTuple):
+    long_name: str
+    units: str
+
+
+def meaning_of(catalog: Catalog, text: str) -> Meaning:
+    """Of a field. An expression is its own name, and its units are not worked out."""
+    columns = list(map(catalog.column, parse(text).names))
+    if not parse(text).is_name:
+        return Meaning(text, "unknown")
+    return Meaning(_SHORT_NAMES.get(text, columns[0].attrs["long_name"]), columns[0].units)
+
+
+def increasing(word: str, values: Any, least: int, most: int) -> np.ndarray:
+    """Raise a UsageError unless these are finite numbers in rising order."""
+    listed = list(values) if isinstance(values, Sequence | np.ndarray) else []
+    real = least <= len(listed) <= most and all(isinstance(v, numbers.Real) for v in listed)
+    array = np.array(listed if real else [np.nan], float)
+    if not np.isfinite(array).all() or (np.diff(array) <= 0).any():
+        count = least if least == most else f"{least} to {most:,}"
+        raise UsageError(f"{word} are {count} finite numbers in rising order, not {values!r:.200}.")
+    return array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binned:
+    """The options of a statistic, checked. A subclass gives `template` and `measure`."""
+
+    brief: ClassVar[bool] = True
+
+    kind: str
+    x: str
+    where: str | None = None
+    bins: int | Sequence[float] = 20
+    limits: tuple[float, float] | None = None
+    log: bool = True
+    reduced: bool = False
+    centres: Literal["geometric", "arithmetic"] | None = None
+    units: Literal["comoving", "physical"] = "comoving"
+
+    def __post_init__(self) -> None:
+        check_choice("kind of catalog", self.kind, KINDS)
+        check_choice("units", self.units, ("comoving", "physical"))
+        check_flags(vars(self), "log reduced")
+        check_choice("centres", self.centring, ("geometric", "arithmetic"))
+        if self.edges[0] <= 0 and self.centring == "geometric":
+            raise UsageError(
+                f"Bins from {self.edges[0]:g} have no geometric centres. Pass log=False."
+            )
+
+    def of_hosts(self, kind: str) -> None:
+        """For a statistic of host halos, whose other options decide between the halo finders."""
+        where = self.where
+        if kind == "rockstar":
+            where = "is_central" if where is None else f"is_central and ({parse(where).text})"
+        mass = "Mvir" if kind == "rockstar" else "Group_M_Crit200"
+        vars(self).update(kind=kind, x=self.x or mass, where=where)
+
+    @property
+    def centring(self) -> str:
+        return self.centres or ("geometric" if self.log else "arithmetic")
+
+    @functools.cached_property
+    def edges(self) -> np.ndarray:
+        if isinstance(self.bins, Sequence | np.ndarray):
+            return increasing("The edges in bins=", self.bins, 2, MOST_BINS + 1)
+        check_count("bins", self.bins, 1, MOST_BINS)
+        low, high = increasing("With a number of bins, limits", self.limits, 2, 2)
+        if self.log and low <= 0:
+            raise UsageError(f"Logarithmic bins cannot start at {low:g}. Pass log=False.")
+        return (np.geomspace if self.log else np.linspace)(low, high, self.bins + 1)
+
+    @functools.cached_property
+    def condition(self) -> Expression | None:
+        return None if self.where is None else parse(self.where)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (KINDS[self.kind].product,)
+
+    def catalog(self, box: Box) -> Catalog:
+        return Catalog(box.stored, self.kind, self.units)
+
+    def edges_in(self, box: Box) -> np.ndarray:
+        """The values of `x` at the edges."""
+        if not self.reduced:
+            return self.edges
+        box.stored.note(PARAMETERS)
+        matter = box.stored.run.simulated("Omega0")
+        if not matter > 0:
+            raise MissingDataError(f"{box.run} states no Omega0. Ingest again with --parameters.")
+        return self.edges * matter
+
+    def labels(self, catalog: Catalog) -> tuple[str, dict[str, Any], dict[str, Any]]:
+        """The dimension of the bins, its coordinates, and the definitions as attributes."""
+        long_name, units = meaning_of(catalog, self.x)
+        dim = "mass" if units in ("Msun/h", "Msun") else "x"
+        if self.reduced:
+            dim, long_name = f"reduced_{dim}", f"{long_name} / Omega0"
+        low, high = self.edges[:-1], self.edges[1:]
+        centres = np.sqrt(low * high) if self.centring == "geometric" else (low + high) / 2
+        coords = {
+            dim: (dim, centres, {"long_name": long_name, "units": units}),
+            f"{dim}_low": (dim, low, {"long_name": "lower edge of the bin", "units": units}),
+            f"{dim}_high": (dim, high, {"long_name": "upper edge of the bin", "units": units}),
+        }
+        for name in self.condition.names if self.condition else ():
+            catalog.column(name)  # a misspelt field is refused before anything is computed
+        attrs = {"kind": self.kind, "x": self.x, "where": self.where or "all rows"}
+        return dim, coords, attrs | {"centres": self.centring}
+
+    def template(self, box: Box) -> xr.DataArray | xr.Dataset:
+        raise NotImplementedError
+
+    def measure(self, box: Box) -> np.ndarray | dict[str, np.ndarray]:
+        raise NotImplementedError
+
+
+def statistic_of(plan: type[Binned], name: str, doc: str, **defaults: Any) -> Statistic:
+    """The statistic whose options are the fields of `plan`. Bind it to `name` beside `plan`."""
+
+    @functools.lru_cache(64, typed=True)
+    def remembered(**options: Any) -> Binned:
+        return plan(**options)
+
+    def planned(options: dict[str, Any]) -> Binned:
+        """Checking the options for each box would take as long as the statistic does."""
+        try:
+            return remembered(**options)
+        except TypeError:  # a list or an array among them
+            return plan(**options)
+
+    def function(box: Box, **options: Any) -> Any:
+        return planned(options).measure(box)
+
+    words = inspect.signature(plan).parameters.values()
+    function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter("box", inspect.Parameter.POSITIONAL_ONLY),
+            *(
+                p.replace(default=defaults.get(p.name, p.default), annotation=p.empty)
+                for p in words
+            ),
+        ]
+    )
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = plan.__module__, inspect.cleandoc(doc) + _SHARED_OPTIONS
+    return Statistic(
+        function,
+        version=1,
+        needs=lambda **options: planned(options).needs,
+        template=lambda box, **options: planned(options).template(box),
+        memory=lambda box, **options: 0,  # a few columns of a catalog
+        brief=plan.brief,
+    )

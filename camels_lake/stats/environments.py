@@ -1,0 +1,65 @@
+"""How crowded the surroundings of galaxies are."""
+
+import numbers
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from camels_lake.box.box import Box
+from camels_lake.box.catalog import Catalog
+from camels_lake.errors import UsageError, check_choice, check_count
+from camels_lake.stats.binned import GALAXIES, Meaning, statistic_of
+from camels_lake.stats.relations import Summarised
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overdensity(Summarised):
+    brief: ClassVar[bool] = False
+
+    kind: str = field(init=False, default="subhalos")
+    rank: int = 10
+    least_mass: float = 1e8
+    reference: str = "median"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("rank", self.rank, 1, 1000)
+        check_choice("reference", self.reference, ("median", "mean"))
+        if not (isinstance(self.least_mass, numbers.Real) and self.least_mass >= 0):
+            raise UsageError(f"least_mass is a stellar mass in Msun, not {self.least_mass!r}.")
+
+    def about(self, catalog: Catalog) -> tuple[Meaning, dict[str, Any]]:
+        attrs = {
+            "y": f"density within the distance to neighbour {self.rank}, over its {self.reference}",
+            "sample": f"subhalos with a stellar mass above {self.least_mass:g} Msun",
+        }
+        return Meaning(f"galaxy overdensity 1 + delta{self.rank}", "1"), attrs
+
+    def values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
+        from scipy.spatial import KDTree
+
+        comoving = Catalog(box.stored, self.kind)
+        masses = comoving.read("SubhaloMassType[stars]").astype(np.float64) / box.h
+        sample, found = np.flatnonzero(masses > self.least_mass), np.full(catalog.rows, np.nan)
+        if len(sample) > self.rank:
+            # Twice, since a position just below zero wraps to the side of the box itself.
+            places = comoving.read("SubhaloPos", sample).astype(np.float64) % box.size % box.size
+            tree = KDTree(places, boxsize=box.size, balanced_tree=False)
+            with np.errstate(divide="ignore", invalid="ignore"):
+                density = tree.query(places, [self.rank + 1])[0][:, 0] ** -3
+                found[sample] = density / getattr(np, self.reference)(density)
+        return found[rows]
+
+
+galaxy_overdensity = statistic_of(
+    Overdensity,
+    "galaxy_overdensity",
+    """The `relation` of 1 + delta, the density of galaxies around a galaxy, to its stellar `mass`.
+
+    Galaxies are subhalos whose stellar mass exceeds `least_mass`, in Msun without h. The density
+    is that of the periodic sphere out to the `rank`-th nearest other one, over the "median" or
+    "mean" `reference` density of them all. `where` chooses those to bin, not their neighbours.
+    """,
+    **GALAXIES,
+)

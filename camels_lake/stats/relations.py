@@ -1,0 +1,169 @@
+"""One property of halos or galaxies, summarised in bins of another."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.box import Box
+from camels_lake.box.catalog import Catalog
+from camels_lake.box.cuts import Cut, evaluate
+from camels_lake.errors import UsageError, check_choice
+from camels_lake.stats.binned import (
+    GALAXIES,
+    HALOS,
+    Binned,
+    Meaning,
+    increasing,
+    meaning_of,
+    statistic_of,
+)
+from camels_lake.stats.percentiles import percentiles_of
+from camels_lake.where import parse
+
+_STELLAR_TO_HALO = "SubhaloMassType[stars] / Group_M_Crit200"
+_BARYONS = (
+    "(GroupMassType[gas] + GroupMassType[stars] + GroupMassType[bh]) / GroupMass"
+    " / (OmegaBaryon / Omega0)"
+)
+_RATIOS = {
+    _STELLAR_TO_HALO: Meaning("stellar-to-halo mass ratio", "1"),
+    _BARYONS: Meaning("baryon fraction over the cosmic one", "1"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summarised(Binned):
+    """A subclass gives `values`, and says in `about` what they are."""
+
+    summary: str | float | Sequence[float] = "median"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.ranks[0] <= self.ranks[-1] <= 100:
+            raise UsageError(f"Percentiles lie between 0 and 100, unlike {self.summary!r}.")
+
+    @functools.cached_property
+    def ranks(self) -> np.ndarray:
+        if isinstance(self.summary, str):
+            check_choice("summary", self.summary, ("median", "mean"))
+            return np.array([50.0])
+        listed = [self.summary] if isinstance(self.summary, numbers.Real) else self.summary
+        return increasing("The percentiles in summary=", listed, 1, 101)
+
+    @property
+    def _has_many(self) -> bool:
+        return not isinstance(self.summary, str | numbers.Real)
+
+    @property
+    def along(self) -> dict[str, Any]:
+        """The coordinate of a second axis of `values`, if they have one."""
+        return {}
+
+    def about(self, catalog: Catalog) -> tuple[Meaning, dict[str, Any]]:
+        raise NotImplementedError
+
+    def values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def template(self, box: Box) -> xr.Dataset:
+        catalog = self.catalog(box)
+        (dim, coords, attrs), (meaning, definition) = self.labels(catalog), self.about(catalog)
+        is_word = isinstance(self.summary, str)
+        summary = (
+            self.summary if is_word else f"percentile {', '.join(f'{r:g}' for r in self.ranks)}"
+        )
+        attrs |= definition | {"summary": summary}
+        coords |= self.along
+        dims = counted = (dim, *self.along)
+        if self._has_many:
+            dims, coords["percentile"] = (*dims, "percentile"), ("percentile", self.ranks)
+        shape = [len(coords[name][1]) for name in dims]
+        rows = {"long_name": f"{self.kind} in the bin", "units": "1"}
+        variables = {
+            "value": (dims, np.zeros(shape), attrs | meaning._asdict()),
+            "counts": (counted, np.zeros(shape[: len(counted)], int), rows),
+        }
+        return xr.Dataset(variables, coords, attrs)
+
+    def measure(self, box: Box) -> dict[str, np.ndarray]:
+        catalog, edges = self.catalog(box), self.edges_in(box)
+        chosen = Cut(self.condition).rows(catalog)
+        rows = catalog.row_numbers(chosen)
+        x = np.broadcast_to(evaluate(catalog, parse(self.x), chosen), rows.shape)
+        inside = (edges[0] <= x) & (x <= edges[-1])
+        places = edges[:-1].searchsorted(x[inside], "right") - 1
+        values = self.values(box, catalog, rows[inside]).astype(np.float64)
+        # Minus infinity stays: it is the logarithm of a zero, and dropping it would lift medians.
+        values[values == np.inf] = np.nan
+        stops = np.bincount(places, minlength=len(edges) - 1).cumsum()
+        groups = np.split(values[places.argsort(kind="stable")].T, stops[:-1], axis=-1)
+        counts = np.array([np.count_nonzero(~np.isnan(group), axis=-1) for group in groups])
+        if isinstance(self.summary, str) and self.summary == "mean":
+            sums = np.array([np.nansum(group, axis=-1) for group in groups])
+            return {"value": sums / np.where(counts, counts, np.nan), "counts": counts}
+        found = np.array([percentiles_of(group, self.ranks) for group in groups])
+        return {"value": found if self._has_many else found[..., 0], "counts": counts}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relation(Summarised):
+    y: str
+
+    def about(self, catalog: Catalog) -> tuple[Meaning, dict[str, Any]]:
+        meaning = meaning_of(catalog, self.y)
+        return _RATIOS.get(self.y, meaning), {"y": self.y}
+
+    def values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(evaluate(catalog, parse(self.y), rows), rows.shape)
+
+
+relation = statistic_of(
+    Relation,
+    "relation",
+    """The `value` of a field or expression `y` over the bins of `x`, with the rows' `counts`.
+
+    `summary` is "median", "mean", a percentile, or a list of them, which adds `percentile`.
+    Rows where `y` is NaN or plus infinity are left out. An empty bin is NaN.
+    """,
+)
+stellar_to_halo_ratio = statistic_of(
+    Relation,
+    "stellar_to_halo_ratio",
+    "The `relation` of the central's stellar mass over M200c, against M200c as `mass`.",
+    kind="halos",
+    x="Group_M_Crit200",
+    y=_STELLAR_TO_HALO,
+    bins=16,
+    limits=(1e10, 1e14),
+)
+baryon_fraction = statistic_of(
+    Relation,
+    "baryon_fraction",
+    "The `relation` of FoF halos' baryon fraction, over the run's cosmic one, to `reduced_mass`.",
+    y=_BARYONS,
+    **HALOS,
+)
+
+
+def _of_galaxies(name: str, y: str, what: str, **defaults: Any) -> Any:
+    doc = f"The `relation` of {what} to the stellar `mass` of subhalos."
+    return statistic_of(Relation, name, doc, y=y, **GALAXIES | defaults)
+
+
+black_hole_mass = _of_galaxies("black_hole_mass", "SubhaloBHMass", "black-hole mass in Msun/h")
+circular_velocity = _of_galaxies("circular_velocity", "SubhaloVmax", "Vmax in physical km/s")
+galaxy_size = _of_galaxies(
+    "galaxy_size", "SubhaloHalfmassRadType[stars]", "stellar half-mass radius in comoving Mpc/h"
+)
+star_formation_rate = _of_galaxies("star_formation_rate", "SubhaloSFR", "SFR in Msun/yr")
+gas_metallicity = _of_galaxies(
+    "gas_metallicity",
+    "SubhaloGasMetallicity",
+    "the gas's metal mass fraction, within twice the stellar half-mass radius,",
+    where="SubhaloMassInRadType[gas] > 0",  # without gas, the catalog's zero is no metallicity
+)
