@@ -5,7 +5,18 @@ from pathlib import Path
 
 import click
 
-from benchmarks import catalogs, cutouts, ingestion, maps, memory, rockstar, spectra, trees
+from benchmarks import (
+    catalogs,
+    clusters,
+    cutouts,
+    ingestion,
+    maps,
+    memory,
+    phases,
+    rockstar,
+    spectra,
+    trees,
+)
 from benchmarks.arena import Arena, exit_if_answers_differed
 
 SUITES = {
@@ -16,9 +27,13 @@ SUITES = {
     "radii": maps.radii,
     "maps": maps.projections,
     "catalogs": catalogs.cuts,
+    "mass_functions": catalogs.mass_functions,
     "rockstar": rockstar.text_ingestion,
     "trees": trees.main_branches,
     "cutouts": cutouts.halos_and_spheres,
+    "profiles": clusters.profiles,
+    "stamps": clusters.stamps,
+    "phases": phases.diagram,
     "memory": memory.under_limits,
 }
 

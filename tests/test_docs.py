@@ -24,6 +24,7 @@ PAGES = [
             "rockstar",
             "trees",
             "cutouts",
+            "gas",
             "conventions",
             "spectra",
             "maps",

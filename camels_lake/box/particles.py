@@ -124,21 +124,21 @@ class Particles:
             self._fields[name, units] = self._open(name, units, needed_for)
         return self._fields[name, units]
 
-    def product(self, expression: str, needed_for: tuple[str, ...] = ()) -> Field:
-        """One number for each particle, in comoving units, such as `Masses*Velocities[2]`."""
+    def product(
+        self, expression: str, needed_for: tuple[str, ...] = (), units: Units = "comoving"
+    ) -> Field:
+        """One number for each particle, such as `Masses*Velocities[2]`."""
         if not isinstance(expression, str):
             raise UsageError(f"Expected a field or a product of fields, not {expression!r}.")
-        factors = {
-            name: self.field(name, "comoving", needed_for) for name in factors_of(expression)
-        }
+        factors = {name: self.field(name, units, needed_for) for name in factors_of(expression)}
         for name, factor in factors.items():
             if name == SOURCE_ROW:
                 raise UsageError(f"{name} labels particles, and is not a field to sum.")
             if factor.row_shape:
                 raise UsageError(f"{name} has several components. Choose one, as in {name}[0].")
         inputs = [factors[name] for name in factors_of(expression)]
-        units = [item.attrs["units"] for item in inputs if item.attrs["units"] != "1"] or ["1"]
-        label = units[0] if len(units) == 1 else " ".join(f"({unit})" for unit in units)
+        parts = [item.attrs["units"] for item in inputs if item.attrs["units"] != "1"] or ["1"]
+        label = parts[0] if len(parts) == 1 else " ".join(f"({unit})" for unit in parts)
         return (
             inputs[0] if len(inputs) == 1 else Field.computed(_multiply, inputs, {"units": label})
         )

@@ -10,7 +10,13 @@ if TYPE_CHECKING:
 
     from camels_lake.query.lake import Lake
 
-_GAS_FIELDS = ["Density", "InternalEnergy", "ElectronAbundance", "StarFormationRate"]
+_GAS_FIELDS = [
+    "Density",
+    "InternalEnergy",
+    "ElectronAbundance",
+    "NeutralHydrogenAbundance",
+    "StarFormationRate",
+]
 _FIDUCIAL, _VARIED = "1P_p1_0", "RadioFeedbackFactor"
 _RUNS = ["1P_p4_n2", "1P_p4_n1", _FIDUCIAL, "1P_p4_1", "1P_p4_2", *(f"SB35_{n}" for n in range(4))]
 SYNTHETIC_TITLE = "Synthetic data, not CAMELS"

@@ -4,7 +4,6 @@ import inspect
 import os
 import tomllib
 from collections.abc import Callable
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn

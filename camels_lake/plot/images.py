@@ -3,9 +3,11 @@
 import math
 from typing import Literal
 
+import numpy as np
 import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 
@@ -39,10 +41,16 @@ def image(
     palette = colormaps.get_cmap(cmap).with_extremes(bad=UNKNOWN_COLOUR)
     ax = axes_or_new(ax)
     drawn = show(ax, plane, with_zeros_lowest(plane.values, norm), norm=norm, cmap=palette)
-    beyond = _ENDS[int((plane < low).any()) + 2 * int((plane > high).any())]
-    beside = ax.inset_axes((1.03, 0, 0.045, 1))
-    ax.figure.colorbar(drawn, cax=beside, label=label_of(plane), extend=beyond)
+    colour_bar(ax, drawn, plane.values, label_of(plane))
     return ax
+
+
+def colour_bar(ax: Axes, drawn: ScalarMappable, values: np.ndarray, label: str) -> None:
+    """Pointed at each end that some values pass."""
+    low, high = drawn.norm.inverse(0.0), drawn.norm.inverse(1.0)
+    beyond = _ENDS[int((values < low).any()) + 2 * int((values > high).any())]
+    beside = ax.inset_axes((1.03, 0, 0.045, 1))
+    ax.figure.colorbar(drawn, cax=beside, label=label, extend=beyond)
 
 
 def panel(maps: xr.Dataset, *, columns: int | None = None, figure: Figure | None = None) -> Figure:

@@ -40,12 +40,14 @@ def sweep(
     record_device = statistic.on_gpu and options.pop("record_device", False)
     errors = options.pop("errors", "raise")
     check_choice("errors", errors, ("raise", "nan"))
-    job = replace(job_of(statistic, options, cache), lenient=errors == "nan")
+    job = replace(job_of(statistic, options, selection, cache), lenient=errors == "nan")
     needs, options = needs or statistic.needs(job.options), job.options
     if not needs and template is None:
         needs = products_read(job, selection, cache)
     whole, selection = selection, settle_gaps(selection.needing(needs), missing)
     boxes = boxes_of(selection, cache)
+    if statistic.check:
+        statistic.check(boxes.distinct, **options)
     graph = Graph(job, boxes)
     if template is None and statistic.template:
         template = statistic.template(boxes.distinct[0], **options)
@@ -64,8 +66,10 @@ def sweep(
     return result
 
 
-def job_of(statistic: Statistic, options: dict[str, Any], cache: Cache) -> Job:
-    options = statistic.options(**options)
+def job_of(
+    statistic: Statistic, options: dict[str, Any], selection: Selection, cache: Cache
+) -> Job:
+    options = statistic.settled(statistic.options(**options), selection.has_any)
     # A list or array that a loop goes on to change must not change under a lazy result.
     options = {k: copy.deepcopy(v) if isinstance(v, _MUTABLE) else v for k, v in options.items()}
     if statistic.on_gpu:

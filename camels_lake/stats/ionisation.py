@@ -1,0 +1,71 @@
+"""How ionised the gas of a box is."""
+
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.box import Box
+from camels_lake.errors import check_choice
+from camels_lake.stats.statistic import statistic
+from camels_lake.stats.sums import Stream, dot, opening, summing_bytes
+
+_STAR_FORMING = ("neutral", "excluded", "stored")
+_VARIABLES = {
+    "ionised_by_mass": "ionised share of hydrogen, by mass",
+    "ionised_by_volume": "ionised share of hydrogen, by volume",
+    "electrons": "free electrons per hydrogen nucleus",
+}
+
+
+def _stream(box: Box, star_forming: str) -> Stream:
+    names = ["Masses", "Volume", "NeutralHydrogenAbundance", "ElectronAbundance"]
+    return Stream(box, "gas", names if star_forming == "stored" else [*names, "StarFormationRate"])
+
+
+def _template(box: Box, star_forming: str) -> xr.Dataset:
+    check_choice("treatment of star-forming cells", star_forming, _STAR_FORMING)
+    variables: dict[str, Any] = {
+        name: ((), np.nan, {"long_name": about, "units": "1"}) for name, about in _VARIABLES.items()
+    }
+    attrs = {
+        "long_name": "ionisation of the gas",
+        "definition": "means of 1 - NeutralHydrogenAbundance, and of ElectronAbundance by mass",
+        "star_forming": star_forming,
+    }
+    return xr.Dataset(variables, attrs=attrs)
+
+
+@statistic(
+    version=1,
+    needs="snapshot",
+    template=_template,
+    memory=lambda box, **_: summing_bytes(0),
+    inputs=opening(_stream),
+)
+def ionisation_history(
+    box: Box, *, star_forming: Literal["neutral", "excluded", "stored"] = "neutral"
+) -> xr.Dataset:
+    """`ionised_by_mass` and `ionised_by_volume` of hydrogen, and free `electrons` per nucleus.
+
+    Three numbers a box, so a history over `snapshot`. The stored state of a star-forming cell is
+    not that of the cold clouds that hold its mass, so it counts as neutral, unless `star_forming`
+    says otherwise. NaN without gas. Streams five fields.
+    """
+    result = _template(box, star_forming)
+
+    def add(sums: np.ndarray, *values: np.ndarray) -> None:
+        mass, volume, neutral, electrons, *rate = values
+        weights = lit = mass, volume
+        if rate:
+            lit = mass * (rate[0] <= 0), volume * (rate[0] <= 0)
+        if star_forming == "excluded":
+            weights = lit
+        ionised = 1 - neutral.astype(float)
+        sums[:2] += [weight.sum(dtype=float) for weight in weights]
+        sums[2:] += dot(lit[0], ionised), dot(lit[1], ionised), dot(lit[0], electrons)
+
+    sums = _stream(box, star_forming).total(add, 5)
+    with np.errstate(invalid="ignore"):
+        means = sums[2:] / sums[[0, 1, 0]]
+    return result.copy(data=dict(zip(_VARIABLES, means, strict=True)))

@@ -1,0 +1,136 @@
+"""Phase diagrams: a sum over particles in bins of two of their fields."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.box import Box
+from camels_lake.errors import UsageError, check_choice
+from camels_lake.kernels.phases import ABOVE, BELOW, add_pairs, ruler_of
+from camels_lake.schema.fields import Units
+from camels_lake.stats.binned import MOST_BINS, increasing
+from camels_lake.stats.statistic import statistic
+from camels_lake.stats.sums import Stream, opening, summing_bytes
+
+Edges = Sequence[float] | np.ndarray
+
+_USUAL_EDGES = {"Overdensity": np.logspace(-3, 9, 241), "Temperature": np.logspace(0, 9, 181)}
+_OUTSIDE = {"drop": "left out", "nearest": "counted in the nearest bin"}
+
+
+def edges_of(word: str, edges: Edges) -> np.ndarray:
+    return increasing(f"The edges in {word}=", edges, 2, MOST_BINS + 1)
+
+
+def bin_labels(dim: str, edges: np.ndarray, attrs: dict[str, Any]) -> dict[str, Any]:
+    """Centres and edges. Bins are logarithmic if their ratios are more even than their widths."""
+    low, high = edges[:-1], edges[1:]
+    widths = high - low
+    log = False
+    if edges[0] > 0:
+        steps = np.log(high) - np.log(low)
+        log = bool(steps.std() / steps.mean() <= widths.std() / widths.mean())
+    centres = np.sqrt(low) * np.sqrt(high) if log else low + widths / 2
+    units = {"units": attrs["units"]}
+    about = {"long_name": attrs.get("long_name", dim), "scale": "log" if log else "linear"}
+    return {
+        dim: (dim, centres, about | units),
+        f"{dim}_low": (dim, low, {"long_name": "lower edge of the bin"} | units),
+        f"{dim}_high": (dim, high, {"long_name": "upper edge of the bin"} | units),
+    }
+
+
+def _axes(x: str, y: str, x_bins: Edges | None, y_bins: Edges | None) -> dict[str, np.ndarray]:
+    if x == y:
+        raise UsageError(f"A phase diagram takes two different fields, but x and y are both {x}.")
+    axes = {}
+    for word, name, given in (("x_bins", x, x_bins), ("y_bins", y, y_bins)):
+        if given is None and name not in _USUAL_EDGES:
+            raise UsageError(
+                f"{name} has no usual bins. Give their edges, as in "
+                f"{word}=np.geomspace(low, high, 101)."
+            )
+        axes[name] = _USUAL_EDGES[name].copy() if given is None else edges_of(word, given)
+    return axes
+
+
+def _stream(
+    box: Box,
+    x: str,
+    y: str,
+    species: str,
+    weight: str | None,
+    where: str | None,
+    units: Units,
+    **_: Any,
+) -> Stream:
+    names = [x, y] if weight is None else [x, y, weight]
+    return Stream(box, species, names, where=where, units=units)
+
+
+def _template(box: Box, **options: Any) -> xr.DataArray:
+    check_choice("outside", options["outside"], _OUTSIDE)
+    fields, weight = _stream(box, **options).fields, options["weight"]
+    axes = _axes(*(options[word] for word in ("x", "y", "x_bins", "y_bins")))
+    coords: dict[str, Any] = {}
+    for (name, edges), field in zip(axes.items(), fields, strict=False):
+        coords |= bin_labels(name, edges, field.attrs)
+    summed = {"long_name": "particles", "units": "1"} if weight is None else fields[2].attrs
+    attrs = {
+        "long_name": f"{summed.get('long_name', weight)} in the bin",
+        "units": summed["units"],
+        "species": options["species"],
+        "weight": weight or "none",
+        "where": options["where"] or "all particles",
+        "outside": _OUTSIDE[options["outside"]],
+    }
+    shape = [len(edges) - 1 for edges in axes.values()]
+    return xr.DataArray(np.zeros(shape), coords, list(axes), "phase_diagram", attrs)
+
+
+def _bytes(box: Box, **options: Any) -> int:
+    return summing_bytes(_template(box, **options).size)
+
+
+def _floats(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values, np.float32 if values.dtype == np.float32 else np.float64)
+
+
+@statistic(version=1, needs="snapshot", template=_template, memory=_bytes, inputs=opening(_stream))
+def phase_diagram(
+    box: Box,
+    x: str = "Overdensity",
+    y: str = "Temperature",
+    *,
+    species: str = "gas",
+    weight: str | None = "Masses",
+    x_bins: Edges | None = None,
+    y_bins: Edges | None = None,
+    where: str | None = None,
+    outside: Literal["drop", "nearest"] = "drop",
+    units: Units = "comoving",
+) -> xr.DataArray:
+    """The sum of `weight` in bins of two fields, over dimensions named for them.
+
+    By default it is the mass of gas in Msun/h, in bins of 0.05 dex from 1e-3 to 1e9 times the
+    run's mean density of baryons and from 1 to 1e9 K. Any other field needs edges, in `units`.
+    `weight=None` counts, and `where` chooses particles. Those `outside` the bins are dropped or
+    go to the nearest; NaN is in no bin. Streams the fields that it needs.
+    """
+    options = {"x": x, "y": y, "species": species, "weight": weight, "where": where, "units": units}
+    result = _template(box, x_bins=x_bins, y_bins=y_bins, outside=outside, **options)
+    across, up = map(ruler_of, _axes(x, y, x_bins, y_bins).values())
+
+    def add(sums: np.ndarray, *values: np.ndarray) -> None:
+        weights = np.ones(len(values[0]), np.float32) if weight is None else _floats(values[2])
+        add_pairs(sums, _floats(values[0]), _floats(values[1]), weights, across, up)
+
+    stream = _stream(box, x, y, species, weight, where, units)
+    sums = stream.total(add, (len(across.ends), len(up.ends)))
+    for slots in (sums, sums.T) if outside == "nearest" else ():
+        slots[BELOW + 1] += slots[BELOW]
+        slots[ABOVE - 1] += slots[ABOVE]
+    bins = slice(BELOW + 1, ABOVE)
+    return result.copy(data=sums[bins, bins].copy())
