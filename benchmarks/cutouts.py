@@ -1,4 +1,4 @@
-"""One halo's gas, one sphere, and many spheres in one pass, from files to numbers."""
+"""One halo's gas and one sphere, from files to numbers."""
 
 from collections.abc import Iterator
 
@@ -35,17 +35,3 @@ def halos_and_spheres(arena: Arena) -> Iterator[str]:
         name = "h5py at known offsets" if job == "members" else "h5py and a mask, two processes"
         agreement = agreed(not same, 0, "values differing:")
         yield _in_milliseconds(row(task, name, peer, ours, agreement), peer)
-    least = 1e13 if halos.Group_M_Crit200.max() > 1e3 else 1e12  # a small box has no groups
-    large = halos.isel(row=halos.Group_M_Crit200.values > least / 1e10)
-    spheres = {
-        "centers": large.GroupPos.values.tolist(),
-        "radii": (3 * large.Group_R_Crit200.values).tolist(),
-    }
-    task = f"gas profiles of {large.sizes['row']} halos above {least:.0e}, to 3 R200c"
-    ours = arena.run("cutout_ours", "profiles", lake=arena.lake, **spheres)
-    peer = arena.run("cutout_h5py", "profiles", source=arena.source, repeats=1, **spheres)
-    error = np.abs(ours.answer["mass"] - peer.answer["mass"]) / np.maximum(
-        peer.answer["mass"], 1e-30
-    )
-    yield row(task, "camels_lake", ours)
-    yield row(task, "h5py and cKDTree", peer, ours, agreed(error.max(initial=0), 1e-9, "worst bin"))

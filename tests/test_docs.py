@@ -24,6 +24,7 @@ PAGES = [
             "rockstar",
             "trees",
             "cutouts",
+            "clusters",
             "gas",
             "conventions",
             "spectra",

@@ -8,8 +8,6 @@ import h5py
 import numpy as np
 from clock import CORES, compete
 from reading import Snapshot
-from scipy.spatial import cKDTree
-from shells import mass_in_shells
 
 STEP = 1 << 18
 
@@ -62,20 +60,6 @@ def sphere(source: str, catalog: str, fields: list[str], center: list, radius: f
     work = functools.partial(_masked, fields, center, radius)
     found = _pool().map(work, Snapshot(source).paths, chunksize=1)
     return _joined([part for parts in found for part in parts], fields)
-
-
-def profiles(source: str, centers: list, radii: list[float]) -> dict:
-    snapshot = Snapshot(source)
-    size = snapshot.header["BoxSize"]
-    positions, masses = snapshot.read([0], {"Coordinates": 3, "Masses": 1}, as_stored=True)
-    positions[positions >= size] -= size
-    tree = cKDTree(positions, 256, compact_nodes=False, balanced_tree=False, boxsize=size)
-    found, sums = tree.query_ball_point(centers, radii, workers=CORES, return_sorted=False), []
-    for center, radius, rows in zip(centers, radii, map(np.array, found), strict=True):
-        offsets = positions[rows] - center
-        offsets -= size * np.round(offsets / size)
-        sums.append(mass_in_shells(offsets, masses[rows], radius))
-    return {"mass": np.array(sums)}
 
 
 compete(globals())

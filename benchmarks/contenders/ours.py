@@ -26,14 +26,23 @@ def radii(lake: str) -> Callable:
     return lambda: {"radii": values[np.argsort(box.particles("dm", []).source_row.values)]}
 
 
-def maps(lake: str, radii_in: str | None = None, **options: object) -> dict:
-    """With `radii_in`, that folder caches the radii. The maps are removed from it first."""
+def _with_radii(lake: str, radii_in: str | None) -> cl.Lake:
+    """With `radii_in`, that folder caches the radii. All else is removed from it first."""
     if radii_in:
         shutil.rmtree(Path(radii_in, "results", "large", "final"), ignore_errors=True)
-        for entry in Path(radii_in).glob("results/??/*"):
+        for entry in Path(radii_in).glob("results/*/*.msgpack"):
             if b"radii" not in entry.read_bytes():  # a small map is inside its entry
                 entry.unlink()
-    result = cl.open_lake(lake, cache=radii_in or False).maps(**options).squeeze().compute()
+    return cl.open_lake(lake, cache=radii_in or False)
+
+
+def maps(lake: str, radii_in: str | None = None, **options: object) -> dict:
+    result = _with_radii(lake, radii_in).maps(**options).squeeze().compute()
+    return {name: array.values for name, array in result.items()}
+
+
+def of_halos(lake: str, statistic: str, radii_in: str | None = None, **options: object) -> dict:
+    result = _with_radii(lake, radii_in).apply(getattr(cl.stats, statistic), **options).compute()
     return {name: array.values for name, array in result.items()}
 
 

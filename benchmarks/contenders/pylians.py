@@ -1,5 +1,7 @@
 """Pylians, with the CAMELS recipes."""
 
+from collections.abc import Callable
+
 import HI_library
 import MAS_library
 import numpy as np
@@ -117,6 +119,71 @@ def mass_maps(source: str, pixels: int, slabs: int) -> dict:
 
         on_all_cores(project, list(np.ndindex(3, slabs)))
     return {"Mtot": maps * 1e10 / (size / pixels) ** 2}
+
+
+def _near(
+    positions: np.ndarray, centers: np.ndarray, halves: np.ndarray, size: float
+) -> np.ndarray:
+    """The rows in the cells of a coarse grid that touch any of some periodic cubes."""
+    side = round(len(positions) ** (1 / 3) / 2)
+    touched, chosen = np.zeros((side,) * 3, bool), shared_array((len(positions),), bool)
+    for center, half in zip(centers * side / size, halves * side / size, strict=True):
+        spans = (np.arange(np.floor(c - half), c + half).astype(int) % side for c in center)
+        touched[np.ix_(*spans)] = True
+
+    def look_up(start: int) -> None:
+        cells = (positions[start : start + (1 << 18)] * np.float32(side / size)).astype(np.int32)
+        chosen[start : start + len(cells)] = touched[tuple(np.minimum(cells, side - 1).T)]
+
+    on_all_cores(look_up, range(0, len(positions), 1 << 18))
+    return np.flatnonzero(chosen)
+
+
+def stamps(
+    source: str, centers: list, widths: list, pixels: int, radii_in: str, stored: bool
+) -> Callable:
+    """Gas along z, from a tree of only the surroundings. Radii are found only where needed."""
+    snapshot, centers, halves = Snapshot(source), np.array(centers), np.array(widths) / 2
+    positions, masses = snapshot.read([0], {"Coordinates": 3, "Masses": 1})
+    size = snapshot.size
+    margin = 2 * size / len(masses) ** (1 / 3)  # for spheres that reach in, and again for theirs
+    reach = np.load(radii_in) if stored else np.zeros(len(masses), np.float32)
+    rows = _near(positions, centers, halves + (1 if stored else 2) * margin, size)
+    tree = cKDTree(positions[rows], 256 if stored else 32, False, False, False, size * (1 + 1e-7))
+
+    def around(number: int) -> tuple[np.ndarray, np.ndarray]:
+        found = tree.query_ball_point(centers[number], halves[number] + margin, np.inf)
+        found = rows[np.array(found, int)]
+        offsets = positions[found] - centers[number].astype(np.float32)
+        offsets -= size * np.round(offsets / size)
+        deep = np.abs(offsets[:, 2]) < halves[number]
+        return found[deep], offsets[deep, :2]
+
+    if not stored:
+        needed = shared_array(masses.shape, bool)
+        on_all_cores(lambda number: needed.put(around(number)[0], True), range(len(centers)))
+        wanted = rows[tree.indices][needed[rows[tree.indices]]]  # in the tree's order, for speed
+        for part in np.array_split(wanted, 1 + (len(wanted) >> 22)):
+            reach[part] = tree.query(positions[part], [32], workers=CORES)[0][:, 0]
+    # With a spare pixel all round, since Pylians truncates towards zero.
+    images = shared_array((len(centers), pixels + 2, pixels + 2), np.float64)
+
+    def project(number: int) -> None:
+        found, flat = around(number)
+        seen = np.abs(flat).max(axis=1) < halves[number] + reach[found]
+        found, half = found[seen], halves[number] * (pixels + 2) / pixels
+        spheres = np.ascontiguousarray(flat[seen] + np.float32(half)), masses[found], reach[found]
+        MAS_library.projected_voronoi(
+            images[number], *spheres, 0, 0, 2 * half, 1000, 20, False, False
+        )
+
+    on_all_cores(project, range(len(centers)))
+
+    def answer() -> dict:
+        np.save(radii_in, reach)
+        return {"Mgas": images[:, 1:-1, 1:-1] * 1e10 / (2 * halves[:, None, None] / pixels) ** 2}
+
+    return answer
 
 
 compete(globals())

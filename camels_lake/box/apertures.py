@@ -14,7 +14,7 @@ from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import UsageError, check_choice, listing, unknown
 from camels_lake.schema.fields import QUANTITIES, UNIT_SYSTEMS, Units
 from camels_lake.schema.halos import halo_quantity
-from camels_lake.schema.suites import is_nbody
+from camels_lake.schema.suites import fiducial_names, is_nbody, twin_names
 
 _LENGTH = QUANTITIES["length"]
 POSITIONS = {"halos": "GroupPos", "subhalos": "SubhaloPos"}
@@ -85,7 +85,7 @@ def apertures_of(stored: Snapshot, place: Place, units: Units = "comoving") -> A
         halos, kind, ids = None, None, None
         centers = _centers(words["center"], size, unit)
     else:
-        halos = _Halos(stored, places[0], words[places[0]], units)
+        halos = Halos(stored, places[0], words[places[0]], units)
         kind, ids, centers = (
             halos.catalog.kind,
             halos.ids,
@@ -133,7 +133,7 @@ def _centers(value: Any, size: float, unit: str) -> np.ndarray:
     return centers.reshape(-1, 3)
 
 
-class _Halos:
+class Halos:
     """Some rows of a Subfind catalog."""
 
     def __init__(self, stored: Snapshot, word: str, chosen: Any, units: Units) -> None:
@@ -147,12 +147,15 @@ class _Halos:
 
     def _ids_in(self, table: xr.Dataset, word: str) -> xr.DataArray:
         stored = self.catalog.stored
-        expected = {"kind": self.catalog.kind, "snapshot": stored.number, "run": stored.run.name}
+        run, expected = stored.run, {"kind": self.catalog.kind, "snapshot": stored.number}
+        expected |= dict(zip(("suite", "volume", "run"), run.key, strict=True))
         for name, own in expected.items():
             found = np.unique(table.coords.get(name, table.attrs.get(name, own))).tolist()
-            # A twin that several runs share goes by the name of any one of them.
-            renamed = name == "run" and is_nbody(stored.run.suite) and len(found) == 1
-            if set(found) - {own} and not renamed:
+            if name == "run" and is_nbody(run.suite) and len(found) == 1:
+                # A twin that several runs share goes by the name of any one of them.
+                twins = twin_names(found[0], found[0].partition("_")[0], fiducial_names([run.name]))
+                found = [own] if own in twins else found
+            if set(found) - {own}:
                 raise UsageError(f"{word}= takes a catalog of {name} {own}, not {listing(found)}.")
         if ID not in table.variables:
             raise UsageError(f"{word}= takes IDs or a catalog, but this Dataset has no `{ID}`.")

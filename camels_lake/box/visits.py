@@ -28,6 +28,7 @@ from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS
 R = TypeVar("R")
 
 _MARGIN = 1e-9  # of the box: a particle on a cell's face may have been rounded to either side
+_ROW_BYTES, _FIELD_BYTES = 128, 32  # in a layer and in a piece, with the steps to derived fields
 
 
 class Piece(NamedTuple):
@@ -170,6 +171,12 @@ class Visits:
             return [(piece.number, work(piece)) for piece in self.pieces(layer)]
 
         return in_order(visit, self.layers, ahead=2 * cores())
+
+
+def visiting_bytes(particles: Particles, fields: int) -> int:
+    """The most memory that the layers of a pass take, with so many fields of one number each."""
+    layer = max(BLOCK_ROWS, *np.diff(particles.slab_offsets).tolist())
+    return min(cores() * layer, particles.stored_rows) * (_ROW_BYTES + fields * _FIELD_BYTES)
 
 
 def offsets_from(positions: np.ndarray, apertures: Apertures, number: int) -> np.ndarray:

@@ -60,7 +60,7 @@ def show(ax: Axes, plane: xr.DataArray, pixels: np.ndarray, **style: Any) -> Axe
     across, up = _side(plane, 0), _side(plane, 1)
     extent = (*across.edges, *up.edges)
     drawn = ax.imshow(pixels.swapaxes(0, 1), origin="lower", extent=extent, **style)
-    units = typeset("cMpc/h")
+    units = typeset(plane[plane.dims[0]].attrs.get("units", "cMpc/h"))
     ax.set(xlabel=f"${across.name}$ [{units}]", ylabel=f"${up.name}$ [{units}]")
     ax.set_title(title_of(plane), fontsize="medium")
     return drawn

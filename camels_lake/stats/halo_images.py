@@ -1,0 +1,149 @@
+"""Stamps: an image of any map field around each of many halos."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from camels_lake.box.box import Box
+from camels_lake.box.visits import visiting_bytes
+from camels_lake.errors import check_choice, check_count, check_flags
+from camels_lake.kernels.project import KERNELS
+from camels_lake.resources import cores
+from camels_lake.stats.channels import Channels, check_weighting
+from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, check_catalog, settle_catalog
+from camels_lake.stats.statistic import statistic
+from camels_lake.stats.views import RANDOM, Views, rotations_of
+from camels_lake.store.results import ROW
+
+_MOST_PIXELS = 4096
+_LENGTH = {"units": "cMpc/h"}
+
+
+class _Plan:
+    """The options of `stamps`, checked against one box. Making it reads no particles."""
+
+    def __init__(self, box: Box, *, empty: bool = False, **options: Any) -> None:
+        self.options, self.pixels = options, options["pixels"]
+        check_count("pixels", self.pixels, 1, _MOST_PIXELS)
+        check_choice("kernel", options["kernel"], KERNELS)
+        check_flags(options, "wind twin")
+        self.sample = sample = Sample(box, options, empty=empty)
+        self.depth = options["width"] if options["depth"] is None else options["depth"]
+        self.widths = sample.lengths("width", options["width"])
+        self.depths = sample.lengths("depth", self.depth)
+        words = (options[word] for word in ("fields", "kernel", "weight", "species", "wind"))
+        self.channels = Channels(box.nbody if options["twin"] else box, *words)
+
+    @property
+    def bytes(self) -> int:
+        sources, count = self.channels.sources.values(), len(self.sample)
+        image = 8 * (int(self.pixels) + 1) ** 2
+        held = count * image * (sum(s.width for s in sources) + len(self.channels.fields))
+        # Each layer under way returns an image for each stamp that it crosses.
+        crossed = min(
+            count, 1 + int(2 * np.maximum(self.widths, self.depths).sum() / self.sample.size)
+        )
+        passing = (
+            visiting_bytes(s.particles, 2 * s.width + 2) + 2 * cores() * crossed * image * s.width
+            for s in sources
+        )
+        radii, computing = self.channels.radii_bytes
+        return max(radii + held + max(passing, default=0), computing) if count else 0
+
+    def table(self) -> xr.Dataset:
+        sample, options, channels = self.sample, self.options, self.channels
+        rotations = rotations_of(sample, options["rotation"], options["seed"])
+        shape = len(sample), self.pixels, self.pixels
+        images = {name: np.full(shape, np.nan, np.float32) for name in channels.fields}
+        if len(shown := np.flatnonzero((self.widths > 0) & (self.depths > 0))):
+            geometry = (a[shown] for a in (sample.centers, rotations, self.widths, self.depths))
+            views = Views(int(self.pixels), options["kernel"], *geometry)
+            channels.load_radii("auto")
+            sums = {name: views.sums(source) for name, source in channels.sources.items()}
+            for view, row in enumerate(shown):
+                of_view = {name: array[view] for name, array in sums.items()}
+                area = (self.widths[row] / self.pixels) ** 2
+                for name, image in images.items():
+                    image[row] = channels.finish(name, of_view, area)
+        variables = {n: ((ROW, "u", "v"), v, channels.attrs(n, 2)) for n, v in images.items()}
+        return sample.table(variables, self._coords(rotations), self._attrs())
+
+    def _coords(self, rotations: np.ndarray) -> dict[str, Any]:
+        places, width = (np.arange(self.pixels) + 0.5) / self.pixels - 0.5, self.options["width"]
+        places, units = (
+            (places, width.replace(R200C, "R200c"))
+            if isinstance(width, str)
+            else (places * width, "cMpc/h")
+        )
+        coords = self.sample.center_labels(self.sample.centers) | {
+            dim: (dim, places, {"long_name": f"{dim}, from the centre", "units": units})
+            for dim in "uv"
+        }
+        return coords | {
+            "direction": ["u", "v", "sight"],
+            "rotation": ((ROW, "direction", "xyz"), rotations, {"long_name": "unit vectors"}),
+            "width": (ROW, self.widths, _LENGTH),
+            "depth": (ROW, self.depths, _LENGTH),
+        }
+
+    def _attrs(self) -> dict[str, Any]:
+        options, rotation = self.options, self.options["rotation"]
+        sight = rotation if isinstance(rotation, str) else "by a matrix"
+        return {
+            "kernel": options["kernel"],
+            "line_of_sight": f"random, seed {options['seed']}" if sight == RANDOM else sight,
+            "particles": "the N-body twin's" if options["twin"] else "the run's own",
+            "wind": "counted in Mstar" if options["wind"] else "not counted in Mstar",
+        }
+
+
+def _template(box: Box, **options: Any) -> xr.Dataset:
+    check_weighting(options)
+    return _Plan(box, empty=True, **options).table()
+
+
+@statistic(
+    version=1,
+    needs=NEEDS,
+    settle=settle_catalog,
+    check=check_catalog,
+    template=_template,
+    memory=lambda box, **options: _Plan(box, **options).bytes,
+    inputs=lambda box, **options: _Plan(box, **options).channels.radii_bytes[0],
+    separable="fields",
+)
+def stamps(
+    box: Box,
+    fields: str | Sequence[str],
+    *,
+    where: str | None = None,
+    top: int | None = None,
+    by: str | None = None,
+    kind: str | None = None,
+    catalog: xr.Dataset | None = None,
+    width: Length = f"4 * {R200C}",
+    depth: Length | None = None,
+    pixels: int = 64,
+    rotation: str | ArrayLike = "z",
+    seed: int = 0,
+    twin: bool = False,
+    kernel: str = "sphere",
+    weight: str | None = None,
+    species: str | None = None,
+    wind: bool = True,
+) -> xr.Dataset:
+    """Float32 images over (row, u, v) around each halo, chosen as for `aperture_sum`.
+
+    - `fields`, `kernel`, `weight`, `species`, `wind`: as in `maps`, and in its units.
+    - `width`, `depth`: full lengths, in comoving Mpc/h or as multiples of a catalog length. The
+      depth is by default the width.
+    - `rotation`: the axis to look along; a matrix whose rows are the directions of u, v and the
+      line of sight; or "random", which gives each halo its own from `seed`.
+    - `twin`: show the N-body twin's particles at the same places, along the same directions.
+
+    Reads the cells that can reach the stamps, and the box's smoothing radii, which are cached.
+    """
+    return _Plan(**locals()).table()

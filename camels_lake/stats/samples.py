@@ -1,0 +1,153 @@
+"""The halos that a statistic has a row for, with their places and sizes."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.box.apertures import POSITIONS, Halos
+from camels_lake.box.box import Box
+from camels_lake.box.catalog import ID, Catalog
+from camels_lake.box.cuts import Cut
+from camels_lake.errors import UsageError, check_choice, listing
+from camels_lake.schema.fields import QUANTITIES
+from camels_lake.stats.regions import AXES
+from camels_lake.store.results import ROW
+
+NEEDS = ("snapshot", "subfind")
+R200C = "Group_R_Crit200"
+Length = str | float
+
+_LABELS = {"M200c": "Group_M_Crit200", "R200c": R200C}
+_LENGTH = QUANTITIES["length"]
+
+
+class Listed(NamedTuple):
+    """What a catalog of any number of boxes says of its rows."""
+
+    source: tuple[str, str]  # suite and volume
+    runs: np.ndarray
+    snapshots: np.ndarray
+    ids: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"<{len(self.ids):,} rows of a catalog>"
+
+    def ids_of(self, box: Box) -> np.ndarray:
+        run = box.stored.run
+        if self.source != (run.suite, run.volume):
+            raise UsageError(
+                f"The catalog is of {' '.join(self.source)}, and its IDs mean nothing in "
+                f"{box.stored.label}. Use the selection that it came from; `stamps` shows the "
+                "same places in the twins with twin=True."
+            )
+        return self.ids[(self.runs == box.run) & (self.snapshots == box.snapshot)]
+
+
+def settle_catalog(_: object, catalog: Any, kind: str | None, **options: Any) -> dict[str, Any]:
+    """Only a catalog's labels count, so its columns are neither read nor sent to workers."""
+    if catalog is None or isinstance(catalog, Listed):
+        return {"kind": kind or "halos"}
+    if any(options[word] is not None for word in ("where", "top", "by")):
+        raise UsageError("Choose halos by catalog=, or by where=, top= and by=, but not by both.")
+    words = "kind", "suite", "volume", "run", "snapshot", ID
+    known = {**catalog.attrs, **catalog.variables} if isinstance(catalog, xr.Dataset) else {}
+    if lacking := [word for word in words if word not in known]:
+        raise UsageError(f"catalog= takes a result of `catalog`, but this has no {lacking[0]}.")
+    if kind not in (None, known["kind"]):
+        raise UsageError(f"The catalog is of {known['kind']}, but kind is {kind!r}.")
+    runs, snapshots, ids = np.broadcast_arrays(*(np.ravel(known[word]) for word in words[3:]))
+    source = known["suite"], known["volume"]
+    listed = Listed(source, runs.astype(str), snapshots.copy(), ids.copy())
+    return {"catalog": listed, "kind": known["kind"]}
+
+
+def check_catalog(boxes: list[Box], catalog: Listed | None, **_: Any) -> None:
+    """The result must line up with the catalog, row for row."""
+    if catalog is None:
+        return
+    catalog.ids_of(boxes[0])
+    places = {(box.run, box.snapshot): place for place, box in enumerate(boxes)}
+    rows = list(zip(catalog.runs.tolist(), catalog.snapshots.tolist(), strict=True))
+    if absent := [
+        f"{run} snapshot {n}" for run, n in dict.fromkeys(rows) if (run, n) not in places
+    ]:
+        raise UsageError(
+            f"The catalog has rows of {listing(absent, 4)}, which are not among the selected "
+            "boxes. Select those too, leave their rows out, or choose halos with where=."
+        )
+    if (np.diff([places[row] for row in rows]) < 0).any():
+        raise UsageError(
+            "Results come box by box, so they would not line up with this catalog, whose boxes "
+            "are in another order than the selection's. Sort the result instead of the catalog."
+        )
+
+
+class Sample:
+    """Chosen rows of a Subfind catalog. Lengths are float64, in `units`. Reads no particles."""
+
+    def __init__(self, box: Box, options: dict[str, Any], *, empty: bool = False) -> None:
+        self.kind, self.units = options["kind"], options.get("units", "comoving")
+        check_choice("kind of catalog", self.kind, POSITIONS)
+        check_choice("units", self.units, ("comoving", "physical"))
+        self.box, self._catalog = box, Catalog(box.stored, self.kind, self.units)
+        cut = Cut.of(options["where"], options["top"], options["by"])
+        if empty:
+            ids = np.empty(0, int)
+        elif options["catalog"] is None:
+            ids = self._catalog.read(ID, cut.rows(self._catalog))
+        else:
+            ids = options["catalog"].ids_of(box)
+        self._halos = Halos(box.stored, self.kind.removesuffix("s"), ids, self.units)
+        self.ids, self.centers = self._halos.ids, self._halos.lengths(POSITIONS[self.kind])
+        frame = box.stored.frame("subfind")
+        self.unit, scale = _LENGTH.label(self.units, frame), _LENGTH.scale(self.units, frame)
+        self.size = box.size * scale / _LENGTH.scale("comoving", frame)
+        self.megaparsecs = _LENGTH.scale("physical", frame) / scale  # physical, in one unit
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def lengths(self, word: str, length: Length, share: float = 1.0) -> np.ndarray:
+        """A number, or a multiple of a catalog length, of at most that `share` of the box."""
+        if isinstance(length, str):
+            values = asked = self._halos.product(word, length)
+        elif is_positive(length):
+            values, asked = np.full(len(self), float(length)), np.array([length])
+        else:
+            raise UsageError(
+                f"{word} is a positive number, or a length of the catalog as in "
+                f"'2 * {R200C}', not {length!r:.200}."
+            )
+        most = share * self.size
+        # A box's size in float32 is still the whole box.
+        if (wrong := asked[~((asked >= 0) & (asked <= most * (1 + 1e-7)))]).size:
+            raise UsageError(
+                f"{self.box.stored.label}: {word} is from 0 to {most:g} {self.unit} in this box "
+                f"of {self.size:g}, not {wrong[0]:g}."
+            )
+        return np.where(values * (1 + 1e-7) < most, values, most)
+
+    def table(
+        self, variables: dict[str, Any], coords: dict[str, Any], attrs: dict[str, Any]
+    ) -> xr.Dataset:
+        """Every variable records the `attrs`, and carries each halo's ID, mass and radius."""
+        own: dict[str, Any] = {ID: (ROW, self.ids)}
+        for label, name in _LABELS.items():
+            column = self._catalog.column(name)
+            whose = "host's " * (self.kind == "subhalos")
+            about = {"long_name": whose + label, "units": column.units}
+            own[label] = ROW, column.read(self.ids).astype(float), about
+        labelled = {name: (*v[:2], v[2] | attrs) for name, v in variables.items()}
+        return xr.Dataset(labelled, own | coords, {"kind": self.kind} | attrs)
+
+    def center_labels(self, centers: np.ndarray) -> dict[str, Any]:
+        about = {"long_name": "centre", "units": self.unit}
+        return {"xyz": list(AXES), "center": ((ROW, "xyz"), centers % self.size, about)}
+
+
+def is_positive(value: object) -> bool:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return real and 0 < value < math.inf  # type: ignore[operator]
