@@ -1,10 +1,15 @@
 """Hand-made Subfind catalogs in the release's layout, written with plain h5py."""
 
+import re
+import shlex
 from pathlib import Path
 
 import h5py
 import numpy as np
+from click.testing import CliRunner
 from handmade import BOX, COSMOLOGY, SNAPSHOT, A
+
+from camels_lake.cli.upkeep import drop
 
 
 def product_folder(root, tree, run="CV_0", *, suite="IllustrisTNG", volume="L25n256"):
@@ -68,3 +73,10 @@ def write_catalog(
                     group[name] = values[start:stop]
             file.create_group("Header").attrs.update(attributes | (header or {}))
     return paths
+
+
+def follow_advice(error, lake):
+    """Run the `drop` command that a message offers."""
+    words = shlex.split(re.search("`camels-lake drop LAKE (.+?)`", str(error))[1])
+    result = CliRunner().invoke(drop, [str(lake), *words, "--yes"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output

@@ -1,5 +1,7 @@
 """`catalog`: one table over all runs."""
 
+import re
+import shutil
 from unittest import mock
 
 import h5py
@@ -12,7 +14,6 @@ from references import spectrum
 
 import camels_lake as cl
 from camels_lake.query import catalog as lazy
-from camels_lake.schema.halos import halo_quantity
 from camels_lake.store import sheets
 from camels_lake.store.shards import Shard
 
@@ -245,8 +246,50 @@ def test_arepo_catalogs_obey_their_definitions_in_physical_units(shared_data, la
     assert np.median(abs(table.GroupVel - table.SubhaloVel)) < 1
 
 
-def test_every_column_of_a_tng_catalog_has_units(shared_data):
-    with h5py.File(shared_data / "tng-subfind-pieces/fof_subhalo_tab_099.88.hdf5") as file:
-        names = [*file["Group"], *file["Subhalo"]]
-    assert len(names) == 76
-    assert [name for name in names if halo_quantity(name).units == ("unknown",)] == []
+def test_every_column_of_a_tng_catalog_has_units(shared_data, tmp_path, lake_root):
+    """Piece 88 is made a whole catalog, and moved to a time at which powers of a show."""
+    a, h, path = 0.5, 0.6774, tmp_path / "source/groups_067.hdf5"
+    path.parent.mkdir()
+    shutil.copyfile(shared_data / "tng-subfind-pieces/fof_subhalo_tab_099.88.hdf5", path)
+    with h5py.File(path, "a") as file:
+        whole = {"NumFiles": 1, "Ngroups_Total": 1, "Nsubgroups_Total": 1247}
+        file["Header"].attrs.update(whole | {"Time": a, "Redshift": 1})
+        stored = {name: data[:] for t in ("Group", "Subhalo") for name, data in file[t].items()}
+    cl.ingest(path.parent, lake_root, suite="TNG", volume="L75n1820", set="TNG", run="TNG100")
+    lake = cl.open_lake(lake_root)
+    code, physical = (
+        {n: c for kind in ("halos", "subhalos") for n, c in lake.catalog(kind, units=units).items()}
+        for units in ("code", "physical")
+    )
+    assert len(stored) == 76 and code.keys() == stored.keys()
+    by_name = {  # the first that matches
+        "Metal|Len|Nsubs|FirstSub|GrNr|Parent|IDMost|Flag": ("1", 1),
+        "SFR": ("Msun/yr", 1),
+        "Mdot": ("Msun/yr", 1e10 / 0.9778e9),
+        "Pos|CM|_R_|HalfmassRad|VmaxRad|PhotometricsRad": ("Mpc", a / h / 1000),
+        "Mass|_M_": ("Msun", 1e10 / h),
+        "GroupVel": ("km/s", 1 / a),
+        "Vel|Vmax": ("km/s", 1),
+        "Spin": ("Mpc km/s", 1 / h / 1000),
+        "Bfld": ("G", 2.6019e-6 * h / a**2),
+        "Photometrics": ("mag", 1),
+    }
+    for name, values in stored.items():
+        unit, factor = next(known for words, known in by_name.items() if re.search(words, name))
+        np.testing.assert_array_equal(code[name], values, strict=True)
+        np.testing.assert_allclose(physical[name], values * np.float64(factor), 2e-5, 1e-37)
+        assert physical[name].units == unit
+
+
+def test_a_shared_twin_has_the_parameters_of_the_run_that_it_serves(release_root, lake_root):
+    winds = {"1P_p1_0": 3.6, "1P_p3_1": 7.2}
+    for run in winds:
+        write_catalog(folder(release_root, run), halos(3))
+    write_catalog(folder(release_root, "1P_p1_0", suite="IllustrisTNG_DM"), halos(2))
+    write_table(release_root, {run: {"WindEnergyIn1e51erg": wind} for run, wind in winds.items()})
+    cl.ingest(release_root, lake_root)
+    twins = cl.open_lake(lake_root).nbody
+    table = twins.catalog("halos", "WindEnergyIn1e51erg")
+    assert table.WindEnergyIn1e51erg.values.tolist() == [3.6, 3.6, 7.2, 7.2]
+    windy = twins.catalog("halos", [], "WindEnergyIn1e51erg > 5")
+    assert windy.run.values.tolist() == ["1P_p3_1"] * 2

@@ -1,5 +1,6 @@
 """The members of halos: how ingestion settles them, and what cutouts then give."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from grouped import (
     write_box,
 )
 from handmade import BOX, A, H, particles
+from handmade_halos import follow_advice
 
 import camels_lake as cl
 from camels_lake.errors import IngestError, MissingDataError, SourceError, UsageError
@@ -224,6 +226,35 @@ def test_a_catalog_that_does_not_fit_is_refused(
     write_box(release_root, data, catalog)
     with pytest.raises(IngestError, match=message):
         ingest(release_root, lake_root)
+
+
+def test_the_advice_for_a_catalog_that_does_not_fit_ends_the_failures(release_root, lake_root):
+    data, catalog = small_box()
+    catalog["Group"]["GroupNsubs"][0] = 1
+    write_box(release_root, data, catalog)
+    with pytest.raises(IngestError) as caught:
+        ingest(release_root, lake_root)
+    shutil.rmtree(release_root / "FOF_Subfind")
+    follow_advice(caught.value, lake_root)
+    assert ingested(release_root, lake_root).particles("gas").sizes["particle"] == 25
+
+
+def test_a_catalog_of_another_box_names_no_halos(release_root, lake_root):
+    for run in ("1P_p1_0", "1P_p1_1", "1P_p3_1"):
+        write_box(release_root, *small_box(), run=run)
+    for run in ("1P_p1_0", "1P_p1_1"):
+        write_box(release_root, *small_box(), run=run, suite="IllustrisTNG_DM")
+    lake = ingested(release_root, lake_root)
+    own, other = lake.sel(run="1P_p3_1"), lake.sel(run="1P_p1_1")
+    twin = own.nbody.box()
+    assert len(list(twin.cutouts("gas", "Masses", halo=own.nbody.catalog("halos", [])))) == 3
+    for box, source, word in [
+        (own.box(), own.nbody, "suite"),
+        (twin, own, "suite"),
+        (twin, other.nbody, "run"),
+    ]:
+        with pytest.raises(UsageError, match=f"takes a catalog of {word}"):
+            list(box.cutouts("gas", "Masses", halo=source.catalog("halos", [])))
 
 
 def test_an_unordered_snapshot_is_not_taken_for_an_ordered_one(release_root, lake_root):

@@ -4,15 +4,18 @@ import gzip
 import re
 import shutil
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from handmade import SNAPSHOT, A, H
-from handmade_halos import product_folder, write_catalog
+from handmade_halos import follow_advice, product_folder, write_catalog
 
 import camels_lake as cl
 from camels_lake.errors import IngestError, MissingDataError, SourceError
+from camels_lake.ingestion.sheets import memory_for
 from camels_lake.sources import text
+from camels_lake.sources.files import Files
 from camels_lake.sources.rockstar import read_list
 from camels_lake.sources.rockstar_binary import read_chunk
 from camels_lake.store import sheets
@@ -191,10 +194,57 @@ def test_the_files_of_an_output_are_one_unit(release_root, lake_root, ingested):
     lake = ingested()
     assert {kind: lake.catalog(kind).id.values.tolist() for kind in expected} == expected
     out.unlink()
-    with pytest.raises(IngestError, match="without the tables out"):
+    with pytest.raises(IngestError, match="without the tables out") as caught:
         ingested()
     kept = cl.open_lake(lake_root, volume="L25n256", cache=False).catalog("rockstar_out")
     assert kept.Mvir.values.tolist() == [1.5e12, 2e10]
+    follow_advice(caught.value, lake_root)
+    assert ingested().catalog("rockstar").id.values.tolist() == [12]
+
+
+def test_a_list_that_some_boxes_lack_is_a_gap(release_root, ingested):
+    put(release_root, "out_1.list", (OUT + ROWS).replace(f"{A:f}", "0.250000"))
+    put(release_root, HLIST_NAME, HLIST + HLIST_ROWS)
+    lake = ingested().sel(z=slice(0, 5))
+    with pytest.raises(cl.UsageError, match="kinds rockstar_hlist, rockstar_out"):
+        lake.catalog("rockstar")
+    assert lake.catalog("rockstar_hlist", [], "is_central").id.values.tolist() == [12]
+    both = lake.sel(z=[3, 1])
+    with pytest.raises(MissingDataError, match=f"no rockstar_out: CV_0 snapshot {SNAPSHOT}"):
+        both.catalog("rockstar_out")
+    early = both.catalog("rockstar_out", "Mvir", "Mvir > 1e11", missing="drop")
+    assert (early.id.item(), early.redshift.item(), early.Mvir.values[0]) == (BIG, 3, 1.5e12)
+
+
+def test_physical_units_need_h(release_root, ingested):
+    put(release_root, "out_4.list", re.sub("#Om.*\n", "", OUT) + ROWS)
+    lake = ingested()
+    assert lake.catalog("rockstar", "VX", units="physical").VX.values.tolist() == [-30.5, 8]
+    with pytest.raises(MissingDataError, match="Mvir in physical units needs h"):
+        lake.catalog("rockstar", "Mvir", units="physical")
+
+
+def test_only_halos_have_a_spectrum(release_root, ingested):
+    put(release_root, "halos_4.0.bin", chunk([0], (0, 0, 0, 25, 25, 25)))
+    lake = ingested()
+    power = lake.power_spectrum("rockstar_binary", 8, redshift_space=True)
+    assert power.shot_noise.values.item() == 25**3
+    with pytest.raises(cl.UsageError, match="Unknown species 'rockstar_particles'"):
+        lake.power_spectrum("rockstar_particles")
+
+
+def test_gzipped_text_can_be_named_and_has_room_to_unpack(release_root, lake_root):
+    content = (
+        OUT
+        + "".join(
+            f"{n} -1" + "".join(f" {n * k / 7:.5f}" for k in range(8)) + "\n" for n in range(999)
+        )
+    ).encode()
+    plain = put(release_root, "out_4.list", content)
+    packed = put(release_root, "out_4.list.gz", gzip.compress(content))
+    assert len(cl.ingest(packed, lake_root).done) == 1
+    columns = sum(column.nbytes for column in read_list(plain)[1].values())
+    assert memory_for(SimpleNamespace(files=Files((packed,)))) > columns
 
 
 def test_bad_files_fail_alone(release_root, lake_root, ingested):

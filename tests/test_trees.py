@@ -195,6 +195,17 @@ def test_values_along_branches_are_those_of_the_catalogs(kind, catalog, fields, 
     assert len(np.unique(found.age.sel(snapshot=90))) == 2
 
 
+def test_branches_carry_the_parameters_of_their_runs(lake):
+    runs = lake.sel(set="SB35", z=0)
+    start = runs.catalog("halos", ["Omega0", "h"], top=2, by="GroupMass").isel(row=[3, 0, 2])
+    found = runs.trees("sublink").main_branch(start, ["a", "h", "sigma8"])
+    assert found.Omega0.dims == ("row",) and len(np.unique(found.Omega0)) == 2
+    np.testing.assert_array_equal(found.coords["Omega0"], start.Omega0)
+    np.testing.assert_array_equal(found.h.sel(snapshot=90), start.h)
+    np.testing.assert_allclose(found.a, 1 / (1 + found.redshift.where(found.id >= 0)))
+    assert found.data_vars["sigma8"].dims == ("row", "snapshot")
+
+
 def test_runs_without_trees(lake):
     start, trees = (
         lake.sel(z=0).catalog("subhalos", [], top=2, by="SubhaloMass"),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from handmade_halos import follow_advice
 from handmade_trees import (
     Node,
     assert_follows_links,
@@ -168,8 +169,30 @@ def test_pieces_are_stored_whole_and_their_rows_can_be_recovered(release_root, l
         cl.ingest(release_root, lake_root, progress=False)
     for path in paths:
         path.unlink(missing_ok=True)
-    with pytest.raises(cl.IngestError, match=r"tree\.hdf5 would replace it"):
+    with pytest.raises(cl.IngestError, match=r"tree\.hdf5 would replace it") as caught:
         cl.ingest(release_root, lake_root, progress=False)
+    follow_advice(caught.value, lake_root)
+    assert len(cl.ingest(release_root, lake_root, progress=False).done) == 1
+
+
+@pytest.mark.parametrize("sign", ["link to SubhaloID", r"it has tree\.1\.hdf5"])
+def test_a_missing_last_piece_is_refused(sign, release_root, lake_root):
+    fields = sublink_fields([Node(90, 0), Node(89, 0, 0 if "link" in sign else -1)])
+    first, last = ({name: values[[row]] for name, values in fields.items()} for row in (0, 1))
+    write_sublink(release_root, first, name="tree_extended.0.hdf5")
+    for number, piece in enumerate(() if "link" in sign else (first, last)):
+        write_sublink(release_root, piece, name=f"tree.{number}.hdf5")
+    with pytest.raises(cl.IngestError, match=rf"{sign}.* no tree_extended\.1\.hdf5"):
+        cl.ingest(release_root, lake_root, progress=False)
+
+
+def test_plain_trees_are_read_beside_extended_ones_only_if_named(release_root, lake_root):
+    plain = write_sublink(release_root, [Node(90, 0, -1, 2)], name="tree.hdf5")
+    write_sublink(release_root, [Node(90, 0, -1, 3)])
+    for source, mass in ((plain, 2), (release_root, 3)):
+        cl.ingest(source, lake_root, progress=False)
+        trees = cl.open_lake(lake_root).trees("sublink")
+        assert trees.main_branch(0, units="code").Mass.item() == mass
 
 
 def test_trees_without_nodes_are_data(release_root, lake_root):

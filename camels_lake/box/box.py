@@ -207,7 +207,7 @@ class Box:
     def trees(self, kind: str) -> Trees:
         """The run's merger trees, as `Lake.trees` describes. IDs are those of this snapshot."""
         stored, run = self.stored, self.stored.run
-        runs, numbers = {run.name: run.set}, [stored.number]
+        runs, numbers = {run.name: run}, [stored.number]
         held = lambda _: stored if stored.has(kind) else None  # noqa: E731
         return Trees(kind, run.suite, run.volume, runs, held, lambda: numbers)
 

@@ -1,5 +1,6 @@
 """One halo catalog of one box, as plain arrays in a chosen unit system."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -27,7 +28,6 @@ FIRST_SUBHALO = "GroupFirstSub"
 _COMPONENT = re.compile(r"(?P<name>.+)\[\s*['\"]?(?P<part>\w+)['\"]?\s*\]")
 # A halo reaches its central's fields, and a subhalo its host's: the other kind, and the link.
 _RELATIVES = {"halos": ("subhalos", FIRST_SUBHALO), "subhalos": ("halos", "SubhaloGrNr")}
-_HOST_LINKS = {"subhalos": "SubhaloGrNr", "rockstar": "pid"}
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,16 @@ def split_component(name: str, widths: Callable[[str], tuple[int, ...]]) -> tupl
     return whole, index
 
 
+def run_number(stored: Snapshot, name: str) -> float | None:
+    """The run's h or a parameter, if `name` is one. NaN where nothing gave it."""
+    if name == "h":
+        return stored.run.simulated("HubbleParam")
+    if name not in KNOWN_PARAMETERS and name not in stored.run.parameters:
+        return None
+    stored.note(PARAMETERS)
+    return stored.run.parameters.get(name, np.nan)
+
+
 class Catalog:
     def __init__(self, stored: Snapshot, kind: str, units: Units = "comoving") -> None:
         check_choice("kind of catalog", kind, KINDS)
@@ -134,14 +144,9 @@ class Catalog:
 
     def number(self, name: str) -> float | None:
         """The value of a name that all rows share, if it is one."""
-        stored = self.stored
-        if name in ("a", "h", "redshift"):
-            h = stored.run.simulated("HubbleParam")
-            return {"a": stored.a, "h": h, "redshift": float(redshift_of(stored.a))}[name]
-        if name not in KNOWN_PARAMETERS and name not in stored.run.parameters:
-            return None
-        stored.note(PARAMETERS)
-        return stored.run.parameters.get(name, np.nan)
+        if name in ("a", "redshift"):
+            return self.stored.a if name == "a" else float(redshift_of(self.stored.a))
+        return run_number(self.stored, name)
 
     def _has(self, name: str) -> bool:
         self.stored.note(f"{self.product}/{self.table}/{name}")
@@ -152,7 +157,7 @@ class Catalog:
             return self._stored(name, None)
         if name == ID:
             return Column(ID, self.row_numbers, long_name="row in the source's catalog")
-        if name == "is_central" and self.kind in _HOST_LINKS:
+        if name == "is_central" and self.kind in ("subhalos", "rockstar", "rockstar_hlist"):
             return Column(name, self._is_central, long_name="is no satellite of another")
         if self.product == "rockstar" and name in VECTORS:
             parts = [self.column(part) for part in VECTORS[name]]
@@ -180,12 +185,15 @@ class Catalog:
     def _stored(self, name: str, component: int | None) -> Column:
         quantity, frame = halo_quantity(name), self._frame
         scale, reader = quantity.scale(self.units, frame), self._reader
-        is_link = name == _RELATIVES["halos"][1] and self.units != "code"
+        if math.isnan(scale):
+            raise MissingDataError(
+                f"{self.stored.label}: {name} in physical units needs h, which none of its files "
+                'gives. Ingest again with --parameters, or pass units="comoving".'
+            )
+        is_link = name == FIRST_SUBHALO and self.units != "code"
         if field := reader.sheet.fields.get(name):
             shape = field.row_shape if component is None else ()
-            read: Any = StoredColumn(
-                reader, name, component, scale, is_link
-            )
+            read: Any = StoredColumn(reader, name, component, scale, is_link)
         else:
             usual = self._known[name]
             shape = (usual.width,) if component is None and usual.width > 1 else ()
@@ -233,7 +241,7 @@ class Catalog:
 
     def _is_central(self, rows: Rows) -> np.ndarray:
         if self.product == "rockstar":
-            return self.read(_HOST_LINKS[self.kind], rows) == NONE
+            return self.read("pid", rows) == NONE
         return self.relatives().links(self.links(rows)) == self.row_numbers(rows)
 
     def _of_relative(self, name: str) -> Column:

@@ -11,12 +11,13 @@ from camels_lake.box.catalog import (
     ID,
     Catalog,
     Column,
+    run_number,
     signed,
     split_component,
     with_gaps,
 )
 from camels_lake.box.forest import Forest
-from camels_lake.box.snapshot import PARAMETERS, Snapshot
+from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing, unknown
 from camels_lake.schema.fields import QUANTITIES, UNIT_SYSTEMS, UNKNOWN, Frame, Units, scaled
 from camels_lake.schema.halos import KINDS, VECTORS, components_of, rockstar_name
@@ -47,7 +48,7 @@ class NodeFields:
         return self.column(name).read(rows)
 
     def column(self, name: str) -> Column:
-        """A field or a component of one, a run's parameter, id or is_central.
+        """A field or a component of one, a run's parameter, a, h, id or is_central.
 
         Consistent-Trees also has `rockstar_id`, and `host_` before any name.
         """
@@ -70,9 +71,10 @@ class NodeFields:
             column = self.column(whole)
             about = f"{column.long_name} ({components_of(whole, *column.row_shape).names[index]})"
             return _column(whole, lambda rows: column.read(rows)[:, index], (), column.units, about)
-        stored.note(PARAMETERS)
-        if name in stored.run.parameters:
-            return _column(name, lambda rows: np.full(len(rows), stored.run.parameters[name]))
+        if name == "a":
+            return _column(name, lambda rows: forest.outputs.a[forest.outputs_at(rows)])
+        if (number := run_number(stored, name)) is not None:
+            return _column(name, lambda rows: np.full(len(rows), number))
         known = [*forest.sheet.fields, *forest.about.fields, *stored.run.parameters]
         raise UsageError(unknown(f"field of {forest.kind}", name, known))
 

@@ -17,9 +17,10 @@ from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import UNIT_SYSTEMS, Units
-from camels_lake.schema.halos import KINDS
+from camels_lake.schema.halos import HALO_KINDS, KINDS
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.trees import NONE, TREE_KINDS
+from camels_lake.store.units import Run
 
 Start = xr.Dataset | int | Iterable[int]
 _Work = Callable[[Starts], Table]
@@ -40,7 +41,7 @@ class Trees:
     kind: str
     suite: str
     volume: str
-    runs: Mapping[str, str]  # the set of each
+    runs: Mapping[str, Run]  # which label the results, by name
     stored: Callable[[str], Snapshot | None]  # by name, if the run has these trees
     numbers: Callable[[], Sequence[int]]  # of the outputs that bare IDs could be at
     each: Callable[[_Work, list[Starts]], Iterable[Table]] = map
@@ -62,10 +63,10 @@ class Trees:
         """Each start and its main progenitors, as a Dataset over (row, snapshot).
 
         Rows are those of `start`. Where a branch has no node, values are NaN and `id` is -1.
-        Coordinates give the `redshift`, the universe's `age` in Gyr, and the catalog's `id`.
+        Coordinates give the `redshift`, the universe's `age` in Gyr, the catalog's `id`, and the
+        run's parameters.
         """
-        reading = self._reading(fields, units, missing)
-        return as_grid(*self._gather(reading.main_branches, start, missing))
+        return self._grid(self._reading(fields, units, missing).main_branches, start, missing)
 
     def descendants(
         self,
@@ -76,8 +77,7 @@ class Trees:
         missing: Missing = "raise",
     ) -> xr.Dataset:
         """Each start and all that it becomes or merges into, in the form of `main_branch`."""
-        reading = self._reading(fields, units, missing)
-        return as_grid(*self._gather(reading.descendants, start, missing))
+        return self._grid(self._reading(fields, units, missing).descendants, start, missing)
 
     def subtree(
         self,
@@ -130,6 +130,18 @@ class Trees:
         names = [TREE_KINDS[self.kind].mass] if fields is None else names_of(fields)
         return Reading(self.kind, tuple(names), units, missing == "nan")
 
+    def _grid(self, work: _Work, start: Start, missing: Missing) -> xr.Dataset:
+        parts, labels, attrs = self._gather(work, start, missing)
+        names, parameters = labels["run"].values, dict[str, np.ndarray]()
+        for name, rows in _rows_by_run(names).items():
+            for parameter, value in self.runs[name].parameters.items():
+                if parameter not in parameters:
+                    parameters[parameter] = np.full(len(names), np.nan)
+                parameters[parameter][rows] = value
+        asked = parts[0][1].variables
+        labels |= {n: described(v, n) for n, v in parameters.items() if n not in asked}
+        return as_grid(parts, labels, attrs)
+
     def _gather(
         self, work: _Work, start: Start, missing: Missing
     ) -> tuple[list[tuple[np.ndarray, Table]], dict[str, Values], dict[str, Any]]:
@@ -144,7 +156,7 @@ class Trees:
         tables = list(each(work, [Starts(s, kind, numbers[p], ids[p]) for s, p in pairs]))
         sets, kept = np.empty(len(ids), object), np.full(len(ids), missing != "drop")
         for name, rows in groups.items():
-            sets[rows] = self.runs[name]
+            sets[rows] = self.runs[name].set
         for rows, table in zip(places, tables, strict=True):
             numbers[rows], kept[rows] = table.start_numbers, True
         labels = {
@@ -185,7 +197,7 @@ class Trees:
                 f"of {self.suite} {self.volume}. Twins have their own, in nbody.trees()."
             )
         product = KINDS[TREE_KINDS[self.kind].catalog].product
-        fitting = [n for n, k in KINDS.items() if k.product == product and "particles" not in n]
+        fitting = [name for name, kind in HALO_KINDS.items() if kind.product == product]
         if said["kind"] not in fitting:
             raise UsageError(
                 f"{self.kind} starts from a catalog of {listing(fitting)}, not of {said['kind']}."

@@ -102,19 +102,24 @@ def _chosen(run: SourceRun, product: str, seen: Located, request: Request) -> Lo
 
 def _candidates(run: SourceRun, product: str, source: Path) -> list[Files]:
     """If the source is one of a run's files or subfolders, only what lies there."""
-    if product != SNAPSHOT and product not in READERS:
-        return []
+
+    def lies_there(files: Files) -> bool:
+        # A gzipped file stands for the plain copy that is read in its place.
+        places = (place for p in files.paths for place in (p, p.parent, Path(f"{p}.gz")))
+        return source in places
+
     found = []
     # The product's own tree first: the release corrected its catalogs there.
     for folder in sorted(run.folders, key=lambda f: PRODUCTS[product].folder not in f.parts):
         held = (
-            READERS[product].find(folder, run.key) if product in READERS else find_snapshots(folder)
+            find_snapshots(folder)
+            if product == SNAPSHOT
+            else READERS[product].find(folder, run.key)
         )
-        found += [
-            files
-            for files in held
-            if folder not in source.parents or any(source in (p, p.parent) for p in files.paths)
-        ]
+        if folder in source.parents:
+            forms = (filter(lies_there, (files, *files.spares)) for files in held)
+            held = [named for each in forms if (named := next(each, None))]
+        found += held
     return found
 
 

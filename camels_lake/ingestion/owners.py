@@ -18,6 +18,7 @@ from camels_lake.box.members import (
 from camels_lake.box.particles import Particles
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import SourceError
+from camels_lake.ingestion.report import drop_command
 from camels_lake.kernels.cutouts import patches_between, survey
 from camels_lake.kernels.join import ABSENT, BYTES_PER_ID, IdIndex
 from camels_lake.resources import in_order
@@ -72,7 +73,9 @@ class _Settlement:
     def misfit(self, why: str) -> SourceError:
         return SourceError(
             f"The Subfind catalog of {self.stored.label} does not fit its snapshot: {why}. "
-            "Both were ingested, but halos have no members until the wrong one is replaced."
+            "Both were ingested, but halos have no members. Replace the wrong one in the source "
+            "and ingest again; or, to do without the catalog, move it out of the source and run "
+            f"{drop_command(self.stored.run, self.stored.number, SUBFIND)}."
         )
 
     def tables(self) -> dict[str, Fields]:

@@ -1,13 +1,14 @@
 """What an ingestion or a verification did, unit by unit."""
 
+import shlex
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
 from camels_lake.errors import byte_size
-from camels_lake.schema.products import SNAPSHOT, STORED
-from camels_lake.schema.suites import natural_key
-from camels_lake.store.units import Unit
+from camels_lake.schema.products import SNAPSHOT, STORED, WHOLE_RUN
+from camels_lake.schema.suites import is_nbody, natural_key
+from camels_lake.store.units import Run, Unit
 
 Action = Literal[
     "planned",
@@ -108,3 +109,11 @@ class Report:
             if len(messages) > _MOST_LINES:
                 lines.append(f"{label}: {len(messages) - _MOST_LINES:,} more.")
         return "\n".join(lines)
+
+
+def drop_command(run: Run, snapshot: int, product: str) -> str:
+    """For a message that offers to give one unit up."""
+    words = ["--suite", run.suite, "--volume", run.volume, "--run", run.name, "--products", product]
+    words += [] if snapshot == WHOLE_RUN else ["--snapshot", str(snapshot)]
+    twin = "" if is_nbody(run.suite) else " (which drops its twin's too, until the next ingestion)"
+    return f"`camels-lake drop LAKE {shlex.join(words)}`{twin}"

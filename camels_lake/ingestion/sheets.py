@@ -10,7 +10,7 @@ from camels_lake.errors import DamagedLakeError, SourceError, listing
 from camels_lake.ingestion.labels import cosmology_conflict
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.readers import READERS
-from camels_lake.ingestion.report import Action, Converted
+from camels_lake.ingestion.report import Action, Converted, drop_command
 from camels_lake.resources import memory
 from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.schema.products import STORED
@@ -27,10 +27,14 @@ from camels_lake.store.storage import Storage
 from camels_lake.store.units import NO_TABLE, Unit, unit_prefix
 
 _MEMORY_PER_SOURCE_BYTE = 2
+_MOST_SHRINKAGE = 4  # of Rockstar's text by gzip, which is usually 3
 
 
 def memory_for(job: Job) -> int:
-    return min(_MEMORY_PER_SOURCE_BYTE * job.files.size(), memory.budget)
+    sizes = zip(job.files.paths, job.files.status(), strict=True)
+    gzipped = sum(status.st_size for path, status in sizes if path.suffix == ".gz")
+    unpacked = job.files.size() + (_MOST_SHRINKAGE - 1) * gzipped
+    return min(_MEMORY_PER_SOURCE_BYTE * unpacked, memory.budget)
 
 
 def convert_sheets(job: Job, storage: Storage, attempt: str) -> Converted:
@@ -58,11 +62,15 @@ def convert_sheets(job: Job, storage: Storage, attempt: str) -> Converted:
 
 def _check_nothing_lost(job: Job, source: Tabular) -> None:
     """A unit is replaced whole, but Rockstar's tables come in files that can be deleted singly."""
-    held = zip(STORED[job.product].tables, job.previous.rows if job.previous else (), strict=False)
+    if job.previous is None or job.previous.dropped:
+        return
+    held = zip(STORED[job.product].tables, job.previous.rows, strict=False)
     if lost := [table for table, rows in held if rows != NO_TABLE and table not in source.tables]:
         raise SourceError(
             f"The lake keeps its {job.label}: {job.files.paths[0].name} would replace it without "
-            f"the tables {listing(lost)}. Put their files back and run again."
+            f"the tables {listing(lost)}. Put their files back, or move the rest away too. "
+            f"To give those tables up, run {drop_command(job.run, job.snapshot, job.product)} "
+            "and ingest again."
         )
 
 

@@ -28,7 +28,7 @@ def spectra(
     if "run" in dims:
         hue = canonical_name(hue)
         along = {str(n): c for n, c in power.coords.items() if c.dims == ("run",)}
-        check_choice("parameter", hue, (n for n, c in along.items() if c.dtype.kind in "iuf"))
+        check_choice("parameter", hue, [n for n, c in along.items() if c.dtype.kind in "iuf"])
     curves = np.atleast_2d(shown.transpose(..., "k").values)
     ax = axes_or_new(ax)
     colours = _colours(shown[hue].values, hue, ax) if "run" in dims else [None]

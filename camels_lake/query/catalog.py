@@ -18,7 +18,7 @@ from camels_lake.box.particles import Fields
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
 from camels_lake.execution.batches import in_batches, map_reads
-from camels_lake.query.boxes import GAP, boxes_of
+from camels_lake.query.boxes import boxes_of
 from camels_lake.query.form import cast
 from camels_lake.query.index import label, provenance, row_labels
 from camels_lake.query.selection import Selection
@@ -80,19 +80,26 @@ def lazy_catalog(
     check_choice("kind of catalog", kind, KINDS)
     whole, selection = selection, settle_gaps(selection.needing((KINDS[kind].product,)), missing)
     distinct, places = boxes_of(selection, cache, twins=False)
-    order, reading = places[places != GAP].tolist(), _Reading(kind, units, selection.log.storage)
-    boxes = [distinct[number].stored for number in order]
-    lengths = _lengths(selection, kind)
+    present, lengths = _lengths(selection, kind, missing)
+    reading = _Reading(kind, units, selection.log.storage)
+    boxes = [distinct[number].stored for number in places[present].tolist()]
     example = reading.open(boxes[int(np.argmax(lengths))])
     columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
+    used = {*columns, *(name for part in (cut.where, cut.by) if part for name in part.names)}
+    if selection.of_twins and any(used & run.table_row.keys() for run in selection.runs):
+        runs = (selection.runs[row] for row in present.nonzero()[0])
+        boxes = [
+            Snapshot(box.storage, box.held.serving(run), box.number, {})
+            for box, run in zip(boxes, runs, strict=True)
+        ]
     chosen: list[Rows] = [slice(0, length) for length in lengths]
     opened: list[Detached] = [{}] * len(boxes)
     if not cut.keeps_all:
         work = partial(reading.choose, cut, list(columns))
-        found = in_batches(
-            work, [box.stored for box in distinct], "cut-catalog", _BOXES_PER_TASK, reading.storage
-        )
-        chosen, opened = map(list, zip(*(found[number] for number in order), strict=True))
+        once = list(dict.fromkeys(boxes))
+        cuts = in_batches(work, once, "cut-catalog", _BOXES_PER_TASK, reading.storage)
+        found = dict(zip(once, cuts, strict=True))
+        chosen, opened = map(list, zip(*map(found.__getitem__, boxes), strict=True))
     counts = list(map(_count, chosen))
     blocks, token = _blocks(chosen, counts), uuid.uuid4().hex
 
@@ -119,7 +126,7 @@ def lazy_catalog(
         variables[name] = xr.Variable(dims, field(name), attrs)
         coords |= {dim: label(dim, names) for dim, names in components.items()}
     in_memory = sum(counts) <= _MOST_ROWS_IN_MEMORY
-    for name, values in row_labels(selection, places != GAP).items():
+    for name, values in row_labels(selection, present).items():
         values = values.astype(_TEXT) if values.dtype.kind == "O" else values
         repeat = partial(_repeater, values)
         coords[name] = (
@@ -144,8 +151,8 @@ def _repeater(values: np.ndarray, block: list[Piece]) -> Callable[[], np.ndarray
     return partial(np.repeat, values[[box for box, _ in block]], [_count(r) for _, r in block])
 
 
-def _lengths(selection: Selection, kind: str) -> list[int]:
-    """The rows of each box, which the log knows."""
+def _lengths(selection: Selection, kind: str, missing: Missing) -> tuple[np.ndarray, list[int]]:
+    """Which (run, snapshot) have this kind of catalog, and the rows of each, as the log knows."""
     (product, tables, *_), grid = KINDS[kind], selection.grid
     by_table = grid.values(product, "rows")[grid.present]
     by_table = by_table[:, [PRODUCTS[product].tables.index(table) for table in tables]]
@@ -154,15 +161,18 @@ def _lengths(selection: Selection, kind: str) -> list[int]:
     if len(mixed := [tables[index] for index in np.unique(served[lengths > 0])]) > 1:
         raise UsageError(
             f"These boxes have different lists from Rockstar ({listing(mixed)}), which differ in "
-            "IDs and columns. Choose the kind rockstar_out or rockstar_binary, or fewer boxes."
+            f"IDs and columns. Choose one of the kinds {listing(f'rockstar_{t}' for t in mixed)}."
         )
-    if (lengths == NO_TABLE).any():
-        runs = np.array([run.name for run in selection.runs])[grid.present.nonzero()[0]]
-        lacking = dict.fromkeys(runs[lengths == NO_TABLE])
-        raise MissingDataError(
-            f"Some of the selected outputs of {listing(lacking)} have no {kind}."
-        )
-    return lengths.tolist()
+    present = grid.present.copy()
+    present[grid.present] = lengths != NO_TABLE
+    # As with products, an output that no run has is a gap only if it was named.
+    expected = grid.present & (present.any(axis=0) | selection.named_snapshots | ~present.any())
+    if (expected & ~present).any() and (missing == "raise" or not present.any()):
+        gaps = zip(*(expected & ~present).nonzero(), strict=True)
+        boxes = (f"{selection.runs[r].name} snapshot {selection.snapshots[c]}" for r, c in gaps)
+        advice = ' Pass missing="drop" to go on without them.' if present.any() else ""
+        raise MissingDataError(f"These boxes have no {kind}: {listing(boxes)}.{advice}")
+    return present, lengths[lengths != NO_TABLE].tolist()
 
 
 def _blocks(chosen: Sequence[Rows], counts: list[int]) -> list[list[Piece]]:

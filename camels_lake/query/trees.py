@@ -23,16 +23,15 @@ def trees_of(selection: Selection, kind: str) -> Trees:
         # A run can have two twins, and the IDs in the catalogs of one mean nothing to the other.
         listed = selection.needing((KINDS[TREE_KINDS[kind].catalog].product,)).grid
         usable = usable & ~(listed.present & (listed.owners != owners[:, None])).any(axis=1)
-    places = {run.name: place for place, run in enumerate(selection.runs)}
+    runs = {run.name: run for run in selection.runs}
+    places = {name: place for place, name in enumerate(runs)}
 
     def stored(name: str) -> Snapshot | None:
         if not usable[places[name]]:
             return None
-        return Snapshot(
-            log.storage, log.holdings(grid.runs[owners[places[name]]].key), WHOLE_RUN, {}
-        ).unrecorded()
+        held = log.holdings(grid.runs[owners[places[name]]].key).serving(runs[name])
+        return Snapshot(log.storage, held, WHOLE_RUN, {}).unrecorded()
 
-    sets = {run.name: run.set for run in selection.runs}
     each = partial(in_batches, name="read-trees", size=_RUNS_PER_TASK)
     suite = provenance(selection)["suite"]
-    return Trees(kind, suite, selection.volume, sets, stored, lambda: selection.snapshots, each)
+    return Trees(kind, suite, selection.volume, runs, stored, lambda: selection.snapshots, each)

@@ -32,7 +32,7 @@ class Kind(NamedTuple):
     product: str
     tables: tuple[str, ...]  # a box serves the first of them that it has
     fields: dict[str, Field]
-    motion: tuple[str, str] = "Position", "Velocity"
+    motion: tuple[str, ...] = "Position", "Velocity"  # none where the rows are not halos
 
 
 _SUBFIND, _ROCKSTAR = load("subfind", _Subfind), load("rockstar", _Rockstar)
@@ -41,10 +41,12 @@ KINDS = {
     "halos": Kind("subfind", ("Group",), _SUBFIND.Group, ("GroupPos", "GroupVel")),
     "subhalos": Kind("subfind", ("Subhalo",), _SUBFIND.Subhalo, ("SubhaloPos", "SubhaloVel")),
     "rockstar": Kind("rockstar", ("hlist", "out", "binary"), _ROCKSTAR.fields),
+    "rockstar_hlist": Kind("rockstar", ("hlist",), _ROCKSTAR.fields),
     "rockstar_out": Kind("rockstar", ("out",), _ROCKSTAR.fields),
     "rockstar_binary": Kind("rockstar", ("binary",), _ROCKSTAR.fields),
-    "rockstar_particles": Kind("rockstar", ("particles",), _ROCKSTAR.particles),
+    "rockstar_particles": Kind("rockstar", ("particles",), _ROCKSTAR.particles, ()),
 }
+HALO_KINDS = {name: kind for name, kind in KINDS.items() if kind.motion}
 HALO_FIELDS = _SUBFIND.Group | _SUBFIND.Subhalo | _ROCKSTAR.fields | _ROCKSTAR.particles
 VECTORS = _ROCKSTAR.vectors
 ROCKSTAR_FIELDS = _ROCKSTAR.fields

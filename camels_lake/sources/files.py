@@ -20,6 +20,7 @@ class Files:
     stem: str = ""  # such as `snapshot_090`
     pieces: tuple[int, ...] = ()
     share: tuple[int, int] = (0, 1)  # which of how many runs, where several share the files
+    spares: tuple["Files", ...] = ()  # lesser forms of the same, which are read only if named
 
     @property
     def has_released_name(self) -> bool:

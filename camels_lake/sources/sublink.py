@@ -1,7 +1,9 @@
 """SubLink's trees: `tree_extended.hdf5` or `tree.hdf5`, whole or in numbered pieces."""
 
+import itertools
 import re
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import numpy as np
 from camels_lake.errors import SourceError, listing
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.schema.products import PRODUCTS
+from camels_lake.schema.trees import NONE
 from camels_lake.sources.files import Files, entries_of
 from camels_lake.sources.forest import SourceForest, follow
 from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
@@ -34,17 +37,30 @@ def find_trees(product: str, folder: Path, run: object) -> list[Files]:
             forms[match["stem"], not match["piece"]][int(match["piece"] or 0)] = Path(entry)
     if not forms:
         return []
-    (stem, _), pieces = max(forms.items())  # extended before plain, and whole before pieces
-    return [Files(tuple(pieces.values()), None, stem, tuple(pieces))]
+    best, *spares = (  # extended before plain, and whole before pieces
+        Files(tuple(pieces.values()), None, stem, tuple(pieces))
+        for (stem, _), pieces in sorted(forms.items(), reverse=True)
+    )
+    return [replace(best, spares=tuple(spares))]
+
+
+def _is_in_pieces(files: Files) -> bool:
+    return files.paths[0].name != f"{files.stem}.hdf5"
+
+
+def _incomplete(files: Files, sign: str) -> SourceError:
+    absent = next(n for n in itertools.count() if n not in files.pieces)
+    return SourceError(
+        f"{files.paths[0].parent} is incomplete: {sign}, but there is no "
+        f"{files.stem}.{absent}.hdf5. Restore the missing pieces and run again."
+    )
 
 
 def probe_trees(files: Files) -> TableHeader:
-    if len(files.pieces) <= max(files.pieces):
-        absent = (n for n in range(len(files.pieces)) if n not in files.pieces)
-        raise SourceError(
-            f"{files.paths[0].parent} is incomplete: it has {files.paths[-1].name}, but no "
-            f"{files.stem}.{next(absent)}.hdf5. Restore the missing pieces and run again."
-        )
+    # The plain trees come in as many pieces as the extended ones.
+    for form in (files, *files.spares) if _is_in_pieces(files) else ():
+        if len(files.pieces) <= max(form.pieces):
+            raise _incomplete(files, f"it has {form.paths[-1].name}")
     with open_hdf5(files.paths[0]):
         return TableHeader()
 
@@ -60,6 +76,10 @@ def read_trees(files: Files) -> SourceForest:
     fields: Fields = {name: end_to_end([piece[name] for piece in filled]) for name in filled[0]}
     own, descendant, progenitor, labels, ids = (np.asarray(fields[n], np.int64) for n in _LINKS)
     later, earlier = follow(path, _LINKS[0], own, descendant, progenitor)
+    # One file may be a branch cut from its tree, but pieces hold whole trees between them.
+    for links, rows in ((descendant, later), (progenitor, earlier)):
+        if _is_in_pieces(files) and len(lost := links[(links != NONE) & (rows == NONE)]):
+            raise _incomplete(files, f"its pieces link to SubhaloID {lost[0]}, which none holds")
     kept = {name: found for name, found in attributes.items() if found}
     is_extended = files.stem != "tree"
     return SourceForest(path, header, kept, fields, labels, ids, later, earlier, is_extended)

@@ -15,7 +15,7 @@ from camels_lake.kernels.paint import Cloud
 from camels_lake.kernels.spectrum import Estimator, Layout, fit_layout, measure
 from camels_lake.kernels.windows import ORDERS
 from camels_lake.resources import memory
-from camels_lake.schema.halos import KINDS
+from camels_lake.schema.halos import HALO_KINDS, KINDS
 from camels_lake.schema.header import particles_per_side
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.clouds import MASSIVE, Tracer, cloud_of, shot_noise, slab_count
@@ -50,7 +50,7 @@ class _Request:
 
     def __post_init__(self) -> None:
         for name in self.traced if self.names else [""]:
-            check_choice("species", name, [*MASSIVE, *KINDS])
+            check_choice("species", name, [*MASSIVE, *HALO_KINDS])
         check_choice("window", self.window, ORDERS)
         check_flags(vars(self), "interlaced remove_shot_noise redshift_space multipoles wind")
         if self.mesh is not None:

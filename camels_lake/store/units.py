@@ -150,6 +150,11 @@ class Holdings:
         pairs = (zip(rows["snapshot"].tolist(), rows["a"].tolist(), strict=True) for rows in held)
         return dict(sorted({n: a for of_product in pairs for n, a in of_product}.items()))
 
+    def serving(self, run: Run) -> "Holdings":
+        """A twin with the parameters of one of the runs that share it."""
+        row = self.run.table_row | run.table_row
+        return Holdings(msgspec.structs.replace(self.run, table_row=row), self.rows)
+
     def around(self, snapshot: int) -> "Holdings":
         """Only what a box at `snapshot` can reach, which is less to send to a worker."""
         whole = CATALOGS if self.rows.keys() & TREES else ()
