@@ -18,6 +18,7 @@ class Erratum(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class Suite(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     volumes: dict[str, dict[str, int]] = {}  # volume -> set -> released runs
+    seeds: dict[str, dict[str, int]] = {}  # volume -> set -> the seed of run 0
     folders: list[str] = []
     catalogued_parameters: bool = False
     amplitudes: dict[str, str] = {}
@@ -39,6 +40,7 @@ class _Release(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     nbody_suffix: str
     default_volume: str
     cmd_suites: dict[str, str]
+    sets_of_one_seed: list[str]
     one_parameter: _OneParameter
     shared_twins: dict[str, str]
     suites: dict[str, Suite]
@@ -90,6 +92,15 @@ def released_runs(suite: str, volume: str, set_name: str) -> int | None:
     if is_nbody(suite) and sharing:
         return None
     return describe_suite(suite).volumes.get(volume, {}).get(set_name)
+
+
+def released_seed(suite: str, volume: str, run: str) -> float:
+    """The seed of a released run's initial conditions, where a rule gives it; else NaN."""
+    set_name, _, number = run.partition("_")
+    first = describe_suite(suite).seeds.get(volume, {}).get(set_name, float("nan"))
+    if set_name in RELEASE.sets_of_one_seed:
+        return float(first)
+    return first + float(number if number.isdecimal() else "nan")
 
 
 def variation(run: str) -> tuple[int, int] | None:

@@ -1,0 +1,16 @@
+from .graphs import Graph as Graph
+from .graphs import GraphsSet as GraphsSet
+from .graphs import graphs_set as graphs_set
+from .labels import Labels as Labels
+from .loaders import loader as loader
+from .maps import MapsSet as MapsSet
+from .maps import maps_set as maps_set
+from .profiles import ProfilesSet as ProfilesSet
+from .profiles import profiles_set as profiles_set
+from .saved import open_set as open_set
+from .sets import TrainingSet as TrainingSet
+from .spectra import SpectraSet as SpectraSet
+from .spectra import box_bins as box_bins
+from .spectra import spectra_set as spectra_set
+from .spectra import spectra_set_of_arrays as spectra_set_of_arrays
+from .split import Split as Split

@@ -1,0 +1,83 @@
+"""Shuffled batches of maps, within a cap on memory."""
+
+import math
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import TypeVar
+
+import numpy as np
+
+from camels_lake.errors import ResourceError, byte_size
+from camels_lake.learn.maps import MapsSet
+from camels_lake.resources import in_order
+
+T = TypeVar("T")
+
+_TASK_BYTES = 4 << 20  # small reads go to a worker together
+_BATCHES_HELD = 3  # one in use, one waiting and one being filled
+_READING_SHARE = 0.25
+
+
+class MapStream:
+    """Reads a set's pieces in random order, and mixes their samples in a buffer.
+
+    The order depends on the memory, but not on the workers or their timing.
+    """
+
+    def __init__(self, data: MapsSet, batch_size: int, memory: int, workers: int) -> None:
+        self.data, self.pieces = data, data.pieces(np.arange(len(data)))
+        sample = 4 * math.prod(data.shape)
+        batches = _BATCHES_HELD * min(batch_size, len(data)) * sample
+        self.per_task = max(1, min(_TASK_BYTES, memory // 64) // data.piece_bytes)
+        # A task's samples, and the piece and temporary arrays that it is working on.
+        task = (self.per_task + 1) * data.piece_bytes + 3 * sample
+        reading = max(2 * task, int(_READING_SHARE * (memory - batches)))
+        self.slots = (memory - batches - reading) // sample
+        if self.slots < 1:
+            raise ResourceError(
+                f"Batches of {batch_size} of these maps need more than "
+                f"{byte_size(batches + reading + sample)}, but memory is {byte_size(memory)}. "
+                "Raise it, or lower batch_size."
+            )
+        self.ahead = min(workers, reading // task - 1)
+
+    def samples(
+        self, random: np.random.Generator, shuffle: bool, augment: bool
+    ) -> Generator[tuple[int, np.ndarray], None, None]:
+        """Every sample once, with its number. Without `shuffle`, in the set's order."""
+        turns = random.integers(8, size=len(self.data)) * augment
+
+        def read(task: list[np.ndarray]) -> list[tuple[int, np.ndarray]]:
+            return [
+                pair
+                for rows in task
+                for pair in zip(rows, self.data.read_piece(rows, turns[rows]), strict=True)
+            ]
+
+        if shuffle:
+            pieces = [self.pieces[n] for n in random.permutation(len(self.pieces))]
+        else:
+            # A piece whose samples lie apart is read once for each stretch of them.
+            owners = np.empty(len(self.data), int)
+            for number, rows in enumerate(self.pieces):
+                owners[rows] = number
+            pieces = np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners)) + 1)
+        tasks = [pieces[at : at + self.per_task] for at in range(0, len(pieces), self.per_task)]
+        with closing(in_order(read, tasks, ahead=self.ahead)) as done:
+            pairs = (pair for task in done for pair in task)
+            is_mixed = not shuffle or len(pieces) == len(self.data)
+            yield from pairs if is_mixed else _mixed(pairs, self.slots, random)
+
+
+def _mixed(items: Iterable[T], slots: int, random: np.random.Generator) -> Iterator[T]:
+    held: list[T] = []
+    for item in items:
+        if len(held) < slots:
+            held.append(item)
+        else:
+            slot = random.integers(slots)
+            item, held[slot] = held[slot], item
+            yield item
+    random.shuffle(held)  # type: ignore[arg-type]
+    while held:
+        yield held.pop()
