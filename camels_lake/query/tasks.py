@@ -158,7 +158,9 @@ def _watched_result(job: Job, box: Box, recipes: Recipes | None, watch: Watch | 
     stored = box.stored
     lake = stored.storage.location, stored.run.suite, stored.run.volume
     with (watch or Watch(job.task_name)).reading(stored.label, lake):
-        return job.result_of(box.afresh(), recipes)
+        box = box.afresh()
+        box.stored.recording = job.cached  # only the cache needs fingerprints
+        return job.result_of(box, recipes)
 
 
 def first_result(job: Job, boxes: list[Box]) -> tuple[int, Computed]:
