@@ -4,10 +4,11 @@ Each round starts four writers on a new lake, beside a reader and a gc without g
 gets SIGKILL soon after a randomly chosen one of its writes. The source is a small synthetic one.
 
 This process forks all the others, so that imports and kernels are paid for once. It must therefore
-never touch obstore, and has no thread of ours left when it forks.
+never use obstore or Polars, and has no thread of ours left when it forks.
 """
 
 import functools
+import importlib
 import multiprocessing
 import random
 import signal
@@ -17,7 +18,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -193,7 +193,16 @@ def race(victims: list[Victim]) -> list[str]:
     return [victim.phase for victim in victims if victim.process.exitcode]
 
 
-def _end_threads() -> None:
+def _in_child(work: Callable[..., Any], *args: Any) -> Any:
+    with _FORK.Pool(1) as child:
+        return child.apply_async(work, args).get(_LONGEST_ROUND)
+
+
+def _warm_up(source: Path, lake: Path) -> None:
+    """Load modules and kernels, but parse no text: the threads of Polars cannot be ended."""
+    importlib.import_module("polars")
+    cl.ingest(source, lake, products=[SNAPSHOT, "subfind", "sublink"], progress=False)
+    read(Log.open(storage.Folder(lake)))
     for pool in (resources._pool, storage._flushers):
         pool().shutdown()
         pool.cache_clear()
@@ -204,10 +213,9 @@ def _end_threads() -> None:
 
 def campaign(folder: Path, place: str, rounds: int, seed: int, minutes: float) -> None:
     source, chance = folder / "source", random.Random(seed)
-    write_source(source)
-    clean = rerun(source, str(folder / "clean"))
-    read(Log.open(storage.Folder(folder / "clean")))
-    _end_threads()
+    _in_child(write_source, source)
+    clean = _in_child(rerun, source, str(folder / "clean"))
+    _warm_up(source, folder / "warm")
     start = time.monotonic()
     alone = Victim(0, source, f"{place}/alone", sys.maxsize)
     race([alone])
@@ -219,8 +227,7 @@ def campaign(folder: Path, place: str, rounds: int, seed: int, minutes: float) -
         with _beside(collect, lake, pause, tally), _beside(read, lake, pause, tally):
             ends = [chance.randint(1, alone.writes) for _ in range(4)]
             landed.update(race([Victim(role, source, lake, end) for role, end in enumerate(ends)]))
-        with ProcessPoolExecutor(1, _FORK) as child:
-            contents, condemned = child.submit(_finish, source, lake).result(_LONGEST_ROUND)
+        contents, condemned = _in_child(_finish, source, lake)
         different = [key for key in clean | contents if clean.get(key) != contents.get(key)]
         assert not different, f"{lake} differs from a clean lake in {different}"
         tally.update(rounds=1, condemned=condemned)

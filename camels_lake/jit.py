@@ -1,6 +1,7 @@
 """How kernels are compiled: free of the GIL, and cached safely between processes."""
 
 import hashlib
+import os
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -36,6 +37,12 @@ def _cache_lock() -> FileLock | None:
     return FileLock(folder / "lock")
 
 
+@cache
+def _own_lock(path: str, process: int) -> FileLock:
+    """A forked process may not use its parent's."""
+    return FileLock(path)
+
+
 def _compile(function: F, fastmath: set[str] | bool) -> F:
     dispatcher: Any = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)(function)
     lock = _cache_lock()
@@ -51,7 +58,7 @@ def _compile(function: F, fastmath: set[str] | bool) -> F:
 
     # Processes that write Numba's cache index at the same time corrupt it.
     def compile_alone(signature: object) -> object:
-        with global_compiler_lock, lock:
+        with global_compiler_lock, _own_lock(lock.lock_file, os.getpid()):
             return unlocked(signature)
 
     dispatcher.compile = compile_alone
