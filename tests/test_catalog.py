@@ -281,6 +281,26 @@ def test_every_column_of_a_tng_catalog_has_units(shared_data, tmp_path, lake_roo
         assert physical[name].units == unit
 
 
+def test_ids_stay_exact_whatever_their_width(release_root, lake_root):
+    wide, short = halos(9), halos(20)
+    short["Subhalo"]["SubhaloIDMostbound"] = short["Subhalo"]["SubhaloIDMostbound"].astype("u4")
+    short["Group"]["GroupFirstSub"] = short["Group"]["GroupFirstSub"].astype("u4")
+    for run, data in {"CV_0": wide, "CV_1": short}.items():
+        write_catalog(folder(release_root, run), data)
+    cl.ingest(release_root, lake_root)
+    lake, name = cl.open_lake(lake_root), "SubhaloIDMostbound"
+    ids = [data["Subhalo"][name].tolist() for data in (wide, short)]
+    largest = lake.catalog("subhalos", name, top=3, by=name)[name].values
+    assert largest.tolist() == [n for own in ids for n in sorted(own)[:-4:-1]]
+    firsts = [data["Group"]["GroupFirstSub"].view("i4") for data in (wide, short)]
+    centrals = [[*own, -1][n] for own, rows in zip(ids, firsts, strict=True) for n in rows]
+    assert lake.catalog("halos", name)[name].values.tolist() == centrals
+    with pytest.raises(cl.UsageError, match="store GroupFirstSub as int32, and others as uint32"):
+        lake.catalog("halos", "GroupFirstSub", units="code").compute()
+    with pytest.raises(cl.MissingDataError, match="lack particles"):
+        lake.power_spectrum()
+
+
 def test_a_shared_twin_has_the_parameters_of_the_run_that_it_serves(release_root, lake_root):
     winds = {"1P_p1_0": 3.6, "1P_p3_1": 7.2}
     for run in winds:

@@ -10,6 +10,8 @@ from handmade import H, particles, run_folder, write_snapshot, write_table
 from handmade_halos import halos, product_folder, write_catalog
 
 import camels_lake as cl
+from camels_lake.box import snapshot
+from camels_lake.schema.halos import HALO_FIELDS
 from camels_lake.store import sheets
 
 
@@ -118,6 +120,28 @@ def test_a_catalog_joins_its_snapshot_whatever_its_number(release_root, lake_roo
     write_catalog(folder(release_root, volume="L25n20"), number=3)
     cl.ingest(release_root, lake_root, products="subfind")
     assert cl.open_lake(lake_root).index.snapshot.values.tolist() == [7]
+
+
+def test_a_catalog_that_a_later_snapshot_numbers_otherwise_is_reported(release_root, lake_root):
+    write_catalog(folder(release_root, volume="L25n20"), number=3)
+    cl.ingest(release_root, lake_root)
+    write_snapshot(run_folder(release_root, volume="L25n20"), particles(dm=9), number=7)
+    with pytest.raises(cl.IngestError, match=r"for output 3 before .* is output 7.*a new lake"):
+        cl.ingest(release_root, lake_root)
+
+
+def test_a_corrected_unit_makes_results_stale(release_root, lake_root, monkeypatch, request):
+    def speed(box):
+        return float(box.catalog("halos", "GroupVel[x]")["GroupVel[x]"][0])
+
+    write_catalog(folder(release_root))
+    cl.ingest(release_root, lake_root)
+    stored = halos()["Group"]["GroupVel"][0, 0]
+    request.addfinalizer(snapshot._scaling.cache_clear)
+    for field, factor in ((HALO_FIELDS["SubhaloVel"], 1), (HALO_FIELDS["GroupVel"], 2)):
+        monkeypatch.setitem(HALO_FIELDS, "GroupVel", field)
+        snapshot._scaling.cache_clear()
+        assert cl.open_lake(lake_root).apply(speed, 0.0, 1).values.item() == factor * stored
 
 
 @pytest.mark.parametrize("authority", ["snapshot", "table"])

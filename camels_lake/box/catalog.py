@@ -53,11 +53,11 @@ class StoredColumn(NamedTuple):
     name: str
     component: int | None
     scale: float
-    is_link: bool
+    retype: Callable[[np.ndarray], np.ndarray] | None
 
     def __call__(self, rows: Rows) -> np.ndarray:
         values = self.reader.read(self.name, rows, self.component)
-        return signed(values) if self.is_link else scaled(values, self.scale)
+        return self.retype(values) if self.retype else scaled(values, self.scale)
 
 
 class Label(NamedTuple):
@@ -190,10 +190,10 @@ class Catalog:
                 f"{self.stored.label}: {name} in physical units needs h, which none of its files "
                 'gives. Ingest again with --parameters, or pass units="comoving".'
             )
-        is_link = name == FIRST_SUBHALO and self.units != "code"
+        retype = retyping(name, self.units)
         if field := reader.sheet.fields.get(name):
             shape = field.row_shape if component is None else ()
-            read: Any = StoredColumn(reader, name, component, scale, is_link)
+            read: Any = StoredColumn(reader, name, component, scale, retype)
         else:
             usual = self._known[name]
             shape = (usual.width,) if component is None and usual.width > 1 else ()
@@ -202,7 +202,7 @@ class Catalog:
                 return scaled(np.empty((0, *shape), usual.dtype), scale)
 
         def bounds() -> np.ndarray | None:
-            stored = reader.bounds(name, component or 0) if field and not is_link else None
+            stored = reader.bounds(name, component or 0) if field and not retype else None
             return None if stored is None else scaled(stored, scale)
 
         about = HALO_FIELDS[name].description if name in HALO_FIELDS else name
@@ -272,6 +272,18 @@ class Catalog:
 def signed(links: np.ndarray) -> np.ndarray:
     """Some files store "none" as the largest unsigned number."""
     return links.view(f"i{links.itemsize}") if links.dtype.kind == "u" else links
+
+
+def _widened(ids: np.ndarray) -> np.ndarray:
+    return ids if ids.itemsize == 8 else ids.astype(np.uint64)
+
+
+def retyping(name: str, units: Units) -> Callable[[np.ndarray], np.ndarray] | None:
+    """What gives a field of IDs one type, whichever its file chose. Code units are as stored."""
+    return None if units == "code" else _RETYPED.get(name)
+
+
+_RETYPED = {FIRST_SUBHALO: signed, "SubhaloIDMostbound": _widened}
 
 
 def blank(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -37,11 +37,12 @@ class Cut:
         if self.by is None:
             return rows
         numbers = catalog.row_numbers(rows)
-        sizes = np.broadcast_to(evaluate(catalog, self.by, rows), numbers.shape).astype(np.float64)
+        sizes = np.broadcast_to(evaluate(catalog, self.by, rows), numbers.shape)
+        falling = np.negative if sizes.dtype.kind == "f" else np.invert  # no float holds an ID
         ranked = np.flatnonzero(~np.isnan(sizes))
         if self.top is not None and self.top < len(ranked):
             ranked = ranked[sizes[ranked] >= np.partition(sizes[ranked], -self.top)[-self.top]]
-        return numbers[ranked[np.argsort(-sizes[ranked], kind="stable")[: self.top]]]
+        return numbers[ranked[np.argsort(falling(sizes[ranked]), kind="stable")[: self.top]]]
 
 
 def evaluate(catalog: Catalog, expression: Expression, rows: Rows) -> Any:

@@ -11,6 +11,7 @@ from camels_lake.box.catalog import (
     ID,
     Catalog,
     Column,
+    retyping,
     run_number,
     signed,
     split_component,
@@ -200,8 +201,8 @@ class NodeFields:
 
         def converted(rows: np.ndarray) -> np.ndarray:
             values = read(rows)
-            if name == FIRST_SUBHALO and self.units != "code":
-                return signed(values)
+            if retype := retyping(name, self.units):
+                return retype(values)
             if np.all(scales == largest):
                 return scaled(values, largest)
             factors = scales[forest.outputs_at(rows)].reshape(-1, *[1] * len(row_shape))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from camels_lake.box.snapshot import OUTPUT, Snapshot
+from camels_lake.box.snapshot import CATALOGS_HELD, Snapshot
 from camels_lake.errors import SourceError
 from camels_lake.schema.outputs import SCALE_FACTORS, count_outputs, distance, matching_output
 from camels_lake.schema.products import CATALOGS, PRODUCTS
@@ -31,7 +31,7 @@ def contradiction(stored: Snapshot, product: str, cause: str) -> SourceError:
 def outputs_of(
     stored: Snapshot, product: str, labels: np.ndarray, highest_ids: np.ndarray
 ) -> Outputs:
-    stored.note(f"{OUTPUT}/")
+    stored.note(CATALOGS_HELD)
     times: dict[int, float] = {}
     for rows in (stored.held.rows[p] for p in reversed(CATALOGS) if p in stored.held.rows):
         times |= zip(rows["snapshot"].tolist(), rows["a"].tolist(), strict=True)

@@ -1,6 +1,7 @@
 """What a lake has of one run at one output, and the record of what has been read from it."""
 
 import math
+from functools import cache
 from typing import cast
 
 from camels_lake.box.derived import Derived
@@ -8,6 +9,7 @@ from camels_lake.box.physics import HYDROGEN_TABLES
 from camels_lake.box.recipes import recipe_of
 from camels_lake.errors import MissingDataError, SourceError
 from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
+from camels_lake.schema.halos import halo_quantity
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING
 from camels_lake.schema.outputs import distance
 from camels_lake.schema.products import (
@@ -35,13 +37,19 @@ PARAMETERS = "parameters"
 DERIVED = "derived"
 MAP = "map"
 HAS = "has"
-OUTPUT = "output"
+CATALOGS_HELD = "catalogs"  # at every output of the run
 
 _PHYSICS_VERSION = 1  # raise it when a built-in formula changes
 
 
 def _definition(field: str) -> object:
     return _PHYSICS_VERSION, quantity_of(field), SPELLINGS.get(field), HYDROGEN_TABLES
+
+
+@cache
+def _scaling(field: str) -> str:
+    """So that a corrected unit of a catalog's field outdates what was computed with the old."""
+    return fingerprint(halo_quantity(field))[:8]
 
 
 class Snapshot:
@@ -77,12 +85,6 @@ class Snapshot:
         """Afresh, for work whose result is not cached."""
         other = self.afresh()
         other.recording = False
-        return other
-
-    def at(self, number: int) -> "Snapshot":
-        """The same run at another output, for its catalogs, which then count as read here."""
-        other = Snapshot(self.storage, self.held, number, self.derived)
-        self.note(f"{OUTPUT}/{number}")
         return other
 
     @property
@@ -184,14 +186,11 @@ class Snapshot:
         kind, _, field = name.partition("/")
         if kind == HAS:
             return str(self.peek(field) is not None)
-        if kind == OUTPUT and not field:  # all of them
+        if name == CATALOGS_HELD:
             held = (self.held.rows[p] for p in CATALOGS if p in self.held.rows)
             return fingerprint([rows["attempt"].tobytes() for rows in held])
         if kind == DROPPED:
             return str(bool((unit := self.peek(field)) and unit.dropped))
-        if kind == OUTPUT:
-            units = (self.held.unit(product, int(field)) for product in CATALOGS)
-            return fingerprint([unit and unit.attempt for unit in units])
         if kind in STORED:
             return self._sheet_fingerprint(kind, field) if self.peek(kind) else "absent"
         if kind == MAP:
@@ -219,7 +218,7 @@ class Snapshot:
         fields = manifest.sheets[table].fields if table in manifest.sheets else {}
         if not field:
             return fingerprint(list(fields))
-        return fields[field].fingerprint if field in fields else "absent"
+        return fields[field].fingerprint + _scaling(field) if field in fields else "absent"
 
     def stored_bytes(self, name: str) -> int:
         """The size in the lake of an input that is a column. A sheet's are taken as equal."""

@@ -166,6 +166,8 @@ def _probe(
 ) -> tuple[Found, int | None]:
     signature = files.signature()
     if unit := known.get(signature):
+        if product in TIMED:
+            timeline.check_kept(unit.snapshot, unit.a, product, files)
         rows = unit.rows if product == SNAPSHOT else ()
         return Found(files, signature, unit.snapshot, unit.a, None, rows), unit.snapshot
     check_settled(files, request.settle)

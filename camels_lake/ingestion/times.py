@@ -56,6 +56,16 @@ class Timeline:
         if number < 0:
             raise SourceError(f"{files.paths[0]} is at a = {a:.5f}, before the run's output 0.")
 
+    def check_kept(self, number: int, a: float, product: str, files: Files) -> None:
+        """Refuse a unit of the lake whose time a product that came later numbers differently."""
+        if not self.released and (own := self.number(a, product, number, files)) != number:
+            assert own is not None
+            raise SourceError(
+                f"The lake took {files.paths[0]} for output {number} before it had "
+                f"{self.outputs[own].origin}, which is at the same time and is output {own}. "
+                "Outputs cannot be renumbered: ingest them together into a new lake."
+            )
+
     def place(self, scales: Iterable[float], product: str, files: Files) -> dict[int, float]:
         """The outputs at which a product of the whole run has rows."""
         numbered = {a: self.number(a, product, None, files.paths[0]) for a in scales}

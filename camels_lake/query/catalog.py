@@ -63,7 +63,13 @@ class _Reading:
             values = source(rows) if callable(source) else self.open(source).read(name, rows)
             if values.shape[1:] != like.shape[1:]:
                 raise UsageError(f"The boxes differ in the width of {name}. Choose fewer of them.")
-            return cast(values, like.dtype, f"In some box, {name}")
+            try:
+                return cast(values, like.dtype, name)
+            except UsageError:
+                raise UsageError(
+                    f"Some boxes store {name} as {values.dtype}, and others as {like.dtype}, which "
+                    "cannot hold their values. Choose other units or fewer boxes."
+                ) from None
 
         return np.concatenate([like, *map_reads(part, pieces, self.storage)])
 

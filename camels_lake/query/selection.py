@@ -220,6 +220,8 @@ class Selection:
         lacking = [need for need in self.needs if not self.grid.has(need).all()]
         if not rows.size:
             return f"{self.suite} {self.volume} has no snapshots or catalogs in this selection."
+        if lacking == [SNAPSHOT] and self.grid.occupied[rows, columns].any():
+            return f"{place} lack particles, which were never ingested: {listing(boxes)}."
         if lacking in ([], [SNAPSHOT]):
             return f"{place} were never ingested: {listing(boxes)}."
         return f"{place} lack {' or '.join(lacking)}, which was never ingested: {listing(boxes)}."
