@@ -18,6 +18,7 @@ from clusters import (
 )
 from handmade import H
 from lakes import ingested, particle_reads, threads
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from references import BOLTZMANN, KILOPARSEC, PROTON, SUN
 
@@ -256,7 +257,7 @@ def test_bad_options_are_refused(planted, options, message):
 def test_the_picture_shows_each_profiles_median(arepo):
     table = arepo.apply(cl.stats.profiles, fields=["density", "y"], where=LARGE).compute()
     tables = table, table.isel(row=[])
-    figure = cl.plot.profiles(*tables, names=["all", "none"], figure=type(cl.plot.new_figure())())
+    figure = cl.plot.profiles(*tables, names=["all", "none"], figure=Figure())
     for ax, name in zip(figure.axes, table, strict=True):
         [line] = ax.lines
         assert_allclose(line.get_ydata(), np.median(table[name], axis=0))

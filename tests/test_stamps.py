@@ -16,13 +16,15 @@ from clusters import (
     planted_y,
     write_cluster,
 )
-from handmade import particles
-from lakes import ingested, particle_reads
+from handmade import BOX, particles
+from lakes import dark_matter, in_source_order, ingested, lake_of, particle_reads
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.transform import Rotation
 
 import camels_lake as cl
 from camels_lake.errors import UsageError
+from camels_lake.kernels.reach import Surroundings
 
 arepo, files = clusters.arepo, clusters.files
 
@@ -153,6 +155,34 @@ def test_a_halos_rotation_depends_on_the_seed_and_not_on_the_others(box):
     assert abs(every.mean(axis=0)).max() < 0.35 and len(np.unique(every[:, 0, 0])) == len(every)
 
 
+@pytest.mark.parametrize("rows", [20, 40, 30_000])
+def test_radii_near_some_boxes_are_exact_wherever_they_reach_one(tmp_path, rows):
+    rng = np.random.default_rng(rows)
+    positions = references.clustered(rng, rows)
+    lake = lake_of(tmp_path, dark_matter(positions))
+    centers, halves = np.vstack([positions[:2], [10, 24_990, 0]]), rng.uniform(100, 900, (3, 3))
+    near = Surroundings(BOX, centers.astype(float), halves)
+    found = in_source_order(lake, "dm", lake.box().stored_radii("PartType1", "cpu", near))
+    expected, apart = references.radii(positions), abs(positions[:, None] - centers) % BOX
+    gaps = np.linalg.norm((np.minimum(apart, BOX - apart) - halves).clip(0), axis=2).min(axis=1)
+    kept = (gaps <= expected) | (found > 0)
+    assert_allclose(found[kept], expected[kept], 1e-6)
+    assert rows < 100 or (found == 0).mean() > 0.2
+
+
+def test_a_stamps_own_radii_never_serve_other_views(tmp_path):
+    write_cluster(tmp_path, particles(gas=20_000))
+    box = ingested(tmp_path, cache=None).box()
+
+    def images():
+        views = ({"where": f"id == {n}", "width": width} for n, width in [(0, 2), (1, 2), (0, 6)])
+        return [cl.stats.stamps(box, "Mgas", pixels=8, **view).Mgas for view in views]
+
+    with_own = images()
+    assert box.radii("gas").all()
+    assert_allclose(with_own, images(), 1e-6)
+
+
 def test_a_catalog_of_many_runs_gives_its_rows(two_runs, tmp_path):
     catalog = two_runs.catalog("halos", ["Group_M_Crit200"]).isel(row=[1, 0, 2])
     options = {"fields": ["Mtot", "Vgas"], "width": 6, "pixels": 8}
@@ -166,7 +196,7 @@ def test_a_catalog_of_many_runs_gives_its_rows(two_runs, tmp_path):
         assert_array_equal(again.Vgas, table.Vgas)
     assert not reads
     table.to_netcdf(tmp_path / "stamps.nc")
-    ax = cl.plot.image(table.Mtot[0], ax=cl.plot.new_figure().axes[0])
+    ax = cl.plot.panel(table.isel(row=0), figure=Figure()).axes[0]
     assert_allclose(ax.images[0].get_extent(), [-3, 3, -3, 3])
 
 

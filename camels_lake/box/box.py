@@ -29,6 +29,7 @@ from camels_lake.store.units import redshift_of
 if TYPE_CHECKING:
     from camels_lake.box.cutouts import Cutout
     from camels_lake.box.visits import Visits
+    from camels_lake.kernels.reach import Surroundings
 
 _RADII_VERSION = 1
 _TWIN = "nbody:"
@@ -235,14 +236,20 @@ class Box:
         attrs = {"long_name": "smoothing radius", "units": positions.attrs["units"]}
         return xr.DataArray(radii * np.float32(scale), dims="particle", name="radius", attrs=attrs)
 
-    def stored_radii(self, kind: str, device: Device) -> np.ndarray:
-        """The same for every stored row of a particle type, in the file's length unit."""
-        recipe = fingerprint(["radii", _RADII_VERSION, kind, SMOOTHING.neighbours])
-        with suppress(DamagedLakeError):  # evicted since it was found
-            if cached := self.recall(recipe):
-                return cached.variables["radii"].values
+    def stored_radii(
+        self, kind: str, device: Device, near: "Surroundings | None" = None
+    ) -> np.ndarray:
+        """The same for every stored row of a particle type, in the file's length unit.
+
+        With `near`, the radii of spheres that cannot reach it may be 0.
+        """
+        whole = ["radii", _RADII_VERSION, kind, SMOOTHING.neighbours]
+        for recipe in map(fingerprint, [whole, whole + near.recipe] if near else [whole]):
+            with suppress(DamagedLakeError):  # evicted since it was found
+                if cached := self.recall(recipe):
+                    return cached.variables["radii"].values
         result, reads = self.trace(
-            lambda box: Result.of(compute_radii(Particles(box.stored, kind), device), "radii")
+            lambda box: Result.of(compute_radii(Particles(box.stored, kind), device, near), "radii")
         )
         self.keep(recipe, result, reads, interim=True)
         return result.variables["radii"].values

@@ -5,6 +5,7 @@ import numpy as np
 from camels_lake.box.particles import Particles
 from camels_lake.devices import Device, resolve
 from camels_lake.kernels.radii import Slabs, neighbour_radii
+from camels_lake.kernels.reach import Surroundings
 from camels_lake.resources import cores, memory
 from camels_lake.schema.maps import SMOOTHING
 
@@ -23,10 +24,12 @@ def memory_for_radii(particles: Particles) -> int:
     return 4 * particles.stored_rows + _lanes(slabs) * slabs.lane_bytes()
 
 
-def compute_radii(particles: Particles, device: Device) -> np.ndarray:
-    """For every stored row, in the file's length unit."""
+def compute_radii(particles: Particles, device: Device, near: Surroundings | None) -> np.ndarray:
+    """For every stored row, in the file's length unit. Those that cannot reach `near` may be 0."""
     slabs = _slabs(particles)
     with memory.reserve(memory_for_radii(particles), f"The radii of {particles.snapshot.label}"):
+        if near:
+            return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs), near.search)
         if resolve(device) == "cpu":
             return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs))
         from camels_lake.kernels.gpu import card, neighbours

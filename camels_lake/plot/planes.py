@@ -19,6 +19,8 @@ def one_plane(data: Any, kind: Any) -> Any:
     if not isinstance(data, kind):
         wanted = 'one field, such as maps["Mgas"]' if kind is xr.DataArray else "a Dataset of maps"
         raise UsageError(f"This draws {wanted}, not a {type(data).__name__}.")
+    if isinstance(data, xr.Dataset) and len(data):  # a stamp's centre and rotation are over others
+        data = data.drop_dims(set(data.dims).difference(*(field.dims for field in data.values())))
     dims = [dim for dim in ("u", "v", *_AXES) if dim in data.dims]
     sizes = data.sizes
     if len(dims) != 2:

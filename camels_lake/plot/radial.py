@@ -13,6 +13,7 @@ from camels_lake.stats.percentiles import percentiles_of
 
 _RANKS = (16, 50, 84)
 _MOST_COLUMNS = 3
+_DEEPEST, _ROOM = 1e12, 5  # factors: the range of medians that is shown, and the space around it
 
 
 def profiles(
@@ -41,16 +42,21 @@ def profiles(
     for ax in figure.axes[len(panels) :]:
         ax.remove()
     for ax, drawn in zip(figure.axes, panels.values(), strict=True):
+        medians = [np.empty(0)]
         for number, profile in drawn:
             if not (count := profile.sizes["row"]):
                 continue
             lower, median, upper = percentiles_of(profile.transpose("r", "row").values, _RANKS).T
+            medians.append(median)
             label = f"{names[number]}, " if names else ""
             ax.plot(profile.r, median, f"C{number}", label=f"{label}{count:,} halos")
             ax.fill_between(profile.r, lower, upper, color=f"C{number}", alpha=0.25, linewidth=0)
-        values = np.concatenate([profile.values.ravel() for _, profile in drawn])
+        values = np.concatenate(medians)
         if (values > 0).any() and not (values < 0).any():
             ax.set_yscale("log", nonpositive="clip")
+            # X-rays from cold gas alone are fainter by dozens of decades.
+            shown = values[values > np.nanmax(values) / _DEEPEST]
+            ax.set_ylim(shown.min() / _ROOM, shown.max() * _ROOM)
         ax.set(xscale=profile.r.attrs.get("scale", "log"), xlabel=label_of(profile.r))
         ax.set_ylabel(label_of(profile).replace(" [", "\n["))
     if figure.axes[0].lines:

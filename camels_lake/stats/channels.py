@@ -17,6 +17,7 @@ from camels_lake.errors import UsageError, check_choice, unknown
 from camels_lake.kernels import footprints
 from camels_lake.kernels.blocks import Block, short_ranges
 from camels_lake.kernels.footprints import channel_width
+from camels_lake.kernels.reach import Surroundings
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.fields import description_of
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
@@ -126,10 +127,10 @@ class Channels:
         sizes = (staging_bytes(s.particles.stored_rows, 32 + 16 * s.width) for s in sources)
         return max(sizes, default=0)
 
-    def load_radii(self, device: Device) -> None:
+    def load_radii(self, device: Device, near: Surroundings | None = None) -> None:
         for source in self.sources.values():
             if source.smoothed:
-                source.use_radii(self.box.stored_radii(source.particles.kind, device))
+                source.use_radii(self.box.stored_radii(source.particles.kind, device, near))
 
     def finish(self, name: str, sums: dict[str, np.ndarray], measure: float) -> np.ndarray | float:
         """A field from each source's sums (channel last), in pixels of this area or volume."""

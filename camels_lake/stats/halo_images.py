@@ -61,7 +61,7 @@ class _Plan:
         if len(shown := np.flatnonzero((self.widths > 0) & (self.depths > 0))):
             geometry = (a[shown] for a in (sample.centers, rotations, self.widths, self.depths))
             views = Views(int(self.pixels), options["kernel"], *geometry)
-            channels.load_radii("auto")
+            channels.load_radii("auto", views.surroundings(channels.box))
             sums = {name: views.sums(source) for name, source in channels.sources.items()}
             for view, row in enumerate(shown):
                 of_view = {name: array[view] for name, array in sums.items()}

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from camels_lake.box.apertures import Apertures
+from camels_lake.box.box import Box
 from camels_lake.box.visits import Piece, Visits
 from camels_lake.errors import UsageError, check_count
 from camels_lake.kernels import footprints
 from camels_lake.kernels.cutouts import nearest_image
 from camels_lake.kernels.project import Depth, Projector
+from camels_lake.kernels.reach import Surroundings
 from camels_lake.kernels.views import in_view
 from camels_lake.schema.fields import QUANTITIES
 from camels_lake.stats.channels import Source
@@ -22,6 +24,7 @@ from camels_lake.store.manifest import CELL_OFFSETS
 
 RANDOM = "random"
 _FAR = 4  # boxes: a period at which the projector sees no second image of any sphere
+_MOST_LOCAL_VOLUME = 0.1  # of the box; around halos, it holds far more of the particles
 _ROUNDING = 1e-6  # of radii, which are float32
 
 
@@ -71,6 +74,13 @@ class Views:
         across = self.widths / 2 + margins
         sides = np.stack([across, across, self.depths / 2], axis=1)
         return np.einsum("nij,ni->nj", abs(self.rotations), sides)
+
+    def surroundings(self, box: Box) -> Surroundings | None:
+        """Where radii are needed; None if that is so much of the box that all are worth having."""
+        halves, size = self._halves(0), box.stored.manifest.header.box_size
+        if np.minimum(2 * halves / box.size, 1).prod(axis=1).sum() > _MOST_LOCAL_VOLUME:
+            return None
+        return Surroundings(size, self.centers * (size / box.size), halves * (size / box.size))
 
     def _margins(self, source: Source, scale: float) -> np.ndarray:
         """The largest radius in any cell from which a sphere could reach each view."""
