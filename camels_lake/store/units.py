@@ -136,7 +136,8 @@ class Holdings:
         if place == len(rows) or numbers[place] != number:
             return None
         _, attempt, signature, *scalars, counts, mass, squared, dropped = rows[place].item()
-        rest = [*scalars, *(tuple(values.tolist()) for values in (counts, mass, squared)), dropped]
+        by_type = (tuple(values.tolist()) for values in (counts, mass, squared))
+        rest: list = [*scalars, *by_type, dropped]
         return Unit(number, attempt.decode(), signature.decode(), *rest)
 
     def units(self, product: str) -> dict[int, Unit]:
