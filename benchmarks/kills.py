@@ -117,7 +117,8 @@ def _each_time(step: Callable[[Log], None], lake: str, pause: float, count: Any)
         if (log := Log.find(storage.open_storage(lake))) and log.runs:
             step(log)
             count.value += 1
-        time.sleep(random.uniform(0, pause))
+            time.sleep(random.uniform(0, pause))
+        time.sleep(0.2)
 
 
 def collect(log: Log) -> None:
