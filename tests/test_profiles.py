@@ -17,7 +17,7 @@ from clusters import (
     write_cluster,
 )
 from handmade import H
-from lakes import ingested, particle_reads, threads
+from lakes import ingested, particle_reads, peer_answers, threads
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from references import BOLTZMANN, KILOPARSEC, PROTON, SUN
@@ -68,6 +68,21 @@ def test_y_equals_a_plain_sum(arepo, files, star_forming):
 def test_all_matter_within_r200c_is_subfinds_m200c(arepo):
     table = arepo.sel(snapshot=8).apply(cl.stats.aperture_sum, species="matter", where=LARGE)
     assert_allclose(table.total, table.M200c, 0.03)
+
+
+def test_sums_equal_the_camels_librarys(arepo):
+    box, peer = arepo.sel(snapshot=8).box(), peer_answers("camels_spheres")
+    halos = box.catalog("halos", "GroupPos", "Group_R_TopHat200 > 0")
+    halos = halos.isel(row=abs(halos.GroupPos.values[:, 0] - peer["x"][:, None]).argmin(axis=1))
+
+    def total(*words, **options):
+        options |= {"catalog": halos, "radius": "Group_R_TopHat200"}
+        return cl.stats.aperture_sum(box, *words, **options).total
+
+    for species in ("gas", "dm", "stars"):
+        assert_allclose(total("Masses", species), peer[species], 1e-5)
+    heat, mass = (total(f, only="StarFormationRate <= 0") for f in ("Masses*Temperature", "Masses"))
+    assert_allclose((heat / mass).fillna(0), peer["temperature"], 1e-5)
 
 
 def test_products_conditions_cylinders_and_members(arepo, files):
