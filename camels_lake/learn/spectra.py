@@ -147,6 +147,7 @@ def _starts_with(k: np.ndarray, wanted: np.ndarray) -> bool:
 
 
 def _binned(power: xr.DataArray, bins: Any, like: SpectraSet | None) -> xr.DataArray:
+    """In the bins of `like`, if they can be filled, or else as it is."""
     if like is not None:
         bins = None if _starts_with(power.k.values, like.k) else like.shared.get("edges")
     if bins is None:
@@ -154,10 +155,14 @@ def _binned(power: xr.DataArray, bins: Any, like: SpectraSet | None) -> xr.DataA
     wider = rebin(power, bins=bins)
     # A bin that reaches past the spectrum's end would be biased.
     wider = wider.isel(k=wider.k_high.values <= float(power.k_high[-1]) * (1 + _SAME_K))
-    if like is None and not wider.modes.all():
+    if like is not None:
+        covered = wider.k_low >= float(power.k_low[0]) * (1 - _SAME_K)
+        fits = wider.k.size == like.k.size and (covered & (wider.modes > 0)).all()
+        return wider.assign_coords(k=like.k) if fits else power
+    if not wider.modes.all():
         empty = wider.k.values[wider.modes.values == 0]
         raise UsageError(f"These boxes have no modes in the bin at k = {empty[0]:.3g}. Widen it.")
-    return wider.isel(k=wider.modes.values > 0)
+    return wider
 
 
 def _kept(k: np.ndarray, k_max: float, like: SpectraSet | None) -> slice:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from camels_lake.errors import ResourceError, byte_size
 from camels_lake.learn.maps import MapsSet
 from camels_lake.resources import in_order
 
-T = TypeVar("T")
+Pair = tuple[int, np.ndarray]  # a sample's number, and its pixels
 
 _TASK_BYTES = 4 << 20  # small reads go to a worker together
 _BATCHES_HELD = 3  # one in use, one waiting and one being filled
@@ -43,11 +42,11 @@ class MapStream:
 
     def samples(
         self, random: np.random.Generator, shuffle: bool, augment: bool
-    ) -> Generator[tuple[int, np.ndarray], None, None]:
-        """Every sample once, with its number. Without `shuffle`, in the set's order."""
+    ) -> Generator[Pair, None, None]:
+        """Every sample once, valid until the next. Without `shuffle`, in the set's order."""
         turns = random.integers(8, size=len(self.data)) * augment
 
-        def read(task: list[np.ndarray]) -> list[tuple[int, np.ndarray]]:
+        def read(task: list[np.ndarray]) -> list[Pair]:
             return [
                 pair
                 for rows in task
@@ -64,20 +63,23 @@ class MapStream:
             pieces = np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners)) + 1)
         tasks = [pieces[at : at + self.per_task] for at in range(0, len(pieces), self.per_task)]
         with closing(in_order(read, tasks, ahead=self.ahead)) as done:
-            pairs = (pair for task in done for pair in task)
-            is_mixed = not shuffle or len(pieces) == len(self.data)
-            yield from pairs if is_mixed else _mixed(pairs, self.slots, random)
+            pairs: Iterator[Pair] = (pair for task in done for pair in task)
+            if shuffle and len(pieces) < len(self.data):
+                # One block, since samples that are freed at random would fragment the heap.
+                held = np.empty((min(self.slots, len(self.data)), *self.data.shape), np.float32)
+                pairs = _mixed(pairs, held, random)
+            yield from pairs
 
 
-def _mixed(items: Iterable[T], slots: int, random: np.random.Generator) -> Iterator[T]:
-    held: list[T] = []
-    for item in items:
-        if len(held) < slots:
-            held.append(item)
+def _mixed(pairs: Iterable[Pair], held: np.ndarray, random: np.random.Generator) -> Iterator[Pair]:
+    """Once `held` is full, each newcomer takes the place of a random sample."""
+    rows: list[int] = []
+    for row, sample in pairs:
+        if (slot := len(rows)) < len(held):
+            rows.append(row)
         else:
-            slot = random.integers(slots)
-            item, held[slot] = held[slot], item
-            yield item
-    random.shuffle(held)  # type: ignore[arg-type]
-    while held:
-        yield held.pop()
+            slot = int(random.integers(len(held)))
+            yield rows[slot], held[slot]
+        rows[slot], held[slot] = row, sample
+    for slot in random.permutation(len(rows)):
+        yield rows[slot], held[slot]

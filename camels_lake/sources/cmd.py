@@ -6,12 +6,11 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from camels_lake.errors import SourceError
+from camels_lake.errors import SourceError, UnfinishedError, outlook_of
 from camels_lake.schema.header import TableHeader
 from camels_lake.schema.suites import RELEASE, nbody_name
 from camels_lake.sources.cmd_rows import Rows, Stack, rows_of
@@ -29,20 +28,17 @@ _HEADER_READERS = {
 }
 _SPARSE = "Mstar"  # no other field has a long stretch of exact zeros
 _STRETCH = 4096  # pixels
+_CHUNK = 256**2  # a training loader reads one map at a time
 
 Key = tuple[str, str, str]
 
 
-@dataclass
 class SetError(SourceError):
     """The arrays of one set cannot be used, which matters only if that set is wanted."""
 
-    message: str
-    suite: str
-    set: str
-
-    def __str__(self) -> str:
-        return self.message
+    def __init__(self, error: SourceError, stack: Stack) -> None:
+        super().__init__(str(error), outlook=outlook_of(error))
+        self.suite, self.set = stack.suite, stack.set
 
 
 def _stacks(folder: Path) -> list[Stack]:
@@ -74,7 +70,7 @@ def runs_in(folder: Path, volume: str | None) -> Iterator[tuple[str, str, str, s
         try:
             rows = _rows(stack, volume)
         except SourceError as error:
-            yield SetError(str(error), stack.suite, stack.set)
+            yield SetError(error, stack)
         else:
             yield from ((stack.suite, rows.volume, stack.set, name) for name in rows.places)
 
@@ -124,7 +120,8 @@ def read_maps(files: Files) -> Tabular:
     for path in files.paths:
         load = functools.partial(_load, path, slice(row * each, (row + 1) * each))
         fields[_word(path, "field")] = Deferred((each * pixels**2,), _header(path)[1], load)
-    return Tabular(TableHeader(probe_maps(files).a, totals=(each // 3, pixels)), {"maps": fields})
+    header = TableHeader(probe_maps(files).a, totals=(each // 3, pixels))
+    return Tabular(header, {"maps": fields}, chunk_rows={"maps": _CHUNK})
 
 
 def _word(path: Path, word: str) -> str:
@@ -142,15 +139,15 @@ def _header(path: Path) -> tuple[tuple[int, ...], np.dtype]:
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, KeyError) as error:
-        raise SourceError(f"{path} is not a NumPy array. Download it again.") from error
+        raise UnfinishedError(f"{path} is not a NumPy array. Download it again.") from error
     if dtype.kind != "f" or len(shape) != 3 or shape[1] != shape[2] or 0 in shape:
         raise SourceError(f"{path} holds {dtype} of shape {shape}, not square maps of floats.")
     if size != (whole := start + math.prod(shape) * dtype.itemsize):
-        raise SourceError(
+        raise UnfinishedError(
             f"{path} has {size:,} bytes, but its header calls for {whole:,}. Download it again."
         )
     if _has_blank(path, _mapped(path)[-1:]):
-        raise SourceError(f"{path} ends in zeros, as after an unfinished download.")
+        raise UnfinishedError(f"{path} ends in zeros, as after an unfinished download.")
     return shape, dtype.newbyteorder("=")
 
 
@@ -179,7 +176,7 @@ def _load(path: Path, maps: slice) -> np.ndarray:
     mapped = _mapped(path)[maps]
     values = np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
     if _has_blank(path, values):
-        raise SourceError(
+        raise UnfinishedError(
             f"{path} has blanks in maps {maps.start} to {maps.stop - 1}, as after an unfinished "
             "download."
         )
