@@ -115,7 +115,7 @@ def test_an_output_is_replaced_only_when_asked(maps):
         ("--center 1,2,3 --width 5000", "comoving Mpc/h"),
         ("--workers 0", "above zero"),
         ("-o m.npy", "camels-lake export"),
-        ("-o m.png", "several along run (9)"),
+        ("-o m.png", "several along run (16)"),
         ("--run SB35_0 --axis x,y -o m.png", "several along axis (2)"),
         ("--composite", "NAME.png"),
     ],

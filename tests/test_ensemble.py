@@ -195,9 +195,9 @@ def test_bands_are_drawn_and_overlaid(scattered):
     second = cl.ensemble.bands((2 * scattered[:8]).assign_attrs(volume="L25n256").to_dataset())
     ax = cl.plot.bands(first, second, ax=cl.plot.new_figure().axes[0])
     assert [line.get_label() for line in ax.lines] == [
-        "L50n512, CV",
-        "L50n512, SB35",
-        "L25n256, CV",
+        f"L50n512, CV ({first.n_runs[0]:d} runs)",
+        f"L50n512, SB35 ({first.n_runs[1]:d} runs)",
+        f"L25n256, CV ({second.n_runs[0]:d} runs)",
     ]
     assert_allclose(ax.lines[2].get_ydata(), 2 * first.sel(set="CV", band="median"))
     heights = ax.collections[0].get_paths()[0].vertices[:, 1]

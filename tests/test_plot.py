@@ -118,7 +118,7 @@ def test_every_unit_is_typeset():
 
 
 def test_a_log_colour_bar_has_plain_ticks(lake, ax):
-    plot.spectra(lake.sel(set="1P").power_spectrum(), hue="RadioFeedbackFactor", ax=ax)
+    plot.spectra(lake.vary("p4").power_spectrum(), hue="RadioFeedbackFactor", ax=ax)
     ticks = [text.get_text() for text in ax.figure.axes[1].get_yticklabels(which="both")]
     assert ticks == ["0.25", "0.5", "1", "2", "4"]
     assert ax.get_ylabel() == "power spectrum [(Mpc/$h$)$^{3}$]"

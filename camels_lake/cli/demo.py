@@ -1,5 +1,6 @@
 """The main job from end to end, on a small synthetic archive."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,21 +11,21 @@ if TYPE_CHECKING:
 
     from camels_lake.query.lake import Lake
 
-_GAS_FIELDS = [
-    "Density",
-    "InternalEnergy",
-    "ElectronAbundance",
-    "NeutralHydrogenAbundance",
-    "StarFormationRate",
+_FIELDS = [
+    *("Masses", "Velocities", "ParticleIDs", "Density", "InternalEnergy", "ElectronAbundance"),
+    *("NeutralHydrogenAbundance", "StarFormationRate", "GFM_Metallicity"),
 ]
 _FIDUCIAL, _VARIED = "1P_p1_0", "RadioFeedbackFactor"
-_RUNS = ["1P_p4_n2", "1P_p4_n1", _FIDUCIAL, "1P_p4_1", "1P_p4_2", *(f"SB35_{n}" for n in range(4))]
+_ONE_PARAMETER = ["p1_n2", "p1_0", "p1_2", "p3_n2", "p3_2", "p4_n2", "p4_n1", "p4_1", "p4_2"]
+_FOLLOWED = ["CV_0", "CV_1", "CV_2"]  # these have earlier outputs too, and trees
+_RUNS = [*(f"1P_{step}" for step in _ONE_PARAMETER), *_FOLLOWED, *(f"SB35_{n}" for n in range(4))]
+_OUTPUTS = [24, 32, 44, 61, 90]  # z = 4, 3, 2, 1 and 0
 SYNTHETIC_TITLE = "Synthetic data, not CAMELS"
 
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default="camels-demo")
-@click.option("--particles", default=64, show_default=True, help="Dark-matter particles per side.")
+@click.option("--particles", default=48, show_default=True, help="Dark-matter particles per side.")
 def demo(folder: Path, particles: int) -> None:
     """Make a small synthetic archive in FOLDER, ingest it, and draw its spectra and maps."""
     import camels_lake as cl
@@ -32,16 +33,19 @@ def demo(folder: Path, particles: int) -> None:
 
     archive, volume = folder / "archive", f"L25n{particles}"
     click.echo(f"Writing {len(_RUNS)} synthetic runs and their N-body twins to {archive}")
+    write = partial(
+        cl.synthetic.write_archive,
+        archive,
+        particles=particles,
+        box_size=25,
+        volume=volume,
+        fields=_FIELDS,
+        tracers=False,
+    )
     with writing(archive):
-        cl.synthetic.write_archive(
-            archive,
-            runs=_RUNS,
-            particles=particles,
-            box_size=25,
-            volume=volume,
-            fields=["Masses", "Velocities", "ParticleIDs", *_GAS_FIELDS],
-            tracers=False,
-        )
+        write(runs=_RUNS, products=["snapshot", "subfind", "rockstar", "sfr"])
+        past = ["snapshot", "subfind", "sublink"]
+        write(runs=_FOLLOWED, snapshots=_OUTPUTS, products=past, twins=False, pieces=1)
     click.echo(cl.ingest(archive, folder / "lake"))
     lake = cl.open_lake(folder / "lake", volume=volume).sel(z=0)
     click.echo(lake)
@@ -51,10 +55,21 @@ def demo(folder: Path, particles: int) -> None:
         click.echo(f"Saved {folder / name}")
 
 
+def is_synthetic(lake: "Lake") -> bool:
+    """The synthetic archive borrows a real suite's name, but its headers say what they are."""
+    for product in filter(lake.has, ("subfind", "snapshot")):
+        held = lake.having(product).thin(snapshots=1).having(product)
+        stored = held.sel(run=held.index["run"].values.ravel()[0]).box().stored
+        if not stored.unit_of(product).dropped:
+            manifest = stored.manifest if product == "snapshot" else stored.sheets(product)
+            return "Synthetic" in manifest.attributes["Header"]
+    return False
+
+
 def _spectra(lake: "Lake") -> "Figure":
     from camels_lake import plot
 
-    figure, varied = plot.new_figure(columns=2, title=SYNTHETIC_TITLE), lake.sel(set="1P")
+    figure, varied = plot.new_figure(columns=2, title=SYNTHETIC_TITLE), lake.vary(_VARIED)
     left, right = figure.axes
     plot.spectra(lake.sel(set="SB35").power_spectrum(), hue="sigma8", ax=left)
     suppression = varied.power_spectrum() / varied.nbody.power_spectrum()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from camels_lake.cli.demo import SYNTHETIC_TITLE
+from camels_lake.cli.demo import SYNTHETIC_TITLE, is_synthetic
 from camels_lake.cli.sweeps import (
     estimate_option,
     flag,
@@ -102,9 +102,7 @@ def _picture(lake: "Lake", result: "xr.Dataset", composite: bool) -> "Figure":
         plot.composite(result, ax=figure.axes[0])
     else:
         figure = plot.panel(result, figure=Figure())
-    box = lake.sel(run=result.run.item(), snapshot=result.snapshot.item()).box()
-    # The synthetic archive borrows a real suite's name.
-    synthetic = box.stored.has("snapshot") and box.source_header.get("Synthetic")
+    synthetic = is_synthetic(lake.sel(run=result.run.item(), snapshot=result.snapshot.item()))
     origin = SYNTHETIC_TITLE if synthetic else result.attrs["suite"]
     figure.suptitle(f"{origin}\n{figure.get_suptitle()}".strip())
     return figure

@@ -8,16 +8,23 @@ import xarray as xr
 from camels_lake.ensemble.results import Stacked, check_stacked, described, over_runs
 from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
 from camels_lake.query.index import label
-from camels_lake.stats.binned import increasing
+from camels_lake.stats.bins import increasing
 from camels_lake.stats.percentiles import percentiles_of
+from camels_lake.store.results import ROW
 
 
 def bands(result: Stacked, *, percentiles: Sequence[float] = (16, 84)) -> Stacked:
     """The median and two percentiles over the runs of each set, in the result's units.
 
     `run` gives way to `set` and `band`, which is "lower", "median" or "upper". NaN is passed over.
-    The coordinate `n_runs` counts each set's runs.
+    The coordinate `n_runs` counts each set's runs. A table of halos is summarised over each
+    set's rows instead, which `n_rows` counts.
     """
+    is_table = isinstance(result, xr.DataArray | xr.Dataset) and ROW in result.dims
+    if is_table and "run" in result.coords:
+        if not result.sizes[ROW]:
+            raise MissingDataError("The table has no rows: nothing met its condition.")
+        result = result.swap_dims({ROW: "run"})
     check_stacked(result)
     lower, upper = increasing("percentiles", percentiles, 2, 2)
     if not 0 <= lower <= 50 <= upper <= 100:
@@ -43,10 +50,13 @@ def bands(result: Stacked, *, percentiles: Sequence[float] = (16, 84)) -> Stacke
         return xr.concat(parts, "set").transpose("set", "band", ...)
 
     summary = over_runs(result, summarise).assign_attrs(band_percentiles=[lower, upper])
+    if is_table:
+        summary = summary.assign_coords(n_rows=("set", list(map(len, members.values()))))
+    runs = result["run"].values
     return summary.assign_coords(
         set=label("set", list(members)),
         band=label("band", ["lower", "median", "upper"]),
-        n_runs=("set", list(map(len, members.values()))),
+        n_runs=("set", [len(set(runs[rows])) for rows in members.values()]),
     )
 
 

@@ -80,6 +80,6 @@ def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) 
             dataset.to_netcdf(draft, engine="h5netcdf")
 
 
-def save_figure(figure: "Figure", path: Path, overwrite: bool) -> None:
+def save_figure(figure: "Figure", path: Path, overwrite: bool, dpi: int = 150) -> None:
     with replacing(path, overwrite) as draft:
-        figure.savefig(draft, dpi=150)
+        figure.savefig(draft, dpi=dpi)

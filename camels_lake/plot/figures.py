@@ -19,6 +19,12 @@ _TYPESETTING = (
     (r"\b([ah])\b", r"$\1$"),
     (r"(?<!\\)\$\$", ""),
 )
+_SYMBOLS = (
+    (r"\b([MRc])(200c?|vir)\b", r"$\1_\\mathrm{\2}$"),
+    (r"\bOmega0\b", r"$\\Omega_\\mathrm{m}$"),
+    (r"\bdn/dlog10\((\w)\)", r"d$n$/d$\\,\\log_{10}\1$"),
+    (r"\bdelta(\d+)\b", r"$\\delta_{\1}$"),
+)
 
 
 def new_figure(columns: int = 1, rows: int = 1, title: str | None = None) -> Figure:
@@ -52,4 +58,7 @@ def typeset(units: str) -> str:
 
 def label_of(array: xr.DataArray, name: str | None = None) -> str:
     name, units = name or array.attrs.get("long_name", array.name or ""), array.attrs.get("units")
-    return f"{name} [{typeset(units)}]" if units and units != "1" else str(name)
+    label = f"{name} [{typeset(units)}]" if units and units != "1" else str(name)
+    for pattern, symbol in _SYMBOLS:
+        label = re.sub(pattern, symbol, label)
+    return label

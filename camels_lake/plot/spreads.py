@@ -1,28 +1,34 @@
 """Medians over runs, with the bands around them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from camels_lake.errors import UsageError
 from camels_lake.plot.figures import axes_or_new, label_of
 
 _LINES = ("-", "--", ":", "-.")
+_LONGEST_LABEL = 55
+_COUNTED = {"row": "halo", "run": "run"}
 
 
 def bands(
     *summaries: xr.DataArray | xr.Dataset,
     names: Sequence[str] | None = None,
     label: str | None = None,
+    log: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Each set's median and band, from one or more results of `cl.ensemble.bands`.
 
     Of a relation, `value` is drawn. `names` tell the results apart in the legend, where suites
     and volumes do not. `label` replaces that of the vertical axis. An axis is logarithmic if its
-    values span more than a factor of ten and none is negative.
+    values span more than a factor of ten and none is negative; `log` decides for the vertical one.
+    There, a bin whose median is zero is left out.
     """
     curves = [_curves(summary) for summary in summaries or [None]]
     if names is not None and (isinstance(names, str) or len(names) != len(curves)):
@@ -34,21 +40,75 @@ def bands(
     }
     if len(kinds) > 1:
         raise UsageError(f"These results differ in their bins' kind or their units: {kinds}.")
-    ax, logarithmic = axes_or_new(ax), _is_wide([curve.values[:, 1] for curve in curves])
-    for number, (curve, x) in enumerate(zip(curves, axes, strict=True)):
-        name = names[number] if names else _distinction(curve, curves)
-        for set_name, (lower, median, upper) in zip(curve["set"].values, curve.values, strict=True):
-            words = ", ".join(filter(None, [name, str(set_name)]))
-            shown = np.where(logarithmic & (median == 0), np.nan, median)
-            [line] = ax.plot(x, shown, _LINES[number % len(_LINES)], label=words)
-            ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.25, linewidth=0)
-    if _is_wide([x.values for x in axes]) and min(x.min() for x in axes) > 0:
-        ax.set_xscale("log")
-    if logarithmic:
+    ax, medians = axes_or_new(ax), [curve.values[:, 1] for curve in curves]
+    logarithmic = ax.get_yscale() == "log" or _is_wide(medians) if log is None else log
+    for number, (sets, x) in enumerate(zip(curves, axes, strict=True)):
+        name = names[number] if names else _distinction(sets, curves)
+        for of_set in sets:
+            lower, median, upper = np.where(logarithmic & (of_set[1] <= 0), np.nan, of_set)
+            words = ", ".join(filter(None, [name, _sample(of_set)]))
+            line = _line(ax, x, median, words, _LINES[number % len(_LINES)])
+            shade: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25}
+            ax.fill_between(x, lower, upper, linewidth=0, **shade)
+            if (alone := _alone(median)).any():
+                ax.vlines(x[alone], lower[alone], upper[alone], linewidth=5, **shade)
+    _scale_across(ax, axes)
+    if logarithmic and any((median > 0).any() for median in medians):
         ax.set_yscale("log")
-    ax.set(xlabel=label_of(axes[0]), ylabel=label or label_of(curves[0]))
+    ax.set(xlabel=label_of(axes[0]), ylabel=label or _upright(curves[0]))
     ax.legend(frameon=False)
     return ax
+
+
+def curve(
+    values: xr.DataArray, *, name: str = "", label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """A result along one dimension, such as a cosmic variance, with `name` in the legend."""
+    if not isinstance(values, xr.DataArray) or values.ndim != 1:
+        raise UsageError("A curve is a DataArray along one dimension. Choose with sel.")
+    values, ax = resolved(values).compute(), axes_or_new(ax)
+    x = values[values.dims[0]]
+    _line(ax, x, values.values, name)
+    _scale_across(ax, [x])
+    ax.set(xlabel=label_of(x), ylabel=label or _upright(values))
+    if name:
+        ax.legend(frameon=False)
+    return ax
+
+
+def resolved(values: xr.DataArray) -> xr.DataArray:
+    """Spectra end at the Nyquist frequency, and a history runs along redshift."""
+    if "beyond_nyquist" in values.coords:
+        values = values.isel(k=~values.beyond_nyquist.values)
+    if "redshift" in values.coords and values.redshift.dims == ("snapshot",):
+        values = values.swap_dims(snapshot="redshift")
+    return values
+
+
+def _line(ax: Axes, x: xr.DataArray, y: np.ndarray, label: str, style: str = "-") -> Line2D:
+    """A value between gaps, which no line would show, is a dot."""
+    alone = _alone(y)
+    dots: dict[str, Any] = {"marker": "o", "markersize": 4, "markevery": alone.tolist()}
+    return ax.plot(x, y, style, label=label, **dots if alone.any() else {})[0]
+
+
+def _upright(values: xr.DataArray) -> str:
+    """A label that fits along the vertical axis."""
+    label = label_of(values)
+    return label.replace(" [", "\n[") if len(label) > _LONGEST_LABEL else label
+
+
+def _alone(y: np.ndarray) -> np.ndarray:
+    known = np.pad(np.isfinite(y), 1)
+    return known[1:-1] & ~known[:-2] & ~known[2:]
+
+
+def _sample(of_set: xr.DataArray) -> str:
+    counts = [
+        (int(of_set[f"n_{what}s"]), what) for what in _COUNTED if f"n_{what}s" in of_set.coords
+    ]
+    words = " in ".join(f"{count:,} {_COUNTED[what]}{'s' * (count != 1)}" for count, what in counts)
+    return f"{of_set['set'].item()} ({words})" if words else str(of_set["set"].item())
 
 
 def _curves(summary: object) -> xr.DataArray:
@@ -62,14 +122,18 @@ def _curves(summary: object) -> xr.DataArray:
         raise UsageError(
             f"Bands along one dimension can be drawn, not over {summary.dims}. Choose with sel."
         )
-    if "beyond_nyquist" in summary.coords:
-        summary = summary.isel(k=~summary.beyond_nyquist.values)
-    return summary.transpose("set", "band", ...).compute()
+    return resolved(summary).transpose("set", "band", ...).compute()
 
 
 def _distinction(curve: xr.DataArray, curves: list[xr.DataArray]) -> str:
     differing = (w for w in ("suite", "volume") if len({c.attrs.get(w) for c in curves}) > 1)
     return " ".join(curve.attrs.get(word, "") for word in differing)
+
+
+def _scale_across(ax: Axes, axes: list[xr.DataArray]) -> None:
+    is_time = axes[0].name in ("z", "redshift")  # whose last output may lie just above 0
+    if _is_wide([x.values for x in axes]) and min(x.min() for x in axes) > 0 and not is_time:
+        ax.set_xscale("log")
 
 
 def _is_wide(arrays: list[np.ndarray]) -> bool:

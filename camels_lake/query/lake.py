@@ -19,6 +19,7 @@ from camels_lake.query.catalog import lazy_catalog
 from camels_lake.query.estimate import Estimate, estimate
 from camels_lake.query.index import index_of
 from camels_lake.query.particles import lazy_particles
+from camels_lake.query.samples import having, thinned
 from camels_lake.query.selection import Selection
 from camels_lake.query.summary import as_html, as_text
 from camels_lake.query.sweep import Missing, sweep
@@ -93,6 +94,21 @@ class Lake:
         Name it as in `sel`, or by its number, as in "p4". Reads nothing.
         """
         return Lake(self._selection.varying(parameter), self._cache)
+
+    def has(self, product: str) -> bool:
+        """Whether any selected box has a product, such as "snapshot", "subfind" or "pk"."""
+        return self._selection.has_any(*checked_needs(product))
+
+    def having(self, *products: str, twins: bool = False) -> "Lake":
+        """The runs and snapshots at which some box has all these products. Reads nothing.
+
+        With `twins`, the box's N-body twin must have them too. It is an error if none is left.
+        """
+        return Lake(having(self._selection, checked_needs(products), twins), self._cache)
+
+    def thin(self, *, runs: int | None = None, snapshots: int | None = None) -> "Lake":
+        """The first `runs` of each set, at so many `snapshots` spread evenly up to the last."""
+        return Lake(thinned(self._selection, runs, snapshots), self._cache)
 
     @property
     def nbody(self) -> "Lake":
