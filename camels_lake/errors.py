@@ -1,13 +1,30 @@
 """The exceptions of the package, and the phrases their messages share."""
 
 import difflib
+import errno
 import numbers
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, Literal
+
+# Whether a failure needs a person, or its files are still arriving, or another try may work.
+Outlook = Literal["final", "arriving", "passing"]
+
+_PASSING_ERRNOS = {
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN),
+    *(errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE),
+}
 
 
 class LakeError(Exception):
     """Base of every error that camels_lake raises on purpose."""
+
+    def __init__(self, *args: object, outlook: Outlook = "final") -> None:
+        super().__init__(*args)
+        self.outlook = outlook
+
+    def __reduce__(self) -> Any:
+        self.outlook = outlook_of(self)  # pickling drops the cause
+        return super().__reduce__()
 
 
 class UsageError(LakeError, ValueError):
@@ -16,6 +33,10 @@ class UsageError(LakeError, ValueError):
 
 class SourceError(LakeError):
     """A source file is missing, damaged or ambiguous."""
+
+
+class UnfinishedError(SourceError):
+    """Source files look like a copy that is not finished."""
 
 
 class MissingDataError(LakeError):
@@ -50,8 +71,17 @@ class TryLaterError(IngestError):
     """A job's only failures are files that are still arriving, and faults that may pass."""
 
 
-# How a message ends if trying again later may help. Reports and workers pass on nothing but text.
-MAY_PASS = "This may pass."
+def outlook_of(error: BaseException | None) -> Outlook:
+    """As the error says, or else as its causes do."""
+    if isinstance(error, OSError) and error.errno in _PASSING_ERRNOS:
+        return "passing"
+    if isinstance(error, LakeError) and error.outlook != "final":
+        return error.outlook
+    return "final" if error is None else outlook_of(error.__cause__)
+
+
+def message_of(error: Exception) -> str:
+    return str(error) if isinstance(error, LakeError) else f"{type(error).__name__}: {error}"
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

@@ -16,7 +16,7 @@ from pathlib import Path, PosixPath
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from camels_lake.errors import MAY_PASS, LakeError, UsageError
+from camels_lake.errors import LakeError, UsageError
 
 if TYPE_CHECKING:
     from requests import Response, Session
@@ -124,7 +124,7 @@ class Site:
                 cause, asked = str(hiccup), hiccup.seconds
             self._hold(asked)
             time.sleep(FIRST_PAUSE * 2**number * (number + 1 < TRIES))
-        raise self.error(f"Cannot read {path}: {cause}. {MAY_PASS}")
+        raise self.error(f"Cannot read {path}: {cause}.", outlook="passing")
 
     def _hold(self, seconds: float) -> None:
         """Keep every thread of this process away from the host."""
@@ -138,7 +138,7 @@ class Site:
             turn = max(_next_turn.get(host, 0), now)
             if turn - now > _LONGEST_RETRY_AFTER:
                 raise self.error(
-                    f"{host} asks to be left alone for {turn - now:,.0f} s. {MAY_PASS}"
+                    f"{host} asks to be left alone for {turn - now:,.0f} s.", outlook="passing"
                 )
             _next_turn[host] = turn + 1 / self.per_second
         time.sleep(turn - now)

@@ -15,6 +15,7 @@ import dask
 import pytest
 from distributed import Client, LocalCluster
 from handmade import run_folder, write_snapshot
+from webserver import serving
 
 import camels_lake as cl
 from camels_lake.dashboard import activity
@@ -154,6 +155,25 @@ def test_page_tells_of_an_ingestion_and_a_sweep(client, tmp_path):
         rf"[\d:]+ half-works .* CV_1 .* ValueError: {re.escape(MARKUP)} \?",
     )
     assert "<img src=x" not in page
+    cl.drop_particles(lake, run="CV_0")
+    page_with(client, "CV 27 released particles 2 of 54", "dropped 1 of 54")
+
+
+def test_page_shows_no_credential(client, tmp_path):
+    def leaks(box):
+        raise OSError("refused: https://me:hunter2@127.0.0.1/x?Signature=hunter2")
+
+    write_snapshot(run_folder(tmp_path / "release", "CV_4"))
+    write_snapshot(run_folder(tmp_path / "release", "CV_5"))
+    with serving(tmp_path) as server:
+        server.meddle = lambda handler, seen: "CV_5/s" in seen.path and not handler.answer(401)
+        url = server.url.replace("//", "//me:hunter2@")
+        with pytest.raises(cl.IngestError):
+            cl.ingest(f"{url}release/", tmp_path / "lake")
+        with pytest.raises(OSError, match="refused"):
+            cl.open_lake(f"{url}lake").apply(leaks, template=0.0).compute()
+        page = page_with(client, ".* CV_5 .* answers 401.*", r".* refused: https://127\.0\.0\.1/x")
+    assert f"{server.url}lake" in page and "hunter2" not in page
 
 
 def test_page_says_why_a_lake_cannot_be_read(client, tmp_path):

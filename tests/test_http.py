@@ -8,6 +8,7 @@ import socket
 import traceback
 from http.server import SimpleHTTPRequestHandler
 
+import numpy as np
 import pytest
 import xarray as xr
 from handmade import particles, run_folder, write_snapshot
@@ -108,6 +109,31 @@ def test_only_what_the_selection_needs_is_listed(server, lake_root, style):
     assert not [p for p in paths if "060" in p or "SB35" in p or "FOF" in p or p.startswith("/")]
     assert all(seen.headers["User-Agent"].startswith("camels-lake/") for seen in server.seen)
     assert cl.open_lake(lake_root).index.sigma8.notnull().all()
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_only_a_run_s_share_of_published_maps_is_fetched(tmp_path, lake_root, order):
+    (folder := tmp_path / "release/2D_maps/data/IllustrisTNG").mkdir(parents=True)
+    maps = np.random.default_rng(0).random((2, 27, 15, 64, 64), "f4")
+    for field, values in zip(["Mgas", "T"], maps, strict=True):
+        flat = np.asarray(values.reshape(-1, 64, 64), order=order)
+        np.save(folder / f"Maps_{field}_IllustrisTNG_CV_z=0.00.npy", flat)
+    (unwanted := folder / "Maps_T_IllustrisTNG_LH_z=0.00.npy").write_text("never asked for")
+    np.savetxt(folder / "params_CV_IllustrisTNG.txt", [[0.3, 0.8, 1, 1, 1, 1]] * 27)
+    words = {"volume": "L25n256", "run": ["CV_3", "CV_26"], "progress": False}
+    with serving(tmp_path / "release") as server:
+        assert len(cl.ingest(server.url, lake_root, **words).done) == 2
+        asked = [seen for seen in server.seen if seen.method == "GET" and ".npy" in seen.path]
+        assert not cl.ingest(server.url, lake_root, **words).done
+        assert not [seen for seen in server.seen if unwanted.name in seen.path]
+        assert len(cl.verify(lake_root, server.url, volume="L25n256", set="CV").done) == 2
+    spans = (seen.headers["Range"].removeprefix("bytes=").split("-") for seen in asked)
+    assert order == "F" or sum(int(last) - int(first) for first, last in spans) < maps.nbytes / 10
+    lake = cl.open_lake(lake_root)
+    got = lake.maps(["Mgas", "T"], published=True).sel(run=["CV_3", "CV_26"]).compute()
+    for field, values in zip(["Mgas", "T"], maps, strict=True):
+        assert np.array_equal(got[field].values.ravel(), values[[3, 26]].ravel())
+    assert lake.index.sigma8.values.tolist() == [0.8, 0.8]
 
 
 def test_the_standard_library_s_server(archive, lake_root):
@@ -231,14 +257,14 @@ def test_verify_and_repair_from_a_url(server, lake_root):
 
 def test_a_job_keeps_only_statistics(server, tmp_path, lake_root, archive, monkeypatch):
     spectra = '[[statistics]]\nname = "power_spectrum"\nmesh = 8\nof = ["hydro", "nbody"]\n'
-    text = (
-        f'source = "{server.url}"\nlake = "lake"\nproducts = "snapshot"\nkeep_particles = false\n'
-    )
+    text = f'source = "{server.url}"\nlake = "lake"\nproducts = "snapshot"\nfields = "mass"\n'
+    text += "keep_particles = false\n"
     (job := tmp_path / "job.toml").write_text(text + spectra)
     held = []
 
     def watch(handler, seen):
-        held.append(sum(1 for _ in lake_root.glob("**/PartType1/Coordinates/c")))
+        if seen.path.endswith("1.hdf5"):
+            held.append(len(list(lake_root.glob("data/*/*/*/*/PartType1/Coordinates/c*"))))
         return "SB35_0/snapdir_090/s" in seen.path and not handler.answer(403)
 
     server.meddle = watch
@@ -249,7 +275,7 @@ def test_a_job_keeps_only_statistics(server, tmp_path, lake_root, archive, monke
     server.seen.clear()
     cl.run_job(job, log=None)
     assert all("IllustrisTNG/L50n512/SB35/SB35_0/snapdir_090" in path for path in fetched(server))
-    assert not list(lake_root.glob("**/Coordinates/c"))
+    assert not list(lake_root.glob("**/Coordinates/c*"))
     cl.ingest(archive, tmp_path / "whole", products="snapshot", fields="mass")
     expected = cl.open_lake(tmp_path / "whole").power_spectrum(mesh=8).values
     monkeypatch.setattr(Statistic, "compute", None)

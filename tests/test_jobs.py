@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import shutil
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ from click.testing import CliRunner
 
 import camels_lake as cl
 from camels_lake.cli import main
+from camels_lake.errors import outlook_of
 from camels_lake.ingestion.request import SourceRun
 from camels_lake.jobs.parts import Part, part_of
 from camels_lake.stats.statistic import Statistic
@@ -177,15 +179,20 @@ def test_parts_are_even_and_keep_twins_together():
 
 @pytest.mark.parametrize(
     ("array", "expected"),
-    [("0 0 3 4 1", (0, 4)), ("4 1 4 4 1", (3, 4)), ("15 5 25 3 10", (1, 3)), ("2 1 7 3 1", None)],
+    [
+        ("0 0 3 4", (0, 4)),
+        ("4 1 4 4", (3, 4)),
+        # Reruns of some tasks, which would each do a larger part, and not their own.
+        *((array, None) for array in ["7 7 7 1", "0 0 0 1", "3 3 5 3", "0 0 7 2"]),
+    ],
 )
 def test_parts_of_a_slurm_array(monkeypatch, array, expected):
-    for word, value in zip(["ID", "MIN", "MAX", "COUNT", "STEP"], array.split(), strict=True):
+    for word, value in zip(["ID", "MIN", "MAX", "COUNT"], array.split(), strict=True):
         monkeypatch.setenv(f"SLURM_ARRAY_TASK_{word}", value)
     if expected:
         assert part_of("slurm") == expected
     else:
-        with pytest.raises(cl.UsageError, match="not evenly spaced"):
+        with pytest.raises(cl.UsageError, match="To redo a task"):
             part_of("slurm")
 
 
@@ -202,6 +209,18 @@ def test_it_waits_for_a_missing_piece(job, own_copy, pauses):
     assert [outcome.action for outcome in report.outcomes] == ["unchanged", "ingested"]
 
 
+@pytest.mark.parametrize("late", ["IllustrisTNG", "IllustrisTNG_DM"])
+def test_a_statistic_of_twins_waits_for_either(job, own_copy, pauses, late):
+    piece = max(own_copy.glob(f"Sims/{late}/*/CV/CV_0/**/snap*_090*.hdf5"))
+    whole = piece.read_bytes()
+    piece.write_bytes(whole[:3000])
+    pauses.then = [lambda: piece.write_bytes(whole)]
+    text = 'set = "CV"\nz = 0\nproducts = ["snapshot", "subfind"]\nkeep_particles = false\n'
+    text += 'settle_seconds = 0\n[[statistics]]\nname = "match_halos"'
+    report = cl.run_job(job(text, own_copy), log=None)
+    assert units(report, "computed") == ["CV_0 snapshot 90 statistic 1 (match_halos)"]
+
+
 def test_it_leaves_a_file_that_was_just_written(job, own_copy, pauses):
     [log] = own_copy.glob("Sims/IllustrisTNG/*/CV/CV_0/extra_files/sfr.txt")
     log.touch()
@@ -216,7 +235,7 @@ def test_it_leaves_a_file_that_was_just_written(job, own_copy, pauses):
 def test_a_transfer_that_stopped_long_ago_has_failed(job, own_copy, pauses, monkeypatch):
     next(own_copy.glob("Sims/IllustrisTNG/*/CV/CV_0/snapdir_090/*.1.hdf5")).unlink()
     next_week = time.time() + 7 * 86400
-    monkeypatch.setattr("camels_lake.ingestion.outlook.time.time", lambda: next_week)
+    monkeypatch.setattr("camels_lake.sources.arrival.time.time", lambda: next_week)
     code, output = command("--job", job('set = "CV"\n' + MASSES, own_copy))
     assert code == 1 and "is incomplete" in output and "1 failed, 1 ingested" in output
     assert pauses == []
@@ -239,6 +258,27 @@ def test_a_passing_fault_is_retried(job, pauses, monkeypatch):
     assert len(cl.run_job(path, log=None).done) == 1 and pauses == [2]
 
 
+@pytest.mark.parametrize(("code", "outlook"), [(errno.ESTALE, "passing"), (errno.EACCES, "final")])
+def test_the_cause_gives_the_outlook_even_from_a_worker(tmp_path, code, outlook):
+    with pytest.raises(cl.StorageError) as caught, Folder(tmp_path)._doing("write", "x"):
+        raise OSError(code, os.strerror(errno.EIO))
+    assert outlook_of(pickle.loads(pickle.dumps(caught.value))) == outlook
+
+
+@pytest.mark.parametrize(
+    ("spoil", "outlook"),
+    [(lambda text: text + b"\0" * 9, "arriving"), (lambda text: b"no\n" + text, "final")],
+)
+def test_no_name_gives_an_outlook(job, archive, tmp_path, spoil, outlook):
+    [log] = archive.glob("Sims/IllustrisTNG/*/CV/CV_0/extra_files/sfr.txt")
+    source = tmp_path / f"truncated {os.strerror(errno.EIO)}".replace("/", " ")
+    (copy := source / log.relative_to(archive)).parent.mkdir(parents=True)
+    copy.write_bytes(spoil(log.read_bytes()))
+    with pytest.raises(cl.IngestError) as caught:
+        cl.run_job(job("settle_seconds = 0\nwait_seconds = 0", source), log=None)
+    assert [outcome.outlook for outcome in caught.value.report.failed] == [outlook]
+
+
 def test_statistics_are_cache_hits(job, lake_root, monkeypatch):
     maps = '[[statistics]]\nname = "maps"\nfields = ["Mtot", "Mgas"]\npixels = 4\n'
     report = cl.run_job(job('set = ["CV", "1P"]\n' + MASSES + SPECTRA + maps), log=None)
@@ -256,7 +296,7 @@ def test_keeping_only_statistics(job, own_copy, lake_root, monkeypatch):
 
     def fetched(text):
         report = cl.run_job(job(lean + text, own_copy), log=None)
-        assert not list(lake_root.glob("**/Coordinates/c"))
+        assert not list(lake_root.glob("**/Coordinates/c*"))
         read = (o for o in report.outcomes if o.product == "snapshot" and o.bytes_read)
         return sorted(outcome.unit.split()[2] for outcome in read)
 
@@ -273,6 +313,32 @@ def test_keeping_only_statistics(job, own_copy, lake_root, monkeypatch):
     lake = cl.open_lake(lake_root)
     assert lake.nbody.power_spectrum(mesh=8).notnull().all()
     assert lake.apply(cl.stats.match_halos).sizes["row"] > 0
+
+
+def test_a_job_drops_only_what_was_fetched_for_it(job, own_copy, lake_root, monkeypatch):
+    def held():
+        index = cl.open_lake(lake_root).index
+        return index.run.values[(index.present & ~index.dropped).values[:, 0]].tolist()
+
+    def kill(*_):
+        raise KeyboardInterrupt
+
+    words = {"suite": "IllustrisTNG", "z": 0, "products": "snapshot", "progress": False}
+    cl.ingest(own_copy, lake_root, run="CV_0", fields="Coordinates", **words)
+    for piece in own_copy.glob("Sims/*/*/CV/CV_0/snapdir_090/*"):
+        os.utime(piece, (2e8, 2e8))
+    lean = 'set = ["CV", "SB35"]\nkeep_particles = false\nruns_at_once = 3\n'
+    path = job(lean + MASSES + SPECTRA, own_copy)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("camels_lake.jobs.work.drop_transient", kill)
+        cl.run_job(path, log=None)
+    assert held() == ["CV_0", "SB35_0", "SB35_1"]
+    assert not cl.ingest(own_copy, lake_root, run="SB35_1", fields="mass", **words).done
+    cl.run_job(path, log=None)
+    cl.gc(lake_root, grace=0)
+    assert held() == ["CV_0", "SB35_1"]
+    assert len(list(lake_root.glob("**/PartType1/Coordinates/c*"))) == 4
+    assert cl.verify(lake_root, own_copy, progress=False).done
 
 
 def test_a_statistic_that_never_works_stops_the_fetching(job):

@@ -10,7 +10,7 @@ from camels_lake.errors import LakeError
 from camels_lake.query.lake import open_lake
 from camels_lake.schema.suites import is_nbody, nbody_name, released_runs
 
-_LABELS = {"present": "particles", "all_fields": "all fields", "nbody_present": "twin's particles"}
+_LABELS = {"present": "particles", "all_fields": "all fields", "nbody_present": "twin ingested"}
 
 
 class Row(NamedTuple):
@@ -49,6 +49,8 @@ def _coverage(location: str, suite: str, volume: str) -> Coverage:
         index = open_lake(location, suite=suite, volume=volume, cache=False).index
     except LakeError as error:
         return Coverage(title, location, str(error))
+    for name in ("present", "all_fields"):  # what was dropped has a row of its own
+        index = index.assign({name: index[name] & ~index["dropped"]})
     flags = [flag for flag in index.data_vars.values() if flag.dtype == bool and flag.any()]
     sets = []
     for name in dict.fromkeys(index["set"].values.tolist()):

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from camels_lake.errors import LakeError
+from camels_lake.errors import message_of
 from camels_lake.execution.active import active_client, active_worker
+from camels_lake.web import without_secrets
 
 LAKE, DONE, FAILED = "camels-lake-lake", "camels-lake-done", "camels-lake-failed"
 _LONGEST_TEXT = 4096
@@ -17,8 +18,8 @@ def announce_lake(location: str, suite: str, volume: str) -> None:
     _send(active_client(), LAKE, location, suite, volume)
 
 
-def announce_failure(task: str, unit: str, why: Exception | str) -> None:
-    _send(active_client(), FAILED, task, unit, _message(why))
+def announce_failure(task: str, unit: str, why: str) -> None:
+    _send(active_client(), FAILED, task, unit, why)
 
 
 class Watch:
@@ -45,12 +46,8 @@ class Watch:
             with self.counting():
                 yield
         except Exception as error:
-            _send(self._worker, FAILED, self._task, unit, _message(error))
+            _send(self._worker, FAILED, self._task, unit, message_of(error))
             raise
-
-
-def _message(why: Exception | str) -> str:
-    return str(why) if isinstance(why, LakeError | str) else f"{type(why).__name__}: {why}"
 
 
 def _send(sender: Any, topic: str, *facts: str | float) -> None:
@@ -60,5 +57,5 @@ def _send(sender: Any, topic: str, *facts: str | float) -> None:
 
 
 def _sendable(text: str) -> str:
-    """A file's name may hold bytes that are not UTF-8, which Dask cannot send."""
-    return text[:_LONGEST_TEXT].encode(errors="replace").decode()
+    """Another library's error may tell a secret, and Dask cannot send bytes that are not UTF-8."""
+    return without_secrets(text)[:_LONGEST_TEXT].encode(errors="replace").decode()

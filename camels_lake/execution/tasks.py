@@ -11,7 +11,7 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from camels_lake.errors import LakeError, ResourceError
+from camels_lake.errors import LakeError, ResourceError, message_of
 from camels_lake.execution.active import active_client, active_worker
 from camels_lake.execution.bar import Reading, showing
 from camels_lake.execution.events import Watch, announce_failure
@@ -62,7 +62,7 @@ def run_each(
         for item, outcome in outcomes:
             done += 1
             if isinstance(outcome, Exception):
-                announce_failure(named(item), getattr(item, "label", ""), outcome)
+                announce_failure(named(item), getattr(item, "label", ""), message_of(outcome))
             yield item, outcome
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from camels_lake.errors import DamagedLakeError, StorageError, listing
 from camels_lake.ingestion.compare import differences
 from camels_lake.ingestion.labels import check_same_run
-from camels_lake.ingestion.outlook import noting_outlook
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.reorder import memory_needed
 from camels_lake.ingestion.report import Action, Converted
@@ -20,6 +19,7 @@ from camels_lake.kernels.cells import cell_shape
 from camels_lake.resources import memory
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
+from camels_lake.sources.arrival import noting_arrival
 from camels_lake.sources.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.store.groups import group, write_nodes
 from camels_lake.store.manifest import (
@@ -39,7 +39,7 @@ def convert(job: Job, storage: Storage, scratch: Path) -> Converted:
     prefix = unit_prefix(job.run, job.snapshot, attempt, job.product)
     try:
         with (
-            noting_outlook(job.files),
+            noting_arrival(job.files),
             job.files.on_disk(scratch) as files,
             storage.durable() as writer,
         ):
@@ -182,6 +182,7 @@ def _summary(job: Job, attempt: str, storage: Storage, manifest: Manifest) -> Un
         rows=header.rows,
         mass=tuple(mass),
         squared_mass=tuple(squared_mass),
+        transient=job.transient and not (job.previous and job.previous.is_kept),
     )
 
 

@@ -57,8 +57,9 @@ def drop_particles(
     return freed
 
 
-def drop_snapshots(log: Log, runs: Iterable[RunKey], number: int) -> Freed:
-    """The same for one snapshot of just these runs, where they have it."""
+def drop_transient(log: Log, runs: Iterable[RunKey], number: int) -> Freed:
+    """The same for one snapshot of these runs, where it was fetched only to be dropped again."""
+    runs = [run for run in runs if (unit := log.unit(run, SNAPSHOT, number)) and unit.transient]
     keys = [(run, product, number) for run in runs for product in (SNAPSHOT, MEMBERS)]
     freed = Freed()
     _drop(log, {key: unit for key in keys if (unit := log.unit(*key))}, True, freed)

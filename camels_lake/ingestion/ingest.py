@@ -18,7 +18,7 @@ from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.labels import Tables
 from camels_lake.ingestion.members import planned_members, settle_members
 from camels_lake.ingestion.plan import Plan, Situation, plan_run
-from camels_lake.ingestion.publish import group_aliases, message_of, publish, scratch_folder
+from camels_lake.ingestion.publish import group_aliases, publish, scratch_folder
 from camels_lake.ingestion.report import Outcome, Report
 from camels_lake.ingestion.request import (
     Request,
@@ -78,7 +78,7 @@ def ingest(
     storage = open_for_writing(lake)
     check_destination(storage)
     runs, errors, notes = requested_runs(request)
-    report = Report([Outcome("A folder", "failed", str(error)) for error in errors], notes)
+    report = Report([Outcome.failure("A folder", error) for error in errors], notes)
     ingest_runs(request, runs, storage, report, scratch=scratch, dry_run=dry_run, progress=progress)
     conclude(request, report)
     if report.failed:
@@ -161,7 +161,7 @@ def _situations(
         try:
             row, table = tables.row(run, held.run.table_row if held else {})
         except SourceError as error:
-            report.outcomes.append(Outcome(run.label(), "failed", str(error)))
+            report.outcomes.append(Outcome.failure(run.label(), error))
         else:
             yield Situation(run, row, table, held)
 
@@ -190,8 +190,7 @@ def _plan(
         if isinstance(plan, UsageError):
             raise plan
         if isinstance(plan, Exception):
-            failure = Outcome(situation.source.label(), "failed", message_of(plan))
-            plan = Plan(outcomes=[failure])
+            plan = Plan(outcomes=[Outcome.failure(situation.source.label(), plan)])
         planned[situation.source.key] = plan
     plans = [planned[situation.source.key] for situation in known]
     report.outcomes += [outcome for plan in plans for outcome in plan.outcomes]

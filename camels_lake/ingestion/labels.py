@@ -42,7 +42,7 @@ class Tables:
         for path in self._paths(run):
             if row := find_row(self._read(path, run.suite), run.name):
                 return row, path
-        row, labels = label_row(run.folders, run.key)
+        row, labels = label_row(run.folders, run.key, self._remote)
         return (row, labels) if held.keys() <= row.keys() else ({}, None)
 
     def _paths(self, run: SourceRun) -> Iterator[Path]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from camels_lake.errors import MissingDataError, SourceError, listing
-from camels_lake.ingestion.outlook import check_settled, with_outlook
 from camels_lake.ingestion.readers import READERS
 from camels_lake.ingestion.remote import probe_remote, remote_candidates
 from camels_lake.ingestion.request import Request, SourceRun
@@ -15,6 +14,7 @@ from camels_lake.schema.header import TableHeader
 from camels_lake.schema.outputs import SCALE_FACTORS, nearest_output
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, TIMED, WHOLE_RUN
 from camels_lake.schema.suites import is_release_volume
+from camels_lake.sources.arrival import check_settled, noting_arrival
 from camels_lake.sources.downloads import RemoteFiles
 from camels_lake.sources.files import Files
 from camels_lake.sources.snapshot import (
@@ -42,7 +42,7 @@ class Found:
 class Unusable:
     number: int | None  # that of the file's name, if its time is unknown
     a: float | None
-    message: str
+    error: SourceError
 
 
 @dataclass
@@ -145,14 +145,14 @@ def _survey(
         if wanted and files.number not in wanted and wanted <= {number for _, number in probed}:
             break
         try:
-            probed.append(_probe(files, product, known, request, timeline))
+            with noting_arrival(files):
+                probed.append(_probe(files, product, known, request, timeline))
         except SourceError as error:
             a = scale_factor_of(files) if product == SNAPSHOT and not request.remote else None
             number = nearest_output(a) if a and timeline.released else files.number
             timed = number is not None
-            message = with_outlook(error, files)
             unusable.append(
-                Unusable(number if timed else files.number, a if timed else None, message)
+                Unusable(number if timed else files.number, a if timed else None, error)
             )
     if request.by_name and timeline.released and product in TIMED:  # so that all times agree
         probed = [(replace(item, a=SCALE_FACTORS[n or 0]), n) for item, n in probed]
@@ -200,7 +200,7 @@ def _without_repeats(
             if product in TIMED:
                 timeline.check(item.number, item.a, product, item.files)
         except SourceError as error:
-            refused[item.number] = Unusable(item.number, item.a, str(error))
+            refused[item.number] = Unusable(item.number, item.a, error)
         if item.number not in refused and first.signature != item.signature:
             seen.notes.append(f"{other} was left out: it repeats {one}.")
     found = {number: item for number, item in seen.found.items() if number not in refused}

@@ -19,7 +19,7 @@ from camels_lake.errors import DamagedLakeError, LakeError, OutdatedError, Stora
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.owners import member_tables, memory_for_owners
 from camels_lake.ingestion.plan import Job
-from camels_lake.ingestion.publish import alias_of, commit_attempt, message_of, was_condemned
+from camels_lake.ingestion.publish import alias_of, commit_attempt, was_condemned
 from camels_lake.ingestion.report import Action, Converted, Outcome, Report, Traffic
 from camels_lake.ingestion.sheets import unit_of, write_sheets
 from camels_lake.resources import memory
@@ -92,10 +92,8 @@ class _Task:
         return unit_prefix(self.stored.run, self.stored.number, attempt, MEMBERS)
 
 
-def _outcome(
-    place: Place, action: Action, message: str = "", traffic: Traffic = (0, 0, 0, 0)
-) -> Outcome:
-    return Outcome(unit_label(*place, MEMBERS), action, message, *traffic, MEMBERS)
+def _outcome(place: Place, action: Action, traffic: Traffic = (0, 0, 0, 0)) -> Outcome:
+    return Outcome(unit_label(*place, MEMBERS), action, "", *traffic, MEMBERS)
 
 
 def _tasks(log: Log, places: Iterable[Place], redo: Collection[Place] = ()) -> Iterator[_Task]:
@@ -132,7 +130,9 @@ def settle_members(
                 error = failure
             disturbed = error and was_condemned(log, mark, task.prefix(""))
             if error and not (disturbed or isinstance(error, OutdatedError)):
-                report.outcomes += [_outcome(t.place, "failed", message_of(error)) for t in waiting]
+                report.outcomes += [
+                    Outcome.failure(unit_label(*t.place, MEMBERS), error, MEMBERS) for t in waiting
+                ]
             elif made:  # where gc or another writer came first, see what is there now
                 places += [each.place for each in waiting]
     log.checkpoint()
@@ -157,7 +157,7 @@ def _commit_all(waiting: list[_Task], made: Converted, log: Log, report: Report)
         log.catch_up()  # for the run's latest labels, which a commit repeats
         if not (own and commit_attempt(log, log.runs[task.run.key], MEMBERS, unit, task.previous)):
             return
-        report.outcomes.append(_outcome(waiting.pop(0).place, own.action, "", own.traffic))
+        report.outcomes.append(_outcome(waiting.pop(0).place, own.action, own.traffic))
 
 
 def _make(task: _Task) -> Converted | None:
@@ -211,7 +211,7 @@ def planned_members(
         size = snapshot.bytes if snapshot else own[SNAPSHOT][1].bytes_written
         traffic = 0, 0, _USUAL_FILES, int(_USUAL_SHARE * size)
         if action:
-            yield _outcome(place, action, "", traffic if action == "planned" else (0, 0, 0, 0))
+            yield _outcome(place, action, traffic if action == "planned" else (0, 0, 0, 0))
 
 
 def _foreseen(task: _Task) -> Action | None:

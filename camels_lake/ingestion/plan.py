@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from camels_lake.errors import DamagedLakeError, SourceError
+from camels_lake.errors import DamagedLakeError, SourceError, UnfinishedError
 from camels_lake.ingestion.labels import check_same_run, check_table
 from camels_lake.ingestion.locate import Found, Located, locate
 from camels_lake.ingestion.reorder import scratch_needed
@@ -42,6 +42,7 @@ class Job:
     previous: Unit | None
     timeline: Timeline  # for a product that spans the outputs
     redo: bool = False  # trust nothing of the previous attempt
+    transient: bool = False  # as the request has it
 
     @property
     def label(self) -> str:
@@ -53,14 +54,16 @@ class Job:
         unit = self.previous
         return unit is not None and unit.dropped and unit.signature == self.signature
 
-    def outcome(
-        self, action: Action, message: str = "", traffic: Traffic = (0, 0, 0, 0)
-    ) -> Outcome:
-        return Outcome(self.label, action, message, *traffic, self.product)
+    def adopts(self, unit: Unit | None) -> bool:
+        """Whether it must commit its own version of a unit, which a job would otherwise drop."""
+        return unit is not None and unit.transient and not unit.dropped and not self.transient
+
+    def outcome(self, action: Action, traffic: Traffic = (0, 0, 0, 0)) -> Outcome:
+        return Outcome(self.label, action, "", *traffic, self.product)
 
     def check_unchanged(self) -> None:
         if self.files.signature() != self.signature:
-            raise SourceError(
+            raise UnfinishedError(
                 f"{self.files.paths[0]}: the files changed while they were being read."
             )
 
@@ -97,12 +100,14 @@ def plan_run(situation: Situation, request: Request, storage: Storage) -> Plan:
     for product, seen in located.items():
         plan.notes += seen.notes
         plan.places |= {(run.key, n) for n in seen.found if product in (SNAPSHOT, "subfind")}
-        failures = [(item.number, item.message) for item in seen.unusable]
+        failures = [(item.number, item.error) for item in seen.unusable]
         units, spanning = situation.units(product), PRODUCTS[product].whole_run
         for number, found in seen.found.items():
             identity = run, product, number, found.files, found.signature
             times = timeline if spanning else Timeline(timeline.released)
-            job = Job(*identity, request.fields, units.get(number), times)
+            job = Job(
+                *identity, request.fields, units.get(number), times, transient=request.transient
+            )
             try:
                 check_table(run, source.folders[0], situation.table)
                 restore = request.restore and job.restores
@@ -111,10 +116,10 @@ def plan_run(situation: Situation, request: Request, storage: Storage) -> Plan:
                 else:
                     _plan_sheets(plan, job, found, restore)
             except SourceError as error:
-                failures.append((number, str(error)))
+                failures.append((number, error))
         plan.outcomes += [
-            Outcome(source.label(number, product), "failed", message, product=product)
-            for number, message in failures
+            Outcome.failure(source.label(number, product), error, product)
+            for number, error in failures
         ]
     unchanged = any(outcome.action == "unchanged" for outcome in plan.outcomes)
     if (
@@ -156,11 +161,12 @@ def _plan_sheets(plan: Plan, job: Job, found: Found, restore: bool) -> None:
         size = job.files.size()
         traffic = len(job.files.paths), size, _FILES_OF_SHEETS, size
         plan.scratch += [size] * isinstance(job.files, RemoteFiles)
-        plan.jobs.append((job, job.outcome("planned", "", traffic)))
+        plan.jobs.append((job, job.outcome("planned", traffic)))
 
 
 def _plan_snapshot(plan: Plan, job: Job, found: Found, storage: Storage, restore: bool) -> None:
-    held = {} if found.sample or restore else _fields_held(job, storage, plan)
+    due = found.sample or restore or job.adopts(job.previous)
+    held = {} if due else _fields_held(job, storage, plan)
     if held is None:
         plan.outcomes.append(job.outcome("unchanged"))
         return
@@ -185,7 +191,7 @@ def _plan_download(plan: Plan, job: Job, found: Found) -> None:
         positions, each = _SHARES_OF_TWINS if is_nbody(job.run.suite) else _SHARES
         share = min(1, positions + each * len(job.fields))
     traffic = len(job.files.paths), size, round(files * share), round(size * share)
-    plan.jobs.append((job, job.outcome("planned", "", traffic)))
+    plan.jobs.append((job, job.outcome("planned", traffic)))
     plan.scratch.append(size + size // 4)  # no column is wider than that
 
 
@@ -218,4 +224,4 @@ def _estimate(job: Job, sample: SourceSnapshot, have: dict[str, list[str]]) -> O
         written += stored + ordering * rows
         arrays = len(new) + ordering * (2 if "Coordinates" in table.columns else 1)
         files += arrays * (1 + -(-rows // SHARD_ROWS)) + bool(new)
-    return job.outcome("planned", "", (len(job.files.paths), read, files + 2, written))
+    return job.outcome("planned", (len(job.files.paths), read, files + 2, written))

@@ -11,11 +11,11 @@ from typing import Protocol
 import msgspec
 import platformdirs
 
-from camels_lake.errors import LakeError, SourceError, StorageError
+from camels_lake.errors import SourceError, StorageError
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.convert import convert
 from camels_lake.ingestion.plan import Job
-from camels_lake.ingestion.report import Converted, Report
+from camels_lake.ingestion.report import Converted, Outcome, Report
 from camels_lake.store.attempts import is_full
 from camels_lake.store.log import Log
 from camels_lake.store.manifest import manifest_key
@@ -30,10 +30,6 @@ def scratch_folder(storage: Storage, named: Location | None, *, writing: bool = 
     if writing and isinstance(storage, Folder):
         return storage.root / "scratch"
     return platformdirs.user_cache_path("camels_lake") / "scratch"
-
-
-def message_of(error: Exception) -> str:
-    return str(error) if isinstance(error, LakeError) else f"{type(error).__name__}: {error}"
 
 
 def group_aliases(jobs: list[Job]) -> list[list[Job]]:
@@ -69,7 +65,7 @@ def publish(jobs: list[Job], log: Log, scratch: Path, report: Report, progress: 
                 except StorageError as failure:
                     error = failure
             if error and not any(_was_disturbed(each, log, mark) for each in waiting):
-                report.outcomes += [each.outcome("failed", message_of(error)) for each in waiting]
+                report.outcomes += [Outcome.failure(j.label, error, j.product) for j in waiting]
             else:
                 again += waiting
         jobs = list(_still_to_do(again, log, report))
@@ -124,7 +120,7 @@ def _commit_all(waiting: list[Job], converted: Converted, log: Log, report: Repo
         if own and commit_attempt(log, job.run, job.product, own.unit, job.previous):
             waiting[:] = [each for each in waiting if each is not job]
             action = "repaired" if job.redo else "restored" if job.restores else own.action
-            report.outcomes.append(job.outcome(action, "", own.traffic))
+            report.outcomes.append(job.outcome(action, own.traffic))
             report.notes += own.notes
         elif job is original:
             return
@@ -135,7 +131,7 @@ def _still_to_do(jobs: list[Job], log: Log, report: Report) -> Iterator[Job]:
     for job in jobs:
         unit = log.unit(job.run.key, job.product, job.snapshot)
         whole = unit and unit.signature == job.signature and unit.complete and not unit.dropped
-        if whole and not job.redo:
+        if whole and not job.redo and not job.adopts(unit):
             report.outcomes.append(job.outcome("unchanged"))
         else:
             yield replace(job, previous=unit)

@@ -3,7 +3,6 @@
 The readers only know folders on disk, so they are shown empty stand-ins for what a page lists.
 """
 
-import io
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from camels_lake.schema.header import TableHeader
 from camels_lake.schema.outputs import SCALE_FACTORS, nearest_output
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, TIMED
 from camels_lake.schema.suites import is_release_volume
+from camels_lake.sources.cmd import find_maps
 from camels_lake.sources.downloads import RemoteFiles, stand_in, standing_in
 from camels_lake.sources.files import Files
 from camels_lake.sources.hdf5 import open_hdf5
@@ -36,7 +36,9 @@ def remote_candidates(run: SourceRun, product: str, request: Request) -> list[Fi
     """All of a product's units but those whose names show that they were not chosen."""
     assert request.remote is not None
     if product == "cmd":
-        return []
+        return [
+            f for home in _homes(run, product) for f in find_maps(home, run.key, request.remote)
+        ]
     chosen, taken = _chosen(run, product, request), set[str]()
     found: list[Files] = []
 
@@ -99,7 +101,7 @@ def _find(
         originals = {stand_in(path, place): path for path in paths}
         for local, path in originals.items():
             read = joining and path.name.startswith(("out_", "halos_"))
-            local.write_bytes(_top(remote, path) if read else b"")
+            local.write_bytes(remote.part(path, 0, _TOP_BYTES) if read else b"")
         here = stand_in(folder, place)
         held = READERS[product].find(here, run.key) if product in READERS else find_snapshots(here)
     return [
@@ -108,12 +110,6 @@ def _find(
         )
         for f in held
     ]
-
-
-def _top(remote: Remote, path: Path) -> bytes:
-    stamp, top = remote.stamp(path), io.BytesIO()
-    remote.copy(path, stamp, 0, min(stamp.size, _TOP_BYTES), top)
-    return top.getvalue()
 
 
 def _named_output(files: Files) -> int | None:
@@ -134,11 +130,11 @@ def probe_remote(files: RemoteFiles, product: str, *, by_name: bool) -> TableHea
         return TableHeader()
     if product in (SNAPSHOT, "subfind"):
         return _probe_hdf5(files, product)
-    if product in ("pk", "sfr"):  # whose probes open nothing
+    if product in ("pk", "sfr", "cmd"):  # whose probes open nothing
         return READERS[product].probe(files)
     with tempfile.TemporaryDirectory() as name, standing_in(files.paths[0], place := Path(name)):
         for path in _first_of_each_kind(files.paths):
-            stand_in(path, place).write_bytes(_top(files.remote, path))
+            stand_in(path, place).write_bytes(files.remote.part(path, 0, _TOP_BYTES))
         return READERS[product].probe(files.moved([stand_in(p, place) for p in files.paths]))
 
 

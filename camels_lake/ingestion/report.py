@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from camels_lake.errors import byte_size
+from camels_lake.errors import Outlook, byte_size, message_of, outlook_of
 from camels_lake.schema.products import SNAPSHOT, STORED, WHOLE_RUN
 from camels_lake.schema.suites import is_nbody, natural_key
 from camels_lake.store.units import Run, Unit
@@ -46,6 +46,13 @@ class Outcome:
     files_written: int = 0
     bytes_written: int = 0
     product: str = SNAPSHOT
+    outlook: Outlook = "final"  # of a failure
+
+    @classmethod
+    def failure(cls, unit: str, error: Exception, product: str = SNAPSHOT) -> "Outcome":
+        outlook = outlook_of(error)
+        hope = " Its files may still be arriving." * (outlook == "arriving")
+        return cls(unit, "failed", message_of(error) + hope, product=product, outlook=outlook)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from camels_lake.box.derived import stored_inputs
-from camels_lake.errors import LakeError, SourceError, UsageError, check_choice, listing
+from camels_lake.errors import LakeError, SourceError, UsageError, check_choice, listing, outlook_of
 from camels_lake.ingestion.readers import READERS
 from camels_lake.schema.choices import Choice, Names, items_in, names_in
 from camels_lake.schema.fields import PRESETS
@@ -47,6 +47,7 @@ class Request:
     fields: frozenset[str] | None = None
     tables: tuple[Path, ...] = ()
     restore: bool = True  # or else a dropped unit whose source is unchanged counts as done
+    transient: bool = False  # the snapshots that this brings are to be dropped again
     remote: Remote | None = None  # of a source on a web server
     by_name: bool = False  # fetch no header from it where a name gives the output
     settle: float = 0.0  # files written to within this many seconds are left for later
@@ -121,8 +122,9 @@ def _fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
 def nothing_found(request: Request, cause: object = "") -> SourceError:
     asked = {"snapshot": request.snapshot, "z": request.z}
     words = "".join(f" with {word}={value}" for word, value in asked.items() if value is not None)
+    outlook = outlook_of(cause) if isinstance(cause, Exception) else "final"
     cause = cause or f"Looked in {looked_for(request.products)}."
-    return SourceError(f"Nothing to ingest{words} under {request.source}. {cause}")
+    return SourceError(f"Nothing to ingest{words} under {request.source}. {cause}", outlook=outlook)
 
 
 def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError], list[str]]:
@@ -131,7 +133,7 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
     passed: list[str] = []
     if request.remote:
         wants = partial(_wants, request, passed)
-        everything = list(find_remote_runs(request.remote, request.products, wants))
+        everything = list(find_remote_runs(request.remote, request.products, volume, wants))
     else:
         everything = list(find_runs(request.source, request.products, volume))
     errors = [f for f in everything if isinstance(f, SourceError) and _may_matter(f, request)]
@@ -145,8 +147,6 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
         for folder in folders
         if placed and not folder.suite
     ]
-    if request.remote and "cmd" in request.products and request.products != tuple(PRODUCTS):
-        notes.append("Published maps are not read over HTTP. Download them, and ingest the folder.")
     grouped = defaultdict(list)
     for f in placed or _named_by_user(folders, request):
         grouped[str(f.suite), str(f.volume), str(f.name), str(f.set)].append(f.path)
@@ -154,8 +154,8 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
     try:
         runs = chosen_runs(runs, request, f"under {request.source}", SourceError)
     except SourceError as absent:
-        causes = (str(error) for error in errors if isinstance(error, SetError) or request.remote)
-        raise SourceError(" ".join([str(absent), *causes])) from None
+        causes = [error for error in errors if isinstance(error, SetError) or request.remote]
+        raise SourceError(" ".join(map(str, [absent, *causes]))) from next(iter(causes), None)
     for name in {name for run in runs for name in (*run.key, run.set)}:
         if not _NAME.fullmatch(name):
             raise UsageError(

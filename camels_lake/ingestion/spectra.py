@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from camels_lake.errors import SourceError, listing
+from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.kernels.modes import bin_count, bins_of
 from camels_lake.schema.header import TableHeader
 from camels_lake.sources.files import Files, entries_of
@@ -39,7 +39,7 @@ def read_spectra(files: Files) -> Tabular:
     for path in files.paths:
         values, cut = read_numbers(path)
         if cut:
-            raise SourceError(f"{path} ends within a line. Download it again.")
+            raise UnfinishedError(f"{path} ends within a line. Download it again.")
         if values.shape[1] != 2:
             raise SourceError(f"{path} has {values.shape[1]} columns, not the two of k and P(k).")
         meshes[path.name] = _mesh_and_size(path, values[:, 0])
@@ -60,7 +60,7 @@ def _mesh_and_size(path: Path, k: np.ndarray) -> tuple[int, float]:
             if np.allclose(k / k[0], n / n[0], rtol=_ROUNDING, atol=0):
                 size = 2 * np.pi * n[0] / k[0]
                 return mesh, float(f"{size:.6g}")
-    raise SourceError(
+    raise UnfinishedError(
         f"{path}: its {len(k):,} values of k are not the bins of any mesh, as after an unfinished "
         "download. The release has 443 for 25 Mpc/h, and 886 for 50 Mpc/h."
     )

@@ -6,13 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from camels_lake.errors import IngestError, LakeError, MissingDataError, SourceError, UsageError
+from camels_lake.errors import (
+    IngestError,
+    LakeError,
+    MissingDataError,
+    SourceError,
+    UsageError,
+    message_of,
+)
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.compare import differences
 from camels_lake.ingestion.locate import Unusable, locate
 from camels_lake.ingestion.members import repair_members
 from camels_lake.ingestion.plan import Job
-from camels_lake.ingestion.publish import message_of, publish, scratch_folder
+from camels_lake.ingestion.publish import publish, scratch_folder
 from camels_lake.ingestion.readers import READERS
 from camels_lake.ingestion.reorder import memory_needed
 from camels_lake.ingestion.report import Action, Outcome, Report
@@ -149,7 +156,7 @@ def _in_source(
     try:
         located, timeline = locate(run, held, request)
     except SourceError as error:
-        return {key: Unusable(key[1], None, str(error)) for key in units if key[0] != MEMBERS}
+        return {key: Unusable(key[1], None, error) for key in units if key[0] != MEMBERS}
     found: dict[_Key, Job | Unusable] = {}
     for product, seen in located.items():
         found |= {(product, item.number): item for item in seen.unusable}
@@ -168,7 +175,7 @@ def _problems(check: _Check, storage: Storage, scratch: Path) -> list[str]:
         return []
     problems = list(_damage(storage, manifest))
     if isinstance(check.source, Unusable):
-        problems.append(check.source.message)
+        problems.append(str(check.source.error))
     elif check.source and not problems:
         with check.source.files.on_disk(scratch) as files:
             found = _differences(replace(check.source, files=files), storage, manifest, scratch)

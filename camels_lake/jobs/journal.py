@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
 from camels_lake.errors import LakeError, TryLaterError, UsageError, check_choice
-from camels_lake.ingestion.outlook import outlook_of
 from camels_lake.ingestion.report import Outcome, Report
 
 Style = Literal["text", "json"] | None
@@ -43,8 +42,8 @@ class Journal:
             return
         facts = asdict(outcome)
         message = facts.pop("message")
-        if outcome.action == "failed":
-            facts["outlook"] = outlook_of(message)
+        if outcome.action != "failed":
+            del facts["outlook"]
         self.say("unit", f"{outcome.unit}: {outcome.action}. {message}".strip(), **facts)
 
     def report(self) -> Report:

@@ -43,18 +43,17 @@ def part_of(text: str | None) -> Part:
 
 
 def _of_slurm() -> Part:
-    def number(word: str, default: str = "") -> int:
-        text = os.environ.get(name := f"SLURM_ARRAY_TASK_{word}", default)
+    def number(word: str) -> int:
+        text = os.environ.get(name := f"SLURM_ARRAY_TASK_{word}", "")
         if not text.isdecimal():
             raise UsageError(f"--part slurm needs {name}. Submit with `sbatch --array=0-7`.")
         return int(text)
 
     task, first, last, count = map(number, ("ID", "MIN", "MAX", "COUNT"))
-    step = max(number("STEP", "1"), 1)
-    tasks = range(first, last + 1, step)
-    if len(tasks) != count or task not in tasks:
+    if first > 1 or count < 2 or count != last - first + 1:
         raise UsageError(
-            f"This array's {count} tasks, from {first} to {last}, are not evenly spaced, so a task "
-            "cannot tell its part. Submit a range such as --array=0-7, or give --part I/N."
+            f"--part slurm divides the whole job among an array such as 0-15 or 1-16, but this one "
+            f"has {count} tasks from {first} to {last}. To redo a task, submit the whole array "
+            "again, which skips what is done, or give that task's --part I/N."
         )
-    return Part(tasks.index(task), count)
+    return Part(task - first, count)

@@ -7,16 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from camels_lake.errors import (
-    MAY_PASS,
     IngestError,
     LakeError,
     SourceError,
     StorageError,
     TryLaterError,
     UsageError,
+    outlook_of,
 )
 from camels_lake.ingestion.ingest import check_destination, conclude
-from camels_lake.ingestion.outlook import outlook_of
 from camels_lake.ingestion.report import Outcome, Report
 from camels_lake.ingestion.request import Request, SourceRun, request_for, requested_runs
 from camels_lake.jobs.file import Cluster, JobFile, read_job
@@ -25,6 +24,7 @@ from camels_lake.jobs.parts import Part, part_of
 from camels_lake.jobs.work import Work
 from camels_lake.schema.choices import snapshots_in
 from camels_lake.schema.products import PRODUCTS
+from camels_lake.schema.suites import twins_among
 from camels_lake.store.storage import Location, open_for_writing
 from camels_lake.web import without_secrets
 
@@ -57,7 +57,7 @@ def run_job(
         job = read_job(file, overrides | {"source": source, "lake": lake})
         _run(job, part_of(part), dry_run, journal, report)
         if report.failed:
-            final = any(outlook_of(outcome.message) == "final" for outcome in report.failed)
+            final = any(outcome.outlook == "final" for outcome in report.failed)
             raise (IngestError if final else TryLaterError)(repr(report), report)
     except LakeError as error:
         journal.end(report, error)
@@ -76,7 +76,7 @@ def _run(job: JobFile, part: Part, dry_run: bool, journal: Journal, report: Repo
     while True:
         work = Work(job, _request(job), storage, journal, dry_run)
         _merge(report, _one_pass(work, part, again), again)
-        outlooks = {outcome.unit: outlook_of(outcome.message) for outcome in report.failed}
+        outlooks = {outcome.unit: outcome.outlook for outcome in report.failed}
         left = deadline - time.monotonic()
         hopeful = ["arriving"] * (left > 0) + ["passing"] * (retries > 0)
         again = {unit for unit, outlook in outlooks.items() if outlook in hopeful}
@@ -113,21 +113,27 @@ def _one_pass(work: Work, part: Part, again: set[str]) -> Report:
     try:
         with _blaming_the_job():
             runs, errors, report.notes = requested_runs(work.request)
-        report.outcomes += [Outcome(_FOLDER, "failed", str(error)) for error in errors]
+        report.outcomes += [Outcome.failure(_FOLDER, error) for error in errors]
         runs = [run for run in runs if part.has(run, with_twin=bool(work.job.statistics))]
-        if runs := _with_units(runs, again):
+        if runs := _with_units(runs, again, with_twins=bool(work.job.statistics)):
             with _clustered(None if work.dry_run else work.job.cluster):
                 work.do(runs)
     except (IngestError, SourceError, StorageError) as error:
-        report.outcomes.append(Outcome(_EVERYTHING, "failed", str(error)))
+        report.outcomes.append(Outcome.failure(_EVERYTHING, error))
     return report
 
 
-def _with_units(runs: list[SourceRun], units: set[str]) -> list[SourceRun]:
+def _with_units(runs: list[SourceRun], units: set[str], *, with_twins: bool) -> list[SourceRun]:
+    """A statistic may read a run and its twin, so then either brings the other."""
     if units & {_EVERYTHING, _FOLDER}:
         return runs
     named = set(map(_run_of, units))
-    return [run for run in runs if run.label() in named]
+    keys = {run.key for run in runs if run.label() in named}
+    if with_twins:
+        twins = twins_among({run.key: run.set for run in runs})
+        keys |= {run for run, held in twins.items() if keys.intersection(held[:1])}
+        keys |= {twin for run in keys for twin in twins.get(run, [])[:1]}
+    return [run for run in runs if run.key in keys]
 
 
 def _run_of(unit: str) -> str:
@@ -137,6 +143,7 @@ def _run_of(unit: str) -> str:
 def _merge(report: Report, latest: Report, again: set[str]) -> None:
     """What was tried again no longer counts as failed, and what was done is not unchanged."""
     retried = {*map(_run_of, again), _FOLDER}
+    retried |= {_run_of(outcome.unit) for outcome in latest.outcomes}
     everything = bool(again & {_EVERYTHING, _FOLDER})
     kept = [
         outcome
@@ -158,7 +165,7 @@ def _blaming_the_job() -> Iterator[None]:
     try:
         yield
     except SourceError as error:
-        if outlook_of(str(error)) == "final":
+        if outlook_of(error) == "final":
             raise UsageError(str(error)) from error
         raise
 
@@ -176,7 +183,7 @@ def _clustered(described: Cluster | None) -> Iterator[None]:
     try:
         client = Client(described.address) if address else cluster(**described.given)
     except OSError as error:
-        raise StorageError(f"No scheduler answers at {address}. {MAY_PASS}") from error
+        raise StorageError(f"No scheduler answers at {address}.", outlook="passing") from error
     except (ValueError, TypeError) as error:
         raise UsageError(f"[cluster]: {without_secrets(str(error))}") from None
     with client:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from camels_lake.box.box import Box
 from camels_lake.errors import MissingDataError, ResourceError, UsageError, byte_size
 from camels_lake.execution.tasks import run_each
-from camels_lake.ingestion.publish import message_of
 from camels_lake.ingestion.report import Action, Outcome
 from camels_lake.ingestion.request import Request, SourceRun
 from camels_lake.jobs.file import Precomputed
@@ -17,6 +16,7 @@ from camels_lake.query.selection import Selection
 from camels_lake.query.tasks import Job
 from camels_lake.schema.choices import snapshots_in
 from camels_lake.schema.suites import is_nbody
+from camels_lake.stats.statistic import Scope
 from camels_lake.store.cache import Cache, Place, Reads
 from camels_lake.store.log import Log
 from camels_lake.store.results import Result
@@ -51,9 +51,6 @@ class Task:
     def label(self) -> str:
         return f"{self.box.stored.label} statistic {self.entry} ({self.job.statistic.name})"
 
-    def outcome(self, action: Action, message: str = "") -> Outcome:
-        return Outcome(self.label, action, message, product=self.job.statistic.name)
-
     def is_cached(self) -> bool:
         return not self.job.uncached(self.box.afresh())[1]
 
@@ -87,7 +84,7 @@ def tasks_of(
         selection = Selection(log, suite, volume, tuple(held), tuple(sorted(numbers)))
         for entry, wanted in enumerate(statistics, 1):
             if ("nbody" if is_nbody(suite) else "hydro") in wanted.sides:
-                options = wanted.statistic.settled(wanted.options, selection.has_any)
+                options = wanted.statistic.settled(wanted.options, Scope(selection.has_any))
                 job, needs = Job(wanted.statistic, options, True), wanted.statistic.needs(options)
                 boxes = boxes_of(selection.needing(needs), cache).distinct
                 tasks += [Task(job, box, entry) for box in boxes]
@@ -102,6 +99,6 @@ def compute(tasks: list[Task]) -> Iterator[tuple[Task, Outcome]]:
         if isinstance(action, UsageError):
             raise UsageError(f"{task.label}: {action}")
         if isinstance(action, Exception):
-            yield task, task.outcome("failed", message_of(action))
+            yield task, Outcome.failure(task.label, action, task.job.statistic.name)
         else:
-            yield task, task.outcome(action)
+            yield task, Outcome(task.label, action, product=task.job.statistic.name)

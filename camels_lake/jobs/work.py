@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from camels_lake.errors import IngestError, SourceError
-from camels_lake.ingestion.drop import drop_snapshots
+from camels_lake.ingestion.drop import drop_transient
 from camels_lake.ingestion.ingest import ingest_runs
 from camels_lake.ingestion.locate import locate
 from camels_lake.ingestion.report import Outcome
@@ -49,7 +49,7 @@ class Work:
         for batch in _batches(runs, self.job.runs_at_once):
             for number, offered in sorted(self._offered(batch).items()):
                 only = replace(request, snapshot=number, z=None, products=(SNAPSHOT,))
-                self._pass_through(only, number, offered)
+                self._pass_through(replace(only, transient=True), number, offered)
         self._compute([task for task in self._tasks(request, runs) if not _reads_particles(task)])
 
     @property
@@ -106,12 +106,12 @@ class Work:
             try:
                 seen = locate(run, held, request)[0][SNAPSHOT]
             except SourceError as error:
-                self.report.outcomes.append(Outcome(run.label(), "failed", str(error)))
+                self.report.outcomes.append(Outcome.failure(run.label(), error))
                 continue
             self.report.notes += seen.notes
             for item in seen.unusable:
                 label = run.label(item.number, SNAPSHOT)
-                self.report.outcomes.append(Outcome(label, "failed", item.message))
+                self.report.outcomes.append(Outcome.failure(label, item.error))
             for number, found in seen.found.items():
                 offered[number][run] = found.signature
         return offered
@@ -146,7 +146,7 @@ class Work:
             self._compute([task for task in tasks(fetched) if task.label in labels])
         if not self.dry_run and (log := self.log):
             # The finished ones too, in case a kill came between their drop and its deletions.
-            freed = drop_snapshots(log, [run.key for run in finished + fetched], number)
+            freed = drop_transient(log, [run.key for run in finished + fetched], number)
             self.report.notes += freed.notes
             if freed.units:
                 self._journal.say("drop", f"Dropped {', '.join(freed.units)}.", units=freed.units)

@@ -4,8 +4,9 @@ import functools
 import math
 import os
 import re
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,12 @@ import numpy as np
 from camels_lake.errors import SourceError, UnfinishedError, outlook_of
 from camels_lake.schema.header import TableHeader
 from camels_lake.schema.suites import RELEASE, nbody_name
+from camels_lake.sources.arrival import noting_arrival
+from camels_lake.sources.cmd_remote import END_PIXELS, RemoteMaps, mirror
 from camels_lake.sources.cmd_rows import Rows, Stack, rows_of
+from camels_lake.sources.downloads import standing_in
 from camels_lake.sources.files import Files, entries_of
+from camels_lake.sources.remote import Remote
 from camels_lake.sources.tables import Row
 from camels_lake.sources.tabular import Deferred, Fields, Tabular
 
@@ -27,8 +32,6 @@ _HEADER_READERS = {
     (2, 0): np.lib.format.read_array_header_2_0,
 }
 _SPARSE = "Mstar"  # no other field has a long stretch of exact zeros
-_STRETCH = 4096  # pixels
-_CHUNK = 256**2  # a training loader reads one map at a time
 
 Key = tuple[str, str, str]
 
@@ -41,68 +44,87 @@ class SetError(SourceError):
         self.suite, self.set = stack.suite, stack.set
 
 
-def _stacks(folder: Path) -> list[Stack]:
+def _stacks(folder: Path, remote: Remote | None) -> list[Stack]:
     arrays = defaultdict(list)
-    for entry in entries_of(folder):
-        if match := _NAME.fullmatch(entry.name):
+    for name in remote.listing(folder) if remote else (e.name for e in entries_of(folder)):
+        if match := _NAME.fullmatch(name):
             suite = RELEASE.cmd_suites.get(match["suite"], match["suite"])
             suite = nbody_name(suite) if match["nbody"] else suite
-            arrays[suite, match["set"], match["tag"]].append(Path(entry))
+            arrays[suite, match["set"], match["tag"]].append(folder / name)
     return [
         Stack(suite, set_name, tuple(paths), folder / f"params_{set_name}_{tag}.txt")
         for (suite, set_name, tag), paths in arrays.items()
     ]
 
 
-def _rows(stack: Stack, volume: str | None) -> Rows:
-    described = tuple(filter(os.path.exists, stack.descriptions(volume)))
-    return _remembered_rows(stack, volume, Files(stack.paths + described).signature())
+def _rows(stack: Stack, volume: str | None, remote: Remote | None) -> Rows:
+    version = remote or Files((*stack.paths, *stack.descriptions(volume))).signature()
+    return _remembered_rows(stack, volume, version)
 
 
 @functools.lru_cache(maxsize=32)  # each of a set's thousand runs asks
-def _remembered_rows(stack: Stack, volume: str | None, signature: str) -> Rows:
-    return rows_of(stack, _common_shape(stack.paths), volume)
+def _remembered_rows(stack: Stack, volume: str | None, version: str | Remote) -> Rows:
+    if isinstance(version, str):
+        with noting_arrival(Files(stack.paths)):
+            return rows_of(stack, _common_shape(stack.paths), volume)
+    with tempfile.TemporaryDirectory() as name, standing_in(stack.labels, Path(name)):
+        local = mirror(version, stack, volume, Path(name))
+        return rows_of(local, _common_shape(local.paths), volume)
 
 
-def runs_in(folder: Path, volume: str | None) -> Iterator[tuple[str, str, str, str] | SetError]:
+def runs_in(
+    folder: Path,
+    volume: str | None,
+    remote: Remote | None = None,
+    wants: Callable[[str, str], bool] = lambda word, name: True,
+) -> Iterator[tuple[str, str, str, str] | SetError]:
     """Suite, volume, set and name of each run. `volume` serves where the files do not tell."""
-    for stack in _stacks(folder):
+    for stack in _stacks(folder, remote):
+        if not (wants("suite", stack.suite) and wants("set", stack.set)):
+            continue
         try:
-            rows = _rows(stack, volume)
+            rows = _rows(stack, volume, remote)
         except SourceError as error:
             yield SetError(error, stack)
         else:
             yield from ((stack.suite, rows.volume, stack.set, name) for name in rows.places)
 
 
-def _holding(folder: Path, run: Key) -> Iterator[tuple[Stack, Rows]]:
+def _holding(folder: Path, run: Key, remote: Remote | None) -> Iterator[tuple[Stack, Rows]]:
     suite, volume, name = run
-    for stack in _stacks(folder):
+    if remote and folder.name == name:  # a run's own folder is not worth a request
+        return
+    for stack in _stacks(folder, remote):
         if stack.suite == suite and name.startswith(f"{stack.set}_"):
             try:
-                rows = _rows(stack, volume)
-            except SourceError:
+                rows = _rows(stack, volume, remote)
+            except SourceError as error:
+                if outlook_of(error) == "passing":
+                    raise
                 continue  # `runs_in` has reported it, once for the whole set
             if rows.volume == volume and name in rows.places:
                 yield stack, rows
 
 
-def find_maps(folder: Path, run: Key) -> list[Files]:
-    found = []
-    for stack, rows in _holding(folder, run):
+def find_maps(folder: Path, run: Key, remote: Remote | None = None) -> list[Files]:
+    found: list[Files] = []
+    kind = functools.partial(RemoteMaps, remote=remote) if remote else Files
+    for stack, rows in _holding(folder, run, remote):
         outputs = defaultdict(list)
         for path in stack.paths:
             outputs[_word(path, "z")].append(path)
         share = rows.places[run[2]], rows.length
-        found += [Files(tuple(paths), stem=z, share=share) for z, paths in outputs.items()]
+        found += [kind(tuple(paths), stem=z, share=share) for z, paths in outputs.items()]
     return found
 
 
-def label_row(folders: tuple[Path, ...], run: Key) -> tuple[Row, Path | None]:
+def label_row(
+    folders: tuple[Path, ...], run: Key, remote: Remote | None
+) -> tuple[Row, Path | None]:
     """A run's parameters from a label file in one of its folders, and that file."""
     for folder in folders:
-        if any(folder.glob("params_*.txt")):
-            for stack, rows in _holding(folder, run):
+        if remote or any(folder.glob("params_*.txt")):
+            for stack, rows in _holding(folder, run, remote):
                 if rows.labels:
                     return rows.labels[rows.places[run[2]]], stack.labels
     return {}, None
@@ -121,7 +143,8 @@ def read_maps(files: Files) -> Tabular:
         load = functools.partial(_load, path, slice(row * each, (row + 1) * each))
         fields[_word(path, "field")] = Deferred((each * pixels**2,), _header(path)[1], load)
     header = TableHeader(probe_maps(files).a, totals=(each // 3, pixels))
-    return Tabular(header, {"maps": fields}, chunk_rows={"maps": _CHUNK})
+    # A chunk is a map, since a training loader reads them one at a time.
+    return Tabular(header, {"maps": fields}, chunk_rows={"maps": pixels**2})
 
 
 def _word(path: Path, word: str) -> str:
@@ -167,8 +190,8 @@ def _mapped(path: Path) -> np.ndarray:
 
 def _has_blank(path: Path, maps: np.ndarray) -> bool:
     """A stopped download can leave a file of full length, with zeros where it never wrote."""
-    ends = maps.reshape(len(maps), -1)[:, -_STRETCH:]
-    dense = _word(path, "field") != _SPARSE and ends.shape[1] == _STRETCH
+    ends = maps.reshape(len(maps), -1)[:, -END_PIXELS:]
+    dense = _word(path, "field") != _SPARSE and ends.shape[1] == END_PIXELS
     return dense and not ends.any(axis=1).all()
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from camels_lake.errors import SourceError
+from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.maps import SETS_OF_SIX, SIX_LABELS, SMOOTHING
 from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.schema.suites import (
@@ -28,6 +29,7 @@ from camels_lake.sources.tables import Row, corrected, read_table, table_paths
 _VOLUMES = sorted({volume for suite in RELEASE.suites.values() for volume in suite.volumes})
 _ONE_PARAMETER = RELEASE.one_parameter.set
 _COSMOLOGY = SIX_LABELS[:2]  # every label file starts with these
+_Exists = Callable[[Path], bool]
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,15 @@ class Stack:
     def volume_in_path(self) -> str | None:
         return next(filter(VOLUME_NAME.fullmatch, self.labels.parts[:-5:-1]), None)
 
-    def table(self, volume: str) -> Path | None:
+    def table(self, volume: str, exists: _Exists = os.path.isfile) -> Path | None:
         paths = table_paths(self.labels.parent, self.suite, volume, self.set)
-        return next(filter(os.path.isfile, paths), None)
+        return next(filter(exists, paths), None)
 
-    def descriptions(self, volume: str | None) -> list[Path]:
+    def descriptions(self, volume: str | None, exists: _Exists = os.path.isfile) -> list[Path]:
         """The files beside the arrays that `rows_of` may read."""
         volumes = filter(None, dict.fromkeys([*_VOLUMES, self.volume_in_path, volume]))
-        return [self.labels, self.sidecar, *filter(None, map(self.table, volumes))]
+        tables = (self.table(each, exists) for each in volumes)
+        return [*filter(exists, (self.labels, self.sidecar)), *filter(None, tables)]
 
     def refusal(self, problem: str) -> SourceError:
         return SourceError(f"{self.paths[0]}: {problem}")
@@ -106,7 +109,7 @@ def _read_labels(stack: Stack) -> np.ndarray | None:
         return None
     values, cut = read_numbers(stack.labels)
     if cut or values.shape[1] < len(_COSMOLOGY) or not np.isfinite(values).all():
-        raise SourceError(f"{stack.labels} is not whole rows of parameters. Download it again.")
+        raise UnfinishedError(f"{stack.labels} is not whole rows of parameters. Download it again.")
     return values
 
 

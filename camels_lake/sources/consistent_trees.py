@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from camels_lake.errors import SourceError, listing
+from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.header import TableHeader
 from camels_lake.schema.trees import NONE
 from camels_lake.sources.files import Files, entries_of
@@ -99,7 +99,7 @@ def _check_volumes(
     else:
         absent = (name for name in roots if name not in held)
     if lacking := next(absent, None):
-        raise SourceError(
+        raise UnfinishedError(
             f"{folder} is incomplete: the sub-volume {lacking} is missing. "
             "Restore it and run again."
         )
@@ -122,7 +122,7 @@ def _check_links(
     gaps = {"descendant": (links != NONE) & (descendant == NONE), "progenitors": found < counts}
     for relatives, rows in gaps.items():
         if rows.any():
-            raise SourceError(
+            raise UnfinishedError(
                 f"{folder} is incomplete: it lacks the {relatives} of halo {ids[rows][0]}. "
                 "Copy the trees again."
             )

@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,12 +60,7 @@ def find_runs(
         raise SourceError(f"Cannot read the source {source}: {error.strerror}.") from error
 
     def mapped(folder: Path) -> Iterator[RunFolder | SourceError]:
-        for run in runs_in(folder, volume) if "cmd" in products else ():
-            yield (
-                run
-                if isinstance(run, SourceError)
-                else RunFolder(folder, run[0], run[1], run[2], run[3])
-            )
+        return _mapped(folder, runs_in(folder, volume) if "cmd" in products else ())
 
     if _MAP_ARRAY.fullmatch(source.name):
         yield from mapped(source.parent)
@@ -77,6 +72,12 @@ def find_runs(
         numbering = {"subfind"} if {"rockstar", "pk"} & set(products) else set()
         trees = {"Sims", *(PRODUCTS[name].folder for name in {*products, *numbering})}
         yield from _walk(source, (), trees, mapped)
+
+
+def _mapped(
+    folder: Path, runs: Iterable[tuple[str, str, str, str] | SourceError]
+) -> Iterator[RunFolder | SourceError]:
+    return (run if isinstance(run, SourceError) else RunFolder(folder, *run) for run in runs)
 
 
 def _walk(
@@ -114,16 +115,17 @@ def _walk(
 
 
 def find_remote_runs(
-    remote: Remote, products: Collection[str], wants: Callable[[str, str], bool]
+    remote: Remote, products: Collection[str], volume: str | None, wants: Callable[[str, str], bool]
 ) -> Iterator[RunFolder | SourceError]:
     """The same on a web server, which is asked only for the levels of the layout above the runs.
 
     `wants` takes "suite", "volume" or "set" and a name, and says whether to go in.
     """
-    homes = {*products, *[SNAPSHOT] * ("subfind" in products)} - {"cmd"}
+    homes = {*products, *[SNAPSHOT] * ("subfind" in products)}
     trees = {PRODUCTS[name].folder for name in homes}
     # Outside the release's volumes, these give the other products their numbers.
-    numbering = {"Sims", "FOF_Subfind"} - trees if homes - {SNAPSHOT, "subfind", "sfr"} else set()
+    numbered = homes - {SNAPSHOT, "subfind", "sfr", "cmd"}
+    numbering = {"Sims", "FOF_Subfind"} - trees if numbered else set()
 
     def has_use(above: Path, volume: str) -> bool:
         needless = is_release_volume(volume) and not numbering.isdisjoint(above.parts)
@@ -132,6 +134,8 @@ def find_remote_runs(
     def leads_on(above: Path, name: str) -> bool:
         if name in _TREES:
             return name in trees | numbering
+        if "cmd" in products and PRODUCTS["cmd"].folder in above.parts:
+            return not VOLUME_NAME.fullmatch(name) or wants("volume", name)
         if VOLUME_NAME.fullmatch(name):
             return has_use(above, name)
         if suite_of_folder(name) or above.name in _TREES:
@@ -148,6 +152,8 @@ def find_remote_runs(
             return
         if any(_MARKS.fullmatch(name) and not _MAP_ARRAY.fullmatch(name) for name in names):
             yield _parse(folder, folder.parts)
+        if "cmd" in products:
+            yield from _mapped(folder, runs_in(folder, volume, remote, wants))
         for inner in (folder / name for name, is_folder in names.items() if is_folder):
             if (run := _parse(inner, inner.parts)).name:
                 yield run

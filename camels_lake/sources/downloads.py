@@ -58,10 +58,14 @@ class RemoteFiles(Files):
                 )
             copies = [stand_in(path, folder) for path in self.paths]
             for path, stamp, copy in zip(self.paths, self.stamps, copies, strict=True):
-                with _using(scratch), copy.open("wb") as file:
-                    self.remote.copy(path, stamp, 0, stamp.size, file)
+                with _using(scratch):
+                    self._download(path, stamp, copy)
                 os.utime(copy, (stamp.seconds, stamp.seconds))
             yield self.moved(copies)
+
+    def _download(self, path: Path, stamp: Stamp, copy: Path) -> None:
+        with copy.open("wb") as file:
+            self.remote.copy(path, stamp, 0, stamp.size, file)
 
 
 def stand_in(path: Path, folder: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from camels_lake.errors import SourceError, listing
+from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.suites import natural_key
 
 
@@ -56,7 +56,7 @@ class Files:
         folder = self.paths[0].parent
         if missing := [n for n in range(min(listed, 1 << 16)) if n not in self.pieces]:
             names = listing(f"{self.stem}.{number}.hdf5" for number in missing)
-            raise SourceError(
+            raise UnfinishedError(
                 f"{folder} is incomplete: the header lists {listed} pieces, but these are "
                 f"missing: {names}. Restore them and run again."
             )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from camels_lake.errors import SourceError
+from camels_lake.errors import UnfinishedError
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.schema.trees import NONE
 from camels_lake.sources.tabular import Fields
@@ -34,7 +34,7 @@ def follow(path: Path, name: str, ids: np.ndarray, *links: np.ndarray) -> list[n
     order = np.argsort(ids, kind="stable")
     ranked = ids[order]
     if len(repeated := ranked[1:][ranked[1:] == ranked[:-1]]):
-        raise SourceError(
+        raise UnfinishedError(
             f"{path}: several rows have {name} {repeated[0]}, as after an unfinished download "
             "or among pieces that overlap. Copy the trees again."
         )

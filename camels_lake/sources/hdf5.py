@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from camels_lake.errors import SourceError
+from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.header import Attribute, Attributes
 
 
@@ -21,12 +21,15 @@ def open_hdf5(path: Path, remote: RawIOBase | None = None) -> Iterator[h5py.File
             yield file
     except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
         cause = str(error)
+        # The library has no class or code for these two.
         if "truncated file" in cause:
             size = remote.seek(0, SEEK_END) if remote else path.stat().st_size
             cause = f"it is truncated at {size:,} bytes; copy it again"
         elif "signature not found" in cause:
             cause = "it is not an HDF5 file, or its download never started"
-        raise SourceError(f"Cannot read {path}: {cause}.") from error
+        else:
+            raise SourceError(f"Cannot read {path}: {cause}.") from error
+        raise UnfinishedError(f"Cannot read {path}: {cause}.") from error
 
 
 def contents(path: Path, file: h5py.File) -> dict[str, bool]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from camels_lake.errors import SourceError
+from camels_lake.errors import SourceError, UnfinishedError
 
 
 def read_numbers(path: Path) -> tuple[np.ndarray, str]:
@@ -20,7 +20,7 @@ def read_numbers(path: Path) -> tuple[np.ndarray, str]:
         if len(last) < len(before) or len(last[-1]) < len(before[-1]):
             cut = numbered.pop()[1]
     if not numbered:
-        raise SourceError(f"{path} holds no numbers. Download it again.")
+        raise UnfinishedError(f"{path} holds no numbers. Download it again.")
     try:
         return np.loadtxt([line for _, line in numbered], ndmin=2), cut
     except ValueError as error:
@@ -36,10 +36,12 @@ def _text(path: Path) -> str:
     try:
         data = path.read_bytes()
         text = (gzip.decompress(data) if path.suffix == ".gz" else data).decode("utf-8-sig")
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+    except EOFError as error:
+        raise UnfinishedError(f"{path} ends early. Download it again.") from error
+    except (OSError, zlib.error, UnicodeDecodeError) as error:
         raise SourceError(f"Cannot read {path} as UTF-8 text: {error}.") from error
     if "\0" in text:
-        raise SourceError(f"{path} holds zero bytes, as after an unfinished download.")
+        raise UnfinishedError(f"{path} holds zero bytes, as after an unfinished download.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

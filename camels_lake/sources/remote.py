@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from urllib.parse import urljoin
 
-from camels_lake.errors import MAY_PASS, SourceError, UsageError
+from camels_lake.errors import SourceError, UsageError
 from camels_lake.schema.suites import natural_key
 from camels_lake.web import Hiccup, Site, path_of, span_of, time_of, url_of
 
@@ -81,6 +81,7 @@ class Remote:
         self.listing = functools.lru_cache(_REMEMBERED)(self._listing)
         self.stamp = functools.lru_cache(_REMEMBERED)(self._stamp)
         self.small_file = functools.lru_cache(16)(self._page)
+        self.part = functools.lru_cache(64)(self._part)
 
     def __getstate__(self) -> tuple[Site, int]:
         return self.site, self.connections
@@ -130,6 +131,12 @@ class Remote:
             raise SourceError(f"The server gives no length for {path}, so it cannot be checked.")
         return stamp
 
+    def _part(self, path: Path, start: int, stop: int | None) -> bytes:
+        """As a slice of the file's bytes would be."""
+        stamp, part = self.stamp(path), io.BytesIO()
+        self.copy(path, stamp, *slice(start, stop).indices(stamp.size)[:2], part)
+        return part.getvalue()
+
     def copy(self, path: Path, stamp: Stamp, start: int, stop: int, file: BinaryIO) -> None:
         """Write these bytes of the file that has this stamp, resuming after each break."""
         at = start
@@ -154,7 +161,9 @@ class Remote:
         headers = {} if stop - start == stamp.size else {"Range": f"bytes={start}-{stop - 1}"}
         with self.site.opened(path, headers=headers, also=(416,)) as response:
             if response.status_code == 416 or not stamp.allows(Stamp.of(response)):
-                raise SourceError(f"{path} changed while it was being downloaded. {MAY_PASS}")
+                raise SourceError(
+                    f"{path} changed while it was being downloaded.", outlook="passing"
+                )
             at = (span_of(response) or (0,))[0]  # a server without ranges starts over
             if at > start:
                 raise SourceError(f"The server sends another part of {path} than was asked for.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from camels_lake.errors import SourceError
+from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.halos import ROCKSTAR_FIELDS, rockstar_name
 from camels_lake.schema.header import Attribute, Attributes, TableHeader
 from camels_lake.sources.text import Head, read_body, read_head
@@ -36,7 +36,7 @@ def read_list(path: Path) -> tuple[TableHeader, dict[str, np.ndarray], Attribute
     dtypes, header, trees = _columns(path, head), _header(path, head), _tree_count(head)
     body = read_body(path, head.lines + (trees is not None), dtypes)
     if trees is not None and body.comments != trees:
-        raise SourceError(
+        raise UnfinishedError(
             f"{path} is incomplete: line {head.lines + 1} lists {trees:,} trees, but it holds "
             f"{body.comments:,}. Copy it again."
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from camels_lake.errors import SourceError, listing
+from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.header import Attribute, Attributes, TableHeader
 from camels_lake.sources.tabular import Deferred, Fields
 
@@ -98,7 +98,7 @@ def read_chunk(path: Path) -> Chunk:
         for record in (_GALAXIES, _PLAIN)
     }
     if size not in layouts or min(halos, particles) < 0:
-        raise SourceError(
+        raise UnfinishedError(
             f"{path} has {size:,} bytes, which fits neither Rockstar's nor Rockstar-Galaxies' "
             f"records of its {halos:,} halos and {particles:,} particles. Copy it again."
         )
@@ -107,7 +107,7 @@ def read_chunk(path: Path) -> Chunk:
     ids = _read(path, "<i8", listed, _HEADER_BYTES + records.nbytes)
     # There is no checksum, and a stopped download can leave a full-length file that ends in zeros.
     if records["Np"].sum() != particles or ids[-2:].tolist() == [0, 0]:
-        raise SourceError(
+        raise UnfinishedError(
             f"{path}: the halos' particles are not the {particles:,} that the header lists, as "
             "after an unfinished download. Copy it again."
         )
@@ -159,7 +159,7 @@ def _check_whole(paths: Sequence[Path], headers: list[np.void]) -> None:
                 "or cosmology, or covers the same part of the box. Replace or remove it."
             )
     if (share := (high - low).prod(axis=1).sum()) < 1 - 1e-6:
-        raise SourceError(
+        raise UnfinishedError(
             f"{paths[0].parent} is incomplete: the chunks {listing(path.name for path in paths)} "
             f"cover {share:.2%} of the box. Restore the others and run again."
         )

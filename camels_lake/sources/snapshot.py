@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from camels_lake.errors import SourceError, listing
+from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
 from camels_lake.schema.header import Attributes, Header
 from camels_lake.sources.files import Files, find_numbered
@@ -195,4 +195,4 @@ def _add_dataset(table: SourceTable, name: str, path: Path, dataset: h5py.Datase
     checkable = name in ("Coordinates", "Masses", "ParticleIDs") and len(dataset) >= _ZERO_TAIL
     raw = not dataset.id.get_create_plist().get_nfilters()
     if checkable and raw and not dataset[-_ZERO_TAIL:].any():
-        raise SourceError(f"{path}: {label} ends in zeros, as after an unfinished download.")
+        raise UnfinishedError(f"{path}: {label} ends in zeros, as after an unfinished download.")

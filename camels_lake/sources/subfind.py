@@ -7,7 +7,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from camels_lake.errors import SourceError, listing
+from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.sources.files import Files, find_numbered
 from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
@@ -127,7 +127,7 @@ def _joined(files: Files, table: str, parts: dict[str, list[np.ndarray]], total:
             )
         fields[name] = np.concatenate(pieces)
         if fields[name].shape[0] != total:
-            raise SourceError(
+            raise UnfinishedError(
                 f"{files.paths[0]} is incomplete: the header lists {total:,} rows of {table}, but "
                 f"the catalog's files hold {fields[name].shape[0]:,} of {name}."
             )
@@ -139,7 +139,7 @@ def _check_lengths(files: Files, tables: dict[str, Fields]) -> None:
     for table, name in (("Group", "GroupLen"), ("Subhalo", "SubhaloLen")):
         if name in tables[table] and not np.all(np.asarray(tables[table][name]) > 0):
             row = int(np.argmin(np.asarray(tables[table][name]) > 0))
-            raise SourceError(
+            raise UnfinishedError(
                 f"{files.paths[0]}: row {row:,} of the catalog's {table} has no particles, "
                 "as after an unfinished download."
             )

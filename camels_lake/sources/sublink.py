@@ -10,7 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from camels_lake.errors import SourceError, listing
+from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.trees import NONE
@@ -50,7 +50,7 @@ def _is_in_pieces(files: Files) -> bool:
 
 def _incomplete(files: Files, sign: str) -> SourceError:
     absent = next(n for n in itertools.count() if n not in files.pieces)
-    return SourceError(
+    return UnfinishedError(
         f"{files.paths[0].parent} is incomplete: {sign}, but there is no "
         f"{files.stem}.{absent}.hdf5. Restore the missing pieces and run again."
     )

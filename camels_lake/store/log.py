@@ -61,6 +61,7 @@ class _Checkpoint(msgspec.Struct):
     entries: int
     runs: list[Run]
     products: dict[str, _Packed]
+    row_bytes: int
 
 
 def entry_key(number: int) -> str:
@@ -265,7 +266,7 @@ class Log:
         if self.entries == self._checkpointed:
             return
         products = {product: self._pack(held) for product, held in self.unit_rows.items()}
-        state = _Checkpoint(self.entries, list(self.runs.values()), products)
+        state = _Checkpoint(self.entries, list(self.runs.values()), products, UNIT_ROW.itemsize)
         with contextlib.suppress(StorageError):
             self.storage.replace(CHECKPOINT, seal(CHECKPOINT, state))
             self._checkpointed = self.entries
@@ -281,7 +282,7 @@ class Log:
 
     def _load_checkpoint(self) -> None:
         state = read_record(self.storage, CHECKPOINT, _Checkpoint)
-        if state is None:
+        if state is None or state.row_bytes != UNIT_ROW.itemsize:  # another version's
             return
         self.runs = {run.key: run for run in state.runs}
         for product, packed in state.products.items():

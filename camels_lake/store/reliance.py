@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from camels_lake.schema.products import MEMBERS, SNAPSHOT, WHOLE_RUN
-from camels_lake.schema.suites import fiducial_names, is_nbody, nbody_name, twin_names
+from camels_lake.schema.suites import twins_among
 from camels_lake.store.log import Log, RunKey, UnitKey
 from camels_lake.store.records import fingerprint
 
@@ -16,16 +16,7 @@ def box_name(lake_id: str, run: RunKey, snapshot: int) -> str:
 
 def twins_held(log: Log) -> dict[RunKey, list[RunKey]]:
     """The runs in the lake that can serve as each hydro run's twin, best first."""
-    fiducials = fiducial_names({name for suite, _, name in log.runs if is_nbody(suite)})
-    return {
-        run.key: [
-            key
-            for name in twin_names(run.name, run.set, fiducials)
-            if (key := (nbody_name(run.suite), run.volume, name)) in log.runs
-        ]
-        for run in log.runs.values()
-        if not is_nbody(run.suite)
-    }
+    return twins_among({key: run.set for key, run in log.runs.items()})
 
 
 def boxes_reading(log: Log, units: Iterable[UnitKey]) -> dict[str, tuple[RunKey, int]]:

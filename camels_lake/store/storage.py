@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from camels_lake.errors import MAY_PASS, StorageError, UsageError
+from camels_lake.errors import StorageError, UsageError
 from camels_lake.store.website import Website
 from camels_lake.web import is_web, without_secrets
 
@@ -24,6 +24,7 @@ Spans = list[tuple[int, int]]
 
 # A long file is flushed as it grows, so that the disk works while the cores do.
 _FLUSH_EVERY = 32 << 20
+# obstore has one class for all of these, and no status code.
 _PASSING = re.compile(r"error sending request|timed out|status code: (408|429|5\d\d)")
 
 
@@ -168,7 +169,7 @@ class Folder:
                 path.unlink(missing_ok=True)
         for below, _, _ in os.walk(self.root / folder, topdown=False) if folder else ():
             with suppress(OSError):
-                os.rmdir(below)
+                Path(below).rmdir()
 
     def flush(self, keys: Iterable[str]) -> None:
         """Make files that are there already survive a crash."""
@@ -209,9 +210,11 @@ class Bucket:
             yield
         except (BaseError, OSError, ValueError) as error:
             cause = " ".join(str(error).partition("\n\nDebug source")[0].split())
-            cause = without_secrets(cause) + f" {MAY_PASS}" * bool(_PASSING.search(cause))
             # Not from the error, whose text can hold the key that the server refused.
-            raise StorageError(f"Cannot {verb} {self.location}/{key}: {cause}") from None
+            raise StorageError(
+                f"Cannot {verb} {self.location}/{key}: {without_secrets(cause)}",
+                outlook="passing" if _PASSING.search(cause) else "final",
+            ) from None
 
     def read(self, key: str) -> Bytes | None:
         with self._doing("read", key):

@@ -71,6 +71,11 @@ class Unit(msgspec.Struct, frozen=True):
     mass: tuple[float, ...] = _ZEROS
     squared_mass: tuple[float, ...] = _ZEROS
     dropped: bool = False  # only its manifest is left
+    transient: bool = False  # fetched by a job that keeps no particles, and wanted by nobody else
+
+    @property
+    def is_kept(self) -> bool:
+        return not (self.dropped or self.transient)
 
     @property
     def version(self) -> str:
@@ -102,6 +107,7 @@ UNIT_ROW = np.dtype(
         ("mass", "<f8", len(PARTICLE_TYPES)),
         ("squared_mass", "<f8", len(PARTICLE_TYPES)),
         ("dropped", "?"),
+        ("transient", "?"),
     ]
 )
 
@@ -135,9 +141,11 @@ class Holdings:
         place = numbers.searchsorted(number)
         if place == len(rows) or numbers[place] != number:
             return None
-        _, attempt, signature, *scalars, counts, mass, squared, dropped = rows[place].item()
+        _, attempt, signature, *scalars, counts, mass, squared, dropped, transient = rows[
+            place
+        ].item()
         by_type = (tuple(values.tolist()) for values in (counts, mass, squared))
-        rest: list = [*scalars, *by_type, dropped]
+        rest: list = [*scalars, *by_type, dropped, transient]
         return Unit(number, attempt.decode(), signature.decode(), *rest)
 
     def units(self, product: str) -> dict[int, Unit]:

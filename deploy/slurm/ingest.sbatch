@@ -1,5 +1,5 @@
 #!/bin/bash
-# Divides an ingestion among the tasks of an array:  sbatch ingest.sbatch [JOB.toml]
+# Divides an ingestion among the tasks of an array:  sbatch ingest.sbatch [JOB.toml [OPTIONS]]
 # A task that is killed loses only the units it had begun. Submit again to resume.
 #SBATCH --job-name=camels-ingest
 #SBATCH --array=0-15%8
@@ -12,4 +12,4 @@
 
 umask 022 # everybody may read the lake, and only its owner may write it
 export CAMELS_LAKE_THREADS=$SLURM_CPUS_PER_TASK CAMELS_LAKE_MEMORY=${SLURM_MEM_PER_NODE}MiB
-exec /srv/camels/venv/bin/camels-lake ingest --job "${1:-/srv/camels/job.toml}" --part slurm
+exec /srv/camels/venv/bin/camels-lake ingest --job "${1:-/srv/camels/job.toml}" --part slurm "${@:2}"
