@@ -1,5 +1,7 @@
 """Plain views of the gas around halos, and a box with one planted cluster."""
 
+import functools
+
 import h5py
 import numpy as np
 import pytest
@@ -63,7 +65,11 @@ def files(shared_data):
 
 @pytest.fixture(scope="session")
 def arepo(shared_data, tmp_path_factory):
-    root = tmp_path_factory.mktemp("arepo")
+    return _arepo(shared_data, tmp_path_factory.getbasetemp() / "arepo-clusters")
+
+
+@functools.cache  # or each module that imports the fixture would ingest again
+def _arepo(shared_data, root):
     products = ["snapshot", "subfind"]
     cl.ingest(shared_data / "arepo", root, snapshot=[0, 8], products=products, progress=False)
     return cl.open_lake(root, cache=False)

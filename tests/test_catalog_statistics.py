@@ -259,6 +259,8 @@ def test_growth_follows_the_main_branches_of_a_real_tree(arepo, shared_data):
     assert growth.value.dims == ("mass", "z")
     assert growth.value.sel(z=[0, 99]).isnull().all()
     assert (histories == 0).any()
+    nothing = stats.mass_growth(lake.box(), y="0 * Group_M_Crit200", bins=edges, relative=True)
+    assert not nothing.counts.any()
     for at, column in enumerate(histories.T):
         assert_relation(growth.isel(z=at + 1), histories[:, 0], column, edges, "mean", 1e-4)
         assert_relation(
@@ -375,6 +377,22 @@ def test_a_box_gives_what_a_sweep_does_with_labels_that_are_never_lazy(other, na
     assert {"kind", "x", "where", "recipe"} <= swept.attrs.keys()
     assert pickle.loads(pickle.dumps(statistic)) is statistic
     swept.to_netcdf(tmp_path / "result.nc")
+
+
+def test_a_parameter_that_nothing_gave_is_named(tmp_path):
+    write_catalog(product_folder(tmp_path / "release", "FOF_Subfind", "SB35_0"), galaxies())
+    box = ingested(tmp_path).box()
+    with pytest.raises(cl.MissingDataError, match="SB35_0 states no OmegaBaryon"):
+        stats.baryon_fraction(box)
+    with pytest.raises(cl.MissingDataError, match="no sigma8"):
+        stats.mass_function(box, where="sigma8 > 0.8")
+
+
+def test_edges_may_be_another_results_and_particles_are_no_halos(other):
+    first = stats.mass_function(other.box())
+    assert_allclose(stats.mass_function(other.box(), bins=first.mass_low), first[:-1])
+    with pytest.raises(cl.UsageError, match="kind of catalog"):
+        other.apply(stats.mass_function, kind="rockstar_particles")
 
 
 def test_an_empty_catalog_is_data(tmp_path):

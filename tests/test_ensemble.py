@@ -37,7 +37,9 @@ def stacked(runs, values, **coords):
     coords = {n: ("run", v) for n, v in (coords | {"set": [r.split("_")[0] for r in runs]}).items()}
     coords |= {"run": runs, "mass": np.geomspace(1e10, 1e13, values.shape[1])}
     attrs = {"units": "km/s", "long_name": "speed"}
-    return xr.DataArray(values, coords, ("run", "mass"), "value", attrs).chunk(run=3)
+    return xr.DataArray(values, coords, ("run", "mass"), "value", attrs).chunk(
+        run=max(3, len(runs) // 4)
+    )
 
 
 @pytest.fixture

@@ -356,7 +356,8 @@ def test_lazy_cached_and_labelled(tmp_path, name):
         ("phase_diagram", {"x": "Temperature"}, "two different"),
         ("phase_diagram", {"x": "Temprature"}, "Did you mean 'Temperature'"),
         ("phase_diagram", {"x": "Velocities", "x_bins": [0, 1]}, "several components"),
-        ("phase_diagram", {"x_bins": 100}, "edges in x_bins"),
+        ("phase_diagram", {"x_bins": 0}, "x_bins"),
+        ("phase_diagram", {"x": "Density", "x_bins": 100}, "no usual bins"),
         ("phase_diagram", {"y_bins": [2, 1]}, "rising order"),
         ("phase_diagram", {"where": "Masses"}, "condition"),
         ("phase_diagram", {"outside": "clip"}, "Unknown outside"),
@@ -385,3 +386,10 @@ def test_picture_of_a_phase_diagram(arepo):
     for wrong, words in ((diagrams, "3 along snapshot"), (one.sum("Temperature"), "two fields")):
         with pytest.raises(cl.UsageError, match=words):
             cl.plot.phase_diagram(wrong)
+
+
+def test_a_number_of_bins_divides_the_usual_range(arepo):
+    box = arepo.sel(snapshot=8).box()
+    fine, coarse = (cl.stats.phase_diagram(box, y_bins=bins) for bins in (None, 9))
+    np.testing.assert_allclose(coarse.Temperature_low, 10.0 ** np.arange(9))
+    np.testing.assert_allclose(coarse, fine.coarsen(Temperature=20).sum())

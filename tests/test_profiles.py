@@ -47,7 +47,7 @@ def spheres(files, ids, radius="Group/Group_R_Crit200"):
         )
 
 
-@pytest.mark.parametrize("star_forming", ["excluded", "stored"])
+@pytest.mark.parametrize("star_forming", ["neutral", "excluded", "stored"])
 def test_y_equals_a_plain_sum(arepo, files, star_forming):
     table = arepo.sel(snapshot=8).apply(cl.stats.compton_y, where=LARGE, star_forming=star_forming)
     ids, forming = files.above(5e11), files["StarFormationRate"] > 0
@@ -160,13 +160,57 @@ def test_an_isothermal_spheres_profiles(planted):
     x = BINS / 2.5
     in_cylinder = 1 - np.sqrt(1 - x**2) + x * np.arccos(x)
     assert_allclose(table.y, planted_y() * np.diff(in_cylinder) / (np.pi * np.diff(edges**2)), 5e-3)
-    assert table.density.units == "(Msun)/Mpc^3" and table.r.units == "R200c"
+    assert table.density.units == "Msun/Mpc^3" and table.r.units == "R200c"
 
 
 def test_the_peak_is_found_beside_the_catalogs_position(tmp_path):
     write_cluster(tmp_path, isothermal(2000), center=CENTER + 30)
     box = ingested(tmp_path).box()
     assert_allclose(cl.stats.profiles(box, "density", **FIRST).center[0], CENTER / 1000, atol=1e-3)
+
+
+def test_a_subhalo_is_not_centred_on_another_galaxy(arepo, files):
+    table = cl.stats.profiles(
+        arepo.sel(snapshot=8).box(), "density", kind="subhalos", peak_within=1, bins=1
+    )
+    moved = np.linalg.norm(files.offsets(files["Subhalo/SubhaloPos"], 1000 * table.center), axis=1)
+    assert moved.max() > 1 and (moved <= files["Subhalo/SubhaloHalfmassRad"] + 0.01).all()
+    assert_allclose([table.r_low, table.r_high], [[0.01], [2.5]])
+
+
+@pytest.mark.parametrize("poorer", ["CV_0", "CV_1"])
+def test_boxes_that_allow_different_profiles_are_refused_together(tmp_path, poorer):
+    for run in ("CV_0", "CV_1"):
+        data = isothermal(500)
+        if run == poorer:
+            del data["PartType0"]["GFM_Metallicity"]
+        write_cluster(tmp_path, data, run)
+    lake = ingested(tmp_path)
+    with pytest.raises(UsageError, match="alike in metallicity"):
+        lake.apply(cl.stats.profiles, errors="nan")
+    assert lake.apply(cl.stats.profiles, fields="y").sizes["row"] == 4
+
+
+def test_a_catalog_of_runs_that_share_a_twin_gives_its_rows(tmp_path):
+    runs = ["1P_p1_0", "1P_p1_1", "1P_p3_1"]
+    products = ["snapshot", "subfind"]
+    cl.synthetic.write_archive(
+        tmp_path / "release", runs=runs, particles=12, box_size=25, products=products, pieces=1
+    )
+    cl.ingest(tmp_path / "release", tmp_path / "lake", fields="mass")
+    twins = cl.open_lake(tmp_path / "lake", cache=False).sel(z=0).nbody
+    halos = twins.catalog("halos", "Group_M_Crit200", "1 <= id <= 2").isel(row=[1, 0, 3, 5, 4])
+    table = twins.apply(cl.stats.aperture_sum, species="dm", catalog=halos)
+    assert table.run.values.tolist() == [runs[n] for n in (0, 0, 1, 2, 2)]
+    assert table.id.values.tolist() == [2, 1, 2, 2, 1]
+    assert_allclose(table.total, halos.Group_M_Crit200, 0.1)
+    sharer, own = twins.sel(run="1P_p3_1"), halos.isel(row=[3, 4])
+    direct = cl.stats.aperture_sum(sharer.box(), species="dm", catalog=own)
+    assert_array_equal(direct.total, table.total[3:])
+    dark = sharer.apply(cl.stats.profiles, species="dm", catalog=own)
+    assert dark.id.values.tolist() == [2, 1] and dark.centered_on == "the catalog's position"
+    with pytest.raises(UsageError, match="1P_p1_0 and 1P_p3_1 share an N-body twin"):
+        twins.apply(cl.stats.aperture_sum, species="dm", catalog=halos.isel(row=slice(3)))
 
 
 def test_any_field_with_a_stated_weighting(planted):

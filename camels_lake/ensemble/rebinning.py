@@ -1,19 +1,20 @@
 """Spectra in wider bins, which boxes of different sizes can share."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xarray as xr
 
+from camels_lake.ensemble.results import along
 from camels_lake.errors import UsageError, check_count
-from camels_lake.stats.binned import MOST_BINS, increasing
+from camels_lake.stats.bins import MOST_BINS, Bins, are_edges, edges_of
 
 _LABELS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}
 _ROUNDING = 1e-9
 
 
-def rebin(*spectra: xr.DataArray, bins: int | Sequence[float] = 20) -> Any:
+def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
     """Average spectra over wider bins of `k`, weighted by modes. Several give a tuple.
 
     `bins` are edges in h/Mpc, and an old bin goes whole to the new one that holds its mean k. Or it
@@ -26,13 +27,13 @@ def rebin(*spectra: xr.DataArray, bins: int | Sequence[float] = 20) -> Any:
             raise UsageError(f"rebin takes spectra over `k`, not {type(power).__name__}.")
         if absent := _LABELS - set(power.coords):
             raise UsageError(f"rebin needs a spectrum's coordinates, but {min(absent)} is gone.")
-    if isinstance(bins, Sequence | np.ndarray):
-        edges = increasing("The edges in bins=", bins, 2, MOST_BINS + 1)
+    if are_edges(bins):
+        edges = edges_of("bins", bins)
         if edges[0] <= 0:
             raise UsageError(f"Bins of k start above 0, not at {edges[0]:g}.")
     else:
         check_count("bins", bins, 1, MOST_BINS)
-        edges = _shared_edges(spectra, bins)
+        edges = _shared_edges(spectra, cast(int, bins))
     results = tuple(_rebinned(power.sortby("k"), edges) for power in spectra)
     return results if len(results) > 1 else results[0]
 
@@ -59,17 +60,7 @@ def _rebinned(power: xr.DataArray, edges: np.ndarray) -> xr.DataArray:
         sums = np.stack([(values[..., span] * modes[span]).sum(axis=-1) for span in spans], axis=-1)
         return sums / np.where(totals, totals, np.nan)
 
-    result = xr.apply_ufunc(
-        averaged,
-        power,
-        input_core_dims=[["k"]],
-        output_core_dims=[["k"]],
-        exclude_dims={"k"},
-        keep_attrs=True,
-        dask="parallelized",
-        output_dtypes=[float],
-        dask_gufunc_kwargs={"output_sizes": {"k": len(spans)}, "allow_rechunk": True},
-    )
+    result = along(averaged, power, "k", "k", len(spans))
     return result.transpose(*power.dims).assign_coords(
         k=("k", np.sqrt(edges[:-1] * edges[1:]), power.k.attrs),
         k_low=("k", edges[:-1], power.k_low.attrs),

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import xarray as xr
 
-from camels_lake.ensemble.results import Stacked, check_stacked, described, over_runs
+from camels_lake.ensemble.results import Stacked, along, check_stacked, described, over_runs
 from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
 from camels_lake.query.index import label
 from camels_lake.schema.parameters import PARAMETERS
@@ -28,22 +28,26 @@ def response(
     check_flags({"relative": relative}, "relative")
     check_choice("method", method, ("local", "fit"))
     runs = result["run"].values.tolist()
-    along = {str(n): c for n, c in result.coords.items() if c.dims == ("run",)}
+    of_runs = {str(n): c for n, c in result.coords.items() if c.dims == ("run",)}
     parameters = {
-        n: c.values for n, c in along.items() if c.dtype.kind == "f" and n not in _OF_BOXES
+        n: c.values for n, c in of_runs.items() if c.dtype.kind == "f" and n not in _OF_BOXES
     }
     series = one_parameter_series(runs, parameters)
     if not series:
         raise MissingDataError(f"None of these runs varies one parameter: {listing(runs)}.")
     stencils = [_stencil(one, method) for one in series]
 
-    def summarise(values: xr.DataArray) -> xr.DataArray:
+    def slopes_of(values: np.ndarray) -> np.ndarray:
         doubles = values.astype(np.float64)
         if relative:
-            doubles = np.log(doubles.where(doubles > 0))  # type: ignore[assignment]
-        slopes = [(doubles.isel(run=rows) * w).sum("run", skipna=False) for rows, w in stencils]
+            doubles = np.log(np.where(doubles > 0, doubles, np.nan))
+        with np.errstate(invalid="ignore"):
+            return np.stack([(doubles[..., rows] * w).sum(axis=-1) for rows, w in stencils], -1)
+
+    def summarise(values: xr.DataArray) -> xr.DataArray:
+        slopes = along(slopes_of, values, "run", "parameter", len(series))
         what = "response of ln" if relative else "response of"
-        return described(xr.concat(slopes, "parameter"), values, what, relative)
+        return described(slopes.transpose("parameter", ...), values, what, relative)
 
     known = [PARAMETERS.get(one.name) for one in series]
     spans = [np.ptp(np.log(p.range) if p.log else p.range) if p else np.nan for p in known]
@@ -60,7 +64,7 @@ def _is_log(series: Series) -> bool:
     return series.name in PARAMETERS and PARAMETERS[series.name].log
 
 
-def _stencil(series: Series, method: str) -> tuple[list[int], xr.Variable]:
+def _stencil(series: Series, method: str) -> tuple[list[int], np.ndarray]:
     """Runs, and the weights that sum their results to a slope. Steps are uneven, or on one side."""
     values, middle = series.values, series.fiducial
     if not (np.diff(values) > 0).all() or (_is_log(series) and values[0] <= 0):
@@ -74,4 +78,4 @@ def _stencil(series: Series, method: str) -> tuple[list[int], xr.Variable]:
     steps = (measured - measured[middle])[used]
     terms, scale = len(steps) if method == "local" else 2, np.abs(steps).max()
     weights = np.linalg.pinv(np.vander(steps / scale, terms, increasing=True))[1] / scale
-    return series.rows[used], xr.Variable("run", weights)
+    return series.rows[used], weights

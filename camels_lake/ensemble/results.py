@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
@@ -30,6 +31,27 @@ def over_runs(result: Stacked, summarise: Callable[[xr.DataArray], xr.DataArray]
         median = percentiles_of(redshift.values, [50])[..., 0]
         summary = summary.assign_coords(redshift=(redshift.dims[:-1], median))
     return summary
+
+
+def along(
+    function: Callable[[np.ndarray], np.ndarray],
+    values: xr.DataArray,
+    old: str,
+    new: str,
+    size: int,
+) -> xr.DataArray:
+    """A function of the last axis, which turns the dimension `old` into `new`, lazily."""
+    return xr.apply_ufunc(
+        function,
+        values,
+        input_core_dims=[[old]],
+        output_core_dims=[[new]],
+        exclude_dims={old},
+        keep_attrs=True,
+        dask="parallelized",
+        output_dtypes=[float],
+        dask_gufunc_kwargs={"output_sizes": {new: size}, "allow_rechunk": True},
+    )
 
 
 def described(values: xr.DataArray, like: xr.DataArray, what: str, unitless: bool) -> xr.DataArray:

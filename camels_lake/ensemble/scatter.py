@@ -1,11 +1,12 @@
 """How results scatter within a set."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.ensemble.results import Stacked, check_stacked, described, over_runs
+from camels_lake.ensemble.results import Stacked, along, check_stacked, described, over_runs
 from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
 from camels_lake.query.index import label
 from camels_lake.stats.bins import increasing
@@ -33,17 +34,7 @@ def bands(result: Stacked, *, percentiles: Sequence[float] = (16, 84)) -> Stacke
     members = {name: np.flatnonzero(sets == name) for name in dict.fromkeys(sets.tolist())}
 
     def of_set(values: xr.DataArray) -> xr.DataArray:
-        return xr.apply_ufunc(
-            percentiles_of,
-            values,
-            kwargs={"ranks": (lower, 50, upper)},
-            input_core_dims=[["run"]],
-            output_core_dims=[["band"]],
-            keep_attrs=True,
-            dask="parallelized",
-            output_dtypes=[float],
-            dask_gufunc_kwargs={"output_sizes": {"band": 3}, "allow_rechunk": True},
-        )
+        return along(partial(percentiles_of, ranks=(lower, 50, upper)), values, "run", "band", 3)
 
     def summarise(values: xr.DataArray) -> xr.DataArray:
         parts = [of_set(values.isel(run=rows)) for rows in members.values()]

@@ -16,7 +16,7 @@ from camels_lake.devices import DEVICES
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.schema.choices import choice_of_text, items_in
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.stats.statistic import Statistic
+from camels_lake.stats.statistic import Scope, Statistic
 from camels_lake.store.storage import Location
 
 Side = Literal["hydro", "nbody"]
@@ -52,7 +52,7 @@ class Precomputed(msgspec.Struct):
     sides: list[Side]
 
     def needs(self, has: Callable[[str], bool]) -> tuple[str, ...]:
-        return self.statistic.needs(self.statistic.settled(self.options, has))
+        return self.statistic.needs(self.statistic.settled(self.options, Scope(has)))
 
 
 class JobFile(msgspec.Struct):
@@ -166,7 +166,7 @@ def _precomputed(entry: Any) -> Precomputed:
         check_choice("device", options["device"], DEVICES)
     if statistic.version is None:
         raise UsageError(f"{name} is never cached, so there is no use in computing it beforehand.")
-    settled = statistic.settled(options, lambda product: True)  # for the checks alone
+    settled = statistic.settled(options, Scope(lambda product: True))  # for the checks alone
     statistic.needs(settled)
     if options.get("weight", "") is None:  # only a weight makes a map of a particle field
         for field in statistic.parts(options):

@@ -54,7 +54,7 @@ def estimate(
     options: dict[str, Any],
     missing: Missing,
 ) -> Estimate:
-    job = job_of(statistic, options, selection, cache)
+    job = job_of(statistic, options, selection, cache, missing)
     needs = statistic.needs(job.options) or products_read(job, selection, cache)
     boxes = boxes_of(settle_gaps(selection.needing(needs), missing), cache).distinct
     if statistic.inputs and statistic.template:

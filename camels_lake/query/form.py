@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, listing
 from camels_lake.store.results import ROW, Result, Variable
 
 _TAKEN = {"run", "snapshot", "set", "redshift"}
@@ -75,7 +75,11 @@ class Form:
         needed = self.stacked if self.declared else self.example.variables
         surplus = not self.declared and found.keys() - needed.keys()
         if names != expected or needed.keys() - found.keys() or surplus:
-            raise UsageError(f"{where} has {sorted(found)}, but {sorted(needed)} is expected.")
+            odd = listing(sorted(names ^ expected or found.keys() ^ needed.keys()))
+            raise UsageError(
+                f"{where} has {sorted(found)}, but {sorted(needed)} is expected. Select boxes that "
+                f"are alike in {odd}, or ask only for what all of them have."
+            )
         for key, example in self.example.variables.items():
             if key in found:
                 found[key] = self._conformed(key, found[key], example, where)

@@ -294,7 +294,7 @@ class Lake:
     ) -> Estimate:
         """What `apply(f, **options)` would read, write and hold, and how much of it is cached.
 
-        For spectra, maps and grids, such as `cl.stats.maps`, this reads no particles. Any other
+        If `f` declares its `inputs`, as `cl.stats.maps` does, this reads no particles. Any other
         function is computed for one box, to see which fields it reads.
         """
         return estimate(self._selection, self._cache, _as_statistic(f, version), options, missing)

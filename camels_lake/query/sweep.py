@@ -9,19 +9,20 @@ import dask
 import numpy as np
 import xarray as xr
 
+from camels_lake.box.box import Box
 from camels_lake.box.particles import BOX_ATTRS
 from camels_lake.box.recipes import recipe_of
 from camels_lake.devices import DEVICES
 from camels_lake.errors import MissingDataError, check_choice
 from camels_lake.query.assemble import concatenate, stack
-from camels_lake.query.boxes import boxes_of
+from camels_lake.query.boxes import GAP, boxes_of
 from camels_lake.query.graph import Graph
 from camels_lake.query.index import provenance
 from camels_lake.query.selection import Selection
 from camels_lake.query.tasks import Job
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.products import PRODUCTS, STORED
-from camels_lake.stats.statistic import Statistic
+from camels_lake.stats.statistic import Scope, Statistic
 from camels_lake.store.cache import Cache
 
 _MUTABLE = (list, dict, set, np.ndarray, xr.DataArray, xr.Dataset)
@@ -40,14 +41,13 @@ def sweep(
     record_device = statistic.on_gpu and options.pop("record_device", False)
     errors = options.pop("errors", "raise")
     check_choice("errors", errors, ("raise", "nan"))
-    job = replace(job_of(statistic, options, selection, cache), lenient=errors == "nan")
+    job = job_of(statistic, options, selection, cache, missing, needs)
+    job = replace(job, lenient=errors == "nan")
     needs, options = needs or statistic.needs(job.options), job.options
     if not needs and template is None:
         needs = products_read(job, selection, cache)
     whole, selection = selection, settle_gaps(selection.needing(needs), missing)
     boxes = boxes_of(selection, cache)
-    if statistic.check:
-        statistic.check(boxes.distinct, **options)
     graph = Graph(job, boxes)
     if template is None and statistic.template:
         template = statistic.template(boxes.distinct[0], **options)
@@ -67,9 +67,22 @@ def sweep(
 
 
 def job_of(
-    statistic: Statistic, options: dict[str, Any], selection: Selection, cache: Cache
+    statistic: Statistic,
+    options: dict[str, Any],
+    selection: Selection,
+    cache: Cache,
+    missing: Missing = "raise",
+    needs: tuple[str, ...] = (),
 ) -> Job:
-    options = statistic.settled(statistic.options(**options), selection.has_any)
+    def labelled(products: tuple[str, ...]) -> dict[tuple[str, int], Box]:
+        kept = settle_gaps(selection.needing(needs or products), missing)
+        distinct, places = boxes_of(kept, cache, twins=False)
+        return {
+            (kept.runs[row].name, kept.snapshots[column]): distinct[places[row, column]]
+            for row, column in np.argwhere(places != GAP)
+        }
+
+    options = statistic.settled(statistic.options(**options), Scope(selection.has_any, labelled))
     # A list or array that a loop goes on to change must not change under a lazy result.
     options = {k: copy.deepcopy(v) if isinstance(v, _MUTABLE) else v for k, v in options.items()}
     if statistic.on_gpu:

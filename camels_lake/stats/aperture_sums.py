@@ -1,6 +1,6 @@
 """The sum of any particle field around each halo, and the integrated Compton parameter."""
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,8 +13,9 @@ from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.stats.clouds import MASSIVE, members_of
 from camels_lake.stats.emission import Y_FACTOR, Y_PRODUCT
 from camels_lake.stats.regions import AXES
-from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, check_catalog, settle_catalog
-from camels_lake.stats.shells import NOT_FORMING, Shells, condition
+from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, settle_catalog
+from camels_lake.stats.shells import Shells, condition
+from camels_lake.stats.star_forming import NOT_FORMING, StarForming, check_star_forming
 from camels_lake.stats.statistic import statistic
 from camels_lake.store.results import ROW
 
@@ -60,7 +61,6 @@ def _bytes(box: Box, species: str, field: str, only: str | None, **_: Any) -> in
     version=1,
     needs=NEEDS,
     settle=settle_catalog,
-    check=check_catalog,
     template=lambda box, **options: _sum(box, options, empty=True),
     memory=_bytes,
 )
@@ -95,8 +95,8 @@ def aperture_sum(
 
 
 def _of_electrons(star_forming: str, **options: Any) -> dict[str, Any]:
-    check_choice("treatment of star-forming cells", star_forming, ("excluded", "stored"))
-    only = NOT_FORMING if star_forming == "excluded" else None
+    check_star_forming(star_forming)
+    only = None if star_forming == "stored" else NOT_FORMING
     return options | {"field": Y_PRODUCT, "species": "gas", "only": only}
 
 
@@ -116,7 +116,6 @@ def _y(box: Box, *, empty: bool = False, **options: Any) -> xr.Dataset:
     version=1,
     needs=NEEDS,
     settle=settle_catalog,
-    check=check_catalog,
     template=lambda box, **options: _y(box, empty=True, **options),
     memory=lambda box, **options: _bytes(box, **_of_electrons(**options)),
 )
@@ -131,7 +130,7 @@ def compton_y(
     radius: Length = R200C,
     depth: Length | None = None,
     axis: str = "z",
-    star_forming: Literal["excluded", "stored"] = "excluded",
+    star_forming: StarForming = "excluded",
     members: bool = False,
     units: Units = "comoving",
 ) -> xr.Dataset:

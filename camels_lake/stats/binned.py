@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-import numbers
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -13,12 +12,13 @@ import xarray as xr
 from camels_lake.box.box import Box
 from camels_lake.box.catalog import Catalog
 from camels_lake.box.snapshot import PARAMETERS
-from camels_lake.errors import MissingDataError, UsageError, check_choice, check_count, check_flags
-from camels_lake.schema.halos import KINDS
+from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
+from camels_lake.schema.halos import HALO_KINDS
+from camels_lake.schema.parameters import PARAMETERS as RUN_PARAMETERS
+from camels_lake.stats.bins import Bins, bin_labels, edges_of
 from camels_lake.stats.statistic import Statistic
 from camels_lake.where import Expression, parse
 
-MOST_BINS = 1000
 # The CAMELS library's samples and bins.
 HALOS: dict[str, Any] = {
     "kind": "halos",
@@ -33,7 +33,7 @@ GALAXIES: dict[str, Any] = {
     "x": "SubhaloMassType[stars]",
     "bins": 10,
     "limits": (1e9, 5e11),
-    "centres": "arithmetic",
+    "centers": "arithmetic",
 }
 # Where a field's description is too long for an axis.
 _SHORT_NAMES = {
@@ -47,7 +47,7 @@ _SHARED_OPTIONS = """
 
 `x` is a field of the catalog `kind`, or an expression of fields, and `where` chooses the rows.
 `bins` are edges, or a number of bins between `limits`, even in the logarithm unless `log` is
-False. `reduced` bins x / Omega0. `centres` are "geometric" or "arithmetic". `units` is "comoving"
+False. `reduced` bins x / Omega0. `centers` are "geometric" or "arithmetic". `units` is "comoving"
 (Msun/h, comoving Mpc/h) or "physical" (Msun, Mpc), for the bins and `where` too.
 Reads those columns of the catalog, and no particles.
 """
@@ -66,17 +66,6 @@ def meaning_of(catalog: Catalog, text: str) -> Meaning:
     return Meaning(_SHORT_NAMES.get(text, columns[0].attrs["long_name"]), columns[0].units)
 
 
-def increasing(word: str, values: Any, least: int, most: int) -> np.ndarray:
-    """Raise a UsageError unless these are finite numbers in rising order."""
-    listed = list(values) if isinstance(values, Sequence | np.ndarray) else []
-    real = least <= len(listed) <= most and all(isinstance(v, numbers.Real) for v in listed)
-    array = np.array(listed if real else [np.nan], float)
-    if not np.isfinite(array).all() or (np.diff(array) <= 0).any():
-        count = least if least == most else f"{least} to {most:,}"
-        raise UsageError(f"{word} are {count} finite numbers in rising order, not {values!r:.200}.")
-    return array
-
-
 @dataclass(frozen=True, kw_only=True)
 class Binned:
     """The options of a statistic, checked. A subclass gives `template` and `measure`."""
@@ -86,19 +75,19 @@ class Binned:
     kind: str
     x: str
     where: str | None = None
-    bins: int | Sequence[float] = 20
+    bins: Bins = 20
     limits: tuple[float, float] | None = None
     log: bool = True
     reduced: bool = False
-    centres: Literal["geometric", "arithmetic"] | None = None
+    centers: Literal["geometric", "arithmetic"] | None = None
     units: Literal["comoving", "physical"] = "comoving"
 
     def __post_init__(self) -> None:
-        check_choice("kind of catalog", self.kind, KINDS)
+        check_choice("kind of catalog", self.kind, HALO_KINDS)
         check_choice("units", self.units, ("comoving", "physical"))
         check_flags(vars(self), "log reduced")
-        check_choice("centres", self.centring, ("geometric", "arithmetic"))
-        if self.edges[0] <= 0 and self.centring == "geometric":
+        check_choice("centers", self.centering, ("geometric", "arithmetic"))
+        if self.edges[0] <= 0 and self.centering == "geometric":
             raise UsageError(
                 f"Bins from {self.edges[0]:g} have no geometric centres. Pass log=False."
             )
@@ -112,29 +101,34 @@ class Binned:
         vars(self).update(kind=kind, x=self.x or mass, where=where)
 
     @property
-    def centring(self) -> str:
-        return self.centres or ("geometric" if self.log else "arithmetic")
+    def centering(self) -> str:
+        return self.centers or ("geometric" if self.log else "arithmetic")
 
     @functools.cached_property
     def edges(self) -> np.ndarray:
-        if isinstance(self.bins, Sequence | np.ndarray):
-            return increasing("The edges in bins=", self.bins, 2, MOST_BINS + 1)
-        check_count("bins", self.bins, 1, MOST_BINS)
-        low, high = increasing("With a number of bins, limits", self.limits, 2, 2)
-        if self.log and low <= 0:
-            raise UsageError(f"Logarithmic bins cannot start at {low:g}. Pass log=False.")
-        return (np.geomspace if self.log else np.linspace)(low, high, self.bins + 1)
+        return edges_of("bins", self.bins, self.limits, self.log)
 
     @functools.cached_property
     def condition(self) -> Expression | None:
         return None if self.where is None else parse(self.where)
 
+    @functools.cached_property
+    def _parameters(self) -> list[str]:
+        texts = filter(None, (self.x, self.where, getattr(self, "y", None)))
+        return [n for text in texts for n in parse(text).names if n == "h" or n in RUN_PARAMETERS]
+
     @property
     def needs(self) -> tuple[str, ...]:
-        return (KINDS[self.kind].product,)
+        return (HALO_KINDS[self.kind].product,)
 
     def catalog(self, box: Box) -> Catalog:
-        return Catalog(box.stored, self.kind, self.units)
+        catalog = Catalog(box.stored, self.kind, self.units)
+        for name in self._parameters:  # or the result would look like that of a box without halos
+            if math.isnan(catalog.number(name) or 0):
+                raise MissingDataError(
+                    f"{box.run} states no {name}. Ingest again with --parameters."
+                )
+        return catalog
 
     def edges_in(self, box: Box) -> np.ndarray:
         """The values of `x` at the edges."""
@@ -152,17 +146,12 @@ class Binned:
         dim = "mass" if units in ("Msun/h", "Msun") else "x"
         if self.reduced:
             dim, long_name = f"reduced_{dim}", f"{long_name} / Omega0"
-        low, high = self.edges[:-1], self.edges[1:]
-        centres = np.sqrt(low * high) if self.centring == "geometric" else (low + high) / 2
-        coords = {
-            dim: (dim, centres, {"long_name": long_name, "units": units}),
-            f"{dim}_low": (dim, low, {"long_name": "lower edge of the bin", "units": units}),
-            f"{dim}_high": (dim, high, {"long_name": "upper edge of the bin", "units": units}),
-        }
+        about = {"long_name": long_name, "units": units}
+        coords = bin_labels(dim, self.edges, about, self.centering == "geometric")
         for name in self.condition.names if self.condition else ():
             catalog.column(name)  # a misspelt field is refused before anything is computed
         attrs = {"kind": self.kind, "x": self.x, "where": self.where or "all rows"}
-        return dim, coords, attrs | {"centres": self.centring}
+        return dim, coords, attrs | {"centers": self.centering}
 
     def template(self, box: Box) -> xr.DataArray | xr.Dataset:
         raise NotImplementedError

@@ -20,7 +20,7 @@ from camels_lake.box.physics import (
 from camels_lake.box.recipes import recipe_of
 from camels_lake.errors import UsageError
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.stats.binned import increasing
+from camels_lake.stats.bins import increasing
 
 BREMSSTRAHLUNG = "bremsstrahlung"
 SOFT_BAND = (0.5, 2.0)

@@ -10,7 +10,8 @@ from camels_lake.box.box import Box
 from camels_lake.box.catalog import ID, Catalog
 from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
 from camels_lake.schema.trees import NONE, TREE_KINDS
-from camels_lake.stats.binned import MOST_BINS, Meaning, increasing, meaning_of, statistic_of
+from camels_lake.stats.binned import Meaning, meaning_of, statistic_of
+from camels_lake.stats.bins import MOST_BINS, increasing
 from camels_lake.stats.relations import Summarised
 from camels_lake.where import parse
 
@@ -72,11 +73,11 @@ class Growth(Summarised):
             )
         exists = history[ID].values != NONE
         values = np.full(exists.shape, y.evaluate(lambda name: history[name].values), float)
-        if self.relative:
-            values /= np.where(values[:, :1] == 0, np.nan, values[:, :1])
         # Before its branch begins a halo counts as nothing, or only early risers would be left.
         unborn = exists[:, ::-1].cumsum(axis=1)[:, ::-1] == 0
         values[unborn] = 0
+        if self.relative:
+            values /= np.where(values[:, :1] == 0, np.nan, values[:, :1])
         covered = (times[0] - _SLACK <= wanted) & (wanted <= times[-1] + _SLACK)
         for row in np.flatnonzero(exists[:, 0]):
             known = exists[row] | unborn[row]

@@ -13,7 +13,7 @@ from camels_lake.errors import check_choice, check_count, check_flags
 from camels_lake.kernels.project import KERNELS
 from camels_lake.resources import cores
 from camels_lake.stats.channels import Channels, check_weighting
-from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, check_catalog, settle_catalog
+from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, settle_catalog
 from camels_lake.stats.statistic import statistic
 from camels_lake.stats.views import RANDOM, Views, rotations_of
 from camels_lake.store.results import ROW
@@ -109,7 +109,6 @@ def _template(box: Box, **options: Any) -> xr.Dataset:
     version=1,
     needs=NEEDS,
     settle=settle_catalog,
-    check=check_catalog,
     template=_template,
     memory=lambda box, **options: _Plan(box, **options).bytes,
     inputs=lambda box, **options: _Plan(box, **options).channels.radii_bytes[0],

@@ -8,7 +8,7 @@ import xarray as xr
 
 from camels_lake.box.box import Box
 from camels_lake.errors import UsageError
-from camels_lake.stats.binned import increasing
+from camels_lake.stats.bins import increasing
 from camels_lake.stats.statistic import statistic
 from camels_lake.stats.sums import Stream, dot, opening, summing_bytes
 

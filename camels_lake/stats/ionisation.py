@@ -1,16 +1,15 @@
 """How ionised the gas of a box is."""
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from camels_lake.box.box import Box
-from camels_lake.errors import check_choice
+from camels_lake.stats.star_forming import StarForming, check_star_forming
 from camels_lake.stats.statistic import statistic
 from camels_lake.stats.sums import Stream, dot, opening, summing_bytes
 
-_STAR_FORMING = ("neutral", "excluded", "stored")
 _VARIABLES = {
     "ionised_by_mass": "ionised share of hydrogen, by mass",
     "ionised_by_volume": "ionised share of hydrogen, by volume",
@@ -24,7 +23,7 @@ def _stream(box: Box, star_forming: str) -> Stream:
 
 
 def _template(box: Box, star_forming: str) -> xr.Dataset:
-    check_choice("treatment of star-forming cells", star_forming, _STAR_FORMING)
+    check_star_forming(star_forming)
     variables: dict[str, Any] = {
         name: ((), np.nan, {"long_name": about, "units": "1"}) for name, about in _VARIABLES.items()
     }
@@ -43,9 +42,7 @@ def _template(box: Box, star_forming: str) -> xr.Dataset:
     memory=lambda box, **_: summing_bytes(0),
     inputs=opening(_stream),
 )
-def ionisation_history(
-    box: Box, *, star_forming: Literal["neutral", "excluded", "stored"] = "neutral"
-) -> xr.Dataset:
+def ionisation_history(box: Box, *, star_forming: StarForming = "neutral") -> xr.Dataset:
     """`ionised_by_mass` and `ionised_by_volume` of hydrogen, and free `electrons` per nucleus.
 
     Three numbers a box, so a history over `snapshot`. The stored state of a star-forming cell is

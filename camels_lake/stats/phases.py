@@ -1,6 +1,5 @@
 """Phase diagrams: a sum over particles in bins of two of their fields."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,49 +9,27 @@ from camels_lake.box.box import Box
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.kernels.phases import ABOVE, BELOW, add_pairs, ruler_of
 from camels_lake.schema.fields import Units
-from camels_lake.stats.binned import MOST_BINS, increasing
+from camels_lake.stats.bins import Bins, are_edges, bin_labels, edges_of
 from camels_lake.stats.statistic import statistic
 from camels_lake.stats.sums import Stream, opening, summing_bytes
 
-Edges = Sequence[float] | np.ndarray
-
-_USUAL_EDGES = {"Overdensity": np.logspace(-3, 9, 241), "Temperature": np.logspace(0, 9, 181)}
+_USUAL = {"Overdensity": ((1e-3, 1e9), 240), "Temperature": ((1, 1e9), 180)}  # limits and bins
 _OUTSIDE = {"drop": "left out", "nearest": "counted in the nearest bin"}
 
 
-def edges_of(word: str, edges: Edges) -> np.ndarray:
-    return increasing(f"The edges in {word}=", edges, 2, MOST_BINS + 1)
-
-
-def bin_labels(dim: str, edges: np.ndarray, attrs: dict[str, Any]) -> dict[str, Any]:
-    """Centres and edges. Bins are logarithmic if their ratios are more even than their widths."""
-    low, high = edges[:-1], edges[1:]
-    widths = high - low
-    log = False
-    if edges[0] > 0:
-        steps = np.log(high) - np.log(low)
-        log = bool(steps.std() / steps.mean() <= widths.std() / widths.mean())
-    centres = np.sqrt(low) * np.sqrt(high) if log else low + widths / 2
-    units = {"units": attrs["units"]}
-    about = {"long_name": attrs.get("long_name", dim), "scale": "log" if log else "linear"}
-    return {
-        dim: (dim, centres, about | units),
-        f"{dim}_low": (dim, low, {"long_name": "lower edge of the bin"} | units),
-        f"{dim}_high": (dim, high, {"long_name": "upper edge of the bin"} | units),
-    }
-
-
-def _axes(x: str, y: str, x_bins: Edges | None, y_bins: Edges | None) -> dict[str, np.ndarray]:
+def _axes(x: str, y: str, x_bins: Bins | None, y_bins: Bins | None) -> dict[str, np.ndarray]:
     if x == y:
         raise UsageError(f"A phase diagram takes two different fields, but x and y are both {x}.")
     axes = {}
     for word, name, given in (("x_bins", x, x_bins), ("y_bins", y, y_bins)):
-        if given is None and name not in _USUAL_EDGES:
+        limits, count = _USUAL.get(name, (None, 0))
+        bins = count if given is None else given
+        if limits is None and not are_edges(bins):
             raise UsageError(
                 f"{name} has no usual bins. Give their edges, as in "
                 f"{word}=np.geomspace(low, high, 101)."
             )
-        axes[name] = _USUAL_EDGES[name].copy() if given is None else edges_of(word, given)
+        axes[name] = edges_of(word, bins, limits)
     return axes
 
 
@@ -106,8 +83,8 @@ def phase_diagram(
     *,
     species: str = "gas",
     weight: str | None = "Masses",
-    x_bins: Edges | None = None,
-    y_bins: Edges | None = None,
+    x_bins: Bins | None = None,
+    y_bins: Bins | None = None,
     where: str | None = None,
     outside: Literal["drop", "nearest"] = "drop",
     units: Units = "comoving",
@@ -115,7 +92,8 @@ def phase_diagram(
     """The sum of `weight` in bins of two fields, over dimensions named for them.
 
     By default it is the mass of gas in Msun/h, in bins of 0.05 dex from 1e-3 to 1e9 times the
-    run's mean density of baryons and from 1 to 1e9 K. Any other field needs edges, in `units`.
+    run's mean density of baryons and from 1 to 1e9 K. `x_bins` and `y_bins` are another number of
+    bins over those ranges, or edges in `units`, which any other field needs.
     `weight=None` counts, and `where` chooses particles. Those `outside` the bins are dropped or
     go to the nearest; NaN is in no bin. Streams the fields that it needs.
     """

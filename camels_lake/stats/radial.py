@@ -13,21 +13,22 @@ from camels_lake.box.visits import visiting_bytes
 from camels_lake.errors import MissingDataError, UsageError, check_choice, unknown
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.fields import Units, description_of
+from camels_lake.schema.suites import is_nbody
 from camels_lake.stats.aperture_sums import parts_of
+from camels_lake.stats.bins import Bins, bin_labels, edges_of
 from camels_lake.stats.channels import SUM
 from camels_lake.stats.emission import BREMSSTRAHLUNG, Y_FACTOR, Y_PRODUCT, Emissivity
-from camels_lake.stats.phases import Edges, bin_labels, edges_of
 from camels_lake.stats.regions import AXES
 from camels_lake.stats.samples import (
     NEEDS,
     R200C,
     Length,
     Sample,
-    check_catalog,
     is_positive,
     settle_catalog,
 )
-from camels_lake.stats.shells import NOT_FORMING, Shells, condition, density_peaks
+from camels_lake.stats.shells import Shells, condition, density_peaks
+from camels_lake.stats.star_forming import NOT_FORMING, StarForming, check_star_forming
 from camels_lake.stats.statistic import statistic
 from camels_lake.store.results import ROW
 
@@ -47,7 +48,8 @@ _NAMED = {
     "y": _Profile("y", _AREA, "Compton y"),
     "xray": _Profile("xray", _AREA, "X-ray surface brightness"),
 }
-_USUAL_EDGES = np.geomspace(0.01, 2.5, 41)
+_LIMITS = 0.01, 2.5
+_OWN_RADIUS = "SubhaloHalfmassRad"
 _KILOPARSECS = 1e3  # in a megaparsec
 
 
@@ -59,9 +61,8 @@ class _Plan:
         check_choice("center", options["center"], ("peak", "position"))
         check_choice("axis", options["axis"], AXES)
         self.star_forming = options["star_forming"]
-        treatments = "neutral", "excluded", "stored"
-        check_choice("treatment of star-forming cells", self.star_forming, treatments)
-        self.edges = _USUAL_EDGES if options["bins"] is None else edges_of("bins", options["bins"])
+        check_star_forming(self.star_forming)
+        self.edges = edges_of("bins", options["bins"], _LIMITS)
         if self.edges[0] < 0 or not is_positive(options["peak_within"]):
             raise UsageError("bins= start at 0 or above, and peak_within= is a positive number.")
         self.emissivity = Emissivity(options["emissivity"], options["band"])
@@ -78,7 +79,8 @@ class _Plan:
                 if options["fields"] is not None or name == "density":
                     raise
                 self.left_out[name] = error
-        self.density = self._peak_density() if options["center"] == "peak" else None
+        has_peak = options["center"] == "peak" and not is_nbody(box.stored.run.suite)
+        self.density = self._peak_density() if has_peak else None
 
     def _requested(self) -> dict[str, _Profile]:
         fields, weight, of_gas = (self.options[w] for w in ("fields", "weight", "species"))
@@ -128,6 +130,8 @@ class _Plan:
         centers = sample.centers
         if self.density and len(sample):
             radii = options["peak_within"] * sample.lengths("R200c", R200C)
+            if sample.kind == "subhalos":  # R200c is the host's, and reaches other galaxies
+                radii = np.minimum(radii, sample.lengths("radius", _OWN_RADIUS))
             centers = density_peaks(sample, self.density, radii)
         return Shells(sample, centers, scales, self.edges, AXES.index(options["axis"]), depths)
 
@@ -159,7 +163,8 @@ class _Plan:
         about |= {"field": profile.field, "weight": profile.weight}
         if profile.weight == SUM:
             volume = f"({self.sample.unit})^3" if "/" in self.sample.unit else "Mpc^3"
-            return total / shells.volumes, about | {"units": f"({units})/{volume}"}
+            units = units if units.isalnum() else f"({units})"
+            return total / shells.volumes, about | {"units": f"{units}/{volume}"}
         return total / np.where(weights[0] == 0, np.nan, weights[0]), about | {"units": units}
 
     def table(self) -> xr.Dataset:
@@ -176,6 +181,7 @@ class _Plan:
         attrs["centered_on"] = "the catalog's position"
         if self.density:
             attrs["centered_on"] = f"the densest gas cell within {options['peak_within']:g} R200c"
+            attrs["centered_on"] += f" and {_OWN_RADIUS}" * (sample.kind == "subhalos")
         if self.left_out:
             attrs["left_out"] = " ".join(f"{name}: {why}" for name, why in self.left_out.items())
         return sample.table(variables, coords | sample.center_labels(shells.centers), attrs)
@@ -190,7 +196,6 @@ def _channels(profile: _Profile) -> list[str]:
     version=1,
     needs=NEEDS,
     settle=settle_catalog,
-    check=check_catalog,
     template=lambda box, **options: _Plan(box, empty=True, **options).table(),
     memory=lambda box, **options: _Plan(box, **options).bytes,
 )
@@ -203,13 +208,13 @@ def profiles(
     by: str | None = None,
     kind: str | None = None,
     catalog: xr.Dataset | None = None,
-    bins: Edges | None = None,
+    bins: Bins = 40,
     scale: Length = R200C,
     center: Literal["peak", "position"] = "peak",
     peak_within: float = 0.1,
     axis: str = "z",
     depth: Length | None = None,
-    star_forming: Literal["neutral", "excluded", "stored"] = "neutral",
+    star_forming: StarForming = "neutral",
     emissivity: str | xr.DataArray = BREMSSTRAHLUNG,
     band: Sequence[float] | None = None,
     weight: str | None = None,
@@ -221,7 +226,7 @@ def profiles(
     - `fields`: density, temperature, metallicity and pressure in shells, in `units`; y, and xray in
       erg/s per physical kpc^2, in rings. By default, all whose inputs the box has. Any other name
       is a particle field of `species`, with a `weight` as in `maps`. A mean of nothing is NaN.
-    - `bins`: edges in units of `scale`; by default 40 logarithmic bins from 0.01 to 2.5 R200c.
+    - `bins`: edges in units of `scale`, or a number of logarithmic bins from 0.01 to 2.5 of it.
     - `center`: the densest gas cell within `peak_within` R200c, or the catalog's "position".
     - `axis`, `depth`: rings hold the gas of the outermost sphere, or of this full depth.
     - `star_forming`: such cells are "neutral" (they add nothing to y and xray), "excluded" from

@@ -18,10 +18,10 @@ from camels_lake.stats.binned import (
     HALOS,
     Binned,
     Meaning,
-    increasing,
     meaning_of,
     statistic_of,
 )
+from camels_lake.stats.bins import increasing
 from camels_lake.stats.percentiles import percentiles_of
 from camels_lake.where import parse
 

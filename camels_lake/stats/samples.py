@@ -13,7 +13,9 @@ from camels_lake.box.catalog import ID, Catalog
 from camels_lake.box.cuts import Cut
 from camels_lake.errors import UsageError, check_choice, listing
 from camels_lake.schema.fields import QUANTITIES
+from camels_lake.schema.suites import fiducial_names, is_nbody, twin_names
 from camels_lake.stats.regions import AXES
+from camels_lake.stats.statistic import Scope
 from camels_lake.store.results import ROW
 
 NEEDS = ("snapshot", "subfind")
@@ -35,7 +37,7 @@ class Listed(NamedTuple):
     def __repr__(self) -> str:
         return f"<{len(self.ids):,} rows of a catalog>"
 
-    def ids_of(self, box: Box) -> np.ndarray:
+    def check_source(self, box: Box) -> None:
         run = box.stored.run
         if self.source != (run.suite, run.volume):
             raise UsageError(
@@ -43,10 +45,49 @@ class Listed(NamedTuple):
                 f"{box.stored.label}. Use the selection that it came from; `stamps` shows the "
                 "same places in the twins with twin=True."
             )
-        return self.ids[(self.runs == box.run) & (self.snapshots == box.snapshot)]
+
+    def ids_of(self, box: Box) -> np.ndarray:
+        self.check_source(box)
+        here = self.snapshots == box.snapshot
+        name, held = box.run, dict.fromkeys(self.runs[here].tolist())
+        if name not in held and is_nbody(self.source[0]):  # its rows bear a hydro run's name
+            fiducials = fiducial_names([name])
+            served = (r for r in held if name in twin_names(r, r.split("_")[0], fiducials))
+            name = next(served, name)
+        return self.ids[here & (self.runs == name)]
+
+    def of_boxes(self, boxes: dict[tuple[str, int], Box]) -> "Listed":
+        """Under the boxes' own names, once each. Raises unless a result would line up with it."""
+        self.check_source(next(iter(boxes.values())))
+        places = {key: place for place, key in enumerate(boxes)}
+        rows = list(zip(self.runs.tolist(), self.snapshots.tolist(), strict=True))
+        if absent := [key for key in dict.fromkeys(rows) if key not in places]:
+            raise UsageError(
+                f"The catalog has rows of {listing([f'{r} snapshot {n}' for r, n in absent], 4)}, "
+                "which are not among the selected boxes. Select those too, leave their rows out, "
+                "or choose halos with where=."
+            )
+        order = np.array([places[row] for row in rows], int)
+        if (np.diff(order) < 0).any():
+            raise UsageError(
+                "Results come box by box, so they would not line up with this catalog, whose boxes "
+                "are in another order than the selection's. Sort the result instead of the catalog."
+            )
+        parts = np.split(self.ids, order.searchsorted(np.arange(1, len(boxes))))
+        own: dict[tuple[str, int], tuple[str, np.ndarray]] = {}
+        for ((run, snapshot), box), ids in zip(boxes.items(), parts, strict=True):
+            first, theirs = own.setdefault((box.run, snapshot), (run, ids))
+            if not np.array_equal(ids, theirs):
+                raise UsageError(
+                    f"{first} and {run} share an N-body twin, which is computed once, but the "
+                    "catalog has other rows of it for each. Select one of them at a time."
+                )
+        kept = [ids for _, ids in own.values()]
+        runs, snapshots = (np.repeat(part, list(map(len, kept))) for part in zip(*own, strict=True))
+        return Listed(self.source, runs, snapshots, np.concatenate(kept))
 
 
-def settle_catalog(_: object, catalog: Any, kind: str | None, **options: Any) -> dict[str, Any]:
+def settle_catalog(scope: Scope, catalog: Any, kind: str | None, **options: Any) -> dict[str, Any]:
     """Only a catalog's labels count, so its columns are neither read nor sent to workers."""
     if catalog is None or isinstance(catalog, Listed):
         return {"kind": kind or "halos"}
@@ -61,28 +102,9 @@ def settle_catalog(_: object, catalog: Any, kind: str | None, **options: Any) ->
     runs, snapshots, ids = np.broadcast_arrays(*(np.ravel(known[word]) for word in words[3:]))
     source = known["suite"], known["volume"]
     listed = Listed(source, runs.astype(str), snapshots.copy(), ids.copy())
+    if scope.boxes:
+        listed = listed.of_boxes(scope.boxes(NEEDS))
     return {"catalog": listed, "kind": known["kind"]}
-
-
-def check_catalog(boxes: list[Box], catalog: Listed | None, **_: Any) -> None:
-    """The result must line up with the catalog, row for row."""
-    if catalog is None:
-        return
-    catalog.ids_of(boxes[0])
-    places = {(box.run, box.snapshot): place for place, box in enumerate(boxes)}
-    rows = list(zip(catalog.runs.tolist(), catalog.snapshots.tolist(), strict=True))
-    if absent := [
-        f"{run} snapshot {n}" for run, n in dict.fromkeys(rows) if (run, n) not in places
-    ]:
-        raise UsageError(
-            f"The catalog has rows of {listing(absent, 4)}, which are not among the selected "
-            "boxes. Select those too, leave their rows out, or choose halos with where=."
-        )
-    if (np.diff([places[row] for row in rows]) < 0).any():
-        raise UsageError(
-            "Results come box by box, so they would not line up with this catalog, whose boxes "
-            "are in another order than the selection's. Sort the result instead of the catalog."
-        )
 
 
 class Sample:

@@ -13,8 +13,6 @@ from camels_lake.kernels.shells import SPHERE, add_to_shells, shells_of
 from camels_lake.stats.samples import Sample
 from camels_lake.where import parse
 
-NOT_FORMING = "StarFormationRate <= 0"
-
 
 def condition(particles: Particles, text: str, sample: Sample) -> Field:
     """Whether each particle meets a condition on its fields."""

@@ -1,7 +1,7 @@
 """The cosmic density of star formation, from a run's log or from its gas."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,8 +10,8 @@ import xarray as xr
 from camels_lake.box.box import Box
 from camels_lake.errors import MissingDataError, UsageError, check_choice
 from camels_lake.schema.products import SNAPSHOT
-from camels_lake.stats.binned import increasing
-from camels_lake.stats.statistic import statistic
+from camels_lake.stats.bins import increasing
+from camels_lake.stats.statistic import Scope, statistic
 from camels_lake.stats.sums import Stream, summing_bytes
 
 Redshifts = Sequence[float] | np.ndarray | None
@@ -26,10 +26,10 @@ _DEFINITIONS = {
 }
 
 
-def _settle(has: Callable[[str], bool], source: str, z: Redshifts) -> dict[str, str]:
+def _settle(scope: Scope, source: str, z: Redshifts) -> dict[str, str]:
     check_choice("source", source, ("auto", *_PRODUCTS))
     if source == "auto":
-        source = "log" if z is not None or has("sfr") else "gas"
+        source = "log" if z is not None or scope.has("sfr") else "gas"
     return {"source": source}
 
 

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 import xarray as xr
@@ -21,6 +21,14 @@ _BYTES_PER_PARTICLE = 32
 
 OfBox = Callable[..., Any]
 Labels = Callable[..., dict[str, xr.DataArray]]
+
+
+class Scope(NamedTuple):
+    """What a statistic is about to be computed for."""
+
+    has: Callable[[str], bool]  # whether any of its boxes has a product
+    # Of a selection, the boxes that have some products, under the run and snapshot that label them.
+    boxes: Callable[[tuple[str, ...]], dict[tuple[str, int], Box]] | None = None
 
 
 def _checked(version: int | str | None) -> int | str | None:
@@ -57,7 +65,6 @@ class Statistic:
         template: OfBox | None = None,
         memory: OfBox | None = None,
         labels: Labels | None = None,
-        check: Callable[..., None] | None = None,
         inputs: OfBox | None = None,
         separable: str | None = None,
         brief: bool = False,
@@ -75,7 +82,6 @@ class Statistic:
         self.template = template
         self.memory = memory
         self.labels = labels
-        self.check = check
         self.inputs = inputs
         self.separable = separable
         self.brief = brief
@@ -100,7 +106,7 @@ class Statistic:
 
     def __call__(self, box: Box, /, *arguments: Any, **options: Any) -> Any:
         options = self.options(*arguments, **options)
-        options = self.settled(options, lambda product: box.stored.has(product))
+        options = self.settled(options, Scope(lambda product: box.stored.has(product)))
         if self.separable and self.template:
             self.template(box, **options)  # checks the request as a whole, as a sweep does
         result = self.compute(box, options)
@@ -144,9 +150,9 @@ class Statistic:
                 named[name] = value
         return named
 
-    def settled(self, options: dict[str, Any], has: Callable[[str], bool]) -> dict[str, Any]:
-        """Complete options, with those decided that depend on the products at hand."""
-        return options | self.settle(has, **options) if self.settle else options
+    def settled(self, options: dict[str, Any], scope: Scope) -> dict[str, Any]:
+        """Complete options, with those decided that depend on the boxes at hand."""
+        return options | self.settle(scope, **options) if self.settle else options
 
     def with_version(self, version: int | str) -> "Statistic":
         changed = Statistic.__new__(Statistic)
@@ -179,22 +185,29 @@ class Statistic:
 def statistic(**declarations: Any) -> Callable[[OfBox], Statistic]:
     """Declare what `Lake.apply` would otherwise have to guess about a function of one box.
 
+    What it is:
+
     - `version`: results are cached. What they depend on is recorded as it is read.
     - `needs`: the products without which a box is a gap, or a function from the options to them.
       If all are of a whole run, such as trees, the function is called once for each run.
-    - `settle`: takes `has(product)`, which tells if any selected box has one, and the options.
-      It gives those options that it decides from that, before any other declaration sees them.
-    - `template`: takes the function's arguments, and gives an example of the result without
-      reading particles. A coordinate that is NaN or empty there may differ between boxes.
-    - `memory`: takes the same, and gives the most bytes that the function holds.
-    - `labels`: takes a list of boxes instead, and gives coordinates that are known beforehand.
-    - `check`: takes that list too, and raises if the options do not fit the selection as a whole.
-    - `inputs`: takes one box, opens the fields that the function reads without reading them, and
-      gives the bytes that it caches on the way. With a template, this spares `estimate` a trial.
+    - `separable`: the option that lists the result's variables, which are then cached one by one.
     - `brief`: it takes about a millisecond, so one task computes it for many boxes. Such a function
       is quickest if it returns bare NumPy arrays, or a dict of them, for its template to label.
-    - `separable`: the option that lists the result's variables, which are then cached one by one.
     - `on_gpu`: it takes `device`, which reaches it as "cpu" or "gpu", and gives an xarray object.
       That gains a coordinate `device`, and both devices share its cache entry.
+
+    Functions of one box and the options, which read no particles:
+
+    - `template` gives an example of the result. A coordinate that is NaN or empty there may differ
+      between boxes.
+    - `memory` gives the most bytes that the function holds.
+    - `inputs` opens the fields that the function reads, and gives the bytes that it caches on the
+      way. With a template, this spares `estimate` a trial.
+
+    Functions of the whole selection and the options:
+
+    - `settle` takes a `Scope`, and gives the options that it decides from that before any other
+      declaration sees them. It raises if they do not fit the selection.
+    - `labels` takes the list of boxes, and gives coordinates that are known beforehand.
     """
     return functools.partial(Statistic, **declarations)

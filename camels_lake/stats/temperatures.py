@@ -1,6 +1,6 @@
 """The temperature of the gas in each subhalo, and the number density of subhalos against it."""
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,20 +11,19 @@ from camels_lake.box.catalog import ID, NONE, Catalog
 from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Particles
 from camels_lake.box.visits import Piece, Visits
-from camels_lake.errors import UsageError, check_choice, check_count, check_flags
+from camels_lake.errors import UsageError, check_count, check_flags
 from camels_lake.kernels.cutouts import nearest_image
 from camels_lake.resources import cores
-from camels_lake.stats.phases import Edges, bin_labels, edges_of
+from camels_lake.stats.bins import Bins, bin_labels, edges_of
+from camels_lake.stats.star_forming import StarForming, check_star_forming
 from camels_lake.stats.statistic import statistic
 from camels_lake.stats.sums import Stream, dot, summing_bytes
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.results import ROW
 
-StarForming = Literal["excluded", "stored"]
-
 _NEEDS = ("snapshot", "subfind")
 _RADIUS = "SubhaloHalfmassRad"
-_USUAL_EDGES = np.logspace(3, 8.5, 23)
+_LIMITS = 1e3, 10**8.5
 _KELVIN = {"long_name": "mass-weighted temperature of the gas", "units": "K"}
 _SUBHALO_NUMBERS = 8  # three sums, and a share of its place and of the catalog's columns
 _VISITED_ROW_BYTES = 160
@@ -34,7 +33,7 @@ def _definitions(
     where: str | None, radius: str | float, members: bool, star_forming: str, **_: Any
 ) -> dict[str, Any]:
     check_flags({"members": members}, "members")
-    check_choice("treatment of star-forming cells", star_forming, ("excluded", "stored"))
+    check_star_forming(star_forming)
     return {
         "where": where or "all subhalos",
         "radius": radius,
@@ -133,11 +132,9 @@ def subhalo_temperatures(
     return _table(ids, sums, attrs)
 
 
-def _function_template(
-    box: Box, bins: Edges | None, least_cells: int, **options: Any
-) -> xr.DataArray:
+def _function_template(box: Box, bins: Bins, least_cells: int, **options: Any) -> xr.DataArray:
     check_count("least_cells", least_cells, 1, 10**9)
-    edges = _USUAL_EDGES.copy() if bins is None else edges_of("bins", bins)
+    edges = edges_of("bins", bins, _LIMITS)
     if edges[0] <= 0:
         raise UsageError(f"The edges are in K, and bins from {edges[0]:g} have no width in dex.")
     attrs = {"long_name": "dn/dlog10(T)", "units": "(cMpc/h)^-3 dex^-1", "least_cells": least_cells}
@@ -150,7 +147,7 @@ def _function_template(
 def subhalo_temperature_function(
     box: Box,
     *,
-    bins: Edges | None = None,
+    bins: Bins = 22,
     least_cells: int = 1,
     where: str | None = None,
     radius: str | float = _RADIUS,
@@ -159,7 +156,7 @@ def subhalo_temperature_function(
 ) -> xr.DataArray:
     """Subhalos per (comoving Mpc/h)^3 and per dex, over `Temperature` in K.
 
-    `bins` are edges, by default 0.25 dex apart from 1e3 to 10^8.5 K. A subhalo counts if its
+    `bins` are edges, or a number of logarithmic bins from 1e3 to 10^8.5 K. A subhalo counts if its
     temperature rests on `least_cells`. The other options are those of `subhalo_temperatures`.
     """
     options = {"where": where, "radius": radius, "members": members, "star_forming": star_forming}
