@@ -17,7 +17,7 @@ from camels_lake.schema.choices import items_in
 from camels_lake.stats.samples import is_positive
 
 _POSITION = "SubhaloPos"
-_LOOP = 0.0, 1.0, 0.0  # the features of a node's edge to itself
+_LOOP = np.array([0, 1, 0], np.float32)  # the features of a node's edge to itself
 
 
 class Graph(NamedTuple):
@@ -84,7 +84,7 @@ class GraphsSet(TrainingSet):
         edges, attributes = periodic_edges(positions, reach)
         if self.features:
             edges = np.hstack([edges, np.tile(np.arange(len(positions)), (2, 1))])
-            attributes = np.vstack([attributes, np.tile(np.float32(_LOOP), (len(positions), 1))])
+            attributes = np.vstack([attributes, np.tile(_LOOP, (len(positions), 1))])
         x = standardised(self.shared["features"][nodes], self.normalisation)
         u = standardised(self.columns["log_density"][[sample]], self.normalisation, "density_")
         return Graph(x, edges, attributes, u, positions)

@@ -128,7 +128,7 @@ class _Maps(Loader):
         with closing(self._stream.samples(random, self.shuffle, self.augment)) as samples:
             for start in range(0, self._count, self.batch_size):
                 rows = np.empty(min(self.batch_size, self._count - start), np.int64)
-                x = np.empty((len(rows), *self.data.shape), np.float32)
+                x = self._stream.block(len(rows))
                 for place in range(len(rows)):
                     rows[place], x[place] = next(samples)
                 yield Batch(*self._tensors(rows, x))

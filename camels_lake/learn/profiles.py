@@ -133,8 +133,8 @@ def profiles_set(
     usable = np.isfinite(values) & (values > 0)
     columns = {"id": table.id.values, "log_mass": np.log10(table.M200c.values)}
     columns["log_values"] = np.log10(np.where(usable, values, np.nan))
-    recipe |= {"missing": missing} | options
-    data = origin.set_of(ProfilesSet, recipe, columns, shared, origin.places(table))
+    whole = {**recipe, "missing": missing, **options}
+    data = origin.set_of(ProfilesSet, whole, columns, shared, origin.places(table))
     data = data if thin_below is None else data._thinned(like)
     return data._normalised(like, ProfilesSet._measure)
 

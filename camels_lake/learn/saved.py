@@ -63,7 +63,7 @@ def open_set(folder: str | os.PathLike[str]) -> Any:
         about = msgspec.json.decode((path / _ABOUT).read_bytes(), type=_About)
         if about.format != _FORMAT:
             raise ValueError(f"its format is {about.format}, and this version reads {_FORMAT}")
-        groups: dict[str, dict[str, np.ndarray]] = {group: {} for group in _GROUPS}
+        groups: dict[str, Any] = {group: {} for group in _GROUPS}
         with (path / _ARRAYS).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             for key in arrays:
                 group, _, name = key.partition(".")

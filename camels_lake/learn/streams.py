@@ -1,8 +1,9 @@
 """Shuffled batches of maps, within a cap on memory."""
 
 import math
+import mmap
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 
@@ -14,7 +15,8 @@ Pair = tuple[int, np.ndarray]  # a sample's number, and its pixels
 
 _TASK_BYTES = 4 << 20  # small reads go to a worker together
 _BATCHES_HELD = 3  # one in use, one waiting and one being filled
-_READING_SHARE = 0.25
+_READING_SHARE = 0.2
+_SLACK = 0.15  # for what the threads' heaps keep, and rounding to huge pages
 
 
 class MapStream:
@@ -31,14 +33,21 @@ class MapStream:
         # A task's samples, and the piece and temporary arrays that it is working on.
         task = (self.per_task + 1) * data.piece_bytes + 3 * sample
         reading = max(2 * task, int(_READING_SHARE * (memory - batches)))
-        self.slots = (memory - batches - reading) // sample
+        self.slots = (int(memory * (1 - _SLACK)) - batches - reading) // sample
         if self.slots < 1:
             raise ResourceError(
                 f"Batches of {batch_size} of these maps need more than "
-                f"{byte_size(batches + reading + sample)}, but memory is {byte_size(memory)}. "
+                f"{byte_size((batches + reading + sample) / (1 - _SLACK))}, but memory is {byte_size(memory)}. "
                 "Raise it, or lower batch_size."
             )
         self.ahead = min(workers, reading // task - 1)
+
+    def block(self, count: int) -> np.ndarray:
+        """Room for samples, straight from the system: malloc would keep it once it is freed."""
+        pages = mmap.mmap(-1, 4 * count * math.prod(self.data.shape), mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # only Linux has these, which spare page faults
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return np.ndarray((count, *self.data.shape), np.float32, pages)
 
     def samples(
         self, random: np.random.Generator, shuffle: bool, augment: bool
@@ -66,7 +75,7 @@ class MapStream:
             pairs: Iterator[Pair] = (pair for task in done for pair in task)
             if shuffle and len(pieces) < len(self.data):
                 # One block, since samples that are freed at random would fragment the heap.
-                held = np.empty((min(self.slots, len(self.data)), *self.data.shape), np.float32)
+                held = self.block(min(self.slots, len(self.data)))
                 pairs = _mixed(pairs, held, random)
             yield from pairs
 

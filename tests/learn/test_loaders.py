@@ -10,6 +10,7 @@ import torch
 from handmade_sets import cmd_lake, random_maps
 
 import camels_lake as cl
+from camels_lake.learn.streams import MapStream
 
 ALL_TRAIN = cl.learn.Split(fractions=(1, 0, 0))
 MEMORY = 1_000_000  # a quarter of the maps
@@ -64,16 +65,20 @@ def test_batches_follow_the_seed_and_the_epoch_but_not_the_workers(maps):
     assert not np.array_equal(first[2], epoch(other)[2])
 
 
-def test_runs_are_mixed_within_the_cap_on_memory(maps):
+def test_runs_are_mixed_within_the_cap_on_memory(maps, monkeypatch):
+    # NumPy's own arrays in place of mapped pages, which tracemalloc cannot see.
+    monkeypatch.setattr(MapStream, "block", lambda _, count: np.empty((count, *maps.shape), "f4"))
     batches = cl.learn.loader(maps, 8, memory=MEMORY, workers=8)
-    epoch(batches)  # what is set up once, such as imports, is not counted
+    arrays, distinct, peak = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)], [], 0
     tracemalloc.start()
     try:
-        distinct = [len(set(maps.run[batch.rows])) for batch in batches]
-        peak = tracemalloc.get_traced_memory()[1]
+        for batch in batches:
+            distinct.append(len(set(maps.run[batch.rows])))
+            held = tracemalloc.take_snapshot().filter_traces(arrays).traces
+            peak = max(peak, sum(trace.size for trace in held))
     finally:
         tracemalloc.stop()
-    assert peak < MEMORY < maps.read().nbytes / 3
+    assert 0 < peak < MEMORY < maps.read().nbytes / 3
     assert np.mean(distinct) > 0.9 * 16 * (1 - (15 / 16) ** 8)
     with pytest.raises(cl.ResourceError, match="lower batch_size"):
         cl.learn.loader(maps, 128, memory="1 MB")
@@ -101,9 +106,9 @@ def test_leaving_an_epoch_early_leaves_no_thread(maps):
 def test_computed_maps_spectra_and_profiles_keep_their_labels(boxes):
     spectra = cl.learn.spectra_set(boxes, split=ALL_TRAIN)
     profiles = cl.learn.profiles_set(boxes, "Y", split=ALL_TRAIN)
-    maps = cl.learn.maps_set(boxes, ["Mgas", "Mstar"], split=ALL_TRAIN)
+    maps = cl.learn.maps_set(boxes, ["Mgas", "Mstar"], kernel="cic", split=ALL_TRAIN)
     for data, inputs in (spectra, spectra.x), (profiles, profiles.x_with_mass), (maps, maps.read()):
-        x, y, rows = epoch(cl.learn.loader(data, 2, augment=False, memory=30_000))
+        x, y, rows = epoch(cl.learn.loader(data, 2, augment=False, memory=40_000))
         assert sorted(rows) == list(range(len(data))) != rows.tolist()
         np.testing.assert_equal([x, y], [inputs[rows], data.y[rows]])
 
