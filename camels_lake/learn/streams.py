@@ -35,9 +35,10 @@ class MapStream:
         reading = max(2 * task, int(_READING_SHARE * (memory - batches)))
         self.slots = (int(memory * (1 - _SLACK)) - batches - reading) // sample
         if self.slots < 1:
+            least = (batches + reading + sample) / (1 - _SLACK)
             raise ResourceError(
                 f"Batches of {batch_size} of these maps need more than "
-                f"{byte_size((batches + reading + sample) / (1 - _SLACK))}, but memory is {byte_size(memory)}. "
+                f"{byte_size(least)}, but memory is {byte_size(memory)}. "
                 "Raise it, or lower batch_size."
             )
         self.ahead = min(workers, reading // task - 1)
