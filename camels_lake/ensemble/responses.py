@@ -36,16 +36,19 @@ def response(
     if not series:
         raise MissingDataError(f"None of these runs varies one parameter: {listing(runs)}.")
     stencils = [_stencil(one, method) for one in series]
+    # Only these are computed: in each series, the local slope leaves two snapshots unread.
+    needed = np.unique(np.concatenate([rows for rows, _ in stencils]))
+    terms = [(needed.searchsorted(rows), weights) for rows, weights in stencils]
 
     def slopes_of(values: np.ndarray) -> np.ndarray:
         doubles = values.astype(np.float64)
         if relative:
             doubles = np.log(np.where(doubles > 0, doubles, np.nan))
         with np.errstate(invalid="ignore"):
-            return np.stack([(doubles[..., rows] * w).sum(axis=-1) for rows, w in stencils], -1)
+            return np.stack([(doubles[..., rows] * w).sum(axis=-1) for rows, w in terms], -1)
 
     def summarise(values: xr.DataArray) -> xr.DataArray:
-        slopes = along(slopes_of, values, "run", "parameter", len(series))
+        slopes = along(slopes_of, values.isel(run=needed), "run", "parameter", len(series))
         what = "response of ln" if relative else "response of"
         return described(slopes.transpose("parameter", ...), values, what, relative)
 
