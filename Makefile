@@ -3,13 +3,21 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 RUN := $(UV) run --locked --compile-bytecode --python .tools/bin/python
 
-.PHONY: demo test test-deploy test-gpu gpu-report lint benchmark
+.PHONY: demo gallery test test-deploy test-gpu test-learn gpu-report lint benchmark
 
 demo: $(UV)
 	$(RUN) --no-dev camels-lake demo demo
 
+# Redraws the figures of docs/gallery.md.
+gallery: $(UV)
+	$(RUN) --no-dev camels-lake demo demo/finer --particles 64
+	for name in $(basename $(notdir $(wildcard queries/*.py))); do \
+		$(RUN) --no-dev python queries/$$name.py demo/finer/lake --dpi 70 --overwrite \
+			-o docs/images/gallery/$$name.$$(test $$name = maps && echo jpg || echo png) || exit; \
+	done
+
 test: $(UV)
-	$(RUN) pytest -q --ignore tests/gpu --ignore tests/deploy
+	$(RUN) pytest -q --ignore tests/gpu --ignore tests/deploy --ignore tests/learn
 
 # Runs deploy/ on real servers, which takes root and the programs that .ci/run installs.
 test-deploy: $(UV)
@@ -18,6 +26,11 @@ test-deploy: $(UV)
 # Compiles the GPU kernels and runs their source on the processor. Needs Linux and g++, but no GPU.
 test-gpu: $(UV)
 	$(RUN) --group gpu-check pytest -q tests/gpu
+
+# Trains every baseline, in an environment of its own. Ends with one line of scores.
+test-learn: $(UV) .learn/has-torch
+	UV_PROJECT_ENVIRONMENT=.learn $(UV) sync --quiet --locked --inexact --extra learn --python .tools/bin/python
+	.learn/bin/pytest -q tests/learn
 
 # On a machine with a GPU: the tests that need one, then the table for docs/gpu.md.
 gpu-report: $(UV)
@@ -32,6 +45,12 @@ lint: $(UV)
 
 benchmark: $(UV)
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(RUN) python -m benchmarks $(ARGS)
+
+# uv.lock leaves torch out, so that pip's own settings choose its build. Any will do.
+.learn/has-torch:
+	$(PYTHON) -m venv .learn
+	.learn/bin/pip install --quiet --no-compile "torch==2.13.0"
+	touch $@
 
 $(UV):
 	$(PYTHON) -m venv .tools

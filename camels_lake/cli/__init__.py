@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from camels_lake.cli import catalog, demo, host, maps, spectra, upkeep
+from camels_lake.cli import catalog, demo, host, learn, maps, spectra, upkeep
 from camels_lake.errors import LakeError
 
 
@@ -33,6 +33,7 @@ _COMMANDS = (
     spectra.spectra,
     maps.maps,
     maps.export,
+    learn.learn,
 )
 for _command in _COMMANDS:
     main.add_command(_command)

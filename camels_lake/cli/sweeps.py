@@ -27,14 +27,17 @@ box_options: Any = with_options(
 overwrite_option: Any = click.option(
     "--overwrite", is_flag=True, help="Replace the output if it exists."
 )
+place_options: Any = with_options(
+    click.option("--workers", type=int, help="Run on a local cluster of this many processes."),
+    click.option("--cache", metavar="FOLDER", help="Where to keep computed results."),
+    click.option("--no-cache", is_flag=True, help="Neither read nor keep computed results."),
+)
 sweep_options: Any = with_options(
     click.option("--wind/--no-wind", default=None, help="Count winds as stars, as CAMELS does."),
     box_options,
     click.option("--errors", type=click.Choice(["raise", "nan"]), help="For boxes that fail."),
     click.option("--device", type=click.Choice(["auto", "cpu", "gpu"]), help="Default: auto."),
-    click.option("--workers", type=int, help="Run on a local cluster of this many processes."),
-    click.option("--cache", metavar="FOLDER", help="Where to keep computed results."),
-    click.option("--no-cache", is_flag=True, help="Neither read nor keep computed results."),
+    place_options,
     overwrite_option,
 )
 

@@ -1,3 +1,7 @@
+from .baselines.models import Model as Model
+from .baselines.models import open_model as open_model
+from .baselines.models import train as train
+from .baselines.search import search as search
 from .graphs import Graph as Graph
 from .graphs import GraphsSet as GraphsSet
 from .graphs import graphs_set as graphs_set
@@ -8,6 +12,7 @@ from .maps import maps_set as maps_set
 from .profiles import ProfilesSet as ProfilesSet
 from .profiles import profiles_set as profiles_set
 from .saved import open_set as open_set
+from .scores import Evaluation as Evaluation
 from .sets import TrainingSet as TrainingSet
 from .spectra import SpectraSet as SpectraSet
 from .spectra import box_bins as box_bins
