@@ -154,6 +154,7 @@ def test_json_lines(job):
 def test_a_dry_run_writes_nothing(job, lake_root):
     report = cl.run_job(job(MASSES + "keep_particles = false\n" + SPECTRA), dry_run=True, log=None)
     assert sum(o.product == "snapshot" for o in report.planned) == 9 and not lake_root.exists()
+    assert "not all on disk together" in repr(report)
 
 
 def test_parts_cover_everything_once(job, lake_root):
@@ -216,7 +217,7 @@ def test_a_statistic_of_twins_waits_for_either(job, own_copy, pauses, late):
     piece.write_bytes(whole[:3000])
     pauses.then = [lambda: piece.write_bytes(whole)]
     text = 'set = "CV"\nz = 0\nproducts = ["snapshot", "subfind"]\nkeep_particles = false\n'
-    text += 'settle_seconds = 0\n[[statistics]]\nname = "match_halos"'
+    text += 'fields = "ParticleIDs"\nsettle_seconds = 0\n[[statistics]]\nname = "match_halos"'
     report = cl.run_job(job(text, own_copy), log=None)
     assert units(report, "computed") == ["CV_0 snapshot 90 statistic 1 (match_halos)"]
 
@@ -293,6 +294,7 @@ def test_statistics_are_cache_hits(job, lake_root, monkeypatch):
 
 def test_keeping_only_statistics(job, own_copy, lake_root, monkeypatch):
     lean = 'set = "1P"\nz = 0\nproducts = ["snapshot", "subfind"]\nkeep_particles = false\n'
+    lean += 'fields = ["mass", "ParticleIDs"]\n'
 
     def fetched(text):
         report = cl.run_job(job(lean + text, own_copy), log=None)

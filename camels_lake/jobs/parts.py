@@ -52,8 +52,8 @@ def _of_slurm() -> Part:
     task, first, last, count = map(number, ("ID", "MIN", "MAX", "COUNT"))
     if first > 1 or count < 2 or count != last - first + 1:
         raise UsageError(
-            f"--part slurm divides the whole job among an array such as 0-15 or 1-16, but this one "
-            f"has {count} tasks from {first} to {last}. To redo a task, submit the whole array "
-            "again, which skips what is done, or give that task's --part I/N."
+            "--part slurm divides the whole job among an array such as 0-15 or 1-16, but this one "
+            f"runs from {first} to {last}, with a count of {count}. To redo a task, submit the "
+            "whole array again, which skips what is done, or give that task's --part I/N."
         )
     return Part(task - first, count)

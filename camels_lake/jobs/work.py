@@ -43,6 +43,11 @@ class Work:
             self._ingest(request, runs)
             self._compute(self._tasks(request, runs))
             return
+        if self.dry_run:
+            self.report.notes.append(
+                f"Particles are dropped as the job goes (runs_at_once = {self.job.runs_at_once}), "
+                "so they are not all on disk together. The statistics are not counted."
+            )
         others = replace(request, products=tuple(p for p in request.products if p != SNAPSHOT))
         if others.products:
             self._ingest(others, runs)
