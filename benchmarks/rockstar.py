@@ -1,4 +1,4 @@
-"""Ingesting Rockstar's text, against only parsing it."""
+"""Ingesting Rockstar's text, against parsing it with pandas."""
 
 import re
 from collections.abc import Iterator
@@ -34,6 +34,8 @@ def text_ingestion(arena: Arena) -> Iterator[str]:
     peer = arena.run("hlists_pandas", "parsing", folder=source)
     error = np.abs(peer.answer["sums"] / ours.answer["sums"] - 1).max()
     yield row(task, "pandas.read_csv, into memory", peer, ours, agreed(error, 1e-12, "column sums"))
+    saving = arena.run("hlists_pandas", "converting", folder=source)
+    yield row(task, "pandas.read_csv, then to_parquet", saving, ours)
 
 
 def _write_hlists(root: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from isal import igzip, isal_zlib
 
-from camels_lake.errors import SourceError
+from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.jit import kernel
 from camels_lake.resources import cores, in_order
 
@@ -43,7 +43,7 @@ def _opened(path: Path) -> Iterator[Any]:
             stream.read(3 if stream.peek(3).startswith(codecs.BOM_UTF8) else 0)
             yield stream
     except _GZIP_ERRORS as error:
-        raise SourceError(f"Cannot decompress {path}: {error}. {_AGAIN}") from error
+        raise UnfinishedError(f"Cannot decompress {path}: {error}. {_AGAIN}") from error
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -55,7 +55,7 @@ def read_head(path: Path) -> Head:
             line = file.readline(_LONGEST_LINE)
             text = line.decode(errors="replace").strip()
             if text.startswith("#") and (fault := _fault(line)):
-                raise SourceError(f"{path}, line {number + 1:,}, {fault}")
+                raise _blame(line)(f"{path}, line {number + 1:,}, {fault}")
             if text.startswith("#"):
                 comments.append(text[1:].strip())
             elif text or not line:
@@ -76,7 +76,7 @@ def read_body(path: Path, skip: int, dtypes: Mapping[str, str]) -> Body:
             for block, parsed in zip(batch, in_order(parser.parse, batch), strict=True):
                 if parsed is None:
                     line, fault = parser.first_fault(block)
-                    raise SourceError(f"{path}, line {done + line:,}, {fault}")
+                    raise _blame(block)(f"{path}, line {done + line:,}, {fault}")
                 blocks_of_rows += [parsed.columns] if parsed.columns else []
                 done, comments = done + parsed.lines, comments + parsed.comments
             for column, *pieces in zip(columns.values(), *blocks_of_rows, strict=True):
@@ -99,12 +99,11 @@ class _Parsed(NamedTuple):
 
 class _Parser:
     def __init__(self, dtypes: Mapping[str, str]) -> None:
-        import pyarrow
-        from pyarrow import csv
+        import polars
 
-        self._arrow, self._csv, self._dtypes = pyarrow, csv, dtypes
-        self._layout = csv.ParseOptions(delimiter=" ", quote_char=False)
-        self._types = csv.ConvertOptions(column_types=dict(dtypes), null_values=[])
+        self._polars, self._dtypes = polars, dtypes
+        kinds = {"int64": polars.Int64, "float64": polars.Float64}
+        self._schema = {name: kinds[dtype] for name, dtype in dtypes.items()}
 
     def parse(self, block: bytes) -> _Parsed | None:
         """None if a line is at fault."""
@@ -114,15 +113,14 @@ class _Parser:
         length, lines, comments = _squeeze(np.frombuffer(block, np.uint8), squeezed)
         if not length:
             return _Parsed([], lines, comments)
-        reading = self._csv.ReadOptions(
-            column_names=list(self._dtypes), use_threads=False, block_size=length + 1
-        )
-        text = self._arrow.BufferReader(squeezed[:length].data)
+        layout: dict[str, Any] = {"separator": " ", "has_header": False, "quote_char": None}
         try:
-            [rows] = self._csv.read_csv(text, reading, self._layout, self._types).to_batches()
-        except self._arrow.ArrowInvalid:
+            rows = self._polars.read_csv(squeezed[:length].tobytes(), schema=self._schema, **layout)
+        except self._polars.exceptions.PolarsError:
             return None
-        return _Parsed([np.from_dlpack(column) for column in rows.columns], lines, comments)
+        if rows.to_series(-1).has_nulls():  # a row ended early
+            return None
+        return _Parsed([column.to_numpy() for column in rows], lines, comments)
 
     def first_fault(self, block: bytes) -> tuple[int, str]:
         """The number within the block of the first line that does not parse, and why."""
@@ -147,6 +145,11 @@ class _Parser:
                 wanted = "a 64-bit integer" if dtype == "int64" else "a number"
                 return f"has {word[:40].decode(errors='replace')!r} for {name}, not {wanted}."
         return "is not a row of numbers."
+
+
+def _blame(text: bytes) -> type[SourceError]:
+    cut = 0 < len(text.rpartition(b"\n")[2]) < _LONGEST_LINE
+    return UnfinishedError if cut or b"\0" in text else SourceError
 
 
 def _fault(line: bytes) -> str:
