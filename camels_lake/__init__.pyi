@@ -1,9 +1,11 @@
 from . import ensemble as ensemble
+from . import learn as learn
 from . import plot as plot
 from . import stats as stats
 from . import synthetic as synthetic
 from .box.box import Box as Box
 from .box.derived import derived_field as derived_field
+from .cli.figures import figure_script as figure_script
 from .errors import DamagedLakeError as DamagedLakeError
 from .errors import IngestError as IngestError
 from .errors import LakeError as LakeError

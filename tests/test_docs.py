@@ -9,6 +9,7 @@ import matplotlib.pyplot as plt
 import pytest
 import xarray as xr
 
+import camels_lake as cl
 from camels_lake.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -25,11 +26,13 @@ PAGES = [
             "trees",
             "cutouts",
             "clusters",
+            "training-sets",
             "gas",
             "conventions",
             "spectra",
             "maps",
             "published", "statistics", "ensembles",
+            "writing-a-statistic",
             "upkeep",
         )
     ),
@@ -63,6 +66,12 @@ def test_python_examples_run_without_a_warning(page, recwarn, capfd):
     assert ([str(w.message) for w in recwarn], capfd.readouterr().err) == ([], "")
 
 
+def test_examples_that_need_a_cluster_compile_and_use_names_that_exist():
+    blocks = examples("docs/deploy.md", "python")
+    assert [compile(code, "docs/deploy.md", "exec") for code in blocks]
+    assert all(hasattr(cl, name) for name in re.findall(r"\bcl\.(\w+)", "".join(blocks)))
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_shell_examples_use_options_that_exist(page):
     lines = (line for block in examples(page, "sh") for line in block.splitlines())
@@ -71,7 +80,7 @@ def test_shell_examples_use_options_that_exist(page):
         assert main.commands[name].make_context(name, words).params
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "docs/gallery.md", "docs/deploy.md"])
 def test_links_lead_to_a_page_and_a_heading(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         path = (ROOT / page).parent / target if target else ROOT / page
