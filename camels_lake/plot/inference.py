@@ -50,8 +50,9 @@ def _panel(one: xr.Dataset, ax: Axes) -> None:
     ax.axhline(prior, color="C1", linestyle="--", linewidth=1, label="prior's mean")
     if one.logarithmic:
         ax.set(xscale="log", yscale="log")
+        steps = (1,) if ends[1] > 50 * ends[0] else (1, 2, 5)
         for axis in (ax.xaxis, ax.yaxis):
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_locator(LogLocator(subs=steps))
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter(NullFormatter())
     own, guess = (math.sqrt(((one.truth - value) ** 2).mean()) for value in (one["mean"], prior))
