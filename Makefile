@@ -17,7 +17,7 @@ gallery: $(UV)
 	done
 
 test: $(UV)
-	$(RUN) pytest -q --ignore tests/gpu --ignore tests/deploy --ignore tests/learn
+	$(RUN) pytest -q -n 2 --dist loadfile --ignore tests/gpu --ignore tests/deploy --ignore tests/learn
 
 # Runs deploy/ on real servers, which takes root and the programs that .ci/run installs.
 test-deploy: $(UV)

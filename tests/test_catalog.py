@@ -48,6 +48,7 @@ def test_all_runs_are_one_table_in_natural_order(lake):
         np.testing.assert_array_equal(table[name], joined("Subhalo", name), strict=True)
     counts = [len(data["Subhalo"]["SubhaloMass"]) for data in DATA.values()]
     assert table.run.values.tolist() == np.repeat(list(DATA), counts).tolist()
+    assert len(set(map(id, table.compute().run.values))) == 2  # one string a run, not one a row
     assert table.id.values.tolist() == [row for count in counts for row in range(count)]
     assert set(table.snapshot.values) == {61} and set(table.redshift.values) == {1}
     stars = table.SubhaloMassType.sel(type="stars")
@@ -142,7 +143,7 @@ def test_only_the_chunks_that_are_needed_are_read(lake):
         assert not decoded
         table = one.catalog("halos", where=f"GroupMass >= {float(third)}", units="code")
         assert (len(table.row), len(decoded)) == (3, 1)
-        table.GroupPos.compute()
+        table[["GroupPos", "GroupMass"]].compute()
         assert len(decoded) == 1 + 3
 
 

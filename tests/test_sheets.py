@@ -30,6 +30,7 @@ def table(rows):
 def test_any_rows_read_back_under_any_chunking(tmp_path_factory, rows, height, per_shard, data):
     storage, fields = Folder(tmp_path_factory.mktemp("sheet")), table(rows)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sheets, "_MOST_BOUNDED_CHUNKS", 8)  # some sheets are short and some long
         patch.setattr(sheets, "CHUNK_ROWS", height)
         patch.setattr(sheets, "_CHUNKS_PER_SHARD", per_shard)
         reader = SheetReader(storage, write_sheet(storage, "table", fields))
@@ -56,7 +57,9 @@ def test_other_zarr_libraries_read_a_sheet(tmp_path, monkeypatch):
     np.testing.assert_array_equal(floats, np.vstack([fields["mass"], fields["position"].T]))
 
 
-def test_no_flipped_bit_of_a_shard_reads_as_data(tmp_path, monkeypatch):
+@pytest.mark.parametrize("short", [False, True])
+def test_no_flipped_bit_of_a_shard_reads_as_data(tmp_path, monkeypatch, short):
+    monkeypatch.setattr(sheets, "_MOST_BOUNDED_CHUNKS", 3 if short else 2)
     monkeypatch.setattr(sheets, "CHUNK_ROWS", 4)
     storage, values = Folder(tmp_path), np.arange(12, dtype="f4")
     reader = SheetReader(storage, write_sheet(storage, "table", {"x": values}))
@@ -67,4 +70,4 @@ def test_no_flipped_bit_of_a_shard_reads_as_data(tmp_path, monkeypatch):
         damaged[bit // 8] ^= 1 << bit % 8
         path.write_bytes(damaged)
         with pytest.raises(cl.DamagedLakeError):
-            reader.read("x") if bit < 8 * (len(clean) - 4) else reader.check()
+            reader.read("x") if bit < 8 * (len(clean) - 4 - short * 3 * 16) else reader.check()

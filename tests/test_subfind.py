@@ -190,7 +190,7 @@ def test_verify_finds_damage_and_repairs_it(release_root, lake_root):
     write_catalog(folder(release_root))
     cl.ingest(release_root, lake_root)
     (shard,) = lake_root.glob("data/**/Group/float32/c.0.0")
-    shard.write_bytes(shard.read_bytes()[:-40])
+    shard.write_bytes(shard.read_bytes()[:40])
     with pytest.raises(cl.DamagedLakeError, match="shorter"):
         cl.open_lake(lake_root).catalog("halos").compute()
     with pytest.raises(cl.IngestError, match="subfind 61"):

@@ -2,9 +2,10 @@
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,9 +32,12 @@ class Cut:
     def keeps_all(self) -> bool:
         return self.where is None and self.by is None
 
-    def rows(self, catalog: Catalog) -> Rows:
-        """In the catalog's order or, with `top`, largest first."""
-        rows = ALL if self.where is None else _passing(catalog, self.where)
+    def rows(self, catalog: Catalog, tested: dict[str, "Tested"] | None = None) -> Rows:
+        """In the catalog's order or, with `top`, largest first.
+
+        `tested` gains the columns of `where`, which then need no second reading.
+        """
+        rows = ALL if self.where is None else _passing(catalog, self.where, tested)
         if self.by is None:
             return rows
         numbers = catalog.row_numbers(rows)
@@ -43,6 +47,16 @@ class Cut:
         if self.top is not None and self.top < len(ranked):
             ranked = ranked[sizes[ranked] >= np.partition(sizes[ranked], -self.top)[-self.top]]
         return numbers[ranked[np.argsort(falling(sizes[ranked]), kind="stable")[: self.top]]]
+
+
+class Tested(NamedTuple):
+    """A column at the rows that passed."""
+
+    rows: np.ndarray
+    values: np.ndarray
+
+    def __call__(self, rows: Rows) -> np.ndarray:
+        return self.values[self.rows.searchsorted(rows)]  # type: ignore[call-overload]
 
 
 def evaluate(catalog: Catalog, expression: Expression, rows: Rows) -> Any:
@@ -67,15 +81,21 @@ def _value(catalog: Catalog, rows: Rows, name: str) -> Any:
     return column.read(rows)
 
 
-def _passing(catalog: Catalog, where: Expression) -> np.ndarray:
-    found = []
+def _passing(catalog: Catalog, where: Expression, tested: dict[str, Tested] | None) -> np.ndarray:
     possible, _ = _verdicts(catalog, where)
+    found, parts = [], defaultdict(list)
     for span in _stretches(catalog, possible) or [slice(0, 0)]:  # no rows still check the names
-        passes = where.test(_values(catalog, where, span))
-        if not passes.ndim:
-            passes = passes.repeat(span.stop - span.start)
-        found.append(passes.nonzero()[0] + span.start)
-    return found[0] if len(found) == 1 else np.concatenate(found)
+        lookup = _values(catalog, where, span)
+        passes = where.test(lookup)
+        places = (passes if passes.ndim else passes.repeat(span.stop - span.start)).nonzero()[0]
+        found.append(places + span.start)
+        for name in where.names if tested is not None else ():
+            if isinstance(values := lookup(name), np.ndarray):
+                parts[name].append(values[places])
+    rows = np.concatenate(found)
+    if tested is not None:
+        tested |= {name: Tested(rows, np.concatenate(values)) for name, values in parts.items()}
+    return rows
 
 
 def values_between(

@@ -1,7 +1,7 @@
 """Maps with a colour bar."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -47,7 +47,8 @@ def image(
 
 def colour_bar(ax: Axes, drawn: ScalarMappable, values: np.ndarray, label: str) -> None:
     """Pointed at each end that some values pass."""
-    low, high = drawn.norm.inverse(0.0), drawn.norm.inverse(1.0)
+    scale: Any = drawn.norm
+    low, high = scale.inverse(0.0), scale.inverse(1.0)
     beyond = _ENDS[int((values < low).any()) + 2 * int((values > high).any())]
     beside = ax.inset_axes((1.03, 0, 0.045, 1))
     ax.figure.colorbar(drawn, cax=beside, label=label, extend=beyond)

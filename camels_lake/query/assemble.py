@@ -12,11 +12,10 @@ from camels_lake.query.boxes import GAP
 from camels_lake.query.chunks import evenly_chunked, rows_per_chunk, spans
 from camels_lake.query.form import Form
 from camels_lake.query.graph import Graph
-from camels_lake.query.index import GRID, drop_scalar_dims, label, labels, row_labels
+from camels_lake.query.index import GRID, drop_scalar_dims, label, labels, repeated, row_labels
 from camels_lake.query.selection import Selection
 from camels_lake.query.tasks import blank
 from camels_lake.store.manifest import BLOCK_ROWS
-from camels_lake.store.results import ROW
 
 
 def stack(graph: Graph, selection: Selection, known: dict[str, xr.DataArray]) -> xr.Dataset:
@@ -84,7 +83,7 @@ def concatenate(graph: Graph, selection: Selection) -> xr.Dataset:
         lazy = evenly_chunked(graph.array(layer, tasks, chunks, variable.data.dtype), step)
         variables[name] = xr.Variable(variable.dims, lazy, variable.attrs)
     repeats, by_box = [counts[box] for box in order], row_labels(selection, places != GAP)
-    coords = {name: xr.Variable(ROW, values.repeat(repeats)) for name, values in by_box.items()}
+    coords = {name: repeated(values, repeats) for name, values in by_box.items()}
     return _assemble(graph.form, variables, coords)
 
 

@@ -13,14 +13,14 @@ import xarray as xr
 from dask.task_spec import Task
 
 from camels_lake.box.catalog import ID, Catalog, Rows, StoredColumn, label_of
-from camels_lake.box.cuts import Cut
+from camels_lake.box.cuts import Cut, Tested
 from camels_lake.box.particles import Fields
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
 from camels_lake.execution.batches import in_batches, map_reads
 from camels_lake.query.boxes import boxes_of
 from camels_lake.query.form import cast
-from camels_lake.query.index import label, provenance, row_labels
+from camels_lake.query.index import label, provenance, repeated, row_labels
 from camels_lake.query.selection import Selection
 from camels_lake.query.sweep import Missing, settle_gaps
 from camels_lake.schema.fields import Units
@@ -29,7 +29,6 @@ from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.cache import Cache
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.results import ROW
-from camels_lake.store.storage import Storage
 from camels_lake.store.units import NO_TABLE
 
 _BOXES_PER_TASK = 128
@@ -37,7 +36,8 @@ _MOST_ROWS_IN_MEMORY = 1 << 22  # the coordinates of a longer table are lazy too
 # Marked so, a column of Python strings saves as text even if it is lazy or empty.
 _TEXT = np.dtype(object, metadata={"element_type": str})
 
-Detached = dict[str, StoredColumn]
+Opened = StoredColumn | Tested
+Detached = dict[str, Opened]
 Piece = tuple[int, Rows]  # a box of the table, and some of its rows
 
 
@@ -45,20 +45,22 @@ Piece = tuple[int, Rows]  # a box of the table, and some of its rows
 class _Reading:
     kind: str
     units: Units
-    storage: Storage
 
     def open(self, stored: Snapshot) -> Catalog:
         return Catalog(stored.unrecorded(), self.kind, self.units)
 
     def choose(self, cut: Cut, names: list[str], stored: Snapshot) -> tuple[Rows, Detached]:
         catalog = self.open(stored)
-        rows = cut.rows(catalog)
-        return rows, catalog.detached(names) if _count(rows) else {}
+        tested: dict[str, Tested] = {}
+        if not _count(rows := cut.rows(catalog, tested)):
+            return rows, {}
+        unread = catalog.detached(name for name in names if name not in tested)
+        return rows, {**unread, **{name: tested[name] for name in tested if name in names}}
 
     def read(
-        self, name: str, like: np.ndarray, pieces: list[tuple[Snapshot | StoredColumn, Rows]]
+        self, name: str, like: np.ndarray, pieces: list[tuple[Snapshot | Opened, Rows]]
     ) -> np.ndarray:
-        def part(piece: tuple[Snapshot | StoredColumn, Rows]) -> np.ndarray:
+        def part(piece: tuple[Snapshot | Opened, Rows]) -> np.ndarray:
             source, rows = piece
             values = source(rows) if callable(source) else self.open(source).read(name, rows)
             if values.shape[1:] != like.shape[1:]:
@@ -71,7 +73,7 @@ class _Reading:
                     "cannot hold their values. Choose other units or fewer boxes."
                 ) from None
 
-        return np.concatenate([like, *map_reads(part, pieces, self.storage)])
+        return np.concatenate([like, *map_reads(part, pieces)])
 
 
 def lazy_catalog(
@@ -87,7 +89,7 @@ def lazy_catalog(
     whole, selection = selection, settle_gaps(selection.needing((KINDS[kind].product,)), missing)
     distinct, places = boxes_of(selection, cache, twins=False)
     present, lengths = _lengths(selection, kind, missing)
-    reading = _Reading(kind, units, selection.log.storage)
+    reading = _Reading(kind, units)
     boxes = [distinct[number].stored for number in places[present].tolist()]
     example = reading.open(boxes[int(np.argmax(lengths))])
     columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
@@ -103,7 +105,7 @@ def lazy_catalog(
     if not cut.keeps_all:
         work = partial(reading.choose, cut, list(columns))
         once = list(dict.fromkeys(boxes))
-        cuts = in_batches(work, once, "cut-catalog", _BOXES_PER_TASK, reading.storage)
+        cuts = in_batches(work, once, "cut-catalog", _BOXES_PER_TASK)
         found = dict(zip(once, cuts, strict=True))
         chosen, opened = map(list, zip(*map(found.__getitem__, boxes), strict=True))
     counts = list(map(_count, chosen))
@@ -136,8 +138,7 @@ def lazy_catalog(
         values = values.astype(_TEXT) if values.dtype.kind == "O" else values
         repeat = partial(_repeater, values)
         coords[name] = (
-            ROW,
-            values.repeat(counts) if in_memory else lazy(f"{name}/", values[:0], repeat),
+            repeated(values, counts) if in_memory else (ROW, lazy(f"{name}/", values[:0], repeat))
         )
     ids: Any
     if in_memory and example.product == "subfind":

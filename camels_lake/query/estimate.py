@@ -65,8 +65,7 @@ def estimate(
         trial = dask.delayed(partial(_try, job, boxes[0]))().compute()
     picked = np.linspace(0, len(boxes) - 1, min(len(boxes), _MOST_BOXES)).round().astype(int)
     sample = [boxes[number] for number in picked]
-    cost, storage = partial(_cost, job, trial), boxes[0].stored.storage
-    costs = np.array(in_batches(cost, sample, "estimate", _BOXES_PER_TASK, storage))
+    costs = np.array(in_batches(partial(_cost, job, trial), sample, "estimate", _BOXES_PER_TASK))
     cached, read, written = (round(total) for total in costs[:, :3].mean(axis=0) * len(boxes))
     return Estimate(statistic.name, len(boxes), cached, read, written, int(costs[:, 3].max()))
 

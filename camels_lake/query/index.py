@@ -10,6 +10,7 @@ from camels_lake.query.selection import Selection
 from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, STORED, WHOLE_RUN
 from camels_lake.schema.suites import nbody_name
+from camels_lake.store.results import ROW
 from camels_lake.store.units import redshift_of, species_counts
 
 GRID = ("run", "snapshot")
@@ -23,7 +24,7 @@ def label(
     return xr.Variable(dims, values, attrs, {"dtype": object} if values.dtype.kind == "U" else None)
 
 
-def labels(selection: Selection) -> dict[str, xr.Variable]:
+def labels(selection: Selection, *, parameters: bool = True) -> dict[str, xr.Variable]:
     """The coordinates over (run, snapshot) that every result carries."""
     # The same for runs and their twins, or a ratio of the two would lose its redshifts.
     a = selection.own.a
@@ -34,7 +35,7 @@ def labels(selection: Selection) -> dict[str, xr.Variable]:
         "set": label("run", [run.set for run in selection.runs]),
         "redshift": xr.Variable(GRID, redshift_of(a)),
     }
-    for name, values in selection.parameters.items():
+    for name, values in selection.parameters.items() if parameters else ():
         known = PARAMETERS.get(name)
         attrs = {"description": known.meaning, "symbol": known.symbol} if known else {}
         coords[name] = xr.Variable("run", values, attrs)
@@ -43,12 +44,20 @@ def labels(selection: Selection) -> dict[str, xr.Variable]:
 
 def row_labels(selection: Selection, present: np.ndarray) -> dict[str, np.ndarray]:
     """What the rows of a table say of their box, for each box that is `present`."""
-    sizes, of_grid = dict(zip(GRID, present.shape, strict=True)), labels(selection)
+    sizes, of_grid = (
+        dict(zip(GRID, present.shape, strict=True)),
+        labels(selection, parameters=False),
+    )
     whole = selection.snapshots == (WHOLE_RUN,)
     names = ("run", "set") if whole else ("run", "snapshot", "set", "redshift")
     by_box = {name: of_grid[name].set_dims(sizes).values[present] for name in names}
     # Rows point to one Python string, which is smaller than a copy of its letters in each.
     return {name: v.astype(object) if v.dtype.kind == "U" else v for name, v in by_box.items()}
+
+
+def repeated(values: np.ndarray, counts: list[int]) -> xr.Variable:
+    """A label of each box, along its rows. The usual checks would copy every row's text."""
+    return xr.Variable(ROW, values.repeat(counts), fastpath=True)
 
 
 def provenance(selection: Selection, whole: Selection | None = None) -> dict[str, Any]:

@@ -201,9 +201,8 @@ def compute_many(job: Job, boxes: list[Box | None]) -> dict[str, Any]:
     """Each variable over (run, one snapshot, ...), for the boxes of a brief statistic."""
     assert job.form is not None
     recipes = job.recipes() if job.cached else None
-    storage = next((box.stored.storage for box in boxes if box), None)
     watch = Watch(job.task_name)
-    results = map_reads(lambda box: box and compute(job, box, None, recipes, watch), boxes, storage)
+    results = map_reads(lambda box: box and compute(job, box, None, recipes, watch), boxes)
     stacked = {}
     for name, variable in job.form.stacked.items():
         shape, dtype = variable.data.shape, variable.data.dtype

@@ -135,6 +135,18 @@ class Cache:
                 return result.with_data(dict(stored))
         return result
 
+    def room(self) -> tuple[str, float]:
+        """Where results would be written, and how many bytes of large ones can stay there."""
+        probe = f"results/.probe-{secrets.token_hex(4)}"
+        for place in self.write_to:
+            storage = place.storage
+            with suppress(StorageError):
+                storage.replace(probe, b"")
+                storage.remove([probe])
+                held = sum(entry.size for entry in storage.entries(LARGE_FOLDER))
+                return storage.location, min(place.cap, held + storage.free_bytes())
+        return "a cache that cannot be written", 0
+
     def _spared(self) -> set[str]:
         """As the lake is now: a box may have been dropped since it was opened."""
         log = Log.find(self.read_from[0])

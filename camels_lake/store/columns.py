@@ -56,7 +56,7 @@ def _padded(rows: np.ndarray, length: int) -> np.ndarray:
 
 
 def _choose_compressor(block: np.ndarray, chunk_rows: int) -> Compressor:
-    """The quickest to decode of the settings that come within 3% of the smallest on a sample."""
+    """The quickest to decode of those within 3%, or a quarter byte a row, of the smallest."""
     starts = range(0, len(block), chunk_rows)
     sampled = {starts[len(starts) * share // 6] for share in (1, 3, 5)}
     chunks = [_padded(block[start : start + chunk_rows], chunk_rows) for start in sampled]
@@ -75,6 +75,7 @@ def _choose_compressor(block: np.ndarray, chunk_rows: int) -> Compressor:
     ]
     sizes = [sum(len(choice.encode(chunk)) for chunk in chunks) for choice in choices]
     enough = 1.03 * min(sizes) + 0.002 * sum(chunk.nbytes for chunk in chunks)
+    enough = max(enough, min(sizes) + len(sampled) * chunk_rows / 4)
     return next(choice for choice, size in zip(choices, sizes, strict=True) if size <= enough)
 
 

@@ -22,6 +22,7 @@ CHUNK_ROWS = 1 << 12
 _CHUNKS_PER_SHARD = 1 << 13  # of the usual height, or those of one column, if that has more
 _CHUNKS_PER_TASK = 64
 _MOST_BOUNDED_CHUNKS = 256  # the bounds of a longer sheet would slow the opening of its manifest
+_PLACE = np.dtype("<u4")
 
 
 class Pack(msgspec.Struct, frozen=True):
@@ -40,7 +41,9 @@ class SheetField(msgspec.Struct, frozen=True, array_like=True, gc=False):
     first_column: int
     row_shape: tuple[int, ...]
     fingerprint: str
-    bounds: bytes  # least and greatest value, NaN aside, over (component, 2, chunk); or nothing
+    # These two are kept for a short sheet only.
+    bounds: bytes  # least and greatest value, NaN aside, over (component, 2, chunk)
+    places: bytes = b""  # its part of the shards' indexes, which spares a reader half its requests
 
     @property
     def width(self) -> int:
@@ -99,13 +102,21 @@ def write_sheet(
     chunks = -(-rows // chunk_rows)
     written: dict[str, SheetField] = {}
 
-    def encoded(names: list[str], dtype: str) -> Iterator[bytes]:
-        first = 0
+    def encoded(names: list[str], dtype: str, per_shard: int) -> Iterator[bytes]:
+        first, offset = 0, 0
         # Short fields go to the threads whole, and a long one a stretch at a time.
         each = map if chunks > _MOST_BOUNDED_CHUNKS else in_order
         outcomes = each(lambda name: _encode(fields[name], dtype, chunk_rows), names)
         for name, (parts, fingerprint, bounds) in zip(names, outcomes, strict=True):
-            written[name] = SheetField(dtype, first, fields[name].shape[1:], fingerprint, bounds)
+            places = []
+            for slot, part in enumerate(parts if bounds else (), first * chunks):
+                offset = offset if slot % per_shard else 0
+                places.append((offset, len(part)))
+                offset += len(part)
+            index = np.array(places, _PLACE).tobytes() if offset < 1 << 32 else b""
+            written[name] = SheetField(
+                dtype, first, fields[name].shape[1:], fingerprint, bounds, index
+            )
             first += written[name].width
             yield from parts
 
@@ -113,10 +124,10 @@ def write_sheet(
     for dtype in sorted({values.dtype.name for values in fields.values()}):
         names = [name for name, values in fields.items() if values.dtype.name == dtype]
         columns = sum(math.prod(fields[name].shape[1:]) for name in names)
-        stream = encoded(names, dtype)
+        pack = Pack(f"{path}/{dtype}", min(columns, max(1, most // max(1, chunks))), [])
+        per_shard = pack.columns_per_shard * chunks
+        stream = encoded(names, dtype, per_shard)
         if rows:
-            pack = Pack(f"{path}/{dtype}", min(columns, max(1, most // chunks)), [])
-            per_shard = pack.columns_per_shard * chunks
             sizes = write_shards(storage, pack.shard_key, stream, columns * chunks, per_shard)
             packs[dtype] = msgspec.structs.replace(pack, shard_sizes=sizes)
         next(stream, None)
@@ -175,9 +186,7 @@ class SheetReader:
     def only(self, names: Iterable[str]) -> "SheetReader":
         """A reader of some fields that is small enough to keep for each of many boxes."""
         sheet = self.sheet
-        fields = {
-            n: SheetField(*msgspec.structs.astuple(sheet.fields[n])[:3], "", b"") for n in names
-        }
+        fields = {n: msgspec.structs.replace(sheet.fields[n], bounds=b"") for n in names}
         packs = {field.dtype: sheet.packs[field.dtype] for field in fields.values()}
         return SheetReader(self.storage, Sheet(sheet.rows, sheet.chunk_rows, packs, fields))
 
@@ -222,10 +231,14 @@ class SheetReader:
         decoded = np.empty((len(columns) * len(chunks), self.sheet.chunk_rows), field.dtype)
         tasks, done = [], 0
         for number, held in itertools.groupby(columns, lambda c: c // pack.columns_per_shard):
-            slots = [c % pack.columns_per_shard * length + chunk for c in held for chunk in chunks]
+            slots = [column * length + chunk for column in held for chunk in chunks]
             shard = self._shard(pack, number)
-            index = shard.part_of_index(slots[0], slots[-1] + 1)
-            places = index.take([slot - slots[0] for slot in slots], axis=0).tolist()
+            if field.places:
+                first, index = field.first_column * length, np.frombuffer(field.places, _PLACE)
+            else:
+                first, before = slots[0], number * pack.columns_per_shard * length
+                index = shard.part_of_index(first - before, slots[-1] + 1 - before)
+            places = index.reshape(-1, 2).take([slot - first for slot in slots], axis=0).tolist()
             for at in range(0, len(places), _CHUNKS_PER_TASK):
                 some = places[at : at + _CHUNKS_PER_TASK]
                 tasks.append((shard, some, decoded[done : done + len(some)]))
