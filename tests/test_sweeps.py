@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from click.testing import CliRunner
+from distributed import Client
 from handmade import particles
 from lakes import ingested, particle_reads, write_run
 
@@ -114,6 +115,16 @@ def test_a_failed_box_can_be_a_gap(lake, brief):
     expected = [np.nan if run in broken else number for number, run in enumerate(RUNS)]
     np.testing.assert_array_equal(counts.squeeze(), expected)
     assert len(table.Masses.values) == np.nansum(expected)
+
+
+def test_a_cluster_fetches_cached_results_many_to_a_task(lake):
+    expected = lake.sel(run=RUNS[1:]).power_spectrum(mesh=8).compute()
+    loopback = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with Client(processes=False, n_workers=1, **loopback):
+        assert lake.power_spectrum(mesh=8).data.npartitions == 20  # one is still to be computed
+        again = lake.sel(run=RUNS[1:]).power_spectrum(mesh=8)
+        assert again.data.npartitions == 7
+        xr.testing.assert_identical(again.compute(), expected)
 
 
 def test_a_brief_statistic_gives_the_same_in_fewer_tasks(root):

@@ -56,7 +56,7 @@ class Tested(NamedTuple):
     values: np.ndarray
 
     def __call__(self, rows: Rows) -> np.ndarray:
-        return self.values[self.rows.searchsorted(rows)]  # type: ignore[call-overload]
+        return self.values[self.rows.searchsorted(np.asarray(rows))]
 
 
 def evaluate(catalog: Catalog, expression: Expression, rows: Rows) -> Any:

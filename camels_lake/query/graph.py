@@ -1,6 +1,7 @@
 """The Dask graph of a sweep."""
 
 import uuid
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,9 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from camels_lake.box.box import Box
+from camels_lake.errors import LakeError
+from camels_lake.execution.active import active_client
+from camels_lake.execution.batches import map_reads
 from camels_lake.execution.progress import track
 from camels_lake.query.boxes import GAP, Boxes
 from camels_lake.query.chunks import spans
@@ -22,6 +26,8 @@ from camels_lake.store.results import Result
 _MOST_BOXES_PER_TASK = 64
 _FEWEST_TASKS = 8
 _MOST_TRIALS = 8
+_SMALL_RESULT = 256 << 10  # bytes
+_LOOKUP_SIZES = range(16, 4097)  # boxes; looking at more would delay a lazy result
 
 
 class Graph:
@@ -51,7 +57,7 @@ class Graph:
         else:
             form = Form.of(Result.of(template, name), name, declared=True, gaps=gaps)
         self.job = replace(self.job, form=form)
-        self.is_batched = self.job.statistic.brief and not form.is_table
+        self.is_batched = not form.is_table and (self.job.statistic.brief or self._is_a_lookup())
         tasks = self._batches() if self.is_batched else {}
         for number, box in enumerate([] if self.is_batched else self.boxes.distinct):
             known = TaskRef(first.key) if first is not None and number == tried else None
@@ -61,12 +67,31 @@ class Graph:
         track(self.name, name.replace("_", " ").capitalize())
         return form
 
+    def _is_a_lookup(self) -> bool:
+        """Whether a cluster has only to fetch small results, which takes less than scheduling."""
+        job, boxes = self.job, self.boxes.distinct
+        small = job.cached and self.form.example.nbytes <= _SMALL_RESULT
+        if not (small and len(boxes) in _LOOKUP_SIZES and active_client()):
+            return False
+        recipes = job.recipes().values()
+
+        def is_cached(box: Box) -> bool:
+            fresh = box.afresh()
+            return all(fresh.recall(recipe) for recipe in recipes)
+
+        batches = spans(len(boxes), _MOST_BOXES_PER_TASK)
+        with suppress(LakeError):  # it is for the box's own task to report
+            return is_cached(boxes[-1]) and all(
+                all(map_reads(is_cached, boxes[b])) for b in batches
+            )
+        return False
+
     def _trials(self) -> list[Box]:
         return self.boxes.distinct[: _MOST_TRIALS if self.job.lenient else 1]
 
     @property
     def batch_spans(self) -> list[slice]:
-        """The runs of each task of a brief statistic."""
+        """The runs of each task, if boxes are batched."""
         runs = len(self.boxes.places)
         return spans(runs, min(_MOST_BOXES_PER_TASK, -(-runs // _FEWEST_TASKS)))
 

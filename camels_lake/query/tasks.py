@@ -198,7 +198,7 @@ def blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def compute_many(job: Job, boxes: list[Box | None]) -> dict[str, Any]:
-    """Each variable over (run, one snapshot, ...), for the boxes of a brief statistic."""
+    """Each variable over (run, one snapshot, ...), for boxes that take a moment each."""
     assert job.form is not None
     recipes = job.recipes() if job.cached else None
     watch = Watch(job.task_name)
