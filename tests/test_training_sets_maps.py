@@ -48,13 +48,35 @@ def test_computed_maps_stream_from_the_cache_and_outlive_it(tmp_path):
     data = cl.learn.maps_set(twins, quadrants=True, keep_slabs=[1], split=ALL_TRAIN, **options)
     logs = np.log10(sources_of(data, twins.sel(z=0).maps("Mtot", **options).Mtot.values))
     data.save(tmp_path / "set")
-    for damage in (lambda: None, lambda: shutil.rmtree(tmp_path / "cache/results/large")):
-        damage()
-        found = cl.learn.open_set(tmp_path / "set").read()[:, 0]
-        np.testing.assert_allclose(found, (logs - logs.mean()) / logs.std(), atol=1e-4)
+    found = [cl.learn.open_set(tmp_path / "set").read()[:, 0]]
+    shutil.rmtree(tmp_path / "cache/results/large")
+    with pytest.warns(RuntimeWarning, match="left the cache"):
+        found.append(cl.learn.open_set(tmp_path / "set").read()[:, 0])
+    np.testing.assert_allclose(found, 2 * [(logs - logs.mean()) / logs.std()], atol=1e-4)
     assert not (tmp_path / "lake" / "results").exists()
     with pytest.raises(cl.UsageError, match="cache=False"):
         cl.learn.maps_set(cl.open_lake(tmp_path / "lake", cache=False))
+
+
+def test_maps_that_would_not_fit_in_the_cache_are_refused_before_any_is_computed(
+    tmp_path, monkeypatch
+):
+    runs = ["SB35_0", "SB35_1"]
+    cl.synthetic.write_archive(tmp_path / "a", runs=runs, particles=6, products="snapshot")
+    cl.ingest(tmp_path / "a", lake := tmp_path / "lake", progress=False)
+    options = {"pixels": 128, "slabs": 2, "kernel": "cic", "split": ALL_TRAIN}
+    size = 2 * 3 * 2 * 128**2 * 4
+    with pytest.raises(cl.ResourceError, match=f"2 boxes take .* but {lake} has room"):
+        cl.learn.maps_set(cl.open_lake(lake, cache_size=size - 1), **options)
+    assert not list(lake.glob("results/*"))
+    # A lake that cannot be written leaves the user's own, smaller cache.
+    monkeypatch.setattr("camels_lake.store.cache.HOME_CAP", size - 1)
+    (lake / "results").rmdir()
+    (lake / "results").touch()
+    with pytest.raises(cl.ResourceError, match="camels_lake has room"):
+        cl.learn.maps_set(cl.open_lake(lake), **options)
+    roomy = cl.open_lake(lake, cache=tmp_path / "cache", cache_size=1.1 * size)
+    assert len(cl.learn.maps_set(roomy, **options).read()) == 12  # and without a warning
 
 
 def test_a_saved_set_follows_a_moved_lake_but_not_other_maps(tmp_path):

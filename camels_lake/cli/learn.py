@@ -55,7 +55,7 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
 @click.option("--split-seed", type=int, help="Default: 0.")
 @click.option("--split-by", type=click.Choice(["seed", "name"]), help="Default: seed.")
 @flag("--shuffle-labels", "A null test, which must score like the prior's mean.")
-@flag("--published", "Spectra, maps: use the release's own.")
+@click.option("--published/--no-published", default=None, help="Spectra, maps: the release's own.")
 @click.option("--species", metavar="NAME", help="Spectra. Default: matter.")
 @click.option("--k-max", type=float, help="Spectra, in h/Mpc. Default: 50.")
 @click.option(

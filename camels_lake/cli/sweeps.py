@@ -30,6 +30,7 @@ overwrite_option: Any = click.option(
 place_options: Any = with_options(
     click.option("--workers", type=int, help="Run on a local cluster of this many processes."),
     click.option("--cache", metavar="FOLDER", help="Where to keep computed results."),
+    click.option("--cache-size", type=float, metavar="BYTES", help="Its cap, such as 5e11."),
     click.option("--no-cache", is_flag=True, help="Neither read nor keep computed results."),
 )
 sweep_options: Any = with_options(
@@ -74,7 +75,8 @@ def sweeping(location: str, options: dict[str, Any]) -> Iterator[tuple["Lake", d
     import camels_lake
 
     place, uncached, workers = (options.pop(word) for word in ("cache", "no_cache", "workers"))
-    lake = select(location, options, cache=not uncached and (place or True))
+    cache = not uncached and (place or True)
+    lake = select(location, options, cache=cache, cache_size=options.pop("cache_size"))
     lake = lake.nbody if options.pop("nbody") else lake
     with nullcontext() if workers is None else camels_lake.cluster(workers=workers):
         yield lake, {name: value for name, value in options.items() if value is not None}

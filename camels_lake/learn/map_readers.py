@@ -1,19 +1,27 @@
 """Reading a few maps of one box at a time, from the lake or its cache, on any thread."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from camels_lake import stats
 from camels_lake.box.box import Box
-from camels_lake.errors import DamagedLakeError, MissingDataError, UsageError
+from camels_lake.errors import (
+    DamagedLakeError,
+    MissingDataError,
+    ResourceError,
+    UsageError,
+    byte_size,
+)
+from camels_lake.execution.tasks import warn
 from camels_lake.query.boxes import GAP, boxes_of
 from camels_lake.query.lake import Lake
 from camels_lake.query.sweep import job_of
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.projections import axes_in
 from camels_lake.stats.regions import AXES
+from camels_lake.store.results import Result
 from camels_lake.store.sheets import SheetReader
 
 Key = tuple[str, int]  # run and snapshot
@@ -41,6 +49,9 @@ class MapReader:
                 f"{self.needs[0]} of it. Pass the right lake to `reading_from`."
             )
         return self._boxes[key]
+
+    def check_room(self, keys: Iterable[Key]) -> None:
+        """Refuses boxes whose maps cannot all be kept until the next epoch."""
 
     def read(self, key: Key, axis: str, slabs: Sequence[int]) -> list[Sequence[np.ndarray]]:
         raise NotImplementedError
@@ -70,19 +81,48 @@ class PublishedMaps(MapReader):
 
 
 class CachedMaps(MapReader):
-    """A box that has left the cache is computed again."""
+    """A box that has left the cache is computed again, with a warning."""
 
     needs, reads_single_slabs = (SNAPSHOT,), False
 
     def __init__(self, lake: Lake, fields: list[str], options: dict[str, Any]) -> None:
-        check_cache(lake)
+        if not lake._cache.write_to:
+            raise UsageError(
+                "Maps stream from the cache, so with cache=False every epoch would compute them "
+                "again. Open the lake with a cache, or pass published=True."
+            )
         super().__init__(lake, fields, options)
+        self._cache = lake._cache
         self._job = job_of(stats.maps, {"fields": fields} | options, lake._selection, lake._cache)
         self._recipes, self._axes = self._job.recipes(), axes_in(self._job.options["axis"])
 
+    def check_room(self, keys: Iterable[Key]) -> None:
+        """In a cache that is too small, each box would evict another in every epoch."""
+        boxes = list({id(box): box for box in map(self.box, keys)}.values())
+        if all(map(self._recalled, boxes)):
+            return
+        assert stats.maps.template is not None
+        example = stats.maps.template(boxes[0], **self._job.options)
+        size = len(boxes) * sum(example[name].nbytes for name in self.fields)
+        place, room = self._cache.room()
+        if size > room:
+            raise ResourceError(
+                f"The maps of these {len(boxes):,} boxes take {byte_size(size)}, but {place} has "
+                f"room for {byte_size(room)}, so every epoch would compute them again. Give "
+                "open_lake a cache= or cache_size= with more room (--cache, --cache-size), or "
+                "choose fewer fields, pixels or runs."
+            )
+
+    def _recalled(self, box: Box) -> Result | None:
+        fresh = box.afresh()
+        parts = list(filter(None, map(fresh.recall, self._recipes.values())))
+        return Result.merged(parts) if len(parts) == len(self._recipes) else None
+
     def read(self, key: Key, axis: str, slabs: Sequence[int]) -> list[Sequence[np.ndarray]]:
-        box, row = self.box(key), self._axes.index(axis)
-        result, found = self._job.result_of(box.afresh(), self._recipes), []
+        box, row, found = self.box(key), self._axes.index(axis), []
+        if (result := self._recalled(box)) is None:
+            warn("Maps of this set have left the cache, and are computed again, which is slow.")
+            result = self._job.result_of(box.afresh(), self._recipes)
         for name in self.fields:
             try:
                 images = result.variables[name].data[row : row + 1]
@@ -90,11 +130,3 @@ class CachedMaps(MapReader):
                 images = self._job.redo(box, name).variables[name].data[row : row + 1]
             found.append([images[0, slab] for slab in slabs])
         return list(found)
-
-
-def check_cache(lake: Lake) -> None:
-    if not lake._cache.write_to:
-        raise UsageError(
-            "Maps stream from the cache, so with cache=False every epoch would compute them again. "
-            "Open the lake with a cache, or pass published=True."
-        )

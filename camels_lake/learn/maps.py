@@ -1,7 +1,7 @@
 """Maps as a training set, whose pixels stay in the lake or its cache."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from camels_lake.errors import MissingDataError, OutdatedError, UsageError, check_flags, listing
 from camels_lake.learn import pixels
-from camels_lake.learn.map_readers import CachedMaps, MapReader, PublishedMaps, check_cache
+from camels_lake.learn.map_readers import CachedMaps, Key, MapReader, PublishedMaps
 from camels_lake.learn.origin import Words, check_like, settle
 from camels_lake.learn.sets import Arrays, TrainingSet
 from camels_lake.learn.split import Split
@@ -65,6 +65,10 @@ class MapsSet(TrainingSet):
     def reading_from(self, lake: Lake) -> Self:
         """The same set, for a lake that has moved. Pass `lake.nbody` if it was made from that."""
         return replace(self, lake=lake)
+
+    def check_room(self) -> None:
+        """Refuse computed maps that are not all in the cache, and do not all fit in it."""
+        self._reader.check_room(_boxes_in(self.columns))
 
     def pieces(self, rows: np.ndarray) -> list[np.ndarray]:
         """Places in `rows`, grouped so that one read serves each group."""
@@ -168,12 +172,12 @@ def maps_set(
         raise UsageError("A set of maps takes no errors=. Leave out the runs that fail.")
     needs = (PublishedMaps if published else CachedMaps).needs
     lake, origin = settle(lake, needs, missing, labels, split, like)
-    if not published:
-        check_cache(lake)
     maps = lake.maps(names, published=published, **options)
     shared = _geometry(maps, bool(parts), like)
     maps = maps.isel(slab=_chosen("keep_slabs", keep_slabs, maps.sizes["slab"]))
     parts = parts or [pixels.WHOLE]
+    if not published:
+        CachedMaps(lake, names, options).check_room(_boxes_in(origin.columns))
     summary = _summary(maps, names, parts)
     places, axis, slab, part = np.indices(summary.shape[:-2]).reshape(4, -1)
     columns = {"axis": maps.axis.values.astype(str)[axis], "slab": maps.slab.values[slab]}
@@ -188,6 +192,10 @@ def maps_set(
             )
     data = replace(data, source=data.source | _whereabouts(lake), lake=lake)
     return data._normalised(like, MapsSet._measure)
+
+
+def _boxes_in(columns: Arrays) -> Iterator[Key]:
+    return zip(columns["run"].tolist(), columns["snapshot"].tolist(), strict=True)
 
 
 def _chosen(word: str, choice: Any, count: int) -> list[int]:

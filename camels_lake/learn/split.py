@@ -56,7 +56,8 @@ class Split:
             raise MissingDataError(
                 f"Nothing gives the seeds of {listing(unseeded)}, so runs with the same phases "
                 "could land on two sides. Ingest again with the set's table in --parameters, or "
-                'pass split=cl.learn.Split(by="name").'
+                'split by name from the first set on: split=cl.learn.Split(by="name"), or '
+                "--split-by name."
             )
         else:
             keys = [f"phases {int(seed)}" for seed in seeds]

@@ -26,6 +26,7 @@ class MapStream:
     """
 
     def __init__(self, data: MapsSet, batch_size: int, memory: int, workers: int) -> None:
+        data.check_room()
         self.data, self.pieces = data, data.pieces(np.arange(len(data)))
         sample = 4 * math.prod(data.shape)
         batches = _BATCHES_HELD * min(batch_size, len(data)) * sample

@@ -1,5 +1,6 @@
 """`camels-lake learn`, as a user runs it."""
 
+import shutil
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from click.testing import CliRunner
+from handmade_sets import random_maps, write_cmd
 
 import camels_lake as cl
 from camels_lake.cli import main
@@ -46,6 +48,38 @@ def test_it_trains_reports_and_tests_on_another_volume(learn, large_boxes, small
     assert "takes spectra, not maps" in wrong.stderr
 
 
+def test_published_spectra_train_a_model_that_is_tested_on_another_suite(learn, tmp_path):
+    runs, archive = [f"SB35_{number}" for number in range(24)], tmp_path / "archive"
+    cl.synthetic.write_archive(archive, runs=runs, particles=6, products="pk", twins=False)
+    for file in list(archive.glob("*/IllustrisTNG/**/*.txt")):
+        copy = archive / str(file.relative_to(archive)).replace("IllustrisTNG", "SIMBA")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, copy)
+    cl.ingest(archive, "lake", progress=False)
+    words = "--suite IllustrisTNG --z 0 --published --model forest --search 2 -q -o pk"
+    assert learn("spectra", "lake", words).exit_code == 0
+    other = learn("spectra", "lake", "--suite SIMBA --z 0 --trained pk -o simba")
+    assert "Tested on SIMBA L50n512 SB35" in other.stdout
+    # The other suite is a copy, with the same phases, so the same runs are held out.
+    xr.testing.assert_allclose(*(xr.load_dataset(f"{o}/predictions.nc") for o in ("pk", "simba")))
+    computed = learn("spectra", "lake", "--suite SIMBA --z 0 --trained pk --no-published")
+    assert "snapshot" in computed.stderr
+
+
+def test_published_maps_of_another_suite_need_seeds_or_a_split_by_name(learn, tmp_path):
+    write_cmd(tmp_path / "release", {"Mtot": random_maps(24)})
+    theta = write_cmd(tmp_path / "release", {"Mtot": random_maps(20, seed=1)}, suite="SIMBA")
+    cl.ingest("release", "lake", progress=False)
+    words = "--suite IllustrisTNG --published -q -s epochs=1 -s width=1"
+    assert learn("maps", "lake", f"{words} -o seeded").exit_code == 0
+    assert "--split-by name" in learn("maps", "lake", "--suite SIMBA --trained seeded").stderr
+    assert learn("maps", "lake", f"{words} --split-by name -o named").exit_code == 0
+    assert "Tested on SIMBA" in learn("maps", "lake", "--suite SIMBA --trained named").stdout
+    found, own = xr.load_dataset("maps-test/predictions.nc"), cl.learn.open_model("named").data
+    assert set(found.run.values) <= set(own["test"].run)
+    assert found.truth.values == pytest.approx(theta[[int(run[3:]) for run in found.run.values]])
+
+
 @pytest.mark.parametrize(
     ("kind", "words", "recipe"),
     [
@@ -67,10 +101,10 @@ def test_it_trains_reports_and_tests_on_another_volume(learn, large_boxes, small
         ),
     ],
 )
-def test_options_reach_the_set(learn, small_boxes, tmp_path, kind, words, recipe):
+def test_options_reach_the_set(learn, small_boxes, kind, words, recipe):
     result = learn(kind, small_boxes, f"{words} -q -s epochs=1 -o out")
     assert (result.exit_code, result.stderr) == (0, "")
-    model = cl.learn.open_model(next(tmp_path.glob("out/**/model.json")).parent)
+    model = cl.learn.open_model("out")
     assert recipe.items() <= model.data.recipe.items()
     assert ("shuffled labels" in result.stdout) == ("--shuffle-labels" in words)
 
@@ -86,6 +120,7 @@ def test_options_reach_the_set(learn, small_boxes, tmp_path, kind, words, recipe
         ("spectra", "--trained .", "not a model's folder"),
         ("spectra", "--run SB35_0:SB35_2", "Select more runs"),
         ("maps", "--fields Mcdm --pixels 12 --slabs 1", "these have 12"),
+        ("maps", "--fields Mcdm --pixels 128 --cache-size 1e6", "--cache-size"),
         ("profiles", "--fields Y --labels S8", "S8 cannot be among them"),
     ],
 )

@@ -1,8 +1,11 @@
 """The PyTorch loaders."""
 
 import os
+import shutil
 import threading
 import tracemalloc
+from concurrent.futures import Executor, Future
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,7 +68,18 @@ def test_batches_follow_the_seed_and_the_epoch_but_not_the_workers(maps):
     assert not np.array_equal(first[2], epoch(other)[2])
 
 
+class Eager(Executor):
+    """Finishes all work as it is handed in, which holds the most memory, and always the same."""
+
+    def submit(self, work, *arguments):
+        future = Future()
+        future.set_result(work(*arguments))
+        return future
+
+
 def test_runs_are_mixed_within_the_cap_on_memory(maps, monkeypatch):
+    monkeypatch.setattr("camels_lake.resources._pool", Eager)
+    monkeypatch.setattr("camels_lake.learn.loaders.ThreadPoolExecutor", lambda _: Eager())
     # NumPy's own arrays in place of mapped pages, which tracemalloc cannot see.
     monkeypatch.setattr(MapStream, "block", lambda _, count: np.empty((count, *maps.shape), "f4"))
     batches = cl.learn.loader(maps, 8, memory=MEMORY, workers=8)
@@ -78,7 +92,7 @@ def test_runs_are_mixed_within_the_cap_on_memory(maps, monkeypatch):
             peak = max(peak, sum(trace.size for trace in held))
     finally:
         tracemalloc.stop()
-    assert 0 < peak < MEMORY < maps.read().nbytes / 3
+    assert MEMORY / 4 < peak < MEMORY < maps.read().nbytes / 3
     assert np.mean(distinct) > 0.9 * 16 * (1 - (15 / 16) ** 8)
     with pytest.raises(cl.ResourceError, match="lower batch_size"):
         cl.learn.loader(maps, 128, memory="1 MB")
@@ -125,3 +139,13 @@ def test_a_batch_of_graphs_keeps_them_apart(boxes):
             ends, attributes = batch.edge_index[:, edges] - nodes[0], batch.edge_attr[edges]
             found = [part.numpy() for part in (batch.x[nodes], ends, attributes, batch.u[place])]
             np.testing.assert_equal(found, list(graph[:4]))
+
+
+def test_a_set_that_has_lost_its_cache_gets_no_loader_without_room(boxes):
+    data = cl.learn.maps_set(boxes, kernel="cic", pixels=96, split=ALL_TRAIN)
+    cramped = cl.open_lake(data.source["lake"], cache_size=2e6)
+    moved = data.reading_from(cramped)
+    assert len(epoch(cl.learn.loader(moved))[0]) == 150  # they are all there, so none is written
+    shutil.rmtree(Path(data.source["lake"], "results", "large"))
+    with pytest.raises(cl.ResourceError, match="every epoch would compute them again"):
+        cl.learn.loader(moved)

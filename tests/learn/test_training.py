@@ -225,3 +225,16 @@ def test_scores_are_in_physical_units(tmp_path):
     figure = cl.plot.predictions(found, figure=Figure())
     assert [ax.get_xscale() for ax in figure.axes] == ["linear", "log", "linear"]
     figure.savefig(tmp_path / "predictions.png")
+
+
+def test_the_graph_network_feels_a_decay_as_small_as_the_published_ones():
+    from camels_lake.learn.baselines.fitting import _Lesson
+    from camels_lake.learn.baselines.settings import MessagePassing
+
+    network = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(network.weight)
+    settings = MessagePassing(decay=1e-6, lowest_rate=1e-4)
+    [optimizer], _ = _Lesson(network, settings, "").configure_optimizers()
+    network.weight.grad = torch.zeros(1, 1)
+    optimizer.step()
+    assert network.weight.item() == pytest.approx(1 - 1e-4, abs=1e-5)

@@ -24,7 +24,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 from camels_lake.errors import SourceError
 from camels_lake.export.files import replacing
 from camels_lake.learn.baselines.networks import Network
-from camels_lake.learn.baselines.settings import Convolutional, Cyclic, Training
+from camels_lake.learn.baselines.settings import Convolutional, Cyclic, MessagePassing, Training
 from camels_lake.learn.loaders import GraphBatch, Loader
 
 log = logging.getLogger("camels_lake.learn")
@@ -91,7 +91,9 @@ class _Lesson(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         settings = self.settings
-        optimizer = torch.optim.AdamW(
+        # AdamW would not feel decays as small as those that were published for graphs.
+        method = torch.optim.Adam if isinstance(settings, MessagePassing) else torch.optim.AdamW
+        optimizer = method(
             self.network.parameters(),
             settings.rate,
             betas=(0.5 if isinstance(settings, Convolutional) else 0.9, 0.999),

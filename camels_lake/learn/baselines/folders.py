@@ -16,6 +16,7 @@ from camels_lake.export.files import replacing, writing
 from camels_lake.learn.sets import TrainingSet
 
 PLAN, SET, WEIGHTS = "model.json", "set", "weights.safetensors"
+SEARCH, TRIAL = "search.json", "trial-"
 
 
 class Plan(msgspec.Struct):

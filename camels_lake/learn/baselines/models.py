@@ -172,8 +172,15 @@ def train(data: TrainingSet, folder: Folder, *, model: str | None = None, **sett
 
 
 def open_model(folder: Folder) -> Model:
-    """A model that `train` has finished. Nothing is unpickled."""
-    return _opened(Path(folder), None)
+    """A model that `train` has finished, or the best of a `search`. Nothing is unpickled."""
+    path = Path(folder)
+    if not (path / folders.SEARCH).exists():
+        return _opened(path, None)
+    # A search that was stopped may have left another beside its best.
+    found = [_opened(file.parent, None) for file in path.glob(f"*/{folders.WEIGHTS}")]
+    if not found:
+        raise MissingDataError(f"The search in {path} has finished no trial. Run it again.")
+    return min(found, key=lambda model: model.validation_loss)
 
 
 def _opened(path: Path, data: TrainingSet | None) -> Model:

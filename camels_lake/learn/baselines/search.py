@@ -69,7 +69,7 @@ def search(
     ranges = {word: span for word, span in ranges.items() if word not in settings}
     fixed = {word: getattr(checked, word, value) for word, value in settings.items()}
     plan = folders.Plan(name, fixed, folders.fingerprint(data))
-    with folders.claimed(path / "search.json", plan), quiet("optuna"):
+    with folders.claimed(path / folders.SEARCH, plan), quiet("optuna"):
         journal = str(path / "study.log")
         # A lock file that a killed search left behind is broken after this many seconds.
         storage = JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal, 3)))
@@ -84,7 +84,7 @@ def search(
             linked, chosen = _without_link(data, fixed | trial.params)
             found = train(linked, _place(path, trial.params), model=name, **chosen)
             study.tell(trial, found.validation_loss)
-            for place in set(path.glob("trial-*")) - {_place(path, study.best_params)}:
+            for place in set(path.glob(f"{folders.TRIAL}*")) - {_place(path, study.best_params)}:
                 shutil.rmtree(place)
         return open_model(_place(path, study.best_params))
 
@@ -99,4 +99,5 @@ def _without_link(data: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, A
 
 def _place(folder: Path, choice: dict[str, Any]) -> Path:
     """Named for the settings, so that a trial that was stopped finds its checkpoint."""
-    return folder / f"trial-{hashlib.sha256(repr(sorted(choice.items())).encode()).hexdigest()[:8]}"
+    digest = hashlib.sha256(repr(sorted(choice.items())).encode()).hexdigest()
+    return folder / f"{folders.TRIAL}{digest[:8]}"
