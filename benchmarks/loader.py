@@ -86,6 +86,8 @@ def main() -> None:
     parser.add_argument("--memory", default="256 MB", help="the loader's cap")
     parser.add_argument("--work", type=Path, help="where the lakes go, one at a time")
     given = parser.parse_args()
+    if given.work:
+        given.work.mkdir(parents=True, exist_ok=True)
     cases = {
         "published 256²": (published, ("L25n256", "SB28", 1), {"published": True}),
         "published 512², in quadrants": (

@@ -6,6 +6,8 @@ import numpy as np
 
 from benchmarks.arena import Arena, Run, agreed, row
 
+_ENOUGH_MODES = 1000
+
 
 def _errors(run: Run, other: Run) -> np.ndarray:
     """In each bin that `other` has. Multipoles are compared in units of the monopole."""
@@ -17,8 +19,12 @@ def _errors(run: Run, other: Run) -> np.ndarray:
 
 
 def agreement(ours: Run, peer: Run) -> str:
+    """The last bins hold a few corner modes, whose power can be as low as float32's rounding."""
     errors = _errors(ours, peer)
-    return agreed(errors.max(), 1e-4, f"worst of {len(errors)} bins")
+    judged = np.flatnonzero(peer.answer["modes"] >= _ENOUGH_MODES)[-1] + 1
+    verdict = agreed(errors[:judged].max(), 1e-4, f"worst of {judged} bins")
+    rest = errors[judged:]
+    return verdict + (f", of the last {len(rest)} {rest.max():.0e}" if len(rest) else "")
 
 
 def _either_side(run: Run, other: Run, mesh: int, limit: float) -> str:

@@ -31,7 +31,9 @@ PAGES = [
             "conventions",
             "spectra",
             "maps",
-            "published", "statistics", "ensembles",
+            "published",
+            "statistics",
+            "ensembles",
             "writing-a-statistic",
             "upkeep",
         )
@@ -80,7 +82,9 @@ def test_shell_examples_use_options_that_exist(page):
         assert main.commands[name].make_context(name, words).params
 
 
-@pytest.mark.parametrize("page", [*PAGES, "docs/gallery.md", "docs/deploy.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md")))]
+)
 def test_links_lead_to_a_page_and_a_heading(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         path = (ROOT / page).parent / target if target else ROOT / page
