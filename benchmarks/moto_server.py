@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from unittest import mock
 
 _SERVE = """
@@ -30,17 +30,22 @@ _SETTINGS = {
 }
 
 
-@contextmanager
-def moto_bucket() -> Iterator[str]:
-    """Gives the bucket's URL. Meanwhile the environment knows of no other endpoint or key."""
+def dummy_environment() -> AbstractContextManager[object]:
+    """While it lasts, the environment knows of no real endpoint, key or proxy."""
     kept = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith("AWS_") and not name.lower().endswith("_proxy")
     }
+    return mock.patch.dict(os.environ, kept | _SETTINGS, clear=True)
+
+
+@contextmanager
+def moto_bucket() -> Iterator[str]:
+    """Gives the bucket's URL. Meanwhile the environment knows of no other endpoint or key."""
     command, pipe = [sys.executable, "-c", _SERVE], subprocess.PIPE
     with (
-        mock.patch.dict(os.environ, kept | _SETTINGS, clear=True),
+        dummy_environment(),
         subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as server,
     ):
         try:

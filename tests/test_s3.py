@@ -14,6 +14,7 @@ from moto.server import ThreadedMotoServer
 from plain import assert_same_bits, only_folder, read_unit
 
 import camels_lake as cl
+from benchmarks.moto_server import dummy_environment
 from camels_lake.store.storage import Bucket
 
 DM = particles(dm=200)
@@ -23,22 +24,8 @@ DM = particles(dm=200)
 def s3():
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
-    settings = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_ALLOW_HTTP": "true",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name in list(os.environ):
-            if name.startswith("AWS_") or name.lower().endswith("_proxy"):
-                patch.delenv(name)
-        for name, value in settings.items():
-            patch.setenv(name, value)
+    with dummy_environment():
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
         client = boto3.Session().client("s3")
         client.create_bucket(Bucket="lakes")
         yield client
