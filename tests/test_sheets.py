@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import camels_lake as cl
-from camels_lake.store import sheets
+from camels_lake.store import sheet_writer, sheets
 from camels_lake.store.groups import write_nodes
-from camels_lake.store.sheets import SheetReader, write_sheet
+from camels_lake.store.sheet_writer import write_sheet
+from camels_lake.store.sheets import SheetReader
 from camels_lake.store.storage import Folder
 
 
@@ -30,9 +31,11 @@ def table(rows):
 def test_any_rows_read_back_under_any_chunking(tmp_path_factory, rows, height, per_shard, data):
     storage, fields = Folder(tmp_path_factory.mktemp("sheet")), table(rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sheets, "_MOST_BOUNDED_CHUNKS", 8)  # some sheets are short and some long
+        patch.setattr(
+            sheet_writer, "_MOST_BOUNDED_CHUNKS", 8
+        )  # some sheets are short and some long
         patch.setattr(sheets, "CHUNK_ROWS", height)
-        patch.setattr(sheets, "_CHUNKS_PER_SHARD", per_shard)
+        patch.setattr(sheet_writer, "_CHUNKS_PER_SHARD", per_shard)
         reader = SheetReader(storage, write_sheet(storage, "table", fields))
     span = slice(data.draw(st.integers(0, rows)), data.draw(st.integers(0, rows)))
     picked = np.array(data.draw(st.lists(st.integers(0, rows - 1))) if rows else [], int)
@@ -44,7 +47,9 @@ def test_any_rows_read_back_under_any_chunking(tmp_path_factory, rows, height, p
 
 
 def test_other_zarr_libraries_read_a_sheet(tmp_path, monkeypatch):
-    monkeypatch.setattr(sheets, "_CHUNKS_PER_SHARD", 9)  # so that the last shard is part empty
+    monkeypatch.setattr(
+        sheet_writer, "_CHUNKS_PER_SHARD", 9
+    )  # so that the last shard is part empty
     storage, fields = Folder(tmp_path), table(10_000)
     write_nodes(storage, write_sheet(storage, "table", fields).zarr_nodes("table"))
     packs = xr.open_zarr(tmp_path / "table").values()
@@ -59,7 +64,7 @@ def test_other_zarr_libraries_read_a_sheet(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("short", [False, True])
 def test_no_flipped_bit_of_a_shard_reads_as_data(tmp_path, monkeypatch, short):
-    monkeypatch.setattr(sheets, "_MOST_BOUNDED_CHUNKS", 3 if short else 2)
+    monkeypatch.setattr(sheet_writer, "_MOST_BOUNDED_CHUNKS", 3 if short else 2)
     monkeypatch.setattr(sheets, "CHUNK_ROWS", 4)
     storage, values = Folder(tmp_path), np.arange(12, dtype="f4")
     reader = SheetReader(storage, write_sheet(storage, "table", {"x": values}))

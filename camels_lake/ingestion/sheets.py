@@ -22,7 +22,8 @@ from camels_lake.store.manifest import (
     read_sheet_manifest,
     write_manifest,
 )
-from camels_lake.store.sheets import fingerprint_of, write_sheet
+from camels_lake.store.sheet_writer import write_sheet
+from camels_lake.store.sheets import fingerprint_of
 from camels_lake.store.storage import Storage
 from camels_lake.store.units import NO_TABLE, Unit, unit_prefix
 

@@ -6,23 +6,21 @@ array over (column, row), where each component of a field is a column that reads
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
 
-from camels_lake.resources import in_order, taking_turns
+from camels_lake.resources import in_order
 from camels_lake.store.groups import Node, group
-from camels_lake.store.shards import Compressor, Shard, array_metadata, write_shards
+from camels_lake.store.shards import Compressor, Shard, array_metadata
 from camels_lake.store.storage import Storage
 
 CHUNK_ROWS = 1 << 12
-_CHUNKS_PER_SHARD = 1 << 13  # of the usual height, or those of one column, if that has more
 _CHUNKS_PER_TASK = 64
-_MOST_BOUNDED_CHUNKS = 256  # the bounds of a longer sheet would slow the opening of its manifest
-_PLACE = np.dtype("<u4")
+PLACE = np.dtype("<u4")
 
 
 class Pack(msgspec.Struct, frozen=True):
@@ -74,14 +72,14 @@ class Sheet(msgspec.Struct, frozen=True):
             shard = pack.columns_per_shard, self.chunks * self.chunk_rows
             shapes = (len(names), self.rows), shard, (1, self.chunk_rows)
             dimensions = [f"{dtype}_column", "row"]
-            compressor = _compressor(dtype, self.chunk_rows)
+            compressor = compressor_for(dtype, self.chunk_rows)
             arrays[dtype] = array_metadata(
                 shapes, dtype, compressor, dimensions, {"columns": names}
             )
         return {path: group(arrays, {})} | {f"{path}/{name}": n for name, n in arrays.items()}
 
 
-def _compressor(dtype: str, chunk_rows: int) -> Compressor:
+def compressor_for(dtype: str, chunk_rows: int) -> Compressor:
     size = np.dtype(dtype).itemsize
     return Compressor("lz4", 5, "shuffle", size, size * chunk_rows)
 
@@ -90,70 +88,6 @@ def fingerprint_of(values: np.ndarray) -> str:
     content = xxhash.xxh3_128(f"{values.dtype.name} {values.shape}".encode())
     content.update(np.ascontiguousarray(values, values.dtype.name).reshape(-1).view(np.uint8).data)
     return content.hexdigest()
-
-
-def write_sheet(
-    storage: Storage, path: str, fields: Mapping[str, Any], height: int | None = None
-) -> Sheet:
-    """Store arrays of equal length. Each is turned into a NumPy array only when it is written."""
-    [rows] = {values.shape[0] for values in fields.values()} or {0}
-    height = height or CHUNK_ROWS
-    chunk_rows, most = min(height, max(1, rows)), _CHUNKS_PER_SHARD * CHUNK_ROWS // height
-    chunks = -(-rows // chunk_rows)
-    written: dict[str, SheetField] = {}
-
-    def encoded(names: list[str], dtype: str, per_shard: int) -> Iterator[bytes]:
-        first, offset = 0, 0
-        # Few large chunks go to the threads a field at a time, and many a stretch at a time.
-        each = in_order if chunk_rows > CHUNK_ROWS and chunks <= _MOST_BOUNDED_CHUNKS else map
-        outcomes = each(lambda name: _encode(fields[name], dtype, chunk_rows), names)
-        for name, (parts, fingerprint, bounds) in zip(names, outcomes, strict=True):
-            places = []
-            for slot, part in enumerate(parts if bounds else (), first * chunks):
-                offset = offset if slot % per_shard else 0
-                places.append((offset, len(part)))
-                offset += len(part)
-            index = np.array(places, _PLACE).tobytes() if offset < 1 << 32 else b""
-            written[name] = SheetField(
-                dtype, first, fields[name].shape[1:], fingerprint, bounds, index
-            )
-            first += written[name].width
-            yield from parts
-
-    packs = {}
-    for dtype in sorted({values.dtype.name for values in fields.values()}):
-        names = [name for name, values in fields.items() if values.dtype.name == dtype]
-        columns = sum(math.prod(fields[name].shape[1:]) for name in names)
-        pack = Pack(f"{path}/{dtype}", min(columns, max(1, most // max(1, chunks))), [])
-        per_shard = pack.columns_per_shard * chunks
-        stream = encoded(names, dtype, per_shard)
-        if rows:
-            sizes = write_shards(storage, pack.shard_key, stream, columns * chunks, per_shard)
-            packs[dtype] = msgspec.structs.replace(pack, shard_sizes=sizes)
-        next(stream, None)
-    return Sheet(rows, chunk_rows, packs, {name: written[name] for name in fields})
-
-
-def _encode(field: Any, dtype: str, chunk_rows: int) -> tuple[list[bytes], str, bytes]:
-    """A field's chunks, column by column, then its fingerprint and its bounds."""
-    values = np.ascontiguousarray(np.asarray(field), dtype)
-    rows, width = len(values), math.prod(values.shape[1:])
-    starts = np.arange(0, rows, chunk_rows)
-    columns = np.empty((width, len(starts) * chunk_rows), dtype)
-    columns[:, :rows], columns[:, rows:] = values.reshape(rows, width).T, 0
-    bounds = b""
-    if 0 < len(starts) <= _MOST_BOUNDED_CHUNKS:
-        ends = [end.reduceat(columns[:, :rows], starts, axis=1) for end in (np.fmin, np.fmax)]
-        bounds = np.stack(ends, axis=1).tobytes()
-    chunks, encode = columns.reshape(-1, chunk_rows), _compressor(dtype, chunk_rows).encode
-    if chunk_rows <= CHUNK_ROWS:
-        with taking_turns():
-            return list(map(encode, chunks)), fingerprint_of(values), bounds
-    stretches = [
-        chunks[at : at + _CHUNKS_PER_TASK] for at in range(0, len(chunks), _CHUNKS_PER_TASK)
-    ]
-    parts = in_order(lambda stretch: list(map(encode, stretch)), stretches)
-    return list(itertools.chain.from_iterable(parts)), fingerprint_of(values), bounds
 
 
 class SheetReader:
@@ -237,7 +171,7 @@ class SheetReader:
             slots = [column * length + chunk for column in held for chunk in chunks]
             shard = self._shard(pack, number)
             if field.places:
-                first, index = field.first_column * length, np.frombuffer(field.places, _PLACE)
+                first, index = field.first_column * length, np.frombuffer(field.places, PLACE)
             else:
                 first, before = slots[0], number * pack.columns_per_shard * length
                 index = shard.part_of_index(first - before, slots[-1] + 1 - before)
