@@ -4,11 +4,10 @@ Each round starts four writers on a new lake, beside a reader and a gc without g
 gets SIGKILL soon after a randomly chosen one of its writes. The source is a small synthetic one.
 
 This process forks all the others, so that imports and kernels are paid for once. It must therefore
-never use obstore or Polars, and has no thread of ours left when it forks.
+never use obstore, and has no thread of ours left when it forks.
 """
 
 import functools
-import importlib
 import multiprocessing
 import random
 import signal
@@ -200,9 +199,8 @@ def _in_child(work: Callable[..., Any], *args: Any) -> Any:
 
 
 def _warm_up(source: Path, lake: Path) -> None:
-    """Load modules and kernels, but parse no text: the threads of Polars cannot be ended."""
-    importlib.import_module("polars")
-    cl.ingest(source, lake, products=[SNAPSHOT, "subfind", "sublink"], progress=False)
+    """Load modules and kernels, then end the threads that did so."""
+    cl.ingest(source, lake, progress=False)
     read(Log.open(storage.Folder(lake)))
     for pool in (resources._pool, storage._flushers):
         pool().shutdown()

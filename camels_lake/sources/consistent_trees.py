@@ -59,7 +59,7 @@ def read_trees(files: Files) -> SourceForest:
         raise SourceError(f"{files.paths[0]} is not a tree file: it has no {listing(absent)}.")
     column_bytes = max(1, files.unpacked_size() // len(dtypes))  # a number is as long in text
     room = memory.budget // column_bytes - _WORKING_COLUMNS
-    pieces: dict[str, list[np.ndarray]] = defaultdict(list)
+    pieces: dict[str, list[np.ndarray | Deferred]] = defaultdict(list)
     attributes = {}
     with memory.reserve((_WORKING_COLUMNS + _FEWEST) * column_bytes, f"Reading {files.paths[0]}"):
         keep = None if room >= len(dtypes) - len(needed) else needed
@@ -89,7 +89,7 @@ class _Passes:
     def __init__(self, paths: list[Path], dtypes: dict[str, str], at_once: int) -> None:
         self._paths, self._dtypes, self._at_once = paths, dtypes, at_once
         self._unread, self._lock = list(dtypes), threading.Lock()
-        self._ready: dict[str, list[np.ndarray]] = {}
+        self._ready: dict[str, list[np.ndarray | Deferred]] = {}
 
     def take(self, name: str) -> np.ndarray:
         with self._lock:
@@ -145,8 +145,8 @@ def _check_volumes(
         )
 
 
-def _check_roots(path: Path, columns: dict[str, np.ndarray], listed: list[int]) -> None:
-    roots = columns["id"][columns["desc_id"] == NONE]
+def _check_roots(path: Path, columns: Fields, listed: list[int]) -> None:
+    roots = np.asarray(columns["id"])[np.asarray(columns["desc_id"]) == NONE]
     if sorted(roots.tolist()) != sorted(listed):
         raise SourceError(
             f"{path} holds {len(roots):,} trees, which are not the {len(listed):,} that "

@@ -10,6 +10,7 @@ import numpy as np
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.halos import ROCKSTAR_FIELDS, rockstar_name
 from camels_lake.schema.header import Attribute, Attributes, TableHeader
+from camels_lake.sources.tabular import Fields
 from camels_lake.sources.text import Head, read_body, read_head
 
 WHOLE_NUMBER = re.compile(r"[0-9]{1,19}")
@@ -31,7 +32,7 @@ _USUAL_UNITS = {
 
 def read_list(
     path: Path, keep: Container[str] | None = None
-) -> tuple[TableHeader, dict[str, np.ndarray], Attributes]:
+) -> tuple[TableHeader, Fields, Attributes]:
     """An hlist, an out list or a tree file: its header, its columns in file order, its comments.
 
     The header's `a` is zero for a tree file. Columns bear the names that hlists give them.
@@ -45,7 +46,7 @@ def read_list(
             f"{path} is incomplete: line {head.lines + 1} lists {trees:,} trees, but it holds "
             f"{body.comments:,}. Copy it again."
         )
-    if header.a and np.any(body.columns.get("scale", header.a) != header.a):
+    if header.a and np.any(np.asarray(body.columns.get("scale", header.a)) != header.a):
         raise SourceError(f"{path} has rows at other scale factors than its first, {header.a}.")
     columns, *comments = head.comments
     kept = {"columns": columns, "comments": "\n".join(comments)}

@@ -105,6 +105,5 @@ def read_output(files: Files) -> Tabular:
             halos, attributes[table] = read_binary(paths)
             tables |= halos
         else:
-            _, columns, attributes[table] = read_list(paths[0])
-            tables[table] = dict(columns)
+            _, tables[table], attributes[table] = read_list(paths[0])
     return Tabular(header, tables, attributes)

@@ -2,8 +2,11 @@
 
 import codecs
 import itertools
+import operator
+import re
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +15,18 @@ from isal import igzip, isal_zlib
 
 from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError
-from camels_lake.jit import kernel
+from camels_lake.kernels.characters import PADDING
+from camels_lake.kernels.text import count_lines, parse_rows
 from camels_lake.resources import cores, in_order
+from camels_lake.sources.numbers import spells_number
+from camels_lake.sources.tabular import Fields, end_to_end
 
-BLOCK_BYTES = 2 << 20  # stays in the processor's cache from reading to parsing
+BLOCK_BYTES = 8 << 20  # enough for NumPy to ask for huge pages, for the text and for its numbers
 _LONGEST_LINE = limits.LINE.most + 1
-_BLOCKS_PER_CORE = 8
-_BLANK, _NEWLINE, _HASH = b" \n#"
+_MOST_BLOCKS_AT_ONCE = 16  # the one thread that reads a file cannot feed more
+_USUAL_DOUBTS = 1 << 12  # a block with more words for Python than this is parsed twice
+_WORD = re.compile(rb"[^\x00-\x20]+")
+_INTEGER = re.compile(rb"(?P<sign>[-+]?)0*(?P<digits>[0-9]{1,19})")
 _GZIP_ERRORS: tuple[Any, ...] = EOFError, igzip.BadGzipFile, isal_zlib.error
 _AGAIN = "If its download was cut short, copy it again."
 
@@ -32,7 +40,7 @@ class Head(NamedTuple):
 
 
 class Body(NamedTuple):
-    columns: dict[str, np.ndarray]
+    columns: Fields
     comments: int
 
 
@@ -67,89 +75,123 @@ def read_head(path: Path) -> Head:
 def read_body(
     path: Path, skip: int, dtypes: Mapping[str, str], keep: Container[str] | None = None
 ) -> Body:
-    """The columns, or those to `keep`, after the first `skip` lines. Holds little of the text."""
-    kept = (name for name in dtypes if keep is None or name in keep)
-    columns = {name: np.empty(0, dtypes[name]) for name in kept}
-    parser, done, comments = _Parser(dtypes), skip, 0
+    """Parse the lines after the first `skip`, on all cores, while holding little of the text.
+
+    `dtypes` gives each column's type, int64 or float64. All columns are checked, but only those
+    named in `keep` are returned, if it is given.
+    """
+    parser = _Parser(dtypes, [name for name in dtypes if keep is None or name in keep])
+    tables, lines, comments = [], skip, 0
     with _opened(path) as file:
         for _ in range(skip):
             file.readline()
-        blocks = iter(lambda: file.read(BLOCK_BYTES) + file.readline(_LONGEST_LINE), b"")
-        while batch := list(itertools.islice(blocks, _BLOCKS_PER_CORE * cores())):
-            blocks_of_rows = []
-            for block, parsed in zip(batch, in_order(parser.parse, batch), strict=True):
-                if parsed is None:
-                    line, fault = parser.first_fault(block)
-                    raise _blame(block)(f"{path}, line {done + line:,}, {fault}")
-                blocks_of_rows += [parsed.columns] if parsed.columns else []
-                done, comments = done + parsed.lines, comments + parsed.comments
-            for name, *pieces in zip(dtypes, *blocks_of_rows, strict=True):
-                if name in columns:
-                    _extend(columns[name], pieces)
+        blocks = iter(partial(_read_block, file), None)
+
+        def read_batch() -> list[_Block]:
+            return list(itertools.islice(blocks, min(2 * cores(), _MOST_BLOCKS_AT_ONCE)))
+
+        batch: Any = read_batch()
+        while batch:
+            # One thread reads the next batch while the others parse this one.
+            tasks: list[Any] = [read_batch, *(partial(parser.parse, block) for block in batch)]
+            batch, *outcomes = in_order(operator.call, tasks)
+            for parsed in outcomes:
+                if isinstance(parsed, _BadLine):
+                    fault = _fault(parsed.text) or parser.explain(parsed.text)
+                    raise _blame(parsed.text)(f"{path}, line {lines + parsed.number:,}, {fault}")
+                tables.append(parsed.table)
+                lines, comments = lines + parsed.lines, comments + parsed.comments
+    tables = tables or [np.empty((len(parser.kept), 0), np.uint64)]
+    columns = {
+        name: end_to_end([table[index].view(dtypes[name]) for table in tables])
+        for index, name in enumerate(parser.kept)
+    }
     return Body(columns, comments)
 
 
-def _extend(column: np.ndarray, pieces: list[np.ndarray]) -> None:
-    """In place: joining all pieces at the end would take twice the memory."""
-    start = len(column)
-    column.resize(start + sum(map(len, pieces)), refcheck=False)
-    np.concatenate([column[:0], *pieces], out=column[start:])
+class _Block(NamedTuple):
+    """Whole lines of a file, with the closing zero byte and the padding that the kernels need."""
+
+    text: np.ndarray
+    length: int
+
+    def line_at(self, position: int) -> "_BadLine":
+        before = self.text[:position].tobytes()
+        rest, line_end, _ = self.text[position : self.length].tobytes().partition(b"\n")
+        return _BadLine(before.count(b"\n") + 1, before.rpartition(b"\n")[2] + rest + line_end)
+
+
+class _BadLine(NamedTuple):
+    number: int  # within its block, from 1
+    text: bytes
 
 
 class _Parsed(NamedTuple):
-    columns: list[np.ndarray]  # none without rows
+    table: np.ndarray  # the bits of each value, over (kept column, row)
     lines: int
     comments: int
 
 
+def _read_block(file: Any) -> _Block | None:
+    text = np.empty(BLOCK_BYTES + _LONGEST_LINE + 1 + 2 * PADDING, np.uint8)[PADDING:]
+    length = file.readinto(text.data[:BLOCK_BYTES])
+    ending = file.readline(_LONGEST_LINE)
+    text.data[length : length + len(ending) + 1] = ending + b"\0"
+    return _Block(text, length + len(ending)) if length else None
+
+
+def _python_value(word: bytes, dtype: str) -> int | float | None:
+    """Convert a word that the kernels are not certain of. None means that it is not a number."""
+    if dtype == "float64":
+        return float(word) if spells_number(word.decode(errors="replace")) else None
+    if match := _INTEGER.fullmatch(word):
+        value = int(match["sign"] + match["digits"])
+        return value if -(2**63) <= value < 2**63 else None
+    return None
+
+
 class _Parser:
-    def __init__(self, dtypes: Mapping[str, str]) -> None:
-        import polars
+    """Parses the blocks of one file. Threads may share one."""
 
-        self._polars, self._dtypes = polars, dtypes
-        kinds = {"int64": polars.Int64, "float64": polars.Float64}
-        self._schema = {name: kinds[dtype] for name, dtype in dtypes.items()}
+    def __init__(self, dtypes: Mapping[str, str], kept: list[str]) -> None:
+        self.kept, self._names, self._dtypes = kept, list(dtypes), list(dtypes.values())
+        self._is_integer = np.array([dtype == "int64" for dtype in self._dtypes])
+        indices = {name: index for index, name in enumerate(kept)}
+        self._targets = np.array([indices.get(name, -1) for name in dtypes])
 
-    def parse(self, block: bytes) -> _Parsed | None:
-        """None if a line is at fault."""
-        if b"\0" in block or block[block.rfind(b"\n") + 1 :].strip():
-            return None
-        squeezed = np.empty(len(block), np.uint8)
-        length, lines, comments = _squeeze(np.frombuffer(block, np.uint8), squeezed)
-        if not length:
-            return _Parsed([], lines, comments)
-        layout: dict[str, Any] = {"separator": " ", "has_header": False, "quote_char": None}
-        try:
-            rows = self._polars.read_csv(squeezed[:length].tobytes(), schema=self._schema, **layout)
-        except self._polars.exceptions.PolarsError:
-            return None
-        if rows.to_series(-1).has_nulls():  # a row ended early
-            return None
-        return _Parsed([column.to_numpy() for column in rows], lines, comments)
+    def parse(self, block: _Block) -> _Parsed | _BadLine:
+        lines = count_lines(*block)
+        # A row has at least two characters for each column, and a file may be mostly blank lines.
+        most_rows = min(lines, block.length // (2 * len(self._names)))
+        table = np.empty((len(self.kept), most_rows), np.uint64)
+        parse_into = partial(parse_rows, block.text, self._is_integer, self._targets, table)
+        uncertain = np.empty((_USUAL_DOUBTS, 3), np.int64)
+        stop, rows, comments, doubts = parse_into(uncertain)
+        if doubts > len(uncertain):
+            parse_into(uncertain := np.empty((doubts, 3), np.int64))
+        for position, column, row in sorted(uncertain[:doubts].tolist()):
+            word = _WORD.match(block.text.data, position)
+            assert word is not None
+            if (value := _python_value(word[0], self._dtypes[column])) is None:
+                return block.line_at(position)
+            if self._targets[column] >= 0:
+                table[self._targets[column]].view(self._dtypes[column])[row] = value
+        if block.text[stop : block.length].tobytes().strip():
+            return block.line_at(stop)
+        return _Parsed(table[:, :rows], lines, comments)
 
-    def first_fault(self, block: bytes) -> tuple[int, str]:
-        """The number within the block of the first line that does not parse, and why."""
-        lines = [line + b"\n" for line in block.split(b"\n")]
-        lines[-1] = lines[-1][:-1]
-        good, bad = 0, len(lines)
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            good, bad = (
-                (middle, bad) if self.parse(b"".join(lines[good:middle])) else (good, middle)
-            )
-        return bad, _fault(lines[good]) or self._wrong_words(lines[good].split())
-
-    def _wrong_words(self, words: list[bytes]) -> str:
-        if len(words) != len(self._dtypes):
+    def explain(self, line: bytes) -> str:
+        """Say why a whole line of text is not a row."""
+        words = _WORD.findall(line)
+        if len(words) != len(self._names):
             return (
-                f"has {len(words):,} values, but the header names {len(self._dtypes)} columns. "
+                f"has {len(words):,} values, but the header names {len(self._names)} columns. "
                 f"It begins {b' '.join(words)[:40].decode(errors='replace')!r}."
             )
-        for word, (name, dtype) in zip(words, self._dtypes.items(), strict=True):
-            if not _Parser({name: dtype}).parse(word + b"\n"):
-                wanted = "a 64-bit integer" if dtype == "int64" else "a number"
-                return f"has {word[:40].decode(errors='replace')!r} for {name}, not {wanted}."
-        return "is not a row of numbers."
+        columns = zip(words, self._names, self._dtypes, strict=True)
+        word, name, dtype = next(each for each in columns if _python_value(*each[::2]) is None)
+        wanted = "a 64-bit integer" if dtype == "int64" else "a number"
+        return f"has {word[:40].decode(errors='replace')!r} for {name}, not {wanted}."
 
 
 def _blame(text: bytes) -> type[SourceError]:
@@ -166,27 +208,3 @@ def _fault(line: bytes) -> str:
     if len(line) >= _LONGEST_LINE:
         return f"runs on for more than {_LONGEST_LINE:,} characters."
     return f"has no line end, so its last number may be incomplete. {_AGAIN}"
-
-
-@kernel
-def _squeeze(text: np.ndarray, out: np.ndarray) -> tuple[int, int, int]:
-    """Copy rows with one blank between words. Returns the length, and the lines and comments."""
-    one = np.uint64(1)  # unsigned indices spare the test for negative ones
-    start = end = after_word = np.uint64(0)
-    lines = comments = 0
-    for at in range(len(text)):
-        byte = text[at]
-        if byte != _NEWLINE:
-            is_word = np.uint64(byte > _BLANK)
-            out[end] = max(byte, _BLANK)
-            end += is_word | after_word
-            after_word = is_word
-            continue
-        lines += 1
-        if end > start and out[start] == _HASH:
-            end, comments = start, comments + 1
-        elif end > start:
-            end += after_word
-            out[end - one] = _NEWLINE
-        start, after_word = end, np.uint64(0)
-    return int(start), lines, comments
