@@ -26,7 +26,12 @@ BUDGET_SHARE = 0.6
 # A thread that gets Ctrl-C just as it falls asleep misses it, so no wait may be endless.
 WAKE_EVERY = 0.1
 
-_this_thread = threading.local()
+
+class _ThreadState(threading.local):
+    in_pool = False
+
+
+_this_thread = _ThreadState()
 
 
 @cache
@@ -73,6 +78,11 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores(), "camels-lake", initializer=mark)
 
 
+def on_pool_thread() -> bool:
+    """Whether the caller is part of a task on the shared pool, and so has only its own thread."""
+    return _this_thread.in_pool
+
+
 def _result(future: Future[R]) -> R:
     while not future.done():
         wait([future], WAKE_EVERY)
@@ -85,7 +95,7 @@ def in_order(
     """Yield `work(item)` in order, computing at most `ahead` items at once on the shared pool."""
     items = list(items)
     # A pool thread that waited on the pool could starve it.
-    if len(items) < 2 or getattr(_this_thread, "in_pool", False):
+    if len(items) < 2 or on_pool_thread():
         yield from map(work, items)
         return
     pending: deque[Future[R]] = deque()
@@ -99,7 +109,7 @@ def in_order(
     finally:
         running = [future for future in pending if not future.cancel()]
         # The collector may close an abandoned generator on the very thread that does its work.
-        wait([] if getattr(_this_thread, "in_pool", False) else running)
+        wait([] if on_pool_thread() else running)
 
 
 def in_lanes(work: Callable[[Iterator[T]], R], items: Iterable[T], lanes: int) -> list[R]:
@@ -183,7 +193,7 @@ class MemoryGate:
         outer = getattr(self._held, "size", 0)
         try:
             # Work on the pool is part of a task that has its share already.
-            exempt = getattr(_this_thread, "in_pool", False) or getattr(self._held, "exempt", False)
+            exempt = on_pool_thread() or getattr(self._held, "exempt", False)
             if size > outer and not exempt:
                 # Giving up the outer share first keeps two growing tasks from deadlocking.
                 self._hold(0)

@@ -15,7 +15,7 @@ from references import spectrum
 import camels_lake as cl
 from camels_lake.query import catalog as lazy
 from camels_lake.store import sheets
-from camels_lake.store.shards import Shard
+from camels_lake.store.chunks import ChunkReader
 
 SIZES = {"SB35_2": 50, "SB35_3": 0, "SB35_10": 23}
 DATA = {run: halos(count, seed=count) for run, count in SIZES.items()}
@@ -131,14 +131,14 @@ def test_case_11_a_catalog_without_halos_is_an_empty_table(lake):
 
 
 def test_only_the_chunks_that_are_needed_are_read(lake):
-    decoded, decode = [], Shard.decode
+    decoded, read = [], ChunkReader.read
 
-    def counting(shard, places, chunks):
-        decoded.extend(places)
-        decode(shard, places, chunks)
+    def counting(reader, out, first=0, stop=None):
+        decoded.extend(reader.chunks[first:stop])
+        read(reader, out, first, stop)
 
     one, third = lake.sel(run="SB35_2"), DATA["SB35_2"]["Group"]["GroupMass"][2]
-    with mock.patch.object(Shard, "decode", counting):
+    with mock.patch.object(ChunkReader, "read", counting):
         one.catalog("halos")
         assert not decoded
         table = one.catalog("halos", where=f"GroupMass >= {float(third)}", units="code")

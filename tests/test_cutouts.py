@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from camels_lake.errors import UsageError
-from camels_lake.store.shards import Shard
+from camels_lake.store.chunks import ChunkReader
 
 SCALES = {"code": 1.0, "comoving": 1e-3, "physical": 1e-3 * A / H}
 CHUNKS = 13  # of each field of the dark matter
@@ -36,14 +36,15 @@ def one(data, tmp_path_factory):
 @pytest.fixture
 def decoded(monkeypatch):
     """How often each chunk of Coordinates and Velocities has been decoded."""
-    counts, decode = collections.Counter(), Shard.decode
+    counts, read = collections.Counter(), ChunkReader.read
 
-    def counting(shard, places, chunks):
-        if "cell_offsets" not in shard.key and "source_row" not in shard.key:
-            counts.update((shard.key, offset) for offset, _ in places)
-        decode(shard, places, chunks)
+    def counting(reader, out, first=0, stop=None):
+        key = reader.shards[0].key
+        if "cell_offsets" not in key and "source_row" not in key:
+            counts.update((key, chunk) for chunk in range(len(reader.chunks))[first:stop])
+        read(reader, out, first, stop)
 
-    monkeypatch.setattr(Shard, "decode", counting)
+    monkeypatch.setattr(ChunkReader, "read", counting)
     return counts
 
 

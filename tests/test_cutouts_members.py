@@ -21,7 +21,7 @@ from handmade_halos import follow_advice
 import camels_lake as cl
 from camels_lake.errors import IngestError, MissingDataError, SourceError, UsageError
 from camels_lake.ingestion.sheets import write_sheets
-from camels_lake.store.shards import Shard
+from camels_lake.store.chunks import ChunkReader
 
 both_ways = pytest.mark.parametrize("shuffled", [False, True], ids=["offsets", "ids"])
 TYPES = {"gas": 0, "dm": 1, "stars": 4}
@@ -137,7 +137,7 @@ def test_either_input_may_come_first(release_root, lake_root, monkeypatch, first
     assert ingest(release_root, lake_root, products=second) == ["ingested"]
     assert cells(cl.open_lake(lake_root).particles("gas", halo=1)) == [*range(10, 16)]
     files = sorted(lake_root.rglob("*"))
-    monkeypatch.delattr(Shard, "decode")
+    monkeypatch.delattr(ChunkReader, "read")
     monkeypatch.delattr("camels_lake.box.snapshot.read_sheet_manifest")
     for dry_run in (True, False):
         assert ingest(release_root, lake_root, dry_run=dry_run) == ["unchanged"]

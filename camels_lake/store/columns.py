@@ -6,9 +6,10 @@ result. General Zarr libraries, which read these arrays too, take twice as long 
 
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import numpy as np
@@ -16,13 +17,17 @@ import xxhash
 
 from camels_lake.resources import in_order
 from camels_lake.store.readahead import ReadAhead
-from camels_lake.store.shards import Compressor, Shard, array_metadata, write_shards
+from camels_lake.store.shards import Compressor, EncodedChunks, Shard, array_metadata, write_shards
 from camels_lake.store.storage import Storage
+
+if TYPE_CHECKING:
+    from camels_lake.store.chunks import ChunkReader
 
 CHUNK_ROWS = 1 << 14
 _CHUNKS_PER_SHARD = 1 << 10
 SHARD_ROWS = CHUNK_ROWS * _CHUNKS_PER_SHARD
-_CHUNKS_PER_TASK = 8
+_ENCODING_TASK_BYTES = 2 << 20
+_CHECKED_CHUNKS = 64  # at a time
 _WORTH_SAMPLING = 48  # chunks
 
 
@@ -78,27 +83,35 @@ def _choose_compressor(block: np.ndarray, chunk_rows: int) -> Compressor:
         Compressor("zstd", 1, "bitshuffle", wide, size),
         Compressor("zstd", 1, "shuffle", wide, size),
     ]
-    sizes = [sum(len(choice.encode(chunk)) for chunk in chunks) for choice in choices]
-    enough = 1.03 * min(sizes) + 0.002 * sum(chunk.nbytes for chunk in chunks)
+    sample = np.stack(chunks)
+    sizes = [len(choice.encode(sample).data) for choice in choices]
+    enough = 1.03 * min(sizes) + 0.002 * sample.nbytes
     return next(choice for choice, size in zip(choices, sizes, strict=True) if size <= enough)
 
 
-class _Chunk(NamedTuple):
-    encoded: bytes
-    digest: bytes
+def _as_chunks(rows: np.ndarray, chunk_rows: int) -> np.ndarray:
+    """Rows over (chunk, row, ...), with zeros to fill the last chunk."""
+    count = -(-len(rows) // chunk_rows)
+    return _padded(rows, count * chunk_rows).reshape(count, chunk_rows, *rows.shape[1:])
 
 
-def _encode(blocks: Iterable[np.ndarray], rows: int, compressor: Compressor) -> Iterator[_Chunk]:
-    def encode(part: np.ndarray) -> list[_Chunk]:
-        chunks = (_padded(part[start : start + rows], rows) for start in range(0, len(part), rows))
-        return [_Chunk(compressor.encode(c), xxhash.xxh3_128_digest(c.data)) for c in chunks]
+def _digests(chunks: np.ndarray) -> bytes:
+    """What these chunks add to their column's fingerprint."""
+    return b"".join([xxhash.xxh3_128_digest(chunk.data) for chunk in chunks])
 
-    step = rows * _CHUNKS_PER_TASK
+
+def _encode(
+    blocks: Iterable[np.ndarray], chunk_rows: int, compressor: Compressor
+) -> Iterator[tuple[EncodedChunks, bytes]]:
+    """Batches of encoded chunks with their digests, in order, made on all cores."""
+
+    def encode(rows: np.ndarray) -> tuple[EncodedChunks, bytes]:
+        chunks = _as_chunks(rows, chunk_rows)
+        return compressor.encode(chunks), _digests(chunks)
+
     for block in blocks:
-        for chunks in in_order(
-            encode, [block[at : at + step] for at in range(0, len(block), step)]
-        ):
-            yield from chunks
+        step = chunk_rows * max(1, _ENCODING_TASK_BYTES // (chunk_rows * block[:1].nbytes))
+        yield from in_order(encode, [block[at : at + step] for at in range(0, len(block), step)])
 
 
 def write_column(
@@ -117,14 +130,14 @@ def write_column(
     chunk_count = -(-rows // chunk_rows)
     per_shard = min(_CHUNKS_PER_SHARD, chunk_count)
     compressor = _choose_compressor(first, chunk_rows)
-    chunks = _encode(itertools.chain(iter([first]), blocks), chunk_rows, compressor)
+    batches = _encode(itertools.chain(iter([first]), blocks), chunk_rows, compressor)
     del first
     content = xxhash.xxh3_128(f"{dtype} {shape}".encode())
 
-    def encoded() -> Iterator[bytes]:
-        for chunk in chunks:
-            content.update(chunk.digest)
-            yield chunk.encoded
+    def encoded() -> Iterator[EncodedChunks]:
+        for batch, digests in batches:
+            content.update(digests)
+            yield batch
 
     key = functools.partial(_shard_key, path, dimensions=len(shape))
     sizes = write_shards(storage, key, encoded(), chunk_count, per_shard)
@@ -137,7 +150,7 @@ class ColumnReader:
     def __init__(self, storage: Storage, column: Column) -> None:
         self.storage = storage
         self.column = column
-        self._indexes: dict[int, np.ndarray] = {}
+        self._readers: dict[int, ChunkReader] = {}  # by shard
         self._lock = threading.Lock()
         self._last: tuple[int, np.ndarray] | None = None
         self._ahead = ReadAhead(storage) if storage.is_remote else None
@@ -159,35 +172,26 @@ class ColumnReader:
         if self._ahead:
             if start in self._stops:  # a pass over the column, and no cutout
                 number, slot = divmod(first, per_shard)
-                shard, offset = self._shard(number), int(self._index(number)[slot, 0])
+                shard, offset = self._shard(number), self._reader(number).offset(slot)
                 self._ahead.expect(shard.key, offset, shard.size)
             self._stops.add(stop)
+        wanted = slice(start - first * rows, stop - first * rows)
         if last - first == 1:
             part = empty((stop - start, *column.shape[1:]), column.dtype)
-            part[:] = self._chunk(first)[start - first * rows : stop - first * rows]
+            part[:] = self._chunk(first)[wanted]
             return part
-        chunks = empty((last - first, rows, *column.shape[1:]), column.dtype)
-
-        def decode(span: tuple[int, int]) -> None:
-            self._decode(*divmod(span[0], per_shard), chunks[span[0] - first : span[1] - first])
-
-        step = 2 * _CHUNKS_PER_TASK  # divides a full shard, so that no span crosses two
-        cuts = [first, *range((first // step + 1) * step, last, step), last]
-        each: Any = self.storage.each if self._ahead else in_order
-        for _ in each(decode, itertools.pairwise(cuts)):
-            pass
-        return chunks.reshape(-1, *column.shape[1:])[start - first * rows : stop - first * rows]
+        decoded = empty(((last - first) * rows, *column.shape[1:]), column.dtype)
+        self._decode(first, last, decoded)
+        return decoded[wanted]
 
     def check(self) -> None:
         """Read every byte, and compare the values with their fingerprint."""
         column = self.column
         content = xxhash.xxh3_128(f"{column.dtype} {column.shape}".encode())
-        step = 8 * _CHUNKS_PER_TASK * column.chunk_rows
+        step = _CHECKED_CHUNKS * column.chunk_rows
         for at in range(0, column.shape[0], step):
             block = self.read(at, min(at + step, column.shape[0]))
-            for start in range(0, len(block), column.chunk_rows):
-                chunk = _padded(block[start : start + column.chunk_rows], column.chunk_rows)
-                content.update(xxhash.xxh3_128_digest(chunk.data))
+            content.update(_digests(_as_chunks(block, column.chunk_rows)))
         if content.hexdigest() != column.fingerprint:
             raise self._shard(0).damaged("or one beside it holds other values than were written")
 
@@ -195,9 +199,9 @@ class ColumnReader:
         """The last one is kept, since it can hold many slabs of a sparse species."""
         column, last = self.column, self._last
         if last is None or last[0] != number:
-            chunks = np.empty((1, column.chunk_rows, *column.shape[1:]), column.dtype)
-            self._decode(*divmod(number, column.chunks_per_shard), chunks)
-            last = self._last = number, chunks[0]
+            chunk = np.empty((column.chunk_rows, *column.shape[1:]), column.dtype)
+            self._decode(number, number + 1, chunk)
+            last = self._last = number, chunk
         return last[1]
 
     def _shard(self, number: int) -> Shard:
@@ -205,11 +209,24 @@ class ColumnReader:
         key, size = column.shard_key(number), column.shard_sizes[number]
         return Shard(cast(Storage, self._ahead or self.storage), key, size, column.chunks_per_shard)
 
-    def _index(self, number: int) -> np.ndarray:
-        with self._lock:
-            if number not in self._indexes:
-                self._indexes[number] = self._shard(number).index()
-        return self._indexes[number]
+    def _reader(self, number: int) -> "ChunkReader":
+        """The reader of one shard's chunks, whose index is read on first use."""
+        if number not in self._readers:
+            from camels_lake.store.chunks import ChunkReader  # Numba, which a manifest is spared
 
-    def _decode(self, number: int, slot: int, chunks: np.ndarray) -> None:
-        self._shard(number).decode(self._index(number)[slot : slot + len(chunks)].tolist(), chunks)
+            column, shard = self.column, self._shard(number)
+            row_bytes = np.dtype(column.dtype).itemsize * math.prod(column.shape[1:])
+            with self._lock:
+                if number not in self._readers:
+                    size = column.chunk_rows * row_bytes
+                    self._readers[number] = ChunkReader([shard], 0, shard.index(), size)
+        return self._readers[number]
+
+    def _decode(self, first: int, stop: int, out: np.ndarray) -> None:
+        """Fill the rows of `out` with the column's chunks from `first` to `stop`."""
+        while first < stop:
+            number, slot = divmod(first, self.column.chunks_per_shard)
+            count = min(stop - first, self.column.chunks_per_shard - slot)
+            rows = count * self.column.chunk_rows
+            self._reader(number).read(out[:rows], slot, slot + count)
+            first, out = first + count, out[rows:]

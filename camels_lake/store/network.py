@@ -35,6 +35,7 @@ def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 
 class Network(ABC):
     is_remote = True
+    readable_folder = None  # in which compiled code may open files by itself
     each = staticmethod(side_by_side)
 
     def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:

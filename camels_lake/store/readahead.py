@@ -22,8 +22,11 @@ class _Page:
 class ReadAhead:
     """Stands in for the storage of one reader, whose threads may share it."""
 
+    is_remote = True
+    readable_folder = None
+
     def __init__(self, storage: Storage) -> None:
-        self._storage, self.location = storage, storage.location
+        self._storage, self.location, self.each = storage, storage.location, storage.each
         self._pages: dict[tuple[str, int], _Page] = {}
         self._fetched: set[tuple[str, int]] = set()
         self._lock = threading.Lock()

@@ -1,18 +1,24 @@
 """Zarr v3 shards: chunks under Blosc, each with a checksum, then an index of them."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import google_crc32c
 import msgspec
 import numpy as np
-from numcodecs import blosc
 
 from camels_lake.errors import DamagedLakeError
 from camels_lake.store.storage import Bytes, Storage
 
 _ABSENT = np.iinfo(np.uint64).max  # Zarr's mark for a chunk that a shard does not hold
+
+_BLOSC_SHUFFLES = {"shuffle": 1, "bitshuffle": 2}
+
+
+class EncodedChunks(NamedTuple):
+    """Consecutive chunks as they are stored, each with its checksum."""
+
+    data: np.ndarray  # the bytes of all, end to end
+    sizes: np.ndarray  # of each
 
 
 class Compressor(msgspec.Struct, frozen=True):
@@ -24,10 +30,14 @@ class Compressor(msgspec.Struct, frozen=True):
     typesize: int
     blocksize: int
 
-    def encode(self, chunk: np.ndarray) -> bytes:
-        shuffle = blosc.BITSHUFFLE if self.shuffle == "bitshuffle" else blosc.SHUFFLE
-        settings = self.cname.encode(), self.clevel, shuffle, self.blocksize, self.typesize
-        return _with_checksum(blosc.compress(chunk, *settings))
+    def encode(self, chunks: np.ndarray) -> EncodedChunks:
+        """Encode each `chunks[i]`, in one call that does not hold the GIL."""
+        from camels_lake.kernels.chunks import encode  # Numba, which reading a manifest is spared
+
+        shuffle = _BLOSC_SHUFFLES[self.shuffle]
+        return EncodedChunks(
+            *encode(chunks, self.cname, self.clevel, shuffle, self.typesize, self.blocksize)
+        )
 
 
 def array_metadata(
@@ -62,83 +72,81 @@ def array_metadata(
     }
 
 
-def _crc(data: Bytes) -> bytes:
-    return google_crc32c.value(np.frombuffer(data, np.uint8)).to_bytes(4, "little")
+def _checksum(data: Bytes) -> bytes:
+    from camels_lake.kernels.chunks import checksum
 
-
-def _with_checksum(data: bytes) -> bytes:
-    return data + _crc(data)
-
-
-def _about_a_megabyte(chunks: Iterator[bytes]) -> list[bytes]:
-    """A write for each small chunk would hand the GIL over more often than threads can bear."""
-    some, size = [], 0
-    while size < 1 << 20 and (chunk := next(chunks, None)) is not None:
-        some.append(chunk)
-        size += len(chunk)
-    return some
+    return checksum(data)
 
 
 def write_shards(
-    storage: Storage, key: Callable[[int], str], chunks: Iterator[bytes], count: int, per_shard: int
+    storage: Storage,
+    key: Callable[[int], str],
+    batches: Iterable[EncodedChunks],
+    count: int,
+    per_shard: int,
 ) -> list[int]:
-    """Store `count` encoded chunks, one shard after another. Returns the size of each shard."""
-    sizes: list[int] = []
+    """Store `count` chunks, which come in batches of any length. Returns the size of each shard."""
+    shard_sizes: list[int] = []
+    pieces = _split_between_shards(batches, per_shard)
 
-    def shard() -> Iterator[bytes]:
-        places, offset = [], 0
-        own = itertools.islice(chunks, per_shard)
-        while some := _about_a_megabyte(own):
-            for chunk in some:
-                places.append((offset, len(chunk)))
-                offset += len(chunk)
-            yield b"".join(some)
+    def shard(chunks: int) -> Iterator[Bytes]:
         index = np.full((per_shard, 2), _ABSENT, "<u8")
-        index[: len(places)] = places
-        sizes.append(offset + index.nbytes + 4)
-        yield _with_checksum(index.tobytes())
+        offsets, sizes = index[:chunks].T
+        filled = 0
+        while filled < chunks:
+            piece = next(pieces)
+            sizes[filled : filled + len(piece.sizes)] = piece.sizes
+            filled += len(piece.sizes)
+            yield piece.data.data
+        offsets[:] = sizes.cumsum() - sizes
+        shard_sizes.append(int(sizes.sum()) + index.nbytes + 4)
+        yield index.tobytes() + _checksum(index.tobytes())
 
-    for number in range(-(-count // per_shard)):
-        storage.write(key(number), shard())
-    return sizes
+    for number, first in enumerate(range(0, count, per_shard)):
+        storage.write(key(number), shard(min(per_shard, count - first)))
+    return shard_sizes
+
+
+def _split_between_shards(
+    batches: Iterable[EncodedChunks], per_shard: int
+) -> Iterator[EncodedChunks]:
+    """The same chunks, in batches that each lie in one shard."""
+    room = per_shard
+    for data, sizes in batches:
+        while len(sizes) > room:
+            end = sizes[:room].sum()
+            yield EncodedChunks(data[:end], sizes[:room])
+            data, sizes, room = data[end:], sizes[room:], per_shard
+        if len(sizes):
+            yield EncodedChunks(data, sizes)
+            room = room - len(sizes) or per_shard
 
 
 class Shard:
-    """Reads chunks of one shard, checking every byte of them. Threads may share one."""
+    """One shard's file and index. `ChunkReader` decodes its chunks."""
 
     def __init__(self, storage: Storage, key: str, size: int, slots: int) -> None:
         self.storage, self.key, self.size = storage, key, size
-        self._index_start = size - 16 * slots - 4
+        self.index_start = size - 16 * slots - 4
+
+    @property
+    def path(self) -> str:
+        """The file's path, or an empty string if it can only be read through its storage."""
+        folder = self.storage.readable_folder
+        return f"{folder}/{self.key}" if folder else ""
 
     def index(self) -> np.ndarray:
         """The offset and size of every chunk."""
-        [stored] = self._read([(self._index_start, self.size)])
-        return np.frombuffer(self._checked(stored, "its index"), "<u8").reshape(-1, 2)
+        [stored] = self.read([(self.index_start, self.size)])
+        return np.frombuffer(self.checked(stored, "its index"), "<u8").reshape(-1, 2)
 
     def part_of_index(self, first: int, stop: int) -> np.ndarray:
         """The same for some, unchecked: a wrong place leads to bytes that fail their own check."""
-        [stored] = self._read([(self._index_start + 16 * first, self._index_start + 16 * stop)])
+        [stored] = self.read([(self.index_start + 16 * first, self.index_start + 16 * stop)])
         return np.frombuffer(stored, "<u8").reshape(-1, 2)
 
-    def decode(self, places: list[list[int]], chunks: np.ndarray) -> None:
-        """Decode the chunks at these places, which are rows of the index, in ascending order."""
-        spans: list[tuple[int, int]] = []
-        owners = []
-        for offset, size in places:
-            if size <= 4 or offset + size > self._index_start:
-                raise self.damaged("has a wrong index")
-            if spans and spans[-1][1] == offset:
-                spans[-1] = spans[-1][0], offset + size
-            else:
-                spans.append((offset, offset + size))
-            owners.append(len(spans) - 1)
-        parts = self._read(spans)
-        for chunk, owner, (offset, size) in zip(chunks, owners, places, strict=True):
-            start = offset - spans[owner][0]
-            stored = parts[owner][start : start + size]
-            blosc.decompress(self._checked(stored, f"the chunk at byte {offset}"), chunk)
-
-    def _read(self, spans: list[tuple[int, int]]) -> list[memoryview]:
+    def read(self, spans: list[tuple[int, int]]) -> list[memoryview]:
+        """The bytes from the start to the stop of each span."""
         parts = self.storage.read_spans(self.key, spans)
         if parts is None:
             raise self.damaged("is missing")
@@ -146,8 +154,9 @@ class Shard:
             raise self.damaged(f"is shorter than its {self.size} bytes")
         return [memoryview(part) for part in parts]
 
-    def _checked(self, stored: memoryview, what: str) -> memoryview:
-        if _crc(stored[:-4]) != stored[-4:]:
+    def checked(self, stored: memoryview, what: str) -> memoryview:
+        """The bytes before the checksum that ends `stored`. An error calls them `what`."""
+        if _checksum(stored[:-4]) != stored[-4:]:
             raise self.damaged(f"fails the checksum of {what}")
         return stored[:-4]
 

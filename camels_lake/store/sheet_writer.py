@@ -1,6 +1,5 @@
 """Writes a table as a sheet, in the layout that `sheets.py` describes and reads."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from camels_lake.resources import in_order, taking_turns
+from camels_lake.resources import in_order
 from camels_lake.store import sheets
-from camels_lake.store.shards import write_shards
+from camels_lake.store.shards import EncodedChunks, write_shards
 from camels_lake.store.sheets import PLACE, Pack, Sheet, SheetField, compressor_for, fingerprint_of
 from camels_lake.store.storage import Storage
 
@@ -29,7 +28,7 @@ def write_sheet(
     chunks = -(-rows // chunk_rows)
     written: dict[str, SheetField] = {}
 
-    def encoded(names: list[str], dtype: str, per_shard: int) -> Iterator[bytes]:
+    def encoded(names: list[str], dtype: str, per_shard: int) -> Iterator[EncodedChunks]:
         first, offset = 0, 0
         # Few large chunks go to the threads a field at a time, and many a stretch at a time.
         each = (
@@ -38,10 +37,11 @@ def write_sheet(
         outcomes = each(lambda name: _encode(fields[name], dtype, chunk_rows), names)
         for name, (parts, fingerprint, bounds) in zip(names, outcomes, strict=True):
             places = []
-            for slot, part in enumerate(parts if bounds else (), first * chunks):
+            sizes = (size for part in parts for size in part.sizes.tolist())
+            for slot, size in enumerate(sizes if bounds else (), first * chunks):
                 offset = offset if slot % per_shard else 0
-                places.append((offset, len(part)))
-                offset += len(part)
+                places.append((offset, size))
+                offset += size
             index = np.array(places, PLACE).tobytes() if offset < 1 << 32 else b""
             written[name] = SheetField(
                 dtype, first, fields[name].shape[1:], fingerprint, bounds, index
@@ -63,7 +63,7 @@ def write_sheet(
     return Sheet(rows, chunk_rows, packs, {name: written[name] for name in fields})
 
 
-def _encode(field: Any, dtype: str, chunk_rows: int) -> tuple[list[bytes], str, bytes]:
+def _encode(field: Any, dtype: str, chunk_rows: int) -> tuple[list[EncodedChunks], str, bytes]:
     """A field's chunks, column by column, then its fingerprint and its bounds."""
     values = np.ascontiguousarray(np.asarray(field), dtype)
     rows, width = len(values), math.prod(values.shape[1:])
@@ -75,11 +75,7 @@ def _encode(field: Any, dtype: str, chunk_rows: int) -> tuple[list[bytes], str, 
         ends = [end.reduceat(columns[:, :rows], starts, axis=1) for end in (np.fmin, np.fmax)]
         bounds = np.stack(ends, axis=1).tobytes()
     chunks, encode = columns.reshape(-1, chunk_rows), compressor_for(dtype, chunk_rows).encode
-    if chunk_rows <= sheets.CHUNK_ROWS:
-        with taking_turns():
-            return list(map(encode, chunks)), fingerprint_of(values), bounds
     stretches = [
         chunks[at : at + _CHUNKS_PER_TASK] for at in range(0, len(chunks), _CHUNKS_PER_TASK)
     ]
-    parts = in_order(lambda stretch: list(map(encode, stretch)), stretches)
-    return list(itertools.chain.from_iterable(parts)), fingerprint_of(values), bounds
+    return list(in_order(encode, stretches)), fingerprint_of(values), bounds

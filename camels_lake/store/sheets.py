@@ -7,19 +7,16 @@ array over (column, row), where each component of a field is a column that reads
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
 
-from camels_lake.resources import in_order
 from camels_lake.store.groups import Node, group
 from camels_lake.store.shards import Compressor, Shard, array_metadata
 from camels_lake.store.storage import Storage
 
 CHUNK_ROWS = 1 << 12
-_CHUNKS_PER_TASK = 64
 PLACE = np.dtype("<u4")
 
 
@@ -164,9 +161,12 @@ class SheetReader:
         return Shard(self.storage, pack.shard_key(number), pack.shard_sizes[number], slots)
 
     def _decode(self, field: SheetField, columns: list[int], chunks: list[int]) -> np.ndarray:
+        from camels_lake.store.chunks import ChunkReader  # Numba, which a manifest is spared
+
         pack, length = self.sheet.packs[field.dtype], self.sheet.chunks
         decoded = np.empty((len(columns) * len(chunks), self.sheet.chunk_rows), field.dtype)
-        tasks, done = [], 0
+        shards: list[Shard] = []
+        owners, places = [], []
         for number, held in itertools.groupby(columns, lambda c: c // pack.columns_per_shard):
             slots = [column * length + chunk for column in held for chunk in chunks]
             shard = self._shard(pack, number)
@@ -175,14 +175,8 @@ class SheetReader:
             else:
                 first, before = slots[0], number * pack.columns_per_shard * length
                 index = shard.part_of_index(first - before, slots[-1] + 1 - before)
-            places = index.reshape(-1, 2).take([slot - first for slot in slots], axis=0).tolist()
-            for at in range(0, len(places), _CHUNKS_PER_TASK):
-                some = places[at : at + _CHUNKS_PER_TASK]
-                tasks.append((shard, some, decoded[done : done + len(some)]))
-                done += len(some)
-        # Short chunks decode so fast that threads would only wait for each other's Python.
-        is_long = len(decoded) > _CHUNKS_PER_TASK and self.sheet.chunk_rows >= CHUNK_ROWS
-        each: Any = in_order if is_long and not self.storage.is_remote else self.storage.each
-        for _ in each(lambda task: task[0].decode(*task[1:]), tasks):
-            pass
+            places.append(index.reshape(-1, 2).take([slot - first for slot in slots], axis=0))
+            owners += [len(shards)] * len(slots)
+            shards.append(shard)
+        ChunkReader(shards, owners, np.concatenate(places), decoded[0].nbytes).read(decoded)
         return decoded

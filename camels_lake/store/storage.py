@@ -71,7 +71,7 @@ class Folder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.location = str(root)
+        self.location = self.readable_folder = str(root)
         self._flushing: list[tuple[Path, Future[None]]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -32,6 +32,10 @@ class UnitFiles:
         return self.storage.is_remote
 
     @property
+    def readable_folder(self) -> str | None:
+        return self.storage.readable_folder
+
+    @property
     def each(self) -> Callable[..., Iterator]:
         return self.storage.each
 
@@ -62,6 +66,10 @@ class DroppedFiles(UnitFiles):
     """Refuses only when values are read, since a query that the cache answers opens columns too."""
 
     reads: dict[str, str]
+
+    @property
+    def readable_folder(self) -> None:
+        """None, so that files which outlast the drop for a while are refused too."""
 
     def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:
         self.reads[f"{DROPPED}/{self.product}"] = str(True)

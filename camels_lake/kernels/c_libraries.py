@@ -1,0 +1,80 @@
+"""The C functions that kernels call: Blosc, CRC-32C and the system's reading of files.
+
+Their Python wrappers take the GIL for each small chunk, so the kernels link to the libraries
+inside those packages. Pointers are passed as integers.
+"""
+
+import ctypes
+import importlib.util
+from importlib.machinery import PathFinder
+
+from llvmlite import binding
+from numba import types
+
+POINTER = SIZE = types.intp
+
+
+def _library(package: str, extension: str) -> ctypes.CDLL:
+    """Load a package's extension module as a shared library, without the time of importing it."""
+    parent = importlib.util.find_spec(package)
+    module = parent and PathFinder.find_spec(extension, parent.submodule_search_locations)
+    if module is None:
+        raise ModuleNotFoundError(f"No module named '{package}.{extension}'", name=package)
+    return ctypes.CDLL(module.origin)
+
+
+def _function(library: ctypes.CDLL, name: str, signature: object) -> types.ExternalFunction:
+    """A function that kernels call by name, so that Numba can cache them between processes."""
+    symbol = f"camels_lake_{name}"
+    binding.add_symbol(symbol, ctypes.cast(library[name], ctypes.c_void_p).value)
+    return types.ExternalFunction(symbol, signature)
+
+
+_system = ctypes.CDLL(None)
+open_file = _function(_system, "open", types.intc(POINTER, types.intc))
+close_file = _function(_system, "close", types.intc(types.intc))
+pread = _function(_system, "pread", SIZE(types.intc, POINTER, SIZE, types.int64))
+
+# iSCSI's checksum is CRC-32C.
+crc32_iscsi = _function(
+    _library("isal", "isal_zlib"), "crc32_iscsi", types.uint32(POINTER, types.intc, types.uint32)
+)
+
+# Zarr's codec is the format of Blosc 1, which Blosc 2 cannot write, but reads twice as fast.
+blosc_compress = _function(
+    _library("numcodecs", "blosc"),
+    "blosc_compress_ctx",
+    types.intc(
+        types.intc, types.intc, SIZE, SIZE, POINTER, POINTER, SIZE, POINTER, SIZE, types.intc
+    ),
+)
+_blosc2 = _library("blosc2", "blosc2_ext")
+blosc_decompress = _function(
+    _blosc2, "blosc2_decompress_ctx", types.intc(POINTER, POINTER, types.intc, POINTER, types.intc)
+)
+
+
+class _DecompressionSettings(ctypes.Structure):
+    """Blosc's `blosc2_dparams`. Every field after the first is optional, and is left at zero."""
+
+    _fields_ = (("threads", ctypes.c_int16), ("others", ctypes.c_void_p * 15))
+
+
+_blosc2.blosc2_init()
+_blosc2.blosc2_create_dctx.argtypes = [_DecompressionSettings]
+_blosc2.blosc2_create_dctx.restype = ctypes.c_void_p
+_blosc2.blosc2_free_ctx.argtypes = [ctypes.c_void_p]
+
+
+class BloscContext:
+    """Blosc's working memory for decompression. Only one thread may use it at a time."""
+
+    def __init__(self) -> None:
+        self.pointer: int = _blosc2.blosc2_create_dctx(_DecompressionSettings(threads=1))
+        if not self.pointer:
+            raise MemoryError("Blosc could not allocate its working memory.")
+        self._free = _blosc2.blosc2_free_ctx
+
+    def __del__(self) -> None:
+        if self.pointer:
+            self._free(self.pointer)
