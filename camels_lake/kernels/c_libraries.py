@@ -6,7 +6,9 @@ inside those packages. Pointers are passed as integers.
 
 import ctypes
 import importlib.util
+from collections.abc import Callable
 from importlib.machinery import PathFinder
+from typing import cast
 
 from llvmlite import binding
 from numba import types
@@ -23,11 +25,11 @@ def _library(package: str, extension: str) -> ctypes.CDLL:
     return ctypes.CDLL(module.origin)
 
 
-def _function(library: ctypes.CDLL, name: str, signature: object) -> types.ExternalFunction:
+def _function(library: ctypes.CDLL, name: str, signature: object) -> Callable[..., int]:
     """A function that kernels call by name, so that Numba can cache them between processes."""
     symbol = f"camels_lake_{name}"
     binding.add_symbol(symbol, ctypes.cast(library[name], ctypes.c_void_p).value)
-    return types.ExternalFunction(symbol, signature)
+    return cast(Callable[..., int], types.ExternalFunction(symbol, signature))
 
 
 _system = ctypes.CDLL(None)

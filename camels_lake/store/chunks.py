@@ -17,7 +17,7 @@ from camels_lake.kernels.chunks import (
     decode_bytes,
     decode_files,
 )
-from camels_lake.resources import cores, in_lanes, on_pool_thread
+from camels_lake.resources import cores, in_order, on_pool_thread
 from camels_lake.store.shards import Shard
 
 _LEAST_TASK_BYTES = 1 << 20  # decoded; less is done sooner than a thread is woken
@@ -80,11 +80,8 @@ class ChunkReader:
             self._read_files(chunks, out)
         else:
             task_bytes = max(_LEAST_TASK_BYTES, len(out) // (_TASKS_PER_CORE * cores()))
-            in_lanes(
-                lambda parts: [self._read_files(*part) for part in parts],
-                self._parts(chunks, out, task_bytes, by_shard=False),
-                cores(),
-            )
+            tasks = self._parts(chunks, out, task_bytes, by_shard=False)
+            list(in_order(lambda part: self._read_files(*part), tasks))
 
     def _parts(
         self, chunks: np.ndarray, out: np.ndarray, size: int, *, by_shard: bool
