@@ -1,0 +1,275 @@
+"""Vectors of 16 numbers for Numba kernels, where a loop would not be vectorised by itself.
+
+They are LLVM's generic vectors, which it maps to whatever the CPU has: one AVX-512 register, two
+of AVX2, or four of NEON. Arithmetic and comparisons use Python's operators, and a scalar operand
+is converted to the type of the vector's elements. Products and sums may be fused.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+
+LANES = 16
+
+Vector = Any  # for annotations; a vector exists only inside compiled code
+
+intrinsic: Any = extending.intrinsic  # callers do not pass the typing context that comes first
+
+_CACHE_LINE = 64
+_INT32 = ir.IntType(32)
+_ARITHMETIC = {
+    (operator.add, operator.iadd): ("fadd", "add"),
+    (operator.sub, operator.isub): ("fsub", "sub"),
+    (operator.mul, operator.imul): ("fmul", "mul"),
+    (operator.truediv,): ("fdiv", None),
+    (operator.and_, operator.iand): (None, "and_"),
+    (operator.or_, operator.ior): (None, "or_"),
+}
+_COMPARISONS = {
+    operator.lt: "<",
+    operator.le: "<=",
+    operator.eq: "==",
+    operator.ge: ">=",
+    operator.gt: ">",
+}
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Allocate an array at the start of a cache line, since a vector across two is slower."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+class _VectorType(types.Type):
+    def __init__(self, element: Any) -> None:
+        self.element = element
+        super().__init__(f"Vector({element})")
+
+
+@extending.register_model(_VectorType)
+class _VectorModel(extending.models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        element = manager.lookup(kind.element).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(element, LANES))
+
+
+_MASK = _VectorType(types.boolean)
+
+
+def _first_vector(*kinds: Any) -> Any:
+    return next((kind for kind in kinds if isinstance(kind, _VectorType)), None)
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: _VectorType) -> Any:
+    """Return a vector as it is, or a scalar copied into every lane."""
+    if isinstance(kind, _VectorType):
+        return value
+    empty = context.get_value_type(wanted)(ir.Undefined)
+    scalar = context.cast(builder, value, kind, wanted.element)
+    first = builder.insert_element(empty, scalar, _INT32(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, LANES)(None))
+
+
+def _overload(function: Any, emit: Callable[..., Any], result: Any = None) -> None:
+    """Define `function(a, b)` for a vector and another vector or a scalar, in either order."""
+
+    @extending.type_callable(function)
+    def infer(_: Any) -> Any:
+        def result_type(a: Any, b: Any) -> Any:
+            vector = _first_vector(a, b)
+            if vector and _first_vector(b, a) == vector:
+                return result or vector
+            return None
+
+        return result_type
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = _first_vector(*signature.args)
+        pairs = zip(arguments, signature.args, strict=True)
+        a, b = (_as_vector(context, builder, *pair, vector) for pair in pairs)
+        return emit(builder, isinstance(vector.element, types.Float), a, b)
+
+    for other in (_VectorType, types.Number):
+        extending.lower_builtin(function, _VectorType, other)(generate)
+    extending.lower_builtin(function, types.Number, _VectorType)(generate)
+
+
+def _arithmetic(for_floats: Any, for_integers: Any) -> Callable[..., Any]:
+    def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
+        if is_float:
+            return getattr(builder, for_floats)(a, b, flags=["contract"])
+        return getattr(builder, for_integers)(a, b)
+
+    return emit
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
+        return (builder.fcmp_ordered if is_float else builder.icmp_signed)(symbol, a, b)
+
+    return emit
+
+
+def _choice(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
+        return builder.select(_comparison(symbol)(builder, is_float, a, b), a, b)
+
+    return emit
+
+
+def minimum(a: Vector, b: Vector) -> Vector:
+    """Return the smaller value in each lane, or `b` where either is NaN."""
+    raise NotImplementedError("Vectors exist only in compiled code.")
+
+
+def maximum(a: Vector, b: Vector) -> Vector:
+    """Return the larger value in each lane, or `b` where either is NaN."""
+    raise NotImplementedError("Vectors exist only in compiled code.")
+
+
+for _functions, _instructions in _ARITHMETIC.items():
+    for _function in _functions:
+        _overload(_function, _arithmetic(*_instructions))
+for _function, _symbol in _COMPARISONS.items():
+    _overload(_function, _comparison(_symbol), _MASK)
+_overload(minimum, _choice("<"))
+_overload(maximum, _choice(">"))
+
+
+def _call(builder: Any, name: str, vector: Any, result: Any) -> Any:
+    """Call one of LLVM's functions of a vector of floats."""
+    name = f"llvm.{name}.v{LANES}{vector.type.element.intrinsic_name}"
+    kind = ir.FunctionType(result, [vector.type])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [vector])
+
+
+def _float_function(name: str) -> Any:
+    def function(_: Any, vector: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return _call(builder, name, arguments[0], arguments[0].type)
+
+        return vector(vector), generate
+
+    function.__name__ = name
+    return intrinsic(function)
+
+
+absolute, rint, sqrt = map(_float_function, ("fabs", "rint", "sqrt"))
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = signature.args[0]
+    data = context.make_array(array)(context, builder, arguments[0]).data
+    vector = context.get_value_type(_VectorType(array.dtype))
+    offset = builder.mul(arguments[1], arguments[1].type(LANES))
+    return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, number: Any) -> Any:
+    """Return `array.reshape(-1, 16)[number]` of a contiguous array. Bounds are not checked."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, signature, arguments), align=1)
+
+    return _VectorType(array.dtype)(array, types.intp), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, number: Any, vector: Any) -> Any:
+    """Set `array.reshape(-1, 16)[number]` of a contiguous array. Bounds are not checked."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _address(context, builder, signature, arguments), align=1)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, _VectorType(array.dtype)), generate
+
+
+@intrinsic
+def full(_: Any, scalar: Any) -> Any:
+    """Return a vector with this value, and its type, in every lane."""
+    vector = _VectorType(types.unliteral(scalar))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _as_vector(context, builder, arguments[0], scalar, vector)
+
+    return vector(scalar), generate
+
+
+@intrinsic
+def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
+    """Choose as `np.where` does. One of `a` and `b` may be a scalar."""
+    vector = _first_vector(a, b)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(arguments[1:], (a, b), strict=True)
+        choices = (_as_vector(context, builder, *pair, vector) for pair in pairs)
+        return builder.select(arguments[0], *choices)
+
+    return vector(mask, a, b), generate
+
+
+@intrinsic
+def to_float32(_: Any, vector: Any) -> Any:
+    """Convert a vector of float64 or of signed integers."""
+    result = _VectorType(types.float32)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        convert = builder.fptrunc if vector.element == types.float64 else builder.sitofp
+        return convert(arguments[0], context.get_value_type(result))
+
+    return result(vector), generate
+
+
+@intrinsic
+def lane(_: Any, vector: Any, number: Any) -> Any:
+    """Return one element of a vector."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(*arguments)
+
+    return vector.element(vector, types.intp), generate
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    """Return the largest element of a vector of floats that has no NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = arguments[0]
+        for step in (8, 4, 2, 1):
+            partners = ir.VectorType(_INT32, LANES)([number ^ step for number in range(LANES)])
+            swapped = builder.shuffle_vector(values, values, partners)
+            values = _choice(">")(builder, True, values, swapped)
+        return builder.extract_element(values, _INT32(0))
+
+    return vector.element(vector), generate
+
+
+@intrinsic
+def bits(_: Any, mask: Any) -> Any:
+    """Return an integer whose bit n is set if lane n of the mask is true."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.zext(builder.bitcast(arguments[0], ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(mask), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, number: Any) -> Any:
+    """Return the position of the lowest set bit of an integer that is not zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], cgutils.true_bit)
+
+    return types.int64(types.int64), generate
