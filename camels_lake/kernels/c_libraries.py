@@ -8,7 +8,7 @@ import ctypes
 import importlib.util
 from collections.abc import Callable
 from importlib.machinery import PathFinder
-from typing import cast
+from typing import Any, cast
 
 from llvmlite import binding
 from numba import types
@@ -25,7 +25,7 @@ def _library(package: str, extension: str) -> ctypes.CDLL:
     return ctypes.CDLL(module.origin)
 
 
-def _function(library: ctypes.CDLL, name: str, signature: object) -> Callable[..., int]:
+def _function(library: ctypes.CDLL, name: str, signature: Any) -> Callable[..., int]:
     """A function that kernels call by name, so that Numba can cache them between processes."""
     symbol = f"camels_lake_{name}"
     binding.add_symbol(symbol, ctypes.cast(library[name], ctypes.c_void_p).value)
