@@ -1,13 +1,14 @@
 """A lake the size of the release, of tiny synthetic boxes: `python -m benchmarks.scale`."""
 
+import multiprocessing
 import os
-import secrets
 import shutil
 import signal
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,13 +18,15 @@ import numpy as np
 import psutil
 import xarray as xr
 from distributed import Client
+from msgspec.structs import replace
 
 import camels_lake as cl
 from camels_lake.errors import byte_size
 from camels_lake.schema.outputs import SCALE_FACTORS
+from camels_lake.schema.suites import is_nbody, twin_names
 from camels_lake.store.log import Log
 from camels_lake.store.storage import Folder
-from camels_lake.store.units import Unit, to_rows
+from camels_lake.store.units import UNIT_ROW
 
 _STEPS = {15: "1 2 3 4", 29: "n1 1 2 3", 30: "n4 n3 n2 n1", 32: "n4 n3 n2 n1"}
 RUNS = [
@@ -60,28 +63,100 @@ def _requests(work: Callable[[], object]) -> str:
 
 
 def _with_every_output(lake: Path, copy: Path, products: list[str]) -> None:
-    """The same lake, with an index that lists 91 outputs of each product for every run."""
+    """The same lake, with an index that lists 91 outputs of each product for all of `RUNS`.
+
+    Only the units that the lake really has can be read.
+    """
     shutil.rmtree(copy, ignore_errors=True)
     copy.mkdir()
     for name in ("lake.json", "checkpoint.msgpack"):
         shutil.copy(lake / name, copy)
     (copy / "data").symlink_to(lake / "data")
     log, rng = Log.open(Folder(copy)), np.random.default_rng(0)
-    real = dict(log.unit_rows["snapshot"])
+    for example in {run.suite: run for run in log.runs.values()}.values():
+        for name in RUNS:
+            row = {parameter: rng.random() for parameter in example.table_row}
+            run = replace(example, name=name, set=name.partition("_")[0], table_row=row)
+            if not is_nbody(run.suite) or twin_names(name, run.set, ["1P_p1_0"])[0] == name:
+                log.runs.setdefault(run.key, run)
     for product in products:
-        log.unit_rows[product] = {}
-        for key in log.runs:
-            units = []
-            for number, a in enumerate(SCALE_FACTORS):
-                rows = tuple(rng.integers(2**27, size=6).tolist())
-                sums = [tuple(rng.random(6)) if product == "snapshot" else (0,) * 6] * 2
-                names = secrets.token_hex(6), secrets.token_hex(8)
-                units.append(Unit(number, *names, True, a, 50, rows[0], 0, rows, *sums))
-            log.unit_rows[product][key] = to_rows(units)
-            if product == "snapshot":
-                log.unit_rows[product][key][-1] = real[key][0]
+        real = log.unit_rows.get(product, {})
+        rows = _invented_units(rng, len(log.runs), of_particles=product == "snapshot")
+        log.unit_rows[product] = dict(zip(log.runs, rows, strict=True))
+        for key, units in real.items():
+            log.unit_rows[product][key][units["snapshot"]] = units
     log.entries += 1
     log.checkpoint()
+
+
+def _invented_units(rng: np.random.Generator, runs: int, *, of_particles: bool) -> np.ndarray:
+    """Rows of the index over (run, output), as hard to compress as real ones."""
+    rows = np.zeros((runs, len(SCALE_FACTORS)), UNIT_ROW)
+    rows["snapshot"], rows["a"] = range(len(SCALE_FACTORS)), SCALE_FACTORS
+    rows["complete"], rows["box_size"] = True, 50
+    for name in ("attempt", "signature"):
+        digits = rng.bytes(rows[name].nbytes // 2).hex().encode()
+        rows[name] = np.frombuffer(digits, rows[name].dtype).reshape(rows.shape)
+    for name in ("bytes", "rows"):
+        rows[name] = rng.integers(2**27, size=rows[name].shape)
+    for name in ("mass", "squared_mass") if of_particles else ():
+        rows[name] = rng.random(rows[name].shape)
+    return rows
+
+
+def _scale_factor(box: cl.Box) -> float:
+    return box.a
+
+
+_QUERIES: dict[str, Callable[[cl.Lake], Any]] = {
+    "spectra": lambda lake: lake.power_spectrum(),
+    "maps": lambda lake: lake.maps(["Mtot", "Mcdm"]),
+    "mass functions": lambda lake: lake.apply(cl.stats.halo_mass_function),
+    "your own function": lambda lake: lake.apply(_scale_factor, 0.0),
+}
+
+
+def _resident(figure: str) -> int:
+    """The bytes of this process's VmRSS (now) or VmHWM (at the peak)."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{figure}:")[2].split()[0])
+
+
+def _building(small: Path, whole: Path, name: str) -> str:
+    """For a new process, in which the same query of a small lake first imports what is needed."""
+    _QUERIES[name](cl.open_lake(small, cache=False).sel(snapshot=90))
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = _resident("VmRSS"), time.perf_counter()
+    _QUERIES[name](cl.open_lake(whole, cache=False))
+    seconds, added = time.perf_counter() - start, _resident("VmHWM") - before
+    return f"{seconds:.2f} s; {byte_size(added)} on top of the imports' {byte_size(before)}"
+
+
+def _computing_a_few(whole: Path) -> str:
+    """The time for a few ratios out of a sweep of everything, and out of a sweep of those alone."""
+    lake, few = cl.open_lake(whole, cache=False), {"run": slice("CV_0", "CV_2"), "snapshot": 90}
+    of_all, alone = (b.power_spectrum() / b.nbody.power_spectrum() for b in (lake, lake.sel(**few)))
+    xr.testing.assert_equal(of_all.sel(few).compute(), alone.compute())
+    seconds = _best(lambda: of_all.sel(few).compute()), _best(alone.compute)
+    return "{:.0f} ms; {:.0f} ms if only they are selected".format(*np.multiply(seconds, 1000))
+
+
+def _lazy_sweeps(work: Path) -> Iterator[tuple[str, str]]:
+    source, small, whole = (work / name for name in ("source-few", "lake-few", "lake-lazy"))
+    products = ["snapshot", "subfind"]
+    if not (source / "ready").exists():
+        # A template is made from the first box of all, so that one must be real too.
+        runs = ["1P_p1_n2", "CV_0", "CV_1", "CV_2"]
+        cl.synthetic.write_archive(source, runs=runs, snapshots=[0, 90], products=products, **_TINY)
+        (source / "ready").touch()
+    cl.ingest(source, small, progress=False)
+    _with_every_output(small, whole, products)
+    for name in _QUERIES:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            figures = pool.submit(_building, small, whole, name).result()
+        yield f"Open it and build a lazy sweep of 1,192 runs x 91 outputs: {name}", figures
+    yield "Compute 3 boxes of its hydro / N-body spectra", _computing_a_few(whole)
+    with cl.cluster(workers=2, device="cpu"):
+        yield "The same on a cluster", _computing_a_few(whole)
 
 
 def _index(work: Path) -> Iterator[tuple[str, str]]:
@@ -151,22 +226,31 @@ def _cluster(work: Path, serial: xr.Dataset) -> Iterator[tuple[str, str]]:
     yield "1,192 spectra again, without a cluster", f"{again:.2f} s"
 
 
-@click.command()
-@click.argument("parts", nargs=-1, type=click.Choice(["index", "cluster"]))
-@click.option("--work", type=click.Path(path_type=Path), default=Path(__file__).parent / ".work")
-def main(parts: tuple[str, ...], work: Path) -> None:
-    source = work.absolute() / "source-release"
+def _release(work: Path) -> Path:
+    """Write one output of every run into `work`, and ingest it on threads."""
+    source = work / "source-release"
     if not (source / "ready").exists():
         cl.synthetic.write_archive(source, runs=RUNS, products="snapshot", **_TINY)
         (source / "ready").touch()
     cl.ingest(source, work / "lake-serial", progress=False)
-    measurements = {
-        "index": lambda: _index(work.absolute()),
-        "cluster": lambda: _cluster(work, _sweep(work / "lake-serial")),
-    }
+    return work
+
+
+_PARTS: dict[str, Callable[[Path], Iterator[tuple[str, str]]]] = {
+    "lazy": _lazy_sweeps,
+    "index": lambda work: _index(_release(work)),
+    "cluster": lambda work: _cluster(work, _sweep(_release(work) / "lake-serial")),
+}
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
+@click.option("--work", type=click.Path(path_type=Path), default=Path(__file__).parent / ".work")
+def main(parts: tuple[str, ...], work: Path) -> None:
+    """The part `lazy` takes seconds. The others write 2,264 snapshots first."""
     click.echo("| At the release's scale | Measured |\n|---|---|")
-    for part in parts or measurements:
-        for what, figure in measurements[part]():
+    for part in parts or _PARTS:
+        for what, figure in _PARTS[part](work.absolute()):
             click.echo(f"| {what} | {figure} |")
 
 

@@ -1,12 +1,10 @@
 """Putting the results of many boxes together as one lazy Dataset."""
 
-import itertools
-import operator
+from functools import partial
 
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.task_spec import Task, TaskRef
 
 from camels_lake.query.boxes import GAP
 from camels_lake.query.chunks import evenly_chunked, rows_per_chunk, spans
@@ -14,17 +12,23 @@ from camels_lake.query.form import Form
 from camels_lake.query.graph import Graph
 from camels_lake.query.index import GRID, drop_scalar_dims, label, labels, repeated, row_labels
 from camels_lake.query.selection import Selection
-from camels_lake.query.tasks import blank
 from camels_lake.store.manifest import BLOCK_ROWS
 
 
 def stack(graph: Graph, selection: Selection, known: dict[str, xr.DataArray]) -> xr.Dataset:
     places = graph.boxes.places
-    variables, lazy = {}, _from_batches if graph.is_batched else _from_boxes
-    for number, (name, variable) in enumerate(graph.form.stacked.items()):
-        if name not in known:
-            array = lazy(graph, name, f"stack-{number}-{graph.token}")
-            variables[name] = xr.Variable((*GRID, *variable.dims), array, variable.attrs)
+    # A dimension that a scalar has dropped is left out at once: indexing takes a task a block.
+    dims = tuple(dim for dim in GRID if dim in selection.dims)
+    axes = tuple(map(GRID.index, dims))
+    lazy = {name: v for name, v in graph.form.stacked.items() if name not in known}
+    variables = {}
+    for number, (name, variable) in enumerate(lazy.items()):
+        layer = f"stack-{number}-{graph.token}"
+        if graph.is_batched:
+            array = _from_batches(graph, name, layer, axes)
+        else:
+            array = _from_boxes(graph, name, layer, axes, is_alone=len(lazy) == 1)
+        variables[name] = xr.Variable((*dims, *variable.dims), array, variable.attrs)
     coords = labels(selection)
     for name, by_box in known.items():
         values = by_box.values[places]
@@ -36,33 +40,26 @@ def stack(graph: Graph, selection: Selection, known: dict[str, xr.DataArray]) ->
     return drop_scalar_dims(_assemble(graph.form, variables, coords), selection)
 
 
-def _from_boxes(graph: Graph, name: str, layer: str) -> da.Array:
+def _from_boxes(
+    graph: Graph, name: str, layer: str, axes: tuple[int, ...], *, is_alone: bool
+) -> da.Array:
     places, variable = graph.boxes.places, graph.form.stacked[name]
     shape, dtype = variable.data.shape, variable.data.dtype
+    chunks = [(1,) * places.shape[axis] for axis in axes] + [(size,) for size in shape]
     pieces = spans(shape[0], rows_per_chunk(variable)) if shape else []
-    heights = [(span.stop - span.start,) for span in pieces] or [()]
-    tasks = {}
-    for (row, column), box in zip(np.ndindex(places.shape), places.ravel().tolist(), strict=True):
-        for piece, height in enumerate(heights):
-            key = (layer, row, column, *(piece, *[0] * len(shape))[: len(shape)])
-            if box == GAP:
-                tasks[key] = Task(key, blank, (1, 1, *height, *shape[1:]), dtype)
-            else:
-                tasks[key] = graph.part(key, box, name, pieces[piece] if pieces else None, 2)
-    first = [tuple(itertools.chain(*heights))] if shape else []
-    chunks = (*((1,) * size for size in places.shape), *first, *((n,) for n in shape[1:]))
-    return graph.array(layer, tasks, chunks, dtype)
+    if len(pieces) > 1:
+        chunks[len(axes)] = tuple(span.stop - span.start for span in pieces)
+    elif is_alone and len(graph.boxes.distinct) == places.size:
+        # Each box is one block and nothing else, so one task does for it instead of two.
+        return graph.only_array(partial(graph.tasks.whole, name, axes), tuple(chunks), dtype)
+    return graph.array(layer, partial(graph.tasks.piece, name, axes, pieces), tuple(chunks), dtype)
 
 
-def _from_batches(graph: Graph, name: str, layer: str) -> da.Array:
+def _from_batches(graph: Graph, name: str, layer: str, axes: tuple[int, ...]) -> da.Array:
     example, columns = graph.form.stacked[name].data, graph.boxes.places.shape[1]
-    heights = tuple(span.stop - span.start for span in graph.batch_spans)
-    tasks = {}
-    for place in np.ndindex(len(heights), columns):
-        key = (layer, *place, *[0] * len(example.shape))
-        tasks[key] = Task(key, operator.getitem, TaskRef((graph.name, *place)), name)
-    chunks = (heights, (1,) * columns, *((n,) for n in example.shape))
-    return graph.array(layer, tasks, chunks, example.dtype)
+    of_grid = tuple(span.stop - span.start for span in graph.batch_spans), (1,) * columns
+    chunks = (*(of_grid[axis] for axis in axes), *((size,) for size in example.shape))
+    return graph.array(layer, partial(graph.tasks.of_batch, name, axes), chunks, example.dtype)
 
 
 def concatenate(graph: Graph, selection: Selection) -> xr.Dataset:
@@ -74,13 +71,9 @@ def concatenate(graph: Graph, selection: Selection) -> xr.Dataset:
     variables = {}
     for number, (name, variable) in enumerate(graph.form.stacked.items()):
         layer, rest = f"concatenate-{number}-{graph.token}", variable.data.shape[1:]
-        keys = [(layer, piece, *[0] * len(rest)) for piece in range(len(pieces))]
-        tasks = {
-            key: graph.part(key, box, name, span, 0)
-            for key, (box, span) in zip(keys, pieces, strict=True)
-        }
         chunks = (tuple(span.stop - span.start for _, span in pieces), *((n,) for n in rest))
-        lazy = evenly_chunked(graph.array(layer, tasks, chunks, variable.data.dtype), step)
+        make = partial(graph.tasks.rows, name, pieces)
+        lazy = evenly_chunked(graph.array(layer, make, chunks, variable.data.dtype), step)
         variables[name] = xr.Variable(variable.dims, lazy, variable.attrs)
     repeats, by_box = [counts[box] for box in order], row_labels(selection, places != GAP)
     coords = {name: repeated(values, repeats) for name, values in by_box.items()}

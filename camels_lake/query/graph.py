@@ -1,6 +1,7 @@
 """The Dask graph of a sweep."""
 
 import uuid
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import DataNode, Task
 
 from camels_lake.box.box import Box
 from camels_lake.errors import LakeError
@@ -20,15 +21,9 @@ from camels_lake.execution.progress import track
 from camels_lake.query.boxes import GAP, Boxes
 from camels_lake.query.chunks import spans
 from camels_lake.query.form import Form
-from camels_lake.query.tasks import (
-    Job,
-    compute,
-    compute_many,
-    extract,
-    first_result,
-    lacking_parts,
-    row_count,
-)
+from camels_lake.query.layers import BlockKey, LazyLayer
+from camels_lake.query.sweep_tasks import SweepTasks
+from camels_lake.query.tasks import Job, first_result, lacking_parts
 from camels_lake.store.results import Result
 
 _MOST_BOXES_PER_TASK = 64
@@ -37,16 +32,22 @@ _MOST_TRIALS = 8
 _SMALL_RESULT = 256 << 10  # bytes
 _LOOKUP_SAMPLE = 16  # boxes
 
+Chunks = tuple[tuple[int, ...], ...]
+
 
 class Graph:
-    """One task a box, or a batch of them, whose result other tasks take apart."""
+    """One task for each box, or for a batch of them, whose result other tasks take apart.
+
+    No task is made until it is computed, so a graph of 100,000 boxes costs little.
+    """
 
     def __init__(self, job: Job, boxes: Boxes) -> None:
         self.job, self.boxes = job, boxes
         self.is_batched = False
         self.token = uuid.uuid4().hex
         self.name = f"{job.task_name}-{self.token}"
-        self.job_key = f"recipe-{self.token}"
+        self.tasks = SweepTasks(self.name, self.token, boxes.places)
+        self._tried: list[Any] = []  # the result that gave the form, if there is no template
 
     @property
     def form(self) -> Form:
@@ -55,23 +56,22 @@ class Graph:
 
     def settle_form(self, template: object, *, gaps: bool) -> Form:
         """Fix the results' shape, by computing the first box if there is no example."""
-        name, first, tried = self.job.statistic.name, None, 0
+        name = self.job.statistic.name
         if template is None:
             # Inside a partial, the options are safe from Dask's search for collections.
-            first = dask.delayed(partial(first_result, self.job, self._trials()))().persist()
-            tried = first[0].compute()
-            first = first[1]
+            trial = dask.delayed(partial(first_result, self.job, self._trials()))().persist()
+            first = trial[1]
+            self._tried, self.tasks.known = [first], {trial[0].compute(): first.key}
             form = dask.delayed(Form.of)(first.result, name, declared=False, gaps=gaps).compute()
         else:
             form = Form.of(Result.of(template, name), name, declared=True, gaps=gaps)
         self.job = replace(self.job, form=form)
         self.is_batched = not form.is_table and (self.job.statistic.brief or self._is_a_lookup())
-        tasks = self._batches() if self.is_batched else {}
-        for number, box in enumerate([] if self.is_batched else self.boxes.distinct):
-            known = TaskRef(first.key) if first is not None and number == tried else None
-            key = self.name, number
-            tasks[key] = Task(key, compute, TaskRef(self.job_key), box, known)
-        self._set_results(tasks, [] if first is None else [first])
+        if self.is_batched:
+            spans, columns = self.batch_spans, self.boxes.places.shape[1]
+            self._compute_with(partial(self.tasks.batch, spans), (len(spans), columns))
+        else:
+            self._compute_with(self.tasks.box, (len(self.boxes.distinct),))
         track(self.name, name.replace("_", " ").capitalize())
         return form
 
@@ -104,38 +104,41 @@ class Graph:
         runs = len(self.boxes.places)
         return spans(runs, min(_MOST_BOXES_PER_TASK, -(-runs // _FEWEST_TASKS)))
 
-    def _batches(self) -> dict[Any, Task]:
-        tasks, (distinct, places) = {}, self.boxes
-        for number, span in enumerate(self.batch_spans):
-            for column, held in enumerate(places[span].T.tolist()):
-                boxes = [None if box == GAP else distinct[box] for box in held]
-                key = self.name, number, column
-                tasks[key] = Task(key, partial(compute_many, boxes=boxes), TaskRef(self.job_key))
-        return tasks
+    def _compute_with(self, make: Callable[[BlockKey], Task], blocks: tuple[int, ...]) -> None:
+        boxes = {self.tasks.boxes_key: self.boxes.distinct}
+        self._set_results(LazyLayer(self.name, blocks, make, boxes), self._tried)
 
-    def _set_results(self, tasks: dict[Any, Any], dependencies: list[Any]) -> None:
-        tasks[self.job_key] = DataNode(self.job_key, self.job)
-        self.graph = HighLevelGraph.from_collections(self.name, tasks, dependencies)
+    def _set_results(self, results: Mapping[Any, Any], inputs: list[Any]) -> None:
+        # The job has a layer of its own, so that the results are not a root of the graph. Dask
+        # would make all the tasks of two roots in order to fuse them, as in `hydro / nbody`.
+        job = self.tasks.job_key
+        graph = HighLevelGraph.from_collections(self.name, results, inputs)
+        self.graph = HighLevelGraph(
+            {job: {job: DataNode(job, self.job)}, **graph.layers},
+            {**graph.dependencies, job: set(), self.name: graph.dependencies[self.name] | {job}},
+        )
 
     def count_rows(self) -> list[int]:
         """Compute every box, leaving the results where they were made."""
-        keys = [(self.name, number) for number in range(len(self.boxes.distinct))]
-        held = da.Array(self.graph, self.name, ((1,) * len(keys),), meta=np.empty(0, object))
+        chunks = ((1,) * len(self.boxes.distinct),)
+        held = da.Array(self.graph, self.name, chunks, meta=np.empty(0, object))
         self._set_results(dict(held.persist(optimize_graph=False).dask), [])
-        column, name = next(iter(self.form.stacked)), f"count-rows-{self.token}"
-        counts = {
-            (name, key[1]): Task(
-                (name, key[1]), row_count, TaskRef(self.job_key), TaskRef(key), column
-            )
-            for key in keys
-        }
-        return np.asarray(self.array(name, counts, held.chunks, np.dtype(int)).compute()).tolist()
+        count = partial(self.tasks.row_count, next(iter(self.form.stacked)))
+        counts = self.array(f"count-rows-{self.token}", count, chunks, np.dtype(int))
+        return np.asarray(counts.compute()).tolist()
 
-    def part(self, key: Any, box: int, variable: str, rows: slice | None, lead: int) -> Task:
-        references = TaskRef(self.job_key), TaskRef((self.name, box))
-        return Task(key, extract, *references, variable, rows, lead)
-
-    def array(self, name: str, tasks: dict[Any, Task], chunks: Any, dtype: np.dtype) -> da.Array:
-        dependencies = {**self.graph.dependencies, name: {self.name}}
-        graph = HighLevelGraph({**self.graph.layers, name: tasks}, dependencies)
+    def array(
+        self, name: str, make: Callable[[BlockKey], Task], chunks: Chunks, dtype: np.dtype
+    ) -> da.Array:
+        """Return an array whose blocks the tasks `make(key)` take from the boxes' results."""
+        layers = {**self.graph.layers, name: LazyLayer(name, tuple(map(len, chunks)), make)}
+        dependencies = {**self.graph.dependencies, name: {self.name, self.tasks.job_key}}
+        graph = HighLevelGraph(layers, dependencies)
         return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+
+    def only_array(
+        self, make: Callable[[BlockKey], Task], chunks: Chunks, dtype: np.dtype
+    ) -> da.Array:
+        """Return an array whose tasks compute their boxes themselves. It can have no siblings."""
+        self._compute_with(make, tuple(map(len, chunks)))
+        return da.Array(self.graph, self.name, chunks, meta=np.empty((0,) * len(chunks), dtype))

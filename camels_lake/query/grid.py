@@ -56,10 +56,14 @@ class Grid:
         rows, places = self._find(product)
         return places < sum(map(len, rows))
 
-    def values(self, product: str, name: str) -> np.ndarray:
-        """One field of the product's units, with zeros in the gaps."""
+    def values(self, product: str, name: str, cells: np.ndarray | None = None) -> np.ndarray:
+        """Return one field of the product's units, with zeros in the gaps.
+
+        It lies over (run, snapshot), or over the given `cells` of that grid.
+        """
         rows, places = self._find(product)
-        return np.concatenate([part[name] for part in [*rows, np.zeros(1, UNIT_ROW)]])[places]
+        column = np.concatenate([part[name] for part in [*rows, np.zeros(1, UNIT_ROW)]])
+        return column.take(places if cells is None else places.ravel()[cells], axis=0)
 
     @cached_property
     def occupied(self) -> np.ndarray:

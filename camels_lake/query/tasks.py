@@ -177,8 +177,8 @@ def first_result(job: Job, boxes: list[Box]) -> tuple[int, Computed]:
     return len(boxes) - 1, compute(job, boxes[-1])
 
 
-def extract(job: Job, computed: Computed, name: str, rows: slice | None, lead: int) -> Any:
-    """Part of one variable of a result, with `lead` new axes in front."""
+def extract(job: Job, computed: Computed | None, name: str, rows: slice | None, lead: int) -> Any:
+    """Part of one variable of a result, or of a gap, with `lead` new axes in front."""
     assert job.form is not None
 
     def read(result: Result) -> np.ndarray:
@@ -186,10 +186,12 @@ def extract(job: Job, computed: Computed, name: str, rows: slice | None, lead: i
         return variable.values if rows is None else variable.data[rows]
 
     example = job.form.example.variables[name].data
-    if isinstance(computed.result, Exception):
+    if computed is None or isinstance(computed.result, Exception):
         shape = (1,) * lead + (example if rows is None else example[rows]).shape
-        dtype = example.dtype
-        return blank(shape, dtype) if job.lenient else Failure(computed.result, shape, dtype)
+        if computed is None or job.lenient:
+            return blank(shape, example.dtype)
+        assert isinstance(computed.result, Exception)
+        return Failure(computed.result, shape, example.dtype)
     try:
         values = read(computed.result)
     except DamagedLakeError:  # evicted from the cache since it was computed, or damaged there
@@ -210,15 +212,12 @@ def compute_many(job: Job, boxes: list[Box | None]) -> dict[str, Any]:
     watch = Watch(job.task_name)
     remote = any(box.stored.storage.is_remote for box in boxes if box)
     results = map_reads(
-        lambda box: box and compute(job, box, None, recipes, watch), boxes, remote=remote
+        lambda box: compute(job, box, None, recipes, watch) if box else None, boxes, remote=remote
     )
     stacked = {}
     for name, variable in job.form.stacked.items():
         shape, dtype = variable.data.shape, variable.data.dtype
-        parts = [
-            extract(job, computed, name, None, 2) if computed else blank((1, 1, *shape), dtype)
-            for computed in results
-        ]
+        parts = [extract(job, computed, name, None, 2) for computed in results]
         failed = next((part.error for part in parts if isinstance(part, Failure)), None)
         whole = (len(parts), 1, *shape)
         stacked[name] = Failure(failed, whole, dtype) if failed else np.concatenate(parts)

@@ -119,12 +119,22 @@ def shot_noise(box: Box, first: Tracer | HaloTracer, second: Tracer | HaloTracer
         return second.shot_noise(box, first)
     if first.is_indexed and second.is_indexed:
         unit = box.stored.unit
-        one, other = ({PARTICLE_TYPES.index(kind) for kind in t.members} for t in (first, second))
-        totals = [math.fsum(unit.mass[kind] for kind in kinds) for kinds in (one, other)]
-        shared = math.fsum(unit.squared_mass[kind] for kind in one & other)
-    else:
-        totals, shared = _summed(box, first, second)
+        return float(indexed_noise(np.array(unit.mass), np.array(unit.squared_mass), first, second))
+    totals, shared = _summed(box, first, second)
     return shared / totals[0] / totals[1] if all(totals) else math.nan
+
+
+def indexed_noise(
+    mass: np.ndarray, squared_mass: np.ndarray, first: Tracer, second: Tracer
+) -> np.ndarray:
+    """Return `shot_noise` from the index's sums, whose last axis is the particle type."""
+    one, other = ({PARTICLE_TYPES.index(kind) for kind in t.members} for t in (first, second))
+
+    def total(values: np.ndarray, kinds: set[int]) -> np.ndarray:
+        return sum((values[..., kind] for kind in sorted(kinds)), np.zeros(values.shape[:-1]))
+
+    with np.errstate(invalid="ignore"):  # without particles it is 0 / 0, which is NaN
+        return total(squared_mass, one & other) / total(mass, one) / total(mass, other)
 
 
 def _summed(box: Box, first: Tracer, second: Tracer) -> tuple[list[float], float]:

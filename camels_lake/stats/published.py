@@ -5,20 +5,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from camels_lake import limits
 from camels_lake.box.box import Box
+from camels_lake.box.box_list import BoxList
 from camels_lake.errors import MissingDataError, SourceError, UsageError, check_choice, listing
 from camels_lake.kernels.modes import bin_count
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.schema.products import PRODUCTS, SNAPSHOT, SPECTRUM_LETTERS
+from camels_lake.schema.products import CATALOGS, PRODUCTS, SNAPSHOT, SPECTRUM_LETTERS
 from camels_lake.schema.suites import is_nbody
 from camels_lake.stats.channels import field_attrs
+from camels_lake.stats.clouds import Tracer, shot_noise
 from camels_lake.stats.projections import axes_in, labelled_maps, maps
 from camels_lake.stats.regions import AXES, Region
-from camels_lake.stats.spectra import NOISE, power_spectrum, species_in
+from camels_lake.stats.spectra import power_spectrum, species_in
 from camels_lake.stats.statistic import Statistic, statistic
 from camels_lake.store.units import NO_TABLE
 
@@ -97,35 +100,47 @@ def _mesh_of(box: Box, asked: int | None) -> int:
 def _spectrum_template(
     box: Box, species: Names, mesh: int | None, allow_absent: bool
 ) -> xr.DataArray:
-    noise = _known_noise([box], species, allow_absent)["shot_noise"][0]
+    names = species_in(species)
+    _check_species([box], names, allow_absent)
     assert power_spectrum.template is not None
     blank = power_spectrum.template(box, **power_spectrum.options(species, _mesh_of(box, mesh)))
-    return blank.assign_attrs(_MARK).assign_coords(shot_noise=noise.variable)
+    if box.stored.has(SNAPSHOT):
+        tracers = (Tracer(name, "Masses", True) for name in names)
+        noise = [shot_noise(box, tracer, tracer) * box.size**3 for tracer in tracers]
+        blank["shot_noise"] = blank.shot_noise.copy(data=np.reshape(noise, blank.shot_noise.shape))
+    return blank.assign_attrs(_MARK)
 
 
-def _known_noise(
-    boxes: list[Box], species: Names, allow_absent: bool, **_: Any
-) -> dict[str, xr.DataArray]:
-    """From the index where a box has particles, else NaN. Refuses up front what cannot stack."""
-    for name in (names := species_in(species)):
+def _check_species(boxes: list[Box], names: list[str], allow_absent: bool) -> None:
+    for name in names:
         check_choice("species of a published spectrum", name, SPECTRUM_LETTERS)
-    noise, size = np.full((len(boxes), len(names)), np.nan), boxes[0].size
     for box in boxes:
         for name in names:
             _table_of(box, name, allow_absent)
-        if not math.isclose(box.size, size, rel_tol=1e-9):
+
+
+def _one_of_each_kind(boxes: BoxList) -> list[Box]:
+    """Return the first box with each combination of files, particle types and sizes."""
+    sizes = [boxes.indexed(product, "box_size") for product in ("pk", SNAPSHOT, *CATALOGS)]
+    files, particles = boxes.indexed("pk", "rows") != NO_TABLE, boxes.indexed(SNAPSHOT, "rows") > 0
+    kinds = pd.DataFrame(np.column_stack([*sizes, np.packbits(np.hstack([files, particles]), 1)]))
+    return [boxes[number] for number in kinds.drop_duplicates().index.tolist()]
+
+
+def _known_noise(
+    boxes: BoxList, species: Names, allow_absent: bool, **_: Any
+) -> dict[str, xr.DataArray]:
+    """From the index where a box has particles, else NaN. Refuses up front what cannot stack."""
+    first, *others = _one_of_each_kind(boxes)
+    _check_species([first, *others], species_in(species), allow_absent)
+    for box in others:
+        if not math.isclose(box.size, first.size, rel_tol=1e-9):
             raise UsageError(
-                f"{box.stored.label} is {box.size:g} Mpc/h wide and {boxes[0].stored.label} "
-                f"{size:g}, so their spectra have other values of k. Select boxes that are alike."
+                f"{box.stored.label} is {box.size:g} Mpc/h wide and {first.stored.label} "
+                f"{first.size:g}, so their spectra have other values of k. Select boxes that are "
+                "alike."
             )
-    weighed = [
-        n for n, box in enumerate(boxes) if box.stored.has(SNAPSHOT) and any(box.stored.unit.mass)
-    ]
-    if weighed:
-        options = power_spectrum.options(names)
-        noise[weighed] = power_spectrum.known([boxes[n] for n in weighed], options)["shot_noise"]
-    known = xr.DataArray(noise, dims=("box", "species"), attrs=NOISE)
-    return {"shot_noise": known.squeeze("species") if isinstance(species, str) else known}
+    return power_spectrum.known(boxes, power_spectrum.options(species))
 
 
 @statistic(

@@ -9,6 +9,7 @@ import xarray as xr
 
 from camels_lake import limits
 from camels_lake.box.box import Box
+from camels_lake.box.box_list import BoxList
 from camels_lake.box.particles import factors_of
 from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice, check_flags
@@ -21,7 +22,14 @@ from camels_lake.schema.fields import FIELDS
 from camels_lake.schema.halos import HALO_KINDS, KINDS
 from camels_lake.schema.header import particles_per_side
 from camels_lake.schema.products import SNAPSHOT
-from camels_lake.stats.clouds import MASSIVE, Tracer, cloud_of, shot_noise, slab_count
+from camels_lake.stats.clouds import (
+    MASSIVE,
+    Tracer,
+    cloud_of,
+    indexed_noise,
+    shot_noise,
+    slab_count,
+)
 from camels_lake.stats.halo_clouds import HaloTracer
 from camels_lake.stats.reading import staging_bytes
 from camels_lake.stats.statistic import statistic
@@ -197,12 +205,15 @@ def _template(box: Box, **options: Any) -> xr.DataArray:
     return _labelled(box, _Request(**options), np.nan, np.nan)
 
 
-def _known_noise(boxes: list[Box], **options: Any) -> dict[str, xr.DataArray]:
+def _known_noise(boxes: BoxList, **options: Any) -> dict[str, xr.DataArray]:
     """From the index where it can be, since xarray computes lazy coordinates to divide spectra."""
     request = _Request(**options)
     if not all(isinstance(t, Tracer) and t.is_indexed for pair in request.pairs for t in pair):
         return {}
-    noise = xr.DataArray(list(map(request.shot_noise, boxes)), dims=("box", "species"), attrs=NOISE)
+    sums = [boxes.indexed(SNAPSHOT, field) for field in ("mass", "squared_mass")]
+    volumes = boxes.indexed(SNAPSHOT, "box_size") ** 3
+    values = [indexed_noise(*sums, *pair) * volumes for pair in request.pairs]  # type: ignore
+    noise = xr.DataArray(np.transpose(values), dims=("box", "species"), attrs=NOISE)
     return {"shot_noise": noise.squeeze("species") if isinstance(request.species, str) else noise}
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box.box import Box
+from camels_lake.box.box_list import BoxList
 from camels_lake.devices import Device, resolve
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.resources import memory as gate
@@ -185,7 +186,7 @@ class Statistic:
         names = options[self.separable] if self.separable else []
         return [names] if isinstance(names, str) else list(names)
 
-    def known(self, boxes: list[Box], options: dict[str, Any]) -> dict[str, xr.DataArray]:
+    def known(self, boxes: BoxList, options: dict[str, Any]) -> dict[str, xr.DataArray]:
         """Coordinates that differ between boxes, yet are known before any is computed.
 
         :meta private:
@@ -229,6 +230,6 @@ def statistic(**declarations: Any) -> Callable[[OfBox], Statistic]:
 
     - `settle` takes a `Scope`, and gives the options that it decides from that before any other
       declaration sees them. It raises if they do not fit the selection.
-    - `labels` takes the list of boxes, and gives coordinates that are known beforehand.
+    - `labels` takes the sequence of boxes, and gives coordinates that are known beforehand.
     """
     return functools.partial(Statistic, **declarations)

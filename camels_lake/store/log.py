@@ -21,7 +21,7 @@ import msgspec
 import numpy as np
 from numcodecs import blosc
 
-from camels_lake.errors import DamagedLakeError, MissingDataError, StorageError
+from camels_lake.errors import DamagedLakeError, MissingDataError, OutdatedError, StorageError
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.suites import hydro_name
 from camels_lake.store.marker import MARKER, check_exclusive, create_marker, lake_id_at
@@ -118,10 +118,31 @@ class Log:
         return log
 
     @classmethod
+    def as_of(cls, storage: Storage, lake_id: str, entries: int) -> "Log":
+        """Read the log as it was when it had so many entries."""
+        if lake_id_at(storage) != lake_id:
+            raise OutdatedError(
+                f"The lake that was opened at {storage.location} is not there now. Reopen it, and "
+                "check that the workers see the same path."
+            )
+        log = cls(storage, lake_id)
+        if (state := _read_checkpoint(storage)) and state.entries <= entries:
+            log._restore(state)
+        for commit in log._read(range(log.entries, entries)):
+            if commit is None:
+                raise log._missing(log.entries)
+            log._apply(commit)
+        return log
+
+    @classmethod
     def create(cls, storage: Storage) -> "Log":
         """Start a lake, or join the one that another writer has just started."""
         create_marker(storage)
         return cls.open(storage)
+
+    def is_latest(self) -> bool:
+        """Return whether no entry has been added since the last one that was read."""
+        return self.storage.read(entry_key(self.entries)) is None
 
     def holdings(self, run: RunKey) -> Holdings:
         rows = {product: held[run] for product, held in self.unit_rows.items() if run in held}

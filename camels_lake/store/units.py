@@ -165,13 +165,14 @@ class Holdings:
         row = self.run.table_row | run.table_row
         return Holdings(msgspec.structs.replace(self.run, table_row=row), self.rows)
 
-    def around(self, snapshot: int) -> "Holdings":
-        """Only what a box at `snapshot` can reach, which is less to send to a worker."""
-        whole = CATALOGS if self.rows.keys() & TREES else ()
-        if snapshot == WHOLE_RUN:
+    def around(self, *snapshots: int) -> "Holdings":
+        """Return only what boxes at these outputs can reach, which is less to send to a worker."""
+        if WHOLE_RUN in snapshots:
             return self
+        whole = CATALOGS if self.rows.keys() & TREES else ()
+        wanted = set(snapshots)
         kept = {
-            product: rows[rows["snapshot"] == snapshot]
+            product: rows[[number in wanted for number in rows["snapshot"].tolist()]]
             for product, rows in self.rows.items()
             if product not in whole and not STORED[product].whole_run
         }

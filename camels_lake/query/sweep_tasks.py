@@ -1,0 +1,90 @@
+"""How each task of a sweep's graph is made from its key."""
+
+from typing import Any
+
+import numpy as np
+from dask.task_spec import Task, TaskRef
+from dask.typing import Key
+
+from camels_lake.box.box_list import BoxList
+from camels_lake.query.boxes import GAP
+from camels_lake.query.layers import BlockKey
+from camels_lake.query.tasks import Computed, Job, compute, compute_many, extract, row_count
+
+Axes = tuple[int, ...]  # those of (run, snapshot) that an array has
+
+
+class SweepTasks:
+    """Each method makes the task of one key. The tasks refer to the job and the list of boxes.
+
+    `results` names the layer that computes, and `places` numbers the box of each (run, snapshot).
+    """
+
+    def __init__(self, results: str, token: str, places: np.ndarray) -> None:
+        self._results, self._places = results, places
+        self.job_key, self.boxes_key = f"recipe-{token}", f"boxes-{token}"
+        self._job, self._boxes = TaskRef(self.job_key), TaskRef(self.boxes_key)
+        self.known: dict[int, Key] = {}  # the key of each box that has been computed already
+
+    def box(self, key: BlockKey) -> Task:
+        """Compute one box."""
+        return Task(key, _compute_box, *self._arguments_of(key[1]))
+
+    def piece(self, variable: str, axes: Axes, pieces: list[slice], key: BlockKey) -> Task:
+        """Take some rows of one variable from a box's result, or fill a gap."""
+        number = self._places.item(_cell(axes, key))
+        computed = None if number == GAP else TaskRef((self._results, number))
+        rows = pieces[key[1 + len(axes)]] if pieces else None
+        return Task(key, extract, self._job, computed, variable, rows, len(axes))
+
+    def whole(self, variable: str, axes: Axes, key: BlockKey) -> Task:
+        """Compute one box, and take its only variable."""
+        arguments = self._arguments_of(self._places.item(_cell(axes, key)))
+        return Task(key, _compute_variable, *arguments, variable, len(axes))
+
+    def batch(self, spans: list[slice], key: BlockKey) -> Task:
+        """Compute the boxes of one span of runs at one output."""
+        _, span, column = key
+        numbers = self._places[spans[span], column].copy()
+        return Task(key, _compute_batch, self._job, self._boxes, numbers)
+
+    def of_batch(self, variable: str, axes: Axes, key: BlockKey) -> Task:
+        """Take one variable from the results of a batch."""
+        return Task(key, _from_batch, TaskRef((self._results, *_cell(axes, key))), variable, axes)
+
+    def row_count(self, column: str, key: BlockKey) -> Task:
+        """Count the rows of a box's table."""
+        return Task(key, row_count, self._job, TaskRef((self._results, key[1])), column)
+
+    def rows(self, column: str, pieces: list[tuple[int, slice]], key: BlockKey) -> Task:
+        """Take some rows of one column from a box's table."""
+        number, rows = pieces[key[1]]
+        return Task(key, extract, self._job, TaskRef((self._results, number)), column, rows, 0)
+
+    def _arguments_of(self, number: int) -> tuple[Any, ...]:
+        known = TaskRef(self.known[number]) if number in self.known else None
+        return self._job, self._boxes, number, known
+
+
+def _cell(axes: Axes, key: BlockKey) -> tuple[int, int]:
+    """Return a block's row and column in the grid of runs and snapshots."""
+    indices = dict(zip(axes, key[1:], strict=False))
+    return indices.get(0, 0), indices.get(1, 0)
+
+
+def _compute_box(job: Job, boxes: BoxList, number: int, known: Computed | None) -> Computed:
+    return compute(job, boxes[number], known)
+
+
+def _compute_variable(
+    job: Job, boxes: BoxList, number: int, known: Computed | None, variable: str, lead: int
+) -> Any:
+    return extract(job, compute(job, boxes[number], known), variable, None, lead)
+
+
+def _compute_batch(job: Job, boxes: BoxList, numbers: np.ndarray) -> dict[str, Any]:
+    return compute_many(job, [None if n == GAP else boxes[n] for n in numbers.tolist()])
+
+
+def _from_batch(results: dict[str, Any], variable: str, axes: Axes) -> Any:
+    return results[variable][*(slice(None) if axis in axes else 0 for axis in (0, 1)), ...]
