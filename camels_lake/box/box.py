@@ -11,9 +11,8 @@ from camels_lake.box.apertures import Place, apertures_of, given
 from camels_lake.box.catalog import Catalog
 from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Fields, Particles, names_of
-from camels_lake.box.radii import compute_radii
 from camels_lake.box.sfr import sfr_log
-from camels_lake.box.snapshot import DERIVED, FRAME, MAP, PARAMETERS, Snapshot
+from camels_lake.box.snapshot import FRAME, NO_TWIN, PARAMETERS, TWIN, Snapshot
 from camels_lake.box.trees import Trees
 from camels_lake.devices import Device
 from camels_lake.errors import DamagedLakeError, MissingDataError
@@ -32,8 +31,6 @@ if TYPE_CHECKING:
     from camels_lake.kernels.reach import Surroundings
 
 _RADII_VERSION = 1
-_TWIN = "nbody:"
-_NO_TWIN = "no twin"  # an input too, for a function that goes on without one
 
 
 def cutout_of(
@@ -45,11 +42,6 @@ def cutout_of(
     from camels_lake.box.cutouts import Cutout
 
     return Cutout(particles, fields, place, units, recenter)
-
-
-def is_own_input(name: str) -> bool:
-    """Whether the lake alone gives an input its fingerprint, whatever the query and its twins."""
-    return not name.startswith((_TWIN, _NO_TWIN, f"{DERIVED}/", f"{MAP}/"))
 
 
 class Box:
@@ -120,7 +112,7 @@ class Box:
         if is_nbody(self.stored.run.suite):
             return self
         if self._twin is None:
-            self.stored.reads[_NO_TWIN] = ""
+            self.stored.reads[NO_TWIN] = ""
             raise MissingDataError(f"The N-body twin of {self.stored.label} was not ingested.")
         self._twin.note(FRAME)
         return Box(self._twin, None, self._cache)
@@ -255,6 +247,8 @@ class Box:
 
         :meta private:
         """
+        from camels_lake.box.radii import compute_radii  # it imports Numba
+
         whole = ["radii", _RADII_VERSION, kind, SMOOTHING.neighbours]
         for recipe in map(fingerprint, [whole, whole + near.recipe] if near else [whole]):
             with suppress(DamagedLakeError):  # evicted since it was found
@@ -303,7 +297,7 @@ class Box:
         :meta private:
         """
         of_twin = self._twin.reads.items() if self._twin else ()
-        return self.stored.reads | {_TWIN + name: value for name, value in of_twin}
+        return self.stored.reads | {TWIN + name: value for name, value in of_twin}
 
     def stored_bytes(self, inputs: list[str]) -> int:
         """:meta private:"""
@@ -328,12 +322,12 @@ class Box:
 
     def _inputs(self, reads: Reads) -> Iterator[tuple[Snapshot | None, str, str]]:
         for name, value in reads.items():
-            owner = self._twin if name.startswith(_TWIN) else self.stored
-            yield owner, name.removeprefix(_TWIN), value
+            owner = self._twin if name.startswith(TWIN) else self.stored
+            yield owner, name.removeprefix(TWIN), value
 
     def _is_current(self, reads: Reads) -> bool:
         return all(
-            self._twin is None if name == _NO_TWIN else owner and owner.fingerprint(name) == value
+            self._twin is None if name == NO_TWIN else owner and owner.fingerprint(name) == value
             for owner, name, value in self._inputs(reads)
         )
 

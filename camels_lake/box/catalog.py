@@ -4,10 +4,9 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
 from camels_lake.box.particles import BOX_ATTRS, Fields, names_of
 from camels_lake.box.snapshot import PARAMETERS, Snapshot
@@ -18,6 +17,9 @@ from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
 from camels_lake.store.results import ROW
 from camels_lake.store.sheets import SheetReader
 from camels_lake.store.units import redshift_of
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 Rows = slice | np.ndarray
 ALL = slice(None)
@@ -259,7 +261,9 @@ class Catalog:
             column.name, read, column.row_shape, column.units, f"{whose}'s {column.long_name}"
         )
 
-    def dataset(self, fields: Fields, rows: Rows) -> xr.Dataset:
+    def dataset(self, fields: Fields, rows: Rows) -> "xr.Dataset":
+        import xarray as xr  # which ingestion does without
+
         variables, stored = {}, self.stored
         coords: dict[str, Any] = {ID: (ROW, self.read(ID, rows))}
         for name in self.field_names(fields):

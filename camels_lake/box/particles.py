@@ -5,10 +5,9 @@ import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 
 from camels_lake import limits
 from camels_lake.box.derivation import derive
@@ -34,6 +33,9 @@ from camels_lake.schema.fields import (
 )
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 # The attributes of a Dataset of particles that hold for its box alone.
 BOX_ATTRS = ("run", "snapshot", "a", "h", "box_size_Mpc_h")
@@ -253,8 +255,10 @@ class Particles:
             blocks.append((start, stop, winds if self.species == "wind" else stop - start - winds))
         return blocks
 
-    def dataset(self, fields: dict[str, Field], arrays: dict[str, Any]) -> xr.Dataset:
+    def dataset(self, fields: dict[str, Field], arrays: dict[str, Any]) -> "xr.Dataset":
         """Label the arrays of `fields`, eager or lazy."""
+        import xarray as xr  # which ingestion does without
+
         variables = {
             name: xr.Variable(dimensions_of(name, field.row_shape), arrays[name], field.attrs)
             for name, field in fields.items()
@@ -270,13 +274,13 @@ class Particles:
         """The fields asked for, then `source_row`."""
         return {name: self.field(name, units) for name in [*self.field_names(fields), SOURCE_ROW]}
 
-    def stream(self, fields: dict[str, Field]) -> Iterator[xr.Dataset]:
+    def stream(self, fields: dict[str, Field]) -> Iterator["xr.Dataset"]:
         """Each block in turn. The next few are read and derived meanwhile."""
         retain_freed_blocks()
         ahead = min(cores() + 1, _MOST_BLOCKS_AHEAD)
         return in_order(lambda block: self.load(fields, *block[:2]), self.blocks(), ahead=ahead)
 
-    def load(self, fields: dict[str, Field], start: int, stop: int) -> xr.Dataset:
+    def load(self, fields: dict[str, Field], start: int, stop: int) -> "xr.Dataset":
         members = self.members(start, stop)
         values = read_together(list(fields.values()), start, stop)
         arrays = {name: array[members] for name, array in zip(fields, values, strict=True)}

@@ -6,7 +6,6 @@ from typing import cast
 
 from camels_lake.box.derived import Derived
 from camels_lake.box.physics import HYDROGEN_TABLES
-from camels_lake.box.recipes import recipe_of
 from camels_lake.errors import MissingDataError, SourceError
 from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
 from camels_lake.schema.halos import halo_quantity
@@ -38,8 +37,15 @@ DERIVED = "derived"
 MAP = "map"
 HAS = "has"
 CATALOGS_HELD = "catalogs"  # at every output of the run
+TWIN = "nbody:"  # before the name of an input of the N-body twin
+NO_TWIN = "no twin"  # an input too, for a function that goes on without one
 
 _PHYSICS_VERSION = 1  # raise it when a built-in formula changes
+
+
+def is_own_input(name: str) -> bool:
+    """Whether the lake alone gives an input its fingerprint, whatever the query and its twins."""
+    return not name.startswith((TWIN, NO_TWIN, f"{DERIVED}/", f"{MAP}/"))
 
 
 def _definition(field: str) -> object:
@@ -196,8 +202,11 @@ class Snapshot:
         if kind == MAP:
             return fingerprint([MAP_FIELDS.get(field), SMOOTHING])
         if kind == DERIVED:
-            own = self.derived.get(field)
-            return recipe_of(own) if own else fingerprint(_definition(field))
+            if own := self.derived.get(field):
+                from camels_lake.box.recipes import recipe_of  # it imports xarray
+
+                return recipe_of(own)
+            return fingerprint(_definition(field))
         if not self.peek(SNAPSHOT):
             return "absent"
         if name == HEADER:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from camels_lake.cli.words import choice_option, parameter_option, select, selection_options
+from camels_lake.cli.words import choice_option, narrowings, parameter_option, selection_options
 from camels_lake.errors import LakeError, MissingDataError
 
 _scratch_option = click.option(
@@ -64,18 +64,23 @@ def _run_job(job: str, source: str | None, lake: str | None, log: Any, options: 
 @parameter_option
 def status(lake: str, **words: Any) -> None:
     """Show which runs and snapshots LAKE holds."""
-    from camels_lake.query.lake import open_lake
-    from camels_lake.query.selection import suites_and_volumes
+    # A Lake would import xarray, which takes longer than all the rest.
+    from camels_lake.query.selection import Selection, suites_and_volumes
+    from camels_lake.query.summary import as_text
     from camels_lake.store.log import Log
     from camels_lake.store.storage import open_storage
 
-    pairs = suites_and_volumes(Log.open(open_storage(lake)), words["suite"], words["volume"])
+    log, steps = Log.open(open_storage(lake)), narrowings(words)
+    pairs = suites_and_volumes(log, words["suite"], words["volume"])
     if not pairs:
-        open_lake(lake, suite=words["suite"], volume=words["volume"])  # raises, with the choices
+        Selection.whole(log, words["suite"], words["volume"])  # raises, with the choices
     tables, errors = [], []
     for suite, volume in pairs:
         try:
-            tables.append(repr(select(lake, words | {"suite": suite, "volume": volume})))
+            selection = Selection.whole(log, suite, volume)
+            for choices in steps:
+                selection = selection.narrow(**choices)
+            tables.append(as_text(selection))
         except MissingDataError as error:
             errors.append(error)
     if not tables:

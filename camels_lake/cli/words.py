@@ -68,10 +68,17 @@ parameter_option: Callable[[Any], Any] = click.option(
 )
 
 
+def narrowings(words: dict[str, Any]) -> list[dict[str, Any]]:
+    """Take the options that narrow a lake out of `words`, as keywords for calls of `sel`."""
+    runs = {"set": words.pop("set"), "run": words.pop("run")}
+    return [runs, words.pop("ranges"), {"snapshot": words.pop("snapshot"), "z": words.pop("z")}]
+
+
 def select(location: str, words: dict[str, Any], **opening: Any) -> "Lake":
     """Open a lake and narrow it by the selection options, which are taken out of `words`."""
     from camels_lake.query.lake import open_lake
 
     lake = open_lake(location, suite=words.pop("suite"), volume=words.pop("volume"), **opening)
-    lake = lake.sel(set=words.pop("set"), run=words.pop("run")).sel(**words.pop("ranges"))
-    return lake.sel(snapshot=words.pop("snapshot"), z=words.pop("z"))
+    for choices in narrowings(words):
+        lake = lake.sel(**choices)
+    return lake

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-
-import xarray as xr
+from typing import TYPE_CHECKING
 
 from camels_lake.errors import DamagedLakeError, MissingDataError, UsageError
 from camels_lake.execution.tasks import run_each
@@ -21,6 +20,9 @@ from camels_lake.store.storage import Location, Storage, open_storage
 from camels_lake.store.units import unit_label
 from camels_lake.store.website import Website
 
+if TYPE_CHECKING:
+    import xarray as xr
+
 
 def kept_results(
     lake: Location,
@@ -32,7 +34,7 @@ def kept_results(
     snapshot: Choice = None,
     z: Choice = None,
     cache: Location | None = None,
-) -> Iterator[xr.Dataset]:
+) -> Iterator["xr.Dataset"]:
     """Read, one by one, every stored result of the chosen boxes, without the query that made it.
 
     This reaches results whose particles were dropped, even after an upgrade has changed their
@@ -50,7 +52,7 @@ def kept_results(
     places = Cache.of(log.storage, log.lake_id, True if cache is None else cache, None).read_from
     only_copies = irreplaceable(log)
 
-    def read() -> Iterator[xr.Dataset]:
+    def read() -> Iterator["xr.Dataset"]:
         for box in boxes:
             name, seen = box_name(log.lake_id, *box), dict[str, Reads]()
             for storage, key in ((s, key) for s in places for key in keys_of(s, [name])):

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from camels_lake import limits
 from camels_lake.box.derived import stored_inputs
 from camels_lake.errors import LakeError, SourceError, UsageError, check_choice, listing, outlook_of
-from camels_lake.ingestion.readers import READERS
 from camels_lake.schema.choices import Choice, Names, items_in, names_in
 from camels_lake.schema.fields import PRESETS
 from camels_lake.schema.header import particles_per_side
@@ -29,7 +28,6 @@ from camels_lake.schema.suites import (
 from camels_lake.sources.cmd import SetError
 from camels_lake.sources.discovery import LAYOUT, RunFolder, find_remote_runs, find_runs, looked_for
 from camels_lake.sources.remote import Remote
-from camels_lake.sources.snapshot import find_snapshots, read_snapshot
 from camels_lake.store.storage import Location, local_path
 from camels_lake.store.units import Run, unit_label
 from camels_lake.web import WebPath, is_web
@@ -247,6 +245,10 @@ def _named_by_user(folders: list[RunFolder], request: Request) -> list[RunFolder
 
 def _volume_label(folder: Path, run: tuple[str, str, str]) -> str:
     """A name such as L50n512, or L50 without a snapshot, from the first header that reads."""
+    # The readers import Numba, which a request without a source, as for `drop`, does not need.
+    from camels_lake.ingestion.readers import READERS
+    from camels_lake.sources.snapshot import find_snapshots, read_snapshot
+
     error: LakeError = UsageError(f"No file in {folder} gives the box's size. Name the --volume.")
     if isinstance(folder, WebPath):
         raise UsageError(f"The path of {folder} does not give the volume. Name the --volume.")

@@ -1,7 +1,6 @@
 """Telling stale results from current ones, without the query that made them."""
 
-from camels_lake.box.box import is_own_input
-from camels_lake.box.snapshot import Snapshot
+from camels_lake.box.snapshot import Snapshot, is_own_input
 from camels_lake.errors import LakeError
 from camels_lake.store.cache import Reads
 from camels_lake.store.log import Log, RunKey

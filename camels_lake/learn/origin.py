@@ -14,9 +14,10 @@ from camels_lake.errors import UsageError, check_choice, listing
 from camels_lake.learn.labels import USUAL_LABELS, Labels, Rows
 from camels_lake.learn.sets import Arrays, TrainingSet
 from camels_lake.learn.split import Split, check_apart
-from camels_lake.query.index import GRID, provenance
+from camels_lake.query.index import GRID
 from camels_lake.query.lake import Lake
 from camels_lake.query.planning import settle_gaps
+from camels_lake.query.selection import provenance
 from camels_lake.schema.suites import released_seed
 
 Kind = TypeVar("Kind", bound=TrainingSet)

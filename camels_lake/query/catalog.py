@@ -20,9 +20,9 @@ from camels_lake.errors import MissingDataError, UsageError, check_choice, listi
 from camels_lake.execution.batches import in_batches, map_reads
 from camels_lake.query.boxes import boxes_of
 from camels_lake.query.form import cast
-from camels_lake.query.index import label, provenance, repeated, row_labels
+from camels_lake.query.index import label, repeated, row_labels
 from camels_lake.query.planning import settle_gaps
-from camels_lake.query.selection import Selection
+from camels_lake.query.selection import Selection, provenance
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import KINDS

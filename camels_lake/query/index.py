@@ -6,10 +6,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from camels_lake.query.selection import Selection
+from camels_lake.query.selection import Selection, provenance
 from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, STORED, WHOLE_RUN
-from camels_lake.schema.suites import nbody_name
 from camels_lake.store.results import ROW
 from camels_lake.store.units import redshift_of, species_counts
 
@@ -58,14 +57,6 @@ def row_labels(selection: Selection, present: np.ndarray) -> dict[str, np.ndarra
 def repeated(values: np.ndarray, counts: list[int]) -> xr.Variable:
     """A label of each box, along its rows. The usual checks would copy every row's text."""
     return xr.Variable(ROW, values.repeat(counts), fastpath=True)
-
-
-def provenance(selection: Selection, whole: Selection | None = None) -> dict[str, Any]:
-    """`whole` is the selection before its gaps were dropped."""
-    dropped = len(whole.runs) - len(selection.runs) if whole else 0
-    runs = selection.describe_runs() + (f" ({dropped:,} dropped for gaps)" if dropped else "")
-    suite = nbody_name(selection.suite) if selection.of_twins else selection.suite
-    return {"suite": suite, "volume": selection.volume, "runs": runs}
 
 
 def drop_scalar_dims(dataset: xr.Dataset, selection: Selection) -> xr.Dataset:

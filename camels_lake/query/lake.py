@@ -1,8 +1,12 @@
-"""`Lake`: a selection of runs and snapshots, and what can be asked of it."""
+"""`Lake`: a selection of runs and snapshots, and what can be asked of it.
+
+The modules that build lazy results are imported by the methods that use them, since opening a
+lake and looking at its index need neither Dask nor Numba.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import xarray as xr
 
@@ -15,15 +19,10 @@ from camels_lake.box.particles import Fields
 from camels_lake.box.trees import Trees
 from camels_lake.errors import MissingDataError, UsageError, check_flags
 from camels_lake.query.boxes import boxes_of
-from camels_lake.query.catalog import lazy_catalog
-from camels_lake.query.estimate import Estimate, estimate
 from camels_lake.query.index import index_of
-from camels_lake.query.particles import lazy_particles
 from camels_lake.query.samples import having, thinned
 from camels_lake.query.selection import Selection
 from camels_lake.query.summary import as_html, as_text
-from camels_lake.query.sweep import sweep
-from camels_lake.query.trees import trees_of
 from camels_lake.schema.choices import Choice, Missing, Names
 from camels_lake.schema.fields import Units
 from camels_lake.schema.products import SNAPSHOT
@@ -31,6 +30,9 @@ from camels_lake.stats.statistic import Statistic, checked_needs
 from camels_lake.store.cache import Cache
 from camels_lake.store.log import Log
 from camels_lake.store.storage import Location, open_storage
+
+if TYPE_CHECKING:
+    from camels_lake.query.estimate import Estimate
 
 
 def open_lake(
@@ -86,7 +88,8 @@ class Lake:
         of the release's 91 outputs, ingested or not. Parameters select by name, as in
         `Omega0=slice(0.2, 0.4)`. Reads nothing.
         """
-        return Lake(self._selection.narrow(set, run, snapshot, z, parameters), self._cache)
+        narrowed = self._selection.narrow(set=set, run=run, snapshot=snapshot, z=z, **parameters)
+        return Lake(narrowed, self._cache)
 
     def vary(self, parameter: str) -> "Lake":
         """The 1P runs of one parameter and their fiducial run, in order of its value.
@@ -152,6 +155,8 @@ class Lake:
         `recenter` measures positions from its centre. A cutout's rows are found now, since xarray
         needs their number. Fields include GroupID, SubhaloID and those of the Subfind catalog.
         """
+        from camels_lake.query.particles import lazy_particles
+
         return lazy_particles(self._box((SNAPSHOT,)), species, fields, units, place, recenter)
 
     def catalog(
@@ -175,6 +180,8 @@ class Lake:
 
         The columns of `where` and `by` are read now, since xarray needs the table's length.
         """
+        from camels_lake.query.catalog import lazy_catalog
+
         cut = Cut.of(where, top, by)
         return lazy_catalog(self._selection, self._cache, kind, fields, cut, units, missing)
 
@@ -184,6 +191,8 @@ class Lake:
         `kind` is sublink, sublink_gal or consistent_trees. Ask the result for `main_branch`,
         `descendants`, `subtree` or `mergers`.
         """
+        from camels_lake.query.trees import trees_of
+
         return trees_of(self._selection, kind)
 
     def power_spectrum(
@@ -232,6 +241,8 @@ class Lake:
     def _built_in(
         self, statistic: Statistic, options: dict[str, Any], published: bool, missing: Missing
     ) -> Any:
+        from camels_lake.query.sweep import sweep
+
         check_flags({"published": published}, "published")
         if published:
             from camels_lake.stats.published import counterpart
@@ -273,6 +284,8 @@ class Lake:
         names the products that a box must have; without it, trying one box tells.
         A box that fails raises once the others are done or, with `errors="nan"`, is a gap.
         """
+        from camels_lake.query.sweep import sweep
+
         statistic = _as_statistic(f, version)
         return sweep(
             self._selection,
@@ -292,12 +305,14 @@ class Lake:
         missing: Missing = "raise",
         needs: str | Sequence[str] = (),
         **options: Any,
-    ) -> Estimate:
+    ) -> "Estimate":
         """What `apply(f, **options)` would read, write and hold, and how much of it is cached.
 
         If `f` declares its `inputs`, as `cl.stats.maps` does, this reads no particles. Any other
         function is computed for one box, to see which fields it reads.
         """
+        from camels_lake.query.estimate import estimate
+
         statistic, products = _as_statistic(f, version), checked_needs(needs)
         return estimate(self._selection, self._cache, statistic, options, missing, products)
 

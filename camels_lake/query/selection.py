@@ -145,12 +145,20 @@ class Selection:
         return dict(zip(names, values.T, strict=True))
 
     def narrow(
-        self, sets: Names, run: Names, snapshot: Choice, z: Choice, ranges: dict[str, Any]
+        self,
+        /,
+        *,
+        set: Names = None,
+        run: Names = None,
+        snapshot: Choice = None,
+        z: Choice = None,
+        **ranges: Choice,
     ) -> "Selection":
+        """Return the part that these keywords of `Lake.sel` choose."""
         narrowed = self
-        if sets is not None:
+        if set is not None:
             held = dict.fromkeys(run.set for run in narrowed.runs)
-            chosen = _among("set", names_in("set", sets, held) or [], held)
+            chosen = _among("set", names_in("set", set, held) or [], held)
             narrowed = replace(narrowed, runs=tuple(r for r in narrowed.runs if r.set in chosen))
         if run is not None:
             by_name = {run.name: run for run in narrowed.runs}
@@ -237,6 +245,14 @@ class Selection:
             return f"{set_name}: {count:,}" + (f" of {released:,}" if released else "")
 
         return ", ".join(share(*item) for item in Counter(run.set for run in self.runs).items())
+
+
+def provenance(selection: Selection, whole: Selection | None = None) -> dict[str, Any]:
+    """`whole` is the selection before its gaps were dropped."""
+    dropped = len(whole.runs) - len(selection.runs) if whole else 0
+    runs = selection.describe_runs() + (f" ({dropped:,} dropped for gaps)" if dropped else "")
+    suite = nbody_name(selection.suite) if selection.of_twins else selection.suite
+    return {"suite": suite, "volume": selection.volume, "runs": runs}
 
 
 def _among(word: str, chosen: list[str], held: dict[str, Any]) -> list[str]:

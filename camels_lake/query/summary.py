@@ -7,8 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from camels_lake.errors import byte_size
-from camels_lake.query.index import provenance
-from camels_lake.query.selection import Selection
+from camels_lake.query.selection import Selection, provenance
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.suites import released_runs
 from camels_lake.store.units import redshift_of

@@ -10,9 +10,8 @@ from camels_lake.errors import check_choice
 from camels_lake.query.assemble import concatenate, stack
 from camels_lake.query.boxes import boxes_of
 from camels_lake.query.graph import Graph
-from camels_lake.query.index import provenance
 from camels_lake.query.planning import plan
-from camels_lake.query.selection import Selection
+from camels_lake.query.selection import Selection, provenance
 from camels_lake.schema.choices import Missing
 from camels_lake.stats.statistic import Statistic
 from camels_lake.store.cache import Cache

@@ -6,8 +6,7 @@ from camels_lake.box.snapshot import Snapshot
 from camels_lake.box.trees import Trees
 from camels_lake.errors import check_choice
 from camels_lake.execution.batches import in_batches
-from camels_lake.query.index import provenance
-from camels_lake.query.selection import Selection
+from camels_lake.query.selection import Selection, provenance
 from camels_lake.schema.halos import KINDS
 from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.schema.trees import TREE_KINDS

@@ -1,17 +1,21 @@
-"""What a statistic returns for one box, in a form that can be stored and read in parts."""
+"""What a statistic returns for one box, in a form that can be stored and read in parts.
+
+xarray is imported where it is used, since the upkeep of a lake reads stored results without it.
+"""
 
 import math
 import numbers
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 
 from camels_lake.errors import UsageError
 from camels_lake.store.columns import Column, ColumnReader
 from camels_lake.store.storage import Storage
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Result:
         """Take in whatever the statistic called `name` returned."""
         if (plain := _bare(value, name)) is not None:
             return plain
+        import xarray as xr
+
         only = None
         value = _as_xarray(value, name)
         if isinstance(value, xr.DataArray):
@@ -88,8 +94,10 @@ class Result:
         arrays = (variable.data for variable in self.variables.values())
         return sum(math.prod(data.shape) * data.dtype.itemsize for data in arrays)
 
-    def as_dataset(self) -> xr.Dataset:
+    def as_dataset(self) -> "xr.Dataset":
         """In memory."""
+        import xarray as xr
+
         items = {name: (v.dims, v.values, v.attrs) for name, v in self.variables.items()}
         labels = [name for name, v in self.variables.items() if v.role != "data"]
         return xr.Dataset(items, attrs=self.attrs).set_coords(labels)
@@ -119,7 +127,10 @@ def _bare(value: object, name: str) -> Result | None:
     return Result(variables, {}, only)
 
 
-def _as_xarray(value: object, name: str) -> xr.DataArray | xr.Dataset:
+def _as_xarray(value: object, name: str) -> "xr.DataArray | xr.Dataset":
+    import pandas as pd
+    import xarray as xr
+
     try:
         match value:
             case xr.DataArray() | xr.Dataset():
@@ -144,8 +155,9 @@ def _as_xarray(value: object, name: str) -> xr.DataArray | xr.Dataset:
     )
 
 
-def _dataset_of(items: dict[Any, Any]) -> xr.Dataset:
+def _dataset_of(items: dict[Any, Any]) -> "xr.Dataset":
     """A bare array gets dimensions of its own, since nothing says that it shares any."""
+    import xarray as xr
 
     def labelled(key: object, item: Any) -> Any:
         has_dims = isinstance(item, tuple) and item and isinstance(item[0], str | tuple)
