@@ -1,70 +1,104 @@
 """Writes a table as a sheet, in the layout that `sheets.py` describes and reads."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from camels_lake.resources import in_order
+from camels_lake.resources import cores, in_order, retain_freed_blocks
 from camels_lake.store import sheets
 from camels_lake.store.shards import EncodedChunks, write_shards
 from camels_lake.store.sheets import PLACE, Pack, Sheet, SheetField, compressor_for, fingerprint_of
 from camels_lake.store.storage import Storage
 
 _CHUNKS_PER_SHARD = 1 << 13  # of the usual height, or those of one column, if that has more
-_CHUNKS_PER_TASK = 64
 _MOST_BOUNDED_CHUNKS = 256  # the bounds of a longer sheet would slow the opening of its manifest
+_LEAST_TASK_BYTES = 256 << 10  # a smaller field is encoded sooner than it is handed to a thread
+_BYTES_AT_ONCE = 64 << 20  # of the fields that are being encoded
+_STRETCH_BYTES = 2 << 20
+
+
+class _EncodedField(NamedTuple):
+    batches: list[EncodedChunks]  # of its chunks, column by column
+    fingerprint: str
+    bounds: bytes
 
 
 def write_sheet(
     storage: Storage, path: str, fields: Mapping[str, Any], height: int | None = None
 ) -> Sheet:
-    """Store arrays of equal length. Each is turned into a NumPy array only when it is written."""
+    """Store arrays of equal length, in chunks of `height` rows.
+
+    Each is turned into a NumPy array only when it is written, so it may load its values then.
+    """
     [rows] = {values.shape[0] for values in fields.values()} or {0}
     height = height or sheets.CHUNK_ROWS
     chunk_rows, most = min(height, max(1, rows)), _CHUNKS_PER_SHARD * sheets.CHUNK_ROWS // height
     chunks = -(-rows // chunk_rows)
     written: dict[str, SheetField] = {}
 
-    def encoded(names: list[str], dtype: str, per_shard: int) -> Iterator[EncodedChunks]:
-        first, offset = 0, 0
-        # Few large chunks go to the threads a field at a time, and many a stretch at a time.
-        each = (
-            in_order if chunk_rows > sheets.CHUNK_ROWS and chunks <= _MOST_BOUNDED_CHUNKS else map
-        )
-        outcomes = each(lambda name: _encode(fields[name], dtype, chunk_rows), names)
-        for name, (parts, fingerprint, bounds) in zip(names, outcomes, strict=True):
-            places = []
-            sizes = (size for part in parts for size in part.sizes.tolist())
-            for slot, size in enumerate(sizes if bounds else (), first * chunks):
-                offset = offset if slot % per_shard else 0
-                places.append((offset, size))
-                offset += size
-            index = np.array(places, PLACE).tobytes() if offset < 1 << 32 else b""
+    def batches(alike: dict[str, Any], dtype: str, per_shard: int) -> Generator[EncodedChunks]:
+        first_column, offset = 0, 0
+        encoded = _encode_fields(list(alike.values()), chunk_rows)
+        for (name, values), field in zip(alike.items(), encoded, strict=True):
+            places = b""
+            if field.bounds:
+                places, offset = _places(field.batches, first_column * chunks, per_shard, offset)
             written[name] = SheetField(
-                dtype, first, fields[name].shape[1:], fingerprint, bounds, index
+                dtype, first_column, values.shape[1:], field.fingerprint, field.bounds, places
             )
-            first += written[name].width
-            yield from parts
+            first_column += written[name].width
+            yield from field.batches
 
+    by_dtype: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, values in fields.items():
+        by_dtype[values.dtype.name][name] = values
+    retain_freed_blocks()
     packs = {}
-    for dtype in sorted({values.dtype.name for values in fields.values()}):
-        names = [name for name, values in fields.items() if values.dtype.name == dtype]
-        columns = sum(math.prod(fields[name].shape[1:]) for name in names)
+    for dtype, alike in sorted(by_dtype.items()):
+        columns = sum(math.prod(values.shape[1:]) for values in alike.values())
         pack = Pack(f"{path}/{dtype}", min(columns, max(1, most // max(1, chunks))), [])
         per_shard = pack.columns_per_shard * chunks
-        stream = encoded(names, dtype, per_shard)
-        if rows:
-            sizes = write_shards(storage, pack.shard_key, stream, columns * chunks, per_shard)
-            packs[dtype] = msgspec.structs.replace(pack, shard_sizes=sizes)
-        next(stream, None)
+        with closing(batches(alike, dtype, per_shard)) as stream:
+            if rows:
+                sizes = write_shards(storage, pack.shard_key, stream, columns * chunks, per_shard)
+                packs[dtype] = msgspec.structs.replace(pack, shard_sizes=sizes)
+            next(stream, None)  # fields without rows yield nothing, but must still be described
     return Sheet(rows, chunk_rows, packs, {name: written[name] for name in fields})
 
 
-def _encode(field: Any, dtype: str, chunk_rows: int) -> tuple[list[EncodedChunks], str, bytes]:
-    """A field's chunks, column by column, then its fingerprint and its bounds."""
+def _places(
+    batches: list[EncodedChunks], first_slot: int, per_shard: int, offset: int
+) -> tuple[bytes, int]:
+    """Return a field's part of the shards' indexes, and the offset at which the next field starts.
+
+    `first_slot` counts the chunks before the field, and `offset` is where they end in their shard.
+    """
+    sizes = np.concatenate([batch.sizes for batch in batches])
+    ends = offset + sizes.cumsum()
+    for first_of_shard in range(-first_slot % per_shard, len(sizes), per_shard):
+        ends[first_of_shard:] -= ends[first_of_shard] - sizes[first_of_shard]
+    fits = ends.max() <= np.iinfo(PLACE).max
+    places = np.column_stack([ends - sizes, sizes]).astype(PLACE).tobytes() if fits else b""
+    return places, int(ends[-1])
+
+
+def _encode_fields(fields: list[Any], chunk_rows: int) -> Iterator[_EncodedField]:
+    """Encode fields on all cores: several at once, or a large one a stretch of chunks at a time."""
+    encode = partial(_encode_field, chunk_rows=chunk_rows)
+    largest = max(math.prod(field.shape) * field.dtype.itemsize for field in fields)
+    if cores() == 1 or not _LEAST_TASK_BYTES <= largest <= _BYTES_AT_ONCE // 4:
+        return map(encode, fields)
+    return in_order(encode, fields, ahead=min(2 * cores(), _BYTES_AT_ONCE // largest))
+
+
+def _encode_field(field: Any, chunk_rows: int) -> _EncodedField:
+    dtype = field.dtype.name
     values = np.ascontiguousarray(np.asarray(field), dtype)
     rows, width = len(values), math.prod(values.shape[1:])
     starts = np.arange(0, rows, chunk_rows)
@@ -75,7 +109,7 @@ def _encode(field: Any, dtype: str, chunk_rows: int) -> tuple[list[EncodedChunks
         ends = [end.reduceat(columns[:, :rows], starts, axis=1) for end in (np.fmin, np.fmax)]
         bounds = np.stack(ends, axis=1).tobytes()
     chunks, encode = columns.reshape(-1, chunk_rows), compressor_for(dtype, chunk_rows).encode
-    stretches = [
-        chunks[at : at + _CHUNKS_PER_TASK] for at in range(0, len(chunks), _CHUNKS_PER_TASK)
-    ]
-    return list(in_order(encode, stretches)), fingerprint_of(values), bounds
+    step = max(1, _STRETCH_BYTES // (chunk_rows * columns.itemsize))
+    stretches = [chunks[first : first + step] for first in range(0, len(chunks), step)]
+    each = in_order if cores() > 1 else map
+    return _EncodedField(list(each(encode, stretches)), fingerprint_of(values), bounds)
