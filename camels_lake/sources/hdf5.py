@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property, lru_cache
 from io import SEEK_END, RawIOBase
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -13,7 +15,7 @@ from camels_lake.schema.header import Attribute, Attributes
 
 
 @contextmanager
-def open_hdf5(path: Path, remote: RawIOBase | None = None) -> Iterator[h5py.File]:
+def open_hdf5(path: Path, remote: RawIOBase | None = None) -> Iterator["File"]:
     """Open a file read-only, and blame any failure of the HDF5 library on it."""
     try:
         with _opened(remote or path) as file:
@@ -33,14 +35,22 @@ def open_hdf5(path: Path, remote: RawIOBase | None = None) -> Iterator[h5py.File
         raise UnfinishedError(f"Cannot read {path}: {cause}.") from error
 
 
-def _opened(source: Path | RawIOBase) -> h5py.File:
+class File(h5py.File):
+    """An HDF5 file that remembers what is slow to ask it for each dataset."""
+
+    @cached_property
+    def has_user_block(self) -> bool:
+        return self.userblock_size > 0
+
+
+def _opened(source: Path | RawIOBase) -> File:
     """Without locking, which read-only and network file systems often refuse."""
     try:
-        return h5py.File(source, "r", locking=False)
+        return File(source, "r", locking=False)
     except OSError as error:
         if "locking" not in str(error):
             raise
-    return h5py.File(source, "r")  # the user has it open too, and HDF5 wants one setting for both
+    return File(source, "r")  # the user has it open too, and HDF5 wants one setting for both
 
 
 def contents(path: Path, file: h5py.File) -> dict[str, bool]:
@@ -55,12 +65,59 @@ def contents(path: Path, file: h5py.File) -> dict[str, bool]:
     }
 
 
-def open_dataset(path: Path, file: h5py.File, name: str, *, records: bool = False) -> h5py.Dataset:
+class Dataset:
+    """An open dataset, described through h5py's low-level interface.
+
+    A catalog has a thousand small datasets, which take less time to read than `h5py.Dataset`
+    takes to describe them.
+    """
+
+    def __init__(self, file: File, name: str) -> None:
+        self.file, self.name = file, name
+        self.id = h5py.h5d.open(file.id, name.encode())
+        self.shape: tuple[int, ...] = self.id.shape
+        self.dtype, self.is_native, self.stored_item_size = _numpy_type(self.id.get_type().encode())
+        settings = self.id.get_create_plist()
+        layout = settings.get_layout()
+        self.is_virtual = layout == h5py.h5d.VIRTUAL
+        self.is_external = settings.get_external_count() > 0
+        self.chunks: tuple[int, ...] | None = None
+        self.filters: tuple[int, ...] = ()
+        if layout == h5py.h5d.CHUNKED:
+            self.chunks = settings.get_chunk()
+            self.filters = tuple(settings.get_filter(n)[0] for n in range(settings.get_nfilters()))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def high_level(self) -> h5py.Dataset:
+        """The same dataset with h5py's usual interface."""
+        return h5py.Dataset(self.id, readonly=True)
+
+
+class _NumpyType(NamedTuple):
+    dtype: np.dtype
+    is_native: bool  # whether the stored bytes are those of `dtype` on this machine
+    stored_size: int
+
+
+@lru_cache(maxsize=256)
+def _numpy_type(encoded: bytes) -> _NumpyType:
+    """Translate an HDF5 type, which is given in its serial form so that it can be a cache key."""
+    stored = h5py.h5t.decode(encoded)
+    dtype = stored.dtype
+    is_number = dtype.kind in "biuf" and dtype.isnative
+    is_native = is_number and stored == h5py.h5t.py_create(dtype, logical=True)
+    return _NumpyType(dtype, is_native, stored.get_size())
+
+
+def open_dataset(path: Path, file: File, name: str, *, records: bool = False) -> Dataset:
     """A dataset of plain numbers, or of `records` of them, stored in this very file."""
-    dataset = file[name]
+    dataset = Dataset(file, name)
     if dataset.is_virtual:
         raise _leads_out(path, name, "a virtual dataset")
-    if dataset.external:
+    if dataset.is_external:
         raise _leads_out(path, name, "stored in an external file")
     members = [dataset.dtype[member] for member in (records and dataset.dtype.names) or ()]
     numbers = all(d.kind in "biuf" and d.itemsize <= 8 for d in members or [dataset.dtype])
@@ -79,8 +136,25 @@ def _leads_out(path: Path, name: str, how: str) -> SourceError:
     )
 
 
-def attributes_of(node: h5py.HLObject) -> Attributes:
+def attributes_of(node: h5py.HLObject | Dataset) -> Attributes:
+    """Every attribute of a group or a dataset, exactly as it is stored."""
+    if not h5py.h5a.get_num_attrs(node.id):
+        return {}
+    node = node.high_level if isinstance(node, Dataset) else node
+    values = ((name, attribute_value(node, name)) for name in node.attrs)
     return {
         name: Attribute.of(np.empty(0) if isinstance(value, h5py.Empty) else value)
-        for name, value in node.attrs.items()
+        for name, value in values
     }
+
+
+def attribute_value(node: h5py.HLObject, name: str | bytes) -> Any:
+    """Return `node.attrs[name]`, in half the time if it is made of plain numbers."""
+    stored = h5py.h5a.open(node.id, name.encode() if isinstance(name, str) else name)
+    shape, stored_type = stored.shape, stored.get_type()
+    dtype, is_native, _ = _numpy_type(stored_type.encode())
+    if not is_native or shape is None:
+        return node.attrs[name]
+    values = np.empty(shape, dtype)
+    stored.read(values, stored_type)
+    return values[()]

@@ -11,6 +11,7 @@ import numpy as np
 from camels_lake.errors import SourceError
 from camels_lake.schema.fields import CODE_UNITS, PARTICLE_TYPES, Frame
 from camels_lake.schema.header import Header
+from camels_lake.sources.hdf5 import attribute_value
 
 _LENGTH = "UnitLength_in_cm"
 # Gizmo's present names. Its units are those of the other codes over h.
@@ -40,14 +41,20 @@ class HeaderValues:
             raise SourceError(f"{path} has no Header group, so it is not a {what}.")
         self.path, self.what = path, what
         # Gadget-4 keeps its cosmology and units among the run's parameters.
-        self._places = [file[name].attrs for name in ("Header", "Parameters") if name in file]
+        self._groups = [file[name] for name in ("Header", "Parameters") if name in file]
 
     def __contains__(self, name: str) -> bool:
-        return any(name in place for place in self._places)
+        return self._group_with(name) is not None
+
+    def _group_with(self, name: str) -> h5py.Group | None:
+        holders = (group for group in self._groups if h5py.h5a.exists(group.id, name.encode()))
+        return next(holders, None)
 
     def values(self, name: str, default: Any = None) -> list[Any]:
-        name = _GIZMO[name] if name not in self and _GIZMO.get(name, name) in self else name
-        found = next((place[name] for place in self._places if name in place), default)
+        if name in _GIZMO and name not in self and _GIZMO[name] in self:
+            name = _GIZMO[name]
+        group = self._group_with(name)
+        found = default if group is None else attribute_value(group, name)
         if found is None:
             raise SourceError(
                 f"{self.path}: the header has no {name}. A {self.what} in the HDF5 format of "

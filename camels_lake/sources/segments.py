@@ -5,6 +5,7 @@ segments of rows, and those with the release's usual filters are decoded here fr
 """
 
 import math
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from numcodecs import blosc
 from camels_lake.errors import SourceError
 from camels_lake.jit import kernel
 from camels_lake.resources import in_order
-from camels_lake.sources.hdf5 import open_hdf5
+from camels_lake.sources.hdf5 import Dataset, open_hdf5
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _BLOSC = 1, 2, 3, 32001
 # zlib's own checksum covers what a Fletcher checksum after it would.
@@ -68,17 +69,25 @@ class Segment:
         try:
             yield from self._parts(scratch)
         except _DECODING_ERRORS as error:
-            raise SourceError(
-                f"Cannot decode rows {self.start:,} to {self.stop:,} of {self.name} in "
-                f"{self.path}: {error}. If the file is damaged, copy it again."
-            ) from error
+            raise self._undecodable(error) from error
+
+    def read_into(self, values: np.ndarray) -> None:
+        """Put its rows in their place in a contiguous array with the dataset's shape."""
+        for start, rows in self.parts(Path(tempfile.gettempdir())):
+            values[start : start + len(rows)] = rows
+
+    def _undecodable(self, cause: object) -> SourceError:
+        return SourceError(
+            f"Cannot decode rows {self.start:,} to {self.stop:,} of {self.name} in "
+            f"{self.path}: {cause}. If the file is damaged, copy it again."
+        )
 
     def _parts(self, scratch: Path) -> Iterator[Part]:
         with open_hdf5(self.path) as file:
-            dataset = file[self.name]
-            if not all(map(h5py.h5z.filter_avail, _filters(dataset))):
+            dataset = Dataset(file, self.name)
+            if not all(map(h5py.h5z.filter_avail, dataset.filters)):
                 import hdf5plugin  # noqa: F401  (large, and rarely needed)
-            rows = dataset[self.start : self.stop].astype(self.dtype, copy=False)
+            rows = dataset.high_level[self.start : self.stop].astype(self.dtype, copy=False)
         for start, stop in self._spans():
             yield self.start + start, rows[start:stop]
 
@@ -90,6 +99,19 @@ class Segment:
 @dataclass(frozen=True)
 class _Contiguous(Segment):
     offset: int
+
+    def read_into(self, values: np.ndarray) -> None:
+        rows = values[self.start : self.stop]
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                size = os.preadv(descriptor, [rows.data], self.offset + self.start * self.row_bytes)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise self._undecodable(error) from error
+        if size != rows.nbytes:  # a network file system may give less than it has
+            super().read_into(values)
 
     def _parts(self, scratch: Path) -> Iterator[Part]:
         with self.path.open("rb") as file:
@@ -207,31 +229,30 @@ def _read(file: BinaryIO, size: int) -> np.ndarray:
     return data
 
 
-def _filters(dataset: h5py.Dataset) -> tuple[int, ...]:
-    settings = dataset.id.get_create_plist()
-    return tuple(settings.get_filter(index)[0] for index in range(settings.get_nfilters()))
-
-
-def _is_addressable(dataset: h5py.Dataset) -> bool:
+def _is_addressable(dataset: Dataset) -> bool:
     """Whether its bytes are NumPy's, and lie where HDF5 says that they do."""
-    return (
-        dataset.dtype.isnative
-        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
-        and dataset.ndim <= 2
-        and dataset.file.userblock_size == 0
-        # HDF5 misplaces the chunks that it lists of a dataset which can grow only sideways.
-        and dataset.maxshape[1:] == dataset.shape[1:]
-    )
+    if not dataset.is_native or dataset.file.has_user_block:
+        return False
+    if dataset.chunks is None or len(dataset.shape) == 1:
+        return True
+    # HDF5 misplaces the chunks that it lists of a dataset which can grow only sideways.
+    largest = dataset.id.get_space().get_simple_extent_dims(True)
+    return len(dataset.shape) == 2 and largest[1] == dataset.shape[1]
 
 
-def segments_of(path: Path, dataset: h5py.Dataset) -> list[Segment]:
+def segments_of(path: Path, dataset: Dataset) -> list[Segment]:
     """Divide a dataset for reading. Refuses one with unwritten parts, which would read as zeros."""
-    _check_written(path, dataset)
-    rows, dtype = dataset.shape[0], dataset.dtype
-    common = path, dataset.name.lstrip("/"), dtype.newbyteorder("="), dataset.shape[1:]
+    stored: list[h5py.h5d.StoreInfo] = []
+    if dataset.chunks:
+        dataset.id.chunk_iter(stored.append)
+    _check_written(path, dataset, len(stored))
+    rows, dtype, row_shape = len(dataset), dataset.dtype, dataset.shape[1:]
+    if not rows:
+        return []
+    common = path, dataset.name, dtype.newbyteorder("="), row_shape
     height = dataset.chunks[0] if dataset.chunks else 1
     # Never a slice of a chunk, which would cost decoding all of it.
-    step = height * max(1, PART_BYTES // (height * dataset.nbytes // rows))
+    step = height * max(1, PART_BYTES // (height * dtype.itemsize * math.prod(row_shape)))
     spans = [(start, min(start + step, rows)) for start in range(0, rows, step)]
     addressable = _is_addressable(dataset)
     if dataset.chunks is None:
@@ -239,9 +260,7 @@ def segments_of(path: Path, dataset: h5py.Dataset) -> list[Segment]:
         if addressable and offset is not None:
             return [_Contiguous(*common, *span, offset) for span in spans]
         return [Segment(*common, *span) for span in spans]
-    filters, chunk_bytes = _filters(dataset), math.prod(dataset.chunks) * dtype.itemsize
-    stored: list[h5py.h5d.StoreInfo] = []
-    dataset.id.chunk_iter(stored.append)
+    filters, chunk_bytes = dataset.filters, math.prod(dataset.chunks) * dtype.itemsize
     stored.sort(key=lambda chunk: chunk.chunk_offset)
     across = len(stored) // -(-rows // height)
     segments: list[Segment] = []
@@ -258,32 +277,25 @@ def segments_of(path: Path, dataset: h5py.Dataset) -> list[Segment]:
     return segments
 
 
-def read_whole(path: Path, dataset: h5py.Dataset) -> np.ndarray:
+def read_whole(path: Path, dataset: Dataset) -> np.ndarray:
     """A dataset that fits in memory. Refuses one with unwritten parts."""
-    if dataset.nbytes < PART_BYTES and dataset.chunks is None:
-        _check_written(path, dataset)
-        return dataset[...].astype(dataset.dtype.newbyteorder("="), copy=False)
+    segments = segments_of(path, dataset)
     values = np.empty(dataset.shape, dataset.dtype.newbyteorder("="))
-
-    def fill(segment: Segment) -> None:
-        for start, rows in segment.parts(Path(tempfile.gettempdir())):
-            values[start : start + len(rows)] = rows
-
-    list(in_order(fill, segments_of(path, dataset) if len(values) else []))
+    list(in_order(lambda segment: segment.read_into(values), segments))
     return values
 
 
-def _check_written(path: Path, dataset: h5py.Dataset) -> None:
+def _check_written(path: Path, dataset: Dataset, stored_chunks: int) -> None:
     if dataset.chunks is None:
-        needed = dataset.size * dataset.id.get_type().get_size()
+        needed = math.prod(dataset.shape) * dataset.stored_item_size
         stored, what = dataset.id.get_storage_size(), "bytes"
     else:
         grid = (
             -(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)
         )
-        stored, needed, what = dataset.id.get_num_chunks(), math.prod(grid), "chunks"
+        stored, needed, what = stored_chunks, math.prod(grid), "chunks"
     if stored != needed:
         raise SourceError(
-            f"{path}: {dataset.name.lstrip('/')} holds {stored:,} of its {needed:,} {what}; "
+            f"{path}: {dataset.name} holds {stored:,} of its {needed:,} {what}; "
             "the rest was never written."
         )

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from camels_lake import limits
@@ -13,7 +12,7 @@ from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
 from camels_lake.schema.header import Attributes, Header
 from camels_lake.sources.files import Files, find_numbered
-from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
+from camels_lake.sources.hdf5 import Dataset, File, attributes_of, contents, open_dataset, open_hdf5
 from camels_lake.sources.header import PieceHeader, read_header
 from camels_lake.sources.segments import Segment, segments_of
 
@@ -66,7 +65,8 @@ def read_snapshot(
 ) -> SourceSnapshot:
     """Describe the chosen fields (None: all) without reading them.
 
-    With `sample`, stop once enough pieces have been seen to estimate the whole.
+    With `sample`, stop once enough pieces have been seen to estimate the whole, and leave out the
+    attributes.
     """
     snapshot = None
     for path in files.paths:
@@ -82,10 +82,10 @@ def read_snapshot(
                     piece.header, {"/": attributes_of(file)} if file.attrs else {}
                 )
             for name, is_group in names.items():
-                if is_group and name not in snapshot.attributes:
+                if is_group and not sample and name not in snapshot.attributes:
                     snapshot.attributes[name] = attributes_of(file[name])
             _check_same_output(path, piece.header, files.paths[0], snapshot.header)
-            _add_piece(snapshot, path, file, names, piece, fields)
+            _add_piece(snapshot, path, file, names, piece, fields, sample)
         if sample and path != files.paths[-1] and _is_representative(snapshot, len(files.paths)):
             return snapshot
     assert snapshot is not None
@@ -141,10 +141,11 @@ def _check_totals(files: Files, snapshot: SourceSnapshot) -> None:
 def _add_piece(
     snapshot: SourceSnapshot,
     path: Path,
-    file: h5py.File,
+    file: File,
     names: dict[str, bool],
     piece: PieceHeader,
     fields: Collection[str] | None,
+    sample: bool,
 ) -> None:
     present: dict[str, list[str]] = {kind: [] for kind in PARTICLE_TYPES}
     for name in (name for name, is_group in names.items() if not is_group):
@@ -174,18 +175,19 @@ def _add_piece(
                     f"{name} has {len(dataset):,} rows."
                 )
             if rows:
-                _add_dataset(snapshot.tables[kind], name, path, dataset)
+                _add_dataset(snapshot.tables[kind], name, path, dataset, sample)
 
 
 def _is_chosen(name: str, fields: Collection[str] | None) -> bool:
     return fields is None or name in fields or name in ALWAYS
 
 
-def _add_dataset(table: SourceTable, name: str, path: Path, dataset: h5py.Dataset) -> None:
+def _add_dataset(table: SourceTable, name: str, path: Path, dataset: Dataset, sample: bool) -> None:
     dtype, row_shape = dataset.dtype.newbyteorder("="), dataset.shape[1:]
-    label = dataset.name.lstrip("/")
+    label = dataset.name
     if name not in table.columns:
-        table.columns[name] = SourceColumn(label, dtype, row_shape, attributes_of(dataset))
+        attributes = {} if sample else attributes_of(dataset)
+        table.columns[name] = SourceColumn(label, dtype, row_shape, attributes)
     column = table.columns[name]
     if (dtype, row_shape) != (column.dtype, column.row_shape):
         raise SourceError(
@@ -199,6 +201,5 @@ def _add_dataset(table: SourceTable, name: str, path: Path, dataset: h5py.Datase
     column.stored_bytes += dataset.id.get_storage_size()
     # Raw data has no checksum, and a download that stopped can leave a full-length file of zeros.
     checkable = name in ("Coordinates", "Masses", "ParticleIDs") and len(dataset) >= _ZERO_TAIL
-    raw = not dataset.id.get_create_plist().get_nfilters()
-    if checkable and raw and not dataset[-_ZERO_TAIL:].any():
+    if checkable and not dataset.filters and not dataset.high_level[-_ZERO_TAIL:].any():
         raise UnfinishedError(f"{path}: {label} ends in zeros, as after an unfinished download.")

@@ -1,6 +1,7 @@
 """One FoF and Subfind catalog, put together from its pieces and checked for being whole."""
 
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +12,10 @@ from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.resources import taking_turns
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.sources.files import Files, find_numbered
-from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
+from camels_lake.sources.hdf5 import Dataset, attributes_of, contents, open_dataset, open_hdf5
 from camels_lake.sources.header import HeaderValues
-from camels_lake.sources.segments import read_whole
-from camels_lake.sources.tabular import Fields, Tabular, end_to_end
+from camels_lake.sources.segments import Segment, segments_of
+from camels_lake.sources.tabular import Deferred, Fields, Tabular
 
 # The word for each table's rows in the header, in each version of Arepo and Gadget.
 _COUNTS = {"Group": ("Ngroups",), "Subhalo": ("Nsubgroups", "Nsubhalos"), "IDs": ("Nids",)}
@@ -24,6 +25,15 @@ class _Piece(NamedTuple):
     header: TableHeader
     rows: tuple[int, ...]  # of each table, in this file
     pieces: int
+
+
+class _Part(NamedTuple):
+    """What one file holds of one field."""
+
+    rows: int
+    dtype: np.dtype
+    row_shape: tuple[int, ...]
+    segments: list[Segment]
 
 
 def find_catalogs(folder: Path, run: object) -> list[Files]:
@@ -57,7 +67,8 @@ def _read_header(path: Path, file: h5py.File) -> _Piece:
 
 
 def read_catalog(files: Files) -> Tabular:
-    parts: dict[str, dict[str, list[np.ndarray]]] = {table: defaultdict(list) for table in _COUNTS}
+    """Check a catalog's headers and datasets. Each field is read only when it is used."""
+    parts: dict[str, dict[str, list[_Part]]] = {table: defaultdict(list) for table in _COUNTS}
     attributes: dict[str, Attributes] = {}
     others: set[str] = set()
     first = None
@@ -80,11 +91,11 @@ def read_catalog(files: Files) -> Tabular:
                 if not is_group and table not in parts:
                     others.add(name)
                     continue
-                if name not in attributes:
-                    node = file[name] if is_group else open_dataset(path, file, name)
-                    attributes[name] = attributes_of(node)
                 if not is_group:
-                    parts[table][field].append(_rows(path, file, name, rows[table]))
+                    dataset = open_dataset(path, file, name)
+                    parts[table][field].append(_part(path, dataset, rows[table]))
+                if name not in attributes:
+                    attributes[name] = attributes_of(file[name] if is_group else dataset)
     assert first is not None
     tables = {
         table: _joined(files, table, parts[table], total)
@@ -106,27 +117,19 @@ def _lengths(file: h5py.File, names: dict[str, bool]) -> tuple[int, ...]:
     return length("Group"), length("Subhalo")
 
 
-def _rows(path: Path, file: h5py.File, name: str, listed: int) -> np.ndarray:
-    # A catalog has a thousand small datasets, which take less time to read than h5py takes to wrap.
-    stored = h5py.h5d.open(file.id, name.encode())
-    shape, dtype = stored.shape, stored.dtype
-    is_plain = stored.get_offset() is not None and dtype.kind in "iuf" and dtype.itemsize <= 8
-    if is_plain and shape[:1] == (listed,) and all(shape) and stored.get_storage_size():
-        values = np.empty(shape, dtype.newbyteorder("="))
-        stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
-        return values
-    dataset = open_dataset(path, file, name)
+def _part(path: Path, dataset: Dataset, listed: int) -> _Part:
+    rows = len(dataset)
     # The catalog of a snapshot in group order counts its IDs without storing them.
-    if len(dataset) != listed and (len(dataset) or not dataset.name.startswith("/IDs/")):
+    if rows != listed and (rows or not dataset.name.startswith("IDs/")):
         raise SourceError(
-            f"{path}: the header lists {listed:,} rows for {dataset.name.lstrip('/')}, "
-            f"but it has {len(dataset):,}."
+            f"{path}: the header lists {listed:,} rows for {dataset.name}, but it has {rows:,}."
         )
-    return read_whole(path, dataset)
+    dtype = dataset.dtype.newbyteorder("=")
+    return _Part(rows, dtype, dataset.shape[1:], segments_of(path, dataset))
 
 
-def _joined(files: Files, table: str, parts: dict[str, list[np.ndarray]], total: int) -> Fields:
-    if table == "IDs" and not any(len(piece) for pieces in parts.values() for piece in pieces):
+def _joined(files: Files, table: str, parts: dict[str, list[_Part]], total: int) -> Fields:
+    if table == "IDs" and not any(piece.rows for pieces in parts.values() for piece in pieces):
         return {}
     if total and not parts:
         raise SourceError(
@@ -134,25 +137,35 @@ def _joined(files: Files, table: str, parts: dict[str, list[np.ndarray]], total:
         )
     fields: Fields = {}
     for name, pieces in parts.items():
-        pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
-        if len({(piece.dtype, piece.shape[1:]) for piece in pieces}) > 1:
+        pieces = [piece for piece in pieces if piece.rows] or pieces[:1]
+        if len({(piece.dtype, piece.row_shape) for piece in pieces}) > 1:
             raise SourceError(
                 f"{files.paths[0]}: the pieces differ in the type or width of {name}."
             )
-        fields[name] = end_to_end(pieces)
-        if fields[name].shape[0] != total:
+        if (rows := sum(piece.rows for piece in pieces)) != total:
             raise UnfinishedError(
                 f"{files.paths[0]} is incomplete: the header lists {total:,} rows of {table}, but "
-                f"the catalog's files hold {fields[name].shape[0]:,} of {name}."
+                f"the catalog's files hold {rows:,} of {name}."
             )
+        shape = rows, *pieces[0].row_shape
+        fields[name] = Deferred(shape, pieces[0].dtype, partial(_load, shape, pieces))
     return fields
+
+
+def _load(shape: tuple[int, ...], pieces: list[_Part]) -> np.ndarray:
+    values, start = np.empty(shape, pieces[0].dtype), 0
+    for piece in pieces:
+        for segment in piece.segments:
+            segment.read_into(values[start : start + piece.rows])
+        start += piece.rows
+    return values
 
 
 def _check_lengths(files: Files, tables: dict[str, Fields]) -> None:
     """Raw data has no checksum, and a stopped download can leave a full-length file of zeros."""
     for table, name in (("Group", "GroupLen"), ("Subhalo", "SubhaloLen")):
-        if name in tables[table] and not np.all(np.asarray(tables[table][name]) > 0):
-            row = int(np.argmin(np.asarray(tables[table][name]) > 0))
+        if not np.all(has_particles := np.asarray(tables[table].get(name, 1)) > 0):
+            row = int(np.argmin(has_particles))
             raise UnfinishedError(
                 f"{files.paths[0]}: row {row:,} of the catalog's {table} has no particles, "
                 "as after an unfinished download."

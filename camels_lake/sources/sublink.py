@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from camels_lake.errors import SourceError, UnfinishedError, listing
@@ -16,7 +15,7 @@ from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.trees import NONE
 from camels_lake.sources.files import Files, entries_of
 from camels_lake.sources.forest import SourceForest, follow
-from camels_lake.sources.hdf5 import attributes_of, contents, open_dataset, open_hdf5
+from camels_lake.sources.hdf5 import Dataset, File, attributes_of, contents, open_dataset, open_hdf5
 from camels_lake.sources.segments import read_whole
 from camels_lake.sources.tabular import Deferred, Fields, end_to_end
 
@@ -111,11 +110,11 @@ def _piece(path: Path, attributes: dict[str, Attributes]) -> dict[str, Deferred]
     return fields
 
 
-def _open(path: Path, file: h5py.File, name: str) -> h5py.Dataset:
+def _open(path: Path, file: File, name: str) -> Dataset:
     return open_dataset(path, file, name, records=name == _RECORDS)
 
 
 def _load(path: Path, name: str, member: str | None) -> np.ndarray:
     with open_hdf5(path) as file:
         dataset = _open(path, file, name)
-        return dataset.fields(member)[...] if member else read_whole(path, dataset)
+        return dataset.high_level.fields(member)[...] if member else read_whole(path, dataset)
