@@ -20,6 +20,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 CONSTANTS = ("a", "h", *PARAMETERS)
 
 
+def _required_by(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
+
+
+# Every box asks for these, and inspecting a function is slow.
+_REQUIRED_BY_BUILT_IN = {
+    id(formula): _required_by(formula) for formula in physics.FORMULAS.values()
+}
+
+
 @dataclass(frozen=True)
 class Derived:
     function: Callable[..., Any]
@@ -29,8 +39,7 @@ class Derived:
 
     @property
     def _required(self) -> list[inspect.Parameter]:
-        parameters = inspect.signature(self.function).parameters.values()
-        return [p for p in parameters if p.default is p.empty]
+        return _REQUIRED_BY_BUILT_IN.get(id(self.function)) or _required_by(self.function)
 
     @property
     def takes_names(self) -> bool:

@@ -129,9 +129,10 @@ def _has_named_dims(variable: Variable) -> bool:
 
 
 def _alike(one: np.ndarray, other: np.ndarray) -> bool:
-    if one.dtype.kind == other.dtype.kind == "f":
-        return np.allclose(one, other, rtol=1e-9, atol=0, equal_nan=True)
-    return np.array_equal(one, other)
+    if np.array_equal(one, other):  # the usual case, and ten times as quick to find
+        return True
+    are_floats = one.dtype.kind == other.dtype.kind == "f"
+    return are_floats and np.allclose(one, other, rtol=1e-9, atol=0, equal_nan=True)
 
 
 def cast(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:

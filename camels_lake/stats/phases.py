@@ -14,18 +14,24 @@ from camels_lake.schema.fields import Units
 from camels_lake.stats.bins import Bins, are_edges, bin_labels, edges_of
 from camels_lake.stats.statistic import statistic
 from camels_lake.stats.sums import Stream, opening, summing_bytes
+from camels_lake.store.results import Result
 
 _USUAL = {"Overdensity": ((1e-3, 1e9), 240), "Temperature": ((1, 1e9), 180)}  # limits and bins
+_USUAL_EDGES = {name: edges_of("bins", count, ends) for name, (ends, count) in _USUAL.items()}
 _OUTSIDE = {"drop": "left out", "nearest": "counted in the nearest bin"}
 
 
 def _axes(
-    x: str, y: str, x_bins: Bins | None, y_bins: Bins | None, **_: Any
+    x: str, y: str, x_bins: Bins | None, y_bins: Bins | None, outside: str, **_: Any
 ) -> dict[str, np.ndarray]:
+    check_choice("outside", outside, _OUTSIDE)
     if x == y:
         raise UsageError(f"A phase diagram takes two different fields, but x and y are both {x}.")
     axes = {}
     for word, name, given in (("x_bins", x, x_bins), ("y_bins", y, y_bins)):
+        if given is None and name in _USUAL_EDGES:
+            axes[name] = _USUAL_EDGES[name]
+            continue
         limits, count = _USUAL.get(name, (None, 0))
         bins = count if given is None else given
         if limits is None and not are_edges(bins):
@@ -51,12 +57,15 @@ def _stream(
     return Stream(box, species, names, where=where, units=units)
 
 
-def _template(box: Box, **options: Any) -> xr.DataArray:
-    return _blank(_stream(box, **options), _axes(**options), options)
+def _template(box: Box, **options: Any) -> xr.DataArray | xr.Dataset:
+    axes = _axes(**options)
+    sums = np.zeros([len(edges) - 1 for edges in axes.values()])
+    return _labelled(sums, _stream(box, **options), axes, options).as_xarray()
 
 
-def _blank(stream: Stream, axes: dict[str, np.ndarray], options: dict[str, Any]) -> xr.DataArray:
-    check_choice("outside", options["outside"], _OUTSIDE)
+def _labelled(
+    sums: np.ndarray, stream: Stream, axes: dict[str, np.ndarray], options: dict[str, Any]
+) -> Result:
     fields, weight = stream.fields, options["weight"]
     coords: dict[str, Any] = {}
     for (name, edges), field in zip(axes.items(), fields, strict=False):
@@ -70,8 +79,7 @@ def _blank(stream: Stream, axes: dict[str, np.ndarray], options: dict[str, Any])
         "where": options["where"] or "all particles",
         "outside": _OUTSIDE[options["outside"]],
     }
-    shape = [len(edges) - 1 for edges in axes.values()]
-    return xr.DataArray(np.zeros(shape), coords, list(axes), "phase_diagram", attrs)
+    return Result.labelled(sums, coords, list(axes), "phase_diagram", attrs)
 
 
 def _bytes(box: Box, **options: Any) -> int:
@@ -101,7 +109,7 @@ def phase_diagram(
     where: str | None = None,
     outside: Literal["drop", "nearest"] = "drop",
     units: Units = "comoving",
-) -> xr.DataArray:
+) -> Result:
     """The sum of `weight` in bins of two fields, over dimensions named for them.
 
     By default it is the mass of gas in Msun/h, in bins of 0.05 dex from 1e-3 to 1e9 times the
@@ -112,7 +120,6 @@ def phase_diagram(
     """
     options = dict(locals())
     stream, axes = _stream(**options), _axes(**options)
-    result = _blank(stream, axes, options)
     across, up = (_ruler(edges.tobytes()) for edges in axes.values())
 
     def add(sums: np.ndarray, *values: np.ndarray) -> None:
@@ -123,5 +130,4 @@ def phase_diagram(
     for slots in (sums, sums.T) if outside == "nearest" else ():
         slots[BELOW + 1] += slots[BELOW]
         slots[ABOVE - 1] += slots[ABOVE]
-    result.values[:] = sums[BELOW + 1 : ABOVE, BELOW + 1 : ABOVE]
-    return result
+    return _labelled(sums[BELOW + 1 : ABOVE, BELOW + 1 : ABOVE].copy(), stream, axes, options)

@@ -33,6 +33,7 @@ from camels_lake.stats.clouds import (
 from camels_lake.stats.halo_clouds import HaloTracer
 from camels_lake.stats.reading import staging_bytes
 from camels_lake.stats.statistic import statistic
+from camels_lake.store.results import Result
 from camels_lake.where import parse
 
 _HALO_MESH = 256  # catalogs are too sparse for a finer one to show more than shot noise
@@ -174,7 +175,7 @@ def _bin_labels(mesh: int, size: float) -> tuple[dict[str, Any], dict[str, Any]]
     return coords, _POWER | {"mesh": mesh, "k_nyquist": fundamental * mesh / 2}
 
 
-def _labelled(box: Box, request: _Request, power: Any, noise: Any) -> xr.DataArray:
+def _labelled(box: Box, request: _Request, power: Any, noise: Any) -> Result:
     """`power` broadcasts to (species, multipole, k), and `noise` to (species)."""
     coords, attrs = _bin_labels(request.estimator(box).mesh, box.size)
     names, poles = request.names, request.estimator(box).poles
@@ -198,11 +199,11 @@ def _labelled(box: Box, request: _Request, power: Any, noise: Any) -> xr.DataArr
         attrs["species"] = names[0]
     values = np.full((len(names), len(poles), len(coords["k"][1])), power)
     values = values.reshape(*map(len, leading.values()), -1)
-    return xr.DataArray(values, coords, (*leading, "k"), "power", attrs)
+    return Result.labelled(values, coords, (*leading, "k"), "power", attrs)
 
 
-def _template(box: Box, **options: Any) -> xr.DataArray:
-    return _labelled(box, _Request(**options), np.nan, np.nan)
+def _template(box: Box, **options: Any) -> xr.DataArray | xr.Dataset:
+    return _labelled(box, _Request(**options), np.nan, np.nan).as_xarray()
 
 
 def _known_noise(boxes: BoxList, **options: Any) -> dict[str, xr.DataArray]:
@@ -247,7 +248,7 @@ def power_spectrum(
     multipoles: bool = False,
     wind: bool = True,
     device: Device = "auto",
-) -> xr.DataArray:
+) -> Result:
     """P(k) of a species' contrast in (Mpc/h)^3, over `k` in h/Mpc. Reads the box's particles.
 
     - `species`: particles, or halos, subhalos or rockstar, of which `where` keeps some.

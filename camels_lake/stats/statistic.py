@@ -16,6 +16,7 @@ from camels_lake.devices import Device, resolve
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.resources import memory as gate
 from camels_lake.schema.products import SNAPSHOT, STORED
+from camels_lake.store.results import Result
 
 # What a function that declares nothing is assumed to hold: positions and a field or two.
 _BYTES_PER_PARTICLE = 32
@@ -111,6 +112,8 @@ class Statistic:
         if self.separable and self.template:
             self.template(box, **options)  # checks the request as a whole, as a sweep does
         result = self.compute(box, options)
+        if isinstance(result, Result):
+            return result.as_xarray()
         parts = result.values() if isinstance(result, dict) else [result]
         if self.template and all(isinstance(part, np.ndarray) for part in parts):  # no labels yet
             example = self.template(box, **options)

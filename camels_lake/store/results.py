@@ -5,6 +5,7 @@ xarray is imported where it is used, since the upkeep of a lake reads stored res
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -63,6 +64,8 @@ class Result:
     @classmethod
     def of(cls, value: object, name: str) -> "Result":
         """Take in whatever the statistic called `name` returned."""
+        if isinstance(value, Result):
+            return value
         if (plain := _bare(value, name)) is not None:
             return plain
         import xarray as xr
@@ -84,6 +87,31 @@ class Result:
         return cls(variables, dict(value.attrs), only)
 
     @classmethod
+    def labelled(
+        cls,
+        values: np.ndarray,
+        coords: dict[str, Any],
+        dims: Sequence[str],
+        name: str,
+        attrs: dict[str, Any],
+    ) -> "Result":
+        """Return what `Result.of` makes of `xr.DataArray` with these arguments, in far less time.
+
+        Building a DataArray takes as long as a statistic of a small box. A coordinate is given as
+        (dims, values) or (dims, values, attrs), or as the values along the dimension of its name.
+        """
+        variables = {}
+        for key, given in coords.items():
+            over, labels, *about = given if isinstance(given, tuple) else (key, given)
+            variables[key] = Variable(
+                (over,) if isinstance(over, str) else over,
+                np.array(labels),
+                dict(*about),
+                "index" if key in dims else "coordinate",
+            )
+        return cls(variables | {name: Variable(tuple(dims), values, dict(attrs), "data")}, {}, name)
+
+    @classmethod
     def merged(cls, parts: list["Result"]) -> "Result":
         """Results that differ only in their data variables, as one."""
         variables = {name: item for part in parts for name, item in part.variables.items()}
@@ -101,6 +129,15 @@ class Result:
         items = {name: (v.dims, v.values, v.attrs) for name, v in self.variables.items()}
         labels = [name for name, v in self.variables.items() if v.role != "data"]
         return xr.Dataset(items, attrs=self.attrs).set_coords(labels)
+
+    def as_xarray(self) -> "xr.DataArray | xr.Dataset":
+        """Return the result in memory, as a DataArray if it was one."""
+        return self.as_dataset()[self.only] if self.only else self.as_dataset()
+
+    def assign_coords(self, **scalars: object) -> "Result":
+        """Add scalar coordinates, as xarray's method of this name does."""
+        added = {k: Variable((), np.array(value), {}, "coordinate") for k, value in scalars.items()}
+        return replace(self, variables=self.variables | added)
 
     def with_only(self, name: str) -> "Result":
         """One data variable, with all the coordinates."""
