@@ -84,13 +84,26 @@ class Arena:
             _read_through(self.source)  # a peer that is too slow to repeat still starts warm
         if self.way == "s3":  # a peer's snapshots stay on the disk
             options |= {word: copy_of(options[word]) for word in {"lake", "catalogs"} & {*options}}
-        if self.way != "cli":
-            return self._run(contender, job, options, repeats, memory)[0]
-        if is_ours:
-            return self._run("ours_cli", job, options, repeats, memory)[0]
-        # Beside a command, a peer is a script, and its imports count too.
-        tries = [self._run(contender, job, options, 1, memory) for _ in range(repeats)]
-        return tries[0][0]._replace(seconds=min(whole for _, whole in tries))
+        if self.way == "cli":
+            return self._as_command(
+                "ours_cli" if is_ours else contender, job, options, repeats, memory
+            )
+        return self._run(contender, job, options, repeats, memory)[0]
+
+    def _as_command(
+        self, contender: str, job: str, options: dict, repeats: int, memory: str
+    ) -> Run:
+        """Each try is a new process, timed whole and then again with its imports made beforehand.
+
+        Beside a command, a peer is a script. Both times include compiling or loading kernels.
+        """
+        wholes = [self._run(contender, job, options, 1, memory) for _ in range(repeats)]
+        options = options | {"imports": self.work / "modules.txt"}
+        tries = [self._run(contender, job, options, 1, memory)[0] for _ in range(repeats)]
+        return wholes[0][0]._replace(
+            seconds=min(run.seconds for run in tries),
+            with_imports=min(whole for _, whole in wholes),
+        )
 
     def _run(
         self, contender: str, job: str, options: dict, repeats: int, memory: str
@@ -107,6 +120,7 @@ class Arena:
         shutil.rmtree(output, ignore_errors=True)
         with np.load(answer) as saved:
             arrays = dict(saved)
+        (self.work / "modules.txt").write_text("\n".join(arrays.pop("modules")))
         whole = float(arrays.pop("ended")) - start
         return Run(float(arrays.pop("seconds")), int(arrays.pop("memory")), arrays), whole
 

@@ -14,6 +14,7 @@ class Run(NamedTuple):
     seconds: float
     memory: int
     answer: dict[str, np.ndarray]
+    with_imports: float = 0  # the seconds of a command's whole process
 
 
 class Row(NamedTuple):
@@ -26,15 +27,26 @@ class Row(NamedTuple):
 
     def cells(self, case: str) -> list[str]:
         ours, peer = self.ours, self.peer
-        ratio = peer.seconds / ours.seconds if peer else 0
-        versus = [_time(peer), f"{ratio:.{int(ratio < 9.95)}f}x"] if peer else ["", ""]
+        versus = [_time(peer), _ratio(ours, peer)] if peer else ["", ""]
         memory = " / ".join(byte_size(run.memory) for run in (ours, peer) if run)
         return [self.feature, case, _time(ours), self.peer_name, *versus, memory, self.agreement]
 
 
 def _time(run: Run) -> str:
-    seconds = run.seconds
+    whole = f" ({_duration(run.with_imports)} with imports)" if run.with_imports else ""
+    return _duration(run.seconds) + whole
+
+
+def _duration(seconds: float) -> str:
     return f"{1000 * seconds:.0f} ms" if seconds < 0.1 else f"{seconds:#.3g}".rstrip(".") + " s"
+
+
+def _ratio(ours: Run, peer: Run) -> str:
+    def times(ratio: float) -> str:
+        return f"{ratio:.{int(ratio < 9.95)}f}x"
+
+    whole = f" ({times(peer.with_imports / ours.with_imports)})" if ours.with_imports else ""
+    return times(peer.seconds / ours.seconds) + whole
 
 
 def agreed(error: float, limit: float, what: str) -> str:

@@ -24,6 +24,7 @@ import camels_lake as cl
 from camels_lake.errors import byte_size
 from camels_lake.schema.outputs import SCALE_FACTORS
 from camels_lake.schema.suites import is_nbody, twin_names
+from camels_lake.store.chunks import ChunkReader
 from camels_lake.store.log import Log
 from camels_lake.store.storage import Folder
 from camels_lake.store.units import UNIT_ROW
@@ -50,12 +51,23 @@ def _best(work: Callable[[], object], repeats: int = 5) -> float:
 def _requests(work: Callable[[], object]) -> str:
     counts: Counter[str] = Counter()
 
-    def counting(storage: Folder, key: str, spans: Any) -> Any:
+    def count(key: str) -> None:
         counts["of particles" if "/PartType" in key and "SB35_1024" not in key else "others"] += 1
-        return read(storage, key, spans)
 
-    read = Folder.read_spans
-    with mock.patch.object(Folder, "read_spans", counting):
+    def counting_spans(storage: Folder, key: str, spans: Any) -> Any:
+        count(key)
+        return read_spans(storage, key, spans)
+
+    def counting_chunks(reader: ChunkReader, *arguments: Any) -> Any:
+        for shard in reader.shards:
+            count(shard.path)
+        return read_chunks(reader, *arguments)
+
+    read_spans, read_chunks = Folder.read_spans, ChunkReader.read
+    with (
+        mock.patch.object(Folder, "read_spans", counting_spans),
+        mock.patch.object(ChunkReader, "read", counting_chunks),
+    ):
         work()
     return (
         f"reads of the lake: {counts.total():,}, of its earlier particles: {counts['of particles']}"

@@ -1,7 +1,9 @@
 """Times the job that the command line names. Runs in every contender's environment."""
 
+import contextlib
 import functools
 import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -52,11 +54,21 @@ def _peak(process: int | str) -> int:
     return max([0, *map(int, own), *map(_peak, below)])
 
 
+def _import_listed(path: str | None) -> None:
+    """Import the modules that an earlier process had at the end of the same job."""
+    for name in Path(path).read_text().split() if path else ():
+        # Some entries of sys.modules are aliases. One that fails here is imported on the clock.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+
+
 def compete(jobs: dict[str, Callable]) -> None:
     """A job returns its answer, or a function that gives it once the clock has stopped.
 
-    Taking the best try leaves out imports, compilation and a cold page cache.
+    Taking the best try leaves out imports, compilation and a cold page cache. A command has only
+    one try, so its imports are left out by making them beforehand.
     """
+    _import_listed(REQUEST["options"].pop("imports", None))
     tries, tidying = [], 0.0
     for _ in range(REQUEST["repeats"]):
         before = time.perf_counter()
@@ -69,10 +81,11 @@ def compete(jobs: dict[str, Callable]) -> None:
         tidying += start - before
         answer = _answer_of(jobs[REQUEST["job"]], **REQUEST["options"])
         tries.append(time.perf_counter() - start)
-    ended = time.time() - tidying
+    ended, modules = time.time() - tidying, list(sys.modules)
     memory = 1024 * max(_peak(os.getpid()), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
     answer = answer() if callable(answer) else answer
-    np.savez(REQUEST["answer"], seconds=min(tries), ended=ended, memory=memory, **answer)
+    measured = {"seconds": min(tries), "ended": ended, "memory": memory, "modules": modules}
+    np.savez(REQUEST["answer"], **measured, **answer)
 
 
 def store_summary(root: Path, leave_out: tuple[str, ...] = ()) -> dict[str, int]:

@@ -1,25 +1,36 @@
 """The `camels-lake` command, from its start until its output is saved."""
 
-import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
-import xarray as xr
 from clock import OUTPUT, compete, store_summary
+
+from camels_lake.__main__ import run
 
 SAVED = OUTPUT / "answer.nc"
 
 
 def _command(*words: object) -> None:
-    program = Path(sys.executable).with_name("camels-lake")
-    subprocess.run([program, *map(str, words)], check=True)
+    """This process is new, and runs what the installed command runs."""
+    sys.argv[1:] = map(str, words)
+    try:
+        run()
+    except SystemExit as ending:
+        if ending.code:
+            raise
 
 
-def _saved(*words: object) -> Callable[[], xr.Dataset]:
+def _saved(names: list[str], *words: object) -> Callable[[], dict]:
     OUTPUT.mkdir()
     _command(*words, "-o", SAVED)
-    return lambda: xr.load_dataset(SAVED).squeeze()
+
+    def answer() -> dict:
+        import xarray as xr
+
+        saved = xr.load_dataset(SAVED).squeeze()
+        return {name: saved[name].values for name in names}
+
+    return answer
 
 
 def conversion(source: str) -> Callable:
@@ -28,20 +39,17 @@ def conversion(source: str) -> Callable:
 
 
 def spectrum(lake: str, mesh: int) -> Callable:
-    saved = _saved("spectra", lake, "--mesh", mesh, "--no-cache")
-    return lambda: {name: saved()[name].values for name in ("power", "modes")}
+    return _saved(["power", "modes"], "spectra", lake, "--mesh", mesh, "--no-cache")
 
 
 def maps(lake: str, fields: list[str], pixels: int, slabs: int) -> Callable:
     shape = "--pixels", pixels, "--slabs", slabs
-    saved = _saved("maps", lake, "--fields", ",".join(fields), *shape, "--no-cache")
-    return lambda: {name: saved()[name].values for name in fields}
+    return _saved(fields, "maps", lake, "--fields", ",".join(fields), *shape, "--no-cache")
 
 
 def cut(lake: str, fields: list[str], runs: int, least: float) -> Callable:
     choice = "--run", f"SB35_0:SB35_{runs - 1}", "--where", f"{fields[0]} > {least}"
-    saved = _saved("catalog", lake, "--fields", ",".join(fields), *choice)
-    return lambda: {name: saved()[name].values for name in [*fields, "id"]}
+    return _saved([*fields, "id"], "catalog", lake, "--fields", ",".join(fields), *choice)
 
 
 compete(globals())

@@ -58,9 +58,9 @@ def _stream(
 
 
 def _template(box: Box, **options: Any) -> xr.DataArray | xr.Dataset:
-    axes = _axes(**options)
+    stream, axes = _stream(box, **options), _axes(**options)
     sums = np.zeros([len(edges) - 1 for edges in axes.values()])
-    return _labelled(sums, _stream(box, **options), axes, options).as_xarray()
+    return _labelled(sums, stream, axes, options).as_xarray()
 
 
 def _labelled(
