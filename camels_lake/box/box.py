@@ -1,8 +1,7 @@
 """`Box`: what a statistic sees."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import numpy as np
 import xarray as xr
@@ -15,9 +14,8 @@ from camels_lake.box.sfr import sfr_log
 from camels_lake.box.snapshot import FRAME, NO_TWIN, PARAMETERS, TWIN, Snapshot
 from camels_lake.box.trees import Trees
 from camels_lake.devices import Device
-from camels_lake.errors import DamagedLakeError, MissingDataError
+from camels_lake.errors import MissingDataError
 from camels_lake.schema.fields import QUANTITIES, Units
-from camels_lake.schema.maps import SMOOTHING
 from camels_lake.schema.suites import describe_suite, is_nbody
 from camels_lake.store.cache import Cache, Reads
 from camels_lake.store.records import fingerprint
@@ -30,7 +28,7 @@ if TYPE_CHECKING:
     from camels_lake.box.visits import Visits
     from camels_lake.kernels.reach import Surroundings
 
-_RADII_VERSION = 1
+T = TypeVar("T")
 
 
 def cutout_of(
@@ -247,18 +245,9 @@ class Box:
 
         :meta private:
         """
-        from camels_lake.box.radii import compute_radii  # it imports Numba
+        from camels_lake.box.radii import stored_radii  # it imports Numba
 
-        whole = ["radii", _RADII_VERSION, kind, SMOOTHING.neighbours]
-        for recipe in map(fingerprint, [whole, whole + near.recipe] if near else [whole]):
-            with suppress(DamagedLakeError):  # evicted since it was found
-                if cached := self.recall(recipe):
-                    return cached.variables["radii"].values
-        result, reads = self.trace(
-            lambda box: Result.of(compute_radii(Particles(box.stored, kind), device, near), "radii")
-        )
-        self.keep(recipe, result, reads, interim=True)
-        return result.variables["radii"].values
+        return stored_radii(self, kind, device, near)
 
     def afresh(self) -> "Box":
         """The same box, with nothing read yet.
@@ -278,7 +267,7 @@ class Box:
         self._inherit(found[1])
         return found[0]
 
-    def trace(self, compute: Callable[["Box"], Result]) -> tuple[Result, Reads]:
+    def trace(self, compute: Callable[["Box"], T]) -> tuple[T, Reads]:
         """The result of `compute`, and the inputs that it read.
 
         :meta private:

@@ -1,13 +1,104 @@
-"""The smoothing radii of one particle type."""
+"""The smoothing radii of one particle type: from the cache, or computed on either device."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from camels_lake.box.particles import Particles
 from camels_lake.devices import Device, resolve
+from camels_lake.errors import DamagedLakeError
 from camels_lake.kernels.radii import Slabs, neighbour_radii
 from camels_lake.kernels.reach import Surroundings
 from camels_lake.resources import cores, memory
 from camels_lake.schema.maps import SMOOTHING
+from camels_lake.store.records import fingerprint
+from camels_lake.store.results import Result
+
+if TYPE_CHECKING:
+    from camels_lake.box.box import Box
+    from camels_lake.kernels.gpu.radii import Resident
+
+_VERSION = 1
+
+
+def stored_radii(box: "Box", kind: str, device: Device, near: Surroundings | None) -> np.ndarray:
+    """Return the radius of every stored row, in the file's length unit.
+
+    Those that cannot reach `near` may be 0.
+    """
+    for key in dict.fromkeys([_cache_key(kind), _cache_key(kind, near)]):
+        if (cached := _cached(box, key)) is not None:
+            return cached
+
+    def compute(fresh: "Box") -> np.ndarray:
+        particles = Particles(fresh.stored, kind)
+        with memory.reserve(memory_for_radii(particles), f"The radii of {box.stored.label}"):
+            if near or resolve(device) == "cpu":
+                return _on_cpu(particles, near)
+            from camels_lake.kernels.gpu import card
+
+            with card.task():
+                return _on_host(_on_gpu(particles))
+
+    radii, reads = box.trace(compute)
+    box.keep(_cache_key(kind, near), Result.of(radii, "radii"), reads, interim=True)
+    return radii
+
+
+def resident_radii(box: "Box", kind: str) -> "Resident | np.ndarray":
+    """Return the same within a task on the GPU, where a species stays if there is room for it.
+
+    Radii that are computed go to the cache in the background.
+    """
+    from camels_lake.kernels.gpu import card
+
+    if (cached := _cached(box, _cache_key(kind))) is not None:
+        return cached
+    found, reads = box.trace(lambda fresh: _on_gpu(Particles(fresh.stored, kind)))
+
+    def keep(radii: np.ndarray) -> None:
+        box.keep(_cache_key(kind), Result.of(radii, "radii"), reads, interim=True)
+
+    if isinstance(found, np.ndarray) or not card.has_required_room():
+        found = _on_host(found)
+        keep(found)
+    elif box.keeps_results:
+        card.download_and_then(found.radii, keep)
+    return found
+
+
+def _cache_key(kind: str, near: Surroundings | None = None) -> str:
+    return fingerprint(
+        ["radii", _VERSION, kind, SMOOTHING.neighbours, *(near.recipe if near else [])]
+    )
+
+
+def _cached(box: "Box", key: str) -> np.ndarray | None:
+    with suppress(DamagedLakeError):  # evicted since it was found
+        if result := box.recall(key):
+            return result.variables["radii"].values
+    return None
+
+
+def _on_gpu(particles: Particles) -> "Resident | np.ndarray":
+    from camels_lake.kernels.gpu import radii
+
+    field = particles.field("Coordinates", "code")
+    size, offsets = particles.header.box_size, particles.slab_offsets
+    positions = radii.Positions(size, offsets, field.dtype, field.make)
+    return radii.neighbour_radii(positions, SMOOTHING.neighbours)
+
+
+def _on_host(found: Any) -> np.ndarray:
+    return found if isinstance(found, np.ndarray) else found.radii.get()
+
+
+def _on_cpu(particles: Particles, near: Surroundings | None) -> np.ndarray:
+    slabs = _slabs(particles)
+    if near:
+        return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs), near.search)
+    return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs))
 
 
 def _slabs(particles: Particles) -> Slabs:
@@ -22,18 +113,3 @@ def _lanes(slabs: Slabs) -> int:
 def memory_for_radii(particles: Particles) -> int:
     slabs = _slabs(particles)
     return 4 * particles.stored_rows + _lanes(slabs) * slabs.lane_bytes()
-
-
-def compute_radii(particles: Particles, device: Device, near: Surroundings | None) -> np.ndarray:
-    """For every stored row, in the file's length unit. Those that cannot reach `near` may be 0."""
-    slabs = _slabs(particles)
-    with memory.reserve(memory_for_radii(particles), f"The radii of {particles.snapshot.label}"):
-        if near:
-            return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs), near.search)
-        if resolve(device) == "cpu":
-            return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs))
-        from camels_lake.kernels.gpu import card, neighbours
-
-        with card.reserved():
-            lanes = max(1, min(_lanes(slabs), card.budget() // slabs.lane_bytes()))
-            return neighbour_radii(slabs, SMOOTHING.neighbours, lanes, neighbours.kth_distances)

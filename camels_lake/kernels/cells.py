@@ -27,6 +27,13 @@ def box_fraction(position: float, inverse_size: float) -> float:
     return fraction if fraction < 1.0 else 0.0
 
 
+@inline
+def wrapped_position(position: float, size: float) -> float:
+    """Move a coordinate by whole boxes to the slab that it is stored in, which it may just miss."""
+    boxes = np.rint(position * (1.0 / size) - box_fraction(position, 1.0 / size))
+    return position - size * boxes
+
+
 @kernel
 def find_cells(
     positions: np.ndarray, size: float, shape: tuple[int, int, int], cells: np.ndarray

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from camels_lake.box.box import Box
 from camels_lake.box.fields import Field
 from camels_lake.box.particles import Particles, factors_of
-from camels_lake.box.radii import memory_for_radii
+from camels_lake.box.radii import memory_for_radii, resident_radii
 from camels_lake.box.snapshot import MAP
 from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice, unknown
@@ -24,6 +24,9 @@ from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.stats.clouds import MASSIVE, members_of
 from camels_lake.stats.reading import block_maker, staging_bytes
 
+if TYPE_CHECKING:
+    from camels_lake.kernels.gpu.radii import Resident
+
 SUM = "sum"
 
 
@@ -34,16 +37,30 @@ class Source:
     particles: Particles
     channels: list[str]
     smoothed: bool
-    radii: np.ndarray | None = None
+    device: Device = "cpu"
+    radii: Any = None  # on the host, or on the GPU with the positions
+    _resident_positions: Any = None
     _reach: np.ndarray | float = 0.0  # the largest radius in each slab that has rows
 
     @property
     def width(self) -> int:
         return channel_width(len(self.channels))
 
-    def use_radii(self, radii: np.ndarray) -> None:
-        self.radii = radii
-        self._reach = np.maximum.reduceat(radii, np.unique(self.particles.slab_offsets)[:-1])
+    @property
+    def largest_radius(self) -> float:
+        """The largest of all radii, in the file's length unit."""
+        return float(np.max(self._reach, initial=0))
+
+    def use_radii(self, found: "np.ndarray | Resident") -> None:
+        """Take the radii of all stored rows, with their positions if those are on the GPU."""
+        starts = np.unique(self.particles.slab_offsets)[:-1]
+        if isinstance(found, np.ndarray):
+            self.radii, self._reach = found, np.maximum.reduceat(found, starts)
+        else:
+            from camels_lake.kernels.gpu.radii import largest_radii
+
+            self._resident_positions, self.radii = found
+            self._reach = largest_radii(self.radii, starts.tolist())
 
     def ranges(
         self, low: float, high: float, margin: float, device: Device
@@ -61,6 +78,8 @@ class Source:
         ]
 
     def blocks(self, ranges: Sequence[tuple[int, int]]) -> list[Block[footprints.Particles]]:
+        """Return the blocks of these rows. On a GPU, this waits for the task's turn."""
+
         def radii(start: int, stop: int) -> np.ndarray | float:
             return 0.0 if self.radii is None else self.radii[start:stop]
 
@@ -69,12 +88,22 @@ class Source:
                 positions, reach, footprints.interleave(columns, self.width)
             )
 
-        fields = [
-            self.particles.field("Coordinates", "code"),
-            Field.generated(radii, np.dtype("f4"), (), {}),
-        ]
+        if self._resident_positions is None:
+            positions = self.particles.field("Coordinates", "code")
+            fields = [positions, Field.generated(radii, np.dtype("f4"), (), {})]
+        else:
+            fields = [_resident_field(self._resident_positions), _resident_field(self.radii)]
         fields += map(self.particles.product, self.channels)
-        return list(starmap(block_maker(self.particles, fields, finish), ranges))
+        blocks = list(starmap(block_maker(self.particles, fields, finish), ranges))
+        if self.device == "cpu":
+            return blocks
+        from camels_lake.kernels.gpu import card
+
+        return card.take_turn(blocks)
+
+
+def _resident_field(array: Any) -> Field:
+    return Field(lambda start, stop, empty: array[start:stop], array.dtype, array.shape[1:])
 
 
 class Channels:
@@ -128,8 +157,12 @@ class Channels:
         return max(sizes, default=0)
 
     def load_radii(self, device: Device, near: Surroundings | None = None) -> None:
+        """Prepare the sources for a device. "gpu" is for a caller within a task on the GPU."""
         for source in self.sources.values():
-            if source.smoothed:
+            source.device = "gpu" if device == "gpu" else "cpu"
+            if source.smoothed and device == "gpu":
+                source.use_radii(resident_radii(self.box, source.particles.kind))
+            elif source.smoothed:
                 source.use_radii(self.box.stored_radii(source.particles.kind, device, near))
 
     def finish(self, name: str, sums: dict[str, np.ndarray], measure: float) -> np.ndarray | float:

@@ -46,12 +46,12 @@ def checked_needs(needs: str | Iterable[str]) -> tuple[str, ...]:
     return names
 
 
-def _turn_on(device: Device) -> AbstractContextManager[None]:
+def _task_on(device: Device) -> AbstractContextManager[None]:
     if device == "cpu":
         return nullcontext()
     from camels_lake.kernels.gpu import card
 
-    return card.reserved()
+    return card.task()
 
 
 class Statistic:
@@ -131,7 +131,7 @@ class Statistic:
         with gate.reserve(self.memory_for(box, options), f"{self.name} of {box.stored.label}"):
             if not self.on_gpu:
                 return self.function(box, **options)
-            with _turn_on(options["device"]):
+            with _task_on(options["device"]):
                 return self.function(box, **options).assign_coords(device=options["device"])
 
     def memory_for(self, box: Box, options: dict[str, Any]) -> int:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import shutil
-import types
+from functools import partial
 
 import pytest
 
@@ -14,7 +14,7 @@ collect_ignore_glob = [] if importlib.util.find_spec("cupy") else ["test_*.py"]
 
 @pytest.fixture(scope="session")
 def launcher(tmp_path_factory):
-    from pretend_card import Launcher
+    from pretend_kernels import Launcher
 
     if not shutil.which("g++"):
         pytest.skip("g++ is needed to run CUDA source on the processor")
@@ -23,20 +23,29 @@ def launcher(tmp_path_factory):
 
 @pytest.fixture
 def pretend_card(monkeypatch, launcher):
+    """The state of a stand-in GPU. A race between its streams fails the test."""
     from cupyx.jit._interface import _JitRawKernel
-    from pretend_card import pretend_cupy, pretend_cupyx
+    from pretend_card import Plan, gpu_modules, pretend_cupy
+    from pretend_streams import State
 
-    from camels_lake.kernels.gpu import card, neighbours, spectrum, spread
+    from camels_lake.kernels.gpu import card, fft, pinned
 
-    state = types.SimpleNamespace(free=80 * 10**9, cleanups=[])
-    for module in (card, neighbours, spectrum, spread):
-        monkeypatch.setattr(module, "cupy", pretend_cupy(state))
-    monkeypatch.setattr(card, "cupyx", pretend_cupyx)
+    def forget():
+        card._copy_stream.cache_clear()
+        pinned._pool.cache_clear()
+        fft.forget_plans()
+
+    state = State()
+    for module in gpu_modules():
+        if hasattr(module, "cupy") and not module.__name__.endswith("compile"):
+            monkeypatch.setattr(module, "cupy", pretend_cupy(state))
+    monkeypatch.setattr(fft, "get_fft_plan", partial(Plan, state))
     monkeypatch.setattr(devices, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(_JitRawKernel, "__call__", lambda *call: launcher.launch(*call))
-    card._copy_stream.cache_clear()
+    monkeypatch.setattr(_JitRawKernel, "__call__", lambda *call: launcher.launch(state, *call))
+    forget()
     yield state
-    card._copy_stream.cache_clear()
+    forget()
+    assert not state.faults, state.faults[0]
 
 
 @pytest.fixture

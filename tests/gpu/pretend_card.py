@@ -1,205 +1,217 @@
-"""A GPU made of NumPy and g++, under the package's real host-side code.
+"""A stand-in for CuPy's arrays and module, made of NumPy, under the package's real host-side code.
 
-Kernels are translated by CuPy as for a real card, and that CUDA source is what runs. Arrays on the
-card are a type of their own, which mixes with host arrays no more than CuPy's does.
+Its arrays mix with host arrays no more than CuPy's do, and offer nothing that CuPy's lack.
 """
 
-import ctypes
-import subprocess
+import importlib
+import inspect
+import pkgutil
 import types
-import weakref
-from contextlib import nullcontext
-from pathlib import Path
+from contextlib import nullcontext, suppress
+from functools import partial
 
 import cupy
 import numpy as np
-from cupyx.jit import _compile, _cuda_typerules, _cuda_types
+from pretend_streams import PinnedMemory, Stream
+
+from camels_lake.kernels import gpu
 
 
-class OnCard(np.ndarray):
-    def __array_ufunc__(self, ufunc, method, *inputs, out=(), **options):
+class OnCard(np.lib.mixins.NDArrayOperatorsMixin):
+    def __init__(self, state, values):
+        self._state, self._values = state, values
+        state.buffer_of(values)
+
+    def __array__(self, *_, **__):
+        raise TypeError("an array on the GPU was taken for one on the host")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
         assert hasattr(cupy, ufunc.__name__), f"CuPy has no {ufunc.__name__}"
-        outputs = {"out": _unwrapped(out)} if out else {}
-        return _wrapped(getattr(ufunc, method)(*_unwrapped(inputs), **outputs, **options))
+        assert method in ("__call__", "at"), f"CuPy supports {method} for few ufuncs"
+        written = inputs[:1] if method == "at" else ()
+        return _call(self._state, getattr(ufunc, method), inputs, options, written)
 
     def __array_function__(self, function, _, arguments, options):
-        assert hasattr(cupy, function.__name__), f"CuPy has no {function.__name__}"
-        if function is np.asarray:  # only through like=, which copies to the card
-            return _wrapped(np.array(arguments[0]))
-        return _wrapped(function(*_unwrapped(arguments), **options))
+        if function is np.asarray:  # only through like=, which copies to the GPU
+            return _asarray(self._state, *arguments, **options)
+        return _function(self._state, np, cupy, function.__name__)(*arguments, **options)
+
+    def __getattr__(self, name):
+        if name.startswith("_") or name == "base" or not hasattr(cupy.ndarray, name):
+            raise AttributeError(name)
+        value = getattr(self._values, name)
+        if not callable(value):
+            return OnCard(self._state, value) if isinstance(value, np.ndarray) else value
+        method, written = getattr(np.ndarray, name), [self] if name in ("fill", "sort") else []
+        return lambda *given, **options: _call(
+            self._state, method, (self, *given), options, written
+        )
 
     def __getitem__(self, key):
-        return _wrapped(self.view(np.ndarray)[_unwrapped(key)])
+        return _call(self._state, np.ndarray.__getitem__, (self, key), {})
 
     def __setitem__(self, key, value):
-        self.view(np.ndarray)[_unwrapped(key)] = _unwrapped(value)
+        _call(self._state, np.ndarray.__setitem__, (self, key, value), {}, [self])
 
-    def get(self):
-        return self.view(np.ndarray).copy()
+    def __len__(self):
+        return len(self._values)
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __int__(self):
+        return int(self.get())
+
+    def __float__(self):
+        return float(self.get())
+
+    def item(self):
+        return self.get().item()
+
+    def tolist(self):
+        return self.get().tolist()
+
+    def get(self, stream=None):
+        self._state.use([self._values], stream=stream)
+        (stream or self._state.stream).synchronize()
+        return self._values.copy()
 
     def set(self, array, stream=None):
-        if stream is None:
-            self.view(np.ndarray)[...] = array
-            return
-        assert isinstance(array, Pinned), "only a copy from pinned memory overlaps with kernels"
+        assert type(array) is np.ndarray
         assert (array.shape, array.dtype) == (self.shape, self.dtype)
-        stream.copies.append((self, array))
+        assert self.flags.c_contiguous
+        assert array.flags.c_contiguous or not stream, "CuPy would copy it out of pinned memory"
+        self._state.upload(self._values, array, stream or self._state.stream)
+        self._values[...] = array
 
 
-class Pinned(np.ndarray):
-    pass
-
-
-def _unwrapped(value):
+def _unwrapped(value, found):
     if isinstance(value, list | tuple):
-        return type(value)(map(_unwrapped, value))
-    if isinstance(value, np.ndarray) and not isinstance(value, OnCard) and value.ndim:
-        raise TypeError("a host array met an array on the card")
-    return value.view(np.ndarray) if isinstance(value, OnCard) else value
+        return (list if isinstance(value, list) else tuple)(_unwrapped(v, found) for v in value)
+    if isinstance(value, np.ndarray) and value.ndim:
+        raise TypeError("a host array met an array on the GPU")
+    if isinstance(value, OnCard):
+        found.append(value._values)
+        return value._values
+    return value
 
 
-def _wrapped(value):
-    if not isinstance(value, np.ndarray | np.generic):
-        return value
-    owner = np.asarray(value)
-    if owner.base is None:
-        Usage.add(owner)
-    return owner.view(OnCard)
+def _call(state, function, arguments, options, written=()):
+    """Run a NumPy function as one step of the current stream. Taking a view is no step."""
+    read, changed = [], []
+    _unwrapped([written, options.get("out")], changed)
+    options = {name: _unwrapped(value, read) for name, value in options.items()}
+    result = function(*_unwrapped(arguments, read), **options)
+    several = isinstance(result, tuple | list)
+    parts = [
+        OnCard(state, np.asarray(part)) if isinstance(part, np.ndarray | np.generic) else part
+        for part in (result if several else [result])
+    ]
+    known = [state.buffer_of(array) for array in read]
+    results = [part._values for part in parts if isinstance(part, OnCard)]
+    if changed := changed + [array for array in results if state.buffer_of(array) not in known]:
+        state.use(read, changed)
+    return tuple(parts) if several else parts[0]
 
 
-class Usage:
-    """The bytes on the card now, and the most there have been."""
+def _function(state, numpys, cupys, name):
+    """Return NumPy's function, limited to the arguments that CuPy's takes."""
+    real, function = getattr(cupys, name), getattr(numpys, name)
+    if isinstance(function, np.ufunc | type) or not callable(function):
+        return function
 
-    now = peak = 0
+    def call(*arguments, **options):
+        with suppress(ValueError):  # compiled functions need not have a signature
+            inspect.signature(real).bind(*arguments, **options)
+        return _call(state, function, arguments, options)
 
-    @classmethod
-    def add(cls, array):
-        cls.now += array.nbytes
-        cls.peak = max(cls.peak, cls.now)
-        weakref.finalize(array, cls._release, array.nbytes)
-
-    @classmethod
-    def _release(cls, size):
-        cls.now -= size
+    return call
 
 
-class Stream(nullcontext):
-    """A copy happens only once something waits for it, so a missing wait gives wrong numbers."""
-
-    def __init__(self, non_blocking=False):
-        super().__init__()
-        self.copies = []
-
-    def record(self):
-        event = Stream()
-        event.copies, self.copies = self.copies, []
-        return event
-
-    def wait_event(self, event):
-        event.synchronize()
-
-    def synchronize(self):
-        while self.copies:
-            target, source = self.copies.pop()
-            target.view(np.ndarray)[...] = source
+def _asarray(state, array, dtype=None):
+    if isinstance(array, OnCard):
+        return array.astype(dtype or array.dtype, copy=False)
+    source = np.array(array, dtype, order="C")
+    target = OnCard(state, np.empty_like(source))
+    target.set(source)
+    return target
 
 
-def _on_card(function):
-    return lambda *arguments, **options: _wrapped(function(*_unwrapped(arguments), **options))
+def _empty(state, shape, dtype=float):
+    values = np.empty(shape, dtype)
+    values.reshape(-1).view(np.uint8)[:] = 0x7F  # a huge number of any type
+    return OnCard(state, values)
 
 
-def _uninitialised(shape, dtype):
-    return _wrapped(np.full(shape, 77, dtype))
+def _argsort(state, keys):
+    state.claim(2 * (keys.nbytes + 8 * len(keys)))  # Thrust sorts a copy, with buffers as large
+    return _call(state, partial(np.argsort, kind="stable"), [keys], {})
+
+
+class Plan:
+    """Stands in for what `get_fft_plan` returns."""
+
+    def __init__(self, state, array, axes, value_type):
+        assert array.flags.c_contiguous
+        self._state, self.purpose = state, (array.shape, array.dtype, axes, value_type)
+        state.plans_made += 1
+
+    def __enter__(self):
+        self._state.local.plan = self
+
+    def __exit__(self, *_):
+        self._state.local.plan = None
+
+
+def _transform(state, name, kind, array, **options):
+    if plan := getattr(state.local, "plan", None):
+        axes = options.get("axes") or (options["axis"],)
+        assert plan.purpose == (array.shape, array.dtype, axes, kind), "the plan does not fit"
+    return _function(state, np.fft, cupy.fft, name)(array, **options)
+
+
+class _Module(types.SimpleNamespace):
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _function(self._state, np, cupy, name)
+
+
+def gpu_modules():
+    found = pkgutil.iter_modules(gpu.__path__)
+    return [importlib.import_module(f"{gpu.__name__}.{module.name}") for module in found]
 
 
 def pretend_cupy(state):
-    """Stands in for the module. `state` has the card's `free` bytes, and counts `cleanups`."""
+    """Return what stands in for the module `cupy`, on the GPU that `state` describes."""
     space = types.SimpleNamespace
 
-    def clean(what):
-        return lambda: state.cleanups.append(what)
+    def release():
+        state.pool_releases += 1
 
-    return space(
-        zeros=_on_card(np.zeros),
-        empty=_uninitialised,
-        **{name: getattr(np, name) for name in ("floor", "add")},
-        ascontiguousarray=_on_card(np.ascontiguousarray),
-        asarray=lambda array: _wrapped(np.array(array, order="C")),
-        asnumpy=lambda array: _unwrapped(array).copy(),
-        get_default_memory_pool=lambda: space(free_bytes=int, free_all_blocks=clean("pool")),
-        fft=space(
-            fft=_on_card(np.fft.fft),
-            rfftn=_on_card(np.fft.rfftn),
-            rfft2=_on_card(np.fft.rfft2),
-            config=space(get_plan_cache=lambda: space(clear=clean("plans"))),
-        ),
+    kinds = {"fft": "C2C", "rfft2": "R2C", "rfftn": "R2C"}
+    pool = space(free_bytes=int, total_bytes=lambda: state.used, free_all_blocks=release)
+    return _Module(
+        _state=state,
+        ndarray=OnCard,
+        empty=partial(_empty, state),
+        asarray=partial(_asarray, state),
+        asnumpy=OnCard.get,
+        argsort=partial(_argsort, state),
+        get_default_memory_pool=lambda: pool,
+        fft=space(**{name: partial(_transform, state, name, kind) for name, kind in kinds.items()}),
         cuda=space(
-            Stream=Stream,
-            get_current_stream=Stream,
-            Device=Stream,
+            Stream=partial(Stream, state),
+            get_current_stream=lambda: state.stream,
+            Device=lambda: space(synchronize=state.synchronize),
+            using_allocator=nullcontext,
+            PinnedMemory=partial(PinnedMemory, state),
+            PinnedMemoryPointer=cupy.cuda.PinnedMemoryPointer,
+            PinnedMemoryPool=cupy.cuda.PinnedMemoryPool,
             memory=space(OutOfMemoryError=cupy.cuda.memory.OutOfMemoryError),
-            runtime=space(memGetInfo=lambda: (state.free, state.free)),
+            runtime=space(
+                memGetInfo=lambda: (state.capacity - state.used, state.capacity),
+                hostAllocPortable=cupy.cuda.runtime.hostAllocPortable,
+            ),
         ),
     )
-
-
-pretend_cupyx = types.SimpleNamespace(
-    empty_pinned=lambda shape, dtype: np.empty(shape, dtype).view(Pinned)
-)
-
-
-class Launcher:
-    """Takes the place of a CuPy kernel's call. Keeps the CUDA source of each that was run."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.translations = {}
-        self._libraries = {}
-
-    def launch(self, kernel, grid, block, arguments):
-        kinds = tuple(map(_cuda_type, arguments))
-        key = kernel._func, kinds
-        if key not in self._libraries:
-            attributes = ['extern "C"', "__global__"]
-            result = _compile.transpile(key[0], attributes, kernel._mode, kinds, _cuda_types.void)
-            self.translations[key] = result
-            self._libraries[key] = self._build(result, kinds)
-        held = []
-        for argument, kind in zip(arguments, kinds, strict=True):
-            plain = _unwrapped(argument) if isinstance(argument, OnCard) else argument
-            held += [np.asarray(plain, kind.dtype), np.array(np.shape(plain), np.int64)]
-        pointers = (ctypes.c_void_p * len(held))(*(array.ctypes.data for array in held))
-        failed = self._libraries[key].run(*grid, *block, pointers)
-        assert not failed, f"{kernel._func.__name__} reached outside an array"
-
-    def _build(self, result, kinds):
-        passed = ", ".join(
-            f"{kind}{{({kind.child_type}*)p[{2 * n}], (long long*)p[{2 * n + 1}]}}"
-            if isinstance(kind, _cuda_types.CArray)
-            else f"*({kind}*)p[{2 * n}]"
-            for n, kind in enumerate(kinds)
-        )
-        code = "\n".join(line for line in result.code.splitlines() if "#include" not in line)
-        threads = "1" if "__syncthreads" in code else "threads"
-        source = self.folder / f"kernel{len(self._libraries)}.cpp"
-        source.write_text(f"""#include "{Path(__file__).with_name("cuda_on_cpu.h")}"
-            {code}
-            extern "C" int run(unsigned blocks, unsigned threads, void** p) try {{
-              blockDim.x = {threads};
-              for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-                for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
-                  {result.func_name}({passed});
-              return 0;
-            }} catch (std::exception&) {{ return 1; }}""")
-        library = source.with_suffix(".so")
-        command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-w", source, "-o", library]
-        subprocess.run(command, check=True)
-        return ctypes.CDLL(library)
-
-
-def _cuda_type(argument):
-    if isinstance(argument, OnCard):
-        assert argument.flags.c_contiguous
-        return _cuda_types.CArray(argument.dtype, argument.ndim, True, True)
-    assert np.isscalar(argument), f"{type(argument)} cannot be passed to a kernel"
-    return _cuda_typerules.get_ctype_from_scalar("numpy", argument)

@@ -6,8 +6,8 @@ import cupy
 import pytest
 from cuda.core import Program, ProgramOptions
 from cuda.pathfinder import find_nvidia_header_directory
+from pretend_card import gpu_modules
 
-from camels_lake.kernels.gpu import neighbours, paint, spectrum, spread
 from camels_lake.kernels.gpu.compile import Kernel
 
 INCLUDE = Path(cupy.__file__).parent / "_core" / "include"
@@ -22,7 +22,7 @@ def test_every_kernel_compiles(lake, pretend_card, launcher, architecture):
         box.maps("Mtot", pixels=2).compute()
         box.maps("Mstar" if box is lake else "Mtot", pixels=1, kernel="tracers").compute()
         box.grids("Mtot", pixels=2).compute()
-    members = (item for m in (neighbours, paint, spectrum, spread) for item in vars(m).values())
+    members = (item for m in gpu_modules() for item in vars(m).values())
     kernels = {item.function.__name__ for item in members if isinstance(item, Kernel)}
     assert {result.func_name for result in launcher.translations.values()} == kernels
     folders = [*(str(INCLUDE / name) for name in LIBRARIES), find_nvidia_header_directory("cudart")]
@@ -35,5 +35,8 @@ def test_every_kernel_compiles(lake, pretend_card, launcher, architecture):
         ftz=True,
     )
     for result in launcher.translations.values():
-        cubin = Program(PRELUDE + result.code, "c++", options).compile("cubin")
+        code = result.code
+        if architecture == "sm_90":  # with the 64-bit indices that arrays of over 2 GB get
+            code = code.replace("true, true>", "true, false>")
+        cubin = Program(PRELUDE + code, "c++", options).compile("cubin")
         assert result.func_name.encode() in cubin.code

@@ -4,7 +4,6 @@ import re
 
 import cupy
 import pytest
-from pretend_card import Usage
 
 import camels_lake as cl
 from camels_lake.kernels.gpu import card, spectrum
@@ -23,7 +22,7 @@ def test_a_job_too_large_for_the_card_is_refused_unread(
     def read(*_):
         raise InterruptedError
 
-    pretend_card.free = 1_900_000_000
+    pretend_card.capacity = 1_900_000_000
     monkeypatch.setattr(ColumnReader, "read", read)
     with pytest.raises(cl.ResourceError, match=rf"{word}=4000 needs .* on the GPU") as refusal:
         run(4000)
@@ -36,13 +35,12 @@ def test_a_job_too_large_for_the_card_is_refused_unread(
 
 @pytest.mark.parametrize("interlaced", [False, True])
 def test_a_spectrum_stays_within_its_budget_and_leaves_nothing(lake, pretend_card, interlaced):
-    before = Usage.peak = Usage.now
     lake.power_spectrum(mesh=192, interlaced=interlaced, device="gpu").compute()
     blocks = card.IN_FLIGHT * spectrum._BLOCK_BYTES
     budget = spectrum.bytes_needed(Estimator(192, interlaced=interlaced), 1, 128) - blocks
-    assert 4 * 192**3 < Usage.peak - before < budget
-    assert Usage.now == before
-    assert pretend_card.cleanups == ["plans", "pool"]
+    assert 4 * 192**3 < pretend_card.peak < budget
+    assert pretend_card.used == 0
+    assert pretend_card.pool_releases == 1
 
 
 def test_running_out_of_memory_is_a_clear_error_and_frees_the_card(lake, pretend_card, monkeypatch):
@@ -52,7 +50,7 @@ def test_running_out_of_memory_is_a_clear_error_and_frees_the_card(lake, pretend
     monkeypatch.setattr(spectrum.cupy, "zeros", fail)
     with pytest.raises(cl.ResourceError, match="GPU ran out of memory"):
         lake.power_spectrum(device="gpu").compute()
-    assert pretend_card.cleanups == ["plans", "pool"]
+    assert pretend_card.pool_releases == 1
 
 
 @pytest.mark.gpu
@@ -63,4 +61,3 @@ def test_memory_is_flat_over_fifty_boxes_of_mixed_sizes(lake, real_card):
         free.append(cupy.cuda.runtime.memGetInfo()[0])
     assert free[9] - min(free[10:]) < 32 << 20
     assert cupy.get_default_memory_pool().total_bytes() == 0
-    assert cupy.fft.config.get_plan_cache().get_curr_size() == 0

@@ -1,29 +1,60 @@
-"""The pretend card offers nothing that the real library lacks."""
+"""The stand-in GPU offers nothing that CuPy lacks, and notices what would go wrong on a real one."""
 
 import inspect
 import types
 
 import cupy
-import cupyx
-from pretend_card import OnCard, Stream, pretend_cupy, pretend_cupyx
+import numpy as np
+import pytest
+from pretend_card import OnCard, pretend_cupy
+from pretend_streams import Event, State, Stream
+
+import camels_lake as cl
+from camels_lake.kernels import blocks
+from camels_lake.kernels.gpu import card
 
 
 def names_in(pretend, real):
     for name, value in vars(pretend).items():
-        yield name, hasattr(real, name)
+        yield name, name.startswith("_") or hasattr(real, name)
         if isinstance(value, types.SimpleNamespace):
             yield from names_in(value, getattr(real, name))
 
 
 def test_every_name_that_the_host_code_can_use_is_cupys():
-    found = [*names_in(pretend_cupy(None), cupy), *names_in(pretend_cupyx, cupyx)]
-    streams = (name for name, _ in inspect.getmembers(Stream, inspect.isfunction))
-    found += [(name, hasattr(cupy.cuda.Stream, name)) for name in streams if name[0] != "_"]
-    found += [
-        (name, hasattr(cupy.ndarray, name)) for name in vars(OnCard) if name in ("get", "set")
-    ]
-    found += [
-        (name, hasattr(cupy.cuda.MemoryPool, name)) for name in ("free_bytes", "free_all_blocks")
-    ]
+    pretend = pretend_cupy(State())
+    found = list(names_in(pretend, cupy))
+    found += names_in(pretend.get_default_memory_pool(), cupy.cuda.MemoryPool)
+    for ours, real in (
+        (Stream, cupy.cuda.Stream),
+        (Event, cupy.cuda.Event),
+        (OnCard, cupy.ndarray),
+    ):
+        methods = (name for name, _ in inspect.getmembers(ours, inspect.isfunction))
+        found += [(name, hasattr(real, name)) for name in methods if name[0] != "_"]
     assert len(found) > 20
     assert [name for name, exists in found if not exists] == []
+
+
+@pytest.mark.parametrize("mistake", [np.asarray, lambda array: array + np.ones(3)])
+def test_arrays_of_the_gpu_and_of_the_host_do_not_mix(pretend_card, mistake):
+    with pytest.raises(TypeError):
+        mistake(card.cupy.zeros(3))
+
+
+@pytest.mark.parametrize(
+    ("owner", "wait", "faults"),
+    [
+        (Stream, "wait_event", ["without a wait"]),
+        (Event, "synchronize", ["pinned memory went back", "freed while another stream"]),
+    ],
+)
+def test_a_missing_wait_is_noticed(lake, pretend_card, monkeypatch, owner, wait, faults):
+    monkeypatch.setitem(blocks.ROWS, "gpu", 1000)
+    lake.power_spectrum("dm", device="gpu").compute()
+    assert not pretend_card.faults
+    monkeypatch.setattr(owner, wait, lambda *_: None)
+    cl.stats.power_spectrum(lake.box(), "dm", device="gpu")
+    for fault in faults:
+        assert any(fault in found for found in pretend_card.faults)
+    pretend_card.faults.clear()

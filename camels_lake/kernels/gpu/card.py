@@ -1,58 +1,142 @@
-"""This process's GPU: one task at a time, within its memory, fed without pause."""
+"""This process's GPU: tasks take turns on it, stay within its memory, and read ahead meanwhile.
+
+All work is queued on the current stream. Only copies from and to the host use other streams.
+"""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
 
 import cupy
-import cupyx
 import numpy as np
 
 from camels_lake.errors import ResourceError, byte_size
 from camels_lake.kernels.blocks import Block
+from camels_lake.kernels.gpu import fft, pinned
 from camels_lake.resources import cores, in_order, memory
 
 T = TypeVar("T")
 
-IN_FLIGHT = 3  # blocks on the card: one being copied, one being used, and one between
+IN_FLIGHT = 3  # blocks on the GPU: one being copied, one being used, and one between
 _USABLE_SHARE = 0.9  # of the free memory; the rest is for the pool's rounding and for code
+_LEAST_REQUIRED = 2 << 30  # bytes; enough for a band of a grid, which requires nothing beforehand
+_MOST_READ_AHEAD = 4 << 30  # bytes; nearly a full-size box of float32 positions
+# Shares of the host's memory budget. They come out of the margin that the budget leaves.
+_READ_AHEAD_SHARE, _PINNED_SHARE = 0.1, 0.25
 
-_turn = threading.RLock()
-_depth = 0
+
+@dataclass
+class _Task:
+    has_turn: bool = False
+    required: int = _LEAST_REQUIRED
+    downloads: list[Future[None]] = field(default_factory=list)
+    writes: list[Future[None]] = field(default_factory=list)
+
+
+_this_thread = threading.local()
+_turn = threading.Lock()
+_next_in_line = threading.Lock()
+_tasks: set[int] = set()  # their threads
+_tasks_lock = threading.Lock()
 
 
 @contextmanager
-def reserved() -> Iterator[None]:
-    """Have the card alone, and leave it empty: cached FFT plans hold as much as their arrays."""
-    global _depth
-    # Tasks that hold host memory may be waiting for the card, so its holder must not wait for them.
-    with _turn, memory.unchecked():
-        _depth += 1
-        try:
+def task() -> Iterator[None]:
+    """Enclose work that uses the GPU. It has the GPU alone from `take_turn` to the end.
+
+    The last task of a sweep gives the memory pool back to the driver.
+    """
+    if hasattr(_this_thread, "task"):
+        yield
+        return
+    current = _this_thread.task = _Task()
+    with _tasks_lock:
+        _tasks.add(threading.get_ident())
+    try:
+        # Tasks that hold host memory may be waiting for the GPU, so this one may not wait for them.
+        with memory.unchecked():
             yield
-        except cupy.cuda.memory.OutOfMemoryError as error:
-            raise ResourceError(f'The GPU ran out of memory ({error}). Try device="cpu".') from None
-        finally:
-            _depth -= 1
-            if not _depth:
-                cupy.cuda.Device().synchronize()
-                cupy.fft.config.get_plan_cache().clear()
-                cupy.get_default_memory_pool().free_all_blocks()
+    except cupy.cuda.memory.OutOfMemoryError as error:
+        raise ResourceError(f'The GPU ran out of memory ({error}). Try device="cpu".') from None
+    finally:
+        del _this_thread.task
+        _leave(current)
+    for write in current.writes:
+        write.result()
+
+
+def _leave(current: _Task) -> None:
+    try:
+        if current.has_turn:
+            wait(current.downloads)
+            cupy.cuda.Device().synchronize()
+            pinned.trim(int(memory.budget * _PINNED_SHARE))
+    finally:
+        if current.has_turn:
+            _turn.release()
+        with _tasks_lock:
+            _tasks.remove(threading.get_ident())
+            is_last = not _tasks
+        if is_last:
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
+def take_turn(blocks: Iterable[Block[T]] = ()) -> list[Block[T]]:
+    """Wait for the GPU, and return the blocks. The first in line decodes its blocks meanwhile."""
+    current, blocks = _this_thread.task, list(blocks)
+    if current.has_turn:
+        return blocks
+    room, done = min(_MOST_READ_AHEAD, memory.budget * _READ_AHEAD_SHARE), 0
+    with _next_in_line:
+        while not _turn.acquire(blocking=done == len(blocks) or room <= 0):
+            batch = blocks[done : done + cores()]
+            for block, columns in zip(batch, in_order(decode, batch), strict=True):
+                blocks[done] = _decoded(block, columns)
+                room -= sum(map(pinned.buffer_bytes, columns))
+                done += 1
+        current.has_turn = True
+    _free_bytes()
+    return blocks
+
+
+def _decoded(block: Block[T], columns: list[np.ndarray]) -> Block[T]:
+    """Return a block that hands over these columns once, so that it does not hold on to them."""
+    unused = [columns]
+    return replace(block, load=lambda empty: unused.pop() if unused else block.load(empty))
+
+
+def _free_bytes() -> int:
+    """On a crowded GPU this empties the pool, whose free blocks may be of the wrong sizes."""
+    pool = cupy.get_default_memory_pool()
+    free, total = cupy.cuda.runtime.memGetInfo()
+    if 2 * free < total:
+        pool.free_all_blocks()
+        return cupy.cuda.runtime.memGetInfo()[0]
+    return free + pool.free_bytes()
 
 
 def budget() -> int:
-    """The bytes that a task may allocate."""
-    free = cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
-    return int(free * _USABLE_SHARE)
+    """Wait for the GPU, and return the bytes that this task may still allocate."""
+    take_turn()
+    return int(_free_bytes() * _USABLE_SHARE)
 
 
 def require(needed: Callable[[int], int], size: int, what: str) -> None:
-    """Refuse a job that the card cannot hold. `needed` gives its bytes for any size."""
-    room = budget()
-    if needed(size) > room:
+    """Refuse a job that the GPU cannot hold. `needed` gives its bytes for any size."""
+    current = _this_thread.task
+    current.required = max(current.required, needed(size))
+    # What another task holds now will be free in this one's turn, so there is no need to wait.
+    ours = cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().total_bytes()
+    if needed(size) <= ours * _USABLE_SHARE:
+        return
+    take_turn()
+    fft.forget_plans()
+    if needed(size) > (room := budget()):
         fits = next((smaller for smaller in range(size - 1, 1, -1) if needed(smaller) <= room), 0)
         advice = f"Up to {what}={fits} would fit; or use" if fits else "Use"
         raise ResourceError(
@@ -61,48 +145,73 @@ def require(needed: Callable[[int], int], size: int, what: str) -> None:
         )
 
 
+def has_required_room() -> bool:
+    """Return whether the arrays now on the GPU leave room for what this task has required."""
+    return budget() >= _this_thread.task.required
+
+
 @cache
-def _copy_stream() -> Any:
-    # Only one, since the memory pool keeps separate blocks for each stream.
+def _copy_stream(direction: str) -> Any:
+    # Only one each way, since the memory pool keeps separate blocks for each stream.
     return cupy.cuda.Stream(non_blocking=True)
 
 
-def pinned(block: Block[Any]) -> list[np.ndarray]:
-    """A block's columns in memory that the card can copy from while it computes."""
-    return block.load(cupyx.empty_pinned)
+def decode(block: Block[Any]) -> list[Any]:
+    """Return a block's columns in pinned memory, but for those that are on the GPU already."""
+    return block.load(pinned.empty)
 
 
-def upload(array: np.ndarray) -> Any:
-    """Unlike `cupy.asarray`, this leaves no pinned copy of a large array in a pool."""
-    on_card = cupy.empty(array.shape, array.dtype)
-    on_card.set(array)
-    return on_card
+def download_and_then(array: Any, write: Callable[[np.ndarray], object]) -> None:
+    """Copy an array to the host and call `write` on it, both in the background.
+
+    The task gives up the GPU once the copy is done, and ends once `write` has returned.
+    """
+    copying, on_gpu, on_host = _copy_stream("to host"), [array], []
+    copying.wait_event(cupy.cuda.get_current_stream().record())
+
+    def download() -> None:
+        on_host.append(on_gpu.pop().get(stream=copying))
+
+    def finish() -> None:
+        downloaded.result()
+        write(on_host.pop())
+
+    thread = ThreadPoolExecutor(1, "camels-lake-download")
+    downloaded = thread.submit(download)
+    _this_thread.task.downloads.append(downloaded)
+    _this_thread.task.writes.append(thread.submit(finish))
+    thread.shutdown(wait=False)
 
 
 def stream(blocks: Iterable[Block[T]]) -> "closing[Generator[T, None, None]]":
-    """A context that gives the blocks on the card, and waits for their kernels as it ends."""
-    return closing(_stream(blocks))
+    """Return a context that gives the blocks on the GPU, and waits for their kernels as it ends."""
+    return closing(_stream(take_turn(blocks)))
 
 
-def _stream(blocks: Iterable[Block[T]]) -> Generator[T, None, None]:
-    """Yield each block on the card. The kernels that use it are to be launched before the next.
+def _stream(blocks: list[Block[T]]) -> Generator[T, None, None]:
+    """Yield each block on the GPU. The kernels that use it are to be launched before the next.
 
     While they run, the next block is copied on another stream, and host threads decode more.
     """
-    blocks, copying = list(blocks), _copy_stream()
-    computing = cupy.cuda.get_current_stream()
+    copying, computing = _copy_stream("to GPU"), cupy.cuda.get_current_stream()
+
+    def upload(column: Any) -> Any:
+        if isinstance(column, cupy.ndarray):
+            return column
+        with copying:
+            copy = cupy.empty(column.shape, column.dtype)
+        copy.set(column, stream=copying)
+        return copy
+
     # Memory that went back to a pool while a copy or a kernel still used it would be overwritten.
     in_use: deque[tuple[Any, ...]] = deque()
     try:
-        with closing(in_order(pinned, blocks, ahead=cores() + 1)) as decoded:
-            for block, on_host in zip(blocks, decoded, strict=True):
-                with copying:
-                    on_card = [cupy.empty(array.shape, array.dtype) for array in on_host]
-                for target, array in zip(on_card, on_host, strict=True):
-                    target.set(array, stream=copying)
+        with closing(in_order(decode, blocks, ahead=2 * cores())) as decoded:
+            for block, columns in zip(blocks, decoded, strict=True):
+                on_gpu = list(map(upload, columns))
                 computing.wait_event(copying.record())
-                yield block.make(on_card)
-                in_use.append((computing.record(), on_host, on_card))
+                yield block.make(on_gpu)
+                in_use.append((computing.record(), columns, on_gpu))
                 if len(in_use) == IN_FLIGHT:
                     in_use[0][0].synchronize()
                     in_use.popleft()

@@ -18,9 +18,10 @@ from cupyx import jit
 
 _NUMPY = types.SimpleNamespace(
     floor=cupy.floor,
+    rint=cupy.rint,
     sqrt=cupy.sqrt,
     inf=np.inf,
-    **{name: getattr(np, name) for name in ("float64", "int32", "int64", "uint64")},
+    **{name: getattr(np, name) for name in ("float32", "float64", "int32", "int64", "uint64")},
 )
 _translating = threading.RLock()
 

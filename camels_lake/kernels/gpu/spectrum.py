@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 from cupyx import jit
 
-from camels_lake.kernels.gpu import card
+from camels_lake.kernels.gpu import card, fft
 from camels_lake.kernels.gpu.compile import Kernel
 from camels_lake.kernels.gpu.paint import deposit
 from camels_lake.kernels.modes import bin_count, bin_of, legendre, mode_weight
@@ -43,7 +43,7 @@ def require_room(estimator: Estimator, clouds: int, slabs: int) -> None:
 
 
 def measure(clouds: Sequence[Cloud], estimator: Estimator) -> np.ndarray:
-    """The same as `kernels.spectrum.measure`, for a caller that has reserved the card."""
+    """The same as `kernels.spectrum.measure`, within a task on the GPU."""
     mesh = estimator.mesh
     fields = [[_half_transform(c, estimator, shift) for shift in estimator.shifts] for c in clouds]
     sums = cupy.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
@@ -51,7 +51,7 @@ def measure(clouds: Sequence[Cloud], estimator: Estimator) -> np.ndarray:
     phase_xy, phase_z = (cupy.asarray(phase.astype(np.complex64)) for phase in shift_phases(mesh))
 
     def modes(halves: list[tuple[Any, float]], rows: slice) -> Any:
-        plain, *shifted = (cupy.fft.fft(half[:, rows], axis=0) for half, _ in halves)
+        plain, *shifted = (fft.transform_along_x(half[:, rows]) for half, _ in halves)
         if shifted:
             phase = phase_xy[:, None, None] * phase_xy[rows, None] * phase_z
             plain = (plain + shifted[0] * phase) * np.float32(0.5)
@@ -70,16 +70,16 @@ def _half_transform(cloud: Cloud, estimator: Estimator, shift: float) -> tuple[A
     """The mesh over (x, k_y, k_z), less its mean, and the sum of the weights."""
     mesh = estimator.mesh
     painter = Painter(mesh, estimator.order, cloud.slabs, shift, _BATCH_PLANES)
-    half, means = cupy.zeros((mesh, mesh, mesh // 2 + 1), np.complex64), cupy.zeros(mesh)
     blocks = [list(cloud.read(part.first_slab, part.last_slab)) for part in painter.stretches]
     with card.stream(block for own in blocks for block in own) as arriving:
+        half, means = cupy.zeros((mesh, mesh, mesh // 2 + 1), np.complex64), cupy.zeros(mesh)
         for stretch, own in zip(painter.stretches, blocks, strict=True):
             planes = cupy.zeros((stretch.planes, mesh, mesh))
             for points in islice(arriving, len(own)):
                 deposit(painter, points, cloud.size, stretch.first_plane, planes)
             mean = planes.mean(axis=(1, 2))
             planes -= mean[:, None, None]
-            transform = cupy.fft.rfft2(planes.astype(np.float32))
+            transform = fft.transform_planes(planes.astype(np.float32))
             done = 0
             while done < stretch.planes:  # in pieces that do not wrap around the box
                 x = (stretch.first_plane + done) % mesh

@@ -1,0 +1,124 @@
+"""Exact k-th neighbour radii of a whole species on the GPU, or of its slabs if it does not fit."""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from camels_lake.errors import ResourceError, byte_size
+from camels_lake.kernels.blocks import Block, short_ranges
+from camels_lake.kernels.gpu import card
+from camels_lake.kernels.gpu.neighbours import MOST_NEIGHBOURS, Search
+from camels_lake.kernels.gpu.tree import build_tree
+
+# Bytes for each particle: positions and radii; a tree's points, rows and boxes; and temporaries.
+_WHOLE_BYTES = 28 + (24 + 8 + 24) + 24
+# A slab also has its heaps, and stays on the GPU while the tree of another is built.
+_SLAB_BYTES = (4 + 24 + 8 + 4 * MOST_NEIGHBOURS) + _WHOLE_BYTES
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Positions on the host's side, in a periodic box, sorted into equal slabs along x."""
+
+    size: float
+    offsets: Sequence[int]  # the first row of each slab, then the number of rows
+    dtype: np.dtype
+    read: Callable[..., np.ndarray]  # takes the first row, the end and an allocator
+
+    def blocks(self, start: int, stop: int) -> list[Block[Any]]:
+        def block(start: int, stop: int) -> Block[Any]:
+            return Block(lambda empty: [self.read(start, stop, empty)], itemgetter(0))
+
+        return list(itertools.starmap(block, short_ranges(start, stop, "gpu")))
+
+    def gap(self, rows: range, others: range) -> float:
+        """Return a lower bound on the periodic distance between two ranges of rows."""
+        slabs = len(self.offsets) - 1
+        (first, last), (other_first, other_last) = sorted(
+            [bisect_right(self.offsets, row) for row in (part[0], part[-1])]
+            for part in (rows, others)
+        )
+        between = min(other_first - last, first + slabs - other_last) - 1
+        return (between / slabs - 1e-9) * self.size
+
+
+class Resident(NamedTuple):
+    """The arrays of a species that stay on the GPU."""
+
+    positions: Any
+    radii: Any
+
+
+def neighbour_radii(positions: Positions, k: int) -> Resident | np.ndarray:
+    """Compute what `kernels.radii.neighbour_radii` does, within a task on the GPU.
+
+    A species that fits stays there. Otherwise the radii are returned on the host.
+    """
+    count = positions.offsets[-1]
+    k = min(k, count)
+    if not count:
+        return np.empty(0, np.float32)
+    blocks = card.take_turn(positions.blocks(0, count))
+    if count * _WHOLE_BYTES > card.budget():
+        del blocks
+        return _in_slabs(positions, k)
+    species = Resident(_upload(blocks, count, positions.dtype), cupy.empty(count, np.float32))
+    tree = build_tree(species.positions, positions.size)
+    Search(tree, positions.size, k, species.radii, resumable=False)
+    return species
+
+
+def largest_radii(radii: Any, starts: Sequence[int]) -> np.ndarray:
+    """Return the largest radius from each of these rows to the next, as `reduceat` would."""
+    largest = cupy.empty(len(starts), np.float32)
+    for number, (start, stop) in enumerate(itertools.pairwise([*starts, len(radii)])):
+        largest[number] = radii[start:stop].max()
+    return cupy.asnumpy(largest)
+
+
+def _upload(blocks: list[Block[Any]], count: int, dtype: np.dtype) -> Any:
+    joined, done = cupy.empty((count, 3), dtype), 0
+    with card.stream(blocks) as arriving:
+        for block in arriving:
+            joined[done : done + len(block)] = block
+            done += len(block)
+    return joined
+
+
+def _in_slabs(positions: Positions, k: int) -> np.ndarray:
+    """Search ranges of rows that fit. They need not end where a slab of the lake does."""
+    count, most_rows = positions.offsets[-1], card.budget() // _SLAB_BYTES
+    if most_rows < 2 * k:
+        raise ResourceError(
+            f"The GPU has only {byte_size(card.budget())} of memory free, which is too little for "
+            'radii. Use device="cpu".'
+        )
+    parts = -(-count // most_rows)
+    slabs = [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+    radii = np.empty(count, np.float32)
+    for slab in slabs:
+        others = [other for other in slabs if other != slab]
+        radii[slab.start : slab.stop] = _of_slab(positions, slab, others, k)
+    return radii
+
+
+def _of_slab(positions: Positions, slab: range, others: list[range], k: int) -> np.ndarray:
+    """Search the slab itself, then the others from the nearest on, as far as any radius reaches."""
+
+    def tree_of(rows: range) -> Any:
+        blocks = positions.blocks(rows.start, rows.stop)
+        return build_tree(_upload(blocks, len(rows), positions.dtype), positions.size)
+
+    radii = cupy.empty(len(slab), np.float32)
+    search = Search(tree_of(slab), positions.size, k, radii, resumable=True)
+    for other in sorted(others, key=lambda other: positions.gap(slab, other)):
+        if positions.gap(slab, other) >= float(radii.max()):
+            break
+        search.include(tree_of(other))
+    return cupy.asnumpy(radii)

@@ -1,0 +1,112 @@
+"""A tree of bounding boxes over particles that are sorted along a Hilbert curve, on the GPU.
+
+Each leaf is a run of consecutive particles, and each other node bounds its two children.
+"""
+
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+from cupyx import jit
+
+from camels_lake.jit import inline
+from camels_lake.kernels.cells import box_fraction, wrapped_position
+from camels_lake.kernels.gpu.compile import Kernel
+
+_LEAF_LEVELS = 3
+LEAF_SIZE = 1 << _LEAF_LEVELS
+_CURVE_BITS = 21  # for each axis
+# Boxes are widened by this share of the periodic box, which is more than rounding can move them.
+_SLACK = 4e-15
+
+
+class Tree(NamedTuple):
+    """Node 1 is the root, and node n has the children 2n and 2n + 1. The last half are leaves."""
+
+    points: Any  # (n, 3) of float64, wrapped into the periodic box, in the order of the curve
+    rows: Any  # the row of each point in the positions that were given
+    boxes: Any  # (node, 6): the centre, then the half sides, which are -inf for an empty node
+
+
+def build_tree(positions: Any, size: float) -> Tree:
+    """Build the tree of some positions on the GPU, in a periodic box of side `size`."""
+    rows = curve_order(positions, size)
+    points = cupy.empty(positions.shape, np.float64)
+    _gather.each(len(rows), positions.ravel(), rows, size, points.ravel())
+    return Tree(points, rows, bounding_boxes(points, size))
+
+
+def curve_order(positions: Any, size: float) -> Any:
+    """Return the rows in their order along a Hilbert curve through the periodic box."""
+    keys = cupy.empty(len(positions), np.int64)
+    _curve_keys.each(len(keys), positions.ravel(), 1.0 / size, keys)
+    return cupy.argsort(keys)
+
+
+def bounding_boxes(points: Any, size: float) -> Any:
+    """Return the `boxes` of a tree, from its leaves up."""
+    low = high = points
+    for _ in range(_LEAF_LEVELS):
+        low, high = _pairwise(cupy.minimum, low), _pairwise(cupy.maximum, high)
+    first = 1 << (len(low) - 1).bit_length()  # the first node of this level
+    boxes = cupy.zeros((2 * first, 6))
+    boxes[:, 3:] = -np.inf
+    while first:
+        boxes[first : first + len(low), :3] = 0.5 * (low + high)
+        boxes[first : first + len(low), 3:] = 0.5 * (high - low) + _SLACK * size
+        low, high, first = _pairwise(cupy.minimum, low), _pairwise(cupy.maximum, high), first // 2
+    return boxes
+
+
+def _pairwise(combine: Any, values: Any) -> Any:
+    """Combine rows 0 and 1, rows 2 and 3, and so on. An odd row at the end is kept as it is."""
+    pairs = len(values) // 2
+    combined = cupy.empty((len(values) - pairs, 3), np.float64)
+    combine(values[: 2 * pairs : 2], values[1::2], out=combined[:pairs])
+    combined[pairs:] = values[2 * pairs :]
+    return combined
+
+
+@inline
+def _cell(position: float, inverse_size: float) -> int:
+    return int(box_fraction(position, inverse_size) * (1 << _CURVE_BITS))
+
+
+@Kernel
+def _curve_keys(count: int, positions: Any, inverse_size: float, keys: Any) -> None:
+    """Each halving of the box adds three bits, and reflects or turns the curve inside the half."""
+    row = int(jit.grid(1))
+    if row >= count:
+        return
+    x = _cell(positions[3 * row], inverse_size)
+    y = _cell(positions[3 * row + 1], inverse_size)
+    z = _cell(positions[3 * row + 2], inverse_size)
+    key = 0
+    for bit in range(_CURVE_BITS - 1, -1, -1):
+        key = key << 1 | (key ^ x >> bit) & 1  # these three lines undo a Gray code
+        key = key << 1 | (key ^ y >> bit) & 1
+        key = key << 1 | (key ^ z >> bit) & 1
+        lower = (1 << bit) - 1
+        if x >> bit & 1:
+            x ^= lower
+        if y >> bit & 1:
+            x ^= lower
+        else:
+            swapped = (x ^ y) & lower
+            x ^= swapped
+            y ^= swapped
+        if z >> bit & 1:
+            x ^= lower
+        else:
+            swapped = (x ^ z) & lower
+            x ^= swapped
+            z ^= swapped
+    keys[row] = key
+
+
+@Kernel
+def _gather(count: int, positions: Any, rows: Any, size: float, points: Any) -> None:
+    point = int(jit.grid(1))
+    if point < count:
+        for axis in range(3):
+            points[3 * point + axis] = wrapped_position(positions[3 * rows[point] + axis], size)
