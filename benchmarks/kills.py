@@ -27,7 +27,7 @@ import msgspec
 import camels_lake as cl
 from benchmarks.moto_server import moto_bucket
 from camels_lake import resources
-from camels_lake.ingestion import publish
+from camels_lake.ingestion import dispatch
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
 from camels_lake.store import storage
 from camels_lake.store.log import Log
@@ -42,7 +42,7 @@ _PHASES: dict[str, list[tuple[Any, str]]] = {
     "committing": [(Log, "_append")],
     "deleting": [(k, n) for k in (storage.Folder, storage.Bucket) for n in ("delete", "remove")],
     "writing data": [(storage.Folder, "write"), (storage.Bucket, "write")],
-    "converting or flushing": [(publish, "convert")],
+    "converting or flushing": [(dispatch, "convert")],
 }
 _LONGEST_ROUND = 600
 

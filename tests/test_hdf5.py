@@ -7,8 +7,9 @@ import h5py
 import numpy as np
 import pytest
 
-from camels_lake.errors import UnfinishedError
-from camels_lake.sources.hdf5 import open_dataset, open_hdf5
+from camels_lake.errors import SourceError, UnfinishedError
+from camels_lake.schema.header import Attribute
+from camels_lake.sources.hdf5 import attributes_of, open_dataset, open_hdf5
 from camels_lake.sources.segments import segments_of
 
 VALUES = (np.arange(203 * 3).reshape(-1, 3) % 101 - 50).astype("f4")
@@ -94,3 +95,30 @@ def test_a_file_that_its_writer_has_not_closed_is_unfinished(path, tmp_path):
         shutil.copy(file.filename, path)
     with pytest.raises(UnfinishedError, match="being written"):
         decoded(path)
+
+
+@pytest.mark.parametrize("userblock", [0, 512])
+def test_values_in_another_file_are_refused(path, userblock):
+    with h5py.File(path, "w", userblock_size=userblock) as file:
+        file.create_dataset("d", data=VALUES, external=[(f"{path}.raw", 0, VALUES.nbytes)])
+    with pytest.raises(SourceError, match="stored in an external file"):
+        decoded(path)
+
+
+@pytest.mark.parametrize("track_order", [False, True])
+def test_attributes_are_those_that_h5py_reads(path, track_order):
+    values = {
+        "z": 1.5,
+        "table": np.arange(6, dtype="u4").reshape(2, 3),
+        "big-endian": np.array([1, 2], ">f4"),
+        "flag": True,
+        "none": np.empty(0, "i2"),
+        "text": "Arepo",
+        "bytes": np.bytes_("TNG"),
+        "å": np.float16(2),
+    }
+    with h5py.File(path, "w") as file:
+        file.create_dataset("d", data=VALUES, track_order=track_order).attrs.update(values)
+    with open_hdf5(path) as file:
+        expected = [(name, Attribute.of(value)) for name, value in file["d"].attrs.items()]
+        assert list(attributes_of(open_dataset(path, file, "d")).items()) == expected

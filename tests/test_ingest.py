@@ -26,7 +26,7 @@ from plain import (
 )
 
 import camels_lake as cl
-from camels_lake.ingestion import convert, publish, reorder
+from camels_lake.ingestion import convert, dispatch, reorder
 from camels_lake.sources import segments
 from camels_lake.store import columns
 from camels_lake.store.storage import Folder
@@ -401,7 +401,7 @@ def test_losing_the_race_for_a_run_still_ingests_its_aliases(release_root, lake_
         cl.ingest(fiducial, lake_root)
         return convert.convert(*arguments, **options)
 
-    monkeypatch.setattr(publish, "convert", overtaken)
+    monkeypatch.setattr(dispatch, "convert", overtaken)
     assert actions(cl.ingest(release_root, lake_root)) == ["ingested", "unchanged"]
     assert len(unit_folders(lake_root)) == 2
 

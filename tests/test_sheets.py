@@ -46,6 +46,16 @@ def test_any_rows_read_back_under_any_chunking(tmp_path_factory, rows, height, p
     reader.check()
 
 
+def test_fields_that_threads_encode_are_stored_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(sheet_writer, "cores", lambda: 4)
+    monkeypatch.setattr(sheet_writer, "_CHUNKS_PER_SHARD", 50)
+    fields = table(100_000) | {f"x{n}": np.full(100_000, n, "f4") for n in range(20)}
+    storage = Folder(tmp_path)
+    reader = SheetReader(storage, write_sheet(storage, "table", fields))
+    for name, values in fields.items():
+        np.testing.assert_array_equal(reader.read(name), values, strict=True)
+
+
 def test_other_zarr_libraries_read_a_sheet(tmp_path, monkeypatch):
     monkeypatch.setattr(
         sheet_writer, "_CHUNKS_PER_SHARD", 9

@@ -55,6 +55,23 @@ def test_case_16_every_row_arrives_and_an_incomplete_set_is_refused(
     assert len(masses(lake_root)) == 10
 
 
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {"chunks": True, "compression": "gzip", "shuffle": True, "fletcher32": True},
+        {"chunks": True, "compression": "lzf"},
+        {"dtype": ">f4"},
+    ],
+    ids=["gzip", "lzf", "big-endian"],
+)
+def test_pieces_may_differ_in_how_they_store_a_field(release_root, lake_root, storage):
+    with h5py.File(write_catalog(folder(release_root), pieces=3)[1], "a") as file:
+        file.create_dataset("Group/GroupPos", data=file.pop("Group/GroupPos")[:], **storage)
+    cl.ingest(release_root, lake_root)
+    found = cl.open_lake(lake_root).catalog("halos", "GroupPos", units="code").GroupPos.values
+    np.testing.assert_array_equal(found, halos()["Group"]["GroupPos"], strict=True)
+
+
 def test_two_pieces_of_a_tng_catalog_are_refused_as_incomplete(shared_data, lake_root):
     names = {"suite": "TNG", "set": "TNG100", "run": "TNG100_1"}
     with pytest.raises(cl.IngestError, match="incomplete: the header lists 448 pieces"):

@@ -44,17 +44,19 @@ def run_each(
     describe: str,
     progress: bool = True,
     at_once: int | None = None,
+    threads: int | None = None,
 ) -> Iterator[tuple[T, R | Exception]]:
     """Yield each item with `work(item)`, or with the exception it raised, as they finish.
 
     `name`, or what it gives for an item, prefixes the task's key. `describe` labels the progress
     bar. No more than `at_once` items are in progress. Once the caller is interrupted or closes
-    the iterator, no more items start.
+    the iterator, no more items start. Without a cluster, `threads` replaces the usual number of
+    items in progress, for work that does not fan out on the shared pool.
     """
     todo = deque(items)
     client = active_client()
     named = name if callable(name) else lambda _: name
-    runner = partial(_on_cluster, client) if client else _on_threads
+    runner = partial(_on_cluster, client) if client else partial(_on_threads, threads)
     outcomes = runner(work, todo, named, at_once)
     done, total = 0, len(todo)
     bar = showing(lambda: Reading(describe, done, total)) if progress else nullcontext()
@@ -108,9 +110,13 @@ def _drop_locals(error: BaseException | None) -> None:
 
 
 def _on_threads(
-    work: Callable[[T], R], todo: deque[T], name: Callable[[T], str], at_once: int | None
+    threads: int | None,
+    work: Callable[[T], R],
+    todo: deque[T],
+    name: Callable[[T], str],
+    at_once: int | None,
 ) -> Generator[tuple[T, R | Exception], None, None]:
-    width = items_at_once(at_once)
+    width = min(threads, at_once or threads) if threads else items_at_once(at_once)
     pool = ThreadPoolExecutor(width, "camels-lake-task")
     running: dict[Future[R | Exception], T] = {}
     try:

@@ -1,6 +1,5 @@
 """Running conversions and committing each as it finishes."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,9 +10,8 @@ from typing import Protocol
 import msgspec
 
 from camels_lake.errors import SourceError, StorageError
-from camels_lake.execution.tasks import run_each
 from camels_lake.home import cache_folder
-from camels_lake.ingestion.convert import convert
+from camels_lake.ingestion.dispatch import convert_all
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.report import Converted, Outcome, Report
 from camels_lake.store.attempts import is_full
@@ -45,19 +43,11 @@ def group_aliases(jobs: list[Job]) -> list[list[Job]]:
 
 
 def publish(jobs: list[Job], log: Log, scratch: Path, report: Report, progress: bool) -> None:
-    work = functools.partial(convert, storage=log.storage, scratch=scratch)
     while jobs:
         log.check_writable()
         groups, mark = {group[0].label: group for group in group_aliases(jobs)}, len(log.condemned)
         originals, again = [group[0] for group in groups.values()], []
-        for job, converted in run_each(
-            work,
-            originals,
-            name=_task_name,
-            describe="Ingesting",
-            progress=progress,
-            at_once=jobs[0].files.at_once,
-        ):
+        for job, converted in convert_all(originals, log.storage, scratch, progress):
             waiting = list(groups[job.label])
             error = converted if isinstance(converted, Exception) else None
             if isinstance(converted, Converted):
@@ -71,10 +61,6 @@ def publish(jobs: list[Job], log: Log, scratch: Path, report: Report, progress: 
                 again += waiting
         jobs = list(_still_to_do(again, log, report))
     log.checkpoint()
-
-
-def _task_name(job: Job) -> str:
-    return f"ingest-{job.product.replace('_', '-')}"
 
 
 def _version(unit: Unit | None) -> str | None:

@@ -77,12 +77,21 @@ class Dataset:
         self.id = h5py.h5d.open(file.id, name.encode())
         self.shape: tuple[int, ...] = self.id.shape
         self.dtype, self.is_native, self.stored_item_size = _numpy_type(self.id.get_type().encode())
+        # Where its values start, if they are NumPy's bytes in one run. HDF5 gives a wrong offset
+        # in a file with a user block.
+        is_plain = self.is_native and not file.has_user_block
+        self.offset: int | None = self.id.get_offset() if is_plain else None
+        self.is_virtual = self.is_external = False
+        self.chunks: tuple[int, ...] | None = None
+        self.filters: tuple[int, ...] = ()
+        if self.offset is None:
+            self._read_settings()
+
+    def _read_settings(self) -> None:
         settings = self.id.get_create_plist()
         layout = settings.get_layout()
         self.is_virtual = layout == h5py.h5d.VIRTUAL
         self.is_external = settings.get_external_count() > 0
-        self.chunks: tuple[int, ...] | None = None
-        self.filters: tuple[int, ...] = ()
         if layout == h5py.h5d.CHUNKED:
             self.chunks = settings.get_chunk()
             self.filters = tuple(settings.get_filter(n)[0] for n in range(settings.get_nfilters()))
@@ -93,6 +102,9 @@ class Dataset:
     @property
     def high_level(self) -> h5py.Dataset:
         """The same dataset with h5py's usual interface."""
+        # HDF5 would read an external file even if the dataset also has an offset in this one.
+        if self.id.get_create_plist().get_external_count():
+            raise _leads_out(Path(self.file.filename), self.name, "stored in an external file")
         return h5py.Dataset(self.id, readonly=True)
 
 
@@ -107,8 +119,9 @@ def _numpy_type(encoded: bytes) -> _NumpyType:
     """Translate an HDF5 type, which is given in its serial form so that it can be a cache key."""
     stored = h5py.h5t.decode(encoded)
     dtype = stored.dtype
-    is_number = dtype.kind in "biuf" and dtype.isnative
-    is_native = is_number and stored == h5py.h5t.py_create(dtype, logical=True)
+    is_native = (
+        _is_number(dtype) and dtype.isnative and stored == h5py.h5t.py_create(dtype, logical=True)
+    )
     return _NumpyType(dtype, is_native, stored.get_size())
 
 
@@ -119,14 +132,21 @@ def open_dataset(path: Path, file: File, name: str, *, records: bool = False) ->
         raise _leads_out(path, name, "a virtual dataset")
     if dataset.is_external:
         raise _leads_out(path, name, "stored in an external file")
-    members = [dataset.dtype[member] for member in (records and dataset.dtype.names) or ()]
-    numbers = all(d.kind in "biuf" and d.itemsize <= 8 for d in members or [dataset.dtype])
+    dtype = dataset.dtype
+    if records and dtype.names:
+        numbers = all(_is_number(dtype[member]) for member in dtype.names)
+    else:
+        numbers = _is_number(dtype)
     if not numbers or not dataset.shape or 0 in dataset.shape[1:]:
         raise SourceError(
             f"{path}: {name} is not an array of numbers (shape {dataset.shape}, type "
             f"{dataset.dtype}). Leave it out by naming the fields to ingest."
         )
     return dataset
+
+
+def _is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
 def _leads_out(path: Path, name: str, how: str) -> SourceError:

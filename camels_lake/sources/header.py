@@ -42,13 +42,16 @@ class HeaderValues:
         self.path, self.what = path, what
         # Gadget-4 keeps its cosmology and units among the run's parameters.
         self._groups = [file[name] for name in ("Header", "Parameters") if name in file]
+        self._holders: dict[str, h5py.Group | None] = {}
 
     def __contains__(self, name: str) -> bool:
         return self._group_with(name) is not None
 
     def _group_with(self, name: str) -> h5py.Group | None:
-        holders = (group for group in self._groups if h5py.h5a.exists(group.id, name.encode()))
-        return next(holders, None)
+        if name not in self._holders:
+            holders = (group for group in self._groups if h5py.h5a.exists(group.id, name.encode()))
+            self._holders[name] = next(holders, None)
+        return self._holders[name]
 
     def values(self, name: str, default: Any = None) -> list[Any]:
         if name in _GIZMO and name not in self and _GIZMO[name] in self:
@@ -61,9 +64,10 @@ class HeaderValues:
                 "Gadget, Arepo or Gizmo can be ingested."
             )
         array = np.ravel(found)
-        if array.dtype.kind not in "iuf" or not array.size or not np.isfinite(array).all():
+        numbers = array.tolist()
+        if array.dtype.kind not in "iuf" or not numbers or not all(map(math.isfinite, numbers)):
             raise self._wrong(f"{name} is {found!r}, not a finite number")
-        return array.tolist()
+        return numbers
 
     def positive(self, name: str, default: float | None = None) -> float:
         found = self.values(name, default)

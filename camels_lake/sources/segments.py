@@ -229,11 +229,11 @@ def _read(file: BinaryIO, size: int) -> np.ndarray:
     return data
 
 
-def _is_addressable(dataset: Dataset) -> bool:
-    """Whether its bytes are NumPy's, and lie where HDF5 says that they do."""
+def _has_addressable_chunks(dataset: Dataset) -> bool:
+    """Whether its chunks hold NumPy's bytes, and lie where HDF5 says that they do."""
     if not dataset.is_native or dataset.file.has_user_block:
         return False
-    if dataset.chunks is None or len(dataset.shape) == 1:
+    if len(dataset.shape) == 1:
         return True
     # HDF5 misplaces the chunks that it lists of a dataset which can grow only sideways.
     largest = dataset.id.get_space().get_simple_extent_dims(True)
@@ -254,12 +254,11 @@ def segments_of(path: Path, dataset: Dataset) -> list[Segment]:
     # Never a slice of a chunk, which would cost decoding all of it.
     step = height * max(1, PART_BYTES // (height * dtype.itemsize * math.prod(row_shape)))
     spans = [(start, min(start + step, rows)) for start in range(0, rows, step)]
-    addressable = _is_addressable(dataset)
+    if dataset.offset is not None:
+        return [_Contiguous(*common, *span, dataset.offset) for span in spans]
     if dataset.chunks is None:
-        offset = dataset.id.get_offset()
-        if addressable and offset is not None:
-            return [_Contiguous(*common, *span, offset) for span in spans]
         return [Segment(*common, *span) for span in spans]
+    addressable = _has_addressable_chunks(dataset)
     filters, chunk_bytes = dataset.filters, math.prod(dataset.chunks) * dtype.itemsize
     stored.sort(key=lambda chunk: chunk.chunk_offset)
     across = len(stored) // -(-rows // height)
