@@ -36,9 +36,10 @@ class MapReader:
     def __init__(self, lake: Lake, fields: list[str], options: dict[str, Any]) -> None:
         selection = lake._selection.needing(self.needs)
         distinct, places = boxes_of(selection, lake._cache)
+        boxes = list(distinct)  # so that runs which share a twin have the same object
         self.fields = fields
         self._boxes = {
-            (selection.runs[row].name, selection.snapshots[column]): distinct[places[row, column]]
+            (selection.runs[row].name, selection.snapshots[column]): boxes[places[row, column]]
             for row, column in np.argwhere(places != GAP)
         }
 
