@@ -1,7 +1,7 @@
 """The smoothing radii of one particle type: from the cache, or computed on either device."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -36,14 +36,14 @@ def stored_radii(box: "Box", kind: str, device: Device, near: Surroundings | Non
         with memory.reserve(memory_for_radii(particles), f"The radii of {box.stored.label}"):
             if near or resolve(device) == "cpu":
                 return _on_cpu(particles, near)
-            from camels_lake.kernels.gpu import card
+            from camels_lake.kernels.gpu import card, radii
 
             with card.task():
-                return _on_host(_on_gpu(particles))
+                return radii.on_host(_on_gpu(particles))
 
-    radii, reads = box.trace(compute)
-    box.keep(_cache_key(kind, near), Result.of(radii, "radii"), reads, interim=True)
-    return radii
+    found, reads = box.trace(compute)
+    box.keep(_cache_key(kind, near), Result.of(found, "radii"), reads, interim=True)
+    return found
 
 
 def resident_radii(box: "Box", kind: str) -> "Resident | np.ndarray":
@@ -52,6 +52,7 @@ def resident_radii(box: "Box", kind: str) -> "Resident | np.ndarray":
     Radii that are computed go to the cache in the background.
     """
     from camels_lake.kernels.gpu import card
+    from camels_lake.kernels.gpu.radii import on_host
 
     if (cached := _cached(box, _cache_key(kind))) is not None:
         return cached
@@ -61,7 +62,7 @@ def resident_radii(box: "Box", kind: str) -> "Resident | np.ndarray":
         box.keep(_cache_key(kind), Result.of(radii, "radii"), reads, interim=True)
 
     if isinstance(found, np.ndarray) or not card.has_required_room():
-        found = _on_host(found)
+        found = on_host(found)
         keep(found)
     elif box.keeps_results:
         card.download_and_then(found.radii, keep)
@@ -82,16 +83,13 @@ def _cached(box: "Box", key: str) -> np.ndarray | None:
 
 
 def _on_gpu(particles: Particles) -> "Resident | np.ndarray":
-    from camels_lake.kernels.gpu import radii
+    from camels_lake.kernels.gpu import radii, self_check
 
     field = particles.field("Coordinates", "code")
     size, offsets = particles.header.box_size, particles.slab_offsets
     positions = radii.Positions(size, offsets, field.dtype, field.make)
+    self_check.check_radii()
     return radii.neighbour_radii(positions, SMOOTHING.neighbours)
-
-
-def _on_host(found: Any) -> np.ndarray:
-    return found if isinstance(found, np.ndarray) else found.radii.get()
 
 
 def _on_cpu(particles: Particles, near: Surroundings | None) -> np.ndarray:

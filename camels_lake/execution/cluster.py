@@ -45,8 +45,8 @@ def cluster(
     Parameters
     ----------
     workers
-        Processes, each running one task at a time. By default one for each GPU, or without any,
-        as many as can have 10 GB and a core each.
+        Processes, each running one task at a time; one with a GPU also reads for the next. By
+        default one for each GPU, or without any, as many as can have 10 GB and a core each.
     threads
         Threads that a worker's task computes with. By default the workers share the cores.
     memory

@@ -17,6 +17,7 @@ from camels_lake.execution.gate import LOOPBACK, PRELOAD, close_pages, guard
 from camels_lake.execution.tls import Keys
 
 START_SECONDS = 300  # imports are slow on a cold shared file system
+GPU_WORKER_TASKS = 2  # one computes on the GPU while the other reads its box
 
 # Workers import this module too. This logger's one warning is that closing cut a task short.
 logging.getLogger("distributed.worker.state_machine").setLevel(logging.ERROR)
@@ -62,9 +63,8 @@ def _cuda_nannies(address: str, gpus: int, options: dict[str, Any]) -> list[Nann
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards[:gpus])
     # Results are on the host by the time Dask sees them, so it has nothing to spill from a card.
-    return CUDAWorker(
-        address, name="gpu", dashboard=False, device_memory_limit=None, **options
-    ).nannies
+    options = options | {"device_memory_limit": None, "nthreads": GPU_WORKER_TASKS}
+    return CUDAWorker(address, name="gpu", dashboard=False, **options).nannies
 
 
 async def _serve(threads: list[int], memory: int, gpus: int, replies: TextIO) -> None:

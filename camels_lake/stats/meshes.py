@@ -98,6 +98,10 @@ def grids(
     Masses are in (Msun/h)/(cMpc/h)^3. Reads the particles, and their cached radii.
     """
     plan = _Plan(**locals())
+    if device == "gpu":
+        from camels_lake.kernels.gpu.self_check import check_grids
+
+        check_grids(kernel)
     plan.channels.load_radii(device)
     cubes = {name: np.empty(plan.shape, np.float32) for name in plan.channels.fields}
 

@@ -154,7 +154,10 @@ def maps(
     plan = _Plan(**locals())
     channels = plan.channels
     if device == "gpu":
+        from camels_lake.kernels.gpu.self_check import check_maps
+
         _require_room(plan)
+        check_maps(kernel)
     channels.load_radii(device)
     sums = {name: _project(plan, source) for name, source in channels.sources.items()}
     images = {name: np.empty(plan.shape, np.float32) for name in channels.fields}

@@ -268,9 +268,10 @@ def power_spectrum(
     request = _Request(**{word: value for word, value in locals().items() if word != "box"})
     clouds = request.clouds(box)
     if device == "gpu":
-        from camels_lake.kernels.gpu.spectrum import require_room
+        from camels_lake.kernels.gpu import self_check, spectrum
 
-        require_room(request.estimator(box), len(clouds[0]), request.slabs(box))
+        spectrum.require_room(request.estimator(box), len(clouds[0]), request.slabs(box))
+        self_check.check_spectra(request.estimator(box))
     noise = np.array(request.shot_noise(box))
     power = box.size**3 * np.array([request.measure(box, pair) for pair in clouds])
     if remove_shot_noise:

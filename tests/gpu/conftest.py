@@ -8,6 +8,7 @@ import pytest
 
 import camels_lake as cl
 from camels_lake import devices
+from camels_lake.store.columns import ColumnReader
 
 collect_ignore_glob = [] if importlib.util.find_spec("cupy") else ["test_*.py"]
 
@@ -28,7 +29,7 @@ def pretend_card(monkeypatch, launcher):
     from pretend_card import Plan, gpu_modules, pretend_cupy
     from pretend_streams import State
 
-    from camels_lake.kernels.gpu import card, fft, pinned
+    from camels_lake.kernels.gpu import card, fft, pinned, self_check
 
     def forget():
         card._copy_stream.cache_clear()
@@ -39,6 +40,7 @@ def pretend_card(monkeypatch, launcher):
     for module in gpu_modules():
         if hasattr(module, "cupy") and not module.__name__.endswith("compile"):
             monkeypatch.setattr(module, "cupy", pretend_cupy(state))
+    monkeypatch.setattr(self_check, "_failures", [])
     monkeypatch.setattr(fft, "get_fft_plan", partial(Plan, state))
     monkeypatch.setattr(devices, "why_no_gpu", lambda: None)
     monkeypatch.setattr(_JitRawKernel, "__call__", lambda *call: launcher.launch(state, *call))
@@ -49,9 +51,10 @@ def pretend_card(monkeypatch, launcher):
 
 
 @pytest.fixture
-def real_card():
+def real_card(monkeypatch):
     if cause := devices.why_no_gpu():
         pytest.skip(cause)
+    monkeypatch.setattr("camels_lake.kernels.gpu.self_check._passed", set())
 
 
 @pytest.fixture(params=["pretend_card", pytest.param("real_card", marks=pytest.mark.gpu)])
@@ -79,3 +82,18 @@ def lake_path(tmp_path_factory):
 @pytest.fixture
 def lake(lake_path):
     return cl.open_lake(lake_path, cache=False).sel(run="SB35_3", snapshot=61)
+
+
+@pytest.fixture
+def positions_read(monkeypatch):
+    """The number of rows in each read of positions from a lake."""
+    rows, read = [], ColumnReader.read
+
+    def counting(reader, *arguments):
+        values = read(reader, *arguments)
+        if reader.column.path.endswith("Coordinates"):
+            rows.append(len(values))
+        return values
+
+    monkeypatch.setattr(ColumnReader, "read", counting)
+    return rows

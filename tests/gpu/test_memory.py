@@ -44,13 +44,15 @@ def test_a_spectrum_stays_within_its_budget_and_leaves_nothing(lake, pretend_car
 
 
 def test_running_out_of_memory_is_a_clear_error_and_frees_the_card(lake, pretend_card, monkeypatch):
+    lake.power_spectrum(device="gpu").compute()
+
     def fail(*_):
         raise cupy.cuda.memory.OutOfMemoryError(10**12, 0)
 
     monkeypatch.setattr(spectrum.cupy, "zeros", fail)
     with pytest.raises(cl.ResourceError, match="GPU ran out of memory"):
         lake.power_spectrum(device="gpu").compute()
-    assert pretend_card.pool_releases == 1
+    assert pretend_card.pool_releases == 2
 
 
 @pytest.mark.gpu

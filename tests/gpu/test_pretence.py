@@ -1,4 +1,4 @@
-"""The stand-in GPU offers nothing that CuPy lacks, and notices what would go wrong on a real one."""
+"""The stand-in GPU offers nothing that CuPy lacks, and notices what would fail on a real one."""
 
 import inspect
 import types

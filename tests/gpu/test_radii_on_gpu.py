@@ -8,7 +8,6 @@ import camels_lake as cl
 from camels_lake.kernels import blocks
 from camels_lake.kernels.gpu import card as gpu
 from camels_lake.kernels.gpu import radii, tree
-from camels_lake.store.columns import ColumnReader
 
 SIZE, SLABS = 7.25, 16
 
@@ -97,20 +96,6 @@ def test_a_full_gpu_is_a_clear_error(lake, pretend_card):
     pretend_card.capacity = 5000
     with pytest.raises(cl.ResourceError, match="too little for radii"):
         lake.box().radii("dm", device="gpu")
-
-
-@pytest.fixture
-def positions_read(monkeypatch):
-    rows, read = [], ColumnReader.read
-
-    def counting(reader, *arguments):
-        values = read(reader, *arguments)
-        if reader.column.path.endswith("Coordinates"):
-            rows.append(len(values))
-        return values
-
-    monkeypatch.setattr(ColumnReader, "read", counting)
-    return rows
 
 
 @pytest.mark.parametrize("query", ["maps", "grids"])

@@ -30,6 +30,7 @@ def test_each_card_gets_a_private_dask_cuda_worker(monkeypatch, tmp_path, visibl
     assert [nanny.env["CUDA_VISIBLE_DEVICES"].split(",")[0] for nanny in nannies] == [*cards, ""]
     assert [nanny.env["CAMELS_LAKE_THREADS"] for nanny in nannies] == ["3", "2", "1"]
     assert ["dask_cuda.initialize" in nanny.preload for nanny in nannies] == [True, True, False]
+    assert [nanny.nthreads for nanny in nannies] == [2, 2, 1]
     for nanny in nannies:
         assert (nanny.security, nanny.Worker) == (private["security"], helper._Worker)
         assert (nanny._start_host, nanny.memory_manager.memory_limit) == ("127.0.0.1", 10**9)

@@ -67,11 +67,16 @@ def neighbour_radii(positions: Positions, k: int) -> Resident | np.ndarray:
     blocks = card.take_turn(positions.blocks(0, count))
     if count * _WHOLE_BYTES > card.budget():
         del blocks
-        return _in_slabs(positions, k)
+        return in_slabs(positions, k, card.budget() // _SLAB_BYTES)
     species = Resident(_upload(blocks, count, positions.dtype), cupy.empty(count, np.float32))
     tree = build_tree(species.positions, positions.size)
     Search(tree, positions.size, k, species.radii, resumable=False)
     return species
+
+
+def on_host(found: Resident | np.ndarray) -> np.ndarray:
+    """Return the radii that `neighbour_radii` found, as a NumPy array."""
+    return cupy.asnumpy(found.radii) if isinstance(found, Resident) else found
 
 
 def largest_radii(radii: Any, starts: Sequence[int]) -> np.ndarray:
@@ -91,9 +96,9 @@ def _upload(blocks: list[Block[Any]], count: int, dtype: np.dtype) -> Any:
     return joined
 
 
-def _in_slabs(positions: Positions, k: int) -> np.ndarray:
-    """Search ranges of rows that fit. They need not end where a slab of the lake does."""
-    count, most_rows = positions.offsets[-1], card.budget() // _SLAB_BYTES
+def in_slabs(positions: Positions, k: int, most_rows: int) -> np.ndarray:
+    """Search `most_rows` at a time. These slabs need not end where a slab of the lake does."""
+    count = positions.offsets[-1]
     if most_rows < 2 * k:
         raise ResourceError(
             f"The GPU has only {byte_size(card.budget())} of memory free, which is too little for "

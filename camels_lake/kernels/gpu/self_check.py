@@ -1,0 +1,163 @@
+"""Comparing this process's GPU with the CPU on a tiny box, before each kind of job first runs.
+
+Tests cannot cover every GPU, driver and release of CuPy. After one difference, the process refuses
+all further work on its GPU. Call these functions within a task on the GPU.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from camels_lake.errors import ResourceError
+from camels_lake.kernels import radii as cpu_radii
+from camels_lake.kernels import spectrum as cpu_spectrum
+from camels_lake.kernels.blocks import Block
+from camels_lake.kernels.footprints import Particles, Window
+from camels_lake.kernels.gpu import card, radii, spectrum, spread
+from camels_lake.kernels.gpu.neighbours import MOST_NEIGHBOURS
+from camels_lake.kernels.paint import Cloud, Points
+from camels_lake.kernels.project import Depth, Projector
+from camels_lake.kernels.voxels import Voxelizer
+from camels_lake.resources import memory
+
+_SIZE, _SLABS, _COUNT = 7.5, 16, 4000
+_BLOCK_ROWS = 500  # several blocks are in flight at once, as in a real job
+_MESH, _MAP_PIXELS, _GRID_PIXELS = 40, 96, 32
+_DTYPES = np.float32, np.float64  # of positions; each has its own compiled kernels
+_TOLERANCE = 1e-4  # the devices round in different orders, which leaves about 1e-6
+
+_passed: set[tuple[object, ...]] = set()
+_failures: list[str] = []
+
+
+def _once(what: str) -> Callable[[Callable[..., Iterator[float]]], Callable[..., None]]:
+    """Make a check of a function that yields differences. It passes once for each argument."""
+
+    def decorate(differences: Callable[..., Iterator[float]]) -> Callable[..., None]:
+        @functools.wraps(differences)
+        def check(*options: object) -> None:
+            if (what, *options) not in _passed:
+                card.take_turn()  # the task before may be running this very check
+            if (what, *options) not in _passed and not _failures:
+                worst = np.max(list(differences(*options)))
+                if worst <= _TOLERANCE:
+                    _passed.add((what, *options))
+                else:
+                    _failures.append(f"its {what} differ from the CPU's by {worst:.1e}")
+            if _failures:
+                raise ResourceError(
+                    f"The GPU failed its self-check on a tiny box: {_failures[0]} of their value. "
+                    'This process will compute nothing on it. Use device="cpu", and please report '
+                    "this with the output of `nvidia-smi` and of `cupy.show_config()`."
+                )
+
+        return check
+
+    return decorate
+
+
+@functools.cache
+def _tiny_box() -> tuple[Particles, list[int]]:
+    """Return particles in slabs along x, and the first row of each slab.
+
+    Half lie in a halo across a corner, and some coincide. Their radii span those of every method
+    of spreading, from far less than a pixel to a third of the box.
+    """
+    random = np.random.default_rng(0)
+    positions = random.uniform(0, _SIZE, (_COUNT, 3))
+    positions[::2] = random.normal(0, 0.1, (_COUNT // 2, 3)) % _SIZE
+    positions[:40] = positions[41]
+    positions = positions.astype(np.float32).astype(np.float64) % _SIZE
+    positions = positions[positions[:, 0].argsort()]
+    offsets = positions[:, 0].searchsorted(np.linspace(0, _SIZE, _SLABS + 1)).tolist()
+    sizes = (_SIZE / 3 * 1e-3 ** np.sqrt(random.random(_COUNT))).astype(np.float32)
+    return Particles(positions, sizes, random.uniform(1, 2, (_COUNT, 2))), offsets
+
+
+def _columns(arrays: list[np.ndarray], start: int, stop: int, empty: Any = np.empty) -> list[Any]:
+    columns = [empty(array[start:stop].shape, array.dtype) for array in arrays]
+    for column, array in zip(columns, arrays, strict=True):
+        column[:] = array[start:stop]
+    return columns
+
+
+def _blocks(kind: Any, arrays: list[np.ndarray], start: int = 0, stop: int = _COUNT) -> list[Block]:
+    spans = ((first, min(first + _BLOCK_ROWS, stop)) for first in range(start, stop, _BLOCK_ROWS))
+    return [Block(functools.partial(_columns, arrays, *span), lambda c: kind(*c)) for span in spans]
+
+
+def _particle_blocks() -> Iterator[list[Block[Particles]]]:
+    positions, *others = _tiny_box()[0]
+    return (_blocks(Particles, [positions.astype(dtype), *others]) for dtype in _DTYPES)
+
+
+def _difference(found: np.ndarray, expected: np.ndarray) -> float:
+    """Return the largest relative difference. Values near zero are judged by the mean's size."""
+    return float(np.max(abs(found - expected) / (abs(expected) + 0.01 * abs(expected).mean())))
+
+
+def check_spectra(estimator: cpu_spectrum.Estimator) -> None:
+    """Refuse to go on unless spectra with this window and these options are right."""
+    _check_spectra(replace(estimator, mesh=_MESH))
+
+
+@_once("spectra")
+def _check_spectra(estimator: cpu_spectrum.Estimator) -> Iterator[float]:
+    particles, offsets = _tiny_box()
+
+    def cloud(dtype: type) -> Cloud:
+        arrays = [particles.positions.astype(dtype), particles.values[:, 0].astype(np.float32)]
+        return Cloud(
+            _SIZE,
+            _SLABS,
+            lambda first, last: _blocks(Points, arrays, offsets[first], offsets[last]),
+        )
+
+    layout = cpu_spectrum.fit_layout(estimator, 1, _SLABS, memory.budget)
+    expected = cpu_spectrum.measure([cloud(np.float32)], estimator, layout)
+    for dtype in _DTYPES:
+        yield np.max(abs(spectrum.measure([cloud(dtype)], estimator) - expected) / expected[0])
+
+
+@_once("radii")
+def check_radii() -> Iterator[float]:
+    """Refuse to go on unless radii are right, both of a whole species and in slabs."""
+    particles, offsets = _tiny_box()
+
+    def reader(dtype: type) -> Callable[..., np.ndarray]:
+        return lambda *rows: _columns([particles.positions.astype(dtype)], *rows)[0]
+
+    slabs = cpu_radii.Slabs(_SIZE, offsets, reader(np.float32))
+    expected = cpu_radii.neighbour_radii(slabs, MOST_NEIGHBOURS, 1)
+    for dtype in _DTYPES:
+        positions = radii.Positions(_SIZE, offsets, np.dtype(dtype), reader(dtype))
+        whole = radii.neighbour_radii(positions, MOST_NEIGHBOURS)
+        yield _difference(radii.on_host(whole), expected)
+        yield _difference(radii.in_slabs(positions, MOST_NEIGHBOURS, _COUNT // 3), expected)
+
+
+@_once("maps")
+def check_maps(kernel: str) -> Iterator[float]:
+    """Refuse to go on unless maps with this kernel are right."""
+    particles, corner = _tiny_box()[0], (0.0, 0.0, 0.0)
+    window, depth = Window(_SIZE, corner, _SIZE, _MAP_PIXELS), Depth(corner, _SIZE, 2)
+    projector = Projector(window, depth, (0, 1, 2), kernel)
+    expected = np.zeros(projector.shape(2))
+    projector.add(particles, expected)
+    for blocks in _particle_blocks():
+        found = spread.project(projector, blocks, 2)
+        yield _difference(found[:, :, :-1, :-1], expected[:, :, :-1, :-1])
+
+
+@_once("grids")
+def check_grids(kernel: str) -> Iterator[float]:
+    """Refuse to go on unless grids with this kernel are right."""
+    voxelizer = Voxelizer(Window(_SIZE, (0.0, 0.0, 0.0), _SIZE, _GRID_PIXELS), kernel)
+    expected = np.zeros(voxelizer.shape(_GRID_PIXELS, 2))
+    voxelizer.add(_tiny_box()[0], 0, expected)
+    for blocks in _particle_blocks():
+        found = spread.voxelize(voxelizer, blocks, slice(0, _GRID_PIXELS), 2)
+        yield _difference(found[:-1, :-1, :-1], expected[:-1, :-1, :-1])

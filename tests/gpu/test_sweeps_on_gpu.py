@@ -1,0 +1,127 @@
+"""In a sweep, one box is read while another computes, and little is set up twice."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import camels_lake as cl
+from camels_lake.box.box import Box
+from camels_lake.kernels import blocks
+from camels_lake.kernels.gpu import card as gpu
+from camels_lake.kernels.gpu import fft, pinned, spread
+from camels_lake.resources import cores
+
+ROWS = 20**3
+QUERIES = {
+    "spectrum": lambda box: cl.stats.power_spectrum(box, "dm", device="gpu"),
+    "maps": lambda box: cl.stats.maps(box, "Mcdm", device="gpu").Mcdm,
+    "maps without radii": lambda box: cl.stats.maps(box, "Mcdm", kernel="cic", device="gpu").Mcdm,
+}
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setitem(blocks.ROWS, "gpu", 160)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("query", QUERIES)
+def test_a_box_is_read_while_another_task_has_the_gpu(lake, card, positions_read, query):
+    expected = QUERIES[query](lake.box())
+    positions_read.clear()
+    with ThreadPoolExecutor(1) as thread:
+        with gpu.task():
+            gpu.take_turn()
+            waiting = thread.submit(QUERIES[query], lake.box())
+            wait_until(lambda: sum(positions_read) == ROWS)
+            assert not waiting.done()
+        np.testing.assert_allclose(waiting.result(), expected, rtol=1e-5)
+    assert sum(positions_read) == ROWS
+
+
+def test_only_the_next_box_is_read_ahead_and_only_so_far(lake, card, positions_read, monkeypatch):
+    expected = QUERIES["maps"](lake.box())
+    positions_read.clear()
+    monkeypatch.setattr(gpu, "_MOST_READ_AHEAD", 1)
+    with ThreadPoolExecutor(3) as threads:
+        with gpu.task():
+            gpu.take_turn()
+            waiting = [threads.submit(QUERIES["maps"], lake.box()) for _ in range(3)]
+            wait_until(lambda: len(gpu._tasks) == 4 and positions_read)
+            time.sleep(0.3)
+            assert len(positions_read) <= cores()
+        for future in waiting:
+            np.testing.assert_allclose(future.result(), expected, rtol=1e-5)
+
+
+def test_an_error_while_reading_ahead_leaves_the_gpu_usable(lake, card, monkeypatch):
+    expected = QUERIES["spectrum"](lake.box())
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as thread, gpu.task():
+        patch.setattr(pinned, "empty", lambda *_: 1 / 0)
+        gpu.take_turn()
+        with pytest.raises(ZeroDivisionError):
+            thread.submit(QUERIES["spectrum"], lake.box()).result()
+    np.testing.assert_allclose(QUERIES["spectrum"](lake.box()), expected, rtol=1e-5)
+
+
+def test_plans_and_pinned_buffers_serve_later_boxes_on_other_threads(lake, pretend_card):
+    def on_a_new_thread():
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(QUERIES["spectrum"], lake.box()).result()
+        return pretend_card.plans_made, pinned.total_bytes()
+
+    plans, first_bytes = on_a_new_thread()
+    buffers = set(pretend_card.pinned)
+    later = [on_a_new_thread() for _ in range(5)]
+    assert [made for made, _ in later] == [plans] * 5
+    assert buffers and buffers <= set(pretend_card.pinned)
+    assert later[-1][1] < 3 * first_bytes
+
+
+def test_what_is_kept_between_boxes_is_bounded(lake, pretend_card, monkeypatch):
+    for mesh in (33, 40, 70):
+        lake.power_spectrum("dm", mesh, device="gpu").compute()
+        assert {key[-1] for key in fft._plans} == {mesh}
+    assert pinned.total_bytes() > 0
+    monkeypatch.setattr(gpu, "_PINNED_SHARE", 0)
+    lake.power_spectrum("dm", device="gpu").compute()
+    assert pinned.total_bytes() == 0
+
+
+def test_the_memory_pool_is_released_after_the_last_task_only(lake, pretend_card):
+    with gpu.task(), ThreadPoolExecutor(1) as thread:
+        thread.submit(QUERIES["maps"], lake.box()).result()
+        assert (pretend_card.pool_releases, pretend_card.used) == (0, 0)
+    assert pretend_card.pool_releases == 1
+
+
+def test_writing_radii_holds_up_neither_the_maps_nor_the_next_box(
+    lake_path, lake, card, tmp_path, monkeypatch
+):
+    box = cl.open_lake(lake_path, cache=tmp_path).sel(run="SB35_3", snapshot=61).box()
+    QUERIES["maps"](lake.box())
+    projected, may_write, project = threading.Event(), threading.Event(), spread.project
+
+    def keep(*_, **__):
+        may_write.wait(60)
+        raise InterruptedError
+
+    monkeypatch.setattr(Box, "keep", keep)
+    monkeypatch.setattr(spread, "project", lambda *given: (project(*given), projected.set())[0])
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(QUERIES["maps"], box)
+        assert projected.wait(60)
+        QUERIES["spectrum"](lake.box())
+        assert not writing.done()
+        may_write.set()
+        with pytest.raises(InterruptedError):
+            writing.result()
