@@ -73,6 +73,17 @@ def _gather_a_cluster(root: Path) -> None:
                 file[kind]["Coordinates"][:] = positions % size
 
 
+def store_float32_coordinates(root: Path) -> None:
+    """Round the coordinates to float32, as today's release stores them."""
+    for path in root.rglob("snap*.hdf5"):
+        with h5py.File(path, "r+") as file:
+            for kind in (name for name in file if name.startswith("PartType")):
+                old = file[kind]["Coordinates"]
+                positions, attributes = old[:].astype(np.float32), dict(old.attrs)
+                del old, file[kind]["Coordinates"]
+                file[kind].create_dataset("Coordinates", data=positions).attrs.update(attributes)
+
+
 SHAPES = {
     shape.name: shape
     for shape in (
