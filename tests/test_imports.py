@@ -46,6 +46,12 @@ def test_ingesting_and_verifying_need_neither_xarray_nor_graphs(root):
     assert not modules & (LABELS | GRAPHS | RARE | {"cupy"})
 
 
+def test_a_command_on_threads_does_without_the_cluster_library(root):
+    modules = imported_by(root, commands("spectra lake --mesh 4 --device cpu -o pk.txt"))
+    assert "dask.array" in modules
+    assert not modules & (RARE | {"distributed", "h5py"})
+
+
 def test_looking_at_a_lake_needs_no_compiler(root):
     code = "import camels_lake as cl; lake = cl.open_lake('lake').sel(z=1); print(lake, lake.box())"
     modules = imported_by(root, code)

@@ -1,5 +1,6 @@
 """The selection words of `Lake.sel`, as options."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -74,10 +75,22 @@ def narrowings(words: dict[str, Any]) -> list[dict[str, Any]]:
     return [runs, words.pop("ranges"), {"snapshot": words.pop("snapshot"), "z": words.pop("z")}]
 
 
+def _default_to_threads() -> None:
+    """Spare this command the import of `distributed`, in which Dask would look for a client.
+
+    A cluster that the command goes on to start overrides this.
+    """
+    import dask.threaded
+
+    if "distributed" not in sys.modules and not dask.config.get("scheduler", None):
+        click.get_current_context().with_resource(dask.config.set(scheduler=dask.threaded.get))
+
+
 def select(location: str, words: dict[str, Any], **opening: Any) -> "Lake":
     """Open a lake and narrow it by the selection options, which are taken out of `words`."""
     from camels_lake.query.lake import open_lake
 
+    _default_to_threads()
     lake = open_lake(location, suite=words.pop("suite"), volume=words.pop("volume"), **opening)
     for choices in narrowings(words):
         lake = lake.sel(**choices)
