@@ -1,11 +1,11 @@
-"""Small meshes are transformed whole and large ones plane by plane. Both must be right."""
+"""However the planes of a mesh are shared out and batched, the spectrum is the same."""
 
 import pytest
 import references as plain
 from lakes import lake_of, threads
 from numpy.testing import assert_allclose, assert_array_equal
 
-from camels_lake.kernels import spectrum
+from camels_lake.kernels import paint, spectrum
 
 DATA = plain.sample_box()
 
@@ -27,6 +27,7 @@ def test_plane_by_plane_agrees_on_any_number_of_threads(lake, monkeypatch, mesh,
     options = {"window": window, "interlaced": True, "multipoles": True, "cross": "dm"}
     whole = lake.power_spectrum("gas", mesh, **options).values
     monkeypatch.setattr(spectrum, "_SMALL_MESH", 0)
+    monkeypatch.setattr(paint, "_NODES_PER_CALL", 1)
     results = []
     for count in (1, 3):
         with threads(count):

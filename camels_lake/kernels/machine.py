@@ -1,4 +1,4 @@
-"""Two things that any processor can do and Numba has no words for."""
+"""Instructions that every CPU has, but that Numba does not offer."""
 
 from typing import Any
 
@@ -47,3 +47,19 @@ def add_scaled(_: Any, out: Any, at: Any, values: Any, start: Any, factor: Any, 
         return context.get_dummy_value()
 
     return types.void(out, types.intp, values, types.intp, types.float64, width), generate
+
+
+@intrinsic
+def add_pair(_: Any, out: Any, at: Any, first: Any, second: Any) -> Any:
+    """`out[at : at + 2] += first, second` in one SIMD operation, for float64."""
+    vector = ir.VectorType(ir.DoubleType(), 2)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        target = _address(context, builder, out, arguments[:2], vector.as_pointer())
+        pair = vector(ir.Undefined)
+        for lane, value in enumerate(arguments[2:]):
+            pair = builder.insert_element(pair, value, ir.IntType(32)(lane))
+        builder.store(builder.fadd(builder.load(target, align=8), pair), target, align=8)
+        return context.get_dummy_value()
+
+    return types.void(out, types.intp, types.float64, types.float64), generate

@@ -15,14 +15,24 @@ from typing import NamedTuple
 import numpy as np
 
 from camels_lake.jit import kernel, vector_kernel
-from camels_lake.kernels.blocks import Block
+from camels_lake.kernels.blocks import Block, ReusedBuffers
 from camels_lake.kernels.cells import box_fraction
-from camels_lake.kernels.machine import prefetch
+from camels_lake.kernels.machine import add_pair, prefetch
 from camels_lake.kernels.windows import first_node_offset, node_weight
-from camels_lake.resources import in_lanes
+from camels_lake.resources import in_lanes, retain_freed_blocks
 
 _BATCH = 1024
 _AHEAD = 24
+_NODES_PER_CALL = 1 << 19
+
+# Takes the x of some planes, those planes less their means, and the means. The planes are float32,
+# and valid only during the call.
+Receiver = Callable[[list[int], np.ndarray, list[float]], None]
+
+
+def planes_per_call(mesh: int) -> int:
+    """How many planes make the Python around one FFT negligible, yet fit in the CPU's cache."""
+    return max(1, min(mesh // 2, _NODES_PER_CALL // mesh**2))
 
 
 class Points(NamedTuple):
@@ -87,25 +97,29 @@ class Painter:
         planes, rows, columns = self._scratch_shape
         return (planes + 2 * self.order + 1) * rows * columns * 8 + (32 << 20)
 
-    def paint(
-        self, cloud: Cloud, receive: Callable[[int, np.ndarray, float], None], lanes: int
-    ) -> None:
-        """Call `receive(x, plane less its mean, mean)` once for each x, from several threads.
-
-        The plane is float32 and valid only during the call.
-        """
+    def paint(self, cloud: Cloud, receive: Receiver, lanes: int) -> None:
+        """Give every plane to `receive` once, in batches, from up to `lanes` threads."""
         seams = _Seams(self.stretches, self.mesh)
+        retain_freed_blocks()
 
         def lane(stretches: Iterator[_Stretch]) -> None:
-            planes = np.zeros(self._scratch_shape)
-            finished = np.empty((self.mesh, self.mesh), np.float32)
+            planes, buffers = np.zeros(self._scratch_shape), ReusedBuffers()
+            finished = np.empty((planes_per_call(self.mesh), self.mesh, self.mesh), np.float32)
+            xs: list[int] = []
+            means: list[float] = []
             for stretch in stretches:
                 mine = planes[: stretch.planes]
                 for block in cloud.read(stretch.first_slab, stretch.last_slab):
-                    self._deposit(block.on_host(), cloud.size, stretch.first_plane, mine)
+                    self._deposit(block.on_host(buffers), cloud.size, stretch.first_plane, mine)
                 for node, plane in enumerate(mine, stretch.first_plane):
                     if seams.is_whole(stretch, node, plane):
-                        receive(node % self.mesh, finished, _drain(plane, finished))
+                        means.append(_drain(plane, finished[len(xs)]))
+                        xs.append(node % self.mesh)
+                    if len(xs) == len(finished):
+                        receive(xs, finished, means)
+                        xs, means = [], []
+            if xs:
+                receive(xs, finished[: len(xs)], means)
 
         in_lanes(lane, self.stretches, lanes)
 
@@ -125,24 +139,36 @@ class _Seams:
             for plane in range(stretch.planes)
         )
         self._parts: dict[int, dict[tuple[_Stretch, int], np.ndarray]] = {}
-        self._lock = threading.Lock()
+        self._plane_locks = {x: threading.Lock() for x, count in self._needed.items() if count > 1}
+        self._spare: list[np.ndarray] = []
 
     def is_whole(self, stretch: _Stretch, node: int, plane: np.ndarray) -> bool:
         """Either complete `plane`, or put its contents aside and clear it."""
         x = node % self._mesh
         if self._needed[x] == 1:
             return True
-        part = plane.copy()
-        plane.fill(0)
-        with self._lock:
+        with self._plane_locks[x]:
             parts = self._parts.setdefault(x, {})
-            parts[stretch, node] = part
-            if len(parts) < self._needed[x]:
+            if len(parts) < self._needed[x] - 1:
+                parts[stretch, node] = self._take(plane)
                 return False
             del self._parts[x]
-        for key in sorted(parts):  # in a fixed order, so that the result never depends on timing
+        if len(parts) > 1:  # the order of a longer sum must not depend on which thread came last
+            parts[stretch, node] = self._take(plane)
+        for key in sorted(parts):
             plane += parts[key]
+        self._spare.extend(parts.values())
         return True
+
+    def _take(self, plane: np.ndarray) -> np.ndarray:
+        """Move the plane's contents to another array, which is reused if one is spare."""
+        try:
+            part = self._spare.pop()
+        except IndexError:
+            part = np.empty_like(plane)
+        part[:] = plane
+        plane.fill(0)
+        return part
 
 
 @kernel
@@ -163,6 +189,7 @@ def _deposit(
     cells, coordinates = planes.reshape(-1), positions.reshape(-1)
     rest, node = np.empty(3 * _BATCH), np.empty(3 * _BATCH, np.int32)
     corners = np.zeros(_BATCH + _AHEAD, np.int64)
+    weight_step = 1 if len(weights) > 1 else 0
     for start in range(0, len(positions), _BATCH):
         count = min(_BATCH, len(positions) - start)
         batch = coordinates[3 * start : 3 * (start + count)]
@@ -179,7 +206,7 @@ def _deposit(
             for i in range(order):
                 for j in range(order):
                     prefetch(cells, corners[row + _AHEAD] + (i * side + j) * side)
-            weight = scale * weights[start + row if len(weights) > 1 else 0]
+            weight = scale * weights[np.uint64((start + row) * weight_step)]
             rest_x, rest_y, rest_z = rest[3 * row], rest[3 * row + 1], rest[3 * row + 2]
             corner = corners[row]
             for i in range(order):
@@ -187,8 +214,12 @@ def _deposit(
                 for j in range(order):
                     weight_xy = weight_x * node_weight(order, j, rest_y)
                     line = corner + (i * side + j) * side
-                    for k in range(order):
-                        cells[np.uint64(line + k)] += weight_xy * node_weight(order, k, rest_z)
+                    for k in range(0, order - 1, 2):
+                        low, high = node_weight(order, k, rest_z), node_weight(order, k + 1, rest_z)
+                        add_pair(cells, line + k, weight_xy * low, weight_xy * high)
+                    if order % 2:
+                        odd = node_weight(order, order - 1, rest_z)
+                        cells[np.uint64(line + order - 1)] += weight_xy * odd
 
 
 @vector_kernel

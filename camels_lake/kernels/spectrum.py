@@ -1,9 +1,8 @@
 """The power spectrum of one or two clouds of particles.
 
-Each plane is transformed along z and y as soon as it is painted. The transform along x is taken
-one k_y at a time and binned at once, so the three-dimensional transform is never written out.
-A mesh too large for memory is painted several times, keeping one band of k_z each time. A small
-one is transformed whole.
+Planes are transformed along z and y as soon as they are painted. The transform along x is taken a
+few k_y at a time and binned at once, so the three-dimensional transform is never written out.
+A mesh too large for memory is painted several times, keeping one band of k_z each time.
 """
 
 import math
@@ -15,17 +14,18 @@ from typing import NamedTuple
 import numpy as np
 import scipy.fft
 
-from camels_lake.jit import kernel, vector_kernel
-from camels_lake.kernels.blocks import ROWS
+from camels_lake.jit import inline, kernel, vector_kernel
+from camels_lake.kernels.blocks import ReusedBuffers
 from camels_lake.kernels.modes import bin_count, bin_of, bins_of, legendre, mode_weight
-from camels_lake.kernels.paint import Cloud, Painter
+from camels_lake.kernels.paint import Cloud, Painter, planes_per_call
 from camels_lake.kernels.windows import power_correction, shift_phases
 from camels_lake.resources import cores, in_lanes
 
 MULTIPOLES = (0, 2, 4)
 _MOST_PASSES = 32
-# Up to here, calling the FFT for each plane takes longer than the transform, so it is done whole.
-_SMALL_MESH = 96
+_NODES_PER_STRETCH = 1 << 22
+# A box within both of these is not worth sharing out finely between threads.
+_SMALL_MESH, _FEW_PARTICLES = 96, 1 << 19
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,17 @@ class Layout(NamedTuple):
     bytes: int
 
 
+def _painter(estimator: Estimator, slabs: int, shift: float) -> Painter:
+    """A coarse mesh is painted more planes at a time, so that the Python around them is little."""
+    planes = max(Painter.stretch_planes, _NODES_PER_STRETCH // estimator.mesh**2)
+    return Painter(estimator.mesh, max(1, estimator.order), slabs, shift, planes)
+
+
 def fit_layout(estimator: Estimator, clouds: int, slabs: int, budget: int) -> Layout:
     """The quickest layout within `budget` bytes, or else the smallest that is practical."""
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
     per_kz = 8 * mesh**2 * clouds * len(estimator.shifts)
-    per_lane = Painter(mesh, max(1, estimator.order), slabs, estimator.shifts[-1]).lane_bytes
+    per_lane = _painter(estimator, slabs, estimator.shifts[-1]).lane_bytes
     spare = max(budget - per_kz * depth, budget // 4)
     lanes = max(1, min(cores(), spare // per_lane))
     passes = -(-depth // max(1, (budget - lanes * per_lane) // per_kz))
@@ -82,7 +88,7 @@ def measure(
     storage = np.empty(
         (len(fields), len(estimator.shifts), mesh * mesh * layout.band), np.complex64
     )
-    sums = np.zeros((depth, len(estimator.poles), bin_count(mesh) + 1))
+    sums = np.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
     for low in range(0, depth, layout.band):
         width = min(layout.band, depth - low)
         halves = storage[..., : mesh * mesh * width].reshape(*storage.shape[:2], mesh, mesh, width)
@@ -95,6 +101,12 @@ def measure(
     return estimator.normalised(sums.sum(axis=0), totals[0], totals[-1])
 
 
+def _batches(mesh: int) -> list[slice]:
+    """The planes along any axis, in the groups that are transformed together."""
+    step = planes_per_call(mesh)
+    return [slice(start, min(start + step, mesh)) for start in range(0, mesh, step)]
+
+
 def _transform_planes(
     field: Cloud | np.ndarray,
     estimator: Estimator,
@@ -103,112 +115,118 @@ def _transform_planes(
     half: np.ndarray,
     lanes: int,
 ) -> float:
-    """Fill `half[k_y, x, k_z - low]`, and return the sum of the weights."""
+    """Fill `half[x, k_y, k_z - low]`, and return the sum of the weights."""
     mesh, sums = estimator.mesh, np.empty(estimator.mesh)
-    whole = np.empty((mesh,) * 3, np.float32) if mesh <= _SMALL_MESH else None
 
-    def transformed(planes: np.ndarray) -> np.ndarray:
-        band = scipy.fft.rfft(planes)[..., low : low + half.shape[2]]
-        return scipy.fft.fft(band, axis=-2, overwrite_x=True)
-
-    def receive(x: int, plane: np.ndarray, mean: float) -> None:
-        if whole is None:
-            half[:, x] = transformed(plane)
+    def receive(xs: list[int], planes: np.ndarray, means: list[float]) -> None:
+        if half.shape[2] > mesh // 2:
+            modes = scipy.fft.rfft2(planes)
         else:
-            whole[x] = plane
-        sums[x] = mean * plane.size
+            band = scipy.fft.rfft(planes)[..., low : low + half.shape[2]]
+            modes = scipy.fft.fft(band, axis=1, overwrite_x=True)
+        # A plane is contiguous in `half`, or all threads would wait for the same fresh pages.
+        half[xs] = modes
+        sums[xs] = means
 
-    def hand_over(planes: Iterator[tuple[int, np.ndarray]]) -> None:
-        for x, plane in planes:
-            mean = plane.mean(dtype=np.float64)
-            receive(x, (plane - mean).astype(np.float32), mean)
+    def hand_over(cube: np.ndarray, batches: Iterator[slice]) -> None:
+        for batch in batches:
+            means = cube[batch].mean(axis=(1, 2), dtype=np.float64)
+            planes = (cube[batch] - means[:, None, None]).astype(np.float32)
+            receive(list(range(mesh)[batch]), planes, means.tolist())
 
     if isinstance(field, Cloud):
-        painter = Painter(mesh, estimator.order, field.slabs, shift)
-        if whole is not None and field.rows <= ROWS["cpu"] * 4:  # not worth sharing out finely
+        painter = _painter(estimator, field.slabs, shift)
+        if mesh <= _SMALL_MESH and field.rows <= _FEW_PARTICLES:
             painter = replace(painter, stretch_planes=mesh, fewest_stretches=2)
         painter.paint(field, receive, lanes)
     else:
-        in_lanes(hand_over, enumerate(field), lanes)
-    if whole is not None:
-        half[:] = transformed(whole).swapaxes(0, 1)
+        in_lanes(partial(hand_over, field), _batches(mesh), lanes)
+    sums *= mesh * mesh
     if low == 0:
         # The mean never enters float32, where its rounding would swamp a smooth early box.
-        half[0, :, 0] = sums - sums.mean()
+        half[:, 0, 0] = sums - sums.mean()
     return float(sums.sum())
 
 
 def _bin_band(
     halves: np.ndarray, low: int, estimator: Estimator, sums: np.ndarray, lanes: int
 ) -> None:
-    """Finish the transform and add the band's power to `sums[|k_y|, multipole, bin]`."""
+    """Finish the transform and add the band's power to `sums[k_y, multipole, bin]`."""
     mesh, width = halves.shape[-2:]
     correction = power_correction(estimator.order, mesh)
     phase, all_z = shift_phases(mesh)
     phase_z = all_z[low : low + width].astype(np.complex64)
 
-    along_x = partial(scipy.fft.fft, axis=-2, overwrite_x=True)
-    if is_small := mesh <= _SMALL_MESH:
-        halves = along_x(halves)
+    def lane(batches: Iterator[slice]) -> None:
+        buffers = ReusedBuffers()
+        for ys in batches:
+            buffers.release()
+            part = halves[:, :, :, ys].swapaxes(2, 3)
+            modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
+            modes[:] = part
+            modes = scipy.fft.fft(modes, axis=3, overwrite_x=True)
+            for plain, shifted in modes if estimator.interlaced else ():
+                phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
+                _interlace(plain, shifted, phase_xy, phase_z)
+            first, second = (modes[field, 0].view(np.float32) for field in (0, -1))
+            _add_power(first, second, ys.start, low, correction, sums)
 
-    def modes(pair: np.ndarray, y: int) -> np.ndarray:
-        plain, *shifted = (half[y] if is_small else along_x(half[y]) for half in pair)
-        if shifted:
-            _interlace(plain, shifted[0], (phase * phase[y]).astype(np.complex64), phase_z)
-        return plain.view(np.float32)
-
-    def lane(rows: Iterator[int]) -> None:
-        power = np.zeros((mesh // 2 + 1, width))
-        for n_y in rows:
-            for y in sorted({n_y, -n_y % mesh}):
-                fields = [modes(pair, y) for pair in halves]
-                _add_power(fields[0], fields[-1], power)
-            _bin_power(power, n_y, low, mesh, correction, sums[n_y])
-
-    in_lanes(lane, range(mesh // 2 + 1), 1 if is_small else lanes)
+    in_lanes(lane, _batches(mesh), lanes)
 
 
 @vector_kernel
 def _interlace(
     plain: np.ndarray, shifted: np.ndarray, phase_xy: np.ndarray, phase_z: np.ndarray
 ) -> None:
-    for x in range(plain.shape[0]):
-        for z in range(plain.shape[1]):
-            plain[x, z] = (plain[x, z] + shifted[x, z] * phase_xy[x] * phase_z[z]) * np.float32(0.5)
-
-
-@vector_kernel
-def _add_power(first: np.ndarray, second: np.ndarray, power: np.ndarray) -> None:
-    """Add Re(first conj(second)) to `power[|k_x|]`: the sign changes neither bin nor window."""
-    mesh = len(first)
-    for x in range(mesh):
-        one, other, line = first[x], second[x], power[min(x, mesh - x)]
-        for z in range(len(line)):
-            real = np.float64(one[2 * z]) * other[2 * z]
-            line[z] += real + np.float64(one[2 * z + 1]) * other[2 * z + 1]
+    """Average `plain[k_y, k_x, k_z]` with the modes of a mesh that was shifted by half a cell."""
+    for y in range(plain.shape[0]):
+        for x in range(plain.shape[1]):
+            line, other = plain[y, x], shifted[y, x]
+            for z in range(len(line)):
+                line[z] = (line[z] + other[z] * phase_xy[y, x] * phase_z[z]) * np.float32(0.5)
 
 
 @kernel
-def _bin_power(
-    power: np.ndarray, n_y: int, low: int, mesh: int, correction: np.ndarray, sums: np.ndarray
+def _add_power(
+    first: np.ndarray,
+    second: np.ndarray,
+    first_y: int,
+    first_z: int,
+    correction: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
-    """Move `power[|k_x|, k_z - low]` into `sums[multipole, bin]`, leaving zeros."""
-    width = power.shape[1]
-    bins, values = np.empty(width, np.uint32), np.empty(width)
-    correction_z = correction[low:]
-    for n_x in range(len(power)):
-        across, correction_xy = n_x * n_x + n_y * n_y, correction[n_x] * correction[n_y]
-        line = power[n_x]
-        for z in range(width):
-            bins[z] = bin_of(across + (low + z) * (low + z))
-            weight = mode_weight(n_x, n_y, low + z, mesh)
-            values[z] = line[z] * weight * correction_xy * correction_z[z]
-            line[z] = 0.0
-        for z in range(width):
-            sums[0, bins[z]] += values[z]
-        for pole in range(1, len(sums)):
+    """Add Re(first conj(second)) to `sums[k_y, multipole, bin]`.
+
+    The modes are over (k_y - first_y, k_x, k_z - first_z), as pairs of real numbers.
+    """
+    mesh, width = first.shape[1], first.shape[2] // 2
+    bins, power = np.empty(width, np.uint32), np.zeros(width)
+    correction_z = correction[first_z:]
+    for row in range(len(first)):
+        y = first_y + row
+        n_y, poles = min(y, mesh - y), sums[y]
+        for n_x in range(mesh // 2 + 1):
+            # The sign of k_x changes neither the bin nor the window.
+            _add_products(first[row, n_x], second[row, n_x], power)
+            if 0 < n_x < mesh - n_x:
+                _add_products(first[row, mesh - n_x], second[row, mesh - n_x], power)
+            across, correction_xy = n_x * n_x + n_y * n_y, correction[n_x] * correction[n_y]
             for z in range(width):
-                along = (low + z) * (low + z)
-                sums[pole, bins[z]] += values[z] * legendre(
-                    2 * pole, along / max(1, across + along)
-                )
+                n_z = first_z + z
+                bins[z] = bin_of(across + n_z * n_z)
+                power[z] *= mode_weight(n_x, n_y, n_z, mesh) * correction_xy * correction_z[z]
+            for z in range(width):
+                poles[0, bins[z]] += power[z]
+            for pole in range(1, len(poles)):
+                for z in range(width):
+                    along = (first_z + z) * (first_z + z)
+                    mu2 = along / max(1, across + along)
+                    poles[pole, bins[z]] += power[z] * legendre(2 * pole, mu2)
+            power[:] = 0.0
+
+
+@inline
+def _add_products(one: np.ndarray, other: np.ndarray, power: np.ndarray) -> None:
+    for z in range(len(power)):
+        real = np.float64(one[2 * z]) * other[2 * z]
+        power[z] += real + np.float64(one[2 * z + 1]) * other[2 * z + 1]
