@@ -8,9 +8,10 @@ import xarray as xr
 
 from camels_lake.box.box import Box
 from camels_lake.errors import UsageError
+from camels_lake.kernels.gas_sums import add_moments, rows_in_window
 from camels_lake.stats.bins import increasing
 from camels_lake.stats.statistic import statistic
-from camels_lake.stats.sums import Stream, dot, opening, summing_bytes
+from camels_lake.stats.sums import Stream, floats, opening, summing_bytes
 
 _LEAST_SPREAD = 1e-5  # dex in density; a slope over less is one of rounding errors
 _VARIABLES = {
@@ -75,7 +76,7 @@ def _fit(sums: np.ndarray) -> dict[str, float]:
     version=1,
     needs="snapshot",
     template=_template,
-    memory=lambda box, **_: summing_bytes(0),
+    memory=lambda box, **_: summing_bytes(box, 0),
     inputs=opening(_stream),
 )
 def igm_temperature(
@@ -94,18 +95,15 @@ def igm_temperature(
     own baryons. NaN unless there are cells of different densities. Streams three fields.
     """
     result = _template(box, overdensity, temperature, weight, where)
-    (thinnest, densest), (coldest, hottest) = np.array([overdensity, temperature], float)
+    limits = np.array([overdensity, temperature], float)
 
     def add(sums: np.ndarray, density: np.ndarray, kelvin: np.ndarray, *given: np.ndarray) -> None:
-        inside = (density > thinnest) & (density < densest)
-        rows = np.flatnonzero(inside & (kelvin > coldest) & (kelvin < hottest))
-        x, y = (np.log10(values.take(rows)).astype(float) for values in (density, kelvin))
-        total, wx, wy = float(len(rows)), x, y
-        if given:
-            weights = given[0].take(rows).astype(float)
-            if (weights < 0).any():
-                raise UsageError(f"{weight} cannot weight a fit, since it has negative values.")
-            total, wx, wy = weights.sum(), weights * x, weights * y
-        sums += len(rows), total, wx.sum(), wy.sum(), dot(wx, x), dot(wx, y), dot(wy, y)
+        rows = rows_in_window(floats(density), floats(kelvin), limits)
+        x, y = (floats(values.take(rows)) for values in (density, kelvin))
+        weights = floats(given[0].take(rows)) if given else None
+        if weights is not None and (weights < 0).any():
+            raise UsageError(f"{weight} cannot weight a fit, since it has negative values.")
+        sums[0] += len(rows)
+        add_moments(sums[1:], np.log10(x, out=x), np.log10(y, out=y), weights)
 
     return result.copy(data=_fit(_stream(box, weight, where).total(add, 7)))

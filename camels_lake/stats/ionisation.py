@@ -6,9 +6,10 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box.box import Box
+from camels_lake.kernels.gas_sums import add_ionisation
 from camels_lake.stats.star_forming import StarForming, check_star_forming
 from camels_lake.stats.statistic import statistic
-from camels_lake.stats.sums import Stream, dot, opening, summing_bytes
+from camels_lake.stats.sums import Stream, floats, opening, summing_bytes
 
 _VARIABLES = {
     "ionised_by_mass": "ionised share of hydrogen, by mass",
@@ -39,7 +40,7 @@ def _template(box: Box, star_forming: str) -> xr.Dataset:
     version=1,
     needs="snapshot",
     template=_template,
-    memory=lambda box, **_: summing_bytes(0),
+    memory=lambda box, **_: summing_bytes(box, 0),
     inputs=opening(_stream),
 )
 def ionisation_history(box: Box, *, star_forming: StarForming = "neutral") -> xr.Dataset:
@@ -52,17 +53,12 @@ def ionisation_history(box: Box, *, star_forming: StarForming = "neutral") -> xr
     result = _template(box, star_forming)
 
     def add(sums: np.ndarray, *values: np.ndarray) -> None:
-        mass, volume, neutral, electrons, *rate = values
-        weights = lit = mass, volume
-        if rate:
-            lit = mass * (rate[0] <= 0), volume * (rate[0] <= 0)
-        if star_forming == "excluded":
-            weights = lit
-        ionised = 1 - neutral.astype(float)
-        sums[:2] += [weight.sum(dtype=float) for weight in weights]
-        sums[2:] += dot(lit[0], ionised), dot(lit[1], ionised), dot(lit[0], electrons)
+        mass, volume, neutral, electrons, *rate = map(floats, values)
+        counted = rate[0] <= 0 if rate else np.ones(len(mass), bool)
+        add_ionisation(sums, mass, volume, neutral, electrons, counted)
 
-    sums = _stream(box, star_forming).total(add, 5)
+    of_all, of_counted, ionised = np.split(_stream(box, star_forming).total(add, 7), [2, 4])
+    mass, volume = of_counted if star_forming == "excluded" else of_all
     with np.errstate(invalid="ignore"):
-        means = sums[2:] / sums[[0, 1, 0]]
+        means = ionised / [mass, volume, mass]
     return result.copy(data=dict(zip(_VARIABLES, means, strict=True)))

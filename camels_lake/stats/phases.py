@@ -13,7 +13,7 @@ from camels_lake.kernels.phases import ABOVE, BELOW, Ruler, add_pairs, ruler_of
 from camels_lake.schema.fields import Units
 from camels_lake.stats.bins import Bins, are_edges, bin_labels, edges_of
 from camels_lake.stats.statistic import statistic
-from camels_lake.stats.sums import Stream, opening, summing_bytes
+from camels_lake.stats.sums import Stream, floats, opening, summing_bytes
 from camels_lake.store.results import Result
 
 _USUAL = {"Overdensity": ((1e-3, 1e9), 240), "Temperature": ((1, 1e9), 180)}  # limits and bins
@@ -83,17 +83,13 @@ def _labelled(
 
 
 def _bytes(box: Box, **options: Any) -> int:
-    return summing_bytes(math.prod(map(len, _axes(**options).values())))
+    return summing_bytes(box, math.prod(map(len, _axes(**options).values())))
 
 
 @functools.lru_cache(8)
 def _ruler(edges: bytes) -> Ruler:
     """Making one takes as long as binning a small box."""
     return ruler_of(np.frombuffer(edges))
-
-
-def _floats(values: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(values, np.float32 if values.dtype == np.float32 else np.float64)
 
 
 @statistic(version=1, needs="snapshot", template=_template, memory=_bytes, inputs=opening(_stream))
@@ -123,8 +119,8 @@ def phase_diagram(
     across, up = (_ruler(edges.tobytes()) for edges in axes.values())
 
     def add(sums: np.ndarray, *values: np.ndarray) -> None:
-        weights = np.ones(len(values[0]), np.float32) if weight is None else _floats(values[2])
-        add_pairs(sums, _floats(values[0]), _floats(values[1]), weights, across, up)
+        weights = np.ones(len(values[0]), np.float32) if weight is None else floats(values[2])
+        add_pairs(sums, floats(values[0]), floats(values[1]), weights, across, up)
 
     sums = stream.total(add, (len(across.ends), len(up.ends)))
     for slots in (sums, sums.T) if outside == "nearest" else ():

@@ -63,7 +63,7 @@ def _template(box: Box, source: str, z: Redshifts) -> xr.DataArray:
 
 def _bytes(box: Box, source: str, **_: Any) -> int:
     if source == "gas":
-        return summing_bytes(0)
+        return summing_bytes(box, 0)
     return _STEP_BYTES * (sum(box.stored.unit_of("sfr").rows) + limits.REDSHIFTS.most)
 
 

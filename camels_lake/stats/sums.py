@@ -1,24 +1,42 @@
 """Sums over all particles of a species, a block of rows at a time and on all cores."""
 
+import math
 from collections.abc import Callable, Sequence
+from queue import SimpleQueue
 
 import numpy as np
 
 from camels_lake.box.box import Box
 from camels_lake.box.particles import Particles
-from camels_lake.kernels.blocks import ROWS, short_ranges
-from camels_lake.resources import cores, in_order, retain_freed_blocks
+from camels_lake.kernels.blocks import ROWS, ReusedBuffers
+from camels_lake.resources import cores, in_order, memory, retain_freed_blocks
 from camels_lake.schema.fields import Units
+from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.reading import block_maker
+from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.where import parse
 
-_ROW_BYTES = 256  # a few stored fields, and the steps from them to derived ones
-_TASKS_PER_CORE = 2
+_ROW_BYTES = 128  # a few stored fields, and the steps from them to derived ones
+_FEWEST_BLOCKS = 8
 
 
-def summing_bytes(numbers: int) -> int:
-    """The memory that it takes to add up so many numbers."""
-    return cores() * ROWS["cpu"] * _ROW_BYTES + (_TASKS_PER_CORE * cores() + 3) * 8 * numbers
+def _block_rows(rows: int) -> int:
+    """Long blocks spend less time under the GIL, but a small box must still be shared out."""
+    return min(BLOCK_ROWS, max(ROWS["cpu"], 1 << (rows // _FEWEST_BLOCKS).bit_length()))
+
+
+def _blocks_in_flight(rows: int, numbers: int) -> tuple[int, int]:
+    """How many blocks are read and summed at once, and the bytes that each takes."""
+    each = min(rows, _block_rows(rows)) * _ROW_BYTES + 8 * numbers
+    blocks = -(-rows // _block_rows(rows))
+    return max(1, min(cores() + 1, blocks, memory.budget // 2 // max(1, each))), each
+
+
+def summing_bytes(box: Box, numbers: int) -> int:
+    """The memory that it takes to add up so many numbers over a species of the box."""
+    unit = box.stored.peek(SNAPSHOT)
+    needs = (math.prod(_blocks_in_flight(rows, numbers)) for rows in (unit.rows if unit else [0]))
+    return max(needs) + 3 * 8 * numbers
 
 
 class Stream:
@@ -58,18 +76,34 @@ class Stream:
         """Call `add(sums, *values)` for each block. No digit depends on the number of threads."""
         block = block_maker(self._particles, self._opened, self._chosen)
         retain_freed_blocks()
+        spare: SimpleQueue[ReusedBuffers] = SimpleQueue()
 
         def part(span: tuple[int, int]) -> np.ndarray:
-            sums = np.zeros(shape)
-            for rows in short_ranges(*span):
-                add(sums, *block(*rows).on_host())
+            sums, buffers = np.zeros(shape), spare.get()
+            try:
+                add(sums, *block(*span).on_host(buffers))
+            finally:
+                spare.put(buffers)
             return sums
 
-        spans = [(start, stop) for start, stop, count in self._particles.blocks() if count]
-        total = np.zeros(shape)
-        for sums in in_order(part, spans, ahead=_TASKS_PER_CORE * cores()):
+        rows, total = self._particles.stored_rows, np.zeros(shape)
+        step, (at_once, _) = _block_rows(rows), _blocks_in_flight(rows, total.size)
+        for _ in range(min(at_once, cores())):
+            spare.put(ReusedBuffers())
+        spans = [
+            (first, min(first + step, stop))
+            for start, stop, count in self._particles.blocks()
+            if count
+            for first in range(start, stop, step)
+        ]
+        for sums in in_order(part, spans, ahead=at_once):
             total += sums
         return total
+
+
+def floats(values: np.ndarray) -> np.ndarray:
+    """The values in one of the two forms for which kernels are compiled: float32 or float64."""
+    return np.ascontiguousarray(values, np.float32 if values.dtype == np.float32 else np.float64)
 
 
 def dot(first: np.ndarray, second: np.ndarray) -> float:

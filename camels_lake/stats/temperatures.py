@@ -60,7 +60,7 @@ def _table(ids: np.ndarray, sums: np.ndarray, attrs: dict[str, Any]) -> xr.Datas
 
 
 def _bytes(box: Box, members: bool, **_: Any) -> int:
-    summing = summing_bytes(_SUBHALO_NUMBERS * Catalog(box.stored, "subhalos").rows)
+    summing = summing_bytes(box, _SUBHALO_NUMBERS * Catalog(box.stored, "subhalos").rows)
     if members:
         return summing
     layer = max(BLOCK_ROWS, *np.diff(Particles(box.stored, "gas").slab_offsets).tolist())
