@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from handmade import BOX, DM_MASS, SNAPSHOT, A, H, particles, run_folder, write_snapshot
+from lakes import particle_reads
 
 import camels_lake as cl
 from camels_lake.box.derived import BUILT_IN
@@ -195,6 +196,18 @@ def test_stars_and_winds_divide_across_blocks_and_save_as_zarr(tmp_path):
         np.testing.assert_array_equal(saved.source_row, np.flatnonzero(members))
         blocks = [block.source_row for block in lake.box().blocks(species, [])]
         np.testing.assert_array_equal(np.concatenate(blocks), np.flatnonzero(members))
+
+
+def test_a_block_decodes_source_row_only_if_it_is_used(lake):
+    whole = lake.box().particles("gas", "Masses")
+    with particle_reads() as reads:
+        [block] = lake.box().blocks("gas", "Masses")
+        heavy = block.Masses[block.Masses > block.Masses.median()]
+        assert heavy.sum() > 0 and len(reads) == 1
+    expected = whole.Masses[whole.Masses > whole.Masses.median()]
+    xr.testing.assert_identical(pickle.loads(pickle.dumps(heavy)), expected)
+    assert block.source_row[3] == whole.source_row[3]
+    xr.testing.assert_identical(block, whole)
 
 
 def test_building_reads_no_particles(lake, monkeypatch):

@@ -275,10 +275,25 @@ class Particles:
         return {name: self.field(name, units) for name in [*self.field_names(fields), SOURCE_ROW]}
 
     def stream(self, fields: dict[str, Field]) -> Iterator["xr.Dataset"]:
-        """Each block in turn. The next few are read and derived meanwhile."""
+        """Each block in turn. The next few are read and derived meanwhile.
+
+        Few functions use `source_row`, so it is decoded on demand, except for stars and winds.
+        """
+        from camels_lake.box.lazy_rows import lazy_rows
+
         retain_freed_blocks()
         ahead = min(cores() + 1, _MOST_BLOCKS_AHEAD)
-        return in_order(lambda block: self.load(fields, *block[:2]), self.blocks(), ahead=ahead)
+        if not self.stored_rows or self.species in ("stars", "wind"):
+            return in_order(lambda block: self.load(fields, *block[:2]), self.blocks(), ahead=ahead)
+        eager = {name: field for name, field in fields.items() if name != SOURCE_ROW}
+        source_rows = self.snapshot.column(self.kind, SOURCE_ROW)
+
+        def load(block: tuple[int, int, int]) -> "xr.Dataset":
+            start, stop, _ = block
+            arrays = dict(zip(eager, read_together([*eager.values()], start, stop), strict=True))
+            return self.dataset(fields, arrays | {SOURCE_ROW: lazy_rows(source_rows, start, stop)})
+
+        return in_order(load, self.blocks(), ahead=ahead)
 
     def load(self, fields: dict[str, Field], start: int, stop: int) -> "xr.Dataset":
         members = self.members(start, stop)
