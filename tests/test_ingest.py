@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from handmade import BOX, SNAPSHOT, particles, run_folder, write_snapshot
+from lakes import threads
 from plain import (
     assert_same_bits,
     file_states,
@@ -26,7 +27,7 @@ from plain import (
 )
 
 import camels_lake as cl
-from camels_lake.ingestion import convert, dispatch, reorder
+from camels_lake.ingestion import convert, dispatch, reorder, tables
 from camels_lake.sources import segments
 from camels_lake.store import columns
 from camels_lake.store.storage import Folder
@@ -115,6 +116,19 @@ def test_any_pieces_and_chunks_read_back_in_any_memory(round_trip, monkeypatch, 
 
     data = particles(dm=int(rng.integers(1, 300)), tracers=int(rng.integers(0, 9)), seed=seed)
     round_trip(data, pieces=int(rng.integers(1, 6)), storage=storage)
+
+
+def test_a_large_node_converts_several_columns_at_once(round_trip, monkeypatch):
+    barrier, write = Barrier(2, timeout=30), tables.write_column
+
+    def meeting(storage, path, *arguments):
+        if path.endswith(("PartType1/ParticleIDs", "PartType1/Velocities")):
+            barrier.wait()
+        return write(storage, path, *arguments)
+
+    monkeypatch.setattr(tables, "write_column", meeting)
+    with threads(8):
+        round_trip(particles(gas=500, dm=700), pieces=3)
 
 
 def test_a_box_beyond_memory_goes_through_scratch_into_many_shards(

@@ -11,10 +11,10 @@ from camels_lake.errors import DamagedLakeError, StorageError, listing
 from camels_lake.ingestion.compare import differences
 from camels_lake.ingestion.labels import check_same_run
 from camels_lake.ingestion.plan import Job
-from camels_lake.ingestion.reorder import memory_needed
+from camels_lake.ingestion.reorder import columns_at_once, memory_needed
 from camels_lake.ingestion.report import Action, Converted
 from camels_lake.ingestion.sheets import convert_sheets
-from camels_lake.ingestion.tables import array_nodes, read_blocks, write_table
+from camels_lake.ingestion.tables import array_nodes, map_blocks, write_table
 from camels_lake.kernels.cells import cell_shape
 from camels_lake.resources import memory
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, unit_conflict
@@ -59,7 +59,7 @@ def _convert(job: Job, storage: Storage, attempt: str, prefix: str, scratch: Pat
     previous, fields = _previous(job, storage)
     source = read_snapshot(job.files, fields)
     check_same_run(job.run, job.files.paths[0], source.header.cosmology)
-    needed = max(map(memory_needed, source.tables.values()))
+    needed = max(memory_needed(table) * columns_at_once(table) for table in source.tables.values())
     with memory.reserve(needed, f"Ingesting {job.label}"):
         if job.previous is None:
             action: Action = "ingested"
@@ -155,6 +155,12 @@ def _write_groups(
     return write_nodes(storage, nodes)
 
 
+def _moments(values: np.ndarray) -> tuple[float, float]:
+    """The sum of the values, and that of their squares."""
+    values = values.astype(np.float64).ravel()
+    return values.sum(), np.square(values, out=values).sum()
+
+
 def _summary(job: Job, attempt: str, storage: Storage, manifest: Manifest) -> Unit:
     header, tables = manifest.header, manifest.tables
     moments = np.zeros((2, len(PARTICLE_TYPES)))
@@ -163,9 +169,8 @@ def _summary(job: Job, attempt: str, storage: Storage, manifest: Manifest) -> Un
         if table.cells is None:
             continue  # tracers may be given a mass, but are not matter
         if "Masses" in table.columns:
-            for block in read_blocks(storage, table.columns["Masses"]):
-                masses = block.astype(np.float64).ravel()
-                moments[:, index] += masses.sum(), np.square(masses, out=masses).sum()
+            for sums in map_blocks(_moments, storage, table.columns["Masses"]):
+                moments[:, index] += sums
         elif "Masses" not in table.source_fields:
             moments[:, index] = table.rows * header.mass_table[index] ** np.array([1, 2])
     scale = QUANTITIES["mass"].scale("comoving", header.frame)

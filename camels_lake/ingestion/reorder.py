@@ -19,8 +19,10 @@ from camels_lake.resources import cores, in_lanes, in_order, memory
 from camels_lake.sources.segments import PART_BYTES, Segment
 from camels_lake.sources.snapshot import SourceColumn, SourceTable
 
+# These two are for each 16 GB of the memory budget, or for all of a smaller one.
 IN_MEMORY_BYTES = 1700 << 20  # the most of a column that is held; less on a small worker
 DECODING_BYTES = 640 << 20  # for all threads together
+_CORES_PER_COLUMN = 4
 BUCKET_ROWS = 1 << 20
 _BUCKETS_AHEAD = 3
 _OVERHEAD_BYTES = 64 << 20
@@ -45,16 +47,21 @@ class Rows:
         return np.empty((count, *self.row_shape), self.dtype)
 
 
+def _scaled_to_budget(size: int) -> int:
+    return size * max(1, memory.budget // (16 << 30))
+
+
 def _decoders(column: SourceColumn) -> tuple[int, int]:
     """How many threads may decode the column at once, and the bytes that each then holds."""
     each = max(segment.memory for _, segment in column.segments) + 2 * PART_BYTES
-    return max(1, min(cores(), len(column.segments), DECODING_BYTES // each)), each
+    fitting = _scaled_to_budget(DECODING_BYTES) // each
+    return max(1, min(cores(), len(column.segments), fitting)), each
 
 
 def _room(rows: int) -> int:
     """The bytes of a column that can be held beside the places of its rows and the decoders."""
-    spare = memory.budget - 4 * rows - DECODING_BYTES - _OVERHEAD_BYTES
-    return min(IN_MEMORY_BYTES, max(spare, memory.budget // 8))
+    spare = memory.budget - 4 * rows - _scaled_to_budget(DECODING_BYTES) - _OVERHEAD_BYTES
+    return min(_scaled_to_budget(IN_MEMORY_BYTES), max(spare, memory.budget // 8))
 
 
 def memory_needed(table: SourceTable) -> int:
@@ -72,6 +79,17 @@ def memory_needed(table: SourceTable) -> int:
         return max(lanes * each, 2 * (_BUCKETS_AHEAD + 1) * BUCKET_ROWS * (column.row_bytes + 4))
 
     return 4 * table.rows + max([held, *map(of_column, table.columns.values())]) + _OVERHEAD_BYTES
+
+
+def columns_at_once(table: SourceTable) -> int:
+    """How many columns to convert at the same time.
+
+    One column cannot keep a large node busy: a source has only some pieces to inflate, and one
+    thread writes each shard. Columns that go through scratch space take turns.
+    """
+    if scratch_needed(table, table.rows):
+        return 1
+    return max(1, min(cores() // _CORES_PER_COLUMN, memory.budget // 2 // memory_needed(table)))
 
 
 def scratch_needed(table: SourceTable, rows: int) -> int:
@@ -146,6 +164,10 @@ class Reorderer:
         self._places, self._scratch = places, scratch
         # Reused, since fresh pages can cost as much as filling them.
         self._buffer = np.empty(0, np.uint8)
+
+    def another(self) -> "Reorderer":
+        """The same order with a buffer of its own, for another thread."""
+        return Reorderer(self._places, self._scratch)
 
     def __call__(self, rows: Rows) -> Iterator[np.ndarray]:
         """The column in blocks, which are valid until the next call."""

@@ -1,14 +1,25 @@
 """Writing one particle type into the lake."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
+from typing import TypeVar
 
 import numpy as np
 
 from camels_lake.errors import SourceError
 from camels_lake.ingestion.compare import stored_places
-from camels_lake.ingestion.reorder import Reorderer, Rows, row_numbers, rows_of, spatial_order
+from camels_lake.ingestion.reorder import (
+    Reorderer,
+    Rows,
+    columns_at_once,
+    row_numbers,
+    rows_of,
+    spatial_order,
+)
+from camels_lake.resources import in_order
 from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of, quantity_of
 from camels_lake.schema.header import Header
 from camels_lake.sources.snapshot import SourceTable
@@ -16,6 +27,8 @@ from camels_lake.store.columns import Column, ColumnReader, write_column
 from camels_lake.store.groups import Node
 from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS, SOURCE_ROW, Cells, Table
 from camels_lake.store.storage import Storage
+
+R = TypeVar("R")
 
 _FIELD_NAME = re.compile(rf"(?!({SOURCE_ROW}|{CELL_OFFSETS}|zarr\.json)$|__)\w[\w .+-]*")
 # Under these names, xarray would mask or rescale the stored values.
@@ -36,9 +49,6 @@ def write_table(
     columns = dict(previous.columns) if previous else {}
     cells = previous.cells if previous else None
 
-    def write(name: str, rows: Rows) -> None:
-        columns[name] = write_column(storage, f"{folder}/{name}", source.rows, reorder(rows))
-
     if not source.columns.keys() <= columns.keys():
         if previous and previous.columns:
             reorder = Reorderer(stored_places(storage, previous), scratch)
@@ -46,22 +56,44 @@ def write_table(
             positions = source.columns["Coordinates"]
             order, decoded = spatial_order(positions, header.box_size, shape, scratch)
             reorder, offsets = Reorderer(order.places, scratch), order.cell_offsets
-            write("Coordinates", decoded)
+            columns |= _write_columns(storage, folder, {"Coordinates": decoded}, reorder, 1)
             del decoded
             stored = write_column(storage, f"{folder}/{CELL_OFFSETS}", len(offsets), [offsets])
             cells = Cells(shape, stored, offsets[:: shape[1] * shape[2]].tolist())
         else:
             reorder = Reorderer(np.arange(source.rows, dtype=np.uint32), scratch)
-        for name in sorted(source.columns.keys() - columns.keys()):
-            write(name, rows_of(source.columns[name], scratch))
+        lacking = {
+            name: rows_of(source.columns[name], scratch)
+            for name in sorted(source.columns.keys() - columns.keys())
+        }
         if SOURCE_ROW not in columns:
-            write(SOURCE_ROW, row_numbers(source.rows))
+            lacking[SOURCE_ROW] = row_numbers(source.rows)
+        columns |= _write_columns(storage, folder, lacking, reorder, columns_at_once(source))
     attributes = {name: column.attributes for name, column in source.columns.items()}
     marker = columns.get(WIND_MARKER) if folder.endswith(SPECIES["wind"]) else None
-    wind_rows = (
-        [int((block <= 0).sum()) for block in read_blocks(storage, marker)] if marker else []
-    )
+    wind_rows = map_blocks(lambda born: int((born <= 0).sum()), storage, marker) if marker else []
     return Table(source.rows, source.fields, columns, attributes, cells, wind_rows)
+
+
+def _write_columns(
+    storage: Storage, folder: str, columns: dict[str, Rows], reorder: Reorderer, at_once: int
+) -> dict[str, Column]:
+    """Reorder and write columns, `at_once` at a time. Each one also uses the thread pool."""
+    spare: SimpleQueue[Reorderer] = SimpleQueue()
+    for own in (reorder, *(reorder.another() for _ in range(at_once - 1))):
+        spare.put(own)
+
+    def write(name: str) -> Column:
+        own, rows = spare.get(), columns[name]
+        try:
+            return write_column(storage, f"{folder}/{name}", rows.count, own(rows))
+        finally:
+            spare.put(own)
+
+    if at_once == 1:
+        return {name: write(name) for name in columns}
+    with ThreadPoolExecutor(at_once, "camels-lake-column") as threads:
+        return dict(zip(columns, threads.map(write, columns), strict=True))
 
 
 def _check_names(source: SourceTable) -> None:
@@ -73,9 +105,11 @@ def _check_names(source: SourceTable) -> None:
             )
 
 
-def read_blocks(storage: Storage, column: Column) -> Iterator[np.ndarray]:
+def map_blocks(work: Callable[[np.ndarray], R], storage: Storage, column: Column) -> list[R]:
+    """Apply `work` to each block of a stored column, on all cores."""
     reader, rows = ColumnReader(storage, column), column.shape[0]
-    return (reader.read(at, min(at + BLOCK_ROWS, rows)) for at in range(0, rows, BLOCK_ROWS))
+    starts = range(0, rows, BLOCK_ROWS)
+    return list(in_order(lambda at: work(reader.read(at, min(at + BLOCK_ROWS, rows))), starts))
 
 
 def array_nodes(table: Table, header: Header, folder: str) -> dict[str, Node]:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib
 from numcodecs import blosc
 
 from camels_lake.errors import SourceError
@@ -30,11 +30,11 @@ _INFLATED = [
     for checksum in ((), (_FLETCHER32,))
 ]
 
-_DECODING_ERRORS: tuple[Any, ...] = OSError, EOFError, RuntimeError, ValueError, isal_zlib.error
+_DECODING_ERRORS: tuple[Any, ...] = OSError, EOFError, RuntimeError, ValueError, igzip_lib.error
 
 PART_BYTES = 4 << 20  # rows are handed on in parts that stay in the processor's cache
 LARGEST_IN_MEMORY = 256 << 20  # a larger chunk is inflated into a scratch file
-_READ_BYTES = 256 << 10
+_READ_BYTES = 1 << 20
 
 Part = tuple[int, np.ndarray]  # the first row's number, and the rows
 
@@ -170,17 +170,7 @@ class _Chunked(Segment):
                 raise ValueError("a Blosc frame has the wrong length")
             return blosc.decompress(stored, np.empty(size, np.uint8))
         decoded = _Staged(scratch) if self._on_disk else np.empty(size, np.uint8)
-        inflater, filled, unread = isal_zlib.decompressobj(), 0, chunk.size
-        while not inflater.eof:
-            stored_bytes = inflater.unconsumed_tail or file.read(min(_READ_BYTES, unread))
-            unread = chunk.offset + chunk.size - file.tell()
-            inflated = inflater.decompress(stored_bytes, 4 * _READ_BYTES)
-            if not (stored_bytes or inflated) or filled + len(inflated) > size:
-                break
-            decoded[filled : filled + len(inflated)] = np.frombuffer(inflated, np.uint8)
-            filled += len(inflated)
-        if not inflater.eof or filled != size:
-            raise ValueError(f"a chunk does not inflate to its {size:,} bytes")
+        _inflate(file, chunk.size, decoded, size)
         return decoded
 
     def _values(self, decoded: "np.ndarray | _Staged", start: int, stop: int) -> np.ndarray:
@@ -191,6 +181,23 @@ class _Chunked(Segment):
         values = np.empty(stop - start, f"u{size}")
         _unshuffle(tuple(decoded[plane + start : plane + stop] for plane in planes), values)
         return values.view(self.dtype)
+
+
+def _inflate(file: BinaryIO, stored_size: int, out: "np.ndarray | _Staged", size: int) -> None:
+    """Fill `out` from a zlib stream, which must inflate to exactly `size` bytes."""
+    # Unlike zlib's own interface, this one does not grow and copy its buffers under the GIL.
+    inflater, filled = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB), 0
+    while not inflater.eof and filled <= size:
+        stored = file.read(min(_READ_BYTES, stored_size)) if inflater.needs_input else b""
+        stored_size -= len(stored)
+        piece = inflater.decompress(stored, min(size + 1, PART_BYTES))
+        if not (stored or piece):
+            break
+        if filled + len(piece) <= size:
+            out[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
+        filled += len(piece)
+    if not inflater.eof or filled != size:
+        raise ValueError(f"a chunk does not inflate to its {size:,} bytes")
 
 
 @kernel
