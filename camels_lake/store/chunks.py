@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,8 +22,11 @@ from camels_lake.resources import cores, in_order, on_pool_thread
 from camels_lake.store.shards import Shard
 
 _LEAST_TASK_BYTES = 1 << 20  # decoded; less is done sooner than a thread is woken
-_TASKS_PER_CORE = 4
+_TASKS_PER_CORE = 2
 _REQUEST_BYTES = 4 << 20  # decoded; a longer read from a server is made as several at once
+
+_reading_threads: set[int] = set()  # those outside the pool that are in a large read
+os.register_at_fork(after_in_child=_reading_threads.clear)
 
 
 class ChunkReader:
@@ -79,9 +83,21 @@ class ChunkReader:
         elif len(out) < 2 * _LEAST_TASK_BYTES or on_pool_thread():
             self._read_files(chunks, out)
         else:
-            task_bytes = max(_LEAST_TASK_BYTES, len(out) // (_TASKS_PER_CORE * cores()))
+            self._read_on_free_cores(chunks, out)
+
+    def _read_on_free_cores(self, chunks: np.ndarray, out: np.ndarray) -> None:
+        """Where Dask already reads on every core, handing parts to the pool would only cost."""
+        _reading_threads.add(threading.get_ident())
+        try:
+            share = cores() // len(_reading_threads)
+            if share < 2:
+                self._read_files(chunks, out)
+                return
+            task_bytes = max(_LEAST_TASK_BYTES, len(out) // (_TASKS_PER_CORE * share))
             tasks = self._parts(chunks, out, task_bytes, by_shard=False)
             list(in_order(lambda part: self._read_files(*part), tasks))
+        finally:
+            _reading_threads.remove(threading.get_ident())
 
     def _parts(
         self, chunks: np.ndarray, out: np.ndarray, size: int, *, by_shard: bool
