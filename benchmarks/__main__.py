@@ -10,6 +10,7 @@ from benchmarks import (
     clusters,
     cutouts,
     gas,
+    gil,
     ingestion,
     maps,
     memory,
@@ -50,6 +51,7 @@ SUITES = {
     "phases": gas.diagram,
     "gas": gas.sums,
     "text": text.published,
+    "gil": gil.shares,
     "memory": memory.under_limits,
 }
 
@@ -57,7 +59,7 @@ _ANY_BOX = "ingestion spectrum maps phases"
 PLAN = [
     ("256", "threads", "ingestion catalog_ingestion rockstar spectrum first_spectrum estimators"),
     ("256", "threads", "radii maps grids phases gas cut other_cuts mass_functions relations"),
-    ("256", "threads", "trees text verify"),
+    ("256", "threads", "trees text verify gil"),
     ("512", "threads", "spectrum cutouts profiles stamps halo_tables phases"),
     ("pair", "threads", "matching"),
     ("odd", "threads", f"{_ANY_BOX} odd_meshes map_options"),

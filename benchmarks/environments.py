@@ -13,6 +13,7 @@ _PEERS = {
         [[*_PYLIANS_NEEDS, "hdf5plugin", "pyfftw"], ["--no-build-isolation", "Pylians==0.12"]],
     ),
     "illustris": (sys.executable, [["illustris-python==1.1.1", "h5py", "hdf5plugin", "six"]]),
+    "py-spy": (sys.executable, [["py-spy>=0.4.1"]]),
     "arbors": (sys.executable, [["ytree==3.3.1", "hdf5plugin"]]),
     "abacus": (sys.executable, [["abacusutils==2.1.2", "h5py", "hdf5plugin", "scipy"]]),
 }
