@@ -52,10 +52,10 @@ test-learn: $(UV) .learn/has-torch
 	UV_PROJECT_ENVIRONMENT=.learn $(UV) sync --quiet --locked --inexact --extra learn --python .tools/bin/python
 	.learn/bin/pytest -q tests/learn
 
-# On a machine with a GPU: the tests that need one, then the table for docs/gpu.md.
+# On a machine with a GPU: the table for docs/gpu.md, then the tests that need one.
 gpu-report: $(UV)
-	$(RUN) --extra gpu --group gpu-check pytest -q tests/gpu -m gpu
-	$(RUN) --extra gpu python -m benchmarks.gpu $(ARGS)
+	$(RUN) --extra gpu --group gpu-check python -m benchmarks.gpu $(ARGS); table=$$?; \
+		$(RUN) --extra gpu --group gpu-check pytest -q tests/gpu -m gpu && exit $$table
 
 lint: $(UV)
 	$(RUN) ruff check .

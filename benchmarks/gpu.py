@@ -1,38 +1,45 @@
-"""The GPU path on a LocalCUDACluster, beside the CPU path and plain CuPy: `make gpu-report`."""
+"""The GPU path on a Dask-CUDA worker, beside the same machine's CPU path: `make gpu-report`.
+
+Rows are printed as they are measured, the most important first, and one that fails does not stop
+the others.
+"""
 
 import os
+import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
-import dask
 import numpy as np
+from distributed import Client
 
 import camels_lake as cl
-from benchmarks import plain_cupy
+from benchmarks import gpu_probes, plain_cupy
 from benchmarks.arena import Arena
-from benchmarks.report import agreed, exit_if_answers_differed
-from benchmarks.shapes import Shape
+from benchmarks.gpu_probes import Timing, timed
+from benchmarks.report import DISAGREEMENTS, agreed, exit_if_answers_differed
+from benchmarks.shapes import Shape, store_float32_coordinates
 from camels_lake import devices
 from camels_lake.errors import byte_size
-from camels_lake.execution.helper import worker_settings
-from camels_lake.stats.clouds import Tracer, cloud_of
+from camels_lake.resources import cores
 
+HEADING = "Job", "GPU", "GPU busy", "Cores busy", "CPU path", "Its cores busy", "Agreement"
 RELEASE_BOXES, DEADLINE = 1192, 20 * 60
+_FEW_BOXES = 3  # in a sweep of maps, and in the CPU's sweep of spectra
 
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    answer = work()
-    return time.perf_counter() - start, answer
+Row = tuple[str, ...]
 
 
 def make_lake(work: Path, particles: int, boxes: int) -> Path:
-    """Runs that link to one box, which is stored once. A sweep computes each of them."""
-    shape = Shape(f"masses-{particles}", "", particles, fields=["Masses"])
-    source, lake = Arena(work, shape).source, work / f"sweep-{particles}"
+    """Make runs that link to one box, which is stored once. A sweep computes each of them."""
+    name = f"float32-masses-{particles}"
+    shape = Shape(name, "", particles, fields=["Masses"], then=store_float32_coordinates)
+    source, lake = Arena(work, shape).source, work / f"sweep-{name}"
     first = next(source.rglob("CV_0"))
     for number in range(1, boxes):
         if not (link := first.with_name(f"CV_{number}")).exists():
@@ -42,104 +49,157 @@ def make_lake(work: Path, particles: int, boxes: int) -> Path:
 
 
 def forget_pages(lake: Path) -> None:
+    os.sync()  # pages that are still to be written would stay
     for path in filter(Path.is_file, lake.rglob("*")):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def stages(box: cl.Box) -> dict[str, float]:
-    """The parts of a spectrum, each with the card and the host to itself. Runs on the worker."""
-    import cupy
-
-    from camels_lake.kernels.blocks import Block
-    from camels_lake.kernels.gpu import card, spectrum
-    from camels_lake.kernels.paint import Cloud
-    from camels_lake.kernels.spectrum import Estimator
-    from camels_lake.resources import in_order
-
-    cloud = cloud_of(box, Tracer("matter", "Masses", True), False, "gpu")
-    blocks = list(cloud.read(0, cloud.slabs))
-    reading, sizes = timed(
-        lambda: [sum(a.nbytes for a in c) for c in in_order(card.pinned, blocks)]
-    )
-    largest = card.pinned(blocks[int(np.argmax(sizes))])[0]
-    target = cupy.empty(largest.shape, largest.dtype)
-
-    def copy() -> None:
-        target.set(largest)
-        cupy.cuda.Device().synchronize()
-
-    copying = min(timed(copy)[0] for _ in range(20)) / largest.nbytes
-    resident: dict[tuple[int, int], list[Block]] = {}
-
-    def read(first: int, last: int) -> list[Block]:
-        """Blocks that are on the card already, after their first use."""
-        if (first, last) not in resident:
-            made = [
-                b.make([cupy.asarray(a) for a in b.load(np.empty)]) for b in cloud.read(first, last)
-            ]
-            resident[first, last] = [
-                Block(lambda _: [], lambda _, points=points: points) for points in made
-            ]
-        return resident[first, last]
-
-    on_card = Cloud(cloud.size, cloud.slabs, read)
-    estimator = Estimator(2 * round(box.count("dm") ** (1 / 3)))
-    kernels = min(timed(lambda: spectrum.measure([on_card], estimator))[0] for _ in range(2))
-    mesh = cupy.zeros(estimator.mesh**3, "f4")
-    passing = min(timed(lambda: float(mesh.copy()[0]))[0] for _ in range(3))
-    # The least traffic: particles read once, and the mesh written and read once for each axis.
-    limit = passing * (3 + sum(sizes) / 2 / mesh.nbytes)
-    return {"reading": reading, "copying": copying * sum(sizes), "kernels": kernels, "limit": limit}
+def _agreement(found: Any, expected: Any, limit: float, what: str) -> str:
+    found, expected = np.asarray(found), np.asarray(expected)
+    scale = np.abs(expected) + 1e-9 * np.abs(expected).max()  # a pixel may be empty
+    return agreed(float(np.max(np.abs(found - expected) / scale)), limit, what)
 
 
-def rows(path: Path) -> Iterator[tuple[str, str]]:
-    sweep = cl.open_lake(path, cache=False).sel(z=0)
-    boxes, one = sweep.index.sizes["run"], sweep.sel(run="CV_0")
+def _gpu_cells(timing: Timing, boxes: int = 1) -> Row:
+    busy = "not known" if timing.busy_gpu is None else f"{timing.busy_gpu:.0%}"
+    return f"{timing.seconds / boxes:.2f} s", busy, f"{timing.busy_cores:.1f}"
 
-    def on_worker(function: Callable[[cl.Box], Any]) -> Any:
-        return one.apply(function).compute()
 
-    def worst(first: Any, second: Any) -> float:
-        return float(np.max(np.abs(np.asarray(first) / np.asarray(second) - 1)))
+def _cpu_cells(timing: Timing, boxes: int = 1) -> Row:
+    return f"{timing.seconds / boxes:.2f} s", f"{timing.busy_cores:.1f}"
 
-    power = one.power_spectrum(device="gpu").compute()  # compiles
-    each = timed(sweep.power_spectrum(device="gpu").compute)[0] / boxes
-    yield f"P(k), {power.attrs['mesh']}^3 mesh, in a sweep of {boxes}", f"{each:.2f} s a box"
-    plain = min(
-        (timed(lambda: on_worker(plain_cupy.spectrum)) for _ in range(2)), key=lambda t: t[0]
-    )
-    same = agreed(worst(plain[1], power), 1e-3, "worst bin")
-    yield "Plain CuPy on the same card", f"{plain[0]:.2f} s, {plain[0] / each:.1f}x ours ({same})"
-    seconds, reference = timed(one.power_spectrum(device="cpu").compute)
-    yield "The CPU path", f"{seconds:.2f} s ({agreed(worst(power, reference), 1e-4, 'worst bin')})"
-    split = on_worker(stages)
-    for stage in ("reading", "copying", "kernels"):
-        yield f"P(k): {stage} alone", f"{split[stage].item():.3f} s"
-    yield "P(k): the limit that the card's bandwidth sets on kernels", f"{split.limit.item():.3f} s"
-    forget_pages(path)
-    yield "P(k) from a cold disk", f"{timed(one.power_spectrum(device='gpu').compute)[0]:.2f} s"
-    rate = byte_size(one.index.bytes.item() * RELEASE_BOXES / DEADLINE)
-    yield f"Storage rate for {RELEASE_BOXES:,} boxes in 20 minutes", f"{rate}/s"
-    seconds, maps = min(
-        (timed(one.maps("Mtot", device="gpu").compute) for _ in range(2)), key=lambda t: t[0]
-    )
-    yield (
-        f"Mtot, {3 * maps.sizes['slab']} slabs of {maps.sizes['u']}^2, radii included",
-        f"{seconds:.2f} s",
-    )
-    seconds, reference = timed(one.maps("Mtot", device="cpu").compute)
-    same = agreed(worst(maps.Mtot, reference.Mtot), 1e-4, "worst pixel")
-    yield "The same on the CPU path", f"{seconds:.2f} s ({same})"
-    differing = on_worker(
-        lambda box: (box.radii("dm", device="gpu") != box.radii("dm", device="cpu")).sum()
-    )
-    yield "Radii against the CPU path", agreed(differing.item(), 0, "differing")
+
+def _maps_along_z(box: cl.Box, kernel: str, device: str) -> np.ndarray:
+    return cl.stats.maps(box, "Mtot", kernel=kernel, axis="z", device=device).Mtot.values
+
+
+def _radii(box: cl.Box) -> tuple[Timing, Timing, int]:
+    gpu, cpu = (timed(partial(box.radii, "dm", device=name)) for name in ("gpu", "cpu"))
+    differing = int((gpu.answer != cpu.answer).sum())
+    gpu.answer = cpu.answer = None  # they are large
+    return gpu, cpu, differing
+
+
+@dataclass
+class Report:
+    client: Client
+    path: Path
+    tiny_path: Path  # a small lake, on which the CPU path compiles before it is timed
+    cache: Path  # an empty folder
+    gpu_load: Callable[[], float] | None
+
+    def __post_init__(self) -> None:
+        self.sweep = cl.open_lake(self.path, cache=False).sel(z=0)
+        self.boxes = self.sweep.index.sizes["run"]
+        self.runs = [f"CV_{number}" for number in range(min(self.boxes, _FEW_BOXES))]
+        self.few, self.one = self.sweep.sel(run=self.runs), self.sweep.sel(run="CV_0")
+        self.tiny = cl.open_lake(self.tiny_path, cache=False).sel(run="CV_0", z=0)
+        self.caching = cl.open_lake(self.path, cache=self.cache).sel(z=0)
+
+    def rows(self) -> Iterator[Row]:
+        for section in (
+            self.spectra,
+            self.maps,
+            self.stages,
+            self.radii,
+            self.kernels,
+            self.others,
+        ):
+            try:
+                yield from section()
+            except Exception as error:
+                traceback.print_exc()
+                DISAGREEMENTS.append(section.__name__)
+                yield section.__name__, f"FAILED: {error!r:.200}"
+
+    def _timed(self, work: Callable[[], Any]) -> Timing:
+        return timed(work, self.gpu_load)
+
+    def _on_worker(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.client.submit(partial(function, *arguments), pure=False).result()
+
+    def spectra(self) -> Iterator[Row]:
+        first = self._timed(self.one.power_spectrum(device="gpu").compute)
+        yield "P(k): a worker's first box, with compiling and the self-check", *_gpu_cells(first)
+        self.few.power_spectrum(device="gpu").compute()  # pins the memory for reading ahead
+        gpu = self._timed(self.sweep.power_spectrum(device="gpu").compute)
+        self.tiny.power_spectrum(mesh=128, device="cpu").compute()
+        cpu = timed(self.few.power_spectrum(device="cpu").compute)
+        yield (
+            f"**P(k)**, {first.answer.attrs['mesh']}³ mesh, a box in a sweep of {self.boxes}",
+            *_gpu_cells(gpu, self.boxes),
+            *_cpu_cells(cpu, len(self.runs)),
+            _agreement(gpu.answer, cpu.answer[:1], 1e-4, "worst bin"),
+        )
+
+    def maps(self) -> Iterator[Row]:
+        first = self._timed(self.one.maps("Mtot", device="gpu").compute)
+        yield "Maps: a worker's first box, with compiling and the self-check", *_gpu_cells(first)
+        count, pixels = 3 * first.answer.sizes["slab"], first.answer.sizes["u"]
+        boxes = len(self.runs)
+        gpu = self._timed(self.few.maps("Mtot", device="gpu").compute)
+        self.tiny.maps("Mtot", device="cpu").compute()
+        cpu = timed(self.one.maps("Mtot", device="cpu").compute)
+        yield (
+            f"**{count} `Mtot` maps** of {pixels}² with radii, a box in a sweep of {boxes}",
+            *_gpu_cells(gpu, boxes),
+            *_cpu_cells(cpu),
+            _agreement(gpu.answer.Mtot, cpu.answer.Mtot, 1e-4, "worst pixel"),
+        )
+        gpu = self._timed(self.caching.sel(run=self.runs).maps("Mtot", device="gpu").compute)
+        yield "The same, writing radii and maps to the cache", *_gpu_cells(gpu, boxes)
+
+    def stages(self) -> Iterator[Row]:
+        box = self.one.box()
+        size, reading, copying = self._on_worker(gpu_probes.transfers, box)
+        yield f"P(k): reading its {byte_size(size)} alone", "", "", "", *_cpu_cells(reading)
+        yield "P(k): copying them alone", f"{copying:.3f} s"
+        for name, job in (
+            ("P(k)", [cl.stats.power_spectrum, box]),
+            ("Maps", [cl.stats.maps, box, "Mtot"]),
+        ):
+            for stage, seconds in self._on_worker(gpu_probes.stages, *job).items():
+                yield f"{name}, stage by stage: {stage}", f"{seconds:.3f} s"
+
+    def radii(self) -> Iterator[Row]:
+        gpu, cpu, differing = self._on_worker(_radii, self.one.box())
+        same = agreed(differing, 0, "differing")
+        yield "Radii of the dark matter, to the host", *_gpu_cells(gpu), *_cpu_cells(cpu), same
+
+    def kernels(self) -> Iterator[Row]:
+        for kernel in ("sphere",):
+            maps = partial(
+                self._on_worker, _maps_along_z, self.caching.sel(run="CV_0").box(), kernel
+            )
+            maps("gpu")  # compiles
+            self._on_worker(_maps_along_z, self.tiny.box(), kernel, "cpu")
+            gpu, cpu = self._timed(partial(maps, "gpu")), timed(partial(maps, "cpu"))
+            same = _agreement(gpu.answer, cpu.answer, 1e-4, "worst pixel")
+            yield f"`{kernel}` maps along z, radii cached", *_gpu_cells(gpu), *_cpu_cells(cpu), same
+
+    def others(self) -> Iterator[Row]:
+        cold = {}
+        for device in ("gpu", "cpu"):
+            forget_pages(self.path)
+            cold[device] = self._timed(self.one.power_spectrum(device=device).compute)
+        yield "P(k) of one box from a cold disk", *_gpu_cells(cold["gpu"]), *_cpu_cells(cold["cpu"])
+        plain = partial(self._on_worker, plain_cupy.spectrum, self.one.box())
+        plain()  # compiles
+        gpu = self._timed(plain)
+        same = _agreement(gpu.answer, cold["gpu"].answer, 1e-3, "worst bin")
+        yield "P(k) in plain CuPy", *_gpu_cells(gpu), "", "", same
+        rate = byte_size(self.one.index.bytes.item() * RELEASE_BOXES / DEADLINE)
+        yield (f"{RELEASE_BOXES:,} boxes in 20 minutes would need storage of {rate}/s",)
+
+
+def _print(cells: Row) -> None:
+    click.echo(f"| {' | '.join([*cells, *[''] * (len(HEADING) - len(cells))])} |")
 
 
 @click.command()
 @click.option("--particles", default=512, help="Per side.")
-@click.option("--boxes", default=8, help="In the sweep.")
+@click.option("--boxes", default=12, help="In the sweep.")
 @click.option(
     "--work", type=click.Path(path_type=Path), default=Path(__file__).parent / ".work" / "gpu"
 )
@@ -147,18 +207,24 @@ def main(particles: int, boxes: int, work: Path) -> None:
     if cause := devices.why_no_gpu():
         raise click.ClickException(cause)
     import cupy
-    from dask_cuda import LocalCUDACluster
-    from distributed import Client
 
-    lake = make_lake(work.absolute(), particles, boxes)
+    start = time.perf_counter()
+    lakes = make_lake(work.absolute(), particles, boxes), make_lake(work.absolute(), 12, 1)
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    click.echo(f"{name}, {os.cpu_count()} cores, synthetic box of 2 x {particles}^3.\n")
-    click.echo("| | Measured |\n|---|---|")
-    private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    dask.config.set(worker_settings())
-    with LocalCUDACluster(n_workers=1, **private) as cluster, Client(cluster):
-        for what, measured in rows(lake):
-            click.echo(f"| {what} | {measured} |")
+    click.echo(
+        f"{name}, {cores()} cores, CuPy {cupy.__version__}. A synthetic box of 2 x {particles}³ "
+        f"with float32 coordinates, made in {time.perf_counter() - start:.0f} s.\n"
+        "The aims for an H100 and 2 x 512³: P(k) in 0.6 s, or in 1.5 s on 16 cores; maps in 4 s.\n"
+    )
+    _print(HEADING)
+    _print(("---",) * len(HEADING))
+    with (
+        cl.cluster(workers=1, device="gpu") as client,
+        tempfile.TemporaryDirectory(dir=work) as cache,
+    ):
+        for row in Report(client, *lakes, Path(cache), gpu_probes.gpu_load_meter()).rows():
+            _print(row)
+    click.echo(f"\nAll this took {time.perf_counter() - start:.0f} s.")
     exit_if_answers_differed()
 
 

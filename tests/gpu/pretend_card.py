@@ -193,6 +193,7 @@ def pretend_cupy(state):
     pool = space(free_bytes=int, total_bytes=lambda: state.used, free_all_blocks=release)
     return _Module(
         _state=state,
+        __version__=cupy.__version__,
         ndarray=OnCard,
         empty=partial(_empty, state),
         asarray=partial(_asarray, state),
@@ -211,6 +212,7 @@ def pretend_cupy(state):
             memory=space(OutOfMemoryError=cupy.cuda.memory.OutOfMemoryError),
             runtime=space(
                 memGetInfo=lambda: (state.capacity - state.used, state.capacity),
+                getDeviceProperties=lambda _: {"name": b"A stand-in"},
                 hostAllocPortable=cupy.cuda.runtime.hostAllocPortable,
             ),
         ),
