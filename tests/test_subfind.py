@@ -72,6 +72,13 @@ def test_pieces_may_differ_in_how_they_store_a_field(release_root, lake_root, st
     np.testing.assert_array_equal(found, halos()["Group"]["GroupPos"], strict=True)
 
 
+def test_a_group_within_a_table_is_left_out_with_a_note(release_root, lake_root):
+    with h5py.File(write_catalog(folder(release_root))[0], "a") as file:
+        file["Group/Extras/Colour"] = [1, 2]
+    assert "left out: Group/Extras/Colour" in repr(cl.ingest(release_root, lake_root))
+    np.testing.assert_array_equal(masses(lake_root, units="code"), halos()["Group"]["GroupMass"])
+
+
 def test_two_pieces_of_a_tng_catalog_are_refused_as_incomplete(shared_data, lake_root):
     names = {"suite": "TNG", "set": "TNG100", "run": "TNG100_1"}
     with pytest.raises(cl.IngestError, match="incomplete: the header lists 448 pieces"):

@@ -78,9 +78,8 @@ _idle: list[_Worker] = []
 
 
 def worker_count() -> int:
-    """Return how many workers to run: a few more than cores, since some wait for the disk."""
-    affordable = int(_MEMORY_SHARE * machine_memory()) // _WORKER_BYTES
-    return min(cores() + -(-cores() // 4), affordable) if cores() > 1 else 0
+    """Return how many workers to run: one for each core, if memory allows."""
+    return min(cores(), int(_MEMORY_SHARE * machine_memory()) // _WORKER_BYTES)
 
 
 def in_worker(work: Callable[[T], R], item: T) -> R:

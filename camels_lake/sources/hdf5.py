@@ -53,16 +53,23 @@ def _opened(source: Path | RawIOBase) -> File:
     return File(source, "r")  # the user has it open too, and HDF5 wants one setting for both
 
 
-def contents(path: Path, file: h5py.File) -> dict[str, bool]:
-    """Every object's name and whether it is a group. Refuses links that leave the file."""
+def object_names(path: Path, file: h5py.File) -> list[str]:
+    """The name of every group and dataset. Refuses links that leave the file."""
     links: dict[bytes, int] = {}
     file.id.links.visit(lambda name, info: links.__setitem__(name, info.type), info=True)
     for name, kind in links.items():
         if kind not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
             raise _leads_out(path, name.decode(), "an external link")
-    return {
-        name.decode(): h5py.h5g.get_objinfo(file.id, name).type == h5py.h5g.GROUP for name in links
-    }
+    return [name.decode() for name in links]
+
+
+def is_group(file: h5py.File, name: str) -> bool:
+    return h5py.h5g.get_objinfo(file.id, name.encode()).type == h5py.h5g.GROUP
+
+
+def contents(path: Path, file: h5py.File) -> dict[str, bool]:
+    """Every object's name and whether it is a group. Refuses links that leave the file."""
+    return {name: is_group(file, name) for name in object_names(path, file)}
 
 
 class Dataset:

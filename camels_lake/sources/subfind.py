@@ -12,7 +12,15 @@ from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.resources import taking_turns
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.sources.files import Files, find_numbered
-from camels_lake.sources.hdf5 import Dataset, attributes_of, contents, open_dataset, open_hdf5
+from camels_lake.sources.hdf5 import (
+    Dataset,
+    File,
+    attributes_of,
+    is_group,
+    object_names,
+    open_dataset,
+    open_hdf5,
+)
 from camels_lake.sources.header import HeaderValues
 from camels_lake.sources.segments import Segment, segments_of
 from camels_lake.sources.tabular import Deferred, Fields, Tabular
@@ -42,7 +50,7 @@ def find_catalogs(folder: Path, run: object) -> list[Files]:
 
 def probe_catalog(files: Files) -> TableHeader:
     with open_hdf5(files.paths[0]) as file:
-        contents(files.paths[0], file)  # refuses a header that is a link to another file
+        object_names(files.paths[0], file)  # refuses a header that is a link to another file
         return catalog_header(files.paths[0], file)
 
 
@@ -74,7 +82,7 @@ def read_catalog(files: Files) -> Tabular:
     first = None
     for path in files.paths:
         with taking_turns(), open_hdf5(path) as file:
-            names, piece = contents(path, file), _read_header(path, file)
+            names, piece = object_names(path, file), _read_header(path, file)
             # Merging tools leave the old number of pieces, and the first piece's rows.
             merged = len(files.paths) == 1 and _lengths(file, names) == piece.header.totals[:2]
             if first is None and not merged:
@@ -86,16 +94,16 @@ def read_catalog(files: Files) -> Tabular:
                     f"give {piece.header} and {first}."
                 )
             rows = dict(zip(_COUNTS, first.totals if merged else piece.rows, strict=True))
-            for name, is_group in names.items():
+            for name in names:
                 table, _, field = name.rpartition("/")
-                if not is_group and table not in parts:
+                dataset = _open_field(path, file, name) if table in parts else None
+                if dataset is not None:
+                    parts[table][field].append(_part(path, dataset, rows[table]))
+                elif not is_group(file, name):
                     others.add(name)
                     continue
-                if not is_group:
-                    dataset = open_dataset(path, file, name)
-                    parts[table][field].append(_part(path, dataset, rows[table]))
                 if name not in attributes:
-                    attributes[name] = attributes_of(file[name] if is_group else dataset)
+                    attributes[name] = attributes_of(file[name] if dataset is None else dataset)
     assert first is not None
     tables = {
         table: _joined(files, table, parts[table], total)
@@ -107,11 +115,19 @@ def read_catalog(files: Files) -> Tabular:
     return Tabular(first, tables, kept, notes=notes if others else [])
 
 
-def _lengths(file: h5py.File, names: dict[str, bool]) -> tuple[int, ...]:
+def _open_field(path: Path, file: File, name: str) -> Dataset | None:
+    """Open a member of a table, or return None for a group. Asking first would be slower."""
+    try:
+        return open_dataset(path, file, name)
+    except KeyError:
+        if is_group(file, name):
+            return None
+        raise
+
+
+def _lengths(file: h5py.File, names: list[str]) -> tuple[int, ...]:
     def length(table: str) -> int:
-        datasets = (
-            n for n, is_group in names.items() if n.startswith(f"{table}/") and not is_group
-        )
+        datasets = (n for n in names if n.startswith(f"{table}/") and not is_group(file, n))
         return next((sum(file[name].shape[:1]) for name in datasets), 0)
 
     return length("Group"), length("Subhalo")

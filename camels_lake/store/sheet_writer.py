@@ -21,6 +21,7 @@ _MOST_BOUNDED_CHUNKS = 256  # the bounds of a longer sheet would slow the openin
 _LEAST_TASK_BYTES = 256 << 10  # a smaller field is encoded sooner than it is handed to a thread
 _BYTES_AT_ONCE = 64 << 20  # of the fields that are being encoded
 _STRETCH_BYTES = 2 << 20
+_TILE_BYTES = 256 << 10
 
 
 class _EncodedField(NamedTuple):
@@ -103,7 +104,8 @@ def _encode_field(field: Any, chunk_rows: int) -> _EncodedField:
     rows, width = len(values), math.prod(values.shape[1:])
     starts = np.arange(0, rows, chunk_rows)
     columns = np.empty((width, len(starts) * chunk_rows), dtype)
-    columns[:, :rows], columns[:, rows:] = values.reshape(rows, width).T, 0
+    _transpose(values.reshape(rows, width), columns[:, :rows])
+    columns[:, rows:] = 0
     bounds = b""
     if 0 < len(starts) <= _MOST_BOUNDED_CHUNKS:
         ends = [end.reduceat(columns[:, :rows], starts, axis=1) for end in (np.fmin, np.fmax)]
@@ -113,3 +115,11 @@ def _encode_field(field: Any, chunk_rows: int) -> _EncodedField:
     stretches = [chunks[first : first + step] for first in range(0, len(chunks), step)]
     each = in_order if cores() > 1 else map
     return _EncodedField(list(each(encode, stretches)), fingerprint_of(values), bounds)
+
+
+def _transpose(values: np.ndarray, out: np.ndarray) -> None:
+    """Copy a tile at a time, since NumPy passes over its source once for each column."""
+    rows, width = values.shape
+    step = max(1, _TILE_BYTES // (width * values.itemsize) if width > 1 else rows)
+    for start in range(0, rows, step):
+        out[:, start : start + step] = values[start : start + step].T
