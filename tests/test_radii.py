@@ -1,13 +1,19 @@
 """Smoothing radii, against SciPy's periodic k-d tree."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import references as plain
 from handmade import BOX, A, H
 from lakes import dark_matter, in_source_order, ingested, lake_of, particle_reads, threads
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial import KDTree
 
 import camels_lake as cl
+from camels_lake.kernels.hilbert import Cube, sort_along_curve
+from camels_lake.kernels.neighbours import kth_distances
+from camels_lake.kernels.tree import build_tree
 
 
 def lattice(side):
@@ -59,16 +65,58 @@ def test_radii_are_those_of_a_periodic_tree(tmp_path, name):
     assert_allclose(radii, plain.radii(positions), rtol=1e-7, atol=1e-11)
 
 
-def test_radii_do_not_depend_on_how_threads_divide_the_box(tmp_path):
+@pytest.mark.parametrize(
+    "name", ["clustered", "voids", "line", "faces", "coincident", "200 in all"]
+)
+def test_a_species_too_large_for_one_tree_has_the_same_radii(tmp_path, name):
+    positions = SAMPLES[name](np.random.default_rng(0))
+    lake = lake_of(tmp_path, dark_matter(positions))
+    with mock.patch("camels_lake.kernels.radii._MOST_TREE_ROWS", 100):
+        in_layers = radii_of(lake)
+    assert_array_equal(in_layers, radii_of(lake))
+
+
+def test_radii_do_not_depend_on_threads_or_on_layers_across_a_void(tmp_path):
     rng = np.random.default_rng(0)
     positions = plain.clustered(rng, 190_000)
-    # A void across several of the stretches.
     positions = positions[(abs(positions[:, 0] / BOX - 0.5) > 0.2) | (rng.random(190_000) < 1e-3)]
     lake, expected = lake_of(tmp_path, dark_matter(positions)), plain.radii(positions)
-    assert len(positions) > 3 * 2**15
-    for count in (1, 5):
-        with threads(count):
+    for count, rows in [(1, 10**6), (5, 10**6), (5, 50_000)]:
+        with threads(count), mock.patch("camels_lake.kernels.radii._MOST_TREE_ROWS", rows):
             assert_allclose(radii_of(lake), expected, rtol=1e-7)
+
+
+def kth_of_tree(positions, k):
+    tree = build_tree(lambda start, stop: positions[start:stop], [(0, len(positions))], BOX)
+    kth_distances(tree, k, found := np.full(len(positions), np.nan))
+    return found
+
+
+@pytest.mark.parametrize("k", [1, 2, 11, 16, 17, 100, 1001])
+def test_any_neighbour_is_found_to_double_precision(k):
+    positions = plain.clustered(np.random.default_rng(k), 2500) % BOX
+    expected = KDTree(positions, boxsize=BOX).query(positions, [k])[0][:, 0]
+    assert_allclose(kth_of_tree(positions, k), expected, rtol=1e-14, atol=1e-11)
+
+
+def test_a_clump_of_most_particles_is_right_and_so_are_the_lone_ones_around_it():
+    rng = np.random.default_rng(0)
+    lone, clump = rng.uniform(0, BOX, (500, 3)), rng.normal(1000, 0.01, (280_000, 3))
+    positions = np.concatenate([lone, rng.normal(1000, 1, (100, 3)), clump])
+    tree = KDTree(positions, boxsize=BOX, balanced_tree=False)
+    expected = tree.query(positions[:3000], [32])[0][:, 0]
+    assert_allclose(kth_of_tree(positions, 32)[:3000], expected, rtol=1e-13)
+
+
+@pytest.mark.parametrize("side", [8, 64])
+def test_the_curve_steps_from_each_cell_to_one_beside_it(side):
+    cells = np.indices((side,) * 3).reshape(3, -1).T.copy() + 0.5
+    tags = np.arange(len(cells), dtype=np.uint32)
+    points, order = np.empty_like(cells), np.empty_like(tags)
+    sort_along_curve(cells.copy(), tags, Cube(0.0, 0.0, 0.0, float(side)), points, order)
+    assert_array_equal(points, cells[order])
+    assert len(set(order.tolist())) == len(cells)
+    assert (abs(np.diff(points, axis=0)).sum(axis=1) == 1).all()
 
 
 def test_radii_come_in_each_unit_system_and_share_stars_with_winds(tmp_path):

@@ -8,9 +8,9 @@ import numpy as np
 from camels_lake.box.particles import Particles
 from camels_lake.devices import Device, resolve
 from camels_lake.errors import DamagedLakeError
-from camels_lake.kernels.radii import Slabs, neighbour_radii
+from camels_lake.kernels.radii import Slabs, neighbour_radii, radii_bytes
 from camels_lake.kernels.reach import Surroundings
-from camels_lake.resources import cores, memory
+from camels_lake.resources import memory
 from camels_lake.schema.maps import SMOOTHING
 from camels_lake.store.records import fingerprint
 from camels_lake.store.results import Result
@@ -35,7 +35,7 @@ def stored_radii(box: "Box", kind: str, device: Device, near: Surroundings | Non
         particles = Particles(fresh.stored, kind)
         with memory.reserve(memory_for_radii(particles), f"The radii of {box.stored.label}"):
             if near or resolve(device) == "cpu":
-                return _on_cpu(particles, near)
+                return neighbour_radii(_slabs(particles), SMOOTHING.neighbours, near)
             from camels_lake.kernels.gpu import card, radii
 
             with card.task():
@@ -92,22 +92,10 @@ def _on_gpu(particles: Particles) -> "Resident | np.ndarray":
     return radii.neighbour_radii(positions, SMOOTHING.neighbours)
 
 
-def _on_cpu(particles: Particles, near: Surroundings | None) -> np.ndarray:
-    slabs = _slabs(particles)
-    if near:
-        return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs), near.search)
-    return neighbour_radii(slabs, SMOOTHING.neighbours, _lanes(slabs))
-
-
 def _slabs(particles: Particles) -> Slabs:
     read = particles.field("Coordinates", "code").read
     return Slabs(particles.header.box_size, particles.slab_offsets, read)
 
 
-def _lanes(slabs: Slabs) -> int:
-    return max(1, min(cores(), len(slabs.stretches()), memory.budget // 2 // slabs.lane_bytes()))
-
-
 def memory_for_radii(particles: Particles) -> int:
-    slabs = _slabs(particles)
-    return 4 * particles.stored_rows + _lanes(slabs) * slabs.lane_bytes()
+    return radii_bytes(_slabs(particles))

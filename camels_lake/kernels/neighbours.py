@@ -1,222 +1,438 @@
 """The exact distance from each point of a tree to its k-th nearest, itself included.
 
-Only the distance is wanted, never the neighbours. So the points of a leaf share one list of
-candidates, and each finds its k-th by counting float32 distances below a threshold, which is all
-SIMD. The winner's distance is then taken again in float64. A point for which this fails, such as a
-lone one beside a cluster, gets a search of its own.
+The 16 points of a leaf are searched together, one in each SIMD lane. Only the distance is wanted,
+never the neighbours, so no lane keeps a list. Squared distances to shared candidates are taken in
+float32, and each lane finds its k-th by counting those below trial values. The winner's distance
+is then taken again in float64. A point whose winner is in doubt, as in a tie, is searched alone.
+
+Lengths here are fractions of the periodic box, and positions are measured from the leaf's centre.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from camels_lake.jit import inline, kernel
-from camels_lake.kernels.tree import LEAF_SIZE, Tree, search_tree, squared_distance
+from camels_lake.kernels import simd
+from camels_lake.kernels.simd import LANES, Vector
+from camels_lake.kernels.tree import (
+    ROUNDING,
+    Tree,
+    box_of_leaf,
+    nearest_image,
+    search_alone,
+    squared_distance,
+    squared_gaps,
+)
+from camels_lake.resources import cores, in_lanes
 
-_MOST_CANDIDATES = 3072
-_PADDING = 64  # lists are whole multiples of this, which leaves no scalar remainder
-_FIRST_REACH = 0.8  # in sides of the cube that would hold k points at the leaf's density
-_ROUNDS = 3
-_FLOAT32_ERROR = 1e-6  # of a distance, as a share of the candidates' extent; a safe bound
+_TASK_LEAVES = 1 << 10  # a few milliseconds of work
+_MOST_LEAVES = 1024  # around one leaf
+_MOST_CANDIDATES = 4096
+_BATCH = 16  # leaves whose points are converted to float32 at a time
+_FLOAT32_ERROR = 1e-6  # a safe bound, as a share of a distance plus the point's own offset
+_NEAR = 0.1  # leaves within this share of the squared limit are measured first
+_MOST_PASSES = 16  # about five find the k-th in all lanes, unless there are ties
 
 
-def kth_distances(tree: Tree, k: int, out: np.ndarray) -> None:
-    """Fill `out[tag]` for each point whose tag is not negative. Infinite in a small tree."""
-    if len(tree.points) < k:
-        out[tree.points[tree.points[:, 3] >= 0, 3].astype(int)] = np.inf
-    else:
-        _search_leaves(*tree, k, out)
+class _Scratch(NamedTuple):
+    nodes: np.ndarray  # (2, node): the nodes to visit on this level and on the next
+    boxes: np.ndarray  # (6, 16): the boxes of one node's leaves, in float32
+    leaves: np.ndarray  # the leaves that may hold neighbours
+    gaps: np.ndarray  # (leaf, lane): the squared distances to their boxes
+    chosen: np.ndarray  # the leaves to measure next
+    positions: np.ndarray  # (xyz, point): the points of a batch of those
+    candidates: np.ndarray  # the numbers of the points that may be neighbours
+    distances: np.ndarray  # (candidate, lane): the squared distances to them
+
+
+class _Queries(NamedTuple):
+    """The points of the leaf that is being searched."""
+
+    centre: tuple
+    half: tuple
+    x: Vector
+    y: Vector
+    z: Vector
+
+
+def kth_distances(
+    tree: Tree,
+    k: int,
+    out: np.ndarray,
+    first: int = 0,
+    choose: Callable[[Tree, int, np.ndarray], np.ndarray] | None = None,
+) -> None:
+    """Replace each NaN in `out` by the distance of its point, on all cores.
+
+    Element 0 belongs to the point whose row is `first`. A distance is infinite if the tree has
+    fewer than k points. `choose(tree, k, leaves)` may return the only leaves worth searching.
+    """
+
+    def work(starts: Iterator[int]) -> None:
+        scratch = _new_scratch()
+        for start in starts:
+            leaves = np.arange(start, min(start + _TASK_LEAVES, len(tree.points)))
+            leaves = choose(tree, k, leaves) if choose else leaves
+            # Only the two copies depend on the type of `out`, so the search is compiled once.
+            distances = _take(tree.rows, leaves, first, out)
+            _search_leaves(tree, k, leaves, distances, scratch)
+            _put(tree.rows, leaves, first, out, distances)
+
+    in_lanes(work, range(0, len(tree.points), _TASK_LEAVES), cores())
+
+
+def _new_scratch() -> _Scratch:
+    leaves, candidates = _MOST_LEAVES + LANES, _MOST_CANDIDATES + (_BATCH + 1) * LANES
+    return _Scratch(
+        nodes=np.empty((2, leaves), np.int64),
+        boxes=simd.aligned_empty((6, LANES), np.float32),
+        leaves=np.empty(leaves, np.int64),
+        gaps=simd.aligned_empty((leaves, LANES), np.float32),
+        chosen=np.empty(leaves, np.int64),
+        positions=simd.aligned_empty((3, _BATCH * LANES), np.float32),
+        candidates=np.empty(candidates, np.uint32),
+        distances=simd.aligned_empty((candidates, LANES), np.float32),
+    )
+
+
+@kernel
+def _take(rows: np.ndarray, leaves: np.ndarray, first: int, out: np.ndarray) -> np.ndarray:
+    distances = np.empty((len(leaves), LANES))
+    for slot in range(len(leaves)):
+        for point in range(LANES):
+            row = np.int64(rows[leaves[slot], point]) - first
+            distances[slot, point] = out[row] if 0 <= row < len(out) else 0.0
+    return distances
+
+
+@kernel
+def _put(
+    rows: np.ndarray, leaves: np.ndarray, first: int, out: np.ndarray, distances: np.ndarray
+) -> None:
+    for slot in range(len(leaves)):
+        for point in range(LANES):
+            row = np.int64(rows[leaves[slot], point]) - first
+            if 0 <= row < len(out):
+                out[row] = distances[slot, point]
 
 
 @kernel
 def _search_leaves(
-    points: np.ndarray, boxes: np.ndarray, links: np.ndarray, k: int, out: np.ndarray
+    tree: Tree, k: int, leaves: np.ndarray, distances: np.ndarray, scratch: _Scratch
 ) -> None:
-    room = _MOST_CANDIDATES + LEAF_SIZE + _PADDING
-    near, rows = np.empty((3, room), np.float32), np.empty(room, np.int32)
-    distances, exact = np.empty(room, np.float32), np.empty(room)
-    queries, box = np.empty(LEAF_SIZE, np.int64), np.empty(6)
-    heap = np.empty(k)
-    for leaf in range(len(links)):
-        if links[leaf, 2] != leaf + 1:
+    """Replace each NaN in `distances`, which lies over (leaf, point)."""
+    for slot in range(len(leaves)):
+        known = simd.load(distances, slot) >= 0
+        if simd.bits(known) == (1 << LANES) - 1:
             continue
-        waiting = 0
-        for row in range(links[leaf, 0], links[leaf, 1]):
-            queries[waiting] = row
-            waiting += points[row, 3] >= 0
-        reach = _first_reach(boxes[leaf], links[leaf, 1] - links[leaf, 0], k)
-        for _ in range(_ROUNDS):
-            if waiting < 3 or not 1e-15 < reach < 1e15:
-                break
-            for axis in range(3):
-                box[axis], box[3 + axis] = np.inf, -np.inf
-                for row in queries[:waiting]:
-                    box[axis] = min(box[axis], points[row, axis])
-                    box[3 + axis] = max(box[3 + axis], points[row, axis])
-            count = _gather(points, boxes, links, box, reach, near, rows)
-            if count < k:
-                reach *= 1.6 if count >= 0 else 0.5
+        limits = simd.where(known, -1, simd.full(np.float32(1)))
+        winners, bounds = _search_leaf(tree, k, leaves[slot], limits, scratch)
+        for point in range(LANES):
+            if simd.bits(known) >> point & 1:
                 continue
-            waiting, needed = _resolve(
-                points, queries[:waiting], box, reach, near, rows[:count], k, distances, exact, out
-            )
-            reach = min(needed * 1.0001, 1.6 * reach)
-        for row in queries[:waiting]:
-            out[int(points[row, 3])] = _search_alone(points, boxes, links, row, heap)
+            own, winner = leaves[slot] * LANES + point, simd.lane(winners, point)
+            if winner >= 0:
+                squared = squared_distance(tree, own, scratch.candidates[winner])
+            else:
+                squared = search_alone(tree, own, k, simd.lane(bounds, point) * tree.size**2)
+            distances[slot, point] = math.sqrt(squared)
 
 
 @inline
-def _first_reach(box: np.ndarray, count: int, k: int) -> float:
-    x, y, z = box[3] - box[0], box[4] - box[1], box[5] - box[2]
-    return max(_FIRST_REACH * np.cbrt(x * y * z * k / count), 0.3 * max(x, y, z))
+def _search_leaf(
+    tree: Tree, k: int, leaf: int, limits: Vector, scratch: _Scratch
+) -> tuple[Vector, Vector]:
+    """Return each lane's k-th candidate, or -1, and an upper bound on its squared distance.
 
-
-@kernel
-def _gather(
-    points: np.ndarray,
-    boxes: np.ndarray,
-    links: np.ndarray,
-    box: np.ndarray,
-    reach: float,
-    near: np.ndarray,
-    rows: np.ndarray,
-) -> int:
-    """List the points within `reach` of `box`, about its centre. Returns how many, or -1."""
-    x, y, z = 0.5 * (box[0] + box[3]), 0.5 * (box[1] + box[4]), 0.5 * (box[2] + box[5])
-    half_x, half_y, half_z = box[3] - x, box[4] - y, box[5] - z
-    row: Any
-    limit, count, node = reach * reach, np.uint64(0), np.uint64(0)
-    while node < len(links):
-        gap_x = max(max(boxes[node, 0] - box[3], box[0] - boxes[node, 3]), 0.0)
-        gap_y = max(max(boxes[node, 1] - box[4], box[1] - boxes[node, 4]), 0.0)
-        gap_z = max(max(boxes[node, 2] - box[5], box[2] - boxes[node, 5]), 0.0)
-        after = np.uint64(links[node, 2])
-        if gap_x * gap_x + gap_y * gap_y + gap_z * gap_z > limit:
-            node = after
-            continue
-        if after == node + np.uint64(1):
-            for row in range(np.uint64(links[node, 0]), np.uint64(links[node, 1])):
-                to_x, to_y, to_z = points[row, 0] - x, points[row, 1] - y, points[row, 2] - z
-                gap_x, gap_y = max(abs(to_x) - half_x, 0.0), max(abs(to_y) - half_y, 0.0)
-                gap_z = max(abs(to_z) - half_z, 0.0)
-                rows[count] = row
-                count += np.uint64(gap_x * gap_x + gap_y * gap_y + gap_z * gap_z <= limit)
-            if count > _MOST_CANDIDATES:
-                return -1
-        node += np.uint64(1)
-    for slot in range(count):
-        row = np.uint64(rows[slot])
-        near[0, slot], near[1, slot] = points[row, 0] - x, points[row, 1] - y
-        near[2, slot] = points[row, 2] - z
-    near[0, count : count + np.uint64(_PADDING)] = np.inf
-    near[1:, count : count + np.uint64(_PADDING)] = 0
-    return int(np.int64(count))
-
-
-@kernel
-def _resolve(
-    points: np.ndarray,
-    queries: np.ndarray,
-    box: np.ndarray,
-    reach: float,
-    near: np.ndarray,
-    rows: np.ndarray,
-    k: int,
-    distances: np.ndarray,
-    exact: np.ndarray,
-    out: np.ndarray,
-) -> tuple[int, float]:
-    """Answer the queries whose k-th candidate is provably their k-th neighbour.
-
-    The others move to the front. Returns how many they are, and a reach that would settle them.
+    A limit is the squared distance beyond which a lane needs no candidates. It falls as points are
+    measured: first those along the curve, then those of the nearest leaves, and then the rest.
     """
-    distances = distances[: (len(rows) + _PADDING - 1) // _PADDING * _PADDING]
-    bits, near_x, near_y, near_z = distances.view(np.int32), near[0], near[1], near[2]
-    error = _FLOAT32_ERROR * (reach + max(box[3] - box[0], box[4] - box[1], box[5] - box[2]))
-    waiting, needed, guess = 0, 0.0, np.float32(0.6 * reach * reach)
-    for row in queries:
-        x, y, z = points[row, 0], points[row, 1], points[row, 2]
-        own_x = np.float32(x - 0.5 * (box[0] + box[3]))
-        own_y = np.float32(y - 0.5 * (box[1] + box[4]))
-        own_z = np.float32(z - 0.5 * (box[2] + box[5]))
-        for slot in range(len(distances)):
-            to_x, to_y, to_z = near_x[slot] - own_x, near_y[slot] - own_y, near_z[slot] - own_z
-            distances[slot] = to_x * to_x + to_y * to_y + to_z * to_z
-        guess = _kth_smallest(bits, k, guess)
-        rough = math.sqrt(guess)
-        depth = min(x - box[0], box[3] - x, y - box[1], box[4] - y, z - box[2], box[5] - z)
-        if rough + error > reach + depth:
-            queries[waiting], needed = row, max(needed, rough + 3 * error)
-            waiting += 1
-            continue
-        low, high = (
-            np.float32(max(rough - 2 * error, 0.0) ** 2),
-            np.float32((rough + 2 * error) ** 2),
-        )
-        rivals, slots = _between(bits, low.view(np.int32), high.view(np.int32))
-        if rivals == 1:
-            squared = squared_distance(points, rows[slots], x, y, z)
-        else:
-            for slot in range(len(rows)):
-                exact[slot] = squared_distance(points, rows[slot], x, y, z)
-            squared = _kth_by_value(exact[: len(rows)], k, max(rough - 2 * error, 0.0) ** 2)
-        out[int(points[row, 3])] = math.sqrt(squared)
-    return waiting, needed
+    centre, half = box_of_leaf(tree.boxes, leaf)
+    x, y, z = _offsets(tree, leaf, centre)
+    queries = _Queries(centre, half, x, y, z)
+    # Farther than this, the image nearest to the centre may not be the nearest to each point.
+    limits = simd.minimum(limits, max(0.49 - max(half[0], half[1], half[2]), 0.0) ** 2)
 
-
-@kernel
-def _kth_smallest(bits: np.ndarray, k: int, guess: np.float32) -> np.float32:
-    """Of positive floats, compared as integers. Counts grow about as the 3/2 power of the value."""
-    low, high = np.int32(0), np.int32(0x7F000000)  # the answer lies between them, inclusive
-    threshold = np.float32(guess).view(np.int32)
-    while low < high:
-        threshold = max(low, min(threshold, np.int32(high - 1)))
-        count, below, above = np.int32(0), np.int32(0), np.int32(0x7FFFFFFF)
-        for slot in range(len(bits)):
-            value = bits[slot]
-            count = np.int32(count + np.int32(value <= threshold))
-            below = max(below, value if value <= threshold else np.int32(0))
-            above = min(above, value if value > threshold else np.int32(0x7FFFFFFF))
-        if count == k or count == k - 1:
-            low = below if count == k else above
-            break
-        low, high = (low, below) if count > k else (above, high)
-        # A float's bits are close to its logarithm, in units of 2^-23.
-        ratio = np.float32((k - 0.5) / (count + 0.01)).view(np.int32) - 0x3F800000
-        step = np.int64(threshold) + ratio * 2 // 3
-        threshold = np.int32(step if low <= step <= high else (np.int64(low) + high) // 2)
-        if (low == 0 or high == 0x7F000000) and not low <= step <= high:
-            threshold = low if step < low else high
-    return np.int32(low).view(np.float32)
-
-
-@kernel
-def _between(bits: np.ndarray, low: np.int32, high: np.int32) -> tuple[np.int32, np.int32]:
-    """How many values lie in a range, and the sum of their places."""
-    count, places = np.int32(0), np.int32(0)
-    for slot in range(len(bits)):
-        inside = (bits[slot] >= low) & (bits[slot] <= high)
-        count = np.int32(count + np.int32(inside))
-        places = np.int32(places + (np.int32(slot) if inside else np.int32(0)))
-    return count, places
+    beside = min(k // LANES + 1, _MOST_LEAVES // 2)
+    start, stop = max(leaf - beside, 0), min(leaf + beside + 1, len(tree.points))
+    for other in range(start, stop):
+        scratch.chosen[other - start] = other
+    chosen, found, count = stop - start, 0, 0
+    for stage in range(3):  # a loop, so that `_measure` is compiled only once
+        count, limits = _measure(tree, queries, chosen, count, k, limits, scratch)
+        if stage == 0:
+            if count >= k:
+                limits = simd.minimum(_farthest(scratch.distances, count), limits)
+            limits = _lower_limits(scratch.distances, count, k, limits, 3)
+            found, limits = _find_leaves(tree, queries, limits, start, stop, scratch)
+            chosen = _choose_leaves(found, _widened(queries, limits) * _NEAR, scratch)
+        elif stage == 1:
+            limits = _lower_limits(scratch.distances, count, k, limits, 2)
+            count = _drop_distant(count, _widened(queries, limits), scratch)
+            chosen = _choose_leaves(found, _widened(queries, limits), scratch)
+    return _select(queries, count, k, limits, scratch)
 
 
 @inline
-def _kth_by_value(values: np.ndarray, k: int, start: float) -> float:
-    """The k-th smallest, which is at least `start` and only a few values above it."""
+def _offsets(tree: Tree, leaf: int, centre: tuple) -> tuple[Vector, Vector, Vector]:
+    scale = 1.0 / tree.size
+    return (
+        simd.to_float32(nearest_image(simd.load(tree.points, 3 * leaf) * scale - centre[0])),
+        simd.to_float32(nearest_image(simd.load(tree.points, 3 * leaf + 1) * scale - centre[1])),
+        simd.to_float32(nearest_image(simd.load(tree.points, 3 * leaf + 2) * scale - centre[2])),
+    )
+
+
+@inline
+def _error(queries: _Queries, distances: Vector) -> Vector:
+    """Bound the error of distances that were taken in float32."""
+    offsets = simd.absolute(queries.x) + simd.absolute(queries.y) + simd.absolute(queries.z)
+    return (offsets + distances) * _FLOAT32_ERROR + ROUNDING
+
+
+@inline
+def _widened(queries: _Queries, limits: Vector) -> Vector:
+    """Add room for rounding to the limits. A negative limit, of an idle lane, stays negative."""
+    distances = simd.sqrt(limits)
+    distances += 4 * _error(queries, distances)
+    return simd.maximum(distances * distances, -1.0)
+
+
+@inline
+def _find_leaves(
+    tree: Tree, queries: _Queries, limits: Vector, start: int, stop: int, scratch: _Scratch
+) -> tuple[int, Vector]:
+    """List the leaves within any lane's limit, except those from `start` to `stop`.
+
+    Returns how many they are, and the limits. The highest limits are lowered until the list fits,
+    so a lone point beside a cluster may be left with too few candidates.
+    """
     while True:
-        count, above = 0, np.inf
-        for value in values:
-            count += value <= start
-            above = min(above, value if value > start else np.inf)
-        if count >= k:
-            return start
-        start = above
+        found = _walk(tree, queries, _widened(queries, limits), start, stop, scratch)
+        if found >= 0:
+            return found, limits
+        highest = simd.largest(limits)
+        limits = simd.minimum(limits, highest / 2 if highest > ROUNDING**2 else -1.0)
 
 
-@kernel
-def _search_alone(
-    points: np.ndarray, boxes: np.ndarray, links: np.ndarray, row: int, heap: np.ndarray
-) -> float:
-    return math.sqrt(search_tree(points, boxes, links, row, heap, len(heap)))
+@inline
+def _walk(
+    tree: Tree, queries: _Queries, limits: Vector, start: int, stop: int, scratch: _Scratch
+) -> int:
+    """Go down the tree a level at a time. Returns the number of leaves, or -1 if too many."""
+    nodes, boxes, limit = scratch.nodes, scratch.boxes, simd.largest(limits)
+    nodes[(len(tree.levels) - 1) & 1, 0], count = 0, 1
+    for level in range(len(tree.levels) - 1, 0, -1):
+        parents, count = count, 0
+        for slot in range(parents):
+            node = nodes[level & 1, slot]
+            gaps = squared_gaps(tree.boxes, tree.levels[level] + node, queries.centre, queries.half)
+            children = simd.bits(gaps <= limit)
+            while children:
+                nodes[~level & 1, np.uint64(count)] = node * LANES + simd.lowest_bit(children)
+                count += 1
+                children &= children - 1
+            if count > _MOST_LEAVES:
+                return -1
+    found, reach = 0, math.sqrt(max(limit, 0.0))
+    for slot in range(count):
+        node = nodes[0, slot]
+        children = simd.bits(squared_gaps(tree.boxes, node, queries.centre, queries.half) <= limit)
+        for axis in range(3):
+            centres = nearest_image(simd.load(tree.boxes, 6 * node + axis) - queries.centre[axis])
+            halves = simd.load(tree.boxes, 6 * node + 3 + axis)
+            halves += (simd.absolute(centres) + halves) * _FLOAT32_ERROR
+            # A box this wide could also be reached the other way around the periodic box.
+            halves = simd.where(halves < 0.499 - queries.half[axis] - reach, halves, 1.0)
+            simd.store(boxes, axis, simd.to_float32(centres))
+            simd.store(boxes, 3 + axis, simd.to_float32(halves))
+        while children:
+            child = np.uint64(simd.lowest_bit(children))
+            x = simd.maximum(simd.absolute(queries.x - boxes[0, child]) - boxes[3, child], 0.0)
+            y = simd.maximum(simd.absolute(queries.y - boxes[1, child]) - boxes[4, child], 0.0)
+            z = simd.maximum(simd.absolute(queries.z - boxes[2, child]) - boxes[5, child], 0.0)
+            gaps, leaf = x * x + y * y + z * z, node * LANES + np.int64(child)
+            simd.store(scratch.gaps, found, gaps)
+            scratch.leaves[np.uint64(found)] = leaf
+            found += (simd.bits(gaps <= limits) != 0) & ((leaf < start) | (leaf >= stop))
+            children &= children - 1
+        if found > _MOST_LEAVES:
+            return -1
+    return found
+
+
+@inline
+def _choose_leaves(found: int, limits: Vector, scratch: _Scratch) -> int:
+    """Choose the listed leaves within any lane's limit that were not chosen before."""
+    chosen = 0
+    for slot in range(found):
+        leaf = scratch.leaves[slot]
+        is_chosen = (simd.bits(simd.load(scratch.gaps, slot) <= limits) != 0) & (leaf >= 0)
+        scratch.chosen[np.uint64(chosen)] = leaf
+        scratch.leaves[slot] = leaf | -np.int64(is_chosen)
+        chosen += is_chosen
+    return chosen
+
+
+@inline
+def _measure(
+    tree: Tree,
+    queries: _Queries,
+    chosen: int,
+    count: int,
+    k: int,
+    limits: Vector,
+    scratch: _Scratch,
+) -> tuple[int, Vector]:
+    """Add the chosen leaves' points that are within any lane's limit to the candidates.
+
+    Returns the new count of candidates, and the limits, which are lowered if room runs out.
+    """
+    positions, widened = scratch.positions, _widened(queries, limits)
+    for first in range(0, chosen, _BATCH):
+        batch = min(_BATCH, chosen - first)
+        for slot in range(batch):
+            x, y, z = _offsets(tree, scratch.chosen[first + slot], queries.centre)
+            simd.store(positions, slot, x)
+            simd.store(positions, _BATCH + slot, y)
+            simd.store(positions, 2 * _BATCH + slot, z)
+        for slot in range(batch):
+            number = scratch.chosen[np.uint64(first + slot)] * LANES
+            for point in range(LANES):
+                at = np.uint64(slot * LANES + point)
+                x, y = queries.x - positions[0, at], queries.y - positions[1, at]
+                z = queries.z - positions[2, at]
+                distances = x * x + y * y + z * z
+                simd.store(scratch.distances, count, distances)
+                scratch.candidates[np.uint64(count)] = number + point
+                count += simd.bits(distances <= widened) != 0
+        if count > _MOST_CANDIDATES:
+            limits = _lower_limits(scratch.distances, count, k, limits, _MOST_PASSES)
+            count = _drop_distant(count, _widened(queries, limits), scratch)
+            if count > _MOST_CANDIDATES // 2:  # a great many ties
+                return 0, simd.full(np.float32(-1))
+            widened = _widened(queries, limits)
+    return count, limits
+
+
+@inline
+def _drop_distant(count: int, limits: Vector, scratch: _Scratch) -> int:
+    kept = 0
+    for slot in range(count):
+        distances = simd.load(scratch.distances, slot)
+        simd.store(scratch.distances, kept, distances)
+        scratch.candidates[np.uint64(kept)] = scratch.candidates[slot]
+        kept += simd.bits(distances <= limits) != 0
+    return kept
+
+
+@inline
+def _pad(distances: np.ndarray, count: int) -> None:
+    """Let loops over the candidates take four at a time."""
+    for slot in range(3):
+        simd.store(distances, count + slot, simd.full(np.float32(np.inf)))
+
+
+@inline
+def _count_within(distances: np.ndarray, count: int, limits: Vector) -> Vector:
+    """Count in four sums, so that no addition waits for the one before."""
+    a = b = c = d = simd.full(np.int32(0))
+    for slot in range(0, count, 4):
+        a = simd.where(simd.load(distances, slot) <= limits, a + 1, a)
+        b = simd.where(simd.load(distances, slot + 1) <= limits, b + 1, b)
+        c = simd.where(simd.load(distances, slot + 2) <= limits, c + 1, c)
+        d = simd.where(simd.load(distances, slot + 3) <= limits, d + 1, d)
+    return simd.to_float32(a + b + c + d)
+
+
+class _Bracket(NamedTuple):
+    """Two squared distances around each lane's k-th, and the number of candidates within each."""
+
+    low: Vector
+    within_low: Vector
+    high: Vector
+    within_high: Vector
+
+
+@inline
+def _open_bracket(distances: np.ndarray, count: int, limits: Vector) -> _Bracket:
+    _pad(distances, count)
+    zero = simd.full(np.float32(0))
+    return _Bracket(zero, zero, limits, _count_within(distances, count, limits))
+
+
+@inline
+def _narrow(distances: np.ndarray, count: int, k: int, aim: float, bracket: _Bracket) -> _Bracket:
+    """Count within the distance that should hold `aim` candidates, and move one end there."""
+    low, within_low, high, within_high = bracket
+    share = (aim - within_low) / (within_high - within_low)
+    # From zero, counts grow as the 3/2 power of the squared distance.
+    share = simd.where(low > 0, share, (2 * simd.sqrt(share) + share) * (1 / 3))
+    trial = low + (high - low) * simd.minimum(simd.maximum(share, 0.1), 0.9)
+    within = _count_within(distances, count, trial)
+    enough = within >= k
+    return _Bracket(
+        simd.where(enough, low, trial),
+        simd.where(enough, within_low, within),
+        simd.where(enough, trial, high),
+        simd.where(enough, within, within_high),
+    )
+
+
+@inline
+def _farthest(distances: np.ndarray, count: int) -> Vector:
+    farthest = simd.full(np.float32(0))
+    for slot in range(count):
+        farthest = simd.maximum(simd.load(distances, slot), farthest)
+    return farthest
+
+
+@inline
+def _lower_limits(distances: np.ndarray, count: int, k: int, limits: Vector, passes: int) -> Vector:
+    """Lower each limit as far as a few passes can, while k candidates stay within it."""
+    bracket = _open_bracket(distances, count, limits)
+    for _ in range(passes):
+        bracket = _narrow(distances, count, k, 1.1 * k, bracket)
+    return bracket.high
+
+
+@inline
+def _select(
+    queries: _Queries, count: int, k: int, limits: Vector, scratch: _Scratch
+) -> tuple[Vector, Vector]:
+    """Return each lane's k-th candidate, or -1, and an upper bound on its squared distance."""
+    distances = scratch.distances
+    bracket = _open_bracket(distances, count, limits)
+    has_enough = bracket.within_high >= k
+    for _ in range(_MOST_PASSES):
+        if not simd.bits((bracket.within_high > k) & (bracket.within_low < k - 1)):
+            break
+        bracket = _narrow(distances, count, k, k - 0.5, bracket)
+
+    # The k-th is now the last within the high end, or the first beyond the low end.
+    is_last = bracket.within_high == k
+    sign = simd.where(is_last, simd.full(np.float32(-1)), 1.0)
+    edge = simd.where(is_last, 0.0 - bracket.high, bracket.low)
+    even = odd = simd.full(np.float32(np.inf))
+    for slot in range(0, count, 2):
+        a, b = simd.load(distances, slot) * sign, simd.load(distances, slot + 1) * sign
+        even = simd.where(a >= edge, simd.minimum(a, even), even)
+        odd = simd.where(b >= edge, simd.minimum(b, odd), odd)
+    rough = simd.sqrt(simd.absolute(simd.minimum(even, odd)))
+
+    # It is certain if exactly k - 1 are clearly nearer, and all others are clearly farther.
+    error = 2 * _error(queries, rough)
+    inner, outer = simd.maximum(rough - error, 0.0), rough + error
+    inner, outer = inner * inner, outer * outer
+    nearer = within = winners = simd.full(np.int32(0))
+    for slot in range(count):
+        values = simd.load(distances, slot)
+        nearer = simd.where(values < inner, nearer + 1, nearer)
+        within = simd.where(values <= outer, within + 1, within)
+        winners = simd.where((values >= inner) & (values <= outer), slot, winners)
+    is_certain = has_enough & (nearer == k - 1) & (within == k)
+    bounds = simd.where(has_enough, _widened(queries, bracket.high), np.inf)
+    return simd.where(is_certain, winners, -1), bounds

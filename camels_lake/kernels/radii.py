@@ -1,30 +1,23 @@
-"""Exact k-th neighbour radii in a periodic box, a few x slabs at a time.
+"""Exact k-th neighbour radii in a periodic box, on all cores.
 
-A stretch of slabs is searched with a margin of its neighbours and of periodic images around it. A
-radius no larger than its distance to the margin's edge is final. The others, in voids, are upper
-bounds, and are searched again with a margin that wide.
+A species that fits in memory gets one tree. A larger one is searched a range of x slabs at a time,
+with a margin of slabs on both sides. A radius that stays inside the margin is final. The others,
+in voids, are upper bounds, and are searched again with a margin that wide.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from camels_lake.jit import inline, kernel
-from camels_lake.kernels.blocks import short_ranges
-from camels_lake.kernels.cells import box_fraction
 from camels_lake.kernels.neighbours import kth_distances
-from camels_lake.kernels.tree import Tree, build_tree
-from camels_lake.resources import cores, in_lanes
+from camels_lake.kernels.reach import Surroundings
+from camels_lake.kernels.tree import build_tree, tree_bytes
+from camels_lake.resources import in_order, memory
 
-_MARGIN_SPACINGS = 5.0  # enough for a void at 6% of the mean density
-_STRETCH_MARGINS = 8  # a thinner stretch spends too much of its time on the margins
-_MOST_STRETCH_ROWS = 1 << 23
-_BYTES_PER_POINT = 32 + 10 + 8  # in the tree, in its nodes, and as a result
-
-Search = Callable[[Tree, int, np.ndarray], None]
+_MARGIN_SPACINGS = 7.5  # enough for a void at 2% of the mean density
+_MOST_TREE_ROWS = 20_000_000  # a species of 256³ fits, and larger trees gain little
 
 
 @dataclass(frozen=True)
@@ -39,189 +32,99 @@ class Slabs:
     def count(self) -> int:
         return len(self.offsets) - 1
 
+
+@dataclass(frozen=True)
+class _Layer:
+    """A range of slabs to search, and how many more to load on each side of it."""
+
+    slabs: Slabs
+    first: int
+    last: int
+    margin: int
+
     @property
-    def margin(self) -> float:
-        return self.size * _MARGIN_SPACINGS / max(1, self.offsets[-1]) ** (1 / 3)
+    def loads_all(self) -> bool:
+        return self.last - self.first + 2 * self.margin >= self.slabs.count
 
-    def blocks(self, first: int, last: int) -> Iterator[tuple[int, np.ndarray]]:
-        for start, stop in short_ranges(self.offsets[first], self.offsets[last]):
-            yield start, self.read(start, stop)
+    @property
+    def loaded_ranges(self) -> list[tuple[int, int]]:
+        """The rows of the layer and its margins, which may wrap around the box."""
+        offsets, count = self.slabs.offsets, self.slabs.count
+        low, high = (self.first - self.margin) % count, (self.last + self.margin) % count
+        if self.loads_all:
+            return [(0, offsets[-1])]
+        if low < high:
+            return [(offsets[low], offsets[high])]
+        return [(0, offsets[high]), (offsets[low], offsets[-1])]
 
-    def stretches(self) -> list[tuple[int, int]]:
-        """Ranges of slabs with about equal numbers of rows."""
-        rows = self.offsets[-1]
-        thick = max(1, round(self.size / self.margin / _STRETCH_MARGINS))
-        parts = max(
-            -(-rows // _MOST_STRETCH_ROWS), min(thick, 8 * cores()), min(cores(), rows >> 15)
-        )
-        parts += -parts % cores() if parts > 1 else 0
-        cuts = np.searchsorted(self.offsets, np.arange(1, parts) * rows / parts).tolist()
-        ends = sorted({0, *cuts, self.count})
-        return list(itertools.pairwise(ends))
-
-    def around(self, first: int, last: int, margin: float) -> list[tuple[int, int, int]]:
-        """The ranges of slabs within `margin` of these, each with its shift in boxes."""
-        extra = math.ceil(margin / self.size * self.count)
-        spans = (
-            (
-                max(0, first - extra - n * self.count),
-                min(self.count, last + extra - n * self.count),
-                n,
-            )
-            for n in (-1, 0, 1)
-        )
-        return [span for span in spans if span[0] < span[1]]
-
-    def lane_bytes(self) -> int:
-        margin = min(2 * self.margin, self.size / 2)
-        rows = max(
-            sum(
-                self.offsets[stop] - self.offsets[start]
-                for start, stop, _ in self.around(*s, margin)
-            )
-            for s in self.stretches()
-        )
-        return int(rows * (1 + 2 * margin / self.size) ** 2 * _BYTES_PER_POINT) + (16 << 20)
+    @property
+    def loaded_rows(self) -> int:
+        return sum(stop - start for start, stop in self.loaded_ranges)
 
 
-def neighbour_radii(slabs: Slabs, k: int, lanes: int, search: Search = kth_distances) -> np.ndarray:
-    """The distance from each particle to its k-th nearest, itself included, as float32.
+def _layers(slabs: Slabs) -> list[_Layer]:
+    """Divide the box into as few layers as memory allows, none thinner than its margin."""
+    rows = slabs.offsets[-1]
 
-    With fewer than k particles, it is the distance to the farthest.
+    def fits(loaded: int) -> bool:
+        return loaded <= _MOST_TREE_ROWS and tree_bytes(loaded) <= (memory.budget - 4 * rows) // 2
+
+    if fits(rows):
+        return [_Layer(slabs, 0, slabs.count, 0)]
+    margin = math.ceil(_MARGIN_SPACINGS * slabs.count / max(rows, 1) ** (1 / 3))
+    layers, first = [], 0
+    while first < slabs.count:
+        last = min(first + margin, slabs.count)
+        while last < slabs.count and fits(_Layer(slabs, first, last + 1, margin).loaded_rows):
+            last += 1
+        layers.append(_Layer(slabs, first, last, margin))
+        first = last
+    return layers
+
+
+def radii_bytes(slabs: Slabs) -> int:
+    """Return the memory that `neighbour_radii` needs, its result included."""
+    rows = max(layer.loaded_rows for layer in _layers(slabs))
+    return 4 * slabs.offsets[-1] + tree_bytes(rows)
+
+
+def neighbour_radii(slabs: Slabs, k: int, near: Surroundings | None = None) -> np.ndarray:
+    """Return the distance from each particle to its k-th nearest, itself included, as float32.
+
+    With fewer than k particles, it is the distance to the farthest. With `near`, it is 0 for many
+    of the particles whose spheres cannot reach any of those boxes.
     """
     radii = np.empty(slabs.offsets[-1], np.float32)
-    k = min(k, len(radii))
-
-    def lane(stretches: Iterator[tuple[int, int]]) -> None:
-        for first, last in stretches:
-            start, stop = slabs.offsets[first], slabs.offsets[last]
-            radii[start:stop] = _of_stretch(slabs, first, last, k, search)
-
-    in_lanes(lane, slabs.stretches(), lanes)
-    return radii
-
-
-def _of_stretch(slabs: Slabs, first: int, last: int, k: int, search: Search) -> np.ndarray:
-    rows = slabs.offsets[last] - slabs.offsets[first]
-    radii, unsettled = np.empty(rows), np.ones(rows, bool)
-    # Past half the box, two images of one particle could both count as neighbours.
-    margin, widest = min(slabs.margin, 0.49 * slabs.size), 0.49 * slabs.size
-    while unsettled.any():
-        low = np.array([first / slabs.count * slabs.size, 0, 0]) - margin
-        high = np.array([last / slabs.count * slabs.size, slabs.size, slabs.size]) + margin
-        tree = build_tree(_with_images(slabs, first, last, margin, low, high, unsettled))
-        search(tree, k, radii)
-        needed = _settle(tree.points, radii, low, high, widest, unsettled)
-        del tree
-        if margin == widest or needed == 0:
-            break
-        margin = min(needed * 1.001, 3 * margin, widest)
-    if unsettled.any():
-        own = slabs.read(slabs.offsets[first], slabs.offsets[last])[unsettled].astype(float)
-        nearest = np.full((len(own), k), np.inf)
-        for _, block in slabs.blocks(0, slabs.count):
-            _keep_nearest(own, block, slabs.size, nearest)
-        radii[unsettled] = np.sqrt(nearest.max(axis=1))
-    return radii
-
-
-def _with_images(
-    slabs: Slabs,
-    first: int,
-    last: int,
-    margin: float,
-    low: np.ndarray,
-    high: np.ndarray,
-    wanted: np.ndarray,
-) -> np.ndarray:
-    """Every image between `low` and `high`. Wanted particles are tagged with their number."""
-    spans = slabs.around(first, last, margin)
-    rows = sum(slabs.offsets[stop] - slabs.offsets[start] for start, stop, _ in spans)
-    points, count = np.empty((int(rows * (1 + 2 * margin / slabs.size) ** 2) + 16, 4)), 0
-    for start, stop, shift in spans:
-        for row, block in slabs.blocks(start, stop):
-            number = row - slabs.offsets[first] if shift == 0 else len(wanted)
-            arguments = block, slabs.size, shift, low, high, wanted, number
-            while (filled := _add_images(*arguments, points, count)) < 0:
-                points = np.concatenate([points, np.empty((len(points) // 4 + 4 * len(block), 4))])
-            count = filled
-    return points[:count]
-
-
-@inline
-def _wrapped(position: float, size: float) -> float:
-    """Moved by whole boxes to the slab that it is stored in, which rounding may just miss."""
-    boxes = np.rint(position * (1.0 / size) - box_fraction(position, 1.0 / size))
-    return position - size * boxes
-
-
-@kernel
-def _add_images(
-    positions: np.ndarray,
-    size: float,
-    shift: int,
-    low: np.ndarray,
-    high: np.ndarray,
-    wanted: np.ndarray,
-    number: int,
-    points: np.ndarray,
-    count: int,
-) -> int:
-    """Append to `points`. Returns their new count, or -1 if they do not fit."""
-    for row in range(len(positions)):
-        x = _wrapped(positions[row, 0], size) + shift * size
-        if not low[0] <= x <= high[0]:
+    # NaN marks a radius that is still wanted. Touching new memory is too slow for one thread.
+    list(in_order(lambda part: part.fill(np.nan), np.array_split(radii, 1 + (len(radii) >> 19))))
+    pending = _layers(slabs)
+    while pending:
+        layer = pending.pop()
+        start, stop = slabs.offsets[layer.first], slabs.offsets[layer.last]
+        if start == stop:
             continue
-        if count + 4 > len(points):
-            return -1
-        y, z = _wrapped(positions[row, 1], size), _wrapped(positions[row, 2], size)
-        tag = number + row if 0 <= number + row < len(wanted) and wanted[number + row] else -1
-        other_y, other_z = (
-            y + (size if 2 * y < size else -size),
-            z + (size if 2 * z < size else -size),
-        )
-        for image_y in range(1 + (low[1] <= other_y <= high[1])):
-            for image_z in range(1 + (low[2] <= other_z <= high[2])):
-                points[count, 0], points[count, 3] = x, tag
-                points[count, 1] = other_y if image_y else y
-                points[count, 2] = other_z if image_z else z
-                count, tag = count + 1, -1
-    return count
+        tree, own = build_tree(slabs.read, layer.loaded_ranges, slabs.size), radii[start:stop]
+        kth_distances(tree, min(k, len(radii)), own, start, near.leaves_in_reach if near else None)
+        del tree
+        if near:
+            own[np.isnan(own)] = 0
+        if not layer.loads_all:
+            pending += _reopen_doubtful(layer, radii)
+    return radii
 
 
-@kernel
-def _settle(
-    points: np.ndarray,
-    radii: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-    widest: float,
-    unsettled: np.ndarray,
-) -> float:
-    """Mark the spheres that lie inside the searched region. Returns the largest that does not."""
-    needed = 0.0
-    for row in range(len(points)):
-        tag = int(points[row, 3])
-        if tag >= 0:
-            room = widest
-            for axis in range(3):
-                room = min(room, points[row, axis] - low[axis], high[axis] - points[row, axis])
-            unsettled[tag] = radii[tag] > room
-            needed = max(needed, radii[tag] if unsettled[tag] else 0.0)
-    return needed
-
-
-@kernel
-def _keep_nearest(own: np.ndarray, others: np.ndarray, size: float, nearest: np.ndarray) -> None:
-    """Brute force over nearest images, for the few particles whose spheres span half the box."""
-    for query in range(len(own)):
-        kept = nearest[query]
-        worst = np.argmax(kept)
-        for row in range(len(others)):
-            squared = 0.0
-            for axis in range(3):
-                step = others[row, axis] - own[query, axis]
-                squared += (step - size * np.rint(step / size)) ** 2
-            if squared < kept[worst]:
-                kept[worst] = squared
-                worst = np.argmax(kept)
+def _reopen_doubtful(layer: _Layer, radii: np.ndarray) -> list[_Layer]:
+    """Reset the radii that may pass the layer's margin to NaN. Returns layers to settle them."""
+    slabs, again = layer.slabs, list[_Layer]()
+    width = slabs.size / slabs.count * (1 - 1e-6)  # a radius may have been rounded down
+    for slab in range(layer.first, layer.last):
+        own = radii[slabs.offsets[slab] : slabs.offsets[slab + 1]]
+        room = width * (layer.margin + min(slab - layer.first, layer.last - 1 - slab))
+        if (largest := float(own.max(initial=0))) > room:
+            own[own > room] = np.nan
+            # A bound can be far too large, so the margin grows by steps.
+            margin, first = int(min(largest / width + 1, 3 * layer.margin)), slab
+            if again and slab - again[-1].last < margin:
+                first, margin = again[-1].first, max(margin, again.pop().margin)
+            again.append(_Layer(slabs, first, slab + 1, margin))
+    return again

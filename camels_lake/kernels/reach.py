@@ -1,12 +1,12 @@
-"""Neighbour radii for only the particles whose spheres could reach some periodic boxes."""
+"""Which particles have neighbour spheres that could reach some boxes in a periodic volume."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from camels_lake.jit import inline, kernel
-from camels_lake.kernels.neighbours import kth_distances
-from camels_lake.kernels.tree import Tree
+from camels_lake.kernels.simd import LANES
+from camels_lake.kernels.tree import Tree, box_of_leaf
 
 
 class Surroundings(NamedTuple):
@@ -20,63 +20,59 @@ class Surroundings(NamedTuple):
     def recipe(self) -> list[bytes]:
         return [self.centers.tobytes(), self.halves.tobytes()]
 
-    def search(self, tree: Tree, k: int, out: np.ndarray) -> None:
-        """As `kth_distances`, but with 0 for many of the points that cannot reach a box."""
-        tags = tree.points[:, 3]
-        spared = np.flatnonzero((tags >= 0) & ~_may_reach(*tree, k, *self))
-        numbers, tags[spared] = tags[spared], -1
-        kth_distances(tree, k, out)
-        out[numbers.astype(int)], tags[spared] = 0, numbers
+    def leaves_in_reach(self, tree: Tree, k: int, leaves: np.ndarray) -> np.ndarray:
+        """Return those of the leaves in which a point's k-neighbour sphere may reach a box."""
+        return leaves[
+            _may_reach(tree, k, leaves, self.centers / self.size, self.halves / self.size)
+        ]
 
 
 @inline
-def _gap(offset: float, extent: float, size: float) -> float:
-    return max(abs(offset - size * np.rint(offset / size)) - extent, 0.0)
+def _squared_radius_bound(tree: Tree, k: int, leaf: int) -> float:
+    """Bound a leaf's radii by the farthest corner of enough full leaves next to it on the curve."""
+    needed, full = -(-k // LANES), len(tree.points) - 1
+    if needed > full:
+        return np.inf
+    first = max(0, min(leaf - (needed - 1) // 2, full - needed))
+    (centre, half), bound = box_of_leaf(tree.boxes, leaf), 0.0
+    for other in range(first, first + needed):
+        (other_centre, other_half), squared = box_of_leaf(tree.boxes, other), 0.0
+        for axis in range(3):
+            squared += (abs(centre[axis] - other_centre[axis]) + half[axis] + other_half[axis]) ** 2
+        bound = max(bound, squared)
+    return bound
+
+
+@inline
+def _squared_gap(centre: tuple, half: tuple, other_centre: np.ndarray, other: np.ndarray) -> float:
+    squared = 0.0
+    for axis in range(3):
+        offset = centre[axis] - other_centre[axis]
+        squared += max(abs(offset - np.rint(offset)) - half[axis] - other[axis], 0.0) ** 2
+    return squared
 
 
 @kernel
 def _may_reach(
-    points: np.ndarray,
-    boxes: np.ndarray,
-    links: np.ndarray,
-    k: int,
-    size: float,
-    centers: np.ndarray,
-    halves: np.ndarray,
+    tree: Tree, k: int, leaves: np.ndarray, centres: np.ndarray, halves: np.ndarray
 ) -> np.ndarray:
-    """A radius is at most the distance to the far corner of any node that holds k points."""
-    homes, squares = np.zeros(len(links), np.int64), np.zeros(len(links))
-    if len(points) < k:
-        return np.ones(len(points), np.bool_)
-    for node in range(len(links)):
-        if links[node, 2] != node + 1:
-            for child in (node + 1, links[node + 1, 2]):
-                homes[child] = child if links[child, 1] - links[child, 0] >= k else homes[node]
-    for node in range(len(links) - 1, -1, -1):  # the largest bound among each node's points
-        if links[node, 2] != node + 1:
-            squares[node] = max(squares[node + 1], squares[links[node + 1, 2]])
-            continue
+    """Lengths are fractions of the periodic box."""
+    bounds, reaches = np.empty(len(leaves)), np.zeros(len(leaves), np.bool_)
+    low, high, widest = np.full(3, np.inf), np.full(3, -np.inf), 0.0
+    for slot in range(len(leaves)):
+        bounds[slot] = _squared_radius_bound(tree, k, leaves[slot])
+        (centre, half), widest = box_of_leaf(tree.boxes, leaves[slot]), max(widest, bounds[slot])
         for axis in range(3):
-            squares[node] += (boxes[homes[node], 3 + axis] - boxes[homes[node], axis]) ** 2
-    reaches = np.zeros(len(points), np.bool_)
-    for box in range(len(centers)):
-        node = 0
-        while node < len(links):
-            apart = 0.0
-            for axis in range(3):
-                half = (boxes[node, 3 + axis] - boxes[node, axis]) / 2
-                offset = boxes[node, axis] + half - centers[box, axis]
-                apart += _gap(offset, half + halves[box, axis], size) ** 2
-            if apart > squares[node]:
-                node = links[node, 2]
-                continue
-            for row in range(links[node, 0], links[node, 1] * (links[node, 2] == node + 1)):
-                apart, bound, home = 0.0, 0.0, homes[node]
-                for axis in range(3):
-                    place = points[row, axis]
-                    apart += _gap(place - centers[box, axis], halves[box, axis], size) ** 2
-                    bound += max(place - boxes[home, axis], boxes[home, 3 + axis] - place) ** 2
-                # A node as wide as the periodic box may count two images of one particle.
-                reaches[row] |= apart <= bound or squares[node] >= size * size
-            node += 1
+            low[axis] = min(low[axis], centre[axis] - half[axis])
+            high[axis] = max(high[axis], centre[axis] + half[axis])
+    middle = (low[0] + high[0]) / 2, (low[1] + high[1]) / 2, (low[2] + high[2]) / 2
+    extent = high[0] - middle[0], high[1] - middle[1], high[2] - middle[2]
+    for box in range(len(centres)):
+        # The leaves lie close together, so one test rules out most boxes for all of them.
+        if _squared_gap(middle, extent, centres[box], halves[box]) <= widest:
+            for slot in range(len(leaves)):
+                centre, half = box_of_leaf(tree.boxes, leaves[slot])
+                reaches[slot] |= (
+                    _squared_gap(centre, half, centres[box], halves[box]) <= bounds[slot]
+                )
     return reaches

@@ -131,7 +131,7 @@ def check_radii() -> Iterator[float]:
         return lambda *rows: _columns([particles.positions.astype(dtype)], *rows)[0]
 
     slabs = cpu_radii.Slabs(_SIZE, offsets, reader(np.float32))
-    expected = cpu_radii.neighbour_radii(slabs, MOST_NEIGHBOURS, 1)
+    expected = cpu_radii.neighbour_radii(slabs, MOST_NEIGHBOURS)
     for dtype in _DTYPES:
         positions = radii.Positions(_SIZE, offsets, np.dtype(dtype), reader(dtype))
         whole = radii.neighbour_radii(positions, MOST_NEIGHBOURS)
