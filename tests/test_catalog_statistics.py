@@ -351,6 +351,15 @@ def test_overdensity_is_periodic_and_its_cut_has_no_h(other):
     assert_relation(found, stars[sample][central], expected[central], STELLAR_EDGES)
 
 
+def test_overdensity_refuses_galaxies_without_a_position(tmp_path):
+    data = galaxies()
+    places = data["Subhalo"]["SubhaloPos"].copy()
+    places[data["Subhalo"]["SubhaloMassType"][:, 4].argmax()] = np.nan
+    lake = lake_with(tmp_path, data | {"Subhalo": data["Subhalo"] | {"SubhaloPos": places}})
+    with pytest.raises(cl.LakeError, match="SubhaloPos are not finite"):
+        stats.galaxy_overdensity(lake.box())
+
+
 PRESETS = [
     "mass_function",
     "halo_mass_function",

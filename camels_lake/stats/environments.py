@@ -7,7 +7,9 @@ import numpy as np
 
 from camels_lake.box.box import Box
 from camels_lake.box.catalog import Catalog
-from camels_lake.errors import UsageError, check_choice, is_number, shown
+from camels_lake.errors import SourceError, UsageError, check_choice, is_number, shown
+from camels_lake.kernels.neighbours import kth_distances
+from camels_lake.kernels.tree import build_tree
 from camels_lake.limits import NEIGHBOURS
 from camels_lake.stats.binned import GALAXIES, Meaning, statistic_of
 from camels_lake.stats.relations import Summarised
@@ -37,17 +39,18 @@ class Overdensity(Summarised):
         return Meaning(f"galaxy overdensity 1 + delta{self.rank}", "1"), attrs
 
     def values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
-        from scipy.spatial import KDTree
-
         comoving = Catalog(box.stored, self.kind)
         masses = comoving.read("SubhaloMassType[stars]").astype(np.float64) / box.h
         sample, found = np.flatnonzero(masses > self.least_mass), np.full(catalog.rows, np.nan)
         if len(sample) > self.rank:
-            # Twice, since a position just below zero wraps to the side of the box itself.
-            places = comoving.read("SubhaloPos", sample).astype(np.float64) % box.size % box.size
-            tree = KDTree(places, boxsize=box.size, balanced_tree=False)
+            places = comoving.read("SubhaloPos", sample).astype(np.float64)
+            if not np.isfinite(places).all():
+                raise SourceError(f"{box.stored.label}: some of its SubhaloPos are not finite.")
+            tree = build_tree(lambda start, stop: places[start:stop], [(0, len(places))], box.size)
+            distances = np.full(len(places), np.nan)
+            kth_distances(tree, self.rank + 1, distances)
             with np.errstate(divide="ignore", invalid="ignore"):
-                density = tree.query(places, [self.rank + 1])[0][:, 0] ** -3
+                density = distances**-3
                 found[sample] = density / getattr(np, self.reference)(density)
         return found[rows]
 
