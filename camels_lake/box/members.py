@@ -148,18 +148,25 @@ def halo_field(stored: Snapshot, particle_type: str, name: str, units: Units) ->
     kind, members = catalog_of(name), Members(stored)
     assert kind is not None
     owners, whose = members.owners(particle_type), kind.removesuffix("s")
-    by_owner: Callable[[], np.ndarray]
+    ids_by_owner = cache(lambda: members.ids(kind))
     if name == ID_FIELDS[kind]:
-        by_owner, example = cache(lambda: members.ids(kind)), np.empty(0, np.int64)
+
+        def make(start: int, stop: int, empty: Callable[..., np.ndarray]) -> np.ndarray:
+            from camels_lake.kernels.members import relabel  # Numba, which is slow to import
+
+            ids = empty((stop - start,), np.int64)
+            relabel(owners.read(start, stop), ids_by_owner(), ids)
+            return ids
+
         attrs = {"long_name": f"ID of its {whose}, or {NONE}", "units": "1"}
-    else:
-        column = Catalog(stored, kind, units).column(name)
+        return Field(make, np.dtype(np.int64), (), attrs)
+    column = Catalog(stored, kind, units).column(name)
 
-        def of(ids: np.ndarray) -> np.ndarray:
-            return with_gaps(column.read(ids[ids != NONE]), ids != NONE)
+    def of(ids: np.ndarray) -> np.ndarray:
+        return with_gaps(column.read(ids[ids != NONE]), ids != NONE)
 
-        by_owner, example = cache(lambda: of(members.ids(kind))), of(np.empty(0, np.int64))
-        attrs = column.attrs | {"long_name": f"{whose}'s {column.attrs['long_name']}"}
+    by_owner, example = cache(lambda: of(ids_by_owner())), of(np.empty(0, np.int64))
+    attrs = column.attrs | {"long_name": f"{whose}'s {column.attrs['long_name']}"}
 
     def values(start: int, stop: int) -> np.ndarray:
         return by_owner()[owners.read(start, stop)]

@@ -52,13 +52,13 @@ def rows_in(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @inline
-def _nearest(offset: float, size: float) -> float:
+def nearest_offset(offset: float, size: float) -> float:
     return offset - size * np.floor(offset * (1 / size) + 0.5)
 
 
 def nearest_image(offsets: np.ndarray, size: float) -> np.ndarray:
     """Separations in a periodic box, from -size/2 to size/2."""
-    return _nearest.py_func(offsets, size)  # type: ignore[attr-defined]
+    return nearest_offset.py_func(offsets, size)  # type: ignore[attr-defined]
 
 
 @kernel
@@ -80,9 +80,9 @@ def inside(
     (cx, cy, cz), (hx, hy, hz) = center, half
     for start, stop in spans:
         for row in range(start, stop):
-            x = _nearest(positions[row, 0] * scale - cx, size)
-            y = _nearest(positions[row, 1] * scale - cy, size)
-            z = _nearest(positions[row, 2] * scale - cz, size)
+            x = nearest_offset(positions[row, 0] * scale - cx, size)
+            y = nearest_offset(positions[row, 1] * scale - cy, size)
+            z = nearest_offset(positions[row, 2] * scale - cz, size)
             rows[count], offsets[count, 0], offsets[count, 1], offsets[count, 2] = row, x, y, z
             in_box = (-hx <= x) & (x < hx) & (-hy <= y) & (y < hy) & (-hz <= z) & (z < hz)
             count += in_box & (x * x + y * y + z * z <= radius * radius)

@@ -13,19 +13,21 @@ from camels_lake.box.fields import read_together
 from camels_lake.box.members import PARTICLE_IDS, SUBFIND, farthest
 from camels_lake.box.particles import ID_FIELDS, Particles
 from camels_lake.errors import SourceError, check_choice
+from camels_lake.kernels.blocks import ROWS, short_ranges
 from camels_lake.kernels.cutouts import nearest_image
-from camels_lake.kernels.join import ABSENT, BYTES_PER_ID, IdIndex
-from camels_lake.resources import in_order
+from camels_lake.kernels.join import BYTES_PER_ID, IdIndex
+from camels_lake.kernels.members import label_pairs, members_only
+from camels_lake.resources import cores, in_order, retain_freed_blocks
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.statistic import statistic
-from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.results import ROW
 
 T = TypeVar("T")
 
 _DM = PARTICLE_TYPES.index(SPECIES["dm"])
 _ENOUGH_TO_OVERLAP = 1000  # members; a few halos at the threshold need not be in both boxes
+_PASSING_ROW_BYTES = 150  # in a block that is being read, and in those that wait their turn
 _MEANINGS = {
     "twin_id": f"ID of the twin's that shares most of its dark matter, or {NONE}",
     "shared": "dark-matter particles in both",
@@ -37,7 +39,8 @@ _MEANINGS = {
 
 def _memory(box: Box, kind: str = "halos") -> int:
     members = int(Catalog(box.stored, "halos").read(f"GroupLenType[{_DM}]").sum(dtype=np.int64))
-    return (BYTES_PER_ID + 5) * members + 300 * min(box.stored.unit.rows[_DM], BLOCK_ROWS)
+    passing = min(box.stored.unit.rows[_DM], cores() * ROWS["cpu"])
+    return (BYTES_PER_ID + 5) * members + _PASSING_ROW_BYTES * passing
 
 
 def _members(box: Box, kind: str, then: Callable[[np.ndarray, np.ndarray], T]) -> Iterator[T]:
@@ -45,12 +48,11 @@ def _members(box: Box, kind: str, then: Callable[[np.ndarray, np.ndarray], T]) -
     particles = Particles(box.stored, "dm")
     fields = [particles.field(n, "code", ("Matching",)) for n in (PARTICLE_IDS, ID_FIELDS[kind])]
 
-    def read(block: tuple[int, int, int]) -> T:
-        ids, halos = read_together(fields, *block[:2])
-        rows = np.flatnonzero(halos != NONE)
-        return then(ids.take(rows), halos.take(rows))
+    def read(block: tuple[int, int]) -> T:
+        return then(*members_only(*read_together(fields, *block)))
 
-    return in_order(read, particles.blocks(), ahead=3)
+    retain_freed_blocks()
+    return in_order(read, list(short_ranges(0, particles.stored_rows)) or [(0, 0)])
 
 
 def _ambiguous(box: Box, duplicate: int) -> SourceError:
@@ -81,9 +83,8 @@ def match_halos(box: Box, kind: str = "halos") -> xr.Dataset:
     )
 
     def tally(some: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, Any]:
-        found = (places := index.find(some)) != ABSENT
-        pairs = halos[places[found]].astype(np.int64) << 32 | owners[found]
-        return places, np.unique(pairs, return_counts=True)
+        places = index.find(some)
+        return places, np.unique(label_pairs(places, halos, owners), return_counts=True)
 
     theirs, filled = _members(twin, kind, tally), 0
     ids = np.empty(own_sizes.sum(dtype=np.int64), np.uint64)

@@ -13,7 +13,7 @@ from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Particles
 from camels_lake.box.visits import Piece, Visits
 from camels_lake.errors import UsageError, check_count, check_flags, is_positive, shown
-from camels_lake.kernels.cutouts import nearest_image
+from camels_lake.kernels.members import add_within_spheres
 from camels_lake.resources import cores
 from camels_lake.stats.bins import Bins, bin_labels, edges_of
 from camels_lake.stats.star_forming import StarForming, check_star_forming
@@ -70,21 +70,14 @@ def _bytes(box: Box, members: bool, **_: Any) -> int:
 def _of_members(box: Box, spheres: Apertures, names: list[str]) -> np.ndarray:
     """One pass over the gas, whose cost does not grow with the number of subhalos."""
     assert spheres.ids is not None and spheres.radii is not None
-    radii = spheres.radii
-    sphere_of = np.full(Catalog(box.stored, "subhalos").rows + 1, NONE)  # the last is for no owner
+    sphere_of = np.full(Catalog(box.stored, "subhalos").rows, NONE)
     sphere_of[spheres.ids] = np.arange(len(spheres))
+    geometry = sphere_of, spheres.centers, spheres.radii, spheres.size
 
     def add(sums: np.ndarray, owners: np.ndarray, *values: np.ndarray) -> None:
-        rows = np.flatnonzero(sphere_of[owners] != NONE)
-        mass, kelvin, *rate, positions = (array.take(rows, axis=0) for array in values)
-        sphere = sphere_of[owners[rows]]
-        offsets = nearest_image(positions - spheres.centers[sphere], spheres.size)
-        kept = np.einsum("ij,ij->i", offsets, offsets) <= radii[sphere] ** 2
-        if rate:
-            kept &= rate[0] <= 0
-        sphere, weights = sphere[kept], mass[kept].astype(float)
-        for total, terms in zip(sums, (1.0, weights, weights * kelvin[kept]), strict=True):
-            np.add.at(total, sphere, terms)
+        mass, kelvin, *rate, positions = values
+        counted = np.where(rate[0] <= 0, owners, NONE) if rate else owners
+        add_within_spheres(sums, counted, positions, mass, kelvin, *geometry)
 
     stream = Stream(box, "gas", ["SubhaloID", *names], vectors=["Coordinates"])
     return stream.total(add, (3, len(spheres)))
