@@ -4,7 +4,7 @@ import os
 import resource
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -134,6 +134,11 @@ def in_lanes(work: Callable[[Iterator[T]], R], items: Iterable[T], lanes: int) -
         return list(in_order(lane, range(max(1, min(lanes, cores(), len(queue))))))
     finally:
         queue.clear()
+
+
+def for_each(work: Callable[[T], object], items: Sequence[T]) -> None:
+    """Call `work` on every item, on all cores and in any order. It is cheaper than `in_order`."""
+    in_lanes(lambda drawn: deque(map(work, drawn), maxlen=0), items, cores())
 
 
 @cache
