@@ -40,6 +40,7 @@ SUITES = {
     "grids": maps.grids,
     "cut": catalogs.cut,
     "other_cuts": catalogs.other_cuts,
+    "parquet_cuts": catalogs.against_parquet,
     "mass_functions": catalogs.mass_functions,
     "relations": catalogs.relations,
     "trees": trees.main_branches,
@@ -59,7 +60,7 @@ _ANY_BOX = "ingestion spectrum maps phases"
 PLAN = [
     ("256", "threads", "ingestion catalog_ingestion rockstar spectrum first_spectrum estimators"),
     ("256", "threads", "radii maps grids phases gas cut other_cuts mass_functions relations"),
-    ("256", "threads", "trees text verify gil"),
+    ("256", "threads", "parquet_cuts trees text verify gil"),
     ("512", "threads", "spectrum cutouts profiles stamps halo_tables phases"),
     ("pair", "threads", "matching"),
     ("odd", "threads", f"{_ANY_BOX} odd_meshes map_options"),

@@ -1,5 +1,6 @@
 """Cuts and statistics over the catalogs of a whole set."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import camels_lake as cl
 from benchmarks.arena import Arena
@@ -16,6 +19,10 @@ from camels_lake.schema.halos import KINDS
 
 RUNS, DISTINCT, ROWS, PIECES = 1024, 32, 100_000, 16
 FIELDS = ["Group_M_Crit200", "Group_R_Crit200", "GroupPos"]
+# The first row of each row group. Polars is quickest with few groups, and DuckDB with the massive
+# halos in a group of their own. More groups slow both, since each adds to a file's footer.
+_ROW_GROUPS = {"whole": [0], "split": [0, 4096]}
+_PARQUET_PEERS = {"Polars": "parquet_polars", "DuckDB": "parquet_duckdb"}
 _ALL = f"{RUNS:,} catalogs"
 _HEADER = {"Time": 1.0, "Redshift": 0.0, "BoxSize": 5e4, "Omega0": 0.3, "HubbleParam": 0.6711}
 
@@ -72,6 +79,36 @@ def catalog_set(arena: Arena) -> tuple[Path, Path]:
     return source, lake
 
 
+def _parquet_set(arena: Arena, layout: str) -> Path:
+    """The same halos in one Parquet file a run, linked as the source's files are.
+
+    The columns are in the units of the answer, and uncompressed, which reads fastest.
+    """
+    folder = arena.work / f"parquet-{layout}"
+    if (folder / "ready").exists():
+        return folder
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    lake, starts = cl.open_lake(catalog_set(arena)[1], cache=False), _ROW_GROUPS[layout]
+    paths = [folder / f"{run:04d}.parquet" for run in range(RUNS)]
+    for run, path in enumerate(paths[:DISTINCT]):
+        halos = lake.sel(run=f"SB35_{run}").box().catalog("halos")
+        columns = {
+            f"{name}_{component}" if field.ndim > 1 else name: values
+            for name, field in halos.items()
+            for component, values in enumerate(np.atleast_2d(field.values.T))
+        }
+        table = pa.table(columns)
+        settings = {"compression": "none", "use_dictionary": False, "store_schema": False}
+        with pq.ParquetWriter(path, table.schema, **settings) as writer:
+            for start, stop in itertools.pairwise([*starts, ROWS]):
+                writer.write_table(table[start:stop])
+    for run in range(DISTINCT, RUNS):
+        os.link(paths[run % DISTINCT], paths[run])
+    (folder / "ready").touch()
+    return folder
+
+
 def _cut(arena: Arena, runs: int, least: float) -> Row:
     source, lake = catalog_set(arena)
     options = {"fields": FIELDS, "runs": runs, "least": least}
@@ -88,6 +125,26 @@ def cut(arena: Arena) -> Iterator[Row]:
 def other_cuts(arena: Arena) -> Iterator[Row]:
     yield _cut(arena, RUNS // 8, 1e13)
     yield _cut(arena, RUNS, 1e11)
+
+
+def against_parquet(arena: Arena) -> Iterator[Row]:
+    """Each peer's time is that of the row groups which suit it best.
+
+    Masses fall along a catalog, while the radii here are in random order. Both cuts keep about 40
+    halos of each run.
+    """
+    _, lake = catalog_set(arena)
+    layouts = [_parquet_set(arena, layout) for layout in _ROW_GROUPS]
+    columns = {name: [name] for name in FIELDS} | {"GroupPos": [f"GroupPos_{n}" for n in range(3)]}
+    cuts = {"Mass cut": (FIELDS[0], 1e13), "Cut on an unsorted column": (FIELDS[1], 49.98046875)}
+    for feature, (by, least) in cuts.items():
+        ours = arena.run("ours", "cut", lake=lake, fields=FIELDS, runs=RUNS, by=by, least=least)
+        options = {"columns": columns, "by": by, "least": least, "rows": ROWS}
+        for name, contender in _PARQUET_PEERS.items():
+            tries = [arena.run(contender, "cut", catalogs=path, **options) for path in layouts]
+            peer = min(tries, key=lambda run: run.seconds)
+            label = f"{feature}, {len(ours.answer['id']):,} rows"
+            yield Row(label, ours, f"{name} on Parquet", peer, alike(ours, peer), _ALL)
 
 
 def mass_functions(arena: Arena) -> Iterator[Row]:

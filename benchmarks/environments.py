@@ -16,6 +16,8 @@ _PEERS = {
     "py-spy": (sys.executable, [["py-spy>=0.4.1"]]),
     "arbors": (sys.executable, [["ytree==3.3.1", "hdf5plugin"]]),
     "abacus": (sys.executable, [["abacusutils==2.1.2", "h5py", "hdf5plugin", "scipy"]]),
+    "parquet_polars": (sys.executable, [["polars==2.2.0", "numpy"]]),
+    "parquet_duckdb": (sys.executable, [["duckdb==2.0.1", "numpy"]]),
 }
 
 

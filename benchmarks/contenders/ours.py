@@ -84,9 +84,9 @@ def cutout(lake: str, fields: list[str], **place: object) -> Callable:
     return lambda: _arrays(gas.sortby("source_row"))
 
 
-def cut(lake: str, fields: list[str], runs: int, least: float) -> dict:
+def cut(lake: str, fields: list[str], runs: int, least: float, by: str = "") -> dict:
     chosen = _opened(lake).sel(run=slice("SB35_0", f"SB35_{runs - 1}"), z=0)
-    table = chosen.catalog("halos", fields, f"{fields[0]} > {least}").compute()
+    table = chosen.catalog("halos", fields, f"{by or fields[0]} > {least}").compute()
     return {name: table[name].values for name in [*fields, "id"]}
 
 
