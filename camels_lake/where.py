@@ -24,6 +24,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
 }
+_ORDERINGS = ast.Lt, ast.LtE, ast.Gt, ast.GtE
 _MIRRORED = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE, ast.Eq: ast.Eq}
 # The first three keep whole numbers whole, so that IDs above 2^53 stay exact.
 _EXACT: dict[type, np.ufunc] = {ast.Add: np.add, ast.Sub: np.subtract, ast.Mod: np.mod}
@@ -179,7 +180,7 @@ class _Compiler:
                 return f"{self.quoted.get(word, word)}[{part}]"
         return None
 
-    def value(self, node: ast.expr, depth: int = 0) -> Value:
+    def value(self, node: ast.expr, depth: int = 0, *, widen: bool = True) -> Value:
         if depth > NESTING.most:
             raise UsageError(f"An expression is at most {NESTING.most} operations deep.")
 
@@ -188,7 +189,7 @@ class _Compiler:
 
         if (name := self.name(node)) is not None:
             self.names[name] = None
-            return lambda lookup: _widened(lookup(name))
+            return lambda lookup: _widened(lookup(name)) if widen else lookup(name)
         text = self.text
         if isinstance(node, ast.BinOp) and (whole := _whole(node, depth)) is not None:
             fitting = whole if abs(whole) < _WHOLE_BELOW else float(whole)
@@ -221,7 +222,8 @@ class _Compiler:
                 inner, items, among = of(left), list(map(of, row)), isinstance(op, ast.In)
                 return lambda lookup: _is_among(inner(lookup), [i(lookup) for i in items]) == among
             case ast.Compare(left, ops, rest) if all(type(op) in _COMPARISONS for op in ops):
-                sides, tests = list(map(of, [left, *rest])), [_COMPARISONS[type(op)] for op in ops]
+                sides = [self.value(side, depth + 1, widen=False) for side in (left, *rest)]
+                tests = list(map(type, ops))
                 return lambda lookup: _chain(tests, [side(lookup) for side in sides])
         hint = " For a power, write **." if "^" in text else ""
         raise UsageError(
@@ -252,5 +254,20 @@ def _is_among(values: Any, items: list[Any]) -> np.ndarray:
     )
 
 
-def _chain(tests: list[Callable[[Any, Any], Any]], sides: list[Any]) -> Any:
-    return reduce(operator.and_, map(operator.call, tests, sides, sides[1:]))
+def _chain(comparisons: list[type], sides: list[Any]) -> Any:
+    return reduce(operator.and_, map(_compare, comparisons, sides, sides[1:]))
+
+
+def _compare(comparison: type, left: Any, right: Any) -> Any:
+    """Compare as doubles would. A single-precision column and a threshold need no conversion."""
+    if comparison in _ORDERINGS and isinstance(left, float) and not isinstance(right, float):
+        return _compare(_MIRRORED[comparison], right, left)
+    is_single = isinstance(left, np.ndarray) and left.dtype == np.float32
+    if not (comparison in _ORDERINGS and is_single and isinstance(right, float)):
+        return _COMPARISONS[comparison](_widened(left), _widened(right))
+    # No value lies between the threshold and its nearest single, so only that one needs a decision.
+    nearest = np.float32(right)
+    nearest_passes = _COMPARISONS[comparison](float(nearest), right)
+    if comparison in (ast.Gt, ast.GtE):
+        return left >= nearest if nearest_passes else left > nearest
+    return left <= nearest if nearest_passes else left < nearest

@@ -19,7 +19,7 @@ from scipy.stats import binned_statistic
 import camels_lake as cl
 from camels_lake import stats
 from camels_lake.kernels.histogram import add_counts
-from camels_lake.store.sheets import SheetReader
+from camels_lake.store.stack import FieldReader
 
 SIZE = BOX / 1000
 RUN = "L10n24/CV/CV_0"
@@ -418,7 +418,7 @@ def test_results_are_cached_until_the_cosmology_changes(tmp_path, monkeypatch):
     lake = lake_with(tmp_path, galaxies(), cache=True)
     first = [lake.apply(s).compute() for s in (stats.baryon_fraction, stats.halo_mass_function)]
     with monkeypatch.context() as patch:
-        patch.delattr(SheetReader, "read")
+        patch.delattr(FieldReader, "read")
         xr.testing.assert_identical(lake.apply(stats.baryon_fraction).compute(), first[0])
         xr.testing.assert_identical(lake.apply(stats.halo_mass_function).compute(), first[1])
     write_table(tmp_path / "release", {"SB35_0": {"Omega0": 0.3, "OmegaBaryon": 0.098, "seed": 1}})

@@ -155,3 +155,14 @@ def test_any_text_gives_a_verdict_for_each_row_or_a_message(text):
         assert repr(text) in str(error)
     else:
         assert verdicts.dtype == bool and verdicts.shape in [(), (60,)]
+
+
+@pytest.mark.parametrize("comparison", ["<", "<=", ">", ">=", "==", "!="])
+@pytest.mark.parametrize("threshold", [0.1, 0.7, 0.5, 1e-50, -1e-50, 1e300, -1e300, np.nan])
+def test_single_precision_is_compared_exactly_beside_the_threshold(comparison, threshold):
+    with np.errstate(over="ignore"):
+        nearest, ends = np.float32(threshold), np.array([-np.inf, np.inf], "f4")
+    values = np.array([nearest, *np.nextafter(nearest, ends), *ends, np.nan], "f4")
+    for text in (f"x {comparison} t", f"t {comparison} x"):
+        expected = [eval(text, {"x": x, "t": threshold}) for x in values.tolist()]
+        assert parse(text).test({"x": values, "t": threshold}.__getitem__).tolist() == expected

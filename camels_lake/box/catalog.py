@@ -1,8 +1,8 @@
-"""One halo catalog of one box, as plain arrays in a chosen unit system."""
+"""One kind of halo catalog, of one box or of many, as plain arrays in a chosen unit system."""
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,18 +10,26 @@ import numpy as np
 
 from camels_lake.box.particles import BOX_ATTRS, Fields, names_of
 from camels_lake.box.snapshot import PARAMETERS, Snapshot
-from camels_lake.errors import MissingDataError, UsageError, check_choice, listing, unknown
-from camels_lake.schema.fields import UNIT_SYSTEMS, Units, scaled
+from camels_lake.errors import (
+    MissingDataError,
+    SourceError,
+    UsageError,
+    check_choice,
+    listing,
+    unknown,
+)
+from camels_lake.resources import while_busy
+from camels_lake.schema.fields import UNIT_SYSTEMS, Frame, Units, scaled
 from camels_lake.schema.halos import HALO_FIELDS, KINDS, VECTORS, components_of, halo_quantity
 from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
+from camels_lake.store.network import side_by_side
 from camels_lake.store.results import ROW
-from camels_lake.store.sheets import SheetReader
+from camels_lake.store.stack import FieldReader, Rows, SheetStack, shared
 from camels_lake.store.units import redshift_of
 
 if TYPE_CHECKING:
     import xarray as xr
 
-Rows = slice | np.ndarray
 ALL = slice(None)
 ID = "id"
 NONE = -1
@@ -48,18 +56,28 @@ class Column:
         return {"long_name": self.long_name or self.name, "units": self.units}
 
 
-class StoredColumn(NamedTuple):
-    """Reads a field of a sheet in some units. Unlike a closure, it can be sent to a worker."""
+@dataclass(frozen=True)
+class StoredColumn:
+    """Reads a stored field in some units. Unlike a closure, it can be sent to a worker."""
 
-    reader: SheetReader
-    name: str
-    component: int | None
-    scale: float
+    reader: FieldReader
+    scale: float | np.ndarray  # one for each box, if they differ
     retype: Callable[[np.ndarray], np.ndarray] | None
 
     def __call__(self, rows: Rows) -> np.ndarray:
-        values = self.reader.read(self.name, rows, self.component)
-        return self.retype(values) if self.retype else scaled(values, self.scale)
+        values = self.reader.read(rows)
+        if self.retype:
+            return self.retype(values)
+        return self.converted(values.T, lambda scale: self.reader.layout.spread(scale, rows)).T
+
+    def converted(
+        self, values: np.ndarray, spread: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """Scale stored values. `spread` lays the boxes' scales along their last axis."""
+        if not isinstance(self.scale, np.ndarray):
+            return scaled(values, self.scale)
+        dtype = scaled(values[:0], self.scale[0]).dtype
+        return np.multiply(values, spread(self.scale.astype(dtype)), dtype=dtype)
 
 
 class Label(NamedTuple):
@@ -97,62 +115,105 @@ def run_number(stored: Snapshot, name: str) -> float | None:
     """The run's h or a parameter, if `name` is one. NaN where nothing gave it."""
     if name == "h":
         return stored.run.simulated("HubbleParam")
-    if name not in KNOWN_PARAMETERS and name not in stored.run.parameters:
+    parameters = stored.run.parameters
+    if name not in KNOWN_PARAMETERS and name not in parameters:
         return None
     stored.note(PARAMETERS)
-    return stored.run.parameters.get(name, np.nan)
+    return parameters.get(name, np.nan)
+
+
+def open_manifests(boxes: Sequence[Snapshot], product: str) -> bool:
+    """Have each box read a product's manifest. Returns whether reading proved to be slow."""
+
+    def read(box: Snapshot) -> None:
+        box.sheets(product)
+
+    if len(boxes) == 1:
+        return False
+    done = 0 if boxes[0].storage.is_remote else len(while_busy(read, boxes))
+    list(side_by_side(read, boxes[done:]))
+    return done < len(boxes)
 
 
 class Catalog:
-    def __init__(self, stored: Snapshot, kind: str, units: Units = "comoving") -> None:
+    """The rows of one box's catalog, or those of several boxes, end to end.
+
+    Several boxes must be alike in all that is asked of them. Otherwise a method raises
+    `BoxesDiffer`, so work on many boxes goes through `in_like_groups`.
+    """
+
+    def __init__(
+        self, stored: Snapshot | Sequence[Snapshot], kind: str, units: Units = "comoving"
+    ) -> None:
         check_choice("kind of catalog", kind, KINDS)
         check_choice("units", units, UNIT_SYSTEMS)
-        self.stored, self.kind, self.units = stored, kind, units
+        self.boxes = boxes = [stored] if isinstance(stored, Snapshot) else stored
+        self.stored, self.kind, self.units = boxes[0], kind, units
         self.product, tables, self._known, _ = KINDS[kind]
-        sheets = stored.sheets(self.product).sheets
-        stored.note(f"{self.product}/")
-        self.table = next((table for table in tables if table in sheets), "")
+        product = self.product
+        is_slow = open_manifests(boxes, product)
+        self._recorded = [box for box in boxes if box.recording]
+        self.note(f"{product}/")
+        held = shared([tuple(box.sheets(product).sheets) for box in boxes])
+        self.table = next((table for table in tables if table in held), "")
         if not self.table:
             raise MissingDataError(
-                f"{stored.label} has no {kind}; Rockstar left {listing(sheets)}."
+                f"{self.stored.label} has no {kind}; Rockstar left {listing(held)}."
             )
-        self._reader = stored.sheet(self.product, self.table)
-        self.rows, self.chunk_rows = self._reader.sheet.rows, self._reader.sheet.chunk_rows
-        self._columns: dict[str, Column] = {}
-        self._frame = stored.frame(self.product)
+        self._stack = SheetStack([box.sheet(product, self.table) for box in boxes], is_slow=is_slow)
+        # An empty catalog may store no fields, and then has the usual ones.
+        shared([sheet.rows > 0 for sheet in self._stack.sheets])
+        self._fields = self._stack.sheets[0].fields
+        self.layout, self.is_slow = self._stack.layout, self._stack.is_slow
+        self.rows, self._frames = self.layout.rows, self._distinct_frames()
+        self._stored_columns: dict[str, Column] = {}
+        self._relatives: Catalog | None = None
+        self._numbers: dict[str, np.ndarray | None] = {}
+
+    def note(self, name: str) -> None:
+        """Record that each box's result depends on an input."""
+        for box in self._recorded:
+            box.note(name)
 
     def field_names(self, fields: Fields = None) -> list[str]:
         """The names asked for; by default all that are stored or, without rows, are usual."""
         if fields is not None:
             return [name for name in names_of(fields) if name != ID]
-        self.stored.note(f"{self.product}/{self.table}/")
-        return [name for name in self._reader.sheet.fields or self._known if name != ID]
+        self.note(f"{self.product}/{self.table}/")
+        return [name for name in self._fields or self._known if name != ID]
 
     def read(self, name: str, rows: Rows = ALL) -> np.ndarray:
         return self.column(name).read(rows)
 
     def column(self, name: str) -> Column:
         """A field or a component of one, a host's or central's, a parameter, id or is_central."""
-        if name not in self._columns:
-            self._columns[name] = self._open(name)
-        return self._columns[name]
+        column = self._stored_columns.get(name) or self._open(name)
+        # The others refer to this catalog. Keeping them would make a cycle, and then the boxes'
+        # manifests would pile up until Python's garbage collector ran.
+        if isinstance(column.read, StoredColumn):
+            self._stored_columns[name] = column
+        return column
 
     def detached(self, names: Iterable[str]) -> dict[str, StoredColumn]:
         """Those of the columns that can be read later without opening the catalog again."""
         reads = {name: self.column(name).read for name in names}
-        stored = {name: read for name, read in reads.items() if isinstance(read, StoredColumn)}
-        reader = self._reader.only(read.name for read in stored.values())
-        return {name: StoredColumn(reader, *read[1:]) for name, read in stored.items()}
+        return {name: read for name, read in reads.items() if isinstance(read, StoredColumn)}
 
-    def number(self, name: str) -> float | None:
-        """The value of a name that all rows share, if it is one."""
-        if name in ("a", "redshift"):
-            return self.stored.a if name == "a" else float(redshift_of(self.stored.a))
-        return run_number(self.stored, name)
+    def numbers(self, name: str) -> np.ndarray | None:
+        """Return each box's value of a name that all its rows share, if it is such a name."""
+        if name not in self._numbers:
+            if name in ("a", "redshift"):
+                a = np.array([box.a for box in self.boxes])
+                self._numbers[name] = a if name == "a" else redshift_of(a)
+            else:
+                values = [run_number(box, name) for box in self.boxes]
+                is_other = shared([value is None for value in values])
+                self._numbers[name] = None if is_other else np.array(values, float)
+        return self._numbers[name]
 
     def _has(self, name: str) -> bool:
-        self.stored.note(f"{self.product}/{self.table}/{name}")
-        return name in self._reader.sheet.fields or (not self.rows and name in self._known)
+        self.note(f"{self.product}/{self.table}/{name}")
+        return self._stack.has(name) or (not self.rows and name in self._known)
 
     def _open(self, name: str) -> Column:
         if self._has(name):
@@ -160,16 +221,15 @@ class Catalog:
         if name == "SubhaloGrNr" and self._has("SubhaloGroupNr"):  # as Gadget-4 spells it
             return self.column("SubhaloGroupNr")
         if name == ID:
-            return Column(ID, self.row_numbers, long_name="row in the source's catalog")
+            return Column(ID, self._positions, long_name="row in the source's catalog")
         if name == "is_central" and self.kind in ("subhalos", "rockstar", "rockstar_hlist"):
             return Column(name, self._is_central, long_name="is no satellite of another")
         if self.product == "rockstar" and name in VECTORS:
             parts = [self.column(part) for part in VECTORS[name]]
             stack = lambda rows: np.stack([part.read(rows) for part in parts], axis=1)  # noqa: E731
             return Column(name, stack, (len(parts),), parts[0].units, name.lower())
-        if (number := self.number(name)) is not None:
-            fill = lambda rows: np.full(len(self.row_numbers(rows)), number)  # noqa: E731
-            return Column(name, fill)
+        if (numbers := self.numbers(name)) is not None:
+            return Column(name, lambda rows: self.layout.spread(numbers, rows))
         whole = name.partition("[")[0]
         if self.kind in _RELATIVES and whole in KINDS[_RELATIVES[self.kind][0]].fields:
             return self._of_relative(name)
@@ -178,7 +238,7 @@ class Catalog:
                 return self._stored(*split)
             column, index = self.column(split[0]), split[1]
             return replace(column, read=lambda rows: column.read(rows)[:, index], row_shape=())
-        held = [*(self._reader.sheet.fields or self._known)]
+        held = [*(self._fields or self._known)]
         if self.product == "rockstar":  # its versions disagree on letter case
             for other in (other for other in held if other.lower() == name.lower()):
                 return self.column(other)
@@ -186,39 +246,65 @@ class Catalog:
             raise MissingDataError(f"{self.stored.label}: the {self.table} table has no {name}.")
         raise UsageError(unknown(f"field of {self.kind}", name, [*held, *KNOWN_PARAMETERS]))
 
-    def _stored(self, name: str, component: int | None) -> Column:
-        quantity, frame = halo_quantity(name), self._frame
-        scale, reader = quantity.scale(self.units, frame), self._reader
-        if math.isnan(scale):
+    def _distinct_frames(self) -> tuple[list[Frame], list[int]]:
+        """Return the distinct frames of the boxes, and the index of each box's own."""
+        if self.units == "physical":
+            frames = [box.frame(self.product) for box in self.boxes]
+        else:  # h is then unused, and leaving it out lets the runs of a set share a frame
+            frames = [
+                Frame(box.a, 1.0, box.sheets(self.product).header.unit_ratios) for box in self.boxes
+            ]
+        numbers: dict[Frame, int] = {}
+        indexes = [numbers.setdefault(frame, len(numbers)) for frame in frames]
+        return list(numbers), indexes
+
+    def _scale(self, name: str, dtype: np.dtype | str) -> float | np.ndarray:
+        """Return what converts a stored field's units: for each box, if they differ in that."""
+        frames, indexes = self._frames
+        scales = [halo_quantity(name).scale(self.units, frame) for frame in frames]
+        for index in (index for index, scale in enumerate(scales) if math.isnan(scale)):
             raise MissingDataError(
-                f"{self.stored.label}: {name} in physical units needs h, which none of its files "
-                'gives. Ingest again with --parameters, or pass units="comoving".'
+                f"{self.boxes[indexes.index(index)].label}: {name} in physical units needs h, "
+                "which none of its files gives. Ingest again with --parameters, or pass "
+                'units="comoving".'
             )
-        retype = retyping(name, self.units)
-        if field := reader.sheet.fields.get(name):
-            shape = field.row_shape if component is None else ()
-            read: Any = StoredColumn(reader, name, component, scale, retype)
-        else:
+        if scales.count(scales[0]) == len(scales):
+            return scales[0]
+        types = [scaled(np.empty(0, dtype), scale).dtype for scale in scales]
+        shared([types[index] for index in indexes])
+        return np.array(scales)[indexes]
+
+    def _stored(self, name: str, component: int | None) -> Column:
+        about = HALO_FIELDS[name].description if name in HALO_FIELDS else name
+        units = halo_quantity(name).label(self.units, self._frames[0][0])
+        if name not in self._fields:
             usual = self._known[name]
             shape = (usual.width,) if component is None and usual.width > 1 else ()
-
-            def read(rows: Rows) -> np.ndarray:
-                return scaled(np.empty((0, *shape), usual.dtype), scale)
+            empty = np.empty((0, *shape), usual.dtype)
+            empty = scaled(empty, np.max(self._scale(name, usual.dtype)))
+            return Column(name, lambda rows: empty, shape, units, about)
+        stack = self._stack
+        reader = stack.field(name, component)
+        read = StoredColumn(reader, self._scale(name, reader.dtype), retyping(name, self.units))
 
         def bounds() -> np.ndarray | None:
-            stored = reader.bounds(name, component or 0) if field and not retype else None
-            return None if stored is None else scaled(stored, scale)
+            ends = None if read.retype else stack.bounds(name, component or 0)
+            return None if ends is None else read.converted(ends, stack.layout.spread_over_chunks)
 
-        about = HALO_FIELDS[name].description if name in HALO_FIELDS else name
-        if component is not None and field:
-            about += f" ({components_of(name, field.width).names[component]})"
-        return Column(name, read, shape, quantity.label(self.units, frame), about, bounds)
+        if component is not None:
+            about += f" ({components_of(name, self._fields[name].width).names[component]})"
+        return Column(name, read, reader.row_shape, units, about, bounds)
 
     def row_numbers(self, rows: Rows) -> np.ndarray:
-        return np.arange(*rows.indices(self.rows)) if isinstance(rows, slice) else rows.astype(int)
+        """Return the number of each row, which counts through all the boxes."""
+        return self.layout.numbers(rows)
+
+    def _positions(self, rows: Rows) -> np.ndarray:
+        """Return the number of each row within its own box."""
+        return self.row_numbers(rows) - self.layout.spread(self.layout.starts[:-1], rows)
 
     def rows_of(self, ids: Iterable[int] | np.ndarray) -> np.ndarray:
-        """The row of each ID. Raises if the catalog lacks one."""
+        """Return the row of each ID in the catalog of one box. Raises if that lacks one."""
         wanted = np.asarray(ids)
         if wanted.size and wanted.dtype.kind not in "iu":
             raise UsageError(f"IDs are whole numbers, not {listing(wanted.ravel(), 3)}.")
@@ -241,27 +327,52 @@ class Catalog:
         return signed(self.read(_RELATIVES[self.kind][1], rows)).astype(int)
 
     def relatives(self) -> "Catalog":
-        return Catalog(self.stored, _RELATIVES[self.kind][0], self.units)
+        """Return the subhalos of a catalog of halos, or the other way round."""
+        if self._relatives is None:
+            self._relatives = Catalog(self.boxes, _RELATIVES[self.kind][0], self.units)
+        return self._relatives
+
+    def _linked_rows(self, relatives: "Catalog", links: np.ndarray, rows: Rows) -> np.ndarray:
+        """Return the row of `relatives` that each link names, in the box of the row that has it."""
+        starts = relatives.layout.starts
+        lengths = self.layout.spread(np.diff(starts), rows)
+        if (outside := (links < 0) | (links >= lengths)).any():
+            first = outside.argmax()
+            box = self.boxes[self.layout.spread(np.arange(len(self.boxes)), rows)[first]]
+            raise SourceError(
+                f"{box.label}: a {_RELATIVES[self.kind][1]} is {links[first]:,}, but its catalog "
+                f"has {lengths[first]:,} {relatives.kind}."
+            )
+        return links + self.layout.spread(starts[:-1], rows)
 
     def _is_central(self, rows: Rows) -> np.ndarray:
         if self.product == "rockstar":
             return self.read("pid", rows) == NONE
-        return self.relatives().links(self.links(rows)) == self.row_numbers(rows)
+        hosts = self.relatives()
+        centrals = hosts.links(self._linked_rows(hosts, self.links(rows), rows))
+        return centrals == self._positions(rows)
 
     def _of_relative(self, name: str) -> Column:
-        column = self.relatives().column(name)
+        relatives = self.relatives()
+        column = relatives.column(name)
+
+        def of_host(rows: Rows) -> np.ndarray:
+            return column.read(self._linked_rows(relatives, self.links(rows), rows))
 
         def of_central(rows: Rows) -> np.ndarray:
             links = self.links(rows)
-            return with_gaps(column.read(links[links != NONE]), links != NONE)
+            present = links != NONE
+            linked = self._linked_rows(relatives, links[present], self.row_numbers(rows)[present])
+            return with_gaps(column.read(linked), present)
 
-        read = of_central if self.kind == "halos" else lambda rows: column.read(self.links(rows))
+        read = of_central if self.kind == "halos" else of_host
         whose = "central" if self.kind == "halos" else "host"
         return Column(
             column.name, read, column.row_shape, column.units, f"{whose}'s {column.long_name}"
         )
 
     def dataset(self, fields: Fields, rows: Rows) -> "xr.Dataset":
+        """Return some rows of one box's catalog, with their labels."""
         import xarray as xr  # which ingestion does without
 
         variables, stored = {}, self.stored
@@ -270,7 +381,7 @@ class Catalog:
             label = label_of(self.column(name))
             variables[name] = xr.Variable(label.dims, self.read(name, rows), label.attrs)
             coords |= label.coords
-        of_box = stored.run.name, stored.number, stored.a, self.number("h"), stored.size
+        of_box = stored.run.name, stored.number, stored.a, run_number(stored, "h"), stored.size
         attrs = {"kind": self.kind, "suite": stored.run.suite, "volume": stored.run.volume}
         return xr.Dataset(variables, coords, attrs | dict(zip(BOX_ATTRS, of_box, strict=True)))
 

@@ -1,18 +1,38 @@
 """Choosing rows of a catalog: by a condition, and by being among the largest."""
 
-import functools
-import re
-from collections import defaultdict
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from camels_lake import limits
-from camels_lake.box.catalog import ALL, Catalog, Rows
+from camels_lake.box.catalog import ALL, Catalog
 from camels_lake.errors import MissingDataError, UsageError
+from camels_lake.resources import retain_freed_blocks
+from camels_lake.store.stack import Chunks, Rows
 from camels_lake.where import Expression, Lookup, parse
+
+# A pass over many boxes holds about so many rows at a time, or one box's if that has more. Where
+# reads are slow, it takes more boxes, so that their waiting overlaps.
+_BLOCK_ROWS = 1 << 20
+_SLOW_BLOCK_ROWS = 1 << 22
+
+
+class Chosen(NamedTuple):
+    """The rows that pass a cut, box by box, and the columns that were read on the way."""
+
+    rows: np.ndarray
+    columns: dict[str, np.ndarray]
+
+
+class Block(NamedTuple):
+    """Some consecutive boxes of a catalog, and those of their chunks that are to be read."""
+
+    boxes: slice
+    rows: Chunks
+    starts: np.ndarray  # where each box's rows start among them, and then their number
 
 
 @dataclass(frozen=True)
@@ -33,34 +53,55 @@ class Cut:
     def keeps_all(self) -> bool:
         return self.where is None and self.by is None
 
-    def rows(self, catalog: Catalog, tested: dict[str, "Tested"] | None = None) -> Rows:
-        """In the catalog's order or, with `top`, largest first.
+    def rows(self, catalog: Catalog) -> slice | np.ndarray:
+        """Return the rows that pass, in the catalog's order or, with `top`, largest first."""
+        return ALL if self.keeps_all else self.choose(catalog).rows
 
-        `tested` gains the columns of `where`, which then need no second reading.
-        """
-        rows = ALL if self.where is None else _passing(catalog, self.where, tested)
-        if self.by is None:
-            return rows
+    def choose(self, catalog: Catalog, wanted: Collection[str] = ()) -> Chosen:
+        """Find the rows that pass, and keep those of the `wanted` columns that had to be read."""
+        possible, _ = _verdicts(catalog, self.where)
+        parts = [self._choose_in(catalog, block, wanted) for block in _blocks(catalog, possible)]
+        columns = {
+            name: np.concatenate([part.columns[name] for part in parts])
+            for name in parts[0].columns
+        }
+        return Chosen(np.concatenate([part.rows for part in parts]), columns)
+
+    def _choose_in(self, catalog: Catalog, block: Block, wanted: Collection[str]) -> Chosen:
+        rows: Rows = block.rows
+        columns: dict[str, np.ndarray] = {}
+        if self.where:
+            lookup = _values(catalog, self.where, rows)
+            passing = np.broadcast_to(self.where.test(lookup), block.rows.edges[-1]).nonzero()[0]
+            rows = catalog.layout.numbers(rows, passing)
+            for name in self.where.names:
+                if name in wanted and catalog.numbers(name) is None:
+                    columns[name] = lookup(name)[passing]
         numbers = catalog.row_numbers(rows)
-        sizes = np.broadcast_to(evaluate(catalog, self.by, rows), numbers.shape)
-        falling = np.negative if sizes.dtype.kind == "f" else np.invert  # no float holds an ID
-        ranked = np.flatnonzero(~np.isnan(sizes))
-        if self.top is not None and self.top < len(ranked):
-            ranked = ranked[sizes[ranked] >= np.partition(sizes[ranked], -self.top)[-self.top]]
-        return numbers[ranked[np.argsort(falling(sizes[ranked]), kind="stable")[: self.top]]]
+        if self.by and self.top:
+            sizes = np.broadcast_to(evaluate(catalog, self.by, rows), numbers.shape)
+            edges = [0, *catalog.layout.counts(rows)[block.boxes].cumsum().tolist()]
+            largest = np.concatenate(
+                [
+                    start + _largest(sizes[start:stop], self.top)
+                    for start, stop in itertools.pairwise(edges)
+                ]
+            )
+            return Chosen(numbers[largest], {name: own[largest] for name, own in columns.items()})
+        return Chosen(numbers, columns)
 
 
-class Tested(NamedTuple):
-    """A column at the rows that passed."""
-
-    rows: np.ndarray
-    values: np.ndarray
-
-    def __call__(self, rows: Rows) -> np.ndarray:
-        return self.values[self.rows.searchsorted(np.asarray(rows))]
+def _largest(sizes: np.ndarray, count: int) -> np.ndarray:
+    """Return the positions of the largest sizes, in falling order. NaN is never among them."""
+    falling = np.negative if sizes.dtype.kind == "f" else np.invert  # no float holds an ID
+    ranked = np.flatnonzero(~np.isnan(sizes))
+    if count < len(ranked):
+        ranked = ranked[sizes[ranked] >= np.partition(sizes[ranked], -count)[-count]]
+    return ranked[np.argsort(falling(sizes[ranked]), kind="stable")[:count]]
 
 
 def evaluate(catalog: Catalog, expression: Expression, rows: Rows) -> Any:
+    """Return an expression's value at each row, or one number if it is the same for all."""
     return expression.evaluate(_values(catalog, expression, rows))
 
 
@@ -69,81 +110,89 @@ def _values(catalog: Catalog, expression: Expression, rows: Rows) -> Lookup:
 
 
 def _value(catalog: Catalog, rows: Rows, name: str) -> Any:
-    if (number := catalog.number(name)) is not None:
-        if np.isnan(number):
-            raise MissingDataError(
-                f"No parameter table gave {catalog.stored.run.name} a value of {name}. "
-                "Ingest again with --parameters, or leave the run out."
-            )
-        return number
+    if catalog.numbers(name) is not None:
+        return _number(catalog, name, lambda numbers: catalog.layout.spread(numbers, rows))
     column = catalog.column(name)
     if column.row_shape:
         raise UsageError(f"{name} has several components. Choose one, as in {name}[0].")
     return column.read(rows)
 
 
-def _passing(catalog: Catalog, where: Expression, tested: dict[str, Tested] | None) -> np.ndarray:
-    possible, _ = _verdicts(catalog, where)
-    found, parts = [], defaultdict(list)
-    for span in _stretches(catalog, possible) or [slice(0, 0)]:  # no rows still check the names
-        lookup = _values(catalog, where, span)
-        passes = where.test(lookup)
-        places = (passes if passes.ndim else passes.repeat(span.stop - span.start)).nonzero()[0]
-        found.append(places + span.start)
-        for name in where.names if tested is not None else ():
-            if isinstance(values := lookup(name), np.ndarray):
-                parts[name].append(values[places])
-    rows = np.concatenate(found)
-    if tested is not None:
-        tested |= {name: Tested(rows, np.concatenate(values)) for name, values in parts.items()}
-    return rows
+def _number(catalog: Catalog, name: str, spread: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """Return the value of a parameter, or `spread` the boxes' values if they differ."""
+    numbers = catalog.numbers(name)
+    assert numbers is not None
+    if (unknown := np.isnan(numbers)).any():
+        raise MissingDataError(
+            f"No parameter table gave {catalog.boxes[unknown.argmax()].run.name} a value of "
+            f"{name}. Ingest again with --parameters, or leave the run out."
+        )
+    return float(numbers[0]) if (numbers == numbers[0]).all() else spread(numbers)
 
 
 def values_between(
-    catalog: Catalog, x: Expression, low: float, high: float, where: Expression | None
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Floats that include all the values of `x` in that range, with NaN for rows that fail `where`.
+    catalog: Catalog, x: Expression, low: np.ndarray, high: np.ndarray, where: Expression | None
+) -> Iterator[tuple[Block, np.ndarray]]:
+    """Yield blocks with floats that include all values of `x` from each box's `low` to its `high`.
 
-    Each stretch comes with its first row. Unlike a `Cut`, this makes no row numbers, and tests no
-    chunk whose bounds show that all pass.
+    Rows that fail `where` are NaN. Unlike a `Cut`, this makes no row numbers, and tests no chunk
+    whose bounds show that all of it passes.
     """
+    layout = catalog.layout
     possible, doubtful = _verdicts(catalog, where)
     if x.is_name and (bounds := catalog.column(x.names[0]).bounds()) is not None:
         least, greatest = bounds.astype(np.float64)
-        possible &= (greatest >= low) & (least <= high)
-    for span in _stretches(catalog, possible) or [slice(0, 0)]:  # no rows still check the names
-        values = _value(catalog, span, x.names[0]) if x.is_name else evaluate(catalog, x, span)
+        possible &= greatest >= layout.spread_over_chunks(low)
+        possible &= least <= layout.spread_over_chunks(high)
+    for block in _blocks(catalog, possible):
+        rows = block.rows
+        values = _value(catalog, rows, x.names[0]) if x.is_name else evaluate(catalog, x, rows)
         if np.ndim(values) == 0 or values.dtype not in (np.float32, np.float64):
-            values = np.full(span.stop - span.start, values, np.float64)
-        height = catalog.chunk_rows
-        unsure = doubtful[span.start // height : -(-span.stop // height)].nonzero()[0].tolist()
-        if where and unsure:
-            start, stop = unsure[0] * height, min(len(values), (unsure[-1] + 1) * height)
-            passes = where.test(
-                _values(catalog, where, slice(span.start + start, span.start + stop))
-            )
-            np.copyto(values[start:stop], np.nan, where=~passes)
-        yield span.start, values
+            values = np.full(rows.edges[-1], values, np.float64)
+        if where:
+            _blank_failures(catalog, where, rows, doubtful[rows.numbers], values)
+        yield block, values
+
+
+def _blank_failures(
+    catalog: Catalog, where: Expression, rows: Chunks, doubtful: np.ndarray, values: np.ndarray
+) -> None:
+    """Set `values` to NaN where the rows of the `doubtful` chunks fail a condition."""
+    tested = catalog.layout.chunks(rows.numbers[doubtful])
+    fails = np.broadcast_to(~where.test(_values(catalog, where, tested)), tested.edges[-1])
+    stretches = rows.edges[np.flatnonzero(np.diff(doubtful, prepend=False, append=False))]
+    for start, stop in stretches.reshape(-1, 2).tolist():
+        np.copyto(values[start:stop], np.nan, where=fails[: stop - start])
+        fails = fails[stop - start :]
 
 
 def _verdicts(catalog: Catalog, where: Expression | None) -> tuple[np.ndarray, np.ndarray]:
-    """By their least and greatest values: the chunks in which a row could pass, and could fail."""
-    possible, doubtful = np.ones((2, -(-catalog.rows // catalog.chunk_rows)), bool)
+    """Return which chunks could have a row that passes, and one that fails, by their bounds."""
+    possible, doubtful = np.ones((2, catalog.layout.first_chunks[-1]), bool)
+
+    def number(name: str) -> Any:
+        return _number(catalog, name, catalog.layout.spread_over_chunks)
+
     for limit in where.limits if where else ():
-        if catalog.number(limit.name) is None and None not in map(
-            catalog.number, limit.bound_names
-        ):
+        has_fixed_bound = all(catalog.numbers(name) is not None for name in limit.bound_names)
+        if catalog.numbers(limit.name) is None and has_fixed_bound:
             bounds = catalog.column(limit.name).bounds()
             if bounds is not None:
-                numbers = functools.partial(_value, catalog, ALL)
-                possible &= limit.admits(bounds[0], bounds[1], numbers)
+                possible &= limit.admits(bounds[0], bounds[1], number)
                 if where and where.is_comparison and bounds.dtype.kind in "iu":  # which hide no NaN
-                    doubtful = ~limit.admits(bounds[1], bounds[0], numbers)
+                    doubtful = ~limit.admits(bounds[1], bounds[0], number)
     return possible, doubtful
 
 
-def _stretches(catalog: Catalog, chunks: np.ndarray) -> list[slice]:
-    """The rows of each run of chosen chunks."""
-    height = catalog.chunk_rows
-    found = re.finditer(b"\x01+", chunks.tobytes())
-    return [slice(run.start() * height, min(run.end() * height, catalog.rows)) for run in found]
+def _blocks(catalog: Catalog, possible: np.ndarray) -> Iterator[Block]:
+    """Divide the boxes into blocks. Even without rows there is one, so that names are checked."""
+    retain_freed_blocks()
+    layout = catalog.layout
+    numbers, edges = layout.chunks(np.flatnonzero(possible))
+    firsts = numbers.searchsorted(layout.first_chunks)
+    most = _SLOW_BLOCK_ROWS if catalog.is_slow else _BLOCK_ROWS
+    breaks = np.flatnonzero(np.diff(edges[firsts[:-1]] // most)) + 1
+    for start, stop in itertools.pairwise([0, *breaks.tolist(), len(catalog.boxes)]):
+        first, end = firsts[start], firsts[stop]
+        rows = Chunks(numbers[first:end], edges[first : end + 1] - edges[first])
+        yield Block(slice(start, stop), rows, edges[firsts[start : stop + 1]] - edges[first])

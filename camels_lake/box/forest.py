@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from camels_lake.box.catalog import ALL, Catalog, Rows
+from camels_lake.box.catalog import ALL, Catalog
 from camels_lake.box.outputs import contradiction, outputs_of
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, check_choice
@@ -65,7 +65,7 @@ class Forest:
         )
 
     def read(
-        self, table: str, name: str, rows: Rows = ALL, component: int | None = None
+        self, table: str, name: str, rows: slice | np.ndarray = ALL, component: int | None = None
     ) -> np.ndarray:
         """Stored values."""
         self.stored.note(f"{self.kind}/{table}/{name}")

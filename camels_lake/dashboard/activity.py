@@ -30,10 +30,10 @@ class Tally:
     seconds: float = 0
     by_second: Counter[int] = field(default_factory=Counter)
 
-    def add(self, seconds: float, now: float) -> None:
-        self.done += 1
+    def add(self, seconds: float, now: float, count: int = 1) -> None:
+        self.done += count
         self.seconds += seconds
-        self.by_second[int(now)] += 1
+        self.by_second[int(now)] += count
         while now - (oldest := next(iter(self.by_second))) > 60 * MINUTES:
             del self.by_second[oldest]
 
@@ -59,8 +59,8 @@ class Activity(SchedulerPlugin):
         if topic == LAKE and tuple(msg) not in self.lakes:
             self.lakes.append(tuple(msg))
         elif topic == DONE:
-            task, seconds = msg
-            self.tasks[task].add(seconds, time.monotonic())
+            task, seconds, count = msg
+            self.tasks[task].add(seconds, time.monotonic(), count)
         elif topic == FAILED:
             self.tasks[msg[0]].failed += 1
             self.failures.appendleft(Failure(time.time(), *msg))

@@ -30,18 +30,22 @@ class Watch:
         self._lake: tuple[str, str, str] | None = None
 
     @contextmanager
-    def counting(self) -> Iterator[None]:
-        """Count the block towards the task's throughput, unless it raises."""
+    def counting(self, count: int = 1) -> Iterator[None]:
+        """Count the block as so many boxes towards the task's throughput, unless it raises."""
         start = time.monotonic()
         yield
-        _send(self._worker, DONE, self._task, time.monotonic() - start)
+        _send(self._worker, DONE, self._task, time.monotonic() - start, count)
 
-    @contextmanager
-    def reading(self, unit: str, lake: tuple[str, str, str]) -> Iterator[None]:
-        """Also announce the lake, by location, suite and volume, and the block's failure."""
+    def announce(self, lake: tuple[str, str, str]) -> None:
+        """Have the dashboard show a lake, given by its location, suite and volume."""
         if lake != self._lake:
             self._lake = lake
             _send(self._worker, LAKE, *lake)
+
+    @contextmanager
+    def reading(self, unit: str, lake: tuple[str, str, str]) -> Iterator[None]:
+        """Also announce the lake, and the block's failure."""
+        self.announce(lake)
         try:
             with self.counting():
                 yield

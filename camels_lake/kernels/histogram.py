@@ -42,3 +42,55 @@ def add_counts(values: np.ndarray, edges: np.ndarray, counts: np.ndarray) -> Non
             lower = _count_from(block, bounds[at - 1])
             counts[at - 1] += lower - above
             at, above = at - 1, lower
+
+
+@kernel
+def add_counts_of_boxes(
+    values: np.ndarray, starts: np.ndarray, edges: np.ndarray, counts: np.ndarray
+) -> None:
+    """Call `add_counts` for each box, whose values lie from its place in `starts` to the next."""
+    for box in range(len(counts)):
+        add_counts(values[starts[box] : starts[box + 1]], edges[box], counts[box])
+
+
+@kernel
+def sort_into_bins(
+    values: np.ndarray, starts: np.ndarray, edges: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Bin the values of several boxes as `numpy.histogram` would.
+
+    Box `i` has `values[starts[i] : starts[i + 1]]`, and its bins have the `edges[i]`.
+
+    Returns
+    -------
+    inside
+        The positions of the values that lie in a bin, in ascending order.
+    order
+        The stable order that sorts those by box and then by bin.
+    counts
+        How many each bin has, over (box, bin).
+    """
+    bins = edges.shape[1] - 1
+    inside, keys = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
+    counts, found = np.zeros(len(edges) * bins, np.int64), 0
+    for box in range(len(edges)):
+        own, first = edges[box], found
+        low, high = own[0], own[bins]
+        for position in range(starts[box], starts[box + 1]):
+            inside[found] = position
+            found += (low <= values[position]) & (values[position] <= high)
+        for index in range(first, found):
+            value, place, span = values[inside[index]], 0, bins
+            while span > 1:  # a binary search whose steps do not depend on the value
+                half = span // 2
+                place += half * (own[place + half] <= value)
+                span -= half
+            keys[index] = box * bins + place
+            counts[keys[index]] += 1
+    order, free = np.empty(found, np.int64), np.zeros(len(counts), np.int64)
+    for key in range(1, len(counts)):
+        free[key] = free[key - 1] + counts[key - 1]
+    for index in range(found):
+        order[free[keys[index]]] = index
+        free[keys[index]] += 1
+    return inside[:found], order, counts.reshape(len(edges), bins)

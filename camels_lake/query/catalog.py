@@ -2,23 +2,24 @@
 
 import math
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.task_spec import Task
 
-from camels_lake.box.catalog import ID, Catalog, Rows, StoredColumn, label_of
-from camels_lake.box.cuts import Cut, Tested
+from camels_lake.box.catalog import ID, Catalog, StoredColumn, label_of
+from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Fields
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
-from camels_lake.execution.batches import in_batches, map_reads
-from camels_lake.query.boxes import boxes_of
+from camels_lake.execution.batches import run_calls
+from camels_lake.execution.tasks import prepare_process
+from camels_lake.query.chunks import spans
 from camels_lake.query.form import cast
 from camels_lake.query.index import label, repeated, row_labels
 from camels_lake.query.planning import settle_gaps
@@ -27,9 +28,9 @@ from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import KINDS
 from camels_lake.schema.products import PRODUCTS
-from camels_lake.store.cache import Cache
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.results import ROW
+from camels_lake.store.stack import counts_between, in_like_groups
 from camels_lake.store.units import NO_TABLE
 
 _BOXES_PER_TASK = 128
@@ -37,63 +38,91 @@ _MOST_ROWS_IN_MEMORY = 1 << 22  # the coordinates of a longer table are lazy too
 # Marked so, a column of Python strings saves as text even if it is lazy or empty.
 _TEXT = np.dtype(object, metadata={"element_type": str})
 
-Opened = StoredColumn | Tested
-Detached = dict[str, Opened]
-Piece = tuple[int, Rows]  # a box of the table, and some of its rows
+# A range of rows, or row numbers that come box by box.
+Rows = slice | np.ndarray
+
+
+class _Part(NamedTuple):
+    """The rows that some consecutive boxes give to the table."""
+
+    rows: Rows  # counted from the start of the first of those boxes
+    boxes: slice
+    columns: dict[str, StoredColumn | np.ndarray]  # a reader, or the values at `rows`
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Unopened:
+    """Reads a column from boxes whose catalogs must be opened first."""
+
     kind: str
     units: Units
-    remote: bool
+    name: str
+    boxes: list[Snapshot]
+    starts: np.ndarray  # the first row of each box, and then the row after the last
 
-    def open(self, stored: Snapshot) -> Catalog:
-        return Catalog(stored.unrecorded(), self.kind, self.units)
+    def __call__(self, rows: Rows) -> list[np.ndarray]:
+        boxes = [box.unrecorded() for box in self.boxes]
 
-    def choose(self, cut: Cut, names: list[str], stored: Snapshot) -> tuple[Rows, Detached]:
-        catalog = self.open(stored)
-        tested: dict[str, Tested] = {}
-        if not _count(rows := cut.rows(catalog, tested)):
-            return rows, {}
-        unread = catalog.detached(name for name in names if name not in tested)
-        return rows, {**unread, **{name: tested[name] for name in tested if name in names}}
+        def read(group: slice) -> list[np.ndarray]:
+            own = _within(rows, self.starts[group.start], self.starts[group.stop])
+            if not _count(own):
+                return []
+            return [Catalog(boxes[group], self.kind, self.units).read(self.name, own)]
 
-    def read(
-        self, name: str, like: np.ndarray, pieces: list[tuple[Snapshot | Opened, Rows]]
-    ) -> np.ndarray:
-        def part(piece: tuple[Snapshot | Opened, Rows]) -> np.ndarray:
-            source, rows = piece
-            values = source(rows) if callable(source) else self.open(source).read(name, rows)
+        return [values for found in in_like_groups(read, slice(0, len(boxes))) for values in found]
+
+
+@dataclass(frozen=True)
+class _Choosing:
+    """What a task needs to apply a cut to a batch of boxes."""
+
+    kind: str
+    units: Units
+    cut: Cut
+    names: list[str]
+
+    def parts(self, boxes: list[Snapshot], first: int) -> list[_Part]:
+        """Return the rows that pass in `boxes`, which are those of the table from `first` on."""
+        prepare_process()
+        boxes = [box.unrecorded() for box in boxes]
+
+        def choose(group: slice) -> _Part:
+            catalog = Catalog(boxes[group], self.kind, self.units)
+            rows, tested = self.cut.choose(catalog, self.names)
+            unread = [name for name in self.names if name not in tested] if len(rows) else []
+            in_table = slice(first + group.start, first + group.stop)
+            return _Part(rows, in_table, {**catalog.detached(unread), **tested})
+
+        return in_like_groups(choose, slice(0, len(boxes)))
+
+
+def _join(name: str, like: np.ndarray, reads: list[Callable[[], Any]]) -> np.ndarray:
+    """Read one block of a column from its pieces, each of which gives one or more arrays."""
+    prepare_process()
+    parts = [like]
+    for read in reads:
+        found = read()
+        for values in found if isinstance(found, list) else [found]:
             if values.shape[1:] != like.shape[1:]:
                 raise UsageError(f"The boxes differ in the width of {name}. Choose fewer of them.")
             try:
-                return cast(values, like.dtype, name)
+                parts.append(cast(values, like.dtype, name))
             except UsageError:
                 raise UsageError(
                     f"Some boxes store {name} as {values.dtype}, and others as {like.dtype}, which "
                     "cannot hold their values. Choose other units or fewer boxes."
                 ) from None
-
-        return np.concatenate([like, *map_reads(part, pieces, remote=self.remote)])
+    return np.concatenate(parts)
 
 
 def lazy_catalog(
-    selection: Selection,
-    cache: Cache,
-    kind: str,
-    fields: Fields,
-    cut: Cut,
-    units: Units,
-    missing: Missing,
+    selection: Selection, kind: str, fields: Fields, cut: Cut, units: Units, missing: Missing
 ) -> xr.Dataset:
     check_choice("kind of catalog", kind, KINDS)
     whole, selection = selection, settle_gaps(selection.needing((KINDS[kind].product,)), missing)
-    distinct, places = boxes_of(selection, cache, twins=False)
     present, lengths = _lengths(selection, kind, missing)
-    reading = _Reading(kind, units, selection.log.storage.is_remote)
-    boxes = [distinct[number].stored for number in places[present].tolist()]
-    example = reading.open(boxes[int(np.argmax(lengths))])
+    boxes, starts = _boxes(selection, present), np.append(0, lengths.cumsum())
+    example = Catalog(boxes[lengths.argmax()].unrecorded(), kind, units)
     columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
     used = {*columns, *(name for part in (cut.where, cut.by) if part for name in part.names)}
     if selection.of_twins and any(used & run.table_row.keys() for run in selection.runs):
@@ -102,49 +131,68 @@ def lazy_catalog(
             Snapshot(box.storage, box.held.serving(run), box.number, {})
             for box, run in zip(boxes, runs, strict=True)
         ]
-    chosen: list[Rows] = [slice(0, length) for length in lengths]
-    opened: list[Detached] = [{}] * len(boxes)
-    if not cut.keeps_all:
-        work = partial(reading.choose, cut, list(columns))
-        once = list(dict.fromkeys(boxes))
-        cuts = in_batches(work, once, "cut-catalog", _BOXES_PER_TASK, remote=reading.remote)
-        found = dict(zip(once, cuts, strict=True))
-        chosen, opened = map(list, zip(*map(found.__getitem__, boxes), strict=True))
-    counts = list(map(_count, chosen))
-    blocks, token = _blocks(chosen, counts), uuid.uuid4().hex
+    batches = spans(len(boxes), _BOXES_PER_TASK)
+    if cut.keeps_all:
+        parts = [_Part(slice(0, int(lengths[batch].sum())), batch, {}) for batch in batches]
+    else:
+        choosing = _Choosing(kind, units, cut, list(columns))
+        calls = [partial(choosing.parts, boxes[batch], batch.start) for batch in batches]
+        parts = run_calls(calls, "cut-catalog")
 
-    def lazy(name: str, like: np.ndarray, read: Callable[[list[Piece]], Callable[[], Any]]) -> Any:
+    def starts_of(part: _Part) -> np.ndarray:
+        return starts[part.boxes.start : part.boxes.stop + 1] - starts[part.boxes.start]
+
+    counts = np.concatenate([counts_between(part.rows, starts_of(part)) for part in parts])
+    blocks, token = _blocks(parts, len(batches)), uuid.uuid4().hex
+
+    def reading(name: str, part: _Part, piece: slice) -> Callable[[], Any]:
+        """Return a function that reads one piece of a part's rows, and holds only what it needs."""
+        column, rows = part.columns.get(name), _piece(part.rows, piece)
+        if isinstance(column, np.ndarray):
+            return partial(np.asarray, column[piece])
+        if column:
+            return partial(column, rows)
+        own = starts_of(part)
+        first, last = np.flatnonzero(counts_between(rows, own))[[0, -1]]
+        touched = boxes[part.boxes][first : last + 1]
+        unopened = _Unopened(kind, units, name, touched, own[first : last + 2] - own[first])
+        return partial(unopened, _within(rows, own[first], own[last + 1]))
+
+    def repeating(values: np.ndarray, part: _Part, piece: slice) -> Callable[[], np.ndarray]:
+        repeats = counts_between(_piece(part.rows, piece), starts_of(part))
+        return partial(np.repeat, values[part.boxes], repeats)
+
+    def lazy(name: str, like: np.ndarray, read: Callable[[_Part, slice], Any]) -> da.Array:
         layer = f"read-catalog-{uuid.uuid5(uuid.UUID(token), name).hex}"
-        keys = [(layer, number, *[0] * (like.ndim - 1)) for number in range(len(blocks))]
-        tasks = {key: Task(key, read(block)) for key, block in zip(keys, blocks, strict=True)}
-        heights = tuple(sum(_count(rows) for _, rows in block) for block in blocks)
+        tasks = {}
+        for number, block in enumerate(blocks):
+            key = layer, number, *[0] * (like.ndim - 1)
+            tasks[key] = Task(key, partial(_join, name, like, [read(*piece) for piece in block]))
+        heights = tuple(sum(_count(piece) for _, piece in block) for block in blocks)
         return da.Array(tasks, layer, (heights, *((n,) for n in like.shape[1:])), meta=like)
 
     def field(name: str) -> da.Array:
-        like = columns[name].read(slice(0, 0))
-        return lazy(
-            name,
-            like,
-            lambda block: partial(
-                reading.read, name, like, [(opened[b].get(name, boxes[b]), r) for b, r in block]
-            ),
-        )
+        return lazy(name, columns[name].read(slice(0, 0)), partial(reading, name))
 
     variables, coords = {}, dict[str, Any]()
     for name in list(columns)[:-1]:
         dims, attrs, components = label_of(columns[name])
         variables[name] = xr.Variable(dims, field(name), attrs)
         coords |= {dim: label(dim, names) for dim, names in components.items()}
-    in_memory = sum(counts) <= _MOST_ROWS_IN_MEMORY
+    in_memory = counts.sum() <= _MOST_ROWS_IN_MEMORY
     for name, values in row_labels(selection, present).items():
         values = values.astype(_TEXT) if values.dtype.kind == "O" else values
-        repeat = partial(_repeater, values)
+        repeat = partial(repeating, values)
         coords[name] = (
-            repeated(values, counts) if in_memory else (ROW, lazy(f"{name}/", values[:0], repeat))
+            repeated(values, counts.tolist())
+            if in_memory
+            else (ROW, lazy(f"{name}/", values[:0], repeat))
         )
     ids: Any
     if in_memory and example.product == "subfind":
-        ids = np.concatenate([np.arange(r.stop) if isinstance(r, slice) else r for r in chosen])
+        rows = [np.arange(p.rows.stop) if isinstance(p.rows, slice) else p.rows for p in parts]
+        firsts = np.concatenate([starts_of(part)[:-1] for part in parts])
+        ids = np.concatenate(rows) - firsts.repeat(counts)
     else:
         ids = field(ID).compute() if in_memory else field(ID)
     coords[ID] = ROW, ids, {"long_name": columns[ID].long_name}
@@ -152,15 +200,35 @@ def lazy_catalog(
     return xr.Dataset(variables, {k: v for k, v in coords.items() if k not in variables}, attrs)
 
 
+def _boxes(selection: Selection, present: np.ndarray) -> list[Snapshot]:
+    """Return the box of each (run, snapshot) that is `present`."""
+    log, grid = selection.log, selection.grid
+    owners = grid.owners[present].tolist()
+    held = {owner: log.holdings(grid.runs[owner].key) for owner in set(owners)}
+    numbers = np.broadcast_to(grid.snapshots, present.shape)[present].tolist()
+    return [
+        Snapshot(log.storage, held[owner], number, {})
+        for owner, number in zip(owners, numbers, strict=True)
+    ]
+
+
 def _count(rows: Rows) -> int:
     return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
 
 
-def _repeater(values: np.ndarray, block: list[Piece]) -> Callable[[], np.ndarray]:
-    return partial(np.repeat, values[[box for box, _ in block]], [_count(r) for _, r in block])
+def _piece(rows: Rows, piece: slice) -> Rows:
+    """Return some consecutive ones of a part's rows, which start at zero if they are a range."""
+    return piece if isinstance(rows, slice) else rows[piece]
 
 
-def _lengths(selection: Selection, kind: str, missing: Missing) -> tuple[np.ndarray, list[int]]:
+def _within(rows: Rows, start: int, stop: int) -> Rows:
+    """Return the rows of the boxes from row `start` to row `stop`, counted from `start`."""
+    if isinstance(rows, slice):
+        return slice(*(np.clip([rows.start, rows.stop], start, stop) - start).tolist())
+    return rows[slice(*rows.searchsorted([start, stop]))] - start
+
+
+def _lengths(selection: Selection, kind: str, missing: Missing) -> tuple[np.ndarray, np.ndarray]:
     """Which (run, snapshot) have this kind of catalog, and the rows of each, as the log knows."""
     (product, tables, *_), grid = KINDS[kind], selection.grid
     by_table = grid.values(product, "rows")[grid.present]
@@ -181,24 +249,24 @@ def _lengths(selection: Selection, kind: str, missing: Missing) -> tuple[np.ndar
         boxes = (f"{selection.runs[r].name} snapshot {selection.snapshots[c]}" for r, c in gaps)
         advice = ' Pass missing="drop" to go on without them.' if present.any() else ""
         raise MissingDataError(f"These boxes have no {kind}: {listing(boxes)}.{advice}")
-    return present, lengths[lengths != NO_TABLE].tolist()
+    return present, lengths[lengths != NO_TABLE]
 
 
-def _blocks(chosen: Sequence[Rows], counts: list[int]) -> list[list[Piece]]:
-    """Cut the table into blocks of equal length, as Zarr wants, and of not too many boxes."""
-    tasks = math.ceil(len(chosen) / _BOXES_PER_TASK)
-    height = max(1, min(BLOCK_ROWS, math.ceil(sum(counts) / tasks)))
-    blocks: list[list[Piece]] = [[]]
+def _blocks(parts: list[_Part], fewest: int) -> list[list[tuple[_Part, slice]]]:
+    """Divide the table into blocks of equal length, as Zarr wants. Each lists pieces of parts."""
+    counts = [_count(part.rows) for part in parts]
+    height = max(1, min(BLOCK_ROWS, math.ceil(sum(counts) / fewest)))
+    blocks: list[list[tuple[_Part, slice]]] = [[]]
     room = height
-    for box, (rows, count) in enumerate(zip(chosen, counts, strict=True)):
+    for part, count in zip(parts, counts, strict=True):
         done = 0
         while done < count:
             if not room:
                 blocks.append([])
                 room = height
-            part = slice(done, min(count, done + room))
-            blocks[-1].append((box, part if isinstance(rows, slice) else rows[part]))
-            done, room = part.stop, room - _count(part)
+            piece = slice(done, min(count, done + room))
+            blocks[-1].append((part, piece))
+            done, room = piece.stop, room - _count(piece)
     return blocks
 
 

@@ -183,7 +183,7 @@ class Lake:
         from camels_lake.query.catalog import lazy_catalog
 
         cut = Cut.of(where, top, by)
-        return lazy_catalog(self._selection, self._cache, kind, fields, cut, units, missing)
+        return lazy_catalog(self._selection, kind, fields, cut, units, missing)
 
     def trees(self, kind: str) -> Trees:
         """The merger trees of the selected runs, over all their outputs. Reads nothing.

@@ -8,7 +8,7 @@ import numpy as np
 
 from camels_lake.box.box import Box
 from camels_lake.box.recipes import recipe_of
-from camels_lake.box.snapshot import HAS
+from camels_lake.box.snapshot import FRAME, HAS
 from camels_lake.errors import DamagedLakeError, LakeError, ResourceError, UsageError
 from camels_lake.execution.batches import map_reads
 from camels_lake.execution.events import Watch
@@ -64,6 +64,31 @@ class Job:
             found |= kept | {part: whole.with_only(part) for part in evicted}
         return Result.merged([result for result in found.values() if result])
 
+    def results_of(self, boxes: list[Box]) -> list[Result]:
+        """Return the result of each box, for a statistic that computes many in one call."""
+        prepare_process()
+        name, remote = self.statistic.name, boxes[0].stored.storage.is_remote
+        recipe = self.recipes()[None] if self.cached else ""
+        results: list[Result | None] = [None] * len(boxes)
+        if self.cached:
+            results = map_reads(lambda box: box.afresh().recall(recipe), boxes, remote=remote)
+        lacking = [box.afresh() for box, found in zip(boxes, results, strict=True) if not found]
+        for box in lacking:
+            box.stored.recording = self.cached  # only the cache needs fingerprints
+            box.stored.note(FRAME)
+        values = self.statistic.compute_together(lacking, self.options) if lacking else []
+        new = [Result.of(value, name) for value in values]
+        if self.cached:
+            description = self._description(self.options)
+
+            def keep(pair: tuple[Box, Result]) -> Result:
+                box, result = pair
+                return box.keep(recipe, replace(result, recipe=description), box.reads)
+
+            new = map_reads(keep, list(zip(lacking, new, strict=True)), remote=remote)
+        computed = iter(new)
+        return [found or next(computed) for found in results]
+
     def redo(self, box: Box, name: str | None = None) -> Result:
         """Replace a result that was evicted or damaged, or only its part `name` if it has parts.
 
@@ -96,12 +121,14 @@ class Job:
     ) -> tuple[Result, dict[str | None, Result]]:
         options = self._options_for(list(recipes))
         result, reads = box.trace(lambda fresh: self._compute(fresh, options))
-        words = self.statistic.recipe(options)["recipe"]
-        result = replace(result, recipe=f"{words}, version {self.statistic.version}")
+        result = replace(result, recipe=self._description(options))
         return result, {
             part: box.keep(recipe, result if part is None else result.with_only(part), reads)
             for part, recipe in recipes.items()
         }
+
+    def _description(self, options: dict[str, Any]) -> str:
+        return f"{self.statistic.recipe(options)['recipe']}, version {self.statistic.version}"
 
     def _compute(self, box: Box, options: dict[str, Any]) -> Result:
         prepare_process()
@@ -205,15 +232,26 @@ def blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.full(shape, {"O": "", "f": np.nan, "c": np.nan}.get(dtype.kind, 0), dtype)
 
 
+def _compute_each(job: Job, boxes: list[Box]) -> list[Computed]:
+    """Compute the boxes together if the statistic can, and else one by one."""
+    watch = Watch(job.task_name)
+    if job.statistic.takes_many and len(boxes) > 1:
+        stored = boxes[0].stored
+        watch.announce((stored.storage.location, stored.run.suite, stored.run.volume))
+        # After a failure each box is tried alone, so that only those at fault report an error.
+        with suppress(Exception), watch.counting(len(boxes)):
+            results = zip(boxes, job.results_of(boxes), strict=True)
+            return [Computed(box, job.conform(result, box)) for box, result in results]
+    recipes = job.recipes() if job.cached else None
+    remote = any(box.stored.storage.is_remote for box in boxes)
+    return map_reads(lambda box: compute(job, box, None, recipes, watch), boxes, remote=remote)
+
+
 def compute_many(job: Job, boxes: list[Box | None]) -> dict[str, Any]:
     """Each variable over (run, one snapshot, ...), for boxes that take a moment each."""
     assert job.form is not None
-    recipes = job.recipes() if job.cached else None
-    watch = Watch(job.task_name)
-    remote = any(box.stored.storage.is_remote for box in boxes if box)
-    results = map_reads(
-        lambda box: compute(job, box, None, recipes, watch) if box else None, boxes, remote=remote
-    )
+    found = iter(_compute_each(job, [box for box in boxes if box]))
+    results = [next(found) if box else None for box in boxes]
     stacked = {}
     for name, variable in job.form.stacked.items():
         shape, dtype = variable.data.shape, variable.data.dtype

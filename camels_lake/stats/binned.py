@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -17,6 +17,7 @@ from camels_lake.schema.halos import HALO_KINDS
 from camels_lake.schema.parameters import PARAMETERS as RUN_PARAMETERS
 from camels_lake.stats.bins import Bins, bin_labels, edges_of
 from camels_lake.stats.statistic import Statistic
+from camels_lake.store.stack import in_like_groups
 from camels_lake.where import Expression, parse
 
 # The CAMELS library's samples and bins.
@@ -64,6 +65,12 @@ def meaning_of(catalog: Catalog, text: str) -> Meaning:
     if not parse(text).is_name:
         return Meaning(text, "unknown")
     return Meaning(_SHORT_NAMES.get(text, columns[0].attrs["long_name"]), columns[0].units)
+
+
+def _check_stated(name: str, boxes: Sequence[Box], is_stated: np.ndarray) -> None:
+    if not is_stated.all():
+        run = boxes[int(is_stated.argmin())].run
+        raise MissingDataError(f"{run} states no {name}. Ingest again with --parameters.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,24 +128,23 @@ class Binned:
     def needs(self) -> tuple[str, ...]:
         return (HALO_KINDS[self.kind].product,)
 
-    def catalog(self, box: Box) -> Catalog:
-        catalog = Catalog(box.stored, self.kind, self.units)
+    def catalog(self, *boxes: Box) -> Catalog:
+        """Return the catalogs of some boxes, end to end."""
+        catalog = Catalog([box.stored for box in boxes], self.kind, self.units)
         for name in self._parameters:  # or the result would look like that of a box without halos
-            if math.isnan(catalog.number(name) or 0):
-                raise MissingDataError(
-                    f"{box.run} states no {name}. Ingest again with --parameters."
-                )
+            if (values := catalog.numbers(name)) is not None:
+                _check_stated(name, boxes, ~np.isnan(values))
         return catalog
 
-    def edges_in(self, box: Box) -> np.ndarray:
-        """The values of `x` at the edges."""
+    def edges_in(self, boxes: Sequence[Box]) -> np.ndarray:
+        """Return the values of `x` at the edges, over (box, edge)."""
         if not self.reduced:
-            return self.edges
-        box.stored.note(PARAMETERS)
-        matter = box.stored.run.simulated("Omega0")
-        if not matter > 0:
-            raise MissingDataError(f"{box.run} states no Omega0. Ingest again with --parameters.")
-        return self.edges * matter
+            return np.tile(self.edges, (len(boxes), 1))
+        for box in boxes:
+            box.stored.note(PARAMETERS)
+        matter = np.array([box.stored.run.simulated("Omega0") for box in boxes])
+        _check_stated("Omega0", boxes, matter > 0)
+        return self.edges * matter[:, None]
 
     def labels(self, catalog: Catalog) -> tuple[str, dict[str, Any], dict[str, Any]]:
         """The dimension of the bins, its coordinates, and the definitions as attributes."""
@@ -156,7 +162,8 @@ class Binned:
     def template(self, box: Box) -> xr.DataArray | xr.Dataset:
         raise NotImplementedError
 
-    def measure(self, box: Box) -> np.ndarray | dict[str, np.ndarray]:
+    def measure(self, boxes: Sequence[Box]) -> list[Any]:
+        """Return each box's arrays. Only a `brief` statistic is given several boxes at once."""
         raise NotImplementedError
 
 
@@ -175,7 +182,12 @@ def statistic_of(plan: type[Binned], name: str, doc: str, **defaults: Any) -> St
             return plan(**options)
 
     def function(box: Box, **options: Any) -> Any:
-        return planned(options).measure(box)
+        return planned(options).measure([box])[0]
+
+    def many(boxes: list[Box], **options: Any) -> list[Any]:
+        measure = planned(options).measure
+        groups = in_like_groups(lambda group: measure(boxes[group]), slice(0, len(boxes)))
+        return [result for group in groups for result in group]
 
     words = inspect.signature(plan).parameters.values()
     function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
@@ -196,4 +208,5 @@ def statistic_of(plan: type[Binned], name: str, doc: str, **defaults: Any) -> St
         template=lambda box, **options: planned(options).template(box),
         memory=lambda box, **options: 0,  # a few columns of a catalog
         brief=plan.brief,
+        many=many if plan.brief else None,
     )

@@ -60,7 +60,8 @@ class Concentration(Summarised):
     def values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
         if self.estimator != "velocity":
             return evaluate(catalog, parse(_ESTIMATORS[self.estimator].formula), rows)
-        proper = box.a if self.units == "comoving" else 1  # h cancels between mass and radius
+        # h cancels between mass and radius.
+        proper = catalog.read("a", rows) if self.units == "comoving" else 1
         speeds = parse("SubhaloVmax**2 * Group_R_Crit200 / Group_M_Crit200")
         ratio = evaluate(catalog, speeds, rows) * proper / GRAVITY  # (Vmax / V200)^2
         roots = np.sqrt(np.log(np.maximum(ratio, 1)))

@@ -1,5 +1,6 @@
 """Number densities of halos and galaxies in bins of mass, or of anything else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import xarray as xr
 from camels_lake.box.box import Box
 from camels_lake.box.cuts import values_between
 from camels_lake.errors import UsageError, check_flags
-from camels_lake.kernels.histogram import add_counts
+from camels_lake.kernels.histogram import add_counts_of_boxes
 from camels_lake.stats.binned import GALAXIES, HALOS, Binned, meaning_of, statistic_of
 from camels_lake.where import parse
 
@@ -36,15 +37,16 @@ class MassFunction(Binned):
             attrs |= {"long_name": f"dn/d{symbol}", "units": units}
         return xr.DataArray(np.zeros(len(self.edges) - 1), coords, dim, "number_density", attrs)
 
-    def measure(self, box: Box) -> np.ndarray:
-        edges = self.edges_in(box)
-        counts = np.zeros(len(edges) - 1)
-        catalog, x = self.catalog(box), parse(self.x)
-        for _, values in values_between(catalog, x, edges[0], edges[-1], self.condition):
-            add_counts(values, edges, counts)
-        side = box.size if self.units == "comoving" else box.size / box.h
-        steps = np.log10(edges) if self.per_dex else edges
-        return counts / ((steps[1:] - steps[:-1]) * side**3)
+    def measure(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+        edges = self.edges_in(boxes)
+        counts = np.zeros((len(boxes), len(self.edges) - 1))
+        catalog, x = self.catalog(*boxes), parse(self.x)
+        for block, values in values_between(catalog, x, edges[:, 0], edges[:, -1], self.condition):
+            add_counts_of_boxes(values, block.starts, edges[block.boxes], counts[block.boxes])
+        sides = (box.size if self.units == "comoving" else box.size / box.h for box in boxes)
+        volumes = np.array([side**3 for side in sides])
+        widths = np.diff(np.log10(edges) if self.per_dex else edges)
+        return list(counts / (widths * volumes[:, None]))
 
 
 mass_function = statistic_of(

@@ -13,6 +13,7 @@ from camels_lake.box.box import Box
 from camels_lake.box.catalog import Catalog
 from camels_lake.box.cuts import evaluate, values_between
 from camels_lake.errors import UsageError, check_choice
+from camels_lake.kernels.histogram import sort_into_bins
 from camels_lake.limits import PERCENTILES
 from camels_lake.stats.binned import (
     GALAXIES,
@@ -69,6 +70,10 @@ class Summarised(Binned):
         raise NotImplementedError
 
     def values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
+        """Return what is summarised of some rows.
+
+        `box` is the catalog's first, and so its only one unless the statistic is `brief`.
+        """
         raise NotImplementedError
 
     def template(self, box: Box) -> xr.Dataset:
@@ -91,21 +96,23 @@ class Summarised(Binned):
         }
         return xr.Dataset(variables, coords, attrs)
 
-    def measure(self, box: Box) -> dict[str, np.ndarray]:
-        catalog, edges = self.catalog(box), self.edges_in(box)
-        rows, bins = [], []
-        for first, x in values_between(catalog, parse(self.x), edges[0], edges[-1], self.condition):
-            inside = np.flatnonzero((edges[0] <= x) & (x <= edges[-1]))
-            rows.append(first + inside)
-            bins.append(edges[:-1].searchsorted(x[inside], "right") - 1)
-        places = np.concatenate(bins)
-        values = self.values(box, catalog, np.concatenate(rows)).astype(np.float64)
+    def measure(self, boxes: Sequence[Box]) -> list[dict[str, np.ndarray]]:
+        catalog, edges, x = self.catalog(*boxes), self.edges_in(boxes), parse(self.x)
+        results = []
+        for block, found in values_between(catalog, x, edges[:, 0], edges[:, -1], self.condition):
+            inside, order, sizes = sort_into_bins(found, block.starts, edges[block.boxes])
+            values = self.values(boxes[0], catalog, catalog.layout.numbers(block.rows, inside))
+            summaries, counts = self._summarise(values[order].astype(np.float64), sizes.ravel())
+            by_box = (part.reshape(sizes.shape + part.shape[1:]) for part in (summaries, counts))
+            results += [{"value": value, "counts": n} for value, n in zip(*by_box, strict=True)]
+        return results
+
+    def _summarise(self, values: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the summary and the count of each bin, whose `sizes` values lie end to end."""
         # Minus infinity stays: it is the logarithm of a zero, and dropping it would lift medians.
         values[values == np.inf] = np.nan
-        sizes = np.bincount(places, minlength=len(edges) - 1)
-        order = places.astype(np.uint16).argsort(kind="stable")  # short keys sort by radix
         # A row for each place along the second axis, if there is one, with the bins end to end.
-        table = np.ascontiguousarray(np.atleast_2d(values[order].T))
+        table = np.ascontiguousarray(np.atleast_2d(values.T))
         starts, is_known = sizes.cumsum() - sizes, ~np.isnan(table)
 
         def per_bin(terms: np.ndarray) -> np.ndarray:
@@ -116,12 +123,12 @@ class Summarised(Binned):
         counts = per_bin(is_known.astype(int))
         if isinstance(self.summary, str) and self.summary == "mean":
             sums = per_bin(np.where(is_known, table, 0))
-            return {"value": sums / np.where(counts, counts, np.nan), "counts": counts}
+            return sums / np.where(counts, counts, np.nan), counts
         for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
             table[:, start : start + size].sort()  # NaN comes last
         firsts = starts[:, None] + table.shape[1] * np.arange(len(table))
         found = of_sorted(table.ravel(), firsts.reshape(counts.shape), counts, self.ranks)
-        return {"value": found if self._has_many else found[..., 0], "counts": counts}
+        return found if self._has_many else found[..., 0], counts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,6 +70,7 @@ class Statistic:
         inputs: OfBox | None = None,
         separable: str | None = None,
         brief: bool = False,
+        many: Callable[..., list[Any]] | None = None,
         on_gpu: bool = False,
     ) -> None:
         if not callable(function):
@@ -87,6 +88,8 @@ class Statistic:
         self.inputs = inputs
         self.separable = separable
         self.brief = brief
+        # For a built-in that is brief and not separable: its function of a list of boxes at once.
+        self._many = many
         self.on_gpu = on_gpu
 
     def __repr__(self) -> str:
@@ -133,6 +136,19 @@ class Statistic:
                 return self.function(box, **options)
             with _task_on(options["device"]):
                 return self.function(box, **options).assign_coords(device=options["device"])
+
+    def compute_together(self, boxes: list[Box], options: dict[str, Any]) -> list[Any]:
+        """Return what `compute` would for each box, if the statistic `takes_many`.
+
+        :meta private:
+        """
+        assert self._many is not None
+        return self._many(boxes, **options)
+
+    @property
+    def takes_many(self) -> bool:
+        """:meta private:"""
+        return self._many is not None
 
     def memory_for(self, box: Box, options: dict[str, Any]) -> int:
         """:meta private:"""

@@ -70,7 +70,7 @@ def write_sheet(
                 sizes = write_shards(storage, pack.shard_key, stream, columns * chunks, per_shard)
                 packs[dtype] = msgspec.structs.replace(pack, shard_sizes=sizes)
             next(stream, None)  # fields without rows yield nothing, but must still be described
-    return Sheet(rows, chunk_rows, packs, {name: written[name] for name in fields})
+    return Sheet.of(rows, chunk_rows, packs, {name: written[name] for name in fields})
 
 
 def _places(

@@ -4,9 +4,8 @@ An array for each field would take 225 inodes a catalog. So the fields of one ty
 array over (column, row), where each component of a field is a column that reads by itself.
 """
 
-import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 import numpy as np
@@ -45,11 +44,57 @@ class SheetField(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return math.prod(self.row_shape)
 
 
-class Sheet(msgspec.Struct, frozen=True):
+_decode_names = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
+_decode_field = msgspec.msgpack.Decoder(SheetField).decode
+
+
+class _LazyFields(Mapping[str, SheetField]):
+    """Decodes each field's description when it is first asked for.
+
+    A catalog has up to a hundred fields, and a cut over many boxes reads a few of each.
+    """
+
+    __slots__ = "_decoded", "_packed"
+
+    def __init__(self, packed: msgspec.Raw) -> None:
+        self._packed = _decode_names(packed)
+        self._decoded: dict[str, SheetField] = {}
+
+    def __getitem__(self, name: str) -> SheetField:
+        field = self._decoded.get(name)
+        if field is None:
+            field = self._decoded[name] = _decode_field(self._packed[name])
+        return field
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._packed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._packed)
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+
+class Sheet(msgspec.Struct, frozen=True, dict=True):
     rows: int
     chunk_rows: int
     packs: dict[str, Pack]  # by type; none without rows
-    fields: dict[str, SheetField]
+    packed_fields: msgspec.Raw = msgspec.field(name="fields")
+
+    @classmethod
+    def of(
+        cls, rows: int, chunk_rows: int, packs: dict[str, Pack], fields: dict[str, SheetField]
+    ) -> "Sheet":
+        return cls(rows, chunk_rows, packs, msgspec.Raw(msgspec.msgpack.encode(fields)))
+
+    @property
+    def fields(self) -> Mapping[str, SheetField]:
+        # Before Python 3.12, cached_property would make all threads share one lock.
+        cached = self.__dict__
+        if "fields" not in cached:
+            cached["fields"] = _LazyFields(self.packed_fields)
+        return cached["fields"]
 
     @property
     def chunks(self) -> int:
@@ -97,86 +142,28 @@ class SheetReader:
         self, name: str, rows: slice | np.ndarray = slice(None), component: int | None = None
     ) -> np.ndarray:
         """A field, or one component of it, at a range of rows or at row numbers in any order."""
-        field, height = self.sheet.fields[name], self.sheet.chunk_rows
-        columns = range(field.width) if component is None else [component]
-        picks: slice | np.ndarray
-        if isinstance(rows, slice):
-            start, stop, _ = rows.indices(self.sheet.rows)
-            count, picks = (
-                max(0, stop - start),
-                slice(start % height, stop - start // height * height),
-            )
-            chunks = list(range(start // height, -(-stop // height)))
-        else:
-            count, (chunks, picks) = len(rows), self._chunks_holding(rows)
-        shape = (count, *field.row_shape) if component is None else (count,)
-        if not count:
-            return np.empty(shape, field.dtype)
-        decoded = self._decode(field, [field.first_column + c for c in columns], chunks)
-        if len(columns) == 1:
-            return decoded.reshape(-1)[picks].reshape(shape)
-        return np.ascontiguousarray(decoded.reshape(len(columns), -1)[:, picks].T).reshape(shape)
+        from camels_lake.store.stack import SheetStack  # which builds on this module
+
+        return SheetStack([self]).field(name, component).read(rows)
 
     def only(self, names: Iterable[str]) -> "SheetReader":
         """A reader of some fields that is small enough to keep for each of many boxes."""
         sheet = self.sheet
         fields = {n: msgspec.structs.replace(sheet.fields[n], bounds=b"") for n in names}
         packs = {field.dtype: sheet.packs[field.dtype] for field in fields.values()}
-        return SheetReader(self.storage, Sheet(sheet.rows, sheet.chunk_rows, packs, fields))
-
-    def bounds(self, name: str, component: int = 0) -> np.ndarray | None:
-        """The least and the greatest value in each chunk of a column, where they were kept."""
-        field = self.sheet.fields[name]
-        if not field.bounds:
-            return None
-        return np.frombuffer(field.bounds, field.dtype).reshape(field.width, 2, -1)[component]
+        return SheetReader(self.storage, Sheet.of(sheet.rows, sheet.chunk_rows, packs, fields))
 
     def check(self) -> None:
         """Read every byte. Raises DamagedLakeError."""
         for pack in self.sheet.packs.values():
             for number in range(len(pack.shard_sizes)):
-                self._shard(pack, number).index()
+                self.shard(pack, number).index()
         for name, field in self.sheet.fields.items():
             if fingerprint_of(self.read(name)) != field.fingerprint:
                 pack = self.sheet.packs[field.dtype]
-                shard = self._shard(pack, field.first_column // pack.columns_per_shard)
+                shard = self.shard(pack, field.first_column // pack.columns_per_shard)
                 raise shard.damaged(f"holds other values of {name} than were written")
 
-    def _chunks_holding(self, rows: np.ndarray) -> tuple[list[int], np.ndarray]:
-        """Those chunks, and where each row lies once they are put end to end."""
-        rows = rows.astype(np.int64, copy=False)
-        # Unsigned, so that one pass also finds a negative row.
-        height, last = self.sheet.chunk_rows, int(np.maximum.reduce(rows.view("u8"), initial=0))
-        if len(rows) and last >= self.sheet.rows:
-            raise IndexError(f"A row is outside the {self.sheet.rows} of this sheet.")
-        if last < height:
-            return [0], rows
-        owners, within = np.divmod(rows, height)
-        used = np.zeros(last // height + 1, bool)
-        used[owners] = True
-        return np.flatnonzero(used).tolist(), (np.cumsum(used) - 1)[owners] * height + within
-
-    def _shard(self, pack: Pack, number: int) -> Shard:
+    def shard(self, pack: Pack, number: int) -> Shard:
         slots = pack.columns_per_shard * self.sheet.chunks
         return Shard(self.storage, pack.shard_key(number), pack.shard_sizes[number], slots)
-
-    def _decode(self, field: SheetField, columns: list[int], chunks: list[int]) -> np.ndarray:
-        from camels_lake.store.chunks import ChunkReader  # Numba, which a manifest is spared
-
-        pack, length = self.sheet.packs[field.dtype], self.sheet.chunks
-        decoded = np.empty((len(columns) * len(chunks), self.sheet.chunk_rows), field.dtype)
-        shards: list[Shard] = []
-        owners, places = [], []
-        for number, held in itertools.groupby(columns, lambda c: c // pack.columns_per_shard):
-            slots = [column * length + chunk for column in held for chunk in chunks]
-            shard = self._shard(pack, number)
-            if field.places:
-                first, index = field.first_column * length, np.frombuffer(field.places, PLACE)
-            else:
-                first, before = slots[0], number * pack.columns_per_shard * length
-                index = shard.part_of_index(first - before, slots[-1] + 1 - before)
-            places.append(index.reshape(-1, 2).take([slot - first for slot in slots], axis=0))
-            owners += [len(shards)] * len(slots)
-            shards.append(shard)
-        ChunkReader(shards, owners, np.concatenate(places), decoded[0].nbytes).read(decoded)
-        return decoded
