@@ -11,6 +11,7 @@ import xarray as xr
 from handmade_halos import halos, product_folder, write_catalog
 
 import camels_lake as cl
+from camels_lake import resources
 from camels_lake.box import catalog as box_catalog
 from camels_lake.box import cuts
 from camels_lake.box.catalog import Catalog
@@ -121,7 +122,8 @@ def test_a_statistic_of_a_batch_is_that_of_each_box(lake, batching, name, option
         xr.testing.assert_equal(found.reset_coords(drop=True), own.reset_coords(drop=True))
 
 
-def test_like_boxes_are_read_in_one_call(lake):
+def test_like_boxes_are_read_in_one_call(lake, monkeypatch):
+    monkeypatch.setattr(resources, "_PATIENCE", 100)  # a busy machine would pass for a slow disk
     alike = lake.sel(run=RUNS[:3])
     with mock.patch.object(
         ChunkReader, "read", autospec=True, side_effect=ChunkReader.read
