@@ -51,6 +51,7 @@ SUITES = {
     "matching": clusters.matching,
     "phases": gas.diagram,
     "gas": gas.sums,
+    "scida": gas.against_scida,
     "text": text.published,
     "gil": gil.shares,
     "memory": memory.under_limits,
@@ -60,7 +61,8 @@ _ANY_BOX = "ingestion spectrum maps phases"
 PLAN = [
     ("256", "threads", "ingestion catalog_ingestion rockstar spectrum first_spectrum estimators"),
     ("256", "threads", "radii maps grids phases gas cut other_cuts mass_functions relations"),
-    ("256", "threads", "parquet_cuts trees text verify gil"),
+    ("256", "threads", "parquet_cuts trees text verify scida gil"),
+    ("float32", "threads", f"{_ANY_BOX} radii"),
     ("512", "threads", "spectrum cutouts profiles stamps halo_tables phases"),
     ("pair", "threads", "matching"),
     ("odd", "threads", f"{_ANY_BOX} odd_meshes map_options"),

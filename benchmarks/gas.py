@@ -8,6 +8,7 @@ from benchmarks.arena import Arena
 from benchmarks.report import Row, agreed, alike
 
 _PEER = "h5py, NumPy"
+_SCIDA = "scida, on its uncompressed copy"
 _SUMS = {
     "IGM temperature": ("igm_temperature", 1e-4),
     "Ionisation": ("ionisation_history", 1e-5),
@@ -16,13 +17,25 @@ _SUMS = {
 }
 
 
-def diagram(arena: Arena) -> Iterator[Row]:
+def _diagram(arena: Arena, contender: str, name: str) -> Row:
     ours = arena.run("ours", "applied", lake=arena.lake, statistic="phase_diagram", memory="2GB")
-    peer = arena.run("gas_h5py", "phase_diagram", each=arena.snapshots)
+    peer = arena.run(contender, "phase_diagram", each=arena.snapshots)
     mass = ours.answer["value"]
     # The peer's logarithms in single precision move a few cells across an edge.
     error = np.abs(mass - peer.answer["value"]).sum() / mass.sum()
-    yield Row("Phase diagram", ours, _PEER, peer, agreed(error, 1e-4, "mass in other bins"))
+    return Row("Phase diagram", ours, name, peer, agreed(error, 1e-4, "mass in other bins"))
+
+
+def diagram(arena: Arena) -> Iterator[Row]:
+    yield _diagram(arena, "gas_h5py", _PEER)
+
+
+def against_scida(arena: Arena) -> Iterator[Row]:
+    yield _diagram(arena, "gas_scida", _SCIDA)
+    statistic = "star_formation_rate_density"
+    ours = arena.run("ours", "applied", lake=arena.lake, statistic=statistic)
+    peer = arena.run("gas_scida", statistic, each=arena.snapshots)
+    yield Row("Star-formation rate", ours, _SCIDA, peer, alike(ours, peer, 1e-6))
 
 
 def sums(arena: Arena) -> Iterator[Row]:

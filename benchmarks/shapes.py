@@ -19,7 +19,7 @@ FIELDS = (
 
 @dataclass(frozen=True)
 class Shape:
-    """Hydro boxes at the release's resolution, in gzip pieces with float64 positions."""
+    """Hydro boxes at the release's resolution, in gzip pieces by default with float64 positions."""
 
     name: str
     label: str
@@ -76,12 +76,18 @@ def _gather_a_cluster(root: Path) -> None:
 def store_float32_coordinates(root: Path) -> None:
     """Round the coordinates to float32, as today's release stores them."""
     for path in root.rglob("snap*.hdf5"):
-        with h5py.File(path, "r+") as file:
-            for kind in (name for name in file if name.startswith("PartType")):
-                old = file[kind]["Coordinates"]
-                positions, attributes = old[:].astype(np.float32), dict(old.attrs)
-                del old, file[kind]["Coordinates"]
-                file[kind].create_dataset("Coordinates", data=positions).attrs.update(attributes)
+        rounded = path.with_suffix(".rounded")  # HDF5 does not give back a deleted dataset's space
+        with h5py.File(path) as old, h5py.File(rounded, "w") as new:
+            for name, group in old.items():
+                new.create_group(name).attrs.update(group.attrs)
+                for field, dataset in group.items():
+                    if field == "Coordinates":
+                        copy = new[name].create_dataset_like(field, dataset, dtype=np.float32)
+                        copy[:] = dataset[:].astype(np.float32)
+                        copy.attrs.update(dataset.attrs)
+                    else:
+                        old.copy(dataset, new[name])
+        rounded.replace(path)
 
 
 SHAPES = {
@@ -89,6 +95,7 @@ SHAPES = {
     for shape in (
         Shape("256", "2 x 256³", 256),
         Shape("512", "2 x 512³", 512),
+        Shape("float32", "2 x 256³, float32", 256, then=store_float32_coordinates),
         Shape("32", "2 x 32³", 32),
         Shape("odd", "2 x 105³", 105),
         Shape("early", "2 x 144³, z = 15", 144, snapshots=(0,)),

@@ -75,14 +75,10 @@ def odd_meshes(arena: Arena) -> Iterator[Row]:
 def with_ingestion(arena: Arena) -> Iterator[Row]:
     mesh = 2 * arena.particles
     ours = arena.run("ours", "first_spectrum", source=arena.source, mesh=mesh)
-    peer = arena.run("abacus", "spectrum", source=arena.source, mesh=mesh, repeats=2)
-    yield Row(
-        "Ingesting masses, then P(k)",
-        ours,
-        _PEERS["abacus"],
-        peer,
-        _agreement(arena, mesh, ours, peer),
-    )
+    for contender, name in _PEERS.items():
+        peer = arena.run(contender, "spectrum", source=arena.source, mesh=mesh, repeats=2)
+        agreement = _agreement(arena, mesh, ours, peer)
+        yield Row("Ingesting masses, then P(k)", ours, name, peer, agreement)
 
 
 PEERS_ROUNDING = 5e-4  # they hold positions and sum their meshes in float32

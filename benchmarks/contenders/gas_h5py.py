@@ -1,5 +1,6 @@
 """Gas statistics with h5py and NumPy: streamed, in single precision, a process for each core."""
 
+import functools
 from collections.abc import Callable
 
 import h5py
@@ -8,6 +9,7 @@ from clock import compete
 from reading import Snapshot, on_all_cores, shared_array
 
 COLUMNS, ROWS, PER_DEX = 240, 180, 20
+SLOTS = (COLUMNS + 2) * (ROWS + 2)
 KELVIN = 2 / 3 * 1e10 * 1.67262178e-24 / 1.38065e-16 * (1 + 4 * 0.0789)
 READ_ROWS, SUMMED_ROWS = 1 << 20, 1 << 17  # the second stays in the processor's cache
 
@@ -41,18 +43,21 @@ def slots(values: np.ndarray, bins: int) -> np.ndarray:
     return values.clip(0, bins + 1, out=values).astype(np.int32)
 
 
-def phase_diagram(source: str) -> dict:
-    snapshot, size = Snapshot(source), (COLUMNS + 2) * (ROWS + 2)
-    scale = 1e3 / mean_density(snapshot)
+def phase_sums(scale: float, *block: np.ndarray) -> np.ndarray:
+    density, energy, electrons, mass = block
+    cell = slots(density * scale, COLUMNS) * (ROWS + 2)
+    cell += slots(KELVIN * energy / (1.0789 + electrons), ROWS)
+    return np.bincount(cell, mass, SLOTS)
 
-    def terms(*block: np.ndarray) -> np.ndarray:
-        density, energy, electrons, mass = block
-        cell = slots(density * scale, COLUMNS) * (ROWS + 2)
-        cell += slots(KELVIN * energy / (1.0789 + electrons), ROWS)
-        return np.bincount(cell, mass, size)
 
-    sums = summed(snapshot, "Density InternalEnergy ElectronAbundance Masses", size, terms)
+def phase_diagram_of(sums: np.ndarray) -> dict:
     return {"value": 1e10 * sums.reshape(COLUMNS + 2, ROWS + 2)[1:-1, 1:-1]}
+
+
+def phase_diagram(source: str) -> dict:
+    snapshot, fields = Snapshot(source), "Density InternalEnergy ElectronAbundance Masses"
+    terms = functools.partial(phase_sums, 1e3 / mean_density(snapshot))
+    return phase_diagram_of(summed(snapshot, fields, SLOTS, terms))
 
 
 def igm_temperature(source: str) -> dict:
@@ -102,4 +107,5 @@ def whole_field(source: str) -> Callable:
     return lambda: {"sums": positions.sum(axis=0)}
 
 
-compete(globals())
+if __name__ == "__main__":
+    compete(globals())
