@@ -3,6 +3,7 @@
 Lengths are in the source's kpc/h unless a name says otherwise. Nothing here imports the package.
 """
 
+import functools
 import itertools
 
 import numpy as np
@@ -144,7 +145,7 @@ def _nodes(centre, radius, count):
     return pixels.astype(int), edges, edges[:-1, None] + half * (nodes + 1), half * weights
 
 
-_GAUSS = {count: np.polynomial.legendre.leggauss(count) for count in (24, 48)}
+_GAUSS = {count: np.polynomial.legendre.leggauss(count) for count in (4, 12, 24, 48)}
 
 
 def sphere_shares(centre, radius):
@@ -171,23 +172,47 @@ def sphere_shares(centre, radius):
     return pixels, volume / (4 / 3 * np.pi)
 
 
-def spread_spheres(centres, reach, values, pixels):
+def _spline_density(squared_radius):
+    q = np.sqrt(squared_radius)
+    return 8 / np.pi * np.where(q < 0.5, 1 - 6 * q**2 + 6 * q**3, 2 * np.maximum(1 - q, 0) ** 3)
+
+
+@functools.cache
+def _spline_columns():
+    """Projected radii, and the spline's integral along the line of sight at each."""
+    (nodes, weights), radii = _GAUSS[48], np.linspace(0, 1, 2000)
+    return radii, _spline_density(np.add.outer(radii**2, ((nodes + 1) / 2) ** 2)) @ weights
+
+
+def spline_shares(centre, radius):
+    """The same for the cubic spline, from its density at Gauss-Legendre nodes along x, y and z."""
+    count = 24 if radius < 2 else 12 if radius < 4 else 4
+    pixels, _, nodes, weights = zip(*(_nodes(at, radius, count) for at in centre), strict=True)
+    across = np.add.outer(nodes[0] ** 2, nodes[1] ** 2)
+    if len(centre) == 2:
+        surface = np.interp(np.sqrt(across), *_spline_columns())
+        return pixels, np.einsum("ui,vj,uivj->uv", *weights, surface, optimize=True)
+    values = _spline_density(np.add.outer(across, nodes[2] ** 2))
+    return pixels, np.einsum("xi,yj,zk,xiyjzk->xyz", *weights, values, optimize=True)
+
+
+def spread_spheres(centres, reach, values, pixels, shares_of=sphere_shares):
     """Sums of `values` (particle, channel) on a periodic image or grid of the whole box."""
     sums = np.zeros((*[pixels] * centres.shape[1], values.shape[1]))
     for centre, radius, value in zip(centres, reach, values, strict=True):
-        places, shares = sphere_shares(centre * pixels / BOX, radius * pixels / BOX)
+        places, shares = shares_of(centre * pixels / BOX, radius * pixels / BOX)
         np.add.at(sums, np.ix_(*(place % pixels for place in places)), shares[..., None] * value)
     return sums
 
 
-def project(positions, reach, values, pixels, slabs, axes=(0, 1, 2)):
+def project(positions, reach, values, pixels, slabs, axes=(0, 1, 2), shares_of=sphere_shares):
     """Sums over (axis, slab, u, v, channel)."""
     positions = np.asarray(positions, float)
     sums = np.zeros((len(axes), slabs, pixels, pixels, values.shape[1]))
     for (view, axis), slab in itertools.product(enumerate(axes), range(slabs)):
         inside = np.floor(positions[:, axis] * slabs / BOX) % slabs == slab
         flat = positions[inside][:, [(axis + 1) % 3, (axis + 2) % 3]]
-        sums[view, slab] = spread_spheres(flat, reach[inside], values[inside], pixels)
+        sums[view, slab] = spread_spheres(flat, reach[inside], values[inside], pixels, shares_of)
     return sums
 
 

@@ -133,7 +133,9 @@ def test_one_sphere_fills_its_pixels_and_no_others(tmp_path, radius, centre):
     shares = plain.spread_spheres(
         np.array([centre]) * pixel, [radius * pixel], np.ones((1, 1)), 128
     )
-    assert_allclose(image, shares[..., 0], rtol=0, atol=1e-3 * shares.max())
+    assert np.linalg.norm(image - shares[..., 0]) < 5e-4 * np.linalg.norm(shares)
+    worst = 1e-3 if radius <= 12 else 1e-2  # of a few pixels on the rim
+    assert_allclose(image, shares[..., 0], rtol=0, atol=worst * shares.max())
     apart = (np.indices(image.shape) + 0.5 - np.reshape(centre, (2, 1, 1)) + 64) % 128 - 64
     assert image.min() == 0 and not image[np.hypot(*apart) > radius + 0.8].any()
 

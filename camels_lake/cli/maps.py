@@ -29,7 +29,7 @@ _PICTURE = ".png"
 _projection_options: Any = with_options(
     click.option("--pixels", type=int, help="Per side. Default: one to each particle spacing."),
     click.option("--slabs", type=int, help="Per axis. Default: slabs of about 5 Mpc/h."),
-    click.option("--kernel", metavar="NAME", help="sphere (default), tracers or cic."),
+    click.option("--kernel", metavar="NAME", help="sphere (default), spline, tracers or cic."),
     click.option(
         "--weight",
         metavar="FIELD",

@@ -10,6 +10,8 @@ from camels_lake.kernels.shapes import table_place
 
 # Differences of corners leave rounding errors, which must not make an empty pixel look filled.
 SMALLEST_SHARE = 1e-14
+# In pixels. A smaller particle is a point, since float32 could not place its rim.
+SMALLEST_RADIUS = 1e-5
 
 
 class Window(NamedTuple):
@@ -71,6 +73,22 @@ def place_in(position: float, origin: float, scale: float, period: float) -> flo
     if place < 0 or place >= period:
         place -= period * np.floor(place / period)
     return place if place >= 0 and place < period else 0.0
+
+
+@inline
+def radius_in_pixels(radius: float, scale: float, fixed: float) -> float:
+    """Return a particle's own radius, unless the kernel has a `fixed_radius`."""
+    if fixed >= 0:
+        return fixed
+    return radius * scale if radius * scale >= SMALLEST_RADIUS else 0.0
+
+
+@inline
+def lowest_image(centre: float, radius: float, period: float) -> float:
+    """Return the lowest periodic image that reaches 0, for a centre that is not negative."""
+    while centre + radius >= period:
+        centre -= period
+    return centre
 
 
 @inline

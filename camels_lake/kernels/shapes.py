@@ -1,8 +1,8 @@
 """How a particle's mass is spread around it, in units of its radius.
 
-A table holds the mass between the centre and each point of a grid over the positive quadrant or
-octant. Taken with signs, the share of any pixel is then a difference of its corners, so shares
-add up to one whatever the table's resolution.
+For grids, a table holds the mass between the centre and each point of a lattice over the positive
+octant. Taken with signs, the share of any voxel is then a difference of its corners, so shares
+add up to one whatever the table's resolution. The tables of maps are in `discs.py`.
 """
 
 from functools import cache
@@ -14,14 +14,37 @@ from camels_lake.jit import inline
 RINGS, SPOKES = 20, 50
 
 
-@cache
-def sphere_quadrant(cells: int) -> np.ndarray:
-    """A uniform sphere in projection, from the closed form of its integral."""
-    x = np.linspace(0, 1, cells + 1)[:, None]
-    y = x.T
+def sphere_beyond(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the mass of a uniform sphere that lies beyond both x >= 0 and y >= 0."""
     z = np.sqrt(np.maximum(0, 1 - x * x - y * y))
-    sides = x * (3 - x * x) * np.arctan2(y, z) + y * (3 - y * y) * np.arctan2(x, z)
-    return (x * y * z + sides / 2 - np.arctan2(x * y, z)) / (2 * np.pi)
+    sides = x * (3 - x * x) * np.arctan2(z, y) + y * (3 - y * y) * np.arctan2(z, x)
+    return (x * y * z - sides / 2 + np.arctan2(z, x * y)) / (2 * np.pi)
+
+
+def spline_beyond(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the same for the cubic spline, as a sum of concentric uniform spheres."""
+    nodes, weights = np.polynomial.legendre.leggauss(12)
+    x, y = x[..., None], y[..., None]
+    distance, total = np.hypot(x, y), np.zeros(np.broadcast(x, y).shape[:-1])
+    for low, high in ((np.minimum(distance, 0.5), 0.5), (np.clip(distance, 0.5, 1), 1.0)):
+        radius = low + (high - low) * (nodes + 1) / 2
+        slope = np.where(radius < 0.5, 12 * radius - 18 * radius**2, 6 * (1 - radius) ** 2)
+        masses = 32 / 3 * radius**3 * slope * weights * (high - low) / 2
+        total += (masses * sphere_beyond(x / radius, y / radius)).sum(axis=-1)
+    return total
+
+
+@cache
+def spline_octant(cells: int) -> np.ndarray:
+    """Return the table of the cubic spline, from 2 x 2 x 2 Gauss-Legendre nodes in each cell."""
+    nodes = (np.arange(cells)[:, None] + 0.5 + np.array([-1, 1]) / 12**0.5).ravel() / cells
+    radius = np.sqrt(np.add.outer(np.add.outer(nodes**2, nodes**2), nodes**2))
+    outer, inner = np.maximum(1 - radius, 0), np.maximum(0.5 - radius, 0)
+    density = outer * outer * outer - 4 * inner * inner * inner
+    table = np.zeros((cells + 1,) * 3)
+    masses = density.reshape((cells, 2) * 3).sum(axis=(1, 3, 5))
+    table[1:, 1:, 1:] = masses.cumsum(axis=0).cumsum(axis=1).cumsum(axis=2)
+    return table / (8 * table[-1, -1, -1])
 
 
 @cache
@@ -37,10 +60,10 @@ def sphere_octant(cells: int) -> np.ndarray:
     return table / (8 * table[-1, -1, -1])
 
 
-def cube(dimensions: int) -> np.ndarray:
-    """A uniform square or cube. With a radius of half a pixel, this is cloud-in-cell."""
-    table = np.zeros((2,) * dimensions)
-    table[(1,) * dimensions] = 0.5**dimensions
+def cube_octant() -> np.ndarray:
+    """Return the table of a uniform cube. With a radius of half a voxel, this is cloud-in-cell."""
+    table = np.zeros((2, 2, 2))
+    table[1, 1, 1] = 1 / 8
     return table
 
 

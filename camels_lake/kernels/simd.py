@@ -273,3 +273,131 @@ def lowest_bit(_: Any, number: Any) -> Any:
         return builder.cttz(arguments[0], cgutils.true_bit)
 
     return types.int64(types.int64), generate
+
+
+def _overload_unary(function: Any, name: str) -> None:
+    @extending.type_callable(function)
+    def infer(_: Any) -> Any:
+        return lambda vector: _first_vector(vector)
+
+    @extending.lower_builtin(function, _VectorType)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, name, arguments[0], arguments[0].type)
+
+
+# With these, a rule that is written for numbers, as the GPU needs it, also takes vectors.
+_overload_unary(abs, "fabs")
+_overload_unary(np.floor, "floor")
+_overload_unary(np.sqrt, "sqrt")
+_overload(max, _choice(">"))
+
+
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, start: Any, lanes: int) -> Any:
+    """Return the address of some consecutive elements of an array, as that of a vector."""
+    data = context.make_array(kind)(context, builder, array).data
+    vector = ir.VectorType(context.get_value_type(kind.dtype), lanes)
+    return builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
+
+
+def _shuffled(builder: Any, a: Any, b: Any, sources: range) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(_INT32, LANES)(list(sources)))
+
+
+@intrinsic
+def load_at(_: Any, array: Any, start: Any) -> Any:
+    """Return `array.flat[start:][:16]` of a contiguous array. Bounds are not checked."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(context, builder, array, *arguments, LANES), align=1)
+
+    return _VectorType(array.dtype)(array, types.intp), generate
+
+
+@intrinsic
+def store_at(_: Any, array: Any, start: Any, vector: Any) -> Any:
+    """Set `array.flat[start:][:16]` of a contiguous array. Bounds are not checked."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        target = _pointer(context, builder, array, arguments[0], arguments[1], LANES)
+        builder.store(arguments[2], target, align=1)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, _VectorType(array.dtype)), generate
+
+
+@intrinsic
+def load_columns(_: Any, array: Any, starts: Any, offset: Any) -> Any:
+    """Return 8 vectors, of which number k holds `array.flat[starts + offset + k]`.
+
+    `starts` is an array of 16 integers. Loading rows and transposing them is several times faster
+    than the CPU's own gather instructions. Bounds are not checked.
+    """
+    result = types.UniTuple(_VectorType(array.dtype), 8)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(starts)(context, builder, arguments[1]).data
+        rows = []
+        for number in range(LANES):
+            start = builder.load(builder.gep(data, [_INT32(number)]))
+            start = builder.add(
+                context.cast(builder, start, starts.dtype, types.intp), arguments[2]
+            )
+            row = _pointer(context, builder, array, arguments[0], start, 8)
+            rows.append(builder.load(row, align=1))
+        vectors = [_shuffled(builder, *rows[n : n + 2], range(LANES)) for n in range(0, LANES, 2)]
+        for _ in range(3):  # each round moves one bit of the column's number to the vector's
+            vectors = [
+                _shuffled(builder, *vectors[n : n + 2], range(parity, 2 * LANES, 2))
+                for parity in (0, 1)
+                for n in range(0, 8, 2)
+            ]
+        return context.make_tuple(builder, result, vectors)
+
+    return result(array, starts, types.intp), generate
+
+
+@intrinsic
+def shift_up(_: Any, vector: Any) -> Any:
+    """Move each element to the next lane. The first lane keeps its value."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        sources = ir.VectorType(_INT32, LANES)([0, *range(LANES - 1)])
+        return builder.shuffle_vector(arguments[0], arguments[0], sources)
+
+    return vector(vector), generate
+
+
+@intrinsic
+def signs(_: Any, vector: Any) -> Any:
+    """Return -1 where a float is negative, and otherwise 1."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = arguments[0].type
+        negative = builder.fcmp_ordered("<", arguments[0], kind(None))
+        return builder.select(negative, kind([-1.0] * LANES), kind([1.0] * LANES))
+
+    return vector(vector), generate
+
+
+@intrinsic
+def to_float64(_: Any, vector: Any) -> Any:
+    """Convert a vector of floats."""
+    result = _VectorType(types.float64)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if vector == result:
+            return arguments[0]
+        return builder.fpext(arguments[0], context.get_value_type(result))
+
+    return result(vector), generate
+
+
+@intrinsic
+def to_int32(_: Any, vector: Any) -> Any:
+    """Convert a vector of floats, rounding towards zero."""
+    result = _VectorType(types.int32)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fptosi(arguments[0], context.get_value_type(result))
+
+    return result(vector), generate

@@ -15,37 +15,59 @@ from camels_lake.kernels.footprints import (
     footprint,
     place_in,
     place_of,
+    radius_in_pixels,
 )
+from camels_lake.kernels.levels import Level, radius_on_level
 from camels_lake.kernels.machine import add_scaled
 from camels_lake.kernels.shapes import bilinear
 from camels_lake.kernels.windows import node_weight
 
-KERNELS = ("sphere", "cic")
+KERNELS = ("sphere", "spline", "cic")
 OCTANT_CELLS = 64
 
 
 @dataclass(frozen=True)
 class Voxelizer:
-    window: Window
+    """Adds the particles of one level into the sums of a band of that level's planes."""
+
+    grid: Window
     kernel: str
+    level: Level
+
+    @property
+    def window(self) -> Window:
+        return self.level.window(self.grid)
 
     def shape(self, planes: int, width: int) -> tuple[int, ...]:
         """Of a band's sums: (x, y, z, channel), with a spare voxel at the end of each axis."""
-        return planes + 1, self.window.pixels + 1, self.window.pixels + 1, width
+        return planes + 1, self.level.cells + 1, self.level.cells + 1, width
 
     @property
     def table(self) -> np.ndarray:
-        return shapes.cube(3) if self.kernel == "cic" else shapes.sphere_octant(OCTANT_CELLS)
+        if self.kernel == "cic":
+            return shapes.cube_octant()
+        octant = shapes.spline_octant if self.kernel == "spline" else shapes.sphere_octant
+        return octant(OCTANT_CELLS)
 
     @property
-    def fixed_radius(self) -> float:
-        return fixed_radius(self.kernel)
+    def sizing(self) -> np.ndarray:
+        """The numbers that `radius_in_cells` needs."""
+        level, own = self.level, (self.grid.scale, fixed_radius(self.kernel))
+        return np.array([*own, level.above, level.up_to, level.cells_per_pixel, level.shrinkage])
 
     def add(self, particles: Particles, first_plane: int, sums: np.ndarray) -> None:
         window = self.window
         geometry = np.array(window.origin), window.scale, window.period, first_plane
-        shape = self.table, self.fixed_radius
-        _add(*(*particles, *geometry, sums, (0,) * sums.shape[-1], *shape))
+        _add(*(*particles, *geometry, sums, (0,) * sums.shape[-1], self.table, self.sizing))
+
+
+@inline
+def radius_in_cells(radius: float, sizing: np.ndarray) -> float:
+    """Return a particle's radius on a `Voxelizer`'s level, or -1 if it belongs to another."""
+    pixels = radius_in_pixels(radius, sizing[0], sizing[1])
+    if pixels <= sizing[2] or pixels > sizing[3]:
+        return -1.0
+    return radius_on_level(pixels, sizing[4], sizing[5])
 
 
 @inline
@@ -86,21 +108,24 @@ def _add(
     sums: np.ndarray,
     width: tuple[int, ...],
     table: np.ndarray,
-    fixed: float,
+    sizing: np.ndarray,
 ) -> None:
     planes, side, cells = sums.shape[0] - 1, sums.shape[1], len(table) - 1
+    is_cloud = sizing[1] == 0.5
     room = 3 * (side + 1)
     edges = Edges(
         np.empty(3 * room, np.int64), np.empty((3 * room, 2)), np.empty(3 * room, np.int64)
     )
     above, behind = np.empty(room), np.empty(room * room)
     for row in range(len(positions)):
-        radius = fixed if fixed >= 0 else radii[row] * scale
+        radius = radius_in_cells(radii[row], sizing)
+        if radius < 0:
+            continue
         at_x = place_in(positions[row, 0], origin[0], scale, period)
         at_y = place_in(positions[row, 1], origin[1], scale, period)
         at_z = place_in(positions[row, 2], origin[2], scale, period)
         # Away from the faces, a cube of one voxel has one image, whose shares need no table.
-        if fixed == 0.5 and min(at_x, at_y, at_z) >= 0.5 and max(at_x, at_y, at_z) < period - 0.5:
+        if is_cloud and min(at_x, at_y, at_z) >= 0.5 and max(at_x, at_y, at_z) < period - 0.5:
             _add_cube(at_x - 0.5, at_y - 0.5, at_z - 0.5, first_plane, sums, values, row, width)
             continue
         count_x = footprint(

@@ -11,10 +11,11 @@ from camels_lake import limits
 from camels_lake.box.box import Box
 from camels_lake.box.visits import visiting_bytes
 from camels_lake.errors import check_choice, check_flags
+from camels_lake.kernels.disc_vectors import SPARE_PIXELS
 from camels_lake.kernels.project import KERNELS
 from camels_lake.resources import cores
 from camels_lake.stats.channels import Channels, check_weighting
-from camels_lake.stats.regions import check_resolved
+from camels_lake.stats.regions import RESOLVED_KERNELS, check_resolved, largest_usual_radius
 from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, settle_catalog
 from camels_lake.stats.statistic import statistic
 from camels_lake.stats.views import RANDOM, Views, rotations_of
@@ -35,7 +36,7 @@ class _Plan:
         self.depth = options["width"] if options["depth"] is None else options["depth"]
         self.widths = sample.lengths("width", options["width"])
         self.depths = sample.lengths("depth", self.depth)
-        if options["kernel"] == "sphere" and not isinstance(options["width"], str):
+        if options["kernel"] in RESOLVED_KERNELS and not isinstance(options["width"], str):
             check_resolved(box, options["width"] / self.pixels, limits.PIXEL_ZOOM)
         words = (options[word] for word in ("fields", "kernel", "weight", "species", "wind"))
         self.channels = Channels(box.nbody if options["twin"] else box, *words)
@@ -49,9 +50,10 @@ class _Plan:
         crossed = min(
             count, 1 + int(2 * np.maximum(self.widths, self.depths).sum() / self.sample.size)
         )
+        # Each thread also has the sums of one stamp, with its spare cells and coarse levels.
+        in_flight = cores() * (2 * crossed * image + 2 * 8 * (self.pixels + SPARE_PIXELS) ** 2)
         passing = (
-            visiting_bytes(s.particles, 2 * s.width + 2) + 2 * cores() * crossed * image * s.width
-            for s in sources
+            visiting_bytes(s.particles, 2 * s.width + 2) + in_flight * s.width for s in sources
         )
         radii, computing = self.channels.radii_bytes
         return max(radii + held + max(passing, default=0), computing) if count else 0
@@ -63,7 +65,8 @@ class _Plan:
         images = {name: np.full(shape, np.nan, np.float32) for name in channels.fields}
         if len(shown := np.flatnonzero((self.widths > 0) & (self.depths > 0))):
             geometry = (a[shown] for a in (sample.centers, rotations, self.widths, self.depths))
-            views = Views(int(self.pixels), options["kernel"], *geometry)
+            largest = largest_usual_radius(channels.box)
+            views = Views(int(self.pixels), options["kernel"], largest, *geometry)
             channels.load_radii("auto", views.surroundings(channels.box))
             sums = {name: views.sums(source) for name, source in channels.sources.items()}
             for view, row in enumerate(shown):

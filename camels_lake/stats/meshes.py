@@ -9,8 +9,10 @@ import xarray as xr
 from camels_lake import limits
 from camels_lake.box.box import Box
 from camels_lake.devices import Device
+from camels_lake.kernels.levels import Level, add_refined, levels_of
 from camels_lake.kernels.voxels import KERNELS, Voxelizer
 from camels_lake.resources import cores, in_lanes, memory
+from camels_lake.stats.channels import Source
 from camels_lake.stats.regions import AXES
 from camels_lake.stats.spreading import BLOCK_BYTES, Spreading
 from camels_lake.stats.statistic import statistic
@@ -27,17 +29,34 @@ class _Plan(Spreading):
         super().__init__(box, **options)
         # A cic grid has its nodes where the power spectrum has them: at whole multiples of a voxel.
         self.shift = self.region.pixel / 2 if self.kernel == "cic" else 0.0
-        self.voxelizer = Voxelizer(self.region.window(self.shift), self.kernel)
+        window = self.region.window(self.shift)
+        # Blurring a sphere's surface would change its voxels by far more than it changes a map.
+        largest = self.largest_radius if self.kernel == "spline" else 0.0
+        levels = levels_of(window, self.kernel, largest)
+        self.finest, *self.coarser = (Voxelizer(window, self.kernel, level) for level in levels)
         pixels = self.region.pixels
         self.shape = (pixels,) * 3
         widths = sum(source.width for source in self.channels.sources.values())
-        self._plane_bytes = 8 * (widths + 3) * (pixels + 1) ** 2
+        # Refining a level takes a copy of the band, and arrays of up to the same size.
+        self._plane_bytes = 8 * (widths * (3 if self.coarser else 1) + 3) * (pixels + 1) ** 2
+        self.planes = self._planes_of(pixels)
+
+    def _planes_of(self, cells: int) -> int:
         bands = 1 if self.device == "gpu" else 4 * cores()
-        self.planes = max(1, min(_BAND_BYTES // self._plane_bytes, -(-pixels // bands)))
+        return max(1, min(_BAND_BYTES // self._plane_bytes, -(-cells // bands)))
+
+    def bands(self, voxelizer: Voxelizer) -> list[slice]:
+        """Return the ranges of a level's planes that a thread makes at a time."""
+        cells = voxelizer.level.cells
+        planes = min(self.planes, self._planes_of(cells))
+        return [slice(first, min(first + planes, cells)) for first in range(0, cells, planes)]
 
     @property
     def _fixed_bytes(self) -> int:
-        return self.channels.radii_bytes[0] + 4 * len(self.channels.fields) * self.region.pixels**3
+        widths = sum(source.width for source in self.channels.sources.values() if source.smoothed)
+        coarse = 8 * widths * sum(voxelizer.level.cells**3 for voxelizer in self.coarser)
+        results = 4 * len(self.channels.fields) * self.region.pixels**3
+        return self.channels.radii_bytes[0] + coarse + results
 
     @property
     def _lane_bytes(self) -> int:
@@ -93,9 +112,9 @@ def grids(
 ) -> xr.Dataset:
     """The fields of `maps` on a float32 grid over (x, y, z), with densities per volume.
 
-    `kernel` is "sphere" or "cic". The coordinates are the voxels' centres in comoving Mpc/h. A cic
-    grid's first is the region's corner, as in a power spectrum; a sphere grid's is half a voxel in.
-    Masses are in (Msun/h)/(cMpc/h)^3. Reads the particles, and their cached radii.
+    `kernel` is "sphere", "spline" or "cic". The coordinates are the voxels' centres in comoving
+    Mpc/h. A cic grid's first is the region's corner, as in a power spectrum; that of the others is
+    half a voxel in. Masses are in (Msun/h)/(cMpc/h)^3. Reads the particles, and their cached radii.
     """
     plan = _Plan(**locals())
     if device == "gpu":
@@ -104,30 +123,49 @@ def grids(
         check_grids(kernel)
     plan.channels.load_radii(device)
     cubes = {name: np.empty(plan.shape, np.float32) for name in plan.channels.fields}
+    sources = plan.channels.sources
+    coarse = {name: _coarse_sums(plan, source) for name, source in sources.items()}
 
-    def lane(firsts: Iterator[int]) -> None:
-        for first in firsts:
-            band = slice(first, min(first + plan.planes, plan.region.pixels))
-            sums = _band_sums(plan, band)
+    def lane(bands: Iterator[slice]) -> None:
+        for band in bands:
+            sums = {name: _band_sums(plan, plan.finest, sources[name], band) for name in sources}
+            for name, levels in coarse.items():
+                for level, of_level in levels.items():
+                    sums[name] = np.ascontiguousarray(sums[name])
+                    add_refined(level, of_level, band.start, sums[name])
             for name, cube in cubes.items():
                 cube[band] = plan.channels.finish(name, sums, plan.region.pixel**3)
 
-    in_lanes(lane, range(0, plan.region.pixels, plan.planes), plan.lanes)
+    in_lanes(lane, plan.bands(plan.finest), plan.lanes)
     return plan.dataset(cubes)
 
 
-def _band_sums(plan: _Plan, band: slice) -> dict[str, np.ndarray]:
-    window, sums = plan.voxelizer.window, {}
-    low, high = (window.origin[0] + plane / window.scale for plane in (band.start, band.stop))
-    for name, source in plan.channels.sources.items():
-        blocks = source.blocks(source.ranges(low, high, 1 / window.scale, plan.device))
-        if plan.device == "gpu":
-            from camels_lake.kernels.gpu import spread
+def _coarse_sums(plan: _Plan, source: Source) -> dict[Level, np.ndarray]:
+    """Return the whole grid of each coarse level that has any of the source's particles."""
+    largest = source.largest_radius * plan.finest.window.scale
+    used = [voxelizer for voxelizer in plan.coarser if voxelizer.level.above < largest]
+    sums = {v.level: np.empty((*[v.level.cells] * 3, source.width)) for v in used}
 
-            padded = spread.voxelize(plan.voxelizer, blocks, band, source.width)
-        else:
-            padded = np.zeros(plan.voxelizer.shape(band.stop - band.start, source.width))
-            for block in blocks:
-                plan.voxelizer.add(block.on_host(), band.start, padded)
-        sums[name] = padded[:-1, :-1, :-1]
+    def lane(tasks: Iterator[tuple[Voxelizer, slice]]) -> None:
+        for voxelizer, band in tasks:
+            sums[voxelizer.level][band] = _band_sums(plan, voxelizer, source, band)
+
+    in_lanes(lane, [(v, band) for v in used for band in plan.bands(v)], plan.lanes)
     return sums
+
+
+def _band_sums(plan: _Plan, voxelizer: Voxelizer, source: Source, band: slice) -> np.ndarray:
+    window = voxelizer.window
+    low, high = (window.origin[0] + plane / window.scale for plane in (band.start, band.stop))
+    blocks = source.blocks(
+        source.ranges(low, high, plan.region.stored(plan.region.pixel), plan.device)
+    )
+    if plan.device == "gpu":
+        from camels_lake.kernels.gpu import spread
+
+        padded = spread.voxelize(voxelizer, blocks, band, source.width)
+    else:
+        padded = np.zeros(voxelizer.shape(band.stop - band.start, source.width))
+        for block in blocks:
+            voxelizer.add(block.on_host(), band.start, padded)
+    return padded[:-1, :-1, :-1]

@@ -1,6 +1,9 @@
 """Projected maps of one box."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,7 @@ from camels_lake.stats.spreading import BLOCK_BYTES, Spreading
 from camels_lake.stats.statistic import statistic
 
 _LENGTH = {"units": "cMpc/h"}
+_PIECE = 1 << 18  # the pixels or sums that a thread finishes at a time
 
 
 class _Plan(Spreading):
@@ -41,13 +45,16 @@ class _Plan(Spreading):
         self.axes = axes_in(options["axis"])
         region = self.region
         depth = Depth(region.corner(self.depth), region.stored(self.depth), int(self.slabs))
-        self.projector = Projector(
-            region.window(), depth, tuple(map(AXES.index, self.axes)), self.kernel
-        )
+        axes = tuple(map(AXES.index, self.axes))
+        self.projector = Projector(region.window(), depth, axes, self.kernel, self.largest_radius)
         self.shape = len(self.axes), self.slabs, region.pixels, region.pixels
 
+    def projector_of(self, source: Source) -> Projector:
+        """Return the projector for a source. Points need no coarse levels."""
+        return self.projector if source.smoothed else replace(self.projector, largest_radius=0)
+
     def _sums_bytes(self, source: Source) -> int:
-        return 8 * int(np.prod(self.projector.shape(source.width)))
+        return 8 * math.prod(self.projector_of(source).shape(source.width))
 
     @property
     def _fixed_bytes(self) -> int:
@@ -144,8 +151,9 @@ def maps(
       "Masses" for a weighted mean, or "sum" for its surface density. A mean of nothing is NaN.
       Masses are in (Msun/h)/(cMpc/h)^2, and each field has its `units`.
     - `pixels`, `slabs`: by default one to each particle spacing, and about 5 Mpc/h thick.
-    - `kernel`: "sphere" projects uniform spheres exactly, "tracers" samples them with the 1,000
-      points of the published maps, and "cic" needs no radii.
+    - `kernel`: "sphere" projects uniform spheres, and "spline" the SPH cubic spline of the same
+      radius. "tracers" samples spheres with the 1,000 points of the published maps, and "cic" needs
+      no radii.
     - `axis`: the lines of sight. Along x, (u, v) is (y, z); along y, (z, x); along z, (x, y).
     - `center`, `width`, `depth`: a region in comoving Mpc/h, which wraps around the box.
     - `wind`: count winds in Mstar, as CAMELS does.
@@ -162,13 +170,17 @@ def maps(
     sums = {name: _project(plan, source) for name, source in channels.sources.items()}
     images = {name: np.empty(plan.shape, np.float32) for name in channels.fields}
 
-    def finish(places: Iterator[tuple[int, ...]]) -> None:
-        for place in places:
-            of_map = {name: array[place][:-1, :-1] for name, array in sums.items()}
-            for name, image in images.items():
-                image[place] = channels.finish(name, of_map, plan.region.pixel**2)
+    projectors = {name: plan.projector_of(source) for name, source in channels.sources.items()}
+    step = max(1, _PIECE // plan.region.pixels)
+    bands = [slice(first, first + step) for first in range(0, plan.region.pixels, step)]
 
-    in_lanes(finish, np.ndindex(plan.shape[:2]), cores())
+    def finish(pieces: Iterator[tuple[tuple[int, ...], slice]]) -> None:
+        for place, rows in pieces:
+            of_band = {name: projectors[name].image(sums[name][place], rows) for name in sums}
+            for name, image in images.items():
+                image[place][rows] = channels.finish(name, of_band, plan.region.pixel**2)
+
+    in_lanes(finish, product(np.ndindex(plan.shape[:2]), bands), cores())
     return plan.dataset(images)
 
 
@@ -176,13 +188,16 @@ def _require_room(plan: _Plan) -> None:
     from camels_lake.kernels.gpu import spread
 
     width = max((source.width for source in plan.channels.sources.values()), default=1)
-    spread.require_room(
-        lambda pixels: (*plan.shape[:2], pixels + 1, pixels + 1, width), plan.region.pixels
-    )
+
+    def shape_at(pixels: int) -> tuple[int, ...]:
+        window = plan.projector.window._replace(pixels=pixels)
+        return replace(plan.projector, window=window).shape(width)
+
+    spread.require_room(shape_at, plan.region.pixels)
 
 
 def _project(plan: _Plan, source: Source) -> np.ndarray:
-    region, projector = plan.region, plan.projector
+    region, projector = plan.region, plan.projector_of(source)
     extent = max(plan.depth * ("x" in plan.axes), region.width * (plan.axes != ["x"]))
     low = region.corner(extent)[0]
     ranges = source.ranges(
@@ -202,6 +217,17 @@ def _project(plan: _Plan, source: Source) -> np.ndarray:
                 projector.add(block.on_host(), sums[number])
 
     in_lanes(lane, range(lanes), lanes)
-    for further in sums[1:]:
-        sums[0] += further
+    return _added_up(sums)
+
+
+def _added_up(sums: list[np.ndarray]) -> np.ndarray:
+    """Add all the lanes' sums to the first, on all cores."""
+    total, *others = (array.reshape(-1) for array in sums)
+
+    def add(starts: Iterator[int]) -> None:
+        for start in starts:
+            for other in others:
+                total[start : start + _PIECE] += other[start : start + _PIECE]
+
+    in_lanes(add, range(0, len(total), _PIECE), cores())
     return sums[0]

@@ -16,6 +16,9 @@ from camels_lake.schema.choices import is_scalar
 from camels_lake.schema.header import particles_per_side
 
 AXES = ("x", "y", "z")
+RESOLVED_KERNELS = ("sphere", "spline")  # those that are integrated over each pixel
+
+_LARGEST_USUAL_RADIUS = 12  # in mean particle spacings; the emptiest voids have about 8
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,14 @@ def length_within(box: Box, word: str, length: float | None, default: float | No
             f"{word} is in comoving Mpc/h, from {least:g} to {box.size:g}, not {shown(length)}."
         )
     return float(number)
+
+
+def largest_usual_radius(box: Box) -> float:
+    """Return the largest radius, in comoving Mpc/h, for which coarse levels are made.
+
+    It is known before the radii are, so the memory for those levels can be declared.
+    """
+    return box.size * min(1, _LARGEST_USUAL_RADIUS / particles_per_side(box.stored.unit.rows))
 
 
 def check_resolved(box: Box, pixel: float, limit: Limit) -> None:

@@ -11,7 +11,7 @@ from camels_lake.devices import Device
 from camels_lake.errors import check_choice, check_flags
 from camels_lake.limits import Limit
 from camels_lake.stats.channels import Channels, check_weighting
-from camels_lake.stats.regions import Region, check_resolved
+from camels_lake.stats.regions import RESOLVED_KERNELS, Region, check_resolved, largest_usual_radius
 
 BLOCK_BYTES = 128 << 20  # of one thread's particles in flight
 
@@ -32,8 +32,9 @@ class Spreading(ABC):
         self.region = Region.of(
             box, options["center"], options["width"], options["pixels"], self.PIXELS
         )
-        if self.kernel == "sphere" and options["width"] is not None:
+        if self.kernel in RESOLVED_KERNELS and options["width"] is not None:
             check_resolved(box, self.region.pixel, self.ZOOM)
+        self.largest_radius = self.region.stored(largest_usual_radius(box))
         words = (options[word] for word in ("fields", "kernel", "weight", "species", "wind"))
         self.channels = Channels(box, *words)
 

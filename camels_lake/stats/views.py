@@ -62,6 +62,7 @@ class Views:
 
     pixels: int
     kernel: str
+    largest_radius: float  # that needs a coarse level
     centers: np.ndarray
     rotations: np.ndarray
     widths: np.ndarray
@@ -122,14 +123,16 @@ class Views:
             else:
                 radii = source.radii.take(piece.rows) * np.float32(scale)
             window = footprints.Window(_FAR * size, (-width / 2,) * 3, width, self.pixels)
-            projector = Projector(window, Depth(window.origin, width, 1), (2,), self.kernel)
+            largest = min(self.largest_radius, float(radii.max(initial=0)))
+            slab = Depth(window.origin, width, 1)
+            projector = Projector(window, slab, (2,), self.kernel, largest)
             image, view = np.zeros(projector.shape(source.width)), self.rotations[number]
             for turns in itertools.product(*(range(-n, n + 1) for n in repeats[number])):
                 shift = size * np.array(turns)
                 rows, places = in_view(piece.offsets, radii, shift, view, width / 2, depth / 2)
                 values = footprints.interleave([v.take(rows) for v in piece.values], source.width)
                 projector.add(footprints.Particles(places, radii.take(rows), values), image)
-            return image[0, 0, :-1, :-1]
+            return projector.image(image[0, 0])
 
         sums = np.zeros((len(self.centers), self.pixels, self.pixels, source.width))
         boxes = Apertures(scale, size, self.centers, np.full(len(sums), np.inf), limits)

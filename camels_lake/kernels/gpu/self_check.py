@@ -18,6 +18,7 @@ from camels_lake.kernels.blocks import Block
 from camels_lake.kernels.footprints import Particles, Window
 from camels_lake.kernels.gpu import card, radii, spectrum, spread
 from camels_lake.kernels.gpu.neighbours import MOST_NEIGHBOURS
+from camels_lake.kernels.levels import levels_of
 from camels_lake.kernels.paint import Cloud, Points
 from camels_lake.kernels.project import Depth, Projector
 from camels_lake.kernels.voxels import Voxelizer
@@ -144,20 +145,23 @@ def check_maps(kernel: str) -> Iterator[float]:
     """Refuse to go on unless maps with this kernel are right."""
     particles, corner = _tiny_box()[0], (0.0, 0.0, 0.0)
     window, depth = Window(_SIZE, corner, _SIZE, _MAP_PIXELS), Depth(corner, _SIZE, 2)
-    projector = Projector(window, depth, (0, 1, 2), kernel)
+    projector = Projector(window, depth, (0, 1, 2), kernel, _SIZE)
     expected = np.zeros(projector.shape(2))
     projector.add(particles, expected)
     for blocks in _particle_blocks():
         found = spread.project(projector, blocks, 2)
-        yield _difference(found[:, :, :-1, :-1], expected[:, :, :-1, :-1])
+        for place in np.ndindex(found.shape[:2]):
+            yield _difference(projector.image(found[place]), projector.image(expected[place]))
 
 
 @_once("grids")
 def check_grids(kernel: str) -> Iterator[float]:
     """Refuse to go on unless grids with this kernel are right."""
-    voxelizer = Voxelizer(Window(_SIZE, (0.0, 0.0, 0.0), _SIZE, _GRID_PIXELS), kernel)
-    expected = np.zeros(voxelizer.shape(_GRID_PIXELS, 2))
-    voxelizer.add(_tiny_box()[0], 0, expected)
-    for blocks in _particle_blocks():
-        found = spread.voxelize(voxelizer, blocks, slice(0, _GRID_PIXELS), 2)
-        yield _difference(found[:-1, :-1, :-1], expected[:-1, :-1, :-1])
+    window = Window(_SIZE, (0.0, 0.0, 0.0), _SIZE, _GRID_PIXELS)
+    for level in levels_of(window, kernel, _SIZE / 3):
+        voxelizer = Voxelizer(window, kernel, level)
+        expected = np.zeros(voxelizer.shape(level.cells, 2))
+        voxelizer.add(_tiny_box()[0], 0, expected)
+        for blocks in _particle_blocks():
+            found = spread.voxelize(voxelizer, blocks, slice(0, level.cells), 2)
+            yield _difference(found[:-1, :-1, :-1], expected[:-1, :-1, :-1])

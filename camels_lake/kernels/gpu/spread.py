@@ -9,22 +9,41 @@ import numpy as np
 from cupyx import jit
 
 from camels_lake.jit import inline
-from camels_lake.kernels import shapes
+from camels_lake.kernels import discs, shapes
 from camels_lake.kernels.blocks import Block
+from camels_lake.kernels.disc_vectors import SPARE_PIXELS
+from camels_lake.kernels.discs import (
+    TABLE_STEPS,
+    inverse_chord,
+    mass_between,
+    mass_beyond,
+)
 from camels_lake.kernels.footprints import (
     SMALLEST_SHARE,
     Particles,
     edge_offset,
     first_pixel,
+    fixed_radius,
     last_edge,
+    lowest_image,
     place_in,
+    radius_in_pixels,
     tracer_pixel,
 )
 from camels_lake.kernels.gpu import card
 from camels_lake.kernels.gpu.compile import Kernel
-from camels_lake.kernels.project import WIDEST_COARSE, Projector
-from camels_lake.kernels.shapes import octant_at, quadrant_at
-from camels_lake.kernels.voxels import Voxelizer
+from camels_lake.kernels.levels import (
+    BORDER,
+    CELLS,
+    CELLS_PER_PIXEL,
+    FIRST_CELL,
+    SHRINKAGE,
+    level_for,
+    radius_on_level,
+)
+from camels_lake.kernels.project import Projector
+from camels_lake.kernels.shapes import octant_at
+from camels_lake.kernels.voxels import Voxelizer, radius_in_cells
 
 _BLOCK_BYTES = 512 << 20
 
@@ -43,18 +62,18 @@ def project(projector: Projector, blocks: Iterable[Block[Particles]], width: int
     """The sums that `Projector.add` would make of all the blocks."""
     sums = cupy.zeros(projector.shape(width))
     across, along = (cupy.asarray(array.ravel()) for array in projector.geometry)
-    tables: tuple[Any, ...]
+    shape: tuple[Any, ...]
     if projector.kernel == "tracers":
-        kernel, tables = _add_tracers, (cupy.asarray(shapes.tracers()),)
+        kernel, shape = _add_tracers, (projector.window.pixels, cupy.asarray(shapes.tracers()))
     else:
-        kernel, tables = _add_shapes, (*map(cupy.asarray, projector.tables), projector.fixed_radius)
+        profile = discs.PROFILES[projector.kernel]
+        tables = map(cupy.asarray, (projector.level_table, discs.cap_table(profile)))
+        kernel, shape = _add_discs, (*tables, profile, fixed_radius(projector.kernel))
     with card.stream(blocks) as arriving:
         for particles in arriving:
             for axis, view in zip(projector.axes, sums, strict=True):
-                target = axis, projector.depth.slabs, projector.window.pixels, width, view.ravel()
-                kernel.each(
-                    len(particles.radii), *_flat(particles), across, along, *target, *tables
-                )
+                target = axis, *view.shape, view.ravel()
+                kernel.each(len(particles.radii), *_flat(particles), across, along, *target, *shape)
     return cupy.asnumpy(sums)
 
 
@@ -63,14 +82,11 @@ def voxelize(
 ) -> np.ndarray:
     """The sums that `Voxelizer.add` would make of all the blocks."""
     window = voxelizer.window
-    sums, table = (
-        cupy.zeros(voxelizer.shape(band.stop - band.start, width)),
-        cupy.asarray(voxelizer.table),
-    )
+    sums = cupy.zeros(voxelizer.shape(band.stop - band.start, width))
+    target = width, sums.ravel(), cupy.asarray(voxelizer.table), cupy.asarray(voxelizer.sizing)
     geometry = *window.origin, window.scale, window.period, band.start, band.stop, window.pixels
     with card.stream(blocks) as arriving:
         for particles in arriving:
-            target = width, sums.ravel(), table, voxelizer.fixed_radius
             _add_voxels.each(len(particles.radii), *_flat(particles), *geometry, *target)
     return cupy.asnumpy(sums)
 
@@ -81,8 +97,75 @@ def _add_channels(sums: Any, pixel: int, share: float, values: Any, row: int, wi
         jit.atomic_add(sums, pixel * width + channel, share * values[row * width + channel])
 
 
+@inline
+def _terms_at(table: Any, x: float) -> Any:
+    """Return the polynomial of the cap at x."""
+    place = min(abs(x), 1.0) * TABLE_STEPS
+    row = int(place)
+    rest = place - row
+    return (
+        table[row, 0] + table[row, 8] * rest,
+        table[row, 1] + table[row, 9] * rest,
+        table[row, 2] + table[row, 10] * rest,
+        table[row, 3] + table[row, 11] * rest,
+        table[row, 4] + table[row, 12] * rest,
+        table[row, 5] + table[row, 13] * rest,
+        table[row, 6] + table[row, 14] * rest,
+        table[row, 7] + table[row, 15] * rest,
+    )
+
+
+@inline
+def _sign(offset: float) -> float:
+    return -1.0 if offset < 0 else 1.0
+
+
+@inline
+def _add_row(
+    table: Any,
+    profile: int,
+    low_x: float,
+    high_x: float,
+    centre: float,
+    radius: float,
+    cells: int,
+    line: int,
+    sums: Any,
+    values: Any,
+    row: int,
+    width: int,
+) -> None:
+    """Add the part of a particle that lies between two edges in u to a row of cells."""
+    a0, a1, a2, a3, a4, a5, a6, a7 = _terms_at(table, low_x)
+    b0, b1, b2, b3, b4, b5, b6, b7 = _terms_at(table, high_x)
+    c0, c1, c2, c3, c4, c5, c6, c7 = _terms_at(table, 0.0)
+    low_chord = inverse_chord(profile, min(abs(low_x), 1.0))
+    high_chord = inverse_chord(profile, min(abs(high_x), 1.0))
+    low_sign = _sign(low_x)
+    high_sign = _sign(high_x)
+    change = high_sign - low_sign
+    half = mass_between(low_sign * a0, high_sign * b0, change, c0)
+    first = first_pixel(centre, radius, 0)
+    last_beyond = 0.0
+    last_sign = -1.0
+    for edge in range(first, last_edge(centre, radius, cells) + 1):
+        y = edge_offset(edge, centre, radius)
+        sign = _sign(y)
+        beyond = sign * mass_between(
+            low_sign * mass_beyond(profile, low_chord, y, a0, a1, a2, a3, a4, a5, a6, a7),
+            high_sign * mass_beyond(profile, high_chord, y, b0, b1, b2, b3, b4, b5, b6, b7),
+            change,
+            mass_beyond(profile, 1.0, y, c0, c1, c2, c3, c4, c5, c6, c7) if change > 0 else 0.0,
+        )
+        share = mass_between(last_beyond, beyond, sign - last_sign, half)
+        if edge > first and share > SMALLEST_SHARE:
+            _add_channels(sums, line + edge - 1, share, values, row, width)
+        last_beyond = beyond
+        last_sign = sign
+
+
 @Kernel
-def _add_shapes(
+def _add_discs(
     count: int,
     positions: Any,
     radii: Any,
@@ -91,12 +174,13 @@ def _add_shapes(
     along: Any,
     axis: int,
     slabs: int,
-    pixels: int,
+    map_cells: int,
     width: int,
     sums: Any,
-    coarse: Any,
-    fine: Any,
-    fixed_radius: float,
+    levels: Any,
+    table: Any,
+    profile: int,
+    fixed: float,
 ) -> None:
     row = int(jit.grid(1))
     if row >= count:
@@ -104,34 +188,31 @@ def _add_shapes(
     slab = int(place_in(positions[3 * row + axis], along[3 * axis], along[1], along[2]))
     if slab >= slabs:
         return
-    scale = across[1]
-    period = across[2]
+    radius = radius_in_pixels(radii[row], across[1], fixed)
+    level = level_for(radius, levels)
+    ratio = levels[level, CELLS_PER_PIXEL]
+    border = levels[level, BORDER]
+    cells = int(levels[level, CELLS])
+    start = slab * map_cells + int(levels[level, FIRST_CELL])
+    radius = radius_on_level(radius, ratio, levels[level, SHRINKAGE])
+    period = across[2] * ratio
     u = (axis + 1) % 3
     v = (axis + 2) % 3
-    centre_u = place_in(positions[3 * row + u], across[3 * u], scale, period)
-    centre_v = place_in(positions[3 * row + v], across[3 * v], scale, period)
-    radius = fixed_radius if fixed_radius >= 0 else radii[row] * scale
-    table = coarse
-    if radius > WIDEST_COARSE:
-        table = fine
-    for image in range(9):
-        at_u = centre_u + (image // 3 - 1) * period
-        at_v = centre_v + (image % 3 - 1) * period
-        first_v = first_pixel(at_v, radius, 0)
-        last_v = last_edge(at_v, radius, pixels)
-        for i in range(
-            first_pixel(at_u, radius, 0), last_edge(at_u, radius, pixels) if first_v < last_v else 0
-        ):
-            low_u = edge_offset(i, at_u, radius)
-            high_u = edge_offset(i + 1, at_u, radius)
-            left = 0.0
-            for j in range(first_v, last_v + 1):
-                edge_v = edge_offset(j, at_v, radius)
-                right = quadrant_at(table, high_u, edge_v) - quadrant_at(table, low_u, edge_v)
-                if j > first_v and right - left > SMALLEST_SHARE:
-                    pixel = (slab * (pixels + 1) + i) * (pixels + 1) + j - 1
-                    _add_channels(sums, pixel, right - left, values, row, width)
-                left = right
+    centre_u = place_in(positions[3 * row + u], across[3 * u], across[1], across[2])
+    centre_v = place_in(positions[3 * row + v], across[3 * v], across[1], across[2])
+    at_u = lowest_image(centre_u * ratio + border, radius, period)
+    while at_u - radius < cells:
+        at_v = lowest_image(centre_v * ratio + border, radius, period)
+        while at_v - radius < cells:
+            for i in range(first_pixel(at_u, radius, 0), last_edge(at_u, radius, cells)):
+                low = edge_offset(i, at_u, radius)
+                high = edge_offset(i + 1, at_u, radius)
+                line = start + i * (cells + SPARE_PIXELS)
+                _add_row(
+                    table, profile, low, high, at_v, radius, cells, line, sums, values, row, width
+                )
+            at_v += period
+        at_u += period
 
 
 @Kernel
@@ -144,9 +225,10 @@ def _add_tracers(
     along: Any,
     axis: int,
     slabs: int,
-    pixels: int,
+    map_cells: int,
     width: int,
     sums: Any,
+    pixels: int,
     tracers: Any,
 ) -> None:
     row = int(jit.grid(1))
@@ -169,7 +251,7 @@ def _add_tracers(
         if point < tracers.size // 3:
             i = tracer_pixel(centre_u + radius * tracers[0, point], period, pixels)
             j = tracer_pixel(centre_v + radius * tracers[1, point], period, pixels)
-            following = (slab * (pixels + 1) + i) * (pixels + 1) + j
+            following = slab * map_cells + 1 + i * (pixels + SPARE_PIXELS) + j
         if following != pixel and pixel >= 0:
             _add_channels(sums, pixel, gathered, values, row, width)
             gathered = 0.0
@@ -195,39 +277,60 @@ def _add_voxels(
     width: int,
     sums: Any,
     table: Any,
-    fixed_radius: float,
+    sizing: Any,
 ) -> None:
     row = int(jit.grid(1))
     if row >= count:
         return
-    radius = fixed_radius if fixed_radius >= 0 else radii[row] * scale
-    centre_x = place_in(positions[3 * row], origin_x, scale, period)
+    radius = radius_in_cells(radii[row], sizing)
+    if radius < 0:
+        return
     centre_y = place_in(positions[3 * row + 1], origin_y, scale, period)
     centre_z = place_in(positions[3 * row + 2], origin_z, scale, period)
-    for image in range(27):
-        x = centre_x + (image // 9 - 1) * period
-        y = centre_y + (image // 3 % 3 - 1) * period
-        z = centre_z + (image % 3 - 1) * period
-        first_z = first_pixel(z, radius, 0)
-        last_z = last_edge(z, radius, pixels)
-        for i in range(
-            first_pixel(x, radius, start), last_edge(x, radius, stop) if first_z < last_z else 0
-        ):
-            low_x = edge_offset(i, x, radius)
-            high_x = edge_offset(i + 1, x, radius)
-            for j in range(first_pixel(y, radius, 0), last_edge(y, radius, pixels)):
-                low_y = edge_offset(j, y, radius)
-                high_y = edge_offset(j + 1, y, radius)
-                left = 0.0
-                for k in range(first_z, last_z + 1):
-                    edge_z = edge_offset(k, z, radius)
-                    right = octant_at(table, high_x, high_y, edge_z) - octant_at(
-                        table, low_x, high_y, edge_z
+    x = lowest_image(place_in(positions[3 * row], origin_x, scale, period), radius, period)
+    while x - radius < stop:
+        for i in range(first_pixel(x, radius, start), last_edge(x, radius, stop)):
+            low = edge_offset(i, x, radius)
+            high = edge_offset(i + 1, x, radius)
+            y = lowest_image(centre_y, radius, period)
+            while y - radius < pixels:
+                z = lowest_image(centre_z, radius, period)
+                while z - radius < pixels:
+                    plane = (i - start) * (pixels + 1)
+                    _add_plane(
+                        table, low, high, y, z, radius, pixels, plane, sums, values, row, width
                     )
-                    right -= octant_at(table, high_x, low_y, edge_z) - octant_at(
-                        table, low_x, low_y, edge_z
-                    )
-                    if k > first_z and right - left > SMALLEST_SHARE:
-                        voxel = ((i - start) * (pixels + 1) + j) * (pixels + 1) + k - 1
-                        _add_channels(sums, voxel, right - left, values, row, width)
-                    left = right
+                    z += period
+                y += period
+        x += period
+
+
+@inline
+def _add_plane(
+    table: Any,
+    low_x: float,
+    high_x: float,
+    y: float,
+    z: float,
+    radius: float,
+    pixels: int,
+    first_line: int,
+    sums: Any,
+    values: Any,
+    row: int,
+    width: int,
+) -> None:
+    """Add the part of a particle that lies between two edges in x to a plane of voxels."""
+    first_z = first_pixel(z, radius, 0)
+    for j in range(first_pixel(y, radius, 0), last_edge(y, radius, pixels)):
+        low_y = edge_offset(j, y, radius)
+        high_y = edge_offset(j + 1, y, radius)
+        left = 0.0
+        for k in range(first_z, last_edge(z, radius, pixels) + 1):
+            at = edge_offset(k, z, radius)
+            right = octant_at(table, high_x, high_y, at) - octant_at(table, low_x, high_y, at)
+            right -= octant_at(table, high_x, low_y, at) - octant_at(table, low_x, low_y, at)
+            if k > first_z and right - left > SMALLEST_SHARE:
+                voxel = (first_line + j) * (pixels + 1) + k - 1
+                _add_channels(sums, voxel, right - left, values, row, width)
+            left = right

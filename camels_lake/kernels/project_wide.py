@@ -1,0 +1,159 @@
+"""Projecting any particle on the CPU, with a vector for 15 pixels of a row.
+
+This takes the particles that are large, or that the edge of a region cuts.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from camels_lake.jit import inline, kernel
+from camels_lake.kernels import simd
+from camels_lake.kernels.disc_vectors import (
+    INVERSE_CHORD,
+    SIGN,
+    SPARE_PIXELS,
+    Caps,
+    Located,
+    add_channels,
+    first_terms,
+    inverses_of,
+    store_caps,
+)
+from camels_lake.kernels.discs import mass_between, mass_beyond
+from camels_lake.kernels.footprints import SMALLEST_SHARE, lowest_image
+from camels_lake.kernels.levels import (
+    BORDER,
+    CELLS,
+    CELLS_PER_PIXEL,
+    FIRST_CELL,
+    SHRINKAGE,
+    level_for,
+    radius_on_level,
+)
+from camels_lake.kernels.simd import LANES, Vector, load, shift_up, store
+
+
+class WideBatch(NamedTuple):
+    """One thread's space for 16 periodic images of particles, each cut to its level's edges."""
+
+    rows: np.ndarray  # of the particles
+    first_cells: np.ndarray  # in the sums
+    strides: np.ndarray
+    heights: np.ndarray  # in cells along u
+    widths: np.ndarray  # along v
+    offsets_u: np.ndarray  # from the centre to the first cell's lower edge
+    offsets_v: np.ndarray
+    radii: np.ndarray
+    shares: np.ndarray  # of one row of cells
+    lane_numbers: np.ndarray
+
+    @classmethod
+    def empty(cls, dtype: type) -> "WideBatch":
+        integers, floats = np.zeros((5, LANES), np.int64), np.zeros((4, LANES), dtype)
+        return cls(*integers, *floats, np.arange(LANES, dtype=dtype))
+
+
+@kernel
+def add_wide(
+    located: Located,
+    order: np.ndarray,
+    axes: np.ndarray,
+    levels: np.ndarray,
+    period: float,
+    caps: Caps,
+    batch: WideBatch,
+    sums: np.ndarray,
+) -> None:
+    """Add every periodic image of the particles of `order` to its level of the sums."""
+    centres, radii, maps, values = located
+    count = np.uint64(0)
+    for view in range(np.uint64(len(axes))):
+        along_u, along_v = centres[(axes[view] + 1) % 3], centres[(axes[view] + 2) % 3]
+        for row in order:
+            if maps[view, row] < 0:
+                continue
+            level = levels[level_for(radii[row], levels)]
+            ratio, cells = level[CELLS_PER_PIXEL], int(level[CELLS])
+            radius, step = radius_on_level(radii[row], ratio, level[SHRINKAGE]), period * ratio
+            start = maps[view, row] * sums.shape[1] + int(level[FIRST_CELL])
+            u = lowest_image(along_u[row] * ratio + level[BORDER], radius, step)
+            while u - radius < cells:
+                v = lowest_image(along_v[row] * ratio + level[BORDER], radius, step)
+                while v - radius < cells:
+                    batch.rows[count] = row
+                    _place_image(batch, count, u, v, radius, start, cells)
+                    count += np.uint64(1)
+                    if count == LANES:
+                        _add_batch(caps, batch, count, values, sums)
+                        count = np.uint64(0)
+                    v += step
+                u += step
+    _add_batch(caps, batch, count, values, sums)
+
+
+@inline
+def _place_image(
+    batch: WideBatch, lane: int, u: float, v: float, radius: float, start: int, cells: int
+) -> None:
+    first_u, first_v = max(int(u - radius), 0), max(int(v - radius), 0)
+    batch.strides[lane] = cells + SPARE_PIXELS
+    batch.first_cells[lane] = start + first_u * (cells + SPARE_PIXELS) + first_v
+    batch.heights[lane] = min(int(u + radius) + 1, cells) - first_u
+    batch.widths[lane] = min(int(v + radius) + 1, cells) - first_v
+    batch.offsets_u[lane], batch.offsets_v[lane] = first_u - u, first_v - v
+    if radius == 0:  # A point on an edge belongs to the cell above it.
+        batch.offsets_u[lane] = batch.offsets_v[lane] = -0.5
+    batch.radii[lane] = radius
+
+
+@kernel
+def _add_batch(
+    caps: Caps, batch: WideBatch, count: int, values: np.ndarray, sums: np.ndarray
+) -> None:
+    """Add the first `count` images, in strips of cells that are one vector wide.
+
+    Each lane is an edge along v, and gets the cell below that edge. So the first lane gets nothing.
+    """
+    edges = 0
+    for lane in range(count):
+        edges = max(edges, batch.heights[lane] + 1)
+    inverse_radii = inverses_of(load(batch.radii, 0))
+    store_caps(caps, load(batch.offsets_u, 0), inverse_radii, edges)
+    central_terms = first_terms(caps.table[0])
+    for lane in range(np.uint64(count)):
+        row, stride, width = batch.rows[lane], batch.strides[lane], batch.widths[lane]
+        value, inverse_radius = values[np.uint64(row), 0], simd.lane(inverse_radii, lane)
+        for column in range(0, width, LANES - 1):
+            y = (load(batch.lane_numbers, 0) + column + batch.offsets_v[lane]) * inverse_radius
+            central = _cap_by_cell(caps.profile, central_terms, 1.0, y)
+            cell = batch.first_cells[lane] + column - 1
+            below, last_sign = _signed_cap(caps, np.uint64(0), lane, y)
+            for edge in range(np.uint64(1), np.uint64(batch.heights[lane] + 1)):
+                above, sign = _signed_cap(caps, edge, lane, y)
+                shares = mass_between(below, above, sign - last_sign, central)
+                if values.shape[1] == 1:
+                    before = simd.load_at(sums, cell)
+                    after = before + simd.to_float64(shares) * value
+                    simd.store_at(sums, cell, simd.where(shares > SMALLEST_SHARE, after, before))
+                else:
+                    store(batch.shares, 0, simd.where(shares > SMALLEST_SHARE, shares, 0.0))
+                    for step in range(1, min(LANES, width - column + 1)):
+                        add_channels(sums, cell + step, values, row, batch.shares[np.uint64(step)])
+                cell, below, last_sign = cell + stride, above, sign
+
+
+@inline
+def _cap_by_cell(profile: int, terms: Any, inverse_chord: float, y: Vector) -> Vector:
+    """Return the mass of a cap between each edge of `y` and the one before it."""
+    signs = simd.signs(y)
+    beyond = signs * mass_beyond(profile, inverse_chord, y, *terms)
+    return mass_between(shift_up(beyond), beyond, signs - shift_up(signs), terms[0])
+
+
+@inline
+def _signed_cap(caps: Caps, edge: int, lane: int, y: Vector) -> tuple[Vector, float]:
+    """Return the same for a stored cap, with the sign of its x, and also that sign."""
+    cap = caps.vectors[edge, :, lane]
+    masses = _cap_by_cell(caps.profile, first_terms(cap), cap[INVERSE_CHORD], y)
+    return cap[SIGN] * masses, cap[SIGN]
