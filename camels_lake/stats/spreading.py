@@ -53,6 +53,8 @@ class Spreading(ABC):
     def peak_bytes(cls, box: Box, **options: Any) -> int:
         """The radii are computed before anything else is allocated."""
         plan = cls(box, **options)
+        if plan.device == "gpu":  # the host holds no tree
+            return plan.bytes
         return max(plan.bytes, plan.channels.radii_bytes[1])
 
     @property

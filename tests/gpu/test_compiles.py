@@ -24,7 +24,7 @@ def test_every_kernel_compiles(lake, pretend_card, launcher, architecture):
         box.grids("Mtot", pixels=2).compute()
     members = (item for m in gpu_modules() for item in vars(m).values())
     kernels = {item.function.__name__ for item in members if isinstance(item, Kernel)}
-    assert {result.func_name for result in launcher.translations.values()} == kernels
+    assert {result.func_name for result in launcher.translations.values()} >= kernels
     folders = [*(str(INCLUDE / name) for name in LIBRARIES), find_nvidia_header_directory("cudart")]
     options = ProgramOptions(
         arch=architecture,

@@ -6,12 +6,14 @@ import types
 import cupy
 import numpy as np
 import pytest
+from cupyx import jit
 from pretend_card import OnCard, pretend_cupy
 from pretend_streams import Event, State, Stream
 
 import camels_lake as cl
 from camels_lake.kernels import blocks
 from camels_lake.kernels.gpu import card
+from camels_lake.kernels.gpu.compile import Kernel
 
 
 def names_in(pretend, real):
@@ -58,3 +60,21 @@ def test_a_missing_wait_is_noticed(lake, pretend_card, monkeypatch, owner, wait,
     for fault in faults:
         assert any(fault in found for found in pretend_card.faults)
     pretend_card.faults.clear()
+
+
+@Kernel
+def _pass_on(count, waits, out):
+    """Each thread takes the number of the one before it."""
+    shared = jit.shared_memory(np.int64, 64)
+    thread = int(jit.threadIdx.x)
+    shared[thread] = waits + thread
+    if waits:
+        jit.syncthreads()
+    out[thread] = shared[max(thread - 1, 0)] - waits
+
+
+@pytest.mark.parametrize("waits", [1, 0])
+def test_a_missing_barrier_gives_wrong_numbers(pretend_card, waits):
+    out = card.cupy.zeros(64, int)
+    _pass_on.each(64, waits, out, threads=64)
+    assert (out.tolist() == [0, *range(63)]) == bool(waits)

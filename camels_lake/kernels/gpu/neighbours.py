@@ -101,7 +101,7 @@ def _search(
             while node != branch and node & 1 == 1:
                 node >>= 1
             if node == branch:  # go on with its parent's sibling, if there is one
-                branch = (branch >> 1) ^ 1 if branch > 3 else 0
+                branch = np.int32((branch >> 1) ^ 1 if branch > 3 else 0)
                 node = branch
             else:
                 node += 1
@@ -127,7 +127,7 @@ def _gap(offset: float, half_side: float, size: float) -> float:
 
 
 @inline
-def _squared_gap(boxes: Any, node: int, x: float, y: float, z: float, size: float) -> float:
+def _squared_gap(boxes: Any, node: Any, x: float, y: float, z: float, size: float) -> float:
     """Return a lower bound on the squared distance to the nearest image of a node's points."""
     along_x = _gap(boxes[6 * node] - x, boxes[6 * node + 3], size)
     along_y = _gap(boxes[6 * node + 1] - y, boxes[6 * node + 4], size)
@@ -148,7 +148,7 @@ def _squared_step(own: float, other: float, size: float) -> float:
 
 @inline
 def _scan(
-    points: Any, leaf: int, x: float, y: float, z: float, size: float, heap: Any, k: int
+    points: Any, leaf: Any, x: float, y: float, z: float, size: float, heap: Any, k: int
 ) -> None:
     """Put the nearer points of a leaf in the heap."""
     bound = _squared_bound(heap)

@@ -27,6 +27,7 @@ from camels_lake.resources import memory
 _SIZE, _SLABS, _COUNT = 7.5, 16, 4000
 _BLOCK_ROWS = 500  # several blocks are in flight at once, as in a real job
 _MESH, _MAP_PIXELS, _GRID_PIXELS = 40, 96, 32
+_BINS = 24  # further past the Nyquist frequency, dividing by the window magnifies rounding
 _DTYPES = np.float32, np.float64  # of positions; each has its own compiled kernels
 _TOLERANCE = 1e-4  # the devices round in different orders, which leaves about 1e-6
 
@@ -120,7 +121,8 @@ def _check_spectra(estimator: cpu_spectrum.Estimator) -> Iterator[float]:
     layout = cpu_spectrum.fit_layout(estimator, 1, _SLABS, memory.budget)
     expected = cpu_spectrum.measure([cloud(np.float32)], estimator, layout)
     for dtype in _DTYPES:
-        yield np.max(abs(spectrum.measure([cloud(dtype)], estimator) - expected) / expected[0])
+        errors = abs(spectrum.measure([cloud(dtype)], estimator) - expected) / expected[0]
+        yield np.max(errors[:, :_BINS])
 
 
 @_once("radii")
