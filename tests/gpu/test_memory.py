@@ -61,5 +61,5 @@ def test_memory_is_flat_over_fifty_boxes_of_mixed_sizes(lake, real_card):
     for number in range(50):
         lake.power_spectrum(mesh=(256, 130, 384, 97, 512)[number % 5], device="gpu").compute()
         free.append(cupy.cuda.runtime.memGetInfo()[0])
-    assert free[9] - min(free[10:]) < 32 << 20
+    assert all(free[5 + number % 5] - free[number] < 32 << 20 for number in range(10, 50))
     assert cupy.get_default_memory_pool().total_bytes() == 0
