@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmarks.arena import Arena
 from benchmarks.report import Row, agreed, alike
+from benchmarks.s3_server import copy_of
 
 _PEER = "h5py, NumPy"
 _SCIDA = "scida, on its uncompressed copy"
@@ -17,9 +18,9 @@ _SUMS = {
 }
 
 
-def _diagram(arena: Arena, contender: str, name: str) -> Row:
+def _diagram(arena: Arena, contender: str, name: str, **options: object) -> Row:
     ours = arena.run("ours", "applied", lake=arena.lake, statistic="phase_diagram", memory="2GB")
-    peer = arena.run(contender, "phase_diagram", each=arena.snapshots)
+    peer = arena.run(contender, "phase_diagram", each=arena.snapshots, **options)
     mass = ours.answer["value"]
     # The peer's logarithms in single precision move a few cells across an edge.
     error = np.abs(mass - peer.answer["value"]).sum() / mass.sum()
@@ -27,7 +28,11 @@ def _diagram(arena: Arena, contender: str, name: str) -> Row:
 
 
 def diagram(arena: Arena) -> Iterator[Row]:
-    yield _diagram(arena, "gas_h5py", _PEER)
+    if arena.way == "s3":
+        yield _diagram(arena, "gas_h5py", f"{_PEER}, from S3", url=copy_of(arena.snapshots[0]))
+        yield _diagram(arena, "gas_h5py", f"{_PEER}, from a local disk")
+    else:
+        yield _diagram(arena, "gas_h5py", _PEER)
 
 
 def against_scida(arena: Arena) -> Iterator[Row]:

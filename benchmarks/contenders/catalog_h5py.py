@@ -1,48 +1,20 @@
 """A tuned loop over catalogs: h5py's low-level calls, the cut's column first, a pool kept warm."""
 
 import functools
-import io
 from collections.abc import Callable, Iterator
 
 import h5py
 import numpy as np
 from clock import REQUEST, compete, pool
+from s3_files import open_remote
 
 SCALES = {"Group_M_Crit200": 1e10, "Group_R_Crit200": 1e-3, "GroupPos": 1e-3}
-
-
-@functools.cache
-def bucket(catalogs: str) -> object:
-    import obstore.store
-
-    return obstore.store.from_url(catalogs)
 
 
 def opened(catalogs: str, name: str) -> h5py.h5f.FileID:
     if REQUEST["way"] != "s3":
         return h5py.h5f.open(f"{catalogs}/{name}".encode(), h5py.h5f.ACC_RDONLY)
-    return h5py.File(io.BufferedReader(RemoteFile(bucket(catalogs), name), 1 << 17)).id
-
-
-class RemoteFile(io.RawIOBase):
-    def __init__(self, store: object, name: str) -> None:
-        self.store, self.name, self.size, self.at = store, name, store.head(name)["size"], 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.at = offset + (0, self.at, self.size)[whence]
-        return self.at
-
-    def readinto(self, buffer: memoryview) -> int:
-        length = max(0, min(len(buffer), self.size - self.at))
-        if length:
-            buffer[:length] = self.store.get_range(self.name, start=self.at, length=length)
-        self.at += length
-        return length
+    return open_remote(catalogs, name).id
 
 
 def pieces(catalogs: str, run: int) -> Iterator[h5py.h5g.GroupID]:

@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 from clock import compete
 from reading import Snapshot, on_all_cores, shared_array
+from s3_files import open_remote
 
 COLUMNS, ROWS, PER_DEX = 240, 180, 20
 SLOTS = (COLUMNS + 2) * (ROWS + 2)
@@ -14,12 +15,16 @@ KELVIN = 2 / 3 * 1e10 * 1.67262178e-24 / 1.38065e-16 * (1 + 4 * 0.0789)
 READ_ROWS, SUMMED_ROWS = 1 << 20, 1 << 17  # the second stays in the processor's cache
 
 
-def summed(snapshot: Snapshot, fields: str, size: int, terms: Callable) -> np.ndarray:
+def summed(
+    snapshot: Snapshot, fields: str, size: int, terms: Callable, url: str = ""
+) -> np.ndarray:
+    """With `url`, the particles come from that copy of the snapshot's folder."""
     sums = shared_array((len(snapshot.paths), size), np.float64)
     np.empty(1 << 24, np.uint8)  # as camels_lake does, so that glibc keeps the blocks' memory
 
     def add(piece: int) -> None:
-        with h5py.File(snapshot.paths[piece]) as file:
+        path = snapshot.paths[piece]
+        with open_remote(url, path.name) if url else h5py.File(path) as file:
             columns = [file["PartType0"][name] for name in fields.split()]
             step = columns[0].chunks[0] * max(1, READ_ROWS // columns[0].chunks[0])
             for start in range(0, len(columns[0]), step):
@@ -54,10 +59,10 @@ def phase_diagram_of(sums: np.ndarray) -> dict:
     return {"value": 1e10 * sums.reshape(COLUMNS + 2, ROWS + 2)[1:-1, 1:-1]}
 
 
-def phase_diagram(source: str) -> dict:
+def phase_diagram(source: str, url: str = "") -> dict:
     snapshot, fields = Snapshot(source), "Density InternalEnergy ElectronAbundance Masses"
     terms = functools.partial(phase_sums, 1e3 / mean_density(snapshot))
-    return phase_diagram_of(summed(snapshot, fields, SLOTS, terms))
+    return phase_diagram_of(summed(snapshot, fields, SLOTS, terms, url))
 
 
 def igm_temperature(source: str) -> dict:
