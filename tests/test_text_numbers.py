@@ -117,6 +117,11 @@ def test_dense_lines_of_any_width_and_a_choice_of_columns(tmp_path, monkeypatch,
     assert body.comments == 1
 
 
+def test_a_control_character_is_shown_in_its_word(parse):
+    with pytest.raises(SourceError, match=r"line 1, has '1\\x1f5' for x"):
+        parse(["1\x1f5"])
+
+
 def test_the_first_bad_line_is_named_even_in_a_column_that_is_not_kept(tmp_path):
     (path := tmp_path / "table").write_text("1 2\n3 y\nx 4\n5\n")
     with pytest.raises(SourceError, match="line 2, has 'y' for b"):

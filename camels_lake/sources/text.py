@@ -142,6 +142,8 @@ def _read_block(file: Any) -> _Block | None:
 
 def _python_value(word: bytes, dtype: str) -> int | float | None:
     """Convert a word that the kernels are not certain of. None means that it is not a number."""
+    if not _WORD.fullmatch(word):
+        return None
     if dtype == "float64":
         return float(word) if spells_number(word.decode(errors="replace")) else None
     if match := _INTEGER.fullmatch(word):
@@ -184,12 +186,17 @@ class _Parser:
         """Say why a whole line of text is not a row."""
         words = _WORD.findall(line)
         if len(words) != len(self._names):
+            words = line.split()  # a word that a control character splits in two is shown whole
+        if len(words) != len(self._names):
             return (
                 f"has {len(words):,} values, but the header names {len(self._names)} columns. "
                 f"It begins {b' '.join(words)[:40].decode(errors='replace')!r}."
             )
-        columns = zip(words, self._names, self._dtypes, strict=True)
-        word, name, dtype = next(each for each in columns if _python_value(*each[::2]) is None)
+        word, name, dtype = next(
+            (word, name, dtype)
+            for word, name, dtype in zip(words, self._names, self._dtypes, strict=True)
+            if _python_value(word, dtype) is None
+        )
         wanted = "a 64-bit integer" if dtype == "int64" else "a number"
         return f"has {word[:40].decode(errors='replace')!r} for {name}, not {wanted}."
 

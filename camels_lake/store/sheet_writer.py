@@ -41,65 +41,71 @@ def write_sheet(
     height = height or sheets.CHUNK_ROWS
     chunk_rows, most = min(height, max(1, rows)), _CHUNKS_PER_SHARD * sheets.CHUNK_ROWS // height
     chunks = -(-rows // chunk_rows)
-    written: dict[str, SheetField] = {}
-
-    def batches(alike: dict[str, Any], dtype: str, per_shard: int) -> Generator[EncodedChunks]:
-        first_column, offset = 0, 0
-        encoded = _encode_fields(list(alike.values()), chunk_rows)
-        for (name, values), field in zip(alike.items(), encoded, strict=True):
-            places = b""
-            if field.bounds:
-                places, offset = _places(field.batches, first_column * chunks, per_shard, offset)
-            written[name] = SheetField(
-                dtype, first_column, values.shape[1:], field.fingerprint, field.bounds, places
-            )
-            first_column += written[name].width
-            yield from field.batches
-
     by_dtype: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, values in fields.items():
         by_dtype[values.dtype.name][name] = values
     retain_freed_blocks()
-    packs = {}
+    packs: dict[str, Pack] = {}
+    written: dict[str, SheetField] = {}
     for dtype, alike in sorted(by_dtype.items()):
         columns = sum(math.prod(values.shape[1:]) for values in alike.values())
         pack = Pack(f"{path}/{dtype}", min(columns, max(1, most // max(1, chunks))), [])
-        per_shard = pack.columns_per_shard * chunks
-        with closing(batches(alike, dtype, per_shard)) as stream:
-            if rows:
-                sizes = write_shards(storage, pack.shard_key, stream, columns * chunks, per_shard)
-                packs[dtype] = msgspec.structs.replace(pack, shard_sizes=sizes)
-            next(stream, None)  # fields without rows yield nothing, but must still be described
+        pack, described = _write_pack(storage, pack, alike, dtype, chunk_rows, chunks)
+        written |= described
+        if rows:
+            packs[dtype] = pack
     return Sheet.of(rows, chunk_rows, packs, {name: written[name] for name in fields})
 
 
-def _places(
-    batches: list[EncodedChunks], first_slot: int, per_shard: int, offset: int
-) -> tuple[bytes, int]:
-    """Return a field's part of the shards' indexes, and the offset at which the next field starts.
+def _write_pack(
+    storage: Storage, pack: Pack, fields: dict[str, Any], dtype: str, chunk_rows: int, chunks: int
+) -> tuple[Pack, dict[str, SheetField]]:
+    """Write the fields of one type, which have `chunks` in each column, and describe them."""
+    widths = [math.prod(values.shape[1:]) for values in fields.values()]
+    per_shard = pack.columns_per_shard * chunks
+    summaries: list[tuple[str, bytes]] = []
+    sizes: list[np.ndarray] = []
 
-    `first_slot` counts the chunks before the field, and `offset` is where they end in their shard.
-    """
-    sizes = np.concatenate([batch.sizes for batch in batches])
-    ends = offset + sizes.cumsum()
-    for first_of_shard in range(-first_slot % per_shard, len(sizes), per_shard):
-        ends[first_of_shard:] -= ends[first_of_shard] - sizes[first_of_shard]
-    fits = ends.max() <= np.iinfo(PLACE).max
-    places = np.column_stack([ends - sizes, sizes]).astype(PLACE).tobytes() if fits else b""
-    return places, int(ends[-1])
+    def batches() -> Generator[EncodedChunks]:
+        for field in _encode_fields(list(fields.values()), dtype, chunk_rows):
+            summaries.append((field.fingerprint, field.bounds))
+            sizes.extend(batch.sizes for batch in field.batches)
+            yield from field.batches
+
+    with closing(batches()) as stream:
+        if chunks:
+            stored = write_shards(storage, pack.shard_key, stream, sum(widths) * chunks, per_shard)
+            pack = msgspec.structs.replace(pack, shard_sizes=stored)
+        next(stream, None)  # fields without rows yield nothing, but must still be described
+    is_short = 0 < chunks <= _MOST_BOUNDED_CHUNKS
+    places = _places(np.concatenate(sizes), per_shard) if is_short else np.empty((0, 2), PLACE)
+    described, first = {}, 0
+    for (name, values), width, summary in zip(fields.items(), widths, summaries, strict=True):
+        own_places = places[first * chunks : (first + width) * chunks].tobytes()
+        described[name] = SheetField(dtype, first, values.shape[1:], *summary, own_places)
+        first += width
+    return pack, described
 
 
-def _encode_fields(fields: list[Any], chunk_rows: int) -> Iterator[_EncodedField]:
+def _places(sizes: np.ndarray, per_shard: int) -> np.ndarray:
+    """Return each chunk's offset in its shard and its size, or nothing if `PLACE` is too small."""
+    offsets = sizes.cumsum() - sizes
+    offsets -= offsets[::per_shard].repeat(per_shard)[: len(sizes)]
+    if (offsets + sizes).max() > np.iinfo(PLACE).max:
+        return np.empty((0, 2), PLACE)
+    return np.column_stack([offsets, sizes]).astype(PLACE)
+
+
+def _encode_fields(fields: list[Any], dtype: str, chunk_rows: int) -> Iterator[_EncodedField]:
     """Encode fields on all cores: several at once, or a large one a stretch of chunks at a time."""
-    encode = partial(_encode_field, chunk_rows=chunk_rows)
+    encode = partial(_encode_field, dtype=dtype, chunk_rows=chunk_rows)
     largest = max(math.prod(field.shape) * field.dtype.itemsize for field in fields)
     if cores() == 1 or not _LEAST_TASK_BYTES <= largest <= _BYTES_AT_ONCE // 4:
         return map(encode, fields)
     return in_order(encode, fields, ahead=min(2 * cores(), _BYTES_AT_ONCE // largest))
 
 
-def _encode_field(field: Any, chunk_rows: int) -> _EncodedField:
-    dtype = field.dtype.name
+def _encode_field(field: Any, dtype: str, chunk_rows: int) -> _EncodedField:
     values = np.ascontiguousarray(np.asarray(field), dtype)
     rows, width = len(values), math.prod(values.shape[1:])
     starts = np.arange(0, rows, chunk_rows)
