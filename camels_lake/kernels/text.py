@@ -3,6 +3,8 @@
 A text must end in a zero byte, and have `characters.PADDING` bytes of any value on either side.
 """
 
+from typing import Any
+
 import numpy as np
 
 from camels_lake.jit import inline, kernel
@@ -88,7 +90,7 @@ def parse_rows(
         for column in range(columns):
             target, wants_integer = targets[column], is_integer[column]
             for row in range(height):
-                start = np.int64(starts[np.uint64(row * columns + column)])
+                start: Any = np.int64(starts[np.uint64(row * columns + column)])
                 if wants_integer:
                     bits, is_certain = parse_integer(text, start)
                 else:

@@ -149,9 +149,9 @@ def _add_piece(
 ) -> None:
     present: dict[str, list[str]] = {kind: [] for kind in PARTICLE_TYPES}
     for name in (name for name, is_group in names.items() if not is_group):
-        kind, _, dataset = name.rpartition("/")
+        kind, _, short_name = name.rpartition("/")
         if kind in present:
-            present[kind].append(dataset)
+            present[kind].append(short_name)
         else:
             snapshot.other_datasets.add(name)
     snapshot.piece_rows.append(piece.rows)
