@@ -197,11 +197,17 @@ def _deposit(
             place = box_fraction(batch[index], inverse_size) * mesh + offset
             whole = np.floor(place)
             node[index], rest[index] = np.int32(whole), place - whole
+        any_outside = False
         for row in range(count):
             x = node[3 * row] - first_plane
-            if x < 0 or x > last:  # rounding can put a particle on the far face of its slab
-                x, rest[3 * row] = (0, 0.0) if x < 0 else (last, 1.0)
+            any_outside |= (x < 0) | (x > last)
             corners[row] = (x * side + node[3 * row + 1] + 1) * side + node[3 * row + 2] + 1
+        # Rounding can put a particle on the far face of its slab.
+        for row in range(count if any_outside else 0):
+            x = node[3 * row] - first_plane
+            if x < 0 or x > last:
+                inside, rest[3 * row] = (0, 0.0) if x < 0 else (last, 1.0)
+                corners[row] += (inside - x) * side * side
         for row in range(count):
             for i in range(order):
                 for j in range(order):
