@@ -25,9 +25,9 @@ _BATCH = 1024
 _AHEAD = 24
 _NODES_PER_CALL = 1 << 19
 
-# Takes the x of some planes, those planes less their means, and the means. The planes are float32,
+# Takes a range of x, its planes less their means, and the means. The planes are float32,
 # and valid only during the call.
-Receiver = Callable[[list[int], np.ndarray, list[float]], None]
+Receiver = Callable[[slice, np.ndarray, list[float]], None]
 
 
 def planes_per_call(mesh: int) -> int:
@@ -105,27 +105,35 @@ class Painter:
         def lane(stretches: Iterator[_Stretch]) -> None:
             planes, buffers = np.zeros(self._scratch_shape), ReusedBuffers()
             finished = np.empty((planes_per_call(self.mesh), self.mesh, self.mesh), np.float32)
-            xs: list[int] = []
-            means: list[float] = []
             for stretch in stretches:
                 mine = planes[: stretch.planes]
                 for block in cloud.read(stretch.first_slab, stretch.last_slab):
                     self._deposit(block.on_host(buffers), cloud.size, stretch.first_plane, mine)
-                for node, plane in enumerate(mine, stretch.first_plane):
-                    if seams.is_whole(stretch, node, plane):
-                        means.append(_drain(plane, finished[len(xs)]))
-                        xs.append(node % self.mesh)
-                    if len(xs) == len(finished):
-                        receive(xs, finished, means)
-                        xs, means = [], []
-            if xs:
-                receive(xs, finished[: len(xs)], means)
+                whole = {
+                    node % self.mesh: plane
+                    for node, plane in enumerate(mine, stretch.first_plane)
+                    if seams.is_whole(stretch, node, plane)
+                }
+                for xs in _consecutive(sorted(whole), len(finished)):
+                    means = [_drain(whole[x], finished[x - xs[0]]) for x in xs]
+                    receive(slice(xs[0], xs[-1] + 1), finished[: len(xs)], means)
 
         in_lanes(lane, self.stretches, lanes)
 
     def _deposit(self, points: Points, size: float, first_plane: int, planes: np.ndarray) -> None:
         nodes = (0,) * self.order
         _deposit(*points, 1.0 / size, self.mesh, self.offset, nodes, first_plane, planes)
+
+
+def _consecutive(numbers: list[int], most: int) -> list[list[int]]:
+    """Split ascending numbers into runs without gaps, of at most `most` each."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1 and len(runs[-1]) < most:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return runs
 
 
 class _Seams:

@@ -9,10 +9,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
-import scipy.fft
 
 from camels_lake.jit import inline, kernel, vector_kernel
 from camels_lake.kernels.blocks import ReusedBuffers
@@ -22,6 +21,8 @@ from camels_lake.kernels.windows import power_correction, shift_phases
 from camels_lake.resources import cores, in_lanes
 
 MULTIPOLES = (0, 2, 4)
+# Without a norm, NumPy would transform float32 in float64, at half the speed.
+_NORM: Final = "ortho"
 _MOST_PASSES = 32
 _NODES_PER_STRETCH = 1 << 22
 # A box within both of these is not worth sharing out finely between threads.
@@ -98,7 +99,12 @@ def measure(
             for shift, half in zip(estimator.shifts, pair, strict=True)
         ]
         _bin_band(halves, low, estimator, sums, layout.lanes)
-    return estimator.normalised(sums.sum(axis=0), totals[0], totals[-1])
+    return estimator.normalised(sums.sum(axis=0) / _fft_factor(mesh) ** 6, totals[0], totals[-1])
+
+
+def _fft_factor(mesh: int) -> float:
+    """What `_NORM` multiplies a transform along one axis by: 1 / sqrt(mesh), in float32."""
+    return float(np.reciprocal(np.sqrt(np.float32(mesh))))
 
 
 def _batches(mesh: int) -> list[slice]:
@@ -118,21 +124,21 @@ def _transform_planes(
     """Fill `half[x, k_y, k_z - low]`, and return the sum of the weights."""
     mesh, sums = estimator.mesh, np.empty(estimator.mesh)
 
-    def receive(xs: list[int], planes: np.ndarray, means: list[float]) -> None:
-        if half.shape[2] > mesh // 2:
-            modes = scipy.fft.rfft2(planes)
-        else:
-            band = scipy.fft.rfft(planes)[..., low : low + half.shape[2]]
-            modes = scipy.fft.fft(band, axis=1, overwrite_x=True)
+    def receive(xs: slice, planes: np.ndarray, means: list[float]) -> None:
         # A plane is contiguous in `half`, or all threads would wait for the same fresh pages.
-        half[xs] = modes
+        modes = half[xs]
+        if half.shape[2] > mesh // 2:
+            np.fft.rfft(planes, norm=_NORM, out=modes)
+        else:
+            modes[:] = np.fft.rfft(planes, norm=_NORM)[..., low : low + half.shape[2]]
+        np.fft.fft(modes, axis=1, norm=_NORM, out=modes)
         sums[xs] = means
 
     def hand_over(cube: np.ndarray, batches: Iterator[slice]) -> None:
         for batch in batches:
             means = cube[batch].mean(axis=(1, 2), dtype=np.float64)
             planes = (cube[batch] - means[:, None, None]).astype(np.float32)
-            receive(list(range(mesh)[batch]), planes, means.tolist())
+            receive(batch, planes, means.tolist())
 
     if isinstance(field, Cloud):
         painter = _painter(estimator, field.slabs, shift)
@@ -144,7 +150,7 @@ def _transform_planes(
     sums *= mesh * mesh
     if low == 0:
         # The mean never enters float32, where its rounding would swamp a smooth early box.
-        half[:, 0, 0] = sums - sums.mean()
+        half[:, 0, 0] = (sums - sums.mean()) * _fft_factor(mesh) ** 2
     return float(sums.sum())
 
 
@@ -164,7 +170,7 @@ def _bin_band(
             part = halves[:, :, :, ys].swapaxes(2, 3)
             modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
             modes[:] = part
-            modes = scipy.fft.fft(modes, axis=3, overwrite_x=True)
+            np.fft.fft(modes, axis=3, norm=_NORM, out=modes)
             for plain, shifted in modes if estimator.interlaced else ():
                 phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
                 _interlace(plain, shifted, phase_xy, phase_z)
