@@ -105,7 +105,8 @@ class Snapshot:
         return self._units[product]
 
     def has(self, product: str) -> bool:
-        self.note(f"{HAS}/{product}")
+        if self.recording:
+            self.note(f"{HAS}/{product}")
         return self.peek(product) is not None
 
     def unit_of(self, product: str) -> Unit:

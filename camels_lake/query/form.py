@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -57,11 +58,11 @@ class Form:
         cells = {key: np.zeros((), variable.data.dtype) for key, variable in self.stacked.items()}
         return _restore, (self.example.with_data(dict(cells)), self.shared, self.declared, shapes)
 
-    @property
+    @cached_property
     def is_table(self) -> bool:
         return any(ROW in variable.dims for variable in self.example.variables.values())
 
-    @property
+    @cached_property
     def stacked(self) -> dict[str, Variable]:
         return {k: v for k, v in self.example.variables.items() if k not in self.shared}
 
@@ -85,7 +86,7 @@ class Form:
                 found[key] = self._conformed(key, found[key], example, where)
         if self.is_table and len({found[key].data.shape[0] for key in self.stacked}) > 1:
             raise UsageError(f"{where} has columns of different lengths.")
-        return replace(result, variables=found)
+        return Result(found, result.attrs, result.only, result.recipe)
 
     def _conformed(self, key: str, variable: Variable, example: Variable, where: str) -> Variable:
         if variable.dims != example.dims and set(variable.dims) == set(example.dims):
@@ -98,7 +99,7 @@ class Form:
                 f"{where} has {key} of shape {shape}, but {expected} is expected. "
                 "Select boxes that are alike, or return a table over a dimension `row`."
             )
-        if variable.dims != example.dims and _has_named_dims(variable) and _has_named_dims(example):
+        if variable.dims != example.dims and _are_named(variable.dims) and _are_named(example.dims):
             raise UsageError(f"{where} has {key} over {variable.dims}, not over {example.dims}.")
         units, usual = variable.attrs.get("units"), example.attrs.get("units")
         if units and usual and units != usual:
@@ -124,8 +125,9 @@ def _restore(
     return Form(example.with_data(dict(data)), shared, declared)
 
 
-def _has_named_dims(variable: Variable) -> bool:
-    return not all(re.fullmatch(r"(.*_)?dim_\d+", dim) for dim in variable.dims)
+@lru_cache(256)
+def _are_named(dims: tuple[str, ...]) -> bool:
+    return not all(re.fullmatch(r"(.*_)?dim_\d+", dim) for dim in dims)
 
 
 def _alike(one: np.ndarray, other: np.ndarray) -> bool:

@@ -1,9 +1,10 @@
 """A rectangle of runs and snapshots within one suite and volume."""
 
 import numbers
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -99,12 +100,14 @@ class Selection:
         held = {
             key[2]: run for key, run in self.log.runs.items() if key[:2] == (suite, self.volume)
         }
+        owners = np.full(self.own.owners.shape, NOBODY)
+        if not held:
+            return Grid(self.log, [], self.snapshots, self.needs, owners)
         fiducials = fiducial_names(held)
         names = (twin_names(run.name, run.set, fiducials) for run in self.runs)
         numbers = {name: number for number, name in enumerate(held)}
         choices = [[numbers[name] for name in options if name in held] for options in names]
         every = Grid(self.log, list(held.values()), self.snapshots, self.needs)
-        owners = np.full(self.own.owners.shape, NOBODY)
         # Each box gets the first of its choices that has what is needed, else that has anything.
         for usable in (every.occupied, every.present):
             for rank in reversed(range(max(map(len, choices)))):
@@ -139,10 +142,17 @@ class Selection:
     def parameters(self) -> dict[str, np.ndarray]:
         """The seed and each parameter along `run`. NaN where neither table nor header gave one."""
         rows = [run.parameters for run in self.runs]
-        names = dict.fromkeys(["seed", *describe_suite(self.suite).parameters], np.nan)
-        names |= dict.fromkeys((name for row in rows for name in row), np.nan)
-        values = np.array([list((names | row).values()) for row in rows])
-        return dict(zip(names, values.T, strict=True))
+        usual = ["seed", *describe_suite(self.suite).parameters]
+        values = {name: np.full(len(rows), np.nan) for name in dict.fromkeys(chain(usual, *rows))}
+        alike = defaultdict(list)  # the runs of a set all state the same parameters
+        for number, row in enumerate(rows):
+            alike[tuple(row)].append(number)
+        for names, members in alike.items():
+            table = np.array([list(rows[number].values()) for number in members])
+            at = np.array(members)
+            for name, column in zip(names, table.T, strict=True):
+                values[name][at] = column
+        return values
 
     def narrow(
         self,

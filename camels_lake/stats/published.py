@@ -11,6 +11,7 @@ import xarray as xr
 from camels_lake import limits
 from camels_lake.box.box import Box
 from camels_lake.box.box_list import BoxList
+from camels_lake.box.catalog import open_manifests
 from camels_lake.errors import MissingDataError, SourceError, UsageError, check_choice, listing
 from camels_lake.kernels.modes import bin_count
 from camels_lake.schema.choices import items_in
@@ -23,6 +24,7 @@ from camels_lake.stats.projections import axes_in, labelled_maps, maps
 from camels_lake.stats.regions import AXES, Region
 from camels_lake.stats.spectra import power_spectrum, species_in
 from camels_lake.stats.statistic import Statistic, statistic
+from camels_lake.store.stack import SheetStack, shared
 from camels_lake.store.units import NO_TABLE
 
 Names = str | Sequence[str]
@@ -143,12 +145,32 @@ def _known_noise(
     return power_spectrum.known(boxes, power_spectrum.options(species))
 
 
+def _read_spectra(
+    boxes: list[Box], species: Names, mesh: int | None, allow_absent: bool
+) -> list[np.ndarray]:
+    """Return each box's spectra. The boxes must have the same mesh."""
+    names, is_slow = species_in(species), open_manifests([box.stored for box in boxes], "pk")
+    bins = bin_count(shared([_mesh_of(box, mesh) for box in boxes]))
+    power = np.full((len(boxes), len(names), bins), np.nan)
+    for column, name in enumerate(names):
+        readers = {}
+        for row, box in enumerate(boxes):
+            if table := _table_of(box, name, allow_absent):
+                box.stored.note(f"pk/{table}/power")
+                readers[row] = box.stored.sheet("pk", table)
+        if readers:
+            values = SheetStack(list(readers.values()), is_slow=is_slow).field("power").read()
+            power[list(readers), column] = values.reshape(len(readers), bins)
+    return list(power[:, 0] if isinstance(species, str) else power)
+
+
 @statistic(
     needs="pk",
     template=_spectrum_template,
     labels=_known_noise,
     memory=lambda box, **_: 0,
     brief=True,
+    many=_read_spectra,
 )
 def published_spectrum(
     box: Box, species: Names = "matter", mesh: int | None = None, *, allow_absent: bool = False
@@ -158,13 +180,7 @@ def published_spectrum(
     `mesh`, if given, must be the files'. A species without particles gives NaN. So does one whose
     file was not ingested, if `allow_absent`. Reads no particles.
     """
-    names = species_in(species)
-    power = np.full((len(names), bin_count(_mesh_of(box, mesh))), np.nan)
-    for name, row in zip(names, power, strict=True):
-        if table := _table_of(box, name, allow_absent):
-            box.stored.note(f"pk/{table}/power")
-            row[:] = box.stored.sheet("pk", table).read("power")
-    return power[0] if isinstance(species, str) else power
+    return _read_spectra([box], species, mesh, allow_absent)[0]
 
 
 def _maps_template(

@@ -142,10 +142,9 @@ class Holdings:
         place = numbers.searchsorted(number)
         if place == len(rows) or numbers[place] != number:
             return None
-        _, attempt, signature, *scalars, counts, mass, squared, dropped, transient = rows[
-            place
-        ].item()
-        by_type = (tuple(values.tolist()) for values in (counts, mass, squared))
+        row = rows[place].item()
+        _, attempt, signature, *scalars, counts, mass, squared, dropped, transient = row
+        by_type = tuple(counts.tolist()), tuple(mass.tolist()), tuple(squared.tolist())
         rest: list = [*scalars, *by_type, dropped, transient]
         return Unit(number, attempt.decode(), signature.decode(), *rest)
 
