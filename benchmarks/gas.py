@@ -19,7 +19,9 @@ _SUMS = {
 
 
 def _diagram(arena: Arena, contender: str, name: str, **options: object) -> Row:
-    ours = arena.run("ours", "applied", lake=arena.lake, statistic="phase_diagram", memory="2GB")
+    # The limit shows that the gas is streamed, but it would leave a cluster with only one worker.
+    limit = "" if arena.way == "cluster" else "2GB"
+    ours = arena.run("ours", "applied", lake=arena.lake, statistic="phase_diagram", memory=limit)
     peer = arena.run(contender, "phase_diagram", each=arena.snapshots, **options)
     mass = ours.answer["value"]
     # The peer's logarithms in single precision move a few cells across an edge.
