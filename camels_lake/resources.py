@@ -3,7 +3,6 @@
 import os
 import resource
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -26,8 +25,6 @@ BUDGET_SHARE = 0.6
 
 # A thread that gets Ctrl-C just as it falls asleep misses it, so no wait may be endless.
 WAKE_EVERY = 0.1
-
-_PATIENCE = 0.01  # seconds of waiting before reads count as slow
 
 
 class _ThreadState(threading.local):
@@ -163,23 +160,6 @@ def taking_turns(patience: float = 10) -> Iterator[None]:
     finally:
         if has_turn:
             turn.release()
-
-
-def while_busy(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Return `work` of each item, where that is a few small reads.
-
-    This stops early once most of the time goes in waiting, as for a cold disk. The caller should
-    then do the rest many at once.
-    """
-    results = []
-    with taking_turns(patience=1):
-        start, busy_before = time.perf_counter(), time.thread_time()
-        for item in items:
-            results.append(work(item))
-            elapsed = time.perf_counter() - start
-            if elapsed > _PATIENCE and elapsed > _PATIENCE + 3 * (time.thread_time() - busy_before):
-                break
-    return results
 
 
 def retain_freed_blocks() -> None:

@@ -131,14 +131,14 @@ def test_case_11_a_catalog_without_halos_is_an_empty_table(lake):
 
 
 def test_only_the_chunks_that_are_needed_are_read(lake):
-    decoded, read = [], ChunkReader.read
+    decoded, make = [], ChunkReader.__init__
 
-    def counting(reader, out, first=0, stop=None):
-        decoded.extend(reader.chunks[first:stop])
-        read(reader, out, first, stop)
+    def counting(reader, *arguments):
+        make(reader, *arguments)
+        decoded.extend(reader.chunks)
 
     one, third = lake.sel(run="SB35_2"), DATA["SB35_2"]["Group"]["GroupMass"][2]
-    with mock.patch.object(ChunkReader, "read", counting):
+    with mock.patch.object(ChunkReader, "__init__", counting):
         one.catalog("halos")
         assert not decoded
         table = one.catalog("halos", where=f"GroupMass >= {float(third)}", units="code")

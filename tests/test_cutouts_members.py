@@ -138,7 +138,7 @@ def test_either_input_may_come_first(release_root, lake_root, monkeypatch, first
     assert cells(cl.open_lake(lake_root).particles("gas", halo=1)) == [*range(10, 16)]
     files = sorted(lake_root.rglob("*"))
     monkeypatch.delattr(ChunkReader, "read")
-    monkeypatch.delattr("camels_lake.box.snapshot.read_sheet_manifest")
+    monkeypatch.delattr("camels_lake.box.snapshot.read_sheet_contents")
     for dry_run in (True, False):
         assert ingest(release_root, lake_root, dry_run=dry_run) == ["unchanged"]
     assert sorted(lake_root.rglob("*")) == files

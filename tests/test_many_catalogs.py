@@ -2,6 +2,7 @@
 
 import gc
 import re
+import time
 import weakref
 from unittest import mock
 
@@ -11,14 +12,14 @@ import xarray as xr
 from handmade_halos import halos, product_folder, write_catalog
 
 import camels_lake as cl
-from camels_lake import resources
-from camels_lake.box import catalog as box_catalog
 from camels_lake.box import cuts
 from camels_lake.box.catalog import Catalog
+from camels_lake.jit import kernel
+from camels_lake.kernels import files
 from camels_lake.query import catalog as lazy
 from camels_lake.query import graph
 from camels_lake.store import sheet_writer, sheets, stack
-from camels_lake.store.chunks import ChunkReader
+from camels_lake.store.stack import FieldReader
 
 # Shorter than a chunk, whole chunks, empty, and too long for the manifest to hold its bounds.
 SIZES = [21, 5, 32, 0, 0, 27, 13, 90, 40, 17]
@@ -59,9 +60,9 @@ def batching(request, monkeypatch):
         monkeypatch.setattr(lazy, "BLOCK_ROWS", 50)
         monkeypatch.setattr(cuts, "_BLOCK_ROWS", 45)
         monkeypatch.setattr(stack, "_BLOCK_BYTES", 100)
-        monkeypatch.setattr(stack, "_LEAST_PARALLEL_BYTES", 300)
+        monkeypatch.setattr(stack, "_TASK_BYTES", 300)
     elif request.param == "slow disk":
-        monkeypatch.setattr(box_catalog, "while_busy", lambda work, items: [])
+        monkeypatch.setattr(files, "read_while_quick", lambda paths: [])
 
 
 def each_box(lake):
@@ -122,14 +123,34 @@ def test_a_statistic_of_a_batch_is_that_of_each_box(lake, batching, name, option
         xr.testing.assert_equal(found.reset_coords(drop=True), own.reset_coords(drop=True))
 
 
-def test_like_boxes_are_read_in_one_call(lake, monkeypatch):
-    monkeypatch.setattr(resources, "_PATIENCE", 100)  # a busy machine would pass for a slow disk
-    alike = lake.sel(run=RUNS[:3])
-    with mock.patch.object(
-        ChunkReader, "read", autospec=True, side_effect=ChunkReader.read
-    ) as read:
-        alike.catalog("halos", [], "Group_R_Crit200 > 0")
-    assert read.call_count == 1
+def test_like_boxes_are_read_in_one_call(lake):
+    read = FieldReader.read
+    with mock.patch.object(FieldReader, "read", autospec=True, side_effect=read) as counted:
+        lake.sel(run=RUNS[:3]).catalog("halos", [], "Group_R_Crit200 > 0")
+    assert counted.call_count == 1
+
+
+def test_many_files_are_read_up_to_the_first_that_cannot_be(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_BUFFER_BYTES", 10)
+    # Never three in one buffer, so that a busy machine cannot pass for a slow disk.
+    contents = {"empty": b"", "a": b"123456", "b": b"abcdef", "c": b"ABCDEFGHI", "big": bytes(10)}
+    for name, data in contents.items():
+        (tmp_path / name).write_bytes(data)
+    for last in ("big", "absent", "."):
+        paths = [f"{tmp_path}/{name}" for name in ("empty", "a", "b", "c", last, "a")]
+        assert files.read_while_quick(paths) == list(contents.values())[:4]
+
+
+def test_waiting_is_told_from_working():
+    @kernel
+    def has_waited(watch):
+        return files.has_waited(watch)
+
+    watch = np.zeros(4, np.int64)
+    has_waited(watch)
+    time.sleep(0.02)
+    assert has_waited(watch)
+    assert not all(has_waited(watch) for _ in range(100))
 
 
 def test_manifests_are_freed_without_the_garbage_collector(lake):

@@ -18,7 +18,7 @@ from camels_lake.errors import (
     listing,
     unknown,
 )
-from camels_lake.resources import while_busy
+from camels_lake.resources import retain_freed_blocks
 from camels_lake.schema.fields import UNIT_SYSTEMS, Frame, Units, scaled
 from camels_lake.schema.halos import HALO_FIELDS, KINDS, VECTORS, components_of, halo_quantity
 from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
@@ -124,15 +124,19 @@ def run_number(stored: Snapshot, name: str) -> float | None:
 
 def open_manifests(boxes: Sequence[Snapshot], product: str) -> bool:
     """Have each box read a product's manifest. Returns whether reading proved to be slow."""
-
-    def read(box: Snapshot) -> None:
-        box.sheets(product)
-
     if len(boxes) == 1:
         return False
-    done = 0 if boxes[0].storage.is_remote else len(while_busy(read, boxes))
-    list(side_by_side(read, boxes[done:]))
-    return done < len(boxes)
+    unread = [(box, key) for box in boxes if (key := box.unread_manifest(product))]
+    contents: list[memoryview] = []
+    if unread and (folder := boxes[0].storage.readable_folder):
+        from camels_lake.kernels.files import read_while_quick
+
+        retain_freed_blocks()
+        contents = read_while_quick([f"{folder}/{key}" for _, key in unread])
+    for (box, key), data in zip(unread, contents, strict=False):
+        box.take_manifest(product, key, data)
+    list(side_by_side(lambda pair: pair[0].sheets(product), unread[len(contents) :]))
+    return len(contents) < len(unread)
 
 
 class Catalog:

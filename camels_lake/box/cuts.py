@@ -16,7 +16,7 @@ from camels_lake.where import Expression, Lookup, parse
 
 # A pass over many boxes holds about so many rows at a time, or one box's if that has more. Where
 # reads are slow, it takes more boxes, so that their waiting overlaps.
-_BLOCK_ROWS = 1 << 20
+_BLOCK_ROWS = 1 << 19
 _SLOW_BLOCK_ROWS = 1 << 22
 
 

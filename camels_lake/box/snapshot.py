@@ -23,10 +23,16 @@ from camels_lake.schema.products import (
 from camels_lake.schema.suites import nominal_size
 from camels_lake.store.cache import Reads
 from camels_lake.store.columns import ColumnReader
-from camels_lake.store.manifest import Manifest, SheetManifest, read_manifest, read_sheet_manifest
-from camels_lake.store.records import fingerprint
+from camels_lake.store.manifest import (
+    Manifest,
+    SheetContents,
+    manifest_key,
+    read_manifest,
+    read_sheet_contents,
+)
+from camels_lake.store.records import fingerprint, unseal
 from camels_lake.store.sheets import SheetReader
-from camels_lake.store.storage import Storage
+from camels_lake.store.storage import Bytes, Storage
 from camels_lake.store.unit_files import DROPPED, DroppedFiles, UnitFiles
 from camels_lake.store.units import Holdings, Unit, unit_label, unit_prefix
 
@@ -79,7 +85,7 @@ class Snapshot:
         self.recording = True
         self._units: dict[str, Unit | None] = {}
         self._manifest: Manifest | None = None
-        self._sheets: dict[str, SheetManifest] = {}
+        self._sheets: dict[str, SheetContents] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return Snapshot, (self.storage, self.held.around(self.number), self.number, self.derived)
@@ -170,16 +176,28 @@ class Snapshot:
             self.note(HEADER)
         return self._manifest
 
-    def sheets(self, product: str) -> SheetManifest:
+    def sheets(self, product: str) -> SheetContents:
         if product not in self._sheets:
-            a = self.unit_of(product).a
-            if product in TIMED and distance(a, self.a) > STORED[product].tolerance:
-                raise SourceError(
-                    f"{self.label} is at a = {self.a:.5f}, but its {product} is at a = {a:.5f}. "
-                    "Replace the one that is wrong, and ingest again."
-                )
-            self._sheets[product] = read_sheet_manifest(self.files(product), self._prefix(product))
+            self._check_time(product)
+            self._sheets[product] = read_sheet_contents(self.files(product), self._prefix(product))
         return self._sheets[product]
+
+    def unread_manifest(self, product: str) -> str | None:
+        """Return the key of the file that `sheets` reads, or None if it has been read."""
+        return None if product in self._sheets else manifest_key(self._prefix(product), product)
+
+    def take_manifest(self, product: str, key: str, data: Bytes) -> None:
+        """Accept the bytes of that file from a caller who has read those of many boxes."""
+        self._check_time(product)
+        self._sheets[product] = unseal(self.storage, key, data, SheetContents)
+
+    def _check_time(self, product: str) -> None:
+        a = self.unit_of(product).a
+        if product in TIMED and distance(a, self.a) > STORED[product].tolerance:
+            raise SourceError(
+                f"{self.label} is at a = {self.a:.5f}, but its {product} is at a = {a:.5f}. "
+                "Replace the one that is wrong, and ingest again."
+            )
 
     def sheet(self, product: str, table: str) -> SheetReader:
         """Whoever reads a field from it notes `{product}/{table}/{field}`."""

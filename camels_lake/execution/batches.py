@@ -1,6 +1,7 @@
 """Runs many short calls now, a batch to a task."""
 
 import os
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,11 +12,13 @@ import dask.threaded
 
 from camels_lake.execution.active import active_client
 from camels_lake.execution.tasks import prepare_process
-from camels_lake.resources import while_busy
+from camels_lake.resources import taking_turns
 from camels_lake.store.network import side_by_side
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_PATIENCE = 0.01  # seconds
 
 
 def _start_afresh() -> None:
@@ -51,5 +54,17 @@ def map_reads(work: Callable[[T], R], items: Sequence[T], *, remote: bool = Fals
     waiting, as for a cold disk.
     """
     prepare_process()
-    results = [] if remote else while_busy(work, items)
+    results = [] if remote else _while_busy(work, items)
     return results + list(side_by_side(work, items[len(results) :]))
+
+
+def _while_busy(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    results = []
+    with taking_turns(patience=1):
+        start, busy_before = time.perf_counter(), time.thread_time()
+        for item in items:
+            results.append(work(item))
+            elapsed = time.perf_counter() - start
+            if elapsed > _PATIENCE + 3 * (time.thread_time() - busy_before):
+                break
+    return results

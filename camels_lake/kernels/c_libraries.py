@@ -10,10 +10,19 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any, cast
 
+import numpy as np
 from llvmlite import binding
 from numba import types
 
+from camels_lake.jit import inline
+
 POINTER = SIZE = types.intp
+
+
+@inline
+def address(array: np.ndarray, offset: int) -> np.intp:
+    """Return a pointer to the byte that lies `offset` bytes into a contiguous array."""
+    return np.intp(array.ctypes.data) + offset
 
 
 def _library(package: str, extension: str) -> ctypes.CDLL:
@@ -36,6 +45,7 @@ _system = ctypes.CDLL(None)
 open_file = _function(_system, "open", types.intc(POINTER, types.intc))
 close_file = _function(_system, "close", types.intc(types.intc))
 pread = _function(_system, "pread", SIZE(types.intc, POINTER, SIZE, types.int64))
+clock_gettime = _function(_system, "clock_gettime", types.intc(types.intc, POINTER))
 
 # iSCSI's checksum is CRC-32C.
 crc32_iscsi = _function(

@@ -3,7 +3,6 @@
 A stored chunk is a Blosc frame, followed by the frame's CRC-32C in four little-endian bytes.
 """
 
-import os
 import threading
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from camels_lake.jit import inline, kernel
 from camels_lake.kernels.c_libraries import (
     BloscContext,
+    address,
     blosc_compress,
     blosc_decompress,
     close_file,
@@ -18,6 +18,7 @@ from camels_lake.kernels.c_libraries import (
     open_file,
     pread,
 )
+from camels_lake.kernels.files import READ_ONLY
 
 # The columns of a table of chunks, which has a row for each.
 FILE, OFFSET, SIZE, TARGET, DECODED_SIZE = range(5)
@@ -27,7 +28,6 @@ _HEADER_BYTES = 16  # of a Blosc frame, and also the most that compression adds
 _FRAME_VERSION = 2  # Blosc 2's own frames have a higher one, and can name plugins to load
 _BOTH_SHUFFLES = 0b101  # the flags by which a frame claims Blosc 2's longer header
 _READ_BYTES = 768 << 10  # at a time, so that they are still in the CPU's cache when decoded
-_READ_ONLY = os.O_RDONLY | os.O_CLOEXEC
 
 
 class _Workspace(threading.local):
@@ -38,7 +38,7 @@ class _Workspace(threading.local):
         self.stored = np.empty(_READ_BYTES, np.uint8)
 
 
-_workspace = _Workspace()
+workspace = _Workspace()
 
 
 def decode_files(paths: np.ndarray, starts: np.ndarray, chunks: np.ndarray, out: np.ndarray) -> int:
@@ -58,12 +58,12 @@ def decode_files(paths: np.ndarray, starts: np.ndarray, chunks: np.ndarray, out:
     int
         How many chunks were decoded. It stops at one that is unreadable, damaged or very large.
     """
-    return _decode_files(_workspace.blosc.pointer, _workspace.stored, paths, starts, chunks, out)
+    return decode_files_with(workspace.blosc.pointer, workspace.stored, paths, starts, chunks, out)
 
 
 def decode_bytes(stored: bytes | memoryview, chunks: np.ndarray, out: np.ndarray) -> int:
     """Do the same as `decode_files` for bytes in memory, which start with the first chunk."""
-    return _decode_bytes(_workspace.blosc.pointer, _read_only(stored), chunks, out)
+    return _decode_bytes(workspace.blosc.pointer, _read_only(stored), chunks, out)
 
 
 def checksum(data: bytes | memoryview) -> bytes:
@@ -97,11 +97,6 @@ def _read_only(data: bytes | memoryview) -> np.ndarray:
 
 
 @inline
-def _address(array: np.ndarray, index: int) -> np.intp:
-    return np.intp(array.ctypes.data) + index
-
-
-@inline
 def _uint32_at(data: np.ndarray, start: int) -> int:
     value = 0
     for byte in range(4):
@@ -111,7 +106,7 @@ def _uint32_at(data: np.ndarray, start: int) -> int:
 
 @inline
 def _checksum(data: np.ndarray, start: int, size: int) -> int:
-    return int(crc32_iscsi(_address(data, start), size, 0xFFFFFFFF)) ^ 0xFFFFFFFF
+    return int(crc32_iscsi(address(data, start), size, 0xFFFFFFFF)) ^ 0xFFFFFFFF
 
 
 @kernel
@@ -137,7 +132,7 @@ def _decode_span(
             return row
         if stored[start] != _FRAME_VERSION or stored[start + 2] & _BOTH_SHUFFLES == _BOTH_SHUFFLES:
             return row
-        source, destination = _address(stored, start), _address(out, target)
+        source, destination = address(stored, start), address(out, target)
         if blosc_decompress(context, source, size, destination, decoded_size) != decoded_size:
             return row
     return stop
@@ -149,7 +144,7 @@ def _decode_bytes(context: int, stored: np.ndarray, chunks: np.ndarray, out: np.
 
 
 @kernel
-def _decode_files(
+def decode_files_with(
     context: int,
     stored: np.ndarray,
     paths: np.ndarray,
@@ -163,7 +158,7 @@ def _decode_files(
             if descriptor >= 0:
                 close_file(descriptor)
             open_number = chunks[done, FILE]
-            descriptor = open_file(_address(paths, starts[open_number]), _READ_ONLY)
+            descriptor = open_file(address(paths, starts[open_number]), READ_ONLY)
         # One read takes all the adjacent chunks that fit in the buffer.
         stop, size = done, 0
         while (
@@ -174,7 +169,7 @@ def _decode_files(
         ):
             size += chunks[stop, SIZE]
             stop += 1
-        if size == 0 or pread(descriptor, _address(stored, 0), size, chunks[done, OFFSET]) != size:
+        if size == 0 or pread(descriptor, address(stored, 0), size, chunks[done, OFFSET]) != size:
             break
         done = _decode_span(context, stored, chunks, done, stop, out)
         if done < stop:
@@ -204,10 +199,10 @@ def _encode(
             shuffle,
             item_size,
             plain_size,
-            _address(plain, chunk * plain_size),
-            _address(stored, end),
+            address(plain, chunk * plain_size),
+            address(stored, end),
             plain_size + _HEADER_BYTES,
-            _address(codec, 0),
+            address(codec, 0),
             block_size,
             1,  # thread
         )

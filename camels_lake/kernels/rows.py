@@ -3,6 +3,8 @@
 import numpy as np
 
 from camels_lake.jit import kernel
+from camels_lake.kernels.chunks import decode_files_with
+from camels_lake.kernels.files import WAITS_IN_A_ROW, has_waited
 
 # The columns of a table of sheets. The last two say where a field lies among a sheet's shards.
 ROWS, CHUNK_ROWS, FIRST_COLUMN, COLUMNS_PER_SHARD = range(4)
@@ -120,3 +122,36 @@ def copy_rows(
                 for index in range(stop - first):
                     column[index] = source[index]
         start += plan[entry, HEIGHT]
+
+
+@kernel
+def read_rows(
+    context: int,
+    stored: np.ndarray,
+    paths: np.ndarray,
+    path_starts: np.ndarray,
+    chunks: np.ndarray,
+    step: int,
+    room: np.ndarray,
+    plan: np.ndarray,
+    edges: np.ndarray,
+    skipped: int,
+    offsets: np.ndarray,
+    order: np.ndarray,
+    out: np.ndarray,
+) -> int:
+    """Decode the chunks of a plan from local files into `room`, `step` at a time, and copy rows.
+
+    The arguments are those of `decode_files_with` and of `copy_rows`. Returns how many chunks are
+    done. Like `read_while_quick`, it stops early if a chunk is unreadable or the disk is slow.
+    """
+    watch, waits = np.zeros(4, np.int64), 0
+    has_waited(watch)
+    for first in range(0, len(plan), step):
+        some = chunks[first : first + step]
+        done = decode_files_with(context, stored, paths, path_starts, some, room.view(np.uint8))
+        copy_rows(room, plan[first : first + done], edges, skipped, offsets, order, out)
+        waits = waits + 1 if has_waited(watch) else 0
+        if done < len(some) or waits == WAITS_IN_A_ROW:
+            return first + done
+    return len(plan)

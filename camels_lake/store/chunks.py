@@ -18,6 +18,7 @@ from camels_lake.kernels.chunks import (
     decode_bytes,
     decode_files,
 )
+from camels_lake.kernels.files import packed_paths
 from camels_lake.resources import cores, in_order, on_pool_thread
 from camels_lake.store.shards import Shard
 
@@ -60,9 +61,7 @@ class ChunkReader:
         if len(chunks) and chunks[:, FILE].view(np.uint64).max() >= len(shards):
             raise IndexError(f"A chunk's owner is not among the {len(shards)} shards.")
         self._is_remote = len(shards) > 0 and shards[0].storage.is_remote
-        paths = [os.fsencode(shard.path) + b"\0" for shard in shards]
-        self._paths = np.frombuffer(b"".join(paths), np.uint8)
-        self._path_starts = np.array([0, *itertools.accumulate(map(len, paths))])
+        self.paths = packed_paths(shard.path for shard in shards)
 
     def offset(self, chunk: int) -> int:
         """The byte of its shard at which a chunk starts."""
@@ -109,7 +108,7 @@ class ChunkReader:
         return _split(chunks, out, is_new)
 
     def _read_files(self, chunks: np.ndarray, out: np.ndarray) -> None:
-        done = decode_files(self._paths, self._path_starts, chunks, out)
+        done = decode_files(*self.paths, chunks, out)
         if done < len(chunks):
             # The storage either manages the read, or raises the error that says what is wrong.
             rest = out[chunks[done, TARGET] - chunks[0, TARGET] :]

@@ -74,19 +74,27 @@ class Manifest(msgspec.Struct, frozen=True):
         return {c.shard_key(n): size for c in self.arrays for n, size in enumerate(c.shard_sizes)}
 
 
-class SheetManifest(msgspec.Struct, frozen=True):
-    """Of any other product. A cut over many runs opens one for each, so the rest stays packed."""
+class SheetContents(msgspec.Struct, frozen=True):
+    """The part of a `SheetManifest` that a query needs.
+
+    A cut opens one for each of many boxes, so what is seldom used stays packed.
+    """
 
     header: TableHeader
     outputs: dict[int, float]  # the number of each scale factor that a tree has rows at
     sheets: dict[str, Sheet]
     packed_attributes: bytes
-    sources: list[SourceFile]
-    zarr_metadata: dict[str, str]
 
     @property
     def attributes(self) -> dict[str, Attributes]:
         return msgspec.msgpack.decode(self.packed_attributes, type=dict[str, Attributes])
+
+
+class SheetManifest(SheetContents, frozen=True):
+    """The manifest of any product but a snapshot."""
+
+    sources: list[SourceFile]
+    zarr_metadata: dict[str, str]
 
     @property
     def shard_sizes(self) -> dict[str, int]:
@@ -96,7 +104,7 @@ class SheetManifest(msgspec.Struct, frozen=True):
         }
 
 
-M = TypeVar("M", Manifest, SheetManifest)
+M = TypeVar("M", Manifest, SheetManifest, SheetContents)
 
 
 def manifest_key(prefix: str, product: str) -> str:
@@ -114,6 +122,10 @@ def read_manifest(storage: Storage, prefix: str) -> Manifest:
 
 def read_sheet_manifest(storage: Storage, prefix: str) -> SheetManifest:
     return _required(storage, manifest_key(prefix, ""), SheetManifest)
+
+
+def read_sheet_contents(storage: Storage, prefix: str) -> SheetContents:
+    return _required(storage, manifest_key(prefix, ""), SheetContents)
 
 
 def read_any_manifest(storage: Storage, prefix: str, product: str) -> Manifest | SheetManifest:

@@ -6,23 +6,26 @@ calls of Python however many boxes it covers, and the rest runs without the GIL.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
-from camels_lake.resources import cores, in_lanes
+from camels_lake.resources import cores, in_order
 from camels_lake.store.network import side_by_side
 from camels_lake.store.shards import Shard
 from camels_lake.store.sheets import PLACE, SheetField, SheetReader
+
+if TYPE_CHECKING:
+    from camels_lake.store.chunks import ChunkReader
 
 T = TypeVar("T")
 
 # Chunks are decoded a block at a time: one that stays in the CPU's cache or, where reads are slow,
 # one with enough files for their waiting to overlap.
-_BLOCK_BYTES = 512 << 10
+_BLOCK_BYTES = 256 << 10
 _SLOW_BLOCK_BYTES = 32 << 20
-_LEAST_PARALLEL_BYTES = 8 << 20
+_TASK_BYTES = 8 << 20  # a longer read is shared among the cores
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -177,6 +180,58 @@ class _Wanted(NamedTuple):
     order: np.ndarray = _NO_ROWS
 
 
+class _Reading:
+    """Decodes the chunks of a plan a block at a time, and copies the wanted rows into `out`."""
+
+    def __init__(
+        self, chunks: "ChunkReader", plan: np.ndarray, wanted: _Wanted, out: np.ndarray, height: int
+    ) -> None:
+        self._chunks, self._plan, self._wanted, self._height = chunks, plan, wanted[1:], height
+        self._out = out.view(f"u{out.itemsize}")  # one compiled loop serves all types of a size
+
+    def _blocks(self, entries: range, size: int) -> list[range]:
+        """Divide some entries of the plan into blocks that decode to about `size` bytes."""
+        step = max(1, size // (self._height * self._out.itemsize))
+        return [entries[first : first + step] for first in range(0, len(entries), step)]
+
+    def while_quick(self) -> list[range]:
+        """Read local files without the GIL. Returns the entries that proved slow or unreadable."""
+        from camels_lake.kernels.chunks import workspace
+        from camels_lake.kernels.rows import read_rows
+
+        step = max(1, _BLOCK_BYTES // (self._height * self._out.itemsize))
+
+        def read(entries: range) -> range:
+            part = slice(entries.start, entries.stop)
+            room = np.empty(min(step, len(entries)) * self._height, self._out.dtype)
+            source = workspace.blosc.pointer, workspace.stored, *self._chunks.paths
+            chunks, plan = self._chunks.chunks[part], self._plan[part]
+            return entries[read_rows(*source, chunks, step, room, plan, *self._wanted, self._out) :]
+
+        tasks = self._blocks(range(len(self._plan)), _TASK_BYTES)
+        return list(filter(None, in_order(read, tasks) if cores() > 1 else map(read, tasks)))
+
+    def many_at_once(self, entries: range) -> None:
+        """Read many files at once, so that their waiting overlaps. Damage raises an error."""
+        from camels_lake.kernels.rows import HEIGHT, SHARD, copy_rows
+
+        def read_file(part: range) -> None:
+            plan = self._plan[part.start : part.stop]
+            decoded = np.empty(plan[:, HEIGHT].sum(), self._out.dtype)
+            self._chunks.read(decoded, part.start, part.stop)
+            copy_rows(decoded, plan, *self._wanted, self._out)
+
+        for block in self._blocks(entries, _SLOW_BLOCK_BYTES):
+            files = _stretches(self._plan[block.start : block.stop, SHARD])
+            list(side_by_side(read_file, [block[file] for file in files]))
+
+
+def _stretches(values: np.ndarray) -> list[slice]:
+    """Return each stretch of equal values."""
+    edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return list(map(slice, edges, edges[1:]))
+
+
 class FieldReader:
     """Reads one field from only the chunks that hold the rows asked for.
 
@@ -227,43 +282,16 @@ class FieldReader:
             places = self._places.take(plan[:, kernels.SLOT_IN_FIELD], axis=0)
         shards = self._shards[owners[0] : owners[-1] + 1]
         chunks = ChunkReader(shards, owners - owners[0], places, heights * self.dtype.itemsize)
-        starts = np.zeros(len(plan) + 1, np.int64)  # of each chunk among all the decoded values
-        heights.cumsum(out=starts[1:])
-
-        def decode(first: int, stop: int, room: np.ndarray) -> np.ndarray:
-            decoded = room[: starts[stop] - starts[first]]
-            if not self._is_slow or shards[0].storage.is_remote:
-                chunks.read(decoded, first, stop)
-                return decoded
-            files = first + np.flatnonzero(np.diff(owners[first:stop], prepend=-1, append=-1))
-            parts = np.split(decoded, starts[files[1:-1]] - starts[first])
-            reads = zip(parts, files[:-1], files[1:], strict=True)
-            list(side_by_side(lambda read: chunks.read(*read), reads))
-            return decoded
-
-        # Consecutive rows of one column need no copying, unless a chunk's padding is among them.
-        is_range = self._width == 1 and not len(wanted.offsets)
-        if is_range and (len(plan) == 1 or starts[-2] == wanted.skipped + wanted.edges[-2]):
-            decoded = decode(0, len(plan), np.empty(starts[-1], self.dtype))
+        if len(shards) == self._width == 1 and not isinstance(rows, np.ndarray):
+            # These rows are consecutive in the decoded chunks, so they need no copying.
+            decoded = np.empty(len(plan) * heights[0], self.dtype)
+            chunks.read(decoded)
             return decoded[wanted.skipped :][:count].reshape(count, *self.row_shape)
-
         out = np.empty((count, self._width), self.dtype)
-        bits = f"u{self.dtype.itemsize}"  # so that one compiled loop serves all types of a size
-        block = (_SLOW_BLOCK_BYTES if self._is_slow else _BLOCK_BYTES) // self.dtype.itemsize
-        tallest = int(heights.max())
-        step = min(len(plan), max(1, block // tallest))
-
-        def lane(firsts: Iterator[int]) -> None:
-            room, target = np.empty(step * tallest, bits), out.view(bits)
-            for first in firsts:
-                stop = min(len(plan), first + step)
-                kernels.copy_rows(decode(first, stop, room), plan[first:stop], *wanted[1:], target)
-
-        firsts = range(0, len(plan), step)
-        if self._is_slow or starts[-1] * self.dtype.itemsize < _LEAST_PARALLEL_BYTES:
-            lane(iter(firsts))
-        else:
-            in_lanes(lane, firsts, cores())
+        reading = _Reading(chunks, plan, wanted, out, int(heights.max()))
+        left = [range(len(plan))] if self._is_slow else reading.while_quick()
+        for entries in left:
+            reading.many_at_once(entries)
         return out.reshape(count, *self.row_shape)
 
     def _locate(self, rows: Rows) -> _Wanted:
@@ -288,11 +316,10 @@ class FieldReader:
     def _read_places(self, owners: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Find chunks in their shards' indexes, of which a long sheet's manifest has no copy."""
 
-        def of_shard(entries: tuple[int, int]) -> np.ndarray:
-            own = slots[slice(*entries)]
-            index = self._shards[owners[entries[0]]].part_of_index(int(own[0]), int(own[-1]) + 1)
+        def of_shard(entries: slice) -> np.ndarray:
+            own, shard = slots[entries], self._shards[owners[entries.start]]
+            index = shard.part_of_index(int(own[0]), int(own[-1]) + 1)
             return index.take(own - own[0], axis=0)
 
-        edges = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(owners)]
         each = side_by_side if self._is_slow else map
-        return np.concatenate(list(each(of_shard, itertools.pairwise(edges))))
+        return np.concatenate(list(each(of_shard, _stretches(owners))))
