@@ -168,7 +168,7 @@ class Report:
         yield "Radii of the dark matter, to the host", *_gpu_cells(gpu), *_cpu_cells(cpu), same
 
     def kernels(self) -> Iterator[Row]:
-        for kernel in ("sphere",):
+        for kernel in ("sphere", "spline"):
             maps = partial(
                 self._on_worker, _maps_along_z, self.caching.sel(run="CV_0").box(), kernel
             )

@@ -36,6 +36,7 @@ def test_every_row_is_measured_and_the_answers_agree(pretend_card, monkeypatch, 
     for stage in ("kernel `deposit`", "FFT along x", "waiting for particles to be read"):
         assert f"P(k), stage by stage: {stage}" in rows
     assert "Maps, stage by stage: kernel `search`" in rows
+    assert re.match(both.replace("50%", ".+"), rows["`spline` maps along z, radii cached"])
     assert "worst bin" in rows["P(k) in plain CuPy"]
     (lake,) = tmp_path.glob("sweep-*-16")
     box = cl.open_lake(lake).sel(run="CV_0", z=0).box()
