@@ -15,6 +15,7 @@ _PEERS = {
     "illustris": (sys.executable, [["illustris-python==1.1.1", "h5py", "hdf5plugin", "six"]]),
     "py-spy": (sys.executable, [["py-spy>=0.4.1"]]),
     "gas_scida": (sys.executable, [["scida==0.3.6", "hdf5plugin"]]),
+    "sphviewer": (sys.executable, [["py-sphviewer2==2.0.3", "h5py", "hdf5plugin", "scipy"]]),
     "arbors": (sys.executable, [["ytree==3.3.1", "hdf5plugin"]]),
     "abacus": (sys.executable, [["abacusutils==2.1.2", "h5py", "hdf5plugin", "scipy"]]),
     "parquet_polars": (sys.executable, [["polars==2.2.0", "numpy"]]),

@@ -1,12 +1,15 @@
 """Smoothing radii, projected maps and grids, from files to numbers."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
+import camels_lake as cl
 from benchmarks.arena import Arena
+from benchmarks.converged_maps import converged_map
 from benchmarks.report import Row, Run, agreed, alike
 
 CMD = ["Mgas", "Mcdm", "Mstar", "Mtot", "HI", "ne", "Vgas", "Vcdm", "T", "P", "Z", "B", "MgFe"]
@@ -49,6 +52,42 @@ def other_projections(arena: Arena) -> Iterator[Row]:
     ours, peer = _contenders(arena)
     run = ours(kernel="tracers", repeats=2)
     yield Row('`Mtot` maps, `kernel="tracers"`', run, _RECIPE, peer, _rms(run, peer, 1e-3))
+
+
+def against_sphviewer(arena: Arena) -> Iterator[Row]:
+    """Dark matter maps with given radii. The peer needs a power of two of pixels.
+
+    Its kernel is not the cubic spline, so each error is from a converged map of the same kernel.
+    """
+    cache, slabs = arena.work / "radii", max(2, round(arena.shape.size / 5))
+    box = cl.open_lake(arena.lake, cache=cache).box()
+    dark = box.particles("dm", ["Coordinates", "Masses"]).compute()
+    radii, positions = box.radii("dm").values, dark.Coordinates.values
+    np.save(arena.work / "radii.npy", radii[np.argsort(dark.source_row.values)])
+    shown = positions[:, 2] % box.size < box.size / slabs
+    centres, radii, mass = positions[shown, :2], radii[shown], float(dark.Masses[0])
+    del dark, positions
+
+    def error(run: Run, kernel: str) -> float:
+        """Return the relative rms error of the first map along z."""
+        image = run.answer["Mcdm"][2, 0]
+        scale = len(image) / box.size
+        expected = converged_map(kernel, centres * scale, radii * scale, len(image))
+        return float(np.sqrt(np.mean((image / (expected * mass * scale**2) - 1) ** 2)))
+
+    ours = partial(arena.run, "ours", "maps", lake=arena.lake, fields=["Mcdm"], radii_in=cache)
+    for per_spacing, case in ((1, "1 pixel a spacing"), (4, "4 pixels a spacing")):
+        shape = {"pixels": per_spacing << (arena.particles - 1).bit_length(), "slabs": slabs}
+        given = {"source": arena.source, "radii": arena.work / "radii.npy"}
+        run, peer = ours(kernel="spline", **shape), arena.run("sphviewer", "maps", **given, **shape)
+        its_error = error(peer, "epanechnikov")
+        accuracy = agreed(error(run, "spline"), its_error, "rms") + f"; the peer's {its_error:.0e}"
+        yield Row(f"`spline` maps, {case}", run, "py-sphviewer2", peer, accuracy)
+        seconds = float(peer.answer["rendering_core_seconds"]) / len(os.sched_getaffinity(0))
+        alone = peer._replace(seconds=seconds)
+        yield Row(f"`spline` maps, {case}", run, "py-sphviewer2, rendering alone", alone, accuracy)
+    run = ours(**shape)
+    yield Row(f"`sphere` maps, {case}", run, agreement=agreed(error(run, "sphere"), 1e-3, "rms"))
 
 
 def grids(arena: Arena) -> Iterator[Row]:
