@@ -10,6 +10,8 @@ from camels_lake.kernels.discs import TABLE_STEPS, TERMS, cap_table, inverse_cho
 from camels_lake.kernels.machine import add_scaled
 from camels_lake.kernels.simd import LANES, Vector, load, store
 
+Index = Any  # often an unsigned integer, which spares Numba's check for a negative index
+
 SPARE_PIXELS = LANES  # after each row of a map, since whole vectors are added to a row
 
 # A stored cap is a vector for each term of its polynomial, followed by these two.
@@ -30,13 +32,13 @@ class Caps(NamedTuple):
 
     profile: int
     table: np.ndarray
-    vectors: np.ndarray  # (edge, vector, lane)
+    vectors: np.ndarray  # flat, over (edge, vector, lane)
     table_starts: np.ndarray  # (edge, lane)
 
     @classmethod
     def empty(cls, profile: int, edges: int, dtype: type) -> "Caps":
-        table = cap_table(profile).astype(dtype, copy=False)
-        vectors = simd.aligned_empty((edges, CAP_VECTORS, LANES), dtype)
+        table: np.ndarray = cap_table(profile).astype(dtype, copy=False)
+        vectors = simd.aligned_empty((edges * CAP_VECTORS * LANES,), dtype)
         return cls(profile, table, vectors, simd.aligned_empty((edges, LANES), np.int32))
 
 

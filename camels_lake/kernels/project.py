@@ -4,6 +4,7 @@ A particle goes whole into the slab that holds its centre. The map along axis a 
 (a + 1, a + 2). All channels of a particle share its pixel weights.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -89,7 +90,7 @@ class Projector:
         """Add particles to the sums on the CPU."""
         if self.kernel == "tracers":
             width, pixels = (0,) * sums.shape[-1], self.window.pixels
-            add_tracers(*self._arguments(particles, sums), width, pixels, shapes.tracers())
+            self._run(add_tracers, particles, sums, width, pixels, shapes.tracers())
             return
         largest = _LARGEST_IN_FLOAT32 / self.window.scale
         if self.kernel == "sphere" and particles.radii.max(initial=0) > largest:
@@ -99,17 +100,19 @@ class Projector:
             particles = Particles(*(array[~is_large] for array in particles))
         self._add_discs(particles, sums, np.float32, SmallBatch.empty())
 
-    def _arguments(self, particles: Particles, sums: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _run(
+        self, loop: Callable[..., None], particles: Particles, sums: np.ndarray, *further: object
+    ) -> None:
         # Converting is cheap, and spares compiling the loops a second time for float32.
         positions = np.ascontiguousarray(particles.positions, np.float64)
-        return positions, *particles[1:], *self.geometry, np.array(self.axes), sums
+        loop(positions, *particles[1:], *self.geometry, np.array(self.axes), sums, *further)
 
     def _add_discs(
         self, particles: Particles, sums: np.ndarray, dtype: type, small: SmallBatch | None
     ) -> None:
         caps = Caps.empty(discs.PROFILES[self.kernel], self.window.pixels + SMALL_SPAN, dtype)
         shape = self.level_table, fixed_radius(self.kernel), caps
-        _add_discs(*self._arguments(particles, sums), *shape, small, WideBatch.empty(dtype))
+        self._run(_add_discs, particles, sums, *shape, small, WideBatch.empty(dtype))
 
     def image(self, sums: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
         """Turn one map's sums over (cell, channel) into some rows of it, over (u, v, channel)."""
@@ -173,10 +176,10 @@ def _locate(
         for row in range(count):
             centres[row] = place_in(coordinates[three * row + axis], origin, scale, period)
     for view in range(len(axes)):
-        axis = np.uint64(axes[view])
-        (origin, scale, period), maps = along[axis], located.maps[view]
+        sight = np.uint64(axes[view])
+        (origin, scale, period), maps = along[sight], located.maps[view]
         for row in range(count):
-            slab = place_in(coordinates[three * row + axis], origin, scale, period)
+            slab = place_in(coordinates[three * row + sight], origin, scale, period)
             maps[row] = view * slabs + np.int32(slab) if slab < slabs else -1
 
 
@@ -198,8 +201,8 @@ def _sorted_by_span(located: Located, pixels: int, periodic: bool) -> tuple[np.n
     # Each group's start is built one place up, where it then counts on to the next group's.
     for group in groups:
         starts[group + np.uint64(2)] += 1
-    for group in range(_GROUPS):
-        starts[group + 2] += starts[group + 1]
+    for number in range(_GROUPS):
+        starts[number + 2] += starts[number + 1]
     order = np.empty(count, np.uint16)
     for row in range(np.uint64(count)):
         following = groups[row] + np.uint64(1)

@@ -16,6 +16,7 @@ from camels_lake.kernels.disc_vectors import (
     SIGN,
     SPARE_PIXELS,
     Caps,
+    Index,
     Located,
     add_channels,
     first_terms,
@@ -68,8 +69,8 @@ def add_small(
     weights = np.ones(LANES)
     for start in range(0, len(order), LANES):
         count = min(LANES, len(order) - start)
-        for lane in range(np.uint64(LANES)):
-            row = order[np.uint64(start + min(np.int64(lane), count - 1))]
+        for lane in range(LANES):
+            row = order[np.uint64(start + min(lane, count - 1))]  # spare lanes repeat the last
             batch.rows[0, lane], batch.radii[0, lane] = row, radii[row]
             if values.shape[1] == 1:
                 weights[lane] = values[row, 0]
@@ -94,7 +95,9 @@ def add_small(
 
 
 @inline
-def _find_shares(caps: Caps, batch: SmallBatch, u: int, v: int, span: int, weights: Vector) -> None:
+def _find_shares(
+    caps: Caps, batch: SmallBatch, u: Index, v: Index, span: int, weights: Vector
+) -> None:
     """Fill `batch.shares`. Only inner edges are evaluated: no mass lies beyond the outer ones."""
     inverse_radii, inner = inverses_of(load(batch.radii, 0)), span - 1
     offsets, zero = load(batch.offsets, v), simd.full(np.float32(0))
@@ -145,8 +148,8 @@ def _store_share(
 def _add_shares(
     batch: SmallBatch,
     count: int,
-    u: int,
-    v: int,
+    u: Index,
+    v: Index,
     span: int,
     maps: np.ndarray,
     values: np.ndarray,
@@ -173,7 +176,7 @@ def _add_shares(
 @inline
 def _add_wrapped(
     batch: SmallBatch,
-    lane: int,
+    lane: Index,
     first_u: int,
     first_v: int,
     span: int,
@@ -182,6 +185,7 @@ def _add_wrapped(
     sums: np.ndarray,
     pixels: int,
 ) -> None:
+    """Do the same for one lane whose pixels cross the edge of a periodic map."""
     i = j = 0
     for pixel in range(span * span):
         line = start + _wrapped(first_u + i, pixels) * (pixels + SPARE_PIXELS)
@@ -201,7 +205,7 @@ def _wrapped(pixel: int, pixels: int) -> int:
 def _add_share(
     batch: SmallBatch,
     pixel: int,
-    lane: int,
+    lane: Index,
     values: np.ndarray,
     row: int,
     sums: np.ndarray,

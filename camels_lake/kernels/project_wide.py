@@ -10,17 +10,19 @@ import numpy as np
 from camels_lake.jit import inline, kernel
 from camels_lake.kernels import simd
 from camels_lake.kernels.disc_vectors import (
+    CAP_VECTORS,
     INVERSE_CHORD,
     SIGN,
     SPARE_PIXELS,
     Caps,
+    Index,
     Located,
     add_channels,
     first_terms,
     inverses_of,
     store_caps,
 )
-from camels_lake.kernels.discs import mass_between, mass_beyond
+from camels_lake.kernels.discs import SPHERE, SPLINE, mass_between, mass_beyond
 from camels_lake.kernels.footprints import SMALLEST_SHARE, lowest_image
 from camels_lake.kernels.levels import (
     BORDER,
@@ -31,6 +33,7 @@ from camels_lake.kernels.levels import (
     level_for,
     radius_on_level,
 )
+from camels_lake.kernels.machine import prefetch
 from camels_lake.kernels.simd import LANES, Vector, load, shift_up, store
 
 
@@ -50,8 +53,10 @@ class WideBatch(NamedTuple):
 
     @classmethod
     def empty(cls, dtype: type) -> "WideBatch":
-        integers, floats = np.zeros((5, LANES), np.int64), np.zeros((4, LANES), dtype)
-        return cls(*integers, *floats, np.arange(LANES, dtype=dtype))
+        arrays: list[np.ndarray] = [
+            np.zeros(LANES, kind) for kind in (*[np.int64] * 5, *[dtype] * 4)
+        ]
+        return cls._make([*arrays, np.arange(LANES, dtype=dtype)])
 
 
 @kernel
@@ -83,6 +88,7 @@ def add_wide(
                 while v - radius < cells:
                     batch.rows[count] = row
                     _place_image(batch, count, u, v, radius, start, cells)
+                    _prefetch_image(batch, count, sums)
                     count += np.uint64(1)
                     if count == LANES:
                         _add_batch(caps, batch, count, values, sums)
@@ -94,12 +100,14 @@ def add_wide(
 
 @inline
 def _place_image(
-    batch: WideBatch, lane: int, u: float, v: float, radius: float, start: int, cells: int
+    batch: WideBatch, lane: Index, u: float, v: float, radius: float, start: int, cells: int
 ) -> None:
+    """Put an image into a lane, on the level whose first cell in the sums is `start`."""
     first_u, first_v = max(int(u - radius), 0), max(int(v - radius), 0)
     batch.strides[lane] = cells + SPARE_PIXELS
     batch.first_cells[lane] = start + first_u * (cells + SPARE_PIXELS) + first_v
-    batch.heights[lane] = min(int(u + radius) + 1, cells) - first_u
+    # The most rows that this radius can cover: a loop of a regular length is faster.
+    batch.heights[lane] = min(int(np.floor(u - radius) + np.ceil(2 * radius)) + 1, cells) - first_u
     batch.widths[lane] = min(int(v + radius) + 1, cells) - first_v
     batch.offsets_u[lane], batch.offsets_v[lane] = first_u - u, first_v - v
     if radius == 0:  # A point on an edge belongs to the cell above it.
@@ -107,9 +115,19 @@ def _place_image(
     batch.radii[lane] = radius
 
 
+@inline
+def _prefetch_image(batch: WideBatch, lane: Index, sums: np.ndarray) -> None:
+    """Start loading an image's first strip of cells, since a fine map is larger than the cache."""
+    channels = sums.shape[2]
+    for row in range(min(batch.heights[lane], LANES)):
+        cell = batch.first_cells[lane] + row * batch.strides[lane]
+        prefetch(sums, cell * channels)
+        prefetch(sums, (cell + LANES - 4) * channels)
+
+
 @kernel
 def _add_batch(
-    caps: Caps, batch: WideBatch, count: int, values: np.ndarray, sums: np.ndarray
+    caps: Caps, batch: WideBatch, count: Index, values: np.ndarray, sums: np.ndarray
 ) -> None:
     """Add the first `count` images, in strips of cells that are one vector wide.
 
@@ -120,27 +138,50 @@ def _add_batch(
         edges = max(edges, batch.heights[lane] + 1)
     inverse_radii = inverses_of(load(batch.radii, 0))
     store_caps(caps, load(batch.offsets_u, 0), inverse_radii, edges)
-    central_terms = first_terms(caps.table[0])
     for lane in range(np.uint64(count)):
-        row, stride, width = batch.rows[lane], batch.strides[lane], batch.widths[lane]
-        value, inverse_radius = values[np.uint64(row), 0], simd.lane(inverse_radii, lane)
-        for column in range(0, width, LANES - 1):
+        inverse_radius = simd.lane(inverse_radii, lane)
+        for column in range(0, batch.widths[lane], LANES - 1):
             y = (load(batch.lane_numbers, 0) + column + batch.offsets_v[lane]) * inverse_radius
-            central = _cap_by_cell(caps.profile, central_terms, 1.0, y)
-            cell = batch.first_cells[lane] + column - 1
-            below, last_sign = _signed_cap(caps, np.uint64(0), lane, y)
-            for edge in range(np.uint64(1), np.uint64(batch.heights[lane] + 1)):
-                above, sign = _signed_cap(caps, edge, lane, y)
-                shares = mass_between(below, above, sign - last_sign, central)
-                if values.shape[1] == 1:
-                    before = simd.load_at(sums, cell)
-                    after = before + simd.to_float64(shares) * value
-                    simd.store_at(sums, cell, simd.where(shares > SMALLEST_SHARE, after, before))
-                else:
-                    store(batch.shares, 0, simd.where(shares > SMALLEST_SHARE, shares, 0.0))
-                    for step in range(1, min(LANES, width - column + 1)):
-                        add_channels(sums, cell + step, values, row, batch.shares[np.uint64(step)])
-                cell, below, last_sign = cell + stride, above, sign
+            if values.shape[1] > 1:
+                _add_strip(caps.profile, False, caps, batch, lane, column, y, values, sums)
+            elif caps.profile == SPLINE:  # spelt out, so that the commonest loops have no branches
+                _add_strip(SPLINE, True, caps, batch, lane, column, y, values, sums)
+            elif caps.profile == SPHERE:
+                _add_strip(SPHERE, True, caps, batch, lane, column, y, values, sums)
+            else:
+                _add_strip(caps.profile, True, caps, batch, lane, column, y, values, sums)
+
+
+@inline
+def _add_strip(
+    profile: int,
+    has_one_channel: bool,
+    caps: Caps,
+    batch: WideBatch,
+    lane: Index,
+    column: int,
+    y: Vector,
+    values: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Add 15 columns of one image, from number `column` on. `y` holds their edges."""
+    row, stride, cell = batch.rows[lane], batch.strides[lane], batch.first_cells[lane] + column - 1
+    value = values[np.uint64(row), 0]
+    central = _cap_by_cell(profile, first_terms(caps.table[0]), 1.0, y)
+    below, last_sign = _signed_cap(profile, caps, 0, lane, y, True)
+    height = batch.heights[lane]
+    for edge in range(1, height + 1):
+        above, sign = _signed_cap(profile, caps, edge, lane, y, edge == height)
+        shares = mass_between(below, above, sign - last_sign, central)
+        if has_one_channel:
+            before = simd.load_at(sums, cell)
+            after = before + simd.to_float64(shares) * value
+            simd.store_at(sums, cell, simd.where(shares > SMALLEST_SHARE, after, before))
+        else:
+            store(batch.shares, 0, simd.where(shares > SMALLEST_SHARE, shares, 0.0))
+            for step in range(1, min(LANES, batch.widths[lane] - column + 1)):
+                add_channels(sums, cell + step, values, row, batch.shares[np.uint64(step)])
+        cell, below, last_sign = cell + stride, above, sign
 
 
 @inline
@@ -152,8 +193,19 @@ def _cap_by_cell(profile: int, terms: Any, inverse_chord: float, y: Vector) -> V
 
 
 @inline
-def _signed_cap(caps: Caps, edge: int, lane: int, y: Vector) -> tuple[Vector, float]:
-    """Return the same for a stored cap, with the sign of its x, and also that sign."""
-    cap = caps.vectors[edge, :, lane]
-    masses = _cap_by_cell(caps.profile, first_terms(cap), cap[INVERSE_CHORD], y)
-    return cap[SIGN] * masses, cap[SIGN]
+def _signed_cap(
+    profile: int, caps: Caps, edge: int, lane: Index, y: Vector, is_outer: bool
+) -> tuple[Vector, float]:
+    """Return the same for one lane of a stored cap, with the sign of its x, and also that sign."""
+    at = np.uint64(edge * CAP_VECTORS * LANES + np.int64(lane))
+    low = _term(caps, at, 0), _term(caps, at, 1), _term(caps, at, 2), _term(caps, at, 3)
+    high = _term(caps, at, 4), _term(caps, at, 5), _term(caps, at, 6), _term(caps, at, 7)
+    chord, sign = _term(caps, at, INVERSE_CHORD), _term(caps, at, SIGN)
+    if is_outer and low[0] == 0:  # no mass lies beyond, unless the map's edge cuts the particle
+        return y * 0.0, sign
+    return sign * _cap_by_cell(profile, low + high, chord, y), sign
+
+
+@inline
+def _term(caps: Caps, at: Index, vector: int) -> float:
+    return caps.vectors[at + np.uint64(vector * LANES)]

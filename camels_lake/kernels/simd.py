@@ -299,8 +299,8 @@ def _pointer(context: Any, builder: Any, kind: Any, array: Any, start: Any, lane
     return builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
 
 
-def _shuffled(builder: Any, a: Any, b: Any, sources: range) -> Any:
-    return builder.shuffle_vector(a, b, ir.VectorType(_INT32, LANES)(list(sources)))
+def _shuffled(builder: Any, pair: list[Any], sources: range) -> Any:
+    return builder.shuffle_vector(*pair, ir.VectorType(_INT32, LANES)(list(sources)))
 
 
 @intrinsic
@@ -308,7 +308,8 @@ def load_at(_: Any, array: Any, start: Any) -> Any:
     """Return `array.flat[start:][:16]` of a contiguous array. Bounds are not checked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_pointer(context, builder, array, *arguments, LANES), align=1)
+        source = _pointer(context, builder, array, arguments[0], arguments[1], LANES)
+        return builder.load(source, align=1)
 
     return _VectorType(array.dtype)(array, types.intp), generate
 
@@ -344,10 +345,10 @@ def load_columns(_: Any, array: Any, starts: Any, offset: Any) -> Any:
             )
             row = _pointer(context, builder, array, arguments[0], start, 8)
             rows.append(builder.load(row, align=1))
-        vectors = [_shuffled(builder, *rows[n : n + 2], range(LANES)) for n in range(0, LANES, 2)]
+        vectors = [_shuffled(builder, rows[n : n + 2], range(LANES)) for n in range(0, LANES, 2)]
         for _ in range(3):  # each round moves one bit of the column's number to the vector's
             vectors = [
-                _shuffled(builder, *vectors[n : n + 2], range(parity, 2 * LANES, 2))
+                _shuffled(builder, vectors[n : n + 2], range(parity, 2 * LANES, 2))
                 for parity in (0, 1)
                 for n in range(0, 8, 2)
             ]
