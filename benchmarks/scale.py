@@ -4,11 +4,14 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -189,6 +192,18 @@ def _index(work: Path) -> Iterator[tuple[str, str]]:
     yield "Find nothing new in 2,264 snapshots", f"{_best(again, 2):.2f} s; {_requests(again)}"
 
 
+def _commands(work: Path) -> Iterator[tuple[str, str]]:
+    def command(*words: str | Path) -> None:
+        program = Path(sys.executable).with_name("camels-lake")
+        subprocess.run([program, *words], check=True, stdout=subprocess.DEVNULL)
+
+    if not (work / "demo" / "maps.png").exists():
+        command("demo", work / "demo")
+    for name, *words in (["--help"], ["status", work / "demo" / "lake"]):
+        seconds = _best(partial(command, name, *words))
+        yield f"`camels-lake {name}`" + (" on the demo" if words else ""), f"{seconds:.2f} s"
+
+
 def _sweep(lake: Path) -> xr.Dataset:
     boxes = cl.open_lake(lake).sel(z=0)
     results = {"hydro": boxes.power_spectrum(), "nbody": boxes.nbody.power_spectrum()}
@@ -250,6 +265,7 @@ def _release(work: Path) -> Path:
 
 _PARTS: dict[str, Callable[[Path], Iterator[tuple[str, str]]]] = {
     "lazy": _lazy_sweeps,
+    "commands": _commands,
     "index": lambda work: _index(_release(work)),
     "cluster": lambda work: _cluster(work, _sweep(_release(work) / "lake-serial")),
 }
@@ -259,7 +275,7 @@ _PARTS: dict[str, Callable[[Path], Iterator[tuple[str, str]]]] = {
 @click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
 @click.option("--work", type=click.Path(path_type=Path), default=Path(__file__).parent / ".work")
 def main(parts: tuple[str, ...], work: Path) -> None:
-    """The part `lazy` takes seconds. The others write 2,264 snapshots first."""
+    """The parts `lazy` and `commands` are quick. The others write 2,264 snapshots first."""
     click.echo("| At the release's scale | Measured |\n|---|---|")
     for part in parts or _PARTS:
         for what, figure in _PARTS[part](work.absolute()):
