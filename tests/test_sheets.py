@@ -86,3 +86,12 @@ def test_no_flipped_bit_of_a_shard_reads_as_data(tmp_path, monkeypatch, short):
         path.write_bytes(damaged)
         with pytest.raises(cl.DamagedLakeError):
             reader.read("x") if bit < 8 * (len(clean) - 4 - short * 3 * 16) else reader.check()
+
+
+def test_a_chunk_is_compressed_only_if_that_saves_an_eighth(tmp_path):
+    positions = np.random.default_rng(0).uniform(0, 25_000, 4096).astype("f4")
+    values = np.concatenate([positions, positions.round()])
+    sheet = write_sheet(Folder(tmp_path), "table", {"x": values})
+    noisy, rounded = np.frombuffer(sheet.fields["x"].places, sheets.PLACE)[1::2]
+    assert rounded < positions.nbytes * 7 / 8 and noisy > positions.nbytes
+    np.testing.assert_array_equal(SheetReader(Folder(tmp_path), sheet).read("x"), values)

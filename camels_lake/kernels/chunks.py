@@ -72,9 +72,18 @@ def checksum(data: bytes | memoryview) -> bytes:
 
 
 def encode(
-    chunks: np.ndarray, codec: str, level: int, shuffle: int, item_size: int, block_size: int
+    chunks: np.ndarray,
+    codec: str,
+    level: int,
+    shuffle: int,
+    item_size: int,
+    block_size: int,
+    least_saving: float = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Encode each `chunks[i]` with these Blosc settings.
+
+    A chunk that shrinks by less than the fraction `least_saving` is stored uncompressed, still in a
+    Blosc frame.
 
     Returns
     -------
@@ -85,7 +94,8 @@ def encode(
     stored = np.empty(len(plain) + len(chunks) * (_HEADER_BYTES + CHECKSUM_BYTES), np.uint8)
     sizes = np.empty(len(chunks), np.int64)
     name = _read_only(codec.encode() + b"\0")
-    total = _encode(plain, name, level, shuffle, item_size, block_size, stored, sizes)
+    settings = level, shuffle, item_size, block_size, float(least_saving)
+    total = _encode(plain, name, *settings, stored, sizes)
     if total < 0:
         raise RuntimeError(f"Blosc could not compress chunks of {chunks[0].nbytes:,} bytes.")
     return stored[:total], sizes
@@ -187,6 +197,7 @@ def _encode(
     shuffle: int,
     item_size: int,
     block_size: int,
+    least_saving: float,
     stored: np.ndarray,
     sizes: np.ndarray,
 ) -> int:
@@ -194,18 +205,21 @@ def _encode(
     end = 0
     for chunk in range(len(sizes)):
         plain_size = len(plain) // len(sizes)
-        size = blosc_compress(
-            level,
-            shuffle,
-            item_size,
-            plain_size,
-            address(plain, chunk * plain_size),
-            address(stored, end),
-            plain_size + _HEADER_BYTES,
-            address(codec, 0),
-            block_size,
-            1,  # thread
-        )
+        for tried_level in (level, 0):
+            size = blosc_compress(
+                tried_level,
+                shuffle,
+                item_size,
+                plain_size,
+                address(plain, chunk * plain_size),
+                address(stored, end),
+                plain_size + _HEADER_BYTES,
+                address(codec, 0),
+                block_size,
+                1,  # thread
+            )
+            if not least_saving or size <= plain_size * (1 - least_saving):
+                break
         if size <= 0:
             return -1
         crc = _checksum(stored, end, size)

@@ -30,14 +30,16 @@ class Compressor(msgspec.Struct, frozen=True):
     typesize: int
     blocksize: int
 
-    def encode(self, chunks: np.ndarray) -> EncodedChunks:
-        """Encode each `chunks[i]`, in one call that does not hold the GIL."""
+    def encode(self, chunks: np.ndarray, least_saving: float = 0) -> EncodedChunks:
+        """Encode each `chunks[i]`, in one call that does not hold the GIL.
+
+        A chunk that shrinks by less than the fraction `least_saving` is left uncompressed.
+        """
         from camels_lake.kernels.chunks import encode  # Numba, which reading a manifest is spared
 
         shuffle = _BLOSC_SHUFFLES[self.shuffle]
-        return EncodedChunks(
-            *encode(chunks, self.cname, self.clevel, shuffle, self.typesize, self.blocksize)
-        )
+        settings = self.cname, self.clevel, shuffle, self.typesize, self.blocksize
+        return EncodedChunks(*encode(chunks, *settings, least_saving))
 
 
 def array_metadata(

@@ -19,6 +19,9 @@ from camels_lake.store.storage import Storage
 _CHUNKS_PER_SHARD = 1 << 13  # of the usual height, or those of one column, if that has more
 _MOST_BOUNDED_CHUNKS = 256  # the bounds of a longer sheet would slow the opening of its manifest
 _LEAST_TASK_BYTES = 256 << 10  # a smaller field is encoded sooner than it is handed to a thread
+# Positions and velocities shrink by under a tenth, and then take five times as long to decode. So a
+# catalog's chunk is compressed only if that saves this much. Maps are large, and always are.
+_LEAST_SAVING = 1 / 8
 _BYTES_AT_ONCE = 64 << 20  # of the fields that are being encoded
 _STRETCH_BYTES = 2 << 20
 _TILE_BYTES = 256 << 10
@@ -116,7 +119,9 @@ def _encode_field(field: Any, dtype: str, chunk_rows: int) -> _EncodedField:
     if 0 < len(starts) <= _MOST_BOUNDED_CHUNKS:
         ends = [end.reduceat(columns[:, :rows], starts, axis=1) for end in (np.fmin, np.fmax)]
         bounds = np.stack(ends, axis=1).tobytes()
-    chunks, encode = columns.reshape(-1, chunk_rows), compressor_for(dtype, chunk_rows).encode
+    least_saving = _LEAST_SAVING if chunk_rows <= sheets.CHUNK_ROWS else 0
+    encode = partial(compressor_for(dtype, chunk_rows).encode, least_saving=least_saving)
+    chunks = columns.reshape(-1, chunk_rows)
     step = max(1, _STRETCH_BYTES // (chunk_rows * columns.itemsize))
     stretches = [chunks[first : first + step] for first in range(0, len(chunks), step)]
     each = in_order if cores() > 1 else map
