@@ -108,7 +108,11 @@ def unit_of(
 
 
 def _contents(manifest: SheetManifest) -> object:
-    tables = {name: sheet.fields for name, sheet in manifest.sheets.items()}
+    """Return what a unit holds, whatever the compression with which it was written."""
+    tables = {
+        table: {name: field.fingerprint for name, field in sheet.fields.items()}
+        for table, sheet in manifest.sheets.items()
+    }
     return manifest.header, manifest.attributes, tables
 
 
