@@ -8,6 +8,7 @@ import boto3
 import numpy as np
 import pytest
 from handmade import particles, run_folder, write_snapshot
+from handmade_halos import halos, product_folder, write_catalog
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.s3.models import s3_backends
 from moto.server import ThreadedMotoServer
@@ -53,6 +54,18 @@ def test_a_bucket_gives_the_same_spectrum_as_a_disk(url, release_root, lake_root
     np.testing.assert_array_equal(*spectra)
     assert len(cl.ingest(release_root, url).skipped) == 1
     assert len(cl.verify(url, release_root).done) == 1
+
+
+def test_a_cut_over_many_catalogs_in_a_bucket(url, release_root):
+    groups = []
+    for seed, count in enumerate((9, 5000, 30)):
+        data = halos(count, seed)
+        write_catalog(product_folder(release_root, "FOF_Subfind", f"CV_{seed}"), data)
+        groups.append(data["Group"])
+    cl.ingest(release_root, url, products="subfind")
+    table = cl.open_lake(url).catalog("halos", "GroupPos", "Group_R_Crit200 > 700", units="code")
+    expected = [group["GroupPos"][group["Group_R_Crit200"] > 700] for group in groups]
+    np.testing.assert_array_equal(table.GroupPos, np.concatenate(expected))
 
 
 def test_racing_writers_publish_all_their_fields_once(s3, url, release_root, lake_root):
