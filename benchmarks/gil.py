@@ -51,12 +51,16 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
     def opened() -> cl.Lake:
         return cl.open_lake(lake, cache=False)
 
+    def read_lazily() -> object:
+        return opened().particles("gas", "Coordinates").Coordinates.values
+
     def ingest() -> None:
         cl.ingest(arena.source, output, progress=False)
         shutil.rmtree(output)
 
     return {
-        "Reading positions": lambda: opened().particles("gas", "Coordinates").Coordinates.values,
+        "Reading positions of a `Box`": lambda: opened().box().particles("gas", "Coordinates"),
+        "Reading positions, through Dask": read_lazily,
         "P(k)": lambda: opened().power_spectrum().compute(),
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
