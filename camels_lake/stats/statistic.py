@@ -79,6 +79,9 @@ class Statistic:
         named = function.func if isinstance(function, functools.partial) else function
         self.name: str = getattr(named, "__name__", type(named).__name__).strip("<>")
         self.function = function
+        if getattr(function, "__annotations__", {}).get("return") is Result:
+            # A caller gets it as a DataArray, so that is what `help` and the reference should say.
+            self.__signature__ = inspect.signature(function).replace(return_annotation=xr.DataArray)
         self.version = _checked(version)
         self._needs = needs if callable(needs) else checked_needs(needs)
         self.settle = settle
@@ -105,7 +108,7 @@ class Statistic:
     @property
     def _signature(self) -> inspect.Signature:
         try:
-            return inspect.signature(self.function)
+            return vars(self).get("__signature__") or inspect.signature(self.function)
         except ValueError:  # compiled code need not have one
             return inspect.signature(lambda box, /, **options: None)
 
