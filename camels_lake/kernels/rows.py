@@ -35,6 +35,9 @@ def group_by_chunk(
     for index in range(len(rows)):
         row = rows[index]
         if not chunk_starts[chunk] <= row < chunk_starts[chunk + 1]:
+            # This is right for a single sheet, whose chunks are equally long.
+            chunk = min(row // chunk_starts[1], len(chunk_starts) - 2)
+        if not chunk_starts[chunk] <= row < chunk_starts[chunk + 1]:
             chunk, above = 0, len(chunk_starts) - 1
             while above - chunk > 1:
                 middle = (chunk + above) // 2
