@@ -34,9 +34,9 @@ def relative_norm(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
-# Up to a radius of 6 pixels, a spline is integrated over each. Just above, its level is coarsest.
+# Up to a radius of 5 pixels, a spline is integrated over each. Just above, its level is coarsest.
 @pytest.mark.parametrize(
-    ("radius", "error"), [(0.3, 1e-4), (1.7, 1e-4), (5.9, 2e-4), (6.1, 1.5e-2), (26, 1.5e-2)]
+    ("radius", "error"), [(0.3, 1e-4), (1.7, 1e-4), (4.9, 2e-4), (5.1, 2.5e-2), (26, 2.5e-2)]
 )
 @pytest.mark.parametrize("centre", [(30.9, 33.15), (0.1, 60.7)])
 def test_one_spline_keeps_its_mass_centre_and_width(tmp_path, radius, error, centre):
@@ -52,12 +52,12 @@ def test_one_spline_keeps_its_mass_centre_and_width(tmp_path, radius, error, cen
     assert image.sum(dtype=float) == pytest.approx(1, rel=1e-6)
     apart = (np.indices(image.shape) + 0.5 - np.reshape(centre, (2, 1, 1)) + 30.5) % 61 - 30.5
     assert_allclose((apart * (image - expected)).sum(axis=(1, 2)), 0, atol=2e-4 * radius)
-    assert_allclose(*((apart**2 * shares).sum(axis=(1, 2)) for shares in (image, expected)), 0.03)
-    reach = radius if radius <= 6 else 1.5 * radius
+    assert_allclose(*((apart**2 * shares).sum(axis=(1, 2)) for shares in (image, expected)), 0.05)
+    reach = radius if radius <= 5 else 1.5 * radius
     assert image.min() >= 0 and not image[np.hypot(*apart) > reach + 0.8].any()
 
 
-@pytest.mark.parametrize(("pixels", "error"), [(7, 1e-4), (47, 1.5e-2)])
+@pytest.mark.parametrize(("pixels", "error"), [(7, 1e-4), (47, 2e-2)])
 def test_maps_and_means_match_quadrature(lake, pixels, error):
     values = np.hstack([MASSES, MASSES * SPEEDS])
     sums = plain.project(POSITIONS, RADII, values, pixels, 2, [1], plain.spline_shares)
@@ -103,7 +103,7 @@ def test_a_region_is_a_cut_from_the_whole_box(lake, width, corner):
     cut = np.ix_(*((low + np.arange(width)) % 50 for low in corner))
     whole = lake.maps("Mcdm", 50, 1, "spline", axis="z").Mcdm.values[0, 0]
     image = lake.maps("Mcdm", width, 1, "spline", axis="z", depth=25, **view).Mcdm.values[0, 0]
-    assert plain.relative_rms(image, whole[cut[:2]][..., 0]) < 1e-2
+    assert plain.relative_rms(image, whole[cut[:2]][..., 0]) < 1.5e-2
 
 
 def test_a_grids_region_sums_to_its_map(tmp_path):
@@ -143,10 +143,10 @@ def test_a_stamp_is_the_same_region_of_a_map(tmp_path):
 
 
 @pytest.mark.parametrize("pixels", [8, 509, 1024, 16_384])
-def test_no_level_holds_a_spline_of_more_than_six_cells(pixels):
+def test_no_level_holds_a_spline_of_more_than_five_cells(pixels):
     levels = levels_of(Window(1.0, (0.0, 0.0, 0.0), 1.0, pixels), "spline", 1.0)
     largest = [min(level.up_to, pixels) * level.cells_per_pixel for level in levels]
-    assert max(largest) == pytest.approx(6)
+    assert max(largest) == pytest.approx(5)
     assert sum(level.cells**2 for level in levels) < 2.1 * (pixels + 10) ** 2
 
 

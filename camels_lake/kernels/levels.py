@@ -15,7 +15,7 @@ from camels_lake.jit import inline, kernel
 from camels_lake.kernels.footprints import Window
 
 # For each kernel, the largest radius on any level, in its cells. A sphere's sharp rim needs many.
-LARGEST_RADIUS = {"spline": 6.0, "sphere": 255.0}
+LARGEST_RADIUS = {"spline": 5.0, "sphere": 255.0}
 
 # What a level takes from the square of a radius in cells. A cell and its B-spline add 1/12 + 1/4 to
 # a particle's variance, which is 1/5 of that square for a sphere and 3/40 for the spline. The
