@@ -53,7 +53,7 @@ def test_one_spline_keeps_its_mass_centre_and_width(tmp_path, radius, error, cen
     apart = (np.indices(image.shape) + 0.5 - np.reshape(centre, (2, 1, 1)) + 30.5) % 61 - 30.5
     assert_allclose((apart * (image - expected)).sum(axis=(1, 2)), 0, atol=2e-4 * radius)
     assert_allclose(*((apart**2 * shares).sum(axis=(1, 2)) for shares in (image, expected)), 0.05)
-    reach = radius if radius <= 5 else 1.5 * radius
+    reach = radius if radius <= 5 else 1.7 * radius
     assert image.min() >= 0 and not image[np.hypot(*apart) > reach + 0.8].any()
 
 

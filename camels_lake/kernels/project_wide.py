@@ -168,9 +168,15 @@ def _add_strip(
     row, stride, cell = batch.rows[lane], batch.strides[lane], batch.first_cells[lane] + column - 1
     value = values[np.uint64(row), 0]
     central = _cap_by_cell(profile, first_terms(caps.table[0]), 1.0, y)
-    below, last_sign = _signed_cap(profile, caps, 0, lane, y, True)
-    height = batch.heights[lane]
-    for edge in range(1, height + 1):
+    first, height = 0, batch.heights[lane]
+    gap = simd.lane(y, 0)
+    if profile == SPHERE and gap > 0:  # a strip beyond the centre crosses fewer rows
+        reach = batch.radii[lane] * np.sqrt(max(1 - gap * gap, 0))
+        first = min(max(int(-batch.offsets_u[lane] - reach), 0), height)
+        height = min(int(reach - batch.offsets_u[lane]) + 1, height)
+        cell += first * stride
+    below, last_sign = _signed_cap(profile, caps, first, lane, y, True)
+    for edge in range(first + 1, height + 1):
         above, sign = _signed_cap(profile, caps, edge, lane, y, edge == height)
         shares = mass_between(below, above, sign - last_sign, central)
         if has_one_channel:
