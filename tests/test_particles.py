@@ -210,6 +210,19 @@ def test_a_block_decodes_source_row_only_if_it_is_used(lake):
     xr.testing.assert_identical(block, whole)
 
 
+def test_source_row_of_a_block_acts_like_an_array_in_memory(lake, monkeypatch):
+    whole = lake.box().particles("gas", "Masses")
+    [block] = lake.box().blocks("gas", "Masses")
+    table = xr.DataArray([[1, 2], [0, 5]], dims=["row", "column"])
+    for rows in (-1, [], [-1, 3, 3], slice(None, None, -2), slice(3, 5, -1), table):
+        xr.testing.assert_identical(block.isel(particle=rows), whole.isel(particle=rows))
+    saved = pickle.dumps(block.isel(particle=[4, 2]))
+    block.source_row[0] = 1000
+    assert block.source_row.values.tolist() == [1000, *whole.source_row.values[1:]]
+    monkeypatch.setattr(ColumnReader, "read", lambda *_: pytest.fail("a pickle needs the lake"))
+    xr.testing.assert_identical(pickle.loads(saved), whole.isel(particle=[4, 2]))
+
+
 def test_building_reads_no_particles(lake, monkeypatch):
     monkeypatch.setattr(ColumnReader, "read", lambda *_: pytest.fail("particles were read"))
     assert lake.particles("stars").sizes["particle"] == 16
