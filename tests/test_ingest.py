@@ -29,6 +29,7 @@ from plain import (
 import camels_lake as cl
 from camels_lake.ingestion import convert, dispatch, reorder, tables
 from camels_lake.sources import segments
+from camels_lake.sources.snapshot import find_snapshots, read_snapshot
 from camels_lake.store import columns
 from camels_lake.store.storage import Folder
 
@@ -129,6 +130,13 @@ def test_a_large_node_converts_several_columns_at_once(round_trip, monkeypatch):
     monkeypatch.setattr(tables, "write_column", meeting)
     with threads(8):
         round_trip(particles(gas=500, dm=700), pieces=3)
+
+
+def test_a_large_node_reserves_no_memory_for_columns_that_are_not_there(release_root):
+    write_snapshot(run_folder(release_root), particles(dm=700))
+    [files] = find_snapshots(run_folder(release_root))
+    with threads(128):
+        assert reorder.columns_at_once(read_snapshot(files, None).tables["PartType1"]) == 3
 
 
 def test_a_box_beyond_memory_goes_through_scratch_into_many_shards(

@@ -89,7 +89,8 @@ def columns_at_once(table: SourceTable) -> int:
     """
     if scratch_needed(table, table.rows):
         return 1
-    return max(1, min(cores() // _CORES_PER_COLUMN, memory.budget // 2 // memory_needed(table)))
+    fitting = memory.budget // 2 // memory_needed(table)
+    return max(1, min(len(table.columns), cores() // _CORES_PER_COLUMN, fitting))
 
 
 def scratch_needed(table: SourceTable, rows: int) -> int:
