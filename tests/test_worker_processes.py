@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -65,6 +66,17 @@ def test_a_worker_is_reused_until_it_ends_or_the_environment_changes(monkeypatch
     monkeypatch.setenv("SOME_KEY", "new")
     assert in_worker(os.getenv, "SOME_KEY") == "new"
     wait_for_end(second)
+
+
+def test_a_worker_that_has_ended_leaves_no_socket_open(monkeypatch):
+    monkeypatch.setattr(processes, "_idle", [])
+    process_id = worker_id()
+    connection = weakref.ref(processes._idle[0].connection)
+    os.kill(process_id, signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    while connection() is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_an_error_brings_its_traceback_and_a_death_is_not_retried():

@@ -54,6 +54,8 @@ class _Worker:
     def _wait(self) -> None:
         self._process.wait()
         _workers.discard(self)
+        with suppress(ValueError):  # which closes the connection of one that was idle
+            _idle.remove(self)
 
     def run(self, job: bytes) -> Any:
         """Return the job's result, or the exception that it raised."""
