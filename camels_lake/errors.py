@@ -5,6 +5,7 @@ import errno
 import math
 import numbers
 import reprlib
+import traceback
 from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
@@ -84,6 +85,13 @@ def outlook_of(error: BaseException | None) -> Outlook:
     if isinstance(error, LakeError) and error.outlook != "final":
         return error.outlook
     return "final" if error is None else outlook_of(error.__cause__)
+
+
+def drop_locals(error: BaseException | None) -> None:
+    """Free the buffers of the work that failed, which a kept exception would otherwise hold."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def message_of(error: Exception) -> str:

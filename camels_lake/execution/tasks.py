@@ -11,7 +11,7 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from camels_lake.errors import LakeError, ResourceError, message_of
+from camels_lake.errors import LakeError, ResourceError, drop_locals, message_of
 from camels_lake.execution.active import active_client, active_worker
 from camels_lake.execution.bar import Reading, showing
 from camels_lake.execution.events import Watch, announce_failure
@@ -88,7 +88,7 @@ def kept_failure(error: Exception) -> Exception:
     """An exception, made fit to be raised later and elsewhere."""
     if active_worker() and not isinstance(error, LakeError):  # pickling drops the traceback
         error.add_note("On the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
-    _drop_locals(error)
+    drop_locals(error)
     return error
 
 
@@ -100,13 +100,6 @@ def warn(message: str) -> None:
         forward(message, RuntimeWarning)
     else:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def _drop_locals(error: BaseException | None) -> None:
-    """A kept exception would otherwise keep every buffer of the work that failed."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
 
 
 def _on_threads(

@@ -1,6 +1,6 @@
 """From the fields of a map or grid to the numbers that each particle carries, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
@@ -57,10 +57,16 @@ class Source:
         if isinstance(found, np.ndarray):
             self.radii, self._reach = found, np.maximum.reduceat(found, starts)
         else:
+            from camels_lake.kernels.gpu import card
             from camels_lake.kernels.gpu.radii import largest_radii
 
             self._resident_positions, self.radii = found
+            card.at_task_end(self._leave_gpu)
             self._reach = largest_radii(self.radii, starts.tolist())
+
+    def _leave_gpu(self) -> None:
+        """The error of a box that fails is kept, and its traceback keeps this object alive."""
+        self._resident_positions = self.radii = None
 
     def ranges(
         self, low: float, high: float, margin: float, device: Device
@@ -92,7 +98,8 @@ class Source:
             positions = self.particles.field("Coordinates", "code")
             fields = [positions, Field.generated(radii, np.dtype("f4"), (), {})]
         else:
-            fields = [_resident_field(self._resident_positions), _resident_field(self.radii)]
+            arrays = (lambda: self._resident_positions), (lambda: self.radii)
+            fields = list(map(_resident_field, arrays))
         fields += map(self.particles.product, self.channels)
         blocks = list(starmap(block_maker(self.particles, fields, finish), ranges))
         if self.device == "cpu":
@@ -102,8 +109,9 @@ class Source:
         return card.take_turn(blocks)
 
 
-def _resident_field(array: Any) -> Field:
-    return Field(lambda start, stop, empty: array[start:stop], array.dtype, array.shape[1:])
+def _resident_field(array: Callable[[], Any]) -> Field:
+    """Return a field that looks its array up at each use, so that it does not keep it alive."""
+    return Field(lambda start, stop, empty: array()[start:stop], array().dtype, array().shape[1:])
 
 
 class Channels:

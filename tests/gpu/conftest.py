@@ -25,6 +25,7 @@ def launcher(tmp_path_factory):
 @pytest.fixture
 def pretend_card(monkeypatch, launcher):
     """The state of a stand-in GPU. A race between its streams fails the test."""
+    from cupy.cuda import PinnedMemoryPool
     from cupyx.jit._interface import _JitRawKernel
     from pretend_card import Plan, gpu_modules, pretend_cupy
     from pretend_streams import State
@@ -33,7 +34,6 @@ def pretend_card(monkeypatch, launcher):
 
     def forget():
         card._copy_stream.cache_clear()
-        pinned._pool.cache_clear()
         fft.forget_plans()
 
     state = State()
@@ -41,6 +41,8 @@ def pretend_card(monkeypatch, launcher):
         if hasattr(module, "cupy") and not module.__name__.endswith("compile"):
             monkeypatch.setattr(module, "cupy", pretend_cupy(state))
     monkeypatch.setattr(self_check, "_failures", [])
+    monkeypatch.setattr(pinned, "_pool", PinnedMemoryPool(pinned._allocate))
+    monkeypatch.setattr(pinned, "_sizes", {})
     monkeypatch.setattr(fft, "get_fft_plan", partial(Plan, state))
     monkeypatch.setattr(devices, "why_no_gpu", lambda: None)
     monkeypatch.setattr(_JitRawKernel, "__call__", lambda *call: launcher.launch(state, *call))

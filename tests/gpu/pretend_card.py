@@ -208,11 +208,11 @@ def pretend_cupy(state):
             using_allocator=nullcontext,
             PinnedMemory=partial(PinnedMemory, state),
             PinnedMemoryPointer=cupy.cuda.PinnedMemoryPointer,
-            PinnedMemoryPool=cupy.cuda.PinnedMemoryPool,
             memory=space(OutOfMemoryError=cupy.cuda.memory.OutOfMemoryError),
             runtime=space(
                 memGetInfo=lambda: (state.capacity - state.used, state.capacity),
                 getDeviceProperties=lambda _: {"name": b"A stand-in"},
+                CUDARuntimeError=cupy.cuda.runtime.CUDARuntimeError,
                 hostAllocPortable=cupy.cuda.runtime.hostAllocPortable,
             ),
         ),

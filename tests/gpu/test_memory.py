@@ -3,10 +3,11 @@
 import re
 
 import cupy
+import numpy as np
 import pytest
 
 import camels_lake as cl
-from camels_lake.kernels.gpu import card, spectrum
+from camels_lake.kernels.gpu import card, fft, spectrum
 from camels_lake.kernels.spectrum import Estimator
 from camels_lake.store.columns import ColumnReader
 
@@ -43,16 +44,53 @@ def test_a_spectrum_stays_within_its_budget_and_leaves_nothing(lake, pretend_car
     assert pretend_card.pool_releases == 1
 
 
-def test_running_out_of_memory_is_a_clear_error_and_frees_the_card(lake, pretend_card, monkeypatch):
+@pytest.mark.parametrize("allocator", ["the pool", "CUDA"])
+def test_running_out_of_memory_is_a_clear_error_and_frees_the_card(
+    lake, pretend_card, monkeypatch, allocator
+):
     lake.power_spectrum(device="gpu").compute()
 
     def fail(*_):
+        if allocator == "CUDA":
+            raise cupy.cuda.runtime.CUDARuntimeError(2)
         raise cupy.cuda.memory.OutOfMemoryError(10**12, 0)
 
     monkeypatch.setattr(spectrum.cupy, "zeros", fail)
     with pytest.raises(cl.ResourceError, match="GPU ran out of memory"):
         lake.power_spectrum(device="gpu").compute()
     assert pretend_card.pool_releases == 2
+
+
+def test_the_pool_makes_room_for_the_work_area_of_a_plan(lake, pretend_card, monkeypatch):
+    expected = lake.power_spectrum(device="gpu").compute()
+    fft.forget_plans()
+    releases, plan = pretend_card.pool_releases, fft.get_fft_plan
+
+    def on_a_gpu_filled_by_the_pool(*arguments, **options):
+        if pretend_card.pool_releases == releases:
+            raise cupy.cuda.runtime.CUDARuntimeError(2)
+        return plan(*arguments, **options)
+
+    monkeypatch.setattr(fft, "get_fft_plan", on_a_gpu_filled_by_the_pool)
+    np.testing.assert_allclose(lake.power_spectrum(device="gpu"), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("error", [cl.DamagedLakeError, KeyboardInterrupt])
+@pytest.mark.parametrize("query", ["power_spectrum", "maps", "grids"])
+def test_a_kept_traceback_holds_nothing_on_the_gpu(lake, pretend_card, monkeypatch, query, error):
+    read, held = ColumnReader.read, []
+
+    def fail_at_the_masses(reader, *arguments):
+        if reader.column.path.endswith("Masses") and pretend_card.used:
+            held.append(pretend_card.used)
+            raise error("stop")
+        return read(reader, *arguments)
+
+    monkeypatch.setattr(ColumnReader, "read", fail_at_the_masses)
+    with pytest.raises(error) as kept:
+        getattr(cl.stats, query)(lake.box(), "gas" if query == "power_spectrum" else "Mgas")
+    assert kept.tb and held
+    assert pretend_card.used == 0
 
 
 @pytest.mark.gpu

@@ -125,3 +125,14 @@ def test_writing_radii_holds_up_neither_the_maps_nor_the_next_box(
         may_write.set()
         with pytest.raises(InterruptedError):
             writing.result()
+
+
+def test_no_write_to_the_cache_outlasts_a_job_that_fails(lake_path, card, tmp_path, monkeypatch):
+    box = cl.open_lake(lake_path, cache=tmp_path).sel(run="SB35_3", snapshot=61).box()
+    QUERIES["maps"](cl.open_lake(lake_path, cache=False).sel(run="SB35_3", snapshot=61).box())
+    written = []
+    monkeypatch.setattr(Box, "keep", lambda *_, **__: written.append(time.sleep(0.3)))
+    monkeypatch.setattr(spread, "project", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        QUERIES["maps"](box)
+    assert written

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import cupy
 import numpy as np
 
-from camels_lake.errors import ResourceError, byte_size
+from camels_lake.errors import ResourceError, byte_size, drop_locals
 from camels_lake.kernels.blocks import Block
 from camels_lake.kernels.gpu import fft, pinned
 from camels_lake.resources import cores, in_order, memory
@@ -28,6 +28,7 @@ _LEAST_REQUIRED = 2 << 30  # bytes; enough for a band of a grid, which requires 
 _MOST_READ_AHEAD = 4 << 30  # bytes; nearly a full-size box of float32 positions
 # Shares of the host's memory budget. They come out of the margin that the budget leaves.
 _READ_AHEAD_SHARE, _PINNED_SHARE = 0.1, 0.25
+_ALLOCATION_FAILED = 2  # CUDA's cudaErrorMemoryAllocation
 
 
 @dataclass
@@ -36,6 +37,7 @@ class _Task:
     required: int = _LEAST_REQUIRED
     downloads: list[Future[None]] = field(default_factory=list)
     writes: list[Future[None]] = field(default_factory=list)
+    releases: list[Callable[[], None]] = field(default_factory=list)
 
 
 _this_thread = threading.local()
@@ -61,17 +63,30 @@ def task() -> Iterator[None]:
         # Tasks that hold host memory may be waiting for the GPU, so this one may not wait for them.
         with memory.unchecked():
             yield
-    except cupy.cuda.memory.OutOfMemoryError as error:
-        raise ResourceError(f'The GPU ran out of memory ({error}). Try device="cpu".') from None
+    except BaseException as error:
+        drop_locals(error)  # a notebook keeps the last traceback, and so its arrays on the GPU
+        if _is_out_of_memory(error):
+            raise ResourceError(f'The GPU ran out of memory ({error}). Try device="cpu".') from None
+        raise
     finally:
         del _this_thread.task
         _leave(current)
+        wait(current.writes)  # after a failure too, since the caller may then exit or drop the box
     for write in current.writes:
         write.result()
 
 
+def _is_out_of_memory(error: BaseException) -> bool:
+    """Only the memory pool raises CuPy's own error. Other allocations raise that of CUDA."""
+    if isinstance(error, cupy.cuda.runtime.CUDARuntimeError):
+        return error.status == _ALLOCATION_FAILED
+    return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
+
+
 def _leave(current: _Task) -> None:
     try:
+        for release in current.releases:
+            release()
         if current.has_turn:
             wait(current.downloads)
             cupy.cuda.Device().synchronize()
@@ -84,6 +99,11 @@ def _leave(current: _Task) -> None:
             is_last = not _tasks
         if is_last:
             cupy.get_default_memory_pool().free_all_blocks()
+
+
+def at_task_end(release: Callable[[], None]) -> None:
+    """Have a function let go of arrays on the GPU when this task ends, whether or not it fails."""
+    _this_thread.task.releases.append(release)
 
 
 def take_turn(blocks: Iterable[Block[T]] = ()) -> list[Block[T]]:

@@ -39,5 +39,9 @@ def _plan(array: Any, axes: tuple[int, ...], kind: str) -> Any:
             forget_plans()
         # A work area taken from the memory pool could keep a whole mesh's block from being freed.
         with cupy.cuda.using_allocator(None):
-            _plans[key] = get_fft_plan(array, axes=axes, value_type=kind)
+            try:
+                _plans[key] = get_fft_plan(array, axes=axes, value_type=kind)
+            except cupy.cuda.runtime.CUDARuntimeError:  # the pool's free blocks may fill the GPU
+                cupy.get_default_memory_pool().free_all_blocks()
+                _plans[key] = get_fft_plan(array, axes=axes, value_type=kind)
     return _plans[key]

@@ -4,35 +4,33 @@ Pinning memory takes longer than filling it, so buffers are kept from one box to
 """
 
 import math
-import threading
 import weakref
-from functools import cache
 from typing import Any
 
 import cupy
 import numpy as np
 
-_allocations: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_lock = threading.Lock()
+# The size of each allocation. A lock here could deadlock with the pool's own, which the garbage
+# collector takes on any thread.
+_sizes: dict[int, int] = {}
 
 
 def _allocate(size: int) -> Any:
     allocation = cupy.cuda.PinnedMemory(size, cupy.cuda.runtime.hostAllocPortable)
-    with _lock:
-        _allocations.add(allocation)
+    _sizes[id(allocation)] = size
+    weakref.finalize(allocation, _sizes.pop, id(allocation))
     return cupy.cuda.PinnedMemoryPointer(allocation, 0)
 
 
-@cache
-def _pool() -> Any:
-    """CuPy's default pool cannot tell how many bytes it holds, so this one counts them."""
-    return cupy.cuda.PinnedMemoryPool(_allocate)
+# CuPy's default pool cannot tell how many bytes it holds, so this one counts them. It is not made
+# at first use: two threads could make one each, and the one discarded would free a buffer in use.
+_pool = cupy.cuda.PinnedMemoryPool(_allocate)
 
 
 def empty(shape: int | tuple[int, ...], dtype: Any = float) -> np.ndarray:
     """Return an uninitialised array, whose buffer goes back to the pool with its last view."""
     size = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, _pool().malloc(size)) if size else np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _pool.malloc(size)) if size else np.empty(shape, dtype)
 
 
 def buffer_bytes(array: np.ndarray) -> int:
@@ -42,11 +40,10 @@ def buffer_bytes(array: np.ndarray) -> int:
 
 def total_bytes() -> int:
     """Return the size of all buffers, in use or not."""
-    with _lock:
-        return sum(allocation.size for allocation in _allocations)
+    return sum(_sizes.copy().values())
 
 
 def trim(most_bytes: int) -> None:
     """Free the unused buffers if the pool has outgrown `most_bytes`."""
     if total_bytes() > most_bytes:
-        _pool().free_all_blocks()
+        _pool.free_all_blocks()
