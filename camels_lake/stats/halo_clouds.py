@@ -1,7 +1,8 @@
 """The rows of a halo catalog as the tracers of a spectrum."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -44,9 +45,15 @@ class HaloTracer(NamedTuple):
         order = np.argsort(slab, kind="stable")
         starts = slab[order].searchsorted(np.arange(slabs + 1))
 
+        def load(held: np.ndarray, empty: Callable[..., np.ndarray]) -> list[np.ndarray]:
+            return [
+                column.take(held, 0, empty((len(held), *column.shape[1:]), column.dtype))
+                for column in (positions, weights)
+            ]
+
         def read(first_slab: int, last_slab: int) -> Iterator[Block[Points]]:
             if len(held := order[starts[first_slab] : starts[last_slab]]):
-                yield Block(lambda empty: [positions[held], weights[held]], lambda c: Points(*c))
+                yield Block(partial(load, held), lambda columns: Points(*columns))
 
         return Cloud(box.size, slabs, read)
 

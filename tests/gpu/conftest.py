@@ -75,7 +75,7 @@ def lake_path(tmp_path_factory):
         particles=20,
         box_size=5,
         tracers=False,
-        products="snapshot",
+        products=["snapshot", "subfind"],
     )
     cl.ingest(folder / "source", folder / "lake")
     return folder / "lake"

@@ -32,6 +32,8 @@ def on_both(query, *arguments, **options):
         {"species": ["gas", "dm", "bh"], "cross": "gas", "cross_weight": "ElectronPressure*Volume"},
         {"species": "gas", "weight": "HIMass"},
         {"species": "stars", "wind": False},
+        {"species": "subhalos", "mesh": 24},
+        {"species": "halos", "mesh": 33, "cross": "dm"},
     ],
     ids=str,
 )
