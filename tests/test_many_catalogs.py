@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import xarray as xr
+from handmade import BOX
 from handmade_halos import halos, product_folder, write_catalog
 
 import camels_lake as cl
@@ -200,3 +201,17 @@ def test_each_box_of_a_batch_is_cached_and_fails_by_itself(tmp_path, monkeypatch
     with pytest.warns(match=damaged):
         lenient = counts(bins=7, errors="nan")
     assert lenient.isnull().any("mass").values.ravel().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("cut", [{}, {"where": "GroupLen > 0"}, {"where": "GroupPos[x] > 0"}])
+def test_boxes_with_other_code_units_share_no_label(tmp_path, cut):
+    data = halos(5)
+    in_mpc = {"UnitLength_in_cm": 3.085678e24, "BoxSize": BOX / 1000}
+    for run, header in {"CV_0": {}, "CV_1": in_mpc}.items():
+        write_catalog(product_folder(tmp_path / "release", "FOF_Subfind", run), data, header=header)
+    cl.ingest(tmp_path / "release", tmp_path / "lake", progress=False)
+    lake = cl.open_lake(tmp_path / "lake", cache=False)
+    with pytest.raises(cl.UsageError, match=r"CV_1.* stores GroupPos\[x\] in 1000 x "):
+        lake.catalog("halos", "GroupPos[x]", units="code", **cut).compute()
+    masses = lake.catalog("halos", "GroupMass", units="code", **cut).GroupMass
+    np.testing.assert_array_equal(masses, np.tile(data["Group"]["GroupMass"], 2))

@@ -278,9 +278,17 @@ class Catalog:
         shared([types[index] for index in indexes])
         return np.array(scales)[indexes]
 
+    def _units_of(self, name: str) -> str:
+        """Return a stored field's units. Only code units can differ from box to box."""
+        (frames, indexes), quantity = self._frames, halo_quantity(name)
+        if self.units != "code":
+            return quantity.label(self.units, frames[0])
+        labels = [quantity.label(self.units, frame) for frame in frames]
+        return shared([labels[index] for index in indexes])
+
     def _stored(self, name: str, component: int | None) -> Column:
         about = HALO_FIELDS[name].description if name in HALO_FIELDS else name
-        units = halo_quantity(name).label(self.units, self._frames[0][0])
+        units = self._units_of(name)
         if name not in self._fields:
             usual = self._known[name]
             shape = (usual.width,) if component is None and usual.width > 1 else ()

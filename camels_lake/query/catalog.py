@@ -50,6 +50,15 @@ class _Part(NamedTuple):
     columns: dict[str, StoredColumn | np.ndarray]  # a reader, or the values at `rows`
 
 
+def _check_units(catalog: Catalog, name: str, expected: str) -> None:
+    """Refuse boxes whose code units are not those with which the table labels a column."""
+    if (found := catalog.column(name).units) != expected:
+        raise UsageError(
+            f"{catalog.stored.label} stores {name} in {found}, and other boxes in {expected}. "
+            "Choose other units or fewer boxes."
+        )
+
+
 @dataclass(frozen=True)
 class _Unopened:
     """Reads a column from boxes whose catalogs must be opened first."""
@@ -57,6 +66,7 @@ class _Unopened:
     kind: str
     units: Units
     name: str
+    column_units: str
     boxes: list[Snapshot]
     starts: np.ndarray  # the first row of each box, and then the row after the last
 
@@ -67,7 +77,9 @@ class _Unopened:
             own = _within(rows, self.starts[group.start], self.starts[group.stop])
             if not _count(own):
                 return []
-            return [Catalog(boxes[group], self.kind, self.units).read(self.name, own)]
+            catalog = Catalog(boxes[group], self.kind, self.units)
+            _check_units(catalog, self.name, self.column_units)
+            return [catalog.read(self.name, own)]
 
         return [values for found in in_like_groups(read, slice(0, len(boxes))) for values in found]
 
@@ -79,7 +91,7 @@ class _Choosing:
     kind: str
     units: Units
     cut: Cut
-    names: list[str]
+    column_units: dict[str, str]  # of each column of the table
 
     def parts(self, boxes: list[Snapshot], first: int) -> list[_Part]:
         """Return the rows that pass in `boxes`, which are those of the table from `first` on."""
@@ -88,8 +100,11 @@ class _Choosing:
 
         def choose(group: slice) -> _Part:
             catalog = Catalog(boxes[group], self.kind, self.units)
-            rows, tested = self.cut.choose(catalog, self.names)
-            unread = [name for name in self.names if name not in tested] if len(rows) else []
+            rows, tested = self.cut.choose(catalog, self.column_units)
+            names = list(self.column_units) if len(rows) else []
+            for name in names:
+                _check_units(catalog, name, self.column_units[name])
+            unread = [name for name in names if name not in tested]
             in_table = slice(first + group.start, first + group.stop)
             return _Part(rows, in_table, {**catalog.detached(unread), **tested})
 
@@ -135,7 +150,7 @@ def lazy_catalog(
     if cut.keeps_all:
         parts = [_Part(slice(0, int(lengths[batch].sum())), batch, {}) for batch in batches]
     else:
-        choosing = _Choosing(kind, units, cut, list(columns))
+        choosing = _Choosing(kind, units, cut, {name: own.units for name, own in columns.items()})
         calls = [partial(choosing.parts, boxes[batch], batch.start) for batch in batches]
         parts = run_calls(calls, "cut-catalog")
 
@@ -155,7 +170,8 @@ def lazy_catalog(
         own = starts_of(part)
         first, last = np.flatnonzero(counts_between(rows, own))[[0, -1]]
         touched = boxes[part.boxes][first : last + 1]
-        unopened = _Unopened(kind, units, name, touched, own[first : last + 2] - own[first])
+        edges = own[first : last + 2] - own[first]
+        unopened = _Unopened(kind, units, name, columns[name].units, touched, edges)
         return partial(unopened, _within(rows, own[first], own[last + 1]))
 
     def repeating(values: np.ndarray, part: _Part, piece: slice) -> Callable[[], np.ndarray]:
