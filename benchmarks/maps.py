@@ -28,11 +28,23 @@ def _rms(ours: Run, peer: Run, limit: float) -> str:
     return agreed(float(error), limit, "rms")
 
 
-def _contenders(arena: Arena) -> tuple[partial[Run], Run]:
-    shape = {"pixels": arena.particles, "slabs": max(2, round(arena.shape.size / 5))}
-    peer = arena.run("pylians", "mass_maps", each=arena.snapshots, repeats=1, **shape)
+def _shape(arena: Arena) -> dict[str, int]:
+    return {"pixels": arena.particles, "slabs": max(2, round(arena.shape.size / 5))}
+
+
+def _ours(arena: Arena) -> partial[Run]:
     shutil.rmtree(arena.work / "radii", ignore_errors=True)
-    return partial(arena.run, "ours", "maps", lake=arena.lake, fields=["Mtot"], **shape), peer
+    return partial(arena.run, "ours", "maps", lake=arena.lake, fields=["Mtot"], **_shape(arena))
+
+
+def _contenders(arena: Arena) -> tuple[partial[Run], Run]:
+    peer = arena.run("pylians", "mass_maps", each=arena.snapshots, repeats=1, **_shape(arena))
+    return _ours(arena), peer
+
+
+def without_a_peer(arena: Arena) -> Iterator[Row]:
+    """For comparing shapes, without the recipe's many minutes."""
+    yield Row("`Mtot` maps, radii included", _ours(arena)(repeats=2))
 
 
 def projections(arena: Arena) -> Iterator[Row]:
