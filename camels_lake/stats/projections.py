@@ -58,9 +58,12 @@ class _Plan(Spreading):
 
     @property
     def _fixed_bytes(self) -> int:
-        sums = sum(map(self._sums_bytes, self.channels.sources.values()))
-        results = int(np.prod(self.shape)) * (4 * len(self.channels.fields) + 3 * 8)
-        return self.channels.radii_bytes[0] + sums + results
+        sources, pixels = self.channels.sources.values(), math.prod(map(int, self.shape))
+        sums, results = sum(map(self._sums_bytes, sources)), 4 * len(self.channels.fields) * pixels
+        # Each thread finishes a piece at a time: a copy of its sums, and arrays of that size.
+        per_pixel = 8 * (3 * sum(source.width for source in sources) + 3)
+        finishing = per_pixel * min(pixels, cores() * _PIECE)
+        return self.channels.radii_bytes[0] + sums + results + finishing
 
     def lanes(self, source: Source) -> int:
         """Each further thread needs sums of its own."""
