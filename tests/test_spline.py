@@ -1,5 +1,8 @@
 """The spline kernel against quadrature, and the coarse levels that take large particles."""
 
+import tracemalloc
+from unittest import mock
+
 import numpy as np
 import pytest
 import references as plain
@@ -11,6 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import camels_lake as cl
 from camels_lake.kernels.footprints import Window
 from camels_lake.kernels.levels import levels_of
+from camels_lake.resources import memory
+from camels_lake.stats.spreading import BLOCK_BYTES
 
 POSITIONS = plain.clustered(np.random.default_rng(0), 7**3)
 RADII = plain.radii(POSITIONS)
@@ -150,8 +155,8 @@ def test_no_level_holds_a_spline_of_more_than_five_cells(pixels):
     assert sum(level.cells**2 for level in levels) < 2.1 * (pixels + 10) ** 2
 
 
-@pytest.mark.parametrize(("radius", "error"), [(31, 1e-3), (120, 1e-3), (260, 5e-3)])
-def test_a_sphere_of_very_many_pixels_keeps_its_rim(tmp_path, radius, error):
+@pytest.mark.parametrize("radius", [31, 120, 260])
+def test_a_sphere_of_very_many_pixels_keeps_its_rim(tmp_path, radius):
     pixels, centre = 541, np.array([[10.3, 270.8, 1]])
     pixel = BOX / pixels
     lake = lone_particle(tmp_path, centre[0] * pixel, radius * pixel)
@@ -159,8 +164,34 @@ def test_a_sphere_of_very_many_pixels_keeps_its_rim(tmp_path, radius, error):
     expected = plain.spread_spheres(
         centre[:, :2] * pixel, [radius * pixel], np.ones((1, 1)), pixels
     )
-    assert relative_norm(image, expected[..., 0]) < error
+    assert relative_norm(image, expected[..., 0]) < 1e-3
     assert image.sum(dtype=float) == pytest.approx(1, rel=1e-6)
+    apart = (np.indices(image.shape) + 0.5 - centre[0, :2, None, None] + 270.5) % 541 - 270.5
+    assert not image[np.hypot(*np.maximum(abs(apart) - 0.5, 0)) > radius + 1e-3].any()
+
+
+def test_a_heavy_sphere_leaves_the_mean_beyond_its_rim_alone(tmp_path):
+    # Each particle reaches the other, so both radii are 3 Mpc/h, or 960 pixels.
+    positions = np.array([[9000.0, 9000, 9000], [12_000, 9000, 9000]])
+    velocities = np.array([[0, 0, 1000], [0, 0, 10]], "f4")
+    data = dark_matter(positions, Masses=np.array([1e3, 1.0]), Velocities=velocities)
+    view = {"center": (12, 9, 9), "width": 0.1, "axis": "z"}
+    speeds = lake_of(tmp_path, data).maps("Vcdm", 32, 1, **view).Vcdm.values[0, 0] / A**0.5
+    assert (speeds[:15] > 900).all()
+    assert_allclose(speeds[16:], 10, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["sphere", "spline"])
+def test_the_declared_memory_of_fine_maps_is_close_to_the_real(lake, kernel):
+    box, options = lake.box(), {"fields": "Mcdm", "pixels": 400, "slabs": 10, "kernel": kernel}
+    cl.stats.maps(box, **options | {"slabs": 1})  # compiles
+    with threads(1), mock.patch.object(memory, "reserve", wraps=memory.reserve) as reserve:
+        tracemalloc.start()
+        cl.stats.maps(box, **options)
+        real = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    declared = max(call.args[0] for call in reserve.call_args_list)
+    assert real < declared < 1.3 * real + BLOCK_BYTES
 
 
 def test_fine_sphere_maps_match_quadrature(lake):

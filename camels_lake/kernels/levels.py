@@ -1,9 +1,12 @@
-"""Coarser grids for large particles, so that a particle's cost does not grow with the resolution.
+"""Coarser grids for large splines, so that a particle's cost does not grow with the resolution.
 
 Level 0 is the map or grid itself, and each further level has cells 1.4 times as wide. A particle
 goes to the first level on which it spans few enough cells. At the end, each coarse cell is spread
 over the pixels as a quadratic B-spline, which conserves mass and makes nothing negative. That
 blurs the particle, so it is first shrunk to make up for it.
+
+Spheres stay on level 0. Blurring the sharp rim of a dense one would change the weighted means of
+the thin gas around it many times over.
 """
 
 import math
@@ -14,13 +17,12 @@ import numpy as np
 from camels_lake.jit import inline, kernel
 from camels_lake.kernels.footprints import Window
 
-# For each kernel, the largest radius on any level, in its cells. A sphere's sharp rim needs many.
-LARGEST_RADIUS = {"spline": 5.0, "sphere": 255.0}
+_LARGEST_RADIUS = 5.0  # on any level, in its cells
 
 # What a level takes from the square of a radius in cells. A cell and its B-spline add 1/12 + 1/4 to
-# a particle's variance, which is 1/5 of that square for a sphere and 3/40 for the spline. The
-# spline's pixels are closest to the exact ones if only seven eighths of that are made up for.
-_SHRINKAGE = {"sphere": (1 / 3) / (1 / 5), "spline": 7 / 8 * (1 / 3) / (3 / 40)}
+# a particle's variance, which is 3/40 of that square. The pixels are closest to the exact ones if
+# only seven eighths of that are made up for.
+_SHRINKAGE = 7 / 8 * (1 / 3) / (3 / 40)
 
 _TAPS = 4  # the most coarse cells that reach one pixel, along one axis
 
@@ -53,15 +55,17 @@ def levels_of(window: Window, kernel: str, largest_radius: float) -> list[Level]
 
     The last level also takes any larger particle, which only costs more.
     """
-    limit, pixels = LARGEST_RADIUS.get(kernel, math.inf), window.pixels
-    levels = [Level(pixels, up_to=limit)]
+    pixels = window.pixels
+    if kernel != "spline":
+        return [Level(pixels)]
+    levels = [Level(pixels, up_to=_LARGEST_RADIUS)]
     while levels[-1].up_to < largest_radius * window.scale:
         ratio = 0.5 ** (len(levels) / 2)
         cells = math.ceil(pixels * ratio)
         if window.width == window.size:
             ratio = cells / pixels  # whole cells fill the box, so it stays periodic
-        radii = levels[-1].up_to, limit / ratio
-        levels.append(Level(cells + 2, ratio, 1, *radii, _SHRINKAGE[kernel]))
+        radii = levels[-1].up_to, _LARGEST_RADIUS / ratio
+        levels.append(Level(cells + 2, ratio, 1, *radii, _SHRINKAGE))
     return [*levels[:-1], levels[-1]._replace(up_to=math.inf)]
 
 

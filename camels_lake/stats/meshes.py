@@ -30,9 +30,7 @@ class _Plan(Spreading):
         # A cic grid has its nodes where the power spectrum has them: at whole multiples of a voxel.
         self.shift = self.region.pixel / 2 if self.kernel == "cic" else 0.0
         window = self.region.window(self.shift)
-        # Blurring a sphere's surface would change its voxels by far more than it changes a map.
-        largest = self.largest_radius if self.kernel == "spline" else 0.0
-        levels = levels_of(window, self.kernel, largest)
+        levels = levels_of(window, self.kernel, self.largest_radius)
         self.finest, *self.coarser = (Voxelizer(window, self.kernel, level) for level in levels)
         pixels = self.region.pixels
         self.shape = (pixels,) * 3

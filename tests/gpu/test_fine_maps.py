@@ -1,4 +1,4 @@
-"""Splines, and particles on coarse levels, get the CPU's numbers on the GPU."""
+"""Splines, and spheres of very many pixels, get the CPU's numbers on the GPU."""
 
 import numpy as np
 import pytest
