@@ -7,7 +7,7 @@ inside those packages. Pointers are passed as integers.
 import ctypes
 import importlib.util
 from collections.abc import Callable
-from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -25,13 +25,14 @@ def address(array: np.ndarray, offset: int) -> np.intp:
     return np.intp(array.ctypes.data) + offset
 
 
-def _library(package: str, extension: str) -> ctypes.CDLL:
-    """Load a package's extension module as a shared library, without the time of importing it."""
-    parent = importlib.util.find_spec(package)
-    module = parent and PathFinder.find_spec(extension, parent.submodule_search_locations)
-    if module is None:
-        raise ModuleNotFoundError(f"No module named '{package}.{extension}'", name=package)
-    return ctypes.CDLL(module.origin)
+def _library(package: str, *patterns: str) -> ctypes.CDLL:
+    """Load the first of a package's files that matches, without the time of importing it."""
+    spec = importlib.util.find_spec(package)
+    folders = [Path(spec.origin).parent] if spec and spec.origin else []
+    paths = [path for folder in folders for name in patterns for path in sorted(folder.glob(name))]
+    if not paths:
+        raise ImportError(f"The package {package} is missing, or lacks its compiled library.")
+    return ctypes.CDLL(str(paths[0]))
 
 
 def _function(library: ctypes.CDLL, name: str, signature: Any) -> Callable[..., int]:
@@ -49,18 +50,21 @@ clock_gettime = _function(_system, "clock_gettime", types.intc(types.intc, POINT
 
 # iSCSI's checksum is CRC-32C.
 crc32_iscsi = _function(
-    _library("isal", "isal_zlib"), "crc32_iscsi", types.uint32(POINTER, types.intc, types.uint32)
+    _library("isal", "isal_zlib.*.so"),
+    "crc32_iscsi",
+    types.uint32(POINTER, types.intc, types.uint32),
 )
 
 # Zarr's codec is the format of Blosc 1, which Blosc 2 cannot write, but reads twice as fast.
 blosc_compress = _function(
-    _library("numcodecs", "blosc"),
+    _library("numcodecs", "blosc.*.so"),
     "blosc_compress_ctx",
     types.intc(
         types.intc, types.intc, SIZE, SIZE, POINTER, POINTER, SIZE, POINTER, SIZE, types.intc
     ),
 )
-_blosc2 = _library("blosc2", "blosc2_ext")
+# Wheels ship the library for programs to link to. Conda's extension leads to the environment's own.
+_blosc2 = _library("blosc2", "lib/libblosc2.so", "lib/libblosc2*.dylib", "blosc2_ext.*.so")
 blosc_decompress = _function(
     _blosc2, "blosc2_decompress_ctx", types.intc(POINTER, POINTER, types.intc, POINTER, types.intc)
 )
