@@ -20,7 +20,7 @@ DISTRIBUTIONS = {"cupy": "cupy-cuda13x", "cupyx": "cupy-cuda13x", "sklearn": "sc
 # Pinned exactly by Dask and Numba; and imported only by a notebook that is already running.
 UNDECLARED = {"distributed", "llvmlite", "IPython"}
 # Dask imports these for its dashboard and for TLS, and xarray to write netCDF and Zarr.
-# Kernels link to the C library inside blosc2.
+# Our kernels link to the C library inside blosc2.
 UNIMPORTED = {"blosc2", "bokeh", "cryptography", "h5netcdf", "zarr"}
 
 pytestmark = pytest.mark.xdist_group("git")
