@@ -29,4 +29,4 @@ from .ingestion.verify import verify as verify
 from .jobs.run import run_job as run_job
 from .query.lake import Lake as Lake
 from .query.lake import open_lake as open_lake
-from .stats.statistic import statistic as statistic
+from .results.statistic import statistic as statistic

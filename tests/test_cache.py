@@ -14,8 +14,8 @@ from handmade import A, particles, run_folder, write_snapshot, write_table
 
 import camels_lake as cl
 from camels_lake.box.recipes import recipe_of
-from camels_lake.store.cache import Cache
-from camels_lake.store.results import Result, StoredArray
+from camels_lake.results.cache import Cache
+from camels_lake.results.result import Result, StoredArray
 from camels_lake.store.storage import Folder
 
 CALLS = []

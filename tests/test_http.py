@@ -17,7 +17,7 @@ from webserver import STYLES, serving
 
 import camels_lake as cl
 from camels_lake import web
-from camels_lake.stats.statistic import Statistic
+from camels_lake.results.statistic import Statistic
 from camels_lake.store.log import Log
 from camels_lake.store.storage import open_storage
 

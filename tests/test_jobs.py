@@ -18,7 +18,7 @@ from camels_lake.errors import outlook_of
 from camels_lake.ingestion.request import SourceRun
 from camels_lake.jobs import work
 from camels_lake.jobs.parts import Part, part_of
-from camels_lake.stats.statistic import Statistic
+from camels_lake.results.statistic import Statistic
 from camels_lake.store.storage import Folder
 
 JOBS = Path(__file__).parents[1] / "ingest"

@@ -70,7 +70,7 @@ def test_maps_that_would_not_fit_in_the_cache_are_refused_before_any_is_computed
         cl.learn.maps_set(cl.open_lake(lake, cache_size=size - 1), **options)
     assert not list(lake.glob("results/*"))
     # A lake that cannot be written leaves the user's own, smaller cache.
-    monkeypatch.setattr("camels_lake.store.cache.HOME_CAP", size - 1)
+    monkeypatch.setattr("camels_lake.results.cache.HOME_CAP", size - 1)
     (lake / "results").rmdir()
     (lake / "results").touch()
     with pytest.raises(cl.ResourceError, match="camels_lake has room"):

@@ -1,7 +1,7 @@
 """`Box`: what a statistic sees."""
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import xarray as xr
@@ -11,24 +11,19 @@ from camels_lake.box.catalog import Catalog
 from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Fields, Particles, names_of
 from camels_lake.box.sfr import sfr_log
-from camels_lake.box.snapshot import FRAME, NO_TWIN, PARAMETERS, TWIN, Snapshot
+from camels_lake.box.snapshot import FRAME, NO_TWIN, PARAMETERS, Snapshot
+from camels_lake.box.tracing import StepCache
 from camels_lake.box.trees import Trees
 from camels_lake.devices import Device
 from camels_lake.errors import MissingDataError
 from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.suites import describe_suite, is_nbody
-from camels_lake.store.cache import Cache, Reads
-from camels_lake.store.records import fingerprint
-from camels_lake.store.reliance import box_name
-from camels_lake.store.results import Result
 from camels_lake.store.units import redshift_of
 
 if TYPE_CHECKING:
     from camels_lake.box.cutouts import Cutout
     from camels_lake.box.visits import Visits
     from camels_lake.kernels.reach import Surroundings
-
-T = TypeVar("T")
 
 
 def cutout_of(
@@ -48,10 +43,10 @@ class Box:
     Its properties read no particles. Its methods read at once, and give plain xarray objects.
     """
 
-    def __init__(self, stored: Snapshot, twin: Snapshot | None, cache: Cache) -> None:
+    def __init__(self, stored: Snapshot, twin: Snapshot | None, steps: StepCache) -> None:
         self.stored = stored
         self._twin = twin
-        self._cache = cache
+        self._steps = steps
 
     def __repr__(self) -> str:
         return f"<Box {self.stored.label}, z = {self.redshift:.2f}, {self.size:g} Mpc/h>"
@@ -113,7 +108,7 @@ class Box:
             self.stored.reads[NO_TWIN] = ""
             raise MissingDataError(f"The N-body twin of {self.stored.label} was not ingested.")
         self._twin.note(FRAME)
-        return Box(self._twin, None, self._cache)
+        return Box(self._twin, None, self._steps)
 
     def count(self, species: str) -> int:
         """How many particles of a species the box has. Reads none of them."""
@@ -248,79 +243,3 @@ class Box:
         from camels_lake.box.radii import stored_radii  # it imports Numba
 
         return stored_radii(self, kind, device, near)
-
-    def afresh(self) -> "Box":
-        """The same box, with nothing read yet.
-
-        :meta private:
-        """
-        return Box(self.stored.afresh(), self._twin and self._twin.afresh(), self._cache)
-
-    def recall(self, recipe: str) -> Result | None:
-        """The cached result of a recipe, if nothing that it read has changed since.
-
-        :meta private:
-        """
-        found = self._cache.find(self._key(recipe), self._is_current)
-        if found is None:
-            return None
-        self._inherit(found[1])
-        return found[0]
-
-    def trace(self, compute: Callable[["Box"], T]) -> tuple[T, Reads]:
-        """The result of `compute`, and the inputs that it read.
-
-        :meta private:
-        """
-        box = self.afresh()
-        box.stored.note(FRAME)
-        result = compute(box)
-        reads = box.reads
-        self._inherit(reads)
-        return result, reads
-
-    @property
-    def reads(self) -> Reads:
-        """The inputs noted so far, the twin's among them.
-
-        :meta private:
-        """
-        of_twin = self._twin.reads.items() if self._twin else ()
-        return self.stored.reads | {TWIN + name: value for name, value in of_twin}
-
-    def stored_bytes(self, inputs: list[str]) -> int:
-        """:meta private:"""
-        named = self._inputs(dict.fromkeys(inputs, ""))
-        return sum(owner.stored_bytes(name) for owner, name, _ in named if owner)
-
-    @property
-    def keeps_results(self) -> bool:
-        """:meta private:"""
-        return bool(self._cache.write_to)
-
-    def keep(self, recipe: str, result: Result, reads: Reads, *, interim: bool = False) -> Result:
-        """Put a result in the cache.
-
-        :meta private:
-        """
-        return self._cache.keep(self._key(recipe), result, reads, interim=interim)
-
-    def _key(self, recipe: str) -> str:
-        box = box_name(self._cache.lake_id, self.stored.run.key, self.snapshot)
-        return f"{box}-{fingerprint(recipe)}"
-
-    def _inputs(self, reads: Reads) -> Iterator[tuple[Snapshot | None, str, str]]:
-        for name, value in reads.items():
-            owner = self._twin if name.startswith(TWIN) else self.stored
-            yield owner, name.removeprefix(TWIN), value
-
-    def _is_current(self, reads: Reads) -> bool:
-        return all(
-            self._twin is None if name == NO_TWIN else owner and owner.fingerprint(name) == value
-            for owner, name, value in self._inputs(reads)
-        )
-
-    def _inherit(self, reads: Reads) -> None:
-        for owner, name, value in self._inputs(reads):
-            assert owner is not None
-            owner.reads[name] = value

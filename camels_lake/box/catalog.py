@@ -22,8 +22,8 @@ from camels_lake.resources import retain_freed_blocks
 from camels_lake.schema.fields import UNIT_SYSTEMS, Frame, Units, scaled
 from camels_lake.schema.halos import HALO_FIELDS, KINDS, VECTORS, components_of, halo_quantity
 from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
+from camels_lake.schema.products import ROW
 from camels_lake.store.network import side_by_side
-from camels_lake.store.results import ROW
 from camels_lake.store.stack import FieldReader, Rows, SheetStack, shared
 from camels_lake.store.units import redshift_of
 

@@ -8,7 +8,7 @@ import xarray as xr
 from camels_lake.box.catalog import blank
 from camels_lake.box.histories import Table, Values
 from camels_lake.errors import UsageError
-from camels_lake.store.results import ROW
+from camels_lake.schema.products import ROW
 
 Parts = list[tuple[np.ndarray, Table]]  # each with the places of its starts among all
 

@@ -1,19 +1,17 @@
 """The smoothing radii of one particle type: from the cache, or computed on either device."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from camels_lake.box.particles import Particles
+from camels_lake.box.tracing import step_cache_of, trace
 from camels_lake.devices import Device, resolve
-from camels_lake.errors import DamagedLakeError
 from camels_lake.kernels.radii import Slabs, neighbour_radii, radii_bytes
 from camels_lake.kernels.reach import Surroundings
 from camels_lake.resources import memory
 from camels_lake.schema.maps import SMOOTHING
 from camels_lake.store.records import fingerprint
-from camels_lake.store.results import Result
 
 if TYPE_CHECKING:
     from camels_lake.box.box import Box
@@ -28,7 +26,7 @@ def stored_radii(box: "Box", kind: str, device: Device, near: Surroundings | Non
     Those that cannot reach `near` may be 0.
     """
     for key in dict.fromkeys([_cache_key(kind), _cache_key(kind, near)]):
-        if (cached := _cached(box, key)) is not None:
+        if (cached := step_cache_of(box).find_step(box, key)) is not None:
             return cached
 
     def compute(fresh: "Box") -> np.ndarray:
@@ -41,8 +39,8 @@ def stored_radii(box: "Box", kind: str, device: Device, near: Surroundings | Non
             with card.task():
                 return radii.on_host(_on_gpu(particles))
 
-    found, reads = box.trace(compute)
-    box.keep(_cache_key(kind, near), Result.of(found, "radii"), reads, interim=True)
+    found, reads = trace(box, compute)
+    step_cache_of(box).store_step(box, _cache_key(kind, near), found, reads)
     return found
 
 
@@ -54,17 +52,17 @@ def resident_radii(box: "Box", kind: str) -> "Resident | np.ndarray":
     from camels_lake.kernels.gpu import card
     from camels_lake.kernels.gpu.radii import on_host
 
-    if (cached := _cached(box, _cache_key(kind))) is not None:
+    if (cached := step_cache_of(box).find_step(box, _cache_key(kind))) is not None:
         return cached
-    found, reads = box.trace(lambda fresh: _on_gpu(Particles(fresh.stored, kind)))
+    found, reads = trace(box, lambda fresh: _on_gpu(Particles(fresh.stored, kind)))
 
     def keep(radii: np.ndarray) -> None:
-        box.keep(_cache_key(kind), Result.of(radii, "radii"), reads, interim=True)
+        step_cache_of(box).store_step(box, _cache_key(kind), radii, reads)
 
     if isinstance(found, np.ndarray) or not card.has_required_room():
         found = on_host(found)
         keep(found)
-    elif box.keeps_results:
+    elif step_cache_of(box).stores_steps:
         card.download_and_then(found.radii, keep)
     return found
 
@@ -73,13 +71,6 @@ def _cache_key(kind: str, near: Surroundings | None = None) -> str:
     return fingerprint(
         ["radii", _VERSION, kind, SMOOTHING.neighbours, *(near.recipe if near else [])]
     )
-
-
-def _cached(box: "Box", key: str) -> np.ndarray | None:
-    with suppress(DamagedLakeError):  # evicted since it was found
-        if result := box.recall(key):
-            return result.variables["radii"].values
-    return None
 
 
 def _on_gpu(particles: Particles) -> "Resident | np.ndarray":

@@ -8,7 +8,7 @@ import xarray as xr
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, check_choice, check_flags
 from camels_lake.schema.fields import QUANTITIES, UNIT_SYSTEMS, UNKNOWN, Frame, Quantity, Units
-from camels_lake.store.results import ROW
+from camels_lake.schema.products import ROW
 from camels_lake.store.sheets import SheetReader
 from camels_lake.store.units import redshift_of
 

@@ -21,7 +21,6 @@ from camels_lake.schema.products import (
     WHOLE_RUN,
 )
 from camels_lake.schema.suites import nominal_size
-from camels_lake.store.cache import Reads
 from camels_lake.store.columns import ColumnReader
 from camels_lake.store.manifest import (
     Manifest,
@@ -35,6 +34,8 @@ from camels_lake.store.sheets import SheetReader
 from camels_lake.store.storage import Bytes, Storage
 from camels_lake.store.unit_files import DROPPED, DroppedFiles, UnitFiles
 from camels_lake.store.units import Holdings, Unit, unit_label, unit_prefix
+
+Dependencies = dict[str, str]  # the fingerprint of each input that was read, by name
 
 FRAME = "frame"
 HEADER = "header"
@@ -81,7 +82,7 @@ class Snapshot:
         self.run = held.run
         self.number = number  # WHOLE_RUN for a statistic of all outputs
         self.derived = derived  # the user's own fields
-        self.reads: Reads = {}
+        self.reads: Dependencies = {}
         self.recording = True
         self._units: dict[str, Unit | None] = {}
         self._manifest: Manifest | None = None

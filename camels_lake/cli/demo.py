@@ -58,9 +58,11 @@ def demo(folder: Path, particles: int) -> None:
 
 def is_synthetic(lake: "Lake") -> bool:
     """The synthetic archive borrows a real suite's name, but its headers say what they are."""
+    from camels_lake.box.tracing import reader_of
+
     for product in filter(lake.has, ("subfind", "snapshot")):
         held = lake.having(product).thin(snapshots=1).having(product)
-        stored = held.sel(run=held.index["run"].values.ravel()[0]).box().stored
+        stored = reader_of(held.sel(run=held.index["run"].values.ravel()[0]).box())
         if not stored.unit_of(product).dropped:
             manifest = stored.manifest if product == "snapshot" else stored.sheets(product)
             return "Synthetic" in manifest.attributes["Header"]

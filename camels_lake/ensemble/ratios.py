@@ -8,7 +8,7 @@ import xarray as xr
 from camels_lake.ensemble.results import Stacked
 from camels_lake.errors import UsageError, listing
 from camels_lake.query.index import GRID
-from camels_lake.store.results import ROW
+from camels_lake.schema.products import ROW
 
 _ROUNDING = 1e-9
 _OF_AN_OBJECT = [*GRID, "id", "start_snapshot", "start_id"]

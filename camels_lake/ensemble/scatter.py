@@ -9,9 +9,9 @@ import xarray as xr
 from camels_lake.ensemble.results import Stacked, along, check_stacked, described, over_runs
 from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
 from camels_lake.query.index import label
+from camels_lake.schema.products import ROW
 from camels_lake.stats.bins import increasing
 from camels_lake.stats.percentiles import percentiles_of
-from camels_lake.store.results import ROW
 
 
 def bands(result: Stacked, *, percentiles: Sequence[float] = (16, 84)) -> Stacked:

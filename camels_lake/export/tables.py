@@ -13,8 +13,8 @@ import xarray as xr
 
 from camels_lake.errors import UsageError, check_flags
 from camels_lake.export.files import replacing
+from camels_lake.schema.products import ROW
 from camels_lake.store.manifest import BLOCK_ROWS
-from camels_lake.store.results import ROW
 
 if TYPE_CHECKING:
     import pyarrow as pa

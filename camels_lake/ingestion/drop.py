@@ -12,14 +12,15 @@ from camels_lake.errors import DamagedLakeError, MissingDataError, check_flags, 
 from camels_lake.ingestion.held import held_units, selecting
 from camels_lake.ingestion.request import Request
 from camels_lake.ingestion.stale import is_stale
+from camels_lake.results.cache import Cache
+from camels_lake.results.kept import remove_interim, secure_results
+from camels_lake.results.keys import box_name
+from camels_lake.results.result_dependencies import boxes_reading, twins_held
 from camels_lake.schema.choices import Choice, Names, names_in
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
 from camels_lake.store.attempts import Attempt, Freed, Needs, attempts_in, clear
-from camels_lake.store.cache import Cache
-from camels_lake.store.kept import remove_interim, secure_results
 from camels_lake.store.log import Log, RunKey, UnitKey
 from camels_lake.store.manifest import Manifest, read_any_manifest
-from camels_lake.store.reliance import box_name, boxes_reading, irreplaceable, twins_held
 from camels_lake.store.storage import Location, Storage, open_for_writing
 from camels_lake.store.units import Run, Unit, attempt_of, prefix_of, unit_label, unit_prefix
 
@@ -73,9 +74,7 @@ def drop_transient(log: Log, runs: Iterable[RunKey], number: int) -> Freed:
 def _drop(log: Log, units: dict[UnitKey, Unit], cache: Location | bool, freed: Freed) -> None:
     live = {key: unit for key, unit in units.items() if not unit.dropped}
     results, boxes = Cache.of(log.storage, log.lake_id, cache, None), boxes_reading(log, live)
-    if lost := secure_results(
-        results, boxes, lambda box, read: is_stale(log, boxes[box], read), irreplaceable(log)
-    ):
+    if lost := secure_results(results, boxes, lambda box, read: is_stale(log, boxes[box], read)):
         freed.notes.append(f"{lost:,} results had been evicted or damaged, and are not kept.")
     for key, unit in live.items():
         if _commit_drop(log, key, unit):
@@ -85,7 +84,7 @@ def _drop(log: Log, units: dict[UnitKey, Unit], cache: Location | bool, freed: F
             del units[key]
     _free(log, units, freed)
     bare = [box_name(log.lake_id, key[0], key[2]) for key in units if key[1] == SNAPSHOT]
-    remove_interim(results, bare, freed)
+    remove_interim(results, bare)
     log.checkpoint()
 
 

@@ -6,14 +6,15 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 
+from camels_lake.box.snapshot import Dependencies
 from camels_lake.errors import DamagedLakeError, UsageError, check_flags, listing
 from camels_lake.ingestion.stale import is_stale
+from camels_lake.results.kept import remove_dead_results
+from camels_lake.results.keys import box_name
+from camels_lake.results.result_dependencies import irreplaceable
 from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.store.attempts import Freed, Needs, attempts_in, clear
-from camels_lake.store.cache import Reads
-from camels_lake.store.kept import remove_dead_results
 from camels_lake.store.log import Log
-from camels_lake.store.reliance import box_name, irreplaceable
 from camels_lake.store.storage import Entry, Folder, Location, open_for_writing
 from camels_lake.store.units import from_rows
 
@@ -27,7 +28,7 @@ _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?([smhd])|0")
 _LEFTOVER = re.compile(
     r"\.(lake\.json|checkpoint\.msgpack)\.[0-9a-f]{12}"
     r"|log/\d{6}/\.\d{9}\.json\.[0-9a-f]{12}"
-    r"|results/[0-9a-f]{20}/\.[0-9a-f-]{53}\.msgpack\.[0-9a-f]{12}"
+    r"|cache/[0-9a-f]{20}/\.[0-9a-f]{32}\.msgpack\.[0-9a-f]{12}"
     r"|scratch/tmp\w{8}"
 )
 _DOWNLOAD_LOCK = re.compile(r"(scratch/download-[^/]+-[0-9a-f]{12})\.lock")
@@ -91,10 +92,10 @@ def _remove_results(log: Log, before: float, freed: Freed) -> None:
     # Even what is unreadable: a backup or another version may yet make sense of it.
     spared = functools.lru_cache(1)(lambda entries: irreplaceable(log))
 
-    def is_useless(box: str, reads: Reads | None) -> bool:
+    def is_useless(box: str, reads: Dependencies | None) -> bool:
         return reads is None or is_stale(log, boxes[box], reads)
 
-    def is_dead(box: str, reads: Reads | None) -> bool:
+    def is_dead(box: str, reads: Dependencies | None) -> bool:
         if box not in boxes:  # of another lake, which keeps its results here
             return False
         if box in spared(log.entries) or not is_useless(box, reads):
@@ -107,7 +108,7 @@ def _remove_results(log: Log, before: float, freed: Freed) -> None:
 
 def _remove_leftovers(storage: Folder, before: float, freed: Freed) -> None:
     """Drafts of small files, scratch files and downloads. An object store has none."""
-    files = [file for folder in ("log", "results", "scratch") for file in storage.entries(folder)]
+    files = [file for folder in ("log", "cache", "scratch") for file in storage.entries(folder)]
     for path in storage.root.glob(".*"):
         with suppress(OSError):
             files.append(Entry(path.name, path.stat().st_size, path.stat().st_mtime))

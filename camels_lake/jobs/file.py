@@ -15,9 +15,9 @@ from msgspec import Meta
 from camels_lake import limits, stats
 from camels_lake.devices import DEVICES
 from camels_lake.errors import UsageError, check_choice
+from camels_lake.results.statistic import Scope, Statistic
 from camels_lake.schema.choices import choice_of_text, items_in
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.stats.statistic import Scope, Statistic
 from camels_lake.store.storage import Location, local_path
 
 Side = Literal["hydro", "nbody"]

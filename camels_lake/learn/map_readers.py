@@ -7,6 +7,7 @@ import numpy as np
 
 from camels_lake import stats
 from camels_lake.box.box import Box
+from camels_lake.box.tracing import reader_of, with_empty_trace
 from camels_lake.errors import (
     DamagedLakeError,
     MissingDataError,
@@ -17,11 +18,11 @@ from camels_lake.errors import (
 from camels_lake.execution.tasks import warn
 from camels_lake.query.boxes import GAP, boxes_of
 from camels_lake.query.lake import Lake
-from camels_lake.query.planning import job_of
+from camels_lake.query.planning import call_of
+from camels_lake.results.evaluate import evaluate, lacking_parts, recompute
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.projections import axes_in
 from camels_lake.stats.regions import AXES
-from camels_lake.store.results import Result
 from camels_lake.store.sheets import SheetReader
 
 Key = tuple[str, int]  # run and snapshot
@@ -67,11 +68,11 @@ class PublishedMaps(MapReader):
 
     def read(self, key: Key, axis: str, slabs: Sequence[int]) -> list[Sequence[np.ndarray]]:
         if key not in self._sheets:
-            box = self.box(key).afresh()
+            box = with_empty_trace(self.box(key))
             maps = stats.published_maps
             assert maps.template is not None
             sizes = maps.template(box, **maps.options(self.fields)).sizes
-            sheet = box.stored.sheet("cmd", "maps").only(self.fields)
+            sheet = reader_of(box).sheet("cmd", "maps").only(self.fields)
             self._sheets[key] = sheet, sizes["slab"], sizes["u"]
         sheet, count, side = self._sheets[key]
         starts = [(AXES.index(axis) * count + slab) * side**2 for slab in slabs]
@@ -94,16 +95,16 @@ class CachedMaps(MapReader):
             )
         super().__init__(lake, fields, options)
         self._cache = lake._cache
-        self._job = job_of(stats.maps, {"fields": fields} | options, lake._selection, lake._cache)
-        self._recipes, self._axes = self._job.recipes(), axes_in(self._job.options["axis"])
+        self._call = call_of(stats.maps, {"fields": fields} | options, lake._selection, lake._cache)
+        self._axes = axes_in(self._call.options["axis"])
 
     def check_room(self, keys: Iterable[Key]) -> None:
         """In a cache that is too small, each box would evict another in every epoch."""
         boxes = list({id(box): box for box in map(self.box, keys)}.values())
-        if all(map(self._recalled, boxes)):
+        if not any(lacking_parts(self._call, with_empty_trace(box)) for box in boxes):
             return
         assert stats.maps.template is not None
-        example = stats.maps.template(boxes[0], **self._job.options)
+        example = stats.maps.template(boxes[0], **self._call.options)
         size = len(boxes) * sum(example[name].nbytes for name in self.fields)
         place, room = self._cache.room()
         if size > room:
@@ -114,20 +115,15 @@ class CachedMaps(MapReader):
                 "choose fewer fields, pixels or runs."
             )
 
-    def _recalled(self, box: Box) -> Result | None:
-        fresh = box.afresh()
-        parts = list(filter(None, map(fresh.recall, self._recipes.values())))
-        return Result.merged(parts) if len(parts) == len(self._recipes) else None
-
     def read(self, key: Key, axis: str, slabs: Sequence[int]) -> list[Sequence[np.ndarray]]:
-        box, row, found = self.box(key), self._axes.index(axis), []
-        if (result := self._recalled(box)) is None:
+        box, row, found = with_empty_trace(self.box(key)), self._axes.index(axis), []
+        if lacking_parts(self._call, box):
             warn("Maps of this set have left the cache, and are computed again, which is slow.")
-            result = self._job.result_of(box.afresh(), self._recipes)
+        result = evaluate(self._call, box, warn)
         for name in self.fields:
             try:
                 images = result.variables[name].data[row : row + 1]
             except DamagedLakeError:
-                images = self._job.redo(box, name).variables[name].data[row : row + 1]
+                images = recompute(self._call, box, warn, name).variables[name].data[row : row + 1]
             found.append([images[0, slab] for slab in slabs])
         return list(found)

@@ -11,8 +11,8 @@ from camels_lake.box.derived import registered
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.query.grid import NOBODY, Grid
 from camels_lake.query.selection import Selection
+from camels_lake.results.cache import Cache
 from camels_lake.schema.suites import is_nbody
-from camels_lake.store.cache import Cache
 from camels_lake.store.log import Log, RunKey
 from camels_lake.store.log_excerpts import Excerpt, LogVersion, portable
 from camels_lake.store.units import Holdings

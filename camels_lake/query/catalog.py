@@ -27,9 +27,8 @@ from camels_lake.query.selection import Selection, provenance
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import KINDS
-from camels_lake.schema.products import PRODUCTS
+from camels_lake.schema.products import PRODUCTS, ROW
 from camels_lake.store.manifest import BLOCK_ROWS
-from camels_lake.store.results import ROW
 from camels_lake.store.stack import counts_between, in_like_groups
 from camels_lake.store.units import NO_TABLE
 

@@ -4,7 +4,7 @@ import math
 
 import dask.array as da
 
-from camels_lake.store.results import Variable
+from camels_lake.results.result import Variable
 
 _CHUNK_BYTES = 128 << 20
 

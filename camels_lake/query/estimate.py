@@ -8,16 +8,19 @@ import dask
 import numpy as np
 
 from camels_lake.box.box import Box
+from camels_lake.box.tracing import dependencies_of, stored_bytes, with_empty_trace
 from camels_lake.errors import byte_size
 from camels_lake.execution.batches import in_batches
 from camels_lake.query.boxes import boxes_of
 from camels_lake.query.planning import plan
 from camels_lake.query.selection import Selection
-from camels_lake.query.tasks import Job
+from camels_lake.query.tasks import try_on
+from camels_lake.results.cache import Cache
+from camels_lake.results.call import StatisticCall
+from camels_lake.results.evaluate import lacking_parts
+from camels_lake.results.result import Result
+from camels_lake.results.statistic import Statistic
 from camels_lake.schema.choices import Missing
-from camels_lake.stats.statistic import Statistic
-from camels_lake.store.cache import Cache
-from camels_lake.store.results import Result
 
 _MOST_BOXES = 4096  # of more, an even sample of this many is looked at
 _BOXES_PER_TASK = 64
@@ -56,35 +59,32 @@ def estimate(
     missing: Missing,
     needs: tuple[str, ...],
 ) -> Estimate:
-    job, selection = plan(selection, cache, statistic, options, missing, needs)
+    call, selection = plan(selection, cache, statistic, options, missing, needs)
+    statistic = call.statistic
     boxes = boxes_of(selection, cache).distinct
     if statistic.inputs and statistic.template:
-        example = Result.of(statistic.template(boxes[0], **job.options), statistic.name)
+        example = Result.of(statistic.template(boxes[0], **call.options), statistic.name)
         trial = _Trial([], example.nbytes)
     else:
         # Inside a partial, the options are safe from Dask's search for collections.
-        trial = dask.delayed(partial(_try, job, boxes[0]))().compute()
+        dependencies, size = dask.delayed(partial(try_on, call, boxes[0]))().compute()
+        trial = _Trial(list(dependencies), size)
     picked = np.linspace(0, len(boxes) - 1, min(len(boxes), _MOST_BOXES)).round().astype(int)
     sample = [boxes[number] for number in picked]
-    costs = np.array(in_batches(partial(_cost, job, trial), sample, "estimate", _BOXES_PER_TASK))
+    costs = np.array(in_batches(partial(_cost, call, trial), sample, "estimate", _BOXES_PER_TASK))
     cached, read, written = (round(total) for total in costs[:, :3].mean(axis=0) * len(boxes))
     return Estimate(statistic.name, len(boxes), cached, read, written, int(costs[:, 3].max()))
 
 
-def _try(job: Job, box: Box) -> _Trial:
-    box = box.afresh()
-    size = job.result_of(box).nbytes
-    return _Trial(list(box.reads), size)
-
-
-def _cost(job: Job, trial: _Trial, box: Box) -> tuple[int, int, int, int]:
+def _cost(call: StatisticCall, trial: _Trial, box: Box) -> tuple[int, int, int, int]:
     """Whether the box is cached, the bytes to read and to write, and the memory."""
-    options, share = job.uncached(box.afresh())
-    if not share:
+    if not (lacking := lacking_parts(call, box)):
         return 1, 0, 0, 0
-    box, statistic = box.afresh(), job.statistic
-    interim = statistic.inputs(box, **options) if statistic.inputs else 0
-    read = box.stored_bytes([*trial.inputs, *box.reads])
-    written = round(share * trial.result_bytes) * job.cached + interim * box.keeps_results
+    box, statistic, options = with_empty_trace(box), call.statistic, call.options_for(lacking)
+    steps = statistic.inputs(box, **options) if statistic.inputs else 0
+    read = stored_bytes(box, [*trial.inputs, *dependencies_of(box)])
+    written = steps if call.cache.stores_steps else 0
+    if call.is_cached:
+        written += round(trial.result_bytes * len(lacking) / len(call.keys))
     on_host = options | {"device": "cpu"} if statistic.on_gpu else options
     return 0, read, written, statistic.memory_for(box, on_host)

@@ -7,7 +7,8 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from camels_lake.errors import UsageError, listing
-from camels_lake.store.results import ROW, Result, Variable
+from camels_lake.results.result import Result, Variable
+from camels_lake.schema.products import ROW
 
 _TAKEN = {"run", "snapshot", "set", "redshift"}
 

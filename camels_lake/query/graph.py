@@ -14,6 +14,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
 
 from camels_lake.box.box import Box
+from camels_lake.box.tracing import reader_of
 from camels_lake.errors import LakeError
 from camels_lake.execution.active import active_client
 from camels_lake.execution.batches import map_reads
@@ -23,8 +24,9 @@ from camels_lake.query.chunks import spans
 from camels_lake.query.form import Form
 from camels_lake.query.layers import BlockKey, LazyLayer
 from camels_lake.query.sweep_tasks import SweepTasks
-from camels_lake.query.tasks import Job, first_result, lacking_parts
-from camels_lake.store.results import Result
+from camels_lake.query.tasks import Job, first_result
+from camels_lake.results.evaluate import lacking_parts
+from camels_lake.results.result import Result
 
 _MOST_BOXES_PER_TASK = 64
 _FEWEST_TASKS = 8
@@ -56,7 +58,7 @@ class Graph:
 
     def settle_form(self, template: object, *, gaps: bool) -> Form:
         """Fix the results' shape, by computing the first box if there is no example."""
-        name = self.job.statistic.name
+        name = self.job.call.name
         if template is None:
             # Inside a partial, the options are safe from Dask's search for collections.
             trial = dask.delayed(partial(first_result, self.job, self._trials()))().persist()
@@ -66,7 +68,9 @@ class Graph:
         else:
             form = Form.of(Result.of(template, name), name, declared=True, gaps=gaps)
         self.job = replace(self.job, form=form)
-        self.is_batched = not form.is_table and (self.job.statistic.brief or self._is_a_lookup())
+        self.is_batched = not form.is_table and (
+            self.job.call.statistic.brief or self._is_a_lookup()
+        )
         if self.is_batched:
             spans, columns = self.batch_spans, self.boxes.places.shape[1]
             self._compute_with(partial(self.tasks.batch, spans), (len(spans), columns))
@@ -81,8 +85,8 @@ class Graph:
         That takes less than scheduling, or than waiting for one request after another.
         """
         job, boxes = self.job, self.boxes.distinct
-        small = job.cached and self.form.example.nbytes <= _SMALL_RESULT
-        remote = boxes[0].stored.storage.is_remote
+        small = job.call.is_cached and self.form.example.nbytes <= _SMALL_RESULT
+        remote = reader_of(boxes[0]).storage.is_remote
         if not (small and len(boxes) >= _LOOKUP_SAMPLE and (remote or active_client())):
             return False
         # Some at random, and one at each output. A wrong guess leaves a few to share a task.
@@ -90,7 +94,7 @@ class Graph:
         latest = self.boxes.places.max(axis=0)
         numbers = sorted({*drawn.tolist(), *latest[latest != GAP].tolist()}, reverse=True)
         sample = [boxes[number] for number in numbers]
-        lacking = partial(lacking_parts, recipes=job.recipes())
+        lacking = partial(lacking_parts, job.call)
         with suppress(LakeError):  # it is for the box's own task to report
             return not (lacking(sample[0]) or any(map_reads(lacking, sample[1:], remote=remote)))
         return False

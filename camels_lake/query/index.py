@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 
 from camels_lake.query.selection import Selection, provenance
 from camels_lake.schema.parameters import PARAMETERS
-from camels_lake.schema.products import PRODUCTS, SNAPSHOT, STORED, WHOLE_RUN
-from camels_lake.store.results import ROW
+from camels_lake.schema.products import PRODUCTS, ROW, SNAPSHOT, STORED, WHOLE_RUN
 from camels_lake.store.units import redshift_of, species_counts
 
 GRID = ("run", "snapshot")

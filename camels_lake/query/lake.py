@@ -14,7 +14,6 @@ from camels_lake import stats
 from camels_lake.box.apertures import Place
 from camels_lake.box.box import Box
 from camels_lake.box.cuts import Cut
-from camels_lake.box.functions import as_bound_now
 from camels_lake.box.particles import Fields
 from camels_lake.box.trees import Trees
 from camels_lake.errors import MissingDataError, UsageError, check_flags
@@ -23,11 +22,11 @@ from camels_lake.query.index import index_of
 from camels_lake.query.samples import having, thinned
 from camels_lake.query.selection import Selection
 from camels_lake.query.summary import as_html, as_text
+from camels_lake.results.cache import Cache
+from camels_lake.results.statistic import Statistic, checked_needs
 from camels_lake.schema.choices import Choice, Missing, Names
 from camels_lake.schema.fields import Units
 from camels_lake.schema.products import SNAPSHOT
-from camels_lake.stats.statistic import Statistic, checked_needs
-from camels_lake.store.cache import Cache
 from camels_lake.store.log import Log
 from camels_lake.store.storage import Location, open_storage
 
@@ -318,5 +317,5 @@ class Lake:
 
 
 def _as_statistic(f: Callable[..., Any], version: int | str | None) -> Statistic:
-    statistic = f if isinstance(f, Statistic) else Statistic(as_bound_now(f))
+    statistic = f if isinstance(f, Statistic) else Statistic(f)
     return statistic if version is None else statistic.with_version(version)

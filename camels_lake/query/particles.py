@@ -14,6 +14,7 @@ from camels_lake.box.apertures import Place
 from camels_lake.box.box import Box, cutout_of
 from camels_lake.box.fields import Field, read_rows
 from camels_lake.box.particles import JOINED_AT_ONCE, Fields, Particles
+from camels_lake.box.tracing import reader_of
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import evenly_chunked, spans
 from camels_lake.schema.fields import Units
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 def lazy_particles(
     box: Box, species: str, fields: Fields, units: Units, place: Place, recenter: bool
 ) -> xr.Dataset:
-    particles, arrays = Particles(box.stored, species), {}
+    particles, arrays = Particles(reader_of(box), species), {}
     if cutout := cutout_of(particles, fields, place, units, recenter):
         parts = [(rows, len(rows)) for rows in cutout.blocks()]
         for name, field in cutout.fields.items():
@@ -55,10 +56,10 @@ def _lazy(field: Field, read: Callable[[Any], Any], parts: Sequence[tuple[Any, i
 
 def _read(box: Box, species: str, name: str, units: Units, rows: slice) -> np.ndarray:
     prepare_process()
-    particles, ends = Particles(box.stored, species), (rows.start, rows.stop)
+    particles, ends = Particles(reader_of(box), species), (rows.start, rows.stop)
     return particles.field(name, units).read(*ends)[particles.members(*ends)]
 
 
 def _cut(box: Box, species: str, name: str, reading: "Reading", rows: np.ndarray) -> np.ndarray:
     prepare_process()
-    return read_rows([reading.field(Particles(box.stored, species), name)], rows)[0]
+    return read_rows([reading.field(Particles(reader_of(box), species), name)], rows)[0]

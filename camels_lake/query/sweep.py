@@ -1,6 +1,5 @@
 """Lifting a function of one box over runs and snapshots, as lazy xarray objects."""
 
-from dataclasses import replace
 from typing import Any
 
 import xarray as xr
@@ -12,9 +11,10 @@ from camels_lake.query.boxes import boxes_of
 from camels_lake.query.graph import Graph
 from camels_lake.query.planning import plan
 from camels_lake.query.selection import Selection, provenance
+from camels_lake.query.tasks import Job
+from camels_lake.results.cache import Cache
+from camels_lake.results.statistic import Statistic
 from camels_lake.schema.choices import Missing
-from camels_lake.stats.statistic import Statistic
-from camels_lake.store.cache import Cache
 
 
 def sweep(
@@ -31,8 +31,8 @@ def sweep(
     errors = options.pop("errors", "raise")
     check_choice("errors", errors, ("raise", "nan"))
     whole, may_try = selection, template is None
-    job, selection = plan(whole, cache, statistic, options, missing, needs, may_try=may_try)
-    job, options = replace(job, lenient=errors == "nan"), job.options
+    call, selection = plan(whole, cache, statistic, options, missing, needs, may_try=may_try)
+    job, statistic, options = Job(call, lenient=errors == "nan"), call.statistic, call.options
     boxes = boxes_of(selection, cache)
     graph = Graph(job, boxes)
     if template is None and statistic.template:

@@ -16,6 +16,7 @@ class Product(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 PRODUCTS = load("products", dict[str, Product])
+ROW = "row"  # the dimension of catalogs, which also makes a result a table
 SNAPSHOT = "snapshot"
 MEMBERS = "members"  # no file holds it: ingestion makes it from a snapshot and its Subfind catalog
 STORED = PRODUCTS | {MEMBERS: Product("Halo memberships")}

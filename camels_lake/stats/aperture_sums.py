@@ -9,15 +9,15 @@ from camels_lake.box.box import Box
 from camels_lake.box.particles import Particles, factors_of
 from camels_lake.box.visits import visiting_bytes
 from camels_lake.errors import check_choice, check_flags
+from camels_lake.results.statistic import statistic
 from camels_lake.schema.fields import QUANTITIES, Units
+from camels_lake.schema.products import ROW
 from camels_lake.stats.clouds import MASSIVE, members_of
 from camels_lake.stats.emission import Y_FACTOR, Y_PRODUCT
 from camels_lake.stats.regions import AXES
 from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, settle_catalog
 from camels_lake.stats.shells import Shells, condition
 from camels_lake.stats.star_forming import NOT_FORMING, StarForming, check_star_forming
-from camels_lake.stats.statistic import statistic
-from camels_lake.store.results import ROW
 
 
 def parts_of(box: Box, species: str) -> list[Particles]:

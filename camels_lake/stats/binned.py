@@ -13,10 +13,10 @@ from camels_lake.box.box import Box
 from camels_lake.box.catalog import Catalog
 from camels_lake.box.snapshot import PARAMETERS
 from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
+from camels_lake.results.statistic import Statistic
 from camels_lake.schema.halos import HALO_KINDS
 from camels_lake.schema.parameters import PARAMETERS as RUN_PARAMETERS
 from camels_lake.stats.bins import Bins, bin_labels, edges_of
-from camels_lake.stats.statistic import Statistic
 from camels_lake.store.stack import in_like_groups
 from camels_lake.where import Expression, parse
 

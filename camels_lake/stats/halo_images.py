@@ -14,12 +14,12 @@ from camels_lake.errors import check_choice, check_flags
 from camels_lake.kernels.disc_vectors import SPARE_PIXELS
 from camels_lake.kernels.project import KERNELS
 from camels_lake.resources import cores
+from camels_lake.results.statistic import statistic
+from camels_lake.schema.products import ROW
 from camels_lake.stats.channels import Channels, check_weighting
 from camels_lake.stats.regions import RESOLVED_KERNELS, check_resolved, largest_usual_radius
 from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, settle_catalog
-from camels_lake.stats.statistic import statistic
 from camels_lake.stats.views import RANDOM, Views, rotations_of
-from camels_lake.store.results import ROW
 
 _LENGTH = {"units": "cMpc/h"}
 

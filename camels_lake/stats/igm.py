@@ -9,8 +9,8 @@ import xarray as xr
 from camels_lake.box.box import Box
 from camels_lake.errors import UsageError
 from camels_lake.kernels.gas_sums import add_moments, rows_in_window
+from camels_lake.results.statistic import statistic
 from camels_lake.stats.bins import increasing
-from camels_lake.stats.statistic import statistic
 from camels_lake.stats.sums import Stream, floats, opening, summing_bytes
 
 _LEAST_SPREAD = 1e-5  # dex in density; a slope over less is one of rounding errors

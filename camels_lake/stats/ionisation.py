@@ -7,8 +7,8 @@ import xarray as xr
 
 from camels_lake.box.box import Box
 from camels_lake.kernels.gas_sums import add_ionisation
+from camels_lake.results.statistic import statistic
 from camels_lake.stats.star_forming import StarForming, check_star_forming
-from camels_lake.stats.statistic import statistic
 from camels_lake.stats.sums import Stream, floats, opening, summing_bytes
 
 _VARIABLES = {

@@ -18,10 +18,9 @@ from camels_lake.kernels.cutouts import nearest_image
 from camels_lake.kernels.join import BYTES_PER_ID, IdIndex
 from camels_lake.kernels.members import label_pairs, members_only
 from camels_lake.resources import cores, in_order, retain_freed_blocks
+from camels_lake.results.statistic import statistic
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
-from camels_lake.schema.products import SNAPSHOT
-from camels_lake.stats.statistic import statistic
-from camels_lake.store.results import ROW
+from camels_lake.schema.products import ROW, SNAPSHOT
 
 T = TypeVar("T")
 

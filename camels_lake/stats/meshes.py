@@ -12,10 +12,10 @@ from camels_lake.devices import Device
 from camels_lake.kernels.levels import Level, add_refined, levels_of
 from camels_lake.kernels.voxels import KERNELS, Voxelizer
 from camels_lake.resources import cores, in_lanes, memory
+from camels_lake.results.statistic import statistic
 from camels_lake.stats.channels import Source
 from camels_lake.stats.regions import AXES
 from camels_lake.stats.spreading import BLOCK_BYTES, Spreading
-from camels_lake.stats.statistic import statistic
 
 _BAND_BYTES = 384 << 20
 

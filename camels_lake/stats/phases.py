@@ -10,11 +10,11 @@ import xarray as xr
 from camels_lake.box.box import Box
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.kernels.phases import ABOVE, BELOW, Ruler, add_pairs, ruler_of
+from camels_lake.results.result import Result
+from camels_lake.results.statistic import statistic
 from camels_lake.schema.fields import Units
 from camels_lake.stats.bins import Bins, are_edges, bin_labels, edges_of
-from camels_lake.stats.statistic import statistic
 from camels_lake.stats.sums import Stream, floats, opening, summing_bytes
-from camels_lake.store.results import Result
 
 _USUAL = {"Overdensity": ((1e-3, 1e9), 240), "Temperature": ((1, 1e9), 180)}  # limits and bins
 _USUAL_EDGES = {name: edges_of("bins", count, ends) for name, (ends, count) in _USUAL.items()}

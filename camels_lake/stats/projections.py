@@ -15,12 +15,12 @@ from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.kernels.project import KERNELS, Depth, Projector
 from camels_lake.resources import cores, in_lanes, memory
+from camels_lake.results.statistic import statistic
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.maps import SMOOTHING
 from camels_lake.stats.channels import Source
 from camels_lake.stats.regions import AXES, Region, length_within
 from camels_lake.stats.spreading import BLOCK_BYTES, Spreading
-from camels_lake.stats.statistic import statistic
 
 _LENGTH = {"units": "cMpc/h"}
 _PIECE = 1 << 18  # the pixels or sums that a thread finishes at a time

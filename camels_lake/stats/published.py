@@ -14,6 +14,7 @@ from camels_lake.box.box_list import BoxList
 from camels_lake.box.catalog import open_manifests
 from camels_lake.errors import MissingDataError, SourceError, UsageError, check_choice, listing
 from camels_lake.kernels.modes import bin_count
+from camels_lake.results.statistic import Statistic, statistic
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.schema.products import CATALOGS, PRODUCTS, SNAPSHOT, SPECTRUM_LETTERS
@@ -23,7 +24,6 @@ from camels_lake.stats.clouds import Tracer, shot_noise
 from camels_lake.stats.projections import axes_in, labelled_maps, maps
 from camels_lake.stats.regions import AXES, Region
 from camels_lake.stats.spectra import power_spectrum, species_in
-from camels_lake.stats.statistic import Statistic, statistic
 from camels_lake.store.stack import SheetStack, shared
 from camels_lake.store.units import NO_TABLE
 

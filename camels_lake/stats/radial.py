@@ -11,8 +11,10 @@ from camels_lake.box.fields import Field
 from camels_lake.box.particles import Particles
 from camels_lake.box.visits import visiting_bytes
 from camels_lake.errors import MissingDataError, UsageError, check_choice, is_positive, unknown
+from camels_lake.results.statistic import statistic
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.fields import Units, description_of
+from camels_lake.schema.products import ROW
 from camels_lake.schema.suites import is_nbody
 from camels_lake.stats.aperture_sums import parts_of
 from camels_lake.stats.bins import Bins, bin_labels, edges_of
@@ -28,8 +30,6 @@ from camels_lake.stats.samples import (
 )
 from camels_lake.stats.shells import Shells, condition, density_peaks
 from camels_lake.stats.star_forming import NOT_FORMING, StarForming, check_star_forming
-from camels_lake.stats.statistic import statistic
-from camels_lake.store.results import ROW
 
 
 class _Profile(NamedTuple):

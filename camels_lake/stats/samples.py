@@ -11,11 +11,11 @@ from camels_lake.box.box import Box
 from camels_lake.box.catalog import ID, Catalog
 from camels_lake.box.cuts import Cut
 from camels_lake.errors import UsageError, check_choice, is_positive, listing, shown
+from camels_lake.results.statistic import Scope
 from camels_lake.schema.fields import QUANTITIES
+from camels_lake.schema.products import ROW
 from camels_lake.schema.suites import fiducial_names, is_nbody, twin_names
 from camels_lake.stats.regions import AXES
-from camels_lake.stats.statistic import Scope
-from camels_lake.store.results import ROW
 
 NEEDS = ("snapshot", "subfind")
 R200C = "Group_R_Crit200"

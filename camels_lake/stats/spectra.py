@@ -18,6 +18,8 @@ from camels_lake.kernels.paint import Cloud
 from camels_lake.kernels.spectrum import Estimator, Layout, fit_layout, measure
 from camels_lake.kernels.windows import ORDERS
 from camels_lake.resources import memory
+from camels_lake.results.result import Result
+from camels_lake.results.statistic import statistic
 from camels_lake.schema.fields import FIELDS
 from camels_lake.schema.halos import HALO_KINDS, KINDS
 from camels_lake.schema.header import particles_per_side
@@ -32,8 +34,6 @@ from camels_lake.stats.clouds import (
 )
 from camels_lake.stats.halo_clouds import HaloTracer
 from camels_lake.stats.reading import staging_bytes
-from camels_lake.stats.statistic import statistic
-from camels_lake.store.results import Result
 from camels_lake.where import parse
 
 _HALO_MESH = 256  # catalogs are too sparse for a finer one to show more than shot noise

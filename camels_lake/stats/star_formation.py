@@ -11,9 +11,9 @@ from camels_lake import limits
 from camels_lake.box.box import Box
 from camels_lake.box.sfr import logged_rates, opened_log
 from camels_lake.errors import MissingDataError, UsageError, check_choice
+from camels_lake.results.statistic import Scope, statistic
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.bins import increasing
-from camels_lake.stats.statistic import Scope, statistic
 from camels_lake.stats.sums import Stream, summing_bytes
 
 Redshifts = Sequence[float] | np.ndarray | None

@@ -15,12 +15,12 @@ from camels_lake.box.visits import Piece, Visits
 from camels_lake.errors import UsageError, check_count, check_flags, is_positive, shown
 from camels_lake.kernels.members import add_within_spheres
 from camels_lake.resources import cores
+from camels_lake.results.statistic import statistic
+from camels_lake.schema.products import ROW
 from camels_lake.stats.bins import Bins, bin_labels, edges_of
 from camels_lake.stats.star_forming import StarForming, check_star_forming
-from camels_lake.stats.statistic import statistic
 from camels_lake.stats.sums import Stream, dot, summing_bytes
 from camels_lake.store.manifest import BLOCK_ROWS
-from camels_lake.store.results import ROW
 
 _NEEDS = ("snapshot", "subfind")
 _RADIUS = "SubhaloHalfmassRad"

@@ -129,6 +129,10 @@ class Bucket(Network):
                 for item in page:
                     yield Entry(item["path"], item["size"], item["last_modified"].timestamp())
 
+    def folders(self, prefix: str) -> list[str]:
+        listed = self._request("list", prefix, lambda store: store.list_with_delimiter(prefix))
+        return [path.rpartition("/")[2] for path in listed["common_prefixes"]]
+
     def delete(self, prefix: str) -> None:
         self.remove([entry.key for entry in self.entries(prefix)], prefix)
 

@@ -196,6 +196,12 @@ class Folder:
                     continue
                 yield Entry(path.relative_to(self.root).as_posix(), status.st_size, status.st_mtime)
 
+    def folders(self, prefix: str) -> list[str]:
+        """Return the names right below `prefix`, without the cost of looking at each."""
+        with self._doing("list", prefix) as path, suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(path)  # noqa: PTH208
+        return []
+
     def delete(self, prefix: str) -> None:
         """Remove everything below `prefix`."""
         shutil.rmtree(self.root / prefix, ignore_errors=True)

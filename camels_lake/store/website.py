@@ -66,4 +66,4 @@ class Website(Network):
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise StorageError(self.refusal)
 
-    write = durable = create = replace = delete = remove = flush = _refuse
+    write = folders = durable = create = replace = delete = remove = flush = _refuse

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from camels_lake.errors import UsageError
+from camels_lake.schema.products import ROW
 from camels_lake.store.columns import Column, ColumnReader
 from camels_lake.store.storage import Storage
 
@@ -21,24 +22,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StoredArray:
-    """A large array that stays in the cache until it is sliced along its first axis."""
+    """A large array that stays where it is stored until it is sliced along its first axis."""
 
     storage: Storage
-    column: Column
+    column: Column  # of `as_numbers`
+    dtype: np.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.column.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(self.column.dtype)
+        return self.column.shape[:-1] if self.dtype.kind == "U" else self.column.shape
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        return ColumnReader(self.storage, self.column).read(*rows.indices(self.shape[0])[:2])
+        numbers = ColumnReader(self.storage, self.column).read(*rows.indices(self.shape[0])[:2])
+        return numbers.view(self.dtype)[..., 0] if self.dtype.kind == "U" else numbers
 
 
-ROW = "row"  # the dimension that makes a result a table
+def as_numbers(values: np.ndarray) -> np.ndarray:
+    """Return text as code points along one more axis, and numbers as they are."""
+    return values[..., None].copy().view(np.uint32) if values.dtype.kind == "U" else values
+
+
 Role = Literal["data", "coordinate", "index"]
 
 

@@ -15,8 +15,8 @@ from camels_lake.box.box_list import BoxList
 from camels_lake.devices import Device, resolve
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.resources import memory as gate
+from camels_lake.results.result import Result
 from camels_lake.schema.products import SNAPSHOT, STORED
-from camels_lake.store.results import Result
 
 # What a function that declares nothing is assumed to hold: positions and a field or two.
 _BYTES_PER_PARTICLE = 32
@@ -104,6 +104,23 @@ class Statistic:
         if built_in and getattr(sys.modules[self.__module__], self.name, None) is self:
             return self.name
         return super().__reduce_ex__(protocol)
+
+    @property
+    def id(self) -> str:
+        """:meta private:"""
+        return self.name
+
+    @property
+    def is_built_in(self) -> bool:
+        """:meta private:"""
+        return str(self.__module__).startswith("camels_lake.")
+
+    def key_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the options that decide the result.
+
+        :meta private:
+        """
+        return {k: v for k, v in sorted(options.items()) if not (self.on_gpu and k == "device")}
 
     @property
     def _signature(self) -> inspect.Signature:

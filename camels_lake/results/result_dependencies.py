@@ -3,15 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from camels_lake.results.keys import box_name
 from camels_lake.schema.products import MEMBERS, SNAPSHOT, WHOLE_RUN
 from camels_lake.schema.suites import twins_among
 from camels_lake.store.log import Log, RunKey, UnitKey
-from camels_lake.store.records import fingerprint
-
-
-def box_name(lake_id: str, run: RunKey, snapshot: int) -> str:
-    """What the keys of a box's results start with."""
-    return fingerprint([lake_id, run, snapshot])[:20]
 
 
 def twins_held(log: Log) -> dict[RunKey, list[RunKey]]:

@@ -1,0 +1,147 @@
+"""Keeping a cache's large arrays within its cap."""
+
+import heapq
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from camels_lake.errors import LakeError, ResourceError, byte_size
+from camels_lake.results.cache_layout import FOLDER, LargeFolder, large_folders
+from camels_lake.results.result_dependencies import irreplaceable
+from camels_lake.store.log import Log
+from camels_lake.store.storage import Folder, Storage
+
+_LAKES = f"{FOLDER}/lakes"  # by ID, the path of each other lake that has results here
+# A process lists the cache again after adding this share of the cap, to see what others added.
+_UNSEEN_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a cache is, and how many bytes of large arrays it may hold."""
+
+    storage: Storage
+    cap: float
+
+
+class _Inventory:
+    """What one process knows of a cache: its last listing, and its own changes since."""
+
+    def __init__(self, place: Place, lake: Storage, lake_id: str) -> None:
+        self._storage, self._cap, self._lake, self._lake_id = (
+            place.storage,
+            place.cap,
+            lake,
+            lake_id,
+        )
+        self.lock = threading.Lock()
+        self._allowance = 0.0  # bytes that may be added before the next listing
+        self._room = 0.0
+        self._queue: list[tuple[bool, int, LargeFolder]] = []  # a heap: final, last use, folder
+        self._uses: dict[str, int] = {}  # by token, where a use is known to follow the writing
+        self._logs: list[Log] = []  # of the lakes that have results here, once the cache is full
+        self._spared: set[str] = set()
+
+    def add(self, folder: LargeFolder) -> None:
+        """Evict as much as `folder` needs."""
+        if folder.size > self._allowance or (folder.size > self._room and self._lakes_changed()):
+            self._list(folder.size)
+        if folder.size > self._room and not self._can_free(folder):
+            raise ResourceError(
+                f"A result of {byte_size(folder.size)} does not fit in the cache at "
+                f"{self._storage.location}, which is capped at {byte_size(self._cap)} and has "
+                f"{byte_size(self._storage.free_bytes())} of disk free."
+                if self._storage.free_bytes() < 2 * folder.size
+                else f"A result of {byte_size(folder.size)} does not fit in the cache at "
+                f"{self._storage.location}, which is capped at {byte_size(self._cap)}."
+            )
+        while folder.size > self._room:
+            self._evict_next()
+        self._room -= folder.size
+        self._allowance -= folder.size
+        heapq.heappush(self._queue, (folder.final, folder.written, folder))
+
+    def _list(self, size: int) -> None:
+        storage, folders = self._storage, large_folders(self._storage)
+        # Half of the free disk is left for the lake's own data.
+        free = storage.free_bytes() / 2
+        self._logs, self._allowance = [], 0
+        if min(self._cap - sum(folder.size for folder in folders), free) < size:
+            self._read_lakes()
+            folders = [f for f in folders if not (f.final and f.box in self._spared)]
+        self._room = min(self._cap - sum(folder.size for folder in folders), free)
+        self._uses = {f.token: self._uses[f.token] for f in folders if f.token in self._uses}
+        self._queue = [(f.final, self._uses.get(f.token, f.written), f) for f in folders]
+        heapq.heapify(self._queue)
+        if isinstance(self._lake, Folder) and self._lake.location != storage.location:
+            storage.replace(f"{_LAKES}/{self._lake_id}", os.fsencode(self._lake.root))
+        self._allowance = size + min(self._cap, self._room + bytes_in(folders)) * _UNSEEN_SHARE
+
+    def _read_lakes(self) -> None:
+        """Find the boxes whose results here may be the only copies, since `drop` never saw them."""
+        storage = self._storage
+        try:
+            paths = filter(None, (storage.read(entry.key) for entry in storage.entries(_LAKES)))
+            others = [Folder(Path(os.fsdecode(bytes(path)))) for path in paths]
+            lakes = {lake.location: lake for lake in (*others, storage, self._lake)}
+            self._logs = list(filter(None, map(Log.find, lakes.values())))
+        except LakeError as error:
+            raise ResourceError(
+                f"The cache at {storage.location} is full. Nothing is evicted, since a lake that "
+                f"may rely on it cannot be read: {error}"
+            ) from error
+        self._spared = set().union(*map(irreplaceable, self._logs))
+
+    def _lakes_changed(self) -> bool:
+        """Return whether a box may have been dropped without this process knowing."""
+        return not self._logs or not all(log.is_latest() for log in self._logs)
+
+    def _can_free(self, folder: LargeFolder) -> bool:
+        room = self._room
+        for final, _, held in self._queue:
+            if folder.final or not final:  # a step never displaces a final result
+                room += held.size
+                if room >= folder.size:
+                    return True
+        return False
+
+    def _evict_next(self) -> None:
+        """Evict the least recently used. A folder's time of use is read only when its turn comes."""
+        final, used, folder = heapq.heappop(self._queue)
+        if (latest := self._last_use(folder)) > used:
+            self._uses[folder.token] = latest
+            heapq.heappush(self._queue, (final, latest, folder))
+        else:
+            self._storage.delete(folder.path)
+            self._room += folder.size
+
+    def _last_use(self, folder: LargeFolder) -> int:
+        if self._storage.is_remote:  # where a use leaves no mark
+            return folder.written
+        files = self._storage.entries(f"{folder.path}/0")
+        return max((int(file.modified * 1e6) for file in files), default=folder.written)
+
+
+_inventories: dict[tuple[str, float, str], _Inventory] = {}
+os.register_at_fork(after_in_child=_inventories.clear)  # a child may copy a lock that is held
+
+
+def make_room(place: Place, folder: LargeFolder, lake: Storage, lake_id: str) -> None:
+    """Evict steps, then the least recently used results, until `folder` fits.
+
+    Raises `ResourceError` if it cannot. Results of dropped data neither go nor count.
+    """
+    name = place.storage.location, place.cap, lake_id
+    inventory = _inventories.setdefault(name, _Inventory(place, lake, lake_id))
+    with inventory.lock:
+        inventory.add(folder)
+
+
+def bytes_in(folders: list[LargeFolder]) -> int:
+    return sum(folder.size for folder in folders)
+
+
+def bytes_held(storage: Storage) -> int:
+    """Return the size of a cache's large arrays, before compression."""
+    return bytes_in(large_folders(storage))
