@@ -1,7 +1,6 @@
 """The halo catalogs of a selection, as one lazy table."""
 
 import math
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -24,11 +23,13 @@ from camels_lake.query.form import cast
 from camels_lake.query.index import label, repeated, row_labels
 from camels_lake.query.planning import settle_gaps
 from camels_lake.query.selection import Selection, provenance
+from camels_lake.query.tokens import selection_token
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import KINDS
 from camels_lake.schema.products import PRODUCTS, ROW
 from camels_lake.store.manifest import BLOCK_ROWS
+from camels_lake.store.records import fingerprint
 from camels_lake.store.stack import counts_between, in_like_groups
 from camels_lake.store.units import NO_TABLE
 
@@ -157,7 +158,8 @@ def lazy_catalog(
         return starts[part.boxes.start : part.boxes.stop + 1] - starts[part.boxes.start]
 
     counts = np.concatenate([counts_between(part.rows, starts_of(part)) for part in parts])
-    blocks, token = _blocks(parts, len(batches)), uuid.uuid4().hex
+    blocks = _blocks(parts, len(batches))
+    query = selection_token(selection), kind, units, _recipe(cut)
 
     def reading(name: str, part: _Part, piece: slice) -> Callable[[], Any]:
         """Return a function that reads one piece of a part's rows, and holds only what it needs."""
@@ -178,7 +180,7 @@ def lazy_catalog(
         return partial(np.repeat, values[part.boxes], repeats)
 
     def lazy(name: str, like: np.ndarray, read: Callable[[_Part, slice], Any]) -> da.Array:
-        layer = f"read-catalog-{uuid.uuid5(uuid.UUID(token), name).hex}"
+        layer = f"read-catalog-{fingerprint([query, name])}"
         tasks = {}
         for number, block in enumerate(blocks):
             key = layer, number, *[0] * (like.ndim - 1)
@@ -286,7 +288,8 @@ def _blocks(parts: list[_Part], fewest: int) -> list[list[tuple[_Part, slice]]]:
 
 
 def _recipe(cut: Cut) -> dict[str, Any]:
-    words = {"where": cut.where and cut.where.text, "top": cut.top, "by": cut.by and cut.by.text}
+    top = cut.top and int(cut.top)
+    words = {"where": cut.where and cut.where.text, "top": top, "by": cut.by and cut.by.text}
     return {word: value for word, value in words.items() if value is not None}
 
 

@@ -1,8 +1,7 @@
 """The Dask graph of a sweep."""
 
-import uuid
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
+from dask.typing import Key
 
 from camels_lake.box.box import Box
 from camels_lake.box.tracing import reader_of
@@ -25,8 +25,10 @@ from camels_lake.query.form import Form
 from camels_lake.query.layers import BlockKey, LazyLayer
 from camels_lake.query.sweep_tasks import SweepTasks
 from camels_lake.query.tasks import Job, first_result
+from camels_lake.query.tokens import form_token
 from camels_lake.results.evaluate import lacking_parts
 from camels_lake.results.result import Result
+from camels_lake.store.records import fingerprint
 
 _MOST_BOXES_PER_TASK = 64
 _FEWEST_TASKS = 8
@@ -43,41 +45,33 @@ class Graph:
     No task is made until it is computed, so a graph of 100,000 boxes costs little.
     """
 
-    def __init__(self, job: Job, boxes: Boxes) -> None:
-        self.job, self.boxes = job, boxes
-        self.is_batched = False
-        self.token = uuid.uuid4().hex
-        self.name = f"{job.task_name}-{self.token}"
-        self.tasks = SweepTasks(self.name, self.token, boxes.places)
+    def __init__(self, job: Job, boxes: Boxes, token: str, template: object, *, gaps: bool) -> None:
+        """Without a `template`, the first box is computed now, to find the results' shape."""
+        self.job, self.boxes, name = job, boxes, job.call.name
         self._tried: list[Any] = []  # the result that gave the form, if there is no template
-
-    @property
-    def form(self) -> Form:
-        assert self.job.form is not None
-        return self.job.form
-
-    def settle_form(self, template: object, *, gaps: bool) -> Form:
-        """Fix the results' shape, by computing the first box if there is no example."""
-        name = self.job.call.name
+        known: dict[int, Key] = {}
         if template is None:
             # Inside a partial, the options are safe from Dask's search for collections.
-            trial = dask.delayed(partial(first_result, self.job, self._trials()))().persist()
-            first = trial[1]
-            self._tried, self.tasks.known = [first], {trial[0].compute(): first.key}
-            form = dask.delayed(Form.of)(first.result, name, declared=False, gaps=gaps).compute()
+            attempt = dask.delayed(partial(first_result, job, self._trials()))
+            with _persisted(attempt(dask_key_name=f"first-result-{token}")) as trial:
+                first = trial[1]
+                self._tried, known = [first], {trial[0].compute(): first.key}
+                form = dask.delayed(Form.of)(
+                    first.result, name, declared=False, gaps=gaps
+                ).compute()
         else:
             form = Form.of(Result.of(template, name), name, declared=True, gaps=gaps)
-        self.job = replace(self.job, form=form)
-        self.is_batched = not form.is_table and (
-            self.job.call.statistic.brief or self._is_a_lookup()
-        )
+        self.form, self.job = form, replace(job, form=form)
+        self.is_batched = not form.is_table and (job.call.statistic.brief or self._is_a_lookup())
+        self.token = fingerprint([token, form_token(form), self.is_batched])
+        self.name = f"{job.task_name}-{self.token}"
+        self.tasks = SweepTasks(self.name, self.token, boxes.places, known)
         if self.is_batched:
-            spans, columns = self.batch_spans, self.boxes.places.shape[1]
+            spans, columns = self.batch_spans, boxes.places.shape[1]
             self._compute_with(partial(self.tasks.batch, spans), (len(spans), columns))
         else:
-            self._compute_with(self.tasks.box, (len(self.boxes.distinct),))
+            self._compute_with(self.tasks.box, (len(boxes.distinct),))
         track(self.name, name.replace("_", " ").capitalize())
-        return form
 
     def _is_a_lookup(self) -> bool:
         """Whether there are only small results to fetch, from a cluster or over a network.
@@ -126,10 +120,11 @@ class Graph:
         """Compute every box, leaving the results where they were made."""
         chunks = ((1,) * len(self.boxes.distinct),)
         held = da.Array(self.graph, self.name, chunks, meta=np.empty(0, object))
-        self._set_results(dict(held.persist(optimize_graph=False).dask), [])
-        count = partial(self.tasks.row_count, next(iter(self.form.stacked)))
-        counts = self.array(f"count-rows-{self.token}", count, chunks, np.dtype(int))
-        return np.asarray(counts.compute()).tolist()
+        with _persisted(held, optimize_graph=False) as results:
+            self._set_results(dict(results.dask), [])
+            count = partial(self.tasks.row_count, next(iter(self.form.stacked)))
+            counts = self.array(f"count-rows-{self.token}", count, chunks, np.dtype(int))
+            return np.asarray(counts.compute()).tolist()
 
     def array(
         self, name: str, make: Callable[[BlockKey], Task], chunks: Chunks, dtype: np.dtype
@@ -146,3 +141,21 @@ class Graph:
         """Return an array whose tasks compute their boxes themselves. It can have no siblings."""
         self._compute_with(make, tuple(map(len, chunks)))
         return da.Array(self.graph, self.name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+
+
+@contextmanager
+def _persisted(collection: Any, **options: Any) -> Iterator[Any]:
+    """Yield `collection.persist()`, and have a cluster forget it if the block fails.
+
+    A notebook keeps the traceback, so the same query would otherwise get the old failure back.
+    """
+    persisted = collection.persist(**options)
+    try:
+        yield persisted
+    except BaseException:
+        if active_client():
+            from distributed import futures_of
+
+            for future in futures_of(persisted):
+                future.release()
+        raise

@@ -155,8 +155,10 @@ class Lake:
         needs their number. Fields include GroupID, SubhaloID and those of the Subfind catalog.
         """
         from camels_lake.query.particles import lazy_particles
+        from camels_lake.query.tokens import selection_token
 
-        return lazy_particles(self._box((SNAPSHOT,)), species, fields, units, place, recenter)
+        box, token = self._box((SNAPSHOT,)), selection_token(self._selection)
+        return lazy_particles(box, token, species, fields, units, place, recenter)
 
     def catalog(
         self,

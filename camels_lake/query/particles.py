@@ -1,6 +1,6 @@
 """The particles of one box as a lazy Dataset."""
 
-import uuid
+import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,19 +19,23 @@ from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import evenly_chunked, spans
 from camels_lake.schema.fields import Units
 from camels_lake.store.manifest import BLOCK_ROWS
+from camels_lake.store.records import fingerprint
 
 if TYPE_CHECKING:
     from camels_lake.box.cutouts import Reading
 
 
 def lazy_particles(
-    box: Box, species: str, fields: Fields, units: Units, place: Place, recenter: bool
+    box: Box, token: str, species: str, fields: Fields, units: Units, place: Place, recenter: bool
 ) -> xr.Dataset:
+    """`token` stands for the box in the names of the tasks."""
     particles, arrays = Particles(reader_of(box), species), {}
     if cutout := cutout_of(particles, fields, place, units, recenter):
         parts = [(rows, len(rows)) for rows in cutout.blocks()]
+        query = token, species, pickle.dumps(cutout.reading)
         for name, field in cutout.fields.items():
-            arrays[name] = _lazy(field, partial(_cut, box, species, name, cutout.reading), parts)
+            read = partial(_cut, box, species, name, cutout.reading)
+            arrays[name] = _lazy(field, read, parts, fingerprint([query, name]))
         return cutout.dataset(list(arrays.values()))
     opened, blocks = particles.open(fields, units), particles.blocks()
     for name, field in opened.items():
@@ -39,14 +43,17 @@ def lazy_particles(
         if field.inputs and particles.are_tracers:  # each task passes over all their parents
             stretches = spans(particles.stored_rows, JOINED_AT_ONCE)
             ranges = [(rows, rows.stop - rows.start) for rows in stretches]
-        array = _lazy(field, partial(_read, box, species, name, units), ranges)
+        read = partial(_read, box, species, name, units)
+        array = _lazy(field, read, ranges, fingerprint([token, species, units, name]))
         arrays[name] = evenly_chunked(array, BLOCK_ROWS)
     return particles.dataset(opened, arrays)
 
 
-def _lazy(field: Field, read: Callable[[Any], Any], parts: Sequence[tuple[Any, int]]) -> da.Array:
+def _lazy(
+    field: Field, read: Callable[[Any], Any], parts: Sequence[tuple[Any, int]], token: str
+) -> da.Array:
     """Each part is what to give to `read`, and how many rows come back."""
-    layer, tasks = f"read-particles-{uuid.uuid4().hex}", {}
+    layer, tasks = f"read-particles-{token}", {}
     for block, (rows, _) in enumerate(parts):
         key = (layer, block, *[0] * len(field.row_shape))
         tasks[key] = Task(key, read, rows)

@@ -12,6 +12,7 @@ from camels_lake.query.graph import Graph
 from camels_lake.query.planning import plan
 from camels_lake.query.selection import Selection, provenance
 from camels_lake.query.tasks import Job
+from camels_lake.query.tokens import job_token
 from camels_lake.results.cache import Cache
 from camels_lake.results.statistic import Statistic
 from camels_lake.schema.choices import Missing
@@ -34,7 +35,6 @@ def sweep(
     call, selection = plan(whole, cache, statistic, options, missing, needs, may_try=may_try)
     job, statistic, options = Job(call, lenient=errors == "nan"), call.statistic, call.options
     boxes = boxes_of(selection, cache)
-    graph = Graph(job, boxes)
     if template is None and statistic.template:
         template = statistic.template(boxes.distinct[0], **options)
     if record_device and isinstance(template, xr.DataArray | xr.Dataset):
@@ -43,7 +43,9 @@ def sweep(
     known = statistic.known(boxes.distinct, options)
     if isinstance(template, xr.DataArray | xr.Dataset):
         template = template.drop_vars(known, errors="ignore")
-    form = graph.settle_form(template, gaps=job.lenient or not selection.grid.present.all())
+    gaps = job.lenient or not selection.grid.present.all()
+    graph = Graph(job, boxes, job_token(job, selection), template, gaps=gaps)
+    form = graph.form
     dataset = concatenate(graph, selection) if form.is_table else stack(graph, selection, known)
     attrs = provenance(selection, whole) | statistic.recipe(options)
     result = dataset[form.example.only] if form.example.only else dataset

@@ -18,13 +18,13 @@ class SweepTasks:
     """Each method makes the task of one key. The tasks refer to the job and the list of boxes.
 
     `results` names the layer that computes, and `places` numbers the box of each (run, snapshot).
+    `known` has the key of each box that has been computed already.
     """
 
-    def __init__(self, results: str, token: str, places: np.ndarray) -> None:
-        self._results, self._places = results, places
+    def __init__(self, results: str, token: str, places: np.ndarray, known: dict[int, Key]) -> None:
+        self._results, self._places, self._known = results, places, known
         self.job_key, self.boxes_key = f"recipe-{token}", f"boxes-{token}"
         self._job, self._boxes = TaskRef(self.job_key), TaskRef(self.boxes_key)
-        self.known: dict[int, Key] = {}  # the key of each box that has been computed already
 
     def box(self, key: BlockKey) -> Task:
         """Compute one box."""
@@ -62,7 +62,7 @@ class SweepTasks:
         return Task(key, extract, self._job, TaskRef((self._results, number)), column, rows, 0)
 
     def _arguments_of(self, number: int) -> tuple[Any, ...]:
-        known = TaskRef(self.known[number]) if number in self.known else None
+        known = TaskRef(self._known[number]) if number in self._known else None
         return self._job, self._boxes, number, known
 
 

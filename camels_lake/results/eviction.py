@@ -29,12 +29,8 @@ class _Inventory:
     """What one process knows of a cache: its last listing, and its own changes since."""
 
     def __init__(self, place: Place, lake: Storage, lake_id: str) -> None:
-        self._storage, self._cap, self._lake, self._lake_id = (
-            place.storage,
-            place.cap,
-            lake,
-            lake_id,
-        )
+        self._storage, self._cap = place.storage, place.cap
+        self._lake, self._lake_id = lake, lake_id
         self.lock = threading.Lock()
         self._allowance = 0.0  # bytes that may be added before the next listing
         self._room = 0.0
@@ -47,36 +43,45 @@ class _Inventory:
         """Evict as much as `folder` needs."""
         if folder.size > self._allowance or (folder.size > self._room and self._lakes_changed()):
             self._list(folder.size)
-        if folder.size > self._room and not self._can_free(folder):
-            raise ResourceError(
-                f"A result of {byte_size(folder.size)} does not fit in the cache at "
-                f"{self._storage.location}, which is capped at {byte_size(self._cap)} and has "
-                f"{byte_size(self._storage.free_bytes())} of disk free."
-                if self._storage.free_bytes() < 2 * folder.size
-                else f"A result of {byte_size(folder.size)} does not fit in the cache at "
-                f"{self._storage.location}, which is capped at {byte_size(self._cap)}."
-            )
-        while folder.size > self._room:
-            self._evict_next()
+        if not self._free(folder):
+            self._list(folder.size)  # other processes may have evicted all that this one knew of
+            if not self._free(folder):
+                raise self._no_room_for(folder)
         self._room -= folder.size
         self._allowance -= folder.size
         heapq.heappush(self._queue, (folder.final, folder.written, folder))
+
+    def _free(self, folder: LargeFolder) -> bool:
+        """Make room for a folder. Evicts nothing in vain."""
+        while folder.size > self._room and self._can_free(folder):
+            self._evict_next()
+        return folder.size <= self._room
+
+    def _no_room_for(self, folder: LargeFolder) -> ResourceError:
+        """The message holds nothing that changes, so that one warning covers a sweep."""
+        cause = f"is capped at {byte_size(self._cap)}. Raise cache_size"
+        if folder.size <= self._cap:
+            cause = "is on a disk that is nearly full. Free some of it, or name another with cache="
+        return ResourceError(
+            f"A result of {byte_size(folder.size)} does not fit in the cache at "
+            f"{self._storage.location}, which {cause}."
+        )
 
     def _list(self, size: int) -> None:
         storage, folders = self._storage, large_folders(self._storage)
         # Half of the free disk is left for the lake's own data.
         free = storage.free_bytes() / 2
         self._logs, self._allowance = [], 0
-        if min(self._cap - sum(folder.size for folder in folders), free) < size:
+        if min(self._cap - _bytes_in(folders), free) < size:
             self._read_lakes()
             folders = [f for f in folders if not (f.final and f.box in self._spared)]
-        self._room = min(self._cap - sum(folder.size for folder in folders), free)
+        self._room = min(self._cap - _bytes_in(folders), free)
         self._uses = {f.token: self._uses[f.token] for f in folders if f.token in self._uses}
         self._queue = [(f.final, self._uses.get(f.token, f.written), f) for f in folders]
         heapq.heapify(self._queue)
         if isinstance(self._lake, Folder) and self._lake.location != storage.location:
             storage.replace(f"{_LAKES}/{self._lake_id}", os.fsencode(self._lake.root))
-        self._allowance = size + min(self._cap, self._room + bytes_in(folders)) * _UNSEEN_SHARE
+        self._allowance = size + min(self._cap, self._room + _bytes_in(folders)) * _UNSEEN_SHARE
 
     def _read_lakes(self) -> None:
         """Find the boxes whose results here may be the only copies, since `drop` never saw them."""
@@ -107,20 +112,23 @@ class _Inventory:
         return False
 
     def _evict_next(self) -> None:
-        """Evict the least recently used. A folder's time of use is read only when its turn comes."""
+        """Evict the least recently used. A folder's last use is read only when its turn comes."""
         final, used, folder = heapq.heappop(self._queue)
-        if (latest := self._last_use(folder)) > used:
+        if (latest := self._last_use(folder)) is None:
+            return  # another process evicted it, and took its room
+        if latest > used:
             self._uses[folder.token] = latest
             heapq.heappush(self._queue, (final, latest, folder))
         else:
             self._storage.delete(folder.path)
             self._room += folder.size
 
-    def _last_use(self, folder: LargeFolder) -> int:
-        if self._storage.is_remote:  # where a use leaves no mark
-            return folder.written
-        files = self._storage.entries(f"{folder.path}/0")
-        return max((int(file.modified * 1e6) for file in files), default=folder.written)
+    def _last_use(self, folder: LargeFolder) -> int | None:
+        """Return microseconds since 1970, or None if the folder is gone."""
+        times = [int(file.modified * 1e6) for file in self._storage.entries(f"{folder.path}/0")]
+        if not times:
+            return folder.written if self._storage.folders(folder.path) else None
+        return folder.written if self._storage.is_remote else max(times)  # S3 marks no use
 
 
 _inventories: dict[tuple[str, float, str], _Inventory] = {}
@@ -138,10 +146,10 @@ def make_room(place: Place, folder: LargeFolder, lake: Storage, lake_id: str) ->
         inventory.add(folder)
 
 
-def bytes_in(folders: list[LargeFolder]) -> int:
+def _bytes_in(folders: list[LargeFolder]) -> int:
     return sum(folder.size for folder in folders)
 
 
 def bytes_held(storage: Storage) -> int:
     """Return the size of a cache's large arrays, before compression."""
-    return bytes_in(large_folders(storage))
+    return _bytes_in(large_folders(storage))
