@@ -1,3 +1,4 @@
+from . import box as box
 from . import ensemble as ensemble
 from . import learn as learn
 from . import plot as plot
@@ -24,9 +25,10 @@ from .export.tables import to_parquet as to_parquet
 from .ingestion.drop import drop_particles as drop_particles
 from .ingestion.gc import gc as gc
 from .ingestion.ingest import ingest as ingest
-from .ingestion.outlived import kept_results as kept_results
+from .ingestion.kept_results import kept_results as kept_results
+from .ingestion.migrate import migrate as migrate
 from .ingestion.verify import verify as verify
 from .jobs.run import run_job as run_job
 from .query.lake import Lake as Lake
 from .query.lake import open_lake as open_lake
-from .results.statistic import statistic as statistic
+from .results.declaration import statistic as statistic

@@ -150,6 +150,18 @@ def check_flags(options: dict[str, Any], words: str) -> None:
             raise UsageError(f"{word} is True or False, not {shown(value)}.")
 
 
+def check_unitless(word: str, value: Any) -> None:
+    """Raise a UsageError for a quantity of astropy, unyt or Pint, whose unit NumPy would drop."""
+    if isinstance(value, list | tuple):
+        for item in value[:3]:  # enough for x, y and z
+            check_unitless(word, item)
+    elif not hasattr(value, "attrs") and (hasattr(value, "unit") or hasattr(value, "units")):
+        raise UsageError(
+            f"{word} takes plain numbers, not a quantity with a unit. Convert it to the units of "
+            "the query, by default comoving Mpc/h and Msun/h, and pass its value."
+        )
+
+
 def byte_size(count: float) -> str:
     """A number of bytes in decimal units, such as `4.3 GB`."""
     for unit in ("B", "kB", "MB", "GB", "TB"):

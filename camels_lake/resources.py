@@ -186,15 +186,20 @@ class MemoryGate:
         """The bytes that all running tasks may hold together."""
         return int((self.limit or machine_memory()) * BUDGET_SHARE)
 
-    @contextmanager
-    def reserve(self, size: int, purpose: str) -> Iterator[None]:
-        """Wait until `size` bytes are free. A nested call raises the thread's share to `size`."""
+    def check(
+        self, size: int, purpose: str, advice: str = "Use fewer, larger workers, or ask for less."
+    ) -> None:
+        """Raise a ResourceError if `size` bytes exceed the whole budget."""
         if size > self.budget:
             raise ResourceError(
                 f"{purpose} needs {byte_size(size)} of memory, but this process may use "
-                f"{byte_size(self.budget)} ({BUDGET_SHARE:.0%} of its limit). "
-                "Use fewer, larger workers, or ask for less."
+                f"{byte_size(self.budget)} ({BUDGET_SHARE:.0%} of its limit). {advice}"
             )
+
+    @contextmanager
+    def reserve(self, size: int, purpose: str) -> Iterator[None]:
+        """Wait until `size` bytes are free. A nested call raises the thread's share to `size`."""
+        self.check(size, purpose)
         outer = getattr(self._held, "size", 0)
         try:
             # Work on the pool is part of a task that has its share already.

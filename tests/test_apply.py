@@ -151,7 +151,7 @@ def test_large_arrays_are_read_in_parts(one_time, tmp_path, monkeypatch, version
     result = one_time.apply(lambda box: image * box.count("bh"), version=version)
     assert result.chunks[1] == (62, 62, 62, 62, 52)
     np.testing.assert_array_equal(result[2, 70:130], 5 * image[70:130])
-    stored = list(tmp_path.glob("cache/results/large/*/*"))
+    stored = list(tmp_path.glob("cache/cache/large/*"))
     assert len(stored) == (2 if version else 0)
     np.testing.assert_array_equal(result, np.multiply.outer([2, 0, 5], image))
 
@@ -250,7 +250,7 @@ def test_a_declared_statistic_needs_no_trial_and_is_still_a_function(lake):
     calls = []
 
     def sizes(boxes, times):
-        return {"n": xr.DataArray([box.stored.unit.rows[5] for box in boxes])}
+        return {"n": xr.DataArray([box._reader.unit.rows[5] for box in boxes])}
 
     @cl.statistic(template=lambda box, times: 0.0, labels=sizes)
     def scaled(box, times=2):

@@ -64,7 +64,7 @@ def image(box, shift=0):
 
 
 def entries(folder):
-    return list(folder.glob("results/*/*.msgpack"))
+    return list(folder.glob("cache/*/*.msgpack"))
 
 
 def test_a_result_is_computed_once_for_each_version_and_options(site):
@@ -229,7 +229,7 @@ def test_results_outlive_the_particles(site):
 
 @pytest.mark.parametrize("function", [gas_mass, image])
 def test_a_lake_that_cannot_be_written_falls_back_to_the_user_s_folder(site, function):
-    (site.lake / "results").touch()  # refuses writes even from root, unlike a file mode
+    (site.lake / "cache").touch()  # refuses writes even from root, unlike a file mode
     np.testing.assert_array_equal(site.value(function), site.value(function))
     assert (len(CALLS), len(entries(site.home))) == (1, 1)
 
@@ -250,7 +250,7 @@ def test_no_cache_reads_and_writes_nothing(site):
     assert {path: path.stat().st_mtime_ns for path in site.lake.parent.rglob("*")} == before
 
 
-@pytest.mark.parametrize("pattern", ["results/*/*.msgpack", "results/large/**/c.0.0"])
+@pytest.mark.parametrize("pattern", ["cache/*/*.msgpack", "cache/large/**/c.0.0"])
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:50], lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:]]
 )
@@ -268,14 +268,14 @@ def test_damage_is_a_miss_for_a_result_with_large_labels_too(site):
         return xr.DataArray(NOISE.ravel(), {"k": np.arange(NOISE.size)})
 
     site.value(spectrum)
-    for path in site.lake.glob("results/large/**/c.0"):
+    for path in site.lake.glob("cache/large/**/c.0"):
         path.write_bytes(b"")
     np.testing.assert_array_equal(site.value(spectrum), NOISE.ravel())
 
 
 def test_a_large_result_is_plain_zarr(site):
     site.value(image)
-    [folder] = site.lake.glob("results/large/*/*")
+    [folder] = site.lake.glob("cache/large/*")
     np.testing.assert_array_equal(xr.open_zarr(folder, consolidated=False)["0"], NOISE)
 
 
@@ -283,20 +283,20 @@ def test_a_live_result_survives_eviction(site):
     lake = site.open(cache_size=500_000)
     live = lake.apply(image, version=1)
     lake.apply(image, version=1, shift=1).compute()
-    assert len(list(site.lake.glob("results/large/*/*"))) == 1
+    assert len(list(site.lake.glob("cache/large/*"))) == 1
     np.testing.assert_array_equal(live, NOISE)
-    shutil.rmtree(site.lake / "results")
+    shutil.rmtree(site.lake / "cache")
     np.testing.assert_array_equal(live, NOISE)
 
 
 def test_a_result_larger_than_the_cap_is_returned_but_not_kept(site):
     np.testing.assert_array_equal(site.open(cache_size=1000).apply(image, version=1), NOISE)
-    assert not (site.lake / "results").exists()
+    assert not (site.lake / "cache").exists()
 
 
 def test_a_huge_array_that_zarr_would_not_hold_cannot_slip_past_the_cap(site):
     assert site.value(lambda box: np.full(1_100_000, 1j)).sum() == 1_100_000j
-    assert not (site.lake / "results").exists()
+    assert not (site.lake / "cache").exists()
 
 
 def test_eviction_takes_interim_results_then_the_least_recently_used(tmp_path):
@@ -313,7 +313,7 @@ def test_eviction_takes_interim_results_then_the_least_recently_used(tmp_path):
         )
 
     def held():
-        boxes = (path.name.partition("-")[0] for path in tmp_path.glob("results/large/*/*"))
+        boxes = (path.name.partition("-")[0] for path in tmp_path.glob("cache/large/*"))
         return sorted(bytes.fromhex(box).decode().lstrip("\0") for box in boxes)
 
     keep("old")

@@ -141,7 +141,7 @@ def test_page_tells_of_an_ingestion_and_a_sweep(client, tmp_path):
     assert cells[:2] == ["snapshot 61: 2 of 27 runs", "snapshot 90: 1 of 27 runs"]
 
     def half_works(box, run):
-        if run in box.stored.label:
+        if run in box.label:
             raise ValueError(f"{MARKUP} \udcff")
         return box.a
 

@@ -147,9 +147,9 @@ def test_a_corrected_catalog_makes_just_its_own_results_stale(site):
         return box.catalog("halos", "GroupMass", units="code").GroupMass.max()
 
     def computed():
-        before = {path: path.stat().st_ino for path in site.files("results/**/*")}
+        before = {path: path.stat().st_ino for path in site.files("cache/**/*")}
         values = [site.open().apply(f, version=1).values for f in (gas_mass, heaviest)]
-        return values[1], sum(before.get(p) != p.stat().st_ino for p in site.files("results/**/*"))
+        return values[1], sum(before.get(p) != p.stat().st_ino for p in site.files("cache/**/*"))
 
     for seed, count in [(0, 2), (1, 1)]:
         write_catalog(product_folder(site.source, "FOF_Subfind"), halos(seed=seed))

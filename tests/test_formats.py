@@ -60,9 +60,9 @@ def subfind_tables(root, suite, run, number):
 
 def sheets(box, product):
     """Every stored column of a product."""
-    tables = box.stored.sheets(product).sheets
+    tables = box._reader.sheets(product).sheets
     return {
-        table: {name: box.stored.sheet(product, table).read(name) for name in sheet.fields}
+        table: {name: box._reader.sheet(product, table).read(name) for name in sheet.fields}
         for table, sheet in tables.items()
         if sheet.rows
     }
@@ -107,7 +107,7 @@ def test_the_current_lake_has_every_product_and_feature(tmp_path):
     assert 0 < msgspec.msgpack.decode(checkpoint)["entries"] < len(log)
 
     def folders(run, number):
-        arrays = selection(tmp_path, HYDRO, run, number).box().stored.manifest.arrays
+        arrays = selection(tmp_path, HYDRO, run, number).box()._reader.manifest.arrays
         return {Path(column.path).parents[1] for column in arrays}
 
     assert len(folders("CV_0", 90)) > 1  # fields were added later
@@ -139,9 +139,9 @@ def test_runs_have_the_parameters_of_their_table(root):
 def test_snapshots(root, unit):
     box, paths = selection(root, *unit).box(), snapshot_files(root, *unit)
     expected = plain.hdf5_tables(paths)
-    assert box.stored.manifest.tables.keys() == expected.keys()
+    assert box._reader.manifest.tables.keys() == expected.keys()
     for table, columns in expected.items():
-        names = box.stored.manifest.tables[table].fields
+        names = box._reader.manifest.tables[table].fields
         assert_same_columns({n: in_source_order(box, int(table[-1]), n) for n in names}, columns)
     with h5py.File(paths[0]) as file:
         assert_same_columns(box.source_header, dict(file["Header"].attrs))

@@ -96,7 +96,7 @@ def test_columns_stay_while_a_later_attempt_or_a_linked_run_names_them(tmp_path)
 
 def test_what_is_not_the_lakes_own_is_never_touched(site):
     folder = abandon(site)
-    names = "notes.txt", ".lake.json.swp", "scratch/mine.hdf5", "results/plot.png", "log/README"
+    names = "notes.txt", ".lake.json.swp", "scratch/mine.hdf5", "cache/plot.png", "log/README"
     backup = folder.with_name("snapshot_061-backup")
     mine = [*(site.lake / name for name in names), folder / "PartType0/todo", backup / "zarr.json"]
     for path in mine:
@@ -140,14 +140,14 @@ def test_only_stale_results_go(site, tmp_path):
         each.ingest()
     site.open("CV_1").apply(image, version=1).compute()
     other.open("CV_1", cache=site.lake).apply(image, version=1).compute()
-    current = site.files("results/**/*")
+    current = site.files("cache/**/*")
     site.open().apply(image, version=1).compute()
     site.write(seed=1)
     site.ingest()
     site.age(days=30)
-    assert site.files("results/**/*") > current
+    assert site.files("cache/**/*") > current
     cl.gc(site.lake)
-    assert site.files("results/**/*") == current
+    assert site.files("cache/**/*") == current
 
 
 @pytest.mark.parametrize("harm", ["changed", "first lost", "last lost", "all lost", "manifest"])

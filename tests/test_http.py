@@ -296,7 +296,7 @@ def test_a_lake_on_a_web_server(archive, lake_root, tmp_path, monkeypatch):
         assert cl.verify(server.url).done
         new = lake.power_spectrum(mesh=6).compute()
         assert (
-            list((tmp_path / "cache").rglob("results/*")) and sorted(lake_root.rglob("*")) == before
+            list((tmp_path / "cache").rglob("cache/*")) and sorted(lake_root.rglob("*")) == before
         )
         monkeypatch.setattr(Statistic, "compute", None)
         xr.testing.assert_equal(lake.power_spectrum(mesh=8).compute(), kept)
@@ -340,7 +340,7 @@ def test_a_password_is_sent_and_never_shown(server, lake_root, tmp_path, capsys,
         lake = cl.open_lake(front.url.replace("//", f"//me:{SECRET}@"))
         spectrum = lake.power_spectrum(mesh=4)
         shown += [repr(lake), lake._repr_html_(), repr(spectrum.compute().attrs)]
-        shown += [repr(dict(spectrum.data.dask)), repr(vars(lake.box().stored.storage))]
+        shown += [repr(dict(spectrum.data.dask)), repr(vars(lake.box()._reader.storage))]
     shown += [*capsys.readouterr(), caplog.text]
     shown += [str(path.read_bytes()) for path in lake_root.rglob("*") if path.is_file()]
     assert not [text for text in shown if SECRET in text]

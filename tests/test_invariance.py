@@ -82,7 +82,7 @@ def test_results_are_the_same_however_things_are_divided(usual, tmp_path, seed):
             found = results_of(tmp_path, pieces)
             box = cl.open_lake(tmp_path / "lake").box()
             assert len(list(box.blocks("dm", []))) > 2
-            assert Catalog(box.stored, "halos").layout.chunk_starts[1] == chunk
+            assert Catalog(box._reader, "halos").layout.chunk_starts[1] == chunk
     for name, result in found.items():
         exact = name in ("cut", "top", "sphere", "stars", "mass function")
         xr.testing.assert_allclose(result, usual[name], rtol=0 if exact else 1e-6, atol=0)

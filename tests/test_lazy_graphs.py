@@ -120,7 +120,7 @@ def test_a_list_that_repeats_itself_computes_each_box_once(lake):
 
 def test_a_large_sweep_leaves_the_index_out_of_what_it_sends(lake, by_reference):
     ratio = counts(lake) / counts(lake.nbody)
-    attempt = lake.sel(run="CV_3", snapshot=90).box().stored.unit.attempt
+    attempt = lake.sel(run="CV_3", snapshot=90).box()._reader.unit.attempt
     assert attempt.encode() not in pickle.dumps(ratio.data)
     with Client(processes=False, n_workers=1, **LOOPBACK), tasks_made() as made:
         assert ratio.sel(run=["CV_3"], snapshot=90).values.tolist() == [101 / 8]

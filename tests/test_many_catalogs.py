@@ -155,7 +155,7 @@ def test_waiting_is_told_from_working():
 
 
 def test_manifests_are_freed_without_the_garbage_collector(lake):
-    catalog = Catalog([box.stored for box in each_box(lake)[:4]], "subhalos")
+    catalog = Catalog([box._reader for box in each_box(lake)[:4]], "subhalos")
     gc.disable()
     try:
         cuts.Cut.of("is_central and GroupLen > id and SubhaloMass > h").choose(catalog)

@@ -236,7 +236,7 @@ def test_a_job_names_a_refused_result_and_goes_on(server, site, tmp_path):
     refusals = [refusal("ExpiredToken")]
     server.meddle = lambda handler, seen: (
         seen.method == "PUT"
-        and "results/" in seen.path
+        and "cache/" in seen.path
         and refusals
         and handler.answer(400, refusals.pop())
     )

@@ -324,7 +324,7 @@ def test_the_index_saves_as_netcdf(lake, tmp_path):
 
 def test_a_run_with_labels_but_no_snapshot_is_all_gaps(tmp_path):
     write(tmp_path, "CV_0", 5)
-    run = ingested(tmp_path).box().stored.run
+    run = ingested(tmp_path).box()._reader.run
     Log.open(Folder(tmp_path / "lake")).commit(msgspec.structs.replace(run, name="CV_1"))
     assert cl.open_lake(tmp_path / "lake").index.present.values.tolist() == [[True], [False]]
 

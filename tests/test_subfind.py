@@ -216,7 +216,7 @@ def test_case_8_replacing_a_catalog_makes_just_its_results_stale(release_root, l
     data["Group"]["GroupMass"] = 2 * data["Group"]["GroupMass"]
     write_catalog(folder(release_root), data)
     assert [outcome.action for outcome in cl.ingest(release_root, lake_root).done] == ["replaced"]
-    entries = {path: path.read_bytes() for path in lake_root.glob("results/*/*.msgpack")}
+    entries = {path: path.read_bytes() for path in lake_root.glob("cache/*/*.msgpack")}
     assert totals() == [2 * before[0], before[1]]
     assert sorted(path.read_bytes() == old for path, old in entries.items()) == [False, True]
 

@@ -53,7 +53,7 @@ def test_computed_maps_stream_from_the_cache_and_outlive_it(tmp_path):
     with pytest.warns(RuntimeWarning, match="left the cache"):
         found.append(cl.learn.open_set(tmp_path / "set").read()[:, 0])
     np.testing.assert_allclose(found, 2 * [(logs - logs.mean()) / logs.std()], atol=1e-4)
-    assert not (tmp_path / "lake" / "results").exists()
+    assert not (tmp_path / "lake" / "cache").exists()
     with pytest.raises(cl.UsageError, match="cache=False"):
         cl.learn.maps_set(cl.open_lake(tmp_path / "lake", cache=False))
 
@@ -68,11 +68,11 @@ def test_maps_that_would_not_fit_in_the_cache_are_refused_before_any_is_computed
     size = 2 * 3 * 2 * 128**2 * 4
     with pytest.raises(cl.ResourceError, match=f"2 boxes take .* but {lake} has room"):
         cl.learn.maps_set(cl.open_lake(lake, cache_size=size - 1), **options)
-    assert not list(lake.glob("results/*"))
+    assert not list(lake.glob("cache/*"))
     # A lake that cannot be written leaves the user's own, smaller cache.
     monkeypatch.setattr("camels_lake.results.cache.HOME_CAP", size - 1)
-    (lake / "results").rmdir()
-    (lake / "results").touch()
+    (lake / "cache").rmdir()
+    (lake / "cache").touch()
     with pytest.raises(cl.ResourceError, match="camels_lake has room"):
         cl.learn.maps_set(cl.open_lake(lake), **options)
     roomy = cl.open_lake(lake, cache=tmp_path / "cache", cache_size=1.1 * size)

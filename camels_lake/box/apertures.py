@@ -12,7 +12,7 @@ from camels_lake import limits
 from camels_lake.box.catalog import ID, Catalog
 from camels_lake.box.particles import factors_of
 from camels_lake.box.snapshot import Snapshot
-from camels_lake.errors import UsageError, check_choice, listing, shown, unknown
+from camels_lake.errors import UsageError, check_choice, check_unitless, listing, shown, unknown
 from camels_lake.schema.fields import QUANTITIES, UNIT_SYSTEMS, Units
 from camels_lake.schema.halos import halo_quantity
 from camels_lake.schema.suites import fiducial_names, is_nbody, twin_names
@@ -115,6 +115,7 @@ def apertures_of(stored: Snapshot, place: Place, units: Units = "comoving") -> A
 
 def _numbers(word: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
     limits.OBJECTS.check_length(f"{word}=", value)
+    check_unitless(word, value)
     with suppress(TypeError, ValueError):
         numbers = np.asarray(value)
         if numbers.dtype.kind in "iuf" and np.isfinite(numbers).all():
@@ -136,7 +137,7 @@ def _centers(value: Any, size: float, unit: str) -> np.ndarray:
 
 
 class Halos:
-    """Some rows of a Subfind catalog."""
+    """Some rows of a Subfind catalog, by their `ids`. `Box.halos` makes one."""
 
     def __init__(self, stored: Snapshot, word: str, chosen: Any, units: Units) -> None:
         self.catalog = Catalog(stored, f"{word}s", "code")
@@ -149,7 +150,7 @@ class Halos:
         self._scale = ratio * _LENGTH.scale(units, own)
 
     def _ids_in(self, table: xr.Dataset, word: str) -> xr.DataArray:
-        stored = self.catalog.stored
+        stored = self.catalog._reader
         run, expected = stored.run, {"kind": self.catalog.kind, "snapshot": stored.number}
         expected |= dict(zip(("suite", "volume", "run"), run.key, strict=True))
         for name, own in expected.items():
@@ -165,10 +166,11 @@ class Halos:
         return table[ID]
 
     def lengths(self, name: str) -> np.ndarray:
+        """Read a position or radius as float64, converted exactly as the particles' are."""
         return self.catalog.read(name, self.ids).astype(float) * self._scale
 
     def product(self, word: str, expression: str) -> np.ndarray:
-        """Such as `2 * Group_R_Crit200`."""
+        """Read a multiple of a length, such as `2 * Group_R_Crit200`, for the option `word`."""
         multiple, names = 1.0, []
         for factor in factors_of(expression):
             try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from camels_lake.box.particles import BOX_ATTRS, Fields, names_of
-from camels_lake.box.snapshot import PARAMETERS, Snapshot
+from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import (
     MissingDataError,
     SourceError,
@@ -18,7 +18,7 @@ from camels_lake.errors import (
     listing,
     unknown,
 )
-from camels_lake.resources import retain_freed_blocks
+from camels_lake.resources import memory, retain_freed_blocks
 from camels_lake.schema.fields import UNIT_SYSTEMS, Frame, Units, scaled
 from camels_lake.schema.halos import HALO_FIELDS, KINDS, VECTORS, components_of, halo_quantity
 from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
@@ -34,6 +34,7 @@ ALL = slice(None)
 ID = "id"
 NONE = -1
 FIRST_SUBHALO = "GroupFirstSub"
+_LEAST_ITEM_BYTES = 4
 
 _COMPONENT = re.compile(r"(?P<name>.+)\[\s*['\"]?(?P<part>\w+)['\"]?\s*\]")
 # A halo reaches its central's fields, and a subhalo its host's: the other kind, and the link.
@@ -118,8 +119,7 @@ def run_number(stored: Snapshot, name: str) -> float | None:
     parameters = stored.run.parameters
     if name not in KNOWN_PARAMETERS and name not in parameters:
         return None
-    stored.note(PARAMETERS)
-    return parameters.get(name, np.nan)
+    return stored.parameters.get(name, np.nan)
 
 
 def open_manifests(boxes: Sequence[Snapshot], product: str) -> bool:
@@ -140,10 +140,9 @@ def open_manifests(boxes: Sequence[Snapshot], product: str) -> bool:
 
 
 class Catalog:
-    """The rows of one box's catalog, or those of several boxes, end to end.
+    """A halo catalog as plain arrays: of one box, or of several, end to end.
 
-    Several boxes must be alike in all that is asked of them. Otherwise a method raises
-    `BoxesDiffer`, so work on many boxes goes through `in_like_groups`.
+    `Box.catalog_columns` and `joined_catalog` make one, and read no rows. `rows` is its length.
     """
 
     def __init__(
@@ -151,18 +150,18 @@ class Catalog:
     ) -> None:
         check_choice("kind of catalog", kind, KINDS)
         check_choice("units", units, UNIT_SYSTEMS)
-        self.boxes = boxes = [stored] if isinstance(stored, Snapshot) else stored
-        self.stored, self.kind, self.units = boxes[0], kind, units
+        self._readers = boxes = [stored] if isinstance(stored, Snapshot) else stored
+        self._reader, self.kind, self.units = boxes[0], kind, units
         self.product, tables, self._known, _ = KINDS[kind]
         product = self.product
         is_slow = open_manifests(boxes, product)
         self._recorded = [box for box in boxes if box.recording]
-        self.note(f"{product}/")
+        self._record(f"{product}/")
         held = shared([tuple(box.sheets(product).sheets) for box in boxes])
         self.table = next((table for table in tables if table in held), "")
         if not self.table:
             raise MissingDataError(
-                f"{self.stored.label} has no {kind}; Rockstar left {listing(held)}."
+                f"{self._reader.label} has no {kind}; Rockstar left {listing(held)}."
             )
         self._stack = SheetStack([box.sheet(product, self.table) for box in boxes], is_slow=is_slow)
         # An empty catalog may store no fields, and then has the usual ones.
@@ -174,19 +173,25 @@ class Catalog:
         self._relatives: Catalog | None = None
         self._numbers: dict[str, np.ndarray | None] = {}
 
-    def note(self, name: str) -> None:
+    def _record(self, name: str) -> None:
         """Record that each box's result depends on an input."""
         for box in self._recorded:
-            box.note(name)
+            box.record(name)
 
     def field_names(self, fields: Fields = None) -> list[str]:
         """The names asked for; by default all that are stored or, without rows, are usual."""
         if fields is not None:
             return [name for name in names_of(fields) if name != ID]
-        self.note(f"{self.product}/{self.table}/")
+        self._record(f"{self.product}/{self.table}/")
         return [name for name in self._fields or self._known if name != ID]
 
+    @property
+    def frame(self) -> Frame:
+        """The a, h and code units that convert the first box's values."""
+        return self._reader.frame(self.product)
+
     def read(self, name: str, rows: Rows = ALL) -> np.ndarray:
+        """Read a column, at a slice of the rows or at row numbers in any order."""
         return self.column(name).read(rows)
 
     def column(self, name: str) -> Column:
@@ -207,16 +212,16 @@ class Catalog:
         """Return each box's value of a name that all its rows share, if it is such a name."""
         if name not in self._numbers:
             if name in ("a", "redshift"):
-                a = np.array([box.a for box in self.boxes])
+                a = np.array([box.a for box in self._readers])
                 self._numbers[name] = a if name == "a" else redshift_of(a)
             else:
-                values = [run_number(box, name) for box in self.boxes]
+                values = [run_number(box, name) for box in self._readers]
                 is_other = shared([value is None for value in values])
                 self._numbers[name] = None if is_other else np.array(values, float)
         return self._numbers[name]
 
     def _has(self, name: str) -> bool:
-        self.note(f"{self.product}/{self.table}/{name}")
+        self._record(f"{self.product}/{self.table}/{name}")
         return self._stack.has(name) or (not self.rows and name in self._known)
 
     def _open(self, name: str) -> Column:
@@ -247,16 +252,17 @@ class Catalog:
             for other in (other for other in held if other.lower() == name.lower()):
                 return self.column(other)
         if name in self._known or name == "is_central":
-            raise MissingDataError(f"{self.stored.label}: the {self.table} table has no {name}.")
+            raise MissingDataError(f"{self._reader.label}: the {self.table} table has no {name}.")
         raise UsageError(unknown(f"field of {self.kind}", name, [*held, *KNOWN_PARAMETERS]))
 
     def _distinct_frames(self) -> tuple[list[Frame], list[int]]:
         """Return the distinct frames of the boxes, and the index of each box's own."""
         if self.units == "physical":
-            frames = [box.frame(self.product) for box in self.boxes]
+            frames = [box.frame(self.product) for box in self._readers]
         else:  # h is then unused, and leaving it out lets the runs of a set share a frame
             frames = [
-                Frame(box.a, 1.0, box.sheets(self.product).header.unit_ratios) for box in self.boxes
+                Frame(box.a, 1.0, box.sheets(self.product).header.unit_ratios)
+                for box in self._readers
             ]
         numbers: dict[Frame, int] = {}
         indexes = [numbers.setdefault(frame, len(numbers)) for frame in frames]
@@ -268,7 +274,7 @@ class Catalog:
         scales = [halo_quantity(name).scale(self.units, frame) for frame in frames]
         for index in (index for index, scale in enumerate(scales) if math.isnan(scale)):
             raise MissingDataError(
-                f"{self.boxes[indexes.index(index)].label}: {name} in physical units needs h, "
+                f"{self._readers[indexes.index(index)].label}: {name} in physical units needs h, "
                 "which none of its files gives. Ingest again with --parameters, or pass "
                 'units="comoving".'
             )
@@ -329,7 +335,7 @@ class Catalog:
             absent = held[rows] != wanted
         if absent.any():
             raise MissingDataError(
-                f"{self.stored.label} has {self.rows:,} {self.kind}, and none with ID "
+                f"{self._reader.label} has {self.rows:,} {self.kind}, and none with ID "
                 f"{listing(wanted[absent])}."
             )
         return rows
@@ -341,7 +347,7 @@ class Catalog:
     def relatives(self) -> "Catalog":
         """Return the subhalos of a catalog of halos, or the other way round."""
         if self._relatives is None:
-            self._relatives = Catalog(self.boxes, _RELATIVES[self.kind][0], self.units)
+            self._relatives = Catalog(self._readers, _RELATIVES[self.kind][0], self.units)
         return self._relatives
 
     def _linked_rows(self, relatives: "Catalog", links: np.ndarray, rows: Rows) -> np.ndarray:
@@ -350,7 +356,7 @@ class Catalog:
         lengths = self.layout.spread(np.diff(starts), rows)
         if (outside := (links < 0) | (links >= lengths)).any():
             first = outside.argmax()
-            box = self.boxes[self.layout.spread(np.arange(len(self.boxes)), rows)[first]]
+            box = self._readers[self.layout.spread(np.arange(len(self._readers)), rows)[first]]
             raise SourceError(
                 f"{box.label}: a {_RELATIVES[self.kind][1]} is {links[first]:,}, but its catalog "
                 f"has {lengths[first]:,} {relatives.kind}."
@@ -387,9 +393,13 @@ class Catalog:
         """Return some rows of one box's catalog, with their labels."""
         import xarray as xr  # which ingestion does without
 
-        variables, stored = {}, self.stored
+        variables, stored = {}, self._reader
         coords: dict[str, Any] = {ID: (ROW, self.read(ID, rows))}
-        for name in self.field_names(fields):
+        names = self.field_names(fields)
+        numbers = len(coords[ID][1]) * sum(math.prod(self.column(n).row_shape) for n in names)
+        advice = "Ask for fewer fields or rows."
+        memory.check(_LEAST_ITEM_BYTES * numbers, f"Reading {self.kind} of {stored.label}", advice)
+        for name in names:
             label = label_of(self.column(name))
             variables[name] = xr.Variable(label.dims, self.read(name, rows), label.attrs)
             coords |= label.coords

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box.apertures import Apertures, Place, apertures_of
-from camels_lake.box.fields import Field, evaluate, read_rows
+from camels_lake.box.fields import Field, check_fits, evaluate, read_rows
 from camels_lake.box.particles import Fields, Particles
 from camels_lake.box.tracers import tracers_in
 from camels_lake.box.visits import Visits, offsets_from
@@ -61,7 +61,7 @@ class Cutout:
     def __init__(
         self, particles: Particles, fields: Fields, place: Place, units: Units, recenter: bool
     ) -> None:
-        apertures = apertures_of(particles.snapshot, place, units)
+        apertures = apertures_of(particles._reader, place, units)
         if len(apertures) != 1:
             raise UsageError(
                 f"This takes one halo or centre, not {len(apertures):,}. `Box.cutouts` takes many."
@@ -98,7 +98,7 @@ def each_cutout(
     particles: Particles, fields: Fields, place: Place, units: Units, recenter: bool
 ) -> Iterator[tuple[int, xr.Dataset]]:
     """Each aperture's number and particles, as soon as the pass has left it behind."""
-    apertures = apertures_of(particles.snapshot, place, units)
+    apertures = apertures_of(particles._reader, place, units)
     reading, names = Reading(apertures, units, recenter), list(particles.open(fields, units))
     sources = [reading.source(particles, name) for name in names]
 
@@ -118,6 +118,7 @@ def _of_tracers(
     rows: list[np.ndarray], fields: list[Field]
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
     every = np.unique(np.concatenate([np.empty(0, np.int64), *rows]))
+    check_fits(fields, len(every), "Reading the tracers of these cutouts")
     arrays = read_rows(fields, every)
     for number, own in enumerate(rows):
         places = every.searchsorted(own)
@@ -127,8 +128,9 @@ def _of_tracers(
 def _in_passes(
     particles: Particles, whole: Visits, fields: list[Field]
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
-    row_bytes = sum(field.dtype.itemsize * int(np.prod(field.row_shape)) for field in fields)
-    held = whole.per_slab(whole.most_rows()).max() * row_bytes
+    most_rows = whole.most_rows()
+    check_fits(fields, int(most_rows.max(initial=0)), f"The largest cutout of {particles.label}")
+    held = whole.per_slab(most_rows).max() * sum(field.row_bytes for field in fields)
     passes = min(1 + int(held // min(_MOST_BYTES_HELD, memory.budget // 4)), len(whole.apertures))
     by_x = np.argsort(whole.apertures.centers[:, 0], kind="stable")
     for numbers in (by_x[turn::passes] for turn in range(passes)):

@@ -124,7 +124,7 @@ def _number(catalog: Catalog, name: str, spread: Callable[[np.ndarray], np.ndarr
     assert numbers is not None
     if (unknown := np.isnan(numbers)).any():
         raise MissingDataError(
-            f"No parameter table gave {catalog.boxes[unknown.argmax()].run.name} a value of "
+            f"No parameter table gave {catalog._readers[unknown.argmax()].run.name} a value of "
             f"{name}. Ingest again with --parameters, or leave the run out."
         )
     return float(numbers[0]) if (numbers == numbers[0]).all() else spread(numbers)
@@ -192,7 +192,7 @@ def _blocks(catalog: Catalog, possible: np.ndarray) -> Iterator[Block]:
     firsts = numbers.searchsorted(layout.first_chunks)
     most = _SLOW_BLOCK_ROWS if catalog.is_slow else _BLOCK_ROWS
     breaks = np.flatnonzero(np.diff(edges[firsts[:-1]] // most)) + 1
-    for start, stop in itertools.pairwise([0, *breaks.tolist(), len(catalog.boxes)]):
+    for start, stop in itertools.pairwise([0, *breaks.tolist(), len(catalog._readers)]):
         first, end = firsts[start], firsts[stop]
         rows = Chunks(numbers[first:end], edges[first : end + 1] - edges[first])
         yield Block(slice(start, stop), rows, edges[firsts[start : stop + 1]] - edges[first])

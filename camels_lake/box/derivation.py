@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from camels_lake.box.derived import BUILT_IN, Derived
+from camels_lake.box.derived import Derived
 from camels_lake.box.fields import Field
-from camels_lake.box.snapshot import DERIVED, PARAMETERS
 from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.schema.fields import SPELLINGS, description_of
 
@@ -19,13 +18,13 @@ def derive(particles: "Particles", name: str, needed_for: tuple[str, ...]) -> Fi
     """A built-in field in comoving units, or a user's in its own."""
     if name in needed_for:
         raise UsageError(f"{name} is derived from itself: {' needs '.join([*needed_for, name])}.")
-    snapshot, chain = particles.snapshot, (*needed_for, name)
-    snapshot.note(f"{DERIVED}/{name}")
-    snapshot.note(f"{particles.kind}/{name}")  # a stored field of this name would take its place
+    snapshot, chain = particles._reader, (*needed_for, name)
+    derived = snapshot.formula(name)
+    snapshot.record(f"{particles.kind}/{name}")  # a stored field of this name would take its place
     attrs = {"long_name": description_of(name)}
     if name in SPELLINGS:
         return _respelt(particles, name, chain, attrs)
-    derived = snapshot.derived.get(name) or BUILT_IN[name]
+    assert derived is not None
     inputs, lacking = {}, []
     for argument in derived.inputs:
         try:
@@ -58,17 +57,17 @@ def _respelt(
 
 
 def _number(particles: "Particles", word: str, name: str) -> float:
-    header, run = particles.header, particles.snapshot.run
+    header = particles.header
     of_header = header.cosmology | {"a": header.frame.a, "h": header.frame.h}
     if word in of_header:
         return of_header[word]
-    particles.snapshot.note(PARAMETERS)
-    if word not in run.parameters:
+    parameters = particles._reader.parameters
+    if word not in parameters:
         raise MissingDataError(
-            f"{particles.snapshot.label}: {name} needs {word}, which neither the header nor a "
+            f"{particles._reader.label}: {name} needs {word}, which neither the header nor a "
             "parameter table gave. Ingest again with --parameters."
         )
-    return run.parameters[word]
+    return parameters[word]
 
 
 def _calling(

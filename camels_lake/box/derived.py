@@ -1,14 +1,11 @@
 """Fields that are computed from others: the built-in ones, and those that users register."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-import cloudpickle
+from typing import Any, Protocol, TypeVar
 
 from camels_lake.box import physics
-from camels_lake.box.functions import as_bound_now
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.schema.fields import FIELDS, SPELLINGS, UNIT_SYSTEMS, Units
 from camels_lake.schema.maps import MAP_FIELDS
@@ -57,17 +54,23 @@ class Derived:
 BUILT_IN = {name: Derived(function) for name, function in physics.FORMULAS.items()}
 
 
-class _Registry(dict[str, Derived]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Keeps a Box picklable by any means, although functions from a notebook are not.
-        return cloudpickle.loads, (cloudpickle.dumps(dict(self)),)
+class UserField(Protocol):
+    """A user's derived field, as it was when a query was made."""
 
+    @property
+    def value(self) -> Derived: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+
+UserFields = Mapping[str, UserField]
 
 _registered: dict[str, Derived] = {}
 
 
 def registered() -> dict[str, Derived]:
-    """The user's fields as they are now. They travel to workers with each box."""
+    """Return the fields that the user has defined."""
     return _registered
 
 
@@ -80,24 +83,22 @@ def derived_field(
     `a`, `h` or any parameter. It returns one row for each particle, in `units`, and is served
     unchanged in every unit system. Use only array operations, since it sees one block at a time.
     Where a snapshot stores a field of the same name, that one is served instead.
-    Cached results follow its code and variables, and those of your own modules and classes that it
-    uses. Raise `version` if a file that it reads changes.
+    Each query takes a copy of it, with your own code and variables that it uses, and cached results
+    follow those. Raise `version` if a file that it reads changes.
     """
     check_choice("system", system, UNIT_SYSTEMS)
 
     def register(function: F) -> F:
-        global _registered
         name = getattr(function, "__name__", repr(function))
         if not name.isidentifier() or name in (*FIELDS, *MAP_FIELDS, *CONSTANTS, "source_row"):
             raise UsageError(f"A derived field needs a name of its own, and {name!r} is not one.")
-        derived = Derived(as_bound_now(function), system, str(units), version)
+        derived = Derived(function, system, str(units), version)
         if not derived.inputs or not derived.takes_names:
             raise UsageError(
                 f"The arguments of {name} must name at least one particle field, "
                 "and none can be starred or positional-only."
             )
-        # A new dict, so that lazy results made earlier keep the definitions they were made with.
-        _registered = _Registry(_registered | {name: derived})
+        _registered[name] = derived
         return function
 
     return register

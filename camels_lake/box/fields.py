@@ -1,14 +1,16 @@
 """Particle fields as a small graph: stored columns at the leaves, array code above them."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from camels_lake.resources import in_order
+from camels_lake.resources import in_order, memory
 from camels_lake.store.columns import CHUNK_ROWS
+from camels_lake.store.manifest import BLOCK_ROWS
 
 _CHUNKS_AT_ONCE = 16
 
@@ -51,7 +53,13 @@ class Field:
         example = make(*(np.empty((0, *item.row_shape), item.dtype) for item in inputs))
         return cls(make, example.dtype, example.shape[1:], attrs, tuple(inputs))
 
+    @property
+    def row_bytes(self) -> int:
+        """The size of one particle's value."""
+        return self.dtype.itemsize * math.prod(self.row_shape)
+
     def read(self, start: int, stop: int) -> np.ndarray:
+        """Read a range of stored rows."""
         return read_together([self], start, stop)[0]
 
 
@@ -69,7 +77,20 @@ def evaluate(fields: Sequence[Field], known: dict[Field, Any]) -> list[Any]:
     return [known[item] for item in fields]
 
 
+def check_fits(fields: Iterable[Field], rows: int, purpose: str) -> None:
+    """Refuse a read whose columns and derived fields exceed the memory budget together."""
+    held, pending = set(), list(fields)
+    while pending:
+        held.add(item := pending.pop())
+        pending += set(item.inputs) - held
+    advice = "Read it in blocks, or ask for fewer fields."
+    memory.check(rows * sum(item.row_bytes for item in held), purpose, advice)
+
+
 def read_together(fields: Sequence[Field], start: int, stop: int) -> list[np.ndarray]:
+    """Read a range of stored rows of several fields. A column that they share is read once."""
+    if stop - start > BLOCK_ROWS:
+        check_fits(fields, stop - start, f"Reading {stop - start:,} particles")
     return evaluate(fields, {leaf: leaf.make(start, stop, np.empty) for leaf in leaves_of(fields)})
 
 

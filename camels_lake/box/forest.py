@@ -1,11 +1,6 @@
 """Finding the way through one run's merger trees, in plain arrays.
 
-A node is named by its row in the layout of `schema/trees.py`. A statistic needs only this:
-
-    forest = Forest(box.stored, "sublink")
-    walk = forest.main_branches(forest.find(box.snapshot, ids))
-    masses = NodeFields(forest).read("SubhaloMass", walk.rows)
-    times = forest.outputs.a[forest.outputs_at(walk.rows)]
+A node is named by its row in the layout of `schema/trees.py`.
 """
 
 from functools import cached_property
@@ -56,7 +51,7 @@ class Forest:
         check_choice("kind of tree", kind, TREE_KINDS)
         self.stored, self.kind, self.about = stored, kind, TREE_KINDS[kind]
         self.sheet = stored.sheets(kind).sheets[NODES]
-        stored.note(f"{kind}/")
+        stored.record(f"{kind}/")
         labels, counts, highest = (self.read(OUTPUTS, n) for n in ("label", "nodes", "highest_id"))
         self.outputs = outputs_of(stored, kind, labels, highest)
         ends = [0, *counts.cumsum().tolist()]
@@ -68,11 +63,10 @@ class Forest:
         self, table: str, name: str, rows: slice | np.ndarray = ALL, component: int | None = None
     ) -> np.ndarray:
         """Stored values."""
-        self.stored.note(f"{self.kind}/{table}/{name}")
-        return self.stored.sheet(self.kind, table).read(name, rows, component)
+        return self.stored.sheet(self.kind, table, [name]).read(name, rows, component)
 
     def has(self, name: str) -> bool:
-        self.stored.note(f"{self.kind}/{NODES}/{name}")
+        self.stored.record(f"{self.kind}/{NODES}/{name}")
         return name in self.sheet.fields
 
     def outputs_at(self, rows: np.ndarray) -> np.ndarray:
@@ -109,7 +103,7 @@ class Forest:
         return found
 
     def catalog(self, number: int, kind: str, units: Units = "code") -> Catalog | None:
-        """The run's catalog at an output, if the lake has it. Opening the trees noted them all."""
+        """The run's catalog at an output, if the lake has it. The trees depend on them all."""
         at = Snapshot(self.stored.storage, self.stored.held, number, {}).unrecorded()
         product, tables = KINDS[kind].product, KINDS[kind].tables
         held = at.peek(product) and at.sheets(product).sheets.keys() & tables
@@ -127,7 +121,7 @@ class Forest:
         name = next(filter(self.has, self.about.witnesses), None)
         if name is None or not len(rows := rows[:_WITNESSES]):
             return
-        ids, at = self.ids(rows), f"at output {catalog.stored.number}"
+        ids, at = self.ids(rows), f"at output {catalog._reader.number}"
         places = self.rows_in(catalog, ids)
         try:
             differs = catalog.read(self.about.witnesses[name], places) != self.read(

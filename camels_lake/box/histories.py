@@ -10,7 +10,7 @@ from camels_lake.box.forest import Forest, Nodes, Walk
 from camels_lake.box.node_fields import NodeFields
 from camels_lake.box.outputs import contradiction
 from camels_lake.box.physics import cosmic_age
-from camels_lake.box.snapshot import PARAMETERS, Snapshot
+from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, listing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.trees import NONE
@@ -145,9 +145,8 @@ class Reading:
 
 
 def _times(forest: Forest) -> dict[str, Values]:
-    forest.stored.note(PARAMETERS)
-    a, run = forest.outputs.a, forest.stored.run
-    age = cosmic_age(a, run.simulated("HubbleParam"), run.simulated("Omega0"))
+    a, cosmology = forest.outputs.a, forest.stored.cosmology
+    age = cosmic_age(a, cosmology("HubbleParam"), cosmology("Omega0"))
     return {
         "redshift": described(redshift_of(a), "redshift"),
         "age": described(age, "age of the universe", "Gyr"),

@@ -85,7 +85,7 @@ def basis(stored: Snapshot) -> str:
         for name in ("Coordinates", PARTICLE_IDS if is_joined(stored) else "source_row"):
             contents[f"{kind}/{name}"] = tables[kind].columns[name].fingerprint
     for name in (f"{SUBFIND}/", *contents):
-        stored.note(name)
+        stored.record(name)
     return fingerprint([contents, stored.manifest.header.box_size])
 
 
@@ -98,8 +98,8 @@ class Members:
     """The membership of one box. Raises unless it was made from today's snapshot and catalog."""
 
     def __init__(self, stored: Snapshot) -> None:
-        # What is noted before an error counts too: a function may go on without members.
-        stored.note(f"{SUBFIND}/")
+        # What is recorded before an error counts too: a function may go on without members.
+        stored.record(f"{SUBFIND}/")
         stored.has(MEMBERS)
         if why := obstacle(stored):
             raise MissingDataError(f"{stored.label}: the members of halos are unknown, as {why}")

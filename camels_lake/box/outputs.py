@@ -31,7 +31,7 @@ def contradiction(stored: Snapshot, product: str, cause: str) -> SourceError:
 def outputs_of(
     stored: Snapshot, product: str, labels: np.ndarray, highest_ids: np.ndarray
 ) -> Outputs:
-    stored.note(CATALOGS_HELD)
+    stored.record(CATALOGS_HELD)
     times: dict[int, float] = {}
     for rows in (stored.held.rows[p] for p in reversed(CATALOGS) if p in stored.held.rows):
         times |= zip(rows["snapshot"].tolist(), rows["a"].tolist(), strict=True)

@@ -1,20 +1,22 @@
 """The particles of one species, as plain arrays in a chosen unit system."""
 
+import math
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from camels_lake import limits
 from camels_lake.box.derivation import derive
 from camels_lake.box.derived import BUILT_IN
-from camels_lake.box.fields import Field, read_together
+from camels_lake.box.fields import Field, evaluate, leaves_of, read_together
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, check_choice, unknown
+from camels_lake.kernels.blocks import Block
 from camels_lake.resources import cores, in_order, retain_freed_blocks
 from camels_lake.schema.fields import (
     COMMON_FIELDS,
@@ -32,7 +34,7 @@ from camels_lake.schema.fields import (
     unit_conflict,
 )
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW
+from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS, SOURCE_ROW
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -45,6 +47,7 @@ ID_FIELDS = {"halos": "GroupID", "subhalos": "SubhaloID"}
 JOINED_AT_ONCE = 1 << 24  # tracers; each such stretch takes one pass over the parents' IDs
 _MOST_BLOCKS_AHEAD = 4
 
+T = TypeVar("T")
 Fields = str | Iterable[str] | None
 
 _COMPONENT = re.compile(r"(?P<name>.+)\[(?P<index>\d+)\]")
@@ -59,6 +62,7 @@ def names_of(fields: str | Iterable[str]) -> list[str]:
 
 
 def factors_of(expression: str) -> list[str]:
+    """Return the names in a product of fields, such as `Masses*Temperature`."""
     limits.EXPRESSION.check_length("A product of fields", expression)
     return [name.strip() for name in expression.split("*")]
 
@@ -75,12 +79,25 @@ def _multiply(first: Any, *others: Any) -> Any:
 
 
 class Particles:
-    """One species of a snapshot. A particle type, such as `PartType4`, gives all of its rows."""
+    """One species of a box, as plain arrays. `Box.species` makes one, and reads no particles.
+
+    Rows are those of the stored table, which is sorted into slabs along x. Stars and winds share
+    a table: `members` picks the species' rows, and `block_maker` does so by itself.
+
+    Attributes
+    ----------
+    name, kind
+        The species and its particle type, such as "gas" and "PartType0".
+    stored_rows
+        The length of the table.
+    header
+        The same as `Box.header`.
+    """
 
     def __init__(self, snapshot: Snapshot, species: str) -> None:
         if species not in PARTICLE_TYPES:
             check_choice("species", species, SPECIES)
-        self.snapshot = snapshot
+        self._reader = snapshot
         self.species = species
         self.kind = SPECIES.get(species, species)
         self.header = snapshot.manifest.header
@@ -95,6 +112,29 @@ class Particles:
         return self.table.cells.slab_offsets if self.table and self.table.cells else [0, 0]
 
     @property
+    def label(self) -> str:
+        """The box's name in messages."""
+        return self._reader.label
+
+    def cell_starts(self) -> np.ndarray:
+        """Read the first stored row of each cell of the spatial index, over (x, y, z)."""
+        if not (self.table and self.table.cells):
+            return np.zeros((1, 1, 1), np.int64)
+        shape = self.table.cells.shape
+        starts = self._reader.column(self.kind, CELL_OFFSETS).read(0, math.prod(shape))
+        return starts.astype(np.int64).reshape(shape)
+
+    @property
+    def mass_sums(self) -> tuple[float, float]:
+        """The sums of m and of m^2 over the table, with m in Msun/h. Reads no particles.
+
+        They are zero if the masses were not ingested.
+        """
+        self._reader.record(f"{self.kind}/Masses")
+        unit, number = self._reader.unit, PARTICLE_TYPES.index(self.kind)
+        return unit.mass[number], unit.squared_mass[number]
+
+    @property
     def table_mass(self) -> float:
         """The mass that all these particles share, in code units; zero if each has its own."""
         listed = self.table is not None and "Masses" in self.table.source_fields
@@ -105,6 +145,8 @@ class Particles:
         """Whether there is anything to paint. Type 3 is tracers in CAMELS, but mass in a zoom."""
         if self.table is None or self.kind != SPECIES["tracers"]:
             return self.table is not None
+        self._reader.record(f"{self.kind}/Coordinates")
+        self._reader.record(f"{self.kind}/Masses")
         fields = self.table.source_fields
         return "Coordinates" in fields and ("Masses" in fields or self.table_mass > 0)
 
@@ -116,10 +158,10 @@ class Particles:
         """The names asked for, or by default all that were ingested."""
         if fields is not None:
             return [name for name in names_of(fields) if name != SOURCE_ROW]
-        self.snapshot.note(f"{self.kind}/")
+        self._reader.record(f"{self.kind}/")
         massive = not self.are_tracers
         if self.table is None:
-            held = self.snapshot.manifest.fields | {"Masses"}
+            held = self._reader.manifest.fields | {"Masses"}
             return [name for name in COMMON_FIELDS if name in held] if massive else []
         implied = ["Masses"] if massive and self.table_mass else []
         return self.table.fields + implied
@@ -157,14 +199,15 @@ class Particles:
             if len(whole.row_shape) != 1 or index >= whole.row_shape[0]:
                 raise UsageError(f"There is no {name}: its rows have shape {whole.row_shape}.")
             return Field.computed(lambda values: values[:, index], [whole], whole.attrs)
-        own = self.snapshot.derived.get(name)
+        own = name in self._reader.derived
         # The source's column wins even if it was left out, so values never depend on ingestion.
         in_source = stored or (self.table is not None and name in self.table.source_fields)
         derived = not in_source and (own or name in BUILT_IN or name in SPELLINGS)
         if not (in_source or derived or name == SOURCE_ROW or name in FIELDS):
             from camels_lake.box.tracers import joined_field  # which builds on this module
 
-            self.snapshot.note(f"{self.kind}/{name}")
+            self._reader.record(f"{self.kind}/{name}")
+            self._reader.formula(name)  # the user may yet define it
             if joined := joined_field(self, name, units):
                 return joined
         system: Units = "comoving" if derived else "code"
@@ -186,10 +229,10 @@ class Particles:
         return Field.computed(lambda values: scaled(values, scale), [base], attrs)
 
     def _stored(self, name: str, needed_for: tuple[str, ...] = ()) -> Field:
-        self.snapshot.note(f"{self.kind}/{name}")  # a result may depend on its absence, too
+        self._reader.record(f"{self.kind}/{name}")  # a result may depend on its absence, too
         attrs = {"long_name": "row in the source" if name == SOURCE_ROW else description_of(name)}
         if self.table and name in self.table.columns:
-            reader = self.snapshot.column(self.kind, name)
+            reader = self._reader.column(self.kind, name)
             if conflict := unit_conflict(name, self.table.attributes.get(name, {})):
                 attrs["unit_conflict"] = conflict
             return Field(reader.read, np.dtype(reader.column.dtype), reader.column.shape[1:], attrs)
@@ -202,7 +245,7 @@ class Particles:
 
     def _empty(self, name: str) -> np.ndarray | None:
         """A field of a species without particles, shaped as in the other species."""
-        for table in self.snapshot.manifest.tables.values():
+        for table in self._reader.manifest.tables.values():
             if column := table.columns.get(name):
                 return np.empty((0, *column.shape[1:]), column.dtype)
         if known := FIELDS.get(name):
@@ -211,7 +254,7 @@ class Particles:
 
     def lacks(self, name: str, needed_for: tuple[str, ...] = ()) -> Exception:
         purpose = f"{needed_for[0]} needs {name}, but " if needed_for else ""
-        where = f"{self.snapshot.label}: {purpose}"
+        where = f"{self._reader.label}: {purpose}"
         if self.table and name in self.table.source_fields:
             # The command line knows neither products nor the user's own fields.
             wanted = next((word for word in needed_for if word in FIELDS | MAP_FIELDS), name)
@@ -223,7 +266,7 @@ class Particles:
             return self.lacks(self.table.source_fields[0])
         if self.table and name in FIELDS:
             return MissingDataError(f"{where}the source has no {name} for {self.name}.")
-        derived = [*BUILT_IN, *self.snapshot.derived, *ID_FIELDS.values()]
+        derived = [*BUILT_IN, *self._reader.derived, *ID_FIELDS.values()]
         choices = [*self.table.source_fields, *derived] if self.table else FIELDS
         return UsageError(where + unknown(f"field of {self.name}", name, choices))
 
@@ -231,7 +274,7 @@ class Particles:
     def _wind_marker(self) -> Field | None:
         if self.species not in ("stars", "wind") or self.table is None:
             return None
-        self.snapshot.note(f"{self.kind}/{WIND_MARKER}")
+        self._reader.record(f"{self.kind}/{WIND_MARKER}")
         return self._stored(WIND_MARKER) if any(self.table.wind_rows) else None
 
     def members(self, start: int, stop: int) -> np.ndarray | slice:
@@ -255,6 +298,27 @@ class Particles:
             blocks.append((start, stop, winds if self.species == "wind" else stop - start - winds))
         return blocks
 
+    def block_maker(
+        self, fields: Sequence[Field], finish: Callable[..., T]
+    ) -> Callable[[int, int], Block[T]]:
+        """Return a function from a range of stored rows to a block for either device.
+
+        A block is read when it is used, and is `finish(*values)` of the species' rows of `fields`.
+        """
+        membership = self.membership
+        wanted = [*fields, membership] if membership else fields
+        leaves = leaves_of(wanted)
+
+        def load(start: int, stop: int, empty: Callable[..., Any]) -> list[Any]:
+            return [leaf.make(start, stop, empty) for leaf in leaves]
+
+        def make(columns: list[Any]) -> T:
+            values = evaluate(wanted, dict(zip(leaves, columns, strict=True)))
+            chosen = (array[values[-1]] for array in values[:-1]) if membership else values
+            return finish(*chosen)
+
+        return lambda start, stop: Block(partial(load, start, stop), make)
+
     def dataset(self, fields: dict[str, Field], arrays: dict[str, Any]) -> "xr.Dataset":
         """Label the arrays of `fields`, eager or lazy."""
         import xarray as xr  # which ingestion does without
@@ -263,9 +327,9 @@ class Particles:
             name: xr.Variable(dimensions_of(name, field.row_shape), arrays[name], field.attrs)
             for name, field in fields.items()
         }
-        run, frame = self.snapshot.run, self.header.frame
+        run, frame = self._reader.run, self.header.frame
         attrs = {"species": self.species, "suite": run.suite, "volume": run.volume}
-        of_box = run.name, self.snapshot.number, frame.a, frame.h, self.header.size
+        of_box = run.name, self._reader.number, frame.a, frame.h, self.header.size
         attrs_of_box = dict(zip(BOX_ATTRS, of_box, strict=True))
         coords = {SOURCE_ROW: variables.pop(SOURCE_ROW)}
         return xr.Dataset(variables, coords, attrs | attrs_of_box)
@@ -286,7 +350,7 @@ class Particles:
         if not self.stored_rows or self.species in ("stars", "wind"):
             return in_order(lambda block: self.load(fields, *block[:2]), self.blocks(), ahead=ahead)
         eager = {name: field for name, field in fields.items() if name != SOURCE_ROW}
-        source_rows = self.snapshot.column(self.kind, SOURCE_ROW)
+        source_rows = self._reader.column(self.kind, SOURCE_ROW)
 
         def load(block: tuple[int, int, int]) -> "xr.Dataset":
             start, stop, _ = block

@@ -30,8 +30,8 @@ def stored_radii(box: "Box", kind: str, device: Device, near: Surroundings | Non
             return cached
 
     def compute(fresh: "Box") -> np.ndarray:
-        particles = Particles(fresh.stored, kind)
-        with memory.reserve(memory_for_radii(particles), f"The radii of {box.stored.label}"):
+        particles = fresh.species(kind)
+        with memory.reserve(memory_for_radii(particles), f"The radii of {box.label}"):
             if near or resolve(device) == "cpu":
                 return neighbour_radii(_slabs(particles), SMOOTHING.neighbours, near)
             from camels_lake.kernels.gpu import card, radii
@@ -54,7 +54,7 @@ def resident_radii(box: "Box", kind: str) -> "Resident | np.ndarray":
 
     if (cached := step_cache_of(box).find_step(box, _cache_key(kind))) is not None:
         return cached
-    found, reads = trace(box, lambda fresh: _on_gpu(Particles(fresh.stored, kind)))
+    found, reads = trace(box, lambda fresh: _on_gpu(fresh.species(kind)))
 
     def keep(radii: np.ndarray) -> None:
         step_cache_of(box).store_step(box, _cache_key(kind), radii, reads)
@@ -89,4 +89,5 @@ def _slabs(particles: Particles) -> Slabs:
 
 
 def memory_for_radii(particles: Particles) -> int:
+    """Return the bytes that computing a species' radii takes on the CPU."""
     return radii_bytes(_slabs(particles))

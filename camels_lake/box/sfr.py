@@ -23,25 +23,28 @@ _COLUMNS = {
 }
 
 
-def opened_log(stored: Snapshot) -> SheetReader:
-    """Any column can tell a restart, so a result depends on them all."""
-    reader = stored.sheet("sfr", "steps")
-    for name in ("", *reader.sheet.fields):
-        stored.note(f"sfr/steps/{name}")
-    return reader
+def _opened(stored: Snapshot) -> SheetReader:
+    """Any column can tell a restart, so a result depends on them all, and on their list."""
+    return stored.sheet("sfr", "steps", ["", *stored.sheets("sfr").sheets["steps"].fields])
 
 
-def logged_rates(stored: Snapshot) -> tuple[np.ndarray, np.ndarray]:
-    """Just the scale factor and the rate in Msun/yr of each step, as last run."""
-    a = (reader := opened_log(stored)).read("a")
-    kept = ~_done_again(reader, a)
-    return a[kept], reader.read("sfr")[kept]
+class StarFormationLog:
+    """A run's `sfr.txt` as plain arrays. `Box.sfr_columns` makes one, and reads no rows."""
+
+    def __init__(self, stored: Snapshot) -> None:
+        self._steps = _opened(stored)
+
+    def rates(self) -> tuple[np.ndarray, np.ndarray]:
+        """Read the scale factor and the rate in Msun/yr of each step, as last run."""
+        a = self._steps.read("a")
+        kept = ~_done_again(self._steps, a)
+        return a[kept], self._steps.read("sfr")[kept]
 
 
 def sfr_log(stored: Snapshot, units: Units, repeats: bool) -> xr.Dataset:
     check_choice("units", units, UNIT_SYSTEMS)
     check_flags({"repeats": repeats}, "repeats")
-    reader, frame = opened_log(stored), Frame(1.0, stored.run.simulated("HubbleParam"))
+    reader, frame = _opened(stored), Frame(1.0, stored.run.simulated("HubbleParam"))
     columns = {name: reader.read(name) for name in reader.sheet.fields}
     rows = np.arange(reader.sheet.rows)
     if not repeats:

@@ -1,18 +1,20 @@
 """What a lake has of one run at one output, and the record of what has been read from it."""
 
 import math
+from collections.abc import Iterable
 from functools import cache
 from typing import cast
 
-from camels_lake.box.derived import Derived
+from camels_lake.box.derived import BUILT_IN, Derived, UserFields
 from camels_lake.box.physics import HYDROGEN_TABLES
 from camels_lake.errors import MissingDataError, SourceError
 from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
 from camels_lake.schema.halos import halo_quantity
-from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING
+from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.schema.outputs import distance
 from camels_lake.schema.products import (
     CATALOGS,
+    KEPT,
     MEMBERS,
     PRODUCTS,
     SNAPSHOT,
@@ -40,6 +42,9 @@ Dependencies = dict[str, str]  # the fingerprint of each input that was read, by
 FRAME = "frame"
 HEADER = "header"
 PARAMETERS = "parameters"
+COSMOLOGY = "cosmology"
+LABELS = "labels"
+ROWS = "rows"
 DERIVED = "derived"
 MAP = "map"
 HAS = "has"
@@ -66,22 +71,26 @@ def _scaling(field: str) -> str:
 
 
 class Snapshot:
-    """Every input has a name and a fingerprint. A cached result is valid while those it read are.
+    """Every input has a name and a fingerprint. A stored result is valid while those it read are.
 
-    The names are FRAME for a, h and the size, PARAMETERS, `has/subfind` for a product's presence,
-    HEADER for the snapshot's, `PartType0/` for the list of a type's fields, `PartType0/Masses` for
-    a column, `derived/Temperature` for a formula, `map/T` for a map's, and `subfind/`,
-    `subfind/Group/` and `subfind/Group/GroupPos` for the header, list and fields of a sheet.
+    Stored results hold these names and fingerprints, so neither may ever change.
+
+    | Name | Stands for |
+    |---|---|
+    | `frame` | a, h and the size |
+    | `labels`, `parameters`, `cosmology/Omega0` | the run's name and set; its parameters |
+    | `has/subfind`, `rows/subfind` | a product's presence; the length of each of its tables |
+    | `header`, `PartType0/`, `PartType0/Masses` | a snapshot's header, list of fields and column |
+    | `subfind/`, `subfind/Group/`, `subfind/Group/GroupPos` | the same of any other product |
+    | `derived/Temperature`, `map/T` | the formula of a field, or of a map |
     """
 
-    def __init__(
-        self, storage: Storage, held: Holdings, number: int, derived: dict[str, Derived]
-    ) -> None:
+    def __init__(self, storage: Storage, held: Holdings, number: int, derived: UserFields) -> None:
         self.storage = storage
         self.held = held
         self.run = held.run
         self.number = number  # WHOLE_RUN for a statistic of all outputs
-        self.derived = derived  # the user's own fields
+        self.derived = derived
         self.reads: Dependencies = {}
         self.recording = True
         self._units: dict[str, Unit | None] = {}
@@ -90,6 +99,14 @@ class Snapshot:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Snapshot, (self.storage, self.held.around(self.number), self.number, self.derived)
+
+    def cache_identity(self) -> object:
+        """Return what tells this box from others when a user's function refers to it."""
+        units = self.held.around(self.number).rows.items()
+        attempts = {
+            product: rows["attempt"].tobytes() for product, rows in units if product != KEPT
+        }
+        return fingerprint([self.run, self.number, attempts]), self.derived
 
     def afresh(self) -> "Snapshot":
         return Snapshot(self.storage, self.held, self.number, self.derived)
@@ -113,7 +130,7 @@ class Snapshot:
 
     def has(self, product: str) -> bool:
         if self.recording:
-            self.note(f"{HAS}/{product}")
+            self.record(f"{HAS}/{product}")
         return self.peek(product) is not None
 
     def unit_of(self, product: str) -> Unit:
@@ -130,6 +147,32 @@ class Snapshot:
     @property
     def unit(self) -> Unit:
         return self.unit_of(SNAPSHOT)
+
+    def row_counts(self, product: str) -> tuple[int, ...]:
+        """Return the length of each of a product's tables. Reads only the index."""
+        rows = self.unit_of(product).rows
+        self.record(f"{ROWS}/{product}")
+        return rows
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        self.record(PARAMETERS)
+        return self.run.parameters
+
+    def cosmology(self, name: str) -> float:
+        """Return a cosmological parameter with all its digits, or NaN if nothing states it."""
+        if self.recording:
+            self.record(f"{COSMOLOGY}/{name}")
+        return self.run.simulated(name)
+
+    def formula(self, name: str) -> Derived | None:
+        """Return the user's or the built-in derived field of this name, if there is one."""
+        self.record(f"{DERIVED}/{name}")
+        return self.derived[name].value if name in self.derived else BUILT_IN.get(name)
+
+    def map_field(self, name: str) -> MapField | None:
+        self.record(f"{MAP}/{name}")
+        return MAP_FIELDS.get(name)
 
     @property
     def a(self) -> float:
@@ -161,8 +204,8 @@ class Snapshot:
     def files(self, product: str) -> Storage:
         """The storage, for reading a unit's files."""
         unit = self.unit_of(product)
-        place = self.storage, self.run.key, product, unit.snapshot, unit.version
-        files = DroppedFiles(*place, self.reads) if unit.dropped else UnitFiles(*place)
+        kind = DroppedFiles if unit.dropped else UnitFiles
+        files = kind(self.storage, self.run.key, product, unit.snapshot, unit.version, self.reads)
         return cast(Storage, files)
 
     @property
@@ -174,7 +217,7 @@ class Snapshot:
         # Before Python 3.12, cached_property would make all boxes wait for one another's reads.
         if self._manifest is None:
             self._manifest = read_manifest(self.files(SNAPSHOT), self.prefix)
-            self.note(HEADER)
+            self.record(HEADER)
         return self._manifest
 
     def sheets(self, product: str) -> SheetContents:
@@ -200,8 +243,10 @@ class Snapshot:
                 "Replace the one that is wrong, and ingest again."
             )
 
-    def sheet(self, product: str, table: str) -> SheetReader:
-        """Whoever reads a field from it notes `{product}/{table}/{field}`."""
+    def sheet(self, product: str, table: str, fields: Iterable[str] = ()) -> SheetReader:
+        """Return the reader of a table. A result depends on the `fields` that are named here."""
+        for field in fields:
+            self.record(f"{product}/{table}/{field}")
         return SheetReader(self.files(product), self.sheets(product).sheets[table])
 
     def fingerprint(self, name: str) -> str:
@@ -209,9 +254,15 @@ class Snapshot:
             return fingerprint(self.run.parameters)
         if name == FRAME:
             return fingerprint([self.a, self.size, self.run.simulated("HubbleParam")])
+        if name == LABELS:
+            return fingerprint([self.run.name, self.run.set])
         kind, _, field = name.partition("/")
         if kind == HAS:
             return str(self.peek(field) is not None)
+        if kind == ROWS:
+            return str(unit.rows) if (unit := self.peek(field)) else "absent"
+        if kind == COSMOLOGY:
+            return repr(self.run.simulated(field))
         if name == CATALOGS_HELD:
             held = (self.held.rows[p] for p in CATALOGS if p in self.held.rows)
             return fingerprint([rows["attempt"].tobytes() for rows in held])
@@ -222,11 +273,8 @@ class Snapshot:
         if kind == MAP:
             return fingerprint([MAP_FIELDS.get(field), SMOOTHING])
         if kind == DERIVED:
-            if own := self.derived.get(field):
-                from camels_lake.box.recipes import recipe_of  # it imports xarray
-
-                return recipe_of(own)
-            return fingerprint(_definition(field))
+            own = self.derived.get(field)
+            return own.fingerprint if own else fingerprint(_definition(field))
         if not self.peek(SNAPSHOT):
             return "absent"
         if name == HEADER:
@@ -262,11 +310,11 @@ class Snapshot:
         columns = sum(other.width for other in sheet.fields.values() if other.dtype == dtype)
         return sum(sheet.packs[dtype].shard_sizes) * width // columns
 
-    def note(self, name: str) -> None:
+    def record(self, name: str) -> None:
         """Record that a result depends on an input."""
         if self.recording and name not in self.reads:
             self.reads[name] = self.fingerprint(name)
 
     def column(self, kind: str, field: str) -> ColumnReader:
-        self.note(f"{kind}/{field}")
+        self.record(f"{kind}/{field}")
         return ColumnReader(self.files(SNAPSHOT), self.manifest.tables[kind].arrays[field])

@@ -26,7 +26,7 @@ def parents_of(particles: Particles) -> list[Particles]:
     """The particle types that may carry these, if they are tracers."""
     if not particles.are_tracers:
         return []
-    stored = particles.snapshot
+    stored = particles._reader
     kinds = [kind for kind in _CARRIERS if kind in stored.manifest.tables]
     return [Particles(stored, kind) for kind in kinds or _CARRIERS[:1]]
 
@@ -53,7 +53,7 @@ def _locate(parents: list[Particles], wanted: np.ndarray) -> np.ndarray:
             for rows, places in matches(parent, PARTICLE_IDS, index):
                 if (twice := index.claim(places)) is not None:
                     raise SourceError(
-                        f"{parent.snapshot.label}: the parent of a tracer is ambiguous, as "
+                        f"{parent._reader.label}: the parent of a tracer is ambiguous, as "
                         f"{twice} is a duplicate among the {PARTICLE_IDS}."
                     )
                 own[places, 0], own[places, 1] = number, rows
@@ -76,7 +76,7 @@ def joined_field(particles: Particles, name: str, units: Units) -> Field | None:
     if parents and (catalog_of(name) or name.startswith(_PARENT)):
         places = particles.field(_PLACES, "code")  # one join serves all such fields
         return _parent_field(parents, name.removeprefix(_PARENT), units, places)
-    return halo_field(particles.snapshot, particles.kind, name, units) if catalog_of(name) else None
+    return halo_field(particles._reader, particles.kind, name, units) if catalog_of(name) else None
 
 
 def _parent_field(parents: list[Particles], name: str, units: Units, places: Field) -> Field:

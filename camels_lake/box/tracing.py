@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
-from camels_lake.box.snapshot import FRAME, HAS, NO_TWIN, TWIN, Dependencies, Snapshot
+from camels_lake.box.snapshot import (
+    CATALOGS_HELD,
+    FRAME,
+    HAS,
+    NO_TWIN,
+    TWIN,
+    Dependencies,
+    Snapshot,
+)
+from camels_lake.schema.products import CATALOGS
 
 if TYPE_CHECKING:
     from camels_lake.box.box import Box
@@ -35,7 +44,7 @@ class StepCache(Protocol):
 
 def reader_of(box: "Box") -> Snapshot:
     """Return the reader behind a box."""
-    return box.stored
+    return box._reader
 
 
 def step_cache_of(box: "Box") -> StepCache:
@@ -50,7 +59,7 @@ def with_empty_trace(box: "Box", *, recording: bool = True) -> "Box":
     """
     fresh = type(box)(reader_of(box).afresh(), box._twin and box._twin.afresh(), box._steps)
     reader_of(fresh).recording = recording
-    reader_of(fresh).note(FRAME)
+    reader_of(fresh).record(FRAME)
     return fresh
 
 
@@ -92,11 +101,15 @@ def products_in(dependencies: Iterable[tuple[str, str]]) -> list[str]:
 
 def rests_on_dropped_data(box: "Box", dependencies: Dependencies) -> bool:
     """Return whether a result read a product, of the box or its twin, that has been dropped."""
-    return any(
-        reader and (unit := reader.peek(product)) and unit.dropped
-        for reader, name, value in _by_reader(box, dependencies)
-        for product in products_in([(name, value)])
-    )
+    for reader, name, value in _by_reader(box, dependencies):
+        if reader is None:
+            continue
+        units = [reader.peek(product) for product in products_in([(name, value)])]
+        if name == CATALOGS_HELD:
+            units += [unit for product in CATALOGS for unit in reader.held.units(product).values()]
+        if any(unit and unit.dropped for unit in units):
+            return True
+    return False
 
 
 def stored_bytes(box: "Box", names: Iterable[str]) -> int:

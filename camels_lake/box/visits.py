@@ -55,7 +55,7 @@ class Visits:
         offsets: bool = True,
     ) -> None:
         self.apertures, self._fields = apertures, list(fields)
-        table, stored = particles.table, particles.snapshot
+        table, stored = particles.table, particles._reader
         if table and not table.cells:
             raise UsageError(
                 f"{particles.name.capitalize()} have no positions to visit. `cutouts` finds "

@@ -37,6 +37,7 @@ _COMMANDS = (
     host.verify,
     upkeep.gc,
     upkeep.drop,
+    upkeep.migrate,
     catalog.catalog,
     spectra.spectra,
     maps.maps,

@@ -53,7 +53,6 @@ def show_estimate(lake: "Lake", statistic: str, options: dict[str, Any]) -> None
 
     if options.pop("published", False):
         raise UsageError("--published computes nothing, so there is nothing to estimate.")
-    options.pop("errors", None)
     click.echo(lake.estimate(getattr(stats, statistic), **options))
 
 

@@ -1,4 +1,4 @@
-"""Commands that free space: gc, drop."""
+"""Commands that look after a lake: gc, drop, migrate."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import click
 from camels_lake.cli.words import choice_option, selection_options
 
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Only say what would be freed.")
+_cache_option = click.option("--cache", metavar="FOLDER", help="A cache whose results to keep too.")
 
 
 @click.command()
@@ -24,7 +25,8 @@ def gc(lake: str, **options: Any) -> None:
 @click.argument("lake")
 @selection_options
 @choice_option("--products", str, "NAMES", "What to drop. Default: snapshot.")
-@click.option("--cache", metavar="FOLDER", help="A cache whose results are to be kept too.")
+@_cache_option
+@click.option("--force", is_flag=True, help="Go on even where no result would be kept.")
 @_dry_run_option
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 def drop(lake: str, yes: bool, dry_run: bool, **options: Any) -> None:
@@ -34,10 +36,22 @@ def drop(lake: str, yes: bool, dry_run: bool, **options: Any) -> None:
     """
     import camels_lake
 
-    if dry_run or not yes:
-        click.echo(camels_lake.drop_particles(lake, dry_run=True, **_given(options)))
-    if not dry_run and (yes or click.confirm("Drop them?", abort=True)):
+    planned = camels_lake.drop_particles(lake, dry_run=True, **_given(options))
+    if dry_run or not planned.refused:
+        click.echo(planned)
+    if not dry_run and (yes or planned.refused or click.confirm("Drop them?", abort=True)):
         click.echo(camels_lake.drop_particles(lake, **_given(options)))
+
+
+@click.command()
+@click.argument("lake")
+@_cache_option
+def migrate(lake: str, cache: str | None) -> None:
+    """Raise LAKE to the current format, and name the results of dropped data in its log."""
+    import camels_lake
+
+    count = camels_lake.migrate(lake, cache=cache)
+    click.echo(f"The lake has the current format. {count:,} dropped units keep results.")
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

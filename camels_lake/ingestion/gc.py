@@ -8,10 +8,10 @@ from datetime import timedelta
 
 from camels_lake.box.snapshot import Dependencies
 from camels_lake.errors import DamagedLakeError, UsageError, check_flags, listing
-from camels_lake.ingestion.stale import is_stale
-from camels_lake.results.kept import remove_dead_results
+from camels_lake.results.cache import Cache
+from camels_lake.results.cache_gc import remove_dead_results
 from camels_lake.results.keys import box_name
-from camels_lake.results.result_dependencies import irreplaceable
+from camels_lake.results.result_dependencies import InputFinder, irreplaceable
 from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.store.attempts import Freed, Needs, attempts_in, clear
 from camels_lake.store.log import Log
@@ -26,7 +26,7 @@ _LONGEST_DOWNLOAD = 86400
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?([smhd])|0")
 _LEFTOVER = re.compile(
-    r"\.(lake\.json|checkpoint\.msgpack)\.[0-9a-f]{12}"
+    r"\.(lake\.json|checkpoint\.msgpack|last-commit\.json)\.[0-9a-f]{12}"
     r"|log/\d{6}/\.\d{9}\.json\.[0-9a-f]{12}"
     r"|cache/[0-9a-f]{20}/\.[0-9a-f]{32}\.msgpack\.[0-9a-f]{12}"
     r"|scratch/tmp\w{8}"
@@ -35,7 +35,7 @@ _DOWNLOAD_LOCK = re.compile(r"(scratch/download-[^/]+-[0-9a-f]{12})\.lock")
 
 
 def gc(lake: Location, *, grace: str | timedelta | int = GRACE, dry_run: bool = False) -> Freed:
-    """Remove abandoned attempts, replaced data and stale results, once `grace` has passed.
+    """Remove abandoned attempts, replaced data and stale cached results, once `grace` has passed.
 
     `grace` is such as "7d", "12h", "30m" or 0. Any is safe beside writers, but one whose attempt
     is removed starts it again, and a reader whose data is removed must reopen the lake.
@@ -71,6 +71,7 @@ def _remove_data(log: Log, before: float, freed: Freed) -> None:
     current = [(run, p, rows) for p, held in log.unit_rows.items() for run, rows in held.items()]
     needs.add((run, product, unit) for run, product, rows in current for unit in from_rows(rows))
     attempts, foreign = attempts_in(log.storage, "data", needs.columns)
+    attempts += attempts_in(log.storage, "results", needs.columns)[0]
     settled = time.time() - _LEAST_UNGUARDED_AGE
     if not log.entries and any(file.modified < settled for a in attempts for file in a.manifest):
         raise DamagedLakeError(
@@ -92,8 +93,10 @@ def _remove_results(log: Log, before: float, freed: Freed) -> None:
     # Even what is unreadable: a backup or another version may yet make sense of it.
     spared = functools.lru_cache(1)(lambda entries: irreplaceable(log))
 
+    inputs = InputFinder(log)
+
     def is_useless(box: str, reads: Dependencies | None) -> bool:
-        return reads is None or is_stale(log, boxes[box], reads)
+        return reads is None or inputs.is_stale(boxes[box], reads)
 
     def is_dead(box: str, reads: Dependencies | None) -> bool:
         if box not in boxes:  # of another lake, which keeps its results here
@@ -103,7 +106,8 @@ def _remove_results(log: Log, before: float, freed: Freed) -> None:
         log.catch_up()
         return box not in spared(log.entries) and is_useless(box, reads)
 
-    remove_dead_results(log.storage, before, is_dead, freed)
+    for layout in Cache.of(log, False, None).layouts:
+        remove_dead_results(log.storage, layout, before, is_dead, freed)
 
 
 def _remove_leftovers(storage: Folder, before: float, freed: Freed) -> None:

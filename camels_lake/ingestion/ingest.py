@@ -33,7 +33,7 @@ from camels_lake.schema.choices import Choice, Names
 from camels_lake.schema.fields import FIELDS, PRESETS, SPELLINGS
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.log import Log
-from camels_lake.store.marker import lake_id_at
+from camels_lake.store.marker import marker_at
 from camels_lake.store.storage import Folder, Location, Storage, open_for_writing
 
 
@@ -123,6 +123,7 @@ def ingest_runs(
         raise ResourceError(too_large)
     elif log or jobs:
         log = log or Log.create(storage)
+        log.restore_last_entry()
         for plan in plans:
             if plan.relabelled:
                 log.commit(plan.relabelled)
@@ -141,7 +142,7 @@ def conclude(request: Request, report: Report) -> None:
 
 def check_destination(storage: Storage) -> None:
     """A mistyped or swapped argument must not scatter a lake among somebody's files."""
-    if lake_id_at(storage):
+    if marker_at(storage):
         return
     if not isinstance(storage, Folder):
         # A console makes a folder as an empty object.
@@ -153,7 +154,7 @@ def check_destination(storage: Storage) -> None:
     else:
         return
     # Asked again, since another writer may have just started the lake.
-    if (names := [name for name in names if name[0] != "."]) and not lake_id_at(storage):
+    if (names := [name for name in names if name[0] != "."]) and not marker_at(storage):
         raise UsageError(
             f"{storage.location} is neither a lake nor empty (it holds "
             f"{listing(sorted(names), 4)}). The source comes first and the lake second."

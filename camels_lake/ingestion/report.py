@@ -135,5 +135,6 @@ def drop_command(run: Run, snapshot: int, product: str) -> str:
     """For a message that offers to give one unit up."""
     words = ["--suite", run.suite, "--volume", run.volume, "--run", run.name, "--products", product]
     words += [] if snapshot == WHOLE_RUN else ["--snapshot", str(snapshot)]
+    words.append("--force")
     twin = "" if is_nbody(run.suite) else " (which drops its twin's too, until the next ingestion)"
     return f"`camels-lake drop LAKE {shlex.join(words)}`{twin}"

@@ -18,9 +18,9 @@ from camels_lake.errors import (
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.compare import differences
 from camels_lake.ingestion.held import held_units
+from camels_lake.ingestion.kept_results import verify_results
 from camels_lake.ingestion.locate import Unusable, locate
 from camels_lake.ingestion.members import repair_members
-from camels_lake.ingestion.outlived import verify_results
 from camels_lake.ingestion.plan import Job
 from camels_lake.ingestion.publish import publish, scratch_folder
 from camels_lake.ingestion.readers import READERS
@@ -77,7 +77,7 @@ def verify(
 ) -> Report:
     """Read every byte of the chosen units and check it against its checksum.
 
-    Where data was dropped, the results that the lake keeps in its place are checked instead.
+    The results that their boxes keep are checked too.
 
     Given the `source`, also compare every value with it, bit for bit; `repair` then converts again
     the units that fail. Raises `IngestError`, with the report, if any failure remains.
@@ -125,10 +125,7 @@ def verify(
     if repair:
         places = {(check.run.key, check.unit.snapshot) for check in checks}
         repair_members(log, places, remake, report, progress)
-    dropped = [(c.run.key, c.product, c.unit.snapshot) for c in checks if c.unit.dropped]
-    verify_results(
-        log, [key for key in dropped if (u := log.unit(*key)) and u.dropped], report, progress
-    )
+    verify_results(log, [(c.run.key, c.product, c.unit.snapshot) for c in checks], report)
     if report.failed:
         raise IngestError(repr(report), report)
     return report

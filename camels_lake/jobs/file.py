@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal, NoReturn, cast
 
 import msgspec
 from msgspec import Meta
@@ -15,7 +15,7 @@ from msgspec import Meta
 from camels_lake import limits, stats
 from camels_lake.devices import DEVICES
 from camels_lake.errors import UsageError, check_choice
-from camels_lake.results.statistic import Scope, Statistic
+from camels_lake.results import Scope, Statistic
 from camels_lake.schema.choices import choice_of_text, items_in
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.store.storage import Location, local_path
@@ -53,7 +53,7 @@ class Precomputed(msgspec.Struct):
     sides: list[Side]
 
     def needs(self, has: Callable[[str], bool]) -> tuple[str, ...]:
-        return self.statistic.needs(self.statistic.settled(self.options, Scope(has)))
+        return self.statistic.bind(self.options, Scope(has)).needs
 
 
 class JobFile(msgspec.Struct):
@@ -164,22 +164,20 @@ def _precomputed(entry: Any) -> Precomputed:
     statistic = offered[name]
     for side in sides:
         check_choice("`of`", side, _SIDES)
-    words = ["name", "of", *list(inspect.signature(statistic.function).parameters)[1:]]
+    words = ["name", "of", *list(inspect.signature(statistic).parameters)[1:]]
     for word in options:
         check_choice(f"option of {name}", word, words)
-    options = statistic.options(**options)
+    options = statistic.complete(**options)
     if statistic.separable:
         items_in(statistic.separable, options[statistic.separable], str, "a name")
     if statistic.on_gpu:
         check_choice("device", options["device"], DEVICES)
     if statistic.version is None:
         raise UsageError(f"{name} is never cached, so there is no use in computing it beforehand.")
-    settled = statistic.settled(options, Scope(lambda product: True))  # for the checks alone
-    statistic.needs(settled)
+    bound = statistic.bind(options, Scope(lambda product: True))  # for the checks alone
     if options.get("weight", "") is None:  # only a weight makes a map of a particle field
-        for field in statistic.parts(options):
+        for field in filter(None, bound.parts):
             check_choice("map (a particle field needs a weight)", field, MAP_FIELDS)
-    if statistic.template:  # it refuses what it can before it first looks at the box
-        with suppress(_BoxNeeded):
-            statistic.template(_NoBox(), **settled)
+    with suppress(_BoxNeeded):  # a template refuses what it can before it first looks at the box
+        bound.template(cast(Any, _NoBox()))
     return Precomputed(statistic, options, sides)

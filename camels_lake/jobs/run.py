@@ -103,7 +103,7 @@ def _request(job: JobFile) -> Request:
     for wanted in job.statistics:
         needs = wanted.needs(request.products.__contains__)
         if lacking := [p for p in needs if p in PRODUCTS and p not in request.products]:
-            raise UsageError(f"{wanted.statistic.name} needs {lacking[0]}. Add that to products.")
+            raise UsageError(f"{wanted.statistic.id} needs {lacking[0]}. Add that to products.")
     return replace(request, settle=job.settle_seconds)
 
 

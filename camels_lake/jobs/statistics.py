@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from camels_lake.box.box import Box
-from camels_lake.box.tracing import reader_of, with_empty_trace
+from camels_lake.box.tracing import with_empty_trace
 from camels_lake.errors import MissingDataError, ResourceError, UsageError
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.report import Action, Outcome
@@ -15,11 +15,11 @@ from camels_lake.jobs.file import Precomputed
 from camels_lake.query.boxes import boxes_of
 from camels_lake.query.selection import Selection
 from camels_lake.query.tasks import task_name
+from camels_lake.results.bound import Scope
 from camels_lake.results.cache import Cache
 from camels_lake.results.call import StatisticCall
 from camels_lake.results.evaluate import evaluate, lacking_parts
 from camels_lake.results.eviction import Place
-from camels_lake.results.statistic import Scope
 from camels_lake.schema.choices import snapshots_in
 from camels_lake.schema.suites import is_nbody
 from camels_lake.store.log import Log
@@ -36,7 +36,7 @@ class Task:
 
     @property
     def label(self) -> str:
-        return f"{reader_of(self.box).label} statistic {self.entry} ({self.call.name})"
+        return f"{self.box.label} statistic {self.entry} ({self.call.name})"
 
     def is_cached(self) -> bool:
         return not lacking_parts(self.call, with_empty_trace(self.box))
@@ -58,7 +58,11 @@ def tasks_of(
 ) -> list[Task]:
     """For those of the runs' boxes that the request selects and the lake has."""
     # In the lake alone, without a cap, and without radii, which outweigh the maps made with them.
-    cache = Cache(log.lake_id, (log.storage,), (Place(log.storage, math.inf),))
+    cache = replace(
+        Cache.of(log, False, None),
+        read_from=(log.storage,),
+        write_to=(Place(log.storage, math.inf),),
+    )
     groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
     for run in runs:
         if run.key in log.runs:
@@ -73,10 +77,9 @@ def tasks_of(
         selection = Selection(log, suite, volume, tuple(held), tuple(sorted(numbers)))
         for entry, wanted in enumerate(statistics, 1):
             if ("nbody" if is_nbody(suite) else "hydro") in wanted.sides:
-                options = wanted.statistic.settled(wanted.options, Scope(selection.has_any))
-                call = StatisticCall.of(wanted.statistic, options, cache)
-                needs = wanted.statistic.needs(options)
-                boxes = boxes_of(selection.needing(needs), cache).distinct
+                bound = wanted.statistic.bind(wanted.options, Scope(selection.has_any))
+                call = StatisticCall.of(bound, cache)
+                boxes = boxes_of(selection.needing(bound.needs), cache).distinct
                 tasks += [Task(call, box, entry) for box in boxes]
     return tasks
 

@@ -175,7 +175,7 @@ class Work:
 
 
 def _reads_particles(task: Task) -> bool:
-    needs = task.call.statistic.needs(task.call.options)
+    needs = task.call.bound.needs
     return not needs or SNAPSHOT in needs or MEMBERS in needs
 
 

@@ -18,9 +18,11 @@ from camels_lake.errors import (
 from camels_lake.execution.tasks import warn
 from camels_lake.query.boxes import GAP, boxes_of
 from camels_lake.query.lake import Lake
-from camels_lake.query.planning import call_of
+from camels_lake.query.planning import bound_to
+from camels_lake.results.call import StatisticCall
 from camels_lake.results.evaluate import evaluate, lacking_parts, recompute
 from camels_lake.schema.products import SNAPSHOT
+from camels_lake.stats import published
 from camels_lake.stats.projections import axes_in
 from camels_lake.stats.regions import AXES
 from camels_lake.store.sheets import SheetReader
@@ -69,9 +71,7 @@ class PublishedMaps(MapReader):
     def read(self, key: Key, axis: str, slabs: Sequence[int]) -> list[Sequence[np.ndarray]]:
         if key not in self._sheets:
             box = with_empty_trace(self.box(key))
-            maps = stats.published_maps
-            assert maps.template is not None
-            sizes = maps.template(box, **maps.options(self.fields)).sizes
+            sizes = published.PublishedMaps(self.fields).template(box).sizes
             sheet = reader_of(box).sheet("cmd", "maps").only(self.fields)
             self._sheets[key] = sheet, sizes["slab"], sizes["u"]
         sheet, count, side = self._sheets[key]
@@ -95,16 +95,18 @@ class CachedMaps(MapReader):
             )
         super().__init__(lake, fields, options)
         self._cache = lake._cache
-        self._call = call_of(stats.maps, {"fields": fields} | options, lake._selection, lake._cache)
-        self._axes = axes_in(self._call.options["axis"])
+        bound = bound_to(lake._selection, lake._cache, stats.maps, {"fields": fields} | options)
+        self._call, self._axes = (
+            StatisticCall.of(bound, lake._cache),
+            axes_in(bound.options["axis"]),
+        )
 
     def check_room(self, keys: Iterable[Key]) -> None:
         """In a cache that is too small, each box would evict another in every epoch."""
         boxes = list({id(box): box for box in map(self.box, keys)}.values())
         if not any(lacking_parts(self._call, with_empty_trace(box)) for box in boxes):
             return
-        assert stats.maps.template is not None
-        example = stats.maps.template(boxes[0], **self._call.options)
+        example = self._call.bound.template(boxes[0])
         size = len(boxes) * sum(example[name].nbytes for name in self.fields)
         place, room = self._cache.room()
         if size > room:

@@ -7,11 +7,12 @@ import numpy as np
 
 from camels_lake.box.box import Box
 from camels_lake.box.box_list import BoxList
-from camels_lake.box.derived import registered
+from camels_lake.box.derived import UserFields
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.query.grid import NOBODY, Grid
 from camels_lake.query.selection import Selection
 from camels_lake.results.cache import Cache
+from camels_lake.results.user_fields import captured_fields
 from camels_lake.schema.suites import is_nbody
 from camels_lake.store.log import Log, RunKey
 from camels_lake.store.log_excerpts import Excerpt, LogVersion, portable
@@ -23,10 +24,12 @@ GAP = -1
 class SelectedBoxes(BoxList):
     """The boxes at some `cells` of a grid, which count along its rows. It pickles compactly."""
 
-    def __init__(self, grid: Grid, twins: Grid | None, cells: np.ndarray, cache: Cache) -> None:
+    def __init__(
+        self, grid: Grid, twins: Grid | None, cells: np.ndarray, cache: Cache, derived: UserFields
+    ) -> None:
         self._grid, self._cells = grid, cells
         self._log: Log | Excerpt | LogVersion = grid.log
-        self._storage, self._derived, self._cache = grid.log.storage, registered(), cache
+        self._storage, self._derived, self._cache = grid.log.storage, derived, cache
         self._snapshots = grid.snapshots.tolist()
         self._runs: list[RunKey] = []
         self._holdings: dict[int, Holdings] = {}
@@ -90,7 +93,10 @@ def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> Boxes
     places = np.full(grid.present.shape, GAP, np.int32)
     places.flat[cells] = numbers
     paired = twins and not (selection.of_twins or is_nbody(selection.suite))
-    distinct = SelectedBoxes(grid, selection.twins if paired else None, cells[firsts], cache)
+    derived = captured_fields() if selection.derived is None else selection.derived
+    distinct = SelectedBoxes(
+        grid, selection.twins if paired else None, cells[firsts], cache, derived
+    )
     return Boxes(distinct, places)
 
 

@@ -54,7 +54,7 @@ def _check_units(catalog: Catalog, name: str, expected: str) -> None:
     """Refuse boxes whose code units are not those with which the table labels a column."""
     if (found := catalog.column(name).units) != expected:
         raise UsageError(
-            f"{catalog.stored.label} stores {name} in {found}, and other boxes in {expected}. "
+            f"{catalog._reader.label} stores {name} in {found}, and other boxes in {expected}. "
             "Choose other units or fewer boxes."
         )
 

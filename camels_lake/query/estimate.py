@@ -17,9 +17,9 @@ from camels_lake.query.selection import Selection
 from camels_lake.query.tasks import try_on
 from camels_lake.results.cache import Cache
 from camels_lake.results.call import StatisticCall
+from camels_lake.results.declaration import Statistic
 from camels_lake.results.evaluate import lacking_parts
 from camels_lake.results.result import Result
-from camels_lake.results.statistic import Statistic
 from camels_lake.schema.choices import Missing
 
 _MOST_BOXES = 4096  # of more, an even sample of this many is looked at
@@ -58,13 +58,15 @@ def estimate(
     options: dict[str, Any],
     missing: Missing,
     needs: tuple[str, ...],
+    template: object,
 ) -> Estimate:
-    call, selection = plan(selection, cache, statistic, options, missing, needs)
-    statistic = call.statistic
+    whole, may_try = selection.with_fields(), template is None
+    bound, selection = plan(whole, cache, statistic, options, missing, needs, may_try=may_try)
     boxes = boxes_of(selection, cache).distinct
-    if statistic.inputs and statistic.template:
-        example = Result.of(statistic.template(boxes[0], **call.options), statistic.name)
-        trial = _Trial([], example.nbytes)
+    example = bound.template(boxes[0]) if template is None else template
+    call = StatisticCall.of(bound, cache)
+    if bound.lists_inputs and example is not None:
+        trial = _Trial([], Result.of(example, statistic.id).nbytes)
     else:
         # Inside a partial, the options are safe from Dask's search for collections.
         dependencies, size = dask.delayed(partial(try_on, call, boxes[0]))().compute()
@@ -73,18 +75,18 @@ def estimate(
     sample = [boxes[number] for number in picked]
     costs = np.array(in_batches(partial(_cost, call, trial), sample, "estimate", _BOXES_PER_TASK))
     cached, read, written = (round(total) for total in costs[:, :3].mean(axis=0) * len(boxes))
-    return Estimate(statistic.name, len(boxes), cached, read, written, int(costs[:, 3].max()))
+    return Estimate(statistic.id, len(boxes), cached, read, written, int(costs[:, 3].max()))
 
 
 def _cost(call: StatisticCall, trial: _Trial, box: Box) -> tuple[int, int, int, int]:
     """Whether the box is cached, the bytes to read and to write, and the memory."""
     if not (lacking := lacking_parts(call, box)):
         return 1, 0, 0, 0
-    box, statistic, options = with_empty_trace(box), call.statistic, call.options_for(lacking)
-    steps = statistic.inputs(box, **options) if statistic.inputs else 0
+    box, bound = with_empty_trace(box), call.bound.with_parts(lacking)
+    steps = bound.open_inputs(box)
     read = stored_bytes(box, [*trial.inputs, *dependencies_of(box)])
     written = steps if call.cache.stores_steps else 0
     if call.is_cached:
         written += round(trial.result_bytes * len(lacking) / len(call.keys))
-    on_host = options | {"device": "cpu"} if statistic.on_gpu else options
-    return 0, read, written, statistic.memory_for(box, on_host)
+    on_host = bound.with_options({"device": "cpu"} if bound.statistic.on_gpu else {})
+    return 0, read, written, on_host.memory(box)

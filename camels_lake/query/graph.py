@@ -62,7 +62,9 @@ class Graph:
         else:
             form = Form.of(Result.of(template, name), name, declared=True, gaps=gaps)
         self.form, self.job = form, replace(job, form=form)
-        self.is_batched = not form.is_table and (job.call.statistic.brief or self._is_a_lookup())
+        self.is_batched = not form.is_table and (
+            job.call.bound.statistic.brief or self._is_a_lookup()
+        )
         self.token = fingerprint([token, form_token(form), self.is_batched])
         self.name = f"{job.task_name}-{self.token}"
         self.tasks = SweepTasks(self.name, self.token, boxes.places, known)

@@ -16,15 +16,18 @@ from camels_lake.box.box import Box
 from camels_lake.box.cuts import Cut
 from camels_lake.box.particles import Fields
 from camels_lake.box.trees import Trees
+from camels_lake.devices import Device
 from camels_lake.errors import MissingDataError, UsageError, check_flags
+from camels_lake.query.arguments import as_statistic, refusing_unknown_options, split_options
 from camels_lake.query.boxes import boxes_of
 from camels_lake.query.index import index_of
 from camels_lake.query.samples import having, thinned
 from camels_lake.query.selection import Selection
 from camels_lake.query.summary import as_html, as_text
+from camels_lake.results.bound import checked_needs
 from camels_lake.results.cache import Cache
-from camels_lake.results.statistic import Statistic, checked_needs
-from camels_lake.schema.choices import Choice, Missing, Names
+from camels_lake.results.declaration import Statistic
+from camels_lake.schema.choices import Choice, Errors, Missing, Names
 from camels_lake.schema.fields import Units
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.store.log import Log
@@ -45,11 +48,11 @@ def open_lake(
     """Open one suite and volume of a lake, as it is now. Reads no particles.
 
     `suite` and `volume` choose where the lake holds several. `cache` is a place for computed
-    results: by default the lake if it is writable, else your cache folder; `False` neither reads
-    nor writes any. `cache_size` caps, in bytes, the large results kept there.
+    results: by default the lake if it is writable, else your cache folder. With `False`, all that
+    can be computed is, and nothing is stored. `cache_size` caps the large results there, in bytes.
     """
     log = Log.open(open_storage(path_or_url))
-    results = Cache.of(log.storage, log.lake_id, True if cache is None else cache, cache_size)
+    results = Cache.of(log, True if cache is None else cache, cache_size)
     return Lake(Selection.whole(log, suite, volume), results)
 
 
@@ -62,6 +65,16 @@ class Lake:
 
     def __repr__(self) -> str:
         return as_text(self._selection)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Lake, (self._selection.with_fields(), self._cache)
+
+    def cache_identity(self) -> object:
+        """Return what tells this selection from others when a user's function refers to it.
+
+        :meta private:
+        """
+        return self._selection.with_fields().identity
 
     def _repr_html_(self) -> str:
         return as_html(self._selection)
@@ -157,7 +170,8 @@ class Lake:
         from camels_lake.query.particles import lazy_particles
         from camels_lake.query.tokens import selection_token
 
-        box, token = self._box((SNAPSHOT,)), selection_token(self._selection)
+        fixed = Lake(self._selection.with_fields(), self._cache)
+        box, token = fixed._box((SNAPSHOT,)), selection_token(fixed._selection)
         return lazy_particles(box, token, species, fields, units, place, recenter)
 
     def catalog(
@@ -196,26 +210,46 @@ class Lake:
 
         return trees_of(self._selection, kind)
 
+    @refusing_unknown_options
     def power_spectrum(
         self,
         species: str | Sequence[str] = "matter",
         mesh: int | None = None,
         *,
+        window: str = "cic",
+        interlaced: bool = False,
+        remove_shot_noise: bool = False,
+        weight: str | None = None,
+        cross: str | None = None,
+        cross_weight: str | None = None,
+        where: str | None = None,
+        redshift_space: bool = False,
+        multipoles: bool = False,
+        wind: bool = True,
+        device: Device = "auto",
+        record_device: bool = False,
         published: bool = False,
         missing: Missing = "raise",
-        **options: Any,
+        errors: Errors = "raise",
     ) -> xr.DataArray:
         """P(k) of every box in (Mpc/h)^3, as a lazy DataArray over (run, snapshot, k in h/Mpc).
 
         `species` is matter, gas, dm, stars or bh; a list adds a dimension. `mesh` is twice the
         particles per side unless given. The default is the CAMELS estimator: CIC with its window
         removed, no interlacing, shot noise left in, and winds counted as stars. A species without
-        particles gives NaN. `cl.stats.power_spectrum` lists the other options.
+        particles gives NaN. `cl.stats.power_spectrum` explains its other options, and `apply`
+        explains `missing`, `errors` and `record_device`.
         `published` reads the release's own spectra instead, which needs no particles.
         """
-        options |= {"species": species, "mesh": mesh}
-        return self._built_in(stats.power_spectrum, options, published, missing)
+        options = {"species": species, "mesh": mesh, "window": window, "interlaced": interlaced}
+        options |= {"weight": weight, "cross": cross, "cross_weight": cross_weight, "where": where}
+        options |= {"redshift_space": redshift_space, "multipoles": multipoles, "wind": wind}
+        options |= {"remove_shot_noise": remove_shot_noise, "device": device}
+        return self._built_in(
+            stats.power_spectrum, options, published, missing, errors, record_device
+        )
 
+    @refusing_unknown_options
     def maps(
         self,
         fields: str | Sequence[str],
@@ -223,24 +257,68 @@ class Lake:
         slabs: int | None = None,
         kernel: str | None = None,
         *,
+        axis: str | Sequence[str] = ("x", "y", "z"),
+        center: Sequence[float] | None = None,
+        width: float | None = None,
+        depth: float | None = None,
+        weight: str | None = None,
+        species: str | None = None,
+        wind: bool = True,
+        device: Device = "auto",
+        record_device: bool = False,
         published: bool = False,
         missing: Missing = "raise",
-        **options: Any,
+        errors: Errors = "raise",
     ) -> xr.Dataset:
         """Projected maps of every box, as a lazy Dataset over (run, snapshot, axis, slab, u, v).
 
         `fields` are those of the CAMELS Multifield Dataset, in its units, or `y` and `tau`. By
         default there is one pixel to each particle spacing, and slabs are about 5 Mpc/h thick.
-        `cl.stats.maps` lists the other options, such as regions and particle fields of your own.
-        The `kernel` is "sphere" unless given. `published` reads CMD's own maps instead, which needs
-        no particles.
+        The `kernel` is "sphere" unless given. `cl.stats.maps` explains its other options, such as
+        regions and particle fields of your own, and `apply` explains `missing`, `errors` and
+        `record_device`. `published` reads CMD's own maps instead, which needs no particles.
         """
-        options |= {"fields": fields, "pixels": pixels, "slabs": slabs}
+        options: dict[str, Any] = {"fields": fields, "pixels": pixels, "slabs": slabs, "axis": axis}
+        options |= {"center": center, "width": width, "depth": depth, "device": device}
+        options |= {"weight": weight, "species": species, "wind": wind}
         options |= {} if kernel is None else {"kernel": kernel}
-        return self._built_in(stats.maps, options, published, missing)
+        return self._built_in(stats.maps, options, published, missing, errors, record_device)
+
+    @refusing_unknown_options
+    def grids(
+        self,
+        fields: str | Sequence[str],
+        pixels: int | None = None,
+        kernel: str = "sphere",
+        *,
+        center: Sequence[float] | None = None,
+        width: float | None = None,
+        weight: str | None = None,
+        species: str | None = None,
+        wind: bool = True,
+        device: Device = "auto",
+        record_device: bool = False,
+        missing: Missing = "raise",
+        errors: Errors = "raise",
+    ) -> xr.Dataset:
+        """The fields of `maps` in 3D, as a lazy Dataset over (run, snapshot, x, y, z).
+
+        `cl.stats.grids` explains its options, and `apply` explains `missing`, `errors` and
+        `record_device`.
+        """
+        options: dict[str, Any] = {"fields": fields, "pixels": pixels, "kernel": kernel}
+        options |= {"center": center, "width": width, "device": device}
+        options |= {"weight": weight, "species": species, "wind": wind}
+        return self._built_in(stats.grids, options, False, missing, errors, record_device)
 
     def _built_in(
-        self, statistic: Statistic, options: dict[str, Any], published: bool, missing: Missing
+        self,
+        statistic: Statistic,
+        options: dict[str, Any],
+        published: bool,
+        missing: Missing,
+        errors: Errors,
+        record_device: bool,
     ) -> Any:
         from camels_lake.query.sweep import sweep
 
@@ -249,20 +327,11 @@ class Lake:
             from camels_lake.stats.published import counterpart
 
             statistic, options = counterpart(statistic, options, allow_absent=missing == "nan")
-        return sweep(self._selection, self._cache, statistic, options, missing=missing)
-
-    def grids(
-        self,
-        fields: str | Sequence[str],
-        pixels: int | None = None,
-        kernel: str = "sphere",
-        **options: Any,
-    ) -> xr.Dataset:
-        """The fields of `maps` in 3D, as a lazy Dataset over (run, snapshot, x, y, z).
-
-        `cl.stats.grids` lists the other options.
-        """
-        return self.apply(stats.grids, fields=fields, pixels=pixels, kernel=kernel, **options)
+        settings: dict[str, Any] = {
+            "errors": errors,
+            "record_device": record_device and not published,
+        }
+        return sweep(self._selection, self._cache, statistic, options, missing=missing, **settings)
 
     def apply(
         self,
@@ -280,29 +349,29 @@ class Lake:
         the result, one box is computed now to learn the shape. Tables (Datasets over `row`) are
         concatenated, which takes their lengths, so they are all computed now and read lazily.
 
-        Results are cached only under a `version`; raise it when something that `f` calls changes.
+        `f` is copied now, with the options and with your own code and variables that it uses.
+        Results are cached only under a `version`; raise it when a file or an installed package
+        that `f` uses changes.
+
         A box that was never ingested is an error, unless `missing` is "nan" or "drop". `needs`
         names the products that a box must have; without it, trying one box tells.
-        A box that fails raises once the others are done or, with `errors="nan"`, is a gap.
+        A box that fails raises once the others are done or, with `errors="nan"`, is a gap. If `f`
+        has an option `errors`, it gets that instead. For a statistic that runs on either device,
+        `record_device=True` adds the coordinate `device`.
         """
         from camels_lake.query.sweep import sweep
 
-        statistic = _as_statistic(f, version)
-        return sweep(
-            self._selection,
-            self._cache,
-            statistic,
-            options,
-            template=template,
-            missing=missing,
-            needs=checked_needs(needs),
-        )
+        statistic = as_statistic(f, template, version, missing, needs)
+        options, settings = split_options(statistic, options)
+        settings |= {"template": template, "missing": missing, "needs": checked_needs(needs)}
+        return sweep(self._selection, self._cache, statistic, options, **settings)
 
     def estimate(
         self,
         f: Callable[..., Any],
         version: int | str | None = None,
         *,
+        template: object = None,
         missing: Missing = "raise",
         needs: str | Sequence[str] = (),
         **options: Any,
@@ -314,10 +383,8 @@ class Lake:
         """
         from camels_lake.query.estimate import estimate
 
-        statistic, products = _as_statistic(f, version), checked_needs(needs)
-        return estimate(self._selection, self._cache, statistic, options, missing, products)
-
-
-def _as_statistic(f: Callable[..., Any], version: int | str | None) -> Statistic:
-    statistic = f if isinstance(f, Statistic) else Statistic(f)
-    return statistic if version is None else statistic.with_version(version)
+        statistic = as_statistic(f, template, version, missing, needs)
+        options, products = split_options(statistic, options)[0], checked_needs(needs)
+        return estimate(
+            self._selection, self._cache, statistic, options, missing, products, template
+        )

@@ -14,9 +14,10 @@ from camels_lake.errors import MissingDataError, check_choice
 from camels_lake.query.boxes import GAP, boxes_of
 from camels_lake.query.selection import Selection
 from camels_lake.query.tasks import try_on
+from camels_lake.results.bound import BoundStatistic, Scope
 from camels_lake.results.cache import Cache
 from camels_lake.results.call import StatisticCall
-from camels_lake.results.statistic import Scope, Statistic
+from camels_lake.results.declaration import Statistic
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.products import PRODUCTS, STORED
 
@@ -30,24 +31,27 @@ def plan(
     needs: tuple[str, ...],
     *,
     may_try: bool = True,
-) -> tuple[StatisticCall, Selection]:
-    """Return the call and its boxes. If nothing says what they need, it `may_try` one to see."""
-    call = call_of(statistic, options, selection, cache, missing, needs)
-    needs = needs or call.statistic.needs(call.options)
+) -> tuple[BoundStatistic, Selection]:
+    """Return the statistic with its options, and its boxes.
+
+    If nothing says what they need, it `may_try` one to see.
+    """
+    bound = bound_to(selection, cache, statistic, options, missing, needs)
+    needs = needs or bound.needs
     if not needs and may_try:
-        needs = _products_read(call, selection)
-    return call, settle_gaps(selection.needing(needs), missing)
+        needs = _products_read(bound, selection, cache)
+    return bound, settle_gaps(selection.needing(needs), missing)
 
 
-def call_of(
-    statistic: Statistic,
-    options: dict[str, Any],
+def bound_to(
     selection: Selection,
     cache: Cache,
+    statistic: Statistic,
+    options: dict[str, Any],
     missing: Missing = "raise",
     needs: tuple[str, ...] = (),
-) -> StatisticCall:
-    """Complete the options for a selection, and capture them with the statistic."""
+) -> BoundStatistic:
+    """Complete a statistic's options for a selection."""
 
     def labelled(products: tuple[str, ...]) -> dict[tuple[str, int], Box]:
         kept = settle_gaps(selection.needing(needs or products), missing)
@@ -57,13 +61,15 @@ def call_of(
             for row, column in np.argwhere(places != GAP)
         }
 
-    options = statistic.settled(statistic.options(**options), Scope(selection.has_any, labelled))
+    bound = statistic.bind(statistic.complete(**options), Scope(selection.has_any, labelled))
     if statistic.on_gpu:
-        check_choice("device", options["device"], DEVICES)  # only a worker knows if it has a GPU
-    return StatisticCall.of(statistic, options, cache)
+        check_choice(
+            "device", bound.options["device"], DEVICES
+        )  # only a worker knows if it has one
+    return bound
 
 
-def _products_read(call: StatisticCall, selection: Selection) -> tuple[str, ...]:
+def _products_read(bound: BoundStatistic, selection: Selection, cache: Cache) -> tuple[str, ...]:
     """Where boxes differ in their products, a try on the best stocked shows which count."""
     grid = selection.grid
     held = [product for product in PRODUCTS if product in selection.log.unit_rows]
@@ -75,7 +81,8 @@ def _products_read(call: StatisticCall, selection: Selection) -> tuple[str, ...]
         selection, runs=(selection.runs[row],), chosen_snapshots=(selection.snapshots[column],)
     )
     # Inside a partial, the options are safe from Dask's search for collections.
-    trial = dask.delayed(partial(try_on, call, boxes_of(one, call.cache).distinct[0]))()
+    call = StatisticCall.of(bound, cache)
+    trial = dask.delayed(partial(try_on, call, boxes_of(one, cache).distinct[0]))()
     read = products_in(trial.compute()[0].items())
     needs = tuple(product for product in STORED if product in read)
     return () if all(STORED[product].whole_run for product in needs) else needs

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from camels_lake import limits
+from camels_lake.box.derived import UserFields
 from camels_lake.errors import MissingDataError, UsageError, listing, shown, unknown
 from camels_lake.query.grid import NOBODY, Grid
+from camels_lake.results.user_fields import captured_fields
 from camels_lake.schema.choices import (
     Choice,
     Names,
@@ -22,7 +24,7 @@ from camels_lake.schema.choices import (
     snapshots_in,
 )
 from camels_lake.schema.parameters import canonical_name
-from camels_lake.schema.products import SNAPSHOT, STORED, TIMED, WHOLE_RUN
+from camels_lake.schema.products import KEPT, SNAPSHOT, STORED, TIMED, WHOLE_RUN
 from camels_lake.schema.suites import (
     describe_suite,
     fiducial_names,
@@ -34,6 +36,7 @@ from camels_lake.schema.suites import (
 )
 from camels_lake.schema.variations import find_series, one_parameter_series
 from camels_lake.store.log import Log
+from camels_lake.store.records import fingerprint
 from camels_lake.store.units import Run
 
 # Twins are paired by number, and their outputs differ by a time step. More means another output.
@@ -57,6 +60,7 @@ class Selection:
     of_twins: bool = False
     named_snapshots: bool = False  # one by one, so that each must exist; a slice takes what does
     needs: tuple[str, ...] = ()  # the products without which a box is a gap
+    derived: UserFields | None = None  # the user's fields, once a query has copied them
 
     @classmethod
     def whole(cls, log: Log, suite: str | None, volume: str | None) -> "Selection":
@@ -70,6 +74,24 @@ class Selection:
             raise UsageError(f"{log.storage.location} holds {problem}. Choose from: {choices}.")
         runs = (run for key, run in log.runs.items() if key[:2] == pairs[0])
         return cls(log, *pairs[0], tuple(sorted(runs, key=lambda run: natural_key(run.name))))
+
+    def with_fields(self) -> "Selection":
+        """Return the selection with a copy of the user's derived fields, unless it has one."""
+        return replace(self, derived=captured_fields()) if self.derived is None else self
+
+    @property
+    def identity(self) -> object:
+        """All that the selection can read. Dropping data or keeping results changes none of it."""
+        log = self.log
+        attempts = [
+            (product, run, rows["attempt"].tobytes())
+            for product, held in sorted(log.unit_rows.items())
+            if product != KEPT
+            for run, rows in sorted(held.items())
+        ]
+        names, outputs = [run.name for run in self.runs], [int(n) for n in self.snapshots]
+        chosen = self.suite, self.volume, names, outputs, self.dims, self.of_twins
+        return fingerprint([sorted(log.runs.items()), attempts, chosen]), self.derived
 
     @cached_property
     def times(self) -> dict[int, float]:

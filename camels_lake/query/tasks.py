@@ -42,7 +42,7 @@ class Job:
         return self.form.conform(result, self.where(box)) if self.form else result
 
     def where(self, box: Box) -> str:
-        return f"{self.call.name} of {reader_of(box).label}"
+        return f"{self.call.name} of {box.label}"
 
 
 def task_name(call: StatisticCall) -> str:
@@ -147,7 +147,7 @@ def _compute_each(job: Job, boxes: list[Box]) -> list[Computed]:
         return []
     watch, stored = Watch(job.task_name), reader_of(boxes[0])
     each = partial(map_reads, remote=stored.storage.is_remote)
-    if job.call.statistic.takes_many and len(boxes) > 1:
+    if job.call.bound.takes_many and len(boxes) > 1:
         prepare_process()
         watch.announce((stored.storage.location, stored.run.suite, stored.run.volume))
         # After a failure each box is tried alone, so that only those at fault report an error.

@@ -8,6 +8,7 @@ import uuid
 from camels_lake.query.form import Form
 from camels_lake.query.selection import Selection
 from camels_lake.query.tasks import Job
+from camels_lake.results.user_fields import uncaptured_among
 from camels_lake.store.records import digest, fingerprint
 
 
@@ -17,7 +18,11 @@ def selection_token(selection: Selection) -> str:
     lake = log.storage.location, log.lake_id, log.entries
     runs = selection.suite, selection.volume, [run.name for run in selection.runs]
     outputs = [int(number) for number in selection.snapshots]
-    return fingerprint([lake, runs, outputs, selection.dims, selection.of_twins, selection.needs])
+    fields = {name: field.fingerprint for name, field in (selection.derived or {}).items()}
+    if uncaptured_among(fields):
+        return uuid.uuid4().hex
+    settings = selection.dims, selection.of_twins, selection.needs
+    return fingerprint([lake, runs, outputs, settings, fields])
 
 
 def job_token(job: Job, selection: Selection) -> str:
@@ -30,7 +35,7 @@ def job_token(job: Job, selection: Selection) -> str:
     if not call.keys or job.lenient:
         return uuid.uuid4().hex
     keys = [(part, key.digest) for part, key in call.keys.items()]
-    device = call.options["device"] if call.statistic.on_gpu else None
+    device = call.bound.options["device"] if call.bound.statistic.on_gpu else None
     read_from = [storage.location for storage in cache.read_from]
     write_to = [(place.storage.location, float(place.cap)) for place in cache.write_to]
     return fingerprint([selection_token(selection), keys, device, read_from, write_to])

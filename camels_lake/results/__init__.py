@@ -1,1 +1,5 @@
-"""Results of statistics: their keys, the code behind them, the cache and those that are kept."""
+"""Declaring statistics, and all that becomes of their results: keys, the cache and kept results."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

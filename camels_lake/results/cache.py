@@ -4,12 +4,14 @@ A stale, damaged or evicted entry is a miss. Results whose data was dropped are 
 belong to `kept.py`.
 """
 
+import itertools
 import math
 import secrets
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,12 +28,13 @@ from camels_lake.errors import (
     shown,
 )
 from camels_lake.home import cache_folder
-from camels_lake.results.cache_layout import FOLDER, LargeFolder, entry_files, entry_path
+from camels_lake.results.cache_layout import CACHE, FOLDER, FORMAT_1, LargeFolder, Layout
 from camels_lake.results.entries import ResultEntry, large_arrays, with_stored_arrays, write_arrays
 from camels_lake.results.eviction import Place, bytes_held, make_room
 from camels_lake.results.keys import ResultKey, box_name
 from camels_lake.results.result import Result
 from camels_lake.store.bucket import RefusedError
+from camels_lake.store.log import Log
 from camels_lake.store.records import read_record, seal
 from camels_lake.store.storage import Location, Storage, open_storage
 
@@ -55,15 +58,24 @@ class CachedEntry:
     """A result in a cache, as a listing finds it. `entry` is None if its record is damaged."""
 
     storage: Storage
+    layout: Layout
     box: str
     digest: str
     entry: ResultEntry | None
 
     def remove(self) -> None:
         """Delete the record, and then the large arrays."""
-        self.storage.remove([entry_path(self.box, self.digest)])
+        self.storage.remove([self.layout.entry_path(self.box, self.digest)])
         for folder in self.entry.folders if self.entry else ():
             self.storage.delete(folder)
+
+
+def cached_entry(storage: Storage, layout: Layout, name: tuple[str, str]) -> CachedEntry:
+    """Read the record of a box and digest."""
+    with suppress(DamagedLakeError):
+        entry = read_record(storage, layout.entry_path(*name), ResultEntry)
+        return CachedEntry(storage, layout, *name, entry)
+    return CachedEntry(storage, layout, *name, None)
 
 
 @dataclass(frozen=True)
@@ -74,29 +86,35 @@ class Cache:
     read_from: tuple[Storage, ...] = ()  # the lake first
     write_to: tuple[Place, ...] = ()  # the first that accepts a result gets it
     stores_steps: bool = False
+    has_format1: bool = False  # whether the lake may have results that format 1 stored
 
     @classmethod
-    def of(cls, lake: Storage, lake_id: str, place: Location | bool, cap: float | None) -> "Cache":
+    def of(cls, log: Log, place: Location | bool, cap: float | None) -> "Cache":
         """Return the cache that `open_lake(cache=place, cache_size=cap)` asks for."""
         if cap is not None and not (cap == math.inf or (is_number(cap) and cap >= 0)):
             raise UsageError(f"cache_size is a number of bytes, not {shown(cap)}.")
+        lake, has_format1 = log.storage, log.marker.first_format == 1
         if place is False:
-            return cls(lake_id)
+            return cls(log.lake_id, has_format1=has_format1)
         if place is True:
             defaults = [(lake, CAP), (open_storage(cache_folder()), HOME_CAP)]
         else:
             defaults = [(open_storage(place), CAP)]
         places = tuple(Place(where, usual if cap is None else cap) for where, usual in defaults)
-        return cls(lake_id, (lake, defaults[-1][0]), places, stores_steps=True)
+        return cls(log.lake_id, (lake, defaults[-1][0]), places, True, has_format1)
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [CACHE, FORMAT_1] if self.has_format1 else [CACHE]
 
     def name_of(self, box: "Box") -> str:
         """Return what stands for a box in the names of its results."""
         reader = reader_of(box)
         return box_name(self.lake_id, reader.run.key, reader.number)
 
-    def find(self, box: "Box", digest: str) -> Result | None:
+    def find(self, box: "Box", digest: str, layout: Layout = CACHE) -> Result | None:
         """Return a cached result if its inputs are unchanged, and record those in `box`."""
-        path = entry_path(self.name_of(box), digest)
+        path = layout.entry_path(self.name_of(box), digest)
         for storage in sorted(self.read_from, key=lambda place: place.is_remote):
             with suppress(DamagedLakeError, StorageError):
                 entry = read_record(storage, path, ResultEntry)
@@ -132,16 +150,10 @@ class Cache:
 
     def entries(self, boxes: Iterable[str]) -> Iterator[CachedEntry]:
         """Yield the cached results and steps of the named boxes, current or not."""
-        boxes = list(boxes)
-        for storage in {place.location: place for place in self.read_from}.values():
-
-            def read(name: tuple[str, str], storage: Storage = storage) -> CachedEntry:
-                with suppress(DamagedLakeError):
-                    entry = read_record(storage, entry_path(*name), ResultEntry)
-                    return CachedEntry(storage, *name, entry)
-                return CachedEntry(storage, *name, None)
-
-            yield from storage.each(read, list(entry_files(storage, boxes)))
+        boxes, places = list(boxes), {place.location: place for place in self.read_from}
+        for storage, layout in itertools.product(places.values(), self.layouts):
+            names = list(layout.entry_files(storage, boxes))
+            yield from storage.each(partial(cached_entry, storage, layout), names)
 
     def room(self) -> tuple[str, float]:
         """Return where results would be written, and how many bytes of large ones fit there."""
@@ -194,7 +206,7 @@ class Cache:
             if arrays:
                 make_room(place, folder, self.read_from[0], self.lake_id)
                 columns = write_arrays(storage, folder.path, result, arrays)
-            path = entry_path(box, digest)
+            path = CACHE.entry_path(box, digest)
             storage.replace(path, seal(path, ResultEntry.of(result, dependencies, columns, key)))
         except LakeError as error:
             if arrays and not isinstance(error, RefusedError):

@@ -13,12 +13,47 @@ from camels_lake.store.storage import Storage
 FOLDER = "cache"
 LARGE = f"{FOLDER}/large"
 
-ENTRY_FILE = re.compile(rf"{FOLDER}/(?P<box>[0-9a-f]{{20}})/(?P<digest>[0-9a-f]{{32}})\.msgpack")
+_BOX, _DIGEST = "(?P<box>[0-9a-f]{20})", "(?P<digest>[0-9a-f]{32})"
 _LARGE_FOLDER = re.compile(
-    r"(interim|final)-(\d{1,20})-(\d{1,20})-([0-9a-f]{20})-([0-9a-f]{32})-([0-9a-f]{8})"
+    rf"(interim|final)-(\d{{1,20}})-(\d{{1,20}})-{_BOX}-{_DIGEST}-([0-9a-f]{{8}})"
 )
-LARGE_FILE = re.compile(
-    rf"{LARGE}/(?P<folder>{_LARGE_FOLDER.pattern})/((\d+/)?zarr\.json|\d+/c(\.\d+)+)"
+_IN_GROUP = r"((\d+/)?zarr\.json|\d+/c(\.\d+)+)"
+
+
+class Layout(NamedTuple):
+    """Where the records of results lie, and the files of their large arrays."""
+
+    folder: str
+    entry_name: str  # with {box} and {digest}
+    entry_file: re.Pattern[str]
+    large_file: re.Pattern[str]
+
+    def entry_path(self, box: str, digest: str) -> str:
+        return f"{self.folder}/{box}/{self.entry_name.format(box=box, digest=digest)}"
+
+    def entry_files(self, storage: Storage, boxes: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Yield the box and the digest of each record of these boxes."""
+        for files in storage.each(
+            lambda box: sorted(storage.entries(f"{self.folder}/{box}")), boxes
+        ):
+            matches = (self.entry_file.fullmatch(file.key) for file in files)
+            yield from ((match["box"], match["digest"]) for match in matches if match)
+
+
+CACHE = Layout(
+    FOLDER,
+    "{digest}.msgpack",
+    re.compile(rf"{FOLDER}/{_BOX}/{_DIGEST}\.msgpack"),
+    re.compile(rf"(?P<folder>{LARGE}/{_LARGE_FOLDER.pattern})/{_IN_GROUP}"),
+)
+# A lake of format 1 has its cached and its kept results together. They are read, and never written.
+FORMAT_1 = Layout(
+    "results",
+    "{box}-{digest}.msgpack",
+    re.compile(rf"results/{_BOX}/(?P=box)-{_DIGEST}\.msgpack"),
+    re.compile(
+        rf"(?P<folder>results/large/(interim|final)/{_BOX}-{_DIGEST}-[0-9a-f]{{8}})/{_IN_GROUP}"
+    ),
 )
 
 # An array takes more than its values if they do not compress: metadata, indexes and checksums.
@@ -60,18 +95,6 @@ class LargeFolder(NamedTuple):
         """The folder's path from the root of the storage."""
         kind = "final" if self.final else "interim"
         return f"{LARGE}/{kind}-{self.written}-{self.size}-{self.box}-{self.digest}-{self.token}"
-
-
-def entry_path(box: str, digest: str) -> str:
-    """Return the path of a result's record."""
-    return f"{FOLDER}/{box}/{digest}.msgpack"
-
-
-def entry_files(storage: Storage, boxes: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Yield the box and the digest of each record of these boxes."""
-    for files in storage.each(lambda box: sorted(storage.entries(f"{FOLDER}/{box}")), boxes):
-        matches = (ENTRY_FILE.fullmatch(file.key) for file in files)
-        yield from ((match["box"], match["digest"]) for match in matches if match)
 
 
 def large_folders(storage: Storage) -> list[LargeFolder]:

@@ -1,71 +1,112 @@
 """A statistic with its options, fixed at the moment that it was asked for."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from camels_lake.results.cache import Cache
-from camels_lake.results.capture import Captured, capture, digest_of
-from camels_lake.results.keys import ResultKey
-from camels_lake.results.statistic import Statistic
+import numpy as np
+import xarray as xr
 
-Part = str | None  # a variable that is stored by itself, or None for a whole result
+from camels_lake.results.bound import BoundStatistic, Part
+from camels_lake.results.cache import Cache
+from camels_lake.results.capture.captured import Captured, capture
+from camels_lake.results.capture.fingerprints import Fingerprinter
+from camels_lake.results.format1_keys import format1_digests
+from camels_lake.results.keys import ResultKey
+from camels_lake.store.records import fingerprint
+
+# The names under which a call is captured. They appear in messages.
+_CODE, _STATISTIC, _OPTION = "its code", "its declaration", "the option "
 
 
 @dataclass(frozen=True)
 class StatisticCall:
-    """What is sent to the workers. The keys are made from the very copy that they run."""
+    """What is sent to the workers. The keys are made from the very values that they run."""
 
     name: str
-    captured: Captured[tuple[Statistic, dict[str, Any]]]
+    captured: Captured
     keys: dict[Part, ResultKey]  # empty if the results are not stored
+    format1_digests: dict[Part, list[str]]  # under which a lake of format 1 has the same results
     cache: Cache
 
     @classmethod
-    def of(cls, statistic: Statistic, options: dict[str, Any], cache: Cache) -> "StatisticCall":
-        """Capture a statistic and its complete options."""
-        captured = capture((statistic, options))
-        stored = statistic.version is not None and captured.problem is None
-        return cls(statistic.name, captured, _keys(*captured.value) if stored else {}, cache)
+    def of(cls, bound: BoundStatistic, cache: Cache) -> "StatisticCall":
+        """Capture a statistic and its options."""
+        statistic = bound.statistic
+        options = {_OPTION + name: value for name, value in bound.options.items()}
+        captured = capture({_CODE: statistic.definition, _STATISTIC: statistic} | options)
+        parts = bound.parts if statistic.version is not None and not captured.problem else []
+        keys = {part: _key(bound, part, captured.fingerprints) for part in parts}
+        earlier = parts if cache.has_format1 and statistic.is_built_in else []
+        digests = {
+            part: format1_digests(statistic, _key_options(bound, part), bound.numpy_options)
+            for part in earlier
+        }
+        return cls(statistic.id, captured, keys, digests, cache)
 
-    @property
-    def statistic(self) -> Statistic:
-        """The captured statistic."""
-        return self.captured.value[0]
+    def __reduce__(self) -> tuple[object, ...]:
+        return StatisticCall, (
+            self.name,
+            self.captured,
+            self.keys,
+            self.format1_digests,
+            self.cache,
+        )
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The captured options."""
-        return self.captured.value[1]
+    @cached_property
+    def bound(self) -> BoundStatistic:
+        """The copy of the statistic and its options."""
+        values = self.captured.values
+        options = {k.removeprefix(_OPTION): v for k, v in values.items() if k.startswith(_OPTION)}
+        return BoundStatistic(values[_STATISTIC], options)
 
     @property
     def is_cached(self) -> bool:
         """Whether new results go to a cache."""
         return bool(self.keys and self.cache.write_to)
 
-    def options_for(self, parts: list[Part]) -> dict[str, Any]:
-        """Return the options that compute only these parts."""
-        return _options_for(self.statistic, self.options, parts)
+    @property
+    def complaint(self) -> str | None:
+        """Why results that should be cached are not, if that is so."""
+        is_meant_to = self.bound.statistic.version is not None and self.cache.write_to
+        problem = self.captured.problem if is_meant_to else None
+        return problem and f"Results of {self.name} are not cached, since {problem}."
 
-    def description(self, options: dict[str, Any]) -> str:
-        """Return the call in words, for whoever finds its result without the query."""
-        return f"{self.statistic.recipe(options)['recipe']}, version {self.statistic.version}"
 
-
-def _keys(statistic: Statistic, options: dict[str, Any]) -> dict[Part, ResultKey]:
-    code = "" if statistic.is_built_in else digest_of(statistic.function)
-    parts: list[Part] = [*statistic.parts(options)]
-    return {
-        part: ResultKey(
-            statistic.id,
-            str(statistic.version),
-            digest_of(statistic.key_options(_options_for(statistic, options, [part]))),
-            code,
+def _key(bound: BoundStatistic, part: Part, fingerprints: dict[str, str]) -> ResultKey:
+    statistic, options = bound.statistic, _key_options(bound, part)
+    if statistic.is_built_in:
+        code, described = "", {name: ascii(_plain(value)) for name, value in options.items()}
+    else:
+        code, described = (
+            fingerprints[_CODE],
+            {name: fingerprints[_OPTION + name] for name in options},
         )
-        for part in parts or [None]
-    }
+        described |= {statistic.separable: ascii(part)} if statistic.separable else {}
+    return ResultKey(statistic.id, str(statistic.version), fingerprint(described), code)
 
 
-def _options_for(
-    statistic: Statistic, options: dict[str, Any], parts: list[Part]
-) -> dict[str, Any]:
-    return options | {statistic.separable: parts} if statistic.separable else options
+def _key_options(bound: BoundStatistic, part: Part) -> dict[str, Any]:
+    """Return the options that decide one part of the result."""
+    statistic, options = bound.statistic, dict(bound.options)
+    if statistic.separable:
+        options[statistic.separable] = [part]
+    if statistic.on_gpu:
+        del options["device"]
+    for name, earlier in statistic.added_options.items():
+        if Fingerprinter().of(options[name]) == Fingerprinter().of(earlier):
+            del options[name]
+    return options
+
+
+def _plain(value: Any) -> Any:
+    """Return a built-in's option in one spelling, so that 32, 32.0 and np.int8(32) are alike."""
+    if isinstance(value, xr.DataArray) and value.indexes:
+        labels = [[dim, _plain(value[dim].values)] for dim in value.dims]
+        return {"labels": labels, "values": _plain(value.values)}
+    if hasattr(value, "ndim"):
+        value = np.asarray(value).tolist()
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    is_collection = isinstance(value, list | tuple | range | set | frozenset)
+    return list(map(_plain, value)) if is_collection else value

@@ -4,16 +4,30 @@ Each function records in the box that it is given what the result depends on.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from camels_lake.box.box import Box
 from camels_lake.box.snapshot import Dependencies
-from camels_lake.box.tracing import dependencies_of, reader_of, trace, with_empty_trace
-from camels_lake.errors import LakeError
+from camels_lake.box.tracing import (
+    dependencies_of,
+    is_current,
+    reader_of,
+    rests_on_dropped_data,
+    trace,
+    with_empty_trace,
+)
+from camels_lake.errors import DamagedLakeError, LakeError, OutdatedError
+from camels_lake.results.bound import BoundStatistic, Part
 from camels_lake.results.cache import NotCachedError
-from camels_lake.results.call import Part, StatisticCall
+from camels_lake.results.cache_layout import FORMAT_1
+from camels_lake.results.call import StatisticCall
+from camels_lake.results.kept import KeptResult, find_kept, kept_list
 from camels_lake.results.result import Result
+from camels_lake.results.user_fields import uncaptured_among
+from camels_lake.store.log import Log
+from camels_lake.store.unit_files import DroppedError
 
 # Called with the cause when a result cannot be cached. It warns or raises.
 Complain = Callable[[str], None]
@@ -22,14 +36,14 @@ Complain = Callable[[str], None]
 def evaluate(call: StatisticCall, box: Box, complain: Complain) -> Result:
     """Return the result of one box, computing and caching only the parts that are not stored."""
     if not call.keys:
-        return _compute(call, box, call.options)
-    found = {part: find(call, box, part) for part in call.keys}
-    if lacking := [part for part, result in found.items() if result is None]:
-        whole, stored = _compute_and_cache(call, box, lacking, complain)
+        return _compute(call.bound, box)
+    found = _find(call, box, call.keys)
+    if lacking := [part for part in call.keys if part not in found]:
+        whole, stored = _produce(call, box, lacking, complain)
         # Parts that do not fit in the cache together have evicted one another.
-        evicted = [part for part in lacking[:-1] if part and find(call, box, part) is None]
-        found |= stored | {part: whole.with_only(part) for part in evicted}
-    return Result.merged([result for result in found.values() if result])
+        held = _find(call, box, lacking[:-1]) if call.is_cached else stored
+        found |= stored | {p: whole.with_only(p) for p in lacking[:-1] if p and p not in held}
+    return Result.merged([found[part] for part in call.keys if part in found])
 
 
 def evaluate_together(
@@ -44,16 +58,16 @@ def evaluate_together(
     """
     found: list[Result | None] = [None] * len(boxes)
     if call.keys:
-        found = list(map_reads(lambda box: find(call, box, None), boxes))
+        found = list(map_reads(lambda box: _find(call, box, [None]).get(None), boxes))
     lacking = [
         with_empty_trace(box, recording=call.is_cached)
         for box, result in zip(boxes, found, strict=True)
         if result is None
     ]
-    values = call.statistic.compute_together(lacking, call.options) if lacking else []
+    values = call.bound.compute_many(lacking) if lacking else []
     new: Iterable[Result] = [Result.of(value, call.name) for value in values]
     if call.is_cached:
-        description = call.description(call.options)
+        description = call.bound.description
 
         def store(pair: tuple[Box, Result]) -> Result:
             box, result = pair[0], replace(pair[1], recipe=description)
@@ -64,42 +78,100 @@ def evaluate_together(
     return [result or next(computed) for result in found]
 
 
-def find(call: StatisticCall, box: Box, part: Part) -> Result | None:
-    """Return one part of a stored result, if nothing that it depends on has changed."""
-    return call.cache.find(box, call.keys[part].digest)
-
-
 def lacking_parts(call: StatisticCall, box: Box) -> list[Part]:
     """Return the parts that `evaluate` would compute."""
-    if not call.keys:
-        return [*call.statistic.parts(call.options)] or [None]
-    return [part for part in call.keys if find(call, box, part) is None]
+    found = _find(call, box, call.keys)
+    return [part for part in call.keys or call.bound.parts if part not in found]
 
 
 def recompute(call: StatisticCall, box: Box, complain: Complain, name: Part = None) -> Result:
     """Replace a result whose arrays were evicted or damaged after it was found.
 
-    If its variable `name` is stored by itself, only that is computed. The result is in memory.
+    If its variable `name` is stored by itself, only that is computed.
     """
     parts = [name] if name in call.keys else list(call.keys)
-    return _compute_and_cache(call, box, parts, complain)[0]
+    return _produce(call, box, parts, complain)[0]
+
+
+def _find(call: StatisticCall, box: Box, parts: Iterable[Part]) -> dict[Part, Result]:
+    """Return those of the parts that are stored, if nothing that they depend on has changed."""
+    reader, cache, found = reader_of(box), call.cache, {}
+    if not (parts := list(parts)):
+        return {}
+    with suppress(DamagedLakeError):  # which is reported if the result cannot be computed again
+        kept = kept_list(reader.storage, reader.held, reader.number)
+        if not cache.read_from:  # without a cache, whatever can be computed is
+            kept = [result for result in kept if rests_on_dropped_data(box, result.reads)]
+        found = _among(kept, call, box, parts) if kept else {}
+    for part in (part for part in parts if cache.read_from and part not in found):
+        result = cache.find(box, call.keys[part].digest)
+        for digest in call.format1_digests.get(part, ()):
+            result = result or cache.find(box, digest, FORMAT_1)
+        if result:
+            found[part] = result
+    return found
+
+
+def _among(
+    kept: list[KeptResult], call: StatisticCall, box: Box, parts: list[Part]
+) -> dict[Part, Result]:
+    storage, found = reader_of(box).storage, {}
+    for part in parts:
+        digests = call.keys[part].digest, *call.format1_digests.get(part, ())
+        if result := find_kept(storage, kept, box, digests):
+            found[part] = result
+    return found
+
+
+def _produce(
+    call: StatisticCall, box: Box, parts: list[Part], complain: Complain
+) -> tuple[Result, dict[Part, Result]]:
+    """Return a result that was not found, and each of its parts as it is now stored."""
+    try:
+        return _compute_and_cache(call, box, parts, complain)
+    except (DroppedError, OutdatedError) as error:
+        # A drop since the lake was opened has moved the box's results out of the cache.
+        reader = reader_of(box)
+        latest = Log.open(reader.storage).holdings(reader.run.key)
+        kept = kept_list(reader.storage, latest, reader.number)
+        if len(found := _among(kept, call, box, parts)) == len(parts):
+            return Result.merged(list(found.values())), found
+        if isinstance(error, DroppedError) and _has_other_code(kept, call, box):
+            raise DroppedError(
+                f"{box.label} keeps a result of {call.name} with this version and these options, "
+                "but its code, or a variable that it uses, cannot be shown to be the same as now. "
+                f"cl.kept_results(LAKE) reads that result. {error}"
+            ) from None
+        raise
+
+
+def _has_other_code(kept: list[KeptResult], call: StatisticCall, box: Box) -> bool:
+    names = {(key.statistic, key.version, key.options) for key in call.keys.values()}
+    codes = {key.code for key in call.keys.values()}
+    return any(
+        (key := result.key)
+        and (key.statistic, key.version, key.options) in names
+        and key.code not in codes
+        and is_current(box, result.reads)
+        for result in kept
+    )
 
 
 def _compute_and_cache(
     call: StatisticCall, box: Box, parts: list[Part], complain: Complain
 ) -> tuple[Result, dict[Part, Result]]:
     """Return the result in memory, and each of its parts as it is cached."""
-    options = call.options_for(parts)
+    bound = call.bound.with_parts(parts)
     if not call.is_cached:
-        result = _compute(call, box, options)
+        result = _compute(bound, box)
         return result, {parts[0]: result}
-    result, dependencies = trace(box, lambda fresh: _compute(call, fresh, options))
-    result = replace(result, recipe=call.description(options))
-    pieces = {part: result if part is None else result.with_only(part) for part in parts}
-    return result, {
-        part: _cache(call, box, part, piece, dependencies, complain)
-        for part, piece in pieces.items()
-    }
+    result, dependencies = trace(box, lambda fresh: _compute(bound, fresh))
+    stored = {}
+    for part in parts:
+        piece = result if part is None else result.with_only(part)
+        piece = replace(piece, recipe=bound.with_parts([part]).description)
+        stored[part] = _cache(call, box, part, piece, dependencies, complain)
+    return result, stored
 
 
 def _cache(
@@ -111,16 +183,18 @@ def _cache(
     complain: Complain,
 ) -> Result:
     try:
+        if problem := uncaptured_among(dependencies):
+            raise NotCachedError(f"They use a derived field, and {problem}.")
         return call.cache.store(box, call.keys[part], result, dependencies)
     except NotCachedError as error:
         complain(f"Results of {call.name} are not cached. {error}")
         return result
 
 
-def _compute(call: StatisticCall, box: Box, options: dict[str, Any]) -> Result:
+def _compute(bound: BoundStatistic, box: Box) -> Result:
     try:
-        return Result.of(call.statistic.compute(box, options), call.name)
+        return Result.of(bound.compute(box), bound.statistic.id)
     except Exception as error:
         if not isinstance(error, LakeError):
-            error.add_note(f"In {call.name} of {reader_of(box).label}.")
+            error.add_note(f"In {bound.statistic.id} of {box.label}.")
         raise

@@ -43,10 +43,10 @@ class _Inventory:
         """Evict as much as `folder` needs."""
         if folder.size > self._allowance or (folder.size > self._room and self._lakes_changed()):
             self._list(folder.size)
-        if not self._free(folder):
+        if not self._free(folder) and folder.final and folder.size <= self._cap:
             self._list(folder.size)  # other processes may have evicted all that this one knew of
-            if not self._free(folder):
-                raise self._no_room_for(folder)
+        if not self._free(folder):
+            raise self._no_room_for(folder)
         self._room -= folder.size
         self._allowance -= folder.size
         heapq.heappush(self._queue, (folder.final, folder.written, folder))

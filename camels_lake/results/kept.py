@@ -1,93 +1,89 @@
-"""Looking after cached results: securing those that outlive their data, and clearing dead ones."""
+"""Reading kept results: those whose data was dropped, which are data themselves.
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+The log names each box's list of them with its checksum, and the list names each result with its
+own. None of these files is ever changed.
+"""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import msgspec
 
 from camels_lake.box.snapshot import Dependencies
+from camels_lake.box.tracing import inherit, is_current
 from camels_lake.errors import DamagedLakeError
-from camels_lake.results.cache import Cache
-from camels_lake.results.cache_layout import (
-    ENTRY_FILE,
-    FOLDER,
-    LARGE,
-    LARGE_FILE,
-    LargeFolder,
-    entry_path,
-)
 from camels_lake.results.entries import ResultEntry
-from camels_lake.results.eviction import Place
-from camels_lake.store.attempts import Freed
-from camels_lake.store.records import read_record
-from camels_lake.store.storage import Entry, Storage
+from camels_lake.results.keys import ResultKey
+from camels_lake.results.result import Result
+from camels_lake.schema.products import KEPT
+from camels_lake.store.manifest import manifest_key
+from camels_lake.store.records import T, digest, fingerprint, unseal
+from camels_lake.store.storage import Bytes, Storage
+from camels_lake.store.units import Holdings, unit_prefix
+
+if TYPE_CHECKING:
+    from camels_lake.box.box import Box
+
+REMEDY = (
+    "Restore it from a backup. Without one, ingest the data again, repeat the query and drop again."
+)
 
 
-def secure_results(
-    cache: Cache, boxes: Iterable[str], is_stale: Callable[[str, Dependencies], bool]
-) -> int:
-    """Put the boxes' results in the lake and on its disk. Returns how many are past saving."""
-    lake, lost = cache.read_from[0], 0
-    uncapped = Cache(cache.lake_id, (lake,), (Place(lake, math.inf),))
-    for found in cache.entries(boxes):
-        if (entry := found.entry) and (entry.interim or is_stale(found.box, entry.reads)):
-            continue
-        try:
-            if entry is None:
-                raise DamagedLakeError
-            entry.check_arrays(found.storage)
-        except DamagedLakeError:
-            lost += 1
-            found.remove()
-            continue
-        if found.storage is not lake:
-            result = entry.result(found.storage)
-            uncapped._store(found.box, found.digest, entry.key, result, entry.reads)
-    return lost
+class KeptResult(msgspec.Struct, frozen=True):
+    """What a box's list says of one result."""
+
+    digest: str
+    key: ResultKey | None  # None for a result that format 1 stored
+    recipe: str
+    reads: Dependencies
+    path: str  # of its record
+    checksum: str
+
+    def entry(self, storage: Storage) -> ResultEntry:
+        return _read(storage, self.path, self.checksum, ResultEntry)
+
+    def check(self, storage: Storage) -> None:
+        """Read every byte. Raises `DamagedLakeError`."""
+        self.entry(storage).check_arrays(storage)
 
 
-def remove_interim(cache: Cache, boxes: Iterable[str]) -> None:
-    """Radii and the like, which are of no use without the particles."""
-    for found in cache.entries(boxes):
-        if found.entry and found.entry.interim:
-            found.remove()
+class KeptList(msgspec.Struct):
+    results: list[KeptResult]
 
 
-def remove_dead_results(
-    storage: Storage,
-    before: float,
-    is_dead: Callable[[str, Dependencies | None], bool],
-    freed: Freed,
-) -> None:
-    """Of the files last touched `before` some time: stale results, and the parts of no result.
+def checksum_of(data: Bytes) -> str:
+    """Return as many digits of a file's digest as a unit's `signature` holds."""
+    return digest(data)[:16]
 
-    `is_dead` is given a box and what its result read, or None for what cannot be served anyway.
-    """
-    records: dict[tuple[str, str], Entry] = {}
-    arrays: dict[tuple[str, str], dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
-    for file in storage.entries(FOLDER):
-        if match := ENTRY_FILE.fullmatch(file.key):
-            records[match["box"], match["digest"]] = file
-        elif (match := LARGE_FILE.fullmatch(file.key)) and (
-            large := LargeFolder.named(match["folder"])
-        ):
-            arrays[large.box, large.digest][f"{LARGE}/{match['folder']}"].append(file)
 
-    def read(name: tuple[str, str]) -> ResultEntry | None:
-        with suppress(DamagedLakeError):
-            return read_record(storage, entry_path(*name), ResultEntry)
-        return None
+def identity(digest: str, dependencies: Dependencies) -> str:
+    """Return what is equal for the same result of the same data."""
+    return fingerprint([digest, dependencies])
 
-    names = list(records.keys() | arrays.keys())
-    for name, entry in zip(names, storage.each(read, names), strict=True):
-        used = entry.folders if entry else set()
-        # A listing does not follow links, such as one that puts the arrays on another disk.
-        held = entry and (used <= arrays[name].keys() or entry.is_held_by(storage))
-        reads = entry.reads if entry and held else None
-        if name in records and records[name].modified < before and is_dead(name[0], reads):
-            freed.remove(storage, [records[name]])
-            used = set()
-        for folder, files in arrays[name].items():
-            old = max(file.modified for file in files) < before
-            if folder not in used and old and is_dead(name[0], None):
-                freed.remove(storage, files, folder)
+
+def kept_list(storage: Storage, held: Holdings, snapshot: int) -> list[KeptResult]:
+    """Return the results that a box keeps, current or not. Raises `DamagedLakeError`."""
+    if (unit := held.unit(KEPT, snapshot)) is None or unit.dropped:
+        return []
+    key = manifest_key(unit_prefix(held.run, snapshot, unit.attempt, KEPT), KEPT)
+    return _read(storage, key, unit.signature, KeptList).results
+
+
+def find_kept(
+    storage: Storage, kept: list[KeptResult], box: "Box", digests: Collection[str]
+) -> Result | None:
+    """Return a result with one of these digests if its inputs are unchanged, and record those."""
+    for result in kept:
+        if result.digest in digests and is_current(box, result.reads):
+            found = result.entry(storage).result(storage)
+            inherit(box, result.reads)
+            return found
+    return None
+
+
+def _read(storage: Storage, key: str, checksum: str, kind: type[T]) -> T:
+    data = storage.read(key)
+    if data is None or checksum_of(data) != checksum:
+        fault = "is missing" if data is None else "is not the file that was kept"
+        raise DamagedLakeError(f"{storage.location}/{key} {fault}.")
+    return unseal(storage, key, data, kind)

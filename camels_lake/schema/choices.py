@@ -13,6 +13,7 @@ from camels_lake.schema.outputs import SCALE_FACTORS, distance, nearest_output
 from camels_lake.schema.suites import is_release_volume, natural_key
 
 Missing = Literal["raise", "nan", "drop"]
+Errors = Literal["raise", "nan"]
 Names = str | Iterable[str] | slice | None
 Choice = float | Iterable[float] | slice | None
 

@@ -20,9 +20,11 @@ ROW = "row"  # the dimension of catalogs, which also makes a result a table
 SNAPSHOT = "snapshot"
 MEMBERS = "members"  # no file holds it: ingestion makes it from a snapshot and its Subfind catalog
 STORED = PRODUCTS | {MEMBERS: Product("Halo memberships")}
+KEPT = "results"  # a unit like any other in the log, which lists what a box keeps for good
 CATALOGS = "subfind", "rockstar"
 TREES = "sublink", "sublink_gal", "consistent_trees"
 TIMED = tuple(name for name, product in PRODUCTS.items() if not product.whole_run)
 SPECTRUM_LETTERS = {"matter": "m", "gas": "g", "dm": "c", "stars": "s", "bh": "bh"}  # in file names
 
 WHOLE_RUN = -1  # the snapshot number of a unit that serves all outputs
+OF_WHOLE_RUN = frozenset(name for name, product in STORED.items() if product.whole_run)

@@ -1,21 +1,19 @@
 """The sum of any particle field around each halo, and the integrated Compton parameter."""
 
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.box.box import Box
-from camels_lake.box.particles import Particles, factors_of
-from camels_lake.box.visits import visiting_bytes
+from camels_lake.box import Box, Particles, factors_of, visiting_bytes
 from camels_lake.errors import check_choice, check_flags
-from camels_lake.results.statistic import statistic
+from camels_lake.results import statistic
 from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.products import ROW
 from camels_lake.stats.clouds import MASSIVE, members_of
 from camels_lake.stats.emission import Y_FACTOR, Y_PRODUCT
 from camels_lake.stats.regions import AXES
-from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, settle_catalog
+from camels_lake.stats.samples import NEEDS, R200C, Length, OfHalos, Sample
 from camels_lake.stats.shells import Shells, condition
 from camels_lake.stats.star_forming import NOT_FORMING, StarForming, check_star_forming
 
@@ -23,64 +21,58 @@ from camels_lake.stats.star_forming import NOT_FORMING, StarForming, check_star_
 def parts_of(box: Box, species: str) -> list[Particles]:
     """The particle types of a species that hold matter or, if none does, one without rows."""
     check_choice("species", species, (*MASSIVE, "wind"))
-    parts = [Particles(box.stored, name) for name in members_of(species, wind=False)]
+    parts = [box.species(name) for name in members_of(species, wind=False)]
     return [part for part in parts if part.is_matter] or parts[:1]
 
 
-def _sum(box: Box, options: dict[str, Any], *, empty: bool = False) -> xr.Dataset:
-    sample, field, only, depth = (
-        Sample(box, options, empty=empty),
-        *(options[word] for word in ("field", "only", "depth")),
-    )
-    check_flags(options, "members")
-    check_choice("axis", options["axis"], AXES)
-    radii = sample.lengths("radius", options["radius"], 0.5)
-    depths = None if depth is None else sample.lengths("depth", depth)
-    sight = AXES.index(options["axis"])
-    shells = Shells(sample, sample.centers, radii, np.array([0.0, 1.0]), sight, depths)
-    total = np.zeros(len(sample))
-    for particles in parts_of(box, options["species"]):
-        values = particles.product(field, units=sample.units)
-        kept = None if only is None else condition(particles, only, sample)
-        fields = ([values], []) if depth is None else ([], [values])
-        total += shells.sums(particles, *fields, kept=kept, members=options["members"])[0, :, 0]
-    shape = "sphere" if depth is None else f"cylinder along {options['axis']} of depth {depth}"
-    attrs = {"species": options["species"], "radius": options["radius"], "aperture": shape}
-    attrs["particles"] = "the halo's own" if options["members"] else "all in the aperture"
-    attrs["only"] = only or "no condition"
-    about = {"long_name": f"sum of {field}", "units": values.attrs["units"]}
-    return sample.table({"total": (ROW, total, about)}, {}, attrs)
+@dataclass(frozen=True, kw_only=True)
+class _InApertures(OfHalos):
+    """A sum in a sphere or cylinder around each halo."""
+
+    radius: Length = R200C
+    depth: Length | None = None
+    axis: str = "z"
+    members: bool = False
+    units: Units = "comoving"
+
+    def table(self, box: Box, *, empty: bool) -> xr.Dataset:
+        raise NotImplementedError
+
+    def template(self, box: Box) -> xr.Dataset:
+        return self.table(box, empty=True)
+
+    def compute(self, box: Box) -> xr.Dataset:
+        return self.table(box, empty=False)
+
+    def _sum(self, box: Box, field: str, species: str, only: str | None, empty: bool) -> xr.Dataset:
+        sample, depth = Sample(box, self, self.units, empty=empty), self.depth
+        check_flags(vars(self), "members")
+        check_choice("axis", self.axis, AXES)
+        radii = sample.lengths("radius", self.radius, 0.5)
+        depths = None if depth is None else sample.lengths("depth", depth)
+        sight = AXES.index(self.axis)
+        shells = Shells(sample, sample.centers, radii, np.array([0.0, 1.0]), sight, depths)
+        total = np.zeros(len(sample))
+        for particles in parts_of(box, species):
+            values = particles.product(field, units=sample.units)
+            kept = None if only is None else condition(particles, only, sample)
+            fields = ([values], []) if depth is None else ([], [values])
+            total += shells.sums(particles, *fields, kept=kept, members=self.members)[0, :, 0]
+        shape = "sphere" if depth is None else f"cylinder along {self.axis} of depth {depth}"
+        attrs = {"species": species, "radius": self.radius, "aperture": shape}
+        attrs["particles"] = "the halo's own" if self.members else "all in the aperture"
+        attrs["only"] = only or "no condition"
+        about = {"long_name": f"sum of {field}", "units": values.attrs["units"]}
+        return sample.table({"total": (ROW, total, about)}, {}, attrs)
 
 
-def _bytes(box: Box, species: str, field: str, only: str | None, **_: Any) -> int:
+def _bytes(box: Box, field: str, species: str, only: str | None) -> int:
     fields = len(factors_of(str(field))) + 2 + 2 * (only is not None)
     return max(visiting_bytes(particles, fields) for particles in parts_of(box, species))
 
 
-@statistic(
-    version=1,
-    needs=NEEDS,
-    settle=settle_catalog,
-    template=lambda box, **options: _sum(box, options, empty=True),
-    memory=_bytes,
-)
-def aperture_sum(
-    box: Box,
-    field: str = "Masses",
-    species: str = "gas",
-    *,
-    where: str | None = None,
-    top: int | None = None,
-    by: str | None = None,
-    kind: str | None = None,
-    catalog: xr.Dataset | None = None,
-    radius: Length = R200C,
-    depth: Length | None = None,
-    axis: str = "z",
-    only: str | None = None,
-    members: bool = False,
-    units: Units = "comoving",
-) -> xr.Dataset:
+@dataclass(frozen=True)
+class ApertureSum(_InApertures):
     """A `row` for each chosen halo, with the float64 `total` of a field or a product of fields.
 
     - `where`, `top`, `by`, `kind`: as in `Lake.catalog`; or `catalog`, a result of that.
@@ -91,53 +83,48 @@ def aperture_sum(
 
     Rows carry `id`, `M200c` and `R200c`. Reads the cells that the apertures touch.
     """
-    return _sum(box, locals())
+
+    field: str = "Masses"
+    species: str = "gas"
+    _: KW_ONLY
+    only: str | None = None
+
+    def memory(self, box: Box) -> int:
+        return _bytes(box, self.field, self.species, self.only)
+
+    def table(self, box: Box, *, empty: bool) -> xr.Dataset:
+        return self._sum(box, self.field, self.species, self.only, empty)
 
 
-def _of_electrons(star_forming: str, **options: Any) -> dict[str, Any]:
-    check_star_forming(star_forming)
-    only = None if star_forming == "stored" else NOT_FORMING
-    return options | {"field": Y_PRODUCT, "species": "gas", "only": only}
-
-
-def _y(box: Box, *, empty: bool = False, **options: Any) -> xr.Dataset:
-    table, frame = (
-        _sum(box, _of_electrons(**options), empty=empty),
-        box.stored.manifest.header.frame,
-    )
-    physical, chosen = (QUANTITIES["mass"].scale(u, frame) for u in ("physical", options["units"]))
-    treatment = {"star_forming": options["star_forming"]}
-    about = {"long_name": "integrated Compton parameter Y", "units": "Mpc^2"} | treatment
-    y = table.total.copy(data=table.total.values * (Y_FACTOR * physical / chosen))
-    return table.assign(Y=y.assign_attrs(about)).drop_vars("total").assign_attrs(treatment)
-
-
-@statistic(
-    version=1,
-    needs=NEEDS,
-    settle=settle_catalog,
-    template=lambda box, **options: _y(box, empty=True, **options),
-    memory=lambda box, **options: _bytes(box, **_of_electrons(**options)),
-)
-def compton_y(
-    box: Box,
-    *,
-    where: str | None = None,
-    top: int | None = None,
-    by: str | None = None,
-    kind: str | None = None,
-    catalog: xr.Dataset | None = None,
-    radius: Length = R200C,
-    depth: Length | None = None,
-    axis: str = "z",
-    star_forming: StarForming = "excluded",
-    members: bool = False,
-    units: Units = "comoving",
-) -> xr.Dataset:
+@dataclass(frozen=True, kw_only=True)
+class ComptonY(_InApertures):
     """A `row` for each chosen halo, with `Y` in physical Mpc^2, free of a and h in any `units`.
 
     Y is sigma_T / (m_e c^2) times the sum of N_e k T. Star-forming cells are left out, unless
     `star_forming` is "stored". The other options are those of `aperture_sum`. Reads the gas that
     the apertures touch.
     """
-    return _y(**locals())
+
+    star_forming: StarForming = "excluded"
+
+    @property
+    def _condition(self) -> str | None:
+        check_star_forming(self.star_forming)
+        return None if self.star_forming == "stored" else NOT_FORMING
+
+    def memory(self, box: Box) -> int:
+        return _bytes(box, Y_PRODUCT, "gas", self._condition)
+
+    def table(self, box: Box, *, empty: bool) -> xr.Dataset:
+        table, mass = self._sum(box, Y_PRODUCT, "gas", self._condition, empty), QUANTITIES["mass"]
+        physical, chosen = (
+            mass.scale(units, box.header.frame) for units in ("physical", self.units)
+        )
+        treatment = {"star_forming": self.star_forming}
+        about = {"long_name": "integrated Compton parameter Y", "units": "Mpc^2"} | treatment
+        y = table.total.copy(data=table.total.values * (Y_FACTOR * physical / chosen))
+        return table.assign(Y=y.assign_attrs(about)).drop_vars("total").assign_attrs(treatment)
+
+
+aperture_sum = statistic(ApertureSum, id="aperture_sum", version=1, needs=NEEDS)
+compton_y = statistic(ComptonY, id="compton_y", version=1, needs=NEEDS)

@@ -4,38 +4,18 @@ import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.box.box import Box
-from camels_lake.box.catalog import Catalog
-from camels_lake.box.snapshot import PARAMETERS
+from camels_lake.box import Box, Catalog, joined_catalog
 from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
-from camels_lake.results.statistic import Statistic
 from camels_lake.schema.halos import HALO_KINDS
 from camels_lake.schema.parameters import PARAMETERS as RUN_PARAMETERS
 from camels_lake.stats.bins import Bins, bin_labels, edges_of
-from camels_lake.store.stack import in_like_groups
 from camels_lake.where import Expression, parse
 
-# The CAMELS library's samples and bins.
-HALOS: dict[str, Any] = {
-    "kind": "halos",
-    "x": "GroupMass",
-    "where": "GroupLenType[dm] > 50",
-    "bins": 30,
-    "limits": (1e10, 1e14),
-    "reduced": True,
-}
-GALAXIES: dict[str, Any] = {
-    "kind": "subhalos",
-    "x": "SubhaloMassType[stars]",
-    "bins": 10,
-    "limits": (1e9, 5e11),
-    "centers": "arithmetic",
-}
 # Where a field's description is too long for an axis.
 _SHORT_NAMES = {
     "Group_M_Crit200": "M200c",
@@ -75,9 +55,7 @@ def _check_stated(name: str, boxes: Sequence[Box], is_stated: np.ndarray) -> Non
 
 @dataclass(frozen=True, kw_only=True)
 class Binned:
-    """The options of a statistic, checked. A subclass gives `template` and `measure`."""
-
-    brief: ClassVar[bool] = True
+    """The options of a statistic, checked. A subclass gives `template` and `compute_many`."""
 
     kind: str
     x: str
@@ -88,6 +66,10 @@ class Binned:
     reduced: bool = False
     centers: Literal["geometric", "arithmetic"] | None = None
     units: Literal["comoving", "physical"] = "comoving"
+
+    def __init_subclass__(cls) -> None:
+        """Explain the shared options in the docstring of each statistic."""
+        cls.__doc__ = inspect.cleandoc(cls.__doc__ or "") + _SHARED_OPTIONS
 
     def __post_init__(self) -> None:
         check_choice("kind of catalog", self.kind, HALO_KINDS)
@@ -124,13 +106,15 @@ class Binned:
         texts = filter(None, (self.x, self.where, getattr(self, "y", None)))
         return [n for text in texts for n in parse(text).names if n == "h" or n in RUN_PARAMETERS]
 
-    @property
+    def memory(self, box: Box) -> int:
+        return 0  # a few columns of a catalog
+
     def needs(self) -> tuple[str, ...]:
         return (HALO_KINDS[self.kind].product,)
 
     def catalog(self, *boxes: Box) -> Catalog:
         """Return the catalogs of some boxes, end to end."""
-        catalog = Catalog([box.stored for box in boxes], self.kind, self.units)
+        catalog = joined_catalog(boxes, self.kind, units=self.units)
         for name in self._parameters:  # or the result would look like that of a box without halos
             if (values := catalog.numbers(name)) is not None:
                 _check_stated(name, boxes, ~np.isnan(values))
@@ -140,13 +124,11 @@ class Binned:
         """Return the values of `x` at the edges, over (box, edge)."""
         if not self.reduced:
             return np.tile(self.edges, (len(boxes), 1))
-        for box in boxes:
-            box.stored.note(PARAMETERS)
-        matter = np.array([box.stored.run.simulated("Omega0") for box in boxes])
+        matter = np.array([box.cosmology("Omega0") for box in boxes])
         _check_stated("Omega0", boxes, matter > 0)
         return self.edges * matter[:, None]
 
-    def labels(self, catalog: Catalog) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    def bin_labels(self, catalog: Catalog) -> tuple[str, dict[str, Any], dict[str, Any]]:
         """The dimension of the bins, its coordinates, and the definitions as attributes."""
         long_name, units = meaning_of(catalog, self.x)
         dim = "mass" if units in ("Msun/h", "Msun") else "x"
@@ -162,51 +144,32 @@ class Binned:
     def template(self, box: Box) -> xr.DataArray | xr.Dataset:
         raise NotImplementedError
 
-    def measure(self, boxes: Sequence[Box]) -> list[Any]:
+    def compute_many(self, boxes: Sequence[Box]) -> list[Any]:
         """Return each box's arrays. Only a `brief` statistic is given several boxes at once."""
         raise NotImplementedError
 
+    def compute(self, box: Box) -> Any:
+        return self.compute_many([box])[0]
 
-def statistic_of(plan: type[Binned], name: str, doc: str, **defaults: Any) -> Statistic:
-    """The statistic whose options are the fields of `plan`. Bind it to `name` beside `plan`."""
 
-    @functools.lru_cache(64, typed=True)
-    def remembered(**options: Any) -> Binned:
-        return plan(**options)
+@dataclass(frozen=True, kw_only=True)
+class HaloBins(Binned):
+    """The CAMELS library's sample and bins of FoF halos."""
 
-    def planned(options: dict[str, Any]) -> Binned:
-        """Checking the options for each box would take as long as the statistic does."""
-        try:
-            return remembered(**options)
-        except TypeError:  # a list or an array among them
-            return plan(**options)
+    kind: str = "halos"
+    x: str = "GroupMass"
+    where: str | None = "GroupLenType[dm] > 50"
+    bins: Bins = 30
+    limits: tuple[float, float] | None = (1e10, 1e14)
+    reduced: bool = True
 
-    def function(box: Box, **options: Any) -> Any:
-        return planned(options).measure([box])[0]
 
-    def many(boxes: list[Box], **options: Any) -> list[Any]:
-        measure = planned(options).measure
-        groups = in_like_groups(lambda group: measure(boxes[group]), slice(0, len(boxes)))
-        return [result for group in groups for result in group]
+@dataclass(frozen=True, kw_only=True)
+class GalaxyBins(Binned):
+    """The CAMELS library's sample and bins of galaxies."""
 
-    words = inspect.signature(plan).parameters.values()
-    function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            inspect.Parameter("box", inspect.Parameter.POSITIONAL_ONLY),
-            *(
-                p.replace(default=defaults.get(p.name, p.default), annotation=p.empty)
-                for p in words
-            ),
-        ]
-    )
-    function.__name__ = function.__qualname__ = name
-    function.__module__, function.__doc__ = plan.__module__, inspect.cleandoc(doc) + _SHARED_OPTIONS
-    return Statistic(
-        function,
-        version=1,
-        needs=lambda **options: planned(options).needs,
-        template=lambda box, **options: planned(options).template(box),
-        memory=lambda box, **options: 0,  # a few columns of a catalog
-        brief=plan.brief,
-        many=many if plan.brief else None,
-    )
+    kind: str = "subhalos"
+    x: str = "SubhaloMassType[stars]"
+    bins: Bins = 10
+    limits: tuple[float, float] | None = (1e9, 5e11)
+    centers: Literal["geometric", "arithmetic"] | None = "arithmetic"

@@ -7,11 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from camels_lake.box.box import Box
-from camels_lake.box.fields import Field
-from camels_lake.box.particles import Particles, factors_of
-from camels_lake.box.radii import memory_for_radii, resident_radii
-from camels_lake.box.snapshot import MAP
+from camels_lake.box import Box, Field, Particles, factors_of, memory_for_radii, staging_bytes
 from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice, unknown
 from camels_lake.kernels import footprints
@@ -22,7 +18,6 @@ from camels_lake.schema.choices import items_in
 from camels_lake.schema.fields import description_of
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.stats.clouds import MASSIVE, members_of
-from camels_lake.stats.reading import block_maker, staging_bytes
 
 if TYPE_CHECKING:
     from camels_lake.kernels.gpu.radii import Resident
@@ -101,7 +96,7 @@ class Source:
             arrays = (lambda: self._resident_positions), (lambda: self.radii)
             fields = list(map(_resident_field, arrays))
         fields += map(self.particles.product, self.channels)
-        blocks = list(starmap(block_maker(self.particles, fields, finish), ranges))
+        blocks = list(starmap(self.particles.block_maker(fields, finish), ranges))
         if self.device == "cpu":
             return blocks
         from camels_lake.kernels.gpu import card
@@ -131,16 +126,15 @@ class Channels:
         self._members: dict[str, list[str]] = {}
         self.sources: dict[str, Source] = {}
         for name in dict.fromkeys(items_in("fields", fields, str, "a name")):
-            field = MAP_FIELDS.get(name) or _own_field(box, name, weight, species)
+            field = box.map_field(name) or _own_field(box, name, weight, species)
             # Only the named maps follow CAMELS in counting winds as stars.
             members = members_of(field.species, wind and name in MAP_FIELDS)
             self.fields[name] = field
-            box.stored.note(f"{MAP}/{name}")
             self._members[name] = [m for m in members if self._add(m, name, field, kernel)]
 
     def _add(self, member: str, name: str, field: MapField, kernel: str) -> bool:
         source = self.sources.get(member)
-        particles = source.particles if source else Particles(self.box.stored, member)
+        particles = source.particles if source else self.box.species(member)
         if not particles.is_matter:
             return False
         smoothed = kernel != "cic" and particles.kind in SMOOTHING.types
@@ -169,7 +163,7 @@ class Channels:
         for source in self.sources.values():
             source.device = "gpu" if device == "gpu" else "cpu"
             if source.smoothed and device == "gpu":
-                source.use_radii(resident_radii(self.box, source.particles.kind))
+                source.use_radii(self.box.resident_radii(source.particles.kind))
             elif source.smoothed:
                 source.use_radii(self.box.stored_radii(source.particles.kind, device, near))
 
@@ -201,10 +195,12 @@ def field_attrs(field: MapField, dimensions: int) -> dict[str, str]:
     }
 
 
-def check_weighting(options: dict[str, Any]) -> None:
+def check_weighting(fields: str | Sequence[str], weight: str | None, species: str | None) -> None:
     """Of a whole request, not of the fields that a cache lacks: named maps ignore these words."""
-    given = [word for word in ("weight", "species") if options[word] is not None]
-    if given and set(items_in("fields", options["fields"], str, "a name")) <= MAP_FIELDS.keys():
+    given = [
+        word for word, value in (("weight", weight), ("species", species)) if value is not None
+    ]
+    if given and set(items_in("fields", fields, str, "a name")) <= MAP_FIELDS.keys():
         raise UsageError(
             f"{given[0]}= is for a particle field, such as Temperature or MetalFraction. "
             "A named map has its own species and weighting."
@@ -220,7 +216,7 @@ def _own_field(box: Box, name: str, weight: str | None, species: str | None) -> 
         )
     species = "gas" if species is None else species
     check_choice("species", species, MASSIVE)
-    parts = [Particles(box.stored, member) for member in members_of(species, wind=False)]
+    parts = [box.species(member) for member in members_of(species, wind=False)]
     units = (
         max(parts, key=lambda part: part.is_matter * part.stored_rows).product(name).attrs["units"]
     )

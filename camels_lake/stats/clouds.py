@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from camels_lake.box.box import Box
-from camels_lake.box.fields import Field, read_together
-from camels_lake.box.particles import Particles
+from camels_lake.box import Box, Field, Particles, read_together
 from camels_lake.box.physics import hubble_rate
 from camels_lake.devices import Device
 from camels_lake.errors import SourceError
@@ -19,7 +17,6 @@ from camels_lake.kernels.paint import Cloud, Points
 from camels_lake.resources import in_order
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES
 from camels_lake.stats.halo_clouds import HaloTracer, check_mean
-from camels_lake.stats.reading import block_maker
 
 MASSIVE = ("matter", "gas", "dm", "stars", "bh")
 
@@ -32,8 +29,7 @@ def members_of(species: str, wind: bool) -> list[str]:
 
 
 def slab_count(box: Box, of_particles: bool = True) -> int:
-    tables = box.stored.manifest.tables.values() if of_particles else ()
-    return next((table.cells.shape for table in tables if table.cells), cell_shape(1))[0]
+    return (box.slab_count if of_particles else None) or cell_shape(1)[0]
 
 
 class Tracer(NamedTuple):
@@ -53,7 +49,7 @@ class Tracer(NamedTuple):
         return self.weight == "Masses" and set(self.members) <= set(PARTICLE_TYPES)
 
     def parts(self, box: Box) -> list[Particles]:
-        parts = (Particles(box.stored, name) for name in self.members)
+        parts = (box.species(name) for name in self.members)
         return [part for part in parts if part.is_matter]
 
 
@@ -66,7 +62,7 @@ def cloud_of(box: Box, tracer: Tracer, redshift_space: bool, device: Device) -> 
             yield from starmap(block, short_ranges(offsets[first_slab], offsets[last_slab], device))
 
     rows = sum(offsets[-1] for offsets, _ in parts)
-    return Cloud(box.stored.manifest.header.box_size, slab_count(box), read, rows)
+    return Cloud(box.header.box_size, slab_count(box), read, rows)
 
 
 def _points(
@@ -79,8 +75,7 @@ def _points(
     else:
         weights, scale = particles.product(weight), 1.0
     if weight == "Masses" and (mass := particles.table_mass):
-        return block_maker(
-            particles,
+        return particles.block_maker(
             [positions],
             lambda at: Points(at, np.ones_like(at[0, :1], "f4"), scale * mass),
         )
@@ -89,7 +84,7 @@ def _points(
     def points(at: np.ndarray, values: np.ndarray) -> Points:
         return Points(at, values.astype(dtype, order="C", copy=False), scale)
 
-    return block_maker(particles, [positions, weights], points)
+    return particles.block_maker([positions, weights], points)
 
 
 def _moved(particles: Particles) -> Field:
@@ -104,7 +99,7 @@ def _moved(particles: Particles) -> Field:
         moved = positions.astype(np.float64)
         moved[:, 2] += factor * velocities[:, 2].astype(np.float64)
         if not np.isfinite(moved[:, 2].sum()):  # painting would put such a particle at z = 0
-            raise SourceError(f"{particles.snapshot.label}: a velocity is not finite.")
+            raise SourceError(f"{particles.label}: a velocity is not finite.")
         return moved
 
     inputs = [particles.field(name, "code") for name in ("Coordinates", "Velocities")]
@@ -118,8 +113,10 @@ def shot_noise(box: Box, first: Tracer | HaloTracer, second: Tracer | HaloTracer
     if isinstance(second, HaloTracer):
         return second.shot_noise(box, first)
     if first.is_indexed and second.is_indexed:
-        unit = box.stored.unit
-        return float(indexed_noise(np.array(unit.mass), np.array(unit.squared_mass), first, second))
+        sums = np.zeros((2, len(PARTICLE_TYPES)))
+        for kind in {*first.members, *second.members}:
+            sums[:, PARTICLE_TYPES.index(kind)] = box.species(kind).mass_sums
+        return float(indexed_noise(sums[0], sums[1], first, second))
     totals, shared = _summed(box, first, second)
     return shared / totals[0] / totals[1] if all(totals) else math.nan
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from camels_lake.box.box import Box
-from camels_lake.box.catalog import Catalog
-from camels_lake.box.cuts import evaluate
+from camels_lake.box import Box, Catalog, evaluate
 from camels_lake.box.physics import CRITICAL_DENSITY
 from camels_lake.errors import check_choice
-from camels_lake.stats.binned import Meaning, statistic_of
+from camels_lake.results import statistic
+from camels_lake.stats.binned import Meaning
+from camels_lake.stats.bins import Bins
 from camels_lake.stats.relations import Summarised
 from camels_lake.where import parse
 
@@ -38,7 +38,17 @@ _ROOTS = np.sqrt(np.log(_SPEEDS / _SPEEDS[0]))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Concentration(Summarised):
+class ConcentrationMass(Summarised):
+    """The `relation` of host halos' NFW concentration to their `mass`.
+
+    The `estimator` is "velocity" (Subfind's Vmax / V200c) or "radius" (its radius of Vmax), against
+    M200c; or "rockstar" (the fitted scale radius) or "klypin" (Rockstar's from Vmax), against Mvir.
+    No NFW halo has Vmax < V200c. Those `unsolved` count with the "lowest" concentration that the
+    estimator can give, 2.163, which keeps the median; "drop" leaves them out, which raises it.
+    """
+
+    bins: Bins = 16
+    limits: tuple[float, float] | None = (1e11, 1e15)
     kind: str = field(init=False)
     x: str = ""
     estimator: str = "velocity"
@@ -69,16 +79,4 @@ class Concentration(Summarised):
         return found if self.unsolved == "lowest" else np.where(ratio < 1, np.nan, found)
 
 
-concentration_mass = statistic_of(
-    Concentration,
-    "concentration_mass",
-    """The `relation` of host halos' NFW concentration to their `mass`.
-
-    The `estimator` is "velocity" (Subfind's Vmax / V200c) or "radius" (its radius of Vmax), against
-    M200c; or "rockstar" (the fitted scale radius) or "klypin" (Rockstar's from Vmax), against Mvir.
-    No NFW halo has Vmax < V200c. Those `unsolved` count with the "lowest" concentration that the
-    estimator can give, 2.163, which keeps the median; "drop" leaves them out, which raises it.
-    """,
-    bins=16,
-    limits=(1e11, 1e15),
-)
+concentration_mass = statistic(ConcentrationMass, id="concentration_mass", version=1, brief=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+import xxhash
 
 from camels_lake import limits
-from camels_lake.box.fields import Field
-from camels_lake.box.particles import Particles
+from camels_lake.box import Field, Particles
 from camels_lake.box.physics import (
     BOLTZMANN,
     HELIUM,
@@ -18,7 +18,6 @@ from camels_lake.box.physics import (
     PROTON,
     SOLAR_MASS,
 )
-from camels_lake.box.recipes import recipe_of
 from camels_lake.errors import UsageError
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.stats.bins import increasing
@@ -54,9 +53,10 @@ class Emissivity:
         if band is not None:
             raise UsageError(f"band= is for {BREMSSTRAHLUNG}. A table has a band of its own.")
         self._nodes, self._table = _checked(table)
+        contents = b"".join(array.tobytes() for array in (*self._nodes, self._table))
         self.attrs = {
             "long_name": "X-ray surface brightness",
-            "emissivity": f"table {recipe_of(self._nodes, self._table)}",
+            "emissivity": f"table {xxhash.xxh3_128_hexdigest(contents)}",
             "outside_table": "0 below its temperatures; otherwise the value at its nearest edge",
         }
 

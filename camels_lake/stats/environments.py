@@ -1,23 +1,28 @@
 """How crowded the surroundings of galaxies are."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from camels_lake.box.box import Box
-from camels_lake.box.catalog import Catalog
+from camels_lake.box import Box, Catalog
 from camels_lake.errors import SourceError, UsageError, check_choice, is_number, shown
 from camels_lake.kernels.neighbours import kth_distances
 from camels_lake.kernels.tree import build_tree
 from camels_lake.limits import NEIGHBOURS
-from camels_lake.stats.binned import GALAXIES, Meaning, statistic_of
+from camels_lake.results import statistic
+from camels_lake.stats.binned import GalaxyBins, Meaning
 from camels_lake.stats.relations import Summarised
 
 
 @dataclass(frozen=True, kw_only=True)
-class Overdensity(Summarised):
-    brief: ClassVar[bool] = False
+class GalaxyOverdensity(GalaxyBins, Summarised):
+    """The `relation` of 1 + delta, the density of galaxies around a galaxy, to its stellar `mass`.
+
+    Galaxies are subhalos whose stellar mass exceeds `least_mass`, in Msun without h. The density
+    is that of the periodic sphere out to the `rank`-th nearest other one, over the "median" or
+    "mean" `reference` density of them all. `where` chooses those to bin, not their neighbours.
+    """
 
     kind: str = field(init=False, default="subhalos")
     rank: int = 10
@@ -39,13 +44,13 @@ class Overdensity(Summarised):
         return Meaning(f"galaxy overdensity 1 + delta{self.rank}", "1"), attrs
 
     def values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
-        comoving = Catalog(box.stored, self.kind)
+        comoving = box.catalog_columns(self.kind)
         masses = comoving.read("SubhaloMassType[stars]").astype(np.float64) / box.h
         sample, found = np.flatnonzero(masses > self.least_mass), np.full(catalog.rows, np.nan)
         if len(sample) > self.rank:
             places = comoving.read("SubhaloPos", sample).astype(np.float64)
             if not np.isfinite(places).all():
-                raise SourceError(f"{box.stored.label}: some of its SubhaloPos are not finite.")
+                raise SourceError(f"{box.label}: some of its SubhaloPos are not finite.")
             tree = build_tree(lambda start, stop: places[start:stop], [(0, len(places))], box.size)
             distances = np.full(len(places), np.nan)
             kth_distances(tree, self.rank + 1, distances)
@@ -55,14 +60,4 @@ class Overdensity(Summarised):
         return found[rows]
 
 
-galaxy_overdensity = statistic_of(
-    Overdensity,
-    "galaxy_overdensity",
-    """The `relation` of 1 + delta, the density of galaxies around a galaxy, to its stellar `mass`.
-
-    Galaxies are subhalos whose stellar mass exceeds `least_mass`, in Msun without h. The density
-    is that of the periodic sphere out to the `rank`-th nearest other one, over the "median" or
-    "mean" `reference` density of them all. `where` chooses those to bin, not their neighbours.
-    """,
-    **GALAXIES,
-)
+galaxy_overdensity = statistic(GalaxyOverdensity, id="galaxy_overdensity", version=1)

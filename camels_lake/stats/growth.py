@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from camels_lake.box.box import Box
-from camels_lake.box.catalog import ID, Catalog
+from camels_lake.box import ID, Box, Catalog
 from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
 from camels_lake.limits import BINS
+from camels_lake.results import statistic
 from camels_lake.schema.trees import NONE, TREE_KINDS
-from camels_lake.stats.binned import Meaning, meaning_of, statistic_of
-from camels_lake.stats.bins import increasing
+from camels_lake.stats.binned import Meaning, meaning_of
+from camels_lake.stats.bins import Bins, increasing
 from camels_lake.stats.relations import Summarised
 from camels_lake.where import parse
 
@@ -21,9 +21,17 @@ _SLACK = 0.01  # in log(1 + z): a run's first and last outputs miss their round 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Growth(Summarised):
-    brief: ClassVar[bool] = False
+class MassGrowth(Summarised):
+    """The mass of host halos' main progenitors, over (the `mass` that they have in this box, `z`).
 
+    `trees` is sublink or sublink_gal, for M200c, or consistent_trees, for Mvir. `y` follows another
+    field back instead, and `relative` divides each history by its value in this box. Histories are
+    interpolated in log(1 + z) to the redshifts `z`, are 0 before their branch begins, and NaN
+    outside the trees' outputs. `summary` and the result are as for `relation`. Reads the trees.
+    """
+
+    bins: Bins = 3
+    limits: tuple[float, float] | None = (1e11, 1e14)
     kind: str = field(init=False)
     x: str = ""
     y: str = ""
@@ -43,9 +51,8 @@ class Growth(Summarised):
     def redshifts(self) -> np.ndarray:
         return _REDSHIFTS if self.z is None else increasing("Redshifts", self.z, 1, BINS.most)
 
-    @property
     def needs(self) -> tuple[str, ...]:
-        return (*super().needs, self.trees)
+        return (*super().needs(), self.trees)
 
     @property
     def along(self) -> dict[str, Any]:
@@ -86,16 +93,4 @@ class Growth(Summarised):
         return found
 
 
-mass_growth = statistic_of(
-    Growth,
-    "mass_growth",
-    """The mass of host halos' main progenitors, over (the `mass` that they have in this box, `z`).
-
-    `trees` is sublink or sublink_gal, for M200c, or consistent_trees, for Mvir. `y` follows another
-    field back instead, and `relative` divides each history by its value in this box. Histories are
-    interpolated in log(1 + z) to the redshifts `z`, are 0 before their branch begins, and NaN
-    outside the trees' outputs. `summary` and the result are as for `relation`. Reads the trees.
-    """,
-    bins=3,
-    limits=(1e11, 1e14),
-)
+mass_growth = statistic(MassGrowth, id="mass_growth", version=1)

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from camels_lake.box.box import Box
-from camels_lake.box.catalog import Catalog
-from camels_lake.box.cuts import Cut, evaluate
+from camels_lake.box import Box, Catalog, Cut, evaluate
 from camels_lake.box.physics import hubble_rate
 from camels_lake.errors import SourceError, UsageError
 from camels_lake.kernels.blocks import Block
@@ -26,7 +24,7 @@ class HaloTracer(NamedTuple):
 
     def weighted(self, box: Box) -> tuple[Catalog, np.ndarray, np.ndarray]:
         """The catalog, the rows that count, and their weights."""
-        catalog = Catalog(box.stored, self.kind)
+        catalog = box.catalog_columns(self.kind)
         rows = catalog.row_numbers(Cut.of(self.where).rows(catalog))
         weights = np.full(len(rows), evaluate(catalog, parse(self.weight), rows), np.float64)
         check_mean(box, self.weight, weights.sum(), np.abs(weights).sum())
@@ -37,11 +35,11 @@ class HaloTracer(NamedTuple):
         position, velocity = KINDS[self.kind].motion
         positions = catalog.read(position, rows).astype(np.float64)
         if redshift_space:
-            rate = box.a * hubble_rate(box.a, box.stored.run.simulated("Omega0"))
+            rate = box.a * hubble_rate(box.a, box.cosmology("Omega0"))
             positions[:, 2] += catalog.read(f"{velocity}[z]", rows).astype(np.float64) / rate
         slab = np.empty(len(rows), np.uint32)
         if find_cells(positions, box.size, (slabs, 1, 1), slab) >= 0:
-            raise SourceError(f"{box.stored.label}: a halo's position or velocity is not finite.")
+            raise SourceError(f"{box.label}: a halo's position or velocity is not finite.")
         order = np.argsort(slab, kind="stable")
         starts = slab[order].searchsorted(np.arange(slabs + 1))
 
@@ -68,6 +66,6 @@ class HaloTracer(NamedTuple):
 def check_mean(box: Box, weight: str, total: float, total_of_sizes: float) -> None:
     if not 2 * abs(total) >= total_of_sizes or not math.isfinite(total):
         raise UsageError(
-            f"{box.stored.label}: the weight {weight} is not finite, or mostly cancels, "
+            f"{box.label}: the weight {weight} is not finite, or mostly cancels, "
             "so its density has no mean to be a contrast against."
         )

@@ -1,6 +1,7 @@
 """Stamps: an image of any map field around each of many halos."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,16 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from camels_lake import limits
-from camels_lake.box.box import Box
-from camels_lake.box.visits import visiting_bytes
+from camels_lake.box import Box, visiting_bytes
 from camels_lake.errors import check_choice, check_flags
 from camels_lake.kernels.disc_vectors import SPARE_PIXELS
 from camels_lake.kernels.project import KERNELS
 from camels_lake.resources import cores
-from camels_lake.results.statistic import statistic
+from camels_lake.results import statistic
 from camels_lake.schema.products import ROW
 from camels_lake.stats.channels import Channels, check_weighting
 from camels_lake.stats.regions import RESOLVED_KERNELS, check_resolved, largest_usual_radius
-from camels_lake.stats.samples import NEEDS, R200C, Length, Sample, settle_catalog
+from camels_lake.stats.samples import NEEDS, R200C, Length, OfHalos, Sample
 from camels_lake.stats.views import RANDOM, Views, rotations_of
 
 _LENGTH = {"units": "cMpc/h"}
@@ -27,19 +27,19 @@ _LENGTH = {"units": "cMpc/h"}
 class _Plan:
     """The options of `stamps`, checked against one box. Making it reads no particles."""
 
-    def __init__(self, box: Box, *, empty: bool = False, **options: Any) -> None:
-        self.options, self.pixels = options, options["pixels"]
+    def __init__(self, box: Box, options: "Stamps", *, empty: bool = False) -> None:
+        self.options, self.pixels = options, options.pixels
         limits.STAMP_PIXELS.check("pixels", self.pixels)
-        check_choice("kernel", options["kernel"], KERNELS)
-        check_flags(options, "wind twin")
-        self.sample = sample = Sample(box, options, empty=empty)
-        self.depth = options["width"] if options["depth"] is None else options["depth"]
-        self.widths = sample.lengths("width", options["width"])
+        check_choice("kernel", options.kernel, KERNELS)
+        check_flags(vars(options), "wind twin")
+        self.sample = sample = Sample(box, options, "comoving", empty=empty)
+        self.depth = options.width if options.depth is None else options.depth
+        self.widths = sample.lengths("width", options.width)
         self.depths = sample.lengths("depth", self.depth)
-        if options["kernel"] in RESOLVED_KERNELS and not isinstance(options["width"], str):
-            check_resolved(box, options["width"] / self.pixels, limits.PIXEL_ZOOM)
-        words = (options[word] for word in ("fields", "kernel", "weight", "species", "wind"))
-        self.channels = Channels(box.nbody if options["twin"] else box, *words)
+        if options.kernel in RESOLVED_KERNELS and not isinstance(options.width, str):
+            check_resolved(box, options.width / self.pixels, limits.PIXEL_ZOOM)
+        words = options.fields, options.kernel, options.weight, options.species, options.wind
+        self.channels = Channels(box.nbody if options.twin else box, *words)
 
     @property
     def bytes(self) -> int:
@@ -60,13 +60,13 @@ class _Plan:
 
     def table(self) -> xr.Dataset:
         sample, options, channels = self.sample, self.options, self.channels
-        rotations = rotations_of(sample, options["rotation"], options["seed"])
+        rotations = rotations_of(sample, options.rotation, options.seed)
         shape = len(sample), self.pixels, self.pixels
         images = {name: np.full(shape, np.nan, np.float32) for name in channels.fields}
         if len(shown := np.flatnonzero((self.widths > 0) & (self.depths > 0))):
             geometry = (a[shown] for a in (sample.centers, rotations, self.widths, self.depths))
             largest = largest_usual_radius(channels.box)
-            views = Views(int(self.pixels), options["kernel"], largest, *geometry)
+            views = Views(int(self.pixels), options.kernel, largest, *geometry)
             channels.load_radii("auto", views.surroundings(channels.box))
             sums = {name: views.sums(source) for name, source in channels.sources.items()}
             for view, row in enumerate(shown):
@@ -78,7 +78,7 @@ class _Plan:
         return sample.table(variables, self._coords(rotations), self._attrs())
 
     def _coords(self, rotations: np.ndarray) -> dict[str, Any]:
-        places, width = (np.arange(self.pixels) + 0.5) / self.pixels - 0.5, self.options["width"]
+        places, width = (np.arange(self.pixels) + 0.5) / self.pixels - 0.5, self.options.width
         places, units = (
             (places, width.replace(R200C, "R200c"))
             if isinstance(width, str)
@@ -96,50 +96,18 @@ class _Plan:
         }
 
     def _attrs(self) -> dict[str, Any]:
-        options, rotation = self.options, self.options["rotation"]
+        options, rotation = self.options, self.options.rotation
         sight = rotation if isinstance(rotation, str) else "by a matrix"
         return {
-            "kernel": options["kernel"],
-            "line_of_sight": f"random, seed {options['seed']}" if sight == RANDOM else sight,
-            "particles": "the N-body twin's" if options["twin"] else "the run's own",
-            "wind": "counted in Mstar" if options["wind"] else "not counted in Mstar",
+            "kernel": options.kernel,
+            "line_of_sight": f"random, seed {options.seed}" if sight == RANDOM else sight,
+            "particles": "the N-body twin's" if options.twin else "the run's own",
+            "wind": "counted in Mstar" if options.wind else "not counted in Mstar",
         }
 
 
-def _template(box: Box, **options: Any) -> xr.Dataset:
-    check_weighting(options)
-    return _Plan(box, empty=True, **options).table()
-
-
-@statistic(
-    version=1,
-    needs=NEEDS,
-    settle=settle_catalog,
-    template=_template,
-    memory=lambda box, **options: _Plan(box, **options).bytes,
-    inputs=lambda box, **options: _Plan(box, **options).channels.radii_bytes[0],
-    separable="fields",
-)
-def stamps(
-    box: Box,
-    fields: str | Sequence[str],
-    *,
-    where: str | None = None,
-    top: int | None = None,
-    by: str | None = None,
-    kind: str | None = None,
-    catalog: xr.Dataset | None = None,
-    width: Length = f"4 * {R200C}",
-    depth: Length | None = None,
-    pixels: int = 64,
-    rotation: str | ArrayLike = "z",
-    seed: int = 0,
-    twin: bool = False,
-    kernel: str = "sphere",
-    weight: str | None = None,
-    species: str | None = None,
-    wind: bool = True,
-) -> xr.Dataset:
+@dataclass(frozen=True)
+class Stamps(OfHalos):
     """Float32 images over (row, u, v) around each halo, chosen as for `aperture_sum`.
 
     - `fields`, `kernel`, `weight`, `species`, `wind`: as in `maps`, and in its units.
@@ -151,4 +119,32 @@ def stamps(
 
     Reads the cells that can reach the stamps, and the box's smoothing radii, which are cached.
     """
-    return _Plan(**locals()).table()
+
+    fields: str | Sequence[str]
+    _: KW_ONLY
+    width: Length = f"4 * {R200C}"
+    depth: Length | None = None
+    pixels: int = 64
+    rotation: str | ArrayLike = "z"
+    seed: int = 0
+    twin: bool = False
+    kernel: str = "sphere"
+    weight: str | None = None
+    species: str | None = None
+    wind: bool = True
+
+    def template(self, box: Box) -> xr.Dataset:
+        check_weighting(self.fields, self.weight, self.species)
+        return _Plan(box, self, empty=True).table()
+
+    def memory(self, box: Box) -> int:
+        return _Plan(box, self).bytes
+
+    def inputs(self, box: Box) -> int:
+        return _Plan(box, self).channels.radii_bytes[0]
+
+    def compute(self, box: Box) -> xr.Dataset:
+        return _Plan(box, self).table()
+
+
+stamps = statistic(Stamps, id="stamps", version=1, needs=NEEDS, separable="fields")

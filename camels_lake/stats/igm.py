@@ -1,17 +1,17 @@
 """The power law between temperature and density in the intergalactic medium."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.box.box import Box
+from camels_lake.box import Box, Stream, summing_bytes
 from camels_lake.errors import UsageError
 from camels_lake.kernels.gas_sums import add_moments, rows_in_window
-from camels_lake.results.statistic import statistic
+from camels_lake.results import statistic
+from camels_lake.stats.arrays import floats
 from camels_lake.stats.bins import increasing
-from camels_lake.stats.sums import Stream, floats, opening, summing_bytes
 
 _LEAST_SPREAD = 1e-5  # dex in density; a slope over less is one of rounding errors
 _VARIABLES = {
@@ -22,38 +22,11 @@ _VARIABLES = {
 }
 
 
-def _stream(box: Box, weight: str | None, where: str | None, **_: Any) -> Stream:
-    weights = [] if weight is None else [weight]
-    return Stream(box, "gas", ["Overdensity", "Temperature", *weights], where=where)
-
-
 def _window(word: str, limits: tuple[float, float]) -> list[float]:
     low, high = increasing(f"The limits in {word}=", limits, 2, 2).tolist()
     if low < 0:
         raise UsageError(f"The limits in {word}= are not logarithms, so cannot start at {low:g}.")
     return [low, high]
-
-
-def _template(
-    box: Box,
-    overdensity: tuple[float, float],
-    temperature: tuple[float, float],
-    weight: str | None,
-    where: str | None,
-) -> xr.Dataset:
-    attrs = {
-        "long_name": "temperature-density relation of the IGM",
-        "definition": "least squares of log10 T = log10 T0 + (gamma - 1) log10 overdensity",
-        "overdensity": _window("overdensity", overdensity),
-        "temperature": _window("temperature", temperature),
-        "weight": weight or "none",
-        "where": where or "all cells",
-    }
-    variables = {
-        name: ((), np.nan, {"long_name": about, "units": units})
-        for name, (about, units) in _VARIABLES.items()
-    }
-    return xr.Dataset(variables, attrs=attrs)
 
 
 def _fit(sums: np.ndarray) -> dict[str, float]:
@@ -72,21 +45,8 @@ def _fit(sums: np.ndarray) -> dict[str, float]:
     return fit | {"T0": t0, "gamma": 1 + slope, "scatter": scatter}
 
 
-@statistic(
-    version=1,
-    needs="snapshot",
-    template=_template,
-    memory=lambda box, **_: summing_bytes(box, 0),
-    inputs=opening(_stream),
-)
-def igm_temperature(
-    box: Box,
-    *,
-    overdensity: tuple[float, float] = (0, 100),
-    temperature: tuple[float, float] = (0, 1e5),
-    weight: str | None = None,
-    where: str | None = None,
-) -> xr.Dataset:
+@dataclass(frozen=True, kw_only=True)
+class IgmTemperature:
     """`T0` in K and `gamma` of T = T0 overdensity^(gamma - 1), with `scatter` and `cells`.
 
     Least squares in the logarithms, over the gas cells strictly inside both windows that meet
@@ -94,16 +54,55 @@ def igm_temperature(
     one. Cells count alike unless a field is their `weight`. Overdensity is relative to the run's
     own baryons. NaN unless there are cells of different densities. Streams three fields.
     """
-    result = _template(box, overdensity, temperature, weight, where)
-    limits = np.array([overdensity, temperature], float)
 
-    def add(sums: np.ndarray, density: np.ndarray, kelvin: np.ndarray, *given: np.ndarray) -> None:
-        rows = rows_in_window(floats(density), floats(kelvin), limits)
-        x, y = (floats(values.take(rows)) for values in (density, kelvin))
-        weights = floats(given[0].take(rows)) if given else None
-        if weights is not None and (weights < 0).any():
-            raise UsageError(f"{weight} cannot weight a fit, since it has negative values.")
-        sums[0] += len(rows)
-        add_moments(sums[1:], np.log10(x, out=x), np.log10(y, out=y), weights)
+    overdensity: tuple[float, float] = (0, 100)
+    temperature: tuple[float, float] = (0, 1e5)
+    weight: str | None = None
+    where: str | None = None
 
-    return result.copy(data=_fit(_stream(box, weight, where).total(add, 7)))
+    def _stream(self, box: Box) -> Stream:
+        weights = [] if self.weight is None else [self.weight]
+        return box.stream("gas", ["Overdensity", "Temperature", *weights], where=self.where)
+
+    def template(self, box: Box) -> xr.Dataset:
+        attrs = {
+            "long_name": "temperature-density relation of the IGM",
+            "definition": "least squares of log10 T = log10 T0 + (gamma - 1) log10 overdensity",
+            "overdensity": _window("overdensity", self.overdensity),
+            "temperature": _window("temperature", self.temperature),
+            "weight": self.weight or "none",
+            "where": self.where or "all cells",
+        }
+        variables = {
+            name: ((), np.nan, {"long_name": about, "units": units})
+            for name, (about, units) in _VARIABLES.items()
+        }
+        return xr.Dataset(variables, attrs=attrs)
+
+    def memory(self, box: Box) -> int:
+        return summing_bytes(box.row_counts(), 0)
+
+    def inputs(self, box: Box) -> int:
+        self._stream(box)
+        return 0
+
+    def compute(self, box: Box) -> xr.Dataset:
+        result, limits = self.template(box), np.array([self.overdensity, self.temperature], float)
+
+        def add(
+            sums: np.ndarray, density: np.ndarray, kelvin: np.ndarray, *given: np.ndarray
+        ) -> None:
+            rows = rows_in_window(floats(density), floats(kelvin), limits)
+            x, y = (floats(values.take(rows)) for values in (density, kelvin))
+            weights = floats(given[0].take(rows)) if given else None
+            if weights is not None and (weights < 0).any():
+                raise UsageError(
+                    f"{self.weight} cannot weight a fit, since it has negative values."
+                )
+            sums[0] += len(rows)
+            add_moments(sums[1:], np.log10(x, out=x), np.log10(y, out=y), weights)
+
+        return result.copy(data=_fit(self._stream(box).total(add, 7)))
+
+
+igm_temperature = statistic(IgmTemperature, id="igm_temperature", version=1, needs="snapshot")

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from camels_lake.box.box import Box
-from camels_lake.box.cuts import values_between
+from camels_lake.box import Box, values_between
 from camels_lake.errors import UsageError, check_flags
 from camels_lake.kernels.histogram import add_counts_of_boxes
-from camels_lake.stats.binned import GALAXIES, HALOS, Binned, meaning_of, statistic_of
+from camels_lake.results import statistic
+from camels_lake.stats.binned import Binned, GalaxyBins, HaloBins, meaning_of
+from camels_lake.stats.bins import Bins
 from camels_lake.where import parse
 
 
 @dataclass(frozen=True, kw_only=True)
-class MassFunction(Binned):
+class Counted(Binned):
     per_dex: bool = False
 
     def __post_init__(self) -> None:
@@ -26,7 +27,7 @@ class MassFunction(Binned):
 
     def template(self, box: Box) -> xr.DataArray:
         catalog = self.catalog(box)
-        dim, coords, attrs = self.labels(catalog)
+        dim, coords, attrs = self.bin_labels(catalog)
         symbol = "M" if dim.endswith("mass") else "x"
         volume = "(cMpc/h)^-3" if self.units == "comoving" else "cMpc^-3"
         width = meaning_of(catalog, self.x).units
@@ -37,7 +38,7 @@ class MassFunction(Binned):
             attrs |= {"long_name": f"dn/d{symbol}", "units": units}
         return xr.DataArray(np.zeros(len(self.edges) - 1), coords, dim, "number_density", attrs)
 
-    def measure(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+    def compute_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         edges = self.edges_in(boxes)
         counts = np.zeros((len(boxes), len(self.edges) - 1))
         catalog, x = self.catalog(*boxes), parse(self.x)
@@ -49,27 +50,31 @@ class MassFunction(Binned):
         return list(counts / (widths * volumes[:, None]))
 
 
-mass_function = statistic_of(
-    MassFunction,
-    "mass_function",
-    """Rows per comoving volume and per unit of `x`, or `per_dex`, over the bins of `x`.""",
-    kind="halos",
-    x="Group_M_Crit200",
-    bins=25,
-    limits=(1e10, 1e15),
-)
-halo_mass_function = statistic_of(
-    MassFunction,
-    "halo_mass_function",
+@dataclass(frozen=True, kw_only=True)
+class MassFunction(Counted):
+    """Rows per comoving volume and per unit of `x`, or `per_dex`, over the bins of `x`."""
+
+    kind: str = "halos"
+    x: str = "Group_M_Crit200"
+    bins: Bins = 25
+    limits: tuple[float, float] | None = (1e10, 1e15)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HaloMassFunction(HaloBins, Counted):
     """dn/dM of FoF halos per (comoving Mpc/h)^3 and Msun/h, or `per_dex`, over `reduced_mass`.
 
     As in the CAMELS library, the bins are of M / Omega0, while dM is their width in M itself.
-    """,
-    **HALOS,
-)
-stellar_mass_function = statistic_of(
-    MassFunction,
-    "stellar_mass_function",
-    """dn/dM of subhalos per (comoving Mpc/h)^3 and Msun/h, or `per_dex`, over stellar `mass`.""",
-    **GALAXIES,
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class StellarMassFunction(GalaxyBins, Counted):
+    """dn/dM of subhalos per (comoving Mpc/h)^3 and Msun/h, or `per_dex`, over stellar `mass`."""
+
+
+mass_function = statistic(MassFunction, id="mass_function", version=1, brief=True)
+halo_mass_function = statistic(HaloMassFunction, id="halo_mass_function", version=1, brief=True)
+stellar_mass_function = statistic(
+    StellarMassFunction, id="stellar_mass_function", version=1, brief=True
 )

@@ -1,24 +1,29 @@
 """Halos of a hydro run and of its N-body twin, matched by the dark matter that they share."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.box.apertures import POSITIONS
-from camels_lake.box.box import Box
-from camels_lake.box.catalog import ID, NONE, Catalog
-from camels_lake.box.fields import read_together
-from camels_lake.box.members import PARTICLE_IDS, SUBFIND, farthest
-from camels_lake.box.particles import ID_FIELDS, Particles
+from camels_lake.box import (
+    ID,
+    ID_FIELDS,
+    NONE,
+    PARTICLE_IDS,
+    POSITIONS,
+    Box,
+    farthest,
+    read_together,
+)
 from camels_lake.errors import SourceError, check_choice
 from camels_lake.kernels.blocks import ROWS, short_ranges
 from camels_lake.kernels.cutouts import nearest_image
 from camels_lake.kernels.join import BYTES_PER_ID, IdIndex
 from camels_lake.kernels.members import label_pairs, members_only
 from camels_lake.resources import cores, in_order, retain_freed_blocks
-from camels_lake.results.statistic import statistic
+from camels_lake.results import statistic
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
 from camels_lake.schema.products import ROW, SNAPSHOT
 
@@ -36,15 +41,9 @@ _MEANINGS = {
 }
 
 
-def _memory(box: Box, kind: str = "halos") -> int:
-    members = int(Catalog(box.stored, "halos").read(f"GroupLenType[{_DM}]").sum(dtype=np.int64))
-    passing = min(box.stored.unit.rows[_DM], cores() * ROWS["cpu"])
-    return (BYTES_PER_ID + 5) * members + _PASSING_ROW_BYTES * passing
-
-
 def _members(box: Box, kind: str, then: Callable[[np.ndarray, np.ndarray], T]) -> Iterator[T]:
     """Block by block, on all cores: `then` of the IDs of dark matter in halos, and those halos."""
-    particles = Particles(box.stored, "dm")
+    particles = box.species("dm")
     fields = [particles.field(n, "code", ("Matching",)) for n in (PARTICLE_IDS, ID_FIELDS[kind])]
 
     def read(block: tuple[int, int]) -> T:
@@ -56,7 +55,7 @@ def _members(box: Box, kind: str, then: Callable[[np.ndarray, np.ndarray], T]) -
 
 def _ambiguous(box: Box, duplicate: int) -> SourceError:
     return SourceError(
-        f"{box.stored.label}: halos cannot be matched, as its dark matter has duplicate IDs, "
+        f"{box.label}: halos cannot be matched, as its dark matter has duplicate IDs, "
         f"such as {duplicate}."
     )
 
@@ -67,18 +66,34 @@ def _best(own: np.ndarray, other: np.ndarray, shared: np.ndarray) -> np.ndarray:
     return order[np.diff(own[order], prepend=NONE) != 0]
 
 
-@statistic(version=1, needs=(SNAPSHOT, SUBFIND), memory=_memory)
-def match_halos(box: Box, kind: str = "halos") -> xr.Dataset:
+@dataclass(frozen=True)
+class MatchHalos:
     """For each of the halos or subhalos, the twin's that holds most of its dark matter.
 
     A table over `row`, with `id`, `twin_id` (-1 if it shares nothing with any), the number
     `shared`, that as a `fraction` of its own dark-matter particles and as a `twin_fraction` of the
     twin's, and whether the match is `mutual`. Reads the dark matter's IDs in both boxes.
     """
+
+    kind: str = "halos"
+
+    def memory(self, box: Box) -> int:
+        members = box.catalog_columns("halos").read(f"GroupLenType[{_DM}]").sum(dtype=np.int64)
+        passing = min(box.row_counts()[_DM], cores() * ROWS["cpu"])
+        return (BYTES_PER_ID + 5) * int(members) + _PASSING_ROW_BYTES * passing
+
+    def compute(self, box: Box) -> xr.Dataset:
+        return _match(box, self.kind)
+
+
+match_halos = statistic(MatchHalos, id="match_halos", version=1, needs=(SNAPSHOT, "subfind"))
+
+
+def _match(box: Box, kind: str) -> xr.Dataset:
     check_choice("kind of catalog", kind, ID_FIELDS)
     twin, length = box.nbody, "Group" if kind == "halos" else "Subhalo"
     own_sizes, twin_sizes = (
-        Catalog(each.stored, kind).read(f"{length}LenType[{_DM}]") for each in (box, twin)
+        each.catalog_columns(kind).read(f"{length}LenType[{_DM}]") for each in (box, twin)
     )
 
     def tally(some: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, Any]:
@@ -113,14 +128,14 @@ def _check_alike(box: Box, table: xr.Dataset, sizes: np.ndarray) -> None:
     best, kind = table.isel({ROW: table.shared.values.argmax()}), table.attrs["kind"]
     if best.shared:
         own, theirs = (
-            Catalog(each.stored, kind).read(POSITIONS[kind], best[name].values[None])
+            each.catalog_columns(kind).read(POSITIONS[kind], best[name].values[None])
             for each, name in ((box, ID), (box.nbody, "twin_id"))
         )
         distance = np.linalg.norm(nearest_image((own - theirs) / box.size, 1.0))
         if distance <= farthest(sizes.max(), box.count("dm")):
             return
     raise SourceError(
-        f"{box.stored.label} and its twin do not number their dark matter alike, or began from "
+        f"{box.label} and its twin do not number their dark matter alike, or began from "
         f"other phases: their {kind} share no IDs, or those that share most lie far apart."
     )
 

@@ -1,21 +1,21 @@
 """Three-dimensional grids of one box."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.box.box import Box
+from camels_lake.box import Box
 from camels_lake.devices import Device
 from camels_lake.kernels.levels import Level, add_refined, levels_of
 from camels_lake.kernels.voxels import KERNELS, Voxelizer
 from camels_lake.resources import cores, in_lanes, memory
-from camels_lake.results.statistic import statistic
+from camels_lake.results import statistic
 from camels_lake.stats.channels import Source
 from camels_lake.stats.regions import AXES
-from camels_lake.stats.spreading import BLOCK_BYTES, Spreading
+from camels_lake.stats.spreading import BLOCK_BYTES, Spread, Spreading
 
 _BAND_BYTES = 384 << 20
 
@@ -25,8 +25,8 @@ class _Plan(Spreading):
 
     KERNELS, PIXELS, ZOOM = KERNELS, limits.GRID_PIXELS, limits.VOXEL_ZOOM
 
-    def __init__(self, box: Box, **options: Any) -> None:
-        super().__init__(box, **options)
+    def __init__(self, box: Box, options: Spread) -> None:
+        super().__init__(box, options)
         # A cic grid has its nodes where the power spectrum has them: at whole multiples of a voxel.
         self.shift = self.region.pixel / 2 if self.kernel == "cic" else 0.0
         window = self.region.window(self.shift)
@@ -86,56 +86,57 @@ class _Plan(Spreading):
         return xr.Dataset(variables, coords, attrs)
 
 
-@statistic(
-    version=1,
-    needs="snapshot",
-    template=_Plan.template,
-    memory=_Plan.peak_bytes,
-    inputs=_Plan.inputs,
-    separable="fields",
-    on_gpu=True,
-)
-def grids(
-    box: Box,
-    fields: str | Sequence[str],
-    pixels: int | None = None,
-    kernel: str = "sphere",
-    *,
-    center: Sequence[float] | None = None,
-    width: float | None = None,
-    weight: str | None = None,
-    species: str | None = None,
-    wind: bool = True,
-    device: Device = "auto",
-) -> xr.Dataset:
+@dataclass(frozen=True)
+class Grids(Spread):
     """The fields of `maps` on a float32 grid over (x, y, z), with densities per volume.
 
     `kernel` is "sphere", "spline" or "cic". The coordinates are the voxels' centres in comoving
     Mpc/h. A cic grid's first is the region's corner, as in a power spectrum; that of the others is
     half a voxel in. Masses are in (Msun/h)/(cMpc/h)^3. Reads the particles, and their cached radii.
     """
-    plan = _Plan(**locals())
-    if device == "gpu":
-        from camels_lake.kernels.gpu.self_check import check_grids
 
-        check_grids(kernel)
-    plan.channels.load_radii(device)
-    cubes = {name: np.empty(plan.shape, np.float32) for name in plan.channels.fields}
-    sources = plan.channels.sources
-    coarse = {name: _coarse_sums(plan, source) for name, source in sources.items()}
+    fields: str | Sequence[str]
+    pixels: int | None = None
+    kernel: str = "sphere"
+    _: KW_ONLY
+    center: Sequence[float] | None = None
+    width: float | None = None
+    weight: str | None = None
+    species: str | None = None
+    wind: bool = True
+    device: Device = "auto"
 
-    def lane(bands: Iterator[slice]) -> None:
-        for band in bands:
-            sums = {name: _band_sums(plan, plan.finest, sources[name], band) for name in sources}
-            for name, levels in coarse.items():
-                for level, of_level in levels.items():
-                    sums[name] = np.ascontiguousarray(sums[name])
-                    add_refined(level, of_level, band.start, sums[name])
-            for name, cube in cubes.items():
-                cube[band] = plan.channels.finish(name, sums, plan.region.pixel**3)
+    def plan(self, box: Box) -> _Plan:
+        return _Plan(box, self)
 
-    in_lanes(lane, plan.bands(plan.finest), plan.lanes)
-    return plan.dataset(cubes)
+    def compute(self, box: Box) -> xr.Dataset:
+        plan = self.plan(box)
+        if self.device == "gpu":
+            from camels_lake.kernels.gpu.self_check import check_grids
+
+            check_grids(self.kernel)
+        plan.channels.load_radii(self.device)
+        cubes = {name: np.empty(plan.shape, np.float32) for name in plan.channels.fields}
+        sources = plan.channels.sources
+        coarse = {name: _coarse_sums(plan, source) for name, source in sources.items()}
+
+        def lane(bands: Iterator[slice]) -> None:
+            for band in bands:
+                sums = {
+                    name: _band_sums(plan, plan.finest, sources[name], band) for name in sources
+                }
+                for name, levels in coarse.items():
+                    for level, of_level in levels.items():
+                        sums[name] = np.ascontiguousarray(sums[name])
+                        add_refined(level, of_level, band.start, sums[name])
+                for name, cube in cubes.items():
+                    cube[band] = plan.channels.finish(name, sums, plan.region.pixel**3)
+
+        in_lanes(lane, plan.bands(plan.finest), plan.lanes)
+        return plan.dataset(cubes)
+
+
+grids = statistic(Grids, id="grids", version=1, needs="snapshot", separable="fields", on_gpu=True)
 
 
 def _coarse_sums(plan: _Plan, source: Source) -> dict[Level, np.ndarray]:

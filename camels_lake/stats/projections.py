@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -10,17 +10,17 @@ import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.box.box import Box
+from camels_lake.box import Box
 from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.kernels.project import KERNELS, Depth, Projector
 from camels_lake.resources import cores, in_lanes, memory
-from camels_lake.results.statistic import statistic
+from camels_lake.results import statistic
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.maps import SMOOTHING
 from camels_lake.stats.channels import Source
 from camels_lake.stats.regions import AXES, Region, length_within
-from camels_lake.stats.spreading import BLOCK_BYTES, Spreading
+from camels_lake.stats.spreading import BLOCK_BYTES, Spread, Spreading
 
 _LENGTH = {"units": "cMpc/h"}
 _PIECE = 1 << 18  # the pixels or sums that a thread finishes at a time
@@ -31,18 +31,17 @@ class _Plan(Spreading):
 
     KERNELS, PIXELS, ZOOM = KERNELS, limits.MAP_PIXELS, limits.PIXEL_ZOOM
 
-    def __init__(self, box: Box, **options: Any) -> None:
-        super().__init__(box, **options)
-        if options["center"] is None and options["depth"] is not None:
+    def __init__(self, box: Box, options: "Maps") -> None:
+        super().__init__(box, options)
+        if options.center is None and options.depth is not None:
             raise UsageError(
                 "A region of some depth needs its center=(x, y, z), in comoving Mpc/h."
             )
-        self.depth = length_within(box, "depth", options["depth"], self.region.width)
-        self.slabs = options["slabs"]
-        if self.slabs is None:
-            self.slabs = _nearest_count(self.depth, SMOOTHING.slab_thickness)
+        self.depth = length_within(box, "depth", options.depth, self.region.width)
+        usual = _nearest_count(self.depth, SMOOTHING.slab_thickness)
+        self.slabs = usual if options.slabs is None else options.slabs
         limits.SLABS.check("slabs", self.slabs)
-        self.axes = axes_in(options["axis"])
+        self.axes = axes_in(options.axis)
         region = self.region
         depth = Depth(region.corner(self.depth), region.stored(self.depth), int(self.slabs))
         axes = tuple(map(AXES.index, self.axes))
@@ -122,31 +121,8 @@ def _nearest_count(depth: float, thickness: float) -> int:
     return min(fewer, fewer + 1, key=lambda count: abs(depth / count - thickness))
 
 
-@statistic(
-    version=1,
-    needs="snapshot",
-    template=_Plan.template,
-    memory=_Plan.peak_bytes,
-    inputs=_Plan.inputs,
-    separable="fields",
-    on_gpu=True,
-)
-def maps(
-    box: Box,
-    fields: str | Sequence[str],
-    pixels: int | None = None,
-    slabs: int | None = None,
-    kernel: str = "sphere",
-    *,
-    axis: str | Sequence[str] = AXES,
-    center: Sequence[float] | None = None,
-    width: float | None = None,
-    depth: float | None = None,
-    weight: str | None = None,
-    species: str | None = None,
-    wind: bool = True,
-    device: Device = "auto",
-) -> xr.Dataset:
+@dataclass(frozen=True)
+class Maps(Spread):
     """Maps over (axis, slab, u, v), as float32, all from one read of the box's particles.
 
     - `fields`: Mgas, Mcdm, Mstar, Mtot, HI, ne, Vgas, Vcdm, T, P, Z, B, MgFe, y or tau. Any other
@@ -162,29 +138,51 @@ def maps(
     - `wind`: count winds in Mstar, as CAMELS does.
     - `device`: "auto" takes the GPU of a worker that has one; "cpu" and "gpu" insist.
     """
-    plan = _Plan(**locals())
-    channels = plan.channels
-    if device == "gpu":
-        from camels_lake.kernels.gpu.self_check import check_maps
 
-        _require_room(plan)
-        check_maps(kernel)
-    channels.load_radii(device)
-    sums = {name: _project(plan, source) for name, source in channels.sources.items()}
-    images = {name: np.empty(plan.shape, np.float32) for name in channels.fields}
+    fields: str | Sequence[str]
+    pixels: int | None = None
+    slabs: int | None = None
+    kernel: str = "sphere"
+    _: KW_ONLY
+    axis: str | Sequence[str] = AXES
+    center: Sequence[float] | None = None
+    width: float | None = None
+    depth: float | None = None
+    weight: str | None = None
+    species: str | None = None
+    wind: bool = True
+    device: Device = "auto"
 
-    projectors = {name: plan.projector_of(source) for name, source in channels.sources.items()}
-    step = max(1, _PIECE // plan.region.pixels)
-    bands = [slice(first, first + step) for first in range(0, plan.region.pixels, step)]
+    def plan(self, box: Box) -> _Plan:
+        return _Plan(box, self)
 
-    def finish(pieces: Iterator[tuple[tuple[int, ...], slice]]) -> None:
-        for place, rows in pieces:
-            of_band = {name: projectors[name].image(sums[name][place], rows) for name in sums}
-            for name, image in images.items():
-                image[place][rows] = channels.finish(name, of_band, plan.region.pixel**2)
+    def compute(self, box: Box) -> xr.Dataset:
+        plan = self.plan(box)
+        channels = plan.channels
+        if self.device == "gpu":
+            from camels_lake.kernels.gpu.self_check import check_maps
 
-    in_lanes(finish, product(np.ndindex(plan.shape[:2]), bands), cores())
-    return plan.dataset(images)
+            _require_room(plan)
+            check_maps(self.kernel)
+        channels.load_radii(self.device)
+        sums = {name: _project(plan, source) for name, source in channels.sources.items()}
+        images = {name: np.empty(plan.shape, np.float32) for name in channels.fields}
+
+        projectors = {name: plan.projector_of(source) for name, source in channels.sources.items()}
+        step = max(1, _PIECE // plan.region.pixels)
+        bands = [slice(first, first + step) for first in range(0, plan.region.pixels, step)]
+
+        def finish(pieces: Iterator[tuple[tuple[int, ...], slice]]) -> None:
+            for place, rows in pieces:
+                of_band = {name: projectors[name].image(sums[name][place], rows) for name in sums}
+                for name, image in images.items():
+                    image[place][rows] = channels.finish(name, of_band, plan.region.pixel**2)
+
+        in_lanes(finish, product(np.ndindex(plan.shape[:2]), bands), cores())
+        return plan.dataset(images)
+
+
+maps = statistic(Maps, id="maps", version=1, needs="snapshot", separable="fields", on_gpu=True)
 
 
 def _require_room(plan: _Plan) -> None:

@@ -1,21 +1,18 @@
 """Radial profiles of many halos."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.box.box import Box
-from camels_lake.box.fields import Field
-from camels_lake.box.particles import Particles
-from camels_lake.box.visits import visiting_bytes
+from camels_lake.box import Box, Field, visiting_bytes
 from camels_lake.errors import MissingDataError, UsageError, check_choice, is_positive, unknown
-from camels_lake.results.statistic import statistic
+from camels_lake.results import statistic
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.fields import Units, description_of
 from camels_lake.schema.products import ROW
-from camels_lake.schema.suites import is_nbody
 from camels_lake.stats.aperture_sums import parts_of
 from camels_lake.stats.bins import Bins, bin_labels, edges_of
 from camels_lake.stats.channels import SUM
@@ -25,8 +22,8 @@ from camels_lake.stats.samples import (
     NEEDS,
     R200C,
     Length,
+    OfHalos,
     Sample,
-    settle_catalog,
 )
 from camels_lake.stats.shells import Shells, condition, density_peaks
 from camels_lake.stats.star_forming import NOT_FORMING, StarForming, check_star_forming
@@ -55,17 +52,17 @@ _KILOPARSECS = 1e3  # in a megaparsec
 class _Plan:
     """The options of `profiles`, checked against one box. Making it reads no particles."""
 
-    def __init__(self, box: Box, *, empty: bool = False, **options: Any) -> None:
-        self.options, self.sample = options, Sample(box, options, empty=empty)
-        check_choice("center", options["center"], ("peak", "position"))
-        check_choice("axis", options["axis"], AXES)
-        self.star_forming = options["star_forming"]
+    def __init__(self, box: Box, options: "Profiles", *, empty: bool = False) -> None:
+        self.options, self.sample = options, Sample(box, options, options.units, empty=empty)
+        check_choice("center", options.center, ("peak", "position"))
+        check_choice("axis", options.axis, AXES)
+        self.star_forming = options.star_forming
         check_star_forming(self.star_forming)
-        self.edges = edges_of("bins", options["bins"], _LIMITS)
-        if self.edges[0] < 0 or not is_positive(options["peak_within"]):
+        self.edges = edges_of("bins", options.bins, _LIMITS)
+        if self.edges[0] < 0 or not is_positive(options.peak_within):
             raise UsageError("bins= start at 0 or above, and peak_within= is a positive number.")
-        self.emissivity = Emissivity(options["emissivity"], options["band"])
-        self.parts = parts_of(box, options["species"])
+        self.emissivity = Emissivity(options.emissivity, options.band)
+        self.parts = parts_of(box, options.species)
         self.gas = next((part for part in self.parts if part.name == "gas"), None)
         self.channels: dict[str, list[Field]] = {}  # what is summed, for each of the parts
         self.profiles: dict[str, _Profile] = {}
@@ -75,14 +72,14 @@ class _Plan:
                 self.channels |= {word: self._open(word) for word in _channels(profile)}
                 self.profiles[name] = profile
             except MissingDataError as error:
-                if options["fields"] is not None or name == "density":
+                if options.fields is not None or name == "density":
                     raise
                 self.left_out[name] = error
-        has_peak = options["center"] == "peak" and not is_nbody(box.stored.run.suite)
+        has_peak = options.center == "peak" and not box.is_nbody
         self.density = self._peak_density() if has_peak else None
 
     def _requested(self) -> dict[str, _Profile]:
-        fields, weight, of_gas = (self.options[w] for w in ("fields", "weight", "species"))
+        fields, weight, of_gas = self.options.fields, self.options.weight, self.options.species
         named = _NAMED if of_gas == "gas" else {"density": _NAMED["density"]}
         names = list(named) if fields is None else items_in("fields", fields, str, "a name")
         own = [name for name in names if name not in named]
@@ -96,7 +93,7 @@ class _Plan:
                 f'weight= is a field or "{SUM}", for a particle field such as Temperature. '
                 "A named profile has its own weighting."
             )
-        return {n: named.get(n) or _Profile(n, weight, description_of(n)) for n in names}
+        return {n: named.get(n) or _Profile(n, str(weight), description_of(n)) for n in names}
 
     def _open(self, channel: str) -> list[Field]:
         if channel not in ("y", "xray"):
@@ -113,7 +110,7 @@ class _Plan:
 
     def _peak_density(self) -> Field:
         try:
-            return Particles(self.sample.box.stored, "gas").field("Density", "code")
+            return self.sample.box.species("gas").field("Density", "code")
         except MissingDataError as error:
             raise MissingDataError(f'{error} Or do without it: center="position".') from error
 
@@ -124,15 +121,15 @@ class _Plan:
 
     def _shells(self) -> Shells:
         sample, options = self.sample, self.options
-        scales = sample.lengths("scale", options["scale"], 0.5 / self.edges[-1])
-        depths = None if options["depth"] is None else sample.lengths("depth", options["depth"])
+        scales = sample.lengths("scale", options.scale, 0.5 / self.edges[-1])
+        depths = None if options.depth is None else sample.lengths("depth", options.depth)
         centers = sample.centers
         if self.density and len(sample):
-            radii = options["peak_within"] * sample.lengths("R200c", R200C)
+            radii = options.peak_within * sample.lengths("R200c", R200C)
             if sample.kind == "subhalos":  # R200c is the host's, and reaches other galaxies
                 radii = np.minimum(radii, sample.lengths("radius", _OWN_RADIUS))
             centers = density_peaks(sample, self.density, radii)
-        return Shells(sample, centers, scales, self.edges, AXES.index(options["axis"]), depths)
+        return Shells(sample, centers, scales, self.edges, AXES.index(options.axis), depths)
 
     def _sums(self, shells: Shells) -> dict[str, np.ndarray]:
         flat = [p.field for p in self.profiles.values() if p.weight == _AREA]
@@ -149,10 +146,10 @@ class _Plan:
         self, profile: _Profile, sums: dict[str, np.ndarray], shells: Shells
     ) -> tuple[np.ndarray, dict[str, Any]]:
         total, *weights = (sums[word] for word in _channels(profile))
-        about = {"long_name": profile.long_name}
+        about: dict[str, Any] = {"long_name": profile.long_name}
         if profile.weight == _AREA:
             per_area = total / (shells.areas * self.sample.megaparsecs**2)
-            depth, axis = self.options["depth"], self.options["axis"]
+            depth, axis = self.options.depth, self.options.axis
             about |= {"axis": axis, "depth": "the outermost sphere" if depth is None else depth}
             if profile.field == "y":
                 return per_area * Y_FACTOR, about | {"units": "1"}
@@ -173,13 +170,13 @@ class _Plan:
             name: ((ROW, "r"), *self._finished(profile, sums, shells))
             for name, profile in self.profiles.items()
         }
-        scale = options["scale"]
+        scale = options.scale
         unit = "R200c" if scale == R200C else sample.unit if scale == 1 else str(scale)
         coords = bin_labels("r", self.edges, {"long_name": "radius", "units": unit})
-        attrs = {word: options[word] for word in ("species", "star_forming")}
+        attrs = {"species": options.species, "star_forming": options.star_forming}
         attrs["centered_on"] = "the catalog's position"
         if self.density:
-            attrs["centered_on"] = f"the densest gas cell within {options['peak_within']:g} R200c"
+            attrs["centered_on"] = f"the densest gas cell within {options.peak_within:g} R200c"
             attrs["centered_on"] += f" and {_OWN_RADIUS}" * (sample.kind == "subhalos")
         if self.left_out:
             attrs["left_out"] = " ".join(f"{name}: {why}" for name, why in self.left_out.items())
@@ -191,35 +188,8 @@ def _channels(profile: _Profile) -> list[str]:
     return [field] if weight in (SUM, _AREA) else [f"{weight}*{field}", weight]
 
 
-@statistic(
-    version=1,
-    needs=NEEDS,
-    settle=settle_catalog,
-    template=lambda box, **options: _Plan(box, empty=True, **options).table(),
-    memory=lambda box, **options: _Plan(box, **options).bytes,
-)
-def profiles(
-    box: Box,
-    fields: str | Sequence[str] | None = None,
-    *,
-    where: str | None = None,
-    top: int | None = None,
-    by: str | None = None,
-    kind: str | None = None,
-    catalog: xr.Dataset | None = None,
-    bins: Bins = 40,
-    scale: Length = R200C,
-    center: Literal["peak", "position"] = "peak",
-    peak_within: float = 0.1,
-    axis: str = "z",
-    depth: Length | None = None,
-    star_forming: StarForming = "neutral",
-    emissivity: str | xr.DataArray = BREMSSTRAHLUNG,
-    band: Sequence[float] | None = None,
-    weight: str | None = None,
-    species: str = "gas",
-    units: Units = "comoving",
-) -> xr.Dataset:
+@dataclass(frozen=True)
+class Profiles(OfHalos):
     """Profiles over (row, r) of all gas around each halo, chosen as for `aperture_sum`.
 
     - `fields`: density, temperature, metallicity and pressure in shells, in `units`; y, and xray in
@@ -235,4 +205,30 @@ def profiles(
 
     Reads the cells that the spheres touch.
     """
-    return _Plan(**locals()).table()
+
+    fields: str | Sequence[str] | None = None
+    _: KW_ONLY
+    bins: Bins = 40
+    scale: Length = R200C
+    center: Literal["peak", "position"] = "peak"
+    peak_within: float = 0.1
+    axis: str = "z"
+    depth: Length | None = None
+    star_forming: StarForming = "neutral"
+    emissivity: str | xr.DataArray = BREMSSTRAHLUNG
+    band: Sequence[float] | None = None
+    weight: str | None = None
+    species: str = "gas"
+    units: Units = "comoving"
+
+    def template(self, box: Box) -> xr.Dataset:
+        return _Plan(box, self, empty=True).table()
+
+    def memory(self, box: Box) -> int:
+        return _Plan(box, self).bytes
+
+    def compute(self, box: Box) -> xr.Dataset:
+        return _Plan(box, self).table()
+
+
+profiles = statistic(Profiles, id="profiles", version=1, needs=NEEDS)

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from camels_lake.box.box import Box
+from camels_lake.box import Box
 from camels_lake.errors import UsageError, is_number, shown
 from camels_lake.kernels.footprints import Window
 from camels_lake.limits import ZOOM, Limit
 from camels_lake.schema.choices import is_scalar
-from camels_lake.schema.header import particles_per_side
 
 AXES = ("x", "y", "z")
 RESOLVED_KERNELS = ("sphere", "spline")  # those that are integrated over each pixel
@@ -46,7 +45,7 @@ class Region:
             )
         width = length_within(box, "width", width)
         if pixels is None:
-            pixels = max(1, round(particles_per_side(box.stored.unit.rows) * width / box.size))
+            pixels = max(1, round(box.particles_per_side * width / box.size))
         limit.check("pixels", pixels)
         return cls(
             box, (box.size / 2,) * 3 if center is None else _point(box, center), width, int(pixels)
@@ -58,7 +57,7 @@ class Region:
 
     def stored(self, length: float) -> float:
         """A length in the file's own unit."""
-        return length / self.box.size * self.box.stored.manifest.header.box_size
+        return length / self.box.size * self.box.header.box_size
 
     def corner(self, extent: float, shift: float = 0.0) -> tuple[float, float, float]:
         """The lowest corner of a cube of this extent, in the file's own unit."""
@@ -100,15 +99,15 @@ def largest_usual_radius(box: Box) -> float:
 
     It is known before the radii are, so the memory for those levels can be declared.
     """
-    return box.size * min(1, _LARGEST_USUAL_RADIUS / particles_per_side(box.stored.unit.rows))
+    return box.size * min(1, _LARGEST_USUAL_RADIUS / box.particles_per_side)
 
 
 def check_resolved(box: Box, pixel: float, limit: Limit) -> None:
     """Refuse pixels, of a side in comoving Mpc/h, that are too small for the box's spheres."""
-    finest = box.size / particles_per_side(box.stored.unit.rows) / limit.most
+    finest = box.size / box.particles_per_side / limit.most
     if pixel < finest:
         raise UsageError(
-            f"{box.stored.label}: spheres cannot be shared among pixels of {pixel:.3g} Mpc/h. The "
+            f"{box.label}: spheres cannot be shared among pixels of {pixel:.3g} Mpc/h. The "
             f"least is {finest:.3g}, or 1/{limit.most:,} of the particles' mean spacing. Ask for "
             "fewer pixels or a greater width."
         )

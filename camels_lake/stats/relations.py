@@ -9,21 +9,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from camels_lake.box.box import Box
-from camels_lake.box.catalog import Catalog
-from camels_lake.box.cuts import evaluate, values_between
+from camels_lake.box import Box, Catalog, evaluate, values_between
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.kernels.histogram import sort_into_bins
 from camels_lake.limits import PERCENTILES
-from camels_lake.stats.binned import (
-    GALAXIES,
-    HALOS,
-    Binned,
-    Meaning,
-    meaning_of,
-    statistic_of,
-)
-from camels_lake.stats.bins import increasing
+from camels_lake.results import statistic
+from camels_lake.stats.binned import Binned, GalaxyBins, HaloBins, Meaning, meaning_of
+from camels_lake.stats.bins import Bins, increasing
 from camels_lake.stats.percentiles import of_sorted
 from camels_lake.where import parse
 
@@ -78,7 +70,7 @@ class Summarised(Binned):
 
     def template(self, box: Box) -> xr.Dataset:
         catalog = self.catalog(box)
-        (dim, coords, attrs), (meaning, definition) = self.labels(catalog), self.about(catalog)
+        (dim, coords, attrs), (meaning, definition) = self.bin_labels(catalog), self.about(catalog)
         is_word = isinstance(self.summary, str)
         summary = (
             self.summary if is_word else f"percentile {', '.join(f'{r:g}' for r in self.ranks)}"
@@ -96,7 +88,7 @@ class Summarised(Binned):
         }
         return xr.Dataset(variables, coords, attrs)
 
-    def measure(self, boxes: Sequence[Box]) -> list[dict[str, np.ndarray]]:
+    def compute_many(self, boxes: Sequence[Box]) -> list[dict[str, np.ndarray]]:
         catalog, edges, x = self.catalog(*boxes), self.edges_in(boxes), parse(self.x)
         results = []
         for block, found in values_between(catalog, x, edges[:, 0], edges[:, -1], self.condition):
@@ -133,6 +125,12 @@ class Summarised(Binned):
 
 @dataclass(frozen=True, kw_only=True)
 class Relation(Summarised):
+    """The `value` of a field or expression `y` over the bins of `x`, with the rows' `counts`.
+
+    `summary` is "median", "mean", a percentile, or a list of them, which adds `percentile`.
+    Rows where `y` is NaN or plus infinity are left out. An empty bin is NaN.
+    """
+
     y: str
 
     def about(self, catalog: Catalog) -> tuple[Meaning, dict[str, Any]]:
@@ -143,48 +141,71 @@ class Relation(Summarised):
         return np.broadcast_to(evaluate(catalog, parse(self.y), rows), rows.shape)
 
 
-relation = statistic_of(
-    Relation,
-    "relation",
-    """The `value` of a field or expression `y` over the bins of `x`, with the rows' `counts`.
+@dataclass(frozen=True, kw_only=True)
+class StellarToHaloRatio(Relation):
+    """The `relation` of the central's stellar mass over M200c, against M200c as `mass`."""
 
-    `summary` is "median", "mean", a percentile, or a list of them, which adds `percentile`.
-    Rows where `y` is NaN or plus infinity are left out. An empty bin is NaN.
-    """,
-)
-stellar_to_halo_ratio = statistic_of(
-    Relation,
-    "stellar_to_halo_ratio",
-    "The `relation` of the central's stellar mass over M200c, against M200c as `mass`.",
-    kind="halos",
-    x="Group_M_Crit200",
-    y=_STELLAR_TO_HALO,
-    bins=16,
-    limits=(1e10, 1e14),
-)
-baryon_fraction = statistic_of(
-    Relation,
-    "baryon_fraction",
-    "The `relation` of FoF halos' baryon fraction, over the run's cosmic one, to `reduced_mass`.",
-    y=_BARYONS,
-    **HALOS,
-)
+    kind: str = "halos"
+    x: str = "Group_M_Crit200"
+    y: str = _STELLAR_TO_HALO
+    bins: Bins = 16
+    limits: tuple[float, float] | None = (1e10, 1e14)
 
 
-def _of_galaxies(name: str, y: str, what: str, **defaults: Any) -> Any:
-    doc = f"The `relation` of {what} to the stellar `mass` of subhalos."
-    return statistic_of(Relation, name, doc, y=y, **GALAXIES | defaults)
+@dataclass(frozen=True, kw_only=True)
+class BaryonFraction(HaloBins, Relation):
+    """The `relation` of FoF halos' baryon fraction, over the cosmic one, to `reduced_mass`."""
+
+    y: str = _BARYONS
 
 
-black_hole_mass = _of_galaxies("black_hole_mass", "SubhaloBHMass", "black-hole mass in Msun/h")
-circular_velocity = _of_galaxies("circular_velocity", "SubhaloVmax", "Vmax in physical km/s")
-galaxy_size = _of_galaxies(
-    "galaxy_size", "SubhaloHalfmassRadType[stars]", "stellar half-mass radius in comoving Mpc/h"
+@dataclass(frozen=True, kw_only=True)
+class BlackHoleMass(GalaxyBins, Relation):
+    """The `relation` of black-hole mass in Msun/h to subhalos' stellar `mass`."""
+
+    y: str = "SubhaloBHMass"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CircularVelocity(GalaxyBins, Relation):
+    """The `relation` of Vmax in physical km/s to subhalos' stellar `mass`."""
+
+    y: str = "SubhaloVmax"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GalaxySize(GalaxyBins, Relation):
+    """The `relation` of stellar half-mass radius in comoving Mpc/h to subhalos' stellar `mass`."""
+
+    y: str = "SubhaloHalfmassRadType[stars]"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StarFormationRate(GalaxyBins, Relation):
+    """The `relation` of SFR in Msun/yr to subhalos' stellar `mass`."""
+
+    y: str = "SubhaloSFR"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GasMetallicity(GalaxyBins, Relation):
+    """The `relation` of the gas's metal mass fraction to subhalos' stellar `mass`.
+
+    It is that within twice the stellar half-mass radius. Subhalos without gas there are left out,
+    since the catalog's zero is then no metallicity.
+    """
+
+    y: str = "SubhaloGasMetallicity"
+    where: str | None = "SubhaloMassInRadType[gas] > 0"
+
+
+relation = statistic(Relation, id="relation", version=1, brief=True)
+stellar_to_halo_ratio = statistic(
+    StellarToHaloRatio, id="stellar_to_halo_ratio", version=1, brief=True
 )
-star_formation_rate = _of_galaxies("star_formation_rate", "SubhaloSFR", "SFR in Msun/yr")
-gas_metallicity = _of_galaxies(
-    "gas_metallicity",
-    "SubhaloGasMetallicity",
-    "the gas's metal mass fraction, within twice the stellar half-mass radius,",
-    where="SubhaloMassInRadType[gas] > 0",  # without gas, the catalog's zero is no metallicity
-)
+baryon_fraction = statistic(BaryonFraction, id="baryon_fraction", version=1, brief=True)
+black_hole_mass = statistic(BlackHoleMass, id="black_hole_mass", version=1, brief=True)
+circular_velocity = statistic(CircularVelocity, id="circular_velocity", version=1, brief=True)
+galaxy_size = statistic(GalaxySize, id="galaxy_size", version=1, brief=True)
+star_formation_rate = statistic(StarFormationRate, id="star_formation_rate", version=1, brief=True)
+gas_metallicity = statistic(GasMetallicity, id="gas_metallicity", version=1, brief=True)

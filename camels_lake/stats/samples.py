@@ -1,18 +1,16 @@
 """The halos that a statistic has a row for, with their places and sizes."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.box.apertures import POSITIONS, Halos
-from camels_lake.box.box import Box
-from camels_lake.box.catalog import ID, Catalog
-from camels_lake.box.cuts import Cut
+from camels_lake.box import ID, POSITIONS, Box, Cut
 from camels_lake.errors import UsageError, check_choice, is_positive, listing, shown
-from camels_lake.results.statistic import Scope
-from camels_lake.schema.fields import QUANTITIES
+from camels_lake.results import Scope
+from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.products import ROW
 from camels_lake.schema.suites import fiducial_names, is_nbody, twin_names
 from camels_lake.stats.regions import AXES
@@ -37,11 +35,10 @@ class Listed(NamedTuple):
         return f"<{len(self.ids):,} rows of a catalog>"
 
     def check_source(self, box: Box) -> None:
-        run = box.stored.run
-        if self.source != (run.suite, run.volume):
+        if self.source != (box.suite, box.volume):
             raise UsageError(
                 f"The catalog is of {' '.join(self.source)}, and its IDs mean nothing in "
-                f"{box.stored.label}. Use the selection that it came from; `stamps` shows the "
+                f"{box.label}. Use the selection that it came from; `stamps` shows the "
                 "same places in the twins with twin=True."
             )
 
@@ -86,44 +83,57 @@ class Listed(NamedTuple):
         return Listed(self.source, runs, snapshots, np.concatenate(kept))
 
 
-def settle_catalog(scope: Scope, catalog: Any, kind: str | None, **options: Any) -> dict[str, Any]:
-    """Only a catalog's labels count, so its columns are neither read nor sent to workers."""
-    if catalog is None or isinstance(catalog, Listed):
-        return {"kind": "halos" if kind is None else kind}
-    if any(options[word] is not None for word in ("where", "top", "by")):
-        raise UsageError("Choose halos by catalog=, or by where=, top= and by=, but not by both.")
-    words = "kind", "suite", "volume", "run", "snapshot", ID
-    known = {**catalog.attrs, **catalog.variables} if isinstance(catalog, xr.Dataset) else {}
-    if lacking := [word for word in words if word not in known]:
-        raise UsageError(f"catalog= takes a result of `catalog`, but this has no {lacking[0]}.")
-    if kind not in (None, known["kind"]):
-        raise UsageError(f"The catalog is of {known['kind']}, but kind is {kind!r}.")
-    runs, snapshots, ids = np.broadcast_arrays(*(np.ravel(known[word]) for word in words[3:]))
-    source = known["suite"], known["volume"]
-    listed = Listed(source, runs.astype(str), snapshots.copy(), ids.copy())
-    if scope.boxes:
-        listed = listed.of_boxes(scope.boxes(NEEDS))
-    return {"catalog": listed, "kind": known["kind"]}
+@dataclass(frozen=True, kw_only=True)
+class OfHalos:
+    """The options that choose the halos of a statistic."""
+
+    where: str | None = None
+    top: int | None = None
+    by: str | None = None
+    kind: str | None = None
+    catalog: xr.Dataset | Listed | None = None
+
+    def settle(self, scope: Scope) -> dict[str, Any]:
+        """Only a catalog's labels count, so its columns are neither read nor sent to workers."""
+        catalog, kind = self.catalog, self.kind
+        if catalog is None or isinstance(catalog, Listed):
+            return {"kind": "halos" if kind is None else kind}
+        if any(option is not None for option in (self.where, self.top, self.by)):
+            raise UsageError(
+                "Choose halos by catalog=, or by where=, top= and by=, but not by both."
+            )
+        words = "kind", "suite", "volume", "run", "snapshot", ID
+        known = {**catalog.attrs, **catalog.variables} if isinstance(catalog, xr.Dataset) else {}
+        if lacking := [word for word in words if word not in known]:
+            raise UsageError(f"catalog= takes a result of `catalog`, but this has no {lacking[0]}.")
+        if kind not in (None, known["kind"]):
+            raise UsageError(f"The catalog is of {known['kind']}, but kind is {kind!r}.")
+        runs, snapshots, ids = np.broadcast_arrays(*(np.ravel(known[word]) for word in words[3:]))
+        source = known["suite"], known["volume"]
+        listed = Listed(source, runs.astype(str), snapshots.copy(), ids.copy())
+        if scope.boxes:
+            listed = listed.of_boxes(scope.boxes(NEEDS))
+        return {"catalog": listed, "kind": known["kind"]}
 
 
 class Sample:
     """Chosen rows of a Subfind catalog. Lengths are float64, in `units`. Reads no particles."""
 
-    def __init__(self, box: Box, options: dict[str, Any], *, empty: bool = False) -> None:
-        self.kind, self.units = options["kind"], options.get("units", "comoving")
-        check_choice("kind of catalog", self.kind, POSITIONS)
-        check_choice("units", self.units, ("comoving", "physical"))
-        self.box, self._catalog = box, Catalog(box.stored, self.kind, self.units)
-        cut = Cut.of(options["where"], options["top"], options["by"])
+    def __init__(self, box: Box, options: OfHalos, units: Units, *, empty: bool = False) -> None:
+        check_choice("kind of catalog", options.kind, POSITIONS)
+        check_choice("units", units, ("comoving", "physical"))
+        self.box, self.kind, self.units = box, str(options.kind), units
+        self._catalog = box.catalog_columns(self.kind, units=units)
+        cut = Cut.of(options.where, options.top, options.by)
         if empty:
             ids = np.empty(0, int)
-        elif options["catalog"] is None:
-            ids = self._catalog.read(ID, cut.rows(self._catalog))
+        elif isinstance(options.catalog, Listed):
+            ids = options.catalog.ids_of(box)
         else:
-            ids = options["catalog"].ids_of(box)
-        self._halos = Halos(box.stored, self.kind.removesuffix("s"), ids, self.units)
+            ids = self._catalog.read(ID, cut.rows(self._catalog))
+        self._halos = box.halos(self.kind, ids, units=units)
         self.ids, self.centers = self._halos.ids, self._halos.lengths(POSITIONS[self.kind])
-        frame = box.stored.frame("subfind")
+        frame = self._catalog.frame
         self.unit, scale = _LENGTH.label(self.units, frame), _LENGTH.scale(self.units, frame)
         self.size = box.size * scale / _LENGTH.scale("comoving", frame)
         self.megaparsecs = _LENGTH.scale("physical", frame) / scale  # physical, in one unit
@@ -146,7 +156,7 @@ class Sample:
         # A box's size in float32 is still the whole box.
         if (wrong := asked[~((asked >= 0) & (asked <= most * (1 + 1e-7)))]).size:
             raise UsageError(
-                f"{self.box.stored.label}: {word} is from 0 to {most:g} {self.unit} in this box "
+                f"{self.box.label}: {word} is from 0 to {most:g} {self.unit} in this box "
                 f"of {self.size:g}, not {wrong[0]:g}."
             )
         return np.where(values * (1 + 1e-7) < most, values, most)

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from camels_lake.box.apertures import apertures_of
-from camels_lake.box.fields import Field
-from camels_lake.box.particles import ID_FIELDS, Particles
-from camels_lake.box.visits import Piece, Visits
+from camels_lake.box import ID_FIELDS, Field, Particles, Piece, Visits
 from camels_lake.kernels.shells import SPHERE, add_to_shells, shells_of
 from camels_lake.stats.samples import Sample
 from camels_lake.where import parse
@@ -49,14 +46,14 @@ class Shells:
         return np.pi * np.outer(self.scales**2, np.diff(self.edges**2))
 
     def _visits(self, particles: Particles, fields: list[Field], rings: bool) -> Visits:
-        stored, units = particles.snapshot, self.sample.units
+        box, units = self.sample.box, self.sample.units
         radii = self.scales * self.edges[-1]
         if self.depths is None or not rings:
-            around = apertures_of(stored, {"center": self.centers, "radius": radii}, units)
+            around = box.apertures(center=self.centers, radius=radii, units=units)
         else:
             widths = np.repeat(2 * radii[:, None], 3, axis=1)
             widths[:, self.sight] = np.maximum(2 * radii, self.depths)
-            around = apertures_of(stored, {"center": self.centers, "width": widths}, units)
+            around = box.apertures(center=self.centers, width=widths, units=units)
         return Visits(particles, around, fields)
 
     def sums(
@@ -109,12 +106,10 @@ def density_peaks(sample: Sample, density: Field, radii: np.ndarray) -> np.ndarr
         row = piece.values[0].argmax()
         return piece.values[0][row], piece.offsets[row].copy()
 
-    stored = sample.box.stored
     highest, offsets = np.full(len(sample), -np.inf), np.zeros((len(sample), 3))
-    spheres = apertures_of(stored, {"center": sample.centers, "radius": radii}, sample.units)
-    for number, (value, offset) in Visits(Particles(stored, "gas"), spheres, [density]).map(
-        densest
-    ):
+    spheres = sample.box.apertures(center=sample.centers, radius=radii, units=sample.units)
+    visits = Visits(sample.box.species("gas"), spheres, [density])
+    for number, (value, offset) in visits.map(densest):
         if value > highest[number]:
             highest[number], offsets[number] = value, offset
     return sample.centers + offsets

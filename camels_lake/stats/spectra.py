@@ -1,16 +1,14 @@
 """The power spectrum of one box, or of a ready mesh."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, cast
 
 import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.box.box import Box
-from camels_lake.box.box_list import BoxList
-from camels_lake.box.particles import factors_of
+from camels_lake.box import Box, BoxList, factors_of, staging_bytes
 from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice, check_flags
 from camels_lake.kernels.modes import bins_of
@@ -18,11 +16,9 @@ from camels_lake.kernels.paint import Cloud
 from camels_lake.kernels.spectrum import Estimator, Layout, fit_layout, measure
 from camels_lake.kernels.windows import ORDERS
 from camels_lake.resources import memory
-from camels_lake.results.result import Result
-from camels_lake.results.statistic import statistic
+from camels_lake.results import Result, statistic
 from camels_lake.schema.fields import FIELDS
 from camels_lake.schema.halos import HALO_KINDS, KINDS
-from camels_lake.schema.header import particles_per_side
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.clouds import (
     MASSIVE,
@@ -33,7 +29,6 @@ from camels_lake.stats.clouds import (
     slab_count,
 )
 from camels_lake.stats.halo_clouds import HaloTracer
-from camels_lake.stats.reading import staging_bytes
 from camels_lake.where import parse
 
 _HALO_MESH = 256  # catalogs are too sparse for a finer one to show more than shot noise
@@ -58,22 +53,38 @@ def _check_adds_up(weight: str) -> None:
 
 
 @dataclass(frozen=True)
-class _Request:
-    """The options of `power_spectrum`, checked."""
+class PowerSpectrum:
+    """P(k) of a species' contrast in (Mpc/h)^3, over `k` in h/Mpc. Reads the box's particles.
 
-    species: str | Sequence[str]
-    mesh: int | None
-    window: str
-    interlaced: bool
-    remove_shot_noise: bool
-    weight: str | None
-    cross: str | None
-    cross_weight: str | None
-    where: str | None
-    redshift_space: bool
-    multipoles: bool
-    wind: bool
-    device: Device
+    - `species`: particles, or halos, subhalos or rockstar, of which `where` keeps some.
+    - `window`: ngp, cic, tsc or pcs. It is always divided out.
+    - `interlaced`: average with a mesh shifted by half a cell, which cancels most aliasing.
+    - `remove_shot_noise`: subtract the coordinate `shot_noise` from the monopole.
+    - `weight`: what each particle carries: a field, or a product such as
+      `"ElectronPressure*Volume"`. The spectrum is of its density over the mean density.
+      A density of the gas is refused without `Volume` or a mass.
+      By default particles carry their mass, and halos count alike.
+    - `cross`, `cross_weight`: a second species and its weight, for a cross spectrum.
+    - `redshift_space`: move particles along z by their peculiar velocities.
+    - `multipoles`: add the dimension `ell` = 0, 2, 4, about z.
+    - `wind`: count winds as stars, as CAMELS does. They are always matter.
+    - `device`: "auto" takes the GPU of a worker that has one; "cpu" and "gpu" insist.
+    """
+
+    species: str | Sequence[str] = "matter"
+    mesh: int | None = None
+    _: KW_ONLY
+    window: str = "cic"
+    interlaced: bool = False
+    remove_shot_noise: bool = False
+    weight: str | None = None
+    cross: str | None = None
+    cross_weight: str | None = None
+    where: str | None = None
+    redshift_space: bool = False
+    multipoles: bool = False
+    wind: bool = True
+    device: Device = "auto"
 
     def __post_init__(self) -> None:
         for name in self.traced if self.names else [""]:
@@ -91,7 +102,7 @@ class _Request:
                 _check_adds_up(weight)
         if self.cross is None and self.cross_weight is not None:
             raise UsageError("cross_weight needs cross=, the species that it weights.")
-        if self.where is not None and parse(self.where) and self.needs == (SNAPSHOT,):
+        if self.where is not None and parse(self.where) and self.needs() == (SNAPSHOT,):
             raise UsageError("where= chooses among halos, subhalos or rockstar, not particles.")
 
     @property
@@ -102,7 +113,6 @@ class _Request:
     def traced(self) -> list[str]:
         return self.names + ([] if self.cross is None else [self.cross])
 
-    @property
     def needs(self) -> tuple[str, ...]:
         return tuple({KINDS[n].product if n in KINDS else SNAPSHOT: 0 for n in self.traced})
 
@@ -118,7 +128,7 @@ class _Request:
         return [(first, other or first) for first in firsts]
 
     def slabs(self, box: Box) -> int:
-        return slab_count(box, SNAPSHOT in self.needs)
+        return slab_count(box, SNAPSHOT in self.needs())
 
     def clouds(self, box: Box) -> list[list[Cloud]]:
         return [[self._cloud(box, tracer) for tracer in dict.fromkeys(pair)] for pair in self.pairs]
@@ -131,8 +141,8 @@ class _Request:
     def estimator(self, box: Box) -> Estimator:
         mesh = self.mesh and int(self.mesh)
         if mesh is None:
-            of_particles = SNAPSHOT in self.needs
-            side = particles_per_side(box.stored.unit.rows) if of_particles else 0
+            of_particles = SNAPSHOT in self.needs()
+            side = box.particles_per_side if of_particles else 0
             mesh = 2 * side or _HALO_MESH
         return Estimator(mesh, ORDERS[self.window], self.interlaced, self.multipoles)
 
@@ -140,12 +150,11 @@ class _Request:
         clouds = 1 if self.cross is None else 2
         return fit_layout(self.estimator(box), clouds, self.slabs(box), memory.budget)
 
-    def bytes(self, box: Box) -> int:
+    def memory(self, box: Box) -> int:
         """On the host."""
         if self.device == "cpu":
             return self.layout(box).bytes
-        unit = box.stored.peek(SNAPSHOT)
-        return staging_bytes(sum(unit.rows) if unit else 0, 64)
+        return staging_bytes(sum(box.row_counts()) if SNAPSHOT in self.needs() else 0, 64)
 
     def measure(self, box: Box, clouds: list[Cloud]) -> np.ndarray:
         if self.device == "cpu":
@@ -156,6 +165,65 @@ class _Request:
 
     def shot_noise(self, box: Box) -> list[float]:
         return [shot_noise(box, *pair) * box.size**3 for pair in self.pairs]
+
+    def template(self, box: Box) -> xr.DataArray:
+        return cast(xr.DataArray, self._labelled(box, np.nan, np.nan).as_xarray())
+
+    def labels(self, boxes: BoxList) -> dict[str, xr.DataArray]:
+        """From the index where it can be, as xarray computes lazy coordinates to divide spectra."""
+        if not all(isinstance(t, Tracer) and t.is_indexed for pair in self.pairs for t in pair):
+            return {}
+        sums = [boxes.indexed(SNAPSHOT, field) for field in ("mass", "squared_mass")]
+        volumes = boxes.indexed(SNAPSHOT, "box_size") ** 3
+        values = [indexed_noise(*sums, *pair) * volumes for pair in self.pairs]  # type: ignore
+        noise = xr.DataArray(np.transpose(values), dims=("box", "species"), attrs=NOISE)
+        return {"shot_noise": noise.squeeze("species") if isinstance(self.species, str) else noise}
+
+    def inputs(self, box: Box) -> int:
+        self.clouds(box)
+        return 0
+
+    def compute(self, box: Box) -> Result:
+        clouds = self.clouds(box)
+        if self.device == "gpu":
+            from camels_lake.kernels.gpu import self_check, spectrum
+
+            spectrum.require_room(self.estimator(box), len(clouds[0]), self.slabs(box))
+            self_check.check_spectra(self.estimator(box))
+        noise = np.array(self.shot_noise(box))
+        power = box.size**3 * np.array([self.measure(box, pair) for pair in clouds])
+        if self.remove_shot_noise:
+            power[:, 0] -= noise[:, None]
+        return self._labelled(box, power, noise)
+
+    def _labelled(self, box: Box, power: Any, noise: Any) -> Result:
+        """`power` broadcasts to (species, multipole, k), and `noise` to (species)."""
+        coords, attrs = _bin_labels(self.estimator(box).mesh, box.size)
+        names, poles = self.names, self.estimator(box).poles
+        each = {} if isinstance(self.species, str) else {"species": names}
+        leading = each | ({"ell": list(poles)} if self.multipoles else {})
+        noise = np.full(len(names), noise).reshape([len(names)] * len(each))
+        coords |= leading | {"shot_noise": (tuple(each), noise, NOISE)}
+        attrs |= {
+            "window": self.window,
+            "interlaced": int(self.interlaced),
+            "shot_noise_removed": int(self.remove_shot_noise),
+            "weight": self.pairs[0][0].weight,
+            "space": "redshift, along z" if self.redshift_space else "real",
+            "wind": "counted as stars" if self.wind else "not counted as stars",
+        }
+        if self.cross:
+            attrs |= {"cross": self.cross, "cross_weight": self.pairs[0][1].weight}
+        if self.where:
+            attrs["where"] = self.where
+        if not each:
+            attrs["species"] = names[0]
+        values = np.full((len(names), len(poles), len(coords["k"][1])), power)
+        values = values.reshape(*map(len, leading.values()), -1)
+        return Result.labelled(values, coords, (*leading, "k"), "power", attrs)
+
+
+power_spectrum = statistic(PowerSpectrum, id="power_spectrum", version=1, on_gpu=True)
 
 
 def _bin_labels(mesh: int, size: float) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -173,110 +241,6 @@ def _bin_labels(mesh: int, size: float) -> tuple[dict[str, Any], dict[str, Any]]
         "beyond_nyquist": ("k", 2 * (low + 1) > mesh),
     }
     return coords, _POWER | {"mesh": mesh, "k_nyquist": fundamental * mesh / 2}
-
-
-def _labelled(box: Box, request: _Request, power: Any, noise: Any) -> Result:
-    """`power` broadcasts to (species, multipole, k), and `noise` to (species)."""
-    coords, attrs = _bin_labels(request.estimator(box).mesh, box.size)
-    names, poles = request.names, request.estimator(box).poles
-    each = {} if isinstance(request.species, str) else {"species": names}
-    leading = each | ({"ell": list(poles)} if request.multipoles else {})
-    noise = np.full(len(names), noise).reshape([len(names)] * len(each))
-    coords |= leading | {"shot_noise": (tuple(each), noise, NOISE)}
-    attrs |= {
-        "window": request.window,
-        "interlaced": int(request.interlaced),
-        "shot_noise_removed": int(request.remove_shot_noise),
-        "weight": request.pairs[0][0].weight,
-        "space": "redshift, along z" if request.redshift_space else "real",
-        "wind": "counted as stars" if request.wind else "not counted as stars",
-    }
-    if request.cross:
-        attrs |= {"cross": request.cross, "cross_weight": request.pairs[0][1].weight}
-    if request.where:
-        attrs["where"] = request.where
-    if not each:
-        attrs["species"] = names[0]
-    values = np.full((len(names), len(poles), len(coords["k"][1])), power)
-    values = values.reshape(*map(len, leading.values()), -1)
-    return Result.labelled(values, coords, (*leading, "k"), "power", attrs)
-
-
-def _template(box: Box, **options: Any) -> xr.DataArray | xr.Dataset:
-    return _labelled(box, _Request(**options), np.nan, np.nan).as_xarray()
-
-
-def _known_noise(boxes: BoxList, **options: Any) -> dict[str, xr.DataArray]:
-    """From the index where it can be, since xarray computes lazy coordinates to divide spectra."""
-    request = _Request(**options)
-    if not all(isinstance(t, Tracer) and t.is_indexed for pair in request.pairs for t in pair):
-        return {}
-    sums = [boxes.indexed(SNAPSHOT, field) for field in ("mass", "squared_mass")]
-    volumes = boxes.indexed(SNAPSHOT, "box_size") ** 3
-    values = [indexed_noise(*sums, *pair) * volumes for pair in request.pairs]  # type: ignore
-    noise = xr.DataArray(np.transpose(values), dims=("box", "species"), attrs=NOISE)
-    return {"shot_noise": noise.squeeze("species") if isinstance(request.species, str) else noise}
-
-
-def _open_inputs(box: Box, **options: Any) -> int:
-    _Request(**options).clouds(box)
-    return 0
-
-
-@statistic(
-    version=1,
-    needs=lambda **options: _Request(**options).needs,
-    template=_template,
-    memory=lambda box, **options: _Request(**options).bytes(box),
-    on_gpu=True,
-    labels=_known_noise,
-    inputs=_open_inputs,
-)
-def power_spectrum(
-    box: Box,
-    species: str | Sequence[str] = "matter",
-    mesh: int | None = None,
-    *,
-    window: str = "cic",
-    interlaced: bool = False,
-    remove_shot_noise: bool = False,
-    weight: str | None = None,
-    cross: str | None = None,
-    cross_weight: str | None = None,
-    where: str | None = None,
-    redshift_space: bool = False,
-    multipoles: bool = False,
-    wind: bool = True,
-    device: Device = "auto",
-) -> Result:
-    """P(k) of a species' contrast in (Mpc/h)^3, over `k` in h/Mpc. Reads the box's particles.
-
-    - `species`: particles, or halos, subhalos or rockstar, of which `where` keeps some.
-    - `window`: ngp, cic, tsc or pcs. It is always divided out.
-    - `interlaced`: average with a mesh shifted by half a cell, which cancels most aliasing.
-    - `remove_shot_noise`: subtract the coordinate `shot_noise` from the monopole.
-    - `weight`: what each particle carries: a field, or a product such as
-      `"ElectronPressure*Volume"`. The spectrum is of its density over the mean density.
-      A density of the gas is refused without `Volume` or a mass.
-      By default particles carry their mass, and halos count alike.
-    - `cross`, `cross_weight`: a second species and its weight, for a cross spectrum.
-    - `redshift_space`: move particles along z by their peculiar velocities.
-    - `multipoles`: add the dimension `ell` = 0, 2, 4, about z.
-    - `wind`: count winds as stars, as CAMELS does. They are always matter.
-    - `device`: "auto" takes the GPU of a worker that has one; "cpu" and "gpu" insist.
-    """
-    request = _Request(**{word: value for word, value in locals().items() if word != "box"})
-    clouds = request.clouds(box)
-    if device == "gpu":
-        from camels_lake.kernels.gpu import self_check, spectrum
-
-        spectrum.require_room(request.estimator(box), len(clouds[0]), request.slabs(box))
-        self_check.check_spectra(request.estimator(box))
-    noise = np.array(request.shot_noise(box))
-    power = box.size**3 * np.array([request.measure(box, pair) for pair in clouds])
-    if remove_shot_noise:
-        power[:, 0] -= noise[:, None]
-    return _labelled(box, request, power, noise)
 
 
 def mesh_spectrum(grid: xr.DataArray) -> xr.DataArray:

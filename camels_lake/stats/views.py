@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from camels_lake.box.apertures import Apertures
-from camels_lake.box.box import Box
-from camels_lake.box.visits import Piece, Visits
+from camels_lake.box import Apertures, Box, Piece, Visits
 from camels_lake.errors import UsageError
 from camels_lake.kernels import footprints
 from camels_lake.kernels.cutouts import nearest_image
@@ -21,7 +19,6 @@ from camels_lake.schema.fields import QUANTITIES
 from camels_lake.stats.channels import Source
 from camels_lake.stats.regions import AXES, triples_in
 from camels_lake.stats.samples import Sample
-from camels_lake.store.manifest import CELL_OFFSETS
 
 RANDOM = "random"
 _FAR = 4  # boxes: a period at which the projector sees no second image of any sphere
@@ -76,7 +73,7 @@ class Views:
 
     def surroundings(self, box: Box) -> Surroundings | None:
         """Where radii are needed; None if that is so much of the box that all are worth having."""
-        halves, size = self._halves(0), box.stored.manifest.header.box_size
+        halves, size = self._halves(0), box.header.box_size
         if np.minimum(2 * halves / box.size, 1).prod(axis=1).sum() > _MOST_LOCAL_VOLUME:
             return None
         return Surroundings(size, self.centers * (size / box.size), halves * (size / box.size))
@@ -86,12 +83,9 @@ class Views:
         particles, margins = source.particles, np.zeros(len(self.centers))
         if source.radii is None:
             return margins + (self.kernel == "cic") * self.widths / self.pixels / 2
-        assert particles.table and particles.table.cells
-        shape, size = particles.table.cells.shape, particles.header.box_size * scale
-        starts = particles.snapshot.column(particles.kind, CELL_OFFSETS).read(
-            0, int(np.prod(shape))
-        )
-        filled = np.diff(starts.astype(np.int64), append=particles.stored_rows) > 0
+        cells, size = particles.cell_starts(), particles.header.box_size * scale
+        shape, starts = cells.shape, cells.ravel()
+        filled = np.diff(starts, append=particles.stored_rows) > 0
         largest = np.zeros(shape)
         largest.reshape(-1)[filled] = np.maximum.reduceat(source.radii, starts[filled])
         largest *= scale * (1 + _ROUNDING)
@@ -99,7 +93,7 @@ class Views:
         for number, view in enumerate(zip(self.centers, self._halves(0), strict=True)):
             gaps = [_gaps(*along, size) for along in zip(*view, shape, strict=True)]
             near = np.ix_(*(gap <= most for gap in gaps))
-            squared = sum(gap[cells] ** 2 for gap, cells in zip(gaps, near, strict=True))
+            squared = sum(gap[chosen] ** 2 for gap, chosen in zip(gaps, near, strict=True))
             radii = largest[near]
             margins[number] = radii.max(initial=0, where=squared <= radii**2)
         return margins

@@ -1,4 +1,4 @@
-"""The folders under `data/`: which are needed, and how the others are removed.
+"""The folders under `data/` and `results/`: which are needed, and how the others are removed.
 
 A manifest names columns of its own attempt and of those that it extends. Linked runs share an
 attempt's name, so what is needed is told by that name, whichever run's folder holds the columns.
@@ -11,15 +11,17 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from camels_lake.errors import DamagedLakeError, StorageError, byte_size, listing
-from camels_lake.schema.products import SNAPSHOT, STORED
+from camels_lake.schema.products import KEPT, SNAPSHOT, STORED
 from camels_lake.store.log import Log, RunKey
 from camels_lake.store.manifest import read_manifest
 from camels_lake.store.storage import Entry, Storage
 from camels_lake.store.units import Unit, attempt_of, unit_prefix
 
+_ATTEMPT = r"(_\d{3,})?-[0-9a-f]{12}"
 _OWN_FILE = re.compile(
-    rf"(?P<prefix>data/[^/]+/[^/]+/[^/]+/({'|'.join(STORED)})(_\d{{3,}})?-[0-9a-f]{{12}})/"
-    r"((?P<manifest>manifest\.(json|msgpack))|([^/]+/){0,2}zarr\.json|([^/]+/){2}c(\.\d+)+)"
+    rf"(?P<prefix>(data(/[^/]+){{3}}/({'|'.join(STORED)})|results(/[^/]+){{3}}/{KEPT}){_ATTEMPT})/"
+    r"((?P<manifest>manifest\.(json|msgpack))|([^/]+/){0,2}zarr\.json|([^/]+/){2}c(\.\d+)+"
+    r"|\d+\.msgpack)"
 )
 # The first entry is small enough for one block of a full disk.
 _FIRST_BATCH, _BATCH = 16, 1000
@@ -35,6 +37,10 @@ class Freed:
         Whether everything was left in place.
     units
         The names of the units that were dropped.
+    kept
+        For each of those, the results that rest on it and are kept, in words.
+    refused
+        In a dry run, the units that would keep no result, so that the drop would be refused.
     files, bytes
         How many files went, and their total size.
     notes
@@ -46,10 +52,18 @@ class Freed:
     files: int = 0
     bytes: int = 0
     notes: list[str] = field(default_factory=list)
+    kept: dict[str, list[str]] = field(default_factory=dict)
+    refused: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         drop, free = ("Would drop", "Would free") if self.dry_run else ("Dropped", "Freed")
         lines = [f"{drop} {listing(self.units, 4)}."] if self.units else []
+        alike: dict[tuple[str, ...], list[str]] = {}
+        for unit, results in self.kept.items():
+            alike.setdefault(tuple(results), []).append(unit)
+        for kept, units in alike.items():
+            lines.append(f"Results kept of {listing(units, 4)}:{'' if kept else ' none.'}")
+            lines += [f"  {result}" for result in kept]
         lines.append(f"{free} {byte_size(self.bytes)} in {self.files:,} files.")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 

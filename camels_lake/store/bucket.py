@@ -120,7 +120,7 @@ class Bucket(Network):
 
         return self._request("write", key, send)
 
-    def replace(self, key: str, data: Bytes) -> None:
+    def replace(self, key: str, data: Bytes, *, durable: bool = True) -> None:
         self._request("write", key, lambda store: store.put(key, data))
 
     def entries(self, prefix: str) -> Iterator[Entry]:
@@ -139,9 +139,6 @@ class Bucket(Network):
     def remove(self, keys: Iterable[str], folder: str = "") -> None:
         with self._doing("delete", folder) as store:
             store.delete(list(keys))
-
-    def flush(self, keys: Iterable[str]) -> None:
-        """An object is durable once it is there."""
 
 
 class _Uploading(Bucket):

@@ -4,6 +4,8 @@ Data is written under a prefix that nobody else uses, and becomes visible when t
 entry is created. Creation fails if the entry exists, so writers need no lock. The checkpoint is
 the log folded up to some entry; a stale or lost one costs time and nothing else.
 
+Nothing follows the last entry to show its loss, so each writer also leaves a copy of it.
+
 Nothing is deleted before an entry has condemned its prefix, and no later entry may publish a
 condemned attempt. So a writer must open the log before it starts an attempt.
 """
@@ -22,14 +24,15 @@ import numpy as np
 from numcodecs import blosc
 
 from camels_lake.errors import DamagedLakeError, MissingDataError, OutdatedError, StorageError
-from camels_lake.schema.products import SNAPSHOT
+from camels_lake.schema.products import KEPT, SNAPSHOT
 from camels_lake.schema.suites import hydro_name
-from camels_lake.store.marker import MARKER, check_exclusive, create_marker, lake_id_at
+from camels_lake.store.marker import MARKER, Marker, check_exclusive, create_marker, marker_at
 from camels_lake.store.records import create_record, read_record, seal
 from camels_lake.store.storage import Storage
 from camels_lake.store.units import UNIT_ROW, Holdings, Run, Unit, attempt_of, to_rows
 
 CHECKPOINT = "checkpoint.msgpack"
+LAST_COMMIT = "last-commit.json"
 _CHECKPOINT_EVERY = 32
 _MOST_AHEAD = 256  # entries asked for at once
 
@@ -46,6 +49,12 @@ class Commit(msgspec.Struct, omit_defaults=True):
     product: str
     unit: Unit | None
     condemned: list[str] = []  # prefixes whose files may be deleted
+
+
+class _LastCommit(msgspec.Struct):
+    lake_id: str
+    number: int
+    commit: Commit
 
 
 class _Packed(msgspec.Struct):
@@ -72,12 +81,20 @@ def _read_checkpoint(storage: Storage) -> _Checkpoint | None:
     return None
 
 
+def _read_last_commit(storage: Storage) -> _LastCommit | None:
+    """None also for one that a crash has damaged."""
+    with contextlib.suppress(DamagedLakeError):
+        return read_record(storage, LAST_COMMIT, _LastCommit)
+    return None
+
+
 class Log:
     """A lake's runs and units as of the last entry read."""
 
     def __init__(self, storage: Storage, lake_id: str) -> None:
         self.storage = storage
         self.lake_id = lake_id
+        self.marker = Marker.new(lake_id)
         self.entries = 0
         self.runs: dict[RunKey, Run] = {}
         self.unit_rows: dict[str, dict[RunKey, np.ndarray]] = {}  # by product; sorted by snapshot
@@ -87,17 +104,19 @@ class Log:
         self._published: dict[str, int] = {}  # the last entry to publish each attempt
         self._checkpointed = 0
         self._is_checked = False
+        self._recovered: _LastCommit | None = None  # the last entry, if only its copy is left
 
     @classmethod
     def find(cls, storage: Storage) -> "Log | None":
         """Read the log of the lake at `storage`, if there is one. Lists nothing."""
         reads: Iterator[Any] = storage.each(
-            lambda read: read(storage), [lake_id_at, _read_checkpoint]
+            lambda read: read(storage), [marker_at, _read_checkpoint, _read_last_commit]
         )
-        if (lake_id := next(reads)) is None:
+        if (marker := next(reads)) is None:
             return None
-        log = cls(storage, lake_id)
-        if state := next(reads):
+        log, (state, last) = cls(storage, marker.id), reads
+        log.marker = marker
+        if state:
             log._restore(state)
         # A lost entry would pass for the end of the log, and bring back what was replaced.
         while log.catch_up(ahead=2):
@@ -105,7 +124,16 @@ class Log:
             log.catch_up()  # writers may have added both since
             if log.entries == end:
                 raise log._missing(end)
+        if last and last.lake_id == marker.id and last.number >= log.entries:
+            log._recover(last)
         return log
+
+    def _recover(self, last: _LastCommit | None) -> None:
+        """Take the next entry from its copy."""
+        if last is None or last.number != self.entries:
+            raise self._missing(self.entries)
+        self._apply(last.commit)
+        self._recovered = last
 
     @classmethod
     def open(cls, storage: Storage) -> "Log":
@@ -120,7 +148,7 @@ class Log:
     @classmethod
     def as_of(cls, storage: Storage, lake_id: str, entries: int) -> "Log":
         """Read the log as it was when it had so many entries."""
-        if lake_id_at(storage) != lake_id:
+        if (marker := marker_at(storage)) is None or marker.id != lake_id:
             raise OutdatedError(
                 f"The lake that was opened at {storage.location} is not there now. Reopen it, and "
                 "check that the workers see the same path."
@@ -130,8 +158,9 @@ class Log:
             log._restore(state)
         for commit in log._read(range(log.entries, entries)):
             if commit is None:
-                raise log._missing(log.entries)
-            log._apply(commit)
+                log._recover(_read_last_commit(storage))
+            else:
+                log._apply(commit)
         return log
 
     @classmethod
@@ -165,13 +194,16 @@ class Log:
         return self.holdings(run).unit(product, snapshot) if run in self.runs else None
 
     def replaced_since(self, moment: float) -> list[tuple[RunKey, str, Unit]]:
-        """The units that entries since then replaced. Replays the log, trusting no checkpoint."""
+        """The units that entries since then replaced. Replays the log, trusting no checkpoint.
+
+        Lists of kept results count whenever they were replaced, since each extends the last.
+        """
         past = Log(self.storage, self.lake_id)
         replaced: dict[UnitKey, list[Unit]] = defaultdict(list)
         for number, commit in enumerate(self._read(range(self.entries))):
             if commit is None:
                 raise self._missing(number)
-            if commit.run and commit.unit and commit.time > moment:
+            if commit.run and commit.unit and (commit.time > moment or commit.product == KEPT):
                 run, product = commit.run.key, commit.product
                 if unit := past.unit(run, product, commit.unit.snapshot):
                     replaced[run, product, unit.snapshot].append(unit)
@@ -198,9 +230,10 @@ class Log:
         return read_record(self.storage, entry_key(number), Commit)
 
     def _missing(self, number: int) -> DamagedLakeError:
-        return DamagedLakeError(
-            f"{self.storage.location}/{entry_key(number)} is missing. Restore it from a backup."
-        )
+        remedy = "Restore it from a backup."
+        if self._recovered and self._recovered.number == number:
+            remedy = f"Its copy in {LAST_COMMIT} is read instead, and `ingest` restores it."
+        return DamagedLakeError(f"{self.storage.location}/{entry_key(number)} is missing. {remedy}")
 
     def problems(self) -> Iterator[str]:
         """Read every entry, even those that the checkpoint spares readers."""
@@ -219,7 +252,18 @@ class Log:
         """Refuse a store that refuses us, or in which writers would overwrite one another."""
         if not self._is_checked:
             check_exclusive(self.storage)
+        self.restore_last_entry()
         self._is_checked = True
+
+    def restore_last_entry(self) -> None:
+        """Write the last entry again, if only its copy was left."""
+        if last := self._recovered:
+            if not create_record(self.storage, entry_key(last.number), last.commit):
+                raise DamagedLakeError(
+                    f"{self.storage.location}/{entry_key(last.number)} was lost, and another "
+                    "writer has used its number. Run `camels-lake verify`, and ingest again."
+                )
+            self._recovered = None
 
     def commit(
         self,
@@ -261,12 +305,21 @@ class Log:
         self.catch_up()
         while commit := draft():
             if create_record(self.storage, entry_key(self.entries), commit):
+                self._copy_last(self.entries, commit)
                 self._apply(commit)
                 if self.entries % _CHECKPOINT_EVERY == 0:
                     self.checkpoint()
                 return commit
             self.catch_up()
         return None
+
+    def _copy_last(self, number: int, commit: Commit | None) -> None:
+        """A slow writer may overwrite a later entry's copy, so it then copies that one too."""
+        with contextlib.suppress(StorageError):  # the entry stands, even on a disk that is now full
+            while commit:
+                last = _LastCommit(self.lake_id, number, commit)
+                self.storage.replace(LAST_COMMIT, seal(LAST_COMMIT, last))
+                commit = self._entry(number := number + 1)
 
     def _merged(self, run: Run) -> Run:
         """A source that lacks labels erases none, unless it is of another simulation."""

@@ -6,16 +6,24 @@ from contextlib import suppress
 import msgspec
 
 from camels_lake.errors import DamagedLakeError, StorageError, UsageError
-from camels_lake.store.records import create_record, unseal
+from camels_lake.store.records import create_record, seal, unseal
 from camels_lake.store.storage import Storage
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "lake.json"
 
 
-class _Marker(msgspec.Struct):
+class Marker(msgspec.Struct, frozen=True):
+    """The defaults are those of format 1, which has only the first two."""
+
     format: int
     id: str
+    first_format: int = 1  # in which the lake was made, and in which it may still hold results
+    migrated: bool = False  # whether the log names all results of dropped data
+
+    @classmethod
+    def new(cls, lake_id: str) -> "Marker":
+        return cls(FORMAT, lake_id, FORMAT, migrated=True)
 
 
 class _AnyFormat(msgspec.Struct):
@@ -25,7 +33,7 @@ class _AnyFormat(msgspec.Struct):
     record: "_AnyFormat | None" = None
 
 
-def lake_id_at(storage: Storage) -> str | None:
+def marker_at(storage: Storage) -> Marker | None:
     """None if there is no lake. Refuses one of a newer format."""
     if (data := storage.read(MARKER)) is None:
         return None
@@ -37,7 +45,7 @@ def lake_id_at(storage: Storage) -> str | None:
                 f"camels_lake reads format {FORMAT}. Upgrade camels_lake."
             )
     try:
-        return unseal(storage, MARKER, data, _Marker).id
+        return unseal(storage, MARKER, data, Marker)
     except DamagedLakeError as error:
         raise DamagedLakeError(
             f"{error} If a newer camels_lake wrote it, upgrade; if not, restore it from a backup."
@@ -46,7 +54,15 @@ def lake_id_at(storage: Storage) -> str | None:
 
 def create_marker(storage: Storage) -> None:
     """Unless another writer has."""
-    create_record(storage, MARKER, _Marker(FORMAT, secrets.token_hex(8)))
+    create_record(storage, MARKER, Marker.new(secrets.token_hex(8)))
+
+
+def upgrade_marker(storage: Storage, marker: Marker, *, migrated: bool = False) -> Marker:
+    """Raise a lake to the current format, in one step that earlier releases then refuse."""
+    upgraded = Marker(FORMAT, marker.id, marker.first_format, marker.migrated or migrated)
+    if upgraded != marker:
+        storage.replace(MARKER, seal(MARKER, upgraded), durable=True)
+    return upgraded
 
 
 def check_exclusive(storage: Storage) -> None:

@@ -173,10 +173,14 @@ class Folder:
                 _flush(self.root / folder)
             return True
 
-    def replace(self, key: str, data: Bytes) -> None:
-        """Atomically overwrite a file that can be made again if a crash loses it."""
+    def replace(self, key: str, data: Bytes, *, durable: bool = False) -> None:
+        """Atomically overwrite a file. Unless it is `durable`, a crash may leave it damaged."""
         with self._draft(key, data) as (draft, path):
+            if durable:
+                _flush(draft)
             draft.replace(path)
+            if durable:
+                _flush(path.parent)
 
     def entries(self, prefix: str) -> Iterator[Entry]:
         """Every file below `prefix`."""
@@ -214,12 +218,6 @@ class Folder:
         for below, _, _ in os.walk(self.root / folder, topdown=False) if folder else ():
             with suppress(OSError):
                 Path(below).rmdir()
-
-    def flush(self, keys: Iterable[str]) -> None:
-        """Make files that are there already survive a crash."""
-        with self.durable() as writer:
-            for key in keys:
-                writer._start_flush(self.root / key)
 
     def touch(self, key: str) -> bool:
         """Whether a file exists. Notes the time of use where we may."""

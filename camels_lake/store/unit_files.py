@@ -13,6 +13,10 @@ from camels_lake.store.units import unit_label
 DROPPED = "dropped"  # an input too, for a function that goes on without the data
 
 
+class DroppedError(MissingDataError):
+    """Data was dropped."""
+
+
 @dataclass(frozen=True, slots=True)
 class UnitFiles:
     """Stands in for the storage. Manifests are read whole, and bulk data in spans."""
@@ -22,6 +26,7 @@ class UnitFiles:
     product: str
     snapshot: int
     version: str
+    reads: dict[str, str]  # the dependencies of whoever reads
 
     @property
     def location(self) -> str:
@@ -54,6 +59,7 @@ class UnitFiles:
     def _check_current(self) -> None:
         unit = Log.open(self.storage).unit(self.run, self.product, self.snapshot)
         if unit and unit.version != self.version:
+            self.reads[f"{DROPPED}/{self.product}"] = "outdated"  # which is never current
             raise OutdatedError(
                 f"{unit_label(self.run, self.snapshot, self.product)} was "
                 f"{'dropped' if unit.dropped else 'replaced'} after {self.location} was opened, "
@@ -65,8 +71,6 @@ class UnitFiles:
 class DroppedFiles(UnitFiles):
     """Refuses only when values are read, since a query that the cache answers opens columns too."""
 
-    reads: dict[str, str]
-
     @property
     def readable_folder(self) -> None:
         """None, so that files which outlast the drop for a while are refused too."""
@@ -76,7 +80,7 @@ class DroppedFiles(UnitFiles):
         suite, volume, name = map(shlex.quote, self.run)
         output = "" if self.snapshot == WHOLE_RUN else f" --snapshot {self.snapshot}"
         products = "snapshot,subfind" if self.product == MEMBERS else self.product
-        raise MissingDataError(
+        raise DroppedError(
             f"{unit_label(self.run, self.snapshot, self.product)}: its "
             f"{'particles were' if self.product == SNAPSHOT else 'data was'} dropped, and no kept "
             f"result answers this. `camels-lake ingest SOURCE LAKE --suite {suite} --volume "

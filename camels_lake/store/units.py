@@ -9,7 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
-from camels_lake.schema.products import CATALOGS, SNAPSHOT, STORED, TIMED, TREES, WHOLE_RUN
+from camels_lake.schema.products import (
+    CATALOGS,
+    KEPT,
+    OF_WHOLE_RUN,
+    SNAPSHOT,
+    TIMED,
+    TREES,
+    WHOLE_RUN,
+)
 from camels_lake.schema.suites import is_nbody
 
 _ROUNDING = 2e-3  # parameter tables have four digits or more
@@ -138,7 +146,7 @@ class Holdings:
         rows = self.rows.get(product)
         if rows is None:
             return None
-        number, numbers = WHOLE_RUN if STORED[product].whole_run else snapshot, rows["snapshot"]
+        number, numbers = WHOLE_RUN if product in OF_WHOLE_RUN else snapshot, rows["snapshot"]
         place = numbers.searchsorted(number)
         if place == len(rows) or numbers[place] != number:
             return None
@@ -173,7 +181,7 @@ class Holdings:
         kept = {
             product: rows[[number in wanted for number in rows["snapshot"].tolist()]]
             for product, rows in self.rows.items()
-            if product not in whole and not STORED[product].whole_run
+            if product not in whole and product not in OF_WHOLE_RUN
         }
         return Holdings(self.run, self.rows | kept)
 
@@ -188,7 +196,8 @@ def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
 def unit_prefix(run: Run, snapshot: int, attempt: str, product: str = SNAPSHOT) -> str:
     """The folder of one attempt at a unit."""
     name = product if snapshot == WHOLE_RUN else f"{product}_{snapshot:03d}"
-    return f"data/{run.suite}/{run.volume}/{run.name}/{name}-{attempt}"
+    root = "results" if product == KEPT else "data"
+    return f"{root}/{run.suite}/{run.volume}/{run.name}/{name}-{attempt}"
 
 
 def prefix_of(key: str) -> str:

@@ -63,7 +63,7 @@ class Website(Network):
             "the folder or bucket behind it."
         )
 
-    def _refuse(self, *arguments: Any) -> NoReturn:
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise StorageError(self.refusal)
 
-    write = folders = durable = create = replace = delete = remove = flush = _refuse
+    write = folders = durable = create = replace = delete = remove = _refuse

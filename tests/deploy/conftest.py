@@ -65,7 +65,7 @@ def empty_lake(release):
 @pytest.fixture
 def lake(empty_lake, demo_folder):
     """The demo's, with no result in it."""
-    results = shutil.ignore_patterns("results")
+    results = shutil.ignore_patterns("cache")
     shutil.copytree(demo_folder / "lake", empty_lake, ignore=results, dirs_exist_ok=True)
     give(empty_lake, "camels")
     return empty_lake

@@ -37,4 +37,4 @@ def test_the_examples_run(page, empty_lake, tmp_path):
         python = [block for block in chosen if block not in shell]
         printed = follow(python, tmp_path, instead=instead, environment=site)
     assert "/status" in printed
-    assert list(empty_lake.glob("results/*/*"))
+    assert list(empty_lake.glob("cache/*/*"))

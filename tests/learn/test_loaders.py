@@ -146,6 +146,6 @@ def test_a_set_that_has_lost_its_cache_gets_no_loader_without_room(boxes):
     cramped = cl.open_lake(data.source["lake"], cache_size=2e6)
     moved = data.reading_from(cramped)
     assert len(epoch(cl.learn.loader(moved))[0]) == 150  # they are all there, so none is written
-    shutil.rmtree(Path(data.source["lake"], "results", "large"))
+    shutil.rmtree(Path(data.source["lake"], "cache", "large"))
     with pytest.raises(cl.ResourceError, match="every epoch would compute them again"):
         cl.learn.loader(moved)

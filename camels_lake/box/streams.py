@@ -6,13 +6,10 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from camels_lake.box.box import Box
 from camels_lake.box.particles import Particles
 from camels_lake.kernels.blocks import ROWS, ReusedBuffers
 from camels_lake.resources import cores, in_order, memory, retain_freed_blocks
 from camels_lake.schema.fields import Units
-from camels_lake.schema.products import SNAPSHOT
-from camels_lake.stats.reading import block_maker
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.where import parse
 
@@ -32,30 +29,32 @@ def _blocks_in_flight(rows: int, numbers: int) -> tuple[int, int]:
     return max(1, min(cores() + 1, blocks, memory.budget // 2 // max(1, each))), each
 
 
-def summing_bytes(box: Box, numbers: int) -> int:
-    """The memory that it takes to add up so many numbers over a species of the box."""
-    unit = box.stored.peek(SNAPSHOT)
-    needs = (math.prod(_blocks_in_flight(rows, numbers)) for rows in (unit.rows if unit else [0]))
+def summing_bytes(row_counts: Sequence[int], numbers: int) -> int:
+    """Return the memory that adding up so many numbers takes, for any table of these lengths."""
+    needs = (math.prod(_blocks_in_flight(rows, numbers)) for rows in row_counts)
     return max(needs) + 3 * 8 * numbers
 
 
-class Stream:
-    """Fields, or products of fields, of the particles that meet `where`. Opening reads none.
+def staging_bytes(rows: int, row_bytes: int) -> int:
+    """Return the host memory of the blocks on their way to a GPU, where sizes may double."""
+    return 2 * row_bytes * min(rows, (cores() + 4) * ROWS["gpu"])
 
-    `vectors` are fields with several components, which come after the others.
+
+class Stream:
+    """Some fields of a species, ready to be summed. `Box.stream` makes one, and reads nothing.
+
+    `fields` are the opened fields, whose `attrs` give their units.
     """
 
     def __init__(
         self,
-        box: Box,
-        species: str,
+        particles: Particles,
         names: Sequence[str],
-        *,
-        vectors: Sequence[str] = (),
-        where: str | None = None,
-        units: Units = "comoving",
+        vectors: Sequence[str],
+        where: str | None,
+        units: Units,
     ) -> None:
-        particles = self._particles = Particles(box.stored, species)
+        self._particles = particles
         self.fields = [particles.product(name, units=units) for name in names]
         self.fields += [particles.field(name, units) for name in vectors]
         self._condition = None if where is None else parse(where)
@@ -73,8 +72,12 @@ class Stream:
         return [array.take(rows, axis=0) for array in wanted]
 
     def total(self, add: Callable[..., None], shape: int | tuple[int, ...]) -> np.ndarray:
-        """Call `add(sums, *values)` for each block. No digit depends on the number of threads."""
-        block = block_maker(self._particles, self._opened, self._chosen)
+        """Return the sum over all blocks, as float64. No digit depends on the number of threads.
+
+        `add(sums, *values)` adds one block's plain arrays into zeros of this `shape`. It runs on
+        all cores, and must not keep the arrays, whose memory the next block reuses.
+        """
+        block = self._particles.block_maker(self._opened, self._chosen)
         retain_freed_blocks()
         spare: SimpleQueue[ReusedBuffers] = SimpleQueue()
 
@@ -99,23 +102,3 @@ class Stream:
         for sums in in_order(part, spans, ahead=at_once):
             total += sums
         return total
-
-
-def floats(values: np.ndarray) -> np.ndarray:
-    """The values in one of the two forms for which kernels are compiled: float32 or float64."""
-    return np.ascontiguousarray(values, np.float32 if values.dtype == np.float32 else np.float64)
-
-
-def dot(first: np.ndarray, second: np.ndarray) -> float:
-    """In double precision, and without the threads of a linear-algebra library."""
-    return float(np.einsum("i,i", first, second, dtype=float, casting="unsafe"))
-
-
-def opening(stream: Callable[..., object]) -> Callable[..., int]:
-    """The `inputs` of a statistic that reads this stream, and caches nothing on the way."""
-
-    def inputs(box: Box, **options: object) -> int:
-        stream(box, **options)
-        return 0
-
-    return inputs

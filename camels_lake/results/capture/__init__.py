@@ -1,0 +1,1 @@
+"""Copying a user's function by value, so that what is fingerprinted is what runs."""

@@ -1,0 +1,74 @@
+"""Which code is the user's own, and so is copied, and which is installed, and so is only named."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import sys
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+
+_SCRIPTS = "__main__", "__mp_main__"
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+
+def is_own(module_name: object) -> bool:
+    """Return whether a module is a script, a notebook, or a file outside the installed packages."""
+    name = str(module_name)
+    top = name.partition(".")[0]
+    if top in _SCRIPTS:
+        return True
+    if top == "camels_lake" or top in sys.builtin_module_names:
+        return False
+    # A namespace package has no file, and its parts may lie in different places.
+    for known in (top, name):
+        if path := getattr(sys.modules.get(known), "__file__", None):
+            return not _is_installed(path, known)
+    folders = getattr(sys.modules.get(top), "__path__", ())
+    return not any(_is_installed(folder, top) for folder in folders)
+
+
+def would_be_own(module_name: str) -> bool:
+    """Return the same for a module that may not have been imported, without importing it."""
+    top = module_name.partition(".")[0]
+    if top in sys.modules:
+        return is_own(module_name)
+    if (spec := importlib.util.find_spec(top)) is None:
+        return False
+    paths = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
+    return any(not _is_installed(path, top) for path in paths)
+
+
+@functools.cache
+def _is_installed(file: str, module_name: str) -> bool:
+    path = Path(file)
+    if _PACKAGE_FOLDERS & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib")):
+        return True
+    depth = module_name.count(".") + (path.stem == "__init__")
+    roots = path.parents[depth : depth + 1]
+    return any(any(root.glob("*.dist-info")) for root in roots)  # as `pip install --target` leaves
+
+
+def own_extension(module_name: object) -> Path | None:
+    """Return the file of a compiled module that is the user's own. It cannot be copied."""
+    path = getattr(sys.modules.get(str(module_name)), "__file__", None) or ""
+    is_compiled = path.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
+    return Path(path) if is_compiled and is_own(module_name) else None
+
+
+def is_copied(module_name: object) -> bool:
+    """Return whether the functions, classes and variables of a module are copied."""
+    return is_own(module_name) and not own_extension(module_name)
+
+
+def import_path(value: object) -> tuple[str, str] | None:
+    """Return the module and name under which a worker finds this very object, if installed."""
+    if isinstance(value, ModuleType) or not callable(value):
+        return None
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    if not (isinstance(module, str) and isinstance(name, str)) or is_copied(module):
+        return None
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return (module, name) if found is value else None

@@ -1,0 +1,97 @@
+"""A fingerprint of a function's code that ignores comments, layout and the version of Python."""
+
+import ast
+import functools
+import importlib.util
+import linecache
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from types import CodeType
+
+from camels_lake.store.records import fingerprint
+
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+def code_fingerprint(code: CodeType) -> str:
+    """Return the fingerprint of the code's source or, failing that, of its bytecode.
+
+    A file may have been edited since it was imported, so source counts only if it compiles to this
+    very code.
+    """
+    return _fingerprint(code, code.co_filename)
+
+
+@functools.lru_cache(4096)
+def _fingerprint(code: CodeType, filename: str) -> str:
+    linecache.checkcache(filename)
+    compiled = _of_bytecode(code)
+    definition = _definitions("".join(linecache.getlines(filename))).get(compiled)
+    return _of_source(definition) if definition else compiled
+
+
+def _of_bytecode(code: CodeType) -> str:
+    def described(constant: object) -> object:
+        if isinstance(constant, CodeType):
+            return [constant.co_name, _of_bytecode(constant)]
+        if isinstance(constant, frozenset):  # whose order changes from one process to the next
+            return sorted(map(ascii, constant))
+        return ascii(constant)
+
+    arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    steps = importlib.util.MAGIC_NUMBER, code.co_code, code.co_exceptiontable
+    return fingerprint([arguments, names, steps, list(map(described, code.co_consts))])
+
+
+@functools.lru_cache(32)
+def _definitions(text: str) -> dict[str, _Definition]:
+    """Return the functions of a file or notebook cell, by the fingerprints of their bytecode."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they were shown when it was first run
+            tree = ast.parse(text)
+            # A notebook compiles each statement by itself, which can give other bytecode.
+            units = [tree, *(ast.Module([statement], []) for statement in tree.body)]
+            compiled = [compile(unit, "", "exec", dont_inherit=True) for unit in units]
+    except (SyntaxError, ValueError):
+        return {}
+    by_start = defaultdict(list)
+    for node in ast.walk(tree):
+        if isinstance(node, _Definition):
+            first_line = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+            by_start[getattr(node, "name", "<lambda>"), first_line].append(node)
+    return {
+        _of_bytecode(code): nodes[0]
+        for module in compiled
+        for code in _nested_in(module)
+        if len(nodes := by_start[code.co_name, code.co_firstlineno]) == 1
+    }
+
+
+def _nested_in(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested_in(constant)
+
+
+def _of_source(node: _Definition) -> str:
+    """Leave out annotations and the docstring. Defaults and decorators count by their values."""
+    given = node.args
+    groups = given.posonlyargs, given.args, [given.vararg], given.kwonlyargs, [given.kwarg]
+    arguments = [[argument.arg for argument in group if argument] for group in groups]
+    body: object = node.body
+    if not isinstance(node, ast.Lambda) and ast.get_docstring(node) is not None:
+        body = node.body[1:]
+    return fingerprint([type(node).__name__, arguments, _plain(body)])
+
+
+def _plain(node: object) -> object:
+    """Return a syntax tree as lists. Empty fields are left out, since new Pythons add some."""
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.AST):
+        fields = {name: _plain(v) for name, v in ast.iter_fields(node) if v not in (None, [])}
+        return [type(node).__name__, fields]
+    return list(map(_plain, node)) if isinstance(node, list) else node

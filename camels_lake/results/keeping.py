@@ -1,0 +1,211 @@
+"""Turning cached results into kept ones, before the data that they rest on is dropped."""
+
+import posixpath
+import secrets
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+
+from camels_lake.box.snapshot import Dependencies
+from camels_lake.errors import DamagedLakeError, StorageError
+from camels_lake.results.cache import Cache, CachedEntry
+from camels_lake.results.entries import ResultEntry
+from camels_lake.results.kept import KeptList, KeptResult, checksum_of, identity, kept_list
+from camels_lake.results.keys import box_name
+from camels_lake.results.result_dependencies import BoxKey, InputFinder, boxes_reading
+from camels_lake.schema.fields import PARTICLE_TYPES
+from camels_lake.schema.products import KEPT, SNAPSHOT
+from camels_lake.store.columns import Column
+from camels_lake.store.log import Log, UnitKey
+from camels_lake.store.manifest import manifest_key
+from camels_lake.store.marker import upgrade_marker
+from camels_lake.store.records import seal
+from camels_lake.store.storage import Storage
+from camels_lake.store.units import Run, Unit, unit_label, unit_prefix
+
+
+@dataclass
+class _Wanted:
+    """A result that must be kept, and the cached copies to make it from if it is not yet."""
+
+    recipe: str
+    copies: list[CachedEntry] = field(default_factory=list)
+
+
+class Keeping:
+    """What would be kept if some units were dropped. Making it changes nothing.
+
+    `recipes` has, for each unit, the current results that were computed from it. `unusable` are
+    cached results that had been evicted or damaged already.
+    """
+
+    def __init__(self, log: Log, cache: Cache, units: Collection[UnitKey]) -> None:
+        self._log, self._units, self._inputs = log, set(units), InputFinder(log)
+        self.recipes: dict[UnitKey, set[str]] = defaultdict(set)
+        self.unusable: list[CachedEntry] = []
+        self._wanted: dict[BoxKey, dict[str, _Wanted]] = defaultdict(dict)  # then by identity
+        self._steps: list[CachedEntry] = []
+        boxes = boxes_reading(log, units)
+        self._live = {key for key in units if (unit := log.unit(*key)) and not unit.dropped}
+        for found in cache.entries(boxes):
+            self._add_cached(boxes[found.box], found)
+        log.catch_up()  # another drop may have moved results out of the cache meanwhile
+        lists = log.storage.each(self._kept_by, boxes.values())
+        for box, kept in zip(boxes.values(), lists, strict=True):
+            for result in kept:
+                used = self._used_by(box, result.reads)
+                self._describe(used, result.recipe)
+                if not used.isdisjoint(self._live):
+                    self._want(box, result.digest, result.reads, result.recipe)
+
+    def _kept_by(self, box: BoxKey) -> list[KeptResult]:
+        return kept_list(self._log.storage, self._log.holdings(box[0]), box[1])
+
+    def _used_by(self, box: BoxKey, dependencies: Dependencies) -> set[UnitKey]:
+        return self._units & (self._inputs.units_of(box, dependencies) or set())
+
+    def _describe(self, units: set[UnitKey], recipe: str) -> None:
+        for key in units:
+            self.recipes[key].add(recipe)
+
+    def _want(self, box: BoxKey, digest: str, dependencies: Dependencies, recipe: str) -> _Wanted:
+        return self._wanted[box].setdefault(identity(digest, dependencies), _Wanted(recipe))
+
+    def _add_cached(self, box: BoxKey, found: CachedEntry) -> None:
+        if (entry := found.entry) is None:
+            self.unusable.append(found)
+        elif entry.interim:
+            self._steps.append(found)
+        elif used := self._used_by(box, entry.reads):
+            if entry.is_held_by(found.storage):
+                self._want(box, found.digest, entry.reads, entry.recipe).copies.append(found)
+                self._describe(used, entry.recipe)
+            else:
+                self.unusable.append(found)
+
+    def commit(self) -> list[str]:
+        """Copy the results into the lake, check them and name them in the log.
+
+        Returns those that turned out to be damaged, or were evicted meanwhile.
+        """
+        log, lost = self._log, []
+        if self._wanted:
+            log.marker = upgrade_marker(log.storage, log.marker)
+        for box, wanted in self._wanted.items():
+            while (failed := self._try(box, wanted)) is None:
+                pass
+            lost += [f"{wanted[name].recipe} of {unit_label(*box)}" for name in failed]
+            for name in wanted.keys() - failed:
+                _remove(wanted[name].copies)
+        return lost
+
+    def tidy(self, dropped: Collection[UnitKey]) -> None:
+        """Remove from the caches what is of no use once these units are gone."""
+        bare = {
+            box_name(self._log.lake_id, key[0], key[2]) for key in dropped if key[1] == SNAPSHOT
+        }
+        _remove([step for step in self._steps if step.box in bare])
+        # Damage to a result of data that went earlier is for `verify` to report.
+        recent = boxes_reading(self._log, self._live)
+        _remove([found for found in self.unusable if found.box in recent])
+
+    def _try(self, box: BoxKey, wanted: dict[str, _Wanted]) -> set[str] | None:
+        """Return the results that could not be kept, or None if another writer interfered."""
+        log, (key, number) = self._log, box
+        previous, kept = log.unit(key, KEPT, number), self._kept_by(box)
+        by_identity = {identity(result.digest, result.reads): result for result in kept}
+        lacking = [name for name in wanted if not _is_whole(log.storage, by_identity.get(name))]
+        run, attempt = Run(*key, log.runs[key].set, {}), secrets.token_hex(6)  # changing no labels
+        prefix = unit_prefix(run, number, attempt, KEPT)
+
+        def was_disturbed() -> bool:
+            log.catch_up()
+            return prefix in log.condemned or log.unit(key, KEPT, number) != previous
+
+        try:
+            with log.storage.durable() as writer:
+                copies = {
+                    name: copy
+                    for place, name in enumerate(lacking)
+                    if (copy := _copy_any(wanted[name].copies, writer, f"{prefix}/{place}"))
+                }
+                results, path = list((by_identity | copies).values()), manifest_key(prefix, KEPT)
+                if copies:
+                    writer.write(path, [manifest := seal(path, KeptList(results))])
+        except StorageError:
+            if was_disturbed():
+                return None
+            log.storage.delete(prefix)
+            raise
+        failed = set(lacking) - copies.keys()
+        if not copies:
+            return None if failed and was_disturbed() else failed
+        counts = len(results), *[0] * (len(PARTICLE_TYPES) - 1)
+        unit = Unit(number, attempt, checksum_of(manifest), True, 0.0, 0.0, 0, 0, counts)
+        if log.commit(run, unit, previous.version if previous else None, KEPT):
+            return failed
+        log.storage.delete(prefix)
+        return None
+
+
+def _is_whole(storage: Storage, result: KeptResult | None) -> bool:
+    if result is None:
+        return False
+    try:
+        result.check(storage)
+    except DamagedLakeError:
+        return False
+    return True
+
+
+def _copy_any(copies: list[CachedEntry], writer: Storage, folder: str) -> KeptResult | None:
+    """Copy the first of them that is whole, to `folder` and the record beside it."""
+    for found in copies:
+        assert found.entry is not None
+        try:
+            entry = _with_copied_arrays(found.entry, found.storage, writer, folder)
+            entry.check_arrays(writer)
+        except DamagedLakeError:
+            writer.delete(folder)
+            continue
+        writer.write(path := f"{folder}.msgpack", [data := seal(path, entry)])
+        return KeptResult(
+            found.digest, entry.key, entry.recipe, entry.reads, path, checksum_of(data)
+        )
+    return None
+
+
+def _with_copied_arrays(
+    entry: ResultEntry, source: Storage, writer: Storage, folder: str
+) -> ResultEntry:
+    """Copy the Zarr group of a result's large arrays, byte for byte."""
+
+    def copy(key: str, to: str) -> None:
+        if (data := source.read(key)) is None:
+            raise DamagedLakeError(f"{source.location}/{key} is missing.")
+        writer.write(to, [data])
+
+    def copied(column: Column) -> Column:
+        new = msgspec.structs.replace(column, path=f"{folder}/{posixpath.basename(column.path)}")
+        copy(f"{column.path}/zarr.json", f"{new.path}/zarr.json")
+        for shard in range(len(column.shard_sizes)):
+            copy(column.shard_key(shard), new.shard_key(shard))
+        return new
+
+    for group in entry.folders:
+        copy(f"{group}/zarr.json", f"{folder}/zarr.json")
+    large = {
+        name: msgspec.structs.replace(array, data=copied(array.data))
+        for name, array in entry.arrays.items()
+        if isinstance(array.data, Column)
+    }
+    return msgspec.structs.replace(entry, arrays=entry.arrays | large)
+
+
+def _remove(entries: list[CachedEntry]) -> None:
+    for found in entries:
+        with suppress(StorageError):  # a cache that can only be read keeps its copy
+            found.remove()
