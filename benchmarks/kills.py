@@ -67,7 +67,7 @@ def write(role: int, source: Path, lake: str) -> None:
         ingest(products=_SHEETS)
     elif role == 3:
         ingest(snapshot=90, products=SNAPSHOT)
-        cl.drop_particles(lake, snapshot=90)
+        cl.drop_particles(lake, snapshot=90, force=True)
     ingest()
 
 

@@ -181,6 +181,9 @@ class MemoryGate:
         self._changed = threading.Condition()
         self._held = threading.local()
 
+    def __reduce__(self) -> str:
+        return "memory"  # each process has its own
+
     @property
     def budget(self) -> int:
         """The bytes that all running tasks may hold together."""

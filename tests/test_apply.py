@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from calls import Calls
 from handmade import SNAPSHOT, A, particles, run_folder, write_snapshot
 
 import camels_lake as cl
@@ -125,16 +126,16 @@ def test_a_table_has_no_rows_for_a_gap(lake):
 
 @pytest.mark.parametrize("template", [None, 0.0])
 def test_only_the_boxes_that_are_needed_are_computed_and_each_once(one_time, template):
-    calls = []
+    calls = Calls()
 
     def noted(box):
         calls.append(box.run)
         return 1.0
 
     result = one_time.apply(noted, template)
-    assert calls == (["CV_0"] if template is None else [])
+    assert calls.all() == (["CV_0"] if template is None else [])
     result.sel(run=["CV_0", "LH_0"]).compute()
-    assert sorted(calls) == ["CV_0", "LH_0"]
+    assert sorted(calls.all()) == ["CV_0", "LH_0"]
 
 
 def test_a_template_labels_bare_arrays(one_time):
@@ -161,16 +162,15 @@ def test_a_sweep_made_in_a_loop_keeps_that_turn_s_values(one_time):
     assert [result.values.tolist() for result in results] == [[1, 1, 1], [2, 2, 2]]
 
 
-def test_a_function_may_still_count_its_calls(one_time):
+def test_a_function_changes_only_its_own_copy_of_a_variable(one_time):
     calls = 0
 
     def counted(box):
         nonlocal calls
         calls += 1
-        return 0
+        return calls
 
-    one_time.sel(run="CV_0").apply(counted).compute()
-    assert calls == 1
+    assert (one_time.sel(run="CV_0").apply(counted).compute(), calls) == (1, 0)
 
 
 def test_any_callable_and_any_option_name_will_do(one_time):
@@ -247,10 +247,10 @@ def test_an_error_in_the_function_names_the_box(one_time):
 
 
 def test_a_declared_statistic_needs_no_trial_and_is_still_a_function(lake):
-    calls = []
+    calls = Calls()
 
     def sizes(boxes, times):
-        return {"n": xr.DataArray([box._reader.unit.rows[5] for box in boxes])}
+        return {"n": xr.DataArray([box.row_counts()[5] for box in boxes])}
 
     @cl.statistic(template=lambda box, times: 0.0, labels=sizes)
     def scaled(box, times=2):
@@ -259,7 +259,7 @@ def test_a_declared_statistic_needs_no_trial_and_is_still_a_function(lake):
 
     result = lake.sel(snapshot=[3, SNAPSHOT]).apply(scaled, times=6, missing="nan")
     np.testing.assert_array_equal(result.n, [[np.nan, 2], [np.nan, 0], [np.nan, 5]])
-    assert not calls
+    assert not calls.all()
     np.testing.assert_array_equal(result, [[np.nan, 3]] * 3)
     assert scaled(lake.sel(run="CV_0", z=1).box(), 4) == 2
 

@@ -1,24 +1,29 @@
 """Cached results: served when they are right, and never otherwise."""
 
-import functools
-import math
-import os
 import shutil
 import threading
+import time
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
 import xarray as xr
+from calls import Calls
 from handmade import A, particles, run_folder, write_snapshot, write_table
+from lakes import particle_reads
 
 import camels_lake as cl
-from camels_lake.box.recipes import recipe_of
+from camels_lake.box.tracing import dependencies_of, with_empty_trace
 from camels_lake.results.cache import Cache
+from camels_lake.results.cache_layout import large_folders
+from camels_lake.results.eviction import Place
+from camels_lake.results.keys import ResultKey
 from camels_lake.results.result import Result, StoredArray
+from camels_lake.store.log import Log
 from camels_lake.store.storage import Folder
 
-CALLS = []
+CALLS = Calls()
 SETTINGS = types.SimpleNamespace(factor=1)
 NOISE = np.random.default_rng(0).integers(0, 2**63, (250, 200))  # 400 kB, compressed or not
 
@@ -28,7 +33,7 @@ class Site:
 
     def __init__(self, root):
         self.source, self.lake, self.home = root / "source", root / "lake", root / "home"
-        self.data = particles(gas=10, dm=8)
+        self.data = particles(gas=10, dm=40)
         self.write()
         self.ingest(fields="mass")
 
@@ -49,7 +54,7 @@ class Site:
 def site(tmp_path, monkeypatch):
     made = Site(tmp_path)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: made.home)
-    CALLS.clear()
+    CALLS.take()
     return made
 
 
@@ -69,14 +74,18 @@ def entries(folder):
 
 def test_a_result_is_computed_once_for_each_version_and_options(site):
     first = site.value(gas_mass)
-    assert (site.value(gas_mass), site.value(gas_mass, times=1), len(CALLS)) == (first, first, 1)
-    assert (site.value(gas_mass, times=2), len(CALLS)) == (2 * first, 2)
-    assert (site.value(gas_mass, version=2), len(CALLS)) == (first, 3)
+    assert (site.value(gas_mass), site.value(gas_mass, times=1), len(CALLS.all())) == (
+        first,
+        first,
+        1,
+    )
+    assert (site.value(gas_mass, times=2), len(CALLS.all())) == (2 * first, 2)
+    assert (site.value(gas_mass, version=2), len(CALLS.all())) == (first, 3)
 
 
 def test_a_function_without_a_version_is_never_cached(site):
     assert site.value(gas_mass, None) == site.value(gas_mass, None)
-    assert (len(CALLS), entries(site.lake)) == (2, [])
+    assert (len(CALLS.all()), entries(site.lake)) == (2, [])
 
 
 def test_a_hit_is_identical_to_the_miss(site):
@@ -87,7 +96,7 @@ def test_a_hit_is_identical_to_the_miss(site):
 
     miss, hit = (site.open().apply(rich, version=1).compute() for _ in range(2))
     xr.testing.assert_identical(hit, miss)
-    assert (hit.dtypes, len(CALLS)) == (miss.dtypes, 1)
+    assert (hit.dtypes, len(CALLS.all())) == (miss.dtypes, 1)
 
 
 def test_functions_that_share_a_name_and_version_are_kept_apart(site):
@@ -105,34 +114,18 @@ def test_a_setting_changed_before_a_lazy_result_runs_does_not_poison_the_cache(s
     lazy = site.open().apply(scaled, 0.0, version=1)
     with monkeypatch.context() as patch:
         patch.setattr(SETTINGS, "factor", 10)
-        assert lazy.compute() == 10 * A
+        assert lazy.compute() == A
+        assert site.value(scaled) == 10 * A
     assert site.value(scaled) == A
 
 
-def reading_and_logging(log):
-    return lambda: log.append(0) or log[0]
+def test_an_option_that_cannot_be_copied_is_named_and_nothing_is_cached(site):
+    def locked(box, lock):
+        return float(lock.locked())
 
-
-@pytest.mark.parametrize(
-    ("one", "other"),
-    [
-        (1, 1.0),
-        (np.zeros(2000), np.eye(1, 2000, 1000)[0]),
-        (np.ma.array([1, 2], mask=[0, 1]), np.array([1, 999_999])),
-        (np.sin, math.sin),
-        (functools.partial(gas_mass, times=1), functools.partial(gas_mass, times=2)),
-        (functools.cache(lambda: 1), functools.cache(lambda: 2)),
-        (cl.statistic(version=1)(gas_mass), cl.statistic(version=2)(gas_mass)),
-        (reading_and_logging([1]), reading_and_logging([2])),
-    ],
-)
-def test_different_options_have_different_recipes(one, other):
-    assert recipe_of(one) == recipe_of(one) != recipe_of(other)
-
-
-def test_an_option_that_cannot_be_fingerprinted_is_refused_at_once(site):
-    with pytest.raises(cl.UsageError, match="Leave out `version`"):
-        site.open().apply(lambda box, lock: 0, 0, version=1, lock=threading.Lock())
+    with (lock := threading.Lock()), pytest.warns(RuntimeWarning, match="the option lock cannot"):
+        assert site.value(locked, lock=lock) == 1
+    assert not entries(site.lake)
 
 
 def test_a_corrected_column_is_never_served_stale(site):
@@ -159,7 +152,7 @@ def test_a_corrected_table_recomputes_only_what_read_the_parameters(site):
         site.ingest()
         assert site.value(lambda box: box.parameters["sigma8"]) == sigma8
         assert site.open().apply(gas_mass, version=1).sigma8 == sigma8
-    assert len(CALLS) == 1
+    assert len(CALLS.all()) == 1
 
 
 def test_adding_fields_or_correcting_unread_ones_invalidates_nothing(site):
@@ -169,7 +162,7 @@ def test_adding_fields_or_correcting_unread_ones_invalidates_nothing(site):
     site.data["PartType0"]["Density"] *= 2
     site.write()
     site.ingest()
-    assert (site.value(gas_mass), len(CALLS)) == (before, 1)
+    assert (site.value(gas_mass), len(CALLS.all())) == (before, 1)
 
 
 def test_a_result_that_read_all_fields_or_missed_one_sees_them_arrive(site):
@@ -195,27 +188,29 @@ def test_a_result_follows_the_twin_that_it_read_or_missed(site):
     assert site.value(twin_position) == -1
     site.value(gas_mass)
     for position in (1000, 2000):
-        site.data = {"PartType1": {"Coordinates": np.full((8, 3), float(position))}}
+        site.data = {"PartType1": {"Coordinates": np.full((40, 3), float(position))}}
         site.write("IllustrisTNG_DM")
         site.ingest()
         assert site.value(twin_position) == position / 1000
     site.value(gas_mass)
-    assert len(CALLS) == 1
+    assert len(CALLS.all()) == 1
 
 
 def test_a_result_inherits_the_inputs_of_a_cached_step(site):
-    def doubled(box, tag):
-        step = box.recall("step") or box.keep(
-            "step", *box.trace(lambda b: Result.of(gas_mass(b), "m"))
-        )
-        return 2 * step.variables["m"].values
+    def radius(box, tag):
+        return float(box.radii("dm").sum())
 
-    before = site.value(doubled, tag="makes the step")
-    assert (site.value(doubled, tag="recalls it"), len(CALLS)) == (before, 1)
-    site.data["PartType0"]["Masses"] *= 2
+    def expected():
+        return radius(site.open(cache=False).box(), "")
+
+    before = site.value(radius, tag="makes the step")
+    with particle_reads() as reads:
+        assert site.value(radius, tag="finds it") == before
+    assert not reads
+    site.data["PartType1"]["Coordinates"] /= 2
     site.write()
     site.ingest()
-    assert site.value(doubled, tag="recalls it") == 2 * before
+    assert site.value(radius, tag="finds it") == expected() != before
 
 
 def test_results_outlive_the_particles(site):
@@ -231,14 +226,14 @@ def test_results_outlive_the_particles(site):
 def test_a_lake_that_cannot_be_written_falls_back_to_the_user_s_folder(site, function):
     (site.lake / "cache").touch()  # refuses writes even from root, unlike a file mode
     np.testing.assert_array_equal(site.value(function), site.value(function))
-    assert (len(CALLS), len(entries(site.home))) == (1, 1)
+    assert (len(CALLS.all()), len(entries(site.home))) == (1, 1)
 
 
 def test_a_named_cache_takes_new_results_and_the_lake_s_own_are_still_read(site, tmp_path):
     site.value(gas_mass)
     for times in (1, 2, 2):
         site.value(gas_mass, cache=tmp_path / "mine", times=times)
-    assert (len(CALLS), len(entries(site.lake)), len(entries(tmp_path / "mine"))) == (2, 1, 1)
+    assert (len(CALLS.all()), len(entries(site.lake)), len(entries(tmp_path / "mine"))) == (2, 1, 1)
 
 
 def test_no_cache_reads_and_writes_nothing(site):
@@ -246,7 +241,7 @@ def test_no_cache_reads_and_writes_nothing(site):
     before = {path: path.stat().st_mtime_ns for path in site.lake.parent.rglob("*")}
     site.value(gas_mass, cache=False)
     site.value(image, cache=False)
-    assert len(CALLS) == 3
+    assert len(CALLS.all()) == 3
     assert {path: path.stat().st_mtime_ns for path in site.lake.parent.rglob("*")} == before
 
 
@@ -260,7 +255,7 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(site, pattern, damage):
     path.write_bytes(damage(path.read_bytes()))
     for _ in range(2):
         np.testing.assert_array_equal(site.value(image), NOISE)
-    assert len(CALLS) == 2
+    assert len(CALLS.all()) == 2
 
 
 def test_damage_is_a_miss_for_a_result_with_large_labels_too(site):
@@ -289,43 +284,93 @@ def test_a_live_result_survives_eviction(site):
     np.testing.assert_array_equal(live, NOISE)
 
 
-def test_a_result_larger_than_the_cap_is_returned_but_not_kept(site):
-    np.testing.assert_array_equal(site.open(cache_size=1000).apply(image, version=1), NOISE)
-    assert not (site.lake / "cache").exists()
+def test_a_result_larger_than_the_cap_is_returned_with_a_warning(site):
+    with pytest.warns(RuntimeWarning, match="image are not cached.* capped at 1.0 kB"):
+        np.testing.assert_array_equal(site.open(cache_size=1000).apply(image, version=1), NOISE)
+    assert not entries(site.lake)
 
 
-def test_a_huge_array_that_zarr_would_not_hold_cannot_slip_past_the_cap(site):
-    assert site.value(lambda box: np.full(1_100_000, 1j)).sum() == 1_100_000j
-    assert not (site.lake / "cache").exists()
+def test_a_named_cache_that_cannot_be_written_is_named(site, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(RuntimeWarning, match="file/mine cannot be written: Not a directory"):
+        assert site.value(gas_mass, cache=tmp_path / "file/mine") > 0
 
 
-def test_eviction_takes_interim_results_then_the_least_recently_used(tmp_path):
-    cache = Cache.of(Folder(tmp_path), "id", tmp_path, 1_300_000)
+@pytest.mark.parametrize(
+    "values",
+    [np.arange(1_100_000) * 1j, np.arange(50_000).astype("c8"), np.arange(30_000).astype(str)],
+    ids=lambda values: str(values.dtype),
+)
+def test_large_results_of_any_type_are_cached_and_count_against_the_cap(site, values):
+    def large(box):
+        CALLS.append()
+        return values
 
-    def named(word):
-        return f"{word.encode().hex():0>20}-{0:032}"
+    for _ in range(2):
+        np.testing.assert_array_equal(site.value(large), values)
+    [folder] = large_folders(Folder(site.lake))
+    assert len(CALLS.all()) == 1 and folder.size > values.nbytes
 
-    def keep(key, **options):
-        for path in tmp_path.rglob("*"):  # time passes
-            os.utime(path, (0, path.stat().st_mtime - 100))
-        return (
-            cache.keep(named(key), Result.of(NOISE, "noise"), {}, **options).variables["noise"].data
-        )
+
+def test_eviction_takes_steps_and_then_the_least_recently_used(site, tmp_path):
+    storage, box = Folder(tmp_path / "small"), with_empty_trace(site.open().box())
+    cache = Cache("id", (storage,), (Place(storage, 1_300_000),), stores_steps=True)
+    keys = {
+        name: ResultKey(name, "1", "", "") for name in ("old", "unused", "new", "newer", "step")
+    }
+
+    def store(name):
+        time.sleep(0.02)  # longer than a tick of the clock that dates files
+        if name == "step":
+            return cache.store_step(box, keys[name].digest, NOISE, dependencies_of(box))
+        return cache.store(box, keys[name], Result.of(NOISE, "noise"), dependencies_of(box))
 
     def held():
-        boxes = (path.name.partition("-")[0] for path in tmp_path.glob("cache/large/*"))
-        return sorted(bytes.fromhex(box).decode().lstrip("\0") for box in boxes)
+        digests = {folder.digest for folder in large_folders(storage)}
+        return [name for name, key in keys.items() if key.digest in digests]
 
-    keep("old")
-    keep("unused")
-    assert isinstance(keep("radii", interim=True), StoredArray)
-    keep("new")
-    assert held() == ["new", "old", "unused"]
-    assert cache.find(named("old"), lambda reads: True)
-    keep("newer")
-    assert isinstance(keep("radii", interim=True), np.ndarray)
-    assert held() == ["new", "newer", "old"]
-    assert cache.find(named("unused"), lambda reads: True) is None
+    assert isinstance(store("old").variables["noise"].data, StoredArray)
+    store("unused"), store("step")
+    assert held() == ["old", "unused", "step"]
+    store("new")
+    assert held() == ["old", "unused", "new"]
+    time.sleep(0.02)
+    assert cache.find(box, keys["old"].digest)
+    store("newer"), store("step")
+    assert held() == ["old", "new", "newer"]
+    assert cache.find(box, keys["unused"].digest) is None
+
+
+def test_a_full_cache_is_not_listed_for_every_result(site, tmp_path):
+    storage, box = Folder(tmp_path / "full"), with_empty_trace(site.open().box())
+    cache = Cache.of(Log.open(Folder(site.lake)), storage.root, 300 * 280_000)
+    result = Result.of(np.zeros(270_000, "u1"), "zeros")
+    with mock.patch.object(Folder, "folders", autospec=True, side_effect=Folder.folders) as listing:
+        for number in range(400):
+            cache.store(box, ResultKey("zeros", str(number), "", ""), result, {})
+    assert listing.call_count <= 400 / 3
+    assert len(large_folders(storage)) == 300
+
+
+def test_identical_lazy_queries_share_their_tasks_and_no_others_do(site):
+    def keys(function=gas_mass, version=1, lake=None, **options):
+        return (lake or site.open()).apply(function, 0.0, version, **options).data.name
+
+    first = keys()
+    assert keys() == keys(times=np.int64(1)) == first
+    others = [keys(times=2), keys(version=2), keys(image), keys(lake=site.open(cache=False))]
+    others += [keys(version=None), keys(version=None)]  # which may draw random numbers
+    cl.derived_field(units="1")(gas_share)
+    others.append(keys())
+    site.ingest()
+    assert len({first, *others, keys()}) == len(others) + 2
+    lake = site.open(cache=False)
+    assert (lake.apply(gas_mass, 0.0, 1) - lake.apply(gas_mass, 0.0, 1)).compute() == 0
+    assert len(CALLS.all()) == 1
+
+
+def gas_share(Masses):
+    return Masses / 2
 
 
 @pytest.mark.parametrize("options", [{"cache_size": "big"}, {"cache_size": -1}, {"cache": 3}])

@@ -31,7 +31,7 @@ def maps(demo_folder, tmp_path, monkeypatch):
     ("command", "statistic"), [("maps", "maps"), ("spectra", "power_spectrum")]
 )
 def test_every_option_of_the_statistic_has_a_flag(command, statistic):
-    options = set(inspect.signature(getattr(cl.stats, statistic).function).parameters) - {"box"}
+    options = set(inspect.signature(getattr(cl.stats, statistic)).parameters) - {"box"}
     assert options <= {option.name for option in main.commands[command].params}
 
 

@@ -155,7 +155,7 @@ def test_page_tells_of_an_ingestion_and_a_sweep(client, tmp_path):
         rf"[\d:]+ half-works .* CV_1 .* ValueError: {re.escape(MARKUP)} \?",
     )
     assert "<img src=x" not in page
-    cl.drop_particles(lake, run="CV_0")
+    cl.drop_particles(lake, run="CV_0", force=True)
     page_with(client, "CV 27 released particles 2 of 54", "dropped 1 of 54")
 
 

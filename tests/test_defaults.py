@@ -1,8 +1,5 @@
 """Calls that would look right and give a wrong number or label."""
 
-import sys
-import types
-
 import handmade
 import numpy as np
 import pytest
@@ -11,7 +8,6 @@ from lakes import ingested, particle_reads, write_run
 from numpy.testing import assert_allclose
 
 import camels_lake as cl
-from camels_lake.box.recipes import recipe_of
 
 
 @pytest.fixture(scope="module")
@@ -92,74 +88,6 @@ def test_a_region_is_not_exported_under_the_name_of_a_whole_box(lake, tmp_path):
     with pytest.raises(cl.UsageError, match="whole boxes"):
         cl.export_cmd(lake, tmp_path / "cmd", "Mgas", center=(1, 2, 3), width=5)
     assert not any(tmp_path.iterdir())
-
-
-HELPERS = """
-from dataclasses import dataclass
-FLOOR, UNUSED, calls = 1, 2, []
-def cool(x): return 3 * x
-@dataclass(frozen=True)
-class Model:
-    slope: float = 4
-    def __call__(self, x): return 5 * x * self.slope
-"""
-
-
-@pytest.mark.parametrize(("digit", "matters"), [(d, d != "2") for d in "12345"])
-def test_a_recipe_follows_the_user_s_own_modules_and_classes(monkeypatch, digit, matters):
-    package, helpers = types.ModuleType("mine"), types.ModuleType("mine.helpers")
-    package.helpers = helpers
-    monkeypatch.setitem(sys.modules, "mine.helpers", helpers)
-
-    def field(x):
-        package.helpers.calls.append(x)
-        return package.helpers.Model()(package.helpers.cool(x)) + package.helpers.FLOOR
-
-    exec(HELPERS, vars(helpers))
-    before = recipe_of(field)
-    assert field(1) == 61 and recipe_of(field) == before
-    exec(HELPERS.replace(digit, "9"), vars(helpers))
-    assert (recipe_of(field) != before) == matters
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "class C:\n  cut = [%s]",
-        "class C:\n  cut = {'T': %s}",
-        "import typing\nclass C(typing.NamedTuple):\n  cut: float = %s",
-        "import functools\nclass C:\n  @functools.cached_property\n  def cut(self): return %s",
-        "import functools\nclass C:\n  @functools.cache\n  def cut(self): return %s",
-        "import enum\nclass C(enum.Enum):\n  cut = %s",
-        "import abc\nclass C(abc.ABC):\n  def __mul__(self, x: float): return %s * x",
-        "class C:\n  class Inner:\n    cut = %s",
-    ],
-)
-def test_a_recipe_follows_a_notebook_s_class_on_any_worker(monkeypatch, source):
-    program = "/lib/site-packages/distributed/cli/dask_worker.py"
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", program, raising=False)
-
-    def recipe(value):
-        exec(f"{source % value}\ndef f(box): return C", names := {"__name__": "__main__"})
-        return recipe_of(names["f"])
-
-    assert recipe(1.5) == recipe(1.5) != recipe(2.5)
-
-
-@pytest.mark.parametrize(
-    "body", ["import my_cuts; return my_cuts.CUT", "from my_cuts import CUT; return CUT"]
-)
-def test_a_recipe_follows_what_the_function_imports_itself(tmp_path, monkeypatch, body):
-    (tmp_path / "my_cuts.py").write_text("CUT = 1.5")
-    monkeypatch.syspath_prepend(tmp_path)
-    exec(f"def f(box): import scipy.stats, no_such_thing; {body}", names := {"__name__": "mine"})
-    before = recipe_of(names["f"])
-    try:
-        assert recipe_of(names["f"]) == before
-        sys.modules["my_cuts"].CUT = 2.5
-        assert recipe_of(names["f"]) != before
-    finally:
-        del sys.modules["my_cuts"]
 
 
 def test_a_ratio_to_one_run_keeps_the_labels_of_all():

@@ -11,7 +11,8 @@ from handmade import particles, run_folder, write_snapshot
 
 import camels_lake as cl
 from camels_lake.cli import main
-from camels_lake.query import chunks, tasks
+from camels_lake.query import chunks
+from camels_lake.results.bound import BoundStatistic
 
 SMALL = {"pixels": 4, "slabs": 2, "kernel": "cic"}
 LABELS = {
@@ -75,9 +76,9 @@ def test_maps_and_labels_are_in_cmd_s_order(lake, out, monkeypatch, chunk_bytes)
 
 
 def test_sets_redshifts_and_fields_come_from_one_read_of_each_box(lake, out, monkeypatch):
-    read, compute = [], tasks.Job._compute
+    read, compute = [], BoundStatistic.compute
     monkeypatch.setattr(
-        tasks.Job, "_compute", lambda job, box, o: read.append(box) or compute(job, box, o)
+        BoundStatistic, "compute", lambda b, box: read.append(box) or compute(b, box)
     )
     paths = cl.export_cmd(lake.sel(run=["LH_0", "CV_0"], z=[0, 1]), out, ["Mgas", "T"], **SMALL)
     assert len(read) == 4

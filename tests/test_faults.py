@@ -192,6 +192,6 @@ def test_repair_of_a_column_that_linked_runs_share(site, chosen):
 
 def test_verify_does_not_call_a_unit_damaged_that_was_dropped_meanwhile(site):
     site.ingest()
-    with once_before(Log, "problems", lambda: cl.drop_particles(site.lake)):
+    with once_before(Log, "problems", lambda: cl.drop_particles(site.lake, force=True)):
         assert "changed while" in site.verify(repair=True).notes[0]
     assert not site.shards()

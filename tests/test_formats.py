@@ -15,10 +15,10 @@ from lakes import particle_reads
 from numpy.testing import assert_allclose, assert_array_equal
 
 import camels_lake as cl
-from camels_lake.schema.products import STORED
+from camels_lake.schema.products import KEPT, STORED
 from camels_lake.store.marker import FORMAT
 
-ARCHIVES = sorted(Path(__file__).with_name("formats").glob("*.tar.xz"))
+ARCHIVES = sorted(Path(__file__).with_name("formats").glob("[0-9].tar.xz"))
 HYDRO, NBODY = "IllustrisTNG", "IllustrisTNG_DM"
 FOLLOWED = [(suite, "CV_0", number) for suite in (HYDRO, NBODY) for number in (61, 90)]
 OTHERS = [(HYDRO, "1P_p1_0", 61), (HYDRO, "1P_p2_0", 61), (NBODY, "CV_1", 61)]
@@ -98,11 +98,11 @@ def test_the_current_lake_has_every_product_and_feature(tmp_path):
     log = commits(lake)
     units = [commit["unit"] for commit in log if commit["unit"]]
     assert json.loads((lake / "lake.json").read_bytes())["record"]["format"] == FORMAT
-    assert {commit["product"] for commit in log if commit["unit"]} == STORED.keys()
+    assert {commit["product"] for commit in log if commit["unit"]} == {*STORED, KEPT}
     assert any(commit.get("condemned") for commit in log)
     for flag in ("complete", "dropped", "transient"):
         assert {unit[flag] for unit in units} == {False, True}
-    assert any(lake.glob("results/large/final/*"))
+    assert any(lake.glob("results/**/c.0.*")) and any(lake.glob("cache/*/*.msgpack"))
     checkpoint = msgspec.msgpack.decode((lake / "checkpoint.msgpack").read_bytes())["record"]
     assert 0 < msgspec.msgpack.decode(checkpoint)["entries"] < len(log)
 

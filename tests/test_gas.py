@@ -96,7 +96,7 @@ def test_sfr_density_of_a_lake_with_logs_alone(release_root, lake_root):
 @pytest.mark.parametrize("products", ['"snapshot"', '["snapshot", "sfr"]'])
 def test_a_job_keeps_the_sfr_density_that_a_query_asks_for(tmp_path, products):
     write_run(tmp_path, gas_at([1], 1e4, StarFormationRate=[2]))
-    entry = f'[[statistics]]\nname = "{SFRD.name}"'
+    entry = f'[[statistics]]\nname = "{SFRD.id}"'
     job = f'source = "release"\nlake = "lake"\nproducts = {products}\nsettle_seconds = 0\n{entry}'
     (tmp_path / "job.toml").write_text(job)
     main(["ingest", "--job", str(tmp_path / "job.toml")], standalone_mode=False)
@@ -328,7 +328,7 @@ def test_boxes_without_gas_or_subhalos(arepo):
 
 
 @pytest.mark.parametrize(
-    "name", ["phase_diagram", "igm_temperature", "ionisation_history", SFRD.name]
+    "name", ["phase_diagram", "igm_temperature", "ionisation_history", SFRD.id]
 )
 def test_lazy_cached_and_labelled(tmp_path, name):
     fields = {"NeutralHydrogenAbundance": [0, 1], "StarFormationRate": [0, 1]}
@@ -365,7 +365,7 @@ def test_lazy_cached_and_labelled(tmp_path, name):
         ("igm_temperature", {"overdensity": (-1, 1)}, "not logarithms"),
         ("igm_temperature", {"weight": "Velocities[0]"}, "negative"),
         ("ionisation_history", {"star_forming": False}, "Unknown treatment"),
-        (SFRD.name, {"source": "stars"}, "Unknown source"),
+        (SFRD.id, {"source": "stars"}, "Unknown source"),
         ("subhalo_temperature_function", {"bins": [0, 1]}, "in K"),
         ("subhalo_temperatures", {"radius": "SubhaloMass"}, "one length"),
     ],

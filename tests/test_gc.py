@@ -160,7 +160,7 @@ def test_nothing_is_removed_from_a_lake_that_cannot_say_what_it_uses(site, harm)
         for path in site.files("data/**/manifest.json"):
             path.write_text("{")
     elif harm == "all lost":  # as in a copy that stopped early
-        for path in (first, last, site.lake / "checkpoint.msgpack"):
+        for path in (first, last, *site.files("checkpoint.*"), *site.files("last-commit.*")):
             path.unlink()
         site.age(days=30)
     else:
@@ -182,7 +182,7 @@ def test_a_writer_whose_attempt_is_condemned_starts_again(tmp_path, owner, step)
 
     def interfere():
         if step == "alias_of":  # the original is published, and goes before its alias is
-            cl.drop_particles(site.lake)
+            cl.drop_particles(site.lake, force=True)
         else:
             assert cl.gc(site.lake, grace=0).files
 
@@ -224,7 +224,7 @@ def test_an_attempt_that_is_published_while_gc_looks_is_spared(site):
 @pytest.mark.parametrize("step", ["_write_tables", "_summary"])
 def test_a_writer_that_adds_fields_to_a_unit_being_dropped_starts_again(site, step):
     mass = site.mass()
-    with once_before(convert, step, lambda: cl.drop_particles(site.lake)):
+    with once_before(convert, step, lambda: cl.drop_particles(site.lake, force=True)):
         assert site.ingest() == ["restored"]
     assert (site.mass(), len(site.verify().done)) == (mass, 1)
 

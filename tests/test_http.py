@@ -17,7 +17,7 @@ from webserver import STYLES, serving
 
 import camels_lake as cl
 from camels_lake import web
-from camels_lake.results.statistic import Statistic
+from camels_lake.results.bound import BoundStatistic
 from camels_lake.store.log import Log
 from camels_lake.store.storage import open_storage
 
@@ -279,7 +279,7 @@ def test_a_job_keeps_only_statistics(server, tmp_path, lake_root, archive, monke
     assert not list(lake_root.glob("**/Coordinates/c*"))
     cl.ingest(archive, tmp_path / "whole", products="snapshot", fields="mass")
     expected = cl.open_lake(tmp_path / "whole").power_spectrum(mesh=8).values
-    monkeypatch.setattr(Statistic, "compute", None)
+    monkeypatch.setattr(BoundStatistic, "compute", None)
     assert (cl.open_lake(lake_root).power_spectrum(mesh=8).values == expected).all()
 
 
@@ -298,7 +298,7 @@ def test_a_lake_on_a_web_server(archive, lake_root, tmp_path, monkeypatch):
         assert (
             list((tmp_path / "cache").rglob("cache/*")) and sorted(lake_root.rglob("*")) == before
         )
-        monkeypatch.setattr(Statistic, "compute", None)
+        monkeypatch.setattr(BoundStatistic, "compute", None)
         xr.testing.assert_equal(lake.power_spectrum(mesh=8).compute(), kept)
         xr.testing.assert_equal(lake.power_spectrum(mesh=6).compute(), new)
         assert "can only be read" in failure(archive, server.url)

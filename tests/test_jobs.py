@@ -18,7 +18,7 @@ from camels_lake.errors import outlook_of
 from camels_lake.ingestion.request import SourceRun
 from camels_lake.jobs import work
 from camels_lake.jobs.parts import Part, part_of
-from camels_lake.results.statistic import Statistic
+from camels_lake.results.bound import BoundStatistic
 from camels_lake.store.storage import Folder
 
 JOBS = Path(__file__).parents[1] / "ingest"
@@ -83,7 +83,7 @@ def units(report, *actions):
 
 
 def forbid_computing(monkeypatch):
-    monkeypatch.setattr(Statistic, "compute", lambda *_: pytest.fail("It was not cached."))
+    monkeypatch.setattr(BoundStatistic, "compute", lambda *_: pytest.fail("It was not cached."))
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in JOBS.glob("*.toml")))

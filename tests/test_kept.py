@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import tensorstore
 import xarray as xr
-from sites import Site, gas_mass, image
+from sites import Site, gas_mass, image, once_before
 from webserver import serving
 
 import camels_lake as cl
 from camels_lake.home import cache_folder
+from camels_lake.ingestion import drop
 from camels_lake.store.storage import Folder
 
 
@@ -33,30 +34,142 @@ def kept(lake, function=image, **options):
     return lake.apply(function, version=1, **options).values
 
 
-@pytest.mark.parametrize("harm", ["entry", "shard", "lost shard"])
-def test_verify_finds_damage_and_gc_leaves_the_rest(site, harm):
+FILES = {"list": "manifest.msgpack", "record": "0.msgpack", "shard": "c.0.0"}
+
+
+@pytest.mark.parametrize("harm", ["changed", "deleted"])
+@pytest.mark.parametrize("file", FILES)
+def test_verify_and_queries_find_damage_and_gc_leaves_the_rest(site, file, harm):
     kept(site.open())
     cl.drop_particles(site.lake)
-    assert site.verify().notes == ["1 results of dropped data are whole."]
-    [path] = site.files("results/*/*.msgpack" if harm == "entry" else "results/large/**/c.*")
-    path.unlink() if harm == "lost shard" else path.write_bytes(path.read_bytes()[::-1])
+    assert site.verify().notes == ["1 kept results are whole."]
+    [path] = site.files(f"results/**/{FILES[file]}")
+    path.unlink() if harm == "deleted" else path.write_bytes(path.read_bytes()[::-1])
     with pytest.raises(cl.IngestError, match=f"CV_0 results 61: .*{path.name}.* from a backup"):
         site.verify()
+    for read in (lambda: kept(site.open()), lambda: list(cl.kept_results(site.lake))):
+        with pytest.raises(cl.DamagedLakeError, match=path.name):
+            read()
     site.age(days=30)
     assert cl.gc(site.lake, grace=0).files == 0
 
 
+@pytest.mark.parametrize("file", FILES)
+def test_a_lost_result_is_replaced_by_ingesting_computing_and_dropping_again(site, file):
+    expected = kept(site.open())
+    cl.drop_particles(site.lake)
+    next(iter(site.files(f"results/**/{FILES[file]}"))).unlink()
+    site.ingest()
+    np.testing.assert_array_equal(kept(site.open()), expected)
+    if file == "list":
+        with pytest.raises(cl.DamagedLakeError, match="--products results --force"):
+            cl.drop_particles(site.lake)
+        cl.drop_particles(site.lake, products="results", force=True)
+    cl.drop_particles(site.lake)
+    assert site.verify().notes == ["1 kept results are whole."]
+    np.testing.assert_array_equal(kept(site.open()), expected)
+
+
+def test_a_record_that_is_swapped_for_another_whole_one_is_noticed(site):
+    kept(site.open(), gas_mass), kept(site.open(), lambda box: 2 * gas_mass(box))
+    cl.drop_particles(site.lake)
+    first, second = site.files("results/**/[01].msgpack")
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(cl.IngestError, match="is not the file that was kept"):
+        site.verify()
+
+
 def test_what_was_evicted_before_the_drop_is_no_damage(site):
-    kept(site.open())
-    shutil.rmtree(site.lake / "results/large")
+    kept(site.open()), kept(site.open(), gas_mass)
+    shutil.rmtree(site.lake / "cache/large")
+    assert "1 results had been evicted" in cl.drop_particles(site.lake, dry_run=True).notes[0]
     assert "1 results had been evicted" in cl.drop_particles(site.lake).notes[0]
     assert len(site.verify().done) == 1
 
 
+def test_the_cache_can_be_deleted_and_no_earlier_reader_can_overwrite_a_kept_result(site):
+    outdated = site.open()
+    site.write(seed=1)
+    site.ingest(fields="mass")
+    expected = kept(site.open(), gas_mass)
+    late = outdated.apply(gas_mass, 0.0, version=1).compute  # of the replaced particles
+    with once_before(drop, "_commit_drop", late):
+        cl.drop_particles(site.lake)
+    assert kept(site.open(), gas_mass) == expected
+    shutil.rmtree(site.lake / "cache")
+    assert kept(site.open(), gas_mass) == expected
+    with pytest.raises(cl.OutdatedError):
+        late()
+
+
+def test_a_lazy_result_from_before_the_drop_finds_its_kept_arrays(site):
+    lazy, expected = site.open().apply(image, version=1), image(site.open().box())
+    cl.drop_particles(site.lake)
+    np.testing.assert_array_equal(lazy, expected)
+
+
+def test_what_an_outdated_reader_makes_of_the_error_is_never_served(site):
+    def lenient(box):
+        try:
+            return gas_mass(box)
+        except cl.LakeError:
+            return -1.0
+
+    mass, outdated = site.mass(), site.open()
+    cl.drop_particles(site.lake, force=True)
+    assert kept(outdated, lenient) == -1
+    site.ingest()
+    assert kept(site.open(), lenient) == mass
+
+
+def test_later_drops_add_to_a_box_s_results_and_change_no_file(site):
+    first = kept(site.open())
+    cl.drop_particles(site.lake)
+    before = {path: path.read_bytes() for path in site.files("results/**/*")}
+    site.ingest()
+    second = kept(site.open(), shift=1)
+    assert [len(results) for results in cl.drop_particles(site.lake).kept.values()] == [2]
+    site.age(days=30)
+    cl.gc(site.lake, grace=0)
+    assert {path: path.read_bytes() for path in before} == before
+    np.testing.assert_array_equal([kept(site.open(), shift=n) for n in (0, 1)], [first, second])
+
+
+def test_results_are_given_up_only_by_force(site):
+    kept(site.open())
+    cl.drop_particles(site.lake)
+    with pytest.raises(cl.UsageError, match="only copies"):
+        cl.drop_particles(site.lake, products="results")
+    assert cl.drop_particles(site.lake, products="results", force=True).bytes > 400_000
+    assert not site.files("results/**/*") and not list(cl.kept_results(site.lake))
+    assert len(site.verify().done) == 1
+
+
+def test_numpy_s_numbers_find_the_results_of_python_s(site):
+    expected = site.open().power_spectrum(mesh=8).values, kept(site.open(), shift=2)
+    maps = site.open().maps("Mgas", 4, center=(1, 2, 3), width=5).Mgas.values
+    cl.drop_particles(site.lake)
+    np.testing.assert_array_equal(site.open().power_spectrum(mesh=np.int64(8)), expected[0])
+    np.testing.assert_array_equal(kept(site.open(), shift=np.int16(2)), expected[1])
+    same = site.open().maps(["Mgas"], np.uint8(4), center=np.array([1.0, 2, 3]), width=5.0)
+    np.testing.assert_array_equal(same.Mgas, maps)
+
+
+def test_a_result_of_other_code_is_not_served_and_the_error_says_where_it_is(site):
+    def scaled(factor):
+        return lambda box: factor * gas_mass(box)
+
+    expected = kept(site.open(), scaled(2))
+    cl.drop_particles(site.lake)
+    assert kept(site.open(), scaled(2)) == expected
+    with pytest.raises(cl.MissingDataError, match=r"cannot be shown to be the same.*kept_results"):
+        kept(site.open(), scaled(3))
+
+
 def test_gc_spares_results_whose_arrays_were_moved_behind_a_link(site, tmp_path):
     kept(site.open())
-    (site.lake / "results/large").rename(tmp_path / "other disk")
-    (site.lake / "results/large").symlink_to(tmp_path / "other disk")
+    (site.lake / "cache/large").rename(tmp_path / "other disk")
+    (site.lake / "cache/large").symlink_to(tmp_path / "other disk")
     site.age(days=30)
     assert cl.gc(site.lake).files == 0
 
@@ -80,7 +193,7 @@ def test_results_are_read_without_their_query(site):
 def test_other_libraries_read_a_large_result(site, dtype):
     values = (np.arange(3 * 301 * 307).reshape(3, 301, 307) % 97).astype(dtype)
     kept(site.open(), lambda box: values)
-    [folder] = site.lake.glob("results/large/final/*")
+    [folder] = site.lake.glob("cache/large/*")
     np.testing.assert_array_equal(xr.open_zarr(folder)["0"], values)
     spec = {"driver": "zarr3", "kvstore": f"file://{folder}/0", "fill_missing_data_reads": False}
     np.testing.assert_array_equal(tensorstore.open(spec).result().read().result(), values)
@@ -88,10 +201,10 @@ def test_other_libraries_read_a_large_result(site, dtype):
 
 def test_a_shared_cache_evicts_neither_another_lakes_last_copy_nor_a_users_files(site, tmp_path):
     other, cache = ingested(tmp_path / "other"), {"cache": tmp_path / "work", "cache_size": 5e5}
-    (thesis := tmp_path / "work/results/large/final/thesis.tex").parent.mkdir(parents=True)
+    (thesis := tmp_path / "work/cache/large/thesis.tex").parent.mkdir(parents=True)
     thesis.write_bytes(bytes(10**6))
     only = kept(site.open(**cache))
-    cl.drop_particles(site.lake)  # by a host who knows nothing of this cache
+    cl.drop_particles(site.lake, force=True)  # by a host who knows nothing of this cache
     for shift in range(3):
         kept(other.open(**cache), shift=shift)
     np.testing.assert_array_equal(kept(site.open(**cache)), only)
@@ -142,32 +255,26 @@ def test_trees_are_not_dropped_for_an_output_that_the_run_lacks(tmp_path):
     cl.ingest(tmp_path / "source", tmp_path / "lake", progress=False)
     with pytest.raises(cl.MissingDataError):
         cl.drop_particles(tmp_path / "lake", z=7.3, products=["subfind", "sublink"])
-    assert len(cl.drop_particles(tmp_path / "lake", z=0, products="sublink").units) == 1
+    assert len(cl.drop_particles(tmp_path / "lake", z=0, products="sublink", force=True).units) == 1
 
 
 def test_nothing_is_evicted_from_a_lake_whose_log_cannot_be_read(site, tmp_path):
-    site.open().apply(image, version=1).compute()
-    cl.drop_particles(site.lake)
-    [only_copy] = site.files("results/large/**/c.*")
+    with once_before(drop, "_commit_drop", lambda: kept(site.open())):  # too late to be kept
+        cl.drop_particles(site.lake, force=True)
+    [only_copy] = site.files("cache/large/**/c.*")
     (site.lake / "checkpoint.msgpack").unlink()
     (site.lake / "log/000000/000000000.json").write_bytes(b"x")
     other = ingested(tmp_path / "other").open(cache=site.lake, cache_size=500_000)
-    other.apply(image, version=1).compute()
-    assert site.files("results/large/**/c.*") == {only_copy}
+    with pytest.warns(RuntimeWarning, match="Nothing is evicted"):
+        other.apply(image, version=1).compute()
+    assert site.files("cache/large/**/c.*") == {only_copy}
 
 
-def test_a_lost_only_copy_is_reported_and_a_lost_spare_is_not(site):
-    site.open().apply(image, version=1).compute()
+def test_a_web_server_gives_the_kept_results(site):
+    expected = kept(site.open())
     cl.drop_particles(site.lake)
-    [entry], [shard] = site.files("results/*/*.msgpack"), site.files("results/large/**/c.*")
-    (spare := cache_folder() / entry.relative_to(site.lake)).parent.mkdir(parents=True)
-    spare.touch()
-    assert len(list(cl.kept_results(site.lake))) == 1
-    shard.unlink()
-    with pytest.raises(cl.DamagedLakeError, match="is missing"):
-        list(cl.kept_results(site.lake))
-
-
-def test_a_web_server_does_not_pass_for_a_lake_without_results(site):
-    with serving(site.lake) as server, pytest.raises(cl.UsageError, match="does not list"):
-        cl.kept_results(server.url)
+    with serving(site.lake) as server:
+        [result] = cl.kept_results(server.url)
+        served = kept(cl.open_lake(server.url).sel(run="CV_0", z=1))
+        assert cl.verify(server.url, progress=False).notes == ["1 kept results are whole."]
+    np.testing.assert_array_equal([result.image, served], [expected] * 2)

@@ -9,6 +9,7 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
+from calls import Calls
 from distributed import Client
 from handmade import particles
 from lakes import ingested, write_run
@@ -112,10 +113,11 @@ def test_a_sweep_is_an_ordinary_dask_collection(lake):
 
 
 def test_a_list_that_repeats_itself_computes_each_box_once(lake):
-    seen = []
+    seen = Calls()
     twice = lake.sel(run=["CV_1", "CV_0", "CV_1"], snapshot=[90, 61, 90])
     values = twice.apply(lambda box: seen.append(box.run) or count(box), 0.0).values
-    assert values.tolist() == [[99, 70, 99], [98, 69, 98], [99, 70, 99]] and len(seen) == 4
+    assert values.tolist() == [[99, 70, 99], [98, 69, 98], [99, 70, 99]]
+    assert len(seen.all()) == 4
 
 
 def test_a_large_sweep_leaves_the_index_out_of_what_it_sends(lake, by_reference):

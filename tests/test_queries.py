@@ -154,12 +154,14 @@ def test_a_poor_lake_gives_what_it_can_and_says_what_is_missing(run, poor, lake,
 
 def test_only_the_snapshots_that_a_figure_needs_are_read(run, demo, tmp_path):
     copy = shutil.copytree(demo, tmp_path / "copy", ignore=shutil.ignore_patterns("cache"))
-    cl.drop_particles(copy, run=["1P_p4_n2", "1P_p4_2"])  # beyond the fiducial run's neighbours
+    cl.drop_particles(
+        copy, run=["1P_p4_n2", "1P_p4_2"], force=True
+    )  # beyond the fiducial run's neighbours
     assert run("responses", copy).complaints == ""
-    cl.drop_particles(copy, run="1P_p4_1")
+    cl.drop_particles(copy, run="1P_p4_1", force=True)
     cached = run("responses", copy)
     assert (cached.complaints, len(cached.drawn)) == ("", 3)
-    cl.drop_particles(copy)
+    cl.drop_particles(copy, force=True)
     bare = run("mass_functions", copy)
     assert "Missing from panel 3" in bare.complaints
     assert "Synthetic" in bare.figure.get_suptitle()

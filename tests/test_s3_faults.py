@@ -6,6 +6,7 @@ import pickle
 import secrets
 import threading
 from email.utils import formatdate
+from functools import partial
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
@@ -143,7 +144,7 @@ def test_a_read_only_bucket_is_offered_one_result(server, site):
 
 def test_a_server_that_ignores_conditions_is_refused_before_any_work(server, site):
     server.conditional, before = False, {path: path.read_bytes() for path in site.files()}
-    for write in (lambda url: cl.ingest(site.source, url), cl.drop_particles):
+    for write in (lambda url: cl.ingest(site.source, url), partial(cl.drop_particles, force=True)):
         with pytest.raises(cl.StorageError, match="ignores conditional writes"):
             write(site.url)
     assert {path: path.read_bytes() for path in site.files()} == before
@@ -240,7 +241,9 @@ def test_a_job_names_a_refused_result_and_goes_on(server, site, tmp_path):
         and refusals
         and handler.answer(400, refusals.pop())
     )
-    job = f'source = "{site.source}"\nlake = "s3://bucket/new"\nfields = "mass"\n'
+    job = (
+        f'source = "{site.source}"\nlake = "s3://bucket/new"\nfields = "mass"\nsettle_seconds = 0\n'
+    )
     job += "".join(f'[[statistics]]\nname = "power_spectrum"\nmesh = {n}\n' for n in (4, 6, 8))
     (tmp_path / "job.toml").write_text(job)
     with pytest.raises(cl.IngestError, match="ExpiredToken") as raised:

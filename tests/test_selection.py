@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 import xarray as xr
+from calls import Calls
 from handmade import SNAPSHOT, A, H, particles, run_folder, write_snapshot, write_table
 
 import camels_lake as cl
@@ -248,7 +249,7 @@ def test_names_stay_text_in_html(mixed):
 
 
 def test_only_cosmological_variations_have_their_own_twin_which_is_computed_once(lake):
-    seen = []
+    seen = Calls()
 
     def count(box):
         seen.append(box.run)
@@ -257,7 +258,7 @@ def test_only_cosmological_variations_have_their_own_twin_which_is_computed_once
     counts = lake.sel(set="1P", z=1).nbody.apply(count).compute()
     assert counts.run.values.tolist() == ONE_PARAMETER
     assert counts.values.tolist() == [31, 32, 32, 32, 32, 33, 32]
-    assert sorted(seen) == ["1P_p1_0", "1P_p1_n1", "1P_p8_1"]
+    assert sorted(seen.all()) == ["1P_p1_0", "1P_p1_n1", "1P_p8_1"]
 
 
 def test_extreme_runs_share_one_twin(mixed):

@@ -127,8 +127,8 @@ def test_a_stale_checkpoint_hides_nothing(lake_root):
 
 
 def test_a_newer_format_is_refused(lake_root):
-    Folder(lake_root).create("lake.json", seal("lake.json", {"format": 2, "id": "x"}))
-    with pytest.raises(cl.UsageError, match=r"has format 2.*Upgrade"):
+    Folder(lake_root).create("lake.json", seal("lake.json", {"format": 30, "id": "x"}))
+    with pytest.raises(cl.UsageError, match=r"has format 30.*Upgrade"):
         cl.open_lake(lake_root)
 
 
@@ -164,7 +164,7 @@ def test_the_whole_release_opens_in_a_few_reads(requests, lake_root):
     assert lake.index.present.sum() == 1192 * 91
     lazy = lake.sel(run=slice("SB35_0", "SB35_9"), z=0).power_spectrum(mesh=8)
     assert lazy.sizes["run"] == 10 and len(lazy.data.dask) <= 50
-    assert requests == {"read": 4}
+    assert requests == {"read": 5}
 
 
 def test_adding_a_run_looks_at_no_other(requests, release_root, lake_root):

@@ -49,7 +49,7 @@ def test_computed_maps_stream_from_the_cache_and_outlive_it(tmp_path):
     logs = np.log10(sources_of(data, twins.sel(z=0).maps("Mtot", **options).Mtot.values))
     data.save(tmp_path / "set")
     found = [cl.learn.open_set(tmp_path / "set").read()[:, 0]]
-    shutil.rmtree(tmp_path / "cache/results/large")
+    shutil.rmtree(tmp_path / "cache/cache/large")
     with pytest.warns(RuntimeWarning, match="left the cache"):
         found.append(cl.learn.open_set(tmp_path / "set").read()[:, 0])
     np.testing.assert_allclose(found, 2 * [(logs - logs.mean()) / logs.std()], atol=1e-4)

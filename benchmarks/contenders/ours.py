@@ -15,9 +15,10 @@ import camels_lake as cl
 def _opened(lake: str, cache: str | bool = False, radii_in: str | None = None) -> cl.Lake:
     """With `radii_in`, that folder caches the radii. All else is removed from it first."""
     if radii_in:
-        shutil.rmtree(Path(radii_in, "cache", "large", "final"), ignore_errors=True)
+        for folder in Path(radii_in).glob("cache/large/final-*"):
+            shutil.rmtree(folder)
         for entry in Path(radii_in).glob("cache/*/*.msgpack"):
-            if b"radii" not in entry.read_bytes():  # a small map is inside its entry
+            if b", version " in entry.read_bytes():  # which radii do not have
                 entry.unlink()
     return cl.open_lake(lake, cache=radii_in or cache)
 

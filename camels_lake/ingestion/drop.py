@@ -17,6 +17,7 @@ from camels_lake.results.keeping import Keeping
 from camels_lake.results.result_dependencies import twins_held
 from camels_lake.schema.choices import Choice, Names, items_in, names_in
 from camels_lake.schema.products import KEPT, MEMBERS, SNAPSHOT
+from camels_lake.schema.suites import natural_key
 from camels_lake.store.attempts import Attempt, Freed, Needs, attempts_in, clear
 from camels_lake.store.log import Log, RunKey, UnitKey
 from camels_lake.store.manifest import Manifest, read_any_manifest
@@ -79,6 +80,7 @@ def drop_particles(
         raise MissingDataError(
             f"{log.storage.location} has no {listing(request.products)} in this selection."
         )
+    chosen = dict(sorted(chosen.items(), key=lambda item: natural_key(_label(item[0]))))
     twins = _twins_that_came_along(log, chosen, request)
     units = _without_shared_twins(log, chosen, twins, freed)
     keeping = Keeping(log, caches_of(log, cache), units)

@@ -45,7 +45,7 @@ CAP = 200 * 10**9
 HOME_CAP = 5 * 10**9
 
 _STEP = "step"  # the name of a step's only variable
-_REFUSAL_LASTS = 60  # seconds, for which a bucket that refused a result is offered no other
+_REFUSAL_LASTS = 60  # seconds, for which a lake that refused a result yields to the next place
 _refusals: dict[str, tuple[float, str]] = {}  # by location: until when, and the message
 
 
@@ -187,7 +187,7 @@ class Cache:
                 raise NotCachedError(str(error)) from error
             except (StorageError, DamagedLakeError) as error:
                 causes.append(_cause(location, error))
-                if isinstance(error, RefusedError):
+                if isinstance(error, RefusedError) and place is not self.write_to[-1]:
                     _refusals[location] = time.monotonic() + _REFUSAL_LASTS, causes[-1]
         raise NotCachedError(" ".join(causes))
 

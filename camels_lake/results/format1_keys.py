@@ -81,7 +81,8 @@ def format1_digests(
     function, version = f"camels_lake.stats.{module}.{statistic.id}", repr(statistic.version)
     given = {k: v for k, v in numpy_options.items() if k in options and k != statistic.separable}
     spellings = ({name: each.get(name) for name in names} for each in (options | given, options))
-    return list({fingerprint([function, version, _described(each)]): 0 for each in spellings})
+    recipes = {fingerprint([function, version, _described(each)]) for each in spellings}
+    return sorted(map(fingerprint, recipes))
 
 
 def _may_be_stale(statistic: "Statistic", options: dict[str, Any]) -> bool:

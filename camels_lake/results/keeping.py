@@ -62,7 +62,13 @@ class Keeping:
                     self._want(box, result.digest, result.reads, result.recipe)
 
     def _kept_by(self, box: BoxKey) -> list[KeptResult]:
-        return kept_list(self._log.storage, self._log.holdings(box[0]), box[1])
+        try:
+            return kept_list(self._log.storage, self._log.holdings(box[0]), box[1])
+        except DamagedLakeError as error:
+            raise DamagedLakeError(
+                f"{error} It lists the {unit_label(*box, KEPT)}. Restore it from a backup, or give "
+                "those up by dropping that box with --products results --force."
+            ) from None
 
     def _used_by(self, box: BoxKey, dependencies: Dependencies) -> set[UnitKey]:
         return self._units & (self._inputs.units_of(box, dependencies) or set())
@@ -141,6 +147,8 @@ class Keeping:
             log.storage.delete(prefix)
             raise
         failed = set(lacking) - copies.keys()
+        for name in failed:
+            log.storage.delete(f"{prefix}/{lacking.index(name)}")
         if not copies:
             return None if failed and was_disturbed() else failed
         counts = len(results), *[0] * (len(PARTICLE_TYPES) - 1)
@@ -169,7 +177,6 @@ def _copy_any(copies: list[CachedEntry], writer: Storage, folder: str) -> KeptRe
             entry = _with_copied_arrays(found.entry, found.storage, writer, folder)
             entry.check_arrays(writer)
         except DamagedLakeError:
-            writer.delete(folder)
             continue
         writer.write(path := f"{folder}.msgpack", [data := seal(path, entry)])
         return KeptResult(

@@ -67,7 +67,7 @@ def array_metadata(
         "data_type": dtype,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": np.zeros((), dtype).item(),
+        "fill_value": [0.0, 0.0] if np.dtype(dtype).kind == "c" else np.zeros((), dtype).item(),
         "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         "dimension_names": dimensions,
         "attributes": attributes,

@@ -131,7 +131,7 @@ def test_the_tutorial_runs_on_a_lake_that_its_user_cannot_write(alice, lake, rel
 
     assert "SB35_0" in "".join(printed)
     assert (home / "pk.png").stat().st_size
-    assert list(home.glob(".cache/camels_lake/results/*/*"))
+    assert list(home.glob(".cache/camels_lake/cache/*/*"))
     assert {path: path.stat().st_mtime_ns for path in lake.rglob("*")} == before
 
 

@@ -90,5 +90,5 @@ def test_a_disk_that_fills_at_any_point_loses_nothing_and_can_be_freed(
     shutil.copytree(whole, whole.with_name("snapshot_090-0123456789ab"))
     fill(small_disk, 0)
     assert cl.gc(lake, grace=0).bytes > 0
-    assert cl.drop_particles(lake).bytes > 0
+    assert cl.drop_particles(lake, force=True).bytes > 0
     assert len(cl.verify(lake).done) == 6

@@ -1,18 +1,21 @@
 """In a sweep, one box is read while another computes, and little is set up twice."""
 
+import importlib
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import camels_lake as cl
-from camels_lake.box.box import Box
 from camels_lake.kernels import blocks
 from camels_lake.kernels.gpu import card as gpu
 from camels_lake.kernels.gpu import fft, pinned, spread
 from camels_lake.resources import cores
+from camels_lake.results.cache import Cache
 
 ROWS = 20**3
 QUERIES = {
@@ -115,7 +118,7 @@ def test_writing_radii_holds_up_neither_the_maps_nor_the_next_box(
         may_write.wait(60)
         raise InterruptedError
 
-    monkeypatch.setattr(Box, "keep", keep)
+    monkeypatch.setattr(Cache, "store_step", keep)
     monkeypatch.setattr(spread, "project", lambda *given: (project(*given), projected.set())[0])
     with ThreadPoolExecutor(1) as thread:
         writing = thread.submit(QUERIES["maps"], box)
@@ -131,8 +134,20 @@ def test_no_write_to_the_cache_outlasts_a_job_that_fails(lake_path, card, tmp_pa
     box = cl.open_lake(lake_path, cache=tmp_path).sel(run="SB35_3", snapshot=61).box()
     QUERIES["maps"](cl.open_lake(lake_path, cache=False).sel(run="SB35_3", snapshot=61).box())
     written = []
-    monkeypatch.setattr(Box, "keep", lambda *_, **__: written.append(time.sleep(0.3)))
+    monkeypatch.setattr(Cache, "store_step", lambda *_, **__: written.append(time.sleep(0.3)))
     monkeypatch.setattr(spread, "project", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         QUERIES["maps"](box)
     assert written
+
+
+def test_a_user_s_copy_of_a_built_in_runs_on_the_gpu(lake_path, card, tmp_path, monkeypatch):
+    source = Path(sys.modules[cl.stats.power_spectrum.__module__].__file__).read_text()
+    (tmp_path / "copied.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    copied = importlib.import_module("copied").power_spectrum
+    del sys.modules["copied"]
+    lake = cl.open_lake(lake_path, cache=False).sel(run="SB35_3", snapshot=61)
+    found = lake.apply(copied, mesh=8, device="gpu", record_device=True).compute()
+    assert found.coords["device"] == "gpu"
+    np.testing.assert_allclose(found, lake.power_spectrum(mesh=8, device="cpu"), rtol=1e-4)

@@ -56,7 +56,7 @@ class Fingerprinter:
             try:
                 found[name] = self.of(value)
             except Exception as error:  # any library's `__reduce__` may raise anything
-                why = f"{name} cannot be copied: {error or type(error).__name__}"
+                why = f"{name} cannot be copied: {str(error) or type(error).__name__}"
                 self.uncapturable.setdefault(id(value), (value, why.rstrip(".")))
         return found
 
