@@ -28,6 +28,9 @@ import camels_lake as cl
 from benchmarks.moto_server import moto_bucket
 from camels_lake import resources
 from camels_lake.ingestion import dispatch
+from camels_lake.results import eviction
+from camels_lake.results.cache import Cache
+from camels_lake.results.keeping import Keeping
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
 from camels_lake.store import storage
 from camels_lake.store.log import Log
@@ -40,6 +43,9 @@ _SHEETS = ["subfind", "rockstar", "sublink", "consistent_trees"]
 _PHASES: dict[str, list[tuple[Any, str]]] = {
     "writing the checkpoint": [(Log, "checkpoint")],
     "committing": [(Log, "_append")],
+    "evicting": [(eviction._Inventory, "_evict_next")],
+    "copying kept results": [(Keeping, "_try")],
+    "caching a result": [(Cache, "_store_in")],
     "deleting": [(k, n) for k in (storage.Folder, storage.Bucket) for n in ("delete", "remove")],
     "writing data": [(storage.Folder, "write"), (storage.Bucket, "write")],
     "converting or flushing": [(dispatch, "convert")],
@@ -74,13 +80,13 @@ def write(role: int, source: Path, lake: str) -> None:
 class Victim:
     """A writer that shows its parent what it is doing."""
 
-    def __init__(self, role: int, source: Path, lake: str, writes: int) -> None:
+    def __init__(self, work: Callable[[], object], writes: int) -> None:
         self.last_write = writes
         self._writes, self._inside = _FORK.RawValue("i"), _FORK.RawArray("i", len(_PHASES))
-        self.process = _FORK.Process(target=self._run, args=(role, source, lake))
+        self.process = _FORK.Process(target=self._run, args=(work,))
         self.process.start()
 
-    def _run(self, *task: Any) -> None:
+    def _run(self, work: Callable[[], object]) -> None:
         lock = threading.Lock()
 
         def watched(function: Callable[..., Any], phase: int) -> Callable[..., Any]:
@@ -99,7 +105,7 @@ class Victim:
         for phase, functions in enumerate(_PHASES.values()):
             for owner, name in functions:
                 setattr(owner, name, watched(getattr(owner, name), phase))
-        write(*task)
+        work()
 
     @property
     def writes(self) -> int:
@@ -162,7 +168,7 @@ def rerun(source: Path, lake: str) -> dict[object, object]:
 
 
 @contextmanager
-def _beside(step: Callable[[Log], None], lake: str, pause: float, tally: Counter) -> Iterator[None]:
+def beside(step: Callable[[Log], None], lake: str, pause: float, tally: Counter) -> Iterator[None]:
     count = _FORK.RawValue("i")
     process = _FORK.Process(target=_each_time, args=(step, lake, pause, count))
     process.start()
@@ -193,7 +199,7 @@ def race(victims: list[Victim]) -> list[str]:
     return [victim.phase for victim in victims if victim.process.exitcode]
 
 
-def _in_child(work: Callable[..., Any], *args: Any) -> Any:
+def in_child(work: Callable[..., Any], *args: Any) -> Any:
     with _FORK.Pool(1) as child:
         return child.apply_async(work, args).get(_LONGEST_ROUND)
 
@@ -202,6 +208,10 @@ def _warm_up(source: Path, lake: Path) -> None:
     """Load modules and kernels, then end the threads that did so."""
     cl.ingest(source, lake, progress=False)
     read(Log.open(storage.Folder(lake)))
+    end_threads()
+
+
+def end_threads() -> None:
     for pool in (resources._pool, storage._flushers):
         pool().shutdown()
         pool.cache_clear()
@@ -212,21 +222,22 @@ def _warm_up(source: Path, lake: Path) -> None:
 
 def campaign(folder: Path, place: str, rounds: int, seed: int, minutes: float) -> None:
     source, chance = folder / "source", random.Random(seed)
-    _in_child(write_source, source)
-    clean = _in_child(rerun, source, str(folder / "clean"))
+    in_child(write_source, source)
+    clean = in_child(rerun, source, str(folder / "clean"))
     _warm_up(source, folder / "warm")
     start = time.monotonic()
-    alone = Victim(0, source, f"{place}/alone", sys.maxsize)
+    alone = Victim(functools.partial(write, 0, source, f"{place}/alone"), sys.maxsize)
     race([alone])
     pause, start = 2 * (time.monotonic() - start), time.monotonic()
     landed: Counter[str] = Counter()
     tally: Counter[str] = Counter()
     while tally["rounds"] < rounds and time.monotonic() - start < 60 * minutes:
         lake = f"{place}/{tally['rounds']}"
-        with _beside(collect, lake, pause, tally), _beside(read, lake, pause, tally):
+        with beside(collect, lake, pause, tally), beside(read, lake, pause, tally):
             ends = [chance.randint(1, alone.writes) for _ in range(4)]
-            landed.update(race([Victim(role, source, lake, end) for role, end in enumerate(ends)]))
-        contents, condemned = _in_child(_finish, source, lake)
+            writers = (functools.partial(write, role, source, lake) for role in range(4))
+            landed.update(race(list(map(Victim, writers, ends))))
+        contents, condemned = in_child(_finish, source, lake)
         different = [key for key in clean | contents if clean.get(key) != contents.get(key)]
         assert not different, f"{lake} differs from a clean lake in {different}"
         tally.update(rounds=1, condemned=condemned)
@@ -235,6 +246,10 @@ def campaign(folder: Path, place: str, rounds: int, seed: int, minutes: float) -
         f"clean one. Beside the writers, {tally['collect']} runs of gc and the drops condemned "
         f"{tally['condemned']} attempts, and a reader checked the lake {tally['read']} times."
     )
+    show_phases(landed)
+
+
+def show_phases(landed: Counter[str]) -> None:
     for phase, count in landed.most_common():
         click.echo(f"{count:6} while {phase}")
 

@@ -1,6 +1,6 @@
 """After any change, every statistic's cached answer equals its uncached one.
 
-A seeded walk makes each kind of change once, in a random order. All statistics are asked after each.
+A seeded walk makes each kind of change once, in a random order, and asks all statistics on the way.
 """
 
 import importlib
@@ -21,7 +21,8 @@ from camels_lake.box.snapshot import Snapshot
 from camels_lake.results.call import StatisticCall
 from camels_lake.results.evaluate import lacking_parts
 
-RUN, LAST = "SB35_0", 90
+RUN, OUTPUT, LAST = "SB35_0", 61, 90  # at a = 1, the expansion rate would not depend on Omega0
+AT_THE_END = "published_maps", "mass_growth"
 BIG = {"where": "Group_M_Crit200 > 1e13"}
 OPTIONS = {
     "aperture_sum": BIG | {"members": True},
@@ -81,8 +82,10 @@ class Walk:
         products = ["snapshot", "subfind", "sublink", "pk", "cmd", "sfr"]
         box = {"particles": 8, "box_size": 25, "volume": "L25n256", "pieces": 1, "tracers": False}
         cl.synthetic.write_archive(
-            self.source, runs=RUN, snapshots=[61, LAST], products=products, **box
+            self.source, runs=RUN, snapshots=[OUTPUT, LAST], products=products, **box
         )
+        for path in self.source.glob("2D_maps/**/params_*"):  # which repeat the table
+            path.unlink()
         self.code.mkdir()
         self.write_code()
         self.mine = importlib.import_module("walk_mine")
@@ -99,8 +102,8 @@ class Walk:
         one = self.open(False)
         self.mine.OTHER.update(lake=one.sel(run=RUN), box=one.box())
 
-    def open(self, cache):
-        return cl.open_lake(self.lake, cache=cache).sel(snapshot=LAST)
+    def open(self, cache, snapshot=OUTPUT):
+        return cl.open_lake(self.lake, cache=cache).sel(snapshot=snapshot)
 
     def rewrite(self, pattern, change):
         """Change source files, and give them a new time."""
@@ -160,8 +163,8 @@ class Walk:
         self.field_globals = names
 
     def changes(self):
-        hydro, twin = (f"Sims/{s}/*/*/*/snapshot_090*" for s in ("IllustrisTNG", "IllustrisTNG_DM"))
-        groups = "FOF_Subfind/IllustrisTNG/**/groups_090*.hdf5"
+        hydro, twin = (f"Sims/{s}/*/*/*/snapshot_061*" for s in ("IllustrisTNG", "IllustrisTNG_DM"))
+        groups = "FOF_Subfind/IllustrisTNG/**/groups_061*.hdf5"
         thermal = ["PartType0/InternalEnergy", "PartType0/NeutralHydrogenAbundance"]
         of_galaxies = [f"Subhalo/Subhalo{n}" for n in ("MassType", "Vmax", "SFR", "BHMass")]
         return {
@@ -170,12 +173,17 @@ class Walk:
             "twin": lambda: self.scale(twin, ["PartType1/Coordinates"], 0.999),
             "halos": lambda: self.scale(groups, ["Group/GroupMass", "Group/Group_R_Crit200"], 0.8),
             "galaxies": lambda: self.scale(groups, of_galaxies, 0.7),
-            "trees": lambda: self.scale("SubLink/IllustrisTNG/**/*.hdf5", ["Group_M_Crit200"], 0.9),
+            "trees": lambda: self.scale(
+                "SubLink/IllustrisTNG/**/*extended*", ["Group_M_Crit200"], 0.9
+            ),
             "mass table": lambda: self.set_header(hydro, "MassTable", 1.5),
-            "cosmology": lambda: self.set_header(hydro, "Omega0", 1.001),
+            "cosmology": lambda: self.set_header("Sims/IllustrisTNG/**/snap*", "Omega0", 1.001),
             "table": self.correct_table,
             "log": lambda: self.scale_text("Sims/IllustrisTNG/**/sfr.txt", 2),
-            "spectra": lambda: self.scale_text("Pk/IllustrisTNG/**/Pk_m_z=0.00.txt", 1),
+            "spectra": lambda: self.scale_text("Pk/IllustrisTNG/**/Pk_m_*", 1),
+            "maps": lambda: self.rewrite(
+                "2D_maps/**/Maps_Mtot*", lambda p: np.save(p, 2 * np.load(p))
+            ),
             "options": lambda: self.numbers.update(power=2, mesh=6),
             "helper module": lambda: self.edit("offset"),
             "cached helper": lambda: self.edit("factor"),
@@ -201,10 +209,12 @@ class Walk:
     def stale(self, names=None):
         """Return the queries whose cached answers are not what a plain call gives."""
         queries = {k: v for k, v in self.queries().items() if names is None or k in names}
-        cached, box = self.open(True).sel(run=RUN), self.open(False).box()
-        lazy = [cached.apply(f, version=1, **options) for f, options in queries.values()]
+        lakes = {n: self.open(True, n).sel(run=RUN) for n in (OUTPUT, LAST)}
+        at = {name: lakes[LAST if name in AT_THE_END else OUTPUT] for name in queries}
+        lazy = [at[name].apply(f, version=1, **options) for name, (f, options) in queries.items()]
         stale = []
         for (name, (f, options)), found in zip(queries.items(), dask.compute(*lazy), strict=True):
+            box = self.open(False, at[name].box().snapshot).box()
             expected = f(box, **{k: v for k, v in options.items() if k != "needs"})
             if not np.array_equal(numbers_of(found), numbers_of(expected), equal_nan=True):
                 stale.append(name)
@@ -226,15 +236,16 @@ def walk(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-@pytest.mark.parametrize(("seed", "where"), [(0, "threads"), (1, "cluster")])
-def test_no_change_leaves_a_stale_answer(walk, seed, where):
+@pytest.mark.parametrize(("seed", "where", "stride"), [(0, "threads", 1), (1, "cluster", 3)])
+def test_no_change_leaves_a_stale_answer(walk, seed, where, stride):
     changes = list(walk.changes().items())
     random.Random(seed).shuffle(changes)
     with cl.cluster(workers=1, threads=2) if where == "cluster" else nullcontext():
         assert len(walk.queries()) == 30 + 3 + 10 and not walk.stale()
-        for name, change in changes:
-            change()
-            assert not walk.stale(), f"after a change of {name}"
+        for start in range(0, len(changes), stride):
+            for _, change in (step := changes[start : start + stride]):
+                change()
+            assert not walk.stale(), f"after a change of {[name for name, _ in step]}"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,134 @@
+"""`python -m benchmarks.kills_of_drops`: kill racing drops and queries, and check the kept results.
+
+In each round two processes compute results and drop their boxes. A third fills a small cache, and
+so evicts. A fourth opened the lake before its source was corrected, and caches the old numbers
+under the same keys. Each gets SIGKILL soon after a random one of its writes, beside a gc without
+grace and a reader that verifies the lake. The source is a small synthetic one.
+"""
+
+import random
+import shutil
+import tempfile
+import warnings
+from collections import Counter
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+
+import click
+import dask
+import numpy as np
+
+import camels_lake as cl
+from benchmarks.kills import Victim, beside, collect, end_threads, in_child, race, show_phases
+from benchmarks.moto_server import moto_bucket
+from camels_lake.store.log import Log
+from camels_lake.store.storage import open_storage
+
+RUNS = [f"CV_{number}" for number in range(4)]
+SIZES = 1, 40_000, 50_000  # numbers in a result: one fits in its record, and two are Zarr arrays
+_CAP = 2_500_000  # bytes, which is less than all the results take
+_MOST_WRITES = 120
+
+
+def masses(box: cl.Box, size: int) -> np.ndarray:
+    return np.resize(box.particles("gas", "Masses").Masses.values.astype(float), size)
+
+
+def answer(lake: cl.Lake, run: str, size: int) -> np.ndarray:
+    return lake.sel(run=run, z=0).apply(masses, np.empty(size), version=1, size=size).values
+
+
+def compute_and_drop(lake: str, promises: Path, seed: int) -> None:
+    """Write down what each drop says that it has kept."""
+    for run in random.Random(seed).sample(RUNS, len(RUNS)):
+        for size in SIZES:
+            with suppress(cl.MissingDataError, cl.OutdatedError):  # the other was quicker
+                answer(cl.open_lake(lake, cache_size=_CAP), run, size)
+        with suppress(cl.UsageError, cl.DamagedLakeError):  # refusals, after an eviction
+            for recipes in cl.drop_particles(lake, run=run).kept.values():
+                with promises.open("a") as file:
+                    file.write("".join(f"{run} {recipe}\n" for recipe in recipes))
+
+
+def query(lake: cl.Lake, sizes: list[int]) -> None:
+    for size in sizes:
+        for run in RUNS:
+            with suppress(cl.MissingDataError, cl.OutdatedError):
+                answer(lake, run, size)
+
+
+def prepare(sources: list[Path], lake: str, part: int) -> None:
+    cl.ingest(sources[part], lake, progress=False)
+
+
+def verify(log: Log) -> None:
+    cl.verify(log.storage.location, progress=False)
+
+
+def check(lake: str, right: dict[str, np.ndarray], promises: Path) -> tuple[int, int]:
+    """Return how many boxes were dropped and results kept. Each must be whole and right."""
+    cl.gc(lake, grace=0)
+    open_storage(lake).delete("cache")
+    cl.verify(lake, progress=False)
+    opened, found = cl.open_lake(lake), set()
+    dropped = [run for run in RUNS if opened.sel(run=run, z=0).index.dropped]
+    for result in cl.kept_results(lake):
+        values = result.masses.values
+        assert np.array_equal(values, np.resize(right[result.run], len(values))), result.recipe
+        assert np.array_equal(answer(opened, result.run, len(values)), values)
+        found.add(f"{result.run} {result.recipe}")
+    assert found >= set(promises.read_text().splitlines()), "a promised result is lost"
+    assert {line.split()[0] for line in found} >= set(dropped), "a dropped box keeps nothing"
+    open_storage(lake).delete("")
+    return len(dropped), len(found)
+
+
+def _round(sources: list[Path], lake: str, promises: Path, chance: random.Random) -> list[str]:
+    in_child(prepare, sources, lake, 0)
+    # obstore does not survive a fork, so a child opens the lake.
+    outdated = in_child(partial(cl.open_lake, cache_size=_CAP), lake)
+    in_child(prepare, sources, lake, 1)
+    promises.write_text("")
+    works = [
+        partial(compute_and_drop, lake, promises, chance.randrange(10**6)),
+        partial(compute_and_drop, lake, promises, chance.randrange(10**6)),
+        lambda: query(cl.open_lake(lake, cache_size=_CAP), [60_000 + n for n in range(20)]),
+        partial(query, outdated, [*SIZES] * 20),
+    ]
+    with beside(collect, lake, 1, Counter()), beside(verify, lake, 0.2, Counter()):
+        return race([Victim(work, chance.randint(1, _MOST_WRITES)) for work in works])
+
+
+@click.command(help=__doc__)
+@click.option("--s3", is_flag=True, help="Use a bucket of moto, on loopback.")
+@click.option("--rounds", default=50, show_default=True)
+@click.option("--seed", default=0, show_default=True)
+def main(s3: bool, rounds: int, seed: int) -> None:
+    dask.config.set(scheduler="sync")
+    warnings.simplefilter("ignore", RuntimeWarning)  # that a result did not fit in the cache
+    with tempfile.TemporaryDirectory() as work, moto_bucket() if s3 else nullcontext(work) as place:
+        sources = [Path(work, name) for name in ("first", "corrected")]
+        for number, source in enumerate(sources):
+            boxes = {"particles": 8, "products": "snapshot", "twins": False, "tracers": False}
+            cl.synthetic.write_archive(source, runs=RUNS, fields="Masses", seed=number, **boxes)
+        prepare(sources, clean := f"{work}/clean", 1)
+        boxes = {run: cl.open_lake(clean).sel(run=run, z=0).box() for run in RUNS}
+        right = {run: masses(box, box.count("gas")) for run, box in boxes.items()}
+        answer(cl.open_lake(clean), RUNS[0], SIZES[-1])  # which loads the modules and kernels
+        shutil.rmtree(clean)
+        end_threads()
+        landed, totals, chance = Counter[str](), np.zeros(2, int), random.Random(seed)
+        for number in range(rounds):
+            lake, promises = f"{place}/{number}", Path(work, "promises")
+            landed.update(_round(sources, lake, promises, chance))
+            totals += in_child(check, lake, right, promises)
+    click.echo(
+        f"{rounds} rounds, {landed.total()} kills: {totals[0]} boxes were dropped and "
+        f"{totals[1]} results kept. Each was whole and right, and none that was promised is lost."
+    )
+    show_phases(landed)
+
+
+if __name__ == "__main__":
+    main()
