@@ -1,5 +1,6 @@
 """The names of a cache's files."""
 
+import functools
 import re
 import secrets
 import time
@@ -82,12 +83,13 @@ class LargeFolder(NamedTuple):
         size = sum(round(a.nbytes * (1 + _OVERHEAD_SHARE)) + _OVERHEAD_BYTES for a in arrays)
         return cls(not interim, time.time_ns() // 1000, size, box, digest, secrets.token_hex(4))
 
-    @classmethod
-    def named(cls, name: str) -> "LargeFolder | None":
+    @staticmethod
+    @functools.lru_cache(1 << 16)  # a full cache is listed again and again
+    def named(name: str) -> "LargeFolder | None":
         """Return None for a folder that is not the cache's own."""
         if match := _LARGE_FOLDER.fullmatch(name):
             kind, written, size, box, digest, token = match.groups()
-            return cls(kind == "final", int(written), int(size), box, digest, token)
+            return LargeFolder(kind == "final", int(written), int(size), box, digest, token)
         return None
 
     @property
