@@ -183,6 +183,13 @@ def test_different_values_have_different_fingerprints(one, other):
     assert Fingerprinter().of(one) == Fingerprinter().of(one) != Fingerprinter().of(other)
 
 
+def test_the_version_of_a_built_in_that_a_function_calls_counts(load, monkeypatch):
+    function = load("def f(box): return cl.stats.igm_temperature(box).T0", 0)
+    before = capture({"f": function}).fingerprints
+    monkeypatch.setattr(cl.stats.igm_temperature, "version", 2)
+    assert capture({"f": function}).fingerprints != before
+
+
 PINNED = """
 @dataclasses.dataclass(frozen=True)
 class Cut:

@@ -32,9 +32,10 @@ def job_token(job: Job, selection: Selection) -> str:
     random numbers or read a file, and a box that failed and was left out may work the next time.
     """
     call, cache = job.call, job.call.cache
-    if not call.keys or job.lenient:
+    is_repeatable = call.keys or (call.bound.statistic.is_built_in and not call.captured.problem)
+    if not is_repeatable or job.lenient:
         return uuid.uuid4().hex
-    keys = [(part, key.digest) for part, key in call.keys.items()]
+    keys = [(part, key.digest) for part, key in call.keys.items()] or call.captured.fingerprints
     device = call.bound.options["device"] if call.bound.statistic.on_gpu else None
     read_from = [storage.location for storage in cache.read_from]
     write_to = [(place.storage.location, float(place.cap)) for place in cache.write_to]

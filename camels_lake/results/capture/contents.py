@@ -88,6 +88,15 @@ def submodules_used(function: FunctionType, contents: FunctionContents) -> list[
     return modules
 
 
+def built_ins_used(function: FunctionType) -> list[Any]:
+    """Return the statistics that a function may call as `cl.stats.NAME`, whose versions count."""
+    attributes = _names_in(function.__code__).attributes
+    if not {"stats", "camels_lake.stats"} & attributes:
+        return []
+    stats = sys.modules["camels_lake"].stats  # which builds on this package
+    return [getattr(stats, name) for name in sorted(attributes.intersection(stats.__all__))]
+
+
 def module_contents(module: ModuleType) -> dict[str, Any]:
     """Return all the variables of a module, since `getattr` can reach any of them."""
     variables = sorted(vars(module).items())

@@ -18,6 +18,7 @@ from camels_lake.errors import byte_size
 from camels_lake.resources import memory
 from camels_lake.results.capture.contents import (
     UncapturableError,
+    built_ins_used,
     class_contents,
     enum_members,
     function_contents,
@@ -130,15 +131,14 @@ class Fingerprinter:
         imports = {f"the module {name[0]} {name[1:]}": m for name, m in contents.imports.items()}
         defaults = enumerate(contents.defaults or ())
         variables = (
-            contents.globals | contents.closure,
+            contents.globals,
+            contents.closure,
             imports,
             {f"default {n + 1} of {function.__name__}": value for n, value in defaults},
             contents.keyword_defaults or {},
             contents.attributes,
         )
-        if contents.globals.keys() & contents.closure.keys():  # an inner function says `global`
-            variables += (contents.globals,)  # type: ignore[assignment]
-        code = code_fingerprint(function.__code__)
+        code = code_fingerprint(function.__code__), self._each(built_ins_used(function))
         return ["function", function.__name__, code, list(map(self.of_variables, variables))]
 
     def _of_class(self, cls: type) -> object:
