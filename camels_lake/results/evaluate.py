@@ -26,6 +26,7 @@ from camels_lake.results.call import StatisticCall
 from camels_lake.results.kept import KeptResult, find_kept, kept_list
 from camels_lake.results.result import Result
 from camels_lake.results.user_fields import uncaptured_among
+from camels_lake.schema.products import KEPT
 from camels_lake.store.log import Log
 from camels_lake.store.unit_files import DroppedError
 
@@ -96,15 +97,14 @@ def recompute(call: StatisticCall, box: Box, complain: Complain, name: Part = No
 def _find(call: StatisticCall, box: Box, parts: Iterable[Part]) -> dict[Part, Result]:
     """Return those of the parts that are stored, if nothing that they depend on has changed."""
     reader, cache, found = reader_of(box), call.cache, {}
-    if not (parts := list(parts)):
-        return {}
-    with suppress(DamagedLakeError):  # which is reported if the result cannot be computed again
-        kept = kept_list(reader.storage, reader.held, reader.number)
-        if not cache.read_from:  # without a cache, whatever can be computed is
-            kept = [result for result in kept if rests_on_dropped_data(box, result.reads)]
-        found = _among(kept, call, box, parts) if kept else {}
-    for part in (part for part in parts if cache.read_from and part not in found):
-        result = cache.find(box, call.keys[part].digest)
+    if KEPT in reader.held.rows and (parts := list(parts)):
+        with suppress(DamagedLakeError):  # which is reported if it cannot be computed again
+            kept = kept_list(reader.storage, reader.held, reader.number)
+            if not cache.read_from:  # without a cache, whatever can be computed is
+                kept = [result for result in kept if rests_on_dropped_data(box, result.reads)]
+            found = _among(kept, call, box, parts)
+    for part in parts if cache.read_from else ():
+        result = found.get(part) or cache.find(box, call.keys[part].digest)
         for digest in call.format1_digests.get(part, ()):
             result = result or cache.find(box, digest, FORMAT_1)
         if result:

@@ -1,12 +1,14 @@
 """What names a result: its box, and the statistic, version, options and code that made it."""
 
+from functools import cached_property
+
 import msgspec
 
 from camels_lake.store.log import RunKey
 from camels_lake.store.records import fingerprint
 
 
-class ResultKey(msgspec.Struct, frozen=True):
+class ResultKey(msgspec.Struct, frozen=True, dict=True):
     """Equal keys give equal results from equal data.
 
     Kept results are found by their keys for good, so how one is made must never change.
@@ -17,7 +19,7 @@ class ResultKey(msgspec.Struct, frozen=True):
     options: str  # a fingerprint
     code: str  # a fingerprint of a user's code and the data that it reaches; empty for a built-in
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """The key as 32 hexadecimal digits."""
         return fingerprint([self.statistic, self.version, self.options, self.code])
