@@ -63,7 +63,8 @@ ROUTES = {
     "abstract": "class B(abc.ABC):\n @abc.abstractmethod\n def g(s): ...\nclass C(B):\n def g(s): return VALUE\nf = C().g",
     "array with a unit": "class Q(np.ndarray): pass\nq = np.ones(1).view(Q)\nq.unit = VALUE\nf = lambda: q.unit",
     "Numba": "import numba\nX = VALUE\n@numba.njit\ndef g(): return X\ndef f(): return g()",
-    "Numba ufunc": "import numba\n@numba.vectorize\ndef g(x): return x * VALUE\ndef f(): return g(1)",
+    "Numba ufunc": "import numba, helper\n@numba.vectorize\ndef g(x): return x * helper.X\ndef f(): return g(1)",
+    "typed Numba": "import numba\n@numba.njit('i8()')\ndef h(): return VALUE\n@numba.guvectorize(['i8[:], i8[:]'], '(n)->()')\ndef g(x, out): out[0] = h()\nf = lambda: g(np.ones(1, int))",
     "statistic": "g = cl.statistic(version=1)(lambda box: VALUE)\nf = lambda: g.definition(None)",
 }  # fmt: skip
 IMPORTS = """
@@ -208,7 +209,7 @@ def f(box, cut=Cut(), *, pair=Pair()):
 def test_fingerprints_never_change_between_releases_or_pythons(load):
     values = {"f": load(PINNED, 0), "options": {"a": [1, 2.5, None], "b": (np.float32(2), "é")}}
     assert capture(values).fingerprints == {
-        "f": "b93e9e52611acd74db7ceccb5cfee131",
+        "f": "02cea35f2b976ba946d5a5b12243ae5c",
         "options": "71dca00c525498480bd4cbd96a82fe79",
     }
 

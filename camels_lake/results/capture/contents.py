@@ -23,7 +23,7 @@ _PANDAS_VARIABLE = re.compile(r"@(\w+)")  # in the text of `DataFrame.query`
 _MODULE_HOOKS = {"__all__", "__getattr__", "__version__"}
 _CLASS_BOOKKEEPING = {
     *("__dict__", "__weakref__", "__slotnames__", "_abc_impl"),
-    *("__annotations__", "__annotate_func__", "__annotations_cache__"),
+    *("__annotations__", "__annotate_func__", "__annotations_cache__", "__classdictcell__"),
     *("__firstlineno__", "__static_attributes__"),
 }
 

@@ -110,7 +110,7 @@ class Fingerprinter:
         if issubclass(kind, type):
             return self._of_class(value) if is_copied_class(value) else repr(value)
         if arguments := numba_arguments(value):
-            return ["numba", self.of(arguments[0]), str(arguments[1]), str(arguments[2])]
+            return ["numba", self._each(arguments)]
         if kind.__module__.startswith(("numba.core.types", "numba.core.typing")):
             return str(value)  # its state numbers it in the order of this process's use
         return self._of_object(value)
@@ -192,7 +192,7 @@ def _is_generated(member: Any) -> bool:
         else member
     )
     if not isinstance(function, FunctionType):
-        return False
+        return type(member).__name__ == "_tuplegetter"
     function = inspect.unwrap(function)
     if not isinstance(function, FunctionType):
         return False

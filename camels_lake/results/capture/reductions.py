@@ -38,6 +38,8 @@ def corrected_reduction(value: Any) -> tuple[Any, ...] | None:
     if issubclass(kind, np.ndarray) and kind.__reduce__ is np.ndarray.__reduce__:
         attributes = getattr(value, "__dict__", None)
         return (_array_with, (np.asarray(value), kind, attributes)) if attributes else None
+    if kind.__module__ == "numba.core.serialize" and hasattr(value, "states"):
+        return kind, (value.ctor, value.states)  # of a ufunc, which Numba would pickle by itself
     if kind is typing.TypeVar:
         return typing.TypeVar, (value.__name__,)
     if kind is typing.NewType:
