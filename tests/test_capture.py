@@ -36,6 +36,11 @@ ROUTES = {
     "DataArray": "D = xr.DataArray([VALUE], {'x': ['a']})\ndef f(): return D.sel(x='a').item()",
     "DataFrame": "D = pd.DataFrame({'x': [VALUE]})\ndef f(): return D.x[0]",
     "pandas query": "X = VALUE\ndef f(): return len(pd.DataFrame({'a': range(9)}).query('a < @X'))",
+    "query in a global": "X, CUT = VALUE, 'a < @X'\nf = lambda: len(pd.DataFrame({'a': range(9)}).query(CUT))",
+    "pandas eval": "X = VALUE\ndef f(): return pd.eval('X + 0')",
+    "distribution": "from scipy.stats import norm\nnp.random.seed()\nd = norm(VALUE)\nf = lambda: d.mean() + norm.mean()",
+    "spline": "import scipy.interpolate as i\ns = i.UnivariateSpline(range(9), [VALUE] * 9)\nf = lambda: s(1).round()",
+    "k-d tree": "import scipy.spatial\nt = scipy.spatial.cKDTree(np.arange(99)[:, None] + VALUE)\nf = lambda: t.query([0])[0]",
     "partial": "f = functools.partial(float, VALUE)",
     "lru_cache": "@functools.lru_cache\ndef g(): return VALUE\ng()\ndef f(): return g()",
     "wrapped": "@contextlib.contextmanager\ndef g(): yield VALUE\ndef f():\n with g() as x: return x",
@@ -127,12 +132,26 @@ def test_a_copy_ignores_later_changes_and_its_fingerprint_follows_them(load, rou
             "class B:\n def __init_subclass__(c, x): c.x = x\nclass C(B, x=VALUE): pass\nf = lambda: C.x",
             "f cannot be copied",
         ),
+        (
+            "class A: ...\nclass B(A): x = VALUE\nf = lambda: A.__subclasses__()[0].x",
+            "__subclasses__",
+        ),
+        ("def f():\n try: import absent\n except ImportError: return VALUE", "f imports absent"),
+        ("@functools.singledispatch\ndef g(x): return VALUE\nf = lambda: g(0)", "^g cannot be"),
         ("BIG = np.broadcast_to(VALUE, 10**14)\nf = lambda: BIG[0]", "BIG .* fill the memory"),
     ],
 )
 def test_what_cannot_be_copied_is_named_and_still_runs(load, source, named):
     captured = capture({"f": load(source, 3)})
     assert re.search(named, captured.problem) and captured.values["f"]() == 3
+
+
+def test_a_module_beside_installed_packages_is_still_the_user_s(load, tmp_path):
+    (tmp_path / "package-1.dist-info").mkdir()
+    (tmp_path / "package-1.dist-info/RECORD").write_text("package/__init__.py,,\n")
+    for route, is_copied in (("module", True), ("package", False)):
+        first, second = (capture({"f": load(ROUTES[route], n)}).fingerprints for n in (3, 7))
+        assert (first != second) == is_copied
 
 
 def test_all_else_is_copied_beside_an_object_that_is_shared():

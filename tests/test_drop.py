@@ -226,6 +226,22 @@ def test_only_a_current_result_of_the_dropped_data_counts(site, fault):
         cl.drop_particles(site.lake)
 
 
+def test_a_result_of_a_field_that_was_redefined_does_not_count(site):
+    def define(factor):
+        @cl.derived_field(units="1")
+        def Scaled(Masses):
+            return factor * Masses
+
+    site.ingest()
+    define(1)
+    kept(site.open(), lambda box: box.particles("gas", "Scaled").Scaled.sum())
+    define(2)
+    with pytest.raises(cl.UsageError, match="No result would be kept"):
+        cl.drop_particles(site.lake)
+    drop(site.lake)
+    assert [result.outdated for result in cl.kept_results(site.lake)] == [1]
+
+
 def test_a_twin_that_would_keep_nothing_is_left_unless_it_is_named(site):
     site.write(suite=TWIN)
     site.ingest()

@@ -1,4 +1,3 @@
-from . import physics as physics
 from .apertures import POSITIONS as POSITIONS
 from .apertures import Apertures as Apertures
 from .apertures import Halos as Halos

@@ -41,6 +41,10 @@ _COMPONENT = re.compile(r"(?P<name>.+)\[\s*['\"]?(?P<part>\w+)['\"]?\s*\]")
 _RELATIVES = {"halos": ("subhalos", FIRST_SUBHALO), "subhalos": ("halos", "SubhaloGrNr")}
 
 
+def _no_bounds() -> None:
+    """:meta private:"""
+
+
 @dataclass(frozen=True)
 class Column:
     """A field that is ready to be read. `name` is the whole field's, as the catalogs spell it."""
@@ -50,10 +54,11 @@ class Column:
     row_shape: tuple[int, ...] = ()
     units: str = "1"
     long_name: str = ""
-    bounds: Callable[[], np.ndarray | None] = lambda: None  # least and greatest of each chunk
+    bounds: Callable[[], np.ndarray | None] = _no_bounds  # least and greatest of each chunk
 
     @property
     def attrs(self) -> dict[str, str]:
+        """Its `long_name` and `units`."""
         return {"long_name": self.long_name or self.name, "units": self.units}
 
 
@@ -204,7 +209,10 @@ class Catalog:
         return column
 
     def detached(self, names: Iterable[str]) -> dict[str, StoredColumn]:
-        """Those of the columns that can be read later without opening the catalog again."""
+        """Those of the columns that can be read later without opening the catalog again.
+
+        :meta private:
+        """
         reads = {name: self.column(name).read for name in names}
         return {name: read for name, read in reads.items() if isinstance(read, StoredColumn)}
 

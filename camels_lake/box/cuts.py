@@ -37,12 +37,15 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Cut:
+    """A choice of a catalog's rows."""
+
     where: Expression | None = None
     top: int | None = None
     by: Expression | None = None
 
     @classmethod
     def of(cls, where: str | None, top: int | None = None, by: str | None = None) -> "Cut":
+        """Make one from the options of `Lake.catalog`."""
         if (top is None) != (by is None):
             raise UsageError("top= and by= go together, as in top=10, by='Group_M_Crit200'.")
         if top is not None:
@@ -51,6 +54,7 @@ class Cut:
 
     @property
     def keeps_all(self) -> bool:
+        """:meta private:"""
         return self.where is None and self.by is None
 
     def rows(self, catalog: Catalog) -> slice | np.ndarray:
@@ -58,7 +62,10 @@ class Cut:
         return ALL if self.keeps_all else self.choose(catalog).rows
 
     def choose(self, catalog: Catalog, wanted: Collection[str] = ()) -> Chosen:
-        """Find the rows that pass, and keep those of the `wanted` columns that had to be read."""
+        """Find the rows that pass, and keep those of the `wanted` columns that had to be read.
+
+        :meta private:
+        """
         possible, _ = _verdicts(catalog, self.where)
         parts = [self._choose_in(catalog, block, wanted) for block in _blocks(catalog, possible)]
         columns = {

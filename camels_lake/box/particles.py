@@ -152,6 +152,7 @@ class Particles:
 
     @property
     def are_tracers(self) -> bool:
+        """Whether these are tracers, which have no mass or position of their own."""
         return self.kind == SPECIES["tracers"] and not self.is_matter
 
     def field_names(self, fields: Fields = None) -> list[str]:
@@ -253,6 +254,7 @@ class Particles:
         return None
 
     def lacks(self, name: str, needed_for: tuple[str, ...] = ()) -> Exception:
+        """:meta private:"""
         purpose = f"{needed_for[0]} needs {name}, but " if needed_for else ""
         where = f"{self._reader.label}: {purpose}"
         if self.table and name in self.table.source_fields:
@@ -335,13 +337,18 @@ class Particles:
         return xr.Dataset(variables, coords, attrs | attrs_of_box)
 
     def open(self, fields: Fields, units: Units) -> dict[str, Field]:
-        """The fields asked for, then `source_row`."""
+        """The fields asked for, then `source_row`.
+
+        :meta private:
+        """
         return {name: self.field(name, units) for name in [*self.field_names(fields), SOURCE_ROW]}
 
     def stream(self, fields: dict[str, Field]) -> Iterator["xr.Dataset"]:
         """Each block in turn. The next few are read and derived meanwhile.
 
         Few functions use `source_row`, so it is decoded on demand, except for stars and winds.
+
+        :meta private:
         """
         from camels_lake.box.lazy_rows import lazy_rows
 
@@ -360,6 +367,7 @@ class Particles:
         return in_order(load, self.blocks(), ahead=ahead)
 
     def load(self, fields: dict[str, Field], start: int, stop: int) -> "xr.Dataset":
+        """:meta private:"""
         members = self.members(start, stop)
         values = read_together(list(fields.values()), start, stop)
         arrays = {name: array[members] for name, array in zip(fields, values, strict=True)}

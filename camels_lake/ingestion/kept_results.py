@@ -82,7 +82,7 @@ def _read_all(log: Log, cache: Cache, boxes: list[BoxKey]) -> Iterator["xr.Datas
 
     def labelled(box: BoxKey, entry: ResultEntry, storage: Storage) -> "xr.Dataset":
         labels = dict(zip(("suite", "volume", "run"), box[0], strict=True))
-        outdated = int(inputs.is_stale(box, entry.reads))
+        outdated = int(inputs.is_stale(box, entry.reads) or inputs.is_redefined(entry.reads))
         dataset = entry.result(storage).as_dataset()
         return dataset.assign_attrs(labels, snapshot=box[1], recipe=entry.recipe, outdated=outdated)
 

@@ -57,7 +57,7 @@ class Keeping:
         for box, kept in zip(boxes.values(), lists, strict=True):
             for result in kept:
                 used = self._used_by(box, result.reads)
-                self._describe(used, result.recipe)
+                self._describe(used, result.recipe, result.reads)
                 if not used.isdisjoint(self._live):
                     self._want(box, result.digest, result.reads, result.recipe)
 
@@ -73,8 +73,9 @@ class Keeping:
     def _used_by(self, box: BoxKey, dependencies: Dependencies) -> set[UnitKey]:
         return self._units & (self._inputs.units_of(box, dependencies) or set())
 
-    def _describe(self, units: set[UnitKey], recipe: str) -> None:
-        for key in units:
+    def _describe(self, units: set[UnitKey], recipe: str, dependencies: Dependencies) -> None:
+        """A result of a redefined field is kept, as it may be another user's, but not counted."""
+        for key in () if self._inputs.is_redefined(dependencies) else units:
             self.recipes[key].add(recipe)
 
     def _want(self, box: BoxKey, digest: str, dependencies: Dependencies, recipe: str) -> _Wanted:
@@ -88,7 +89,7 @@ class Keeping:
         elif used := self._used_by(box, entry.reads):
             if entry.is_held_by(found.storage):
                 self._want(box, found.digest, entry.reads, entry.recipe).copies.append(found)
-                self._describe(used, entry.recipe)
+                self._describe(used, entry.recipe, entry.reads)
             else:
                 self.unusable.append(found)
 

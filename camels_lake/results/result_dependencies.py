@@ -3,11 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 
-from camels_lake.box.snapshot import CATALOGS_HELD, TWIN, Dependencies, Snapshot, is_own_input
+from camels_lake.box.snapshot import (
+    CATALOGS_HELD,
+    DERIVED,
+    TWIN,
+    Dependencies,
+    Snapshot,
+    is_own_input,
+)
 from camels_lake.box.tracing import products_in
 from camels_lake.errors import LakeError
 from camels_lake.results.keys import box_name
+from camels_lake.results.user_fields import captured_fields
 from camels_lake.schema.products import CATALOGS, KEPT, MEMBERS, SNAPSHOT, WHOLE_RUN
 from camels_lake.schema.suites import twins_among
 from camels_lake.store.log import Log, RunKey, UnitKey
@@ -71,6 +80,16 @@ class InputFinder:
             return own
         of_each = (self._units(twin, number, of_twin) for twin in self._twins.get(run, ()))
         return next((own | units for units in of_each if units is not None), None)
+
+    @cached_property
+    def _formulas(self) -> dict[str, str]:
+        fields = captured_fields().items()
+        return {f"{DERIVED}/{name}": field.fingerprint for name, field in fields}
+
+    def is_redefined(self, dependencies: Dependencies) -> bool:
+        """Return whether a result used a derived field that this process defines otherwise."""
+        used = ((name.removeprefix(TWIN), value) for name, value in dependencies.items())
+        return any(self._formulas.get(name, value) != value for name, value in used)
 
     def is_stale(self, box: BoxKey, dependencies: Dependencies) -> bool:
         return self.units_of(box, dependencies) is None

@@ -10,6 +10,8 @@ from sphinx.application import Sphinx
 from sphinx.ext.autodoc import mock
 from sphinx.util.docutils import SphinxDirective
 
+import camels_lake
+
 
 class PublicNames(SphinxDirective):
     """`automodule` would take a statistic for data, since it is an object that wraps a function."""
@@ -20,11 +22,13 @@ class PublicNames(SphinxDirective):
         with mock(self.config.autodoc_mock_imports):
             module = import_module(self.arguments[0])
             members = {name: getattr(module, name) for name in module.__all__}
+        if module is not camels_lake:  # whose page has `Box`
+            members.pop("Box", None)
         kinds = {"function": [], "class": [], "exception": []}
         for name, member in sorted(members.items()):
             if inspect.isclass(member):
                 kinds["exception" if issubclass(member, Exception) else "class"].append(name)
-            elif not inspect.ismodule(member):
+            elif callable(member):
                 kinds["function"].append(name)
         options = {"function": "", "class": ":members:", "exception": ":show-inheritance:"}
         entries = (

@@ -50,7 +50,8 @@ def public_surface():
             continue
         found[name] = thing
         if inspect.ismodule(thing):
-            waiting[:0] = [(f"{name}.{each}", getattr(thing, each)) for each in thing.__all__]
+            exported = [(f"{name}.{each}", getattr(thing, each)) for each in thing.__all__]
+            waiting[:0] = [(n, v) for n, v in exported if callable(v) or inspect.ismodule(v)]
         elif inspect.isclass(thing):
             waiting += [(f"{name}.{each}", member) for each, member in members(thing).items()]
         else:

@@ -19,7 +19,6 @@ from camels_lake.results.capture.ownership import is_copied, would_be_own
 Import = tuple[str, tuple[str, ...] | None, int]  # the module, the names after `import`, the dots
 
 _LOOKUPS_BY_NAME = {"globals", "eval", "exec", "__import__"}
-_PANDAS_VARIABLE = re.compile(r"@(\w+)")  # in the text of `DataFrame.query`
 _MODULE_HOOKS = {"__all__", "__getattr__", "__version__"}
 _CLASS_BOOKKEEPING = {
     *("__dict__", "__weakref__", "__slotnames__", "_abc_impl"),
@@ -47,6 +46,7 @@ class _Names(NamedTuple):
     globals: list[str]
     attributes: set[str]
     imports: list[Import]
+    texts: list[str]
 
 
 def installed_home(function: FunctionType) -> ModuleType | None:
@@ -68,12 +68,14 @@ def function_contents(function: FunctionType) -> FunctionContents:
         return FunctionContents({}, closure, {}, *rest)
     names, namespace = _names_in(function.__code__), function.__globals__
     lookups = _LOOKUPS_BY_NAME.intersection(names.globals).difference(namespace)
-    lookups |= {"import_module"} & {*names.globals, *names.attributes}
+    lookups |= {"import_module", "__subclasses__"} & names.attributes
     if {"sys", "modules"} <= names.attributes:
         lookups.add("sys.modules")
     if lookups:
         raise UncapturableError(f"{function.__name__} finds names at run time, with {min(lookups)}")
     used = {name: namespace[name] for name in names.globals if name in namespace}
+    texts = [*names.texts, *used.values(), *closure.values(), *(function.__defaults__ or ())]
+    used |= {name: namespace[name] for name in _named_in(texts, names) if name in namespace}
     return FunctionContents(used, closure, dict(_own_imports(function, names.imports)), *rest)
 
 
@@ -137,23 +139,32 @@ def _names_in(code: CodeType) -> _Names:
             names.add(step.argval)
         elif step.opname == "IMPORT_NAME":
             imports.append((step.argval, steps[at - 1].argval, steps[at - 2].argval))
-    for constant in code.co_consts:
-        if isinstance(constant, str) and {"query", "eval"} & attributes:
-            names.update(_PANDAS_VARIABLE.findall(constant))
-        elif isinstance(constant, CodeType):
-            inner = _names_in(constant)
-            names.update(inner.globals)
-            attributes |= inner.attributes
-            imports += inner.imports
-    return _Names(sorted(names), attributes, imports)
+    texts = [constant for constant in code.co_consts if isinstance(constant, str)]
+    for inner in (_names_in(c) for c in code.co_consts if isinstance(c, CodeType)):
+        names.update(inner.globals)
+        attributes |= inner.attributes
+        imports += inner.imports
+        texts += inner.texts
+    return _Names(sorted(names), attributes, imports, texts)
+
+
+def _named_in(values: list[Any], names: _Names) -> list[str]:
+    """Return the variables that pandas or numexpr may look up for an expression in text."""
+    if not {"query", "eval", "evaluate"} & names.attributes:
+        return []
+    pattern = r"\w+" if {"eval", "evaluate"} & names.attributes else r"@(\w+)"
+    return sorted(re.findall(pattern, " ".join(v for v in values if isinstance(v, str))))
 
 
 def _own_imports(function: Any, imports: list[Import]) -> Iterator[tuple[Import, ModuleType]]:
     namespace = function.__globals__
     for name, wanted, dots in imports:
-        with suppress(ImportError):  # that is for the function to meet, or to handle
-            if would_be_own(
-                importlib.util.resolve_name("." * dots + name, namespace.get("__package__"))
-            ):
+        try:
+            full_name = importlib.util.resolve_name("." * dots + name, namespace.get("__package__"))
+            if would_be_own(full_name):
                 module = function.__builtins__["__import__"](name, namespace, None, wanted, dots)
                 yield (name, wanted, dots), module
+        except ImportError as error:  # yet it may be found when the function runs
+            raise UncapturableError(
+                f"{function.__name__} imports {name}, which fails here"
+            ) from error

@@ -22,6 +22,7 @@ from camels_lake.results.capture.contents import (
     class_contents,
     enum_members,
     function_contents,
+    installed_home,
     module_contents,
 )
 from camels_lake.results.capture.ownership import import_path, is_copied, own_extension
@@ -33,6 +34,8 @@ _PLAIN = {type(None), bool, int, float, complex, str, range, type(...)}
 _HEAP_TYPE = 1 << 9  # the flag of a class that Python code can have made
 _LARGEST_SHARE = 0.25  # of the memory budget, for an array that is held three times once copied
 _NO_BEHAVIOUR = {"__module__", "__doc__", "__orig_bases__", "__parameters__", "__type_params__"}
+# A copied quantity of Pint joins another registry, and Numba cannot make a jitclass again.
+_UNFAITHFUL = "pint.", "numba.experimental.jitclass"
 _METHOD_GENERATORS = "dataclasses", "collections", "enum"
 
 
@@ -94,6 +97,8 @@ class Fingerprinter:
             return ["dict", self._each(value), self._each(value.values())]
         if kind in (set, frozenset):
             return [kind.__name__, sorted(map(self.of, value))]
+        if f"{kind.__module__}.".startswith(_UNFAITHFUL) and not import_path(value):
+            raise UncapturableError(f"a copy of a {kind.__name__} would not behave as it does")
         if kind is np.ndarray or issubclass(kind, np.generic):
             return [kind.__name__, self._of_array(np.asarray(value))]
         if issubclass(kind, PurePath):
@@ -139,7 +144,9 @@ class Fingerprinter:
             contents.attributes,
         )
         code = code_fingerprint(function.__code__), self._each(built_ins_used(function))
-        return ["function", function.__name__, code, list(map(self.of_variables, variables))]
+        # A fault inside a library's wrapper is that of the user's variable which holds the wrapper.
+        describe = self.of if installed_home(function) else self.of_variables
+        return ["function", function.__name__, code, list(map(describe, variables))]
 
     def _of_class(self, cls: type) -> object:
         members = {
@@ -159,13 +166,23 @@ class Fingerprinter:
         ]
 
     def _of_object(self, value: Any) -> object:
-        parts = reduction(value)
+        parts = _scipy_state(value) or reduction(value)
         if isinstance(parts, str):
             module = pickle.whichmodule(value, parts)  # type: ignore[attr-defined]
             if is_copied(module):
                 raise UncapturableError("it is pickled only by its name")
             return _named(module, parts)
         return self._each(list(part) if isinstance(part, Iterator) else part for part in parts)
+
+
+def _scipy_state(value: Any) -> tuple[object, ...] | None:
+    """Return what defines a spline or k-d tree, whose pickles also hold uninitialised memory."""
+    kind = type(value)
+    if kind.__module__.startswith("scipy.") and kind.__name__.endswith("UnivariateSpline"):
+        return kind, value.get_knots(), value.get_coeffs(), value.get_residual(), value.ext
+    if kind.__module__.startswith("scipy.") and kind.__name__.endswith("KDTree"):
+        return kind, value.data, value.indices, value.leafsize, value.boxsize
+    return None
 
 
 def _named(module: str, name: str = "") -> object:

@@ -3,6 +3,7 @@
 import functools
 import importlib.machinery
 import importlib.util
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -29,12 +30,15 @@ def is_own(module_name: object) -> bool:
 
 
 def would_be_own(module_name: str) -> bool:
-    """Return the same for a module that may not have been imported, without importing it."""
+    """Return the same for a module that may not have been imported, without importing it.
+
+    One that cannot be found counts as the user's, since their function may extend `sys.path`.
+    """
     top = module_name.partition(".")[0]
     if top in sys.modules:
         return is_own(module_name)
     if (spec := importlib.util.find_spec(top)) is None:
-        return False
+        return True
     paths = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
     return any(not _is_installed(path, top) for path in paths)
 
@@ -45,8 +49,13 @@ def _is_installed(file: str, module_name: str) -> bool:
     if _PACKAGE_FOLDERS & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib")):
         return True
     depth = module_name.count(".") + (path.stem == "__init__")
-    roots = path.parents[depth : depth + 1]
-    return any(any(root.glob("*.dist-info")) for root in roots)  # as `pip install --target` leaves
+    # `pip install --target` leaves a record of each package beside it.
+    top = module_name.partition(".")[0]
+    listed = re.compile(rf"^{re.escape(top)}[./]", re.MULTILINE)
+    records = (
+        r for root in path.parents[depth : depth + 1] for r in root.glob("*.dist-info/RECORD")
+    )
+    return any(listed.search(record.read_text(errors="replace")) for record in records)
 
 
 def own_extension(module_name: object) -> Path | None:

@@ -40,6 +40,8 @@ def corrected_reduction(value: Any) -> tuple[Any, ...] | None:
         return (_array_with, (np.asarray(value), kind, attributes)) if attributes else None
     if kind.__module__ == "numba.core.serialize" and hasattr(value, "states"):
         return kind, (value.ctor, value.states)  # of a ufunc, which Numba would pickle by itself
+    if kind is np.random.RandomState and value is _global_random_state():  # as SciPy's `norm` has
+        return _global_random_state, ()
     if kind is typing.TypeVar:
         return typing.TypeVar, (value.__name__,)
     if kind is typing.NewType:
@@ -60,6 +62,10 @@ def numba_arguments(value: Any) -> tuple[FunctionType, list[Any], dict[str, Any]
     is_lazy = value._can_compile  # Numba has no public name for it
     signatures = [] if is_lazy else value.nopython_signatures
     return value.py_func, signatures, value.targetoptions | {"locals": value.locals}
+
+
+def _global_random_state() -> Any:
+    return np.random.normal.__self__  # type: ignore[attr-defined]
 
 
 def _cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
