@@ -14,6 +14,8 @@ def particles_per_side(rows: tuple[int, ...]) -> int:
 
 
 class Header(msgspec.Struct, frozen=True):
+    """What a snapshot says of its box and particles, in the file's own units."""
+
     frame: Frame
     box_size: float  # in the file's own length unit
     rows: tuple[int, ...]  # by particle type, over all pieces

@@ -6,6 +6,8 @@ from camels_lake.schema import load
 
 
 class MapField(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A named map: the `sum` of a product of fields over a `species`, `per` a weight or area."""
+
     species: str
     sum: str
     units: tuple[str, ...]
