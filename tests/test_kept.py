@@ -145,6 +145,18 @@ def test_results_are_given_up_only_by_force(site):
     assert len(site.verify().done) == 1
 
 
+def test_giving_up_one_box_s_results_spares_its_twin_s_and_its_whole_run_s(tmp_path):
+    cl.synthetic.write_archive(tmp_path / "source", particles=4, products=["snapshot", "sfr"])
+    cl.ingest(tmp_path / "source", lake := tmp_path / "lake", progress=False)
+    opened = cl.open_lake(lake)
+    opened.power_spectrum().compute(), opened.nbody.power_spectrum().compute()
+    opened.apply(cl.stats.star_formation_rate_density).compute()
+    cl.drop_particles(lake, products=iter(["snapshot", "sfr"]))
+    assert len(cl.drop_particles(lake, z=0, products=["results"], force=True).units) == 1
+    left = {(result.suite, result.snapshot) for result in cl.kept_results(lake)}
+    assert left == {("IllustrisTNG", -1), ("IllustrisTNG_DM", 90)}
+
+
 def test_numpy_s_numbers_find_the_results_of_python_s(site):
     expected = site.open().power_spectrum(mesh=8).values, kept(site.open(), shift=2)
     maps = site.open().maps("Mgas", 4, center=(1, 2, 3), width=5).Mgas.values

@@ -15,8 +15,8 @@ from camels_lake.ingestion.request import Request
 from camels_lake.results.cache import Cache
 from camels_lake.results.keeping import Keeping
 from camels_lake.results.result_dependencies import twins_held
-from camels_lake.schema.choices import Choice, Names, items_in, names_in
-from camels_lake.schema.products import KEPT, MEMBERS, SNAPSHOT
+from camels_lake.schema.choices import Choice, Names, names_in
+from camels_lake.schema.products import KEPT, MEMBERS, SNAPSHOT, WHOLE_RUN
 from camels_lake.schema.suites import natural_key
 from camels_lake.store.attempts import Attempt, Freed, Needs, attempts_in, clear
 from camels_lake.store.log import Log, RunKey, UnitKey
@@ -72,7 +72,7 @@ def drop_particles(
     """
     check_flags({"dry_run": dry_run, "force": force}, "dry_run force")
     log, freed = Log.open(open_for_writing(lake)), Freed(dry_run)
-    if items_in("products", products, str, "a name") == [KEPT]:
+    if isinstance(products, str | list | tuple) and products in (KEPT, [KEPT], (KEPT,)):
         _give_up_results(log, selecting(suite, volume, set, run, snapshot, z, None), force, freed)
         return freed
     request = selecting(suite, volume, set, run, snapshot, z, products)
@@ -147,7 +147,13 @@ def _drop(
 
 
 def _give_up_results(log: Log, request: Request, force: bool, freed: Freed) -> None:
-    keys = ((run, KEPT, number) for run, number in chosen_boxes(log, request))
+    """Unlike data, results do not bring along those of twins, or an output those of its run."""
+    has_outputs = request.snapshot is not None or request.z is not None
+    keys = [(run, KEPT, number) for run, number in chosen_boxes(log, request)]
+    twins = _twins_that_came_along(log, keys, request)
+    keys = [
+        key for key in keys if key[0] not in twins and not (has_outputs and key[2] == WHOLE_RUN)
+    ]
     if not (units := {key: unit for key in keys if (unit := log.unit(*key))}):
         raise MissingDataError(f"{log.storage.location} keeps no results in this selection.")
     if not force:
@@ -173,7 +179,7 @@ def _label(key: UnitKey) -> str:
     return unit_label(key[0], key[2], key[1])
 
 
-def _twins_that_came_along(log: Log, units: dict[UnitKey, Unit], request: Request) -> set[RunKey]:
+def _twins_that_came_along(log: Log, units: Iterable[UnitKey], request: Request) -> set[RunKey]:
     """Return the chosen N-body runs that are twins of other chosen runs, and were not named."""
     named = names_in("suite", request.suite, {key[0] for key in log.runs}) or []
     runs, twins = {key[0] for key in units}, twins_held(log)

@@ -67,7 +67,8 @@ class CachedEntry:
         """Delete the record, and then the large arrays."""
         self.storage.remove([self.layout.entry_path(self.box, self.digest)])
         for folder in self.entry.folders if self.entry else ():
-            self.storage.delete(folder)
+            if self.layout.large_file.fullmatch(f"{folder}/zarr.json"):  # others write records too
+                self.storage.delete(folder)
 
 
 def cached_entry(storage: Storage, layout: Layout, name: tuple[str, str]) -> CachedEntry:

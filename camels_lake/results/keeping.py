@@ -100,6 +100,7 @@ class Keeping:
         """
         log, lost = self._log, []
         if self._wanted:
+            log.check_writable()
             log.marker = upgrade_marker(log.storage, log.marker)
         for box, wanted in self._wanted.items():
             while (failed := self._try(box, wanted)) is None:
