@@ -3,10 +3,11 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.14
 UV := .tools/bin/uv
 RUN := $(UV) run --locked --compile-bytecode --python .tools/bin/python
-SUITE := -q -n 2 --dist loadfile tests/test_*.py
+SUITE := -q -n 2 --dist loadfile
+STORED := tests/test_dependencies.py tests/test_format_1.py
 
 .PHONY: demo docs gallery gpu-report lint benchmark
-.PHONY: test test-deploy test-docs test-gpu test-learn test-newest test-release
+.PHONY: test test-deploy test-docs test-gpu test-learn test-newest test-release test-stored
 
 demo: $(UV)
 	$(RUN) --no-dev camels-lake demo demo
@@ -23,13 +24,17 @@ gallery: $(UV)
 	done
 
 test: $(UV)
-	$(RUN) pytest $(SUITE)
+	$(RUN) pytest $(SUITE) $(filter-out $(STORED),$(wildcard tests/test_*.py))
 
-# The same tests on another Python, with the newest of every dependency in place of uv.lock's.
+# Asks every built-in statistic again after each kind of change, and of a lake of format 1.
+test-stored: $(UV)
+	$(RUN) pytest $(SUITE) $(STORED)
+
+# Both of those on another Python, with the newest of every dependency in place of uv.lock's.
 test-newest: $(UV)
 	$(UV) venv --quiet --clear --python $(NEWEST_PYTHON) .newest
 	$(UV) pip install --quiet --compile-bytecode --python .newest/bin/python --group dev --editable .
-	.newest/bin/pytest $(SUITE)
+	.newest/bin/pytest $(SUITE) tests/test_*.py
 
 # Builds the package, installs it afresh in three ways, and runs docs/tasks.md on each.
 test-release: $(UV)
