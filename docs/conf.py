@@ -14,7 +14,7 @@ extensions = [
     "sphinx.ext.autodoc",
     "sphinx.ext.napoleon",
     "sphinx_click",
-    "public_names",
+    "reference_pages",
     "root_pages",
 ]
 myst_heading_anchors = 3

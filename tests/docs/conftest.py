@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from examples import ROOT
@@ -31,6 +32,8 @@ def once(tmp_path_factory, worker_id):
 @pytest.fixture(scope="session")
 def demo(once):
     """At its real size, since smaller boxes leave some figures without a halo."""
+    if existing := os.environ.get("CAMELS_LAKE_TEST_DEMO"):  # spares a minute at each try
+        return Path(existing)
     command = [sys.executable, "-m", "camels_lake", "demo"]
     return once("demo", lambda folder: subprocess.run([*command, folder], check=True))
 

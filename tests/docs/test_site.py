@@ -1,71 +1,17 @@
 """The site builds strictly and holds the whole public surface, and links work in the repository."""
 
-import inspect
 import re
 import subprocess
 import sys
-import typing
-from importlib import import_module
 
 import pytest
 from examples import PAGES, ROOT
-from sphinx.ext.autodoc import mock
+from public_names import public_names
 from sphinx.util.inventory import InventoryFile
 
-import camels_lake as cl
 from camels_lake.cli import main
 
 pytestmark = pytest.mark.xdist_group("site")
-# Only `apply` looks into one; a reader calls it like the function that it wraps.
-OPAQUE = {"Statistic"}
-
-
-def hidden(name, member):
-    return name.startswith("_") or ":meta private:" in (inspect.getdoc(member) or "")
-
-
-def members(kind):
-    """The methods and properties that we wrote."""
-    return {
-        name: getattr(member, "fget", None) or getattr(member, "func", None) or getattr(kind, name)
-        for name, member in vars(kind).items()
-        if (inspect.isroutine(member) or isinstance(member, property)) and not hidden(name, member)
-    }
-
-
-def returned_classes(annotation):
-    for part in typing.get_args(annotation):
-        yield from returned_classes(part)
-    ours = inspect.isclass(annotation) and annotation.__module__.startswith("camels_lake")
-    if ours and annotation.__name__ not in OPAQUE:
-        yield annotation
-
-
-def public_surface():
-    """By dotted name: all that is exported, the classes that it returns, and their members."""
-    found, waiting = {}, [("camels_lake", cl)]
-    while waiting:
-        name, thing = waiting.pop(0)
-        if inspect.isclass(thing) and thing in found.values():
-            continue
-        found[name] = thing
-        if inspect.ismodule(thing):
-            exported = [(f"{name}.{each}", getattr(thing, each)) for each in thing.__all__]
-            waiting[:0] = [(n, v) for n, v in exported if callable(v) or inspect.ismodule(v)]
-        elif inspect.isclass(thing):
-            waiting += [(f"{name}.{each}", member) for each, member in members(thing).items()]
-        else:
-            kinds = returned_classes(inspect.signature(thing).return_annotation)
-            waiting += [(f"{kind.__module__}.{kind.__name__}", kind) for kind in kinds]
-    return {name: thing for name, thing in found.items() if not inspect.ismodule(thing)}
-
-
-@pytest.fixture(scope="module")
-def surface():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(ROOT / "docs")
-        with mock(import_module("conf").autodoc_mock_imports):
-            return public_surface()
 
 
 @pytest.fixture(scope="module")
@@ -77,17 +23,10 @@ def site(tmp_path_factory):
     return folder
 
 
-def test_every_public_name_has_a_docstring(surface):
-    assert {"camels_lake.Lake.sel", "camels_lake.learn.Model.test"} <= surface.keys()
-    made_up = re.compile(r"\w+\(.*\)")  # what a dataclass or a named tuple writes for itself
-    docs = {name: inspect.getdoc(thing) for name, thing in surface.items()}
-    assert [name for name, doc in docs.items() if not doc or made_up.fullmatch(doc)] == []
-
-
-def test_every_public_name_is_in_the_reference(surface, site):
+def test_every_public_name_is_in_the_reference(site):
     inventory = InventoryFile.loads((site / "objects.inv").read_bytes(), uri="").data
     listed = {name for kind, names in inventory.items() if kind[:3] == "py:" for name in names}
-    assert sorted(surface.keys() - listed) == []
+    assert sorted(public_names().keys() - listed) == []
 
 
 def test_every_command_and_option_is_in_the_reference(site):

@@ -1,0 +1,7 @@
+"""Parameters of the calls that read particles."""
+
+SPECIES = """
+"""
+
+UNITS = """
+"""
