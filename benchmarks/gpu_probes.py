@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 import camels_lake as cl
-from camels_lake.resources import cores, in_order
+from camels_lake.resources import cores, thread_map
 from camels_lake.stats.clouds import Tracer, cloud_of
 
 _SAMPLE_EVERY = 0.05  # seconds
@@ -109,7 +109,7 @@ def stages(statistic: Callable[..., Any], box: cl.Box, *arguments: Any) -> dict[
         return call
 
     def decoded(*given: Any, **options: Any) -> Iterator[Any]:
-        with closing(in_order(*given, **options)) as blocks:
+        with closing(thread_map(*given, **options)) as blocks:
             while True:
                 with watch.stage("waiting for particles to be read"):
                     block = next(blocks, None)
@@ -118,7 +118,7 @@ def stages(statistic: Callable[..., Any], box: cl.Box, *arguments: Any) -> dict[
                 yield block
 
     with ExitStack() as patches:
-        patches.enter_context(patch.object(card, "in_order", decoded))
+        patches.enter_context(patch.object(card, "thread_map", decoded))
         for owner, attribute, name in [
             (Kernel, "launch", None),
             (fft, "transform_planes", "FFT of the planes"),
@@ -141,7 +141,7 @@ def transfers(box: cl.Box) -> tuple[int, Timing, float]:
     blocks = list(cloud.read(0, cloud.slabs))
 
     def read() -> list[int]:
-        decoded = in_order(card.decode, blocks, ahead=2 * cores())
+        decoded = thread_map(card.decode, blocks, ahead=2 * cores())
         return [sum(column.nbytes for column in columns) for columns in decoded]
 
     with card.task():

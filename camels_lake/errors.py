@@ -7,6 +7,7 @@ import numbers
 import reprlib
 import traceback
 from collections.abc import Collection, Iterable
+from importlib.util import find_spec
 from typing import Any, Literal
 
 # Whether a failure needs a person, or its files are still arriving, or another try may work.
@@ -64,6 +65,10 @@ class StorageError(LakeError):
 
 class ResourceError(LakeError):
     """The job does not fit in the memory or disk at hand."""
+
+
+class MissingExtraError(LakeError, ImportError):
+    """A feature needs optional libraries that are not installed."""
 
 
 class IngestError(LakeError):
@@ -134,12 +139,24 @@ def check_choice(kind: str, name: object, known: Collection[str]) -> None:
         raise UsageError(unknown(kind, name, known))
 
 
-def check_count(word: str, value: Any, least: int, most: int) -> None:
-    """Raise a UsageError unless `value` is a whole number in the range."""
+def check_count(word: str, value: Any, least: int, most: int | None = None) -> None:
+    """Raise a UsageError unless `value` is a whole number from `least` to `most`, if given."""
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not (whole and least <= value <= most):
-        raise UsageError(
-            f"{word} is a whole number from {least:,} to {most:,}, not {shown(value)}."
+    if not (whole and least <= value and (most is None or value <= most)):
+        allowed = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+        raise UsageError(f"{word} is a whole number {allowed}, not {shown(value)}.")
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Raise a MissingExtraError unless the optional `modules`, which `extra` installs, are there.
+
+    `purpose` starts the message, as in "Writing Parquet".
+    """
+    missing = [module for module in modules if find_spec(module) is None]
+    if missing:
+        raise MissingExtraError(
+            f"{purpose} needs {listing(missing)}, from the extra `{extra}`. In the project's "
+            f'folder, run `pip install ".[{extra}]"`.'
         )
 
 

@@ -67,17 +67,8 @@ SEED = Limit("Seed of rotations, splits and loaders", 2**63 - 1, 0)
 # Learning
 MODEL_SEED = Limit("Seed of a baseline or of a synthetic archive", 2**31 - 1, 0)
 LINKS = Limit("Edges of one graph", 10**8, 0)
-BATCH = Limit("Samples in a batch", 10**7)
-STEPS = Limit("Epochs, trials and other counts of a training", 10**7)
-WIDTH = Limit("Width of a network", 4096)
-DEPTH = Limit("Layers of a network, or members of an ensemble", 64)
-FOREST = Limit("Trees of a random forest", 10_000, 50)
 DRAWS = Limit("Draws from posteriors, of all samples together", 10**8)
 
-# Pictures
-PANELS = Limit("Columns or rows of panels", 64)
-CURVES = Limit("Branches or responses to draw", 10_000)
-DPI = Limit("Dots per inch", 600, 20)
 
 # Machines and synthetic data
 THREADS = Limit("Threads or workers", 4096)

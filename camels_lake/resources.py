@@ -3,13 +3,15 @@
 import os
 import resource
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
@@ -25,6 +27,9 @@ BUDGET_SHARE = 0.6
 
 # A thread that gets Ctrl-C just as it falls asleep misses it, so no wait may be endless.
 WAKE_EVERY = 0.1
+
+REQUESTS_AT_ONCE = 32
+_TOLERATED_WAIT = 0.01  # seconds that local reads may wait before more threads are started
 
 
 class _ThreadState(threading.local):
@@ -89,7 +94,7 @@ def _result(future: Future[R]) -> R:
     return future.result()
 
 
-def in_order(
+def thread_map(
     work: Callable[[T], R], items: Iterable[T], *, ahead: int | None = None
 ) -> Generator[R, None, None]:
     """Yield `work(item)` in order, computing at most `ahead` items at once on the shared pool."""
@@ -112,33 +117,66 @@ def in_order(
         wait([] if on_pool_thread() else running)
 
 
-def in_lanes(work: Callable[[Iterator[T]], R], items: Iterable[T], lanes: int) -> list[R]:
-    """Call `work` on up to `lanes` threads that draw from one queue, each with its own scratch."""
+def thread_for_each(
+    work: Callable[..., object],
+    items: Iterable[Any],
+    *,
+    threads: int | None = None,
+    scratch: Callable[[], Any] | None = None,
+) -> None:
+    """Call `work(item)` for its effect on every item, in any order and on at most `threads` cores.
+
+    This is `thread_map` over the threads, which take items from one queue, so an item costs far
+    less than a future. With `scratch`, each thread calls that once to make its own buffers, and
+    the calls are `work(item, buffers)`.
+    """
     queue = deque(items)
 
-    def draw() -> Iterator[T]:
-        while True:
-            try:
-                item = queue.popleft()
-            except IndexError:
-                return
-            yield item
-
-    def lane(_: int) -> R:
+    def drain_queue(_: int) -> None:
         try:
-            return work(draw())
+            buffers = () if scratch is None else (scratch(),)
+            while True:
+                try:
+                    item = queue.popleft()
+                except IndexError:
+                    return
+                work(item, *buffers)
         finally:
-            queue.clear()  # after a failure, the other lanes stop too
+            queue.clear()  # after a failure, the other threads stop too
 
+    thread_count = min(cores() if threads is None else max(1, threads), cores(), len(queue))
     try:
-        return list(in_order(lane, range(max(1, min(lanes, cores(), len(queue))))))
+        list(thread_map(drain_queue, range(thread_count)))
     finally:
         queue.clear()
 
 
-def for_each(work: Callable[[T], object], items: Sequence[T]) -> None:
-    """Call `work` on every item, on all cores and in any order. It is cheaper than `in_order`."""
-    in_lanes(lambda drawn: deque(map(work, drawn), maxlen=0), items, cores())
+def io_map(work: Callable[[T], R], items: Iterable[T], *, remote: bool = True) -> Iterator[R]:
+    """Yield `work(item)` in order, where the work is a few small reads or requests.
+
+    Many items wait for their replies at once. If the files are not `remote`, the calling thread
+    works alone, which is quicker, until it finds that it mostly waits, as on a cold disk.
+    """
+    items = iter(items)
+    if not remote:
+        yield from _map_until_slow(work, items)
+    while len(batch := list(islice(items, 16 * REQUESTS_AT_ONCE))) > 1:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE, "camels-lake-request") as pool:
+            yield from pool.map(work, batch)
+    yield from map(work, batch)
+
+
+def _map_until_slow(work: Callable[[T], R], items: Iterator[T]) -> list[R]:
+    """Return `work(item)` of the first items, stopping once most of the time goes in waiting."""
+    results = []
+    with taking_turns(timeout=1):
+        start, busy_before = time.perf_counter(), time.thread_time()
+        for item in items:
+            results.append(work(item))
+            elapsed = time.perf_counter() - start
+            if elapsed > _TOLERATED_WAIT + 3 * (time.thread_time() - busy_before):
+                break
+    return results
 
 
 @cache
@@ -148,13 +186,13 @@ def _turn(process: int) -> "threading.RLock":
 
 
 @contextmanager
-def taking_turns(patience: float = 10) -> Iterator[None]:
+def taking_turns(timeout: float = 10) -> Iterator[None]:
     """For many short calls that each release the GIL, such as small reads.
 
     Two threads of them take longer than one, handing the interpreter back and forth. After so many
     seconds of waiting the block runs anyway, since the thread in turn may be waiting for it.
     """
-    has_turn = (turn := _turn(os.getpid())).acquire(timeout=patience)
+    has_turn = (turn := _turn(os.getpid())).acquire(timeout=timeout)
     try:
         yield
     finally:

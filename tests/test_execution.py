@@ -130,7 +130,7 @@ def test_items_come_back_as_they_finish(monkeypatch):
 
 def test_work_may_fan_out_on_the_shared_pool():
     def work(_):
-        helpers = set(resources.in_order(lambda _: threading.get_ident(), range(4)))
+        helpers = set(resources.thread_map(lambda _: threading.get_ident(), range(4)))
         return helpers, threading.get_ident()
 
     assert all(own not in helpers for _, (helpers, own) in each(work, range(8)))
@@ -155,7 +155,7 @@ def test_ctrl_c_stops_promptly(sent_to):
     script = f"""
 import os, signal, threading, time
 from camels_lake.execution.tasks import run_each
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may ignore it
 both = threading.Barrier(2)
 def work(item):
@@ -166,7 +166,7 @@ def work(item):
             os.kill(os.getpid(), signal.SIGINT)
         else:
             signal.pthread_kill(threading.get_ident(), signal.SIGINT)
-    list(in_order(time.sleep, [0.02] * 10_000))
+    list(thread_map(time.sleep, [0.02] * 10_000))
 list(run_each(work, range(100), name="sleep", describe="Sleeping"))
 """
     environment = os.environ | {"CAMELS_LAKE_THREADS": "2"}

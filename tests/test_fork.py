@@ -7,7 +7,7 @@ import pytest
 from sites import Site
 
 import camels_lake as cl
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.sources.rockstar import read_list
 
 
@@ -17,7 +17,7 @@ def work(root):
     site.ingest(fields="mass")
     (root / "list").write_text("#ID Mvir\n7 1.5e12\n")
     assert read_list(root / "list")[1]["Mvir"].tolist() == [1.5e12]
-    assert list(in_order(abs, [-1, -2, -3])) == [1, 2, 3]
+    assert list(thread_map(abs, [-1, -2, -3])) == [1, 2, 3]
     return cl.open_lake(site.lake, cache=False).power_spectrum(mesh=8).values
 
 

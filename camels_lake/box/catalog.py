@@ -18,12 +18,11 @@ from camels_lake.errors import (
     listing,
     unknown,
 )
-from camels_lake.resources import memory, retain_freed_blocks
+from camels_lake.resources import io_map, memory, retain_freed_blocks
 from camels_lake.schema.fields import UNIT_SYSTEMS, Frame, Units, scaled
 from camels_lake.schema.halos import HALO_FIELDS, KINDS, VECTORS, components_of, halo_quantity
 from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
 from camels_lake.schema.products import ROW
-from camels_lake.store.network import side_by_side
 from camels_lake.store.stack import FieldReader, Rows, SheetStack, shared
 from camels_lake.store.units import redshift_of
 
@@ -140,7 +139,7 @@ def open_manifests(boxes: Sequence[Snapshot], product: str) -> bool:
         contents = read_while_quick([f"{folder}/{key}" for _, key in unread])
     for (box, key), data in zip(unread, contents, strict=False):
         box.take_manifest(product, key, data)
-    list(side_by_side(lambda pair: pair[0].sheets(product), unread[len(contents) :]))
+    list(io_map(lambda pair: pair[0].sheets(product), unread[len(contents) :]))
     return len(contents) < len(unread)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from camels_lake.resources import in_order, memory
+from camels_lake.resources import memory, thread_map
 from camels_lake.store.columns import CHUNK_ROWS
 from camels_lake.store.manifest import BLOCK_ROWS
 
@@ -106,7 +106,7 @@ def read_rows(fields: Sequence[Field], rows: np.ndarray) -> list[np.ndarray]:
         for leaf, values in leaves.items():
             leaf.make(start, stop, np.empty).take(picks, 0, values[part], "clip")
 
-    for _ in in_order(fill, _stretches(rows) if len(rows) and leaves else []):
+    for _ in thread_map(fill, _stretches(rows) if len(rows) and leaves else []):
         pass
     return evaluate(fields, leaves)
 

@@ -17,7 +17,7 @@ from camels_lake.box.fields import Field, evaluate, leaves_of, read_together
 from camels_lake.box.snapshot import Snapshot
 from camels_lake.errors import MissingDataError, UsageError, check_choice, unknown
 from camels_lake.kernels.blocks import Block
-from camels_lake.resources import cores, in_order, retain_freed_blocks
+from camels_lake.resources import cores, retain_freed_blocks, thread_map
 from camels_lake.schema.fields import (
     COMMON_FIELDS,
     FIELDS,
@@ -355,7 +355,9 @@ class Particles:
         retain_freed_blocks()
         ahead = min(cores() + 1, _MOST_BLOCKS_AHEAD)
         if not self.stored_rows or self.species in ("stars", "wind"):
-            return in_order(lambda block: self.load(fields, *block[:2]), self.blocks(), ahead=ahead)
+            return thread_map(
+                lambda block: self.load(fields, *block[:2]), self.blocks(), ahead=ahead
+            )
         eager = {name: field for name, field in fields.items() if name != SOURCE_ROW}
         source_rows = self._reader.column(self.kind, SOURCE_ROW)
 
@@ -364,7 +366,7 @@ class Particles:
             arrays = dict(zip(eager, read_together([*eager.values()], start, stop), strict=True))
             return self.dataset(fields, arrays | {SOURCE_ROW: lazy_rows(source_rows, start, stop)})
 
-        return in_order(load, self.blocks(), ahead=ahead)
+        return thread_map(load, self.blocks(), ahead=ahead)
 
     def load(self, fields: dict[str, Field], start: int, stop: int) -> "xr.Dataset":
         """:meta private:"""

@@ -8,7 +8,7 @@ import numpy as np
 
 from camels_lake.box.particles import Particles
 from camels_lake.kernels.blocks import ROWS, ReusedBuffers
-from camels_lake.resources import cores, in_order, memory, retain_freed_blocks
+from camels_lake.resources import cores, memory, retain_freed_blocks, thread_map
 from camels_lake.schema.fields import Units
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.where import parse
@@ -99,6 +99,6 @@ class Stream:
             if count
             for first in range(start, stop, step)
         ]
-        for sums in in_order(part, spans, ahead=at_once):
+        for sums in thread_map(part, spans, ahead=at_once):
             total += sums
         return total

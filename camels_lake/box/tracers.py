@@ -13,7 +13,7 @@ from camels_lake.box.particles import JOINED_AT_ONCE, Particles
 from camels_lake.box.visits import Visits
 from camels_lake.errors import LakeError, SourceError
 from camels_lake.kernels.join import ABSENT, IdIndex
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES, Units
 
 _PARENT = "Parent"
@@ -40,7 +40,7 @@ def matches(particles: Particles, name: str, index: IdIndex) -> Iterator[tuple[n
         rows = np.flatnonzero(places != ABSENT)
         return rows + block[0], places[rows]
 
-    return in_order(find, particles.blocks())
+    return thread_map(find, particles.blocks())
 
 
 def _locate(parents: list[Particles], wanted: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from camels_lake.kernels.cutouts import (
     rows_in,
     spans_of,
 )
-from camels_lake.resources import cores, in_order
+from camels_lake.resources import cores, thread_map
 from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS
 
 R = TypeVar("R")
@@ -121,7 +121,7 @@ class Visits:
     def most_rows(self) -> np.ndarray:
         """For each aperture, the rows in the cells that it touches. Reads no particles."""
         counts = np.zeros(len(self.apertures), np.int64)
-        for numbers, spans, edges in in_order(self._spans, self.layers):
+        for numbers, spans, edges in thread_map(self._spans, self.layers):
             counts[numbers] += np.diff(np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))[edges])
         return counts
 
@@ -170,7 +170,7 @@ class Visits:
         def visit(layer: range) -> list[tuple[int, R]]:
             return [(piece.number, work(piece)) for piece in self.pieces(layer)]
 
-        return in_order(visit, self.layers, ahead=2 * cores())
+        return thread_map(visit, self.layers, ahead=2 * cores())
 
 
 def visiting_bytes(particles: Particles, fields: int) -> int:

@@ -10,7 +10,6 @@ import click
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from camels_lake import limits
 from camels_lake.cli.demo import SYNTHETIC_TITLE, is_synthetic
 from camels_lake.cli.words import selection_options
 from camels_lake.errors import LakeError, MissingDataError
@@ -24,8 +23,6 @@ from camels_lake.store.log import Log
 from camels_lake.store.storage import open_storage
 
 Panel = Callable[[Lake, Axes], object]
-
-_DPI = click.IntRange(limits.DPI.least, limits.DPI.most)
 
 
 def figure_script(
@@ -49,7 +46,7 @@ def figure_script(
     @selection_options
     @click.option("--compare", metavar="OTHER", help="Another lake, or a suite or volume of LAKE.")
     @click.option("-o", "--output", type=Path, default=f"{script.stem}.png", show_default=True)
-    @click.option("--dpi", type=_DPI, default=150, show_default=True)
+    @click.option("--dpi", type=click.IntRange(min=1), default=150, show_default=True)
     @click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
     def command(
         lake: str, compare: str, output: Path, dpi: int, overwrite: bool, **words: Any

@@ -21,7 +21,7 @@ from camels_lake.errors import SourceError
 from camels_lake.ingestion.report import drop_command
 from camels_lake.kernels.cutouts import patches_between, survey
 from camels_lake.kernels.join import ABSENT, BYTES_PER_ID, IdIndex
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.sources.tabular import Fields
 from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW
@@ -145,7 +145,7 @@ class _Settlement:
 
         sums, size = np.zeros((len(self.group_of), 2)), particles.header.box_size
         blocks = [slice(start, stop) for start, stop, _ in particles.blocks()]
-        for rows, places, block in in_order(fill, blocks, ahead=3):
+        for rows, places, block in thread_map(fill, blocks, ahead=3):
             if index and (twice := index.claim(places)) is not None:
                 raise self.misfit(
                     f"members go by ID, but the snapshot has duplicate IDs, such as {twice}"

@@ -7,7 +7,7 @@ destination rows in a scratch file, and each bucket is then put in order by itse
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from camels_lake.errors import SourceError, StorageError
 from camels_lake.kernels.cells import find_cells, rank_in_place, runs_of, scatter
-from camels_lake.resources import cores, in_lanes, in_order, memory
+from camels_lake.resources import cores, memory, thread_for_each, thread_map
 from camels_lake.sources.segments import PART_BYTES, Segment
 from camels_lake.sources.snapshot import SourceColumn, SourceTable
 
@@ -101,12 +101,12 @@ def scratch_needed(table: SourceTable, rows: int) -> int:
 
 def rows_of(column: SourceColumn, scratch: Path) -> Rows:
     def stream(consume: Consume) -> None:
-        def lane(segments: Iterator[tuple[int, Segment]]) -> None:
-            for piece_start, segment in segments:
-                for start, rows in segment.parts(scratch):
-                    consume(piece_start + start, rows)
+        def decode(task: tuple[int, Segment]) -> None:
+            piece_start, segment = task
+            for start, rows in segment.parts(scratch):
+                consume(piece_start + start, rows)
 
-        in_lanes(lane, column.segments, _decoders(column)[0])
+        thread_for_each(decode, column.segments, threads=_decoders(column)[0])
 
     return Rows(column.rows, column.dtype, column.row_shape, stream)
 
@@ -115,11 +115,10 @@ def _generated(count: int, like: np.ndarray, make: Callable[[int, int], np.ndarr
     step = max(1, PART_BYTES // like[:1].nbytes)
 
     def stream(consume: Consume) -> None:
-        def lane(starts: Iterable[int]) -> None:
-            for start in starts:
-                consume(start, make(start, min(start + step, count)))
+        def generate(start: int) -> None:
+            consume(start, make(start, min(start + step, count)))
 
-        in_lanes(lane, range(0, count, step), cores())
+        thread_for_each(generate, range(0, count, step))
 
     return Rows(count, like.dtype, like.shape[1:], stream)
 
@@ -217,7 +216,7 @@ def _through_scratch(rows: Rows, places: np.ndarray, scratch: Path) -> Iterator[
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=scratch) as file:
         rows.stream(deal)
-        yield from in_order(gather, starts, ahead=_BUCKETS_AHEAD)
+        yield from thread_map(gather, starts, ahead=_BUCKETS_AHEAD)
 
 
 def _transfer(

@@ -19,7 +19,7 @@ from camels_lake.ingestion.reorder import (
     rows_of,
     spatial_order,
 )
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of, quantity_of
 from camels_lake.schema.header import Header
 from camels_lake.sources.snapshot import SourceTable
@@ -109,7 +109,7 @@ def map_blocks(work: Callable[[np.ndarray], R], storage: Storage, column: Column
     """Apply `work` to each block of a stored column, on all cores."""
     reader, rows = ColumnReader(storage, column), column.shape[0]
     starts = range(0, rows, BLOCK_ROWS)
-    return list(in_order(lambda at: work(reader.read(at, min(at + BLOCK_ROWS, rows))), starts))
+    return list(thread_map(lambda at: work(reader.read(at, min(at + BLOCK_ROWS, rows))), starts))
 
 
 def array_nodes(table: Table, header: Header, folder: str) -> dict[str, Node]:

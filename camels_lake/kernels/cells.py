@@ -6,7 +6,7 @@ import numpy as np
 
 from camels_lake.jit import inline, kernel
 from camels_lake.kernels.machine import prefetch
-from camels_lake.resources import cores, in_order
+from camels_lake.resources import cores, thread_map
 
 # Slabs stay thin even in a small box, so that a fine mesh is painted a few planes at a time.
 _FEWEST_SLABS = 128
@@ -81,9 +81,9 @@ def rank_in_place(keys: np.ndarray, key_count: int) -> np.ndarray:
     parts = np.array_split(keys, min(cores(), 8, 1 + len(keys) // (1 << 20)))
     counts = np.zeros((len(parts), key_count), np.uint32)
     offsets = np.empty(key_count + 1, np.uint32)
-    list(in_order(lambda pair: _count(*pair), zip(parts, counts, strict=True)))
+    list(thread_map(lambda pair: _count(*pair), zip(parts, counts, strict=True)))
     _starts_from_counts(counts, offsets)
-    list(in_order(lambda pair: _take_places(*pair), zip(parts, counts, strict=True)))
+    list(thread_map(lambda pair: _take_places(*pair), zip(parts, counts, strict=True)))
     return offsets
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from camels_lake.jit import inline, kernel
 from camels_lake.kernels.cells import rank_in_place
-from camels_lake.resources import for_each, in_order
+from camels_lake.resources import thread_for_each, thread_map
 
 _STEP = 3  # halvings of the cube for each look-up in the table
 _STEP_BITS = 3 * _STEP
@@ -118,15 +118,15 @@ def sort_along_curve(
         _sort_task(points, tags, cube, out, out_tags)
         return
     places, blocks = np.empty(len(points), np.uint32), _blocks(len(points))
-    for_each(lambda at: _coarse_keys(points[at], cube, _curve_table(), places[at]), blocks)
+    thread_for_each(lambda at: _coarse_keys(points[at], cube, _curve_table(), places[at]), blocks)
     offsets = rank_in_place(places, 1 << _COARSE_STEPS * _STEP_BITS)
-    for_each(lambda at: _scatter(points[at], tags[at], places[at], out, out_tags), blocks)
+    thread_for_each(lambda at: _scatter(points[at], tags[at], places[at], out, out_tags), blocks)
 
     def sort(at: slice) -> None:
         _sort_task(out[at].copy(), out_tags[at].copy(), cube, out[at], out_tags[at])
 
     tasks = _tasks(offsets)
-    for_each(sort, [at for at in tasks if at.stop - at.start <= _MOST_TASK_ROWS])
+    thread_for_each(sort, [at for at in tasks if at.stop - at.start <= _MOST_TASK_ROWS])
     for at in tasks:
         if at.stop - at.start > _MOST_TASK_ROWS:
             _sort_crowded(out[at], out_tags[at], points[at], tags[at])
@@ -167,7 +167,7 @@ def _sort_crowded(
         spare[at], spare_tags[at] = points[at], tags[at]
         return [[column.min(), column.max()] for column in points[at].T]
 
-    bounds = np.array(list(in_order(copy, _blocks(len(points)))))
+    bounds = np.array(list(thread_map(copy, _blocks(len(points)))))
     low, high = bounds.min(axis=(0, 2)), bounds.max(axis=(0, 2))
     if (side := float(np.max(high - low))) > 1e-290:  # below that, dividing by it overflows
         sort_along_curve(spare, spare_tags, Cube._make([*low.tolist(), side]), points, tags)

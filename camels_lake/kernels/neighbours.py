@@ -9,7 +9,7 @@ Lengths here are fractions of the periodic box, and positions are measured from 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from camels_lake.kernels.tree import (
     squared_distance,
     squared_gaps,
 )
-from camels_lake.resources import cores, in_lanes
+from camels_lake.resources import thread_for_each
 
 _TASK_LEAVES = 1 << 10  # a few milliseconds of work
 _MOST_LEAVES = 1024  # around one leaf
@@ -71,17 +71,15 @@ def kth_distances(
     fewer than k points. `choose(tree, k, leaves)` may return the only leaves worth searching.
     """
 
-    def work(starts: Iterator[int]) -> None:
-        scratch = _new_scratch()
-        for start in starts:
-            leaves = np.arange(start, min(start + _TASK_LEAVES, len(tree.points)))
-            leaves = choose(tree, k, leaves) if choose else leaves
-            # Only the two copies depend on the type of `out`, so the search is compiled once.
-            distances = _take(tree.rows, leaves, first, out)
-            _search_leaves(tree, k, leaves, distances, scratch)
-            _put(tree.rows, leaves, first, out, distances)
+    def work(start: int, scratch: _Scratch) -> None:
+        leaves = np.arange(start, min(start + _TASK_LEAVES, len(tree.points)))
+        leaves = choose(tree, k, leaves) if choose else leaves
+        # Only the two copies depend on the type of `out`, so the search is compiled once.
+        distances = _take(tree.rows, leaves, first, out)
+        _search_leaves(tree, k, leaves, distances, scratch)
+        _put(tree.rows, leaves, first, out, distances)
 
-    in_lanes(work, range(0, len(tree.points), _TASK_LEAVES), cores())
+    thread_for_each(work, range(0, len(tree.points), _TASK_LEAVES), scratch=_new_scratch)
 
 
 def _new_scratch() -> _Scratch:

@@ -7,7 +7,7 @@ plane on as soon as it is whole. Nothing is atomic, and the mesh itself is never
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from camels_lake.kernels.blocks import Block, ReusedBuffers
 from camels_lake.kernels.cells import box_fraction
 from camels_lake.kernels.machine import add_pair, prefetch
 from camels_lake.kernels.windows import first_node_offset, node_weight
-from camels_lake.resources import in_lanes, retain_freed_blocks
+from camels_lake.resources import retain_freed_blocks, thread_for_each
 
 _BATCH = 1024
 _AHEAD = 24
@@ -102,23 +102,27 @@ class Painter:
         seams = _Seams(self.stretches, self.mesh)
         retain_freed_blocks()
 
-        def lane(stretches: Iterator[_Stretch]) -> None:
-            planes, buffers = np.zeros(self._scratch_shape), ReusedBuffers()
+        def new_scratch() -> tuple[np.ndarray, np.ndarray, ReusedBuffers]:
             finished = np.empty((planes_per_call(self.mesh), self.mesh, self.mesh), np.float32)
-            for stretch in stretches:
-                mine = planes[: stretch.planes]
-                for block in cloud.read(stretch.first_slab, stretch.last_slab):
-                    self._deposit(block.on_host(buffers), cloud.size, stretch.first_plane, mine)
-                whole = {
-                    node % self.mesh: plane
-                    for node, plane in enumerate(mine, stretch.first_plane)
-                    if seams.is_whole(stretch, node, plane)
-                }
-                for xs in _consecutive(sorted(whole), len(finished)):
-                    means = [_drain(whole[x], finished[x - xs[0]]) for x in xs]
-                    receive(slice(xs[0], xs[-1] + 1), finished[: len(xs)], means)
+            return np.zeros(self._scratch_shape), finished, ReusedBuffers()
 
-        in_lanes(lane, self.stretches, lanes)
+        def paint_stretch(
+            stretch: _Stretch, scratch: tuple[np.ndarray, np.ndarray, ReusedBuffers]
+        ) -> None:
+            planes, finished, buffers = scratch
+            mine = planes[: stretch.planes]
+            for block in cloud.read(stretch.first_slab, stretch.last_slab):
+                self._deposit(block.on_host(buffers), cloud.size, stretch.first_plane, mine)
+            whole = {
+                node % self.mesh: plane
+                for node, plane in enumerate(mine, stretch.first_plane)
+                if seams.is_whole(stretch, node, plane)
+            }
+            for xs in _consecutive(sorted(whole), len(finished)):
+                means = [_drain(whole[x], finished[x - xs[0]]) for x in xs]
+                receive(slice(xs[0], xs[-1] + 1), finished[: len(xs)], means)
+
+        thread_for_each(paint_stretch, self.stretches, threads=lanes, scratch=new_scratch)
 
     def _deposit(self, points: Points, size: float, first_plane: int, planes: np.ndarray) -> None:
         nodes = (0,) * self.order

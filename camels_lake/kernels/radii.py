@@ -14,7 +14,7 @@ import numpy as np
 from camels_lake.kernels.neighbours import kth_distances
 from camels_lake.kernels.reach import Surroundings
 from camels_lake.kernels.tree import build_tree, tree_bytes
-from camels_lake.resources import for_each, memory
+from camels_lake.resources import memory, thread_for_each
 
 _MARGIN_SPACINGS = 7.5  # enough for a void at 2% of the mean density
 _MOST_TREE_ROWS = 20_000_000  # a species of 256³ fits, and larger trees gain little
@@ -96,7 +96,7 @@ def neighbour_radii(slabs: Slabs, k: int, near: Surroundings | None = None) -> n
     """
     radii = np.empty(slabs.offsets[-1], np.float32)
     # NaN marks a radius that is still wanted. Touching new memory is too slow for one thread.
-    for_each(lambda part: part.fill(np.nan), np.array_split(radii, 1 + (len(radii) >> 19)))
+    thread_for_each(lambda part: part.fill(np.nan), np.array_split(radii, 1 + (len(radii) >> 19)))
     pending = _layers(slabs)
     while pending:
         layer = pending.pop()

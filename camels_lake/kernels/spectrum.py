@@ -6,7 +6,7 @@ A mesh too large for memory is painted several times, keeping one band of k_z ea
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final, NamedTuple
@@ -18,7 +18,7 @@ from camels_lake.kernels.blocks import ReusedBuffers
 from camels_lake.kernels.modes import bin_count, bin_of, bins_of, legendre, mode_weight
 from camels_lake.kernels.paint import Cloud, Painter, planes_per_call
 from camels_lake.kernels.windows import power_correction, shift_phases
-from camels_lake.resources import cores, in_lanes
+from camels_lake.resources import cores, thread_for_each
 
 MULTIPOLES = (0, 2, 4)
 # Without a norm, NumPy would transform float32 in float64, at half the speed.
@@ -134,11 +134,10 @@ def _transform_planes(
         np.fft.fft(modes, axis=1, norm=_NORM, out=modes)
         sums[xs] = means
 
-    def hand_over(cube: np.ndarray, batches: Iterator[slice]) -> None:
-        for batch in batches:
-            means = cube[batch].mean(axis=(1, 2), dtype=np.float64)
-            planes = (cube[batch] - means[:, None, None]).astype(np.float32)
-            receive(batch, planes, means.tolist())
+    def hand_over(cube: np.ndarray, batch: slice) -> None:
+        means = cube[batch].mean(axis=(1, 2), dtype=np.float64)
+        planes = (cube[batch] - means[:, None, None]).astype(np.float32)
+        receive(batch, planes, means.tolist())
 
     if isinstance(field, Cloud):
         painter = _painter(estimator, field.slabs, shift)
@@ -146,7 +145,7 @@ def _transform_planes(
             painter = replace(painter, stretch_planes=mesh, fewest_stretches=2)
         painter.paint(field, receive, lanes)
     else:
-        in_lanes(partial(hand_over, field), _batches(mesh), lanes)
+        thread_for_each(partial(hand_over, field), _batches(mesh), threads=lanes)
     sums *= mesh * mesh
     if low == 0:
         # The mean never enters float32, where its rounding would swamp a smooth early box.
@@ -163,21 +162,19 @@ def _bin_band(
     phase, all_z = shift_phases(mesh)
     phase_z = all_z[low : low + width].astype(np.complex64)
 
-    def lane(batches: Iterator[slice]) -> None:
-        buffers = ReusedBuffers()
-        for ys in batches:
-            buffers.release()
-            part = halves[:, :, :, ys].swapaxes(2, 3)
-            modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
-            modes[:] = part
-            np.fft.fft(modes, axis=3, norm=_NORM, out=modes)
-            for plain, shifted in modes if estimator.interlaced else ():
-                phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
-                _interlace(plain, shifted, phase_xy, phase_z)
-            first, second = (modes[field, 0].view(np.float32) for field in (0, -1))
-            _add_power(first, second, ys.start, low, correction, sums)
+    def bin_rows(ys: slice, buffers: ReusedBuffers) -> None:
+        buffers.release()
+        part = halves[:, :, :, ys].swapaxes(2, 3)
+        modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
+        modes[:] = part
+        np.fft.fft(modes, axis=3, norm=_NORM, out=modes)
+        for plain, shifted in modes if estimator.interlaced else ():
+            phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
+            _interlace(plain, shifted, phase_xy, phase_z)
+        first, second = (modes[field, 0].view(np.float32) for field in (0, -1))
+        _add_power(first, second, ys.start, low, correction, sums)
 
-    in_lanes(lane, _batches(mesh), lanes)
+    thread_for_each(bin_rows, _batches(mesh), threads=lanes, scratch=ReusedBuffers)
 
 
 @vector_kernel

@@ -17,7 +17,7 @@ from camels_lake.kernels.blocks import ROWS, short_ranges
 from camels_lake.kernels.cells import wrapped_position
 from camels_lake.kernels.hilbert import Cube, sort_along_curve
 from camels_lake.kernels.simd import LANES, Vector
-from camels_lake.resources import cores, for_each
+from camels_lake.resources import cores, thread_for_each
 
 NO_ROW = np.iinfo(np.uint32).max  # of the points that pad the last leaf, which lie at NaN
 ROUNDING = 2e-15  # bounds float64's error in a distance, as a fraction of the box
@@ -67,7 +67,7 @@ def build_tree(read: Reader, ranges: Sequence[tuple[int, int]], size: float) -> 
     def finish(node: int) -> None:
         _make_leaves(leaves[node * LANES : (node + _TASK_NODES) * LANES], size, boxes[node:])
 
-    for_each(finish, range(0, widths[1], _TASK_NODES))
+    thread_for_each(finish, range(0, widths[1], _TASK_NODES))
     for below, level in itertools.pairwise(levels[:-1]):
         _enclose(boxes[below:level], boxes[level:])
     return Tree(size, leaves, rows.reshape(-1, LANES), boxes, levels[:-1])
@@ -96,7 +96,7 @@ def _read_sorted(
 
     for first in range(0, len(blocks), _batch_blocks()):
         last = min(first + _batch_blocks(), len(blocks))
-        for_each(partial(load, starts[first]), range(first, last))
+        thread_for_each(partial(load, starts[first]), range(first, last))
         at, count = slice(starts[first], starts[last]), starts[last] - starts[first]
         cube = Cube(0.0, 0.0, 0.0, size)
         sort_along_curve(unsorted[:count], numbers[:count], cube, points[at], rows[at])

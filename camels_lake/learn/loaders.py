@@ -10,14 +10,14 @@ import torch
 from dask.utils import parse_bytes
 
 from camels_lake import limits
-from camels_lake.errors import MissingDataError, UsageError, check_flags
+from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
 from camels_lake.learn.graphs import GraphsSet
 from camels_lake.learn.maps import MapsSet
 from camels_lake.learn.profiles import ProfilesSet
 from camels_lake.learn.sets import TrainingSet
 from camels_lake.learn.spectra import SpectraSet
 from camels_lake.learn.streams import MapStream
-from camels_lake.resources import cores, in_order
+from camels_lake.resources import cores, thread_map
 
 
 class Batch(NamedTuple):
@@ -95,7 +95,7 @@ class _Graphs(Loader):
     data: GraphsSet
 
     def _batches(self, random: np.random.Generator) -> Batches:
-        return in_order(self._batch, self._groups(random), ahead=self.workers)
+        return thread_map(self._batch, self._groups(random), ahead=self.workers)
 
     def _batch(self, rows: np.ndarray) -> GraphBatch:
         x, edges, attributes, u, _ = zip(*map(self.data.graph, rows), strict=True)
@@ -162,7 +162,7 @@ def loader(
     shuffle, augment = (training if flag is None else flag for flag in (shuffle, augment))
     workers = min(2 * cores(), limits.THREADS.most) if workers is None else workers
     check_flags(locals(), "shuffle augment drop_last")
-    limits.BATCH.check("batch_size", batch_size)
+    check_count("batch_size", batch_size, 1)
     limits.SEED.check("seed", seed)
     limits.THREADS.check("workers", workers)
     options: Any = {"shuffle": shuffle, "drop_last": drop_last, "seed": seed, "workers": workers}

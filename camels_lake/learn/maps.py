@@ -18,7 +18,7 @@ from camels_lake.learn.sets import Arrays, TrainingSet
 from camels_lake.learn.split import Split
 from camels_lake.query.index import GRID
 from camels_lake.query.lake import Lake, open_lake
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.schema.choices import items_in
 
 _OWN_OPTIONS = "fields", "published", "monopole", "quadrants", "keep_slabs", "missing"
@@ -58,7 +58,7 @@ class MapsSet(TrainingSet):
         """Read these samples, scaled and standardised, as float32 over (sample, field, u, v)."""
         numbers = np.atleast_1d(np.arange(len(self))[rows])  # type: ignore[index]
         images, pieces = np.empty((len(numbers), *self.shape), np.float32), self.pieces(numbers)
-        read = in_order(lambda piece: self.read_piece(numbers[piece], [0] * len(piece)), pieces)
+        read = thread_map(lambda piece: self.read_piece(numbers[piece], [0] * len(piece)), pieces)
         for piece, samples in zip(pieces, read, strict=True):
             images[piece] = samples
         return images

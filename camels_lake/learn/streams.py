@@ -9,7 +9,7 @@ import numpy as np
 
 from camels_lake.errors import ResourceError, byte_size
 from camels_lake.learn.maps import MapsSet
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 
 Pair = tuple[int, np.ndarray]  # a sample's number, and its pixels
 
@@ -73,7 +73,7 @@ class MapStream:
                 owners[rows] = number
             pieces = np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners)) + 1)
         tasks = [pieces[at : at + self.per_task] for at in range(0, len(pieces), self.per_task)]
-        with closing(in_order(read, tasks, ahead=self.ahead)) as done:
+        with closing(thread_map(read, tasks, ahead=self.ahead)) as done:
             pairs: Iterator[Pair] = (pair for task in done for pair in task)
             if shuffle and len(pieces) < len(self.data):
                 # One block, since samples that are freed at random would fragment the heap.

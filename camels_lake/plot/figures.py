@@ -7,8 +7,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from camels_lake import limits
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, check_count
 
 PANEL_INCHES = (5.6, 4.4)
 UNKNOWN_COLOUR = "0.6"
@@ -36,8 +35,8 @@ def new_figure(columns: int = 1, rows: int = 1, title: str | None = None) -> Fig
 
 
 def laid_out(figure: Figure | None, columns: int, rows: int, title: str | None = None) -> Figure:
-    limits.PANELS.check("columns", columns)
-    limits.PANELS.check("rows", rows)
+    check_count("columns", columns, 1)
+    check_count("rows", rows, 1)
     if figure is None:
         import matplotlib.pyplot as plt  # chooses a back end, so only when one is needed
 

@@ -11,8 +11,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 
-from camels_lake.errors import UsageError, check_choice
-from camels_lake.limits import PANELS
+from camels_lake.errors import UsageError, check_choice, check_count
 from camels_lake.plot.figures import UNKNOWN_COLOUR, as_text, axes_or_new, label_of, laid_out
 from camels_lake.plot.planes import one_plane, show, title_of
 from camels_lake.plot.scales import Limits, Scale, norm_for, with_zeros_lowest
@@ -64,7 +63,7 @@ def panel(maps: xr.Dataset, *, columns: int | None = None, figure: Figure | None
         raise UsageError("There are no fields to draw.")
     if columns is None:
         columns = count if count <= 3 else math.ceil(math.sqrt(count))
-    PANELS.check("columns", columns)
+    check_count("columns", columns, 1)
     figure = laid_out(figure, columns, math.ceil(count / columns), title_of(planes))
     for ax in figure.axes[count:]:
         ax.remove()

@@ -4,8 +4,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from camels_lake import limits
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, check_count
 from camels_lake.plot.figures import as_text, axes_or_new, label_of
 from camels_lake.plot.spreads import curve, resolved
 from camels_lake.schema.parameters import PARAMETERS
@@ -18,7 +17,7 @@ def responses(
 
     Only the `most` parameters with the largest mean absolute change are drawn.
     """
-    limits.CURVES.check("most", most)
+    check_count("most", most, 1)
     if not isinstance(slopes, xr.DataArray) or "span" not in slopes.coords or slopes.ndim != 2:
         raise UsageError("Draw a result of cl.ensemble.response(...) along one more dimension.")
     changes = resolved(slopes * slopes.span).transpose("parameter", ...).compute()

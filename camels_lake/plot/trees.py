@@ -6,8 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm, Normalize
 
-from camels_lake import limits
-from camels_lake.errors import UsageError, check_choice
+from camels_lake.errors import UsageError, check_choice, check_count
 from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new, label_of
 from camels_lake.plot.scales import is_wide
 
@@ -28,7 +27,7 @@ def tree(
         raise UsageError(f"The tree of one object can be drawn, but this holds those of {count}.")
     fields = [str(name) for name, values in subtree.items() if values.ndim == 1]
     check_choice("field", hue := hue or next(iter(fields), ""), fields)
-    limits.CURVES.check("branches", branches)
+    check_count("branches", branches, 1)
     values, branch, later = (
         subtree[hue].values.astype(float),
         subtree.branch.values,

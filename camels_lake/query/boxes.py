@@ -109,8 +109,8 @@ def _distinct(grid: Grid, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     outputs = _first_occurrences(grid.snapshots.tolist())
     boxes = (runs[grid.owners] * len(outputs) + outputs).ravel()[cells] if len(cells) else cells
     _, firsts, inverse = np.unique(boxes, return_index=True, return_inverse=True)
-    in_order = np.sort(firsts)
-    return in_order, in_order.searchsorted(firsts)[inverse]
+    thread_map = np.sort(firsts)
+    return thread_map, thread_map.searchsorted(firsts)[inverse]
 
 
 def _first_occurrences(items: list[Any]) -> np.ndarray:

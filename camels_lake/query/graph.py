@@ -17,7 +17,6 @@ from camels_lake.box.box import Box
 from camels_lake.box.tracing import reader_of
 from camels_lake.errors import LakeError
 from camels_lake.execution.active import active_client
-from camels_lake.execution.batches import map_reads
 from camels_lake.execution.progress import track
 from camels_lake.query.boxes import GAP, Boxes
 from camels_lake.query.chunks import spans
@@ -26,6 +25,7 @@ from camels_lake.query.layers import BlockKey, LazyLayer
 from camels_lake.query.sweep_tasks import SweepTasks
 from camels_lake.query.tasks import Job, first_result
 from camels_lake.query.tokens import form_token
+from camels_lake.resources import io_map
 from camels_lake.results.evaluate import lacking_parts
 from camels_lake.results.result import Result
 from camels_lake.store.records import fingerprint
@@ -92,7 +92,7 @@ class Graph:
         sample = [boxes[number] for number in numbers]
         lacking = partial(lacking_parts, job.call)
         with suppress(LakeError):  # it is for the box's own task to report
-            return not (lacking(sample[0]) or any(map_reads(lacking, sample[1:], remote=remote)))
+            return not (lacking(sample[0]) or any(io_map(lacking, sample[1:], remote=remote)))
         return False
 
     def _trials(self) -> list[Box]:

@@ -11,11 +11,11 @@ from camels_lake.box.box import Box
 from camels_lake.box.snapshot import Dependencies
 from camels_lake.box.tracing import reader_of, trace, with_empty_trace
 from camels_lake.errors import DamagedLakeError, ResourceError, UsageError
-from camels_lake.execution.batches import map_reads
 from camels_lake.execution.events import Watch
 from camels_lake.execution.tasks import kept_failure, prepare_process, warn
 from camels_lake.query.failure import Failure
 from camels_lake.query.form import Form, cast
+from camels_lake.resources import io_map
 from camels_lake.results.call import StatisticCall
 from camels_lake.results.evaluate import evaluate, evaluate_together, recompute
 from camels_lake.results.result import Result
@@ -146,15 +146,15 @@ def _compute_each(job: Job, boxes: list[Box]) -> list[Computed]:
     if not boxes:
         return []
     watch, stored = Watch(job.task_name), reader_of(boxes[0])
-    each = partial(map_reads, remote=stored.storage.is_remote)
+    each = partial(io_map, remote=stored.storage.is_remote)
+    prepare_process()
     if job.call.bound.takes_many and len(boxes) > 1:
-        prepare_process()
         watch.announce((stored.storage.location, stored.run.suite, stored.run.volume))
         # After a failure each box is tried alone, so that only those at fault report an error.
         with suppress(Exception), watch.counting(len(boxes)):
             results = zip(boxes, evaluate_together(job.call, boxes, warn, each), strict=True)
             return [Computed(box, job.conform(result, box)) for box, result in results]
-    return each(lambda box: compute(job, box, None, watch), boxes)
+    return list(each(lambda box: compute(job, box, None, watch), boxes))
 
 
 def compute_many(job: Job, boxes: list[Box | None]) -> dict[str, Any]:

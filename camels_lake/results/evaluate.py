@@ -74,7 +74,7 @@ def evaluate_together(
             box, result = pair[0], replace(pair[1], recipe=description)
             return _cache(call, box, None, result, dependencies_of(box), complain)
 
-        new = map_reads(store, list(zip(lacking, new, strict=True)))
+        new = list(map_reads(store, list(zip(lacking, new, strict=True))))
     computed = iter(new)
     return [result or next(computed) for result in found]
 

@@ -19,7 +19,7 @@ from numcodecs import blosc
 
 from camels_lake.errors import SourceError
 from camels_lake.jit import kernel
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.sources.hdf5 import Dataset, open_hdf5
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _BLOSC = 1, 2, 3, 32001
@@ -287,7 +287,7 @@ def read_whole(path: Path, dataset: Dataset) -> np.ndarray:
     """A dataset that fits in memory. Refuses one with unwritten parts."""
     segments = segments_of(path, dataset)
     values = np.empty(dataset.shape, dataset.dtype.newbyteorder("="))
-    list(in_order(lambda segment: segment.read_into(values), segments))
+    list(thread_map(lambda segment: segment.read_into(values), segments))
     return values
 
 

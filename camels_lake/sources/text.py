@@ -17,7 +17,7 @@ from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.kernels.characters import PADDING
 from camels_lake.kernels.text import count_lines, parse_rows
-from camels_lake.resources import cores, in_order
+from camels_lake.resources import cores, thread_map
 from camels_lake.sources.numbers import spells_number
 from camels_lake.sources.tabular import Fields, end_to_end
 
@@ -94,7 +94,7 @@ def read_body(
         while batch:
             # One thread reads the next batch while the others parse this one.
             tasks: list[Any] = [read_batch, *(partial(parser.parse, block) for block in batch)]
-            batch, *outcomes = in_order(operator.call, tasks)
+            batch, *outcomes = thread_map(operator.call, tasks)
             for parsed in outcomes:
                 if isinstance(parsed, _BadLine):
                     fault = _fault(parsed.text) or parser.explain(parsed.text)

@@ -14,7 +14,7 @@ from camels_lake.errors import SourceError
 from camels_lake.kernels.blocks import Block, short_ranges
 from camels_lake.kernels.cells import cell_shape
 from camels_lake.kernels.paint import Cloud, Points
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES
 from camels_lake.stats.halo_clouds import HaloTracer, check_mean
 
@@ -153,7 +153,7 @@ def _summed(box: Box, first: Tracer, second: Tracer) -> tuple[list[float], float
 
     kinds = {kind: part.stored_rows for side in parts for kind, part in side.items()}
     blocks = [(kind, *span) for kind, rows in kinds.items() for span in short_ranges(0, rows)]
-    one, other, shared, *sizes = np.sum([[0.0] * 5, *in_order(sums, blocks)], axis=0).tolist()
+    one, other, shared, *sizes = np.sum([[0.0] * 5, *thread_map(sums, blocks)], axis=0).tolist()
     for tracer, total, size in zip((first, second), (one, other), sizes, strict=True):
         check_mean(box, tracer.weight, total, size)
     return [one, other], shared

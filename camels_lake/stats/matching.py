@@ -22,7 +22,7 @@ from camels_lake.kernels.blocks import ROWS, short_ranges
 from camels_lake.kernels.cutouts import nearest_image
 from camels_lake.kernels.join import BYTES_PER_ID, IdIndex
 from camels_lake.kernels.members import label_pairs, members_only
-from camels_lake.resources import cores, in_order, retain_freed_blocks
+from camels_lake.resources import cores, retain_freed_blocks, thread_map
 from camels_lake.results import statistic
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
 from camels_lake.schema.products import ROW, SNAPSHOT
@@ -50,7 +50,7 @@ def _members(box: Box, kind: str, then: Callable[[np.ndarray, np.ndarray], T]) -
         return then(*members_only(*read_together(fields, *block)))
 
     retain_freed_blocks()
-    return in_order(read, list(short_ranges(0, particles.stored_rows)) or [(0, 0)])
+    return thread_map(read, list(short_ranges(0, particles.stored_rows)) or [(0, 0)])
 
 
 def _ambiguous(box: Box, duplicate: int) -> SourceError:

@@ -1,6 +1,6 @@
 """Three-dimensional grids of one box."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from camels_lake.box import Box
 from camels_lake.devices import Device
 from camels_lake.kernels.levels import Level, add_refined, levels_of
 from camels_lake.kernels.voxels import KERNELS, Voxelizer
-from camels_lake.resources import cores, in_lanes, memory
+from camels_lake.resources import cores, memory, thread_for_each
 from camels_lake.results import statistic
 from camels_lake.stats.channels import Source
 from camels_lake.stats.regions import AXES
@@ -120,19 +120,16 @@ class Grids(Spread):
         sources = plan.channels.sources
         coarse = {name: _coarse_sums(plan, source) for name, source in sources.items()}
 
-        def lane(bands: Iterator[slice]) -> None:
-            for band in bands:
-                sums = {
-                    name: _band_sums(plan, plan.finest, sources[name], band) for name in sources
-                }
-                for name, levels in coarse.items():
-                    for level, of_level in levels.items():
-                        sums[name] = np.ascontiguousarray(sums[name])
-                        add_refined(level, of_level, band.start, sums[name])
-                for name, cube in cubes.items():
-                    cube[band] = plan.channels.finish(name, sums, plan.region.pixel**3)
+        def fill_band(band: slice) -> None:
+            sums = {name: _band_sums(plan, plan.finest, sources[name], band) for name in sources}
+            for name, levels in coarse.items():
+                for level, of_level in levels.items():
+                    sums[name] = np.ascontiguousarray(sums[name])
+                    add_refined(level, of_level, band.start, sums[name])
+            for name, cube in cubes.items():
+                cube[band] = plan.channels.finish(name, sums, plan.region.pixel**3)
 
-        in_lanes(lane, plan.bands(plan.finest), plan.lanes)
+        thread_for_each(fill_band, plan.bands(plan.finest), threads=plan.lanes)
         return plan.dataset(cubes)
 
 
@@ -145,11 +142,12 @@ def _coarse_sums(plan: _Plan, source: Source) -> dict[Level, np.ndarray]:
     used = [voxelizer for voxelizer in plan.coarser if voxelizer.level.above < largest]
     sums = {v.level: np.empty((*[v.level.cells] * 3, source.width)) for v in used}
 
-    def lane(tasks: Iterator[tuple[Voxelizer, slice]]) -> None:
-        for voxelizer, band in tasks:
-            sums[voxelizer.level][band] = _band_sums(plan, voxelizer, source, band)
+    def fill_band(task: tuple[Voxelizer, slice]) -> None:
+        voxelizer, band = task
+        sums[voxelizer.level][band] = _band_sums(plan, voxelizer, source, band)
 
-    in_lanes(lane, [(v, band) for v in used for band in plan.bands(v)], plan.lanes)
+    tasks = [(v, band) for v in used for band in plan.bands(v)]
+    thread_for_each(fill_band, tasks, threads=plan.lanes)
     return sums
 
 

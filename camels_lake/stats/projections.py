@@ -1,7 +1,7 @@
 """Projected maps of one box."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import product
 from typing import Any
@@ -14,7 +14,7 @@ from camels_lake.box import Box
 from camels_lake.devices import Device
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.kernels.project import KERNELS, Depth, Projector
-from camels_lake.resources import cores, in_lanes, memory
+from camels_lake.resources import cores, memory, thread_for_each
 from camels_lake.results import statistic
 from camels_lake.schema.choices import items_in
 from camels_lake.schema.maps import SMOOTHING
@@ -172,13 +172,13 @@ class Maps(Spread):
         step = max(1, _PIECE // plan.region.pixels)
         bands = [slice(first, first + step) for first in range(0, plan.region.pixels, step)]
 
-        def finish(pieces: Iterator[tuple[tuple[int, ...], slice]]) -> None:
-            for place, rows in pieces:
-                of_band = {name: projectors[name].image(sums[name][place], rows) for name in sums}
-                for name, image in images.items():
-                    image[place][rows] = channels.finish(name, of_band, plan.region.pixel**2)
+        def finish(piece: tuple[tuple[int, ...], slice]) -> None:
+            place, rows = piece
+            of_band = {name: projectors[name].image(sums[name][place], rows) for name in sums}
+            for name, image in images.items():
+                image[place][rows] = channels.finish(name, of_band, plan.region.pixel**2)
 
-        in_lanes(finish, product(np.ndindex(plan.shape[:2]), bands), cores())
+        thread_for_each(finish, product(np.ndindex(plan.shape[:2]), bands))
         return plan.dataset(images)
 
 
@@ -211,13 +211,12 @@ def _project(plan: _Plan, source: Source) -> np.ndarray:
     lanes = max(1, min(plan.lanes(source), len(ranges)))
     sums = [np.zeros(projector.shape(source.width)) for _ in range(lanes)]
 
-    def lane(numbers: Iterator[int]) -> None:
-        # Each block has its own lane, so the result does not depend on timing.
-        for number in numbers:
-            for block in source.blocks(ranges[number::lanes]):
-                projector.add(block.on_host(), sums[number])
+    def project_share(number: int) -> None:
+        # Each block always goes to the same sums, so the result does not depend on timing.
+        for block in source.blocks(ranges[number::lanes]):
+            projector.add(block.on_host(), sums[number])
 
-    in_lanes(lane, range(lanes), lanes)
+    thread_for_each(project_share, range(lanes))
     return _added_up(sums)
 
 
@@ -225,10 +224,9 @@ def _added_up(sums: list[np.ndarray]) -> np.ndarray:
     """Add all the lanes' sums to the first, on all cores."""
     total, *others = (array.reshape(-1) for array in sums)
 
-    def add(starts: Iterator[int]) -> None:
-        for start in starts:
-            for other in others:
-                total[start : start + _PIECE] += other[start : start + _PIECE]
+    def add(start: int) -> None:
+        for other in others:
+            total[start : start + _PIECE] += other[start : start + _PIECE]
 
-    in_lanes(add, range(0, len(total), _PIECE), cores())
+    thread_for_each(add, range(0, len(total), _PIECE))
     return sums[0]

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from camels_lake.errors import LakeError, StorageError
+from camels_lake.resources import REQUESTS_AT_ONCE
 from camels_lake.store import aws
-from camels_lake.store.network import REQUESTS_AT_ONCE, Bytes, Entry, Network
+from camels_lake.store.network import Bytes, Entry, Network
 from camels_lake.web import without_secrets
 
 R = TypeVar("R")

@@ -19,7 +19,7 @@ from camels_lake.kernels.chunks import (
     decode_files,
 )
 from camels_lake.kernels.files import packed_paths
-from camels_lake.resources import cores, in_order, on_pool_thread
+from camels_lake.resources import cores, on_pool_thread, thread_map
 from camels_lake.store.shards import Shard
 
 _LEAST_TASK_BYTES = 1 << 20  # decoded; less is done sooner than a thread is woken
@@ -94,7 +94,7 @@ class ChunkReader:
                 return
             task_bytes = max(_LEAST_TASK_BYTES, len(out) // (_TASKS_PER_CORE * share))
             tasks = self._parts(chunks, out, task_bytes, by_shard=False)
-            list(in_order(lambda part: self._read_files(*part), tasks))
+            list(thread_map(lambda part: self._read_files(*part), tasks))
         finally:
             _reading_threads.remove(threading.get_ident())
 

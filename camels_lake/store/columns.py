@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.store.readahead import ReadAhead
 from camels_lake.store.shards import Compressor, EncodedChunks, Shard, array_metadata, write_shards
 from camels_lake.store.storage import Storage
@@ -111,7 +111,7 @@ def _encode(
 
     for block in blocks:
         step = chunk_rows * max(1, _ENCODING_TASK_BYTES // (chunk_rows * block[:1].nbytes))
-        yield from in_order(encode, [block[at : at + step] for at in range(0, len(block), step)])
+        yield from thread_map(encode, [block[at : at + step] for at in range(0, len(block), step)])
 
 
 def write_column(

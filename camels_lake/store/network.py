@@ -3,18 +3,15 @@
 import bisect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
-T = TypeVar("T")
-R = TypeVar("R")
+from camels_lake.resources import io_map
 
 Bytes = bytes | memoryview
 Spans = list[tuple[int, int]]
 
-REQUESTS_AT_ONCE = 32
+
 _GAP = 1 << 20  # spans that are closer than this share a request
 
 
@@ -24,19 +21,10 @@ class Entry(NamedTuple):
     modified: float
 
 
-def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`work` of each item, in order, where that is a few requests, which then wait together."""
-    items = iter(items)
-    while len(batch := list(islice(items, 16 * REQUESTS_AT_ONCE))) > 1:
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE, "camels-lake-request") as pool:
-            yield from pool.map(work, batch)
-    yield from map(work, batch)
-
-
 class Network(ABC):
     is_remote = True
     readable_folder = None  # in which compiled code may open files by itself
-    each = staticmethod(side_by_side)
+    each = staticmethod(io_map)
 
     def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:
         """The bytes of each span, or as many as the file has of them; None if it is absent."""

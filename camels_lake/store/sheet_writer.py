@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from camels_lake.resources import cores, in_order, retain_freed_blocks
+from camels_lake.resources import cores, retain_freed_blocks, thread_map
 from camels_lake.store import sheets
 from camels_lake.store.shards import EncodedChunks, write_shards
 from camels_lake.store.sheets import PLACE, Pack, Sheet, SheetField, compressor_for, fingerprint_of
@@ -105,7 +105,7 @@ def _encode_fields(fields: list[Any], dtype: str, chunk_rows: int) -> Iterator[_
     largest = max(math.prod(field.shape) * field.dtype.itemsize for field in fields)
     if cores() == 1 or not _LEAST_TASK_BYTES <= largest <= _BYTES_AT_ONCE // 4:
         return map(encode, fields)
-    return in_order(encode, fields, ahead=min(2 * cores(), _BYTES_AT_ONCE // largest))
+    return thread_map(encode, fields, ahead=min(2 * cores(), _BYTES_AT_ONCE // largest))
 
 
 def _encode_field(field: Any, dtype: str, chunk_rows: int) -> _EncodedField:
@@ -124,7 +124,7 @@ def _encode_field(field: Any, dtype: str, chunk_rows: int) -> _EncodedField:
     chunks = columns.reshape(-1, chunk_rows)
     step = max(1, _STRETCH_BYTES // (chunk_rows * columns.itemsize))
     stretches = [chunks[first : first + step] for first in range(0, len(chunks), step)]
-    each = in_order if cores() > 1 else map
+    each = thread_map if cores() > 1 else map
     return _EncodedField(list(each(encode, stretches)), fingerprint_of(values), bounds)
 
 

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
-from camels_lake.resources import cores, in_order
-from camels_lake.store.network import side_by_side
+from camels_lake.resources import cores, io_map, thread_map
 from camels_lake.store.shards import Shard
 from camels_lake.store.sheets import PLACE, SheetField, SheetReader
 
@@ -209,7 +208,7 @@ class _Reading:
             return entries[read_rows(*source, chunks, step, room, plan, *self._wanted, self._out) :]
 
         tasks = self._blocks(range(len(self._plan)), _TASK_BYTES)
-        return list(filter(None, in_order(read, tasks) if cores() > 1 else map(read, tasks)))
+        return list(filter(None, thread_map(read, tasks) if cores() > 1 else map(read, tasks)))
 
     def many_at_once(self, entries: range) -> None:
         """Read many files at once, so that their waiting overlaps. Damage raises an error."""
@@ -223,7 +222,7 @@ class _Reading:
 
         for block in self._blocks(entries, _SLOW_BLOCK_BYTES):
             files = _stretches(self._plan[block.start : block.stop, SHARD])
-            list(side_by_side(read_file, [block[file] for file in files]))
+            list(io_map(read_file, [block[file] for file in files]))
 
 
 def _stretches(values: np.ndarray) -> list[slice]:
@@ -321,5 +320,5 @@ class FieldReader:
             index = shard.part_of_index(int(own[0]), int(own[-1]) + 1)
             return index.take(own - own[0], axis=0)
 
-        each = side_by_side if self._is_slow else map
+        each = io_map if self._is_slow else map
         return np.concatenate(list(each(of_shard, _stretches(owners))))

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.synthetic.baryons import BlackHoles, Stars, elements
 from camels_lake.synthetic.clumps import Clumps, Columns
 from camels_lake.synthetic.cosmology import GRAVITY
@@ -94,7 +94,7 @@ def _measure(membership: Membership, populations: Mapping[int, Population]) -> C
 
     lengths = membership.group_lengths[membership.groups]
     starts = np.flatnonzero(np.diff((np.cumsum(lengths) - lengths) // _BATCH, prepend=-1))
-    batches = list(in_order(measure, pairwise([*starts, count])))
+    batches = list(thread_map(measure, pairwise([*starts, count])))
     groups, subhalos, extras = (concatenate(parts) for parts in zip(*batches, strict=True))
     groups |= {"GroupFirstSub": np.where(first < beyond, first, NO_ROW)}
     groups |= {"GroupNsubs": beyond - first}

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.schema.outputs import SCALE_FACTORS
 from camels_lake.synthetic.cosmology import GRAVITY, MPC
 from camels_lake.synthetic.draws import Draws
@@ -106,7 +106,7 @@ class Epoch:
             return halo[starts], np.add.reduceat(values, starts)
 
         totals = np.zeros((len(self.count), 6))
-        for halo, partial in in_order(sums, blocks(self.members())):
+        for halo, partial in thread_map(sums, blocks(self.members())):
             totals[halo] += partial
         offset, displacement = np.hsplit(totals / np.maximum(self.count, 1)[:, None], 2)
         return (peak + 0.5) * lattice.spacing + offset + displacement, self.flow_rate * displacement

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.synthetic.epoch import Epoch
 from camels_lake.synthetic.lattice import blocks
 from camels_lake.synthetic.membership import Membership
@@ -33,7 +33,7 @@ class Galaxies:
         self.fate = np.zeros(epoch.lattice.count, np.uint8)
         lengths = 2 * np.stack([epoch.bound, epoch.count - epoch.bound])
         members = list(blocks(epoch.members()))
-        for sites, fate in zip(members, in_order(self._decide_fate, members), strict=True):
+        for sites, fate in zip(members, thread_map(self._decide_fate, members), strict=True):
             self.fate[sites] = fate
             ejected = sites[fate == Fate.EJECTED]
             owner = halos.owner[ejected]

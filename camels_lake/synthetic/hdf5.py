@@ -12,7 +12,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.schema.fields import CODE_UNITS, quantity_of
 from camels_lake.synthetic.epoch import Epoch
 from camels_lake.synthetic.lattice import BLOCK_ROWS, blocks
@@ -78,7 +78,7 @@ def write_twin(path: Path, epoch: Epoch, population: Population, fields: Collect
             )
             for name, row in population.columns(population.sites[:1], fields).items()
         }
-        for index, chunks in enumerate(in_order(encode, blocks(population.sites))):
+        for index, chunks in enumerate(thread_map(encode, blocks(population.sites))):
             for name, dataset in datasets.items():
                 dataset.id.write_direct_chunk((index * chunk_rows, 0)[: dataset.ndim], chunks[name])
 
@@ -135,7 +135,7 @@ def _columns(
     population: Population, sites: np.ndarray, fields: Collection[str]
 ) -> dict[str, np.ndarray]:
     columns: dict[str, np.ndarray] = {}
-    parts = in_order(lambda block: population.columns(block, fields), blocks(sites))
+    parts = thread_map(lambda block: population.columns(block, fields), blocks(sites))
     for index, part in enumerate(parts):
         for name, values in part.items():
             if index == 0:
@@ -174,7 +174,7 @@ def _shuffle_and_deflate(column: np.ndarray) -> bytes:
     starts = range(0, column.size, _GZIP_SEGMENT)
     segments = [plane[start : start + _GZIP_SEGMENT] for plane in planes for start in starts]
     stream, checksum = [b"\x78\x5e"], zlib.adler32(b"")
-    for plain, deflated in in_order(_deflate, segments):
+    for plain, deflated in thread_map(_deflate, segments):
         stream.append(deflated)
         checksum = zlib.adler32(plain, checksum)
     last_block = b"\x03\x00"

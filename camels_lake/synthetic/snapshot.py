@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from camels_lake.resources import in_order
+from camels_lake.resources import thread_map
 from camels_lake.synthetic.baryons import BLACK_HOLES, STARS, Baryons, BlackHoles, Stars
 from camels_lake.synthetic.epoch import Epoch
 from camels_lake.synthetic.galaxies import Galaxies
@@ -46,7 +46,7 @@ def hydro_populations(galaxies: Galaxies, *, tracers: bool) -> dict[int, Populat
     holes = galaxies.baryon_sites(Fate.BLACK_HOLE, Fate.BLACK_HOLE)
 
     def mass_of(sites: np.ndarray) -> float:
-        return sum(in_order(lambda block: Baryons(galaxies, block).mass.sum(), blocks(sites)))
+        return sum(thread_map(lambda block: Baryons(galaxies, block).mass.sum(), blocks(sites)))
 
     # Thin gas makes up the sum, so that the star-formation rate does not depend on the rest.
     is_cold, particle_mass = galaxies.fate[gas] == Fate.STAR_FORMING, galaxies.physics.particle_mass

@@ -18,7 +18,7 @@ import numpy as np
 from camels_lake.errors import ResourceError, byte_size, drop_locals
 from camels_lake.kernels.blocks import Block
 from camels_lake.kernels.gpu import fft, pinned
-from camels_lake.resources import cores, in_order, memory
+from camels_lake.resources import cores, memory, thread_map
 
 T = TypeVar("T")
 
@@ -115,7 +115,7 @@ def take_turn(blocks: Iterable[Block[T]] = ()) -> list[Block[T]]:
     with _next_in_line:
         while not _turn.acquire(blocking=done == len(blocks) or room <= 0):
             batch = blocks[done : done + cores()]
-            for block, columns in zip(batch, in_order(decode, batch), strict=True):
+            for block, columns in zip(batch, thread_map(decode, batch), strict=True):
                 blocks[done] = _decoded(block, columns)
                 room -= sum(map(pinned.buffer_bytes, columns))
                 done += 1
@@ -226,7 +226,7 @@ def _stream(blocks: list[Block[T]]) -> Generator[T, None, None]:
     # Memory that went back to a pool while a copy or a kernel still used it would be overwritten.
     in_use: deque[tuple[Any, ...]] = deque()
     try:
-        with closing(in_order(decode, blocks, ahead=2 * cores())) as decoded:
+        with closing(thread_map(decode, blocks, ahead=2 * cores())) as decoded:
             for block, columns in zip(blocks, decoded, strict=True):
                 on_gpu = list(map(upload, columns))
                 computing.wait_event(copying.record())

@@ -10,7 +10,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import TrialState
 
-from camels_lake import limits
+from camels_lake.errors import check_count
 from camels_lake.learn.baselines import courses, folders
 from camels_lake.learn.baselines.fitting import log, quiet
 from camels_lake.learn.baselines.models import Folder, Model, check_sides, open_model, train
@@ -58,7 +58,7 @@ def search(
     best model. The same call again resumes, and one with more `trials` goes on.
     """
     check_sides(data, "train", "validation")
-    limits.STEPS.check("trials", trials)
+    check_count("trials", trials, 1)
     name, checked = settings_of(data.kind, model, _without_link(data, settings)[1])
     courses.check_suits(data, checked)
     ranges, path = dict(RANGES[name]), Path(folder)

@@ -8,10 +8,8 @@ from msgspec import Meta
 from camels_lake import limits
 from camels_lake.errors import UsageError, check_choice
 
-Count = Annotated[int, Meta(ge=1, le=limits.STEPS.most)]
-Several = Annotated[int, Meta(ge=2, le=limits.BATCH.most)]
-Depth = Annotated[int, Meta(ge=1, le=limits.DEPTH.most)]
-Width = Annotated[int, Meta(ge=1, le=limits.WIDTH.most)]
+Count = Annotated[int, Meta(ge=1)]
+Several = Annotated[int, Meta(ge=2)]
 Rate = Annotated[float, Meta(gt=0, le=1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 
@@ -35,21 +33,21 @@ class Cyclic(Training, frozen=True, kw_only=True):
 
 class Flow(Training, frozen=True, kw_only=True):
     components: Count | None = None
-    width: Width = 32
-    layers: Depth = 1
-    members: Depth = 5
+    width: Count = 32
+    layers: Count = 1
+    members: Count = 5
 
 
 class Perceptron(Training, frozen=True, kw_only=True):
     components: Count | None = None
-    width: Width = 64
-    layers: Depth = 2
+    width: Count = 64
+    layers: Count = 2
     dropout: Share = 0.1
 
 
 class Forest(Settings, frozen=True, kw_only=True):
     components: Count | None = None
-    trees: Annotated[int, Meta(ge=limits.FOREST.least, le=limits.FOREST.most)] = 200
+    trees: Annotated[int, Meta(ge=50)] = 200
     leaf: Count = 5
 
 
@@ -59,7 +57,7 @@ class Convolutional(Cyclic, frozen=True, kw_only=True):
     batch: Several = 128
     rate: Rate = 1e-3
     decay: Share = 1e-4
-    width: Width = 8
+    width: Count = 8
     dropout: Share = 0.2
     padding: Literal["zeros", "circular"] = "zeros"
 
@@ -70,15 +68,15 @@ class MessagePassing(Cyclic, frozen=True, kw_only=True):
     rate: Rate = 1e-3
     lowest_rate: Rate = 1e-6
     decay: Share = 1e-6
-    width: Width = 64
-    layers: Depth = 2
+    width: Count = 64
+    layers: Count = 2
 
 
 class Emulated(Perceptron, frozen=True, kw_only=True):
     batch: Several = 256
-    width: Width = 128
+    width: Count = 128
     draws: Several = 30_000
-    inducing: Width = 128
+    inducing: Count = 128
     emulator_epochs: Count = 300
 
 
