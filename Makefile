@@ -4,7 +4,7 @@ NEWEST_PYTHON ?= python3.14
 UV := .tools/bin/uv
 RUN := $(UV) run --locked --compile-bytecode --python .tools/bin/python
 SUITE := -q -n 2 --dist loadfile
-STORED := tests/test_dependencies.py tests/test_format_1.py
+STORED := tests/results/test_result_dependencies.py tests/formats/test_format_1_results.py
 
 .PHONY: demo docs gallery gpu-report lint benchmark
 .PHONY: test test-deploy test-docs test-gpu test-learn test-newest test-release test-stored

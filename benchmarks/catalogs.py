@@ -15,7 +15,7 @@ import camels_lake as cl
 from benchmarks.arena import Arena
 from benchmarks.report import Row, alike
 from benchmarks.s3_server import COPIED_RUNS
-from camels_lake.schema.halos import KINDS
+from camels_lake.schema.halos import CATALOG_KINDS
 
 RUNS, DISTINCT, ROWS, PIECES = 1024, 32, 100_000, 16
 FIELDS = ["Group_M_Crit200", "Group_R_Crit200", "GroupPos"]
@@ -30,9 +30,9 @@ _HEADER = {"Time": 1.0, "Redshift": 0.0, "BoxSize": 5e4, "Omega0": 0.3, "HubbleP
 def _tables(rng: np.random.Generator) -> dict[str, dict[str, np.ndarray]]:
     """TNG's columns filled with noise, but masses as in a 50 Mpc/h box: 40 halos above 1e13."""
     tables = {
-        KINDS[kind].tables[0]: {
+        CATALOG_KINDS[kind].tables[0]: {
             name: rng.uniform(1, 5e4, (ROWS, field.width)).squeeze().astype(field.dtype)
-            for name, field in KINDS[kind].fields.items()
+            for name, field in CATALOG_KINDS[kind].fields.items()
         }
         for kind in ("halos", "subhalos")
     }

@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 import camels_lake as cl
-from camels_lake.results.cache_layout import large_folders
+from camels_lake.results.caching.layout import large_folders
 from camels_lake.store.storage import Folder
 
 _RUNS = 25

@@ -24,9 +24,9 @@ from benchmarks.arena import Arena
 from benchmarks.gpu_probes import Timing, timed
 from benchmarks.report import DISAGREEMENTS, agreed, exit_if_answers_differed
 from benchmarks.shapes import Shape, store_float32_coordinates
-from camels_lake import devices
 from camels_lake.errors import byte_size
-from camels_lake.resources import cores
+from camels_lake.runtime import devices
+from camels_lake.runtime.threads import cores
 
 HEADING = "Job", "GPU", "GPU busy", "Cores busy", "CPU path", "Its cores busy", "Agreement"
 RELEASE_BOXES, DEADLINE = 1192, 20 * 60

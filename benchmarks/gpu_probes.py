@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 
 import camels_lake as cl
-from camels_lake.resources import cores, thread_map
-from camels_lake.stats.clouds import Tracer, cloud_of
+from camels_lake.runtime.threads import cores, thread_map
+from camels_lake.stats.clustering.weighted_particles import WeightedParticles, particle_stream
 
 _SAMPLE_EVERY = 0.05  # seconds
 
@@ -96,10 +96,10 @@ class _Stages:
 
 def stages(statistic: Callable[..., Any], box: cl.Box, *arguments: Any) -> dict[str, float]:
     """Return the seconds of each stage of one box, with a wait for the GPU after each."""
-    from camels_lake.kernels.gpu import card, fft, tree
-    from camels_lake.kernels.gpu.compile import Kernel
+    from camels_lake.kernels.gpu import fft, scheduling, tree
+    from camels_lake.kernels.gpu.translation import GpuKernel
 
-    watch = _Stages(card.cupy.cuda.Device().synchronize)
+    watch = _Stages(scheduling.cupy.cuda.Device().synchronize)
 
     def watched(function: Callable[..., Any], name: str | None) -> Callable[..., Any]:
         def call(*given: Any) -> Any:
@@ -118,9 +118,9 @@ def stages(statistic: Callable[..., Any], box: cl.Box, *arguments: Any) -> dict[
                 yield block
 
     with ExitStack() as patches:
-        patches.enter_context(patch.object(card, "thread_map", decoded))
+        patches.enter_context(patch.object(scheduling, "thread_map", decoded))
         for owner, attribute, name in [
-            (Kernel, "launch", None),
+            (GpuKernel, "launch", None),
             (fft, "transform_planes", "FFT of the planes"),
             (fft, "transform_along_x", "FFT along x"),
             (tree, "curve_order", "sorting along the curve"),
@@ -135,23 +135,23 @@ def stages(statistic: Callable[..., Any], box: cl.Box, *arguments: Any) -> dict[
 
 def transfers(box: cl.Box) -> tuple[int, Timing, float]:
     """Return a spectrum's bytes, and the times to decode them and to copy them, each by itself."""
-    from camels_lake.kernels.gpu import card
+    from camels_lake.kernels.gpu import scheduling
 
-    cloud = cloud_of(box, Tracer("matter", "Masses", True), False, "gpu")
+    cloud = particle_stream(box, WeightedParticles("matter", "Masses", True), False, "gpu")
     blocks = list(cloud.read(0, cloud.slabs))
 
     def read() -> list[int]:
-        decoded = thread_map(card.decode, blocks, ahead=2 * cores())
+        decoded = thread_map(scheduling.decode_to_pinned, blocks, ahead=2 * cores())
         return [sum(column.nbytes for column in columns) for columns in decoded]
 
-    with card.task():
-        card.take_turn()
+    with scheduling.task():
+        scheduling.take_turn()
         reading = min((timed(read) for _ in range(2)), key=lambda timing: timing.seconds)
-        source = card.decode(blocks[int(np.argmax(reading.answer))])[0]
-        target, repeats = card.cupy.empty(source.shape, source.dtype), 50
+        source = scheduling.decode_to_pinned(blocks[int(np.argmax(reading.answer))])[0]
+        target, repeats = scheduling.cupy.empty(source.shape, source.dtype), 50
         start = time.perf_counter()
         for _ in range(repeats):
             target.set(source)
-        card.cupy.cuda.Device().synchronize()
+        scheduling.cupy.cuda.Device().synchronize()
         seconds_per_byte = (time.perf_counter() - start) / repeats / source.nbytes
     return sum(reading.answer), reading, sum(reading.answer) * seconds_per_byte

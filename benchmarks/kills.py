@@ -26,25 +26,25 @@ import msgspec
 
 import camels_lake as cl
 from benchmarks.moto_server import moto_bucket
-from camels_lake import resources
-from camels_lake.ingestion import dispatch
-from camels_lake.results import eviction
-from camels_lake.results.cache import Cache
-from camels_lake.results.keeping import Keeping
+from camels_lake.ingestion.conversion import dispatch
+from camels_lake.results.caching import eviction
+from camels_lake.results.caching.cache import Cache
+from camels_lake.results.kept_results.writing import KeepPlan
+from camels_lake.runtime import threads
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
 from camels_lake.store import storage
-from camels_lake.store.log import Log
-from camels_lake.store.manifest import read_manifest, read_sheet_manifest
-from camels_lake.store.units import unit_prefix
+from camels_lake.store.log import CommitLog
+from camels_lake.store.manifest import read_snapshot_manifest, read_table_manifest
+from camels_lake.store.stored_products import data_folder_path
 
 _FORK = multiprocessing.get_context("fork")
 _SHEETS = ["subfind", "rockstar", "sublink", "consistent_trees"]
 # A writer has several threads. A kill counts for the first of these that any of them is in.
 _PHASES: dict[str, list[tuple[Any, str]]] = {
-    "writing the checkpoint": [(Log, "checkpoint")],
-    "committing": [(Log, "_append")],
-    "evicting": [(eviction._Inventory, "_evict_next")],
-    "copying kept results": [(Keeping, "_try")],
+    "writing the checkpoint": [(CommitLog, "checkpoint")],
+    "committing": [(CommitLog, "_append")],
+    "evicting": [(eviction._CacheInventory, "_evict_next")],
+    "copying kept results": [(KeepPlan, "_commit_box")],
     "caching a result": [(Cache, "_store_in")],
     "deleting": [(k, n) for k in (storage.Folder, storage.Bucket) for n in ("delete", "remove")],
     "writing data": [(storage.Folder, "write"), (storage.Bucket, "write")],
@@ -117,22 +117,22 @@ class Victim:
         return next(inside, "planning, or between steps")
 
 
-def _each_time(step: Callable[[Log], None], lake: str, pause: float, count: Any) -> None:
+def _each_time(step: Callable[[CommitLog], None], lake: str, pause: float, count: Any) -> None:
     while True:
-        if (log := Log.find(storage.open_storage(lake))) and log.runs:
+        if (log := CommitLog.find(storage.open_storage(lake))) and log.runs:
             step(log)
             count.value += 1
             time.sleep(random.uniform(0, pause))
         time.sleep(0.2)
 
 
-def collect(log: Log) -> None:
+def collect(log: CommitLog) -> None:
     cl.gc(log.storage.location, grace=0)
 
 
-def read(log: Log) -> None:
+def read(log: CommitLog) -> None:
     """Every byte of a product must be there; so must a box, or else it says why not."""
-    lake, product = log.storage.location, random.choice(list(log.unit_rows))
+    lake, product = log.storage.location, random.choice(list(log.product_rows))
     cl.verify(lake, products=SNAPSHOT if product == MEMBERS else product, progress=False)
     with suppress(cl.OutdatedError, cl.MissingDataError):
         box = cl.open_lake(lake, cache=False).sel(run="CV_1", snapshot=90).box()
@@ -144,14 +144,16 @@ def rerun(source: Path, lake: str) -> dict[object, object]:
     cl.ingest(source, lake, progress=False)
     cl.gc(lake, grace=0)
     cl.verify(lake, source, progress=False)
-    log, named = Log.open(storage.open_storage(lake)), set()
+    log, named = CommitLog.open(storage.open_storage(lake)), set()
     contents: dict[object, object] = dict(log.runs.items())
-    for product, runs in log.unit_rows.items():
-        for run, unit in ((key, u) for key in runs for u in log.units(key, product).values()):
-            prefix = unit_prefix(log.runs[run], unit.snapshot, unit.attempt, product)
-            manifest: Any = (read_manifest if product == SNAPSHOT else read_sheet_manifest)(
-                log.storage, prefix
-            )
+    for product, runs in log.product_rows.items():
+        for run, unit in (
+            (key, u) for key in runs for u in log.stored_products(key, product).values()
+        ):
+            prefix = data_folder_path(log.runs[run], unit.snapshot, unit.attempt, product)
+            manifest: Any = (
+                read_snapshot_manifest if product == SNAPSHOT else read_table_manifest
+            )(log.storage, prefix)
             if product == SNAPSHOT:
                 tables = {kind: table.arrays for kind, table in manifest.tables.items()}
             else:
@@ -168,7 +170,9 @@ def rerun(source: Path, lake: str) -> dict[object, object]:
 
 
 @contextmanager
-def beside(step: Callable[[Log], None], lake: str, pause: float, tally: Counter) -> Iterator[None]:
+def beside(
+    step: Callable[[CommitLog], None], lake: str, pause: float, tally: Counter
+) -> Iterator[None]:
     count = _FORK.RawValue("i")
     process = _FORK.Process(target=_each_time, args=(step, lake, pause, count))
     process.start()
@@ -207,12 +211,12 @@ def in_child(work: Callable[..., Any], *args: Any) -> Any:
 def _warm_up(source: Path, lake: Path) -> None:
     """Load modules and kernels, then end the threads that did so."""
     cl.ingest(source, lake, progress=False)
-    read(Log.open(storage.Folder(lake)))
+    read(CommitLog.open(storage.Folder(lake)))
     end_threads()
 
 
 def end_threads() -> None:
-    for pool in (resources._pool, storage._flushers):
+    for pool in (threads._pool, storage._flushers):
         pool().shutdown()
         pool.cache_clear()
     for thread in threading.enumerate():
@@ -256,7 +260,7 @@ def show_phases(landed: Counter[str]) -> None:
 
 def _finish(source: Path, lake: str) -> tuple[dict[object, object], int]:
     where = storage.open_storage(lake)
-    history = Log(where, "")
+    history = CommitLog(where, "")
     history.catch_up()
     contents = rerun(source, lake)
     where.delete("")

@@ -22,7 +22,7 @@ import numpy as np
 import camels_lake as cl
 from benchmarks.kills import Victim, beside, collect, end_threads, in_child, race, show_phases
 from benchmarks.moto_server import moto_bucket
-from camels_lake.store.log import Log
+from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import open_storage
 
 RUNS = [f"CV_{number}" for number in range(4)]
@@ -62,7 +62,7 @@ def prepare(sources: list[Path], lake: str, part: int) -> None:
     cl.ingest(sources[part], lake, progress=False)
 
 
-def verify(log: Log) -> None:
+def verify(log: CommitLog) -> None:
     cl.verify(log.storage.location, progress=False)
 
 

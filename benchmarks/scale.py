@@ -26,11 +26,12 @@ from msgspec.structs import replace
 import camels_lake as cl
 from camels_lake.errors import byte_size
 from camels_lake.schema.outputs import SCALE_FACTORS
-from camels_lake.schema.suites import is_nbody, twin_names
-from camels_lake.store.chunks import ChunkReader
-from camels_lake.store.log import Log
+from camels_lake.schema.suites import is_nbody
+from camels_lake.schema.twins import twin_candidates
+from camels_lake.store.arrays.chunk_reader import ChunkReader
+from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Folder
-from camels_lake.store.units import UNIT_ROW
+from camels_lake.store.stored_products import PRODUCT_ROW
 
 _STEPS = {15: "1 2 3 4", 29: "n1 1 2 3", 30: "n4 n3 n2 n1", 32: "n4 n3 n2 n1"}
 RUNS = [
@@ -87,26 +88,26 @@ def _with_every_output(lake: Path, copy: Path, products: list[str]) -> None:
     for name in ("lake.json", "checkpoint.msgpack"):
         shutil.copy(lake / name, copy)
     (copy / "data").symlink_to(lake / "data")
-    log, rng = Log.open(Folder(copy)), np.random.default_rng(0)
+    log, rng = CommitLog.open(Folder(copy)), np.random.default_rng(0)
     for example in {run.suite: run for run in log.runs.values()}.values():
         for name in RUNS:
             row = {parameter: rng.random() for parameter in example.table_row}
             run = replace(example, name=name, set=name.partition("_")[0], table_row=row)
-            if not is_nbody(run.suite) or twin_names(name, run.set, ["1P_p1_0"])[0] == name:
+            if not is_nbody(run.suite) or twin_candidates(name, run.set, ["1P_p1_0"])[0] == name:
                 log.runs.setdefault(run.key, run)
     for product in products:
-        real = log.unit_rows.get(product, {})
+        real = log.product_rows.get(product, {})
         rows = _invented_units(rng, len(log.runs), of_particles=product == "snapshot")
-        log.unit_rows[product] = dict(zip(log.runs, rows, strict=True))
+        log.product_rows[product] = dict(zip(log.runs, rows, strict=True))
         for key, units in real.items():
-            log.unit_rows[product][key][units["snapshot"]] = units
+            log.product_rows[product][key][units["snapshot"]] = units
     log.entries += 1
     log.checkpoint()
 
 
 def _invented_units(rng: np.random.Generator, runs: int, *, of_particles: bool) -> np.ndarray:
     """Rows of the index over (run, output), as hard to compress as real ones."""
-    rows = np.zeros((runs, len(SCALE_FACTORS)), UNIT_ROW)
+    rows = np.zeros((runs, len(SCALE_FACTORS)), PRODUCT_ROW)
     rows["snapshot"], rows["a"] = range(len(SCALE_FACTORS)), SCALE_FACTORS
     rows["complete"], rows["box_size"] = True, 50
     for name in ("attempt", "signature"):

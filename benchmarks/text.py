@@ -8,7 +8,7 @@ import numpy as np
 import camels_lake as cl
 from benchmarks.arena import Arena
 from benchmarks.report import Row, alike
-from camels_lake.kernels.modes import bins_of
+from camels_lake.kernels.spectra.modes import mode_bins
 
 SPECTRA, LOGS, STEPS = 1024, 64, 50_000
 _HEADING = "#Name Omega0 HubbleParam\n"
@@ -16,7 +16,7 @@ _RUNS = "IllustrisTNG/L50n512/SB35"
 
 
 def _write(root: Path) -> None:
-    random, k = np.random.default_rng(0), bins_of(1024).mean_n * 2 * np.pi / 50
+    random, k = np.random.default_rng(0), mode_bins(1024).mean_n * 2 * np.pi / 50
     for run in range(SPECTRA):
         (folder := root / f"Pk/{_RUNS}/SB35_{run}").mkdir(parents=True, exist_ok=True)
         np.savetxt(folder / "Pk_m_z=0.00.txt", np.transpose([k, random.lognormal(5 - np.log(k))]))

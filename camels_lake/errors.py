@@ -92,7 +92,7 @@ def outlook_of(error: BaseException | None) -> Outlook:
     return "final" if error is None else outlook_of(error.__cause__)
 
 
-def drop_locals(error: BaseException | None) -> None:
+def clear_tracebacks(error: BaseException | None) -> None:
     """Free the buffers of the work that failed, which a kept exception would otherwise hold."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
@@ -103,24 +103,26 @@ def message_of(error: Exception) -> str:
     return str(error) if isinstance(error, LakeError) else f"{type(error).__name__}: {error}"
 
 
-def shown(value: object) -> str:
+def short_repr(value: object) -> str:
     """A value for a message: short, and quick to make however long the value is."""
     return _SHORT.repr(value)
 
 
-def listing(names: Iterable[object], most: int = 8) -> str:
+def listing(names: Iterable[object], limit: int = 8) -> str:
     """Names joined by commas, cut short after `most`."""
     words = [str(name)[:200] for name in names]
-    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
-    return (", ".join(words[:most]) + rest) or "none"
+    rest = f" and {len(words) - limit:,} more" if len(words) > limit else ""
+    return (", ".join(words[:limit]) + rest) or "none"
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """A sentence that refuses `name` and offers the nearest of `known`."""
     by_lower = {choice.lower(): choice for choice in known}
     close = difflib.get_close_matches(str(name)[:200].lower(), by_lower, n=1)
     hint = f" Did you mean {by_lower[close[0]]!r}?" if close else ""
-    return f"Unknown {kind} {shown(name)}.{hint} Choices: {listing(by_lower.values(), most=16)}."
+    return (
+        f"Unknown {kind} {short_repr(name)}.{hint} Choices: {listing(by_lower.values(), limit=16)}."
+    )
 
 
 def is_number(value: Any) -> bool:
@@ -136,15 +138,17 @@ def is_positive(value: Any) -> bool:
 def check_choice(kind: str, name: object, known: Collection[str]) -> None:
     """Raise a UsageError unless `name` is one of `known`."""
     if not isinstance(name, str) or name not in known:
-        raise UsageError(unknown(kind, name, known))
+        raise UsageError(unknown_name(kind, name, known))
 
 
-def check_count(word: str, value: Any, least: int, most: int | None = None) -> None:
+def check_count(option: str, value: Any, minimum: int, maximum: int | None = None) -> None:
     """Raise a UsageError unless `value` is a whole number from `least` to `most`, if given."""
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not (whole and least <= value and (most is None or value <= most)):
-        allowed = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
-        raise UsageError(f"{word} is a whole number {allowed}, not {shown(value)}.")
+    if not (whole and minimum <= value and (maximum is None or value <= maximum)):
+        allowed = (
+            f"of at least {minimum:,}" if maximum is None else f"from {minimum:,} to {maximum:,}"
+        )
+        raise UsageError(f"{option} is a whole number {allowed}, not {short_repr(value)}.")
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
@@ -160,21 +164,21 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
         )
 
 
-def check_flags(options: dict[str, Any], words: str) -> None:
+def check_flags(options: dict[str, Any], names: str) -> None:
     """Raise a UsageError unless these options are True or False: the text "no" would be true."""
-    for word in words.split():
+    for word in names.split():
         if getattr(value := options[word], "ndim", 0) or value not in (True, False):
-            raise UsageError(f"{word} is True or False, not {shown(value)}.")
+            raise UsageError(f"{word} is True or False, not {short_repr(value)}.")
 
 
-def check_unitless(word: str, value: Any) -> None:
+def check_unitless(option: str, value: Any) -> None:
     """Raise a UsageError for a quantity of astropy, unyt or Pint, whose unit NumPy would drop."""
     if isinstance(value, list | tuple):
         for item in value[:3]:  # enough for x, y and z
-            check_unitless(word, item)
+            check_unitless(option, item)
     elif not hasattr(value, "attrs") and (hasattr(value, "unit") or hasattr(value, "units")):
         raise UsageError(
-            f"{word} takes plain numbers, not a quantity with a unit. Convert it to the units of "
+            f"{option} takes plain numbers, not a quantity with a unit. Convert it to the units of "
             "the query, by default comoving Mpc/h and Msun/h, and pass its value."
         )
 

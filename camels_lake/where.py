@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from camels_lake.errors import UsageError, listing, shown
+from camels_lake.errors import UsageError, listing, short_repr
 from camels_lake.limits import EXPRESSION, NESTING
 
 Lookup = Callable[[str], Any]  # gives a column, or one number for all rows
@@ -44,7 +44,7 @@ _TOKEN = re.compile(r"`(?P<quoted>[^`]+)`|&&?|\|\|?|[~\u2212]|\s")
 
 
 @dataclass(frozen=True)
-class Limit:
+class ColumnBound:
     """A comparison of one column with a number, which every row that passes must meet."""
 
     name: str
@@ -70,7 +70,7 @@ class Limit:
 class Expression:
     text: str
     names: tuple[str, ...]
-    limits: tuple[Limit, ...]
+    column_bounds: tuple[ColumnBound, ...]
     _value: Value
     is_name: bool
     is_comparison: bool  # of two sides, so that a limit of it is the whole condition
@@ -88,7 +88,7 @@ class Expression:
 def parse(text: str) -> Expression:
     """Names that are not Python words go in backticks, as in pandas."""
     if not isinstance(text, str):
-        raise UsageError(f"Expected text such as 'Group_M_Crit200 > 1e13', not {shown(text)}.")
+        raise UsageError(f"Expected text such as 'Group_M_Crit200 > 1e13', not {short_repr(text)}.")
     EXPRESSION.check_length("The expression", text)
     return _parse(text)
 
@@ -231,7 +231,7 @@ class _Compiler:
             f"and, or, not, in, and the functions {listing(_FUNCTIONS)}.{hint}"
         )
 
-    def limits(self, node: ast.expr) -> Iterator[Limit]:
+    def limits(self, node: ast.expr) -> Iterator[ColumnBound]:
         match node:
             case ast.BoolOp(ast.And(), values):
                 for value in values:
@@ -242,10 +242,12 @@ class _Compiler:
                         yield from self._limit(one, op, other)
                         yield from self._limit(other, _MIRRORED[op], one)
 
-    def _limit(self, column: ast.expr, comparison: type, bound: ast.expr) -> Iterator[Limit]:
+    def _limit(self, column: ast.expr, comparison: type, bound: ast.expr) -> Iterator[ColumnBound]:
         if (name := self.name(column)) is not None:
             apart = _Compiler(self.text, self.quoted)
-            yield Limit(name, comparison, apart.value(bound), frozenset(apart.names), self.text)
+            yield ColumnBound(
+                name, comparison, apart.value(bound), frozenset(apart.names), self.text
+            )
 
 
 def _is_among(values: Any, items: list[Any]) -> np.ndarray:

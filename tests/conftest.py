@@ -28,7 +28,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def own_derived_fields(monkeypatch):
     """A field that one test registers is gone in the next."""
-    monkeypatch.setattr("camels_lake.box.derived._registered", {})
+    monkeypatch.setattr("camels_lake.box.derived_fields._registered", {})
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from handmade import particles
-from lakes import ingested, write_run
+
+from tests.helpers.handmade_snapshots import random_particles
+from tests.helpers.small_lakes import ingest_and_open, write_run
 
 LABELS = {"xarray", "pandas", "pyarrow"}
 GRAPHS = {"dask.array", "distributed"}
@@ -16,8 +17,8 @@ RARE = {"matplotlib", "bokeh", "botocore", "obstore", "requests", "zarr", "torch
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("imports")
-    write_run(root, particles(gas=8, dm=8))
-    ingested(root, cache=True).apply(lambda box: box.count("gas"), version=1).compute()
+    write_run(root, random_particles(gas=8, dm=8))
+    ingest_and_open(root, cache=True).apply(lambda box: box.count("gas"), version=1).compute()
     return root
 
 

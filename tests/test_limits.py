@@ -7,18 +7,25 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import handmade
 import numpy as np
 import pytest
-import references
 from click.testing import CliRunner
-from handmade_halos import halos, product_folder, write_catalog
-from lakes import VOLUME, dark_matter, ingested, lake_of, particle_reads, write_run
 
 import camels_lake as cl
 from camels_lake import limits
 from camels_lake.cli import main
-from camels_lake.learn.graphs import GraphsSet
+from camels_lake.learn.sets.graphs import GraphsSet
+from tests.helpers import handmade_snapshots, reference_statistics
+from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
+from tests.helpers.paths import ROOT
+from tests.helpers.small_lakes import (
+    VOLUME,
+    dark_matter,
+    ingest_and_open,
+    particle_reads,
+    single_box_lake,
+    write_run,
+)
 
 CAPPED = """
 import itertools, resource, sys
@@ -101,18 +108,18 @@ shell("catalog lake --snapshot 0:999999999999999999999 --fields GroupMass -o hal
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("limits")
-    write_run(root, handmade.particles(gas=40, dm=40))
-    write_catalog(product_folder(root / "release", "FOF_Subfind", volume=VOLUME), halos())
+    write_run(root, handmade_snapshots.random_particles(gas=40, dm=40))
+    write_catalog(product_folder(root / "release", "FOF_Subfind", volume=VOLUME), random_halos())
     return root
 
 
 @pytest.fixture(scope="module")
 def lake(root):
-    return ingested(root, "mass")
+    return ingest_and_open(root, "mass")
 
 
 def test_the_page_states_every_limit_and_no_other():
-    page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text()
+    page = (ROOT / "docs" / "limits.md").read_text()
     rows = re.findall(r"^\| (.+?) \| ([\d,]+) \| ([\d,]+) \|", page, re.MULTILINE)
     stated = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
     assert rows == [(what, f"{least:,}", f"{most:,}") for what, most, least in stated]
@@ -199,11 +206,11 @@ def test_no_part_of_a_selection_is_lost_on_the_command_line(root, lake, words):
 @pytest.mark.parametrize(("dims", "limit"), [(2, limits.PIXEL_ZOOM), (3, limits.VOXEL_ZOOM)])
 def test_the_finest_pixels_hold_the_density_at_their_place(tmp_path, dims, limit):
     positions = np.random.default_rng(0).uniform(0, 25, (12**3, 3))
-    lake, center = lake_of(tmp_path, dark_matter(1000 * positions)), np.array([3, 7, 11])
-    radii = references.radii(positions, box=25)
+    lake, center = single_box_lake(tmp_path, dark_matter(1000 * positions)), np.array([3, 7, 11])
+    radii = reference_statistics.radii(positions, box=25)
     chords = radii**2 - (((positions - center + 12.5) % 25 - 12.5)[:, :dims] ** 2).sum(axis=1)
     lengths = 2 * np.sqrt(chords.clip(0)) if dims == 2 else chords > 0
-    expected = lengths @ (1e10 * handmade.DM_MASS / (4 / 3 * np.pi * radii**3))
+    expected = lengths @ (1e10 * handmade_snapshots.DM_MASS / (4 / 3 * np.pi * radii**3))
     zoom = partial(lake.maps, slabs=1, axis="z", depth=25) if dims == 2 else lake.grids
     finest = 4 * 25 / 12 / limit.most
     found = zoom("Mtot", 4, center=center, width=1.01 * finest).Mtot

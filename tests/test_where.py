@@ -139,7 +139,7 @@ def test_rows_pass_as_in_numpy_and_limits_exclude_none_of_them(condition):
     text, expected = condition[0], np.broadcast_to(condition[1], 60)
     expression, lookup = pickle.loads(pickle.dumps(parse(text))), TABLE.__getitem__
     assert (expression.test(lookup) == expected).all()
-    for limit in expression.limits:
+    for limit in expression.column_bounds:
         assert limit.admits(lookup(limit.name), lookup(limit.name), lookup)[expected].all()
 
 

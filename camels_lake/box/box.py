@@ -1,45 +1,53 @@
 """`Box`: what a statistic sees."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.box.apertures import Apertures, Halos, Place, apertures_of, given
-from camels_lake.box.catalog import Catalog
-from camels_lake.box.cuts import Cut
-from camels_lake.box.fields import check_fits
-from camels_lake.box.particles import Fields, Particles, names_of
-from camels_lake.box.sfr import StarFormationLog, sfr_log
-from camels_lake.box.snapshot import FRAME, LABELS, NO_TWIN, PARAMETERS, Snapshot
-from camels_lake.box.streams import Stream
+from camels_lake.box.catalogs.catalog import Catalog
+from camels_lake.box.catalogs.cuts import Cut
+from camels_lake.box.field_names import Fields, field_list
+from camels_lake.box.particles.apertures import (
+    Apertures,
+    ChosenHalos,
+    CutoutOptions,
+    given_options,
+    make_apertures,
+)
+from camels_lake.box.particles.fields import check_read_fits
+from camels_lake.box.particles.species import Particles
+from camels_lake.box.particles.streams import FieldStream
+from camels_lake.box.reader import FRAME, LABELS, NO_TWIN, PARAMETERS, BoxReader
+from camels_lake.box.star_formation_log import StarFormationLog, sfr_log
 from camels_lake.box.tracing import StepCache
-from camels_lake.box.trees import Trees
-from camels_lake.devices import Device
+from camels_lake.box.trees.trees import Trees
 from camels_lake.errors import MissingDataError, check_choice
+from camels_lake.runtime.devices import Device
 from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.header import Header, particles_per_side
 from camels_lake.schema.maps import MapField
-from camels_lake.schema.products import SNAPSHOT, STORED
+from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
 from camels_lake.schema.suites import describe_suite, is_nbody
-from camels_lake.store.units import redshift_of
+from camels_lake.store.stored_products import redshift_of
 
 if TYPE_CHECKING:
-    from camels_lake.box.cutouts import Cutout
+    from camels_lake.box.particles.aperture_scan import ApertureScan
+    from camels_lake.box.particles.cutouts import Cutout
     from camels_lake.box.published import MapFiles, SpectrumFiles
-    from camels_lake.box.visits import Visits
-    from camels_lake.kernels.gpu.radii import Resident
-    from camels_lake.kernels.reach import Surroundings
+    from camels_lake.kernels.gpu.radii import ResidentSpecies
+    from camels_lake.kernels.spatial.reach import TargetRegions
 
 
-def cutout_of(
-    particles: Particles, fields: Fields, place: Place, units: Units, recenter: bool
+def open_cutout(
+    particles: Particles, fields: Fields, place: CutoutOptions, units: Units, recenter: bool
 ) -> "Cutout | None":
     """None for a whole species, which needs no compiled code and so is spared its import."""
-    if not given(place) and not recenter:
+    if not given_options(place) and not recenter:
         return None
-    from camels_lake.box.cutouts import Cutout
+    from camels_lake.box.particles.cutouts import Cutout
 
     return Cutout(particles, fields, place, units, recenter)
 
@@ -53,7 +61,7 @@ class Box:
     `catalog_columns` open the same data as plain arrays, as the built-in statistics do.
     """
 
-    def __init__(self, stored: Snapshot, twin: Snapshot | None, steps: StepCache) -> None:
+    def __init__(self, stored: BoxReader, twin: BoxReader | None, steps: StepCache) -> None:
         self._reader = stored
         self._twin = twin
         self._steps = steps
@@ -96,7 +104,7 @@ class Box:
     @property
     def snapshot(self) -> int:
         """The output's number: from 0 to 90 in the release's volumes."""
-        return self._reader.number
+        return self._reader.snapshot
 
     @property
     def size(self) -> float:
@@ -116,7 +124,7 @@ class Box:
     @property
     def h(self) -> float:
         """The Hubble constant in 100 km/s/Mpc: the snapshots', else the table's or catalogs'."""
-        return self._reader.run.simulated("HubbleParam")
+        return self._reader.run.precise_parameter("HubbleParam")
 
     @property
     def parameters(self) -> dict[str, float]:
@@ -134,12 +142,12 @@ class Box:
 
     def has(self, product: str) -> bool:
         """Return whether a product, such as "subfind", was ingested. It may have been dropped."""
-        check_choice("product", product, STORED)
+        check_choice("product", product, STORED_PRODUCTS)
         return self._reader.has(product)
 
     def row_counts(self, product: str = SNAPSHOT) -> tuple[int, ...]:
         """Return the rows of each particle type, or of each table of another product."""
-        check_choice("product", product, STORED)
+        check_choice("product", product, STORED_PRODUCTS)
         return self._reader.row_counts(product)
 
     @property
@@ -175,15 +183,15 @@ class Box:
         if self.is_nbody:
             return self
         if self._twin is None:
-            self._reader.reads[NO_TWIN] = ""
+            self._reader.dependencies[NO_TWIN] = ""
             raise MissingDataError(f"The N-body twin of {self._reader.label} was not ingested.")
-        self._twin.record(FRAME)
-        self._twin.record(LABELS)
+        self._twin.record_dependency(FRAME)
+        self._twin.record_dependency(LABELS)
         return Box(self._twin, None, self._steps)
 
     def count(self, species: str) -> int:
         """How many particles of a species the box has. Reads none of them."""
-        return sum(count for _, _, count in self.species(species).blocks())
+        return sum(count for _, _, count in self.species(species).block_ranges())
 
     def particles(
         self,
@@ -192,7 +200,7 @@ class Box:
         *,
         units: Units = "comoving",
         recenter: bool = False,
-        **place: Unpack[Place],
+        **place: Unpack[CutoutOptions],
     ) -> xr.Dataset:
         """Read a species, or a cutout of it, into a Dataset over `particle`.
 
@@ -201,12 +209,12 @@ class Box:
         """
         particles = self.species(species)
         purpose = f"Reading the {particles.name} of {self.label}"
-        if cutout := cutout_of(particles, fields, place, units, recenter):
-            check_fits(cutout.fields.values(), len(cutout.rows), purpose)
-            return cutout.load(cutout.rows)
-        opened = particles.open(fields, units)
-        check_fits(opened.values(), particles.stored_rows, purpose)
-        return particles.load(opened, 0, particles.stored_rows)
+        if cutout := open_cutout(particles, fields, place, units, recenter):
+            check_read_fits(cutout.fields.values(), len(cutout.rows), purpose)
+            return cutout.read_dataset(cutout.rows)
+        opened = particles.open_fields(fields, units)
+        check_read_fits(opened.values(), particles.stored_rows, purpose)
+        return particles.read_dataset(opened, 0, particles.stored_rows)
 
     def blocks(
         self,
@@ -215,14 +223,14 @@ class Box:
         *,
         units: Units = "comoving",
         recenter: bool = False,
-        **place: Unpack[Place],
+        **place: Unpack[CutoutOptions],
     ) -> Iterator[xr.Dataset]:
         """The same as `particles`, in one or more blocks of about a million rows."""
         particles = self.species(species)
-        if cutout := cutout_of(particles, fields, place, units, recenter):
-            return map(cutout.load, cutout.blocks())
-        opened = particles.open(fields, units)
-        return particles.stream(opened)
+        if cutout := open_cutout(particles, fields, place, units, recenter):
+            return map(cutout.read_dataset, cutout.row_blocks())
+        opened = particles.open_fields(fields, units)
+        return particles.read_blocks(opened)
 
     def cutouts(
         self,
@@ -231,16 +239,16 @@ class Box:
         *,
         units: Units = "comoving",
         recenter: bool = False,
-        **places: Unpack[Place],
+        **places: Unpack[CutoutOptions],
     ) -> Iterator[tuple[int, xr.Dataset]]:
         """Read many cutouts in one pass, and yield each with its position in the request.
 
         The words are those of `particles`, with many values: `center` over (cutout, xyz), or
         `halo` or `subhalo` as IDs or a catalog. Cutouts come in the order of the pass, along x.
         """
-        from camels_lake.box.cutouts import each_cutout
+        from camels_lake.box.particles.cutouts import read_cutouts
 
-        return each_cutout(self.species(species), fields, places, units, recenter)
+        return read_cutouts(self.species(species), fields, places, units, recenter)
 
     def visit(
         self,
@@ -248,18 +256,18 @@ class Box:
         fields: Fields = (),
         *,
         units: Units = "comoving",
-        **places: Unpack[Place],
-    ) -> "Visits":
+        **places: Unpack[CutoutOptions],
+    ) -> "ApertureScan":
         """The same pass on plain arrays, in pieces, for sums over cutouts of any size.
 
         `visit(...).map(work)` calls `work(piece)` on all cores. A piece has the `number` of its
         cutout, `offsets` from the centre and the `values` of the fields.
         """
-        from camels_lake.box.visits import Visits
+        from camels_lake.box.particles.aperture_scan import ApertureScan
 
         particles = self.species(species)
-        opened = [particles.field(name, units) for name in names_of(fields or ())]
-        return Visits(particles, self.apertures(units=units, **places), opened)
+        opened = [particles.field(name, units) for name in field_list(fields or ())]
+        return ApertureScan(particles, self.apertures(units=units, **places), opened)
 
     def catalog(
         self,
@@ -273,14 +281,14 @@ class Box:
     ) -> xr.Dataset:
         """Read a halo catalog into a Dataset over `row`, as `Lake.catalog` describes."""
         catalog = self.catalog_columns(kind, units=units)
-        return catalog.dataset(fields, Cut.of(where, top, by).rows(catalog))
+        return catalog.read_dataset(fields, Cut.from_options(where, top, by).rows(catalog))
 
     def trees(self, kind: str) -> Trees:
         """The run's merger trees, as `Lake.trees` describes. IDs are those of this snapshot."""
         stored, run = self._reader, self._reader.run
-        stored.record(LABELS)  # which label the results, with the parameters
-        stored.record(PARAMETERS)
-        runs, numbers = {run.name: run}, [stored.number]
+        stored.record_dependency(LABELS)  # which label the results, with the parameters
+        stored.record_dependency(PARAMETERS)
+        runs, numbers = {run.name: run}, [stored.snapshot]
         held = lambda _: stored if stored.has(kind) else None  # noqa: E731
         return Trees(kind, run.suite, run.volume, runs, held, lambda: numbers)
 
@@ -303,8 +311,8 @@ class Box:
         particles = self.species(species)
         positions = particles.field("Coordinates", units)
         scale = QUANTITIES["length"].scale(units, particles.header.frame)
-        radii = self.stored_radii(particles.kind, device)[
-            particles.members(0, particles.stored_rows)
+        radii = self.stored_radii(particles.particle_type, device)[
+            particles.species_rows(0, particles.stored_rows)
         ]
         attrs = {"long_name": "smoothing radius", "units": positions.attrs["units"]}
         return xr.DataArray(radii * np.float32(scale), dims="particle", name="radius", attrs=attrs)
@@ -321,45 +329,45 @@ class Box:
         vectors: Sequence[str] = (),
         where: str | None = None,
         units: Units = "comoving",
-    ) -> Stream:
+    ) -> FieldStream:
         """Open fields for sums over a whole species, on all cores and in little memory.
 
         `fields` have one number for each particle, and may be products such as `Masses*Density`.
         `vectors`, such as `Coordinates`, come after them. `where` is a condition on fields.
         """
         names = [fields] if isinstance(fields, str) else fields
-        return Stream(self.species(species), names, vectors, where, units)
+        return FieldStream(self.species(species), names, vectors, where, units)
 
     def catalog_columns(self, kind: str, *, units: Units = "comoving") -> Catalog:
         """Open a halo catalog as plain arrays."""
         return Catalog(self._reader, kind, units)
 
-    def halos(self, kind: str, ids: Any, *, units: Units = "comoving") -> Halos:
+    def halos(self, kind: str, ids: Any, *, units: Units = "comoving") -> ChosenHalos:
         """Open some of the "halos" or "subhalos", for their lengths in the particles' units."""
         check_choice("kind of catalog", kind, ("halos", "subhalos"))
-        return Halos(self._reader, kind.removesuffix("s"), ids, units)
+        return ChosenHalos(self._reader, kind.removesuffix("s"), ids, units)
 
-    def apertures(self, *, units: Units = "comoving", **places: Unpack[Place]) -> Apertures:
+    def apertures(self, *, units: Units = "comoving", **places: Unpack[CutoutOptions]) -> Apertures:
         """Return the spheres, boxes or halos that the options of `cutouts` describe."""
-        return apertures_of(self._reader, places, units)
+        return make_apertures(self._reader, places, units)
 
     def stored_radii(
-        self, kind: str, device: Device = "auto", near: "Surroundings | None" = None
+        self, kind: str, device: Device = "auto", near: "TargetRegions | None" = None
     ) -> np.ndarray:
         """Return `radii` for every stored row of a particle type, in the file's length unit.
 
         With `near`, the radii of spheres that cannot reach it may be 0.
         """
-        from camels_lake.box.radii import stored_radii  # it imports Numba
+        from camels_lake.box.particles.radii import stored_radii  # it imports Numba
 
         return stored_radii(self, kind, device, near)
 
-    def resident_radii(self, kind: str) -> "Resident | np.ndarray":
+    def resident_radii(self, kind: str) -> "ResidentSpecies | np.ndarray":
         """Return `stored_radii` within a statistic that runs on the GPU.
 
         If there is room, they stay there, together with the positions.
         """
-        from camels_lake.box.radii import resident_radii
+        from camels_lake.box.particles.radii import resident_radii
 
         return resident_radii(self, kind)
 
@@ -391,3 +399,17 @@ def joined_catalog(boxes: Sequence[Box], kind: str, *, units: Units = "comoving"
     interrupted, and called again for each stretch of like boxes.
     """
     return Catalog([box._reader for box in boxes], kind, units)
+
+
+class BoxList(Sequence[Box]):
+    """A sequence of boxes, each of which is made only when it is asked for.
+
+    A sweep can have 100,000 boxes, so `indexed` is far quicker than a loop over them.
+    """
+
+    @abstractmethod
+    def indexed(self, product: str, field: str) -> np.ndarray:
+        """Return what the lake's index says of a product, with one row for each box.
+
+        `field` is an attribute of `Unit`. Its value is zero for a box that lacks the product.
+        """

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from camels_lake.schema import load
+from camels_lake.schema import load_toml
 
 Array = Any
 
@@ -26,7 +26,7 @@ HELIUM = 0.0789  # atoms for each of hydrogen
 SOLAR_METALLICITY = 0.0127
 
 _HYDROGEN_PER_DENSITY = HYDROGEN * SOLAR_MASS / MEGAPARSEC**3 / PROTON
-HYDROGEN_TABLES = load("hydrogen", dict[str, dict[str, list[float]]])
+HYDROGEN_TABLES = load_toml("hydrogen", dict[str, dict[str, list[float]]])
 
 FORMULAS: dict[str, Callable[..., Array]] = {}
 

@@ -9,16 +9,8 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
-from camels_lake.box.snapshot import (
-    CATALOGS_HELD,
-    FRAME,
-    HAS,
-    NO_TWIN,
-    TWIN,
-    Dependencies,
-    Snapshot,
-)
-from camels_lake.schema.products import CATALOGS
+from camels_lake.box.reader import ALL_CATALOGS, FRAME, HAS, NO_TWIN, TWIN, BoxReader, Dependencies
+from camels_lake.schema.products import CATALOG_PRODUCTS
 
 if TYPE_CHECKING:
     from camels_lake.box.box import Box
@@ -42,7 +34,7 @@ class StepCache(Protocol):
         """Store an array if there is room for it."""
 
 
-def reader_of(box: "Box") -> Snapshot:
+def reader_of(box: "Box") -> BoxReader:
     """Return the reader behind a box."""
     return box._reader
 
@@ -57,16 +49,18 @@ def with_empty_trace(box: "Box", *, recording: bool = True) -> "Box":
 
     The scale factor, h and size count as read, since they convert the units of everything else.
     """
-    fresh = type(box)(reader_of(box).afresh(), box._twin and box._twin.afresh(), box._steps)
+    fresh = type(box)(
+        reader_of(box).with_empty_trace(), box._twin and box._twin.with_empty_trace(), box._steps
+    )
     reader_of(fresh).recording = recording
-    reader_of(fresh).record(FRAME)
+    reader_of(fresh).record_dependency(FRAME)
     return fresh
 
 
 def dependencies_of(box: "Box") -> Dependencies:
     """Return the inputs that have been read so far, with those of the twin."""
-    of_twin = box._twin.reads.items() if box._twin else ()
-    return reader_of(box).reads | {TWIN + name: value for name, value in of_twin}
+    of_twin = box._twin.dependencies.items() if box._twin else ()
+    return reader_of(box).dependencies | {TWIN + name: value for name, value in of_twin}
 
 
 def trace(box: "Box", compute: Callable[["Box"], T]) -> tuple[T, Dependencies]:
@@ -75,17 +69,17 @@ def trace(box: "Box", compute: Callable[["Box"], T]) -> tuple[T, Dependencies]:
     try:
         return compute(fresh), dependencies_of(fresh)
     finally:  # a caller that goes on after a failure depends on what caused it
-        inherit(box, dependencies_of(fresh))
+        add_dependencies(box, dependencies_of(fresh))
 
 
-def inherit(box: "Box", dependencies: Dependencies) -> None:
+def add_dependencies(box: "Box", dependencies: Dependencies) -> None:
     """Record that whatever is computed from `box` depends on these inputs too."""
     for reader, name, value in _by_reader(box, dependencies):
         assert reader is not None
-        reader.reads[name] = value
+        reader.dependencies[name] = value
 
 
-def is_current(box: "Box", dependencies: Dependencies) -> bool:
+def inputs_are_current(box: "Box", dependencies: Dependencies) -> bool:
     """Return whether all these inputs of a box still have the same fingerprints."""
     return all(
         box._twin is None if name == NO_TWIN else reader and reader.fingerprint(name) == value
@@ -93,20 +87,24 @@ def is_current(box: "Box", dependencies: Dependencies) -> bool:
     )
 
 
-def products_in(dependencies: Iterable[tuple[str, str]]) -> list[str]:
+def products_found(dependencies: Iterable[tuple[str, str]]) -> list[str]:
     """Return the products that were asked for and found, among pairs of name and fingerprint."""
     found = (name for name, value in dependencies if value == str(True))
     return [name.removeprefix(f"{HAS}/") for name in found if name.startswith(f"{HAS}/")]
 
 
-def rests_on_dropped_data(box: "Box", dependencies: Dependencies) -> bool:
+def depends_on_dropped_data(box: "Box", dependencies: Dependencies) -> bool:
     """Return whether a result read a product, of the box or its twin, that has been dropped."""
     for reader, name, value in _by_reader(box, dependencies):
         if reader is None:
             continue
-        units = [reader.peek(product) for product in products_in([(name, value)])]
-        if name == CATALOGS_HELD:
-            units += [unit for product in CATALOGS for unit in reader.held.units(product).values()]
+        units = [reader.peek_product(product) for product in products_found([(name, value)])]
+        if name == ALL_CATALOGS:
+            units += [
+                unit
+                for product in CATALOG_PRODUCTS
+                for unit in reader.run_contents.stored_products(product).values()
+            ]
         if any(unit and unit.dropped for unit in units):
             return True
     return False
@@ -120,7 +118,7 @@ def stored_bytes(box: "Box", names: Iterable[str]) -> int:
 
 def _by_reader(
     box: "Box", dependencies: Dependencies
-) -> Iterator[tuple[Snapshot | None, str, str]]:
+) -> Iterator[tuple[BoxReader | None, str, str]]:
     for name, value in dependencies.items():
         reader = box._twin if name.startswith(TWIN) else reader_of(box)
         yield reader, name.removeprefix(TWIN), value

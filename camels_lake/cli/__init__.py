@@ -1,40 +1,48 @@
-"""The `camels-lake` command. Commands import what they need when they run, so --help is instant."""
+"""The `camels-lake` command.
+
+Each subcommand imports what it needs only when it runs, so that `--help` is instant.
+"""
 
 import logging
 from typing import Any
 
 import click
 
-from camels_lake.cli import catalog, demo, host, learn, maps, spectra, upkeep
+from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, upkeep
 from camels_lake.errors import LakeError
 
 
-class _Commands(click.Group):
+class _CommandGroup(click.Group):
+    """A group of commands that prints the package's errors as one message, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the chosen command, and turn a `LakeError` or `MemoryError` into Click's own error."""
         try:
             return super().invoke(ctx)
         except LakeError as error:
             raise click.ClickException(str(error)) from error
-        except MemoryError as error:  # under a limit that other programs share, or that is unseen
+        # The memory budget cannot see other programs, nor every limit of the system.
+        except MemoryError as error:
             raise click.ClickException(f"Out of memory. {error}".strip()) from error
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Return False for Matplotlib's notice about its font cache, and True for other records."""
     return "building the font cache" not in record.getMessage()
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_CommandGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="camels-lake")
 def main() -> None:
     """The CAMELS simulations as a Zarr lake, with lazy statistics across runs."""
-    logging.getLogger("matplotlib.font_manager").addFilter(_is_news)
+    logging.getLogger("matplotlib.font_manager").addFilter(_is_worth_logging)
 
 
 _COMMANDS = (
     demo.demo,
-    host.ingest,
-    host.status,
-    host.verify,
+    ingestion.ingest,
+    ingestion.status,
+    ingestion.verify,
     upkeep.gc,
     upkeep.drop,
     upkeep.migrate,

@@ -1,4 +1,4 @@
-"""The command that queries halo catalogs."""
+"""The command `catalog`, which prints or saves the halo catalogs of a selection."""
 
 import re
 from pathlib import Path
@@ -6,21 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from camels_lake.cli.sweeps import box_options, overwrite_option
-from camels_lake.cli.words import select
+from camels_lake.cli.compute_options import box_options, overwrite_option
+from camels_lake.cli.selection_options import select
 from camels_lake.errors import UsageError
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _SUFFIXES = (".parquet", ".csv", ".nc", ".zarr")
-_NAME = re.compile(r"(?:`[^`]*`|\[[^\]]*\]|\([^)]*\)|[^,])+")
+_FIELD_NAME = re.compile(r"(?:`[^`]*`|\[[^\]]*\]|\([^)]*\)|[^,])+")
 _SHOWN_ROWS, _SHOWN_FIELDS = 20, 6
 
 
 def split_fields(text: str) -> list[str]:
-    """Split at the commas outside brackets and backticks, and take the backticks off."""
-    names = (name.strip().replace("`", "") for name in _NAME.findall(text))
+    """Return the field names in a comma-separated list, without their backticks.
+
+    A comma inside brackets or backticks is part of a name.
+    """
+    names = (name.strip().replace("`", "") for name in _FIELD_NAME.findall(text))
     return [name for name in names if name]
 
 
@@ -31,23 +34,29 @@ def split_fields(text: str) -> list[str]:
     "-o",
     "--output",
     type=click.Path(path_type=Path),
-    help="NAME.parquet, NAME.csv, NAME.nc or NAME.zarr. Default: print the first rows.",
+    help="Save to NAME.parquet, NAME.csv, NAME.nc or NAME.zarr. Default: print the first rows.",
 )
 @click.option(
     "--fields",
     multiple=True,
     metavar="NAMES",
-    help="Such as 'GroupMass,GroupPos[x]'. Default: all.",
+    help="The columns, such as 'GroupMass,GroupPos[x]'. Default: all.",
 )
-@click.option("--where", metavar="CONDITION", help="Such as 'Group_M_Crit200 > 1e13'.")
-@click.option("--top", type=int, help="Keep this many of each box: the largest --by.")
-@click.option("--by", metavar="FIELD", help="What --top ranks by.")
+@click.option(
+    "--where",
+    metavar="CONDITION",
+    help="Keep the rows that meet this, such as 'Group_M_Crit200 > 1e13'.",
+)
+@click.option(
+    "--top", type=int, help="Keep this many rows of each box: those with the largest --by."
+)
+@click.option("--by", metavar="FIELD", help="The field by which --top ranks the rows.")
 @click.option(
     "--units",
     type=click.Choice(["comoving", "physical", "code"]),
     default="comoving",
     show_default=True,
-    help="Of the columns, --where and --by.",
+    help="The unit system of the columns, and of --where and --by.",
 )
 @box_options
 @overwrite_option
@@ -58,26 +67,27 @@ def catalog(
 
     KIND is halos (default), subhalos or rockstar.
     """
-    from camels_lake.export.files import check_free
+    from camels_lake.export.files import check_output_path
 
     if output:
         if output.suffix not in _SUFFIXES:
             raise UsageError(f"A table is saved as .parquet, .csv, .nc or .zarr, not as {output}.")
-        check_free(output, overwrite)
+        check_output_path(output, overwrite)
     selected = select(lake, options, cache=False)
     selected = selected.nbody if options.pop("nbody") else selected
     names = [name for text in fields for name in split_fields(text)]
     table = selected.catalog(fields=names if fields else None, **options)
     summary = f"{table.sizes['row']:,} rows of {options['kind']} ({table.attrs['runs']})"
     if output:
-        _save(table, output, overwrite)
+        _save_table(table, output, overwrite)
         click.echo(f"Saved {summary} to {output}.")
     else:
         shown = list(table.data_vars)[: None if fields else _SHOWN_FIELDS]
-        _print(table[shown] if shown else table, summary, len(table.data_vars) - len(shown))
+        _print_table(table[shown] if shown else table, summary, len(table.data_vars) - len(shown))
 
 
-def _save(table: "xr.Dataset", output: Path, overwrite: bool) -> None:
+def _save_table(table: "xr.Dataset", output: Path, overwrite: bool) -> None:
+    """Save a table in the format that the suffix of `output` names."""
     from camels_lake.export.files import save_xarray
     from camels_lake.export.tables import to_csv, to_parquet
 
@@ -85,7 +95,11 @@ def _save(table: "xr.Dataset", output: Path, overwrite: bool) -> None:
     save(table, output, overwrite=overwrite)
 
 
-def _print(table: "xr.Dataset", summary: str, hidden: int) -> None:
+def _print_table(table: "xr.Dataset", summary: str, hidden: int) -> None:
+    """Print a table's first rows under their names and units, and then the `summary`.
+
+    `hidden` is the number of fields that were left out of `table`.
+    """
     from camels_lake.export.tables import to_pandas
 
     frame = to_pandas(table.head(row=_SHOWN_ROWS).drop_vars("set"))
@@ -102,9 +116,9 @@ def _print(table: "xr.Dataset", summary: str, hidden: int) -> None:
     for line in zip(*columns, strict=True):
         if any(line):
             click.echo("  ".join(map(str.rjust, line, widths)))
-    cut = table.sizes["row"] > len(frame)
-    click.echo(
-        f"{summary}."
-        + f" These are the first {len(frame)}; -o saves them all." * cut
-        + f" There are {hidden} more fields; choose with --fields." * bool(hidden)
-    )
+    sentences = [f"{summary}."]
+    if table.sizes["row"] > len(frame):
+        sentences.append(f"These are the first {len(frame)}; -o saves them all.")
+    if hidden:
+        sentences.append(f"There are {hidden} more fields; choose with --fields.")
+    click.echo(" ".join(sentences))

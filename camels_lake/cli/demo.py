@@ -1,4 +1,4 @@
-"""The main job from end to end, on a small synthetic archive."""
+"""The command `demo`, which writes a small synthetic archive, ingests it and draws two figures."""
 
 from functools import partial
 from pathlib import Path
@@ -15,10 +15,14 @@ _FIELDS = [
     *("Masses", "Velocities", "ParticleIDs", "Density", "InternalEnergy", "ElectronAbundance"),
     *("NeutralHydrogenAbundance", "StarFormationRate", "GFM_Metallicity"),
 ]
-_FIDUCIAL, _VARIED = "1P_p1_0", "RadioFeedbackFactor"
-_ONE_PARAMETER = ["p1_n2", "p1_0", "p1_2", "p3_n2", "p3_2", "p4_n2", "p4_n1", "p4_1", "p4_2"]
-_FOLLOWED = ["CV_0", "CV_1", "CV_2"]  # these have earlier outputs too, and trees
-_RUNS = [*(f"1P_{step}" for step in _ONE_PARAMETER), *_FOLLOWED, *(f"SB35_{n}" for n in range(4))]
+_FIDUCIAL_RUN, _VARIED_PARAMETER = "1P_p1_0", "RadioFeedbackFactor"
+_STEPS_OF_1P = ["p1_n2", "p1_0", "p1_2", "p3_n2", "p3_2", "p4_n2", "p4_n1", "p4_1", "p4_2"]
+_RUNS_WITH_TREES = ["CV_0", "CV_1", "CV_2"]  # these also have the earlier outputs
+_RUNS = [
+    *(f"1P_{step}" for step in _STEPS_OF_1P),
+    *_RUNS_WITH_TREES,
+    *(f"SB35_{n}" for n in range(4)),
+]
 _OUTPUTS = [24, 32, 44, 61, 90]  # z = 4, 3, 2, 1 and 0
 SYNTHETIC_TITLE = "Synthetic data, not CAMELS"
 
@@ -29,7 +33,7 @@ SYNTHETIC_TITLE = "Synthetic data, not CAMELS"
 def demo(folder: Path, particles: int) -> None:
     """Make a small synthetic archive in FOLDER, ingest it, and draw its spectra and maps."""
     import camels_lake as cl
-    from camels_lake.export.files import save_figure, writing
+    from camels_lake.export.files import report_write_errors, save_figure
 
     archive, volume = folder / "archive", f"L25n{particles}"
     click.echo(f"Writing {len(_RUNS)} synthetic runs and their N-body twins to {archive}")
@@ -42,48 +46,53 @@ def demo(folder: Path, particles: int) -> None:
         fields=_FIELDS,
         tracers=False,
     )
-    with writing(archive):
+    with report_write_errors(archive):
         write(runs=_RUNS, products=["snapshot", "subfind", "rockstar", "sfr"])
-        past = partial(write, runs=_FOLLOWED, snapshots=_OUTPUTS, pieces=1)
-        past(products="snapshot", twins=False)
-        past(products=["subfind", "sublink", "rockstar", "consistent_trees"])
+        write_history = partial(write, runs=_RUNS_WITH_TREES, snapshots=_OUTPUTS, pieces=1)
+        write_history(products="snapshot", twins=False)
+        write_history(products=["subfind", "sublink", "rockstar", "consistent_trees"])
     click.echo(cl.ingest(archive, folder / "lake"))
     lake = cl.open_lake(folder / "lake", volume=volume).sel(z=0)
     click.echo(lake)
     click.echo("Computing spectra and maps. The first time, this includes compiling their kernels.")
-    for name, draw in {"spectra.png": _spectra, "maps.png": _maps}.items():
+    for name, draw in {"spectra.png": _draw_spectra, "maps.png": _draw_maps}.items():
         save_figure(draw(lake), folder / name, overwrite=True)
         click.echo(f"Saved {folder / name}")
 
 
 def is_synthetic(lake: "Lake") -> bool:
-    """The synthetic archive borrows a real suite's name, but its headers say what they are."""
+    """Return whether a lake was ingested from the synthetic archive, judged by one box's header.
+
+    The suite's name cannot tell, since the synthetic archive borrows that of a real suite.
+    """
     from camels_lake.box.tracing import reader_of
 
     for product in filter(lake.has, ("subfind", "snapshot")):
-        held = lake.having(product).thin(snapshots=1).having(product)
-        stored = reader_of(held.sel(run=held.index["run"].values.ravel()[0]).box())
-        if not stored.unit_of(product).dropped:
-            manifest = stored.manifest if product == "snapshot" else stored.sheets(product)
+        latest = lake.having(product).thin(snapshots=1).having(product)
+        reader = reader_of(latest.sel(run=latest.index["run"].values.ravel()[0]).box())
+        if not reader.require_product(product).dropped:
+            manifest = reader.manifest if product == "snapshot" else reader.table_manifest(product)
             return "Synthetic" in manifest.attributes["Header"]
     return False
 
 
-def _spectra(lake: "Lake") -> "Figure":
+def _draw_spectra(lake: "Lake") -> "Figure":
+    """Return a figure of the SB35 runs' power spectra, and of their suppression by AGN feedback."""
     from camels_lake import ensemble, plot
 
-    figure, varied = plot.new_figure(columns=2, title=SYNTHETIC_TITLE), lake.vary(_VARIED)
+    figure, varied = plot.new_figure(columns=2, title=SYNTHETIC_TITLE), lake.vary(_VARIED_PARAMETER)
     left, right = figure.axes
     plot.spectra(lake.sel(set="SB35").power_spectrum(), hue="sigma8", ax=left)
     suppression = ensemble.ratio(varied.power_spectrum(), varied.nbody.power_spectrum())
-    plot.spectra(suppression, hue=_VARIED, label="hydro over N-body power", ax=right)
+    plot.spectra(suppression, hue=_VARIED_PARAMETER, label="hydro over N-body power", ax=right)
     return figure
 
 
-def _maps(lake: "Lake") -> "Figure":
+def _draw_maps(lake: "Lake") -> "Figure":
+    """Return a figure of the fiducial run's most massive slab: its matter, and its gas."""
     from camels_lake import plot
 
-    maps = lake.sel(run=_FIDUCIAL).maps(["Mtot", "Mgas", "T"], pixels=256, axis="z").compute()
+    maps = lake.sel(run=_FIDUCIAL_RUN).maps(["Mtot", "Mgas", "T"], pixels=256, axis="z").compute()
     fullest = maps.isel(slab=int(maps.Mtot.sum(["axis", "u", "v"]).values.argmax()))
     figure = plot.new_figure(columns=2, title=SYNTHETIC_TITLE)
     left, right = figure.axes

@@ -5,7 +5,7 @@ Give `--preload camels_lake.dashboard` to the scheduler, and to the workers to c
 
 from distributed import Scheduler, Worker
 
-from camels_lake.execution.gate import close_pages, guard
+from camels_lake.execution.dashboard_auth import close_pages, guard
 
 
 def dask_setup(server: Scheduler | Worker) -> None:

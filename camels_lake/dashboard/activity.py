@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from distributed import SchedulerPlugin
 
-from camels_lake.execution.events import DONE, FAILED, LAKE
+from camels_lake.execution.dashboard_events import DONE_TOPIC, FAILED_TOPIC, LAKE_TOPIC
 
 MINUTES = 30
 MOST_FAILURES = 100
 MOST_LAKES = 8
 
 
-class Failure(NamedTuple):
+class TaskFailure(NamedTuple):
     time: float
     task: str
     unit: str
@@ -22,7 +22,7 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class Tally:
+class TaskTally:
     """Of one kind of task."""
 
     done: int = 0
@@ -52,18 +52,18 @@ class Activity(SchedulerPlugin):
 
     def __init__(self) -> None:
         self.lakes: deque[tuple[str, str, str]] = deque(maxlen=MOST_LAKES)
-        self.tasks: dict[str, Tally] = defaultdict(Tally)
-        self.failures: deque[Failure] = deque(maxlen=MOST_FAILURES)
+        self.tasks: dict[str, TaskTally] = defaultdict(TaskTally)
+        self.failures: deque[TaskFailure] = deque(maxlen=MOST_FAILURES)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic == LAKE and tuple(msg) not in self.lakes:
+        if topic == LAKE_TOPIC and tuple(msg) not in self.lakes:
             self.lakes.append(tuple(msg))
-        elif topic == DONE:
+        elif topic == DONE_TOPIC:
             task, seconds, count = msg
             self.tasks[task].add(seconds, time.monotonic(), count)
-        elif topic == FAILED:
+        elif topic == FAILED_TOPIC:
             self.tasks[msg[0]].failed += 1
-            self.failures.appendleft(Failure(time.time(), *msg))
+            self.failures.appendleft(TaskFailure(time.time(), *msg))
         elif topic == "all" and msg.get("processing-tasks") and not msg.get("expected"):
             message = f"It died holding {len(msg['processing-tasks']):,} of the tasks."
-            self.failures.appendleft(Failure(time.time(), "worker", msg["worker"], message))
+            self.failures.appendleft(TaskFailure(time.time(), "worker", msg["worker"], message))

@@ -14,7 +14,7 @@ from camels_lake.dashboard.activity import MINUTES, Activity
 from camels_lake.errors import byte_size
 
 if TYPE_CHECKING:
-    from camels_lake.dashboard.coverage import Coverage
+    from camels_lake.dashboard.coverage import LakeCoverage
 
 # The page shows names from files, and needs no script.
 _POLICY = "default-src 'none'; style-src 'self' 'unsafe-inline'; img-src 'self'"
@@ -28,17 +28,17 @@ def add_page(scheduler: Scheduler) -> None:
     tabs = template_variables(scheduler)["pages"]  # the list that Dask's own pages draw from
     tabs.insert(1, "lake")
     options = {"activity": activity, "tabs": tabs}
-    scheduler.http_application.add_handlers(".*", [("/lake", _Page, options)])
+    scheduler.http_application.add_handlers(".*", [("/lake", _LakePage, options)])
 
 
-def _read_lakes(lakes: list[tuple[str, str, str]]) -> list["Coverage"]:
+def _read_lakes(lakes: list[tuple[str, str, str]]) -> list["LakeCoverage"]:
     # Imported late, since xarray and Numba would slow every cluster's start.
     from camels_lake.dashboard.coverage import coverages
 
     return coverages(lakes)
 
 
-class _Page(RequestHandler):
+class _LakePage(RequestHandler):
     def initialize(self, activity: Activity, tabs: list[str]) -> None:
         self._activity, self._tabs = activity, tabs
 

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from camels_lake.ensemble.results import Stacked
+from camels_lake.ensemble.reduction import Stacked
 from camels_lake.errors import UsageError, listing
-from camels_lake.query.index import GRID
+from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.schema.products import ROW
 
 _ROUNDING = 1e-9
-_OF_AN_OBJECT = [*GRID, "id", "start_snapshot", "start_id"]
+_OF_AN_OBJECT = [*GRID_DIMS, "id", "start_snapshot", "start_id"]
 _OF_ONE_TERM = ["shot_noise", "device"]  # coordinates that say nothing of a quotient
 
 
@@ -39,7 +39,7 @@ def ratio(numerator: Stacked, denominator: Stacked) -> Stacked:
 
 
 def _aligned(above: Any, below: Any) -> tuple[Any, Any]:
-    bins = [dim for dim in above.dims if dim in below.dims and dim not in GRID]
+    bins = [dim for dim in above.dims if dim in below.dims and dim not in GRID_DIMS]
     for dim in bins:
         own, other = above[dim], below[dim]
         same = own.size == other.size and own.attrs.get("units") == other.attrs.get("units")
@@ -56,7 +56,7 @@ def _aligned(above: Any, below: Any) -> tuple[Any, Any]:
     below = below.assign_coords({dim: above[dim].variable for dim in bins if dim in above.coords})
     terms = _without_narrower_labels(above, below), _without_narrower_labels(below, above)
     above, below = xr.align(*terms, join="inner", copy=False)
-    if empty := [dim for dim in GRID if above.sizes.get(dim) == 0]:
+    if empty := [dim for dim in GRID_DIMS if above.sizes.get(dim) == 0]:
         raise UsageError(f"The terms of the ratio have no {empty[0]} in common.")
     return above, below
 

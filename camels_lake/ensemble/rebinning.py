@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.ensemble.results import along
+from camels_lake.ensemble.reduction import along
 from camels_lake.errors import UsageError
-from camels_lake.stats.bins import Bins, are_edges, edges_of
+from camels_lake.stats.bins import Bins, are_edges, bin_edges
 
 _LABELS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}
 _ROUNDING = 1e-9
@@ -30,7 +30,7 @@ def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
         if absent := _LABELS - set(power.coords):
             raise UsageError(f"rebin needs a spectrum's coordinates, but {min(absent)} is gone.")
     if are_edges(bins):
-        edges = edges_of("bins", bins)
+        edges = bin_edges("bins", bins)
         if edges[0] <= 0:
             raise UsageError(f"Bins of k start above 0, not at {edges[0]:g}.")
     else:

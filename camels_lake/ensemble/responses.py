@@ -5,11 +5,11 @@ from typing import Literal
 import numpy as np
 import xarray as xr
 
-from camels_lake.ensemble.results import Stacked, along, check_stacked, described, over_runs
+from camels_lake.ensemble.reduction import Stacked, along, check_stacked, described, over_runs
 from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
-from camels_lake.query.index import label
+from camels_lake.query.coordinates import label_variable
 from camels_lake.schema.parameters import PARAMETERS
-from camels_lake.schema.variations import Series, one_parameter_series
+from camels_lake.schema.variations import ParameterSeries, one_parameter_series
 
 _OF_BOXES = ("redshift", "shot_noise")  # coordinates along `run` that are no parameters
 
@@ -57,18 +57,18 @@ def response(
     spans = [np.ptp(np.log(p.range) if p.log else p.range) if p else np.nan for p in known]
     used = over_runs(result, summarise).assign_attrs(method=method)
     return used.assign_coords(
-        parameter=label("parameter", [one.name for one in series]),
-        number=label("parameter", [one.number for one in series]),
+        parameter=label_variable("parameter", [one.name for one in series]),
+        number=label_variable("parameter", [one.number for one in series]),
         log=("parameter", list(map(_is_log, series)), {"long_name": "is by the logarithm"}),
         span=("parameter", spans, {"long_name": "width of the parameter's range"}),
     )
 
 
-def _is_log(series: Series) -> bool:
+def _is_log(series: ParameterSeries) -> bool:
     return series.name in PARAMETERS and PARAMETERS[series.name].log
 
 
-def _stencil(series: Series, method: str) -> tuple[list[int], np.ndarray]:
+def _stencil(series: ParameterSeries, method: str) -> tuple[list[int], np.ndarray]:
     """Runs, and the weights that sum their results to a slope. Steps are uneven, or on one side."""
     values, middle = series.values, series.fiducial
     if not (np.diff(values) > 0).all() or (_is_log(series) and values[0] <= 0):

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from camels_lake.ensemble.results import Stacked, along, check_stacked, described, over_runs
+from camels_lake.ensemble.reduction import Stacked, along, check_stacked, described, over_runs
 from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
-from camels_lake.query.index import label
+from camels_lake.query.coordinates import label_variable
 from camels_lake.schema.products import ROW
-from camels_lake.stats.bins import increasing
-from camels_lake.stats.percentiles import percentiles_of
+from camels_lake.stats.arrays import nan_percentiles
+from camels_lake.stats.bins import checked_increasing
 
 
 def bands(result: Stacked, *, percentiles: Sequence[float] = (16, 84)) -> Stacked:
@@ -27,14 +27,14 @@ def bands(result: Stacked, *, percentiles: Sequence[float] = (16, 84)) -> Stacke
             raise MissingDataError("The table has no rows: nothing met its condition.")
         result = result.swap_dims({ROW: "run"})
     check_stacked(result)
-    lower, upper = increasing("percentiles", percentiles, 2, 2)
+    lower, upper = checked_increasing("percentiles", percentiles, 2, 2)
     if not 0 <= lower <= 50 <= upper <= 100:
         raise UsageError(f"A band lies around 50 and within 0 to 100, unlike {percentiles!r}.")
     sets = result["set"].values
     members = {name: np.flatnonzero(sets == name) for name in dict.fromkeys(sets.tolist())}
 
     def of_set(values: xr.DataArray) -> xr.DataArray:
-        return along(partial(percentiles_of, ranks=(lower, 50, upper)), values, "run", "band", 3)
+        return along(partial(nan_percentiles, ranks=(lower, 50, upper)), values, "run", "band", 3)
 
     def summarise(values: xr.DataArray) -> xr.DataArray:
         parts = [of_set(values.isel(run=rows)) for rows in members.values()]
@@ -45,8 +45,8 @@ def bands(result: Stacked, *, percentiles: Sequence[float] = (16, 84)) -> Stacke
         summary = summary.assign_coords(n_rows=("set", list(map(len, members.values()))))
     runs = result["run"].values
     return summary.assign_coords(
-        set=label("set", list(members)),
-        band=label("band", ["lower", "median", "upper"]),
+        set=label_variable("set", list(members)),
+        band=label_variable("band", ["lower", "median", "upper"]),
         n_runs=("set", [len(set(runs[rows])) for rows in members.values()]),
     )
 

@@ -11,7 +11,7 @@ import dask.threaded
 
 from camels_lake.execution.active import active_client
 from camels_lake.execution.tasks import prepare_process
-from camels_lake.resources import io_map
+from camels_lake.runtime.threads import io_map
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,7 +26,7 @@ def _start_afresh() -> None:
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-def in_batches(
+def map_in_batches(
     work: Callable[[T], R], items: Sequence[T], name: str, size: int, *, remote: bool = False
 ) -> list[R]:
     """`work` of each item, in order, wherever Dask computes. The first failure is raised."""

@@ -17,11 +17,12 @@ from dask.utils import parse_bytes
 from distributed import Client
 
 from camels_lake import limits
-from camels_lake.devices import Device, gpu_count, resolve
 from camels_lake.errors import LakeError, ResourceError, UsageError, byte_size
-from camels_lake.execution.gate import dashboard_link
-from camels_lake.execution.tls import Keys
-from camels_lake.resources import cores, machine_memory
+from camels_lake.execution.dashboard_auth import dashboard_link
+from camels_lake.execution.tls import ClusterSecurity
+from camels_lake.runtime.devices import Device, gpu_count, resolve_device
+from camels_lake.runtime.memory import machine_memory
+from camels_lake.runtime.threads import cores
 
 # The share of this that tasks may use holds the spectrum of a full-size box.
 WORKER_MEMORY = 10 * 10**9
@@ -56,9 +57,9 @@ def cluster(
         With "auto" or "gpu", each GPU gets a Dask-CUDA worker, and any further workers use the
         processor. With "cpu", no worker sees a GPU.
     """
-    gpus = gpu_count() if resolve(device) == "gpu" else 0
+    gpus = gpu_count() if resolve_device(device) == "gpu" else 0
     shares, limit = _plan(gpus if gpus and workers is None else workers, threads, memory)
-    helper = _Helper(shares, limit, min(gpus, len(shares)))
+    helper = _ClusterProcess(shares, limit, min(gpus, len(shares)))
     try:
         return ClusterClient(helper)
     except BaseException:
@@ -98,7 +99,7 @@ def _parse_memory(memory: int | str) -> int:
     )
 
 
-class _Helper:
+class _ClusterProcess:
     """The process that owns the cluster. It leaves when its input ends, however this one dies."""
 
     def __init__(self, threads: list[int], memory: int, gpus: int) -> None:
@@ -114,7 +115,13 @@ class _Helper:
         order = workers | {"scratch": self._scratch, "reply": writer}
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "camels_lake.execution.helper", json.dumps(order)],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "camels_lake.execution.cluster_process",
+                    json.dumps(order),
+                ],
                 stdin=subprocess.PIPE,
                 bufsize=0,
                 pass_fds=[writer],
@@ -124,7 +131,7 @@ class _Helper:
         finally:
             os.close(writer)
 
-    def connection(self) -> tuple[str, Keys]:
+    def connection(self) -> tuple[str, ClusterSecurity]:
         """Wait for the cluster. The key comes down a pipe, where no other user can read it."""
         with self._replies:
             line = self._replies.readline()
@@ -134,7 +141,7 @@ class _Helper:
         reply = json.loads(line)
         if "error" in reply:
             raise LakeError(f"The cluster did not start: {reply['error']}")
-        return reply["address"], Keys(
+        return reply["address"], ClusterSecurity(
             require_encryption=True,
             tls_ca_file=reply["certificate"],
             tls_client_cert=reply["certificate"],
@@ -167,7 +174,7 @@ def _search_path() -> str:
 class ClusterClient(Client):
     """A Dask client whose cluster ends when it closes."""
 
-    def __init__(self, helper: _Helper) -> None:
+    def __init__(self, helper: _ClusterProcess) -> None:
         self._helper = helper
         self.status = "newly-created"  # read by close(), which also runs if connecting fails
         address, security = helper.connection()

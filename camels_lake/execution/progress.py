@@ -16,7 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import GraphNode, Task
 from dask.typing import Key
 
-from camels_lake.execution.bar import Reading, showing, visible
+from camels_lake.execution.progress_bar import ProgressCount, is_progress_visible, show_progress
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
@@ -28,9 +28,9 @@ Jobs = dict[Key, list[str]]  # for each task that runs, a description of each of
 _tracked: OrderedDict[str, str] = OrderedDict()
 
 
-def track(layer_name: str, describe: str) -> None:
+def track_layer(layer_name: str, describe: str) -> None:
     """Show a bar labelled `describe` whenever tasks keyed `(layer_name, ...)` are computed."""
-    if not visible():
+    if not is_progress_visible():
         return
     _tracked.pop(layer_name, None)
     _tracked[layer_name] = describe
@@ -54,10 +54,10 @@ def _find_jobs(tasks: Iterable[tuple[Key, object]], tracked: Mapping[str, str]) 
     return {key: found for key, task in tasks if (found := list(inside(task)))}
 
 
-def _reading(jobs: Jobs, finished: Callable[[Key], bool]) -> Reading:
+def _reading(jobs: Jobs, finished: Callable[[Key], bool]) -> ProgressCount:
     labels = sorted({label for found in jobs.values() for label in found})
     done = sum(len(found) for key, found in jobs.items() if finished(key))
-    return Reading(", ".join(labels), done, sum(map(len, jobs.values())))
+    return ProgressCount(", ".join(labels), done, sum(map(len, jobs.values())))
 
 
 class _LocalBars(Callback):
@@ -76,7 +76,7 @@ class _LocalBars(Callback):
         if jobs := _find_jobs(needed, _tracked.copy()):
             finished = state["finished"].__contains__
             stack = self._open[id(state)] = ExitStack()
-            stack.enter_context(showing(lambda: _reading(jobs, finished)))
+            stack.enter_context(show_progress(lambda: _reading(jobs, finished)))
 
     def _finish(self, graph: Mapping[Key, GraphNode], state: dict[str, Any], failed: bool) -> None:
         if stack := self._open.pop(id(state), None):
@@ -97,7 +97,9 @@ def _wrap_client() -> None:
         tracked = {name: label for name in _layer_names(dsk) if (label := _tracked.get(name))}
         with ExitStack() as stack:
             if tracked:
-                stack.enter_context(showing(_ClusterMeter(client, list(flatten([keys])), tracked)))
+                stack.enter_context(
+                    show_progress(_ClusterMeter(client, list(flatten([keys])), tracked))
+                )
             return plain_get(client, dsk, keys, *args, **kwargs)
 
     Client.get = get  # type: ignore[method-assign, assignment]
@@ -122,7 +124,7 @@ class _ClusterMeter:
         self._jobs: Jobs | None = None
         self._pending: set[Key] = set()
 
-    def __call__(self) -> Reading | None:
+    def __call__(self) -> ProgressCount | None:
         ask = self._client.run_on_scheduler
         try:
             if self._jobs is None:

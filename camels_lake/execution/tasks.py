@@ -11,11 +11,11 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from camels_lake.errors import LakeError, ResourceError, drop_locals, message_of
+from camels_lake.errors import LakeError, ResourceError, clear_tracebacks, message_of
 from camels_lake.execution.active import active_client, active_worker
-from camels_lake.execution.bar import Reading, showing
-from camels_lake.execution.events import Watch, announce_failure
-from camels_lake.resources import WAKE_EVERY, cores
+from camels_lake.execution.dashboard_events import TaskReporter, announce_failure
+from camels_lake.execution.progress_bar import ProgressCount, show_progress
+from camels_lake.runtime.threads import WAKE_EVERY, cores
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -31,7 +31,7 @@ FEWEST_FUTURES = 64
 def prepare_process() -> None:
     """Call first in every task: on a Dask worker, ties the memory budget to the worker's limit."""
     if "distributed" in sys.modules:
-        from camels_lake.execution.worker import prepare_worker
+        from camels_lake.execution.worker_memory import prepare_worker
 
         prepare_worker()
 
@@ -41,7 +41,7 @@ def run_each(
     items: Iterable[T],
     *,
     name: str | Callable[[T], str],
-    describe: str,
+    label: str,
     progress: bool = True,
     at_once: int | None = None,
     threads: int | None = None,
@@ -59,7 +59,7 @@ def run_each(
     runner = partial(_on_cluster, client) if client else partial(_on_threads, threads)
     outcomes = runner(work, todo, named, at_once)
     done, total = 0, len(todo)
-    bar = showing(lambda: Reading(describe, done, total)) if progress else nullcontext()
+    bar = show_progress(lambda: ProgressCount(label, done, total)) if progress else nullcontext()
     with bar, closing(outcomes):
         for item, outcome in outcomes:
             done += 1
@@ -78,21 +78,21 @@ def items_at_once(limit: int | None) -> int:
 def _attempt(work: Callable[[T], R], item: T, name: str) -> R | Exception:
     prepare_process()
     try:
-        with Watch(name).counting():
+        with TaskReporter(name).counting():
             return work(item)
     except Exception as error:
-        return kept_failure(error)
+        return portable_exception(error)
 
 
-def kept_failure(error: Exception) -> Exception:
+def portable_exception(error: Exception) -> Exception:
     """An exception, made fit to be raised later and elsewhere."""
     if active_worker() and not isinstance(error, LakeError):  # pickling drops the traceback
         error.add_note("On the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
-    drop_locals(error)
+    clear_tracebacks(error)
     return error
 
 
-def warn(message: str) -> None:
+def warn_user(message: str) -> None:
     """From a worker, the warning goes to the client."""
     if active_worker():
         from distributed import warn as forward

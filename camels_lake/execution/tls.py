@@ -37,7 +37,7 @@ def _with_our_sockets(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-class Keys(Security):
+class ClusterSecurity(Security):
     """The certificate and key of a private cluster."""
 
     def get_connection_args(self, role: str) -> dict[str, Any]:

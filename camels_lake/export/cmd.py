@@ -1,8 +1,10 @@
 """Maps and grids as the files of the CAMELS Multifield Dataset (CMD)."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,11 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from camels_lake.errors import UsageError, check_flags, listing
-from camels_lake.export.files import check_free, staging, writing
-from camels_lake.export.labels import label_texts
-from camels_lake.export.npy import write_stacks
+from camels_lake.errors import MissingDataError, UsageError, check_flags, listing
+from camels_lake.export.files import check_output_path, report_write_errors, staging_folder
 from camels_lake.query.lake import Lake
-from camels_lake.schema.choices import snapshots_in
-from camels_lake.schema.maps import MAP_FIELDS
+from camels_lake.schema.choices import select_snapshots
+from camels_lake.schema.maps import MAP_FIELDS, SIX_PARAMETER_LABELS, SIX_PARAMETER_SETS
 from camels_lake.schema.outputs import SCALE_FACTORS
 from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, is_release_volume, natural_key
 
@@ -97,7 +97,7 @@ def _ending(moment: xr.Dataset) -> str:
     if "slab" in moment.dims:
         return f"z={z:.2f}"
     # CMD's grids have one decimal, which only the output nearest to that redshift may claim.
-    claims = released and snapshots_in(None, round(z, 1), volume, {}) == [number]
+    claims = released and select_snapshots(None, round(z, 1), volume, {}) == [number]
     return f"{moment.attrs['pixels']}_z={round(z, 1 if claims else 2)}"
 
 
@@ -105,7 +105,7 @@ def _differ(texts: dict[Path, str]) -> list[Path]:
     """Those that exist with other contents. The same labels may serve further exports."""
     found = []
     for path, text in texts.items():
-        with writing(path):
+        with report_write_errors(path):
             if path.exists() and path.read_bytes() != text.encode():
                 found.append(path)
     return found
@@ -128,10 +128,10 @@ def _write(
 ) -> None:
     def check() -> None:
         for path in [*arrays, *_differ(texts)]:
-            check_free(path, overwrite)
+            check_output_path(path, overwrite)
 
     check()
-    with staging(folder, sum(int(array.nbytes) for array in arrays.values())) as drafts:
+    with staging_folder(folder, sum(int(array.nbytes) for array in arrays.values())) as drafts:
         for path, text in texts.items():
             (drafts / path.name).write_text(text)
         write_stacks({drafts / path.name: array for path, array in arrays.items()}, dims)
@@ -141,3 +141,71 @@ def _write(
             path.unlink(missing_ok=True)
         for path in [*texts, *arrays]:
             (drafts / path.name).replace(path)
+
+
+_NOT_PARAMETERS = ("run", "set", "seed", "snapshot", "redshift")
+
+
+def label_texts(index: xr.Dataset, runs: list[str]) -> dict[str, str]:
+    """The two files of these runs of one set's index, by their endings."""
+    rows = [np.atleast_1d(index.run).tolist().index(run) for run in runs]
+    set_name = str(np.atleast_1d(index.set)[0])
+    values = {
+        str(name): np.atleast_1d(coord)[rows]
+        for name, coord in index.coords.items()
+        if name not in _NOT_PARAMETERS
+    }
+    # No header holds sigma8, so it stays among the columns to show a run that has no table row.
+    known = [name for name, row in values.items() if name == "sigma8" or np.isfinite(row).any()]
+    columns = _columns(known, set_name)
+    table = np.column_stack([values[name] for name in columns])
+    if unlabelled := np.array(runs)[np.isnan(table).any(axis=1)].tolist():
+        raise MissingDataError(
+            f"No parameter table gave all the labels of {listing(unlabelled)}. Ingest again with "
+            "--parameters, or save maps without labels with `camels-lake maps`."
+        )
+    sidecar = {name: index.attrs[name] for name in ("suite", "volume")}
+    sidecar |= {"set": set_name, "columns": columns, "runs": runs}
+    return {
+        ".txt": "".join(" ".join(map(repr, row)) + "\n" for row in table.tolist()),
+        ".json": json.dumps(sidecar, indent=1) + "\n",
+    }
+
+
+def _columns(known: list[str], set_name: str) -> list[str]:
+    if not set(SIX_PARAMETER_LABELS) <= set(known):
+        return known
+    return (
+        SIX_PARAMETER_LABELS
+        if set_name in SIX_PARAMETER_SETS
+        else list(dict.fromkeys(SIX_PARAMETER_LABELS + known))
+    )
+
+
+@dataclass(frozen=True)
+class _Target:
+    """Plain writes, since a memory map would crash on a full disk where these raise."""
+
+    path: Path
+    header_bytes: int
+    shape: tuple[int, ...]
+
+    def __setitem__(self, place: tuple[slice, ...], block: np.ndarray) -> None:
+        first = np.ravel_multi_index([span.start for span in place], self.shape)
+        last = np.ravel_multi_index([span.stop - 1 for span in place], self.shape)
+        assert last - first + 1 == block.size, "a block must be one stretch of the file"
+        with self.path.open("r+b") as file:
+            file.seek(self.header_bytes + int(first) * block.itemsize)
+            file.write(np.ascontiguousarray(block).data)
+
+
+def write_stacks(arrays: dict[Path, da.Array], item_dims: int) -> None:
+    """Save each as a stack of items, merging its leading axes. Shared work is done once."""
+    targets = []
+    for path, array in arrays.items():
+        shape = int(np.prod(array.shape[:-item_dims])), *array.shape[-item_dims:]
+        header = {"descr": array.dtype.str, "fortran_order": False, "shape": shape}
+        with path.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            targets.append(_Target(path, file.tell(), array.shape))
+    da.store(list(arrays.values()), targets, lock=False)  # type: ignore[arg-type]

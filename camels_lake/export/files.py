@@ -18,15 +18,15 @@ XARRAY_SUFFIXES = (".nc", ".zarr")
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def report_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def check_free(path: Path, overwrite: bool) -> None:
-    with writing(path):
+def check_output_path(path: Path, overwrite: bool) -> None:
+    with report_write_errors(path):
         exists = path.exists()
     if exists and not overwrite:
         raise UsageError(
@@ -37,12 +37,12 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def staging(folder: Path, size: int = 0) -> Iterator[Path]:
+def staging_folder(folder: Path, size: int = 0) -> Iterator[Path]:
     """A hidden place in `folder` for `size` bytes of drafts. A failure leaves nothing behind."""
-    with writing(folder):
+    with report_write_errors(folder):
         made = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        with writing(folder):
+        with report_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             if size > (free := shutil.disk_usage(folder).free):
                 raise ResourceError(
@@ -60,12 +60,12 @@ def staging(folder: Path, size: int = 0) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(path: Path, overwrite: bool, size: int = 0) -> Iterator[Path]:
+def atomic_output(path: Path, overwrite: bool, size: int = 0) -> Iterator[Path]:
     """A place to write, which becomes `path` if the block succeeds."""
-    check_free(path, overwrite)
-    with staging(path.parent, size) as drafts, writing(path):
+    check_output_path(path, overwrite)
+    with staging_folder(path.parent, size) as drafts, report_write_errors(path):
         yield drafts / path.name
-        check_free(path, overwrite)  # it may have appeared in the meantime
+        check_output_path(path, overwrite)  # it may have appeared in the meantime
         if path.is_dir():
             path.rename(drafts / f"old-{path.name}")  # at once, so that no half is left
         (drafts / path.name).replace(path)
@@ -79,7 +79,7 @@ def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) 
         dataset = dataset.assign({name: dataset[name].assign_attrs(source_name=name)})
         dataset = dataset.rename({name: name.replace("/", "_over_")})
     compressed = path.suffix == ".zarr"
-    with replacing(path, overwrite, 0 if compressed else dataset.nbytes) as draft:
+    with atomic_output(path, overwrite, 0 if compressed else dataset.nbytes) as draft:
         if compressed:
             dataset.to_zarr(draft, consolidated=False)
         else:
@@ -87,5 +87,5 @@ def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) 
 
 
 def save_figure(figure: "Figure", path: Path, overwrite: bool, dpi: int = 150) -> None:
-    with replacing(path, overwrite) as draft:
+    with atomic_output(path, overwrite) as draft:
         figure.savefig(draft, dpi=dpi)

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.errors import MissingDataError, UsageError
-from camels_lake.export.files import XARRAY_SUFFIXES, check_free, replacing, save_xarray
+from camels_lake.export.files import XARRAY_SUFFIXES, atomic_output, check_output_path, save_xarray
 from camels_lake.schema.products import SPECTRUM_LETTERS
 
 # Endings that ask for a file in a format we do not write, rather than for a folder.
@@ -25,7 +25,7 @@ _RELEASE_RECIPE = {
 def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) -> None:
     """Save by the ending of `path`: `.nc`, `.zarr`, `.txt` for one spectrum, or else a folder."""
     if path.suffix in XARRAY_SUFFIXES:
-        check_free(path, overwrite)
+        check_output_path(path, overwrite)
         save_xarray(power.compute(), path, overwrite)
         return
     if path.suffix in _OTHER_FORMATS:
@@ -50,14 +50,14 @@ def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) ->
             raise UsageError(f"{len(paths)} spectra do not fit in {path}. Name a folder instead.")
         paths = dict.fromkeys(paths, path)
     for target in paths.values():
-        check_free(target, overwrite)
+        check_output_path(target, overwrite)
     values = power.values
     # The release has no file for an absent species.
     paths = {place: target for place, target in paths.items() if np.isfinite(values[place]).any()}
     if not paths:
         raise MissingDataError("The selection has no such particles, so there is no text to save.")
     for place, target in paths.items():
-        with replacing(target, overwrite) as draft:
+        with atomic_output(target, overwrite) as draft:
             np.savetxt(draft, np.column_stack([power.k, values[place]]), delimiter="\t")
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from camels_lake.errors import UsageError, check_flags
-from camels_lake.export.files import replacing
+from camels_lake.export.files import atomic_output
 from camels_lake.schema.products import ROW
 from camels_lake.store.manifest import BLOCK_ROWS
 
@@ -65,7 +65,7 @@ def _write(writer: Any, table: Any, path: str | os.PathLike[str], overwrite: boo
     table = _checked(table)
     schema = _schema(table)
     target = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises for a ~camels/
-    with replacing(target, overwrite) as draft, writer(str(draft), schema) as file:
+    with atomic_output(target, overwrite) as draft, writer(str(draft), schema) as file:
         for rows in _blocks(table):
             columns = _columns(table.isel({ROW: rows}).compute()).values()
             file.write_table(pa.table([column.values for column in columns], schema=schema))

@@ -5,48 +5,48 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from camels_lake.box.derived import BUILT_IN
+from camels_lake.box.derived_fields import BUILT_IN_FIELDS
 from camels_lake.errors import (
     IngestError,
     ResourceError,
     SourceError,
     UsageError,
     listing,
-    unknown,
+    unknown_name,
 )
-from camels_lake.execution.events import announce_failure, announce_lake
+from camels_lake.execution.dashboard_events import announce_failure, announce_lake
 from camels_lake.execution.tasks import run_each
-from camels_lake.ingestion.labels import Tables
-from camels_lake.ingestion.members import planned_members, settle_members
-from camels_lake.ingestion.plan import Plan, Situation, plan_run
-from camels_lake.ingestion.publish import group_aliases, publish, scratch_folder
-from camels_lake.ingestion.report import Outcome, Report
+from camels_lake.ingestion.membership import plan_membership, update_membership
+from camels_lake.ingestion.planning.disk_space import describe_shortage, peak_scratch_bytes
+from camels_lake.ingestion.planning.plan import RunPlan, RunState, plan_run
+from camels_lake.ingestion.planning.run_parameters import ParameterTables
+from camels_lake.ingestion.publish import convert_and_commit, group_aliases, scratch_folder
 from camels_lake.ingestion.request import (
-    Request,
+    IngestRequest,
     SourceRun,
-    nothing_found,
-    request_for,
+    make_request,
+    nothing_found_error,
     requested_runs,
 )
-from camels_lake.ingestion.space import scratch_bytes, shortage
-from camels_lake.schema.choices import Choice, Names
-from camels_lake.schema.fields import FIELDS, PRESETS, SPELLINGS
+from camels_lake.schema.choices import NameChoice, NumberChoice
+from camels_lake.schema.fields import FIELD_PRESETS, FIELDS, SPELLINGS
 from camels_lake.schema.products import PRODUCTS
-from camels_lake.store.log import Log
-from camels_lake.store.marker import marker_at
+from camels_lake.store.log import CommitLog
+from camels_lake.store.marker import read_marker
 from camels_lake.store.storage import Folder, Location, Storage, open_for_writing
+from camels_lake.upkeep.report import Outcome, Report
 
 
 def ingest(
     source: Location,
     lake: Location,
     *,
-    suite: Names = None,
-    volume: Names = None,
-    set: Names = None,
-    run: Names = None,
-    snapshot: Choice = None,
-    z: Choice = None,
+    suite: NameChoice = None,
+    volume: NameChoice = None,
+    set: NameChoice = None,
+    run: NameChoice = None,
+    snapshot: NumberChoice = None,
+    z: NumberChoice = None,
     products: str | Iterable[str] | None = None,
     fields: str | Iterable[str] | None = None,
     parameters: Location | Iterable[Location] = (),
@@ -75,21 +75,21 @@ def ingest(
     If some fail, the rest are finished and `IngestError` is raised, with the report.
     """
     words = suite, volume, set, run, snapshot, z
-    request = request_for(source, *words, products=products, fields=fields, parameters=parameters)
+    request = make_request(source, *words, products=products, fields=fields, parameters=parameters)
     request = replace(request, restore=restore)
     storage = open_for_writing(lake)
     check_destination(storage)
     runs, errors, notes = requested_runs(request)
     report = Report([Outcome.failure("A folder", error) for error in errors], notes)
     ingest_runs(request, runs, storage, report, scratch=scratch, dry_run=dry_run, progress=progress)
-    conclude(request, report)
+    finish_report(request, report)
     if report.failed:
         raise IngestError(repr(report), report)
     return report
 
 
 def ingest_runs(
-    request: Request,
+    request: IngestRequest,
     runs: list[SourceRun],
     storage: Storage,
     report: Report,
@@ -99,20 +99,23 @@ def ingest_runs(
     progress: bool,
 ) -> None:
     """Bring some of a request's runs up to date, adding to a report that is theirs alone."""
-    log, request = Log.find(storage), replace(request, by_name=dry_run and bool(request.remote))
-    plans = _plan(request, runs, storage, log, report, progress)
+    log, request = (
+        CommitLog.find(storage),
+        replace(request, trust_file_names=dry_run and bool(request.remote)),
+    )
+    plans = _plan_runs(request, runs, storage, log, report, progress)
     for failure in report.failed:
         announce_failure("plan-run", failure.unit, failure.message)
-    jobs = [job for plan in plans for job, _ in plan.jobs]
-    estimates = {job.label: estimate for plan in plans for job, estimate in plan.jobs}
+    jobs = [job for plan in plans for job, _ in plan.conversions]
+    estimates = {job.label: estimate for plan in plans for job, estimate in plan.conversions}
     for _, *aliases in group_aliases(jobs):
         estimates |= {alias.label: alias.outcome("planned") for alias in aliases}
-    places = {place for plan in plans for place in plan.places}
+    places = {place for plan in plans for place in plan.membership_boxes}
     if dry_run or jobs:
-        coming = planned_members(log, places, (pair for plan in plans for pair in plan.jobs))
+        coming = plan_membership(log, places, (pair for plan in plans for pair in plan.conversions))
         estimates |= {outcome.unit: outcome for outcome in coming}
-    folder, held = scratch_folder(storage, scratch), scratch_bytes(plans)
-    too_large = shortage(
+    folder, held = scratch_folder(storage, scratch), peak_scratch_bytes(plans)
+    too_large = describe_shortage(
         storage, sum(each.bytes_written for each in estimates.values()), folder, held
     )
     if dry_run:
@@ -122,19 +125,19 @@ def ingest_runs(
     elif too_large:
         raise ResourceError(too_large)
     elif log or jobs:
-        log = log or Log.create(storage)
+        log = log or CommitLog.create(storage)
         log.restore_last_entry()
         for plan in plans:
             if plan.relabelled:
                 log.commit(plan.relabelled)
-        publish(jobs, log, folder, report, progress)
-        settle_members(log, places, report, progress)
+        convert_and_commit(jobs, log, folder, report, progress)
+        update_membership(log, places, report, progress)
 
 
-def conclude(request: Request, report: Report) -> None:
+def finish_report(request: IngestRequest, report: Report) -> None:
     """Refuse a request that found nothing, and note the named products that were not found."""
     if not report.outcomes:
-        raise nothing_found(request, report.notes[0] if report.notes else "")
+        raise nothing_found_error(request, report.notes[0] if report.notes else "")
     if request.products != tuple(PRODUCTS):
         seen = {outcome.product for outcome in report.outcomes}
         report.notes += [f"No {name} was found." for name in request.products if name not in seen]
@@ -142,7 +145,7 @@ def conclude(request: Request, report: Report) -> None:
 
 def check_destination(storage: Storage) -> None:
     """A mistyped or swapped argument must not scatter a lake among somebody's files."""
-    if marker_at(storage):
+    if read_marker(storage):
         return
     if not isinstance(storage, Folder):
         # A console makes a folder as an empty object.
@@ -154,75 +157,77 @@ def check_destination(storage: Storage) -> None:
     else:
         return
     # Asked again, since another writer may have just started the lake.
-    if (names := [name for name in names if name[0] != "."]) and not marker_at(storage):
+    if (names := [name for name in names if name[0] != "."]) and not read_marker(storage):
         raise UsageError(
             f"{storage.location} is neither a lake nor empty (it holds "
             f"{listing(sorted(names), 4)}). The source comes first and the lake second."
         )
 
 
-def _situations(
-    runs: list[SourceRun], request: Request, log: Log | None, report: Report
-) -> Iterator[Situation]:
-    tables = Tables(request.tables, request.remote)
+def _run_states(
+    runs: list[SourceRun], request: IngestRequest, log: CommitLog | None, report: Report
+) -> Iterator[RunState]:
+    tables = ParameterTables(request.parameter_tables, request.remote)
     for run in runs:
-        tables.check_named(run)
-        held = log.holdings(run.key) if log and run.key in log.runs else None
+        tables.check_user_tables(run)
+        held = log.run_contents(run.key) if log and run.key in log.runs else None
         try:
-            row, table = tables.row(run, held.run if held else None)
+            row, table = tables.find_run_row(run, held.run if held else None)
         except SourceError as error:
             report.outcomes.append(Outcome.failure(run.label(), error))
         else:
-            yield Situation(run, row, table, held)
+            yield RunState(run, row, table, held)
 
 
-def _plan(
-    request: Request,
+def _plan_runs(
+    request: IngestRequest,
     runs: list[SourceRun],
     storage: Storage,
-    log: Log | None,
+    log: CommitLog | None,
     report: Report,
     progress: bool,
-) -> list[Plan]:
+) -> list[RunPlan]:
     for suite, volume in {run.key[:2] for run in runs}:
         announce_lake(storage.location, suite, volume)
-    known = list(_situations(runs, request, log, report))
+    known = list(_run_states(runs, request, log, report))
     work = functools.partial(plan_run, request=request, storage=storage)
     planned = {}
     for situation, plan in run_each(
         work,
         known,
         name="plan-run",
-        describe="Planning",
+        label="Planning",
         progress=progress,
-        at_once=request.at_once,
+        at_once=request.max_connections,
     ):
         if isinstance(plan, UsageError):
             raise plan
         if isinstance(plan, Exception):
-            plan = Plan(outcomes=[Outcome.failure(situation.source.label(), plan)])
+            plan = RunPlan(outcomes=[Outcome.failure(situation.source.label(), plan)])
         planned[situation.source.key] = plan
     plans = [planned[situation.source.key] for situation in known]
     report.outcomes += [outcome for plan in plans for outcome in plan.outcomes]
     report.notes += [note for plan in plans for note in plan.notes]
-    busy = [s for s, plan in zip(known, plans, strict=True) if plan.jobs or plan.outcomes]
-    report.notes += _absent_fields(request, plans) + _unlabelled(busy)
+    busy = [s for s, plan in zip(known, plans, strict=True) if plan.conversions or plan.outcomes]
+    report.notes += _absent_field_notes(request, plans) + _missing_parameter_notes(busy)
     return plans
 
 
-def _absent_fields(request: Request, plans: list[Plan]) -> list[str]:
+def _absent_field_notes(request: IngestRequest, plans: list[RunPlan]) -> list[str]:
     seen = {name for plan in plans for name in plan.fields_seen}
     # The masses of an N-body run are in its header, and one spelling of a field is enough.
     spellings = ({item.field for item in items} for items in SPELLINGS.values())
-    optional = {"Masses", *BUILT_IN}.union(*(names for names in spellings if names & seen))
+    optional = {"Masses", *BUILT_IN_FIELDS}.union(*(names for names in spellings if names & seen))
     absent = sorted((request.fields or frozenset()) - seen - optional)
     if misspelt := [name for name in absent if name not in FIELDS]:
-        raise UsageError(unknown("field", misspelt[0], [*PRESETS, *sorted(seen or FIELDS)]))
+        raise UsageError(
+            unknown_name("field", misspelt[0], [*FIELD_PRESETS, *sorted(seen or FIELDS)])
+        )
     return [f"The source has no {listing(absent)}."] if absent and seen else []
 
 
-def _unlabelled(situations: list[Situation]) -> list[str]:
-    bare = (s for s in situations if not s.row and not (s.held and s.held.run.table_row))
+def _missing_parameter_notes(situations: list[RunState]) -> list[str]:
+    bare = (s for s in situations if not s.row and not (s.contents and s.contents.run.table_row))
     names = dict.fromkeys(situation.source.name for situation in bare)
     note = (
         f"No parameter table has {listing(names)}: parameters that the headers lack are NaN. "

@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from camels_lake.errors import SourceError, StorageError
-from camels_lake.kernels.cells import find_cells, rank_in_place, runs_of, scatter
-from camels_lake.resources import cores, memory, thread_for_each, thread_map
-from camels_lake.sources.segments import PART_BYTES, Segment
-from camels_lake.sources.snapshot import SourceColumn, SourceTable
+from camels_lake.kernels.spatial.cells import find_cells, key_ranges, rank_in_place, scatter_rows
+from camels_lake.runtime.memory import memory
+from camels_lake.runtime.threads import cores, thread_for_each, thread_map
+from camels_lake.sources.formats.hdf5_segments import PART_BYTES, Segment
+from camels_lake.sources.products.snapshot import SourceColumn, SourceTable
 
 # These two are for each 16 GB of the memory budget, or for all of a smaller one.
 IN_MEMORY_BYTES = 1700 << 20  # the most of a column that is held; less on a small worker
@@ -27,17 +28,17 @@ BUCKET_ROWS = 1 << 20
 _BUCKETS_AHEAD = 3
 _OVERHEAD_BYTES = 64 << 20
 
-Consume = Callable[[int, np.ndarray], None]
+RowConsumer = Callable[[int, np.ndarray], None]
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowStream:
     """A column in the source's order, which hands its rows to a function on several threads."""
 
     count: int
     dtype: np.dtype
     row_shape: tuple[int, ...]
-    stream: Callable[[Consume], None]
+    stream: Callable[[RowConsumer], None]
 
     @property
     def bytes(self) -> int:
@@ -51,29 +52,29 @@ def _scaled_to_budget(size: int) -> int:
     return size * max(1, memory.budget // (16 << 30))
 
 
-def _decoders(column: SourceColumn) -> tuple[int, int]:
+def _decoder_plan(column: SourceColumn) -> tuple[int, int]:
     """How many threads may decode the column at once, and the bytes that each then holds."""
-    each = max(segment.memory for _, segment in column.segments) + 2 * PART_BYTES
+    each = max(segment.memory_bytes for _, segment in column.segments) + 2 * PART_BYTES
     fitting = _scaled_to_budget(DECODING_BYTES) // each
     return max(1, min(cores(), len(column.segments), fitting)), each
 
 
-def _room(rows: int) -> int:
+def _column_budget(rows: int) -> int:
     """The bytes of a column that can be held beside the places of its rows and the decoders."""
     spare = memory.budget - 4 * rows - _scaled_to_budget(DECODING_BYTES) - _OVERHEAD_BYTES
     return min(_scaled_to_budget(IN_MEMORY_BYTES), max(spare, memory.budget // 8))
 
 
-def memory_needed(table: SourceTable) -> int:
+def reorder_memory_needed(table: SourceTable) -> int:
     """The most bytes held while a table is reordered."""
-    room = _room(table.rows)
+    room = _column_budget(table.rows)
     sizes = {name: column.rows * column.row_bytes for name, column in table.columns.items()}
     if 2 * sizes.get("Coordinates", 0) <= room:
         sizes["Coordinates"] = 2 * sizes.get("Coordinates", 0)
     held = max([size for size in [*sizes.values(), 4 * table.rows] if size <= room], default=0)
 
     def of_column(column: SourceColumn) -> int:
-        lanes, each = _decoders(column)
+        lanes, each = _decoder_plan(column)
         if column.rows * column.row_bytes <= room:
             return held + lanes * each
         return max(lanes * each, 2 * (_BUCKETS_AHEAD + 1) * BUCKET_ROWS * (column.row_bytes + 4))
@@ -87,59 +88,61 @@ def columns_at_once(table: SourceTable) -> int:
     One column cannot keep a large node busy: a source has only some pieces to inflate, and one
     thread writes each shard. Columns that go through scratch space take turns.
     """
-    if scratch_needed(table, table.rows):
+    if reorder_scratch_needed(table, table.rows):
         return 1
-    fitting = memory.budget // 2 // memory_needed(table)
+    fitting = memory.budget // 2 // reorder_memory_needed(table)
     return max(1, min(len(table.columns), cores() // _CORES_PER_COLUMN, fitting))
 
 
-def scratch_needed(table: SourceTable, rows: int) -> int:
+def reorder_scratch_needed(table: SourceTable, rows: int) -> int:
     """The most bytes on disk while a table like this one, but of `rows`, is reordered."""
     widest = max((column.row_bytes for column in table.columns.values()), default=0)
-    return rows * (widest + 4) if rows * widest > _room(rows) else 0
+    return rows * (widest + 4) if rows * widest > _column_budget(rows) else 0
 
 
-def rows_of(column: SourceColumn, scratch: Path) -> Rows:
-    def stream(consume: Consume) -> None:
+def stream_column(column: SourceColumn, scratch: Path) -> RowStream:
+    def stream(consume: RowConsumer) -> None:
         def decode(task: tuple[int, Segment]) -> None:
             piece_start, segment = task
-            for start, rows in segment.parts(scratch):
+            for start, rows in segment.read_parts(scratch):
                 consume(piece_start + start, rows)
 
-        thread_for_each(decode, column.segments, threads=_decoders(column)[0])
+        thread_for_each(decode, column.segments, threads=_decoder_plan(column)[0])
 
-    return Rows(column.rows, column.dtype, column.row_shape, stream)
+    return RowStream(column.rows, column.dtype, column.row_shape, stream)
 
 
-def _generated(count: int, like: np.ndarray, make: Callable[[int, int], np.ndarray]) -> Rows:
+def _generated_stream(
+    count: int, like: np.ndarray, make: Callable[[int, int], np.ndarray]
+) -> RowStream:
     step = max(1, PART_BYTES // like[:1].nbytes)
 
-    def stream(consume: Consume) -> None:
+    def stream(consume: RowConsumer) -> None:
         def generate(start: int) -> None:
             consume(start, make(start, min(start + step, count)))
 
         thread_for_each(generate, range(0, count, step))
 
-    return Rows(count, like.dtype, like.shape[1:], stream)
+    return RowStream(count, like.dtype, like.shape[1:], stream)
 
 
-def row_numbers(count: int) -> Rows:
-    return _generated(count, np.zeros(1, "u4"), lambda a, b: np.arange(a, b, dtype="u4"))
+def row_numbers(count: int) -> RowStream:
+    return _generated_stream(count, np.zeros(1, "u4"), lambda a, b: np.arange(a, b, dtype="u4"))
 
 
 @dataclass(frozen=True)
 class SpatialOrder:
-    places: np.ndarray  # the stored row of each source row
+    destinations: np.ndarray  # the stored row of each source row
     cell_offsets: np.ndarray
 
 
 def spatial_order(
     column: SourceColumn, size: float, shape: tuple[int, int, int], scratch: Path
-) -> tuple[SpatialOrder, Rows]:
+) -> tuple[SpatialOrder, RowStream]:
     """Sort by cell. Also returns the positions, which need no second decoding if they fit."""
-    positions = rows_of(column, scratch)
+    positions = stream_column(column, scratch)
     keys = np.empty(positions.count, np.uint32)
-    fits_twice = 2 * positions.bytes <= _room(positions.count)
+    fits_twice = 2 * positions.bytes <= _column_budget(positions.count)
     held = positions.empty(positions.count) if fits_twice else None
 
     def consume(start: int, rows: np.ndarray) -> None:
@@ -154,7 +157,7 @@ def spatial_order(
     order = SpatialOrder(keys, rank_in_place(keys, int(np.prod(shape))))
     if held is None:
         return order, positions
-    return order, _generated(len(held), held, lambda start, stop: held[start:stop])
+    return order, _generated_stream(len(held), held, lambda start, stop: held[start:stop])
 
 
 class Reorderer:
@@ -165,24 +168,26 @@ class Reorderer:
         # Reused, since fresh pages can cost as much as filling them.
         self._buffer = np.empty(0, np.uint8)
 
-    def another(self) -> "Reorderer":
+    def with_own_buffer(self) -> "Reorderer":
         """The same order with a buffer of its own, for another thread."""
         return Reorderer(self._places, self._scratch)
 
-    def __call__(self, rows: Rows) -> Iterator[np.ndarray]:
+    def __call__(self, rows: RowStream) -> Iterator[np.ndarray]:
         """The column in blocks, which are valid until the next call."""
-        places, fits = self._places, rows.bytes <= _room(rows.count)
+        places, fits = self._places, rows.bytes <= _column_budget(rows.count)
         if not fits or rows.bytes > len(self._buffer):
             self._buffer = np.empty(0, np.uint8)
             self._buffer = np.empty(rows.bytes * fits, np.uint8)
         if not fits:
-            return _through_scratch(rows, places, self._scratch)
+            return _reorder_through_scratch(rows, places, self._scratch)
         out = self._buffer[: rows.bytes].view(rows.dtype).reshape(-1, *rows.row_shape)
-        rows.stream(lambda start, part: scatter(part, places[start : start + len(part)], out))
+        rows.stream(lambda start, part: scatter_rows(part, places[start : start + len(part)], out))
         return iter([out])
 
 
-def _through_scratch(rows: Rows, places: np.ndarray, scratch: Path) -> Iterator[np.ndarray]:
+def _reorder_through_scratch(
+    rows: RowStream, places: np.ndarray, scratch: Path
+) -> Iterator[np.ndarray]:
     # Every bucket but the last ends up full, so each has a known range of the file.
     starts = range(0, rows.count, BUCKET_ROWS)
     filled, lock = list(starts), threading.Lock()
@@ -194,10 +199,10 @@ def _through_scratch(rows: Rows, places: np.ndarray, scratch: Path) -> Iterator[
     def deal(start: int, part: np.ndarray) -> None:
         targets = places[start : start + len(part)]
         ranks = targets // np.uint32(BUCKET_ROWS)
-        buckets = runs_of(rank_in_place(ranks, len(starts)))
+        buckets = key_ranges(rank_in_place(ranks, len(starts)))
         dealt = np.empty_like(part), np.empty_like(targets)
-        scatter(part, ranks, dealt[0])
-        scatter(targets, ranks, dealt[1])
+        scatter_rows(part, ranks, dealt[0])
+        scatter_rows(targets, ranks, dealt[1])
         for bucket, first, last in buckets:
             with lock:
                 row = filled[bucket]
@@ -210,7 +215,7 @@ def _through_scratch(rows: Rows, places: np.ndarray, scratch: Path) -> Iterator[
         dealt, out = (rows.empty(count), np.empty(count, places.dtype)), rows.empty(count)
         for array, offset in zip(dealt, offsets(start), strict=True):
             _transfer(os.preadv, file.fileno(), array, offset, scratch)
-        scatter(*dealt, out, start)
+        scatter_rows(*dealt, out, start)
         return out
 
     scratch.mkdir(parents=True, exist_ok=True)

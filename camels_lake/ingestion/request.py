@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from camels_lake import limits
-from camels_lake.box.derived import stored_inputs
+from camels_lake.box.derived_fields import source_fields_for
 from camels_lake.errors import LakeError, SourceError, UsageError, check_choice, listing, outlook_of
-from camels_lake.schema.choices import Choice, Names, items_in, names_in
-from camels_lake.schema.fields import PRESETS
+from camels_lake.runtime.http import WebPath, is_web_url
+from camels_lake.schema.choices import NameChoice, NumberChoice, as_list, select_names
+from camels_lake.schema.fields import FIELD_PRESETS
 from camels_lake.schema.header import particles_per_side
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
 from camels_lake.schema.suites import (
@@ -23,38 +24,43 @@ from camels_lake.schema.suites import (
     is_fiducial,
     natural_key,
     nbody_name,
-    twin_names,
 )
-from camels_lake.sources.cmd import SetError
-from camels_lake.sources.discovery import LAYOUT, RunFolder, find_remote_runs, find_runs, looked_for
-from camels_lake.sources.remote import Remote
+from camels_lake.schema.twins import twin_candidates
+from camels_lake.sources.discovery import (
+    LAYOUT_PATTERN,
+    RunFolder,
+    describe_expected_files,
+    find_remote_runs,
+    find_runs,
+)
+from camels_lake.sources.products.cmd import MapSetError
+from camels_lake.sources.web.server import RemoteSource
 from camels_lake.store.storage import Location, local_path
-from camels_lake.store.units import Run, unit_label
-from camels_lake.web import WebPath, is_web
+from camels_lake.store.stored_products import Run, product_label
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
 @dataclass(frozen=True)
-class Request:
+class IngestRequest:
     source: Path
-    suite: Names = None
-    volume: Names = None
-    set: Names = None
-    run: Names = None
-    snapshot: Choice = None
-    z: Choice = None
+    suite: NameChoice = None
+    volume: NameChoice = None
+    set: NameChoice = None
+    run: NameChoice = None
+    snapshot: NumberChoice = None
+    z: NumberChoice = None
     products: tuple[str, ...] = tuple(PRODUCTS)
     fields: frozenset[str] | None = None
-    tables: tuple[Path, ...] = ()
+    parameter_tables: tuple[Path, ...] = ()
     restore: bool = True  # or else a dropped unit whose source is unchanged counts as done
     transient: bool = False  # the snapshots that this brings are to be dropped again
-    remote: Remote | None = None  # of a source on a web server
-    by_name: bool = False  # fetch no header from it where a name gives the output
-    settle: float = 0.0  # files written to within this many seconds are left for later
+    remote: RemoteSource | None = None  # of a source on a web server
+    trust_file_names: bool = False  # fetch no header from it where a name gives the output
+    min_file_age: float = 0.0  # files written to within this many seconds are left for later
 
     @property
-    def at_once(self) -> int | None:
+    def max_connections(self) -> int | None:
         return self.remote.connections if self.remote else None
 
 
@@ -71,7 +77,7 @@ class SourceRun:
         return self.suite, self.volume, self.name
 
     def label(self, snapshot: int | None = None, product: str | None = None) -> str:
-        return unit_label(self.key, snapshot, product) if product else " ".join(self.key)
+        return product_label(self.key, snapshot, product) if product else " ".join(self.key)
 
 
 Named = TypeVar("Named", SourceRun, Run)
@@ -93,52 +99,52 @@ def _source_path(location: Location) -> Path:
 
 
 def products_in(choice: str | Iterable[str] | None) -> tuple[str, ...]:
-    names = list(PRODUCTS) if choice is None else items_in("products", choice, str, "a name")
+    names = list(PRODUCTS) if choice is None else as_list("products", choice, str, "a name")
     for name in names:
         check_choice("product", name, PRODUCTS)
     return tuple(name for name in PRODUCTS if name in names)
 
 
-def request_for(
+def make_request(
     source: Location,
     *words: Any,
     products: str | Iterable[str] | None,
     fields: str | Iterable[str] | None = None,
     parameters: Location | Iterable[Location] = (),
-) -> Request:
+) -> IngestRequest:
     """From the arguments of `ingest`. `words` are those from `suite` to `z`."""
     tables = [parameters] if isinstance(parameters, str | os.PathLike) else parameters
     # Each is gone through more than once.
     words = tuple(
         limits.LIST.listed("A choice", w) if isinstance(w, Iterator) else w for w in words
     )
-    remote = Remote(str(source)) if is_web(source) else None
+    remote = RemoteSource(str(source)) if is_web_url(source) else None
     return replace(
-        Request(remote.root if remote else _source_path(source), *words),
+        IngestRequest(remote.root if remote else _source_path(source), *words),
         remote=remote,
         products=products_in(products),
-        fields=_fields(fields),
-        tables=tuple(map(_source_path, tables)),
+        fields=_resolve_fields(fields),
+        parameter_tables=tuple(map(_source_path, tables)),
     )
 
 
-def _fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
+def _resolve_fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
     if fields is None:
         return None
-    names = items_in("fields", fields, str, "a name")
-    names = [field for name in names for field in PRESETS.get(name, [name])]
-    return frozenset(stored_inputs(names))
+    names = as_list("fields", fields, str, "a name")
+    names = [field for name in names for field in FIELD_PRESETS.get(name, [name])]
+    return frozenset(source_fields_for(names))
 
 
-def nothing_found(request: Request, cause: object = "") -> SourceError:
+def nothing_found_error(request: IngestRequest, cause: object = "") -> SourceError:
     asked = {"snapshot": request.snapshot, "z": request.z}
     words = "".join(f" with {word}={value}" for word, value in asked.items() if value is not None)
     outlook = outlook_of(cause) if isinstance(cause, Exception) else "final"
-    cause = cause or f"Looked in {looked_for(request.products)}."
+    cause = cause or f"Looked in {describe_expected_files(request.products)}."
     return SourceError(f"Nothing to ingest{words} under {request.source}. {cause}", outlook=outlook)
 
 
-def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError], list[str]]:
+def requested_runs(request: IngestRequest) -> tuple[list[SourceRun], list[SourceError], list[str]]:
     """The runs to ingest, the folders that could not be searched, and notes on what was left."""
     volume = request.volume if isinstance(request.volume, str) else None
     passed: list[str] = []
@@ -151,7 +157,7 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
     folders = [found for found in everything if isinstance(found, RunFolder)]
     if not folders:
         others = passed and f"Found, but not chosen: {listing(dict.fromkeys(passed))}."
-        raise nothing_found(request, errors[0] if errors else others)
+        raise nothing_found_error(request, errors[0] if errors else others)
     placed = [folder for folder in folders if folder.suite]
     notes = [
         f"{folder.path} is outside the release's layout and was left out."
@@ -159,13 +165,13 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
         if placed and not folder.suite
     ]
     grouped = defaultdict(list)
-    for f in placed or _named_by_user(folders, request):
+    for f in placed or _label_folders(folders, request):
         grouped[str(f.suite), str(f.volume), str(f.name), str(f.set)].append(f.path)
     runs = [SourceRun(*identity, tuple(paths)) for identity, paths in grouped.items()]
     try:
         runs = chosen_runs(runs, request, f"under {request.source}", SourceError)
     except SourceError as absent:
-        causes = [error for error in errors if isinstance(error, SetError) or request.remote]
+        causes = [error for error in errors if isinstance(error, MapSetError) or request.remote]
         raise SourceError(" ".join(map(str, [absent, *causes]))) from next(iter(causes), None)
     for name in {name for run in runs for name in (*run.key, run.set)}:
         if not _NAME.fullmatch(name):
@@ -175,22 +181,22 @@ def requested_runs(request: Request) -> tuple[list[SourceRun], list[SourceError]
     return sorted(runs, key=lambda run: natural_key(" ".join(run.key))), errors, notes
 
 
-def _wants(request: Request, passed: list[str], word: str, name: str) -> bool:
+def _wants(request: IngestRequest, passed: list[str], word: str, name: str) -> bool:
     """Whether a suite, volume or set can hold what was chosen. If not, it is added to `passed`."""
     names = {name, hydro_name(name)}
-    choices = [names_in(word, getattr(request, word), names)]
+    choices = [select_names(word, getattr(request, word), names)]
     if word == "set" and not isinstance(request.run, slice | None):
-        choices.append([run.partition("_")[0] for run in names_in("run", request.run) or ()])
+        choices.append([run.partition("_")[0] for run in select_names("run", request.run) or ()])
     if wanted := all(choice is None or names.intersection(choice) for choice in choices):
         return wanted
     passed.append(f"{word} {name}")
     return False
 
 
-def _may_choose(request: Request) -> Callable[[RunFolder], bool]:
+def _may_choose(request: IngestRequest) -> Callable[[RunFolder], bool]:
     """A test of a run that is false only if it can be neither chosen nor a chosen one's twin."""
     wants = cache(partial(_wants, request, []))
-    listed = None if isinstance(request.run, slice) else names_in("run", request.run)
+    listed = None if isinstance(request.run, slice) else select_names("run", request.run)
     names = {*(listed or ()), *RELEASE.shared_twins.values()}
 
     def may_choose(run: RunFolder) -> bool:
@@ -201,31 +207,31 @@ def _may_choose(request: Request) -> Callable[[RunFolder], bool]:
     return may_choose
 
 
-def _may_matter(error: SourceError, request: Request) -> bool:
+def _may_matter(error: SourceError, request: IngestRequest) -> bool:
     """False if it is about the maps of a suite or set that was not asked for."""
-    if not isinstance(error, SetError):
+    if not isinstance(error, MapSetError):
         return True
 
-    def allows(word: str, choice: Names, *names: str) -> bool:
+    def allows(word: str, choice: NameChoice, *names: str) -> bool:
         if choice is None or isinstance(choice, slice):
             return True
-        given = items_in(word, choice, str, "a name")
+        given = as_list(word, choice, str, "a name")
         return any((item.partition("_")[0] if word == "run" else item) in names for item in given)
 
     of_set = allows("set", request.set, error.set) and allows("run", request.run, error.set)
     return of_set and allows("suite", request.suite, error.suite, hydro_name(error.suite))
 
 
-def _named_by_user(folders: list[RunFolder], request: Request) -> list[RunFolder]:
+def _label_folders(folders: list[RunFolder], request: IngestRequest) -> list[RunFolder]:
     """Outside the release's layout, the words that would select instead name."""
     alone = len(folders) == 1
     if not alone and not all(folder.name for folder in folders):
         raise UsageError(
-            f"These folders hold files of runs, but not in the layout {LAYOUT}: "
-            f"{listing((folder.path for folder in folders), most=4)}. Ingest them one at a time."
+            f"These folders hold files of runs, but not in the layout {LAYOUT_PATTERN}: "
+            f"{listing((folder.path for folder in folders), limit=4)}. Ingest them one at a time."
         )
 
-    def word(given: Names, found: str | None) -> str | None:
+    def word(given: NameChoice, found: str | None) -> str | None:
         return given if isinstance(given, str) and (alone or not found) else found
 
     named = []
@@ -235,19 +241,19 @@ def _named_by_user(folders: list[RunFolder], request: Request) -> list[RunFolder
         words = {"suite": suite, "set": set_name, "run": name}
         if missing := [f"--{option}" for option, value in words.items() if not value]:
             raise UsageError(
-                f"{folder.path} holds files of a run, but not in the layout {LAYOUT}. Name it "
+                f"{folder.path} holds files of a run, but not in the layout {LAYOUT_PATTERN}. Name it "
                 f"with {listing(missing)} (in Python, the keywords of the same names)."
             )
-        volume = volume or _volume_label(folder.path, (str(suite), "", str(name)))
+        volume = volume or _volume_from_header(folder.path, (str(suite), "", str(name)))
         named.append(replace(folder, suite=suite, volume=volume, set=set_name, name=name))
     return named
 
 
-def _volume_label(folder: Path, run: tuple[str, str, str]) -> str:
+def _volume_from_header(folder: Path, run: tuple[str, str, str]) -> str:
     """A name such as L50n512, or L50 without a snapshot, from the first header that reads."""
     # The readers import Numba, which a request without a source, as for `drop`, does not need.
     from camels_lake.ingestion.readers import READERS
-    from camels_lake.sources.snapshot import find_snapshots, read_snapshot
+    from camels_lake.sources.products.snapshot import find_snapshots, read_snapshot
 
     error: LakeError = UsageError(f"No file in {folder} gives the box's size. Name the --volume.")
     if isinstance(folder, WebPath):
@@ -270,13 +276,13 @@ def _volume_label(folder: Path, run: tuple[str, str, str]) -> str:
 
 
 def chosen_runs(
-    runs: list[Named], request: Request, place: str, refusal: type[LakeError]
+    runs: list[Named], request: IngestRequest, place: str, refusal: type[LakeError]
 ) -> list[Named]:
     """A suite brings its N-body twins, and a run the twin that it shares with others."""
 
-    def narrow(word: str, choice: Names, names: Callable[[Named], set[Any]]) -> list[Named]:
+    def narrow(word: str, choice: NameChoice, names: Callable[[Named], set[Any]]) -> list[Named]:
         held = {name for run in runs for name in names(run)}
-        wanted = names_in(word, choice, held)
+        wanted = select_names(word, choice, held)
         if wanted is None:
             return runs
         if absent := [name for name in wanted if name not in held] if wanted else ["in that range"]:
@@ -298,7 +304,7 @@ def twin_keys(named: list[Named], runs: list[Named]) -> set[tuple[str, str, str]
     fiducials = fiducial_names({run.name for run in runs})
     twins = set()
     for run in named:
-        names = twin_names(run.name, run.set, fiducials)
+        names = twin_candidates(run.name, run.set, fiducials)
         keys = [(nbody_name(run.suite), run.volume, name) for name in names]
         twins.update([key for key in keys if key in held][:1])
     return twins

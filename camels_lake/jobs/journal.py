@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
 from camels_lake.errors import LakeError, TryLaterError, UsageError, check_choice
-from camels_lake.ingestion.report import Outcome, Report
+from camels_lake.upkeep.report import Outcome, Report
 
-Style = Literal["text", "json"] | None
+LogStyle = Literal["text", "json"] | None
 _QUIET = "unchanged", "cached", "planned"  # counted, but too many for a line each
 
 
@@ -22,12 +22,12 @@ def exit_code(error: LakeError | None) -> int:
 
 
 class Journal:
-    def __init__(self, style: Style) -> None:
+    def __init__(self, style: LogStyle) -> None:
         if style is not None:
             check_choice("log", style, ("text", "json"))
         self.style = style
 
-    def say(self, event: str, message: str, **facts: Any) -> None:
+    def log_event(self, event: str, message: str, **facts: Any) -> None:
         time = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         if self.style == "json":
             print(
@@ -37,21 +37,21 @@ class Journal:
             stream = sys.stderr if facts.get("exit_code") else sys.stdout
             print(time, message, file=stream, flush=True)
 
-    def tell(self, outcome: Outcome) -> None:
+    def log_outcome(self, outcome: Outcome) -> None:
         if outcome.action in _QUIET:
             return
         facts = asdict(outcome)
         message = facts.pop("message")
         if outcome.action != "failed":
             del facts["outlook"]
-        self.say("unit", f"{outcome.unit}: {outcome.action}. {message}".strip(), **facts)
+        self.log_event("unit", f"{outcome.unit}: {outcome.action}. {message}".strip(), **facts)
 
-    def report(self) -> Report:
+    def new_report(self) -> Report:
         """An empty report, whose outcomes are told as they come in."""
-        return Report(_Told(self))
+        return Report(_LoggedOutcomes(self))
 
-    def end(self, report: Report, error: LakeError | None) -> None:
-        self.say(
+    def log_end(self, report: Report, error: LakeError | None) -> None:
+        self.log_event(
             "end",
             repr(report) if error is None else str(error),
             exit_code=exit_code(error),
@@ -61,13 +61,13 @@ class Journal:
         )
 
 
-class _Told(list[Outcome]):
+class _LoggedOutcomes(list[Outcome]):
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
 
     def append(self, outcome: Outcome) -> None:
         super().append(outcome)
-        self._journal.tell(outcome)
+        self._journal.log_outcome(outcome)
 
     def __iadd__(self, outcomes: Iterable[Outcome]) -> Self:  # type: ignore[override, misc]
         for outcome in outcomes:

@@ -7,23 +7,24 @@ from typing import NamedTuple
 
 from camels_lake.errors import UsageError
 from camels_lake.ingestion.request import SourceRun
-from camels_lake.schema.suites import RELEASE, hydro_name, is_fiducial, twin_names
+from camels_lake.schema.suites import RELEASE, hydro_name, is_fiducial
+from camels_lake.schema.twins import twin_candidates
 
 _FIDUCIAL = RELEASE.one_parameter.fiducial
 
 
-class Part(NamedTuple):
+class JobPart(NamedTuple):
     number: int
     total: int
 
     def __str__(self) -> str:
         return f"{self.number}/{self.total}"
 
-    def has(self, run: SourceRun, *, with_twin: bool) -> bool:
+    def includes(self, run: SourceRun, *, with_twin: bool) -> bool:
         """Decided by the run's name alone, so it does not matter what else the source holds."""
         name = _FIDUCIAL if is_fiducial(run.name) else run.name  # these link to the same files
         if with_twin:
-            name = twin_names(name, run.set, [_FIDUCIAL])[0]
+            name = twin_candidates(name, run.set, [_FIDUCIAL])[0]
         # Numbered runs are dealt in turn, which is more even than any hash.
         numbered = re.fullmatch(r"([^_]+)_(\d+)", name)
         stem, turn = (numbered[1], int(numbered[2])) if numbered else (name, 0)
@@ -31,18 +32,18 @@ class Part(NamedTuple):
         return (start + turn) % self.total == self.number
 
 
-def part_of(text: str | None) -> Part:
+def parse_part(text: str | None) -> JobPart:
     if text is None:
-        return Part(0, 1)
+        return JobPart(0, 1)
     if text == "slurm":
-        return _of_slurm()
+        return _slurm_part()
     given = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(text))
     if not given or int(given[1]) >= int(given[2]):
         raise UsageError(f"A part is I/N with I from 0 to N - 1, or slurm; not {text!r}.")
-    return Part(int(given[1]), int(given[2]))
+    return JobPart(int(given[1]), int(given[2]))
 
 
-def _of_slurm() -> Part:
+def _slurm_part() -> JobPart:
     def number(word: str) -> int:
         text = os.environ.get(name := f"SLURM_ARRAY_TASK_{word}", "")
         if not text.isdecimal():
@@ -56,4 +57,4 @@ def _of_slurm() -> Part:
             f"runs from {first} to {last}, with a count of {count}. To redo a task, submit the "
             "whole array again, which skips what is done, or give that task's --part I/N."
         )
-    return Part(task - first, count)
+    return JobPart(task - first, count)

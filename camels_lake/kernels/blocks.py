@@ -8,19 +8,19 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from camels_lake.devices import Device
+from camels_lake.runtime.devices import Device
 
 T = TypeVar("T")
 
 # A processor uses a block before it leaves its cache. A GPU needs more to be worth a launch.
-ROWS = {"cpu": 1 << 18, "gpu": 1 << 20}
+ROWS_PER_BLOCK = {"cpu": 1 << 18, "gpu": 1 << 20}
 
 
-def short_ranges(start: int, end: int, device: Device = "cpu") -> Iterator[tuple[int, int]]:
+def block_ranges(start: int, end: int, device: Device = "cpu") -> Iterator[tuple[int, int]]:
     """Split rows into blocks. Those end with a stored chunk, so that none is decoded twice."""
-    chunk = max(1, ROWS[device] // 16)
+    chunk = max(1, ROWS_PER_BLOCK[device] // 16)
     while start < end:
-        stop = min(end, start // chunk * chunk + ROWS[device])
+        stop = min(end, start // chunk * chunk + ROWS_PER_BLOCK[device])
         yield start, stop
         start = stop
 
@@ -51,11 +51,11 @@ class ReusedBuffers:
 
 
 @dataclass(frozen=True)
-class Block(Generic[T]):
+class LazyBlock(Generic[T]):
     load: Callable[[Callable[..., np.ndarray]], list[np.ndarray]]  # decodes, given an allocator
     make: Callable[[list[Any]], T]  # array code on them, wherever they are by then
 
-    def on_host(self, buffers: ReusedBuffers | None = None) -> T:
+    def read_on_host(self, buffers: ReusedBuffers | None = None) -> T:
         """Read the block for the CPU. With `buffers`, it overwrites their last block."""
         if buffers is None:
             return self.make(self.load(np.empty))

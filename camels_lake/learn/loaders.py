@@ -11,13 +11,13 @@ from dask.utils import parse_bytes
 
 from camels_lake import limits
 from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
-from camels_lake.learn.graphs import GraphsSet
-from camels_lake.learn.maps import MapsSet
-from camels_lake.learn.profiles import ProfilesSet
-from camels_lake.learn.sets import TrainingSet
-from camels_lake.learn.spectra import SpectraSet
-from camels_lake.learn.streams import MapStream
-from camels_lake.resources import cores, thread_map
+from camels_lake.learn.map_stream import MapStream
+from camels_lake.learn.sets.base import TrainingSet
+from camels_lake.learn.sets.graphs import GraphsSet
+from camels_lake.learn.sets.maps import MapsSet
+from camels_lake.learn.sets.profiles import ProfilesSet
+from camels_lake.learn.sets.spectra import SpectraSet
+from camels_lake.runtime.threads import cores, thread_map
 
 
 class Batch(NamedTuple):
@@ -128,7 +128,7 @@ class _Maps(Loader):
         with closing(self._stream.samples(random, self.shuffle, self.augment)) as samples:
             for start in range(0, self._count, self.batch_size):
                 rows = np.empty(min(self.batch_size, self._count - start), np.int64)
-                x = self._stream.block(len(rows))
+                x = self._stream.allocate(len(rows))
                 for place in range(len(rows)):
                     rows[place], x[place] = next(samples)
                 yield Batch(*self._tensors(rows, x))

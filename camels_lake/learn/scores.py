@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from camels_lake.export.files import check_free, replacing, save_figure, save_xarray
-from camels_lake.learn.sets import TrainingSet
+from camels_lake.export.files import atomic_output, check_output_path, save_figure, save_xarray
+from camels_lake.learn.sets.base import TrainingSet
 
-FILES = "scores.csv", "predictions.nc", "predictions.png"
+REPORT_FILES = "scores.csv", "predictions.nc", "predictions.png"
 _NAMES = {
     "truth": "true value",
     "mean": "posterior mean",
@@ -23,7 +23,7 @@ _NAMES = {
 _IDENTITY = "run", "snapshot", "side", "axis", "slab", "quadrant", "id", "log_mass"
 
 
-def predictions_of(data: TrainingSet, posterior: np.ndarray) -> xr.Dataset:
+def predictions_dataset(data: TrainingSet, posterior: np.ndarray) -> xr.Dataset:
     """`posterior` is scaled, over (sample, label, 4): mean, standard deviation, low and high."""
     mean, error, low, high = np.moveaxis(posterior, -1, 0)
     labels, unscale = data.labels, data.labels.unscale
@@ -43,7 +43,7 @@ def predictions_of(data: TrainingSet, posterior: np.ndarray) -> xr.Dataset:
     return xr.Dataset(variables, coordinates)
 
 
-def scores_of(predictions: xr.Dataset) -> pd.DataFrame:
+def score_predictions(predictions: xr.Dataset) -> pd.DataFrame:
     """A row for each parameter. What is undefined, such as R² where the truth is fixed, is NaN."""
     truth, mean, error, low, high = (predictions[name].values for name in _NAMES)
     miss, guess = mean - truth, predictions.prior_mean.values - truth
@@ -81,7 +81,7 @@ class Evaluation:
     @cached_property
     def scores(self) -> pd.DataFrame:
         """A row for each parameter: errors, those of the prior's mean, chi^2 and coverage."""
-        return scores_of(self.predictions)
+        return score_predictions(self.predictions)
 
     @property
     def title(self) -> str:
@@ -107,10 +107,10 @@ class Evaluation:
 
         from camels_lake.plot.inference import predictions
 
-        table, arrays, picture = (Path(folder, name) for name in FILES)
+        table, arrays, picture = (Path(folder, name) for name in REPORT_FILES)
         for path in (table, arrays, picture):
-            check_free(path, overwrite)
-        with replacing(table, overwrite) as draft:
+            check_output_path(path, overwrite)
+        with atomic_output(table, overwrite) as draft:
             self.scores.to_csv(draft)
         save_xarray(self.predictions, arrays, overwrite)
         figure = predictions(self.predictions, title=self.title, figure=Figure())

@@ -4,16 +4,14 @@ Each computes what is still lazy, and makes a pyplot figure unless it is given s
 Names in results are drawn as they are; `label`, `name` and `names` may hold mathtext.
 """
 
-from camels_lake.plot.blend import composite
-from camels_lake.plot.curves import spectra
+from camels_lake.plot.ensemble_curves import bands, curve, responses
 from camels_lake.plot.figures import new_figure
-from camels_lake.plot.images import image, panel
 from camels_lake.plot.inference import predictions
-from camels_lake.plot.phases import phase_diagram
-from camels_lake.plot.radial import profiles
-from camels_lake.plot.slopes import responses
-from camels_lake.plot.spreads import bands, curve
-from camels_lake.plot.trees import tree
+from camels_lake.plot.maps import composite, image, panel
+from camels_lake.plot.merger_trees import tree
+from camels_lake.plot.phase_diagrams import phase_diagram
+from camels_lake.plot.power_spectra import spectra
+from camels_lake.plot.radial_profiles import profiles
 
 __all__ = [
     "bands",

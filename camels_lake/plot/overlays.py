@@ -9,13 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from camels_lake.errors import MissingDataError
-from camels_lake.plot.figures import as_text
+from camels_lake.plot.labels import escape_mathtext
 
 
 @contextmanager
-def drawing_as(ax: Axes, name: str, number: int, overlay: bool) -> Iterator[None]:
+def label_new_lines(ax: Axes, name: str, number: int, overlay: bool) -> Iterator[None]:
     """What is drawn meanwhile bears the `name`. After the first, it has dashes or crosses."""
-    earlier, name = len(ax.lines), as_text(name)
+    earlier, name = len(ax.lines), escape_mathtext(name)
     yield
     added = list(ax.lines)[earlier:]
     lines = list(filter(_has_points, added))
@@ -45,7 +45,7 @@ def is_blank(ax: Axes) -> bool:
     return not (ax.images or filled or any(map(_has_points, ax.lines)))
 
 
-def say_instead(ax: Axes, messages: Sequence[str]) -> None:
+def replace_with_messages(ax: Axes, messages: Sequence[str]) -> None:
     ax.clear()
     ax.set_axis_off()
     text = "\n\n".join(

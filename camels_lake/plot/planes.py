@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
 from camels_lake.errors import UsageError, listing
-from camels_lake.plot.figures import as_text, typeset
+from camels_lake.plot.labels import escape_mathtext, typeset_units
 
 _AXES = "xyz"
 
@@ -38,7 +38,7 @@ def title_of(plane: xr.DataArray | xr.Dataset) -> str:
         words.append(f"redshift {abs(known['redshift']):.2f}")
     if {"slab", "axis"} <= known.keys():
         words.append(f"slab {known['slab']} along {known['axis']}")
-    return as_text(", ".join(words))
+    return escape_mathtext(", ".join(words))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def show(ax: Axes, plane: xr.DataArray, pixels: np.ndarray, **style: Any) -> Axe
     across, up = _side(plane, 0), _side(plane, 1)
     extent = (*across.edges, *up.edges)
     drawn = ax.imshow(pixels.swapaxes(0, 1), origin="lower", extent=extent, **style)
-    units = typeset(plane[plane.dims[0]].attrs.get("units", "cMpc/h"))
+    units = typeset_units(plane[plane.dims[0]].attrs.get("units", "cMpc/h"))
     ax.set(xlabel=f"${across.name}$ [{units}]", ylabel=f"${up.name}$ [{units}]")
     ax.set_title(title_of(plane), fontsize="medium")
     return drawn

@@ -4,17 +4,17 @@ import math
 
 import dask.array as da
 
-from camels_lake.results.result import Variable
+from camels_lake.results.result import ResultVariable
 
 _CHUNK_BYTES = 128 << 20
 
 
-def rows_per_chunk(variable: Variable) -> int:
+def rows_per_chunk(variable: ResultVariable) -> int:
     row_bytes = math.prod(variable.data.shape[1:]) * variable.data.dtype.itemsize
     return max(1, _CHUNK_BYTES // max(1, row_bytes))
 
 
-def spans(length: int, step: int) -> list[slice]:
+def row_slices(length: int, step: int) -> list[slice]:
     """Consecutive slices that cover `length` rows; one empty slice if there are none."""
     return [slice(start, min(start + step, length)) for start in range(0, max(1, length), step)]
 

@@ -11,30 +11,30 @@ from typing import TYPE_CHECKING, Any, Unpack
 import xarray as xr
 
 from camels_lake import stats
-from camels_lake.box.apertures import Place
 from camels_lake.box.box import Box
-from camels_lake.box.cuts import Cut
-from camels_lake.box.particles import Fields
-from camels_lake.box.trees import Trees
-from camels_lake.devices import Device
+from camels_lake.box.catalogs.cuts import Cut
+from camels_lake.box.field_names import Fields
+from camels_lake.box.particles.apertures import CutoutOptions
+from camels_lake.box.trees.trees import Trees
 from camels_lake.errors import MissingDataError, UsageError, check_flags
-from camels_lake.query.arguments import as_statistic, refusing_unknown_options, split_options
-from camels_lake.query.boxes import boxes_of
-from camels_lake.query.index import index_of
-from camels_lake.query.samples import having, thinned
-from camels_lake.query.selection import Selection
+from camels_lake.query.coordinates import index_of
+from camels_lake.query.selections.boxes import boxes_of
+from camels_lake.query.selections.selection import Selection
+from camels_lake.query.selections.subsets import restrict_to_products, subsample
 from camels_lake.query.summary import as_html, as_text
-from camels_lake.results.bound import checked_needs
-from camels_lake.results.cache import Cache
-from camels_lake.results.declaration import Statistic
-from camels_lake.schema.choices import Choice, Errors, Missing, Names
+from camels_lake.query.sweeps.arguments import as_statistic, refusing_unknown_options, split_options
+from camels_lake.results.caching.cache import Cache
+from camels_lake.results.statistics.decorator import Statistic
+from camels_lake.results.statistics.statistic import checked_needs
+from camels_lake.runtime.devices import Device
+from camels_lake.schema.choices import Errors, Missing, NameChoice, NumberChoice
 from camels_lake.schema.fields import Units
 from camels_lake.schema.products import SNAPSHOT
-from camels_lake.store.log import Log
+from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Location, open_storage
 
 if TYPE_CHECKING:
-    from camels_lake.query.estimate import Estimate
+    from camels_lake.query.sweeps.estimate import Estimate
 
 
 def open_lake(
@@ -51,9 +51,9 @@ def open_lake(
     results: by default the lake if it is writable, else your cache folder. With `False`, all that
     can be computed is, and nothing is stored. `cache_size` caps the large results there, in bytes.
     """
-    log = Log.open(open_storage(path_or_url))
+    log = CommitLog.open(open_storage(path_or_url))
     results = Cache.of(log, True if cache is None else cache, cache_size)
-    return Lake(Selection.whole(log, suite, volume), results)
+    return Lake(Selection.everything(log, suite, volume), results)
 
 
 class Lake:
@@ -67,14 +67,14 @@ class Lake:
         return as_text(self._selection)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Lake, (self._selection.with_fields(), self._cache)
+        return Lake, (self._selection.with_user_fields(), self._cache)
 
     def cache_identity(self) -> object:
         """Return what tells this selection from others when a user's function refers to it.
 
         :meta private:
         """
-        return self._selection.with_fields().identity
+        return self._selection.with_user_fields().identity
 
     def _repr_html_(self) -> str:
         return as_html(self._selection)
@@ -88,11 +88,11 @@ class Lake:
         self,
         /,
         *,
-        set: Names = None,
-        run: Names = None,
-        snapshot: Choice = None,
-        z: Choice = None,
-        **parameters: Choice,
+        set: NameChoice = None,
+        run: NameChoice = None,
+        snapshot: NumberChoice = None,
+        z: NumberChoice = None,
+        **parameters: NumberChoice,
     ) -> "Lake":
         """Narrow the selection by scalars, lists or slices, which include both ends.
 
@@ -119,11 +119,13 @@ class Lake:
 
         With `twins`, the box's N-body twin must have them too. It is an error if none is left.
         """
-        return Lake(having(self._selection, checked_needs(products), twins), self._cache)
+        return Lake(
+            restrict_to_products(self._selection, checked_needs(products), twins), self._cache
+        )
 
     def thin(self, *, runs: int | None = None, snapshots: int | None = None) -> "Lake":
         """The first `runs` of each set, at so many `snapshots` spread evenly up to the last."""
-        return Lake(thinned(self._selection, runs, snapshots), self._cache)
+        return Lake(subsample(self._selection, runs, snapshots), self._cache)
 
     @property
     def nbody(self) -> "Lake":
@@ -132,10 +134,10 @@ class Lake:
 
     def box(self) -> Box:
         """The one selected box, as a statistic sees it."""
-        return self._box(())
+        return self._single_box(())
 
-    def _box(self, needs: tuple[str, ...]) -> Box:
-        selection = self._selection.needing(needs)
+    def _single_box(self, needs: tuple[str, ...]) -> Box:
+        selection = self._selection.requiring(needs)
         runs, snapshots = selection.grid.present.shape
         if runs * snapshots != 1:
             raise UsageError(
@@ -153,7 +155,7 @@ class Lake:
         *,
         units: Units = "comoving",
         recenter: bool = False,
-        **place: Unpack[Place],
+        **place: Unpack[CutoutOptions],
     ) -> xr.Dataset:
         """The particles of one box, as a lazy Dataset over `particle`.
 
@@ -167,11 +169,11 @@ class Lake:
         `recenter` measures positions from its centre. A cutout's rows are found now, since xarray
         needs their number. Fields include GroupID, SubhaloID and those of the Subfind catalog.
         """
-        from camels_lake.query.particles import lazy_particles
-        from camels_lake.query.tokens import selection_token
+        from camels_lake.query.products.particles import lazy_particles
+        from camels_lake.query.sweeps.tokens import selection_token
 
-        fixed = Lake(self._selection.with_fields(), self._cache)
-        box, token = fixed._box((SNAPSHOT,)), selection_token(fixed._selection)
+        fixed = Lake(self._selection.with_user_fields(), self._cache)
+        box, token = fixed._single_box((SNAPSHOT,)), selection_token(fixed._selection)
         return lazy_particles(box, token, species, fields, units, place, recenter)
 
     def catalog(
@@ -195,9 +197,9 @@ class Lake:
 
         The columns of `where` and `by` are read now, since xarray needs the table's length.
         """
-        from camels_lake.query.catalog import lazy_catalog
+        from camels_lake.query.products.catalogs import lazy_catalog
 
-        cut = Cut.of(where, top, by)
+        cut = Cut.from_options(where, top, by)
         return lazy_catalog(self._selection, kind, fields, cut, units, missing)
 
     def trees(self, kind: str) -> Trees:
@@ -206,7 +208,7 @@ class Lake:
         `kind` is sublink, sublink_gal or consistent_trees. Ask the result for `main_branch`,
         `descendants`, `subtree` or `mergers`.
         """
-        from camels_lake.query.trees import trees_of
+        from camels_lake.query.products.trees import trees_of
 
         return trees_of(self._selection, kind)
 
@@ -245,7 +247,7 @@ class Lake:
         options |= {"weight": weight, "cross": cross, "cross_weight": cross_weight, "where": where}
         options |= {"redshift_space": redshift_space, "multipoles": multipoles, "wind": wind}
         options |= {"remove_shot_noise": remove_shot_noise, "device": device}
-        return self._built_in(
+        return self._sweep_built_in(
             stats.power_spectrum, options, published, missing, errors, record_device
         )
 
@@ -282,7 +284,7 @@ class Lake:
         options |= {"center": center, "width": width, "depth": depth, "device": device}
         options |= {"weight": weight, "species": species, "wind": wind}
         options |= {} if kernel is None else {"kernel": kernel}
-        return self._built_in(stats.maps, options, published, missing, errors, record_device)
+        return self._sweep_built_in(stats.maps, options, published, missing, errors, record_device)
 
     @refusing_unknown_options
     def grids(
@@ -309,9 +311,9 @@ class Lake:
         options: dict[str, Any] = {"fields": fields, "pixels": pixels, "kernel": kernel}
         options |= {"center": center, "width": width, "device": device}
         options |= {"weight": weight, "species": species, "wind": wind}
-        return self._built_in(stats.grids, options, False, missing, errors, record_device)
+        return self._sweep_built_in(stats.grids, options, False, missing, errors, record_device)
 
-    def _built_in(
+    def _sweep_built_in(
         self,
         statistic: Statistic,
         options: dict[str, Any],
@@ -320,13 +322,15 @@ class Lake:
         errors: Errors,
         record_device: bool,
     ) -> Any:
-        from camels_lake.query.sweep import sweep
+        from camels_lake.query.sweeps.sweep import sweep
 
         check_flags({"published": published}, "published")
         if published:
-            from camels_lake.stats.published import counterpart
+            from camels_lake.stats.published import published_counterpart
 
-            statistic, options = counterpart(statistic, options, allow_absent=missing == "nan")
+            statistic, options = published_counterpart(
+                statistic, options, allow_absent=missing == "nan"
+            )
         settings: dict[str, Any] = {
             "errors": errors,
             "record_device": record_device and not published,
@@ -359,7 +363,7 @@ class Lake:
         has an option `errors`, it gets that instead. For a statistic that runs on either device,
         `record_device=True` adds the coordinate `device`.
         """
-        from camels_lake.query.sweep import sweep
+        from camels_lake.query.sweeps.sweep import sweep
 
         statistic = as_statistic(f, template, version, missing, needs)
         options, settings = split_options(statistic, options)
@@ -381,7 +385,7 @@ class Lake:
         If `f` declares its `inputs`, as `cl.stats.maps` does, this reads no particles. Any other
         function is computed for one box, to see which fields it reads.
         """
-        from camels_lake.query.estimate import estimate
+        from camels_lake.query.sweeps.estimate import estimate
 
         statistic = as_statistic(f, template, version, missing, needs)
         options, products = split_options(statistic, options)[0], checked_needs(needs)

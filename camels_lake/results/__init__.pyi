@@ -1,4 +1,4 @@
-from .bound import Scope as Scope
-from .declaration import Statistic as Statistic
-from .declaration import statistic as statistic
 from .result import Result as Result
+from .statistics.decorator import Statistic as Statistic
+from .statistics.decorator import statistic as statistic
+from .statistics.statistic import SelectionContext as SelectionContext

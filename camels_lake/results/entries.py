@@ -1,22 +1,56 @@
-"""A result as it is stored: one small record, and a Zarr group for its large arrays."""
+"""What names a result: its box, and the statistic, version, options and code that made it."""
 
 import posixpath
+from functools import cached_property
 from typing import Any
 
 import msgspec
 import numpy as np
 from numcodecs import blosc
 
-from camels_lake.box.snapshot import Dependencies
+from camels_lake.box.reader import Dependencies
 from camels_lake.errors import ResourceError, byte_size
-from camels_lake.results.keys import ResultKey
-from camels_lake.results.result import ROW, Result, Role, StoredArray, Variable, as_numbers
-from camels_lake.store.columns import Column, ColumnReader, write_column
-from camels_lake.store.groups import group, write_nodes
+from camels_lake.results.result import (
+    ROW,
+    Result,
+    ResultVariable,
+    StoredArray,
+    VariableRole,
+    as_numbers,
+)
+from camels_lake.store.arrays.columns import ColumnReader, ShardedColumn, write_column
+from camels_lake.store.arrays.zarr_groups import group_metadata, write_zarr_metadata
+from camels_lake.store.log import RunKey
+from camels_lake.store.records import fingerprint
 from camels_lake.store.storage import Storage
 
-_LARGE = 256 << 10  # bytes; a larger array is stored as Zarr, in chunks of about this size
-_LARGEST_RECORD = 16 << 20  # records do not count against a cache's cap, so they must stay small
+
+class ResultKey(msgspec.Struct, frozen=True, dict=True):
+    """Equal keys give equal results from equal data.
+
+    Kept results are found by their keys for good, so how one is made must never change.
+    """
+
+    statistic: str  # the declared ID, or else the function's name
+    version: str
+    options: str  # a fingerprint
+    code: str  # a fingerprint of a user's code and the data that it reaches; empty for a built-in
+
+    @cached_property
+    def digest(self) -> str:
+        """The key as 32 hexadecimal digits."""
+        return fingerprint([self.statistic, self.version, self.options, self.code])
+
+
+def box_name(lake_id: str, run: RunKey, snapshot: int) -> str:
+    """Return the 20 hexadecimal digits that stand for a box in the names of its results."""
+    return fingerprint([lake_id, run, snapshot])[:20]
+
+
+_LARGE_ARRAY_BYTES = (
+    256 << 10
+)  # bytes; a larger array is stored as Zarr, in chunks of about this size
+_MAX_RECORD_BYTES = 16 << 20  # records do not count against a cache's cap, so they must stay small
 
 
 class EntryArray(msgspec.Struct):
@@ -24,10 +58,10 @@ class EntryArray(msgspec.Struct):
 
     dims: tuple[str, ...]
     attrs: dict[str, Any]
-    role: Role
+    role: VariableRole
     dtype: str
     shape: tuple[int, ...]
-    data: bytes | Column
+    data: bytes | ShardedColumn
 
 
 class ResultEntry(msgspec.Struct):
@@ -46,14 +80,14 @@ class ResultEntry(msgspec.Struct):
         cls,
         result: Result,
         dependencies: Dependencies,
-        columns: dict[str, Column],
+        columns: dict[str, ShardedColumn],
         key: ResultKey | None,
     ) -> "ResultEntry":
         """Make the record of a result whose large arrays are `columns`. A step has no `key`."""
         arrays = {
             name: EntryArray(
                 variable.dims,
-                _plain(variable.attrs),
+                _serialisable_attrs(variable.attrs),
                 variable.role,
                 variable.data.dtype.str,
                 variable.data.shape,
@@ -61,20 +95,22 @@ class ResultEntry(msgspec.Struct):
             )
             for name, variable in result.variables.items()
         }
-        attrs = _plain(result.attrs)
+        attrs = _serialisable_attrs(result.attrs)
         return cls(dependencies, arrays, attrs, result.only, key is None, result.recipe, key)
 
     @property
-    def columns(self) -> list[Column]:
+    def columns(self) -> list[ShardedColumn]:
         """The large arrays."""
-        return [array.data for array in self.arrays.values() if isinstance(array.data, Column)]
+        return [
+            array.data for array in self.arrays.values() if isinstance(array.data, ShardedColumn)
+        ]
 
     @property
     def folders(self) -> set[str]:
         """The Zarr group of the large arrays, if there are any."""
         return {posixpath.dirname(column.path) for column in self.columns}
 
-    def is_held_by(self, storage: Storage) -> bool:
+    def touch_arrays(self, storage: Storage) -> bool:
         """Return whether the large arrays are still there, and mark them as recently used."""
         return all(storage.touch(column.shard_key(0)) for column in self.columns)
 
@@ -87,14 +123,14 @@ class ResultEntry(msgspec.Struct):
         """Return the result. Its large arrays are read when they are used, except for labels."""
 
         def data(array: EntryArray) -> np.ndarray | StoredArray:
-            if not isinstance(array.data, Column):
+            if not isinstance(array.data, ShardedColumn):
                 return np.frombuffer(array.data, array.dtype).reshape(array.shape).copy()
             stored = StoredArray(storage, array.data, np.dtype(array.dtype))
             # Labels are compared at a point where a lost array could not be computed again.
             return stored[:] if _is_label(array) else stored
 
         variables = {
-            name: Variable(array.dims, data(array), array.attrs, array.role)
+            name: ResultVariable(array.dims, data(array), array.attrs, array.role)
             for name, array in self.arrays.items()
         }
         return Result(variables, self.attrs, self.only, self.recipe)
@@ -103,8 +139,8 @@ class ResultEntry(msgspec.Struct):
 def large_arrays(result: Result) -> dict[str, np.ndarray]:
     """Return the arrays of a result that its record cannot hold."""
     arrays = {name: variable.values for name, variable in result.variables.items()}
-    small = sum(values.nbytes for values in arrays.values() if values.nbytes <= _LARGE)
-    limit = _LARGE if small <= _LARGEST_RECORD else _LARGEST_RECORD // len(arrays)
+    small = sum(values.nbytes for values in arrays.values() if values.nbytes <= _LARGE_ARRAY_BYTES)
+    limit = _LARGE_ARRAY_BYTES if small <= _MAX_RECORD_BYTES else _MAX_RECORD_BYTES // len(arrays)
     return {
         name: values for name, values in arrays.items() if values.ndim and values.nbytes > limit
     }
@@ -112,7 +148,7 @@ def large_arrays(result: Result) -> dict[str, np.ndarray]:
 
 def write_arrays(
     storage: Storage, folder: str, result: Result, arrays: dict[str, np.ndarray]
-) -> dict[str, Column]:
+) -> dict[str, ShardedColumn]:
     """Write some arrays of a result as the Zarr group `folder`."""
     columns, nodes = {}, {}
     for number, (name, values) in enumerate(arrays.items()):  # a user's name is no safe path
@@ -122,15 +158,19 @@ def write_arrays(
                 f"{byte_size(blosc.MAX_BUFFERSIZE)}. Put a longer dimension first."
             )
         numbers, path = as_numbers(values), f"{folder}/{number}"
-        columns[name] = write_column(storage, path, len(values), [numbers], max(1, _LARGE // row))
+        columns[name] = write_column(
+            storage, path, len(values), [numbers], max(1, _LARGE_ARRAY_BYTES // row)
+        )
         dims = [*result.variables[name].dims, "character"][: numbers.ndim]
         nodes[str(number)] = columns[name].zarr_metadata(dims, {"long_name": name})
     paths = {f"{folder}/{number}": node for number, node in nodes.items()}
-    write_nodes(storage, paths | {folder: group(nodes, {})})
+    write_zarr_metadata(storage, paths | {folder: group_metadata(nodes, {})})
     return columns
 
 
-def with_stored_arrays(result: Result, storage: Storage, columns: dict[str, Column]) -> Result:
+def with_stored_arrays(
+    result: Result, storage: Storage, columns: dict[str, ShardedColumn]
+) -> Result:
     """Return a result that refers to its stored arrays, so that their memory can be freed."""
     stored = ((name, result.variables[name]) for name in columns)
     return result.with_data(
@@ -142,11 +182,11 @@ def with_stored_arrays(result: Result, storage: Storage, columns: dict[str, Colu
     )
 
 
-def _is_label(array: EntryArray | Variable) -> bool:
+def _is_label(array: EntryArray | ResultVariable) -> bool:
     return array.role != "data" and ROW not in array.dims
 
 
-def _plain(attrs: dict[str, Any]) -> dict[str, Any]:
+def _serialisable_attrs(attrs: dict[str, Any]) -> dict[str, Any]:
     return msgspec.to_builtins(
         attrs,
         str_keys=True,

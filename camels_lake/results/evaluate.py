@@ -9,40 +9,40 @@ from dataclasses import replace
 from typing import Any
 
 from camels_lake.box.box import Box
-from camels_lake.box.snapshot import Dependencies
+from camels_lake.box.reader import Dependencies
 from camels_lake.box.tracing import (
     dependencies_of,
-    is_current,
+    depends_on_dropped_data,
+    inputs_are_current,
     reader_of,
-    rests_on_dropped_data,
     trace,
     with_empty_trace,
 )
 from camels_lake.errors import DamagedLakeError, LakeError, OutdatedError
-from camels_lake.results.bound import BoundStatistic, Part
-from camels_lake.results.cache import NotCachedError
-from camels_lake.results.cache_layout import FORMAT_1
-from camels_lake.results.call import StatisticCall
-from camels_lake.results.kept import KeptResult, find_kept, kept_list
+from camels_lake.results.caching.cache import NotCachedError
+from camels_lake.results.caching.layout import FORMAT_1
+from camels_lake.results.capture.captured import uncaptured_field_reason
+from camels_lake.results.kept_results.reading import KeptResult, find_kept, read_kept_list
 from camels_lake.results.result import Result
-from camels_lake.results.user_fields import uncaptured_among
-from camels_lake.schema.products import KEPT
-from camels_lake.store.log import Log
-from camels_lake.store.unit_files import DroppedError
+from camels_lake.results.statistics.call import StatisticCall
+from camels_lake.results.statistics.statistic import BoundStatistic, ResultPart
+from camels_lake.schema.products import KEPT_RESULTS
+from camels_lake.store.log import CommitLog
+from camels_lake.store.product_files import DroppedError
 
 # Called with the cause when a result cannot be cached. It warns or raises.
-Complain = Callable[[str], None]
+CacheFailureHandler = Callable[[str], None]
 
 
-def evaluate(call: StatisticCall, box: Box, complain: Complain) -> Result:
+def evaluate(call: StatisticCall, box: Box, complain: CacheFailureHandler) -> Result:
     """Return the result of one box, computing and caching only the parts that are not stored."""
     if not call.keys:
         return _compute(call.bound, box)
-    found = _find(call, box, call.keys)
+    found = _find_stored_parts(call, box, call.keys)
     if lacking := [part for part in call.keys if part not in found]:
-        whole, stored = _produce(call, box, lacking, complain)
+        whole, stored = _compute_or_recover(call, box, lacking, complain)
         # Parts that do not fit in the cache together have evicted one another.
-        held = _find(call, box, lacking[:-1]) if call.is_cached else stored
+        held = _find_stored_parts(call, box, lacking[:-1]) if call.is_cached else stored
         found |= stored | {p: whole.with_only(p) for p in lacking[:-1] if p and p not in held}
     return Result.merged([found[part] for part in call.keys if part in found])
 
@@ -50,7 +50,7 @@ def evaluate(call: StatisticCall, box: Box, complain: Complain) -> Result:
 def evaluate_together(
     call: StatisticCall,
     boxes: list[Box],
-    complain: Complain,
+    complain: CacheFailureHandler,
     map_reads: Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]],
 ) -> list[Result]:
     """Return the result of each box, for a statistic that computes many boxes in one call.
@@ -59,7 +59,7 @@ def evaluate_together(
     """
     found: list[Result | None] = [None] * len(boxes)
     if call.keys:
-        found = list(map_reads(lambda box: _find(call, box, [None]).get(None), boxes))
+        found = list(map_reads(lambda box: _find_stored_parts(call, box, [None]).get(None), boxes))
     lacking = [
         with_empty_trace(box, recording=call.is_cached)
         for box, result in zip(boxes, found, strict=True)
@@ -72,37 +72,41 @@ def evaluate_together(
 
         def store(pair: tuple[Box, Result]) -> Result:
             box, result = pair[0], replace(pair[1], recipe=description)
-            return _cache(call, box, None, result, dependencies_of(box), complain)
+            return _store_in_cache(call, box, None, result, dependencies_of(box), complain)
 
         new = list(map_reads(store, list(zip(lacking, new, strict=True))))
     computed = iter(new)
     return [result or next(computed) for result in found]
 
 
-def lacking_parts(call: StatisticCall, box: Box) -> list[Part]:
+def parts_to_compute(call: StatisticCall, box: Box) -> list[ResultPart]:
     """Return the parts that `evaluate` would compute."""
-    found = _find(call, box, call.keys)
+    found = _find_stored_parts(call, box, call.keys)
     return [part for part in call.keys or call.bound.parts if part not in found]
 
 
-def recompute(call: StatisticCall, box: Box, complain: Complain, name: Part = None) -> Result:
+def recompute(
+    call: StatisticCall, box: Box, complain: CacheFailureHandler, name: ResultPart = None
+) -> Result:
     """Replace a result whose arrays were evicted or damaged after it was found.
 
     If its variable `name` is stored by itself, only that is computed.
     """
     parts = [name] if name in call.keys else list(call.keys)
-    return _produce(call, box, parts, complain)[0]
+    return _compute_or_recover(call, box, parts, complain)[0]
 
 
-def _find(call: StatisticCall, box: Box, parts: Iterable[Part]) -> dict[Part, Result]:
+def _find_stored_parts(
+    call: StatisticCall, box: Box, parts: Iterable[ResultPart]
+) -> dict[ResultPart, Result]:
     """Return those of the parts that are stored, if nothing that they depend on has changed."""
     reader, cache, found = reader_of(box), call.cache, {}
-    if KEPT in reader.held.rows and (parts := list(parts)):
+    if KEPT_RESULTS in reader.run_contents.rows and (parts := list(parts)):
         with suppress(DamagedLakeError):  # which is reported if it cannot be computed again
-            kept = kept_list(reader.storage, reader.held, reader.number)
+            kept = read_kept_list(reader.storage, reader.run_contents, reader.snapshot)
             if not cache.read_from:  # without a cache, whatever can be computed is
-                kept = [result for result in kept if rests_on_dropped_data(box, result.reads)]
-            found = _among(kept, call, box, parts)
+                kept = [result for result in kept if depends_on_dropped_data(box, result.reads)]
+            found = _find_kept_parts(kept, call, box, parts)
     for part in parts if cache.read_from else ():
         result = found.get(part) or cache.find(box, call.keys[part].digest)
         for digest in call.format1_digests.get(part, ()):
@@ -112,9 +116,9 @@ def _find(call: StatisticCall, box: Box, parts: Iterable[Part]) -> dict[Part, Re
     return found
 
 
-def _among(
-    kept: list[KeptResult], call: StatisticCall, box: Box, parts: list[Part]
-) -> dict[Part, Result]:
+def _find_kept_parts(
+    kept: list[KeptResult], call: StatisticCall, box: Box, parts: list[ResultPart]
+) -> dict[ResultPart, Result]:
     storage, found = reader_of(box).storage, {}
     for part in parts:
         digests = call.keys[part].digest, *call.format1_digests.get(part, ())
@@ -123,20 +127,20 @@ def _among(
     return found
 
 
-def _produce(
-    call: StatisticCall, box: Box, parts: list[Part], complain: Complain
-) -> tuple[Result, dict[Part, Result]]:
+def _compute_or_recover(
+    call: StatisticCall, box: Box, parts: list[ResultPart], complain: CacheFailureHandler
+) -> tuple[Result, dict[ResultPart, Result]]:
     """Return a result that was not found, and each of its parts as it is now stored."""
     try:
         return _compute_and_cache(call, box, parts, complain)
     except (DroppedError, OutdatedError) as error:
         # A drop since the lake was opened has moved the box's results out of the cache.
         reader = reader_of(box)
-        latest = Log.open(reader.storage).holdings(reader.run.key)
-        kept = kept_list(reader.storage, latest, reader.number)
-        if len(found := _among(kept, call, box, parts)) == len(parts):
+        latest = CommitLog.open(reader.storage).run_contents(reader.run.key)
+        kept = read_kept_list(reader.storage, latest, reader.snapshot)
+        if len(found := _find_kept_parts(kept, call, box, parts)) == len(parts):
             return Result.merged(list(found.values())), found
-        if isinstance(error, DroppedError) and _has_other_code(kept, call, box):
+        if isinstance(error, DroppedError) and _is_kept_with_other_code(kept, call, box):
             raise DroppedError(
                 f"{box.label} keeps a result of {call.name} with this version and these options, "
                 "but its code, or a variable that it uses, cannot be shown to be the same as now. "
@@ -145,21 +149,21 @@ def _produce(
         raise
 
 
-def _has_other_code(kept: list[KeptResult], call: StatisticCall, box: Box) -> bool:
+def _is_kept_with_other_code(kept: list[KeptResult], call: StatisticCall, box: Box) -> bool:
     names = {(key.statistic, key.version, key.options) for key in call.keys.values()}
     codes = {key.code for key in call.keys.values()}
     return any(
         (key := result.key)
         and (key.statistic, key.version, key.options) in names
         and key.code not in codes
-        and is_current(box, result.reads)
+        and inputs_are_current(box, result.reads)
         for result in kept
     )
 
 
 def _compute_and_cache(
-    call: StatisticCall, box: Box, parts: list[Part], complain: Complain
-) -> tuple[Result, dict[Part, Result]]:
+    call: StatisticCall, box: Box, parts: list[ResultPart], complain: CacheFailureHandler
+) -> tuple[Result, dict[ResultPart, Result]]:
     """Return the result in memory, and each of its parts as it is cached."""
     bound = call.bound.with_parts(parts)
     if not call.is_cached:
@@ -170,20 +174,20 @@ def _compute_and_cache(
     for part in parts:
         piece = result if part is None else result.with_only(part)
         piece = replace(piece, recipe=bound.with_parts([part]).description)
-        stored[part] = _cache(call, box, part, piece, dependencies, complain)
+        stored[part] = _store_in_cache(call, box, part, piece, dependencies, complain)
     return result, stored
 
 
-def _cache(
+def _store_in_cache(
     call: StatisticCall,
     box: Box,
-    part: Part,
+    part: ResultPart,
     result: Result,
     dependencies: Dependencies,
-    complain: Complain,
+    complain: CacheFailureHandler,
 ) -> Result:
     try:
-        if problem := uncaptured_among(dependencies):
+        if problem := uncaptured_field_reason(dependencies):
             raise NotCachedError(f"They use a derived field, and {problem}.")
         return call.cache.store(box, call.keys[part], result, dependencies)
     except NotCachedError as error:

@@ -13,7 +13,7 @@ import numpy as np
 
 from camels_lake.errors import UsageError
 from camels_lake.schema.products import ROW
-from camels_lake.store.columns import Column, ColumnReader
+from camels_lake.store.arrays.columns import ColumnReader, ShardedColumn
 from camels_lake.store.storage import Storage
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class StoredArray:
     """A large array that stays where it is stored until it is sliced along its first axis."""
 
     storage: Storage
-    column: Column  # of `as_numbers`
+    column: ShardedColumn  # of `as_numbers`
     dtype: np.dtype
 
     @property
@@ -42,15 +42,15 @@ def as_numbers(values: np.ndarray) -> np.ndarray:
     return values[..., None].copy().view(np.uint32) if values.dtype.kind == "U" else values
 
 
-Role = Literal["data", "coordinate", "index"]
+VariableRole = Literal["data", "coordinate", "index"]
 
 
 @dataclass(frozen=True)
-class Variable:
+class ResultVariable:
     dims: tuple[str, ...]
     data: np.ndarray | StoredArray
     attrs: dict[str, Any]
-    role: Role
+    role: VariableRole
 
     @property
     def values(self) -> np.ndarray:
@@ -59,7 +59,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Result:
-    variables: dict[str, Variable]
+    variables: dict[str, ResultVariable]
     attrs: dict[str, Any]
     only: str | None  # the variable that is the whole result, unless that is a Dataset
     recipe: str = ""  # in words, for whoever finds it in a cache without the query
@@ -69,7 +69,7 @@ class Result:
         """Take in whatever the statistic called `name` returned."""
         if isinstance(value, Result):
             return value
-        if (plain := _bare(value, name)) is not None:
+        if (plain := _from_plain_arrays(value, name)) is not None:
             return plain
         import xarray as xr
 
@@ -79,9 +79,9 @@ class Result:
             only = str(name if value.name is None or value.name in value.coords else value.name)
             value = value.to_dataset(name=only)
         variables = {
-            str(key): Variable(
+            str(key): ResultVariable(
                 tuple(map(str, variable.dims)),
-                _plain(variable.values, f"{key} of {name}"),
+                _storable_values(variable.values, f"{key} of {name}"),
                 dict(variable.attrs),
                 "index" if key in value.dims else "coordinate" if key in value.coords else "data",
             )
@@ -106,13 +106,15 @@ class Result:
         variables = {}
         for key, given in coords.items():
             over, labels, *about = given if isinstance(given, tuple) else (key, given)
-            variables[key] = Variable(
+            variables[key] = ResultVariable(
                 (over,) if isinstance(over, str) else over,
                 np.array(labels),
                 dict(*about),
                 "index" if key in dims else "coordinate",
             )
-        return cls(variables | {name: Variable(tuple(dims), values, dict(attrs), "data")}, {}, name)
+        return cls(
+            variables | {name: ResultVariable(tuple(dims), values, dict(attrs), "data")}, {}, name
+        )
 
     @classmethod
     def merged(cls, parts: list["Result"]) -> "Result":
@@ -139,7 +141,9 @@ class Result:
 
     def assign_coords(self, **scalars: object) -> "Result":
         """Add scalar coordinates, as xarray's method of this name does."""
-        added = {k: Variable((), np.array(value), {}, "coordinate") for k, value in scalars.items()}
+        added = {
+            k: ResultVariable((), np.array(value), {}, "coordinate") for k, value in scalars.items()
+        }
         return replace(self, variables=self.variables | added)
 
     def with_only(self, name: str) -> "Result":
@@ -152,7 +156,7 @@ class Result:
         return replace(self, variables=self.variables | changed)
 
 
-def _bare(value: object, name: str) -> Result | None:
+def _from_plain_arrays(value: object, name: str) -> Result | None:
     """Arrays without labels, for which xarray would take longer than a cheap statistic does."""
     if type(value) is np.ndarray:
         arrays, only, words = {name: value}, name, {name: "dim"}
@@ -163,7 +167,9 @@ def _bare(value: object, name: str) -> Result | None:
     variables = {}
     for key, array in arrays.items():
         dims = tuple(f"{words[key]}_{axis}" for axis in range(array.ndim))
-        variables[str(key)] = Variable(dims, _plain(array, f"{key} of {name}"), {}, "data")
+        variables[str(key)] = ResultVariable(
+            dims, _storable_values(array, f"{key} of {name}"), {}, "data"
+        )
     return Result(variables, {}, only)
 
 
@@ -179,7 +185,7 @@ def _as_xarray(value: object, name: str) -> "xr.DataArray | xr.Dataset":
                 table = value.reset_index(drop=value.index.names == [None])
                 return xr.Dataset({column: (ROW, table[column].to_numpy()) for column in table})
             case dict():
-                return _dataset_of(value)
+                return _dataset_from_dict(value)
             case pd.Series() | xr.Variable() | np.ndarray():
                 return xr.DataArray(value)
             case numbers.Number() | str() | np.generic() | list() | tuple():
@@ -195,7 +201,7 @@ def _as_xarray(value: object, name: str) -> "xr.DataArray | xr.Dataset":
     )
 
 
-def _dataset_of(items: dict[Any, Any]) -> "xr.Dataset":
+def _dataset_from_dict(items: dict[Any, Any]) -> "xr.Dataset":
     """A bare array gets dimensions of its own, since nothing says that it shares any."""
     import xarray as xr
 
@@ -209,7 +215,7 @@ def _dataset_of(items: dict[Any, Any]) -> "xr.Dataset":
     return xr.Dataset({key: labelled(key, item) for key, item in items.items()})
 
 
-def _plain(values: np.ndarray, what: str) -> np.ndarray:
+def _storable_values(values: np.ndarray, what: str) -> np.ndarray:
     """Numbers or text. Python objects are refused, since nothing is ever pickled into a lake."""
     if values.dtype.kind in "OT" and all(isinstance(item, str) for item in values.flat):
         return np.array(values.tolist(), str).reshape(values.shape)

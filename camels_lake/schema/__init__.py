@@ -12,6 +12,6 @@ _PACKAGE = Path(__file__).parent.parent
 _CATALOGS = (_PACKAGE if (_PACKAGE / "catalogs").is_dir() else _PACKAGE.parent) / "catalogs"
 
 
-def load(name: str, kind: type[T]) -> T:
+def load_toml(name: str, kind: type[T]) -> T:
     """Read and validate `catalogs/<name>.toml`."""
     return msgspec.toml.decode((_CATALOGS / f"{name}.toml").read_bytes(), type=kind)

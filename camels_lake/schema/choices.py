@@ -8,14 +8,14 @@ from typing import Any, Literal
 import numpy as np
 
 from camels_lake import limits
-from camels_lake.errors import MissingDataError, UsageError, listing, shown
-from camels_lake.schema.outputs import SCALE_FACTORS, distance, nearest_output
+from camels_lake.errors import MissingDataError, UsageError, listing, short_repr
+from camels_lake.schema.outputs import SCALE_FACTORS, log_distance, nearest_output
 from camels_lake.schema.suites import is_release_volume, natural_key
 
 Missing = Literal["raise", "nan", "drop"]
 Errors = Literal["raise", "nan"]
-Names = str | Iterable[str] | slice | None
-Choice = float | Iterable[float] | slice | None
+NameChoice = str | Iterable[str] | slice | None
+NumberChoice = float | Iterable[float] | slice | None
 
 _FARTHEST = 0.05  # in a, outside the release's volumes
 
@@ -24,19 +24,19 @@ def is_scalar(choice: object) -> bool:
     return isinstance(choice, str | numbers.Number) or getattr(choice, "ndim", None) == 0
 
 
-def items_in(word: str, choice: Any, kind: type, example: str) -> list[Any]:
+def as_list(option: str, choice: Any, kind: type, example: str) -> list[Any]:
     """A scalar or a sequence as a list of Python values, all of one kind."""
     if hasattr(choice, "ndim"):
-        limits.LIST.check_length(f"{word}=", choice)
+        limits.LIST.check_length(f"{option}=", choice)
         choice = np.asarray(choice).tolist()
     several = isinstance(choice, Iterable) and not is_scalar(choice)
-    items = limits.LIST.listed(f"{word}=", choice) if several else [choice]
+    items = limits.LIST.listed(f"{option}=", choice) if several else [choice]
     if not items or not all(isinstance(i, kind) and not isinstance(i, bool) for i in items):
-        raise UsageError(f"{word}= takes {example}, a list or a slice, not {shown(choice)}.")
+        raise UsageError(f"{option}= takes {example}, a list or a slice, not {short_repr(choice)}.")
     return items
 
 
-def choice_of_text(text: str, kind: Callable[[str], Any]) -> Any:
+def choice_from_text(text: str, kind: Callable[[str], Any]) -> Any:
     """`90` is a scalar, `44,90` a list and `80:90` a slice."""
     try:
         if ":" in text and "," in text:  # or the list would pass for the name of an end
@@ -47,43 +47,49 @@ def choice_of_text(text: str, kind: Callable[[str], Any]) -> Any:
         items = [kind(word.strip()) for word in text.split(",") if word.strip()]
         return items if "," in text else items[0]
     except (ValueError, IndexError):
-        raise UsageError(f"{shown(text)} is not a value, a list A,B or one range A:B.") from None
+        raise UsageError(
+            f"{short_repr(text)} is not a value, a list A,B or one range A:B."
+        ) from None
 
 
-def bounds_of(word: str, choice: slice) -> tuple[float, float]:
+def slice_bounds(option: str, choice: slice) -> tuple[float, float]:
     """The ends of a slice of numbers, lower first."""
     ends = [choice.start, choice.stop]
     real = (end is None or (isinstance(end, numbers.Real) and end == end) for end in ends)
     if choice.step is not None or not all(real):
-        raise UsageError(f"{word}= takes a slice of two numbers and no step, not {shown(choice)}.")
+        raise UsageError(
+            f"{option}= takes a slice of two numbers and no step, not {short_repr(choice)}."
+        )
     low, high = -math.inf if ends[0] is None else ends[0], math.inf if ends[1] is None else ends[1]
     return min(low, high), max(low, high)
 
 
-def _step_of(word: str, choice: slice) -> int:
+def _slice_step(word: str, choice: slice) -> int:
     step = 1 if choice.step is None else choice.step
     if not isinstance(step, numbers.Integral) or step == 0:
         raise UsageError(f"The step of {word}= is a whole number other than zero, not {step!r}.")
     return int(step)
 
 
-def names_in(word: str, choice: Names, known: Iterable[str] = ()) -> list[str] | None:
+def select_names(option: str, choice: NameChoice, known: Iterable[str] = ()) -> list[str] | None:
     """The names chosen. A slice takes those of `known` between its ends, both included."""
     if choice is None:
         return None
     if not isinstance(choice, slice):
-        return [str(name) for name in items_in(word, choice, str, "a name")]
+        return [str(name) for name in as_list(option, choice, str, "a name")]
     if not all(isinstance(end, str | None) for end in (choice.start, choice.stop)):
-        raise UsageError(f"{word}= takes a slice of names, not {shown(choice)}.")
+        raise UsageError(f"{option}= takes a slice of names, not {short_repr(choice)}.")
     return [
         name
         for name in sorted(known, key=natural_key)
         if choice.start is None or natural_key(name) >= natural_key(choice.start)
         if choice.stop is None or natural_key(name) <= natural_key(choice.stop)
-    ][:: _step_of(word, choice)]
+    ][:: _slice_step(option, choice)]
 
 
-def snapshots_in(snapshot: Choice, z: Choice, volume: str, times: Mapping[int, float]) -> list[int]:
+def select_snapshots(
+    snapshot: NumberChoice, z: NumberChoice, volume: str, times: Mapping[int, float]
+) -> list[int]:
     """The snapshot numbers chosen, given the scale factors of those that exist.
 
     A slice takes those that exist. A number or a redshift means the same whatever exists.
@@ -92,11 +98,11 @@ def snapshots_in(snapshot: Choice, z: Choice, volume: str, times: Mapping[int, f
         raise UsageError("Choose by snapshot= or by z=, not by both.")
     released = is_release_volume(volume)
     if isinstance(snapshot, slice):
-        low, high = bounds_of("snapshot", slice(snapshot.start, snapshot.stop))
+        low, high = slice_bounds("snapshot", slice(snapshot.start, snapshot.stop))
         within = [number for number in sorted(times) if low <= number <= high]
-        return within[:: _step_of("snapshot", snapshot)]
+        return within[:: _slice_step("snapshot", snapshot)]
     if isinstance(z, slice):
-        low, high = bounds_of("z", z)
+        low, high = slice_bounds("z", z)
         nominal = {n: SCALE_FACTORS[n] if released else times[n] for n in sorted(times)}
         # Exactly or to two decimals, as in the release's labels: slice(0, 2) includes z = 2.002.
         return [
@@ -106,13 +112,13 @@ def snapshots_in(snapshot: Choice, z: Choice, volume: str, times: Mapping[int, f
         ]
     if z is not None:
         return [
-            _at_redshift(item, released, times)
-            for item in items_in("z", z, numbers.Real, "a number")
+            _snapshot_at_redshift(item, released, times)
+            for item in as_list("z", z, numbers.Real, "a number")
         ]
     if snapshot is None:
         return sorted(times)
     chosen = [
-        int(item) for item in items_in("snapshot", snapshot, numbers.Integral, "a whole number")
+        int(item) for item in as_list("snapshot", snapshot, numbers.Integral, "a whole number")
     ]
     last = len(SCALE_FACTORS) - 1 if released else limits.SNAPSHOT.most
     if beyond := [n for n in chosen if not 0 <= n <= last]:
@@ -122,7 +128,7 @@ def snapshots_in(snapshot: Choice, z: Choice, volume: str, times: Mapping[int, f
     return chosen
 
 
-def _at_redshift(z: float, released: bool, times: Mapping[int, float]) -> int:
+def _snapshot_at_redshift(z: float, released: bool, times: Mapping[int, float]) -> int:
     if not -1 < z < math.inf:
         raise UsageError(f"z = {z} is not a redshift.")
     a = 1 / (1 + z)
@@ -130,9 +136,9 @@ def _at_redshift(z: float, released: bool, times: Mapping[int, float]) -> int:
         if (number := nearest_output(a)) is None:
             raise UsageError(f"z = {z:g} is outside the release's outputs, from z = 15 to 0.")
         return number
-    nearest = min(times, key=lambda number: distance(a, times[number]), default=None)
+    nearest = min(times, key=lambda number: log_distance(a, times[number]), default=None)
     if nearest is None or abs(times[nearest] / a - 1) > _FARTHEST:
-        held = listing((f"{abs(1 / time - 1):.2f}" for _, time in sorted(times.items())), most=16)
+        held = listing((f"{abs(1 / time - 1):.2f}" for _, time in sorted(times.items())), limit=16)
         raise MissingDataError(
             f"No snapshot lies within 5% in a of z = {z:g}. There are z = {held}."
         )

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import msgspec
 import numpy as np
 
-from camels_lake.schema import load
+from camels_lake.schema import load_toml
 
 Units = Literal["code", "comoving", "physical"]
 UNIT_SYSTEMS: tuple[Units, ...] = get_args(Units)
@@ -51,7 +51,7 @@ class Quantity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return math.prod(r**d for r, d in zip(frame.unit_ratios, self.dimensions, strict=True))
 
 
-class Field(msgspec.Struct, frozen=True, array_like=True):
+class FieldSpec(msgspec.Struct, frozen=True, array_like=True):
     quantity: str
     description: str
     # For a species without particles, which has no dataset to tell them.
@@ -59,38 +59,38 @@ class Field(msgspec.Struct, frozen=True, array_like=True):
     dtype: str = "float32"
 
 
-class Spelling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class FieldSpelling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     field: str
     column: int | None = None
     floor: float = 0.0
 
 
-class _Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _FieldsFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     wind_marker: str
     common_fields: list[str]
     code_units: dict[str, float]
     species: dict[str, str]
     presets: dict[str, list[str]]
-    spellings: dict[str, list[Spelling]]
+    spellings: dict[str, list[FieldSpelling]]
     quantities: dict[str, Quantity]
-    fields: dict[str, Field]
+    fields: dict[str, FieldSpec]
 
 
-_CATALOG = load("fields", _Catalog)
+_CATALOG = load_toml("fields", _FieldsFile)
 
 PARTICLE_TYPES = tuple(f"PartType{number}" for number in range(6))
 WIND_MARKER = _CATALOG.wind_marker
 COMMON_FIELDS = _CATALOG.common_fields
 CODE_UNITS = _CATALOG.code_units
 SPECIES = _CATALOG.species  # name -> particle type
-PRESETS = _CATALOG.presets
+FIELD_PRESETS = _CATALOG.presets
 SPELLINGS = _CATALOG.spellings
 QUANTITIES = _CATALOG.quantities
 FIELDS = _CATALOG.fields
-UNKNOWN = Quantity(units=("unknown",))
+UNKNOWN_QUANTITY = Quantity(units=("unknown",))
 
 
-def scaled(values: Any, scale: float) -> Any:
+def apply_scale(values: Any, scale: float) -> Any:
     """Stored values times a `scale`, in single precision if they are and that is safe."""
     if scale == 1:
         return values
@@ -100,7 +100,7 @@ def scaled(values: Any, scale: float) -> Any:
 
 def quantity_of(field: str) -> Quantity:
     """How a field scales. One that the catalog lacks is served as stored."""
-    return QUANTITIES[FIELDS[field].quantity] if field in FIELDS else UNKNOWN
+    return QUANTITIES[FIELDS[field].quantity] if field in FIELDS else UNKNOWN_QUANTITY
 
 
 def description_of(field: str) -> str:

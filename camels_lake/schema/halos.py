@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from camels_lake.schema import load
-from camels_lake.schema.fields import QUANTITIES, UNKNOWN, Field, Quantity
+from camels_lake.schema import load_toml
+from camels_lake.schema.fields import QUANTITIES, UNKNOWN_QUANTITY, FieldSpec, Quantity
 
 
 class Components(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -15,40 +15,42 @@ class Components(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     names: list[str]
 
 
-class _Subfind(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _SubfindFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     components: dict[str, Components]
-    Group: dict[str, Field]
-    Subhalo: dict[str, Field]
+    Group: dict[str, FieldSpec]
+    Subhalo: dict[str, FieldSpec]
 
 
-class _Rockstar(msgspec.Struct, frozen=True):
+class _RockstarFile(msgspec.Struct, frozen=True):
     vectors: dict[str, list[str]]
     synonyms: dict[str, str]
-    fields: dict[str, Field]
-    particles: dict[str, Field]
+    fields: dict[str, FieldSpec]
+    particles: dict[str, FieldSpec]
 
 
-class Kind(NamedTuple):
+class CatalogKind(NamedTuple):
     product: str
     tables: tuple[str, ...]  # a box serves the first of them that it has
-    fields: dict[str, Field]
-    motion: tuple[str, ...] = "Position", "Velocity"  # none where the rows are not halos
+    fields: dict[str, FieldSpec]
+    motion_fields: tuple[str, ...] = "Position", "Velocity"  # none where the rows are not halos
 
 
-_SUBFIND, _ROCKSTAR = load("subfind", _Subfind), load("rockstar", _Rockstar)
+_SUBFIND, _ROCKSTAR = load_toml("subfind", _SubfindFile), load_toml("rockstar", _RockstarFile)
 
-KINDS = {
-    "halos": Kind("subfind", ("Group",), _SUBFIND.Group, ("GroupPos", "GroupVel")),
-    "subhalos": Kind("subfind", ("Subhalo",), _SUBFIND.Subhalo, ("SubhaloPos", "SubhaloVel")),
-    "rockstar": Kind("rockstar", ("hlist", "out", "binary"), _ROCKSTAR.fields),
-    "rockstar_hlist": Kind("rockstar", ("hlist",), _ROCKSTAR.fields),
-    "rockstar_out": Kind("rockstar", ("out",), _ROCKSTAR.fields),
-    "rockstar_binary": Kind("rockstar", ("binary",), _ROCKSTAR.fields),
-    "rockstar_particles": Kind("rockstar", ("particles",), _ROCKSTAR.particles, ()),
+CATALOG_KINDS = {
+    "halos": CatalogKind("subfind", ("Group",), _SUBFIND.Group, ("GroupPos", "GroupVel")),
+    "subhalos": CatalogKind(
+        "subfind", ("Subhalo",), _SUBFIND.Subhalo, ("SubhaloPos", "SubhaloVel")
+    ),
+    "rockstar": CatalogKind("rockstar", ("hlist", "out", "binary"), _ROCKSTAR.fields),
+    "rockstar_hlist": CatalogKind("rockstar", ("hlist",), _ROCKSTAR.fields),
+    "rockstar_out": CatalogKind("rockstar", ("out",), _ROCKSTAR.fields),
+    "rockstar_binary": CatalogKind("rockstar", ("binary",), _ROCKSTAR.fields),
+    "rockstar_particles": CatalogKind("rockstar", ("particles",), _ROCKSTAR.particles, ()),
 }
-HALO_KINDS = {name: kind for name, kind in KINDS.items() if kind.motion}
+HALO_KINDS = {name: kind for name, kind in CATALOG_KINDS.items() if kind.motion_fields}
 HALO_FIELDS = _SUBFIND.Group | _SUBFIND.Subhalo | _ROCKSTAR.fields | _ROCKSTAR.particles
-VECTORS = _ROCKSTAR.vectors
+ROCKSTAR_VECTORS = _ROCKSTAR.vectors
 ROCKSTAR_FIELDS = _ROCKSTAR.fields
 _SPELLINGS = {
     word.lower(): name
@@ -56,14 +58,14 @@ _SPELLINGS = {
 }
 
 
-def rockstar_name(word: str) -> str:
+def rockstar_name(column: str) -> str:
     """A column's name as hlists spell it. One that is not known keeps its own."""
-    return _SPELLINGS.get(word.lower(), word)
+    return _SPELLINGS.get(column.lower(), column)
 
 
 def halo_quantity(field: str) -> Quantity:
     """How a field scales. One that the catalogs do not list is served as stored."""
-    return QUANTITIES[HALO_FIELDS[field].quantity] if field in HALO_FIELDS else UNKNOWN
+    return QUANTITIES[HALO_FIELDS[field].quantity] if field in HALO_FIELDS else UNKNOWN_QUANTITY
 
 
 @cache

@@ -36,7 +36,7 @@ class Attribute(msgspec.Struct, frozen=True, array_like=True):
     data: bytes
 
     @classmethod
-    def of(cls, value: Any) -> "Attribute":
+    def from_value(cls, value: Any) -> "Attribute":
         array = np.asarray(value)
         if array.dtype.kind == "O":
             array = array.astype(str)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from camels_lake.schema import load
+from camels_lake.schema import load_toml
 
 
 class MapField(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -24,16 +24,16 @@ class _Smoothing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     slab_thickness: float
 
 
-class _Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _MapsFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     maps: dict[str, MapField]
     smoothing: _Smoothing
 
 
-_CATALOG = load("maps", _Catalog)
+_CATALOG = load_toml("maps", _MapsFile)
 
 MAP_FIELDS = _CATALOG.maps
 SMOOTHING = _CATALOG.smoothing
 
 # The columns of CMD's label files for the sets that vary six parameters.
-SIX_LABELS = ["Omega0", "sigma8", "A_SN1", "A_AGN1", "A_SN2", "A_AGN2"]
-SETS_OF_SIX = "LH", "CV", "EX"
+SIX_PARAMETER_LABELS = ["Omega0", "sigma8", "A_SN1", "A_AGN1", "A_SN2", "A_AGN2"]
+SIX_PARAMETER_SETS = "LH", "CV", "EX"

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from camels_lake.schema import load
+from camels_lake.schema import load_toml
 
 
 class Parameter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -17,11 +17,11 @@ class Parameter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 # In the release's order, p1 to p35.
-PARAMETERS = {p.name: p for p in load("parameters", dict[str, list[Parameter]])["parameter"]}
+PARAMETERS = {p.name: p for p in load_toml("parameters", dict[str, list[Parameter]])["parameter"]}
 
 _SPELLINGS = {word.lower(): p.name for p in PARAMETERS.values() for word in (p.name, *p.aliases)}
 
 
-def canonical_name(word: str) -> str:
+def canonical_name(spelling: str) -> str:
     """The name of the parameter that `word` spells, or `word` itself if it spells none."""
-    return _SPELLINGS.get(word.lower(), word)
+    return _SPELLINGS.get(spelling.lower(), spelling)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from camels_lake.schema import load
+from camels_lake.schema import load_toml
 from camels_lake.schema.parameters import PARAMETERS
 
 
@@ -31,26 +31,28 @@ class Suite(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return [p.name for p in PARAMETERS.values() if self.catalogued_parameters or p.cosmological]
 
 
-class _OneParameter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _OneParameterSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     set: str
     pattern: str
     fiducial: str
 
 
-class _Release(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _SuitesFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     nbody_suffix: str
     default_volume: str
     cmd_suites: dict[str, str]
     sets_of_one_seed: list[str]
-    one_parameter: _OneParameter
+    one_parameter: _OneParameterSet
     shared_twins: dict[str, str]
     suites: dict[str, Suite]
 
 
-RELEASE = load("suites", _Release)
+RELEASE = load_toml("suites", _SuitesFile)
 VOLUME_NAME = re.compile(r"L\d+(\.\d+)?n\d+")
 RUN_NAME = re.compile(r"(?P<set>[A-Za-z0-9]+)_[\w.+-]+")
-SETS = {name for s in RELEASE.suites.values() for sets in s.volumes.values() for name in sets}
+RELEASE_SETS = {
+    name for s in RELEASE.suites.values() for sets in s.volumes.values() for name in sets
+}
 
 
 def hydro_name(suite: str) -> str:
@@ -83,12 +85,12 @@ def is_release_volume(volume: str) -> bool:
     return any(volume in suite.volumes for suite in RELEASE.suites.values())
 
 
-def nominal_size(volume: str) -> float:
+def nominal_box_size(volume: str) -> float:
     """The side of one of the release's boxes in Mpc/h, for products that state none; else NaN."""
     return float(volume[1:].partition("n")[0] if is_release_volume(volume) else "nan")
 
 
-def released_runs(suite: str, volume: str, set_name: str) -> int | None:
+def released_run_count(suite: str, volume: str, set_name: str) -> int | None:
     """How many runs of a set were released, where that is known."""
     sharing = set_name == RELEASE.one_parameter.set or set_name in RELEASE.shared_twins
     if is_nbody(suite) and sharing:
@@ -105,7 +107,7 @@ def released_seed(suite: str, volume: str, run: str) -> float:
     return first + float(number if number.isdecimal() else "nan")
 
 
-def variation(run: str) -> tuple[int, int] | None:
+def parse_variation(run: str) -> tuple[int, int] | None:
     """The parameter number (from 1) and signed step of a 1P run; None for any other run."""
     match = re.fullmatch(RELEASE.one_parameter.pattern, run)
     return (int(match["parameter"]), int(match["step"].replace("n", "-"))) if match else None
@@ -115,7 +117,11 @@ def release_spelling(run: str) -> str:
     """`1p_P3_N1` as `1P_p3_n1`. A name that is not of the release's kind stays as it is."""
     set_name, _, rest = run.partition("_")
     spelt = f"{set_name.upper()}_{rest.lower()}"
-    return spelt if set_name.upper() in SETS and (rest.isdecimal() or variation(spelt)) else run
+    return (
+        spelt
+        if set_name.upper() in RELEASE_SETS and (rest.isdecimal() or parse_variation(spelt))
+        else run
+    )
 
 
 @functools.lru_cache(1 << 14)
@@ -127,7 +133,7 @@ def natural_key(name: str) -> tuple[str | int, ...]:
 
 def is_fiducial(run: str) -> bool:
     """Whether a run is the fiducial one of the 1P set, under any of its names."""
-    varied = variation(run)
+    varied = parse_variation(run)
     return varied is not None and varied[1] == 0
 
 
@@ -135,32 +141,3 @@ def fiducial_names(runs: Iterable[str]) -> list[str]:
     """Those of `runs` that name the 1P fiducial, the release's own name first."""
     names = sorted(filter(is_fiducial, runs), key=natural_key)
     return sorted(names, key=lambda name: name != RELEASE.one_parameter.fiducial)
-
-
-def twin_names(run: str, set_name: str, fiducials: list[str]) -> list[str]:
-    """The N-body runs that can serve as the twin of `run`, best first."""
-    if set_name in RELEASE.shared_twins:
-        return [RELEASE.shared_twins[set_name], run]
-    varied = variation(run)
-    if varied is None:
-        return [run]
-    number, step = varied
-    cosmological = [n for n, p in enumerate(PARAMETERS.values(), 1) if p.cosmological]
-    return [run] if step != 0 and number in cosmological else [*fiducials, run]
-
-
-_Key = tuple[str, str, str]  # suite, volume and name
-
-
-def twins_among(sets: dict[_Key, str]) -> dict[_Key, list[_Key]]:
-    """Given each run's set, those of the runs that can serve as a hydro run's twin, best first."""
-    fiducials = fiducial_names({name for suite, _, name in sets if is_nbody(suite)})
-    return {
-        (suite, volume, name): [
-            key
-            for twin in twin_names(name, set_name, fiducials)
-            if (key := (nbody_name(suite), volume, twin)) in sets
-        ]
-        for (suite, volume, name), set_name in sets.items()
-        if not is_nbody(suite)
-    }

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from camels_lake.schema import load
-from camels_lake.schema.fields import Field
+from camels_lake.schema import load_toml
+from camels_lake.schema.fields import FieldSpec
 from camels_lake.schema.halos import HALO_FIELDS
 
 NODES = "Tree"  # the source's fields
@@ -21,7 +21,7 @@ BRANCHES = "branches"  # the row of each one's `head`, and that of the head's `d
 OUTPUTS = "outputs"  # `label` (SnapNum or scale factor), `nodes` and `highest_id` of each
 EXTENDED = "extended"  # has no rows, and tells the log that NODES has the catalogs' fields too
 
-NONE = -1
+NO_NODE = -1
 
 
 class _OldNumbering(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -29,20 +29,22 @@ class _OldNumbering(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     outputs: list[int]
 
 
-class _SubLink(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _SubLinkFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     old_numbering: _OldNumbering
-    fields: dict[str, Field]
+    fields: dict[str, FieldSpec]
 
 
 class TreeKind(NamedTuple):
     catalog: str  # the kind of catalog whose rows are its nodes
     id: str  # the field that holds their IDs there
     mass: str
-    fields: dict[str, Field]
-    witnesses: dict[str, str]  # fields of the trees, and those of the catalog that must equal them
+    fields: dict[str, FieldSpec]
+    check_fields: dict[
+        str, str
+    ]  # fields of the trees, and those of the catalog that must equal them
 
 
-_SUBLINK = load("sublink", _SubLink)
+_SUBLINK = load_toml("sublink", _SubLinkFile)
 _FIELDS = HALO_FIELDS | _SUBLINK.fields
 _LENGTHS = {"SubhaloLen": "SubhaloLen"}
 

@@ -11,18 +11,18 @@ from camels_lake.errors import SourceError
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
 from camels_lake.schema.suites import (
     RELEASE,
+    RELEASE_SETS,
     RUN_NAME,
-    SETS,
     VOLUME_NAME,
     is_release_volume,
     suite_of_folder,
 )
-from camels_lake.sources.cmd import runs_in
-from camels_lake.sources.files import entries_of
-from camels_lake.sources.remote import Remote
-from camels_lake.sources.strays import meant_name
+from camels_lake.sources.files import list_folder
+from camels_lake.sources.partial_downloads import intended_name
+from camels_lake.sources.products.cmd import find_mapped_runs
+from camels_lake.sources.web.server import RemoteSource
 
-LAYOUT = "Sims/{suite}/[{volume}/][{set}/]{run}/"
+LAYOUT_PATTERN = "Sims/{suite}/[{volume}/][{set}/]{run}/"
 
 _MARKS = re.compile("|".join(f"(?:{product.marks})" for product in PRODUCTS.values()))
 _MAP_ARRAY = re.compile(PRODUCTS["cmd"].marks)  # which holds many runs
@@ -31,9 +31,9 @@ _NO_RUNS = re.compile(rf"\..*|__MACOSX|@eaDir|ICs|({'|'.join(PRODUCTS)}|members)
 _DEPTH = 6  # of the search, below which only the levels of the layout are entered
 
 
-def looked_for(products: Collection[str]) -> str:
+def describe_expected_files(products: Collection[str]) -> str:
     places = (f"{PRODUCTS[name].example} in {PRODUCTS[name].folder}/" for name in products)
-    return f"{LAYOUT} and the trees beside it: {'; '.join(dict.fromkeys(places))}"
+    return f"{LAYOUT_PATTERN} and the trees beside it: {'; '.join(dict.fromkeys(places))}"
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def find_runs(
         raise SourceError(f"Cannot read the source {source}: {error.strerror}.") from error
 
     def mapped(folder: Path) -> Iterator[RunFolder | SourceError]:
-        return _mapped(folder, runs_in(folder, volume) if "cmd" in products else ())
+        return _mapped(folder, find_mapped_runs(folder, volume) if "cmd" in products else ())
 
     if _MAP_ARRAY.fullmatch(source.name):
         yield from mapped(source.parent)
@@ -90,7 +90,7 @@ def _walk(
     wants: Callable[[RunFolder], bool],
 ) -> Iterator[RunFolder | SourceError]:
     try:
-        entries = entries_of(folder)
+        entries = list_folder(folder)
     except SourceError as error:
         if (run := _parse(folder, folder.parts)).suite:
             yield run  # which fails if it is chosen
@@ -126,11 +126,14 @@ def _walk(
 
 
 def _has_strays(entries: list[os.DirEntry[str]]) -> bool:
-    return any(_MARKS.fullmatch(meant_name(entry.name)) for entry in entries)
+    return any(_MARKS.fullmatch(intended_name(entry.name)) for entry in entries)
 
 
 def find_remote_runs(
-    remote: Remote, products: Collection[str], volume: str | None, wants: Callable[[str, str], bool]
+    remote: RemoteSource,
+    products: Collection[str],
+    volume: str | None,
+    wants: Callable[[str, str], bool],
 ) -> Iterator[RunFolder | SourceError]:
     """The same on a web server, which is asked only for the levels of the layout above the runs.
 
@@ -155,20 +158,22 @@ def find_remote_runs(
             return has_use(above, name)
         if suite_of_folder(name) or above.name in _TREES:
             return wants("suite", suite_of_folder(name) or name)
-        if name in SETS and suite_of_folder(above.name):
+        if name in RELEASE_SETS and suite_of_folder(above.name):
             return has_use(above, RELEASE.default_volume) and wants("set", name)
-        return bool(name in SETS or VOLUME_NAME.fullmatch(above.name)) and wants("set", name)
+        return bool(name in RELEASE_SETS or VOLUME_NAME.fullmatch(above.name)) and wants(
+            "set", name
+        )
 
     def walk(folder: Path, depth: int) -> Iterator[RunFolder | SourceError]:
         try:
-            names = remote.listing(folder)
+            names = remote.list_folder(folder)
         except SourceError as error:
             yield error
             return
         if any(_MARKS.fullmatch(name) and not _MAP_ARRAY.fullmatch(name) for name in names):
             yield _parse(folder, folder.parts)
         if "cmd" in products:
-            yield from _mapped(folder, runs_in(folder, volume, remote, wants))
+            yield from _mapped(folder, find_mapped_runs(folder, volume, remote, wants))
         for inner in (folder / name for name, is_folder in names.items() if is_folder):
             if (run := _parse(inner, inner.parts)).name:
                 yield run
@@ -182,7 +187,9 @@ def find_remote_runs(
 
 
 def _is_layout_level(name: str) -> bool:
-    return bool(name in (*_TREES, *SETS) or suite_of_folder(name) or VOLUME_NAME.fullmatch(name))
+    return bool(
+        name in (*_TREES, *RELEASE_SETS) or suite_of_folder(name) or VOLUME_NAME.fullmatch(name)
+    )
 
 
 def _identify(folder: Path) -> RunFolder:
@@ -195,7 +202,7 @@ def _parse(folder: Path, path_parts: tuple[str, ...]) -> RunFolder:
     parts = ["", "", "", "", *path_parts]
     name = parts.pop()
     run = RUN_NAME.fullmatch(name)
-    if run is None or not (run["set"] in SETS or run["set"] == parts[-1]):
+    if run is None or not (run["set"] in RELEASE_SETS or run["set"] == parts[-1]):
         return RunFolder(folder)
     if parts[-1] == run["set"]:
         parts.pop()

@@ -17,28 +17,30 @@ _GZIP_SHRINKAGE = 4  # of Rockstar's text, at most; it is usually 3
 
 
 @dataclass(frozen=True)
-class Files:
+class FileSet:
     paths: tuple[Path, ...]
     number: int | None = None  # as the name has it, which may be in the old numbering
     stem: str = ""  # such as `snapshot_090`
     pieces: tuple[int, ...] = ()
-    share: tuple[int, int] = (0, 1)  # which of how many runs, where several share the files
-    spares: tuple["Files", ...] = ()  # lesser forms of the same, which are read only if named
+    run_share: tuple[int, int] = (0, 1)  # which of how many runs, where several share the files
+    alternatives: tuple[
+        "FileSet", ...
+    ] = ()  # lesser forms of the same, which are read only if named
 
     @property
-    def has_released_name(self) -> bool:
+    def has_release_name(self) -> bool:
         return self.stem.startswith(("snapshot", "groups"))
 
     @property
-    def at_once(self) -> int | None:
+    def max_concurrent(self) -> int | None:
         """The most units of their source that may be worked on together."""
         return None
 
-    def on_disk(self, scratch: Path) -> AbstractContextManager["Files"]:
+    def on_disk(self, scratch: Path) -> AbstractContextManager["FileSet"]:
         """The files where a reader can open them."""
         return nullcontext(self)
 
-    def status(self) -> list[os.stat_result]:
+    def stat_results(self) -> list[os.stat_result]:
         try:
             return [path.stat() for path in self.paths]
         except OSError as error:
@@ -46,19 +48,19 @@ class Files:
 
     def size(self) -> int:
         """The bytes that are this run's."""
-        return sum(status.st_size for status in self.status()) // self.share[1]
+        return sum(status.st_size for status in self.stat_results()) // self.run_share[1]
 
     def unpacked_size(self) -> int:
         """The same, with an estimate for gzipped text."""
-        sizes = zip(self.paths, self.status(), strict=True)
+        sizes = zip(self.paths, self.stat_results(), strict=True)
         gzipped = sum(status.st_size for path, status in sizes if path.suffix == ".gz")
         return self.size() + (_GZIP_SHRINKAGE - 1) * gzipped
 
     def signature(self) -> str:
         """Changes when a file's name, size or time does."""
-        stats = zip(self.paths, self.status(), strict=True)
+        stats = zip(self.paths, self.stat_results(), strict=True)
         listed = "\n".join(f"{path.name} {s.st_size} {s.st_mtime_ns}" for path, s in stats)
-        return xxhash.xxh3_64_hexdigest(f"{listed} {self.share}".encode())
+        return xxhash.xxh3_64_hexdigest(f"{listed} {self.run_share}".encode())
 
     def check_pieces(self, listed: int) -> None:
         """Refuse a set of HDF5 files that is not the `listed` pieces of its header."""
@@ -81,7 +83,7 @@ class Files:
             )
 
 
-def entries_of(folder: Path) -> list[os.DirEntry[str]]:
+def list_folder(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             return sorted(entries, key=lambda entry: natural_key(entry.name))
@@ -89,11 +91,13 @@ def entries_of(folder: Path) -> list[os.DirEntry[str]]:
         raise SourceError(f"Cannot list {folder}: {error.strerror}.") from error
 
 
-def find_numbered(folder: Path, prefixes: tuple[str, ...], pieces_folder: str) -> list[Files]:
+def find_numbered_hdf5(
+    folder: Path, prefixes: tuple[str, ...], pieces_folder: str
+) -> list[FileSet]:
     """Each `PREFIX_NNN[.K].hdf5` in a run's folder or in its `{pieces_folder}_NNN` folders."""
     name = re.compile(rf"(?P<stem>({'|'.join(prefixes)})_(?P<number>\d+))(\.(?P<piece>\d+))?\.hdf5")
     paths: list[tuple[str, str]] = []
-    for entry in entries_of(folder):
+    for entry in list_folder(folder):
         if match := re.fullmatch(rf"{pieces_folder}_(\d+)", entry.name):
             paths += [(entry.path, n) for n in _names_in(Path(entry), f"{prefixes[0]}_{match[1]}")]
         else:
@@ -104,13 +108,13 @@ def find_numbered(folder: Path, prefixes: tuple[str, ...], pieces_folder: str) -
             key = parent, match["stem"], int(match["number"]), match["piece"] is None
             groups[key][int(match["piece"] or 0)] = Path(parent, file)
     return [
-        Files(tuple(pieces.values()), number, stem, tuple(pieces))
+        FileSet(tuple(pieces.values()), number, stem, tuple(pieces))
         for (_, stem, number, _), pieces in groups.items()
     ]
 
 
 def _names_in(folder: Path, stem: str) -> list[str]:
     try:
-        return [entry.name for entry in entries_of(folder)]
+        return [entry.name for entry in list_folder(folder)]
     except SourceError:
         return [f"{stem}.0.hdf5"]  # opening this fails for the same reason, and fails it alone

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from camels_lake.errors import UsageError, is_number, shown
+from camels_lake.errors import UsageError, is_number, short_repr
 from camels_lake.limits import BINS
 
 Bins = int | Sequence[float] | np.ndarray
 
 
-def increasing(word: str, values: Any, least: int, most: int) -> np.ndarray:
+def checked_increasing(word: str, values: Any, least: int, most: int) -> np.ndarray:
     """Raise a UsageError unless these are finite numbers in rising order."""
     is_row = isinstance(values, Sequence) or getattr(values, "ndim", 0) == 1
     listed = values[: most + 1] if is_row else []
@@ -20,7 +20,9 @@ def increasing(word: str, values: Any, least: int, most: int) -> np.ndarray:
     array = np.array(listed if real else [np.nan], float)
     if not np.isfinite(array).all() or (np.diff(array) <= 0).any():
         count = least if least == most else f"{least} to {most:,}"
-        raise UsageError(f"{word} are {count} finite numbers in rising order, not {shown(values)}.")
+        raise UsageError(
+            f"{word} are {count} finite numbers in rising order, not {short_repr(values)}."
+        )
     return array
 
 
@@ -28,12 +30,12 @@ def are_edges(bins: Bins) -> bool:
     return not isinstance(bins, str) and (isinstance(bins, Sequence) or np.ndim(bins) > 0)
 
 
-def edges_of(word: str, bins: Bins, limits: Any = None, log: bool = True) -> np.ndarray:
+def bin_edges(word: str, bins: Bins, limits: Any = None, log: bool = True) -> np.ndarray:
     """From the option `word`, which is the edges themselves or a number of bins within `limits`."""
     if are_edges(bins):
-        return increasing(f"The edges in {word}=", bins, 2, BINS.most + 1)
+        return checked_increasing(f"The edges in {word}=", bins, 2, BINS.most + 1)
     BINS.check(word, bins)
-    low, high = increasing("With a number of bins, limits", limits, 2, 2)
+    low, high = checked_increasing("With a number of bins, limits", limits, 2, 2)
     if log and low <= 0:
         raise UsageError(f"Logarithmic bins cannot start at {low:g}. Pass log=False.")
     return (np.geomspace if log else np.linspace)(low, high, int(bins) + 1)  # type: ignore[arg-type]

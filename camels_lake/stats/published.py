@@ -14,14 +14,14 @@ from camels_lake import limits
 from camels_lake.box import Box, BoxList, SpectrumFiles, read_spectra
 from camels_lake.errors import MissingDataError, SourceError, UsageError, check_choice, listing
 from camels_lake.results import Statistic, statistic
-from camels_lake.schema.choices import items_in
+from camels_lake.schema.choices import as_list
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.schema.products import CATALOGS, SNAPSHOT, SPECTRUM_LETTERS
-from camels_lake.stats.channels import field_attrs
-from camels_lake.stats.clouds import Tracer, shot_noise
-from camels_lake.stats.projections import axes_in, labelled_maps, maps
-from camels_lake.stats.regions import AXES, Region
-from camels_lake.stats.spectra import PowerSpectrum, species_in
+from camels_lake.schema.products import CATALOG_PRODUCTS, SNAPSHOT, SPECTRUM_LETTERS
+from camels_lake.stats.clustering.power_spectrum import PowerSpectrum, species_in
+from camels_lake.stats.clustering.weighted_particles import WeightedParticles, shot_noise
+from camels_lake.stats.imaging.channels import field_attrs
+from camels_lake.stats.imaging.maps import checked_axes, labelled_maps, maps
+from camels_lake.stats.imaging.regions import AXES, PixelRegion
 
 Names = str | Sequence[str]
 _MADE_WITH: dict[str, list[str | None]] = {
@@ -33,7 +33,7 @@ _MARK = {"published": 1}
 _REMEDY = 'Ingest the file, or pass missing="nan".'
 
 
-def counterpart(
+def published_counterpart(
     computed: Statistic, options: dict[str, Any], *, allow_absent: bool
 ) -> tuple[Statistic, dict[str, Any]]:
     """What serves the published `power_spectrum` or `maps`, and the options that it takes.
@@ -41,7 +41,7 @@ def counterpart(
     Any other option must have the value with which the published files were made.
     """
     served = published_maps if computed is maps else published_spectrum
-    usual, kept = computed.complete(None), served.complete(None)
+    usual, kept = computed.complete_options(None), served.complete_options(None)
     for word, value in options.items():
         made_with = _MADE_WITH.get(word, [usual[word]])
         if word not in kept and not (np.ndim(value) == 0 and value in made_with):
@@ -82,7 +82,7 @@ def _letter_of(box: Box, held: set[str], species: str, allow_absent: bool) -> st
 
 def _one_of_each_kind(boxes: BoxList) -> list[Box]:
     """Return the first box with each combination of files, particle types and sizes."""
-    sizes = [boxes.indexed(product, "box_size") for product in ("pk", SNAPSHOT, *CATALOGS)]
+    sizes = [boxes.indexed(product, "box_size") for product in ("pk", SNAPSHOT, *CATALOG_PRODUCTS)]
     files, particles = boxes.indexed("pk", "rows") >= 0, boxes.indexed(SNAPSHOT, "rows") > 0
     kinds = pd.DataFrame(np.column_stack([*sizes, np.packbits(np.hstack([files, particles]), 1)]))
     return [boxes[number] for number in kinds.drop_duplicates().index.tolist()]
@@ -121,7 +121,7 @@ class PublishedSpectrum:
         self._letters(box, files := box.spectrum_files())
         blank = PowerSpectrum(self.species, self._checked_mesh(box, files)).template(box)
         if box.has(SNAPSHOT):
-            tracers = (Tracer(name, "Masses", True) for name in self._names)
+            tracers = (WeightedParticles(name, "Masses", True) for name in self._names)
             noise = [shot_noise(box, tracer, tracer) * box.size**3 for tracer in tracers]
             blank["shot_noise"] = blank.shot_noise.copy(
                 data=np.reshape(noise, blank.shot_noise.shape)
@@ -171,7 +171,7 @@ class PublishedMaps:
     allow_absent: bool = False
 
     def template(self, box: Box) -> xr.Dataset:
-        axes, files = axes_in(self.axis), box.map_files()
+        axes, files = checked_axes(self.axis), box.map_files()
         _check_same(box, "pixels", self.pixels, files.pixels)
         _check_same(box, "slabs", self.slabs, files.slabs)
         if math.isnan(size := box.size):
@@ -180,7 +180,7 @@ class PublishedMaps:
                 "Ingest one of its snapshots, catalogs or spectra."
             )
         shape, variables = (len(axes), files.slabs, files.pixels, files.pixels), {}
-        for name in items_in("fields", self.fields, str, "a name"):
+        for name in as_list("fields", self.fields, str, "a name"):
             if (dtype := files.dtype(name)) is None:
                 check_choice("map field", name, dict.fromkeys([*MAP_FIELDS, *files.names]))
             if dtype is None and not self.allow_absent:
@@ -192,7 +192,7 @@ class PublishedMaps:
             attrs = field_attrs(MAP_FIELDS[name], 2) if name in MAP_FIELDS else {"units": "unknown"}
             variables[name] = np.broadcast_to(nan, shape), attrs
         region, method = (
-            Region.of(box, None, None, files.pixels, limits.MAP_PIXELS),
+            PixelRegion.of(box, None, None, files.pixels, limits.MAP_PIXELS),
             {"kernel": "published"},
         )
         return labelled_maps(variables, region, axes, files.slabs, size, True, method | _MARK)
@@ -202,7 +202,7 @@ class PublishedMaps:
 
     def compute(self, box: Box) -> xr.Dataset:
         result, files = self.template(box), box.map_files()
-        axes = [AXES.index(name) for name in axes_in(self.axis)]
+        axes = [AXES.index(name) for name in checked_axes(self.axis)]
         for name in map(str, result.data_vars):
             if files.dtype(name) is not None:
                 result.variables[name].data = np.stack([files.read(name, axis) for axis in axes])

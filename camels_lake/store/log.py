@@ -24,12 +24,25 @@ import numpy as np
 from numcodecs import blosc
 
 from camels_lake.errors import DamagedLakeError, MissingDataError, OutdatedError, StorageError
-from camels_lake.schema.products import KEPT, SNAPSHOT
+from camels_lake.schema.products import KEPT_RESULTS, SNAPSHOT
 from camels_lake.schema.suites import hydro_name
-from camels_lake.store.marker import MARKER, Marker, check_exclusive, create_marker, marker_at
-from camels_lake.store.records import create_record, read_record, seal
+from camels_lake.store.marker import (
+    MARKER,
+    LakeMarker,
+    check_conditional_writes,
+    create_marker,
+    read_marker,
+)
+from camels_lake.store.records import create_record, encode_record, read_record
 from camels_lake.store.storage import Storage
-from camels_lake.store.units import UNIT_ROW, Holdings, Run, Unit, attempt_of, to_rows
+from camels_lake.store.stored_products import (
+    PRODUCT_ROW,
+    Run,
+    RunContents,
+    StoredProduct,
+    folder_id_of,
+    products_to_rows,
+)
 
 CHECKPOINT = "checkpoint.msgpack"
 LAST_COMMIT = "last-commit.json"
@@ -39,7 +52,7 @@ _MOST_AHEAD = 256  # entries asked for at once
 _ENTRY_KEY = re.compile(r"log/\d{6}/(\d{9})\.json")
 
 RunKey = tuple[str, str, str]
-UnitKey = tuple[RunKey, str, int]  # with the product and the snapshot number
+ProductKey = tuple[RunKey, str, int]  # with the product and the snapshot number
 
 
 class Commit(msgspec.Struct, omit_defaults=True):
@@ -47,7 +60,7 @@ class Commit(msgspec.Struct, omit_defaults=True):
     writer: str
     run: Run | None
     product: str
-    unit: Unit | None
+    unit: StoredProduct | None
     condemned: list[str] = []  # prefixes whose files may be deleted
 
 
@@ -77,7 +90,7 @@ def _read_checkpoint(storage: Storage) -> _Checkpoint | None:
     """None also for one that is damaged, or another version's."""
     with contextlib.suppress(DamagedLakeError):
         state = read_record(storage, CHECKPOINT, _Checkpoint)
-        return state if state and state.row_bytes == UNIT_ROW.itemsize else None
+        return state if state and state.row_bytes == PRODUCT_ROW.itemsize else None
     return None
 
 
@@ -88,16 +101,18 @@ def _read_last_commit(storage: Storage) -> _LastCommit | None:
     return None
 
 
-class Log:
+class CommitLog:
     """A lake's runs and units as of the last entry read."""
 
     def __init__(self, storage: Storage, lake_id: str) -> None:
         self.storage = storage
         self.lake_id = lake_id
-        self.marker = Marker.new(lake_id)
+        self.marker = LakeMarker.new(lake_id)
         self.entries = 0
         self.runs: dict[RunKey, Run] = {}
-        self.unit_rows: dict[str, dict[RunKey, np.ndarray]] = {}  # by product; sorted by snapshot
+        self.product_rows: dict[
+            str, dict[RunKey, np.ndarray]
+        ] = {}  # by product; sorted by snapshot
         # Of the entries read one by one, which include all that were added since the opening:
         self.condemned: list[str] = []
         self._barred: set[str] = set()  # the attempts of those prefixes
@@ -107,10 +122,10 @@ class Log:
         self._recovered: _LastCommit | None = None  # the last entry, if only its copy is left
 
     @classmethod
-    def find(cls, storage: Storage) -> "Log | None":
+    def find(cls, storage: Storage) -> "CommitLog | None":
         """Read the log of the lake at `storage`, if there is one. Lists nothing."""
-        reads: Iterator[Any] = storage.each(
-            lambda read: read(storage), [marker_at, _read_checkpoint, _read_last_commit]
+        reads: Iterator[Any] = storage.map_requests(
+            lambda read: read(storage), [read_marker, _read_checkpoint, _read_last_commit]
         )
         if (marker := next(reads)) is None:
             return None
@@ -136,7 +151,7 @@ class Log:
         self._recovered = last
 
     @classmethod
-    def open(cls, storage: Storage) -> "Log":
+    def open(cls, storage: Storage) -> "CommitLog":
         log = cls.find(storage)
         if log is None:
             raise MissingDataError(
@@ -146,9 +161,9 @@ class Log:
         return log
 
     @classmethod
-    def as_of(cls, storage: Storage, lake_id: str, entries: int) -> "Log":
+    def open_at_entry(cls, storage: Storage, lake_id: str, entries: int) -> "CommitLog":
         """Read the log as it was when it had so many entries."""
-        if (marker := marker_at(storage)) is None or marker.id != lake_id:
+        if (marker := read_marker(storage)) is None or marker.id != lake_id:
             raise OutdatedError(
                 f"The lake that was opened at {storage.location} is not there now. Reopen it, and "
                 "check that the workers see the same path."
@@ -164,7 +179,7 @@ class Log:
         return log
 
     @classmethod
-    def create(cls, storage: Storage) -> "Log":
+    def create(cls, storage: Storage) -> "CommitLog":
         """Start a lake, or join the one that another writer has just started."""
         create_marker(storage)
         return cls.open(storage)
@@ -173,9 +188,9 @@ class Log:
         """Return whether no entry has been added since the last one that was read."""
         return self.storage.read(entry_key(self.entries)) is None
 
-    def holdings(self, run: RunKey) -> Holdings:
-        rows = {product: held[run] for product, held in self.unit_rows.items() if run in held}
-        return Holdings(self._described(self.runs[run]), rows)
+    def run_contents(self, run: RunKey) -> RunContents:
+        rows = {product: held[run] for product, held in self.product_rows.items() if run in held}
+        return RunContents(self._described(self.runs[run]), rows)
 
     def _described(self, run: Run) -> Run:
         """A twin that only its catalogs describe, which may be wrong, is as its hydro run is."""
@@ -183,29 +198,37 @@ class Log:
             return run
         hydro = self.runs.get((hydro_name(run.suite), run.volume, run.name), run)
         known = (hydro.cosmology | hydro.table_row).keys() & {"Omega0", "HubbleParam"}
-        stated = run.catalog_cosmology | {name: hydro.simulated(name) for name in sorted(known)}
+        stated = run.catalog_cosmology | {
+            name: hydro.precise_parameter(name) for name in sorted(known)
+        }
         return msgspec.structs.replace(run, catalog_cosmology=stated)
 
-    def units(self, run: RunKey, product: str = SNAPSHOT) -> dict[int, Unit]:
+    def stored_products(self, run: RunKey, product: str = SNAPSHOT) -> dict[int, StoredProduct]:
         """The units of a run, by snapshot number."""
-        return self.holdings(run).units(product) if run in self.runs else {}
+        return self.run_contents(run).stored_products(product) if run in self.runs else {}
 
-    def unit(self, run: RunKey, product: str, snapshot: int) -> Unit | None:
-        return self.holdings(run).unit(product, snapshot) if run in self.runs else None
+    def stored_product(self, run: RunKey, product: str, snapshot: int) -> StoredProduct | None:
+        return (
+            self.run_contents(run).stored_product(product, snapshot) if run in self.runs else None
+        )
 
-    def replaced_since(self, moment: float) -> list[tuple[RunKey, str, Unit]]:
+    def replaced_since(self, moment: float) -> list[tuple[RunKey, str, StoredProduct]]:
         """The units that entries since then replaced. Replays the log, trusting no checkpoint.
 
         Lists of kept results count whenever they were replaced, since each extends the last.
         """
-        past = Log(self.storage, self.lake_id)
-        replaced: dict[UnitKey, list[Unit]] = defaultdict(list)
+        past = CommitLog(self.storage, self.lake_id)
+        replaced: dict[ProductKey, list[StoredProduct]] = defaultdict(list)
         for number, commit in enumerate(self._read(range(self.entries))):
             if commit is None:
                 raise self._missing(number)
-            if commit.run and commit.unit and (commit.time > moment or commit.product == KEPT):
+            if (
+                commit.run
+                and commit.unit
+                and (commit.time > moment or commit.product == KEPT_RESULTS)
+            ):
                 run, product = commit.run.key, commit.product
-                if unit := past.unit(run, product, commit.unit.snapshot):
+                if unit := past.stored_product(run, product, commit.unit.snapshot):
                     replaced[run, product, unit.snapshot].append(unit)
                 if commit.unit.dropped:  # which has no grace
                     replaced[run, product, commit.unit.snapshot].clear()
@@ -224,7 +247,7 @@ class Log:
         return any(commits)
 
     def _read(self, numbers: Iterable[int]) -> Iterator[Commit | None]:
-        return self.storage.each(self._entry, numbers)
+        return self.storage.map_requests(self._entry, numbers)
 
     def _entry(self, number: int) -> Commit | None:
         return read_record(self.storage, entry_key(number), Commit)
@@ -235,7 +258,7 @@ class Log:
             remedy = f"Its copy in {LAST_COMMIT} is read instead, and `ingest` restores it."
         return DamagedLakeError(f"{self.storage.location}/{entry_key(number)} is missing. {remedy}")
 
-    def problems(self) -> Iterator[str]:
+    def find_problems(self) -> Iterator[str]:
         """Read every entry, even those that the checkpoint spares readers."""
 
         def problem(number: int) -> str:
@@ -246,12 +269,12 @@ class Log:
 
         names = (_ENTRY_KEY.fullmatch(entry.key) for entry in self.storage.entries("log"))
         held = max((int(name[1]) + 1 for name in names if name), default=0)
-        return filter(None, self.storage.each(problem, range(max(held, self.entries))))
+        return filter(None, self.storage.map_requests(problem, range(max(held, self.entries))))
 
     def check_writable(self) -> None:
         """Refuse a store that refuses us, or in which writers would overwrite one another."""
         if not self._is_checked:
-            check_exclusive(self.storage)
+            check_conditional_writes(self.storage)
         self.restore_last_entry()
         self._is_checked = True
 
@@ -268,7 +291,7 @@ class Log:
     def commit(
         self,
         run: Run,
-        unit: Unit | None = None,
+        stored: StoredProduct | None = None,
         replaces: str | None = None,
         product: str = SNAPSHOT,
     ) -> bool:
@@ -279,13 +302,13 @@ class Log:
         """
 
         def draft() -> Commit | None:
-            if unit is not None:
-                current = self.unit(run.key, product, unit.snapshot)
+            if stored is not None:
+                current = self.stored_product(run.key, product, stored.snapshot)
                 # What is published stays safe, even if a linked run's folder was condemned.
-                barred = unit.attempt in self._barred and unit.attempt != replaces
+                barred = stored.attempt in self._barred and stored.attempt != replaces
                 if barred or (current and current.version) != replaces:
                     return None
-            return Commit(time.time(), secrets.token_hex(8), self._merged(run), product, unit)
+            return Commit(time.time(), secrets.token_hex(8), self._merged(run), product, stored)
 
         return self._append(draft) is not None
 
@@ -293,7 +316,7 @@ class Log:
         """Those prefixes that may now be deleted: all but those published from entry `since` on."""
 
         def draft() -> Commit | None:
-            free = [p for p in prefixes if self._published.get(attempt_of(p), -1) < since]
+            free = [p for p in prefixes if self._published.get(folder_id_of(p), -1) < since]
             return Commit(time.time(), secrets.token_hex(8), None, "", None, free) if free else None
 
         commit = self._append(draft)
@@ -318,7 +341,7 @@ class Log:
         with contextlib.suppress(StorageError):  # the entry stands, even on a disk that is now full
             while commit:
                 last = _LastCommit(self.lake_id, number, commit)
-                self.storage.replace(LAST_COMMIT, seal(LAST_COMMIT, last))
+                self.storage.replace(LAST_COMMIT, encode_record(LAST_COMMIT, last))
                 commit = self._entry(number := number + 1)
 
     def _merged(self, run: Run) -> Run:
@@ -333,17 +356,17 @@ class Log:
 
     def _apply(self, commit: Commit) -> None:
         self.condemned += commit.condemned
-        self._barred.update(map(attempt_of, commit.condemned))
+        self._barred.update(map(folder_id_of, commit.condemned))
         if commit.run is not None:
             self.runs[commit.run.key] = commit.run
         if commit.run is not None and commit.unit is not None:
             key = commit.run.key
             if not commit.unit.dropped:
                 self._published[commit.unit.attempt] = self.entries
-            held = self.unit_rows.setdefault(commit.product, {})
-            rows = held.get(key, to_rows([]))
+            held = self.product_rows.setdefault(commit.product, {})
+            rows = held.get(key, products_to_rows([]))
             number, numbers = commit.unit.snapshot, rows["snapshot"]
-            parts = rows[numbers < number], to_rows([commit.unit]), rows[numbers > number]
+            parts = rows[numbers < number], products_to_rows([commit.unit]), rows[numbers > number]
             held[key] = np.concatenate(parts)
         self.entries += 1
 
@@ -351,28 +374,28 @@ class Log:
         """Save the state so far, unless it is saved already or there is no room for it."""
         if self.entries == self._checkpointed:
             return
-        products = {product: self._pack(held) for product, held in self.unit_rows.items()}
-        state = _Checkpoint(self.entries, list(self.runs.values()), products, UNIT_ROW.itemsize)
+        products = {product: self._pack(held) for product, held in self.product_rows.items()}
+        state = _Checkpoint(self.entries, list(self.runs.values()), products, PRODUCT_ROW.itemsize)
         with contextlib.suppress(StorageError):
-            self.storage.replace(CHECKPOINT, seal(CHECKPOINT, state))
+            self.storage.replace(CHECKPOINT, encode_record(CHECKPOINT, state))
             self._checkpointed = self.entries
 
-    def forget_checkpoint(self) -> None:
+    def delete_checkpoint(self) -> None:
         self.storage.remove([CHECKPOINT])
         self._checkpointed = 0
 
     def _pack(self, held: dict[RunKey, np.ndarray]) -> _Packed:
         raw = b"".join(held[key].tobytes() for key in self.runs if key in held)
-        packed = blosc.compress(raw, b"lz4", 5, blosc.SHUFFLE, 0, UNIT_ROW.itemsize)
+        packed = blosc.compress(raw, b"lz4", 5, blosc.SHUFFLE, 0, PRODUCT_ROW.itemsize)
         return _Packed([len(held.get(key, ())) for key in self.runs], packed)
 
     def _restore(self, state: _Checkpoint) -> None:
         self.runs = {run.key: run for run in state.runs}
         for product, packed in state.products.items():
-            rows = np.empty(sum(packed.units_per_run), UNIT_ROW)
+            rows = np.empty(sum(packed.units_per_run), PRODUCT_ROW)
             blosc.decompress(packed.rows, rows.view(np.uint8))
             spans = itertools.pairwise(itertools.accumulate(packed.units_per_run, initial=0))
-            self.unit_rows[product] = {
+            self.product_rows[product] = {
                 key: rows[start:stop]
                 for key, (start, stop) in zip(self.runs, spans, strict=True)
                 if stop > start

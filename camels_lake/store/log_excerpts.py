@@ -12,32 +12,32 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from camels_lake.store.log import Log, RunKey
+from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.storage import Storage
-from camels_lake.store.units import Holdings
+from camels_lake.store.stored_products import RunContents
 
 LARGEST_EXCERPT = 4_000_000  # bytes; Dask warns of graphs over 10 MB, and a ratio has two sweeps
 _RUN_BYTES = 1000  # a run's name and parameters
 _LOGS_KEPT = 2
 
-_opened: dict[tuple[str, str, int], Log] = {}
+_opened: dict[tuple[str, str, int], CommitLog] = {}
 _opening: dict[int, threading.Lock] = {}  # by process, since a fork may copy a lock that is held
 
 
-class Excerpt:
+class LogExcerpt:
     """What the log says of some runs. It stays packed until it is used, so a scheduler skips it."""
 
     def __init__(self, packed: bytes) -> None:
         self._packed = packed
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Excerpt, (self._packed,)
+        return LogExcerpt, (self._packed,)
 
     @cached_property
-    def _runs(self) -> dict[RunKey, Holdings]:
+    def _runs(self) -> dict[RunKey, RunContents]:
         return pickle.loads(self._packed)
 
-    def holdings(self, run: RunKey) -> Holdings:
+    def run_contents(self, run: RunKey) -> RunContents:
         return self._runs[run]
 
 
@@ -49,25 +49,29 @@ class LogVersion:
     lake_id: str
     entries: int
 
-    def holdings(self, run: RunKey) -> Holdings:
+    def run_contents(self, run: RunKey) -> RunContents:
         key = self.storage.location, self.lake_id, self.entries
         with _opening.setdefault(os.getpid(), threading.Lock()):
-            log = _opened.pop(key, None) or Log.as_of(self.storage, self.lake_id, self.entries)
+            log = _opened.pop(key, None) or CommitLog.open_at_entry(
+                self.storage, self.lake_id, self.entries
+            )
             _opened[key] = log
             if len(_opened) > _LOGS_KEPT:
                 del _opened[next(iter(_opened))]
-        return log.holdings(run)
+        return log.run_contents(run)
 
 
-def portable(log: Log, runs: Iterable[RunKey], snapshots: list[int]) -> Excerpt | LogVersion:
+def portable_log(
+    log: CommitLog, runs: Iterable[RunKey], snapshots: list[int]
+) -> LogExcerpt | LogVersion:
     """Return a stand-in for `log` that knows all that the boxes of these runs can reach."""
-    excerpt: dict[RunKey, Holdings] = {}
+    excerpt: dict[RunKey, RunContents] = {}
     size = 0
     for run in runs:
-        excerpt[run] = held = log.holdings(run).around(*snapshots)
+        excerpt[run] = held = log.run_contents(run).restricted_to(*snapshots)
         was_small = size <= LARGEST_EXCERPT
         size += _RUN_BYTES + sum(rows.nbytes for rows in held.rows.values())
         # If the lake has grown since it was opened, each worker might have to replay the whole log.
         if was_small and size > LARGEST_EXCERPT and log.is_latest():
             return LogVersion(log.storage, log.lake_id, log.entries)
-    return Excerpt(pickle.dumps(excerpt, pickle.HIGHEST_PROTOCOL))
+    return LogExcerpt(pickle.dumps(excerpt, pickle.HIGHEST_PROTOCOL))

@@ -7,10 +7,10 @@ import msgspec
 from camels_lake.errors import DamagedLakeError
 from camels_lake.schema.header import Attributes, Header, TableHeader
 from camels_lake.schema.products import SNAPSHOT
-from camels_lake.store.columns import Column
-from camels_lake.store.records import read_record, seal
-from camels_lake.store.sheets import Sheet
+from camels_lake.store.arrays.columns import ShardedColumn
+from camels_lake.store.records import encode_record, read_record
 from camels_lake.store.storage import Storage
+from camels_lake.store.tables.packed_tables import PackedTable
 
 SOURCE_ROW = "source_row"
 CELL_OFFSETS = "cell_offsets"
@@ -19,22 +19,22 @@ CELL_OFFSETS = "cell_offsets"
 BLOCK_ROWS = 1 << 20
 
 
-class Cells(msgspec.Struct, frozen=True):
+class CellIndex(msgspec.Struct, frozen=True):
     """The spatial order of a table: cells with x slowest, and the row at which each starts."""
 
     shape: tuple[int, int, int]
-    offsets: Column
+    offsets: ShardedColumn
     slab_offsets: list[int]  # of the first cell of each x slab, then the number of rows
 
 
-class Table(msgspec.Struct, frozen=True):
+class ParticleTable(msgspec.Struct, frozen=True):
     """One particle type."""
 
     rows: int
     source_fields: list[str]  # ingested or not
-    columns: dict[str, Column]
+    columns: dict[str, ShardedColumn]
     attributes: dict[str, Attributes]  # of the source's datasets
-    cells: Cells | None  # None for particles without positions, which keep the source's order
+    cells: CellIndex | None  # None for particles without positions, which keep the source's order
     wind_rows: list[int]  # in each block of BLOCK_ROWS; empty for a type without winds
 
     @property
@@ -42,7 +42,7 @@ class Table(msgspec.Struct, frozen=True):
         return [name for name in self.columns if name != SOURCE_ROW]
 
     @property
-    def arrays(self) -> dict[str, Column]:
+    def arrays(self) -> dict[str, ShardedColumn]:
         return self.columns | ({CELL_OFFSETS: self.cells.offsets} if self.cells else {})
 
 
@@ -52,12 +52,12 @@ class SourceFile(msgspec.Struct, frozen=True):
     rows: list[int] = []  # of each particle type
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class SnapshotManifest(msgspec.Struct, frozen=True):
     """Of a snapshot."""
 
     header: Header
     attributes: dict[str, Attributes]  # of the source's groups: Header, Parameters, Config...
-    tables: dict[str, Table]  # only the particle types that have rows
+    tables: dict[str, ParticleTable]  # only the particle types that have rows
     sources: list[SourceFile]
     zarr_metadata: dict[str, str]  # path of each zarr.json -> its digest
 
@@ -66,7 +66,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return {name for table in self.tables.values() for name in table.fields}
 
     @property
-    def arrays(self) -> list[Column]:
+    def arrays(self) -> list[ShardedColumn]:
         return [column for table in self.tables.values() for column in table.arrays.values()]
 
     @property
@@ -74,15 +74,15 @@ class Manifest(msgspec.Struct, frozen=True):
         return {c.shard_key(n): size for c in self.arrays for n, size in enumerate(c.shard_sizes)}
 
 
-class SheetContents(msgspec.Struct, frozen=True):
-    """The part of a `SheetManifest` that a query needs.
+class TableContents(msgspec.Struct, frozen=True):
+    """The part of a `TableManifest` that a query needs.
 
     A cut opens one for each of many boxes, so what is seldom used stays packed.
     """
 
     header: TableHeader
     outputs: dict[int, float]  # the number of each scale factor that a tree has rows at
-    sheets: dict[str, Sheet]
+    sheets: dict[str, PackedTable]
     packed_attributes: bytes
 
     @property
@@ -90,7 +90,7 @@ class SheetContents(msgspec.Struct, frozen=True):
         return msgspec.msgpack.decode(self.packed_attributes, type=dict[str, Attributes])
 
 
-class SheetManifest(SheetContents, frozen=True):
+class TableManifest(TableContents, frozen=True):
     """The manifest of any product but a snapshot."""
 
     sources: list[SourceFile]
@@ -104,32 +104,36 @@ class SheetManifest(SheetContents, frozen=True):
         }
 
 
-M = TypeVar("M", Manifest, SheetManifest, SheetContents)
+M = TypeVar("M", SnapshotManifest, TableManifest, TableContents)
 
 
 def manifest_key(prefix: str, product: str) -> str:
     return f"{prefix}/manifest.json" if product == SNAPSHOT else f"{prefix}/manifest.msgpack"
 
 
-def write_manifest(storage: Storage, prefix: str, manifest: Manifest | SheetManifest) -> None:
-    key = manifest_key(prefix, SNAPSHOT if isinstance(manifest, Manifest) else "")
-    storage.write(key, [seal(key, manifest)])
+def write_manifest(
+    storage: Storage, prefix: str, manifest: SnapshotManifest | TableManifest
+) -> None:
+    key = manifest_key(prefix, SNAPSHOT if isinstance(manifest, SnapshotManifest) else "")
+    storage.write(key, [encode_record(key, manifest)])
 
 
-def read_manifest(storage: Storage, prefix: str) -> Manifest:
-    return _required(storage, manifest_key(prefix, SNAPSHOT), Manifest)
+def read_snapshot_manifest(storage: Storage, prefix: str) -> SnapshotManifest:
+    return _required(storage, manifest_key(prefix, SNAPSHOT), SnapshotManifest)
 
 
-def read_sheet_manifest(storage: Storage, prefix: str) -> SheetManifest:
-    return _required(storage, manifest_key(prefix, ""), SheetManifest)
+def read_table_manifest(storage: Storage, prefix: str) -> TableManifest:
+    return _required(storage, manifest_key(prefix, ""), TableManifest)
 
 
-def read_sheet_contents(storage: Storage, prefix: str) -> SheetContents:
-    return _required(storage, manifest_key(prefix, ""), SheetContents)
+def read_table_contents(storage: Storage, prefix: str) -> TableContents:
+    return _required(storage, manifest_key(prefix, ""), TableContents)
 
 
-def read_any_manifest(storage: Storage, prefix: str, product: str) -> Manifest | SheetManifest:
-    return (read_manifest if product == SNAPSHOT else read_sheet_manifest)(storage, prefix)
+def read_any_manifest(
+    storage: Storage, prefix: str, product: str
+) -> SnapshotManifest | TableManifest:
+    return (read_snapshot_manifest if product == SNAPSHOT else read_table_manifest)(storage, prefix)
 
 
 def _required(storage: Storage, key: str, kind: type[M]) -> M:

@@ -6,14 +6,14 @@ from contextlib import suppress
 import msgspec
 
 from camels_lake.errors import DamagedLakeError, StorageError, UsageError
-from camels_lake.store.records import create_record, seal, unseal
+from camels_lake.store.records import create_record, decode_record, encode_record
 from camels_lake.store.storage import Storage
 
 FORMAT = 2
 MARKER = "lake.json"
 
 
-class Marker(msgspec.Struct, frozen=True):
+class LakeMarker(msgspec.Struct, frozen=True):
     """The defaults are those of format 1, which has only the first two."""
 
     format: int
@@ -22,7 +22,7 @@ class Marker(msgspec.Struct, frozen=True):
     migrated: bool = False  # whether the log names all results of dropped data
 
     @classmethod
-    def new(cls, lake_id: str) -> "Marker":
+    def new(cls, lake_id: str) -> "LakeMarker":
         return cls(FORMAT, lake_id, FORMAT, migrated=True)
 
 
@@ -33,7 +33,7 @@ class _AnyFormat(msgspec.Struct):
     record: "_AnyFormat | None" = None
 
 
-def marker_at(storage: Storage) -> Marker | None:
+def read_marker(storage: Storage) -> LakeMarker | None:
     """None if there is no lake. Refuses one of a newer format."""
     if (data := storage.read(MARKER)) is None:
         return None
@@ -45,7 +45,7 @@ def marker_at(storage: Storage) -> Marker | None:
                 f"camels_lake reads format {FORMAT}. Upgrade camels_lake."
             )
     try:
-        return unseal(storage, MARKER, data, Marker)
+        return decode_record(storage, MARKER, data, LakeMarker)
     except DamagedLakeError as error:
         raise DamagedLakeError(
             f"{error} If a newer camels_lake wrote it, upgrade; if not, restore it from a backup."
@@ -54,18 +54,18 @@ def marker_at(storage: Storage) -> Marker | None:
 
 def create_marker(storage: Storage) -> None:
     """Unless another writer has."""
-    create_record(storage, MARKER, Marker.new(secrets.token_hex(8)))
+    create_record(storage, MARKER, LakeMarker.new(secrets.token_hex(8)))
 
 
-def upgrade_marker(storage: Storage, marker: Marker, *, migrated: bool = False) -> Marker:
+def upgrade_marker(storage: Storage, marker: LakeMarker, *, migrated: bool = False) -> LakeMarker:
     """Raise a lake to the current format, in one step that earlier releases then refuse."""
-    upgraded = Marker(FORMAT, marker.id, marker.first_format, marker.migrated or migrated)
+    upgraded = LakeMarker(FORMAT, marker.id, marker.first_format, marker.migrated or migrated)
     if upgraded != marker:
-        storage.replace(MARKER, seal(MARKER, upgraded), durable=True)
+        storage.replace(MARKER, encode_record(MARKER, upgraded), durable=True)
     return upgraded
 
 
-def check_exclusive(storage: Storage) -> None:
+def check_conditional_writes(storage: Storage) -> None:
     """Some S3 servers ignore If-None-Match. Writing the marker over itself tells, harmlessly."""
     if storage.is_remote and (data := storage.read(MARKER)) and storage.create(MARKER, data):
         raise StorageError(

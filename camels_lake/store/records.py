@@ -41,7 +41,7 @@ def _codec(key: str) -> ModuleType:
     return msgspec.json if key.endswith(".json") else msgspec.msgpack
 
 
-def seal(key: str, record: object) -> bytes:
+def encode_record(key: str, record: object) -> bytes:
     """The contents of the file `key`: JSON or MessagePack, by its ending."""
     body = _codec(key).encode(record)
     record = msgspec.Raw(body) if _codec(key) is msgspec.json else body
@@ -50,7 +50,7 @@ def seal(key: str, record: object) -> bytes:
 
 def create_record(storage: Storage, key: str, record: object) -> bool:
     """Make a file, unless another writer has. The record must hold something of ours alone."""
-    data = seal(key, record)
+    data = encode_record(key, record)
     # A retried request, or NFS, can report our own file as somebody else's or as a failure.
     try:
         for pause in _PAUSES:
@@ -69,10 +69,10 @@ def create_record(storage: Storage, key: str, record: object) -> bool:
 def read_record(storage: Storage, key: str, kind: type[T]) -> T | None:
     """The record in a file, or None if there is no such file."""
     data = storage.read(key)
-    return None if data is None else unseal(storage, key, data, kind)
+    return None if data is None else decode_record(storage, key, data, kind)
 
 
-def unseal(storage: Storage, key: str, data: Bytes, kind: type[T]) -> T:
+def decode_record(storage: Storage, key: str, data: Bytes, kind: type[T]) -> T:
     try:
         codec = _codec(key)
         sealed = codec.decode(data, type=_Sealed if codec is msgspec.json else _SealedBytes)

@@ -15,10 +15,10 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from camels_lake.errors import StorageError, UsageError
-from camels_lake.store.bucket import Bucket
-from camels_lake.store.network import Bytes, Entry, Spans
-from camels_lake.store.website import Website
-from camels_lake.web import is_web
+from camels_lake.runtime.http import is_web_url
+from camels_lake.store.backends.bucket import Bucket
+from camels_lake.store.backends.remote import Bytes, FileEntry, Spans
+from camels_lake.store.backends.website import Website
 
 Location = str | os.PathLike[str]
 T = TypeVar("T")
@@ -85,7 +85,7 @@ class Folder:
         except OSError as error:
             raise StorageError(f"Cannot {verb} {path}: {error.strerror}.") from error
 
-    def each(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    def map_requests(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """`work` of each item, in order, where that is a few reads."""
         return map(work, items)
 
@@ -182,7 +182,7 @@ class Folder:
             if durable:
                 _flush(path.parent)
 
-    def entries(self, prefix: str) -> Iterator[Entry]:
+    def entries(self, prefix: str) -> Iterator[FileEntry]:
         """Every file below `prefix`."""
 
         def failed(error: OSError) -> None:
@@ -198,7 +198,9 @@ class Folder:
                 except OSError as error:
                     failed(error)
                     continue
-                yield Entry(path.relative_to(self.root).as_posix(), status.st_size, status.st_mtime)
+                yield FileEntry(
+                    path.relative_to(self.root).as_posix(), status.st_size, status.st_mtime
+                )
 
     def folders(self, prefix: str) -> list[str]:
         """Return the names right below `prefix`, without the cost of looking at each."""
@@ -239,7 +241,7 @@ def open_storage(location: Location) -> Storage:
     text = os.fspath(location)
     if "://" not in text:
         return Folder(local_path(text))
-    if is_web(text):
+    if is_web_url(text):
         return Website(text)
     if text.startswith("file://"):
         return Folder(Path(url2pathname(urlsplit(text).path)))

@@ -5,6 +5,6 @@ It works in code units: comoving kpc/h, 1e10 Msun/h and km/s.
 """
 
 from camels_lake.synthetic.archive import write_archive
-from camels_lake.synthetic.runs import run_parameters
+from camels_lake.synthetic.parameters import run_parameters
 
 __all__ = ["run_parameters", "write_archive"]

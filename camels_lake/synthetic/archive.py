@@ -17,17 +17,17 @@ from camels_lake.errors import (
     check_flags,
     is_number,
 )
-from camels_lake.resources import machine_memory
+from camels_lake.runtime.memory import machine_memory
 from camels_lake.schema.fields import WIND_MARKER
 from camels_lake.schema.outputs import SCALE_FACTORS
-from camels_lake.synthetic.cosmology import MPC, Cosmology
-from camels_lake.synthetic.halos import Halos
-from camels_lake.synthetic.lattice import Lattice
-from camels_lake.synthetic.layout import FOLDERS, Layout, twin_of
-from camels_lake.synthetic.matter import TRACERS
-from camels_lake.synthetic.products import Request, write_family
-from camels_lake.synthetic.runs import run_parameters, set_of, write_table
-from camels_lake.synthetic.snapshot import FIELDS
+from camels_lake.synthetic.layout import PRODUCT_FOLDERS, ArchiveLayout, twin_of_run
+from camels_lake.synthetic.model.cosmology import MPC, LinearCosmology
+from camels_lake.synthetic.model.halos import HaloModel
+from camels_lake.synthetic.model.lattice import Lattice
+from camels_lake.synthetic.model.matter import TRACER_FIELDS
+from camels_lake.synthetic.model.populations import ALL_FIELDS
+from camels_lake.synthetic.parameters import run_parameters, set_of_run, write_parameter_table
+from camels_lake.synthetic.run_files import ArchiveOptions, write_runs_sharing_halos
 
 _LEAST_BYTES = 48  # of memory for each site of the lattice, whatever is written
 _COMPUTED = frozenset(["pk", "cmd"])
@@ -82,16 +82,18 @@ def write_archive(
     """
     parameters = {run: run_parameters(run, seed) for run in _as_list("runs", runs)}
     numbers = _as_list("snapshots", snapshots)
-    named = FIELDS if fields is None else _as_list("fields", fields)
-    chosen = _as_list("products", FOLDERS.keys() - _COMPUTED if products is None else products)
+    named = ALL_FIELDS if fields is None else _as_list("fields", fields)
+    chosen = _as_list(
+        "products", PRODUCT_FOLDERS.keys() - _COMPUTED if products is None else products
+    )
     if not parameters or not numbers or not chosen:
         raise UsageError("A synthetic archive needs at least one run, snapshot and product.")
     for product in chosen:
-        check_choice("product", product, tuple(FOLDERS))
+        check_choice("product", product, tuple(PRODUCT_FOLDERS))
     for number in numbers:
         check_count("A snapshot number", number, 0, len(SCALE_FACTORS) - 1)
     for field in named:
-        check_choice("field", field, FIELDS)
+        check_choice("field", field, ALL_FIELDS)
     limits.SYNTHETIC_SIDE.check("particles", particles)
     limits.PIECES.check("pieces", pieces)
     check_flags({"twins": twins, "tracers": tracers}, "twins tracers")
@@ -107,24 +109,26 @@ def write_archive(
             f"this process may use {byte_size(machine_memory())}. Ask for fewer particles."
         )
 
-    wanted = frozenset(["Coordinates", WIND_MARKER, *TRACERS, *named])
-    layout = Layout(Path(root), volume)
+    wanted = frozenset(["Coordinates", WIND_MARKER, *TRACER_FIELDS, *named])
+    layout = ArchiveLayout(Path(root), volume)
     outputs = sorted({int(number) for number in numbers})
-    request = Request(layout, frozenset(chosen), outputs, pieces, twins, tracers, wanted)
+    request = ArchiveOptions(layout, frozenset(chosen), outputs, pieces, twins, tracers, wanted)
     if request.products & _COMPUTED:
-        from camels_lake.synthetic import published  # which brings in the whole package
+        from camels_lake.synthetic.writers import (
+            spectra_and_maps,  # which brings in the whole package
+        )
 
-        sets = published.mapped_sets(parameters, outputs) if "cmd" in chosen else []
+        sets = spectra_and_maps.mappable_sets(parameters, outputs) if "cmd" in chosen else []
     layout.mark_as_synthetic()
     _write_tables(layout, parameters, seed)
 
     # Runs that differ in astrophysics alone share their halos and their twin.
-    families: dict[tuple[Cosmology, int], dict[str, dict[str, float]]] = defaultdict(dict)
+    families: dict[tuple[LinearCosmology, int], dict[str, dict[str, float]]] = defaultdict(dict)
     for run, values in parameters.items():
-        families[Cosmology.of(values), int(values["seed"])][run] = values
+        families[LinearCosmology.from_parameters(values), int(values["seed"])][run] = values
     for (cosmology, phases), family in families.items():
         lattice = Lattice(cosmology, int(particles), float(box_size) * MPC, phases)
-        write_family(request, Halos(lattice), family)
+        write_runs_sharing_halos(request, HaloModel(lattice), family)
         del lattice  # or two full-size boxes would be in memory at once
 
     if request.products & _COMPUTED:
@@ -143,15 +147,15 @@ def write_archive(
                 fields=_MAPPED_FIELDS if sets else "Masses",
                 seed=seed,
             )
-            published.write_published(request, source, Path(scratch, "lake"), sets)
+            spectra_and_maps.write_spectra_and_maps(request, source, Path(scratch, "lake"), sets)
 
 
-def _write_tables(layout: Layout, runs: Iterable[str], seed: int) -> None:
+def _write_tables(layout: ArchiveLayout, runs: Iterable[str], seed: int) -> None:
     sets: dict[str, set[str]] = defaultdict(set)
     for run in runs:
-        sets[set_of(run)] |= {run, twin_of(run)}
+        sets[set_of_run(run)] |= {run, twin_of_run(run)}
     for name, rows in sets.items():
-        write_table(layout.table(name), rows, seed)
+        write_parameter_table(layout.parameter_table_path(name), rows, seed)
 
 
 def _as_list(word: str, value: Any) -> list[Any]:

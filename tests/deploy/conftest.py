@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from hosts import daemon, give, need, wait_for
-from isolated import SITE, USERS
 
-from camels_lake import jit
+from camels_lake.runtime import compiling
+from tests.deploy.hosts import daemon, give, need, wait_for
+from tests.deploy.isolated import SITE, USERS
 
 # The node claims more than it has, so that the jobs of deploy/ fit as they are.
 SLURM_CONF = """
@@ -46,7 +46,7 @@ def release(demo_folder):
     (SITE / "logs").mkdir()
     give(SITE / "logs", "camels")
     # Compiling the kernels once more for each user would take minutes.
-    kernels = jit._kernel_folder()
+    kernels = compiling.kernel_cache_folder()
     for name in USERS:
         home = Path("/srv/home", name)
         shutil.copytree(kernels, home / ".cache/camels_lake/kernels" / kernels.name)

@@ -7,7 +7,8 @@ import time
 from contextlib import contextmanager, suppress
 
 import pytest
-from isolated import MARK, ROOT, USERS
+
+from tests.deploy.isolated import MARK, ROOT, USERS
 
 DEPLOY = ROOT / "deploy"
 PATIENCE = 240  # seconds; a loaded machine is slow, and nothing waits this long unless it fails

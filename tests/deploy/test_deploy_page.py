@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 from distributed import LocalCluster
-from examples import follow, pages_that_need, runnable
-from hosts import DEPLOY
-from isolated import SITE
 
 import camels_lake as cl
+from tests.deploy.hosts import DEPLOY
+from tests.deploy.isolated import SITE
+from tests.helpers.manual_examples import follow, pages_that_need, runnable
 
 
 @pytest.mark.parametrize("page", pages_that_need("site"))

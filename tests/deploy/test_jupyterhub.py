@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
-from hosts import DEPLOY, PATIENCE, daemon, need, wait_for
-from isolated import PASSWORD, ROOT, USERS
 
 import camels_lake as cl
+from tests.deploy.hosts import DEPLOY, PATIENCE, daemon, need, wait_for
+from tests.deploy.isolated import PASSWORD, ROOT, USERS
 
 HUB = "http://127.0.0.1:8000"
 

@@ -6,14 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from hosts import need
 
 import camels_lake as cl
-
-ROOT = Path(__file__).parents[2]
+from tests.deploy.hosts import need
+from tests.helpers.paths import ROOT
 
 
 @pytest.mark.parametrize("storage", [["--rounds", "6"], ["--rounds", "2", "--s3"]], ids=str)
@@ -28,7 +26,7 @@ def test_a_worker_that_dies_in_the_middle_of_a_unit_loses_nothing(
     release_root, lake_root, tmp_path
 ):
     def die_once(marker=tmp_path / "died"):
-        from camels_lake.ingestion import convert
+        from camels_lake.ingestion.conversion import convert
 
         write = convert.write_manifest
 

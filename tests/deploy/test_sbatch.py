@@ -3,7 +3,8 @@
 import subprocess
 
 import pytest
-from hosts import DEPLOY
+
+from tests.deploy.hosts import DEPLOY
 
 
 @pytest.mark.parametrize(

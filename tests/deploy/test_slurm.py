@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 import xarray as xr
-from hosts import DEPLOY, PATIENCE, as_user, wait_for
-from isolated import SITE, USERS
 
 import camels_lake as cl
+from tests.deploy.hosts import DEPLOY, PATIENCE, as_user, wait_for
+from tests.deploy.isolated import SITE, USERS
 
 
 def statistics(lake):

@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 import pytest
 import yaml
-from hosts import DEPLOY, need
-from isolated import ROOT, SITE
 
 from camels_lake.cli import main
+from tests.deploy.hosts import DEPLOY, need
+from tests.deploy.isolated import ROOT, SITE
 
 
 def misspelt(text, key):

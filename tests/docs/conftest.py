@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from examples import ROOT
 from filelock import FileLock
 
 import camels_lake as cl
+from tests.helpers.manual_examples import ROOT
 
 
 @pytest.fixture(scope="session")

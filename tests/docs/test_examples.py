@@ -4,8 +4,18 @@ import shutil
 from os import link
 
 import pytest
-from examples import PAGES, REMOTE, ROOT, RUN_BY, blocks, follow, pages_that_need, runnable
-from webserver import serving
+
+from tests.helpers.manual_examples import (
+    PAGES,
+    REMOTE,
+    ROOT,
+    RUN_BY,
+    blocks,
+    follow,
+    pages_that_need,
+    runnable,
+)
+from tests.helpers.web_server import serve_folder
 
 RELEASE_URL = "https://users.flatironinstitute.org/~camels/"
 FIRST = ["README.md", "docs/tutorial.md"]  # these make the demo themselves
@@ -36,7 +46,7 @@ def test_a_page(page, clone, demo, release):
         shutil.copy(piece, clone / "output")
     (clone / "branch").mkdir()
     shutil.copy(next(release.glob("SubLink/IllustrisTNG/**/tree_extended.hdf5")), clone / "branch")
-    with serving(release) as server:
+    with serve_folder(release) as server:
         for job in clone.glob("ingest/*.toml"):
             job.write_text(job.read_text().replace(RELEASE_URL, server.url))
             assert not REMOTE.search(job.read_text())

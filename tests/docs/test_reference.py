@@ -16,9 +16,9 @@ import pytest
 import xarray as xr
 from numpydoc.docscrape import get_doc_object
 from numpydoc.validate import validate
-from public_names import HAS_TORCH, public_names
 
 import camels_lake as cl
+from tests.helpers.public_names import HAS_TORCH, public_names
 
 # The checks of numpydoc that ask for another style than ours.
 OTHER_STYLES = {

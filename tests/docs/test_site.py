@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from examples import PAGES, ROOT
-from public_names import public_names
 from sphinx.util.inventory import InventoryFile
 
 from camels_lake.cli import main
+from tests.helpers.manual_examples import PAGES, ROOT
+from tests.helpers.public_names import public_names
 
 pytestmark = pytest.mark.xdist_group("site")
 

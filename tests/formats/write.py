@@ -14,11 +14,11 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-from stored_queries import DROPPED, FETCHED, HELD_BACK, QUERIES, VOLUME, answer
 
 import camels_lake as cl
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.marker import FORMAT
+from tests.formats.stored_queries import DROPPED, FETCHED, HELD_BACK, QUERIES, VOLUME, answer
 
 SOURCE, LAKE = Path("source"), Path("lake")
 SIMS = SOURCE / "Sims/IllustrisTNG" / VOLUME

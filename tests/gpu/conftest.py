@@ -7,15 +7,15 @@ from functools import partial
 import pytest
 
 import camels_lake as cl
-from camels_lake import devices
-from camels_lake.store.columns import ColumnReader
+from camels_lake.runtime import devices
+from camels_lake.store.arrays.columns import ColumnReader
 
 collect_ignore_glob = [] if importlib.util.find_spec("cupy") else ["test_*.py"]
 
 
 @pytest.fixture(scope="session")
 def launcher(tmp_path_factory):
-    from pretend_kernels import Launcher
+    from tests.gpu.simulated_kernels import Launcher
 
     if not shutil.which("g++"):
         pytest.skip("g++ is needed to run CUDA source on the processor")
@@ -27,18 +27,18 @@ def pretend_card(monkeypatch, launcher):
     """The state of a stand-in GPU. A race between its streams fails the test."""
     from cupy.cuda import PinnedMemoryPool
     from cupyx.jit._interface import _JitRawKernel
-    from pretend_card import Plan, gpu_modules, pretend_cupy
-    from pretend_streams import State
 
-    from camels_lake.kernels.gpu import card, fft, pinned, self_check
+    from camels_lake.kernels.gpu import fft, pinned, scheduling, self_check
+    from tests.gpu.simulated_cupy import Plan, gpu_modules, pretend_cupy
+    from tests.gpu.simulated_streams import State
 
     def forget():
-        card._copy_stream.cache_clear()
+        scheduling._copy_stream.cache_clear()
         fft.forget_plans()
 
     state = State()
     for module in gpu_modules():
-        if hasattr(module, "cupy") and not module.__name__.endswith("compile"):
+        if hasattr(module, "cupy") and not module.__name__.endswith("translation"):
             monkeypatch.setattr(module, "cupy", pretend_cupy(state))
     monkeypatch.setattr(self_check, "_failures", [])
     monkeypatch.setattr(pinned, "_pool", PinnedMemoryPool(pinned._allocate))

@@ -6,9 +6,9 @@ import cupy
 import pytest
 from cuda.core import Program, ProgramOptions
 from cuda.pathfinder import find_nvidia_header_directory
-from pretend_card import gpu_modules
 
-from camels_lake.kernels.gpu.compile import Kernel
+from camels_lake.kernels.gpu.translation import GpuKernel
+from tests.gpu.simulated_cupy import gpu_modules
 
 INCLUDE = Path(cupy.__file__).parent / "_core" / "include"
 LIBRARIES = ["", *(f"cupy/_cccl/{name}" for name in ("libcudacxx", "thrust", "cub"))]
@@ -23,7 +23,7 @@ def test_every_kernel_compiles(lake, pretend_card, launcher, architecture):
         box.maps("Mstar" if box is lake else "Mtot", pixels=1, kernel="tracers").compute()
         box.grids("Mtot", pixels=2).compute()
     members = (item for m in gpu_modules() for item in vars(m).values())
-    kernels = {item.function.__name__ for item in members if isinstance(item, Kernel)}
+    kernels = {item.function.__name__ for item in members if isinstance(item, GpuKernel)}
     assert {result.func_name for result in launcher.translations.values()} >= kernels
     folders = [*(str(INCLUDE / name) for name in LIBRARIES), find_nvidia_header_directory("cudart")]
     options = ProgramOptions(

@@ -1,7 +1,8 @@
 """The example of the page on GPUs, which tests/docs runs on the processor, runs on a card too."""
 
 import pytest
-from examples import follow, runnable
+
+from tests.helpers.manual_examples import follow, runnable
 
 
 @pytest.mark.gpu

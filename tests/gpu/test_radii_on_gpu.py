@@ -6,8 +6,8 @@ from scipy.spatial import cKDTree
 
 import camels_lake as cl
 from camels_lake.kernels import blocks
-from camels_lake.kernels.gpu import card as gpu
 from camels_lake.kernels.gpu import radii, tree
+from camels_lake.kernels.gpu import scheduling as gpu
 
 SIZE, SLABS = 7.25, 16
 
@@ -44,7 +44,7 @@ def in_slabs(points):
         return rows
 
     offsets = np.cumsum([0, *np.bincount(slabs, minlength=SLABS)]).tolist()
-    return points, radii.Positions(SIZE, offsets, points.dtype, read)
+    return points, radii.HostPositions(SIZE, offsets, points.dtype, read)
 
 
 def reference(points):
@@ -57,13 +57,13 @@ def reference(points):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_radii_equal_scipys_whole_and_in_slabs(card, monkeypatch, layout, dtype):
     points, positions = in_slabs(LAYOUTS[layout](np.random.default_rng(1)).astype(dtype))
-    monkeypatch.setitem(blocks.ROWS, "gpu", 300)
+    monkeypatch.setitem(blocks.ROWS_PER_BLOCK, "gpu", 300)
     with gpu.task():
         resident = radii.neighbour_radii(positions, 32)
         assert np.array_equal(resident.positions.get(), points)
         assert np.array_equal(resident.radii.get(), reference(points))
         if len(points) >= 300:
-            monkeypatch.setattr(gpu, "budget", lambda: 60 * len(points))
+            monkeypatch.setattr(gpu, "available_bytes", lambda: 60 * len(points))
             assert np.array_equal(radii.neighbour_radii(positions, 32), reference(points))
 
 
@@ -118,6 +118,8 @@ def test_positions_are_read_once_and_the_radii_reach_the_cache(
 def test_maps_are_the_same_on_a_small_gpu(lake, card, monkeypatch, positions_read, lacking):
     expected = lake.maps("Mcdm", device="gpu").compute()
     positions_read.clear()
-    monkeypatch.setattr(gpu, "budget", lambda: 10**6 if lacking == "room to stay" else 500_000)
+    monkeypatch.setattr(
+        gpu, "available_bytes", lambda: 10**6 if lacking == "room to stay" else 500_000
+    )
     np.testing.assert_allclose(lake.maps("Mcdm", device="gpu").Mcdm, expected.Mcdm, rtol=1e-6)
     assert sum(positions_read) == 2 * 20**3 or lacking != "room to stay"

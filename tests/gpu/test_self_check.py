@@ -5,10 +5,10 @@ import pytest
 
 import camels_lake as cl
 from camels_lake.kernels.gpu import self_check, tree
-from camels_lake.kernels.gpu.compile import Kernel
-from camels_lake.kernels.project import KERNELS as MAP_KERNELS
-from camels_lake.kernels.voxels import KERNELS as GRID_KERNELS
-from camels_lake.store.columns import ColumnReader
+from camels_lake.kernels.gpu.translation import GpuKernel
+from camels_lake.kernels.imaging.project import MAP_KERNELS as MAP_KERNELS
+from camels_lake.kernels.imaging.voxels import GRID_KERNELS as GRID_KERNELS
+from camels_lake.store.arrays.columns import ColumnReader
 
 JOBS = {
     "spectra": lambda lake, **options: lake.power_spectrum(**options).compute(),
@@ -21,20 +21,20 @@ JOBS = {
 @pytest.fixture
 def launches(pretend_card, monkeypatch):
     """The kernels that have been launched in a process that has not checked its GPU yet."""
-    launched, launch = [], Kernel.launch
+    launched, launch = [], GpuKernel.launch
 
     def recording(kernel, *arguments):
         launched.append(kernel)
         launch(kernel, *arguments)
 
-    monkeypatch.setattr(Kernel, "launch", recording)
+    monkeypatch.setattr(GpuKernel, "launch", recording)
     monkeypatch.setattr(self_check, "_passed", set())
     return launched
 
 
 def lose_a_particle(kernel):
     """Break a kernel subtly: it is told that there is one item less than there is."""
-    return lambda blocks, threads, count, *rest: Kernel.launch(
+    return lambda blocks, threads, count, *rest: GpuKernel.launch(
         kernel, blocks, threads, max(count - 1, 1), *rest
     )
 
@@ -71,7 +71,7 @@ def test_each_broken_kernel_is_refused_before_a_particle_is_read(
 def test_after_one_failure_only_the_cpu_computes(lake, launches, monkeypatch):
     JOBS["radii"](lake)
     with monkeypatch.context() as patch:
-        patch.setattr(self_check.spectrum, "measure", lambda *_: np.nan)
+        patch.setattr(self_check.spectrum, "measure_power", lambda *_: np.nan)
         with pytest.raises(cl.ResourceError, match="self-check"):
             JOBS["spectra"](lake, errors="nan")
     for job in JOBS.values():

@@ -12,10 +12,10 @@ import pytest
 
 import camels_lake as cl
 from camels_lake.kernels import blocks
-from camels_lake.kernels.gpu import card as gpu
-from camels_lake.kernels.gpu import fft, pinned, spread
-from camels_lake.resources import cores
-from camels_lake.results.cache import Cache
+from camels_lake.kernels.gpu import fft, imaging, pinned
+from camels_lake.kernels.gpu import scheduling as gpu
+from camels_lake.results.caching.cache import Cache
+from camels_lake.runtime.threads import cores
 
 ROWS = 20**3
 QUERIES = {
@@ -27,7 +27,7 @@ QUERIES = {
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setitem(blocks.ROWS, "gpu", 160)
+    monkeypatch.setitem(blocks.ROWS_PER_BLOCK, "gpu", 160)
 
 
 def wait_until(condition):
@@ -112,14 +112,14 @@ def test_writing_radii_holds_up_neither_the_maps_nor_the_next_box(
 ):
     box = cl.open_lake(lake_path, cache=tmp_path).sel(run="SB35_3", snapshot=61).box()
     QUERIES["maps"](lake.box())
-    projected, may_write, project = threading.Event(), threading.Event(), spread.project
+    projected, may_write, project = threading.Event(), threading.Event(), imaging.project
 
     def keep(*_, **__):
         may_write.wait(60)
         raise InterruptedError
 
     monkeypatch.setattr(Cache, "store_step", keep)
-    monkeypatch.setattr(spread, "project", lambda *given: (project(*given), projected.set())[0])
+    monkeypatch.setattr(imaging, "project", lambda *given: (project(*given), projected.set())[0])
     with ThreadPoolExecutor(1) as thread:
         writing = thread.submit(QUERIES["maps"], box)
         assert projected.wait(60)
@@ -135,7 +135,7 @@ def test_no_write_to_the_cache_outlasts_a_job_that_fails(lake_path, card, tmp_pa
     QUERIES["maps"](cl.open_lake(lake_path, cache=False).sel(run="SB35_3", snapshot=61).box())
     written = []
     monkeypatch.setattr(Cache, "store_step", lambda *_, **__: written.append(time.sleep(0.3)))
-    monkeypatch.setattr(spread, "project", lambda *_: 1 / 0)
+    monkeypatch.setattr(imaging, "project", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         QUERIES["maps"](box)
     assert written

@@ -12,9 +12,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-import references
-from handmade import BOX, COSMOLOGY, A, H
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from tests.helpers import reference_statistics
+from tests.helpers.handmade_snapshots import BOX, COSMOLOGY, A, H
 
 MESH = 32
 # log10(1 + z), and the photoionisation rate there in IllustrisTNG's background.
@@ -39,7 +39,7 @@ def read(paths):
 
 
 def boxes(shared):
-    found = {"sample": (references.sample_box(), BOX / 1000)}
+    found = {"sample": (reference_statistics.sample_box(), BOX / 1000)}
     for number in (0, 4, 11):
         for suite, ending in (("IllustrisTNG", ""), ("IllustrisTNG_DM", "_twin")):
             paths = (shared / "arepo/Sims" / suite).rglob(f"snapshot_{number:03d}*.hdf5")
@@ -48,7 +48,7 @@ def boxes(shared):
 
 
 def single(data, species):
-    positions, masses = references.cloud(data, species)
+    positions, masses = reference_statistics.positions_and_masses(data, species)
     return (positions / 1000).astype("f4"), masses.astype("f4")
 
 
@@ -67,7 +67,7 @@ def pylians_spectra(found):
         return Pk_library.Pk(contrast(positions, weights, size, window), size, 2, window, 1, False)
 
     for name, (data, size) in found.items():
-        for species, kinds in references.TYPES.items():
+        for species, kinds in reference_statistics.TYPES.items():
             if any(f"PartType{kind}" in data for kind in kinds):
                 yield f"{name}/{species}", measure(*single(data, species), size).Pk[:, 0]
     data, size = found["sample"]
@@ -105,7 +105,7 @@ def pylians_maps(found):
 
     def sums(fields, weights, size, smoothed, pixels=24, slabs=2):
         positions = (fields["Coordinates"] / 1000).astype("f4")
-        reach = references.radii(positions, size * (1 + 1e-8)).astype("f4") * smoothed
+        reach = reference_statistics.radii(positions, size * (1 + 1e-8)).astype("f4") * smoothed
         maps = np.zeros((3, slabs, pixels, pixels))
         for axis, slab in np.ndindex(3, slabs):
             inside = positions[:, axis] // (size / slabs) == slab
@@ -119,14 +119,14 @@ def pylians_maps(found):
     for name in ("sample", "arepo4", "arepo11", "arepo4_twin", "gadget4"):
         data, size = found[name]
         total = sum(
-            sums(fields, references.masses_of(fields), size, kind < "PartType2")
+            sums(fields, reference_statistics.masses_of(fields), size, kind < "PartType2")
             for kind, fields in data.items()
         )
         yield f"{name}/Mtot", (total * 1e10).astype("f4")
     data, size = found["arepo4"]
     gas = data["PartType0"]
     heat, mass = (
-        sums(gas, gas["Masses"] * x, size, True) for x in (references.temperature(gas), 1)
+        sums(gas, gas["Masses"] * x, size, True) for x in (reference_statistics.temperature(gas), 1)
     )
     yield "arepo4/T", (heat / mass).astype("f4")
 

@@ -16,14 +16,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from handmade import BOX, A
-from handmade_galaxies import FIDUCIAL, galaxies
-from handmade_halos import write_catalog
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from tests.helpers.handmade_galaxies import FIDUCIAL, random_galaxies
+from tests.helpers.handmade_halos import write_catalog
+from tests.helpers.handmade_snapshots import BOX, A
 
 library = runpy.run_path(sys.argv[1])
 with tempfile.TemporaryDirectory() as folder:
-    [catalog] = map(str, write_catalog(folder, galaxies(), header=FIDUCIAL))
+    [catalog] = map(str, write_catalog(folder, random_galaxies(), header=FIDUCIAL))
     snapshot = f"{folder}/snapshot.hdf5"  # of which only the header is read
     with h5py.File(snapshot, "w") as file:
         counts = dict.fromkeys(("NumPart_ThisFile", "NumPart_Total"), np.full(6, 8, "u4"))

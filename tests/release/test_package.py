@@ -7,15 +7,14 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 import yaml
 from packaging.requirements import Requirement
 
 from camels_lake.store.marker import FORMAT
+from tests.helpers.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 DISTRIBUTIONS = {"cupy": "cupy-cuda13x", "cupyx": "cupy-cuda13x", "sklearn": "scikit-learn"}
 # Pinned exactly by Dask and Numba; and imported only by a notebook that is already running.
 UNDECLARED = {"distributed", "llvmlite", "IPython"}

@@ -5,7 +5,8 @@ import shlex
 from pathlib import Path
 
 import pytest
-from run_task import CHECKS, blocks
+
+from tests.release.run_task import CHECKS, blocks
 
 DEMO, HOST = blocks("sh")
 OPENING, *TASKS = blocks("python")

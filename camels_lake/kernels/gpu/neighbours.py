@@ -14,42 +14,42 @@ import cupy
 import numpy as np
 from cupyx import jit
 
-from camels_lake.jit import inline
-from camels_lake.kernels.gpu.compile import Kernel
-from camels_lake.kernels.gpu.tree import LEAF_SIZE, Tree
+from camels_lake.kernels.gpu.translation import GpuKernel
+from camels_lake.kernels.gpu.tree import LEAF_SIZE, GpuTree
+from camels_lake.runtime.compiling import inline
 
-MOST_NEIGHBOURS = 32
+MAX_NEIGHBOURS = 32
 _SEED_LEAVES = 4  # on each side of a point's own
 _QUEUE = 8  # leaves
 # The heaps and queues of a block's threads are interleaved, so each has a memory bank to itself.
 _THREADS = 128
-_HEAPS, _QUEUES = _THREADS * MOST_NEIGHBOURS, _THREADS * _QUEUE
+_HEAPS, _QUEUES = _THREADS * MAX_NEIGHBOURS, _THREADS * _QUEUE
 
 
-class Search:
+class NeighbourSearch:
     """The search for the neighbours of a tree's points, first among themselves.
 
     It fills `radii`, which is over the rows that the tree was built from. If it is `resumable`, it
     keeps every point's heap, so that `include` can bring in the points of other trees.
     """
 
-    def __init__(self, tree: Tree, size: float, k: int, radii: Any, *, resumable: bool) -> None:
-        assert k <= min(MOST_NEIGHBOURS, len(radii))
+    def __init__(self, tree: GpuTree, size: float, k: int, radii: Any, *, resumable: bool) -> None:
+        assert k <= min(MAX_NEIGHBOURS, len(radii))
         heaps = cupy.empty(k * len(radii) if resumable else 1, np.float32)
         self._count = len(radii)
         self._state = tree.points.ravel(), tree.rows, size, np.int32(k), radii, heaps, resumable
         self._launch(tree, is_own=True)
 
-    def include(self, tree: Tree) -> None:
+    def include(self, tree: GpuTree) -> None:
         """Lower the radii by the points of another tree."""
         self._launch(tree, is_own=False)
 
-    def _launch(self, tree: Tree, is_own: bool) -> None:
+    def _launch(self, tree: GpuTree, is_own: bool) -> None:
         searched = tree.points.ravel(), tree.boxes.ravel(), is_own
-        _search.each(self._count, *self._state, *searched, threads=_THREADS)
+        _search.launch_per_item(self._count, *self._state, *searched, threads=_THREADS)
 
 
-@Kernel
+@GpuKernel
 def _search(
     count: int,
     queries: Any,
@@ -85,7 +85,7 @@ def _search(
     for slot in range(k):
         heap[slot * _THREADS] = np.float32(np.inf) if is_own else saved_heaps[slot * count + query]
     for leaf in range(first_seed, last_seed + 1):
-        _scan(points, leaf - first_leaf, x, y, z, size, heap, k)
+        _scan_leaf(points, leaf - first_leaf, x, y, z, size, heap, k)
     node = branch
     while branch > 0:
         bound = _squared_bound(heap)
@@ -106,7 +106,7 @@ def _search(
             else:
                 node += 1
         for slot in range(queued):
-            _scan(points, queue[slot * _THREADS] - first_leaf, x, y, z, size, heap, k)
+            _scan_leaf(points, queue[slot * _THREADS] - first_leaf, x, y, z, size, heap, k)
     radii[rows[query]] = heap[0]
     if resumable:
         for slot in range(k):
@@ -147,7 +147,7 @@ def _squared_step(own: float, other: float, size: float) -> float:
 
 
 @inline
-def _scan(
+def _scan_leaf(
     points: Any, leaf: Any, x: float, y: float, z: float, size: float, heap: Any, k: int
 ) -> None:
     """Put the nearer points of a leaf in the heap."""

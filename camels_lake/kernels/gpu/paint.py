@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from cupyx import jit
 
-from camels_lake.jit import inline
-from camels_lake.kernels.cells import box_fraction
-from camels_lake.kernels.gpu.compile import Kernel
-from camels_lake.kernels.paint import Painter, Points
-from camels_lake.kernels.windows import node_weight
+from camels_lake.kernels.gpu.translation import GpuKernel
+from camels_lake.kernels.spatial.cells import box_fraction
+from camels_lake.kernels.spectra.paint import MeshPainter, WeightedPoints
+from camels_lake.kernels.spectra.windows import node_weight
+from camels_lake.runtime.compiling import inline
 
 _THREADS, _ROWS_PER_BLOCK = 256, 2048
 # A cell of the lake is 8 nodes wide on the default mesh. A tile holds one, with any window's reach.
@@ -17,7 +17,9 @@ _TILE_STEP, _TILE = 8, 13
 _TILE_NODES = _TILE**3
 
 
-def deposit(painter: Painter, points: Points, size: float, first_plane: int, planes: Any) -> None:
+def deposit(
+    painter: MeshPainter, points: WeightedPoints, size: float, first_plane: int, planes: Any
+) -> None:
     """Add particles to `planes[x - first_plane, y, z]`, which must hold all that they touch."""
     count = len(points.positions)
     _deposit.launch(
@@ -38,7 +40,7 @@ def deposit(painter: Painter, points: Points, size: float, first_plane: int, pla
 
 
 @inline
-def _place(position: float, inverse_size: float, mesh: int, offset: float) -> float:
+def _mesh_coordinate(position: float, inverse_size: float, mesh: int, offset: float) -> float:
     return box_fraction(position, inverse_size) * mesh + offset
 
 
@@ -56,7 +58,7 @@ def _wrapped(node: int, mesh: int) -> int:
     return node
 
 
-@Kernel
+@GpuKernel
 def _deposit(
     count: int,
     positions: Any,
@@ -80,16 +82,19 @@ def _deposit(
     start = int(jit.blockIdx.x) * _ROWS_PER_BLOCK
     stop = min(start + _ROWS_PER_BLOCK, count)
     middle = (start + stop) // 2
-    tile_x = _tile_start(_place(positions[3 * middle], inverse_size, mesh, offset)) - first_plane
-    tile_y = _tile_start(_place(positions[3 * middle + 1], inverse_size, mesh, offset))
-    tile_z = _tile_start(_place(positions[3 * middle + 2], inverse_size, mesh, offset))
+    tile_x = (
+        _tile_start(_mesh_coordinate(positions[3 * middle], inverse_size, mesh, offset))
+        - first_plane
+    )
+    tile_y = _tile_start(_mesh_coordinate(positions[3 * middle + 1], inverse_size, mesh, offset))
+    tile_z = _tile_start(_mesh_coordinate(positions[3 * middle + 2], inverse_size, mesh, offset))
     for node in range(thread, _TILE_NODES, threads):
         tile[node] = 0.0
     jit.syncthreads()
     for row in range(start + thread, stop, threads):
-        place_x = _place(positions[3 * row], inverse_size, mesh, offset) - first_plane
-        place_y = _place(positions[3 * row + 1], inverse_size, mesh, offset)
-        place_z = _place(positions[3 * row + 2], inverse_size, mesh, offset)
+        place_x = _mesh_coordinate(positions[3 * row], inverse_size, mesh, offset) - first_plane
+        place_y = _mesh_coordinate(positions[3 * row + 1], inverse_size, mesh, offset)
+        place_z = _mesh_coordinate(positions[3 * row + 2], inverse_size, mesh, offset)
         # Rounding can put a particle on the far face of its slab.
         place_x = min(max(place_x, 0.0), last + 1.0)
         x = min(int(place_x), last)

@@ -11,19 +11,19 @@ import cupy
 import numpy as np
 
 from camels_lake.errors import ResourceError, byte_size
-from camels_lake.kernels.blocks import Block, short_ranges
-from camels_lake.kernels.gpu import card
-from camels_lake.kernels.gpu.neighbours import MOST_NEIGHBOURS, Search
+from camels_lake.kernels.blocks import LazyBlock, block_ranges
+from camels_lake.kernels.gpu import scheduling
+from camels_lake.kernels.gpu.neighbours import MAX_NEIGHBOURS, NeighbourSearch
 from camels_lake.kernels.gpu.tree import build_tree
 
 # Bytes for each particle: positions and radii; a tree's points, rows and boxes; and temporaries.
 _WHOLE_BYTES = 28 + (24 + 8 + 24) + 24
 # A slab also has its heaps, and stays on the GPU while the tree of another is built.
-_SLAB_BYTES = (4 + 24 + 8 + 4 * MOST_NEIGHBOURS) + _WHOLE_BYTES
+_SLAB_BYTES = (4 + 24 + 8 + 4 * MAX_NEIGHBOURS) + _WHOLE_BYTES
 
 
 @dataclass(frozen=True)
-class Positions:
+class HostPositions:
     """Positions on the host's side, in a periodic box, sorted into equal slabs along x."""
 
     size: float
@@ -31,11 +31,11 @@ class Positions:
     dtype: np.dtype
     read: Callable[..., np.ndarray]  # takes the first row, the end and an allocator
 
-    def blocks(self, start: int, stop: int) -> list[Block[Any]]:
-        def block(start: int, stop: int) -> Block[Any]:
-            return Block(lambda empty: [self.read(start, stop, empty)], itemgetter(0))
+    def blocks(self, start: int, stop: int) -> list[LazyBlock[Any]]:
+        def block(start: int, stop: int) -> LazyBlock[Any]:
+            return LazyBlock(lambda empty: [self.read(start, stop, empty)], itemgetter(0))
 
-        return list(itertools.starmap(block, short_ranges(start, stop, "gpu")))
+        return list(itertools.starmap(block, block_ranges(start, stop, "gpu")))
 
     def gap(self, rows: range, others: range) -> float:
         """Return a lower bound on the periodic distance between two ranges of rows."""
@@ -48,14 +48,14 @@ class Positions:
         return (between / slabs - 1e-9) * self.size
 
 
-class Resident(NamedTuple):
+class ResidentSpecies(NamedTuple):
     """The arrays of a species that stay on the GPU."""
 
     positions: Any
     radii: Any
 
 
-def neighbour_radii(positions: Positions, k: int) -> Resident | np.ndarray:
+def neighbour_radii(positions: HostPositions, k: int) -> ResidentSpecies | np.ndarray:
     """Compute what `kernels.radii.neighbour_radii` does, within a task on the GPU.
 
     A species that fits stays there. Otherwise the radii are returned on the host.
@@ -64,19 +64,21 @@ def neighbour_radii(positions: Positions, k: int) -> Resident | np.ndarray:
     k = min(k, count)
     if not count:
         return np.empty(0, np.float32)
-    blocks = card.take_turn(positions.blocks(0, count))
-    if count * _WHOLE_BYTES > card.budget():
+    blocks = scheduling.take_turn(positions.blocks(0, count))
+    if count * _WHOLE_BYTES > scheduling.available_bytes():
         del blocks
-        return in_slabs(positions, k, card.budget() // _SLAB_BYTES)
-    species = Resident(_upload(blocks, count, positions.dtype), cupy.empty(count, np.float32))
+        return radii_in_parts(positions, k, scheduling.available_bytes() // _SLAB_BYTES)
+    species = ResidentSpecies(
+        _upload(blocks, count, positions.dtype), cupy.empty(count, np.float32)
+    )
     tree = build_tree(species.positions, positions.size)
-    Search(tree, positions.size, k, species.radii, resumable=False)
+    NeighbourSearch(tree, positions.size, k, species.radii, resumable=False)
     return species
 
 
-def on_host(found: Resident | np.ndarray) -> np.ndarray:
+def radii_on_host(found: ResidentSpecies | np.ndarray) -> np.ndarray:
     """Return the radii that `neighbour_radii` found, as a NumPy array."""
-    return cupy.asnumpy(found.radii) if isinstance(found, Resident) else found
+    return cupy.asnumpy(found.radii) if isinstance(found, ResidentSpecies) else found
 
 
 def largest_radii(radii: Any, starts: Sequence[int]) -> np.ndarray:
@@ -87,21 +89,21 @@ def largest_radii(radii: Any, starts: Sequence[int]) -> np.ndarray:
     return cupy.asnumpy(largest)
 
 
-def _upload(blocks: list[Block[Any]], count: int, dtype: np.dtype) -> Any:
+def _upload(blocks: list[LazyBlock[Any]], count: int, dtype: np.dtype) -> Any:
     joined, done = cupy.empty((count, 3), dtype), 0
-    with card.stream(blocks) as arriving:
+    with scheduling.stream_blocks(blocks) as arriving:
         for block in arriving:
             joined[done : done + len(block)] = block
             done += len(block)
     return joined
 
 
-def in_slabs(positions: Positions, k: int, most_rows: int) -> np.ndarray:
+def radii_in_parts(positions: HostPositions, k: int, most_rows: int) -> np.ndarray:
     """Search `most_rows` at a time. These slabs need not end where a slab of the lake does."""
     count = positions.offsets[-1]
     if most_rows < 2 * k:
         raise ResourceError(
-            f"The GPU has only {byte_size(card.budget())} of memory free, which is too little for "
+            f"The GPU has only {byte_size(scheduling.available_bytes())} of memory free, which is too little for "
             'radii. Use device="cpu".'
         )
     parts = -(-count // most_rows)
@@ -109,11 +111,13 @@ def in_slabs(positions: Positions, k: int, most_rows: int) -> np.ndarray:
     radii = np.empty(count, np.float32)
     for slab in slabs:
         others = [other for other in slabs if other != slab]
-        radii[slab.start : slab.stop] = _of_slab(positions, slab, others, k)
+        radii[slab.start : slab.stop] = _radii_of_part(positions, slab, others, k)
     return radii
 
 
-def _of_slab(positions: Positions, slab: range, others: list[range], k: int) -> np.ndarray:
+def _radii_of_part(
+    positions: HostPositions, slab: range, others: list[range], k: int
+) -> np.ndarray:
     """Search the slab itself, then the others from the nearest on, as far as any radius reaches."""
 
     def tree_of(rows: range) -> Any:
@@ -121,7 +125,7 @@ def _of_slab(positions: Positions, slab: range, others: list[range], k: int) -> 
         return build_tree(_upload(blocks, len(rows), positions.dtype), positions.size)
 
     radii = cupy.empty(len(slab), np.float32)
-    search = Search(tree_of(slab), positions.size, k, radii, resumable=True)
+    search = NeighbourSearch(tree_of(slab), positions.size, k, radii, resumable=True)
     for other in sorted(others, key=lambda other: positions.gap(slab, other)):
         if positions.gap(slab, other) >= float(radii.max()):
             break

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from camels_lake.errors import ResourceError
-from camels_lake.kernels import radii as cpu_radii
-from camels_lake.kernels import spectrum as cpu_spectrum
-from camels_lake.kernels.blocks import Block
-from camels_lake.kernels.footprints import Particles, Window
-from camels_lake.kernels.gpu import card, radii, spectrum, spread
-from camels_lake.kernels.gpu.neighbours import MOST_NEIGHBOURS
-from camels_lake.kernels.levels import levels_of
-from camels_lake.kernels.paint import Cloud, Points
-from camels_lake.kernels.project import Depth, Projector
-from camels_lake.kernels.voxels import Voxelizer
-from camels_lake.resources import memory
+from camels_lake.kernels.blocks import LazyBlock
+from camels_lake.kernels.gpu import imaging, radii, scheduling, spectrum
+from camels_lake.kernels.gpu.neighbours import MAX_NEIGHBOURS
+from camels_lake.kernels.imaging.footprints import PixelWindow, SmoothedParticles
+from camels_lake.kernels.imaging.levels import plan_levels
+from camels_lake.kernels.imaging.project import MapSlabs, Projector
+from camels_lake.kernels.imaging.voxels import Voxelizer
+from camels_lake.kernels.spatial import radii as cpu_radii
+from camels_lake.kernels.spectra import spectrum as cpu_spectrum
+from camels_lake.kernels.spectra.paint import ParticleStream, WeightedPoints
+from camels_lake.runtime.memory import memory
 
 _SIZE, _SLABS, _COUNT = 7.5, 16, 4000
 _BLOCK_ROWS = 500  # several blocks are in flight at once, as in a real job
@@ -35,14 +35,14 @@ _passed: set[tuple[object, ...]] = set()
 _failures: list[str] = []
 
 
-def _once(what: str) -> Callable[[Callable[..., Iterator[float]]], Callable[..., None]]:
+def _run_once(what: str) -> Callable[[Callable[..., Iterator[float]]], Callable[..., None]]:
     """Make a check of a function that yields differences. It passes once for each argument."""
 
     def decorate(differences: Callable[..., Iterator[float]]) -> Callable[..., None]:
         @functools.wraps(differences)
         def check(*options: object) -> None:
             if (what, *options) not in _passed:
-                card.take_turn()  # the task before may be running this very check
+                scheduling.take_turn()  # the task before may be running this very check
             if (what, *options) not in _passed and not _failures:
                 worst = np.max(list(differences(*options)))
                 if worst <= _TOLERANCE:
@@ -62,7 +62,7 @@ def _once(what: str) -> Callable[[Callable[..., Iterator[float]]], Callable[...,
 
 
 @functools.cache
-def _tiny_box() -> tuple[Particles, list[int]]:
+def _tiny_box() -> tuple[SmoothedParticles, list[int]]:
     """Return particles in slabs along x, and the first row of each slab.
 
     Half lie in a halo across a corner, and some coincide. Their radii span those of every method
@@ -76,95 +76,106 @@ def _tiny_box() -> tuple[Particles, list[int]]:
     positions = positions[positions[:, 0].argsort()]
     offsets = positions[:, 0].searchsorted(np.linspace(0, _SIZE, _SLABS + 1)).tolist()
     sizes = (_SIZE / 3 * 1e-3 ** np.sqrt(random.random(_COUNT))).astype(np.float32)
-    return Particles(positions, sizes, random.uniform(1, 2, (_COUNT, 2))), offsets
+    return SmoothedParticles(positions, sizes, random.uniform(1, 2, (_COUNT, 2))), offsets
 
 
-def _columns(arrays: list[np.ndarray], start: int, stop: int, empty: Any = np.empty) -> list[Any]:
+def _copy_rows(arrays: list[np.ndarray], start: int, stop: int, empty: Any = np.empty) -> list[Any]:
     columns = [empty(array[start:stop].shape, array.dtype) for array in arrays]
     for column, array in zip(columns, arrays, strict=True):
         column[:] = array[start:stop]
     return columns
 
 
-def _blocks(kind: Any, arrays: list[np.ndarray], start: int = 0, stop: int = _COUNT) -> list[Block]:
+def _lazy_blocks(
+    kind: Any, arrays: list[np.ndarray], start: int = 0, stop: int = _COUNT
+) -> list[LazyBlock]:
     spans = ((first, min(first + _BLOCK_ROWS, stop)) for first in range(start, stop, _BLOCK_ROWS))
-    return [Block(functools.partial(_columns, arrays, *span), lambda c: kind(*c)) for span in spans]
+    return [
+        LazyBlock(functools.partial(_copy_rows, arrays, *span), lambda c: kind(*c))
+        for span in spans
+    ]
 
 
-def _particle_blocks() -> Iterator[list[Block[Particles]]]:
+def _particle_blocks() -> Iterator[list[LazyBlock[SmoothedParticles]]]:
     positions, *others = _tiny_box()[0]
-    return (_blocks(Particles, [positions.astype(dtype), *others]) for dtype in _DTYPES)
+    return (
+        _lazy_blocks(SmoothedParticles, [positions.astype(dtype), *others]) for dtype in _DTYPES
+    )
 
 
-def _difference(found: np.ndarray, expected: np.ndarray, floor: float = 0.01) -> float:
+def _relative_difference(found: np.ndarray, expected: np.ndarray, floor: float = 0.01) -> float:
     """Return the largest relative difference, with `floor` times the mean added to each value."""
     return float(np.max(abs(found - expected) / (abs(expected) + floor * abs(expected).mean())))
 
 
-def check_spectra(estimator: cpu_spectrum.Estimator) -> None:
+def check_spectra(estimator: cpu_spectrum.SpectrumEstimator) -> None:
     """Refuse to go on unless spectra with this window and these options are right."""
     _check_spectra(replace(estimator, mesh=_MESH))
 
 
-@_once("spectra")
-def _check_spectra(estimator: cpu_spectrum.Estimator) -> Iterator[float]:
+@_run_once("spectra")
+def _check_spectra(estimator: cpu_spectrum.SpectrumEstimator) -> Iterator[float]:
     particles, offsets = _tiny_box()
 
-    def cloud(dtype: type) -> Cloud:
+    def cloud(dtype: type) -> ParticleStream:
         arrays = [particles.positions.astype(dtype), particles.values[:, 0].astype(np.float32)]
-        return Cloud(
+        return ParticleStream(
             _SIZE,
             _SLABS,
-            lambda first, last: _blocks(Points, arrays, offsets[first], offsets[last]),
+            lambda first, last: _lazy_blocks(WeightedPoints, arrays, offsets[first], offsets[last]),
         )
 
-    layout = cpu_spectrum.fit_layout(estimator, 1, _SLABS, memory.budget)
-    expected = cpu_spectrum.measure([cloud(np.float32)], estimator, layout)
+    layout = cpu_spectrum.choose_layout(estimator, 1, _SLABS, memory.budget)
+    expected = cpu_spectrum.measure_power([cloud(np.float32)], estimator, layout)
     for dtype in _DTYPES:
-        errors = abs(spectrum.measure([cloud(dtype)], estimator) - expected) / expected[0]
+        errors = abs(spectrum.measure_power([cloud(dtype)], estimator) - expected) / expected[0]
         yield np.max(errors[:, :_BINS])
 
 
-@_once("radii")
+@_run_once("radii")
 def check_radii() -> Iterator[float]:
     """Refuse to go on unless radii are right, both of a whole species and in slabs."""
     particles, offsets = _tiny_box()
 
     def reader(dtype: type) -> Callable[..., np.ndarray]:
-        return lambda *rows: _columns([particles.positions.astype(dtype)], *rows)[0]
+        return lambda *rows: _copy_rows([particles.positions.astype(dtype)], *rows)[0]
 
-    slabs = cpu_radii.Slabs(_SIZE, offsets, reader(np.float32))
-    expected = cpu_radii.neighbour_radii(slabs, MOST_NEIGHBOURS)
+    slabs = cpu_radii.SlabPositions(_SIZE, offsets, reader(np.float32))
+    expected = cpu_radii.neighbour_radii(slabs, MAX_NEIGHBOURS)
     for dtype in _DTYPES:
-        positions = radii.Positions(_SIZE, offsets, np.dtype(dtype), reader(dtype))
-        whole = radii.neighbour_radii(positions, MOST_NEIGHBOURS)
-        yield _difference(radii.on_host(whole), expected)
-        yield _difference(radii.in_slabs(positions, MOST_NEIGHBOURS, _COUNT // 3), expected)
+        positions = radii.HostPositions(_SIZE, offsets, np.dtype(dtype), reader(dtype))
+        whole = radii.neighbour_radii(positions, MAX_NEIGHBOURS)
+        yield _relative_difference(radii.radii_on_host(whole), expected)
+        yield _relative_difference(
+            radii.radii_in_parts(positions, MAX_NEIGHBOURS, _COUNT // 3), expected
+        )
 
 
-@_once("maps")
+@_run_once("maps")
 def check_maps(kernel: str) -> Iterator[float]:
     """Refuse to go on unless maps with this kernel are right."""
     particles, corner = _tiny_box()[0], (0.0, 0.0, 0.0)
-    window, depth = Window(_SIZE, corner, _SIZE, _MAP_PIXELS), Depth(corner, _SIZE, 2)
+    window, depth = PixelWindow(_SIZE, corner, _SIZE, _MAP_PIXELS), MapSlabs(corner, _SIZE, 2)
     projector = Projector(window, depth, (0, 1, 2), kernel, _SIZE)
-    expected = np.zeros(projector.shape(2))
+    expected = np.zeros(projector.sums_shape(2))
     projector.add(particles, expected)
     for blocks in _particle_blocks():
-        found = spread.project(projector, blocks, 2)
+        found = imaging.project(projector, blocks, 2)
         for place in np.ndindex(found.shape[:2]):
             images = projector.image(found[place]), projector.image(expected[place])
-            yield _difference(*images, floor=1)  # the CPU finds each pixel's share in float32
+            yield _relative_difference(
+                *images, floor=1
+            )  # the CPU finds each pixel's share in float32
 
 
-@_once("grids")
+@_run_once("grids")
 def check_grids(kernel: str) -> Iterator[float]:
     """Refuse to go on unless grids with this kernel are right."""
-    window = Window(_SIZE, (0.0, 0.0, 0.0), _SIZE, _GRID_PIXELS)
-    for level in levels_of(window, kernel, _SIZE / 3):
+    window = PixelWindow(_SIZE, (0.0, 0.0, 0.0), _SIZE, _GRID_PIXELS)
+    for level in plan_levels(window, kernel, _SIZE / 3):
         voxelizer = Voxelizer(window, kernel, level)
-        expected = np.zeros(voxelizer.shape(level.cells, 2))
+        expected = np.zeros(voxelizer.sums_shape(level.cells, 2))
         voxelizer.add(_tiny_box()[0], 0, expected)
         for blocks in _particle_blocks():
-            found = spread.voxelize(voxelizer, blocks, slice(0, level.cells), 2)
-            yield _difference(found[:-1, :-1, :-1], expected[:-1, :-1, :-1])
+            found = imaging.voxelize(voxelizer, blocks, slice(0, level.cells), 2)
+            yield _relative_difference(found[:-1, :-1, :-1], expected[:-1, :-1, :-1])

@@ -13,13 +13,13 @@ import cupy
 import numpy as np
 from cupyx import jit
 
-from camels_lake.kernels.gpu import card, fft
-from camels_lake.kernels.gpu.compile import Kernel
+from camels_lake.kernels.gpu import fft, scheduling
 from camels_lake.kernels.gpu.paint import deposit
-from camels_lake.kernels.modes import bin_count, bin_of, legendre, mode_weight
-from camels_lake.kernels.paint import Cloud, Painter
-from camels_lake.kernels.spectrum import Estimator
-from camels_lake.kernels.windows import power_correction, shift_phases
+from camels_lake.kernels.gpu.translation import GpuKernel
+from camels_lake.kernels.spectra.modes import bin_count, bin_of_mode, legendre, mode_weight
+from camels_lake.kernels.spectra.paint import MeshPainter, ParticleStream
+from camels_lake.kernels.spectra.spectrum import SpectrumEstimator
+from camels_lake.kernels.spectra.windows import power_correction, shift_phases
 
 _BATCH_PLANES = 32
 # For each node of a batch: float64 planes and the last batch's, a float32 copy, the transform,
@@ -28,21 +28,21 @@ _BATCH_BYTES_PER_NODE = 8 + 8 + 4 + 4 + 32
 _BLOCK_BYTES = 256 << 20
 
 
-def bytes_needed(estimator: Estimator, clouds: int, slabs: int) -> int:
+def bytes_needed(estimator: SpectrumEstimator, clouds: int, slabs: int) -> int:
     mesh = estimator.mesh
     halves = 8 * mesh**2 * (mesh // 2 + 1) * clouds * len(estimator.shifts)
     planes = max(_BATCH_PLANES, mesh // slabs + 1) * 2 + estimator.order
-    return halves + planes * mesh**2 * _BATCH_BYTES_PER_NODE + card.IN_FLIGHT * _BLOCK_BYTES
+    return halves + planes * mesh**2 * _BATCH_BYTES_PER_NODE + scheduling.IN_FLIGHT * _BLOCK_BYTES
 
 
-def require_room(estimator: Estimator, clouds: int, slabs: int) -> None:
+def require_memory(estimator: SpectrumEstimator, clouds: int, slabs: int) -> None:
     def needed(mesh: int) -> int:
         return bytes_needed(replace(estimator, mesh=mesh), clouds, slabs)
 
-    card.require(needed, estimator.mesh, "mesh")
+    scheduling.require_memory(needed, estimator.mesh, "mesh")
 
 
-def measure(clouds: Sequence[Cloud], estimator: Estimator) -> np.ndarray:
+def measure_power(clouds: Sequence[ParticleStream], estimator: SpectrumEstimator) -> np.ndarray:
     """The same as `kernels.spectrum.measure`, within a task on the GPU."""
     mesh = estimator.mesh
     fields = [[_half_transform(c, estimator, shift) for shift in estimator.shifts] for c in clouds]
@@ -62,16 +62,20 @@ def measure(clouds: Sequence[Cloud], estimator: Estimator) -> np.ndarray:
         batch = [modes(halves, rows) for halves in fields]
         lines = (rows.stop - first) * (mesh // 2 + 1)
         shape = mesh, first, *sums.shape[1:]
-        _bin.each(lines, batch[0], batch[-1], *shape, correction, sums.ravel(), threads=64)
+        _bin_power.launch_per_item(
+            lines, batch[0], batch[-1], *shape, correction, sums.ravel(), threads=64
+        )
     return estimator.normalised(cupy.asnumpy(sums.sum(axis=0)), fields[0][0][1], fields[-1][0][1])
 
 
-def _half_transform(cloud: Cloud, estimator: Estimator, shift: float) -> tuple[Any, float]:
+def _half_transform(
+    cloud: ParticleStream, estimator: SpectrumEstimator, shift: float
+) -> tuple[Any, float]:
     """The mesh over (x, k_y, k_z), less its mean, and the sum of the weights."""
     mesh = estimator.mesh
-    painter = Painter(mesh, estimator.order, cloud.slabs, shift, _BATCH_PLANES)
+    painter = MeshPainter(mesh, estimator.order, cloud.slabs, shift, _BATCH_PLANES)
     blocks = [list(cloud.read(part.first_slab, part.last_slab)) for part in painter.stretches]
-    with card.stream(block for own in blocks for block in own) as arriving:
+    with scheduling.stream_blocks(block for own in blocks for block in own) as arriving:
         half, means = cupy.zeros((mesh, mesh, mesh // 2 + 1), np.complex64), cupy.zeros(mesh)
         for stretch, own in zip(painter.stretches, blocks, strict=True):
             planes = cupy.zeros((stretch.planes, mesh, mesh))
@@ -91,8 +95,8 @@ def _half_transform(cloud: Cloud, estimator: Estimator, shift: float) -> tuple[A
     return half, float(means.sum()) * mesh**2
 
 
-@Kernel
-def _bin(
+@GpuKernel
+def _bin_power(
     lines: int,
     first: Any,
     second: Any,
@@ -126,8 +130,8 @@ def _bin(
         monopole += power
         quadrupole += power * legendre(2, mu2)
         hexadecapole += power * legendre(4, mu2)
-        if n_x == mesh // 2 or bin_of(squared + 2 * n_x + 1) != bin_of(squared):
-            at = y * poles * bins + bin_of(squared)
+        if n_x == mesh // 2 or bin_of_mode(squared + 2 * n_x + 1) != bin_of_mode(squared):
+            at = y * poles * bins + bin_of_mode(squared)
             jit.atomic_add(sums, at, monopole)
             if poles > 1:
                 jit.atomic_add(sums, at + bins, quadrupole)

@@ -9,9 +9,9 @@ import cupy
 import numpy as np
 from cupyx import jit
 
-from camels_lake.jit import inline
-from camels_lake.kernels.cells import box_fraction, wrapped_position
-from camels_lake.kernels.gpu.compile import Kernel
+from camels_lake.kernels.gpu.translation import GpuKernel
+from camels_lake.kernels.spatial.cells import box_fraction, wrapped_position
+from camels_lake.runtime.compiling import inline
 
 _LEAF_LEVELS = 3
 LEAF_SIZE = 1 << _LEAF_LEVELS
@@ -20,7 +20,7 @@ _CURVE_BITS = 21  # for each axis
 _SLACK = 4e-15
 
 
-class Tree(NamedTuple):
+class GpuTree(NamedTuple):
     """Node 1 is the root, and node n has the children 2n and 2n + 1. The last half are leaves."""
 
     points: Any  # (n, 3) of float64, wrapped into the periodic box, in the order of the curve
@@ -28,18 +28,18 @@ class Tree(NamedTuple):
     boxes: Any  # (node, 6): the centre, then the half sides, which are -inf for an empty node
 
 
-def build_tree(positions: Any, size: float) -> Tree:
+def build_tree(positions: Any, size: float) -> GpuTree:
     """Build the tree of some positions on the GPU, in a periodic box of side `size`."""
     rows = curve_order(positions, size)
     points = cupy.empty(positions.shape, np.float64)
-    _gather.each(len(rows), positions.ravel(), rows, size, points.ravel())
-    return Tree(points, rows, bounding_boxes(points, size))
+    _gather.launch_per_item(len(rows), positions.ravel(), rows, size, points.ravel())
+    return GpuTree(points, rows, bounding_boxes(points, size))
 
 
 def curve_order(positions: Any, size: float) -> Any:
     """Return the rows in their order along a Hilbert curve through the periodic box."""
     keys = cupy.empty(len(positions), np.int64)
-    _curve_keys.each(len(keys), positions.ravel(), 1.0 / size, keys)
+    _curve_keys.launch_per_item(len(keys), positions.ravel(), 1.0 / size, keys)
     return cupy.argsort(keys)
 
 
@@ -68,19 +68,19 @@ def _pairwise(combine: Any, values: Any) -> Any:
 
 
 @inline
-def _cell(position: float, inverse_size: float) -> int:
+def _curve_cell(position: float, inverse_size: float) -> int:
     return int(box_fraction(position, inverse_size) * (1 << _CURVE_BITS))
 
 
-@Kernel
+@GpuKernel
 def _curve_keys(count: int, positions: Any, inverse_size: float, keys: Any) -> None:
     """Each halving of the box adds three bits, and reflects or turns the curve inside the half."""
     row = int(jit.grid(1))
     if row >= count:
         return
-    x = _cell(positions[3 * row], inverse_size)
-    y = _cell(positions[3 * row + 1], inverse_size)
-    z = _cell(positions[3 * row + 2], inverse_size)
+    x = _curve_cell(positions[3 * row], inverse_size)
+    y = _curve_cell(positions[3 * row + 1], inverse_size)
+    z = _curve_cell(positions[3 * row + 2], inverse_size)
     key = 0
     for bit in range(_CURVE_BITS - 1, -1, -1):
         key = key << 1 | (key ^ x >> bit) & 1  # these three lines undo a Gray code
@@ -104,7 +104,7 @@ def _curve_keys(count: int, positions: Any, inverse_size: float, keys: Any) -> N
     keys[row] = key
 
 
-@Kernel
+@GpuKernel
 def _gather(count: int, positions: Any, rows: Any, size: float, points: Any) -> None:
     point = int(jit.grid(1))
     if point < count:

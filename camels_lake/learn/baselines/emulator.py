@@ -12,11 +12,11 @@ from sklearn.covariance import ledoit_wolf
 from torch import Tensor
 
 from camels_lake.errors import UsageError, check_choice
-from camels_lake.learn.baselines.fitting import fit, in_order, shuffled
-from camels_lake.learn.baselines.processes import Processes
+from camels_lake.learn.baselines.gaussian_processes import Processes
 from camels_lake.learn.baselines.settings import Emulated
-from camels_lake.learn.profiles import ProfilesSet
-from camels_lake.learn.sets import standardised
+from camels_lake.learn.baselines.training import fit, in_order, shuffled
+from camels_lake.learn.sets.base import standardised
+from camels_lake.learn.sets.profiles import ProfilesSet
 from camels_lake.schema.parameters import PARAMETERS, canonical_name
 
 _RATE = 0.05

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from camels_lake.learn.baselines.networks import Network, Whitening, symmetric
 from camels_lake.learn.baselines.settings import Forest
-from camels_lake.learn.spectra import SpectraSet
+from camels_lake.learn.sets.spectra import SpectraSet
 
 
 class RandomForest(Network):

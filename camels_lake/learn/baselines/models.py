@@ -16,14 +16,14 @@ from numpy.typing import ArrayLike
 
 from camels_lake import limits
 from camels_lake.errors import MissingDataError, SourceError, UsageError, check_count, listing
-from camels_lake.export.files import replacing, writing
-from camels_lake.learn.baselines import courses, folders
-from camels_lake.learn.baselines.fitting import device, posterior, seeded
-from camels_lake.learn.baselines.settings import settings_of
-from camels_lake.learn.saved import open_set
-from camels_lake.learn.scores import Evaluation, predictions_of
-from camels_lake.learn.sets import TrainingSet
-from camels_lake.learn.split import SIDES, check_apart
+from camels_lake.export.files import atomic_output, report_write_errors
+from camels_lake.learn.baselines import build_model, model_folder
+from camels_lake.learn.baselines.settings import resolve_settings
+from camels_lake.learn.baselines.training import device, posterior, seeded
+from camels_lake.learn.scores import Evaluation, predictions_dataset
+from camels_lake.learn.sets.base import TrainingSet
+from camels_lake.learn.sets.split import SIDES, check_apart
+from camels_lake.learn.sets.storage import open_set
 from camels_lake.query.lake import Lake
 
 Folder = str | os.PathLike[str]
@@ -52,9 +52,9 @@ class Model:
         found = np.empty((len(data), len(data.labels), 4))
         with seeded(self.settings.seed):
             for side in np.unique(data.side).tolist():
-                batches = courses.batches_of(data[side], self.settings)
+                batches = build_model.batches_of(data[side], self.settings)
                 found[data.side == side] = posterior(self.parts.network, batches)
-        return predictions_of(data, found).assign_attrs(
+        return predictions_dataset(data, found).assign_attrs(
             model=f"{self.name} on {data.kind}",
             trained_on=_origin(self.data),
             tested_on=_origin(data),
@@ -72,7 +72,7 @@ class Model:
         data = self.data if on is None else on
         self._check_fits(data)
         check_apart(self.data.columns, data.columns)
-        check_sides(data, "test")
+        check_enough_samples(data, "test")
         return Evaluation(self.predict(data["test"]))
 
     def sample(self, data: TrainingSet, count: int = 1000) -> xr.DataArray:
@@ -136,7 +136,7 @@ def _origin(data: TrainingSet) -> str:
     return " ".join(filter(None, words)) + " with shuffled labels" * ("labels_shuffled" in source)
 
 
-def check_sides(data: Any, *sides: str) -> None:
+def check_enough_samples(data: Any, *sides: str) -> None:
     if not isinstance(data, TrainingSet):
         raise UsageError(f"A baseline takes a training set, not a {type(data).__name__}.")
     for side in sides:
@@ -155,18 +155,18 @@ def train(data: TrainingSet, folder: Folder, *, model: str | None = None, **sett
     `folder` gets the set, a checkpoint after each epoch, and the weights. The same call again
     resumes from there, or just opens the finished model.
     """
-    check_sides(data, "train", "validation")
-    name, checked = settings_of(data.kind, model, settings)
-    courses.check_suits(data, checked)
+    check_enough_samples(data, "train", "validation")
+    name, checked = resolve_settings(data.kind, model, settings)
+    build_model.check_suits(data, checked)
     path = Path(folder)
-    plan = folders.Plan(name, msgspec.to_builtins(checked), folders.fingerprint(data))
-    with folders.claimed(path / folders.PLAN, plan):
-        if (path / folders.WEIGHTS).exists():
+    plan = model_folder.Plan(name, msgspec.to_builtins(checked), model_folder.fingerprint(data))
+    with model_folder.claimed(path / model_folder.PLAN, plan):
+        if (path / model_folder.WEIGHTS).exists():
             return _opened(path, data)
-        data.save(path / folders.SET, overwrite=True)
-        with seeded(checked.seed), writing(path):
-            parts, loss = courses.trained(data, checked, path)
-        with replacing(path / folders.WEIGHTS, overwrite=False) as draft:
+        data.save(path / model_folder.SET, overwrite=True)
+        with seeded(checked.seed), report_write_errors(path):
+            parts, loss = build_model.trained(data, checked, path)
+        with atomic_output(path / model_folder.WEIGHTS, overwrite=False) as draft:
             weights = {key: value.cpu().contiguous() for key, value in parts.state_dict().items()}
             draft.write_bytes(safetensors.torch.save(weights, {"validation_loss": repr(loss)}))
         for checkpoint in path.glob("*.ckpt"):
@@ -177,31 +177,34 @@ def train(data: TrainingSet, folder: Folder, *, model: str | None = None, **sett
 def open_model(folder: Folder) -> Model:
     """A model that `train` has finished, or the best of a `search`. Nothing is unpickled."""
     path = Path(folder)
-    if not (path / folders.SEARCH).exists():
+    if not (path / model_folder.SEARCH).exists():
         return _opened(path, None)
     # A search that was stopped may have left another beside its best.
-    found = [_opened(file.parent, None) for file in path.glob(f"*/{folders.WEIGHTS}")]
+    found = [_opened(file.parent, None) for file in path.glob(f"*/{model_folder.WEIGHTS}")]
     if not found:
         raise MissingDataError(f"The search in {path} has finished no trial. Run it again.")
     return min(found, key=lambda model: model.validation_loss)
 
 
 def _opened(path: Path, data: TrainingSet | None) -> Model:
-    plan = folders.read_plan(path / folders.PLAN)
-    if not (path / folders.WEIGHTS).exists():
+    plan = model_folder.read_plan(path / model_folder.PLAN)
+    if not (path / model_folder.WEIGHTS).exists():
         raise MissingDataError(f"The training in {path} is not finished. Run it again to resume.")
-    data = open_set(path / folders.SET) if data is None else data
-    if folders.fingerprint(data) != plan.set:
+    data = open_set(path / model_folder.SET) if data is None else data
+    if model_folder.fingerprint(data) != plan.set:
         raise SourceError(f"The set in {path} is not the one that its model was trained on.")
-    name, settings = settings_of(data.kind, plan.model, plan.settings)
+    name, settings = resolve_settings(data.kind, plan.model, plan.settings)
     try:
-        with safetensors.safe_open(path / folders.WEIGHTS, "pt") as file, seeded(settings.seed):
+        with (
+            safetensors.safe_open(path / model_folder.WEIGHTS, "pt") as file,
+            seeded(settings.seed),
+        ):
             weights = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             loss = float(file.metadata()["validation_loss"])
             return Model(
-                name, settings, data, courses.restored(data, settings, weights), loss, path
+                name, settings, data, build_model.restored(data, settings, weights), loss, path
             )
     except (safetensors.SafetensorError, OSError, KeyError, RuntimeError, TypeError) as error:
         raise SourceError(
-            f"{path / folders.WEIGHTS} is damaged ({error!s:.200}). Delete it, and train again."
+            f"{path / model_folder.WEIGHTS} is damaged ({error!s:.200}). Delete it, and train again."
         ) from error

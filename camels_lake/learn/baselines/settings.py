@@ -62,7 +62,7 @@ class Convolutional(Cyclic, frozen=True, kw_only=True):
     padding: Literal["zeros", "circular"] = "zeros"
 
 
-class MessagePassing(Cyclic, frozen=True, kw_only=True):
+class GnnSettings(Cyclic, frozen=True, kw_only=True):
     patience: Count = 300
     batch: Several = 16
     rate: Rate = 1e-3
@@ -84,12 +84,12 @@ class Emulated(Perceptron, frozen=True, kw_only=True):
 MODELS: dict[str, dict[str, type[Settings]]] = {
     "spectra": {"flow": Flow, "mlp": Perceptron, "forest": Forest},
     "maps": {"cnn": Convolutional},
-    "graphs": {"gnn": MessagePassing},
+    "graphs": {"gnn": GnnSettings},
     "profiles": {"emulator": Emulated},
 }
 
 
-def settings_of(kind: str, model: str | None, given: dict[str, Any]) -> tuple[str, Any]:
+def resolve_settings(kind: str, model: str | None, given: dict[str, Any]) -> tuple[str, Any]:
     """The model's name and its checked settings, which may be given as text."""
     model = model or next(iter(MODELS[kind]))
     check_choice(f"model for {kind}", model, MODELS[kind])

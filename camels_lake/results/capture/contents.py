@@ -14,9 +14,11 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from camels_lake.results.capture.ownership import is_copied, would_be_own
+from camels_lake.results.capture.ownership import is_copied_module, would_be_user_module
 
-Import = tuple[str, tuple[str, ...] | None, int]  # the module, the names after `import`, the dots
+ImportStatement = tuple[
+    str, tuple[str, ...] | None, int
+]  # the module, the names after `import`, the dots
 
 _LOOKUPS_BY_NAME = {"globals", "eval", "exec", "__import__"}
 _MODULE_HOOKS = {"__all__", "__getattr__", "__version__"}
@@ -36,25 +38,25 @@ class FunctionContents(NamedTuple):
 
     globals: dict[str, Any]
     closure: dict[str, Any]
-    imports: dict[Import, ModuleType]  # the user's modules that it imports when it runs
+    imports: dict[ImportStatement, ModuleType]  # the user's modules that it imports when it runs
     defaults: tuple[Any, ...] | None
     keyword_defaults: dict[str, Any] | None
     attributes: dict[str, Any]
 
 
-class _Names(NamedTuple):
+class _CodeNames(NamedTuple):
     globals: list[str]
     attributes: set[str]
-    imports: list[Import]
+    imports: list[ImportStatement]
     texts: list[str]
 
 
-def installed_home(function: FunctionType) -> ModuleType | None:
+def installed_module_of(function: FunctionType) -> ModuleType | None:
     """Return the installed module whose globals a function has, as a decorator's wrapper does."""
     name = function.__globals__.get("__name__")
     module = sys.modules.get(str(name))
     is_home = module is not None and vars(module) is function.__globals__
-    return module if is_home and not is_copied(name) else None
+    return module if is_home and not is_copied_module(name) else None
 
 
 def function_contents(function: FunctionType) -> FunctionContents:
@@ -64,7 +66,7 @@ def function_contents(function: FunctionType) -> FunctionContents:
         with suppress(ValueError):  # not assigned yet
             closure[name] = cell.cell_contents
     rest = function.__defaults__, function.__kwdefaults__, dict(sorted(vars(function).items()))
-    if installed_home(function):
+    if installed_module_of(function):
         return FunctionContents({}, closure, {}, *rest)
     names, namespace = _names_in(function.__code__), function.__globals__
     lookups = _LOOKUPS_BY_NAME.intersection(names.globals).difference(namespace)
@@ -75,15 +77,17 @@ def function_contents(function: FunctionType) -> FunctionContents:
         raise UncapturableError(f"{function.__name__} finds names at run time, with {min(lookups)}")
     used = {name: namespace[name] for name in names.globals if name in namespace}
     texts = [*names.texts, *used.values(), *closure.values(), *(function.__defaults__ or ())]
-    used |= {name: namespace[name] for name in _named_in(texts, names) if name in namespace}
-    return FunctionContents(used, closure, dict(_own_imports(function, names.imports)), *rest)
+    used |= {
+        name: namespace[name] for name in _names_in_expressions(texts, names) if name in namespace
+    }
+    return FunctionContents(used, closure, dict(_user_imports(function, names.imports)), *rest)
 
 
 def submodules_used(function: FunctionType, contents: FunctionContents) -> list[ModuleType]:
     """Return those such as `scipy.stats`, which a worker must import for `scipy` to have them."""
     attributes = _names_in(function.__code__).attributes
     values = [*contents.globals.values(), *contents.closure.values()]
-    modules = [v for v in values if isinstance(v, ModuleType) and not is_copied(v.__name__)]
+    modules = [v for v in values if isinstance(v, ModuleType) and not is_copied_module(v.__name__)]
     for module in modules:  # which grow
         names = (f"{module.__name__}.{attribute}" for attribute in attributes)
         modules += {sys.modules[name] for name in names if sys.modules.get(name)} - set(modules)
@@ -128,7 +132,7 @@ def enum_members(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
 
 
 @functools.lru_cache(4096)
-def _names_in(code: CodeType) -> _Names:
+def _names_in(code: CodeType) -> _CodeNames:
     names, attributes, imports = set(), set(code.co_names), []
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for at, step in enumerate(steps):
@@ -145,10 +149,10 @@ def _names_in(code: CodeType) -> _Names:
         attributes |= inner.attributes
         imports += inner.imports
         texts += inner.texts
-    return _Names(sorted(names), attributes, imports, texts)
+    return _CodeNames(sorted(names), attributes, imports, texts)
 
 
-def _named_in(values: list[Any], names: _Names) -> list[str]:
+def _names_in_expressions(values: list[Any], names: _CodeNames) -> list[str]:
     """Return the variables that pandas or numexpr may look up for an expression in text."""
     if not {"query", "eval", "evaluate"} & names.attributes:
         return []
@@ -156,12 +160,14 @@ def _named_in(values: list[Any], names: _Names) -> list[str]:
     return sorted(re.findall(pattern, " ".join(v for v in values if isinstance(v, str))))
 
 
-def _own_imports(function: Any, imports: list[Import]) -> Iterator[tuple[Import, ModuleType]]:
+def _user_imports(
+    function: Any, imports: list[ImportStatement]
+) -> Iterator[tuple[ImportStatement, ModuleType]]:
     namespace = function.__globals__
     for name, wanted, dots in imports:
         try:
             full_name = importlib.util.resolve_name("." * dots + name, namespace.get("__package__"))
-            if would_be_own(full_name):
+            if would_be_user_module(full_name):
                 module = function.__builtins__["__import__"](name, namespace, None, wanted, dots)
                 yield (name, wanted, dots), module
         except ImportError as error:  # yet it may be found when the function runs

@@ -15,19 +15,19 @@ from typing import Any
 import numpy as np
 
 from camels_lake.errors import byte_size
-from camels_lake.resources import memory
 from camels_lake.results.capture.contents import (
     UncapturableError,
     built_ins_used,
     class_contents,
     enum_members,
     function_contents,
-    installed_home,
+    installed_module_of,
     module_contents,
 )
-from camels_lake.results.capture.ownership import import_path, is_copied, own_extension
+from camels_lake.results.capture.ownership import import_path, is_copied_module, user_extension_file
 from camels_lake.results.capture.reductions import numba_arguments, reduction
 from camels_lake.results.capture.source_code import code_fingerprint
+from camels_lake.runtime.memory import memory
 from camels_lake.store.records import digest, fingerprint
 
 _PLAIN = {type(None), bool, int, float, complex, str, range, type(...)}
@@ -83,7 +83,7 @@ class Fingerprinter:
         self._finished[key] = value, fingerprint([description, cycle])
         return self._finished[key][1]
 
-    def _each(self, values: Any) -> object:
+    def _describe_items(self, values: Any) -> object:
         values = list(values)
         return ascii(values) if set(map(type, values)) <= _PLAIN else list(map(self.of, values))
 
@@ -92,46 +92,50 @@ class Fingerprinter:
         if kind in (bytes, bytearray):
             return [kind.__name__, digest(value)]
         if kind in (list, tuple):
-            return [kind.__name__, self._each(value)]
+            return [kind.__name__, self._describe_items(value)]
         if kind is dict:
-            return ["dict", self._each(value), self._each(value.values())]
+            return ["dict", self._describe_items(value), self._describe_items(value.values())]
         if kind in (set, frozenset):
             return [kind.__name__, sorted(map(self.of, value))]
         if f"{kind.__module__}.".startswith(_UNFAITHFUL) and not import_path(value):
             raise UncapturableError(f"a copy of a {kind.__name__} would not behave as it does")
         if kind is np.ndarray or issubclass(kind, np.generic):
-            return [kind.__name__, self._of_array(np.asarray(value))]
+            return [kind.__name__, self._describe_array(np.asarray(value))]
         if issubclass(kind, PurePath):
             return ["path", ascii(str(value))]
         if issubclass(kind, ModuleType):
-            is_own = is_copied(value.__name__)
-            return self.of_variables(module_contents(value)) if is_own else _named(value.__name__)
+            is_own = is_copied_module(value.__name__)
+            return (
+                self.of_variables(module_contents(value))
+                if is_own
+                else _describe_by_name(value.__name__)
+            )
         if kind.__module__.startswith("camels_lake.") and hasattr(kind, "cache_identity"):
             return ["camels_lake", self.of(value.cache_identity())]
         if path := import_path(value):
-            return _named(*path)
+            return _describe_by_name(*path)
         if kind is FunctionType:
-            return self._of_function(value)
+            return self._describe_function(value)
         if issubclass(kind, type):
-            return self._of_class(value) if is_copied_class(value) else repr(value)
+            return self._describe_class(value) if is_copied_class(value) else repr(value)
         if arguments := numba_arguments(value):
-            return ["numba", self._each(arguments)]
+            return ["numba", self._describe_items(arguments)]
         if kind.__module__.startswith(("numba.core.types", "numba.core.typing")):
             return str(value)  # its state numbers it in the order of this process's use
-        return self._of_object(value)
+        return self._describe_object(value)
 
-    def _of_array(self, array: np.ndarray) -> object:
+    def _describe_array(self, array: np.ndarray) -> object:
         if array.nbytes > _LARGEST_SHARE * memory.budget:
             raise UncapturableError(f"its {byte_size(array.nbytes)} would fill the memory")
         if array.dtype.hasobject:
-            return [array.shape, self._each(array.ravel().tolist())]
+            return [array.shape, self._describe_items(array.ravel().tolist())]
         return [
             array.shape,
             array.dtype.descr,
             digest(np.ascontiguousarray(array).ravel().view("u1")),
         ]
 
-    def _of_function(self, function: FunctionType) -> object:
+    def _describe_function(self, function: FunctionType) -> object:
         contents = function_contents(function)
         imports = {f"the module {name[0]} {name[1:]}": m for name, m in contents.imports.items()}
         defaults = enumerate(contents.defaults or ())
@@ -143,12 +147,12 @@ class Fingerprinter:
             contents.keyword_defaults or {},
             contents.attributes,
         )
-        code = code_fingerprint(function.__code__), self._each(built_ins_used(function))
+        code = code_fingerprint(function.__code__), self._describe_items(built_ins_used(function))
         # A fault inside a library's wrapper is that of the user's variable which holds the wrapper.
-        describe = self.of if installed_home(function) else self.of_variables
+        describe = self.of if installed_module_of(function) else self.of_variables
         return ["function", function.__name__, code, list(map(describe, variables))]
 
-    def _of_class(self, cls: type) -> object:
+    def _describe_class(self, cls: type) -> object:
         members = {
             name: member
             for name, member in class_contents(cls).items()
@@ -156,7 +160,7 @@ class Fingerprinter:
         }
         if settings := members.pop("__dataclass_params__", None):
             members["__dataclass_fields__"] = list(_field_settings(cls, settings))
-        heritage = self._each([type(cls), *cls.__bases__])
+        heritage = self._describe_items([type(cls), *cls.__bases__])
         return [
             "class",
             cls.__name__,
@@ -165,14 +169,16 @@ class Fingerprinter:
             self.of(enum_members(cls)),
         ]
 
-    def _of_object(self, value: Any) -> object:
+    def _describe_object(self, value: Any) -> object:
         parts = _scipy_state(value) or reduction(value)
         if isinstance(parts, str):
             module = pickle.whichmodule(value, parts)  # type: ignore[attr-defined]
-            if is_copied(module):
+            if is_copied_module(module):
                 raise UncapturableError("it is pickled only by its name")
-            return _named(module, parts)
-        return self._each(list(part) if isinstance(part, Iterator) else part for part in parts)
+            return _describe_by_name(module, parts)
+        return self._describe_items(
+            list(part) if isinstance(part, Iterator) else part for part in parts
+        )
 
 
 def _scipy_state(value: Any) -> tuple[object, ...] | None:
@@ -185,10 +191,10 @@ def _scipy_state(value: Any) -> tuple[object, ...] | None:
     return None
 
 
-def _named(module: str, name: str = "") -> object:
+def _describe_by_name(module: str, name: str = "") -> object:
     """Describe installed code by its name, and the user's compiled code by its file too."""
-    if extension := own_extension(module):
-        return [name, _of_file(extension)]
+    if extension := user_extension_file(module):
+        return [name, _file_digest(extension)]
     return [
         module.partition(".")[0] if module.startswith("camels_lake.") and name else module,
         name,
@@ -196,7 +202,7 @@ def _named(module: str, name: str = "") -> object:
 
 
 @functools.cache
-def _of_file(path: Path) -> str:
+def _file_digest(path: Path) -> str:
     """Python never reloads a compiled module, so the first reading stands for the process."""
     return digest(path.read_bytes())
 

@@ -13,7 +13,7 @@ _SCRIPTS = "__main__", "__mp_main__"
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
-def is_own(module_name: object) -> bool:
+def is_user_module(module_name: object) -> bool:
     """Return whether a module is a script, a notebook, or a file outside the installed packages."""
     name = str(module_name)
     top = name.partition(".")[0]
@@ -29,14 +29,14 @@ def is_own(module_name: object) -> bool:
     return not any(_is_installed(folder, top) for folder in folders)
 
 
-def would_be_own(module_name: str) -> bool:
+def would_be_user_module(module_name: str) -> bool:
     """Return the same for a module that may not have been imported, without importing it.
 
     One that cannot be found counts as the user's, since their function may extend `sys.path`.
     """
     top = module_name.partition(".")[0]
     if top in sys.modules:
-        return is_own(module_name)
+        return is_user_module(module_name)
     if (spec := importlib.util.find_spec(top)) is None:
         return True
     paths = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
@@ -58,16 +58,16 @@ def _is_installed(file: str, module_name: str) -> bool:
     return any(listed.search(record.read_text(errors="replace")) for record in records)
 
 
-def own_extension(module_name: object) -> Path | None:
+def user_extension_file(module_name: object) -> Path | None:
     """Return the file of a compiled module that is the user's own. It cannot be copied."""
     path = getattr(sys.modules.get(str(module_name)), "__file__", None) or ""
     is_compiled = path.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
-    return Path(path) if is_compiled and is_own(module_name) else None
+    return Path(path) if is_compiled and is_user_module(module_name) else None
 
 
-def is_copied(module_name: object) -> bool:
+def is_copied_module(module_name: object) -> bool:
     """Return whether the functions, classes and variables of a module are copied."""
-    return is_own(module_name) and not own_extension(module_name)
+    return is_user_module(module_name) and not user_extension_file(module_name)
 
 
 def import_path(value: object) -> tuple[str, str] | None:
@@ -75,7 +75,7 @@ def import_path(value: object) -> tuple[str, str] | None:
     if isinstance(value, ModuleType) or not callable(value):
         return None
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
-    if not (isinstance(module, str) and isinstance(name, str)) or is_copied(module):
+    if not (isinstance(module, str) and isinstance(name, str)) or is_copied_module(module):
         return None
     found: object = sys.modules.get(module)
     for part in name.split("."):

@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 
 from camels_lake.results.capture.contents import UncapturableError, function_contents
-from camels_lake.results.capture.ownership import is_copied
+from camels_lake.results.capture.ownership import is_copied_module
 
 _PROTOCOL = 4  # the last in which arrays reduce to plain values
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -57,7 +57,7 @@ def numba_arguments(value: Any) -> tuple[FunctionType, list[Any], dict[str, Any]
     if registry is None or type(value) is not registry.CPUDispatcher:
         return None
     for name, used in function_contents(value.py_func).globals.items():
-        if isinstance(used, FunctionType) and is_copied(used.__module__):
+        if isinstance(used, FunctionType) and is_copied_module(used.__module__):
             raise UncapturableError(f"Numba would not know a copy of {name}, which is not jitted")
     is_lazy = value._can_compile  # Numba has no public name for it
     signatures = [] if is_lazy else value.nopython_signatures

@@ -11,7 +11,7 @@ from types import CodeType
 
 from camels_lake.store.records import fingerprint
 
-_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def code_fingerprint(code: CodeType) -> str:
@@ -20,21 +20,21 @@ def code_fingerprint(code: CodeType) -> str:
     A file may have been edited since it was imported, so source counts only if it compiles to this
     very code.
     """
-    return _fingerprint(code, code.co_filename)
+    return _cached_fingerprint(code, code.co_filename)
 
 
 @functools.lru_cache(4096)
-def _fingerprint(code: CodeType, filename: str) -> str:
+def _cached_fingerprint(code: CodeType, filename: str) -> str:
     linecache.checkcache(filename)
-    compiled = _of_bytecode(code)
-    definition = _definitions("".join(linecache.getlines(filename))).get(compiled)
-    return _of_source(definition) if definition else compiled
+    compiled = _bytecode_fingerprint(code)
+    definition = _functions_by_bytecode("".join(linecache.getlines(filename))).get(compiled)
+    return _source_fingerprint(definition) if definition else compiled
 
 
-def _of_bytecode(code: CodeType) -> str:
+def _bytecode_fingerprint(code: CodeType) -> str:
     def described(constant: object) -> object:
         if isinstance(constant, CodeType):
-            return [constant.co_name, _of_bytecode(constant)]
+            return [constant.co_name, _bytecode_fingerprint(constant)]
         if isinstance(constant, frozenset):  # whose order changes from one process to the next
             return sorted(map(ascii, constant))
         return ascii(constant)
@@ -46,7 +46,7 @@ def _of_bytecode(code: CodeType) -> str:
 
 
 @functools.lru_cache(32)
-def _definitions(text: str) -> dict[str, _Definition]:
+def _functions_by_bytecode(text: str) -> dict[str, _FunctionNode]:
     """Return the functions of a file or notebook cell, by the fingerprints of their bytecode."""
     try:
         with warnings.catch_warnings(action="ignore"):  # they were shown when it was first run
@@ -58,25 +58,25 @@ def _definitions(text: str) -> dict[str, _Definition]:
         return {}
     by_start = defaultdict(list)
     for node in ast.walk(tree):
-        if isinstance(node, _Definition):
+        if isinstance(node, _FunctionNode):
             first_line = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
             by_start[getattr(node, "name", "<lambda>"), first_line].append(node)
     return {
-        _of_bytecode(code): nodes[0]
+        _bytecode_fingerprint(code): nodes[0]
         for module in compiled
-        for code in _nested_in(module)
+        for code in _nested_code(module)
         if len(nodes := by_start[code.co_name, code.co_firstlineno]) == 1
     }
 
 
-def _nested_in(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _nested_in(constant)
+            yield from _nested_code(constant)
 
 
-def _of_source(node: _Definition) -> str:
+def _source_fingerprint(node: _FunctionNode) -> str:
     """Leave out annotations and the docstring. Defaults and decorators count by their values."""
     given = node.args
     groups = given.posonlyargs, given.args, [given.vararg], given.kwonlyargs, [given.kwarg]
@@ -84,14 +84,16 @@ def _of_source(node: _Definition) -> str:
     body: object = node.body
     if not isinstance(node, ast.Lambda) and ast.get_docstring(node) is not None:
         body = node.body[1:]
-    return fingerprint([type(node).__name__, arguments, _plain(body)])
+    return fingerprint([type(node).__name__, arguments, _syntax_as_lists(body)])
 
 
-def _plain(node: object) -> object:
+def _syntax_as_lists(node: object) -> object:
     """Return a syntax tree as lists. Empty fields are left out, since new Pythons add some."""
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.AST):
-        fields = {name: _plain(v) for name, v in ast.iter_fields(node) if v not in (None, [])}
+        fields = {
+            name: _syntax_as_lists(v) for name, v in ast.iter_fields(node) if v not in (None, [])
+        }
         return [type(node).__name__, fields]
-    return list(map(_plain, node)) if isinstance(node, list) else node
+    return list(map(_syntax_as_lists, node)) if isinstance(node, list) else node

@@ -1,0 +1,107 @@
+"""The options of the commands that compute: which boxes, where to run, and which cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from camels_lake.cli.selection_options import (
+    parameter_option,
+    select,
+    selection_options,
+    with_options,
+    without_unset,
+)
+from camels_lake.errors import UsageError
+
+if TYPE_CHECKING:
+    from camels_lake.query.lake import Lake
+
+box_options: Any = with_options(
+    selection_options,
+    parameter_option,
+    click.option("--nbody", is_flag=True, help="Use the N-body twins."),
+    click.option(
+        "--missing",
+        type=click.Choice(["raise", "nan", "drop"]),
+        default="raise",
+        help="What to do about boxes that were never ingested.",
+    ),
+)
+overwrite_option: Any = click.option(
+    "--overwrite", is_flag=True, help="Replace the output if it exists."
+)
+execution_options: Any = with_options(
+    click.option("--workers", type=int, help="Run on a local cluster of this many processes."),
+    click.option("--cache", metavar="FOLDER", help="The folder in which to cache results."),
+    click.option(
+        "--cache-size", type=float, metavar="BYTES", help="The cache's size limit, such as 5e11."
+    ),
+    click.option("--no-cache", is_flag=True, help="Neither read nor write cached results."),
+)
+sweep_options: Any = with_options(
+    click.option("--wind/--no-wind", default=None, help="Count winds as stars, as CAMELS does."),
+    box_options,
+    click.option(
+        "--errors",
+        type=click.Choice(["raise", "nan"]),
+        help="What to do about boxes that fail. Default: raise.",
+    ),
+    click.option(
+        "--device",
+        type=click.Choice(["auto", "cpu", "gpu"]),
+        help="Where to compute. Default: auto, which is a GPU if there is one.",
+    ),
+    execution_options,
+    overwrite_option,
+)
+
+
+estimate_option: Any = click.option(
+    "--estimate",
+    is_flag=True,
+    help="Estimate the bytes to read and write and the memory needed; compute nothing.",
+)
+
+
+def show_estimate(lake: "Lake", statistic: str, options: dict[str, Any]) -> None:
+    """Print what computing the built-in `statistic` for every box of `lake` would cost."""
+    from camels_lake import stats
+
+    if options.pop("published", False):
+        raise UsageError("--published computes nothing, so there is nothing to estimate.")
+    click.echo(lake.estimate(getattr(stats, statistic), **options))
+
+
+def output_option(default: str, text: str) -> Any:
+    """Return the option `-o`, a path with this default and help `text`."""
+    path = click.Path(path_type=Path)
+    return click.option("-o", "--output", type=path, default=default, show_default=True, help=text)
+
+
+def flag_option(name: str, text: str) -> Any:
+    """Return an on/off option whose value is None unless it is typed."""
+    return click.option(name, is_flag=True, default=None, help=text)
+
+
+@contextmanager
+def open_for_sweep(
+    location: str, options: dict[str, Any]
+) -> Iterator[tuple["Lake", dict[str, Any]]]:
+    """Open and narrow a lake as `sweep_options` say, and run a cluster if `--workers` asks.
+
+    Yields the lake and the remaining options, which are for the statistic. Those that the user
+    did not set are left out, so that the statistic's own defaults apply.
+    """
+    import camels_lake
+
+    cache, workers = options.pop("cache") or True, options.pop("workers")
+    if options.pop("no_cache"):
+        cache = False
+    lake = select(location, options, cache=cache, cache_size=options.pop("cache_size"))
+    if options.pop("nbody"):
+        lake = lake.nbody
+    with nullcontext() if workers is None else camels_lake.cluster(workers=workers):
+        yield lake, without_unset(options)

@@ -1,0 +1,129 @@
+"""The arguments of `Lake.sel` as command-line options, and helpers for declaring options."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from camels_lake.errors import UsageError
+
+if TYPE_CHECKING:
+    from camels_lake.query.lake import Lake
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def parse_choice(text: str, kind: Callable[[str], Any]) -> Any:
+    """Return the value, list `A,B` or slice `A:B` that `text` spells, with items of type `kind`."""
+    from camels_lake.schema.choices import choice_from_text
+
+    try:
+        return choice_from_text(text, kind)
+    except UsageError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def choice_option(
+    name: str, kind: Callable[[str], Any], metavar: str, text: str
+) -> Callable[[F], F]:
+    """Return a repeatable option that takes a value, a list `A,B` or a range `A:B` of `kind`."""
+
+    def convert(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> Any:
+        return parse_choice(",".join(texts), kind) if texts else None
+
+    return click.option(name, multiple=True, callback=convert, metavar=metavar, help=text)
+
+
+def with_options(*options: Callable[[F], F]) -> Callable[[F], F]:
+    """Return one decorator that adds all these options to a command, in this order."""
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def without_unset(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that the user set, so that the called function's defaults apply."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def split_assignments(texts: tuple[str, ...], expected: str) -> list[tuple[str, str]]:
+    """Return the name and value of each text `NAME=VALUE`. An error quotes the `expected` form."""
+    pairs = []
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{text!r} is not {expected}.")
+        pairs.append((name.strip(), value.strip()))
+    return pairs
+
+
+def _parse_ranges(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    """Return the range or list of each repeated `--parameter NAME=RANGE`, by name."""
+    pairs = split_assignments(texts, "NAME=RANGE, such as Omega0=0.2:0.4")
+    ranges = {name: parse_choice(value, float) for name, value in pairs}
+    if len(ranges) < len(pairs):
+        raise click.BadParameter("Give each parameter once, as a range A:B or a list A,B.")
+    return ranges
+
+
+selection_options: Callable[[Any], Any] = with_options(
+    click.option("--suite", metavar="NAME", help="The suite, such as IllustrisTNG."),
+    click.option("--volume", metavar="NAME", help="The volume, such as L50n512."),
+    choice_option("--set", str, "NAMES", "The sets, such as SB35, or CV,1P."),
+    choice_option("--run", str, "NAMES", "The runs, such as CV_0, or SB35_0:SB35_99."),
+    choice_option("--snapshot", int, "NUMBERS", "The snapshots, such as 90, or 44,90, or 80:90."),
+    choice_option(
+        "--z",
+        float,
+        "REDSHIFTS",
+        "The outputs nearest to these redshifts, such as 0, or 0,1,2, or 0:2.",
+    ),
+)
+parameter_option: Callable[[Any], Any] = click.option(
+    "--parameter",
+    "ranges",
+    multiple=True,
+    callback=_parse_ranges,
+    metavar="NAME=RANGE",
+    help="Select runs by a parameter, such as Omega0=0.2:0.4. May be repeated.",
+)
+
+
+def pop_selections(options: dict[str, Any]) -> list[dict[str, Any]]:
+    """Remove the selection from `options`, and return it as the keywords of successive `sel` calls."""
+    runs = {"set": options.pop("set"), "run": options.pop("run")}
+    return [
+        runs,
+        options.pop("ranges"),
+        {"snapshot": options.pop("snapshot"), "z": options.pop("z")},
+    ]
+
+
+def _default_to_threads() -> None:
+    """Set Dask's scheduler to threads for this command, unless one has been chosen.
+
+    Otherwise Dask would import `distributed`, which is slow, to look for a client. A cluster that
+    the command starts later overrides this.
+    """
+    import dask.threaded
+
+    if "distributed" not in sys.modules and not dask.config.get("scheduler", None):
+        click.get_current_context().with_resource(dask.config.set(scheduler=dask.threaded.get))
+
+
+def select(location: str, options: dict[str, Any], **lake_options: Any) -> "Lake":
+    """Open a lake and narrow it by the selection options, which are removed from `options`."""
+    from camels_lake.query.lake import open_lake
+
+    _default_to_threads()
+    lake = open_lake(
+        location, suite=options.pop("suite"), volume=options.pop("volume"), **lake_options
+    )
+    for choices in pop_selections(options):
+        lake = lake.sel(**choices)
+    return lake

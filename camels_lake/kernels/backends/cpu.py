@@ -1,0 +1,3 @@
+"""TODO."""
+
+BLOCK_BYTES = 128 << 20  # of one thread's particles in flight

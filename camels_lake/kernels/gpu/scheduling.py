@@ -1,0 +1,241 @@
+"""This process's GPU: tasks take turns on it, stay within its memory, and read ahead meanwhile.
+
+All work is queued on the current stream. Only copies from and to the host use other streams.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, TypeVar
+
+import cupy
+import numpy as np
+
+from camels_lake.errors import ResourceError, byte_size, clear_tracebacks
+from camels_lake.kernels.blocks import LazyBlock
+from camels_lake.kernels.gpu import fft, pinned
+from camels_lake.runtime.memory import memory
+from camels_lake.runtime.threads import cores, thread_map
+
+T = TypeVar("T")
+
+IN_FLIGHT = 3  # blocks on the GPU: one being copied, one being used, and one between
+_USABLE_SHARE = 0.9  # of the free memory; the rest is for the pool's rounding and for code
+_LEAST_REQUIRED = 2 << 30  # bytes; enough for a band of a grid, which requires nothing beforehand
+_MOST_READ_AHEAD = 4 << 30  # bytes; nearly a full-size box of float32 positions
+# Shares of the host's memory budget. They come out of the margin that the budget leaves.
+_READ_AHEAD_SHARE, _PINNED_SHARE = 0.1, 0.25
+_ALLOCATION_FAILED = 2  # CUDA's cudaErrorMemoryAllocation
+
+
+@dataclass
+class _GpuTask:
+    has_turn: bool = False
+    required: int = _LEAST_REQUIRED
+    downloads: list[Future[None]] = field(default_factory=list)
+    writes: list[Future[None]] = field(default_factory=list)
+    releases: list[Callable[[], None]] = field(default_factory=list)
+
+
+_this_thread = threading.local()
+_turn = threading.Lock()
+_next_in_line = threading.Lock()
+_tasks: set[int] = set()  # their threads
+_tasks_lock = threading.Lock()
+
+
+@contextmanager
+def task() -> Iterator[None]:
+    """Enclose work that uses the GPU. It has the GPU alone from `take_turn` to the end.
+
+    The last task of a sweep gives the memory pool back to the driver.
+    """
+    if hasattr(_this_thread, "task"):
+        yield
+        return
+    current = _this_thread.task = _GpuTask()
+    with _tasks_lock:
+        _tasks.add(threading.get_ident())
+    try:
+        # Tasks that hold host memory may be waiting for the GPU, so this one may not wait for them.
+        with memory.unchecked():
+            yield
+    except BaseException as error:
+        clear_tracebacks(error)  # a notebook keeps the last traceback, and so its arrays on the GPU
+        if _is_out_of_memory(error):
+            raise ResourceError(f'The GPU ran out of memory ({error}). Try device="cpu".') from None
+        raise
+    finally:
+        del _this_thread.task
+        _end_task(current)
+        wait(current.writes)  # after a failure too, since the caller may then exit or drop the box
+    for write in current.writes:
+        write.result()
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """Only the memory pool raises CuPy's own error. Other allocations raise that of CUDA."""
+    if isinstance(error, cupy.cuda.runtime.CUDARuntimeError):
+        return error.status == _ALLOCATION_FAILED
+    return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
+
+
+def _end_task(current: _GpuTask) -> None:
+    try:
+        for release in current.releases:
+            release()
+        if current.has_turn:
+            wait(current.downloads)
+            cupy.cuda.Device().synchronize()
+            pinned.trim(int(memory.budget * _PINNED_SHARE))
+    finally:
+        if current.has_turn:
+            _turn.release()
+        with _tasks_lock:
+            _tasks.remove(threading.get_ident())
+            is_last = not _tasks
+        if is_last:
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
+def at_task_end(release: Callable[[], None]) -> None:
+    """Have a function let go of arrays on the GPU when this task ends, whether or not it fails."""
+    _this_thread.task.releases.append(release)
+
+
+def take_turn(blocks: Iterable[LazyBlock[T]] = ()) -> list[LazyBlock[T]]:
+    """Wait for the GPU, and return the blocks. The first in line decodes its blocks meanwhile."""
+    current, blocks = _this_thread.task, list(blocks)
+    if current.has_turn:
+        return blocks
+    room, done = min(_MOST_READ_AHEAD, memory.budget * _READ_AHEAD_SHARE), 0
+    with _next_in_line:
+        while not _turn.acquire(blocking=done == len(blocks) or room <= 0):
+            batch = blocks[done : done + cores()]
+            for block, columns in zip(batch, thread_map(decode_to_pinned, batch), strict=True):
+                blocks[done] = _with_decoded_columns(block, columns)
+                room -= sum(map(pinned.buffer_bytes, columns))
+                done += 1
+        current.has_turn = True
+    _free_bytes()
+    return blocks
+
+
+def _with_decoded_columns(block: LazyBlock[T], columns: list[np.ndarray]) -> LazyBlock[T]:
+    """Return a block that hands over these columns once, so that it does not hold on to them."""
+    unused = [columns]
+    return replace(block, load=lambda empty: unused.pop() if unused else block.load(empty))
+
+
+def _free_bytes() -> int:
+    """On a crowded GPU this empties the pool, whose free blocks may be of the wrong sizes."""
+    pool = cupy.get_default_memory_pool()
+    free, total = cupy.cuda.runtime.memGetInfo()
+    if 2 * free < total:
+        pool.free_all_blocks()
+        return cupy.cuda.runtime.memGetInfo()[0]
+    return free + pool.free_bytes()
+
+
+def available_bytes() -> int:
+    """Wait for the GPU, and return the bytes that this task may still allocate."""
+    take_turn()
+    return int(_free_bytes() * _USABLE_SHARE)
+
+
+def require_memory(needed: Callable[[int], int], size: int, what: str) -> None:
+    """Refuse a job that the GPU cannot hold. `needed` gives its bytes for any size."""
+    current = _this_thread.task
+    current.required = max(current.required, needed(size))
+    # What another task holds now will be free in this one's turn, so there is no need to wait.
+    ours = cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().total_bytes()
+    if needed(size) <= ours * _USABLE_SHARE:
+        return
+    take_turn()
+    fft.forget_plans()
+    if needed(size) > (room := available_bytes()):
+        fits = next((smaller for smaller in range(size - 1, 1, -1) if needed(smaller) <= room), 0)
+        advice = f"Up to {what}={fits} would fit; or use" if fits else "Use"
+        raise ResourceError(
+            f"{what}={size} needs {byte_size(needed(size))} on the GPU, which has "
+            f'{byte_size(room)} to give. {advice} device="cpu".'
+        )
+
+
+def has_required_memory() -> bool:
+    """Return whether the arrays now on the GPU leave room for what this task has required."""
+    return available_bytes() >= _this_thread.task.required
+
+
+@cache
+def _copy_stream(direction: str) -> Any:
+    # Only one each way, since the memory pool keeps separate blocks for each stream.
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def decode_to_pinned(block: LazyBlock[Any]) -> list[Any]:
+    """Return a block's columns in pinned memory, but for those that are on the GPU already."""
+    return block.load(pinned.empty)
+
+
+def download_in_background(array: Any, write: Callable[[np.ndarray], object]) -> None:
+    """Copy an array to the host and call `write` on it, both in the background.
+
+    The task gives up the GPU once the copy is done, and ends once `write` has returned.
+    """
+    copying, on_gpu, on_host = _copy_stream("to host"), [array], []
+    copying.wait_event(cupy.cuda.get_current_stream().record())
+
+    def download() -> None:
+        on_host.append(on_gpu.pop().get(stream=copying))
+
+    def finish() -> None:
+        downloaded.result()
+        write(on_host.pop())
+
+    thread = ThreadPoolExecutor(1, "camels-lake-download")
+    downloaded = thread.submit(download)
+    _this_thread.task.downloads.append(downloaded)
+    _this_thread.task.writes.append(thread.submit(finish))
+    thread.shutdown(wait=False)
+
+
+def stream_blocks(blocks: Iterable[LazyBlock[T]]) -> "closing[Generator[T, None, None]]":
+    """Return a context that gives the blocks on the GPU, and waits for their kernels as it ends."""
+    return closing(_upload_blocks(take_turn(blocks)))
+
+
+def _upload_blocks(blocks: list[LazyBlock[T]]) -> Generator[T, None, None]:
+    """Yield each block on the GPU. The kernels that use it are to be launched before the next.
+
+    While they run, the next block is copied on another stream, and host threads decode more.
+    """
+    copying, computing = _copy_stream("to GPU"), cupy.cuda.get_current_stream()
+
+    def upload(column: Any) -> Any:
+        if isinstance(column, cupy.ndarray):
+            return column
+        with copying:
+            copy = cupy.empty(column.shape, column.dtype)
+        copy.set(column, stream=copying)
+        return copy
+
+    # Memory that went back to a pool while a copy or a kernel still used it would be overwritten.
+    in_use: deque[tuple[Any, ...]] = deque()
+    try:
+        with closing(thread_map(decode_to_pinned, blocks, ahead=2 * cores())) as decoded:
+            for block, columns in zip(blocks, decoded, strict=True):
+                on_gpu = list(map(upload, columns))
+                computing.wait_event(copying.record())
+                yield block.make(on_gpu)
+                in_use.append((computing.record(), columns, on_gpu))
+                if len(in_use) == IN_FLIGHT:
+                    in_use[0][0].synchronize()
+                    in_use.popleft()
+    finally:
+        copying.synchronize()
+        computing.synchronize()

@@ -1,0 +1,70 @@
+"""Sums over gas cells, each in one pass and in double precision."""
+
+import numpy as np
+
+from camels_lake.runtime.compiling import kernel, vector_kernel
+
+
+@vector_kernel
+def add_ionisation_sums(
+    sums: np.ndarray,
+    mass: np.ndarray,
+    volume: np.ndarray,
+    neutral: np.ndarray,
+    electrons: np.ndarray,
+    counted: np.ndarray,
+) -> None:
+    """Add to seven sums: the mass and the volume of all cells, then five over the `counted` ones.
+
+    Those are their mass and volume, their ionised mass and volume, and mass times `electrons`.
+    """
+    all_mass = all_volume = counted_mass = counted_volume = 0.0
+    ionised_mass = ionised_volume = electron_mass = 0.0
+    for cell in range(len(mass)):
+        own_mass, own_volume = np.float64(mass[cell]), np.float64(volume[cell])
+        all_mass += own_mass
+        all_volume += own_volume
+        own_mass *= counted[cell]
+        own_volume *= counted[cell]
+        counted_mass += own_mass
+        counted_volume += own_volume
+        ionised_mass += own_mass * (1.0 - neutral[cell])
+        ionised_volume += own_volume * (1.0 - neutral[cell])
+        electron_mass += own_mass * electrons[cell]
+    sums[0] += all_mass
+    sums[1] += all_volume
+    sums[2] += counted_mass
+    sums[3] += counted_volume
+    sums[4] += ionised_mass
+    sums[5] += ionised_volume
+    sums[6] += electron_mass
+
+
+@vector_kernel
+def add_line_fit_sums(
+    sums: np.ndarray, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None
+) -> None:
+    """Add the weighted sums of 1, x, y, x², xy and y², which a least-squares line needs."""
+    total = sum_x = sum_y = sum_xx = sum_xy = sum_yy = 0.0
+    for row in range(len(x)):
+        weight = 1.0 if weights is None else np.float64(weights[row])
+        weighted_x, weighted_y = weight * x[row], weight * y[row]
+        total += weight
+        sum_x += weighted_x
+        sum_y += weighted_y
+        sum_xx += weighted_x * x[row]
+        sum_xy += weighted_x * y[row]
+        sum_yy += weighted_y * y[row]
+    for index, value in enumerate((total, sum_x, sum_y, sum_xx, sum_xy, sum_yy)):
+        sums[index] += value
+
+
+@kernel
+def rows_within_limits(x: np.ndarray, y: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """The rows at which x is strictly between `limits[0]`, and y between `limits[1]`."""
+    rows, count = np.empty(len(x), np.intp), 0
+    (x_low, x_high), (y_low, y_high) = limits
+    for row in range(len(x)):
+        rows[count] = row
+        count += (x[row] > x_low) & (x[row] < x_high) & (y[row] > y_low) & (y[row] < y_high)
+    return rows[:count]

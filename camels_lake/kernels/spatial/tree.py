@@ -1,0 +1,244 @@
+"""A tree of bounding boxes over points in a periodic box, with 16 children to a node.
+
+The points are sorted along a Hilbert curve. Each 16 in a row are a leaf, each 16 leaves in a row
+share a node, and so on. So the tree needs no links, and one SIMD operation tests a whole node.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from camels_lake.kernels.blocks import ROWS_PER_BLOCK, block_ranges
+from camels_lake.kernels.intrinsics import simd
+from camels_lake.kernels.intrinsics.simd import LANES, Vector
+from camels_lake.kernels.spatial.cells import wrapped_position
+from camels_lake.kernels.spatial.hilbert import CurveCube, sort_along_curve
+from camels_lake.runtime.compiling import inline, kernel
+from camels_lake.runtime.threads import cores, thread_for_each
+
+NO_ROW = np.iinfo(np.uint32).max  # of the points that pad the last leaf, which lie at NaN
+ROUNDING = 2e-15  # bounds float64's error in a distance, as a fraction of the box
+BYTES_PER_POINT = 32  # its position, its row, and its share of the boxes or its sorting key
+
+_TASK_NODES = 1 << 9
+_FEWEST_BATCH_BLOCKS = 32
+
+PositionReader = Callable[[int, int], np.ndarray]
+
+
+class BoundingBoxTree(NamedTuple):
+    """Levels count up from 0, whose nodes have leaves as their children."""
+
+    size: float  # of the periodic box
+    points: np.ndarray  # (leaf, xyz, 16)
+    rows: np.ndarray  # (leaf, 16): the caller's number for each point
+    boxes: np.ndarray  # (node, 6, 16): each child's centre and half sides, as fractions of the box
+    levels: np.ndarray  # the first node of each level; the last level is the root
+
+
+@kernel
+def _wrap_positions(positions: np.ndarray, size: float, out: np.ndarray) -> None:
+    for row in range(len(positions)):
+        for axis in range(3):
+            out[row, axis] = wrapped_position(positions[row, axis], size)
+
+
+def build_tree(
+    read: PositionReader, ranges: Sequence[tuple[int, int]], size: float
+) -> BoundingBoxTree:
+    """Build the tree of these ranges of rows, which hold at least one point, on all cores.
+
+    `read(start, stop)` returns the positions of a range, in float32 or float64.
+    """
+    count = sum(stop - start for start, stop in ranges)
+    widths = [-(-count // LANES)]  # the number of leaves, and then of nodes on each level
+    while len(widths) == 1 or widths[-1] > 1:
+        widths.append(-(-widths[-1] // LANES))
+    points = simd.aligned_empty((widths[0] * LANES, 3), np.float64)
+    rows = np.empty(len(points), np.uint32)
+    points[count:], rows[count:] = np.nan, NO_ROW
+    _read_sorted(read, ranges, size, points[:count], rows[:count])
+    levels = np.cumsum([0, *widths[1:]])
+    boxes = simd.aligned_empty((levels[-1], 6, LANES), np.float64)
+    boxes[levels[1:] - 1] = np.nan  # a child that does not exist fails every comparison
+    leaves = points.reshape(-1, 3, LANES)
+
+    def finish(node: int) -> None:
+        _make_leaves(leaves[node * LANES : (node + _TASK_NODES) * LANES], size, boxes[node:])
+
+    thread_for_each(finish, range(0, widths[1], _TASK_NODES))
+    for below, level in itertools.pairwise(levels[:-1]):
+        _enclose_nodes(boxes[below:level], boxes[level:])
+    return BoundingBoxTree(size, leaves, rows.reshape(-1, LANES), boxes, levels[:-1])
+
+
+def _read_sorted(
+    read: PositionReader,
+    ranges: Sequence[tuple[int, int]],
+    size: float,
+    points: np.ndarray,
+    rows: np.ndarray,
+) -> None:
+    """Fill `points` and `rows` a batch at a time, so that only one batch is held twice.
+
+    Stored rows are ordered by x, so the batches are layers that hardly overlap.
+    """
+    blocks = [block for span in ranges for block in block_ranges(*span)]
+    starts = [0, *itertools.accumulate(stop - start for start, stop in blocks)]
+    room = min(len(points), _batch_blocks() * ROWS_PER_BLOCK["cpu"])
+    unsorted, numbers = np.empty((room, 3)), np.empty(room, np.uint32)
+
+    def load(offset: int, block: int) -> None:
+        at = slice(starts[block] - offset, starts[block + 1] - offset)
+        _wrap_positions(read(*blocks[block]), size, unsorted[at])
+        numbers[at] = np.arange(*blocks[block], dtype=np.uint32)
+
+    for first in range(0, len(blocks), _batch_blocks()):
+        last = min(first + _batch_blocks(), len(blocks))
+        thread_for_each(partial(load, starts[first]), range(first, last))
+        at, count = slice(starts[first], starts[last]), starts[last] - starts[first]
+        cube = CurveCube(0.0, 0.0, 0.0, size)
+        sort_along_curve(unsorted[:count], numbers[:count], cube, points[at], rows[at])
+
+
+def _batch_blocks() -> int:
+    return max(_FEWEST_BATCH_BLOCKS, 2 * cores())
+
+
+def tree_bytes(count: int) -> int:
+    """Return the memory that it takes to build and search the tree of so many points."""
+    batch, running = (
+        min(count, blocks * ROWS_PER_BLOCK["cpu"]) for blocks in (_batch_blocks(), cores())
+    )
+    return BYTES_PER_POINT * (count + batch + 2 * running) + (8 << 20)
+
+
+@inline
+def _set_box(boxes: np.ndarray, child: int, axis: int, lows: Vector, highs: Vector) -> None:
+    low = -simd.largest(simd.maximum(0.0 - lows, -np.inf))
+    high = simd.largest(simd.maximum(highs, -np.inf))
+    boxes[child // LANES, axis, child % LANES] = 0.5 * (low + high)
+    boxes[child // LANES, 3 + axis, child % LANES] = 0.5 * (high - low) + ROUNDING
+
+
+@kernel
+def _make_leaves(leaves: np.ndarray, size: float, boxes: np.ndarray) -> None:
+    """Transpose each leaf's memory from (16, xyz) to (xyz, 16), and find its box."""
+    transposed = np.empty((3, LANES))
+    for leaf in range(len(leaves)):
+        for point in range(LANES):
+            for axis in range(3):
+                number = 3 * point + axis
+                transposed[axis, point] = leaves[leaf, number // LANES, number % LANES]
+        for axis in range(3):
+            values = simd.load(transposed, axis)
+            simd.store(leaves, 3 * leaf + axis, values)
+            _set_box(boxes, leaf, axis, values * (1.0 / size), values * (1.0 / size))
+
+
+@kernel
+def _enclose_nodes(nodes: np.ndarray, parents: np.ndarray) -> None:
+    for node in range(len(nodes)):
+        for axis in range(3):
+            centres, halves = (
+                simd.load(nodes, 6 * node + axis),
+                simd.load(nodes, 6 * node + 3 + axis),
+            )
+            _set_box(parents, node, axis, centres - halves, centres + halves)
+
+
+@inline
+def wrap_offsets(offsets: Vector) -> Vector:
+    """Wrap offsets, in fractions of the box, to between -1/2 and 1/2."""
+    return offsets - simd.rint(offsets)
+
+
+@inline
+def _squared_gap(boxes: np.ndarray, vector: int, centre: float, half: float) -> Vector:
+    apart = simd.absolute(wrap_offsets(simd.load(boxes, vector) - centre))
+    gap = simd.maximum(0.0, apart - simd.load(boxes, vector + 3) - half)
+    return gap * gap
+
+
+@inline
+def squared_gaps(boxes: np.ndarray, node: int, centre: tuple, half: tuple) -> Vector:
+    """Return the squared distance from a box to each child of a node, or NaN if there is none."""
+    return (
+        _squared_gap(boxes, 6 * node, centre[0], half[0])
+        + _squared_gap(boxes, 6 * node + 1, centre[1], half[1])
+        + _squared_gap(boxes, 6 * node + 2, centre[2], half[2])
+    )
+
+
+@inline
+def box_of_leaf(boxes: np.ndarray, leaf: int) -> tuple[tuple, tuple]:
+    """Return a leaf's centre and half sides, as fractions of the periodic box."""
+    node, child = leaf // LANES, leaf % LANES
+    centre = boxes[node, 0, child], boxes[node, 1, child], boxes[node, 2, child]
+    return centre, (boxes[node, 3, child], boxes[node, 4, child], boxes[node, 5, child])
+
+
+@inline
+def squared_distance(tree: BoundingBoxTree, own: int, other: int) -> float:
+    """Return the exact squared distance from one point to the nearest image of another."""
+    total = 0.0
+    for axis in range(3):
+        start = tree.points[own // LANES, axis, own % LANES]
+        end = tree.points[other // LANES, axis, other % LANES]
+        step = end + tree.size * np.rint((start - end) * (1.0 / tree.size)) - start
+        total += step * step
+    return total
+
+
+@kernel
+def search_single_point(tree: BoundingBoxTree, own: int, k: int, bound: float) -> float:
+    """Return the squared distance from one point to its k-th nearest, or `bound` if that is less.
+
+    The nearest child of a node is visited first, so that the bound falls early.
+    """
+    heap = np.full(k, bound)
+    room = LANES * len(tree.levels) + 1
+    gaps, levels, numbers = np.empty(room), np.empty(room, np.int64), np.empty(room, np.int64)
+    leaf, point, scale = own // LANES, own % LANES, 1.0 / tree.size
+    x, y, z = tree.points[leaf, 0, point], tree.points[leaf, 1, point], tree.points[leaf, 2, point]
+    gaps[0], levels[0], numbers[0], waiting = 0.0, len(tree.levels) - 1, 0, 1
+    while waiting:
+        waiting -= 1
+        level, number, limit = levels[waiting], numbers[waiting], heap[0] * scale * scale
+        if gaps[waiting] >= limit:
+            continue
+        if level < 0:
+            for other in range(number * LANES, (number + 1) * LANES):
+                _push_if_smaller(heap, squared_distance(tree, own, other))
+            continue
+        node, first = tree.levels[level] + number, waiting
+        found = squared_gaps(tree.boxes, node, (x * scale, y * scale, z * scale), (0.0, 0.0, 0.0))
+        children = simd.bits(found < limit)
+        while children:
+            child, slot = simd.lowest_bit(children), waiting
+            gap = simd.lane(found, child)
+            while slot > first and gaps[slot - 1] < gap:
+                gaps[slot], numbers[slot] = gaps[slot - 1], numbers[slot - 1]
+                slot -= 1
+            gaps[slot], numbers[slot], levels[waiting] = gap, number * LANES + child, level - 1
+            waiting += 1
+            children &= children - 1
+    return heap[0]
+
+
+@inline
+def _push_if_smaller(heap: np.ndarray, value: float) -> None:
+    """Keep the smallest values in a heap, with the largest of them first."""
+    if value < heap[0]:
+        parent, child = 0, 1
+        while child < len(heap):
+            if child + 1 < len(heap):
+                child += heap[child + 1] > heap[child]
+            if heap[child] <= value:
+                break
+            heap[parent] = heap[child]
+            parent, child = child, 2 * child + 1
+        heap[parent] = value

@@ -1,0 +1,60 @@
+"""The bins of a power spectrum, which depend on the mesh alone."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from camels_lake.runtime.compiling import inline
+
+
+class ModeBins(NamedTuple):
+    """Bin b holds the modes with b <= |n| < b + 1, from b = 1 to the corner of the mesh."""
+
+    modes: np.ndarray  # counting each conjugate pair once
+    mean_n: np.ndarray
+
+
+def bin_count(mesh: int) -> int:
+    return math.isqrt(3 * (mesh // 2) ** 2)
+
+
+@lru_cache(maxsize=16)
+def mode_bins(mesh: int) -> ModeBins:
+    half = mesh // 2
+    length = 3 * half**2 + 1
+    # The modes of each n^2 on three axes are those on one axis, convolved three times.
+    on_axis = np.bincount((np.arange(mesh) - half) ** 2)
+    padded = 1 << length.bit_length()
+    counts = np.fft.irfft(np.fft.rfft(on_axis, padded) ** 3, padded)[:length].round()
+    if mesh % 2 == 0:
+        counts[half**2 :: half**2] += 3, 3, 1  # the modes that are their own conjugates
+    n = np.sqrt(np.arange(length))
+    bins = n.astype(int)
+    modes = np.bincount(bins, counts / 2)[1:]
+    result = ModeBins(modes.astype(np.int64), np.bincount(bins, n * counts / 2)[1:] / modes)
+    for array in result:
+        array.flags.writeable = False
+    return result
+
+
+@inline
+def bin_of_mode(squared: int) -> int:
+    """Exact, since a square root is correctly rounded and these are small whole numbers."""
+    return int(np.sqrt(np.float64(squared)))
+
+
+@inline
+def mode_weight(n_x: int, n_y: int, n_z: int, mesh: int) -> float:
+    """Counts each conjugate pair once: planes k_z = 0 and Nyquist hold both of its members."""
+    if n_z != 0 and 2 * n_z != mesh:
+        return 1.0
+    own_conjugate = (n_x == 0 or 2 * n_x == mesh) and (n_y == 0 or 2 * n_y == mesh)
+    return 1.0 if own_conjugate else 0.5
+
+
+@inline
+def legendre(multipole: int, mu2: float) -> float:
+    """The Legendre polynomial of order 2 or 4, of mu squared."""
+    return 1.5 * mu2 - 0.5 if multipole == 2 else (35.0 * mu2 * mu2 - 30.0 * mu2 + 3.0) / 8.0

@@ -1,0 +1,248 @@
+"""The power spectrum of one or two clouds of particles.
+
+Planes are transformed along z and y as soon as they are painted. The transform along x is taken a
+few k_y at a time and binned at once, so the three-dimensional transform is never written out.
+A mesh too large for memory is painted several times, keeping one band of k_z each time.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from camels_lake.kernels.blocks import ReusedBuffers
+from camels_lake.kernels.spectra.modes import (
+    bin_count,
+    bin_of_mode,
+    legendre,
+    mode_bins,
+    mode_weight,
+)
+from camels_lake.kernels.spectra.paint import MeshPainter, ParticleStream, planes_per_call
+from camels_lake.kernels.spectra.windows import power_correction, shift_phases
+from camels_lake.runtime.compiling import inline, kernel, vector_kernel
+from camels_lake.runtime.threads import cores, thread_for_each
+
+MULTIPOLES = (0, 2, 4)
+# Without a norm, NumPy would transform float32 in float64, at half the speed.
+_NORM: Final = "ortho"
+_MAX_PASSES = 32
+_NODES_PER_STRETCH = 1 << 22
+# A box within both of these is not worth sharing out finely between threads.
+_SMALL_MESH, _FEW_PARTICLES = 96, 1 << 19
+
+
+@dataclass(frozen=True)
+class SpectrumEstimator:
+    mesh: int
+    order: int = 2  # of the window; 0 for a ready mesh that has none to remove
+    interlaced: bool = False
+    multipoles: bool = False  # about z
+
+    @property
+    def shifts(self) -> tuple[float, ...]:
+        return (0.0, 0.5) if self.interlaced else (0.0,)
+
+    @property
+    def poles(self) -> tuple[int, ...]:
+        return MULTIPOLES if self.multipoles else MULTIPOLES[:1]
+
+    def normalised(self, sums: np.ndarray, total: float, other_total: float) -> np.ndarray:
+        """From the sums over (multipole, bin) to the power, given each field's total weight."""
+        norm = 1 / total / other_total if total and other_total else math.nan
+        return (
+            (2 * np.array(self.poles)[:, None] + 1)
+            * norm
+            * sums[:, 1:]
+            / mode_bins(self.mesh).modes
+        )
+
+
+class SpectrumLayout(NamedTuple):
+    """How a measurement uses the machine."""
+
+    band: int  # values of k_z in each pass
+    threads: int
+    bytes: int
+
+
+def _make_painter(estimator: SpectrumEstimator, slabs: int, shift: float) -> MeshPainter:
+    """A coarse mesh is painted more planes at a time, so that the Python around them is little."""
+    planes = max(MeshPainter.stretch_planes, _NODES_PER_STRETCH // estimator.mesh**2)
+    return MeshPainter(estimator.mesh, max(1, estimator.order), slabs, shift, planes)
+
+
+def choose_layout(
+    estimator: SpectrumEstimator, clouds: int, slabs: int, budget: int
+) -> SpectrumLayout:
+    """The quickest layout within `budget` bytes, or else the smallest that is practical."""
+    mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
+    per_kz = 8 * mesh**2 * clouds * len(estimator.shifts)
+    per_lane = _make_painter(estimator, slabs, estimator.shifts[-1]).bytes_per_thread
+    spare = max(budget - per_kz * depth, budget // 4)
+    lanes = max(1, min(cores(), spare // per_lane))
+    passes = -(-depth // max(1, (budget - lanes * per_lane) // per_kz))
+    band = -(-depth // min(passes, _MAX_PASSES))
+    return SpectrumLayout(band, lanes, band * per_kz + lanes * per_lane)
+
+
+def measure_power(
+    fields: Sequence[ParticleStream | np.ndarray],
+    estimator: SpectrumEstimator,
+    layout: SpectrumLayout,
+) -> np.ndarray:
+    """The auto spectrum of one cloud's or mesh's contrast, or the cross spectrum of two.
+
+    Returns (multipole, bin), in units of the box's volume. Without any weight, it is NaN.
+    """
+    mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
+    storage = np.empty(
+        (len(fields), len(estimator.shifts), mesh * mesh * layout.band), np.complex64
+    )
+    sums = np.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
+    for low in range(0, depth, layout.band):
+        width = min(layout.band, depth - low)
+        halves = storage[..., : mesh * mesh * width].reshape(*storage.shape[:2], mesh, mesh, width)
+        totals = [
+            _transform_planes(field, estimator, shift, low, half, layout.threads)
+            for field, pair in zip(fields, halves, strict=True)
+            for shift, half in zip(estimator.shifts, pair, strict=True)
+        ]
+        _bin_band(halves, low, estimator, sums, layout.threads)
+    return estimator.normalised(sums.sum(axis=0) / _fft_factor(mesh) ** 6, totals[0], totals[-1])
+
+
+def _fft_factor(mesh: int) -> float:
+    """What `_NORM` multiplies a transform along one axis by: 1 / sqrt(mesh), in float32."""
+    return float(np.reciprocal(np.sqrt(np.float32(mesh))))
+
+
+def _plane_batches(mesh: int) -> list[slice]:
+    """The planes along any axis, in the groups that are transformed together."""
+    step = planes_per_call(mesh)
+    return [slice(start, min(start + step, mesh)) for start in range(0, mesh, step)]
+
+
+def _transform_planes(
+    field: ParticleStream | np.ndarray,
+    estimator: SpectrumEstimator,
+    shift: float,
+    low: int,
+    half: np.ndarray,
+    lanes: int,
+) -> float:
+    """Fill `half[x, k_y, k_z - low]`, and return the sum of the weights."""
+    mesh, sums = estimator.mesh, np.empty(estimator.mesh)
+
+    def receive(xs: slice, planes: np.ndarray, means: list[float]) -> None:
+        # A plane is contiguous in `half`, or all threads would wait for the same fresh pages.
+        modes = half[xs]
+        if half.shape[2] > mesh // 2:
+            np.fft.rfft(planes, norm=_NORM, out=modes)
+        else:
+            modes[:] = np.fft.rfft(planes, norm=_NORM)[..., low : low + half.shape[2]]
+        np.fft.fft(modes, axis=1, norm=_NORM, out=modes)
+        sums[xs] = means
+
+    def hand_over(cube: np.ndarray, batch: slice) -> None:
+        means = cube[batch].mean(axis=(1, 2), dtype=np.float64)
+        planes = (cube[batch] - means[:, None, None]).astype(np.float32)
+        receive(batch, planes, means.tolist())
+
+    if isinstance(field, ParticleStream):
+        painter = _make_painter(estimator, field.slabs, shift)
+        if mesh <= _SMALL_MESH and field.rows <= _FEW_PARTICLES:
+            painter = replace(painter, stretch_planes=mesh, fewest_stretches=2)
+        painter.paint(field, receive, lanes)
+    else:
+        thread_for_each(partial(hand_over, field), _plane_batches(mesh), threads=lanes)
+    sums *= mesh * mesh
+    if low == 0:
+        # The mean never enters float32, where its rounding would swamp a smooth early box.
+        half[:, 0, 0] = (sums - sums.mean()) * _fft_factor(mesh) ** 2
+    return float(sums.sum())
+
+
+def _bin_band(
+    halves: np.ndarray, low: int, estimator: SpectrumEstimator, sums: np.ndarray, lanes: int
+) -> None:
+    """Finish the transform and add the band's power to `sums[k_y, multipole, bin]`."""
+    mesh, width = halves.shape[-2:]
+    correction = power_correction(estimator.order, mesh)
+    phase, all_z = shift_phases(mesh)
+    phase_z = all_z[low : low + width].astype(np.complex64)
+
+    def bin_rows(ys: slice, buffers: ReusedBuffers) -> None:
+        buffers.release()
+        part = halves[:, :, :, ys].swapaxes(2, 3)
+        modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
+        modes[:] = part
+        np.fft.fft(modes, axis=3, norm=_NORM, out=modes)
+        for plain, shifted in modes if estimator.interlaced else ():
+            phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
+            _interlace(plain, shifted, phase_xy, phase_z)
+        first, second = (modes[field, 0].view(np.float32) for field in (0, -1))
+        _add_power(first, second, ys.start, low, correction, sums)
+
+    thread_for_each(bin_rows, _plane_batches(mesh), threads=lanes, scratch=ReusedBuffers)
+
+
+@vector_kernel
+def _interlace(
+    plain: np.ndarray, shifted: np.ndarray, phase_xy: np.ndarray, phase_z: np.ndarray
+) -> None:
+    """Average `plain[k_y, k_x, k_z]` with the modes of a mesh that was shifted by half a cell."""
+    for y in range(plain.shape[0]):
+        for x in range(plain.shape[1]):
+            line, other = plain[y, x], shifted[y, x]
+            for z in range(len(line)):
+                line[z] = (line[z] + other[z] * phase_xy[y, x] * phase_z[z]) * np.float32(0.5)
+
+
+@kernel
+def _add_power(
+    first: np.ndarray,
+    second: np.ndarray,
+    first_y: int,
+    first_z: int,
+    correction: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Add Re(first conj(second)) to `sums[k_y, multipole, bin]`.
+
+    The modes are over (k_y - first_y, k_x, k_z - first_z), as pairs of real numbers.
+    """
+    mesh, width = first.shape[1], first.shape[2] // 2
+    bins, power = np.empty(width, np.uint32), np.zeros(width)
+    correction_z = correction[first_z:]
+    for row in range(len(first)):
+        y = first_y + row
+        n_y, poles = min(y, mesh - y), sums[y]
+        for n_x in range(mesh // 2 + 1):
+            # The sign of k_x changes neither the bin nor the window.
+            _add_products(first[row, n_x], second[row, n_x], power)
+            if 0 < n_x < mesh - n_x:
+                _add_products(first[row, mesh - n_x], second[row, mesh - n_x], power)
+            across, correction_xy = n_x * n_x + n_y * n_y, correction[n_x] * correction[n_y]
+            for z in range(width):
+                n_z = first_z + z
+                bins[z] = bin_of_mode(across + n_z * n_z)
+                power[z] *= mode_weight(n_x, n_y, n_z, mesh) * correction_xy * correction_z[z]
+            for z in range(width):
+                poles[0, bins[z]] += power[z]
+            for pole in range(1, len(poles)):
+                for z in range(width):
+                    along = (first_z + z) * (first_z + z)
+                    mu2 = along / max(1, across + along)
+                    poles[pole, bins[z]] += power[z] * legendre(2 * pole, mu2)
+            power[:] = 0.0
+
+
+@inline
+def _add_products(one: np.ndarray, other: np.ndarray, power: np.ndarray) -> None:
+    for z in range(len(power)):
+        real = np.float64(one[2 * z]) * other[2 * z]
+        power[z] += real + np.float64(one[2 * z + 1]) * other[2 * z + 1]

@@ -1,0 +1,43 @@
+"""Mass-assignment windows: B-splines of order 1 to 4 on nodes at whole numbers."""
+
+import numpy as np
+
+from camels_lake.runtime.compiling import inline
+
+ORDERS = {"ngp": 1, "cic": 2, "tsc": 3, "pcs": 4}
+
+
+def first_node_offset(order: int) -> float:
+    """A particle at `u` touches `order` nodes, starting with floor(u + this)."""
+    return 1 - order / 2
+
+
+@inline
+def node_weight(order: int, node: int, rest: float) -> float:
+    """The share of the `node`th of them, where `rest` is what that floor dropped."""
+    if order == 1:
+        return 1.0
+    if order == 2:
+        return rest if node > 0 else 1.0 - rest
+    if order == 3 and node == 1:
+        return 0.75 - (rest - 0.5) * (rest - 0.5)
+    near = rest if 2 * node >= order else 1.0 - rest
+    if order == 3:
+        return 0.5 * near * near
+    if node == 0 or node == 3:
+        return near * near * near / 6.0
+    far = 1.0 - near
+    return (4.0 - 6.0 * far * far + 3.0 * far * far * far) / 6.0
+
+
+def power_correction(order: int, mesh: int) -> np.ndarray:
+    """The factor, along one axis, that undoes the window in power, for n = 0 to mesh // 2."""
+    return np.sinc(np.arange(mesh // 2 + 1) / mesh) ** (-2.0 * order)
+
+
+def shift_phases(mesh: int) -> tuple[np.ndarray, np.ndarray]:
+    """The factors that undo a shift of half a cell: along x or y, and along z.
+
+    The Nyquist frequency counts as negative on x and y.
+    """
+    return np.exp(1j * np.pi * np.fft.fftfreq(mesh)), np.exp(1j * np.pi * np.fft.rfftfreq(mesh))

@@ -1,0 +1,82 @@
+"""The particles of one box as a lazy Dataset."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.task_spec import Task
+
+from camels_lake.box.box import Box, open_cutout
+from camels_lake.box.field_names import Fields
+from camels_lake.box.particles.apertures import CutoutOptions
+from camels_lake.box.particles.fields import ParticleField, read_rows
+from camels_lake.box.particles.species import Particles
+from camels_lake.box.particles.tracers import TRACERS_PER_JOIN
+from camels_lake.box.tracing import reader_of
+from camels_lake.execution.tasks import prepare_process
+from camels_lake.query.chunks import evenly_chunked, row_slices
+from camels_lake.schema.fields import Units
+from camels_lake.store.manifest import BLOCK_ROWS
+from camels_lake.store.records import fingerprint
+
+if TYPE_CHECKING:
+    from camels_lake.box.particles.cutouts import CutoutRequest
+
+
+def lazy_particles(
+    box: Box,
+    token: str,
+    species: str,
+    fields: Fields,
+    units: Units,
+    place: CutoutOptions,
+    recenter: bool,
+) -> xr.Dataset:
+    """`token` stands for the box in the names of the tasks."""
+    particles, arrays = Particles(reader_of(box), species), {}
+    if cutout := open_cutout(particles, fields, place, units, recenter):
+        parts = [(rows, len(rows)) for rows in cutout.row_blocks()]
+        query = token, species, pickle.dumps(cutout.request)
+        for name, field in cutout.fields.items():
+            read = partial(_read_cutout_rows, box, species, name, cutout.request)
+            arrays[name] = _lazy_field(field, read, parts, fingerprint([query, name]))
+        return cutout.as_dataset(list(arrays.values()))
+    opened, blocks = particles.open_fields(fields, units), particles.block_ranges()
+    for name, field in opened.items():
+        ranges = [(slice(start, stop), count) for start, stop, count in blocks]
+        if field.inputs and particles.are_tracers:  # each task passes over all their parents
+            stretches = row_slices(particles.stored_rows, TRACERS_PER_JOIN)
+            ranges = [(rows, rows.stop - rows.start) for rows in stretches]
+        read = partial(_read_row_range, box, species, name, units)
+        array = _lazy_field(field, read, ranges, fingerprint([token, species, units, name]))
+        arrays[name] = evenly_chunked(array, BLOCK_ROWS)
+    return particles.as_dataset(opened, arrays)
+
+
+def _lazy_field(
+    field: ParticleField, read: Callable[[Any], Any], parts: Sequence[tuple[Any, int]], token: str
+) -> da.Array:
+    """Each part is what to give to `read`, and how many rows come back."""
+    layer, tasks = f"read-particles-{token}", {}
+    for block, (rows, _) in enumerate(parts):
+        key = (layer, block, *[0] * len(field.row_shape))
+        tasks[key] = Task(key, read, rows)
+    chunks = (tuple(count for _, count in parts), *((n,) for n in field.row_shape))
+    return da.Array(tasks, layer, chunks, meta=np.empty((0,) * len(chunks), field.dtype))
+
+
+def _read_row_range(box: Box, species: str, name: str, units: Units, rows: slice) -> np.ndarray:
+    prepare_process()
+    particles, ends = Particles(reader_of(box), species), (rows.start, rows.stop)
+    return particles.field(name, units).read(*ends)[particles.species_rows(*ends)]
+
+
+def _read_cutout_rows(
+    box: Box, species: str, name: str, reading: "CutoutRequest", rows: np.ndarray
+) -> np.ndarray:
+    prepare_process()
+    return read_rows([reading.field(Particles(reader_of(box), species), name)], rows)[0]

@@ -1,0 +1,53 @@
+"""What makes two lazy queries the same, so that Dask computes their tasks once.
+
+A token is the part of a task's name that Dask compares. It must differ if any value could.
+"""
+
+import uuid
+
+from camels_lake.query.selections.selection import Selection
+from camels_lake.query.sweeps.result_schema import ResultSchema
+from camels_lake.query.sweeps.worker import SweepSpec
+from camels_lake.results.capture.captured import uncaptured_field_reason
+from camels_lake.store.records import digest, fingerprint
+
+
+def selection_token(selection: Selection) -> str:
+    """Return a token for the chosen boxes, in the state of the lake that was opened."""
+    log = selection.log
+    lake = log.storage.location, log.lake_id, log.entries
+    runs = selection.suite, selection.volume, [run.name for run in selection.runs]
+    outputs = [int(number) for number in selection.snapshots]
+    fields = {name: field.fingerprint for name, field in (selection.user_fields or {}).items()}
+    if uncaptured_field_reason(fields):
+        return uuid.uuid4().hex
+    settings = selection.dims, selection.of_twins, selection.needs
+    return fingerprint([lake, runs, outputs, settings, fields])
+
+
+def sweep_token(job: SweepSpec, selection: Selection) -> str:
+    """Return a token for a statistic of these boxes.
+
+    It is unique if a second query could give other values. A function without a version may draw
+    random numbers or read a file, and a box that failed and was left out may work the next time.
+    """
+    call, cache = job.call, job.call.cache
+    is_repeatable = call.keys or (call.bound.statistic.is_built_in and not call.captured.problem)
+    if not is_repeatable or job.failures_are_gaps:
+        return uuid.uuid4().hex
+    keys = [(part, key.digest) for part, key in call.keys.items()] or call.captured.fingerprints
+    device = call.bound.options["device"] if call.bound.statistic.on_gpu else None
+    read_from = [storage.location for storage in cache.read_from]
+    write_to = [(place.storage.location, float(place.cap)) for place in cache.write_to]
+    return fingerprint([selection_token(selection), keys, device, read_from, write_to])
+
+
+def schema_token(form: ResultSchema) -> str:
+    """Return a token for all that a form does to results: convert, transpose and check them."""
+    variables = [
+        (name, variable.dims, variable.data.shape, variable.data.dtype.str, variable.role)
+        for name, variable in form.example.variables.items()
+    ]
+    units = [str(variable.attrs.get("units")) for variable in form.example.variables.values()]
+    labels = {name: digest(form.example.variables[name].values.tobytes()) for name in form.shared}
+    return fingerprint([variables, units, labels, form.example.only, form.from_template])

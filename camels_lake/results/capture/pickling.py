@@ -1,0 +1,239 @@
+"""Pickling the user's own functions, classes and modules by value.
+
+cloudpickle would only name those of an importable module. It would also give a class back to the
+process that it came from as the original, with its methods replaced.
+"""
+
+import builtins
+import copy
+import functools
+import importlib
+import io
+import marshal
+import pickle
+import types
+import typing
+from collections.abc import Sequence
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from camels_lake.results.capture.contents import (
+    FunctionContents,
+    ImportStatement,
+    class_contents,
+    enum_members,
+    function_contents,
+    installed_module_of,
+    module_contents,
+    submodules_used,
+)
+from camels_lake.results.capture.fingerprints import Fingerprinter, is_copied_class
+from camels_lake.results.capture.ownership import import_path, is_copied_module
+from camels_lake.results.capture.reductions import corrected_reduction, numba_arguments
+
+_NEEDED_TO_CREATE = "__module__", "__slots__", "__orig_bases__"
+
+
+def dump(value: object, shared: Sequence[object]) -> bytes:
+    """Pickle a value. The `shared` objects in it are left out, and `load` puts them back."""
+    file = io.BytesIO()
+    (_SharingPickler(file, shared) if shared else _ByValuePickler(file)).dump(value)
+    return file.getvalue()
+
+
+def load(data: bytes, shared: Sequence[object]) -> Any:
+    """Return a new copy of what `dump` was given."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> object:
+            return shared[number]
+
+    return Unpickler(io.BytesIO(data)).load() if shared else pickle.loads(data)
+
+
+class _DeferredCall:
+    """Unpickles as the result of a call, which is made once however often this is referred to."""
+
+    def __init__(self, function: Any, *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class _ByValuePickler(cloudpickle.Pickler):
+    """Functions, classes and modules are made empty and then filled, since they may form cycles."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._stand_ins: dict[
+            int, tuple[object, _DeferredCall]
+        ] = {}  # for namespaces and cells, by id
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, ModuleType) and is_copied_module(value.__name__):
+            return _two_step_reduction(
+                _identity, [self._namespace(vars(value))], _fill_module, module_contents(value)
+            )
+        if path := import_path(value):
+            is_usual = kind in (FunctionType, types.BuiltinFunctionType) or issubclass(kind, type)
+            return NotImplemented if is_usual else (_import_object, path)
+        if kind is FunctionType:
+            return self._reduce_function(value)
+        # An exception must stay of the user's own class, or they could not catch it.
+        if is_copied_class(value) and not issubclass(value, BaseException):
+            return _reduce_class(value)
+        if arguments := numba_arguments(value):
+            return _jit_copy, (Fingerprinter().of(value), *arguments)
+        return corrected_reduction(value) or super().reducer_override(value)
+
+    def _stand_in(self, original: object, call: _DeferredCall) -> _DeferredCall:
+        return self._stand_ins.setdefault(id(original), (original, call))[1]
+
+    def _namespace(self, variables: dict[str, Any]) -> _DeferredCall:
+        about = {k: variables[k] for k in ("__name__", "__package__", "__file__") if k in variables}
+        return self._stand_in(variables, _DeferredCall(_empty_module, about))
+
+    def _reduce_function(self, function: FunctionType) -> tuple[Any, ...]:
+        contents = function_contents(function)
+        home = installed_module_of(function) or self._namespace(function.__globals__)
+        cells = [
+            self._stand_in(cell, _DeferredCall(_empty_cell)) for cell in function.__closure__ or ()
+        ]
+        about = {
+            name: getattr(function, name)
+            for name in ("__name__", "__qualname__", "__module__", "__doc__")
+        }
+        arguments = marshal.dumps(function.__code__), home, cells, about
+        state = tuple(contents), submodules_used(function, contents)
+        return _two_step_reduction(_empty_function, arguments, _fill_function, state)
+
+
+class _SharingPickler(_ByValuePickler):
+    def __init__(self, file: io.BytesIO, shared: Sequence[object]) -> None:
+        super().__init__(file)
+        self._numbers = {id(value): number for number, value in enumerate(shared)}
+
+    def persistent_id(self, value: object) -> int | None:
+        return self._numbers.get(id(value))
+
+
+def _reduce_class(cls: type) -> tuple[Any, ...]:
+    if typing.is_typeddict(cls):  # whose instances are plain
+        return _identity, (dict,)
+    members, enumerated = class_contents(cls), enum_members(cls)
+    body = {name: members.pop(name) for name in _NEEDED_TO_CREATE if name in members}
+    body |= {"__qualname__": cls.__qualname__} | {k: v for k, (v, _) in enumerated.items()}
+    if fields := members.get("__dataclass_fields__"):
+        members["__dataclass_fields__"] = {
+            name: _without_annotation(field) for name, field in fields.items()
+        }
+    arguments = cls.__name__, cls.__bases__, type(cls), body
+    return _two_step_reduction(_empty_class, arguments, _fill_class, (members, enumerated))
+
+
+def _without_annotation(field: Any) -> Any:
+    """Annotations change no result, and may name anything."""
+    field = copy.copy(field)
+    field.type = None
+    return field
+
+
+def _two_step_reduction(
+    create: Any, arguments: Sequence[object], fill: Any, state: object
+) -> tuple[Any, ...]:
+    return create, tuple(arguments), state, None, None, fill
+
+
+# What follows runs where a copy is loaded.
+
+
+class _CopyImporter:
+    """The `__import__` of copied functions, which gives them the copies of the user's modules."""
+
+    def __init__(self) -> None:
+        self.modules: dict[ImportStatement, ModuleType] = {}
+
+    def __call__(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        copied = self.modules.get((name, tuple(fromlist) if fromlist else None, level))
+        return copied or builtins.__import__(name, globals, locals, fromlist, level)
+
+
+def _identity(value: object) -> object:
+    return value
+
+
+def _import_object(module: str, name: str) -> object:
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def _empty_module(about: dict[str, Any]) -> ModuleType:
+    module = ModuleType("")
+    vars(module).update(about, __builtins__=vars(builtins) | {"__import__": _CopyImporter()})
+    return module
+
+
+def _fill_module(module: ModuleType, variables: dict[str, Any]) -> None:
+    vars(module).update(variables)
+
+
+def _empty_cell() -> CellType:
+    return CellType()
+
+
+def _empty_function(
+    code: bytes, home: ModuleType, cells: list[CellType], about: dict[str, Any]
+) -> FunctionType:
+    function = FunctionType(marshal.loads(code), vars(home), closure=tuple(cells))
+    for name, value in about.items():
+        setattr(function, name, value)
+    return function
+
+
+def _fill_function(function: Any, state: tuple[Any, ...]) -> None:
+    contents = FunctionContents(*state[0])
+    function.__globals__.update(contents.globals)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name in contents.closure:
+            cell.cell_contents = contents.closure[name]
+    if contents.imports:
+        function.__builtins__["__import__"].modules.update(contents.imports)
+    function.__defaults__, function.__kwdefaults__ = contents.defaults, contents.keyword_defaults
+    vars(function).update(contents.attributes)
+
+
+def _empty_class(name: str, bases: tuple[type, ...], metaclass: type, body: dict[str, Any]) -> type:
+    def run_body(namespace: Any) -> None:
+        for key, value in body.items():  # one by one, since an enumeration watches that
+            namespace[key] = value
+
+    return types.new_class(name, bases, {"metaclass": metaclass}, run_body)
+
+
+def _fill_class(cls: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    members, enumerated = state
+    for name, member in members.items():
+        setattr(cls, name, member)
+    for name, (_, attributes) in enumerated.items():
+        vars(cls[name]).update(attributes)
+
+
+@functools.lru_cache(64)
+def _jit_slot(fingerprint: str) -> list[Any]:
+    """Return the slot for a jitted function, so that each query need not compile it again."""
+    return []
+
+
+def _jit_copy(
+    fingerprint: str, function: FunctionType, signatures: list[Any], options: dict[str, Any]
+) -> Any:
+    import numba
+
+    if not (slot := _jit_slot(fingerprint)):
+        slot.append(numba.jit(signatures or None, **options)(function))
+    return slot[0]

@@ -1,0 +1,1 @@
+"""The machinery of one process: threads, memory, compiling, devices and HTTP."""

@@ -1,0 +1,102 @@
+"""The initial conditions: a Gaussian field on a lattice whose sites become the particles."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from scipy import fft
+
+from camels_lake.runtime.threads import cores
+from camels_lake.synthetic.model.cosmology import LinearCosmology
+
+# Rows made at a time: few enough to stay in cache, and the chunk length of the release's twins.
+BLOCK_ROWS = 65536
+
+_TILE = 32
+
+
+def split_into_blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + BLOCK_ROWS] for start in range(0, len(rows), BLOCK_ROWS))
+
+
+class Lattice:
+    """`side` cubed sites, numbered with x slowest, in a periodic box of length `size`."""
+
+    def __init__(self, cosmology: LinearCosmology, side: int, size: float, seed: int) -> None:
+        self.cosmology, self.side, self.box_size, self.seed = cosmology, side, size, seed
+        self.site_count = side**3
+        self.spacing = size / side
+        self.site_mass = cosmology.mean_density * self.spacing**3
+        self.index_type = np.int32 if self.site_count < 2**31 else np.int64
+
+        noise = np.random.default_rng(seed).standard_normal((side,) * 3, dtype=np.float32)
+        self._modes = fft.rfftn(noise, norm="forward", workers=cores())
+        k = np.sqrt(np.arange(1, side**2)) * 2 * np.pi / size
+        self._weigh(self._modes, np.append(0, np.sqrt(cosmology.power(k) / self.spacing**3)))
+
+    def cells_of(self, sites: np.ndarray) -> np.ndarray:
+        """The three lattice indices of each site."""
+        rows, z = np.divmod(sites, self.side)
+        return np.stack([*np.divmod(rows, self.side), z], axis=1)
+
+    def sites_of(self, cells: np.ndarray) -> np.ndarray:
+        return cells @ np.array([self.side**2, self.side, 1], self.index_type)
+
+    def overdensity(self, smoothing: float, side: int) -> np.ndarray:
+        """Today's linear field under a Gaussian filter, on a mesh no finer than the lattice."""
+        kept = _frequencies(side)
+        modes = self._modes[np.ix_(kept, kept, np.arange(side // 2 + 1))]
+        return _to_mesh(self._weigh(modes, self._filter(smoothing)))
+
+    def displacement(self, smoothing: float) -> np.ndarray:
+        """Today's Zel'dovich displacement of each site, from the filtered field."""
+        weights = self._filter(smoothing) / np.maximum(np.arange(self.side**2), 1)
+        gradient = 1j * _frequencies(self.side) * self.box_size / (2 * np.pi)
+        displacement = np.empty((self.site_count, 3), np.float32)
+        for axis, slope in enumerate(np.ix_(gradient, gradient, gradient[: self.side // 2 + 1])):
+            modes = self._weigh(self._modes * slope.astype(np.complex64), weights)
+            displacement[:, axis] = _to_mesh(modes).ravel()
+        return displacement
+
+    @cached_property
+    def morton_order(self) -> np.ndarray:
+        """All sites along a Morton curve, which stands in for a code's domain order."""
+        tile = _morton_cells(min(_TILE, self.side))
+        parts = []
+        for corner in _morton_cells(-(-self.side // _TILE)) * _TILE:
+            cells = corner + tile
+            if corner.max() + _TILE > self.side:
+                cells = cells[(cells < self.side).all(axis=1)]
+            parts.append(self.sites_of(cells))
+        return np.concatenate(parts)
+
+    def _filter(self, smoothing: float) -> np.ndarray:
+        return np.exp(-0.5 * (2 * np.pi * smoothing / self.box_size) ** 2 * np.arange(self.side**2))
+
+    @staticmethod
+    def _weigh(modes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Multiply in place by a table over the squared integer frequency."""
+        squares = _frequencies(len(modes)) ** 2
+        in_plane = squares[:, None] + squares[: modes.shape[2]]
+        # Denormal numbers would slow the transforms down many times.
+        weights = np.where(weights > 1e-12 * weights.max(), weights, 0).astype(np.float32)
+        for plane, square in zip(modes, squares, strict=True):
+            plane *= weights[square + in_plane]
+        return modes
+
+
+def _frequencies(side: int) -> np.ndarray:
+    return fft.ifftshift(np.arange(side) - side // 2)
+
+
+def _to_mesh(modes: np.ndarray) -> np.ndarray:
+    shape = (len(modes),) * 3
+    return fft.irfftn(modes, shape, norm="forward", overwrite_x=True, workers=cores())
+
+
+def _morton_cells(side: int) -> np.ndarray:
+    octants = np.indices((2, 2, 2), np.int32).reshape(3, 8).T
+    cells = np.zeros((1, 3), np.int32)
+    for _ in range((side - 1).bit_length()):
+        cells = (2 * cells[:, None] + octants).reshape(-1, 3)
+    return cells[(cells < side).all(axis=1)]

@@ -1,0 +1,219 @@
+"""The dashboard: who can open it, where its link leads, and what our page says."""
+
+import html
+import os
+import re
+import socket
+import time
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.error import HTTPError
+from urllib.parse import quote, urlsplit
+from urllib.request import ProxyHandler, build_opener
+
+import dask
+import pytest
+from distributed import Client, LocalCluster
+
+import camels_lake as cl
+from camels_lake.dashboard import activity
+from camels_lake.execution import dashboard_events
+from tests.helpers.handmade_snapshots import run_folder, write_snapshot
+from tests.helpers.web_server import serve_folder
+
+MARKUP = "<img src=x onerror='alert(1)'> {{ 6 * 7 }}"
+
+
+@pytest.fixture(scope="module")
+def client():
+    with cl.cluster(workers=1) as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def outside_any_hub(monkeypatch):
+    for name in ("JUPYTERHUB_SERVICE_PREFIX", "JUPYTERHUB_PUBLIC_URL"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def get(url):
+    try:
+        with build_opener(ProxyHandler({})).open(url, timeout=60) as response:
+            return response.status, response.read().decode(errors="replace")
+    except HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+
+
+def parts(client):
+    """The dashboard's origin and its secret."""
+    return cl.dashboard_link(client).rsplit("/", 2)[:2]
+
+
+def rows(page):
+    """The text of each row of the page's tables."""
+    plain = (re.sub("<[^>]*>", " ", row) for row in re.findall("<tr>(.*?)</tr>", page, re.S))
+    return [html.unescape(" ".join(row.split())) for row in plain]
+
+
+def page_with(client, *patterns):
+    """Our page, once it has a row for each pattern. Workers' news arrives in batches."""
+    deadline = time.monotonic() + 60
+    while True:
+        status, page = get("/".join([*parts(client), "lake"]))
+        assert status == 200
+        if all(any(re.fullmatch(pattern, row) for row in rows(page)) for pattern in patterns):
+            return page
+        assert time.monotonic() < deadline, rows(page)
+        time.sleep(0.05)
+
+
+def test_every_page_needs_the_secret(client):
+    origin, secret = parts(client)
+    [worker] = (quote(address, safe="") for address in client.nthreads())
+    pages = ["status", "lake", "health", "json/identity.json"]
+    pages += ["info/main/logs.html", f"info/logs/{worker}.html", f"info/worker/{worker}.html"]
+    pages += ["statics/css/base.css", "static/js/bokeh.min.js"]
+    assert {page: get(f"{origin}/{secret}/{page}")[0] for page in pages} == dict.fromkeys(
+        pages, 200
+    )
+    for prefix in ("", "/", f"/{secret[:-1]}", f"/{secret}0", f"/x/{secret}", "/%C3%A9"):
+        for page in ["", "sitemap.json", *pages]:
+            status, text = get(f"{origin}{prefix}/{page}")
+            assert (status, secret in text) == (403, False)
+
+
+def test_websockets_need_the_secret(client):
+    origin, secret = parts(client)
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+
+    def handshake(path):
+        with closing(HTTPConnection(urlsplit(origin).netloc, timeout=60)) as connection:
+            connection.request("GET", path, headers=upgrade | {"Sec-WebSocket-Key": "a2V5"})
+            return connection.getresponse().status
+
+    paths = [f"/{secret}/eventstream", "/eventstream", "/status/ws"]
+    assert list(map(handshake, paths)) == [101, 403, 403]
+
+
+@pytest.mark.parametrize("ending", ["", "/"])
+def test_the_secret_alone_leads_to_a_page_with_our_tab(client, ending):
+    status, page = get("/".join(parts(client)) + ending)
+    assert (status, '<a href="lake">Lake</a>' in page) == (200, True)
+
+
+@pytest.mark.parametrize(
+    ("environment", "template", "root"),
+    [
+        ({"JUPYTERHUB_SERVICE_PREFIX": "/user/a/"}, None, "/user/a/proxy/{port}"),
+        (
+            {"JUPYTERHUB_SERVICE_PREFIX": "/user/a/", "JUPYTERHUB_PUBLIC_URL": "https://a.test/u/"},
+            None,
+            "https://a.test/u/proxy/{port}",
+        ),
+        ({"JUPYTERHUB_SERVICE_PREFIX": "/user/a/"}, "/node/{port}/status", "/node/{port}"),
+    ],
+)
+def test_link_leads_through_the_proxy(client, monkeypatch, environment, template, root):
+    origin, secret = parts(client)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with dask.config.set({"distributed.dashboard.link": template} if template else {}):
+        assert client.dashboard_link == f"{root.format(port=urlsplit(origin).port)}/{secret}/status"
+
+
+def test_page_tells_of_an_ingestion_and_a_sweep(client, tmp_path):
+    source, lake = tmp_path / MARKUP / "release", tmp_path / MARKUP / "lake"
+    for run in ("CV_0", "CV_1"):
+        write_snapshot(run_folder(source, run))
+    write_snapshot(run_folder(source, "CV_1"), number=90, a=1.0)
+    [broken] = write_snapshot(run_folder(source, "CV_2"))
+    os.truncate(broken, 1000)
+    with pytest.raises(cl.IngestError):
+        cl.ingest(source, lake)
+    page = page_with(
+        client,
+        r"ingest-snapshot 3 0 [\d.]+ \d",
+        rf"[\d:]+ plan-run .* CV_2 .*{re.escape(str(broken))}.*",
+        "CV 27 released particles 3 of 54",
+    )
+    cells = re.findall(r'title="(snapshot [^"]*)"', page)
+    assert cells[:2] == ["snapshot 61: 2 of 27 runs", "snapshot 90: 1 of 27 runs"]
+
+    def half_works(box, run):
+        if run in box.label:
+            raise ValueError(f"{MARKUP} \udcff")
+        return box.a
+
+    lazy = cl.open_lake(lake).sel(snapshot=61).apply(half_works, template=0.0, run="CV_1")
+    assert float(lazy.sel(run="CV_0")) == 0.5
+    with pytest.raises(Exception, match="onerror"):
+        lazy.sel(run="CV_1").compute()
+    page = page_with(
+        client,
+        r"half-works 1 1 [\d.]+ \d",
+        rf"[\d:]+ half-works .* CV_1 .* ValueError: {re.escape(MARKUP)} \?",
+    )
+    assert "<img src=x" not in page
+    cl.drop_particles(lake, run="CV_0", force=True)
+    page_with(client, "CV 27 released particles 2 of 54", "dropped 1 of 54")
+
+
+def test_page_shows_no_credential(client, tmp_path):
+    def leaks(box):
+        raise OSError("refused: https://me:hunter2@127.0.0.1/x?Signature=hunter2")
+
+    write_snapshot(run_folder(tmp_path / "release", "CV_4"))
+    write_snapshot(run_folder(tmp_path / "release", "CV_5"))
+    with serve_folder(tmp_path) as server:
+        server.meddle = lambda handler, seen: "CV_5/s" in seen.path and not handler.answer(401)
+        url = server.url.replace("//", "//me:hunter2@")
+        with pytest.raises(cl.IngestError):
+            cl.ingest(f"{url}release/", tmp_path / "lake")
+        with pytest.raises(OSError, match="refused"):
+            cl.open_lake(f"{url}lake").apply(leaks, template=0.0).compute()
+        page = page_with(client, ".* CV_5 .* answers 401.*", r".* refused: https://127\.0\.0\.1/x")
+    assert f"{server.url}lake" in page and "hunter2" not in page
+
+
+def test_page_says_why_a_lake_cannot_be_read(client, tmp_path):
+    dashboard_events.announce_lake(str(tmp_path / "gone"), "SIMBA", "L25n256")
+    assert re.search(r"SIMBA L25n256</h2>\s*<p>[^<]*gone", page_with(client))
+
+
+def own_cluster(**options):
+    pages = dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
+    options |= {"host": "127.0.0.1", "protocol": "tcp"}
+    return LocalCluster(n_workers=1, processes=False, **pages, **options)
+
+
+def test_preload_does_the_same_for_any_cluster(client):
+    preload = {"preload": ["camels_lake.dashboard"]}
+    with (
+        own_cluster(scheduler_kwargs=preload, **preload) as cluster,
+        Client(cluster, set_as_default=False) as other,
+    ):
+        origin, secret = parts(other)
+        assert secret != parts(client)[1]
+        assert get(f"{origin}/status")[0] == 403
+        assert "Nothing has been ingested" in page_with(other)
+        [worker] = cluster.workers.values()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", worker.http_server.port))
+
+
+def test_cluster_without_the_preload_is_told_of_it():
+    with (
+        own_cluster() as cluster,
+        Client(cluster, set_as_default=False) as other,
+        pytest.raises(cl.UsageError, match=r"--preload camels_lake\.dashboard"),
+    ):
+        cl.dashboard_link(other)
+
+
+def test_throughput_is_by_minute_and_forgets():
+    tally = activity.TaskTally()
+    for second in range(0, 7200, 10):
+        tally.add(2.0, second)
+    assert (tally.done, tally.seconds, len(tally.by_second)) == (720, 1440, 181)
+    assert tally.by_minute(7190 + 90) == [*[6] * 28, 3, 0]

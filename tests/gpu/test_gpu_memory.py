@@ -1,0 +1,103 @@
+"""The card's memory: counted beforehand, and given back afterwards."""
+
+import re
+
+import cupy
+import numpy as np
+import pytest
+
+import camels_lake as cl
+from camels_lake.kernels.gpu import fft, scheduling, spectrum
+from camels_lake.kernels.spectra.spectrum import SpectrumEstimator
+from camels_lake.store.arrays.columns import ColumnReader
+
+
+@pytest.mark.parametrize(("query", "word"), [("power_spectrum", "mesh"), ("maps", "pixels")])
+def test_a_job_too_large_for_the_card_is_refused_unread(
+    lake, pretend_card, monkeypatch, query, word
+):
+    def run(size):
+        what = {"species": "gas", "weight": "HIMass"} if word == "mesh" else {"fields": "Mtot"}
+        return getattr(lake, query)(device="gpu", **what, **{word: size}).compute()
+
+    def read(*_):
+        raise InterruptedError
+
+    pretend_card.capacity = 1_900_000_000
+    monkeypatch.setattr(ColumnReader, "read", read)
+    with pytest.raises(cl.ResourceError, match=rf"{word}=4000 needs .* on the GPU") as refusal:
+        run(4000)
+    fits = int(re.search(rf"Up to {word}=(\d+) would fit", str(refusal.value))[1])
+    with pytest.raises(cl.ResourceError):
+        run(fits + 1)
+    with pytest.raises(InterruptedError):
+        run(fits)
+
+
+@pytest.mark.parametrize("interlaced", [False, True])
+def test_a_spectrum_stays_within_its_budget_and_leaves_nothing(lake, pretend_card, interlaced):
+    lake.power_spectrum(mesh=192, interlaced=interlaced, device="gpu").compute()
+    blocks = scheduling.IN_FLIGHT * spectrum._BLOCK_BYTES
+    budget = spectrum.bytes_needed(SpectrumEstimator(192, interlaced=interlaced), 1, 128) - blocks
+    assert 4 * 192**3 < pretend_card.peak < budget
+    assert pretend_card.used == 0
+    assert pretend_card.pool_releases == 1
+
+
+@pytest.mark.parametrize("allocator", ["the pool", "CUDA"])
+def test_running_out_of_memory_is_a_clear_error_and_frees_the_card(
+    lake, pretend_card, monkeypatch, allocator
+):
+    lake.power_spectrum(device="gpu").compute()
+
+    def fail(*_):
+        if allocator == "CUDA":
+            raise cupy.cuda.runtime.CUDARuntimeError(2)
+        raise cupy.cuda.memory.OutOfMemoryError(10**12, 0)
+
+    monkeypatch.setattr(spectrum.cupy, "zeros", fail)
+    with pytest.raises(cl.ResourceError, match="GPU ran out of memory"):
+        lake.power_spectrum(device="gpu").compute()
+    assert pretend_card.pool_releases == 2
+
+
+def test_the_pool_makes_room_for_the_work_area_of_a_plan(lake, pretend_card, monkeypatch):
+    expected = lake.power_spectrum(device="gpu").compute()
+    fft.forget_plans()
+    releases, plan = pretend_card.pool_releases, fft.get_fft_plan
+
+    def on_a_gpu_filled_by_the_pool(*arguments, **options):
+        if pretend_card.pool_releases == releases:
+            raise cupy.cuda.runtime.CUDARuntimeError(2)
+        return plan(*arguments, **options)
+
+    monkeypatch.setattr(fft, "get_fft_plan", on_a_gpu_filled_by_the_pool)
+    np.testing.assert_allclose(lake.power_spectrum(device="gpu"), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("error", [cl.DamagedLakeError, KeyboardInterrupt])
+@pytest.mark.parametrize("query", ["power_spectrum", "maps", "grids"])
+def test_a_kept_traceback_holds_nothing_on_the_gpu(lake, pretend_card, monkeypatch, query, error):
+    read, held = ColumnReader.read, []
+
+    def fail_at_the_masses(reader, *arguments):
+        if reader.column.path.endswith("Masses") and pretend_card.used:
+            held.append(pretend_card.used)
+            raise error("stop")
+        return read(reader, *arguments)
+
+    monkeypatch.setattr(ColumnReader, "read", fail_at_the_masses)
+    with pytest.raises(error) as kept:
+        getattr(cl.stats, query)(lake.box(), "gas" if query == "power_spectrum" else "Mgas")
+    assert kept.tb and held
+    assert pretend_card.used == 0
+
+
+@pytest.mark.gpu
+def test_memory_is_flat_over_fifty_boxes_of_mixed_sizes(lake, real_card):
+    free = []
+    for number in range(50):
+        lake.power_spectrum(mesh=(256, 130, 384, 97, 512)[number % 5], device="gpu").compute()
+        free.append(cupy.cuda.runtime.memGetInfo()[0])
+    assert all(free[5 + number % 5] - free[number] < 32 << 20 for number in range(10, 50))
+    assert cupy.get_default_memory_pool().total_bytes() == 0

@@ -1,0 +1,90 @@
+"""Small boxes whose halos are known, and membership worked out with plain h5py."""
+
+import h5py
+import numpy as np
+
+import camels_lake as cl
+from tests.helpers.handmade_halos import product_folder, write_catalog
+from tests.helpers.handmade_snapshots import BOX, random_particles, run_folder, write_snapshot
+
+# 25 gas cells: groups of 10, 6 and 5, with subhalos of (5, 3), (4) and (5).
+GROUP = np.repeat([0, 1, 2, -1], [10, 6, 5, 4])
+SUBHALO = np.repeat([0, 1, -1, 2, -1, 3, -1], [5, 3, 2, 4, 2, 5, 4])
+CENTERS = np.array([[5.0, BOX - 5, 9000], [12_000, 300, 4000], [20_000, 20_000, BOX]], "f4")
+
+
+def _of_gas(lengths):
+    return np.outer(lengths, [1, 0, 0, 0, 0, 0]).astype("i4")
+
+
+def small_box(*, shuffled=False):
+    """The snapshot's data and the catalog's. Cell number n of GROUP has the ID 2**56 + n."""
+    data, rng = random_particles(gas=25), np.random.default_rng(1)
+    gas = data["PartType0"]
+    gas["ParticleIDs"] = np.arange(25, dtype="u8") + np.uint64(2**56)
+    gas["Coordinates"][:21] = (CENTERS[GROUP[:21]] + rng.normal(0, 60, (21, 3))) % BOX
+    catalog = {
+        "Group": {
+            "GroupLen": np.array([10, 6, 5], "i4"),
+            "GroupLenType": _of_gas([10, 6, 5]),
+            "GroupPos": CENTERS.copy(),
+            "Group_R_Crit200": np.array([100, 0, 80], "f4"),
+            "GroupNsubs": np.array([2, 1, 1], "i4"),
+            "GroupFirstSub": np.array([0, 2, 3], "i4"),
+        },
+        "Subhalo": {
+            "SubhaloLen": np.array([5, 3, 4, 5], "i4"),
+            "SubhaloLenType": _of_gas([5, 3, 4, 5]),
+            "SubhaloGrNr": np.array([0, 0, 1, 2], "i4"),
+            "SubhaloPos": CENTERS[[0, 0, 1, 2]] + np.float32(1),
+        },
+    }
+    if shuffled:
+        catalog["IDs"] = {"ID": gas["ParticleIDs"][:21].copy()}
+        order = rng.permutation(25)
+        data["PartType0"] = {name: values[order] for name, values in gas.items()}
+    return data, catalog
+
+
+def write_box(root, data=None, catalog=None, *, run="CV_0", suite="IllustrisTNG", pieces=1):
+    if data:
+        write_snapshot(run_folder(root, run, suite=suite), data)
+    if catalog:
+        write_catalog(product_folder(root, "FOF_Subfind", run, suite=suite), catalog, pieces=pieces)
+
+
+def ingest_and_open(source, lake, **options):
+    cl.ingest(source, lake, progress=False, **options)
+    return cl.open_lake(lake)
+
+
+def read_pieces(folder, pattern):
+    """Every dataset of some files, joined, by its path."""
+    parts = {}
+    for path in sorted(folder.rglob(pattern)):
+        with h5py.File(path) as file:
+            for group, held in file.items():
+                for name, values in held.items():
+                    parts.setdefault(f"{group}/{name}", []).append(values[:])
+    return {name: np.concatenate(values) for name, values in parts.items()}
+
+
+def reference_members(snapshot, catalog, kind):
+    """The source rows of one particle type in each group, and in each subhalo."""
+    joined = len(catalog.get("IDs/ID", ())) > 0
+    groups, subhalos = (
+        catalog[f"{t}/{t}Len"] if joined else catalog[f"{t}/{t}LenType"][:, kind]
+        for t in ("Group", "Subhalo")
+    )
+
+    def rows(start, length):
+        if not joined:
+            return np.arange(start, start + length)
+        listed = catalog["IDs/ID"][start : start + length]
+        return np.flatnonzero(np.isin(snapshot[f"PartType{kind}/ParticleIDs"], listed))
+
+    found = {"halo": [rows(groups[:g].sum(), n) for g, n in enumerate(groups)], "subhalo": []}
+    for number, host in enumerate(catalog["Subhalo/SubhaloGrNr"]):
+        before = subhalos[catalog["Group/GroupFirstSub"][host] : number].sum()
+        found["subhalo"].append(rows(groups[:host].sum() + before, subhalos[number]))
+    return found

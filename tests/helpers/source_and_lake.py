@@ -1,0 +1,78 @@
+"""A source and its lake, for tests of dropping, gc and faults."""
+
+import os
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+import camels_lake as cl
+from tests.helpers.handmade_snapshots import random_particles, run_folder, write_snapshot
+
+NOISE = np.random.default_rng(0).integers(0, 2**63, (250, 200))  # 400 kB, compressed or not
+
+
+def gas_mass(box):
+    return float(box.particles("gas", "Masses", units="code").Masses.sum())
+
+
+def image(box, shift=0):
+    return NOISE - shift - int(1e6 * gas_mass(box))
+
+
+@contextmanager
+def once_before(owner, name, action):
+    """Run `action` just before the first call of a function."""
+    original, pending = getattr(owner, name), [action]
+
+    def call(*args, **options):
+        if pending:
+            pending.pop()()
+        return original(*args, **options)
+
+    with mock.patch.object(owner, name, call):
+        yield
+    assert not pending
+
+
+class SourceAndLake:
+    def __init__(self, root, lake=None):
+        self.source, self.lake = root / "source", lake or root / "lake"
+
+    def write(self, run="CV_0", seed=0, suite="IllustrisTNG"):
+        """Returns the mass of the gas."""
+        data = random_particles(gas=0 if suite.endswith("_DM") else 40, dm=50, seed=seed)
+        write_snapshot(run_folder(self.source, run, suite=suite), data)
+        return float(data["PartType0"]["Masses"].sum()) if "PartType0" in data else 0
+
+    def link(self, run, to="CV_0"):
+        run_folder(self.source, run).symlink_to(run_folder(self.source, to))
+
+    def ingest(self, **options):
+        """Returns the actions taken, in the order of the units' names."""
+        report = cl.ingest(self.source, self.lake, progress=False, **options)
+        return [outcome.action for outcome in sorted(report.outcomes, key=lambda o: o.unit)]
+
+    def verify(self, **options):
+        return cl.verify(self.lake, self.source, progress=False, **options)
+
+    def open(self, run="CV_0", **options):
+        return cl.open_lake(self.lake, **options).sel(run=run, z=1)
+
+    def mass(self, run="CV_0"):
+        return gas_mass(self.open(run).box())
+
+    def files(self, pattern="**/*"):
+        return {path for path in self.lake.glob(pattern) if path.is_file()}
+
+    def data_folders(self):
+        return sorted(self.lake.glob("data/*/*/*/*"))
+
+    def shards(self):
+        return self.files("data/**/c.*")
+
+    def age(self, days):
+        """Make every file of the lake that old."""
+        for path in self.files():
+            os.utime(path, (time.time() - days * 86400,) * 2)

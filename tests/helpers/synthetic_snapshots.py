@@ -1,0 +1,43 @@
+"""TODO."""
+
+import h5py
+import hdf5plugin  # noqa: F401
+import numpy as np
+
+BOX = 50_000.0
+CRITICAL_DENSITY = 2.7754e-8
+
+
+class PlainSnapshot:
+    def __init__(self, root, run="CV_0", number=90, suite="IllustrisTNG"):
+        folder = root / "Sims" / suite / "L50n512" / run.split("_")[0] / run
+        self.paths = sorted(folder.rglob(f"snapshot_{number:03}.*"))
+        self.headers, parts = [], {}
+        for path in self.paths:
+            with h5py.File(path) as file:
+                self.headers.append(dict(file["Header"].attrs))
+                for kind in range(6):
+                    for name, dataset in file.get(f"PartType{kind}", {}).items():
+                        parts.setdefault((kind, name), []).append(dataset[:])
+        self.header = self.headers[0]
+        self.columns = {key: np.concatenate(values) for key, values in parts.items()}
+
+    def __getitem__(self, key):
+        return self.columns[key]
+
+    def matter(self):
+        kinds = [kind for kind in (0, 1, 4, 5) if self.header["NumPart_Total"][kind]]
+        dark = np.full(self.header["NumPart_Total"][1], self.header["MassTable"][1])
+        masses = [dark if kind == 1 else self[kind, "Masses"] for kind in kinds]
+        return np.concatenate([self[kind, "Coordinates"] for kind in kinds]), np.concatenate(masses)
+
+    def modes(self, mesh=48):
+        positions, masses = self.matter()
+        density = np.histogramdd(positions, mesh, [(0, BOX)] * 3, weights=masses)[0]
+        n = np.fft.fftfreq(mesh, 1 / mesh)
+        k = np.sqrt(sum(axis**2 for axis in np.ix_(n, n, n))) * 2 * np.pi / 50
+        return k, np.fft.fftn(density / density.sum())
+
+    def power(self, low, high):
+        k, modes = self.modes()
+        return np.mean(np.abs(modes[(k > low) & (k < high)]) ** 2) * 50**3
