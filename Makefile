@@ -6,11 +6,14 @@ RUN := $(UV) run --locked --compile-bytecode --python .tools/bin/python
 SUITE := -q -n 2 --dist loadfile
 STORED := tests/results/test_result_dependencies.py tests/formats/test_format_1_results.py
 
-.PHONY: demo docs gallery gpu-report lint benchmark
-.PHONY: test test-deploy test-docs test-gpu test-learn test-newest test-release test-stored
+.PHONY: demo notebook docs gallery gpu-report lint benchmark
+.PHONY: test test-deploy test-docs test-gpu test-learn test-newest test-release test-slow
 
 demo: $(UV)
 	$(RUN) --no-dev camels-lake demo demo
+
+notebook: $(UV)
+	$(RUN) --no-dev --with jupyterlab jupyter lab queries/tutorial.ipynb
 
 docs: $(UV)
 	$(RUN) --group docs sphinx-build -q -W --keep-going -E -j 2 docs build/docs
@@ -19,28 +22,27 @@ docs: $(UV)
 gallery: $(UV)
 	$(RUN) --no-dev camels-lake demo demo/finer --particles 64
 	for name in $(basename $(notdir $(wildcard queries/*.py))); do \
-		$(RUN) --no-dev python queries/$$name.py demo/finer/lake --dpi 70 --overwrite \
+		$(RUN) --no-dev python queries/$$name.py demo/finer/lake --dpi 110 --overwrite \
 			-o docs/images/gallery/$$name.$$(test $$name = maps && echo jpg || echo png) || exit; \
 	done
 
 test: $(UV)
-	$(RUN) pytest $(SUITE) $(filter-out $(STORED),$(wildcard tests/test_*.py))
+	$(RUN) pytest $(SUITE) -m "not slow"
 
-# Asks every built-in statistic again after each kind of change, and of a lake of format 1.
-test-stored: $(UV)
-	$(RUN) pytest $(SUITE) $(STORED)
+test-slow: $(UV)
+	$(RUN) pytest $(SUITE) -m slow
 
 # Both of those on another Python, with the newest of every dependency in place of uv.lock's.
 test-newest: $(UV)
 	$(UV) venv --quiet --clear --python $(NEWEST_PYTHON) .newest
 	$(UV) pip install --quiet --compile-bytecode --python .newest/bin/python --group dev --editable .
-	.newest/bin/pytest $(SUITE) tests/test_*.py
+	.newest/bin/pytest $(SUITE)
 
 # Builds the package, installs it afresh in three ways, and runs docs/tasks.md on each.
 test-release: $(UV)
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(RUN) pytest -q -n 2 --dist loadgroup tests/release
 
-# Runs every example of the manual.
+# Runs every example of the manual, and validates the reference.
 test-docs: $(UV)
 	$(RUN) --group docs pytest -q -n 2 --dist loadgroup tests/docs
 
@@ -48,14 +50,15 @@ test-docs: $(UV)
 test-deploy: $(UV)
 	$(RUN) --group deploy-check python tests/deploy/isolated.py pytest -q -rsfE tests/deploy
 
-# Compiles the GPU kernels and runs their source on the processor. Needs Linux and g++, but no GPU.
+# Compiles the GPU kernels and runs their source on the CPU. Needs Linux and g++, but no GPU.
 test-gpu: $(UV)
 	$(RUN) --group gpu-check pytest -q tests/gpu
 
 # Trains every baseline, in an environment of its own. Ends with one line of scores.
 test-learn: $(UV) .learn/has-torch
 	UV_PROJECT_ENVIRONMENT=.learn $(UV) sync --quiet --locked --inexact --extra learn --python .tools/bin/python
-	.learn/bin/pytest -q tests/learn
+	.learn/bin/pytest -q tests/docs/test_reference.py -m torch
+	.learn/bin/pytest -q tests/learn/baselines
 
 # On a machine with a GPU: the table for docs/gpu.md, then the tests that need one.
 gpu-report: $(UV)

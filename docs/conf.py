@@ -14,6 +14,8 @@ extensions = [
     "sphinx.ext.autodoc",
     "sphinx.ext.napoleon",
     "sphinx_click",
+    "cross_references",
+    "linked_images",
     "reference_pages",
     "root_pages",
 ]

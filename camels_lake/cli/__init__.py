@@ -13,15 +13,15 @@ from camels_lake.errors import LakeError
 
 
 class _CommandGroup(click.Group):
-    """A group of commands that prints the package's errors as one message, with no traceback."""
+    """Commands whose errors are printed as one message, with no traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Run the chosen command, and turn a `LakeError` or `MemoryError` into Click's own error."""
+        """Run the chosen command, and turn a `LakeError` or `MemoryError` into Click's error."""
         try:
             return super().invoke(ctx)
         except LakeError as error:
             raise click.ClickException(str(error)) from error
-        # The memory budget cannot see other programs, nor every limit of the system.
+        # the budget cannot see other programs, nor every limit
         except MemoryError as error:
             raise click.ClickException(f"Out of memory. {error}".strip()) from error
 

@@ -95,7 +95,7 @@ parameter_option: Callable[[Any], Any] = click.option(
 
 
 def pop_selections(options: dict[str, Any]) -> list[dict[str, Any]]:
-    """Remove the selection from `options`, and return it as the keywords of successive `sel` calls."""
+    """Remove the selection from `options`, and return it as keywords for calls of `sel`."""
     runs = {"set": options.pop("set"), "run": options.pop("run")}
     return [
         runs,

@@ -248,11 +248,12 @@ def test_the_manual_s_statistic_is_one_file_that_draws_its_figure(run, demo):
     assert_allclose(np.nan_to_num(line.get_ydata()), expected, rtol=1e-6)
 
 
-def test_the_notebook_runs_and_stores_no_output(demo_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("folder", [".", "queries"])
+def test_the_notebook_runs_and_stores_no_output(demo_folder, tmp_path, monkeypatch, folder):
     cells = json.loads((ROOT / "queries/tutorial.ipynb").read_text())["cells"]
     (tmp_path / "demo").symlink_to(demo_folder)
     (tmp_path / "queries").mkdir()
-    monkeypatch.chdir(tmp_path / "queries")
+    monkeypatch.chdir(tmp_path / folder)
     plt.switch_backend("agg")
     names = {"__name__": "__main__"}
     for cell in (cell for cell in cells if cell["cell_type"] == "code"):

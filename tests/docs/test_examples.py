@@ -18,7 +18,7 @@ from tests.helpers.manual_examples import (
 from tests.helpers.web_server import serve_folder
 
 RELEASE_URL = "https://users.flatironinstitute.org/~camels/"
-FIRST = ["README.md", "docs/tutorial.md"]  # these make the demo themselves
+FIRST = ["docs/tutorial.md", "README.md"]  # the first of these makes the demo
 TASKS = "docs/tasks.md"
 # Blocks that are no examples: layouts, output, settings, and the site's directives.
 OTHER_LANGUAGES = {"text", "toml", "{toctree}", "{eval-rst}"}

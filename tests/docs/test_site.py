@@ -1,5 +1,6 @@
 """The site builds strictly and holds the whole public surface, and links work in the repository."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 from sphinx.util.inventory import InventoryFile
 
+import camels_lake as cl
 from camels_lake.cli import main
 from tests.helpers.manual_examples import PAGES, ROOT
 from tests.helpers.public_names import public_names
@@ -62,7 +64,33 @@ def test_commands_in_running_text_and_their_options_exist(page):
         assert set(re.findall(r"--[\w-]+", words)) <= {"--help"}.union(*options)
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
+def test_the_contents_list_every_page():
+    contents = ROOT / "docs" / "contents.md"
     pages = (path for path in ROOT.glob("docs/*.md") if path.read_text().startswith("# "))
-    assert [path.name for path in pages if f"(docs/{path.name})" not in readme] == []
+    unlisted = [path for path in pages if f"({path.name})" not in contents.read_text()]
+    assert unlisted == [contents]
+
+
+def test_a_public_name_in_a_docstring_is_a_link(site):
+    page = (site / "reference/package.html").read_text()
+    assert re.search(r'href="stats.html#camels_lake.stats.maps"[^>]*><code', page)
+    assert re.search(r'href="#camels_lake.Lake.apply"[^>]*><code', page)
+
+
+def test_every_cross_reference_has_a_target():
+    texts = [inspect.getdoc(thing) for thing in public_names().values()]
+    texts += [(ROOT / page).read_text() for page in PAGES if page != "CHANGELOG.md"]
+    mentioned = {name for text in texts for name in re.findall(r"`cl\.([\w.]+)`", text)}
+    modules = {name for name in cl.__all__ if inspect.ismodule(getattr(cl, name))}
+    known = {name.removeprefix("camels_lake.") for name in public_names()} | {"box.Box"}
+    constants = {f"box.{name}" for name in cl.box.__all__}
+    assert sorted(mentioned - known - modules - constants) == []
+
+
+def test_the_pictures_of_the_gallery_link_to_their_full_size(site):
+    pictures = re.findall(
+        r'(?:<a [^>]*href="([^"]*)"[^>]*>)?<img [^>]*src="(_images/[^"]*)"',
+        (site / "gallery.html").read_text(),
+    )
+    assert len(pictures) == len(list(ROOT.glob("queries/*.py")))
+    assert all(link == picture for link, picture in pictures)

@@ -22,7 +22,10 @@ from tests.helpers.paths import ROOT
 PAGES = sorted(
     str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 )
-RUN_BY = {"torch": "tests/learn/test_manual.py", "site": "tests/deploy/test_deploy_page.py"}
+RUN_BY = {
+    "torch": "tests/learn/baselines/test_manual.py",
+    "site": "tests/deploy/test_deploy_page.py",
+}
 # Commands that are left out of a shell block, by how they begin.
 LEFT_OUT = {
     "make ": "a target of the Makefile, which CI or a benchmark runs",
