@@ -16,8 +16,8 @@ from camels_lake.store.marker import FORMAT
 from tests.helpers.paths import ROOT
 
 DISTRIBUTIONS = {"cupy": "cupy-cuda13x", "cupyx": "cupy-cuda13x", "sklearn": "scikit-learn"}
-# Pinned exactly by Dask and Numba; and imported only by a notebook that is already running.
-UNDECLARED = {"distributed", "llvmlite", "IPython"}
+# Dask pins the first exactly. The second is imported only by a notebook that is already running.
+UNDECLARED = {"distributed", "IPython"}
 # Dask imports these for its dashboard and for TLS, and xarray to write netCDF and Zarr.
 # Our kernels link to the C library inside blosc2.
 UNIMPORTED = {"blosc2", "bokeh", "cryptography", "h5netcdf", "zarr"}
