@@ -1,7 +1,8 @@
-"""The folders under `data/` and `results/`: which are needed, and how the others are removed.
+"""Data folders: find those under `data/` and `results/`, and remove the files that are not needed.
 
-A manifest names columns of its own attempt and of those that it extends. Linked runs share an
-attempt's name, so what is needed is told by that name, whichever run's folder holds the columns.
+Each attempt to store a product writes to a new data folder, whose name ends in a random ID. A
+manifest can name columns in its own folder and in the earlier folders that it extends. Linked runs
+share a folder ID, so needed columns are recognised by that ID, whichever run's folder they are in.
 """
 
 import errno
@@ -17,34 +18,54 @@ from camels_lake.store.manifest import read_snapshot_manifest
 from camels_lake.store.storage import FileEntry, Storage
 from camels_lake.store.stored_products import StoredProduct, data_folder_path, folder_id_of
 
-_ATTEMPT = r"(_\d{3,})?-[0-9a-f]{12}"
-_OWN_FILE = re.compile(
-    rf"(?P<prefix>(data(/[^/]+){{3}}/({'|'.join(STORED_PRODUCTS)})|results(/[^/]+){{3}}/{KEPT_RESULTS}){_ATTEMPT})/"
+_FOLDER_SUFFIX = r"(_\d{3,})?-[0-9a-f]{12}"
+_PRODUCT_FOLDER = rf"data(/[^/]+){{3}}/({'|'.join(STORED_PRODUCTS)})"
+_RESULTS_FOLDER = rf"results(/[^/]+){{3}}/{KEPT_RESULTS}"
+# Any file that a lake writes in a data folder: a manifest, Zarr metadata, a shard or a kept result.
+_LAKE_FILE = re.compile(
+    rf"(?P<prefix>({_PRODUCT_FOLDER}|{_RESULTS_FOLDER}){_FOLDER_SUFFIX})/"
     r"((?P<manifest>manifest\.(json|msgpack))|([^/]+/){0,2}zarr\.json|([^/]+/){2}c(\.\d+)+"
     r"|\d+\.msgpack)"
 )
-# The first entry is small enough for one block of a full disk.
+# Folders condemned by one log entry. The first entry fits in one block of a nearly full disk.
 _FIRST_BATCH, _BATCH = 16, 1000
 
 
 @dataclass
 class Freed:
-    """What `gc` or `drop_particles` removed or, in a dry run, would remove.
+    """A report of what `cl.gc` or `cl.drop_particles` removed or, in a dry run, would remove.
+
+    Printing the report gives a summary in words. Reading its attributes reads no data.
 
     Attributes
     ----------
     dry_run
-        Whether everything was left in place.
+        Whether this was a dry run, which leaves every file in place.
     units
-        The names of the units that were dropped.
-    kept
-        For each of those, the results that rest on it and are kept, in words.
-    refused
-        In a dry run, the units that would keep no result, so that the drop would be refused.
-    files, bytes
-        How many files went, and their total size.
+        The names of the stored products that were dropped, such as
+        ``"IllustrisTNG L50n512 CV_0 snapshot 90"``.
+    files
+        The number of files that were removed.
+    bytes
+        The total size of those files, in bytes.
     notes
-        What was left alone, and why.
+        One sentence for each thing that was left alone, saying why.
+    kept
+        For each name in `units`, descriptions of the kept results that depend on that product.
+    refused
+        In a dry run, the stored products that would be left without any kept result, so that the
+        real drop would be refused.
+
+    See Also
+    --------
+    camels_lake.gc : Remove the files that a lake no longer needs.
+    camels_lake.drop_particles : Remove particles, and keep the results computed from them.
+
+    Examples
+    --------
+    >>> freed = cl.gc("demo/lake", dry_run=True)
+    >>> freed.dry_run, freed.units
+    (True, [])
     """
 
     dry_run: bool = False
@@ -58,17 +79,40 @@ class Freed:
     def __repr__(self) -> str:
         drop, free = ("Would drop", "Would free") if self.dry_run else ("Dropped", "Freed")
         lines = [f"{drop} {listing(self.units, 4)}."] if self.units else []
-        alike: dict[tuple[str, ...], list[str]] = {}
-        for unit, results in self.kept.items():
-            alike.setdefault(tuple(results), []).append(unit)
-        for kept, units in alike.items():
-            lines.append(f"Results kept of {listing(units, 4)}:{'' if kept else ' none.'}")
+        labels_by_results: dict[tuple[str, ...], list[str]] = {}
+        for label, results in self.kept.items():
+            labels_by_results.setdefault(tuple(results), []).append(label)
+        for kept, labels in labels_by_results.items():
+            lines.append(f"Results kept of {listing(labels, 4)}:{'' if kept else ' none.'}")
             lines += [f"  {result}" for result in kept]
         lines.append(f"{free} {byte_size(self.bytes)} in {self.files:,} files.")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
     def remove(self, storage: Storage, files: list[FileEntry], folder: str = "") -> None:
-        """Remove these files, and the folders that this leaves empty from `folder` down."""
+        """Remove files from a lake, unless this is a dry run, and add them to the report's totals.
+
+        This is the step that `cl.gc` and `cl.drop_particles` build the report with. It does not
+        check whether the lake still needs the files, so call those functions instead.
+
+        Parameters
+        ----------
+        storage
+            The folder or bucket that contains the lake.
+        files
+            The files to remove, each with its path in the lake and its size in bytes.
+        folder
+            A folder of the lake, at and below which empty folders are removed too. By default
+            no folder is removed.
+
+        Examples
+        --------
+        >>> from camels_lake.store.storage import open_storage
+        >>> storage = open_storage("demo/lake")
+        >>> freed = cl.gc("demo/lake", dry_run=True)
+        >>> freed.remove(storage, list(storage.entries("log")))  # a dry run only counts the files
+        >>> freed.files > 0
+        True
+        """
         if files and not self.dry_run:
             storage.remove([file.key for file in files], folder)
         self.files += len(files)
@@ -77,108 +121,125 @@ class Freed:
 
 @dataclass
 class DataFolder:
+    """The files found in one data folder, whose path in the lake is `prefix`."""
+
     prefix: str
-    manifest_files: list[FileEntry] = field(default_factory=list)  # none before it is complete
+    # The manifest is written last, so an incomplete folder has none.
+    manifest_files: list[FileEntry] = field(default_factory=list)
     bulk_files: list[FileEntry] = field(default_factory=list)
 
 
 def list_data_folders(
     storage: Storage, folder: str, needed: Container[str] = ()
 ) -> tuple[list[DataFolder], list[str]]:
-    """The attempts below a folder, and the files there that are not the lake's own.
+    """Return the data folders below `folder`, and the paths of files there that no lake writes.
 
-    Of those whose names are `needed`, one bulk file is enough: a lake has millions.
+    For a data folder whose ID is in `needed`, only one bulk file is listed. That is enough to show
+    that it has some, and a lake has millions.
     """
-    attempts: dict[str, DataFolder] = {}
+    data_folders: dict[str, DataFolder] = {}
     foreign = []
     for file in storage.entries(folder):
-        if match := _OWN_FILE.fullmatch(file.key):
-            attempt = attempts.setdefault(match["prefix"], DataFolder(match["prefix"]))
+        if match := _LAKE_FILE.fullmatch(file.key):
+            data_folder = data_folders.setdefault(match["prefix"], DataFolder(match["prefix"]))
             if match["manifest"]:
-                attempt.manifest_files.append(file)
-            elif not (attempt.bulk_files and folder_id_of(attempt.prefix) in needed):
-                attempt.bulk_files.append(file)
+                data_folder.manifest_files.append(file)
+            elif not (data_folder.bulk_files and folder_id_of(data_folder.prefix) in needed):
+                data_folder.bulk_files.append(file)
         else:
             foreign.append(file.key)
-    return list(attempts.values()), foreign
+    return list(data_folders.values()), foreign
 
 
 @dataclass
 class NeededFiles:
-    """What must stay, for the units that were added."""
+    """The files that garbage collection must leave, for the stored products added so far."""
 
     log: CommitLog
-    columns: set[str] = field(default_factory=set)  # names of attempts
-    manifests: set[str] = field(default_factory=set)  # prefixes
+    columns: set[str] = field(default_factory=set)  # IDs of data folders whose arrays are needed
+    manifests: set[str] = field(default_factory=set)  # paths of those with a needed manifest
 
-    def add(self, units: Iterable[tuple[RunKey, str, StoredProduct]]) -> None:
+    def add(self, products: Iterable[tuple[RunKey, str, StoredProduct]]) -> None:
+        """Mark as needed the files of stored products, each given as (run, product, stored).
+
+        Reads the manifests of snapshots, which may name columns in earlier data folders.
+        """
         snapshots = []
-        for run, product, unit in units:
-            prefix = data_folder_path(self.log.runs[run], unit.snapshot, unit.attempt, product)
+        for run, product, stored in products:
+            prefix = data_folder_path(self.log.runs[run], stored.snapshot, stored.attempt, product)
             self.manifests.add(prefix)
-            if not unit.dropped:
-                self.columns.add(unit.attempt)
-                snapshots += [(run, unit.snapshot, unit.version, prefix)] * (product == SNAPSHOT)
-        found = self.log.storage.map_requests(
-            self._attempts_named, [item[-1] for item in snapshots]
-        )
-        for (run, number, version, _), named in zip(snapshots, found, strict=True):
-            if isinstance(named, set):
-                self.columns |= named
+            if not stored.dropped:
+                self.columns.add(stored.attempt)
+                if product == SNAPSHOT:
+                    snapshots.append((run, stored.snapshot, stored.version, prefix))
+        prefixes = [prefix for *_, prefix in snapshots]
+        outcomes = self.log.storage.map_requests(self._folder_ids_in_manifest, prefixes)
+        for (run, number, version, _), outcome in zip(snapshots, outcomes, strict=True):
+            if isinstance(outcome, set):
+                self.columns |= outcome
                 continue
             self.log.catch_up()
             current = self.log.stored_product(run, SNAPSHOT, number)
             assert current is not None
             if current.version == version:
                 raise DamagedLakeError(
-                    f"{named} It says which files are in use, so no data was removed. "
+                    f"{outcome} It says which files are in use, so no data was removed. "
                     "`camels-lake verify LAKE --source SOURCE --repair` converts it again."
-                ) from named
-            self.add([(run, SNAPSHOT, current)])  # it may extend the one that is gone
+                ) from outcome
+            # The snapshot was replaced meanwhile, and the new version may extend the old one.
+            self.add([(run, SNAPSHOT, current)])
 
-    def _attempts_named(self, prefix: str) -> set[str] | DamagedLakeError:
+    def _folder_ids_in_manifest(self, prefix: str) -> set[str] | DamagedLakeError:
+        """Return the IDs of the folders that a snapshot's columns are in, or the read's error."""
         try:
-            return {
-                folder_id_of(c.path)
-                for c in read_snapshot_manifest(self.log.storage, prefix).arrays
-            }
+            manifest = read_snapshot_manifest(self.log.storage, prefix)
         except DamagedLakeError as error:
             return error
+        return {folder_id_of(column.path) for column in manifest.arrays}
 
-    def unneeded_files(self, attempt: DataFolder) -> list[FileEntry]:
-        """The files of an attempt that nothing needs."""
-        own = attempt.prefix in self.manifests
-        if folder_id_of(attempt.prefix) in self.columns:
-            return [] if own or attempt.bulk_files else attempt.manifest_files
-        return attempt.bulk_files if own else attempt.bulk_files + attempt.manifest_files
+    def unneeded_files(self, data_folder: DataFolder) -> list[FileEntry]:
+        """Return the files of a data folder that no added product needs."""
+        needs_manifest = data_folder.prefix in self.manifests
+        if folder_id_of(data_folder.prefix) in self.columns:
+            return [] if needs_manifest or data_folder.bulk_files else data_folder.manifest_files
+        if needs_manifest:
+            return data_folder.bulk_files
+        return data_folder.bulk_files + data_folder.manifest_files
 
 
 def condemn_and_remove(
-    log: CommitLog, since: int, spare: Iterable[tuple[str, list[FileEntry]]], freed: Freed
+    log: CommitLog, since: int, unneeded: Iterable[tuple[str, list[FileEntry]]], freed: Freed
 ) -> None:
-    """Condemn prefixes and remove their files, unless an entry from `since` on has claimed them."""
-    files = {prefix: found for prefix, found in spare if found}
+    """Condemn data folders in the commit log, then remove their files and count them in `freed`.
+
+    `unneeded` pairs each folder's path with its files to remove. A folder is left alone if a log
+    entry numbered `since` or later has published it.
+    """
+    files = {prefix: entries for prefix, entries in unneeded if entries}
     prefixes = list(files)
-    cuts = [0, *range(_FIRST_BATCH, len(prefixes), _BATCH), len(prefixes)]
-    for start, stop in itertools.pairwise(cuts):
+    edges = [0, *range(_FIRST_BATCH, len(prefixes), _BATCH), len(prefixes)]
+    for start, stop in itertools.pairwise(edges):
         batch = prefixes[start:stop]
-        going = batch if freed.dry_run else _condemn(log, batch, since)
-        if log.storage.is_remote:  # one request takes a thousand keys, and there are no folders
-            freed.remove(log.storage, [file for prefix in going for file in files[prefix]])
+        condemned = batch if freed.dry_run else _condemn_making_space(log, batch, since)
+        # One request deletes a thousand keys, and a bucket has no empty folders to remove.
+        if log.storage.is_remote:
+            freed.remove(log.storage, [file for prefix in condemned for file in files[prefix]])
             continue
-        for prefix in going:
+        for prefix in condemned:
             freed.remove(log.storage, files[prefix], prefix)
 
 
 def is_disk_full(error: StorageError) -> bool:
+    """Return whether a storage error was caused by a full disk or an exceeded quota."""
     return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
-def _condemn(log: CommitLog, prefixes: list[str], since: int) -> list[str]:
+def _condemn_making_space(log: CommitLog, prefixes: list[str], since: int) -> list[str]:
+    """Call `log.condemn`, and if the disk is full, delete the checkpoint and call it again."""
     try:
         return log.condemn(prefixes, since)
     except StorageError as error:
         if not is_disk_full(error):
             raise
-        log.delete_checkpoint()  # which costs only time, and makes room for the entry
+        log.delete_checkpoint()  # losing the checkpoint only slows the next opening
         return log.condemn(prefixes, since)

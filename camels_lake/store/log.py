@@ -1,13 +1,13 @@
-"""The commit log, which alone says what a lake holds.
+"""The commit log, which alone says what a lake contains.
 
-Data is written under a prefix that nobody else uses, and becomes visible when the next numbered
-entry is created. Creation fails if the entry exists, so writers need no lock. The checkpoint is
-the log folded up to some entry; a stale or lost one costs time and nothing else.
+Data is written to a new data folder that nobody else uses, and becomes visible when the next
+numbered log entry is created. Creating an entry fails if it exists, so writers need no lock. The
+checkpoint is the state of the log up to some entry; a stale or lost one costs only time.
 
-Nothing follows the last entry to show its loss, so each writer also leaves a copy of it.
+No later entry would reveal the loss of the last one, so each writer leaves a copy of its entry too.
 
-Nothing is deleted before an entry has condemned its prefix, and no later entry may publish a
-condemned attempt. So a writer must open the log before it starts an attempt.
+A data folder is deleted only after an entry has condemned it, and no later entry may publish a
+condemned folder. So a writer must open the log before it starts to write a data folder.
 """
 
 import contextlib
@@ -47,47 +47,56 @@ from camels_lake.store.stored_products import (
 CHECKPOINT = "checkpoint.msgpack"
 LAST_COMMIT = "last-commit.json"
 _CHECKPOINT_EVERY = 32
-_MOST_AHEAD = 256  # entries asked for at once
+_MOST_AHEAD = 256  # the most entries that are requested at once
 
 _ENTRY_KEY = re.compile(r"log/\d{6}/(\d{9})\.json")
 
-RunKey = tuple[str, str, str]
-ProductKey = tuple[RunKey, str, int]  # with the product and the snapshot number
+RunKey = tuple[str, str, str]  # suite, volume and name
+ProductKey = tuple[RunKey, str, int]  # run, product and snapshot number
 
 
 class Commit(msgspec.Struct, omit_defaults=True):
+    """One log entry. It publishes a run and perhaps a stored product, or condemns data folders."""
+
     time: float
-    writer: str
+    writer: str  # a random token, by which a writer recognises its own entry
     run: Run | None
     product: str
-    unit: StoredProduct | None
-    condemned: list[str] = []  # prefixes whose files may be deleted
+    unit: StoredProduct | None = msgspec.field(name="unit")
+    condemned: list[str] = []  # data folders whose files may be deleted
 
 
 class _LastCommit(msgspec.Struct):
+    """The copy of the latest log entry, with its number."""
+
     lake_id: str
     number: int
     commit: Commit
 
 
-class _Packed(msgspec.Struct):
-    units_per_run: list[int]
-    rows: bytes  # UNIT_ROW, compressed
+class _PackedRows(msgspec.Struct):
+    """The checkpoint's rows for one product: those of every run, end to end and compressed."""
+
+    rows_per_run: list[int] = msgspec.field(name="units_per_run")
+    rows: bytes  # PRODUCT_ROW, compressed
 
 
 class _Checkpoint(msgspec.Struct):
+    """The state of a lake after its first `entries` log entries."""
+
     entries: int
     runs: list[Run]
-    products: dict[str, _Packed]
+    products: dict[str, _PackedRows]
     row_bytes: int
 
 
 def entry_key(number: int) -> str:
+    """Return the key of the log entry with this number."""
     return f"log/{number // 1000:06d}/{number:09d}.json"
 
 
 def _read_checkpoint(storage: Storage) -> _Checkpoint | None:
-    """None also for one that is damaged, or another version's."""
+    """Read the checkpoint, or return None if it is absent, damaged or in another row layout."""
     with contextlib.suppress(DamagedLakeError):
         state = read_record(storage, CHECKPOINT, _Checkpoint)
         return state if state and state.row_bytes == PRODUCT_ROW.itemsize else None
@@ -95,14 +104,14 @@ def _read_checkpoint(storage: Storage) -> _Checkpoint | None:
 
 
 def _read_last_commit(storage: Storage) -> _LastCommit | None:
-    """None also for one that a crash has damaged."""
+    """Read the copy of the last entry, or return None if it is absent or a crash has damaged it."""
     with contextlib.suppress(DamagedLakeError):
         return read_record(storage, LAST_COMMIT, _LastCommit)
     return None
 
 
 class CommitLog:
-    """A lake's runs and units as of the last entry read."""
+    """A lake's runs and stored products as of the last entry read, and the means to add entries."""
 
     def __init__(self, storage: Storage, lake_id: str) -> None:
         self.storage = storage
@@ -110,20 +119,23 @@ class CommitLog:
         self.marker = LakeMarker.new(lake_id)
         self.entries = 0
         self.runs: dict[RunKey, Run] = {}
-        self.product_rows: dict[
-            str, dict[RunKey, np.ndarray]
-        ] = {}  # by product; sorted by snapshot
-        # Of the entries read one by one, which include all that were added since the opening:
+        # By product and then by run: arrays of PRODUCT_ROW, sorted by snapshot.
+        self.product_rows: dict[str, dict[RunKey, np.ndarray]] = {}
+        # The next three cover only the entries that were not loaded from the checkpoint, which
+        # include all that were added after the log was opened.
         self.condemned: list[str] = []
-        self._barred: set[str] = set()  # the attempts of those prefixes
-        self._published: dict[str, int] = {}  # the last entry to publish each attempt
-        self._checkpointed = 0
+        self._condemned_ids: set[str] = set()  # the IDs of the condemned folders
+        self._publishing_entries: dict[str, int] = {}  # by folder ID, the last entry to publish it
+        self._checkpointed_entries = 0
         self._is_checked = False
         self._recovered: _LastCommit | None = None  # the last entry, if only its copy is left
 
     @classmethod
     def find(cls, storage: Storage) -> "CommitLog | None":
-        """Read the log of the lake at `storage`, if there is one. Lists nothing."""
+        """Read the log of the lake in `storage`, or return None if there is no lake.
+
+        No folder is listed. Raises `DamagedLakeError` if an entry is missing.
+        """
         reads: Iterator[Any] = storage.map_requests(
             lambda read: read(storage), [read_marker, _read_checkpoint, _read_last_commit]
         )
@@ -132,26 +144,28 @@ class CommitLog:
         log, (state, last) = cls(storage, marker.id), reads
         log.marker = marker
         if state:
-            log._restore(state)
-        # A lost entry would pass for the end of the log, and bring back what was replaced.
+            log._load_checkpoint(state)
+        # Look one entry past the end: a lost entry would otherwise be taken for the end of the log,
+        # and bring back data that was replaced.
         while log.catch_up(ahead=2):
             end = log.entries
-            log.catch_up()  # writers may have added both since
+            log.catch_up()  # the gap may only be that two entries were added between the reads
             if log.entries == end:
-                raise log._missing(end)
+                raise log._missing_entry_error(end)
         if last and last.lake_id == marker.id and last.number >= log.entries:
-            log._recover(last)
+            log._recover_from_copy(last)
         return log
 
-    def _recover(self, last: _LastCommit | None) -> None:
-        """Take the next entry from its copy."""
+    def _recover_from_copy(self, last: _LastCommit | None) -> None:
+        """Apply the next entry from its copy `last`, or raise if that is no copy of this entry."""
         if last is None or last.number != self.entries:
-            raise self._missing(self.entries)
+            raise self._missing_entry_error(self.entries)
         self._apply(last.commit)
         self._recovered = last
 
     @classmethod
     def open(cls, storage: Storage) -> "CommitLog":
+        """Read the log of the lake in `storage`, and raise `MissingDataError` if there is none."""
         log = cls.find(storage)
         if log is None:
             raise MissingDataError(
@@ -162,7 +176,7 @@ class CommitLog:
 
     @classmethod
     def open_at_entry(cls, storage: Storage, lake_id: str, entries: int) -> "CommitLog":
-        """Read the log as it was when it had so many entries."""
+        """Read the log of the lake with the ID `lake_id`, stopping after `entries` entries."""
         if (marker := read_marker(storage)) is None or marker.id != lake_id:
             raise OutdatedError(
                 f"The lake that was opened at {storage.location} is not there now. Reopen it, and "
@@ -170,17 +184,17 @@ class CommitLog:
             )
         log = cls(storage, lake_id)
         if (state := _read_checkpoint(storage)) and state.entries <= entries:
-            log._restore(state)
-        for commit in log._read(range(log.entries, entries)):
+            log._load_checkpoint(state)
+        for commit in log._read_entries(range(log.entries, entries)):
             if commit is None:
-                log._recover(_read_last_commit(storage))
+                log._recover_from_copy(_read_last_commit(storage))
             else:
                 log._apply(commit)
         return log
 
     @classmethod
     def create(cls, storage: Storage) -> "CommitLog":
-        """Start a lake, or join the one that another writer has just started."""
+        """Create an empty lake, unless another writer just has, and return its log."""
         create_marker(storage)
         return cls.open(storage)
 
@@ -189,90 +203,114 @@ class CommitLog:
         return self.storage.read(entry_key(self.entries)) is None
 
     def run_contents(self, run: RunKey) -> RunContents:
-        rows = {product: held[run] for product, held in self.product_rows.items() if run in held}
-        return RunContents(self._described(self.runs[run]), rows)
+        """Return a run's parameters and stored products."""
+        rows = {
+            product: rows_by_run[run]
+            for product, rows_by_run in self.product_rows.items()
+            if run in rows_by_run
+        }
+        return RunContents(self._with_hydro_cosmology(self.runs[run]), rows)
 
-    def _described(self, run: Run) -> Run:
-        """A twin that only its catalogs describe, which may be wrong, is as its hydro run is."""
+    def _with_hydro_cosmology(self, run: Run) -> Run:
+        """Give a twin its hydro run's cosmology if only catalog headers state one.
+
+        Those headers can be wrong. Any other run is returned unchanged.
+        """
         if run.cosmology or run.table_row:
             return run
         hydro = self.runs.get((hydro_name(run.suite), run.volume, run.name), run)
         known = (hydro.cosmology | hydro.table_row).keys() & {"Omega0", "HubbleParam"}
-        stated = run.catalog_cosmology | {
+        cosmology = run.catalog_cosmology | {
             name: hydro.precise_parameter(name) for name in sorted(known)
         }
-        return msgspec.structs.replace(run, catalog_cosmology=stated)
+        return msgspec.structs.replace(run, catalog_cosmology=cosmology)
 
     def stored_products(self, run: RunKey, product: str = SNAPSHOT) -> dict[int, StoredProduct]:
-        """The units of a run, by snapshot number."""
+        """Return every stored output of one product of a run, by snapshot number."""
         return self.run_contents(run).stored_products(product) if run in self.runs else {}
 
     def stored_product(self, run: RunKey, product: str, snapshot: int) -> StoredProduct | None:
-        return (
-            self.run_contents(run).stored_product(product, snapshot) if run in self.runs else None
-        )
+        """Return a run's product at one output, or None if the lake has none."""
+        if run not in self.runs:
+            return None
+        return self.run_contents(run).stored_product(product, snapshot)
 
     def replaced_since(self, moment: float) -> list[tuple[RunKey, str, StoredProduct]]:
-        """The units that entries since then replaced. Replays the log, trusting no checkpoint.
+        """Return the product versions that were replaced after the Unix time `moment`.
 
-        Lists of kept results count whenever they were replaced, since each extends the last.
+        Each is given as (run, product, stored). Replaced lists of kept results are included however
+        old, since each list extends the last. The whole log is read, without the checkpoint.
         """
         past = CommitLog(self.storage, self.lake_id)
         replaced: dict[ProductKey, list[StoredProduct]] = defaultdict(list)
-        for number, commit in enumerate(self._read(range(self.entries))):
+        for number, commit in enumerate(self._read_entries(range(self.entries))):
             if commit is None:
-                raise self._missing(number)
-            if (
-                commit.run
-                and commit.unit
-                and (commit.time > moment or commit.product == KEPT_RESULTS)
-            ):
+                raise self._missing_entry_error(number)
+            is_included = commit.time > moment or commit.product == KEPT_RESULTS
+            if commit.run and commit.unit and is_included:
                 run, product = commit.run.key, commit.product
-                if unit := past.stored_product(run, product, commit.unit.snapshot):
-                    replaced[run, product, unit.snapshot].append(unit)
-                if commit.unit.dropped:  # which has no grace
+                if stored := past.stored_product(run, product, commit.unit.snapshot):
+                    replaced[run, product, stored.snapshot].append(stored)
+                if commit.unit.dropped:  # dropped data gets no grace period
                     replaced[run, product, commit.unit.snapshot].clear()
             past._apply(commit)
-        return [(*key[:2], unit) for key, units in replaced.items() for unit in units]
+        return [(*key[:2], stored) for key, versions in replaced.items() for stored in versions]
 
     def catch_up(self, ahead: int = 1) -> bool:
-        """Read to the first absent entry. True if one of the `ahead` from there on is present."""
-        width = ahead
-        while (commits := list(self._read(range(self.entries, self.entries + width))))[0]:
-            for commit in itertools.takewhile(bool, commits):
-                assert commit is not None
+        """Read and apply new entries up to the first absent one.
+
+        Returns whether there is a gap: an entry that exists among the `ahead` that start at the
+        absent one.
+        """
+        batch_size = ahead
+        while True:
+            commits = list(self._read_entries(range(self.entries, self.entries + batch_size)))
+            if commits[0] is None:
+                return any(commits)
+            for commit in commits:
+                if commit is None:
+                    break
                 self._apply(commit)
-            grows = self.storage.is_remote and commits[-1]
-            width = min(_CHECKPOINT_EVERY * width // ahead, _MOST_AHEAD) if grows else ahead
-        return any(commits)
+            if self.storage.is_remote and commits[-1]:  # a long tail is worth larger batches
+                batch_size = min(_CHECKPOINT_EVERY * batch_size // ahead, _MOST_AHEAD)
+            else:
+                batch_size = ahead
 
-    def _read(self, numbers: Iterable[int]) -> Iterator[Commit | None]:
-        return self.storage.map_requests(self._entry, numbers)
+    def _read_entries(self, numbers: Iterable[int]) -> Iterator[Commit | None]:
+        """Yield the entry with each number, or None where it is absent."""
+        return self.storage.map_requests(self._read_entry, numbers)
 
-    def _entry(self, number: int) -> Commit | None:
+    def _read_entry(self, number: int) -> Commit | None:
+        """Read one entry, or return None if it is absent."""
         return read_record(self.storage, entry_key(number), Commit)
 
-    def _missing(self, number: int) -> DamagedLakeError:
+    def _missing_entry_error(self, number: int) -> DamagedLakeError:
+        """Return the error that says that an entry is missing, and what to do about it."""
         remedy = "Restore it from a backup."
         if self._recovered and self._recovered.number == number:
             remedy = f"Its copy in {LAST_COMMIT} is read instead, and `ingest` restores it."
         return DamagedLakeError(f"{self.storage.location}/{entry_key(number)} is missing. {remedy}")
 
     def find_problems(self) -> Iterator[str]:
-        """Read every entry, even those that the checkpoint spares readers."""
+        """Yield a message for each missing or damaged entry, even those before the checkpoint."""
 
-        def problem(number: int) -> str:
+        def describe_problem(number: int) -> str:
+            """Return what is wrong with an entry, or an empty string."""
             try:
-                return "" if self._entry(number) else str(self._missing(number))
+                return "" if self._read_entry(number) else str(self._missing_entry_error(number))
             except DamagedLakeError as error:
                 return str(error)
 
-        names = (_ENTRY_KEY.fullmatch(entry.key) for entry in self.storage.entries("log"))
-        held = max((int(name[1]) + 1 for name in names if name), default=0)
-        return filter(None, self.storage.map_requests(problem, range(max(held, self.entries))))
+        matches = (_ENTRY_KEY.fullmatch(entry.key) for entry in self.storage.entries("log"))
+        listed_entries = max((int(match[1]) + 1 for match in matches if match), default=0)
+        numbers = range(max(listed_entries, self.entries))
+        return filter(None, self.storage.map_requests(describe_problem, numbers))
 
     def check_writable(self) -> None:
-        """Refuse a store that refuses us, or in which writers would overwrite one another."""
+        """Raise if a bucket refuses writes or would let writers overwrite one another's entries.
+
+        Also restores the last entry if only its copy is left.
+        """
         if not self._is_checked:
             check_conditional_writes(self.storage)
         self.restore_last_entry()
@@ -295,38 +333,54 @@ class CommitLog:
         replaces: str | None = None,
         product: str = SNAPSHOT,
     ) -> bool:
-        """Publish a run's labels and, if given, a unit in place of the version `replaces`.
+        """Publish a run's parameters and, if given, a stored product. Return whether that was done.
 
-        Returns False, publishing nothing, if another writer got to that unit first or its attempt
-        has been condemned.
+        `replaces` is the version of the product that the caller expects to replace, or None if it
+        expects none. Nothing is published if another writer has changed that product first, or if
+        the new data folder has been condemned.
         """
 
-        def draft() -> Commit | None:
+        def make_commit() -> Commit | None:
+            """Return the entry to add, or None if the log's latest state forbids it."""
             if stored is not None:
                 current = self.stored_product(run.key, product, stored.snapshot)
-                # What is published stays safe, even if a linked run's folder was condemned.
-                barred = stored.attempt in self._barred and stored.attempt != replaces
-                if barred or (current and current.version) != replaces:
+                # The current version may be published again, even if a linked run's folder with the
+                # same ID was condemned.
+                is_condemned = stored.attempt in self._condemned_ids and stored.attempt != replaces
+                current_version = current.version if current else None
+                if is_condemned or current_version != replaces:
                     return None
-            return Commit(time.time(), secrets.token_hex(8), self._merged(run), product, stored)
+            merged_run = self._with_known_parameters(run)
+            return Commit(time.time(), secrets.token_hex(8), merged_run, product, stored)
 
-        return self._append(draft) is not None
+        return self._append(make_commit) is not None
 
     def condemn(self, prefixes: list[str], since: int) -> list[str]:
-        """Those prefixes that may now be deleted: all but those published from entry `since` on."""
+        """Add an entry that condemns data folders, and return those that may now be deleted.
 
-        def draft() -> Commit | None:
-            free = [p for p in prefixes if self._published.get(folder_id_of(p), -1) < since]
-            return Commit(time.time(), secrets.token_hex(8), None, "", None, free) if free else None
+        A folder is left out if an entry numbered `since` or later has published it.
+        """
 
-        commit = self._append(draft)
+        def make_commit() -> Commit | None:
+            """Return the entry to add, or None if every folder has been published meanwhile."""
+            published = self._publishing_entries
+            unused = [path for path in prefixes if published.get(folder_id_of(path), -1) < since]
+            if not unused:
+                return None
+            return Commit(time.time(), secrets.token_hex(8), None, "", None, unused)
+
+        commit = self._append(make_commit)
         return commit.condemned if commit else []
 
-    def _append(self, draft: Callable[[], Commit | None]) -> Commit | None:
-        """Add what `draft` makes of the latest state, as the entry right after that state."""
+    def _append(self, make_commit: Callable[[], Commit | None]) -> Commit | None:
+        """Add the commit that `make_commit` returns as the next entry, and return it.
+
+        If another writer takes the number first, `make_commit` is called again on the newer state.
+        If it returns None, nothing is added.
+        """
         self.check_writable()
         self.catch_up()
-        while commit := draft():
+        while commit := make_commit():
             if create_record(self.storage, entry_key(self.entries), commit):
                 self._copy_last(self.entries, commit)
                 self._apply(commit)
@@ -337,67 +391,81 @@ class CommitLog:
         return None
 
     def _copy_last(self, number: int, commit: Commit | None) -> None:
-        """A slow writer may overwrite a later entry's copy, so it then copies that one too."""
+        """Write the copy of the last entry.
+
+        A slow writer may overwrite the copy of a later entry, so any later entries are copied next.
+        """
         with contextlib.suppress(StorageError):  # the entry stands, even on a disk that is now full
             while commit:
                 last = _LastCommit(self.lake_id, number, commit)
                 self.storage.replace(LAST_COMMIT, encode_record(LAST_COMMIT, last))
-                commit = self._entry(number := number + 1)
+                number += 1
+                commit = self._read_entry(number)
 
-    def _merged(self, run: Run) -> Run:
-        """A source that lacks labels erases none, unless it is of another simulation."""
+    def _with_known_parameters(self, run: Run) -> Run:
+        """Return `run` with the parameters that it lacks filled in from the lake's record of it.
+
+        If the two cosmologies differ, it is another simulation, and nothing is filled in.
+        """
         known = self.runs.get(run.key, run)
         if known.cosmology and run.cosmology and known.cosmology != run.cosmology:
             return run
-        labels = "cosmology", "table_row", "catalog_cosmology"
-        kept = {name: getattr(run, name) or getattr(known, name) for name in labels}
-        kept["table_named"] = (run if run.table_row else known).table_named
-        return msgspec.structs.replace(run, **kept)
+        sources = "cosmology", "table_row", "catalog_cosmology"
+        merged = {name: getattr(run, name) or getattr(known, name) for name in sources}
+        merged["table_named"] = (run if run.table_row else known).table_named
+        return msgspec.structs.replace(run, **merged)
 
     def _apply(self, commit: Commit) -> None:
+        """Update the state in memory with the next entry."""
         self.condemned += commit.condemned
-        self._barred.update(map(folder_id_of, commit.condemned))
+        self._condemned_ids.update(map(folder_id_of, commit.condemned))
         if commit.run is not None:
             self.runs[commit.run.key] = commit.run
         if commit.run is not None and commit.unit is not None:
             key = commit.run.key
             if not commit.unit.dropped:
-                self._published[commit.unit.attempt] = self.entries
-            held = self.product_rows.setdefault(commit.product, {})
-            rows = held.get(key, products_to_rows([]))
+                self._publishing_entries[commit.unit.attempt] = self.entries
+            rows_by_run = self.product_rows.setdefault(commit.product, {})
+            rows = rows_by_run.get(key, products_to_rows([]))
             number, numbers = commit.unit.snapshot, rows["snapshot"]
             parts = rows[numbers < number], products_to_rows([commit.unit]), rows[numbers > number]
-            held[key] = np.concatenate(parts)
+            rows_by_run[key] = np.concatenate(parts)
         self.entries += 1
 
     def checkpoint(self) -> None:
-        """Save the state so far, unless it is saved already or there is no room for it."""
-        if self.entries == self._checkpointed:
+        """Write the current state as the checkpoint, unless that is up to date or writing fails."""
+        if self.entries == self._checkpointed_entries:
             return
-        products = {product: self._pack(held) for product, held in self.product_rows.items()}
+        products = {
+            product: self._pack_rows(rows_by_run)
+            for product, rows_by_run in self.product_rows.items()
+        }
         state = _Checkpoint(self.entries, list(self.runs.values()), products, PRODUCT_ROW.itemsize)
         with contextlib.suppress(StorageError):
             self.storage.replace(CHECKPOINT, encode_record(CHECKPOINT, state))
-            self._checkpointed = self.entries
+            self._checkpointed_entries = self.entries
 
     def delete_checkpoint(self) -> None:
+        """Delete the checkpoint file, which loses no data."""
         self.storage.remove([CHECKPOINT])
-        self._checkpointed = 0
+        self._checkpointed_entries = 0
 
-    def _pack(self, held: dict[RunKey, np.ndarray]) -> _Packed:
-        raw = b"".join(held[key].tobytes() for key in self.runs if key in held)
+    def _pack_rows(self, rows_by_run: dict[RunKey, np.ndarray]) -> _PackedRows:
+        """Compress one product's rows for the checkpoint, in the order of `self.runs`."""
+        raw = b"".join(rows_by_run[key].tobytes() for key in self.runs if key in rows_by_run)
         packed = blosc.compress(raw, b"lz4", 5, blosc.SHUFFLE, 0, PRODUCT_ROW.itemsize)
-        return _Packed([len(held.get(key, ())) for key in self.runs], packed)
+        return _PackedRows([len(rows_by_run.get(key, ())) for key in self.runs], packed)
 
-    def _restore(self, state: _Checkpoint) -> None:
+    def _load_checkpoint(self, state: _Checkpoint) -> None:
+        """Set the state in memory to that of a checkpoint."""
         self.runs = {run.key: run for run in state.runs}
         for product, packed in state.products.items():
-            rows = np.empty(sum(packed.units_per_run), PRODUCT_ROW)
+            rows = np.empty(sum(packed.rows_per_run), PRODUCT_ROW)
             blosc.decompress(packed.rows, rows.view(np.uint8))
-            spans = itertools.pairwise(itertools.accumulate(packed.units_per_run, initial=0))
+            spans = itertools.pairwise(itertools.accumulate(packed.rows_per_run, initial=0))
             self.product_rows[product] = {
                 key: rows[start:stop]
                 for key, (start, stop) in zip(self.runs, spans, strict=True)
                 if stop > start
             }
-        self.entries = self._checkpointed = state.entries
+        self.entries = self._checkpointed_entries = state.entries

@@ -1,8 +1,8 @@
-"""Stand-ins for a lake's log that are cheap to send to the workers of a cluster.
+"""Substitutes for a lake's commit log that are cheap to send to the workers of a cluster.
 
 The index of the whole release takes hundreds of megabytes, and Dask sends a lazy result's graph to
-the scheduler before it knows which boxes are wanted. So a small selection carries its own rows of
-the index, and a large one only says which state of the lake it means.
+the scheduler before it knows which boxes are needed. So a small selection carries its own rows of
+the index (`LogExcerpt`), and a large one only names a state of the lake (`LogVersion`).
 """
 
 import os
@@ -21,40 +21,44 @@ _RUN_BYTES = 1000  # a run's name and parameters
 _LOGS_KEPT = 2
 
 _opened: dict[tuple[str, str, int], CommitLog] = {}
-_opening: dict[int, threading.Lock] = {}  # by process, since a fork may copy a lock that is held
+# By process ID, since a fork may copy a lock while another thread has it.
+_opening_locks: dict[int, threading.Lock] = {}
 
 
 class LogExcerpt:
-    """What the log says of some runs. It stays packed until it is used, so a scheduler skips it."""
+    """The commit log's contents for some runs, pickled until used, so a scheduler skips them."""
 
-    def __init__(self, packed: bytes) -> None:
-        self._packed = packed
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
 
     def __reduce__(self) -> tuple[object, ...]:
-        return LogExcerpt, (self._packed,)
+        return LogExcerpt, (self._pickled,)
 
     @cached_property
     def _runs(self) -> dict[RunKey, RunContents]:
-        return pickle.loads(self._packed)
+        """The contents of each run, unpickled on first use."""
+        return pickle.loads(self._pickled)
 
     def run_contents(self, run: RunKey) -> RunContents:
+        """Return the stored products of one of the excerpt's runs."""
         return self._runs[run]
 
 
 @dataclass(frozen=True)
 class LogVersion:
-    """A lake's log as it was after so many entries. Each process reads that once."""
+    """A reference to a lake's commit log as it was when it had `entries` entries."""
 
     storage: Storage
     lake_id: str
     entries: int
 
     def run_contents(self, run: RunKey) -> RunContents:
+        """Return the stored products of a run. Each process reads the log once, and caches it."""
         key = self.storage.location, self.lake_id, self.entries
-        with _opening.setdefault(os.getpid(), threading.Lock()):
-            log = _opened.pop(key, None) or CommitLog.open_at_entry(
-                self.storage, self.lake_id, self.entries
-            )
+        with _opening_locks.setdefault(os.getpid(), threading.Lock()):
+            log = _opened.pop(key, None)  # and put back last, so that the least recent is first
+            if log is None:
+                log = CommitLog.open_at_entry(self.storage, self.lake_id, self.entries)
             _opened[key] = log
             if len(_opened) > _LOGS_KEPT:
                 del _opened[next(iter(_opened))]
@@ -64,13 +68,13 @@ class LogVersion:
 def portable_log(
     log: CommitLog, runs: Iterable[RunKey], snapshots: list[int]
 ) -> LogExcerpt | LogVersion:
-    """Return a stand-in for `log` that knows all that the boxes of these runs can reach."""
+    """Return a substitute for `log` with all that these runs' boxes at `snapshots` can read."""
     excerpt: dict[RunKey, RunContents] = {}
     size = 0
     for run in runs:
-        excerpt[run] = held = log.run_contents(run).restricted_to(*snapshots)
+        excerpt[run] = contents = log.run_contents(run).restricted_to(*snapshots)
         was_small = size <= LARGEST_EXCERPT
-        size += _RUN_BYTES + sum(rows.nbytes for rows in held.rows.values())
+        size += _RUN_BYTES + sum(rows.nbytes for rows in contents.rows.values())
         # If the lake has grown since it was opened, each worker might have to replay the whole log.
         if was_small and size > LARGEST_EXCERPT and log.is_latest():
             return LogVersion(log.storage, log.lake_id, log.entries)

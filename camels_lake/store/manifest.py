@@ -1,4 +1,4 @@
-"""The manifest of one unit: what it holds, where, and where it came from."""
+"""Manifests, which say what one stored product contains, where, and which files it came from."""
 
 from typing import TypeVar
 
@@ -12,48 +12,55 @@ from camels_lake.store.records import encode_record, read_record
 from camels_lake.store.storage import Storage
 from camels_lake.store.tables.packed_tables import PackedTable
 
-SOURCE_ROW = "source_row"
-CELL_OFFSETS = "cell_offsets"
+SOURCE_ROW = "source_row"  # the column of each particle's row number in the source's files
+CELL_OFFSETS = "cell_offsets"  # the array of each cell's first row
 
 # Lazy arrays and `Box.blocks` hand out this many stored rows at a time.
 BLOCK_ROWS = 1 << 20
 
 
 class CellIndex(msgspec.Struct, frozen=True):
-    """The spatial order of a table: cells with x slowest, and the row at which each starts."""
+    """The spatial index of a particle table: the row at which each cell of a 3D grid starts.
+
+    Rows are sorted by cell, with x varying slowest. A slab is all the cells with one x index.
+    """
 
     shape: tuple[int, int, int]
     offsets: ShardedColumn
-    slab_offsets: list[int]  # of the first cell of each x slab, then the number of rows
+    slab_offsets: list[int]  # the first row of each slab, then the number of rows
 
 
 class ParticleTable(msgspec.Struct, frozen=True):
-    """One particle type."""
+    """The stored columns of one particle type in a snapshot."""
 
     rows: int
-    source_fields: list[str]  # ingested or not
+    source_fields: list[str]  # all fields of the source, whether or not they were ingested
     columns: dict[str, ShardedColumn]
     attributes: dict[str, Attributes]  # of the source's datasets
     cells: CellIndex | None  # None for particles without positions, which keep the source's order
-    wind_rows: list[int]  # in each block of BLOCK_ROWS; empty for a type without winds
+    wind_rows: list[int]  # winds in each block of BLOCK_ROWS; empty for a type without winds
 
     @property
     def fields(self) -> list[str]:
+        """The names of the stored particle fields, without the column of source row numbers."""
         return [name for name in self.columns if name != SOURCE_ROW]
 
     @property
     def arrays(self) -> dict[str, ShardedColumn]:
+        """Every Zarr array of the table by name: its columns and its cell offsets."""
         return self.columns | ({CELL_OFFSETS: self.cells.offsets} if self.cells else {})
 
 
 class SourceFile(msgspec.Struct, frozen=True):
+    """One file of the release that a stored product was converted from."""
+
     name: str
     size: int
     rows: list[int] = []  # of each particle type
 
 
 class SnapshotManifest(msgspec.Struct, frozen=True):
-    """Of a snapshot."""
+    """The manifest of a snapshot: its header, and a table for each particle type."""
 
     header: Header
     attributes: dict[str, Attributes]  # of the source's groups: Header, Parameters, Config...
@@ -63,44 +70,49 @@ class SnapshotManifest(msgspec.Struct, frozen=True):
 
     @property
     def fields(self) -> set[str]:
+        """The names of the fields that are stored for at least one particle type."""
         return {name for table in self.tables.values() for name in table.fields}
 
     @property
     def arrays(self) -> list[ShardedColumn]:
+        """Every Zarr array of every particle table."""
         return [column for table in self.tables.values() for column in table.arrays.values()]
 
     @property
     def shard_sizes(self) -> dict[str, int]:
+        """The size in bytes of each shard file, by its key."""
         return {c.shard_key(n): size for c in self.arrays for n, size in enumerate(c.shard_sizes)}
 
 
 class TableContents(msgspec.Struct, frozen=True):
     """The part of a `TableManifest` that a query needs.
 
-    A cut opens one for each of many boxes, so what is seldom used stays packed.
+    A catalog query opens one for each of many boxes, so the seldom-used attributes stay encoded.
     """
 
     header: TableHeader
-    outputs: dict[int, float]  # the number of each scale factor that a tree has rows at
-    sheets: dict[str, PackedTable]
+    outputs: dict[int, float]  # for a tree, the scale factor of each output at which it has rows
+    sheets: dict[str, PackedTable] = msgspec.field(name="sheets")  # the packed tables, by name
     packed_attributes: bytes
 
     @property
     def attributes(self) -> dict[str, Attributes]:
+        """The source's attributes, which are decoded on each use."""
         return msgspec.msgpack.decode(self.packed_attributes, type=dict[str, Attributes])
 
 
 class TableManifest(TableContents, frozen=True):
-    """The manifest of any product but a snapshot."""
+    """The manifest of a product that is stored as packed tables: any product but a snapshot."""
 
     sources: list[SourceFile]
     zarr_metadata: dict[str, str]
 
     @property
     def shard_sizes(self) -> dict[str, int]:
-        packs = (pack for sheet in self.sheets.values() for pack in sheet.packs.values())
+        """The size in bytes of each shard file, by its key."""
+        groups = (group for table in self.sheets.values() for group in table.packs.values())
         return {
-            pack.shard_key(n): size for pack in packs for n, size in enumerate(pack.shard_sizes)
+            group.shard_key(n): size for group in groups for n, size in enumerate(group.shard_sizes)
         }
 
 
@@ -108,36 +120,43 @@ M = TypeVar("M", SnapshotManifest, TableManifest, TableContents)
 
 
 def manifest_key(prefix: str, product: str) -> str:
+    """Return the key of the manifest in the data folder `prefix`: JSON only for a snapshot."""
     return f"{prefix}/manifest.json" if product == SNAPSHOT else f"{prefix}/manifest.msgpack"
 
 
 def write_manifest(
     storage: Storage, prefix: str, manifest: SnapshotManifest | TableManifest
 ) -> None:
+    """Write a manifest into the data folder `prefix`."""
     key = manifest_key(prefix, SNAPSHOT if isinstance(manifest, SnapshotManifest) else "")
     storage.write(key, [encode_record(key, manifest)])
 
 
 def read_snapshot_manifest(storage: Storage, prefix: str) -> SnapshotManifest:
-    return _required(storage, manifest_key(prefix, SNAPSHOT), SnapshotManifest)
+    """Read the manifest of the snapshot in the data folder `prefix`."""
+    return _read_required(storage, manifest_key(prefix, SNAPSHOT), SnapshotManifest)
 
 
 def read_table_manifest(storage: Storage, prefix: str) -> TableManifest:
-    return _required(storage, manifest_key(prefix, ""), TableManifest)
+    """Read the whole manifest of the packed tables in the data folder `prefix`."""
+    return _read_required(storage, manifest_key(prefix, ""), TableManifest)
 
 
 def read_table_contents(storage: Storage, prefix: str) -> TableContents:
-    return _required(storage, manifest_key(prefix, ""), TableContents)
+    """Read only what a query needs of the manifest of the packed tables in the folder `prefix`."""
+    return _read_required(storage, manifest_key(prefix, ""), TableContents)
 
 
 def read_any_manifest(
     storage: Storage, prefix: str, product: str
 ) -> SnapshotManifest | TableManifest:
+    """Read the manifest in the data folder `prefix`, as the type that `product` has."""
     return (read_snapshot_manifest if product == SNAPSHOT else read_table_manifest)(storage, prefix)
 
 
-def _required(storage: Storage, key: str, kind: type[M]) -> M:
-    manifest = read_record(storage, key, kind)
+def _read_required(storage: Storage, key: str, manifest_type: type[M]) -> M:
+    """Read the manifest in the file `key`, and raise `DamagedLakeError` if it is missing."""
+    manifest = read_record(storage, key, manifest_type)
     if manifest is None:
         raise DamagedLakeError(f"{storage.location}/{key} is missing.")
     return manifest

@@ -1,4 +1,4 @@
-"""`lake.json`, which makes a folder a lake and names its format."""
+"""The marker file `lake.json`, which makes a folder a lake and states its format version."""
 
 import secrets
 from contextlib import suppress
@@ -14,34 +14,36 @@ MARKER = "lake.json"
 
 
 class LakeMarker(msgspec.Struct, frozen=True):
-    """The defaults are those of format 1, which has only the first two."""
+    """The contents of `lake.json`. Format 1 has only `format` and `id`, and gets the defaults."""
 
     format: int
     id: str
-    first_format: int = 1  # in which the lake was made, and in which it may still hold results
-    migrated: bool = False  # whether the log names all results of dropped data
+    first_format: int = 1  # the lake was made in this format, and may still have results in it
+    migrated: bool = False  # whether the commit log names all results of dropped data
 
     @classmethod
     def new(cls, lake_id: str) -> "LakeMarker":
+        """Return the marker of a new lake in the current format."""
         return cls(FORMAT, lake_id, FORMAT, migrated=True)
 
 
-class _AnyFormat(msgspec.Struct):
-    """All that is asked of a later format's marker, whatever else it holds and however sealed."""
+class _MarkerOfAnyFormat(msgspec.Struct):
+    """Only the format number of a marker, read without relying on its other keys or checksum."""
 
     format: float = 0
-    record: "_AnyFormat | None" = None
+    record: "_MarkerOfAnyFormat | None" = None
 
 
 def read_marker(storage: Storage) -> LakeMarker | None:
-    """None if there is no lake. Refuses one of a newer format."""
+    """Read a lake's marker, or return None if there is no lake. Raise if its format is too new."""
     if (data := storage.read(MARKER)) is None:
         return None
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        stated = msgspec.json.decode(data, type=_AnyFormat, strict=False)
-        if (found := (stated.record or stated).format) > FORMAT:
+        outline = msgspec.json.decode(data, type=_MarkerOfAnyFormat, strict=False)
+        version = (outline.record or outline).format
+        if version > FORMAT:
             raise UsageError(
-                f"The lake at {storage.location} has format {found:g}, and this version of "
+                f"The lake at {storage.location} has format {version:g}, and this version of "
                 f"camels_lake reads format {FORMAT}. Upgrade camels_lake."
             )
     try:
@@ -53,12 +55,15 @@ def read_marker(storage: Storage) -> LakeMarker | None:
 
 
 def create_marker(storage: Storage) -> None:
-    """Unless another writer has."""
+    """Create the marker of a new lake with a random ID, unless another writer has created one."""
     create_record(storage, MARKER, LakeMarker.new(secrets.token_hex(8)))
 
 
 def upgrade_marker(storage: Storage, marker: LakeMarker, *, migrated: bool = False) -> LakeMarker:
-    """Raise a lake to the current format, in one step that earlier releases then refuse."""
+    """Rewrite a lake's marker in the current format, and return the new marker.
+
+    This is one atomic step, after which earlier versions of the package refuse the lake.
+    """
     upgraded = LakeMarker(FORMAT, marker.id, marker.first_format, marker.migrated or migrated)
     if upgraded != marker:
         storage.replace(MARKER, encode_record(MARKER, upgraded), durable=True)
@@ -66,8 +71,14 @@ def upgrade_marker(storage: Storage, marker: LakeMarker, *, migrated: bool = Fal
 
 
 def check_conditional_writes(storage: Storage) -> None:
-    """Some S3 servers ignore If-None-Match. Writing the marker over itself tells, harmlessly."""
-    if storage.is_remote and (data := storage.read(MARKER)) and storage.create(MARKER, data):
+    """Raise `StorageError` if a remote storage lets `create` overwrite an existing file.
+
+    Some S3 servers ignore If-None-Match. Creating the marker over itself shows this harmlessly.
+    """
+    if not storage.is_remote:
+        return
+    data = storage.read(MARKER)
+    if data and storage.create(MARKER, data):
         raise StorageError(
             f"The server of {storage.location} ignores conditional writes (If-None-Match), so "
             "writers would lose one another's commits. Upgrade the server, or keep the lake in a "

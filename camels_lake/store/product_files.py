@@ -1,4 +1,4 @@
-"""A reader's view of one unit's files, which says why they are gone when they are."""
+"""Access to one stored product's files, with errors that explain why the files are gone."""
 
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -10,72 +10,89 @@ from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.storage import Bytes, Spans, Storage
 from camels_lake.store.stored_products import product_label
 
-DROPPED = "dropped"  # an input too, for a function that goes on without the data
+# Also the name of a recorded input, for a function that catches the error and carries on.
+DROPPED = "dropped"
 
 
 class DroppedError(MissingDataError):
-    """Data was dropped."""
+    """A query needs data that was dropped from the lake."""
 
 
 @dataclass(frozen=True, slots=True)
 class ProductFiles:
-    """Stands in for the storage. Manifests are read whole, and bulk data in spans."""
+    """A read-only storage for one version of a stored product.
+
+    If a file is missing because the product was replaced or dropped after the lake was opened,
+    reading it raises `OutdatedError`. Manifests are read whole, and bulk data in spans.
+    """
 
     storage: Storage
     run: RunKey
     product: str
     snapshot: int
     version: str
-    reads: dict[str, str]  # the dependencies of whoever reads
+    reads: dict[str, str]  # the reader's recorded dependencies, to which failed reads are added
 
     @property
     def location(self) -> str:
+        """The lake's path or URL."""
         return self.storage.location
 
     @property
     def is_remote(self) -> bool:
+        """Whether the lake is read over a network."""
         return self.storage.is_remote
 
     @property
     def readable_folder(self) -> str | None:
+        """The local folder in which compiled code may open the files, or None."""
         return self.storage.readable_folder
 
     @property
     def map_requests(self) -> Callable[..., Iterator]:
+        """The storage's function for making many small reads, concurrently if it is remote."""
         return self.storage.map_requests
 
     def read(self, key: str) -> Bytes | None:
+        """Return a whole file, or None if it is absent although the product is current."""
         data = self.storage.read(key)
         if data is None:
             self._check_current()
         return data
 
     def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:
+        """Return spans of a file, or None if it is absent although the product is current."""
         parts = self.storage.read_spans(key, spans)
         if parts is None:
             self._check_current()
         return parts
 
     def _check_current(self) -> None:
-        unit = CommitLog.open(self.storage).stored_product(self.run, self.product, self.snapshot)
-        if unit and unit.version != self.version:
-            self.reads[f"{DROPPED}/{self.product}"] = "outdated"  # which is never current
+        """Reread the commit log, and raise `OutdatedError` if the product has another version."""
+        stored = CommitLog.open(self.storage).stored_product(self.run, self.product, self.snapshot)
+        if stored and stored.version != self.version:
+            # No input ever has this fingerprint, so a result made despite the error is not reused.
+            self.reads[f"{DROPPED}/{self.product}"] = "outdated"
             raise OutdatedError(
                 f"{product_label(self.run, self.snapshot, self.product)} was "
-                f"{'dropped' if unit.dropped else 'replaced'} after {self.location} was opened, "
+                f"{'dropped' if stored.dropped else 'replaced'} after {self.location} was opened, "
                 "and its old files are gone. Reopen the lake."
             )
 
 
 @dataclass(frozen=True, slots=True)
 class DroppedProductFiles(ProductFiles):
-    """Refuses only when values are read, since a query that the cache answers opens columns too."""
+    """The files of a dropped product: its manifest can be read, and its values raise an error.
+
+    The error waits until values are read, since a query that the cache answers opens columns too.
+    """
 
     @property
     def readable_folder(self) -> None:
-        """None, so that files which outlast the drop for a while are refused too."""
+        """Always None, so that compiled code cannot read files that have yet to be deleted."""
 
     def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:
+        """Record that dropped data was needed, and raise `DroppedError` with how to restore it."""
         self.reads[f"{DROPPED}/{self.product}"] = str(True)
         suite, volume, name = map(shlex.quote, self.run)
         output = "" if self.snapshot == WHOLE_RUN else f" --snapshot {self.snapshot}"

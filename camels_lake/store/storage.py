@@ -1,4 +1,8 @@
-"""Files under one root, in a folder or an object store, with the few operations a lake needs."""
+"""Opening a lake's storage from a path or URL, and the storage for a local folder.
+
+A storage is a `Folder`, a `Bucket` or a `Website`. They share the few file operations that a lake
+needs, and name each file by its key: its path relative to the lake's root.
+"""
 
 import errno
 import os
@@ -24,19 +28,22 @@ Location = str | os.PathLike[str]
 T = TypeVar("T")
 R = TypeVar("R")
 
-# A long file is flushed as it grows, so that the disk works while the cores do.
+# A long file is flushed after every so many bytes, so that the disk works while the CPUs encode.
 _FLUSH_EVERY = 32 << 20
 
 
 @cache
 def _flushers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(32, "camels-lake-flush")  # flushes that wait together share a commit
+    """Return the thread pool that flushes files to disk in the background."""
+    # Flushes that wait at the same time share one commit of the file system's journal.
+    return ThreadPoolExecutor(32, "camels-lake-flush")
 
 
 os.register_at_fork(after_in_child=_flushers.cache_clear)  # a child has none of the threads
 
 
 def _flush(path: Path) -> None:
+    """Flush a file or folder to disk with `fsync`."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -48,24 +55,34 @@ def _flush(path: Path) -> None:
 
 
 def _pread(descriptor: int, start: int, stop: int) -> bytes:
-    """One call reads 2 GiB at most, and a network file system may give less."""
+    """Return bytes `start` to `stop` of an open file, or fewer if the file ends first."""
     data = os.pread(descriptor, stop - start, start)
-    while (at := start + len(data)) < stop and (more := os.pread(descriptor, stop - at, at)):
+    # One call reads at most 2 GiB, and a network file system may give less.
+    while start + len(data) < stop:
+        offset = start + len(data)
+        more = os.pread(descriptor, stop - offset, offset)
+        if not more:
+            break
         data += more
     return data
 
 
 def local_path(location: Location) -> Path:
+    """Return a local location as an absolute path, with `~` expanded."""
     # Path.expanduser raises for a folder such as `~camels`, which wget makes.
     return Path(os.path.expanduser(location)).absolute()  # noqa: PTH111
 
 
 def nearest_existing(path: Path) -> Path:
+    """Return `path` if it exists, and otherwise its nearest ancestor that does."""
     return next(filter(Path.exists, [path, *path.parents]))
 
 
 class Folder:
-    """A POSIX folder. obstore's local store never calls fsync, so a crash could lose commits."""
+    """A lake's files in a POSIX folder.
+
+    obstore's local store is not used because it never calls `fsync`, so a crash could lose commits.
+    """
 
     is_remote = False
 
@@ -79,6 +96,7 @@ class Folder:
 
     @contextmanager
     def _doing(self, verb: str, key: str) -> Iterator[Path]:
+        """Yield the path of `key`, and turn an `OSError` into a "Cannot `verb`" storage error."""
         path = self.root / key
         try:
             yield path
@@ -86,16 +104,22 @@ class Folder:
             raise StorageError(f"Cannot {verb} {path}: {error.strerror}.") from error
 
     def map_requests(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """`work` of each item, in order, where that is a few reads."""
+        """Yield `work(item)` for each item in order, where each call makes a few small reads.
+
+        A folder makes the calls one at a time. Remote storage makes them concurrently.
+        """
         return map(work, items)
 
     def read(self, key: str) -> Bytes | None:
-        """A whole file, or None if it is absent."""
+        """Return a whole file, or None if it is absent."""
         parts = self.read_spans(key, None)
         return None if parts is None else parts[0]
 
     def read_spans(self, key: str, spans: Spans | None) -> Sequence[Bytes] | None:
-        """The bytes of each span, or as many as the file has of them; None if it is absent."""
+        """Return the bytes of each span of a file, or None if the file is absent.
+
+        A span is cut short at the end of the file. `spans=None` gives the whole file as one span.
+        """
         path = f"{self.location}/{key}"  # a Path and a file object would triple the cost
         try:
             descriptor = os.open(path, os.O_RDONLY)
@@ -110,7 +134,7 @@ class Folder:
             raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
 
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
-        """Write a file that nobody reads yet."""
+        """Write a new file from `parts`. This is not atomic, so nobody may read the file yet."""
         with self._doing("write", key) as path:
             path.parent.mkdir(parents=True, exist_ok=True)
             flushed = 0
@@ -123,20 +147,23 @@ class Folder:
             self._start_flush(path)
 
     def _start_flush(self, path: Path) -> None:
+        """Start flushing `path` in the background, if this storage came from `durable`."""
         if self._flushing is not None:
             self._flushing.append((path, _flushers().submit(_flush, path)))
 
     @contextmanager
     def durable(self) -> Iterator["Folder"]:
-        """This storage, such that what was written through it survives a crash after the block."""
+        """Yield a storage whose writes are all flushed to disk by the end of the block."""
         writer = Folder(self.root)
         flushing: list[tuple[Path, Future[None]]] = []
         writer._flushing = flushing
         yield writer
         folders = {self.root} if flushing else set()
-        for path, _ in flushing:
-            while (path := path.parent) not in folders:
-                folders.add(path)
+        for path, _ in flushing:  # a new file lasts only if every folder above it is flushed too
+            folder = path.parent
+            while folder not in folders:
+                folders.add(folder)
+                folder = folder.parent
         for folder in folders:
             writer._start_flush(folder)
         with self._doing("write to", ""):
@@ -144,22 +171,23 @@ class Folder:
                 future.result()
 
     @contextmanager
-    def _draft(self, key: str, data: Bytes) -> Iterator[tuple[Path, Path]]:
+    def _temporary_file(self, key: str, data: Bytes) -> Iterator[tuple[Path, Path]]:
+        """Write `data` to a temporary file beside `key`, and yield its path and that of `key`."""
         with self._doing("write", key) as path:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
+            temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
             try:
-                draft.write_bytes(data)
-                yield draft, path
+                temporary.write_bytes(data)
+                yield temporary, path
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
 
     def create(self, key: str, data: Bytes) -> bool:
-        """Atomically and durably make a file. False if it exists already."""
-        with self._draft(key, data) as (draft, path):
-            _flush(draft)
+        """Create a file atomically and durably unless it exists. Return whether it was created."""
+        with self._temporary_file(key, data) as (temporary, path):
+            _flush(temporary)
             try:
-                os.link(draft, path)
+                os.link(temporary, path)
             except FileExistsError:
                 return False
             except OSError as error:
@@ -174,37 +202,41 @@ class Folder:
             return True
 
     def replace(self, key: str, data: Bytes, *, durable: bool = False) -> None:
-        """Atomically overwrite a file. Unless it is `durable`, a crash may leave it damaged."""
-        with self._draft(key, data) as (draft, path):
+        """Overwrite a file atomically. Unless `durable` is true, a crash may leave it damaged."""
+        with self._temporary_file(key, data) as (temporary, path):
             if durable:
-                _flush(draft)
-            draft.replace(path)
+                _flush(temporary)
+            temporary.replace(path)
             if durable:
                 _flush(path.parent)
 
     def entries(self, prefix: str) -> Iterator[FileEntry]:
-        """Every file below `prefix`."""
+        """Yield every file below `prefix`."""
 
-        def failed(error: OSError) -> None:
-            # A listing that a bad disk cut short must not pass for the whole.
+        def raise_unless_skippable(error: OSError) -> None:
+            """Ignore a path that is gone or forbidden, and raise for any other error."""
+            # A listing that a bad disk cut short must not be taken for a complete one.
             if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
                 raise StorageError(f"Cannot list {error.filename}: {error.strerror}.") from error
 
-        for folder, _, names in os.walk(self.root / prefix, onerror=failed):
+        for folder, _, names in os.walk(self.root / prefix, onerror=raise_unless_skippable):
             for name in names:
                 path = Path(folder, name)
                 try:
                     status = path.stat()
                 except OSError as error:
-                    failed(error)
+                    raise_unless_skippable(error)
                     continue
                 yield FileEntry(
                     path.relative_to(self.root).as_posix(), status.st_size, status.st_mtime
                 )
 
     def folders(self, prefix: str) -> list[str]:
-        """Return the names right below `prefix`, without the cost of looking at each."""
-        with self._doing("list", prefix) as path, suppress(FileNotFoundError, NotADirectoryError):
+        """Return the names directly below `prefix`, without checking that each is a folder."""
+        with (
+            self._doing("list", prefix) as path,
+            suppress(FileNotFoundError, NotADirectoryError),
+        ):
             return os.listdir(path)  # noqa: PTH208
         return []
 
@@ -213,21 +245,24 @@ class Folder:
         shutil.rmtree(self.root / prefix, ignore_errors=True)
 
     def remove(self, keys: Iterable[str], folder: str = "") -> None:
-        """Remove just these files, then the empty folders from `folder` down."""
+        """Remove the files `keys`, then any empty folders at and below `folder`, if it is given."""
         for key in keys:
             with self._doing("delete", key) as path:
                 path.unlink(missing_ok=True)
-        for below, _, _ in os.walk(self.root / folder, topdown=False) if folder else ():
+        if not folder:
+            return
+        for subfolder, _, _ in os.walk(self.root / folder, topdown=False):
             with suppress(OSError):
-                Path(below).rmdir()
+                Path(subfolder).rmdir()
 
     def touch(self, key: str) -> bool:
-        """Whether a file exists. Notes the time of use where we may."""
+        """Return whether a file exists, and set its modification time to now if that is allowed."""
         with suppress(OSError):
             os.utime(self.root / key)
         return (self.root / key).exists()
 
     def free_bytes(self) -> float:
+        """Return the free space, in bytes, of the disk that the lake is or will be on."""
         return shutil.disk_usage(nearest_existing(self.root)).free
 
 
@@ -235,7 +270,7 @@ Storage = Folder | Bucket | Website
 
 
 def open_storage(location: Location) -> Storage:
-    """The storage at a path or URL. Touches nothing."""
+    """Return the storage for a path or URL, without reading or creating anything."""
     if not isinstance(location, str | os.PathLike):
         raise UsageError(f"Expected a path or URL, got {location!r}.")
     text = os.fspath(location)
@@ -247,7 +282,7 @@ def open_storage(location: Location) -> Storage:
         return Folder(Path(url2pathname(urlsplit(text).path)))
     if re.search("[@?#]", text):
         raise UsageError(
-            "A lake's URL must hold no user, password or query, since it appears in messages. "
+            "A lake's URL must contain no user, password or query, since it appears in messages. "
             "Give credentials in the environment, such as AWS_ACCESS_KEY_ID."
         )
     if not text.startswith("s3://"):
@@ -256,6 +291,7 @@ def open_storage(location: Location) -> Storage:
 
 
 def open_for_writing(location: Location) -> Storage:
+    """Return the storage for a path or URL, or raise `UsageError` if it is a web server."""
     if isinstance(storage := open_storage(location), Website):
         raise UsageError(storage.refusal)
     return storage

@@ -1,4 +1,7 @@
-"""What the log says of runs and of units: one product of one run at one snapshot."""
+"""What the commit log records about runs and their stored products.
+
+A stored product is one product, such as a snapshot or a halo catalog, of one run at one output.
+"""
 
 import math
 from collections.abc import Iterable
@@ -20,13 +23,15 @@ from camels_lake.schema.products import (
 )
 from camels_lake.schema.suites import is_nbody
 
-_ROUNDING = 2e-3  # parameter tables have four digits or more
-NO_TABLE = -1
+_ROUNDING = 2e-3  # relative tolerance; parameter tables give at least four digits
+NO_TABLE = -1  # in `StoredProduct.rows`, for a table that the product does not have
 
 _ZEROS = (0,) * len(PARTICLE_TYPES)
 
 
 class Run(msgspec.Struct, frozen=True):
+    """One simulation's names, and its parameters from each source that states them."""
+
     suite: str
     volume: str
     name: str
@@ -34,28 +39,38 @@ class Run(msgspec.Struct, frozen=True):
     cosmology: dict[str, float]  # from the snapshot headers
     table_row: dict[str, float] = {}  # from the parameter table, with the seed
     catalog_cosmology: dict[str, float] = {}  # from catalog headers, some of which are wrong
-    table_named: bool = False  # the user named that table, so the source's own does not replace it
+    # Whether the user named the parameter table, so that the source's own does not replace it.
+    table_named: bool = False
 
     @property
     def key(self) -> tuple[str, str, str]:
+        """The suite, volume and name, which together identify the run in a lake."""
         return self.suite, self.volume, self.name
 
     @property
     def parameters(self) -> dict[str, float]:
+        """All parameters by name. The table overrides snapshots, which override catalogs."""
         return self.catalog_cosmology | self.cosmology | self.table_row
 
     def precise_parameter(self, name: str) -> float:
-        """A cosmological parameter with all its digits: the snapshots', table's or catalogs'."""
+        """Return a cosmological parameter with as many correct digits as are known, or NaN.
+
+        The snapshot headers come first. Without them, the catalog headers' value is used if it
+        agrees with the parameter table's rounded value, and otherwise the table's is.
+        """
         if name in self.cosmology:
             return self.cosmology[name]
-        stated = self.catalog_cosmology.get(name, math.nan)
-        listed = self.table_row.get(name, stated)
-        return stated if math.isclose(stated, listed, rel_tol=_ROUNDING) else listed
+        in_catalogs = self.catalog_cosmology.get(name, math.nan)
+        in_table = self.table_row.get(name, in_catalogs)
+        return in_catalogs if math.isclose(in_catalogs, in_table, rel_tol=_ROUNDING) else in_table
 
     def conflicting_parameter(
         self, header: dict[str, float], stated: dict[str, float] | None = None
     ) -> str | None:
-        """The first parameter of a header that `stated`, or else the run's own, contradicts."""
+        """Return the name of the first parameter in `header` that contradicts `stated`, or None.
+
+        `stated` defaults to the run's own parameters. An N-body run's `OmegaBaryon` is ignored.
+        """
         stated = self.parameters if stated is None else stated
         for name, value in header.items():
             unused = name == "OmegaBaryon" and is_nbody(self.suite)
@@ -65,43 +80,46 @@ class Run(msgspec.Struct, frozen=True):
 
 
 class StoredProduct(msgspec.Struct, frozen=True):
-    """Enough about a unit to select it, plan work on it and find its manifest."""
+    """The commit log's summary of a stored product: enough to select it and find its manifest."""
 
     snapshot: int  # or WHOLE_RUN
-    attempt: str  # names its folder
-    signature: str  # of the names, sizes and times of its source files
-    complete: bool  # holds every field of the source
-    a: float  # zero where the files do not say, like the size
+    attempt: str = msgspec.field(name="attempt")  # the random ID that ends its data folder's name
+    signature: str  # a hash of the names, sizes and times of its source files
+    complete: bool  # whether every field of the source is stored
+    a: float  # the scale factor; this and the box size are zero if the files do not state them
     box_size: float  # comoving Mpc/h
-    bytes: int
-    wind: int  # rows of type 4 that are not stars
-    rows: tuple[int, ...]  # of each particle type, or of each of the product's tables (NO_TABLE)
-    # By particle type, in Msun/h. Zero where masses were not ingested.
+    bytes: int  # its size in the lake
+    wind: int  # the number of type 4 particles that are winds, not stars
+    rows: tuple[int, ...]  # of each particle type, or of each of the product's tables
+    # Sums over each particle type, in Msun/h and its square. Zero if masses were not ingested.
     mass: tuple[float, ...] = _ZEROS
     squared_mass: tuple[float, ...] = _ZEROS
     dropped: bool = False  # only its manifest is left
-    transient: bool = False  # fetched by a job that keeps no particles, and wanted by nobody else
+    transient: bool = False  # ingested only by a job that keeps no particles, which will drop it
 
     @property
     def is_kept(self) -> bool:
+        """Whether the data is in the lake to stay: neither dropped nor transient."""
         return not (self.dropped or self.transient)
 
     @property
     def version(self) -> str:
-        """What a commit names as the unit that it replaces."""
+        """The text that identifies this version, by which a commit names what it replaces."""
         return f"{self.attempt} dropped" if self.dropped else self.attempt
 
     @property
     def redshift(self) -> float:
+        """The redshift, computed from the scale factor `a`."""
         return float(redshift_of(self.a))
 
 
 def redshift_of(a: float | np.ndarray) -> np.ndarray:
-    # Rounded, because a last output is often stored as a = 0.9999999999999999.
+    """Return the redshift at the scale factor `a`, rounded to 12 decimals."""
+    # A last output is often stored as a = 0.9999999999999999. Adding zero turns -0.0 into 0.0.
     return np.round(1 / np.asarray(a) - 1, 12) + 0.0
 
 
-# The same fields as rows of an array, which is how 200,000 units open in milliseconds.
+# The fields of `StoredProduct` as a NumPy record, so that 200,000 of them open in milliseconds.
 PRODUCT_ROW = np.dtype(
     [
         ("snapshot", "<i4"),
@@ -121,96 +139,112 @@ PRODUCT_ROW = np.dtype(
 )
 
 
-def products_to_rows(units: Iterable[StoredProduct]) -> np.ndarray:
-    return np.array([msgspec.structs.astuple(unit) for unit in units], PRODUCT_ROW)
+def products_to_rows(products: Iterable[StoredProduct]) -> np.ndarray:
+    """Return stored products as a structured array of type `PRODUCT_ROW`."""
+    return np.array([msgspec.structs.astuple(stored) for stored in products], PRODUCT_ROW)
 
 
 def products_from_rows(rows: np.ndarray) -> list[StoredProduct]:
-    def plain(values: np.ndarray) -> Iterable:
+    """Return the stored products in a structured array of type `PRODUCT_ROW`."""
+
+    def to_python(values: np.ndarray) -> Iterable:
+        """Return one field of all rows as Python strings, numbers or tuples."""
         if values.dtype.kind == "S":
             return values.astype(str).tolist()
         return map(tuple, values.tolist()) if values.ndim > 1 else values.tolist()
 
-    columns = [plain(rows[name]) for name in StoredProduct.__struct_fields__]
+    columns = [to_python(rows[name]) for name in StoredProduct.__struct_encode_fields__]
     return [StoredProduct(*values) for values in zip(*columns, strict=True)]
 
 
 @dataclass(frozen=True)
 class RunContents:
-    """All that a lake has of one run."""
+    """One run and all of its stored products."""
 
     run: Run
-    rows: dict[str, np.ndarray]  # by product: UNIT_ROW, sorted by snapshot
+    rows: dict[str, np.ndarray]  # by product: PRODUCT_ROW, sorted by snapshot
 
     def stored_product(self, product: str, snapshot: int) -> StoredProduct | None:
+        """Return the product stored at an output, or None. Whole-run products match any output."""
         rows = self.rows.get(product)
         if rows is None:
             return None
         number, numbers = WHOLE_RUN if product in WHOLE_RUN_PRODUCTS else snapshot, rows["snapshot"]
-        place = numbers.searchsorted(number)
-        if place == len(rows) or numbers[place] != number:
+        index = numbers.searchsorted(number)
+        if index == len(rows) or numbers[index] != number:
             return None
-        row = rows[place].item()
-        _, attempt, signature, *scalars, counts, mass, squared, dropped, transient = row
+        row = rows[index].item()
+        _, folder_id, signature, *scalars, counts, mass, squared, dropped, transient = row
         by_type = tuple(counts.tolist()), tuple(mass.tolist()), tuple(squared.tolist())
         rest: list = [*scalars, *by_type, dropped, transient]
-        return StoredProduct(number, attempt.decode(), signature.decode(), *rest)
+        return StoredProduct(number, folder_id.decode(), signature.decode(), *rest)
 
     def stored_products(self, product: str) -> dict[int, StoredProduct]:
-        """By snapshot number."""
-        rows = self.rows.get(product)
-        return {} if rows is None else {unit.snapshot: unit for unit in products_from_rows(rows)}
+        """Return every stored output of one product, by snapshot number."""
+        if product not in self.rows:
+            return {}
+        return {stored.snapshot: stored for stored in products_from_rows(self.rows[product])}
 
     def scale_factors(self) -> dict[int, float]:
-        """The scale factor of each output that some product gives."""
-        held = (
-            self.rows[product] for product in reversed(PER_OUTPUT_PRODUCTS) if product in self.rows
-        )
-        pairs = (zip(rows["snapshot"].tolist(), rows["a"].tolist(), strict=True) for rows in held)
-        return dict(sorted({n: a for of_product in pairs for n, a in of_product}.items()))
+        """Return the scale factor of each output for which a product states one, by its number."""
+        by_snapshot: dict[int, float] = {}
+        for product in reversed(PER_OUTPUT_PRODUCTS):  # so that earlier products take precedence
+            if product in self.rows:
+                rows = self.rows[product]
+                by_snapshot.update(zip(rows["snapshot"].tolist(), rows["a"].tolist(), strict=True))
+        return dict(sorted(by_snapshot.items()))
 
     def with_parameters_of(self, run: Run) -> "RunContents":
-        """A twin with the parameters of one of the runs that share it."""
+        """Return this twin's contents with the table parameters of `run`, a run that shares it."""
         row = self.run.table_row | run.table_row
         return RunContents(msgspec.structs.replace(self.run, table_row=row), self.rows)
 
     def restricted_to(self, *snapshots: int) -> "RunContents":
-        """Return only what boxes at these outputs can reach, which is less to send to a worker."""
+        """Return only what boxes at these outputs can read, which is less to send to a worker.
+
+        Whole-run products stay, and so do all catalogs if the run has trees, which link them.
+        """
         if WHOLE_RUN in snapshots:
             return self
-        whole = CATALOG_PRODUCTS if self.rows.keys() & TREE_PRODUCTS else ()
-        wanted = set(snapshots)
-        kept = {
-            product: rows[[number in wanted for number in rows["snapshot"].tolist()]]
+        unrestricted = CATALOG_PRODUCTS if self.rows.keys() & TREE_PRODUCTS else ()
+        selected = set(snapshots)
+        restricted = {
+            product: rows[[number in selected for number in rows["snapshot"].tolist()]]
             for product, rows in self.rows.items()
-            if product not in whole and product not in WHOLE_RUN_PRODUCTS
+            if product not in unrestricted and product not in WHOLE_RUN_PRODUCTS
         }
-        return RunContents(self.run, self.rows | kept)
+        return RunContents(self.run, self.rows | restricted)
 
 
 def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
-    """Particles of each species, from the `rows` and `wind` of one unit or of an array of them."""
+    """Return the number of particles of each species, with winds counted apart from stars.
+
+    `rows` has shape (..., particle type) and `wind` has shape (...), as in one `StoredProduct` or
+    an array of them.
+    """
     by_type = dict(zip(PARTICLE_TYPES, np.moveaxis(np.asarray(rows), -1, 0), strict=True))
-    counts = {species: by_type[kind] for species, kind in SPECIES.items()}
+    counts = {species: by_type[particle_type] for species, particle_type in SPECIES.items()}
     return counts | {"stars": counts["stars"] - wind, "wind": np.asarray(wind)}
 
 
 def data_folder_path(run: Run, snapshot: int, folder_id: str, product: str = SNAPSHOT) -> str:
-    """The folder of one attempt at a unit."""
+    """Return the path, within the lake, of the data folder of one version of a stored product."""
     name = product if snapshot == WHOLE_RUN else f"{product}_{snapshot:03d}"
     root = "results" if product == KEPT_RESULTS else "data"
     return f"{root}/{run.suite}/{run.volume}/{run.name}/{name}-{folder_id}"
 
 
 def data_folder_of(key: str) -> str:
-    """The folder of the attempt that holds a file."""
+    """Return the path of the data folder that contains the file `key`."""
     return "/".join(key.split("/")[:5])
 
 
 def folder_id_of(key: str) -> str:
+    """Return the random ID of the data folder that is, or contains, `key`."""
     return data_folder_of(key).rpartition("-")[2]
 
 
 def product_label(run: tuple[str, str, str], snapshot: int | None, product: str = SNAPSHOT) -> str:
-    """How messages name a unit of the run with this key."""
-    return " ".join([*run, product] + ([] if snapshot in (None, WHOLE_RUN) else [str(snapshot)]))
+    """Return a stored product's name in messages, such as "SIMBA L25n256 CV_0 snapshot 90"."""
+    label = " ".join([*run, product])
+    return label if snapshot in (None, WHOLE_RUN) else f"{label} {snapshot}"

@@ -26,12 +26,14 @@ COUNTS = (0, 64, 0, 0, 0, 0)
 
 
 def run_named(name):
+    """Return a run of the set SB35 with this name."""
     return Run("IllustrisTNG", "L50n512", name, "SB35", {"Omega0": 0.3})
 
 
-def unit_at(snapshot, attempt="first"):
+def product_at(snapshot, folder_id="first"):
+    """Return the log's record of a small snapshot at this output."""
     return StoredProduct(
-        snapshot, attempt, "signature", True, 0.5, 50.0, 100, 0, COUNTS, COUNTS, COUNTS
+        snapshot, folder_id, "signature", True, 0.5, 50.0, 100, 0, COUNTS, COUNTS, COUNTS
     )
 
 
@@ -56,6 +58,7 @@ def test_plain_xarray_and_tensorstore_read_every_group(release_root, lake_root):
 
 @pytest.fixture
 def write_column(tmp_path, monkeypatch):
+    """Return a function that writes a column in small chunks and shards, and returns its reader."""
     monkeypatch.setattr(columns, "_CHUNKS_PER_SHARD", 16)
 
     def write_column(name, values):
@@ -88,10 +91,10 @@ def test_a_lost_shard_is_told_from_a_shard_of_zeros(write_column, tmp_path):
 
 @pytest.mark.parametrize("key", ["record.json", "record.msgpack"])
 def test_no_flipped_bit_in_a_record_goes_unnoticed(tmp_path, key):
-    sealed, storage = encode_record(key, {"a": [1, 2.5]}), Folder(tmp_path)
-    for bit in range(8 * len(sealed)):
-        damaged = int.from_bytes(sealed) ^ (1 << bit)
-        (tmp_path / key).write_bytes(damaged.to_bytes(len(sealed)))
+    encoded, storage = encode_record(key, {"a": [1, 2.5]}), Folder(tmp_path)
+    for bit in range(8 * len(encoded)):
+        damaged = int.from_bytes(encoded) ^ (1 << bit)
+        (tmp_path / key).write_bytes(damaged.to_bytes(len(encoded)))
         with pytest.raises(cl.DamagedLakeError, match=key):
             read_record(storage, key, dict)
 
@@ -99,8 +102,8 @@ def test_no_flipped_bit_in_a_record_goes_unnoticed(tmp_path, key):
 def test_racing_writers_lose_no_commit_and_agree_on_one_winner(lake_root):
     def write(writer):
         log = CommitLog.create(Folder(lake_root))
-        won = log.commit(run_named("SB35_9"), unit_at(0, str(writer)))
-        assert all(log.commit(run_named(f"SB35_{writer}"), unit_at(n)) for n in range(9, -1, -1))
+        won = log.commit(run_named("SB35_9"), product_at(0, str(writer)))
+        assert all(log.commit(run_named(f"SB35_{writer}"), product_at(n)) for n in range(9, -1, -1))
         return won, log.lake_id
 
     with ThreadPoolExecutor(4) as pool:
@@ -109,23 +112,25 @@ def test_racing_writers_lose_no_commit_and_agree_on_one_winner(lake_root):
     assert (sum(won), set(ids), log.entries) == (1, {log.lake_id}, 41)
     assert log.stored_products(run_named("SB35_9").key)[0].attempt == str(won.index(True))
     for writer in range(4):
-        units = log.stored_products(run_named(f"SB35_{writer}").key)
-        assert list(units.values()) == [unit_at(n) for n in range(10)]
+        products = log.stored_products(run_named(f"SB35_{writer}").key)
+        assert list(products.values()) == [product_at(n) for n in range(10)]
 
 
 def test_a_commit_whose_reply_was_lost_counts_once(lake_root, monkeypatch):
     log, create = CommitLog.create(Folder(lake_root)), Folder.create
     monkeypatch.setattr(Folder, "create", lambda *arguments: create(*arguments) and False)
-    assert log.commit(run_named("SB35_0"), unit_at(0))
+    assert log.commit(run_named("SB35_0"), product_at(0))
     assert CommitLog.open(Folder(lake_root)).entries == 1
 
 
 def test_a_stale_checkpoint_hides_nothing(lake_root):
     log, run = CommitLog.create(Folder(lake_root)), run_named("SB35_0")
-    log.commit(run, unit_at(0))
+    log.commit(run, product_at(0))
     log.checkpoint()
-    assert log.commit(run, unit_at(0, "second"), replaces="first")
-    assert CommitLog.open(Folder(lake_root)).stored_products(run.key) == {0: unit_at(0, "second")}
+    assert log.commit(run, product_at(0, "second"), replaces="first")
+    assert CommitLog.open(Folder(lake_root)).stored_products(run.key) == {
+        0: product_at(0, "second")
+    }
 
 
 def test_a_newer_format_is_refused(lake_root):
@@ -143,9 +148,11 @@ def test_a_url_with_a_secret_is_refused_without_repeating_it(lake_root):
 
 @pytest.fixture
 def requests(lake_root, monkeypatch):
-    """Counts the reads and listings of a lake that has the whole release's index."""
+    """Create a lake with the whole release's index, and count its reads and listings."""
     log = CommitLog.create(Folder(lake_root))
-    rows = products_to_rows(msgspec.structs.replace(unit_at(n), a=(n + 1) / 91) for n in range(91))
+    rows = products_to_rows(
+        msgspec.structs.replace(product_at(n), a=(n + 1) / 91) for n in range(91)
+    )
     for run in (run_named(f"SB35_{number}") for number in range(1192)):
         log.runs[run.key] = run
     log.product_rows["snapshot"] = dict.fromkeys(log.runs, rows)
@@ -176,7 +183,7 @@ def test_adding_a_run_looks_at_no_other(requests, release_root, lake_root):
     assert cl.open_lake(lake_root).index.present.sum() == 1192 * 91 + 1
 
 
-def test_the_documented_recipe_opens_a_snapshot_whose_fields_came_later(release_root, monkeypatch):
+def test_the_manual_s_example_opens_a_snapshot_whose_fields_came_later(release_root, monkeypatch):
     data = random_particles(dm=30)
     write_snapshot(run_folder(release_root), data, number=90, a=1.0)
     monkeypatch.chdir(release_root.parent)

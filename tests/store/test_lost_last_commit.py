@@ -10,23 +10,24 @@ from tests.helpers.source_and_lake import SourceAndLake, once_before
 
 @pytest.fixture
 def site(tmp_path):
-    """Its source was corrected twice."""
-    made = SourceAndLake(tmp_path)
+    """Return a lake whose source was corrected twice, with no checkpoint and 30-day-old files."""
+    site = SourceAndLake(tmp_path)
     for seed in range(3):
-        made.corrected = made.write(seed=seed)
-        made.ingest()
-    (made.lake / "checkpoint.msgpack").unlink()
-    made.age(days=30)
-    return made
+        site.corrected = site.write(seed=seed)
+        site.ingest()
+    (site.lake / "checkpoint.msgpack").unlink()
+    site.age(days=30)
+    return site
 
 
-def lose(site, count):
+def delete_last_entries(site, count):
+    """Delete the last `count` entries of the commit log."""
     for path in sorted(site.files("log/*/*.json"))[-count:]:
         path.unlink()
 
 
 def test_readers_get_the_new_numbers_and_upkeep_stops_until_a_writer_restores_it(site):
-    lose(site, 1)
+    delete_last_entries(site, 1)
     assert site.mass() == site.corrected
     opened = CommitLog.open(Folder(site.lake))
     assert CommitLog.open_at_entry(opened.storage, opened.lake_id, 3).runs == opened.runs
@@ -40,7 +41,7 @@ def test_readers_get_the_new_numbers_and_upkeep_stops_until_a_writer_restores_it
 
 
 def test_the_loss_of_several_is_refused_by_everything(site):
-    lose(site, 2)
+    delete_last_entries(site, 2)
     for call in (cl.open_lake, cl.verify, cl.gc, lambda _: site.ingest()):
         with pytest.raises(cl.DamagedLakeError, match=r"000000001.json is missing"):
             call(site.lake)
@@ -55,7 +56,7 @@ def test_a_slow_writer_does_not_leave_the_copy_of_an_earlier_entry(site):
     with once_before(CommitLog, "_copy_last", overtake):
         site.ingest()
     (site.lake / "checkpoint.msgpack").unlink()
-    lose(site, 1)
+    delete_last_entries(site, 1)
     assert site.mass() == site.corrected
 
 

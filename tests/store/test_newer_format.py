@@ -19,27 +19,29 @@ MARKERS = {
     "another seal": json.dumps({"blake3": "0", "record": {"format": NEWER}}).encode(),
     "no seal": json.dumps({"format": str(NEWER)}).encode(),
 }
-SAID = f"has format {NEWER}, and this version of camels_lake reads format {FORMAT}. Upgrade"
+MESSAGE = f"has format {NEWER}, and this version of camels_lake reads format {FORMAT}. Upgrade"
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    made = SourceAndLake(tmp_path_factory.mktemp("site"))
-    made.write()
-    made.ingest(fields="mass")
-    for path in made.files("log/*/*") | made.files("checkpoint*"):
+    """Return a lake whose log and checkpoint this version cannot read."""
+    site = SourceAndLake(tmp_path_factory.mktemp("site"))
+    site.write()
+    site.ingest(fields="mass")
+    for path in site.files("log/*/*") | site.files("checkpoint*"):
         path.write_text("as nobody can foresee")
-    return made
+    return site
 
 
-def contents(site):
+def lake_files(site):
+    """Return every path in the lake, with its bytes if it is a file."""
     return {path: path.is_file() and path.read_bytes() for path in site.lake.rglob("*")}
 
 
 @pytest.mark.parametrize("marker", MARKERS)
 def test_every_call_and_command_refuses(site, marker):
     (site.lake / "lake.json").write_bytes(MARKERS[marker])
-    before, source, lake = contents(site), str(site.source), str(site.lake)
+    before, source, lake = lake_files(site), str(site.source), str(site.lake)
     for call in (
         cl.open_lake,
         cl.verify,
@@ -51,10 +53,10 @@ def test_every_call_and_command_refuses(site, marker):
         lambda lake: cl.ingest(source, lake, dry_run=True),
         lambda lake: cl.verify(lake, source, repair=True),
     ):
-        with pytest.raises(cl.UsageError, match=SAID):
+        with pytest.raises(cl.UsageError, match=MESSAGE):
             call(lake)
     (job := site.source.with_name("job.toml")).write_text(f'source = "{source}"\nlake = "{lake}"')
-    for words in (
+    for arguments in (
         ["status", lake],
         ["verify", lake],
         ["gc", lake, "--grace", "0"],
@@ -62,12 +64,12 @@ def test_every_call_and_command_refuses(site, marker):
         ["ingest", source, lake],
         ["ingest", "--job", str(job)],
     ):
-        result = CliRunner().invoke(main, words)
-        assert (result.exit_code > 0, SAID in result.output) == (True, True), words
-    assert contents(site) == before
+        result = CliRunner().invoke(main, arguments)
+        assert (result.exit_code > 0, MESSAGE in result.output) == (True, True), arguments
+    assert lake_files(site) == before
 
 
-def test_a_marker_that_cannot_be_read_may_be_either(site):
+def test_an_unreadable_marker_may_be_newer_or_damaged(site):
     (site.lake / "lake.json").write_text("format = 2")
     with pytest.raises(cl.DamagedLakeError, match="If a newer camels_lake wrote it, upgrade"):
         site.ingest()

@@ -9,99 +9,116 @@ from typing import Any
 
 from camels_lake.errors import StorageError, UsageError
 
-# obstore gives a whole request 30 s, which a slow line cannot meet. So a download may last while
-# bytes arrive. An upload hears nothing until it is over.
-_READING = {"timeout": "1h", "read_timeout": "30s"}
-_WRITING = {"timeout": "15m"}
-# Given one of each, obstore knows who we are and where to go, and botocore need not be imported.
-_IDENTITIES = {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"}
-_ENDPOINTS = {"AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"}
-# botocore renews keys with 10 minutes left or more, and obstore asks again 5 before this ends.
-_KEYS_LAST = timedelta(minutes=9)
+# obstore's default of 30 s for a whole request is too short for a slow line. A download may last
+# as long as bytes keep arriving. An upload gets no reply until it ends, so it has only a total.
+_READ_TIMEOUTS = {"timeout": "1h", "read_timeout": "30s"}
+_WRITE_TIMEOUTS = {"timeout": "15m"}
+# If one variable of each set is defined, obstore needs nothing more and botocore is not imported.
+_IDENTITY_VARIABLES = {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"}
+_ENDPOINT_VARIABLES = {"AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"}
+# botocore renews keys while they have at least 10 minutes left, so any keys that it gives last this
+# long. obstore asks for keys again 5 minutes before they expire.
+_KEY_LIFETIME = timedelta(minutes=9)
 
-_connecting = threading.Lock()
-_owner: int | None = None  # the process that started obstore's threads
+_connect_lock = threading.Lock()
+_owner_pid: int | None = None  # the process that started obstore's threads
 
 Environment = frozenset[tuple[str, str | None]]
 
 
 def s3_connection(url: str, region: str | None, *, writing: bool) -> Any:
-    """obstore's store for a URL. Tasks share it, and so its open sockets."""
-    global _owner
-    if (_owner := _owner or os.getpid()) != os.getpid():
+    """Return obstore's cached store for an S3 URL, so that all tasks share its open sockets.
+
+    `writing` selects the timeouts for uploads. Raises `UsageError` in a process that was forked
+    after its parent had used S3, where obstore would hang.
+    """
+    global _owner_pid
+    if _owner_pid is None:
+        _owner_pid = os.getpid()
+    if _owner_pid != os.getpid():
         raise UsageError(
             f"{url} cannot be reached from a process that was forked after its parent used S3. "
             'Start processes with "spawn" or "forkserver", or use cl.cluster().'
         )
     environment = frozenset((n, os.environ.get(n)) for n in os.environ if n.startswith("AWS_"))
-    with _connecting:
+    with _connect_lock:
         return _connect(url, region, writing, environment)
 
 
 def forget_connections() -> None:
-    """So that credentials are looked for again."""
+    """Discard the cached connections, so that the next request looks for credentials again."""
     _connect.cache_clear()
-    _account.cache_clear()
+    _options_from_botocore.cache_clear()
 
 
 @functools.lru_cache(32)
 def _connect(url: str, region: str | None, writing: bool, environment: Environment) -> Any:
+    """Create obstore's store for a URL. `environment` is the `AWS_*` variables and their values."""
     from obstore.store import S3Store
 
     names = {name for name, _ in environment}
-    limits = (_WRITING if writing else _READING).items()
-    options: dict[str, Any] = {k: v for k, v in limits if f"AWS_{k.upper()}" not in names}
-    if not (names & _IDENTITIES and names & _ENDPOINTS):
-        options |= _account(environment)
-    # Not as client_options, which would replace those of the environment, such as AWS_ALLOW_HTTP.
-    options |= {"region": region} if region else {}
+    timeouts = (_WRITE_TIMEOUTS if writing else _READ_TIMEOUTS).items()
+    options: dict[str, Any] = {k: v for k, v in timeouts if f"AWS_{k.upper()}" not in names}
+    if not (names & _IDENTITY_VARIABLES and names & _ENDPOINT_VARIABLES):
+        options |= _options_from_botocore(environment)
+    if region:
+        options["region"] = region
     bucket, _, prefix = url.partition("://")[2].partition("/")
+    # Passed as `client_options`, the timeouts would replace the environment's client settings,
+    # such as AWS_ALLOW_HTTP.
     return S3Store(bucket, prefix=prefix or None, **options)
 
 
 @functools.lru_cache(1)
-def _account(environment: Environment) -> dict[str, Any]:
-    """From ~/.aws, single sign-on or the machine's role; failing those, anonymous.
+def _options_from_botocore(environment: Environment) -> dict[str, Any]:
+    """Return obstore's options for the credentials, endpoint and region that botocore finds.
 
-    obstore reads no files, and without keys it insists on EC2's metadata service.
+    Credentials come from ~/.aws, single sign-on or the machine's role; without any, requests are
+    anonymous. obstore itself reads no files, and without keys it insists on EC2's metadata service.
     """
     import botocore.exceptions
     import botocore.session
 
     names, session = {name for name, _ in environment}, botocore.session.get_session()
     try:
-        profile, found = session.get_scoped_config(), dict[str, Any]()
-        if not names & _IDENTITIES and (credentials := session.get_credentials()):
-            _keys(credentials)  # so that an expired login is reported as that
-            found["credential_provider"] = lambda: _keys(credentials)
-        elif not names & _IDENTITIES:
-            found["skip_signature"] = True
+        profile, options = session.get_scoped_config(), dict[str, Any]()
+        if not names & _IDENTITY_VARIABLES and (credentials := session.get_credentials()):
+            _current_keys(credentials)  # fail now, with a clear message, if the login has expired
+            options["credential_provider"] = lambda: _current_keys(credentials)
+        elif not names & _IDENTITY_VARIABLES:
+            options["skip_signature"] = True
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
         raise StorageError(f"Cannot load AWS credentials: {error}") from None
-    if "endpoint_url" in profile and not names & _ENDPOINTS:
-        found["endpoint"] = profile["endpoint_url"]
+    if "endpoint_url" in profile and not names & _ENDPOINT_VARIABLES:
+        options["endpoint"] = profile["endpoint_url"]
     if "region" in profile and not names & {"AWS_REGION", "AWS_DEFAULT_REGION"}:
-        found["region"] = profile["region"]
-    return found
+        options["region"] = profile["region"]
+    return options
 
 
-def _keys(credentials: Any) -> dict[str, Any]:
+def _current_keys(credentials: Any) -> dict[str, Any]:
+    """Return the current keys of botocore's credentials, in the form that obstore asks for."""
     key, secret, token, *_ = credentials.get_frozen_credentials()
-    expiry = datetime.now(UTC) + _KEYS_LAST
+    expiry = datetime.now(UTC) + _KEY_LIFETIME
     return {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": expiry}
 
 
 def region_from_error(cause: str) -> str | None:
-    """The bucket's true region, if that is why a request failed. obstore does not follow it."""
+    """Return the bucket's region if an error's text shows that the wrong one was used, or None.
+
+    obstore does not follow S3's redirect to another region. If the text does not name the region,
+    one HEAD request to the failed URL asks for it.
+    """
     if expected := re.search(r"<Region>([\w-]+)</Region>", cause):
         return expected[1]
-    asked = re.search(r"Error performing \w+ (https?://\S+).*redirect without LOCATION", cause)
-    if not asked:
+    redirected = re.search(r"Error performing \w+ (https?://\S+).*redirect without LOCATION", cause)
+    if not redirected:
         return None
     import requests
 
     try:
-        answer = requests.head(asked[1], auth=lambda request: request, timeout=20)  # no ~/.netrc
+        # The `auth` that does nothing keeps requests from sending a login from ~/.netrc.
+        response = requests.head(redirected[1], auth=lambda request: request, timeout=20)
     except requests.RequestException:
         return None
-    return answer.headers.get("x-amz-bucket-region")
+    return response.headers.get("x-amz-bucket-region")

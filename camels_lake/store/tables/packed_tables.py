@@ -1,7 +1,7 @@
-"""Sheets: wide tables, such as catalogs and trees, in few files.
+"""The format of packed tables, which store wide tables, such as catalogs and trees, in few files.
 
-An array for each field would take 225 inodes a catalog. So the fields of one type share a Zarr
-array over (column, row), where each component of a field is a column that reads by itself.
+An array for each field would take 225 inodes a catalog. So the fields of one dtype share a Zarr
+array over (column, row), in which each component of a field is a column that can be read alone.
 """
 
 import math
@@ -11,35 +11,41 @@ import msgspec
 import numpy as np
 import xxhash
 
-from camels_lake.store.arrays.shards import Compressor, array_metadata
+from camels_lake.store.arrays.shards import Compressor, Shard, array_metadata
 from camels_lake.store.arrays.zarr_groups import ZarrNode, group_metadata
+from camels_lake.store.storage import Storage
 
 CHUNK_ROWS = 1 << 12
-LOCATION_DTYPE = np.dtype("<u4")
+LOCATION_DTYPE = np.dtype("<u4")  # of the offsets and sizes in `PackedField.chunk_locations`
 
 
 class DtypeGroup(msgspec.Struct, frozen=True):
-    """The array that holds the columns of one type."""
+    """The Zarr array that contains all of a packed table's columns of one dtype."""
 
     path: str
     columns_per_shard: int
     shard_sizes: list[int]
 
     def shard_key(self, shard: int) -> str:
+        """Return the key of the file of the shard with this number."""
         return f"{self.path}/c.{shard}.0"
 
 
 class PackedField(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The description of one field of a packed table: its columns in the group of its dtype."""
+
     dtype: str
     first_column: int
     row_shape: tuple[int, ...]
     fingerprint: str
-    # These two are kept for a short sheet only.
-    bounds: bytes  # least and greatest value, NaN aside, over (component, 2, chunk)
-    places: bytes = b""  # its part of the shards' indexes, which spares a reader half its requests
+    # The last two are empty for a table with many chunks.
+    bounds: bytes  # the minimum and maximum, ignoring NaN, over (component, 2, chunk)
+    # A copy of the field's part of the shard indexes, which saves a reader half of its requests.
+    chunk_locations: bytes = b""
 
     @property
     def width(self) -> int:
+        """The number of components in each row, and so of columns."""
         return math.prod(self.row_shape)
 
 
@@ -48,9 +54,9 @@ _decode_field = msgspec.msgpack.Decoder(PackedField).decode
 
 
 class _LazyFields(Mapping[str, PackedField]):
-    """Decodes each field's description when it is first asked for.
+    """A mapping from field names to descriptions that decodes each description on first use.
 
-    A catalog has up to a hundred fields, and a cut over many boxes reads a few of each.
+    A catalog has up to a hundred fields, and a query over many boxes reads a few of each.
     """
 
     __slots__ = "_decoded", "_packed"
@@ -76,9 +82,12 @@ class _LazyFields(Mapping[str, PackedField]):
 
 
 class PackedTable(msgspec.Struct, frozen=True, dict=True):
+    """The description of one packed table, as its manifest stores it."""
+
     rows: int
     chunk_rows: int
-    packs: dict[str, DtypeGroup]  # by type; none without rows
+    # By dtype. A table without rows has none.
+    packs: dict[str, DtypeGroup] = msgspec.field(name="packs")
     packed_fields: msgspec.Raw = msgspec.field(name="fields")
 
     @classmethod
@@ -86,13 +95,15 @@ class PackedTable(msgspec.Struct, frozen=True, dict=True):
         cls,
         rows: int,
         chunk_rows: int,
-        packs: dict[str, DtypeGroup],
+        groups: dict[str, DtypeGroup],
         fields: dict[str, PackedField],
     ) -> "PackedTable":
-        return cls(rows, chunk_rows, packs, msgspec.Raw(msgspec.msgpack.encode(fields)))
+        """Return the description of a table, with the descriptions of its fields encoded."""
+        return cls(rows, chunk_rows, groups, msgspec.Raw(msgspec.msgpack.encode(fields)))
 
     @property
     def fields(self) -> Mapping[str, PackedField]:
+        """The description of each field, by name."""
         # Before Python 3.12, cached_property would make all threads share one lock.
         cached = self.__dict__
         if "fields" not in cached:
@@ -101,37 +112,50 @@ class PackedTable(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def chunks(self) -> int:
-        """In each column."""
+        """The number of chunks in each column."""
         return -(-self.rows // self.chunk_rows)
 
     def zarr_nodes(self, path: str) -> dict[str, ZarrNode]:
-        """The metadata of the sheet's group, at `path`, and of its arrays."""
+        """Return the Zarr metadata of the table's group at `path` and of its arrays, by folder."""
         arrays = {}
-        for dtype, pack in self.packs.items():
+        for dtype, group in self.packs.items():
             names = [
                 name + "".join(f"[{index}]" for index in component)
                 for name, field in self.fields.items()
                 if field.dtype == dtype
                 for component in np.ndindex(field.row_shape)
             ]
-            shard = pack.columns_per_shard, self.chunks * self.chunk_rows
+            shard = group.columns_per_shard, self.chunks * self.chunk_rows
             shapes = (len(names), self.rows), shard, (1, self.chunk_rows)
             dimensions = [f"{dtype}_column", "row"]
             compressor = compressor_for(dtype, self.chunk_rows)
             arrays[dtype] = array_metadata(
                 shapes, dtype, compressor, dimensions, {"columns": names}
             )
-        return {path: group_metadata(arrays, {})} | {
-            f"{path}/{name}": n for name, n in arrays.items()
-        }
+        array_nodes = {f"{path}/{name}": node for name, node in arrays.items()}
+        return {path: group_metadata(arrays, {})} | array_nodes
+
+
+class TableFiles:
+    """A packed table's description together with the storage that contains its shards."""
+
+    def __init__(self, storage: Storage, table: PackedTable) -> None:
+        self.storage, self.table = storage, table
+
+    def shard(self, group: DtypeGroup, number: int) -> Shard:
+        """Return the shard with this number in one of the table's dtype groups."""
+        slots = group.columns_per_shard * self.table.chunks
+        return Shard(self.storage, group.shard_key(number), group.shard_sizes[number], slots)
 
 
 def compressor_for(dtype: str, chunk_rows: int) -> Compressor:
+    """Return the Blosc settings of a packed table's chunks of this dtype and length."""
     size = np.dtype(dtype).itemsize
     return Compressor("lz4", 5, "shuffle", size, size * chunk_rows)
 
 
 def array_fingerprint(values: np.ndarray) -> str:
-    content = xxhash.xxh3_128(f"{values.dtype.name} {values.shape}".encode())
-    content.update(np.ascontiguousarray(values, values.dtype.name).reshape(-1).view(np.uint8).data)
-    return content.hexdigest()
+    """Return a hash of an array's dtype, shape and values."""
+    hasher = xxhash.xxh3_128(f"{values.dtype.name} {values.shape}".encode())
+    hasher.update(np.ascontiguousarray(values, values.dtype.name).reshape(-1).view(np.uint8).data)
+    return hasher.hexdigest()

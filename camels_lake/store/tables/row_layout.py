@@ -1,19 +1,16 @@
-"""TODO."""
+"""The numbering of rows and chunks when several packed tables are read end to end as one."""
 
 import itertools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    pass
-
 
 class ChunkRows(NamedTuple):
-    """All the rows of some chunks."""
+    """A selection of all the rows of some chunks."""
 
-    numbers: np.ndarray  # ascending
-    edges: np.ndarray  # where each chunk's rows start among those of all, and then their number
+    numbers: np.ndarray  # of the chunks, ascending
+    edges: np.ndarray  # where each chunk starts among the selected rows, then their total
 
 
 # A range, row numbers in any order, or whole chunks.
@@ -21,29 +18,39 @@ RowSelection = slice | np.ndarray | ChunkRows
 
 
 def count_rows(rows: RowSelection, total: int) -> int:
-    """Return how many of a `total` number of rows are chosen."""
+    """Return how many rows a selection takes from a table of `total` rows."""
     if isinstance(rows, ChunkRows):
         return int(rows.edges[-1])
     return len(range(total)[rows]) if isinstance(rows, slice) else len(rows)
 
 
 def count_rows_per_table(rows: slice | np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Return how many rows, which come sheet by sheet, lie between each of the sheets' `starts`."""
+    """Return how many selected rows are in each table. The rows must come table by table.
+
+    `starts` is each table's first row, followed by the total number of rows.
+    """
     if isinstance(rows, slice):
         return np.diff(starts.clip(*rows.indices(starts[-1])[:2]))
-    # The search needs no order within a sheet, since it compares only with the sheets' starts.
+    # Rows need not be sorted within a table, since they are compared only with the tables' starts.
     return np.diff(rows.searchsorted(starts))
 
 
 class RowLayout:
-    """How the rows and the chunks of some sheets are numbered together.
+    """The row and chunk numbers of tables placed end to end.
+
+    Parameters
+    ----------
+    lengths, heights
+        The number of rows in each table, and in each of that table's chunks.
 
     Attributes
     ----------
+    rows
+        The total number of rows.
     starts, first_chunks
-        Each sheet's first row and first chunk, followed by the number of all.
+        Each table's first row and first chunk, followed by the total number of each.
     chunk_starts
-        Each chunk's first row, followed by the number of all.
+        Each chunk's first row, followed by the total number of rows.
     """
 
     def __init__(self, lengths: list[int], heights: list[int]) -> None:
@@ -54,13 +61,13 @@ class RowLayout:
         self.first_chunks = self.chunk_starts.searchsorted(self.starts)
 
     def rows_of_chunks(self, numbers: np.ndarray) -> ChunkRows:
-        """Return the rows of the chunks with these ascending numbers."""
+        """Return the selection of all rows in the chunks with these ascending numbers."""
         edges = np.zeros(len(numbers) + 1, np.int64)
         np.cumsum(self.chunk_starts[numbers + 1] - self.chunk_starts[numbers], out=edges[1:])
         return ChunkRows(numbers, edges)
 
     def row_numbers(self, rows: RowSelection, at: np.ndarray | None = None) -> np.ndarray:
-        """Return the number of each row, or of those `at` some ascending positions among them."""
+        """Return the numbers of the selected rows, or of those at the ascending positions `at`."""
         if isinstance(rows, ChunkRows):
             shifts = self.chunk_starts[rows.numbers] - rows.edges[:-1]
             if at is None:
@@ -70,17 +77,17 @@ class RowLayout:
         return numbers.astype(np.int64) if at is None else numbers[at]
 
     def rows_per_table(self, rows: RowSelection) -> np.ndarray:
-        """Return how many of the rows each sheet has. They must be in the order of the sheets."""
+        """Return how many selected rows are in each table. The rows must come table by table."""
         if isinstance(rows, ChunkRows):
             return np.diff(rows.edges[rows.numbers.searchsorted(self.first_chunks)])
         return count_rows_per_table(rows, self.starts)
 
     def expand_to_rows(self, values: np.ndarray, rows: RowSelection) -> np.ndarray:
-        """Return the value of each row's sheet, given a value for each sheet."""
+        """Return, for each selected row, the entry of `values` that belongs to its table."""
         if isinstance(rows, np.ndarray):
             return values[self.starts[1:-1].searchsorted(rows, "right")]
         return values.repeat(self.rows_per_table(rows))
 
     def expand_to_chunks(self, values: np.ndarray) -> np.ndarray:
-        """Return the value of each chunk's sheet, given a value for each sheet."""
+        """Return, for each chunk, the entry of `values` that belongs to its table."""
         return values.repeat(np.diff(self.first_chunks))

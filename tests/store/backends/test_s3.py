@@ -18,11 +18,14 @@ from tests.helpers.handmade_halos import product_folder, random_halos, write_cat
 from tests.helpers.handmade_snapshots import random_particles, run_folder, write_snapshot
 from tests.helpers.plain_readers import assert_same_bits, only_data_folder, read_stored_snapshot
 
+pytestmark = pytest.mark.server
+
 DM = random_particles(dm=200)
 
 
 @pytest.fixture(scope="module")
 def s3():
+    """Start moto's S3 server with the bucket `lakes`, and yield a boto3 client for it."""
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     with dummy_environment():
@@ -35,12 +38,13 @@ def s3():
 
 @pytest.fixture
 def url(s3, release_root):
+    """Write one snapshot to the release, and return the URL for a new lake in the bucket."""
     write_snapshot(run_folder(release_root), DM, pieces=2)
     return f"s3://lakes/{secrets.token_hex(4)}"
 
 
 def objects(s3, url):
-    """The objects of a lake, fetched without camels_lake."""
+    """Return the bytes of each object of a lake by key, fetched without camels_lake."""
     listed = s3.list_objects_v2(Bucket="lakes", Prefix=url.removeprefix("s3://lakes/"))["Contents"]
     return {o["Key"]: s3.get_object(Bucket="lakes", Key=o["Key"])["Body"].read() for o in listed}
 

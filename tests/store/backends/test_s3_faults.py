@@ -1,4 +1,4 @@
-"""What S3 and its imitations may answer, from a small server on loopback that can be told to."""
+"""S3's refusals, redirects and faults, from a small imitation of it on loopback."""
 
 import multiprocessing
 import os
@@ -21,11 +21,13 @@ from camels_lake.store.stored_products import Run
 from tests.helpers.source_and_lake import SourceAndLake
 from tests.helpers.web_server import Handler, SeenRequest, serve_folder
 
+pytestmark = pytest.mark.server
+
 NO_KEYS = "<ListBucketResult></ListBucketResult>"
 
 
-class S3(Handler):
-    """Objects are files. It lists none, and takes no part of a multipart upload."""
+class FakeS3Handler(Handler):
+    """An S3 server whose objects are files. It lists no objects, and has no multipart uploads."""
 
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
@@ -57,29 +59,32 @@ class S3(Handler):
 
 @pytest.fixture
 def server(tmp_path):
-    with serve_folder(tmp_path, S3) as made, dummy_environment():
-        made.conditional = True
+    """Yield the imitation S3 server, with dummy keys and every AWS endpoint pointed at it."""
+    with serve_folder(tmp_path, FakeS3Handler) as server, dummy_environment():
+        server.conditional = True
         # Whatever goes wrong, no request leaves this server.
         for name in ("ENDPOINT_URL", "METADATA_ENDPOINT", "EC2_METADATA_SERVICE_ENDPOINT"):
-            os.environ[f"AWS_{name}"] = made.host
-        yield made
+            os.environ[f"AWS_{name}"] = server.host
+        yield server
 
 
 @pytest.fixture
 def site(tmp_path):
-    """A lake that the server has as s3://bucket/NAME."""
-    made = SourceAndLake(tmp_path, tmp_path / secrets.token_hex(4))
-    made.write()
-    made.ingest(fields="mass")
-    made.url = f"s3://bucket/{made.lake.name}"
-    return made
+    """Return a source and its lake, which the server offers as s3://bucket/NAME."""
+    site = SourceAndLake(tmp_path, tmp_path / secrets.token_hex(4))
+    site.write()
+    site.ingest(fields="mass")
+    site.url = f"s3://bucket/{site.lake.name}"
+    return site
 
 
-def refusal(code, more=""):
+def error_body(code, more=""):
+    """Return the XML of an S3 error with this code."""
     return f"<?xml?><Error><Code>{code}</Code><Message>No.</Message>{more}</Error>".encode()
 
 
-def signers(server):
+def access_key_ids(server):
+    """Return the access key IDs that signed the requests so far; an empty one is anonymous."""
     signed = (seen.headers.get("authorization", "Credential=/") for seen in server.seen)
     return {text.partition("Credential=")[2].partition("/")[0] for text in signed}
 
@@ -87,7 +92,7 @@ def signers(server):
 def test_without_keys_a_public_bucket_is_read_anonymously(server, site):
     del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
     assert cl.open_lake(site.url).index.present.all()
-    assert signers(server) == {""}
+    assert access_key_ids(server) == {""}
     assert all(seen.path.startswith(site.lake.name) for seen in server.seen)
 
 
@@ -97,8 +102,8 @@ def test_a_profile_gives_the_keys_and_they_stay_out_of_messages(server, site, tm
     (tmp_path / "credentials").write_text(f"[host]\n{keys}")
     os.environ.update(AWS_SHARED_CREDENTIALS_FILE=str(tmp_path / "credentials"), AWS_PROFILE="host")
     assert cl.open_lake(site.url).index.present.all()
-    assert signers(server) == {"dummyid"}
-    body = refusal("ExpiredToken", "<Token-0>dummytoken</Token-0>")
+    assert access_key_ids(server) == {"dummyid"}
+    body = error_body("ExpiredToken", "<Token-0>dummytoken</Token-0>")
     server.meddle = lambda handler, seen: handler.answer(400, body)
     with pytest.raises(cl.StorageError, match=r"ExpiredToken: No\. Check your AWS") as caught:
         cl.open_lake(site.url)
@@ -113,7 +118,7 @@ def test_the_region_is_found(server, site, status):
     def elsewhere(handler, seen):
         if "/eu-north-1/" in seen.headers.get("authorization", ""):
             return False
-        body = refusal("AuthorizationHeaderMalformed", "<Region>eu-north-1</Region>")
+        body = error_body("AuthorizationHeaderMalformed", "<Region>eu-north-1</Region>")
         return handler.answer(status, body, {"x-amz-bucket-region": "eu-north-1"})
 
     server.meddle = elsewhere
@@ -125,7 +130,7 @@ def test_the_region_is_found(server, site, status):
 
 def test_a_refusal_is_never_taken_for_the_end_of_the_log(server, site):
     def without_list_rights(handler, seen):
-        return not (server.root / seen.path).exists() and handler.answer(403, refusal("Denied"))
+        return not (server.root / seen.path).exists() and handler.answer(403, error_body("Denied"))
 
     server.meddle = without_list_rights
     with pytest.raises(cl.StorageError, match="s3:ListBucket"):
@@ -185,7 +190,7 @@ def test_tasks_share_a_connection(server):
 
 
 def test_a_silent_request_is_sent_again(server, tmp_path, monkeypatch):
-    monkeypatch.setitem(s3_connections._READING, "read_timeout", "300ms")
+    monkeypatch.setitem(s3_connections._READ_TIMEOUTS, "read_timeout", "300ms")
     (tmp_path / "file").write_bytes(b"data")
     again = threading.Event()
     server.meddle = lambda handler, seen: again.set() if server.seen[1:] else again.wait(60)
@@ -193,7 +198,7 @@ def test_a_silent_request_is_sent_again(server, tmp_path, monkeypatch):
     assert again.is_set()
 
 
-def test_a_long_tail_of_the_log_is_asked_for_side_by_side(server, site):
+def test_a_long_tail_of_the_log_is_requested_concurrently(server, site):
     log = CommitLog.open(Folder(site.lake))
     for number in range(1, 20):
         log.commit(Run("IllustrisTNG", "L25n256", f"CV_{number}", "CV", {}))
@@ -236,7 +241,7 @@ def test_a_profile_gives_the_endpoint_of_keys_in_the_environment(tmp_path):
 
 
 def test_a_job_names_a_refused_result_and_goes_on(server, site, tmp_path):
-    refusals = [refusal("ExpiredToken")]
+    refusals = [error_body("ExpiredToken")]
     server.meddle = lambda handler, seen: (
         seen.method == "PUT"
         and "cache/" in seen.path

@@ -1,4 +1,4 @@
-"""Wide tables in few files."""
+"""Packed tables: what is written reads back, here and in other Zarr libraries."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,8 @@ from camels_lake.store.tables.table_reader import PackedTableReader
 from camels_lake.store.tables.table_writer import write_packed_table
 
 
-def table(rows):
+def random_fields(rows):
+    """Return random fields of several dtypes and shapes, each with so many rows."""
     rng = np.random.default_rng(rows)
     return {
         "mass": rng.random(rows, "f4"),
@@ -29,7 +30,7 @@ def table(rows):
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.integers(0, 60), st.integers(1, 9), st.integers(1, 30), st.data())
 def test_any_rows_read_back_under_any_chunking(tmp_path_factory, rows, height, per_shard, data):
-    storage, fields = Folder(tmp_path_factory.mktemp("sheet")), table(rows)
+    storage, fields = Folder(tmp_path_factory.mktemp("table")), random_fields(rows)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             table_writer, "_MOST_BOUNDED_CHUNKS", 8
@@ -40,8 +41,10 @@ def test_any_rows_read_back_under_any_chunking(tmp_path_factory, rows, height, p
     span = slice(data.draw(st.integers(0, rows)), data.draw(st.integers(0, rows)))
     picked = np.array(data.draw(st.lists(st.integers(0, rows - 1))) if rows else [], int)
     for name, values in fields.items():
-        for wanted in (slice(None), span, picked):
-            np.testing.assert_array_equal(reader.read(name, wanted), values[wanted], strict=True)
+        for selection in (slice(None), span, picked):
+            np.testing.assert_array_equal(
+                reader.read(name, selection), values[selection], strict=True
+            )
     np.testing.assert_array_equal(reader.read("position", picked, 2), fields["position"][picked, 2])
     reader.check()
 
@@ -49,21 +52,21 @@ def test_any_rows_read_back_under_any_chunking(tmp_path_factory, rows, height, p
 def test_fields_that_threads_encode_are_stored_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(table_writer, "cores", lambda: 4)
     monkeypatch.setattr(table_writer, "_CHUNKS_PER_SHARD", 50)
-    fields = table(100_000) | {f"x{n}": np.full(100_000, n, "f4") for n in range(20)}
+    fields = random_fields(100_000) | {f"x{n}": np.full(100_000, n, "f4") for n in range(20)}
     storage = Folder(tmp_path)
     reader = PackedTableReader(storage, write_packed_table(storage, "table", fields))
     for name, values in fields.items():
         np.testing.assert_array_equal(reader.read(name), values, strict=True)
 
 
-def test_other_zarr_libraries_read_a_sheet(tmp_path, monkeypatch):
+def test_other_zarr_libraries_read_a_packed_table(tmp_path, monkeypatch):
     monkeypatch.setattr(
         table_writer, "_CHUNKS_PER_SHARD", 9
     )  # so that the last shard is part empty
-    storage, fields = Folder(tmp_path), table(10_000)
+    storage, fields = Folder(tmp_path), random_fields(10_000)
     write_zarr_metadata(storage, write_packed_table(storage, "table", fields).zarr_nodes("table"))
-    packs = xr.open_zarr(tmp_path / "table").values()
-    columns = {n: column.values for p in packs for n, column in zip(p.columns, p, strict=True)}
+    groups = xr.open_zarr(tmp_path / "table").values()
+    columns = {n: column.values for p in groups for n, column in zip(p.columns, p, strict=True)}
     np.testing.assert_array_equal(columns["id"], fields["id"], strict=True)
     np.testing.assert_array_equal(columns["position[2]"], fields["position"][:, 2], strict=True)
     np.testing.assert_array_equal(columns["tensor[1][0]"], fields["tensor"][:, 1, 0])
@@ -91,7 +94,11 @@ def test_no_flipped_bit_of_a_shard_reads_as_data(tmp_path, monkeypatch, short):
 def test_a_chunk_is_compressed_only_if_that_saves_an_eighth(tmp_path):
     positions = np.random.default_rng(0).uniform(0, 25_000, 4096).astype("f4")
     values = np.concatenate([positions, positions.round()])
-    sheet = write_packed_table(Folder(tmp_path), "table", {"x": values})
-    noisy, rounded = np.frombuffer(sheet.fields["x"].places, packed_tables.LOCATION_DTYPE)[1::2]
+    packed_table = write_packed_table(Folder(tmp_path), "table", {"x": values})
+    noisy, rounded = np.frombuffer(
+        packed_table.fields["x"].chunk_locations, packed_tables.LOCATION_DTYPE
+    )[1::2]
     assert rounded < positions.nbytes * 7 / 8 and noisy > positions.nbytes
-    np.testing.assert_array_equal(PackedTableReader(Folder(tmp_path), sheet).read("x"), values)
+    np.testing.assert_array_equal(
+        PackedTableReader(Folder(tmp_path), packed_table).read("x"), values
+    )
