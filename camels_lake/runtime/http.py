@@ -1,17 +1,17 @@
-"""One folder tree on a web server: requests that stay inside it, keep a pace and tell no secret."""
+"""Requests to one folder tree on a web server, which stay inside the tree and reveal no secret.
+
+Failed requests are retried, within a rate limit, by the session in `http_session.py`.
+"""
 
 import email.utils
 import math
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from http.client import responses
-from importlib.metadata import version
 from pathlib import Path, PosixPath
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -19,57 +19,55 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from camels_lake.errors import LakeError, UsageError
 
 if TYPE_CHECKING:
-    from requests import Response, Session
+    from requests import Response
+
+    from camels_lake.runtime.http_session import RateLimit
 
 T = TypeVar("T")
 
-TRIES = 5
-FIRST_PAUSE = 0.5  # seconds, doubled with each try
-_LONGEST_RETRY_AFTER = 600
-_TIMEOUTS = 20, 120  # to connect, and between bytes
+_TIMEOUTS = 20, 120  # seconds to connect, and between bytes
 _MOST_REDIRECTS = 5
-_PASSING = 408, 429, 500, 502, 503, 504
-_PORTS = {"http": 80, "https": 443}
-
-_turns = threading.Lock()
-_next_turn: dict[Path, float] = {}  # by host, on the monotonic clock
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 class WebPath(PosixPath):
-    """A URL with its names decoded. Its folders say which run a file is of, as a path's do."""
+    """A URL as a path with its names decoded, so that code for local paths can take it apart."""
 
     def __str__(self) -> str:
         return super().__str__().replace(":/", "://", 1)
 
     @property
     def host(self) -> "WebPath":
+        """The URL's scheme, host and port."""
         return WebPath(*self.parts[:2])
 
 
 class RetryableError(Exception):
-    """A fault that is worth another try, after `seconds` if the server said so."""
-
-    def __init__(self, cause: str, seconds: float = 0) -> None:
-        super().__init__(cause)
-        self.seconds = seconds
+    """The body of a response broke off or fell short, so the download is worth another attempt."""
 
 
 def without_secrets(text: str) -> str:
-    """Text without the keys of the environment, and without any URL's user, password or query."""
+    """Return `text` without the environment's AWS keys or any URL's user, password or query."""
     for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID"):
-        text = text.replace(secret, name) if (secret := os.environ.get(name)) else text
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"(?<=://)\S*@", "", text))
+        if secret := os.environ.get(name):
+            text = text.replace(secret, name)
+    without_logins = re.sub(r"(?<=://)\S*@", "", text)
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", without_logins)
 
 
 def is_web_url(location: object) -> bool:
+    """Return whether `location` is a string that starts with `http://` or `https://`."""
     return isinstance(location, str) and location.lower().startswith(("http://", "https://"))
 
 
 def web_path_of(url: str) -> WebPath | None:
-    """None if it is no web address, or has a name that could lead out of its folder."""
+    """Return a URL as a `WebPath`, without its login or query.
+
+    Returns None if it is no web URL, or has a name, such as `..`, that could leave its folder.
+    """
     try:
         split = urlsplit(url)
-        port = "" if split.port in (None, _PORTS[split.scheme]) else f":{split.port}"
+        port = "" if split.port in (None, _DEFAULT_PORTS[split.scheme]) else f":{split.port}"
     except (ValueError, KeyError):
         return None
     names = [unquote(name) for name in split.path.split("/") if name]
@@ -80,25 +78,26 @@ def web_path_of(url: str) -> WebPath | None:
 
 
 def url_of(path: Path) -> str:
+    """Return the URL of a `WebPath`, with its names percent-encoded."""
     return "/".join([f"{path.parts[0]}/", path.parts[1], *map(quote, path.parts[2:])])
-
-
-@cache
-def _session(pid: int) -> "Session":
-    """One for each process, since a forked child must not share its parent's connections."""
-    import requests
-
-    session = requests.Session()
-    session.headers["User-Agent"] = f"camels-lake/{version('camels-lake')}"
-    session.headers["Accept-Encoding"] = "identity"  # lengths and ranges count the file's bytes
-    for scheme in _PORTS:
-        adapter = requests.adapters.HTTPAdapter(pool_maxsize=64, pool_block=True)
-        session.mount(f"{scheme}://", adapter)
-    return session
 
 
 @dataclass(frozen=True)
 class WebTree:
+    """A folder on a web server and everything below it. No request is sent outside it.
+
+    Attributes
+    ----------
+    root
+        The folder's URL.
+    error
+        The class of the errors that failed requests raise.
+    per_second
+        The most requests that this process sends to the host each second.
+    login
+        The user and password that the URL had, if any.
+    """
+
     root: WebPath
     error: type[LakeError]
     per_second: float
@@ -106,6 +105,7 @@ class WebTree:
 
     @classmethod
     def from_url(cls, url: str, error: type[LakeError], per_second: float = math.inf) -> "WebTree":
+        """Return the tree whose root is `url`, after checking the URL. No request is sent."""
         root = web_path_of(url)
         if root is None or re.search(r"[?#]|://[^/]*/.*@", url):
             raise UsageError(
@@ -116,33 +116,33 @@ class WebTree:
         login = unquote(split.username or ""), unquote(split.password or "")
         return cls(root, error, per_second, login if any(login) else None)
 
+    @property
+    def _rate_limit(self) -> "RateLimit":
+        """The limit on requests to this tree's host."""
+        from camels_lake.runtime.http_session import RateLimit
+
+        return RateLimit(str(self.root.host), self.per_second)
+
     def with_retries(self, path: Path, attempt: Callable[[], T]) -> T:
-        """Try again after each Hiccup, with longer and longer pauses."""
-        for number in range(TRIES):
+        """Return `attempt()`, which downloads `path`, calling it again after a `RetryableError`.
+
+        urllib3 retries a request only until its headers have arrived. This applies the same
+        policy to a body that breaks off, which only the caller knows how to resume.
+        """
+        from urllib3.exceptions import MaxRetryError
+
+        from camels_lake.runtime.http_session import retry_policy
+
+        retry = retry_policy(self._rate_limit)
+        while True:
             try:
                 return attempt()
-            except RetryableError as hiccup:
-                cause, asked = str(hiccup), hiccup.seconds
-            self._hold(asked)
-            time.sleep(FIRST_PAUSE * 2**number * (number + 1 < TRIES))
-        raise self.error(f"Cannot read {path}: {cause}.", outlook="passing")
-
-    def _hold(self, seconds: float) -> None:
-        """Keep every thread of this process away from the host."""
-        with _turns:
-            host = self.root.host
-            _next_turn[host] = max(_next_turn.get(host, 0), time.monotonic() + seconds)
-
-    def _wait_for_turn(self) -> None:
-        with _turns:
-            host, now = self.root.host, time.monotonic()
-            turn = max(_next_turn.get(host, 0), now)
-            if turn - now > _LONGEST_RETRY_AFTER:
-                raise self.error(
-                    f"{host} asks to be left alone for {turn - now:,.0f} s.", outlook="passing"
-                )
-            _next_turn[host] = turn + 1 / self.per_second
-        time.sleep(turn - now)
+            except RetryableError as error:
+                try:
+                    retry = retry.increment(error=error)
+                except MaxRetryError:
+                    raise self.error(f"Cannot read {path}: {error}.", outlook="passing") from None
+            time.sleep(retry.get_backoff_time())
 
     @contextmanager
     def request(
@@ -154,72 +154,108 @@ class WebTree:
         folder: bool = False,
         also: tuple[int, ...] = (),
     ) -> Iterator["Response"]:
-        """One try, for `patiently`. The status is 200, 206 or one of `also`; the body is unread."""
+        """Request `path`, and yield the response with its body unread.
+
+        The status is 200, 206 or one of `also`; any other raises `self.error`. With `folder`, the
+        URL gets a final slash. If the connection fails while the block reads the body,
+        `RetryableError` is raised, so call this within `with_retries`.
+        """
         import requests
         import urllib3
 
-        url = url_of(path) + "/" * folder
+        from camels_lake.runtime.http_session import HostBusyError
+
+        has_response = False
         try:
-            for _ in range(_MOST_REDIRECTS):
-                with self._send(method, url, headers) as response:
-                    if not response.is_redirect:
-                        self._check_status(path, response, also)
-                        yield response
-                        return
-                    url = urljoin(url, response.headers["Location"])
-        # The libraries' own messages are left out: they can hold a proxy's password.
+            with self._follow_redirects(path, method, headers, folder) as response:
+                self._check_status(path, response, also)
+                has_response = True
+                yield response
+        except HostBusyError as error:
+            raise self.error(str(error), outlook="passing") from None
+        # The libraries' own messages are left out, since they can contain a proxy's password.
         except requests.exceptions.SSLError:
             raise self.error(
                 f"Cannot read {path}: no secure connection could be made. If the server's "
                 "certificate is a private one, name it in REQUESTS_CA_BUNDLE."
             ) from None
         except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
-            raise RetryableError(f"the connection failed ({type(error).__name__})") from None
+            cause = f"the connection failed ({type(error).__name__})"
+            if has_response:
+                raise RetryableError(cause) from None
+            # The session has already used up its retries.
+            raise self.error(f"Cannot read {path}: {cause}.", outlook="passing") from None
+
+    def _follow_redirects(
+        self, path: Path, method: str, headers: dict[str, str] | None, folder: bool
+    ) -> "Response":
+        """Request `path`, and return the first response that is not a redirect.
+
+        `requests` would follow a redirect to anywhere, so each is followed here and checked.
+        """
+        url = f"{url_of(path)}/" if folder else url_of(path)
+        for _ in range(_MOST_REDIRECTS):
+            response = self._send(method, url, headers)
+            if not response.is_redirect:
+                return response
+            response.close()
+            url = urljoin(url, response.headers["Location"])
         raise self.error(f"Cannot read {path}: the server redirects it in a circle.")
 
     def _send(self, method: str, url: str, headers: dict[str, str] | None) -> "Response":
+        """Send one request when the rate limit allows, or raise if `url` is outside the tree."""
+        from camels_lake.runtime.http_session import session_for
+
         target = web_path_of(url)
         if target is None or not target.is_relative_to(self.root):
             raise self.error(
                 f"The server leads from {self.root} to {target or 'a malformed address'}, which is "
                 "outside it and is not followed. If that is the right place, give its URL instead."
             )
-        self._wait_for_turn()
-        query = urlsplit(url).query
-        return _session(os.getpid()).request(
+        # The URL is rebuilt from the path that was checked, so that nothing else can be requested.
+        checked_url, split = url_of(target), urlsplit(url)
+        if split.path.endswith("/"):
+            checked_url += "/"
+        if split.query:
+            checked_url += f"?{split.query}"
+        login = (self.login[0].encode(), self.login[1].encode()) if self.login else None
+        rate_limit = self._rate_limit
+        rate_limit.wait_for_turn()
+        return session_for(rate_limit, os.getpid()).request(
             method,
-            url_of(target) + "/" * urlsplit(url).path.endswith("/") + f"?{query}" * bool(query),
+            checked_url,
             headers=headers,
-            auth=self.login and (self.login[0].encode(), self.login[1].encode()),  # type: ignore[arg-type]
+            auth=login,  # type: ignore[arg-type]
             stream=True,
             allow_redirects=False,
             timeout=_TIMEOUTS,
         )
 
     def _check_status(self, path: Path, response: "Response", also: tuple[int, ...]) -> None:
+        """Raise `self.error` unless the response's status is 200, 206 or one of `also`."""
+        from camels_lake.runtime.http_session import TEMPORARY_STATUSES
+
         status = response.status_code
         if response.request.method == "HEAD":
-            response.raw.drain_conn()  # or the connection would be closed, not used again
+            response.raw.drain_conn()  # otherwise the connection would be closed, not reused
         if status in (200, 206, *also):
             return
         cause = f"the server answers {status} {responses.get(status, '')}".strip()
-        if status in _PASSING:
-            raise RetryableError(cause, _retry_after(response.headers.get("Retry-After", "")))
-        advice = " A user and password belong in ~/.netrc." * (status == 401)
-        raise self.error(f"Cannot read {path}: {cause}.{advice}")
+        message = f"Cannot read {path}: {cause}."
+        if status in TEMPORARY_STATUSES:  # the session has already used up its retries
+            raise self.error(message, outlook="passing")
+        if status == 401:
+            message += " A user and password belong in ~/.netrc."
+        raise self.error(message)
 
 
 def parse_http_date(date: str) -> int | None:
-    """The seconds since 1970 of a date in a header."""
+    """Return the date in an HTTP header as Unix time, or None if the text is not a date."""
     parsed = email.utils.parsedate_tz(date)
-    return parsed and email.utils.mktime_tz(parsed)
-
-
-def _retry_after(text: str) -> float:
-    return float(text) if text.isdecimal() else max(0, (parse_http_date(text) or 0) - time.time())
+    return None if parsed is None else email.utils.mktime_tz(parsed)
 
 
 def parse_content_range(response: "Response") -> tuple[int, int] | None:
-    """The first byte of a partial answer, and the length of the whole file."""
-    stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
-    return (int(stated[1]), int(stated[2])) if stated and response.status_code == 206 else None
+    """Return a partial response's first byte and the whole file's length, or None for any other."""
+    match = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+    return (int(match[1]), int(match[2])) if match and response.status_code == 206 else None

@@ -1,4 +1,4 @@
-"""A static web server on loopback, which records what it is asked and can be made to misbehave."""
+"""A static web server on loopback, which records its requests and can be made to misbehave."""
 
 import re
 import threading
@@ -8,20 +8,26 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from camels_lake.runtime import http, http_session
+
 PREFIX = "/~camels/"
 
 
 class SeenRequest(NamedTuple):
+    """One request that the server received."""
+
     method: str
     path: str  # below PREFIX
     headers: dict
 
 
 def _apache(url, names):
+    """Return an index page like Apache's, with sorting links, a parent link and shortened names."""
     links = ["?C=N;O=D", "?C=M;O=A", url.rstrip("/").rpartition("/")[0] + "/", *names]
     return "<table>" + "".join(f'<tr><td><A HREF="{n}">{n[:9]}..&gt;</A></td></tr>' for n in links)
 
 
+# Functions that make a folder's index page from its URL and the names in it.
 STYLES = {
     "apache": _apache,
     "nginx": lambda url, names: "\r\n".join(f'<a href="{n}">{n}</a> -' for n in ["../", *names]),
@@ -32,17 +38,22 @@ STYLES = {
 
 
 class Handler(BaseHTTPRequestHandler):
+    """The handler that serves the files and index pages below the server's `root`."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def log_message(self, *arguments):
+        """Log nothing."""
         pass
 
     def handle(self):
+        """Serve one connection, which the client may drop at any time."""
         with suppress(ConnectionError):
             super().handle()
 
     def answer(self, status, body=b"", headers=(), cut=None):
+        """Send a response. With `cut`, send only so many bytes of the body, and disconnect."""
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, value)
@@ -52,6 +63,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[:cut])
 
     def do_GET(self):
+        """Record the request, and answer it unless the server's `meddle` function has."""
         server, name = self.server, unquote(self.path).removeprefix(PREFIX)
         server.seen.append(seen := SeenRequest(self.command, name, dict(self.headers)))
         if server.meddle(self, seen):
@@ -60,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
         if name.startswith("/") or not path.exists():
             self.answer(404)
         elif path.is_dir():
-            names = [quote(p.name) + "/" * p.is_dir() for p in sorted(path.iterdir())]
+            names = [quote(p.name) + ("/" if p.is_dir() else "") for p in sorted(path.iterdir())]
             page = STYLES[server.style](f"{server.host}{PREFIX}{name}", names + server.links)
             self.answer(200, page.encode())
         else:
@@ -69,21 +81,29 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, path, cut=None):
+        """Send a file, or the requested range of it if the server supports ranges."""
         data = path.read_bytes()
         headers = {"Last-Modified": formatdate(path.stat().st_mtime, usegmt=True)}
-        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if not (asked and self.server.ranges):
+        requested = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if not (requested and self.server.ranges):
             self.answer(200, data, headers, cut)
-        elif (start := int(asked[1])) >= len(data):
+        elif (start := int(requested[1])) >= len(data):
             self.answer(416)
         else:
-            part = data[start : int(asked[2]) + 1]
+            part = data[start : int(requested[2]) + 1]
             headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
             self.answer(206, part, headers, cut)
 
 
 @contextmanager
 def serve_folder(root, handler=Handler):
+    """Serve the folder `root` on loopback for the block, and yield the server.
+
+    The server's `url` is the folder's URL, and `seen` lists the requests so far. A test may set
+    `style` (a key of `STYLES`), `ranges` (whether ranges are supported), `links` (extra links for
+    index pages) and `meddle`. That is called with the handler and each `SeenRequest`, and returns
+    true if it has answered the request itself.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.root, server.seen, server.links = root, [], []
         server.style, server.ranges, server.meddle = "apache", True, lambda handler, seen: False
@@ -96,3 +116,23 @@ def serve_folder(root, handler=Handler):
         finally:
             server.shutdown()
             thread.join()
+
+
+class FakeClock(list):
+    """A substitute for the `time` module that lists each pause, and advances only by pauses."""
+
+    sleep = list.append
+
+    def monotonic(self):
+        """Return the sum of the pauses so far."""
+        return sum(self)
+
+
+def use_fake_clock(monkeypatch):
+    """Make the HTTP client pause on a new `FakeClock` and use no proxy, and return that clock."""
+    clock = FakeClock()
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(http_session, "_next_turn", {})
+    monkeypatch.setattr(http_session, "time", clock)
+    monkeypatch.setattr(http, "time", clock)
+    return clock

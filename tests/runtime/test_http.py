@@ -14,40 +14,35 @@ import xarray as xr
 
 import camels_lake as cl
 from camels_lake.results.statistics.statistic import BoundStatistic
-from camels_lake.runtime import http
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import open_storage
 from tests.helpers.handmade_halos import product_folder, write_catalog
 from tests.helpers.handmade_snapshots import random_particles, run_folder, write_snapshot
-from tests.helpers.web_server import STYLES, serve_folder
+from tests.helpers.web_server import STYLES, serve_folder, use_fake_clock
+
+pytestmark = pytest.mark.server
 
 CV = "Sims/IllustrisTNG/L50n512/CV"
-ONE = {"suite": "IllustrisTNG", "run": "CV_0", "z": 0, "products": "snapshot", "progress": False}
+ONE_SNAPSHOT = {
+    "suite": "IllustrisTNG",
+    "run": "CV_0",
+    "z": 0,
+    "products": "snapshot",
+    "progress": False,
+}
 PIECE = f"{CV}/CV_0/snapdir_090/snapshot_090.1.hdf5"
 SECRET = "hunter2"
 
 
 @pytest.fixture(autouse=True)
-def pauses(monkeypatch):
-    """A clock that only pauses advance."""
-
-    class Clock(list):
-        sleep = list.append
-
-        def monotonic(self):
-            return sum(self)
-
-        def time(self):
-            return 0
-
-    monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(http, "_next_turn", {})
-    monkeypatch.setattr(http, "time", clock := Clock())
-    return clock
+def clock(monkeypatch):
+    """Return the list of clock, which take no real time."""
+    return use_fake_clock(monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
+    """Return the root of a small synthetic release whose files have a fixed time."""
     root = tmp_path_factory.mktemp("archive")
     cl.synthetic.write_archive(
         root, runs=["CV_0", "SB35_0"], snapshots=[60, 90], particles=8, pieces=2
@@ -59,29 +54,32 @@ def archive(tmp_path_factory):
 
 @pytest.fixture
 def server(archive):
+    """Yield a web server for the synthetic release."""
     with serve_folder(archive) as running:
         yield running
 
 
-def fetched(server):
-    """The data files of which any byte was asked for."""
+def fetched_files(server):
+    """Return the paths of the data files of which any byte was requested."""
     paths = (seen.path for seen in server.seen if seen.method == "GET")
     return [path for path in paths if not path.endswith("/") and path and "Cosmo" not in path]
 
 
-def contents(lake):
+def lake_contents(lake):
+    """Return a lake's runs and a summary of each stored product, for comparing two lakes."""
     log = CommitLog.open(open_storage(lake))
-    units = {
-        (key, product, number): (unit.signature, unit.a, unit.rows, unit.mass)
-        for product, held in log.product_rows.items()
+    products = {
+        (key, product, number): (stored.signature, stored.a, stored.rows, stored.mass)
+        for product, per_run in log.product_rows.items()
         if product != "members"
-        for key in held
-        for number, unit in log.stored_products(key, product).items()
+        for key in per_run
+        for number, stored in log.stored_products(key, product).items()
     }
-    return log.runs, units
+    return log.runs, products
 
 
-def failure(*arguments, **options):
+def ingest_error(*arguments, **options):
+    """Return the message of the error that `cl.ingest` must raise with these arguments."""
     with pytest.raises(cl.LakeError) as caught:
         cl.ingest(*arguments, **options)
     return str(caught.value)
@@ -89,23 +87,27 @@ def failure(*arguments, **options):
 
 def test_every_product_comes_as_from_disk(server, archive, lake_root, tmp_path):
     planned = cl.ingest(server.url, lake_root, set="CV", dry_run=True)
-    assert not [path for path in fetched(server) if "/out_" not in path and "/halos_" not in path]
+    assert not [
+        path for path in fetched_files(server) if "/out_" not in path and "/halos_" not in path
+    ]
     report = cl.ingest(server.url, lake_root, set="CV")
     assert [o.unit for o in planned.planned] == [o.unit for o in report.done]
     assert planned.scratch_bytes > 0 and not list((lake_root / "scratch").iterdir())
     cl.ingest(archive, tmp_path / "local", set="CV")
-    assert contents(lake_root) == contents(tmp_path / "local")
+    assert lake_contents(lake_root) == lake_contents(tmp_path / "local")
     assert len({outcome.product for outcome in report.done}) >= 7
     assert len(cl.verify(lake_root, archive).done) == len(report.done)
     server.seen.clear()
     assert not cl.ingest(server.url, lake_root, set="CV").done
-    assert not [path for path in fetched(server) if "/out_" not in path and "/halos_" not in path]
+    assert not [
+        path for path in fetched_files(server) if "/out_" not in path and "/halos_" not in path
+    ]
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_only_what_the_selection_needs_is_listed(server, lake_root, style):
     server.style = style
-    assert len(cl.ingest(server.url, lake_root, **ONE).done) == 2
+    assert len(cl.ingest(server.url, lake_root, **ONE_SNAPSHOT).done) == 2
     paths = {seen.path for seen in server.seen}
     assert not [p for p in paths if "060" in p or "SB35" in p or "FOF" in p or p.startswith("/")]
     assert all(seen.headers["User-Agent"].startswith("camels-lake/") for seen in server.seen)
@@ -121,11 +123,11 @@ def test_only_a_run_s_share_of_published_maps_is_fetched(tmp_path, lake_root, or
         np.save(folder / f"Maps_{field}_IllustrisTNG_CV_z=0.00.npy", flat)
     (unwanted := folder / "Maps_T_IllustrisTNG_LH_z=0.00.npy").write_text("never asked for")
     np.savetxt(folder / "params_CV_IllustrisTNG.txt", [[0.3, 0.8, 1, 1, 1, 1]] * 27)
-    words = {"volume": "L25n256", "run": ["CV_3", "CV_26"], "progress": False}
+    selection = {"volume": "L25n256", "run": ["CV_3", "CV_26"], "progress": False}
     with serve_folder(tmp_path / "release") as server:
-        assert len(cl.ingest(server.url, lake_root, **words).done) == 2
+        assert len(cl.ingest(server.url, lake_root, **selection).done) == 2
         asked = [seen for seen in server.seen if seen.method == "GET" and ".npy" in seen.path]
-        assert not cl.ingest(server.url, lake_root, **words).done
+        assert not cl.ingest(server.url, lake_root, **selection).done
         assert not [seen for seen in server.seen if unwanted.name in seen.path]
         assert len(cl.verify(lake_root, server.url, volume="L25n256", set="CV").done) == 2
     spans = (seen.headers["Range"].removeprefix("bytes=").split("-") for seen in asked)
@@ -137,12 +139,12 @@ def test_only_a_run_s_share_of_published_maps_is_fetched(tmp_path, lake_root, or
     assert lake.index.sigma8.values.tolist() == [0.8, 0.8]
 
 
-def test_the_standard_library_s_server(archive, lake_root):
+def test_the_standard_library_s_server_can_be_a_source(archive, lake_root):
     class Quiet(SimpleHTTPRequestHandler):
         log_message = print
 
     with serve_folder(archive, functools.partial(Quiet, directory=archive)) as server:
-        assert len(cl.ingest(server.host, lake_root, **ONE).done) == 2
+        assert len(cl.ingest(server.host, lake_root, **ONE_SNAPSHOT).done) == 2
     assert cl.verify(lake_root, archive).done
 
 
@@ -150,7 +152,7 @@ def test_the_standard_library_s_server(archive, lake_root):
 def test_a_folder_below_the_root_is_never_left(server, lake_root, below):
     with serve_folder(None) as other:
         server.links = ["../CV_7/", "%2E%2E/", "CV_8%2F..%2F../", f"{other.url}{CV}/CV_9/", "//["]
-        report = cl.ingest(server.url + below, lake_root, **ONE)
+        report = cl.ingest(server.url + below, lake_root, **ONE_SNAPSHOT)
     assert [o.unit for o in report.done] == ["IllustrisTNG L50n512 CV_0 snapshot 90"]
     assert all(seen.path.startswith(below) and ".." not in seen.path for seen in server.seen)
     assert not other.seen
@@ -164,12 +166,12 @@ def test_redirects_out_of_the_root_are_refused(server, lake_root):
                 return seen.path == PIECE and not handler.answer(302, headers={"Location": target})
 
             server.meddle = redirect
-            message = failure(server.url, lake_root, **ONE)
+            message = ingest_error(server.url, lake_root, **ONE_SNAPSHOT)
             assert "is not followed" in message and SECRET not in message
     assert not other.seen and "/elsewhere" not in {seen.path for seen in server.seen}
 
 
-def test_an_old_number_is_placed_by_its_header(release_root, lake_root):
+def test_an_old_snapshot_number_is_mapped_by_its_header(release_root, lake_root):
     for number, a in ((33, 1.0), (18, 0.48843)):
         write_snapshot(
             run_folder(release_root),
@@ -194,7 +196,7 @@ def test_a_broken_download_resumes(server, archive, lake_root, ranges):
         return False
 
     server.meddle, server.ranges = cut, ranges
-    cl.ingest(server.url, lake_root, **ONE)
+    cl.ingest(server.url, lake_root, **ONE_SNAPSHOT)
     asked = [
         s.headers.get("Range", "") for s in server.seen if (s.method, s.path) == ("GET", PIECE)
     ]
@@ -216,30 +218,34 @@ def test_a_file_that_changes_is_not_pieced_together(archive, tmp_path, lake_root
 
     with serve_folder(copy) as server:
         server.meddle = cut
-        assert f"{server.url}{PIECE} changed while" in failure(server.url, lake_root, **ONE)
+        assert f"{server.url}{PIECE} changed while" in ingest_error(
+            server.url, lake_root, **ONE_SNAPSHOT
+        )
         assert not list((lake_root / "scratch").iterdir())
         server.meddle = lambda handler, seen: False
-        assert len(cl.ingest(server.url, lake_root, **ONE).done) == 1
+        assert len(cl.ingest(server.url, lake_root, **ONE_SNAPSHOT).done) == 1
         (copy / PIECE).write_bytes((copy / PIECE).read_bytes()[:5000])
-        assert f"{server.url}{PIECE}: it is truncated" in failure(server.url, lake_root, **ONE)
+        assert f"{server.url}{PIECE}: it is truncated" in ingest_error(
+            server.url, lake_root, **ONE_SNAPSHOT
+        )
 
 
-def test_it_keeps_a_pace_and_waits_when_told(server, lake_root, pauses, monkeypatch):
+def test_requests_keep_to_the_rate_limit_and_to_retry_after(server, lake_root, clock, monkeypatch):
     monkeypatch.setenv("CAMELS_LAKE_CONNECTIONS", "1")
     times, refusals = [], [{"Retry-After": "40"}]
 
     def busy(handler, seen):
-        times.append(pauses.monotonic())
+        times.append(clock.monotonic())
         return refusals and not handler.answer(429, headers=refusals.pop())
 
     server.meddle = busy
-    cl.ingest(server.url, lake_root, **ONE)
+    cl.ingest(server.url, lake_root, **ONE_SNAPSHOT)
     gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]  # noqa: RUF007
     assert gaps[0] == pytest.approx(40) and min(gaps) == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(("status", "error"), [(503, cl.TryLaterError), (404, cl.UsageError)])
-def test_a_job_tells_a_passing_fault_from_a_wrong_url(server, tmp_path, status, error):
+def test_a_job_tells_a_temporary_fault_from_a_wrong_url(server, tmp_path, status, error):
     server.meddle = lambda handler, seen: not handler.answer(status)
     (job := tmp_path / "job.toml").write_text(f'source = "{server.url}"\nlake = "l"\nretries = 0')
     with pytest.raises(error, match=f"answers {status}"):
@@ -250,12 +256,12 @@ def test_what_a_killed_download_left_is_cleared(server, lake_root, tmp_path):
     left = tmp_path / "scratch" / f"download-{socket.gethostname()}-{'0' * 12}"
     (left / "Sims").mkdir(parents=True)
     (mine := left.with_name("download-mine")).mkdir()
-    cl.ingest(server.url, lake_root, scratch=left.parent, **ONE)
+    cl.ingest(server.url, lake_root, scratch=left.parent, **ONE_SNAPSHOT)
     assert list(left.parent.iterdir()) == [mine]
 
 
 def test_verify_and_repair_from_a_url(server, lake_root):
-    cl.ingest(server.url, lake_root, **ONE)
+    cl.ingest(server.url, lake_root, **ONE_SNAPSHOT)
     next(p for p in lake_root.rglob("*") if p.is_file() and "Velocities/c" in str(p)).unlink()
     report = cl.verify(lake_root, server.url, repair=True)
     assert sorted(outcome.action for outcome in report.done) == ["repaired", "verified"]
@@ -266,21 +272,23 @@ def test_a_job_keeps_only_statistics(server, tmp_path, lake_root, archive, monke
     text = f'source = "{server.url}"\nlake = "lake"\nproducts = "snapshot"\nfields = "mass"\n'
     text += "keep_particles = false\n"
     (job := tmp_path / "job.toml").write_text(text + spectra)
-    held = []
+    shard_counts = []
 
     def watch(handler, seen):
         if seen.path.endswith("1.hdf5"):
-            held.append(len(list(lake_root.glob("data/*/*/*/*/PartType1/Coordinates/c*"))))
+            shard_counts.append(len(list(lake_root.glob("data/*/*/*/*/PartType1/Coordinates/c*"))))
         return "SB35_0/snapdir_090/s" in seen.path and not handler.answer(403)
 
     server.meddle = watch
     with pytest.raises(cl.IngestError, match="1 failed, 7 ingested"):
         cl.run_job(job, log=None)
-    assert max(held) <= 2
+    assert max(shard_counts) <= 2
     server.meddle = lambda handler, seen: False
     server.seen.clear()
     cl.run_job(job, log=None)
-    assert all("IllustrisTNG/L50n512/SB35/SB35_0/snapdir_090" in path for path in fetched(server))
+    assert all(
+        "IllustrisTNG/L50n512/SB35/SB35_0/snapdir_090" in path for path in fetched_files(server)
+    )
     assert not list(lake_root.glob("**/Coordinates/c*"))
     cl.ingest(archive, tmp_path / "whole", products="snapshot", fields="mass")
     expected = cl.open_lake(tmp_path / "whole").power_spectrum(mesh=8).values
@@ -288,7 +296,9 @@ def test_a_job_keeps_only_statistics(server, tmp_path, lake_root, archive, monke
     assert (cl.open_lake(lake_root).power_spectrum(mesh=8).values == expected).all()
 
 
-def test_a_lake_on_a_web_server(archive, lake_root, tmp_path, monkeypatch):
+def test_a_lake_on_a_web_server_can_be_read_but_not_written(
+    archive, lake_root, tmp_path, monkeypatch
+):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     cl.ingest(archive, lake_root, set="CV", z=0, products=["snapshot", "subfind"])
     local = cl.open_lake(lake_root)
@@ -306,7 +316,7 @@ def test_a_lake_on_a_web_server(archive, lake_root, tmp_path, monkeypatch):
         monkeypatch.setattr(BoundStatistic, "compute", None)
         xr.testing.assert_equal(lake.power_spectrum(mesh=8).compute(), kept)
         xr.testing.assert_equal(lake.power_spectrum(mesh=6).compute(), new)
-        assert "can only be read" in failure(archive, server.url)
+        assert "can only be read" in ingest_error(archive, server.url)
         with pytest.raises(cl.UsageError, match="can only be read"):
             cl.drop_particles(server.url)
         with pytest.raises(cl.MissingDataError, match="no lake"):
