@@ -1,4 +1,4 @@
-"""What a cluster has done, in bounded memory however long it runs."""
+"""The scheduler's record of a cluster's throughput and failures, in bounded memory."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -9,21 +9,23 @@ from distributed import SchedulerPlugin
 
 from camels_lake.execution.dashboard_events import DONE_TOPIC, FAILED_TOPIC, LAKE_TOPIC
 
-MINUTES = 30
+MINUTES = 30  # of throughput that are kept
 MOST_FAILURES = 100
 MOST_LAKES = 8
 
 
 class TaskFailure(NamedTuple):
+    """One failure: its Unix time, the kind of task, the name of the item or worker, and why."""
+
     time: float
     task: str
-    unit: str
+    label: str
     message: str
 
 
 @dataclass
 class TaskTally:
-    """Of one kind of task."""
+    """The counts and total duration of one kind of task, and its recent completions by second."""
 
     done: int = 0
     failed: int = 0
@@ -31,6 +33,7 @@ class TaskTally:
     by_second: Counter[int] = field(default_factory=Counter)
 
     def add(self, seconds: float, now: float, count: int = 1) -> None:
+        """Record `count` items that took `seconds` in all and finished at the time `now`."""
         self.done += count
         self.seconds += seconds
         self.by_second[int(now)] += count
@@ -38,7 +41,7 @@ class TaskTally:
             del self.by_second[oldest]
 
     def by_minute(self, now: float) -> list[int]:
-        """How many finished in each of the last minutes, the latest last."""
+        """Return how many items finished in each of the last `MINUTES` minutes, oldest first."""
         counts: Counter[int] = Counter()
         for second, count in self.by_second.items():
             counts[int(now - second) // 60] += count
@@ -46,7 +49,7 @@ class TaskTally:
 
 
 class Activity(SchedulerPlugin):
-    """Listens to what `execution.events` sends, and to the deaths of workers."""
+    """The scheduler plugin that collects the lakes, throughput and failures for the Lake tab."""
 
     name = "camels-lake-activity"
 
@@ -56,6 +59,7 @@ class Activity(SchedulerPlugin):
         self.failures: deque[TaskFailure] = deque(maxlen=MOST_FAILURES)
 
     def log_event(self, topic: str, msg: Any) -> None:
+        """Record an event from `dashboard_events.py`, or Dask's report that a busy worker died."""
         if topic == LAKE_TOPIC and tuple(msg) not in self.lakes:
             self.lakes.append(tuple(msg))
         elif topic == DONE_TOPIC:
@@ -65,5 +69,5 @@ class Activity(SchedulerPlugin):
             self.tasks[msg[0]].failed += 1
             self.failures.appendleft(TaskFailure(time.time(), *msg))
         elif topic == "all" and msg.get("processing-tasks") and not msg.get("expected"):
-            message = f"It died holding {len(msg['processing-tasks']):,} of the tasks."
+            message = f"The worker died with {len(msg['processing-tasks']):,} of the tasks."
             self.failures.appendleft(TaskFailure(time.time(), "worker", msg["worker"], message))

@@ -1,4 +1,4 @@
-"""How much of each set a lake holds, snapshot by snapshot."""
+"""The coverage that the Lake tab shows: how many runs of each set are stored at each snapshot."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,13 +14,15 @@ _LABELS = {"present": "particles", "all_fields": "all fields", "nbody_present": 
 
 
 class CoverageRow(NamedTuple):
-    """One of the index's flags, such as `present`."""
+    """The number of a set's runs for which one flag of the index, such as `present`, is true."""
 
     label: str
-    runs: list[int]  # those that have it, at each snapshot; or one number, for a flag of whole runs
+    runs: list[int]  # at each snapshot; or one number, for a flag that belongs to whole runs
 
 
 class SetCoverage(NamedTuple):
+    """The coverage of one set of runs, with a row for each flag of the index."""
+
     name: str
     runs: int
     released: bool  # whether `runs` counts those released, or only those in the lake
@@ -28,6 +30,8 @@ class SetCoverage(NamedTuple):
 
 
 class LakeCoverage(NamedTuple):
+    """The coverage of one suite and volume of a lake, or the `problem` that prevents reading it."""
+
     title: str
     location: str
     problem: str = ""
@@ -37,13 +41,21 @@ class LakeCoverage(NamedTuple):
 
 
 def coverages(lakes: Iterable[tuple[str, str, str]]) -> list[LakeCoverage]:
-    """For each location, suite and volume. A hydro suite stands for its twins as well."""
+    """Read the coverage of each lake, given as (location, suite, volume).
+
+    An N-body suite is left out if its hydro suite is there, whose coverage includes the twins.
+    """
     lakes = set(lakes)
-    twins = {(at, nbody_name(suite), volume) for at, suite, volume in lakes if not is_nbody(suite)}
-    return [_coverage(*lake) for lake in sorted(lakes - twins)]
+    twins = {
+        (location, nbody_name(suite), volume)
+        for location, suite, volume in lakes
+        if not is_nbody(suite)
+    }
+    return [_read_coverage(*lake) for lake in sorted(lakes - twins)]
 
 
-def _coverage(location: str, suite: str, volume: str) -> LakeCoverage:
+def _read_coverage(location: str, suite: str, volume: str) -> LakeCoverage:
+    """Read the index of one suite and volume of a lake, and return its coverage set by set."""
     title = f"{suite} {volume}"
     try:
         index = open_lake(location, suite=suite, volume=volume, cache=False).index
@@ -55,13 +67,14 @@ def _coverage(location: str, suite: str, volume: str) -> LakeCoverage:
     sets = []
     for name in dict.fromkeys(index["set"].values.tolist()):
         members = index["set"].values == name
-        held, released = int(members.sum()), released_run_count(suite, volume, name) or 0
-        rows = [_row(flag.isel(run=members)) for flag in flags]
-        sets.append(SetCoverage(name, max(held, released), released >= held, rows))
+        stored, released = int(members.sum()), released_run_count(suite, volume, name) or 0
+        rows = [_count_runs(flag.isel(run=members)) for flag in flags]
+        sets.append(SetCoverage(name, max(stored, released), released >= stored, rows))
     snapshots = tuple(index["snapshot"].values.tolist())
     return LakeCoverage(title, location, "", int(index["bytes"].sum()), snapshots, tuple(sets))
 
 
-def _row(flag: xr.DataArray) -> CoverageRow:
+def _count_runs(flag: xr.DataArray) -> CoverageRow:
+    """Return the row that counts the runs for which a boolean variable of the index is true."""
     runs = np.atleast_1d(flag.sum("run")).tolist()
     return CoverageRow(_LABELS.get(str(flag.name), str(flag.name).removeprefix("has_")), runs)

@@ -7,31 +7,31 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distributed import Scheduler
-from distributed.dashboard.scheduler import template_variables
 from tornado.web import RequestHandler
 
 from camels_lake.dashboard.activity import MINUTES, Activity
 from camels_lake.errors import byte_size
+from camels_lake.execution.dask_internals import add_dashboard_tab
 
 if TYPE_CHECKING:
     from camels_lake.dashboard.coverage import LakeCoverage
 
-# The page shows names from files, and needs no script.
-_POLICY = "default-src 'none'; style-src 'self' 'unsafe-inline'; img-src 'self'"
+# The page shows names that come from files, so it is forbidden to run scripts.
+_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'self' 'unsafe-inline'; img-src 'self'"
 
 
 def add_page(scheduler: Scheduler) -> None:
+    """Add the Lake tab, and the plugin that collects its data, unless the scheduler has them."""
     if Activity.name in scheduler.plugins:
         return
     activity = Activity()
     scheduler.add_plugin(activity)
-    tabs = template_variables(scheduler)["pages"]  # the list that Dask's own pages draw from
-    tabs.insert(1, "lake")
-    options = {"activity": activity, "tabs": tabs}
+    options = {"activity": activity, "tabs": add_dashboard_tab(scheduler, "lake")}
     scheduler.http_application.add_handlers(".*", [("/lake", _LakePage, options)])
 
 
-def _read_lakes(lakes: list[tuple[str, str, str]]) -> list["LakeCoverage"]:
+def _read_coverages(lakes: list[tuple[str, str, str]]) -> list["LakeCoverage"]:
+    """Read the coverage of each lake, given as (location, suite, volume)."""
     # Imported late, since xarray and Numba would slow every cluster's start.
     from camels_lake.dashboard.coverage import coverages
 
@@ -39,17 +39,22 @@ def _read_lakes(lakes: list[tuple[str, str, str]]) -> list["LakeCoverage"]:
 
 
 class _LakePage(RequestHandler):
+    """The Tornado handler that serves the Lake tab."""
+
     def initialize(self, activity: Activity, tabs: list[str]) -> None:
+        """Receive the scheduler's record of activity and the names of the dashboard's tabs."""
         self._activity, self._tabs = activity, tabs
 
     def get_template_path(self) -> str:
+        """Return the folder that contains `lake.html`."""
         return str(Path(__file__).parent)
 
     async def get(self) -> None:
+        """Render the page with the current throughput, failures and coverage."""
         # On a thread, so that a slow disk does not hold up the scheduler.
-        lakes = await asyncio.to_thread(_read_lakes, list(self._activity.lakes))
+        lakes = await asyncio.to_thread(_read_coverages, list(self._activity.lakes))
         tasks = self._activity.tasks.items()
-        self.set_header("Content-Security-Policy", _POLICY)
+        self.set_header("Content-Security-Policy", _CONTENT_SECURITY_POLICY)
         await self.render(
             "lake.html",
             tabs=self._tabs,

@@ -1,1 +1,1 @@
-"""Where work runs: local threads or a Dask cluster, with progress."""
+"""Running work on local threads, worker processes or a Dask cluster, and showing its progress."""

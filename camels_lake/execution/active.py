@@ -1,4 +1,4 @@
-"""The Dask client or worker at hand, found without importing `distributed` where there is none."""
+"""The Dask client or worker in use, found without the slow import of `distributed` if none is."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def active_client() -> "Client | None":
-    """The client that Dask itself would compute on."""
+    """Return the client that Dask would compute on, or None if it would use this process."""
     if "distributed" not in sys.modules:
         return None
     from dask.base import get_scheduler
@@ -19,7 +19,7 @@ def active_client() -> "Client | None":
 
 
 def active_worker() -> "Worker | None":
-    """The worker that runs this thread."""
+    """Return the Dask worker that runs this thread, or None outside a worker's task."""
     if "distributed" not in sys.modules:
         return None
     from distributed import get_worker

@@ -1,4 +1,4 @@
-"""Runs many short calls now, a batch to a task."""
+"""Running many short calls through Dask, grouped so that each task makes a batch of them."""
 
 import os
 import uuid
@@ -7,9 +7,9 @@ from functools import partial
 from typing import TypeVar
 
 import dask
-import dask.threaded
 
 from camels_lake.execution.active import active_client
+from camels_lake.execution.dask_internals import forget_thread_pools
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.runtime.threads import io_map
 
@@ -17,26 +17,24 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def _start_afresh() -> None:
-    """A forked child has none of its parent's threads, and Dask would wait for them for ever."""
-    dask.threaded.default_pool = None
-    dask.threaded.pools.clear()
-
-
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=forget_thread_pools)
 
 
 def map_in_batches(
     work: Callable[[T], R], items: Sequence[T], name: str, size: int, *, remote: bool = False
 ) -> list[R]:
-    """`work` of each item, in order, wherever Dask computes. The first failure is raised."""
+    """Return `work(item)` for each item in order, computed by Dask in tasks of `size` items.
+
+    `work` should be a few small reads, which are made concurrently if `remote` is true. `name`
+    prefixes the tasks' keys. The first failure is raised.
+    """
     # Inside a partial, the items are safe from Dask's search for keys and collections.
-    batches = (items[at : at + size] for at in range(0, len(items), size))
+    batches = (items[start : start + size] for start in range(0, len(items), size))
     return run_calls([partial(_run_batch, work, batch, remote=remote) for batch in batches], name)
 
 
 def run_calls(calls: Sequence[Callable[[], list[R]]], name: str) -> list[R]:
-    """Make each call a task, wherever Dask computes, and join the lists that they return."""
+    """Run each call as a Dask task whose key starts with `name`, and join the returned lists."""
     if len(calls) == 1 and not active_client():
         return calls[0]()
     tasks = [dask.delayed(call)(dask_key_name=f"{name}-{uuid.uuid4().hex}") for call in calls]
@@ -44,5 +42,6 @@ def run_calls(calls: Sequence[Callable[[], list[R]]], name: str) -> list[R]:
 
 
 def _run_batch(work: Callable[[T], R], items: Sequence[T], *, remote: bool) -> list[R]:
+    """Return `work(item)` for each item of one batch. This is the function that a task runs."""
     prepare_process()
     return list(io_map(work, items, remote=remote))

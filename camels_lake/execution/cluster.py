@@ -1,4 +1,4 @@
-"""Starts a private Dask cluster on this machine, sized for full boxes."""
+"""`cl.cluster`, which starts a private Dask cluster on this machine, sized for full boxes."""
 
 import html
 import json
@@ -24,7 +24,7 @@ from camels_lake.runtime.devices import Device, gpu_count, resolve_device
 from camels_lake.runtime.memory import machine_memory
 from camels_lake.runtime.threads import cores
 
-# The share of this that tasks may use holds the spectrum of a full-size box.
+# Bytes. Tasks may use a share of this, which is enough for the spectrum of a full-size box.
 WORKER_MEMORY = 10 * 10**9
 LEAST_WORKER_MEMORY = 250 * 10**6
 STOP_SECONDS = 15
@@ -37,59 +37,96 @@ def cluster(
     memory: int | str | None = None,
     device: Device = "auto",
 ) -> Client:
-    """Start worker processes on this machine, and return their client, now the active one.
+    """Start a private Dask cluster on this machine, and return its client.
 
-    The cluster listens on loopback and admits only this client. Its dashboard answers only at the
-    client's `dashboard_link`. It ends when the client is closed or this process dies. Scripts
-    need no `__main__` guard.
+    The client becomes the active one, so ingestion and lazy results then run on the cluster's
+    worker processes. The call waits until the workers have started, and reads no data.
+
+    The cluster listens only on loopback and admits only this client. Its dashboard answers only at
+    the client's ``dashboard_link``. It ends when the client is closed or this process dies.
+    Scripts need no ``__main__`` guard.
 
     Parameters
     ----------
     workers
-        Processes, each running one task at a time; one with a GPU also reads for the next. By
-        default one for each GPU, or without any, as many as can have 10 GB and a core each.
+        The number of worker processes. Each runs one task at a time; one with a GPU also reads for
+        the next. By default there is one for each GPU or, without a GPU, as many as can each have
+        10 GB of memory and a core.
     threads
-        Threads that a worker's task computes with. By default the workers share the cores.
+        The number of threads that each worker's task computes with. By default the machine's cores
+        are divided among the workers.
     memory
-        Each worker's limit, in bytes or as text such as `"16GB"`. By default the workers share
-        the machine's memory.
+        Each worker's memory limit, in bytes or as text such as ``"16GB"``; at least 250 MB. By
+        default the machine's memory is divided among the workers.
     device
-        With "auto" or "gpu", each GPU gets a Dask-CUDA worker, and any further workers use the
-        processor. With "cpu", no worker sees a GPU.
+        With ``"auto"`` or ``"gpu"``, each GPU gets a Dask-CUDA worker, and any further workers use
+        the CPU; ``"gpu"`` requires a GPU. With ``"cpu"``, no worker sees a GPU.
+
+    Returns
+    -------
+    distributed.Client
+        The cluster's client. Close it, or use it in a ``with`` block, to end the cluster.
+
+    Raises
+    ------
+    UsageError
+        If an option's value is not valid.
+    ResourceError
+        If the workers' memory limits add up to more than the machine has.
+    LakeError
+        If the cluster fails to start.
+
+    See Also
+    --------
+    dashboard_link : Get the private link to a cluster's dashboard.
+
+    Examples
+    --------
+    >>> with cl.cluster(workers=1, device="cpu") as client:
+    ...     len(client.nthreads())
+    1
     """
     gpus = gpu_count() if resolve_device(device) == "gpu" else 0
-    shares, limit = _plan(gpus if gpus and workers is None else workers, threads, memory)
-    helper = _ClusterProcess(shares, limit, min(gpus, len(shares)))
+    if gpus and workers is None:
+        workers = gpus
+    thread_counts, limit = _size_workers(workers, threads, memory)
+    process = _ClusterProcess(thread_counts, limit, min(gpus, len(thread_counts)))
     try:
-        return ClusterClient(helper)
+        return ClusterClient(process, *process.wait_until_ready())
     except BaseException:
-        helper.stop()
+        process.stop()
         raise
 
 
-def _plan(
+def _size_workers(
     workers: int | None, threads: int | None, memory: int | str | None
 ) -> tuple[list[int], int]:
-    """The threads of each worker, and the memory limit of every one."""
+    """Return each worker's number of threads, and the memory limit in bytes that all workers get.
+
+    Options that are None get their defaults from this machine's cores and memory.
+    """
     for name, count in (("workers", workers), ("threads", threads)):
         if count is not None:
             limits.THREADS.check(name, count)
     limit = None if memory is None else _parse_memory(memory)
     if workers is None:
-        workers = max(
-            1, min(machine_memory() // (limit or WORKER_MEMORY), cores() // (threads or 1))
-        )
+        most_by_memory = machine_memory() // (limit or WORKER_MEMORY)
+        most_by_cores = cores() // (threads or 1)
+        workers = max(1, min(most_by_memory, most_by_cores))
     limit = limit or max(machine_memory() // workers, LEAST_WORKER_MEMORY)
     if workers * limit > machine_memory():
         raise ResourceError(
-            f"{workers} x {byte_size(limit)} of workers do not fit in the "
+            f"{workers} workers of {byte_size(limit)} each do not fit in the "
             f"{byte_size(machine_memory())} of memory here. Ask for fewer or smaller ones."
         )
-    share, spare = divmod(cores(), workers)
-    return [int(threads or max(1, share + (i < spare))) for i in range(workers)], int(limit)
+    if threads:
+        return [int(threads) for _ in range(workers)], int(limit)
+    share, spare = divmod(cores(), int(workers))
+    return [share + 1 if i < spare else max(1, share) for i in range(workers)], int(limit)
 
 
 def _parse_memory(memory: int | str) -> int:
+    """Return the option `memory` in bytes, or raise `UsageError` if it is invalid or too small."""
     with suppress(ValueError, TypeError, AttributeError, OverflowError):
         if (limit := parse_bytes(memory)) >= LEAST_WORKER_MEMORY:
             return limit
@@ -100,7 +137,10 @@ def _parse_memory(memory: int | str) -> int:
 
 
 class _ClusterProcess:
-    """The process that owns the cluster. It leaves when its input ends, however this one dies."""
+    """A child process that runs `cluster_process.py`: the scheduler and the workers' nannies.
+
+    It exits when its standard input closes, which happens however this process dies.
+    """
 
     def __init__(self, threads: list[int], memory: int, gpus: int) -> None:
         try:
@@ -108,31 +148,29 @@ class _ClusterProcess:
                 prefix="camels-lake-", dir=dask.config.get("temporary-directory", None)
             )
         except OSError as error:
-            raise LakeError(f"The cluster has no place for its scratch folder: {error}") from error
+            raise LakeError(f"Cannot create the cluster's scratch folder: {error}") from error
         reader, writer = os.pipe()
         self._replies = os.fdopen(reader)
         workers = {"threads": threads, "memory": memory, "gpus": gpus}
-        order = workers | {"scratch": self._scratch, "reply": writer}
+        arguments = workers | {"scratch": self._scratch, "reply": writer}
+        module = "camels_lake.execution.cluster_process"
         try:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "camels_lake.execution.cluster_process",
-                    json.dumps(order),
-                ],
+                [sys.executable, "-P", "-m", module, json.dumps(arguments)],
                 stdin=subprocess.PIPE,
                 bufsize=0,
                 pass_fds=[writer],
-                env=os.environ | {"PYTHONPATH": _search_path()},
+                env=os.environ | {"PYTHONPATH": _python_path()},
                 start_new_session=True,  # Ctrl-C is meant for a computation, not for the cluster
             )
         finally:
             os.close(writer)
 
-    def connection(self) -> tuple[str, ClusterSecurity]:
-        """Wait for the cluster. The key comes down a pipe, where no other user can read it."""
+    def wait_until_ready(self) -> tuple[str, ClusterSecurity]:
+        """Wait for the cluster to start, and return the scheduler's address and the TLS keys.
+
+        The private key arrives through a pipe, where no other user can read it.
+        """
         with self._replies:
             line = self._replies.readline()
         if not line:
@@ -150,12 +188,12 @@ class _ClusterProcess:
 
     def stop(self) -> None:
         """End every process of the cluster and remove its scratch folder."""
-        lifeline = self._process.stdin
-        if lifeline is None or lifeline.closed:
+        stdin = self._process.stdin
+        if stdin is None or stdin.closed:
             return
         # Closing alone would go unnoticed while a forked child holds a copy of the pipe.
-        with lifeline, suppress(BrokenPipeError):
-            lifeline.write(b"\n")
+        with stdin, suppress(BrokenPipeError):
+            stdin.write(b"\n")
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(STOP_SECONDS)
         with suppress(ProcessLookupError, PermissionError):
@@ -164,20 +202,18 @@ class _ClusterProcess:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _search_path() -> str:
-    """This process's import path, so that workers find the same package and the user's modules."""
+def _python_path() -> str:
+    """Return this process's `sys.path` as a PYTHONPATH, so that workers import the same modules."""
     folders = [str(Path(entry).absolute()) for entry in sys.path]
-    home = str(Path(__file__).parents[2])
-    return os.pathsep.join(folders if home in folders else [home, *folders])
+    package_parent = str(Path(__file__).parents[2])
+    return os.pathsep.join(folders if package_parent in folders else [package_parent, *folders])
 
 
 class ClusterClient(Client):
     """A Dask client whose cluster ends when it closes."""
 
-    def __init__(self, helper: _ClusterProcess) -> None:
-        self._helper = helper
-        self.status = "newly-created"  # read by close(), which also runs if connecting fails
-        address, security = helper.connection()
+    def __init__(self, process: _ClusterProcess, address: str, security: ClusterSecurity) -> None:
+        self._cluster_process = process
         super().__init__(address, security=security)
 
     @property
@@ -186,7 +222,7 @@ class ClusterClient(Client):
         return dashboard_link(self)
 
     def _repr_html_(self) -> str:
-        """Dask's own has links that lack the secret."""
+        """Return the client as HTML for a notebook. Dask's version has links without the secret."""
         text = html.escape(repr(self))
         if self.status != "running":
             return text
@@ -198,8 +234,8 @@ class ClusterClient(Client):
         try:
             super().close(*args, **kwargs)
         finally:
-            self._helper.stop()
+            self._cluster_process.stop()
 
     def shutdown(self) -> None:
-        """The same as `close`."""
+        """Close the client and end the cluster, as `close` does."""
         self.close()

@@ -1,4 +1,7 @@
-"""What work on a cluster tells the dashboard. Without a cluster, nothing here does anything."""
+"""The events by which work on a cluster reports to the dashboard's Lake tab.
+
+Without a cluster, nothing here has any effect.
+"""
 
 import time
 from collections.abc import Iterator
@@ -14,16 +17,20 @@ _LONGEST_TEXT = 4096
 
 
 def announce_lake(location: str, suite: str, volume: str) -> None:
-    """Have the dashboard show the coverage of what `open_lake` opens with these arguments."""
-    _send(active_client(), LAKE_TOPIC, location, suite, volume)
+    """Make the dashboard show the coverage of this suite and volume of the lake at `location`."""
+    _log_event(active_client(), LAKE_TOPIC, location, suite, volume)
 
 
-def announce_failure(task: str, unit: str, why: str) -> None:
-    _send(active_client(), FAILED_TOPIC, task, unit, why)
+def announce_failure(task: str, label: str, message: str) -> None:
+    """Tell the dashboard that a task of the kind `task` failed on the item named `label`."""
+    _log_event(active_client(), FAILED_TOPIC, task, label, message)
 
 
 class TaskReporter:
-    """Reports from a worker. Made on the thread of a task, it serves the task's other threads."""
+    """A reporter of one task's throughput and failures, from a worker to the dashboard.
+
+    Create it on the task's own thread, where the worker can be found. Any thread may then use it.
+    """
 
     def __init__(self, task: str) -> None:
         self._task, self._worker = task, active_worker()
@@ -31,35 +38,41 @@ class TaskReporter:
 
     @contextmanager
     def counting(self, count: int = 1) -> Iterator[None]:
-        """Count the block as so many boxes towards the task's throughput, unless it raises."""
+        """Report the block's duration as `count` finished items, unless the block raises."""
         start = time.monotonic()
         yield
-        _send(self._worker, DONE_TOPIC, self._task, time.monotonic() - start, count)
+        _log_event(self._worker, DONE_TOPIC, self._task, time.monotonic() - start, count)
 
     def announce(self, lake: tuple[str, str, str]) -> None:
-        """Have the dashboard show a lake, given by its location, suite and volume."""
+        """Make the dashboard show the coverage of a lake, given as (location, suite, volume)."""
         if lake != self._lake:
             self._lake = lake
-            _send(self._worker, LAKE_TOPIC, *lake)
+            _log_event(self._worker, LAKE_TOPIC, *lake)
 
     @contextmanager
-    def reading(self, unit: str, lake: tuple[str, str, str]) -> Iterator[None]:
-        """Also announce the lake, and the block's failure."""
+    def reading(self, label: str, lake: tuple[str, str, str]) -> Iterator[None]:
+        """Report a block that reads the box `label`: its lake, and its duration or its failure."""
         self.announce(lake)
         try:
             with self.counting():
                 yield
         except Exception as error:
-            _send(self._worker, FAILED_TOPIC, self._task, unit, message_of(error))
+            _log_event(self._worker, FAILED_TOPIC, self._task, label, message_of(error))
             raise
 
 
-def _send(sender: Any, topic: str, *facts: str | float) -> None:
+def _log_event(sender: Any, topic: str, *values: str | float) -> None:
+    """Send an event to the scheduler through `sender`, a client or worker, unless that is None."""
     if sender is not None:
         with suppress(OSError):  # a lost connection is for the computation to report
-            sender.log_event(topic, [_sendable(f) if isinstance(f, str) else f for f in facts])
+            sender.log_event(
+                topic, [_sanitise(value) if isinstance(value, str) else value for value in values]
+            )
 
 
-def _sendable(text: str) -> str:
-    """Another library's error may tell a secret, and Dask cannot send bytes that are not UTF-8."""
+def _sanitise(text: str) -> str:
+    """Return `text` without secrets, shortened, and as valid UTF-8, which Dask requires.
+
+    Another library's error message may contain a password or a key.
+    """
     return without_secrets(text)[:_LONGEST_TEXT].encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""Draws a progress bar in a terminal or a notebook, and nowhere else."""
+"""The drawing of progress bars, in a terminal or a notebook and nowhere else."""
 
 import html
 import os
@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-QUIET_SECONDS = 0.5
+QUIET_SECONDS = 0.5  # work that ends sooner shows no bar
 REDRAW_SECONDS = 0.2
 
 Draw = Callable[[int, str], None]  # takes the count done and the text beside the bar
-Canvas = Callable[[str, int], AbstractContextManager[Draw]]
+Canvas = Callable[[str, int], AbstractContextManager[Draw]]  # opens a bar with a label and a total
 
 # A terminal has room for one live display, so concurrent jobs are rows of the same one.
-_rows: "Progress | None" = None
-_rows_lock = threading.Lock()
+_terminal_display: "Progress | None" = None
+_terminal_lock = threading.Lock()
 
 
 class ProgressCount(NamedTuple):
-    """How far a job has come."""
+    """What a bar shows: its label, and how many of the `total` items are `done`."""
 
     label: str
     done: int
@@ -33,83 +33,102 @@ class ProgressCount(NamedTuple):
 
 
 def is_progress_visible() -> bool:
-    """Whether a bar would be seen."""
-    return _canvas() is not None
+    """Return whether bars are shown: in a notebook or terminal, unless they are switched off."""
+    return _choose_canvas() is not None
 
 
-@contextmanager
-def show_progress(measure: Callable[[], ProgressCount | None]) -> Iterator[None]:
-    """Draw what `measure` reads while the block runs. It is called from another thread."""
-    canvas = _canvas()
-    if canvas is None:
-        yield
-        return
-    over = threading.Event()
-    painter = threading.Thread(target=_animate, args=(canvas, measure, over), daemon=True)
-    painter.start()
-    try:
-        yield
-    finally:
-        over.set()
-        painter.join(timeout=1)  # it may be waiting for a scheduler that no longer answers
+class ProgressBar:
+    """A bar that a background thread redraws from `measure()`, from now until it is closed.
+
+    `measure` may return None to draw nothing this time. Where no bar would be seen, it is never
+    called. As a context manager, the bar closes at the end of the block.
+    """
+
+    def __init__(self, measure: Callable[[], ProgressCount | None]) -> None:
+        self._closed = threading.Event()
+        self._thread = None
+        if canvas := _choose_canvas():
+            arguments = canvas, measure, self._closed
+            self._thread = threading.Thread(target=_animate, args=arguments, daemon=True)
+            self._thread.start()
+
+    def close(self) -> None:
+        """Stop drawing and erase the bar. `measure` itself may call this."""
+        self._closed.set()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(timeout=1)  # it may be waiting for a scheduler that no longer answers
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def _animate(
-    canvas: Canvas, measure: Callable[[], ProgressCount | None], over: threading.Event
+    canvas: Canvas, measure: Callable[[], ProgressCount | None], closed: threading.Event
 ) -> None:
+    """Redraw a bar on `canvas` from `measure()` at intervals, until `closed` is set."""
     start = time.monotonic()
     pause = QUIET_SECONDS
     draw = None
     with ExitStack() as stack:
-        while not over.wait(pause):
-            asked = time.monotonic()
-            reading = measure()
+        while not closed.wait(pause):
+            before_measuring = time.monotonic()
+            progress = measure()
             now = time.monotonic()
             # Counting a huge graph is slow, and must not take much of a scheduler's time.
-            pause = min(max(REDRAW_SECONDS, 10 * (now - asked)), 2)
-            if reading and not over.is_set():
-                draw = draw or stack.enter_context(canvas(reading.label, reading.total))
-                draw(reading.done, _caption(reading.done, reading.total, now - start))
+            pause = min(max(REDRAW_SECONDS, 10 * (now - before_measuring)), 2)
+            if progress and not closed.is_set():
+                if draw is None:
+                    draw = stack.enter_context(canvas(progress.label, progress.total))
+                draw(progress.done, _caption(progress.done, progress.total, now - start))
 
 
 def _caption(count: int, total: int, elapsed: float) -> str:
+    """Return the text beside a bar: the counts, the time elapsed and the estimated time left."""
     caption = f"{count:,}/{total:,} in {timedelta(seconds=int(elapsed))}"
     if 0 < count < total:
         caption += f", {timedelta(seconds=round(elapsed * (total - count) / count))} left"
     return caption
 
 
-def _canvas() -> Canvas | None:
+def _choose_canvas() -> Canvas | None:
+    """Return the function that opens a bar here, or None if no bar should be shown."""
     if os.environ.get("CAMELS_LAKE_PROGRESS") == "0":
         return None
     if "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
-        return _in_notebook
-    return _in_terminal if sys.stderr and sys.stderr.isatty() else None
+        return _notebook_bar
+    return _terminal_bar if sys.stderr and sys.stderr.isatty() else None
 
 
 @contextmanager
-def _in_terminal(describe: str, total: int) -> Iterator[Draw]:
-    global _rows
-    with _rows_lock:
-        rows = _rows = _rows or _start_rows()
-        row = rows.add_task(describe, total=total, caption="")
+def _terminal_bar(label: str, total: int) -> Iterator[Draw]:
+    """Add a bar to the terminal's display for the block, and yield the function that updates it."""
+    global _terminal_display
+    with _terminal_lock:
+        if _terminal_display is None:
+            _terminal_display = _start_terminal_display()
+        live = _terminal_display
+        row = live.add_task(label, total=total, caption="")
     try:
-        yield lambda count, caption: rows.update(
+        yield lambda count, caption: live.update(
             row, completed=count, caption=caption, refresh=True
         )
     finally:
-        with _rows_lock:
-            rows.remove_task(row)
-            if not rows.tasks:
-                rows.stop()
-                _rows = None
+        with _terminal_lock:
+            live.remove_task(row)
+            if not live.tasks:
+                live.stop()
+                _terminal_display = None
 
 
-def _start_rows() -> "Progress":
+def _start_terminal_display() -> "Progress":
+    """Start and return rich's live display on stderr, with no bars yet."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    rows = Progress(
+    live = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TextColumn("{task.fields[caption]}"),
@@ -119,25 +138,29 @@ def _start_rows() -> "Progress":
         # Printed lines go above the bar, unless they are bound for a pipe or a file.
         redirect_stdout=sys.stdout.isatty(),
     )
-    rows.start()
-    return rows
+    live.start()
+    return live
 
 
 @contextmanager
-def _in_notebook(describe: str, total: int) -> Iterator[Draw]:
-    """Plain HTML that is updated in place, since rich's live display needs ipywidgets."""
+def _notebook_bar(label: str, total: int) -> Iterator[Draw]:
+    """Show a bar in the cell's output for the block, and yield the function that updates it.
+
+    The bar is plain HTML that is updated in place, since rich's live display needs ipywidgets.
+    """
     from IPython.display import display
 
     blank = {"text/plain": "", "text/html": ""}
     handle = display(blank, raw=True, display_id=True)
 
     def draw(count: int, caption: str) -> None:
+        """Replace the cell's bar by one with this count and caption."""
         bar = f'<progress value="{count}" max="{total}"></progress>'
-        forms = {
-            "text/plain": f"{describe} {caption}",
-            "text/html": f"{html.escape(describe)} {bar} {caption}",
+        mime_bundle = {
+            "text/plain": f"{label} {caption}",
+            "text/html": f"{html.escape(label)} {bar} {caption}",
         }
-        handle.update(forms, raw=True)
+        handle.update(mime_bundle, raw=True)
 
     try:
         yield draw

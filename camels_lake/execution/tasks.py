@@ -1,4 +1,4 @@
-"""Runs eager jobs, such as ingestion, on the active Dask client or on local threads."""
+"""Running eager work, such as ingestion, on the active Dask client or on local threads."""
 
 import sys
 import traceback
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from camels_lake.errors import LakeError, ResourceError, clear_tracebacks, message_of
 from camels_lake.execution.active import active_client, active_worker
 from camels_lake.execution.dashboard_events import TaskReporter, announce_failure
-from camels_lake.execution.progress_bar import ProgressCount, show_progress
+from camels_lake.execution.progress_bar import ProgressBar, ProgressCount
 from camels_lake.runtime.threads import WAKE_EVERY, cores
 
 if TYPE_CHECKING:
@@ -25,11 +25,14 @@ R = TypeVar("R")
 
 # Each item fans out on the shared pool, so a few at once fill any number of cores.
 MOST_LOCAL_ITEMS = 8
-FEWEST_FUTURES = 64
+FEWEST_FUTURES = 64  # a cluster's scheduler is kept supplied with at least so many items
 
 
 def prepare_process() -> None:
-    """Call first in every task: on a Dask worker, ties the memory budget to the worker's limit."""
+    """Limit this process's memory budget to that of its Dask worker. Call first in every task.
+
+    Outside a Dask worker, this does nothing.
+    """
     if "distributed" in sys.modules:
         from camels_lake.execution.worker_memory import prepare_worker
 
@@ -46,36 +49,49 @@ def run_each(
     at_once: int | None = None,
     threads: int | None = None,
 ) -> Iterator[tuple[T, R | Exception]]:
-    """Yield each item with `work(item)`, or with the exception it raised, as they finish.
+    """Call `work` on each item, and yield (item, result or exception) in order of completion.
 
-    `name`, or what it gives for an item, prefixes the task's key. `describe` labels the progress
-    bar. No more than `at_once` items are in progress. Once the caller is interrupted or closes
-    the iterator, no more items start. Without a cluster, `threads` replaces the usual number of
-    items in progress, for work that does not fan out on the shared pool.
+    The calls run on the active Dask client, or else on local threads. Once the caller is
+    interrupted or closes the iterator, no more items start.
+
+    Parameters
+    ----------
+    work, items
+        The function, and the argument of each call.
+    name
+        The prefix of each task's Dask key, or a function that returns it for an item.
+    label, progress
+        The label of the progress bar, and whether to show the bar.
+    at_once
+        The most items that may be in progress at a time.
+    threads
+        Without a cluster, how many items to run at a time instead of the usual number. This is
+        for work that does not itself fan out on the shared thread pool.
     """
-    todo = deque(items)
+    queue = deque(items)
     client = active_client()
-    named = name if callable(name) else lambda _: name
-    runner = partial(_on_cluster, client) if client else partial(_on_threads, threads)
-    outcomes = runner(work, todo, named, at_once)
-    done, total = 0, len(todo)
-    bar = show_progress(lambda: ProgressCount(label, done, total)) if progress else nullcontext()
+    task_name = name if callable(name) else lambda _: name
+    runner = partial(_run_on_cluster, client) if client else partial(_run_on_threads, threads)
+    outcomes = runner(work, queue, task_name, at_once)
+    done, total = 0, len(queue)
+    bar = ProgressBar(lambda: ProgressCount(label, done, total)) if progress else nullcontext()
     with bar, closing(outcomes):
         for item, outcome in outcomes:
             done += 1
             if isinstance(outcome, Exception):
-                announce_failure(named(item), getattr(item, "label", ""), message_of(outcome))
+                announce_failure(task_name(item), getattr(item, "label", ""), message_of(outcome))
             yield item, outcome
 
 
 def items_at_once(limit: int | None) -> int:
-    """How many items `run_each` has in progress on one machine, or on all of a cluster."""
+    """Return how many items `run_each` runs at a time, here or on the cluster, up to `limit`."""
     client = active_client()
     width = max(1, sum(client.nthreads().values())) if client else min(cores(), MOST_LOCAL_ITEMS)
     return min(width, limit or width)
 
 
-def _attempt(work: Callable[[T], R], item: T, name: str) -> R | Exception:
+def _run_item(work: Callable[[T], R], item: T, name: str) -> R | Exception:
+    """Return `work(item)` or the exception that it raises. Report a success to the dashboard."""
     prepare_process()
     try:
         with TaskReporter(name).counting():
@@ -85,7 +101,11 @@ def _attempt(work: Callable[[T], R], item: T, name: str) -> R | Exception:
 
 
 def portable_exception(error: Exception) -> Exception:
-    """An exception, made fit to be raised later and elsewhere."""
+    """Prepare an exception to be raised later or in another process, and return it.
+
+    Its frames' local variables are released. On a worker, the traceback of an unexpected error is
+    added as a note.
+    """
     if active_worker() and not isinstance(error, LakeError):  # pickling drops the traceback
         error.add_note("On the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
     clear_tracebacks(error)
@@ -93,7 +113,7 @@ def portable_exception(error: Exception) -> Exception:
 
 
 def warn_user(message: str) -> None:
-    """From a worker, the warning goes to the client."""
+    """Issue a `RuntimeWarning`, which a Dask worker forwards to the client."""
     if active_worker():
         from distributed import warn as forward
 
@@ -102,46 +122,51 @@ def warn_user(message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def _on_threads(
+def _run_on_threads(
     threads: int | None,
     work: Callable[[T], R],
-    todo: deque[T],
+    queue: deque[T],
     name: Callable[[T], str],
     at_once: int | None,
 ) -> Generator[tuple[T, R | Exception], None, None]:
+    """Work through `queue` on local threads, and yield (item, outcome) as each item finishes."""
     width = min(threads, at_once or threads) if threads else items_at_once(at_once)
     pool = ThreadPoolExecutor(width, "camels-lake-task")
     running: dict[Future[R | Exception], T] = {}
     try:
-        while todo or running:
-            while todo and len(running) < width:
-                item = todo.popleft()
-                running[pool.submit(_attempt, work, item, name(item))] = item
+        while queue or running:
+            while queue and len(running) < width:
+                item = queue.popleft()
+                running[pool.submit(_run_item, work, item, name(item))] = item
             for future in wait(running, WAKE_EVERY, FIRST_COMPLETED).done:
                 yield running.pop(future), future.result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _on_cluster(
+def _run_on_cluster(
     client: "Client",
     work: Callable[[T], R],
-    todo: deque[T],
+    queue: deque[T],
     name: Callable[[T], str],
     at_once: int | None,
 ) -> Generator[tuple[T, R | Exception], None, None]:
+    """Work through `queue` on a cluster, and yield (item, outcome) as each item finishes.
+
+    An item whose worker died is run again alone, and fails only if its worker dies again.
+    """
     from distributed import KilledWorker
 
     width = at_once or max(FEWEST_FUTURES, 2 * sum(client.nthreads().values()))
-    # Dask blames a death on every task that the worker held, so suspects get a turn alone.
+    # Dask blames a worker's death on every task that the worker had been given.
     suspects: deque[T] = deque()
-    with closing(_submit(client, work, todo, name, width)) as outcomes:
+    with closing(_submit_in_turn(client, work, queue, name, width)) as outcomes:
         for item, outcome in outcomes:
             if isinstance(outcome, KilledWorker):
                 suspects.append(item)
             else:
                 yield item, outcome
-    with closing(_submit(client, work, suspects, name, 1)) as outcomes:
+    with closing(_submit_in_turn(client, work, suspects, name, 1)) as outcomes:
         for item, outcome in outcomes:
             if isinstance(outcome, KilledWorker):
                 outcome = ResourceError(
@@ -151,20 +176,20 @@ def _on_cluster(
             yield item, outcome
 
 
-def _submit(
-    client: "Client", work: Callable[[T], R], todo: deque[T], name: Callable[[T], str], width: int
+def _submit_in_turn(
+    client: "Client", work: Callable[[T], R], queue: deque[T], name: Callable[[T], str], width: int
 ) -> Generator[tuple[T, R | Exception], None, None]:
-    """Work through `todo` with at most `width` futures on the scheduler."""
+    """Submit the items of `queue`, at most `width` at a time, and yield each (item, outcome)."""
     from distributed import as_completed
 
     running: dict[Any, T] = {}
     finished = as_completed(loop=client.loop)
     try:
-        while todo or running:
-            while todo and len(running) < width:
-                item = todo.popleft()
+        while queue or running:
+            while queue and len(running) < width:
+                item = queue.popleft()
                 # Inside a partial, the item is safe from Dask's search for keys and tasks.
-                call = partial(_attempt, work, item, name(item))
+                call = partial(_run_item, work, item, name(item))
                 future = client.submit(call, key=f"{name(item)}-{uuid.uuid4().hex}", pure=False)
                 running[future] = item
                 finished.add(future)

@@ -1,4 +1,4 @@
-"""Worker processes on this machine, for jobs that threads cannot share because they hold the GIL.
+"""Worker processes on this machine, for jobs that hold the GIL and so gain nothing from threads.
 
 They are started with `python -m`. Those of `multiprocessing` would run the user's script again if
 it has no `__main__` guard, or be forked from a process that has threads. A worker ends when its
@@ -26,8 +26,8 @@ R = TypeVar("R")
 
 IDLE_SECONDS = 10  # long enough for the next call in a loop to find the workers running
 _WORKER_BYTES = 200 << 20  # of the interpreter and its libraries
-_MEMORY_SHARE = 0.2  # for those; the jobs' own memory is counted by the memory gate
-_THREAD_COUNTS = "CAMELS_LAKE_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"
+_MEMORY_SHARE = 0.2  # of the machine, for all workers' _WORKER_BYTES; jobs reserve their own
+_THREAD_VARIABLES = "CAMELS_LAKE_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"
 
 
 class _NotStartedError(Exception):
@@ -35,31 +35,36 @@ class _NotStartedError(Exception):
 
 
 class _WorkerProcess:
+    """The parent's handle on one worker process, which is started with `environment`."""
+
     def __init__(self, environment: dict[str, str]) -> None:
         self.environment = environment
         try:
-            self.connection, theirs = Pipe()
-            with theirs:
+            self.connection, child_end = Pipe()
+            with child_end:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                    [sys.executable, "-P", "-m", __name__, str(child_end.fileno())],
                     stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[child_end.fileno()],
                     env=environment,
                     start_new_session=True,  # Ctrl-C is for the parent to handle
                 )
         except OSError as error:
             raise _NotStartedError from error
         _workers.add(self)
-        threading.Thread(target=self._wait, name="camels-lake-worker", daemon=True).start()
+        threading.Thread(
+            target=self._forget_on_exit, name="camels-lake-worker", daemon=True
+        ).start()
 
-    def _wait(self) -> None:
+    def _forget_on_exit(self) -> None:
+        """Wait for the process to exit, then remove it from the lists of workers."""
         self._process.wait()
         _workers.discard(self)
-        with suppress(ValueError):  # which closes the connection of one that was idle
+        with suppress(ValueError):  # dropping the last reference closes its connection
             _idle.remove(self)
 
     def run(self, job: bytes) -> Any:
-        """Return the job's result, or the exception that it raised."""
+        """Send the worker a pickled job, and return its result or the exception that it raised."""
         try:
             self.connection.send_bytes(job)
             self.connection.recv_bytes()  # says that the job has started
@@ -93,13 +98,13 @@ def run_in_worker_process(work: Callable[[T], R], item: T) -> R:
     """
     job = pickle.dumps((work, item))
     path = os.pathsep.join(map(str, sys.path))
-    environment = {**os.environ, **dict.fromkeys(_THREAD_COUNTS, "1"), "PYTHONPATH": path}
+    environment = {**os.environ, **dict.fromkeys(_THREAD_VARIABLES, "1"), "PYTHONPATH": path}
     while True:
         worker = _take_idle(environment)
         try:
             outcome = (worker or _WorkerProcess(environment)).run(job)
         except _NotStartedError:
-            if worker:  # it had been idle for too long
+            if worker:  # the idle worker had just timed out, so try another
                 continue
             break
         if isinstance(outcome, Exception):
@@ -109,7 +114,10 @@ def run_in_worker_process(work: Callable[[T], R], item: T) -> R:
 
 
 def _take_idle(environment: dict[str, str]) -> _WorkerProcess | None:
-    """Dismiss any that were started in another environment, such as with other credentials."""
+    """Take an idle worker that was started with `environment`, or return None if there is none.
+
+    Idle workers met on the way that have another environment, such as other credentials, are ended.
+    """
     with suppress(IndexError):
         while (worker := _idle.pop()).environment != environment:
             worker.connection.close()
@@ -118,7 +126,7 @@ def _take_idle(environment: dict[str, str]) -> _WorkerProcess | None:
 
 
 def _forget_workers() -> None:
-    """A forked child must not talk to its parent's workers, nor keep them alive."""
+    """Close a forked child's links to its parent's workers, which it must not use or keep alive."""
     for worker in _workers:
         worker.connection.close()
     _workers.clear()
@@ -129,6 +137,7 @@ os.register_at_fork(after_in_child=_forget_workers)
 
 
 def _serve(parent: Connection) -> None:
+    """Run the jobs that the parent sends, and send back each outcome, until idle for too long."""
     is_first = True
     while parent.poll(IDLE_SECONDS):
         work, item = parent.recv()
@@ -140,7 +149,7 @@ def _serve(parent: Connection) -> None:
                 error.add_note("In a worker process:\n" + traceback.format_exc())
             outcome = error
         parent.send(outcome)
-        if is_first:  # spares later collections the libraries that the job has imported
+        if is_first:  # later garbage collections can skip the libraries that the job imported
             gc.freeze()
             is_first = False
 

@@ -21,22 +21,27 @@ from camels_lake.execution import dashboard_events
 from tests.helpers.handmade_snapshots import run_folder, write_snapshot
 from tests.helpers.web_server import serve_folder
 
+pytestmark = pytest.mark.server
+
 MARKUP = "<img src=x onerror='alert(1)'> {{ 6 * 7 }}"
 
 
 @pytest.fixture(scope="module")
 def client():
+    """Yield the client of a private cluster with one worker."""
     with cl.cluster(workers=1) as client:
         yield client
 
 
 @pytest.fixture(autouse=True)
 def outside_any_hub(monkeypatch):
+    """Remove JupyterHub's variables, which would change the dashboard's link."""
     for name in ("JUPYTERHUB_SERVICE_PREFIX", "JUPYTERHUB_PUBLIC_URL"):
         monkeypatch.delenv(name, raising=False)
 
 
 def get(url):
+    """Return the status and text of the answer to a GET request."""
     try:
         with build_opener(ProxyHandler({})).open(url, timeout=60) as response:
             return response.status, response.read().decode(errors="replace")
@@ -45,31 +50,31 @@ def get(url):
             return error.code, error.read().decode()
 
 
-def parts(client):
-    """The dashboard's origin and its secret."""
+def origin_and_secret(client):
+    """Return the dashboard's origin and the secret in its link."""
     return cl.dashboard_link(client).rsplit("/", 2)[:2]
 
 
-def rows(page):
-    """The text of each row of the page's tables."""
+def table_rows(page):
+    """Return the text of each row of a page's tables."""
     plain = (re.sub("<[^>]*>", " ", row) for row in re.findall("<tr>(.*?)</tr>", page, re.S))
     return [html.unescape(" ".join(row.split())) for row in plain]
 
 
 def page_with(client, *patterns):
-    """Our page, once it has a row for each pattern. Workers' news arrives in batches."""
+    """Return the Lake tab once it has a row for each pattern. Workers report in batches."""
     deadline = time.monotonic() + 60
     while True:
-        status, page = get("/".join([*parts(client), "lake"]))
+        status, page = get("/".join([*origin_and_secret(client), "lake"]))
         assert status == 200
-        if all(any(re.fullmatch(pattern, row) for row in rows(page)) for pattern in patterns):
+        if all(any(re.fullmatch(pattern, row) for row in table_rows(page)) for pattern in patterns):
             return page
-        assert time.monotonic() < deadline, rows(page)
+        assert time.monotonic() < deadline, table_rows(page)
         time.sleep(0.05)
 
 
 def test_every_page_needs_the_secret(client):
-    origin, secret = parts(client)
+    origin, secret = origin_and_secret(client)
     [worker] = (quote(address, safe="") for address in client.nthreads())
     pages = ["status", "lake", "health", "json/identity.json"]
     pages += ["info/main/logs.html", f"info/logs/{worker}.html", f"info/worker/{worker}.html"]
@@ -84,7 +89,7 @@ def test_every_page_needs_the_secret(client):
 
 
 def test_websockets_need_the_secret(client):
-    origin, secret = parts(client)
+    origin, secret = origin_and_secret(client)
     upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
 
     def handshake(path):
@@ -98,7 +103,7 @@ def test_websockets_need_the_secret(client):
 
 @pytest.mark.parametrize("ending", ["", "/"])
 def test_the_secret_alone_leads_to_a_page_with_our_tab(client, ending):
-    status, page = get("/".join(parts(client)) + ending)
+    status, page = get("/".join(origin_and_secret(client)) + ending)
     assert (status, '<a href="lake">Lake</a>' in page) == (200, True)
 
 
@@ -115,14 +120,14 @@ def test_the_secret_alone_leads_to_a_page_with_our_tab(client, ending):
     ],
 )
 def test_link_leads_through_the_proxy(client, monkeypatch, environment, template, root):
-    origin, secret = parts(client)
+    origin, secret = origin_and_secret(client)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     with dask.config.set({"distributed.dashboard.link": template} if template else {}):
         assert client.dashboard_link == f"{root.format(port=urlsplit(origin).port)}/{secret}/status"
 
 
-def test_page_tells_of_an_ingestion_and_a_sweep(client, tmp_path):
+def test_page_shows_an_ingestion_and_a_sweep(client, tmp_path):
     source, lake = tmp_path / MARKUP / "release", tmp_path / MARKUP / "lake"
     for run in ("CV_0", "CV_1"):
         write_snapshot(run_folder(source, run))
@@ -181,7 +186,8 @@ def test_page_says_why_a_lake_cannot_be_read(client, tmp_path):
     assert re.search(r"SIMBA L25n256</h2>\s*<p>[^<]*gone", page_with(client))
 
 
-def own_cluster(**options):
+def local_cluster(**options):
+    """Return a plain Dask cluster in this process, on loopback."""
     pages = dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
     options |= {"host": "127.0.0.1", "protocol": "tcp"}
     return LocalCluster(n_workers=1, processes=False, **pages, **options)
@@ -190,11 +196,11 @@ def own_cluster(**options):
 def test_preload_does_the_same_for_any_cluster(client):
     preload = {"preload": ["camels_lake.dashboard"]}
     with (
-        own_cluster(scheduler_kwargs=preload, **preload) as cluster,
+        local_cluster(scheduler_kwargs=preload, **preload) as cluster,
         Client(cluster, set_as_default=False) as other,
     ):
-        origin, secret = parts(other)
-        assert secret != parts(client)[1]
+        origin, secret = origin_and_secret(other)
+        assert secret != origin_and_secret(client)[1]
         assert get(f"{origin}/status")[0] == 403
         assert "Nothing has been ingested" in page_with(other)
         [worker] = cluster.workers.values()
@@ -202,16 +208,16 @@ def test_preload_does_the_same_for_any_cluster(client):
             socket.create_connection(("127.0.0.1", worker.http_server.port))
 
 
-def test_cluster_without_the_preload_is_told_of_it():
+def test_a_cluster_without_the_preload_has_no_link():
     with (
-        own_cluster() as cluster,
+        local_cluster() as cluster,
         Client(cluster, set_as_default=False) as other,
         pytest.raises(cl.UsageError, match=r"--preload camels_lake\.dashboard"),
     ):
         cl.dashboard_link(other)
 
 
-def test_throughput_is_by_minute_and_forgets():
+def test_throughput_is_counted_by_minute_and_old_counts_are_dropped():
     tally = activity.TaskTally()
     for second in range(0, 7200, 10):
         tally.add(2.0, second)

@@ -1,4 +1,4 @@
-"""`cl.cluster()`: its size, what other users can see of it, and how it ends."""
+"""`cl.cluster()`: its size, what other users can reach of it, and how it ends."""
 
 import http.client
 import os
@@ -21,35 +21,32 @@ import camels_lake as cl
 from camels_lake.execution import cluster as clusters
 from camels_lake.execution import tasks
 from camels_lake.runtime import memory
-from camels_lake.runtime import threads as resources
+from camels_lake.runtime.threads import cores as core_count
+from tests.helpers.dask_clients import run_items, wait_until
+
+pytestmark = pytest.mark.server
 
 MB, GB = 10**6, 10**9
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 15
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def alive(process):
+def is_alive(process):
+    """Return whether a process is running and is not a zombie."""
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def family(pid):
+def process_tree(pid):
+    """Return a process and all its descendants."""
     return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 
 
-def listeners(processes):
-    connections = [each for process in processes for each in process.net_connections()]
-    return [each.laddr for each in connections if each.status == psutil.CONN_LISTEN]
-
-
-def each(work, items):
-    return tasks.run_each(work, items, name="try-item", label="Trying")
+def listening_addresses(processes):
+    """Return the addresses on which these processes listen."""
+    connections = [connection for process in processes for connection in process.net_connections()]
+    return [
+        connection.laddr for connection in connections if connection.status == psutil.CONN_LISTEN
+    ]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +65,7 @@ def test_workers_are_sized_for_full_boxes(monkeypatch, cores, machine, options, 
     monkeypatch.setattr(clusters, "cores", lambda: cores)
     monkeypatch.setattr(clusters, "machine_memory", lambda: machine * GB)
     arguments = dict.fromkeys(["workers", "threads", "memory"]) | options
-    assert clusters._plan(**arguments) == (threads, limit * GB)
+    assert clusters._size_workers(**arguments) == (threads, limit * GB)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +107,7 @@ sys.stdin.readline()
 
 @pytest.fixture
 def script(tmp_path):
-    """A script without a `__main__` guard, its cluster's processes, and its temporary folder."""
+    """Start a script that has a cluster. Yield its process, the cluster's, and its temp folder."""
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "neighbour.py").write_text(
         "import camels_lake\ndef package(): return camels_lake.__file__"
@@ -126,33 +123,36 @@ def script(tmp_path):
     ) as process:
         try:
             assert [process.stdout.readline() for _ in range(2)] == ["ran\n", "ready\n"]
-            yield process, family(process.pid)[1:], scratch
+            yield process, process_tree(process.pid)[1:], scratch
         finally:
             process.kill()
 
 
 def test_script_without_a_guard_runs_once_and_quietly(script):
-    process, members, scratch = script
+    process, cluster_processes, scratch = script
     print(file=process.stdin, flush=True)
     assert process.stdout.readline() == "closed\n"
-    wait_until(lambda: not any(map(alive, members)))
+    wait_until(lambda: not any(map(is_alive, cluster_processes)))
     assert process.communicate("\n", timeout=10) == ("", None)
     assert process.returncode == 0
     assert not list(scratch.iterdir())
 
 
 def test_kill_9_leaves_nothing(script):
-    process, members, scratch = script
-    addresses = listeners(members)
+    process, cluster_processes, scratch = script
+    addresses = listening_addresses(cluster_processes)
     process.kill()
-    wait_until(lambda: not any(map(alive, members)))
+    wait_until(lambda: not any(map(is_alive, cluster_processes)))
     assert addresses
-    assert not set(addresses) & {each.laddr for each in psutil.net_connections() if not each.raddr}
+    assert not set(addresses) & {
+        connection.laddr for connection in psutil.net_connections() if not connection.raddr
+    }
     assert not list(scratch.iterdir())
 
 
 @pytest.fixture(scope="module")
 def client():
+    """Yield the client of a private cluster with one small worker."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES", "0")  # deaths are slow
         with cl.cluster(workers=1, threads=3, memory="700MB") as client:
@@ -160,22 +160,26 @@ def client():
 
 
 @pytest.fixture
-def members(client):
-    return family(client._helper._process.pid)
+def cluster_processes(client):
+    """Return every process of the cluster."""
+    return process_tree(client._cluster_process._process.pid)
 
 
-def test_only_loopback_is_open(members):
+def test_only_loopback_is_open(cluster_processes):
     # The scheduler, its dashboard, the nanny and the worker.
-    assert [address.ip for address in listeners(members)] == ["127.0.0.1"] * 4
+    assert [address.ip for address in listening_addresses(cluster_processes)] == ["127.0.0.1"] * 4
 
 
-def dask_ports(client, members):
+def dask_ports(client, cluster_processes):
+    """Return the addresses on which the cluster listens, other than the dashboard's."""
     dashboard = urlsplit(client.dashboard_link).port
-    return [address for address in listeners(members) if address.port != dashboard]
+    return [
+        address for address in listening_addresses(cluster_processes) if address.port != dashboard
+    ]
 
 
-def test_only_the_dashboard_speaks_http(client, members):
-    for address in dask_ports(client, members):
+def test_only_the_dashboard_speaks_http(client, cluster_processes):
+    for address in dask_ports(client, cluster_processes):
         connection = http.client.HTTPConnection(*address, timeout=5)
         with pytest.raises((ConnectionError, http.client.HTTPException)):
             connection.request("GET", "/sitemap.json")
@@ -183,14 +187,14 @@ def test_only_the_dashboard_speaks_http(client, members):
         connection.close()
 
 
-def test_no_port_talks_without_the_certificate(client, members):
+def test_no_port_answers_without_the_certificate(client, cluster_processes):
     context = ssl.create_default_context(cadata=client.security.tls_ca_file)
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    for address in dask_ports(client, members):
+    for address in dask_ports(client, cluster_processes):
         with (
             pytest.raises((ssl.SSLError, ConnectionError)),
-            socket.create_connection(address, timeout=5) as plain,
-            context.wrap_socket(plain, server_hostname="dask-internal") as secure,
+            socket.create_connection(address, timeout=5) as tcp_socket,
+            context.wrap_socket(tcp_socket, server_hostname="dask-internal") as secure,
         ):
             if not secure.recv(1):
                 raise ConnectionResetError
@@ -203,19 +207,19 @@ def test_client_with_another_certificate_is_refused(client):
         Client(client.scheduler.address, security=stranger, timeout=0.5, set_as_default=False)
 
 
-def test_key_and_scratch_are_private(client, members):
+def test_key_and_scratch_are_private(client, cluster_processes):
     secret = client.security.tls_client_key.splitlines()[1]
     for hidden in (secret, client.dashboard_link.split("/")[-2]):
-        assert not any(hidden in " ".join(process.cmdline()) for process in members)
-    scratch = Path(client._helper._scratch)
+        assert not any(hidden in " ".join(process.cmdline()) for process in cluster_processes)
+    scratch = Path(client._cluster_process._scratch)
     assert scratch.stat().st_mode & 0o077 == 0
     [folder] = client.run(lambda dask_worker: dask_worker.local_directory).values()
     assert Path(folder).is_relative_to(scratch)
     assert not any(secret in file.read_text() for file in scratch.rglob("*") if file.is_file())
 
 
-def test_worker_knows_its_share(client):
-    [(_, share)] = each(lambda _: (resources.cores(), memory.memory.limit), [0])
+def test_a_worker_knows_its_threads_and_memory_limit(client):
+    [(_, share)] = run_items(lambda _: (core_count(), memory.memory.limit), [0])
     assert share == (3, 700 * MB)
     assert list(client.nthreads().values()) == [1]
 
@@ -231,7 +235,7 @@ def test_large_tasks_take_turns_on_a_small_worker(client):
         with ThreadPoolExecutor(4) as pool:
             return sorted(pool.map(task, range(4)))
 
-    [(_, times)] = each(four_at_once, [0])
+    [(_, times)] = run_items(four_at_once, [0])
     assert (np.diff(np.ravel(times)) >= 0).all()
 
 
@@ -249,7 +253,7 @@ def test_paused_worker_gets_its_freed_memory_back(client):
             dask_worker.status.name == "running" and psutil.Process().memory_info().rss < 400 * MB
         )
 
-    assert list(each(fragment, [0])) == [(0, None)]
+    assert list(run_items(fragment, [0])) == [(0, None)]
     wait_until(lambda: all(client.run(resumed).values()))
 
 
@@ -260,7 +264,7 @@ def test_items_run_in_bounded_batches(client):
         return 6 // number, get_worker().get_current_task()
 
     outcomes = {}
-    for number, outcome in each(work, range(150)):
+    for number, outcome in run_items(work, range(150)):
         assert len(client.futures) <= tasks.FEWEST_FUTURES + 8
         outcomes[number] = outcome
     error = outcomes.pop(0)
@@ -273,7 +277,7 @@ def test_items_run_in_bounded_batches(client):
 
 
 def test_stopping_early_cancels_the_rest(client):
-    outcomes = each(time.sleep, [0.05] * 1000)
+    outcomes = run_items(time.sleep, [0.05] * 1000)
     next(outcomes)
     outcomes.close()
     start = time.monotonic()
@@ -284,7 +288,7 @@ def test_stopping_early_cancels_the_rest(client):
 
 
 def test_dead_worker_fails_only_its_item(client):
-    outcomes = dict(each(lambda n: os._exit(1) if n == 1 else n, range(5)))
+    outcomes = dict(run_items(lambda n: os._exit(1) if n == 1 else n, range(5)))
     assert isinstance(outcomes.pop(1), cl.ResourceError)
     assert outcomes == {0: 0, 2: 2, 3: 3, 4: 4}
     failures = client.run_on_scheduler(
@@ -293,7 +297,7 @@ def test_dead_worker_fails_only_its_item(client):
     assert [failure.task for failure in failures][:2] == ["try-item", "worker"]
 
 
-def test_restart(client):
+def test_a_restart_replaces_the_worker_and_keeps_the_dashboard(client):
     before = client.submit(os.getpid, pure=False).result()
     client.restart()
     assert client.submit(os.getpid, pure=False).result() != before

@@ -1,4 +1,4 @@
-"""A process that is forked after use, as multiprocessing's are, computes as its parent does."""
+"""A process that is forked after the package was used computes as its parent does."""
 
 import multiprocessing
 
@@ -11,7 +11,8 @@ from camels_lake.sources.products.rockstar_text import read_rockstar_text
 from tests.helpers.source_and_lake import SourceAndLake
 
 
-def work(root):
+def ingest_and_sweep(root):
+    """Use every kind of thread pool in a new lake below `root`, and return its spectra."""
     site = SourceAndLake(root)
     site.write("CV_0"), site.write("CV_1")
     site.ingest(fields="mass")
@@ -23,7 +24,7 @@ def work(root):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_ingests_and_sweeps(tmp_path):
-    expected = work(tmp_path / "parent")
+    expected = ingest_and_sweep(tmp_path / "parent")
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        found = pool.apply_async(work, [tmp_path / "child"]).get(timeout=120)
-    np.testing.assert_array_equal(found, expected)
+        actual = pool.apply_async(ingest_and_sweep, [tmp_path / "child"]).get(timeout=120)
+    np.testing.assert_array_equal(actual, expected)

@@ -1,0 +1,124 @@
+"""Every use of a Dask or Tornado interface that those packages do not document.
+
+Each function says why no supported hook does its job. None replaces a class, function or method of
+another package. tests/execution/test_dask_internals.py fails if one of these interfaces changes.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import dask.threaded
+from dask.task_spec import Task
+
+if TYPE_CHECKING:
+    from distributed import Client, Nanny, Scheduler, Worker, WorkerPlugin
+    from tornado.routing import Router
+    from tornado.web import Application
+
+
+def forget_thread_pools() -> None:
+    """Make Dask's threaded scheduler start new thread pools. Call this in a forked child.
+
+    The child has none of its parent's threads, so Dask would wait for them for ever. Dask has no
+    call that resets its pools, and its `pool` setting would override the user's `num_workers`.
+    """
+    dask.threaded.default_pool = None
+    dask.threaded.pools.clear()
+
+
+def task_layers(task: object) -> Iterator[str]:
+    """Yield the layer name of a task, or of each original task that Dask has fused into it.
+
+    A task's layer is the first item of its key. Fusion renames tasks, and keeps the originals only
+    as the fused task's first argument.
+    """
+    if not isinstance(task, Task):
+        return
+    if task.has_subgraph():
+        for original in task.args[0].values():
+            yield from task_layers(original)
+    elif isinstance(task.key, tuple) and isinstance(task.key[0], str):
+        yield task.key[0]
+
+
+def existing_clients() -> list["Client"]:
+    """Return every client of this process. Dask's public functions give only the default one."""
+    from distributed import Client
+
+    return list(Client._instances)
+
+
+def is_waiting_for_a_client() -> bool:
+    """Return whether a thread is in `Client.get`, as every call that waits for a lazy result is.
+
+    A scheduler cannot tell such a call from `client.compute` or `persist`, which return at once,
+    and a client has no hook for it. So this looks at the threads' call stacks.
+    """
+    from distributed import Client
+
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(frame.f_code is Client.get.__code__ for stack in stacks for frame, _ in stack)
+
+
+def wrap_dashboard(scheduler: "Scheduler", wrapper: Callable[["Application"], "Router"]) -> None:
+    """Send every HTTP request of a scheduler to the router `wrapper(application)`.
+
+    Dask's route settings and Tornado's `add_handlers` can only add pages. Neither can come before
+    Dask's site map, and the settings do not cover Bokeh's pages or websockets.
+    """
+    server = scheduler.http_server
+    is_as_expected = getattr(server, "request_callback", None) is scheduler.http_application
+    if not is_as_expected:
+        server.stop()  # no dashboard is better than one that anybody can read
+        raise RuntimeError(
+            "The dashboard was stopped, because camels_lake cannot make it private with these "
+            "versions of Dask and Tornado. Upgrade camels_lake."
+        )
+    server.request_callback = wrapper(scheduler.http_application)
+
+
+def dashboard_address(scheduler: "Scheduler") -> tuple[str, int]:
+    """Return the host and port of a scheduler's dashboard. Dask publishes only the port."""
+    return scheduler.http_server.address, scheduler.http_server.port
+
+
+def add_dashboard_tab(scheduler: "Scheduler", name: str) -> list[str]:
+    """Add a second tab to the bar of Dask's dashboard, and return the names of all the tabs.
+
+    Dask has a setting for extra pages, but none for the tabs that lead to them.
+    """
+    from distributed.dashboard.scheduler import template_variables
+
+    tabs = template_variables(scheduler)["pages"]  # cached, so Dask's pages use this same list
+    tabs.insert(1, name)
+    return tabs
+
+
+def stop_worker_http_server(worker: "Worker") -> None:
+    """Stop a worker's HTTP server. Dask always starts one, and it serves at least a site map."""
+    worker.services.pop("dashboard", None)
+    worker.http_server.stop()
+
+
+def worker_memory_limit(worker: "Worker") -> int | None:
+    """Return a worker's memory limit in bytes, or None. Only its memory manager has that."""
+    return worker.memory_manager.memory_limit or None
+
+
+def add_worker_plugin(worker: "Worker", plugin: "WorkerPlugin", name: str) -> None:
+    """Add a plugin to a worker from one of its tasks, unless it has one of that name.
+
+    The documented way needs a client, which a task would have to connect for this alone.
+    """
+    if name not in worker.plugins:
+        worker.loop.add_callback(worker.plugin_add, plugin, name)
+
+
+def set_worker_variable(nanny: "Nanny", name: str, value: str) -> None:
+    """Set an environment variable for the worker of a nanny that has not started yet.
+
+    Dask-CUDA creates its nannies itself, and takes no environment for them.
+    """
+    nanny.env[name] = value
