@@ -1,4 +1,4 @@
-"""Particles on their way to a kernel, on either device."""
+"""Blocks of particle rows that are read only when a kernel needs them, on the CPU or the GPU."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,12 +12,15 @@ from camels_lake.runtime.devices import Device
 
 T = TypeVar("T")
 
-# A processor uses a block before it leaves its cache. A GPU needs more to be worth a launch.
+# A block must fit in the CPU's cache, while a GPU needs more rows to be worth a kernel launch.
 ROWS_PER_BLOCK = {"cpu": 1 << 18, "gpu": 1 << 20}
 
 
 def block_ranges(start: int, end: int, device: Device = "cpu") -> Iterator[tuple[int, int]]:
-    """Split rows into blocks. Those end with a stored chunk, so that none is decoded twice."""
+    """Yield (start, stop) ranges that split the rows `start` to `end` into blocks for a device.
+
+    Blocks end where a stored chunk ends, so that no chunk is decoded twice.
+    """
     chunk = max(1, ROWS_PER_BLOCK[device] // 16)
     while start < end:
         stop = min(end, start // chunk * chunk + ROWS_PER_BLOCK[device])
@@ -26,9 +29,9 @@ def block_ranges(start: int, end: int, device: Device = "cpu") -> Iterator[tuple
 
 
 class ReusedBuffers:
-    """An allocator for one thread, which gives each block the memory of the block before.
+    """An allocator for one thread, which reuses the memory of one block for the next.
 
-    The operating system takes as long to provide fresh pages as a decoder takes to fill them.
+    The operating system takes as long to provide new pages as a decoder takes to fill them.
     """
 
     def __init__(self) -> None:
@@ -36,11 +39,11 @@ class ReusedBuffers:
         self._in_use = 0
 
     def release(self) -> None:
-        """Allow the arrays given out so far to be overwritten."""
+        """Allow all arrays that `empty` has returned so far to be overwritten."""
         self._in_use = 0
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        """Like `numpy.empty`, but the array is valid only until `release` is called."""
+        """Return an uninitialised array that is valid only until `release` is called."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if self._in_use == len(self._buffers):
             self._buffers.append(np.empty(size, np.uint8))
@@ -52,11 +55,20 @@ class ReusedBuffers:
 
 @dataclass(frozen=True)
 class LazyBlock(Generic[T]):
-    load: Callable[[Callable[..., np.ndarray]], list[np.ndarray]]  # decodes, given an allocator
-    make: Callable[[list[Any]], T]  # array code on them, wherever they are by then
+    """A block of particles that has not been read yet, with the two steps that read it.
+
+    `load(allocator)` decodes the stored columns into host arrays from `allocator(shape, dtype)`.
+    `make(columns)` turns those columns, which may have been copied to the GPU, into the block.
+    """
+
+    load: Callable[[Callable[..., np.ndarray]], list[np.ndarray]]
+    make: Callable[[list[Any]], T]
 
     def read_on_host(self, buffers: ReusedBuffers | None = None) -> T:
-        """Read the block for the CPU. With `buffers`, it overwrites their last block."""
+        """Read the block into host memory and return it.
+
+        With `buffers`, the block overwrites the last one that was read into those buffers.
+        """
         if buffers is None:
             return self.make(self.load(np.empty))
         buffers.release()

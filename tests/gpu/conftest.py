@@ -1,4 +1,4 @@
-"""Comparisons with the processor run on a pretend card, and on a real one where there is one."""
+"""Fixtures that run the GPU code on a simulated GPU, and on a real one where there is one."""
 
 import importlib.util
 import shutil
@@ -15,52 +15,55 @@ collect_ignore_glob = [] if importlib.util.find_spec("cupy") else ["test_*.py"]
 
 @pytest.fixture(scope="session")
 def launcher(tmp_path_factory):
+    """The stand-in for CuPy's kernel launches, which keeps its compiled kernels for the session."""
     from tests.gpu.simulated_kernels import Launcher
 
     if not shutil.which("g++"):
-        pytest.skip("g++ is needed to run CUDA source on the processor")
+        pytest.skip("g++ is needed to run CUDA source on the CPU")
     return Launcher(tmp_path_factory.mktemp("kernels"))
 
 
 @pytest.fixture
-def pretend_card(monkeypatch, launcher):
-    """The state of a stand-in GPU. A race between its streams fails the test."""
+def simulated_gpu(monkeypatch, launcher):
+    """Replace CuPy by a simulated GPU, and yield its state. Any race fails the test."""
     from cupy.cuda import PinnedMemoryPool
-    from cupyx.jit._interface import _JitRawKernel
 
     from camels_lake.kernels.gpu import fft, pinned, scheduling, self_check
-    from tests.gpu.simulated_cupy import Plan, gpu_modules, pretend_cupy
-    from tests.gpu.simulated_streams import State
+    from tests.gpu.cupy_internals import RawKernel
+    from tests.gpu.simulated_cupy import SimulatedFftPlan, gpu_modules, simulated_cupy
+    from tests.gpu.simulated_streams import SimulatedGpu
 
-    def forget():
+    def clear_cached_streams_and_plans():
         scheduling._copy_stream.cache_clear()
         fft.forget_plans()
 
-    state = State()
+    state = SimulatedGpu()
     for module in gpu_modules():
         if hasattr(module, "cupy") and not module.__name__.endswith("translation"):
-            monkeypatch.setattr(module, "cupy", pretend_cupy(state))
+            monkeypatch.setattr(module, "cupy", simulated_cupy(state))
     monkeypatch.setattr(self_check, "_failures", [])
     monkeypatch.setattr(pinned, "_pool", PinnedMemoryPool(pinned._allocate))
     monkeypatch.setattr(pinned, "_sizes", {})
-    monkeypatch.setattr(fft, "get_fft_plan", partial(Plan, state))
+    monkeypatch.setattr(fft, "get_fft_plan", partial(SimulatedFftPlan, state))
     monkeypatch.setattr(devices, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(_JitRawKernel, "__call__", lambda *call: launcher.launch(state, *call))
-    forget()
+    monkeypatch.setattr(RawKernel, "__call__", lambda *call: launcher.launch(state, *call))
+    clear_cached_streams_and_plans()
     yield state
-    forget()
+    clear_cached_streams_and_plans()
     assert not state.faults, state.faults[0]
 
 
 @pytest.fixture
-def real_card(monkeypatch):
+def real_gpu(monkeypatch):
+    """Skip the test without a real GPU, and otherwise have the self-checks run again."""
     if cause := devices.why_no_gpu():
         pytest.skip(cause)
     monkeypatch.setattr("camels_lake.kernels.gpu.self_check._passed", set())
 
 
-@pytest.fixture(params=["pretend_card", pytest.param("real_card", marks=pytest.mark.gpu)])
-def card(request):
+@pytest.fixture(params=["simulated_gpu", pytest.param("real_gpu", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    """Run the test twice: on the simulated GPU and on a real one."""
     request.getfixturevalue(request.param)
 
 
@@ -83,6 +86,7 @@ def lake_path(tmp_path_factory):
 
 @pytest.fixture
 def lake(lake_path):
+    """The synthetic box, without a cache of results."""
     return cl.open_lake(lake_path, cache=False).sel(run="SB35_3", snapshot=61)
 
 

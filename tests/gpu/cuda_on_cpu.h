@@ -1,4 +1,4 @@
-// Just enough of CUDA and of CuPy's arrays to run a translated kernel on the processor.
+// Just enough of CUDA and of CuPy's arrays to run a translated kernel on the CPU.
 // Every index is checked. Threads that share memory take turns at random, and wait at barriers.
 #include <ucontext.h>
 

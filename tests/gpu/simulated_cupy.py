@@ -1,4 +1,4 @@
-"""A stand-in for CuPy's arrays and module, made of NumPy, under the package's real host-side code.
+"""A simulation of the CuPy module and its arrays, made of NumPy, for the real host code to use.
 
 Its arrays mix with host arrays no more than CuPy's do, and offer nothing that CuPy's lack.
 """
@@ -17,7 +17,9 @@ from camels_lake.kernels import gpu
 from tests.gpu.simulated_streams import PinnedMemory, Stream
 
 
-class OnCard(np.lib.mixins.NDArrayOperatorsMixin):
+class SimulatedArray(np.lib.mixins.NDArrayOperatorsMixin):
+    """A stand-in for `cupy.ndarray`, which records each use with the simulated GPU."""
+
     def __init__(self, state, values):
         self._state, self._values = state, values
         state.buffer_of(values)
@@ -41,10 +43,10 @@ class OnCard(np.lib.mixins.NDArrayOperatorsMixin):
             raise AttributeError(name)
         value = getattr(self._values, name)
         if not callable(value):
-            return OnCard(self._state, value) if isinstance(value, np.ndarray) else value
+            return SimulatedArray(self._state, value) if isinstance(value, np.ndarray) else value
         method, written = getattr(np.ndarray, name), [self] if name in ("fill", "sort") else []
-        return lambda *given, **options: _call(
-            self._state, method, (self, *given), options, written
+        return lambda *arguments, **options: _call(
+            self._state, method, (self, *arguments), options, written
         )
 
     def __getitem__(self, key):
@@ -72,11 +74,13 @@ class OnCard(np.lib.mixins.NDArrayOperatorsMixin):
         return self.get().tolist()
 
     def get(self, stream=None):
+        """Return a copy on the host, after waiting for the stream."""
         self._state.use([self._values], stream=stream)
         (stream or self._state.stream).synchronize()
         return self._values.copy()
 
     def set(self, array, stream=None):
+        """Copy a host array into this one, under the conditions that CuPy imposes."""
         assert type(array) is np.ndarray
         assert (array.shape, array.dtype) == (self.shape, self.dtype)
         assert self.flags.c_contiguous
@@ -85,38 +89,42 @@ class OnCard(np.lib.mixins.NDArrayOperatorsMixin):
         self._values[...] = array
 
 
-def _unwrapped(value, found):
+def _unwrapped(value, arrays):
+    """Return `value` with NumPy arrays in place of simulated ones, appending each to `arrays`."""
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_unwrapped(v, found) for v in value)
+        return (list if isinstance(value, list) else tuple)(_unwrapped(v, arrays) for v in value)
     if isinstance(value, np.ndarray) and value.ndim:
         raise TypeError("a host array met an array on the GPU")
-    if isinstance(value, OnCard):
-        found.append(value._values)
+    if isinstance(value, SimulatedArray):
+        arrays.append(value._values)
         return value._values
     return value
 
 
 def _call(state, function, arguments, options, written=()):
-    """Run a NumPy function as one step of the current stream. Taking a view is no step."""
+    """Run a NumPy function as one step of the current stream. Taking a view is not a step."""
     read, changed = [], []
     _unwrapped([written, options.get("out")], changed)
     options = {name: _unwrapped(value, read) for name, value in options.items()}
     result = function(*_unwrapped(arguments, read), **options)
     several = isinstance(result, tuple | list)
     parts = [
-        OnCard(state, np.asarray(part)) if isinstance(part, np.ndarray | np.generic) else part
+        SimulatedArray(state, np.asarray(part))
+        if isinstance(part, np.ndarray | np.generic)
+        else part
         for part in (result if several else [result])
     ]
     known = [state.buffer_of(array) for array in read]
-    results = [part._values for part in parts if isinstance(part, OnCard)]
-    if changed := changed + [array for array in results if state.buffer_of(array) not in known]:
+    results = [part._values for part in parts if isinstance(part, SimulatedArray)]
+    changed += [array for array in results if state.buffer_of(array) not in known]
+    if changed:
         state.use(read, changed)
     return tuple(parts) if several else parts[0]
 
 
-def _function(state, numpys, cupys, name):
-    """Return NumPy's function, limited to the arguments that CuPy's takes."""
-    real, function = getattr(cupys, name), getattr(numpys, name)
+def _function(state, numpy_module, cupy_module, name):
+    """Return the NumPy function `name` for simulated arrays, limited to CuPy's arguments."""
+    real, function = getattr(cupy_module, name), getattr(numpy_module, name)
     if isinstance(function, np.ufunc | type) or not callable(function):
         return function
 
@@ -129,27 +137,30 @@ def _function(state, numpys, cupys, name):
 
 
 def _asarray(state, array, dtype=None):
-    if isinstance(array, OnCard):
+    """Simulate `cupy.asarray`, which copies a host array to the GPU."""
+    if isinstance(array, SimulatedArray):
         return array.astype(dtype or array.dtype, copy=False)
     source = np.array(array, dtype, order="C")
-    target = OnCard(state, np.empty_like(source))
+    target = SimulatedArray(state, np.empty_like(source))
     target.set(source)
     return target
 
 
 def _empty(state, shape, dtype=float):
+    """Simulate `cupy.empty`, with contents that spoil any result that depends on them."""
     values = np.empty(shape, dtype)
     values.reshape(-1).view(np.uint8)[:] = 0x7F  # a huge number of any type
-    return OnCard(state, values)
+    return SimulatedArray(state, values)
 
 
 def _argsort(state, keys):
+    """Simulate `cupy.argsort`, including its temporary memory."""
     state.claim(2 * (keys.nbytes + 8 * len(keys)))  # Thrust sorts a copy, with buffers as large
     return _call(state, partial(np.argsort, kind="stable"), [keys], {})
 
 
-class Plan:
-    """Stands in for what `get_fft_plan` returns."""
+class SimulatedFftPlan:
+    """A stand-in for the plan that `get_fft_plan` returns."""
 
     def __init__(self, state, array, axes, value_type):
         assert array.flags.c_contiguous
@@ -164,6 +175,7 @@ class Plan:
 
 
 def _transform(state, name, kind, array, **options):
+    """Simulate the FFT function `name`, checking that the current plan, if any, fits the call."""
     if plan := getattr(state.local, "plan", None):
         axes = options.get("axes") or (options["axis"],)
         assert plan.purpose == (array.shape, array.dtype, axes, kind), "the plan does not fit"
@@ -171,6 +183,8 @@ def _transform(state, name, kind, array, **options):
 
 
 class _Module(types.SimpleNamespace):
+    """A namespace that falls back to NumPy's functions for the names that it lacks."""
+
     def __getattr__(self, name):
         if name.startswith("_"):
             raise AttributeError(name)
@@ -178,38 +192,41 @@ class _Module(types.SimpleNamespace):
 
 
 def gpu_modules():
-    found = pkgutil.iter_modules(gpu.__path__)
-    return [importlib.import_module(f"{gpu.__name__}.{module.name}") for module in found]
+    """Import and return all modules of `camels_lake.kernels.gpu`."""
+    modules = pkgutil.iter_modules(gpu.__path__)
+    return [importlib.import_module(f"{gpu.__name__}.{module.name}") for module in modules]
 
 
-def pretend_cupy(state):
-    """Return what stands in for the module `cupy`, on the GPU that `state` describes."""
-    space = types.SimpleNamespace
+def simulated_cupy(state):
+    """Return a stand-in for the module `cupy`, on the simulated GPU `state`."""
+    namespace = types.SimpleNamespace
 
     def release():
         state.pool_releases += 1
 
     kinds = {"fft": "C2C", "rfft2": "R2C", "rfftn": "R2C"}
-    pool = space(free_bytes=int, total_bytes=lambda: state.used, free_all_blocks=release)
+    pool = namespace(free_bytes=int, total_bytes=lambda: state.used, free_all_blocks=release)
     return _Module(
         _state=state,
         __version__=cupy.__version__,
-        ndarray=OnCard,
+        ndarray=SimulatedArray,
         empty=partial(_empty, state),
         asarray=partial(_asarray, state),
-        asnumpy=OnCard.get,
+        asnumpy=SimulatedArray.get,
         argsort=partial(_argsort, state),
         get_default_memory_pool=lambda: pool,
-        fft=space(**{name: partial(_transform, state, name, kind) for name, kind in kinds.items()}),
-        cuda=space(
+        fft=namespace(
+            **{name: partial(_transform, state, name, kind) for name, kind in kinds.items()}
+        ),
+        cuda=namespace(
             Stream=partial(Stream, state),
             get_current_stream=lambda: state.stream,
-            Device=lambda: space(synchronize=state.synchronize),
+            Device=lambda: namespace(synchronize=state.synchronize),
             using_allocator=nullcontext,
             PinnedMemory=partial(PinnedMemory, state),
             PinnedMemoryPointer=cupy.cuda.PinnedMemoryPointer,
-            memory=space(OutOfMemoryError=cupy.cuda.memory.OutOfMemoryError),
-            runtime=space(
+            memory=namespace(OutOfMemoryError=cupy.cuda.memory.OutOfMemoryError),
+            runtime=namespace(
                 memGetInfo=lambda: (state.capacity - state.used, state.capacity),
                 getDeviceProperties=lambda _: {"name": b"A stand-in"},
                 CUDARuntimeError=cupy.cuda.runtime.CUDARuntimeError,

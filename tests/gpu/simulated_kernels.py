@@ -6,16 +6,18 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-from cupyx.jit import _compile, _cuda_typerules, _cuda_types
 
-from tests.gpu.simulated_cupy import OnCard
+from tests.gpu import cupy_internals
+from tests.gpu.simulated_cupy import SimulatedArray
 
 # NVRTC fuses products with sums, which changes their rounding, so g++ has to as well.
-_FUSING = ["-ffp-contract=fast", *(["-march=native"] if platform.machine() == "x86_64" else [])]
+_FUSING = ["-ffp-contract=fast"]
+if platform.machine() == "x86_64":
+    _FUSING.append("-march=native")
 
 
 class Launcher:
-    """Takes the place of a CuPy kernel's call. Keeps the CUDA source of each that was run."""
+    """A stand-in for calling a CuPy kernel. `translations` keeps each kernel's CUDA source."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -23,31 +25,35 @@ class Launcher:
         self._libraries = {}
 
     def launch(self, state, kernel, grid, block, arguments):
+        """Run a kernel on the CPU, compiling it if necessary, and record the arrays it used."""
         assert 0 < grid[0] < 2**31
         assert 0 < block[0] <= 1024
         kinds = tuple(map(_cuda_type, arguments))
-        key = kernel._func, kinds
+        function = cupy_internals.python_function(kernel)
+        key = function, kinds
         if key not in self._libraries:
-            attributes = ['extern "C"', "__global__"]
-            result = _compile.transpile(key[0], attributes, kernel._mode, kinds, _cuda_types.void)
+            result = cupy_internals.translate(kernel, kinds)
             self.translations[key] = result
             self._libraries[key] = self._build(result, kinds)
-        held = []
+        buffers = []
         for argument, kind in zip(arguments, kinds, strict=True):
-            plain = argument._values if isinstance(argument, OnCard) else argument
-            held += [np.asarray(plain, kind.dtype), np.array(np.shape(plain), np.int64)]
-        arrays = [argument._values for argument in arguments if isinstance(argument, OnCard)]
+            plain = argument._values if isinstance(argument, SimulatedArray) else argument
+            buffers += [np.asarray(plain, kind.dtype), np.array(np.shape(plain), np.int64)]
+        arrays = [
+            argument._values for argument in arguments if isinstance(argument, SimulatedArray)
+        ]
         before = [array.tobytes() for array in arrays]
-        pointers = (ctypes.c_void_p * len(held))(*(array.ctypes.data for array in held))
+        pointers = (ctypes.c_void_p * len(buffers))(*(array.ctypes.data for array in buffers))
         failed = self._libraries[key].run(*grid, *block, pointers)
-        assert not failed, f"{kernel._func.__name__} reached outside an array"
+        assert not failed, f"{function.__name__} reached outside an array"
         written = [new for new, old in zip(arrays, before, strict=True) if new.tobytes() != old]
         state.use(arrays, written)
 
     def _build(self, result, kinds):
+        """Compile a kernel's CUDA source with g++, and load it as a library with `run`."""
         passed = ", ".join(
             f"{kind}{{({kind.child_type}*)p[{2 * n}], (long long*)p[{2 * n + 1}]}}"
-            if isinstance(kind, _cuda_types.CArray)
+            if isinstance(kind, cupy_internals.ArrayType)
             else f"*({kind}*)p[{2 * n}]"
             for n, kind in enumerate(kinds)
         )
@@ -68,8 +74,9 @@ class Launcher:
 
 
 def _cuda_type(argument):
-    if isinstance(argument, OnCard):
+    """Return the CUDA type of a kernel's argument, which must be a contiguous array or a scalar."""
+    if isinstance(argument, SimulatedArray):
         assert argument.flags.c_contiguous
-        return _cuda_types.CArray(argument.dtype, argument.ndim, True, True)
+        return cupy_internals.array_type(argument)
     assert np.isscalar(argument), f"{type(argument)} cannot be passed to a kernel"
-    return _cuda_typerules.get_ctype_from_scalar("numpy", argument)
+    return cupy_internals.scalar_type(argument)

@@ -1,4 +1,4 @@
-"""The streams and memory of the stand-in GPU, which report what would be a race on a real one.
+"""The streams and memory of the simulated GPU, which report what would be a race on a real one.
 
 Everything runs at once, but each stream carries a vector clock: how much of every stream's work is
 sure to be done before its own next step. Two uses of a buffer that no wait has ordered are a fault.
@@ -14,8 +14,8 @@ import numpy as np
 from camels_lake.kernels.gpu import scheduling
 
 
-class State:
-    """One stand-in GPU."""
+class SimulatedGpu:
+    """The state of one simulated GPU: its memory, its streams and the faults found so far."""
 
     def __init__(self):
         self.capacity = 80 * 10**9
@@ -33,12 +33,15 @@ class State:
 
     @property
     def stream(self):
+        """The calling thread's current stream."""
         return getattr(self.local, "stream", self.default_stream)
 
     def fault(self, message):
+        """Record a fault, with the stack at which it happened."""
         self.faults.append(f"{message}\n{''.join(traceback.format_stack(limit=12))}")
 
     def synchronize(self):
+        """Make the host wait for all streams."""
         for stream in self.streams:
             stream.synchronize()
 
@@ -56,12 +59,16 @@ class State:
             return self.buffers[id(owner)]
 
     def claim(self, size):
+        """Count `size` more bytes towards the peak, or raise CuPy's error if they do not fit."""
         if self.used + size > self.capacity:
             raise cupy.cuda.memory.OutOfMemoryError(size, self.used)
         self.peak = max(self.peak, self.used + size)
 
     def _free(self, key, size):
-        """The pool gives the memory at once to the next array of the stream that allocated it."""
+        """Free a buffer, and record a fault if another stream may still be using it.
+
+        The pool gives the memory at once to the next array of the stream that allocated it.
+        """
         with self.lock:
             self.used -= size
             buffer = self.buffers.pop(key)
@@ -69,7 +76,7 @@ class State:
                 self.fault("memory was freed while another stream could still be using it")
 
     def use(self, read=(), written=(), stream=None):
-        """Record one step of a stream."""
+        """Record one step of a stream that reads and writes some arrays, and any race in it."""
         stream = stream or self.stream
         with self.lock:
             stream.clock = _merged(stream.clock, self.host_clock)
@@ -84,7 +91,7 @@ class State:
                 self.buffer_of(array).write = {stream: now}
 
     def upload(self, target, source, stream):
-        """A copy from pinned memory goes on after the call, so its source has to stay."""
+        """Record a copy to the GPU, and later a fault if its pinned source is freed too early."""
         self.use(written=[target], stream=stream)
         self.uploaded += source.nbytes
         address, copy = source.ctypes.data, {stream: stream.clock[stream]}
@@ -100,6 +107,8 @@ class State:
 
 
 class Buffer:
+    """The record of one allocation: each stream's last use of it, and its last write."""
+
     def __init__(self, stream):
         self.stream = stream
         # The last owner of this memory may have had work queued on the same stream.
@@ -108,6 +117,8 @@ class Buffer:
 
 
 class Event:
+    """A stand-in for `cupy.cuda.Event`: a stream's clock at one moment."""
+
     def __init__(self, state, clock):
         self._state, self._clock = state, dict(clock)
 
@@ -117,6 +128,8 @@ class Event:
 
 
 class Stream:
+    """A stand-in for `cupy.cuda.Stream`, with a vector clock."""
+
     def __init__(self, state, non_blocking=False):
         assert non_blocking, "any other stream waits for the default one"
         self._state, self.clock = state, {}
@@ -150,14 +163,17 @@ class PinnedMemory:
 
 
 def _owner(array):
+    """Return the array that owns the memory of a view."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
 
 
 def _merged(first, second):
+    """Return the vector clock that has the later step of two clocks for each stream."""
     return {key: max(first.get(key, 0), second.get(key, 0)) for key in first | second}
 
 
 def _covers(clock, steps):
+    """Return whether a vector clock has reached all these steps, given by stream."""
     return all(clock.get(stream, 0) >= step for stream, step in steps.items())

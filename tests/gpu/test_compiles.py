@@ -1,22 +1,16 @@
 """Every kernel compiles for the A100 and the H100, with the types that real queries give it."""
 
-from pathlib import Path
-
-import cupy
 import pytest
 from cuda.core import Program, ProgramOptions
 from cuda.pathfinder import find_nvidia_header_directory
 
 from camels_lake.kernels.gpu.translation import GpuKernel
+from tests.gpu.cupy_internals import INCLUDE_FOLDERS, PRELUDE
 from tests.gpu.simulated_cupy import gpu_modules
-
-INCLUDE = Path(cupy.__file__).parent / "_core" / "include"
-LIBRARIES = ["", *(f"cupy/_cccl/{name}" for name in ("libcudacxx", "thrust", "cub"))]
-PRELUDE = "".join(f"#include <{name}>\n" for name in cupy._core.core._cupy_header_list)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_every_kernel_compiles(lake, pretend_card, launcher, architecture):
+def test_every_kernel_compiles(lake, simulated_gpu, launcher, architecture):
     for box in (lake, lake.nbody):
         box.power_spectrum(mesh=4).compute()
         box.maps("Mtot", pixels=2).compute()
@@ -25,7 +19,7 @@ def test_every_kernel_compiles(lake, pretend_card, launcher, architecture):
     members = (item for m in gpu_modules() for item in vars(m).values())
     kernels = {item.function.__name__ for item in members if isinstance(item, GpuKernel)}
     assert {result.func_name for result in launcher.translations.values()} >= kernels
-    folders = [*(str(INCLUDE / name) for name in LIBRARIES), find_nvidia_header_directory("cudart")]
+    folders = [*INCLUDE_FOLDERS, find_nvidia_header_directory("cudart")]
     options = ProgramOptions(
         arch=architecture,
         std="c++17",

@@ -1,4 +1,4 @@
-"""The GPU path gives the processor's numbers."""
+"""Spectra, radii, maps and grids on the GPU agree with those on the CPU."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import camels_lake as cl
 from camels_lake.kernels import blocks
 from camels_lake.schema.maps import MAP_FIELDS
 
-pytestmark = pytest.mark.usefixtures("card")
+pytestmark = pytest.mark.usefixtures("any_gpu")
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +16,7 @@ def several_blocks(monkeypatch):
 
 
 def on_both(query, *arguments, **options):
+    """Return the results of a query on the GPU and on the CPU, in that order."""
     return (query(*arguments, device=name, **options).compute() for name in ("gpu", "cpu"))
 
 
@@ -56,6 +57,7 @@ def test_radii_are_exact(lake, species):
 
 
 def assert_same_pictures(gpu, cpu):
+    """Assert that two datasets of maps or grids are not empty, and agree to rounding."""
     for name in cpu:
         assert np.nanmax(abs(cpu[name])) > 0
         floor = 1e-9 * np.nanmax(abs(cpu[name]))
@@ -93,12 +95,12 @@ def test_grids(lake, options):
     assert_same_pictures(*on_both(lake.grids, **options))
 
 
-def test_a_field_of_the_users_runs_on_the_card(lake):
+def test_a_field_of_the_users_runs_on_the_gpu(lake):
     @cl.derived_field(units="keV cm^2", system="physical")
-    def EntropyOnCard(Temperature, ElectronDensity):
+    def EntropyOnGpu(Temperature, ElectronDensity):
         return np.where(ElectronDensity > 0, Temperature / (ElectronDensity + 1e-9) ** (2 / 3), 0)
 
-    assert_same_pictures(*on_both(lake.maps, "EntropyOnCard", weight="Masses"))
+    assert_same_pictures(*on_both(lake.maps, "EntropyOnGpu", weight="Masses"))
 
 
 def test_a_field_that_cupy_cannot_run_is_computed_on_the_host(lake):

@@ -3,7 +3,8 @@
 import re
 import sys
 
-import dask.array  # noqa: F401 (it looks for CuPy, so must come before the pretended one)
+import dask.array  # noqa: F401 (it looks for CuPy, so must come before the simulated one)
+import pytest
 from click.testing import CliRunner
 from distributed import Client
 
@@ -15,12 +16,14 @@ from camels_lake.kernels.gpu import scheduling
 
 
 def in_this_process(**_):
-    """A worker like Dask-CUDA's, which sees the stand-in GPU."""
+    """Return a client with a worker like Dask-CUDA's in this process, on the simulated GPU."""
     private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
     return Client(processes=False, n_workers=1, threads_per_worker=GPU_WORKER_TASKS, **private)
 
 
-def test_every_row_is_measured_and_the_answers_agree(pretend_card, monkeypatch, tmp_path):
+@pytest.mark.server
+@pytest.mark.slow
+def test_every_row_is_measured_and_the_answers_agree(simulated_gpu, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "cupy", scheduling.cupy)
     monkeypatch.setattr(cl, "cluster", in_this_process)
     monkeypatch.setattr(gpu_probes, "gpu_load_meter", lambda: lambda: 0.5)

@@ -1,4 +1,4 @@
-"""The card's memory: counted beforehand, and given back afterwards."""
+"""The GPU memory that a job needs is counted beforehand, and given back afterwards."""
 
 import re
 
@@ -12,22 +12,24 @@ from camels_lake.kernels.spectra.spectrum import SpectrumEstimator
 from camels_lake.store.arrays.columns import ColumnReader
 
 
-@pytest.mark.parametrize(("query", "word"), [("power_spectrum", "mesh"), ("maps", "pixels")])
-def test_a_job_too_large_for_the_card_is_refused_unread(
-    lake, pretend_card, monkeypatch, query, word
+@pytest.mark.parametrize(("query", "option"), [("power_spectrum", "mesh"), ("maps", "pixels")])
+def test_a_job_too_large_for_the_gpu_is_refused_unread(
+    lake, simulated_gpu, monkeypatch, query, option
 ):
     def run(size):
-        what = {"species": "gas", "weight": "HIMass"} if word == "mesh" else {"fields": "Mtot"}
-        return getattr(lake, query)(device="gpu", **what, **{word: size}).compute()
+        arguments = (
+            {"species": "gas", "weight": "HIMass"} if option == "mesh" else {"fields": "Mtot"}
+        )
+        return getattr(lake, query)(device="gpu", **arguments, **{option: size}).compute()
 
     def read(*_):
         raise InterruptedError
 
-    pretend_card.capacity = 1_900_000_000
+    simulated_gpu.capacity = 1_900_000_000
     monkeypatch.setattr(ColumnReader, "read", read)
-    with pytest.raises(cl.ResourceError, match=rf"{word}=4000 needs .* on the GPU") as refusal:
+    with pytest.raises(cl.ResourceError, match=rf"{option}=4000 needs .* on the GPU") as refusal:
         run(4000)
-    fits = int(re.search(rf"Up to {word}=(\d+) would fit", str(refusal.value))[1])
+    fits = int(re.search(rf"Up to {option}=(\d+) would fit", str(refusal.value))[1])
     with pytest.raises(cl.ResourceError):
         run(fits + 1)
     with pytest.raises(InterruptedError):
@@ -35,18 +37,18 @@ def test_a_job_too_large_for_the_card_is_refused_unread(
 
 
 @pytest.mark.parametrize("interlaced", [False, True])
-def test_a_spectrum_stays_within_its_budget_and_leaves_nothing(lake, pretend_card, interlaced):
+def test_a_spectrum_stays_within_its_budget_and_leaves_nothing(lake, simulated_gpu, interlaced):
     lake.power_spectrum(mesh=192, interlaced=interlaced, device="gpu").compute()
     blocks = scheduling.IN_FLIGHT * spectrum._BLOCK_BYTES
     budget = spectrum.bytes_needed(SpectrumEstimator(192, interlaced=interlaced), 1, 128) - blocks
-    assert 4 * 192**3 < pretend_card.peak < budget
-    assert pretend_card.used == 0
-    assert pretend_card.pool_releases == 1
+    assert 4 * 192**3 < simulated_gpu.peak < budget
+    assert simulated_gpu.used == 0
+    assert simulated_gpu.pool_releases == 1
 
 
 @pytest.mark.parametrize("allocator", ["the pool", "CUDA"])
-def test_running_out_of_memory_is_a_clear_error_and_frees_the_card(
-    lake, pretend_card, monkeypatch, allocator
+def test_running_out_of_memory_is_a_clear_error_and_frees_the_gpu(
+    lake, simulated_gpu, monkeypatch, allocator
 ):
     lake.power_spectrum(device="gpu").compute()
 
@@ -58,16 +60,16 @@ def test_running_out_of_memory_is_a_clear_error_and_frees_the_card(
     monkeypatch.setattr(spectrum.cupy, "zeros", fail)
     with pytest.raises(cl.ResourceError, match="GPU ran out of memory"):
         lake.power_spectrum(device="gpu").compute()
-    assert pretend_card.pool_releases == 2
+    assert simulated_gpu.pool_releases == 2
 
 
-def test_the_pool_makes_room_for_the_work_area_of_a_plan(lake, pretend_card, monkeypatch):
+def test_the_pool_makes_room_for_the_work_area_of_a_plan(lake, simulated_gpu, monkeypatch):
     expected = lake.power_spectrum(device="gpu").compute()
     fft.forget_plans()
-    releases, plan = pretend_card.pool_releases, fft.get_fft_plan
+    releases, plan = simulated_gpu.pool_releases, fft.get_fft_plan
 
     def on_a_gpu_filled_by_the_pool(*arguments, **options):
-        if pretend_card.pool_releases == releases:
+        if simulated_gpu.pool_releases == releases:
             raise cupy.cuda.runtime.CUDARuntimeError(2)
         return plan(*arguments, **options)
 
@@ -77,24 +79,24 @@ def test_the_pool_makes_room_for_the_work_area_of_a_plan(lake, pretend_card, mon
 
 @pytest.mark.parametrize("error", [cl.DamagedLakeError, KeyboardInterrupt])
 @pytest.mark.parametrize("query", ["power_spectrum", "maps", "grids"])
-def test_a_kept_traceback_holds_nothing_on_the_gpu(lake, pretend_card, monkeypatch, query, error):
-    read, held = ColumnReader.read, []
+def test_a_kept_traceback_holds_nothing_on_the_gpu(lake, simulated_gpu, monkeypatch, query, error):
+    read, used_at_failure = ColumnReader.read, []
 
     def fail_at_the_masses(reader, *arguments):
-        if reader.column.path.endswith("Masses") and pretend_card.used:
-            held.append(pretend_card.used)
+        if reader.column.path.endswith("Masses") and simulated_gpu.used:
+            used_at_failure.append(simulated_gpu.used)
             raise error("stop")
         return read(reader, *arguments)
 
     monkeypatch.setattr(ColumnReader, "read", fail_at_the_masses)
     with pytest.raises(error) as kept:
         getattr(cl.stats, query)(lake.box(), "gas" if query == "power_spectrum" else "Mgas")
-    assert kept.tb and held
-    assert pretend_card.used == 0
+    assert kept.tb and used_at_failure
+    assert simulated_gpu.used == 0
 
 
 @pytest.mark.gpu
-def test_memory_is_flat_over_fifty_boxes_of_mixed_sizes(lake, real_card):
+def test_memory_is_flat_over_fifty_boxes_of_mixed_sizes(lake, real_gpu):
     free = []
     for number in range(50):
         lake.power_spectrum(mesh=(256, 130, 384, 97, 512)[number % 5], device="gpu").compute()

@@ -1,4 +1,4 @@
-"""Workers with a GPU each."""
+"""A cluster starts one private worker for each GPU."""
 
 import asyncio
 import os
@@ -11,11 +11,12 @@ import camels_lake as cl
 from camels_lake.execution import cluster_process
 
 
-@pytest.mark.parametrize(("visible", "cards"), [(None, ["0", "1"]), ("5,3,7", ["5", "3"])])
-def test_each_card_gets_a_private_dask_cuda_worker(monkeypatch, tmp_path, visible, cards):
+@pytest.mark.parametrize(("visible", "gpus"), [(None, ["0", "1"]), ("5,3,7", ["5", "3"])])
+def test_each_gpu_gets_a_private_dask_cuda_worker(monkeypatch, tmp_path, visible, gpus):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    os.environ.update({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    if visible:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
     monkeypatch.setattr("dask_cuda.worker_common.get_cpu_affinity", lambda _: [0])
     monkeypatch.setattr("dask_cuda.worker_common.has_device_memory_resource", lambda *_: True)
     private = {"host": "127.0.0.1", "protocol": "tls", "security": Security.temporary()}
@@ -27,7 +28,7 @@ def test_each_card_gets_a_private_dask_cuda_worker(monkeypatch, tmp_path, visibl
         return nannies
 
     nannies = asyncio.run(plan())
-    assert [nanny.env["CUDA_VISIBLE_DEVICES"].split(",")[0] for nanny in nannies] == [*cards, ""]
+    assert [nanny.env["CUDA_VISIBLE_DEVICES"].split(",")[0] for nanny in nannies] == [*gpus, ""]
     assert [nanny.env["CAMELS_LAKE_THREADS"] for nanny in nannies] == ["3", "2", "1"]
     assert ["dask_cuda.initialize" in nanny.preload for nanny in nannies] == [True, True, False]
     assert [nanny.nthreads for nanny in nannies] == [2, 2, 1]
@@ -37,7 +38,8 @@ def test_each_card_gets_a_private_dask_cuda_worker(monkeypatch, tmp_path, visibl
 
 
 @pytest.mark.gpu
-def test_our_cluster_computes_on_its_cards(lake, real_card):
+@pytest.mark.server
+def test_our_cluster_computes_on_its_gpus(lake, real_gpu):
     expected = lake.power_spectrum(device="cpu").compute()
     with cl.cluster():
         power = lake.power_spectrum(record_device=True).compute()

@@ -19,7 +19,7 @@ JOBS = {
 
 
 @pytest.fixture
-def launches(pretend_card, monkeypatch):
+def launches(simulated_gpu, monkeypatch):
     """The kernels that have been launched in a process that has not checked its GPU yet."""
     launched, launch = [], GpuKernel.launch
 
@@ -33,7 +33,7 @@ def launches(pretend_card, monkeypatch):
 
 
 def lose_a_particle(kernel):
-    """Break a kernel subtly: it is told that there is one item less than there is."""
+    """Return a `launch` that breaks a kernel subtly, by telling it of one item too few."""
     return lambda blocks, threads, count, *rest: GpuKernel.launch(
         kernel, blocks, threads, max(count - 1, 1), *rest
     )

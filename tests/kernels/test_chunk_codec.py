@@ -1,4 +1,4 @@
-"""Many chunks in one call, against numcodecs and a checksum computed bit by bit."""
+"""Encoding and decoding many chunks in one call, against numcodecs and a bit-by-bit checksum."""
 
 import os
 import subprocess
@@ -22,12 +22,14 @@ PLAIN = Compressor("lz4", 5, "shuffle", 4, 0)
 
 
 class Remote(RemoteStorage):
+    """A storage that counts as remote, but reads a local folder."""
+
     def __init__(self, root):
         self.folder, self.location = Folder(root), str(root)
 
     def _read_span(self, key, start, stop):
         parts = self.folder.read_spans(key, [(start, stop)])
-        return parts and parts[0]
+        return parts[0] if parts else parts
 
 
 @pytest.fixture(params=[Folder, Remote])
@@ -36,6 +38,7 @@ def storage(request, tmp_path):
 
 
 def crc32c(data):
+    """Return the stored form of a CRC-32C, computed bit by bit."""
     crc = 0xFFFFFFFF
     for byte in data:
         crc ^= byte
@@ -45,21 +48,25 @@ def crc32c(data):
 
 
 def stored(frames):
+    """Return Blosc frames as encoded chunks, each with its checksum."""
     chunks = [frame + checksum(frame) for frame in frames]
     return EncodedChunks(np.frombuffer(b"".join(chunks), "u1"), np.array(list(map(len, chunks))))
 
 
 def shard_of(storage, key, encoded):
+    """Write encoded chunks as one shard, and return that shard."""
     count = len(encoded.sizes)
     [size] = write_shards(Folder(storage_root(storage)), lambda _: key, [encoded], count, count)
     return Shard(storage, key, size, count)
 
 
 def storage_root(storage):
+    """Return the local folder behind either kind of storage."""
     return getattr(storage, "folder", storage).root
 
 
 def read_all(shard, like):
+    """Decode all chunks of a shard into an array with the shape and type of `like`."""
     out = np.empty_like(like)
     ChunkReader([shard], 0, shard.read_index(), like[0].nbytes).read(out)
     return out
@@ -102,15 +109,16 @@ def test_chunks_of_many_shards_and_sizes_come_in_the_order_asked(storage):
     # The longest is more than a thread's buffer holds, and together they are worth many threads.
     arrays = [random.random((6, rows), "f4") for rows in (1, 700, 30_000, 300_000)]
     shards = [shard_of(storage, f"é{n}", PLAIN.encode(a)) for n, a in enumerate(arrays)]
-    wanted = [*np.ndindex(4, 6), *random.integers(0, (4, 6), (40, 2)).tolist()]
-    places = np.array([shards[owner].read_index()[chunk] for owner, chunk in wanted])
-    expected = [arrays[owner][chunk] for owner, chunk in wanted]
-    reader = ChunkReader(shards, np.array(wanted)[:, 0], places, [e.nbytes for e in expected])
+    requested = [*np.ndindex(4, 6), *random.integers(0, (4, 6), (40, 2)).tolist()]
+    locations = np.array([shards[owner].read_index()[chunk] for owner, chunk in requested])
+    expected = [arrays[owner][chunk] for owner, chunk in requested]
+    reader = ChunkReader(shards, np.array(requested)[:, 0], locations, [e.nbytes for e in expected])
     open_files = psutil.Process().num_fds()
     for first, stop in (0, None), (3, 15), (20, 21):
-        whole = np.concatenate(expected[first:stop])
-        reader.read(out := np.empty_like(whole), first, stop)
-        np.testing.assert_array_equal(out, whole)
+        joined = np.concatenate(expected[first:stop])
+        out = np.empty_like(joined)
+        reader.read(out, first, stop)
+        np.testing.assert_array_equal(out, joined)
     assert psutil.Process().num_fds() <= open_files
 
 
@@ -121,17 +129,18 @@ def test_batches_of_any_length_are_divided_between_shards(tmp_path, batch):
     sizes = write_shards(storage, str, batches, 11, 4)
     assert sizes == [(tmp_path / name).stat().st_size for name in "012"]
     shards = [Shard(storage, str(number), size, 4) for number, size in enumerate(sizes)]
-    places = np.concatenate([shard.read_index() for shard in shards])[:11]
-    ChunkReader(shards, np.arange(11) // 4, places, 40).read(out := np.empty_like(chunks))
+    locations = np.concatenate([shard.read_index() for shard in shards])[:11]
+    out = np.empty_like(chunks)
+    ChunkReader(shards, np.arange(11) // 4, locations, 40).read(out)
     np.testing.assert_array_equal(out, chunks)
 
 
 def test_no_changed_byte_goes_unnoticed(storage, tmp_path):
     chunks = np.arange(60, dtype="f4").reshape(3, 20)
     shard = shard_of(storage, "shard", PLAIN.encode(chunks))
-    sound = (tmp_path / "shard").read_bytes()
-    for at in range(len(sound)):
-        (tmp_path / "shard").write_bytes(sound[:at] + bytes([sound[at] ^ 4]) + sound[at + 1 :])
+    intact = (tmp_path / "shard").read_bytes()
+    for at in range(len(intact)):
+        (tmp_path / "shard").write_bytes(intact[:at] + bytes([intact[at] ^ 4]) + intact[at + 1 :])
         with pytest.raises(DamagedLakeError, match="shard fails the checksum of"):
             read_all(shard, chunks)
 
@@ -141,12 +150,12 @@ def test_each_kind_of_damage_is_named(storage, tmp_path):
     shard = shard_of(storage, "shard", PLAIN.encode(chunks))
     index, out = shard.read_index(), np.empty((3, 21), "f4")
 
-    def read(places=index, size=80):
-        ChunkReader([shard], 0, np.array(places, "u8"), size).read(out)
+    def read(locations=index, size=80):
+        ChunkReader([shard], 0, np.array(locations, "u8"), size).read(out)
 
-    for places in [(0, 0)], [(0, 1 << 40)], [(1 << 62, 50)], [(2**64 - 1, 2**64 - 1)]:
+    for locations in [(0, 0)], [(0, 1 << 40)], [(1 << 62, 50)], [(2**64 - 1, 2**64 - 1)]:
         with pytest.raises(DamagedLakeError, match="has a wrong index"):
-            read(places)
+            read(locations)
     for size in 76, 84:
         with pytest.raises(DamagedLakeError, match="does not decode to the right size"):
             read(size=size)

@@ -1,4 +1,4 @@
-"""IDs are found alike in a hashed table and in a dense one."""
+"""`IdIndex` finds IDs alike in a hashed table and in a dense one."""
 
 import numpy as np
 import pytest
@@ -11,10 +11,10 @@ from camels_lake.kernels.halos.id_index import ABSENT, IdIndex
 def test_each_id_is_found_where_a_dict_has_it(least, spread):
     numbers = np.random.default_rng(0).permutation(400 * spread)[:400].tolist()
     ids = [least + number for number in numbers]
-    wanted = [*ids, *range(max(0, least - 3), least + 400 * spread + 3), 0, 2**64 - 1]
-    index, places = IdIndex(np.array(ids, np.uint64)), {id: n for n, id in enumerate(ids)}
-    found = index.find(np.array(wanted, np.uint64)).tolist()
-    assert (found, index.duplicate) == ([places.get(id, ABSENT) for id in wanted], None)
+    queries = [*ids, *range(max(0, least - 3), least + 400 * spread + 3), 0, 2**64 - 1]
+    index, expected = IdIndex(np.array(ids, np.uint64)), {id: n for n, id in enumerate(ids)}
+    found = index.find(np.array(queries, np.uint64)).tolist()
+    assert (found, index.duplicate) == ([expected.get(id, ABSENT) for id in queries], None)
     assert IdIndex(np.array([*ids, ids[9]], np.uint64)).duplicate == ids[9]
 
 

@@ -16,7 +16,7 @@ def lake(tmp_path_factory):
 
 
 @pytest.mark.parametrize("mesh", [96, 97])
-def test_either_side_of_the_divide_has_the_spectrum_of_a_plain_fft(lake, mesh):
+def test_meshes_around_the_small_mesh_limit_match_a_plain_fft(lake, mesh):
     expected = plain.spectrum(*plain.positions_and_masses(DATA, "matter"), mesh)
     assert_allclose(lake.power_spectrum(mesh=mesh), expected, rtol=2e-5)
 
@@ -25,7 +25,7 @@ def test_either_side_of_the_divide_has_the_spectrum_of_a_plain_fft(lake, mesh):
 @pytest.mark.parametrize("window", ["ngp", "pcs"])
 def test_plane_by_plane_agrees_on_any_number_of_threads(lake, monkeypatch, mesh, window):
     options = {"window": window, "interlaced": True, "multipoles": True, "cross": "dm"}
-    whole = lake.power_spectrum("gas", mesh, **options).values
+    batched = lake.power_spectrum("gas", mesh, **options).values
     monkeypatch.setattr(spectrum, "_SMALL_MESH", 0)
     monkeypatch.setattr(paint, "_NODES_PER_CALL", 1)
     results = []
@@ -33,4 +33,4 @@ def test_plane_by_plane_agrees_on_any_number_of_threads(lake, monkeypatch, mesh,
         with thread_limit(count):
             results.append(lake.power_spectrum("gas", mesh, **options).values)
     assert_array_equal(*results)
-    assert_allclose(results[0], whole, atol=1e-5 * abs(whole).max())
+    assert_allclose(results[0], batched, atol=1e-5 * abs(batched).max())

@@ -24,16 +24,18 @@ from tests.helpers.small_lakes import (
 
 
 def lattice(side):
+    """Return the positions of a cubic lattice with `side` points along each axis of the box."""
     return np.indices((side,) * 3).reshape(3, -1).T * BOX / side
 
 
 def voids(rng):
-    """Three tight clumps, and stragglers whose neighbours lie far beyond the first margin."""
+    """Return three tight clumps, and stragglers whose neighbours lie beyond the first margin."""
     clumps = rng.uniform(0, BOX, (3, 1, 3)) + rng.normal(0, 30, (3, 4000, 3))
     return np.concatenate([*clumps, rng.uniform(0, BOX, (45, 3))]) % BOX
 
 
 def faces(rng):
+    """Return positions of which many lie on, just inside or outside the faces of the box."""
     edges = [0, BOX, np.nextafter(BOX, 0), -1e-30, -1e-9, -70, BOX + 70]
     return np.where(
         rng.random((3000, 3)) < 0.3, rng.choice(edges, (3000, 3)), BOX * rng.random((3000, 3))
@@ -62,6 +64,7 @@ SAMPLES = {
 
 
 def radii_of(lake, species="dm", units="code"):
+    """Return the radii of a species, in the order of the source file."""
     return in_source_order(lake, species, lake.box().radii(species, units=units))
 
 
@@ -78,7 +81,7 @@ def test_radii_are_those_of_a_periodic_tree(tmp_path, name):
 def test_a_species_too_large_for_one_tree_has_the_same_radii(tmp_path, name):
     positions = SAMPLES[name](np.random.default_rng(0))
     lake = single_box_lake(tmp_path, dark_matter(positions))
-    with mock.patch("camels_lake.kernels.spatial.radii._MOST_TREE_ROWS", 100):
+    with mock.patch("camels_lake.kernels.spatial.radii._MAX_TREE_ROWS", 100):
         in_layers = radii_of(lake)
     assert_array_equal(in_layers, radii_of(lake))
 
@@ -91,15 +94,17 @@ def test_radii_do_not_depend_on_threads_or_on_layers_across_a_void(tmp_path):
     for count, rows in [(1, 10**6), (5, 10**6), (5, 50_000)]:
         with (
             thread_limit(count),
-            mock.patch("camels_lake.kernels.spatial.radii._MOST_TREE_ROWS", rows),
+            mock.patch("camels_lake.kernels.spatial.radii._MAX_TREE_ROWS", rows),
         ):
             assert_allclose(radii_of(lake), expected, rtol=1e-7)
 
 
 def kth_of_tree(positions, k):
+    """Return each position's distance to its k-th nearest, by the kernels' own tree."""
     tree = build_tree(lambda start, stop: positions[start:stop], [(0, len(positions))], BOX)
-    fill_kth_distances(tree, k, found := np.full(len(positions), np.nan))
-    return found
+    distances = np.full(len(positions), np.nan)
+    fill_kth_distances(tree, k, distances)
+    return distances
 
 
 @pytest.mark.parametrize("k", [1, 2, 11, 16, 17, 100, 1001])
@@ -152,6 +157,7 @@ def test_bad_arguments_are_refused(tmp_path):
 
 
 def is_cached(compute):
+    """Call `compute`, and return whether it read no particles."""
     with particle_reads() as reads:
         compute()
     return not reads

@@ -32,13 +32,14 @@ def lake(tmp_path_factory):
 
 
 def lone_particle(root, centre, radius):
-    """The nearest neighbour of this particle is a massless one at `radius`."""
+    """Return a lake with one particle of unit mass, whose massless neighbour is at `radius`."""
     positions = np.array([centre, np.add(centre, [0, 0, radius])], float)
     return single_box_lake(root, dark_matter(positions, Masses=np.array([1e-10, 0])))
 
 
-def relative_norm(found, expected):
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+def relative_norm(actual, expected):
+    """Return the norm of the difference of two arrays, relative to that of the expected one."""
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 # Up to a radius of 5 pixels, a spline is integrated over each. Just above, its level is coarsest.
@@ -51,8 +52,8 @@ def test_one_spline_keeps_its_mass_centre_and_width(tmp_path, radius, error, cen
     pixel = BOX / pixels
     lake = lone_particle(tmp_path, np.array([*centre, 1]) * pixel, radius * pixel)
     image = lake.maps("Mcdm", pixels, 1, "spline", axis="z").Mcdm.values[0, 0] * (pixel / 1000) ** 2
-    place, one = np.array([centre]) * pixel, np.ones((1, 1))
-    expected = plain.deposit_spheres(place, [radius * pixel], one, pixels, plain.spline_shares)[
+    position, one = np.array([centre]) * pixel, np.ones((1, 1))
+    expected = plain.deposit_spheres(position, [radius * pixel], one, pixels, plain.spline_shares)[
         ..., 0
     ]
     assert relative_norm(image, expected) < error
@@ -108,9 +109,9 @@ def test_a_grid_conserves_mass_whatever_its_bands(lake):
 def test_a_region_is_a_cut_from_the_whole_box(lake, width, corner):
     view = {"center": (np.array(corner) + width / 2) / 2, "width": width / 2}
     cut = np.ix_(*((low + np.arange(width)) % 50 for low in corner))
-    whole = lake.maps("Mcdm", 50, 1, "spline", axis="z").Mcdm.values[0, 0]
+    whole_box = lake.maps("Mcdm", 50, 1, "spline", axis="z").Mcdm.values[0, 0]
     image = lake.maps("Mcdm", width, 1, "spline", axis="z", depth=25, **view).Mcdm.values[0, 0]
-    assert plain.relative_rms(image, whole[cut[:2]][..., 0]) < 1.5e-2
+    assert plain.relative_rms(image, whole_box[cut[:2]][..., 0]) < 1.5e-2
 
 
 def test_a_grids_region_sums_to_its_map(tmp_path):

@@ -1,1 +1,1 @@
-"""The same kernels on an NVIDIA GPU. Importing these modules needs CuPy."""
+"""Spectra, radii, maps and grids on an NVIDIA GPU. Importing these modules needs CuPy."""

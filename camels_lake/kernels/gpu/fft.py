@@ -9,33 +9,37 @@ from typing import Any
 import cupy
 from cupyx.scipy.fftpack import get_fft_plan
 
-_MOST_PLANS = 6  # a spectrum needs up to five
+_MAX_PLANS = 6  # a spectrum needs up to five
 
 _plans: dict[tuple[int, ...], Any] = {}
 
 
 def transform_planes(planes: Any) -> Any:
-    """Return the real transform of each float32 plane of a contiguous array."""
+    """Return the real 2D FFT of each plane of a contiguous float32 array (x, y, z)."""
     with _plan(planes, (1, 2), "R2C"):
         return cupy.fft.rfft2(planes, axes=(1, 2))
 
 
 def transform_along_x(values: Any) -> Any:
-    """Return the transform of a complex64 array along the first of its three axes."""
+    """Return the Fourier transform of a complex64 array along the first of its three axes."""
     lines = cupy.ascontiguousarray(values.swapaxes(0, 2))
     with _plan(lines, (2,), "C2C"):
         return cupy.fft.fft(lines, axis=2).swapaxes(0, 2)
 
 
 def forget_plans() -> None:
-    """Free the plans and their work areas."""
+    """Free the cached FFT plans and their work areas."""
     _plans.clear()
 
 
 def _plan(array: Any, axes: tuple[int, ...], kind: str) -> Any:
+    """Return the cached FFT plan for an array's shape and these axes, making it if necessary.
+
+    `kind` is "R2C" or "C2C". Plans for another size of mesh are freed first.
+    """
     key = *axes, *array.shape  # it ends with the side of the mesh
     if key not in _plans:
-        if len(_plans) == _MOST_PLANS or any(other[-1] != key[-1] for other in _plans):
+        if len(_plans) == _MAX_PLANS or any(other[-1] != key[-1] for other in _plans):
             forget_plans()
         # A work area taken from the memory pool could keep a whole mesh's block from being freed.
         with cupy.cuda.using_allocator(None):

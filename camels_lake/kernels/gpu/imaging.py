@@ -1,4 +1,4 @@
-"""Maps and grids on the card: one thread for each particle, adding into float64 sums."""
+"""Maps and grids on the GPU, with one thread for each particle adding into float64 sums."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -44,7 +44,7 @@ _BLOCK_BYTES = 512 << 20
 
 
 def require_memory(shape_at: Callable[[int], tuple[int, ...]], pixels: int) -> None:
-    """Refuse sums that the card cannot hold, given their shape for any number of pixels."""
+    """Raise `ResourceError` if sums of the shape `shape_at(pixels)` do not fit on the GPU."""
     blocks = scheduling.IN_FLIGHT * _BLOCK_BYTES
     scheduling.require_memory(
         lambda count: 8 * math.prod(shape_at(count)) + blocks, pixels, "pixels"
@@ -52,31 +52,37 @@ def require_memory(shape_at: Callable[[int], tuple[int, ...]], pixels: int) -> N
 
 
 def _flat_arrays(particles: SmoothedParticles) -> tuple[Any, ...]:
+    """Return the particles' positions, radii and values as one-dimensional arrays."""
     return particles.positions.ravel(), particles.radii, particles.values.ravel()
 
 
 def project(
     projector: Projector, blocks: Iterable[LazyBlock[SmoothedParticles]], width: int
 ) -> np.ndarray:
-    """The sums that `Projector.add` would make of all the blocks."""
+    """Project all blocks on the GPU, and return the sums of `Projector.add` on the host."""
     sums = cupy.zeros(projector.sums_shape(width))
     across, along = (cupy.asarray(array.ravel()) for array in projector.geometry)
-    shape: tuple[Any, ...]
+    profile_arguments: tuple[Any, ...]
     if projector.kernel == "tracers":
-        kernel, shape = (
+        kernel, profile_arguments = (
             _add_tracers,
             (projector.window.pixels, cupy.asarray(shapes.tracer_points())),
         )
     else:
         profile = discs.PROFILES[projector.kernel]
         tables = map(cupy.asarray, (projector.level_table, discs.cap_table(profile)))
-        kernel, shape = _add_discs, (*tables, profile, fixed_radius(projector.kernel))
+        kernel, profile_arguments = _add_discs, (*tables, profile, fixed_radius(projector.kernel))
     with scheduling.stream_blocks(blocks) as arriving:
         for particles in arriving:
             for axis, view in zip(projector.axes, sums, strict=True):
                 target = axis, *view.shape, view.ravel()
                 kernel.launch_per_item(
-                    len(particles.radii), *_flat_arrays(particles), across, along, *target, *shape
+                    len(particles.radii),
+                    *_flat_arrays(particles),
+                    across,
+                    along,
+                    *target,
+                    *profile_arguments,
                 )
     return cupy.asnumpy(sums)
 
@@ -84,7 +90,10 @@ def project(
 def voxelize(
     voxelizer: Voxelizer, blocks: Iterable[LazyBlock[SmoothedParticles]], band: slice, width: int
 ) -> np.ndarray:
-    """The sums that `Voxelizer.add` would make of all the blocks."""
+    """Deposit all blocks in a band of x planes on the GPU.
+
+    Returns the sums (x, y, z, channel), as `Voxelizer.add` makes them, on the host.
+    """
     window = voxelizer.window
     sums = cupy.zeros(voxelizer.sums_shape(band.stop - band.start, width))
     target = width, sums.ravel(), cupy.asarray(voxelizer.table), cupy.asarray(voxelizer.sizing)
@@ -99,16 +108,17 @@ def voxelize(
 
 @inline
 def _add_channels(sums: Any, pixel: int, share: float, values: Any, row: int, width: int) -> None:
+    """Atomically add `share` of a particle's `width` values to one pixel of the output `sums`."""
     for channel in range(width):
         jit.atomic_add(sums, pixel * width + channel, share * values[row * width + channel])
 
 
 @inline
 def _terms_at(table: Any, x: float) -> Any:
-    """Return the polynomial of the cap at x."""
-    place = min(abs(x), 1.0) * TABLE_STEPS
-    row = int(place)
-    rest = place - row
+    """Return the 8 polynomial coefficients of the cap at x, interpolated in a `cap_table`."""
+    coordinate = min(abs(x), 1.0) * TABLE_STEPS
+    row = int(coordinate)
+    rest = coordinate - row
     return (
         table[row, 0] + table[row, 8] * rest,
         table[row, 1] + table[row, 9] * rest,
@@ -123,6 +133,7 @@ def _terms_at(table: Any, x: float) -> Any:
 
 @inline
 def _sign(offset: float) -> float:
+    """Return -1.0 for a negative offset, and otherwise 1.0."""
     return -1.0 if offset < 0 else 1.0
 
 
@@ -141,7 +152,11 @@ def _add_row(
     row: int,
     width: int,
 ) -> None:
-    """Add the part of a particle that lies between two edges in u to a row of cells."""
+    """Add the part of a particle between two edges in u to one row of cells of the output `sums`.
+
+    The edges `low_x` and `high_x` are in radii from the particle. Its `centre` along v and its
+    `radius` are in cells. The row has `cells` cells, and starts at cell `line`.
+    """
     a0, a1, a2, a3, a4, a5, a6, a7 = _terms_at(table, low_x)
     b0, b1, b2, b3, b4, b5, b6, b7 = _terms_at(table, high_x)
     c0, c1, c2, c3, c4, c5, c6, c7 = _terms_at(table, 0.0)
@@ -188,6 +203,12 @@ def _add_discs(
     profile: int,
     fixed: float,
 ) -> None:
+    """Add each particle as a disc to the output `sums` (slab, cell, channel) of maps along `axis`.
+
+    All arrays but `levels` and `table` are flattened. `across` and `along` are
+    `Projector.geometry`, `levels` is its `level_table`, `table` is the profile's `cap_table`, and
+    `fixed` is `fixed_radius`.
+    """
     row = int(jit.grid(1))
     if row >= count:
         return
@@ -237,6 +258,10 @@ def _add_tracers(
     pixels: int,
     tracers: Any,
 ) -> None:
+    """Add each particle's tracer points to the output `sums` (slab, cell, channel) along `axis`.
+
+    `tracers` is `shapes.tracer_points()`. The other arguments are as for `_add_discs`.
+    """
     row = int(jit.grid(1))
     if row >= count:
         return
@@ -285,6 +310,11 @@ def _add_voxels(
     table: Any,
     sizing: Any,
 ) -> None:
+    """Add each particle of one level to the flattened output `sums` (x - start, y, z, channel).
+
+    The band is the planes `start` to `stop` of a window with `pixels` voxels a side. `table` and
+    `sizing` are those of the `Voxelizer`.
+    """
     row = int(jit.grid(1))
     if row >= count:
         return
@@ -328,7 +358,11 @@ def _add_plane(
     row: int,
     width: int,
 ) -> None:
-    """Add the part of a particle that lies between two edges in x to a plane of voxels."""
+    """Add the part of a particle between two edges in x to one plane of the output `sums`.
+
+    The edges `low_x` and `high_x` are in radii from the particle, while `y`, `z` and `radius` are
+    in voxels. `first_line` is the number of the plane's first line of voxels along z.
+    """
     first_z = first_pixel(z, radius, 0)
     for j in range(first_pixel(y, radius, 0), last_edge(y, radius, pixels)):
         low_y = edge_offset(j, y, radius)

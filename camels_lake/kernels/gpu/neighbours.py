@@ -19,18 +19,19 @@ from camels_lake.kernels.gpu.tree import LEAF_SIZE, GpuTree
 from camels_lake.runtime.compiling import inline
 
 MAX_NEIGHBOURS = 32
-_SEED_LEAVES = 4  # on each side of a point's own
-_QUEUE = 8  # leaves
+_SEED_LEAVES = 4  # the leaves on each side of a point's own that give its first bound
+_QUEUE = 8  # the leaves that a thread collects before it scans them
 # The heaps and queues of a block's threads are interleaved, so each has a memory bank to itself.
 _THREADS = 128
 _HEAPS, _QUEUES = _THREADS * MAX_NEIGHBOURS, _THREADS * _QUEUE
 
 
 class NeighbourSearch:
-    """The search for the neighbours of a tree's points, first among themselves.
+    """A search for the k-th neighbour distance of each point of a tree.
 
-    It fills `radii`, which is over the rows that the tree was built from. If it is `resumable`, it
-    keeps every point's heap, so that `include` can bring in the points of other trees.
+    Constructing it searches the tree itself, and fills the output `radii`, which is over the rows
+    that the tree was built from. A `resumable` search keeps every point's heap, so that `include`
+    can bring in the points of other trees.
     """
 
     def __init__(self, tree: GpuTree, size: float, k: int, radii: Any, *, resumable: bool) -> None:
@@ -41,10 +42,11 @@ class NeighbourSearch:
         self._launch(tree, is_own=True)
 
     def include(self, tree: GpuTree) -> None:
-        """Lower the radii by the points of another tree."""
+        """Count the points of another tree as neighbours too, which can only lower the radii."""
         self._launch(tree, is_own=False)
 
     def _launch(self, tree: GpuTree, is_own: bool) -> None:
+        """Launch the search of a tree. `is_own` says whether it is the tree of the query points."""
         searched = tree.points.ravel(), tree.boxes.ravel(), is_own
         _search.launch_per_item(self._count, *self._state, *searched, threads=_THREADS)
 
@@ -63,6 +65,12 @@ def _search(
     boxes: Any,
     is_own: bool,
 ) -> None:
+    """Write each query point's k-th neighbour distance to the output `radii[rows[query]]`.
+
+    `queries` has the `count` query points, and `points` and `boxes` are the tree to search, all
+    flattened. Unless that tree `is_own`, the search continues from `saved_heaps` (k, count), which
+    is updated if the search is `resumable`.
+    """
     heaps = jit.shared_memory(np.float32, _HEAPS)
     queues = jit.shared_memory(np.int32, _QUEUES)
     heap = heaps + jit.threadIdx.x
@@ -115,12 +123,16 @@ def _search(
 
 @inline
 def _squared_bound(heap: Any) -> float:
-    """Nothing at this squared distance or beyond can lower the radius. The product is exact."""
+    """Return the squared distance at and beyond which a point cannot enter the heap.
+
+    The product is exact.
+    """
     return np.float64(heap[0]) * np.float64(heap[0])
 
 
 @inline
 def _gap(offset: float, half_side: float, size: float) -> float:
+    """Return the periodic distance along one axis to an interval centred at `offset`."""
     apart = abs(offset)
     gap = (apart if apart < 0.5 * size else size - apart) - half_side
     return gap if gap > 0.0 else 0.0  # `max` would also test both for NaN
@@ -136,11 +148,11 @@ def _squared_gap(boxes: Any, node: Any, x: float, y: float, z: float, size: floa
 
 
 @inline
-def _squared_step(own: float, other: float, size: float) -> float:
+def _squared_step(origin: float, other: float, size: float) -> float:
     """Return the squared distance along one axis to the nearest image of `other`."""
-    step = other - own
+    step = other - origin
     if abs(step) > 0.5 * size:
-        step = other + (size if own > 0.5 * size else -size) - own
+        step = other + (size if origin > 0.5 * size else -size) - origin
     square = step * step
     # The test keeps the compiler from fusing the product with a sum, which would round otherwise.
     return square if square > 0.0 else 0.0
@@ -150,7 +162,7 @@ def _squared_step(own: float, other: float, size: float) -> float:
 def _scan_leaf(
     points: Any, leaf: Any, x: float, y: float, z: float, size: float, heap: Any, k: int
 ) -> None:
-    """Put the nearer points of a leaf in the heap."""
+    """Put the distance from (x, y, z) to each point of a leaf in the `heap`, if small enough."""
     bound = _squared_bound(heap)
     for at in range(3 * LEAF_SIZE * leaf, min(3 * LEAF_SIZE * (leaf + 1), points.size), 3):
         squared = _squared_step(x, points[at], size) + _squared_step(y, points[at + 1], size)
@@ -162,6 +174,7 @@ def _scan_leaf(
 
 @inline
 def _replace_largest(heap: Any, k: int, distance: Any) -> None:
+    """Replace the largest of the k distances in a thread's interleaved max-heap by `distance`."""
     parent = np.int32(0)
     child = np.int32(_THREADS)
     end = np.int32(k * _THREADS)

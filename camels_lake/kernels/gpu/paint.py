@@ -1,4 +1,4 @@
-"""Painting particles into float64 planes on the card."""
+"""Painting (depositing) particles into float64 mesh planes on the GPU."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from camels_lake.kernels.spectra.windows import node_weight
 from camels_lake.runtime.compiling import inline
 
 _THREADS, _ROWS_PER_BLOCK = 256, 2048
-# A cell of the lake is 8 nodes wide on the default mesh. A tile holds one, with any window's reach.
+# A cell of the lake is 8 nodes wide on the default mesh. A tile covers one, plus a window's reach.
 _TILE_STEP, _TILE = 8, 13
 _TILE_NODES = _TILE**3
 
@@ -20,7 +20,7 @@ _TILE_NODES = _TILE**3
 def deposit(
     painter: MeshPainter, points: WeightedPoints, size: float, first_plane: int, planes: Any
 ) -> None:
-    """Add particles to `planes[x - first_plane, y, z]`, which must hold all that they touch."""
+    """Add particles to the output `planes[x - first_plane, y, z]`, which must cover them."""
     count = len(points.positions)
     _deposit.launch(
         -(-count // _ROWS_PER_BLOCK),
@@ -41,16 +41,19 @@ def deposit(
 
 @inline
 def _mesh_coordinate(position: float, inverse_size: float, mesh: int, offset: float) -> float:
+    """Return a position in mesh cells, wrapped into the box and then shifted by `offset`."""
     return box_fraction(position, inverse_size) * mesh + offset
 
 
 @inline
-def _tile_start(place: float) -> int:
-    return int(np.floor((place + 1.0) / _TILE_STEP)) * _TILE_STEP - 1
+def _tile_start(coordinate: float) -> int:
+    """Return the first node, along one axis, of the tile that contains a mesh coordinate."""
+    return int(np.floor((coordinate + 1.0) / _TILE_STEP)) * _TILE_STEP - 1
 
 
 @inline
 def _wrapped(node: int, mesh: int) -> int:
+    """Return a node's number wrapped into the periodic mesh."""
     while node < 0:
         node += mesh
     while node >= mesh:
@@ -72,9 +75,11 @@ def _deposit(
     last: int,
     planes: Any,
 ) -> None:
-    """A block takes consecutive particles, which in a dense halo all share one cell of the lake.
+    """Add `count` weighted particles to the flattened output `planes` (x - first_plane, y, z).
 
-    It gathers those near its middle one in shared memory, and adds each node to the mesh once.
+    `last` is the last plane at which a window may start. A block of threads takes consecutive
+    particles, which in a dense halo all share one cell of the lake. It sums those near its middle
+    particle in a tile of shared memory, and adds each node of the tile to the mesh once.
     """
     tile = jit.shared_memory(np.float64, _TILE_NODES)
     thread = int(jit.threadIdx.x)
@@ -92,25 +97,25 @@ def _deposit(
         tile[node] = 0.0
     jit.syncthreads()
     for row in range(start + thread, stop, threads):
-        place_x = _mesh_coordinate(positions[3 * row], inverse_size, mesh, offset) - first_plane
-        place_y = _mesh_coordinate(positions[3 * row + 1], inverse_size, mesh, offset)
-        place_z = _mesh_coordinate(positions[3 * row + 2], inverse_size, mesh, offset)
+        mesh_x = _mesh_coordinate(positions[3 * row], inverse_size, mesh, offset) - first_plane
+        mesh_y = _mesh_coordinate(positions[3 * row + 1], inverse_size, mesh, offset)
+        mesh_z = _mesh_coordinate(positions[3 * row + 2], inverse_size, mesh, offset)
         # Rounding can put a particle on the far face of its slab.
-        place_x = min(max(place_x, 0.0), last + 1.0)
-        x = min(int(place_x), last)
-        y = int(np.floor(place_y))
-        z = int(np.floor(place_z))
+        mesh_x = min(max(mesh_x, 0.0), last + 1.0)
+        x = min(int(mesh_x), last)
+        y = int(np.floor(mesh_y))
+        z = int(np.floor(mesh_z))
         weight = scale * weights[row if len(weights) > 1 else 0]
         lowest = min(x - tile_x, y - tile_y, z - tile_z)
         in_tile = lowest >= 0 and max(x - tile_x, y - tile_y, z - tile_z) + order <= _TILE
         for i in range(order):
-            weight_x = weight * node_weight(order, i, place_x - x)
+            weight_x = weight * node_weight(order, i, mesh_x - x)
             for j in range(order):
-                weight_xy = weight_x * node_weight(order, j, place_y - y)
+                weight_xy = weight_x * node_weight(order, j, mesh_y - y)
                 tile_line = ((x + i - tile_x) * _TILE + y + j - tile_y) * _TILE + z - tile_z
                 line = ((x + i) * mesh + _wrapped(y + j, mesh)) * mesh
                 for k in range(order):
-                    share = weight_xy * node_weight(order, k, place_z - z)
+                    share = weight_xy * node_weight(order, k, mesh_z - z)
                     if in_tile:
                         jit.atomic_add(tile, tile_line + k, share)
                     else:

@@ -16,13 +16,14 @@ _sizes: dict[int, int] = {}
 
 
 def _allocate(size: int) -> Any:
+    """Allocate `size` bytes of pinned memory for the pool, and count them until they are freed."""
     allocation = cupy.cuda.PinnedMemory(size, cupy.cuda.runtime.hostAllocPortable)
     _sizes[id(allocation)] = size
     weakref.finalize(allocation, _sizes.pop, id(allocation))
     return cupy.cuda.PinnedMemoryPointer(allocation, 0)
 
 
-# CuPy's default pool cannot tell how many bytes it holds, so this one counts them. It is not made
+# CuPy's default pool cannot tell how many bytes it has, so this one counts them. It is not made
 # at first use: two threads could make one each, and the one discarded would free a buffer in use.
 _pool = cupy.cuda.PinnedMemoryPool(_allocate)
 
@@ -34,16 +35,16 @@ def empty(shape: int | tuple[int, ...], dtype: Any = float) -> np.ndarray:
 
 
 def buffer_bytes(array: np.ndarray) -> int:
-    """Return the size of the buffer that holds an array. The pool rounds up to powers of two."""
+    """Return the bytes of the pool's buffer for an array. The pool rounds up to powers of two."""
     return 1 << (array.nbytes - 1).bit_length()
 
 
 def total_bytes() -> int:
-    """Return the size of all buffers, in use or not."""
+    """Return the bytes of all pinned buffers, in use or not."""
     return sum(_sizes.copy().values())
 
 
-def trim(most_bytes: int) -> None:
-    """Free the unused buffers if the pool has outgrown `most_bytes`."""
-    if total_bytes() > most_bytes:
+def trim(max_bytes: int) -> None:
+    """Free the unused buffers if the pool has outgrown `max_bytes`."""
+    if total_bytes() > max_bytes:
         _pool.free_all_blocks()

@@ -1,4 +1,4 @@
-"""Exact k-th neighbour radii of a whole species on the GPU, or of its slabs if it does not fit."""
+"""Exact k-th neighbour radii of a species on the GPU, in parts if it does not fit at once."""
 
 import itertools
 from bisect import bisect_right
@@ -18,13 +18,13 @@ from camels_lake.kernels.gpu.tree import build_tree
 
 # Bytes for each particle: positions and radii; a tree's points, rows and boxes; and temporaries.
 _WHOLE_BYTES = 28 + (24 + 8 + 24) + 24
-# A slab also has its heaps, and stays on the GPU while the tree of another is built.
-_SLAB_BYTES = (4 + 24 + 8 + 4 * MAX_NEIGHBOURS) + _WHOLE_BYTES
+# A part also has its heaps, and stays on the GPU while the tree of another part is built.
+_PART_BYTES = (4 + 24 + 8 + 4 * MAX_NEIGHBOURS) + _WHOLE_BYTES
 
 
 @dataclass(frozen=True)
 class HostPositions:
-    """Positions on the host's side, in a periodic box, sorted into equal slabs along x."""
+    """A reader of positions on the host, sorted into equal slabs along x of a periodic box."""
 
     size: float
     offsets: Sequence[int]  # the first row of each slab, then the number of rows
@@ -32,6 +32,8 @@ class HostPositions:
     read: Callable[..., np.ndarray]  # takes the first row, the end and an allocator
 
     def blocks(self, start: int, stop: int) -> list[LazyBlock[Any]]:
+        """Return lazy blocks of the positions in the rows `start` to `stop`."""
+
         def block(start: int, stop: int) -> LazyBlock[Any]:
             return LazyBlock(lambda empty: [self.read(start, stop, empty)], itemgetter(0))
 
@@ -49,16 +51,17 @@ class HostPositions:
 
 
 class ResidentSpecies(NamedTuple):
-    """The arrays of a species that stay on the GPU."""
+    """The positions (n, 3) and radii (n,) of a species, as arrays that stay on the GPU."""
 
     positions: Any
     radii: Any
 
 
 def neighbour_radii(positions: HostPositions, k: int) -> ResidentSpecies | np.ndarray:
-    """Compute what `kernels.radii.neighbour_radii` does, within a task on the GPU.
+    """Compute each particle's distance to its k-th nearest, itself included, in a GPU task.
 
-    A species that fits stays there. Otherwise the radii are returned on the host.
+    A species that fits is returned as arrays on the GPU. Otherwise the radii alone are returned, on
+    the host. They equal those of `kernels.spatial.radii.neighbour_radii`.
     """
     count = positions.offsets[-1]
     k = min(k, count)
@@ -67,7 +70,7 @@ def neighbour_radii(positions: HostPositions, k: int) -> ResidentSpecies | np.nd
     blocks = scheduling.take_turn(positions.blocks(0, count))
     if count * _WHOLE_BYTES > scheduling.available_bytes():
         del blocks
-        return radii_in_parts(positions, k, scheduling.available_bytes() // _SLAB_BYTES)
+        return radii_in_parts(positions, k, scheduling.available_bytes() // _PART_BYTES)
     species = ResidentSpecies(
         _upload(blocks, count, positions.dtype), cupy.empty(count, np.float32)
     )
@@ -76,13 +79,13 @@ def neighbour_radii(positions: HostPositions, k: int) -> ResidentSpecies | np.nd
     return species
 
 
-def radii_on_host(found: ResidentSpecies | np.ndarray) -> np.ndarray:
-    """Return the radii that `neighbour_radii` found, as a NumPy array."""
-    return cupy.asnumpy(found.radii) if isinstance(found, ResidentSpecies) else found
+def radii_on_host(result: ResidentSpecies | np.ndarray) -> np.ndarray:
+    """Return the radii in a result of `neighbour_radii` as a NumPy array."""
+    return cupy.asnumpy(result.radii) if isinstance(result, ResidentSpecies) else result
 
 
 def largest_radii(radii: Any, starts: Sequence[int]) -> np.ndarray:
-    """Return the largest radius from each of these rows to the next, as `reduceat` would."""
+    """Return on the host the largest of the GPU's `radii` from each of `starts` to the next."""
     largest = cupy.empty(len(starts), np.float32)
     for number, (start, stop) in enumerate(itertools.pairwise([*starts, len(radii)])):
         largest[number] = radii[start:stop].max()
@@ -90,6 +93,7 @@ def largest_radii(radii: Any, starts: Sequence[int]) -> np.ndarray:
 
 
 def _upload(blocks: list[LazyBlock[Any]], count: int, dtype: np.dtype) -> Any:
+    """Copy blocks of positions to the GPU, and return them as one array (count, 3)."""
     joined, done = cupy.empty((count, 3), dtype), 0
     with scheduling.stream_blocks(blocks) as arriving:
         for block in arriving:
@@ -98,36 +102,46 @@ def _upload(blocks: list[LazyBlock[Any]], count: int, dtype: np.dtype) -> Any:
     return joined
 
 
-def radii_in_parts(positions: HostPositions, k: int, most_rows: int) -> np.ndarray:
-    """Search `most_rows` at a time. These slabs need not end where a slab of the lake does."""
+def radii_in_parts(positions: HostPositions, k: int, max_rows: int) -> np.ndarray:
+    """Return the k-th neighbour radii on the host, searching at most `max_rows` rows at a time.
+
+    A part is a range of rows, and need not end where a slab of the lake does.
+    """
     count = positions.offsets[-1]
-    if most_rows < 2 * k:
+    if max_rows < 2 * k:
         raise ResourceError(
-            f"The GPU has only {byte_size(scheduling.available_bytes())} of memory free, which is too little for "
-            'radii. Use device="cpu".'
+            f"The GPU has only {byte_size(scheduling.available_bytes())} of memory free, which is "
+            'too little for radii. Use device="cpu".'
         )
-    parts = -(-count // most_rows)
-    slabs = [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+    part_count = -(-count // max_rows)
+    parts = [
+        range(count * n // part_count, count * (n + 1) // part_count) for n in range(part_count)
+    ]
     radii = np.empty(count, np.float32)
-    for slab in slabs:
-        others = [other for other in slabs if other != slab]
-        radii[slab.start : slab.stop] = _radii_of_part(positions, slab, others, k)
+    for part in parts:
+        others = [other for other in parts if other != part]
+        radii[part.start : part.stop] = _radii_of_part(positions, part, others, k)
     return radii
 
 
 def _radii_of_part(
-    positions: HostPositions, slab: range, others: list[range], k: int
+    positions: HostPositions, part: range, others: list[range], k: int
 ) -> np.ndarray:
-    """Search the slab itself, then the others from the nearest on, as far as any radius reaches."""
+    """Return the radii of one part's rows on the host.
+
+    The part itself is searched first, then the `others` from the nearest on, as far as any radius
+    reaches.
+    """
 
     def tree_of(rows: range) -> Any:
+        """Upload a range of rows and return their tree."""
         blocks = positions.blocks(rows.start, rows.stop)
         return build_tree(_upload(blocks, len(rows), positions.dtype), positions.size)
 
-    radii = cupy.empty(len(slab), np.float32)
-    search = NeighbourSearch(tree_of(slab), positions.size, k, radii, resumable=True)
-    for other in sorted(others, key=lambda other: positions.gap(slab, other)):
-        if positions.gap(slab, other) >= float(radii.max()):
+    radii = cupy.empty(len(part), np.float32)
+    search = NeighbourSearch(tree_of(part), positions.size, k, radii, resumable=True)
+    for other in sorted(others, key=lambda other: positions.gap(part, other)):
+        if positions.gap(part, other) >= float(radii.max()):
             break
         search.include(tree_of(other))
     return cupy.asnumpy(radii)

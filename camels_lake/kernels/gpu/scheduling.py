@@ -1,4 +1,4 @@
-"""This process's GPU: tasks take turns on it, stay within its memory, and read ahead meanwhile.
+"""Sharing this process's GPU: tasks take turns on it, stay within its memory, and read ahead.
 
 All work is queued on the current stream. Only copies from and to the host use other streams.
 """
@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 IN_FLIGHT = 3  # blocks on the GPU: one being copied, one being used, and one between
 _USABLE_SHARE = 0.9  # of the free memory; the rest is for the pool's rounding and for code
-_LEAST_REQUIRED = 2 << 30  # bytes; enough for a band of a grid, which requires nothing beforehand
-_MOST_READ_AHEAD = 4 << 30  # bytes; nearly a full-size box of float32 positions
+_MIN_REQUIRED = 2 << 30  # bytes; enough for a band of a grid, which requires nothing beforehand
+_MAX_READ_AHEAD = 4 << 30  # bytes; nearly a full-size box of float32 positions
 # Shares of the host's memory budget. They come out of the margin that the budget leaves.
 _READ_AHEAD_SHARE, _PINNED_SHARE = 0.1, 0.25
 _ALLOCATION_FAILED = 2  # CUDA's cudaErrorMemoryAllocation
@@ -34,8 +34,10 @@ _ALLOCATION_FAILED = 2  # CUDA's cudaErrorMemoryAllocation
 
 @dataclass
 class _GpuTask:
+    """The state of one thread's task: its turn, its memory need, and what must end with it."""
+
     has_turn: bool = False
-    required: int = _LEAST_REQUIRED
+    required: int = _MIN_REQUIRED
     downloads: list[Future[None]] = field(default_factory=list)
     writes: list[Future[None]] = field(default_factory=list)
     releases: list[Callable[[], None]] = field(default_factory=list)
@@ -44,15 +46,16 @@ class _GpuTask:
 _this_thread = threading.local()
 _turn = threading.Lock()
 _next_in_line = threading.Lock()
-_tasks: set[int] = set()  # their threads
+_tasks: set[int] = set()  # the IDs of the threads that are in a task
 _tasks_lock = threading.Lock()
 
 
 @contextmanager
 def task() -> Iterator[None]:
-    """Enclose work that uses the GPU. It has the GPU alone from `take_turn` to the end.
+    """Return a context for work that uses the GPU, which it has alone from `take_turn` to the end.
 
-    The last task of a sweep gives the memory pool back to the driver.
+    A nested task is part of the outer one. Running out of GPU memory raises `ResourceError`. The
+    last task of a sweep gives the memory pool back to the driver.
     """
     if hasattr(_this_thread, "task"):
         yield
@@ -78,13 +81,17 @@ def task() -> Iterator[None]:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    """Only the memory pool raises CuPy's own error. Other allocations raise that of CUDA."""
+    """Return whether an error says that the GPU's memory ran out.
+
+    Only the memory pool raises CuPy's own error. Other allocations raise CUDA's.
+    """
     if isinstance(error, cupy.cuda.runtime.CUDARuntimeError):
         return error.status == _ALLOCATION_FAILED
     return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
 
 
 def _end_task(current: _GpuTask) -> None:
+    """Release a task's arrays, wait for its work on the GPU, and give up its turn."""
     try:
         for release in current.releases:
             release()
@@ -103,22 +110,25 @@ def _end_task(current: _GpuTask) -> None:
 
 
 def at_task_end(release: Callable[[], None]) -> None:
-    """Have a function let go of arrays on the GPU when this task ends, whether or not it fails."""
+    """Register a function that frees arrays on the GPU when this task ends, even by an error."""
     _this_thread.task.releases.append(release)
 
 
 def take_turn(blocks: Iterable[LazyBlock[T]] = ()) -> list[LazyBlock[T]]:
-    """Wait for the GPU, and return the blocks. The first in line decodes its blocks meanwhile."""
+    """Wait until this task has the GPU to itself, and return the blocks as a list.
+
+    The task that is next in line decodes its blocks while it waits, up to a limit of memory.
+    """
     current, blocks = _this_thread.task, list(blocks)
     if current.has_turn:
         return blocks
-    room, done = min(_MOST_READ_AHEAD, memory.budget * _READ_AHEAD_SHARE), 0
+    read_ahead_bytes, done = min(_MAX_READ_AHEAD, memory.budget * _READ_AHEAD_SHARE), 0
     with _next_in_line:
-        while not _turn.acquire(blocking=done == len(blocks) or room <= 0):
+        while not _turn.acquire(blocking=done == len(blocks) or read_ahead_bytes <= 0):
             batch = blocks[done : done + cores()]
             for block, columns in zip(batch, thread_map(decode_to_pinned, batch), strict=True):
                 blocks[done] = _with_decoded_columns(block, columns)
-                room -= sum(map(pinned.buffer_bytes, columns))
+                read_ahead_bytes -= sum(map(pinned.buffer_bytes, columns))
                 done += 1
         current.has_turn = True
     _free_bytes()
@@ -126,13 +136,16 @@ def take_turn(blocks: Iterable[LazyBlock[T]] = ()) -> list[LazyBlock[T]]:
 
 
 def _with_decoded_columns(block: LazyBlock[T], columns: list[np.ndarray]) -> LazyBlock[T]:
-    """Return a block that hands over these columns once, so that it does not hold on to them."""
+    """Return the block with a `load` that returns these columns once, and then forgets them."""
     unused = [columns]
     return replace(block, load=lambda empty: unused.pop() if unused else block.load(empty))
 
 
 def _free_bytes() -> int:
-    """On a crowded GPU this empties the pool, whose free blocks may be of the wrong sizes."""
+    """Return the bytes of GPU memory that are free, in the driver or in CuPy's pool.
+
+    On a crowded GPU this empties the pool, whose free blocks may be of the wrong sizes.
+    """
     pool = cupy.get_default_memory_pool()
     free, total = cupy.cuda.runtime.memGetInfo()
     if 2 * free < total:
@@ -147,38 +160,44 @@ def available_bytes() -> int:
     return int(_free_bytes() * _USABLE_SHARE)
 
 
-def require_memory(needed: Callable[[int], int], size: int, what: str) -> None:
-    """Refuse a job that the GPU cannot hold. `needed` gives its bytes for any size."""
+def require_memory(needed: Callable[[int], int], size: int, option: str) -> None:
+    """Raise `ResourceError`, naming the largest size that fits, if a job is too large for the GPU.
+
+    `needed(size)` returns the job's bytes, and `option` is the name of that size, such as "mesh".
+    """
     current = _this_thread.task
     current.required = max(current.required, needed(size))
-    # What another task holds now will be free in this one's turn, so there is no need to wait.
-    ours = cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().total_bytes()
-    if needed(size) <= ours * _USABLE_SHARE:
+    # What another task uses now will be free in this one's turn, so there is no need to wait.
+    obtainable = cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().total_bytes()
+    if needed(size) <= obtainable * _USABLE_SHARE:
         return
     take_turn()
     fft.forget_plans()
-    if needed(size) > (room := available_bytes()):
-        fits = next((smaller for smaller in range(size - 1, 1, -1) if needed(smaller) <= room), 0)
-        advice = f"Up to {what}={fits} would fit; or use" if fits else "Use"
+    if needed(size) > (available := available_bytes()):
+        fits = next(
+            (smaller for smaller in range(size - 1, 1, -1) if needed(smaller) <= available), 0
+        )
+        advice = f"Up to {option}={fits} would fit; or use" if fits else "Use"
         raise ResourceError(
-            f"{what}={size} needs {byte_size(needed(size))} on the GPU, which has "
-            f'{byte_size(room)} to give. {advice} device="cpu".'
+            f"{option}={size} needs {byte_size(needed(size))} on the GPU, which has "
+            f'{byte_size(available)} available. {advice} device="cpu".'
         )
 
 
 def has_required_memory() -> bool:
-    """Return whether the arrays now on the GPU leave room for what this task has required."""
+    """Return whether the memory that this task asked for by `require_memory` is still available."""
     return available_bytes() >= _this_thread.task.required
 
 
 @cache
 def _copy_stream(direction: str) -> Any:
+    """Return the CUDA stream for copies in one direction, "to host" or "to GPU"."""
     # Only one each way, since the memory pool keeps separate blocks for each stream.
     return cupy.cuda.Stream(non_blocking=True)
 
 
 def decode_to_pinned(block: LazyBlock[Any]) -> list[Any]:
-    """Return a block's columns in pinned memory, but for those that are on the GPU already."""
+    """Decode a block's columns into pinned host memory. Columns already on the GPU stay there."""
     return block.load(pinned.empty)
 
 
@@ -193,30 +212,31 @@ def download_in_background(array: Any, write: Callable[[np.ndarray], object]) ->
     def download() -> None:
         on_host.append(on_gpu.pop().get(stream=copying))
 
-    def finish() -> None:
+    def write_when_downloaded() -> None:
         downloaded.result()
         write(on_host.pop())
 
     thread = ThreadPoolExecutor(1, "camels-lake-download")
     downloaded = thread.submit(download)
     _this_thread.task.downloads.append(downloaded)
-    _this_thread.task.writes.append(thread.submit(finish))
+    _this_thread.task.writes.append(thread.submit(write_when_downloaded))
     thread.shutdown(wait=False)
 
 
 def stream_blocks(blocks: Iterable[LazyBlock[T]]) -> "closing[Generator[T, None, None]]":
-    """Return a context that gives the blocks on the GPU, and waits for their kernels as it ends."""
+    """Return a context that gives the blocks on the GPU, and waits for their kernels at its end."""
     return closing(_upload_blocks(take_turn(blocks)))
 
 
 def _upload_blocks(blocks: list[LazyBlock[T]]) -> Generator[T, None, None]:
-    """Yield each block on the GPU. The kernels that use it are to be launched before the next.
+    """Yield each block on the GPU. The caller must launch its kernels before it takes the next.
 
     While they run, the next block is copied on another stream, and host threads decode more.
     """
     copying, computing = _copy_stream("to GPU"), cupy.cuda.get_current_stream()
 
     def upload(column: Any) -> Any:
+        """Start copying a column to the GPU, unless it is there, and return the GPU's array."""
         if isinstance(column, cupy.ndarray):
             return column
         with copying:

@@ -36,11 +36,19 @@ _failures: list[str] = []
 
 
 def _run_once(what: str) -> Callable[[Callable[..., Iterator[float]]], Callable[..., None]]:
-    """Make a check of a function that yields differences. It passes once for each argument."""
+    """Return a decorator that turns a generator of GPU-CPU differences into a self-check.
+
+    The check raises `ResourceError` if a difference is too large, or if any check has failed
+    before. Once it has passed for some arguments, it is not run for them again. `what` names the
+    results.
+    """
 
     def decorate(differences: Callable[..., Iterator[float]]) -> Callable[..., None]:
+        """Wrap the generator of differences as a check."""
+
         @functools.wraps(differences)
         def check(*options: object) -> None:
+            """Compare the devices for these options unless that was done. Raise on failure."""
             if (what, *options) not in _passed:
                 scheduling.take_turn()  # the task before may be running this very check
             if (what, *options) not in _passed and not _failures:
@@ -66,7 +74,7 @@ def _tiny_box() -> tuple[SmoothedParticles, list[int]]:
     """Return particles in slabs along x, and the first row of each slab.
 
     Half lie in a halo across a corner, and some coincide. Their radii span those of every method
-    of spreading, from far less than a pixel to a third of the box.
+    of depositing, from far less than a pixel to a third of the box.
     """
     random = np.random.default_rng(0)
     positions = random.uniform(0, _SIZE, (_COUNT, 3))
@@ -80,6 +88,7 @@ def _tiny_box() -> tuple[SmoothedParticles, list[int]]:
 
 
 def _copy_rows(arrays: list[np.ndarray], start: int, stop: int, empty: Any = np.empty) -> list[Any]:
+    """Return copies of the rows `start` to `stop` of each array, allocated by `empty`."""
     columns = [empty(array[start:stop].shape, array.dtype) for array in arrays]
     for column, array in zip(columns, arrays, strict=True):
         column[:] = array[start:stop]
@@ -89,6 +98,7 @@ def _copy_rows(arrays: list[np.ndarray], start: int, stop: int, empty: Any = np.
 def _lazy_blocks(
     kind: Any, arrays: list[np.ndarray], start: int = 0, stop: int = _COUNT
 ) -> list[LazyBlock]:
+    """Return small lazy blocks of some rows of the arrays, each read as `kind(*columns)`."""
     spans = ((first, min(first + _BLOCK_ROWS, stop)) for first in range(start, stop, _BLOCK_ROWS))
     return [
         LazyBlock(functools.partial(_copy_rows, arrays, *span), lambda c: kind(*c))
@@ -97,27 +107,30 @@ def _lazy_blocks(
 
 
 def _particle_blocks() -> Iterator[list[LazyBlock[SmoothedParticles]]]:
+    """Yield the tiny box as lazy blocks: with float32 positions, and then with float64 ones."""
     positions, *others = _tiny_box()[0]
     return (
         _lazy_blocks(SmoothedParticles, [positions.astype(dtype), *others]) for dtype in _DTYPES
     )
 
 
-def _relative_difference(found: np.ndarray, expected: np.ndarray, floor: float = 0.01) -> float:
+def _relative_difference(actual: np.ndarray, expected: np.ndarray, floor: float = 0.01) -> float:
     """Return the largest relative difference, with `floor` times the mean added to each value."""
-    return float(np.max(abs(found - expected) / (abs(expected) + floor * abs(expected).mean())))
+    return float(np.max(abs(actual - expected) / (abs(expected) + floor * abs(expected).mean())))
 
 
 def check_spectra(estimator: cpu_spectrum.SpectrumEstimator) -> None:
-    """Refuse to go on unless spectra with this window and these options are right."""
+    """Raise `ResourceError` unless the GPU's spectra with these options match the CPU's."""
     _check_spectra(replace(estimator, mesh=_MESH))
 
 
 @_run_once("spectra")
 def _check_spectra(estimator: cpu_spectrum.SpectrumEstimator) -> Iterator[float]:
+    """Yield the relative difference of the GPU's spectrum from the CPU's, for each dtype."""
     particles, offsets = _tiny_box()
 
-    def cloud(dtype: type) -> ParticleStream:
+    def stream(dtype: type) -> ParticleStream:
+        """Return the tiny box as a stream of particles with positions of this type."""
         arrays = [particles.positions.astype(dtype), particles.values[:, 0].astype(np.float32)]
         return ParticleStream(
             _SIZE,
@@ -126,15 +139,15 @@ def _check_spectra(estimator: cpu_spectrum.SpectrumEstimator) -> Iterator[float]
         )
 
     layout = cpu_spectrum.choose_layout(estimator, 1, _SLABS, memory.budget)
-    expected = cpu_spectrum.measure_power([cloud(np.float32)], estimator, layout)
+    expected = cpu_spectrum.measure_power([stream(np.float32)], estimator, layout)
     for dtype in _DTYPES:
-        errors = abs(spectrum.measure_power([cloud(dtype)], estimator) - expected) / expected[0]
+        errors = abs(spectrum.measure_power([stream(dtype)], estimator) - expected) / expected[0]
         yield np.max(errors[:, :_BINS])
 
 
 @_run_once("radii")
 def check_radii() -> Iterator[float]:
-    """Refuse to go on unless radii are right, both of a whole species and in slabs."""
+    """Raise `ResourceError` unless the GPU's radii match the CPU's, both at once and in parts."""
     particles, offsets = _tiny_box()
 
     def reader(dtype: type) -> Callable[..., np.ndarray]:
@@ -144,8 +157,8 @@ def check_radii() -> Iterator[float]:
     expected = cpu_radii.neighbour_radii(slabs, MAX_NEIGHBOURS)
     for dtype in _DTYPES:
         positions = radii.HostPositions(_SIZE, offsets, np.dtype(dtype), reader(dtype))
-        whole = radii.neighbour_radii(positions, MAX_NEIGHBOURS)
-        yield _relative_difference(radii.radii_on_host(whole), expected)
+        at_once = radii.neighbour_radii(positions, MAX_NEIGHBOURS)
+        yield _relative_difference(radii.radii_on_host(at_once), expected)
         yield _relative_difference(
             radii.radii_in_parts(positions, MAX_NEIGHBOURS, _COUNT // 3), expected
         )
@@ -153,29 +166,28 @@ def check_radii() -> Iterator[float]:
 
 @_run_once("maps")
 def check_maps(kernel: str) -> Iterator[float]:
-    """Refuse to go on unless maps with this kernel are right."""
+    """Raise `ResourceError` unless the GPU's maps with this smoothing kernel match the CPU's."""
     particles, corner = _tiny_box()[0], (0.0, 0.0, 0.0)
     window, depth = PixelWindow(_SIZE, corner, _SIZE, _MAP_PIXELS), MapSlabs(corner, _SIZE, 2)
     projector = Projector(window, depth, (0, 1, 2), kernel, _SIZE)
     expected = np.zeros(projector.sums_shape(2))
     projector.add(particles, expected)
     for blocks in _particle_blocks():
-        found = imaging.project(projector, blocks, 2)
-        for place in np.ndindex(found.shape[:2]):
-            images = projector.image(found[place]), projector.image(expected[place])
-            yield _relative_difference(
-                *images, floor=1
-            )  # the CPU finds each pixel's share in float32
+        actual = imaging.project(projector, blocks, 2)
+        for index in np.ndindex(actual.shape[:2]):
+            images = projector.image(actual[index]), projector.image(expected[index])
+            # The CPU finds each pixel's share in float32, hence the high floor.
+            yield _relative_difference(*images, floor=1)
 
 
 @_run_once("grids")
 def check_grids(kernel: str) -> Iterator[float]:
-    """Refuse to go on unless grids with this kernel are right."""
+    """Raise `ResourceError` unless the GPU's grids with this smoothing kernel match the CPU's."""
     window = PixelWindow(_SIZE, (0.0, 0.0, 0.0), _SIZE, _GRID_PIXELS)
     for level in plan_levels(window, kernel, _SIZE / 3):
         voxelizer = Voxelizer(window, kernel, level)
         expected = np.zeros(voxelizer.sums_shape(level.cells, 2))
         voxelizer.add(_tiny_box()[0], 0, expected)
         for blocks in _particle_blocks():
-            found = imaging.voxelize(voxelizer, blocks, slice(0, level.cells), 2)
-            yield _relative_difference(found[:-1, :-1, :-1], expected[:-1, :-1, :-1])
+            actual = imaging.voxelize(voxelizer, blocks, slice(0, level.cells), 2)
+            yield _relative_difference(actual[:-1, :-1, :-1], expected[:-1, :-1, :-1])

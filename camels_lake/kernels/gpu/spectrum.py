@@ -1,4 +1,4 @@
-"""The power spectrum on the card, in little more memory than the half-transformed mesh.
+"""The power spectrum on the GPU, in little more memory than the half-transformed mesh.
 
 Slabs are painted in float64, transformed along y and z, and added to that mesh: the transform is
 linear, so planes that two stretches share need no care. The last axis goes a few k_y at a time.
@@ -28,29 +28,39 @@ _BATCH_BYTES_PER_NODE = 8 + 8 + 4 + 4 + 32
 _BLOCK_BYTES = 256 << 20
 
 
-def bytes_needed(estimator: SpectrumEstimator, clouds: int, slabs: int) -> int:
+def bytes_needed(estimator: SpectrumEstimator, field_count: int, slabs: int) -> int:
+    """Return the bytes of GPU memory for the spectrum of one field or the cross spectrum of two."""
     mesh = estimator.mesh
-    halves = 8 * mesh**2 * (mesh // 2 + 1) * clouds * len(estimator.shifts)
+    halves = 8 * mesh**2 * (mesh // 2 + 1) * field_count * len(estimator.shifts)
     planes = max(_BATCH_PLANES, mesh // slabs + 1) * 2 + estimator.order
     return halves + planes * mesh**2 * _BATCH_BYTES_PER_NODE + scheduling.IN_FLIGHT * _BLOCK_BYTES
 
 
-def require_memory(estimator: SpectrumEstimator, clouds: int, slabs: int) -> None:
+def require_memory(estimator: SpectrumEstimator, field_count: int, slabs: int) -> None:
+    """Raise `ResourceError` if this spectrum needs more memory than the GPU has."""
+
     def needed(mesh: int) -> int:
-        return bytes_needed(replace(estimator, mesh=mesh), clouds, slabs)
+        return bytes_needed(replace(estimator, mesh=mesh), field_count, slabs)
 
     scheduling.require_memory(needed, estimator.mesh, "mesh")
 
 
-def measure_power(clouds: Sequence[ParticleStream], estimator: SpectrumEstimator) -> np.ndarray:
-    """The same as `kernels.spectrum.measure`, within a task on the GPU."""
+def measure_power(streams: Sequence[ParticleStream], estimator: SpectrumEstimator) -> np.ndarray:
+    """Return the auto spectrum of one particle stream, or the cross spectrum of two, in a GPU task.
+
+    The result is on the host, over (multipole, bin), in units of the box's volume, as on the CPU.
+    """
     mesh = estimator.mesh
-    fields = [[_half_transform(c, estimator, shift) for shift in estimator.shifts] for c in clouds]
+    fields = [
+        [_half_transform(stream, estimator, shift) for shift in estimator.shifts]
+        for stream in streams
+    ]
     sums = cupy.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
     correction = cupy.asarray(power_correction(estimator.order, mesh))
     phase_xy, phase_z = (cupy.asarray(phase.astype(np.complex64)) for phase in shift_phases(mesh))
 
     def modes(halves: list[tuple[Any, float]], rows: slice) -> Any:
+        """Return one field's modes (k_x, k_y, k_z) for a slice of k_y, as flat pairs of float32."""
         plain, *shifted = (fft.transform_along_x(half[:, rows]) for half, _ in halves)
         if shifted:
             phase = phase_xy[:, None, None] * phase_xy[rows, None] * phase_z
@@ -69,18 +79,23 @@ def measure_power(clouds: Sequence[ParticleStream], estimator: SpectrumEstimator
 
 
 def _half_transform(
-    cloud: ParticleStream, estimator: SpectrumEstimator, shift: float
+    stream: ParticleStream, estimator: SpectrumEstimator, shift: float
 ) -> tuple[Any, float]:
-    """The mesh over (x, k_y, k_z), less its mean, and the sum of the weights."""
+    """Paint particles on a mesh, shifted by `shift` cells, and transform it along y and z.
+
+    Returns the mesh minus its mean, over (x, k_y, k_z) on the GPU, and the sum of the weights.
+    """
     mesh = estimator.mesh
-    painter = MeshPainter(mesh, estimator.order, cloud.slabs, shift, _BATCH_PLANES)
-    blocks = [list(cloud.read(part.first_slab, part.last_slab)) for part in painter.stretches]
-    with scheduling.stream_blocks(block for own in blocks for block in own) as arriving:
+    painter = MeshPainter(mesh, estimator.order, stream.slabs, shift, _BATCH_PLANES)
+    blocks = [list(stream.read(part.first_slab, part.last_slab)) for part in painter.stretches]
+    with scheduling.stream_blocks(
+        block for stretch_blocks in blocks for block in stretch_blocks
+    ) as arriving:
         half, means = cupy.zeros((mesh, mesh, mesh // 2 + 1), np.complex64), cupy.zeros(mesh)
-        for stretch, own in zip(painter.stretches, blocks, strict=True):
+        for stretch, stretch_blocks in zip(painter.stretches, blocks, strict=True):
             planes = cupy.zeros((stretch.planes, mesh, mesh))
-            for points in islice(arriving, len(own)):
-                deposit(painter, points, cloud.size, stretch.first_plane, planes)
+            for points in islice(arriving, len(stretch_blocks)):
+                deposit(painter, points, stream.size, stretch.first_plane, planes)
             mean = planes.mean(axis=(1, 2))
             planes -= mean[:, None, None]
             transform = fft.transform_planes(planes.astype(np.float32))
@@ -107,7 +122,12 @@ def _bin_power(
     correction: Any,
     sums: Any,
 ) -> None:
-    """Each thread takes one (k_y, k_z) along |k_x|, and adds to a bin only as it leaves it."""
+    """Add Re(first conj(second)), corrected for the window, to the output `sums[k_y, pole, bin]`.
+
+    The modes are over (k_x, k_y - first_y, k_z), as pairs of real numbers, and all arrays are
+    flattened. Each thread follows one of the `lines` (k_y, k_z) along |k_x|, and adds to a bin only
+    as it leaves that bin.
+    """
     line = int(jit.grid(1))
     if line >= lines:
         return

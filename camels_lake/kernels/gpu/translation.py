@@ -1,7 +1,8 @@
-"""Turning Python into CUDA, so that both devices run one source for every rule.
+"""Translating Python functions to CUDA, so that the CPU and the GPU share their `inline` helpers.
 
-Kernels here, and the `inline` helpers that they call, keep to what `cupyx.jit` can translate:
-scalars, one type for each variable, no chained comparisons, and the NumPy names below.
+GPU kernels, and the helpers that they call, keep to what `cupyx.jit` can translate: scalars, one
+type for each variable, no chained comparisons, and the NumPy names below. Their variables keep
+their names in the CUDA source, so none may be named like a C++ keyword.
 """
 
 import threading
@@ -28,7 +29,7 @@ _translating = threading.RLock()
 
 @contextmanager
 def _without_jit_warnings() -> Iterator[None]:
-    """CuPy warns that its translator is experimental, and of any decorator that is not its own."""
+    """Hide CuPy's warnings that its translator is experimental and that decorators are foreign."""
     with _translating, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "cupyx.jit.rawkernel is experimental")
         warnings.filterwarnings("ignore", "Decorator .* may not supported in JIT")
@@ -37,27 +38,34 @@ def _without_jit_warnings() -> Iterator[None]:
 
 @cache
 def _translate(function: Any, device: bool) -> Any:
-    """The function, with its NumPy and its Numba helpers swapped for their CUDA twins."""
+    """Return a function as a CuPy kernel, or as a device function if `device` is true.
+
+    It is a copy in which NumPy and the Numba helpers are replaced by their CUDA equivalents.
+    """
     names = function.__globals__ | {"np": _NUMPY, "abs": cupy.absolute}
     for name in function.__code__.co_names:
         if helper := getattr(names.get(name), "py_func", None):
             names[name] = _translate(helper, True)
-    twin = types.FunctionType(function.__code__, names, function.__name__)
-    # NumPy's rules keep literals in float64, as they are on the processor.
-    return jit.rawkernel(mode="numpy", device=device)(twin)
+    copy = types.FunctionType(function.__code__, names, function.__name__)
+    # NumPy's rules keep literals in float64, as they are on the CPU.
+    return jit.rawkernel(mode="numpy", device=device)(copy)
 
 
 class GpuKernel:
-    """A function that each GPU thread runs. It is compiled at its first launch."""
+    """A decorator for a function that each GPU thread runs. It is compiled at its first launch."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
 
     def launch(self, blocks: int, threads: int, *arguments: Any) -> None:
+        """Launch the kernel on `blocks` blocks of `threads` threads, unless `blocks` is zero."""
         if blocks:
             with _without_jit_warnings():
                 _translate(self.function, False)((blocks,), (threads,), arguments)
 
     def launch_per_item(self, count: int, *arguments: Any, threads: int = 256) -> None:
-        """Launch at least `count` threads. The kernel gets `count` first, and ignores the rest."""
+        """Launch a thread for each of `count` items, with `count` as the kernel's first argument.
+
+        Threads come in whole blocks, so the kernel must ignore the threads beyond `count`.
+        """
         self.launch(-(-count // threads), threads, count, *arguments)

@@ -15,21 +15,25 @@ from camels_lake.runtime.compiling import inline
 
 _LEAF_LEVELS = 3
 LEAF_SIZE = 1 << _LEAF_LEVELS
-_CURVE_BITS = 21  # for each axis
+_CURVE_BITS = 21  # the bits of a curve key for each axis
 # Boxes are widened by this share of the periodic box, which is more than rounding can move them.
 _SLACK = 4e-15
 
 
 class GpuTree(NamedTuple):
-    """Node 1 is the root, and node n has the children 2n and 2n + 1. The last half are leaves."""
+    """A binary tree of bounding boxes, as arrays on the GPU.
+
+    Node 1 is the root, and node n has the children 2n and 2n + 1. The last half of the nodes are
+    leaves.
+    """
 
     points: Any  # (n, 3) of float64, wrapped into the periodic box, in the order of the curve
-    rows: Any  # the row of each point in the positions that were given
+    rows: Any  # the row of each point in the unsorted positions
     boxes: Any  # (node, 6): the centre, then the half sides, which are -inf for an empty node
 
 
 def build_tree(positions: Any, size: float) -> GpuTree:
-    """Build the tree of some positions on the GPU, in a periodic box of side `size`."""
+    """Build and return the tree of `positions` (n, 3) in a periodic box of side `size`."""
     rows = curve_order(positions, size)
     points = cupy.empty(positions.shape, np.float64)
     _gather.launch_per_item(len(rows), positions.ravel(), rows, size, points.ravel())
@@ -44,7 +48,7 @@ def curve_order(positions: Any, size: float) -> Any:
 
 
 def bounding_boxes(points: Any, size: float) -> Any:
-    """Return the `boxes` of a tree, from its leaves up."""
+    """Return the `boxes` (node, 6) of the tree of sorted points, computed from the leaves up."""
     low = high = points
     for _ in range(_LEAF_LEVELS):
         low, high = _pairwise(cupy.minimum, low), _pairwise(cupy.maximum, high)
@@ -59,7 +63,7 @@ def bounding_boxes(points: Any, size: float) -> Any:
 
 
 def _pairwise(combine: Any, values: Any) -> Any:
-    """Combine rows 0 and 1, rows 2 and 3, and so on. An odd row at the end is kept as it is."""
+    """Return `combine` of rows 0 and 1, of rows 2 and 3, and so on. An odd last row is kept."""
     pairs = len(values) // 2
     combined = cupy.empty((len(values) - pairs, 3), np.float64)
     combine(values[: 2 * pairs : 2], values[1::2], out=combined[:pairs])
@@ -69,12 +73,16 @@ def _pairwise(combine: Any, values: Any) -> Any:
 
 @inline
 def _curve_cell(position: float, inverse_size: float) -> int:
+    """Return the cell of a coordinate along one axis of the grid that the curve runs through."""
     return int(box_fraction(position, inverse_size) * (1 << _CURVE_BITS))
 
 
 @GpuKernel
 def _curve_keys(count: int, positions: Any, inverse_size: float, keys: Any) -> None:
-    """Each halving of the box adds three bits, and reflects or turns the curve inside the half."""
+    """Fill the output `keys` with the rank of each flattened position along the Hilbert curve.
+
+    Each halving of the box adds three bits, and reflects or turns the curve inside the half.
+    """
     row = int(jit.grid(1))
     if row >= count:
         return
@@ -106,6 +114,7 @@ def _curve_keys(count: int, positions: Any, inverse_size: float, keys: Any) -> N
 
 @GpuKernel
 def _gather(count: int, positions: Any, rows: Any, size: float, points: Any) -> None:
+    """Fill the output `points` with `positions[rows]` wrapped into the box. Both are flattened."""
     point = int(jit.grid(1))
     if point < count:
         for axis in range(3):

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Loops over halo members, particle IDs and merger trees."""

@@ -1,4 +1,8 @@
-"""Walks along the branches of merger trees."""
+"""Walking along the branches of merger trees.
+
+A node is one halo at one output. A branch is a chain of main progenitors, and its head is its
+latest node. In branch order, each node is followed by its main progenitor, if it has one.
+"""
 
 import numpy as np
 
@@ -9,10 +13,14 @@ from camels_lake.runtime.compiling import kernel
 def order_by_branch(
     roots: np.ndarray, descendant: np.ndarray, progenitor: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The nodes branch by branch, the place of each branch's head, and the place it merges into.
+    """Sort the nodes of merger trees into branch order.
 
-    Links are node numbers or -1, and `progenitor` is the main one. Branches that merge come after
-    those of the `roots`, in the order of the places that they merge into.
+    `descendant` and `progenitor` (the main one) have a node number or -1 for each node. The
+    branches of the `roots` come first. Branches that merge follow, in the order of the nodes that
+    they join.
+
+    Returns the node numbers in branch order; the position in that order of each branch's head; and
+    the position of the node that each branch merges into, or -1 for the branch of a root.
     """
     count = len(descendant)
     first_side, next_side = np.full(count, -1), np.full(count, -1)
@@ -23,37 +31,45 @@ def order_by_branch(
             branches += 1
     order, heads, joins = np.empty(count, np.int64), np.full(branches, -1), np.full(branches, -1)
     heads[: len(roots)] = roots
-    queued, place = len(roots), 0
+    queued, position = len(roots), 0
     for branch in range(branches):
-        node, heads[branch] = heads[branch], place
+        node, heads[branch] = heads[branch], position
         while node >= 0:
-            order[place], side = node, first_side[node]
+            order[position], side = node, first_side[node]
             while side >= 0:
-                heads[queued], joins[queued] = side, place
+                heads[queued], joins[queued] = side, position
                 queued, side = queued + 1, next_side[side]
-            node, place = progenitor[node], place + 1
+            node, position = progenitor[node], position + 1
     return order, heads, joins
 
 
 @kernel
 def peak_nodes(values: np.ndarray, is_head: np.ndarray) -> np.ndarray:
-    """For each node, the latest at which its main branch has its greatest value, NaN aside."""
-    found = np.arange(len(values))
+    """Return, for each node, the node at which `values` peaks along its main progenitors.
+
+    The node itself counts, the latest node wins a tie, and NaN is ignored. All arrays are over the
+    nodes in branch order, and `is_head` marks the first node of each branch.
+    """
+    peaks = np.arange(len(values))
     for node in range(len(values) - 2, -1, -1):
-        earlier = found[node + 1]
+        earlier = peaks[node + 1]
         if not is_head[node + 1] and (values[earlier] > values[node] or np.isnan(values[node])):
-            found[node] = earlier
-    return found
+            peaks[node] = earlier
+    return peaks
 
 
 @kernel
 def progenitors_at(
-    nodes: np.ndarray, wanted: np.ndarray, outputs: np.ndarray, is_head: np.ndarray
+    nodes: np.ndarray, target_outputs: np.ndarray, outputs: np.ndarray, is_head: np.ndarray
 ) -> np.ndarray:
-    """On each node's main branch, the latest node at or before its `wanted` output, or -1."""
-    found = nodes.copy()
+    """Return each node's latest main progenitor at or before its target output, or -1 if none.
+
+    A node counts as its own progenitor. `nodes` and `target_outputs` have the same length, while
+    `outputs` and `is_head` are over all nodes in branch order.
+    """
+    progenitors = nodes.copy()
     for index, node in enumerate(nodes):
-        while node >= 0 and outputs[node] > wanted[index]:
+        while node >= 0 and outputs[node] > target_outputs[index]:
             node = node + 1 if node + 1 < len(outputs) and not is_head[node + 1] else -1
-        found[index] = node
-    return found
+        progenitors[index] = node
+    return progenitors

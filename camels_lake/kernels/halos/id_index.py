@@ -1,4 +1,4 @@
-"""Finding 64-bit IDs among many others, in a few bytes for each beside the IDs themselves."""
+"""A look-up table of 64-bit particle IDs, which needs only a few bytes for each beyond the ID."""
 
 import numpy as np
 
@@ -6,10 +6,9 @@ from camels_lake.kernels.intrinsics.memory import prefetch
 from camels_lake.runtime.compiling import inline, kernel
 
 ABSENT = -1
-_MAX_DENSE_SPACING = (
-    3  # numbers in their range for each ID, up to which the table has a slot for all
-)
-BYTES_PER_ID = 8 + 4 * _MAX_DENSE_SPACING + 1  # the ID, its share of the table, and its mark
+# IDs are dense, and need no hashing, if their range is at most this many times their number.
+_MAX_DENSE_SPACING = 3
+BYTES_PER_ID = 8 + 4 * _MAX_DENSE_SPACING + 1  # the ID, its table slots and its claimed flag
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
@@ -18,6 +17,7 @@ _PREFETCH_ROWS = 16
 
 @inline
 def _hash_slot(key: np.uint64, slots: int) -> np.int64:
+    """Return the slot of a hash table at which the search for a key starts."""
     mixed = key * _GOLDEN
     mixed = (mixed ^ (mixed >> _HALF)) * _GOLDEN
     return np.int64(((mixed >> _HALF) * np.uint64(slots)) >> _HALF)
@@ -25,7 +25,7 @@ def _hash_slot(key: np.uint64, slots: int) -> np.int64:
 
 @inline
 def _probe(key: np.uint64, keys: np.ndarray, table: np.ndarray) -> np.int64:
-    """The slot that holds a key, or the free one where it would go."""
+    """Return the hash table's slot that has a key's index, or the free slot where it belongs."""
     slot = _hash_slot(key, len(table))
     while table[slot] != ABSENT and keys[table[slot]] != key:
         slot = slot + 1 if slot + 1 < len(table) else np.int64(0)
@@ -34,95 +34,106 @@ def _probe(key: np.uint64, keys: np.ndarray, table: np.ndarray) -> np.int64:
 
 @kernel
 def _insert_hashed(keys: np.ndarray, table: np.ndarray) -> int:
+    """Fill the hash `table` with each key's index. Return a repeated key's index, or ABSENT."""
     repeated = ABSENT
-    for place in range(len(keys)):
-        prefetch(table, _hash_slot(keys[min(place + _PREFETCH_ROWS, len(keys) - 1)], len(table)))
-        slot = _probe(keys[place], keys, table)
+    for index in range(len(keys)):
+        prefetch(table, _hash_slot(keys[min(index + _PREFETCH_ROWS, len(keys) - 1)], len(table)))
+        slot = _probe(keys[index], keys, table)
         if table[slot] == ABSENT:
-            table[slot] = place
+            table[slot] = index
         else:
-            repeated = place
+            repeated = index
     return repeated
 
 
 @kernel
 def _find_hashed(
-    wanted: np.ndarray, keys: np.ndarray, table: np.ndarray, places: np.ndarray
+    queries: np.ndarray, keys: np.ndarray, table: np.ndarray, indices: np.ndarray
 ) -> None:
-    last = len(wanted) - 1
-    for row in range(len(wanted)):
-        prefetch(table, _hash_slot(wanted[min(row + 2 * _PREFETCH_ROWS, last)], len(table)))
+    """Fill the output `indices` with each query's index in `keys`, or ABSENT, by the hash table."""
+    last = len(queries) - 1
+    for row in range(len(queries)):
+        prefetch(table, _hash_slot(queries[min(row + 2 * _PREFETCH_ROWS, last)], len(table)))
         prefetch(
             keys,
             np.int64(
-                max(0, table[_hash_slot(wanted[min(row + _PREFETCH_ROWS, last)], len(table))])
+                max(0, table[_hash_slot(queries[min(row + _PREFETCH_ROWS, last)], len(table))])
             ),
         )
-        places[row] = table[_probe(wanted[row], keys, table)]
+        indices[row] = table[_probe(queries[row], keys, table)]
 
 
 @kernel
-def _insert_dense(keys: np.ndarray, least: np.uint64, table: np.ndarray) -> int:
+def _insert_dense(keys: np.ndarray, lowest: np.uint64, table: np.ndarray) -> int:
+    """Set `table[key - lowest]` to each key's index. Return a repeated key's index, or ABSENT."""
     repeated = ABSENT
-    for place in range(len(keys)):
-        if table[keys[place] - least] == ABSENT:
-            table[keys[place] - least] = place
+    for index in range(len(keys)):
+        if table[keys[index] - lowest] == ABSENT:
+            table[keys[index] - lowest] = index
         else:
-            repeated = place
+            repeated = index
     return repeated
 
 
 @kernel
 def _find_dense(
-    wanted: np.ndarray, least: np.uint64, table: np.ndarray, places: np.ndarray
+    queries: np.ndarray, lowest: np.uint64, table: np.ndarray, indices: np.ndarray
 ) -> None:
-    for row in range(len(wanted)):
-        slot = wanted[row] - least  # which wraps around below zero
-        places[row] = table[slot] if slot < np.uint64(len(table)) else ABSENT
+    """Fill the output `indices` with `table[query - lowest]`, or ABSENT outside the table."""
+    for row in range(len(queries)):
+        slot = queries[row] - lowest  # unsigned, so an ID below the lowest becomes huge
+        indices[row] = table[slot] if slot < np.uint64(len(table)) else ABSENT
 
 
 @kernel
-def _mark_claimed(places: np.ndarray, marks: np.ndarray) -> int:
-    for place in places:
-        if place != ABSENT:
-            if marks[place]:
-                return place
-            marks[place] = True
+def _mark_claimed(indices: np.ndarray, claimed: np.ndarray) -> int:
+    """Set `claimed` at each index. Stop at one already set and return it, or else return ABSENT."""
+    for index in indices:
+        if index != ABSENT:
+            if claimed[index]:
+                return index
+            claimed[index] = True
     return ABSENT
 
 
 def _as_keys(ids: np.ndarray) -> np.ndarray:
+    """Return the IDs as a contiguous, writable uint64 array, the one type that the kernels take."""
     return np.require(ids, np.uint64, ["C", "W"])
 
 
 class IdIndex:
-    """A table of IDs, hashed unless they are as dense as dark matter's. Threads may `find`."""
+    """An index that finds the positions of IDs in an array. Several threads may `find` at once.
+
+    It is a hash table, unless the IDs are nearly consecutive, as dark matter's are. `duplicate` is
+    an ID that occurs more than once, or None. `claimed` flags the IDs that `claim` has marked.
+    """
 
     def __init__(self, ids: np.ndarray) -> None:
         self.ids = _as_keys(ids)
-        self._least = self.ids.min(initial=np.iinfo(np.uint64).max)
-        span = int(self.ids.max(initial=0)) - int(self._least) + 1
+        self._lowest = self.ids.min(initial=np.iinfo(np.uint64).max)
+        span = int(self.ids.max(initial=0)) - int(self._lowest) + 1
         self._is_dense = 0 < span <= _MAX_DENSE_SPACING * len(ids)
         self._table = np.full(span if self._is_dense else len(ids) * 3 // 2 + 1, ABSENT, np.int32)
         if self._is_dense:
-            repeated = _insert_dense(self.ids, self._least, self._table)
+            repeated = _insert_dense(self.ids, self._lowest, self._table)
         else:
             repeated = _insert_hashed(self.ids, self._table)
-        self.duplicate = self._id_at(repeated)  # one of them, if any
+        self.duplicate = self._id_at(repeated)
         self.claimed = np.zeros(len(ids), bool)
 
     def find(self, ids: np.ndarray) -> np.ndarray:
-        """The first place of each ID, or ABSENT."""
-        places = np.empty(len(ids), np.int32)
+        """Return the index (int32) of each ID's first occurrence in `self.ids`, or ABSENT."""
+        indices = np.empty(len(ids), np.int32)
         if self._is_dense:
-            _find_dense(_as_keys(ids), self._least, self._table, places)
+            _find_dense(_as_keys(ids), self._lowest, self._table, indices)
         else:
-            _find_hashed(_as_keys(ids), self.ids, self._table, places)
-        return places
+            _find_hashed(_as_keys(ids), self.ids, self._table, indices)
+        return indices
 
-    def claim(self, places: np.ndarray) -> int | None:
-        """Mark what `find` gave as claimed. Returns an ID that is claimed twice, if any."""
-        return self._id_at(_mark_claimed(places, self.claimed))
+    def claim(self, indices: np.ndarray) -> int | None:
+        """Mark the indices from `find` as claimed. Return an ID that is claimed twice, or None."""
+        return self._id_at(_mark_claimed(indices, self.claimed))
 
-    def _id_at(self, place: int) -> int | None:
-        return None if place == ABSENT else int(self.ids[place])
+    def _id_at(self, index: int) -> int | None:
+        """Return the ID at an index, or None if the index is ABSENT."""
+        return None if index == ABSENT else int(self.ids[index])

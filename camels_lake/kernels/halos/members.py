@@ -1,4 +1,4 @@
-"""Passes over particles that are labelled with a halo or subhalo, or with -1 for none."""
+"""Loops over particles that are labelled with their halo or subhalo, or with -1 for none."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def relabel(labels: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def labelled_particles(ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the IDs and the labels of the particles that have a label."""
+    """Return the IDs (uint64) and labels (int32) of the particles whose label is not negative."""
     kept_ids, kept_labels = np.empty(len(ids), np.uint64), np.empty(len(ids), np.int32)
     count = np.uint64(0)
     for row in range(len(ids)):
@@ -26,12 +26,19 @@ def labelled_particles(ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray,
 
 
 @kernel
-def pack_label_pairs(places: np.ndarray, table: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return `table[place] << 32 | label` for each particle whose place is not negative."""
-    pairs, count = np.empty(len(places), np.int64), 0
-    for row in range(len(places)):
-        if places[row] >= 0:
-            pairs[count] = np.int64(table[places[row]]) << 32 | labels[row]
+def pack_label_pairs(
+    matches: np.ndarray, match_labels: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """Return an int64 for each matched particle that packs its labels in two boxes.
+
+    `matches` has each particle's index into `match_labels`, or -1 if it has no match. The match's
+    label is in the upper 32 bits and the particle's own in the lower, so equal pairs of labels give
+    equal numbers.
+    """
+    pairs, count = np.empty(len(matches), np.int64), 0
+    for row in range(len(matches)):
+        if matches[row] >= 0:
+            pairs[count] = np.int64(match_labels[matches[row]]) << 32 | labels[row]
             count += 1
     return pairs[:count]
 
@@ -48,9 +55,11 @@ def add_within_spheres(
     radii: np.ndarray,
     size: float,
 ) -> None:
-    """Add 1, the weight and the weighted value of each particle that lies in its label's sphere.
+    """Add the particles that lie inside the sphere of their own label to that sphere's sums.
 
-    `sphere_of` gives each label's column of `sums`, or -1 if it has none.
+    The output `sums` is over (3, sphere): the count, the weight, and the weight times the value.
+    `sphere_of` gives each label's sphere, or -1 if it has none. `positions` (n, 3), `centers`
+    (sphere, 3), `radii` and the side `size` of the periodic box have the same length unit.
     """
     for row in range(len(labels)):
         if not 0 <= labels[row] < len(sphere_of) or sphere_of[labels[row]] < 0:

@@ -1,4 +1,7 @@
-"""What the CPU's two ways of projecting share: their arguments, and the caps of 16 particles."""
+"""The arguments and SIMD helpers that `project_small` and `project_wide` share.
+
+Caps and their polynomials are explained in `discs.py`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,14 +15,14 @@ from camels_lake.runtime.compiling import inline
 
 Index = Any  # often an unsigned integer, which spares Numba's check for a negative index
 
-SPARE_PIXELS = LANES  # after each row of a map, since whole vectors are added to a row
+SPARE_PIXELS = LANES  # padding after each row of a map, since whole vectors are added to a row
 
 # A stored cap is a vector for each term of its polynomial, followed by these two.
 INVERSE_CHORD, SIGN, CAP_VECTORS = range(TERMS, TERMS + 3)
 
 
 class LocatedParticles(NamedTuple):
-    """Some particles, placed on the maps. Lengths are in pixels."""
+    """A batch of particles with their positions on the maps. Lengths are in pixels."""
 
     centres: np.ndarray  # (axis, particle)
     radii: np.ndarray
@@ -28,7 +31,7 @@ class LocatedParticles(NamedTuple):
 
 
 class CapWorkspace(NamedTuple):
-    """A profile and its table, with one thread's space for the caps of 16 particles."""
+    """A profile and its `cap_table`, with one thread's space for the caps of 16 particles."""
 
     profile: int
     table: np.ndarray
@@ -37,6 +40,7 @@ class CapWorkspace(NamedTuple):
 
     @classmethod
     def empty(cls, profile: int, edges: int, dtype: type) -> "CapWorkspace":
+        """Allocate the space for caps at up to `edges` pixel edges, in the float type `dtype`."""
         table: np.ndarray = cap_table(profile).astype(dtype, copy=False)
         vectors = simd.aligned_empty((edges * CAP_VECTORS * LANES,), dtype)
         return cls(profile, table, vectors, simd.aligned_empty((edges, LANES), np.int32))
@@ -44,13 +48,16 @@ class CapWorkspace(NamedTuple):
 
 @inline
 def reciprocal_radii(radii: Vector) -> Vector:
-    """Return one over each radius. For a point, that is huge but leaves room for products."""
+    """Return one over each radius. For a point, that is huge but does not overflow in products."""
     return 1.0 / max(radii, 1e-25)
 
 
 @inline
 def store_caps(caps: CapWorkspace, offsets: Vector, inverse_radii: Vector, edges: int) -> None:
-    """Interpolate each lane's cap at consecutive pixel edges, the first being at `offsets`."""
+    """Interpolate each lane's cap at `edges` consecutive pixel edges, into `caps.vectors`.
+
+    `offsets` has the distance in pixels from each lane's particle to its first edge.
+    """
     profile, table, vectors, table_starts = caps
     # Two short loops let the CPU work on several edges at once, which one long loop would not.
     for edge in range(edges):
@@ -72,7 +79,7 @@ def store_caps(caps: CapWorkspace, offsets: Vector, inverse_radii: Vector, edges
 
 @inline
 def load_cap_terms(vectors: np.ndarray, edge: int) -> tuple[Vector, ...]:
-    """Return the stored polynomials of all lanes at one edge."""
+    """Return the 8 coefficients that `store_caps` stored for one edge, as vectors."""
     at = edge * CAP_VECTORS
     low = load(vectors, at), load(vectors, at + 1), load(vectors, at + 2), load(vectors, at + 3)
     at += 4
@@ -82,13 +89,16 @@ def load_cap_terms(vectors: np.ndarray, edge: int) -> tuple[Vector, ...]:
 
 @inline
 def terms_as_tuple(terms: np.ndarray) -> tuple[Any, ...]:
-    """Return a polynomial as a tuple, which the compiler keeps in registers."""
+    """Return the first 8 coefficients of a table row as a tuple, which stays in registers."""
     return terms[0], terms[1], terms[2], terms[3], terms[4], terms[5], terms[6], terms[7]
 
 
 @inline
 def add_channels(sums: np.ndarray, cell: int, values: np.ndarray, row: int, share: float) -> None:
-    """Add a share of a particle's values to a cell. The channels are 2, or a multiple of 4."""
+    """Add `share * values[row]` to one cell of the output `sums`, whose last axis is the channel.
+
+    The number of channels must be 2 or a multiple of 4.
+    """
     width = values.shape[1]
     if width == 2:
         add_scaled(sums, 2 * cell, values, 2 * row, share, (0, 0))

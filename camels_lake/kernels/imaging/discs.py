@@ -1,7 +1,7 @@
 """The mass of a projected particle beyond a pixel's corner, which gives each pixel's share.
 
 Lengths are in units of the particle's radius, from its centre. The *cap* at x is the part of the
-particle that lies beyond x. For each x, a table holds a short polynomial for the mass of that cap
+particle that lies beyond x. For each x, a table has a short polynomial for the mass of that cap
 beyond any y. A pixel's share is a difference of such masses at its four corners, so the shares add
 up to one, and a pixel outside the particle gets nothing. Unlike a table over both x and y, the
 polynomial gives a whole row of pixels in a few vector instructions.
@@ -19,15 +19,19 @@ from camels_lake.runtime.compiling import inline
 SPHERE, SPLINE, SQUARE = range(3)
 PROFILES = {"sphere": SPHERE, "spline": SPLINE, "cic": SQUARE}
 
-TERMS = 8  # of the polynomial
-TABLE_STEPS = 512  # from x = 0 to x = 1
+TERMS = 8  # the coefficients of a cap's polynomial
+TABLE_STEPS = 512  # the table's steps from x = 0 to x = 1
 
 _NODES = 24
 
 
 @cache
 def cap_table(profile: int) -> np.ndarray:
-    """Return a row for each step in x: the coefficients, then their changes up to the next row."""
+    """Return the table of cap polynomials for a profile (`SPHERE`, `SPLINE` or `SQUARE`).
+
+    It has a float32 row for each step in x: the 8 coefficients, then their changes up to the next
+    row.
+    """
     x = np.linspace(0, 1, TABLE_STEPS + 1)
     terms = np.zeros((len(x), TERMS), np.float32)
     if profile == SQUARE:
@@ -40,7 +44,10 @@ def cap_table(profile: int) -> np.ndarray:
 
 
 def _fitted_terms(profile: int, x: np.ndarray) -> np.ndarray:
-    """Fit the polynomial of `mass_beyond` by least squares, at Chebyshev nodes."""
+    """Return the coefficients of the polynomial of `mass_beyond` for each x, over (x, term).
+
+    They are fitted by least squares at Chebyshev nodes.
+    """
     chord = np.sqrt(1 - x * x)
     depth = (1 - np.cos(np.pi * np.arange(1, _NODES + 1) / _NODES))[:, None] / 2
     if profile == SPHERE:
@@ -54,7 +61,7 @@ def _fitted_terms(profile: int, x: np.ndarray) -> np.ndarray:
     return terms / (4 * terms[0, 0])
 
 
-# The rules below take numbers on the GPU, and vectors on the CPU. They take a polynomial's
+# The helpers below take scalars on the GPU, and vectors on the CPU. They take a polynomial's
 # coefficients one by one, since CuPy cannot pass a tuple to a function.
 
 
@@ -72,7 +79,7 @@ def mass_beyond(
 ) -> Any:  # fmt: skip
     """Return the mass of a cap that lies further from the centre than y, on y's side.
 
-    The first coefficient is the value at y = 0: half of the cap's mass.
+    `a` to `h` are the cap's coefficients. The first is the value at y = 0: half of the cap's mass.
     """
     depth = max(1.0 - abs(y) * inverse_chord, 0.0)
     if profile == SPHERE:

@@ -1,4 +1,8 @@
-"""Which pixels a particle covers along one axis of a periodic box."""
+"""Finding the pixels that a particle covers along one axis of a periodic box.
+
+Unless a docstring says otherwise, a centre, a radius and the box's `period` are in pixels. Edge n
+is the lower edge of pixel n.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,29 +14,35 @@ from camels_lake.runtime.compiling import inline
 
 # Differences of corners leave rounding errors, which must not make an empty pixel look filled.
 SMALLEST_SHARE = 1e-14
-# In pixels. A smaller particle is a point, since float32 could not place its rim.
+# In pixels. A smaller particle is treated as a point, since float32 could not resolve its rim.
 SMALLEST_RADIUS = 1e-5
 
 
 class PixelWindow(NamedTuple):
-    """A periodic box seen through a grid of pixels, which may cover only part of it."""
+    """A square or cubic grid of pixels that covers all or part of a periodic box."""
 
-    size: float  # of the box, in the units of the positions
+    size: float  # the side of the box, in the unit of the positions
     origin: tuple[float, float, float]  # the grid's lowest corner
     width: float
-    pixels: int  # along the width
+    pixels: int  # the number of pixels along the width
 
     @property
     def scale(self) -> float:
+        """The number of pixels per unit of the positions."""
         return self.pixels / self.width
 
     @property
     def period(self) -> float:
-        """The box in pixels."""
+        """The side of the box, in pixels."""
         return self.pixels * (self.size / self.width)
 
 
 class SmoothedParticles(NamedTuple):
+    """A block of particles with smoothing radii, and the values to deposit in maps or grids.
+
+    A channel is one of the quantities that are deposited together, such as mass.
+    """
+
     positions: np.ndarray  # (n, 3)
     radii: np.ndarray  # (n,) of float32, in the units of the positions
     values: np.ndarray  # (n, channel) of float64, to be shared among the pixels
@@ -41,23 +51,26 @@ class SmoothedParticles(NamedTuple):
 class EdgeList(NamedTuple):
     """Scratch space for the pixel edges that one particle crosses."""
 
-    rows: np.ndarray
-    weights: np.ndarray  # (edge, 2)
-    pixels: np.ndarray
+    rows: np.ndarray  # the row of each edge in a table of `shapes`
+    weights: np.ndarray  # (edge, 2): the signed weights of that row and of the next
+    pixels: np.ndarray  # the pixel below each edge
 
 
 def fixed_radius(kernel: str) -> float:
-    """In pixels; negative for a kernel in which each particle has its own."""
+    """Return the radius in pixels that a smoothing kernel gives all particles, or -1 if none."""
     return 0.5 if kernel == "cic" else -1.0
 
 
 def padded_channel_count(channels: int) -> int:
-    """Channels are padded to a few widths, since each width is compiled separately."""
+    """Return the number of channels padded to 1, 2 or a multiple of 4.
+
+    Each such width is compiled separately, so there should be few of them.
+    """
     return channels if channels <= 2 else -(-channels // 4) * 4
 
 
 def interleave_channels(columns: Sequence[np.ndarray], width: int) -> np.ndarray:
-    """The `values` of `SmoothedParticles`, from one array for each channel."""
+    """Return one array for each channel as a float64 array over (n, width), padded with zeros."""
     if width == 1:
         return columns[0].astype(np.float64, order="C", copy=False)[:, None]
     planes = np.zeros((width, len(columns[0])), like=columns[0])
@@ -68,16 +81,19 @@ def interleave_channels(columns: Sequence[np.ndarray], width: int) -> np.ndarray
 
 @inline
 def wrapped_coordinate(position: float, origin: float, scale: float, period: float) -> float:
-    """A coordinate in units of 1 / scale from `origin`, wrapped into [0, period)."""
-    place = (position - origin) * scale
-    if place < 0 or place >= period:
-        place -= period * np.floor(place / period)
-    return place if place >= 0 and place < period else 0.0
+    """Return `(position - origin) * scale`, wrapped into [0, period)."""
+    coordinate = (position - origin) * scale
+    if coordinate < 0 or coordinate >= period:
+        coordinate -= period * np.floor(coordinate / period)
+    return coordinate if coordinate >= 0 and coordinate < period else 0.0
 
 
 @inline
 def radius_in_pixels(radius: float, scale: float, fixed: float) -> float:
-    """Return a particle's own radius, unless the kernel has a `fixed_radius`."""
+    """Return a particle's radius in pixels: `fixed` unless that is negative, else `radius * scale`.
+
+    A radius below `SMALLEST_RADIUS` becomes 0, which makes the particle a point.
+    """
     if fixed >= 0:
         return fixed
     return radius * scale if radius * scale >= SMALLEST_RADIUS else 0.0
@@ -85,7 +101,10 @@ def radius_in_pixels(radius: float, scale: float, fixed: float) -> float:
 
 @inline
 def lowest_image(centre: float, radius: float, period: float) -> float:
-    """Return the lowest periodic image that reaches 0, for a centre that is not negative."""
+    """Return the centre of a particle's lowest periodic image that still reaches up to 0.
+
+    `centre` must not be negative.
+    """
     while centre + radius >= period:
         centre -= period
     return centre
@@ -93,32 +112,41 @@ def lowest_image(centre: float, radius: float, period: float) -> float:
 
 @inline
 def first_pixel(centre: float, radius: float, start: int) -> int:
+    """Return the lowest pixel that a particle covers, but at least `start`."""
     return max(int(np.floor(centre - radius)), start)
 
 
 @inline
 def last_edge(centre: float, radius: float, stop: int) -> int:
+    """Return the upper edge of the highest pixel that a particle covers, but at most `stop`."""
     return min(int(np.floor(centre + radius)) + 1, stop)
 
 
 @inline
 def edge_offset(edge: int, centre: float, radius: float) -> float:
-    """In radii. A point particle on an edge belongs to the pixel above it."""
+    """Return the signed distance from a particle's centre to a pixel edge, in particle radii.
+
+    A point particle gives -1 or 1. If it lies on an edge, it belongs to the pixel above.
+    """
     if radius > 0:
         return (edge - centre) / radius
     return 1.0 if edge > centre else -1.0
 
 
 @inline
-def tracer_pixel(place: float, period: float, count: int) -> Any:
-    """The pixel of a point less than one period outside the box; `count` if outside the window."""
-    place = place + period if place < 0 else place
-    place = place - period if place >= period else place
-    return np.int32(min(place, count))
+def tracer_pixel(coordinate: float, period: float, count: int) -> Any:
+    """Return the pixel of a point that is less than one period outside the box.
+
+    A point outside the window, which has `count` pixels, gets the spare pixel `count`.
+    """
+    coordinate = coordinate + period if coordinate < 0 else coordinate
+    coordinate = coordinate - period if coordinate >= period else coordinate
+    return np.int32(min(coordinate, count))
 
 
 @inline
 def edge_lookup(edges: EdgeList, edge: Any) -> tuple[int, float, float]:
+    """Return the table row and the two weights that are stored for entry `edge` of the list."""
     at = np.uint64(edge)
     return edges.rows[at], edges.weights[at, 0], edges.weights[at, 1]
 
@@ -136,8 +164,9 @@ def list_footprint_edges(
 ) -> int:
     """List the edges of the pixels from `start` to `stop` that any image of a particle covers.
 
-    Fills, from `at` on, the `table_lookup` of each edge and the pixel below it, counted from
-    `start`; between two images, that is a spare pixel past the last. Returns the number of edges.
+    The output `out` is filled from entry `at` on. Each edge gets its `table_lookup` in a table of
+    `cells` cells, and the pixel below it, counted from `start`. The first edge of an image gets a
+    spare pixel past the last. Returns the number of edges.
     """
     rows, weights, pixels = out
     edges = 0

@@ -1,7 +1,7 @@
 """Coarser grids for large splines, so that a particle's cost does not grow with the resolution.
 
 Level 0 is the map or grid itself, and each further level has cells 1.4 times as wide. A particle
-goes to the first level on which it spans few enough cells. At the end, each coarse cell is spread
+goes to the first level on which it spans few enough cells. At the end, each coarse cell is smoothed
 over the pixels as a quadratic B-spline, which conserves mass and makes nothing negative. That
 blurs the particle, so it is first shrunk to make up for it.
 
@@ -17,7 +17,7 @@ import numpy as np
 from camels_lake.kernels.imaging.footprints import PixelWindow
 from camels_lake.runtime.compiling import inline, kernel
 
-_LARGEST_RADIUS = 5.0  # on any level, in its cells
+_LARGEST_RADIUS = 5.0  # the largest radius on any level, in that level's cells
 
 # What a level takes from the square of a radius in cells. A cell and its B-spline add 1/12 + 1/4 to
 # a particle's variance, which is 3/40 of that square. The pixels are closest to the exact ones if
@@ -28,17 +28,17 @@ _TAPS = 4  # the most coarse cells that reach one pixel, along one axis
 
 
 class GridLevel(NamedTuple):
-    """One grid, and the particles that go to it. The default takes them all, as they are."""
+    """One level's grid, and the range of radii that it takes. The defaults take all, unshrunk."""
 
-    cells: int  # along a side, with the borders
+    cells: int  # the cells along a side, borders included
     cells_per_pixel: float = 1.0
     border: int = 0  # cells beyond each edge of the window, whose B-splines reach into it
-    above: float = -math.inf  # it takes radii above this, in pixels
-    up_to: float = math.inf  # and up to this
+    above: float = -math.inf  # the level takes radii above this, in pixels
+    up_to: float = math.inf  # the largest radius that it takes, in pixels
     shrinkage: float = 0.0  # taken from the square of a radius, in cells
 
     def window(self, pixels: PixelWindow) -> PixelWindow:
-        """Return the window whose pixels are this level's cells."""
+        """Return the window whose pixels are this level's cells, given the window of level 0."""
         if not self.border:
             return pixels
         cell = 1 / (pixels.scale * self.cells_per_pixel)
@@ -51,9 +51,10 @@ CELLS, CELLS_PER_PIXEL, BORDER, ABOVE, UP_TO, SHRINKAGE, FIRST_CELL = range(7)
 
 
 def plan_levels(window: PixelWindow, kernel: str, largest_radius: float) -> list[GridLevel]:
-    """Return the levels for radii up to `largest_radius`, in the units of the positions.
+    """Return the levels that a smoothing kernel needs for radii up to `largest_radius`.
 
-    The last level also takes any larger particle, which only costs more.
+    That radius is in the unit of the positions. The last level also takes any larger particle,
+    which only costs more time. Kernels other than "spline" have one level.
     """
     pixels = window.pixels
     if kernel != "spline":
@@ -71,7 +72,7 @@ def plan_levels(window: PixelWindow, kernel: str, largest_radius: float) -> list
 
 @inline
 def level_for(radius: float, table: np.ndarray) -> int:
-    """Return the level that takes a radius in pixels."""
+    """Return the number of the level that takes a radius in pixels, from a table of levels."""
     level = 0
     while radius > table[level, UP_TO]:
         level += 1
@@ -80,7 +81,7 @@ def level_for(radius: float, table: np.ndarray) -> int:
 
 @inline
 def radius_on_level(radius: float, cells_per_pixel: float, shrinkage: float) -> float:
-    """Convert a radius from pixels to a level's cells, and shrink it."""
+    """Return a radius converted from pixels to a level's cells, and shrunk to offset the blur."""
     if shrinkage == 0:
         return radius
     cells = radius * cells_per_pixel
@@ -88,9 +89,10 @@ def radius_on_level(radius: float, cells_per_pixel: float, shrinkage: float) -> 
 
 
 def add_coarse_level(level: GridLevel, coarse: np.ndarray, first: int, fine: np.ndarray) -> None:
-    """Add a coarse level's sums to `fine`, which is contiguous and starts at row `first`.
+    """Interpolate a coarse level's sums to the pixels, and add them to the output `fine`.
 
-    Both arrays have two or three spatial axes, and then one of channels.
+    Both arrays have two or three spatial axes, and then one of channels. `fine` is contiguous, and
+    is the part of the map or grid that starts at row `first`.
     """
     ratio = level.cells_per_pixel
     low = int(first * ratio)
@@ -100,8 +102,8 @@ def add_coarse_level(level: GridLevel, coarse: np.ndarray, first: int, fine: np.
     for axis in range(fine.ndim - 2, 0, -1):
         wider = np.zeros((*part.shape[:axis], *fine.shape[axis:]))
         before = math.prod(part.shape[:axis])
-        shapes = ((before, array.shape[axis], -1) for array in (part, wider))
-        _refine_axis(part.reshape(next(shapes)), 0, ratio, 0, wider.reshape(next(shapes)))
+        source, target = (array.reshape(before, array.shape[axis], -1) for array in (part, wider))
+        _refine_axis(source, 0, ratio, 0, target)
         part = wider
     _refine_axis(part.reshape(1, len(part), -1), low, ratio, first, fine.reshape(1, len(fine), -1))
 
@@ -118,7 +120,11 @@ def _b_spline_below(offset: float) -> float:
 def _refine_axis(
     coarse: np.ndarray, first_cell: int, ratio: float, first_pixel: int, fine: np.ndarray
 ) -> None:
-    """Share `coarse` along its middle axis among the pixels of `fine`."""
+    """Share the cells along the middle axis of `coarse` among the pixels of the output `fine`.
+
+    Both arrays have three axes. Their middle axes start at `first_cell` and at `first_pixel`, and
+    `ratio` is the number of cells per pixel.
+    """
     pixels = fine.shape[1]
     cells, weights = np.empty((pixels, _TAPS), np.uint64), np.empty((pixels, _TAPS))
     for pixel in range(pixels):

@@ -1,6 +1,6 @@
 """Projecting particles into slabs of maps along all the chosen axes at once.
 
-A particle goes whole into the slab that holds its centre. The map along axis a has the axes
+A particle goes whole into the slab that contains its centre. The map along axis a has the axes
 (a + 1, a + 2). All channels of a particle share its pixel weights.
 """
 
@@ -35,30 +35,31 @@ _GROUPS = 64  # one for each small span, and the rest for the other particles
 
 
 class MapSlabs(NamedTuple):
-    """The slabs along each line of sight."""
+    """The equal slabs, one for each map, into which every line of sight is divided."""
 
     origin: tuple[float, float, float]
-    thickness: float  # of all slabs together
+    thickness: float  # the depth of all slabs together, in the unit of the positions
     slabs: int
 
 
 @dataclass(frozen=True)
 class Projector:
-    """Adds particles into sums over (axis, slab, cell, channel), and makes images of those.
+    """A projector that adds particles into sums, and turns those sums into maps.
 
-    The cells of one map are those of all its levels, one after another and row by row. Spare cells
-    take what falls outside: one before them all, `SPARE_PIXELS` after each row, and a row after
-    each level.
+    The sums are over (axis, slab, cell, channel). The cells of one map are those of all its levels,
+    one level after another and row by row. Spare cells take what falls outside: one before them
+    all, `SPARE_PIXELS` after each row, and a row after each level.
     """
 
     window: PixelWindow
     depth: MapSlabs
     axes: tuple[int, ...]
     kernel: str
-    largest_radius: float  # that needs a level, in the units of the positions
+    largest_radius: float  # the largest radius to plan levels for, in the unit of the positions
 
     @cached_property
     def levels(self) -> list[GridLevel]:
+        """The grids that particles are deposited on, from the map itself to the coarsest."""
         return plan_levels(self.window, self.kernel, self.largest_radius)
 
     @cached_property
@@ -75,7 +76,7 @@ class Projector:
 
     @cached_property
     def geometry(self) -> tuple[np.ndarray, np.ndarray]:
-        """For `wrapped_coordinate`, the origin, scale and period of each axis: in pixels, then in slabs."""
+        """The (origin, scale, period) of x, y and z, as two arrays: in pixels, and in slabs."""
         window, depth = self.window, self.depth
         per_slab = depth.slabs / depth.thickness, depth.slabs * (window.size / depth.thickness)
         across = [(origin, window.scale, window.period) for origin in window.origin]
@@ -83,11 +84,11 @@ class Projector:
 
     @cached_property
     def level_table(self) -> np.ndarray:
-        """A row for each level, with the fields of `GridLevel` and then the index of its first cell."""
+        """A row for each level: the fields of `GridLevel`, then the index of its first cell."""
         return np.column_stack([self.levels, self._starts[:-1]])
 
     def add(self, particles: SmoothedParticles, sums: np.ndarray) -> None:
-        """Add particles to the sums on the CPU."""
+        """Add particles to the output `sums`, of the shape `sums_shape`, on the CPU."""
         if self.kernel == "tracers":
             width, pixels = (0,) * sums.shape[-1], self.window.pixels
             self._run(add_tracers, particles, sums, width, pixels, shapes.tracer_points())
@@ -107,6 +108,7 @@ class Projector:
         sums: np.ndarray,
         *further: object,
     ) -> None:
+        """Call a compiled loop with the particles, the geometry, the sums and further arguments."""
         # Converting is cheap, and spares compiling the loops a second time for float32.
         positions = np.ascontiguousarray(particles.positions, np.float64)
         loop(positions, *particles[1:], *self.geometry, np.array(self.axes), sums, *further)
@@ -114,14 +116,18 @@ class Projector:
     def _add_discs(
         self, particles: SmoothedParticles, sums: np.ndarray, dtype: type, small: SmallBatch | None
     ) -> None:
+        """Add particles as discs to `sums`, computing their shares in the float type `dtype`.
+
+        `small` is the scratch space for small particles, or None if all are large.
+        """
         caps = CapWorkspace.empty(
             discs.PROFILES[self.kernel], self.window.pixels + SMALL_SPAN, dtype
         )
-        shape = self.level_table, fixed_radius(self.kernel), caps
-        self._run(_add_discs, particles, sums, *shape, small, WideBatch.empty(dtype))
+        profile_arguments = self.level_table, fixed_radius(self.kernel), caps
+        self._run(_add_discs, particles, sums, *profile_arguments, small, WideBatch.empty(dtype))
 
     def image(self, sums: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
-        """Turn one map's sums over (cell, channel) into some rows of it, over (u, v, channel)."""
+        """Return some rows of a map, over (u, v, channel), from its sums over (cell, channel)."""
         finest, *coarser = (
             sums[start:stop].reshape(level.cells + 1, -1, sums.shape[-1])[:-1, : level.cells]
             for level, start, stop in zip(self.levels, self._starts, self._starts[1:], strict=False)
@@ -147,7 +153,12 @@ def _add_discs(
     small: SmallBatch | None,
     wide: WideBatch,
 ) -> None:
-    """Add particles, a few thousand at a time. `small` is None if all of them are large."""
+    """Add particles to the output `sums` (axis, slab, cell, channel), a few thousand at a time.
+
+    `across` and `along` are `Projector.geometry`, `levels` is `Projector.level_table`, and `fixed`
+    is `fixed_radius`. The last three arguments are scratch space; `small` is None if all particles
+    are large.
+    """
     pixels, scale, period, slabs = int(levels[0, CELLS]), across[0, 1], across[0, 2], sums.shape[1]
     by_map = sums.reshape(-1, sums.shape[2], sums.shape[3])
     centres, maps = np.empty((3, _BATCH_ROWS)), np.empty((3, _BATCH_ROWS), np.int32)
@@ -175,7 +186,7 @@ def _locate_on_maps(
     slabs: int,
     located: LocatedParticles,
 ) -> None:
-    """Fill in the particles' centres and maps, from their positions in one flat array."""
+    """Fill the outputs `located.centres` and `located.maps` from flattened positions (3 * n,)."""
     count, three = np.uint64(len(located.radii)), np.uint64(3)
     for axis in range(three):
         (origin, scale, period), centres = across[axis], located.centres[axis]
@@ -195,9 +206,10 @@ def _locate_on_maps(
 def _sorted_by_span(
     located: LocatedParticles, pixels: int, periodic: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the particles in groups of like spans, and where each group starts.
+    """Return the order that sorts particles into groups by span, and where each group starts.
 
-    Those that `add_small` can take come first, in a group with the number of their span.
+    The span is the most pixels that a particle can cover along an axis. Particles that `add_small`
+    can take come first, in the group whose number is their span.
     """
     x, y, z, count = located.centres[0], located.centres[1], located.centres[2], len(located.radii)
     groups, starts = np.empty(count, np.uint8), np.zeros(_GROUPS + 2, np.uint32)
@@ -208,7 +220,7 @@ def _sorted_by_span(
         fits = periodic | ((low >= 0) & (high + span <= pixels))
         is_small = fits & (span <= min(SMALL_SPAN, pixels))
         groups[row] = np.int32(span if is_small else min(span + SMALL_SPAN, _GROUPS - 1))
-    # Each group's start is built one place up, where it then counts on to the next group's.
+    # Each group's start is built one entry up, where it then counts on to the next group's start.
     for group in groups:
         starts[group + np.uint64(2)] += 1
     for number in range(_GROUPS):

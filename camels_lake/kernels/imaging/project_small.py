@@ -37,7 +37,7 @@ class SmallBatch(NamedTuple):
 
     rows: np.ndarray
     radii: np.ndarray
-    first_pixels: np.ndarray  # along each axis
+    first_pixels: np.ndarray  # the lowest pixel covered along each axis
     offsets: np.ndarray  # along each axis, from the centre to the first pixel's upper edge
     central: np.ndarray  # for each column of pixels, the mass on either side of the centre
     below: np.ndarray  # for each column, the signed mass beyond the last edge
@@ -45,6 +45,7 @@ class SmallBatch(NamedTuple):
 
     @classmethod
     def empty(cls) -> "SmallBatch":
+        """Allocate the arrays, uninitialised."""
         kinds = [(1, np.int64), (1, np.float32), (3, np.int64), (3, np.float32)]
         kinds += [(SMALL_SPAN, np.float32), (SMALL_SPAN, np.float32), (SMALL_SPAN**2, np.float64)]
         return cls(*(simd.aligned_empty((rows, LANES), dtype) for rows, dtype in kinds))
@@ -61,9 +62,10 @@ def add_small(
     batch: SmallBatch,
     sums: np.ndarray,
 ) -> None:
-    """Add the particles of `order`, which have one span, to the finest level of the sums.
+    """Add the particles with the indices `order`, all of one span, to level 0 of the output `sums`.
 
-    Each must lie wholly within the map, unless that is periodic and at least a span wide.
+    `sums` is over (map, cell, channel). Each particle must lie wholly within the map, unless the
+    map is periodic and at least a span wide. `caps` and `batch` are scratch space.
     """
     centres, radii, maps, values = located
     weights = np.ones(LANES)
@@ -98,7 +100,10 @@ def add_small(
 def _find_shares(
     caps: CapWorkspace, batch: SmallBatch, u: Index, v: Index, span: int, weights: Vector
 ) -> None:
-    """Fill `batch.shares`. Only inner edges are evaluated: no mass lies beyond the outer ones."""
+    """Fill `batch.shares` with each lane's weighted share of its span x span pixels on axes u, v.
+
+    Only inner edges are evaluated, since no mass lies beyond the outer ones.
+    """
     inverse_radii, inner = reciprocal_radii(load(batch.radii, 0)), span - 1
     offsets, zero = load(batch.offsets, v), simd.full(np.float32(0))
     store_caps(caps, load(batch.offsets, u), inverse_radii, inner)
@@ -138,6 +143,11 @@ def _find_shares(
 def _store_share(
     batch: SmallBatch, line: int, column: int, above: Vector, sign_change: Vector, weights: Vector
 ) -> None:
+    """Store the weighted share of pixel `line + column` in `batch.shares`, for all lanes.
+
+    `above` is the column's signed mass beyond the pixel's upper edge in u. It replaces
+    `batch.below`, for the next row of pixels.
+    """
     share = mass_between(load(batch.below, column), above, sign_change, load(batch.central, column))
     store(batch.below, column, above)
     weighted = simd.to_float64(share) * weights
@@ -156,7 +166,7 @@ def _add_shares(
     sums: np.ndarray,
     pixels: int,
 ) -> None:
-    """Add each lane's shares to the sums, which are over (map, cell, channel)."""
+    """Add the shares of the first `count` lanes to the output `sums` (map, cell, channel)."""
     stride = pixels + SPARE_PIXELS
     for lane in range(np.uint64(count)):
         row = batch.rows[0, lane]
@@ -185,7 +195,7 @@ def _add_wrapped(
     sums: np.ndarray,
     pixels: int,
 ) -> None:
-    """Do the same for one lane whose pixels cross the edge of a periodic map."""
+    """Add the shares of one lane whose pixels cross the edge of a periodic map to `sums`."""
     i = j = 0
     for pixel in range(span * span):
         line = start + _wrapped(first_u + i, pixels) * (pixels + SPARE_PIXELS)
@@ -196,6 +206,7 @@ def _add_wrapped(
 
 @inline
 def _wrapped(pixel: int, pixels: int) -> int:
+    """Return a pixel number that is less than one period outside the map, wrapped into it."""
     if pixel < 0:
         return pixel + pixels
     return pixel if pixel < pixels else pixel - pixels
@@ -211,6 +222,7 @@ def _add_share(
     sums: np.ndarray,
     cell: int,
 ) -> None:
+    """Add one lane's share of one of its pixels to a cell of `sums`, in every channel."""
     if values.shape[1] == 1:
         add_scaled(sums, cell, batch.shares, pixel * LANES + np.int64(lane), 1.0, (0,))
     else:

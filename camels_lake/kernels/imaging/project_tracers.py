@@ -1,4 +1,4 @@
-"""Projecting spheres on the CPU as the CAMELS recipe does, by 1,000 fixed points each."""
+"""Projecting spheres on the CPU as the CAMELS maps do, by 1,000 fixed points each."""
 
 import numpy as np
 
@@ -22,11 +22,15 @@ def add_tracers(
     count: int,
     tracers: np.ndarray,
 ) -> None:
-    """Add particles to the sums of a `Projector` with `count` pixels a side."""
+    """Add each particle's tracer points to the output `sums` (axis, slab, cell, channel).
+
+    `across` and `along` are `Projector.geometry`. The length of `width` is the number of channels,
+    `count` is the number of pixels a side, and `tracers` is `shapes.tracer_points()`.
+    """
     slabs, map_cells, side = sums.shape[1], sums.shape[2], count + SPARE_PIXELS
     shares, period = tracers[2], across[0, 2]
     within = np.cumsum(shares[::-1])[::-1]
-    places = np.empty(len(shares), np.int32)
+    cells = np.empty(len(shares), np.int32)
     offsets_u, offsets_v = tracers[0], tracers[1]
     for row in range(len(positions)):
         radius, source = radii[row] * across[0, 1], row * len(width)
@@ -42,17 +46,17 @@ def add_tracers(
             centre_v = wrapped_coordinate(positions[row, v], across[v, 0], across[v, 1], period)
             # The rings that stay inside the central pixel go in together.
             rest_u, rest_v = centre_u - np.floor(centre_u), centre_v - np.floor(centre_v)
-            room = min(rest_u, 1 - rest_u, rest_v, 1 - rest_v)
+            clearance = min(rest_u, 1 - rest_u, rest_v, 1 - rest_v)
             if period != count and max(centre_u, centre_v) > np.floor(period):
-                room = 0.0
-            inner = RINGS if room >= radius else int(room / radius * RINGS)
+                clearance = 0.0
+            inner = RINGS if clearance >= radius else int(clearance / radius * RINGS)
             outer = (RINGS - inner) * SPOKES
             for point in range(outer):
                 at_u = tracer_pixel(centre_u + radius * offsets_u[point], period, count)
                 at_v = tracer_pixel(centre_v + radius * offsets_v[point], period, count)
-                places[point] = at_u * side + at_v
+                cells[point] = at_u * side + at_v
             for point in range(outer):
-                target = (plane + places[point]) * len(width)
+                target = (plane + cells[point]) * len(width)
                 add_scaled(sums, target, values, source, shares[point], width)
             if inner:
                 target = plane + min(int(centre_u), count) * side + min(int(centre_v), count)

@@ -40,19 +40,20 @@ from camels_lake.runtime.compiling import inline, kernel
 class WideBatch(NamedTuple):
     """One thread's space for 16 periodic images of particles, each cut to its level's edges."""
 
-    rows: np.ndarray  # of the particles
-    first_cells: np.ndarray  # in the sums
+    rows: np.ndarray  # the particle that each image belongs to
+    first_cells: np.ndarray  # the index of each image's first cell in the sums
     strides: np.ndarray
-    heights: np.ndarray  # in cells along u
-    widths: np.ndarray  # along v
+    heights: np.ndarray  # the cells covered along u
+    widths: np.ndarray  # the cells covered along v
     offsets_u: np.ndarray  # from the centre to the first cell's lower edge
     offsets_v: np.ndarray
     radii: np.ndarray
-    shares: np.ndarray  # of one row of cells
+    shares: np.ndarray  # the shares of one row of cells
     lane_numbers: np.ndarray
 
     @classmethod
     def empty(cls, dtype: type) -> "WideBatch":
+        """Allocate the arrays, with lengths and shares in the float type `dtype`."""
         arrays: list[np.ndarray] = [
             np.zeros(LANES, kind) for kind in (*[np.int64] * 5, *[dtype] * 4)
         ]
@@ -70,7 +71,11 @@ def add_wide(
     batch: WideBatch,
     sums: np.ndarray,
 ) -> None:
-    """Add every periodic image of the particles of `order` to its level of the sums."""
+    """Add every periodic image of the particles with the indices `order` to the output `sums`.
+
+    `sums` is over (map, cell, channel), and each particle goes to its own level in the table
+    `levels`. `period` is the box's side in pixels. `caps` and `batch` are scratch space.
+    """
     centres, radii, maps, values = located
     count = np.uint64(0)
     for view in range(np.uint64(len(axes))):
@@ -102,7 +107,10 @@ def add_wide(
 def _store_image(
     batch: WideBatch, lane: Index, u: float, v: float, radius: float, start: int, cells: int
 ) -> None:
-    """Put an image into a lane, on the level whose first cell in the sums is `start`."""
+    """Store the extent of a periodic image at (u, v), in cells, in one lane of `batch`.
+
+    The image's level has `cells` cells a side, and its first cell in the sums is `start`.
+    """
     first_u, first_v = max(int(u - radius), 0), max(int(v - radius), 0)
     batch.strides[lane] = cells + SPARE_PIXELS
     batch.first_cells[lane] = start + first_u * (cells + SPARE_PIXELS) + first_v
@@ -129,7 +137,7 @@ def _prefetch_image(batch: WideBatch, lane: Index, sums: np.ndarray) -> None:
 def _add_batch(
     caps: CapWorkspace, batch: WideBatch, count: Index, values: np.ndarray, sums: np.ndarray
 ) -> None:
-    """Add the first `count` images, in strips of cells that are one vector wide.
+    """Add the first `count` images of `batch` to `sums`, in strips of cells one vector wide.
 
     Each lane is an edge along v, and gets the cell below that edge. So the first lane gets nothing.
     """
@@ -164,7 +172,10 @@ def _add_strip(
     values: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Add 15 columns of one image, from number `column` on. `y` holds their edges."""
+    """Add 15 columns of one image to `sums`, from number `column` on.
+
+    `y` has the columns' edges, in radii from the particle's centre.
+    """
     row, stride, cell = batch.rows[lane], batch.strides[lane], batch.first_cells[lane] + column - 1
     value = values[np.uint64(row), 0]
     central = _cap_by_cell(profile, terms_as_tuple(caps.table[0]), 1.0, y)
@@ -202,7 +213,7 @@ def _cap_by_cell(profile: int, terms: Any, inverse_chord: float, y: Vector) -> V
 def _signed_cap(
     profile: int, caps: CapWorkspace, edge: int, lane: Index, y: Vector, is_outer: bool
 ) -> tuple[Vector, float]:
-    """Return the same for one lane of a stored cap, with the sign of its x, and also that sign."""
+    """Return `_cap_by_cell` for one lane's stored cap, times the sign of its x, and that sign."""
     at = np.uint64(edge * CAP_VECTORS * LANES + np.int64(lane))
     low = (
         _cap_term(caps, at, 0),
@@ -224,4 +235,5 @@ def _signed_cap(
 
 @inline
 def _cap_term(caps: CapWorkspace, at: Index, vector: int) -> float:
+    """Return one lane's element of vector number `vector` of the stored cap that starts at `at`."""
     return caps.vectors[at + np.uint64(vector * LANES)]

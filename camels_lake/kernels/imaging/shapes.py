@@ -1,8 +1,8 @@
-"""How a particle's mass is spread around it, in units of its radius.
+"""The shapes over which a particle's mass is distributed, in units of its radius and its mass.
 
-For grids, a table holds the mass between the centre and each point of a lattice over the positive
-octant. Taken with signs, the share of any voxel is then a difference of its corners, so shares
-add up to one whatever the table's resolution. The tables of maps are in `discs.py`.
+For grids, an octant table has the mass between the centre and each point of a lattice over the
+positive octant. Taken with signs, the share of any voxel is then a difference of its corners, so
+shares add up to one whatever the table's resolution. The tables of maps are in `discs.py`.
 """
 
 from functools import cache
@@ -22,7 +22,10 @@ def sphere_beyond(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def spline_beyond(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Return the same for the cubic spline, as a sum of concentric uniform spheres."""
+    """Return the mass of a cubic spline that lies beyond both x >= 0 and y >= 0.
+
+    The spline is integrated as a sum of concentric uniform spheres.
+    """
     nodes, weights = np.polynomial.legendre.leggauss(12)
     x, y = x[..., None], y[..., None]
     distance, total = np.hypot(x, y), np.zeros(np.broadcast(x, y).shape[:-1])
@@ -36,7 +39,10 @@ def spline_beyond(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 @cache
 def spline_octant(cells: int) -> np.ndarray:
-    """Return the table of the cubic spline, from 2 x 2 x 2 Gauss-Legendre nodes in each cell."""
+    """Return the cubic spline's octant table, with `cells + 1` points a side.
+
+    Each cell is integrated with 2 x 2 x 2 Gauss-Legendre nodes.
+    """
     nodes = (np.arange(cells)[:, None] + 0.5 + np.array([-1, 1]) / 12**0.5).ravel() / cells
     radius = np.sqrt(np.add.outer(np.add.outer(nodes**2, nodes**2), nodes**2))
     outer, inner = np.maximum(1 - radius, 0), np.maximum(0.5 - radius, 0)
@@ -49,7 +55,10 @@ def spline_octant(cells: int) -> np.ndarray:
 
 @cache
 def sphere_octant(cells: int) -> np.ndarray:
-    """A uniform sphere. Each cell's volume is exact along z and sampled 6 x 6 times across it."""
+    """Return a uniform sphere's octant table, with `cells + 1` points a side.
+
+    Each cell's volume is exact along z and sampled 6 x 6 times across it.
+    """
     samples = 6
     across = (np.arange(cells * samples) + 0.5) / samples
     height = np.sqrt(np.maximum(0, cells**2 - across[:, None] ** 2 - across**2))
@@ -61,7 +70,7 @@ def sphere_octant(cells: int) -> np.ndarray:
 
 
 def cube_octant() -> np.ndarray:
-    """Return the table of a uniform cube. With a radius of half a voxel, this is cloud-in-cell."""
+    """Return a uniform cube's octant table. With a radius of half a voxel, it is cloud-in-cell."""
     table = np.zeros((2, 2, 2))
     table[1, 1, 1] = 1 / 8
     return table
@@ -69,7 +78,11 @@ def cube_octant() -> np.ndarray:
 
 @cache
 def tracer_points() -> np.ndarray:
-    """The points that stand for a sphere in CAMELS' maps, as (u, v, share), outer rings first."""
+    """Return the 1,000 points that stand for a projected sphere in CAMELS' maps.
+
+    The array is over (3, point): the offsets u and v, and the share of the mass. Outer rings come
+    first.
+    """
     radius = np.repeat((np.arange(RINGS)[::-1] + 0.5) / RINGS, SPOKES)
     angle = np.tile(2 * np.pi * (np.arange(SPOKES) + 0.5) / SPOKES, RINGS)
     share = radius * np.sqrt(1 - radius**2)
@@ -78,11 +91,14 @@ def tracer_points() -> np.ndarray:
 
 @inline
 def table_lookup(offset: float, cells: int) -> tuple[int, float, float]:
-    """For an edge `offset` radii from the centre: a row, and signed weights of it and the next."""
-    place = min(abs(offset), 1.0) * cells
-    row = min(int(place), cells - 1)
+    """Return where to interpolate a table of `cells` cells, at `offset` radii from the centre.
+
+    The result is a row, and the weights of that row and of the next, with the sign of the offset.
+    """
+    coordinate = min(abs(offset), 1.0) * cells
+    row = min(int(coordinate), cells - 1)
     sign = 1.0 if offset >= 0 else -1.0
-    upper = sign * (place - row)
+    upper = sign * (coordinate - row)
     return row, sign - upper, upper
 
 
@@ -96,7 +112,7 @@ def bilinear(
     lower_v: float,
     upper_v: float,
 ) -> float:
-    """The table at two results of `table_lookup`."""
+    """Return a two-dimensional table interpolated at two results of `table_lookup`, u and v."""
     # Unsigned indices spare a check for negative ones.
     row, column, one = np.uint64(u), np.uint64(v), np.uint64(1)
     lower = lower_u * table[row, column] + upper_u * table[row + one, column]
@@ -106,6 +122,7 @@ def bilinear(
 
 @inline
 def quadrant_at(table: np.ndarray, u: float, v: float) -> float:
+    """Return one plane of an octant table interpolated at (u, v), with the sign of u * v."""
     row, lower_u, upper_u = table_lookup(u, len(table) - 1)
     column, lower_v, upper_v = table_lookup(v, len(table) - 1)
     return bilinear(table, row, lower_u, upper_u, column, lower_v, upper_v)
@@ -113,5 +130,6 @@ def quadrant_at(table: np.ndarray, u: float, v: float) -> float:
 
 @inline
 def octant_at(table: np.ndarray, x: float, y: float, z: float) -> float:
+    """Return the mass in the box between the centre and (x, y, z), with the sign of x * y * z."""
     plane, lower, upper = table_lookup(x, len(table) - 1)
     return lower * quadrant_at(table[plane], y, z) + upper * quadrant_at(table[plane + 1], y, z)

@@ -1,4 +1,4 @@
-"""Sharing particles among the voxels of a grid, one band of x at a time."""
+"""Depositing particles in the voxels of a grid on the CPU, one band of x planes at a time."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ OCTANT_CELLS = 64
 
 @dataclass(frozen=True)
 class Voxelizer:
-    """Adds the particles of one level into the sums of a band of that level's planes."""
+    """A depositor of the particles of one level into a band of that level's x planes."""
 
     grid: PixelWindow
     kernel: str
@@ -36,14 +36,16 @@ class Voxelizer:
 
     @property
     def window(self) -> PixelWindow:
+        """The window whose pixels are this level's cells."""
         return self.level.window(self.grid)
 
     def sums_shape(self, planes: int, width: int) -> tuple[int, ...]:
-        """Of a band's sums: (x, y, z, channel), with a spare voxel at the end of each axis."""
+        """Return the shape (x, y, z, channel) of a band's sums, with a spare voxel per axis."""
         return planes + 1, self.level.cells + 1, self.level.cells + 1, width
 
     @property
     def table(self) -> np.ndarray:
+        """The octant table of the smoothing kernel; see `shapes.py`."""
         if self.kernel == "cic":
             return shapes.cube_octant()
         octant = shapes.spline_octant if self.kernel == "spline" else shapes.sphere_octant
@@ -51,21 +53,24 @@ class Voxelizer:
 
     @property
     def sizing(self) -> np.ndarray:
-        """The numbers that `radius_in_cells` needs."""
-        level, own = self.level, (self.grid.scale, fixed_radius(self.kernel))
-        return np.array([*own, level.above, level.up_to, level.cells_per_pixel, level.shrinkage])
+        """The six numbers with which `radius_in_cells` converts a radius to this level."""
+        level, to_pixels = self.level, (self.grid.scale, fixed_radius(self.kernel))
+        return np.array(
+            [*to_pixels, level.above, level.up_to, level.cells_per_pixel, level.shrinkage]
+        )
 
     def add(self, particles: SmoothedParticles, first_plane: int, sums: np.ndarray) -> None:
+        """Add particles to the output `sums`, a band that starts at x = `first_plane`."""
         window = self.window
+        positions, radii, values = particles
         geometry = np.array(window.origin), window.scale, window.period, first_plane
-        _add_to_voxels(
-            *(*particles, *geometry, sums, (0,) * sums.shape[-1], self.table, self.sizing)
-        )
+        width = (0,) * sums.shape[-1]
+        _add_to_voxels(positions, radii, values, *geometry, sums, width, self.table, self.sizing)
 
 
 @inline
 def radius_in_cells(radius: float, sizing: np.ndarray) -> float:
-    """Return a particle's radius on a `Voxelizer`'s level, or -1 if it belongs to another."""
+    """Return a radius in the cells of a `Voxelizer`'s level, or -1 if another level takes it."""
     pixels = radius_in_pixels(radius, sizing[0], sizing[1])
     if pixels <= sizing[2] or pixels > sizing[3]:
         return -1.0
@@ -83,7 +88,10 @@ def _add_cube(
     row: int,
     width: tuple[int, ...],
 ) -> None:
-    """From its lowest corner. What lies beyond the window goes to the spare voxels."""
+    """Add `values[row]` to `sums` by cloud-in-cell, for a cube whose lowest corner is (x, y, z).
+
+    Whatever lies beyond the window goes to the spare voxels.
+    """
     planes, side = sums.shape[0] - 1, sums.shape[1]
     plane, line, cell = int(x), int(y), int(z)
     for i in range(2):
@@ -112,13 +120,20 @@ def _add_to_voxels(
     table: np.ndarray,
     sizing: np.ndarray,
 ) -> None:
+    """Add each particle of one level to the output `sums` (x - first_plane, y, z, channel).
+
+    `origin`, `scale` and `period` are those of the level's window. The length of `width` is the
+    number of channels. `table` and `sizing` are those of the `Voxelizer`.
+    """
     planes, side, cells = sums.shape[0] - 1, sums.shape[1], len(table) - 1
-    is_cloud = sizing[1] == 0.5
-    room = 3 * (side + 1)
+    is_cic = sizing[1] == 0.5
+    max_edges = 3 * (side + 1)
     edges = EdgeList(
-        np.empty(3 * room, np.int64), np.empty((3 * room, 2)), np.empty(3 * room, np.int64)
+        np.empty(3 * max_edges, np.int64),
+        np.empty((3 * max_edges, 2)),
+        np.empty(3 * max_edges, np.int64),
     )
-    above, behind = np.empty(room), np.empty(room * room)
+    above, behind = np.empty(max_edges), np.empty(max_edges * max_edges)
     for row in range(len(positions)):
         radius = radius_in_cells(radii[row], sizing)
         if radius < 0:
@@ -127,7 +142,7 @@ def _add_to_voxels(
         at_y = wrapped_coordinate(positions[row, 1], origin[1], scale, period)
         at_z = wrapped_coordinate(positions[row, 2], origin[2], scale, period)
         # Away from the faces, a cube of one voxel has one image, whose shares need no table.
-        if is_cloud and min(at_x, at_y, at_z) >= 0.5 and max(at_x, at_y, at_z) < period - 0.5:
+        if is_cic and min(at_x, at_y, at_z) >= 0.5 and max(at_x, at_y, at_z) < period - 0.5:
             _add_cube(at_x - 0.5, at_y - 0.5, at_z - 0.5, first_plane, sums, values, row, width)
             continue
         count_x = list_footprint_edges(
@@ -135,18 +150,20 @@ def _add_to_voxels(
         )
         if count_x == 0:
             continue
-        count_y = list_footprint_edges(at_y, radius, period, 0, side - 1, cells, edges, room)
-        count_z = list_footprint_edges(at_z, radius, period, 0, side - 1, cells, edges, 2 * room)
+        count_y = list_footprint_edges(at_y, radius, period, 0, side - 1, cells, edges, max_edges)
+        count_z = list_footprint_edges(
+            at_z, radius, period, 0, side - 1, cells, edges, 2 * max_edges
+        )
         for x in range(count_x):
             plane, lower, upper = edge_lookup(edges, x)
             near, far = table[plane], table[plane + 1]
             for y in range(count_y):
-                line = (edges.pixels[x] * side + edges.pixels[room + y]) * side
-                of_y, left = edge_lookup(edges, room + y), 0.0
+                line = (edges.pixels[x] * side + edges.pixels[max_edges + y]) * side
+                of_y, left = edge_lookup(edges, max_edges + y), 0.0
                 for z in range(np.uint64(count_z)):
-                    at, slot = np.uint64(2 * room) + z, np.uint64(y * count_z) + z
-                    place = of_y + edge_lookup(edges, at)
-                    corner = lower * bilinear(near, *place) + upper * bilinear(far, *place)
+                    at, slot = np.uint64(2 * max_edges) + z, np.uint64(y * count_z) + z
+                    lookups = of_y + edge_lookup(edges, at)
+                    corner = lower * bilinear(near, *lookups) + upper * bilinear(far, *lookups)
                     strip, left = corner - left, corner
                     face, above[z] = strip - above[z], strip
                     share, behind[slot] = face - behind[slot], face

@@ -1,7 +1,7 @@
-"""Loads and comparisons of many characters at once, which Numba has no functions for.
+"""SIMD loads and comparisons of many characters at once, for which Numba has no functions.
 
-They are written in portable LLVM, which picks the SIMD instructions of the CPU at hand. None
-checks its bounds, so a text must have `PADDING` readable bytes on either side.
+They are written in portable LLVM, which picks the SIMD instructions of the CPU at hand. None checks
+its bounds, so a text must have `PADDING` readable bytes on either side.
 """
 
 from typing import Any
@@ -18,6 +18,7 @@ _BYTE, _INT64 = ir.IntType(8), ir.IntType(64)
 
 
 def _load(context: Any, builder: Any, text_type: Any, arguments: Any, loaded_type: Any) -> Any:
+    """Emit an unaligned load of a `loaded_type`, from the text and position in `arguments[:2]`."""
     text, position = arguments[:2]
     start = context.make_array(text_type)(context, builder, text).data
     pointer = builder.bitcast(builder.gep(start, [position]), loaded_type.as_pointer())
@@ -25,6 +26,7 @@ def _load(context: Any, builder: Any, text_type: Any, arguments: Any, loaded_typ
 
 
 def _broadcast_byte(builder: Any, byte: Any, lanes: int) -> Any:
+    """Emit a vector that has the same byte in each of its `lanes`."""
     index = ir.IntType(32)
     first = builder.insert_element(ir.VectorType(_BYTE, lanes)(ir.Undefined), byte, index(0))
     return builder.shuffle_vector(first, first, ir.VectorType(index, lanes)(None))
@@ -57,24 +59,26 @@ def mask_between(_: Any, text: Any, position: Any, lowest: Any, highest: Any) ->
 
 @intrinsic
 def digits_before(_: Any, text: Any, end: Any, count: Any, decimals: Any) -> Any:
-    """Return the value of the `count` digits that end just before `end`. They may be up to 16.
+    """Return the integer value of the `count` digits, at most 16, that end just before `end`.
 
-    If they are more than `decimals`, a point stands before that many last ones, and is skipped.
+    If `count` exceeds `decimals`, a point stands before the last `decimals` digits and is skipped.
     """
     vector = ir.VectorType(_BYTE, 16)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         def ending_at(back: int) -> Any:
+            """Emit a load of the 16 characters that end `back` characters before `end`."""
             start = builder.sub(arguments[1], _INT64(16 + back))
             return _load(context, builder, text, (arguments[0], start), vector)
 
-        def last(number: Any) -> Any:
+        def last_lanes(number: Any) -> Any:
+            """Emit a mask of the last `number` of 16 lanes."""
             limit = _broadcast_byte(builder, builder.trunc(number, _BYTE), 16)
             return builder.icmp_signed("<", vector(list(range(15, -1, -1))), limit)
 
-        characters = builder.select(last(arguments[3]), ending_at(0), ending_at(1))
+        characters = builder.select(last_lanes(arguments[3]), ending_at(0), ending_at(1))
         values = builder.and_(characters, vector([0x0F] * 16))
-        values = builder.select(last(arguments[2]), values, vector(None))
+        values = builder.select(last_lanes(arguments[2]), values, vector(None))
         # Neighbouring digits are combined into pairs, the pairs into fours, and those into eights.
         for digits in (1, 2):
             lanes = 8 // digits
@@ -93,7 +97,11 @@ def digits_before(_: Any, text: Any, end: Any, count: Any, decimals: Any) -> Any
 
 
 def _bit_counter(count: Any) -> Any:
+    """Return an intrinsic from uint64 to int64, whose instruction `count(builder, bits)` emits."""
+
     def typed(_: Any, bits: Any) -> Any:
+        """Return the intrinsic's signature and code generator."""
+
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return count(builder, arguments[0])
 
@@ -102,7 +110,7 @@ def _bit_counter(count: Any) -> Any:
     return intrinsic(typed)
 
 
-# The first two give 64 for zero.
+# The counts of leading and trailing zeros are 64 for the number zero.
 leading_zeros = _bit_counter(lambda builder, bits: builder.ctlz(bits, ir.IntType(1)(0)))
 trailing_zeros = _bit_counter(lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
 count_ones = _bit_counter(lambda builder, bits: builder.ctpop(bits))

@@ -1,4 +1,4 @@
-"""Instructions that every CPU has, but that Numba does not offer."""
+"""Prefetching, and short SIMD additions into arrays, for which Numba has no functions."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ intrinsic: Any = extending.intrinsic  # callers do not pass the typing context t
 
 
 def _address(context: Any, builder: Any, kind: Any, element: Any, pointer: Any) -> Any:
+    """Emit the address of an array element, given as (array, index), cast to the type `pointer`."""
     array, index = element
     data = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [index]), pointer)
@@ -17,14 +18,14 @@ def _address(context: Any, builder: Any, kind: Any, element: Any, pointer: Any) 
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start loading element `index` of a contiguous array. Any index is safe."""
+    """Start loading element `index` of a contiguous array into the cache. Any index is safe."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, array, arguments, cgutils.voidptr_t)
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-        for_writing, keep_close, is_data = word(1), word(3), word(1)
+        for_writing, keep_close, is_data = int32(1), int32(3), int32(1)
         builder.call(function, [address, for_writing, keep_close, is_data])
         return context.get_dummy_value()
 
@@ -33,7 +34,10 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def add_scaled(_: Any, out: Any, at: Any, values: Any, start: Any, factor: Any, width: Any) -> Any:
-    """`out[at:][:n] += factor * values[start:][:n]` in SIMD, for float64 and n = len(width)."""
+    """Do `out[at:][:n] += factor * values[start:][:n]` in SIMD, on flattened float64 arrays.
+
+    n is the length of the tuple `width`, which makes it a constant at compile time.
+    """
     vector = ir.VectorType(ir.DoubleType(), len(width))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -51,7 +55,7 @@ def add_scaled(_: Any, out: Any, at: Any, values: Any, start: Any, factor: Any, 
 
 @intrinsic
 def add_pair(_: Any, out: Any, at: Any, first: Any, second: Any) -> Any:
-    """`out[at : at + 2] += first, second` in one SIMD operation, for float64."""
+    """Add `first` and `second` to `out[at]` and `out[at + 1]`, of float64, in one SIMD step."""
     vector = ir.VectorType(ir.DoubleType(), 2)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -15,11 +15,11 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
+from camels_lake.kernels.intrinsics.memory import intrinsic
+
 LANES = 16
 
 Vector = Any  # for annotations; a vector exists only inside compiled code
-
-intrinsic: Any = extending.intrinsic  # callers do not pass the typing context that comes first
 
 _CACHE_LINE = 64
 _INT32 = ir.IntType(32)
@@ -41,7 +41,7 @@ _COMPARISONS = {
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """Allocate an array at the start of a cache line, since a vector across two is slower."""
+    """Return an uninitialised array that starts on a cache line, where vectors load faster."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
@@ -49,6 +49,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
 
 
 class _VectorType(types.Type):
+    """The Numba type of a vector of 16 numbers of the type `element`."""
+
     def __init__(self, element: Any) -> None:
         self.element = element
         super().__init__(f"Vector({element})")
@@ -56,6 +58,8 @@ class _VectorType(types.Type):
 
 @extending.register_model(_VectorType)
 class _VectorModel(extending.models.PrimitiveModel):
+    """The data model that tells Numba to represent a `_VectorType` as an LLVM vector."""
+
     def __init__(self, manager: Any, kind: _VectorType) -> None:
         element = manager.lookup(kind.element).get_value_type()
         super().__init__(manager, kind, ir.VectorType(element, LANES))
@@ -65,24 +69,31 @@ _MASK = _VectorType(types.boolean)
 
 
 def _first_vector(*kinds: Any) -> Any:
+    """Return the first of some Numba types that is a vector type, or None."""
     return next((kind for kind in kinds if isinstance(kind, _VectorType)), None)
 
 
-def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: _VectorType) -> Any:
-    """Return a vector as it is, or a scalar copied into every lane."""
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector_type: _VectorType) -> Any:
+    """Emit a value as a vector: a vector unchanged, or a scalar copied into every lane."""
     if isinstance(kind, _VectorType):
         return value
-    empty = context.get_value_type(wanted)(ir.Undefined)
-    scalar = context.cast(builder, value, kind, wanted.element)
+    empty = context.get_value_type(vector_type)(ir.Undefined)
+    scalar = context.cast(builder, value, kind, vector_type.element)
     first = builder.insert_element(empty, scalar, _INT32(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, LANES)(None))
 
 
 def _overload(function: Any, emit: Callable[..., Any], result: Any = None) -> None:
-    """Define `function(a, b)` for a vector and another vector or a scalar, in either order."""
+    """Define `function(a, b)` for a vector and another vector or a scalar, in either order.
+
+    `emit(builder, is_float, a, b)` generates the code. The result has the type `result`, by default
+    that of the vector.
+    """
 
     @extending.type_callable(function)
     def infer(_: Any) -> Any:
+        """Return the rule that gives the result's type, or None for unsupported operands."""
+
         def result_type(a: Any, b: Any) -> Any:
             vector = _first_vector(a, b)
             if vector and _first_vector(b, a) == vector:
@@ -103,6 +114,8 @@ def _overload(function: Any, emit: Callable[..., Any], result: Any = None) -> No
 
 
 def _arithmetic(for_floats: Any, for_integers: Any) -> Callable[..., Any]:
+    """Return an `emit` for `_overload` that uses the named LLVM float or integer instruction."""
+
     def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
         if is_float:
             return getattr(builder, for_floats)(a, b, flags=["contract"])
@@ -112,6 +125,8 @@ def _arithmetic(for_floats: Any, for_integers: Any) -> Callable[..., Any]:
 
 
 def _comparison(symbol: str) -> Callable[..., Any]:
+    """Return an `emit` for `_overload` that compares each lane by an operator such as "<"."""
+
     def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
         return (builder.fcmp_ordered if is_float else builder.icmp_signed)(symbol, a, b)
 
@@ -119,6 +134,8 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 
 
 def _choice(symbol: str) -> Callable[..., Any]:
+    """Return an `emit` for `_overload` that picks `a` where `a symbol b` is true, and else `b`."""
+
     def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
         return builder.select(_comparison(symbol)(builder, is_float, a, b), a, b)
 
@@ -145,13 +162,15 @@ _overload(maximum, _choice(">"))
 
 
 def _call(builder: Any, name: str, vector: Any, result: Any) -> Any:
-    """Call one of LLVM's functions of a vector of floats."""
+    """Emit a call of the LLVM function `name`, such as "sqrt", on a vector of floats."""
     name = f"llvm.{name}.v{LANES}{vector.type.element.intrinsic_name}"
     kind = ir.FunctionType(result, [vector.type])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [vector])
 
 
 def _float_function(name: str) -> Any:
+    """Return an intrinsic that applies the LLVM function `name` to each lane of a float vector."""
+
     def function(_: Any, vector: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return _call(builder, name, arguments[0], arguments[0].type)
@@ -166,6 +185,7 @@ absolute, rint, sqrt = map(_float_function, ("fabs", "rint", "sqrt"))
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Emit the address of vector number `arguments[1]` in the array `arguments[0]`."""
     array = signature.args[0]
     data = context.make_array(array)(context, builder, arguments[0]).data
     vector = context.get_value_type(_VectorType(array.dtype))
@@ -196,7 +216,7 @@ def store(_: Any, array: Any, number: Any, vector: Any) -> Any:
 
 @intrinsic
 def full(_: Any, scalar: Any) -> Any:
-    """Return a vector with this value, and its type, in every lane."""
+    """Return a vector that has this scalar, in its own type, in every lane."""
     vector = _VectorType(types.unliteral(scalar))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -207,7 +227,7 @@ def full(_: Any, scalar: Any) -> Any:
 
 @intrinsic
 def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
-    """Choose as `np.where` does. One of `a` and `b` may be a scalar."""
+    """Return `a` in the lanes where `mask` is true, and else `b`. One may be a scalar."""
     vector = _first_vector(a, b)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -220,7 +240,7 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def to_float32(_: Any, vector: Any) -> Any:
-    """Convert a vector of float64 or of signed integers."""
+    """Return a vector of float64 or of signed integers converted to float32."""
     result = _VectorType(types.float32)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -232,7 +252,7 @@ def to_float32(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def lane(_: Any, vector: Any, number: Any) -> Any:
-    """Return one element of a vector."""
+    """Return the element in lane `number` of a vector."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.extract_element(*arguments)
@@ -276,6 +296,8 @@ def lowest_bit(_: Any, number: Any) -> Any:
 
 
 def _overload_unary(function: Any, name: str) -> None:
+    """Define a Python function of one argument for float vectors, as the LLVM function `name`."""
+
     @extending.type_callable(function)
     def infer(_: Any) -> Any:
         return lambda vector: _first_vector(vector)
@@ -285,7 +307,7 @@ def _overload_unary(function: Any, name: str) -> None:
         return _call(builder, name, arguments[0], arguments[0].type)
 
 
-# With these, a rule that is written for numbers, as the GPU needs it, also takes vectors.
+# With these, a helper that is written for scalars, as the GPU needs it, also takes vectors.
 _overload_unary(abs, "fabs")
 _overload_unary(np.floor, "floor")
 _overload_unary(np.sqrt, "sqrt")
@@ -293,13 +315,14 @@ _overload(max, _choice(">"))
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, start: Any, lanes: int) -> Any:
-    """Return the address of some consecutive elements of an array, as that of a vector."""
+    """Emit the address of `lanes` consecutive elements of an array, as a pointer to a vector."""
     data = context.make_array(kind)(context, builder, array).data
     vector = ir.VectorType(context.get_value_type(kind.dtype), lanes)
     return builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
 
 
 def _shuffled(builder: Any, pair: list[Any], sources: range) -> Any:
+    """Emit a vector of the elements at the indices `sources` in two concatenated vectors."""
     return builder.shuffle_vector(*pair, ir.VectorType(_INT32, LANES)(list(sources)))
 
 
@@ -359,7 +382,7 @@ def load_columns(_: Any, array: Any, starts: Any, offset: Any) -> Any:
 
 @intrinsic
 def shift_up(_: Any, vector: Any) -> Any:
-    """Move each element to the next lane. The first lane keeps its value."""
+    """Return a vector with each element moved to the next lane. The first lane keeps its value."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         sources = ir.VectorType(_INT32, LANES)([0, *range(LANES - 1)])
@@ -370,7 +393,7 @@ def shift_up(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def signs(_: Any, vector: Any) -> Any:
-    """Return -1 where a float is negative, and otherwise 1."""
+    """Return a vector that has -1 in the lanes where a float is negative, and 1 in the others."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = arguments[0].type
@@ -382,7 +405,7 @@ def signs(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def to_float64(_: Any, vector: Any) -> Any:
-    """Convert a vector of floats."""
+    """Return a vector of floats converted to float64."""
     result = _VectorType(types.float64)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -395,7 +418,7 @@ def to_float64(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def to_int32(_: Any, vector: Any) -> Any:
-    """Convert a vector of floats, rounding towards zero."""
+    """Return a vector of floats converted to int32, rounding towards zero."""
     result = _VectorType(types.int32)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

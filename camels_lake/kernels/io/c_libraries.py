@@ -1,7 +1,8 @@
-"""The C functions that kernels call: Blosc, CRC-32C and the system's reading of files.
+"""The C functions that kernels call: Blosc, CRC-32C and the system calls that read files.
 
-Their Python wrappers take the GIL for each small chunk, so the kernels link to the libraries
-inside those packages. Pointers are passed as integers.
+Their Python wrappers take the GIL for each small chunk, so the kernels link directly to the
+libraries inside those packages. No other module knows where a package keeps its library, and
+tests/kernels/test_chunk_codec.py fails if one moves. Pointers are passed as integers.
 """
 
 import ctypes
@@ -26,7 +27,7 @@ def address(array: np.ndarray, offset: int) -> np.intp:
 
 
 def _load_library(package: str, *patterns: str) -> ctypes.CDLL:
-    """Load the first of a package's files that matches, without the time of importing it."""
+    """Load the first shared library in a package that matches a pattern, without importing it."""
     spec = importlib.util.find_spec(package)
     folders = [Path(spec.origin).parent] if spec and spec.origin else []
     paths = [path for folder in folders for name in patterns for path in sorted(folder.glob(name))]
@@ -36,7 +37,10 @@ def _load_library(package: str, *patterns: str) -> ctypes.CDLL:
 
 
 def _link_function(library: ctypes.CDLL, name: str, signature: Any) -> Callable[..., int]:
-    """A function that kernels call by name, so that Numba can cache them between processes."""
+    """Return a C function in a form that kernels can call.
+
+    It is linked by name and not by address, so that Numba can cache the kernels that call it.
+    """
     symbol = f"camels_lake_{name}"
     binding.add_symbol(symbol, ctypes.cast(library[name], ctypes.c_void_p).value)
     return cast(Callable[..., int], types.ExternalFunction(symbol, signature))
@@ -63,7 +67,7 @@ blosc_compress = _link_function(
         types.intc, types.intc, SIZE, SIZE, POINTER, POINTER, SIZE, POINTER, SIZE, types.intc
     ),
 )
-# Wheels ship the library for programs to link to. Conda's extension leads to the environment's own.
+# Wheels include libblosc2 itself. Conda's extension module links to the environment's copy.
 _blosc2 = _load_library("blosc2", "lib/libblosc2.so", "lib/libblosc2*.dylib", "blosc2_ext.*.so")
 blosc_decompress = _link_function(
     _blosc2, "blosc2_decompress_ctx", types.intc(POINTER, POINTER, types.intc, POINTER, types.intc)
@@ -86,6 +90,7 @@ class BloscContext:
     """Blosc's working memory for decompression. Only one thread may use it at a time."""
 
     def __init__(self) -> None:
+        """Allocate a context that decompresses on the calling thread only."""
         self.pointer: int = _blosc2.blosc2_create_dctx(_DecompressionSettings(threads=1))
         if not self.pointer:
             raise MemoryError("Blosc could not allocate its working memory.")

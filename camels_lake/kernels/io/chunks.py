@@ -20,14 +20,16 @@ from camels_lake.kernels.io.c_libraries import (
 from camels_lake.kernels.io.files import READ_ONLY
 from camels_lake.runtime.compiling import inline, kernel
 
-# The columns of a table of chunks, which has a row for each.
+# The columns of a chunk table, which has a row for each chunk: the number of its file, its offset
+# and size there, and the offset and size of its decoded bytes.
 FILE, OFFSET, SIZE, TARGET, DECODED_SIZE = range(5)
 
 CHECKSUM_BYTES = 4
-_HEADER_BYTES = 16  # of a Blosc frame, and also the most that compression adds
+_HEADER_BYTES = 16  # a Blosc frame's header, which is also the most that compression adds
 _FRAME_VERSION = 2  # Blosc 2's own frames have a higher one, and can name plugins to load
 _BOTH_SHUFFLES = 0b101  # the flags by which a frame claims Blosc 2's longer header
-_READ_BYTES = 768 << 10  # at a time, so that they are still in the CPU's cache when decoded
+# Bytes in one read: few enough to be still in the CPU's cache when they are decoded.
+_READ_BYTES = 768 << 10
 
 
 class _Workspace(threading.local):
@@ -42,21 +44,22 @@ workspace = _Workspace()
 
 
 def decode_files(paths: np.ndarray, starts: np.ndarray, chunks: np.ndarray, out: np.ndarray) -> int:
-    """Read, check and decode chunks of local files.
+    """Read chunks from local files, verify their checksums, and decode them into `out`.
 
     Parameters
     ----------
     paths, starts
-        The bytes of the files' paths, each ended by a zero, and the index at which each starts.
+        The files' paths, as `files.pack_paths` returns them.
     chunks
-        The table of chunks. A chunk's `TARGET`, less that of the first, is its place in `out`.
+        The chunk table. A chunk's offset in `out` is its `TARGET` minus that of the first chunk.
     out
-        The bytes to fill.
+        The output, a flat array of uint8.
 
     Returns
     -------
     int
-        How many chunks were decoded. It stops at one that is unreadable, damaged or very large.
+        The number of chunks decoded. Decoding stops at the first chunk that is unreadable, damaged
+        or larger than the read buffer.
     """
     return decode_files_in_workspace(
         workspace.blosc.pointer, workspace.stored, paths, starts, chunks, out
@@ -64,12 +67,15 @@ def decode_files(paths: np.ndarray, starts: np.ndarray, chunks: np.ndarray, out:
 
 
 def decode_bytes(stored: bytes | memoryview, chunks: np.ndarray, out: np.ndarray) -> int:
-    """Do the same as `decode_files` for bytes in memory, which start with the first chunk."""
+    """Verify and decode chunks from bytes in memory into `out`. Return how many were decoded.
+
+    `stored` starts with the first chunk. `chunks` and `out` are as for `decode_files`.
+    """
     return _decode_bytes(workspace.blosc.pointer, _read_only(stored), chunks, out)
 
 
 def checksum(data: bytes | memoryview) -> bytes:
-    """The CRC-32C of `data`, in the form in which it is stored."""
+    """Return the CRC-32C of `data` as the four little-endian bytes that are stored."""
     return int(_checksum_of_all(_read_only(data))).to_bytes(CHECKSUM_BYTES, "little")
 
 
@@ -82,7 +88,7 @@ def encode_chunks(
     block_size: int,
     least_saving: float = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Encode each `chunks[i]` with these Blosc settings.
+    """Compress each `chunks[i]` with these Blosc settings, and append its checksum.
 
     A chunk that shrinks by less than the fraction `least_saving` is stored uncompressed, still in a
     Blosc frame.
@@ -104,12 +110,16 @@ def encode_chunks(
 
 
 def _read_only(data: bytes | memoryview) -> np.ndarray:
-    """Numba would otherwise compile each kernel twice, for writable and for read-only bytes."""
+    """Return a read-only uint8 view of some bytes.
+
+    Numba would otherwise compile each kernel twice, for writable and for read-only arrays.
+    """
     return np.frombuffer(memoryview(data).toreadonly(), np.uint8)
 
 
 @inline
 def _uint32_at(data: np.ndarray, start: int) -> int:
+    """Return the little-endian uint32 that starts at byte `start`."""
     value = 0
     for byte in range(4):
         value |= int(data[start + byte]) << (8 * byte)
@@ -118,11 +128,13 @@ def _uint32_at(data: np.ndarray, start: int) -> int:
 
 @inline
 def _checksum(data: np.ndarray, start: int, size: int) -> int:
+    """Return the CRC-32C of the `size` bytes from `start` on, as an integer."""
     return int(crc32_iscsi(address(data, start), size, 0xFFFFFFFF)) ^ 0xFFFFFFFF
 
 
 @kernel
 def _checksum_of_all(data: np.ndarray) -> int:
+    """Return the CRC-32C of a whole uint8 array, as an integer."""
     return _checksum(data, 0, len(data))
 
 
@@ -130,7 +142,11 @@ def _checksum_of_all(data: np.ndarray) -> int:
 def _decode_span(
     context: int, stored: np.ndarray, chunks: np.ndarray, first: int, stop: int, out: np.ndarray
 ) -> int:
-    """Decode the rows `first` to `stop`, whose bytes are `stored`. Returns the row reached."""
+    """Verify rows `first` to `stop` of a chunk table, and decode them from `stored` into `out`.
+
+    `stored` starts with the chunk of row `first`. Returns the first row that failed, or else
+    `stop`.
+    """
     for row in range(first, stop):
         start = chunks[row, OFFSET] - chunks[first, OFFSET]
         size = chunks[row, SIZE] - CHECKSUM_BYTES
@@ -152,6 +168,7 @@ def _decode_span(
 
 @kernel
 def _decode_bytes(context: int, stored: np.ndarray, chunks: np.ndarray, out: np.ndarray) -> int:
+    """Do the work of `decode_bytes`, with the pointer to a Blosc context."""
     return _decode_span(context, stored, chunks, 0, len(chunks), out)
 
 
@@ -164,6 +181,11 @@ def decode_files_in_workspace(
     chunks: np.ndarray,
     out: np.ndarray,
 ) -> int:
+    """Do the work of `decode_files`, in a form that other kernels can call.
+
+    `context` is the pointer to a Blosc context, and `stored` is a uint8 buffer that the files are
+    read into. Both come from the calling thread's `workspace`.
+    """
     done, open_number, descriptor = 0, -1, -1
     while done < len(chunks):
         if chunks[done, FILE] != open_number:
@@ -203,7 +225,11 @@ def _encode(
     stored: np.ndarray,
     sizes: np.ndarray,
 ) -> int:
-    """Returns the number of bytes stored, or -1 if Blosc fails."""
+    """Compress equal chunks of `plain`. Return the number of bytes written, or -1 if Blosc fails.
+
+    The outputs are `stored`, for the frames and checksums end to end, and `sizes`, for each chunk's
+    stored size. `codec` is the codec's name, ended by a zero byte.
+    """
     end = 0
     for chunk in range(len(sizes)):
         plain_size = len(plain) // len(sizes)
@@ -218,7 +244,7 @@ def _encode(
                 plain_size + _HEADER_BYTES,
                 address(codec, 0),
                 block_size,
-                1,  # thread
+                1,  # threads
             )
             if not least_saving or size <= plain_size * (1 - least_saving):
                 break

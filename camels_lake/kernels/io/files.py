@@ -1,4 +1,4 @@
-"""Reading many small files in one call that does not hold the GIL, unless the disk proves slow."""
+"""Reading many small files in one call that does not hold the GIL, unless the disk is slow."""
 
 import itertools
 import os
@@ -19,18 +19,18 @@ _WALL_CLOCK, _CPU_CLOCK = time.CLOCK_MONOTONIC, time.CLOCK_THREAD_CPUTIME_ID
 
 
 def pack_paths(paths: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the bytes of some paths, each ended by a zero, and the index at which each starts."""
+    """Return paths as one uint8 array of zero-terminated strings, and the start of each in it."""
     encoded = [os.fsencode(path) + b"\0" for path in paths]
     starts = np.array([0, *itertools.accumulate(map(len, encoded))])
     return np.frombuffer(b"".join(encoded), np.uint8), starts
 
 
 def read_files_until_slow(paths: list[str]) -> list[memoryview]:
-    """Return the contents of the first so many files.
+    """Read files in order for as long as the disk is fast, and return the contents of those read.
 
-    This stops at a file that is unreadable or very large, and once most of the time goes in
-    waiting, as on a cold disk or a network file system. The caller should read the rest many at
-    once, by a way that can say what is wrong with a file.
+    Reading stops at a file that is unreadable or larger than the buffer, and once most of the time
+    goes in waiting, as on a cold disk or a network file system. The caller should read the
+    remaining files concurrently, with a reader that can say what is wrong with a file.
     """
     packed, starts = pack_paths(paths)
     contents: list[memoryview] = []
@@ -47,15 +47,16 @@ def read_files_until_slow(paths: list[str]) -> list[memoryview]:
 
 @inline
 def _nanoseconds(clock: int, scratch: np.ndarray) -> int:
+    """Return the time on a system clock in nanoseconds. `scratch[:2]` (int64) is overwritten."""
     clock_gettime(clock, address(scratch, 0))
     return scratch[0] * 1_000_000_000 + scratch[1]
 
 
 @inline
 def has_waited(watch: np.ndarray) -> bool:
-    """Return whether this thread has mostly waited since the last call with this `watch`.
+    """Return whether this thread has mostly waited, not computed, since the last call.
 
-    The watch is an array of four int64.
+    `watch` is an array of four int64 in which this function keeps the times of the last call.
     """
     wall, busy = _nanoseconds(_WALL_CLOCK, watch), _nanoseconds(_CPU_CLOCK, watch)
     waited = wall - watch[2] > 3 * (busy - watch[3])
@@ -67,7 +68,10 @@ def has_waited(watch: np.ndarray) -> bool:
 def _read_files(
     paths: np.ndarray, starts: np.ndarray, buffer: np.ndarray, ends: np.ndarray
 ) -> tuple[int, bool]:
-    """Read files end to end. Returns how many were read, and whether the buffer then filled up."""
+    """Read files end to end into `buffer`, and set `ends[n + 1]` to where file n ends in it.
+
+    Returns the number of files read, and whether a full buffer was the reason for stopping.
+    """
     watch, waits = np.zeros(4, np.int64), 0
     has_waited(watch)
     for number in range(len(ends) - 1):

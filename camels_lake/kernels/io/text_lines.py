@@ -1,4 +1,4 @@
-"""Parses lines of numbers that are separated by blanks, into columns.
+"""Parsing lines of blank-separated numbers into columns.
 
 A text must end in a zero byte, and have `characters.PADDING` bytes of any value on either side.
 """
@@ -18,14 +18,14 @@ from camels_lake.runtime.compiling import inline, kernel
 
 _BLANK, _NEWLINE, _HASH = b" \n#"
 # Rows are parsed this many at a time, column by column. Their text stays in the CPU's cache, and
-# the words of a column look alike, so the CPU predicts the parser's branches.
+# the tokens of a column look alike, so the CPU predicts the parser's branches.
 _TILE_ROWS = 64
-_USUAL_TOKENS = 10  # in a window
+_USUAL_TOKENS = 10  # the tokens that one window of characters usually has, at most
 
 
 @kernel
 def count_lines(text: np.ndarray, length: int) -> int:
-    """Count the line ends in `text[:length]`."""
+    """Return the number of newline characters in `text[:length]`."""
     lines = 0
     for window in range(0, length, WINDOW):
         past_end = np.uint64(max(0, window + WINDOW - length))
@@ -35,31 +35,31 @@ def count_lines(text: np.ndarray, length: int) -> int:
 
 @inline
 def _find_tokens(
-    text: np.ndarray, start: int, starts: np.ndarray, first: int, most: int
+    text: np.ndarray, start: int, starts: np.ndarray, first: int, max_tokens: int
 ) -> tuple[int, int]:
-    """Note where the words of a line start, from `starts[first]` on.
+    """Write the start of each token of the line at `start` into `starts`, from index `first` on.
 
-    Returns their number, and the position of the line end or zero byte that follows them. After
-    `most` words, up to a window's worth more may be written.
+    Returns the number of tokens, and the position of the newline or zero byte that ends the line.
+    `starts` needs space for `max_tokens` entries and for `WINDOW` more, which may be overwritten.
     """
-    words, window, follows_word, one = 0, start, np.uint64(0), np.uint64(1)
+    tokens, window, follows_token, one = 0, start, np.uint64(0), np.uint64(1)
     while True:
         ends = mask_between(text, window, _NEWLINE, _NEWLINE) | mask_between(text, window, 0, 0)
-        in_word = mask_between(text, window, _BLANK + 1, 255) & (ends - one) & ~ends
-        begins = in_word & ~(in_word << one | follows_word)
-        slot, found = first + min(words, most), count_ones(begins)
+        in_token = mask_between(text, window, _BLANK + 1, 255) & (ends - one) & ~ends
+        begins = in_token & ~(in_token << one | follows_token)
+        slot, in_window = first + min(tokens, max_tokens), count_ones(begins)
         # A loop of fixed length is faster, although it also writes positions that mean nothing.
-        for word in range(_USUAL_TOKENS):
-            starts[np.uint64(slot + word)] = window + trailing_zeros(begins)
+        for token in range(_USUAL_TOKENS):
+            starts[np.uint64(slot + token)] = window + trailing_zeros(begins)
             begins &= begins - one
         slot += _USUAL_TOKENS
         while begins:
             starts[np.uint64(slot)] = window + trailing_zeros(begins)
             begins, slot = begins & begins - one, slot + 1
-        words += found
+        tokens += in_window
         if ends:
-            return words, window + trailing_zeros(ends)
-        window, follows_word = window + WINDOW, in_word >> np.uint64(WINDOW - 1)
+            return tokens, window + trailing_zeros(ends)
+        window, follows_token = window + WINDOW, in_token >> np.uint64(WINDOW - 1)
 
 
 @kernel
@@ -70,25 +70,27 @@ def parse_rows(
     table: np.ndarray,
     uncertain: np.ndarray,
 ) -> tuple[int, int, int, int]:
-    """Parse up to the first line that has a zero byte, or the wrong number of words for a row.
+    """Parse lines of numbers into the output `table`, which is over (kept column, row) in uint64.
 
-    The bits of column c go to `table[targets[c]]`, unless that target is negative. Blank lines
-    and comments are skipped. For each word that `decimals` leaves to Python, its position, column
-    and row go to the next row of `uncertain`, while there is room.
+    Parsing stops at the first line that has a zero byte or the wrong number of tokens. Blank lines
+    and comments are skipped. The bits of column c, an int64 if `is_integer[c]` and otherwise a
+    float64, go to `table[targets[c]]`, unless that target is negative. Each token that Python must
+    convert gets a row (position, column, row) in the output `uncertain`, until that is full.
 
-    Returns the position of that first line, and the numbers of rows, comments and uncertain words.
+    Returns the position of the line that stopped the parsing, and the numbers of rows, comments and
+    uncertain tokens.
     """
     columns = len(is_integer)
     starts = np.empty(_TILE_ROWS * columns + WINDOW, np.uint32)
-    position = rows = comments = doubts = 0
+    position = rows = comments = uncertain_count = 0
     has_stopped = False
     while not has_stopped:
         height = 0
         while height < _TILE_ROWS:
-            words, end = _find_tokens(text, position, starts, height * columns, columns)
-            is_comment = words > 0 and character_at(text, starts[height * columns]) == _HASH
-            is_row = words > 0 and not is_comment
-            has_stopped = character_at(text, end) != _NEWLINE or (is_row and words != columns)
+            tokens, end = _find_tokens(text, position, starts, height * columns, columns)
+            is_comment = tokens > 0 and character_at(text, starts[height * columns]) == _HASH
+            is_row = tokens > 0 and not is_comment
+            has_stopped = character_at(text, end) != _NEWLINE or (is_row and tokens != columns)
             if has_stopped:
                 break
             position, height, comments = end + 1, height + is_row, comments + is_comment
@@ -103,9 +105,9 @@ def parse_rows(
                 if target >= 0:
                     table[target, np.uint64(rows + row)] = bits
                 if not is_certain:
-                    if doubts < len(uncertain):
-                        uncertain[doubts, 0], uncertain[doubts, 1] = start, column
-                        uncertain[doubts, 2] = rows + row
-                    doubts += 1
+                    if uncertain_count < len(uncertain):
+                        uncertain[uncertain_count, 0], uncertain[uncertain_count, 1] = start, column
+                        uncertain[uncertain_count, 2] = rows + row
+                    uncertain_count += 1
         rows += height
-    return position, rows, comments, doubts
+    return position, rows, comments, uncertain_count

@@ -1,8 +1,8 @@
-"""Converts one word of text to a 64-bit integer or to the nearest float64.
+"""Converting one token of text to a 64-bit integer or to the nearest float64.
 
-Both parsers return the value's bits, and whether they are certain of it. They are never certain of
-a word that is not a number, nor of a few rare numbers, such as subnormal ones and those that lie
-almost halfway between two floats. The caller gives those words to Python.
+Both parsers return the value's bits, and whether they are certain of the value. They are never
+certain of a token that is not a number, nor of a few rare numbers, such as subnormal ones and those
+that lie almost halfway between two floats. The caller has Python convert those tokens.
 """
 
 from fractions import Fraction
@@ -21,17 +21,20 @@ from camels_lake.runtime.compiling import inline
 
 _BLANK, _PLUS, _MINUS, _POINT, _ZERO, _NINE, _E = b" +-.09e"
 _LOWER_CASE = 0x20  # the bit that makes a letter lower case
-_NAN, _INF = (np.uint64(int.from_bytes(word, "little")) for word in (b"nan", b"inf"))
+_NAN, _INF = (np.uint64(int.from_bytes(name, "little")) for name in (b"nan", b"inf"))
 _NAN_BITS, _INF_BITS = np.uint64(0x7FF8 << 48), np.uint64(0x7FF << 52)
-_MAX_DIGITS = 19  # that always fit in 64 unsigned bits
+_MAX_DIGITS = 19  # the most that always fit in 64 unsigned bits
 _SIMD_DIGITS = 16
 _LONGEST_MANTISSA = WINDOW - 8  # leaves room in the window for an exponent
-_EXACT_POWERS = np.array([float(10**n) for n in range(23)])  # all that a float64 holds exactly
+_EXACT_POWERS = np.array([float(10**n) for n in range(23)])  # all that are exact in a float64
 _MIN_POWER, _MAX_POWER = -326, 308  # no normal float64 needs others
 
 
 def _binary_powers() -> tuple[np.ndarray, np.ndarray]:
-    """Write each power of ten as m * 2**e with 2**63 <= m < 2**64, and round m down."""
+    """Return the mantissa m and exponent e of each power of ten, written as m * 2**e.
+
+    The mantissa is rounded down, with 2**63 <= m < 2**64.
+    """
     mantissas, exponents = [], []
     for power in range(_MIN_POWER, _MAX_POWER + 1):
         bits = (10 ** abs(power)).bit_length()
@@ -45,19 +48,20 @@ _POWER_MANTISSAS, _POWER_EXPONENTS = _binary_powers()
 
 @inline
 def character_at(text: np.ndarray, position: int) -> int:
-    """Return one character. The unsigned index spares Numba's test for a negative one."""
+    """Return the byte at a position. The unsigned index avoids Numba's test for a negative one."""
     return text[np.uint64(position)]
 
 
 @inline
 def _skip_sign(text: np.ndarray, start: int) -> tuple[int, bool]:
+    """Return the position after an optional + or - at `start`, and whether there was a minus."""
     first = character_at(text, start)
     return start + ((first == _MINUS) | (first == _PLUS)), first == _MINUS
 
 
 @inline
 def parse_integer(text: np.ndarray, start: int) -> tuple[np.uint64, bool]:
-    """Parse the word at `start` as an int64."""
+    """Parse the token at `start` as an int64. Return its bits, and whether they are certain."""
     start, is_negative = _skip_sign(text, start)
     count = trailing_zeros(~mask_between(text, start, _ZERO, _NINE))
     if not 0 < count <= _MAX_DIGITS or character_at(text, start + count) > _BLANK:
@@ -71,32 +75,32 @@ def parse_integer(text: np.ndarray, start: int) -> tuple[np.uint64, bool]:
 
 @inline
 def parse_float(text: np.ndarray, start: int) -> tuple[np.uint64, bool]:
-    """Parse the word at `start` as a float64."""
+    """Parse the token at `start` as a float64. Return its bits, and whether they are certain."""
     start, is_negative = _skip_sign(text, start)
     sign = np.uint64(is_negative) << np.uint64(63)
-    others = ~mask_between(text, start, _ZERO, _NINE)
-    whole = trailing_zeros(others)
-    has_point = character_at(text, start + whole) == _POINT
-    length = trailing_zeros(others & (others - np.uint64(has_point)))
-    decimals = length - whole - has_point
-    if whole + decimals == 0 or length > _LONGEST_MANTISSA:
+    non_digits = ~mask_between(text, start, _ZERO, _NINE)
+    integer_digits = trailing_zeros(non_digits)
+    has_point = character_at(text, start + integer_digits) == _POINT
+    length = trailing_zeros(non_digits & (non_digits - np.uint64(has_point)))
+    decimals = length - integer_digits - has_point
+    if integer_digits + decimals == 0 or length > _LONGEST_MANTISSA:
         bits, is_certain = _nan_or_infinity(text, start)
         return sign | bits, is_certain
 
     power, end = -decimals, start + length
     if character_at(text, end) | _LOWER_CASE == _E:
-        end, is_small = _skip_sign(text, end + 1)
-        count = trailing_zeros(others >> np.uint64(end - start))
+        end, exponent_is_negative = _skip_sign(text, end + 1)
+        count = trailing_zeros(non_digits >> np.uint64(end - start))
         if not 0 < count <= 4:
             return sign, False
         exponent = np.int64(digits_before(text, end + count, count, count))
-        power, end = power + (-exponent if is_small else exponent), end + count
+        power, end = power + (-exponent if exponent_is_negative else exponent), end + count
     if character_at(text, end) > _BLANK:
         return sign, False
 
-    if whole + decimals <= _SIMD_DIGITS:
-        after_point = decimals if has_point else whole
-        mantissa = digits_before(text, start + length, whole + decimals, after_point)
+    if integer_digits + decimals <= _SIMD_DIGITS:
+        after_point = decimals if has_point else integer_digits
+        mantissa = digits_before(text, start + length, integer_digits + decimals, after_point)
         dropped = 0
     else:
         mantissa, dropped = _leading_digits(text, start, length)
@@ -111,10 +115,11 @@ def parse_float(text: np.ndarray, start: int) -> tuple[np.uint64, bool]:
 
 @inline
 def _nan_or_infinity(text: np.ndarray, start: int) -> tuple[np.uint64, bool]:
+    """Return the bits of the token "nan" or "inf" in any case, and whether it is one of the two."""
     letters = (eight_characters(text, start) & np.uint64(0xFFFFFF)) | np.uint64(0x202020)
     is_known = (letters == _NAN) | (letters == _INF)
-    is_whole_word = character_at(text, start + 3) <= _BLANK
-    return _NAN_BITS if letters == _NAN else _INF_BITS, is_known & is_whole_word
+    is_whole_token = character_at(text, start + 3) <= _BLANK
+    return _NAN_BITS if letters == _NAN else _INF_BITS, is_known & is_whole_token
 
 
 @inline
@@ -132,17 +137,19 @@ def _leading_digits(text: np.ndarray, start: int, length: int) -> tuple[np.uint6
 
 
 @inline
-def _upper_product(one: np.uint64, other: np.uint64) -> np.uint64:
-    """Return the upper 64 bits of a 128-bit product."""
+def _upper_product(a: np.uint64, b: np.uint64) -> np.uint64:
+    """Return the upper 64 bits of the 128-bit product of `a` and `b`."""
     half, lower = np.uint64(32), np.uint64(2**32 - 1)
-    middle = (one >> half) * (other & lower) + ((one & lower) * (other & lower) >> half)
-    carry = (one & lower) * (other >> half) + (middle & lower)
-    return (one >> half) * (other >> half) + (middle >> half) + (carry >> half)
+    middle = (a >> half) * (b & lower) + ((a & lower) * (b & lower) >> half)
+    carry = (a & lower) * (b >> half) + (middle & lower)
+    return (a >> half) * (b >> half) + (middle >> half) + (carry >> half)
 
 
 @inline
 def _nearest_float(mantissa: np.uint64, power: int, is_truncated: bool) -> tuple[np.uint64, bool]:
-    """Round `mantissa * 10**power`, as in the first step of the Eisel-Lemire algorithm.
+    """Return the bits of the float64 nearest `mantissa * 10**power`, and whether they are certain.
+
+    This is the first step of the Eisel-Lemire algorithm.
 
     The product is found to 63 or 64 bits, of which a float keeps 53. It falls short by less than
     two in its last place: one from rounding the power down, and one from dropping the product's

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Histograms and sums over many rows, each in one pass."""

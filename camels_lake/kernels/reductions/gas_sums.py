@@ -14,23 +14,25 @@ def add_ionisation_sums(
     electrons: np.ndarray,
     counted: np.ndarray,
 ) -> None:
-    """Add to seven sums: the mass and the volume of all cells, then five over the `counted` ones.
+    """Add the sums that the ionised fractions of gas need to the output `sums`, of length 7.
 
-    Those are their mass and volume, their ionised mass and volume, and mass times `electrons`.
+    They are the mass and the volume of all cells, and then five sums over the `counted` cells:
+    their mass, volume, ionised mass, ionised volume, and mass times `electrons`. The other
+    arguments are over the cells, and `neutral` is the neutral fraction.
     """
     all_mass = all_volume = counted_mass = counted_volume = 0.0
     ionised_mass = ionised_volume = electron_mass = 0.0
     for cell in range(len(mass)):
-        own_mass, own_volume = np.float64(mass[cell]), np.float64(volume[cell])
-        all_mass += own_mass
-        all_volume += own_volume
-        own_mass *= counted[cell]
-        own_volume *= counted[cell]
-        counted_mass += own_mass
-        counted_volume += own_volume
-        ionised_mass += own_mass * (1.0 - neutral[cell])
-        ionised_volume += own_volume * (1.0 - neutral[cell])
-        electron_mass += own_mass * electrons[cell]
+        cell_mass, cell_volume = np.float64(mass[cell]), np.float64(volume[cell])
+        all_mass += cell_mass
+        all_volume += cell_volume
+        cell_mass *= counted[cell]
+        cell_volume *= counted[cell]
+        counted_mass += cell_mass
+        counted_volume += cell_volume
+        ionised_mass += cell_mass * (1.0 - neutral[cell])
+        ionised_volume += cell_volume * (1.0 - neutral[cell])
+        electron_mass += cell_mass * electrons[cell]
     sums[0] += all_mass
     sums[1] += all_volume
     sums[2] += counted_mass
@@ -44,7 +46,10 @@ def add_ionisation_sums(
 def add_line_fit_sums(
     sums: np.ndarray, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None
 ) -> None:
-    """Add the weighted sums of 1, x, y, x², xy and y², which a least-squares line needs."""
+    """Add the weighted sums of 1, x, y, x², xy and y², for a least-squares line, to `sums`.
+
+    `sums` is the output, of length 6. Without `weights`, each point has a weight of one.
+    """
     total = sum_x = sum_y = sum_xx = sum_xy = sum_yy = 0.0
     for row in range(len(x)):
         weight = 1.0 if weights is None else np.float64(weights[row])
@@ -61,7 +66,7 @@ def add_line_fit_sums(
 
 @kernel
 def rows_within_limits(x: np.ndarray, y: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """The rows at which x is strictly between `limits[0]`, and y between `limits[1]`."""
+    """Return the rows at which x and y lie strictly between their `limits` (x/y, low/high)."""
     rows, count = np.empty(len(x), np.intp), 0
     (x_low, x_high), (y_low, y_high) = limits
     for row in range(len(x)):

@@ -1,4 +1,4 @@
-"""Counting values in bins of any width."""
+"""Histograms with bins of any width: of one value, of two values, and of distance from a centre."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,16 @@ import numpy as np
 
 from camels_lake.runtime.compiling import inline, kernel
 
+SLOT_BELOW, SLOT_ABOVE, SLOT_NAN = 0, -2, -1  # the slots of a `BinLookup` that are not bins
+NO_LINE_OF_SIGHT = -1  # as the axis of sight, this asks for spherical shells
+
 _BLOCK_VALUES = 1024
+_SHIFT = 16  # leaves the first 16 bits of a float32
 
 
 @inline
 def _count_at_least(block: np.ndarray, edge: float) -> int:
+    """Return the number of values in `block` that are at or above `edge`."""
     count = np.int32(0)
     for row in range(len(block)):
         count = np.int32(count + (block[row] >= edge))
@@ -19,10 +24,10 @@ def _count_at_least(block: np.ndarray, edge: float) -> int:
 
 @kernel
 def add_counts(values: np.ndarray, edges: np.ndarray, counts: np.ndarray) -> None:
-    """Add to `counts` as `numpy.histogram` would count. NaN is in no bin.
+    """Add the histogram of `values` to the output `counts`, as `numpy.histogram` would bin them.
 
-    Catalogs are roughly sorted by mass, so a block of rows spans few bins. Counting the values
-    above each of those edges is all SIMD, and quicker than finding each value's bin.
+    NaN is in no bin. Catalogs are roughly sorted by mass, so a block of rows spans few bins.
+    Counting the values above each of those edges is all SIMD, and faster than finding each bin.
     """
     # The least number of the values' type that is at or above each edge, and above the last.
     bounds = edges.astype(values.dtype)
@@ -50,7 +55,10 @@ def add_counts(values: np.ndarray, edges: np.ndarray, counts: np.ndarray) -> Non
 def add_counts_per_box(
     values: np.ndarray, starts: np.ndarray, edges: np.ndarray, counts: np.ndarray
 ) -> None:
-    """Call `add_counts` for each box, whose values lie from its place in `starts` to the next."""
+    """Add each box's histogram to the output `counts` (box, bin).
+
+    Box `i` has `values[starts[i] : starts[i + 1]]`, and its bins have the `edges[i]`.
+    """
     for box in range(len(counts)):
         add_counts(values[starts[box] : starts[box + 1]], edges[box], counts[box])
 
@@ -59,7 +67,7 @@ def add_counts_per_box(
 def sort_into_bins(
     values: np.ndarray, starts: np.ndarray, edges: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Bin the values of several boxes as `numpy.histogram` would.
+    """Sort the values of several boxes by box and bin, with bins as in `numpy.histogram`.
 
     Box `i` has `values[starts[i] : starts[i + 1]]`, and its bins have the `edges[i]`.
 
@@ -70,60 +78,69 @@ def sort_into_bins(
     order
         The stable order that sorts those by box and then by bin.
     counts
-        How many each bin has, over (box, bin).
+        The number of values in each bin, over (box, bin).
     """
     bins = edges.shape[1] - 1
     inside, keys = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
-    counts, found = np.zeros(len(edges) * bins, np.int64), 0
+    counts, inside_count = np.zeros(len(edges) * bins, np.int64), 0
     for box in range(len(edges)):
-        own, first = edges[box], found
-        low, high = own[0], own[bins]
+        box_edges, first = edges[box], inside_count
+        low, high = box_edges[0], box_edges[bins]
         for position in range(starts[box], starts[box + 1]):
-            inside[found] = position
-            found += (low <= values[position]) & (values[position] <= high)
-        for index in range(first, found):
-            value, place, span = values[inside[index]], 0, bins
+            inside[inside_count] = position
+            inside_count += (low <= values[position]) & (values[position] <= high)
+        for index in range(first, inside_count):
+            value, bin_index, span = values[inside[index]], 0, bins
             while span > 1:  # a binary search whose steps do not depend on the value
                 half = span // 2
-                place += half * (own[place + half] <= value)
+                bin_index += half * (box_edges[bin_index + half] <= value)
                 span -= half
-            keys[index] = box * bins + place
+            keys[index] = box * bins + bin_index
             counts[keys[index]] += 1
-    order, free = np.empty(found, np.int64), np.zeros(len(counts), np.int64)
+    order, next_slot = np.empty(inside_count, np.int64), np.zeros(len(counts), np.int64)
     for key in range(1, len(counts)):
-        free[key] = free[key - 1] + counts[key - 1]
-    for index in range(found):
-        order[free[keys[index]]] = index
-        free[keys[index]] += 1
-    return inside[:found], order, counts.reshape(len(edges), bins)
-
-
-_SHIFT = 16
-SLOT_BELOW, SLOT_ABOVE, SLOT_NAN = 0, -2, -1  # the slots around the bins
+        next_slot[key] = next_slot[key - 1] + counts[key - 1]
+    for index in range(inside_count):
+        order[next_slot[keys[index]]] = index
+        next_slot[keys[index]] += 1
+    return inside[:inside_count], order, counts.reshape(len(edges), bins)
 
 
 class BinLookup(NamedTuple):
-    ends: np.ndarray  # of each slot: the least value that is past it
-    guesses: np.ndarray
+    """A table that finds a value's slot without a logarithm or a search.
+
+    The slots are the bins, one slot below them, one above them and one for NaN. The first 16 bits
+    of a float32 fix it to within 1%, so a table of those bits gives the slot or one just below.
+    Comparing with the edges themselves then makes the slot exact.
+    """
+
+    ends: np.ndarray  # for each slot, the lowest value that is past it
+    guesses: np.ndarray  # the lowest possible slot, for each value of the first 16 bits
     crowded: bool  # whether a guess can be more than one slot short
 
 
 def make_bin_lookup(edges: np.ndarray) -> BinLookup:
-    """Bins hold their lower edge, and the last its upper one too, as in `numpy.histogram`."""
+    """Return the look-up table for bins with these edges.
+
+    A bin includes its lower edge, and the last bin its upper edge too, as in `numpy.histogram`.
+    """
     ends = np.append(edges[:-1], [np.nextafter(edges[-1], np.inf), np.nan, np.nan])
     first = np.arange(1 << (32 - _SHIFT), dtype=np.uint32) << _SHIFT
     with np.errstate(all="ignore"):
         one, other = (bits.view(np.float32) for bits in (first, first + ((1 << _SHIFT) - 1)))
         # One step wider on each side, for a float64 that was rounded.
-        least = np.nextafter(np.where(other < one, other, one), np.float32(-np.inf))
-        most = np.nextafter(np.where(other > one, other, one), np.float32(np.inf))
-        low, high = (ends[:-2].searchsorted(end.astype(float), "right") for end in (least, most))
-    guesses = np.where(np.isnan(least), len(ends) - 1, low).astype(np.uint16)
+        lowest = np.nextafter(np.where(other < one, other, one), np.float32(-np.inf))
+        highest = np.nextafter(np.where(other > one, other, one), np.float32(np.inf))
+        low, high = (
+            ends[:-2].searchsorted(end.astype(float), "right") for end in (lowest, highest)
+        )
+    guesses = np.where(np.isnan(lowest), len(ends) - 1, low).astype(np.uint16)
     return BinLookup(ends, guesses, bool((high - low > 1).any()))
 
 
 @inline
 def _find_slot(value: float, ends: np.ndarray, guesses: np.ndarray, crowded: bool) -> np.uint32:
+    """Return the slot of a value, given the fields of a `BinLookup`."""
     slot = np.uint32(guesses[np.uint32(np.float32(value).view(np.uint32) >> _SHIFT)])
     slot = np.uint32(slot + (value >= ends[slot]))  # the usual step, without a branch
     while crowded and value >= ends[slot]:
@@ -137,27 +154,28 @@ def add_weighted_pairs(
     x: np.ndarray,
     y: np.ndarray,
     weights: np.ndarray,
-    across: BinLookup,
-    up: BinLookup,
+    x_lookup: BinLookup,
+    y_lookup: BinLookup,
 ) -> None:
-    """Add each weight to `sums`, which is over the slots of x and y: three more than the bins."""
-    (x_ends, x_guesses, x_crowded), (y_ends, y_guesses, y_crowded) = across, up
+    """Add each weight to the output `sums`, a two-dimensional histogram over (x slot, y slot).
+
+    Each axis has three more slots than bins; see `BinLookup`.
+    """
+    (x_ends, x_guesses, x_crowded), (y_ends, y_guesses, y_crowded) = x_lookup, y_lookup
     for row in range(len(x)):
         column = _find_slot(x[row], x_ends, x_guesses, x_crowded)
         sums[column, _find_slot(y[row], y_ends, y_guesses, y_crowded)] += weights[row]
-
-
-NO_LINE_OF_SIGHT = -1  # for a line of sight, where there is none
 
 
 @kernel
 def shell_indices(
     offsets: np.ndarray, edges: np.ndarray, sight: int, half_depth: float, radius: float
 ) -> np.ndarray:
-    """Each particle's shell, counted from 1; 0 or `len(edges)` if it is in none.
+    """Return each particle's shell (uint32), counted from 1, from its `offsets` (n, 3) to a centre.
 
-    Shells hold their inner edge, and the last its outer one too. Along an axis `sight` they are
-    rings, of the particles within both `half_depth` of the centre's plane and `radius` of it.
+    A particle in no shell gets 0 or `len(edges)`. A shell includes its inner edge, and the last its
+    outer edge too. If `sight` is an axis, the shells are rings around it. Only particles within
+    `half_depth` of the centre along that axis, and within `radius` of the centre, are counted.
     """
     squares = np.full(1 << int(np.log2(len(edges)) + 1), np.inf)
     squares[: len(edges)] = edges * edges
@@ -179,5 +197,6 @@ def shell_indices(
 
 @kernel
 def add_to_shells(shells: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
+    """Add each particle's value to its shell's entry in the output `sums`."""
     for row in range(len(shells)):
         sums[shells[row]] += values[row]

@@ -1,4 +1,7 @@
-"""The spatial order of particles: a stable counting sort by cell, with x slowest."""
+"""Sorting particles by the cell of a grid that they lie in, with a stable counting sort.
+
+Cells are numbered with x slowest and z fastest. A slab is all the cells with the same x.
+"""
 
 import itertools
 
@@ -9,19 +12,22 @@ from camels_lake.runtime.compiling import inline, kernel
 from camels_lake.runtime.threads import cores, thread_map
 
 # Slabs stay thin even in a small box, so that a fine mesh is painted a few planes at a time.
-_FEWEST_SLABS = 128
+_MIN_SLABS = 128
 _ROWS_PER_CELL = 64
 
 
 def cell_grid_shape(rows: int) -> tuple[int, int, int]:
-    """The grid for a box whose largest species has this many rows. Sides are powers of two."""
+    """Return the numbers of cells along x, y and z for a box, each a power of two.
+
+    `rows` is the number of particles of the box's most numerous species.
+    """
     side = 1 << max(0, round(np.log2(rows / _ROWS_PER_CELL) / 3))
-    return max(side, _FEWEST_SLABS), side, side
+    return max(side, _MIN_SLABS), side, side
 
 
 @inline
 def box_fraction(position: float, inverse_size: float) -> float:
-    """A coordinate as a fraction of the periodic box, in [0, 1)."""
+    """Return a coordinate as a fraction of the periodic box, wrapped into [0, 1)."""
     fraction = position * inverse_size
     fraction -= np.floor(fraction)
     return fraction if fraction < 1.0 else 0.0
@@ -29,7 +35,10 @@ def box_fraction(position: float, inverse_size: float) -> float:
 
 @inline
 def wrapped_position(position: float, size: float) -> float:
-    """Move a coordinate by whole boxes to the slab that it is stored in, which it may just miss."""
+    """Return a coordinate shifted by whole box sides to lie in the slab that it is stored in.
+
+    Rounding may leave the result just outside that slab, and so just outside [0, size).
+    """
     boxes = np.rint(position * (1.0 / size) - box_fraction(position, 1.0 / size))
     return position - size * boxes
 
@@ -38,7 +47,10 @@ def wrapped_position(position: float, size: float) -> float:
 def find_cells(
     positions: np.ndarray, size: float, shape: tuple[int, int, int], cells: np.ndarray
 ) -> int:
-    """Fill `cells` with each particle's cell. Returns the first row that is not finite, or -1."""
+    """Fill the output `cells` with the cell number of each of the `positions` (n, 3).
+
+    Returns the first row whose position is not finite, where it stops, or else -1.
+    """
     inverse_size = 1.0 / size
     for row in range(len(positions)):
         x, y, z = positions[row, 0], positions[row, 1], positions[row, 2]
@@ -52,12 +64,17 @@ def find_cells(
 
 @kernel
 def _count_keys(keys: np.ndarray, counts: np.ndarray) -> None:
+    """Add the number of occurrences of each key to the output `counts[key]`."""
     for key in keys:
         counts[key] += 1
 
 
 @kernel
 def _starts_from_counts(counts: np.ndarray, offsets: np.ndarray) -> None:
+    """Replace `counts[part, key]` by the first sorted row of that part's share of that key.
+
+    The output `offsets` gets the first sorted row of each key, and then the number of rows.
+    """
     total = 0
     for key in range(counts.shape[1]):
         offsets[key] = total
@@ -69,15 +86,19 @@ def _starts_from_counts(counts: np.ndarray, offsets: np.ndarray) -> None:
 
 
 @kernel
-def _assign_ranks(keys: np.ndarray, next_place: np.ndarray) -> None:
+def _assign_ranks(keys: np.ndarray, next_rank: np.ndarray) -> None:
+    """Replace each key by `next_rank[key]`, and increment that entry."""
     for row in range(len(keys)):
         key = keys[row]
-        keys[row] = next_place[key]
-        next_place[key] += 1
+        keys[row] = next_rank[key]
+        next_rank[key] += 1
 
 
 def rank_in_place(keys: np.ndarray, key_count: int) -> np.ndarray:
-    """Replace each uint32 key by its row in stable sorted order. Returns where each key starts."""
+    """Replace each uint32 key, which is below `key_count`, by its row in stably sorted order.
+
+    Returns the first sorted row of each possible key, and then the number of rows.
+    """
     parts = np.array_split(keys, min(cores(), 8, 1 + len(keys) // (1 << 20)))
     counts = np.zeros((len(parts), key_count), np.uint32)
     offsets = np.empty(key_count + 1, np.uint32)
@@ -89,26 +110,30 @@ def rank_in_place(keys: np.ndarray, key_count: int) -> np.ndarray:
 
 @kernel
 def _scatter_rows(
-    words: np.ndarray, places: np.ndarray, first: int, out: np.ndarray, unroll: tuple[int, ...]
+    rows: np.ndarray, targets: np.ndarray, first: int, out: np.ndarray, unroll: tuple[int, ...]
 ) -> None:
-    last = len(places) - 1
-    for row in range(len(places)):
-        prefetch(out, (np.int64(places[min(row + 32, last)]) - first) * out.shape[1])
-        place = np.uint64(places[row] - first)
-        for word in range(len(unroll) if len(unroll) < 4 else words.shape[1]):
-            out[place, word] = words[row, word]
+    """Do `out[targets - first] = rows` for two-dimensional arrays of unsigned integers.
+
+    The length of `unroll` is the width of a row, or 4 for any width of 4 or more.
+    """
+    last = len(targets) - 1
+    for row in range(len(targets)):
+        prefetch(out, (np.int64(targets[min(row + 32, last)]) - first) * out.shape[1])
+        target = np.uint64(targets[row] - first)
+        for column in range(len(unroll) if len(unroll) < 4 else rows.shape[1]):
+            out[target, column] = rows[row, column]
 
 
-def scatter_rows(rows: np.ndarray, places: np.ndarray, out: np.ndarray, first: int = 0) -> None:
-    """`out[places - first] = rows`, without the GIL, for rows of any type and shape."""
+def scatter_rows(rows: np.ndarray, targets: np.ndarray, out: np.ndarray, first: int = 0) -> None:
+    """Do `out[targets - first] = rows` without the GIL, for rows of any type and shape."""
     size = rows[:1].nbytes
-    word = next(f"u{width}" for width in (8, 4, 1) if size % width == 0)
-    source, target = (array.reshape(len(array), -1).view(word) for array in (rows, out))
+    item_type = next(f"u{width}" for width in (8, 4, 1) if size % width == 0)
+    source, target = (array.reshape(len(array), -1).view(item_type) for array in (rows, out))
     # The length of a tuple is known at compile time, which unrolls the copy of a short row.
-    _scatter_rows(source, places, first, target, (0,) * min(source.shape[1], 4))
+    _scatter_rows(source, targets, first, target, (0,) * min(source.shape[1], 4))
 
 
 def key_ranges(offsets: np.ndarray) -> list[tuple[int, int, int]]:
-    """Each key that has rows, with the range of them."""
+    """Return (key, start, stop) for each key that has rows, from the offsets of `rank_in_place`."""
     spans = enumerate(itertools.pairwise(offsets.tolist()))
     return [(key, start, stop) for key, (start, stop) in spans if stop > start]

@@ -1,6 +1,8 @@
-"""The rows of cell-ordered particles that lie in a sphere, a box or a halo.
+"""Finding the rows of cell-sorted particles that lie in a sphere, a box, a halo or a view.
 
-A patch is a periodic block of cells: the first along x, y and z, then how many along each.
+A patch is a periodic block of cells, given as six integers: its first cell along x, y and z, and
+then its number of cells along each. Spans are ranges of rows, as an array over (span, 2) of starts
+and stops.
 """
 
 import numpy as np
@@ -13,9 +15,11 @@ from camels_lake.runtime.compiling import inline, kernel
 def patch_row_ranges(
     patches: np.ndarray, shape: tuple[int, int, int], first_slab: int, offsets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ascending ranges of rows for each patch, and where each patch's ranges start among them.
+    """Return the ascending spans of rows in each of the `patches` (patch, 6).
 
-    `offsets` are those of the cells of some whole slabs, from `first_slab` on.
+    `shape` is that of the cell grid. `offsets` has the first row of each cell of some whole slabs,
+    from `first_slab` on, and only those slabs are searched. Returns the spans, and `edges` such
+    that those of patch i are `spans[edges[i] : edges[i + 1]]`.
     """
     nx, ny, nz = shape
     slabs = (len(offsets) - 1) // (ny * nz)
@@ -35,7 +39,7 @@ def patch_row_ranges(
 
 @kernel
 def merge_row_ranges(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of all the ranges, each once and ascending; and the ranges as places among those."""
+    """Return the sorted union of the rows in some spans, and each span as a range in that union."""
     order = np.argsort(spans[:, 0])
     moved, count, reached = np.empty_like(spans), 0, 0
     for span in order:
@@ -45,19 +49,20 @@ def merge_row_ranges(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         count, reached = max(count, moved[span, 1]), max(reached, stop)
     rows, filled = np.empty(count, np.int64), 0
     for span in order:
-        for place in range(filled, moved[span, 1]):
-            rows[place] = place + spans[span, 0] - moved[span, 0]
+        for index in range(filled, moved[span, 1]):
+            rows[index] = index + spans[span, 0] - moved[span, 0]
         filled = max(filled, moved[span, 1])
     return rows, moved
 
 
 @inline
 def nearest_offset(offset: float, size: float) -> float:
+    """Return a separation wrapped to the nearest periodic image, from -size/2 to size/2."""
     return offset - size * np.floor(offset * (1 / size) + 0.5)
 
 
 def nearest_image(offsets: np.ndarray, size: float) -> np.ndarray:
-    """Separations in a periodic box, from -size/2 to size/2."""
+    """Return an array of separations wrapped to the nearest image, from -size/2 to size/2."""
     return nearest_offset.py_func(offsets, size)  # type: ignore[attr-defined]
 
 
@@ -71,12 +76,13 @@ def rows_in_aperture(
     radius: float,
     half: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows within both a radius and three half widths of a centre, and their offsets from it.
+    """Return the rows of the spans that lie in both a sphere and a box around `center`.
 
-    `scale` takes positions into the unit of the other lengths.
+    Also returns their periodic offsets from the centre, over (row, 3). `half` has the box's three
+    half widths. `scale` converts `positions` to the unit of the other lengths and of the offsets.
     """
-    most = (spans[:, 1] - spans[:, 0]).sum()
-    rows, offsets, count = np.empty(most, np.int64), np.empty((most, 3)), 0
+    max_count = (spans[:, 1] - spans[:, 0]).sum()
+    rows, offsets, count = np.empty(max_count, np.int64), np.empty((max_count, 3)), 0
     (cx, cy, cz), (hx, hy, hz) = center, half
     for start, stop in spans:
         for row in range(start, stop):
@@ -91,14 +97,14 @@ def rows_in_aperture(
 
 @kernel
 def rows_of_owner(
-    spans: np.ndarray, owners: np.ndarray, own: int, first: int, stop: int
+    spans: np.ndarray, owners: np.ndarray, owner: int, first: int, stop: int
 ) -> np.ndarray:
-    """The rows whose owner is `own`, or lies from `first` up to `stop`."""
+    """Return the rows of the spans whose owner is `owner`, or is in the range `first` to `stop`."""
     rows, count = np.empty((spans[:, 1] - spans[:, 0]).sum(), np.int64), 0
     for start, end in spans:
         for row in range(start, end):
             rows[count] = row
-            count += (owners[row] == own) | ((first <= owners[row]) & (owners[row] < stop))
+            count += (owners[row] == owner) | ((first <= owners[row]) & (owners[row] < stop))
     return rows[:count]
 
 
@@ -112,9 +118,12 @@ def measure_owner_extents(
     corners: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Widen each owner's lowest and highest cell, unwrapped about its anchor, to its particles.
+    """Update the extent of each owner (a halo or subhalo) with the particles that it owns.
 
-    `sums` gains their number and their distances from the anchor. Both are in sides of the box.
+    `owners` has each particle's owner, or -1. `anchors` (owner, 3) has a point in each owner, as
+    fractions of the box. The output `corners` (owner, 2, 3) is widened to the lowest and highest
+    cell of the particles, unwrapped about the anchor. The output `sums` (owner, 2) gains their
+    number and their summed distance from the anchor, in box sides.
     """
     inverse_size = 1.0 / size
     for row, owner in enumerate(owners):
@@ -135,7 +144,7 @@ def measure_owner_extents(
 def patches_from_corners(
     low: np.ndarray, high: np.ndarray, shape: tuple[int, int, int]
 ) -> np.ndarray:
-    """The patches from unwrapped lowest cells to highest ones."""
+    """Return the patches (n, 6) from the unwrapped cells `low` to `high` (n, 3), inclusive."""
     low, high = low.astype(np.int64), high.astype(np.int64)
     counts = (high - low + 1).clip(0, shape)
     return np.hstack([np.where(counts > 0, low % shape, 0), counts])
@@ -150,17 +159,21 @@ def rows_in_view(
     half_width: float,
     half_depth: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that lie within the depth and reach into the square, and their places in its plane.
+    """Return the rows of the particles that show in a square image along any line of sight.
 
-    The rows of `rotation` are the directions of u, v and the line of sight. Offsets are first moved
-    by `shift`, to another periodic image.
+    A particle shows if its centre is within `half_depth` of the image plane and its radius reaches
+    within `half_width` of the middle. Also returns those particles' positions (row, 3) as (u, v,
+    0).
+
+    The rows of `rotation` are the directions of u, v and the line of sight. The `offsets` (n, 3)
+    from the image's centre are first moved by `shift`, to another periodic image.
     """
-    rows, places, count = np.empty(len(offsets), np.int64), np.empty((len(offsets), 3)), 0
+    rows, projected, count = np.empty(len(offsets), np.int64), np.empty((len(offsets), 3)), 0
     (ux, uy, uz), (vx, vy, vz), (wx, wy, wz) = rotation[0], rotation[1], rotation[2]
     for row in range(len(offsets)):
         x, y, z = offsets[row, 0] + shift[0], offsets[row, 1] + shift[1], offsets[row, 2] + shift[2]
         u, v, w = ux * x + uy * y + uz * z, vx * x + vy * y + vz * z, wx * x + wy * y + wz * z
-        rows[count], places[count, 0], places[count, 1], places[count, 2] = row, u, v, 0.0
+        rows[count], projected[count, 0], projected[count, 1], projected[count, 2] = row, u, v, 0.0
         reaches = max(abs(u), abs(v)) <= half_width + radii[row]
         count += reaches & (-half_depth <= w) & (w < half_depth)
-    return rows[:count], places[:count]
+    return rows[:count], projected[:count]

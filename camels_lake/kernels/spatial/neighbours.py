@@ -1,11 +1,13 @@
 """The exact distance from each point of a tree to its k-th nearest, itself included.
 
-The 16 points of a leaf are searched together, one in each SIMD lane. Only the distance is wanted,
+The 16 points of a leaf are searched together, one in each SIMD lane. Only the distance is needed,
 never the neighbours, so no lane keeps a list. Squared distances to shared candidates are taken in
 float32, and each lane finds its k-th by counting those below trial values. The winner's distance
-is then taken again in float64. A point whose winner is in doubt, as in a tie, is searched alone.
+is then taken again in float64. A point whose winner is uncertain, as in a tie, is searched alone.
 
 Lengths here are fractions of the periodic box, and positions are measured from the leaf's centre.
+A lane's *limit* is the squared distance beyond which it needs no candidates. It is negative in a
+lane that has nothing to search for.
 """
 
 import math
@@ -29,7 +31,7 @@ from camels_lake.runtime.compiling import inline, kernel
 from camels_lake.runtime.threads import thread_for_each
 
 _TASK_LEAVES = 1 << 10  # a few milliseconds of work
-_MAX_LEAVES = 1024  # around one leaf
+_MAX_LEAVES = 1024  # the most leaves that are listed around one query leaf
 _MAX_CANDIDATES = 4096
 _BATCH = 16  # leaves whose points are converted to float32 at a time
 _FLOAT32_ERROR = 1e-6  # a safe bound, as a share of a distance plus the point's own offset
@@ -38,18 +40,20 @@ _MAX_PASSES = 16  # about five find the k-th in all lanes, unless there are ties
 
 
 class _SearchScratch(NamedTuple):
+    """One thread's working arrays for searching a leaf."""
+
     nodes: np.ndarray  # (2, node): the nodes to visit on this level and on the next
     boxes: np.ndarray  # (6, 16): the boxes of one node's leaves, in float32
-    leaves: np.ndarray  # the leaves that may hold neighbours
+    leaves: np.ndarray  # the leaves that may contain neighbours
     gaps: np.ndarray  # (leaf, lane): the squared distances to their boxes
     chosen: np.ndarray  # the leaves to measure next
-    positions: np.ndarray  # (xyz, point): the points of a batch of those
+    positions: np.ndarray  # (xyz, point): the points of a batch of the chosen leaves
     candidates: np.ndarray  # the numbers of the points that may be neighbours
     distances: np.ndarray  # (candidate, lane): the squared distances to them
 
 
 class _QueryLeaf(NamedTuple):
-    """The points of the leaf that is being searched."""
+    """The leaf whose points are being searched: its bounding box, and their offsets in it."""
 
     centre: tuple
     half: tuple
@@ -65,13 +69,15 @@ def fill_kth_distances(
     first: int = 0,
     choose: Callable[[BoundingBoxTree, int, np.ndarray], np.ndarray] | None = None,
 ) -> None:
-    """Replace each NaN in `out` by the distance of its point, on all cores.
+    """Replace each NaN in `out` by its point's distance to the k-th nearest, on all cores.
 
-    Element 0 belongs to the point whose row is `first`. A distance is infinite if the tree has
-    fewer than k points. `choose(tree, k, leaves)` may return the only leaves worth searching.
+    A point counts as its own nearest. Element 0 belongs to the point whose row is `first`.
+    Distances are in the unit of the positions, and infinite if the tree has fewer than k points. If
+    given, `choose(tree, k, leaves)` returns those of the leaves that are worth searching.
     """
 
-    def work(start: int, scratch: _SearchScratch) -> None:
+    def search_batch(start: int, scratch: _SearchScratch) -> None:
+        """Search the batch of leaves that begins with leaf number `start`."""
         leaves = np.arange(start, min(start + _TASK_LEAVES, len(tree.points)))
         leaves = choose(tree, k, leaves) if choose else leaves
         # Only the two copies depend on the type of `out`, so the search is compiled once.
@@ -79,10 +85,11 @@ def fill_kth_distances(
         _search_leaves(tree, k, leaves, distances, scratch)
         _scatter_distances(tree.rows, leaves, first, out, distances)
 
-    thread_for_each(work, range(0, len(tree.points), _TASK_LEAVES), scratch=_new_scratch)
+    thread_for_each(search_batch, range(0, len(tree.points), _TASK_LEAVES), scratch=_new_scratch)
 
 
 def _new_scratch() -> _SearchScratch:
+    """Allocate the working arrays for one thread."""
     leaves, candidates = _MAX_LEAVES + LANES, _MAX_CANDIDATES + (_BATCH + 1) * LANES
     return _SearchScratch(
         nodes=np.empty((2, leaves), np.int64),
@@ -100,6 +107,10 @@ def _new_scratch() -> _SearchScratch:
 def _gather_distances(
     rows: np.ndarray, leaves: np.ndarray, first: int, out: np.ndarray
 ) -> np.ndarray:
+    """Return the values of `out` for the points of some leaves, over (leaf, point) in float64.
+
+    `rows` is the tree's, and `out[0]` belongs to row `first`. A point outside `out` gets 0.
+    """
     distances = np.empty((len(leaves), LANES))
     for slot in range(len(leaves)):
         for point in range(LANES):
@@ -112,6 +123,7 @@ def _gather_distances(
 def _scatter_distances(
     rows: np.ndarray, leaves: np.ndarray, first: int, out: np.ndarray, distances: np.ndarray
 ) -> None:
+    """Write `distances` (leaf, point) back into `out`, as the inverse of `_gather_distances`."""
     for slot in range(len(leaves)):
         for point in range(LANES):
             row = np.int64(rows[leaves[slot], point]) - first
@@ -127,7 +139,7 @@ def _search_leaves(
     distances: np.ndarray,
     scratch: _SearchScratch,
 ) -> None:
-    """Replace each NaN in `distances`, which lies over (leaf, point)."""
+    """Replace each NaN in `distances` (leaf, point) by that point's k-th neighbour distance."""
     for slot in range(len(leaves)):
         known = simd.load(distances, slot) >= 0
         if simd.bits(known) == (1 << LANES) - 1:
@@ -137,11 +149,13 @@ def _search_leaves(
         for point in range(LANES):
             if simd.bits(known) >> point & 1:
                 continue
-            own, winner = leaves[slot] * LANES + point, simd.lane(winners, point)
+            query, winner = leaves[slot] * LANES + point, simd.lane(winners, point)
             if winner >= 0:
-                squared = squared_distance(tree, own, scratch.candidates[winner])
+                squared = squared_distance(tree, query, scratch.candidates[winner])
             else:
-                squared = search_single_point(tree, own, k, simd.lane(bounds, point) * tree.size**2)
+                squared = search_single_point(
+                    tree, query, k, simd.lane(bounds, point) * tree.size**2
+                )
             distances[slot, point] = math.sqrt(squared)
 
 
@@ -149,10 +163,11 @@ def _search_leaves(
 def _search_leaf(
     tree: BoundingBoxTree, k: int, leaf: int, limits: Vector, scratch: _SearchScratch
 ) -> tuple[Vector, Vector]:
-    """Return each lane's k-th candidate, or -1, and an upper bound on its squared distance.
+    """Search one leaf. Return each lane's k-th candidate and a bound on its squared distance.
 
-    A limit is the squared distance beyond which a lane needs no candidates. It falls as points are
-    measured: first those along the curve, then those of the nearest leaves, and then the rest.
+    The candidate is an index into `scratch.candidates`, or -1 if it is uncertain. The limits fall
+    as points are measured: first those along the curve, then those of the nearest leaves, then the
+    rest.
     """
     centre, half = box_of_leaf(tree.boxes, leaf)
     x, y, z = _leaf_offsets(tree, leaf, centre)
@@ -164,24 +179,25 @@ def _search_leaf(
     start, stop = max(leaf - beside, 0), min(leaf + beside + 1, len(tree.points))
     for other in range(start, stop):
         scratch.chosen[other - start] = other
-    chosen, found, count = stop - start, 0, 0
+    chosen, leaf_count, count = stop - start, 0, 0
     for stage in range(3):  # a loop, so that `_collect_candidates` is compiled only once
         count, limits = _collect_candidates(tree, queries, chosen, count, k, limits, scratch)
         if stage == 0:
             if count >= k:
                 limits = simd.minimum(_farthest(scratch.distances, count), limits)
             limits = _lower_limits(scratch.distances, count, k, limits, 3)
-            found, limits = _find_leaves(tree, queries, limits, start, stop, scratch)
-            chosen = _choose_leaves(found, _widen_limits(queries, limits) * _NEAR, scratch)
+            leaf_count, limits = _find_leaves(tree, queries, limits, start, stop, scratch)
+            chosen = _choose_leaves(leaf_count, _widen_limits(queries, limits) * _NEAR, scratch)
         elif stage == 1:
             limits = _lower_limits(scratch.distances, count, k, limits, 2)
             count = _drop_distant(count, _widen_limits(queries, limits), scratch)
-            chosen = _choose_leaves(found, _widen_limits(queries, limits), scratch)
+            chosen = _choose_leaves(leaf_count, _widen_limits(queries, limits), scratch)
     return _select_kth(queries, count, k, limits, scratch)
 
 
 @inline
 def _leaf_offsets(tree: BoundingBoxTree, leaf: int, centre: tuple) -> tuple[Vector, Vector, Vector]:
+    """Return the periodic x, y and z offsets of a leaf's points from `centre`, in float32."""
     scale = 1.0 / tree.size
     return (
         simd.to_float32(wrap_offsets(simd.load(tree.points, 3 * leaf) * scale - centre[0])),
@@ -192,14 +208,14 @@ def _leaf_offsets(tree: BoundingBoxTree, leaf: int, centre: tuple) -> tuple[Vect
 
 @inline
 def _float32_error(queries: _QueryLeaf, distances: Vector) -> Vector:
-    """Bound the error of distances that were taken in float32."""
+    """Return an upper bound on the error of distances that were computed in float32."""
     offsets = simd.absolute(queries.x) + simd.absolute(queries.y) + simd.absolute(queries.z)
     return (offsets + distances) * _FLOAT32_ERROR + ROUNDING
 
 
 @inline
 def _widen_limits(queries: _QueryLeaf, limits: Vector) -> Vector:
-    """Add room for rounding to the limits. A negative limit, of an idle lane, stays negative."""
+    """Return the limits increased to allow for rounding. A negative limit stays negative."""
     distances = simd.sqrt(limits)
     distances += 4 * _float32_error(queries, distances)
     return simd.maximum(distances * distances, -1.0)
@@ -214,15 +230,15 @@ def _find_leaves(
     stop: int,
     scratch: _SearchScratch,
 ) -> tuple[int, Vector]:
-    """List the leaves within any lane's limit, except those from `start` to `stop`.
+    """List in `scratch.leaves` the leaves within any lane's limit, except `start` to `stop`.
 
-    Returns how many they are, and the limits. The highest limits are lowered until the list fits,
-    so a lone point beside a cluster may be left with too few candidates.
+    Returns their number, and the limits. The highest limits are lowered until the list fits, so a
+    lone point beside a cluster may be left with too few candidates.
     """
     while True:
-        found = _walk_tree(tree, queries, _widen_limits(queries, limits), start, stop, scratch)
-        if found >= 0:
-            return found, limits
+        leaf_count = _walk_tree(tree, queries, _widen_limits(queries, limits), start, stop, scratch)
+        if leaf_count >= 0:
+            return leaf_count, limits
         highest = simd.largest(limits)
         limits = simd.minimum(limits, highest / 2 if highest > ROUNDING**2 else -1.0)
 
@@ -236,7 +252,11 @@ def _walk_tree(
     stop: int,
     scratch: _SearchScratch,
 ) -> int:
-    """Go down the tree a level at a time. Returns the number of leaves, or -1 if too many."""
+    """Descend the tree a level at a time, to fill `scratch.leaves` and `scratch.gaps`.
+
+    Returns the number of leaves within any lane's limit, apart from those from `start` to `stop`,
+    or -1 if there are too many.
+    """
     nodes, boxes, limit = scratch.nodes, scratch.boxes, simd.largest(limits)
     nodes[(len(tree.levels) - 1) & 1, 0], count = 0, 1
     for level in range(len(tree.levels) - 1, 0, -1):
@@ -251,7 +271,7 @@ def _walk_tree(
                 children &= children - 1
             if count > _MAX_LEAVES:
                 return -1
-    found, reach = 0, math.sqrt(max(limit, 0.0))
+    leaf_count, reach = 0, math.sqrt(max(limit, 0.0))
     for slot in range(count):
         node = nodes[0, slot]
         children = simd.bits(squared_gaps(tree.boxes, node, queries.centre, queries.half) <= limit)
@@ -269,20 +289,23 @@ def _walk_tree(
             y = simd.maximum(simd.absolute(queries.y - boxes[1, child]) - boxes[4, child], 0.0)
             z = simd.maximum(simd.absolute(queries.z - boxes[2, child]) - boxes[5, child], 0.0)
             gaps, leaf = x * x + y * y + z * z, node * LANES + np.int64(child)
-            simd.store(scratch.gaps, found, gaps)
-            scratch.leaves[np.uint64(found)] = leaf
-            found += (simd.bits(gaps <= limits) != 0) & ((leaf < start) | (leaf >= stop))
+            simd.store(scratch.gaps, leaf_count, gaps)
+            scratch.leaves[np.uint64(leaf_count)] = leaf
+            leaf_count += (simd.bits(gaps <= limits) != 0) & ((leaf < start) | (leaf >= stop))
             children &= children - 1
-        if found > _MAX_LEAVES:
+        if leaf_count > _MAX_LEAVES:
             return -1
-    return found
+    return leaf_count
 
 
 @inline
-def _choose_leaves(found: int, limits: Vector, scratch: _SearchScratch) -> int:
-    """Choose the listed leaves within any lane's limit that were not chosen before."""
+def _choose_leaves(leaf_count: int, limits: Vector, scratch: _SearchScratch) -> int:
+    """Move the listed leaves within any lane's limit to `scratch.chosen`, and return their number.
+
+    A leaf that was chosen before is not chosen again.
+    """
     chosen = 0
-    for slot in range(found):
+    for slot in range(leaf_count):
         leaf = scratch.leaves[slot]
         is_chosen = (simd.bits(simd.load(scratch.gaps, slot) <= limits) != 0) & (leaf >= 0)
         scratch.chosen[np.uint64(chosen)] = leaf
@@ -301,9 +324,10 @@ def _collect_candidates(
     limits: Vector,
     scratch: _SearchScratch,
 ) -> tuple[int, Vector]:
-    """Add the chosen leaves' points that are within any lane's limit to the candidates.
+    """Append the chosen leaves' points that are within any lane's limit to the candidates.
 
-    Returns the new count of candidates, and the limits, which are lowered if room runs out.
+    `count` candidates are in `scratch` already. Returns their new count, and the limits, which are
+    lowered if the scratch space runs out.
     """
     positions, widened = scratch.positions, _widen_limits(queries, limits)
     for first in range(0, chosen, _BATCH):
@@ -334,6 +358,7 @@ def _collect_candidates(
 
 @inline
 def _drop_distant(count: int, limits: Vector, scratch: _SearchScratch) -> int:
+    """Remove the candidates beyond every lane's limit from `scratch`. Return how many remain."""
     kept = 0
     for slot in range(count):
         distances = simd.load(scratch.distances, slot)
@@ -345,14 +370,17 @@ def _drop_distant(count: int, limits: Vector, scratch: _SearchScratch) -> int:
 
 @inline
 def _pad_candidates(distances: np.ndarray, count: int) -> None:
-    """Let loops over the candidates take four at a time."""
+    """Append three infinite distances, so that loops can take the candidates four at a time."""
     for slot in range(3):
         simd.store(distances, count + slot, simd.full(np.float32(np.inf)))
 
 
 @inline
 def _count_within(distances: np.ndarray, count: int, limits: Vector) -> Vector:
-    """Count in four sums, so that no addition waits for the one before."""
+    """Return, as float32, how many of the first `count` candidates are within each lane's limit.
+
+    There are four partial sums, so that no addition waits for the one before.
+    """
     a = b = c = d = simd.full(np.int32(0))
     for slot in range(0, count, 4):
         a = simd.where(simd.load(distances, slot) <= limits, a + 1, a)
@@ -373,6 +401,7 @@ class _Bracket(NamedTuple):
 
 @inline
 def _open_bracket(distances: np.ndarray, count: int, limits: Vector) -> _Bracket:
+    """Return the first bracket, from zero to the limits, after padding the `distances`."""
     _pad_candidates(distances, count)
     zero = simd.full(np.float32(0))
     return _Bracket(zero, zero, limits, _count_within(distances, count, limits))
@@ -382,7 +411,7 @@ def _open_bracket(distances: np.ndarray, count: int, limits: Vector) -> _Bracket
 def _narrow_bracket(
     distances: np.ndarray, count: int, k: int, aim: float, bracket: _Bracket
 ) -> _Bracket:
-    """Count within the distance that should hold `aim` candidates, and move one end there."""
+    """Return the bracket with one end moved to a distance that should contain `aim` candidates."""
     low, within_low, high, within_high = bracket
     share = (aim - within_low) / (within_high - within_low)
     # From zero, counts grow as the 3/2 power of the squared distance.
@@ -400,6 +429,7 @@ def _narrow_bracket(
 
 @inline
 def _farthest(distances: np.ndarray, count: int) -> Vector:
+    """Return each lane's largest squared distance to the first `count` candidates."""
     farthest = simd.full(np.float32(0))
     for slot in range(count):
         farthest = simd.maximum(simd.load(distances, slot), farthest)
@@ -408,7 +438,7 @@ def _farthest(distances: np.ndarray, count: int) -> Vector:
 
 @inline
 def _lower_limits(distances: np.ndarray, count: int, k: int, limits: Vector, passes: int) -> Vector:
-    """Lower each limit as far as a few passes can, while k candidates stay within it."""
+    """Return the limits lowered by `passes` passes, with k candidates still within each."""
     bracket = _open_bracket(distances, count, limits)
     for _ in range(passes):
         bracket = _narrow_bracket(distances, count, k, 1.1 * k, bracket)
@@ -419,7 +449,10 @@ def _lower_limits(distances: np.ndarray, count: int, k: int, limits: Vector, pas
 def _select_kth(
     queries: _QueryLeaf, count: int, k: int, limits: Vector, scratch: _SearchScratch
 ) -> tuple[Vector, Vector]:
-    """Return each lane's k-th candidate, or -1, and an upper bound on its squared distance."""
+    """Select each lane's k-th nearest among the `count` candidates in `scratch`.
+
+    Returns its index, or -1 if rounding leaves it uncertain, and a bound on its squared distance.
+    """
     distances = scratch.distances
     bracket = _open_bracket(distances, count, limits)
     has_enough = bracket.within_high >= k

@@ -1,8 +1,8 @@
-"""Exact k-th neighbour radii in a periodic box, on all cores.
+"""Exact k-th neighbour radii of a whole species in a periodic box, on all cores.
 
-A species that fits in memory gets one tree. A larger one is searched a range of x slabs at a time,
-with a margin of slabs on both sides. A radius that stays inside the margin is final. The others,
-in voids, are upper bounds, and are searched again with a margin that wide.
+A species that fits in memory gets one tree. A larger one is searched a layer of x slabs at a time,
+with a margin of slabs on both sides. A radius that stays inside the margin is final. The others, in
+voids, are upper bounds, and are searched again with a margin that wide.
 """
 
 import math
@@ -18,19 +18,20 @@ from camels_lake.runtime.memory import memory
 from camels_lake.runtime.threads import thread_for_each
 
 _MARGIN_SPACINGS = 7.5  # enough for a void at 2% of the mean density
-_MOST_TREE_ROWS = 20_000_000  # a species of 256³ fits, and larger trees gain little
+_MAX_TREE_ROWS = 20_000_000  # a species of 256³ fits, and larger trees gain little
 
 
 @dataclass(frozen=True)
 class SlabPositions:
-    """Positions in a periodic box, sorted into equal slabs along x."""
+    """A reader of positions in a periodic box, which are sorted into equal slabs along x."""
 
     size: float
     offsets: Sequence[int]  # the first row of each slab, then the number of rows
-    read: Callable[[int, int], np.ndarray]
+    read: Callable[[int, int], np.ndarray]  # returns the positions (n, 3) of a range of rows
 
     @property
     def count(self) -> int:
+        """The number of slabs."""
         return len(self.offsets) - 1
 
 
@@ -45,11 +46,12 @@ class _Layer:
 
     @property
     def loads_all(self) -> bool:
+        """Whether the layer and its margins cover the whole box."""
         return self.last - self.first + 2 * self.margin >= self.slabs.count
 
     @property
     def loaded_ranges(self) -> list[tuple[int, int]]:
-        """The rows of the layer and its margins, which may wrap around the box."""
+        """The row ranges of the layer and its margins: two if they wrap around the box."""
         offsets, count = self.slabs.offsets, self.slabs.count
         low, high = (self.first - self.margin) % count, (self.last + self.margin) % count
         if self.loads_all:
@@ -60,15 +62,16 @@ class _Layer:
 
     @property
     def loaded_rows(self) -> int:
+        """The number of rows in the layer and its margins."""
         return sum(stop - start for start, stop in self.loaded_ranges)
 
 
 def _plan_layers(slabs: SlabPositions) -> list[_Layer]:
-    """Divide the box into as few layers as memory allows, none thinner than its margin."""
+    """Return as few layers as memory allows that cover the box, none thinner than its margin."""
     rows = slabs.offsets[-1]
 
     def fits(loaded: int) -> bool:
-        return loaded <= _MOST_TREE_ROWS and tree_bytes(loaded) <= (memory.budget - 4 * rows) // 2
+        return loaded <= _MAX_TREE_ROWS and tree_bytes(loaded) <= (memory.budget - 4 * rows) // 2
 
     if fits(rows):
         return [_Layer(slabs, 0, slabs.count, 0)]
@@ -84,7 +87,7 @@ def _plan_layers(slabs: SlabPositions) -> list[_Layer]:
 
 
 def radii_bytes(slabs: SlabPositions) -> int:
-    """Return the memory that `neighbour_radii` needs, its result included."""
+    """Return the bytes of memory that `neighbour_radii` needs, its result included."""
     rows = max(layer.loaded_rows for layer in _plan_layers(slabs))
     return 4 * slabs.offsets[-1] + tree_bytes(rows)
 
@@ -92,11 +95,11 @@ def radii_bytes(slabs: SlabPositions) -> int:
 def neighbour_radii(slabs: SlabPositions, k: int, near: TargetRegions | None = None) -> np.ndarray:
     """Return the distance from each particle to its k-th nearest, itself included, as float32.
 
-    With fewer than k particles, it is the distance to the farthest. With `near`, it is 0 for many
-    of the particles whose spheres cannot reach any of those boxes.
+    Distances are in the unit of the positions. With fewer than k particles, the farthest is taken.
+    With `near`, the radius is 0 for many of the particles whose spheres reach none of its regions.
     """
     radii = np.empty(slabs.offsets[-1], np.float32)
-    # NaN marks a radius that is still wanted. Touching new memory is too slow for one thread.
+    # NaN marks a radius that is not known yet. Touching new memory is too slow for one thread.
     thread_for_each(lambda part: part.fill(np.nan), np.array_split(radii, 1 + (len(radii) >> 19)))
     pending = _plan_layers(slabs)
     while pending:
@@ -104,30 +107,37 @@ def neighbour_radii(slabs: SlabPositions, k: int, near: TargetRegions | None = N
         start, stop = slabs.offsets[layer.first], slabs.offsets[layer.last]
         if start == stop:
             continue
-        tree, own = build_tree(slabs.read, layer.loaded_ranges, slabs.size), radii[start:stop]
+        tree, layer_radii = (
+            build_tree(slabs.read, layer.loaded_ranges, slabs.size),
+            radii[start:stop],
+        )
         fill_kth_distances(
-            tree, min(k, len(radii)), own, start, near.leaves_in_reach if near else None
+            tree, min(k, len(radii)), layer_radii, start, near.leaves_in_reach if near else None
         )
         del tree
         if near:
-            own[np.isnan(own)] = 0
+            layer_radii[np.isnan(layer_radii)] = 0
         if not layer.loads_all:
             pending += _reset_uncertain_radii(layer, radii)
     return radii
 
 
 def _reset_uncertain_radii(layer: _Layer, radii: np.ndarray) -> list[_Layer]:
-    """Reset the radii that may pass the layer's margin to NaN. Returns layers to settle them."""
-    slabs, again = layer.slabs, list[_Layer]()
+    """Set the layer's radii that may reach past its margin to NaN, in place.
+
+    Returns layers with wider margins, in which to search those particles again.
+    """
+    slabs, retries = layer.slabs, list[_Layer]()
     width = slabs.size / slabs.count * (1 - 1e-6)  # a radius may have been rounded down
     for slab in range(layer.first, layer.last):
-        own = radii[slabs.offsets[slab] : slabs.offsets[slab + 1]]
-        room = width * (layer.margin + min(slab - layer.first, layer.last - 1 - slab))
-        if (largest := float(own.max(initial=0))) > room:
-            own[own > room] = np.nan
+        slab_radii = radii[slabs.offsets[slab] : slabs.offsets[slab + 1]]
+        safe_radius = width * (layer.margin + min(slab - layer.first, layer.last - 1 - slab))
+        if (largest := float(slab_radii.max(initial=0))) > safe_radius:
+            slab_radii[slab_radii > safe_radius] = np.nan
             # A bound can be far too large, so the margin grows by steps.
             margin, first = int(min(largest / width + 1, 3 * layer.margin)), slab
-            if again and slab - again[-1].last < margin:
-                first, margin = again[-1].first, max(margin, again.pop().margin)
-            again.append(_Layer(slabs, first, slab + 1, margin))
-    return again
+            if retries and slab - retries[-1].last < margin:
+                previous = retries.pop()  # it is near enough to merge with
+                first, margin = previous.first, max(margin, previous.margin)
+            retries.append(_Layer(slabs, first, slab + 1, margin))
+    return retries

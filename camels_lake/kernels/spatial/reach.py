@@ -1,4 +1,4 @@
-"""Which particles have neighbour spheres that could reach some boxes in a periodic volume."""
+"""Finding the particles whose neighbour spheres could reach some regions of a periodic box."""
 
 from typing import NamedTuple
 
@@ -10,18 +10,19 @@ from camels_lake.runtime.compiling import inline, kernel
 
 
 class TargetRegions(NamedTuple):
-    """Boxes along x, y and z, in the unit of the positions."""
+    """Axis-aligned regions around which radii are needed, in the unit of the positions."""
 
-    size: float  # of the periodic box
-    centers: np.ndarray  # (box, xyz)
-    halves: np.ndarray  # (box, xyz)
+    size: float  # the side of the periodic box
+    centers: np.ndarray  # (region, xyz)
+    halves: np.ndarray  # (region, xyz): the half sides
 
     @property
     def cache_key_parts(self) -> list[bytes]:
+        """The bytes that identify these regions in a cache key."""
         return [self.centers.tobytes(), self.halves.tobytes()]
 
     def leaves_in_reach(self, tree: BoundingBoxTree, k: int, leaves: np.ndarray) -> np.ndarray:
-        """Return those of the leaves in which a point's k-neighbour sphere may reach a box."""
+        """Return those of the leaves in which a point's k-neighbour sphere may reach a region."""
         return leaves[
             _may_reach(tree, k, leaves, self.centers / self.size, self.halves / self.size)
         ]
@@ -29,7 +30,10 @@ class TargetRegions(NamedTuple):
 
 @inline
 def _squared_radius_bound(tree: BoundingBoxTree, k: int, leaf: int) -> float:
-    """Bound a leaf's radii by the farthest corner of enough full leaves next to it on the curve."""
+    """Return an upper bound on the squared k-th neighbour distance of a leaf's points.
+
+    It is the farthest corner of enough full leaves next to this one on the curve, in box fractions.
+    """
     needed, full = -(-k // LANES), len(tree.points) - 1
     if needed > full:
         return np.inf
@@ -44,11 +48,14 @@ def _squared_radius_bound(tree: BoundingBoxTree, k: int, leaf: int) -> float:
 
 
 @inline
-def _squared_gap(centre: tuple, half: tuple, other_centre: np.ndarray, other: np.ndarray) -> float:
+def _squared_gap(
+    centre: tuple, half: tuple, other_centre: np.ndarray, other_half: np.ndarray
+) -> float:
+    """Return the squared periodic distance between two boxes, all in fractions of the box side."""
     squared = 0.0
     for axis in range(3):
         offset = centre[axis] - other_centre[axis]
-        squared += max(abs(offset - np.rint(offset)) - half[axis] - other[axis], 0.0) ** 2
+        squared += max(abs(offset - np.rint(offset)) - half[axis] - other_half[axis], 0.0) ** 2
     return squared
 
 
@@ -56,7 +63,10 @@ def _squared_gap(centre: tuple, half: tuple, other_centre: np.ndarray, other: np
 def _may_reach(
     tree: BoundingBoxTree, k: int, leaves: np.ndarray, centres: np.ndarray, halves: np.ndarray
 ) -> np.ndarray:
-    """Lengths are fractions of the periodic box."""
+    """Return a flag for each leaf: whether a point's k-neighbour sphere may reach any region.
+
+    The regions' `centres` and `halves` (region, xyz) are fractions of the periodic box.
+    """
     bounds, reaches = np.empty(len(leaves)), np.zeros(len(leaves), np.bool_)
     low, high, widest = np.full(3, np.inf), np.full(3, -np.inf), 0.0
     for slot in range(len(leaves)):
@@ -67,12 +77,12 @@ def _may_reach(
             high[axis] = max(high[axis], centre[axis] + half[axis])
     middle = (low[0] + high[0]) / 2, (low[1] + high[1]) / 2, (low[2] + high[2]) / 2
     extent = high[0] - middle[0], high[1] - middle[1], high[2] - middle[2]
-    for box in range(len(centres)):
-        # The leaves lie close together, so one test rules out most boxes for all of them.
-        if _squared_gap(middle, extent, centres[box], halves[box]) <= widest:
+    for region in range(len(centres)):
+        # The leaves lie close together, so one test rules out most regions for all of them.
+        if _squared_gap(middle, extent, centres[region], halves[region]) <= widest:
             for slot in range(len(leaves)):
                 centre, half = box_of_leaf(tree.boxes, leaves[slot])
                 reaches[slot] |= (
-                    _squared_gap(centre, half, centres[box], halves[box]) <= bounds[slot]
+                    _squared_gap(centre, half, centres[region], halves[region]) <= bounds[slot]
                 )
     return reaches

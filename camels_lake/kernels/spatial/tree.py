@@ -1,7 +1,8 @@
 """A tree of bounding boxes over points in a periodic box, with 16 children to a node.
 
-The points are sorted along a Hilbert curve. Each 16 in a row are a leaf, each 16 leaves in a row
-share a node, and so on. So the tree needs no links, and one SIMD operation tests a whole node.
+The points are sorted along a Hilbert curve. Each 16 consecutive points are a leaf, each 16
+consecutive leaves share a node, and so on. So the tree needs no links, and one SIMD operation tests
+a whole node. A point's number is 16 times its leaf plus its lane.
 """
 
 import itertools
@@ -19,20 +20,20 @@ from camels_lake.kernels.spatial.hilbert import CurveCube, sort_along_curve
 from camels_lake.runtime.compiling import inline, kernel
 from camels_lake.runtime.threads import cores, thread_for_each
 
-NO_ROW = np.iinfo(np.uint32).max  # of the points that pad the last leaf, which lie at NaN
+NO_ROW = np.iinfo(np.uint32).max  # the row of the NaN points that pad the last leaf
 ROUNDING = 2e-15  # bounds float64's error in a distance, as a fraction of the box
 BYTES_PER_POINT = 32  # its position, its row, and its share of the boxes or its sorting key
 
 _TASK_NODES = 1 << 9
-_FEWEST_BATCH_BLOCKS = 32
+_MIN_BATCH_BLOCKS = 32
 
 PositionReader = Callable[[int, int], np.ndarray]
 
 
 class BoundingBoxTree(NamedTuple):
-    """Levels count up from 0, whose nodes have leaves as their children."""
+    """The arrays of a tree. Levels count up from 0, whose nodes have leaves as their children."""
 
-    size: float  # of the periodic box
+    size: float  # the side of the periodic box
     points: np.ndarray  # (leaf, xyz, 16)
     rows: np.ndarray  # (leaf, 16): the caller's number for each point
     boxes: np.ndarray  # (node, 6, 16): each child's centre and half sides, as fractions of the box
@@ -41,6 +42,7 @@ class BoundingBoxTree(NamedTuple):
 
 @kernel
 def _wrap_positions(positions: np.ndarray, size: float, out: np.ndarray) -> None:
+    """Fill the output `out` with the `positions` (n, 3) wrapped into the periodic box."""
     for row in range(len(positions)):
         for axis in range(3):
             out[row, axis] = wrapped_position(positions[row, axis], size)
@@ -49,9 +51,10 @@ def _wrap_positions(positions: np.ndarray, size: float, out: np.ndarray) -> None
 def build_tree(
     read: PositionReader, ranges: Sequence[tuple[int, int]], size: float
 ) -> BoundingBoxTree:
-    """Build the tree of these ranges of rows, which hold at least one point, on all cores.
+    """Build and return the tree of the points in some ranges of rows, on all cores.
 
-    `read(start, stop)` returns the positions of a range, in float32 or float64.
+    `read(start, stop)` returns the positions (n, 3) of a range, in float32 or float64. There must
+    be at least one point. `size` is the side of the periodic box.
     """
     count = sum(stop - start for start, stop in ranges)
     widths = [-(-count // LANES)]  # the number of leaves, and then of nodes on each level
@@ -66,10 +69,10 @@ def build_tree(
     boxes[levels[1:] - 1] = np.nan  # a child that does not exist fails every comparison
     leaves = points.reshape(-1, 3, LANES)
 
-    def finish(node: int) -> None:
+    def make_leaves_from(node: int) -> None:
         _make_leaves(leaves[node * LANES : (node + _TASK_NODES) * LANES], size, boxes[node:])
 
-    thread_for_each(finish, range(0, widths[1], _TASK_NODES))
+    thread_for_each(make_leaves_from, range(0, widths[1], _TASK_NODES))
     for below, level in itertools.pairwise(levels[:-1]):
         _enclose_nodes(boxes[below:level], boxes[level:])
     return BoundingBoxTree(size, leaves, rows.reshape(-1, LANES), boxes, levels[:-1])
@@ -82,16 +85,18 @@ def _read_sorted(
     points: np.ndarray,
     rows: np.ndarray,
 ) -> None:
-    """Fill `points` and `rows` a batch at a time, so that only one batch is held twice.
+    """Read the ranges into the outputs `points` and `rows`, with each batch sorted along the curve.
 
-    Stored rows are ordered by x, so the batches are layers that hardly overlap.
+    Only one batch at a time is in memory twice. Stored rows are ordered by x, so the batches are
+    layers that hardly overlap.
     """
     blocks = [block for span in ranges for block in block_ranges(*span)]
     starts = [0, *itertools.accumulate(stop - start for start, stop in blocks)]
-    room = min(len(points), _batch_blocks() * ROWS_PER_BLOCK["cpu"])
-    unsorted, numbers = np.empty((room, 3)), np.empty(room, np.uint32)
+    batch_rows = min(len(points), _batch_blocks() * ROWS_PER_BLOCK["cpu"])
+    unsorted, numbers = np.empty((batch_rows, 3)), np.empty(batch_rows, np.uint32)
 
     def load(offset: int, block: int) -> None:
+        """Read one block into the batch whose first point is number `offset`."""
         at = slice(starts[block] - offset, starts[block + 1] - offset)
         _wrap_positions(read(*blocks[block]), size, unsorted[at])
         numbers[at] = np.arange(*blocks[block], dtype=np.uint32)
@@ -105,11 +110,12 @@ def _read_sorted(
 
 
 def _batch_blocks() -> int:
-    return max(_FEWEST_BATCH_BLOCKS, 2 * cores())
+    """Return the number of blocks of rows that are read and sorted together."""
+    return max(_MIN_BATCH_BLOCKS, 2 * cores())
 
 
 def tree_bytes(count: int) -> int:
-    """Return the memory that it takes to build and search the tree of so many points."""
+    """Return the bytes of memory that it takes to build and search the tree of `count` points."""
     batch, running = (
         min(count, blocks * ROWS_PER_BLOCK["cpu"]) for blocks in (_batch_blocks(), cores())
     )
@@ -118,6 +124,11 @@ def tree_bytes(count: int) -> int:
 
 @inline
 def _set_box(boxes: np.ndarray, child: int, axis: int, lows: Vector, highs: Vector) -> None:
+    """Store the centre and half side, along one axis, of the box from min(lows) to max(highs).
+
+    The output is `boxes`, in which `child` counts through the children of all nodes. NaN is
+    ignored.
+    """
     low = -simd.largest(simd.maximum(0.0 - lows, -np.inf))
     high = simd.largest(simd.maximum(highs, -np.inf))
     boxes[child // LANES, axis, child % LANES] = 0.5 * (low + high)
@@ -126,7 +137,7 @@ def _set_box(boxes: np.ndarray, child: int, axis: int, lows: Vector, highs: Vect
 
 @kernel
 def _make_leaves(leaves: np.ndarray, size: float, boxes: np.ndarray) -> None:
-    """Transpose each leaf's memory from (16, xyz) to (xyz, 16), and find its box."""
+    """Transpose each leaf in place from (16, xyz) to (xyz, 16), and write its box into `boxes`."""
     transposed = np.empty((3, LANES))
     for leaf in range(len(leaves)):
         for point in range(LANES):
@@ -141,6 +152,7 @@ def _make_leaves(leaves: np.ndarray, size: float, boxes: np.ndarray) -> None:
 
 @kernel
 def _enclose_nodes(nodes: np.ndarray, parents: np.ndarray) -> None:
+    """Write the box that encloses each node's children into the output `parents`."""
     for node in range(len(nodes)):
         for axis in range(3):
             centres, halves = (
@@ -152,12 +164,16 @@ def _enclose_nodes(nodes: np.ndarray, parents: np.ndarray) -> None:
 
 @inline
 def wrap_offsets(offsets: Vector) -> Vector:
-    """Wrap offsets, in fractions of the box, to between -1/2 and 1/2."""
+    """Return offsets, in fractions of the box, wrapped to between -1/2 and 1/2."""
     return offsets - simd.rint(offsets)
 
 
 @inline
 def _squared_gap(boxes: np.ndarray, vector: int, centre: float, half: float) -> Vector:
+    """Return the squared periodic gap along one axis between an interval and 16 boxes.
+
+    `vector` is the number of the vector in `boxes` that has their centres along that axis.
+    """
     apart = simd.absolute(wrap_offsets(simd.load(boxes, vector) - centre))
     gap = simd.maximum(0.0, apart - simd.load(boxes, vector + 3) - half)
     return gap * gap
@@ -165,7 +181,10 @@ def _squared_gap(boxes: np.ndarray, vector: int, centre: float, half: float) -> 
 
 @inline
 def squared_gaps(boxes: np.ndarray, node: int, centre: tuple, half: tuple) -> Vector:
-    """Return the squared distance from a box to each child of a node, or NaN if there is none."""
+    """Return the squared distance from a box to each child of a node, or NaN for a missing child.
+
+    The box has this `centre` and these `half` sides. Lengths are fractions of the periodic box.
+    """
     return (
         _squared_gap(boxes, 6 * node, centre[0], half[0])
         + _squared_gap(boxes, 6 * node + 1, centre[1], half[1])
@@ -182,11 +201,11 @@ def box_of_leaf(boxes: np.ndarray, leaf: int) -> tuple[tuple, tuple]:
 
 
 @inline
-def squared_distance(tree: BoundingBoxTree, own: int, other: int) -> float:
+def squared_distance(tree: BoundingBoxTree, query: int, other: int) -> float:
     """Return the exact squared distance from one point to the nearest image of another."""
     total = 0.0
     for axis in range(3):
-        start = tree.points[own // LANES, axis, own % LANES]
+        start = tree.points[query // LANES, axis, query % LANES]
         end = tree.points[other // LANES, axis, other % LANES]
         step = end + tree.size * np.rint((start - end) * (1.0 / tree.size)) - start
         total += step * step
@@ -194,15 +213,20 @@ def squared_distance(tree: BoundingBoxTree, own: int, other: int) -> float:
 
 
 @kernel
-def search_single_point(tree: BoundingBoxTree, own: int, k: int, bound: float) -> float:
-    """Return the squared distance from one point to its k-th nearest, or `bound` if that is less.
+def search_single_point(tree: BoundingBoxTree, query: int, k: int, bound: float) -> float:
+    """Return the squared distance from point `query` to its k-th nearest, but at most `bound`.
 
-    The nearest child of a node is visited first, so that the bound falls early.
+    Lengths are in the unit of the positions. The nearest child of a node is visited first, so that
+    the bound falls early.
     """
     heap = np.full(k, bound)
-    room = LANES * len(tree.levels) + 1
-    gaps, levels, numbers = np.empty(room), np.empty(room, np.int64), np.empty(room, np.int64)
-    leaf, point, scale = own // LANES, own % LANES, 1.0 / tree.size
+    stack_size = LANES * len(tree.levels) + 1
+    gaps, levels, numbers = (
+        np.empty(stack_size),
+        np.empty(stack_size, np.int64),
+        np.empty(stack_size, np.int64),
+    )
+    leaf, point, scale = query // LANES, query % LANES, 1.0 / tree.size
     x, y, z = tree.points[leaf, 0, point], tree.points[leaf, 1, point], tree.points[leaf, 2, point]
     gaps[0], levels[0], numbers[0], waiting = 0.0, len(tree.levels) - 1, 0, 1
     while waiting:
@@ -212,14 +236,16 @@ def search_single_point(tree: BoundingBoxTree, own: int, k: int, bound: float) -
             continue
         if level < 0:
             for other in range(number * LANES, (number + 1) * LANES):
-                _push_if_smaller(heap, squared_distance(tree, own, other))
+                _push_if_smaller(heap, squared_distance(tree, query, other))
             continue
         node, first = tree.levels[level] + number, waiting
-        found = squared_gaps(tree.boxes, node, (x * scale, y * scale, z * scale), (0.0, 0.0, 0.0))
-        children = simd.bits(found < limit)
+        child_gaps = squared_gaps(
+            tree.boxes, node, (x * scale, y * scale, z * scale), (0.0, 0.0, 0.0)
+        )
+        children = simd.bits(child_gaps < limit)
         while children:
             child, slot = simd.lowest_bit(children), waiting
-            gap = simd.lane(found, child)
+            gap = simd.lane(child_gaps, child)
             while slot > first and gaps[slot - 1] < gap:
                 gaps[slot], numbers[slot] = gaps[slot - 1], numbers[slot - 1]
                 slot -= 1
@@ -231,7 +257,7 @@ def search_single_point(tree: BoundingBoxTree, own: int, k: int, bound: float) -
 
 @inline
 def _push_if_smaller(heap: np.ndarray, value: float) -> None:
-    """Keep the smallest values in a heap, with the largest of them first."""
+    """Replace the largest value of a max-heap by `value`, if `value` is smaller."""
     if value < heap[0]:
         parent, child = 0, 1
         while child < len(heap):

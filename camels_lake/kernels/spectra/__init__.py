@@ -1,1 +1,1 @@
-"""TODO."""
+"""Painting particles on a mesh, and measuring its power spectrum."""

@@ -1,4 +1,7 @@
-"""The bins of a power spectrum, which depend on the mesh alone."""
+"""The k bins of a power spectrum, which depend only on the size of the mesh.
+
+A mode's vector n is its wavevector in units of the box's fundamental frequency.
+"""
 
 import math
 from functools import lru_cache
@@ -10,18 +13,23 @@ from camels_lake.runtime.compiling import inline
 
 
 class ModeBins(NamedTuple):
-    """Bin b holds the modes with b <= |n| < b + 1, from b = 1 to the corner of the mesh."""
+    """The number of modes and their mean |n| in each bin.
+
+    Bin b has the modes with b <= |n| < b + 1, from b = 1 to the corner of the mesh.
+    """
 
     modes: np.ndarray  # counting each conjugate pair once
     mean_n: np.ndarray
 
 
 def bin_count(mesh: int) -> int:
+    """Return the number of k bins for a mesh of this many nodes a side."""
     return math.isqrt(3 * (mesh // 2) ** 2)
 
 
 @lru_cache(maxsize=16)
 def mode_bins(mesh: int) -> ModeBins:
+    """Return the number of modes and their mean |n| in each k bin of a mesh, read-only."""
     half = mesh // 2
     length = 3 * half**2 + 1
     # The modes of each n^2 on three axes are those on one axis, convolved three times.
@@ -41,13 +49,19 @@ def mode_bins(mesh: int) -> ModeBins:
 
 @inline
 def bin_of_mode(squared: int) -> int:
-    """Exact, since a square root is correctly rounded and these are small whole numbers."""
+    """Return the bin of a mode from its |n| squared.
+
+    This is exact, since a square root is correctly rounded and these are small whole numbers.
+    """
     return int(np.sqrt(np.float64(squared)))
 
 
 @inline
 def mode_weight(n_x: int, n_y: int, n_z: int, mesh: int) -> float:
-    """Counts each conjugate pair once: planes k_z = 0 and Nyquist hold both of its members."""
+    """Return the weight, 1 or 1/2, of a mode of a real FFT, so that a conjugate pair counts once.
+
+    The planes k_z = 0 and k_z = Nyquist contain both members of each pair.
+    """
     if n_z != 0 and 2 * n_z != mesh:
         return 1.0
     own_conjugate = (n_x == 0 or 2 * n_x == mesh) and (n_y == 0 or 2 * n_y == mesh)
@@ -56,5 +70,5 @@ def mode_weight(n_x: int, n_y: int, n_z: int, mesh: int) -> float:
 
 @inline
 def legendre(multipole: int, mu2: float) -> float:
-    """The Legendre polynomial of order 2 or 4, of mu squared."""
+    """Return the Legendre polynomial of order 2 or 4 at mu, given mu squared."""
     return 1.5 * mu2 - 0.5 if multipole == 2 else (35.0 * mu2 * mu2 - 30.0 * mu2 + 3.0) / 8.0

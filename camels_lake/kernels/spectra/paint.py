@@ -1,7 +1,7 @@
-"""Painting x-ordered particles on a mesh, one finished plane at a time.
+"""Painting (depositing) x-sorted particles on a mesh, one finished plane at a time.
 
-Each thread paints a few slabs of particles into planes of its own, in float64, and hands every
-plane on as soon as it is whole. Nothing is atomic, and the mesh itself is never held.
+Each thread paints a stretch of a few slabs into float64 planes of its own, and passes every plane
+on as soon as it is complete. No addition is atomic, and the whole mesh is never in memory.
 """
 
 import math
@@ -26,17 +26,19 @@ _BATCH = 1024
 _PREFETCH_ROWS = 24
 _NODES_PER_CALL = 1 << 19
 
-# Takes a range of x, its planes less their means, and the means. The planes are float32,
-# and valid only during the call.
+# A callback that takes a slice of x, those planes minus their means, and the means. The planes are
+# float32 over (x, y, z), and are valid only during the call.
 PlaneReceiver = Callable[[slice, np.ndarray, list[float]], None]
 
 
 def planes_per_call(mesh: int) -> int:
-    """How many planes make the Python around one FFT negligible, yet fit in the CPU's cache."""
+    """Return how many planes to transform at once: enough to hide Python, yet within the cache."""
     return max(1, min(mesh // 2, _NODES_PER_CALL // mesh**2))
 
 
 class WeightedPoints(NamedTuple):
+    """A block of particle positions, with the weights to paint."""
+
     positions: np.ndarray  # (n, 3)
     weights: np.ndarray  # (n,), or (1,) if they are all the same
     scale: float = 1.0  # multiplies the weights
@@ -44,17 +46,21 @@ class WeightedPoints(NamedTuple):
 
 @dataclass(frozen=True)
 class ParticleStream:
-    """Weighted particles in a periodic box, sorted into equal slabs along x."""
+    """A reader of weighted particles in a periodic box, sorted into equal slabs along x."""
 
-    size: float  # in the units of the positions
+    size: float  # the side of the box, in the unit of the positions
     slabs: int
-    read: Callable[
-        [int, int], Iterable[LazyBlock[WeightedPoints]]
-    ]  # those from one slab up to another
-    rows: float = math.inf  # of all slabs, if that is known
+    # Returns the blocks of the slabs from a first one up to, but not including, a last one.
+    read: Callable[[int, int], Iterable[LazyBlock[WeightedPoints]]]
+    rows: float = math.inf  # the number of particles in all slabs, if known
 
 
 class _Stretch(NamedTuple):
+    """A range of slabs that one thread paints at a time, and the mesh planes that they touch.
+
+    `last_slab` is exclusive, and the planes are not wrapped around the box.
+    """
+
     first_slab: int
     last_slab: int
     first_plane: int
@@ -63,17 +69,18 @@ class _Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class MeshPainter:
-    """A mesh with node i at i * size / mesh, and the window that assigns particles to it."""
+    """A painter of particles on a mesh with node i at i * size / mesh, by a window of `order`."""
 
     mesh: int
     order: int
     slabs: int
-    shift: float = 0.0  # of every particle, in cells, along each axis
-    stretch_planes: int = 8  # about how many are painted at a time
+    shift: float = 0.0  # added to every particle along each axis, in cells
+    stretch_planes: int = 8  # about how many planes a thread paints at a time
     fewest_stretches: int = 16
 
     @cached_property
     def stretches(self) -> list[_Stretch]:
+        """The stretches into which the box's slabs are divided."""
         step = -(-self.stretch_planes * self.slabs // self.mesh)
         step = max(1, min(step, self.slabs // self.fewest_stretches))
         stretches = []
@@ -86,59 +93,65 @@ class MeshPainter:
 
     @property
     def offset(self) -> float:
+        """The offset in cells such that a particle at `u` first touches node floor(u + offset)."""
         return first_node_offset(self.order) + self.shift
 
     @property
     def _scratch_shape(self) -> tuple[int, int, int]:
+        """The shape (x, y, z) of one thread's planes, with margins along y and z."""
         # The margins spare the inner loop from wrapping around the box.
         side = self.mesh + self.order + 2
         return max(stretch.planes for stretch in self.stretches), side, side
 
     @property
     def bytes_per_thread(self) -> int:
-        """Memory a thread: its planes, those waiting for a neighbour, and particles in flight."""
+        """The memory of one thread: its planes, unfinished shared planes, and a particle block."""
         planes, rows, columns = self._scratch_shape
         return (planes + 2 * self.order + 1) * rows * columns * 8 + (32 << 20)
 
-    def paint(self, cloud: ParticleStream, receive: PlaneReceiver, lanes: int) -> None:
-        """Give every plane to `receive` once, in batches, from up to `lanes` threads."""
-        seams = _SharedPlanes(self.stretches, self.mesh)
+    def paint(self, stream: ParticleStream, receive: PlaneReceiver, threads: int) -> None:
+        """Paint the particles on up to `threads` threads, and pass each plane to `receive` once."""
+        shared_planes = _SharedPlanes(self.stretches, self.mesh)
         retain_freed_blocks()
 
         def new_scratch() -> tuple[np.ndarray, np.ndarray, ReusedBuffers]:
+            """Allocate one thread's float64 planes, its float32 output planes and its buffers."""
             finished = np.empty((planes_per_call(self.mesh), self.mesh, self.mesh), np.float32)
             return np.zeros(self._scratch_shape), finished, ReusedBuffers()
 
         def paint_stretch(
             stretch: _Stretch, scratch: tuple[np.ndarray, np.ndarray, ReusedBuffers]
         ) -> None:
+            """Paint one stretch, and pass on the planes that it completes."""
             planes, finished, buffers = scratch
-            mine = planes[: stretch.planes]
-            for block in cloud.read(stretch.first_slab, stretch.last_slab):
-                self._deposit(block.read_on_host(buffers), cloud.size, stretch.first_plane, mine)
-            whole = {
-                node % self.mesh: plane
-                for node, plane in enumerate(mine, stretch.first_plane)
-                if seams.is_whole(stretch, node, plane)
-            }
-            for xs in _consecutive_runs(sorted(whole), len(finished)):
-                means = [_finish_plane(whole[x], finished[x - xs[0]]) for x in xs]
+            own_planes = planes[: stretch.planes]
+            for block in stream.read(stretch.first_slab, stretch.last_slab):
+                self._deposit(
+                    block.read_on_host(buffers), stream.size, stretch.first_plane, own_planes
+                )
+            complete = {}
+            for node, plane in enumerate(own_planes, stretch.first_plane):
+                if shared_planes.try_complete(stretch, node, plane):
+                    complete[node % self.mesh] = plane
+            for xs in _consecutive_runs(sorted(complete), len(finished)):
+                means = [_finish_plane(complete[x], finished[x - xs[0]]) for x in xs]
                 receive(slice(xs[0], xs[-1] + 1), finished[: len(xs)], means)
 
-        thread_for_each(paint_stretch, self.stretches, threads=lanes, scratch=new_scratch)
+        thread_for_each(paint_stretch, self.stretches, threads=threads, scratch=new_scratch)
 
     def _deposit(
         self, points: WeightedPoints, size: float, first_plane: int, planes: np.ndarray
     ) -> None:
+        """Add a block of particles to `planes`, which start at x = `first_plane`."""
         nodes = (0,) * self.order
         _deposit(*points, 1.0 / size, self.mesh, self.offset, nodes, first_plane, planes)
 
 
-def _consecutive_runs(numbers: list[int], most: int) -> list[list[int]]:
-    """Split ascending numbers into runs without gaps, of at most `most` each."""
+def _consecutive_runs(numbers: list[int], max_length: int) -> list[list[int]]:
+    """Split ascending numbers into lists of consecutive ones, each of at most `max_length`."""
     runs: list[list[int]] = []
     for number in numbers:
-        if runs and runs[-1][-1] == number - 1 and len(runs[-1]) < most:
+        if runs and runs[-1][-1] == number - 1 and len(runs[-1]) < max_length:
             runs[-1].append(number)
         else:
             runs.append([number])
@@ -146,7 +159,7 @@ def _consecutive_runs(numbers: list[int], most: int) -> list[list[int]]:
 
 
 class _SharedPlanes:
-    """Planes that several stretches touch. Whoever brings the last part finishes the plane."""
+    """The partial sums of planes that several stretches touch, until the last part arrives."""
 
     def __init__(self, stretches: list[_Stretch], mesh: int) -> None:
         self._mesh = mesh
@@ -159,26 +172,29 @@ class _SharedPlanes:
         self._plane_locks = {x: threading.Lock() for x, count in self._needed.items() if count > 1}
         self._spare: list[np.ndarray] = []
 
-    def is_whole(self, stretch: _Stretch, node: int, plane: np.ndarray) -> bool:
-        """Either complete `plane`, or put its contents aside and clear it."""
+    def try_complete(self, stretch: _Stretch, node: int, plane: np.ndarray) -> bool:
+        """Add the other stretches' parts to `plane` and return True, if all have arrived.
+
+        Otherwise keep the contents of `plane` for later, set it to zero, and return False.
+        """
         x = node % self._mesh
         if self._needed[x] == 1:
             return True
         with self._plane_locks[x]:
             parts = self._parts.setdefault(x, {})
             if len(parts) < self._needed[x] - 1:
-                parts[stretch, node] = self._take(plane)
+                parts[stretch, node] = self._move_out(plane)
                 return False
             del self._parts[x]
         if len(parts) > 1:  # the order of a longer sum must not depend on which thread came last
-            parts[stretch, node] = self._take(plane)
+            parts[stretch, node] = self._move_out(plane)
         for key in sorted(parts):
             plane += parts[key]
         self._spare.extend(parts.values())
         return True
 
-    def _take(self, plane: np.ndarray) -> np.ndarray:
-        """Move the plane's contents to another array, which is reused if one is spare."""
+    def _move_out(self, plane: np.ndarray) -> np.ndarray:
+        """Return a copy of the plane, in a spare array if there is one, and zero the plane."""
         try:
             part = self._spare.pop()
         except IndexError:
@@ -200,7 +216,12 @@ def _deposit(
     first_plane: int,
     planes: np.ndarray,
 ) -> None:
-    """Add particles to planes whose y and z indices start at node -1."""
+    """Add weighted particles (n, 3) to the output `planes`, over (x - first_plane, y + 1, z + 1).
+
+    The length of `nodes` is the order of the window. `weights` has one value or n, and `scale`
+    multiplies it. Along y and z the planes have margins, which `_finish_plane` wraps around the
+    box.
+    """
     order = len(nodes)  # a constant to the compiler, which unrolls the loops over it
     side, last = planes.shape[1], planes.shape[0] - order
     cells, coordinates = planes.reshape(-1), positions.reshape(-1)
@@ -211,9 +232,9 @@ def _deposit(
         count = min(_BATCH, len(positions) - start)
         batch = coordinates[3 * start : 3 * (start + count)]
         for index in range(3 * count):  # apart from the loop below, this one is vectorised
-            place = box_fraction(batch[index], inverse_size) * mesh + offset
-            whole = np.floor(place)
-            node[index], rest[index] = np.int32(whole), place - whole
+            coordinate = box_fraction(batch[index], inverse_size) * mesh + offset
+            floor = np.floor(coordinate)
+            node[index], rest[index] = np.int32(floor), coordinate - floor
         any_outside = False
         for row in range(count):
             x = node[3 * row] - first_plane
@@ -247,7 +268,10 @@ def _deposit(
 
 @vector_kernel
 def _finish_plane(plane: np.ndarray, out: np.ndarray) -> float:
-    """Wrap the margins, move the plane less its mean to `out`, clear it and return the mean."""
+    """Write a painted plane minus its mean to `out` (mesh, mesh), and return the mean.
+
+    The plane's margins are wrapped around the box first, and the plane is left at zero for reuse.
+    """
     mesh, side = len(out), len(plane)
     for y in range(side):
         if y == 0 or y > mesh:

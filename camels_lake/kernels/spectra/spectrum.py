@@ -1,8 +1,8 @@
-"""The power spectrum of one or two clouds of particles.
+"""The auto or cross power spectrum of streams of particles or of ready meshes, on the CPU.
 
 Planes are transformed along z and y as soon as they are painted. The transform along x is taken a
-few k_y at a time and binned at once, so the three-dimensional transform is never written out.
-A mesh too large for memory is painted several times, keeping one band of k_z each time.
+few k_y at a time and binned at once, so the three-dimensional transform is never written out. A
+mesh too large for memory is painted several times, keeping one band of k_z each time.
 """
 
 import math
@@ -37,21 +37,28 @@ _SMALL_MESH, _FEW_PARTICLES = 96, 1 << 19
 
 @dataclass(frozen=True)
 class SpectrumEstimator:
+    """The options of a power spectrum measurement: mesh, window, interlacing and multipoles."""
+
     mesh: int
-    order: int = 2  # of the window; 0 for a ready mesh that has none to remove
+    order: int = 2  # the order of the window; 0 for a ready mesh that has none to remove
     interlaced: bool = False
-    multipoles: bool = False  # about z
+    multipoles: bool = False  # whether to measure multipoles about the z axis
 
     @property
     def shifts(self) -> tuple[float, ...]:
+        """The shift in cells of each mesh that is painted: two if interlaced, otherwise one."""
         return (0.0, 0.5) if self.interlaced else (0.0,)
 
     @property
     def poles(self) -> tuple[int, ...]:
+        """The orders of the multipoles that are measured."""
         return MULTIPOLES if self.multipoles else MULTIPOLES[:1]
 
     def normalised(self, sums: np.ndarray, total: float, other_total: float) -> np.ndarray:
-        """From the sums over (multipole, bin) to the power, given each field's total weight."""
+        """Return the power over (multipole, bin), in units of the box's volume, from binned sums.
+
+        `sums` also has bin 0, which is dropped. The totals are the two fields' summed weights.
+        """
         norm = 1 / total / other_total if total and other_total else math.nan
         return (
             (2 * np.array(self.poles)[:, None] + 1)
@@ -62,7 +69,7 @@ class SpectrumEstimator:
 
 
 class SpectrumLayout(NamedTuple):
-    """How a measurement uses the machine."""
+    """How a measurement is divided into passes and threads, and the memory that it then needs."""
 
     band: int  # values of k_z in each pass
     threads: int
@@ -70,23 +77,29 @@ class SpectrumLayout(NamedTuple):
 
 
 def _make_painter(estimator: SpectrumEstimator, slabs: int, shift: float) -> MeshPainter:
-    """A coarse mesh is painted more planes at a time, so that the Python around them is little."""
+    """Return the painter for an estimator's mesh, shifted by `shift` cells.
+
+    A coarse mesh is painted more planes at a time, so that little of the time goes in Python.
+    """
     planes = max(MeshPainter.stretch_planes, _NODES_PER_STRETCH // estimator.mesh**2)
     return MeshPainter(estimator.mesh, max(1, estimator.order), slabs, shift, planes)
 
 
 def choose_layout(
-    estimator: SpectrumEstimator, clouds: int, slabs: int, budget: int
+    estimator: SpectrumEstimator, field_count: int, slabs: int, budget: int
 ) -> SpectrumLayout:
-    """The quickest layout within `budget` bytes, or else the smallest that is practical."""
+    """Return the fastest layout within `budget` bytes, or else the smallest that is practical.
+
+    `field_count` is 1 for an auto spectrum and 2 for a cross spectrum.
+    """
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
-    per_kz = 8 * mesh**2 * clouds * len(estimator.shifts)
-    per_lane = _make_painter(estimator, slabs, estimator.shifts[-1]).bytes_per_thread
+    per_kz = 8 * mesh**2 * field_count * len(estimator.shifts)
+    per_thread = _make_painter(estimator, slabs, estimator.shifts[-1]).bytes_per_thread
     spare = max(budget - per_kz * depth, budget // 4)
-    lanes = max(1, min(cores(), spare // per_lane))
-    passes = -(-depth // max(1, (budget - lanes * per_lane) // per_kz))
+    threads = max(1, min(cores(), spare // per_thread))
+    passes = -(-depth // max(1, (budget - threads * per_thread) // per_kz))
     band = -(-depth // min(passes, _MAX_PASSES))
-    return SpectrumLayout(band, lanes, band * per_kz + lanes * per_lane)
+    return SpectrumLayout(band, threads, band * per_kz + threads * per_thread)
 
 
 def measure_power(
@@ -94,9 +107,10 @@ def measure_power(
     estimator: SpectrumEstimator,
     layout: SpectrumLayout,
 ) -> np.ndarray:
-    """The auto spectrum of one cloud's or mesh's contrast, or the cross spectrum of two.
+    """Return the auto spectrum of one field's density contrast, or the cross spectrum of two.
 
-    Returns (multipole, bin), in units of the box's volume. Without any weight, it is NaN.
+    A field is a stream of particles or a ready mesh. The result is over (multipole, bin), in units
+    of the box's volume. It is NaN if a field's total weight is zero.
     """
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
     storage = np.empty(
@@ -116,12 +130,13 @@ def measure_power(
 
 
 def _fft_factor(mesh: int) -> float:
-    """What `_NORM` multiplies a transform along one axis by: 1 / sqrt(mesh), in float32."""
+    """Return the factor by which `_NORM` scales a transform along one axis: 1 / sqrt(mesh)."""
+    # NumPy computes the factor in float32.
     return float(np.reciprocal(np.sqrt(np.float32(mesh))))
 
 
 def _plane_batches(mesh: int) -> list[slice]:
-    """The planes along any axis, in the groups that are transformed together."""
+    """Return slices that split the planes along any axis into groups to transform together."""
     step = planes_per_call(mesh)
     return [slice(start, min(start + step, mesh)) for start in range(0, mesh, step)]
 
@@ -132,13 +147,17 @@ def _transform_planes(
     shift: float,
     low: int,
     half: np.ndarray,
-    lanes: int,
+    threads: int,
 ) -> float:
-    """Fill `half[x, k_y, k_z - low]`, and return the sum of the weights."""
+    """Paint a field, transform it along y and z, and return the sum of its weights.
+
+    The output is `half[x, k_y, k_z - low]`, for the band of k_z that starts at `low`.
+    """
     mesh, sums = estimator.mesh, np.empty(estimator.mesh)
 
     def receive(xs: slice, planes: np.ndarray, means: list[float]) -> None:
-        # A plane is contiguous in `half`, or all threads would wait for the same fresh pages.
+        """Transform finished planes into `half`, and record their means."""
+        # A plane is contiguous in `half`, or all threads would wait for the same new pages.
         modes = half[xs]
         if half.shape[2] > mesh // 2:
             np.fft.rfft(planes, norm=_NORM, out=modes)
@@ -147,7 +166,8 @@ def _transform_planes(
         np.fft.fft(modes, axis=1, norm=_NORM, out=modes)
         sums[xs] = means
 
-    def hand_over(cube: np.ndarray, batch: slice) -> None:
+    def transform_mesh(cube: np.ndarray, batch: slice) -> None:
+        """Pass a batch of planes of a ready mesh to `receive`, as a painter would."""
         means = cube[batch].mean(axis=(1, 2), dtype=np.float64)
         planes = (cube[batch] - means[:, None, None]).astype(np.float32)
         receive(batch, planes, means.tolist())
@@ -156,9 +176,9 @@ def _transform_planes(
         painter = _make_painter(estimator, field.slabs, shift)
         if mesh <= _SMALL_MESH and field.rows <= _FEW_PARTICLES:
             painter = replace(painter, stretch_planes=mesh, fewest_stretches=2)
-        painter.paint(field, receive, lanes)
+        painter.paint(field, receive, threads)
     else:
-        thread_for_each(partial(hand_over, field), _plane_batches(mesh), threads=lanes)
+        thread_for_each(partial(transform_mesh, field), _plane_batches(mesh), threads=threads)
     sums *= mesh * mesh
     if low == 0:
         # The mean never enters float32, where its rounding would swamp a smooth early box.
@@ -167,34 +187,42 @@ def _transform_planes(
 
 
 def _bin_band(
-    halves: np.ndarray, low: int, estimator: SpectrumEstimator, sums: np.ndarray, lanes: int
+    halves: np.ndarray, low: int, estimator: SpectrumEstimator, sums: np.ndarray, threads: int
 ) -> None:
-    """Finish the transform and add the band's power to `sums[k_y, multipole, bin]`."""
+    """Transform a band of k_z along x, and add its power to the output `sums[k_y, multipole, bin]`.
+
+    `halves` is over (field, shift, x, k_y, k_z - low).
+    """
     mesh, width = halves.shape[-2:]
     correction = power_correction(estimator.order, mesh)
     phase, all_z = shift_phases(mesh)
     phase_z = all_z[low : low + width].astype(np.complex64)
 
     def bin_rows(ys: slice, buffers: ReusedBuffers) -> None:
+        """Transform the modes of a slice of k_y along x, and add their power to `sums`."""
         buffers.release()
         part = halves[:, :, :, ys].swapaxes(2, 3)
         modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
         modes[:] = part
         np.fft.fft(modes, axis=3, norm=_NORM, out=modes)
-        for plain, shifted in modes if estimator.interlaced else ():
-            phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
-            _interlace(plain, shifted, phase_xy, phase_z)
+        if estimator.interlaced:
+            for plain, shifted in modes:
+                phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
+                _interlace(plain, shifted, phase_xy, phase_z)
         first, second = (modes[field, 0].view(np.float32) for field in (0, -1))
         _add_power(first, second, ys.start, low, correction, sums)
 
-    thread_for_each(bin_rows, _plane_batches(mesh), threads=lanes, scratch=ReusedBuffers)
+    thread_for_each(bin_rows, _plane_batches(mesh), threads=threads, scratch=ReusedBuffers)
 
 
 @vector_kernel
 def _interlace(
     plain: np.ndarray, shifted: np.ndarray, phase_xy: np.ndarray, phase_z: np.ndarray
 ) -> None:
-    """Average `plain[k_y, k_x, k_z]` with the modes of a mesh that was shifted by half a cell."""
+    """Average the modes `plain[k_y, k_x, k_z]`, in place, with those of a half-cell shifted mesh.
+
+    The phases, over (k_y, k_x) and over k_z, undo the shift.
+    """
     for y in range(plain.shape[0]):
         for x in range(plain.shape[1]):
             line, other = plain[y, x], shifted[y, x]
@@ -211,7 +239,7 @@ def _add_power(
     correction: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Add Re(first conj(second)) to `sums[k_y, multipole, bin]`.
+    """Add Re(first conj(second)), corrected for the window, to the output `sums[k_y, pole, bin]`.
 
     The modes are over (k_y - first_y, k_x, k_z - first_z), as pairs of real numbers.
     """
@@ -243,6 +271,7 @@ def _add_power(
 
 @inline
 def _add_products(one: np.ndarray, other: np.ndarray, power: np.ndarray) -> None:
+    """Add Re(one conj(other)) to the output `power`, for two lines of (real, imaginary) pairs."""
     for z in range(len(power)):
         real = np.float64(one[2 * z]) * other[2 * z]
         power[z] += real + np.float64(one[2 * z + 1]) * other[2 * z + 1]

@@ -1,4 +1,4 @@
-"""Mass-assignment windows: B-splines of order 1 to 4 on nodes at whole numbers."""
+"""Mass-assignment windows: B-splines of order 1 to 4, on mesh nodes at whole numbers."""
 
 import numpy as np
 
@@ -8,13 +8,16 @@ ORDERS = {"ngp": 1, "cic": 2, "tsc": 3, "pcs": 4}
 
 
 def first_node_offset(order: int) -> float:
-    """A particle at `u` touches `order` nodes, starting with floor(u + this)."""
+    """Return the offset such that the first node of a particle at `u` is floor(u + offset)."""
     return 1 - order / 2
 
 
 @inline
 def node_weight(order: int, node: int, rest: float) -> float:
-    """The share of the `node`th of them, where `rest` is what that floor dropped."""
+    """Return the share of a particle that goes to number `node` of the `order` nodes it touches.
+
+    `rest` is the fractional part of the particle's coordinate plus `first_node_offset`.
+    """
     if order == 1:
         return 1.0
     if order == 2:
@@ -31,13 +34,13 @@ def node_weight(order: int, node: int, rest: float) -> float:
 
 
 def power_correction(order: int, mesh: int) -> np.ndarray:
-    """The factor, along one axis, that undoes the window in power, for n = 0 to mesh // 2."""
+    """Return the factors on one axis that remove the window from power, for n = 0 to mesh // 2."""
     return np.sinc(np.arange(mesh // 2 + 1) / mesh) ** (-2.0 * order)
 
 
 def shift_phases(mesh: int) -> tuple[np.ndarray, np.ndarray]:
-    """The factors that undo a shift of half a cell: along x or y, and along z.
+    """Return the phase factors that undo a shift of half a cell: along x or y, and along z.
 
-    The Nyquist frequency counts as negative on x and y.
+    Their lengths are `mesh` and `mesh // 2 + 1`. The Nyquist frequency is negative on x and y.
     """
     return np.exp(1j * np.pi * np.fft.fftfreq(mesh)), np.exp(1j * np.pi * np.fft.rfftfreq(mesh))
