@@ -1,4 +1,4 @@
-"""The exceptions of the package, and the phrases their messages share."""
+"""The package's exceptions, checks of arguments, and helpers that word error messages."""
 
 import difflib
 import errno
@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable
 from importlib.util import find_spec
 from typing import Any, Literal
 
-# Whether a failure needs a person, or its files are still arriving, or another try may work.
+# Whether to retry after a failure. "final": no, it needs a person. "arriving": later, since its
+# source files are still being copied. "passing": yes, since the fault may be temporary.
 Outlook = Literal["final", "arriving", "passing"]
 
 _PASSING_ERRNOS = {
@@ -18,53 +19,141 @@ _PASSING_ERRNOS = {
     *(errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE),
 }
 
-_SHORT = reprlib.Repr()
-_SHORT.maxlist = _SHORT.maxtuple = 12
-_SHORT.maxstring = _SHORT.maxother = 200
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxlist = _SHORT_REPR.maxtuple = 12
+_SHORT_REPR.maxstring = _SHORT_REPR.maxother = 200
 
 
 class LakeError(Exception):
-    """Base of every error that camels_lake raises on purpose."""
+    """The base class of every error that camels_lake raises on purpose.
+
+    Attributes
+    ----------
+    outlook : str
+        Whether trying again may help: "final" if not, "arriving" if source files are still being
+        copied, or "passing" after a fault that may be temporary, such as a timeout.
+
+    Examples
+    --------
+    >>> try:
+    ...     cl.open_lake("demo/lake").sel(run="CV_0", z=0).particles("gass")
+    ... except cl.LakeError as error:
+    ...     print(type(error).__name__, error.outlook)
+    UsageError final
+    """
 
     def __init__(self, *args: object, outlook: Outlook = "final") -> None:
         super().__init__(*args)
         self.outlook = outlook
 
     def __reduce__(self) -> Any:
-        self.outlook = outlook_of(self)  # pickling drops the cause
+        self.outlook = outlook_of(self)  # Pickling drops the cause, which may decide the outlook.
         return super().__reduce__()
 
 
 class UsageError(LakeError, ValueError):
-    """An argument is wrong."""
+    """An argument or option is wrong.
+
+    It is also a `ValueError`. The message says what was expected.
+
+    Examples
+    --------
+    >>> try:
+    ...     cl.open_lake("demo/lake").sel(run="CV_0", z=0).particles("gass")
+    ... except cl.UsageError as error:
+    ...     print(str(error).partition(" Choices")[0])
+    Unknown species 'gass'. Did you mean 'gas'?
+    """
 
 
 class SourceError(LakeError):
-    """A source file is missing, damaged or ambiguous."""
+    """A source file is missing, damaged or ambiguous, or contradicts another.
+
+    Examples
+    --------
+    >>> try:
+    ...     cl.ingest("no-such-folder", "unused-lake")
+    ... except cl.SourceError as error:
+    ...     print("no-such-folder" in str(error))
+    True
+    """
 
 
 class UnfinishedError(SourceError):
-    """Source files look like a copy that is not finished."""
+    """Source files are missing or cut short, as they are while a copy is in progress."""
 
 
 class MissingDataError(LakeError):
-    """The lake does not hold what was asked for."""
+    """The lake does not contain a run, product or field that was asked for.
+
+    Statistics and catalogs take `missing="nan"` or `missing="drop"` to go on without such boxes.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> try:
+    ...     box.map_files()
+    ... except cl.MissingDataError as error:
+    ...     print("never ingested" in str(error))
+    True
+    """
 
 
 class DamagedLakeError(LakeError):
-    """A file of the lake is missing or fails its checksum."""
+    """A file of the lake is missing or fails its checksum.
+
+    `cl.verify` finds all such files.
+
+    Examples
+    --------
+    >>> def read_halos(box):
+    ...     try:
+    ...         return box.catalog("halos")
+    ...     except cl.DamagedLakeError as error:
+    ...         print(f"Run `camels-lake verify`: {error}")
+    """
 
 
 class OutdatedError(LakeError):
-    """Data was replaced or dropped, and then removed, after the lake was opened."""
+    """Data was replaced or dropped, and its files removed, after the lake was opened.
+
+    An open lake shows the commit at which it was opened. Open it again to see the present one.
+
+    Examples
+    --------
+    >>> lake = cl.open_lake("demo/lake")
+    >>> try:
+    ...     halos = lake.sel(run="CV_0", z=0).catalog("halos", "GroupMass").compute()
+    ... except cl.OutdatedError:
+    ...     lake = cl.open_lake("demo/lake")
+    """
 
 
 class StorageError(LakeError):
-    """The disk or object store refused a request."""
+    """The disk, web server or object store refused a request, or did not answer.
+
+    Its `outlook` is "passing" if the fault may be temporary.
+
+    Examples
+    --------
+    >>> try:
+    ...     lake = cl.open_lake("demo/lake")
+    ... except cl.StorageError as error:
+    ...     worth_retrying = error.outlook == "passing"
+    """
 
 
 class ResourceError(LakeError):
-    """The job does not fit in the memory or disk at hand."""
+    """The work does not fit in the memory or on the disk, or needs a GPU that is not usable.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> try:
+    ...     parts = [box.particles("gas", "Masses")]
+    ... except cl.ResourceError:
+    ...     parts = box.blocks("gas", "Masses")
+    """
 
 
 class MissingExtraError(LakeError, ImportError):
@@ -72,7 +161,22 @@ class MissingExtraError(LakeError, ImportError):
 
 
 class IngestError(LakeError):
-    """Some units failed. The others were finished, and `report` lists them all."""
+    """Some products could not be ingested or verified, and all the others were finished.
+
+    Attributes
+    ----------
+    report : Report
+        The outcome of every product, whether it failed or not.
+
+    Examples
+    --------
+    >>> try:
+    ...     report = cl.ingest("CAMELS", "log-lake", run="CV_0", products="sfr", progress=False)
+    ... except cl.IngestError as error:
+    ...     report = error.report
+    >>> len(report.failed)
+    0
+    """
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
@@ -80,11 +184,23 @@ class IngestError(LakeError):
 
 
 class TryLaterError(IngestError):
-    """A job's only failures are files that are still arriving, and faults that may pass."""
+    """A job is unfinished only because files are still arriving or a fault may be temporary.
+
+    It is a kind of `cl.IngestError`, with the same `report`. Run the job again later.
+
+    Examples
+    --------
+    >>> def is_finished(job_file):
+    ...     try:
+    ...         cl.run_job(job_file)
+    ...     except cl.TryLaterError:
+    ...         return False
+    ...     return True
+    """
 
 
 def outlook_of(error: BaseException | None) -> Outlook:
-    """As the error says, or else as its causes do."""
+    """Return whether a retry may help, judging by an error or else by the errors that caused it."""
     if isinstance(error, OSError) and error.errno in _PASSING_ERRNOS:
         return "passing"
     if isinstance(error, LakeError) and error.outlook != "final":
@@ -93,58 +209,63 @@ def outlook_of(error: BaseException | None) -> Outlook:
 
 
 def clear_tracebacks(error: BaseException | None) -> None:
-    """Free the buffers of the work that failed, which a kept exception would otherwise hold."""
+    """Clear the local variables in the tracebacks of an error and of those that preceded it.
+
+    An exception that is kept would otherwise keep the failed work's buffers in memory.
+    """
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 def message_of(error: Exception) -> str:
+    """Return an error's message, preceded by the name of its type unless it is a `LakeError`."""
     return str(error) if isinstance(error, LakeError) else f"{type(error).__name__}: {error}"
 
 
 def short_repr(value: object) -> str:
-    """A value for a message: short, and quick to make however long the value is."""
-    return _SHORT.repr(value)
+    """Return a short `repr` of a value for a message, quickly however large the value is."""
+    return _SHORT_REPR.repr(value)
 
 
 def listing(names: Iterable[object], limit: int = 8) -> str:
-    """Names joined by commas, cut short after `most`."""
-    words = [str(name)[:200] for name in names]
-    rest = f" and {len(words) - limit:,} more" if len(words) > limit else ""
-    return (", ".join(words[:limit]) + rest) or "none"
+    """Return up to `limit` names joined by commas, and a count of the rest; "none" if empty."""
+    texts = [str(name)[:200] for name in names]
+    remainder = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return (", ".join(texts[:limit]) + remainder) or "none"
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    """A sentence that refuses `name` and offers the nearest of `known`."""
+    """Return a message that refuses `name`, suggests the nearest of `known`, and lists them."""
     by_lower = {choice.lower(): choice for choice in known}
     close = difflib.get_close_matches(str(name)[:200].lower(), by_lower, n=1)
     hint = f" Did you mean {by_lower[close[0]]!r}?" if close else ""
-    return (
-        f"Unknown {kind} {short_repr(name)}.{hint} Choices: {listing(by_lower.values(), limit=16)}."
-    )
+    choices = listing(by_lower.values(), limit=16)
+    return f"Unknown {kind} {short_repr(name)}.{hint} Choices: {choices}."
 
 
 def is_number(value: Any) -> bool:
-    """Whether it is a finite real number that a double can hold, and no flag."""
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return real and (abs(value) < 2**1023 if isinstance(value, int) else math.isfinite(value))
+    """Return whether a value is a finite real number that fits in a float64, and is not a bool."""
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        return False
+    return abs(value) < 2**1023 if isinstance(value, int) else math.isfinite(value)
 
 
 def is_positive(value: Any) -> bool:
+    """Return whether a value is a finite real number above zero."""
     return is_number(value) and value > 0
 
 
 def check_choice(kind: str, name: object, known: Collection[str]) -> None:
-    """Raise a UsageError unless `name` is one of `known`."""
+    """Raise a UsageError unless `name` is one of `known`. `kind` says what the name stands for."""
     if not isinstance(name, str) or name not in known:
         raise UsageError(unknown_name(kind, name, known))
 
 
 def check_count(option: str, value: Any, minimum: int, maximum: int | None = None) -> None:
-    """Raise a UsageError unless `value` is a whole number from `least` to `most`, if given."""
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not (whole and minimum <= value and (maximum is None or value <= maximum)):
+    """Raise a UsageError unless an option's value is an integer from `minimum` to any `maximum`."""
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (is_integer and minimum <= value and (maximum is None or value <= maximum)):
         allowed = (
             f"of at least {minimum:,}" if maximum is None else f"from {minimum:,} to {maximum:,}"
         )
@@ -165,10 +286,15 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
 
 
 def check_flags(options: dict[str, Any], names: str) -> None:
-    """Raise a UsageError unless these options are True or False: the text "no" would be true."""
-    for word in names.split():
-        if getattr(value := options[word], "ndim", 0) or value not in (True, False):
-            raise UsageError(f"{word} is True or False, not {short_repr(value)}.")
+    """Raise a UsageError unless the options in `names`, separated by spaces, are True or False.
+
+    Without this check, the text "no" would count as true.
+    """
+    for name in names.split():
+        value = options[name]
+        is_array = getattr(value, "ndim", 0) > 0
+        if is_array or value not in (True, False):
+            raise UsageError(f"{name} is True or False, not {short_repr(value)}.")
 
 
 def check_unitless(option: str, value: Any) -> None:
@@ -184,7 +310,7 @@ def check_unitless(option: str, value: Any) -> None:
 
 
 def byte_size(count: float) -> str:
-    """A number of bytes in decimal units, such as `4.3 GB`."""
+    """Return a number of bytes as text in decimal units, such as `4.3 GB`."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if count < 999.95:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

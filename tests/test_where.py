@@ -1,4 +1,4 @@
-"""The filter language, against Python's own reading of the same text."""
+"""The expressions of `where=`, checked against NumPy's evaluation of the same text."""
 
 import pickle
 
@@ -22,6 +22,7 @@ COLUMNS = {
 
 
 def passing(text):
+    """Return the rows of COLUMNS that pass a condition."""
     return np.flatnonzero(parse(text).test(COLUMNS.__getitem__)).tolist()
 
 
@@ -48,7 +49,7 @@ def passing(text):
         ("not`T/|U|`>0.1", [0]),
     ],
 )
-def test_conditions(text, rows):
+def test_conditions_select_the_expected_rows(text, rows):
     assert passing(text) == rows
 
 
@@ -60,10 +61,10 @@ def test_a_threshold_is_not_rounded_to_single_precision():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("__import__('os').getcwd()", "may hold only"),
-        ("mass.real > 0", "may hold only"),
-        ("[m for m in mass]", "may hold only"),
-        ("mass > '1'", "may hold only"),
+        ("__import__('os').getcwd()", "may contain only"),
+        ("mass.real > 0", "may contain only"),
+        ("[m for m in mass]", "may contain only"),
+        ("mass > '1'", "may contain only"),
         ("mass > 10^13", r"write \*\*"),
         ("mass = 1", "write =="),
         ("mass > 1 # and count > 2", "no meaning"),
@@ -71,7 +72,7 @@ def test_a_threshold_is_not_rounded_to_single_precision():
         ("mass\0", "Cannot read"),
         ("mass and count > 1", "where a condition belongs"),
         ("mass", "where a condition belongs"),
-        (f"id + {10**30} > 0", "Cannot work out"),
+        (f"id + {10**30} > 0", "Cannot evaluate"),
         ("(" * 500 + "mass" + ")" * 500, "Cannot read"),
         ("-" * 500 + "mass", "operations deep"),
         ("mass > " + "1" * 2000, "at most 2,000"),
@@ -99,10 +100,12 @@ LOGIC = {"and": np.logical_and, "&": np.logical_and, "or": np.logical_or, "|": n
 
 
 def applied(form, operations, *operands):
-    def build(word, *parts):
+    """Return a strategy that applies one of `operations` to operands, as (text, values)."""
+
+    def build(symbol, *parts):
         with np.errstate(all="ignore"):
-            values = operations[word](*(values for _, values in parts))
-        return form.format(word, *(text for text, _ in parts)), values
+            values = operations[symbol](*(values for _, values in parts))
+        return form.format(symbol, *(text for text, _ in parts)), values
 
     return st.builds(build, st.sampled_from(list(operations)), *operands)
 
@@ -143,11 +146,11 @@ def test_rows_pass_as_in_numpy_and_limits_exclude_none_of_them(condition):
         assert limit.admits(lookup(limit.name), lookup(limit.name), lookup)[expected].all()
 
 
-words = st.sampled_from([*"xyn019.e()[],+-*/%<>=!&|~`'\\ \n", "**", " in ", " not ", "abs"])
+tokens = st.sampled_from([*"xyn019.e()[],+-*/%<>=!&|~`'\\ \n", "**", " in ", " not ", "abs"])
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.lists(words, max_size=9).map("".join))
+@given(st.lists(tokens, max_size=9).map("".join))
 def test_any_text_gives_a_verdict_for_each_row_or_a_message(text):
     try:
         verdicts = parse(text).test(lambda name: TABLE.get(name, TABLE["x"]))

@@ -5,8 +5,10 @@ from .catalogs.catalog import Catalog as Catalog
 from .catalogs.columns import ID as ID
 from .catalogs.columns import NO_ID as NO_ID
 from .catalogs.columns import CatalogColumn as CatalogColumn
+from .catalogs.cuts import CatalogBlock as CatalogBlock
 from .catalogs.cuts import Cut as Cut
 from .catalogs.cuts import evaluate_expression as evaluate_expression
+from .catalogs.cuts import parse as parse
 from .catalogs.cuts import values_in_range as values_in_range
 from .field_names import ID_FIELDS as ID_FIELDS
 from .field_names import split_product as split_product

@@ -1,4 +1,4 @@
-"""`Box`: what a statistic sees."""
+"""The class `Box`, through which a statistic reads one run at one output."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -22,8 +22,9 @@ from camels_lake.box.particles.species import Particles
 from camels_lake.box.particles.streams import FieldStream
 from camels_lake.box.reader import FRAME, LABELS, NO_TWIN, PARAMETERS, BoxReader
 from camels_lake.box.star_formation_log import StarFormationLog, sfr_log
-from camels_lake.box.tracing import StepCache
+from camels_lake.box.tracing import TracedBox
 from camels_lake.box.trees.trees import Trees
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, check_choice
 from camels_lake.runtime.devices import Device
 from camels_lake.schema.fields import QUANTITIES, Units
@@ -42,35 +43,44 @@ if TYPE_CHECKING:
 
 
 def open_cutout(
-    particles: Particles, fields: Fields, place: CutoutOptions, units: Units, recenter: bool
+    particles: Particles, fields: Fields, region: CutoutOptions, units: Units, recenter: bool
 ) -> "Cutout | None":
-    """None for a whole species, which needs no compiled code and so is spared its import."""
-    if not given_options(place) and not recenter:
+    """Return the cutout that the options describe, or None if they ask for the whole species.
+
+    A whole species needs no compiled code, so the module of cutouts is imported only on demand.
+    """
+    if not given_options(region) and not recenter:
         return None
     from camels_lake.box.particles.cutouts import Cutout
 
-    return Cutout(particles, fields, place, units, recenter)
+    return Cutout(particles, fields, region, units, recenter)
 
 
-class Box:
-    """One run at one snapshot, as a statistic sees it. Small and picklable.
+class Box(TracedBox):
+    """One run at one output: the argument that every statistic receives.
 
-    It is the only way that a statistic reads, and it records what was read, so that a stored result
-    is served only while that is unchanged. Its properties read no particles. `particles`, `blocks`,
-    `catalog` and the like read at once, into xarray objects. `species`, `stream`, `visit` and
-    `catalog_columns` open the same data as plain arrays, as the built-in statistics do.
+    `Lake.apply` passes a box to your function, and `Lake.box` returns one to try things on. A box
+    is small and can be pickled. It records what is read through it, so that a cached result is
+    served only while those inputs are unchanged.
+
+    Its properties read no particles. `Box.particles`, `Box.blocks`, `Box.catalog` and the like
+    read at once, into xarray objects. `Box.species`, `Box.stream`, `Box.visit` and
+    `Box.catalog_columns` open the same data as plain arrays, as the built-in statistics do.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> box.run, box.snapshot, box.size
+    ('CV_0', 90, 25.0)
+    >>> box.particles("gas", "Temperature").Temperature.units
+    'K'
     """
-
-    def __init__(self, stored: BoxReader, twin: BoxReader | None, steps: StepCache) -> None:
-        self._reader = stored
-        self._twin = twin
-        self._steps = steps
 
     def __repr__(self) -> str:
         return f"<Box {self._reader.label}, z = {self.redshift:.2f}, {self.size:g} Mpc/h>"
 
     def cache_identity(self) -> object:
-        """Return what tells this box from others when a user's function refers to it.
+        """Return what distinguishes this box in the cache key of a function that refers to it.
 
         :meta private:
         """
@@ -113,7 +123,7 @@ class Box:
 
     @property
     def a(self) -> float:
-        """The scale factor in the snapshot's header, or without one in the catalog's."""
+        """The scale factor, from the snapshot's header or, without a snapshot, the catalog's."""
         return self._reader.a
 
     @property
@@ -123,63 +133,123 @@ class Box:
 
     @property
     def h(self) -> float:
-        """The Hubble constant in 100 km/s/Mpc: the snapshots', else the table's or catalogs'."""
+        """The Hubble constant in units of 100 km/s/Mpc.
+
+        It comes from the snapshots' headers, or else from the parameter table or the catalogs.
+        """
         return self._reader.run.precise_parameter("HubbleParam")
 
     @property
     def parameters(self) -> dict[str, float]:
-        """The run's parameters and seed. Those that no table or header gave are NaN."""
+        """The run's parameters and `seed`, by name. A value that no table or header gave is NaN."""
         names = [*describe_suite(self._reader.run.suite).parameters, "seed"]
         return dict.fromkeys(names, float("nan")) | self._reader.parameters
 
     def cosmology(self, name: str) -> float:
-        """Return Omega0, OmegaBaryon or HubbleParam with all the digits that the run used.
+        """Return a cosmological parameter with all the digits that the run used.
 
-        `parameters` has the table's values, which are rounded. NaN if nothing states it.
+        `Box.parameters` has the parameter table's values, which are rounded. Reads no data.
+
+        Parameters
+        ----------
+        name
+            One of "Omega0", "OmegaBaryon" and "HubbleParam".
+
+        Returns
+        -------
+        float
+            The dimensionless value, or NaN if no header or table states it.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> round(box.cosmology("Omega0"), 2)
+        0.3
         """
         check_choice("cosmological parameter", name, ("Omega0", "OmegaBaryon", "HubbleParam"))
         return self._reader.cosmology(name)
 
     def has(self, product: str) -> bool:
-        """Return whether a product, such as "subfind", was ingested. It may have been dropped."""
+        """Return whether a product was ingested for this box.
+
+        Reads only the lake's index.
+
+        Parameters
+        ----------
+        product
+            The name of a product, such as "snapshot", "subfind" or "sublink".
+
+        Returns
+        -------
+        bool
+            True if the product was ingested, even if its data has since been dropped.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.has("subfind"), box.has("cmd")
+        (True, False)
+        """
         check_choice("product", product, STORED_PRODUCTS)
         return self._reader.has(product)
 
     def row_counts(self, product: str = SNAPSHOT) -> tuple[int, ...]:
-        """Return the rows of each particle type, or of each table of another product."""
+        """Return the number of rows in each table of a product.
+
+        Reads only the lake's index.
+
+        Parameters
+        ----------
+        product
+            The name of a product. The default, "snapshot", has a table for each particle type.
+
+        Returns
+        -------
+        tuple of int
+            The length of each table: for a snapshot, of the particle types 0 to 5.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.row_counts()[1] == 48**3
+        True
+        """
         check_choice("product", product, STORED_PRODUCTS)
         return self._reader.row_counts(product)
 
     @property
     def particles_per_side(self) -> int:
-        """The side of the initial lattice of particles."""
+        """The number of particles along each side of the initial lattice."""
         return particles_per_side(self.row_counts())
 
     @property
     def header(self) -> Header:
-        """The snapshot's `box_size` and `mass_table` in code units, and the `frame` of those."""
+        """The snapshot's header: `box_size` and `mass_table` in code units, and their `frame`."""
         return self._reader.manifest.header
 
     @property
     def slab_count(self) -> int | None:
-        """The number of slabs along x that particles are stored in; None without positions."""
+        """The number of slabs along x in which particles are stored; None without positions."""
         tables = self._reader.manifest.tables.values()
         return next((table.cells.shape[0] for table in tables if table.cells), None)
 
     @property
     def source_attributes(self) -> dict[str, dict[str, Any]]:
-        """The attributes of each group of the source's first file, as stored."""
+        """The HDF5 attributes of the snapshot's first source file, unchanged, by group and name."""
         groups = self._reader.manifest.attributes.items()
         return {group: {key: item.value for key, item in attrs.items()} for group, attrs in groups}
 
     @property
     def source_header(self) -> dict[str, Any]:
-        """The source's `Header`, as stored."""
+        """The attributes of the `Header` group of the source snapshot, unchanged, by name."""
         return self.source_attributes["Header"]
 
     @property
     def nbody(self) -> "Box":
-        """The N-body twin at the same snapshot. An N-body box is its own."""
+        """The box of the N-body twin at the same output. An N-body box returns itself.
+
+        Raises `cl.MissingDataError` if the twin was not ingested.
+        """
         if self.is_nbody:
             return self
         if self._twin is None:
@@ -189,10 +259,30 @@ class Box:
         self._twin.record_dependency(LABELS)
         return Box(self._twin, None, self._steps)
 
+    @fill_docstring
     def count(self, species: str) -> int:
-        """How many particles of a species the box has. Reads none of them."""
+        """Return the number of particles of a species.
+
+        Reads no particles.
+
+        Parameters
+        ----------
+        {particles.SPECIES}
+
+        Returns
+        -------
+        int
+            The number of particles in the whole box.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.count("dm")
+        110592
+        """
         return sum(count for _, _, count in self.species(species).block_ranges())
 
+    @fill_docstring
     def particles(
         self,
         species: str,
@@ -200,22 +290,54 @@ class Box:
         *,
         units: Units = "comoving",
         recenter: bool = False,
-        **place: Unpack[CutoutOptions],
+        **region: Unpack[CutoutOptions],
     ) -> xr.Dataset:
-        """Read a species, or a cutout of it, into a Dataset over `particle`.
+        """Read the particles of a species, or a cutout of them, into memory.
 
-        The options are those of `Lake.particles`: by default, comoving Mpc/h, Msun/h and km/s.
-        What would not fit in the memory budget is refused before it is read.
+        Reads at once. `Lake.particles` takes the same arguments, and is lazy.
+
+        Parameters
+        ----------
+        {particles.SPECIES}
+        {particles.FIELDS}
+        {particles.UNITS}
+        {particles.RECENTER}
+        {particles.REGION}
+
+        Returns
+        -------
+        xarray.Dataset
+            A variable for each field, over `particle` and any components, with its unit in the
+            attribute `units`. Rows are in spatial order, and the coordinate `source_row` gives
+            each particle's row in the source.
+
+        Raises
+        ------
+        ResourceError
+            If the fields would not fit in the memory budget. This is checked before they are read.
+
+        See Also
+        --------
+        Box.blocks : Read the same particles a block at a time.
+        Box.cutouts : Read many cutouts in one pass.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> gas = box.particles("gas", ["Coordinates", "Masses"], halo=0, recenter=True)
+        >>> gas.Coordinates.dims, gas.Masses.units
+        (('particle', 'xyz'), 'Msun/h')
         """
         particles = self.species(species)
         purpose = f"Reading the {particles.name} of {self.label}"
-        if cutout := open_cutout(particles, fields, place, units, recenter):
+        if cutout := open_cutout(particles, fields, region, units, recenter):
             check_read_fits(cutout.fields.values(), len(cutout.rows), purpose)
             return cutout.read_dataset(cutout.rows)
         opened = particles.open_fields(fields, units)
         check_read_fits(opened.values(), particles.stored_rows, purpose)
         return particles.read_dataset(opened, 0, particles.stored_rows)
 
+    @fill_docstring
     def blocks(
         self,
         species: str,
@@ -223,15 +345,39 @@ class Box:
         *,
         units: Units = "comoving",
         recenter: bool = False,
-        **place: Unpack[CutoutOptions],
+        **region: Unpack[CutoutOptions],
     ) -> Iterator[xr.Dataset]:
-        """The same as `particles`, in one or more blocks of about a million rows."""
+        """Read the particles of a species, or a cutout of them, a block at a time.
+
+        Blocks are read as the loop advances, so the whole species need not fit in memory.
+
+        Parameters
+        ----------
+        {particles.SPECIES}
+        {particles.FIELDS}
+        {particles.UNITS}
+        {particles.RECENTER}
+        {particles.REGION}
+
+        Returns
+        -------
+        iterator of xarray.Dataset
+            One or more blocks of up to about a million particles, each like the result of
+            `Box.particles`.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> sum(block.sizes["particle"] for block in box.blocks("dm", "Velocities"))
+        110592
+        """
         particles = self.species(species)
-        if cutout := open_cutout(particles, fields, place, units, recenter):
+        if cutout := open_cutout(particles, fields, region, units, recenter):
             return map(cutout.read_dataset, cutout.row_blocks())
         opened = particles.open_fields(fields, units)
         return particles.read_blocks(opened)
 
+    @fill_docstring
     def cutouts(
         self,
         species: str,
@@ -239,36 +385,85 @@ class Box:
         *,
         units: Units = "comoving",
         recenter: bool = False,
-        **places: Unpack[CutoutOptions],
+        **regions: Unpack[CutoutOptions],
     ) -> Iterator[tuple[int, xr.Dataset]]:
-        """Read many cutouts in one pass, and yield each with its position in the request.
+        """Read many cutouts of a species in one pass through the box.
 
-        The words are those of `particles`, with many values: `center` over (cutout, xyz), or
-        `halo` or `subhalo` as IDs or a catalog. Cutouts come in the order of the pass, along x.
+        Particles are read as the loop advances, and each stored chunk is decoded about once.
+
+        Parameters
+        ----------
+        {particles.SPECIES}
+        {particles.FIELDS}
+        {particles.UNITS}
+        {particles.RECENTER}
+        {particles.REGIONS}
+
+        Returns
+        -------
+        iterator of (int, xarray.Dataset)
+            Each cutout's index in the request, and its particles as `Box.particles` gives them.
+            Cutouts come in the order in which the pass along x finishes them.
+
+        See Also
+        --------
+        Box.visit : Sum over cutouts, faster and without keeping any of them whole in memory.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> halos = box.catalog("halos", [], top=3, by="Group_M_Crit200")
+        >>> sorted(index for index, gas in box.cutouts("gas", "Masses", halo=halos))
+        [0, 1, 2]
         """
         from camels_lake.box.particles.cutouts import read_cutouts
 
-        return read_cutouts(self.species(species), fields, places, units, recenter)
+        return read_cutouts(self.species(species), fields, regions, units, recenter)
 
+    @fill_docstring
     def visit(
         self,
         species: str,
         fields: Fields = (),
         *,
         units: Units = "comoving",
-        **places: Unpack[CutoutOptions],
+        **regions: Unpack[CutoutOptions],
     ) -> "ApertureScan":
-        """The same pass on plain arrays, in pieces, for sums over cutouts of any size.
+        """Open a pass over many cutouts that hands out their particles in pieces, as plain arrays.
 
-        `visit(...).map(work)` calls `work(piece)` on all cores. A piece has the `number` of its
-        cutout, `offsets` from the centre and the `values` of the fields.
+        This suits sums over cutouts of any size, such as profiles and images. Particles are read
+        when you call `map(work)` on the result, which calls `work(piece)` on all cores.
+
+        Parameters
+        ----------
+        {particles.SPECIES}
+        fields
+            The name of a field, or a list of names, for each piece's `values`. By default, none.
+        {particles.UNITS}
+        {particles.REGIONS}
+
+        Returns
+        -------
+        cl.box.ApertureScan
+            The pass. Each of its pieces has the `number` of its cutout, the `offsets` of its
+            particles from the centre over (particle, xyz), and the `values` of the fields.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> scan, masses = box.visit("gas", "Masses", halo=[0, 1], radius=2), np.zeros(2)
+        >>> for index, mass in scan.map(lambda piece: piece.values[0].sum()):
+        ...     masses[index] += mass
+        >>> masses > 0
+        array([ True,  True])
         """
         from camels_lake.box.particles.aperture_scan import ApertureScan
 
         particles = self.species(species)
         opened = [particles.field(name, units) for name in field_list(fields or ())]
-        return ApertureScan(particles, self.apertures(units=units, **places), opened)
+        return ApertureScan(particles, self.apertures(units=units, **regions), opened)
 
+    @fill_docstring
     def catalog(
         self,
         kind: str,
@@ -279,48 +474,157 @@ class Box:
         by: str | None = None,
         units: Units = "comoving",
     ) -> xr.Dataset:
-        """Read a halo catalog into a Dataset over `row`, as `Lake.catalog` describes."""
+        """Read a halo catalog, or some of its rows, into memory.
+
+        Reads at once. `Lake.catalog` takes the same arguments for many boxes, and is lazy.
+
+        Parameters
+        ----------
+        {halo_catalogs.KIND}
+        fields
+            The name of a field, or a list of names. By default, all stored fields. A name may be a
+            component, such as "SubhaloMassType[stars]"; a `Group*` field of a subhalo's host; a
+            `Subhalo*` field of a halo's central; "is_central"; or a parameter of the run.
+        {halo_catalogs.CUT}
+        {particles.UNITS}
+
+        Returns
+        -------
+        xarray.Dataset
+            A variable for each field, over `row` and any components, with its unit in the
+            attribute `units`. The coordinate `id` identifies each row to cutouts and trees.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> halos = box.catalog("halos", ["GroupPos"], top=3, by="Group_M_Crit200")
+        >>> halos.GroupPos.shape, halos.GroupPos.units
+        ((3, 3), 'cMpc/h')
+        """
         catalog = self.catalog_columns(kind, units=units)
         return catalog.read_dataset(fields, Cut.from_options(where, top, by).rows(catalog))
 
     def trees(self, kind: str) -> Trees:
-        """The run's merger trees, as `Lake.trees` describes. IDs are those of this snapshot."""
-        stored, run = self._reader, self._reader.run
-        stored.record_dependency(LABELS)  # which label the results, with the parameters
-        stored.record_dependency(PARAMETERS)
-        runs, numbers = {run.name: run}, [stored.snapshot]
-        held = lambda _: stored if stored.has(kind) else None  # noqa: E731
-        return Trees(kind, run.suite, run.volume, runs, held, lambda: numbers)
+        """Open the merger trees of this box's run.
+
+        Reads nothing until you call a method of the result.
+
+        Parameters
+        ----------
+        kind
+            One of "sublink", "sublink_gal" and "consistent_trees".
+
+        Returns
+        -------
+        Trees
+            The trees over all outputs. IDs that are given as a start refer to this box's output.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.trees("sublink").main_branch(0).Mass.dims
+        ('row', 'snapshot')
+        """
+        reader, run = self._reader, self._reader.run
+        # The run's name, set and parameters become coordinates of the results.
+        reader.record_dependency(LABELS)
+        reader.record_dependency(PARAMETERS)
+        runs, outputs = {run.name: run}, [reader.snapshot]
+
+        def reader_with_trees(run_name: str) -> BoxReader | None:
+            return reader if reader.has(kind) else None
+
+        return Trees(kind, run.suite, run.volume, runs, reader_with_trees, lambda: outputs)
 
     def sfr_log(self, *, units: Units = "comoving", repeats: bool = False) -> xr.Dataset:
-        """Read the run's `sfr.txt` into a Dataset over `row`, a time step each, with `a` and `z`.
+        """Read the run's log of star formation, `sfr.txt`, into memory.
 
-        Rates are in Msun/yr, and masses in Msun/h, Msun or 1e10 Msun/h by `units`. Steps that a
-        restart went over again appear once, as last run, unless `repeats` asks for every line.
+        Parameters
+        ----------
+        units
+            The unit of masses: "comoving" for Msun/h, "physical" for Msun, or "code" for
+            1e10 Msun/h. Rates are always in Msun/yr.
+        repeats
+            Whether to keep every line of the log. By default, a step that was run again after a
+            restart appears once, with the values of its last run.
+
+        Returns
+        -------
+        xarray.Dataset
+            The log's columns over `row`, one row for each time step, with the coordinates `a`, `z`
+            and `source_row`. `sfr` is the star-formation rate of the whole box.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> log = box.sfr_log()
+        >>> log.sfr.dims, log.sfr.units
+        (('row',), 'Msun/yr')
         """
         return sfr_log(self._reader, units, repeats)
 
+    @fill_docstring
     def radii(
         self, species: str, *, units: Units = "comoving", device: Device = "auto"
     ) -> xr.DataArray:
-        """The distance from each particle to the 32nd nearest of its type, counting itself.
+        """Return each particle's smoothing radius: the distance to its 32nd nearest neighbour.
 
-        Exact and periodic, in the order of `particles`, and cached. Stars and winds are one type.
-        Over `particle`, in comoving Mpc/h by default. Reads the positions, unless it is cached.
+        The search is exact and periodic. Neighbours are of the same particle type, in which stars
+        and winds count together, and a particle is its own first neighbour. Reads the positions,
+        unless the radii are cached.
+
+        Parameters
+        ----------
+        {particles.SPECIES}
+        {particles.UNITS}
+        device
+            Where to compute: "cpu", "gpu", or "auto" for a GPU if one is usable.
+
+        Returns
+        -------
+        xarray.DataArray
+            The radii over `particle`, in the order of `Box.particles`; by default in comoving
+            Mpc/h.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake", cache=False).sel(run="CV_0", z=0).box()
+        >>> radii = box.radii("stars")
+        >>> radii.dims, radii.units
+        (('particle',), 'cMpc/h')
         """
         particles = self.species(species)
         positions = particles.field("Coordinates", units)
         scale = QUANTITIES["length"].scale(units, particles.header.frame)
-        radii = self.stored_radii(particles.particle_type, device)[
-            particles.species_rows(0, particles.stored_rows)
-        ]
+        radii = self.stored_radii(particles.particle_type, device)
+        radii = radii[particles.species_rows(0, particles.stored_rows)]
         attrs = {"long_name": "smoothing radius", "units": positions.attrs["units"]}
         return xr.DataArray(radii * np.float32(scale), dims="particle", name="radius", attrs=attrs)
 
     def species(self, name: str) -> Particles:
-        """Open a species, or a whole particle type such as `PartType4`, as plain arrays."""
+        """Open the particles of a species, to read them as plain arrays.
+
+        Reads no particles.
+
+        Parameters
+        ----------
+        name
+            A species, such as "gas", or a whole particle type, such as "PartType4".
+
+        Returns
+        -------
+        cl.box.Particles
+            The reader of the species' fields.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.species("dm").field("Coordinates", "comoving").read(0, 10).shape
+        (10, 3)
+        """
         return Particles(self._reader, name)
 
+    @fill_docstring
     def stream(
         self,
         species: str,
@@ -330,86 +634,324 @@ class Box:
         where: str | None = None,
         units: Units = "comoving",
     ) -> FieldStream:
-        """Open fields for sums over a whole species, on all cores and in little memory.
+        """Open fields for a sum over a whole species, on all cores and in little memory.
 
-        `fields` have one number for each particle, and may be products such as `Masses*Density`.
-        `vectors`, such as `Coordinates`, come after them. `where` is a condition on fields.
+        Reads no particles until you call `total` on the result.
+
+        Parameters
+        ----------
+        {particles.SPECIES}
+        fields
+            The name of a field with one number for each particle, or a list of names. A name may
+            be a product, such as "Masses*Density".
+        vectors
+            The names of fields with several components, such as "Coordinates". Their values are
+            passed after those of `fields`.
+        where
+            A condition on fields, in `units`, that particles must meet. By default, all count.
+        {particles.UNITS}
+
+        Returns
+        -------
+        cl.box.FieldStream
+            The opened fields, whose `total` method adds them up.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> def add(total, masses):
+        ...     total += len(masses)
+        >>> int(box.stream("dm", "Masses").total(add, ()))
+        110592
         """
         names = [fields] if isinstance(fields, str) else fields
         return FieldStream(self.species(species), names, vectors, where, units)
 
+    @fill_docstring
     def catalog_columns(self, kind: str, *, units: Units = "comoving") -> Catalog:
-        """Open a halo catalog as plain arrays."""
+        """Open a halo catalog, to read its columns as plain arrays.
+
+        Reads no rows.
+
+        Parameters
+        ----------
+        {halo_catalogs.KIND}
+        {particles.UNITS}
+
+        Returns
+        -------
+        cl.box.Catalog
+            The reader of the catalog's columns.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.catalog_columns("halos").read("GroupPos", slice(0, 2)).shape
+        (2, 3)
+        """
         return Catalog(self._reader, kind, units)
 
+    @fill_docstring
     def halos(self, kind: str, ids: Any, *, units: Units = "comoving") -> ChosenHalos:
-        """Open some of the "halos" or "subhalos", for their lengths in the particles' units."""
+        """Open some Subfind halos or subhalos, to read their positions and radii.
+
+        Their lengths are converted exactly as the particles' positions are, so that the two can be
+        compared. Reads no rows of the catalog.
+
+        Parameters
+        ----------
+        kind
+            Either "halos" or "subhalos".
+        ids
+            One ID, a list of IDs, or a result of `Box.catalog` for this box.
+        {particles.UNITS}
+
+        Returns
+        -------
+        cl.box.ChosenHalos
+            The reader of those objects' lengths.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.halos("halos", [0, 1]).lengths("GroupPos").shape
+        (2, 3)
+        """
         check_choice("kind of catalog", kind, ("halos", "subhalos"))
         return ChosenHalos(self._reader, kind.removesuffix("s"), ids, units)
 
-    def apertures(self, *, units: Units = "comoving", **places: Unpack[CutoutOptions]) -> Apertures:
-        """Return the spheres, boxes or halos that the options of `cutouts` describe."""
-        return make_apertures(self._reader, places, units)
+    @fill_docstring
+    def apertures(
+        self, *, units: Units = "comoving", **regions: Unpack[CutoutOptions]
+    ) -> Apertures:
+        """Return the centres and sizes of many cutouts, checked and as arrays.
+
+        Reads no particles, and reads the catalog if halos or subhalos are named.
+
+        Parameters
+        ----------
+        {particles.UNITS}
+        {particles.REGIONS}
+
+        Returns
+        -------
+        cl.box.Apertures
+            The spheres, cuboids or halos, with lengths in `units`, for a `cl.box.ApertureScan`.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.apertures(center=[[1, 2, 3], [4, 5, 6]], radius=2).radii
+        array([2., 2.])
+        """
+        return make_apertures(self._reader, regions, units)
 
     def stored_radii(
         self, kind: str, device: Device = "auto", near: "TargetRegions | None" = None
     ) -> np.ndarray:
-        """Return `radii` for every stored row of a particle type, in the file's length unit.
+        """Return the smoothing radii of `Box.radii` for a whole particle type, as a plain array.
 
-        With `near`, the radii of spheres that cannot reach it may be 0.
+        Reads the positions, unless the radii are cached.
+
+        Parameters
+        ----------
+        kind
+            A particle type, such as "PartType0".
+        device
+            Where to compute: "cpu", "gpu", or "auto" for a GPU if one is usable.
+        near
+            Regions outside which radii are not needed, to save time: the radius of a particle
+            whose sphere cannot reach them may then be 0. By default, all radii are computed.
+
+        Returns
+        -------
+        numpy.ndarray
+            The radius of each stored row, in the snapshot's code unit of length (ckpc/h in CAMELS).
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake", cache=False).sel(run="CV_0", z=0).box()
+        >>> len(box.stored_radii("PartType4")) == box.species("PartType4").stored_rows
+        True
         """
-        from camels_lake.box.particles.radii import stored_radii  # it imports Numba
+        from camels_lake.box.particles.radii import stored_radii  # Numba is slow to import
 
         return stored_radii(self, kind, device, near)
 
     def resident_radii(self, kind: str) -> "ResidentSpecies | np.ndarray":
-        """Return `stored_radii` within a statistic that runs on the GPU.
+        """Return the radii of `Box.stored_radii` to a statistic that is running on the GPU.
 
-        If there is room, they stay there, together with the positions.
+        Reads the positions, unless the radii are cached. Radii that have to be computed need a
+        GPU, and stay on it, together with the positions, if it has room for them.
+
+        Parameters
+        ----------
+        kind
+            A particle type, such as "PartType0".
+
+        Returns
+        -------
+        object
+            The radii and positions on the GPU, or else a NumPy array with the radius of each
+            stored row. Lengths are in the snapshot's code unit.
+
+        Examples
+        --------
+        >>> def radii_of_gas(box, on_gpu):
+        ...     return box.resident_radii("PartType0") if on_gpu else box.stored_radii("PartType0")
         """
         from camels_lake.box.particles.radii import resident_radii
 
         return resident_radii(self, kind)
 
     def map_field(self, name: str) -> MapField | None:
-        """Return the definition of a named map, such as `Mgas`; None for any other name."""
+        """Return the definition of a named map, such as `Mgas`.
+
+        Reads no data. The result of the statistic then depends on the definition.
+
+        Parameters
+        ----------
+        name
+            The name of a map in the CAMELS Multifield Dataset, or any other text.
+
+        Returns
+        -------
+        MapField or None
+            The species and the fields that the map sums, or None if no map has this name.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.map_field("Mgas").species, box.map_field("Density")
+        ('gas', None)
+        """
         return self._reader.map_field(name)
 
     def sfr_columns(self) -> StarFormationLog:
-        """Open the run's `sfr.txt` as plain arrays."""
+        """Open the run's log of star formation, `sfr.txt`, to read it as plain arrays.
+
+        Reads no rows.
+
+        Returns
+        -------
+        cl.box.StarFormationLog
+            The reader of the log.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> a, rate = box.sfr_columns().rates()
+        >>> a.shape == rate.shape
+        True
+        """
         return StarFormationLog(self._reader)
 
     def spectrum_files(self) -> "SpectrumFiles":
-        """Open the published spectra as plain arrays."""
+        """Open the power spectra that the release publishes for this box.
+
+        Reads only the lake's index.
+
+        Returns
+        -------
+        cl.box.SpectrumFiles
+            The description of the spectra, to pass to `cl.box.read_spectra`.
+
+        Examples
+        --------
+        >>> _ = cl.ingest("CAMELS", "pk-lake", run="CV_0", z=0, products="pk", progress=False)
+        >>> box = cl.open_lake("pk-lake").box()
+        >>> "m" in box.spectrum_files().letters
+        True
+        """
         from camels_lake.box.published import SpectrumFiles
 
         return SpectrumFiles(self._reader)
 
     def map_files(self) -> "MapFiles":
-        """Open the published maps as plain arrays."""
+        """Open this box's maps from the CAMELS Multifield Dataset, to read them as plain arrays.
+
+        Reads no pixels.
+
+        Returns
+        -------
+        cl.box.MapFiles
+            The reader of the maps.
+
+        Examples
+        --------
+        >>> _ = cl.ingest("CAMELS", "cmd-lake", run="CV_0", z=0, products="cmd", progress=False)
+        >>> box = cl.open_lake("cmd-lake").box()
+        >>> "Mgas" in box.map_files().names
+        True
+        """
         from camels_lake.box.published import MapFiles
 
         return MapFiles(self._reader)
 
 
+@fill_docstring
 def joined_catalog(boxes: Sequence[Box], kind: str, *, units: Units = "comoving") -> Catalog:
-    """Open the catalogs of several boxes end to end, in a statistic's `compute_many`.
+    """Open the halo catalogs of several boxes as one table, end to end.
 
-    If the boxes differ in the type or units of a column that is then read, `compute_many` is
-    interrupted, and called again for each stretch of like boxes.
+    Use it in a statistic's `compute_many`. If the boxes differ in the type or units of a column
+    that is then read, `compute_many` is interrupted, and called again for each stretch of boxes
+    that are alike. Reads no rows.
+
+    Parameters
+    ----------
+    boxes
+        The boxes, in the order in which their rows are to come.
+    {halo_catalogs.KIND}
+    {particles.UNITS}
+
+    Returns
+    -------
+    cl.box.Catalog
+        The reader of the joined columns.
+
+    Examples
+    --------
+    >>> today = cl.open_lake("demo/lake").sel(z=0)
+    >>> boxes = [today.sel(run=run).box() for run in ("CV_0", "CV_1")]
+    >>> joined = cl.box.joined_catalog(boxes, "halos")
+    >>> joined.rows == sum(box.catalog_columns("halos").rows for box in boxes)
+    True
     """
     return Catalog([box._reader for box in boxes], kind, units)
 
 
 class BoxList(Sequence[Box]):
-    """A sequence of boxes, each of which is made only when it is asked for.
+    """The boxes of a sweep, as a statistic's `labels` function receives them.
 
-    A sweep can have 100,000 boxes, so `indexed` is far quicker than a loop over them.
+    It is a sequence of `Box` objects, each made only when it is asked for. A sweep can have
+    100,000 boxes, so `indexed` is far quicker than a loop over them.
+
+    Examples
+    --------
+    >>> def scale_factors(boxes: cl.box.BoxList) -> np.ndarray:
+    ...     return boxes.indexed("snapshot", "a")
     """
 
     @abstractmethod
     def indexed(self, product: str, field: str) -> np.ndarray:
-        """Return what the lake's index says of a product, with one row for each box.
+        """Return what the lake's index records about a product, for every box.
 
-        `field` is an attribute of `Unit`. Its value is zero for a box that lacks the product.
+        Reads no data.
+
+        Parameters
+        ----------
+        product
+            The name of a product, such as "snapshot".
+        field
+            A column of the index, such as "a", "box_size" (comoving Mpc/h) or "rows".
+
+        Returns
+        -------
+        numpy.ndarray
+            One row for each box, which is zero if the box lacks the product.
+
+        Examples
+        --------
+        >>> def largest_side(boxes: cl.box.BoxList) -> float:
+        ...     return boxes.indexed("snapshot", "box_size").max()
         """

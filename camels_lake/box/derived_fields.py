@@ -1,4 +1,4 @@
-"""Fields that are computed from others: the built-in ones, and those that users register."""
+"""Particle fields that are computed from other fields: built in, or registered by the user."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -13,41 +13,49 @@ from camels_lake.schema.parameters import PARAMETERS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Arguments with these names are given the box's numbers; all others are fields.
+# An argument with one of these names receives a number of the box. Any other receives a field.
 CONSTANTS = ("a", "h", *PARAMETERS)
 
 
-def _required_by(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def _required_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Return the parameters of a function that have no default."""
     return [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
 
 
 # Every box asks for these, and inspecting a function is slow.
-_REQUIRED_BY_BUILT_IN = {
-    id(formula): _required_by(formula) for formula in physics.FORMULAS.values()
+_BUILT_IN_PARAMETERS = {
+    id(formula): _required_parameters(formula) for formula in physics.FORMULAS.values()
 }
 
 
 @dataclass(frozen=True)
 class DerivedField:
+    """The formula of a derived field: a function whose arguments are named after its inputs."""
+
     function: Callable[..., Any]
-    system: Units = "comoving"  # of its inputs
-    units: str | None = None  # a user's label; the catalog says how a built-in field scales
+    system: Units = "comoving"  # the unit system of the function's inputs
+    # The unit of a user's field. None for a built-in one, whose unit is in `catalogs/fields.toml`.
+    units: str | None = None
     version: int | str | None = None
 
     @property
-    def _required(self) -> list[inspect.Parameter]:
-        return _REQUIRED_BY_BUILT_IN.get(id(self.function)) or _required_by(self.function)
+    def _parameters(self) -> list[inspect.Parameter]:
+        """The function's parameters that have no default."""
+        return _BUILT_IN_PARAMETERS.get(id(self.function)) or _required_parameters(self.function)
 
     @property
     def takes_names(self) -> bool:
-        return all(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in self._required)
+        """Whether every required argument of the function can be passed by keyword."""
+        return all(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in self._parameters)
 
     @property
     def arguments(self) -> list[str]:
-        return [p.name for p in self._required]
+        """The names of the function's required arguments: both fields and numbers of the box."""
+        return [p.name for p in self._parameters]
 
     @property
     def inputs(self) -> list[str]:
+        """The names of the particle fields that the function needs."""
         return [name for name in self.arguments if name not in CONSTANTS]
 
 
@@ -55,13 +63,17 @@ BUILT_IN_FIELDS = {name: DerivedField(function) for name, function in physics.FO
 
 
 class UserField(Protocol):
-    """A user's derived field, as it was when a query was made."""
+    """A copy of a user's derived field, taken when a query was made."""
 
     @property
-    def value(self) -> DerivedField: ...
+    def value(self) -> DerivedField:
+        """The copied formula."""
+        ...
 
     @property
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """A hash of the formula's code and data, which changes whenever they do."""
+        ...
 
 
 UserFields = Mapping[str, UserField]
@@ -70,25 +82,60 @@ _registered: dict[str, DerivedField] = {}
 
 
 def registered_fields() -> dict[str, DerivedField]:
-    """Return the fields that the user has defined."""
+    """Return the derived fields that the user has registered in this process, by name."""
     return _registered
 
 
 def derived_field(
     *, units: str, system: Units = "comoving", version: int | str | None = None
 ) -> Callable[[F], F]:
-    """Register a function as a particle field of the same name, usable wherever a stored one is.
+    """Return a decorator that registers a function as a particle field of the same name.
 
-    Its arguments name its inputs: stored or derived fields, as arrays in `system`, and the numbers
-    `a`, `h` or any parameter. It returns one row for each particle, in `units`, and is served
-    unchanged in every unit system. Use only array operations, since it sees one block at a time.
-    Where a snapshot stores a field of the same name, that one is served instead.
-    Each query takes a copy of it, with your own code and variables that it uses, and cached results
-    follow those. Raise `version` if a file that it reads changes.
+    The field can then be used wherever a stored one can. Nothing is read until it is.
+
+    The function's arguments name its inputs: stored or derived fields, which arrive as arrays, and
+    the numbers `a`, `h` or any parameter of the run. It returns an array with one row for each
+    particle. Use only array operations on each particle, since it sees one block at a time.
+
+    Each query takes a copy of the function, with your own code and the variables that it uses, and
+    cached results follow changes to those. If a snapshot stores a field of the same name, the
+    stored field is served instead.
+
+    Parameters
+    ----------
+    units
+        The unit of the function's result, as a label. The result is served unchanged, whichever
+        unit system a query asks for.
+    system
+        The unit system of the inputs: "comoving" (comoving Mpc/h, Msun/h, peculiar km/s),
+        "physical" (Mpc, Msun, peculiar km/s) or "code" (the stored values).
+    version
+        Any number or text. Change it when a file that the function reads changes, so that cached
+        results are computed again.
+
+    Returns
+    -------
+    callable
+        The decorator, which returns the function unchanged.
+
+    Raises
+    ------
+    UsageError
+        If the function has the name of a known field, map or parameter, or takes no field.
+
+    Examples
+    --------
+    >>> @cl.derived_field(units="Msun/h")
+    ... def HotGasMass(Masses, Temperature):
+    ...     return Masses * (Temperature > 1e6)
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> box.particles("gas", "HotGasMass").HotGasMass.units
+    'Msun/h'
     """
     check_choice("system", system, UNIT_SYSTEMS)
 
     def register(function: F) -> F:
+        """Check the function's name and arguments, and register it."""
         name = getattr(function, "__name__", repr(function))
         if not name.isidentifier() or name in (*FIELDS, *MAP_FIELDS, *CONSTANTS, "source_row"):
             raise UsageError(f"A derived field needs a name of its own, and {name!r} is not one.")
@@ -105,11 +152,11 @@ def derived_field(
 
 
 def source_fields_for(names: Iterable[str]) -> set[str]:
-    """The source fields that these fields or maps may be made from, in any suite.
+    """Return the source fields from which the named fields or maps may be made, in any suite.
 
-    Built-in fields are among them, since a snapshot may store what is usually derived.
+    Built-in derived fields are among them, since a snapshot may store what is usually derived.
     """
-    found: set[str] = set()
+    source_fields: set[str] = set()
     seen, pending = set(), list(names)
     while pending:
         name = pending.pop()
@@ -123,5 +170,5 @@ def source_fields_for(names: Iterable[str]) -> set[str]:
         elif name in SPELLINGS:
             pending += [spelling.field for spelling in SPELLINGS[name]]
         else:
-            found.add(name)
-    return found | (seen & BUILT_IN_FIELDS.keys())
+            source_fields.add(name)
+    return source_fields | (seen & BUILT_IN_FIELDS.keys())

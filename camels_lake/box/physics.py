@@ -21,8 +21,8 @@ SOLAR_MASS = 1.989e33  # g
 MEGAPARSEC = 3.085678e24  # cm
 CRITICAL_DENSITY = 2.77536627e11  # (Msun/h)/(Mpc/h)^3
 HUBBLE_TIME = 9.777922  # Gyr/h
-HYDROGEN = 0.76  # share of the mass
-HELIUM = 0.0789  # atoms for each of hydrogen
+HYDROGEN = 0.76  # the fraction of the gas mass
+HELIUM = 0.0789  # helium atoms for each hydrogen atom
 SOLAR_METALLICITY = 0.0127
 
 _HYDROGEN_PER_DENSITY = HYDROGEN * SOLAR_MASS / MEGAPARSEC**3 / PROTON
@@ -32,48 +32,60 @@ FORMULAS: dict[str, Callable[..., Array]] = {}
 
 
 def hubble_rate(a: float, Omega0: float) -> float:
-    """In km/s per Mpc/h, in a flat universe of matter and a cosmological constant."""
+    """Return H(a) in km/s per Mpc/h, for a flat universe of matter and a cosmological constant."""
     return 100 * math.sqrt(Omega0 / a**3 + 1 - Omega0)
 
 
 def _formula(name: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    """Return a decorator that registers a function as the formula of the built-in field `name`."""
     return lambda function: FORMULAS.setdefault(name, function)
 
 
 @_formula("Temperature")
 def temperature(InternalEnergy: Array, ElectronAbundance: Array) -> Array:
-    """Star-forming cells have the temperature of their effective equation of state."""
-    kelvin = 2 / 3 * 1e10 * PROTON / BOLTZMANN * (1 + 4 * HELIUM)
-    return kelvin * InternalEnergy / (1 + HELIUM + ElectronAbundance)
+    """Return the gas temperature in K.
+
+    Star-forming cells have the temperature of their effective equation of state.
+    """
+    to_kelvin = 2 / 3 * 1e10 * PROTON / BOLTZMANN * (1 + 4 * HELIUM)
+    return to_kelvin * InternalEnergy / (1 + HELIUM + ElectronAbundance)
 
 
 @_formula("Pressure")
 def pressure(InternalEnergy: Array, Density: Array) -> Array:
+    """Return the thermal pressure of an ideal gas with an adiabatic index of 5/3."""
     return 2 / 3 * Density * InternalEnergy
 
 
 @_formula("ElectronDensity")
 def electron_density(Density: Array, ElectronAbundance: Array, StarFormationRate: Array) -> Array:
-    """Zero in star-forming cells, whose stored ionisation is not physical."""
+    """Return the number density of free electrons, in a^-3 h^2 cm^-3.
+
+    It is zero in star-forming cells, whose stored ionisation is not physical.
+    """
     return _HYDROGEN_PER_DENSITY * Density * (ElectronAbundance * (StarFormationRate <= 0))
 
 
 @_formula("ElectronPressure")
 def electron_pressure(ElectronDensity: Array, Temperature: Array) -> Array:
+    """Return the pressure of free electrons, in a^-3 h^2 keV cm^-3."""
     return BOLTZMANN / KEV * ElectronDensity * Temperature
 
 
 @_formula("Volume")
 def volume(Masses: Array, Density: Array) -> Array:
+    """Return the volume of each gas cell, in (comoving Mpc/h)^3."""
     return Masses / Density
 
 
 @_formula("Overdensity")
 def overdensity(Density: Array, OmegaBaryon: float) -> Array:
+    """Return the gas density divided by the mean density of baryons."""
     return Density / (CRITICAL_DENSITY * OmegaBaryon)
 
 
-def _length(vectors: Array) -> Array:
+def _magnitude(vectors: Array) -> Array:
+    """Return the magnitude of each row of an array over (particle, xyz), in the array's dtype."""
     # In float64, since the square of a seed magnetic field underflows float32.
     x, y, z = (vectors[:, axis].astype(np.float64) for axis in range(3))
     return np.sqrt(x * x + y * y + z * z).astype(vectors.dtype)
@@ -81,12 +93,14 @@ def _length(vectors: Array) -> Array:
 
 @_formula("Speed")
 def speed(Velocities: Array) -> Array:
-    return _length(Velocities)
+    """Return the magnitude of the peculiar velocity, in km/s."""
+    return _magnitude(Velocities)
 
 
 @_formula("MagneticFieldStrength")
 def magnetic_field_strength(MagneticField: Array) -> Array:
-    return _length(MagneticField)
+    """Return the magnitude of the magnetic field."""
+    return _magnitude(MagneticField)
 
 
 @_formula("HIMass")
@@ -99,58 +113,71 @@ def atomic_hydrogen_mass(
     a: float,
     h: float,
 ) -> Array:
-    """Star-forming cells are self-shielded gas at 1e4 K, less their molecular hydrogen."""
-    neutral, forming = NeutralHydrogenAbundance.copy(), StarFormationRate > 0
-    density = Density[forming] * (h**2 / a**3)  # Msun/Mpc^3
-    radius = np.cbrt(Masses[forming] / h / density * (3 / (4 * np.pi)))  # Mpc
-    column = density * radius * (SOLAR_MASS / MEGAPARSEC**2)
-    metallicity = MetalFraction[forming].astype(np.float64) / SOLAR_METALLICITY
-    shielded = _neutral_share(density * _HYDROGEN_PER_DENSITY, 1 / a - 1)
-    neutral[forming] = shielded * (1 - _molecular_share(column, metallicity))
+    """Return the mass of neutral atomic hydrogen in each gas cell, in Msun/h.
+
+    Star-forming cells are taken as self-shielded gas at 1e4 K, less their molecular hydrogen.
+    """
+    neutral, star_forming = NeutralHydrogenAbundance.copy(), StarFormationRate > 0
+    density = Density[star_forming] * (h**2 / a**3)  # Msun/Mpc^3
+    radius = np.cbrt(Masses[star_forming] / h / density * (3 / (4 * np.pi)))  # Mpc
+    surface_density = density * radius * (SOLAR_MASS / MEGAPARSEC**2)
+    metallicity = MetalFraction[star_forming].astype(np.float64) / SOLAR_METALLICITY
+    shielded = _neutral_fraction(density * _HYDROGEN_PER_DENSITY, 1 / a - 1)
+    neutral[star_forming] = shielded * (1 - _molecular_fraction(surface_density, metallicity))
     return HYDROGEN * Masses * neutral
 
 
-def _neutral_share(hydrogen: Array, redshift: float) -> Array:
-    """Rahmati et al. (2013), for a physical density in atoms per cm^3."""
+def _neutral_fraction(hydrogen_density: Array, redshift: float) -> Array:
+    """Return the neutral fraction of hydrogen at 1e4 K, following Rahmati et al. (2013).
+
+    `hydrogen_density` is physical, in atoms per cm^3.
+    """
     fits, background = HYDROGEN_TABLES["shielding"], HYDROGEN_TABLES["background"]
     columns = (
         [10**value for value in fits["log10_density"]],
         *(fits[name] for name in ("alpha1", "alpha2", "beta", "unshielded")),
     )
-    onset, alpha1, alpha2, beta, unshielded = (
+    shielding_density, alpha1, alpha2, beta, unshielded = (
         float(np.interp(redshift, fits["redshift"], column)) for column in columns
     )
-    expansion = math.log10(1 + redshift)
-    rate = 1e-13 * float(np.interp(expansion, background["log10_expansion"], background["rate"]))
-    ratio = hydrogen / onset
-    reaching = (1 - unshielded) * (1 + ratio**beta) ** alpha1 + unshielded * (1 + ratio) ** alpha2
+    log_expansion = math.log10(1 + redshift)
+    rate = 1e-13 * float(
+        np.interp(log_expansion, background["log10_expansion"], background["rate"])
+    )
+    ratio = hydrogen_density / shielding_density
+    transmitted = (1 - unshielded) * (1 + ratio**beta) ** alpha1 + unshielded * (
+        1 + ratio
+    ) ** alpha2
     kelvin = 1e4
-    depth = 315614 / kelvin
-    recombination = 1.269e-13 * depth**1.503 / (1 + (depth / 0.522) ** 0.47) ** 1.923
+    energy_ratio = 315614 / kelvin
+    recombination = 1.269e-13 * energy_ratio**1.503 / (1 + (energy_ratio / 0.522) ** 0.47) ** 1.923
     collisions = 1.17e-10 * kelvin**0.5 * math.exp(-157809 / kelvin) / (1 + (kelvin / 1e5) ** 0.5)
-    linear = 2 * recombination + collisions + rate * reaching / hydrogen
+    linear = 2 * recombination + collisions + rate * transmitted / hydrogen_density
     root = np.sqrt(np.maximum(linear**2 - 4 * (recombination + collisions) * recombination, 0))
     return 2 * recombination / (linear + root)
 
 
-def _molecular_share(column: Array, metallicity: Array) -> Array:
-    """Krumholz, McKee and Tumlinson (2009), for g/cm^2 and solar metallicities."""
+def _molecular_fraction(surface_density: Array, metallicity: Array) -> Array:
+    """Return the molecular fraction of neutral gas, following Krumholz, McKee and Tumlinson (2009).
+
+    `surface_density` is in g/cm^2, and `metallicity` is relative to the Sun's.
+    """
     metallicity = np.maximum(metallicity, 1e-30)
     radiation = 0.756 * (1 + 3.1 * metallicity**0.365)
-    dust = column * metallicity * (1e-21 / 2.3e-24)
-    s = np.log(1 + 0.6 * radiation + 0.01 * radiation**2) / (0.6 * dust)
+    dust_depth = surface_density * metallicity * (1e-21 / 2.3e-24)
+    s = np.log(1 + 0.6 * radiation + 0.01 * radiation**2) / (0.6 * dust_depth)
     return np.maximum(1 - 0.75 * s / (1 + 0.25 * s), 0)
 
 
 def cosmic_age(a: Array, h: float, Omega0: float) -> Array:
-    """In Gyr, in a flat universe of matter and a cosmological constant."""
+    """Return the age in Gyr at `a` of a flat universe of matter and a cosmological constant."""
     vacuum = max(1 - Omega0, 1e-12)
     return 2 * HUBBLE_TIME / (3 * h * vacuum**0.5) * np.arcsinh((vacuum / Omega0) ** 0.5 * a**1.5)
 
 
 @_formula("StellarAge")
 def stellar_age(FormationScaleFactor: Array, a: float, h: float, Omega0: float) -> Array:
-    """NaN for a wind."""
-    born = np.where(FormationScaleFactor > 0, FormationScaleFactor, np.nan).astype(np.float64)
+    """Return the time since each star formed, in Gyr, or NaN for a wind particle."""
+    birth_a = np.where(FormationScaleFactor > 0, FormationScaleFactor, np.nan).astype(np.float64)
     # A star of the last step can round to just after the snapshot.
-    return np.maximum(float(cosmic_age(a, h, Omega0)) - cosmic_age(born, h, Omega0), 0)
+    return np.maximum(float(cosmic_age(a, h, Omega0)) - cosmic_age(birth_a, h, Omega0), 0)

@@ -1,11 +1,10 @@
-"""The release's own spectra and maps, as plain arrays."""
+"""Read the power spectra and maps that the release publishes, as plain arrays."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from camels_lake.box.catalogs.catalog import open_manifests
-from camels_lake.box.reader import BoxReader
+from camels_lake.box.reader import BoxReader, open_manifests
 from camels_lake.kernels.spectra.modes import bin_count
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.stored_products import NO_TABLE
@@ -13,25 +12,38 @@ from camels_lake.store.tables.table_stack import TableStack, common_value
 
 
 class SpectrumFiles:
-    """The published spectra of one box. `Box.spectrum_files` makes one, from the index alone.
+    """The power spectra that the release publishes for one box.
 
-    `letters` are those of the species that have a file, as in `Pk_m`.
+    `Box.spectrum_files` makes one from the lake's index, and `cl.box.read_spectra` reads them.
+
+    Attributes
+    ----------
+    letters : set of str
+        The species that have a file, as the file names spell them: "m" in `Pk_m` is all matter,
+        and "g", "c", "s" and "bh" are gas, dark matter, stars and black holes.
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "pk-lake", run="CV_0", z=0, products="pk", progress=False)
+    >>> box = cl.open_lake("pk-lake").box()
+    >>> box.spectrum_files().mesh > 0
+    True
     """
 
-    def __init__(self, stored: BoxReader) -> None:
-        self._reader = stored
-        rows = zip(PRODUCTS["pk"].tables, stored.row_counts("pk"), strict=False)
+    def __init__(self, reader: BoxReader) -> None:
+        self._reader = reader
+        rows = zip(PRODUCTS["pk"].tables, reader.row_counts("pk"), strict=False)
         self.letters = {letter for letter, count in rows if count != NO_TABLE}
 
     @property
     def mesh(self) -> int:
-        """The cells per side with which they were measured."""
+        """The number of cells per side of the mesh on which the spectra were measured."""
         self._reader.record_dependency("pk/")
         return self._reader.table_manifest("pk").header.totals[0]
 
     @property
     def size(self) -> float:
-        """The side of the box that their wavenumbers imply, in comoving Mpc/h."""
+        """The side of the box that the spectra's wavenumbers imply, in comoving Mpc/h."""
         self._reader.record_dependency("pk/")
         return self._reader.table_manifest("pk").header.size
 
@@ -39,52 +51,119 @@ class SpectrumFiles:
 def read_spectra(
     files: Sequence[SpectrumFiles], letters: Sequence[Sequence[str | None]]
 ) -> np.ndarray:
-    """Read P(k) in (Mpc/h)^3 over (box, species, k), from boxes that have the same mesh.
+    """Read the published power spectra of several boxes that have the same mesh.
 
-    `letters` names the file for each box and species. None gives NaN.
+    Parameters
+    ----------
+    files
+        The result of `Box.spectrum_files` for each box.
+    letters
+        For each box, the file to read for each species: one of its `letters`, or None for NaN.
+
+    Returns
+    -------
+    numpy.ndarray
+        P(k) in (comoving Mpc/h)^3, over (box, species, k).
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "pk-lake", run="CV_0", z=0, products="pk", progress=False)
+    >>> box = cl.open_lake("pk-lake").box()
+    >>> cl.box.read_spectra([box.spectrum_files()], [["m", "g"]]).shape[:2]
+    (1, 2)
     """
-    readers = [each._reader for each in files]
+    readers = [box_files._reader for box_files in files]
     is_slow = open_manifests(readers, "pk")
-    bins = bin_count(common_value([each.mesh for each in files]))
+    bins = bin_count(common_value([box_files.mesh for box_files in files]))
     power = np.full((len(files), len(letters[0]), bins), np.nan)
-    for column, of_species in enumerate(zip(*letters, strict=True)):
-        sheets = {
+    for column, species_letters in enumerate(zip(*letters, strict=True)):
+        tables = {
             row: readers[row].table_reader("pk", letter, ["power"])
-            for row, letter in enumerate(of_species)
+            for row, letter in enumerate(species_letters)
             if letter
         }
-        if sheets:
-            values = TableStack(list(sheets.values()), is_slow=is_slow).field("power").read()
-            power[list(sheets), column] = values.reshape(len(sheets), bins)
+        if tables:
+            values = TableStack(list(tables.values()), is_slow=is_slow).field("power").read()
+            power[list(tables), column] = values.reshape(len(tables), bins)
     return power
 
 
 class MapFiles:
-    """The maps of one box in the CAMELS Multifield Dataset. `Box.map_files` makes one.
+    """One box's maps from the CAMELS Multifield Dataset, to be read as plain arrays.
+
+    `Box.map_files` makes one, and reads no pixels.
 
     Attributes
     ----------
-    slabs, pixels
-        How many maps there are along each axis, and the pixels per side of each.
+    slabs : int
+        The number of maps along each axis.
+    pixels : int
+        The number of pixels per side of each map.
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "cmd-lake", run="CV_0", z=0, products="cmd", progress=False)
+    >>> box = cl.open_lake("cmd-lake").box()
+    >>> box.map_files().slabs
+    5
     """
 
-    def __init__(self, stored: BoxReader) -> None:
-        self._reader = stored
-        self.slabs, self.pixels = stored.table_manifest("cmd").header.totals
-        stored.record_dependency("cmd/")
+    def __init__(self, reader: BoxReader) -> None:
+        self._reader = reader
+        self.slabs, self.pixels = reader.table_manifest("cmd").header.totals
+        reader.record_dependency("cmd/")
 
     @property
     def names(self) -> list[str]:
-        """The fields that were ingested."""
+        """The names of the map fields that were ingested, such as "Mgas"."""
         return list(self._reader.table_reader("cmd", "maps", [""]).table.fields)
 
     def dtype(self, name: str) -> np.dtype | None:
-        """Return the type of a field's pixels, or None if it was not ingested."""
+        """Return the dtype of a field's pixels, without reading them.
+
+        Parameters
+        ----------
+        name
+            The name of a map field, such as "Mgas".
+
+        Returns
+        -------
+        numpy.dtype or None
+            The dtype, or None if the field was not ingested.
+
+        Examples
+        --------
+        >>> _ = cl.ingest("CAMELS", "cmd-lake", run="CV_0", z=0, products="cmd", progress=False)
+        >>> box = cl.open_lake("cmd-lake").box()
+        >>> box.map_files().dtype("Mgas")
+        dtype('float32')
+        """
         fields = self._reader.table_reader("cmd", "maps", [name]).table.fields
         return np.dtype(fields[name].dtype) if name in fields else None
 
     def read(self, name: str, axis: int) -> np.ndarray:
-        """Read a field over (slab, u, v), along the axis 0, 1 or 2."""
+        """Read the maps of one field that are projected along one axis.
+
+        Parameters
+        ----------
+        name
+            The name of a map field, such as "Mgas".
+        axis
+            The axis of projection: 0, 1 or 2 for x, y or z.
+
+        Returns
+        -------
+        numpy.ndarray
+            The published values, unconverted, over (slab, u, v), where u and v are the pixels.
+
+        Examples
+        --------
+        >>> _ = cl.ingest("CAMELS", "cmd-lake", run="CV_0", z=0, products="cmd", progress=False)
+        >>> box = cl.open_lake("cmd-lake").box()
+        >>> files = box.map_files()
+        >>> files.read("Mgas", 2).shape == (files.slabs, files.pixels, files.pixels)
+        True
+        """
         length = self.slabs * self.pixels**2
         rows = slice(axis * length, (axis + 1) * length)
         values = self._reader.table_reader("cmd", "maps", [name]).read(name, rows)

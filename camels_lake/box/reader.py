@@ -1,13 +1,15 @@
-"""What a lake has of one run at one output, and the record of what has been read from it."""
+"""Access to the stored products of one box, which records each input that is read."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import cast
 
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS, DerivedField, UserFields
 from camels_lake.box.physics import HYDROGEN_TABLES
 from camels_lake.errors import MissingDataError, SourceError
+from camels_lake.runtime.memory import retain_freed_blocks
+from camels_lake.runtime.threads import io_map
 from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
 from camels_lake.schema.halos import halo_quantity
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
@@ -44,6 +46,7 @@ from camels_lake.store.tables.table_reader import PackedTableReader
 
 Dependencies = dict[str, str]  # the fingerprint of each input that was read, by name
 
+# The names of inputs, or their first parts. `BoxReader` explains them.
 FRAME = "frame"
 HEADER = "header"
 PARAMETERS = "parameters"
@@ -53,36 +56,45 @@ ROWS = "rows"
 DERIVED = "derived"
 MAP = "map"
 HAS = "has"
-ALL_CATALOGS = "catalogs"  # at every output of the run
-TWIN = "nbody:"  # before the name of an input of the N-body twin
-NO_TWIN = "no twin"  # an input too, for a function that goes on without one
+ALL_CATALOGS = "catalogs"  # which catalogs the run has, at all of its outputs
+TWIN = "nbody:"  # the prefix of the name of an input of the N-body twin
+NO_TWIN = "no twin"  # the twin's absence, an input of a function that goes on without one
 
 _PHYSICS_VERSION = 1  # raise it when a built-in formula changes
 
 
 def is_lake_input(name: str) -> bool:
-    """Whether the lake alone gives an input its fingerprint, whatever the query and its twins."""
+    """Return whether an input's fingerprint follows from the box's stored data alone.
+
+    The other inputs, formulas and those of the twin, also depend on the query.
+    """
     return not name.startswith((TWIN, NO_TWIN, f"{DERIVED}/", f"{MAP}/"))
 
 
-def _definition(field: str) -> object:
+def _built_in_definition(field: str) -> object:
+    """Return everything that defines a built-in derived field, for its fingerprint."""
     return _PHYSICS_VERSION, quantity_of(field), SPELLINGS.get(field), HYDROGEN_TABLES
 
 
 @cache
-def _scaling(field: str) -> str:
-    """So that a corrected unit of a catalog's field outdates what was computed with the old."""
+def _quantity_fingerprint(field: str) -> str:
+    """Return a short fingerprint of how a catalog's field converts between unit systems.
+
+    If a field's unit is corrected, this outdates the results that were computed with the old one.
+    """
     return fingerprint(halo_quantity(field))[:8]
 
 
 class BoxReader:
-    """Every input has a name and a fingerprint. A stored result is valid while those it read are.
+    """The reader of one box's stored products, which records the inputs that a result depends on.
 
-    Stored results hold these names and fingerprints, so neither may ever change.
+    Every input has a name and a fingerprint, and `dependencies` collects those that were read. A
+    stored result is valid for as long as its inputs have the same fingerprints. Stored results
+    contain these names and fingerprints, so neither may ever change.
 
     | Name | Stands for |
     |---|---|
-    | `frame` | a, h and the size |
+    | `frame` | a, h and the side of the box |
     | `labels`, `parameters`, `cosmology/Omega0` | the run's name and set; its parameters |
     | `has/subfind`, `rows/subfind` | a product's presence; the length of each of its tables |
     | `header`, `PartType0/`, `PartType0/Masses` | a snapshot's header, list of fields and column |
@@ -91,18 +103,18 @@ class BoxReader:
     """
 
     def __init__(
-        self, storage: Storage, held: RunContents, number: int, derived: UserFields
+        self, storage: Storage, run_contents: RunContents, snapshot: int, user_fields: UserFields
     ) -> None:
         self.storage = storage
-        self.run_contents = held
-        self.run = held.run
-        self.snapshot = number  # WHOLE_RUN for a statistic of all outputs
-        self.user_fields = derived
+        self.run_contents = run_contents
+        self.run = run_contents.run
+        self.snapshot = snapshot  # WHOLE_RUN for a statistic of all outputs
+        self.user_fields = user_fields
         self.dependencies: Dependencies = {}
         self.recording = True
-        self._units: dict[str, StoredProduct | None] = {}
+        self._products: dict[str, StoredProduct | None] = {}
         self._manifest: SnapshotManifest | None = None
-        self._sheets: dict[str, TableContents] = {}
+        self._table_manifests: dict[str, TableContents] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return BoxReader, (
@@ -113,51 +125,66 @@ class BoxReader:
         )
 
     def cache_identity(self) -> object:
-        """Return what tells this box from others when a user's function refers to it."""
-        units = self.run_contents.restricted_to(self.snapshot).rows.items()
-        attempts = {
-            product: rows["attempt"].tobytes() for product, rows in units if product != KEPT_RESULTS
+        """Return what distinguishes this box in the cache key of a function that refers to it."""
+        index_rows = self.run_contents.restricted_to(self.snapshot).rows.items()
+        data_folders = {
+            product: rows["attempt"].tobytes()
+            for product, rows in index_rows
+            if product != KEPT_RESULTS
         }
-        return fingerprint([self.run, self.snapshot, attempts]), self.user_fields
+        return fingerprint([self.run, self.snapshot, data_folders]), self.user_fields
 
     def with_empty_trace(self) -> "BoxReader":
+        """Return a new reader of the same box, which has recorded nothing yet."""
         return BoxReader(self.storage, self.run_contents, self.snapshot, self.user_fields)
 
     def without_recording(self) -> "BoxReader":
-        """Afresh, for work whose result is not cached."""
-        other = self.with_empty_trace()
-        other.recording = False
-        return other
+        """Return a new reader of the same box that records nothing, for work that is not cached."""
+        reader = self.with_empty_trace()
+        reader.recording = False
+        return reader
+
+    def at_output(self, snapshot: int) -> "BoxReader":
+        """Return a reader of the same run at another output, which records no dependencies."""
+        return BoxReader(self.storage, self.run_contents, snapshot, {}).without_recording()
 
     @property
     def label(self) -> str:
-        whole = self.snapshot == WHOLE_RUN
-        return " ".join(self.run.key) if whole else product_label(self.run.key, self.snapshot)
+        """The box's name in messages: its suite, volume, run and, if it has one, output."""
+        if self.snapshot == WHOLE_RUN:
+            return " ".join(self.run.key)
+        return product_label(self.run.key, self.snapshot)
 
     def peek_product(self, product: str) -> StoredProduct | None:
-        """A product's unit, if there is one, for decisions that change no result."""
-        if product not in self._units:
-            self._units[product] = self.run_contents.stored_product(product, self.snapshot)
-        return self._units[product]
+        """Return the index's entry for a product, or None, without recording a dependency.
+
+        Use it only for decisions that change no result.
+        """
+        if product not in self._products:
+            self._products[product] = self.run_contents.stored_product(product, self.snapshot)
+        return self._products[product]
 
     def has(self, product: str) -> bool:
+        """Return whether a product was ingested, and record that the result depends on this."""
         if self.recording:
             self.record_dependency(f"{HAS}/{product}")
         return self.peek_product(product) is not None
 
     def require_product(self, product: str) -> StoredProduct:
+        """Return the index's entry for a product. Raise a MissingDataError if it has none."""
         self.has(product)
-        if unit := self.peek_product(product):
-            return unit
-        what = "its particles were" if product == SNAPSHOT else f"its {product} was"
-        wanted = "snapshot,subfind" if product == MEMBERS else product
+        if stored := self.peek_product(product):
+            return stored
+        subject = "its particles were" if product == SNAPSHOT else f"its {product} was"
+        to_ingest = "snapshot,subfind" if product == MEMBERS else product
         raise MissingDataError(
-            f"{self.label}: {what} never ingested. "
-            f"Add that with `camels-lake ingest SOURCE LAKE --products {wanted}`."
+            f"{self.label}: {subject} never ingested. "
+            f"Add that with `camels-lake ingest SOURCE LAKE --products {to_ingest}`."
         )
 
     @property
     def snapshot_product(self) -> StoredProduct:
+        """The index's entry for the box's particles, which must have been ingested."""
         return self.require_product(SNAPSHOT)
 
     def row_counts(self, product: str) -> tuple[int, ...]:
@@ -168,6 +195,7 @@ class BoxReader:
 
     @property
     def parameters(self) -> dict[str, float]:
+        """The run's parameters by name. Reading them records a dependency."""
         self.record_dependency(PARAMETERS)
         return self.run.parameters
 
@@ -178,37 +206,42 @@ class BoxReader:
         return self.run.precise_parameter(name)
 
     def derived_field(self, name: str) -> DerivedField | None:
-        """Return the user's or the built-in derived field of this name, if there is one."""
+        """Return the formula of the user's or the built-in derived field `name`, or None."""
         self.record_dependency(f"{DERIVED}/{name}")
-        return (
-            self.user_fields[name].value if name in self.user_fields else BUILT_IN_FIELDS.get(name)
-        )
+        if name in self.user_fields:
+            return self.user_fields[name].value
+        return BUILT_IN_FIELDS.get(name)
 
     def map_field(self, name: str) -> MapField | None:
+        """Return the definition of a named map, such as `Mgas`, or None for any other name."""
         self.record_dependency(f"{MAP}/{name}")
         return MAP_FIELDS.get(name)
 
     @property
     def a(self) -> float:
+        """The scale factor, from the first product that is tied to this output; otherwise NaN."""
         for product in PER_OUTPUT_PRODUCTS:
-            if unit := self.peek_product(product):
-                return unit.a
+            if stored := self.peek_product(product):
+                return stored.a
         return math.nan
 
     @property
     def size(self) -> float:
-        """In comoving Mpc/h, from any unit of the run that states it."""
-        if unit := next(filter(None, map(self.peek_product, (SNAPSHOT, *CATALOG_PRODUCTS))), None):
-            return unit.box_size
-        sizes = (
-            self.run_contents.rows[p]["box_size"].max(initial=0)
-            for p in PRODUCTS
-            if p in self.run_contents.rows
-        )
-        return float(next(filter(None, sizes), nominal_box_size(self.run.volume)))
+        """The side of the box in comoving Mpc/h: as the run's products state it, or the nominal."""
+        for product in (SNAPSHOT, *CATALOG_PRODUCTS):
+            if stored := self.peek_product(product):
+                return stored.box_size
+        index_rows = self.run_contents.rows
+        for product in PRODUCTS:
+            if product in index_rows and (size := index_rows[product]["box_size"].max(initial=0)):
+                return float(size)
+        return float(nominal_box_size(self.run.volume))
 
     def frame(self, product: str) -> Frame:
-        """For the values of a sheet. Its header's own h may be that of the fiducial run."""
+        """Return the a, h and code units that convert the values of a product's tables.
+
+        The h is the run's, since the product's own header may state that of the fiducial run.
+        """
         return Frame(
             self.a,
             self.run.precise_parameter("HubbleParam"),
@@ -216,24 +249,30 @@ class BoxReader:
         )
 
     def _prefix(self, product: str) -> str:
-        unit = self.require_product(product)
-        return data_folder_path(self.run, unit.snapshot, unit.attempt, product)
+        """Return the path within the lake of a product's data folder."""
+        stored = self.require_product(product)
+        return data_folder_path(self.run, stored.snapshot, stored.attempt, product)
 
     def files(self, product: str) -> Storage:
-        """The storage, for reading a unit's files."""
-        unit = self.require_product(product)
-        kind = DroppedProductFiles if unit.dropped else ProductFiles
-        files = kind(
-            self.storage, self.run.key, product, unit.snapshot, unit.version, self.dependencies
+        """Return the storage through which to read a product's files.
+
+        It explains a failure to read data that has since been dropped or replaced.
+        """
+        stored = self.require_product(product)
+        files_class = DroppedProductFiles if stored.dropped else ProductFiles
+        files = files_class(
+            self.storage, self.run.key, product, stored.snapshot, stored.version, self.dependencies
         )
         return cast(Storage, files)
 
     @property
     def prefix(self) -> str:
+        """The path within the lake of the snapshot's data folder."""
         return self._prefix(SNAPSHOT)
 
     @property
     def manifest(self) -> SnapshotManifest:
+        """The manifest of the box's snapshot, which is read on first use."""
         # Before Python 3.12, cached_property would make all boxes wait for one another's reads.
         if self._manifest is None:
             self._manifest = read_snapshot_manifest(self.files(SNAPSHOT), self.prefix)
@@ -241,21 +280,29 @@ class BoxReader:
         return self._manifest
 
     def table_manifest(self, product: str) -> TableContents:
-        if product not in self._sheets:
+        """Return the manifest of a product other than the snapshot, which is read on first use."""
+        if product not in self._table_manifests:
             self._check_time(product)
-            self._sheets[product] = read_table_contents(self.files(product), self._prefix(product))
-        return self._sheets[product]
+            self._table_manifests[product] = read_table_contents(
+                self.files(product), self._prefix(product)
+            )
+        return self._table_manifests[product]
 
     def unread_manifest_key(self, product: str) -> str | None:
-        """Return the key of the file that `sheets` reads, or None if it has been read."""
-        return None if product in self._sheets else manifest_key(self._prefix(product), product)
+        """Return the path of the file that `table_manifest` reads, or None if it has been read."""
+        return (
+            None
+            if product in self._table_manifests
+            else manifest_key(self._prefix(product), product)
+        )
 
     def accept_manifest(self, product: str, key: str, data: Bytes) -> None:
-        """Accept the bytes of that file from a caller who has read those of many boxes."""
+        """Decode and keep a product's manifest, from bytes that the caller has read already."""
         self._check_time(product)
-        self._sheets[product] = decode_record(self.storage, key, data, TableContents)
+        self._table_manifests[product] = decode_record(self.storage, key, data, TableContents)
 
     def _check_time(self, product: str) -> None:
+        """Raise a SourceError if a product's scale factor differs from the box's."""
         a = self.require_product(product).a
         if (
             product in PER_OUTPUT_PRODUCTS
@@ -269,12 +316,13 @@ class BoxReader:
     def table_reader(
         self, product: str, table: str, fields: Iterable[str] = ()
     ) -> PackedTableReader:
-        """Return the reader of a table. A result depends on the `fields` that are named here."""
+        """Return the reader of one table of a product, and record a dependency on its `fields`."""
         for field in fields:
             self.record_dependency(f"{product}/{table}/{field}")
         return PackedTableReader(self.files(product), self.table_manifest(product).sheets[table])
 
     def fingerprint(self, name: str) -> str:
+        """Return the present fingerprint of the input `name`, without recording a dependency."""
         if name == PARAMETERS:
             return fingerprint(self.run.parameters)
         if name == FRAME:
@@ -285,28 +333,36 @@ class BoxReader:
         if kind == HAS:
             return str(self.peek_product(field) is not None)
         if kind == ROWS:
-            return str(unit.rows) if (unit := self.peek_product(field)) else "absent"
+            return str(stored.rows) if (stored := self.peek_product(field)) else "absent"
         if kind == COSMOLOGY:
             return repr(self.run.precise_parameter(field))
         if name == ALL_CATALOGS:
-            held = (
-                self.run_contents.rows[p] for p in CATALOG_PRODUCTS if p in self.run_contents.rows
+            index_rows = self.run_contents.rows
+            catalogs = (
+                index_rows[product] for product in CATALOG_PRODUCTS if product in index_rows
             )
-            return fingerprint([rows["attempt"].tobytes() for rows in held])
+            return fingerprint([rows["attempt"].tobytes() for rows in catalogs])
         if kind == DROPPED:
-            return str(bool((unit := self.peek_product(field)) and unit.dropped))
+            stored = self.peek_product(field)
+            return str(stored is not None and bool(stored.dropped))
         if kind in STORED_PRODUCTS:
-            return self._sheet_fingerprint(kind, field) if self.peek_product(kind) else "absent"
+            return self._table_fingerprint(kind, field) if self.peek_product(kind) else "absent"
         if kind == MAP:
             return fingerprint([MAP_FIELDS.get(field), SMOOTHING])
         if kind == DERIVED:
-            own = self.user_fields.get(field)
-            return own.fingerprint if own else fingerprint(_definition(field))
+            if user_field := self.user_fields.get(field):
+                return user_field.fingerprint
+            return fingerprint(_built_in_definition(field))
+        return self._snapshot_fingerprint(name)
+
+    def _snapshot_fingerprint(self, name: str) -> str:
+        """Return the fingerprint of the snapshot's header, a type's list of fields, or a column."""
         if not self.peek_product(SNAPSHOT):
             return "absent"
         if name == HEADER:
             return fingerprint([self.manifest.header, self.manifest.attributes])
-        table = self.manifest.tables.get(kind)
+        particle_type, _, field = name.partition("/")
+        table = self.manifest.tables.get(particle_type)
         if not field:
             return fingerprint(table.fields if table else sorted(self.manifest.fields))
         if table and field in table.arrays:
@@ -314,7 +370,11 @@ class BoxReader:
             return fingerprint([table.arrays[field].fingerprint, meaning])
         return "not ingested" if table and field in table.source_fields else "absent"
 
-    def _sheet_fingerprint(self, product: str, name: str) -> str:
+    def _table_fingerprint(self, product: str, name: str) -> str:
+        """Return the fingerprint of part of a product other than the snapshot.
+
+        `name` is "" for its header, "Group/" for a table's list of fields, or "Group/GroupPos".
+        """
         manifest = self.table_manifest(product)
         table, _, field = name.partition("/")
         if not table:
@@ -322,30 +382,55 @@ class BoxReader:
         fields = manifest.sheets[table].fields if table in manifest.sheets else {}
         if not field:
             return fingerprint(list(fields))
-        return fields[field].fingerprint + _scaling(field) if field in fields else "absent"
+        if field not in fields:
+            return "absent"
+        return fields[field].fingerprint + _quantity_fingerprint(field)
 
     def stored_bytes(self, name: str) -> int:
-        """The size in the lake of an input that is a column. A sheet's are taken as equal."""
-        kind, table, field = [*name.split("/", 2), "", ""][:3]
+        """Return the compressed size of the input `name` if it is a column, and otherwise 0."""
+        kind, _, path = name.partition("/")
         if kind in PARTICLE_TYPES and self.peek_product(SNAPSHOT) and kind in self.manifest.tables:
-            column = self.manifest.tables[kind].arrays.get(table)
+            column = self.manifest.tables[kind].arrays.get(path.partition("/")[0])
             return sum(column.shard_sizes) if column else 0
-        sheet = (
-            self.table_manifest(kind).sheets.get(table)
-            if kind in STORED_PRODUCTS and self.peek_product(kind)
-            else None
-        )
-        if not sheet or not sheet.rows or field not in sheet.fields:
+        if kind not in STORED_PRODUCTS or not self.peek_product(kind):
             return 0
-        dtype, width = sheet.fields[field].dtype, sheet.fields[field].width
-        columns = sum(other.width for other in sheet.fields.values() if other.dtype == dtype)
-        return sum(sheet.packs[dtype].shard_sizes) * width // columns
+        table_name, _, field = path.partition("/")
+        table = self.table_manifest(kind).sheets.get(table_name)
+        if not table or not table.rows or field not in table.fields:
+            return 0
+        # Fields of one dtype are stored together, and are taken to compress equally well.
+        dtype, width = table.fields[field].dtype, table.fields[field].width
+        total_width = sum(other.width for other in table.fields.values() if other.dtype == dtype)
+        return sum(table.packs[dtype].shard_sizes) * width // total_width
 
     def record_dependency(self, name: str) -> None:
-        """Record that a result depends on an input."""
+        """Record that the result depends on the input `name`, with its present fingerprint."""
         if self.recording and name not in self.dependencies:
             self.dependencies[name] = self.fingerprint(name)
 
-    def particle_column(self, kind: str, field: str) -> ColumnReader:
-        self.record_dependency(f"{kind}/{field}")
-        return ColumnReader(self.files(SNAPSHOT), self.manifest.tables[kind].arrays[field])
+    def particle_column(self, particle_type: str, field: str) -> ColumnReader:
+        """Return the reader of a stored particle field, and record a dependency on the field."""
+        self.record_dependency(f"{particle_type}/{field}")
+        return ColumnReader(self.files(SNAPSHOT), self.manifest.tables[particle_type].arrays[field])
+
+
+def open_manifests(readers: Sequence[BoxReader], product: str) -> bool:
+    """Read a product's manifest for many boxes at once, and return whether reading was slow.
+
+    Local files are read in one compiled loop. Once that has to wait, and for remote files, the rest
+    are requested many at a time. A single box is left to read its manifest on first use.
+    """
+    if len(readers) == 1:
+        return False
+    unread = [(reader, key) for reader in readers if (key := reader.unread_manifest_key(product))]
+    contents: list[memoryview] = []
+    if unread and (folder := readers[0].storage.readable_folder):
+        from camels_lake.kernels.io.files import read_files_until_slow  # Numba is slow to import
+
+        retain_freed_blocks()
+        contents = read_files_until_slow([f"{folder}/{key}" for _, key in unread])
+    for (reader, key), data in zip(unread, contents, strict=False):
+        reader.accept_manifest(product, key, data)
+    remaining = [reader for reader, _ in unread[len(contents) :]]
+    list(io_map(lambda reader: reader.table_manifest(product), remaining))
+    return bool(remaining)

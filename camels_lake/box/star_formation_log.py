@@ -1,4 +1,4 @@
-"""A run's log of star formation, in a chosen unit system."""
+"""Read a run's log of star formation, `sfr.txt`, in a chosen unit system."""
 
 import math
 
@@ -30,58 +30,90 @@ _COLUMNS = {
 }
 
 
-def _opened(stored: BoxReader) -> PackedTableReader:
-    """Any column can tell a restart, so a result depends on them all, and on their list."""
-    return stored.table_reader(
-        "sfr", "steps", ["", *stored.table_manifest("sfr").sheets["steps"].fields]
+def _open_log(reader: BoxReader) -> PackedTableReader:
+    """Return the reader of the log's table, and record a dependency on all of its columns.
+
+    Any column can reveal a restart, so the result depends on them all, and on their list.
+    """
+    return reader.table_reader(
+        "sfr", "steps", ["", *reader.table_manifest("sfr").sheets["steps"].fields]
     )
 
 
 class StarFormationLog:
-    """A run's `sfr.txt` as plain arrays. `Box.sfr_columns` makes one, and reads no rows."""
+    """A run's log of star formation, `sfr.txt`, to be read as plain arrays.
 
-    def __init__(self, stored: BoxReader) -> None:
-        self._steps = _opened(stored)
+    `Box.sfr_columns` makes one, and reads no rows.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> a, rate = box.sfr_columns().rates()
+    >>> bool(a[0] < a[-1])
+    True
+    """
+
+    def __init__(self, reader: BoxReader) -> None:
+        self._steps = _open_log(reader)
 
     def rates(self) -> tuple[np.ndarray, np.ndarray]:
-        """Read the scale factor and the rate in Msun/yr of each step, as last run."""
+        """Read the scale factor and the star-formation rate of each time step.
+
+        A step that was run again after a restart appears once, with the values of its last run.
+
+        Returns
+        -------
+        a : numpy.ndarray
+            The scale factor of each step.
+        rate : numpy.ndarray
+            The star-formation rate of the whole box at each step, in Msun/yr.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> a, rate = box.sfr_columns().rates()
+        >>> a.ndim, rate.ndim
+        (1, 1)
+        """
         a = self._steps.read("a")
-        kept = ~_done_again(self._steps, a)
+        kept = ~_superseded_steps(self._steps, a)
         return a[kept], self._steps.read("sfr")[kept]
 
 
-def sfr_log(stored: BoxReader, units: Units, repeats: bool) -> xr.Dataset:
+def sfr_log(reader: BoxReader, units: Units, repeats: bool) -> xr.Dataset:
+    """Read the log into the Dataset that `Box.sfr_log` describes."""
     check_choice("units", units, UNIT_SYSTEMS)
     check_flags({"repeats": repeats}, "repeats")
-    reader, frame = _opened(stored), Frame(1.0, stored.run.precise_parameter("HubbleParam"))
-    columns = {name: reader.read(name) for name in reader.table.fields}
-    rows = np.arange(reader.table.rows)
+    steps = _open_log(reader)
+    frame = Frame(1.0, reader.run.precise_parameter("HubbleParam"))
+    columns = {name: steps.read(name) for name in steps.table.fields}
+    rows = np.arange(steps.table.rows)
     if not repeats:
-        rows = rows[~_done_again(reader, columns["a"])]
+        rows = rows[~_superseded_steps(steps, columns["a"])]
     variables = {}
     for name, values in columns.items():
-        quantity, about = _COLUMNS.get(name, (UNKNOWN_QUANTITY, name))
+        quantity, long_name = _COLUMNS.get(name, (UNKNOWN_QUANTITY, name))
         if math.isnan(scale := quantity.scale(units, frame)):
             raise MissingDataError(
-                f"Physical masses need h, which nothing in the lake gives for {stored.label}. "
+                f"Physical masses need h, which nothing in the lake gives for {reader.label}. "
                 'Use units="comoving", or ingest one of its catalogs or snapshots.'
             )
-        attrs = {"long_name": about, "units": quantity.label(units, frame)}
+        attrs = {"long_name": long_name, "units": quantity.label(units, frame)}
         variables[name] = ROW, values[rows] * scale, attrs
     coords = {
         "a": variables.pop("a"),
         "z": (ROW, redshift_of(columns["a"][rows]), {"long_name": "redshift", "units": "1"}),
         "source_row": (ROW, rows, {"long_name": "row in the source's log"}),
     }
-    return xr.Dataset(variables, coords, {"suite": stored.run.suite, "volume": stored.run.volume})
+    return xr.Dataset(variables, coords, {"suite": reader.run.suite, "volume": reader.run.volume})
 
 
-def _done_again(reader: PackedTableReader, a: np.ndarray) -> np.ndarray:
-    """The steps that a later restart went back over."""
-    restarts, same = a[1:] < a[:-1], np.flatnonzero(a[1:] == a[:-1])
-    # Two short steps can print the same time, so that alone is no restart.
-    for name in reader.table.fields:
-        same = same[reader.read(name, same) == reader.read(name, same + 1)]
-    restarts[same] = True
+def _superseded_steps(steps: PackedTableReader, a: np.ndarray) -> np.ndarray:
+    """Return a mask of the time steps that were run again after a later restart."""
+    restarts, repeats = a[1:] < a[:-1], np.flatnonzero(a[1:] == a[:-1])
+    # Two short steps can print the same time, so only a repeat of the whole line is a restart.
+    for name in steps.table.fields:
+        repeats = repeats[steps.read(name, repeats) == steps.read(name, repeats + 1)]
+    restarts[repeats] = True
     resumed_at = np.append(np.where(restarts, a[1:], np.inf), np.inf)
     return a >= np.minimum.accumulate(resumed_at[::-1])[::-1]

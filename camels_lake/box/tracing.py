@@ -1,124 +1,169 @@
-"""What a result depends on: the package's own view of a `Box`, which statistics do not import.
+"""Track which inputs a result depends on. Statistics do not import this module.
 
 A box records the name and fingerprint of each input as it is read. A stored result is valid for as
 long as those inputs have the same fingerprints.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from camels_lake.box.reader import ALL_CATALOGS, FRAME, HAS, NO_TWIN, TWIN, BoxReader, Dependencies
 from camels_lake.schema.products import CATALOG_PRODUCTS
-
-if TYPE_CHECKING:
-    from camels_lake.box.box import Box
+from camels_lake.store.stored_products import StoredProduct
 
 T = TypeVar("T")
+B = TypeVar("B", bound="TracedBox")
 
 
 class StepCache(Protocol):
-    """Where a box stores the costly steps that several statistics share, such as radii."""
+    """The cache of costly intermediate arrays that several statistics share, such as radii.
+
+    Its argument `box` is always a `Box`, a class that this module does not import.
+    """
 
     @property
     def stores_steps(self) -> bool:
         """Whether `store_step` does anything."""
 
-    def find_step(self, box: "Box", digest: str) -> np.ndarray | None:
-        """Return the array stored under `digest`, and record in `box` what it depends on."""
+    def find_step(self, box: Any, digest: str) -> np.ndarray | None:
+        """Return the array stored under `digest`, or None, and record its inputs in `box`."""
 
     def store_step(
-        self, box: "Box", digest: str, values: np.ndarray, dependencies: Dependencies
+        self, box: Any, digest: str, values: np.ndarray, dependencies: Dependencies
     ) -> None:
-        """Store an array if there is room for it."""
+        """Store an array under `digest`, if the cache has space for it."""
 
 
-def reader_of(box: "Box") -> BoxReader:
-    """Return the reader behind a box."""
+class TracedBox:
+    """The base class of `Box`: the readers of a box and of its twin, and the cache of steps.
+
+    The modules that `Box` imports use this class, so that they need not import `Box` in turn.
+    """
+
+    def __init__(self, reader: BoxReader, twin: BoxReader | None, steps: StepCache) -> None:
+        self._reader = reader
+        self._twin = twin
+        self._steps = steps
+
+
+def reader_of(box: TracedBox) -> BoxReader:
+    """Return the reader of a box's own stored products."""
     return box._reader
 
 
-def step_cache_of(box: "Box") -> StepCache:
+def step_cache_of(box: TracedBox) -> StepCache:
     """Return the cache of the lake that a box came from."""
     return box._steps
 
 
-def with_empty_trace(box: "Box", *, recording: bool = True) -> "Box":
-    """Return the same box with nothing read yet. `recording=False` saves time if nothing is stored.
+def with_empty_trace(box: B, *, recording: bool = True) -> B:
+    """Return a copy of a box that has recorded no reads yet.
 
     The scale factor, h and size count as read, since they convert the units of everything else.
+    `recording=False` saves time if the result will not be stored.
     """
-    fresh = type(box)(
-        reader_of(box).with_empty_trace(), box._twin and box._twin.with_empty_trace(), box._steps
-    )
-    reader_of(fresh).recording = recording
-    reader_of(fresh).record_dependency(FRAME)
-    return fresh
+    reader = box._reader.with_empty_trace()
+    reader.recording = recording
+    reader.record_dependency(FRAME)
+    twin = None if box._twin is None else box._twin.with_empty_trace()
+    return type(box)(reader, twin, box._steps)
 
 
-def dependencies_of(box: "Box") -> Dependencies:
-    """Return the inputs that have been read so far, with those of the twin."""
-    of_twin = box._twin.dependencies.items() if box._twin else ()
-    return reader_of(box).dependencies | {TWIN + name: value for name, value in of_twin}
+def dependencies_of(box: TracedBox) -> Dependencies:
+    """Return the inputs that have been read from a box so far, including those of its twin."""
+    twin_inputs = box._twin.dependencies.items() if box._twin else ()
+    return box._reader.dependencies | {TWIN + name: value for name, value in twin_inputs}
 
 
-def trace(box: "Box", compute: Callable[["Box"], T]) -> tuple[T, Dependencies]:
-    """Return `compute(box)`, and the inputs that this call alone read."""
-    fresh = with_empty_trace(box)
+def trace(box: B, compute: Callable[[B], T]) -> tuple[T, Dependencies]:
+    """Return `compute(box)`, and the inputs that this call alone read.
+
+    Those inputs are recorded in `box` as well.
+    """
+    traced = with_empty_trace(box)
     try:
-        return compute(fresh), dependencies_of(fresh)
+        return compute(traced), dependencies_of(traced)
     finally:  # a caller that goes on after a failure depends on what caused it
-        add_dependencies(box, dependencies_of(fresh))
+        add_dependencies(box, dependencies_of(traced))
 
 
-def add_dependencies(box: "Box", dependencies: Dependencies) -> None:
+def add_dependencies(box: TracedBox, dependencies: Dependencies) -> None:
     """Record that whatever is computed from `box` depends on these inputs too."""
-    for reader, name, value in _by_reader(box, dependencies):
+    for reader, name, value in _with_readers(box, dependencies):
         assert reader is not None
         reader.dependencies[name] = value
 
 
-def inputs_are_current(box: "Box", dependencies: Dependencies) -> bool:
+def inputs_are_current(box: TracedBox, dependencies: Dependencies) -> bool:
     """Return whether all these inputs of a box still have the same fingerprints."""
-    return all(
-        box._twin is None if name == NO_TWIN else reader and reader.fingerprint(name) == value
-        for reader, name, value in _by_reader(box, dependencies)
-    )
+    for reader, name, value in _with_readers(box, dependencies):
+        if name == NO_TWIN:
+            if box._twin is not None:
+                return False
+        elif reader is None or reader.fingerprint(name) != value:
+            return False
+    return True
 
 
 def products_found(dependencies: Iterable[tuple[str, str]]) -> list[str]:
-    """Return the products that were asked for and found, among pairs of name and fingerprint."""
-    found = (name for name, value in dependencies if value == str(True))
-    return [name.removeprefix(f"{HAS}/") for name in found if name.startswith(f"{HAS}/")]
+    """Return the products that a result asked for and found, given its (input, fingerprint) pairs.
+
+    Products of the twin are left out.
+    """
+    prefix = f"{HAS}/"
+    return [
+        name.removeprefix(prefix)
+        for name, value in dependencies
+        if value == str(True) and name.startswith(prefix)
+    ]
 
 
-def depends_on_dropped_data(box: "Box", dependencies: Dependencies) -> bool:
+def stored_products_read(
+    reader: BoxReader, dependencies: Dependencies
+) -> list[tuple[str, StoredProduct]]:
+    """Return the name and index entry of each stored product of one run that a result read.
+
+    Inputs of the twin are ignored. A result that used merger trees read all the run's catalogs.
+    """
+    products = []
+    for product in products_found(dependencies.items()):
+        if stored := reader.peek_product(product):
+            products.append((product, stored))
+    if ALL_CATALOGS in dependencies:
+        for product in CATALOG_PRODUCTS:
+            by_output = reader.run_contents.stored_products(product)
+            products += [(product, stored) for stored in by_output.values()]
+    return products
+
+
+def depends_on_dropped_data(box: TracedBox, dependencies: Dependencies) -> bool:
     """Return whether a result read a product, of the box or its twin, that has been dropped."""
-    for reader, name, value in _by_reader(box, dependencies):
-        if reader is None:
-            continue
-        units = [reader.peek_product(product) for product in products_found([(name, value)])]
-        if name == ALL_CATALOGS:
-            units += [
-                unit
-                for product in CATALOG_PRODUCTS
-                for unit in reader.run_contents.stored_products(product).values()
-            ]
-        if any(unit and unit.dropped for unit in units):
-            return True
-    return False
+    products = stored_products_read(box._reader, dependencies)
+    if box._twin is not None:
+        twin_inputs = {
+            name.removeprefix(TWIN): value
+            for name, value in dependencies.items()
+            if name.startswith(TWIN)
+        }
+        products += stored_products_read(box._twin, twin_inputs)
+    return any(stored.dropped for _, stored in products)
 
 
-def stored_bytes(box: "Box", names: Iterable[str]) -> int:
-    """Return the size in the lake of those among the named inputs that are columns."""
-    inputs = _by_reader(box, dict.fromkeys(names, ""))
+def stored_bytes(box: TracedBox, names: Iterable[str]) -> int:
+    """Return the total compressed size of those among the named inputs that are columns."""
+    inputs = _with_readers(box, dict.fromkeys(names, ""))
     return sum(reader.stored_bytes(name) for reader, name, _ in inputs if reader)
 
 
-def _by_reader(
-    box: "Box", dependencies: Dependencies
+def _with_readers(
+    box: TracedBox, dependencies: Dependencies
 ) -> Iterator[tuple[BoxReader | None, str, str]]:
+    """Yield each input's reader, its name without the twin's prefix, and its fingerprint.
+
+    The reader is None for an input of a twin that the box does not have.
+    """
     for name, value in dependencies.items():
-        reader = box._twin if name.startswith(TWIN) else reader_of(box)
+        reader = box._twin if name.startswith(TWIN) else box._reader
         yield reader, name.removeprefix(TWIN), value

@@ -1,4 +1,4 @@
-"""Boxes unlike the release's."""
+"""Boxes unlike the release's: massive type 3, positions outside the box, and no stars or halos."""
 
 import numpy as np
 import pytest

@@ -8,7 +8,10 @@ FIDUCIAL = {"Omega0": 0.3, "OmegaLambda": 0.7, "HubbleParam": 0.6711}
 
 
 def random_galaxies(count=900):
-    """Groups of two subhalos each. RandomState's stream is fixed, which saved answers need."""
+    """Return the tables of a random catalog whose groups have two subhalos each.
+
+    It uses RandomState, whose stream never changes, since saved answers depend on these values.
+    """
     random, total = np.random.RandomState(5), 2 * count
 
     def uniform(low, high, *shape):
@@ -17,7 +20,7 @@ def random_galaxies(count=900):
     mass = np.sort(10 ** uniform(-0.7, 3.2, count))[::-1]
     shares = uniform(0, 0.08, count, 6) * np.float32([1, 0, 0, 0, 1, 0.01])
     shares[:, 1] = 1 - shares.sum(axis=1)
-    some = (random.uniform(size=(3, total)) > 0.3).astype("f4")
+    is_nonzero = (random.uniform(size=(3, total)) > 0.3).astype("f4")
     return {
         "Group": {
             "GroupMass": mass,
@@ -30,11 +33,11 @@ def random_galaxies(count=900):
             "SubhaloGrNr": np.arange(count, dtype="i4").repeat(2),
             "SubhaloPos": uniform(0, BOX, total, 3),
             "SubhaloMassType": 10 ** uniform(-2.5, 1.3, total, 6),
-            "SubhaloMassInRadType": uniform(0.1, 1, total, 6) * some[0, :, None],
-            "SubhaloGasMetallicity": uniform(0.001, 0.04, total) * some[0],
+            "SubhaloMassInRadType": uniform(0.1, 1, total, 6) * is_nonzero[0, :, None],
+            "SubhaloGasMetallicity": uniform(0.001, 0.04, total) * is_nonzero[0],
             "SubhaloHalfmassRadType": uniform(1, 30, total, 6),
-            "SubhaloBHMass": 10 ** uniform(-4, -1, total) * some[1],
-            "SubhaloSFR": uniform(0, 9, total) * some[2],
+            "SubhaloBHMass": 10 ** uniform(-4, -1, total) * is_nonzero[1],
+            "SubhaloSFR": uniform(0, 9, total) * is_nonzero[2],
             "SubhaloVmax": uniform(40, 400, total),
         },
     }

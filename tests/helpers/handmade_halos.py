@@ -12,13 +12,16 @@ from camels_lake.cli.upkeep import drop
 from tests.helpers.handmade_snapshots import BOX, COSMOLOGY, SNAPSHOT, A
 
 
-def product_folder(root, tree, run="CV_0", *, suite="IllustrisTNG", volume="L25n256"):
-    """Where the release keeps a run in one of its trees, such as FOF_Subfind."""
-    return Path(root, tree, suite, volume, run.partition("_")[0], run)
+def product_folder(root, top_folder, run="CV_0", *, suite="IllustrisTNG", volume="L25n256"):
+    """Return a run's folder in one of the release's top-level folders, such as FOF_Subfind."""
+    return Path(root, top_folder, suite, volume, run.partition("_")[0], run)
 
 
 def random_halos(count=30, seed=0):
-    """Random groups by falling mass, as {"Group": {...}, "Subhalo": {...}}. Some are bare."""
+    """Return random groups by falling mass, as {"Group": {...}, "Subhalo": {...}}.
+
+    Every fifth group has no subhalo.
+    """
     rng = np.random.default_rng(seed)
 
     def uniform(low, high, *shape):
@@ -55,8 +58,8 @@ def write_catalog(
 ):
     """Write `data` (tables Group, Subhalo and IDs) into a run's folder, and return the files."""
     data = random_halos() if data is None else data
-    words = {"Group": "Ngroups", "Subhalo": "Nsubgroups", "IDs": "Nids"}
-    totals = {table: len(next(iter(data.get(table, {}).values()), ())) for table in words}
+    count_names = {"Group": "Ngroups", "Subhalo": "Nsubgroups", "IDs": "Nids"}
+    totals = {table: len(next(iter(data.get(table, {}).values()), ())) for table in count_names}
     stem = f"{prefix}_{number:03d}"
     paths = [Path(folder, f"groups_{number:03d}", f"{stem}.{n}.hdf5") for n in range(pieces)]
     paths = paths if pieces > 1 else [Path(folder, f"{stem}.hdf5")]
@@ -65,9 +68,12 @@ def write_catalog(
         attributes = {"NumFiles": pieces, "Time": a, "Redshift": 1 / a - 1, "BoxSize": BOX}
         attributes |= {name: value for name, value in COSMOLOGY.items() if name != "OmegaBaryon"}
         with h5py.File(path, "w") as file:
-            for table, word in words.items():
+            for table, count_name in count_names.items():
                 start, stop = (n * totals[table] // pieces for n in (piece, piece + 1))
-                attributes |= {f"{word}_ThisFile": stop - start, f"{word}_Total": totals[table]}
+                attributes |= {
+                    f"{count_name}_ThisFile": stop - start,
+                    f"{count_name}_Total": totals[table],
+                }
                 group = file.create_group(table)
                 for name, values in data[table].items() if stop > start else ():
                     group[name] = values[start:stop]
@@ -76,7 +82,7 @@ def write_catalog(
 
 
 def run_advised_drop(error, lake):
-    """Run the `drop` command that a message offers."""
-    words = shlex.split(re.search("`camels-lake drop LAKE (.+?)`", str(error))[1])
-    result = CliRunner().invoke(drop, [str(lake), *words, "--yes"], catch_exceptions=False)
+    """Run the `camels-lake drop` command that an error's message advises."""
+    arguments = shlex.split(re.search("`camels-lake drop LAKE (.+?)`", str(error))[1])
+    result = CliRunner().invoke(drop, [str(lake), *arguments, "--yes"], catch_exceptions=False)
     assert result.exit_code == 0, result.output

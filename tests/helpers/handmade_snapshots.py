@@ -15,13 +15,14 @@ COSMOLOGY = {"Omega0": 0.3, "OmegaLambda": 0.7, "OmegaBaryon": 0.049, "HubblePar
 
 
 def random_particles(*, gas=0, dm=0, tracers=0, stars=0, bh=0, seed=0, box=BOX):
-    """Random particles, as {"PartType0": {"Coordinates": ...}}. Every fifth star is a wind."""
+    """Return random particles' fields, by particle type and name. Every fifth star is a wind."""
     rng = np.random.default_rng(seed)
 
     def uniform(low, high, *shape):
         return rng.uniform(low, high, shape).astype("f4")
 
     def common(kind, rows):
+        """Return the fields that every particle type with positions has."""
         return {
             "Coordinates": rng.uniform(0, box, (rows, 3)),
             "Velocities": uniform(-300, 300, rows, 3),
@@ -30,7 +31,7 @@ def random_particles(*, gas=0, dm=0, tracers=0, stars=0, bh=0, seed=0, box=BOX):
         }
 
     winds = np.where(np.arange(stars) % 5 == 4, -1, 1).astype("f4")
-    made = {
+    by_type = {
         "PartType0": common(0, gas)
         | {
             "Density": uniform(1e-9, 1e-5, gas),
@@ -47,11 +48,11 @@ def random_particles(*, gas=0, dm=0, tracers=0, stars=0, bh=0, seed=0, box=BOX):
         | {"GFM_StellarFormationTime": winds * uniform(0.1, A, stars)},
         "PartType5": common(5, bh) | {"BH_Mass": uniform(1e-4, 1e-3, bh)},
     }
-    return {kind: fields for kind, fields in made.items() if _rows(fields)}
+    return {kind: fields for kind, fields in by_type.items() if _row_count(fields)}
 
 
 def run_folder(root, run="CV_0", *, suite="IllustrisTNG", volume="L25n256"):
-    """Where the release keeps a run."""
+    """Return the folder in which the release keeps a run's snapshots."""
     return Path(root, "Sims", suite, volume, run.partition("_")[0], run)
 
 
@@ -72,7 +73,7 @@ def write_snapshot(
     `create_dataset`, or is a function from a piece's array to them.
     """
     data = random_particles(gas=60, dm=80, tracers=30, stars=20, bh=2) if data is None else data
-    totals = [_rows(data.get(f"PartType{kind}", {})) for kind in range(6)]
+    totals = [_row_count(data.get(f"PartType{kind}", {})) for kind in range(6)]
     edges = np.outer(np.arange(pieces + 1), totals) // pieces
     stem = f"{prefix}_{number:03d}"
     paths = [Path(folder, f"snapdir_{number:03d}", f"{stem}.{n}.hdf5") for n in range(pieces)]
@@ -95,8 +96,8 @@ def write_snapshot(
             **(header or {}),
         }
         with h5py.File(path, "w") as file:
-            kept = {name: value for name, value in attributes.items() if value is not None}
-            file.create_group("Header").attrs.update(kept)
+            present = {name: value for name, value in attributes.items() if value is not None}
+            file.create_group("Header").attrs.update(present)
             for kind in np.flatnonzero(stops - starts):
                 for name, values in data[f"PartType{kind}"].items():
                     rows = values[starts[kind] : stops[kind]]
@@ -116,5 +117,6 @@ def write_parameter_table(root, rows, *, suite="IllustrisTNG", volume="L25n256")
     return path
 
 
-def _rows(fields):
+def _row_count(fields):
+    """Return the number of particles in the fields of one type."""
     return len(next(iter(fields.values()), ()))

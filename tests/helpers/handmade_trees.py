@@ -1,4 +1,7 @@
-"""Hand-made merger trees in the release's layout, and plain code that follows their links."""
+"""Hand-made merger trees in the release's layout, and reference code that follows their links.
+
+A tree is a list of `Node`, and the reference functions identify a node by its index in that list.
+"""
 
 from typing import NamedTuple
 
@@ -28,40 +31,45 @@ COLUMNS = [
 
 
 class Node(NamedTuple):
-    """Of the nodes in a list that share a descendant, the first is the main progenitor."""
+    """One object at one output. A node's first progenitor in the list is its main one."""
 
     snapshot: int
     id: int
-    descendant: int = -1  # a place in the list
+    descendant: int = -1  # an index in the list of nodes
     mass: float = 1.0
 
 
-def progenitors(nodes, place):
-    return [other for other, node in enumerate(nodes) if node.descendant == place]
+def progenitors(nodes, index):
+    """Return the indices of a node's direct progenitors, the main one first."""
+    return [other for other, node in enumerate(nodes) if node.descendant == index]
 
 
-def main_branch(nodes, place):
-    earlier = progenitors(nodes, place)
-    return [place, *(main_branch(nodes, earlier[0]) if earlier else [])]
+def main_branch(nodes, index):
+    """Return the indices of a node and its main progenitors."""
+    earlier = progenitors(nodes, index)
+    return [index, *(main_branch(nodes, earlier[0]) if earlier else [])]
 
 
-def descendants(nodes, place):
-    return [] if place < 0 else [place, *descendants(nodes, nodes[place].descendant)]
+def descendants(nodes, index):
+    """Return the indices of a node and its descendants."""
+    return [] if index < 0 else [index, *descendants(nodes, nodes[index].descendant)]
 
 
-def subtree(nodes, place):
-    return [place, *(n for other in progenitors(nodes, place) for n in subtree(nodes, other))]
+def subtree(nodes, index):
+    """Return the indices of a node and all its progenitors."""
+    return [index, *(n for other in progenitors(nodes, index) for n in subtree(nodes, other))]
 
 
 def mergers(nodes, among):
-    """Each as (descendant, primary, secondary)."""
-    groups = ((place, progenitors(nodes, place)) for place in among)
-    return [(place, group[0], other) for place, group in groups for other in group[1:]]
+    """Return (descendant, primary, secondary) for each merger whose descendant is in `among`."""
+    groups = ((index, progenitors(nodes, index)) for index in among)
+    return [(index, group[0], other) for index, group in groups for other in group[1:]]
 
 
 def sublink_fields(nodes):
+    """Return the nodes as the fields of a SubLink file."""
     snapshots, ids, later, masses = np.array(nodes, float).reshape(-1, 4).T
-    first = np.array([[*progenitors(nodes, place), -1][0] for place in range(len(nodes))], int)
+    first = np.array([[*progenitors(nodes, index), -1][0] for index in range(len(nodes))], int)
     return {
         "SubhaloID": FIRST_ID + np.arange(len(nodes)),
         "DescendantID": np.where(later < 0, -1, FIRST_ID + later.astype(int)),
@@ -72,10 +80,10 @@ def sublink_fields(nodes):
     }
 
 
-def write_sublink(root, nodes, run="CV_0", *, name="tree_extended.hdf5", extra=None, **place):
-    """`nodes` may also be the fields themselves."""
+def write_sublink(root, nodes, run="CV_0", *, name="tree_extended.hdf5", extra=None, **location):
+    """Write a SubLink file from a list of nodes or a dict of fields, and return its path."""
     fields = (nodes if isinstance(nodes, dict) else sublink_fields(nodes)) | (extra or {})
-    path = product_folder(root, "SubLink", run, **place) / name
+    path = product_folder(root, "SubLink", run, **location) / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w") as file:
         if "extended" in name:
@@ -85,20 +93,33 @@ def write_sublink(root, nodes, run="CV_0", *, name="tree_extended.hdf5", extra=N
     return path
 
 
-def write_consistent_trees(root, nodes, run="CV_0", *, side=1, changes=None, **place):
-    """Trees are dealt out to `side`^3 files. `changes` has other values for some nodes."""
+def write_consistent_trees(root, nodes, run="CV_0", *, side=1, changes=None, **location):
+    """Write the nodes into `side`^3 files of Consistent-Trees, and return their folder.
 
-    def line(at):
-        node = nodes[at]
+    `changes` maps a node's index to other values for some of its columns.
+    """
+
+    def line(node_index):
+        """Return one node's line of text."""
+        node = nodes[node_index]
         later = nodes[node.descendant].id if node.descendant >= 0 else -1
-        is_main = int(progenitors(nodes, node.descendant)[0] == at)
-        values = [SCALE_FACTORS[node.snapshot], node.id, later, len(progenitors(nodes, at)), -1, 0]
+        is_main = int(progenitors(nodes, node.descendant)[0] == node_index)
+        values = [
+            SCALE_FACTORS[node.snapshot],
+            node.id,
+            later,
+            len(progenitors(nodes, node_index)),
+            -1,
+            0,
+        ]
         row = dict(
-            zip(COLUMNS, [*values, 1e10 * node.mass, 250, is_main, 1, 2, 3, at], strict=True)
+            zip(
+                COLUMNS, [*values, 1e10 * node.mass, 250, is_main, 1, 2, 3, node_index], strict=True
+            )
         )
-        return " ".join(map(str, (row | (changes or {}).get(at, {})).values())) + "\n"
+        return " ".join(map(str, (row | (changes or {}).get(node_index, {})).values())) + "\n"
 
-    folder = product_folder(root, "Rockstar", run, **place) / "trees"
+    folder = product_folder(root, "Rockstar", run, **location) / "trees"
     folder.mkdir(parents=True)
     locations = ["#TreeRootID FileID Offset Filename\n"]
     for number, corner in enumerate(np.ndindex(side, side, side)):
@@ -107,17 +128,22 @@ def write_consistent_trees(root, nodes, run="CV_0", *, side=1, changes=None, **p
             f"#{' '.join(COLUMNS)}\n#Omega_M = {COSMOLOGY['Omega0']}; Omega_L = 0.6; "
             f"h0 = {COSMOLOGY['HubbleParam']}\n#Full box size = 25.0 Mpc/h\n{len(roots):<18}\n"
         )
-        for at in roots:
-            text += f"#tree {nodes[at].id}\n"
-            locations.append(f"{nodes[at].id} {number} {len(text)} {name}\n")
-            text += "".join(map(line, sorted(subtree(nodes, at), key=lambda n: -nodes[n].snapshot)))
+        for node_index in roots:
+            text += f"#tree {nodes[node_index].id}\n"
+            locations.append(f"{nodes[node_index].id} {number} {len(text)} {name}\n")
+            text += "".join(
+                map(line, sorted(subtree(nodes, node_index), key=lambda n: -nodes[n].snapshot))
+            )
         (folder / name).write_text(text)
     (folder / "locations.dat").write_text("".join(locations))
     return folder
 
 
 def random_forest(seed, count=120):
-    """In no order; with skipped outputs, trees that end early, and IDs unique over the run."""
+    """Return random nodes in no order, with skipped outputs and trees that end early.
+
+    Their IDs are unique over the whole run.
+    """
     rng = np.random.default_rng(seed)
     snapshots, ids = rng.integers(80, 91, count), rng.permutation(2 * count)
     nodes = []
@@ -129,29 +155,30 @@ def random_forest(seed, count=120):
 
 
 def nodes_in(result, row):
-    """The (snapshot, id) of a branch's nodes, earliest first."""
+    """Return the (snapshot, id) of each node in one row of a result, earliest first."""
     pairs = zip(result.snapshot.values.tolist(), result.id.values[row].tolist(), strict=True)
     return [pair for pair in pairs if pair[1] >= 0]
 
 
-def named(nodes, places):
-    return sorted(nodes[place][:2] for place in places)
+def named(nodes, indices):
+    """Return the sorted (snapshot, id) of the nodes at some indices."""
+    return sorted(nodes[index][:2] for index in indices)
 
 
 def assert_follows_links(trees, nodes, snapshot, mass_unit=1e10):
-    """Every walk from every node of one output, against the plain code."""
-    starts = [place for place, node in enumerate(nodes) if node.snapshot == snapshot]
-    ids = [nodes[place].id for place in starts]
+    """Assert that every walk from every node of one output agrees with the reference code."""
+    starts = [index for index, node in enumerate(nodes) if node.snapshot == snapshot]
+    ids = [nodes[index].id for index in starts]
     for result, walk in (
         (trees.main_branch(ids), main_branch),
         (trees.descendants(ids), descendants),
     ):
         [masses] = result.values()
         for row, start in enumerate(starts):
-            places = sorted(walk(nodes, start), key=nodes.__getitem__)
-            assert nodes_in(result, row) == named(nodes, places)
+            indices = sorted(walk(nodes, start), key=nodes.__getitem__)
+            assert nodes_in(result, row) == named(nodes, indices)
             found = masses.values[row][result.id.values[row] >= 0]
-            np.testing.assert_allclose(found, [mass_unit * nodes[p].mass for p in places], 1e-6)
+            np.testing.assert_allclose(found, [mass_unit * nodes[p].mass for p in indices], 1e-6)
 
     def rows(table, names):
         return sorted(zip(*(table[name].values.tolist() for name in names.split()), strict=True))
@@ -168,8 +195,8 @@ def assert_follows_links(trees, nodes, snapshot, mass_unit=1e10):
             expected = sorted(
                 (
                     row,
-                    *(x for place in trio for x in nodes[place][:2]),
-                    _ratio(nodes, *trio[1:], at),
+                    *(x for index in trio for x in nodes[index][:2]),
+                    _mass_ratio(nodes, *trio[1:], at),
                 )
                 for row, start in enumerate(starts)
                 for trio in mergers(nodes, among(nodes, start))
@@ -178,8 +205,9 @@ def assert_follows_links(trees, nodes, snapshot, mass_unit=1e10):
             np.testing.assert_allclose(found, expected, 1e-6)
 
 
-def _ratio(nodes, primary, secondary, at):
-    small, large = ([nodes[n] for n in main_branch(nodes, place)] for place in (secondary, primary))
+def _mass_ratio(nodes, primary, secondary, at):
+    """Return the secondary's mass over the primary's, by the rule that `at` names."""
+    small, large = ([nodes[n] for n in main_branch(nodes, index)] for index in (secondary, primary))
     peak = max(small, key=lambda node: node.mass)
     if at == "own_peak":
         return peak.mass / max(node.mass for node in large)

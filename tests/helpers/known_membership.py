@@ -1,4 +1,4 @@
-"""Small boxes whose halos are known, and membership worked out with plain h5py."""
+"""Small boxes whose halos' members are known, and a reference membership from plain h5py."""
 
 import h5py
 import numpy as np
@@ -13,12 +13,16 @@ SUBHALO = np.repeat([0, 1, -1, 2, -1, 3, -1], [5, 3, 2, 4, 2, 5, 4])
 CENTERS = np.array([[5.0, BOX - 5, 9000], [12_000, 300, 4000], [20_000, 20_000, BOX]], "f4")
 
 
-def _of_gas(lengths):
+def _gas_only_lengths(lengths):
+    """Return a `LenType` column, over (object, type), for objects that have only gas."""
     return np.outer(lengths, [1, 0, 0, 0, 0, 0]).astype("i4")
 
 
 def small_box(*, shuffled=False):
-    """The snapshot's data and the catalog's. Cell number n of GROUP has the ID 2**56 + n."""
+    """Return the data of a snapshot and of its catalog. Cell n of GROUP has the ID 2**56 + n.
+
+    With `shuffled`, the cells are in no order, and the catalog lists its members' IDs.
+    """
     data, rng = random_particles(gas=25), np.random.default_rng(1)
     gas = data["PartType0"]
     gas["ParticleIDs"] = np.arange(25, dtype="u8") + np.uint64(2**56)
@@ -26,7 +30,7 @@ def small_box(*, shuffled=False):
     catalog = {
         "Group": {
             "GroupLen": np.array([10, 6, 5], "i4"),
-            "GroupLenType": _of_gas([10, 6, 5]),
+            "GroupLenType": _gas_only_lengths([10, 6, 5]),
             "GroupPos": CENTERS.copy(),
             "Group_R_Crit200": np.array([100, 0, 80], "f4"),
             "GroupNsubs": np.array([2, 1, 1], "i4"),
@@ -34,7 +38,7 @@ def small_box(*, shuffled=False):
         },
         "Subhalo": {
             "SubhaloLen": np.array([5, 3, 4, 5], "i4"),
-            "SubhaloLenType": _of_gas([5, 3, 4, 5]),
+            "SubhaloLenType": _gas_only_lengths([5, 3, 4, 5]),
             "SubhaloGrNr": np.array([0, 0, 1, 2], "i4"),
             "SubhaloPos": CENTERS[[0, 0, 1, 2]] + np.float32(1),
         },
@@ -47,6 +51,7 @@ def small_box(*, shuffled=False):
 
 
 def write_box(root, data=None, catalog=None, *, run="CV_0", suite="IllustrisTNG", pieces=1):
+    """Write a snapshot, a Subfind catalog or both into a release at `root`."""
     if data:
         write_snapshot(run_folder(root, run, suite=suite), data)
     if catalog:
@@ -54,23 +59,24 @@ def write_box(root, data=None, catalog=None, *, run="CV_0", suite="IllustrisTNG"
 
 
 def ingest_and_open(source, lake, **options):
+    """Ingest a source into a lake, and return the opened lake."""
     cl.ingest(source, lake, progress=False, **options)
     return cl.open_lake(lake)
 
 
 def read_pieces(folder, pattern):
-    """Every dataset of some files, joined, by its path."""
+    """Return every dataset of the matching HDF5 files, joined over the files, by its path."""
     parts = {}
     for path in sorted(folder.rglob(pattern)):
         with h5py.File(path) as file:
-            for group, held in file.items():
-                for name, values in held.items():
+            for group, datasets in file.items():
+                for name, values in datasets.items():
                     parts.setdefault(f"{group}/{name}", []).append(values[:])
     return {name: np.concatenate(values) for name, values in parts.items()}
 
 
 def reference_members(snapshot, catalog, kind):
-    """The source rows of one particle type in each group, and in each subhalo."""
+    """Return the source rows of particle type number `kind` in each "halo" and each "subhalo"."""
     joined = len(catalog.get("IDs/ID", ())) > 0
     groups, subhalos = (
         catalog[f"{t}/{t}Len"] if joined else catalog[f"{t}/{t}LenType"][:, kind]
@@ -83,8 +89,8 @@ def reference_members(snapshot, catalog, kind):
         listed = catalog["IDs/ID"][start : start + length]
         return np.flatnonzero(np.isin(snapshot[f"PartType{kind}/ParticleIDs"], listed))
 
-    found = {"halo": [rows(groups[:g].sum(), n) for g, n in enumerate(groups)], "subhalo": []}
+    members = {"halo": [rows(groups[:g].sum(), n) for g, n in enumerate(groups)], "subhalo": []}
     for number, host in enumerate(catalog["Subhalo/SubhaloGrNr"]):
         before = subhalos[catalog["Group/GroupFirstSub"][host] : number].sum()
-        found["subhalo"].append(rows(groups[:host].sum() + before, subhalos[number]))
-    return found
+        members["subhalo"].append(rows(groups[:host].sum() + before, subhalos[number]))
+    return members

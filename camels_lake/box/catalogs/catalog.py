@@ -1,4 +1,4 @@
-"""One kind of halo catalog, of one box or of many, as plain arrays in a chosen unit system."""
+"""Read a halo catalog, of one box or of many, as plain arrays in a chosen unit system."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -17,10 +17,11 @@ from camels_lake.box.catalogs.columns import (
     column_label,
     id_converter,
     split_component,
+    stack_components,
     with_gaps,
 )
 from camels_lake.box.field_names import BOX_ATTRS, Fields, field_list
-from camels_lake.box.reader import BoxReader
+from camels_lake.box.reader import BoxReader, open_manifests
 from camels_lake.errors import (
     MissingDataError,
     SourceError,
@@ -29,8 +30,7 @@ from camels_lake.errors import (
     listing,
     unknown_name,
 )
-from camels_lake.runtime.memory import memory, retain_freed_blocks
-from camels_lake.runtime.threads import io_map
+from camels_lake.runtime.memory import memory
 from camels_lake.schema.fields import UNIT_SYSTEMS, Frame, Units, apply_scale
 from camels_lake.schema.halos import (
     CATALOG_KINDS,
@@ -49,106 +49,159 @@ if TYPE_CHECKING:
     import xarray as xr
 
 ALL = slice(None)
-_LEAST_ITEM_BYTES = 4
-# A halo reaches its central's fields, and a subhalo its host's: the other kind, and the link.
-_RELATIVES = {"halos": ("subhalos", FIRST_SUBHALO), "subhalos": ("halos", "SubhaloGrNr")}
+_MIN_VALUE_BYTES = 4
+# A halo can read its central's fields, and a subhalo its host's. For each kind of catalog, this
+# gives the linked kind and the field that contains the ID there.
+_LINKS = {"halos": ("subhalos", FIRST_SUBHALO), "subhalos": ("halos", "SubhaloGrNr")}
 
 
-def run_constant(stored: BoxReader, name: str) -> float | None:
-    """The run's h or a parameter, if `name` is one. NaN where nothing gave it."""
+def run_constant(reader: BoxReader, name: str) -> float | None:
+    """Return the run's value of `name` if that is "h" or a parameter, and otherwise None.
+
+    The value is NaN if no table or header gave it.
+    """
     if name == "h":
-        return stored.run.precise_parameter("HubbleParam")
-    parameters = stored.run.parameters
+        return reader.run.precise_parameter("HubbleParam")
+    parameters = reader.run.parameters
     if name not in KNOWN_PARAMETERS and name not in parameters:
         return None
-    return stored.parameters.get(name, np.nan)
-
-
-def open_manifests(boxes: Sequence[BoxReader], product: str) -> bool:
-    """Have each box read a product's manifest. Returns whether reading proved to be slow."""
-    if len(boxes) == 1:
-        return False
-    unread = [(box, key) for box in boxes if (key := box.unread_manifest_key(product))]
-    contents: list[memoryview] = []
-    if unread and (folder := boxes[0].storage.readable_folder):
-        from camels_lake.kernels.io.files import read_files_until_slow
-
-        retain_freed_blocks()
-        contents = read_files_until_slow([f"{folder}/{key}" for _, key in unread])
-    for (box, key), data in zip(unread, contents, strict=False):
-        box.accept_manifest(product, key, data)
-    list(io_map(lambda pair: pair[0].table_manifest(product), unread[len(contents) :]))
-    return len(contents) < len(unread)
+    return reader.parameters.get(name, np.nan)
 
 
 class Catalog:
-    """A halo catalog as plain arrays: of one box, or of several, end to end.
+    """A halo catalog, of one box or of several end to end, to be read as plain arrays.
 
-    `Box.catalog_columns` and `joined_catalog` make one, and read no rows. `rows` is its length.
+    `Box.catalog_columns` and `cl.box.joined_catalog` make one, and read no rows.
+
+    Attributes
+    ----------
+    kind : str
+        The kind of catalog, such as "halos".
+    units : str
+        The unit system of all its columns.
+    rows : int
+        The number of rows, in all its boxes together.
+    layout : object
+        The numbering of the rows. `layout.starts` has each box's first row, followed by `rows`.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> halos = box.catalog_columns("halos")
+    >>> halos.read("Group_M_Crit200").shape == (halos.rows,)
+    True
     """
 
     def __init__(
-        self, stored: BoxReader | Sequence[BoxReader], kind: str, units: Units = "comoving"
+        self, readers: BoxReader | Sequence[BoxReader], kind: str, units: Units = "comoving"
     ) -> None:
         check_choice("kind of catalog", kind, CATALOG_KINDS)
         check_choice("units", units, UNIT_SYSTEMS)
-        self._readers = boxes = [stored] if isinstance(stored, BoxReader) else stored
+        self._readers = boxes = [readers] if isinstance(readers, BoxReader) else readers
         self._reader, self.kind, self.units = boxes[0], kind, units
-        self.product, tables, self._known, _ = CATALOG_KINDS[kind]
+        self.product, tables, self._standard_fields, _ = CATALOG_KINDS[kind]
         product = self.product
         is_slow = open_manifests(boxes, product)
-        self._recorded = [box for box in boxes if box.recording]
-        self._record(f"{product}/")
-        held = common_value([tuple(box.table_manifest(product).sheets) for box in boxes])
-        self.table = next((table for table in tables if table in held), "")
+        self._recording_readers = [box for box in boxes if box.recording]
+        self._record_dependency(f"{product}/")
+        stored_tables = common_value([tuple(box.table_manifest(product).sheets) for box in boxes])
+        self.table = next((table for table in tables if table in stored_tables), "")
         if not self.table:
             raise MissingDataError(
-                f"{self._reader.label} has no {kind}; Rockstar left {listing(held)}."
+                f"{self._reader.label} has no {kind}. "
+                f"Its stored Rockstar tables are: {listing(stored_tables)}."
             )
         self._stack = TableStack(
             [box.table_reader(product, self.table) for box in boxes], is_slow=is_slow
         )
-        # An empty catalog may store no fields, and then has the usual ones.
-        common_value([sheet.rows > 0 for sheet in self._stack.tables])
+        # An empty catalog may store no fields, so empty and full ones cannot be read together.
+        common_value([table_info.rows > 0 for table_info in self._stack.tables])
         self._fields = self._stack.tables[0].fields
         self.layout, self.is_slow = self._stack.layout, self._stack.is_slow
         self.rows, self._frames = self.layout.rows, self._distinct_frames()
         self._stored_columns: dict[str, CatalogColumn] = {}
-        self._relatives: Catalog | None = None
-        self._numbers: dict[str, np.ndarray | None] = {}
+        self._linked_catalog: Catalog | None = None
+        self._box_constants: dict[str, np.ndarray | None] = {}
 
-    def _record(self, name: str) -> None:
-        """Record that each box's result depends on an input."""
-        for box in self._recorded:
+    def _record_dependency(self, name: str) -> None:
+        """Record that the result of each box depends on the input `name`."""
+        for box in self._recording_readers:
             box.record_dependency(name)
 
     def field_names(self, fields: Fields = None) -> list[str]:
-        """The names asked for; by default all that are stored or, without rows, are usual."""
+        """Return the names in `fields` or, if that is None, those of all stored fields.
+
+        An empty catalog that stores no fields has the standard ones.
+
+        :meta private:
+        """
         if fields is not None:
             return [name for name in field_list(fields) if name != ID]
-        self._record(f"{self.product}/{self.table}/")
-        return [name for name in self._fields or self._known if name != ID]
+        self._record_dependency(f"{self.product}/{self.table}/")
+        return [name for name in self._fields or self._standard_fields if name != ID]
 
     @property
     def frame(self) -> Frame:
-        """The a, h and code units that convert the first box's values."""
+        """The scale factor, h and code units that convert the values of the first box."""
         return self._reader.frame(self.product)
 
     def read(self, name: str, rows: RowSelection = ALL) -> np.ndarray:
-        """Read a column, at a slice of the rows or at row numbers in any order."""
+        """Read one column.
+
+        Parameters
+        ----------
+        name
+            Any name that `cl.box.Catalog.column` takes.
+        rows
+            A slice of the rows, or an array of row numbers in any order. By default, all rows.
+
+        Returns
+        -------
+        numpy.ndarray
+            The values over (row, ...), in the catalog's unit system.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> halos = box.catalog_columns("halos")
+        >>> halos.read("GroupPos[x]", np.array([2, 0])).shape
+        (2,)
+        """
         return self.column(name).read(rows)
 
     def column(self, name: str) -> CatalogColumn:
-        """A field or a component of one, a host's or central's, a parameter, id or is_central."""
-        column = self._stored_columns.get(name) or self._open(name)
-        # The others refer to this catalog. Keeping them would make a cycle, and then the boxes'
-        # manifests would pile up until Python's garbage collector ran.
+        """Open one column, without reading its rows.
+
+        Parameters
+        ----------
+        name
+            A stored field; a component, such as "SubhaloMassType[stars]"; a `Group*` field of a
+            subhalo's host; a `Subhalo*` field of a halo's central; a parameter of the run; or one
+            of "a", "h", "redshift", "id" and "is_central".
+
+        Returns
+        -------
+        cl.box.CatalogColumn
+            The column, with its unit and a function that reads it.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> subhalos = box.catalog_columns("subhalos")
+        >>> subhalos.column("Group_M_Crit200").units
+        'Msun/h'
+        """
+        column = self._stored_columns.get(name) or self._open_column(name)
+        # Only stored columns are kept, since the others refer to this catalog. Such a cycle would
+        # let the boxes' manifests pile up until Python's garbage collector ran.
         if isinstance(column.read, ScaledColumnReader):
             self._stored_columns[name] = column
         return column
 
     def detached_readers(self, names: Iterable[str]) -> dict[str, ScaledColumnReader]:
-        """Those of the columns that can be read later without opening the catalog again.
+        """Return picklable readers, by name, for those of the columns that are stored fields.
+
+        They can be used later without opening the catalog again.
 
         :meta private:
         """
@@ -156,54 +209,80 @@ class Catalog:
         return {name: read for name, read in reads.items() if isinstance(read, ScaledColumnReader)}
 
     def box_constants(self, name: str) -> np.ndarray | None:
-        """Return each box's value of a name that all its rows share, if it is such a name."""
-        if name not in self._numbers:
+        """Return each box's value of a name that is the same for all rows of a box.
+
+        Reads no rows.
+
+        Parameters
+        ----------
+        name
+            Any name of a column. Those that are constant are "a", "h", "redshift" and the run's
+            parameters.
+
+        Returns
+        -------
+        numpy.ndarray or None
+            The value for each box, NaN where nothing gave it; or None if `name` is not constant.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> halos = box.catalog_columns("halos")
+        >>> halos.box_constants("redshift"), halos.box_constants("GroupMass")
+        (array([0.]), None)
+        """
+        if name not in self._box_constants:
             if name in ("a", "redshift"):
                 a = np.array([box.a for box in self._readers])
-                self._numbers[name] = a if name == "a" else redshift_of(a)
+                self._box_constants[name] = a if name == "a" else redshift_of(a)
             else:
                 values = [run_constant(box, name) for box in self._readers]
-                is_other = common_value([value is None for value in values])
-                self._numbers[name] = None if is_other else np.array(values, float)
-        return self._numbers[name]
+                is_unknown = common_value([value is None for value in values])
+                self._box_constants[name] = None if is_unknown else np.array(values, float)
+        return self._box_constants[name]
 
-    def _has(self, name: str) -> bool:
-        self._record(f"{self.product}/{self.table}/{name}")
-        return self._stack.has(name) or (not self.rows and name in self._known)
+    def _has_field(self, name: str) -> bool:
+        """Return whether the catalog stores a field. An empty one has all the standard fields."""
+        self._record_dependency(f"{self.product}/{self.table}/{name}")
+        return self._stack.has(name) or (not self.rows and name in self._standard_fields)
 
-    def _open(self, name: str) -> CatalogColumn:
-        if self._has(name):
-            return self._stored(name, None)
-        if name == "SubhaloGrNr" and self._has("SubhaloGroupNr"):  # as Gadget-4 spells it
+    def _open_column(self, name: str) -> CatalogColumn:
+        """Return the column that `name` stands for, trying each possible meaning in turn."""
+        if self._has_field(name):
+            return self._stored_column(name, None)
+        if name == "SubhaloGrNr" and self._has_field("SubhaloGroupNr"):  # as Gadget-4 spells it
             return self.column("SubhaloGroupNr")
         if name == ID:
-            return CatalogColumn(ID, self._positions, long_name="row in the source's catalog")
+            return CatalogColumn(ID, self._rows_within_box, long_name="row in the source's catalog")
         if name == "is_central" and self.kind in ("subhalos", "rockstar", "rockstar_hlist"):
             return CatalogColumn(name, self._is_central, long_name="is no satellite of another")
         if self.product == "rockstar" and name in ROCKSTAR_VECTORS:
-            parts = [self.column(part) for part in ROCKSTAR_VECTORS[name]]
-            stack = lambda rows: np.stack([part.read(rows) for part in parts], axis=1)  # noqa: E731
-            return CatalogColumn(name, stack, (len(parts),), parts[0].units, name.lower())
-        if (numbers := self.box_constants(name)) is not None:
-            return CatalogColumn(name, lambda rows: self.layout.expand_to_rows(numbers, rows))
-        whole = name.partition("[")[0]
-        if self.kind in _RELATIVES and whole in CATALOG_KINDS[_RELATIVES[self.kind][0]].fields:
-            return self._of_relative(name)
-        if split := split_component(name, lambda whole: self.column(whole).row_shape):
-            if self._has(split[0]):
-                return self._stored(*split)
-            column, index = self.column(split[0]), split[1]
+            return stack_components(name, [self.column(axis) for axis in ROCKSTAR_VECTORS[name]])
+        if (constants := self.box_constants(name)) is not None:
+            return CatalogColumn(name, lambda rows: self.layout.expand_to_rows(constants, rows))
+        if self.kind in _LINKS:
+            linked_kind, _ = _LINKS[self.kind]
+            if name.partition("[")[0] in CATALOG_KINDS[linked_kind].fields:
+                return self._linked_column(name)
+        if split := split_component(name, lambda field: self.column(field).row_shape):
+            field, index = split
+            if self._has_field(field):
+                return self._stored_column(field, index)
+            column = self.column(field)
             return replace(column, read=lambda rows: column.read(rows)[:, index], row_shape=())
-        held = [*(self._fields or self._known)]
+        available = [*(self._fields or self._standard_fields)]
         if self.product == "rockstar":  # its versions disagree on letter case
-            for other in (other for other in held if other.lower() == name.lower()):
-                return self.column(other)
-        if name in self._known or name == "is_central":
+            for spelling in available:
+                if spelling.lower() == name.lower():
+                    return self.column(spelling)
+        if name in self._standard_fields or name == "is_central":
             raise MissingDataError(f"{self._reader.label}: the {self.table} table has no {name}.")
-        raise UsageError(unknown_name(f"field of {self.kind}", name, [*held, *KNOWN_PARAMETERS]))
+        raise UsageError(
+            unknown_name(f"field of {self.kind}", name, [*available, *KNOWN_PARAMETERS])
+        )
 
     def _distinct_frames(self) -> tuple[list[Frame], list[int]]:
-        """Return the distinct frames of the boxes, and the index of each box's own."""
+        """Return the boxes' distinct frames (a, h and code units), and the index of each box's."""
         if self.units == "physical":
             frames = [box.frame(self.product) for box in self._readers]
         else:  # h is then unused, and leaving it out lets the runs of a set share a frame
@@ -211,43 +290,48 @@ class Catalog:
                 Frame(box.a, 1.0, box.table_manifest(self.product).header.unit_ratios)
                 for box in self._readers
             ]
-        numbers: dict[Frame, int] = {}
-        indexes = [numbers.setdefault(frame, len(numbers)) for frame in frames]
-        return list(numbers), indexes
+        index_of_frame: dict[Frame, int] = {}
+        indexes = []
+        for frame in frames:
+            indexes.append(index_of_frame.setdefault(frame, len(index_of_frame)))
+        return list(index_of_frame), indexes
 
     def _scale(self, name: str, dtype: np.dtype | str) -> float | np.ndarray:
-        """Return what converts a stored field's units: for each box, if they differ in that."""
+        """Return the factor that converts a stored field's units: one for each box if they vary."""
         frames, indexes = self._frames
         scales = [halo_quantity(name).scale(self.units, frame) for frame in frames]
-        for index in (index for index, scale in enumerate(scales) if math.isnan(scale)):
-            raise MissingDataError(
-                f"{self._readers[indexes.index(index)].label}: {name} in physical units needs h, "
-                "which none of its files gives. Ingest again with --parameters, or pass "
-                'units="comoving".'
-            )
+        for index, scale in enumerate(scales):
+            if math.isnan(scale):
+                box = self._readers[indexes.index(index)]
+                raise MissingDataError(
+                    f"{box.label}: {name} in physical units needs h, which none of its files "
+                    'gives. Ingest again with --parameters, or pass units="comoving".'
+                )
         if scales.count(scales[0]) == len(scales):
             return scales[0]
         types = [apply_scale(np.empty(0, dtype), scale).dtype for scale in scales]
-        common_value([types[index] for index in indexes])
+        common_value([types[index] for index in indexes])  # raises unless the boxes share a dtype
         return np.array(scales)[indexes]
 
     def _units_of(self, name: str) -> str:
-        """Return a stored field's units. Only code units can differ from box to box."""
-        (frames, indexes), quantity = self._frames, halo_quantity(name)
+        """Return the label of a stored field's unit. Only code units can vary from box to box."""
+        frames, indexes = self._frames
+        quantity = halo_quantity(name)
         if self.units != "code":
             return quantity.label(self.units, frames[0])
         labels = [quantity.label(self.units, frame) for frame in frames]
         return common_value([labels[index] for index in indexes])
 
-    def _stored(self, name: str, component: int | None) -> CatalogColumn:
-        about = HALO_FIELDS[name].description if name in HALO_FIELDS else name
+    def _stored_column(self, name: str, component: int | None) -> CatalogColumn:
+        """Return the column of a stored field, or of the component with the given index."""
+        long_name = HALO_FIELDS[name].description if name in HALO_FIELDS else name
         units = self._units_of(name)
         if name not in self._fields:
-            usual = self._known[name]
-            shape = (usual.width,) if component is None and usual.width > 1 else ()
-            empty = np.empty((0, *shape), usual.dtype)
-            empty = apply_scale(empty, np.max(self._scale(name, usual.dtype)))
-            return CatalogColumn(name, lambda rows: empty, shape, units, about)
+            standard = self._standard_fields[name]
+            shape = (standard.width,) if component is None and standard.width > 1 else ()
+            empty = np.empty((0, *shape), standard.dtype)
+            empty = apply_scale(empty, np.max(self._scale(name, standard.dtype)))
+            return CatalogColumn(name, lambda rows: empty, shape, units, long_name)
         stack = self._stack
         reader = stack.field(name, component)
         read = ScaledColumnReader(
@@ -255,107 +339,151 @@ class Catalog:
         )
 
         def bounds() -> np.ndarray | None:
-            ends = None if read.retype else stack.bounds(name, component or 0)
-            return None if ends is None else read.converted(ends, stack.layout.expand_to_chunks)
+            """Return the least and greatest value of each chunk in the chosen units, or None."""
+            extremes = None if read.convert_ids else stack.bounds(name, component or 0)
+            return (
+                None
+                if extremes is None
+                else read.converted(extremes, stack.layout.expand_to_chunks)
+            )
 
         if component is not None:
-            about += f" ({components_of(name, self._fields[name].width).names[component]})"
-        return CatalogColumn(name, read, reader.row_shape, units, about, bounds)
+            long_name += f" ({components_of(name, self._fields[name].width).names[component]})"
+        return CatalogColumn(name, read, reader.row_shape, units, long_name, bounds)
 
     def row_numbers(self, rows: RowSelection) -> np.ndarray:
-        """Return the number of each row, which counts through all the boxes."""
+        """Return a choice of rows as an array of row numbers.
+
+        Reads no data.
+
+        Parameters
+        ----------
+        rows
+            A slice of the rows, or any other choice of rows that `cl.box.Catalog.read` takes.
+
+        Returns
+        -------
+        numpy.ndarray
+            The number of each row, counted through all the boxes.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> halos = box.catalog_columns("halos")
+        >>> halos.row_numbers(slice(1, 4))
+        array([1, 2, 3])
+        """
         return self.layout.row_numbers(rows)
 
-    def _positions(self, rows: RowSelection) -> np.ndarray:
+    def _rows_within_box(self, rows: RowSelection) -> np.ndarray:
         """Return the number of each row within its own box."""
         return self.row_numbers(rows) - self.layout.expand_to_rows(self.layout.starts[:-1], rows)
 
     def rows_of_ids(self, ids: Iterable[int] | np.ndarray) -> np.ndarray:
-        """Return the row of each ID in the catalog of one box. Raises if that lacks one."""
-        wanted = np.asarray(ids)
-        if wanted.size and wanted.dtype.kind not in "iu":
-            raise UsageError(f"IDs are whole numbers, not {listing(wanted.ravel(), 3)}.")
-        rows = wanted = wanted.astype(np.int64)
-        absent = (wanted < 0) | (wanted >= self.rows)
+        """Return the row of each ID in the catalog of one box. Raise if an ID is not there.
+
+        :meta private:
+        """
+        id_array = np.asarray(ids)
+        if id_array.size and id_array.dtype.kind not in "iu":
+            raise UsageError(f"IDs are whole numbers, not {listing(id_array.ravel(), 3)}.")
+        rows = id_array = id_array.astype(np.int64)
+        absent = (id_array < 0) | (id_array >= self.rows)
         if self.product == "rockstar" and self.rows:
-            held = self.read(ID)
-            order = np.argsort(held)
-            rows = order[held.searchsorted(wanted, sorter=order).clip(max=self.rows - 1)]
-            absent = held[rows] != wanted
+            stored_ids = self.read(ID)
+            order = np.argsort(stored_ids)
+            rows = order[stored_ids.searchsorted(id_array, sorter=order).clip(max=self.rows - 1)]
+            absent = stored_ids[rows] != id_array
         if absent.any():
             raise MissingDataError(
                 f"{self._reader.label} has {self.rows:,} {self.kind}, and none with ID "
-                f"{listing(wanted[absent])}."
+                f"{listing(id_array[absent])}."
             )
         return rows
 
     def linked_ids(self, rows: RowSelection) -> np.ndarray:
-        """The ID of each halo's central or of each subhalo's host; NONE where there is none."""
-        return as_signed(self.read(_RELATIVES[self.kind][1], rows)).astype(int)
+        """Read the ID of each halo's central or of each subhalo's host, or NO_ID if it has none.
+
+        :meta private:
+        """
+        return as_signed(self.read(_LINKS[self.kind][1], rows)).astype(int)
 
     def linked_catalog(self) -> "Catalog":
-        """Return the subhalos of a catalog of halos, or the other way round."""
-        if self._relatives is None:
-            self._relatives = Catalog(self._readers, _RELATIVES[self.kind][0], self.units)
-        return self._relatives
+        """Return the subhalos of the same boxes if this catalog has halos, and the reverse.
 
-    def _linked_rows(
-        self, relatives: "Catalog", links: np.ndarray, rows: RowSelection
-    ) -> np.ndarray:
-        """Return the row of `relatives` that each link names, in the box of the row that has it."""
-        starts = relatives.layout.starts
+        :meta private:
+        """
+        if self._linked_catalog is None:
+            self._linked_catalog = Catalog(self._readers, _LINKS[self.kind][0], self.units)
+        return self._linked_catalog
+
+    def _linked_rows(self, linked: "Catalog", links: np.ndarray, rows: RowSelection) -> np.ndarray:
+        """Return the rows of the `linked` catalog that have the IDs `links`.
+
+        IDs count from 0 in each box, so `rows`, from which they were read, tell the box of each.
+        """
+        starts = linked.layout.starts
         lengths = self.layout.expand_to_rows(np.diff(starts), rows)
-        if (outside := (links < 0) | (links >= lengths)).any():
+        outside = (links < 0) | (links >= lengths)
+        if outside.any():
             first = outside.argmax()
-            box = self._readers[
-                self.layout.expand_to_rows(np.arange(len(self._readers)), rows)[first]
-            ]
+            box_of_row = self.layout.expand_to_rows(np.arange(len(self._readers)), rows)
+            box = self._readers[box_of_row[first]]
             raise SourceError(
-                f"{box.label}: a {_RELATIVES[self.kind][1]} is {links[first]:,}, but its catalog "
-                f"has {lengths[first]:,} {relatives.kind}."
+                f"{box.label}: a {_LINKS[self.kind][1]} is {links[first]:,}, but its catalog "
+                f"has {lengths[first]:,} {linked.kind}."
             )
         return links + self.layout.expand_to_rows(starts[:-1], rows)
 
     def _is_central(self, rows: RowSelection) -> np.ndarray:
+        """Return whether each subhalo is its group's first, or each Rockstar halo has no host."""
         if self.product == "rockstar":
             return self.read("pid", rows) == NO_ID
         hosts = self.linked_catalog()
         centrals = hosts.linked_ids(self._linked_rows(hosts, self.linked_ids(rows), rows))
-        return centrals == self._positions(rows)
+        return centrals == self._rows_within_box(rows)
 
-    def _of_relative(self, name: str) -> CatalogColumn:
-        relatives = self.linked_catalog()
-        column = relatives.column(name)
+    def _linked_column(self, name: str) -> CatalogColumn:
+        """Return a column that gives each subhalo its host's field, or each halo its central's."""
+        linked = self.linked_catalog()
+        column = linked.column(name)
 
-        def of_host(rows: RowSelection) -> np.ndarray:
-            return column.read(self._linked_rows(relatives, self.linked_ids(rows), rows))
+        def read_hosts(rows: RowSelection) -> np.ndarray:
+            return column.read(self._linked_rows(linked, self.linked_ids(rows), rows))
 
-        def of_central(rows: RowSelection) -> np.ndarray:
+        def read_centrals(rows: RowSelection) -> np.ndarray:
+            """Read the field of each halo's central, with gaps for halos that have none."""
             links = self.linked_ids(rows)
             present = links != NO_ID
-            linked = self._linked_rows(relatives, links[present], self.row_numbers(rows)[present])
-            return with_gaps(column.read(linked), present)
+            linked_rows = self._linked_rows(linked, links[present], self.row_numbers(rows)[present])
+            return with_gaps(column.read(linked_rows), present)
 
-        read = of_central if self.kind == "halos" else of_host
-        whose = "central" if self.kind == "halos" else "host"
+        read = read_centrals if self.kind == "halos" else read_hosts
+        relation = "central" if self.kind == "halos" else "host"
         return CatalogColumn(
-            column.name, read, column.row_shape, column.units, f"{whose}'s {column.long_name}"
+            column.name, read, column.row_shape, column.units, f"{relation}'s {column.long_name}"
         )
 
     def read_dataset(self, fields: Fields, rows: RowSelection) -> "xr.Dataset":
-        """Return some rows of one box's catalog, with their labels."""
-        import xarray as xr  # which ingestion does without
+        """Read some fields and rows of one box's catalog into a Dataset over `row`.
 
-        variables, stored = {}, self._reader
+        :meta private:
+        """
+        import xarray as xr  # ingestion uses this module, and is spared the import
+
+        variables, reader = {}, self._reader
         coords: dict[str, Any] = {ID: (ROW, self.read(ID, rows))}
         names = self.field_names(fields)
-        numbers = len(coords[ID][1]) * sum(math.prod(self.column(n).row_shape) for n in names)
+        value_count = len(coords[ID][1]) * sum(math.prod(self.column(n).row_shape) for n in names)
         advice = "Ask for fewer fields or rows."
-        memory.check(_LEAST_ITEM_BYTES * numbers, f"Reading {self.kind} of {stored.label}", advice)
+        memory.check(
+            _MIN_VALUE_BYTES * value_count, f"Reading {self.kind} of {reader.label}", advice
+        )
         for name in names:
             label = column_label(self.column(name))
             variables[name] = xr.Variable(label.dims, self.read(name, rows), label.attrs)
             coords |= label.coords
-        of_box = stored.run.name, stored.snapshot, stored.a, run_constant(stored, "h"), stored.size
-        attrs = {"kind": self.kind, "suite": stored.run.suite, "volume": stored.run.volume}
-        return xr.Dataset(variables, coords, attrs | dict(zip(BOX_ATTRS, of_box, strict=True)))
+        h = run_constant(reader, "h")
+        box_values = reader.run.name, reader.snapshot, reader.a, h, reader.size
+        attrs = {"kind": self.kind, "suite": reader.run.suite, "volume": reader.run.volume}
+        return xr.Dataset(variables, coords, attrs | dict(zip(BOX_ATTRS, box_values, strict=True)))

@@ -1,9 +1,9 @@
-"""TODO."""
+"""The columns of halo catalogs and merger trees: their units, components, IDs and gaps."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,119 +14,176 @@ from camels_lake.schema.products import ROW
 from camels_lake.store.tables.row_layout import RowSelection
 from camels_lake.store.tables.table_stack import FieldReader
 
-if TYPE_CHECKING:
-    pass
-ID = "id"
-NO_ID = -1
+ID = "id"  # the column that identifies each row of a catalog
+NO_ID = -1  # stands for no object, among IDs
 FIRST_SUBHALO = "GroupFirstSub"
 
 _COMPONENT = re.compile(r"(?P<name>.+)\[\s*['\"]?(?P<part>\w+)['\"]?\s*\]")
 
 
 def _no_bounds() -> None:
-    """:meta private:"""
+    """Return None, for a column that has no record of each chunk's least and greatest value."""
 
 
 @dataclass(frozen=True)
 class CatalogColumn:
-    """A field that is ready to be read. `name` is the whole field's, as the catalogs spell it."""
+    """One field of a halo catalog, ready to be read.
+
+    `cl.box.Catalog.column` makes one.
+
+    Attributes
+    ----------
+    name : str
+        The name of the field as the catalog spells it, without any component.
+    read : callable
+        A function that reads the values at a slice of rows, or at row numbers in any order.
+    row_shape : tuple of int
+        The shape of one row's value: () for a number, and (3,) for a vector.
+    units : str
+        The unit of the values.
+    long_name : str
+        A short description of the field.
+    bounds : callable
+        A function that returns the least and greatest value in each stored chunk, over
+        (2, chunk), or None if those are not known.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> halos = box.catalog_columns("halos")
+    >>> positions = halos.column("GroupPos")
+    >>> positions.units, positions.read(slice(0, 2)).shape
+    ('cMpc/h', (2, 3))
+    """
 
     name: str
     read: Callable[[RowSelection], np.ndarray]
     row_shape: tuple[int, ...] = ()
     units: str = "1"
     long_name: str = ""
-    bounds: Callable[[], np.ndarray | None] = _no_bounds  # least and greatest of each chunk
+    bounds: Callable[[], np.ndarray | None] = _no_bounds
 
     @property
     def attrs(self) -> dict[str, str]:
-        """Its `long_name` and `units`."""
+        """The column's `long_name` and `units`, as attributes for an xarray variable."""
         return {"long_name": self.long_name or self.name, "units": self.units}
 
 
 @dataclass(frozen=True)
 class ScaledColumnReader:
-    """Reads a stored field in some units. Unlike a closure, it can be sent to a worker."""
+    """A function that reads rows of a stored field and converts their units.
+
+    Unlike a closure, it can be pickled and sent to a worker.
+    """
 
     reader: FieldReader
-    scale: float | np.ndarray  # one for each box, if they differ
-    retype: Callable[[np.ndarray], np.ndarray] | None
+    scale: float | np.ndarray  # an array with a factor for each box, if the boxes differ
+    convert_ids: Callable[[np.ndarray], np.ndarray] | None
 
     def __call__(self, rows: RowSelection) -> np.ndarray:
         values = self.reader.read(rows)
-        if self.retype:
-            return self.retype(values)
-        return self.converted(
-            values.T, lambda scale: self.reader.layout.expand_to_rows(scale, rows)
-        ).T
+        if self.convert_ids:
+            return self.convert_ids(values)
+        layout = self.reader.layout
+        return self.converted(values.T, lambda scales: layout.expand_to_rows(scales, rows)).T
 
     def converted(
-        self, values: np.ndarray, spread: Callable[[np.ndarray], np.ndarray]
+        self, values: np.ndarray, repeat_scales: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
-        """Scale stored values. `spread` lays the boxes' scales along their last axis."""
+        """Return stored values multiplied by `scale`.
+
+        If the boxes differ in scale, `repeat_scales` must turn their factors into one for each
+        element along the last axis of `values`.
+        """
         if not isinstance(self.scale, np.ndarray):
             return apply_scale(values, self.scale)
         dtype = apply_scale(values[:0], self.scale[0]).dtype
-        return np.multiply(values, spread(self.scale.astype(dtype)), dtype=dtype)
+        return np.multiply(values, repeat_scales(self.scale.astype(dtype)), dtype=dtype)
 
 
 class ColumnLabel(NamedTuple):
-    """How a column appears in a Dataset."""
+    """The dimensions, attributes and component names of a column in a Dataset."""
 
     dims: tuple[str, ...]
     attrs: dict[str, str]
     coords: dict[str, list[str]]
 
 
-def column_label(column: CatalogColumn, lead: tuple[str, ...] = (ROW,)) -> ColumnLabel:
+def column_label(column: CatalogColumn, leading_dims: tuple[str, ...] = (ROW,)) -> ColumnLabel:
+    """Return a column's label, whose dimensions are `leading_dims` and then its components'."""
     if len(column.row_shape) != 1:
         extra = (f"{column.name}_component{axis}" for axis in range(len(column.row_shape)))
-        return ColumnLabel((*lead, *extra), column.attrs, {})
-    parts = components_of(column.name, column.row_shape[0])
-    return ColumnLabel((*lead, parts.dimension), column.attrs, {parts.dimension: parts.names})
+        return ColumnLabel((*leading_dims, *extra), column.attrs, {})
+    components = components_of(column.name, column.row_shape[0])
+    return ColumnLabel(
+        (*leading_dims, components.dimension),
+        column.attrs,
+        {components.dimension: components.names},
+    )
 
 
-def split_component(name: str, widths: Callable[[str], tuple[int, ...]]) -> tuple[str, int] | None:
-    """The field and index in a name such as `SubhaloMassType[4]` or `SubhaloMassType[stars]`."""
+def split_component(
+    name: str, row_shape_of: Callable[[str], tuple[int, ...]]
+) -> tuple[str, int] | None:
+    """Split a name such as `SubhaloMassType[stars]` into the field and the component's index.
+
+    Returns None if the name has no component. `row_shape_of` gives the shape of a field's rows.
+    """
     if not (match := _COMPONENT.fullmatch(name)):
         return None
-    whole, part, shape = match["name"], match["part"], widths(match["name"])
-    names = components_of(whole, shape[0]).names if len(shape) == 1 else []
-    index = int(part) if part.isascii() and part.isdigit() else None
-    index = names.index(part) if index is None and part in names else index
-    if index is None or index >= len(names):
-        raise UsageError(
-            f"There is no {name}. The components of {whole} are: {listing(names, 11)}."
-        )
-    return whole, index
+    field, component, shape = match["name"], match["part"], row_shape_of(match["name"])
+    names = components_of(field, shape[0]).names if len(shape) == 1 else []
+    if component.isascii() and component.isdigit():
+        if int(component) < len(names):
+            return field, int(component)
+    elif component in names:
+        return field, names.index(component)
+    raise UsageError(f"There is no {name}. The components of {field} are: {listing(names, 11)}.")
 
 
-def as_signed(links: np.ndarray) -> np.ndarray:
-    """Some files store "none" as the largest unsigned number."""
-    return links.view(f"i{links.itemsize}") if links.dtype.kind == "u" else links
+def stack_components(name: str, components: list[CatalogColumn]) -> CatalogColumn:
+    """Return the column of a vector that Rockstar stores as a separate column for each axis."""
+
+    def read(rows: RowSelection) -> np.ndarray:
+        return np.stack([component.read(rows) for component in components], axis=1)
+
+    return CatalogColumn(name, read, (len(components),), components[0].units, name.lower())
 
 
-def _widened(ids: np.ndarray) -> np.ndarray:
+def as_signed(ids: np.ndarray) -> np.ndarray:
+    """Return IDs as signed integers, since some files store -1 as the largest unsigned number."""
+    return ids.view(f"i{ids.itemsize}") if ids.dtype.kind == "u" else ids
+
+
+def _as_64_bit(ids: np.ndarray) -> np.ndarray:
+    """Return IDs as 64-bit integers."""
     return ids if ids.itemsize == 8 else ids.astype(np.uint64)
 
 
 def id_converter(name: str, units: Units) -> Callable[[np.ndarray], np.ndarray] | None:
-    """What gives a field of IDs one type, whichever its file chose. Code units are as stored."""
-    return None if units == "code" else _RETYPED.get(name)
+    """Return the function that gives a field of IDs the same dtype in all files, if it needs one.
+
+    In code units there is none, since values are then served as stored.
+    """
+    return None if units == "code" else _ID_CONVERTERS.get(name)
 
 
-_RETYPED = {FIRST_SUBHALO: as_signed, "SubhaloIDMostbound": _widened}
+_ID_CONVERTERS = {FIRST_SUBHALO: as_signed, "SubhaloIDMostbound": _as_64_bit}
 
 
 def missing_values(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Gaps for rows like those of `values`: NaN or, among 64-bit IDs, NONE."""
-    is_id = values.dtype.kind in "iu" and values.itemsize == 8
-    dtype = np.int64 if is_id else values.dtype if values.dtype.kind == "f" else np.float64
-    return np.full(shape + values.shape[1:], NO_ID if is_id else np.nan, dtype)
+    """Return an array of placeholders over `shape`, for rows like those of `values`.
+
+    The placeholder is NaN, or NO_ID for 64-bit integers, which a float cannot represent exactly.
+    """
+    full_shape = shape + values.shape[1:]
+    if values.dtype.kind in "iu" and values.itemsize == 8:
+        return np.full(full_shape, NO_ID, np.int64)
+    return np.full(full_shape, np.nan, values.dtype if values.dtype.kind == "f" else np.float64)
 
 
 def with_gaps(values: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """Spread values over the `present` places, among `blank` ones."""
-    spread = missing_values(values, present.shape)
-    spread[present] = values
-    return spread
+    """Return an array with `values` where `present` is true, and `missing_values` elsewhere."""
+    result = missing_values(values, present.shape)
+    result[present] = values
+    return result

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Read particles: whole species, derived fields, cutouts, halo members and smoothing radii."""

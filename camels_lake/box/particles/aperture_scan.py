@@ -1,7 +1,10 @@
-"""One pass over a box that visits many apertures, on plain arrays.
+"""Read the particles of many apertures in one pass through a box, as plain arrays.
 
 The pass goes through layers of x slabs, and decodes only the chunks that some aperture touches.
-An aperture comes in pieces, one from each layer, so a sum over it needs no more than a layer.
+An aperture comes in pieces, one from each layer, so a sum over it needs memory for only one layer.
+
+A patch is a periodic cuboid of cells of the spatial index: its first cell along x, y and z, then
+its number of cells along each. A span is a range of stored rows, as (start, stop).
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -27,23 +30,78 @@ from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS
 
 R = TypeVar("R")
 
-_MARGIN = 1e-9  # of the box: a particle on a cell's face may have been rounded to either side
-_ROW_BYTES, _FIELD_BYTES = 128, 32  # in a layer and in a piece, with the steps to derived fields
+# As a fraction of the box. A particle on a cell's face may have been rounded to either side.
+_MARGIN = 1e-9
+# The memory for each particle, and for each of its fields, in a layer and a piece together.
+# This includes the temporaries of derived fields.
+_ROW_BYTES, _FIELD_BYTES = 128, 32
 
 
 class AperturePiece(NamedTuple):
-    """Some of the particles of one aperture, in stored order. Never empty."""
+    """The particles of one aperture that lie in one layer of the box, in stored order.
 
-    number: int  # of the aperture
-    rows: np.ndarray  # as stored
-    offsets: np.ndarray | None  # (particle, xyz) from the centre: nearest image, in float64
-    values: list[np.ndarray]  # of each field
+    `cl.box.ApertureScan.map` passes these to your function. A piece is never empty.
+
+    Attributes
+    ----------
+    number : int
+        The index of the aperture in the request.
+    rows : numpy.ndarray
+        The stored row of each particle.
+    offsets : numpy.ndarray or None
+        The nearest periodic image of each particle relative to the centre, over (particle, xyz),
+        in float64 and the apertures' unit of length. None if positions were not read.
+    values : list of numpy.ndarray
+        The values of each field, over (particle, ...).
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> scan = box.visit("gas", "Masses", halo=0, radius=2)
+    >>> piece = next(scan.pieces(scan.layers[0]))
+    >>> piece.number, piece.offsets.shape[1], len(piece.values)
+    (0, 3, 1)
+    """
+
+    number: int
+    rows: np.ndarray
+    offsets: np.ndarray | None
+    values: list[np.ndarray]
 
 
 class ApertureScan:
-    """The pieces of the apertures, with the values of `fields`. Threads may share one.
+    """One pass through a box that hands out the particles of many apertures, in pieces.
 
-    The members of halos are found without positions, and have `offsets` only on request.
+    `Box.visit` makes one. Make one yourself to pass fields that you have computed. Particles are
+    read only by `map`, `map_layers` and `pieces`. Several threads may share a scan.
+
+    Parameters
+    ----------
+    particles
+        The species, from `Box.species`.
+    apertures
+        The spheres, cuboids or halos, from `Box.apertures`.
+    fields
+        The fields of that species for each piece's `values`. By default, none.
+    offsets
+        Whether the pieces of halos' members get `offsets`, for which positions must be read.
+        Pieces of spheres and cuboids always have them.
+
+    Attributes
+    ----------
+    apertures : Apertures
+        The apertures that are scanned.
+    layers : list of range
+        The ranges of adjacent x slabs that are read together, in order. They cover only the
+        slabs that some aperture reaches.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> dm, spheres = box.species("dm"), box.apertures(halo=[0, 1], radius=2)
+    >>> scan = cl.box.ApertureScan(dm, spheres, [dm.field("Speed", "comoving")])
+    >>> sorted({index for index, fastest in scan.map(lambda piece: piece.values[0].max())})
+    [0, 1]
     """
 
     def __init__(
@@ -55,117 +113,237 @@ class ApertureScan:
         offsets: bool = True,
     ) -> None:
         self.apertures, self._fields = apertures, list(fields)
-        table, stored = particles.table, particles._reader
+        table, reader = particles.table, particles._reader
         if table and not table.cells:
             raise UsageError(
-                f"{particles.name.capitalize()} have no positions to visit. `cutouts` finds "
-                "tracers through their parents."
+                f"{particles.name.capitalize()} have no positions, so they cannot be visited. "
+                "Use `Box.cutouts`, which finds tracers through their parents."
             )
         self._slab_offsets = particles.slab_offsets
-        self._shape = table.cells.shape if table and table.cells else (1, 1, 1)
-        self._helpers: dict[str, ParticleField] = {}
+        self._grid_shape = table.cells.shape if table and table.cells else (1, 1, 1)
+        # The fields that decide which particles are in an aperture, and of the species.
+        self._selectors: dict[str, ParticleField] = {}
         if offsets or apertures.radii is not None:
-            self._helpers["positions"] = particles.field("Coordinates", "code")
+            self._selectors["positions"] = particles.field("Coordinates", "code")
         if apertures.radii is None:
             assert apertures.kind and apertures.ids is not None
-            members = Membership(stored)
-            self._helpers["owners"] = members.owners(particles.particle_type)
-            self._patches, self._claims = members.whereabouts(apertures.kind, apertures.ids)
+            membership = Membership(reader)
+            self._selectors["owners"] = membership.owner_field(particles.particle_type)
+            self._patches, self._owner_ranges = membership.locate(apertures.kind, apertures.ids)
         else:
-            self._patches = self._cover()
-        if wanted := particles.species_mask:
-            self._helpers["wanted"] = wanted
+            self._patches = self._covering_patches()
+        if species_mask := particles.species_mask:
+            self._selectors["species_mask"] = species_mask
         self.layers: list[range] = []
         if any(count for _, _, count in particles.block_ranges()):
-            self._offsets = stored.particle_column(particles.particle_type, CELL_OFFSETS)
-            self.layers = self._layers()
+            self._cell_offsets = reader.particle_column(particles.particle_type, CELL_OFFSETS)
+            self.layers = self._group_slabs()
 
-    def _cover(self) -> np.ndarray:
+    def _covering_patches(self) -> np.ndarray:
+        """Return the patch of cells that covers each sphere or cuboid, over (aperture, 6)."""
         apertures = self.apertures
         assert apertures.radii is not None and apertures.half_widths is not None
         reach = np.minimum(apertures.radii[:, None], apertures.half_widths) / apertures.size
         middle, reach = apertures.centers / apertures.size, reach.clip(max=1) + _MARGIN
-        low, high = (np.floor((middle + side * reach) * self._shape) for side in (-1, 1))
-        return patches_from_corners(low, high, self._shape)
+        low, high = (np.floor((middle + side * reach) * self._grid_shape) for side in (-1, 1))
+        return patches_from_corners(low, high, self._grid_shape)
 
     def per_slab(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """How many apertures reach each x slab, or the sum of their weights."""
-        slabs, first = self._shape[0], self._patches[:, 0]
+        """Return the number of apertures that reach each x slab, or the sum of their weights.
+
+        Reads no data.
+
+        Parameters
+        ----------
+        weights
+            A number for each aperture. By default, each counts as 1.
+
+        Returns
+        -------
+        numpy.ndarray
+            The count or sum for each slab in which particles are stored.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> int(box.visit("gas", center=[[5, 5, 5], [5, 9, 9]], radius=1).per_slab().max())
+        2
+        """
+        slabs, first = self._grid_shape[0], self._patches[:, 0]
+        # A patch may wrap around, so its ends are counted over two periods, which are then added.
         ends = first, first + self._patches[:, 3]
         opened, closed = (np.bincount(end, weights, 2 * slabs) for end in ends)
         return np.cumsum(opened - closed).reshape(2, slabs).sum(axis=0)
 
-    def _layers(self) -> list[range]:
+    def _group_slabs(self) -> list[range]:
+        """Return the slabs that apertures reach, grouped into layers of about a block of rows."""
         layers: list[range] = []
         starts = self._slab_offsets
         for slab in np.flatnonzero(self.per_slab()).tolist():
-            adjacent = layers and layers[-1].stop == slab
-            joins = adjacent and starts[slab + 1] - starts[layers[-1].start] <= BLOCK_ROWS
-            layers.append(range(layers.pop().start if joins else slab, slab + 1))
+            is_adjacent = bool(layers) and layers[-1].stop == slab
+            if is_adjacent and starts[slab + 1] - starts[layers[-1].start] <= BLOCK_ROWS:
+                layers[-1] = range(layers[-1].start, slab + 1)
+            else:
+                layers.append(range(slab, slab + 1))
         return layers
 
     def reaching(self, layer: range) -> np.ndarray:
-        """The numbers of the apertures that may have a piece in a layer."""
-        slabs, first, count = self._shape[0], self._patches[:, 0], self._patches[:, 3]
-        overlap = ((layer.start - first) % slabs < count) | (
-            (first - layer.start) % slabs < len(layer)
-        )
-        return np.flatnonzero(overlap)
+        """Return the indices of the apertures that may have a piece in a layer.
+
+        Reads no data.
+
+        Parameters
+        ----------
+        layer
+            One of the scan's `layers`.
+
+        Returns
+        -------
+        numpy.ndarray
+            The indices, in ascending order.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> scan = box.visit("gas", center=[[5, 5, 5], [5, 9, 9]], radius=1)
+        >>> scan.reaching(scan.layers[0])
+        array([0, 1])
+        """
+        slabs, first, count = self._grid_shape[0], self._patches[:, 0], self._patches[:, 3]
+        covers_start = (layer.start - first) % slabs < count
+        starts_inside = (first - layer.start) % slabs < len(layer)
+        return np.flatnonzero(covers_start | starts_inside)
 
     def _spans(self, layer: range) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        numbers, cells = self.reaching(layer), self._shape[1] * self._shape[2]
-        offsets = self._offsets.read(layer.start * cells, layer.stop * cells)
+        """Return the apertures that reach a layer, and the spans of rows in the cells they touch.
+
+        The arrays are the apertures' indices; the spans, over (span, 2); and the index of each
+        aperture's first span, followed by the number of spans.
+        """
+        numbers, cells = self.reaching(layer), self._grid_shape[1] * self._grid_shape[2]
+        offsets = self._cell_offsets.read(layer.start * cells, layer.stop * cells)
         offsets = np.append(offsets.astype(np.int64), self._slab_offsets[layer.stop])
-        return numbers, *patch_row_ranges(self._patches[numbers], self._shape, layer.start, offsets)
+        return numbers, *patch_row_ranges(
+            self._patches[numbers], self._grid_shape, layer.start, offsets
+        )
 
     def most_rows(self) -> np.ndarray:
-        """For each aperture, the rows in the cells that it touches. Reads no particles."""
+        """Return an upper limit on the number of particles in each aperture.
+
+        Reads the spatial index, and no particles.
+
+        Returns
+        -------
+        numpy.ndarray
+            For each aperture, the number of stored rows in the cells that it touches.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.visit("gas", halo=[0, 1, 2], radius=1).most_rows().shape
+        (3,)
+        """
         counts = np.zeros(len(self.apertures), np.int64)
         for numbers, spans, edges in thread_map(self._spans, self.layers):
             counts[numbers] += np.diff(np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))[edges])
         return counts
 
     def pieces(self, layer: range) -> Iterator[AperturePiece]:
-        """Read one of the `layers`."""
+        """Read one layer, and yield the piece of each aperture that has particles in it.
+
+        Parameters
+        ----------
+        layer
+            One of the scan's `layers`.
+
+        Yields
+        ------
+        cl.box.AperturePiece
+            The pieces, in the order of the apertures.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> scan = box.visit("gas", center=[[5, 5, 5], [5, 9, 9]], radius=3)
+        >>> [piece.number for piece in scan.pieces(scan.layers[0])]
+        [0, 1]
+        """
         numbers, spans, edges = self._spans(layer)
         rows, spans = merge_row_ranges(spans)
-        arrays = read_rows([*self._helpers.values(), *self._fields], rows)
-        helpers, arrays = (
-            dict(zip(self._helpers, arrays, strict=False)),
-            arrays[len(self._helpers) :],
-        )
+        arrays = read_rows([*self._selectors.values(), *self._fields], rows)
+        selectors = dict(zip(self._selectors, arrays, strict=False))
+        arrays = arrays[len(selectors) :]
         for number, first, stop in zip(numbers.tolist(), edges[:-1], edges[1:], strict=True):
-            picks, offsets = self._select(number, spans[first:stop], helpers)
-            if "wanted" in helpers:
-                kept = helpers["wanted"][picks]
-                picks, offsets = picks[kept], None if offsets is None else offsets[kept]
-            if len(picks):
-                values = [array.take(picks, axis=0) for array in arrays]
-                yield AperturePiece(number, rows.take(picks), offsets, values)
+            indices, offsets = self._select(number, spans[first:stop], selectors)
+            if "species_mask" in selectors:
+                kept = selectors["species_mask"][indices]
+                indices, offsets = indices[kept], None if offsets is None else offsets[kept]
+            if len(indices):
+                values = [array.take(indices, axis=0) for array in arrays]
+                yield AperturePiece(number, rows.take(indices), offsets, values)
 
     def _select(
-        self, number: int, spans: np.ndarray, helpers: dict[str, np.ndarray]
+        self, number: int, spans: np.ndarray, selectors: dict[str, np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the indices of one aperture's particles in a layer's arrays, and their offsets.
+
+        `spans` are the ranges of indices to search. `selectors` has the positions or the owners.
+        """
         apertures = self.apertures
         scale, size, center = apertures.scale, apertures.size, apertures.centers[number]
         if apertures.radii is not None and apertures.half_widths is not None:
             extent = apertures.radii[number], apertures.half_widths[number]
-            return rows_in_aperture(spans, helpers["positions"], scale, size, center, *extent)
-        picks = rows_of_owner(spans, helpers["owners"], *self._claims[number].tolist())
-        if "positions" not in helpers:
-            return picks, None
-        return picks, offsets_from_center(helpers["positions"][picks], apertures, number)
+            return rows_in_aperture(spans, selectors["positions"], scale, size, center, *extent)
+        indices = rows_of_owner(spans, selectors["owners"], *self._owner_ranges[number].tolist())
+        if "positions" not in selectors:
+            return indices, None
+        return indices, offsets_from_center(selectors["positions"][indices], apertures, number)
 
     def map(self, work: Callable[[AperturePiece], R]) -> Iterator[tuple[int, R]]:
-        """Each piece's aperture number with `work(piece)`, computed on all cores.
+        """Read all pieces, and call a function on each, on all cores.
 
-        The order is always the same, so sums do not depend on the number of threads.
+        The order of the results is always the same, so sums do not depend on the number of threads.
+
+        Parameters
+        ----------
+        work
+            A function of one `cl.box.AperturePiece`.
+
+        Yields
+        ------
+        tuple
+            The index of the piece's aperture, and the result of `work(piece)`.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> pairs = box.visit("dm", center=[5, 5, 5], width=25).map(lambda piece: len(piece.rows))
+        >>> sum(count for index, count in pairs)
+        110592
         """
         for results in self.map_layers(work):
             yield from results
 
     def map_layers(self, work: Callable[[AperturePiece], R]) -> Iterator[list[tuple[int, R]]]:
-        """The same, with a list for each of the `layers`."""
+        """Read all pieces and call a function on each, as `map` does, but group results by layer.
+
+        Parameters
+        ----------
+        work
+            A function of one `cl.box.AperturePiece`.
+
+        Returns
+        -------
+        iterator of list
+            For each of the `layers`, a list of (aperture index, result of `work`) for its pieces.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> scan = box.visit("dm", halo=[0, 1], radius=2)
+        >>> len(list(scan.map_layers(lambda piece: len(piece.rows)))) == len(scan.layers)
+        True
+        """
 
         def visit(layer: range) -> list[tuple[int, R]]:
             return [(piece.number, work(piece)) for piece in self.pieces(layer)]
@@ -173,13 +351,38 @@ class ApertureScan:
         return thread_map(visit, self.layers, ahead=2 * cores())
 
 
-def scan_bytes(particles: Particles, fields: int) -> int:
-    """The most memory that the layers of a pass take, with so many fields of one number each."""
-    layer = max(BLOCK_ROWS, *np.diff(particles.slab_offsets).tolist())
-    return min(cores() * layer, particles.stored_rows) * (_ROW_BYTES + fields * _FIELD_BYTES)
+def scan_bytes(particles: Particles, field_count: int) -> int:
+    """Return the most memory that a `cl.box.ApertureScan` needs, for a statistic's `memory`.
+
+    Reads no particles.
+
+    Parameters
+    ----------
+    particles
+        The species to be scanned, from `Box.species`.
+    field_count
+        The number of fields, counting each component of a vector as one.
+
+    Returns
+    -------
+    int
+        The bytes of all the layers that are in memory at once.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> cl.box.scan_bytes(box.species("gas"), 2) < 100e6
+    True
+    """
+    layer_rows = max(BLOCK_ROWS, *np.diff(particles.slab_offsets).tolist())
+    rows = min(cores() * layer_rows, particles.stored_rows)
+    return rows * (_ROW_BYTES + field_count * _FIELD_BYTES)
 
 
 def offsets_from_center(positions: np.ndarray, apertures: Apertures, number: int) -> np.ndarray:
-    """Stored positions as the nearest images about an aperture's centre, in its units."""
+    """Return the nearest periodic images of positions, relative to the centre of aperture `number`.
+
+    `positions` are in code units, over (particle, xyz). The result is in the apertures' unit.
+    """
     scaled = np.multiply(positions, apertures.scale, dtype=np.float64)
     return nearest_image(scaled - apertures.centers[number], apertures.size)

@@ -1,7 +1,7 @@
-"""The words that choose a cutout, checked and turned into arrays."""
+"""Check the options that choose cutouts, and turn them into arrays of centres and sizes."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 import numpy as np
@@ -32,6 +32,8 @@ _ROUNDING = 1 + 1e-9  # the side of the box, as a user computes it, may differ i
 
 
 class CutoutOptions(TypedDict, total=False):
+    """The keyword options that choose one cutout or many, as `Box.particles` describes them."""
+
     halo: ArrayLike | xr.Dataset | None
     subhalo: ArrayLike | xr.Dataset | None
     center: ArrayLike | None
@@ -41,25 +43,61 @@ class CutoutOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Apertures:
-    """Spheres, boxes or the members of halos. Lengths are in one unit system, in float64."""
+    """The centres and sizes of many cutouts: spheres, cuboids, or the members of halos.
 
-    scale: float  # takes the snapshot's stored lengths into that system
-    size: float  # of the whole box
-    centers: np.ndarray  # (aperture, xyz)
-    radii: np.ndarray | None  # infinite for a box, None for members
-    half_widths: np.ndarray | None  # (aperture, xyz); infinite for a sphere, None for members
-    kind: str | None = None  # "halos" or "subhalos", where they were chosen by `ids`
+    `Box.apertures` makes them. Lengths are float64, all in one unit system. `len` gives the number
+    of apertures, and indexing with an array selects some.
+
+    Attributes
+    ----------
+    scale : float
+        The factor that converts the snapshot's stored lengths into that unit system.
+    size : float
+        The side of the periodic box.
+    centers : numpy.ndarray
+        The centres, over (aperture, xyz).
+    radii : numpy.ndarray or None
+        The radius of each sphere. Infinite for cuboids, and None for members.
+    half_widths : numpy.ndarray or None
+        Half the sides of each cuboid, over (aperture, xyz). Infinite for spheres and for a side
+        that spans the whole box, and None for members.
+    kind : str or None
+        "halos" or "subhalos" if the apertures were chosen by ID, and otherwise None.
+    ids : numpy.ndarray or None
+        Those IDs.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> cubes = box.apertures(halo=[0, 1], width=2)
+    >>> len(cubes), cubes.kind, cubes.half_widths.shape
+    (2, 'halos', (2, 3))
+    """
+
+    scale: float
+    size: float
+    centers: np.ndarray
+    radii: np.ndarray | None
+    half_widths: np.ndarray | None
+    kind: str | None = None
     ids: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.centers)
 
     def __getitem__(self, chosen: np.ndarray) -> "Apertures":
-        parts: Any = (p[chosen] if isinstance(p, np.ndarray) else p for p in vars(self).values())
-        return Apertures(*parts)
+        arrays: dict[str, Any] = {
+            name: value[chosen]
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray)
+        }
+        return replace(self, **arrays)
 
     def attrs(self, number: int) -> dict[str, Any]:
-        """What the Dataset of one of them says about its place."""
+        """Return the attributes that give the centre and size of one aperture in its Dataset.
+
+        :meta private:
+        """
         attrs = {"center": self.centers[number].tolist()}
         if self.kind and self.ids is not None:
             attrs[self.kind.removesuffix("s")] = int(self.ids[number])
@@ -71,77 +109,92 @@ class Apertures:
         return attrs
 
 
-def given_options(place: CutoutOptions) -> dict[str, Any]:
-    """The words that have a value."""
-    for word in place.keys() - CutoutOptions.__annotations__.keys():
-        raise UsageError(
-            unknown_name("option", word, [*CutoutOptions.__annotations__, "recenter", "units"])
-        )
-    return {word: value for word, value in place.items() if value is not None}
+def given_options(region: CutoutOptions) -> dict[str, Any]:
+    """Return the cutout options that are not None. Raise a UsageError for an unknown option."""
+    known = CutoutOptions.__annotations__
+    for option in region:
+        if option not in known:
+            raise UsageError(unknown_name("option", option, [*known, "recenter", "units"]))
+    return {option: value for option, value in region.items() if value is not None}
 
 
-def make_apertures(stored: BoxReader, place: CutoutOptions, units: Units = "comoving") -> Apertures:
-    """One aperture for each centre, halo or subhalo."""
+def make_apertures(
+    reader: BoxReader, region: CutoutOptions, units: Units = "comoving"
+) -> Apertures:
+    """Check the cutout options, and return an aperture for each centre, halo or subhalo."""
     check_choice("units", units, UNIT_SYSTEMS)
-    words, header = given_options(place), stored.manifest.header
-    places = [word for word in ("halo", "subhalo", "center") if word in words]
-    extents = [word for word in ("radius", "width") if word in words]
-    if len(places) != 1 or len(extents) > 1 or (places == ["center"] and not extents):
-        raise UsageError(
-            "A cutout takes halo= or subhalo= for the members, or one of halo=, subhalo= and "
-            f"center= with either radius= or width=. Given: {listing(words)}."
-        )
+    options, header = given_options(region), reader.manifest.header
+    center_option, size_option = _center_and_size_options(options)
     scale = _LENGTH.scale(units, header.frame)
     size, unit = header.box_size * scale, _LENGTH.label(units, header.frame)
-    if places == ["center"]:
+    if center_option == "center":
         halos, kind, ids = None, None, None
-        centers = _centers(words["center"], size, unit)
+        centers = _checked_centers(options["center"], size, unit)
     else:
-        halos = ChosenHalos(stored, places[0], words[places[0]], units)
-        kind, ids, centers = (
-            halos.catalog.kind,
-            halos.ids,
-            halos.lengths(POSITION_FIELDS[places[0] + "s"]),
-        )
-    if not extents:
+        halos = ChosenHalos(reader, center_option, options[center_option], units)
+        kind, ids = halos.catalog.kind, halos.ids
+        centers = halos.lengths(POSITION_FIELDS[kind])
+    if size_option is None:
         return Apertures(scale, size, centers, None, None, kind, ids)
-    [word] = extents
-    extent, is_sphere = words[word], word == "radius"
+
+    extent, is_sphere = options[size_option], size_option == "radius"
     if isinstance(extent, str) and halos:
-        extent = halos.scaled_length(word, extent)[
-            (slice(None),) if is_sphere else (slice(None), None)
-        ]
-    extent = _numbers(word, extent, centers.shape[:1] if is_sphere else centers.shape)
-    most = size / 2 if is_sphere else size
-    if (wrong := extent[(extent < 0) | (extent > most * _ROUNDING)]).size:
+        extent = halos.scaled_length(size_option, extent)
+        if not is_sphere:
+            extent = extent[:, None]  # the same width along x, y and z
+    extent = _finite_array(size_option, extent, centers.shape[:1] if is_sphere else centers.shape)
+    largest, description = (size / 2, "half the box") if is_sphere else (size, "the box")
+    out_of_range = extent[(extent < 0) | (extent > largest * _ROUNDING)]
+    if out_of_range.size:
         raise UsageError(
-            f"{word} is from 0 to {'half ' * is_sphere}the box, which is {most:g} {unit}, "
-            f"not {wrong[0]:g}. It is in the units chosen with units=."
+            f"{size_option} is from 0 to {description}, which is {largest:g} {unit}, "
+            f"not {out_of_range[0]:g}. It is in the units chosen with units=."
         )
-    radii, halves = np.full(len(centers), np.inf), np.full(centers.shape, np.inf)
+    radii, half_widths = np.full(len(centers), np.inf), np.full(centers.shape, np.inf)
     if is_sphere:
         radii[:] = extent
     else:
-        np.copyto(halves, extent / 2, where=extent * _ROUNDING < size)
-    return Apertures(scale, size, centers, radii, halves, kind, ids)
+        np.copyto(half_widths, extent / 2, where=extent * _ROUNDING < size)
+    return Apertures(scale, size, centers, radii, half_widths, kind, ids)
 
 
-def _numbers(word: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    limits.OBJECTS.check_length(f"{word}=", value)
-    check_unitless(word, value)
+def _center_and_size_options(options: dict[str, Any]) -> tuple[str, str | None]:
+    """Return the names of the options that give the centres and the sizes; None for members.
+
+    Raises a UsageError unless the options describe exactly one kind of cutout.
+    """
+    centers = [option for option in ("halo", "subhalo", "center") if option in options]
+    sizes = [option for option in ("radius", "width") if option in options]
+    if len(centers) != 1 or len(sizes) > 1 or (centers == ["center"] and not sizes):
+        raise UsageError(
+            "A cutout takes halo= or subhalo= for the members, or one of halo=, subhalo= and "
+            f"center= with either radius= or width=. Given: {listing(options)}."
+        )
+    return centers[0], sizes[0] if sizes else None
+
+
+def _finite_array(option: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """Return an option's value as a float64 array, broadcast to `shape` if that is given.
+
+    Raises a UsageError unless it consists of finite numbers without units.
+    """
+    limits.OBJECTS.check_length(f"{option}=", value)
+    check_unitless(option, value)
     with suppress(TypeError, ValueError):
         numbers = np.asarray(value)
         if numbers.dtype.kind in "iuf" and np.isfinite(numbers).all():
             return np.array(np.broadcast_to(numbers, shape or numbers.shape), float, order="C")
-    fitting = f" that broadcast to shape {shape}" if shape else ""
-    raise UsageError(f"{word} takes finite numbers{fitting}, not {short_repr(value)}.")
+    shape_rule = f" that broadcast to shape {shape}" if shape else ""
+    raise UsageError(f"{option} takes finite numbers{shape_rule}, not {short_repr(value)}.")
 
 
-def _centers(value: Any, size: float, unit: str) -> np.ndarray:
-    centers = _numbers("center", value)
+def _checked_centers(value: Any, size: float, unit: str) -> np.ndarray:
+    """Return the option `center` over (aperture, xyz). Refuse a centre far outside the box."""
+    centers = _finite_array("center", value)
     if centers.size and (centers.ndim not in (1, 2) or centers.shape[-1] != 3):
         raise UsageError(f"A center is x, y and z, but this has shape {centers.shape}.")
-    if (far := centers[np.abs(centers / size - 0.5) > 1.5]).size:
+    far = centers[np.abs(centers / size - 0.5) > 1.5]
+    if far.size:
         raise UsageError(
             f"A center at {far[0]:g} is far outside the box, whose side is {size:g} {unit}. "
             "It is in the units chosen with units=."
@@ -150,42 +203,98 @@ def _centers(value: Any, size: float, unit: str) -> np.ndarray:
 
 
 class ChosenHalos:
-    """Some rows of a Subfind catalog, by their `ids`. `Box.halos` makes one."""
+    """Some halos or subhalos of one box, whose lengths are read in the particles' units.
 
-    def __init__(self, stored: BoxReader, word: str, chosen: Any, units: Units) -> None:
-        self.catalog = Catalog(stored, f"{word}s", "code")
+    `Box.halos` makes one.
+
+    Attributes
+    ----------
+    ids : numpy.ndarray
+        The objects' IDs, which are their rows in the Subfind catalog.
+    catalog : Catalog
+        The whole catalog, in code units.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> box.halos("subhalos", [2, 0]).ids
+    array([2, 0])
+    """
+
+    def __init__(self, reader: BoxReader, option: str, chosen: Any, units: Units) -> None:
+        self.catalog = Catalog(reader, f"{option}s", "code")
         if isinstance(chosen, xr.Dataset):
-            chosen = self._ids_in(chosen, word)
-        limits.OBJECTS.check_length(f"{word}=", chosen)
+            chosen = self._ids_in(chosen, option)
+        limits.OBJECTS.check_length(f"{option}=", chosen)
         self.ids = self.catalog.rows_of_ids(np.asarray(chosen).reshape(-1))
-        own, theirs = stored.manifest.header.frame, stored.frame(self.catalog.product)
-        ratio = _LENGTH.scale("comoving", theirs) / _LENGTH.scale("comoving", own)
-        self._scale = ratio * _LENGTH.scale(units, own)
+        snapshot_frame = reader.manifest.header.frame
+        catalog_frame = reader.frame(self.catalog.product)
+        ratio = _LENGTH.scale("comoving", catalog_frame) / _LENGTH.scale("comoving", snapshot_frame)
+        self._scale = ratio * _LENGTH.scale(units, snapshot_frame)
 
-    def _ids_in(self, table: xr.Dataset, word: str) -> xr.DataArray:
-        stored = self.catalog._reader
-        run, expected = stored.run, {"kind": self.catalog.kind, "snapshot": stored.snapshot}
+    def _ids_in(self, table: xr.Dataset, option: str) -> xr.DataArray:
+        """Return the IDs in a catalog Dataset, after checking that it is of this box and kind."""
+        reader = self.catalog._reader
+        run, expected = reader.run, {"kind": self.catalog.kind, "snapshot": reader.snapshot}
         expected |= dict(zip(("suite", "volume", "run"), run.key, strict=True))
-        for name, own in expected.items():
-            found = np.unique(table.coords.get(name, table.attrs.get(name, own))).tolist()
-            if name == "run" and is_nbody(run.suite) and len(found) == 1:
+        for name, value in expected.items():
+            actual = np.unique(table.coords.get(name, table.attrs.get(name, value))).tolist()
+            if name == "run" and is_nbody(run.suite) and len(actual) == 1:
                 # A twin that several runs share goes by the name of any one of them.
                 twins = twin_candidates(
-                    found[0], found[0].partition("_")[0], fiducial_names([run.name])
+                    actual[0], actual[0].partition("_")[0], fiducial_names([run.name])
                 )
-                found = [own] if own in twins else found
-            if set(found) - {own}:
-                raise UsageError(f"{word}= takes a catalog of {name} {own}, not {listing(found)}.")
+                actual = [value] if value in twins else actual
+            if set(actual) - {value}:
+                raise UsageError(
+                    f"{option}= takes a catalog of {name} {value}, not {listing(actual)}."
+                )
         if ID not in table.variables:
-            raise UsageError(f"{word}= takes IDs or a catalog, but this Dataset has no `{ID}`.")
+            raise UsageError(f"{option}= takes IDs or a catalog, but this Dataset has no `{ID}`.")
         return table[ID]
 
     def lengths(self, name: str) -> np.ndarray:
-        """Read a position or radius as float64, converted exactly as the particles' are."""
+        """Read a position or radius of each object, converted exactly as the particles' are.
+
+        Parameters
+        ----------
+        name
+            A field of the catalog that is a length, such as "GroupPos" or "Group_R_Crit200".
+
+        Returns
+        -------
+        numpy.ndarray
+            The float64 values over (object, ...), in the units given to `Box.halos`.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.halos("halos", [0, 1]).lengths("Group_R_Crit200").shape
+        (2,)
+        """
         return self.catalog.read(name, self.ids).astype(float) * self._scale
 
-    def scaled_length(self, word: str, expression: str) -> np.ndarray:
-        """Read a multiple of a length, such as `2 * Group_R_Crit200`, for the option `word`."""
+    def scaled_length(self, option: str, expression: str) -> np.ndarray:
+        """Read a multiple of one length of the catalog, for each object.
+
+        Parameters
+        ----------
+        option
+            The name of the option that gave the expression, such as "radius", for error messages.
+        expression
+            One length of the catalog, times any numbers, such as "2 * Group_R_Crit200".
+
+        Returns
+        -------
+        numpy.ndarray
+            The float64 value for each object, in the units given to `Box.halos`.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.halos("halos", [0, 1]).scaled_length("radius", "2 * Group_R_Crit200").shape
+        (2,)
+        """
         multiple, names = 1.0, []
         for factor in split_product(expression):
             try:
@@ -193,9 +302,10 @@ class ChosenHalos:
             except ValueError:
                 names.append(factor)
         columns = [self.catalog.column(name) for name in names]
-        if [(halo_quantity(c.name), c.row_shape) for c in columns] != [(_LENGTH, ())]:
+        is_one_number = len(columns) == 1 and columns[0].row_shape == ()
+        if not is_one_number or halo_quantity(columns[0].name) != _LENGTH:
             raise UsageError(
-                f"{word} may name one length of the catalog, as in '2 * Group_R_Crit200', "
+                f"{option} may name one length of the catalog, as in '2 * Group_R_Crit200', "
                 f"not {expression!r:.200}."
             )
         return multiple * self.lengths(names[0])

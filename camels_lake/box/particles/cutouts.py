@@ -1,4 +1,4 @@
-"""The particles of a halo, a sphere or a box, as Datasets."""
+"""Read the particles of halos, spheres or cuboids into Datasets."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,19 +17,20 @@ from camels_lake.box.particles.fields import (
     read_rows,
 )
 from camels_lake.box.particles.species import Particles
-from camels_lake.box.particles.tracer_cutouts import tracers_in
+from camels_lake.box.particles.tracers import id_field, tracers_of_parents
 from camels_lake.errors import UsageError, check_flags
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.fields import Units
 from camels_lake.store.manifest import BLOCK_ROWS
 
-_POSITIONS = "Coordinates", "CenterOfMass", "ParentCoordinates"
-_MOST_BYTES_HELD = 1 << 30  # by unfinished cutouts; beyond it, they take turns in several passes
+_POSITION_FIELDS = "Coordinates", "CenterOfMass", "ParentCoordinates"
+# The memory that unfinished cutouts may take. Beyond it, they are divided among several passes.
+_MAX_PENDING_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
 class CutoutRequest:
-    """How the fields of cutouts are read. Small and picklable."""
+    """The apertures, units and recentring that were asked for. It is small and can be pickled."""
 
     apertures: Apertures
     units: Units
@@ -38,143 +39,176 @@ class CutoutRequest:
     def __post_init__(self) -> None:
         check_flags(vars(self), "recenter")
 
-    def _moves(self, name: str) -> bool:
-        return self.recenter and name.partition("[")[0] in _POSITIONS
+    def _is_recentred(self, name: str) -> bool:
+        """Return whether a field is a position that is to be measured from the centre."""
+        return self.recenter and name.partition("[")[0] in _POSITION_FIELDS
 
-    def source(self, particles: Particles, name: str) -> ParticleField:
-        """What to read for a field. Positions are recentred from their stored values."""
-        if self._moves(name):
+    def source_field(self, particles: Particles, name: str) -> ParticleField:
+        """Return the field to read for `name`: in code units, if it is to be recentred."""
+        if self._is_recentred(name):
             return particles.field(name.partition("[")[0], "code")
         return particles.field(name, self.units)
 
     def field(self, particles: Particles, name: str, number: int = 0) -> ParticleField:
-        """The field itself, for one of the apertures."""
+        """Return the field `name`, recentred on aperture `number` if that was asked for."""
         field = particles.field(name, self.units)
-        if not self._moves(name):
+        if not self._is_recentred(name):
             return field
         axis = int(name.partition("[")[2].rstrip("]")) if "[" in name else slice(None)
         attrs = field.attrs | {"long_name": f"{field.attrs['long_name']}, from the centre"}
         return ParticleField.computed(
             lambda positions: offsets_from_center(positions, self.apertures, number)[:, axis],
-            [self.source(particles, name)],
+            [self.source_field(particles, name)],
             attrs,
         )
 
 
 class Cutout:
-    """One cutout. Making it finds its rows, from positions or owners; its fields come later."""
+    """The particles of one species in one halo, sphere or cuboid.
+
+    Making a cutout finds its stored `rows`, by reading positions or membership. Its `fields` are
+    read later.
+    """
 
     def __init__(
         self,
         particles: Particles,
         fields: Fields,
-        place: CutoutOptions,
+        region: CutoutOptions,
         units: Units,
         recenter: bool,
     ) -> None:
-        apertures = make_apertures(particles._reader, place, units)
+        apertures = make_apertures(particles._reader, region, units)
         if len(apertures) != 1:
             raise UsageError(
-                f"This takes one halo or centre, not {len(apertures):,}. `Box.cutouts` takes many."
+                f"A single cutout takes one halo or centre, not {len(apertures):,}. "
+                "To read many, use `Box.cutouts`."
             )
         self.particles, self.request = particles, CutoutRequest(apertures, units, recenter)
         names = particles.open_fields(fields, units)
         self.fields = {name: self.request.field(particles, name) for name in names}
         if particles.are_tracers:
-            [self.rows] = tracers_in(particles, apertures)
+            [self.rows] = _tracer_rows(particles, apertures)
         else:
-            visits = ApertureScan(particles, apertures, offsets=False)
-            parts = (rows for _, rows in visits.map(lambda piece: piece.rows.astype(np.uint32)))
+            scan = ApertureScan(particles, apertures, offsets=False)
+            parts = (rows for _, rows in scan.map(lambda piece: piece.rows.astype(np.uint32)))
             self.rows = np.concatenate([np.empty(0, np.uint32), *parts])
 
     def row_blocks(self) -> list[np.ndarray]:
+        """Return the cutout's row numbers, split into one or more blocks of about a million."""
         return np.split(self.rows, range(BLOCK_ROWS, len(self.rows), BLOCK_ROWS))
 
     def as_dataset(self, arrays: list) -> xr.Dataset:
-        return _dataset(self.particles, self.fields, arrays, self.request.apertures, 0)
+        """Return the values of the cutout's fields, NumPy or Dask arrays, as a labelled Dataset."""
+        return _cutout_dataset(self.particles, self.fields, arrays, self.request.apertures, 0)
 
     def read_dataset(self, rows: np.ndarray) -> xr.Dataset:
+        """Read the cutout's fields at some of its stored rows into a Dataset."""
         return self.as_dataset(read_rows(list(self.fields.values()), rows))
 
 
-def _dataset(
+def _cutout_dataset(
     particles: Particles,
     fields: dict[str, ParticleField],
     arrays: list,
     apertures: Apertures,
     number: int,
 ) -> xr.Dataset:
+    """Return the values of fields as a Dataset, whose attributes describe aperture `number`."""
     dataset = particles.as_dataset(fields, dict(zip(fields, arrays, strict=True)))
     dataset.attrs |= apertures.attrs(number)
     return dataset
 
 
 def read_cutouts(
-    particles: Particles, fields: Fields, place: CutoutOptions, units: Units, recenter: bool
+    particles: Particles, fields: Fields, region: CutoutOptions, units: Units, recenter: bool
 ) -> Iterator[tuple[int, xr.Dataset]]:
-    """Each aperture's number and particles, as soon as the pass has left it behind."""
-    apertures = make_apertures(particles._reader, place, units)
-    reading, names = (
-        CutoutRequest(apertures, units, recenter),
-        list(particles.open_fields(fields, units)),
-    )
-    sources = [reading.source(particles, name) for name in names]
+    """Return an iterator over each aperture's index and Dataset, in the order they are finished."""
+    apertures = make_apertures(particles._reader, region, units)
+    request = CutoutRequest(apertures, units, recenter)
+    names = list(particles.open_fields(fields, units))
+    sources = [request.source_field(particles, name) for name in names]
 
-    def finished(number: int, arrays: list[np.ndarray]) -> tuple[int, xr.Dataset]:
-        own = {name: reading.field(particles, name, number) for name in names}
-        arrays = evaluate_fields(list(own.values()), dict(zip(sources, arrays, strict=True)))
-        return number, _dataset(particles, own, arrays, apertures, number)
+    def finish(number: int, arrays: list[np.ndarray]) -> tuple[int, xr.Dataset]:
+        """Recentre one aperture's arrays if that was asked for, and label them as a Dataset."""
+        aperture_fields = {name: request.field(particles, name, number) for name in names}
+        arrays = evaluate_fields(
+            list(aperture_fields.values()), dict(zip(sources, arrays, strict=True))
+        )
+        return number, _cutout_dataset(particles, aperture_fields, arrays, apertures, number)
 
     if particles.are_tracers:
-        found = _of_tracers(tracers_in(particles, apertures), sources)
+        cutout_arrays = _read_tracer_cutouts(_tracer_rows(particles, apertures), sources)
     else:
-        found = _in_passes(particles, ApertureScan(particles, apertures, offsets=False), sources)
-    return (finished(*item) for item in found)
+        cutout_arrays = _read_in_passes(
+            particles, ApertureScan(particles, apertures, offsets=False), sources
+        )
+    return (finish(*item) for item in cutout_arrays)
 
 
-def _of_tracers(
+def _tracer_rows(tracers: Particles, apertures: Apertures) -> list[np.ndarray]:
+    """Return, for each aperture, the stored rows of the tracers whose parents are in it."""
+    parents = tracers.parent_types()
+    id_parts = [[np.empty(0, np.uint64)] for _ in range(len(apertures))]
+    for parent in parents:
+        scan = ApertureScan(parent, apertures, [id_field(parent)], offsets=False)
+        for number, ids in scan.map(lambda piece: piece.values[0].astype(np.uint64)):
+            id_parts[number].append(ids)
+    return tracers_of_parents(tracers, parents, id_parts)
+
+
+def _read_tracer_cutouts(
     rows: list[np.ndarray], fields: list[ParticleField]
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
-    every = np.unique(np.concatenate([np.empty(0, np.int64), *rows]))
-    check_read_fits(fields, len(every), "Reading the tracers of these cutouts")
-    arrays = read_rows(fields, every)
-    for number, own in enumerate(rows):
-        places = every.searchsorted(own)
-        yield number, [array[places] for array in arrays]
+    """Yield each aperture's index and the values of the fields, given the rows of its tracers."""
+    all_rows = np.unique(np.concatenate([np.empty(0, np.int64), *rows]))
+    check_read_fits(fields, len(all_rows), "Reading the tracers of these cutouts")
+    arrays = read_rows(fields, all_rows)
+    for number, aperture_rows in enumerate(rows):
+        indices = all_rows.searchsorted(aperture_rows)
+        yield number, [array[indices] for array in arrays]
 
 
-def _in_passes(
-    particles: Particles, whole: ApertureScan, fields: list[ParticleField]
+def _read_in_passes(
+    particles: Particles, full_scan: ApertureScan, fields: list[ParticleField]
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
-    most_rows = whole.most_rows()
+    """Yield each aperture's index and field values, using more passes if memory is short."""
+    most_rows = full_scan.most_rows()
     check_read_fits(
         fields, int(most_rows.max(initial=0)), f"The largest cutout of {particles.label}"
     )
-    held = whole.per_slab(most_rows).max() * sum(field.row_bytes for field in fields)
-    passes = min(1 + int(held // min(_MOST_BYTES_HELD, memory.budget // 4)), len(whole.apertures))
-    by_x = np.argsort(whole.apertures.centers[:, 0], kind="stable")
-    for numbers in (by_x[turn::passes] for turn in range(passes)):
-        visits = ApertureScan(particles, whole.apertures[numbers], fields, offsets=False)
-        for place, arrays in _gathered(visits, read_rows(fields, np.empty(0, np.int64))):
-            yield int(numbers[place]), arrays
+    pending_bytes = full_scan.per_slab(most_rows).max() * sum(field.row_bytes for field in fields)
+    allowed_bytes = min(_MAX_PENDING_BYTES, memory.budget // 4)
+    passes = min(1 + int(pending_bytes // allowed_bytes), len(full_scan.apertures))
+    by_x = np.argsort(full_scan.apertures.centers[:, 0], kind="stable")
+    for turn in range(passes):
+        numbers = by_x[turn::passes]  # interleaved, so that each pass has few apertures at any x
+        scan = ApertureScan(particles, full_scan.apertures[numbers], fields, offsets=False)
+        for index, arrays in _join_pieces(scan, read_rows(fields, np.empty(0, np.int64))):
+            yield int(numbers[index]), arrays
 
 
-def _gathered(
-    visits: ApertureScan, empty: list[np.ndarray]
+def _join_pieces(
+    scan: ApertureScan, empty: list[np.ndarray]
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
-    last = np.full(len(visits.apertures), -1)
-    for step, layer in enumerate(visits.layers):
-        last[visits.reaching(layer)] = step
+    """Yield each aperture's index and its joined pieces, as soon as the scan has passed it.
+
+    `empty` has the fields' values for no particles, which an aperture without pieces gets.
+    """
+    last_layer = np.full(len(scan.apertures), -1)
+    for step, layer in enumerate(scan.layers):
+        last_layer[scan.reaching(layer)] = step
     pieces: dict[int, list[list[np.ndarray]]] = defaultdict(list)
 
     def ending_at(step: int) -> Iterator[tuple[int, list[np.ndarray]]]:
-        for number in np.flatnonzero(last == step).tolist():
+        """Yield the apertures whose last layer is number `step`, with their pieces joined."""
+        for number in np.flatnonzero(last_layer == step).tolist():
             parts = zip(empty, *pieces.pop(number, []), strict=True)
-            yield number, [np.concatenate(of_field) for of_field in parts]
+            yield number, [np.concatenate(field_parts) for field_parts in parts]
 
     yield from ending_at(-1)
-    for step, found in enumerate(visits.map_layers(lambda piece: piece.values)):
-        while found:
-            number, values = found.pop()
+    for step, layer_pieces in enumerate(scan.map_layers(lambda piece: piece.values)):
+        while layer_pieces:
+            number, values = layer_pieces.pop()
             pieces[number].append(values)
         yield from ending_at(step)

@@ -1,106 +1,125 @@
-"""Building a derived field from the fields of one species."""
+"""Build a derived field from the other fields of one species."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from camels_lake.box.derived_fields import DerivedField
-from camels_lake.box.particles.fields import ParticleField
+from camels_lake.box.particles.fields import FieldSource, ParticleField
 from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.schema.fields import SPELLINGS, description_of
 
-if TYPE_CHECKING:
-    from camels_lake.box.particles.species import Particles
 
+def derive_field(particles: FieldSource, name: str, needed_for: tuple[str, ...]) -> ParticleField:
+    """Return a derived field: a built-in one in comoving units, or a user's in its own unit.
 
-def derive_field(particles: "Particles", name: str, needed_for: tuple[str, ...]) -> ParticleField:
-    """A built-in field in comoving units, or a user's in its own."""
+    `needed_for` names the fields that are being derived from this one, outermost first.
+    """
     if name in needed_for:
         raise UsageError(f"{name} is derived from itself: {' needs '.join([*needed_for, name])}.")
-    snapshot, chain = particles._reader, (*needed_for, name)
-    derived = snapshot.derived_field(name)
-    snapshot.record_dependency(
-        f"{particles.particle_type}/{name}"
-    )  # a stored field of this name would take its place
+    reader, chain = particles._reader, (*needed_for, name)
+    derived = reader.derived_field(name)
+    # The result depends on the absence of a stored field of this name, which would be preferred.
+    reader.record_dependency(f"{particles.particle_type}/{name}")
     attrs = {"long_name": description_of(name)}
     if name in SPELLINGS:
-        return _respelt(particles, name, chain, attrs)
+        return _from_suite_spelling(particles, name, chain, attrs)
     assert derived is not None
-    inputs, lacking = {}, []
+    inputs = _open_inputs(particles, derived, chain)
+    constants = {
+        argument: _box_constant(particles, argument, name)
+        for argument in derived.arguments
+        if argument not in inputs
+    }
+    if derived.units is not None:
+        attrs["units"] = derived.units
+    make = _wrap_formula(derived, name, list(inputs), constants)
+    return ParticleField.computed(make, list(inputs.values()), attrs)
+
+
+def _open_inputs(
+    particles: FieldSource, derived: DerivedField, chain: tuple[str, ...]
+) -> dict[str, ParticleField]:
+    """Open the input fields of a formula, by name. Raise one error that names all it lacks.
+
+    `chain` ends with the name of the formula's own field.
+    """
+    inputs, errors = {}, {}
     for argument in derived.inputs:
         try:
             inputs[argument] = particles.field(argument, derived.system, chain)
         except MissingDataError as error:
-            lacking.append((argument, error))
-    if lacking:
-        others = f" {name} also lacks {', '.join(word for word, _ in lacking[1:])}." * (
-            len(lacking) > 1
-        )
-        raise MissingDataError(f"{lacking[0][1]}{others}")
-    numbers = {
-        word: _number(particles, word, name) for word in derived.arguments if word not in inputs
-    }
-    if derived.units is not None:
-        attrs["units"] = derived.units
-    return ParticleField.computed(
-        _calling(derived, name, list(inputs), numbers), list(inputs.values()), attrs
-    )
+            errors[argument] = error
+    if errors:
+        first, *others = errors
+        message = str(errors[first])
+        if others:
+            message += f" {chain[-1]} also lacks {', '.join(others)}."
+        raise MissingDataError(message)
+    return inputs
 
 
-def _respelt(
-    particles: "Particles", name: str, chain: tuple[str, ...], attrs: dict[str, str]
+def _from_suite_spelling(
+    particles: FieldSource, name: str, chain: tuple[str, ...], attrs: dict[str, str]
 ) -> ParticleField:
-    held = particles.table.source_fields if particles.table else []
-    spelling = next((item for item in SPELLINGS[name] if item.field in held), SPELLINGS[name][0])
-    column = "" if spelling.column is None else f"[{spelling.column}]"
-    stored = particles.field(spelling.field + column, "comoving", chain)
+    """Return a field that suites store under different names, from the one that this source has.
+
+    For example, `MetalFraction` is IllustrisTNG's `GFM_Metallicity` and SIMBA's `Metallicity[0]`.
+    """
+    source_fields = particles.table.source_fields if particles.table else []
+    spellings = SPELLINGS[name]
+    spelling = next((item for item in spellings if item.field in source_fields), spellings[0])
+    component = "" if spelling.column is None else f"[{spelling.column}]"
+    stored = particles.field(spelling.field + component, "comoving", chain)
     return ParticleField.computed(lambda values: values + spelling.floor, [stored], attrs)
 
 
-def _number(particles: "Particles", word: str, name: str) -> float:
+def _box_constant(particles: FieldSource, argument: str, field_name: str) -> float:
+    """Return the box's a, h or parameter that a formula's argument names, preferring the header."""
     header = particles.header
-    of_header = header.cosmology | {"a": header.frame.a, "h": header.frame.h}
-    if word in of_header:
-        return of_header[word]
+    header_values = header.cosmology | {"a": header.frame.a, "h": header.frame.h}
+    if argument in header_values:
+        return header_values[argument]
     parameters = particles._reader.parameters
-    if word not in parameters:
+    if argument not in parameters:
         raise MissingDataError(
-            f"{particles._reader.label}: {name} needs {word}, which neither the header nor a "
-            "parameter table gave. Ingest again with --parameters."
+            f"{particles._reader.label}: {field_name} needs {argument}, which neither the header "
+            "nor a parameter table gave. Ingest again with --parameters."
         )
-    return parameters[word]
+    return parameters[argument]
 
 
-def _calling(
-    derived: DerivedField, name: str, words: list[str], numbers: dict[str, float]
+def _wrap_formula(
+    derived: DerivedField, name: str, input_names: list[str], constants: dict[str, float]
 ) -> Callable[..., Any]:
+    """Return a function of the inputs' arrays that calls a formula safely and checks its result."""
+
     def call(arrays: Sequence[Any]) -> Any:
-        # Other fields of the same block share these arrays.
-        inputs = [array.view() for array in arrays]
-        for array in (array for array in inputs if isinstance(array, np.ndarray)):
-            array.flags.writeable = False
-        return derived.function(**dict(zip(words, inputs, strict=True)), **numbers)
+        """Call the formula on read-only views, since other fields of the block share the arrays."""
+        views = [array.view() for array in arrays]
+        for view in views:
+            if isinstance(view, np.ndarray):
+                view.flags.writeable = False
+        return derived.function(**dict(zip(input_names, views, strict=True)), **constants)
 
     def make(*arrays: Any) -> Any:
+        """Return the field's values, as a writable array on the same device as the inputs."""
         try:
             values = call(arrays)
         except (TypeError, ValueError, NotImplementedError):
-            if derived.units is None or not hasattr(arrays[0], "get"):
+            is_built_in, on_gpu = derived.units is None, hasattr(arrays[0], "get")
+            if is_built_in or not on_gpu:
                 raise
-            # A user's function that CuPy cannot run, such as one with a table, runs on the host.
+            # A user's function that CuPy cannot run, such as one with a table, runs on the CPU.
             values = np.asarray(call([array.get() for array in arrays]), like=arrays[0])
-        if (
-            getattr(values, "shape", ())[:1] != arrays[0].shape[:1]
-            or values.dtype.kind not in "biuf"
-        ):
+        has_all_rows = getattr(values, "shape", ())[:1] == arrays[0].shape[:1]
+        if not has_all_rows or values.dtype.kind not in "biuf":
             raise UsageError(
                 f"{name} must return an array of numbers with a row for each particle."
             )
-        return (
-            values.copy()
-            if isinstance(values, np.ndarray) and not values.flags.writeable
-            else values
-        )
+        if isinstance(values, np.ndarray) and not values.flags.writeable:
+            return values.copy()
+        return values
 
     return make

@@ -1,4 +1,9 @@
-"""Rows of a stored column that xarray decodes only if they are used."""
+"""Wrap rows of a stored column so that xarray decodes them only if they are used.
+
+This is the one module that uses `xarray.core.indexing`, which is not a public interface. xarray
+has no public way to wrap an array lazily, other than to open a whole Dataset through a backend or
+to use Dask. A test of `Box.blocks` fails if the wrappers change.
+"""
 
 from typing import Any
 
@@ -10,6 +15,8 @@ from camels_lake.store.arrays.columns import ColumnReader
 
 
 class _StoredRows(BackendArray):
+    """A range of rows of a one-dimensional column, which is decoded whenever it is indexed."""
+
     def __init__(self, reader: ColumnReader, start: int, stop: int) -> None:
         self._reader, self._rows = reader, range(start, stop)
         self.shape, self.dtype = (stop - start,), np.dtype(reader.column.dtype)
@@ -23,13 +30,13 @@ class _StoredRows(BackendArray):
 
 
 class _PickledByValue(indexing.CopyOnWriteArray):
-    """Pickles its values rather than their place in the lake, which may later be dropped."""
+    """A lazy array that pickles its values, not their path in the lake, which may be dropped."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return indexing.CopyOnWriteArray, (np.asarray(self),)
 
 
 def lazy_rows(reader: ColumnReader, start: int, stop: int) -> indexing.MemoryCachedArray:
-    """Rows of a one-dimensional column, wrapped like the arrays of `xarray.open_dataset`."""
+    """Return rows of a one-dimensional column as a lazy array, as `xarray.open_dataset` does."""
     stored: Any = indexing.LazilyIndexedArray(_StoredRows(reader, start, stop))
     return indexing.MemoryCachedArray(_PickledByValue(stored))

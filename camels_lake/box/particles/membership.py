@@ -1,7 +1,7 @@
-"""Which halo and subhalo each particle belongs to, as ingestion settled it.
+"""Read which halo and subhalo each particle belongs to, as ingestion assigned them.
 
-A particle's owner is a row of the table HALOS, which has the subhalos and then the groups: its
-subhalo's row, or its group's if it is in no subhalo, or NONE.
+The stored table HALOS has a row for each subhalo and then for each group. A particle's owner is a
+row of that table: its subhalo's, or its group's if it is in no subhalo, or otherwise NO_ID.
 """
 
 from collections.abc import Callable
@@ -25,51 +25,75 @@ HALOS = "Halos"
 OWNER = "owner"
 PARTICLE_IDS = "ParticleIDs"
 
-_SMALLEST_GROUP = 20  # FoF keeps none smaller, and fewer particles would prove nothing
+_SMALLEST_GROUP = 20  # FoF keeps no smaller group, and fewer particles would prove nothing
 
 
-def max_member_distance(members: np.ndarray, total: int) -> np.ndarray:
-    """How far from a halo its members can lie on average, in sides of a box of `total` particles.
+def max_member_distance(member_counts: np.ndarray, particle_count: int) -> np.ndarray:
+    """Return how far a halo's members can plausibly lie from its centre, on average.
 
-    Twice the radius that held them at the mean density, which is some ten times the halo's own.
+    A greater distance shows that a catalog does not belong to a snapshot. The limit is twice the
+    radius that would contain the members at the mean density, some ten times the halo's own.
+
+    Parameters
+    ----------
+    member_counts
+        The number of particles in each halo.
+    particle_count
+        The number of such particles in the whole box.
+
+    Returns
+    -------
+    numpy.ndarray
+        The limit for each halo, as a fraction of the side of the box. It is infinite for a halo
+        with fewer than 20 members, which are too few to judge by.
+
+    Examples
+    --------
+    >>> cl.box.max_member_distance(np.array([10, 1000]), 256**3).round(2)
+    array([ inf, 0.05])
     """
-    radius = np.cbrt(3 * members.astype(float) / (4 * np.pi * total))
-    return np.where(members < _SMALLEST_GROUP, np.inf, 2 * radius)
+    radius = np.cbrt(3 * member_counts.astype(float) / (4 * np.pi * particle_count))
+    return np.where(member_counts < _SMALLEST_GROUP, np.inf, 2 * radius)
 
 
-def lists_member_ids(stored: BoxReader) -> bool:
-    """Whether the catalog lists its members' IDs. If not, the snapshot is in group order."""
-    listed = stored.table_manifest(SUBFIND).sheets.get("IDs")
-    return listed is not None and listed.rows > 0
+def lists_member_ids(reader: BoxReader) -> bool:
+    """Return whether the catalog lists its members' IDs. If not, the snapshot is in group order."""
+    id_table = reader.table_manifest(SUBFIND).sheets.get("IDs")
+    return id_table is not None and id_table.rows > 0
 
 
-def types_with_positions(stored: BoxReader) -> list[str]:
-    """The particle types that can be members: those with positions."""
-    return [kind for kind, table in stored.manifest.tables.items() if table.cells]
+def types_with_positions(reader: BoxReader) -> list[str]:
+    """Return the particle types that have positions, which are those that can be members."""
+    return [name for name, table in reader.manifest.tables.items() if table.cells]
 
 
-def _needed_columns(stored: BoxReader) -> list[tuple[str, str]]:
-    sheets, length = (
-        stored.table_manifest(SUBFIND).sheets,
-        "Len" if lists_member_ids(stored) else "LenType",
-    )
+def _needed_columns(reader: BoxReader) -> list[tuple[str, str]]:
+    """Return the (table, field) of each Subfind column from which membership is assigned."""
+    tables = reader.table_manifest(SUBFIND).sheets
+    length = "Len" if lists_member_ids(reader) else "LenType"
     needs = {
         "Group": [("Group", f"Group{length}"), ("Group", "GroupPos")],
         "Subhalo": [("Group", "GroupNsubs"), ("Subhalo", f"Subhalo{length}")],
         "IDs": [("IDs", "ID")],
     }
-    return [c for name, sheet in sheets.items() if sheet.rows for c in needs[name]]
+    return [column for name, table in tables.items() if table.rows for column in needs[name]]
 
 
-def membership_obstacle(stored: BoxReader) -> str | None:
-    """Why membership cannot be settled from the snapshot and catalog that the lake has."""
-    sheets = stored.table_manifest(SUBFIND).sheets
-    if lacking := [n for table, n in _needed_columns(stored) if n not in sheets[table].fields]:
+def membership_obstacle(reader: BoxReader) -> str | None:
+    """Return why the stored snapshot and catalog cannot give membership, or None if they can."""
+    catalog_tables = reader.table_manifest(SUBFIND).sheets
+    needed = _needed_columns(reader)
+    lacking = [name for table, name in needed if name not in catalog_tables[table].fields]
+    if lacking:
         return f"the catalog has no {listing(lacking)}."
-    for kind in types_with_positions(stored) if lists_member_ids(stored) else ():
-        table = stored.manifest.tables[kind]
+    if not lists_member_ids(reader):
+        return None
+    for particle_type in types_with_positions(reader):
+        table = reader.manifest.tables[particle_type]
         if PARTICLE_IDS not in table.source_fields:
-            return f"the catalog lists its members by ID, but the source's {kind} has no IDs."
+            return (
+                f"the catalog lists its members by ID, but the source's {particle_type} has no IDs."
+            )
         if PARTICLE_IDS not in table.columns:
             return (
                 f"the catalog lists its members by ID, but {PARTICLE_IDS} was not ingested. "
@@ -78,105 +102,123 @@ def membership_obstacle(stored: BoxReader) -> str | None:
     return None
 
 
-def membership_fingerprint(stored: BoxReader) -> str:
-    """A fingerprint of all that membership is made from, which then counts as read."""
-    sheets, tables = stored.table_manifest(SUBFIND).sheets, stored.manifest.tables
+def membership_fingerprint(reader: BoxReader) -> str:
+    """Return a fingerprint of all inputs of the membership, and record a dependency on each."""
+    catalog_tables, tables = reader.table_manifest(SUBFIND).sheets, reader.manifest.tables
     contents = {
-        f"{SUBFIND}/{table}/{name}": sheets[table].fields[name].fingerprint
-        for table, name in _needed_columns(stored)
+        f"{SUBFIND}/{table}/{name}": catalog_tables[table].fields[name].fingerprint
+        for table, name in _needed_columns(reader)
     }
-    for kind in types_with_positions(stored):
-        for name in ("Coordinates", PARTICLE_IDS if lists_member_ids(stored) else "source_row"):
-            contents[f"{kind}/{name}"] = tables[kind].columns[name].fingerprint
+    for particle_type in types_with_positions(reader):
+        for name in ("Coordinates", PARTICLE_IDS if lists_member_ids(reader) else "source_row"):
+            contents[f"{particle_type}/{name}"] = tables[particle_type].columns[name].fingerprint
     for name in (f"{SUBFIND}/", *contents):
-        stored.record_dependency(name)
-    return fingerprint([contents, stored.manifest.header.box_size])
+        reader.record_dependency(name)
+    return fingerprint([contents, reader.manifest.header.box_size])
 
 
-def membership_is_current(stored: BoxReader) -> bool:
-    made_from = (
-        stored.has(MEMBERS) and stored.table_manifest(MEMBERS).attributes["/"]["basis"].value
-    )
-    return bool(made_from == membership_fingerprint(stored))
+def membership_is_current(reader: BoxReader) -> bool:
+    """Return whether a membership is stored that was made from the present snapshot and catalog."""
+    made_from = None
+    if reader.has(MEMBERS):
+        made_from = reader.table_manifest(MEMBERS).attributes["/"]["basis"].value
+    # The fingerprint is computed even without a membership, to record the dependencies.
+    return bool(made_from == membership_fingerprint(reader))
 
 
 class Membership:
-    """The membership of one box. Raises unless it was made from today's snapshot and catalog."""
+    """The reader of one box's stored membership.
 
-    def __init__(self, stored: BoxReader) -> None:
-        # What is recorded before an error counts too: a function may go on without members.
-        stored.record_dependency(f"{SUBFIND}/")
-        stored.has(MEMBERS)
-        if why := membership_obstacle(stored):
-            raise MissingDataError(f"{stored.label}: the members of halos are unknown, as {why}")
-        if not membership_is_current(stored):
+    Making one raises a MissingDataError unless the membership was made from the present snapshot
+    and catalog.
+    """
+
+    def __init__(self, reader: BoxReader) -> None:
+        # These are recorded before any error, since a function may catch it and go on.
+        reader.record_dependency(f"{SUBFIND}/")
+        reader.has(MEMBERS)
+        if obstacle := membership_obstacle(reader):
             raise MissingDataError(
-                f"{stored.label}: the members of halos were not settled for this snapshot and "
+                f"{reader.label}: the members of halos are unknown, as {obstacle}"
+            )
+        if not membership_is_current(reader):
+            raise MissingDataError(
+                f"{reader.label}: the members of halos were not assigned for this snapshot and "
                 "catalog. `camels-lake ingest SOURCE LAKE` does that, or says why it cannot."
             )
-        self.stored = stored
-        self._halos = stored.table_reader(MEMBERS, HALOS)
-        self._subhalos = Catalog(stored, "subhalos").rows
+        self._reader = reader
+        self._halos = reader.table_reader(MEMBERS, HALOS)
+        self._subhalo_count = Catalog(reader, "subhalos").rows
 
-    def owners(self, kind: str) -> ParticleField:
-        """Of each stored row of a particle type."""
-        held = kind in self.stored.table_manifest(MEMBERS).sheets
-        reader = self.stored.table_reader(MEMBERS, kind) if held else None
+    def owner_field(self, particle_type: str) -> ParticleField:
+        """Return the field that gives the owner of each stored row of a particle type."""
+        is_stored = particle_type in self._reader.table_manifest(MEMBERS).sheets
+        owners = self._reader.table_reader(MEMBERS, particle_type) if is_stored else None
 
-        def values(start: int, stop: int) -> np.ndarray | int:
-            return reader.read(OWNER, slice(start, stop)) if reader else NO_ID
+        def read_owners(start: int, stop: int) -> np.ndarray | int:
+            return owners.read(OWNER, slice(start, stop)) if owners else NO_ID
 
-        return ParticleField.generated(values, np.dtype(np.int32), (), {})
+        return ParticleField.generated(read_owners, np.dtype(np.int32), (), {})
 
-    def whereabouts(self, kind: str, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each halo or subhalo: its patch of cells; and its row, then its subhalos' range."""
-        rows = ids + (self._subhalos if kind == "halos" else 0)
-        claims = np.column_stack([rows, self._halos.read("subhalos", rows)])
-        return self._halos.read("cells", rows).astype(np.int64), claims
+    def locate(self, kind: str, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the patch of cells that contains each halo or subhalo, and its members' owners.
 
-    def ids(self, kind: str) -> np.ndarray:
-        """The halo or subhalo of each owner, and a last NONE for the owner NONE to find."""
+        The patches are over (object, 6). The owners are over (object, 3): the object's own row of
+        HALOS, then the start and stop of its subhalos' rows.
+        """
+        rows = ids + (self._subhalo_count if kind == "halos" else 0)
+        owner_ranges = np.column_stack([rows, self._halos.read("subhalos", rows)])
+        return self._halos.read("cells", rows).astype(np.int64), owner_ranges
+
+    def ids_by_owner(self, kind: str) -> np.ndarray:
+        """Return an array that maps an owner to the ID of its halo or subhalo, or to NO_ID.
+
+        The array ends with an extra NO_ID, which the owner NO_ID, being -1, indexes.
+        """
         ids = np.full(self._halos.table.rows + 1, NO_ID)
         if kind == "halos":
             ids[:-1] = self._halos.read("group")
         else:
-            ids[: self._subhalos] = np.arange(self._subhalos)
+            ids[: self._subhalo_count] = np.arange(self._subhalo_count)
         return ids
 
 
-def catalog_of(name: str) -> str | None:
-    """The kind of catalog that a particle's field of this name comes from, if any."""
-    return next(
-        (k for k, own in ID_FIELDS.items() if name == own or name in CATALOG_KINDS[k].fields), None
-    )
+def catalog_with_field(name: str) -> str | None:
+    """Return "halos" or "subhalos" if `name` is that catalog's field or ID field, or else None."""
+    for kind, id_field in ID_FIELDS.items():
+        if name == id_field or name in CATALOG_KINDS[kind].fields:
+            return kind
+    return None
 
 
-def halo_field(stored: BoxReader, particle_type: str, name: str, units: Units) -> ParticleField:
-    """The ID of each particle's halo or subhalo, or a field of that from the catalog."""
-    kind, members = catalog_of(name), Membership(stored)
+def halo_field(reader: BoxReader, particle_type: str, name: str, units: Units) -> ParticleField:
+    """Return a field that gives each particle the ID or a field of its halo or subhalo."""
+    kind, membership = catalog_with_field(name), Membership(reader)
     assert kind is not None
-    owners, whose = members.owners(particle_type), kind.removesuffix("s")
-    ids_by_owner = cache(lambda: members.ids(kind))
+    owners, object_name = membership.owner_field(particle_type), kind.removesuffix("s")
+    ids_by_owner = cache(lambda: membership.ids_by_owner(kind))
     if name == ID_FIELDS[kind]:
 
         def make(start: int, stop: int, empty: Callable[..., np.ndarray]) -> np.ndarray:
-            from camels_lake.kernels.halos.members import relabel  # Numba, which is slow to import
+            """Read the owners of a range of stored rows, and return their IDs in the catalog."""
+            from camels_lake.kernels.halos.members import relabel  # Numba is slow to import
 
             ids = empty((stop - start,), np.int64)
             relabel(owners.read(start, stop), ids_by_owner(), ids)
             return ids
 
-        attrs = {"long_name": f"ID of its {whose}, or {NO_ID}", "units": "1"}
+        attrs = {"long_name": f"ID of its {object_name}, or {NO_ID}", "units": "1"}
         return ParticleField(make, np.dtype(np.int64), (), attrs)
-    column = Catalog(stored, kind, units).column(name)
+    column = Catalog(reader, kind, units).column(name)
 
-    def of(ids: np.ndarray) -> np.ndarray:
+    def read_with_gaps(ids: np.ndarray) -> np.ndarray:
         return with_gaps(column.read(ids[ids != NO_ID]), ids != NO_ID)
 
-    by_owner, example = cache(lambda: of(ids_by_owner())), of(np.empty(0, np.int64))
-    attrs = column.attrs | {"long_name": f"{whose}'s {column.attrs['long_name']}"}
+    values_by_owner = cache(lambda: read_with_gaps(ids_by_owner()))
+    example = read_with_gaps(np.empty(0, np.int64))
+    attrs = column.attrs | {"long_name": f"{object_name}'s {column.attrs['long_name']}"}
 
-    def values(start: int, stop: int) -> np.ndarray:
-        return by_owner()[owners.read(start, stop)]
+    def read_values(start: int, stop: int) -> np.ndarray:
+        return values_by_owner()[owners.read(start, stop)]
 
-    return ParticleField.generated(values, example.dtype, example.shape[1:], attrs)
+    return ParticleField.generated(read_values, example.dtype, example.shape[1:], attrs)

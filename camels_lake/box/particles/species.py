@@ -1,4 +1,4 @@
-"""The particles of one species, as plain arrays in a chosen unit system."""
+"""Open the fields of one species of particles, as plain arrays in a chosen unit system."""
 
 import math
 import re
@@ -19,7 +19,10 @@ from camels_lake.box.particles.fields import (
     leaf_fields,
     read_fields,
 )
+from camels_lake.box.particles.membership import catalog_with_field, halo_field
+from camels_lake.box.particles.tracers import PARENT_TYPES, tracer_field
 from camels_lake.box.reader import BoxReader
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, check_choice, unknown_name
 from camels_lake.kernels.blocks import LazyBlock
 from camels_lake.runtime.memory import retain_freed_blocks
@@ -44,18 +47,20 @@ from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS, SOURCE_ROW
 
 if TYPE_CHECKING:
     import xarray as xr
-_MOST_BLOCKS_AHEAD = 4
+_MAX_BLOCKS_AHEAD = 4
 
 T = TypeVar("T")
 
 _COMPONENT = re.compile(r"(?P<name>.+)\[(?P<index>\d+)\]")
 
 
-def _same(values: Any) -> Any:
+def _identity(values: Any) -> Any:
+    """Return the values unchanged."""
     return values
 
 
 def _multiply(first: Any, *others: Any) -> Any:
+    """Return the product of arrays as a new float64 array."""
     product = first.astype(np.float64)
     for factor in others:
         product *= factor
@@ -63,36 +68,46 @@ def _multiply(first: Any, *others: Any) -> Any:
 
 
 class Particles:
-    """One species of a box, as plain arrays. `Box.species` makes one, and reads no particles.
+    """The particles of one species in one box, to be read as plain arrays.
 
-    Rows are those of the stored table, which is sorted into slabs along x. Stars and winds share
-    a table: `members` picks the species' rows, and `block_maker` does so by itself.
+    `Box.species` makes one, and reads no particles. Rows are those of the stored table, which is
+    sorted into slabs along x. Stars and winds share a table: `species_rows` picks out the rows of
+    the species, and `block_reader` does so by itself.
 
     Attributes
     ----------
-    name, kind
-        The species and its particle type, such as "gas" and "PartType0".
-    stored_rows
-        The length of the table.
-    header
-        The same as `Box.header`.
+    name : str
+        The species, such as "gas".
+    particle_type : str
+        Its particle type, such as "PartType0".
+    stored_rows : int
+        The length of the stored table.
+    header : Header
+        The snapshot's header, as in `Box.header`.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> dm = box.species("dm")
+    >>> dm.particle_type, dm.stored_rows
+    ('PartType1', 110592)
     """
 
-    def __init__(self, snapshot: BoxReader, species: str) -> None:
+    def __init__(self, reader: BoxReader, species: str) -> None:
         if species not in PARTICLE_TYPES:
             check_choice("species", species, SPECIES)
-        self._reader = snapshot
-        self.species = species
+        self._reader = reader
+        self._species = species
         self.particle_type = SPECIES.get(species, species)
-        self.header = snapshot.manifest.header
-        self.table = snapshot.manifest.tables.get(self.particle_type)
+        self.header = reader.manifest.header
+        self.table = reader.manifest.tables.get(self.particle_type)  # None without particles
         self.stored_rows = self.table.rows if self.table else 0
         self.name = next((key for key, kind in SPECIES.items() if species in (key, kind)), species)
         self._fields: dict[tuple[str, Units], ParticleField] = {}
 
     @property
     def slab_offsets(self) -> list[int]:
-        """The first stored row of each x slab, then the number of rows."""
+        """The first stored row of each x slab, followed by the number of rows."""
         return self.table.cells.slab_offsets if self.table and self.table.cells else [0, 0]
 
     @property
@@ -101,7 +116,20 @@ class Particles:
         return self._reader.label
 
     def cell_starts(self) -> np.ndarray:
-        """Read the first stored row of each cell of the spatial index, over (x, y, z)."""
+        """Read the spatial index: the first stored row of each cell of a regular grid.
+
+        Returns
+        -------
+        numpy.ndarray
+            The row numbers, over the cells' (x, y, z). Without positions there is a single cell.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> dm = box.species("dm")
+        >>> dm.cell_starts().ndim
+        3
+        """
         if not (self.table and self.table.cells):
             return np.zeros((1, 1, 1), np.int64)
         shape = self.table.cells.shape
@@ -112,23 +140,30 @@ class Particles:
 
     @property
     def mass_sums(self) -> tuple[float, float]:
-        """The sums of m and of m^2 over the table, with m in Msun/h. Reads no particles.
+        """The sums of m and of m^2 over the stored table, with the masses m in Msun/h.
 
-        They are zero if the masses were not ingested.
+        They come from the lake's index, and are zero if the masses were not ingested.
         """
         self._reader.record_dependency(f"{self.particle_type}/Masses")
-        unit, number = self._reader.snapshot_product, PARTICLE_TYPES.index(self.particle_type)
-        return unit.mass[number], unit.squared_mass[number]
+        stored, number = self._reader.snapshot_product, PARTICLE_TYPES.index(self.particle_type)
+        return stored.mass[number], stored.squared_mass[number]
 
     @property
     def table_mass(self) -> float:
-        """The mass that all these particles share, in code units; zero if each has its own."""
-        listed = self.table is not None and "Masses" in self.table.source_fields
-        return 0.0 if listed else self.header.mass_table[PARTICLE_TYPES.index(self.particle_type)]
+        """The mass that the header gives all these particles, in code units; 0 if masses vary."""
+        has_own_masses = self.table is not None and "Masses" in self.table.source_fields
+        return (
+            0.0
+            if has_own_masses
+            else self.header.mass_table[PARTICLE_TYPES.index(self.particle_type)]
+        )
 
     @property
     def is_matter(self) -> bool:
-        """Whether there is anything to paint. Type 3 is tracers in CAMELS, but mass in a zoom."""
+        """Whether the box has particles of this type, and they have positions and masses.
+
+        Type 3 is massless tracers in CAMELS, but has mass in a zoom simulation.
+        """
         if self.table is None or self.particle_type != SPECIES["tracers"]:
             return self.table is not None
         self._reader.record_dependency(f"{self.particle_type}/Coordinates")
@@ -138,32 +173,98 @@ class Particles:
 
     @property
     def are_tracers(self) -> bool:
-        """Whether these are tracers, which have no mass or position of their own."""
+        """Whether these particles are tracers, which have no mass or position of their own.
+
+        :meta private:
+        """
         return self.particle_type == SPECIES["tracers"] and not self.is_matter
 
+    def parent_types(self) -> list["Particles"]:
+        """Return the particle types that may carry these tracers, or [] if these are not tracers.
+
+        :meta private:
+        """
+        if not self.are_tracers:
+            return []
+        present = [name for name in PARENT_TYPES if name in self._reader.manifest.tables]
+        return [Particles(self._reader, name) for name in present or PARENT_TYPES[:1]]
+
     def _field_names(self, fields: Fields = None) -> list[str]:
-        """The names asked for, or by default all that were ingested."""
+        """Return the names in `fields` or, if that is None, those of all ingested fields."""
         if fields is not None:
             return [name for name in field_list(fields) if name != SOURCE_ROW]
         self._reader.record_dependency(f"{self.particle_type}/")
-        massive = not self.are_tracers
+        has_mass = not self.are_tracers
         if self.table is None:
-            held = self._reader.manifest.fields | {"Masses"}
-            return [name for name in COMMON_FIELDS if name in held] if massive else []
-        implied = ["Masses"] if massive and self.table_mass else []
+            ingested = self._reader.manifest.fields | {"Masses"}
+            return [name for name in COMMON_FIELDS if name in ingested] if has_mass else []
+        implied = ["Masses"] if has_mass and self.table_mass else []
         return self.table.fields + implied
 
+    @fill_docstring
     def field(self, name: str, units: Units, needed_for: tuple[str, ...] = ()) -> ParticleField:
-        """A stored or derived field, or one component of it, such as `Velocities[2]`."""
+        """Open a stored or derived field, or one component of it.
+
+        Reads no particles.
+
+        Parameters
+        ----------
+        name
+            The name of the field, such as "Masses", "Temperature" or "Velocities[2]".
+        {particles.UNITS}
+        needed_for
+            The names of the fields or maps that need this one, outermost first, for error messages.
+
+        Returns
+        -------
+        cl.box.ParticleField
+            The field, ready to be read.
+
+        Raises
+        ------
+        MissingDataError
+            If the field, or an input of it, is not in the source or was not ingested.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> gas = box.species("gas")
+        >>> gas.field("Masses", "physical").attrs["units"]
+        'Msun'
+        """
         check_choice("units", units, UNIT_SYSTEMS)
         if (name, units) not in self._fields:
-            self._fields[name, units] = self._open(name, units, needed_for)
+            self._fields[name, units] = self._open_field(name, units, needed_for)
         return self._fields[name, units]
 
+    @fill_docstring
     def field_product(
         self, expression: str, needed_for: tuple[str, ...] = (), units: Units = "comoving"
     ) -> ParticleField:
-        """One number for each particle, such as `Masses*Velocities[2]`."""
+        """Open a product of fields that each have one number for each particle.
+
+        Reads no particles.
+
+        Parameters
+        ----------
+        expression
+            One name, or several joined by `*`, such as "Masses*Velocities[2]".
+        needed_for
+            The names of the fields or maps that need this one, outermost first, for error messages.
+        {particles.UNITS}
+
+        Returns
+        -------
+        cl.box.ParticleField
+            The product, ready to be read. A product of several fields is in float64.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> gas = box.species("gas")
+        >>> gas.field_product("Masses*Temperature").attrs["units"]
+        '(Msun/h) (K)'
+        """
         if not isinstance(expression, str):
             raise UsageError(f"Expected a field or a product of fields, not {expression!r}.")
         factors = {name: self.field(name, units, needed_for) for name in split_product(expression)}
@@ -173,58 +274,70 @@ class Particles:
             if factor.row_shape:
                 raise UsageError(f"{name} has several components. Choose one, as in {name}[0].")
         inputs = [factors[name] for name in split_product(expression)]
-        parts = [item.attrs["units"] for item in inputs if item.attrs["units"] != "1"] or ["1"]
-        label = parts[0] if len(parts) == 1 else " ".join(f"({unit})" for unit in parts)
-        return (
-            inputs[0]
-            if len(inputs) == 1
-            else ParticleField.computed(_multiply, inputs, {"units": label})
-        )
+        if len(inputs) == 1:
+            return inputs[0]
+        labels = [item.attrs["units"] for item in inputs if item.attrs["units"] != "1"] or ["1"]
+        label = labels[0] if len(labels) == 1 else " ".join(f"({unit})" for unit in labels)
+        return ParticleField.computed(_multiply, inputs, {"units": label})
 
-    def _open(self, name: str, units: Units, needed_for: tuple[str, ...]) -> ParticleField:
-        stored = self.table is not None and name in self.table.columns
-        if not stored and (match := _COMPONENT.fullmatch(name)):
-            whole, index = self.field(match["name"], units, needed_for), int(match["index"])
-            if len(whole.row_shape) != 1 or index >= whole.row_shape[0]:
-                raise UsageError(f"There is no {name}: its rows have shape {whole.row_shape}.")
-            return ParticleField.computed(lambda values: values[:, index], [whole], whole.attrs)
-        own = name in self._reader.user_fields
+    def _open_field(self, name: str, units: Units, needed_for: tuple[str, ...]) -> ParticleField:
+        """Open `name`, whether it is a component or a stored, derived or joined field."""
+        is_stored = self.table is not None and name in self.table.columns
+        if not is_stored and (match := _COMPONENT.fullmatch(name)):
+            vector, index = self.field(match["name"], units, needed_for), int(match["index"])
+            if len(vector.row_shape) != 1 or index >= vector.row_shape[0]:
+                raise UsageError(f"There is no {name}: its rows have shape {vector.row_shape}.")
+            return ParticleField.computed(lambda values: values[:, index], [vector], vector.attrs)
+        is_users = name in self._reader.user_fields
         # The source's column wins even if it was left out, so values never depend on ingestion.
-        in_source = stored or (self.table is not None and name in self.table.source_fields)
-        derived = not in_source and (own or name in BUILT_IN_FIELDS or name in SPELLINGS)
-        if not (in_source or derived or name == SOURCE_ROW or name in FIELDS):
-            from camels_lake.box.particles.tracer_cutouts import (
-                joined_field,  # which builds on this module
-            )
-
-            self._reader.record_dependency(f"{self.particle_type}/{name}")
-            self._reader.derived_field(name)  # the user may yet define it
-            if joined := joined_field(self, name, units):
-                return joined
-        system: Units = "comoving" if derived else "code"
-        if units != system:
-            base = self.field(name, system, needed_for)
+        in_source = is_stored or (self.table is not None and name in self.table.source_fields)
+        is_derived = not in_source and (is_users or name in BUILT_IN_FIELDS or name in SPELLINGS)
+        is_known = in_source or is_derived or name == SOURCE_ROW or name in FIELDS
+        if not is_known and (joined := self._joined_field(name, units)):
+            return joined
+        # A field is opened once in its native unit system, and the other systems scale that.
+        native_units: Units = "comoving" if is_derived else "code"
+        if units != native_units:
+            native = self.field(name, native_units, needed_for)
+        elif is_derived:
+            native = derive_field(self, name, needed_for)
         else:
-            base = (
-                derive_field(self, name, needed_for) if derived else self._stored(name, needed_for)
-            )
-        if name == SOURCE_ROW or (own and not stored):
-            return base
-        quantity, frame = quantity_of(name), self.header.frame
-        scale = quantity.scale(units, frame) / quantity.scale(system, frame)
-        attrs = base.attrs | {"units": quantity.label(units, frame)}
-        if scale == 1:
-            return (
-                replace(base, attrs=attrs)
-                if units == system
-                else ParticleField.computed(_same, [base], attrs)
-            )
-        return ParticleField.computed(lambda values: apply_scale(values, scale), [base], attrs)
+            native = self._stored_field(name, needed_for)
+        if name == SOURCE_ROW or (is_users and not is_stored):
+            return native
+        return self._convert_units(name, native, native_units, units)
 
-    def _stored(self, name: str, needed_for: tuple[str, ...] = ()) -> ParticleField:
-        self._reader.record_dependency(
-            f"{self.particle_type}/{name}"
-        )  # a result may depend on its absence, too
+    def _joined_field(self, name: str, units: Units) -> ParticleField | None:
+        """Return a field of each particle's halo, subhalo or parent; None if `name` is not one."""
+        # The result would change if a field of this name were stored, or the user defined one.
+        self._reader.record_dependency(f"{self.particle_type}/{name}")
+        self._reader.derived_field(name)
+        if parents := self.parent_types():
+            return tracer_field(self, parents, name, units)
+        if catalog_with_field(name):
+            return halo_field(self._reader, self.particle_type, name, units)
+        return None
+
+    def _convert_units(
+        self, name: str, native: ParticleField, native_units: Units, units: Units
+    ) -> ParticleField:
+        """Return the field `native` converted from `native_units` to `units`, and labelled."""
+        quantity, frame = quantity_of(name), self.header.frame
+        scale = quantity.scale(units, frame) / quantity.scale(native_units, frame)
+        attrs = native.attrs | {"units": quantity.label(units, frame)}
+        if scale != 1:
+            return ParticleField.computed(
+                lambda values: apply_scale(values, scale), [native], attrs
+            )
+        if units == native_units:
+            return replace(native, attrs=attrs)
+        # With `native` as its input, a block that needs both fields reads the column once.
+        return ParticleField.computed(_identity, [native], attrs)
+
+    def _stored_field(self, name: str, needed_for: tuple[str, ...] = ()) -> ParticleField:
+        """Return a field in code units, from a stored column or the header's table of masses."""
+        # This is recorded first, since a result may depend on the field's absence too.
+        self._reader.record_dependency(f"{self.particle_type}/{name}")
         attrs = {"long_name": "row in the source" if name == SOURCE_ROW else description_of(name)}
         if self.table and name in self.table.columns:
             reader = self._reader.particle_column(self.particle_type, name)
@@ -236,14 +349,17 @@ class Particles:
         if name == "Masses" and self.table and self.table_mass:
             mass = self.table_mass
             return ParticleField.generated(lambda start, stop: mass, np.dtype(float), (), attrs)
-        if self.table is None and (empty := self._empty(name)) is not None:
+        if self.table is None and (empty := self._empty_column(name)) is not None:
             return ParticleField.generated(
                 lambda start, stop: empty, empty.dtype, empty.shape[1:], attrs
             )
         raise self._missing_field_error(name, needed_for)
 
-    def _empty(self, name: str) -> np.ndarray | None:
-        """A field of a species without particles, shaped as in the other species."""
+    def _empty_column(self, name: str) -> np.ndarray | None:
+        """Return a field's values for a species without particles, or None for an unknown field.
+
+        The array has no rows, and the dtype and components that the field has in other species.
+        """
         for table in self._reader.manifest.tables.values():
             if column := table.columns.get(name):
                 return np.empty((0, *column.shape[1:]), column.dtype)
@@ -252,97 +368,169 @@ class Particles:
         return None
 
     def _missing_field_error(self, name: str, needed_for: tuple[str, ...] = ()) -> Exception:
-        """:meta private:"""
+        """Return the error that says why a field is not available, and how to get it."""
         purpose = f"{needed_for[0]} needs {name}, but " if needed_for else ""
-        where = f"{self._reader.label}: {purpose}"
+        context = f"{self._reader.label}: {purpose}"
         if self.table and name in self.table.source_fields:
-            # The command line knows neither products nor the user's own fields.
-            wanted = next((word for word in needed_for if word in FIELDS | MAP_FIELDS), name)
+            # The advice must name a field or map that the command line knows, not a user's own.
+            to_ingest = next(
+                (needer for needer in needed_for if needer in FIELDS | MAP_FIELDS), name
+            )
             return MissingDataError(
-                f"{where}{name} of {self.name} was not ingested. "
-                f"Add it with `camels-lake ingest SOURCE LAKE --fields {shlex.quote(wanted)}`."
+                f"{context}{name} of {self.name} was not ingested. "
+                f"Add it with `camels-lake ingest SOURCE LAKE --fields {shlex.quote(to_ingest)}`."
             )
         if self.table and name == SOURCE_ROW:  # no field of this type was ingested
             return self._missing_field_error(self.table.source_fields[0])
         if self.table and name in FIELDS:
-            return MissingDataError(f"{where}the source has no {name} for {self.name}.")
+            return MissingDataError(f"{context}the source has no {name} for {self.name}.")
         derived = [*BUILT_IN_FIELDS, *self._reader.user_fields, *ID_FIELDS.values()]
         choices = [*self.table.source_fields, *derived] if self.table else FIELDS
-        return UsageError(where + unknown_name(f"field of {self.name}", name, choices))
+        return UsageError(context + unknown_name(f"field of {self.name}", name, choices))
 
     @cached_property
     def _wind_marker(self) -> ParticleField | None:
-        if self.species not in ("stars", "wind") or self.table is None:
+        """The field that tells stars from winds, or None if this species has no need of it."""
+        if self._species not in ("stars", "wind") or self.table is None:
             return None
         self._reader.record_dependency(f"{self.particle_type}/{WIND_MARKER}")
-        return self._stored(WIND_MARKER) if any(self.table.wind_rows) else None
+        return self._stored_field(WIND_MARKER) if any(self.table.wind_rows) else None
 
     def species_rows(self, start: int, stop: int) -> np.ndarray | slice:
-        """Which of these stored rows are of this species, since stars and winds share a table."""
-        if membership := self.species_mask:
-            return membership.read(start, stop)
-        return slice(0 if self.species == "wind" else None)
+        """Return an index that picks this species out of a range of stored rows.
+
+        Only stars and winds need it, since they share a table, and only for them is data read.
+
+        Parameters
+        ----------
+        start, stop
+            The first row, and the row after the last.
+
+        Returns
+        -------
+        numpy.ndarray or slice
+            A boolean mask, or a slice that takes all rows or none, for the values of that range.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> stars = box.species("stars")
+        >>> masses = stars.field("Masses", "comoving").read(0, stars.stored_rows)
+        >>> len(masses[stars.species_rows(0, stars.stored_rows)]) == box.count("stars")
+        True
+        """
+        if mask := self.species_mask:
+            return mask.read(start, stop)
+        return slice(0) if self._species == "wind" else slice(None)
 
     @property
     def species_mask(self) -> ParticleField | None:
-        """The same as a field, for a species that is picked out by the wind marker."""
-        marker, wind = self._wind_marker, self.species == "wind"
-        return marker and ParticleField.computed(lambda born: (born <= 0) == wind, [marker], {})
+        """A boolean field that marks this species' rows, or None unless its table has winds.
+
+        :meta private:
+        """
+        marker, is_wind = self._wind_marker, self._species == "wind"
+        if marker is None:
+            return None
+        return ParticleField.computed(lambda birth_a: (birth_a <= 0) == is_wind, [marker], {})
 
     def block_ranges(self) -> list[tuple[int, int, int]]:
-        """Ranges of stored rows, each with how many of them are of this species."""
+        """Divide the stored table into blocks of about a million rows.
+
+        Reads no particles.
+
+        Returns
+        -------
+        list of (int, int, int)
+            For each block: its first row, the row after its last, and how many of its rows are of
+            this species. There is always at least one block.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.species("dm").block_ranges()
+        [(0, 110592, 110592)]
+        """
         blocks = []
         for number, start in enumerate(range(0, max(1, self.stored_rows), BLOCK_ROWS)):
             stop = min(start + BLOCK_ROWS, self.stored_rows)
             winds = self.table.wind_rows[number] if self.table and self._wind_marker else 0
-            blocks.append((start, stop, winds if self.species == "wind" else stop - start - winds))
+            blocks.append((start, stop, winds if self._species == "wind" else stop - start - winds))
         return blocks
 
     def block_reader(
         self, fields: Sequence[ParticleField], finish: Callable[..., T]
     ) -> Callable[[int, int], LazyBlock[T]]:
-        """Return a function from a range of stored rows to a block for either device.
+        """Return a function that prepares a range of stored rows for the CPU or a GPU.
 
-        A block is read when it is used, and is `finish(*values)` of the species' rows of `fields`.
+        Nothing is read until a block is used. The columns are then decoded on the CPU, and derived
+        fields and `finish` are computed on whichever device uses the block.
+
+        Parameters
+        ----------
+        fields
+            The fields to read, from `cl.box.Particles.field`.
+        finish
+            A function that takes each field's values, for the rows of this species only, and
+            returns the block's contents. On a GPU it receives CuPy arrays.
+
+        Returns
+        -------
+        callable
+            A function of (start, stop) that returns a block, whose `read_on_host()` reads it.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> dm = box.species("dm")
+        >>> block_at = dm.block_reader([dm.field("Velocities", "comoving")], np.shape)
+        >>> block_at(0, 100).read_on_host()
+        (100, 3)
         """
-        membership = self.species_mask
-        wanted = [*fields, membership] if membership else fields
-        leaves = leaf_fields(wanted)
+        mask = self.species_mask
+        all_fields = [*fields, mask] if mask else fields
+        leaves = leaf_fields(all_fields)
 
         def load(start: int, stop: int, empty: Callable[..., Any]) -> list[Any]:
             return [leaf.make(start, stop, empty) for leaf in leaves]
 
         def make(columns: list[Any]) -> T:
-            values = evaluate_fields(wanted, dict(zip(leaves, columns, strict=True)))
-            chosen = (array[values[-1]] for array in values[:-1]) if membership else values
-            return finish(*chosen)
+            """Derive the fields from their leaves, drop other species, and call `finish`."""
+            values = evaluate_fields(all_fields, dict(zip(leaves, columns, strict=True)))
+            if mask is None:
+                return finish(*values)
+            *arrays, is_of_species = values
+            return finish(*(array[is_of_species] for array in arrays))
 
         return lambda start, stop: LazyBlock(partial(load, start, stop), make)
 
     def as_dataset(self, fields: dict[str, ParticleField], arrays: dict[str, Any]) -> "xr.Dataset":
-        """Label the arrays of `fields`, eager or lazy."""
-        import xarray as xr  # which ingestion does without
+        """Return the values of fields, NumPy or Dask arrays, as a Dataset over `particle`.
+
+        :meta private:
+        """
+        import xarray as xr  # ingestion uses this module, and is spared the import
 
         variables = {
             name: xr.Variable(dimensions_of(name, field.row_shape), arrays[name], field.attrs)
             for name, field in fields.items()
         }
         run, frame = self._reader.run, self.header.frame
-        attrs = {"species": self.species, "suite": run.suite, "volume": run.volume}
-        of_box = run.name, self._reader.snapshot, frame.a, frame.h, self.header.size
-        attrs_of_box = dict(zip(BOX_ATTRS, of_box, strict=True))
+        attrs = {"species": self._species, "suite": run.suite, "volume": run.volume}
+        box_values = run.name, self._reader.snapshot, frame.a, frame.h, self.header.size
+        box_attrs = dict(zip(BOX_ATTRS, box_values, strict=True))
         coords = {SOURCE_ROW: variables.pop(SOURCE_ROW)}
-        return xr.Dataset(variables, coords, attrs | attrs_of_box)
+        return xr.Dataset(variables, coords, attrs | box_attrs)
 
     def open_fields(self, fields: Fields, units: Units) -> dict[str, ParticleField]:
-        """The fields asked for, then `source_row`.
+        """Open the named fields (by default all that were ingested) and `source_row`, by name.
 
         :meta private:
         """
         return {name: self.field(name, units) for name in [*self._field_names(fields), SOURCE_ROW]}
 
     def read_blocks(self, fields: dict[str, ParticleField]) -> Iterator["xr.Dataset"]:
-        """Each block in turn. The next few are read and derived meanwhile.
+        """Return an iterator over a Dataset for each block, which reads the next few meanwhile.
 
         Few functions use `source_row`, so it is decoded on demand, except for stars and winds.
 
@@ -351,8 +539,8 @@ class Particles:
         from camels_lake.box.particles.lazy_rows import lazy_rows
 
         retain_freed_blocks()
-        ahead = min(cores() + 1, _MOST_BLOCKS_AHEAD)
-        if not self.stored_rows or self.species in ("stars", "wind"):
+        ahead = min(cores() + 1, _MAX_BLOCKS_AHEAD)
+        if not self.stored_rows or self._species in ("stars", "wind"):
             return thread_map(
                 lambda block: self.read_dataset(fields, *block[:2]),
                 self.block_ranges(),
@@ -362,6 +550,7 @@ class Particles:
         source_rows = self._reader.particle_column(self.particle_type, SOURCE_ROW)
 
         def load(block: tuple[int, int, int]) -> "xr.Dataset":
+            """Read one block into a Dataset whose `source_row` is lazy."""
             start, stop, _ = block
             arrays = dict(zip(eager, read_fields([*eager.values()], start, stop), strict=True))
             return self.as_dataset(
@@ -371,8 +560,11 @@ class Particles:
         return thread_map(load, self.block_ranges(), ahead=ahead)
 
     def read_dataset(self, fields: dict[str, ParticleField], start: int, stop: int) -> "xr.Dataset":
-        """:meta private:"""
-        members = self.species_rows(start, stop)
+        """Read this species' particles within a range of stored rows into a Dataset.
+
+        :meta private:
+        """
+        species_rows = self.species_rows(start, stop)
         values = read_fields(list(fields.values()), start, stop)
-        arrays = {name: array[members] for name, array in zip(fields, values, strict=True)}
+        arrays = {name: array[species_rows] for name, array in zip(fields, values, strict=True)}
         return self.as_dataset(fields, arrays)

@@ -1,7 +1,176 @@
-"""TODO."""
+"""Join tracers to their parents: the gas cells, stars and black holes that carry them.
 
+A tracer has no position or mass of its own, only the `ParentID` of its parent. The functions here
+import the ID index on demand, since it needs Numba, which is slow to import.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from camels_lake.box.catalogs.columns import NO_ID, with_gaps
+from camels_lake.box.derived_fields import source_fields_for
+from camels_lake.box.particles.fields import FieldSource, ParticleField, read_rows
+from camels_lake.box.particles.membership import PARTICLE_IDS, catalog_with_field
+from camels_lake.errors import LakeError, SourceError
+from camels_lake.runtime.threads import thread_map
+from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES, Units
+
 if TYPE_CHECKING:
-    pass
-TRACERS_PER_JOIN = 1 << 24  # tracers; each such stretch takes one pass over the parents' IDs
+    from camels_lake.kernels.halos.id_index import IdIndex
+
+TRACERS_PER_JOIN = 1 << 24  # each batch of this many tracers takes one pass over the parents' IDs
+PARENT_TYPES = SPECIES["gas"], SPECIES["stars"], SPECIES["bh"]
+
+_PARENT_PREFIX = "Parent"
+_PARENT_ID = "ParentID"
+# The name of an internal field. Stored results list it among their inputs, so it must not change.
+_PARENT_LOCATION = "place of the parent"
+
+
+def id_field(particles: FieldSource, name: str = PARTICLE_IDS) -> ParticleField:
+    """Open a field of IDs for the join. If it is missing, the error says that tracers need it."""
+    return particles.field(name, "code", ("Joining tracers",))
+
+
+def tracer_field(
+    tracers: FieldSource, parents: Sequence[FieldSource], name: str, units: Units
+) -> ParticleField | None:
+    """Return a field that tracers take from their parents, or None if `name` is not such a field.
+
+    The names are those with the prefix `Parent`, and the fields of the parent's halo or subhalo.
+    """
+    if name == _PARENT_LOCATION:
+        for parent in parents:
+            id_field(parent)  # raises now, not at the read, if the IDs were not ingested
+        parent_ids = id_field(tracers, _PARENT_ID)
+        return ParticleField.computed(lambda ids: _locate_parents(parents, ids), [parent_ids], {})
+    if catalog_with_field(name) or name.startswith(_PARENT_PREFIX):
+        locations = tracers.field(_PARENT_LOCATION, "code")  # one join serves all such fields
+        return _parent_field(parents, name.removeprefix(_PARENT_PREFIX), units, locations)
+    return None
+
+
+def tracers_of_parents(
+    tracers: FieldSource, parents: Sequence[FieldSource], id_groups: list[list[np.ndarray]]
+) -> list[np.ndarray]:
+    """Return, for each group of parents, the ascending rows of the tracers that they carry.
+
+    A group is one or more arrays of its parents' IDs. Reads `ParentID` of every tracer.
+    """
+    from camels_lake.kernels.halos.id_index import IdIndex
+
+    if not id_groups or not tracers.stored_rows:
+        return [np.empty(0, np.int64) for _ in id_groups]
+    index = IdIndex(np.concatenate([ids for group in id_groups for ids in group]))
+    matches = _matching_rows(tracers, _PARENT_ID, index)
+    rows, slots = map(np.concatenate, zip(*matches, strict=True))
+    _locate_parents(parents, index.ids[np.unique(slots)])  # raises if a parent's ID is duplicated
+    order = np.argsort(slots)
+    rows, slots = rows[order], slots[order]
+
+    def carried_by(ids: np.ndarray) -> np.ndarray:
+        """Return the ascending rows of the tracers whose parents have these IDs."""
+        id_slots = index.find(ids)
+        first, stop = slots.searchsorted(id_slots), slots.searchsorted(id_slots, "right")
+        counts = stop - first
+        return np.sort(rows[(stop - np.cumsum(counts)).repeat(counts) + np.arange(counts.sum())])
+
+    return [carried_by(np.concatenate(group)) for group in id_groups]
+
+
+def _matching_rows(
+    particles: FieldSource, name: str, index: "IdIndex"
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Search the ID field `name` for the IDs of an index, block by block.
+
+    Each block gives the stored rows that match, and the position of each row's ID in `index.ids`.
+    """
+    from camels_lake.kernels.halos.id_index import ABSENT
+
+    ids = particles.field(name, "code")
+
+    def search_block(block: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the matching rows of one block, and their IDs' positions in the index."""
+        start, stop, _ = block
+        slots = index.find(ids.read(start, stop))
+        rows = np.flatnonzero(slots != ABSENT)
+        return rows + start, slots[rows]
+
+    return thread_map(search_block, particles.block_ranges())
+
+
+def _locate_parents(parents: Sequence[FieldSource], ids: np.ndarray) -> np.ndarray:
+    """Return where the particle with each ID is, over (ID, 2): an index into `parents`, and a row.
+
+    Both are NO_ID if no particle has the ID. Raises a SourceError if two particles have it.
+    """
+    from camels_lake.kernels.halos.id_index import IdIndex
+
+    locations = np.full((len(ids), 2), NO_ID)
+    for start in range(0, len(ids), TRACERS_PER_JOIN):
+        index = IdIndex(ids[start : start + TRACERS_PER_JOIN])
+        batch = locations[start : start + TRACERS_PER_JOIN]
+        for number, parent in enumerate(parents):
+            for rows, slots in _matching_rows(parent, PARTICLE_IDS, index):
+                if (duplicate := index.claim(slots)) is not None:
+                    raise SourceError(
+                        f"{parent._reader.label}: the parent of a tracer is ambiguous, as "
+                        f"{duplicate} is a duplicate among the {PARTICLE_IDS}."
+                    )
+                batch[slots, 0], batch[slots, 1] = number, rows
+        # Only the first tracer of each parent has been filled in, so the others copy its location.
+        batch[:] = batch[index.find(index.ids)]
+    return locations
+
+
+def _parent_field(
+    parents: Sequence[FieldSource], name: str, units: Units, locations: ParticleField
+) -> ParticleField:
+    """Return a field that gives each tracer its parent's field `name`, or its parent's "Type".
+
+    It has gaps for tracers whose parent is absent, or of a type that has no such field.
+    """
+    if name == "Type":
+        numbers = [PARTICLE_TYPES.index(parent.particle_type) for parent in parents]
+        types = np.array([*numbers, NO_ID], "i1")  # the location NO_ID, being -1, picks the last
+        attrs = {"long_name": "parent's particle type", "units": "1"}
+        return ParticleField.computed(lambda located: types[located[:, 0]], [locations], attrs)
+    fields = _open_for_each_type(parents, name, units)
+    first = next(iter(fields.values()))
+    dtype = np.result_type(*(field.dtype for field in fields.values()))
+
+    def read_parents(located: np.ndarray) -> np.ndarray:
+        """Read the field at the locations that `_locate_parents` gave."""
+        present = np.isin(located[:, 0], list(fields))
+        parent_numbers, rows = located[present].T
+        values = np.empty((len(rows), *first.row_shape), dtype)
+        for number, field in fields.items():
+            of_type = parent_numbers == number
+            distinct_rows, inverse = np.unique(rows[of_type], return_inverse=True)
+            values[of_type] = read_rows([field], distinct_rows)[0][inverse]
+        return with_gaps(values, present)
+
+    attrs = first.attrs | {"long_name": f"parent's {first.attrs['long_name']}"}
+    return ParticleField.computed(read_parents, [locations], attrs)
+
+
+def _open_for_each_type(
+    parents: Sequence[FieldSource], name: str, units: Units
+) -> dict[int, ParticleField]:
+    """Open a field for each type of parent that has it, by index. Raise if no type has it."""
+    fields, errors = {}, []
+    for number, parent in enumerate(parents):
+        try:
+            fields[number] = parent.field(name, units)
+        except LakeError as error:
+            table = parent.table
+            not_ingested = set(table.source_fields) - set(table.columns) if table else set()
+            # Only what the source lacks is a gap. What was left out at ingestion can be added.
+            if not_ingested & source_fields_for([name.partition("[")[0]]):
+                raise
+            errors.append(error)
+    if not fields:
+        raise errors[0]
+    return fields

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Follow objects through the merger trees of SubLink and Consistent-Trees."""

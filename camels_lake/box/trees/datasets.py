@@ -1,4 +1,4 @@
-"""The tables that the trees of several runs gave, as one Dataset."""
+"""Combine the tables from the trees of several runs into one Dataset."""
 
 from typing import Any
 
@@ -10,85 +10,109 @@ from camels_lake.box.trees.histories import LabelledArray, NodeTable
 from camels_lake.errors import UsageError
 from camels_lake.schema.products import ROW
 
-Parts = list[tuple[np.ndarray, NodeTable]]  # each with the places of its starts among all
+# Each run's table, preceded by the indices of that run's starts among all starts.
+Parts = list[tuple[np.ndarray, NodeTable]]
 
 
 def as_grid(parts: Parts, starts: dict[str, LabelledArray], attrs: dict[str, Any]) -> xr.Dataset:
-    """Over (row, snapshot), for tables with at most one node of a start at each output."""
-    numbers = np.unique(np.concatenate([table.numbers for _, table in parts]))
+    """Return the tables as a Dataset over (row, snapshot), with a row for each start.
+
+    Each start must have at most one node at each output. `starts` has the starts' coordinates.
+    """
+    tables = [table for _, table in parts]
+    numbers = np.unique(np.concatenate([table.numbers for table in tables]))
     shape, dims = (len(starts["start"].values), len(numbers)), (ROW, "snapshot")
-    columns = [numbers.searchsorted(table.numbers) for _, table in parts]
-    placed = list(zip(parts, columns, strict=True))
-    cells = np.concatenate([rows[t.starts] * shape[1] + at[t.outputs] for (rows, t), at in placed])
-
-    def spread(column: LabelledArray, is_coordinate: bool) -> LabelledArray:
-        values = column.values
-        grid = _empty(values, (shape[0] * shape[1],), is_coordinate)
-        grid[cells] = values
-        return column._replace(values=grid.reshape(shape + values.shape[1:]))
-
     times = {
-        n: v._replace(values=_empty(v.values, shape, True)) for n, v in parts[0][1].times.items()
+        name: column._replace(values=_placeholders(column.values, shape, True))
+        for name, column in tables[0].times.items()
     }
-    for (rows, table), at in placed:
+    cells_by_run = []
+    for rows, table in parts:
+        grid_columns = numbers.searchsorted(table.numbers)
+        cells_by_run.append(rows[table.starts] * shape[1] + grid_columns[table.outputs])
         for name, column in table.times.items():
-            of_run = _empty(column.values, shape[1:], True)
-            of_run[at] = column.values
-            times[name].values[rows] = of_run
-    coords = {n: spread(v, True) for n, v in _joined([t.coords for _, t in parts]).items()}
-    variables = {n: spread(v, False) for n, v in _joined([t.variables for _, t in parts]).items()}
-    labels = {"snapshot": numbers} | _variables(starts, (ROW,)) | _variables(times | coords, dims)
-    return _dataset(variables, dims, labels, attrs)
+            run_times = _placeholders(column.values, shape[1:], True)
+            run_times[grid_columns] = column.values
+            times[name].values[rows] = run_times
+    cells = np.concatenate(cells_by_run)  # the index of each node in the flattened grid
+
+    def on_grid(
+        columns_by_run: list[dict[str, LabelledArray]], is_coordinate: bool
+    ) -> dict[str, LabelledArray]:
+        """Return the runs' columns over (row, snapshot), with placeholders for absent nodes."""
+        grids = {}
+        for name, (values, label) in _concatenate_columns(columns_by_run).items():
+            grid = _placeholders(values, (shape[0] * shape[1],), is_coordinate)
+            grid[cells] = values
+            grids[name] = LabelledArray(grid.reshape(shape + values.shape[1:]), label)
+        return grids
+
+    coords = on_grid([table.coords for table in tables], is_coordinate=True)
+    variables = on_grid([table.variables for table in tables], is_coordinate=False)
+    labels = {"snapshot": numbers} | _as_variables(starts, (ROW,))
+    return _as_dataset(variables, dims, labels | _as_variables(times | coords, dims), attrs)
 
 
 def as_table(parts: Parts, starts: dict[str, LabelledArray], attrs: dict[str, Any]) -> xr.Dataset:
-    """Over `row`, in the order of the starts."""
-    owners = np.concatenate([rows[table.starts] for rows, table in parts])
-    order = owners.argsort(kind="stable")
+    """Return the tables as a Dataset over `row`, with a row for each node, in the starts' order."""
+    start_of_row = np.concatenate([rows[table.starts] for rows, table in parts])
+    order = start_of_row.argsort(kind="stable")
 
-    def picked(columns: dict[str, LabelledArray], rows: np.ndarray) -> dict[str, LabelledArray]:
-        return {name: c._replace(values=c.values[rows]) for name, c in columns.items()}
+    def take_rows(columns: dict[str, LabelledArray], rows: np.ndarray) -> dict[str, LabelledArray]:
+        return {
+            name: column._replace(values=column.values[rows]) for name, column in columns.items()
+        }
 
     numbers = np.concatenate([table.numbers[table.outputs] for _, table in parts])[order]
-    coords = _joined([picked(t.times, t.outputs) | t.coords for _, t in parts])
-    labels = _variables(picked(starts, owners[order]) | picked(coords, order), (ROW,))
-    variables = picked(_joined([table.variables for _, table in parts]), order)
-    return _dataset(variables, (ROW,), {"snapshot": (ROW, numbers)} | labels, attrs)
+    coords = _concatenate_columns(
+        [take_rows(table.times, table.outputs) | table.coords for _, table in parts]
+    )
+    labels = _as_variables(
+        take_rows(starts, start_of_row[order]) | take_rows(coords, order), (ROW,)
+    )
+    variables = take_rows(_concatenate_columns([table.variables for _, table in parts]), order)
+    return _as_dataset(variables, (ROW,), {"snapshot": (ROW, numbers)} | labels, attrs)
 
 
-def _empty(like: np.ndarray, shape: tuple[int, ...], is_coordinate: bool) -> np.ndarray:
+def _placeholders(like: np.ndarray, shape: tuple[int, ...], is_coordinate: bool) -> np.ndarray:
+    """Return an array of NaN, -1 or (for a boolean coordinate) False, for values like `like`."""
     is_flag = is_coordinate and like.dtype == bool
     return np.zeros(shape, bool) if is_flag else missing_values(like, shape)
 
 
-def _joined(tables: list[dict[str, LabelledArray]]) -> dict[str, LabelledArray]:
+def _concatenate_columns(tables: list[dict[str, LabelledArray]]) -> dict[str, LabelledArray]:
+    """Return each column joined over the runs. Raise a UsageError if its width or unit varies."""
     for name, first in tables[0].items():
-        forms = {(t[name].values.shape[1:], t[name].label.attrs.get("units")) for t in tables}
+        columns = [table[name] for table in tables]
+        forms = {(values.shape[1:], label.attrs.get("units")) for values, label in columns}
         if len(forms) > 1:
             raise UsageError(f"These runs differ in the width or the units of {name}: {forms}.")
-        # Signed and unsigned IDs would meet as floats.
-        if first.values.dtype.kind in "iu" and len({t[name].values.dtype for t in tables}) > 1:
-            for table in (table for table in tables if table[name].values.dtype == np.uint64):
-                table[name] = table[name]._replace(values=table[name].values.astype(np.int64))
+        # NumPy would concatenate signed and unsigned 64-bit IDs as floats, and round them.
+        if first.values.dtype.kind in "iu" and len({values.dtype for values, _ in columns}) > 1:
+            for table, (values, label) in zip(tables, columns, strict=True):
+                if values.dtype == np.uint64:
+                    table[name] = LabelledArray(values.astype(np.int64), label)
     return {
         name: first._replace(values=np.concatenate([table[name].values for table in tables]))
         for name, first in tables[0].items()
     }
 
 
-def _variables(columns: dict[str, LabelledArray], dims: tuple[str, ...]) -> dict[str, Any]:
+def _as_variables(columns: dict[str, LabelledArray], dims: tuple[str, ...]) -> dict[str, Any]:
+    """Return columns as xarray variables over `dims` and their own components."""
     return {
-        # Told that they are plain arrays, xarray does not search text for dates.
+        # `fastpath` says that these are plain arrays, so xarray does not search text for dates.
         name: xr.Variable((*dims, *label.dims), values, label.attrs, fastpath=True)
         for name, (values, label) in columns.items()
     }
 
 
-def _dataset(
+def _as_dataset(
     variables: dict[str, LabelledArray], dims: tuple[str, ...], coords: dict[str, Any], attrs: dict
 ) -> xr.Dataset:
+    """Return columns as a Dataset, adding the names of their components to `coords`."""
     for column in variables.values():
         for dim, names in column.label.coords.items():
             # Zarr has no type for text of fixed width.
             coords[dim] = xr.Variable(dim, names, encoding={"dtype": object})
-    return xr.Dataset(_variables(variables, dims), coords, attrs)
+    return xr.Dataset(_as_variables(variables, dims), coords, attrs)

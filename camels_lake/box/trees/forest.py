@@ -1,6 +1,7 @@
-"""Finding the way through one run's merger trees, in plain arrays.
+"""Find nodes in one run's merger trees and follow their links, on plain arrays.
 
-A node is named by its row in the layout of `schema/trees.py`.
+A node is one object at one output. It is identified by its row in the stored layout, which
+`schema/trees.py` describes.
 """
 
 from functools import cached_property
@@ -25,166 +26,185 @@ from camels_lake.schema.trees import (
     TREE_KINDS,
 )
 
-_WITNESSES = 16  # nodes that are compared with a catalog before it is trusted
+_SAMPLE_NODES = 16  # nodes that are compared with a catalog before it is trusted
 
 
 class StartNodes(NamedTuple):
-    rows: np.ndarray  # NONE for an object that is in no tree
-    stops: np.ndarray  # the row after the last of its main branch
+    """The nodes at which walks through the trees start."""
+
+    rows: np.ndarray  # NO_NODE for an object that is in no tree
+    stops: np.ndarray  # the row after the last node of each one's main branch
 
 
 class TreeWalk(NamedTuple):
-    """The nodes that were reached from some starts."""
+    """The nodes that were reached from some starts, one entry for each start and node."""
 
-    starts: np.ndarray  # from which of them
+    starts: np.ndarray  # the index of the start from which each node was reached
     rows: np.ndarray
 
 
 def walk_ranges(starts: np.ndarray, firsts: np.ndarray, stops: np.ndarray) -> TreeWalk:
+    """Return the walk in which each of `starts` reaches the rows from `firsts` up to `stops`."""
     lengths = stops - firsts
     shifts = firsts - (lengths.cumsum() - lengths)
     return TreeWalk(starts.repeat(lengths), np.arange(lengths.sum()) + shifts.repeat(lengths))
 
 
 class ForestReader:
-    def __init__(self, stored: BoxReader, kind: str) -> None:
+    """The reader of all merger trees of one kind in one run."""
+
+    def __init__(self, reader: BoxReader, kind: str) -> None:
         check_choice("kind of tree", kind, TREE_KINDS)
-        self.stored, self.kind, self.about = stored, kind, TREE_KINDS[kind]
-        self.sheet = stored.table_manifest(kind).sheets[NODES]
-        stored.record_dependency(f"{kind}/")
+        self.reader, self.kind, self.tree_kind = reader, kind, TREE_KINDS[kind]
+        self.node_table = reader.table_manifest(kind).sheets[NODES]
+        reader.record_dependency(f"{kind}/")
         labels, counts, highest = (self.read(OUTPUTS, n) for n in ("label", "nodes", "highest_id"))
-        self.outputs = tree_outputs(stored, kind, labels, highest)
+        self.outputs = tree_outputs(reader, kind, labels, highest)
         ends = [0, *counts.cumsum().tolist()]
-        self._index = dict(
+        self._index_rows = dict(
             zip(self.outputs.numbers.tolist(), map(slice, ends, ends[1:]), strict=True)
         )
 
     def read(
         self, table: str, name: str, rows: slice | np.ndarray = ALL, component: int | None = None
     ) -> np.ndarray:
-        """Stored values."""
-        return self.stored.table_reader(self.kind, table, [name]).read(name, rows, component)
+        """Read a field of one of the trees' tables, unconverted, and record a dependency on it."""
+        return self.reader.table_reader(self.kind, table, [name]).read(name, rows, component)
 
     def has(self, name: str) -> bool:
-        self.stored.record_dependency(f"{self.kind}/{NODES}/{name}")
-        return name in self.sheet.fields
+        """Return whether the trees store a field for their nodes."""
+        self.reader.record_dependency(f"{self.kind}/{NODES}/{name}")
+        return name in self.node_table.fields
 
     def outputs_at(self, rows: np.ndarray) -> np.ndarray:
-        """Each node's place among the `outputs`."""
+        """Read the output of each node, as an index into the arrays of `outputs`."""
         return self.read(STEPS, "output", rows)
 
     def ids(self, rows: np.ndarray) -> np.ndarray:
-        """Each node's ID in the catalog of its output."""
-        return self.read(NODES, self.about.id, rows).astype(np.int64, copy=False)
+        """Read each node's ID in the catalog of its output."""
+        return self.read(NODES, self.tree_kind.id, rows).astype(np.int64, copy=False)
 
     def phantoms(self, rows: np.ndarray) -> np.ndarray:
-        """Whether each node was interpolated by Consistent-Trees, where Rockstar found nothing."""
+        """Read whether each node was interpolated by Consistent-Trees, not found by Rockstar."""
         return self.read(STEPS, "phantom", rows)
 
     def rockstar_ids(self, rows: np.ndarray) -> np.ndarray:
-        """The IDs in `out_N.list`. A phantom's stored one is another halo's, so it gets NONE."""
+        """Read each node's ID in Rockstar's `out_N.list`.
+
+        A phantom gets NO_NODE, since the ID that is stored for it is another halo's.
+        """
         return np.where(self.phantoms(rows), NO_NODE, self.read(NODES, ROCKSTAR_ID, rows))
 
     def find(self, number: int, ids: np.ndarray, *, by_rockstar_id: bool = False) -> StartNodes:
-        """The nodes with these IDs at an output."""
-        found, span = StartNodes(*np.full((2, len(ids)), NO_NODE)), self._index.get(number)
+        """Return the nodes with the given IDs at output `number`, and NO_NODE for absent IDs."""
+        nodes, span = StartNodes(*np.full((2, len(ids)), NO_NODE)), self._index_rows.get(number)
         if span is None:
-            return found
+            return nodes
         if by_rockstar_id:
-            held = self.rockstar_ids(self.read(INDEX, "row", span))
-            order = held.argsort()
-            places = order[held.searchsorted(ids, sorter=order).clip(max=len(held) - 1)]
+            stored_ids = self.rockstar_ids(self.read(INDEX, "row", span))
+            order = stored_ids.argsort()
+            indices = order[
+                stored_ids.searchsorted(ids, sorter=order).clip(max=len(stored_ids) - 1)
+            ]
         else:
-            held = self.read(INDEX, "id", span)
-            places = held.searchsorted(ids).clip(max=len(held) - 1)
-        present = (held[places] == ids) & (ids != NO_NODE)
-        for values, name in zip(found, ("row", "stop"), strict=True):
-            values[present] = self.read(INDEX, name, span.start + places[present])
-        return found
+            stored_ids = self.read(INDEX, "id", span)
+            indices = stored_ids.searchsorted(ids).clip(max=len(stored_ids) - 1)
+        present = (stored_ids[indices] == ids) & (ids != NO_NODE)
+        for values, name in zip(nodes, ("row", "stop"), strict=True):
+            values[present] = self.read(INDEX, name, span.start + indices[present])
+        return nodes
 
     def catalog(self, number: int, kind: str, units: Units = "code") -> Catalog | None:
-        """The run's catalog at an output, if the lake has it. The trees depend on them all."""
-        at = BoxReader(
-            self.stored.storage, self.stored.run_contents, number, {}
-        ).without_recording()
+        """Open the run's catalog at output `number`, or return None if the lake lacks it.
+
+        It records no dependencies, since the trees depend on all of the run's catalogs already.
+        """
+        reader = self.reader.at_output(number)
         product, tables = CATALOG_KINDS[kind].product, CATALOG_KINDS[kind].tables
-        held = at.peek_product(product) and at.table_manifest(product).sheets.keys() & tables
-        return Catalog(at, kind, units) if held else None
+        if reader.peek_product(product) and reader.table_manifest(product).sheets.keys() & tables:
+            return Catalog(reader, kind, units)
+        return None
 
     def rows_in(self, catalog: Catalog, ids: np.ndarray) -> np.ndarray:
-        """The rows of IDs that the trees say a catalog has."""
+        """Return a catalog's rows for IDs from the trees. Raise a SourceError if one is absent."""
         try:
             return catalog.rows_of_ids(ids)
         except MissingDataError as error:
-            raise contradiction_error(self.stored, self.kind, str(error).rstrip(".")) from error
+            raise contradiction_error(self.reader, self.kind, str(error).rstrip(".")) from error
 
     def check_against(self, catalog: Catalog, rows: np.ndarray) -> None:
-        """Refuse a catalog whose objects are not these nodes, which are at its output."""
-        name = next(filter(self.has, self.about.check_fields), None)
-        if name is None or not len(rows := rows[:_WITNESSES]):
+        """Raise a SourceError if a sample of the nodes at `rows` disagrees with their catalog.
+
+        This reveals trees and catalogs that come from different runs.
+        """
+        name = next(filter(self.has, self.tree_kind.check_fields), None)
+        sample = rows[:_SAMPLE_NODES]
+        if name is None or not len(sample):
             return
-        ids, at = self.ids(rows), f"at output {catalog._reader.snapshot}"
-        places = self.rows_in(catalog, ids)
+        ids = self.ids(sample)
+        catalog_rows = self.rows_in(catalog, ids)
         try:
-            differs = catalog.read(self.about.check_fields[name], places) != self.read(
-                NODES, name, rows
-            )
+            in_catalog = catalog.read(self.tree_kind.check_fields[name], catalog_rows)
+            differs = in_catalog != self.read(NODES, name, sample)
         except MissingDataError:  # the catalog lacks the field
             return
         if differs.any():
-            raise contradiction_error(
-                self.stored, self.kind, f"{name} of ID {ids[differs][0]} {at} differs"
-            )
+            cause = f"{name} of ID {ids[differs][0]} at output {catalog._reader.snapshot} differs"
+            raise contradiction_error(self.reader, self.kind, cause)
 
     def main_branches(self, nodes: StartNodes) -> TreeWalk:
-        """Each start and its main progenitors, back in time."""
+        """Return the walk over each start and its main progenitors, back in time."""
         return walk_ranges(np.arange(len(nodes.rows)), *nodes)
 
     @cached_property
     def _branches(self) -> tuple[np.ndarray, np.ndarray]:
-        """The row of each head, then the number of rows; and the row that each merges into."""
-        heads = np.append(self.read(BRANCHES, "head"), self.sheet.rows)
+        """The first row of each branch, then the number of rows; and the row each merges into."""
+        heads = np.append(self.read(BRANCHES, "head"), self.node_table.rows)
         return heads, self.read(BRANCHES, "descendant")
 
     def descendants(self, nodes: StartNodes) -> TreeWalk:
-        """Each start and all that it becomes."""
-        heads, joins = self._branches
+        """Return the walk over each start and all its descendants."""
+        heads, merges_into = self._branches
         starts = np.flatnonzero(nodes.rows != NO_NODE)
         rows = nodes.rows[starts]
-        ranges = [np.empty((3, 0), int)]
+        ranges = [np.empty((3, 0), int)]  # each column is a start, a first row and a stop
         while len(rows):
             branches = heads.searchsorted(rows, "right") - 1
             ranges.append(np.stack([starts, heads[branches], rows + 1]))
-            merges = joins[branches] != NO_NODE
-            starts, rows = starts[merges], joins[branches[merges]]
+            merges = merges_into[branches] != NO_NODE
+            starts, rows = starts[merges], merges_into[branches[merges]]
         return walk_ranges(*np.concatenate(ranges, axis=1))
 
     def subtrees(self, nodes: StartNodes, depth: float = np.inf) -> TreeWalk:
-        """Each start and its progenitors, in the order of starts and then of rows.
+        """Return the walk over each start and its progenitors, ordered by start and then by row.
 
         A `depth` of 1 stops at the branches that merge into the main one.
         """
-        heads, joins = self._branches
+        heads, merges_into = self._branches
         starts = np.flatnonzero(nodes.rows != NO_NODE)
+        # Each array has the ranges of one depth, with a start, a first row and a stop per column.
+        # All the branches that merge into one range of rows are themselves one range.
         ranges = [np.stack([starts, nodes.rows[starts], nodes.stops[starts]])]
         while ranges[-1].size and len(ranges) <= depth:
-            merging = np.vstack([ranges[-1][0], heads[joins.searchsorted(ranges[-1][1:])]])
+            merging = np.vstack([ranges[-1][0], heads[merges_into.searchsorted(ranges[-1][1:])]])
             ranges.append(merging[:, merging[1] < merging[2]])
-        every = np.concatenate(ranges, axis=1)
-        return walk_ranges(*every[:, every[0].argsort(kind="stable")])
+        all_ranges = np.concatenate(ranges, axis=1)
+        return walk_ranges(*all_ranges[:, all_ranges[0].argsort(kind="stable")])
 
     def links(self, subtrees: TreeWalk) -> tuple[np.ndarray, np.ndarray]:
-        """The place in the walk of each node's descendant or NONE, and whether it heads a branch.
+        """Return the index in a walk of each node's descendant, and whether it heads a branch.
 
-        A start has no descendant there, and heads its branch.
+        A start has the descendant NO_NODE, and heads its branch.
         """
-        (heads, joins), (starts, rows) = self._branches, subtrees
+        heads, merges_into = self._branches
+        starts, rows = subtrees
         branches = heads.searchsorted(rows, "right") - 1
         is_start = np.diff(starts, prepend=NO_NODE) != 0
         merges = (heads[branches] == rows) & ~is_start
         descendants = np.where(is_start, NO_NODE, np.arange(len(rows)) - 1)
-        offsets = starts * self.sheet.rows
+        # With these offsets, the rows of all starts ascend together and can be searched at once.
+        offsets = starts * self.node_table.rows
         descendants[merges] = (offsets + rows).searchsorted(
-            offsets[merges] + joins[branches[merges]]
+            offsets[merges] + merges_into[branches[merges]]
         )
         return descendants, is_start | merges

@@ -1,4 +1,4 @@
-"""What one run's trees say of some objects, as tables with a row for each node or merger."""
+"""Follow some objects through one run's trees, into a table with a row for each node or merger."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -22,135 +22,169 @@ Moment = Literal["own_peak", "secondary_peak"]
 
 
 class RunStarts(NamedTuple):
-    """Objects of one run."""
+    """The objects of one run from which walks through the trees start."""
 
-    stored: BoxReader
-    kind: str | None  # of the catalog that they are from; None for the trees' own IDs
-    numbers: np.ndarray  # of their outputs; WHOLE_RUN for the trees' last
+    reader: BoxReader
+    kind: str | None  # the kind of catalog that they are from, or None for the trees' own IDs
+    numbers: np.ndarray  # the output of each, or WHOLE_RUN for the trees' last output
     ids: np.ndarray
 
 
 class LabelledArray(NamedTuple):
+    """The values of a column, with the label that it gets in a Dataset."""
+
     values: np.ndarray
     label: ColumnLabel  # without the dimension of the rows
 
 
 def labelled(values: np.ndarray, long_name: str, units: str | None = None) -> LabelledArray:
-    attrs = {"long_name": long_name} | ({"units": units} if units else {})
+    """Return values that have no components, labelled with a description and perhaps a unit."""
+    attrs = {"long_name": long_name}
+    if units:
+        attrs["units"] = units
     return LabelledArray(values, ColumnLabel((), attrs, {}))
 
 
 class NodeTable(NamedTuple):
-    numbers: np.ndarray  # of the outputs that the trees have
-    times: dict[str, LabelledArray]  # of each of those
-    start_numbers: np.ndarray
-    starts: np.ndarray  # for each row: the start that it belongs to
-    outputs: np.ndarray  # and its place among `numbers`
+    """The result of a walk through one run's trees, with a row for each node or merger."""
+
+    numbers: np.ndarray  # the numbers of the outputs that the trees have
+    times: dict[str, LabelledArray]  # the redshift and age of each of those outputs
+    start_numbers: np.ndarray  # the output of each start
+    starts: np.ndarray  # for each row, the index of its start
+    outputs: np.ndarray  # for each row, the index of its output in `numbers`
     coords: dict[str, LabelledArray]
     variables: dict[str, LabelledArray]
 
 
 @dataclass(frozen=True)
 class TreeRequest:
-    """Each method takes the starts of one run, wherever Dask runs it."""
+    """The kind of tree, fields and units that were asked for.
+
+    Each public method reads the trees of one run, and may run on a Dask worker.
+    """
 
     kind: str
     fields: tuple[str, ...]
     units: Units
-    gaps: bool
+    allow_gaps: bool
 
     def main_branches(self, starts: RunStarts) -> NodeTable:
-        forest, numbers, nodes = self._open(starts)
-        return self._table(forest, numbers, forest.main_branches(nodes))
+        """Read the table of each start and its main progenitors."""
+        forest, numbers, nodes = self._find_starts(starts)
+        return self._read_table(forest, numbers, forest.main_branches(nodes))
 
     def descendants(self, starts: RunStarts) -> NodeTable:
-        forest, numbers, nodes = self._open(starts)
-        return self._table(forest, numbers, forest.descendants(nodes))
+        """Read the table of each start and its descendants."""
+        forest, numbers, nodes = self._find_starts(starts)
+        return self._read_table(forest, numbers, forest.descendants(nodes))
 
     def subtrees(self, starts: RunStarts) -> NodeTable:
-        forest, numbers, nodes = self._open(starts)
+        """Read the table of each start and all its progenitors, with branches and descendants."""
+        forest, numbers, nodes = self._find_starts(starts)
         walk = forest.subtrees(nodes)
-        table, (descendants, is_head) = self._table(forest, numbers, walk), forest.links(walk)
+        table = self._read_table(forest, numbers, walk)
+        descendants, is_head = forest.links(walk)
         branches = is_head.cumsum()
-        branches -= branches[walk.starts.searchsorted(walk.starts)]
+        branches -= branches[walk.starts.searchsorted(walk.starts)]  # count from 0 for each start
         ids = np.where(descendants == NO_NODE, NO_NODE, table.coords[ID].values[descendants])
-        later = np.where(descendants == NO_NODE, NO_NODE, table.numbers[table.outputs[descendants]])
+        descendant_outputs = np.where(
+            descendants == NO_NODE, NO_NODE, table.numbers[table.outputs[descendants]]
+        )
         table.coords.update(
             branch=labelled(branches, "number of its branch; the main one is 0"),
             descendant_id=labelled(ids, "ID of the descendant, or -1 for the start"),
-            descendant_snapshot=labelled(later, "output of the descendant, or -1 for the start"),
+            descendant_snapshot=labelled(
+                descendant_outputs, "output of the descendant, or -1 for the start"
+            ),
         )
         return table
 
     def mergers(self, scope: Scope, mass: str | None, at: Moment, starts: RunStarts) -> NodeTable:
+        """Read the table of the mergers in each start's history, as `Trees.mergers` describes."""
         from camels_lake.kernels.halos.branches import peak_nodes, progenitors_at
 
-        forest, numbers, nodes = self._open(starts)
-        column = self._fields(forest).column(mass or forest.about.mass)
+        forest, numbers, nodes = self._find_starts(starts)
+        column = self._node_fields(forest).column(mass or forest.tree_kind.mass)
         if column.row_shape:
             raise UsageError(f"mass= takes one number for each object, such as {mass}[0].")
         walk = forest.subtrees(nodes, 1 if scope == "main_branch" else np.inf)
         descendants, is_head = forest.links(walk)
-        # A descendant whose main progenitor lies outside the file has no primary.
+        # A descendant's main progenitor is the next node of the walk, unless that heads a branch.
+        # Then the main progenitor lies outside the file, and there is no primary.
         secondaries = np.flatnonzero((descendants != NO_NODE) & is_head)
         secondaries = secondaries[~is_head[descendants[secondaries] + 1]]
         primaries = descendants[secondaries] + 1
         masses, outputs = column.read(walk.rows), forest.outputs_at(walk.rows).astype(int)
         masses = masses if masses.dtype.kind == "f" else masses.astype(float)
         peak = peak_nodes(masses.astype(float), is_head)
-        weighed = {"primary": peak[primaries], "secondary": peak[secondaries]}
+        mass_nodes = {"primary": peak[primaries], "secondary": peak[secondaries]}
         if at == "secondary_peak":
-            weighed["primary"] = progenitors_at(
-                primaries, outputs[weighed["secondary"]], outputs, is_head
+            mass_nodes["primary"] = progenitors_at(
+                primaries, outputs[mass_nodes["secondary"]], outputs, is_head
             )
         remnants = TreeWalk(walk.starts[secondaries], walk.rows[descendants[secondaries]])
-        table = self._table(forest, numbers, remnants)
-        for role, places in (("primary", primaries), ("secondary", secondaries)):
-            ids, last = forest.ids(walk.rows[places]), table.numbers[outputs[places]]
+        table = self._read_table(forest, numbers, remnants)
+        for role, indices in (("primary", primaries), ("secondary", secondaries)):
+            ids, last = forest.ids(walk.rows[indices]), table.numbers[outputs[indices]]
             table.coords[f"{role}_id"] = labelled(ids, f"last ID of the {role}")
             table.coords[f"{role}_snapshot"] = labelled(last, f"last output of the {role}")
-            known = weighed[role] != NO_NODE
-            values, about = with_gaps(masses[weighed[role][known]], known), column.long_name
-            table.variables[f"{role}_mass"] = labelled(values, f"{role}'s {about}", column.units)
-        larger, smaller = (table.variables[f"{role}_mass"].values for role in weighed)
-        ratio = np.divide(smaller, larger, out=np.full_like(larger, np.nan), where=larger > 0)
+            known = mass_nodes[role] != NO_NODE
+            values, long_name = with_gaps(masses[mass_nodes[role][known]], known), column.long_name
+            table.variables[f"{role}_mass"] = labelled(
+                values, f"{role}'s {long_name}", column.units
+            )
+        primary_mass, secondary_mass = (
+            table.variables[f"{role}_mass"].values for role in mass_nodes
+        )
+        ratio = np.divide(
+            secondary_mass,
+            primary_mass,
+            out=np.full_like(primary_mass, np.nan),
+            where=primary_mass > 0,
+        )
         table.variables["mass_ratio"] = labelled(ratio, "secondary's mass over primary's", "1")
         return table
 
-    def _fields(self, forest: ForestReader) -> NodeFields:
-        return NodeFields(forest, self.units, gaps=self.gaps)
+    def _node_fields(self, forest: ForestReader) -> NodeFields:
+        """Return the reader of the nodes' fields in the requested units."""
+        return NodeFields(forest, self.units, allow_gaps=self.allow_gaps)
 
-    def _open(self, starts: RunStarts) -> tuple[ForestReader, np.ndarray, StartNodes]:
-        forest, nodes = (
-            ForestReader(starts.stored, self.kind),
-            StartNodes(*np.full((2, len(starts.ids)), NO_NODE)),
-        )
+    def _find_starts(self, starts: RunStarts) -> tuple[ForestReader, np.ndarray, StartNodes]:
+        """Open a run's trees, and return them with the output number and the node of each start."""
+        forest = ForestReader(starts.reader, self.kind)
+        nodes = StartNodes(*np.full((2, len(starts.ids)), NO_NODE))
         last = forest.outputs.numbers.max(initial=NO_NODE)
         numbers = np.where(starts.numbers < 0, last, starts.numbers)
         for number in np.unique(numbers).tolist():
-            here = numbers == number
-            nodes.rows[here], nodes.stops[here] = _find(
-                forest, number, starts.kind, starts.ids[here]
+            at_output = numbers == number
+            nodes.rows[at_output], nodes.stops[at_output] = _find_nodes(
+                forest, number, starts.kind, starts.ids[at_output]
             )
         return forest, numbers, nodes
 
-    def _table(self, forest: ForestReader, start_numbers: np.ndarray, walk: TreeWalk) -> NodeTable:
-        fields = self._fields(forest)
+    def _read_table(
+        self, forest: ForestReader, start_numbers: np.ndarray, walk: TreeWalk
+    ) -> NodeTable:
+        """Read the requested fields at every node of a walk into a table."""
+        fields = self._node_fields(forest)
         columns = {name: fields.column(name) for name in (ID, *self.fields)}
         variables = {
-            n: LabelledArray(c.read(walk.rows), column_label(c, ())) for n, c in columns.items()
+            field_name: LabelledArray(column.read(walk.rows), column_label(column, ()))
+            for field_name, column in columns.items()
         }
         coords = {ID: variables.pop(ID)}
-        if forest.about.catalog == "rockstar" and "phantom" not in variables:
+        if forest.tree_kind.catalog == "rockstar" and "phantom" not in variables:
             coords["phantom"] = labelled(forest.phantoms(walk.rows), "was interpolated")
-        outputs, times = forest.outputs_at(walk.rows), _times(forest)
+        outputs, times = forest.outputs_at(walk.rows), _output_times(forest)
         return NodeTable(
             forest.outputs.numbers, times, start_numbers, walk.starts, outputs, coords, variables
         )
 
 
-def _times(forest: ForestReader) -> dict[str, LabelledArray]:
-    a, cosmology = forest.outputs.a, forest.stored.cosmology
+def _output_times(forest: ForestReader) -> dict[str, LabelledArray]:
+    """Return the coordinates `redshift`, `age` and `nominal_time` of the trees' outputs."""
+    a, cosmology = forest.outputs.a, forest.reader.cosmology
     age = cosmic_age(a, cosmology("HubbleParam"), cosmology("Omega0"))
     return {
         "redshift": labelled(redshift_of(a), "redshift"),
@@ -159,33 +193,41 @@ def _times(forest: ForestReader) -> dict[str, LabelledArray]:
     }
 
 
-def _find(forest: ForestReader, number: int, kind: str | None, ids: np.ndarray) -> StartNodes:
-    """The nodes of a catalog's rows at one output."""
+def _find_nodes(forest: ForestReader, number: int, kind: str | None, ids: np.ndarray) -> StartNodes:
+    """Return the nodes of objects at output `number`, given their IDs in a catalog of `kind`.
+
+    A FoF halo stands for its central. With a `kind` of None, the IDs are the trees' own.
+    """
     if kind == "halos":
-        halos = _required(forest, number, kind)
+        halos = _required_catalog(forest, number, kind)
         ids = halos.linked_ids(halos.rows_of_ids(ids))
-    catalog = forest.catalog(number, forest.about.catalog)
-    if kind and kind.startswith("rockstar") and _required(forest, number, kind).table != "hlist":
+    catalog = forest.catalog(number, forest.tree_kind.catalog)
+    if (
+        kind
+        and kind.startswith("rockstar")
+        and _required_catalog(forest, number, kind).table != "hlist"
+    ):
         return forest.find(number, ids, by_rockstar_id=True)
     nodes = forest.find(number, ids)
     absent = ids[(nodes.rows == NO_NODE) & (ids != NO_NODE)]
     if catalog and catalog.table in ("Subhalo", "hlist"):
         forest.check_against(catalog, nodes.rows[nodes.rows != NO_NODE])
         if len(absent):
-            catalog.rows_of_ids(absent)
+            catalog.rows_of_ids(absent)  # raises unless the catalog has the IDs that the trees lack
     # SubLink leaves subhalos out, but the IDs of Consistent-Trees are those of its nodes.
-    if len(absent) and forest.about.catalog == "rockstar":
+    if len(absent) and forest.tree_kind.catalog == "rockstar":
         cause = f"no halo with ID {listing(absent)} at output {number}"
         if kind:
-            raise contradiction_error(forest.stored, forest.kind, f"they have {cause}")
-        raise MissingDataError(f"The {forest.kind} of {forest.stored.run.name} have {cause}.")
+            raise contradiction_error(forest.reader, forest.kind, f"they have {cause}")
+        raise MissingDataError(f"The {forest.kind} of {forest.reader.run.name} have {cause}.")
     return nodes
 
 
-def _required(forest: ForestReader, number: int, kind: str) -> Catalog:
+def _required_catalog(forest: ForestReader, number: int, kind: str) -> Catalog:
+    """Open the catalog that the starts came from. Raise a MissingDataError if it is not stored."""
     if catalog := forest.catalog(number, kind):
         return catalog
     raise MissingDataError(
-        f"The start holds {kind} of {forest.stored.run.name} at output {number}, but this lake has "
+        f"The start has {kind} of {forest.reader.run.name} at output {number}, but this lake has "
         "no such catalog. Take the start from the same lake."
     )

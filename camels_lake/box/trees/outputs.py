@@ -1,6 +1,6 @@
-"""The numbers and times of the outputs that a run's trees have nodes at.
+"""Work out the numbers and scale factors of the outputs at which a run's trees have nodes.
 
-They are settled when trees are opened, so the order in which products were ingested is immaterial.
+This is done when the trees are opened, so it does not matter in which order products were ingested.
 """
 
 from typing import NamedTuple
@@ -16,89 +16,111 @@ from camels_lake.schema.trees import OLD_NUMBERING
 
 
 class TreeOutputs(NamedTuple):
+    """The outputs at which a run's trees have nodes, with one entry for each in every array."""
+
     numbers: np.ndarray  # ascending
-    a: np.ndarray  # NaN where nothing tells
-    nominal: np.ndarray  # whether it is from the release's table rather than from the run
+    a: np.ndarray  # the scale factor, or NaN if it is unknown
+    nominal: np.ndarray  # whether `a` is from the release's table of outputs, not from the run
 
 
-def contradiction_error(stored: BoxReader, product: str, cause: str) -> SourceError:
+def contradiction_error(reader: BoxReader, product: str, cause: str) -> SourceError:
+    """Return the error for trees that disagree with their run's catalogs, as `cause` says."""
     return SourceError(
-        f"The {PRODUCTS[product].plural} of {' '.join(stored.run.key)} contradict its catalogs: "
+        f"The {PRODUCTS[product].plural} of {' '.join(reader.run.key)} contradict its catalogs: "
         f"{cause}. Replace the files that are of another run, and ingest again."
     )
 
 
 def tree_outputs(
-    stored: BoxReader, product: str, labels: np.ndarray, highest_ids: np.ndarray
+    reader: BoxReader, product: str, labels: np.ndarray, highest_ids: np.ndarray
 ) -> TreeOutputs:
-    stored.record_dependency(ALL_CATALOGS)
-    times: dict[int, float] = {}
-    for rows in (
-        stored.run_contents.rows[p]
-        for p in reversed(CATALOG_PRODUCTS)
-        if p in stored.run_contents.rows
-    ):
-        times |= zip(rows["snapshot"].tolist(), rows["a"].tolist(), strict=True)
+    """Return the number and scale factor of each output of the trees, checked against catalogs.
+
+    `labels` are the trees' own names for their outputs, and `highest_ids` the greatest ID at each.
+    """
+    reader.record_dependency(ALL_CATALOGS)
+    catalog_times: dict[int, float] = {}
+    for catalog_product in reversed(CATALOG_PRODUCTS):  # so that the first product's times win
+        if (rows := reader.run_contents.rows.get(catalog_product)) is not None:
+            catalog_times |= zip(rows["snapshot"].tolist(), rows["a"].tolist(), strict=True)
     if product == "consistent_trees":
-        fallback, is_nominal = _by_scale(stored, product, times), False
+        fallback, is_nominal = _consistent_trees_outputs(reader, product, catalog_times), False
     else:
-        numbers = _by_number(stored, product, labels.tolist(), highest_ids.tolist())
-        is_nominal = is_release_volume(stored.run.volume)
+        numbers = _sublink_outputs(reader, product, labels.tolist(), highest_ids.tolist())
+        is_nominal = is_release_volume(reader.run.volume)
         fallback = {n: SCALE_FACTORS[n] if is_nominal else np.nan for n in numbers}
-    a = [times.get(number, own) for number, own in fallback.items()]
-    nominal = [is_nominal and number not in times for number in fallback]
+    a = [catalog_times.get(number, fallback_a) for number, fallback_a in fallback.items()]
+    nominal = [is_nominal and number not in catalog_times for number in fallback]
     return TreeOutputs(np.array(list(fallback), int), np.array(a, float), np.array(nominal, bool))
 
 
-def _by_scale(stored: BoxReader, product: str, times: dict[int, float]) -> dict[int, float]:
-    scales = dict(sorted(stored.table_manifest(product).outputs.items()))
+def _consistent_trees_outputs(
+    reader: BoxReader, product: str, catalog_times: dict[int, float]
+) -> dict[int, float]:
+    """Return the scale factor of each output of Consistent-Trees, by the output's number.
+
+    `catalog_times` has the same for the run's catalogs. Raises a SourceError if they disagree.
+    """
+    scales = dict(sorted(reader.table_manifest(product).outputs.items()))
     tolerance = PRODUCTS[product].tolerance
 
-    def clashes() -> list[int]:
-        return [n for n, a in scales.items() if log_distance(a, times.get(n, a)) > tolerance]
-
-    if not is_release_volume(stored.run.volume):
-        # Trees that came before the catalogs counted their own outputs.
-        matched = {a: matching_output(a, times, tolerance) for a in scales.values()}
+    if not is_release_volume(reader.run.volume):
+        # Trees that were ingested before the catalogs have their own numbering of outputs.
+        matched = {a: matching_output(a, catalog_times, tolerance) for a in scales.values()}
         if any(matched[a] not in (None, number) for number, a in scales.items()):
             scales = {number: a for a, number in number_outputs(matched).items()}
         if list(scales.values()) != list(matched) or list(scales) != sorted(scales):
             raise contradiction_error(
-                stored, product, "they have outputs between those of the catalogs"
+                reader, product, "they have outputs between those of the catalogs"
             )
-    for number in clashes():
-        cause = f"output {number} is at a = {scales[number]:.5f}, not at {times[number]:.5f}"
-        raise contradiction_error(stored, product, cause)
+    for number, a in scales.items():
+        if log_distance(a, catalog_times.get(number, a)) > tolerance:
+            cause = f"output {number} is at a = {a:.5f}, not at {catalog_times[number]:.5f}"
+            raise contradiction_error(reader, product, cause)
     return scales
 
 
-def _by_number(stored: BoxReader, product: str, labels: list[int], highest: list[int]) -> list[int]:
-    lengths: dict[int, int] = {}
-    if (rows := stored.run_contents.rows.get("subfind")) is not None:
+def _sublink_outputs(
+    reader: BoxReader, product: str, labels: list[int], highest_ids: list[int]
+) -> list[int]:
+    """Return the release's output number for each of SubLink's `SnapNum` values, in `labels`.
+
+    Raises a SourceError if the trees have an output or a subhalo that the run cannot have.
+    """
+    subhalo_counts: dict[int, int] = {}
+    if (rows := reader.run_contents.rows.get("subfind")) is not None:
         subhalos = rows["rows"][:, PRODUCTS["subfind"].tables.index("Subhalo")]
-        lengths = dict(zip(rows["snapshot"].tolist(), subhalos.tolist(), strict=True))
-    volume, numbers = stored.run.volume, labels
-    if labels and volume == OLD_NUMBERING.volume and _count_to_33(labels, highest[-1], lengths):
+        subhalo_counts = dict(zip(rows["snapshot"].tolist(), subhalos.tolist(), strict=True))
+    volume, numbers = reader.run.volume, labels
+    if (
+        labels
+        and volume == OLD_NUMBERING.volume
+        and _uses_old_numbering(labels, highest_ids[-1], subhalo_counts)
+    ):
         numbers = [OLD_NUMBERING.outputs[label] for label in labels]
     if labels and is_release_volume(volume) and numbers[-1] >= len(SCALE_FACTORS):
         raise SourceError(
-            f"The {PRODUCTS[product].plural} of {stored.run.name} reach SnapNum {labels[-1]}, but "
+            f"The {PRODUCTS[product].plural} of {reader.run.name} reach SnapNum {labels[-1]}, but "
             f"{volume} ends at {len(SCALE_FACTORS) - 1}. Ingest them under another --volume."
         )
-    for number, most in zip(numbers, highest, strict=True):
-        if most >= lengths.get(number, most + 1):
-            cause = f"they have subhalo {most:,} at output {number}, which has {lengths[number]:,}"
-            raise contradiction_error(stored, product, cause)
+    for number, highest_id in zip(numbers, highest_ids, strict=True):
+        count = subhalo_counts.get(number)
+        if count is not None and highest_id >= count:
+            cause = f"they have subhalo {highest_id:,} at output {number}, which has {count:,}"
+            raise contradiction_error(reader, product, cause)
     return numbers
 
 
-def _count_to_33(labels: list[int], highest_id: int, lengths: dict[int, int]) -> bool:
-    """Whether trees number 34 outputs from 0, rather than stop early among the 91."""
+def _uses_old_numbering(labels: list[int], highest_id: int, subhalo_counts: dict[int, int]) -> bool:
+    """Return whether trees number a run's 34 outputs from 0, rather than stop early among the 91.
+
+    `highest_id` is the greatest ID at their last output. `subhalo_counts` is by output number.
+    """
     last, today = len(OLD_NUMBERING.outputs) - 1, OLD_NUMBERING.outputs[-1]
     if labels[-1] != last:
         return False
-    if last not in lengths:  # as in every run of 34 outputs
-        return max(lengths, default=0) > last or labels[0] + len(labels) - 1 == last
+    if last not in subhalo_counts:  # as in every run of 34 outputs
+        return max(subhalo_counts, default=0) > last or labels[0] + len(labels) - 1 == last
     # The trees end at the catalog that their IDs fill best.
-    fitting = [number for number in (last, today) if lengths.get(number, 0) > highest_id]
-    return min(fitting, key=lengths.__getitem__, default=last) == today
+    fitting = [number for number in (last, today) if subhalo_counts.get(number, 0) > highest_id]
+    return min(fitting, key=subhalo_counts.__getitem__, default=last) == today

@@ -1,6 +1,5 @@
-"""`Trees`: one interface to the merger trees of SubLink and Consistent-Trees."""
+"""The class `Trees`, one interface to the merger trees of SubLink and Consistent-Trees."""
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +22,7 @@ from camels_lake.box.trees.histories import (
     TreeRequest,
     labelled,
 )
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import UNIT_SYSTEMS, Units
@@ -37,23 +37,34 @@ _Work = Callable[[RunStarts], NodeTable]
 
 @dataclass(frozen=True, repr=False)
 class Trees:
-    """The merger trees of some runs. `Lake.trees` and `Box.trees` make one.
+    """The merger trees of one run or several.
 
-    Every method reads now. Its `start` is a `catalog` result of any of these runs and their
-    snapshots, in which a FoF halo stands for its central; or, for one box, IDs of subhalos or of
-    Consistent-Trees. `fields` are any of the trees' or of the catalogs', by default the trees'
-    mass. `units` are those of `catalog`, with each output's own a. A run without trees, or a field
-    that needs a catalog that the lake lacks, is an error unless `missing` is "nan"; "drop" leaves
-    out the starts of such runs.
+    `Lake.trees` and `Box.trees` make one, and read nothing. Every method reads at once.
+
+    Attributes
+    ----------
+    kind : str
+        The kind of tree: "sublink", "sublink_gal" or "consistent_trees".
+    suite, volume : str
+        The suite and the volume of the runs.
+    runs : mapping
+        The runs, by name.
+
+    Examples
+    --------
+    >>> today = cl.open_lake("demo/lake").sel(set="CV", z=0)
+    >>> halos = today.catalog("halos", top=2, by="Group_M_Crit200")
+    >>> dict(today.trees("sublink").main_branch(halos).sizes)
+    {'row': 6, 'snapshot': 5}
     """
 
     kind: str
     suite: str
     volume: str
-    runs: Mapping[str, Run]  # which label the results, by name
-    stored: Callable[[str], BoxReader | None]  # by name, if the run has these trees
-    numbers: Callable[[], Sequence[int]]  # of the outputs that bare IDs could be at
-    each: Callable[[_Work, list[RunStarts]], Iterable[NodeTable]] = map
+    runs: Mapping[str, Run]
+    _reader_of: Callable[[str], BoxReader | None]  # a run's reader, or None if it lacks these trees
+    _output_numbers: Callable[[], Sequence[int]]  # the outputs to which plain IDs could refer
+    _map_runs: Callable[[_Work, list[RunStarts]], Iterable[NodeTable]] = map
 
     def __post_init__(self) -> None:
         check_choice("kind of tree", self.kind, TREE_KINDS)
@@ -61,6 +72,7 @@ class Trees:
     def __repr__(self) -> str:
         return f"<{PRODUCTS[self.kind].plural} of {self.suite} {self.volume}: {listing(self.runs)}>"
 
+    @fill_docstring
     def main_branch(
         self,
         start: Start,
@@ -69,14 +81,32 @@ class Trees:
         units: Units = "comoving",
         missing: Missing = "raise",
     ) -> xr.Dataset:
-        """Each start and its main progenitors, as a Dataset over (row, snapshot).
+        """Read the history of each start: the object itself and its main progenitors.
 
-        Rows are those of `start`. Where a branch has no node, values are NaN and `id` is -1.
-        Coordinates give the `redshift`, the universe's `age` in Gyr, the catalog's `id`, and the
-        run's parameters.
+        Parameters
+        ----------
+        {merger_trees.START}
+        {merger_trees.FIELDS}
+        {merger_trees.UNITS}
+        {merger_trees.MISSING}
+
+        Returns
+        -------
+        xarray.Dataset
+            A variable for each field, over (row, snapshot) and any components, with a row for each
+            start. Where a branch has no node, values are NaN and `id` is -1. Coordinates give the
+            `redshift`, the universe's `age` in Gyr, the catalog's `id`, and the run's parameters.
+
+        Examples
+        --------
+        >>> trees = cl.open_lake("demo/lake").sel(run="CV_0", z=0).trees("sublink")
+        >>> history = trees.main_branch([0, 1], "SubhaloMass")
+        >>> history.SubhaloMass.shape, history.SubhaloMass.units
+        ((2, 5), 'Msun/h')
         """
-        return self._grid(self._reading(fields, units, missing).main_branches, start, missing)
+        return self._read_grid(self._request(fields, units, missing).main_branches, start, missing)
 
+    @fill_docstring
     def descendants(
         self,
         start: Start,
@@ -85,9 +115,30 @@ class Trees:
         units: Units = "comoving",
         missing: Missing = "raise",
     ) -> xr.Dataset:
-        """Each start and all that it becomes or merges into, in the form of `main_branch`."""
-        return self._grid(self._reading(fields, units, missing).descendants, start, missing)
+        """Read the future of each start: the object itself and all that it becomes or merges into.
 
+        Parameters
+        ----------
+        {merger_trees.START}
+        {merger_trees.FIELDS}
+        {merger_trees.UNITS}
+        {merger_trees.MISSING}
+
+        Returns
+        -------
+        xarray.Dataset
+            A variable for each field over (row, snapshot), with the same gaps and coordinates as
+            the result of `Trees.main_branch`.
+
+        Examples
+        --------
+        >>> trees = cl.open_lake("demo/lake").sel(run="CV_0", z=2).trees("sublink")
+        >>> trees.descendants(0, "SubhaloPos").SubhaloPos.dims
+        ('row', 'snapshot', 'xyz')
+        """
+        return self._read_grid(self._request(fields, units, missing).descendants, start, missing)
+
+    @fill_docstring
     def subtree(
         self,
         start: Start,
@@ -96,14 +147,38 @@ class Trees:
         units: Units = "comoving",
         missing: Missing = "raise",
     ) -> xr.Dataset:
-        """Each start and all its progenitors, as a Dataset with a `row` for each node.
+        """Read the whole tree of each start: the object itself and all its progenitors.
 
-        `start` is the row of the start. Nodes come `branch` by branch, each back in time, with
-        the main one, 0, first. `descendant_snapshot` and `descendant_id` link them.
+        Parameters
+        ----------
+        {merger_trees.START}
+        {merger_trees.FIELDS}
+        {merger_trees.UNITS}
+        {merger_trees.MISSING}
+
+        Returns
+        -------
+        xarray.Dataset
+            A variable for each field over `row`, with a row for each node. The coordinate `start`
+            is the index of the node's start. Nodes come branch by branch, each back in time, and
+            `branch` is 0 for the main one, which comes first. `descendant_snapshot` and
+            `descendant_id` link each node to its descendant.
+
+        See Also
+        --------
+        cl.plot.tree : Draw the result.
+
+        Examples
+        --------
+        >>> trees = cl.open_lake("demo/lake").sel(run="CV_0", z=0).trees("sublink")
+        >>> tree = trees.subtree(0, "SubhaloMass")
+        >>> tree.SubhaloMass.dims, int(tree.branch[0])
+        (('row',), 0)
         """
-        reading = self._reading(fields, units, missing)
-        return as_table(*self._gather(reading.subtrees, start, missing))
+        request = self._request(fields, units, missing)
+        return as_table(*self._read_tables(request.subtrees, start, missing))
 
+    @fill_docstring
     def mergers(
         self,
         start: Start,
@@ -115,58 +190,104 @@ class Trees:
         units: Units = "comoving",
         missing: Missing = "raise",
     ) -> xr.Dataset:
-        """The mergers onto each start's "main_branch", or in its whole "tree", one to a `row`.
+        """Read the mergers in the history of each start, with their mass ratios.
 
-        Each progenitor but the main one, the primary, is the secondary of one merger. `snapshot`,
-        `id`, the times and the `fields` are those of their descendant.
+        The main progenitor of a node is the primary of one merger with each other progenitor, the
+        secondary. A secondary counts with the greatest mass that its main branch had before the
+        merger, since stripping lowers its mass well before it merges.
 
-        `mass_ratio` is the secondary's `mass` over the primary's, and can exceed 1. By default
-        each counts with the greatest mass that its main branch had before the merger. With
-        `at="secondary_peak"` the primary counts with its mass when the secondary had its greatest
-        (Rodriguez-Gomez et al. 2015). The ratio is NaN where the primary had no mass.
+        Parameters
+        ----------
+        {merger_trees.START}
+        fields
+            The name of a field of the trees or the catalogs, or a list of names, to read for each
+            merger's descendant. By default, none.
+        scope
+            Which mergers to list: "main_branch" for those onto the start's main branch, or "tree"
+            to add those within its side branches.
+        mass
+            The field to use as the mass. By default, "Mass" for SubLink and "Mvir" for
+            Consistent-Trees.
+        at
+            The mass with which the primary counts: "own_peak" for the greatest that it had before
+            the merger, or "secondary_peak" for its mass when the secondary had its greatest
+            (Rodriguez-Gomez et al. 2015).
+        {merger_trees.UNITS}
+        {merger_trees.MISSING}
+
+        Returns
+        -------
+        xarray.Dataset
+            A `row` for each merger, with `primary_mass`, `secondary_mass` and `mass_ratio`, which
+            is the secondary's over the primary's. The ratio can exceed 1, and is NaN where the
+            primary had no mass. `snapshot`, `id`, the times and the `fields` are the descendant's.
+
+        Examples
+        --------
+        >>> trees = cl.open_lake("demo/lake").sel(run="CV_0", z=0).trees("sublink")
+        >>> mergers = trees.mergers(0, scope="main_branch")
+        >>> sorted(mergers.data_vars)
+        ['mass_ratio', 'primary_mass', 'secondary_mass']
         """
         check_choice("scope", scope, get_args(Scope))
         check_choice("at", at, get_args(Moment))
         if not isinstance(mass, str | None):
             raise UsageError(f"mass= takes the name of one field, not {mass!r}.")
-        work = partial(self._reading(fields, units, missing).mergers, scope, mass, at)
-        recipe = {"scope": scope, "mass": mass or TREE_KINDS[self.kind].mass, "at": at}
-        return as_table(*self._gather(work, start, missing)).assign_attrs(recipe)
+        work = partial(self._request(fields, units, missing).mergers, scope, mass, at)
+        attrs = {"scope": scope, "mass": mass or TREE_KINDS[self.kind].mass, "at": at}
+        return as_table(*self._read_tables(work, start, missing)).assign_attrs(attrs)
 
-    def _reading(self, fields: Fields, units: Units, missing: Missing) -> TreeRequest:
+    def _request(self, fields: Fields, units: Units, missing: Missing) -> TreeRequest:
+        """Check the options that all methods share, and return them as a request."""
         check_choice("units", units, UNIT_SYSTEMS)
         check_choice("missing", missing, get_args(Missing))
         names = [TREE_KINDS[self.kind].mass] if fields is None else field_list(fields)
         return TreeRequest(self.kind, tuple(names), units, missing == "nan")
 
-    def _grid(self, work: _Work, start: Start, missing: Missing) -> xr.Dataset:
-        parts, labels, attrs = self._gather(work, start, missing)
-        names, parameters = labels["run"].values, dict[str, np.ndarray]()
+    def _read_grid(self, work: _Work, start: Start, missing: Missing) -> xr.Dataset:
+        """Run `work` on each run's starts, and return a Dataset over (row, snapshot).
+
+        The runs' parameters become coordinates, unless they were asked for as fields.
+        """
+        parts, labels, attrs = self._read_tables(work, start, missing)
+        names = labels["run"].values
+        parameters: dict[str, np.ndarray] = {}
         for name, rows in _rows_by_run(names).items():
             for parameter, value in self.runs[name].parameters.items():
                 if parameter not in parameters:
                     parameters[parameter] = np.full(len(names), np.nan)
                 parameters[parameter][rows] = value
-        asked = parts[0][1].variables
-        labels |= {n: labelled(v, n) for n, v in parameters.items() if n not in asked}
+        _, first_table = parts[0]
+        for parameter, values in parameters.items():
+            if parameter not in first_table.variables:
+                labels[parameter] = labelled(values, parameter)
         return as_grid(parts, labels, attrs)
 
-    def _gather(
+    def _read_tables(
         self, work: _Work, start: Start, missing: Missing
     ) -> tuple[list[tuple[np.ndarray, NodeTable]], dict[str, LabelledArray], dict[str, Any]]:
-        """Each run's table with the rows of its starts; the starts' labels; and attributes."""
-        parse = self._of_catalog if isinstance(start, xr.Dataset) else self._of_ids
-        kind, names, numbers, ids = parse(start)
+        """Run `work` on each run's starts, and return the arguments of `as_grid` and `as_table`.
+
+        Those are each run's table with the indices of its starts, the coordinates of all starts,
+        and the attributes of the result.
+        """
+        if isinstance(start, xr.Dataset):
+            kind, names, numbers, ids = self._starts_from_catalog(start)
+        else:
+            kind, names, numbers, ids = self._starts_from_ids(start)
         groups = _rows_by_run(names)
-        stored = self._holders(list(groups), missing)
-        places = [groups.get(name, np.empty(0, int)) for name in stored]
-        pairs = zip(stored.values(), places, strict=True)
-        each = self.each if len(stored) > 1 else map
-        tables = list(each(work, [RunStarts(s, kind, numbers[p], ids[p]) for s, p in pairs]))
+        readers = self._readers_with_trees(list(groups), missing)
+        run_rows = [groups.get(name, np.empty(0, int)) for name in readers]
+        run_starts = [
+            RunStarts(reader, kind, numbers[rows], ids[rows])
+            for reader, rows in zip(readers.values(), run_rows, strict=True)
+        ]
+        map_runs = self._map_runs if len(readers) > 1 else map
+        tables = list(map_runs(work, run_starts))
         sets, kept = np.empty(len(ids), object), np.full(len(ids), missing != "drop")
         for name, rows in groups.items():
             sets[rows] = self.runs[name].set
-        for rows, table in zip(places, tables, strict=True):
+        for rows, table in zip(run_rows, tables, strict=True):
             numbers[rows], kept[rows] = table.start_numbers, True
         labels = {
             "start": labelled(np.flatnonzero(kept), "row of the start"),
@@ -177,46 +298,63 @@ class Trees:
         }
         attrs = {"trees": self.kind, "suite": self.suite, "volume": self.volume}
         renumbered = kept.cumsum() - 1
-        return [(renumbered[p], t) for p, t in zip(places, tables, strict=True)], labels, attrs
+        parts = [(renumbered[rows], table) for rows, table in zip(run_rows, tables, strict=True)]
+        return parts, labels, attrs
 
-    def _holders(self, names: list[str], missing: Missing) -> dict[str, BoxReader]:
-        """Those of the runs that have trees. Without names, one that can tell the fields' form."""
-        if strangers := [name for name in names if name not in self.runs]:
-            raise UsageError(f"The start has rows of {listing(strangers)}, but these are {self}.")
-        held = ((name, found) for name in names or self.runs if (found := self.stored(name)))
-        stored = dict(itertools.islice(held, len(names) or 1))
-        if stored and (missing != "raise" or len(stored) >= len(names)):
-            return stored
-        lacking = (name for name in names or self.runs if name not in stored)
-        advice = ' Pass missing="nan" or missing="drop" to go on without them.' if stored else ""
+    def _readers_with_trees(self, names: list[str], missing: Missing) -> dict[str, BoxReader]:
+        """Return the readers of those named runs that have trees, or raise as `missing` says.
+
+        If no run is named, any one with trees is returned, to give the fields' shapes and units.
+        """
+        if unknown_runs := [name for name in names if name not in self.runs]:
+            raise UsageError(
+                f"The start has rows of {listing(unknown_runs)}, but the trees are {self}."
+            )
+        readers = {}
+        for name in names or self.runs:
+            if reader := self._reader_of(name):
+                readers[name] = reader
+                if not names:
+                    break
+        if readers and (missing != "raise" or len(readers) >= len(names)):
+            return readers
+        lacking = (name for name in names or self.runs if name not in readers)
+        advice = ' Pass missing="nan" or missing="drop" to go on without them.' if readers else ""
         raise MissingDataError(
             f"These runs of {self.suite} {self.volume} lack {self.kind}, which was never "
             f"ingested: {listing(lacking)}.{advice}"
         )
 
-    def _of_catalog(self, start: Any) -> tuple[str | None, np.ndarray, np.ndarray, np.ndarray]:
-        said = start.attrs | dict(start.variables)
-        if absent := [
-            n for n in ("kind", "suite", "volume", "run", "snapshot", ID) if n not in said
-        ]:
-            raise UsageError(f"The start is no result of catalog(): it has no {listing(absent)}.")
-        if (said["suite"], said["volume"]) != (self.suite, self.volume):
+    def _starts_from_catalog(
+        self, start: Any
+    ) -> tuple[str | None, np.ndarray, np.ndarray, np.ndarray]:
+        """Return the kind of a catalog Dataset, and the run name, output and ID of each row."""
+        labels = start.attrs | dict(start.variables)
+        required = "kind", "suite", "volume", "run", "snapshot", ID
+        if absent := [name for name in required if name not in labels]:
             raise UsageError(
-                f"The start is a catalog of {said['suite']} {said['volume']}, but these are trees "
-                f"of {self.suite} {self.volume}. Twins have their own, in nbody.trees()."
+                f"The start is not a result of catalog(): it has no {listing(absent)}."
+            )
+        suite, volume = labels["suite"], labels["volume"]
+        if (suite, volume) != (self.suite, self.volume):
+            raise UsageError(
+                f"The start is a catalog of {suite} {volume}, but these are trees of "
+                f"{self.suite} {self.volume}. Twins have their own, in nbody.trees()."
             )
         product = CATALOG_KINDS[TREE_KINDS[self.kind].catalog].product
-        fitting = [name for name, kind in HALO_KINDS.items() if kind.product == product]
-        if said["kind"] not in fitting:
+        valid_kinds = [name for name, kind in HALO_KINDS.items() if kind.product == product]
+        if labels["kind"] not in valid_kinds:
             raise UsageError(
-                f"{self.kind} starts from a catalog of {listing(fitting)}, not of {said['kind']}."
+                f"{self.kind} starts from a catalog of {listing(valid_kinds)}, "
+                f"not of {labels['kind']}."
             )
-        ids = _whole_numbers(said[ID])
-        names, numbers = (np.broadcast_to(said[name], ids.shape) for name in ("run", "snapshot"))
-        return said["kind"], names, numbers.astype(np.int64), ids
+        ids = _checked_ids(labels[ID])
+        names, numbers = (np.broadcast_to(labels[name], ids.shape) for name in ("run", "snapshot"))
+        return labels["kind"], names, numbers.astype(np.int64), ids
 
-    def _of_ids(self, start: Any) -> tuple[str | None, np.ndarray, np.ndarray, np.ndarray]:
-        ids, numbers = _whole_numbers(start), self.numbers()
+    def _starts_from_ids(self, start: Any) -> tuple[str | None, np.ndarray, np.ndarray, np.ndarray]:
+        """Return None for the kind of catalog, and the run name, output and ID of each plain ID."""
+        ids, numbers = _checked_ids(start), self._output_numbers()
         if len(self.runs) != 1 or len(numbers) > 1:
             raise UsageError(
                 f"IDs belong to one box, but the selection has {len(self.runs):,} runs and "
@@ -228,7 +366,8 @@ class Trees:
 
 
 def _rows_by_run(names: np.ndarray) -> dict[str, np.ndarray]:
-    # They come in stretches, and comparing neighbours is quicker than sorting text.
+    """Return the indices at which each run's name occurs in `names`."""
+    # Equal names come in stretches, and comparing neighbours is quicker than sorting text.
     firsts = np.flatnonzero(np.append(True, names[1:] != names[:-1])[: len(names)])
     stretches: dict[str, list[np.ndarray]] = {}
     for rows in np.split(np.arange(len(names)), firsts)[1:]:
@@ -236,7 +375,8 @@ def _rows_by_run(names: np.ndarray) -> dict[str, np.ndarray]:
     return {name: np.concatenate(parts) for name, parts in stretches.items()}
 
 
-def _whole_numbers(start: Any) -> np.ndarray:
+def _checked_ids(start: Any) -> np.ndarray:
+    """Return one ID or a list of IDs as an int64 array. Raise a UsageError for anything else."""
     limits.OBJECTS.check_length("The start", start)
     ids = np.atleast_1d(start)
     if ids.ndim > 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < NO_NODE)):

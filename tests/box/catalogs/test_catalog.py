@@ -1,4 +1,4 @@
-"""`catalog`: one table over all runs."""
+"""`Lake.catalog`: the halos of all runs as one table."""
 
 import re
 import shutil
@@ -30,20 +30,25 @@ DATA = {run: random_halos(count, seed=count) for run, count in SIZES.items()}
 SIGMA8 = {"SB35_2": 0.7, "SB35_3": 0.8, "SB35_10": 0.9}
 
 
-def folder(root, run="CV_0", **place):
-    return product_folder(root, "FOF_Subfind", run, **place)
+def subfind_folder(root, run="CV_0", **location):
+    """Return the folder of a run's Subfind catalogs."""
+    return product_folder(root, "FOF_Subfind", run, **location)
 
 
 def joined(table, name):
+    """Return a source field of all runs, end to end."""
     return np.concatenate([data[table][name] for data in DATA.values()])
 
 
 @pytest.fixture(scope="module")
 def lake(tmp_path_factory):
+    """Return a lake of three runs, one without halos, in chunks of eight rows."""
     root = tmp_path_factory.mktemp("catalogs")
     for run, data in DATA.items():
-        write_catalog(folder(root / "release", run), data, pieces=3)
-    write_catalog(folder(root / "release", "SB35_2", suite="IllustrisTNG_DM"), random_halos(7))
+        write_catalog(subfind_folder(root / "release", run), data, pieces=3)
+    write_catalog(
+        subfind_folder(root / "release", "SB35_2", suite="IllustrisTNG_DM"), random_halos(7)
+    )
     write_parameter_table(
         root / "release", {run: {"sigma8": value} for run, value in SIGMA8.items()}
     )
@@ -74,7 +79,9 @@ def test_all_runs_are_one_table_in_natural_order(lake):
         ("subhalos", "SubhaloVel", 1, 1, "km/s"),
     ],
 )
-def test_units(lake, kind, name, comoving, physical, label):
+def test_fields_are_converted_to_comoving_and_physical_units(
+    lake, kind, name, comoving, physical, label
+):
     stored = joined("Group" if kind == "halos" else "Subhalo", name)
     np.testing.assert_allclose(lake.catalog(kind, name)[name], stored * comoving, rtol=1e-6)
     values = lake.catalog(kind, name, units="physical")[name]
@@ -119,9 +126,11 @@ def test_a_subhalo_carries_its_host_and_a_halo_its_central(lake):
 
 
 @pytest.mark.parametrize("links", [np.array([0, 2**32 - 1, 1], "u4"), np.array([0, -1, 1], "i4")])
-def test_case_5_a_group_without_a_central(release_root, lake_root, links):
+def test_a_group_without_a_central_has_gaps(release_root, lake_root, links):
     subhalos = {"SubhaloMass": np.array([5, 7], "f4"), "SubhaloIDMostbound": 2**60 + np.arange(2)}
-    write_catalog(folder(release_root), {"Group": {"GroupFirstSub": links}, "Subhalo": subhalos})
+    write_catalog(
+        subfind_folder(release_root), {"Group": {"GroupFirstSub": links}, "Subhalo": subhalos}
+    )
     cl.ingest(release_root, lake_root)
     table = cl.open_lake(lake_root).catalog("halos", [*subhalos, "GroupFirstSub"], units="code")
     np.testing.assert_array_equal(table.SubhaloMass, [5, np.nan, 7])
@@ -131,7 +140,7 @@ def test_case_5_a_group_without_a_central(release_root, lake_root, links):
     assert served.values.tolist() == [0, -1, 1]
 
 
-def test_case_11_a_catalog_without_halos_is_an_empty_table(lake):
+def test_a_catalog_without_halos_is_an_empty_table(lake):
     table = lake.sel(run="SB35_3").catalog("halos", where="Group_M_Crit200 > 1").compute()
     assert table.GroupPos.shape == (0, 3) and table.GroupLenType.dtype == np.int32
     assert lake.sel(run="SB35_3").index.has_subfind
@@ -214,8 +223,8 @@ def test_subhalos_as_the_tracers_of_a_spectrum(lake, weight):
 
 def test_each_kind_of_work_runs_over_the_outputs_that_have_its_products(release_root, lake_root):
     write_snapshot(run_folder(release_root), random_particles(dm=40))
-    write_catalog(folder(release_root), random_halos(4))
-    write_catalog(folder(release_root), random_halos(9), number=90, a=1.0)
+    write_catalog(subfind_folder(release_root), random_halos(4))
+    write_catalog(subfind_folder(release_root), random_halos(9), number=90, a=1.0)
     cl.ingest(release_root, lake_root, products=["snapshot", "subfind"])
     lake = cl.open_lake(lake_root)
     assert lake.sel(z=slice(0, 2)).power_spectrum(mesh=4).snapshot.values.tolist() == [61]
@@ -286,7 +295,7 @@ def test_every_column_of_a_tng_catalog_has_units(shared_data, tmp_path, lake_roo
         "Photometrics": ("mag", 1),
     }
     for name, values in stored.items():
-        unit, factor = next(known for words, known in by_name.items() if re.search(words, name))
+        unit, factor = next(known for pattern, known in by_name.items() if re.search(pattern, name))
         np.testing.assert_array_equal(code[name], values, strict=True)
         np.testing.assert_allclose(physical[name], values * np.float64(factor), 2e-5, 1e-37)
         assert physical[name].units == unit
@@ -297,7 +306,7 @@ def test_ids_stay_exact_whatever_their_width(release_root, lake_root):
     short["Subhalo"]["SubhaloIDMostbound"] = short["Subhalo"]["SubhaloIDMostbound"].astype("u4")
     short["Group"]["GroupFirstSub"] = short["Group"]["GroupFirstSub"].astype("u4")
     for run, data in {"CV_0": wide, "CV_1": short}.items():
-        write_catalog(folder(release_root, run), data)
+        write_catalog(subfind_folder(release_root, run), data)
     cl.ingest(release_root, lake_root)
     lake, name = cl.open_lake(lake_root), "SubhaloIDMostbound"
     ids = [data["Subhalo"][name].tolist() for data in (wide, short)]
@@ -315,8 +324,8 @@ def test_ids_stay_exact_whatever_their_width(release_root, lake_root):
 def test_a_shared_twin_has_the_parameters_of_the_run_that_it_serves(release_root, lake_root):
     winds = {"1P_p1_0": 3.6, "1P_p3_1": 7.2}
     for run in winds:
-        write_catalog(folder(release_root, run), random_halos(3))
-    write_catalog(folder(release_root, "1P_p1_0", suite="IllustrisTNG_DM"), random_halos(2))
+        write_catalog(subfind_folder(release_root, run), random_halos(3))
+    write_catalog(subfind_folder(release_root, "1P_p1_0", suite="IllustrisTNG_DM"), random_halos(2))
     write_parameter_table(
         release_root, {run: {"WindEnergyIn1e51erg": wind} for run, wind in winds.items()}
     )

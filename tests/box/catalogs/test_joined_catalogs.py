@@ -35,6 +35,7 @@ TIMES = {61: 0.5, 90: 1.0}
 
 
 def ingest(root, data=DATA, times=TIMES):
+    """Write and ingest catalogs, each run with its own h and Omega0, and return the lake's path."""
     for number, (run, tables) in enumerate(data.items()):
         header = {"HubbleParam": H[run], "Omega0": 0.2 + 0.02 * number}
         for snapshot, a in times.items():
@@ -56,6 +57,7 @@ def lake(tmp_path_factory):
 
 @pytest.fixture(params=["one batch", "small blocks", "slow disk"])
 def batching(request, monkeypatch):
+    """Run a test with the boxes in one batch, in small blocks, and as if on a slow disk."""
     monkeypatch.setattr(graph, "_FEWEST_TASKS", 1)
     if request.param == "small blocks":
         monkeypatch.setattr(lazy, "_BOXES_PER_TASK", 7)
@@ -68,6 +70,7 @@ def batching(request, monkeypatch):
 
 
 def each_box(lake):
+    """Return every box of the lake, in the order of a table's rows."""
     return [lake.sel(run=run, snapshot=number).box() for run in RUNS for number in TIMES]
 
 
@@ -114,7 +117,7 @@ def test_a_table_is_the_tables_of_its_boxes(lake, batching, kind, fields, cut):
         ("relation", {"kind": "halos", "x": "GroupMass", "y": "a * GroupLen", "summary": "mean"}),
     ],
 )
-def test_a_statistic_of_a_batch_is_that_of_each_box(lake, batching, name, options):
+def test_a_statistic_of_a_batch_equals_the_results_of_single_boxes(lake, batching, name, options):
     statistic, options = getattr(cl.stats, name), options | {"limits": (1e10, 1e14)}
     alone = [statistic(box, **options) for box in each_box(lake)]
     # A batch that fails is computed box by box, which must not hide a fault here.
@@ -143,7 +146,7 @@ def test_many_files_are_read_up_to_the_first_that_cannot_be(tmp_path, monkeypatc
         assert files.read_files_until_slow(paths) == list(contents.values())[:4]
 
 
-def test_waiting_is_told_from_working():
+def test_waiting_for_the_disk_is_distinguished_from_working():
     @kernel
     def has_waited(watch):
         return files.has_waited(watch)

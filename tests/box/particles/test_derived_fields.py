@@ -48,6 +48,7 @@ WORKED = {
 
 
 def one_cell(**changes):
+    """Return the data of one gas cell: CELL with changes, in which None omits a field."""
     fields = {name: values for name, values in (CELL | changes).items() if values is not None}
     return {"PartType0": {name: np.array([values], "f4") for name, values in fields.items()}}
 
@@ -62,13 +63,14 @@ def lake(tmp_path_factory):
     return single_box_lake(tmp_path_factory.mktemp("derived"), DATA)
 
 
-def value(lake, name, units="comoving"):
+def cell_value(lake, name, units="comoving"):
+    """Return a field of the only gas cell in a lake."""
     return lake.particles("gas", name, units=units)[name].values.item()
 
 
 @pytest.mark.parametrize("name", WORKED)
 def test_each_field_has_its_hand_worked_value_in_each_unit_system(cell, name):
-    values = [value(cell, name, units) for units in ("code", "comoving", "physical")]
+    values = [cell_value(cell, name, units) for units in ("code", "comoving", "physical")]
     assert_allclose(values, WORKED[name], rtol=1e-5)
 
 
@@ -90,22 +92,22 @@ def test_a_source_in_other_units_gives_the_same_physical_values(tmp_path):
         tmp_path, one_cell(**stored, MagneticField=[1000, 2000, 2000]), header=header
     )
     for name, (_, _, physical) in WORKED.items():
-        assert_allclose(value(lake, name, "physical"), physical, rtol=1e-5, err_msg=name)
+        assert_allclose(cell_value(lake, name, "physical"), physical, rtol=1e-5, err_msg=name)
 
 
 def test_star_forming_cells_have_a_temperature_but_no_electrons(tmp_path):
     lake = single_box_lake(tmp_path, one_cell(StarFormationRate=1e-6))
-    assert value(lake, "ElectronDensity") == value(lake, "ElectronPressure") == 0
-    assert_allclose(value(lake, "Temperature"), WORKED["Temperature"][0], rtol=1e-5)
+    assert cell_value(lake, "ElectronDensity") == cell_value(lake, "ElectronPressure") == 0
+    assert_allclose(cell_value(lake, "Temperature"), WORKED["Temperature"][0], rtol=1e-5)
 
 
 def test_a_seed_magnetic_field_does_not_underflow(tmp_path):
     lake = single_box_lake(tmp_path, one_cell(MagneticField=[3e-20, 4e-20, 0]))
-    assert_allclose(value(lake, "MagneticFieldStrength"), 5e-20 * 2.6019e-6, rtol=1e-6)
+    assert_allclose(cell_value(lake, "MagneticFieldStrength"), 5e-20 * 2.6019e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize("expansion", [0.0, 0.3, 0.55, 0.85])
-def test_atomic_hydrogen_is_that_of_pylians(tmp_path, expansion):
+def test_atomic_hydrogen_equals_that_of_pylians(tmp_path, expansion):
     lake = single_box_lake(tmp_path, {"PartType0": GAS}, a=10**-expansion)
     masses = in_source_order(lake, "gas", lake.particles("gas", "HIMass").HIMass)
     share, forming = masses / (0.76e10 * GAS["Masses"]), GAS["StarFormationRate"] > 0
@@ -119,7 +121,7 @@ def test_dense_gas_without_metals_is_all_atomic(tmp_path):
     lake = single_box_lake(
         tmp_path, one_cell(StarFormationRate=1, GFM_Metallicity=0, Density=1), a=1 / 16
     )
-    assert_allclose(value(lake, "HIMass"), 0.76 * 2e7, rtol=2e-2)
+    assert_allclose(cell_value(lake, "HIMass"), 0.76 * 2e7, rtol=2e-2)
 
 
 def test_simba_spells_its_metals_differently(tmp_path):
@@ -127,7 +129,7 @@ def test_simba_spells_its_metals_differently(tmp_path):
     data["PartType4"] = {"Coordinates": np.ones((1, 3)), "StellarFormationTime": np.full(1, A)}
     lake = single_box_lake(tmp_path, data, fields=["Z", "MgFe", "StellarAge"])
     names = "MetalFraction", "MagnesiumFraction", "IronFraction"
-    assert_allclose([value(lake, name) for name in names], [9e-10, 8e-10, 12e-10], rtol=1e-6)
+    assert_allclose([cell_value(lake, name) for name in names], [9e-10, 8e-10, 12e-10], rtol=1e-6)
     assert_allclose(lake.particles("stars", "StellarAge").StellarAge, [0], atol=1e-12)
 
 
@@ -185,13 +187,15 @@ def test_inputs_that_the_source_lacks_are_named(tmp_path):
 def test_ingesting_a_derived_field_or_map_takes_just_its_inputs(tmp_path, asked, field, stored):
     lake = single_box_lake(tmp_path, one_cell(), fields=asked)
     assert set(lake.particles("gas").data_vars) == {"Coordinates", *stored.split()}
-    assert_allclose(value(lake, field), WORKED[field][1], rtol=1e-5)
+    assert_allclose(cell_value(lake, field), WORKED[field][1], rtol=1e-5)
 
 
 @pytest.mark.parametrize("fields", [None, "Temperature", "T", "ElectronPressure"])
 def test_a_stored_field_takes_the_place_of_its_formula_however_it_is_ingested(tmp_path, fields):
     assert (
-        value(single_box_lake(tmp_path, one_cell(Temperature=77), fields=fields), "Temperature")
+        cell_value(
+            single_box_lake(tmp_path, one_cell(Temperature=77), fields=fields), "Temperature"
+        )
         == 77
     )
 
@@ -221,6 +225,8 @@ def test_a_users_field_takes_fields_and_numbers_in_the_units_it_asks_for(cell):
 
 
 def register_hot(above):
+    """Register the derived field `Hot`, which marks gas above a temperature."""
+
     @cl.derived_field(units="1")
     def Hot(Temperature):
         return Temperature > above
@@ -264,7 +270,7 @@ def test_a_users_field_is_ingested_by_name_but_the_command_line_is_told_its_inpu
     register_hot(1e5)
     with pytest.raises(cl.MissingDataError, match=r"Hot needs.*--fields Temperature`"):
         single_box_lake(tmp_path, one_cell(), fields="mass").particles("gas", "Hot")
-    assert value(single_box_lake(tmp_path / "again", one_cell(), fields="Hot"), "Hot") is True
+    assert cell_value(single_box_lake(tmp_path / "again", one_cell(), fields="Hot"), "Hot") is True
 
 
 def test_fields_that_need_each_other_are_refused(cell):

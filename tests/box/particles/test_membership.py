@@ -1,4 +1,4 @@
-"""The members of halos: how ingestion settles them, and what cutouts then give."""
+"""The members of halos: how ingestion assigns them, and what cutouts then give."""
 
 import shutil
 
@@ -23,31 +23,33 @@ from tests.helpers.known_membership import (
 )
 from tests.helpers.paths import PEERS
 
-both_ways = pytest.mark.parametrize("shuffled", [False, True], ids=["offsets", "ids"])
+by_offsets_and_ids = pytest.mark.parametrize("shuffled", [False, True], ids=["offsets", "ids"])
 TYPES = {"gas": 0, "dm": 1, "stars": 4}
 
 
-def cells(cutout):
-    """Their numbers in GROUP."""
+def cell_numbers(cutout):
+    """Return the sorted indices into GROUP of a cutout's gas cells."""
     return sorted((cutout.ParticleIDs.values - np.uint64(2**56)).tolist())
 
 
-def of_members(report):
+def membership_actions(report):
+    """Return what a report says was done about each membership."""
     return [outcome.action for outcome in report.outcomes if outcome.product == "members"]
 
 
 def ingest(source, lake, **options):
-    return of_members(cl.ingest(source, lake, progress=False, **options))
+    """Ingest a source, and return what was done about each membership."""
+    return membership_actions(cl.ingest(source, lake, progress=False, **options))
 
 
 def regrouped(catalog):
-    """The last cell of group 2 no longer belongs to it."""
+    """Return the catalog, changed so that the last cell of group 2 no longer belongs to it."""
     for table in ("Group", "Subhalo"):
         catalog[table][f"{table}Len"][-1] = catalog[table][f"{table}LenType"][-1, 0] = 4
     return catalog
 
 
-def test_case_3_subhalo_offsets_cross_files_and_skip_loose_particles(release_root, lake_root):
+def test_subhalo_offsets_cross_files_and_skip_loose_particles(release_root, lake_root):
     write_box(release_root, *small_box(), pieces=2)
     lake = ingest_and_open(release_root, lake_root)
     rows = [sorted(lake.particles("gas", [], subhalo=n).source_row.values) for n in range(4)]
@@ -57,19 +59,19 @@ def test_case_3_subhalo_offsets_cross_files_and_skip_loose_particles(release_roo
     assert np.flatnonzero((gas.GroupID < 0) & (gas.SubhaloID < 0)).tolist() == [21, 22, 23, 24]
 
 
-@both_ways
-def test_case_4_offsets_and_ids_give_the_same_members(release_root, lake_root, shuffled):
+@by_offsets_and_ids
+def test_offsets_and_ids_give_the_same_members(release_root, lake_root, shuffled):
     write_box(release_root, *small_box(shuffled=shuffled))
     lake = ingest_and_open(release_root, lake_root)
-    for word, owners in (("halo", GROUP), ("subhalo", SUBHALO)):
+    for option, owners in (("halo", GROUP), ("subhalo", SUBHALO)):
         for number in range(owners.max() + 1):
-            found = lake.particles("gas", **{word: number}, recenter=True)
-            assert cells(found) == np.flatnonzero(owners == number).tolist()
+            found = lake.particles("gas", **{option: number}, recenter=True)
+            assert cell_numbers(found) == np.flatnonzero(owners == number).tolist()
             assert np.abs(found.Coordinates).max() < 0.3
 
 
 @pytest.mark.parametrize("where", ["snapshot", "catalog"])
-def test_case_4_duplicate_ids_are_reported(release_root, lake_root, where):
+def test_duplicate_ids_are_reported(release_root, lake_root, where):
     data, catalog = small_box(shuffled=True)
     ids = data["PartType0"]["ParticleIDs"] if where == "snapshot" else catalog["IDs"]["ID"]
     ids[ids.argmax()] = 2**56 + 3
@@ -79,15 +81,13 @@ def test_case_4_duplicate_ids_are_reported(release_root, lake_root, where):
     assert not list(lake_root.rglob("members_*"))
     lake = cl.open_lake(lake_root)
     assert lake.particles("gas", halo=0, radius=1).sizes["particle"] == 10
-    with pytest.raises(MissingDataError, match="not settled"):
+    with pytest.raises(MissingDataError, match="not assigned"):
         lake.particles("gas", halo=0)
 
 
-@both_ways
+@by_offsets_and_ids
 @pytest.mark.parametrize("rows", [1, 7, 1000])
-def test_case_6_group_fields_do_not_depend_on_chunks(
-    release_root, lake_root, monkeypatch, rows, shuffled
-):
+def test_group_fields_do_not_depend_on_chunks(release_root, lake_root, monkeypatch, rows, shuffled):
     monkeypatch.setattr("camels_lake.ingestion.membership.CHUNK_ROWS", rows)
     for module in ("box.particles.species", "query.products.particles"):
         monkeypatch.setattr(f"camels_lake.{module}.BLOCK_ROWS", rows)
@@ -109,11 +109,16 @@ def test_a_sphere_about_a_halo_takes_its_radius_from_the_catalog(release_root, l
     expected = np.flatnonzero(np.linalg.norm(offsets, axis=1) < 70).tolist()
     assert 0 < len(expected) < 10
     for radius in (0.07 * A / H, "0.7 * Group_R_Crit200"):
-        assert cells(lake.particles("gas", halo=0, radius=radius, units="physical")) == expected
+        assert (
+            cell_numbers(lake.particles("gas", halo=0, radius=radius, units="physical")) == expected
+        )
     chosen = lake.catalog("halos", [], "GroupLen < 10")
     found = dict(lake.box().cutouts("gas", halo=chosen, width="Group_R_Crit200 * 10"))
-    assert [(found[n].halo, cells(found[n])) for n in (0, 1)] == [(1, []), (2, [*range(16, 21)])]
-    for words, error, message in (
+    assert [(found[n].halo, cell_numbers(found[n])) for n in (0, 1)] == [
+        (1, []),
+        (2, [*range(16, 21)]),
+    ]
+    for options, error, message in (
         ({"halo": 3}, MissingDataError, "3 halos, and none with ID 3"),
         ({"subhalo": -1}, MissingDataError, "none with ID -1"),
         ({"halo": 1.5}, UsageError, "whole numbers"),
@@ -122,11 +127,13 @@ def test_a_sphere_about_a_halo_takes_its_radius_from_the_catalog(release_root, l
         ({"subhalo": chosen}, UsageError, "kind subhalos, not halos"),
     ):
         with pytest.raises(error, match=message):
-            lake.particles("gas", **words)
+            lake.particles("gas", **options)
 
 
 @pytest.mark.parametrize("first", ["snapshot", "subfind"])
-def test_either_input_may_come_first(release_root, lake_root, monkeypatch, first):
+def test_the_snapshot_or_the_catalog_may_be_ingested_first(
+    release_root, lake_root, monkeypatch, first
+):
     write_box(release_root, *small_box())
     assert ingest(release_root, lake_root, products=first, dry_run=True) == []
     assert ingest(release_root, lake_root, products=first) == []
@@ -135,7 +142,7 @@ def test_either_input_may_come_first(release_root, lake_root, monkeypatch, first
     second = {"snapshot": "subfind", "subfind": "snapshot"}[first]
     assert ingest(release_root, lake_root, products=second, dry_run=True) == ["planned"]
     assert ingest(release_root, lake_root, products=second) == ["ingested"]
-    assert cells(cl.open_lake(lake_root).particles("gas", halo=1)) == [*range(10, 16)]
+    assert cell_numbers(cl.open_lake(lake_root).particles("gas", halo=1)) == [*range(10, 16)]
     files = sorted(lake_root.rglob("*"))
     monkeypatch.delattr(ChunkReader, "read")
     monkeypatch.delattr("camels_lake.box.reader.read_table_contents")
@@ -144,7 +151,7 @@ def test_either_input_may_come_first(release_root, lake_root, monkeypatch, first
     assert sorted(lake_root.rglob("*")) == files
 
 
-def test_only_what_membership_is_made_from_remakes_it(release_root, lake_root):
+def test_membership_is_remade_only_when_its_inputs_change(release_root, lake_root):
     data, catalog = small_box()
     write_box(release_root, data, catalog)
     assert ingest(release_root, lake_root, fields="mass") == ["ingested"]
@@ -157,7 +164,7 @@ def test_only_what_membership_is_made_from_remakes_it(release_root, lake_root):
     data["PartType0"]["Coordinates"][10:16, 0] += 400
     write_box(release_root, data)
     assert ingest(release_root, lake_root) == ["replaced"]
-    assert cells(cl.open_lake(lake_root).particles("gas", halo=1)) == [*range(10, 16)]
+    assert cell_numbers(cl.open_lake(lake_root).particles("gas", halo=1)) == [*range(10, 16)]
 
 
 def test_linked_runs_share_one_membership(release_root, lake_root):
@@ -168,7 +175,7 @@ def test_linked_runs_share_one_membership(release_root, lake_root):
     assert ingest(release_root, lake_root) == ["unchanged"] * 2
     assert len(list(lake_root.rglob("members_*/PartType0"))) == 1
     linked = cl.open_lake(lake_root).sel(run="CV_1")
-    assert cells(linked.particles("gas", halo=1)) == [*range(10, 16)]
+    assert cell_numbers(linked.particles("gas", halo=1)) == [*range(10, 16)]
 
 
 def test_a_join_waits_for_the_ids_and_says_how_to_add_them(release_root, lake_root):
@@ -178,7 +185,7 @@ def test_a_join_waits_for_the_ids_and_says_how_to_add_them(release_root, lake_ro
         cl.open_lake(lake_root).particles("gas", halo=0)
     assert ingest(release_root, lake_root, fields="ParticleIDs", dry_run=True) == ["planned"]
     assert ingest(release_root, lake_root, fields="ParticleIDs") == ["ingested"]
-    assert cells(cl.open_lake(lake_root).particles("gas", halo=0)) == [*range(10)]
+    assert cell_numbers(cl.open_lake(lake_root).particles("gas", halo=0)) == [*range(10)]
 
 
 def test_cached_results_follow_a_catalog_that_arrives_or_is_replaced(release_root, lake_root):
@@ -208,7 +215,7 @@ def test_cached_results_follow_a_catalog_that_arrives_or_is_replaced(release_roo
 
 
 @pytest.mark.parametrize(
-    ("path", "place", "value", "message"),
+    ("path", "index", "value", "message"),
     [
         ("IDs/ID", 4, 77, "no particle has|should have 10 of PartType0"),
         ("Group/GroupLen", 0, 11, "21 IDs for 22 members"),
@@ -218,11 +225,11 @@ def test_cached_results_follow_a_catalog_that_arrives_or_is_replaced(release_roo
     ],
 )
 def test_a_catalog_that_does_not_fit_is_refused(
-    release_root, lake_root, path, place, value, message
+    release_root, lake_root, path, index, value, message
 ):
     data, catalog = small_box(shuffled=True)
     table, name = path.split("/")
-    catalog[table][name][place] = value
+    catalog[table][name][index] = value
     write_box(release_root, data, catalog)
     with pytest.raises(IngestError, match=message):
         ingest(release_root, lake_root)
@@ -239,7 +246,7 @@ def test_the_advice_for_a_catalog_that_does_not_fit_ends_the_failures(release_ro
     assert ingest_and_open(release_root, lake_root).particles("gas").sizes["particle"] == 25
 
 
-def test_a_catalog_of_another_box_names_no_halos(release_root, lake_root):
+def test_a_catalog_of_another_box_cannot_choose_halos(release_root, lake_root):
     for run in ("1P_p1_0", "1P_p1_1", "1P_p3_1"):
         write_box(release_root, *small_box(), run=run)
     for run in ("1P_p1_0", "1P_p1_1"):
@@ -248,12 +255,12 @@ def test_a_catalog_of_another_box_names_no_halos(release_root, lake_root):
     own, other = lake.sel(run="1P_p3_1"), lake.sel(run="1P_p1_1")
     twin = own.nbody.box()
     assert len(list(twin.cutouts("gas", "Masses", halo=own.nbody.catalog("halos", [])))) == 3
-    for box, source, word in [
+    for box, source, option in [
         (own.box(), own.nbody, "suite"),
         (twin, own, "suite"),
         (twin, other.nbody, "run"),
     ]:
-        with pytest.raises(UsageError, match=f"takes a catalog of {word}"):
+        with pytest.raises(UsageError, match=f"takes a catalog of {option}"):
             list(box.cutouts("gas", "Masses", halo=source.catalog("halos", [])))
 
 
@@ -284,16 +291,16 @@ def test_a_failed_write_leaves_nothing_and_the_next_run_finishes(
 def test_verify_finds_and_repairs_damaged_membership(release_root, lake_root):
     write_box(release_root, *small_box())
     ingest(release_root, lake_root)
-    assert of_members(cl.verify(lake_root, progress=False)) == ["verified"]
+    assert membership_actions(cl.verify(lake_root, progress=False)) == ["verified"]
     next(lake_root.rglob("members_*/PartType0/int32/c.0.0")).unlink()
     with pytest.raises(IngestError, match="members 61"):
         cl.verify(lake_root, progress=False)
     report = cl.verify(lake_root, release_root, repair=True, progress=False)
-    assert of_members(report) == ["repaired"]
-    assert cells(cl.open_lake(lake_root).particles("gas", subhalo=1)) == [5, 6, 7]
+    assert membership_actions(report) == ["repaired"]
+    assert cell_numbers(cl.open_lake(lake_root).particles("gas", subhalo=1)) == [5, 6, 7]
 
 
-def test_ids_of_mixed_types_and_winds(release_root, lake_root):
+def test_listed_ids_of_several_types_give_the_members_of_each_species(release_root, lake_root):
     data = random_particles(gas=8, dm=9, stars=10)
     listed = np.concatenate([fields["ParticleIDs"][3:] for fields in data.values()])
     group = {"GroupLen": np.array([18], "i4"), "GroupPos": CENTERS[:1]}
@@ -305,7 +312,7 @@ def test_ids_of_mixed_types_and_winds(release_root, lake_root):
 
 
 def test_tracers_are_joined_to_their_parents(release_root, lake_root, monkeypatch):
-    monkeypatch.setattr("camels_lake.box.particles.tracer_cutouts.TRACERS_PER_JOIN", 4)
+    monkeypatch.setattr("camels_lake.box.particles.tracers.TRACERS_PER_JOIN", 4)
     data, catalog = small_box()
     data |= random_particles(stars=2)
     gas, stars = data["PartType0"], data["PartType4"]
@@ -336,6 +343,7 @@ def test_tracers_are_joined_to_their_parents(release_root, lake_root, monkeypatc
 
 @pytest.fixture(scope="module")
 def arepo(shared_data, tmp_path_factory):
+    """Return a lake of two outputs of a real Arepo run and its twin."""
     lake = tmp_path_factory.mktemp("arepo") / "lake"
     return ingest_and_open(
         shared_data / "arepo", lake, products=["snapshot", "subfind"], snapshot=[0, 8]
@@ -350,10 +358,10 @@ def test_every_real_group_and_subhalo_equals_plain_h5py(arepo, shared_data, suit
     box, types = (box, TYPES) if suite == "IllustrisTNG" else (box.nbody, {"dm": 1})
     for species, kind in types.items():
         whole = box.particles(species, ["GroupID", "SubhaloID"]).sortby("source_row")
-        for word, members in reference_members(snapshot, catalog, kind).items():
+        for option, members in reference_members(snapshot, catalog, kind).items():
             assert len(members) > 30
             owners = np.full(whole.sizes["particle"], -1)
-            every = {word: range(len(members))}
+            every = {option: range(len(members))}
             for number, found in box.cutouts(species, "Velocities", units="code", **every):
                 rows = found.source_row.values
                 np.testing.assert_array_equal(np.sort(rows), members[number])
@@ -361,22 +369,22 @@ def test_every_real_group_and_subhalo_equals_plain_h5py(arepo, shared_data, suit
                 np.testing.assert_array_equal(found.Velocities, velocities)
                 owners[rows] = number
             np.testing.assert_array_equal(
-                whole.GroupID if word == "halo" else whole.SubhaloID, owners
+                whole.GroupID if option == "halo" else whole.SubhaloID, owners
             )
 
 
 def test_real_members_equal_illustris_pythons(arepo):
     box = arepo.sel(snapshot=8).box()
     with np.load(PEERS / "illustris_members.npz") as saved:
-        for word in ("halo", "subhalo"):
+        for option in ("halo", "subhalo"):
             for species in TYPES:
-                counts = saved[f"{word}/{species}/counts"]
+                counts = saved[f"{option}/{species}/counts"]
                 found = (
-                    box.particles(species, "ParticleIDs", **{word: n}) for n in range(len(counts))
+                    box.particles(species, "ParticleIDs", **{option: n}) for n in range(len(counts))
                 )
                 ids = [one.ParticleIDs.values[np.argsort(one.source_row.values)] for one in found]
                 assert [len(one) for one in ids] == counts.tolist()
-                np.testing.assert_array_equal(np.concatenate(ids), saved[f"{word}/{species}/ids"])
+                np.testing.assert_array_equal(np.concatenate(ids), saved[f"{option}/{species}/ids"])
 
 
 def test_an_output_without_halos_has_no_members(arepo):

@@ -52,6 +52,7 @@ PECULIAR = {"Velocities", "BirthVel", "Potential"}
 
 
 def lake_of(root, data, *, fields=None, edit=None, **snapshot):
+    """Write one snapshot, let `edit` change its first file, and return the lake made from it."""
     paths = write_snapshot(run_folder(root), data, **snapshot)
     if edit:
         with h5py.File(paths[0], "r+") as file:
@@ -61,6 +62,7 @@ def lake_of(root, data, *, fields=None, edit=None, **snapshot):
 
 
 def in_source_order(lake, *arguments, **options):
+    """Return computed particles, sorted by their rows in the source."""
     return lake.particles(*arguments, **options).compute().sortby("source_row")
 
 
@@ -71,7 +73,7 @@ def lake(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def every_field(tmp_path_factory):
-    """Two gas cells that have every field of the catalog, all equal to 3."""
+    """Return a box of two gas cells that have every known stored field, all equal to 3."""
     gas = {
         name: np.full((2, field.width) if field.width > 1 else 2, 3, field.dtype)
         for name, field in FIELDS.items()
@@ -220,6 +222,7 @@ def test_a_block_decodes_source_row_only_if_it_is_used(lake):
 
 
 def test_source_row_of_a_block_acts_like_an_array_in_memory(lake, monkeypatch):
+    """This also fails if xarray changes the private wrappers that `lazy_rows.py` uses."""
     whole = lake.box().particles("gas", "Masses")
     [block] = lake.box().blocks("gas", "Masses")
     table = xr.DataArray([[1, 2], [0, 5]], dims=["row", "column"])
@@ -232,7 +235,7 @@ def test_source_row_of_a_block_acts_like_an_array_in_memory(lake, monkeypatch):
     xr.testing.assert_identical(pickle.loads(saved), whole.isel(particle=[4, 2]))
 
 
-def test_building_reads_no_particles(lake, monkeypatch):
+def test_building_a_lazy_result_reads_no_particles(lake, monkeypatch):
     monkeypatch.setattr(ColumnReader, "read", lambda *_: pytest.fail("particles were read"))
     assert lake.particles("stars").sizes["particle"] == 16
     assert lake.power_spectrum(["gas", "stars"], mesh=8).chunks is not None

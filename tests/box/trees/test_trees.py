@@ -28,6 +28,8 @@ TWO_MERGERS = [
 
 @pytest.fixture
 def ingested(release_root, lake_root):
+    """Return a function that ingests the release and returns the opened lake."""
+
     def ingest():
         cl.ingest(release_root, lake_root, progress=False)
         return cl.open_lake(lake_root)
@@ -36,7 +38,7 @@ def ingested(release_root, lake_root):
 
 
 def write_subhalos(root, number, count, a=None, **fields):
-    """Each is the central of a halo, and one more halo has none."""
+    """Write a catalog in which each subhalo is a halo's central, and one more halo has none."""
     ids = np.arange(count, dtype="i4")
     subhalos = {"SubhaloGrNr": ids, "SubhaloMass": (100 * number + ids).astype("f4")} | fields
     data = {"Group": {"GroupFirstSub": np.append(ids, -1).astype("u4")}, "Subhalo": subhalos}
@@ -44,14 +46,14 @@ def write_subhalos(root, number, count, a=None, **fields):
     write_catalog(folder, data, number=number, a=a or SCALE_FACTORS[number])
 
 
-def test_case_13_descendants_of_a_side_progenitor_are_related_to_it(release_root, ingested):
+def test_descendants_of_a_side_progenitor_are_related_to_it(release_root, ingested):
     links = [Node(2, 0), Node(1, 0, 0), Node(0, 0, 1), Node(1, 1, 0), Node(0, 1, 3)]
     write_sublink(release_root, links)
     found = ingested().sel(snapshot=1).trees("sublink").descendants(1, "SubhaloID")
     assert found.SubhaloID.values.tolist() == [[-1, FIRST_ID + 3, FIRST_ID]]
 
 
-def test_case_14_mergers_have_an_explicit_scope(release_root, ingested):
+def test_mergers_have_an_explicit_scope(release_root, ingested):
     write_sublink(release_root, TWO_MERGERS)
     trees = ingested().trees("sublink")
     assert trees.mergers(0, scope="main_branch").mass_ratio.values.tolist() == [4 / 16]
@@ -62,7 +64,7 @@ def test_case_14_mergers_have_an_explicit_scope(release_root, ingested):
         trees.mergers(0)
 
 
-def test_case_15_hosts_lie_in_other_trees_and_phantoms_have_no_rockstar_row(release_root, ingested):
+def test_hosts_lie_in_other_trees_and_phantoms_have_no_rockstar_row(release_root, ingested):
     halo = [Node(90, FIRST_ID, -1, 50), Node(89, 11, 0, 40), Node(88, 12, 1, 30)]
     satellite = [Node(90, 20), Node(89, 21, 3), Node(88, 22, 4)]
     changes = {3: {"pid": FIRST_ID}, 4: {"pid": 11, "phantom": 1, "Orig_halo_ID": 0}}
@@ -144,7 +146,7 @@ def test_fields_that_the_trees_lack_come_from_the_catalogs(release_root, ingeste
 def test_only_trees_of_34_outputs_are_renumbered(
     labels, catalogs, volume, numbers, release_root, ingested
 ):
-    nodes = [Node(label, 1, place - 1) for place, label in enumerate(reversed(labels))]
+    nodes = [Node(label, 1, index - 1) for index, label in enumerate(reversed(labels))]
     write_sublink(release_root, nodes, volume=volume)
     for number, count in catalogs.items():
         write_subhalos(release_root, number, count)
@@ -162,7 +164,7 @@ def test_trees_that_contradict_the_catalogs_are_refused(count, cause, release_ro
 
 @pytest.fixture(scope="module")
 def lake(tmp_path_factory):
-    """CV_1 has catalogs, but no trees."""
+    """Return a synthetic lake with trees, in which CV_1 has catalogs but no trees."""
     root, runs = tmp_path_factory.mktemp("trees"), ["SB35_0", "SB35_1"]
     common = {"snapshots": [50, 70, 90], "particles": 16, "pieces": 1}
     products = ["subfind", "sublink", "rockstar", "consistent_trees"]
@@ -206,14 +208,14 @@ def test_branches_carry_the_parameters_of_their_runs(lake):
     assert found.data_vars["sigma8"].dims == ("row", "snapshot")
 
 
-def test_runs_without_trees(lake):
+def test_runs_without_trees_raise_or_give_gaps_or_are_dropped(lake):
     start, trees = (
         lake.sel(z=0).catalog("subhalos", [], top=2, by="SubhaloMass"),
         lake.trees("sublink"),
     )
     with pytest.raises(cl.MissingDataError, match=r"lack sublink.*CV_1"):
         trees.main_branch(start)
-    kept, dropped = (trees.main_branch(start, missing=word) for word in ("nan", "drop"))
+    kept, dropped = (trees.main_branch(start, missing=policy) for policy in ("nan", "drop"))
     assert kept.Mass.notnull().any("snapshot").values.tolist() == [False] * 2 + [True] * 4
     xr.testing.assert_identical(kept.isel(row=slice(2, None)), dropped)
     assert set(trees.subtree(start, missing="drop").start.values) == {2, 3, 4, 5}
@@ -227,23 +229,23 @@ def test_starts_that_mean_other_objects_are_refused(lake):
     found = runs.nbody.trees("consistent_trees").main_branch(twins)
     np.testing.assert_array_equal(found.Mvir.sel(snapshot=90), twins.Mvir)
     one = runs.sel(run="SB35_0")
-    for trees, start, words in [
+    for trees, start, message in [
         (runs.trees("consistent_trees"), twins, "Twins have their own"),
         (runs.nbody.trees("consistent_trees"), hydro, "Twins have their own"),
         (runs.trees("sublink"), hydro, "not of rockstar"),
         (runs.trees("sublink"), [0], "IDs belong to one box"),
-        (runs.trees("sublink"), xr.Dataset(), "no result of catalog"),
+        (runs.trees("sublink"), xr.Dataset(), "not a result of catalog"),
         (one.trees("consistent_trees"), hydro, "rows of SB35_1"),
         (one.trees("sublink"), [0.5], "whole numbers"),
         (one.trees("sublink"), [10**6], "none with ID 1000000"),
     ]:
-        with pytest.raises(cl.LakeError, match=words):
+        with pytest.raises(cl.LakeError, match=message):
             trees.main_branch(start)
     with pytest.raises(cl.UsageError, match="Did you mean 'SubhaloMass'"):
         one.trees("sublink").main_branch(0, "SubhaloMas")
 
 
-def test_results_save(lake, tmp_path):
+def test_results_save_as_netcdf_and_zarr(lake, tmp_path):
     runs = lake.sel(set="SB35", z=0)
     start, trees = runs.catalog("halos", []), runs.trees("sublink")
     fields = ["SubhaloMassType", "SubhaloID", "is_central"]
