@@ -157,7 +157,18 @@ class ResourceError(LakeError):
 
 
 class MissingExtraError(LakeError, ImportError):
-    """A feature needs optional libraries that are not installed."""
+    """A feature needs optional libraries that are not installed.
+
+    It is also an `ImportError`. The message names the extra to install.
+
+    Examples
+    --------
+    >>> def save(table):
+    ...     try:
+    ...         cl.to_parquet(table, "halos.parquet")
+    ...     except ImportError:
+    ...         table.to_netcdf("halos.nc")
+    """
 
 
 class IngestError(LakeError):

@@ -206,7 +206,8 @@ class Box(TracedBox):
         Returns
         -------
         tuple of int
-            The length of each table: for a snapshot, of the particle types 0 to 5.
+            The length of each table: for a snapshot, of the particle types 0 to 5. It is -1 for
+            a table that the source lacks, such as one of Rockstar's.
 
         Examples
         --------
@@ -782,7 +783,7 @@ class Box(TracedBox):
         """Return the radii of `Box.stored_radii` to a statistic that is running on the GPU.
 
         Reads the positions, unless the radii are cached. Radii that have to be computed need a
-        GPU, and stay on it, together with the positions, if it has room for them.
+        GPU, and stay on it, together with the positions, if it has enough memory.
 
         Parameters
         ----------

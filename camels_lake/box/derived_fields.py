@@ -138,7 +138,10 @@ def derived_field(
         """Check the function's name and arguments, and register it."""
         name = getattr(function, "__name__", repr(function))
         if not name.isidentifier() or name in (*FIELDS, *MAP_FIELDS, *CONSTANTS, "source_row"):
-            raise UsageError(f"A derived field needs a name of its own, and {name!r} is not one.")
+            raise UsageError(
+                f"A derived field cannot be called {name!r}. Define a function whose name is not "
+                "that of a known field, map or parameter."
+            )
         derived = DerivedField(function, system, str(units), version)
         if not derived.inputs or not derived.takes_names:
             raise UsageError(

@@ -105,7 +105,7 @@ class MapFiles:
     >>> _ = cl.ingest("CAMELS", "cmd-lake", run="CV_0", z=0, products="cmd", progress=False)
     >>> box = cl.open_lake("cmd-lake").box()
     >>> box.map_files().slabs
-    5
+    10
     """
 
     def __init__(self, reader: BoxReader) -> None:

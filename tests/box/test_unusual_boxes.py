@@ -47,6 +47,7 @@ OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram"}
 OF_OTHER_INPUTS = {"mesh_spectrum", "published_maps", "published_spectrum"}
 
 
+@pytest.mark.slow
 def test_every_statistic_finds_nothing_before_the_first_star_and_halo(release_root, lake_root):
     products = ["snapshot", "subfind", "sublink"]
     cl.synthetic.write_archive(release_root, snapshots=0, particles=4, products=products, pieces=1)

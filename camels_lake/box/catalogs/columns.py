@@ -22,7 +22,10 @@ _COMPONENT = re.compile(r"(?P<name>.+)\[\s*['\"]?(?P<part>\w+)['\"]?\s*\]")
 
 
 def _no_bounds() -> None:
-    """Return None, for a column that has no record of each chunk's least and greatest value."""
+    """Return None, for a column that has no record of each chunk's least and greatest value.
+
+    :meta private:
+    """
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ def as_table(parts: Parts, starts: dict[str, LabelledArray], attrs: dict[str, An
     order = start_of_row.argsort(kind="stable")
 
     def take_rows(columns: dict[str, LabelledArray], rows: np.ndarray) -> dict[str, LabelledArray]:
+        """Return the same columns with only the given rows, in that order."""
         return {
             name: column._replace(values=column.values[rows]) for name, column in columns.items()
         }
