@@ -1,4 +1,4 @@
-"""Choosing between the processor and the GPU, where a task runs."""
+"""Choosing whether a task runs on the CPU or on a GPU. CuPy is imported only to look for a GPU."""
 
 from functools import cache
 from typing import Literal, get_args
@@ -11,7 +11,7 @@ DEVICES = get_args(Device)
 
 @cache
 def why_no_gpu() -> str | None:
-    """What this process lacks to compute on a GPU, or None if it can."""
+    """Return the reason why this process cannot compute on a GPU, or None if it can."""
     try:
         import cupy
     except ImportError:
@@ -23,13 +23,13 @@ def why_no_gpu() -> str | None:
     except RuntimeError as error:
         cause = str(error)
     return (
-        f"CUDA finds no GPU ({cause}): use a machine with an NVIDIA card and a driver for CUDA 13, "
+        f"CUDA finds no GPU ({cause}): use a machine with an NVIDIA GPU and a driver for CUDA 13, "
         "and check CUDA_VISIBLE_DEVICES"
     )
 
 
 def gpu_count() -> int:
-    """The GPUs that this process could compute on."""
+    """Return the number of GPUs that this process can compute on."""
     if why_no_gpu():
         return 0
     import cupy
@@ -38,10 +38,16 @@ def gpu_count() -> int:
 
 
 def resolve_device(device: Device) -> Device:
-    """Settle "auto" for this process, and refuse a GPU that is not there."""
+    """Return "cpu" or "gpu": the device that a request means in this process.
+
+    "auto" becomes the GPU if there is one. Asking for "gpu" without one raises a ResourceError.
+    """
     check_choice("device", device, DEVICES)
-    if device == "cpu" or (cause := why_no_gpu()) is None:
-        return "cpu" if device == "cpu" else "gpu"
+    if device == "cpu":
+        return "cpu"
+    cause = why_no_gpu()
+    if cause is None:
+        return "gpu"
     if device == "gpu":
         raise ResourceError(f'A GPU was asked for, but {cause}. Or use device="cpu".')
     return "cpu"

@@ -1,12 +1,13 @@
-"""The smoothing radii of one particle type: from the cache, or computed on either device."""
+"""The smoothing radii of one particle type, taken from the cache or computed on any device."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from camels_lake.box.particles.species import Particles
-from camels_lake.box.tracing import step_cache_of, trace
-from camels_lake.kernels.spatial.radii import SlabPositions, neighbour_radii, radii_bytes
+from camels_lake.box.tracing import reader_of, step_cache_of, trace
+from camels_lake.kernels.backends import backend_of
+from camels_lake.kernels.backends.interface import DeviceRadii, StoredPositions
 from camels_lake.kernels.spatial.reach import TargetRegions
 from camels_lake.runtime.devices import Device, resolve_device
 from camels_lake.runtime.memory import memory
@@ -15,79 +16,101 @@ from camels_lake.store.records import fingerprint
 
 if TYPE_CHECKING:
     from camels_lake.box.box import Box
-    from camels_lake.kernels.gpu.radii import ResidentSpecies
 
 _VERSION = 1
 
 
-def stored_radii(box: "Box", kind: str, device: Device, near: TargetRegions | None) -> np.ndarray:
-    """Return the radius of every stored row, in the file's length unit.
+def stored_radii(
+    box: "Box", particle_type: str, device: Device, near: TargetRegions | None
+) -> np.ndarray:
+    """Return the smoothing radius of every stored row of a particle type, such as "PartType0".
 
-    Those that cannot reach `near` may be 0.
+    Radii are in the snapshot's own length unit, and are cached. With `near`, the radii of spheres
+    that cannot reach that region may be 0.
     """
-    for key in dict.fromkeys([_cache_key(kind), _cache_key(kind, near)]):
-        if (cached := step_cache_of(box).find_step(box, key)) is not None:
+    cache = step_cache_of(box)
+    for key in dict.fromkeys([_cache_key(particle_type), _cache_key(particle_type, near)]):
+        if (cached := cache.find_step(box, key)) is not None:
             return cached
+    # Only the CPU saves work by searching a part of the box.
+    backend = backend_of("cpu" if near else resolve_device(device))
 
-    def compute(fresh: "Box") -> np.ndarray:
-        particles = fresh.species(kind)
-        with memory.reserve(radii_memory(particles), f"The radii of {box.label}"):
-            if near or resolve_device(device) == "cpu":
-                return neighbour_radii(_slabs(particles), SMOOTHING.neighbours, near)
-            from camels_lake.kernels.gpu import radii, scheduling
+    def compute(traced_box: "Box") -> np.ndarray:
+        particles = Particles(reader_of(traced_box), particle_type)
+        purpose = f"The radii of {reader_of(box).label}"
+        with memory.reserve(radii_memory(particles), purpose), backend.task():
+            radii = backend.neighbour_radii(_positions_of(particles), SMOOTHING.neighbours, near)
+            return backend.radii_on_host(radii)
 
-            with scheduling.task():
-                return radii.radii_on_host(_on_gpu(particles))
-
-    found, reads = trace(box, compute)
-    step_cache_of(box).store_step(box, _cache_key(kind, near), found, reads)
-    return found
+    radii, dependencies = trace(box, compute)
+    cache.store_step(box, _cache_key(particle_type, near), radii, dependencies)
+    return radii
 
 
-def resident_radii(box: "Box", kind: str) -> "ResidentSpecies | np.ndarray":
-    """Return the same within a task on the GPU, where a species stays if there is room for it.
+def resident_radii(box: "Box", particle_type: str, device: Device = "gpu") -> DeviceRadii:
+    """Return the radii of `stored_radii` to a caller that is already within a task on `device`.
 
-    Radii that are computed go to the cache in the background.
+    If they have to be computed and the device has room, the result is a pair (positions, radii)
+    that stays in its memory, and the radii go to the cache in the background. Otherwise it is a
+    NumPy array of radii.
     """
-    from camels_lake.kernels.gpu import scheduling
-    from camels_lake.kernels.gpu.radii import radii_on_host
-
-    if (cached := step_cache_of(box).find_step(box, _cache_key(kind))) is not None:
+    cache, backend = step_cache_of(box), backend_of(device)
+    if (cached := cache.find_step(box, _cache_key(particle_type))) is not None:
         return cached
-    found, reads = trace(box, lambda fresh: _on_gpu(fresh.species(kind)))
 
-    def keep(radii: np.ndarray) -> None:
-        step_cache_of(box).store_step(box, _cache_key(kind), radii, reads)
+    def compute(traced_box: "Box") -> DeviceRadii:
+        positions = _positions_of(Particles(reader_of(traced_box), particle_type))
+        return backend.neighbour_radii(positions, SMOOTHING.neighbours)
 
-    if isinstance(found, np.ndarray) or not scheduling.has_required_memory():
-        found = radii_on_host(found)
-        keep(found)
-    elif step_cache_of(box).stores_steps:
-        scheduling.download_in_background(found.radii, keep)
-    return found
+    radii, dependencies = trace(box, compute)
+
+    def store(values: np.ndarray) -> None:
+        cache.store_step(box, _cache_key(particle_type), values, dependencies)
+
+    return backend.keep_radii(radii, store if cache.stores_steps else None)
 
 
-def _cache_key(kind: str, near: TargetRegions | None = None) -> str:
+def radii_memory(particles: Particles, device: Device = "cpu") -> int:
+    """Return the bytes of host memory that computing the smoothing radii of a species takes.
+
+    A statistic that uses `Box.stored_radii` includes this in its ``memory``. Reads no particles.
+
+    Parameters
+    ----------
+    particles
+        The species, as `Box.species` gives it.
+    device
+        Where the radii are computed. A GPU keeps its search tree in its own memory.
+
+    Returns
+    -------
+    int
+        The number of bytes.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box()
+    >>> cl.box.memory_for_radii(box.species("gas")) > 0
+    True
+    """
+    return backend_of(device).radii_bytes(_positions_of(particles))
+
+
+def _cache_key(particle_type: str, near: TargetRegions | None = None) -> str:
+    """Return the key of a particle type's cached radii: all of them, or those around a region."""
     return fingerprint(
-        ["radii", _VERSION, kind, SMOOTHING.neighbours, *(near.cache_key_parts if near else [])]
+        [
+            "radii",
+            _VERSION,
+            particle_type,
+            SMOOTHING.neighbours,
+            *(near.cache_key_parts if near else []),
+        ]
     )
 
 
-def _on_gpu(particles: Particles) -> "ResidentSpecies | np.ndarray":
-    from camels_lake.kernels.gpu import radii, self_check
-
+def _positions_of(particles: Particles) -> StoredPositions:
+    """Open the stored positions of a particle type for the neighbour search. Reads no particles."""
     field = particles.field("Coordinates", "code")
     size, offsets = particles.header.box_size, particles.slab_offsets
-    positions = radii.HostPositions(size, offsets, field.dtype, field.make)
-    self_check.check_radii()
-    return radii.neighbour_radii(positions, SMOOTHING.neighbours)
-
-
-def _slabs(particles: Particles) -> SlabPositions:
-    read = particles.field("Coordinates", "code").read
-    return SlabPositions(particles.header.box_size, particles.slab_offsets, read)
-
-
-def radii_memory(particles: Particles) -> int:
-    """Return the bytes that computing a species' radii takes on the CPU."""
-    return radii_bytes(_slabs(particles))
+    return StoredPositions(size, offsets, field.dtype, field.read, field.make)

@@ -1,0 +1,177 @@
+"""The back end that computes on an NVIDIA GPU. Only the methods that use the GPU import CuPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from camels_lake.kernels.backends.interface import (
+    Backend,
+    DeviceRadii,
+    SpectrumJob,
+    StoredPositions,
+)
+from camels_lake.kernels.blocks import ROWS_PER_BLOCK, LazyBlock, block_ranges
+from camels_lake.runtime.threads import cores
+
+if TYPE_CHECKING:
+    from camels_lake.kernels.imaging.footprints import SmoothedParticles
+    from camels_lake.kernels.imaging.project import Projector
+    from camels_lake.kernels.imaging.voxels import Voxelizer
+    from camels_lake.kernels.spatial.reach import TargetRegions
+    from camels_lake.kernels.spectra.paint import ParticleStream
+
+T = TypeVar("T")
+
+
+def gpu_staging_bytes(rows: int, row_bytes: int) -> int:
+    """Return the host memory of the blocks that are on their way to a GPU.
+
+    The factor of 2 allows for pinned buffers, whose sizes are rounded up to a power of two.
+    """
+    return 2 * row_bytes * min(rows, (cores() + 4) * ROWS_PER_BLOCK["gpu"])
+
+
+class GpuBackend(Backend):
+    """The GPU's kernels, and the memory that they need on the host."""
+
+    has_own_memory = True
+
+    def task(self) -> AbstractContextManager[None]:
+        """Return a context manager within which this thread may take its turn on the GPU."""
+        from camels_lake.kernels.gpu import scheduling
+
+        return scheduling.task()
+
+    def threads(self) -> int:
+        """Return 1, since a task drives the GPU from one thread."""
+        return 1
+
+    def block_ranges(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Split a range of stored rows into blocks that are long enough to be worth a launch."""
+        return block_ranges(start, stop, "gpu")
+
+    def block_bytes(self, rows: int, channels: int) -> int:
+        """Return the bytes of the positions, radii and channels on their way to the GPU."""
+        return gpu_staging_bytes(rows, 32 + 16 * channels)
+
+    def take_turn(self, blocks: list[LazyBlock[T]]) -> list[LazyBlock[T]]:
+        """Wait for the GPU, and return the blocks. The first task in line reads ahead meanwhile."""
+        from camels_lake.kernels.gpu import scheduling
+
+        return scheduling.take_turn(blocks)
+
+    def at_task_end(self, release: Callable[[], None]) -> None:
+        """Have `release` drop arrays on the GPU when the task ends or fails."""
+        from camels_lake.kernels.gpu import scheduling
+
+        scheduling.at_task_end(release)
+
+    def spectrum_bytes(self, job: SpectrumJob, rows: int) -> int:
+        """Return the bytes of the particles on their way to the GPU, which has the mesh."""
+        return gpu_staging_bytes(rows, 64)
+
+    def check_spectrum(self, job: SpectrumJob) -> None:
+        """Raise a ResourceError if the mesh does not fit on the GPU, or the self-check fails."""
+        from camels_lake.kernels.gpu import self_check, spectrum
+
+        spectrum.require_memory(job.estimator, job.streams, job.slabs)
+        self_check.check_spectra(job.estimator)
+
+    def spectrum(self, streams: Sequence[ParticleStream], job: SpectrumJob) -> np.ndarray:
+        """Return the spectrum over (multipole, bin), in one pass over the particles."""
+        from camels_lake.kernels.gpu import spectrum
+
+        return spectrum.measure_power(streams, job.estimator)
+
+    def check_maps(self, projector: Projector, channels: int) -> None:
+        """Raise a ResourceError if the maps do not fit on the GPU, or the self-check fails."""
+        from camels_lake.kernels.gpu import imaging, self_check
+
+        def shape_with(pixels: int) -> tuple[int, ...]:
+            window = projector.window._replace(pixels=pixels)
+            return replace(projector, window=window).sums_shape(channels)
+
+        imaging.require_memory(shape_with, projector.window.pixels)
+        self_check.check_maps(projector.kernel)
+
+    def project(
+        self,
+        projector: Projector,
+        blocks: list[LazyBlock[SmoothedParticles]],
+        channels: int,
+        threads: int,
+    ) -> np.ndarray:
+        """Deposit blocks of particles on maps on the GPU, and return the sums on the host."""
+        from camels_lake.kernels.gpu import imaging
+
+        return imaging.project(projector, blocks, channels)
+
+    def fewest_bands(self) -> int:
+        """Return 1, since the GPU works on all planes of a band at once."""
+        return 1
+
+    def check_grids(self, kernel: str) -> None:
+        """Raise a ResourceError if the GPU fails the self-check of grids with this kernel."""
+        from camels_lake.kernels.gpu import self_check
+
+        self_check.check_grids(kernel)
+
+    def voxelize(
+        self,
+        voxelizer: Voxelizer,
+        blocks: list[LazyBlock[SmoothedParticles]],
+        band: slice,
+        channels: int,
+    ) -> np.ndarray:
+        """Deposit blocks on a band of a grid on the GPU, and return the padded sums on the host."""
+        from camels_lake.kernels.gpu import imaging
+
+        return imaging.voxelize(voxelizer, blocks, band, channels)
+
+    def radii_bytes(self, positions: StoredPositions) -> int:
+        """Return 0, since the tree is on the GPU."""
+        return 0
+
+    def neighbour_radii(
+        self, positions: StoredPositions, k: int, near: TargetRegions | None = None
+    ) -> DeviceRadii:
+        """Return every particle's distance to its k-th nearest neighbour, whatever `near` is.
+
+        If the particle type fits on the GPU, its positions and radii stay there.
+        """
+        from camels_lake.kernels.gpu import radii, self_check
+
+        self_check.check_radii()
+        size, offsets, dtype, _, read_into = positions
+        return radii.neighbour_radii(radii.HostPositions(size, offsets, dtype, read_into), k)
+
+    def radii_on_host(self, radii: DeviceRadii) -> np.ndarray:
+        """Return radii as a NumPy array, copying them from the GPU if they are there."""
+        from camels_lake.kernels.gpu.radii import radii_on_host
+
+        return radii_on_host(radii)
+
+    def keep_radii(
+        self, radii: DeviceRadii, store: Callable[[np.ndarray], None] | None
+    ) -> DeviceRadii:
+        """Return radii, left on the GPU if it has room. In that case `store` runs in a thread."""
+        from camels_lake.kernels.gpu import scheduling
+
+        if isinstance(radii, np.ndarray) or not scheduling.has_required_memory():
+            return super().keep_radii(radii, store)
+        if store is not None:
+            scheduling.download_in_background(radii.radii, store)
+        return radii
+
+    def largest_radii(self, radii: Any, starts: np.ndarray) -> np.ndarray:
+        """Return the largest radius from each row in `starts` to the next, on the GPU or host."""
+        from camels_lake.kernels.gpu.radii import largest_radii
+
+        if isinstance(radii, np.ndarray):
+            return super().largest_radii(radii, starts)
+        return largest_radii(radii, starts.tolist())

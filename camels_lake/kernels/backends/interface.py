@@ -1,0 +1,167 @@
+"""What a device must provide in order to compute spectra, maps, grids and smoothing radii."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from camels_lake.kernels.blocks import LazyBlock
+    from camels_lake.kernels.imaging.footprints import SmoothedParticles
+    from camels_lake.kernels.imaging.project import Projector
+    from camels_lake.kernels.imaging.voxels import Voxelizer
+    from camels_lake.kernels.spatial.reach import TargetRegions
+    from camels_lake.kernels.spectra.paint import ParticleStream
+    from camels_lake.kernels.spectra.spectrum import SpectrumEstimator
+
+T = TypeVar("T")
+
+# The radii of all stored rows of a particle type. Either a NumPy array, or a pair of arrays
+# (positions, radii) that stay in the device's own memory.
+DeviceRadii = Any
+
+
+class StoredPositions(NamedTuple):
+    """The positions of one particle type in a periodic box, sorted into equal slabs along x."""
+
+    box_size: float
+    slab_offsets: Sequence[int]  # the first row of each slab, then the number of rows
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray]  # takes the first row and the end
+    read_into: Callable[..., np.ndarray]  # takes those, and an allocator like `numpy.empty`
+
+
+class SpectrumJob(NamedTuple):
+    """What decides the memory that one power spectrum needs."""
+
+    estimator: SpectrumEstimator
+    streams: int  # 1, or 2 for a cross spectrum
+    slabs: int  # along x, into which the particles are sorted
+
+
+class Backend(ABC):
+    """The kernels of one device, and their memory needs.
+
+    Methods that return bytes give memory on the host, and work without the device. Methods that
+    compute are called within `task`. Lengths are in the snapshot's own unit.
+    """
+
+    # Whether positions and radii may stay in the device's memory until particles are deposited.
+    has_own_memory = False
+
+    # Tasks and blocks of particles
+
+    @abstractmethod
+    def task(self) -> AbstractContextManager[None]:
+        """Return a context manager that encloses the work on one box."""
+
+    @abstractmethod
+    def threads(self) -> int:
+        """Return the largest number of host threads that may deposit particles at once."""
+
+    @abstractmethod
+    def block_ranges(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Split a range of stored rows into blocks of the length that suits the device."""
+
+    @abstractmethod
+    def block_bytes(self, rows: int, channels: int) -> int:
+        """Return the bytes that one thread's blocks take while it deposits a particle type."""
+
+    def take_turn(self, blocks: list[LazyBlock[T]]) -> list[LazyBlock[T]]:
+        """Wait until this task may use the device, and return the blocks, perhaps read ahead."""
+        return blocks
+
+    def at_task_end(self, release: Callable[[], None]) -> None:  # noqa: B027
+        """Have `release` drop arrays in the device's own memory when the task ends or fails."""
+
+    # Power spectra
+
+    @abstractmethod
+    def spectrum_bytes(self, job: SpectrumJob, rows: int) -> int:
+        """Return the bytes that a spectrum of a box with so many particles takes."""
+
+    def check_spectrum(self, job: SpectrumJob) -> None:  # noqa: B027
+        """Raise a ResourceError if the device lacks the memory for a spectrum, or is faulty."""
+
+    @abstractmethod
+    def spectrum(self, streams: Sequence[ParticleStream], job: SpectrumJob) -> np.ndarray:
+        """Return the auto spectrum of one stream of particles, or the cross spectrum of two.
+
+        The result is over (multipole, bin), in units of the box's volume.
+        """
+
+    # Maps
+
+    def check_maps(self, projector: Projector, channels: int) -> None:  # noqa: B027
+        """Raise a ResourceError if the device lacks the memory for these maps, or is faulty."""
+
+    @abstractmethod
+    def project(
+        self,
+        projector: Projector,
+        blocks: list[LazyBlock[SmoothedParticles]],
+        channels: int,
+        threads: int,
+    ) -> np.ndarray:
+        """Deposit blocks of particles on maps, and return sums of `projector.shape(channels)`."""
+
+    # Grids
+
+    @abstractmethod
+    def fewest_bands(self) -> int:
+        """Return into how many bands of planes to split a grid, so that the device stays busy."""
+
+    def check_grids(self, kernel: str) -> None:  # noqa: B027
+        """Raise a ResourceError if the device makes faulty grids with this smoothing kernel."""
+
+    @abstractmethod
+    def voxelize(
+        self,
+        voxelizer: Voxelizer,
+        blocks: list[LazyBlock[SmoothedParticles]],
+        band: slice,
+        channels: int,
+    ) -> np.ndarray:
+        """Deposit blocks of particles on a band of a grid's planes along x, and return the sums.
+
+        They are over (x, y, z, channel), with one plane of padding at the end of each spatial axis.
+        """
+
+    # Smoothing radii
+
+    @abstractmethod
+    def radii_bytes(self, positions: StoredPositions) -> int:
+        """Return the bytes that the search for the smoothing radii of a particle type takes."""
+
+    @abstractmethod
+    def neighbour_radii(
+        self, positions: StoredPositions, k: int, near: TargetRegions | None = None
+    ) -> DeviceRadii:
+        """Return the distance from each particle to its k-th nearest neighbour, counting itself.
+
+        With `near`, the radii of spheres that cannot reach that region may be left at 0.
+        """
+
+    def radii_on_host(self, radii: DeviceRadii) -> np.ndarray:
+        """Return a result of `neighbour_radii` as a NumPy array."""
+        return radii
+
+    def keep_radii(
+        self, radii: DeviceRadii, store: Callable[[np.ndarray], None] | None
+    ) -> DeviceRadii:
+        """Return radii for the rest of the task, left on the device if it has room for them.
+
+        `store`, if given, is called with the radii as a NumPy array before the task ends.
+        """
+        on_host = self.radii_on_host(radii)
+        if store is not None:
+            store(on_host)
+        return on_host
+
+    def largest_radii(self, radii: Any, starts: np.ndarray) -> np.ndarray:
+        """Return the largest value in an array of radii from each row in `starts` to the next."""
+        return np.maximum.reduceat(radii, starts)
