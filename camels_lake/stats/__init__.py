@@ -1,4 +1,9 @@
-"""Statistics: each is a function of one `Box`, and `Lake.apply` lifts it over many."""
+"""The built-in statistics. Each is a function of one `Box`, which `Lake.apply` runs over many.
+
+The subpackages group them by subject: `clustering` (power spectra), `imaging` (maps and grids),
+`catalogs` (mass functions and relations), `gas` (sums over a whole box) and `halos` (a row for
+each halo).
+"""
 
 import lazy_loader
 

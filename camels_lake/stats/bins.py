@@ -8,41 +8,50 @@ import numpy as np
 from camels_lake.errors import UsageError, is_number, short_repr
 from camels_lake.limits import BINS
 
-Bins = int | Sequence[float] | np.ndarray
+Bins = int | Sequence[float] | np.ndarray  # a number of bins, or their edges
 
 
-def checked_increasing(word: str, values: Any, least: int, most: int) -> np.ndarray:
-    """Raise a UsageError unless these are finite numbers in rising order."""
-    is_row = isinstance(values, Sequence) or getattr(values, "ndim", 0) == 1
-    listed = values[: most + 1] if is_row else []
-    listed = np.asarray(listed).tolist() if hasattr(listed, "dtype") else listed
-    real = least <= len(listed) <= most and all(map(is_number, listed))
-    array = np.array(listed if real else [np.nan], float)
-    if not np.isfinite(array).all() or (np.diff(array) <= 0).any():
-        count = least if least == most else f"{least} to {most:,}"
-        raise UsageError(
-            f"{word} are {count} finite numbers in rising order, not {short_repr(values)}."
-        )
-    return array
+def checked_increasing(subject: str, values: Any, least: int, most: int) -> np.ndarray:
+    """Return `least` to `most` finite, strictly rising numbers as an array of floats.
+
+    Anything else raises a UsageError, whose message starts with `subject`.
+    """
+    is_sequence = isinstance(values, Sequence) or getattr(values, "ndim", 0) == 1
+    items = values[: most + 1] if is_sequence else []
+    if hasattr(items, "dtype"):
+        items = np.asarray(items).tolist()
+    if least <= len(items) <= most and all(map(is_number, items)):
+        array = np.array(items, float)
+        if np.isfinite(array).all() and (np.diff(array) > 0).all():
+            return array
+    count = least if least == most else f"{least} to {most:,}"
+    raise UsageError(
+        f"{subject} are {count} finite numbers in rising order, not {short_repr(values)}."
+    )
 
 
 def are_edges(bins: Bins) -> bool:
+    """Return whether a `bins` option lists edges, rather than giving a number of bins."""
     return not isinstance(bins, str) and (isinstance(bins, Sequence) or np.ndim(bins) > 0)
 
 
-def bin_edges(word: str, bins: Bins, limits: Any = None, log: bool = True) -> np.ndarray:
-    """From the option `word`, which is the edges themselves or a number of bins within `limits`."""
+def bin_edges(option: str, bins: Bins, limits: Any = None, log: bool = True) -> np.ndarray:
+    """Return the edges that `bins` lists, or those of that number of bins between `limits`.
+
+    `option` is the name under which the user gave `bins`, for messages.
+    """
     if are_edges(bins):
-        return checked_increasing(f"The edges in {word}=", bins, 2, BINS.most + 1)
-    BINS.check(word, bins)
+        return checked_increasing(f"The edges in {option}=", bins, 2, BINS.most + 1)
+    BINS.check(option, bins)
     low, high = checked_increasing("With a number of bins, limits", limits, 2, 2)
     if log and low <= 0:
         raise UsageError(f"Logarithmic bins cannot start at {low:g}. Pass log=False.")
-    return (np.geomspace if log else np.linspace)(low, high, int(bins) + 1)  # type: ignore[arg-type]
+    space = np.geomspace if log else np.linspace
+    return space(low, high, int(bins) + 1)  # type: ignore[arg-type]
 
 
 def _look_logarithmic(edges: np.ndarray) -> bool:
-    """Whether their ratios are more even than their widths."""
+    """Return whether edges are spaced more evenly in their logarithm than in their value."""
     if edges[0] <= 0:
         return False
     steps, widths = np.diff(np.log(edges)), np.diff(edges)
@@ -52,14 +61,20 @@ def _look_logarithmic(edges: np.ndarray) -> bool:
 def bin_labels(
     dim: str, edges: np.ndarray, attrs: dict[str, Any], geometric: bool | None = None
 ) -> dict[str, Any]:
-    """Centres and edges. By default, the centres of logarithmic bins are `geometric`."""
-    low, high, log = edges[:-1], edges[1:], _look_logarithmic(edges)
-    geometric = log if geometric is None else geometric
+    """Return the xarray coordinates of bins: the centres `dim`, and edges `dim_low` and `dim_high`.
+
+    `attrs` gives their units and long name. By default, the centres are `geometric` if the bins
+    look logarithmic.
+    """
+    low, high = edges[:-1], edges[1:]
+    is_logarithmic = _look_logarithmic(edges)
+    if geometric is None:
+        geometric = is_logarithmic
     centers = np.sqrt(low) * np.sqrt(high) if geometric else (low + high) / 2
     units = {"units": attrs["units"]}
-    about = {"long_name": attrs.get("long_name", dim), "scale": "log" if log else "linear"}
+    scale = "log" if is_logarithmic else "linear"
     return {
-        dim: (dim, centers, about | units),
+        dim: (dim, centers, {"long_name": attrs.get("long_name", dim), "scale": scale} | units),
         f"{dim}_low": (dim, low, {"long_name": "lower edge of the bin"} | units),
         f"{dim}_high": (dim, high, {"long_name": "upper edge of the bin"} | units),
     }

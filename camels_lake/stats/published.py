@@ -1,4 +1,4 @@
-"""The release's own spectra and maps, labelled like those that are computed here."""
+"""The release's own spectra and maps, labelled like those that are computed from particles."""
 
 import math
 from collections.abc import Sequence
@@ -12,104 +12,147 @@ import xarray as xr
 
 from camels_lake import limits
 from camels_lake.box import Box, BoxList, SpectrumFiles, read_spectra
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, SourceError, UsageError, check_choice, listing
 from camels_lake.results import Statistic, statistic
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.schema.products import CATALOG_PRODUCTS, SNAPSHOT, SPECTRUM_LETTERS
-from camels_lake.stats.clustering.power_spectrum import PowerSpectrum, species_in
+from camels_lake.stats.clustering.power_spectrum import PowerSpectrum, species_list
 from camels_lake.stats.clustering.weighted_particles import WeightedParticles, shot_noise
 from camels_lake.stats.imaging.channels import field_attrs
 from camels_lake.stats.imaging.maps import checked_axes, labelled_maps, maps
 from camels_lake.stats.imaging.regions import AXES, PixelRegion
 
-Names = str | Sequence[str]
-_MADE_WITH: dict[str, list[str | None]] = {
+# The values of options that agree with the published files. Other options must have their default.
+_PUBLISHED_VALUES: dict[str, list[str | None]] = {
     "kernel": ["tracers"],
     "weight": [None, "Masses"],
     "device": ["auto", "cpu"],
 }
-_MARK = {"published": 1}
-_REMEDY = 'Ingest the file, or pass missing="nan".'
+_PUBLISHED_ATTRS = {"published": 1}
+_MISSING_FILE_ADVICE = 'Ingest the file, or pass missing="nan".'
 
 
 def published_counterpart(
     computed: Statistic, options: dict[str, Any], *, allow_absent: bool
 ) -> tuple[Statistic, dict[str, Any]]:
-    """What serves the published `power_spectrum` or `maps`, and the options that it takes.
+    """Return the statistic that reads the published `power_spectrum` or `maps`, and its options.
 
-    Any other option must have the value with which the published files were made.
+    Raises a UsageError if an option that it lacks differs from how the published files were made.
     """
-    served = published_maps if computed is maps else published_spectrum
-    usual, kept = computed.complete_options(None), served.complete_options(None)
-    for word, value in options.items():
-        made_with = _MADE_WITH.get(word, [usual[word]])
-        if word not in kept and not (np.ndim(value) == 0 and value in made_with):
+    published = published_maps if computed is maps else published_spectrum
+    defaults, accepted = computed.complete_options(None), published.complete_options(None)
+    for option, value in options.items():
+        allowed = _PUBLISHED_VALUES.get(option, [defaults[option]])
+        if option not in accepted and not (np.ndim(value) == 0 and value in allowed):
             raise UsageError(
-                f"The published files cannot honour {word}={value!r}. Leave it out, or compute "
+                f"The published files cannot honour {option}={value!r}. Leave it out, or compute "
                 "from the particles by leaving out published=True."
             )
-    given = {word: value for word, value in options.items() if word in kept}
-    return served, given | {"allow_absent": allow_absent}
+    passed_on = {option: value for option, value in options.items() if option in accepted}
+    return published, passed_on | {"allow_absent": allow_absent}
 
 
-def _check_same(box: Box, word: str, asked: int | None, published: int) -> None:
-    if asked is not None and not np.array_equal(asked, published):
+def _check_matches_files(box: Box, option: str, requested: int | None, published: int) -> None:
+    """Raise a UsageError if a size, such as `mesh`, was given and differs from the files' own."""
+    if requested is not None and not np.array_equal(requested, published):
         raise UsageError(
-            f"The published files of {box.label} have {word}={published}, not {asked!r}."
+            f"The published files of {box.label} have {option}={published}, not {requested!r}."
         )
 
 
-def _letter_of(box: Box, held: set[str], species: str, allow_absent: bool) -> str | None:
-    """Return which of the `held` files has a species; None if there are no such particles."""
+def _file_letter(box: Box, stored: set[str], species: str, allow_absent: bool) -> str | None:
+    """Return the letter, as in "Pk_g", of the file among those `stored` that has a species.
+
+    Returns None if the box has no such particles. A file that is merely missing raises a
+    MissingDataError, or gives None too with `allow_absent`.
+    """
     check_choice("species of a published spectrum", species, SPECTRUM_LETTERS)
-    if (letter := SPECTRUM_LETTERS[species]) in held:
+    letter = SPECTRUM_LETTERS[species]
+    if letter in stored:
         return letter
     if box.is_nbody:
-        if species == "dm" and "m" in held:
+        if species == "dm" and "m" in stored:
             return "m"
-        empty = species not in ("matter", "dm")
+        has_no_particles = species not in ("matter", "dm")
+    elif box.has(SNAPSHOT):
+        has_no_particles = not box.row_counts()[{"gas": 0, "stars": 4, "bh": 5}.get(species, 1)]
     else:
-        # The first stars and black holes form late. Their files are not just left out of a
-        # download if the three that always exist are there, and no snapshot shows particles.
-        empty = species in ("stars", "bh") and held >= {"m", "c", "g"}
-        if box.has(SNAPSHOT):
-            empty = not box.row_counts()[{"gas": 0, "stars": 4, "bh": 5}.get(species, 1)]
-    if empty or allow_absent:
+        # The first stars and black holes form late, so early outputs have no file for them. If the
+        # three files that always exist are there, the download is taken to be complete.
+        has_no_particles = species in ("stars", "bh") and stored >= {"m", "c", "g"}
+    if has_no_particles or allow_absent:
         return None
-    raise MissingDataError(f"{box.label}: its Pk_{letter} was never ingested. {_REMEDY}")
+    raise MissingDataError(
+        f"{box.label}: its Pk_{letter} was never ingested. {_MISSING_FILE_ADVICE}"
+    )
 
 
-def _one_of_each_kind(boxes: BoxList) -> list[Box]:
-    """Return the first box with each combination of files, particle types and sizes."""
+def _representative_boxes(boxes: BoxList) -> list[Box]:
+    """Return the first box with each combination of spectrum files, particle types and sizes."""
     sizes = [boxes.indexed(product, "box_size") for product in ("pk", SNAPSHOT, *CATALOG_PRODUCTS)]
     files, particles = boxes.indexed("pk", "rows") >= 0, boxes.indexed(SNAPSHOT, "rows") > 0
-    kinds = pd.DataFrame(np.column_stack([*sizes, np.packbits(np.hstack([files, particles]), 1)]))
-    return [boxes[number] for number in kinds.drop_duplicates().index.tolist()]
+    traits = pd.DataFrame(np.column_stack([*sizes, np.packbits(np.hstack([files, particles]), 1)]))
+    return [boxes[number] for number in traits.drop_duplicates().index.tolist()]
 
 
+@fill_docstring
 @dataclass(frozen=True)
 class PublishedSpectrum:
-    """The release's P(k) in (Mpc/h)^3, over `k` in h/Mpc, labelled as by `power_spectrum`.
+    """Read the power spectrum that the release published for a box.
 
-    `mesh`, if given, must be the files'. A species without particles gives NaN. So does one whose
-    file was not ingested, if `allow_absent`. Reads no particles.
+    It has the labels of `cl.stats.power_spectrum`, so the two can be divided. Reads the ingested
+    product "pk", and no particles.
+
+    Parameters
+    ----------
+    {statistics.BOX}
+    species
+        "matter", "gas", "dm", "stars" or "bh". A list adds the dimension ``species``. A species
+        without particles gives NaN.
+    mesh
+        The number of mesh nodes along each side that the files must have been made with. By
+        default, any.
+    allow_absent
+        Whether a species whose file was not ingested gives NaN, rather than an error.
+
+    Returns
+    -------
+    xarray.DataArray
+        P(k) in (Mpc/h)^3 over ``k`` in h/Mpc, both comoving. The coordinate ``shot_noise`` is NaN
+        unless the lake also has the box's snapshot.
+
+    See Also
+    --------
+    Lake.power_spectrum : Reads the same for all selected boxes, with ``published=True``.
+
+    Examples
+    --------
+    >>> report = cl.ingest("CAMELS", "spectra", run="CV_0", products="pk", progress=False)
+    >>> box = cl.open_lake("spectra").sel(run="CV_0", z=0).box()
+    >>> power = cl.stats.published_spectrum(box, ["matter", "gas"])
+    >>> power.dims, power.units
+    (('species', 'k'), '(Mpc/h)^3')
     """
 
-    species: Names = "matter"
+    species: str | Sequence[str] = "matter"
     mesh: int | None = None
     _: KW_ONLY
     allow_absent: bool = False
 
-    def _letters(self, box: Box, files: SpectrumFiles) -> list[str | None]:
-        return [_letter_of(box, files.letters, name, self.allow_absent) for name in self._names]
-
     @cached_property
-    def _names(self) -> list[str]:
-        return species_in(self.species)
+    def _species_names(self) -> list[str]:
+        """The option `species` as a list."""
+        return species_list(self.species)
+
+    def _file_letters(self, box: Box, files: SpectrumFiles) -> list[str | None]:
+        """Return the letter of the file of each species, or None where its spectrum is NaN."""
+        return [_file_letter(box, files.letters, n, self.allow_absent) for n in self._species_names]
 
     def _checked_mesh(self, box: Box, files: SpectrumFiles) -> int:
-        _check_same(box, "mesh", self.mesh, files.mesh)
+        """Check the files against the option `mesh` and the box's size, and return their mesh."""
+        _check_matches_files(box, "mesh", self.mesh, files.mesh)
         if not math.isclose(files.size, box.size, rel_tol=1e-5):
             raise SourceError(
                 f"{box.label} is {box.size:g} Mpc/h wide, but its published spectra are of "
@@ -118,89 +161,133 @@ class PublishedSpectrum:
         return files.mesh
 
     def template(self, box: Box) -> xr.DataArray:
-        self._letters(box, files := box.spectrum_files())
+        """Check the box's files, and return a spectrum with all its labels and NaN for values."""
+        files = box.spectrum_files()
+        self._file_letters(box, files)  # refuses a species whose file is missing
         blank = PowerSpectrum(self.species, self._checked_mesh(box, files)).template(box)
         if box.has(SNAPSHOT):
-            tracers = (WeightedParticles(name, "Masses", True) for name in self._names)
-            noise = [shot_noise(box, tracer, tracer) * box.size**3 for tracer in tracers]
+            sources = (WeightedParticles(name, "Masses", True) for name in self._species_names)
+            noise = [shot_noise(box, source, source) * box.size**3 for source in sources]
             blank["shot_noise"] = blank.shot_noise.copy(
                 data=np.reshape(noise, blank.shot_noise.shape)
             )
-        return blank.assign_attrs(_MARK)
+        return blank.assign_attrs(_PUBLISHED_ATTRS)
 
     def labels(self, boxes: BoxList) -> dict[str, xr.DataArray]:
-        """From the index where a box has particles, else NaN. Refuses what cannot stack."""
-        kinds = _one_of_each_kind(boxes)
-        for box in kinds:
-            self._letters(box, box.spectrum_files())
-            if not math.isclose(box.size, kinds[0].size, rel_tol=1e-9):
+        """Return the coordinate `shot_noise` from the lake's index. It is NaN without a snapshot.
+
+        Raises an error if a box lacks a file, or if the boxes differ in size and so in k.
+        """
+        representatives = _representative_boxes(boxes)
+        for box in representatives:
+            first = representatives[0]
+            self._file_letters(box, box.spectrum_files())
+            if not math.isclose(box.size, first.size, rel_tol=1e-9):
                 raise UsageError(
-                    f"{box.label} is {box.size:g} Mpc/h wide and {kinds[0].label} "
-                    f"{kinds[0].size:g}, so their spectra have other values of k. Select boxes "
-                    "that are alike."
+                    f"{box.label} is {box.size:g} Mpc/h wide and {first.label} {first.size:g}, so "
+                    "their spectra have other values of k. Select boxes that are alike."
                 )
         return PowerSpectrum(self.species).labels(boxes)
 
     def memory(self, box: Box) -> int:
+        """Return 0 bytes, since a few short columns need no reservation."""
         return 0
 
     def compute(self, box: Box) -> np.ndarray:
+        """Read the unlabelled power of one box."""
         return self.compute_many([box])[0]
 
     def compute_many(self, boxes: list[Box]) -> list[np.ndarray]:
+        """Read the unlabelled power of each box, over (species, k), or over k for one species."""
         files = [box.spectrum_files() for box in boxes]
-        power = read_spectra(files, list(map(self._letters, boxes, files)))
-        for box, of_box in zip(boxes, files, strict=True):
-            self._checked_mesh(box, of_box)
+        power = read_spectra(files, list(map(self._file_letters, boxes, files)))
+        for box, box_files in zip(boxes, files, strict=True):
+            self._checked_mesh(box, box_files)
         return list(power[:, 0] if isinstance(self.species, str) else power)
 
 
+@fill_docstring
 @dataclass(frozen=True)
 class PublishedMaps:
-    """CMD's maps over (axis, slab, u, v), with the labels and units of `maps`.
+    """Read the maps of a box that the CAMELS Multifield Dataset (CMD) published.
 
-    `pixels` and `slabs`, if given, must be the files'. A field that was not ingested is NaN if
-    `allow_absent`. Reads only the fields and axes asked for.
+    They have the labels and units of `cl.stats.maps`. Reads only the requested fields and axes of
+    the ingested product "cmd", and no particles.
+
+    Parameters
+    ----------
+    {statistics.BOX}
+    fields
+        One name of a map, such as "Mgas" or "T", or several.
+    pixels
+        The number of pixels along each side that the files must have. By default, any.
+    slabs
+        The number of slabs along each axis that the files must have. By default, any.
+    axis
+        The lines of sight: "x", "y", "z" or a list of them.
+    allow_absent
+        Whether a field that was not ingested gives NaN, rather than an error.
+
+    Returns
+    -------
+    xarray.Dataset
+        A variable over (axis, slab, u, v) for each field, with its unit in the attribute ``units``.
+        ``u`` and ``v`` are the pixels' centres in comoving Mpc/h.
+
+    See Also
+    --------
+    Lake.maps : Reads the same for all selected boxes, with ``published=True``.
+
+    Examples
+    --------
+    >>> products = ["cmd", "pk"]  # a spectrum gives the size of the box
+    >>> report = cl.ingest("CAMELS", "maps", run="CV_0", products=products, progress=False)
+    >>> box = cl.open_lake("maps").sel(run="CV_0", z=0).box()
+    >>> temperature = cl.stats.published_maps(box, "T", axis="z")["T"]
+    >>> temperature.dims, temperature.units
+    (('axis', 'slab', 'u', 'v'), 'K')
     """
 
-    fields: Names
+    fields: str | Sequence[str]
     pixels: int | None = None
     slabs: int | None = None
     _: KW_ONLY
-    axis: Names = AXES
+    axis: str | Sequence[str] = AXES
     allow_absent: bool = False
 
     def template(self, box: Box) -> xr.Dataset:
+        """Check the box's files, and return maps with all their labels and NaN for their values."""
         axes, files = checked_axes(self.axis), box.map_files()
-        _check_same(box, "pixels", self.pixels, files.pixels)
-        _check_same(box, "slabs", self.slabs, files.slabs)
-        if math.isnan(size := box.size):
+        _check_matches_files(box, "pixels", self.pixels, files.pixels)
+        _check_matches_files(box, "slabs", self.slabs, files.slabs)
+        if math.isnan(box.size):
             raise MissingDataError(
                 f"Nothing in the lake gives the size of {box.label}, which its maps need. "
                 "Ingest one of its snapshots, catalogs or spectra."
             )
         shape, variables = (len(axes), files.slabs, files.pixels, files.pixels), {}
         for name in as_list("fields", self.fields, str, "a name"):
-            if (dtype := files.dtype(name)) is None:
+            dtype = files.dtype(name)
+            if dtype is None:  # the field was not ingested
                 check_choice("map field", name, dict.fromkeys([*MAP_FIELDS, *files.names]))
-            if dtype is None and not self.allow_absent:
-                raise MissingDataError(
-                    f"{box.label} has published maps of {listing(files.names, 16)}, not {name}. "
-                    + _REMEDY
-                )
+                if not self.allow_absent:
+                    raise MissingDataError(
+                        f"{box.label} has published maps of {listing(files.names, 16)}, not "
+                        f"{name}. {_MISSING_FILE_ADVICE}"
+                    )
             nan = np.array(np.nan, np.float32 if dtype is None else dtype)
             attrs = field_attrs(MAP_FIELDS[name], 2) if name in MAP_FIELDS else {"units": "unknown"}
             variables[name] = np.broadcast_to(nan, shape), attrs
-        region, method = (
-            PixelRegion.of(box, None, None, files.pixels, limits.MAP_PIXELS),
-            {"kernel": "published"},
-        )
-        return labelled_maps(variables, region, axes, files.slabs, size, True, method | _MARK)
+        region = PixelRegion.from_options(box, None, None, files.pixels, limits.MAP_PIXELS)
+        method_attrs = {"kernel": "published"} | _PUBLISHED_ATTRS
+        return labelled_maps(variables, region, axes, files.slabs, box.size, True, method_attrs)
 
     def memory(self, box: Box) -> int:
+        """Return the bytes of the maps, and of one copy of them."""
         return 2 * self.template(box).nbytes
 
     def compute(self, box: Box) -> xr.Dataset:
+        """Read the requested fields and axes, and return the labelled maps."""
         result, files = self.template(box), box.map_files()
         axes = [AXES.index(name) for name in checked_axes(self.axis)]
         for name in map(str, result.data_vars):

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Mass functions and scaling relations, which read halo catalogs and no particles."""

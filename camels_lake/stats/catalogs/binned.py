@@ -1,7 +1,6 @@
-"""What statistics in bins of a catalog's field share: their options, bins and labels."""
+"""What all statistics in bins of a catalog's field share: their options, bins and labels."""
 
 import functools
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -16,7 +15,7 @@ from camels_lake.schema.parameters import PARAMETERS as RUN_PARAMETERS
 from camels_lake.stats.bins import Bins, bin_edges, bin_labels
 from camels_lake.where import Expression, parse
 
-# Where a field's description is too long for an axis.
+# Axis labels for the fields whose descriptions are too long for an axis.
 _SHORT_NAMES = {
     "Group_M_Crit200": "M200c",
     "SubhaloMassType[stars]": "stellar mass",
@@ -24,38 +23,38 @@ _SHORT_NAMES = {
     "SubhaloBHMass": "black-hole mass",
     "SubhaloGasMetallicity": "metal mass fraction of gas",
 }
-_SHARED_OPTIONS = """
-
-`x` is a field of the catalog `kind`, or an expression of fields, and `where` chooses the rows.
-`bins` are edges, or a number of bins between `limits`, even in the logarithm unless `log` is
-False. `reduced` bins x / Omega0. `centers` are "geometric" or "arithmetic". `units` is "comoving"
-(Msun/h, comoving Mpc/h) or "physical" (Msun, Mpc), for the bins and `where` too.
-Reads those columns of the catalog, and no particles.
-"""
 
 
 class QuantityLabel(NamedTuple):
+    """The name and units with which a quantity is labelled in a result."""
+
     long_name: str
     units: str
 
 
-def meaning_of(catalog: Catalog, text: str) -> QuantityLabel:
-    """Of a field. An expression is its own name, and its units are not worked out."""
-    columns = list(map(catalog.column, parse(text).names))
-    if not parse(text).is_name:
-        return QuantityLabel(text, "unknown")
-    return QuantityLabel(_SHORT_NAMES.get(text, columns[0].attrs["long_name"]), columns[0].units)
+def quantity_label(catalog: Catalog, expression: str) -> QuantityLabel:
+    """Return the label of a catalog's field. A longer expression is its own name, in unknown units.
+
+    A field that the catalog lacks raises an error in either case.
+    """
+    parsed = parse(expression)
+    columns = list(map(catalog.column, parsed.names))
+    if not parsed.is_name:
+        return QuantityLabel(expression, "unknown")
+    long_name = _SHORT_NAMES.get(expression, columns[0].attrs["long_name"])
+    return QuantityLabel(long_name, columns[0].units)
 
 
-def _check_stated(name: str, boxes: Sequence[Box], is_stated: np.ndarray) -> None:
-    if not is_stated.all():
-        run = boxes[int(is_stated.argmin())].run
+def _check_parameter_known(name: str, boxes: Sequence[Box], is_known: np.ndarray) -> None:
+    """Raise a MissingDataError for the first box whose run has no value of a parameter."""
+    if not is_known.all():
+        run = boxes[int(is_known.argmin())].run
         raise MissingDataError(f"{run} states no {name}. Ingest again with --parameters.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BinnedStatistic:
-    """The options of a statistic, checked. A subclass gives `template` and `compute_many`."""
+    """The options of a statistic in bins of `x`. A subclass adds `template` and `compute_many`."""
 
     kind: str
     x: str
@@ -67,11 +66,8 @@ class BinnedStatistic:
     centers: Literal["geometric", "arithmetic"] | None = None
     units: Literal["comoving", "physical"] = "comoving"
 
-    def __init_subclass__(cls) -> None:
-        """Explain the shared options in the docstring of each statistic."""
-        cls.__doc__ = inspect.cleandoc(cls.__doc__ or "") + _SHARED_OPTIONS
-
     def __post_init__(self) -> None:
+        """Raise a UsageError if an option is invalid."""
         check_choice("kind of catalog", self.kind, HALO_KINDS)
         check_choice("units", self.units, ("comoving", "physical"))
         check_flags(vars(self), "log reduced")
@@ -81,80 +77,93 @@ class BinnedStatistic:
                 f"Bins from {self.edges[0]:g} have no geometric centres. Pass log=False."
             )
 
-    def of_hosts(self, kind: str) -> None:
-        """For a statistic of host halos, whose other options decide between the halo finders."""
-        where = self.where
+    def use_host_halos(self, kind: str) -> None:
+        """Set `kind`, `where` and the default `x` so that a catalog's hosts are binned by mass.
+
+        A subclass calls this from `__post_init__` if its other options decide the halo finder.
+        """
+        where, mass = self.where, "Group_M_Crit200"
         if kind == "rockstar":
             where = "is_central" if where is None else f"is_central and ({parse(where).text})"
-        mass = "Mvir" if kind == "rockstar" else "Group_M_Crit200"
-        vars(self).update(kind=kind, x=self.x or mass, where=where)
+            mass = "Mvir"
+        vars(self).update(kind=kind, x=self.x or mass, where=where)  # the dataclass is frozen
 
     @property
     def centering(self) -> str:
+        """Whether bins have "geometric" or "arithmetic" centres, with the default resolved."""
         return self.centers or ("geometric" if self.log else "arithmetic")
 
     @functools.cached_property
     def edges(self) -> np.ndarray:
+        """The edges of the bins: values of `x`, or of x / Omega0 with `reduced`."""
         return bin_edges("bins", self.bins, self.limits, self.log)
 
     @functools.cached_property
     def condition(self) -> Expression | None:
+        """The parsed option `where`."""
         return None if self.where is None else parse(self.where)
 
     @functools.cached_property
-    def _parameters(self) -> list[str]:
+    def _run_parameters(self) -> list[str]:
+        """The parameters of a run, such as Omega0 or h, that `x`, `where` or `y` mention."""
         texts = filter(None, (self.x, self.where, getattr(self, "y", None)))
         return [n for text in texts for n in parse(text).names if n == "h" or n in RUN_PARAMETERS]
 
     def memory(self, box: Box) -> int:
-        return 0  # a few columns of a catalog
+        """Return 0 bytes, since a few columns of a catalog need no reservation."""
+        return 0
 
     def needs(self) -> tuple[str, ...]:
+        """Return the product that contains the catalog."""
         return (HALO_KINDS[self.kind].product,)
 
-    def catalog(self, *boxes: Box) -> Catalog:
-        """Return the catalogs of some boxes, end to end."""
+    def open_catalog(self, *boxes: Box) -> Catalog:
+        """Open the catalogs of some boxes as one table, and check that no parameter is unknown."""
         catalog = joined_catalog(boxes, self.kind, units=self.units)
-        for name in self._parameters:  # or the result would look like that of a box without halos
+        # With an unknown parameter, the result would look like that of a box without halos.
+        for name in self._run_parameters:
             if (values := catalog.box_constants(name)) is not None:
-                _check_stated(name, boxes, ~np.isnan(values))
+                _check_parameter_known(name, boxes, ~np.isnan(values))
         return catalog
 
-    def edges_in(self, boxes: Sequence[Box]) -> np.ndarray:
-        """Return the values of `x` at the edges, over (box, edge)."""
+    def edges_per_box(self, boxes: Sequence[Box]) -> np.ndarray:
+        """Return the values of `x` at the edges, over (box, edge). They differ with `reduced`."""
         if not self.reduced:
             return np.tile(self.edges, (len(boxes), 1))
-        matter = np.array([box.cosmology("Omega0") for box in boxes])
-        _check_stated("Omega0", boxes, matter > 0)
-        return self.edges * matter[:, None]
+        omega_matter = np.array([box.cosmology("Omega0") for box in boxes])
+        _check_parameter_known("Omega0", boxes, omega_matter > 0)
+        return self.edges * omega_matter[:, None]
 
-    def bin_labels(self, catalog: Catalog) -> tuple[str, dict[str, Any], dict[str, Any]]:
-        """The dimension of the bins, its coordinates, and the definitions as attributes."""
-        long_name, units = meaning_of(catalog, self.x)
+    def describe_bins(self, catalog: Catalog) -> tuple[str, dict[str, Any], dict[str, Any]]:
+        """Return the name of the bins' dimension, its coordinates, and the defining attributes."""
+        long_name, units = quantity_label(catalog, self.x)
         dim = "mass" if units in ("Msun/h", "Msun") else "x"
         if self.reduced:
             dim, long_name = f"reduced_{dim}", f"{long_name} / Omega0"
-        about = {"long_name": long_name, "units": units}
-        coords = bin_labels(dim, self.edges, about, self.centering == "geometric")
-        for name in self.condition.names if self.condition else ():
-            catalog.column(name)  # a misspelt field is refused before anything is computed
+        label = {"long_name": long_name, "units": units}
+        coords = bin_labels(dim, self.edges, label, self.centering == "geometric")
+        if self.condition is not None:
+            for name in self.condition.names:
+                catalog.column(name)  # a misspelt field is refused before anything is computed
         attrs = {"kind": self.kind, "x": self.x, "where": self.where or "all rows"}
         return dim, coords, attrs | {"centers": self.centering}
 
     def template(self, box: Box) -> xr.DataArray | xr.Dataset:
+        """Return a result that has all its labels, and zeros for its values."""
         raise NotImplementedError
 
     def compute_many(self, boxes: Sequence[Box]) -> list[Any]:
-        """Return each box's arrays. Only a `brief` statistic is given several boxes at once."""
+        """Return each box's unlabelled arrays. Only a `brief` statistic gets several boxes."""
         raise NotImplementedError
 
     def compute(self, box: Box) -> Any:
+        """Return the unlabelled arrays of one box."""
         return self.compute_many([box])[0]
 
 
 @dataclass(frozen=True, kw_only=True)
 class HaloBins(BinnedStatistic):
-    """The CAMELS library's sample and bins of FoF halos."""
+    """Defaults that give the CAMELS library's sample and bins of FoF halos."""
 
     kind: str = "halos"
     x: str = "GroupMass"
@@ -166,7 +175,7 @@ class HaloBins(BinnedStatistic):
 
 @dataclass(frozen=True, kw_only=True)
 class GalaxyBins(BinnedStatistic):
-    """The CAMELS library's sample and bins of galaxies."""
+    """Defaults that give the CAMELS library's sample and bins of galaxies."""
 
     kind: str = "subhalos"
     x: str = "SubhaloMassType[stars]"

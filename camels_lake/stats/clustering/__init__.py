@@ -1,1 +1,1 @@
-"""TODO."""
+"""Power spectra of particles, of halos and of ready-made grids."""

@@ -1,4 +1,4 @@
-"""The power spectrum of one box, or of a ready mesh."""
+"""The power spectrum of the particles or halos of one box."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -8,72 +8,73 @@ import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.box import Box, BoxList, gpu_staging_bytes, split_product
+from camels_lake.box import Box, BoxList, split_product
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_choice, check_flags
+from camels_lake.kernels.backends import backend_of
+from camels_lake.kernels.backends.interface import SpectrumJob
 from camels_lake.kernels.spectra.modes import mode_bins
 from camels_lake.kernels.spectra.paint import ParticleStream
-from camels_lake.kernels.spectra.spectrum import (
-    SpectrumEstimator,
-    SpectrumLayout,
-    choose_layout,
-    measure_power,
-)
+from camels_lake.kernels.spectra.spectrum import SpectrumEstimator
 from camels_lake.kernels.spectra.windows import ORDERS
 from camels_lake.results import Result, statistic
 from camels_lake.runtime.devices import Device
-from camels_lake.runtime.memory import memory
 from camels_lake.schema.fields import FIELDS
 from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.clustering.weighted_halos import WeightedHalos
 from camels_lake.stats.clustering.weighted_particles import (
-    MASSIVE,
     WeightedParticles,
-    indexed_noise,
     particle_stream,
     shot_noise,
+    shot_noise_from_index,
     slab_count,
 )
+from camels_lake.stats.species import MASSIVE_SPECIES
 from camels_lake.where import parse
 
-_HALO_MESH = 256  # catalogs are too sparse for a finer one to show more than shot noise
-_DENSITIES = {"density", "number_density", "pressure", "electron_pressure"}
-_POWER = {"long_name": "power spectrum", "units": "(Mpc/h)^3"}
-NOISE = {"long_name": "shot noise", "units": "(Mpc/h)^3"}
+SpectrumSource = WeightedParticles | WeightedHalos
+
+_HALO_MESH = 256  # catalogs are too sparse for a finer mesh to show more than shot noise
+_DENSITY_QUANTITIES = {"density", "number_density", "pressure", "electron_pressure"}
+_POWER_ATTRS = {"long_name": "power spectrum", "units": "(Mpc/h)^3"}
+_SHOT_NOISE_ATTRS = {"long_name": "shot noise", "units": "(Mpc/h)^3"}
 
 
-def species_in(choice: Any) -> list[Any]:
-    return limits.LIST.listed("species", choice) if isinstance(choice, list | tuple) else [choice]
-
-
-def _check_adds_up(weight: str) -> None:
-    """Cells differ in size a billionfold, so their densities alone trace nothing."""
-    kinds = {FIELDS[name].quantity if name in FIELDS else None for name in split_product(weight)}
-    is_density = kinds & _DENSITIES or "Overdensity" in split_product(weight)
-    if is_density and not kinds & {"mass", "volume", None}:
-        raise UsageError(
-            f"A weight is summed over cells, but {weight} is a density, which would count small "
-            f'cells as much as large ones. For its spectrum, pass "{weight}*Volume".'
-        )
-
-
+@fill_docstring
 @dataclass(frozen=True)
 class PowerSpectrum:
-    """P(k) of a species' contrast in (Mpc/h)^3, over `k` in h/Mpc. Reads the box's particles.
+    """Compute the power spectrum of the density contrast of particles or halos.
 
-    - `species`: particles, or halos, subhalos or rockstar, of which `where` keeps some.
-    - `window`: ngp, cic, tsc or pcs. It is always divided out.
-    - `interlaced`: average with a mesh shifted by half a cell, which cancels most aliasing.
-    - `remove_shot_noise`: subtract the coordinate `shot_noise` from the monopole.
-    - `weight`: what each particle carries: a field, or a product such as
-      `"ElectronPressure*Volume"`. The spectrum is of its density over the mean density.
-      A density of the gas is refused without `Volume` or a mass.
-      By default particles carry their mass, and halos count alike.
-    - `cross`, `cross_weight`: a second species and its weight, for a cross spectrum.
-    - `redshift_space`: move particles along z by their peculiar velocities.
-    - `multipoles`: add the dimension `ell` = 0, 2, 4, about z.
-    - `wind`: count winds as stars, as CAMELS does. They are always matter.
-    - `device`: "auto" takes the GPU of a worker that has one; "cpu" and "gpu" insist.
+    The defaults are the estimator of the published CAMELS spectra: cloud-in-cell assignment with
+    its window divided out, no interlacing, and shot noise left in. Reads the positions and weights
+    of the species, and their velocities in redshift space.
+
+    Parameters
+    ----------
+    {statistics.BOX}
+    {statistics.POWER_SPECTRUM}
+
+    Returns
+    -------
+    xarray.DataArray
+        P(k) in (Mpc/h)^3 over ``k`` in h/Mpc, both comoving, after the dimensions ``species`` and
+        ``ell`` if they were asked for. Bins are one fundamental mode wide, and ``k`` is the mean
+        wavenumber of a bin's modes. The other coordinates are the edges ``k_low`` and ``k_high``,
+        the number of independent ``modes``, whether a bin reaches ``beyond_nyquist``, and the
+        ``shot_noise`` in (Mpc/h)^3.
+
+    See Also
+    --------
+    Lake.power_spectrum : The spectra of all selected boxes, computed lazily.
+    cl.stats.mesh_spectrum : The spectrum of a ready-made grid.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box()
+    >>> power = cl.stats.power_spectrum(box, ["gas", "dm"], mesh=32)
+    >>> power.dims, power.units, power.k.units
+    (('species', 'k'), '(Mpc/h)^3', 'h/Mpc')
     """
 
     species: str | Sequence[str] = "matter"
@@ -92,8 +93,10 @@ class PowerSpectrum:
     device: Device = "auto"
 
     def __post_init__(self) -> None:
-        for name in self.traced if self.names else [""]:
-            check_choice("species", name, [*MASSIVE, *HALO_KINDS])
+        """Raise a UsageError if an option is invalid, or contradicts another."""
+        # An empty list of species is refused in the same way as an unknown name.
+        for name in self._all_species if self._first_species else [""]:
+            check_choice("species", name, [*MASSIVE_SPECIES, *HALO_KINDS])
         check_choice("window", self.window, ORDERS)
         check_flags(vars(self), "interlaced remove_shot_noise redshift_space multipoles wind")
         if self.mesh is not None:
@@ -102,134 +105,150 @@ class PowerSpectrum:
             if not isinstance(weight, str | None):
                 raise UsageError(f"A weight is a field or a product of fields, not {weight!r}.")
             limits.EXPRESSION.check_length("The weight", weight)
-        for weight, names in ((self.weight, self.names), (self.cross_weight, [self.cross])):
-            if weight and "gas" in names:
-                _check_adds_up(weight)
+        if self.weight and "gas" in self._first_species:
+            _check_weight_is_extensive(self.weight)
+        if self.cross_weight and self.cross == "gas":
+            _check_weight_is_extensive(self.cross_weight)
         if self.cross is None and self.cross_weight is not None:
             raise UsageError("cross_weight needs cross=, the species that it weights.")
-        if self.where is not None and parse(self.where) and self.needs() == (SNAPSHOT,):
-            raise UsageError("where= chooses among halos, subhalos or rockstar, not particles.")
-
-    @property
-    def names(self) -> list[str]:
-        return species_in(self.species)
-
-    @property
-    def traced(self) -> list[str]:
-        return self.names + ([] if self.cross is None else [self.cross])
+        if self.where is not None:
+            parse(self.where)  # refuses a malformed condition
+            if self.needs() == (SNAPSHOT,):
+                raise UsageError("where= chooses among halos, subhalos or rockstar, not particles.")
 
     def needs(self) -> tuple[str, ...]:
-        return tuple(
-            {CATALOG_KINDS[n].product if n in CATALOG_KINDS else SNAPSHOT: 0 for n in self.traced}
+        """Return the products that the species come from: the snapshot, catalogs, or both."""
+        products = (
+            CATALOG_KINDS[n].product if n in CATALOG_KINDS else SNAPSHOT for n in self._all_species
         )
-
-    @property
-    def pairs(
-        self,
-    ) -> list[tuple[WeightedParticles | WeightedHalos, WeightedParticles | WeightedHalos]]:
-        def tracer(name: str, weight: str | None) -> WeightedParticles | WeightedHalos:
-            if name in CATALOG_KINDS:
-                return WeightedHalos(name, weight or "1", self.where)
-            return WeightedParticles(name, weight or "Masses", self.wind)
-
-        firsts = [tracer(name, self.weight) for name in self.names]
-        other = self.cross and tracer(self.cross, self.cross_weight)
-        return [(first, other or first) for first in firsts]
-
-    def slabs(self, box: Box) -> int:
-        return slab_count(box, SNAPSHOT in self.needs())
-
-    def clouds(self, box: Box) -> list[list[ParticleStream]]:
-        return [[self._cloud(box, tracer) for tracer in dict.fromkeys(pair)] for pair in self.pairs]
-
-    def _cloud(self, box: Box, tracer: WeightedParticles | WeightedHalos) -> ParticleStream:
-        if isinstance(tracer, WeightedHalos):
-            return tracer.cloud(box, self.slabs(box), self.redshift_space)
-        return particle_stream(box, tracer, self.redshift_space, self.device)
-
-    def estimator(self, box: Box) -> SpectrumEstimator:
-        mesh = self.mesh and int(self.mesh)
-        if mesh is None:
-            of_particles = SNAPSHOT in self.needs()
-            side = box.particles_per_side if of_particles else 0
-            mesh = 2 * side or _HALO_MESH
-        return SpectrumEstimator(mesh, ORDERS[self.window], self.interlaced, self.multipoles)
-
-    def layout(self, box: Box) -> SpectrumLayout:
-        clouds = 1 if self.cross is None else 2
-        return choose_layout(self.estimator(box), clouds, self.slabs(box), memory.budget)
-
-    def memory(self, box: Box) -> int:
-        """On the host."""
-        if self.device == "cpu":
-            return self.layout(box).bytes
-        return gpu_staging_bytes(sum(box.row_counts()) if SNAPSHOT in self.needs() else 0, 64)
-
-    def measure(self, box: Box, clouds: list[ParticleStream]) -> np.ndarray:
-        if self.device == "cpu":
-            return measure_power(clouds, self.estimator(box), self.layout(box))
-        from camels_lake.kernels.gpu import spectrum
-
-        return spectrum.measure_power(clouds, self.estimator(box))
-
-    def shot_noise(self, box: Box) -> list[float]:
-        return [shot_noise(box, *pair) * box.size**3 for pair in self.pairs]
+        return tuple(dict.fromkeys(products))
 
     def template(self, box: Box) -> xr.DataArray:
+        """Return a spectrum that has all its labels, and NaN for its values."""
         return cast(xr.DataArray, self._labelled(box, np.nan, np.nan).as_xarray())
 
     def labels(self, boxes: BoxList) -> dict[str, xr.DataArray]:
-        """From the index where it can be, as xarray computes lazy coordinates to divide spectra."""
-        if not all(
-            isinstance(t, WeightedParticles) and t.is_indexed for pair in self.pairs for t in pair
-        ):
+        """Return the coordinate `shot_noise` of all boxes, if the lake's index can give it.
+
+        Otherwise it is a lazy coordinate, which xarray computes whenever spectra are divided.
+        """
+        sources = [source for pair in self._pairs for source in pair]
+        if not all(isinstance(s, WeightedParticles) and s.is_indexed for s in sources):
             return {}
-        sums = [boxes.indexed(SNAPSHOT, field) for field in ("mass", "squared_mass")]
+        pairs = cast(list[tuple[WeightedParticles, WeightedParticles]], self._pairs)
+        mass, squared_mass = (boxes.indexed(SNAPSHOT, name) for name in ("mass", "squared_mass"))
         volumes = boxes.indexed(SNAPSHOT, "box_size") ** 3
-        values = [indexed_noise(*sums, *pair) * volumes for pair in self.pairs]  # type: ignore
-        noise = xr.DataArray(np.transpose(values), dims=("box", "species"), attrs=NOISE)
+        values = [shot_noise_from_index(mass, squared_mass, *pair) * volumes for pair in pairs]
+        noise = xr.DataArray(np.transpose(values), dims=("box", "species"), attrs=_SHOT_NOISE_ATTRS)
         return {"shot_noise": noise.squeeze("species") if isinstance(self.species, str) else noise}
 
     def inputs(self, box: Box) -> int:
-        self.clouds(box)
+        """Open the fields that will be read, and return 0, since nothing is cached on the way."""
+        self._streams(box)
         return 0
 
-    def compute(self, box: Box) -> Result:
-        clouds = self.clouds(box)
-        if self.device == "gpu":
-            from camels_lake.kernels.gpu import self_check, spectrum
+    def memory(self, box: Box) -> int:
+        """Return the bytes of host memory that the spectrum of this box needs."""
+        rows = sum(box.row_counts()) if SNAPSHOT in self.needs() else 0
+        return backend_of(self.device).spectrum_bytes(self._job(box), rows)
 
-            spectrum.require_memory(self.estimator(box), len(clouds[0]), self.slabs(box))
-            self_check.check_spectra(self.estimator(box))
-        noise = np.array(self.shot_noise(box))
-        power = box.size**3 * np.array([self.measure(box, pair) for pair in clouds])
+    def compute(self, box: Box) -> Result:
+        """Read the box, and return the labelled spectrum of each species."""
+        backend, job, streams = backend_of(self.device), self._job(box), self._streams(box)
+        backend.check_spectrum(job._replace(streams=len(streams[0])))
+        noise = np.array([shot_noise(box, *pair) * box.size**3 for pair in self._pairs])
+        power = box.size**3 * np.array([backend.spectrum(pair, job) for pair in streams])
         if self.remove_shot_noise:
             power[:, 0] -= noise[:, None]
         return self._labelled(box, power, noise)
 
+    @property
+    def _first_species(self) -> list[str]:
+        """The option `species` as a list."""
+        return species_list(self.species)
+
+    @property
+    def _all_species(self) -> list[str]:
+        """The names in `species`, followed by `cross` if there is one."""
+        if self.cross is None:
+            return self._first_species
+        return [*self._first_species, self.cross]
+
+    @property
+    def _pairs(self) -> list[tuple[SpectrumSource, SpectrumSource]]:
+        """The two sets of points in each spectrum. They are the same for an auto spectrum."""
+        firsts = [self._weighted(name, self.weight) for name in self._first_species]
+        if self.cross is None:
+            return [(first, first) for first in firsts]
+        second = self._weighted(self.cross, self.cross_weight)
+        return [(first, second) for first in firsts]
+
+    def _weighted(self, species: str, weight: str | None) -> SpectrumSource:
+        """Return a species with its weight, which by default is 1 for halos and else the mass."""
+        if species in CATALOG_KINDS:
+            return WeightedHalos(species, weight or "1", self.where)
+        return WeightedParticles(species, weight or "Masses", self.wind)
+
+    def _slab_count(self, box: Box) -> int:
+        """Return the number of slabs along x that all points of this spectrum are sorted into."""
+        return slab_count(box, SNAPSHOT in self.needs())
+
+    def _streams(self, box: Box) -> list[list[ParticleStream]]:
+        """Return the points to paint for each spectrum: one stream, or two for a cross spectrum."""
+
+        def stream_of(source: SpectrumSource) -> ParticleStream:
+            """Open the points of one species."""
+            if isinstance(source, WeightedHalos):
+                return source.stream(box, self._slab_count(box), self.redshift_space)
+            return particle_stream(box, source, self.redshift_space, self.device)
+
+        return [list(map(stream_of, dict.fromkeys(pair))) for pair in self._pairs]
+
+    def _estimator(self, box: Box) -> SpectrumEstimator:
+        """Return the settings of the spectrum kernel, with the default mesh for this box."""
+        if self.mesh is not None:
+            mesh = int(self.mesh)
+        elif SNAPSHOT in self.needs() and box.particles_per_side:
+            mesh = 2 * box.particles_per_side
+        else:
+            mesh = _HALO_MESH
+        return SpectrumEstimator(mesh, ORDERS[self.window], self.interlaced, self.multipoles)
+
+    def _job(self, box: Box) -> SpectrumJob:
+        """Return what a back end needs to know in order to plan this spectrum's memory."""
+        streams = 1 if self.cross is None else 2
+        return SpectrumJob(self._estimator(box), streams, self._slab_count(box))
+
     def _labelled(self, box: Box, power: Any, noise: Any) -> Result:
-        """`power` broadcasts to (species, multipole, k), and `noise` to (species)."""
-        coords, attrs = _bin_labels(self.estimator(box).mesh, box.size)
-        names, poles = self.names, self.estimator(box).poles
-        each = {} if isinstance(self.species, str) else {"species": names}
-        leading = each | ({"ell": list(poles)} if self.multipoles else {})
-        noise = np.full(len(names), noise).reshape([len(names)] * len(each))
-        coords |= leading | {"shot_noise": (tuple(each), noise, NOISE)}
+        """Attach coordinates and attributes to the power and the shot noise.
+
+        `power` broadcasts to (species, multipole, k), and `noise` to (species,).
+        """
+        estimator, names = self._estimator(box), self._first_species
+        coords, attrs = spectrum_labels(estimator.mesh, box.size)
+        has_one_species = isinstance(self.species, str)
+        leading: dict[str, list[Any]] = {} if has_one_species else {"species": names}
+        noise = np.full(len(names), noise).reshape(() if has_one_species else len(names))
+        noise_coord = tuple(leading), noise, _SHOT_NOISE_ATTRS
+        if self.multipoles:
+            leading["ell"] = list(estimator.poles)
+        coords |= leading | {"shot_noise": noise_coord}
+        first, second = self._pairs[0]
         attrs |= {
             "window": self.window,
             "interlaced": int(self.interlaced),
             "shot_noise_removed": int(self.remove_shot_noise),
-            "weight": self.pairs[0][0].weight,
+            "weight": first.weight,
             "space": "redshift, along z" if self.redshift_space else "real",
             "wind": "counted as stars" if self.wind else "not counted as stars",
         }
         if self.cross:
-            attrs |= {"cross": self.cross, "cross_weight": self.pairs[0][1].weight}
+            attrs |= {"cross": self.cross, "cross_weight": second.weight}
         if self.where:
             attrs["where"] = self.where
-        if not each:
+        if has_one_species:
             attrs["species"] = names[0]
-        values = np.full((len(names), len(poles), len(coords["k"][1])), power)
+        values = np.full((len(names), len(estimator.poles), len(coords["k"][1])), power)
         values = values.reshape(*map(len, leading.values()), -1)
         return Result.labelled(values, coords, (*leading, "k"), "power", attrs)
 
@@ -237,8 +256,16 @@ class PowerSpectrum:
 power_spectrum = statistic(PowerSpectrum, id="power_spectrum", version=1, on_gpu=True)
 
 
-def _bin_labels(mesh: int, size: float) -> tuple[dict[str, Any], dict[str, Any]]:
-    bins, fundamental = mode_bins(mesh), 2 * np.pi / size
+def species_list(species: Any) -> list[Any]:
+    """Return the option `species`, which is one name or a list of names, as a list."""
+    if isinstance(species, list | tuple):
+        return limits.LIST.listed("species", species)
+    return [species]
+
+
+def spectrum_labels(mesh: int, box_size: float) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a spectrum's coordinates along `k`, and its attributes. `box_size` is in Mpc/h."""
+    bins, fundamental = mode_bins(mesh), 2 * np.pi / box_size
     low = np.arange(1, len(bins.modes) + 1)
 
     def wavenumbers(n: np.ndarray, name: str) -> tuple[str, np.ndarray, dict[str, str]]:
@@ -251,42 +278,19 @@ def _bin_labels(mesh: int, size: float) -> tuple[dict[str, Any], dict[str, Any]]
         "modes": ("k", bins.modes, {"long_name": "independent modes"}),
         "beyond_nyquist": ("k", 2 * (low + 1) > mesh),
     }
-    return coords, _POWER | {"mesh": mesh, "k_nyquist": fundamental * mesh / 2}
+    return coords, _POWER_ATTRS | {"mesh": mesh, "k_nyquist": fundamental * mesh / 2}
 
 
-def mesh_spectrum(grid: xr.DataArray) -> xr.DataArray:
-    """P(k) of the contrast of each whole-box grid from `Lake.grids`, lazily if the grid is lazy.
+def _check_weight_is_extensive(weight: str) -> None:
+    """Raise a UsageError if a weight of the gas is a density that no mass or volume multiplies.
 
-    It is in (Mpc/h)^3, over `k` in h/Mpc in place of (x, y, z).
-    A grid remembers its kernel: a `cic` window is divided out, and a sphere's smoothing is not.
+    Cells differ in size a billionfold, so a sum of their densities has no physical meaning.
     """
-    axes = ["x", "y", "z"]
-    if not isinstance(grid, xr.DataArray) or not {"kernel", "periodic"} <= grid.attrs.keys():
-        raise UsageError("mesh_spectrum takes one field of `grids`, with its attributes.")
-    sides = {grid.sizes.get(axis) for axis in axes}
-    if not grid.attrs["periodic"] or sides != {grid.attrs["pixels"]}:
-        raise UsageError("mesh_spectrum needs a grid of the whole periodic box.")
-    mesh, size, window = grid.attrs["pixels"], grid.attrs["width_Mpc_h"], grid.attrs["kernel"]
-    estimator = SpectrumEstimator(mesh, ORDERS.get(window, 0))
-
-    def spectrum(cube: np.ndarray) -> np.ndarray:
-        if cube.min() < 0:
-            raise UsageError("mesh_spectrum divides by the mean: give a density, not a contrast.")
-        layout = choose_layout(estimator, 1, mesh, memory.budget)
-        with memory.reserve(layout.bytes, "The spectrum of a grid"):
-            return size**3 * measure_power([cube], estimator, layout)[0]
-
-    coords, attrs = _bin_labels(mesh, size)
-    power = xr.apply_ufunc(
-        spectrum,
-        grid,
-        input_core_dims=[axes],
-        output_core_dims=[["k"]],
-        vectorize=True,
-        keep_attrs=False,
-        dask="parallelized",
-        output_dtypes=[float],
-        dask_gufunc_kwargs={"output_sizes": {"k": len(coords["k"][1])}, "allow_rechunk": True},
-    )
-    attrs["window"] = window if window in ORDERS else "none"
-    return power.assign_coords(coords).assign_attrs(attrs).rename("power")
+    factors = split_product(weight)
+    quantities = {FIELDS[name].quantity if name in FIELDS else None for name in factors}
+    is_density = quantities & _DENSITY_QUANTITIES or "Overdensity" in factors
+    if is_density and not quantities & {"mass", "volume", None}:
+        raise UsageError(
+            f"A weight is summed over cells, but {weight} is a density, which would count small "
+            f'cells as much as large ones. For its spectrum, pass "{weight}*Volume".'
+        )

@@ -1,4 +1,4 @@
-"""The rows of a halo catalog as the tracers of a spectrum."""
+"""The rows of a halo catalog as weighted points for a power spectrum, and their shot noise."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,56 +18,68 @@ from camels_lake.where import parse
 
 
 class WeightedHalos(NamedTuple):
-    kind: str
-    weight: str
-    where: str | None
+    """The rows of a catalog whose spectrum is measured, with the weight that each carries."""
 
-    def weighted(self, box: Box) -> tuple[Catalog, np.ndarray, np.ndarray]:
-        """The catalog, the rows that count, and their weights."""
+    kind: str  # of catalog
+    weight: str  # an expression of its fields
+    where: str | None  # the condition that chooses the rows
+
+    def read_weights(self, box: Box) -> tuple[Catalog, np.ndarray, np.ndarray]:
+        """Return the box's catalog, the numbers of the chosen rows, and their float64 weights."""
         catalog = box.catalog_columns(self.kind)
         rows = catalog.row_numbers(Cut.from_options(self.where).rows(catalog))
         weights = np.full(
             len(rows), evaluate_expression(catalog, parse(self.weight), rows), np.float64
         )
-        check_mean(box, self.weight, weights.sum(), np.abs(weights).sum())
+        check_weights_have_mean(box, self.weight, weights.sum(), np.abs(weights).sum())
         return catalog, rows, weights
 
-    def cloud(self, box: Box, slabs: int, redshift_space: bool) -> ParticleStream:
-        catalog, rows, weights = self.weighted(box)
-        position, velocity = CATALOG_KINDS[self.kind].motion_fields
-        positions = catalog.read(position, rows).astype(np.float64)
+    def stream(self, box: Box, slabs: int, redshift_space: bool) -> ParticleStream:
+        """Read the halos, and return them sorted into `slabs` along x for the painting kernels."""
+        catalog, rows, weights = self.read_weights(box)
+        position_field, velocity_field = CATALOG_KINDS[self.kind].motion_fields
+        positions = catalog.read(position_field, rows).astype(np.float64)
         if redshift_space:
             rate = box.a * hubble_rate(box.a, box.cosmology("Omega0"))
-            positions[:, 2] += catalog.read(f"{velocity}[z]", rows).astype(np.float64) / rate
-        slab = np.empty(len(rows), np.uint32)
-        if find_cells(positions, box.size, (slabs, 1, 1), slab) >= 0:
+            positions[:, 2] += catalog.read(f"{velocity_field}[z]", rows).astype(np.float64) / rate
+        slab_numbers = np.empty(len(rows), np.uint32)
+        if find_cells(positions, box.size, (slabs, 1, 1), slab_numbers) >= 0:
             raise SourceError(f"{box.label}: a halo's position or velocity is not finite.")
-        order = np.argsort(slab, kind="stable")
-        starts = slab[order].searchsorted(np.arange(slabs + 1))
+        order = np.argsort(slab_numbers, kind="stable")
+        starts = slab_numbers[order].searchsorted(np.arange(slabs + 1))
 
-        def load(held: np.ndarray, empty: Callable[..., np.ndarray]) -> list[np.ndarray]:
+        def load(halos: np.ndarray, empty: Callable[..., np.ndarray]) -> list[np.ndarray]:
+            """Copy the positions and weights of some halos into arrays made by `empty`."""
             return [
-                column.take(held, 0, empty((len(held), *column.shape[1:]), column.dtype))
+                column.take(halos, 0, empty((len(halos), *column.shape[1:]), column.dtype))
                 for column in (positions, weights)
             ]
 
-        def read(first_slab: int, last_slab: int) -> Iterator[LazyBlock[WeightedPoints]]:
-            if len(held := order[starts[first_slab] : starts[last_slab]]):
-                yield LazyBlock(partial(load, held), lambda columns: WeightedPoints(*columns))
+        def read_slabs(first_slab: int, last_slab: int) -> Iterator[LazyBlock[WeightedPoints]]:
+            """Yield the halos of a range of slabs as one block, if there are any."""
+            halos = order[starts[first_slab] : starts[last_slab]]
+            if len(halos):
+                yield LazyBlock(partial(load, halos), lambda columns: WeightedPoints(*columns))
 
-        return ParticleStream(box.size, slabs, read)
+        return ParticleStream(box.size, slabs, read_slabs)
 
     def shot_noise(self, box: Box, other: object) -> float:
-        """As for particles. Different kinds of object share none."""
+        """Return the shot noise of the spectrum with `other`, in units of the box's volume.
+
+        It is sum(w1 w2) / (sum(w1) sum(w2)), or 0 if `other` is another kind of object.
+        """
         if not isinstance(other, WeightedHalos) or other.kind != self.kind:
             return 0.0
-        one, two = self.weighted(box)[2], other.weighted(box)[2]
-        return float(one @ two / one.sum() / two.sum()) if one.sum() and two.sum() else math.nan
+        first, second = self.read_weights(box)[2], other.read_weights(box)[2]
+        if not (first.sum() and second.sum()):
+            return math.nan
+        return float(first @ second / first.sum() / second.sum())
 
 
-def check_mean(box: Box, weight: str, total: float, total_of_sizes: float) -> None:
-    if not 2 * abs(total) >= total_of_sizes or not math.isfinite(total):
+def check_weights_have_mean(box: Box, weight: str, total: float, absolute_total: float) -> None:
+    """Raise a UsageError if the sum of the weights is not finite, or is under half of sum(|w|)."""
+    if not 2 * abs(total) >= absolute_total or not math.isfinite(total):
         raise UsageError(
-            f"{box.label}: the weight {weight} is not finite, or mostly cancels, "
-            "so its density has no mean to be a contrast against."
+            f"{box.label}: the weight {weight} is not finite, or mostly cancels. A spectrum "
+            "divides the density by its mean, so choose a finite weight that is mostly of one sign."
         )

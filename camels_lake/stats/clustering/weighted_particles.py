@@ -1,4 +1,4 @@
-"""A box's particles as the weighted, slab-ordered clouds that the painting kernel takes."""
+"""The particles of a species as weighted points for a power spectrum, and their shot noise."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,94 +10,108 @@ import numpy as np
 from camels_lake.box import Box, ParticleField, Particles, read_fields
 from camels_lake.box.physics import hubble_rate
 from camels_lake.errors import SourceError
+from camels_lake.kernels.backends import backend_of
 from camels_lake.kernels.blocks import LazyBlock, block_ranges
 from camels_lake.kernels.spatial.cells import cell_grid_shape
 from camels_lake.kernels.spectra.paint import ParticleStream, WeightedPoints
 from camels_lake.runtime.devices import Device
 from camels_lake.runtime.threads import thread_map
-from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES
-from camels_lake.stats.clustering.weighted_halos import WeightedHalos, check_mean
-
-MASSIVE = ("matter", "gas", "dm", "stars", "bh")
-
-
-def members_of(species: str, wind: bool) -> list[str]:
-    """What `Particles` calls the parts of a species. Winds are matter, and with `wind`, stars."""
-    if species == "matter":
-        return list(PARTICLE_TYPES)
-    return [species if species == "stars" and not wind else SPECIES[species]]
-
-
-def slab_count(box: Box, of_particles: bool = True) -> int:
-    return (box.slab_count if of_particles else None) or cell_grid_shape(1)[0]
+from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES
+from camels_lake.stats.clustering.weighted_halos import WeightedHalos, check_weights_have_mean
+from camels_lake.stats.species import component_names
 
 
 class WeightedParticles(NamedTuple):
-    """What a spectrum is of."""
+    """A species whose spectrum is measured, with the weight that each particle carries."""
 
     species: str
-    weight: str
-    wind: bool
+    weight: str  # a field, or a product of fields
+    wind: bool  # whether winds count as stars
 
     @property
-    def members(self) -> list[str]:
-        return members_of(self.species, self.wind)
+    def component_names(self) -> list[str]:
+        """The names of the particle types that make up the species."""
+        return component_names(self.species, self.wind)
 
     @property
     def is_indexed(self) -> bool:
-        """Whether the lake's index holds the sums of its weights."""
-        return self.weight == "Masses" and set(self.members) <= set(PARTICLE_TYPES)
+        """Whether the lake's index has the sums of these weights, as for masses of whole types."""
+        return self.weight == "Masses" and set(self.component_names) <= set(PARTICLE_TYPES)
 
-    def parts(self, box: Box) -> list[Particles]:
-        parts = (box.species(name) for name in self.members)
-        return [part for part in parts if part.is_matter]
+    def components(self, box: Box) -> list[Particles]:
+        """Open those particle types of the species that have mass in this box."""
+        opened = (box.species(name) for name in self.component_names)
+        return [particles for particles in opened if particles.is_matter]
+
+
+def slab_count(box: Box, of_particles: bool = True) -> int:
+    """Return the number of slabs along x that points are sorted into for painting.
+
+    It is the number in the stored snapshot, or a default if no particles are painted.
+    """
+    if of_particles and box.slab_count:
+        return box.slab_count
+    return cell_grid_shape(1)[0]
 
 
 def particle_stream(
-    box: Box, tracer: WeightedParticles, redshift_space: bool, device: Device
+    box: Box, source: WeightedParticles, redshift_space: bool, device: Device
 ) -> ParticleStream:
-    """Nothing is read until the cloud is painted."""
-    parts = [(p.slab_offsets, _points(p, tracer.weight, redshift_space)) for p in tracer.parts(box)]
+    """Return weighted particles in the form that the painting kernels take, in blocks for `device`.
 
-    def read(first_slab: int, last_slab: int) -> Iterator[LazyBlock[WeightedPoints]]:
-        for offsets, block in parts:
-            yield from starmap(block, block_ranges(offsets[first_slab], offsets[last_slab], device))
+    Nothing is read until the stream is painted.
+    """
+    backend = backend_of(device)
+    readers = [
+        (particles.slab_offsets, _block_reader(particles, source.weight, redshift_space))
+        for particles in source.components(box)
+    ]
 
-    rows = sum(offsets[-1] for offsets, _ in parts)
-    return ParticleStream(box.header.box_size, slab_count(box), read, rows)
+    def read_slabs(first_slab: int, last_slab: int) -> Iterator[LazyBlock[WeightedPoints]]:
+        for offsets, block_of in readers:
+            ranges = backend.block_ranges(offsets[first_slab], offsets[last_slab])
+            yield from starmap(block_of, ranges)
+
+    rows = sum(offsets[-1] for offsets, _ in readers)
+    return ParticleStream(box.header.box_size, slab_count(box), read_slabs, rows)
 
 
-def _points(
+def _block_reader(
     particles: Particles, weight: str, redshift_space: bool
 ) -> Callable[[int, int], LazyBlock[WeightedPoints]]:
-    positions = _moved(particles) if redshift_space else particles.field("Coordinates", "code")
-    if weight == "Masses":  # as stored, which spares a pass over them
+    """Return a function that gives the positions and weights of a range of stored rows."""
+    if redshift_space:
+        positions = _redshift_space_positions(particles)
+    else:
+        positions = particles.field("Coordinates", "code")
+    if weight == "Masses":  # leaving masses in code units saves a pass over them
         weights = particles.field(weight, "code")
         scale = QUANTITIES["mass"].scale("comoving", particles.header.frame)
     else:
         weights, scale = particles.field_product(weight), 1.0
-    if weight == "Masses" and (mass := particles.table_mass):
-        return particles.block_reader(
-            [positions],
-            lambda at: WeightedPoints(at, np.ones_like(at[0, :1], "f4"), scale * mass),
-        )
+    if weight == "Masses" and (shared_mass := particles.table_mass):
+
+        def equal_points(xyz: np.ndarray) -> WeightedPoints:
+            return WeightedPoints(xyz, np.ones_like(xyz[0, :1], "f4"), scale * shared_mass)
+
+        return particles.block_reader([positions], equal_points)
     dtype = np.float32 if weights.dtype == np.float32 else np.float64
 
-    def points(at: np.ndarray, values: np.ndarray) -> WeightedPoints:
-        return WeightedPoints(at, values.astype(dtype, order="C", copy=False), scale)
+    def weighted_points(xyz: np.ndarray, values: np.ndarray) -> WeightedPoints:
+        return WeightedPoints(xyz, values.astype(dtype, order="C", copy=False), scale)
 
-    return particles.block_reader([positions, weights], points)
+    return particles.block_reader([positions, weights], weighted_points)
 
 
-def _moved(particles: Particles) -> ParticleField:
-    """Positions as a distant observer on the z axis infers them, in the file's length unit."""
-    frame, matter = particles.header.frame, particles.header.cosmology["Omega0"]
-    velocity, length = (
-        QUANTITIES[name].scale("comoving", frame) for name in ("velocity", "length")
-    )
-    factor = velocity / (frame.a * hubble_rate(frame.a, matter) * length)
+def _redshift_space_positions(particles: Particles) -> ParticleField:
+    """Return the positions that a distant observer on the z axis infers, in code units."""
+    frame, omega_matter = particles.header.frame, particles.header.cosmology["Omega0"]
+    velocity_scale = QUANTITIES["velocity"].scale("comoving", frame)
+    length_scale = QUANTITIES["length"].scale("comoving", frame)
+    factor = velocity_scale / (frame.a * hubble_rate(frame.a, omega_matter) * length_scale)
 
-    def move(positions: np.ndarray, velocities: np.ndarray) -> np.ndarray:
+    def displace(positions: np.ndarray, velocities: np.ndarray) -> np.ndarray:
+        """Return the positions in float64, each moved along z by its peculiar velocity."""
         moved = positions.astype(np.float64)
         moved[:, 2] += factor * velocities[:, 2].astype(np.float64)
         if not np.isfinite(moved[:, 2].sum()):  # painting would put such a particle at z = 0
@@ -105,63 +119,82 @@ def _moved(particles: Particles) -> ParticleField:
         return moved
 
     inputs = [particles.field(name, "code") for name in ("Coordinates", "Velocities")]
-    return ParticleField.computed(move, inputs, {})
+    return ParticleField.computed(displace, inputs, {})
 
 
 def shot_noise(
     box: Box, first: WeightedParticles | WeightedHalos, second: WeightedParticles | WeightedHalos
 ) -> float:
-    """The sum of w1 w2 over the particles in both, over the sums of w1 and of w2."""
+    """Return the shot noise of a cross or auto spectrum, in units of the box's volume.
+
+    It is sum(w1 w2) / (sum(w1) sum(w2)), where the first sum is over the points that are in both
+    sets. Particles are read only if the lake's index lacks the sums of their weights.
+    """
     if isinstance(first, WeightedHalos):
         return first.shot_noise(box, second)
     if isinstance(second, WeightedHalos):
         return second.shot_noise(box, first)
     if first.is_indexed and second.is_indexed:
         sums = np.zeros((2, len(PARTICLE_TYPES)))
-        for kind in {*first.members, *second.members}:
-            sums[:, PARTICLE_TYPES.index(kind)] = box.species(kind).mass_sums
-        return float(indexed_noise(sums[0], sums[1], first, second))
-    totals, shared = _summed(box, first, second)
-    return shared / totals[0] / totals[1] if all(totals) else math.nan
+        for particle_type in {*first.component_names, *second.component_names}:
+            sums[:, PARTICLE_TYPES.index(particle_type)] = box.species(particle_type).mass_sums
+        return float(shot_noise_from_index(sums[0], sums[1], first, second))
+    first_total, second_total, product_total = _sum_weights(box, first, second)
+    if not (first_total and second_total):
+        return math.nan
+    return product_total / first_total / second_total
 
 
-def indexed_noise(
+def shot_noise_from_index(
     mass: np.ndarray, squared_mass: np.ndarray, first: WeightedParticles, second: WeightedParticles
 ) -> np.ndarray:
-    """Return `shot_noise` from the index's sums, whose last axis is the particle type."""
-    one, other = ({PARTICLE_TYPES.index(kind) for kind in t.members} for t in (first, second))
+    """Return `shot_noise` from the index's sums of mass and squared mass, over (..., type)."""
+    first_types = set(map(PARTICLE_TYPES.index, first.component_names))
+    second_types = set(map(PARTICLE_TYPES.index, second.component_names))
 
-    def total(values: np.ndarray, kinds: set[int]) -> np.ndarray:
-        return sum((values[..., kind] for kind in sorted(kinds)), np.zeros(values.shape[:-1]))
+    def total(values: np.ndarray, types: set[int]) -> np.ndarray:
+        return sum((values[..., index] for index in sorted(types)), np.zeros(values.shape[:-1]))
 
+    shared = total(squared_mass, first_types & second_types)
     with np.errstate(invalid="ignore"):  # without particles it is 0 / 0, which is NaN
-        return total(squared_mass, one & other) / total(mass, one) / total(mass, other)
+        return shared / total(mass, first_types) / total(mass, second_types)
 
 
-def _summed(
+def _sum_weights(
     box: Box, first: WeightedParticles, second: WeightedParticles
-) -> tuple[list[float], float]:
-    parts = [{part.particle_type: part for part in tracer.parts(box)} for tracer in (first, second)]
-    if first == second:
-        parts[1] = parts[0]
+) -> tuple[float, float, float]:
+    """Read the weights of two sets of particles, and return sum(w1), sum(w2) and sum(w1 w2).
 
-    def sums(block: tuple[str, int, int]) -> list[float]:
-        kind, start, stop = block
+    Raises a UsageError if either weight mostly cancels.
+    """
+    sources = first, second
+    by_type = [{part.particle_type: part for part in source.components(box)} for source in sources]
+    if first == second:
+        by_type[1] = by_type[0]  # so that each column is read once
+
+    def sum_block(block: tuple[str, int, int]) -> list[float]:
+        """Return the sums of w1, w2, w1 w2, |w1| and |w2| over some rows of one particle type."""
+        particle_type, start, stop = block
         weights = np.zeros((2, stop - start))
-        present = [
-            (n, parts[n][kind], t.weight) for n, t in enumerate((first, second)) if kind in parts[n]
+        sides = [side for side in (0, 1) if particle_type in by_type[side]]
+        fields = [
+            by_type[side][particle_type].field_product(sources[side].weight) for side in sides
         ]
-        values = read_fields(
-            [part.field_product(weight) for _, part, weight in present], start, stop
-        )
-        for (side, part, _), array in zip(present, values, strict=True):
-            members = part.species_rows(start, stop)
-            weights[side, members] = array[members]
+        for side, values in zip(sides, read_fields(fields, start, stop), strict=True):
+            members = by_type[side][particle_type].species_rows(start, stop)
+            weights[side, members] = values[members]
         return [*weights.sum(axis=1), np.einsum("i,i", *weights), *abs(weights).sum(axis=1)]
 
-    kinds = {kind: part.stored_rows for side in parts for kind, part in side.items()}
-    blocks = [(kind, *span) for kind, rows in kinds.items() for span in block_ranges(0, rows)]
-    one, other, shared, *sizes = np.sum([[0.0] * 5, *thread_map(sums, blocks)], axis=0).tolist()
-    for tracer, total, size in zip((first, second), (one, other), sizes, strict=True):
-        check_mean(box, tracer.weight, total, size)
-    return [one, other], shared
+    row_counts = {
+        particle_type: part.stored_rows for side in by_type for particle_type, part in side.items()
+    }
+    blocks = [
+        (particle_type, *span)
+        for particle_type, rows in row_counts.items()
+        for span in block_ranges(0, rows)
+    ]
+    totals = np.sum([[0.0] * 5, *thread_map(sum_block, blocks)], axis=0).tolist()
+    first_total, second_total, product_total, first_absolute, second_absolute = totals
+    check_weights_have_mean(box, first.weight, first_total, first_absolute)
+    check_weights_have_mean(box, second.weight, second_total, second_absolute)
+    return first_total, second_total, product_total

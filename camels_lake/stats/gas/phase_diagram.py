@@ -8,7 +8,8 @@ from typing import Any, Literal, cast
 import numpy as np
 import xarray as xr
 
-from camels_lake.box import Box, FieldStream, stream_bytes
+from camels_lake.box import Box, FieldStream
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.kernels.reductions.histograms import (
     SLOT_ABOVE,
@@ -19,42 +20,73 @@ from camels_lake.kernels.reductions.histograms import (
 )
 from camels_lake.results import Result, statistic
 from camels_lake.schema.fields import Units
-from camels_lake.stats.arrays import floats
+from camels_lake.stats.arrays import as_floats
 from camels_lake.stats.bins import Bins, are_edges, bin_edges, bin_labels
+from camels_lake.stats.gas.streamed import StreamedStatistic
 
-_USUAL = {"Overdensity": ((1e-3, 1e9), 240), "Temperature": ((1, 1e9), 180)}  # limits and bins
-_USUAL_EDGES = {name: bin_edges("bins", count, ends) for name, (ends, count) in _USUAL.items()}
+_DEFAULT_LIMITS = {"Overdensity": (1e-3, 1e9), "Temperature": (1, 1e9)}
+_DEFAULT_EDGES = {  # 0.05 dex apart
+    "Overdensity": bin_edges("bins", 240, _DEFAULT_LIMITS["Overdensity"]),
+    "Temperature": bin_edges("bins", 180, _DEFAULT_LIMITS["Temperature"]),
+}
 _OUTSIDE = {"drop": "left out", "nearest": "counted in the nearest bin"}
 
 
-def _edges(word: str, name: str, given: Bins | None) -> np.ndarray:
-    if given is None and name in _USUAL_EDGES:
-        return _USUAL_EDGES[name]
-    limits, count = _USUAL.get(name, (None, 0))
-    bins = count if given is None else given
-    if limits is None and not are_edges(bins):
-        raise UsageError(
-            f"{name} has no usual bins. Give their edges, as in "
-            f"{word}=np.geomspace(low, high, 101)."
-        )
-    return bin_edges(word, bins, limits)
-
-
-@functools.lru_cache(8)
-def _ruler(edges: bytes) -> BinLookup:
-    """Making one takes as long as binning a small box."""
-    return make_bin_lookup(np.frombuffer(edges))
-
-
+@fill_docstring
 @dataclass(frozen=True)
-class PhaseDiagram:
-    """The sum of `weight` in bins of two fields, over dimensions named for them.
+class PhaseDiagram(StreamedStatistic):
+    """Sum a weight over the particles in bins of two fields.
 
-    By default it is the mass of gas in Msun/h, in bins of 0.05 dex from 1e-3 to 1e9 times the
-    run's mean density of baryons and from 1 to 1e9 K. `x_bins` and `y_bins` are another number of
-    bins over those ranges, or edges in `units`, which any other field needs.
-    `weight=None` counts, and `where` chooses particles. Those `outside` the bins are dropped or
-    go to the nearest; NaN is in no bin. Streams the fields that it needs.
+    By default it is the mass of gas against overdensity and temperature. Star-forming cells lie on
+    their effective equation of state. Reads the fields of all particles, a block at a time.
+
+    Parameters
+    ----------
+    {statistics.BOX}
+    x
+        The field along the first dimension: a stored or derived field, a component such as
+        ``"Velocities[2]"``, or a product such as ``"Masses*Speed"``. "Overdensity" is the density
+        over the run's own mean density of baryons.
+    y
+        The field along the second dimension, with the same choices.
+    species
+        The particles to sum over, such as "gas" or "stars".
+    weight
+        The field or product of fields that is summed. None counts particles.
+    x_bins
+        The rising edges of the bins of `x`, in `units`. A bin includes its lower edge, and the last
+        bin its upper edge too. Two fields have a default of bins 0.05 dex wide: "Overdensity" from
+        1e-3 to 1e9, and "Temperature" from 1 to 1e9 K. For those, a number divides the same range
+        into so many bins.
+    y_bins
+        The bins of `y`, with the same choices.
+    where
+        A condition that chooses the particles, such as ``"StarFormationRate == 0"``. By default
+        all count.
+    outside
+        What becomes of values beyond the edges: "drop" leaves them out, and "nearest" counts them
+        in the outermost bins. NaN is in no bin either way.
+    units
+        The units of the fields, edges, weight and condition: "comoving" (Msun/h and comoving
+        Mpc/h), "physical" (Msun and Mpc) or "code" (as stored).
+
+    Returns
+    -------
+    xarray.DataArray
+        The sum in each bin, in the weight's units and not divided by the bin's size. The two
+        dimensions are named for the fields, and hold the bins' centres. Coordinates such as
+        ``Temperature_low`` and ``Temperature_high`` are the edges.
+
+    See Also
+    --------
+    cl.plot.phase_diagram : Draws the result.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box()
+    >>> diagram = cl.stats.phase_diagram(box)
+    >>> dict(diagram.sizes), diagram.units
+    ({'Overdensity': 240, 'Temperature': 180}, 'Msun/h')
     """
 
     x: str = "Overdensity"
@@ -69,53 +101,58 @@ class PhaseDiagram:
     units: Units = "comoving"
 
     @functools.cached_property
-    def _axes(self) -> dict[str, np.ndarray]:
+    def _edges(self) -> dict[str, np.ndarray]:
+        """The edges of the bins, under the names of the two fields. Checks the options."""
         x, y = self.x, self.y
         check_choice("outside", self.outside, _OUTSIDE)
         if x == y:
             raise UsageError(
                 f"A phase diagram takes two different fields, but x and y are both {x}."
             )
-        return {x: _edges("x_bins", x, self.x_bins), y: _edges("y_bins", y, self.y_bins)}
+        return {x: _edges_for("x_bins", x, self.x_bins), y: _edges_for("y_bins", y, self.y_bins)}
 
-    def _stream(self, box: Box) -> FieldStream:
+    @property
+    def sum_count(self) -> int:
+        """About the number of bins, each of which is a sum."""
+        return math.prod(map(len, self._edges.values()))
+
+    def stream(self, box: Box) -> FieldStream:
+        """Open the two binned fields, and the weight if there is one."""
         names = [self.x, self.y] if self.weight is None else [self.x, self.y, self.weight]
         return box.stream(self.species, names, where=self.where, units=self.units)
 
     def template(self, box: Box) -> xr.DataArray:
-        stream, sums = (
-            self._stream(box),
-            np.zeros([len(edges) - 1 for edges in self._axes.values()]),
-        )
-        return cast(xr.DataArray, self._labelled(sums, stream).as_xarray())
-
-    def memory(self, box: Box) -> int:
-        return stream_bytes(box.row_counts(), math.prod(map(len, self._axes.values())))
-
-    def inputs(self, box: Box) -> int:
-        self._stream(box)
-        return 0
+        """Return a diagram that has all its labels, and zeros for its values."""
+        stream = self.stream(box)
+        zeros = np.zeros([len(edges) - 1 for edges in self._edges.values()])
+        return cast(xr.DataArray, self._labelled(zeros, stream).as_xarray())
 
     def compute(self, box: Box) -> Result:
-        stream = self._stream(box)
-        across, up = (_ruler(edges.tobytes()) for edges in self._axes.values())
+        """Read the particles, and return the labelled diagram."""
+        stream = self.stream(box)
+        x_lookup, y_lookup = (_bin_lookup(edges.tobytes()) for edges in self._edges.values())
 
-        def add(sums: np.ndarray, x: np.ndarray, y: np.ndarray, *given: np.ndarray) -> None:
-            weights = floats(given[0]) if given else np.ones(len(x), np.float32)
-            add_weighted_pairs(sums, floats(x), floats(y), weights, across, up)
+        def add_block(
+            sums: np.ndarray, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None
+        ) -> None:
+            """Add the weights of one block of particles to their bins."""
+            weights = np.ones(len(x), np.float32) if weights is None else as_floats(weights)
+            add_weighted_pairs(sums, as_floats(x), as_floats(y), weights, x_lookup, y_lookup)
 
-        sums = stream.total(add, (len(across.ends), len(up.ends)))
-        for slots in (sums, sums.T) if self.outside == "nearest" else ():
-            slots[SLOT_BELOW + 1] += slots[SLOT_BELOW]
-            slots[SLOT_ABOVE - 1] += slots[SLOT_ABOVE]
-        return self._labelled(
-            sums[SLOT_BELOW + 1 : SLOT_ABOVE, SLOT_BELOW + 1 : SLOT_ABOVE].copy(), stream
-        )
+        # Along each axis the sums have further slots: below the bins, above them, and for NaN.
+        sums = stream.total(add_block, (len(x_lookup.ends), len(y_lookup.ends)))
+        if self.outside == "nearest":
+            for slots in (sums, sums.T):
+                slots[SLOT_BELOW + 1] += slots[SLOT_BELOW]
+                slots[SLOT_ABOVE - 1] += slots[SLOT_ABOVE]
+        bins = slice(SLOT_BELOW + 1, SLOT_ABOVE)
+        return self._labelled(sums[bins, bins].copy(), stream)
 
     def _labelled(self, sums: np.ndarray, stream: FieldStream) -> Result:
+        """Attach coordinates and attributes to the sums, with the units of the stream's fields."""
         fields, weight = stream.fields, self.weight
         coords: dict[str, Any] = {}
-        for (name, edges), field in zip(self._axes.items(), fields, strict=False):
+        for (name, edges), field in zip(self._edges.items(), fields, strict=False):
             coords |= bin_labels(name, edges, field.attrs)
         summed = {"long_name": "particles", "units": "1"} if weight is None else fields[2].attrs
         attrs = {
@@ -126,7 +163,28 @@ class PhaseDiagram:
             "where": self.where or "all particles",
             "outside": _OUTSIDE[self.outside],
         }
-        return Result.labelled(sums, coords, list(self._axes), "phase_diagram", attrs)
+        return Result.labelled(sums, coords, list(self._edges), "phase_diagram", attrs)
 
 
 phase_diagram = statistic(PhaseDiagram, id="phase_diagram", version=1, needs="snapshot")
+
+
+def _edges_for(option: str, field: str, bins: Bins | None) -> np.ndarray:
+    """Return the edges of a field's bins from the option `x_bins` or `y_bins`, or by default."""
+    if bins is None and field in _DEFAULT_EDGES:
+        return _DEFAULT_EDGES[field]
+    if bins is None or (field not in _DEFAULT_LIMITS and not are_edges(bins)):
+        raise UsageError(
+            f"{field} has no usual bins. Give their edges, as in "
+            f"{option}=np.geomspace(low, high, 101)."
+        )
+    return bin_edges(option, bins, _DEFAULT_LIMITS.get(field))
+
+
+@functools.lru_cache(8)
+def _bin_lookup(edges: bytes) -> BinLookup:
+    """Return the table that finds a value's bin, given the bytes of the float64 edges.
+
+    It is cached, since making one takes as long as binning a small box.
+    """
+    return make_bin_lookup(np.frombuffer(edges))

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Statistics with a row for each halo: aperture sums, profiles, stamps and matches."""

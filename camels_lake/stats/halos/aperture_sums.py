@@ -5,29 +5,27 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 import xarray as xr
 
-from camels_lake.box import Box, Particles, scan_bytes, split_product
+from camels_lake.box import Box, scan_bytes, split_product
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import check_choice, check_flags
 from camels_lake.results import statistic
 from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.products import ROW
-from camels_lake.stats.clustering.weighted_particles import MASSIVE, members_of
 from camels_lake.stats.halos.emission import Y_FACTOR, Y_PRODUCT
 from camels_lake.stats.halos.samples import HALO_PRODUCTS, R200C, HaloSample, HaloStatistic, Length
-from camels_lake.stats.halos.shells import Shells, condition
+from camels_lake.stats.halos.shells import Shells, condition_field
 from camels_lake.stats.imaging.regions import AXES
-from camels_lake.stats.species import NOT_FORMING, StarForming, check_star_forming
-
-
-def parts_of(box: Box, species: str) -> list[Particles]:
-    """The particle types of a species that hold matter or, if none does, one without rows."""
-    check_choice("species", species, (*MASSIVE, "wind"))
-    parts = [box.species(name) for name in members_of(species, wind=False)]
-    return [part for part in parts if part.is_matter] or parts[:1]
+from camels_lake.stats.species import (
+    NOT_STAR_FORMING,
+    StarForming,
+    check_star_forming,
+    open_components,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _InApertures(HaloStatistic):
-    """A sum in a sphere or cylinder around each halo."""
+class ApertureStatistic(HaloStatistic):
+    """The base of the sums in a sphere or cylinder around each halo. A subclass adds `table`."""
 
     radius: Length = R200C
     depth: Length | None = None
@@ -36,52 +34,91 @@ class _InApertures(HaloStatistic):
     units: Units = "comoving"
 
     def table(self, box: Box, *, empty: bool) -> xr.Dataset:
+        """Return the result, or with `empty` the same table without rows, reading no particles."""
         raise NotImplementedError
 
     def template(self, box: Box) -> xr.Dataset:
+        """Return a table that has all its labels, and no rows."""
         return self.table(box, empty=True)
 
     def compute(self, box: Box) -> xr.Dataset:
+        """Read the particles around the chosen halos, and return the table."""
         return self.table(box, empty=False)
 
-    def _sum(self, box: Box, field: str, species: str, only: str | None, empty: bool) -> xr.Dataset:
+    def _totals(
+        self, box: Box, field: str, species: str, only: str | None, empty: bool
+    ) -> xr.Dataset:
+        """Return a table whose `total` sums a field over the particles that meet `only`."""
         sample, depth = HaloSample(box, self, self.units, empty=empty), self.depth
         check_flags(vars(self), "members")
         check_choice("axis", self.axis, AXES)
         radii = sample.lengths("radius", self.radius, 0.5)
         depths = None if depth is None else sample.lengths("depth", depth)
-        sight = AXES.index(self.axis)
-        shells = Shells(sample, sample.centers, radii, np.array([0.0, 1.0]), sight, depths)
+        one_bin = np.array([0.0, 1.0])
+        shells = Shells(sample, sample.centers, radii, one_bin, AXES.index(self.axis), depths)
         total = np.zeros(len(sample))
-        for particles in parts_of(box, species):
+        for particles in open_components(box, species):
             values = particles.field_product(field, units=sample.units)
-            kept = None if only is None else condition(particles, only, sample)
-            fields = ([values], []) if depth is None else ([], [values])
-            total += shells.sums(particles, *fields, kept=kept, members=self.members)[0, :, 0]
+            mask = None if only is None else condition_field(particles, only, sample.units)
+            in_sphere, in_cylinder = ([values], []) if depth is None else ([], [values])
+            sums = shells.sums(particles, in_sphere, in_cylinder, mask=mask, members=self.members)
+            total += sums[0, :, 0]
         shape = "sphere" if depth is None else f"cylinder along {self.axis} of depth {depth}"
-        attrs = {"species": species, "radius": self.radius, "aperture": shape}
-        attrs["particles"] = "the halo's own" if self.members else "all in the aperture"
-        attrs["only"] = only or "no condition"
-        about = {"long_name": f"sum of {field}", "units": values.attrs["units"]}
-        return sample.table({"total": (ROW, total, about)}, {}, attrs)
+        attrs = {
+            "species": species,
+            "radius": self.radius,
+            "aperture": shape,
+            "particles": "the halo's own" if self.members else "all in the aperture",
+            "only": only or "no condition",
+        }
+        label = {"long_name": f"sum of {field}", "units": values.attrs["units"]}
+        return sample.table({"total": (ROW, total, label)}, {}, attrs)
 
 
-def _bytes(box: Box, field: str, species: str, only: str | None) -> int:
-    fields = len(split_product(str(field))) + 2 + 2 * (only is not None)
-    return max(scan_bytes(particles, fields) for particles in parts_of(box, species))
+def _summing_memory(box: Box, field: str, species: str, only: str | None) -> int:
+    """Return the bytes that summing a field in apertures takes, with or without a condition."""
+    columns = len(split_product(str(field))) + 2
+    if only is not None:
+        columns += 2
+    return max(scan_bytes(particles, columns) for particles in open_components(box, species))
 
 
+@fill_docstring
 @dataclass(frozen=True)
-class ApertureSum(_InApertures):
-    """A `row` for each chosen halo, with the float64 `total` of a field or a product of fields.
+class ApertureSum(ApertureStatistic):
+    """Sum a particle field in a sphere or cylinder around each chosen halo.
 
-    - `where`, `top`, `by`, `kind`: as in `Lake.catalog`; or `catalog`, a result of that.
-    - `radius`: a number or a multiple of a catalog length. All particles in that sphere count.
-    - `depth`: makes it a cylinder of this full length along `axis`.
-    - `only`: a condition on particles, such as "Temperature > 1e6". `members`: only its own.
-    - `units`: "comoving" or "physical", for the total, the lengths and both conditions.
+    A particle counts wholly if its position is inside. Reads the Subfind catalog, and only the
+    parts of the snapshot that the apertures touch.
 
-    Rows carry `id`, `M200c` and `R200c`. Reads the cells that the apertures touch.
+    Parameters
+    ----------
+    {statistics.BOX}
+    field
+        The field to sum, or a product of fields such as ``"Masses*MetalFraction"``.
+    species
+        The particles to sum over: "gas", "dm", "stars", "bh", "wind" or "matter".
+    {statistics.HALO_CHOICE}
+    {statistics.APERTURE}
+    units
+        The units of the total, the lengths and both conditions: "comoving" (Msun/h and comoving
+        Mpc/h) or "physical" (Msun and Mpc).
+    only
+        A condition that chooses the particles, such as ``"Temperature > 1e6"``. By default all
+        count.
+
+    Returns
+    -------
+    xarray.Dataset
+        The float64 ``total`` over ``row``, in the field's units.
+        {statistics.HALO_ROWS}
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box()
+    >>> hot = cl.stats.aperture_sum(box, only="Temperature > 1e6", top=3, by="Group_M_Crit200")
+    >>> dict(hot.total.sizes), hot.total.units
+    ({'row': 3}, 'Msun/h')
     """
 
     field: str = "Masses"
@@ -90,40 +127,70 @@ class ApertureSum(_InApertures):
     only: str | None = None
 
     def memory(self, box: Box) -> int:
-        return _bytes(box, self.field, self.species, self.only)
+        """Return the bytes of the particles that are read at once."""
+        return _summing_memory(box, self.field, self.species, self.only)
 
     def table(self, box: Box, *, empty: bool) -> xr.Dataset:
-        return self._sum(box, self.field, self.species, self.only, empty)
+        """Return the table of totals, or with `empty` the same table without rows."""
+        return self._totals(box, self.field, self.species, self.only, empty)
 
 
+@fill_docstring
 @dataclass(frozen=True, kw_only=True)
-class ComptonY(_InApertures):
-    """A `row` for each chosen halo, with `Y` in physical Mpc^2, free of a and h in any `units`.
+class ComptonY(ApertureStatistic):
+    """Compute the integrated Compton parameter Y in a sphere or cylinder around each chosen halo.
 
-    Y is sigma_T / (m_e c^2) times the sum of N_e k T. Star-forming cells are left out, unless
-    `star_forming` is "stored". The other options are those of `aperture_sum`. Reads the gas that
-    the apertures touch.
+    Y is sigma_T / (m_e c^2) times the sum of N_e k T over the gas cells, where N_e is a cell's
+    number of free electrons at a hydrogen mass fraction of 0.76. Reads the Subfind catalog, and
+    only the gas that the apertures touch.
+
+    Parameters
+    ----------
+    {statistics.BOX}
+    {statistics.HALO_CHOICE}
+    {statistics.APERTURE}
+    units
+        The units of the lengths, of `where` and of the rows' mass and radius: "comoving" (Msun/h
+        and comoving Mpc/h) or "physical" (Msun and Mpc). Y is the same in both.
+    star_forming
+        How to treat star-forming cells. With "excluded" and "neutral" they add nothing. "stored"
+        uses their effective temperature and ionisation.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``Y`` over ``row``, in physical Mpc^2, without factors of a or h.
+        {statistics.HALO_ROWS}
+
+    Examples
+    --------
+    >>> lake = cl.open_lake("demo/lake").sel(set="SB35", z=0)
+    >>> table = lake.apply(cl.stats.compton_y, top=2, by="Group_M_Crit200")
+    >>> dict(table.Y.sizes), table.Y.units, table.M200c.units
+    ({'row': 8}, 'Mpc^2', 'Msun/h')
     """
 
     star_forming: StarForming = "excluded"
 
     @property
-    def _condition(self) -> str | None:
+    def _cell_condition(self) -> str | None:
+        """The condition that a gas cell must meet in order to add to Y, if any."""
         check_star_forming(self.star_forming)
-        return None if self.star_forming == "stored" else NOT_FORMING
+        return None if self.star_forming == "stored" else NOT_STAR_FORMING
 
     def memory(self, box: Box) -> int:
-        return _bytes(box, Y_PRODUCT, "gas", self._condition)
+        """Return the bytes of the gas that is read at once."""
+        return _summing_memory(box, Y_PRODUCT, "gas", self._cell_condition)
 
     def table(self, box: Box, *, empty: bool) -> xr.Dataset:
-        table, mass = self._sum(box, Y_PRODUCT, "gas", self._condition, empty), QUANTITIES["mass"]
-        physical, chosen = (
-            mass.scale(units, box.header.frame) for units in ("physical", self.units)
-        )
+        """Return the table of Y, or with `empty` the same table without rows."""
+        table = self._totals(box, Y_PRODUCT, "gas", self._cell_condition, empty)
+        mass, frame = QUANTITIES["mass"], box.header.frame
+        factor = Y_FACTOR * mass.scale("physical", frame) / mass.scale(self.units, frame)
         treatment = {"star_forming": self.star_forming}
-        about = {"long_name": "integrated Compton parameter Y", "units": "Mpc^2"} | treatment
-        y = table.total.copy(data=table.total.values * (Y_FACTOR * physical / chosen))
-        return table.assign(Y=y.assign_attrs(about)).drop_vars("total").assign_attrs(treatment)
+        attrs = {"long_name": "integrated Compton parameter Y", "units": "Mpc^2"} | treatment
+        y = table.total.copy(data=table.total.values * factor).assign_attrs(attrs)
+        return table.assign(Y=y).drop_vars("total").assign_attrs(treatment)
 
 
 aperture_sum = statistic(ApertureSum, id="aperture_sum", version=1, needs=HALO_PRODUCTS)

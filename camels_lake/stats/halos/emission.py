@@ -15,38 +15,41 @@ from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.stats.bins import checked_increasing
 
 BREMSSTRAHLUNG = "bremsstrahlung"
-SOFT_BAND = (0.5, 2.0)
+SOFT_BAND = (0.5, 2.0)  # keV
 
-_HYDROGEN_ATOMS = HYDROGEN * SOLAR_MASS / PROTON  # in a solar mass
+_HYDROGEN_ATOMS = HYDROGEN * SOLAR_MASS / PROTON  # in a solar mass of gas
 # Y in Mpc^2 is the sum of this product, with masses in Msun, times Y_FACTOR.
 Y_PRODUCT = "Masses*ElectronAbundance*Temperature"
 Y_FACTOR = MAP_FIELDS["y"].factor / MEGAPARSEC**3 * _HYDROGEN_ATOMS * BOLTZMANN / KEV
 
 _FREE_FREE = 1.426e-27 * 1.2 * (1 + 4 * HELIUM)  # Rybicki & Lightman 5.15, Gaunt factor 1.2
-_DIMS = ("temperature", "metallicity")
-_COLDEST_TABLE = 1e4
+_TABLE_DIMS = ("temperature", "metallicity")
+_LEAST_TOP_KELVIN = 1e4  # a table whose temperatures end below this must be in keV or logarithms
 
 
 class Emissivity:
-    """Power per volume over n_e n_H, in erg cm^3/s: of bremsstrahlung, or from a user's table."""
+    """The X-ray power of gas per volume and per n_e n_H, in erg cm^3/s.
+
+    It is that of bremsstrahlung in a `band` of photon energies in keV, or comes from a user's
+    table. `attrs` describe it in a result.
+    """
 
     def __init__(self, table: str | xr.DataArray, band: Sequence[float] | None) -> None:
         self._table: np.ndarray | None = None
-        self._nodes: list[np.ndarray] = []
+        self._nodes: list[np.ndarray] = []  # of the table: ln T, and perhaps metallicity
         self.attrs: dict[str, Any]
         if isinstance(table, str) and table == BREMSSTRAHLUNG:
-            self._band = checked_increasing(
-                "The keV in band=", SOFT_BAND if band is None else band, 2, 2
-            )
+            energies = SOFT_BAND if band is None else band
+            self._band = checked_increasing("The energies in band=", energies, 2, 2)
             low, high = self._band.tolist()
             if low < 0:
                 raise UsageError(f"band= takes photon energies in keV, not {band!r}.")
-            about = f"bremsstrahlung surface brightness, {low:g} to {high:g} keV"
-            self.attrs = {"long_name": about, "emissivity": table, "band_keV": [low, high]}
+            long_name = f"bremsstrahlung surface brightness, {low:g} to {high:g} keV"
+            self.attrs = {"long_name": long_name, "emissivity": table, "band_keV": [low, high]}
             return
         if band is not None:
             raise UsageError(f"band= is for {BREMSSTRAHLUNG}. A table has a band of its own.")
-        self._nodes, self._table = _checked(table)
+        self._nodes, self._table = _checked_table(table)
         contents = b"".join(array.tobytes() for array in (*self._nodes, self._table))
         self.attrs = {
             "long_name": "X-ray surface brightness",
@@ -54,7 +57,8 @@ class Emissivity:
             "outside_table": "0 below its temperatures; otherwise the value at its nearest edge",
         }
 
-    def _of(self, kelvin: np.ndarray, *metals: np.ndarray) -> np.ndarray:
+    def _evaluate(self, kelvin: np.ndarray, *metallicity: np.ndarray) -> np.ndarray:
+        """Return the emissivity at some temperatures, and metallicities if the table has those."""
         kelvin = np.maximum(kelvin, 1, dtype=float)
         if self._table is None:
             # Past e^-700, exponentials take far longer, and are zero for every purpose.
@@ -62,27 +66,32 @@ class Emissivity:
             return _FREE_FREE * np.sqrt(kelvin) * (np.exp(low) - np.exp(high))
         from scipy.ndimage import map_coordinates
 
-        logs = np.log(kelvin)
-        pairs = zip((logs, *metals), self._nodes, strict=True)
-        places = [np.interp(values, nodes, np.arange(len(nodes))) for values, nodes in pairs]
-        rates = map_coordinates(self._table, places, order=1, mode="nearest")
-        return np.where(logs < self._nodes[0][0], 0, rates)
+        log_kelvin = np.log(kelvin)
+        axes = zip((log_kelvin, *metallicity), self._nodes, strict=True)
+        indices = [np.interp(values, nodes, np.arange(len(nodes))) for values, nodes in axes]
+        interpolated = map_coordinates(self._table, indices, order=1, mode="nearest")
+        return np.where(log_kelvin < self._nodes[0][0], 0, interpolated)
 
     def luminosity(self, gas: Particles) -> ParticleField:
-        """Of each cell, in erg/s."""
+        """Return a field with the X-ray luminosity of each gas cell, in erg/s."""
 
         def power(mass: Any, density: Any, electrons: Any, *state: Any) -> np.ndarray:
+            """Return the emission measure n_e n_H V times the emissivity of the cells' `state`."""
             measure = _HYDROGEN_ATOMS**2 / MEGAPARSEC**3 * mass.astype(float) * density * electrons
-            return measure * self._of(*state)
+            return measure * self._evaluate(*state)
 
         names = ["Masses", "Density", "ElectronAbundance", "Temperature"]
-        names += ["MetalFraction"] * (len(self._nodes) == 2)
+        if len(self._nodes) == 2:
+            names.append("MetalFraction")
         return ParticleField.computed(power, [gas.field(name, "physical") for name in names], {})
 
 
-def _checked(table: Any) -> tuple[list[np.ndarray], np.ndarray]:
-    """The logarithms of a table's temperatures, its metallicities if any, and its values."""
-    dims = _DIMS[: table.ndim] if isinstance(table, xr.DataArray) else ()
+def _checked_table(table: Any) -> tuple[list[np.ndarray], np.ndarray]:
+    """Check a user's table of emissivities, and return its rising nodes and its values.
+
+    The nodes are the natural logarithms of its temperatures and, if it has them, its metallicities.
+    """
+    dims = _TABLE_DIMS[: table.ndim] if isinstance(table, xr.DataArray) else ()
     if not dims or set(dims) != set(table.dims) or not set(dims) <= set(table.coords):
         raise UsageError(
             f"emissivity is {BREMSSTRAHLUNG!r}, or a DataArray in erg cm^3/s over the coordinate "
@@ -91,7 +100,7 @@ def _checked(table: Any) -> tuple[list[np.ndarray], np.ndarray]:
     table = table.transpose(*dims).sortby(list(dims))
     counts = limits.EMISSIVITIES.least, limits.EMISSIVITIES.most
     nodes = [checked_increasing(f"The table's {dim}", table[dim].values, *counts) for dim in dims]
-    if nodes[0][0] <= 0 or nodes[0][-1] < _COLDEST_TABLE:
+    if nodes[0][0] <= 0 or nodes[0][-1] < _LEAST_TOP_KELVIN:
         raise UsageError(
             f"The table's temperatures run from {nodes[0][0]:g} to {nodes[0][-1]:g}. They must be "
             "positive and in K, not in keV or logarithms."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -17,6 +17,7 @@ from camels_lake.box import (
     max_member_distance,
     read_fields,
 )
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import SourceError, check_choice
 from camels_lake.kernels.blocks import ROWS_PER_BLOCK, block_ranges
 from camels_lake.kernels.halos.id_index import BYTES_PER_ID, IdIndex
@@ -31,9 +32,11 @@ from camels_lake.schema.products import ROW, SNAPSHOT
 T = TypeVar("T")
 
 _DM = PARTICLE_TYPES.index(SPECIES["dm"])
-_ENOUGH_TO_OVERLAP = 1000  # members; a few halos at the threshold need not be in both boxes
-_PASSING_ROW_BYTES = 150  # in a block that is being read, and in those that wait their turn
-_MEANINGS = {
+# With fewer particles in halos than this, a lack of matches proves nothing, since a few halos near
+# the finder's threshold need not be in both boxes.
+_FEWEST_MEMBERS_TO_CHECK = 1000
+_BLOCK_ROW_BYTES = 150  # for a row of a block that is being read, and of those that wait their turn
+_LONG_NAMES = {
     "twin_id": f"ID of the twin's that shares most of its dark matter, or {NO_ID}",
     "shared": "dark-matter particles in both",
     "fraction": "share of its own dark matter that is in the twin's",
@@ -42,124 +45,180 @@ _MEANINGS = {
 }
 
 
-def _members(box: Box, kind: str, then: Callable[[np.ndarray, np.ndarray], T]) -> Iterator[T]:
-    """Block by block, on all cores: `then` of the IDs of dark matter in halos, and those halos."""
+@fill_docstring
+@dataclass(frozen=True)
+class MatchHalos:
+    """Match each halo to the halo of the N-body twin that contains most of its dark matter.
+
+    Particles are identified by their IDs. Reads the Subfind catalogs and the dark matter's IDs of
+    both boxes.
+
+    Parameters
+    ----------
+    {statistics.BOX}
+    kind
+        Whether to match Subfind's "halos" or its "subhalos".
+
+    Returns
+    -------
+    xarray.Dataset
+        A table over ``row``, in the order of the catalog, with each halo's ``id`` and:
+
+        - ``twin_id``: the ID of its match, or -1 if it shares no particle with any halo. Of equal
+          matches, the lowest ID is taken.
+        - ``shared``: the number of dark-matter particles that are in both.
+        - ``fraction``, ``twin_fraction``: that number over the halo's own dark-matter particles,
+          and over those of its match.
+        - ``mutual``: whether this halo is also the best match of its match.
+
+    Raises
+    ------
+    SourceError
+        If either box has duplicate IDs, or if the two number their dark matter differently.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box()
+    >>> matches = cl.stats.match_halos(box)
+    >>> list(matches), matches.twin_id.dims
+    (['twin_id', 'shared', 'fraction', 'twin_fraction', 'mutual'], ('row',))
+    """
+
+    kind: str = "halos"
+
+    def memory(self, box: Box) -> int:
+        """Return the bytes of the index of the IDs in halos, and of the blocks being read."""
+        members = box.catalog_columns("halos").read(f"GroupLenType[{_DM}]").sum(dtype=np.int64)
+        block_rows = min(box.row_counts()[_DM], cores() * ROWS_PER_BLOCK["cpu"])
+        return (BYTES_PER_ID + 5) * int(members) + _BLOCK_ROW_BYTES * block_rows
+
+    def compute(self, box: Box) -> xr.Dataset:
+        """Read the dark matter's IDs in the box and its twin, and return the table of matches."""
+        kind = self.kind
+        check_choice("kind of catalog", kind, ID_FIELDS)
+        prefix = "Group" if kind == "halos" else "Subhalo"
+        sizes, twin_sizes = (
+            each.catalog_columns(kind).read(f"{prefix}LenType[{_DM}]") for each in (box, box.nbody)
+        )
+        overlaps = _count_overlaps(box, kind, int(sizes.sum(dtype=np.int64)))
+        table = _match_table(overlaps, sizes, twin_sizes, kind)
+        if min(sizes.sum(), twin_sizes.sum()) >= _FEWEST_MEMBERS_TO_CHECK:
+            _check_same_numbering(box, table, sizes)
+        return table
+
+
+match_halos = statistic(MatchHalos, id="match_halos", version=1, needs=(SNAPSHOT, "subfind"))
+
+
+class _Overlaps(NamedTuple):
+    """Every pair of a halo and a halo of the twin that share dark matter."""
+
+    halos: np.ndarray
+    twin_halos: np.ndarray
+    shared: np.ndarray  # the number of particles in both
+
+
+def _map_member_blocks(
+    box: Box, kind: str, function: Callable[[np.ndarray, np.ndarray], T]
+) -> Iterator[T]:
+    """Yield `function(particle IDs, halo IDs)` for each block of the dark matter that is in halos.
+
+    The fields are opened at once. Blocks are read, on all cores, when the result is iterated.
+    """
     particles = box.species("dm")
     fields = [particles.field(n, "code", ("Matching",)) for n in (PARTICLE_IDS, ID_FIELDS[kind])]
 
-    def read(block: tuple[int, int]) -> T:
-        return then(*labelled_particles(*read_fields(fields, *block)))
+    def read_block(rows: tuple[int, int]) -> T:
+        return function(*labelled_particles(*read_fields(fields, *rows)))
 
     retain_freed_blocks()
-    return thread_map(read, list(block_ranges(0, particles.stored_rows)) or [(0, 0)])
+    return thread_map(read_block, list(block_ranges(0, particles.stored_rows)) or [(0, 0)])
 
 
-def _ambiguous(box: Box, duplicate: int) -> SourceError:
+def _count_overlaps(box: Box, kind: str, member_count: int) -> _Overlaps:
+    """Count the dark matter that each halo of a box shares with each halo of its twin.
+
+    `member_count` is the number of dark-matter particles in the box's own halos.
+    """
+    twin = box.nbody
+
+    def count_pairs(twin_ids: np.ndarray, twin_halos: np.ndarray) -> tuple[np.ndarray, Any]:
+        """Look up a block of the twin in the index, and count each packed pair of halos in it."""
+        positions = index.find(twin_ids)
+        return positions, np.unique(
+            pack_label_pairs(positions, halos, twin_halos), return_counts=True
+        )
+
+    # Opening the twin first reports a missing field before anything is read.
+    twin_blocks = _map_member_blocks(twin, kind, count_pairs)
+    ids, halos, filled = np.empty(member_count, np.uint64), np.empty(member_count, np.int32), 0
+    for block_ids, block_halos in _map_member_blocks(box, kind, lambda *both: both):
+        end = filled + len(block_ids)
+        ids[filled:end], halos[filled:end] = block_ids, block_halos
+        filled = end
+    index = IdIndex(ids[:filled])
+    if index.duplicate is not None:
+        raise _duplicate_id_error(box, index.duplicate)
+    block_counts = []
+    for positions, pairs_and_counts in twin_blocks:
+        if (duplicate := index.claim(positions)) is not None:
+            raise _duplicate_id_error(twin, duplicate)
+        block_counts.append(pairs_and_counts)
+    all_pairs, counts = map(np.concatenate, zip(*block_counts, strict=True))
+    pairs, inverse = np.unique(all_pairs, return_inverse=True)
+    return _Overlaps(pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(inverse, counts).astype(np.int64))
+
+
+def _duplicate_id_error(box: Box, duplicate: int) -> SourceError:
+    """Return the error for a box in which two dark-matter particles have the same ID."""
     return SourceError(
         f"{box.label}: halos cannot be matched, as its dark matter has duplicate IDs, "
         f"such as {duplicate}."
     )
 
 
-def _best(own: np.ndarray, other: np.ndarray, shared: np.ndarray) -> np.ndarray:
-    """Among the pairs, each halo's with the most shared; of equals, the lowest ID's."""
-    order = np.lexsort((other, -shared, own))
-    return order[np.diff(own[order], prepend=NO_ID) != 0]
+def _best_pairs(halos: np.ndarray, partners: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    """Return the index of the pair in which each halo shares most. Ties go to the lowest ID."""
+    order = np.lexsort((partners, -shared, halos))
+    return order[np.diff(halos[order], prepend=NO_ID) != 0]
 
 
-@dataclass(frozen=True)
-class MatchHalos:
-    """For each of the halos or subhalos, the twin's that holds most of its dark matter.
-
-    A table over `row`, with `id`, `twin_id` (-1 if it shares nothing with any), the number
-    `shared`, that as a `fraction` of its own dark-matter particles and as a `twin_fraction` of the
-    twin's, and whether the match is `mutual`. Reads the dark matter's IDs in both boxes.
-    """
-
-    kind: str = "halos"
-
-    def memory(self, box: Box) -> int:
-        members = box.catalog_columns("halos").read(f"GroupLenType[{_DM}]").sum(dtype=np.int64)
-        passing = min(box.row_counts()[_DM], cores() * ROWS_PER_BLOCK["cpu"])
-        return (BYTES_PER_ID + 5) * int(members) + _PASSING_ROW_BYTES * passing
-
-    def compute(self, box: Box) -> xr.Dataset:
-        return _match(box, self.kind)
-
-
-match_halos = statistic(MatchHalos, id="match_halos", version=1, needs=(SNAPSHOT, "subfind"))
-
-
-def _match(box: Box, kind: str) -> xr.Dataset:
-    check_choice("kind of catalog", kind, ID_FIELDS)
-    twin, length = box.nbody, "Group" if kind == "halos" else "Subhalo"
-    own_sizes, twin_sizes = (
-        each.catalog_columns(kind).read(f"{length}LenType[{_DM}]") for each in (box, twin)
-    )
-
-    def tally(some: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, Any]:
-        places = index.find(some)
-        return places, np.unique(pack_label_pairs(places, halos, owners), return_counts=True)
-
-    theirs, filled = _members(twin, kind, tally), 0
-    ids = np.empty(own_sizes.sum(dtype=np.int64), np.uint64)
-    halos = np.empty(len(ids), np.int32)
-    for some, owners in _members(box, kind, lambda *both: both):
-        ids[filled : filled + len(some)], halos[filled : filled + len(some)] = some, owners
-        filled += len(some)
-    index = IdIndex(ids[:filled])
-    if index.duplicate is not None:
-        raise _ambiguous(box, index.duplicate)
-    tallies = []
-    for places, counted in theirs:
-        if (duplicate := index.claim(places)) is not None:
-            raise _ambiguous(twin, duplicate)
-        tallies.append(counted)
-    seen, counts = map(np.concatenate, zip(*tallies, strict=True))
-    pairs, back = np.unique(seen, return_inverse=True)
-    shared = np.bincount(back, counts).astype(np.int64)
-    table = _table(pairs >> 32, pairs & 0xFFFFFFFF, shared, own_sizes, twin_sizes, kind)
-    if min(own_sizes.sum(), twin_sizes.sum()) >= _ENOUGH_TO_OVERLAP:
-        _check_alike(box, table, own_sizes)
+def _match_table(
+    overlaps: _Overlaps, sizes: np.ndarray, twin_sizes: np.ndarray, kind: str
+) -> xr.Dataset:
+    """Return the table of best matches. The sizes are each halo's dark-matter particle count."""
+    halos, twin_halos, shared = overlaps
+    best = _best_pairs(halos, twin_halos, shared)
+    matched = {
+        "twin_id": twin_halos[best],
+        "shared": shared[best],
+        "fraction": shared[best] / sizes[halos[best]],
+        "twin_fraction": shared[best] / twin_sizes[twin_halos[best]],
+        "mutual": np.isin(best, _best_pairs(twin_halos, halos, shared)),
+    }
+    table = xr.Dataset(coords={ID: (ROW, np.arange(len(sizes)))}, attrs={"kind": kind})
+    for name, values in matched.items():
+        column = np.full(len(sizes), NO_ID if name == "twin_id" else 0, values.dtype)
+        column[halos[best]] = values
+        table[name] = ROW, column, {"long_name": _LONG_NAMES[name], "units": "1"}
     return table
 
 
-def _check_alike(box: Box, table: xr.Dataset, sizes: np.ndarray) -> None:
-    """IDs that were given out differently match nothing, or halos in different places."""
+def _check_same_numbering(box: Box, table: xr.Dataset, sizes: np.ndarray) -> None:
+    """Raise a SourceError unless the pair of halos that shares most particles lies close together.
+
+    If a box and its twin number their particles differently, halos match nothing, or far-off halos.
+    """
     best, kind = table.isel({ROW: table.shared.values.argmax()}), table.attrs["kind"]
     if best.shared:
-        own, theirs = (
+        position, twin_position = (
             each.catalog_columns(kind).read(POSITION_FIELDS[kind], best[name].values[None])
             for each, name in ((box, ID), (box.nbody, "twin_id"))
         )
-        distance = np.linalg.norm(nearest_image((own - theirs) / box.size, 1.0))
+        distance = np.linalg.norm(nearest_image((position - twin_position) / box.size, 1.0))
         if distance <= max_member_distance(sizes.max(), box.count("dm")):
             return
     raise SourceError(
         f"{box.label} and its twin do not number their dark matter alike, or began from "
         f"other phases: their {kind} share no IDs, or those that share most lie far apart."
     )
-
-
-def _table(
-    own: np.ndarray,
-    other: np.ndarray,
-    shared: np.ndarray,
-    own_sizes: np.ndarray,
-    twin_sizes: np.ndarray,
-    kind: str,
-) -> xr.Dataset:
-    best = _best(own, other, shared)
-    matched = {
-        "twin_id": other[best],
-        "shared": shared[best],
-        "fraction": shared[best] / own_sizes[own[best]],
-        "twin_fraction": shared[best] / twin_sizes[other[best]],
-        "mutual": np.isin(best, _best(other, own, shared)),
-    }
-    table = xr.Dataset(coords={ID: (ROW, np.arange(len(own_sizes)))}, attrs={"kind": kind})
-    for name, values in matched.items():
-        column = np.full(len(own_sizes), NO_ID if name == "twin_id" else 0, values.dtype)
-        column[own[best]] = values
-        table[name] = ROW, column, {"long_name": _MEANINGS[name], "units": "1"}
-    return table

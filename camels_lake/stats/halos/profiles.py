@@ -1,4 +1,4 @@
-"""Radial profiles of many halos."""
+"""Radial profiles of many halos, in spherical shells and in projected rings."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -8,200 +8,136 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box import Box, ParticleField, scan_bytes
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, check_choice, is_positive, unknown_name
 from camels_lake.results import statistic
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import Units, description_of
 from camels_lake.schema.products import ROW
 from camels_lake.stats.bins import Bins, bin_edges, bin_labels
-from camels_lake.stats.halos.aperture_sums import parts_of
 from camels_lake.stats.halos.emission import BREMSSTRAHLUNG, Y_FACTOR, Y_PRODUCT, Emissivity
 from camels_lake.stats.halos.samples import HALO_PRODUCTS, R200C, HaloSample, HaloStatistic, Length
-from camels_lake.stats.halos.shells import Shells, condition, density_peaks
+from camels_lake.stats.halos.shells import Shells, condition_field, density_peaks
 from camels_lake.stats.imaging.channels import SUM
 from camels_lake.stats.imaging.regions import AXES
-from camels_lake.stats.species import NOT_FORMING, StarForming, check_star_forming
+from camels_lake.stats.species import (
+    NOT_STAR_FORMING,
+    StarForming,
+    check_star_forming,
+    open_components,
+)
+
+_PER_AREA = "area"  # the weight of a profile that is summed in rings and divided by their area
+_DEFAULT_LIMITS = 0.01, 2.5  # in units of `scale`
+_SUBHALO_RADIUS = "SubhaloHalfmassRad"
+_KPC_PER_MPC = 1e3
 
 
-class _Profile(NamedTuple):
+class _ProfileDefinition(NamedTuple):
+    """The field that a profile shows, and how it is weighted."""
+
     field: str
-    weight: str  # a field, SUM for a density, or _AREA
+    weight: str  # a field for a weighted mean, SUM for a density in shells, or _PER_AREA
     long_name: str
 
-
-_AREA = "area"
-_NAMED = {
-    "density": _Profile("Masses", SUM, "density"),
-    "temperature": _Profile("Temperature", "Masses", "temperature"),
-    "metallicity": _Profile("MetalFraction", "Masses", "metallicity"),
-    "pressure": _Profile("Pressure", "Volume", "thermal pressure"),
-    "y": _Profile("y", _AREA, "Compton y"),
-    "xray": _Profile("xray", _AREA, "X-ray surface brightness"),
-}
-_LIMITS = 0.01, 2.5
-_OWN_RADIUS = "SubhaloHalfmassRad"
-_KILOPARSECS = 1e3  # in a megaparsec
-
-
-class ProfilePlan:
-    """The options of `profiles`, checked against one box. Making it reads no particles."""
-
-    def __init__(self, box: Box, options: "Profiles", *, empty: bool = False) -> None:
-        self.options, self.sample = options, HaloSample(box, options, options.units, empty=empty)
-        check_choice("center", options.center, ("peak", "position"))
-        check_choice("axis", options.axis, AXES)
-        self.star_forming = options.star_forming
-        check_star_forming(self.star_forming)
-        self.edges = bin_edges("bins", options.bins, _LIMITS)
-        if self.edges[0] < 0 or not is_positive(options.peak_within):
-            raise UsageError("bins= start at 0 or above, and peak_within= is a positive number.")
-        self.emissivity = Emissivity(options.emissivity, options.band)
-        self.parts = parts_of(box, options.species)
-        self.gas = next((part for part in self.parts if part.name == "gas"), None)
-        self.channels: dict[str, list[ParticleField]] = {}  # what is summed, for each of the parts
-        self.profiles: dict[str, _Profile] = {}
-        self.left_out: dict[str, MissingDataError] = {}
-        for name, profile in self._requested().items():
-            try:
-                self.channels |= {word: self._open(word) for word in _channels(profile)}
-                self.profiles[name] = profile
-            except MissingDataError as error:
-                if options.fields is not None or name == "density":
-                    raise
-                self.left_out[name] = error
-        has_peak = options.center == "peak" and not box.is_nbody
-        self.density = self._peak_density() if has_peak else None
-
-    def _requested(self) -> dict[str, _Profile]:
-        fields, weight, of_gas = self.options.fields, self.options.weight, self.options.species
-        named = _NAMED if of_gas == "gas" else {"density": _NAMED["density"]}
-        names = list(named) if fields is None else as_list("fields", fields, str, "a name")
-        own = [name for name in names if name not in named]
-        if own and (weight is None or own[0] in _NAMED):
-            raise UsageError(
-                f"{unknown_name(f'profile of {of_gas}', own[0], named)} For a particle field, state its "
-                f'weighting: weight="Masses" or another field for a mean, or "{SUM}" for a density.'
-            )
-        if weight is not None and (not own or weight == _AREA):
-            raise UsageError(
-                f'weight= is a field or "{SUM}", for a particle field such as Temperature. '
-                "A named profile has its own weighting."
-            )
-        return {n: named.get(n) or _Profile(n, str(weight), description_of(n)) for n in names}
-
-    def _open(self, channel: str) -> list[ParticleField]:
-        if channel not in ("y", "xray"):
-            known = self.channels.get(channel)
-            return known or [p.field_product(channel, units=self.sample.units) for p in self.parts]
-        [gas] = self.parts
-        if channel == "y":
-            signal = gas.field_product(Y_PRODUCT, units="physical")
-        else:
-            signal = self.emissivity.luminosity(gas)
-        if self.star_forming != "neutral":
-            return [signal]
-        return [
-            ParticleField.computed(
-                np.multiply, [signal, condition(gas, NOT_FORMING, self.sample)], {}
-            )
-        ]
-
-    def _peak_density(self) -> ParticleField:
-        try:
-            return self.sample.box.species("gas").field("Density", "code")
-        except MissingDataError as error:
-            raise MissingDataError(f'{error} Or do without it: center="position".') from error
-
     @property
-    def bytes(self) -> int:
-        passing = max(scan_bytes(part, len(self.channels) + 4) for part in self.parts)
-        return passing + 3 * 8 * len(self.channels) * len(self.sample) * len(self.edges)
-
-    def _shells(self) -> Shells:
-        sample, options = self.sample, self.options
-        scales = sample.lengths("scale", options.scale, 0.5 / self.edges[-1])
-        depths = None if options.depth is None else sample.lengths("depth", options.depth)
-        centers = sample.centers
-        if self.density and len(sample):
-            radii = options.peak_within * sample.lengths("R200c", R200C)
-            if sample.kind == "subhalos":  # R200c is the host's, and reaches other galaxies
-                radii = np.minimum(radii, sample.lengths("radius", _OWN_RADIUS))
-            centers = density_peaks(sample, self.density, radii)
-        return Shells(sample, centers, scales, self.edges, AXES.index(options.axis), depths)
-
-    def _sums(self, shells: Shells) -> dict[str, np.ndarray]:
-        flat = [p.field for p in self.profiles.values() if p.weight == _AREA]
-        groups = [word for word in self.channels if word not in flat], flat
-        total: Any = 0
-        for number, part in enumerate(self.parts):
-            drops = self.star_forming == "excluded" and part is self.gas
-            kept = condition(part, NOT_FORMING, self.sample) if drops else None
-            fields = ([self.channels[word][number] for word in group] for group in groups)
-            total += shells.sums(part, *fields, kept=kept)
-        return dict(zip(groups[0] + flat, total, strict=True))
-
-    def _finished(
-        self, profile: _Profile, sums: dict[str, np.ndarray], shells: Shells
-    ) -> tuple[np.ndarray, dict[str, Any]]:
-        total, *weights = (sums[word] for word in _channels(profile))
-        about: dict[str, Any] = {"long_name": profile.long_name}
-        if profile.weight == _AREA:
-            per_area = total / (shells.areas * self.sample.megaparsecs**2)
-            depth, axis = self.options.depth, self.options.axis
-            about |= {"axis": axis, "depth": "the outermost sphere" if depth is None else depth}
-            if profile.field == "y":
-                return per_area * Y_FACTOR, about | {"units": "1"}
-            about |= self.emissivity.attrs | {"units": "erg/s/kpc^2"}
-            return per_area / _KILOPARSECS**2, about
-        units = self._open(profile.field)[0].attrs["units"]
-        about |= {"field": profile.field, "weight": profile.weight}
-        if profile.weight == SUM:
-            volume = f"({self.sample.unit})^3" if "/" in self.sample.unit else "Mpc^3"
-            units = units if units.isalnum() else f"({units})"
-            return total / shells.volumes, about | {"units": f"{units}/{volume}"}
-        return total / np.where(weights[0] == 0, np.nan, weights[0]), about | {"units": units}
-
-    def table(self) -> xr.Dataset:
-        sample, options, shells = self.sample, self.options, self._shells()
-        sums = self._sums(shells)
-        variables = {
-            name: ((ROW, "r"), *self._finished(profile, sums, shells))
-            for name, profile in self.profiles.items()
-        }
-        scale = options.scale
-        unit = "R200c" if scale == R200C else sample.unit if scale == 1 else str(scale)
-        coords = bin_labels("r", self.edges, {"long_name": "radius", "units": unit})
-        attrs = {"species": options.species, "star_forming": options.star_forming}
-        attrs["centered_on"] = "the catalog's position"
-        if self.density:
-            attrs["centered_on"] = f"the densest gas cell within {options.peak_within:g} R200c"
-            attrs["centered_on"] += f" and {_OWN_RADIUS}" * (sample.kind == "subhalos")
-        if self.left_out:
-            attrs["left_out"] = " ".join(f"{name}: {why}" for name, why in self.left_out.items())
-        return sample.table(variables, coords | sample.center_labels(shells.centers), attrs)
+    def channels(self) -> list[str]:
+        """The products of fields to sum in each bin: a mean also needs the sum of its weight."""
+        if self.weight in (SUM, _PER_AREA):
+            return [self.field]
+        return [f"{self.weight}*{self.field}", self.weight]
 
 
-def _channels(profile: _Profile) -> list[str]:
-    field, weight, _ = profile
-    return [field] if weight in (SUM, _AREA) else [f"{weight}*{field}", weight]
+_NAMED_PROFILES = {
+    "density": _ProfileDefinition("Masses", SUM, "density"),
+    "temperature": _ProfileDefinition("Temperature", "Masses", "temperature"),
+    "metallicity": _ProfileDefinition("MetalFraction", "Masses", "metallicity"),
+    "pressure": _ProfileDefinition("Pressure", "Volume", "thermal pressure"),
+    "y": _ProfileDefinition("y", _PER_AREA, "Compton y"),
+    "xray": _ProfileDefinition("xray", _PER_AREA, "X-ray surface brightness"),
+}
 
 
+@fill_docstring
 @dataclass(frozen=True)
 class Profiles(HaloStatistic):
-    """Profiles over (row, r) of all gas around each halo, chosen as for `aperture_sum`.
+    """Compute radial profiles of the gas, or of any species, around each chosen halo.
 
-    - `fields`: density, temperature, metallicity and pressure in shells, in `units`; y, and xray in
-      erg/s per physical kpc^2, in rings. By default, all whose inputs the box has. Any other name
-      is a particle field of `species`, with a `weight` as in `maps`. A mean of nothing is NaN.
-    - `bins`: edges in units of `scale`, or a number of logarithmic bins from 0.01 to 2.5 of it.
-    - `center`: the densest gas cell within `peak_within` R200c, or the catalog's "position".
-    - `axis`, `depth`: rings hold the gas of the outermost sphere, or of this full depth.
-    - `star_forming`: such cells are "neutral" (they add nothing to y and xray), "excluded" from
-      all profiles, or taken as "stored".
-    - `emissivity`: a table in erg cm^3/s over `temperature` and perhaps `metallicity`, in place
-      of bremsstrahlung in a rest-frame `band` (default 0.5 to 2 keV).
+    All particles count, whether or not they belong to the halo. Each is a point, so bins that are
+    smaller than the gas cells are noisy. Reads the Subfind catalog, and only the parts of the
+    snapshot that the outermost bins touch.
 
-    Reads the cells that the spheres touch.
+    Parameters
+    ----------
+    {statistics.BOX}
+    fields
+        One name or several. By default, all named profiles whose inputs the box has; the attribute
+        ``left_out`` says what the others lack. The named profiles of the gas are:
+
+        - "density": the mass in a shell over its volume. Other species have only this one.
+        - "temperature" in K, and "metallicity" as a mass fraction: means by mass in a shell.
+        - "pressure": the mean thermal pressure by volume in a shell.
+        - "y": the mean Compton y in a ring.
+        - "xray": the luminosity in a ring over its area, in erg/s per physical kpc^2.
+
+        Any other name is a particle field of `species`, and needs a `weight`.
+    {statistics.HALO_CHOICE}
+    bins
+        The edges of the bins in units of `scale`, or a number of logarithmic bins from 0.01 to 2.5.
+    scale
+        The unit of radius: a multiple of a length of the catalog, or a number. With 1, radii are in
+        the length unit of `units`.
+    center
+        "peak" centres a profile on the densest gas cell near the halo, and "position" on the
+        catalog's position. Without gas there, as in an N-body run, the position is used.
+    peak_within
+        How far from the catalog's position the peak is sought, in units of R200c. For a subhalo it
+        is at most its half-mass radius.
+    axis
+        The line of sight of "y" and "xray": "x", "y" or "z".
+    depth
+        The full length along `axis` of the cylinder whose gas is projected into rings, given like
+        `scale`. By default rings contain the gas of the outermost sphere, so the last few fall
+        steeply.
+    star_forming
+        How to treat star-forming cells. With "neutral" they add nothing to "y" and "xray", and
+        count in the other profiles. "excluded" leaves them out of all, and "stored" uses their
+        effective temperature and ionisation in all.
+    emissivity
+        "bremsstrahlung", which has no metal lines and is too faint for groups; or a table of the
+        power per volume and per n_e n_H, in erg cm^3/s. A table is a DataArray over
+        ``temperature`` in K and, optionally, ``metallicity`` as a mass fraction.
+    band
+        The lowest and highest rest-frame photon energy of bremsstrahlung, in keV. The default is
+        0.5 to 2. It cannot be used with a table.
+    weight
+        How to weight a particle field: another field, such as "Volume", for a weighted mean, or
+        "sum" for a density. Named profiles have their own weighting.
+    species
+        The particles: "gas", "dm", "stars", "bh", "wind" or "matter".
+    units
+        The units of the profiles, the lengths and `where`: "comoving" (Msun/h and comoving Mpc/h)
+        or "physical" (Msun and Mpc). "y" and "xray" are the same in both.
+
+    Returns
+    -------
+    xarray.Dataset
+        A variable over (row, r) for each profile, with its unit in the attribute ``units``. An
+        empty bin is 0 in a density, "y" or "xray", and NaN in a mean. ``r`` has the bins' centres
+        and ``r_low`` and ``r_high`` their edges, in units of `scale`. ``center`` has the position
+        that each profile is centred on.
+        {statistics.HALO_ROWS}
+
+    See Also
+    --------
+    cl.plot.profiles : Draws the median profile and its scatter.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box()
+    >>> table = cl.stats.profiles(box, ["density", "y"], top=3, by="Group_M_Crit200", bins=10)
+    >>> dict(table.density.sizes), table.density.units, table.r.units
+    ({'row': 3, 'r': 10}, '(Msun/h)/(cMpc/h)^3', 'R200c')
     """
 
     fields: str | Sequence[str] | None = None
@@ -220,13 +156,188 @@ class Profiles(HaloStatistic):
     units: Units = "comoving"
 
     def template(self, box: Box) -> xr.Dataset:
+        """Return a table that has all its labels, and no rows."""
         return ProfilePlan(box, self, empty=True).table()
 
     def memory(self, box: Box) -> int:
-        return ProfilePlan(box, self).bytes
+        """Return the bytes of the particles that are read at once, and of the sums."""
+        return ProfilePlan(box, self).bytes_needed
 
     def compute(self, box: Box) -> xr.Dataset:
+        """Read the particles around the chosen halos, and return the table of profiles."""
         return ProfilePlan(box, self).table()
 
 
 profiles = statistic(Profiles, id="profiles", version=1, needs=HALO_PRODUCTS)
+
+
+class ProfilePlan:
+    """The options of `profiles`, checked against one box. Making it reads no particles."""
+
+    def __init__(self, box: Box, options: Profiles, *, empty: bool = False) -> None:
+        self.options, self.sample = options, HaloSample(box, options, options.units, empty=empty)
+        check_choice("center", options.center, ("peak", "position"))
+        check_choice("axis", options.axis, AXES)
+        check_star_forming(options.star_forming)
+        self.edges = bin_edges("bins", options.bins, _DEFAULT_LIMITS)
+        if self.edges[0] < 0 or not is_positive(options.peak_within):
+            raise UsageError("bins= start at 0 or above, and peak_within= is a positive number.")
+        self.emissivity = Emissivity(options.emissivity, options.band)
+        self.components = open_components(box, options.species)
+        self.channels: dict[
+            str, list[ParticleField]
+        ] = {}  # what is summed, for each of the components
+        self.profiles: dict[str, _ProfileDefinition] = {}
+        self.left_out: dict[str, MissingDataError] = {}  # default profiles that lack an input
+        for name, profile in self._requested_profiles().items():
+            try:
+                self.channels |= {each: self._open_channel(each) for each in profile.channels}
+                self.profiles[name] = profile
+            except MissingDataError as error:
+                if options.fields is not None or name == "density":
+                    raise
+                self.left_out[name] = error
+        seeks_peak = options.center == "peak" and not box.is_nbody
+        self.peak_density = self._open_gas_density() if seeks_peak else None
+
+    def _requested_profiles(self) -> dict[str, _ProfileDefinition]:
+        """Check the options `fields` and `weight`, and return the definition of each profile."""
+        fields, weight, species = self.options.fields, self.options.weight, self.options.species
+        named = _NAMED_PROFILES if species == "gas" else {"density": _NAMED_PROFILES["density"]}
+        names = list(named) if fields is None else as_list("fields", fields, str, "a name")
+        particle_fields = [name for name in names if name not in named]
+        if particle_fields and (weight is None or particle_fields[0] in _NAMED_PROFILES):
+            raise UsageError(
+                f"{unknown_name(f'profile of {species}', particle_fields[0], named)} For a "
+                'particle field, state its weighting: weight="Masses" or another field for a mean, '
+                f'or "{SUM}" for a density.'
+            )
+        if weight is not None and (not particle_fields or weight == _PER_AREA):
+            raise UsageError(
+                f'weight= is a field or "{SUM}", for a particle field such as Temperature. '
+                "A named profile has its own weighting."
+            )
+        return {
+            name: named.get(name) or _ProfileDefinition(name, str(weight), description_of(name))
+            for name in names
+        }
+
+    def _open_channel(self, channel: str) -> list[ParticleField]:
+        """Open a product of fields, or the signal "y" or "xray", for each particle type."""
+        units = self.sample.units
+        if channel not in ("y", "xray"):
+            if channel in self.channels:
+                return self.channels[channel]
+            return [particles.field_product(channel, units=units) for particles in self.components]
+        [gas] = self.components
+        if channel == "y":
+            signal = gas.field_product(Y_PRODUCT, units="physical")
+        else:
+            signal = self.emissivity.luminosity(gas)
+        if self.options.star_forming != "neutral":
+            return [signal]
+        is_ionised = condition_field(gas, NOT_STAR_FORMING, units)
+        return [ParticleField.computed(np.multiply, [signal, is_ionised], {})]
+
+    def _open_gas_density(self) -> ParticleField:
+        """Open the gas density, whose peak is the centre of a profile."""
+        try:
+            return self.sample.box.species("gas").field("Density", "code")
+        except MissingDataError as error:
+            raise MissingDataError(f'{error} Or do without it: center="position".') from error
+
+    @property
+    def bytes_needed(self) -> int:
+        """The bytes of the particles that are read at once, and of the sums with their copies."""
+        channels = len(self.channels)
+        scanning = max(scan_bytes(particles, channels + 4) for particles in self.components)
+        return scanning + 3 * 8 * channels * len(self.sample) * len(self.edges)
+
+    def _centered_shells(self) -> Shells:
+        """Return the bins around each halo. Reads gas if they are centred on its density peak."""
+        sample, options = self.sample, self.options
+        scales = sample.lengths("scale", options.scale, 0.5 / self.edges[-1])
+        depths = None if options.depth is None else sample.lengths("depth", options.depth)
+        centers = sample.centers
+        if self.peak_density is not None and len(sample):
+            radii = options.peak_within * sample.lengths("R200c", R200C)
+            if sample.kind == "subhalos":  # R200c is the host's, and reaches other galaxies
+                radii = np.minimum(radii, sample.lengths("radius", _SUBHALO_RADIUS))
+            centers = density_peaks(sample, self.peak_density, radii)
+        return Shells(sample, centers, scales, self.edges, AXES.index(options.axis), depths)
+
+    def _channel_sums(self, shells: Shells) -> dict[str, np.ndarray]:
+        """Read the particles, and return each channel's sums over (halo, bin)."""
+        in_rings = [p.field for p in self.profiles.values() if p.weight == _PER_AREA]
+        in_shells = [channel for channel in self.channels if channel not in in_rings]
+        total: Any = 0
+        for number, particles in enumerate(self.components):
+            mask = None
+            if self.options.star_forming == "excluded" and particles.name == "gas":
+                mask = condition_field(particles, NOT_STAR_FORMING, self.sample.units)
+            shell_fields = [self.channels[channel][number] for channel in in_shells]
+            ring_fields = [self.channels[channel][number] for channel in in_rings]
+            total += shells.sums(particles, shell_fields, ring_fields, mask=mask)
+        return dict(zip(in_shells + in_rings, total, strict=True))
+
+    def _values_and_attrs(
+        self, profile: _ProfileDefinition, sums: dict[str, np.ndarray], shells: Shells
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """Divide a profile's sums by area, volume or weight, and return them with attributes."""
+        total, *weights = (sums[channel] for channel in profile.channels)
+        attrs: dict[str, Any] = {"long_name": profile.long_name}
+        if profile.weight == _PER_AREA:
+            per_mpc2 = total / (shells.areas * self.sample.to_physical_mpc**2)
+            depth, axis = self.options.depth, self.options.axis
+            attrs |= {"axis": axis, "depth": "the outermost sphere" if depth is None else depth}
+            if profile.field == "y":
+                return per_mpc2 * Y_FACTOR, attrs | {"units": "1"}
+            attrs |= self.emissivity.attrs | {"units": "erg/s/kpc^2"}
+            return per_mpc2 / _KPC_PER_MPC**2, attrs
+        units = self._open_channel(profile.field)[0].attrs["units"]
+        attrs |= {"field": profile.field, "weight": profile.weight}
+        if profile.weight == SUM:
+            length = self.sample.length_unit
+            volume = f"({length})^3" if "/" in length else "Mpc^3"
+            units = units if units.isalnum() else f"({units})"
+            return total / shells.volumes, attrs | {"units": f"{units}/{volume}"}
+        return total / np.where(weights[0] == 0, np.nan, weights[0]), attrs | {"units": units}
+
+    def table(self) -> xr.Dataset:
+        """Read the particles around the sample's halos, and return the labelled profiles."""
+        shells = self._centered_shells()
+        sums = self._channel_sums(shells)
+        variables = {
+            name: ((ROW, "r"), *self._values_and_attrs(profile, sums, shells))
+            for name, profile in self.profiles.items()
+        }
+        coords = bin_labels("r", self.edges, {"long_name": "radius", "units": self._radius_unit})
+        coords |= self.sample.center_coords(shells.centers)
+        return self.sample.table(variables, coords, self._attrs)
+
+    @property
+    def _radius_unit(self) -> str:
+        """The label of the unit of `r`, which is the option `scale`."""
+        if self.options.scale == R200C:
+            return "R200c"
+        if self.options.scale == 1:
+            return self.sample.length_unit
+        return str(self.options.scale)
+
+    @property
+    def _attrs(self) -> dict[str, str]:
+        """The attributes that record which particles count, the centring, and what was left out."""
+        options = self.options
+        centered_on = "the catalog's position"
+        if self.peak_density is not None:
+            centered_on = f"the densest gas cell within {options.peak_within:g} R200c"
+            if self.sample.kind == "subhalos":
+                centered_on += f" and {_SUBHALO_RADIUS}"
+        attrs = {
+            "species": options.species,
+            "star_forming": options.star_forming,
+            "centered_on": centered_on,
+        }
+        if self.left_out:
+            attrs["left_out"] = " ".join(f"{name}: {why}" for name, why in self.left_out.items())
+        return attrs

@@ -1,4 +1,4 @@
-"""The halos that a statistic has a row for, with their places and sizes."""
+"""Choosing the halos that a statistic has a row for, and reading their positions and sizes."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,16 +16,20 @@ from camels_lake.schema.suites import fiducial_names, is_nbody
 from camels_lake.schema.twins import twin_candidates
 from camels_lake.stats.imaging.regions import AXES
 
-HALO_PRODUCTS = ("snapshot", "subfind")
+HALO_PRODUCTS = ("snapshot", "subfind")  # what a statistic of the particles around halos needs
 R200C = "Group_R_Crit200"
-Length = str | float
+Length = str | float  # a multiple of a catalog's length, such as "2 * Group_R_Crit200", or a number
 
-_LABELS = {"M200c": "Group_M_Crit200", "R200c": R200C}
+_ROW_COORDS = {"M200c": "Group_M_Crit200", "R200c": R200C}
 _LENGTH = QUANTITIES["length"]
+_FLOAT32_SLACK = 1 + 1e-7  # a box's size that was rounded to float32 still means the whole box
 
 
 class CatalogRowLabels(NamedTuple):
-    """What a catalog of any number of boxes says of its rows."""
+    """The run, snapshot and ID of each row of a user's catalog, which may span many boxes.
+
+    It stands in for the option `catalog`, so the order of its fields is part of a cache key.
+    """
 
     source: tuple[str, str]  # suite and volume
     runs: np.ndarray
@@ -36,57 +40,67 @@ class CatalogRowLabels(NamedTuple):
         return f"<{len(self.ids):,} rows of a catalog>"
 
     def check_source(self, box: Box) -> None:
+        """Raise a UsageError unless the box is of the suite and volume that the catalog is of."""
         if self.source != (box.suite, box.volume):
             raise UsageError(
                 f"The catalog is of {' '.join(self.source)}, and its IDs mean nothing in "
-                f"{box.label}. Use the selection that it came from; `stamps` shows the "
-                "same places in the twins with twin=True."
+                f"{box.label}. Use the selection that it came from. To see the same positions in "
+                "the N-body twins, pass twin=True to `stamps`."
             )
 
-    def ids_of(self, box: Box) -> np.ndarray:
+    def ids_in(self, box: Box) -> np.ndarray:
+        """Return the IDs of the rows that belong to a box, in the catalog's order."""
         self.check_source(box)
-        here = self.snapshots == box.snapshot
-        name, held = box.run, dict.fromkeys(self.runs[here].tolist())
-        if name not in held and is_nbody(self.source[0]):  # its rows bear a hydro run's name
-            fiducials = fiducial_names([name])
-            served = (r for r in held if name in twin_candidates(r, r.split("_")[0], fiducials))
-            name = next(served, name)
-        return self.ids[here & (self.runs == name)]
+        at_snapshot = self.snapshots == box.snapshot
+        run, listed_runs = box.run, dict.fromkeys(self.runs[at_snapshot].tolist())
+        if run not in listed_runs and is_nbody(self.source[0]):
+            # The rows of a twin are labelled with the name of a hydro run that shares it.
+            fiducials = fiducial_names([run])
+            sharers = (
+                r for r in listed_runs if run in twin_candidates(r, r.split("_")[0], fiducials)
+            )
+            run = next(sharers, run)
+        return self.ids[at_snapshot & (self.runs == run)]
 
-    def of_boxes(self, boxes: dict[tuple[str, int], Box]) -> "CatalogRowLabels":
-        """Under the boxes' own names, once each. Raises unless a result would line up with it."""
+    def relabelled_for(self, boxes: dict[tuple[str, int], Box]) -> "CatalogRowLabels":
+        """Return the rows under their boxes' own run names, with those of a shared twin only once.
+
+        `boxes` are the selected ones, under the run and snapshot that label them. Raises a
+        UsageError unless their results would line up with the catalog row for row.
+        """
         self.check_source(next(iter(boxes.values())))
-        places = {key: place for place, key in enumerate(boxes)}
-        rows = list(zip(self.runs.tolist(), self.snapshots.tolist(), strict=True))
-        if absent := [key for key in dict.fromkeys(rows) if key not in places]:
+        box_numbers = {key: number for number, key in enumerate(boxes)}
+        row_keys = list(zip(self.runs.tolist(), self.snapshots.tolist(), strict=True))
+        if absent := [key for key in dict.fromkeys(row_keys) if key not in box_numbers]:
             raise UsageError(
                 f"The catalog has rows of {listing([f'{r} snapshot {n}' for r, n in absent], 4)}, "
                 "which are not among the selected boxes. Select those too, leave their rows out, "
                 "or choose halos with where=."
             )
-        order = np.array([places[row] for row in rows], int)
-        if (np.diff(order) < 0).any():
+        box_of_row = np.array([box_numbers[key] for key in row_keys], int)
+        if (np.diff(box_of_row) < 0).any():
             raise UsageError(
                 "Results come box by box, so they would not line up with this catalog, whose boxes "
                 "are in another order than the selection's. Sort the result instead of the catalog."
             )
-        parts = np.split(self.ids, order.searchsorted(np.arange(1, len(boxes))))
-        own: dict[tuple[str, int], tuple[str, np.ndarray]] = {}
-        for ((run, snapshot), box), ids in zip(boxes.items(), parts, strict=True):
-            first, theirs = own.setdefault((box.run, snapshot), (run, ids))
-            if not np.array_equal(ids, theirs):
+        ids_per_box = np.split(self.ids, box_of_row.searchsorted(np.arange(1, len(boxes))))
+        distinct: dict[tuple[str, int], tuple[str, np.ndarray]] = {}
+        for ((run, snapshot), box), ids in zip(boxes.items(), ids_per_box, strict=True):
+            first_run, first_ids = distinct.setdefault((box.run, snapshot), (run, ids))
+            if not np.array_equal(ids, first_ids):
                 raise UsageError(
-                    f"{first} and {run} share an N-body twin, which is computed once, but the "
-                    "catalog has other rows of it for each. Select one of them at a time."
+                    f"{first_run} and {run} share an N-body twin, which is computed once, but the "
+                    "catalog lists different halos of it for each. Select one of them at a time."
                 )
-        kept = [ids for _, ids in own.values()]
-        runs, snapshots = (np.repeat(part, list(map(len, kept))) for part in zip(*own, strict=True))
-        return CatalogRowLabels(self.source, runs, snapshots, np.concatenate(kept))
+        distinct_ids = [ids for _, ids in distinct.values()]
+        counts = list(map(len, distinct_ids))
+        runs, snapshots = (np.repeat(labels, counts) for labels in zip(*distinct, strict=True))
+        return CatalogRowLabels(self.source, runs, snapshots, np.concatenate(distinct_ids))
 
 
 @dataclass(frozen=True, kw_only=True)
 class HaloStatistic:
-    """The options that choose the halos of a statistic."""
+    """The base of the statistics with a row for each halo: the options that choose the halos."""
 
     where: str | None = None
     top: int | None = None
@@ -95,7 +109,10 @@ class HaloStatistic:
     catalog: xr.Dataset | CatalogRowLabels | None = None
 
     def settle(self, scope: SelectionContext) -> dict[str, Any]:
-        """Only a catalog's labels count, so its columns are neither read nor sent to workers."""
+        """Return the resolved `kind`, and the labels of the rows in place of a `catalog`.
+
+        So the catalog's columns are neither read nor sent to workers.
+        """
         catalog, kind = self.catalog, self.kind
         if catalog is None or isinstance(catalog, CatalogRowLabels):
             return {"kind": "halos" if kind is None else kind}
@@ -103,22 +120,26 @@ class HaloStatistic:
             raise UsageError(
                 "Choose halos by catalog=, or by where=, top= and by=, but not by both."
             )
-        words = "kind", "suite", "volume", "run", "snapshot", ID
-        known = {**catalog.attrs, **catalog.variables} if isinstance(catalog, xr.Dataset) else {}
-        if lacking := [word for word in words if word not in known]:
-            raise UsageError(f"catalog= takes a result of `catalog`, but this has no {lacking[0]}.")
-        if kind not in (None, known["kind"]):
-            raise UsageError(f"The catalog is of {known['kind']}, but kind is {kind!r}.")
-        runs, snapshots, ids = np.broadcast_arrays(*(np.ravel(known[word]) for word in words[3:]))
-        source = known["suite"], known["volume"]
-        listed = CatalogRowLabels(source, runs.astype(str), snapshots.copy(), ids.copy())
+        contents = {**catalog.attrs, **catalog.variables} if isinstance(catalog, xr.Dataset) else {}
+        for name in ("kind", "suite", "volume", "run", "snapshot", ID):
+            if name not in contents:
+                raise UsageError(f"catalog= takes a result of `catalog`, but this has no {name}.")
+        if kind not in (None, contents["kind"]):
+            raise UsageError(f"The catalog is of {contents['kind']}, but kind is {kind!r}.")
+        columns = (np.ravel(contents[name]) for name in ("run", "snapshot", ID))
+        runs, snapshots, ids = np.broadcast_arrays(*columns)
+        source = contents["suite"], contents["volume"]
+        labels = CatalogRowLabels(source, runs.astype(str), snapshots.copy(), ids.copy())
         if scope.boxes:
-            listed = listed.of_boxes(scope.boxes(HALO_PRODUCTS))
-        return {"catalog": listed, "kind": known["kind"]}
+            labels = labels.relabelled_for(scope.boxes(HALO_PRODUCTS))
+        return {"catalog": labels, "kind": contents["kind"]}
 
 
 class HaloSample:
-    """Chosen rows of a Subfind catalog. Lengths are float64, in `units`. Reads no particles."""
+    """The chosen halos or subhalos of one box. Making it reads the catalog, and no particles.
+
+    Lengths are float64, in `units`. With `empty` it has no halos, which serves a template.
+    """
 
     def __init__(
         self, box: Box, options: HaloStatistic, units: Units, *, empty: bool = False
@@ -131,52 +152,64 @@ class HaloSample:
         if empty:
             ids = np.empty(0, int)
         elif isinstance(options.catalog, CatalogRowLabels):
-            ids = options.catalog.ids_of(box)
+            ids = options.catalog.ids_in(box)
         else:
             ids = self._catalog.read(ID, cut.rows(self._catalog))
         self._halos = box.halos(self.kind, ids, units=units)
         self.ids, self.centers = self._halos.ids, self._halos.lengths(POSITION_FIELDS[self.kind])
         frame = self._catalog.frame
-        self.unit, scale = _LENGTH.label(self.units, frame), _LENGTH.scale(self.units, frame)
-        self.size = box.size * scale / _LENGTH.scale("comoving", frame)
-        self.megaparsecs = _LENGTH.scale("physical", frame) / scale  # physical, in one unit
+        scale = _LENGTH.scale(self.units, frame)
+        self.length_unit = _LENGTH.label(self.units, frame)
+        self.box_size = box.size * scale / _LENGTH.scale("comoving", frame)
+        self.to_physical_mpc = _LENGTH.scale("physical", frame) / scale
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def lengths(self, word: str, length: Length, share: float = 1.0) -> np.ndarray:
-        """A number, or a multiple of a catalog length, of at most that `share` of the box."""
+    def lengths(self, option: str, length: Length, box_fraction: float = 1.0) -> np.ndarray:
+        """Return the value for each halo of an option that is a `Length`.
+
+        Raises a UsageError if any is negative, or exceeds `box_fraction` of the side of the box.
+        """
         if isinstance(length, str):
-            values = asked = self._halos.scaled_length(word, length)
-        elif is_positive(length) and length * limits.ZOOM.most >= self.size:
-            values, asked = np.full(len(self), float(length)), np.array([length])
+            values = to_check = self._halos.scaled_length(option, length)
+        elif is_positive(length) and length * limits.ZOOM.most >= self.box_size:
+            # A number is checked even if there are no halos.
+            values, to_check = np.full(len(self), float(length)), np.array([length])
         else:
             raise UsageError(
-                f"{word} is a positive number, from {1 / limits.ZOOM.most:g} of the box, or a "
+                f"{option} is a positive number, from {1 / limits.ZOOM.most:g} of the box, or a "
                 f"length of the catalog as in '2 * {R200C}', not {short_repr(length)}."
             )
-        most = share * self.size
-        # A box's size in float32 is still the whole box.
-        if (wrong := asked[~((asked >= 0) & (asked <= most * (1 + 1e-7)))]).size:
+        longest = box_fraction * self.box_size
+        out_of_range = to_check[~((to_check >= 0) & (to_check <= longest * _FLOAT32_SLACK))]
+        if out_of_range.size:
             raise UsageError(
-                f"{self.box.label}: {word} is from 0 to {most:g} {self.unit} in this box "
-                f"of {self.size:g}, not {wrong[0]:g}."
+                f"{self.box.label}: {option} is from 0 to {longest:g} {self.length_unit} in this "
+                f"box of {self.box_size:g}, not {out_of_range[0]:g}."
             )
-        return np.where(values * (1 + 1e-7) < most, values, most)
+        return np.where(values * _FLOAT32_SLACK < longest, values, longest)
 
     def table(
         self, variables: dict[str, Any], coords: dict[str, Any], attrs: dict[str, Any]
     ) -> xr.Dataset:
-        """Every variable records the `attrs`, and carries each halo's ID, mass and radius."""
-        own: dict[str, Any] = {ID: (ROW, self.ids)}
-        for label, name in _LABELS.items():
-            column = self._catalog.column(name)
-            whose = "host's " * (self.kind == "subhalos")
-            about = {"long_name": whose + label, "units": column.units}
-            own[label] = ROW, column.read(self.ids).astype(float), about
-        labelled = {name: (*v[:2], v[2] | attrs) for name, v in variables.items()}
-        return xr.Dataset(labelled, own | coords, {"kind": self.kind} | attrs)
+        """Return a Dataset with a row for each halo, adding its ID, M200c and R200c to `coords`.
 
-    def center_labels(self, centers: np.ndarray) -> dict[str, Any]:
-        about = {"long_name": "centre", "units": self.unit}
-        return {"xyz": list(AXES), "center": ((ROW, "xyz"), centers % self.size, about)}
+        Each variable is a tuple (dims, values, attributes). All of them also get `attrs`.
+        """
+        halo_coords: dict[str, Any] = {ID: (ROW, self.ids)}
+        for label, name in _ROW_COORDS.items():
+            column = self._catalog.column(name)
+            long_name = f"host's {label}" if self.kind == "subhalos" else label
+            values = column.read(self.ids).astype(float)
+            halo_coords[label] = ROW, values, {"long_name": long_name, "units": column.units}
+        with_attrs = {
+            name: (dims, values, own_attrs | attrs)
+            for name, (dims, values, own_attrs) in variables.items()
+        }
+        return xr.Dataset(with_attrs, halo_coords | coords, {"kind": self.kind} | attrs)
+
+    def center_coords(self, centers: np.ndarray) -> dict[str, Any]:
+        """Return the coordinate `center` over (row, xyz), wrapped into the box."""
+        attrs = {"long_name": "centre", "units": self.length_unit}
+        return {"xyz": list(AXES), "center": ((ROW, "xyz"), centers % self.box_size, attrs)}

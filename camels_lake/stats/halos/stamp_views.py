@@ -1,4 +1,4 @@
-"""Projecting the particles around many places, each along its own line of sight."""
+"""Projecting the particles around many positions, each along its own line of sight."""
 
 import itertools
 import zlib
@@ -16,27 +16,34 @@ from camels_lake.kernels.spatial.reach import TargetRegions
 from camels_lake.limits import SEED
 from camels_lake.schema.fields import QUANTITIES
 from camels_lake.stats.halos.samples import HaloSample
-from camels_lake.stats.imaging.channels import DepositedParticles
-from camels_lake.stats.imaging.regions import AXES, triples_in
+from camels_lake.stats.imaging.deposited_particles import DepositedParticles
+from camels_lake.stats.imaging.regions import AXES, three_items_as_array
 
 RANDOM = "random"
-_FAR = 4  # boxes: a period at which the projector sees no second image of any sphere
-_MOST_LOCAL_VOLUME = 0.1  # of the box; around halos, it holds far more of the particles
-_ROUNDING = 1e-6  # of radii, which are float32
+# The projector is periodic. With a period of this many boxes, it sees no sphere a second time.
+_PROJECTOR_PERIOD = 4
+# The largest fraction of the box's volume for which radii are found only near the views. Around
+# halos, that volume contains a far larger fraction of the particles.
+_MOST_LOCAL_VOLUME = 0.1
+_RADIUS_ROUNDING = 1e-6  # relative, since radii are float32
 
 
-def rotations_of(sample: HaloSample, rotation: Any, seed: int) -> np.ndarray:
-    """For each halo, a matrix whose rows are the directions of u, v and the line of sight."""
+def rotation_matrices(sample: HaloSample, rotation: Any, seed: int) -> np.ndarray:
+    """Return each halo's matrix, whose rows are the directions of u, v and the line of sight.
+
+    `rotation` is the option of `stamps`: an axis, a matrix or "random".
+    """
     SEED.check("seed", seed)
     if isinstance(rotation, str) and rotation == RANDOM:
         box = sample.box
         key = seed, zlib.crc32(box.run.encode()), box.snapshot
-        return np.reshape([_random((*key, n)) for n in sample.ids.tolist()], (-1, 3, 3))
+        matrices = [_random_rotation((*key, halo_id)) for halo_id in sample.ids.tolist()]
+        return np.reshape(matrices, (-1, 3, 3))
     matrix: np.ndarray
     if isinstance(rotation, str) and rotation in AXES:
         matrix = np.roll(np.eye(3), -1 - AXES.index(rotation), axis=0)
     else:
-        matrix = triples_in(rotation)
+        matrix = three_items_as_array(rotation)
         if matrix.shape != (3, 3) or not np.allclose(matrix @ matrix.T, np.eye(3), atol=1e-6):
             raise UsageError(
                 f"rotation is x, y, z, {RANDOM!r}, or a 3 x 3 matrix whose rows are perpendicular "
@@ -45,99 +52,123 @@ def rotations_of(sample: HaloSample, rotation: Any, seed: int) -> np.ndarray:
     return np.tile(matrix, (len(sample), 1, 1))
 
 
-def _random(key: tuple[int, ...]) -> np.ndarray:
-    """Uniform over all rotations."""
-    first, second = np.random.default_rng(key).normal(size=(2, 3))
+def _random_rotation(seed: tuple[int, ...]) -> np.ndarray:
+    """Return a 3 x 3 matrix that is drawn uniformly from all rotations."""
+    first, second = np.random.default_rng(seed).normal(size=(2, 3))
     u, sight = (vector / np.linalg.norm(vector) for vector in (first, np.cross(first, second)))
     return np.array([u, np.cross(sight, u), sight])
 
 
 @dataclass(frozen=True)
 class StampViews:
-    """Squares with a depth, in a periodic box. Lengths are in comoving Mpc/h."""
+    """The geometry of many stamps. Each view is a rotated square with a depth, in a periodic box.
+
+    Lengths are in comoving Mpc/h.
+    """
 
     pixels: int
     kernel: str
-    largest_radius: float  # that needs a coarse level
-    centers: np.ndarray
-    rotations: np.ndarray
+    largest_radius: float  # the largest smoothing radius for which a coarse level is made
+    centers: np.ndarray  # (view, xyz)
+    rotations: np.ndarray  # (view, direction, xyz)
     widths: np.ndarray
     depths: np.ndarray
 
-    def _halves(self, margins: np.ndarray | float) -> np.ndarray:
-        """Of the boxes along x, y and z that hold the views, each wider by a margin."""
-        across = self.widths / 2 + margins
-        sides = np.stack([across, across, self.depths / 2], axis=1)
-        return np.einsum("nij,ni->nj", abs(self.rotations), sides)
+    def _bounding_half_widths(self, margins: np.ndarray | float) -> np.ndarray:
+        """Return half the sides, over (view, xyz), of the axis-aligned boxes around the views.
 
-    def surroundings(self, box: Box) -> TargetRegions | None:
-        """Where radii are needed; None if that is so much of the box that all are worth having."""
-        halves, size = self._halves(0), box.header.box_size
-        if np.minimum(2 * halves / box.size, 1).prod(axis=1).sum() > _MOST_LOCAL_VOLUME:
+        Each view is first widened by its margin across the line of sight.
+        """
+        across = self.widths / 2 + margins
+        half_sides = np.stack([across, across, self.depths / 2], axis=1)
+        return np.einsum("nij,ni->nj", abs(self.rotations), half_sides)
+
+    def regions_needing_radii(self, box: Box) -> TargetRegions | None:
+        """Return the boxes around the views, in code units, near which radii are needed.
+
+        Returns None if they fill so much of the box that all radii are worth computing.
+        """
+        half_widths, code_size = self._bounding_half_widths(0), box.header.box_size
+        if np.minimum(2 * half_widths / box.size, 1).prod(axis=1).sum() > _MOST_LOCAL_VOLUME:
             return None
-        return TargetRegions(size, self.centers * (size / box.size), halves * (size / box.size))
+        to_code = code_size / box.size
+        return TargetRegions(code_size, self.centers * to_code, half_widths * to_code)
 
     def _margins(self, source: DepositedParticles, scale: float) -> np.ndarray:
-        """The largest radius in any cell from which a sphere could reach each view."""
+        """Return how far outside each view a particle can lie and still reach into it.
+
+        For spheres it is the largest radius in any of the lake's spatial cells from which one could
+        reach the view. `scale` converts code units to comoving Mpc/h.
+        """
         particles, margins = source.particles, np.zeros(len(self.centers))
         if source.radii is None:
-            return margins + (self.kernel == "cic") * self.widths / self.pixels / 2
-        cells, size = particles.cell_starts(), particles.header.box_size * scale
-        shape, starts = cells.shape, cells.ravel()
-        filled = np.diff(starts, append=particles.stored_rows) > 0
-        largest = np.zeros(shape)
-        largest.reshape(-1)[filled] = np.maximum.reduceat(source.radii, starts[filled])
-        largest *= scale * (1 + _ROUNDING)
-        most = largest.max()
-        for number, view in enumerate(zip(self.centers, self._halves(0), strict=True)):
-            gaps = [_gaps(*along, size) for along in zip(*view, shape, strict=True)]
-            near = np.ix_(*(gap <= most for gap in gaps))
-            squared = sum(gap[chosen] ** 2 for gap, chosen in zip(gaps, near, strict=True))
-            radii = largest[near]
-            margins[number] = radii.max(initial=0, where=squared <= radii**2)
+            return self.widths / self.pixels / 2 if self.kernel == "cic" else margins
+        cell_starts, box_size = particles.cell_starts(), particles.header.box_size * scale
+        shape, starts = cell_starts.shape, cell_starts.ravel()
+        has_rows = np.diff(starts, append=particles.stored_rows) > 0
+        cell_radii = np.zeros(shape)  # the largest radius in each cell
+        cell_radii.reshape(-1)[has_rows] = np.maximum.reduceat(source.radii, starts[has_rows])
+        cell_radii *= scale * (1 + _RADIUS_ROUNDING)
+        largest = cell_radii.max()
+        bounds = zip(self.centers, self._bounding_half_widths(0), strict=True)
+        for view, (center, half_widths) in enumerate(bounds):
+            axes = zip(center, half_widths, shape, strict=True)
+            gaps = [_cell_gaps(middle, half, cells, box_size) for middle, half, cells in axes]
+            near = np.ix_(*(gap <= largest for gap in gaps))
+            squared_gaps = sum(gap[chosen] ** 2 for gap, chosen in zip(gaps, near, strict=True))
+            radii = cell_radii[near]
+            margins[view] = radii.max(initial=0, where=squared_gaps <= radii**2)
         return margins
 
-    def sums(self, source: DepositedParticles) -> np.ndarray:
-        """Over (view, u, v, channel). A source that is smoothed must have its radii."""
-        particles = source.particles
-        scale = QUANTITIES["length"].scale("comoving", particles.header.frame)
-        size, margins = particles.header.box_size * scale, self._margins(source, scale)
-        halves = self._halves(margins)
-        # A view that is wider than the box along some axis holds further periodic images.
-        repeats = np.ceil(halves / size - 0.5 - 1e-9).astype(int)
-        limits = np.where(halves < size / 2, halves, np.inf)
+    def project(self, source: DepositedParticles) -> np.ndarray:
+        """Read one particle type around the views, and return its sums over (view, u, v, channel).
 
-        def project(piece: AperturePiece) -> np.ndarray:
+        If the particles are smoothed, their radii must have been loaded.
+        """
+        particles, channels = source.particles, source.channel_count
+        scale = QUANTITIES["length"].scale("comoving", particles.header.frame)
+        box_size, margins = particles.header.box_size * scale, self._margins(source, scale)
+        half_widths = self._bounding_half_widths(margins)
+        # A view that is wider than the box along some axis contains further periodic images.
+        extra_images = np.ceil(half_widths / box_size - 0.5 - 1e-9).astype(int)
+        half_widths = np.where(half_widths < box_size / 2, half_widths, np.inf)
+
+        def project_piece(piece: AperturePiece) -> np.ndarray:
+            """Return the image, over (u, v, channel), of some of the particles around one view."""
             assert piece.offsets is not None
-            number = piece.number
-            width, depth = float(self.widths[number]), float(self.depths[number])
+            view = piece.number
+            width, depth = float(self.widths[view]), float(self.depths[view])
             if source.radii is None:
-                radii = np.full(len(piece.rows), margins[number], np.float32)
+                radii = np.full(len(piece.rows), margins[view], np.float32)
             else:
                 radii = source.radii.take(piece.rows) * np.float32(scale)
-            window = footprints.PixelWindow(_FAR * size, (-width / 2,) * 3, width, self.pixels)
+            period, corner = _PROJECTOR_PERIOD * box_size, (-width / 2,) * 3
+            window = footprints.PixelWindow(period, corner, width, self.pixels)
             largest = min(self.largest_radius, float(radii.max(initial=0)))
-            slab = MapSlabs(window.origin, width, 1)
-            projector = Projector(window, slab, (2,), self.kernel, largest)
-            image, view = np.zeros(projector.sums_shape(source.width)), self.rotations[number]
-            for turns in itertools.product(*(range(-n, n + 1) for n in repeats[number])):
-                shift = size * np.array(turns)
-                rows, places = rows_in_view(piece.offsets, radii, shift, view, width / 2, depth / 2)
-                values = footprints.interleave_channels(
-                    [v.take(rows) for v in piece.values], source.width
+            projector = Projector(window, MapSlabs(corner, width, 1), (2,), self.kernel, largest)
+            sums, rotation = np.zeros(projector.sums_shape(channels)), self.rotations[view]
+            for image in itertools.product(*(range(-n, n + 1) for n in extra_images[view])):
+                shift = box_size * np.array(image)
+                rows, rotated = rows_in_view(
+                    piece.offsets, radii, shift, rotation, width / 2, depth / 2
                 )
-                projector.add(footprints.SmoothedParticles(places, radii.take(rows), values), image)
-            return projector.image(image[0, 0])
+                values = footprints.interleave_channels(
+                    [v.take(rows) for v in piece.values], channels
+                )
+                projector.add(footprints.SmoothedParticles(rotated, radii.take(rows), values), sums)
+            return projector.image(sums[0, 0])
 
-        sums = np.zeros((len(self.centers), self.pixels, self.pixels, source.width))
-        boxes = Apertures(scale, size, self.centers, np.full(len(sums), np.inf), limits)
+        totals = np.zeros((len(self.centers), self.pixels, self.pixels, channels))
+        no_radius = np.full(len(totals), np.inf)
+        apertures = Apertures(scale, box_size, self.centers, no_radius, half_widths)
         fields = list(map(particles.field_product, source.channels))
-        for number, part in ApertureScan(particles, boxes, fields).map(project):
-            sums[number] += part
-        return sums
+        for view, piece_image in ApertureScan(particles, apertures, fields).map(project_piece):
+            totals[view] += piece_image
+        return totals
 
 
-def _gaps(center: float, half: float, cells: int, size: float) -> np.ndarray:
-    """From each cell along one axis to a periodic stretch of it."""
-    apart = abs(nearest_image((np.arange(cells) + 0.5) * (size / cells) - center, size))
-    return np.maximum(apart - half - size / cells / 2, 0)
+def _cell_gaps(center: float, half_width: float, cells: int, box_size: float) -> np.ndarray:
+    """Return the periodic distance from each of the cells along one axis to an interval on it."""
+    cell_centers = (np.arange(cells) + 0.5) * (box_size / cells)
+    distances = abs(nearest_image(cell_centers - center, box_size))
+    return np.maximum(distances - half_width - box_size / cells / 2, 0)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from camels_lake import limits
 from camels_lake.box import Box, scan_bytes
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import check_choice, check_flags
 from camels_lake.kernels.imaging.disc_vectors import SPARE_PIXELS
 from camels_lake.kernels.imaging.project import MAP_KERNELS
@@ -17,105 +18,67 @@ from camels_lake.results import statistic
 from camels_lake.runtime.threads import cores
 from camels_lake.schema.products import ROW
 from camels_lake.stats.halos.samples import HALO_PRODUCTS, R200C, HaloSample, HaloStatistic, Length
-from camels_lake.stats.halos.stamp_views import RANDOM, StampViews, rotations_of
+from camels_lake.stats.halos.stamp_views import RANDOM, StampViews, rotation_matrices
 from camels_lake.stats.imaging.channels import FieldChannels, check_weighting
-from camels_lake.stats.imaging.regions import RESOLVED_KERNELS, check_resolved, largest_usual_radius
+from camels_lake.stats.imaging.regions import (
+    INTEGRATED_KERNELS,
+    check_pixel_size,
+    largest_usual_radius,
+)
 
-_LENGTH = {"units": "cMpc/h"}
-
-
-class StampPlan:
-    """The options of `stamps`, checked against one box. Making it reads no particles."""
-
-    def __init__(self, box: Box, options: "Stamps", *, empty: bool = False) -> None:
-        self.options, self.pixels = options, options.pixels
-        limits.STAMP_PIXELS.check("pixels", self.pixels)
-        check_choice("kernel", options.kernel, MAP_KERNELS)
-        check_flags(vars(options), "wind twin")
-        self.sample = sample = HaloSample(box, options, "comoving", empty=empty)
-        self.depth = options.width if options.depth is None else options.depth
-        self.widths = sample.lengths("width", options.width)
-        self.depths = sample.lengths("depth", self.depth)
-        if options.kernel in RESOLVED_KERNELS and not isinstance(options.width, str):
-            check_resolved(box, options.width / self.pixels, limits.PIXEL_ZOOM)
-        words = options.fields, options.kernel, options.weight, options.species, options.wind
-        self.channels = FieldChannels(box.nbody if options.twin else box, *words)
-
-    @property
-    def bytes(self) -> int:
-        sources, count = self.channels.sources.values(), len(self.sample)
-        image = 8 * (int(self.pixels) + 1) ** 2
-        held = count * image * (sum(s.width for s in sources) + len(self.channels.fields))
-        # Each layer under way returns an image for each stamp that it crosses.
-        crossed = min(
-            count, 1 + int(2 * np.maximum(self.widths, self.depths).sum() / self.sample.size)
-        )
-        # Each thread also has the sums of one stamp, with its spare cells and coarse levels.
-        in_flight = cores() * (2 * crossed * image + 2 * 8 * (self.pixels + SPARE_PIXELS) ** 2)
-        passing = (scan_bytes(s.particles, 2 * s.width + 2) + in_flight * s.width for s in sources)
-        radii, computing = self.channels.radii_bytes
-        return max(radii + held + max(passing, default=0), computing) if count else 0
-
-    def table(self) -> xr.Dataset:
-        sample, options, channels = self.sample, self.options, self.channels
-        rotations = rotations_of(sample, options.rotation, options.seed)
-        shape = len(sample), self.pixels, self.pixels
-        images = {name: np.full(shape, np.nan, np.float32) for name in channels.fields}
-        if len(shown := np.flatnonzero((self.widths > 0) & (self.depths > 0))):
-            geometry = (a[shown] for a in (sample.centers, rotations, self.widths, self.depths))
-            largest = largest_usual_radius(channels.box)
-            views = StampViews(int(self.pixels), options.kernel, largest, *geometry)
-            channels.load_radii("auto", views.surroundings(channels.box))
-            sums = {name: views.sums(source) for name, source in channels.sources.items()}
-            for view, row in enumerate(shown):
-                of_view = {name: array[view] for name, array in sums.items()}
-                area = (self.widths[row] / self.pixels) ** 2
-                for name, image in images.items():
-                    image[row] = channels.finish(name, of_view, area)
-        variables = {n: ((ROW, "u", "v"), v, channels.attrs(n, 2)) for n, v in images.items()}
-        return sample.table(variables, self._coords(rotations), self._attrs())
-
-    def _coords(self, rotations: np.ndarray) -> dict[str, Any]:
-        places, width = (np.arange(self.pixels) + 0.5) / self.pixels - 0.5, self.options.width
-        places, units = (
-            (places, width.replace(R200C, "R200c"))
-            if isinstance(width, str)
-            else (places * width, "cMpc/h")
-        )
-        coords = self.sample.center_labels(self.sample.centers) | {
-            dim: (dim, places, {"long_name": f"{dim}, from the centre", "units": units})
-            for dim in "uv"
-        }
-        return coords | {
-            "direction": ["u", "v", "sight"],
-            "rotation": ((ROW, "direction", "xyz"), rotations, {"long_name": "unit vectors"}),
-            "width": (ROW, self.widths, _LENGTH),
-            "depth": (ROW, self.depths, _LENGTH),
-        }
-
-    def _attrs(self) -> dict[str, Any]:
-        options, rotation = self.options, self.options.rotation
-        sight = rotation if isinstance(rotation, str) else "by a matrix"
-        return {
-            "kernel": options.kernel,
-            "line_of_sight": f"random, seed {options.seed}" if sight == RANDOM else sight,
-            "particles": "the N-body twin's" if options.twin else "the run's own",
-            "wind": "counted in Mstar" if options.wind else "not counted in Mstar",
-        }
+_LENGTH_ATTRS = {"units": "cMpc/h"}
 
 
+@fill_docstring
 @dataclass(frozen=True)
 class Stamps(HaloStatistic):
-    """Float32 images over (row, u, v) around each halo, chosen as for `aperture_sum`.
+    """Project particle fields onto an image around each chosen halo, along any direction.
 
-    - `fields`, `kernel`, `weight`, `species`, `wind`: as in `maps`, and in its units.
-    - `width`, `depth`: full lengths, in comoving Mpc/h or as multiples of a catalog length. The
-      depth is by default the width.
-    - `rotation`: the axis to look along; a matrix whose rows are the directions of u, v and the
-      line of sight; or "random", which gives each halo its own from `seed`.
-    - `twin`: show the N-body twin's particles at the same places, along the same directions.
+    A stamp is a map of one slab. A particle counts if its centre lies within the depth, even if
+    only its edge reaches in from the side. Reads the Subfind catalog, and only the parts of the
+    snapshot that can reach the stamps. Except with the kernel "cic", it also needs smoothing radii:
+    the box's cached ones if it has them, and otherwise they are computed and cached.
 
-    Reads the cells that can reach the stamps, and the box's smoothing radii, which are cached.
+    Parameters
+    ----------
+    {statistics.BOX}
+    {statistics.MAP_FIELDS}
+    {statistics.HALO_CHOICE}
+    width
+        The full side of a stamp, at most that of the box: a number of comoving Mpc/h, or a multiple
+        of a length of the catalog.
+    depth
+        The full length along the line of sight, given like `width`. The default is the width.
+    pixels
+        The number of pixels along each side.
+    rotation
+        The orientation: an axis to look along ("x", "y" or "z", with the image axes of maps); a
+        3 x 3 matrix whose rows are the directions of u, v and the line of sight; or "random", which
+        gives each halo its own. The components of vector fields stay along the box's axes.
+    seed
+        The seed of random rotations. A halo's rotation depends only on this, its run, its snapshot
+        and its ID.
+    twin
+        Whether to show the particles of the N-body twin, at the same positions and in the same
+        orientations.
+    {statistics.MAP_KERNEL}
+    {statistics.WEIGHTING}
+
+    Returns
+    -------
+    xarray.Dataset
+        A float32 variable over (row, u, v) for each field, in the units of `cl.stats.maps`. ``u``
+        and ``v`` run from the centre, in comoving Mpc/h if `width` is a number and otherwise in
+        widths. Each row records its ``center``, ``rotation``, ``width`` and ``depth``.
+        {statistics.HALO_ROWS}
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box()
+    >>> halos = {"top": 2, "by": "Group_M_Crit200"}
+    >>> stamps = cl.stats.stamps(box, "Mgas", width=4, pixels=16, kernel="cic", **halos)
+    >>> dict(stamps.Mgas.sizes), stamps.Mgas.units
+    ({'row': 2, 'u': 16, 'v': 16}, '(Msun/h)/(cMpc/h)^2')
     """
 
     fields: str | Sequence[str]
@@ -132,17 +95,118 @@ class Stamps(HaloStatistic):
     wind: bool = True
 
     def template(self, box: Box) -> xr.Dataset:
+        """Return a table that has all its labels, and no rows."""
         check_weighting(self.fields, self.weight, self.species)
         return StampPlan(box, self, empty=True).table()
 
     def memory(self, box: Box) -> int:
-        return StampPlan(box, self).bytes
+        """Return the bytes needed to find the smoothing radii or, later, to make the stamps."""
+        return StampPlan(box, self).bytes_needed
 
     def inputs(self, box: Box) -> int:
-        return StampPlan(box, self).channels.radii_bytes[0]
+        """Open the fields that will be read, and return the bytes of radii that will be cached."""
+        return StampPlan(box, self).channels.radii_bytes
 
     def compute(self, box: Box) -> xr.Dataset:
+        """Read the particles around the chosen halos, and return the table of stamps."""
         return StampPlan(box, self).table()
 
 
 stamps = statistic(Stamps, id="stamps", version=1, needs=HALO_PRODUCTS, separable="fields")
+
+
+class StampPlan:
+    """The options of `stamps`, checked against one box. Making it reads no particles."""
+
+    def __init__(self, box: Box, options: Stamps, *, empty: bool = False) -> None:
+        self.options, self.pixels = options, options.pixels
+        limits.STAMP_PIXELS.check("pixels", self.pixels)
+        check_choice("kernel", options.kernel, MAP_KERNELS)
+        check_flags(vars(options), "wind twin")
+        self.sample = sample = HaloSample(box, options, "comoving", empty=empty)
+        depth = options.width if options.depth is None else options.depth
+        self.widths = sample.lengths("width", options.width)
+        self.depths = sample.lengths("depth", depth)
+        if options.kernel in INTEGRATED_KERNELS and not isinstance(options.width, str):
+            check_pixel_size(box, options.width / self.pixels, limits.PIXEL_ZOOM)
+        particle_box = box.nbody if options.twin else box
+        weighting = options.weight, options.species, options.wind
+        self.channels = FieldChannels(particle_box, options.fields, options.kernel, *weighting)
+
+    @property
+    def bytes_needed(self) -> int:
+        """The bytes needed to find the smoothing radii or, later, to make the stamps."""
+        channels, halos = self.channels, len(self.sample)
+        if not halos:
+            return 0
+        sources = channels.sources.values()
+        image = 8 * (int(self.pixels) + 1) ** 2
+        results = halos * image * (sum(s.channel_count for s in sources) + len(channels.fields))
+        # Each layer of the box that is being scanned returns an image for each stamp that it cuts.
+        extents = np.maximum(self.widths, self.depths)
+        per_layer = min(halos, 1 + int(2 * extents.sum() / self.sample.box_size))
+        # Each thread also has the sums of one stamp, with its spare cells and coarse levels.
+        per_channel = cores() * (2 * per_layer * image + 2 * 8 * (self.pixels + SPARE_PIXELS) ** 2)
+        scans = (
+            scan_bytes(s.particles, 2 * s.channel_count + 2) + per_channel * s.channel_count
+            for s in sources
+        )
+        projecting = channels.radii_bytes + results + max(scans, default=0)
+        return max(projecting, channels.radii_search_bytes)
+
+    def table(self) -> xr.Dataset:
+        """Read the particles around the sample's halos, and return the labelled stamps."""
+        rotations = rotation_matrices(self.sample, self.options.rotation, self.options.seed)
+        variables = {
+            name: ((ROW, "u", "v"), images, self.channels.attrs(name, 2))
+            for name, images in self._images(rotations).items()
+        }
+        return self.sample.table(variables, self._coords(rotations), self._attrs())
+
+    def _images(self, rotations: np.ndarray) -> dict[str, np.ndarray]:
+        """Return each field over (halo, u, v). A halo whose width or depth is zero gets NaN."""
+        sample, channels = self.sample, self.channels
+        shape = len(sample), self.pixels, self.pixels
+        images = {name: np.full(shape, np.nan, np.float32) for name in channels.fields}
+        rows = np.flatnonzero((self.widths > 0) & (self.depths > 0))
+        if not len(rows):
+            return images
+        geometry = (array[rows] for array in (sample.centers, rotations, self.widths, self.depths))
+        largest_radius = largest_usual_radius(channels.box)
+        views = StampViews(int(self.pixels), self.options.kernel, largest_radius, *geometry)
+        channels.load_radii_near(views.regions_needing_radii(channels.box))
+        sums = {name: views.project(source) for name, source in channels.sources.items()}
+        for view, row in enumerate(rows):
+            view_sums = {name: array[view] for name, array in sums.items()}
+            pixel_area = (self.widths[row] / self.pixels) ** 2
+            for name, image in images.items():
+                image[row] = channels.field_values(name, view_sums, pixel_area)
+        return images
+
+    def _coords(self, rotations: np.ndarray) -> dict[str, Any]:
+        """Return the coordinates `u` and `v`, and those that record each stamp's geometry."""
+        offsets, width = (np.arange(self.pixels) + 0.5) / self.pixels - 0.5, self.options.width
+        if isinstance(width, str):  # it differs between halos, so it becomes the unit
+            units = width.replace(R200C, "R200c")
+        else:
+            offsets, units = offsets * width, "cMpc/h"
+        coords = self.sample.center_coords(self.sample.centers)
+        for dim in "uv":
+            coords[dim] = dim, offsets, {"long_name": f"{dim}, from the centre", "units": units}
+        return coords | {
+            "direction": ["u", "v", "sight"],
+            "rotation": ((ROW, "direction", "xyz"), rotations, {"long_name": "unit vectors"}),
+            "width": (ROW, self.widths, _LENGTH_ATTRS),
+            "depth": (ROW, self.depths, _LENGTH_ATTRS),
+        }
+
+    def _attrs(self) -> dict[str, Any]:
+        """Return the attributes that record the kernel, the orientation and the particles shown."""
+        options, rotation = self.options, self.options.rotation
+        sight = rotation if isinstance(rotation, str) else "by a matrix"
+        return {
+            "kernel": options.kernel,
+            "line_of_sight": f"random, seed {options.seed}" if sight == RANDOM else sight,
+            "particles": "the N-body twin's" if options.twin else "the run's own",
+            "wind": "counted in Mstar" if options.wind else "not counted in Mstar",
+        }

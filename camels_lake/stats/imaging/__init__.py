@@ -1,1 +1,1 @@
-"""TODO."""
+"""Projected maps and three-dimensional grids of particle fields."""

@@ -1,127 +1,33 @@
-"""From the fields of a map or grid to the numbers that each particle carries, and back."""
+"""From the fields of a map, grid or stamp to the channels that particles carry, and back.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import starmap
-from typing import TYPE_CHECKING, Any
+A channel is a product of particle fields that is summed in each pixel. A density needs one channel,
+and a weighted mean two: the weighted field and the weight.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from camels_lake.box import (
-    Box,
-    ParticleField,
-    Particles,
-    gpu_staging_bytes,
-    radii_memory,
-    split_product,
-)
+from camels_lake.box import Box, radii_memory, split_product
 from camels_lake.errors import UsageError, check_choice, unknown_name
-from camels_lake.kernels.blocks import LazyBlock, block_ranges
-from camels_lake.kernels.imaging import footprints
-from camels_lake.kernels.imaging.footprints import padded_channel_count
+from camels_lake.kernels.backends import backend_of
 from camels_lake.kernels.spatial.reach import TargetRegions
 from camels_lake.runtime.devices import Device
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import description_of
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
-from camels_lake.stats.clustering.weighted_particles import MASSIVE, members_of
+from camels_lake.stats.imaging.deposited_particles import DepositedParticles
+from camels_lake.stats.species import MASSIVE_SPECIES, component_names
 
-if TYPE_CHECKING:
-    from camels_lake.kernels.gpu.radii import ResidentSpecies
-
-SUM = "sum"
-
-
-@dataclass
-class DepositedParticles:
-    """One particle type, with every product of fields that is to be spread from it."""
-
-    particles: Particles
-    channels: list[str]
-    smoothed: bool
-    device: Device = "cpu"
-    radii: Any = None  # on the host, or on the GPU with the positions
-    _resident_positions: Any = None
-    _reach: np.ndarray | float = 0.0  # the largest radius in each slab that has rows
-
-    @property
-    def width(self) -> int:
-        return padded_channel_count(len(self.channels))
-
-    @property
-    def largest_radius(self) -> float:
-        """The largest of all radii, in the file's length unit."""
-        return float(np.max(self._reach, initial=0))
-
-    def use_radii(self, found: "np.ndarray | ResidentSpecies") -> None:
-        """Take the radii of all stored rows, with their positions if those are on the GPU."""
-        starts = np.unique(self.particles.slab_offsets)[:-1]
-        if isinstance(found, np.ndarray):
-            self.radii, self._reach = found, np.maximum.reduceat(found, starts)
-        else:
-            from camels_lake.kernels.gpu import scheduling
-            from camels_lake.kernels.gpu.radii import largest_radii
-
-            self._resident_positions, self.radii = found
-            scheduling.at_task_end(self._leave_gpu)
-            self._reach = largest_radii(self.radii, starts.tolist())
-
-    def _leave_gpu(self) -> None:
-        """The error of a box that fails is kept, and its traceback keeps this object alive."""
-        self._resident_positions = self.radii = None
-
-    def ranges(
-        self, low: float, high: float, margin: float, device: Device
-    ) -> list[tuple[int, int]]:
-        """Stored rows that can reach from `low` to `high` in periodic x, given a further margin."""
-        offsets, size = np.array(self.particles.slab_offsets), self.particles.header.box_size
-        filled = np.flatnonzero(np.diff(offsets))
-        half = size / (len(offsets) - 1) / 2
-        apart = abs(((2 * filled + 1) * half - (low + high) / 2 + size / 2) % size - size / 2)
-        near = filled[apart <= (half + (high - low) / 2 + self._reach + margin) * (1 + 1e-6)]
-        streaks = np.split(near, np.flatnonzero(offsets[near[1:]] != offsets[near[:-1] + 1]) + 1)
-        spans = ((offsets[run[0]], offsets[run[-1] + 1]) for run in streaks if len(run))
-        return [
-            piece for start, stop in spans for piece in block_ranges(int(start), int(stop), device)
-        ]
-
-    def blocks(
-        self, ranges: Sequence[tuple[int, int]]
-    ) -> list[LazyBlock[footprints.SmoothedParticles]]:
-        """Return the blocks of these rows. On a GPU, this waits for the task's turn."""
-
-        def radii(start: int, stop: int) -> np.ndarray | float:
-            return 0.0 if self.radii is None else self.radii[start:stop]
-
-        def finish(positions: Any, reach: Any, *columns: Any) -> footprints.SmoothedParticles:
-            return footprints.SmoothedParticles(
-                positions, reach, footprints.interleave_channels(columns, self.width)
-            )
-
-        if self._resident_positions is None:
-            positions = self.particles.field("Coordinates", "code")
-            fields = [positions, ParticleField.generated(radii, np.dtype("f4"), (), {})]
-        else:
-            arrays = (lambda: self._resident_positions), (lambda: self.radii)
-            fields = list(map(_resident_field, arrays))
-        fields += map(self.particles.field_product, self.channels)
-        blocks = list(starmap(self.particles.block_reader(fields, finish), ranges))
-        if self.device == "cpu":
-            return blocks
-        from camels_lake.kernels.gpu import scheduling
-
-        return scheduling.take_turn(blocks)
-
-
-def _resident_field(array: Callable[[], Any]) -> ParticleField:
-    """Return a field that looks its array up at each use, so that it does not keep it alive."""
-    return ParticleField(
-        lambda start, stop, empty: array()[start:stop], array().dtype, array().shape[1:]
-    )
+SUM = "sum"  # the value of the option `weight` that asks for a density
 
 
 class FieldChannels:
-    """The requested fields of one box. Making it checks them, and reads no particles."""
+    """The requested map fields of one box, and the particle types and channels that they need.
+
+    Making it checks the fields, and reads no particles. `device` is where they are deposited.
+    """
 
     def __init__(
         self,
@@ -131,74 +37,102 @@ class FieldChannels:
         weight: str | None,
         species: str | None,
         wind: bool,
+        device: Device = "cpu",
     ) -> None:
-        self.box = box
+        self.box, self._kernel = box, kernel
+        self._device, self._backend = device, backend_of(device)
         self.fields: dict[str, MapField] = {}
-        self._members: dict[str, list[str]] = {}
-        self.sources: dict[str, DepositedParticles] = {}
+        self.sources: dict[str, DepositedParticles] = {}  # by the name of the particle type
+        self._source_names: dict[str, list[str]] = {}  # the particle types of each field
         for name in dict.fromkeys(as_list("fields", fields, str, "a name")):
-            field = box.map_field(name) or _own_field(box, name, weight, species)
+            field = box.map_field(name) or _particle_map_field(box, name, weight, species)
+            self.fields[name], self._source_names[name] = field, []
             # Only the named maps follow CAMELS in counting winds as stars.
-            members = members_of(field.species, wind and name in MAP_FIELDS)
-            self.fields[name] = field
-            self._members[name] = [m for m in members if self._add(m, name, field, kernel)]
+            for component in component_names(field.species, wind and name in MAP_FIELDS):
+                self._add_channels(name, component)
 
-    def _add(self, member: str, name: str, field: MapField, kernel: str) -> bool:
-        source = self.sources.get(member)
-        particles = source.particles if source else self.box.species(member)
-        if not particles.is_matter:
-            return False
-        smoothed = kernel != "cic" and particles.particle_type in SMOOTHING.types
-        source = self.sources.setdefault(member, DepositedParticles(particles, [], smoothed))
-        particles.field("Coordinates", "code")
+    def _add_channels(self, name: str, component: str) -> None:
+        """Add the channels of the field `name` to a particle type, if that has mass in this box."""
+        source = self.sources.get(component)
+        if source is None:
+            particles = self.box.species(component)
+            if not particles.is_matter:
+                return
+            smoothed = self._kernel != "cic" and particles.particle_type in SMOOTHING.types
+            source = DepositedParticles(particles, [], smoothed, self._backend)
+            self.sources[component] = source
+        self._source_names[name].append(component)
+        # Opening the fields now reports a missing one before anything is computed.
+        source.particles.field("Coordinates", "code")
+        field = self.fields[name]
         for channel in filter(None, [field.sum, field.per]):
-            particles.field_product(channel, () if name in split_product(channel) else (name,))
-            source.channels += [] if channel in source.channels else [channel]
-        return True
+            source.particles.field_product(
+                channel, () if name in split_product(channel) else (name,)
+            )
+            if channel not in source.channels:
+                source.channels.append(channel)
 
     @property
-    def radii_bytes(self) -> tuple[int, int]:
-        """What the radii take once they are there, and the most while they are computed."""
-        smoothed = [source.particles for source in self.sources.values() if source.smoothed]
-        held = sum(4 * particles.stored_rows for particles in smoothed)
-        return held, held + max(map(radii_memory, smoothed), default=0)
+    def _smoothed_sources(self) -> list[DepositedParticles]:
+        """The particle types that need smoothing radii."""
+        return [source for source in self.sources.values() if source.smoothed]
 
     @property
-    def staging_bytes(self) -> int:
-        sources = self.sources.values()
-        sizes = (gpu_staging_bytes(s.particles.stored_rows, 32 + 16 * s.width) for s in sources)
-        return max(sizes, default=0)
+    def radii_bytes(self) -> int:
+        """The bytes that the smoothing radii take once they are loaded."""
+        return sum(4 * source.particles.stored_rows for source in self._smoothed_sources)
 
-    def load_radii(self, device: Device, near: TargetRegions | None = None) -> None:
-        """Prepare the sources for a device. "gpu" is for a caller within a task on the GPU."""
-        for source in self.sources.values():
-            source.device = "gpu" if device == "gpu" else "cpu"
-            if source.smoothed and device == "gpu":
-                source.use_radii(self.box.resident_radii(source.particles.particle_type))
-            elif source.smoothed:
-                source.use_radii(
-                    self.box.stored_radii(source.particles.particle_type, device, near)
-                )
+    @property
+    def radii_search_bytes(self) -> int:
+        """The most bytes of host memory in use while the smoothing radii are computed."""
+        searches = (radii_memory(s.particles, self._device) for s in self._smoothed_sources)
+        return self.radii_bytes + max(searches, default=0)
 
-    def finish(self, name: str, sums: dict[str, np.ndarray], measure: float) -> np.ndarray | float:
-        """A field from each source's sums (channel last), in pixels of this area or volume."""
+    def load_radii(self) -> None:
+        """Load or compute all smoothing radii, within a task on the device that deposits them."""
+        for source in self._smoothed_sources:
+            particle_type = source.particles.particle_type
+            if self._backend.has_own_memory:
+                source.set_radii(self.box.resident_radii(particle_type))
+            else:
+                source.set_radii(self.box.stored_radii(particle_type, self._device))
+
+    def load_radii_near(self, region: TargetRegions | None) -> None:
+        """Load or compute, as NumPy arrays, the radii that can reach a region; for None, all."""
+        for source in self._smoothed_sources:
+            source.set_radii(self.box.stored_radii(source.particles.particle_type, "auto", region))
+
+    def field_values(
+        self, name: str, sums: dict[str, np.ndarray], pixel_measure: float
+    ) -> np.ndarray | float:
+        """Return the pixels of a field in its units, from the sums of the channels.
+
+        `sums` has an array over (..., channel) for each particle type. `pixel_measure` is the area
+        or volume of a pixel, in powers of comoving Mpc/h. A mean without any weight is NaN.
+        """
         field = self.fields[name]
 
         def total(channel: str) -> Any:
-            places = ((m, self.sources[m].channels.index(channel)) for m in self._members[name])
-            return sum((sums[member][..., index] for member, index in places), np.float64(0))
+            """Return the sum of a channel over the particle types of this field."""
+            terms = (
+                sums[component][..., self.sources[component].channels.index(channel)]
+                for component in self._source_names[name]
+            )
+            return sum(terms, np.float64(0))
 
         scale = field.factor * self.box.a**field.a * self.box.h**field.h
         if field.per is None:
-            return total(field.sum) * (scale / measure)
+            return total(field.sum) * (scale / pixel_measure)
         weights = total(field.per)
         return total(field.sum) * scale / np.where(weights == 0, np.nan, weights)
 
     def attrs(self, name: str, dimensions: int) -> dict[str, str]:
+        """Return the attributes of the field `name` on a map (2 dimensions) or a grid (3)."""
         return field_attrs(self.fields[name], dimensions)
 
 
 def field_attrs(field: MapField, dimensions: int) -> dict[str, str]:
+    """Return the long name, units and definition of a field on a map (2 dimensions) or grid (3)."""
     return {
         "long_name": field.description,
         "units": field.units[min(dimensions - 2, len(field.units) - 1)],
@@ -209,33 +143,35 @@ def field_attrs(field: MapField, dimensions: int) -> dict[str, str]:
 
 
 def check_weighting(fields: str | Sequence[str], weight: str | None, species: str | None) -> None:
-    """Of a whole request, not of the fields that a cache lacks: named maps ignore these words."""
-    given = [
-        word for word, value in (("weight", weight), ("species", species)) if value is not None
-    ]
-    if given and set(as_list("fields", fields, str, "a name")) <= MAP_FIELDS.keys():
+    """Raise a UsageError if `weight` or `species` is given although all fields are named maps.
+
+    Call this on a user's whole request. The fields that the cache lacks may well be named maps
+    alone, which ignore both options.
+    """
+    if weight is None and species is None:
+        return
+    if set(as_list("fields", fields, str, "a name")) <= MAP_FIELDS.keys():
+        option = "species" if weight is None else "weight"
         raise UsageError(
-            f"{given[0]}= is for a particle field, such as Temperature or MetalFraction. "
+            f"{option}= is for a particle field, such as Temperature or MetalFraction. "
             "A named map has its own species and weighting."
         )
 
 
-def _own_field(box: Box, name: str, weight: str | None, species: str | None) -> MapField:
-    """Any particle field, with the weighting that the user states."""
+def _particle_map_field(box: Box, name: str, weight: str | None, species: str | None) -> MapField:
+    """Return the definition of a map of any particle field, with the weighting that a user gave."""
     if weight is None:
         raise UsageError(
-            f"{unknown_name('map field', name, MAP_FIELDS)} For a particle field, state its weighting: "
-            f'weight="Masses" (or another field) for a weighted mean, or "{SUM}" for a density.'
+            f"{unknown_name('map field', name, MAP_FIELDS)} For a particle field, state its "
+            'weighting: weight="Masses" (or another field) for a weighted mean, or '
+            f'"{SUM}" for a density.'
         )
     species = "gas" if species is None else species
-    check_choice("species", species, MASSIVE)
-    parts = [box.species(member) for member in members_of(species, wind=False)]
-    units = (
-        max(parts, key=lambda part: part.is_matter * part.stored_rows)
-        .field_product(name)
-        .attrs["units"]
-    )
+    check_choice("species", species, MASSIVE_SPECIES)
+    components = [box.species(component) for component in component_names(species, wind=False)]
+    most_numerous = max(components, key=lambda part: part.stored_rows if part.is_matter else 0)
+    units = most_numerous.field_product(name).attrs["units"]
     if weight == SUM:
-        per_size = f"({units})/(cMpc/h)^2", f"({units})/(cMpc/h)^3"
-        return MapField(species, name, per_size, f"density of {description_of(name)}")
+        density_units = f"({units})/(cMpc/h)^2", f"({units})/(cMpc/h)^3"
+        return MapField(species, name, density_units, f"density of {description_of(name)}")
     return MapField(species, f"{weight}*{name}", (units,), description_of(name), weight)

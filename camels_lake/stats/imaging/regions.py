@@ -1,4 +1,4 @@
-"""The part of a box that a map or grid covers."""
+"""The part of a box that a map or grid covers, and checks of its size and resolution."""
 
 import math
 from collections.abc import Sequence
@@ -15,63 +15,67 @@ from camels_lake.limits import ZOOM, Limit
 from camels_lake.schema.choices import is_scalar
 
 AXES = ("x", "y", "z")
-RESOLVED_KERNELS = ("sphere", "spline")  # those that are integrated over each pixel
+INTEGRATED_KERNELS = ("sphere", "spline")  # the kernels that are integrated over each pixel
 
 _LARGEST_USUAL_RADIUS = 12  # in mean particle spacings; the emptiest voids have about 8
 
 
 @dataclass(frozen=True)
 class PixelRegion:
-    """A square or cube of pixels. Lengths are in comoving Mpc/h."""
+    """A square of pixels or a cube of voxels in a box. Lengths are in comoving Mpc/h."""
 
     box: Box
     center: tuple[float, ...]
     width: float
-    pixels: int
+    pixels: int  # along each side
 
     @classmethod
-    def of(
+    def from_options(
         cls,
         box: Box,
         center: Sequence[float] | None,
         width: float | None,
         pixels: int | None,
-        limit: Limit,
+        pixel_limit: Limit,
     ) -> "PixelRegion":
-        """By default the whole box, with one pixel to each particle spacing."""
+        """Check a user's options, and return the region that they describe.
+
+        The default is the whole box, with one pixel for each mean particle spacing.
+        """
         if center is None and width is not None:
-            raise UsageError(
-                "A region of some width needs its center=(x, y, z), in comoving Mpc/h."
-            )
-        width = length_within(box, "width", width)
+            raise UsageError("width= needs the region's center=(x, y, z), in comoving Mpc/h.")
+        width = checked_length(box, "width", width)
         if pixels is None:
             pixels = max(1, round(box.particles_per_side * width / box.size))
-        limit.check("pixels", pixels)
-        return cls(
-            box, (box.size / 2,) * 3 if center is None else _point(box, center), width, int(pixels)
-        )
+        pixel_limit.check("pixels", pixels)
+        point = (box.size / 2,) * 3 if center is None else _checked_center(box, center)
+        return cls(box, point, width, int(pixels))
 
     @property
-    def pixel(self) -> float:
+    def pixel_size(self) -> float:
+        """The side of one pixel, in comoving Mpc/h."""
         return self.width / self.pixels
 
-    def stored(self, length: float) -> float:
-        """A length in the file's own unit."""
+    def in_code_units(self, length: float) -> float:
+        """Convert a length from comoving Mpc/h to the snapshot's own unit."""
         return length / self.box.size * self.box.header.box_size
 
-    def corner(self, extent: float, shift: float = 0.0) -> tuple[float, float, float]:
-        """The lowest corner of a cube of this extent, in the file's own unit."""
-        x, y, z = (self.stored(middle - extent / 2 - shift) for middle in self.center)
+    def corner(self, side: float, shift: float = 0.0) -> tuple[float, float, float]:
+        """Return the lowest corner, in code units, of a cube of this side around the centre.
+
+        The cube is moved by `shift` towards lower coordinates along every axis.
+        """
+        x, y, z = (self.in_code_units(middle - side / 2 - shift) for middle in self.center)
         return x, y, z
 
     def window(self, shift: float = 0.0) -> PixelWindow:
-        size = self.stored(self.box.size)
-        return PixelWindow(
-            size, self.corner(self.width, shift), self.stored(self.width), self.pixels
-        )
+        """Return the region as the kernels take it: in code units, and moved down by `shift`."""
+        box_size, width = self.in_code_units(self.box.size), self.in_code_units(self.width)
+        return PixelWindow(box_size, self.corner(self.width, shift), width, self.pixels)
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """The attributes that record the region in a result."""
         return {
             "pixels": self.pixels,
             "width_Mpc_h": self.width,
@@ -80,53 +84,63 @@ class PixelRegion:
         }
 
 
-def length_within(box: Box, word: str, length: float | None, default: float | None = None) -> float:
-    """A length of at most the box. Anything longer was probably given in kpc."""
+def checked_length(
+    box: Box, option: str, length: float | None, default: float | None = None
+) -> float:
+    """Return the value of an option in comoving Mpc/h; for None, `default` or the box's size.
+
+    A length greater than the box raises a UsageError, since it was probably given in kpc.
+    """
     if length is None:
         return default or box.size
     number: Any = np.asarray(length).item() if is_scalar(length) else None
-    number = number if is_number(number) else math.nan
-    # A box's size in float32 is still the whole periodic box.
+    if not is_number(number):
+        number = math.nan
+    # A box's size that was rounded to float32 still means the whole periodic box.
     if math.isclose(number, box.size, rel_tol=1e-7):
         return box.size
-    if not (least := box.size / ZOOM.most) <= number < box.size:
+    least = box.size / ZOOM.most
+    if not least <= number < box.size:
         raise UsageError(
-            f"{word} is in comoving Mpc/h, from {least:g} to {box.size:g}, not {short_repr(length)}."
+            f"{option} is in comoving Mpc/h, from {least:g} to {box.size:g}, "
+            f"not {short_repr(length)}."
         )
     return float(number)
 
 
 def largest_usual_radius(box: Box) -> float:
-    """Return the largest radius, in comoving Mpc/h, for which coarse levels are made.
+    """Return the largest smoothing radius, in comoving Mpc/h, for which coarse levels are made.
 
     It is known before the radii are, so the memory for those levels can be declared.
     """
     return box.size * min(1, _LARGEST_USUAL_RADIUS / box.particles_per_side)
 
 
-def check_resolved(box: Box, pixel: float, limit: Limit) -> None:
-    """Refuse pixels, of a side in comoving Mpc/h, that are too small for the box's spheres."""
-    finest = box.size / box.particles_per_side / limit.most
-    if pixel < finest:
+def check_pixel_size(box: Box, pixel_size: float, zoom_limit: Limit) -> None:
+    """Raise a UsageError if pixels, in comoving Mpc/h, are too small for the box's spheres."""
+    finest = box.size / box.particles_per_side / zoom_limit.most
+    if pixel_size < finest:
         raise UsageError(
-            f"{box.label}: spheres cannot be shared among pixels of {pixel:.3g} Mpc/h. The "
-            f"least is {finest:.3g}, or 1/{limit.most:,} of the particles' mean spacing. Ask for "
-            "fewer pixels or a greater width."
+            f"{box.label}: spheres cannot be shared among pixels of {pixel_size:.3g} Mpc/h. The "
+            f"least is {finest:.3g}, or 1/{zoom_limit.most:,} of the particles' mean spacing. Ask "
+            "for fewer pixels or a greater width."
         )
 
 
-def triples_in(value: Any) -> np.ndarray:
-    """Three numbers, or three rows, as an array. Anything else gives an empty one."""
+def three_items_as_array(value: Any) -> np.ndarray:
+    """Return three numbers, or three rows of numbers, as floats; for anything else, no floats."""
     with suppress(TypeError, ValueError, OverflowError):
         if len(value) == 3:
             return np.asarray(value, float)
     return np.empty(0)
 
 
-def _point(box: Box, center: Any) -> tuple[float, ...]:
-    point = triples_in(center)
+def _checked_center(box: Box, center: Any) -> tuple[float, ...]:
+    """Return the option `center` as (x, y, z). It may lie at most one side outside the box."""
+    point = three_items_as_array(center)
     if point.shape != (3,) or not (abs(point - box.size / 2) <= 1.5 * box.size).all():
         raise UsageError(
-            f"center is (x, y, z) in comoving Mpc/h, in a box of {box.size:g}, not {short_repr(center)}."
+            f"center is (x, y, z) in comoving Mpc/h, in a box of {box.size:g}, "
+            f"not {short_repr(center)}."
         )
     return tuple(point.tolist())
