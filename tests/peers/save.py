@@ -21,7 +21,8 @@ MESH = 32
 BACKGROUNDS = {0.0: 3.76e-14, 0.3: 3.02e-13, 0.55: 6.01e-13, 0.85: 2.75e-13}
 
 
-def read(paths):
+def read_snapshot(paths):
+    """Return the particles in the pieces of a snapshot, and the box's size in Mpc/h."""
     pieces = {}
     for path in sorted(paths):
         with h5py.File(path) as file:
@@ -38,21 +39,24 @@ def read(paths):
     return data, header["BoxSize"] / 1000
 
 
-def boxes(shared):
-    found = {"sample": (reference_statistics.sample_box(), BOX / 1000)}
+def load_boxes(shared):
+    """Return the particles and size of each box that the peers are run on, by name."""
+    by_name = {"sample": (reference_statistics.sample_box(), BOX / 1000)}
     for number in (0, 4, 11):
         for suite, ending in (("IllustrisTNG", ""), ("IllustrisTNG_DM", "_twin")):
             paths = (shared / "arepo/Sims" / suite).rglob(f"snapshot_{number:03d}*.hdf5")
-            found[f"arepo{number}{ending}"] = read(paths)
-    return found | {"gadget4": read(shared.glob("gadget4/*.hdf5"))}
+            by_name[f"arepo{number}{ending}"] = read_snapshot(paths)
+    return by_name | {"gadget4": read_snapshot(shared.glob("gadget4/*.hdf5"))}
 
 
-def single(data, species):
+def float32_particles(data, species):
+    """Return the positions in Mpc/h and the masses of a species, in float32 as the peers need."""
     positions, masses = reference_statistics.positions_and_masses(data, species)
     return (positions / 1000).astype("f4"), masses.astype("f4")
 
 
-def pylians_spectra(found):
+def pylians_spectra(by_name):
+    """Yield the name and values of each spectrum that Pylians gives for the boxes."""
     import MAS_library
     import Pk_library
     import redshift_space_library
@@ -66,17 +70,17 @@ def pylians_spectra(found):
     def measure(positions, weights, size, window="CIC"):
         return Pk_library.Pk(contrast(positions, weights, size, window), size, 2, window, 1, False)
 
-    for name, (data, size) in found.items():
+    for name, (data, size) in by_name.items():
         for species, kinds in reference_statistics.TYPES.items():
             if any(f"PartType{kind}" in data for kind in kinds):
-                yield f"{name}/{species}", measure(*single(data, species), size).Pk[:, 0]
-    data, size = found["sample"]
-    positions, masses = single(data, "dm")
+                yield f"{name}/{species}", measure(*float32_particles(data, species), size).Pk[:, 0]
+    data, size = by_name["sample"]
+    positions, masses = float32_particles(data, "dm")
     result = measure(positions, masses, size)
     yield from {"k": result.k3D, "modes": result.Nmodes3D}.items()
     for window in ("NGP", "CIC", "TSC", "PCS"):
         yield window.lower(), measure(positions, masses, size, window).Pk[:, 0]
-    pair = [contrast(*single(data, species), size) for species in ("gas", "dm")]
+    pair = [contrast(*float32_particles(data, species), size) for species in ("gas", "dm")]
     yield "cross", Pk_library.XPk(pair, size, 2, ["CIC"] * 2, 1).XPk[:, :, 0].T
     hubble = 100 * (COSMOLOGY["Omega0"] / A**3 + COSMOLOGY["OmegaLambda"]) ** 0.5
     velocities = data["PartType1"]["Velocities"] * np.float32(A**0.5)
@@ -85,6 +89,7 @@ def pylians_spectra(found):
 
 
 def pylians_hydrogen(gas):
+    """Yield the atomic fractions that Pylians gives for star-forming gas, at several redshifts."""
     import HI_library
 
     forming = gas["StarFormationRate"] > 0
@@ -100,10 +105,12 @@ def pylians_hydrogen(gas):
         yield f"atomic/{expansion}", np.asarray(share, "f4")
 
 
-def pylians_maps(found):
+def pylians_maps(by_name):
+    """Yield the name and values of each map that Pylians gives for the boxes."""
     import MAS_library
 
     def sums(fields, weights, size, smoothed, pixels=24, slabs=2):
+        """Return the surface density of one particle type's weights, over (axis, slab, u, v)."""
         positions = (fields["Coordinates"] / 1000).astype("f4")
         reach = reference_statistics.radii(positions, size * (1 + 1e-8)).astype("f4") * smoothed
         maps = np.zeros((3, slabs, pixels, pixels))
@@ -117,13 +124,13 @@ def pylians_maps(found):
         return maps / (size / pixels) ** 2
 
     for name in ("sample", "arepo4", "arepo11", "arepo4_twin", "gadget4"):
-        data, size = found[name]
+        data, size = by_name[name]
         total = sum(
             sums(fields, reference_statistics.masses_of(fields), size, kind < "PartType2")
             for kind, fields in data.items()
         )
         yield f"{name}/Mtot", (total * 1e10).astype("f4")
-    data, size = found["arepo4"]
+    data, size = by_name["arepo4"]
     gas = data["PartType0"]
     heat, mass = (
         sums(gas, gas["Masses"] * x, size, True) for x in (reference_statistics.temperature(gas), 1)
@@ -131,21 +138,22 @@ def pylians_maps(found):
     yield "arepo4/T", (heat / mass).astype("f4")
 
 
-def pylians(found):
-    yield from pylians_spectra(found)
-    yield from pylians_hydrogen(found["sample"][0]["PartType0"])
-    yield from pylians_maps(found)
+def pylians(by_name):
+    """Yield the name and values of all of Pylians' answers."""
+    yield from pylians_spectra(by_name)
+    yield from pylians_hydrogen(by_name["sample"][0]["PartType0"])
+    yield from pylians_maps(by_name)
 
 
-def abacus(found):
-    """Interlaced spectra below Nyquist, past which it counts modes differently."""
+def abacus(by_name):
+    """Yield abacusutils' interlaced spectra up to Nyquist, past which its mode counts differ."""
     from abacusnbody.analysis import power_spectrum as peer
 
     for name in ("sample", "arepo4", "gadget4"):
-        data, size = found[name]
+        data, size = by_name[name]
         edges = np.sqrt(np.arange(1, MESH // 2 + 1) ** 2 - 0.5) * 2 * np.pi / size
         for window in ("CIC", "TSC"):
-            positions, masses = single(data, "dm")
+            positions, masses = float32_particles(data, "dm")
             sinc = peer.get_W_compensated(size, MESH, window, interlaced=True)
             weights = np.ones_like(masses)
             modes = peer.get_field_fft(positions, size, MESH, window, weights, sinc, True, True, 1)
@@ -155,5 +163,5 @@ def abacus(found):
 
 if __name__ == "__main__":
     peer = {"pylians": pylians, "abacus": abacus}[sys.argv[1]]
-    answers = dict(peer(boxes(Path(sys.argv[2]))))
+    answers = dict(peer(load_boxes(Path(sys.argv[2]))))
     np.savez_compressed(Path(__file__).with_name(f"{sys.argv[1]}.npz"), **answers)

@@ -20,6 +20,7 @@ EVERY = 11  # of the 10,000 redshifts, which keeps the first and the last
 
 
 def main(run, library):
+    """Run the library on the folder of a run, and save its answers as `camels_gas.npz`."""
     with tempfile.TemporaryDirectory() as folder:
         log = str(run / "extra_files/sfr.txt")
         library["star_formation_rate_history"](log, 0.0, 10.0, 10_000, SIZE, folder)

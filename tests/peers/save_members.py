@@ -22,11 +22,12 @@ NUMBER, PIECES = 8, 4
 
 
 def starts(lengths):
+    """Return where each of some consecutive ranges starts, given their lengths."""
     return np.cumsum(lengths, axis=0) - lengths
 
 
 def link(shared, base):
-    """Returns the header of each piece of the snapshot, and of each of the catalog."""
+    """Link the files under TNG's names, and yield the snapshot's headers and then the catalog's."""
     for tree, folder, theirs, ours in (
         ("Sims", "snapdir", "snap", "snapshot"),
         ("FOF_Subfind", "groups", "fof_subhalo_tab", "groups"),
@@ -43,6 +44,7 @@ def link(shared, base):
 
 
 def write_offsets(base, snapshot, catalog):
+    """Write TNG's file of offsets, and return the numbers of halos and of subhalos."""
     groups = il.groupcat.loadHalos(str(base), NUMBER, ["GroupLenType", "GroupFirstSub"])
     subhalos = il.groupcat.loadSubhalos(str(base), NUMBER, ["SubhaloLenType", "SubhaloGrNr"])
     of_groups, packed = starts(groups["GroupLenType"]), starts(subhalos["SubhaloLenType"])
@@ -60,19 +62,23 @@ def write_offsets(base, snapshot, catalog):
 
 
 def main(shared):
+    """Read the members of every halo and subhalo, and save their IDs as `illustris_members.npz`."""
     answers = {}
     with tempfile.TemporaryDirectory() as folder:
         base = Path(folder, "output")
         groups, subhalos = write_offsets(base, *link(shared, base))
-        for word, count, load in (
+        for kind, count, load in (
             ("halo", groups, il.snapshot.loadHalo),
             ("subhalo", subhalos, il.snapshot.loadSubhalo),
         ):
             for species in ("gas", "dm", "stars"):
-                found = [load(str(base), NUMBER, n, species, "ParticleIDs") for n in range(count)]
-                ids = [np.empty(0, "u8") if isinstance(one, dict) else one for one in found]
-                answers[f"{word}/{species}/counts"] = [len(one) for one in ids]
-                answers[f"{word}/{species}/ids"] = np.concatenate(ids)
+                loaded = [load(str(base), NUMBER, n, species, "ParticleIDs") for n in range(count)]
+                ids = [
+                    np.empty(0, "u8") if isinstance(members, dict) else members
+                    for members in loaded
+                ]
+                answers[f"{kind}/{species}/counts"] = [len(members) for members in ids]
+                answers[f"{kind}/{species}/ids"] = np.concatenate(ids)
     np.savez_compressed(Path(__file__).with_name("illustris_members.npz"), **answers)
 
 

@@ -21,12 +21,13 @@ CELL = 1.0  # Mpc/h, of the grid that it sorts particles into
 
 
 def join(pieces, path):
+    """Join the pieces of a snapshot or catalog into one file at `path`, with one black hole."""
     parts = {"PartType5/Coordinates": [np.ones((1, 3))], "PartType5/Masses": [np.zeros(1, "f4")]}
     for piece in sorted(pieces):
         with h5py.File(piece) as file:
             header = dict(file["Header"].attrs)
-            for group, held in file.items():
-                for name, values in held.items():
+            for group, datasets in file.items():
+                for name, values in datasets.items():
                     parts.setdefault(f"{group}/{name}", []).append(values[:])
     with h5py.File(path, "w") as file:
         file.create_group("Header").attrs.update(header)
@@ -36,6 +37,7 @@ def join(pieces, path):
 
 
 def main(root, library):
+    """Run the library on the run in `root`, and save its answers as `camels_spheres.npz`."""
     with tempfile.TemporaryDirectory() as folder:
         snapshot = join((root / "Sims" / RUN).rglob("snapshot_008.*"), f"{folder}/snapshot")
         groups = join((root / "FOF_Subfind" / RUN).rglob("groups_008.*"), f"{folder}/groups")

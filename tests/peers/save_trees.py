@@ -18,7 +18,11 @@ RUN, LAST = "L10n24/CV/CV_0", 11
 
 
 def sublink(source, name):
-    """Rows of start, snapshot, ID and mass; and of start and mergers above 1:10."""
+    """Return illustris_python's main branches and merger counts of one kind of SubLink tree.
+
+    A branch has rows of (start, snapshot, ID, mass), and the counts are rows of (start, mergers
+    above 1:10).
+    """
     path, root = source / name / "IllustrisTNG" / RUN / "tree_extended.hdf5", tempfile.mkdtemp()
     extras, base = Path(root, "postprocessing"), f"{root}/output"
     (extras / "offsets").mkdir(parents=True)
@@ -42,13 +46,13 @@ def sublink(source, name):
         branch = il.sublink.loadTree(base, LAST, start, onlyMPB=True, treeName=name)
         steps = zip(branch["SnapNum"], branch["SubfindID"], branch["SubhaloMass"], strict=True)
         nodes += [(start, *step) for step in steps]
-        whole = il.sublink.loadTree(base, LAST, start, treeName=name)
-        mergers.append((start, il.sublink.numMergers(whole, 0.1, "dm")))
+        full_tree = il.sublink.loadTree(base, LAST, start, treeName=name)
+        mergers.append((start, il.sublink.numMergers(full_tree, 0.1, "dm")))
     return {f"{name.lower()}": np.array(nodes, float), f"{name.lower()}_mergers": np.array(mergers)}
 
 
 def consistent_trees(source, suite):
-    """Rows of start, ID, mass and virial radius."""
+    """Return ytree's main branches, as rows of (start, ID, mass, virial radius)."""
     arbor = ytree.load(str(source / "Rockstar" / suite / RUN / "trees" / "tree_0_0_0.dat"))
     arbor.set_selector("min_field_value", "Depth_first_ID")  # Consistent-Trees' own main branch
     return np.array(

@@ -18,6 +18,8 @@ def lake(release_root, lake_root):
 
 
 def without_a_driver():
+    """Return a stand-in for CuPy on a machine that has no CUDA driver."""
+
     def count():
         raise RuntimeError("cudaErrorInsufficientDriver")
 
@@ -27,9 +29,9 @@ def without_a_driver():
 
 @pytest.mark.parametrize(
     ("cupy", "advice"),
-    [(None, r"pip install '\.\[gpu\]'"), (without_a_driver(), "InsufficientDriver.*NVIDIA card")],
+    [(None, r"pip install '\.\[gpu\]'"), (without_a_driver(), "InsufficientDriver.*NVIDIA GPU")],
 )
-def test_a_missing_gpu_is_explained_and_auto_does_without(lake, monkeypatch, cupy, advice):
+def test_a_missing_gpu_is_explained_and_auto_falls_back_to_the_cpu(lake, monkeypatch, cupy, advice):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr(devices, "why_no_gpu", devices.why_no_gpu.__wrapped__)
     lazy = lake.power_spectrum(device="gpu")  # the client needs none

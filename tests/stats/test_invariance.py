@@ -26,6 +26,7 @@ for _fields in DATA.values():  # one cluster holds half of each species, across 
 
 
 def results_of(root, pieces):
+    """Ingest the test box from so many files, and return the results of many kinds of query."""
     write_run(root, DATA, pieces=pieces)
     folder = product_folder(root / "release", "FOF_Subfind", volume=VOLUME)
     write_catalog(folder, HALOS, pieces=pieces)
@@ -48,6 +49,7 @@ def results_of(root, pieces):
 
 @pytest.fixture(scope="module")
 def usual(tmp_path_factory):
+    """The results with one source file and the default blocks, chunks, threads and memory."""
     return results_of(tmp_path_factory.mktemp("usual"), pieces=1)
 
 
@@ -80,10 +82,10 @@ def test_results_are_the_same_however_things_are_divided(usual, tmp_path, seed):
         for module in (packed_tables, box_fields):
             patches.enter_context(mock.patch.object(module, "CHUNK_ROWS", chunk))
         with thread_limit(cores), memory_limit(memory), dask.config.set(num_workers=1 + seed):
-            found = results_of(tmp_path, pieces)
+            results = results_of(tmp_path, pieces)
             box = cl.open_lake(tmp_path / "lake").box()
             assert len(list(box.blocks("dm", []))) > 2
             assert Catalog(box._reader, "halos").layout.chunk_starts[1] == chunk
-    for name, result in found.items():
+    for name, result in results.items():
         exact = name in ("cut", "top", "sphere", "stars", "mass function")
         xr.testing.assert_allclose(result, usual[name], rtol=0 if exact else 1e-6, atol=0)

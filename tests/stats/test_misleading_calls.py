@@ -1,4 +1,4 @@
-"""Calls that would look right and give a wrong number or label."""
+"""Calls that look right but would give a wrong number or label are refused, or done right."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ def lake(tmp_path_factory):
     return ingest_and_open(root)
 
 
-def test_a_ratio_is_lazy_and_labelled_as_one(lake, tmp_path):
+def test_a_ratio_is_lazy_and_labelled_as_a_ratio(lake, tmp_path):
     terms = lake.power_spectrum("gas", 8, weight="Volume"), lake.nbody.power_spectrum(mesh=8)
     with particle_reads() as reads:
         ratio = cl.ensemble.ratio(*terms)
@@ -52,7 +52,7 @@ def test_a_ratio_of_unlike_bins_is_refused(lake):
         cl.ensemble.ratio(pk, pk.assign_coords(run=["CV_1"]))
 
 
-def test_a_ratio_of_tables_is_of_the_same_halos():
+def test_a_ratio_of_tables_needs_the_same_halos():
     table = xr.Dataset({"M": ("row", [4.0, 2])}, {"id": ("row", [0, 1])}, {"suite": "A"})
     assert cl.ensemble.ratio(table, 2 * table).M.values.tolist() == [0.5, 0.5]
     for other in (table.assign_attrs(suite="A_DM"), table.isel(row=[1, 0])):
@@ -76,7 +76,7 @@ def test_a_plain_quotient_is_not_drawn_with_the_units_of_its_terms(lake):
 
 
 @pytest.mark.parametrize("weight", ["Pressure", "Overdensity", "Density * Temperature"])
-def test_a_bare_density_is_no_weight(lake, weight):
+def test_a_density_is_refused_as_a_weight_without_a_volume_or_mass(lake, weight):
     for options in ({"species": "gas", "weight": weight}, {"cross": "gas", "cross_weight": weight}):
         with pytest.raises(cl.UsageError, match=r"\*Volume"):
             lake.power_spectrum(**options)
@@ -90,7 +90,7 @@ def test_a_region_is_not_exported_under_the_name_of_a_whole_box(lake, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_ratio_to_one_run_keeps_the_labels_of_all():
+def test_a_ratio_to_one_run_keeps_the_parameters_of_all_runs():
     labels = {"run": ["a", "b"], "k": [1.0], "Omega0": ("run", [0.2, 0.3])}
     power = xr.DataArray([[2.0], [8.0]], labels, ("run", "k"), attrs={"units": "m"})
     ratio = cl.ensemble.ratio(power, power.sel(run="a"))

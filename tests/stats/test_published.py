@@ -17,11 +17,13 @@ TNG = "IllustrisTNG"
 
 
 def ingest(source, lake, **options):
+    """Ingest a source into a lake, and open the lake."""
     cl.ingest(source, lake, progress=False, **options)
     return cl.open_lake(lake)
 
 
-def put(path, data):
+def write_file(path, data):
+    """Write text or bytes to a file, making its folder, and return the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data.encode() if isinstance(data, str) else data)
     return path
@@ -37,7 +39,7 @@ def real_pk(shared_data, release_root):
     for suite in (TNG, f"{TNG}_DM"):
         text = (shared_data / "published-pk" / f"i{suite[1:]}_Pk_m_z=0.05.txt").read_bytes()
         folder = product_folder(release_root, "Pk", "1P_p7_0", suite=suite)
-        paths.append(put(folder / "Pk_m_z=0.05.txt", text))
+        paths.append(write_file(folder / "Pk_m_z=0.05.txt", text))
     return paths
 
 
@@ -55,22 +57,24 @@ def test_real_spectra_are_served_with_the_estimators_bins(real_pk, release_root,
     assert not cl.verify(lake_root, source=release_root, progress=False).failed
 
 
-def test_spectra_read_as_people_save_them(real_pk, release_root, lake_root):
+def test_spectra_are_read_despite_a_bom_windows_line_ends_or_gzip(real_pk, release_root, lake_root):
     expected, text = np.loadtxt(real_pk[0])[:, 1], real_pk[0].read_bytes()
-    put(real_pk[0], b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n") + b"\r\n")
-    put(real_pk[0].with_name("Pk_g_z=0.05.txt.gz"), gzip.compress(text.rstrip()))
+    write_file(real_pk[0], b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n") + b"\r\n")
+    write_file(real_pk[0].with_name("Pk_g_z=0.05.txt.gz"), gzip.compress(text.rstrip()))
     power = ingest(release_root, lake_root).power_spectrum(["gas", "matter"], published=True)
     np.testing.assert_array_equal(power.squeeze(), [expected, expected])
 
 
 @pytest.mark.parametrize("kept", [0, 50, 100, 50 * 221, 50 * 442, -3, -30])
-def test_a_cut_spectrum_is_refused(real_pk, release_root, lake_root, kept):
-    put(real_pk[0], real_pk[0].read_bytes()[:kept])
+def test_a_truncated_spectrum_is_refused(real_pk, release_root, lake_root, kept):
+    write_file(real_pk[0], real_pk[0].read_bytes()[:kept])
     with pytest.raises(cl.IngestError, match=r"(?i)Pk_m_z=0.05.txt.*download"):
         ingest(release_root, lake_root)
 
 
-def test_a_spectrum_that_was_not_downloaded_is_no_silent_nan(real_pk, release_root, lake_root):
+def test_a_spectrum_that_was_not_downloaded_is_nan_only_on_request(
+    real_pk, release_root, lake_root
+):
     lake = ingest(release_root, lake_root)
     with pytest.raises(cl.MissingDataError, match="Pk_s was never ingested"):
         lake.power_spectrum("stars", published=True)
@@ -81,7 +85,7 @@ def test_a_spectrum_that_was_not_downloaded_is_no_silent_nan(real_pk, release_ro
 def test_gaps_among_published_spectra(real_pk, release_root, lake_root):
     other = product_folder(release_root, "Pk", "CV_0")
     for z in ("0.05", "2.00"):
-        put(other / f"Pk_m_z={z}.txt", real_pk[0].read_bytes())
+        write_file(other / f"Pk_m_z={z}.txt", real_pk[0].read_bytes())
     lake = ingest(release_root, lake_root)
     with pytest.raises(cl.MissingDataError, match=r"lack pk.*1P_p7_0 snapshot 44"):
         lake.power_spectrum(published=True)
@@ -106,7 +110,8 @@ def both(tmp_path_factory):
     return root, ingest(root / "archive", root / "lake").sel(z=0)
 
 
-def same_labels(published, computed):
+def assert_same_labels(published, computed):
+    """Assert that two results have identical coordinates."""
     xr.testing.assert_identical(
         *(xr.Dataset(coords=r.coords).compute() for r in (published, computed))
     )
@@ -117,7 +122,7 @@ def test_published_spectra_divide_by_computed_ones(both):
     for part in (lake, lake.nbody):
         species = ["matter", "dm", "gas", "stars"]
         published, computed = (part.power_spectrum(species, published=p) for p in (True, False))
-        same_labels(published, computed)
+        assert_same_labels(published, computed)
         assert (published.name, published.units) == (computed.name, computed.units)
         xr.testing.assert_allclose(published, computed, rtol=1e-5)
 
@@ -128,7 +133,7 @@ def test_published_maps_are_labelled_like_computed_ones(both):
         published, computed = (
             part.maps(fields, axis=["z", "y"], published=p) for p in (True, False)
         )
-        same_labels(published, computed)
+        assert_same_labels(published, computed)
         xr.testing.assert_allclose(published, computed, rtol=1e-5)
         assert all(v.units == computed[n].units and v.chunks for n, v in published.items())
 
@@ -158,12 +163,12 @@ def test_an_export_of_some_runs_comes_back_under_their_names(both, tmp_path, lak
     np.testing.assert_array_equal(back.Mgas, one.maps("Mgas", slabs=2, kernel="cic").Mgas)
 
 
-def test_the_shell_serves_published_files(both, tmp_path, lake_root):
+def test_the_commands_serve_published_files(both, tmp_path, lake_root):
     root, lake = both
     ingest(root / "archive", lake_root, products=["pk", "cmd"])
     for command, output in (("spectra", "pk.nc"), ("maps", "maps.nc"), ("maps", "slab.png")):
-        words = [command, str(lake_root), "--published", "--run", "CV_1", "--z", "0"]
-        result = CliRunner().invoke(main, [*words, "-o", str(tmp_path / output)])
+        arguments = [command, str(lake_root), "--published", "--run", "CV_1", "--z", "0"]
+        result = CliRunner().invoke(main, [*arguments, "-o", str(tmp_path / output)])
         assert result.exit_code == 0, result.output
     with xr.open_dataset(tmp_path / "pk.nc") as saved:
         np.testing.assert_allclose(saved.power, lake.sel(run="CV_1").power_spectrum(), rtol=1e-5)
@@ -173,7 +178,7 @@ def test_the_shell_serves_published_files(both, tmp_path, lake_root):
 
 
 def write_maps(root, set_name, runs, *, pixels=2, each=15, labels=None, tag=TNG, field="T"):
-    """Pixel values count up, so each tells its place in the file."""
+    """Write an array of CMD maps and return its path and values, which count up from 1."""
     folder = root / "2D_maps" / "data" / tag.partition("_")[0]
     folder.mkdir(parents=True, exist_ok=True)
     values = 1 + np.arange(runs * each * pixels**2, dtype="f4").reshape(-1, pixels, pixels)
@@ -218,10 +223,10 @@ def test_part_of_a_set_needs_a_table_that_agrees(release_root, lake_root):
     with pytest.raises(cl.SourceError, match="holds 2 runs, but LH has 1,000"):
         ingest(release_root, lake_root, volume="L25n256")
     table = release_root / "Parameters" / TNG / f"CosmoAstroSeed_{TNG}_L25n256_LH.txt"
-    put(table, "#Name Omega_m sigma_8 seed\nLH_0 0.4 0.9 7\nLH_1 0.2 0.7 8\n")
+    write_file(table, "#Name Omega_m sigma_8 seed\nLH_0 0.4 0.9 7\nLH_1 0.2 0.7 8\n")
     with pytest.raises(cl.SourceError, match=r"Row 0 of .* is not LH_0"):
         ingest(release_root, lake_root)
-    put(table, "#Name Omega_m sigma_8 seed\nLH_0 0.2 0.7 7\nLH_1 0.4 0.9 18\n")
+    write_file(table, "#Name Omega_m sigma_8 seed\nLH_0 0.2 0.7 7\nLH_1 0.4 0.9 18\n")
     assert ingest(release_root, lake_root).index.seed.values.tolist() == [7, 18]
 
 
@@ -239,8 +244,8 @@ def test_the_rows_of_1p_follow_its_labels(
     runs = ["1P_p1_n2", "1P_p15_3", "1P_p22_n1", "1P_p28_2"]
     lake = ingest(release_root, lake_root, volume=volume, run=runs)
     first = lake.maps("T", published=True)["T"].isel(snapshot=0, axis=0, slab=0, u=0, v=0)
-    places = [rows[:, 0].tolist().index(run) for run in runs]
-    np.testing.assert_array_equal(first, values[np.multiply(places, each), 0, 0])
+    row_numbers = [rows[:, 0].tolist().index(run) for run in runs]
+    np.testing.assert_array_equal(first, values[np.multiply(row_numbers, each), 0, 0])
 
 
 def test_the_rows_of_1p_do_not_depend_on_the_order_of_its_table(release_root, lake_root):
@@ -248,7 +253,7 @@ def test_the_rows_of_1p_do_not_depend_on_the_order_of_its_table(release_root, la
     path, values = write_maps(release_root, "1P", 2, labels=labels)
     text = "Name Omega_m sigma_8 A_AGN1 A_SN1 A_SN2 A_AGN2\n"
     text += "1P_4_1 0.3 0.8 2 1 1 1\n1P_3_1 0.3 0.8 1 2 1 1\n"
-    put(path.with_name(f"CosmoAstroSeed_{TNG}_L25n256_1P.txt"), text)
+    write_file(path.with_name(f"CosmoAstroSeed_{TNG}_L25n256_1P.txt"), text)
     maps = ingest(release_root, lake_root).maps("T", published=True)["T"]
     np.testing.assert_array_equal(maps.isel(snapshot=0, axis=0, slab=0), values[[0, 15]])
     path.with_name(f"params_1P_{TNG}.txt").unlink()
@@ -276,15 +281,15 @@ def test_1p_without_labels_is_refused_and_spares_other_sets(release_root, lake_r
 )
 def test_a_damaged_array_is_refused(release_root, lake_root, damage, message):
     path, _ = write_maps(release_root, "EX", 4, pixels=64)
-    put(path, damage(path.read_bytes()))
+    write_file(path, damage(path.read_bytes()))
     with pytest.raises(cl.LakeError, match=message):
         ingest(release_root, lake_root, volume="L25n256")
 
 
-def test_a_sidecar_cannot_name_other_places(release_root, lake_root):
+def test_a_run_name_in_a_sidecar_cannot_be_a_path(release_root, lake_root):
     path, _ = write_maps(release_root, "EX", 1)
-    told = {"volume": "L25n256", "columns": [], "runs": ["EX_0/../.."]}
-    put(path.with_name(f"params_EX_{TNG}.json"), json.dumps(told))
+    sidecar = {"volume": "L25n256", "columns": [], "runs": ["EX_0/../.."]}
+    write_file(path.with_name(f"params_EX_{TNG}.json"), json.dumps(sidecar))
     with pytest.raises(cl.SourceError, match="does not list distinct runs"):
         ingest(release_root, lake_root)
 
@@ -293,6 +298,7 @@ def test_a_sidecar_cannot_name_other_places(release_root, lake_root):
 
 
 def log_text(times):
+    """Return the text of an `sfr.txt` with one line for each scale factor."""
     rows = ([a, 0.1 * n, 10.0 + n, 1.0, 0.2, 0.5 * n] for n, a in enumerate(times))
     return "".join(" ".join(f"{value:14e}" for value in row) + "\n" for row in rows)
 
@@ -316,9 +322,9 @@ def test_a_real_log_in_every_unit_system(shared_data, lake_root):
 
 def test_logs_alone_with_a_restart_and_a_cut_line(release_root, lake_root):
     text = log_text([0.1, 0.2, 0.3, 0.4, 0.3, 0.4, 0.5, 0.5, 0.6])[:-2]
-    put(product_folder(release_root, "Sims") / "extra_files/sfr.txt", text)
+    write_file(product_folder(release_root, "Sims") / "extra_files/sfr.txt", text)
     windows = "\ufeff" + log_text([0.25, 0.5]).replace("\n", "\r\n").rstrip()
-    put(product_folder(release_root, "Sims", "CV_1") / "sfr.txt", windows)
+    write_file(product_folder(release_root, "Sims", "CV_1") / "sfr.txt", windows)
     report = cl.ingest(release_root, lake_root, progress=False)
     assert sum("unfinished line" in note for note in report.notes) == 1
     lake = cl.open_lake(lake_root)
@@ -333,6 +339,6 @@ def test_logs_alone_with_a_restart_and_a_cut_line(release_root, lake_root):
 
 def test_a_broken_line_in_a_log_is_named(release_root, lake_root):
     text = log_text([0.1, 0.2])[:-20] + log_text([0.2, 0.3])
-    put(product_folder(release_root, "Sims") / "sfr.txt", text)
+    write_file(product_folder(release_root, "Sims") / "sfr.txt", text)
     with pytest.raises(cl.IngestError, match="line 2: expected 6 numbers"):
         ingest(release_root, lake_root)

@@ -27,26 +27,30 @@ STELLAR_EDGES, REDUCED_EDGES = np.geomspace(1e9, 5e11, 11), np.geomspace(1e10, 1
 OTHER = {"Omega0": 0.42, "OmegaLambda": 0.58, "HubbleParam": 0.81}
 
 
-def lake_with(root, data, cosmology=FIDUCIAL, baryons=0.049, **opening):
+def lake_with(root, data, cosmology=FIDUCIAL, baryons=0.049, **open_options):
+    """Write and ingest one run with this catalog and cosmology, and return its selection."""
     folder = product_folder(root / "release", "FOF_Subfind", "SB35_0")
     write_catalog(folder, data, header=cosmology)
     row = {n: cosmology[n] for n in ("Omega0", "HubbleParam")} | {"OmegaBaryon": baryons, "seed": 1}
     write_parameter_table(root / "release", {"SB35_0": row})
-    return ingest_and_open(root, **opening).sel(run="SB35_0")
+    return ingest_and_open(root, **open_options).sel(run="SB35_0")
 
 
 @pytest.fixture(scope="module")
 def fiducial(tmp_path_factory):
+    """A run of synthetic galaxies in the cosmology that the CAMELS library assumes."""
     return lake_with(tmp_path_factory.mktemp("fiducial"), random_galaxies())
 
 
 @pytest.fixture(scope="module")
 def other(tmp_path_factory):
+    """The same galaxies in a run with another Omega0, OmegaBaryon and h."""
     return lake_with(tmp_path_factory.mktemp("other"), random_galaxies(), OTHER, 0.061)
 
 
 @pytest.fixture(scope="module")
 def arepo(shared_data, tmp_path_factory):
+    """The catalogs and trees of the shared Arepo run."""
     root = tmp_path_factory.mktemp("arepo")
     products = ["subfind", "rockstar", "sublink", "consistent_trees"]
     cl.ingest(shared_data / "arepo", root, products=products)
@@ -54,7 +58,7 @@ def arepo(shared_data, tmp_path_factory):
 
 
 def plain_catalog(shared_data, number, suite="IllustrisTNG"):
-    """Every field in double precision, and the header."""
+    """Read a Subfind catalog with h5py, and return every field in float64, and the header."""
     folder, fields = shared_data / "arepo/FOF_Subfind" / suite / RUN, {}
     for path in sorted(folder.rglob(f"groups_{number:03d}*.hdf5")):
         with h5py.File(path) as file:
@@ -64,16 +68,19 @@ def plain_catalog(shared_data, number, suite="IllustrisTNG"):
     return {name: np.concatenate(parts).astype(float) for name, parts in fields.items()}, header
 
 
-def assert_relation(found, x, y, edges, summary="median", rtol=1e-5):
+def assert_relation(result, x, y, edges, summary="median", rtol=1e-5):
+    """Assert that a relation has the counts and values that SciPy finds for `y` in bins of `x`."""
     counts = np.histogram(x, edges)[0]
     assert counts.sum() > 2
-    assert_array_equal(found.counts, counts)
+    assert_array_equal(result.counts, counts)
     assert_allclose(
-        found.value, binned_statistic(x, y, summary, edges).statistic, rtol, 1e-10 * np.max(y)
+        result.value, binned_statistic(x, y, summary, edges).statistic, rtol, 1e-10 * np.max(y)
     )
 
 
 def concentration_from(ratio):
+    """Return the NFW concentration for a ratio (Vmax / V200)^2, by finding a root."""
+
     def shape(c):
         return c / (np.log(1 + c) - c / (1 + c))
 
@@ -82,18 +89,19 @@ def concentration_from(ratio):
     )
 
 
-def overdensity(places, size, rank, reference=np.median):
-    offsets = (places[:, None] - places + size / 2) % size - size / 2
+def overdensity(positions, size, rank, reference=np.median):
+    """Return 1 + delta of each position, from the periodic distances between all pairs."""
+    offsets = (positions[:, None] - positions + size / 2) % size - size / 2
     density = rank / (4 / 3 * np.pi * np.sort(np.linalg.norm(offsets, axis=2))[:, rank] ** 3)
     return density / reference(density)
 
 
 @pytest.mark.parametrize("name", ["halo_mass_function", "stellar_mass_function"])
-def test_mass_functions_are_the_camels_librarys(fiducial, name):
+def test_mass_functions_match_the_camels_library(fiducial, name):
     *_, centres, expected = peer_answers("camels_library")[name]
-    found = fiducial.apply(getattr(stats, name))
-    assert_allclose(found[found.dims[0]], centres, 1e-12)
-    assert_allclose(found, expected, 1e-12)
+    result = fiducial.apply(getattr(stats, name))
+    assert_allclose(result[result.dims[0]], centres, 1e-12)
+    assert_allclose(result, expected, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -106,13 +114,13 @@ def test_mass_functions_are_the_camels_librarys(fiducial, name):
         "circular_velocity",
     ],
 )
-def test_means_are_the_camels_librarys_except_that_an_empty_bin_is_nan(fiducial, name):
+def test_means_match_the_camels_library_except_that_an_empty_bin_is_nan(fiducial, name):
     centres, expected, *counts = peer_answers("camels_library")[name]
-    found = fiducial.apply(getattr(stats, name), summary="mean").compute()
-    assert_allclose(found[found.value.dims[0]], centres, 1e-12)
-    assert_allclose(found.value.fillna(0) * (1000 if name == "galaxy_size" else 1), expected, 1e-4)
-    assert_array_equal(found.value.isnull(), expected == 0)
-    assert all(np.array_equal(found.counts, count) for count in counts)
+    result = fiducial.apply(getattr(stats, name), summary="mean").compute()
+    assert_allclose(result[result.value.dims[0]], centres, 1e-12)
+    assert_allclose(result.value.fillna(0) * (1000 if name == "galaxy_size" else 1), expected, 1e-4)
+    assert_array_equal(result.value.isnull(), expected == 0)
+    assert all(np.array_equal(result.counts, count) for count in counts)
 
 
 def test_the_runs_own_cosmology_is_used_and_not_the_librarys_constants(other):
@@ -127,10 +135,10 @@ def test_the_runs_own_cosmology_is_used_and_not_the_librarys_constants(other):
     )
 
     stars = subhalos["SubhaloMassType"][:, 4].astype(float) * 1e10 / 0.81
-    found = other.apply(stats.stellar_mass_function, units="physical", per_dex=True)
+    result = other.apply(stats.stellar_mass_function, units="physical", per_dex=True)
     expected = np.histogram(stars, STELLAR_EDGES)[0] / (np.log10(500) / 10) / (SIZE / 0.81) ** 3
-    assert_allclose(found, expected)
-    assert (found.units, found.mass.units) == ("cMpc^-3 dex^-1", "Msun")
+    assert_allclose(result, expected)
+    assert (result.units, result.mass.units) == ("cMpc^-3 dex^-1", "Msun")
     sizes = subhalos["SubhaloHalfmassRadType"][:, 4] / 1000 * A / 0.81
     assert_relation(other.apply(stats.galaxy_size, units="physical"), stars, sizes, STELLAR_EDGES)
 
@@ -138,8 +146,8 @@ def test_the_runs_own_cosmology_is_used_and_not_the_librarys_constants(other):
 def test_metallicity_leaves_out_galaxies_without_gas(other):
     subhalos = random_galaxies()["Subhalo"]
     metals, stars = subhalos["SubhaloGasMetallicity"], subhalos["SubhaloMassType"][:, 4] * 1e10
-    found = other.apply(stats.gas_metallicity)
-    assert_relation(found, stars[metals > 0], metals[metals > 0], STELLAR_EDGES)
+    result = other.apply(stats.gas_metallicity)
+    assert_relation(result, stars[metals > 0], metals[metals > 0], STELLAR_EDGES)
 
 
 def test_percentiles_of_an_expression_in_linear_bins(other):
@@ -147,10 +155,10 @@ def test_percentiles_of_an_expression_in_linear_bins(other):
     x, y = np.log10(subhalos["SubhaloVmax"]), subhalos["SubhaloSFR"] / subhalos["SubhaloVmax"]
     options = {"kind": "subhalos", "x": "log10(SubhaloVmax)", "y": "SubhaloSFR / SubhaloVmax"}
     options |= {"bins": 6, "limits": [-0.5, 2.5], "log": False, "where": "is_central"}
-    found = other.apply(stats.relation, **options, summary=[40, 84]).compute()
-    assert found.value.dims == ("x", "percentile")
+    result = other.apply(stats.relation, **options, summary=[40, 84]).compute()
+    assert result.value.dims == ("x", "percentile")
     for rank in (40, 84):
-        one, edges = found.sel(percentile=rank, drop=True), np.linspace(-0.5, 2.5, 7)
+        one, edges = result.sel(percentile=rank, drop=True), np.linspace(-0.5, 2.5, 7)
         assert_relation(
             one, x[::2], y[::2], edges, lambda v, r=rank: np.percentile(v, r) if len(v) else np.nan
         )
@@ -163,8 +171,8 @@ def test_an_infinite_vmax_is_left_out_but_the_logarithm_of_zero_counts(tmp_path)
     subhalos["SubhaloVmax"][::3] = np.inf
     lake, finite = lake_with(tmp_path, data), np.isfinite(subhalos["SubhaloVmax"])
     stars, speeds = subhalos["SubhaloMassType"][finite, 4] * 1e10, subhalos["SubhaloVmax"][finite]
-    found = lake.apply(stats.circular_velocity, summary="mean")
-    assert_relation(found, stars, speeds, STELLAR_EDGES, "mean")
+    result = lake.apply(stats.circular_velocity, summary="mean")
+    assert_relation(result, stars, speeds, STELLAR_EDGES, "mean")
     rates = lake.apply(stats.star_formation_rate)
     logarithms = lake.apply(stats.star_formation_rate, y="log10(SubhaloSFR)")
     assert_array_equal(logarithms.counts, rates.counts)
@@ -205,8 +213,8 @@ def test_galaxies_of_real_files(arepo, shared_data):
 
     sample = stars / header["HubbleParam"] > 1e8
     expected = overdensity(fields["SubhaloPos"][sample], header["BoxSize"], 3)
-    found = lake.apply(stats.galaxy_overdensity, rank=3)
-    assert_relation(found, stars[sample], expected, STELLAR_EDGES)
+    result = lake.apply(stats.galaxy_overdensity, rank=3)
+    assert_relation(result, stars[sample], expected, STELLAR_EDGES)
 
     hosts = (fields["GroupFirstSub"] >= 0) & (fields["Group_M_Crit200"] > 0)
     mass = fields["Group_M_Crit200"][hosts] * 1e10
@@ -227,13 +235,13 @@ def test_rockstars_concentrations_are_of_hosts(arepo, shared_data, estimator, co
     paths = (shared_data / "arepo/Rockstar/IllustrisTNG_DM" / RUN).rglob("hlist_*.list")
     path = min(paths, key=lambda path: abs(float(path.stem[6:]) - lake.box().a))
     names = [
-        word.partition("(")[0].lower() for word in Path(path).read_text().split("\n")[0].split()
+        token.partition("(")[0].lower() for token in Path(path).read_text().split("\n")[0].split()
     ]
     table = dict(zip(names, np.loadtxt(path).T, strict=True))
     hosts, edges = table["pid"] == -1, np.geomspace(1e11, 1e15, 17)
-    found = lake.apply(stats.concentration_mass, estimator=estimator, where="Mvir > 0")
-    assert_relation(found, table["mvir"][hosts], (table["rvir"] / table[column])[hosts], edges)
-    assert found.estimator == found.value.estimator == estimator
+    result = lake.apply(stats.concentration_mass, estimator=estimator, where="Mvir > 0")
+    assert_relation(result, table["mvir"][hosts], (table["rvir"] / table[column])[hosts], edges)
+    assert result.estimator == result.value.estimator == estimator
 
 
 def test_growth_follows_the_main_branches_of_a_real_tree(arepo, shared_data):
@@ -245,12 +253,12 @@ def test_growth_follows_the_main_branches_of_a_real_tree(arepo, shared_data):
     histories = []
     is_central = tree["SubhaloID"] == tree["FirstSubhaloInFOFGroupID"]
     for row in np.flatnonzero((tree["SnapNum"] == 8) & is_central):
-        found = {}
+        mass_at = {}
         while row is not None:
-            found[tree["SnapNum"][row]] = float(tree["Group_M_Crit200"][row]) * 1e10
+            mass_at[tree["SnapNum"][row]] = float(tree["Group_M_Crit200"][row]) * 1e10
             row = row_of.get(tree["FirstProgenitorID"][row])
-        known = [at for at, n in enumerate(numbers) if n in found or n < min(found)]
-        masses = [found.get(numbers[at], 0) for at in known]
+        known = [at for at, n in enumerate(numbers) if n in mass_at or n < min(mass_at)]
+        masses = [mass_at.get(numbers[at], 0) for at in known]
         histories.append(np.interp(np.log1p(z), np.log1p(z[known]), masses))
     histories, edges, lake = np.array(histories), [1e11, 1e12, 1e15], arepo.sel(snapshot=8)
     histories = histories[histories[:, 0] > 0]
@@ -284,8 +292,8 @@ def test_a_planted_power_law_over_many_chunks(tmp_path):
         tmp_path,
         {"Group": {"GroupMass": mass, "GroupLen": lengths}, "Subhalo": {"SubhaloMass": mass[:1]}},
     )
-    found = lake.apply(stats.mass_function, x="GroupMass", bins=10, limits=(1e9, 1e11))
-    assert_allclose(found, 0.9 / 3e13 * (found.mass / 3e13) ** -1.9 / SIZE**3, 0.02)
+    result = lake.apply(stats.mass_function, x="GroupMass", bins=10, limits=(1e9, 1e11))
+    assert_allclose(result, 0.9 / 3e13 * (result.mass / 3e13) ** -1.9 / SIZE**3, 0.02)
 
     edges = np.geomspace(1e8, 1e14, 41)
     for where, passes in {
@@ -296,11 +304,11 @@ def test_a_planted_power_law_over_many_chunks(tmp_path):
         "GroupMass > 2e9 or GroupLen == 7": (mass * 1e10 > 2e9) | (lengths == 7),
         "Omega0 > 0.4": lengths < 0,
     }.items():
-        found = stats.mass_function(lake.box(), x="GroupMass", bins=edges, where=where)
+        result = stats.mass_function(lake.box(), x="GroupMass", bins=edges, where=where)
         expected = np.histogram(mass[passes] * np.float32(1e10), edges)[0]
-        assert_allclose(found * np.diff(edges) * SIZE**3, expected, err_msg=where)
-    found = stats.mass_function(lake.box(), x="GroupLen", bins=[0, 9, 50], log=False)
-    assert_allclose(found * [9, 41] * SIZE**3, np.histogram(lengths, [0, 9, 50])[0])
+        assert_allclose(result * np.diff(edges) * SIZE**3, expected, err_msg=where)
+    result = stats.mass_function(lake.box(), x="GroupLen", bins=[0, 9, 50], log=False)
+    assert_allclose(result * [9, 41] * SIZE**3, np.histogram(lengths, [0, 9, 50])[0])
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -336,9 +344,9 @@ def test_planted_nfw_concentrations(tmp_path, units):
         ({"unsolved": "drop"}, 5, 1),
         ({"estimator": "radius"}, 5, 3),
     ):
-        found = stats.concentration_mass(box, **options, **chosen)
-        assert_allclose(found.value, [lightest, 30, 9, 4, 2.3], 2e-3)
-        assert found.counts[0] == count
+        result = stats.concentration_mass(box, **options, **chosen)
+        assert_allclose(result.value, [lightest, 30, 9, 4, 2.3], 2e-3)
+        assert result.counts[0] == count
 
 
 def test_overdensity_is_periodic_and_its_cut_has_no_h(other):
@@ -347,15 +355,15 @@ def test_overdensity_is_periodic_and_its_cut_has_no_h(other):
     sample = np.flatnonzero(stars / 0.81 > 2e10)
     expected = overdensity(subhalos["SubhaloPos"][sample].astype(float), BOX, 10, np.mean)
     options = {"least_mass": 2e10, "reference": "mean", "where": "is_central"}
-    found, central = other.apply(stats.galaxy_overdensity, **options), sample % 2 == 0
-    assert_relation(found, stars[sample][central], expected[central], STELLAR_EDGES)
+    result, central = other.apply(stats.galaxy_overdensity, **options), sample % 2 == 0
+    assert_relation(result, stars[sample][central], expected[central], STELLAR_EDGES)
 
 
 def test_overdensity_refuses_galaxies_without_a_position(tmp_path):
     data = random_galaxies()
-    places = data["Subhalo"]["SubhaloPos"].copy()
-    places[data["Subhalo"]["SubhaloMassType"][:, 4].argmax()] = np.nan
-    lake = lake_with(tmp_path, data | {"Subhalo": data["Subhalo"] | {"SubhaloPos": places}})
+    positions = data["Subhalo"]["SubhaloPos"].copy()
+    positions[data["Subhalo"]["SubhaloMassType"][:, 4].argmax()] = np.nan
+    lake = lake_with(tmp_path, data | {"Subhalo": data["Subhalo"] | {"SubhaloPos": positions}})
     with pytest.raises(cl.LakeError, match="SubhaloPos are not finite"):
         stats.galaxy_overdensity(lake.box())
 
@@ -373,7 +381,7 @@ PRESETS = [
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_a_box_gives_what_a_sweep_does_with_labels_that_are_never_lazy(other, name, tmp_path):
+def test_a_direct_call_matches_a_sweep_whose_labels_are_not_lazy(other, name, tmp_path):
     statistic = getattr(stats, name)
     swept, direct = other.apply(statistic), statistic(other.box())
     assert dask.is_dask_collection(swept)
@@ -388,7 +396,7 @@ def test_a_box_gives_what_a_sweep_does_with_labels_that_are_never_lazy(other, na
     swept.to_netcdf(tmp_path / "result.nc")
 
 
-def test_a_parameter_that_nothing_gave_is_named(tmp_path):
+def test_a_missing_run_parameter_is_named(tmp_path):
     write_catalog(product_folder(tmp_path / "release", "FOF_Subfind", "SB35_0"), random_galaxies())
     box = ingest_and_open(tmp_path).box()
     with pytest.raises(cl.MissingDataError, match="SB35_0 states no OmegaBaryon"):
@@ -397,21 +405,21 @@ def test_a_parameter_that_nothing_gave_is_named(tmp_path):
         stats.mass_function(box, where="sigma8 > 0.8")
 
 
-def test_edges_may_be_another_results_and_particles_are_no_halos(other):
+def test_edges_may_come_from_a_result_and_the_kind_must_be_a_halo_catalog(other):
     first = stats.mass_function(other.box())
     assert_allclose(stats.mass_function(other.box(), bins=first.mass_low), first[:-1])
     with pytest.raises(cl.UsageError, match="kind of catalog"):
         other.apply(stats.mass_function, kind="rockstar_particles")
 
 
-def test_an_empty_catalog_is_data(tmp_path):
+def test_an_empty_catalog_gives_zero_counts_and_no_error(tmp_path):
     box = lake_with(tmp_path, {"Group": {}, "Subhalo": {}}).box()
     for name in [*PRESETS, "concentration_mass"]:
-        found = getattr(stats, name)(box)
-        if isinstance(found, xr.Dataset):
-            assert found.value.isnull().all()
-            found = found.counts
-        assert (found == 0).all()
+        result = getattr(stats, name)(box)
+        if isinstance(result, xr.Dataset):
+            assert result.value.isnull().all()
+            result = result.counts
+        assert (result == 0).all()
 
 
 def test_results_are_cached_until_the_cosmology_changes(tmp_path, monkeypatch):

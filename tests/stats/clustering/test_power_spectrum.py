@@ -38,7 +38,7 @@ def test_each_species_has_the_spectrum_of_a_plain_fft_and_of_pylians(lake, speci
     assert_allclose(power, PYLIANS[f"sample/{species}"], rtol=1e-4)
 
 
-def test_bins_are_those_of_pylians(lake):
+def test_bins_match_pylians(lake):
     power = lake.power_spectrum(mesh=32)
     assert_array_equal(power.modes, PYLIANS["modes"])
     assert_allclose(power.k, PYLIANS["k"], rtol=1e-6)
@@ -56,7 +56,7 @@ def test_real_snapshots_have_the_spectra_of_pylians(shared_data, tmp_path):
 
 @pytest.mark.parametrize("mesh", [2, 3, 4, 5, 16, 27, 50, 129])
 def test_any_mesh_has_the_bins_and_power_of_a_full_complex_fft(lake, mesh):
-    """Coarser and finer than the lake's 128 slabs. At 16, (3, 4, 0) is on a bin's edge."""
+    """Meshes are coarser and finer than the 128 slabs. At 16, mode (3, 4, 0) is on a bin's edge."""
     k, modes, poles = plain.binned_power(
         plain.contrast_modes(*plain.positions_and_masses(DATA, "matter"), mesh)
     )
@@ -146,7 +146,7 @@ def test_a_species_without_particles_has_no_spectrum(tmp_path):
     assert np.isfinite(power[1]).all()
 
 
-def test_winds_are_stars_unless_refused_and_always_matter(lake):
+def test_winds_count_as_stars_by_default_and_always_as_matter(lake):
     positions, masses = plain.positions_and_masses(DATA, "stars")
     real = DATA["PartType4"]["GFM_StellarFormationTime"] > 0
     without = lake.power_spectrum("stars", 12, wind=False)
@@ -168,11 +168,11 @@ def test_the_number_of_threads_changes_no_bit(lake, mesh):
 def test_a_mesh_too_large_for_memory_is_done_in_bands(lake):
     options = {"mesh": 96, "interlaced": True, "multipoles": True, "cross": "dm"}
     with particle_reads() as once:
-        whole = lake.power_spectrum("gas", **options).values
+        in_one_pass = lake.power_spectrum("gas", **options).values
     with memory_limit(65e6), particle_reads() as several:
         banded = lake.power_spectrum("gas", **options).values
     assert len(several) >= 3 * len(once) > 0
-    assert_allclose(banded, whole, rtol=1e-6, atol=1e-6 * whole[0].min())
+    assert_allclose(banded, in_one_pass, rtol=1e-6, atol=1e-6 * in_one_pass[0].min())
 
 
 def test_a_mesh_that_cannot_fit_is_refused_before_reading(lake):

@@ -28,13 +28,13 @@ def lake(tmp_path_factory):
 
 
 def assert_multipoles(values, expected, tolerance, scale=None):
-    """Multipoles and cross spectra pass through zero, so errors are relative to a monopole."""
+    """Assert closeness relative to a monopole, since multipoles and cross spectra cross zero."""
     scale = expected[0] if scale is None else scale
     assert_allclose(values / scale, expected / scale, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("window", ORDERS)
-def test_each_window_is_that_of_pylians(lake, window):
+def test_each_window_matches_pylians(lake, window):
     power = lake.power_spectrum("dm", 32, window=window)
     assert_allclose(power, PYLIANS[window], rtol=1e-4)
     assert power.attrs["window"] == window
@@ -43,7 +43,7 @@ def test_each_window_is_that_of_pylians(lake, window):
 @pytest.mark.parametrize("window", ORDERS)
 @pytest.mark.parametrize("interlaced", [False, True])
 @pytest.mark.parametrize("mesh", [2, 3, 15, 16])
-def test_each_window_is_that_of_a_plain_fft(lake, window, interlaced, mesh):
+def test_each_window_matches_a_plain_fft(lake, window, interlaced, mesh):
     power = lake.power_spectrum("dm", mesh, window=window, interlaced=interlaced)
     options = {"order": ORDERS[window], "interlaced": interlaced}
     expected = plain.spectrum(*plain.positions_and_masses(DATA, "dm"), mesh, **options)
@@ -54,12 +54,12 @@ def test_each_window_is_that_of_a_plain_fft(lake, window, interlaced, mesh):
 
 
 @pytest.mark.parametrize("window", ["cic", "tsc"])
-def test_interlacing_is_that_of_abacusutils(lake, window):
+def test_interlacing_matches_abacusutils(lake, window):
     power = lake.power_spectrum("dm", 32, window=window, interlaced=True)
     assert_allclose(power[:15], ABACUS[f"sample/{window}"], rtol=1e-4)
 
 
-def test_interlacing_of_real_snapshots_is_that_of_abacusutils(shared_data, tmp_path):
+def test_interlacing_of_real_snapshots_matches_abacusutils(shared_data, tmp_path):
     boxes = real_boxes(shared_data, tmp_path)
     for name, window in [("arepo4", "cic"), ("arepo4", "tsc"), ("gadget4", "cic")]:
         power = boxes[name].power_spectrum("dm", 32, window=window, interlaced=True)
@@ -126,7 +126,7 @@ def test_cross_shot_noise_comes_from_the_particles_in_both(lake):
     )
 
 
-def test_a_cross_spectrum_is_that_of_a_plain_fft_and_of_pylians(lake):
+def test_a_cross_spectrum_matches_a_plain_fft_and_pylians(lake):
     power = lake.power_spectrum("gas", 32, cross="dm", multipoles=True).values
     gas, dm = (
         plain.contrast_modes(*plain.positions_and_masses(DATA, name), 32) for name in ("gas", "dm")
@@ -154,7 +154,7 @@ def test_any_product_of_fields_can_be_the_weight(lake):
 
 
 @pytest.mark.parametrize("mesh", [9, 32])
-def test_redshift_space_multipoles_are_those_of_a_plain_fft(lake, mesh):
+def test_redshift_space_multipoles_match_a_plain_fft(lake, mesh):
     positions, masses = plain.positions_and_masses(DATA, "matter")
     along = np.concatenate([DATA[f"PartType{n}"]["Velocities"][:, 2] for n in (0, 1, 4, 5)])
     # H(z = 1) is 176.068 h km/s/Mpc.
@@ -165,7 +165,7 @@ def test_redshift_space_multipoles_are_those_of_a_plain_fft(lake, mesh):
     assert_multipoles(power.values, expected, 1e-5)
 
 
-def test_redshift_space_multipoles_are_those_of_pylians(lake):
+def test_redshift_space_multipoles_match_pylians(lake):
     power = lake.power_spectrum("dm", 32, redshift_space=True, multipoles=True)
     assert_multipoles(power.values, PYLIANS["redshift_space"], 1e-4)
 

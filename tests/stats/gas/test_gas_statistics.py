@@ -36,7 +36,7 @@ SFRD = cl.stats.star_formation_rate_density
 
 @pytest.fixture(scope="module")
 def arepo(shared_data, tmp_path_factory):
-    """Its h is 0.72 and its Omega_b 0.055, so neither fiducial value can pass."""
+    """The shared Arepo run. With h = 0.72 and Omega_b = 0.055, no fiducial value can pass."""
     root = tmp_path_factory.mktemp("gas")
     products = ["snapshot", "subfind", "sfr"]
     cl.ingest(shared_data / "arepo", root, products=products, snapshot=[0, 4, 8], progress=False)
@@ -44,6 +44,7 @@ def arepo(shared_data, tmp_path_factory):
 
 
 def plain_gas(shared_data, number=4):
+    """Read a snapshot's gas with h5py, and add its temperature `T` and its overdensity `Delta`."""
     source = known_membership.read_pieces(
         shared_data / "arepo/Sims" / RUN, f"snapshot_{number:03d}*"
     )
@@ -52,6 +53,7 @@ def plain_gas(shared_data, number=4):
 
 
 def gas_at(overdensity, kelvin, baryons=0.049, **fields):
+    """Return the particles of a box whose gas has these overdensities, temperatures and fields."""
     data = random_particles(gas=len(overdensity))
     gas = data["PartType0"]
     gas["Density"] = np.float32(np.asarray(overdensity) * CRITICAL * baryons)
@@ -62,10 +64,12 @@ def gas_at(overdensity, kelvin, baryons=0.049, **fields):
 
 
 def edges(result, dim):
+    """Return all edges of a result's bins along a dimension."""
     return np.append(result[f"{dim}_low"], result[f"{dim}_high"][-1])
 
 
 def write_log(root, a, rates, run="CV_0"):
+    """Write a run's `sfr.txt` with these scale factors and star-formation rates."""
     path = run_folder(root, run) / "extra_files/sfr.txt"
     path.parent.mkdir(parents=True, exist_ok=True)
     zeros = np.zeros(len(a))
@@ -85,16 +89,16 @@ def test_sfr_density_of_a_real_log_and_of_its_gas(arepo, shared_data):
     np.testing.assert_allclose(logged[::-1], points, rtol=0.05)  # its steps are at other times
 
 
-def test_sfr_density_is_the_librarys_at_its_h_and_only_there(shared_data, release_root, lake_root):
+def test_sfr_density_matches_the_camels_library_only_at_its_h(shared_data, release_root, lake_root):
     log = np.loadtxt(shared_data / "arepo/Sims" / RUN / "extra_files/sfr.txt")
     for run, h in (("SB35_0", 0.6711), ("SB35_1", 0.85)):
         write_log(release_root, log[:, 0], log[:, 2], run)
         write_snapshot(run_folder(release_root, run), header={"HubbleParam": h, "BoxSize": 1e4})
-    found = known_membership.ingest_and_open(release_root, lake_root).apply(SFRD)[:, ::11]
+    actual = known_membership.ingest_and_open(release_root, lake_root).apply(SFRD)[:, ::11]
     library = peer_answers("camels_gas")
-    np.testing.assert_allclose(found.z, library["z"], rtol=1e-12)
+    np.testing.assert_allclose(actual.z, library["z"], rtol=1e-12)
     expected = np.outer([1, (0.85 / 0.6711) ** 3], library["sfr_density"])
-    np.testing.assert_allclose(found, expected, rtol=1e-9)
+    np.testing.assert_allclose(actual, expected, rtol=1e-9)
 
 
 def test_sfr_density_of_a_lake_with_logs_alone(release_root, lake_root):
@@ -102,8 +106,8 @@ def test_sfr_density_of_a_lake_with_logs_alone(release_root, lake_root):
     write_log(release_root, 1 / (1 + z), [60, 99, 99, 40, 30, 10])
     write_parameter_table(release_root, {"CV_0": {"HubbleParam": 0.5, "seed": 1}})
     lake = known_membership.ingest_and_open(release_root, lake_root)
-    found = lake.apply(SFRD, z=[0.5, 1, 2.5, 3.5, 6, 7])
-    np.testing.assert_allclose(found * 50**3, [[np.nan, 10, 25, 35, 60, np.nan]], rtol=1e-12)
+    actual = lake.apply(SFRD, z=[0.5, 1, 2.5, 3.5, 6, 7])
+    np.testing.assert_allclose(actual * 50**3, [[np.nan, 10, 25, 35, 60, np.nan]], rtol=1e-12)
     assert lake.apply(SFRD).dims == ("run", "z") and lake.estimate(SFRD).bytes_to_read > 0
     with pytest.raises(cl.MissingDataError):
         lake.apply(SFRD, source="gas")
@@ -126,18 +130,18 @@ def test_sfr_density_without_any_h_is_refused(release_root, lake_root):
 
 
 def test_sfr_density_of_a_lake_with_gas_alone(tmp_path):
-    one = single_box_lake(tmp_path, gas_at([1, 2, 3], 1e4, StarFormationRate=[0, 1.5, 2]))
-    for found in (one.apply(SFRD), SFRD(one.box())):
-        assert found.source == "gas" and float(found) == pytest.approx(3.5 / (25 / H) ** 3)
+    selection = single_box_lake(tmp_path, gas_at([1, 2, 3], 1e4, StarFormationRate=[0, 1.5, 2]))
+    for actual in (selection.apply(SFRD), SFRD(selection.box())):
+        assert actual.source == "gas" and float(actual) == pytest.approx(3.5 / (25 / H) ** 3)
     with pytest.raises(cl.MissingDataError, match="sfr"):
-        one.apply(SFRD, z=[1])
+        selection.apply(SFRD, z=[1])
     with pytest.raises(cl.UsageError, match="one number a snapshot"):
-        one.apply(SFRD, source="gas", z=[1])
+        selection.apply(SFRD, source="gas", z=[1])
 
 
 @pytest.mark.parametrize("number", [0, 4])
 def test_ionisation_of_real_gas(arepo, shared_data, number):
-    gas, found = plain_gas(shared_data, number), arepo.apply(cl.stats.ionisation_history)
+    gas, actual = plain_gas(shared_data, number), arepo.apply(cl.stats.ionisation_history)
     lit, mass = gas["StarFormationRate"] == 0, gas["Masses"]
     ionised = (1 - gas["NeutralHydrogenAbundance"]) * lit
     expected = [
@@ -145,7 +149,7 @@ def test_ionisation_of_real_gas(arepo, shared_data, number):
         np.average(ionised, weights=mass / gas["Density"]),
         np.average(gas["ElectronAbundance"] * lit, weights=mass),
     ]
-    means = found.sel(snapshot=number).to_dataarray()
+    means = actual.sel(snapshot=number).to_dataarray()
     np.testing.assert_allclose(means, expected, rtol=1e-6)
 
 
@@ -156,51 +160,53 @@ def test_ionisation_worked_by_hand(tmp_path):
         "ElectronAbundance": [1.2, 0.4, 1],
         "StarFormationRate": [0, 0, 2],
     }
-    one = single_box_lake(tmp_path, gas_at([0.5, 3, 4], 1e4, **fields))  # volumes of 2, 1 and 1
+    selection = single_box_lake(
+        tmp_path, gas_at([0.5, 3, 4], 1e4, **fields)
+    )  # volumes of 2, 1 and 1
     for star_forming, expected in {
         "neutral": [2.5 / 8, 2.5 / 4, 2.4 / 8],
         "excluded": [2.5 / 4, 2.5 / 3, 2.4 / 4],
         "stored": [5.5 / 8, 3.25 / 4, 6.4 / 8],
     }.items():
-        found = one.apply(cl.stats.ionisation_history, star_forming=star_forming)
-        np.testing.assert_allclose(found.to_dataarray(), expected, rtol=1e-6)
+        actual = selection.apply(cl.stats.ionisation_history, star_forming=star_forming)
+        np.testing.assert_allclose(actual.to_dataarray(), expected, rtol=1e-6)
 
 
 def test_phase_diagram_of_real_gas(arepo, shared_data):
-    gas, found = plain_gas(shared_data), arepo.sel(snapshot=4).apply(cl.stats.phase_diagram)
+    gas, actual = plain_gas(shared_data), arepo.sel(snapshot=4).apply(cl.stats.phase_diagram)
     bins = np.logspace(-3, 9, 241), np.logspace(0, 9, 181)
-    assert found.dims == ("Overdensity", "Temperature") and found.units == "Msun/h"
-    np.testing.assert_allclose(found.Temperature, 10 ** np.arange(0.025, 9, 0.05))
+    assert actual.dims == ("Overdensity", "Temperature") and actual.units == "Msun/h"
+    np.testing.assert_allclose(actual.Temperature, 10 ** np.arange(0.025, 9, 0.05))
     for kelvin in (gas["T"], peer_answers("camels_gas")["temperature"]):
         expected, *_ = np.histogram2d(gas["Delta"], kelvin, bins, weights=gas["Masses"] * 1e10)
-        np.testing.assert_allclose(found, expected, rtol=1e-6)
-    assert float(found.sum()) == pytest.approx(gas["Masses"].sum() * 1e10)
+        np.testing.assert_allclose(actual, expected, rtol=1e-6)
+    assert float(actual.sum()) == pytest.approx(gas["Masses"].sum() * 1e10)
 
 
 def test_phase_diagram_of_other_fields_species_and_units(tmp_path):
     data = random_particles(gas=5, stars=500)
-    one, stars = single_box_lake(tmp_path, data), data["PartType4"]
+    selection, stars = single_box_lake(tmp_path, data), data["PartType4"]
     bins = np.linspace(-150, 150, 7), [0, 3, 10, 30]
     options = {"x": "Velocities[2]", "y": "Coordinates[0]", "x_bins": bins[0], "y_bins": bins[1]}
     options |= {"species": "stars", "units": "physical", "where": "Velocities[0] > 0"}
-    found = one.apply(cl.stats.phase_diagram, **options)
+    actual = selection.apply(cl.stats.phase_diagram, **options)
     kept = (stars["GFM_StellarFormationTime"] > 0) & (stars["Velocities"][:, 0] > 0)
     values = stars["Velocities"][kept, 2] * 0.5**0.5, stars["Coordinates"][kept, 0] * 0.5e-3 / H
     expected, *_ = np.histogram2d(*values, bins, weights=stars["Masses"][kept] * (1e10 / H))
-    np.testing.assert_allclose(found, expected, rtol=1e-6)
-    assert found.units == "Msun" and found["Velocities[2]"].values[0] == -125
-    counts = one.apply(cl.stats.phase_diagram, weight=None, outside="nearest", **options)
+    np.testing.assert_allclose(actual, expected, rtol=1e-6)
+    assert actual.units == "Msun" and actual["Velocities[2]"].values[0] == -125
+    counts = selection.apply(cl.stats.phase_diagram, weight=None, outside="nearest", **options)
     assert counts.sum() == kept.sum()
-    found.to_netcdf(tmp_path / "diagram.nc")
-    xr.testing.assert_equal(xr.load_dataarray(tmp_path / "diagram.nc"), found)
+    actual.to_netcdf(tmp_path / "diagram.nc")
+    xr.testing.assert_equal(xr.load_dataarray(tmp_path / "diagram.nc"), actual)
 
 
-def test_values_outside_the_bins(tmp_path):
+def test_values_outside_the_bins_are_dropped_or_go_to_the_nearest(tmp_path):
     data = gas_at([0, 0.5, 5, 50, 500, 5, 5], np.array([5, 50, 5, 1e3, 1e3, np.inf, np.nan]))
-    one = single_box_lake(tmp_path, data)
+    selection = single_box_lake(tmp_path, data)
     options = {"x_bins": [1, 10, 100], "y_bins": [1, 10, 100], "weight": None}
-    dropped = one.apply(cl.stats.phase_diagram, **options)
-    nearest = one.apply(cl.stats.phase_diagram, outside="nearest", **options)
+    dropped = selection.apply(cl.stats.phase_diagram, **options)
+    nearest = selection.apply(cl.stats.phase_diagram, outside="nearest", **options)
     assert dropped.values.tolist() == [[1, 0], [0, 0]]
     assert nearest.values.tolist() == [[2, 2], [0, 2]]
 
@@ -232,14 +238,14 @@ def test_sums_over_many_blocks_do_not_depend_on_threads(tmp_path):
     fields = {"Masses": rng.random(rows, "f4"), "Potential": rng.random(rows, "f4")}
     data = {"PartType0": {"Coordinates": rng.random((rows, 3), "f4") * 1e4} | fields}
     box, bins = single_box_lake(tmp_path, data).box(), np.linspace(0, 1, 9)
-    found = []
+    actual = []
     for count in (1, 3):
         with thread_limit(count):
             options = {"x_bins": bins, "y_bins": bins, "units": "code"}
-            found.append(cl.stats.phase_diagram(box, *fields, **options).values)
-    np.testing.assert_array_equal(*found)
+            actual.append(cl.stats.phase_diagram(box, *fields, **options).values)
+    np.testing.assert_array_equal(*actual)
     expected, *_ = np.histogram2d(*fields.values(), bins, weights=fields["Masses"])
-    np.testing.assert_allclose(found[0], expected, rtol=1e-12)
+    np.testing.assert_allclose(actual[0], expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize(("window", "weight"), [((0, 100), None), ((1, 10), "Masses")])
@@ -250,9 +256,9 @@ def test_igm_of_real_gas(arepo, shared_data, window, weight):
     weights = gas[weight][kept] if weight else np.ones(len(x))
     slope, level = np.polyfit(x, y, 1, w=np.sqrt(weights))
     scatter = np.sqrt(np.average((y - level - slope * x) ** 2, weights=weights))
-    found = arepo.sel(snapshot=4).apply(cl.stats.igm_temperature, weight=weight, **options)
+    actual = arepo.sel(snapshot=4).apply(cl.stats.igm_temperature, weight=weight, **options)
     expected = [10**level, 1 + slope, scatter, kept.sum()]
-    np.testing.assert_allclose(found.to_dataarray(), expected, rtol=1e-5)
+    np.testing.assert_allclose(actual.to_dataarray(), expected, rtol=1e-5)
 
 
 def test_igm_recovers_a_planted_law_with_each_runs_baryons(tmp_path):
@@ -260,26 +266,28 @@ def test_igm_recovers_a_planted_law_with_each_runs_baryons(tmp_path):
     kelvin = np.r_[8e3 * density[:200] ** 0.5, 1e3, 1e4, 1.01e5]
     for run, baryons in (("SB35_0", 0.03), ("SB35_1", 0.068)):
         write_run(tmp_path, gas_at(density, kelvin, baryons), run, header={"OmegaBaryon": baryons})
-    found = ingest_and_open(tmp_path).apply(cl.stats.igm_temperature).compute()
-    np.testing.assert_allclose([found.T0, found.gamma], [[8e3] * 2, [1.5] * 2], rtol=1e-5)
-    assert (found.cells == 200).all() and (found.scatter < 1e-5).all()
+    actual = ingest_and_open(tmp_path).apply(cl.stats.igm_temperature).compute()
+    np.testing.assert_allclose([actual.T0, actual.gamma], [[8e3] * 2, [1.5] * 2], rtol=1e-5)
+    assert (actual.cells == 200).all() and (actual.scatter < 1e-5).all()
 
 
 def test_igm_recovers_the_law_of_a_synthetic_box(release_root, lake_root):
     fields = ["Masses", "Density", "InternalEnergy", "ElectronAbundance"]
     options = {"particles": 24, "products": "snapshot", "twins": False, "tracers": False}
     cl.synthetic.write_archive(release_root, runs="SB35_3", snapshots=32, fields=fields, **options)
-    one = known_membership.ingest_and_open(release_root, lake_root).sel(run="SB35_3", snapshot=32)
-    found, box = one.apply(cl.stats.igm_temperature), one.box()
+    selection = known_membership.ingest_and_open(release_root, lake_root).sel(
+        run="SB35_3", snapshot=32
+    )
+    actual, box = selection.apply(cl.stats.igm_temperature), selection.box()
     expected = igm_state(box.parameters, box.redshift)
-    np.testing.assert_allclose([found.T0, found.gamma], expected, rtol=0.01)
+    np.testing.assert_allclose([actual.T0, actual.gamma], expected, rtol=0.01)
 
 
 @pytest.mark.parametrize(("density", "cells"), [([500, 600], 0), ([3, 600], 1), ([3] * 50, 50)])
-def test_igm_without_a_fit(tmp_path, density, cells):
-    one = single_box_lake(tmp_path, gas_at(density, np.linspace(1e3, 1e4, len(density))))
-    found = one.apply(cl.stats.igm_temperature).to_dataarray()
-    np.testing.assert_array_equal(found, [np.nan, np.nan, np.nan, cells])
+def test_igm_is_nan_without_cells_of_different_densities(tmp_path, density, cells):
+    selection = single_box_lake(tmp_path, gas_at(density, np.linspace(1e3, 1e4, len(density))))
+    actual = selection.apply(cl.stats.igm_temperature).to_dataarray()
+    np.testing.assert_array_equal(actual, [np.nan, np.nan, np.nan, cells])
 
 
 @pytest.mark.parametrize(
@@ -300,12 +308,12 @@ def test_temperatures_of_real_subhalos(arepo, shared_data, options):
         mass = gas["Masses"][rows]
         mean = np.average(gas["T"][rows], weights=mass) if len(rows) else np.nan
         expected.append([mean, mass.sum() * 1e10, len(rows)])
-    one, (kelvin, _, cells) = arepo.sel(snapshot=8), np.transpose(expected)
-    table = one.apply(cl.stats.subhalo_temperatures, **options)
+    selection, (kelvin, _, cells) = arepo.sel(snapshot=8), np.transpose(expected)
+    table = selection.apply(cl.stats.subhalo_temperatures, **options)
     np.testing.assert_allclose(table.to_dataarray().T, expected, rtol=1e-6)
-    found = one.apply(cl.stats.subhalo_temperature_function, least_cells=2, **options)
-    counts, _ = np.histogram(kelvin[cells >= 2], edges(found, "Temperature"))
-    np.testing.assert_allclose(found, counts / 0.25 / 10**3)
+    actual = selection.apply(cl.stats.subhalo_temperature_function, least_cells=2, **options)
+    counts, _ = np.histogram(kelvin[cells >= 2], edges(actual, "Temperature"))
+    np.testing.assert_allclose(actual, counts / 0.25 / 10**3)
     assert counts.sum() > 5
 
 
@@ -329,8 +337,8 @@ def test_planted_subhalo_temperatures(release_root, lake_root, shuffled):
     assert table.cells.values.tolist() == [3, 3, 4, 0]
     some = lake.apply(cl.stats.subhalo_temperatures, where="SubhaloGrNr == 1")
     assert some.id.values.tolist() == [2] and some.Temperature.values == pytest.approx([3e6])
-    found = lake.apply(cl.stats.subhalo_temperature_function, bins=[1e4, 1e5, 1e7])
-    np.testing.assert_allclose(found.squeeze() * 25**3, [2, 0.5])
+    actual = lake.apply(cl.stats.subhalo_temperature_function, bins=[1e4, 1e5, 1e7])
+    np.testing.assert_allclose(actual.squeeze() * 25**3, [2, 0.5])
 
 
 def test_boxes_without_gas_or_subhalos(arepo):
@@ -346,28 +354,28 @@ def test_boxes_without_gas_or_subhalos(arepo):
 @pytest.mark.parametrize(
     "name", ["phase_diagram", "igm_temperature", "ionisation_history", SFRD.id]
 )
-def test_lazy_cached_and_labelled(tmp_path, name):
+def test_gas_statistics_are_lazy_cached_and_labelled(tmp_path, name):
     fields = {"NeutralHydrogenAbundance": [0, 1], "StarFormationRate": [0, 1]}
-    one, statistic = (
+    selection, statistic = (
         single_box_lake(tmp_path, gas_at([1, 2], 1e4, **fields), cache=True),
         getattr(cl.stats, name),
     )
     with particle_reads() as reads:
-        assert one.estimate(statistic).bytes_to_read > 0
-        result = one.apply(statistic)
-        combined = result - one.apply(statistic)
+        assert selection.estimate(statistic).bytes_to_read > 0
+        result = selection.apply(statistic)
+        combined = result - selection.apply(statistic)
         assert not reads and not any(coord.chunks for coord in combined.coords.values())
         first = result.compute()
         assert reads
         reads.clear()
-        xr.testing.assert_identical(one.apply(statistic).compute(), first)
+        xr.testing.assert_identical(selection.apply(statistic).compute(), first)
         assert not reads
     arrays = first.values() if isinstance(first, xr.Dataset) else [first]
     assert all(array.units and array.long_name for array in arrays)
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "words"),
+    ("name", "options", "message"),
     [
         ("phase_diagram", {"x": "Density"}, "no usual bins"),
         ("phase_diagram", {"x": "Temperature"}, "two different"),
@@ -386,22 +394,25 @@ def test_lazy_cached_and_labelled(tmp_path, name):
         ("subhalo_temperatures", {"radius": "SubhaloMass"}, "one length"),
     ],
 )
-def test_wrong_options(arepo, name, options, words):
-    with pytest.raises(cl.UsageError, match=words):
+def test_bad_options_are_refused(arepo, name, options, message):
+    with pytest.raises(cl.UsageError, match=message):
         arepo.sel(snapshot=4).apply(getattr(cl.stats, name), **options).compute()
 
 
 def test_picture_of_a_phase_diagram(arepo):
     diagrams = arepo.apply(cl.stats.phase_diagram)
-    one, (ax, other) = diagrams.sel(snapshot=[4]).compute(), cl.plot.new_figure(2).axes
-    cl.plot.phase_diagram(one, ax=ax)
-    np.testing.assert_array_equal(ax.collections[0].get_array().filled(0), one[0].T)
+    diagram, (ax, other) = diagrams.sel(snapshot=[4]).compute(), cl.plot.new_figure(2).axes
+    cl.plot.phase_diagram(diagram, ax=ax)
+    np.testing.assert_array_equal(ax.collections[0].get_array().filled(0), diagram[0].T)
     assert (ax.get_xscale(), ax.get_ylabel()) == ("log", "gas temperature [K]")
-    filled = one.Overdensity[one.any(["snapshot", "Temperature"])]
+    filled = diagram.Overdensity[diagram.any(["snapshot", "Temperature"])]
     assert 1e-3 < ax.get_xlim()[0] < filled.min() < filled.max() < ax.get_xlim()[1] < 1e9
-    assert cl.plot.phase_diagram(0 * one, ax=other).get_ylim() == pytest.approx((1, 1e9))
-    for wrong, words in ((diagrams, "3 along snapshot"), (one.sum("Temperature"), "two fields")):
-        with pytest.raises(cl.UsageError, match=words):
+    assert cl.plot.phase_diagram(0 * diagram, ax=other).get_ylim() == pytest.approx((1, 1e9))
+    for wrong, message in (
+        (diagrams, "3 along snapshot"),
+        (diagram.sum("Temperature"), "two fields"),
+    ):
+        with pytest.raises(cl.UsageError, match=message):
             cl.plot.phase_diagram(wrong)
 
 

@@ -18,7 +18,7 @@ COLUMNS = ["twin_id", "shared", "fraction", "twin_fraction", "mutual"]
 
 
 def write_groups(root, groups, *, run="CV_0", suite="IllustrisTNG"):
-    """A box of dark matter whose groups list these IDs."""
+    """Write a box of 30 dark-matter particles, and a catalog whose groups list these IDs."""
     data, lengths = random_particles(dm=30), np.array([len(ids) for ids in groups], "i4")
     data["PartType1"]["ParticleIDs"] = np.random.default_rng(0).permutation(30).astype("u4")
     group = {
@@ -31,6 +31,7 @@ def write_groups(root, groups, *, run="CV_0", suite="IllustrisTNG"):
 
 
 def rows_of(table):
+    """Return a table of matches as one tuple for each halo."""
     return list(zip(*(table[name].values.tolist() for name in COLUMNS), strict=True))
 
 
@@ -73,21 +74,24 @@ def test_a_twin_that_numbers_its_particles_differently_is_refused(
         cl.stats.match_halos(ingest_and_open(release_root, lake_root).box())
 
 
-@pytest.mark.parametrize("word", ["halo", "subhalo"])
-def test_real_matches_equal_those_of_plain_sets(shared_data, lake_root, word):
+@pytest.mark.parametrize("kind", ["halo", "subhalo"])
+def test_real_matches_equal_those_of_plain_sets(shared_data, lake_root, kind):
     def members(suite):
         snapshot = read_pieces(shared_data / "arepo/Sims" / suite, "snapshot_008*.hdf5")
         catalog = read_pieces(shared_data / "arepo/FOF_Subfind" / suite, "groups_008*.hdf5")
         ids = snapshot["PartType1/ParticleIDs"]
-        return [set(ids[rows].tolist()) for rows in reference_members(snapshot, catalog, 1)[word]]
+        return [set(ids[rows].tolist()) for rows in reference_members(snapshot, catalog, 1)[kind]]
 
     own, twins = members("IllustrisTNG"), members("IllustrisTNG_DM")
     shared, expected = np.array([[len(a & b) for b in twins] for a in own]), []
     for number, best in enumerate(shared.argmax(axis=1)):
         count, mutual = shared[number, best], shared[:, best].argmax() == number
-        found = count and (best, count, count / len(own[number]), count / len(twins[best]), mutual)
-        expected.append(found or (-1, 0, 0, 0, False))
+        if count:
+            fractions = count / len(own[number]), count / len(twins[best])
+            expected.append((best, count, *fractions, mutual))
+        else:
+            expected.append((-1, 0, 0, 0, False))
     chosen = {"products": ["snapshot", "subfind"], "snapshot": 8, "fields": "ParticleIDs"}
     lake = ingest_and_open(shared_data / "arepo", lake_root, **chosen)
-    assert rows_of(lake.apply(cl.stats.match_halos, kind=f"{word}s")) == expected
+    assert rows_of(lake.apply(cl.stats.match_halos, kind=f"{kind}s")) == expected
     assert sum(row[-1] for row in expected) > 20

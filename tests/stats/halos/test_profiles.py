@@ -34,12 +34,14 @@ BINS = np.array([0.1, 0.2, 0.5, 1, 1.7, 2.5])
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
+    """A lake with one isothermal cluster, which straddles two faces of the box."""
     root = tmp_path_factory.mktemp("planted")
     write_galaxy_cluster(root, isothermal_gas())
     return ingest_and_open(root)
 
 
 def spheres(files, ids, radius="Group/Group_R_Crit200"):
+    """Yield, for each halo, a mask of the gas within its radius."""
     for number in ids:
         yield (
             np.linalg.norm(files.offsets(files["Group/GroupPos"][number]), axis=1)
@@ -70,14 +72,14 @@ def test_all_matter_within_r200c_is_subfinds_m200c(arepo):
     assert_allclose(table.total, table.M200c, 0.03)
 
 
-def test_sums_equal_the_camels_librarys(arepo):
+def test_sums_match_the_camels_library(arepo):
     box, peer = arepo.sel(snapshot=8).box(), peer_answers("camels_spheres")
     halos = box.catalog("halos", "GroupPos", "Group_R_TopHat200 > 0")
     halos = halos.isel(row=abs(halos.GroupPos.values[:, 0] - peer["x"][:, None]).argmin(axis=1))
 
-    def total(*words, **options):
+    def total(*arguments, **options):
         options |= {"catalog": halos, "radius": "Group_R_TopHat200"}
-        return cl.stats.aperture_sum(box, *words, **options).total
+        return cl.stats.aperture_sum(box, *arguments, **options).total
 
     for species in ("gas", "dm", "stars"):
         assert_allclose(total("Masses", species), peer[species], 1e-5)
@@ -144,12 +146,12 @@ def test_profiles_equal_plain_histograms(arepo, files, center, depth, star_formi
     assert (table.density == 0).any()
 
 
-def test_an_isothermal_spheres_y(planted):
+def test_y_of_an_isothermal_sphere(planted):
     table = planted.apply(cl.stats.compton_y)
     assert_allclose(table.Y, [planted_y() * R200 / EDGE, np.nan], 1e-5)
 
 
-def test_an_isothermal_spheres_profiles(planted):
+def test_profiles_of_an_isothermal_sphere(planted):
     table = planted.apply(cl.stats.profiles, bins=BINS, units="physical").compute()
     assert table.isel(row=1).to_dataarray().isnull().all()
     table, edges = table.isel(row=0), BINS * R200 * MEGAPARSECS
@@ -223,6 +225,7 @@ def test_any_field_with_a_stated_weighting(planted):
 
 
 def emissivity(values, **coords):
+    """Return a table of emissivities, from values in units of 1e-23 erg cm^3/s."""
     return xr.DataArray(np.array(values) * 1e-23, coords, list(coords))
 
 
@@ -235,16 +238,16 @@ def emissivity(values, **coords):
         (emissivity([1, 3], temperature=[1e8, 1e9]), 0),
     ],
 )
-def test_a_users_emissivity(planted, table, rate):
+def test_a_table_of_emissivities_is_interpolated_and_clamped(planted, table, rate):
     options = {"bins": [0, 2.5], "center": "position"} | FIRST
-    found = cl.stats.profiles(planted.box(), "xray", emissivity=table, **options)
+    result = cl.stats.profiles(planted.box(), "xray", emissivity=table, **options)
     gas, centimetres = isothermal_gas()["PartType0"], MEGAPARSECS * 1000 * KILOPARSEC
     atoms = 0.76 * 1e10 * SUN / H / PROTON
     measure = ELECTRONS * atoms**2 * gas["Masses"].astype(float) @ gas["Density"] / centimetres**3
     area = np.pi * (EDGE * MEGAPARSECS * 1000) ** 2
-    assert_allclose(found.xray, rate * 1e-23 * measure / area, 1e-5)
+    assert_allclose(result.xray, rate * 1e-23 * measure / area, 1e-5)
     assert (
-        found.xray.emissivity.startswith("table") and "bremsstrahlung" not in found.xray.long_name
+        result.xray.emissivity.startswith("table") and "bremsstrahlung" not in result.xray.long_name
     )
 
 

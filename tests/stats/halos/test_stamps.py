@@ -44,6 +44,7 @@ def box(arepo):
 
 @pytest.fixture(scope="module")
 def two_runs(tmp_path_factory):
+    """A lake of two runs, each with random particles and a catalog of two halos."""
     root = tmp_path_factory.mktemp("runs")
     for seed in (0, 1):
         write_galaxy_cluster(
@@ -52,10 +53,11 @@ def two_runs(tmp_path_factory):
     return ingest_and_open(root, cache=None)
 
 
-def assert_same_image(found, expected, tolerance=1e-5):
+def assert_same_image(actual, expected, tolerance=1e-5):
+    """Assert that an image is not blank, and that another matches it."""
     expected = np.asarray(expected)
     assert np.nanmax(expected) > 0
-    assert_allclose(found, expected, tolerance, tolerance * 1e-2 * np.nanmax(expected))
+    assert_allclose(actual, expected, tolerance, tolerance * 1e-2 * np.nanmax(expected))
 
 
 @pytest.mark.parametrize(
@@ -78,15 +80,15 @@ def test_a_stamp_is_the_same_region_of_a_map(box, kernel, axis, width, depth):
 
 
 def plain_stamp(files, positions, values, center, rotation, width, depth, pixels):
-    """In kpc/h, with every periodic image of every sphere."""
+    """Return a stamp by quadrature over all periodic images of all spheres. Lengths are kpc/h."""
     radii, pixel = reference_statistics.radii(positions, files.size), width / pixels
     image = np.zeros((pixels, pixels))
     for turns in itertools.product((-1, 0, 1), repeat=3):
         seen = (files.offsets(center, positions) + files.size * np.array(turns)) @ rotation.T
         near = (abs(seen[:, 2]) < depth / 2) & (abs(seen[:, :2]).max(axis=1) < width / 2 + radii)
-        for place, radius, value in zip(seen[near, :2], radii[near], values[near], strict=True):
+        for position, radius, value in zip(seen[near, :2], radii[near], values[near], strict=True):
             (u, v), shares = reference_statistics.sphere_shares(
-                (place + width / 2) / pixel, radius / pixel
+                (position + width / 2) / pixel, radius / pixel
             )
             of_u, of_v = (u >= 0) & (u < pixels), (v >= 0) & (v < pixels)
             image[np.ix_(u[of_u], v[of_v])] += value * shares[np.ix_(of_u, of_v)]
@@ -109,7 +111,7 @@ def test_random_rotations_equal_a_plain_projection(arepo, files):
     assert table.sizes["row"] == 2
 
 
-def test_the_twin_is_seen_at_the_same_place(box, files):
+def test_the_twin_is_seen_at_the_same_position(box, files):
     options = {"pixels": 4, "rotation": "random", "width": 1, "where": "id == 7"}
     own, twin = (cl.stats.stamps(box, "Mtot", twin=twin, **options) for twin in (False, True))
     positions = files.twin["PartType1/Coordinates"].astype(float)
@@ -118,7 +120,7 @@ def test_the_twin_is_seen_at_the_same_place(box, files):
     assert_same_image(twin.Mtot[0], 1e16 * mass / 250**2, 3e-3)
 
 
-def test_a_slanted_stamp_that_leaves_the_box_holds_its_images(box, files):
+def test_a_slanted_stamp_that_leaves_the_box_includes_periodic_images(box, files):
     rotation = Rotation.from_rotvec([0.4, 0.9, 0.2]).as_matrix()
     options = {"width": 10, "pixels": 5, "rotation": rotation}
     stamp = cl.stats.stamps(box, "Mstar", **options, **FIRST)
@@ -173,15 +175,15 @@ def test_radii_near_some_boxes_are_exact_wherever_they_reach_one(tmp_path, rows)
     lake = single_box_lake(tmp_path, dark_matter(positions))
     centers, halves = np.vstack([positions[:2], [10, 24_990, 0]]), rng.uniform(100, 900, (3, 3))
     near = TargetRegions(BOX, centers.astype(float), halves)
-    found = in_source_order(lake, "dm", lake.box().stored_radii("PartType1", "cpu", near))
+    actual = in_source_order(lake, "dm", lake.box().stored_radii("PartType1", "cpu", near))
     expected, apart = reference_statistics.radii(positions), abs(positions[:, None] - centers) % BOX
     gaps = np.linalg.norm((np.minimum(apart, BOX - apart) - halves).clip(0), axis=2).min(axis=1)
-    kept = (gaps <= expected) | (found > 0)
-    assert_allclose(found[kept], expected[kept], 1e-6)
-    assert rows < 100 or (found == 0).mean() > 0.2
+    kept = (gaps <= expected) | (actual > 0)
+    assert_allclose(actual[kept], expected[kept], 1e-6)
+    assert rows < 100 or (actual == 0).mean() > 0.2
 
 
-def test_a_stamps_own_radii_never_serve_other_views(tmp_path):
+def test_radii_cached_for_one_view_are_not_used_for_another(tmp_path):
     write_galaxy_cluster(tmp_path, random_particles(gas=20_000))
     box = ingest_and_open(tmp_path, cache=None).box()
 

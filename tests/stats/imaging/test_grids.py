@@ -108,11 +108,11 @@ def test_bands_and_threads_change_no_voxel(lake, kernel):
 def test_a_region_is_a_cut_from_the_whole_periodic_grid(lake, kernel, seed):
     rng = np.random.default_rng(seed)
     corner, width = rng.integers(-10, 20, 3), int(rng.integers(1, 25))
-    whole = lake.grids("Mtot", 25, kernel).Mtot.compute()
+    full_grid = lake.grids("Mtot", 25, kernel).Mtot.compute()
     grid = lake.grids("Mtot", width, kernel, center=corner + width / 2, width=width).Mtot
     rows = {axis: (low + np.arange(width)) % 25 for axis, low in zip("xyz", corner, strict=True)}
-    cut = whole.isel(rows)
-    assert_allclose(grid, cut, rtol=1e-5, atol=1e-7 * float(whole.max()))
+    cut = full_grid.isel(rows)
+    assert_allclose(grid, cut, rtol=1e-5, atol=1e-7 * float(full_grid.max()))
     assert_allclose(grid.y % 25, cut.y, atol=1e-12)
 
 
@@ -136,7 +136,7 @@ def test_a_grid_that_cannot_fit_is_refused_before_reading(lake):
 
 
 @pytest.mark.parametrize("mesh", [9, 16])
-def test_a_cic_grid_remembers_its_window_and_gives_the_particles_spectrum(tmp_path, mesh):
+def test_the_spectrum_of_a_cic_grid_matches_that_of_the_particles(tmp_path, mesh):
     for seed in range(2):
         write_run(tmp_path, plain.sample_box(seed=seed), f"CV_{seed}")
     lake = ingest_and_open(tmp_path)

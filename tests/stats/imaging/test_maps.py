@@ -45,6 +45,7 @@ def lake(tmp_path_factory):
 
 
 def projected(fields, smoothed=True, **carried):
+    """Return the reference sums over (axis, slab, u, v) of each quantity that a type carries."""
     positions = fields["Coordinates"]
     values = np.stack(list(carried.values()), axis=1)
     sums = plain.project(positions, plain.radii(positions) * smoothed, values, PIXELS, SLABS)
@@ -53,6 +54,7 @@ def projected(fields, smoothed=True, **carried):
 
 @pytest.fixture(scope="module")
 def expected(lake):
+    """Every named map of the sample box, from its definition and plain quadrature."""
     mass = {kind: 1e10 * plain.masses_of(fields) for kind, fields in DATA.items()}
     m, kelvin, electrons = mass["PartType0"], plain.temperature(GAS), plain.electrons(GAS)
     atomic = lake.box().particles("gas", "HIMass").HIMass.sortby("source_row").values
@@ -93,11 +95,12 @@ def expected(lake):
 
 @pytest.fixture(scope="module")
 def every_map(lake):
+    """Every named map of the sample box, as the package computes it."""
     return lake.maps(list(UNITS), PIXELS, SLABS).compute()
 
 
 @pytest.mark.parametrize("name", UNITS)
-def test_each_field_is_its_definition(every_map, expected, name):
+def test_each_field_matches_its_definition(every_map, expected, name):
     image = every_map[name]
     assert (image.dims, image.dtype) == (("axis", "slab", "u", "v"), np.float32)
     assert image.attrs["units"] == UNITS[name]
@@ -119,7 +122,7 @@ def test_spheres_match_converged_quadrature_with_a_pixel_to_each_particle_spacin
 
 
 def lone_sphere(root, centre, radius):
-    """The nearest neighbour of this particle is a massless one at `radius`."""
+    """Return a lake with one sphere of 1 Msun/h, whose radius is set by a massless neighbour."""
     positions = np.array([centre, np.add(centre, [0, 0, radius])], float)
     return single_box_lake(root, dark_matter(positions, Masses=np.array([1e-10, 0])))
 
@@ -162,12 +165,12 @@ def test_spheres_wider_than_the_map_overlap_their_own_images(tmp_path, pixels):
     assert plain.relative_rms(sampled, expected) < 0.015 * pixels
 
 
-def test_tracers_are_those_of_pylians(lake):
+def test_the_tracers_kernel_matches_pylians(lake):
     image = lake.maps("Mtot", 24, 2, "tracers").Mtot
     assert plain.relative_rms(image, PYLIANS["sample/Mtot"]) < 1e-5
 
 
-def test_tracers_of_real_snapshots_are_those_of_pylians(shared_data, tmp_path):
+def test_the_tracers_kernel_matches_pylians_on_real_snapshots(shared_data, tmp_path):
     boxes = real_boxes(shared_data, tmp_path)
     cases = [(name, "Mtot") for name in ("arepo4", "arepo11", "arepo4_twin", "gadget4")]
     for name, field in [*cases, ("arepo4", "T")]:
@@ -185,6 +188,7 @@ def test_cic_shares_a_particle_among_the_nearest_pixel_centres(lake):
 
 
 def stars_at(positions, **fields):
+    """Return the particles of a box with stars of 1 Msun/h at these positions."""
     masses = np.full(len(positions), 1e-10)
     return {"PartType4": {"Coordinates": np.asarray(positions), "Masses": masses, **fields}}
 
@@ -218,8 +222,8 @@ def test_slabs_are_as_near_as_possible_to_five_megaparsecs(tmp_path, size, slabs
 
 @pytest.mark.parametrize("kernel", ["sphere", "tracers"])
 def test_points_on_and_beyond_the_faces_are_floored_then_wrapped(tmp_path, kernel):
-    places = [-500, 50_000, 49_999.999, np.nextafter(np.float32(50_000), 0)]
-    positions = np.array([[x, x, x] for x in places], "f4")
+    coordinates = [-500, 50_000, 49_999.999, np.nextafter(np.float32(50_000), 0)]
+    positions = np.array([[x, x, x] for x in coordinates], "f4")
     lake = single_box_lake(tmp_path, stars_at(positions), header={"BoxSize": 50e3})
     expected = np.zeros((3, 2, 50, 50))
     expected[:, 0, 0, 0] = expected[:, 1, 49, 49] = 2
@@ -237,14 +241,14 @@ def test_positions_that_are_not_finite_never_reach_a_map(tmp_path, position):
 def test_a_region_is_a_cut_from_the_whole_periodic_map(lake, kernel, seed):
     rng = np.random.default_rng(seed)
     corner, width, depth = rng.integers(-5, 20, 3), 2 * rng.integers(1, 12), 2 * rng.integers(1, 12)
-    center, whole = corner + width // 2, lake.maps("Mtot", 25, 25, kernel).Mtot.values
+    center, full_map = corner + width // 2, lake.maps("Mtot", 25, 25, kernel).Mtot.values
     for axis, name in enumerate("xyz"):
         options = {"center": center, "width": width, "depth": depth, "axis": name}
         image = lake.maps("Mtot", width, depth, kernel, **options).Mtot[0]
         across = (corner[(axis + n) % 3] + np.arange(width) for n in (1, 2))
         rows = center[axis] - depth // 2 + np.arange(depth), *across
-        cut = whole[axis][np.ix_(*(row % 25 for row in rows))]
-        assert_allclose(image, cut, rtol=1e-5, atol=1e-7 * whole.max())
+        cut = full_map[axis][np.ix_(*(row % 25 for row in rows))]
+        assert_allclose(image, cut, rtol=1e-5, atol=1e-7 * full_map.max())
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -275,7 +279,7 @@ def test_an_empty_pixel_of_a_mean_is_nan(tmp_path, kernel):
     assert np.isnan(maps["T"]).all() and not maps.Mgas.any()
 
 
-def test_winds_are_in_mstar_unless_refused_and_always_in_mtot(tmp_path):
+def test_winds_are_in_mstar_by_default_and_always_in_mtot(tmp_path):
     born = np.array([0.2, -0.2, 0.3, 0.4], "f4")
     lake = single_box_lake(tmp_path, stars_at(np.ones((4, 3)), GFM_StellarFormationTime=born))
 
