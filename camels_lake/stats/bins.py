@@ -11,20 +11,20 @@ from camels_lake.limits import BINS
 Bins = int | Sequence[float] | np.ndarray  # a number of bins, or their edges
 
 
-def checked_increasing(subject: str, values: Any, least: int, most: int) -> np.ndarray:
-    """Return `least` to `most` finite, strictly rising numbers as an array of floats.
+def checked_increasing(subject: str, values: Any, min_count: int, max_count: int) -> np.ndarray:
+    """Return `min_count` to `max_count` finite, strictly rising numbers as an array of floats.
 
     Anything else raises a UsageError, whose message starts with `subject`.
     """
     is_sequence = isinstance(values, Sequence) or getattr(values, "ndim", 0) == 1
-    items = values[: most + 1] if is_sequence else []
+    items = values[: max_count + 1] if is_sequence else []
     if hasattr(items, "dtype"):
         items = np.asarray(items).tolist()
-    if least <= len(items) <= most and all(map(is_number, items)):
+    if min_count <= len(items) <= max_count and all(map(is_number, items)):
         array = np.array(items, float)
         if np.isfinite(array).all() and (np.diff(array) > 0).all():
             return array
-    count = least if least == most else f"{least} to {most:,}"
+    count = min_count if min_count == max_count else f"{min_count} to {max_count:,}"
     raise UsageError(
         f"{subject} are {count} finite numbers in rising order, not {short_repr(values)}."
     )

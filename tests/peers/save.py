@@ -62,6 +62,7 @@ def pylians_spectra(by_name):
     import redshift_space_library
 
     def contrast(positions, weights, size, window="CIC"):
+        """Return the density contrast of weighted particles on Pylians' mesh."""
         grid = np.zeros((MESH,) * 3, "f4")
         MAS_library.MA(positions, grid, size, window, W=weights)
         grid /= np.mean(grid, dtype="f8")

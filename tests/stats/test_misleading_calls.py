@@ -12,6 +12,7 @@ from tests.helpers.small_lakes import ingest_and_open, particle_reads, write_run
 
 @pytest.fixture(scope="module")
 def lake(tmp_path_factory):
+    """A lake of one small run and its twin."""
     root = tmp_path_factory.mktemp("defaults")
     write_run(root, handmade_snapshots.random_particles(gas=60, dm=60))
     write_run(root, handmade_snapshots.random_particles(dm=60, seed=1), suite="IllustrisTNG_DM")

@@ -35,14 +35,15 @@ def stored_radii(
     # Only the CPU saves work by searching a part of the box.
     backend = backend_of("cpu" if near else resolve_device(device))
 
-    def compute(traced_box: "Box") -> np.ndarray:
+    def compute_radii(traced_box: "Box") -> np.ndarray:
+        """Search for the radii once there is enough memory, and return them on the host."""
         particles = Particles(reader_of(traced_box), particle_type)
         purpose = f"The radii of {reader_of(box).label}"
         with memory.reserve(radii_memory(particles), purpose), backend.task():
             radii = backend.neighbour_radii(_positions_of(particles), SMOOTHING.neighbours, near)
             return backend.radii_on_host(radii)
 
-    radii, dependencies = trace(box, compute)
+    radii, dependencies = trace(box, compute_radii)
     cache.store_step(box, _cache_key(particle_type, near), radii, dependencies)
     return radii
 
@@ -58,16 +59,16 @@ def resident_radii(box: "Box", particle_type: str, device: Device = "gpu") -> De
     if (cached := cache.find_step(box, _cache_key(particle_type))) is not None:
         return cached
 
-    def compute(traced_box: "Box") -> DeviceRadii:
+    def compute_radii(traced_box: "Box") -> DeviceRadii:
         positions = _positions_of(Particles(reader_of(traced_box), particle_type))
         return backend.neighbour_radii(positions, SMOOTHING.neighbours)
 
-    radii, dependencies = trace(box, compute)
+    radii, dependencies = trace(box, compute_radii)
 
-    def store(values: np.ndarray) -> None:
+    def store_in_cache(values: np.ndarray) -> None:
         cache.store_step(box, _cache_key(particle_type), values, dependencies)
 
-    return backend.keep_radii(radii, store if cache.stores_steps else None)
+    return backend.keep_radii(radii, store_in_cache if cache.stores_steps else None)
 
 
 def radii_memory(particles: Particles, device: Device = "cpu") -> int:
@@ -90,7 +91,7 @@ def radii_memory(particles: Particles, device: Device = "cpu") -> int:
     Examples
     --------
     >>> box = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box()
-    >>> cl.box.memory_for_radii(box.species("gas")) > 0
+    >>> cl.box.radii_memory(box.species("gas")) > 0
     True
     """
     return backend_of(device).radii_bytes(_positions_of(particles))

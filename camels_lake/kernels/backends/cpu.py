@@ -127,6 +127,7 @@ def _add_to_first(arrays: list[np.ndarray]) -> np.ndarray:
     total, *others = (array.reshape(-1) for array in arrays)
 
     def add_span(start: int) -> None:
+        """Add one stretch of each of the other arrays to the first."""
         span = slice(start, start + _VALUES_PER_ADDITION)
         for other in others:
             total[span] += other[span]

@@ -92,11 +92,11 @@ class GpuBackend(Backend):
         """Raise a ResourceError if the maps do not fit on the GPU, or the self-check fails."""
         from camels_lake.kernels.gpu import imaging, self_check
 
-        def shape_with(pixels: int) -> tuple[int, ...]:
+        def sums_shape_at(pixels: int) -> tuple[int, ...]:
             window = projector.window._replace(pixels=pixels)
             return replace(projector, window=window).sums_shape(channels)
 
-        imaging.require_memory(shape_with, projector.window.pixels)
+        imaging.require_memory(sums_shape_at, projector.window.pixels)
         self_check.check_maps(projector.kernel)
 
     def project(

@@ -107,7 +107,7 @@ class Backend(ABC):
         channels: int,
         threads: int,
     ) -> np.ndarray:
-        """Deposit blocks of particles on maps, and return sums of `projector.shape(channels)`."""
+        """Deposit blocks of particles on maps, and return the sums, of `projector.sums_shape`."""
 
     # Grids
 

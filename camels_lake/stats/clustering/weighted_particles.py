@@ -68,6 +68,7 @@ def particle_stream(
     ]
 
     def read_slabs(first_slab: int, last_slab: int) -> Iterator[LazyBlock[WeightedPoints]]:
+        """Yield the unread blocks of every particle type in a range of slabs."""
         for offsets, block_of in readers:
             ranges = backend.block_ranges(offsets[first_slab], offsets[last_slab])
             yield from starmap(block_of, ranges)
@@ -152,12 +153,12 @@ def shot_noise_from_index(
     first_types = set(map(PARTICLE_TYPES.index, first.component_names))
     second_types = set(map(PARTICLE_TYPES.index, second.component_names))
 
-    def total(values: np.ndarray, types: set[int]) -> np.ndarray:
+    def sum_over_types(values: np.ndarray, types: set[int]) -> np.ndarray:
         return sum((values[..., index] for index in sorted(types)), np.zeros(values.shape[:-1]))
 
-    shared = total(squared_mass, first_types & second_types)
+    shared = sum_over_types(squared_mass, first_types & second_types)
     with np.errstate(invalid="ignore"):  # without particles it is 0 / 0, which is NaN
-        return shared / total(mass, first_types) / total(mass, second_types)
+        return shared / sum_over_types(mass, first_types) / sum_over_types(mass, second_types)
 
 
 def _sum_weights(

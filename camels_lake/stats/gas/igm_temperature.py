@@ -15,7 +15,7 @@ from camels_lake.stats.arrays import as_floats
 from camels_lake.stats.bins import checked_increasing
 from camels_lake.stats.gas.streamed import StreamedStatistic
 
-_LEAST_SPREAD = 1e-5  # in dex of density; a slope over a smaller range is only rounding error
+_MIN_DENSITY_SPREAD = 1e-5  # in dex of density; a slope over a smaller range is only rounding error
 _VARIABLES = {
     "T0": ("temperature at the mean density", "K"),
     "gamma": ("index of the temperature-density relation", "1"),
@@ -134,7 +134,7 @@ def _fit_from(sums: np.ndarray) -> dict[str, float]:
         return no_fit
     x, y, xx, xy, yy = sums[2:] / weight
     variance, covariance = xx - x * x, xy - x * y
-    if not variance > _LEAST_SPREAD**2:
+    if not variance > _MIN_DENSITY_SPREAD**2:
         return no_fit
     slope = covariance / variance
     with np.errstate(over="ignore"):

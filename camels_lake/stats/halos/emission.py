@@ -24,7 +24,7 @@ Y_FACTOR = MAP_FIELDS["y"].factor / MEGAPARSEC**3 * _HYDROGEN_ATOMS * BOLTZMANN 
 
 _FREE_FREE = 1.426e-27 * 1.2 * (1 + 4 * HELIUM)  # Rybicki & Lightman 5.15, Gaunt factor 1.2
 _TABLE_DIMS = ("temperature", "metallicity")
-_LEAST_TOP_KELVIN = 1e4  # a table whose temperatures end below this must be in keV or logarithms
+_MIN_TOP_KELVIN = 1e4  # a table whose temperatures end below this must be in keV or logarithms
 
 
 class Emissivity:
@@ -95,12 +95,12 @@ def _checked_table(table: Any) -> tuple[list[np.ndarray], np.ndarray]:
     if not dims or set(dims) != set(table.dims) or not set(dims) <= set(table.coords):
         raise UsageError(
             f"emissivity is {BREMSSTRAHLUNG!r}, or a DataArray in erg cm^3/s over the coordinate "
-            f"`temperature` in K and, if wanted, `metallicity`. This is {table!r:.200}."
+            f"`temperature` in K and, optionally, `metallicity`. This is {table!r:.200}."
         )
     table = table.transpose(*dims).sortby(list(dims))
     counts = limits.EMISSIVITIES.least, limits.EMISSIVITIES.most
     nodes = [checked_increasing(f"The table's {dim}", table[dim].values, *counts) for dim in dims]
-    if nodes[0][0] <= 0 or nodes[0][-1] < _LEAST_TOP_KELVIN:
+    if nodes[0][0] <= 0 or nodes[0][-1] < _MIN_TOP_KELVIN:
         raise UsageError(
             f"The table's temperatures run from {nodes[0][0]:g} to {nodes[0][-1]:g}. They must be "
             "positive and in K, not in keV or logarithms."

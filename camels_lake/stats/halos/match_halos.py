@@ -34,7 +34,7 @@ T = TypeVar("T")
 _DM = PARTICLE_TYPES.index(SPECIES["dm"])
 # With fewer particles in halos than this, a lack of matches proves nothing, since a few halos near
 # the finder's threshold need not be in both boxes.
-_FEWEST_MEMBERS_TO_CHECK = 1000
+_MIN_MEMBERS_TO_CHECK = 1000
 _BLOCK_ROW_BYTES = 150  # for a row of a block that is being read, and of those that wait their turn
 _LONG_NAMES = {
     "twin_id": f"ID of the twin's that shares most of its dark matter, or {NO_ID}",
@@ -102,7 +102,7 @@ class MatchHalos:
         )
         overlaps = _count_overlaps(box, kind, int(sizes.sum(dtype=np.int64)))
         table = _match_table(overlaps, sizes, twin_sizes, kind)
-        if min(sizes.sum(), twin_sizes.sum()) >= _FEWEST_MEMBERS_TO_CHECK:
+        if min(sizes.sum(), twin_sizes.sum()) >= _MIN_MEMBERS_TO_CHECK:
             _check_same_numbering(box, table, sizes)
         return table
 

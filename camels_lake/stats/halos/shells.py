@@ -17,12 +17,12 @@ def condition_field(particles: Particles, condition: str, units: Units) -> Parti
     expression = parse(condition)
     names = list(expression.names) or ["Masses"]  # a constant condition still needs a length
 
-    def test(*values: np.ndarray) -> np.ndarray:
+    def meets_condition(*values: np.ndarray) -> np.ndarray:
         passes = expression.test(dict(zip(names, values, strict=True)).__getitem__)
         return np.broadcast_to(passes, len(values[0]))
 
     return ParticleField.computed(
-        test, [particles.field_product(name, units=units) for name in names], {}
+        meets_condition, [particles.field_product(name, units=units) for name in names], {}
     )
 
 

@@ -24,7 +24,7 @@ RANDOM = "random"
 _PROJECTOR_PERIOD = 4
 # The largest fraction of the box's volume for which radii are found only near the views. Around
 # halos, that volume contains a far larger fraction of the particles.
-_MOST_LOCAL_VOLUME = 0.1
+_MAX_LOCAL_VOLUME = 0.1
 _RADIUS_ROUNDING = 1e-6  # relative, since radii are float32
 
 
@@ -89,7 +89,7 @@ class StampViews:
         Returns None if they fill so much of the box that all radii are worth computing.
         """
         half_widths, code_size = self._bounding_half_widths(0), box.header.box_size
-        if np.minimum(2 * half_widths / box.size, 1).prod(axis=1).sum() > _MOST_LOCAL_VOLUME:
+        if np.minimum(2 * half_widths / box.size, 1).prod(axis=1).sum() > _MAX_LOCAL_VOLUME:
             return None
         to_code = code_size / box.size
         return TargetRegions(code_size, self.centers * to_code, half_widths * to_code)

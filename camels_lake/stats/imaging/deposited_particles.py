@@ -93,7 +93,9 @@ class DepositedParticles:
         def radii_of(start: int, stop: int) -> np.ndarray | float:
             return 0.0 if self.radii is None else self.radii[start:stop]
 
-        def assemble(positions: Any, radii: Any, *channels: Any) -> footprints.SmoothedParticles:
+        def as_smoothed_particles(
+            positions: Any, radii: Any, *channels: Any
+        ) -> footprints.SmoothedParticles:
             values = footprints.interleave_channels(channels, self.channel_count)
             return footprints.SmoothedParticles(positions, radii, values)
 
@@ -104,13 +106,13 @@ class DepositedParticles:
             positions = _field_on_device(lambda: self._positions_on_device)
             radii = _field_on_device(lambda: self.radii)
         fields = [positions, radii, *map(self.particles.field_product, self.channels)]
-        return list(starmap(self.particles.block_reader(fields, assemble), ranges))
+        return list(starmap(self.particles.block_reader(fields, as_smoothed_particles), ranges))
 
 
 def _field_on_device(get_array: Callable[[], Any]) -> ParticleField:
     """Return a field that reads an array on the device, without keeping that array alive."""
 
-    def rows(start: int, stop: int, empty: Any) -> Any:
+    def slice_rows(start: int, stop: int, empty: Any) -> Any:
         return get_array()[start:stop]
 
-    return ParticleField(rows, get_array().dtype, get_array().shape[1:])
+    return ParticleField(slice_rows, get_array().dtype, get_array().shape[1:])

@@ -18,7 +18,7 @@ from camels_lake.stats.imaging.deposited_particles import DepositedParticles
 from camels_lake.stats.imaging.deposition import DepositPlan, DepositStatistic
 from camels_lake.stats.imaging.regions import AXES
 
-_MOST_BAND_BYTES = 384 << 20
+_MAX_BAND_BYTES = 384 << 20
 
 
 @fill_docstring
@@ -102,7 +102,7 @@ class GridPlan(DepositPlan):
     def _planes_per_band(self, planes: int) -> int:
         """Return how many of a level's planes to put in one band, given how many it has."""
         evenly_shared = -(-planes // self.backend.fewest_bands())
-        return max(1, min(_MOST_BAND_BYTES // self._plane_bytes, evenly_shared))
+        return max(1, min(_MAX_BAND_BYTES // self._plane_bytes, evenly_shared))
 
     def _bands(self, voxelizer: Voxelizer) -> list[slice]:
         """Split the planes of one level into the bands that threads compute."""

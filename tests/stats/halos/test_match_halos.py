@@ -77,6 +77,7 @@ def test_a_twin_that_numbers_its_particles_differently_is_refused(
 @pytest.mark.parametrize("kind", ["halo", "subhalo"])
 def test_real_matches_equal_those_of_plain_sets(shared_data, lake_root, kind):
     def members(suite):
+        """Return the set of dark-matter IDs in each halo or subhalo of a suite."""
         snapshot = read_pieces(shared_data / "arepo/Sims" / suite, "snapshot_008*.hdf5")
         catalog = read_pieces(shared_data / "arepo/FOF_Subfind" / suite, "groups_008*.hdf5")
         ids = snapshot["PartType1/ParticleIDs"]
