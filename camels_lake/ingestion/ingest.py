@@ -1,4 +1,4 @@
-"""`ingest`: from a copy of the release to a lake."""
+"""`ingest`: converting a copy of the release into a lake."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -37,6 +37,7 @@ from camels_lake.store.storage import Folder, Location, Storage, open_for_writin
 from camels_lake.upkeep.report import Outcome, Report
 
 
+@fill_docstring
 def ingest(
     source: Location,
     lake: Location,
@@ -57,22 +58,63 @@ def ingest(
 ) -> Report:
     """Convert the products under `source` that the lake lacks, and report what was done.
 
-    `source` is the release's root or any folder below it, on disk or at an `https://` URL, and is
-    only read. `lake` is a folder or an `s3://` URL. `suite`, `volume`, `set`, `run`, `snapshot` and
-    `z` choose as in `Lake.sel`; N-body twins come along. For a folder outside the release's layout,
-    the first four name it.
+    The call reads data and returns when all is converted. Work runs on the active Dask client, or
+    else on this machine's cores. The N-body twins of the selected runs are ingested with them. Each
+    stored product (one product of one run, at one output) appears whole or not at all, so an
+    ingestion that was killed resumes when it is run again.
 
-    `products` is any of snapshot, subfind, rockstar, sublink, sublink_gal, consistent_trees, sfr,
-    pk and cmd; by default, all that are found. `fields` chooses among the particles' fields: it
-    takes names, or "mass" for just what matter spectra need; more can be added later.
-    The name of a derived field or of a map brings what it is made from.
-    `parameters` names tables to prefer to those in the source tree. `scratch` is a folder on disk
-    for downloads and for sorting large boxes. `dry_run` only estimates bytes and files. Dropped
-    data is brought back; without `restore`, only if its source has changed or more fields are asked
-    for.
+    For a folder outside the release's layout, `suite`, `volume`, `set` and `run` give it its names.
 
-    Each unit appears whole or not at all, so a killed job resumes when it is run again.
-    If some fail, the rest are finished and `IngestError` is raised, with the report.
+    Parameters
+    ----------
+    source
+        The release's root, or any folder or file below it, on disk or at an `https://` URL. It is
+        only read.
+    lake
+        The lake to make or add to: a folder or an `s3://` URL.
+    {selector.OPTIONS}
+    {selector.PRODUCTS}
+    fields
+        The particle fields to store, such as "Velocities", or "mass" for just what matter spectra
+        need. The name of a derived field or of a map brings the fields that it is made from. By
+        default, all. More can be added later.
+    parameters
+        Paths of parameter tables to prefer to those in the source.
+    {selector.SCRATCH}
+    restore
+        Whether to bring back data that `cl.drop_particles` freed. If False, dropped data is
+        ingested only if its source has changed or more fields are asked for.
+    dry_run
+        If True, write nothing, and only estimate the bytes and files.
+    progress
+        Whether to show progress bars.
+
+    Returns
+    -------
+    Report
+        An `Outcome` for each stored product, and notes on whatever was left out.
+
+    Raises
+    ------
+    IngestError
+        If some products fail. The rest are finished first, and its `report` lists them all.
+    SourceError
+        If the source has nothing in the selection.
+    ResourceError
+        If the estimated size exceeds the free disk space. Nothing is written then.
+
+    See Also
+    --------
+    run_job : Ingest unattended, from a job file.
+    verify : Check a lake against its checksums and its source.
+
+    Examples
+    --------
+    >>> report = cl.ingest("CAMELS", "new-lake", run="CV_0", z=0, products="subfind", progress=False)
+    >>> for outcome in report.done:
+    ...     print(outcome.unit, outcome.action)
+    IllustrisTNG L50n512 CV_0 subfind 90 ingested
+    IllustrisTNG_DM L50n512 CV_0 subfind 90 ingested
     """
     words = suite, volume, set, run, snapshot, z
     request = make_request(source, *words, products=products, fields=fields, parameters=parameters)
@@ -98,7 +140,10 @@ def ingest_runs(
     dry_run: bool,
     progress: bool,
 ) -> None:
-    """Bring some of a request's runs up to date, adding to a report that is theirs alone."""
+    """Plan, convert and commit what the request selects of the given runs.
+
+    Outcomes and notes are added to `report`, which must not yet contain those of other runs.
+    """
     log, request = (
         CommitLog.find(storage),
         replace(request, trust_file_names=dry_run and bool(request.remote)),
@@ -106,49 +151,58 @@ def ingest_runs(
     plans = _plan_runs(request, runs, storage, log, report, progress)
     for failure in report.failed:
         announce_failure("plan-run", failure.unit, failure.message)
-    jobs = [job for plan in plans for job, _ in plan.conversions]
-    estimates = {job.label: estimate for plan in plans for job, estimate in plan.conversions}
-    for _, *aliases in group_aliases(jobs):
+    conversions = [conversion for plan in plans for conversion, _ in plan.conversions]
+    estimates = {
+        conversion.label: estimate for plan in plans for conversion, estimate in plan.conversions
+    }
+    for _, *aliases in group_aliases(conversions):
         estimates |= {alias.label: alias.outcome("planned") for alias in aliases}
-    places = {place for plan in plans for place in plan.membership_boxes}
-    if dry_run or jobs:
-        coming = plan_membership(log, places, (pair for plan in plans for pair in plan.conversions))
-        estimates |= {outcome.unit: outcome for outcome in coming}
-    folder, held = scratch_folder(storage, scratch), peak_scratch_bytes(plans)
-    too_large = describe_shortage(
-        storage, sum(each.bytes_written for each in estimates.values()), folder, held
+    boxes = {box for plan in plans for box in plan.membership_boxes}
+    if dry_run or conversions:
+        memberships = plan_membership(
+            log, boxes, (pair for plan in plans for pair in plan.conversions)
+        )
+        estimates |= {outcome.unit: outcome for outcome in memberships}
+    folder, scratch_bytes = scratch_folder(storage, scratch), peak_scratch_bytes(plans)
+    shortage = describe_shortage(
+        storage, sum(planned.bytes_written for planned in estimates.values()), folder, scratch_bytes
     )
     if dry_run:
         report.outcomes += estimates.values()
-        report.scratch_bytes = held
-        report.notes += [too_large] if too_large else []
-    elif too_large:
-        raise ResourceError(too_large)
-    elif log or jobs:
+        report.scratch_bytes = scratch_bytes
+        report.notes += [shortage] if shortage else []
+    elif shortage:
+        raise ResourceError(shortage)
+    elif log or conversions:
         log = log or CommitLog.create(storage)
         log.restore_last_entry()
         for plan in plans:
             if plan.relabelled:
                 log.commit(plan.relabelled)
-        convert_and_commit(jobs, log, folder, report, progress)
-        update_membership(log, places, report, progress)
+        convert_and_commit(conversions, log, folder, report, progress)
+        update_membership(log, boxes, report, progress)
 
 
 def finish_report(request: IngestRequest, report: Report) -> None:
-    """Refuse a request that found nothing, and note the named products that were not found."""
+    """Raise `SourceError` if nothing was found, and note each requested product that was not."""
     if not report.outcomes:
         raise nothing_found_error(request, report.notes[0] if report.notes else "")
     if request.products != tuple(PRODUCTS):
-        seen = {outcome.product for outcome in report.outcomes}
-        report.notes += [f"No {name} was found." for name in request.products if name not in seen]
+        reported = {outcome.product for outcome in report.outcomes}
+        report.notes += [
+            f"No {name} was found." for name in request.products if name not in reported
+        ]
 
 
 def check_destination(storage: Storage) -> None:
-    """A mistyped or swapped argument must not scatter a lake among somebody's files."""
+    """Raise `UsageError` unless the destination is a lake, is empty, or does not exist yet.
+
+    A mistyped or swapped argument must not scatter a lake among somebody's files.
+    """
     if read_marker(storage):
         return
     if not isinstance(storage, Folder):
-        # A console makes a folder as an empty object.
+        # Ignore empty objects, which is how an S3 console makes a folder.
         names = [entry.key for entry in islice(storage.entries(""), 4) if entry.size]
     elif storage.root.is_dir():
         names = [path.name for path in storage.root.iterdir() if path.name != "lost+found"]
@@ -156,7 +210,7 @@ def check_destination(storage: Storage) -> None:
         raise UsageError(f"{storage.root} is a file, so it cannot be a lake.")
     else:
         return
-    # Asked again, since another writer may have just started the lake.
+    # Look for the marker again, since another writer may have just started the lake.
     if (names := [name for name in names if name[0] != "."]) and not read_marker(storage):
         raise UsageError(
             f"{storage.location} is neither a lake nor empty (it holds "
@@ -167,16 +221,17 @@ def check_destination(storage: Storage) -> None:
 def _run_states(
     runs: list[SourceRun], request: IngestRequest, log: CommitLog | None, report: Report
 ) -> Iterator[RunState]:
+    """Yield each run's parameters and stored contents. A faulty table is reported as a failure."""
     tables = ParameterTables(request.parameter_tables, request.remote)
     for run in runs:
         tables.check_user_tables(run)
-        held = log.run_contents(run.key) if log and run.key in log.runs else None
+        contents = log.run_contents(run.key) if log and run.key in log.runs else None
         try:
-            row, table = tables.find_run_row(run, held.run if held else None)
+            row, table = tables.find_run_row(run, contents.run if contents else None)
         except SourceError as error:
             report.outcomes.append(Outcome.failure(run.label(), error))
         else:
-            yield RunState(run, row, table, held)
+            yield RunState(run, row, table, contents)
 
 
 def _plan_runs(
@@ -187,14 +242,18 @@ def _plan_runs(
     report: Report,
     progress: bool,
 ) -> list[RunPlan]:
+    """Plan the runs in parallel, and return their plans in order.
+
+    What needs no conversion, such as unchanged products and unusable files, is added to `report`.
+    """
     for suite, volume in {run.key[:2] for run in runs}:
         announce_lake(storage.location, suite, volume)
-    known = list(_run_states(runs, request, log, report))
+    states = list(_run_states(runs, request, log, report))
     work = functools.partial(plan_run, request=request, storage=storage)
     planned = {}
-    for situation, plan in run_each(
+    for state, plan in run_each(
         work,
-        known,
+        states,
         name="plan-run",
         label="Planning",
         progress=progress,
@@ -203,32 +262,38 @@ def _plan_runs(
         if isinstance(plan, UsageError):
             raise plan
         if isinstance(plan, Exception):
-            plan = RunPlan(outcomes=[Outcome.failure(situation.source.label(), plan)])
-        planned[situation.source.key] = plan
-    plans = [planned[situation.source.key] for situation in known]
+            plan = RunPlan(outcomes=[Outcome.failure(state.source.label(), plan)])
+        planned[state.source.key] = plan
+    plans = [planned[state.source.key] for state in states]
     report.outcomes += [outcome for plan in plans for outcome in plan.outcomes]
     report.notes += [note for plan in plans for note in plan.notes]
-    busy = [s for s, plan in zip(known, plans, strict=True) if plan.conversions or plan.outcomes]
-    report.notes += _absent_field_notes(request, plans) + _missing_parameter_notes(busy)
+    states_with_data = [
+        s for s, plan in zip(states, plans, strict=True) if plan.conversions or plan.outcomes
+    ]
+    report.notes += _absent_field_notes(request, plans) + _missing_parameter_notes(states_with_data)
     return plans
 
 
 def _absent_field_notes(request: IngestRequest, plans: list[RunPlan]) -> list[str]:
-    seen = {name for plan in plans for name in plan.fields_seen}
+    """Return a note on requested fields that no snapshot has. Raise if such a name is unknown."""
+    source_fields = {name for plan in plans for name in plan.fields_seen}
     # The masses of an N-body run are in its header, and one spelling of a field is enough.
     spellings = ({item.field for item in items} for items in SPELLINGS.values())
-    optional = {"Masses", *BUILT_IN_FIELDS}.union(*(names for names in spellings if names & seen))
-    absent = sorted((request.fields or frozenset()) - seen - optional)
+    optional = {"Masses", *BUILT_IN_FIELDS}.union(
+        *(names for names in spellings if names & source_fields)
+    )
+    absent = sorted((request.fields or frozenset()) - source_fields - optional)
     if misspelt := [name for name in absent if name not in FIELDS]:
         raise UsageError(
-            unknown_name("field", misspelt[0], [*FIELD_PRESETS, *sorted(seen or FIELDS)])
+            unknown_name("field", misspelt[0], [*FIELD_PRESETS, *sorted(source_fields or FIELDS)])
         )
-    return [f"The source has no {listing(absent)}."] if absent and seen else []
+    return [f"The source has no {listing(absent)}."] if absent and source_fields else []
 
 
-def _missing_parameter_notes(situations: list[RunState]) -> list[str]:
-    bare = (s for s in situations if not s.row and not (s.contents and s.contents.run.table_row))
-    names = dict.fromkeys(situation.source.name for situation in bare)
+def _missing_parameter_notes(states: list[RunState]) -> list[str]:
+    """Return a note that lists the runs for which no parameter table has a row, if there are any."""
+    without_row = (s for s in states if not s.row and not (s.contents and s.contents.run.table_row))
+    names = dict.fromkeys(state.source.name for state in without_row)
     note = (
         f"No parameter table has {listing(names)}: parameters that the headers lack are NaN. "
         "Run again with --parameters to add them."

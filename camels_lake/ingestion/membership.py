@@ -1,7 +1,8 @@
-"""Halo membership: a unit of its own, made from a stored snapshot and its Subfind catalog.
+"""Keeping halo membership up to date: a product made from a stored snapshot and Subfind catalog.
 
-Its signature names the two attempts that it was last found to fit, so that the log alone says
-when there is nothing to do. Its manifest has the fingerprint of the values that it was made from.
+Its signature in the commit log is a hash of the two data folders that it was last found to fit, so
+the log alone shows when there is nothing to do. Its manifest has the fingerprint of the values that
+it was made from, which shows whether it still fits after either input was written anew.
 """
 
 import functools
@@ -40,221 +41,282 @@ from camels_lake.store.stored_products import Run, StoredProduct, data_folder_pa
 from camels_lake.upkeep.report import Action, ConversionResult, Outcome, Report, Traffic
 
 BoxKey = tuple[RunKey, int]  # a run and a snapshot number
-INPUTS = SNAPSHOT, SUBFIND
+_INPUTS = SNAPSHOT, SUBFIND
 
-_USUAL_FILES = 17
-_USUAL_SHARE = 0.01  # of its snapshot's bytes
+_TYPICAL_FILES = 17
+_TYPICAL_SHARE = 0.01  # the size of membership, as a fraction of its snapshot's
 
 
 @dataclass(frozen=True)
 class _MembershipTask:
-    stored: BoxReader
-    redo: bool  # trust nothing of the previous attempt
+    """One box whose halo membership is to be checked and, if need be, built."""
+
+    reader: BoxReader
+    redo: bool  # build it anew, without trusting the stored membership
     product = MEMBERS
 
     @property
     def run(self) -> Run:
-        return self.stored.run
+        """The box's run."""
+        return self.reader.run
 
     @property
     def snapshot(self) -> int:
-        return self.stored.snapshot
+        """The box's snapshot number."""
+        return self.reader.snapshot
 
     @property
     def box_key(self) -> BoxKey:
-        return self.stored.run.key, self.stored.snapshot
+        """The box's run key and snapshot number."""
+        return self.reader.run.key, self.reader.snapshot
 
     @property
     def label(self) -> str:
+        """The name of the box's membership in reports."""
         return product_label(*self.box_key, MEMBERS)
 
     @property
     def previous(self) -> StoredProduct | None:
-        return self.stored.peek_product(MEMBERS)
+        """The log's record of the membership that is stored now, if there is any."""
+        return self.reader.peek_product(MEMBERS)
 
     @property
     def signature(self) -> str:
-        return fingerprint([self.stored.require_product(product).attempt for product in INPUTS])[
+        """A hash of the data folders of the box's snapshot and Subfind catalog."""
+        return fingerprint([self.reader.require_product(product).attempt for product in _INPUTS])[
             :16
         ]
 
     @property
     def work_key(self) -> object:
-        """Equal for boxes that need the very same done."""
+        """A key that is equal for boxes that need exactly the same work, as linked runs do."""
         return self.signature, self.previous and self.previous.version, self.redo
 
     @property
     def is_up_to_date(self) -> bool:
+        """Whether the log alone shows that the stored membership was made from these inputs."""
         return bool(
             self.can_reuse_previous and self.previous and self.previous.signature == self.signature
         )
 
     @property
     def can_reuse_previous(self) -> bool:
+        """Whether stored membership may be reused, being neither dropped nor due for repair."""
         return not (self.redo or (self.previous and self.previous.dropped))
 
     @property
     def still_fits(self) -> bool:
+        """Whether the manifests show that the stored membership was made from the same values."""
         with suppress(DamagedLakeError):
-            return self.can_reuse_previous and membership_is_current(self.stored)
+            return self.can_reuse_previous and membership_is_current(self.reader)
         return False
 
-    def prefix(self, attempt: str) -> str:
-        return data_folder_path(self.stored.run, self.stored.snapshot, attempt, MEMBERS)
+    def prefix(self, folder_id: str) -> str:
+        """Return the path of the membership's data folder with the given ID."""
+        return data_folder_path(self.reader.run, self.reader.snapshot, folder_id, MEMBERS)
 
 
-def _outcome(place: BoxKey, action: Action, traffic: Traffic = (0, 0, 0, 0)) -> Outcome:
-    return Outcome(product_label(*place, MEMBERS), action, "", *traffic, MEMBERS)
+def _outcome(box: BoxKey, action: Action, traffic: Traffic = (0, 0, 0, 0)) -> Outcome:
+    """Return the `Outcome` for a box's membership."""
+    return Outcome(product_label(*box, MEMBERS), action, "", *traffic, MEMBERS)
 
 
 def _membership_tasks(
-    log: CommitLog, places: Iterable[BoxKey], redo: Collection[BoxKey] = ()
+    log: CommitLog, boxes: Iterable[BoxKey], redo: Collection[BoxKey] = ()
 ) -> Iterator[_MembershipTask]:
-    holdings = functools.cache(log.run_contents)
-    for key, number in sorted(place for place in places if place[0] in log.runs):
-        stored = BoxReader(log.storage, holdings(key), number, {})
-        units = [stored.peek_product(product) for product in INPUTS]
-        if all(unit and (not unit.dropped or (key, number) in redo) for unit in units):
-            yield _MembershipTask(stored, (key, number) in redo)
+    """Yield a task for each of the boxes that stores both a snapshot and a Subfind catalog.
+
+    A box with a dropped input is skipped, unless it is in `redo`.
+    """
+    contents_of = functools.cache(log.run_contents)
+    for key, number in sorted(box for box in boxes if box[0] in log.runs):
+        reader = BoxReader(log.storage, contents_of(key), number, {})
+        inputs = [reader.peek_product(product) for product in _INPUTS]
+        if all(stored and (not stored.dropped or (key, number) in redo) for stored in inputs):
+            yield _MembershipTask(reader, (key, number) in redo)
 
 
 def update_membership(
     log: CommitLog,
-    places: Iterable[BoxKey],
+    boxes: Iterable[BoxKey],
     report: Report,
     progress: bool,
     redo: Collection[BoxKey] = (),
 ) -> None:
-    """Bring the membership of these boxes up to date, where they have what it is made from."""
-    while tasks := list(_membership_tasks(log, places, redo)):
+    """Build and commit the halo membership of those boxes that lack it or whose inputs changed.
+
+    Boxes in `redo` are rebuilt in any case. A box that gc or another writer interferes with is
+    tried again. The outcomes are added to `report`.
+    """
+    while tasks := list(_membership_tasks(log, boxes, redo)):
         report.outcomes += [_outcome(t.box_key, "unchanged") for t in tasks if t.is_up_to_date]
-        aliases = defaultdict(list)  # linked runs, such as those of 1P, share their attempts
+        # Linked runs, such as those of 1P, share their data folders, so one task serves them all.
+        aliases = defaultdict(list)
         for task in (task for task in tasks if not task.is_up_to_date):
             aliases[task.work_key].append(task)
-        places, tasks, mark = [], [same[0] for same in aliases.values()], len(log.condemned)
-        for task, made in run_each(
+        boxes, tasks, condemned_before = (
+            [],
+            [group[0] for group in aliases.values()],
+            len(log.condemned),
+        )
+        for task, result in run_each(
             _build_membership,
             tasks,
             name="ingest-members",
             label="Finding members",
             progress=progress and bool(tasks),
         ):
-            waiting, error = aliases[task.work_key], made if isinstance(made, Exception) else None
+            waiting, error = (
+                aliases[task.work_key],
+                result if isinstance(result, Exception) else None,
+            )
             try:
-                if isinstance(made, ConversionResult):
-                    _commit_with_aliases(waiting, made, log, report)
+                if isinstance(result, ConversionResult):
+                    _commit_with_aliases(waiting, result, log, report)
             except StorageError as failure:
                 error = failure
-            disturbed = error and was_condemned(log, mark, task.prefix(""))
+            disturbed = error and was_condemned(log, condemned_before, task.prefix(""))
             if error and not (disturbed or isinstance(error, OutdatedError)):
                 report.outcomes += [
                     Outcome.failure(product_label(*t.box_key, MEMBERS), error, MEMBERS)
                     for t in waiting
                 ]
-            elif made:  # where gc or another writer came first, see what is there now
-                places += [each.box_key for each in waiting]
+            elif result:  # if gc or another writer came first, look at the box again
+                boxes += [alias.box_key for alias in waiting]
     log.checkpoint()
 
 
 def repair_membership(
-    log: CommitLog, places: set[BoxKey], damaged: Collection[BoxKey], report: Report, progress: bool
+    log: CommitLog, boxes: set[BoxKey], damaged: Collection[BoxKey], report: Report, progress: bool
 ) -> None:
-    """Remake the damaged, and those whose snapshot or catalog a repair has changed."""
-    own = Report()
-    update_membership(log, places, own, progress, damaged)
-    report.outcomes += own.done + own.failed
+    """Rebuild the `damaged` memberships, and those of `boxes` whose inputs a repair has changed.
+
+    Only what was rebuilt or failed is added to `report`.
+    """
+    updates = Report()
+    update_membership(log, boxes, updates, progress, damaged)
+    report.outcomes += updates.done + updates.failed
 
 
 def _commit_with_aliases(
-    waiting: list[_MembershipTask], made: ConversionResult, log: CommitLog, report: Report
+    waiting: list[_MembershipTask], built: ConversionResult, log: CommitLog, report: Report
 ) -> None:
-    """Commit the first and then its aliases, taking each that succeeds off the list."""
+    """Commit the first task's membership, and then that of the linked runs that share it.
+
+    Each task that succeeds is removed from `waiting`. The first conflict leaves the rest there.
+    """
     original = waiting[0]
     while waiting:
-        task, unit = waiting[0], msgspec.structs.replace(made.unit, snapshot=waiting[0].snapshot)
-        has_manifest = task is original or made.action == "unchanged"
-        own = made if has_manifest else write_alias(original, made, task, log.storage)
-        log.catch_up()  # for the run's latest labels, which a commit repeats
+        task, stored = waiting[0], msgspec.structs.replace(built.unit, snapshot=waiting[0].snapshot)
+        has_manifest = task is original or built.action == "unchanged"
+        result = built if has_manifest else write_alias(original, built, task, log.storage)
+        log.catch_up()  # a commit repeats the run's parameters, so they must be the latest
         if not (
-            own and commit_data_folder(log, log.runs[task.run.key], MEMBERS, unit, task.previous)
+            result
+            and commit_data_folder(log, log.runs[task.run.key], MEMBERS, stored, task.previous)
         ):
             return
-        report.outcomes.append(_outcome(waiting.pop(0).box_key, own.action, own.traffic))
+        report.outcomes.append(_outcome(waiting.pop(0).box_key, result.action, result.traffic))
 
 
 def _build_membership(task: _MembershipTask) -> ConversionResult | None:
-    stored, attempt = task.stored, secrets.token_hex(6)
-    if why := membership_obstacle(stored):  # such as IDs that were left out; a cutout says so
+    """Write a box's membership into a new data folder, and return what there is to commit.
+
+    Stored membership that still fits is reused with a new signature. Returns None if the box lacks
+    what membership needs, such as particle IDs.
+    """
+    reader, folder_id = task.reader, secrets.token_hex(6)
+    # A cutout of this box will report the same obstacle, such as IDs that were left out.
+    if obstacle_text := membership_obstacle(reader):
         if task.redo:
-            raise DamagedLakeError(f"It is damaged, and cannot be made again: {why}")
+            raise DamagedLakeError(f"It is damaged, and cannot be made again: {obstacle_text}")
         return None
     if task.previous and task.still_fits:
-        unit = msgspec.structs.replace(task.previous, signature=task.signature)
-        return ConversionResult(unit, "unchanged", (0, 0, 0, 0), [])
-    header, about = (
-        TableHeader(stored.a, stored.size),
-        {"basis": Attribute.from_value(membership_fingerprint(stored))},
+        stored = msgspec.structs.replace(task.previous, signature=task.signature)
+        return ConversionResult(stored, "unchanged", (0, 0, 0, 0), [])
+    header, attributes = (
+        TableHeader(reader.a, reader.size),
+        {"basis": Attribute.from_value(membership_fingerprint(reader))},
     )
     try:
         with (
-            memory.reserve(assignment_memory_needed(stored), f"Ingesting {task.label}"),
-            stored.storage.durable() as writer,
+            memory.reserve(assignment_memory_needed(reader), f"Ingesting {task.label}"),
+            reader.storage.durable() as writer,
         ):
-            heights = dict.fromkeys(
-                types_with_positions(stored), CHUNK_ROWS
-            )  # as the particles' own
-            tables = TableSet(header, member_tables(stored), {"/": about}, chunk_rows=heights)
-            manifest = write_packed_tables(writer, task.prefix(attempt), tables, [], {})
+            chunk_rows = dict.fromkeys(
+                types_with_positions(reader), CHUNK_ROWS
+            )  # The owners are chunked like the particle columns that they are read with.
+            tables = TableSet(
+                header, member_tables(reader), {"/": attributes}, chunk_rows=chunk_rows
+            )
+            manifest = write_packed_tables(writer, task.prefix(folder_id), tables, [], {})
     except BaseException:
         with suppress(StorageError):
-            stored.storage.delete(task.prefix(attempt))
+            reader.storage.delete(task.prefix(folder_id))
         raise
-    unit = summarise_tables(manifest, MEMBERS, stored.snapshot, attempt, task.signature)
+    stored = summarise_tables(manifest, MEMBERS, reader.snapshot, folder_id, task.signature)
     action: Action = "repaired" if task.redo else "replaced" if task.previous else "ingested"
     files = 1 + len(manifest.zarr_metadata) + len(manifest.shard_sizes)
-    return ConversionResult(unit, action, (0, 0, files, unit.bytes), [])
+    return ConversionResult(stored, action, (0, 0, files, stored.bytes), [])
 
 
 def plan_membership(
-    log: CommitLog | None, places: Iterable[BoxKey], jobs: Iterable[tuple[Conversion, Outcome]]
+    log: CommitLog | None,
+    boxes: Iterable[BoxKey],
+    conversions: Iterable[tuple[Conversion, Outcome]],
 ) -> Iterator[Outcome]:
-    """What `update_membership` would do once the jobs are done."""
-    coming = {(job.run.key, job.snapshot, job.product): (job, plan) for job, plan in jobs}
-    for place in sorted(places):
-        key, number = place
-        held = log.run_contents(key) if log and key in log.runs else None
-        units = {p: held and held.stored_product(p, number) for p in (*INPUTS, MEMBERS)}
-        own = {p: coming[key, number, p] for p in INPUTS if (key, number, p) in coming}
-        if not all(units[product] or product in own for product in INPUTS):
+    """Yield the outcomes that `update_membership` is expected to have once the conversions are done.
+
+    `conversions` pairs each planned conversion with its estimate.
+    """
+    planned = {
+        (conversion.run.key, conversion.snapshot, conversion.product): (conversion, estimate)
+        for conversion, estimate in conversions
+    }
+    for box in sorted(boxes):
+        key, number = box
+        contents = log.run_contents(key) if log and key in log.runs else None
+        stored = {p: contents and contents.stored_product(p, number) for p in (*_INPUTS, MEMBERS)}
+        new_inputs = {p: planned[key, number, p] for p in _INPUTS if (key, number, p) in planned}
+        if not all(stored[product] or product in new_inputs for product in _INPUTS):
             continue
         action: Action | None = "planned"
-        if log and not own:
-            action = next(map(_predicted_action, _membership_tasks(log, [place])), None)
-        elif units[MEMBERS] and all(_only_adds_fields(job) for job, _ in own.values()):
+        if log and not new_inputs:
+            action = next(map(_predicted_action, _membership_tasks(log, [box])), None)
+        elif stored[MEMBERS] and all(
+            _only_adds_fields(conversion) for conversion, _ in new_inputs.values()
+        ):
             action = "unchanged"
-        elif is_nbody(key[0]) and SNAPSHOT in own and _leaves_out_ids(own[SNAPSHOT][0]):
-            action = "planned" if units[MEMBERS] else None
-        snapshot = units[SNAPSHOT]
-        size = snapshot.bytes if snapshot else own[SNAPSHOT][1].bytes_written
-        traffic = 0, 0, _USUAL_FILES, int(_USUAL_SHARE * size)
+        elif (
+            is_nbody(key[0]) and SNAPSHOT in new_inputs and _leaves_out_ids(new_inputs[SNAPSHOT][0])
+        ):
+            action = "planned" if stored[MEMBERS] else None
+        snapshot = stored[SNAPSHOT]
+        size = snapshot.bytes if snapshot else new_inputs[SNAPSHOT][1].bytes_written
+        traffic = 0, 0, _TYPICAL_FILES, int(_TYPICAL_SHARE * size)
         if action:
-            yield _outcome(place, action, traffic if action == "planned" else (0, 0, 0, 0))
+            yield _outcome(box, action, traffic if action == "planned" else (0, 0, 0, 0))
 
 
 def _predicted_action(task: _MembershipTask) -> Action | None:
+    """Return "unchanged" or "planned" for a task, or None if its membership cannot be built."""
     with suppress(LakeError):
-        if not task.is_up_to_date and membership_obstacle(task.stored):
+        if not task.is_up_to_date and membership_obstacle(task.reader):
             return None
         if task.is_up_to_date or task.still_fits:
             return "unchanged"
     return "planned"
 
 
-def _only_adds_fields(job: Conversion) -> bool:
+def _only_adds_fields(conversion: Conversion) -> bool:
+    """Return whether a conversion merely adds fields to a stored product from the same files."""
     return bool(
-        job.previous and not job.previous.dropped and job.previous.signature == job.signature
+        conversion.previous
+        and not conversion.previous.dropped
+        and conversion.previous.signature == conversion.signature
     )
 
 
-def _leaves_out_ids(job: Conversion) -> bool:
-    return job.fields is not None and PARTICLE_IDS not in job.fields
+def _leaves_out_ids(conversion: Conversion) -> bool:
+    """Return whether a snapshot is being converted without its particle IDs."""
+    return conversion.fields is not None and PARTICLE_IDS not in conversion.fields

@@ -1,4 +1,9 @@
-"""Running conversions and committing each as it finishes."""
+"""Running conversions, and committing each to the log as it finishes.
+
+An *alias* is a run whose source files are links to another run's, as many 1P runs link to the
+fiducial. Its product is converted only once, and the alias gets a manifest that names those
+columns.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,7 +27,11 @@ from camels_lake.upkeep.report import ConversionResult, Outcome, Report
 
 
 def scratch_folder(storage: Storage, named: Location | None, *, writing: bool = True) -> Path:
-    """Not the system's temporary folder, which is often held in memory."""
+    """Return the folder for downloads and on-disk sorting, which is `named` if the user gave one.
+
+    The default is the lake's `scratch/` when `writing` to a lake on disk, and otherwise lies in the
+    user's cache folder. The system's temporary folder is avoided, since it is often in memory.
+    """
     if named is not None:
         return local_path(named)
     if writing and isinstance(storage, Folder):
@@ -30,113 +39,159 @@ def scratch_folder(storage: Storage, named: Location | None, *, writing: bool = 
     return cache_folder() / "scratch"
 
 
-def group_aliases(jobs: list[Conversion]) -> list[list[Conversion]]:
-    """Group the jobs whose files are the very same, as when 1P runs link to the fiducial."""
+def group_aliases(conversions: list[Conversion]) -> list[list[Conversion]]:
+    """Group the conversions whose source files are the very same files on disk."""
     groups = defaultdict(list)
-    for job in jobs:
+    for conversion in conversions:
         try:
             files: object = tuple(
-                (status.st_dev, status.st_ino) for status in job.files.stat_results()
+                (status.st_dev, status.st_ino) for status in conversion.files.stat_results()
             )
         except SourceError:
-            files = job.label
-        groups[job.product, files, job.signature, _version_of(job.previous)].append(job)
+            files = conversion.label
+        groups[
+            conversion.product, files, conversion.signature, _version_of(conversion.previous)
+        ].append(conversion)
     return list(groups.values())
 
 
 def convert_and_commit(
-    jobs: list[Conversion], log: CommitLog, scratch: Path, report: Report, progress: bool
+    conversions: list[Conversion], log: CommitLog, scratch: Path, report: Report, progress: bool
 ) -> None:
-    while jobs:
+    """Run the conversions, commit each as it finishes, and add the outcomes to `report`.
+
+    A conversion that gc or another writer interferes with is started again.
+    """
+    while conversions:
         log.check_writable()
-        groups, mark = {group[0].label: group for group in group_aliases(jobs)}, len(log.condemned)
-        originals, again = [group[0] for group in groups.values()], []
-        for job, converted in convert_all(originals, log.storage, scratch, progress):
-            waiting = list(groups[job.label])
-            error = converted if isinstance(converted, Exception) else None
-            if isinstance(converted, ConversionResult):
+        groups, condemned_before = (
+            {group[0].label: group for group in group_aliases(conversions)},
+            len(log.condemned),
+        )
+        originals, to_retry = [group[0] for group in groups.values()], []
+        for conversion, result in convert_all(originals, log.storage, scratch, progress):
+            waiting = list(groups[conversion.label])
+            error = result if isinstance(result, Exception) else None
+            if isinstance(result, ConversionResult):
                 try:
-                    _commit_with_aliases(waiting, converted, log, report)
+                    _commit_with_aliases(waiting, result, log, report)
                 except StorageError as failure:
                     error = failure
-            if error and not any(_was_disturbed(each, log, mark) for each in waiting):
-                report.outcomes += [Outcome.failure(j.label, error, j.product) for j in waiting]
+            if error and not any(_was_disturbed(alias, log, condemned_before) for alias in waiting):
+                report.outcomes += [
+                    Outcome.failure(failed.label, error, failed.product) for failed in waiting
+                ]
             else:
-                again += waiting
-        jobs = list(_remaining_conversions(again, log, report))
+                to_retry += waiting
+        conversions = list(_remaining_conversions(to_retry, log, report))
     log.checkpoint()
 
 
-def _version_of(unit: StoredProduct | None) -> str | None:
-    return unit.version if unit else None
+def _version_of(stored: StoredProduct | None) -> str | None:
+    """Return a stored product's version, or None if nothing is stored."""
+    return stored.version if stored else None
 
 
-def was_condemned(log: CommitLog, mark: int, stem: str) -> bool:
-    """Whether gc may have removed a writer's files, since `log.condemned` had `mark` items."""
+def was_condemned(log: CommitLog, condemned_before: int, stem: str) -> bool:
+    """Return whether gc has lately marked for deletion a folder whose path starts with `stem`.
+
+    `condemned_before` is the length that `log.condemned` had when the writer started.
+    """
     with suppress(StorageError):
         log.catch_up()
-    return any(prefix.startswith(stem) for prefix in log.condemned[mark:])
+    return any(prefix.startswith(stem) for prefix in log.condemned[condemned_before:])
 
 
-def _was_disturbed(job: Conversion, log: CommitLog, mark: int) -> bool:
-    """Whether a failure may be gc's doing, or that of a writer who replaced what we built on."""
-    if was_condemned(log, mark, data_folder_path(job.run, job.snapshot, "", job.product)):
+def _was_disturbed(conversion: Conversion, log: CommitLog, condemned_before: int) -> bool:
+    """Return whether gc, or a writer who replaced the stored product, may have caused a failure."""
+    if was_condemned(
+        log,
+        condemned_before,
+        data_folder_path(conversion.run, conversion.snapshot, "", conversion.product),
+    ):
         return True
-    return _version_of(log.stored_product(job.run.key, job.product, job.snapshot)) != _version_of(
-        job.previous
-    )
+    return _version_of(
+        log.stored_product(conversion.run.key, conversion.product, conversion.snapshot)
+    ) != _version_of(conversion.previous)
 
 
 def commit_data_folder(
-    log: CommitLog, run: Run, product: str, unit: StoredProduct, previous: StoredProduct | None
+    log: CommitLog, run: Run, product: str, stored: StoredProduct, previous: StoredProduct | None
 ) -> bool:
-    """Publish an attempt in place of `previous`, or else remove it. False means: start again."""
+    """Commit a data folder in place of the product `previous`, and return whether that succeeded.
+
+    If gc or another writer came first, the folder is deleted, and the caller must start again.
+    """
 
     def discard() -> None:
-        if not (previous and previous.attempt == unit.attempt):
-            log.storage.delete(data_folder_path(run, unit.snapshot, unit.attempt, product))
+        """Delete the new data folder, unless it is the one that is already committed."""
+        if not (previous and previous.attempt == stored.attempt):
+            log.storage.delete(data_folder_path(run, stored.snapshot, stored.attempt, product))
 
     try:
-        done = log.commit(run, unit, _version_of(previous), product)
+        committed = log.commit(run, stored, _version_of(previous), product)
     except StorageError as error:
-        if is_disk_full(error):  # after any other failure the entry may yet arrive
+        if is_disk_full(error):  # after any other failure, the commit may still take effect
             discard()
         raise
-    if not done:
+    if not committed:
         discard()
-    return done
+    return committed
 
 
 def _commit_with_aliases(
-    waiting: list[Conversion], converted: ConversionResult, log: CommitLog, report: Report
+    waiting: list[Conversion], original_result: ConversionResult, log: CommitLog, report: Report
 ) -> None:
-    """Commit the first job and then its aliases, taking each that succeeds off the list."""
+    """Commit the first conversion and then its aliases, removing each success from `waiting`."""
     original = waiting[0]
-    for job in list(waiting):
-        own = converted if job is original else write_alias(original, converted, job, log.storage)
-        if own and commit_data_folder(log, job.run, job.product, own.unit, job.previous):
-            waiting[:] = [each for each in waiting if each is not job]
-            action = "repaired" if job.redo else "restored" if job.restores else own.action
-            report.outcomes.append(job.outcome(action, own.traffic))
-            report.notes += own.notes
-        elif job is original:
+    for conversion in list(waiting):
+        result = (
+            original_result
+            if conversion is original
+            else write_alias(original, original_result, conversion, log.storage)
+        )
+        if result and commit_data_folder(
+            log, conversion.run, conversion.product, result.unit, conversion.previous
+        ):
+            waiting[:] = [other for other in waiting if other is not conversion]
+            action = (
+                "repaired"
+                if conversion.redo
+                else "restored"
+                if conversion.restores
+                else result.action
+            )
+            report.outcomes.append(conversion.outcome(action, result.traffic))
+            report.notes += result.notes
+        elif conversion is original:
             return
 
 
 def _remaining_conversions(
-    jobs: list[Conversion], log: CommitLog, report: Report
+    conversions: list[Conversion], log: CommitLog, report: Report
 ) -> Iterator[Conversion]:
-    """Another writer may have published a unit first, perhaps with other fields. Build on that."""
-    for job in jobs:
-        unit = log.stored_product(job.run.key, job.product, job.snapshot)
-        whole = unit and unit.signature == job.signature and unit.complete and not unit.dropped
-        if whole and not job.redo and not job.adopts(unit):
-            report.outcomes.append(job.outcome("unchanged"))
+    """Yield the interrupted conversions again, each now building on what the lake stores.
+
+    Another writer may have committed the product first, perhaps with other fields. If that left
+    nothing to do, the conversion is reported as unchanged instead.
+    """
+    for conversion in conversions:
+        stored = log.stored_product(conversion.run.key, conversion.product, conversion.snapshot)
+        is_complete = (
+            stored
+            and stored.signature == conversion.signature
+            and stored.complete
+            and not stored.dropped
+        )
+        if is_complete and not conversion.redo and not conversion.adopts(stored):
+            report.outcomes.append(conversion.outcome("unchanged"))
         else:
-            yield replace(job, previous=unit)
+            yield replace(conversion, previous=stored)
 
 
 class _ProductAddress(Protocol):
+    """Anything that names a run, a snapshot number and a product, and so a place in the lake."""
+
     @property
     def run(self) -> Run: ...
     @property
@@ -146,18 +201,24 @@ class _ProductAddress(Protocol):
 
 
 def write_alias(
-    job: _ProductAddress, converted: ConversionResult, alias: _ProductAddress, storage: Storage
+    original: _ProductAddress, result: ConversionResult, alias: _ProductAddress, storage: Storage
 ) -> ConversionResult | None:
-    """An alias gets a manifest of its own that names the original's columns, unless that went."""
+    """Give an alias a copy of the original's manifest, and return what there is to commit for it.
 
-    def key(owner: _ProductAddress) -> str:
-        prefix = data_folder_path(owner.run, owner.snapshot, converted.unit.attempt, job.product)
-        return manifest_key(prefix, job.product)
+    The copy names the original's columns. Returns None if the original has been deleted meanwhile.
+    """
 
-    manifest = storage.read(key(job))
+    def manifest_path(address: _ProductAddress) -> str:
+        """Return the path of the manifest in the new data folder of the original or the alias."""
+        prefix = data_folder_path(
+            address.run, address.snapshot, result.unit.attempt, original.product
+        )
+        return manifest_key(prefix, original.product)
+
+    manifest = storage.read(manifest_path(original))
     if manifest is None:
         return None
     with storage.durable() as writer:
-        writer.write(key(alias), [manifest])
-    unit = msgspec.structs.replace(converted.unit, snapshot=alias.snapshot)
-    return ConversionResult(unit, converted.action, (0, 0, 1, 0), [])
+        writer.write(manifest_path(alias), [manifest])
+    stored = msgspec.structs.replace(result.unit, snapshot=alias.snapshot)
+    return ConversionResult(stored, result.action, (0, 0, 1, 0), [])

@@ -1,4 +1,8 @@
-"""Reading the release's spectra, which only the estimator's own bins can show to be whole."""
+"""Finding and reading the release's published power spectra, such as `Pk_m_z=0.00.txt`.
+
+These files have no header. Their mesh and box size, and whether they are complete, are inferred by
+comparing their values of k with the bins of this package's own estimator.
+"""
 
 import math
 import re
@@ -17,11 +21,14 @@ from camels_lake.sources.reader_output import TableFields, TableSet
 
 _NAME = re.compile(r"Pk_(?P<letter>m|c|g|s|bh)_z=(?P<z>\d+\.\d\d)\.txt(\.gz)?")
 _MAX_ROWS = bin_count(limits.MESH.most)
-_ROUNDING = 2e-6  # of k, if it was saved with seven digits
+_ROUNDING = 2e-6  # the relative error of k, if it was saved with seven digits
 
 
 def find_spectra(folder: Path, run: object) -> list[FileSet]:
-    """The files of each redshift. Of a plain file and its gzipped copy, the plain one."""
+    """Return the spectrum files in a folder, as one set for each redshift.
+
+    A plain file is preferred to its gzipped copy.
+    """
     outputs: dict[str, dict[str, Path]] = defaultdict(dict)
     for entry in list_folder(folder):
         if match := _NAME.fullmatch(entry.name):
@@ -30,30 +37,42 @@ def find_spectra(folder: Path, run: object) -> list[FileSet]:
 
 
 def probe_spectra(files: FileSet) -> TableHeader:
+    """Return a header with the scale factor that the files' names give, without opening them."""
     return TableHeader(1 / (1 + float(files.stem)))
 
 
 def read_spectra(files: FileSet) -> TableSet:
-    """A table for each species. The header's `totals` is the mesh."""
+    """Read one redshift's spectra into a table of `k` and `power` for each species.
+
+    The header's `totals` contains the mesh size.
+    """
     tables: dict[str, TableFields] = {}
     meshes = {}
     for path in files.paths:
-        values, cut = read_numbers(path, titled=True)
-        if cut:
+        values, is_truncated = read_numbers(path, titled=True)
+        if is_truncated:
             raise UnfinishedError(f"{path} ends within a line. Download it again.")
         if values.shape[1] != 2:
             raise SourceError(f"{path} has {values.shape[1]} columns, not the two of k and P(k).")
         meshes[path.name] = _infer_mesh_and_box_size(path, values[:, 0])
         tables[path.name.split("_")[1]] = {"k": values[:, 0], "power": values[:, 1]}
     if len(set(meshes.values())) > 1:
-        found = listing(f"{name}: {n}^3 in {size:g} Mpc/h" for name, (n, size) in meshes.items())
-        raise SourceError(f"The spectra in {files.paths[0].parent} differ in their mesh: {found}.")
+        descriptions = listing(
+            f"{name}: {n}^3 in {size:g} Mpc/h" for name, (n, size) in meshes.items()
+        )
+        raise SourceError(
+            f"The spectra in {files.paths[0].parent} differ in their mesh: {descriptions}."
+        )
     mesh, size = meshes[files.paths[0].name]
     return TableSet(TableHeader(probe_spectra(files).a, size, totals=(mesh,)), tables)
 
 
 def _infer_mesh_and_box_size(path: Path, k: np.ndarray) -> tuple[int, float]:
-    """The rows give half the mesh, and the last values of k whether it is odd, or was cut."""
+    """Return the mesh size and the box's side in Mpc/h whose spectrum has exactly these bins of k.
+
+    The number of rows gives half the mesh size, and the last values of k show whether that size is
+    odd. Raises `UnfinishedError` if no mesh fits, as when the file was cut short.
+    """
     even = 2 * math.ceil(len(k) / math.sqrt(3))
     # One row alone would fit the smallest mesh, whatever its k.
     if 1 < len(k) == bin_count(even) <= _MAX_ROWS and ((k > 1e-9) & (k < 1e9)).all():

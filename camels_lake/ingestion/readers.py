@@ -1,4 +1,4 @@
-"""How each product but the snapshot is found and read."""
+"""The table of functions that find, probe and read each product other than the snapshot."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,10 +21,12 @@ from camels_lake.sources.reader_output import TableSet
 
 
 class ProductReader(NamedTuple):
+    """The three functions that ingestion needs for one product."""
+
     find: Callable[
         [Path, tuple[str, str, str]], list[FileSet]
-    ]  # in one folder of a run, by its key
-    probe: Callable[[FileSet], TableHeader]  # reads next to nothing
+    ]  # Takes one folder of a run and the run's key, and returns a set of files for each output.
+    probe: Callable[[FileSet], TableHeader]  # reads only the header
     read: Callable[[FileSet], TableSet]
 
 

@@ -9,11 +9,13 @@ from camels_lake.schema.trees import BRANCHES, EXTENDED, INDEX, NO_NODE, NODES, 
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.reader_output import LazyField, SourceForest, TableFields, TableSet
 
-# A branch is a few dozen rows, so short chunks waste less. Outputs are small and pack well.
+# A branch is a few dozen rows, so short chunks waste less of each read. The rows of STEPS are small
+# and compress well, so its chunks are longer.
 _CHUNK_ROWS = {NODES: 1 << 10, STEPS: 1 << 15}
 
 
 def read_forest(read: Callable[[FileSet], SourceForest], files: FileSet) -> TableSet:
+    """Read a run's merger trees with `read`, check their links, and return the tables to store."""
     from camels_lake.kernels.halos.branches import order_by_branch
 
     forest = read(files)
@@ -22,10 +24,10 @@ def read_forest(read: Callable[[FileSet], SourceForest], files: FileSet) -> Tabl
     by_id = np.argsort(forest.ids, kind="stable")
     index = by_id[np.argsort(outputs[by_id], kind="stable")]
     _check_links(forest, index)
-    # The latest first, and in the catalog's order, which keeps the largest together.
+    # Roots go latest first, and then in the catalog's order, which keeps the largest trees together.
     roots = index[forest.descendant[index] == NO_NODE]
     roots = roots[np.argsort(-outputs[roots].astype(int), kind="stable")]
-    order, heads, joins = order_by_branch(roots, forest.descendant, forest.progenitor)
+    order, heads, descendant_rows = order_by_branch(roots, forest.descendant, forest.progenitor)
     rows = np.empty_like(order)
     rows[order] = np.arange(len(order))
     ends = np.append(heads, len(order))
@@ -35,22 +37,27 @@ def read_forest(read: Callable[[FileSet], SourceForest], files: FileSet) -> Tabl
         NODES: {name: _reordered(values, order) for name, values in forest.fields.items()},
         STEPS: {"output": outputs[order], "source_row": order},
         INDEX: {"id": ids, "row": rows[index], "stop": stops[rows[index]]},
-        BRANCHES: {"head": heads, "descendant": joins},
+        BRANCHES: {"head": heads, "descendant": descendant_rows},
         OUTPUTS: {"label": labels, "nodes": counts, "highest_id": ids[counts.cumsum() - 1]},
     }
     if forest.phantoms is not None:
         tables[STEPS]["phantom"] = forest.phantoms[order]
     tables |= {EXTENDED: {}} if forest.is_extended else {}
-    scales = labels.tolist() if labels.dtype.kind == "f" else []
-    return TableSet(forest.header, tables, forest.attributes, scales, chunk_rows=_CHUNK_ROWS)
+    scale_factors = labels.tolist() if labels.dtype.kind == "f" else []
+    return TableSet(forest.header, tables, forest.attributes, scale_factors, chunk_rows=_CHUNK_ROWS)
 
 
 def _reordered(values: np.ndarray | LazyField, order: np.ndarray) -> LazyField:
+    """Return a field with its rows in the given order, which is computed only when it is written."""
     return LazyField(values.shape, values.dtype, lambda: np.asarray(values).take(order, axis=0))
 
 
 def _check_links(forest: SourceForest, index: np.ndarray) -> None:
-    """Links that pass form trees: they cannot loop, since each leads to a later output."""
+    """Raise `SourceError` unless the nodes have valid IDs and their links form trees.
+
+    `index` sorts the nodes by output and then by ID. Links that pass cannot loop, since each leads
+    to a later output.
+    """
     labels, descendant, progenitor = forest.output_labels, forest.descendant, forest.progenitor
     repeated = np.zeros(len(index), bool)
     repeated[index[1:]] = (np.diff(forest.ids[index]) == 0) & (np.diff(labels[index]) == 0)

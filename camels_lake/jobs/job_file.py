@@ -1,4 +1,4 @@
-"""Reading and checking a job file."""
+"""Reading a job file, and validating it before any work starts."""
 
 import inspect
 import os
@@ -22,11 +22,11 @@ from camels_lake.store.storage import Location, local_path
 
 Side = Literal["hydro", "nbody"]
 _SIDES = "hydro", "nbody"
-_BACKSLASHES = "Put a path with backslashes between single quotes."
+_BACKSLASH_HINT = "Put a path with backslashes between single quotes."
 _Seconds = Annotated[float, Meta(ge=0, le=30 * 24 * 3600)]
 _Count = Annotated[int, Meta(ge=1)]
 _Names = str | list[str] | None
-_CHOICES: dict[str, Callable[[str], Any]] = {
+_CHOICE_TYPES: dict[str, Callable[[str], Any]] = {
     "snapshot": int,
     "z": float,
     **dict.fromkeys(["suite", "volume", "set", "run", "products", "fields"], str),
@@ -34,7 +34,7 @@ _CHOICES: dict[str, Callable[[str], Any]] = {
 
 
 class ClusterSettings(msgspec.Struct):
-    """The `address` of a running scheduler, or the arguments of `cluster`."""
+    """A job file's `[cluster]` table: a scheduler's `address`, or the arguments of `cl.cluster`."""
 
     address: str | None = None
     workers: _Count | None = None
@@ -44,19 +44,25 @@ class ClusterSettings(msgspec.Struct):
 
     @property
     def options(self) -> dict[str, Any]:
+        """The settings that the job file gives, by name."""
         return {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
 
 
 class JobStatistic(msgspec.Struct):
-    statistic: Statistic
-    options: dict[str, Any]  # all of them, as a query would complete them
-    sides: list[Side]
+    """One `[[statistics]]` entry of a job file: a statistic to compute, and for which runs."""
 
-    def needs(self, has: Callable[[str], bool]) -> tuple[str, ...]:
-        return self.statistic.bind(self.options, SelectionContext(has)).needs
+    statistic: Statistic
+    options: dict[str, Any]  # with the defaults filled in, as a query would have them
+    sides: list[Side]  # whether to compute it for the hydro runs, the N-body runs or both
+
+    def needs(self, has_product: Callable[[str], bool]) -> tuple[str, ...]:
+        """Return the products that the statistic needs, given a test of which ones are available."""
+        return self.statistic.bind(self.options, SelectionContext(has_product)).needs
 
 
 class JobFile(msgspec.Struct):
+    """The settings of a job file. `docs/jobs.md` explains each key."""
+
     source: str | None = None
     lake: str | None = None
     suite: _Names = None
@@ -79,34 +85,47 @@ class JobFile(msgspec.Struct):
 
 
 class _BoxNeeded(Exception):
+    """Raised by `_NoBox` when a statistic tries to use it."""
+
     pass
 
 
 class _NoBox:
+    """A stand-in for a box, so that a statistic can check its options before any data exists."""
+
     def __getattr__(self, name: str) -> NoReturn:
         raise _BoxNeeded
 
 
 def read_job(file: Location, overrides: dict[str, Any]) -> JobFile:
-    """With paths made absolute, ranges made slices, and `statistics` a list of `JobStatistic`."""
+    """Read and validate a job file, and return its settings with the `overrides` applied.
+
+    Paths are made absolute, ranges such as "80:90" become slices, and `statistics` becomes a list
+    of `JobStatistic`. An override of None is ignored. Any mistake raises `UsageError`.
+    """
     path = local_path(file)
     try:
         job = _validate_job(_read_toml(path), path.parent)
     except (UsageError, msgspec.ValidationError) as error:
         raise UsageError(f"{path}: {str(error).replace('$.', '')}") from None
-    given = {word: value for word, value in overrides.items() if value is not None}
-    for word in given:
-        check_choice("argument", word, ["source", "lake", *_CHOICES, "parameters", "scratch"])
-    if given.keys() & {"snapshot", "z"}:
+    replacements = {option: value for option, value in overrides.items() if value is not None}
+    for option in replacements:
+        check_choice(
+            "argument", option, ["source", "lake", *_CHOICE_TYPES, "parameters", "scratch"]
+        )
+    if replacements.keys() & {"snapshot", "z"}:
         job.snapshot = job.z = None
-    job = msgspec.structs.replace(job, **given)
-    for word in ("source", "lake"):
-        if not getattr(job, word):
-            raise UsageError(f'{path} has no {word}. Add {word} = "...", or give SOURCE and LAKE.')
+    job = msgspec.structs.replace(job, **replacements)
+    for option in ("source", "lake"):
+        if not getattr(job, option):
+            raise UsageError(
+                f'{path} has no {option}. Add {option} = "...", or give SOURCE and LAKE.'
+            )
     return job
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    """Return the contents of a TOML file. Raise `UsageError` if it is unreadable or too large."""
     try:
         with path.open("rb") as file:
             data = file.read(limits.JOB_FILE.most + 1)
@@ -119,24 +138,27 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError("It is not UTF-8 text. Save it as that.") from None
     except (ValueError, RecursionError) as error:
-        paths = f" {_BACKSLASHES}" * (b"\\" in data)
-        raise UsageError(f"It is not TOML: {error}.{paths}") from None
+        hint = f" {_BACKSLASH_HINT}" if b"\\" in data else ""
+        raise UsageError(f"It is not TOML: {error}.{hint}") from None
 
 
 def _validate_job(table: dict[str, Any], folder: Path) -> JobFile:
+    """Return the `JobFile` for a parsed TOML table, with relative paths taken from `folder`."""
     for key in table:
         check_choice("key", key, JobFile.__struct_fields__)
-    for key in table["cluster"] if isinstance(table.get("cluster"), dict) else ():
-        check_choice("key of [cluster]", key, ClusterSettings.__struct_fields__)
+    if isinstance(table.get("cluster"), dict):
+        for key in table["cluster"]:
+            check_choice("key of [cluster]", key, ClusterSettings.__struct_fields__)
     job = msgspec.convert(table, JobFile)
-    for word, kind in _CHOICES.items():
-        if isinstance(text := getattr(job, word), str):
-            setattr(job, word, choice_from_text(text, kind))
+    for option, convert in _CHOICE_TYPES.items():
+        if isinstance(text := getattr(job, option), str):
+            setattr(job, option, choice_from_text(text, convert))
     job.source, job.lake, job.scratch = (
-        place and _resolve_path(folder, place) for place in (job.source, job.lake, job.scratch)
+        location and _resolve_path(folder, location)
+        for location in (job.source, job.lake, job.scratch)
     )
     tables = [job.parameters] if isinstance(job.parameters, str) else job.parameters
-    job.parameters = [_resolve_path(folder, place) for place in tables]
+    job.parameters = [_resolve_path(folder, location) for location in tables]
     job.statistics = [_validate_statistic(entry) for entry in job.statistics]
     if not job.keep_particles and not job.statistics:
         raise UsageError("With keep_particles = false and no [[statistics]], nothing would remain.")
@@ -145,28 +167,33 @@ def _validate_job(table: dict[str, Any], folder: Path) -> JobFile:
     return job
 
 
-def _resolve_path(folder: Path, place: str) -> str:
-    if place.startswith("$"):
-        raise UsageError(f"Variables are not expanded in {place!r}. Give it on the command line.")
-    if re.search(r"[\x00-\x1f]", place):
-        raise UsageError(f"{place!r} has a control character. {_BACKSLASHES}")
-    home = os.path.expanduser(place)  # noqa: PTH111  # Path's refuses a folder `~camels`
-    return place if "://" in place else os.fspath(folder / home)
+def _resolve_path(folder: Path, location: str) -> str:
+    """Return a job file's path with `~` expanded and `folder` as its base. A URL is unchanged."""
+    if location.startswith("$"):
+        raise UsageError(
+            f"Variables are not expanded in {location!r}. Give it on the command line."
+        )
+    if re.search(r"[\x00-\x1f]", location):
+        raise UsageError(f"{location!r} has a control character. {_BACKSLASH_HINT}")
+    # Path.expanduser would refuse a folder named like an unknown user, such as `~camels`.
+    expanded = os.path.expanduser(location)  # noqa: PTH111
+    return location if "://" in location else os.fspath(folder / expanded)
 
 
 def _validate_statistic(entry: Any) -> JobStatistic:
+    """Return the `JobStatistic` for one `[[statistics]]` table, after checking all its options."""
     if not isinstance(entry, dict) or "name" not in entry:
         raise UsageError('Each [[statistics]] has a name, such as name = "power_spectrum".')
     options = dict(entry)
     name, sides = options.pop("name"), as_list("of", options.pop("of", "hydro"), str, "a name")
-    offered = {word: getattr(stats, word) for word in dir(stats)}
-    check_choice("statistic", name, [n for n, f in offered.items() if isinstance(f, Statistic)])
-    statistic = offered[name]
+    exported = {key: getattr(stats, key) for key in dir(stats)}
+    check_choice("statistic", name, [n for n, f in exported.items() if isinstance(f, Statistic)])
+    statistic = exported[name]
     for side in sides:
         check_choice("`of`", side, _SIDES)
-    words = ["name", "of", *list(inspect.signature(statistic).parameters)[1:]]
-    for word in options:
-        check_choice(f"option of {name}", word, words)
+    allowed_keys = ["name", "of", *list(inspect.signature(statistic).parameters)[1:]]
+    for key in options:
+        check_choice(f"option of {name}", key, allowed_keys)
     options = statistic.complete_options(**options)
     if statistic.separable:
         as_list(statistic.separable, options[statistic.separable], str, "a name")
@@ -174,10 +201,12 @@ def _validate_statistic(entry: Any) -> JobStatistic:
         check_choice("device", options["device"], DEVICES)
     if statistic.version is None:
         raise UsageError(f"{name} is never cached, so there is no use in computing it beforehand.")
-    bound = statistic.bind(options, SelectionContext(lambda product: True))  # for the checks alone
-    if options.get("weight", "") is None:  # only a weight makes a map of a particle field
+    # binding validates the options
+    bound = statistic.bind(options, SelectionContext(lambda product: True))
+    if options.get("weight", "") is None:  # a map of a particle field must have a weight
         for field in filter(None, bound.parts):
             check_choice("map (a particle field needs a weight)", field, MAP_FIELDS)
-    with suppress(_BoxNeeded):  # a template refuses what it can before it first looks at the box
+    # A template checks whichever options it can before it first uses the box.
+    with suppress(_BoxNeeded):
         bound.template(cast(Any, _NoBox()))
     return JobStatistic(statistic, options, sides)

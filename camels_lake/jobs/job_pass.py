@@ -1,4 +1,4 @@
-"""One pass of a job over some runs: ingest, compute and, if it keeps no particles, drop."""
+"""One pass of a job over some runs: ingest, compute and, if it keeps no particles, drop them."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -20,13 +20,15 @@ from camels_lake.store.stored_products import product_label
 from camels_lake.upkeep.drop import drop_transient
 from camels_lake.upkeep.report import Outcome
 
-# A statistic that fails this often, and never works, is not worth fetching every box for.
+# If a statistic fails this often and has never worked, the job stops fetching boxes for it.
 _MAX_FAILURES = 5
 
-_Signatures = dict[SourceRun, str]  # the signature of each run's files of one snapshot
+_Signatures = dict[SourceRun, str]  # for one snapshot, the signature of each run's source files
 
 
 class JobPass:
+    """One pass of a job over some runs. Its outcomes are logged, and collected in `report`."""
+
     def __init__(
         self,
         job: JobFile,
@@ -39,11 +41,17 @@ class JobPass:
         self.report = journal.new_report()
         self._journal = journal
         self._log: CommitLog | None = None
-        self._passed: set[tuple[SourceRun, int]] = set()
-        self._worked: set[int] = set()
+        self._visited: set[tuple[SourceRun, int]] = set()
+        # Both are by the statistic's position in the job file.
+        self._succeeded: set[int] = set()
         self._failures: Counter[int] = Counter()
 
     def process(self, runs: list[SourceRun]) -> None:
+        """Ingest the runs and compute the job's statistics for them.
+
+        If the job keeps no particles, snapshots are ingested a few runs at a time, and each is
+        dropped once its statistics are stored.
+        """
         request = self.request
         if self.job.keep_particles or SNAPSHOT not in request.products:
             self._ingest(request, runs)
@@ -54,24 +62,27 @@ class JobPass:
                 f"Particles are dropped as the job goes (runs_at_once = {self.job.runs_at_once}), "
                 "so they are not all on disk together. The statistics are not counted."
             )
-        others = replace(request, products=tuple(p for p in request.products if p != SNAPSHOT))
-        if others.products:
-            self._ingest(others, runs)
+        without_particles = replace(
+            request, products=tuple(p for p in request.products if p != SNAPSHOT)
+        )
+        if without_particles.products:
+            self._ingest(without_particles, runs)
         for batch in _batches(runs, self.job.runs_at_once):
-            for number, offered in sorted(self._available_snapshots(batch).items()):
-                only = replace(request, snapshot=number, z=None, products=(SNAPSHOT,))
-                self._ingest_compute_drop(replace(only, transient=True), number, offered)
+            for number, signatures in sorted(self._available_snapshots(batch).items()):
+                one_snapshot = replace(request, snapshot=number, z=None, products=(SNAPSHOT,))
+                self._ingest_compute_drop(replace(one_snapshot, transient=True), number, signatures)
         self._compute([task for task in self._tasks(request, runs) if not _reads_particles(task)])
 
     @property
     def log(self) -> CommitLog | None:
+        """The lake's commit log, brought up to date, or None if the lake does not exist yet."""
         self._log = self._log or CommitLog.find(self.storage)
         if self._log:
             self._log.catch_up()
         return self._log
 
     def _ingest(self, request: IngestRequest, runs: list[SourceRun]) -> set[str]:
-        """Returns the units that failed."""
+        """Ingest what the request chooses of the runs, and return the labels of what failed."""
         report, scratch = self._journal.new_report(), self.job.scratch
         try:
             ingest_runs(
@@ -84,12 +95,14 @@ class JobPass:
                 progress=False,
             )
         finally:
-            self.report.outcomes.extend(report.outcomes)  # which have been told
+            # These have been logged already, and `extend` does not log them again.
+            self.report.outcomes.extend(report.outcomes)
             self.report.notes += report.notes
             self.report.scratch_bytes = max(self.report.scratch_bytes, report.scratch_bytes)
         return {outcome.unit for outcome in report.failed}
 
     def _tasks(self, request: IngestRequest, runs: list[SourceRun]) -> list[StatisticTask]:
+        """Return a task for each of the job's statistics and each selected, stored box of the runs."""
         log = self.log if self.job.statistics else None
         return plan_statistics(self.job.statistics, request, runs, log) if log else []
 
@@ -100,85 +113,116 @@ class JobPass:
         *,
         last_try: bool = True,
     ) -> list[StatisticTask]:
-        """Returns those that failed, unless this is their last try."""
-        again = []
-        for task, outcome in () if self.dry_run else compute_statistics(tasks):
+        """Run statistic tasks, and add their outcomes to the report.
+
+        Unless this is the `last_try`, failed tasks are returned instead of being reported. If
+        another job has meanwhile dropped one of the `fetched` snapshots, a failure is reported as
+        temporary.
+        """
+        if self.dry_run:
+            return []
+        to_retry = []
+        for task, outcome in compute_statistics(tasks):
             if outcome.action != "failed":
-                self._worked.add(task.entry)
-            elif taken := self._dropped_labels(fetched):
-                message = f"Another job dropped {listing(taken)} while this one was reading it."
+                self._succeeded.add(task.entry)
+            elif dropped := self._dropped_labels(fetched):
+                message = f"Another job dropped {listing(dropped)} while this one was reading it."
                 outcome = replace(outcome, message=message, outlook="passing")
             elif last_try:
                 self._failures[task.entry] += 1
             else:
-                again.append(task)
+                to_retry.append(task)
                 continue
             self.report.outcomes.append(outcome)
-        return again
+        return to_retry
 
     def _dropped_labels(self, keys: Sequence[ProductKey]) -> list[str]:
+        """Return the labels of those of the given stored products that are now dropped."""
         log = self.log
-        gone = (key for key in keys if log and (unit := log.stored_product(*key)) and unit.dropped)
-        return [product_label(run, number, product) for run, product, number in gone]
+        dropped = (
+            key for key in keys if log and (stored := log.stored_product(*key)) and stored.dropped
+        )
+        return [product_label(run, number, product) for run, product, number in dropped]
 
     def _available_snapshots(self, runs: list[SourceRun]) -> dict[int, _Signatures]:
-        """The chosen snapshots that the source has, by number."""
-        by_name = self.dry_run and bool(self.request.remote)
+        """Return the selected snapshots in the source, as {number: {run: signature of its files}}.
+
+        Files that cannot be used are added to the report as failures.
+        """
+        trust_names = self.dry_run and bool(self.request.remote)
         request, log = (
-            replace(self.request, products=(SNAPSHOT,), trust_file_names=by_name),
+            replace(self.request, products=(SNAPSHOT,), trust_file_names=trust_names),
             self.log,
         )
-        offered: dict[int, _Signatures] = defaultdict(dict)
+        available: dict[int, _Signatures] = defaultdict(dict)
         for run in runs:
-            held = log.run_contents(run.key) if log and run.key in log.runs else None
+            contents = log.run_contents(run.key) if log and run.key in log.runs else None
             try:
-                seen = scan_run(run, held, request)[0][SNAPSHOT]
+                scan = scan_run(run, contents, request)[0][SNAPSHOT]
             except SourceError as error:
                 self.report.outcomes.append(Outcome.failure(run.label(), error))
                 continue
-            self.report.notes += seen.notes
-            for item in seen.unusable:
+            self.report.notes += scan.notes
+            for item in scan.unusable:
                 label = run.label(item.number, SNAPSHOT)
                 self.report.outcomes.append(Outcome.failure(label, item.error))
-            for number, found in seen.usable.items():
-                offered[number][run] = found.signature
-        return offered
+            for number, source_files in scan.usable.items():
+                available[number][run] = source_files.signature
+        return available
 
     def _ingest_compute_drop(
-        self, request: IngestRequest, number: int, offered: _Signatures
+        self, request: IngestRequest, number: int, signatures: _Signatures
     ) -> None:
-        """Fetch the boxes whose statistics are not all there, compute those, and drop the boxes."""
+        """Ingest one snapshot of some runs, compute its statistics, and drop its particles again.
 
-        def tasks(runs: list[SourceRun]) -> list[StatisticTask]:
+        A box that was dropped before and has all its results is not ingested again. Raises
+        `IngestError` if a statistic has failed many times and never worked.
+        """
+
+        def particle_tasks(runs: list[SourceRun]) -> list[StatisticTask]:
             return [task for task in self._tasks(request, runs) if _reads_particles(task)]
 
         def is_finished(run: SourceRun) -> bool:
-            unit = log.stored_products(run.key).get(number) if (log := self.log) else None
-            current = unit is not None and unit.dropped and unit.signature == offered[run]
-            return current and all(task.is_cached() for task in tasks([run]))
+            """Return whether these very files were ingested and dropped, and left all the results."""
+            stored = log.stored_products(run.key).get(number) if (log := self.log) else None
+            current = stored is not None and stored.dropped and stored.signature == signatures[run]
+            return current and all(task.is_cached() for task in particle_tasks([run]))
 
         def fetch(runs: list[SourceRun]) -> list[SourceRun]:
+            """Ingest the runs' snapshot, and return the runs for which that succeeded."""
             failed = self._ingest(request, runs) if runs else set()
             return [run for run in runs if run.label(number, SNAPSHOT) not in failed]
 
-        def units(runs: list[SourceRun]) -> list[ProductKey]:
+        def product_keys(runs: list[SourceRun]) -> list[ProductKey]:
             return [(run.key, SNAPSHOT, number) for run in runs]
 
-        new = [run for run in offered if (run, number) not in self._passed]  # twins are shared
-        self._passed |= {(run, number) for run in new}
-        needed = [run for run in new if not is_finished(run)]
-        finished = [run for run in new if run not in needed]
-        if finished:  # which reports them, and takes up a corrected parameter table
+        # A twin that several batches share is visited only once.
+        new = [run for run in signatures if (run, number) not in self._visited]
+        self._visited |= {(run, number) for run in new}
+        unfinished = [run for run in new if not is_finished(run)]
+        finished = [run for run in new if run not in unfinished]
+        if finished:  # this reports them, and applies a corrected parameter table
             self._ingest(replace(request, restore=False, fields=frozenset()), finished)
-        fetched = fetch(needed)
-        # Only trying tells whether a statistic reads the twin, which may have been dropped before.
-        twins = [r for r in offered if r not in needed and r.key in twin_keys(fetched, [*offered])]
-        if again := self._compute(tasks(finished + fetched), units(fetched), last_try=not twins):
-            labels = {task.label for task in again}
+        fetched = fetch(unfinished)
+        # Only running a statistic shows whether it reads the twin, which may have been dropped
+        # before. So the twins are fetched again only if a task fails.
+        twins = [
+            r
+            for r in signatures
+            if r not in unfinished and r.key in twin_keys(fetched, [*signatures])
+        ]
+        if to_retry := self._compute(
+            particle_tasks(finished + fetched), product_keys(fetched), last_try=not twins
+        ):
+            labels = {task.label for task in to_retry}
             fetched += fetch(twins)
-            self._compute([task for task in tasks(fetched) if task.label in labels], units(fetched))
+            self._compute(
+                [task for task in particle_tasks(fetched) if task.label in labels],
+                product_keys(fetched),
+            )
         if not self.dry_run and (log := self.log):
-            # The finished ones too, in case a kill came between their drop and its deletions.
+            # Include the finished runs, in case a job was killed after it had committed their drop
+            # but before it had deleted their files.
             freed = drop_transient(log, [run.key for run in finished + fetched], number)
             self.report.notes += freed.notes
             if freed.units:
@@ -186,23 +230,24 @@ class JobPass:
                     "drop", f"Dropped {', '.join(freed.units)}.", units=freed.units
                 )
         for entry, count in self._failures.items():
-            if count >= _MAX_FAILURES and entry not in self._worked:
+            if count >= _MAX_FAILURES and entry not in self._succeeded:
                 raise IngestError(f"Stopped, since statistic {entry} failed for every box so far.")
 
 
 def _reads_particles(task: StatisticTask) -> bool:
+    """Return whether a task's statistic needs particles, or does not say what it needs."""
     needs = task.call.bound.needs
     return not needs or SNAPSHOT in needs or MEMBERS in needs
 
 
 def _batches(runs: list[SourceRun], size: int) -> Iterator[list[SourceRun]]:
-    """Hydro runs with their twins, then the N-body runs that are nobody's twin."""
+    """Yield batches of `size` hydro runs plus their twins, then batches of unpaired N-body runs."""
     hydro = iter([run for run in runs if not is_nbody(run.suite)])
     paired = set()
     while batch := list(itertools.islice(hydro, size)):
         twins = twin_keys(batch, runs)
         paired |= twins
         yield batch + [run for run in runs if run.key in twins]
-    alone = iter([run for run in runs if is_nbody(run.suite) and run.key not in paired])
-    while batch := list(itertools.islice(alone, size)):
+    unpaired = iter([run for run in runs if is_nbody(run.suite) and run.key not in paired])
+    while batch := list(itertools.islice(unpaired, size)):
         yield batch

@@ -1,4 +1,4 @@
-"""`run_job`: passes over the source until nothing is left that waiting could mend."""
+"""`run_job`: repeated passes over the source, until no failure is left that a retry could fix."""
 
 import time
 from collections.abc import Iterator
@@ -30,8 +30,9 @@ from camels_lake.upkeep.report import Outcome, Report
 
 _FIRST_PAUSE = 2.0  # seconds, doubled each time
 _LONGEST_PAUSE = 120.0
-_EVERYTHING = "The job"
-_FOLDER = "A folder"
+# The labels of failures that belong to no single run. To retry either is to retry every run.
+_WHOLE_JOB = "The job"
+FOLDER_LABEL = "A folder"
 
 
 def run_job(
@@ -44,21 +45,64 @@ def run_job(
     log: LogStyle = "text",
     **overrides: Any,
 ) -> Report:
-    """Do what a job file asks for and the lake lacks, and report what was done.
+    r"""Run a job file: ingest what the lake lacks, and compute the statistics that it lists.
 
-    `source`, `lake` and the keywords of `ingest` override the file. `part` is "I/N", with I from
-    0, or "slurm" in a job array. `log` is "text", "json" or None, and goes to standard output.
+    The call reads data and returns when the job has ended. It waits for files that are still
+    being downloaded, and retries faults that may be temporary. Whatever the lake already has is
+    skipped, so a job that was killed resumes when it is run again.
 
-    Raises `UsageError` if the job is wrong, `TryLaterError` if files are still arriving or a fault
-    may pass, and `IngestError` if anything else failed. The last two carry the report.
+    Parameters
+    ----------
+    file
+        The path of the job file, which is TOML. Relative paths in it start from its folder.
+    source
+        The release's folder or URL, as in `cl.ingest`. By default, the job file's `source`.
+    lake
+        The lake's folder or URL, as in `cl.ingest`. By default, the job file's `lake`.
+    part
+        The share of the runs to do: "I/N" for part I of N, counting from 0, or "slurm" to take
+        both from a Slurm job array. By default, all the runs.
+    dry_run
+        If True, write nothing, and only estimate the bytes and files.
+    log
+        The style of the log on standard output: "text", "json" for JSON lines, or None for no log.
+    **overrides
+        Values that replace the job file's `suite`, `volume`, `set`, `run`, `snapshot`, `z`,
+        `products`, `fields`, `parameters` or `scratch`. They are given as in `cl.ingest`.
+
+    Returns
+    -------
+    Report
+        An `Outcome` for each stored product, and for each statistic of each box.
+
+    Raises
+    ------
+    UsageError
+        If the job file or an argument is wrong.
+    TryLaterError
+        If files are still arriving, or a fault may be temporary. Its `report` lists all outcomes.
+    IngestError
+        If anything else failed. Its `report` lists all outcomes.
+
+    See Also
+    --------
+    ingest : Ingest once, without a job file.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> _ = Path("job.toml").write_text('run = "CV_0"\nz = 0\nproducts = "subfind"')
+    >>> report = cl.run_job("job.toml", "CAMELS", "job-lake", log=None)
+    >>> report.done[0].unit
+    'IllustrisTNG L50n512 CV_0 subfind 90'
     """
     journal, report = Journal(log), Report()
     try:
         job = read_job(file, overrides | {"source": source, "lake": lake})
         _run_passes(job, parse_part(part), dry_run, journal, report)
         if report.failed:
-            final = any(outcome.outlook == "final" for outcome in report.failed)
-            raise (IngestError if final else TryLaterError)(repr(report), report)
+            is_final = any(outcome.outlook == "final" for outcome in report.failed)
+            raise (IngestError if is_final else TryLaterError)(repr(report), report)
     except LakeError as error:
         journal.log_end(report, error)
         raise
@@ -69,97 +113,119 @@ def run_job(
 def _run_passes(
     job: JobFile, part: JobPart, dry_run: bool, journal: Journal, report: Report
 ) -> None:
+    """Make passes over the job's runs, adding to `report`, with growing pauses between them.
+
+    After the first pass, only runs with a failure worth retrying are visited: files that are still
+    arriving, for up to `wait_seconds`, and temporary faults, for up to `retries` more passes.
+    """
     request, storage = _job_request(job), open_for_writing(str(job.lake))
     check_destination(storage)
-    places = {"source": str(request.source), "lake": storage.location, "part": str(part)}
+    details = {"source": str(request.source), "lake": storage.location, "part": str(part)}
     journal.log_event(
-        "start", "Ingesting {source} into {lake}, part {part}.".format(**places), **places
+        "start", "Ingesting {source} into {lake}, part {part}.".format(**details), **details
     )
     deadline, retries, pause = time.monotonic() + job.wait_seconds, job.retries, _FIRST_PAUSE
-    again: set[str] = {_EVERYTHING}
+    to_retry: set[str] = {_WHOLE_JOB}
     while True:
-        work = JobPass(job, _job_request(job), storage, journal, dry_run)
-        _merge_reports(report, _run_one_pass(work, part, again), again)
+        job_pass = JobPass(job, _job_request(job), storage, journal, dry_run)
+        _merge_reports(report, _run_one_pass(job_pass, part, to_retry), to_retry)
         outlooks = {outcome.unit: outcome.outlook for outcome in report.failed}
-        left = deadline - time.monotonic()
-        hopeful = ["arriving"] * (left > 0) + ["passing"] * (retries > 0)
-        again = {unit for unit, outlook in outlooks.items() if outlook in hopeful}
-        if dry_run or not again:
+        seconds_left = deadline - time.monotonic()
+        retryable = set()
+        if seconds_left > 0:
+            retryable.add("arriving")
+        if retries > 0:
+            retryable.add("passing")
+        to_retry = {label for label, outlook in outlooks.items() if outlook in retryable}
+        if dry_run or not to_retry:
             break
-        passing = any(outlooks[unit] == "passing" for unit in again)
-        retries -= passing
-        seconds = pause if passing else min(pause, left)
+        is_temporary = any(outlooks[label] == "passing" for label in to_retry)
+        if is_temporary:
+            retries -= 1
+        seconds = pause if is_temporary else min(pause, seconds_left)
         journal.log_event(
-            "wait", f"Trying {len(again):,} again in {seconds:.0f} s.", seconds=seconds
+            "wait", f"Trying {len(to_retry):,} again in {seconds:.0f} s.", seconds=seconds
         )
         time.sleep(seconds)
         pause = min(2 * pause, _LONGEST_PAUSE)
-    if part.total == 1:  # a part may well have nothing
+    if part.total == 1:  # one part of several may rightly find nothing to do
         with _source_errors_as_usage_errors():
             finish_report(request, report)
 
 
 def _job_request(job: JobFile) -> IngestRequest:
+    """Return the job's `IngestRequest`. Raise if a statistic needs a product that is left out."""
     words = job.suite, job.volume, job.set, job.run, job.snapshot, job.z
     request = make_request(
         str(job.source), *words, products=job.products, fields=job.fields, parameters=job.parameters
     )
     if job.snapshot is not None:
         select_snapshots(request.snapshot, request.z, "", {})
-    for wanted in job.statistics:
-        needs = wanted.needs(request.products.__contains__)
-        if lacking := [p for p in needs if p in PRODUCTS and p not in request.products]:
-            raise UsageError(f"{wanted.statistic.id} needs {lacking[0]}. Add that to products.")
+    for entry in job.statistics:
+        needs = entry.needs(request.products.__contains__)
+        if missing := [p for p in needs if p in PRODUCTS and p not in request.products]:
+            raise UsageError(f"{entry.statistic.id} needs {missing[0]}. Add that to products.")
     return replace(request, min_file_age=job.settle_seconds)
 
 
-def _run_one_pass(work: JobPass, part: JobPart, again: set[str]) -> Report:
-    """Over the part's runs that have one of the units `again`."""
-    report = work.report
+def _run_one_pass(job_pass: JobPass, part: JobPart, to_retry: set[str]) -> Report:
+    """Process the part's runs once, and return the report, in which failures are recorded.
+
+    Only the runs that the outcome labels in `to_retry` belong to are processed.
+    """
+    report = job_pass.report
     try:
         with _source_errors_as_usage_errors():
-            runs, errors, report.notes = requested_runs(work.request)
-        report.outcomes += [Outcome.failure(_FOLDER, error) for error in errors]
-        runs = [run for run in runs if part.includes(run, with_twin=bool(work.job.statistics))]
-        if runs := _runs_to_retry(runs, again, with_twins=bool(work.job.statistics)):
-            with _job_cluster(None if work.dry_run else work.job.cluster):
-                work.process(runs)
+            runs, errors, report.notes = requested_runs(job_pass.request)
+        report.outcomes += [Outcome.failure(FOLDER_LABEL, error) for error in errors]
+        runs = [run for run in runs if part.includes(run, with_twin=bool(job_pass.job.statistics))]
+        if runs := _runs_to_retry(runs, to_retry, with_twins=bool(job_pass.job.statistics)):
+            with _job_cluster(None if job_pass.dry_run else job_pass.job.cluster):
+                job_pass.process(runs)
     except (IngestError, SourceError, StorageError) as error:
-        report.outcomes.append(Outcome.failure(_EVERYTHING, error))
+        report.outcomes.append(Outcome.failure(_WHOLE_JOB, error))
     return report
 
 
-def _runs_to_retry(runs: list[SourceRun], units: set[str], *, with_twins: bool) -> list[SourceRun]:
-    """A statistic may read a run and its twin, so then either brings the other."""
-    if units & {_EVERYTHING, _FOLDER}:
+def _runs_to_retry(runs: list[SourceRun], labels: set[str], *, with_twins: bool) -> list[SourceRun]:
+    """Return the runs that the given outcome labels belong to.
+
+    A statistic may read both a run and its twin, so with `with_twins` either brings the other.
+    """
+    if labels & {_WHOLE_JOB, FOLDER_LABEL}:
         return runs
-    named = set(map(_run_label, units))
-    keys = {run.key for run in runs if run.label() in named}
+    run_labels = set(map(_run_label, labels))
+    keys = {run.key for run in runs if run.label() in run_labels}
     if with_twins:
         twins = pair_twins({run.key: run.set for run in runs})
-        keys |= {run for run, held in twins.items() if keys.intersection(held[:1])}
+        keys |= {run for run, candidates in twins.items() if keys.intersection(candidates[:1])}
         keys |= {twin for run in keys for twin in twins.get(run, [])[:1]}
     return [run for run in runs if run.key in keys]
 
 
-def _run_label(unit: str) -> str:
-    return " ".join(unit.split()[:3])
+def _run_label(label: str) -> str:
+    """Return the "suite volume run" with which an outcome's label starts."""
+    return " ".join(label.split()[:3])
 
 
-def _merge_reports(report: Report, latest: Report, again: set[str]) -> None:
-    """What was tried again no longer counts as failed, and what was done is not unchanged."""
-    retried = {*map(_run_label, again), _FOLDER}
+def _merge_reports(report: Report, latest: Report, to_retry: set[str]) -> None:
+    """Add the latest pass's outcomes and notes to the job's `report`, in place.
+
+    Earlier failures of the runs that were retried are removed. What an earlier pass did is not
+    listed a second time as "unchanged" or "cached".
+    """
+    retried = {*map(_run_label, to_retry), FOLDER_LABEL}
     retried |= {_run_label(outcome.unit) for outcome in latest.outcomes}
-    everything = bool(again & {_EVERYTHING, _FOLDER})
-    kept = [
+    retried_all = bool(to_retry & {_WHOLE_JOB, FOLDER_LABEL})
+    earlier = [
         outcome
         for outcome in report.outcomes
-        if outcome.action != "failed" or not (everything or _run_label(outcome.unit) in retried)
+        if outcome.action != "failed" or not (retried_all or _run_label(outcome.unit) in retried)
     ]
-    known = {outcome.unit for outcome in kept}
-    idle = "unchanged", "cached"
-    report.outcomes = kept + [
-        o for o in latest.outcomes if o.action not in idle or o.unit not in known
+    earlier_labels = {outcome.unit for outcome in earlier}
+    no_work = "unchanged", "cached"
+    report.outcomes = earlier + [
+        o for o in latest.outcomes if o.action not in no_work or o.unit not in earlier_labels
     ]
     report.notes += latest.notes
     report.scratch_bytes = latest.scratch_bytes
@@ -167,7 +233,10 @@ def _merge_reports(report: Report, latest: Report, again: set[str]) -> None:
 
 @contextmanager
 def _source_errors_as_usage_errors() -> Iterator[None]:
-    """A source that lacks the selection altogether means that the job names the wrong one."""
+    """Turn a `SourceError` that no retry can fix into a `UsageError`.
+
+    If the source lacks the selection altogether, the job names the wrong source or selection.
+    """
     try:
         yield
     except SourceError as error:
@@ -177,17 +246,18 @@ def _source_errors_as_usage_errors() -> Iterator[None]:
 
 
 @contextmanager
-def _job_cluster(described: ClusterSettings | None) -> Iterator[None]:
-    if described is None:
+def _job_cluster(settings: ClusterSettings | None) -> Iterator[None]:
+    """Connect to or start the job's Dask cluster for the duration of the block, if it has one."""
+    if settings is None:
         yield
         return
     from distributed import Client
 
     from camels_lake.execution.cluster import cluster
 
-    address = without_secrets(described.address or "")
+    address = without_secrets(settings.address or "")
     try:
-        client = Client(described.address) if address else cluster(**described.options)
+        client = Client(settings.address) if address else cluster(**settings.options)
     except OSError as error:
         raise StorageError(f"No scheduler answers at {address}.", outlook="passing") from error
     except (ValueError, TypeError) as error:

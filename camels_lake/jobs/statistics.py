@@ -1,4 +1,4 @@
-"""Computing a job's statistics into the lake, where queries find them."""
+"""Computing a job's statistics and storing them in the lake's cache, where queries find them."""
 
 import math
 from collections import defaultdict
@@ -28,20 +28,23 @@ from camels_lake.upkeep.report import Action, Outcome
 
 @dataclass(frozen=True)
 class StatisticTask:
-    """One statistic of one box."""
+    """One statistic to compute for one box."""
 
     call: StatisticCall
     box: Box
-    entry: int  # its place in the job file, from 1
+    entry: int  # the statistic's position in the job file, counting from 1
 
     @property
     def label(self) -> str:
+        """The name of the box and the statistic, for reports."""
         return f"{self.box.label} statistic {self.entry} ({self.call.name})"
 
     def is_cached(self) -> bool:
+        """Return whether the lake already has the whole result."""
         return not parts_to_compute(self.call, with_empty_trace(self.box))
 
     def compute(self) -> Action:
+        """Compute and store the result unless the lake has it. Return "computed" or "cached"."""
         if self.is_cached():
             return "cached"
         evaluate(self.call, with_empty_trace(self.box), _raise_not_stored)
@@ -49,37 +52,44 @@ class StatisticTask:
 
 
 def _raise_not_stored(message: str) -> None:
-    """A job computes only in order to store, so a result that is not stored is a failure."""
+    """Raise a warning about a result that could not be stored as a `ResourceError`.
+
+    A job computes results only in order to store them, so for a job this is a failure.
+    """
     raise ResourceError(message)
 
 
 def plan_statistics(
     statistics: list[JobStatistic], request: IngestRequest, runs: list[SourceRun], log: CommitLog
 ) -> list[StatisticTask]:
-    """For those of the runs' boxes that the request selects and the lake has."""
-    # In the lake alone, without a cap, and without radii, which outweigh the maps made with them.
+    """Return a task for each statistic and each box of the runs that is selected and stored."""
+    # Results go to the lake's own cache alone, with no limit on its size. Smoothing radii are not
+    # cached, since they are larger than the maps that are made with them.
     cache = replace(
         Cache.of(log, False, None),
         read_from=(log.storage,),
         write_to=(CacheLocation(log.storage, math.inf),),
     )
-    groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
+    by_volume: dict[tuple[str, str], list[Run]] = defaultdict(list)
     for run in runs:
         if run.key in log.runs:
-            groups[run.suite, run.volume].append(log.runs[run.key])
+            by_volume[run.suite, run.volume].append(log.runs[run.key])
     tasks = []
-    for (suite, volume), held in groups.items():
-        times = Selection(log, suite, volume, tuple(held)).times
+    for (suite, volume), stored_runs in by_volume.items():
+        scale_factors = Selection(log, suite, volume, tuple(stored_runs)).times
         try:
             numbers = (
-                set(select_snapshots(request.snapshot, request.z, volume, times)) & times.keys()
+                set(select_snapshots(request.snapshot, request.z, volume, scale_factors))
+                & scale_factors.keys()
             )
         except MissingDataError:
             continue
-        selection = Selection(log, suite, volume, tuple(held), tuple(sorted(numbers)))
-        for entry, wanted in enumerate(statistics, 1):
-            if ("nbody" if is_nbody(suite) else "hydro") in wanted.sides:
-                bound = wanted.statistic.bind(wanted.options, SelectionContext(selection.has_any))
+        selection = Selection(log, suite, volume, tuple(stored_runs), tuple(sorted(numbers)))
+        for entry, statistic in enumerate(statistics, 1):
+            if ("nbody" if is_nbody(suite) else "hydro") in statistic.sides:
+                bound = statistic.statistic.bind(
+                    statistic.options, SelectionContext(selection.has_any)
+                )
                 call = StatisticCall.of(bound, cache)
                 boxes = boxes_of(selection.requiring(bound.needs), cache).distinct
                 tasks += [StatisticTask(call, box, entry) for box in boxes]
@@ -87,7 +97,11 @@ def plan_statistics(
 
 
 def compute_statistics(tasks: list[StatisticTask]) -> Iterator[tuple[StatisticTask, Outcome]]:
-    """A box fails alone, but a wrong option would fail every box, so it stops the job."""
+    """Run the tasks, and yield each one with its `Outcome` as it finishes.
+
+    A box that fails does not stop the others. But a `UsageError` is raised, since a wrong option
+    would fail for every box.
+    """
     for task, action in run_each(
         StatisticTask.compute,
         tasks,

@@ -1,4 +1,8 @@
-"""The words that choose runs and snapshots, which mean the same in a source and in a lake."""
+"""Interpreting the value of one selection option, such as `run=` or `z=`.
+
+A *choice* is such a value: a scalar, a list, a slice, or None for everything. `Selector`, in
+`selector.py`, combines the choices of all six options.
+"""
 
 import math
 import numbers
@@ -12,67 +16,83 @@ from camels_lake.errors import MissingDataError, UsageError, listing, short_repr
 from camels_lake.schema.outputs import SCALE_FACTORS, log_distance, nearest_output
 from camels_lake.schema.suites import is_release_volume, natural_key
 
-Missing = Literal["raise", "nan", "drop"]
-Errors = Literal["raise", "nan"]
+Missing = Literal["raise", "nan", "drop"]  # what a query does about a box that is not stored
+Errors = Literal["raise", "nan"]  # what a query does about a box whose statistic fails
 NameChoice = str | Iterable[str] | slice | None
 NumberChoice = float | Iterable[float] | slice | None
 
-_FARTHEST = 0.05  # in a, outside the release's volumes
+# Outside the release's volumes, `z=` matches an output whose a is within this fraction of its own.
+_MAX_SCALE_FACTOR_ERROR = 0.05
 
 
 def is_scalar(choice: object) -> bool:
+    """Return whether a choice is a single string or number, or a zero-dimensional array."""
     return isinstance(choice, str | numbers.Number) or getattr(choice, "ndim", None) == 0
 
 
-def as_list(option: str, choice: Any, kind: type, example: str) -> list[Any]:
-    """A scalar or a sequence as a list of Python values, all of one kind."""
+def as_list(option: str, choice: Any, item_type: type, expected: str) -> list[Any]:
+    """Return a scalar or a sequence as a list of Python values, checking their type.
+
+    Raises `UsageError` if the list is empty or an item is not an `item_type`. The message names
+    the `option` and says that it takes `expected`, such as "a name".
+    """
     if hasattr(choice, "ndim"):
         limits.LIST.check_length(f"{option}=", choice)
         choice = np.asarray(choice).tolist()
-    several = isinstance(choice, Iterable) and not is_scalar(choice)
-    items = limits.LIST.listed(f"{option}=", choice) if several else [choice]
-    if not items or not all(isinstance(i, kind) and not isinstance(i, bool) for i in items):
-        raise UsageError(f"{option}= takes {example}, a list or a slice, not {short_repr(choice)}.")
+    is_sequence = isinstance(choice, Iterable) and not is_scalar(choice)
+    items = limits.LIST.listed(f"{option}=", choice) if is_sequence else [choice]
+    if not items or not all(isinstance(i, item_type) and not isinstance(i, bool) for i in items):
+        raise UsageError(
+            f"{option}= takes {expected}, a list or a slice, not {short_repr(choice)}."
+        )
     return items
 
 
-def choice_from_text(text: str, kind: Callable[[str], Any]) -> Any:
-    """`90` is a scalar, `44,90` a list and `80:90` a slice."""
+def choice_from_text(text: str, convert: Callable[[str], Any]) -> Any:
+    """Parse a choice written as text: `90` is a scalar, `44,90` a list and `80:90` a slice.
+
+    `convert` turns each token into a value, as `int`, `float` or `str` would.
+    """
     try:
-        if ":" in text and "," in text:  # or the list would pass for the name of an end
+        if ":" in text and "," in text:  # otherwise the list would pass for the name of one end
             raise ValueError
         if ":" in text:
-            start, stop = (kind(end.strip()) if end.strip() else None for end in text.split(":"))
+            ends = (end.strip() for end in text.split(":"))
+            start, stop = (convert(end) if end else None for end in ends)
             return slice(start, stop)
-        items = [kind(word.strip()) for word in text.split(",") if word.strip()]
+        items = [convert(token.strip()) for token in text.split(",") if token.strip()]
         return items if "," in text else items[0]
     except (ValueError, IndexError):
-        raise UsageError(
-            f"{short_repr(text)} is not a value, a list A,B or one range A:B."
-        ) from None
+        raise UsageError(f"{shown(text)} is not a value, a list A,B or one range A:B.") from None
 
 
 def slice_bounds(option: str, choice: slice) -> tuple[float, float]:
-    """The ends of a slice of numbers, lower first."""
+    """Return the lower and upper bounds of a slice of numbers. An open end is infinite."""
     ends = [choice.start, choice.stop]
-    real = (end is None or (isinstance(end, numbers.Real) and end == end) for end in ends)
-    if choice.step is not None or not all(real):
+    are_numbers = (end is None or (isinstance(end, numbers.Real) and end == end) for end in ends)
+    if choice.step is not None or not all(are_numbers):
         raise UsageError(
             f"{option}= takes a slice of two numbers and no step, not {short_repr(choice)}."
         )
-    low, high = -math.inf if ends[0] is None else ends[0], math.inf if ends[1] is None else ends[1]
-    return min(low, high), max(low, high)
+    start = -math.inf if choice.start is None else choice.start
+    stop = math.inf if choice.stop is None else choice.stop
+    return min(start, stop), max(start, stop)
 
 
-def _slice_step(word: str, choice: slice) -> int:
+def _slice_step(option: str, choice: slice) -> int:
+    """Return a slice's step, or 1 if it has none. Raise `UsageError` unless it is a non-zero int."""
     step = 1 if choice.step is None else choice.step
     if not isinstance(step, numbers.Integral) or step == 0:
-        raise UsageError(f"The step of {word}= is a whole number other than zero, not {step!r}.")
+        raise UsageError(f"The step of {option}= is a whole number other than zero, not {step!r}.")
     return int(step)
 
 
 def select_names(option: str, choice: NameChoice, known: Iterable[str] = ()) -> list[str] | None:
-    """The names chosen. A slice takes those of `known` between its ends, both included."""
+    """Return the names that a choice stands for, or None if the choice is None.
+
+    A name or a list is returned as a list, whether or not its names are `known`. A slice takes
+    the `known` names between its ends, both included, in natural order.
+    """
     if choice is None:
         return None
     if not isinstance(choice, slice):
@@ -88,23 +108,29 @@ def select_names(option: str, choice: NameChoice, known: Iterable[str] = ()) -> 
 
 
 def select_snapshots(
-    snapshot: NumberChoice, z: NumberChoice, volume: str, times: Mapping[int, float]
+    snapshot: NumberChoice, z: NumberChoice, volume: str, scale_factors: Mapping[int, float]
 ) -> list[int]:
-    """The snapshot numbers chosen, given the scale factors of those that exist.
+    """Return the snapshot numbers that `snapshot` or `z` chooses; if both are None, all that exist.
 
-    A slice takes those that exist. A number or a redshift means the same whatever exists.
+    `scale_factors` maps the number of each existing output to its scale factor. A slice takes only
+    existing outputs. A number, or a redshift in one of the release's volumes, names its output
+    whether or not that exists. In other volumes a redshift takes the nearest existing output, and
+    raises `MissingDataError` if none is near.
     """
     if snapshot is not None and z is not None:
         raise UsageError("Choose by snapshot= or by z=, not by both.")
-    released = is_release_volume(volume)
+    is_released = is_release_volume(volume)
     if isinstance(snapshot, slice):
         low, high = slice_bounds("snapshot", slice(snapshot.start, snapshot.stop))
-        within = [number for number in sorted(times) if low <= number <= high]
+        within = [number for number in sorted(scale_factors) if low <= number <= high]
         return within[:: _slice_step("snapshot", snapshot)]
     if isinstance(z, slice):
         low, high = slice_bounds("z", z)
-        nominal = {n: SCALE_FACTORS[n] if released else times[n] for n in sorted(times)}
-        # Exactly or to two decimals, as in the release's labels: slice(0, 2) includes z = 2.002.
+        nominal = {
+            n: SCALE_FACTORS[n] if is_released else scale_factors[n] for n in sorted(scale_factors)
+        }
+        # A redshift may match exactly, or rounded to two decimals as in the release's file names,
+        # so that slice(0, 2) includes z = 2.002.
         return [
             number
             for number, a in nominal.items()
@@ -112,34 +138,42 @@ def select_snapshots(
         ]
     if z is not None:
         return [
-            _snapshot_at_redshift(item, released, times)
+            _snapshot_at_redshift(item, is_released, scale_factors)
             for item in as_list("z", z, numbers.Real, "a number")
         ]
     if snapshot is None:
-        return sorted(times)
+        return sorted(scale_factors)
     chosen = [
         int(item) for item in as_list("snapshot", snapshot, numbers.Integral, "a whole number")
     ]
-    last = len(SCALE_FACTORS) - 1 if released else limits.SNAPSHOT.most
-    if beyond := [n for n in chosen if not 0 <= n <= last]:
+    last = len(SCALE_FACTORS) - 1 if is_released else limits.SNAPSHOT.most
+    if out_of_range := [n for n in chosen if not 0 <= n <= last]:
         raise UsageError(
-            f"Snapshots of {volume} count from 0 to {last:,}; there is no {listing(beyond)}."
+            f"Snapshots of {volume} count from 0 to {last:,}; there is no {listing(out_of_range)}."
         )
     return chosen
 
 
-def _snapshot_at_redshift(z: float, released: bool, times: Mapping[int, float]) -> int:
+def _snapshot_at_redshift(z: float, is_released: bool, scale_factors: Mapping[int, float]) -> int:
+    """Return the number of the output nearest to a redshift, or raise if none is near.
+
+    The candidates are the release's 91 outputs if `is_released`, and else those of `scale_factors`.
+    """
     if not -1 < z < math.inf:
         raise UsageError(f"z = {z} is not a redshift.")
     a = 1 / (1 + z)
-    if released:
+    if is_released:
         if (number := nearest_output(a)) is None:
             raise UsageError(f"z = {z:g} is outside the release's outputs, from z = 15 to 0.")
         return number
-    nearest = min(times, key=lambda number: log_distance(a, times[number]), default=None)
-    if nearest is None or abs(times[nearest] / a - 1) > _FARTHEST:
-        held = listing((f"{abs(1 / time - 1):.2f}" for _, time in sorted(times.items())), limit=16)
+    nearest = min(
+        scale_factors, key=lambda number: log_distance(a, scale_factors[number]), default=None
+    )
+    if nearest is None or abs(scale_factors[nearest] / a - 1) > _MAX_SCALE_FACTOR_ERROR:
+        redshifts = listing(
+            (f"{abs(1 / time - 1):.2f}" for _, time in sorted(scale_factors.items())), limit=16
+        )
         raise MissingDataError(
-            f"No snapshot lies within 5% in a of z = {z:g}. There are z = {held}."
+            f"No snapshot lies within 5% in a of z = {z:g}. There are z = {redshifts}."
         )
     return nearest

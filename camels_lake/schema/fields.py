@@ -1,4 +1,4 @@
-"""Species, particle fields and the three unit systems."""
+"""Species, particle fields and the three unit systems, from `catalogs/fields.toml`."""
 
 import math
 from collections.abc import Mapping
@@ -17,15 +17,33 @@ _LARGEST_FLOAT32_SCALE = 1e12
 
 
 class Frame(msgspec.Struct, frozen=True):
-    """What turns a snapshot's stored numbers into quantities."""
+    """The numbers that convert a snapshot's stored values into comoving or physical units.
+
+    Attributes
+    ----------
+    a
+        The scale factor of the output.
+    h
+        The Hubble constant, in units of 100 km/s/Mpc.
+    unit_ratios
+        The file's code units of length, mass and velocity, divided by the usual ones: kpc,
+        1e10 Msun and km/s.
+    """
 
     a: float
     h: float
-    # The file's length, mass and velocity units, over those of the catalog.
     unit_ratios: tuple[float, float, float] = (1.0, 1.0, 1.0)
 
 
 class Quantity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A kind of physical quantity, such as length, with the rule that converts its stored values.
+
+    The physical value is `stored * factor * a**self.a * h**self.h`. The comoving value is
+    `stored * factor`, and also has the power of the scale factor if the quantity is `peculiar`.
+    `dimensions` are the powers of the code units of length, mass and velocity. `units` are the
+    labels in the code, comoving and physical systems, or one label for all three.
+    """
+
     units: tuple[str, ...]
     factor: float = 1.0
     a: float = 0.0
@@ -34,7 +52,7 @@ class Quantity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     dimensions: tuple[float, float, float] = (0.0, 0.0, 0.0)
 
     def scale(self, system: Units, frame: Frame) -> float:
-        """The number that takes stored values into `system`."""
+        """Return the factor that converts stored values into the given unit system."""
         if system == "code":
             return 1.0
         scale = self.factor * self._ratio(frame)
@@ -43,29 +61,40 @@ class Quantity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return scale * frame.a**self.a if self.peculiar else scale
 
     def label(self, system: Units, frame: Frame) -> str:
+        """Return the name of the quantity's unit in the given unit system, such as "cMpc/h"."""
         label = self.units[UNIT_SYSTEMS.index(system) if len(self.units) > 1 else 0]
         ratio = self._ratio(frame)
         return f"{ratio:g} x {label}" if system == "code" and ratio != 1 else label
 
     def _ratio(self, frame: Frame) -> float:
+        """Return the file's code unit of this quantity, divided by the usual code unit."""
         return math.prod(r**d for r, d in zip(frame.unit_ratios, self.dimensions, strict=True))
 
 
 class FieldSpec(msgspec.Struct, frozen=True, array_like=True):
+    """The definition of one field in `catalogs/`: the name of its `Quantity`, and a description."""
+
     quantity: str
     description: str
-    # For a species without particles, which has no dataset to tell them.
+    # The number of components and the dtype, for an empty table that has no dataset to give them.
     width: int = 1
     dtype: str = "float32"
 
 
 class FieldSpelling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Where one simulation code stores a quantity: a field, or one `column` of it.
+
+    Values below `floor` are raised to it.
+    """
+
     field: str
     column: int | None = None
     floor: float = 0.0
 
 
 class _FieldsFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The contents of `catalogs/fields.toml`."""
+
     wind_marker: str
     common_fields: list[str]
     code_units: dict[str, float]
@@ -76,46 +105,53 @@ class _FieldsFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fields: dict[str, FieldSpec]
 
 
-_CATALOG = load_toml("fields", _FieldsFile)
+_FILE = load_toml("fields", _FieldsFile)
 
 PARTICLE_TYPES = tuple(f"PartType{number}" for number in range(6))
-WIND_MARKER = _CATALOG.wind_marker
-COMMON_FIELDS = _CATALOG.common_fields
-CODE_UNITS = _CATALOG.code_units
-SPECIES = _CATALOG.species  # name -> particle type
-FIELD_PRESETS = _CATALOG.presets
-SPELLINGS = _CATALOG.spellings
-QUANTITIES = _CATALOG.quantities
-FIELDS = _CATALOG.fields
+WIND_MARKER = _FILE.wind_marker
+COMMON_FIELDS = _FILE.common_fields
+CODE_UNITS = _FILE.code_units
+SPECIES = _FILE.species  # name -> particle type
+FIELD_PRESETS = _FILE.presets
+SPELLINGS = _FILE.spellings
+QUANTITIES = _FILE.quantities
+FIELDS = _FILE.fields
 UNKNOWN_QUANTITY = Quantity(units=("unknown",))
 
 
 def apply_scale(values: Any, scale: float) -> Any:
-    """Stored values times a `scale`, in single precision if they are and that is safe."""
+    """Return `values * scale`, in float32 if the values are float32 and the result is safe to square.
+
+    Otherwise the result is float64. A scale of 1 returns the values themselves.
+    """
     if scale == 1:
         return values
-    single = values.dtype == np.float32 and scale <= _LARGEST_FLOAT32_SCALE
-    return np.multiply(values, scale, dtype=np.float32 if single else np.float64)
+    keep_float32 = values.dtype == np.float32 and scale <= _LARGEST_FLOAT32_SCALE
+    return np.multiply(values, scale, dtype=np.float32 if keep_float32 else np.float64)
 
 
 def quantity_of(field: str) -> Quantity:
-    """How a field scales. One that the catalog lacks is served as stored."""
+    """Return the `Quantity` of a particle field. That of an unknown field leaves values as stored."""
     return QUANTITIES[FIELDS[field].quantity] if field in FIELDS else UNKNOWN_QUANTITY
 
 
 def description_of(field: str) -> str:
+    """Return a particle field's description, or its name if the field is unknown."""
     return FIELDS[field].description if field in FIELDS else field
 
 
 def dimensions_of(field: str, shape: tuple[int, ...]) -> list[str]:
-    """The dimension names of a particle field whose rows have this shape."""
+    """Return the xarray dimension names of a particle field whose rows have the given shape."""
     if shape == (3,):
         return ["particle", "xyz"]
     return ["particle", *(f"{field}_component{axis or ''}" for axis in range(len(shape)))]
 
 
 def unit_conflict(field: str, attributes: Mapping[str, Any]) -> str | None:
-    """Says how a dataset's own powers of a and h differ from the catalog's, which are used."""
+    """Describe how a dataset's `a_scaling` and `h_scaling` attributes contradict `fields.toml`.
+
+    Returns None if they agree, or if the field is unknown. Conversions always follow `fields.toml`.
+    """
     quantity = quantity_of(field)
     differences = [
         f"{name} is {attributes[name].json} in the file, but {power:g} is used"

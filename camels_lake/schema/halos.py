@@ -1,4 +1,4 @@
-"""The kinds of halo catalog, and what their fields mean."""
+"""The kinds of halo catalog and their fields, from `catalogs/subfind.toml` and `rockstar.toml`."""
 
 import re
 from functools import cache
@@ -11,17 +11,23 @@ from camels_lake.schema.fields import QUANTITIES, UNKNOWN_QUANTITY, FieldSpec, Q
 
 
 class Components(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The second axis of a field with several components: its dimension name and its labels."""
+
     dimension: str
     names: list[str]
 
 
 class _SubfindFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The contents of `catalogs/subfind.toml`."""
+
     components: dict[str, Components]
     Group: dict[str, FieldSpec]
     Subhalo: dict[str, FieldSpec]
 
 
 class _RockstarFile(msgspec.Struct, frozen=True):
+    """The contents of `catalogs/rockstar.toml`."""
+
     vectors: dict[str, list[str]]
     synonyms: dict[str, str]
     fields: dict[str, FieldSpec]
@@ -29,10 +35,13 @@ class _RockstarFile(msgspec.Struct, frozen=True):
 
 
 class CatalogKind(NamedTuple):
+    """A kind of catalog that users can ask for, such as "subhalos", and where its rows are stored."""
+
     product: str
-    tables: tuple[str, ...]  # a box serves the first of them that it has
+    tables: tuple[str, ...]  # a box uses the first of these that it has
     fields: dict[str, FieldSpec]
-    motion_fields: tuple[str, ...] = "Position", "Velocity"  # none where the rows are not halos
+    # The names of the position and velocity fields. Empty if the rows are not halos.
+    motion_fields: tuple[str, ...] = "Position", "Velocity"
 
 
 _SUBFIND, _ROCKSTAR = load_toml("subfind", _SubfindFile), load_toml("rockstar", _RockstarFile)
@@ -53,23 +62,24 @@ HALO_FIELDS = _SUBFIND.Group | _SUBFIND.Subhalo | _ROCKSTAR.fields | _ROCKSTAR.p
 ROCKSTAR_VECTORS = _ROCKSTAR.vectors
 ROCKSTAR_FIELDS = _ROCKSTAR.fields
 _SPELLINGS = {
-    word.lower(): name
-    for word, name in ({name: name for name in ROCKSTAR_FIELDS} | _ROCKSTAR.synonyms).items()
+    spelling.lower(): name
+    for spelling, name in ({name: name for name in ROCKSTAR_FIELDS} | _ROCKSTAR.synonyms).items()
 }
 
 
 def rockstar_name(column: str) -> str:
-    """A column's name as hlists spell it. One that is not known keeps its own."""
+    """Return a Rockstar column's name as hlists spell it. An unknown name is returned unchanged."""
     return _SPELLINGS.get(column.lower(), column)
 
 
 def halo_quantity(field: str) -> Quantity:
-    """How a field scales. One that the catalogs do not list is served as stored."""
+    """Return the `Quantity` of a catalog field. That of an unknown field leaves values as stored."""
     return QUANTITIES[HALO_FIELDS[field].quantity] if field in HALO_FIELDS else UNKNOWN_QUANTITY
 
 
 @cache
 def components_of(field: str, width: int) -> Components:
+    """Return the dimension name and labels for a catalog field that has `width` components."""
     for ending, components in _SUBFIND.components.items():
         if len(components.names) == width and re.search(f"({ending})$", field):
             return components

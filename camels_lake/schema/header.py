@@ -1,4 +1,4 @@
-"""What a snapshot's header says, interpreted and as stored."""
+"""The headers of snapshots and of the other products, and HDF5 attributes in a storable form."""
 
 from typing import Any
 
@@ -9,18 +9,37 @@ from camels_lake.schema.fields import QUANTITIES, Frame
 
 
 def particles_per_side(rows: tuple[int, ...]) -> int:
-    """Of the initial lattice, from the rows of each type: dark matter if there is any."""
+    """Return the cube root of the particle count, which is the side of the initial lattice.
+
+    `rows` has the count of each particle type. Dark matter is used if there is any, and otherwise
+    the most numerous type.
+    """
     return max(1, round((rows[1] or max(rows)) ** (1 / 3)))
 
 
 class Header(msgspec.Struct, frozen=True):
-    """What a snapshot says of its box and particles, in the file's own units."""
+    """What a snapshot's header says about its box and particles, in the file's own code units.
+
+    Attributes
+    ----------
+    frame
+        The scale factor, h and the code units, which convert stored values into other units.
+    box_size
+        The side of the box in the file's unit of length, usually comoving kpc/h.
+    rows
+        The number of particles of each of the six types, summed over all the snapshot's files.
+    mass_table
+        The mass of one particle of each type in the file's unit of mass, usually 1e10 Msun/h.
+        It is zero for a type whose particles each have their own mass.
+    cosmology
+        The cosmological parameters, under names such as "Omega0" and "HubbleParam".
+    """
 
     frame: Frame
-    box_size: float  # in the file's own length unit
-    rows: tuple[int, ...]  # by particle type, over all pieces
+    box_size: float
+    rows: tuple[int, ...]
     mass_table: tuple[float, ...]
-    cosmology: dict[str, float]  # under the parameters' names
+    cosmology: dict[str, float]
 
     @property
     def size(self) -> float:
@@ -29,7 +48,7 @@ class Header(msgspec.Struct, frozen=True):
 
 
 class Attribute(msgspec.Struct, frozen=True, array_like=True):
-    """An HDF5 attribute, exactly."""
+    """An HDF5 attribute, stored as raw bytes so that its value and dtype are kept exactly."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -37,6 +56,7 @@ class Attribute(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def from_value(cls, value: Any) -> "Attribute":
+        """Return the `Attribute` that stores a number, a string or an array."""
         array = np.asarray(value)
         if array.dtype.kind == "O":
             array = array.astype(str)
@@ -44,11 +64,12 @@ class Attribute(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def value(self) -> Any:
+        """The attribute's value, as a NumPy scalar or array."""
         return np.frombuffer(self.data, self.dtype).reshape(self.shape).copy()[()]
 
     @property
     def json(self) -> Any:
-        """The value as numbers, text and lists. What JSON cannot hold is spelt out."""
+        """The value as numbers, strings and lists. What JSON lacks, such as NaN, becomes text."""
         array = np.asarray(self.value)
         if array.dtype.kind == "S":
             array = np.strings.decode(array, "utf-8", "replace")
@@ -61,10 +82,13 @@ Attributes = dict[str, Attribute]
 
 
 class TableHeader(msgspec.Struct, frozen=True):
-    """What the files of a product other than a snapshot say of themselves. Zero: nothing."""
+    """What the files of a product other than a snapshot say about themselves.
+
+    A value that the files do not state is zero or empty.
+    """
 
     a: float = 0.0
     size: float = 0.0  # of the box, in comoving Mpc/h
     cosmology: dict[str, float] = {}  # under the parameters' names
     unit_ratios: tuple[float, float, float] = (1.0, 1.0, 1.0)  # as in a Frame
-    totals: tuple[int, ...] = ()  # rows, where a header states them: two copies must agree
+    totals: tuple[int, ...] = ()  # row counts, which two copies of an output must share

@@ -1,4 +1,4 @@
-"""The release's 91 output times."""
+"""The scale factors of the release's 91 outputs, and matching other times to outputs."""
 
 import math
 from collections.abc import Mapping
@@ -8,35 +8,46 @@ from camels_lake.schema import load_toml
 SCALE_FACTORS = tuple(load_toml("outputs", dict[str, list[float]])["scale_factors"])
 
 # Half the widest gap between two outputs, with a margin: anything farther lies outside the list.
-_REACH = 0.06
+_MAX_DISTANCE = 0.06
 
 
 def log_distance(a: float, other: float) -> float:
-    """How far apart two scale factors are, as a fraction."""
+    """Return |ln(a / other)|, which for nearby scale factors is their fractional difference."""
     return abs(math.log(a / other))
 
 
 def nearest_output(a: float) -> int | None:
-    """The snapshot number nearest to scale factor `a`, or None if `a` is beyond all of them."""
-    gap, number = min((log_distance(a, nominal), n) for n, nominal in enumerate(SCALE_FACTORS))
-    return number if gap <= _REACH else None
+    """Return the number of the release's output nearest to scale factor `a`; None if none is near."""
+    distance, number = min((log_distance(a, nominal), n) for n, nominal in enumerate(SCALE_FACTORS))
+    return number if distance <= _MAX_DISTANCE else None
 
 
-def matching_output(a: float, times: Mapping[int, float], tolerance: float) -> int | None:
-    """The number of the output among `times` that is at scale factor `a`, if there is one."""
-    nearest = min(times, key=lambda number: log_distance(a, times[number]), default=None)
-    return nearest if nearest is not None and log_distance(a, times[nearest]) <= tolerance else None
+def matching_output(a: float, scale_factors: Mapping[int, float], tolerance: float) -> int | None:
+    """Return the number of the output in `scale_factors` that is nearest to `a`.
+
+    Returns None if its fractional difference from `a` exceeds `tolerance`.
+    """
+    nearest = min(
+        scale_factors, key=lambda number: log_distance(a, scale_factors[number]), default=None
+    )
+    return (
+        nearest
+        if nearest is not None and log_distance(a, scale_factors[nearest]) <= tolerance
+        else None
+    )
 
 
 def number_outputs(known: Mapping[float, int | None]) -> dict[float, int]:
-    """Number the scale factors that have no number, outside the release's volumes.
+    """Return a snapshot number for every scale factor, filling in those that `known` maps to None.
 
-    Halo finders skip early outputs, so each counts back from the next one that has a number.
+    This is for volumes outside the release. Halo finders skip early outputs, so an unnumbered
+    output counts back from the next numbered one, or else on from the last. If none is numbered,
+    they count from 0.
     """
     order = sorted(known)
     anchors = [(rank, n) for rank, a in enumerate(order) if (n := known[a]) is not None] or [(0, 0)]
     numbers = {}
     for rank, a in enumerate(order):
-        place, number = next((pair for pair in anchors if pair[0] >= rank), anchors[-1])
-        numbers[a] = number + rank - place
+        anchor_rank, number = next((pair for pair in anchors if pair[0] >= rank), anchors[-1])
+        numbers[a] = number + rank - anchor_rank
     return numbers

@@ -1,4 +1,4 @@
-"""The 35 parameters."""
+"""The 35 cosmological and astrophysical parameters, from `catalogs/parameters.toml`."""
 
 import msgspec
 
@@ -6,6 +6,12 @@ from camels_lake.schema import load_toml
 
 
 class Parameter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One simulation parameter: its names, its fiducial value and the range that the sets sample.
+
+    `symbol` is LaTeX. `log` says that the range is sampled uniformly in the logarithm. A
+    `cosmological` parameter changes the N-body twin too.
+    """
+
     name: str
     symbol: str
     meaning: str
@@ -19,9 +25,9 @@ class Parameter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 # In the release's order, p1 to p35.
 PARAMETERS = {p.name: p for p in load_toml("parameters", dict[str, list[Parameter]])["parameter"]}
 
-_SPELLINGS = {word.lower(): p.name for p in PARAMETERS.values() for word in (p.name, *p.aliases)}
+_SPELLINGS = {name.lower(): p.name for p in PARAMETERS.values() for name in (p.name, *p.aliases)}
 
 
 def canonical_name(spelling: str) -> str:
-    """The name of the parameter that `word` spells, or `word` itself if it spells none."""
+    """Return a parameter's standard name, given any alias in any case. Unknown names are unchanged."""
     return _SPELLINGS.get(spelling.lower(), spelling)

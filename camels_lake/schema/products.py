@@ -1,4 +1,4 @@
-"""The products of the release that a lake can hold."""
+"""The products that a lake can store, from `catalogs/products.toml`."""
 
 import msgspec
 
@@ -6,6 +6,8 @@ from camels_lake.schema import load_toml
 
 
 class Product(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A kind of data that is ingested. The head of `catalogs/products.toml` explains each field."""
+
     plural: str
     folder: str = ""
     marks: str = ""
@@ -18,15 +20,17 @@ class Product(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 PRODUCTS = load_toml("products", dict[str, Product])
 ROW = "row"  # the dimension of catalogs, which also makes a result a table
 SNAPSHOT = "snapshot"
-MEMBERS = "members"  # no file holds it: ingestion makes it from a snapshot and its Subfind catalog
+# Halo membership is in no source file: ingestion makes it from a snapshot and its Subfind catalog.
+MEMBERS = "members"
 STORED_PRODUCTS = PRODUCTS | {MEMBERS: Product("Halo memberships")}
-KEPT_RESULTS = "results"  # a unit like any other in the log, which lists what a box keeps for good
+# The commit log treats the list of a box's kept results as one more product.
+KEPT_RESULTS = "results"
 CATALOG_PRODUCTS = "subfind", "rockstar"
 TREE_PRODUCTS = "sublink", "sublink_gal", "consistent_trees"
 PER_OUTPUT_PRODUCTS = tuple(name for name, product in PRODUCTS.items() if not product.whole_run)
 SPECTRUM_LETTERS = {"matter": "m", "gas": "g", "dm": "c", "stars": "s", "bh": "bh"}  # in file names
 
-WHOLE_RUN = -1  # the snapshot number of a unit that serves all outputs
+WHOLE_RUN = -1  # the snapshot number of a product that covers all of a run's outputs
 WHOLE_RUN_PRODUCTS = frozenset(
     name for name, product in STORED_PRODUCTS.items() if product.whole_run
 )

@@ -1,4 +1,4 @@
-"""Suites, volumes and sets, the names of runs, and which N-body twin each run has."""
+"""Suites, volumes, sets and the names of runs, from `catalogs/suites.toml`."""
 
 import functools
 import re
@@ -11,6 +11,8 @@ from camels_lake.schema.parameters import PARAMETERS
 
 
 class Erratum(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A known error in the release's tables: these sets list one value, but were run with another."""
+
     sets: list[str]
     parameter: str
     listed: float
@@ -18,6 +20,8 @@ class Erratum(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Suite(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What is known about one suite: its volumes, sets and seeds, and how to read its tables."""
+
     volumes: dict[str, dict[str, int]] = {}  # volume -> set -> released runs
     seeds: dict[str, dict[str, int]] = {}  # volume -> set -> the seed of run 0
     folders: list[str] = []
@@ -27,17 +31,21 @@ class Suite(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def parameters(self) -> list[str]:
-        """The parameters that every index of this suite has, known or not."""
+        """The names of the parameters that a lake's index always lists for this suite, even as NaN."""
         return [p.name for p in PARAMETERS.values() if self.catalogued_parameters or p.cosmological]
 
 
 class _OneParameterSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The name of the 1P set, the pattern of its runs' names, and the name of its fiducial run."""
+
     set: str
     pattern: str
     fiducial: str
 
 
 class _SuitesFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The contents of `catalogs/suites.toml`."""
+
     nbody_suffix: str
     default_volume: str
     cmd_suites: dict[str, str]
@@ -56,24 +64,27 @@ RELEASE_SETS = {
 
 
 def hydro_name(suite: str) -> str:
+    """Return the name of the hydrodynamic suite: "IllustrisTNG" for it or for "IllustrisTNG_DM"."""
     return suite.removesuffix(RELEASE.nbody_suffix)
 
 
 def nbody_name(suite: str) -> str:
+    """Return the name of the N-body suite: "IllustrisTNG_DM" for it or for "IllustrisTNG"."""
     return hydro_name(suite) + RELEASE.nbody_suffix
 
 
 def is_nbody(suite: str) -> bool:
+    """Return whether a suite's name is that of an N-body suite, which ends in "_DM"."""
     return suite.endswith(RELEASE.nbody_suffix)
 
 
 def describe_suite(suite: str) -> Suite:
-    """What the catalog says of a suite or of its twins; empty for an unlisted one."""
+    """Return what `suites.toml` says about a suite or its hydro suite; an empty `Suite` if nothing."""
     return RELEASE.suites.get(hydro_name(suite), Suite())
 
 
 def suite_of_folder(folder: str) -> str | None:
-    """The listed suite that a folder of this name holds."""
+    """Return the name of the known suite that a folder of this name contains, or None."""
     for name, suite in RELEASE.suites.items():
         if hydro_name(folder) in (name, *suite.folders):
             return nbody_name(name) if is_nbody(folder) else name
@@ -81,25 +92,25 @@ def suite_of_folder(folder: str) -> str | None:
 
 
 def is_release_volume(volume: str) -> bool:
-    """Whether the volume's snapshots are numbered 0 to 90 by the release's output times."""
+    """Return whether a volume is one of the release's, whose snapshots are numbered 0 to 90."""
     return any(volume in suite.volumes for suite in RELEASE.suites.values())
 
 
 def nominal_box_size(volume: str) -> float:
-    """The side of one of the release's boxes in Mpc/h, for products that state none; else NaN."""
+    """Return the box's side in comoving Mpc/h from a release volume's name; NaN for other volumes."""
     return float(volume[1:].partition("n")[0] if is_release_volume(volume) else "nan")
 
 
 def released_run_count(suite: str, volume: str, set_name: str) -> int | None:
-    """How many runs of a set were released, where that is known."""
-    sharing = set_name == RELEASE.one_parameter.set or set_name in RELEASE.shared_twins
-    if is_nbody(suite) and sharing:
+    """Return how many runs of a set were released, or None if that is not known."""
+    shares_twins = set_name == RELEASE.one_parameter.set or set_name in RELEASE.shared_twins
+    if is_nbody(suite) and shares_twins:
         return None
     return describe_suite(suite).volumes.get(volume, {}).get(set_name)
 
 
 def released_seed(suite: str, volume: str, run: str) -> float:
-    """The seed of a released run's initial conditions, where a rule gives it; else NaN."""
+    """Return the seed of a released run's initial conditions, or NaN if no rule gives it."""
     set_name, _, number = run.partition("_")
     first = describe_suite(suite).seeds.get(volume, {}).get(set_name, float("nan"))
     if set_name in RELEASE.sets_of_one_seed:
@@ -108,13 +119,19 @@ def released_seed(suite: str, volume: str, run: str) -> float:
 
 
 def parse_variation(run: str) -> tuple[int, int] | None:
-    """The parameter number (from 1) and signed step of a 1P run; None for any other run."""
+    """Return the parameter number (from 1) and signed step in a 1P run's name; None for other runs.
+
+    For example, "1P_p3_n1" gives (3, -1).
+    """
     match = re.fullmatch(RELEASE.one_parameter.pattern, run)
     return (int(match["parameter"]), int(match["step"].replace("n", "-"))) if match else None
 
 
 def release_spelling(run: str) -> str:
-    """`1p_P3_N1` as `1P_p3_n1`. A name that is not of the release's kind stays as it is."""
+    """Return a run's name in the release's capitalisation, such as "1P_p3_n1" for "1p_P3_N1".
+
+    A name that does not follow the release's patterns is returned unchanged.
+    """
     set_name, _, rest = run.partition("_")
     spelt = f"{set_name.upper()}_{rest.lower()}"
     return (
@@ -126,18 +143,21 @@ def release_spelling(run: str) -> str:
 
 @functools.lru_cache(1 << 14)
 def natural_key(name: str) -> tuple[str | int, ...]:
-    """Sorts `SB35_2` before `SB35_10`, and `1P_p1_n2` before `1P_p1_n1` before `1P_p1_0`."""
-    words = re.split(r"((?<=_)n\d+$|\d+)", name)
-    return tuple(int(w.replace("n", "-")) if i % 2 else w for i, w in enumerate(words))
+    """Return a sort key that orders the numbers within a name by value.
+
+    It sorts "SB35_2" before "SB35_10", and "1P_p1_n2" before "1P_p1_n1" before "1P_p1_0".
+    """
+    tokens = re.split(r"((?<=_)n\d+$|\d+)", name)
+    return tuple(int(token.replace("n", "-")) if i % 2 else token for i, token in enumerate(tokens))
 
 
 def is_fiducial(run: str) -> bool:
-    """Whether a run is the fiducial one of the 1P set, under any of its names."""
+    """Return whether a name is one of those of the 1P set's fiducial run, such as "1P_p3_0"."""
     varied = parse_variation(run)
     return varied is not None and varied[1] == 0
 
 
 def fiducial_names(runs: Iterable[str]) -> list[str]:
-    """Those of `runs` that name the 1P fiducial, the release's own name first."""
+    """Return the names in `runs` that stand for the 1P fiducial run, with "1P_p1_0" first."""
     names = sorted(filter(is_fiducial, runs), key=natural_key)
     return sorted(names, key=lambda name: name != RELEASE.one_parameter.fiducial)

@@ -1,9 +1,9 @@
-"""The kinds of merger tree, and the one layout in which a lake holds them.
+"""The kinds of merger tree, and the one layout in which a lake stores them all.
 
-A node is one object at one output. A branch runs from its head back through main progenitors.
-Nodes are stored branch by branch, each from its head: first the branches that merge into
-nothing, then the others by the row that they merge into. So a main branch is one range of rows,
-and so is everything that merges into a range of rows.
+A node is one object at one output. A branch runs from its head, which is its latest node, back
+through main progenitors. Nodes are stored branch by branch, each from its head: first the branches
+that merge into nothing, then the others in the order of the row that they merge into. So a main
+branch is one range of rows, and so is everything that merges into a range of rows.
 """
 
 from typing import NamedTuple
@@ -14,34 +14,46 @@ from camels_lake.schema import load_toml
 from camels_lake.schema.fields import FieldSpec
 from camels_lake.schema.halos import HALO_FIELDS
 
-NODES = "Tree"  # the source's fields
-STEPS = "steps"  # of each node: `output` (a row of OUTPUTS), `source_row`, and `phantom`
-INDEX = "index"  # by output and then `id`: a node's `row`, and the row at which its branch `stop`s
-BRANCHES = "branches"  # the row of each one's `head`, and that of the head's `descendant` or NONE
-OUTPUTS = "outputs"  # `label` (SnapNum or scale factor), `nodes` and `highest_id` of each
-EXTENDED = "extended"  # has no rows, and tells the log that NODES has the catalogs' fields too
+# The tables of a stored tree product. NODES has a row for each node, with the source's fields.
+NODES = "Tree"
+# A row for each node: its `output` (a row of OUTPUTS), its `source_row`, and `phantom` if known.
+STEPS = "steps"
+# The nodes sorted by output and then by `id`: each one's `row`, and the `stop` row of its branch.
+INDEX = "index"
+# A row for each branch: the row of its `head`, and that of the head's `descendant` or NO_NODE.
+BRANCHES = "branches"
+# A row for each output: its `label` (SnapNum or scale factor), count of `nodes` and `highest_id`.
+OUTPUTS = "outputs"
+# An empty table, whose presence tells the commit log that NODES has the catalogs' fields too.
+EXTENDED = "extended"
 
 NO_NODE = -1
 
 
 class _OldNumbering(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The present snapshot numbers of the 34 outputs of older runs, whose trees count from 0."""
+
     volume: str
     outputs: list[int]
 
 
 class _SubLinkFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The contents of `catalogs/sublink.toml`."""
+
     old_numbering: _OldNumbering
     fields: dict[str, FieldSpec]
 
 
 class TreeKind(NamedTuple):
+    """A kind of merger tree, and how its nodes relate to the rows of a halo catalog."""
+
     catalog: str  # the kind of catalog whose rows are its nodes
-    id: str  # the field that holds their IDs there
-    mass: str
+    id: str  # the tree field that gives a node's ID in that catalog
+    mass: str  # the tree field that gives a node's mass
     fields: dict[str, FieldSpec]
     check_fields: dict[
         str, str
-    ]  # fields of the trees, and those of the catalog that must equal them
+    ]  # Tree fields, each with the catalog field that must equal it if both are of the same run.
 
 
 _SUBLINK = load_toml("sublink", _SubLinkFile)

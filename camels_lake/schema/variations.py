@@ -13,17 +13,23 @@ _NUMBERED = {f"p{number}": name for number, name in enumerate(PARAMETERS, 1)}
 
 
 class ParameterSeries(NamedTuple):
+    """The 1P runs that vary one parameter, together with the fiducial run."""
+
     number: str  # such as p4
     name: str
-    rows: list[int]  # of its runs and the fiducial one, in order of value
+    rows: list[int]  # indices into the list of runs, sorted by the parameter's value
     values: np.ndarray  # NaN where no table gave them
-    fiducial: int  # its place among those
+    fiducial: int  # the position of the fiducial run in `rows`
 
 
 def one_parameter_series(
     runs: Sequence[str], parameters: Mapping[str, np.ndarray]
 ) -> list[ParameterSeries]:
-    """One for each parameter that some of the `runs` vary. `parameters` lie along the runs."""
+    """Return a `ParameterSeries` for each parameter that some of the named runs vary.
+
+    `parameters` maps each parameter's name to its value in each of the `runs`. Raises
+    `MissingDataError` if the fiducial run is not among them.
+    """
     fiducials = fiducial_names(runs)
     if not fiducials:
         raise MissingDataError(
@@ -35,40 +41,49 @@ def one_parameter_series(
     for row, varied in enumerate(map(parse_variation, runs)):
         if varied and varied[1]:
             steps.setdefault(varied[0], {fiducial: 0})[row] = varied[1]
-    found = []
-    for number, by_row in sorted(steps.items()):
-        rows = sorted(by_row, key=by_row.__getitem__)
+    series = []
+    for number, step_of_row in sorted(steps.items()):
+        rows = sorted(step_of_row, key=step_of_row.__getitem__)
         name = _varied_parameter(f"p{number}", rows, parameters)
         values = parameters[name][rows] if name in parameters else np.full(len(rows), np.nan)
         order = np.arange(len(rows)) if np.isnan(values).any() else values.argsort(kind="stable")
-        rows = [rows[place] for place in order]
-        found.append(ParameterSeries(f"p{number}", name, rows, values[order], rows.index(fiducial)))
-    return found
+        rows = [rows[position] for position in order]
+        series.append(
+            ParameterSeries(f"p{number}", name, rows, values[order], rows.index(fiducial))
+        )
+    return series
 
 
 def _varied_parameter(number: str, rows: list[int], parameters: Mapping[str, np.ndarray]) -> str:
-    """IllustrisTNG's parameter of that number. Other suites number their own."""
-    usual = _NUMBERED.get(number, number)
+    """Return the name of the parameter that a series such as "p4" varies across the given rows.
+
+    That is IllustrisTNG's parameter of that number, unless the values show otherwise, since other
+    suites number their own. If the values do not tell, `number` itself is returned.
+    """
+    tng_name = _NUMBERED.get(number, number)
     changing = [n for n, values in parameters.items() if n != "seed" and np.ptp(values[rows]) > 0]
-    if usual in changing or (usual in parameters and not changing):
-        return usual
+    if tng_name in changing or (tng_name in parameters and not changing):
+        return tng_name
     return changing[0] if len(changing) == 1 else number
 
 
 def find_series(
     parameter: str, series: list[ParameterSeries], amplitudes: Mapping[str, str]
 ) -> ParameterSeries:
-    """By a parameter's name, alias or number, or by the amplitude that scales it."""
+    """Return the series of a parameter, given its name, an alias, its number or its amplitude.
+
+    `amplitudes` maps names such as "A_SN1" to the parameters that they scale.
+    """
     if not isinstance(parameter, str):
         raise UsageError(f"Name the parameter, as in 'Omega0' or 'p1', not as {parameter!r}.")
-    scaled = {amplitude.lower(): name for amplitude, name in amplitudes.items()}
-    name = scaled.get(parameter.lower(), canonical_name(parameter)).lower()
-    for one in series:
-        if name in (one.number, one.name.lower()):
-            return one
-    held = [one.name for one in series]
+    by_amplitude = {amplitude.lower(): name for amplitude, name in amplitudes.items()}
+    name = by_amplitude.get(parameter.lower(), canonical_name(parameter)).lower()
+    for candidate in series:
+        if name in (candidate.number, candidate.name.lower()):
+            return candidate
+    varied = [candidate.name for candidate in series]
     if name in _NUMBERED or name in map(str.lower, PARAMETERS):
         raise MissingDataError(
-            f"No selected 1P run varies {parameter}. They vary: {listing(held, 16)}."
+            f"No selected 1P run varies {parameter}. They vary: {listing(varied, 16)}."
         )
-    raise UsageError(unknown_name("parameter", parameter, [*held, *PARAMETERS]))
+    raise UsageError(unknown_name("parameter", parameter, [*varied, *PARAMETERS]))

@@ -1,4 +1,4 @@
-"""Comparing a stored snapshot with its source, value by value."""
+"""Comparing stored products with their source files, bit for bit."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,43 +14,52 @@ from camels_lake.store.storage import Storage
 
 
 def stored_row_indices(storage: Storage, table: ParticleTable) -> np.ndarray:
-    """The stored row of each source row."""
+    """Return the stored row of each source row of a particle table, by inverting `SOURCE_ROW`."""
     reader = ColumnReader(storage, table.columns[SOURCE_ROW])
-    places = np.empty(table.rows, np.uint32)
+    stored_rows = np.empty(table.rows, np.uint32)
     for start in range(0, table.rows, BLOCK_ROWS):
         stop = min(start + BLOCK_ROWS, table.rows)
-        scatter_rows(np.arange(start, stop, dtype=np.uint32), reader.read(start, stop), places)
-    return places
+        scatter_rows(np.arange(start, stop, dtype=np.uint32), reader.read(start, stop), stored_rows)
+    return stored_rows
 
 
 def snapshot_differences(
     storage: Storage, manifest: SnapshotManifest, source: SourceSnapshot, scratch: Path
 ) -> Iterator[str]:
-    """Each way in which the stored fields are not the source's, bit for bit."""
+    """Yield a phrase for each way in which a stored snapshot differs from its source.
+
+    Every stored field is read and compared, bit for bit. `scratch` is a folder for reordering
+    columns that do not fit in memory.
+    """
     if (source.header, source.attributes) != (manifest.header, manifest.attributes):
         yield "its header differs from the lake's"
         return
-    for kind, table in manifest.tables.items():
-        if set(table.source_fields) != set(source.tables[kind].fields):
-            yield f"the fields of {kind} differ from those that the lake lists"
+    for particle_type, table in manifest.tables.items():
+        if set(table.source_fields) != set(source.tables[particle_type].fields):
+            yield f"the fields of {particle_type} differ from those that the lake lists"
             continue
         if not table.fields:
             continue
         reorder = Reorderer(stored_row_indices(storage, table), scratch)
         for name in table.fields:
-            column, stored = source.tables[kind].columns[name], table.columns[name]
-            form = stored.dtype, stored.shape[1:], table.attributes[name]
-            if (column.dtype, column.row_shape, column.attributes) != form or not _is_bitwise_equal(
+            column, stored = source.tables[particle_type].columns[name], table.columns[name]
+            stored_layout = stored.dtype, stored.shape[1:], table.attributes[name]
+            if (
+                column.dtype,
+                column.row_shape,
+                column.attributes,
+            ) != stored_layout or not _is_bitwise_equal(
                 ColumnReader(storage, stored), reorder(stream_column(column, scratch))
             ):
-                yield f"{kind}/{name} differs from the lake's"
+                yield f"{particle_type}/{name} differs from the lake's"
 
 
 def _is_bitwise_equal(reader: ColumnReader, blocks: Iterator[np.ndarray]) -> bool:
+    """Return whether a stored column has exactly the bits of the given consecutive blocks of rows."""
     start = 0
     for block in blocks:
-        for at in range(0, len(block), BLOCK_ROWS):
-            expected = block[at : at + BLOCK_ROWS]
+        for offset in range(0, len(block), BLOCK_ROWS):
+            expected = block[offset : offset + BLOCK_ROWS]
             stored = reader.read(start, start + len(expected))
             bits = f"u{expected.itemsize}"
             if not np.array_equal(stored.view(bits), expected.view(bits)):

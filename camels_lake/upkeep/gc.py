@@ -1,4 +1,4 @@
-"""`gc`: removing what killed writers left behind, and what was replaced long ago."""
+"""`gc`: removing what killed writers left behind, and data that was replaced long ago."""
 
 import functools
 import re
@@ -19,11 +19,12 @@ from camels_lake.store.storage import FileEntry, Folder, Location, open_for_writ
 from camels_lake.store.stored_products import products_from_rows
 
 DEFAULT_GRACE = "7d"
-# The log does not guard drafts and results, so only their age can tell that nobody is at them.
-_LEAST_UNGUARDED_AGE = 3600
+# The commit log does not protect temporary files or cached results, so only their age, in seconds,
+# can show that nobody is still writing them.
+_MIN_UNLOGGED_AGE = 3600
 _LONGEST_DOWNLOAD = 86400
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?([smhd])|0")
 _LEFTOVER = re.compile(
     r"\.(lake\.json|checkpoint\.msgpack|last-commit\.json)\.[0-9a-f]{12}"
@@ -37,22 +38,54 @@ _DOWNLOAD_LOCK = re.compile(r"(scratch/download-[^/]+-[0-9a-f]{12})\.lock")
 def gc(
     lake: Location, *, grace: str | timedelta | int = DEFAULT_GRACE, dry_run: bool = False
 ) -> Freed:
-    """Remove abandoned attempts, replaced data and stale cached results, once `grace` has passed.
+    """Remove abandoned files, replaced data and stale cached results from a lake.
 
-    `grace` is such as "7d", "12h", "30m" or 0. Any is safe beside writers, but one whose attempt
-    is removed starts it again, and a reader whose data is removed must reopen the lake.
-    Removes nothing if the log is damaged, and never a file that is not the lake's own.
+    The call lists the lake's files and reads its manifests, but reads no bulk data. Files that are
+    not the lake's own are never removed. Any `grace` is safe beside writers, but a writer whose
+    unfinished data is removed starts that product again, and a reader whose replaced data is removed
+    must reopen the lake.
+
+    Parameters
+    ----------
+    lake
+        The lake's folder or `s3://` URL.
+    grace
+        How long a file must have been unused before it is removed: a text such as "7d", "12h",
+        "30m" or "45s", a `datetime.timedelta`, or 0. Cached results and temporary files always
+        stay for at least an hour.
+    dry_run
+        If True, remove nothing, and only report what would be removed.
+
+    Returns
+    -------
+    Freed
+        The number of files and bytes removed, and notes on what was left alone.
+
+    Raises
+    ------
+    DamagedLakeError
+        If the commit log is damaged. Nothing is removed then.
+
+    See Also
+    --------
+    drop_particles : Free data that is still in use, and keep its results.
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "gc-lake", run="CV_0", z=0, products="subfind", progress=False)
+    >>> cl.gc("gc-lake", grace="12h").files
+    0
     """
     check_flags({"dry_run": dry_run}, "dry_run")
     seconds, now = _grace_seconds(grace), time.time()
     log, freed = CommitLog.open(open_for_writing(lake)), Freed(dry_run)
     if problem := next(log.find_problems(), None):
         raise DamagedLakeError(f"{problem} The log says what is in use, so nothing was removed.")
-    before = now - max(seconds, _LEAST_UNGUARDED_AGE)
-    _remove_stale_results(log, before, freed)
+    cutoff = now - max(seconds, _MIN_UNLOGGED_AGE)
+    _remove_stale_results(log, cutoff, freed)
     if isinstance(log.storage, Folder):
-        _remove_leftovers(log.storage, before, freed)
-    # Without a grace, no difference between two machines' clocks may spare anything.
+        _remove_leftovers(log.storage, cutoff, freed)
+    # With no grace period, remove everything unused, even if another machine's clock runs ahead.
     _remove_unused_data(log, now - seconds if seconds else float("inf"), freed)
     if not dry_run:
         log.checkpoint()
@@ -60,23 +93,25 @@ def gc(
 
 
 def _grace_seconds(grace: object) -> float:
+    """Return a grace period, such as "7d" or a `timedelta`, in seconds."""
     if isinstance(grace, timedelta) and grace >= timedelta():
         return grace.total_seconds()
     if match := _DURATION.fullmatch(str(grace).strip()):
-        return float(match[1]) * _SECONDS[match[2]] if match[1] else 0
+        return float(match[1]) * _SECONDS_PER_UNIT[match[2]] if match[1] else 0
     raise UsageError(f"grace is a time with its unit, such as 7d, 12h or 30m, or 0; not {grace!r}.")
 
 
-def _remove_unused_data(log: CommitLog, before: float, freed: Freed) -> None:
+def _remove_unused_data(log: CommitLog, cutoff: float, freed: Freed) -> None:
+    """Remove the data folders that nothing has used or written to since the Unix time `cutoff`."""
     since, needs = log.entries, NeededFiles(log)
-    needs.add(log.replaced_since(before))
+    needs.add(log.replaced_since(cutoff))
     current = [(run, p, rows) for p, held in log.product_rows.items() for run, rows in held.items()]
     needs.add(
         (run, product, unit) for run, product, rows in current for unit in products_from_rows(rows)
     )
     attempts, foreign = list_data_folders(log.storage, "data", needs.columns)
     attempts += list_data_folders(log.storage, "results", needs.columns)[0]
-    settled = time.time() - _LEAST_UNGUARDED_AGE
+    settled = time.time() - _MIN_UNLOGGED_AGE
     if not log.entries and any(
         file.modified < settled for a in attempts for file in a.manifest_files
     ):
@@ -89,47 +124,57 @@ def _remove_unused_data(log: CommitLog, before: float, freed: Freed) -> None:
     old = (
         a
         for a in attempts
-        if max(file.modified for file in a.manifest_files + a.bulk_files) < before
+        if max(file.modified for file in a.manifest_files + a.bulk_files) < cutoff
     )
     condemn_and_remove(
         log, since, ((attempt.prefix, needs.unneeded_files(attempt)) for attempt in old), freed
     )
 
 
-def _remove_stale_results(log: CommitLog, before: float, freed: Freed) -> None:
+def _remove_stale_results(log: CommitLog, cutoff: float, freed: Freed) -> None:
+    """Remove cached results from before the Unix time `cutoff` that are unreadable or outdated.
+
+    Results of boxes whose data was dropped are spared, since they may be the only copies.
+    """
     boxes = {
         box_name(log.lake_id, run, number): (run, number)
         for run in log.runs
         for number in (WHOLE_RUN, *log.run_contents(run).scale_factors())
     }
-    # Even what is unreadable: a backup or another version may yet make sense of it.
-    spared = functools.lru_cache(1)(lambda entries: irreplaceable_boxes(log))
+    # Even unreadable results of these boxes are spared: a backup or another version may yet make
+    # sense of them. The set is computed again only when the log has grown.
+    spared_boxes = functools.lru_cache(1)(lambda entries: irreplaceable_boxes(log))
 
     inputs = InputFinder(log)
 
-    def is_useless(box: str, reads: Dependencies | None) -> bool:
-        return reads is None or inputs.is_stale(boxes[box], reads)
+    def is_useless(box: str, dependencies: Dependencies | None) -> bool:
+        """Return whether a result is unreadable, or was computed from data that has changed."""
+        return dependencies is None or inputs.is_stale(boxes[box], dependencies)
 
-    def is_dead(box: str, reads: Dependencies | None) -> bool:
-        if box not in boxes:  # of another lake, which keeps its results here
+    def can_remove(box: str, dependencies: Dependencies | None) -> bool:
+        """Return whether a result is useless and not spared, even by the log's latest entries."""
+        if box not in boxes:  # a box of another lake, which uses this one as its cache
             return False
-        if box in spared(log.entries) or not is_useless(box, reads):
+        if box in spared_boxes(log.entries) or not is_useless(box, dependencies):
             return False
         log.catch_up()
-        return box not in spared(log.entries) and is_useless(box, reads)
+        return box not in spared_boxes(log.entries) and is_useless(box, dependencies)
 
     for layout in Cache.of(log, False, None).layouts:
-        remove_dead_results(log.storage, layout, before, is_dead, freed)
+        remove_dead_results(log.storage, layout, cutoff, can_remove, freed)
 
 
-def _remove_leftovers(storage: Folder, before: float, freed: Freed) -> None:
-    """Drafts of small files, scratch files and downloads. An object store has none."""
+def _remove_leftovers(storage: Folder, cutoff: float, freed: Freed) -> None:
+    """Remove temporary files, scratch files and downloads from before the Unix time `cutoff`.
+
+    Only a lake on disk has such files.
+    """
     files = [file for folder in ("log", "cache", "scratch") for file in storage.entries(folder)]
     for path in storage.root.glob(".*"):
         with suppress(OSError):
             files.append(FileEntry(path.name, path.stat().st_size, path.stat().st_mtime))
-    freed.remove(storage, [f for f in files if f.modified < before and _LEFTOVER.fullmatch(f.key)])
-    # Downloaded files bear their source's time, so it is the lock that dates them.
-    for lock in (f for f in files if f.modified < min(before, time.time() - _LONGEST_DOWNLOAD)):
+    freed.remove(storage, [f for f in files if f.modified < cutoff and _LEFTOVER.fullmatch(f.key)])
+    # Downloaded files have their source's modification time, so the lock file gives their age.
+    for lock in (f for f in files if f.modified < min(cutoff, time.time() - _LONGEST_DOWNLOAD)):
         if match := _DOWNLOAD_LOCK.fullmatch(lock.key):
             freed.remove(storage, [*storage.entries(match[1]), lock], match[1])

@@ -11,44 +11,52 @@ from camels_lake.upkeep.kept_results import open_caches
 
 
 def migrate(lake: Location, *, cache: Location | None = None) -> int:
-    """Raise a lake to the current format, and name in its log the results of all dropped data.
+    """Upgrade a lake to the current format, and record the results of all dropped data in its log.
 
-    No lake needs this to be read. Afterwards `verify` notices a deleted result, and earlier
-    releases refuse the lake. It is safe beside readers and writers, and if it is killed the lake
-    answers every query as before; run it again to finish.
+    The call reads and copies those results, but no particles or catalogs. No lake needs migrating in
+    order to be read. Afterwards `cl.verify` notices a deleted result, and earlier releases refuse
+    the lake. Migration is safe beside readers and writers. If it is killed, the lake answers every
+    query as before; run it again to finish.
 
     Parameters
     ----------
     lake
-        The lake's folder or URL.
+        The lake's folder or `s3://` URL.
     cache
-        A cache as given to `open_lake`, whose results of dropped data are to be kept too.
+        Another cache, as given to `cl.open_lake`, whose results of dropped data are to be kept too.
+        The lake's own cache and your cache folder are always included.
 
     Returns
     -------
     int
-        How many dropped units have results in the log.
+        The number of dropped products that have results in the log.
 
     Raises
     ------
     DamagedLakeError
-        If a result is damaged. All others are kept, and its files are left as they are.
+        If a result is damaged. All the others are kept, and its files are left as they are.
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "old-lake", run="CV_0", z=0, products="subfind", progress=False)
+    >>> cl.migrate("old-lake")
+    0
     """
     log = CommitLog.open(open_for_writing(lake))
     caches = open_caches(log, cache)
     log.check_writable()
     log.marker = upgrade_marker(log.storage, log.marker)
     keeping = KeepPlan(log, caches, dropped_products(log))
-    lost = keeping.commit()
-    lost += [
-        found.layout.entry_path(found.box, found.digest)
-        for found in keeping.unusable
-        if found.storage is log.storage and found.layout is FORMAT_1
+    damaged = keeping.commit()
+    damaged += [
+        cached.layout.entry_path(cached.box, cached.digest)
+        for cached in keeping.unusable
+        if cached.storage is log.storage and cached.layout is FORMAT_1
     ]
     log.checkpoint()
-    if lost:
+    if damaged:
         raise DamagedLakeError(
-            f"These results are damaged: {listing(lost, 4)}. Restore results/ from a backup, or "
+            f"These results are damaged: {listing(damaged, 4)}. Restore results/ from a backup, or "
             "give them up by deleting their records. Then migrate again."
         )
     upgrade_marker(log.storage, log.marker, migrated=True)

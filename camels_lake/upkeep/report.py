@@ -1,4 +1,4 @@
-"""What an ingestion or a verification did, unit by unit."""
+"""`Report` and `Outcome`: what an ingestion, a job or a verification did to each product."""
 
 import shlex
 from collections import Counter
@@ -29,6 +29,8 @@ _MAX_LINES = 20
 
 @dataclass(frozen=True)
 class ConversionResult:
+    """What a conversion wrote: the record to commit to the log, and what to report about it."""
+
     unit: StoredProduct
     action: Action
     traffic: Traffic
@@ -37,72 +39,140 @@ class ConversionResult:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one `unit`: its `action`, a `message`, and the files and bytes moved."""
+    """What happened to one stored product, or to one statistic of one box in a job.
+
+    A stored product is one product of one run, at one output or for the whole run. In a dry run,
+    `bytes_read`, `files_written` and `bytes_written` are estimates.
+
+    Attributes
+    ----------
+    unit
+        The name of the stored product, such as "IllustrisTNG L50n512 CV_0 snapshot 90".
+    action
+        What was done. An ingestion reports "ingested", "extended" with more fields, "replaced",
+        "restored" after a drop, "unchanged", or "planned" in a dry run. A verification reports
+        "verified" or "repaired", and a statistic is "computed" or "cached". Any can have "failed".
+    message
+        For a failure, the file and the cause. Otherwise it is empty.
+    files_read, bytes_read
+        How many source files were read, and how many bytes of them.
+    files_written, bytes_written
+        How many files were written to the lake, and how many bytes of data.
+    product
+        The name of the product, such as "subfind", or of the statistic.
+    outlook
+        Whether a failure may go away by itself: "arriving" if files are still being downloaded,
+        "passing" if a retry may work, and otherwise "final".
+
+    Examples
+    --------
+    >>> report = cl.ingest("CAMELS", "plan", run="CV_0", z=0, products="subfind", dry_run=True)
+    >>> outcome = report.planned[0]
+    >>> outcome.unit, outcome.action
+    ('IllustrisTNG L50n512 CV_0 subfind 90', 'planned')
+    """
 
     unit: str
     action: Action
     message: str = ""
-    # For a planned unit, the last three are estimates.
     files_read: int = 0
     bytes_read: int = 0
     files_written: int = 0
     bytes_written: int = 0
     product: str = SNAPSHOT
-    outlook: Outlook = "final"  # of a failure
+    outlook: Outlook = "final"
 
     @classmethod
-    def failure(cls, unit: str, error: Exception, product: str = SNAPSHOT) -> "Outcome":
-        """:meta private:"""
+    def failure(cls, label: str, error: Exception, product: str = SNAPSHOT) -> "Outcome":
+        """Return the failed `Outcome` that describes an exception.
+
+        :meta private:
+        """
         outlook = outlook_of(error)
-        hope = " Its files may still be arriving." * (outlook == "arriving")
-        return cls(unit, "failed", message_of(error) + hope, product=product, outlook=outlook)
+        hint = " Its files may still be arriving." if outlook == "arriving" else ""
+        return cls(label, "failed", message_of(error) + hint, product=product, outlook=outlook)
 
 
 @dataclass
 class Report:
-    """One `Outcome` for each unit, and notes on whatever else deserves a look. Reads no data.
+    """What `cl.ingest`, `cl.verify` or `cl.run_job` did to each stored product.
 
-    A unit is one product of one run, at one output or for the whole run.
+    A stored product is one product of one run, at one output or for the whole run. Printing a
+    report gives a summary. Nothing in it reads data.
+
+    Attributes
+    ----------
+    outcomes
+        An `Outcome` for each stored product, and for each statistic of each box in a job.
+    notes
+        Sentences on whatever was left out, relabelled or overruled.
+    scratch_bytes
+        In a dry run, the most scratch space that the ingestion would use at one time.
+
+    Examples
+    --------
+    >>> report = cl.ingest("CAMELS", "plan", run="CV_0", z=0, products="subfind", dry_run=True)
+    >>> len(report.planned), len(report.failed)
+    (2, 0)
     """
 
     outcomes: list[Outcome] = field(default_factory=list)
-    """Each has `unit`, `product`, `action`, `message`, and the files and bytes read and written."""
+    """An `Outcome` for each stored product, and for each statistic of each box in a job."""
     notes: list[str] = field(default_factory=list)
-    """What was left out, relabelled or overruled, as sentences."""
+    """Sentences on whatever was left out, relabelled or overruled."""
     scratch_bytes: int = 0
-    """In a dry run, the most scratch space that the units would hold at one time."""
+    """In a dry run, the most scratch space that the ingestion would use at one time."""
 
     def _outcomes_with(self, *actions: Action) -> list[Outcome]:
+        """Return the outcomes that have any of the given actions, in natural order of their names."""
         chosen = (outcome for outcome in self.outcomes if outcome.action in actions)
         return sorted(chosen, key=lambda outcome: natural_key(outcome.unit))
 
     @property
     def done(self) -> list[Outcome]:
-        """The units that were written, verified or computed, in natural order."""
+        """The outcomes of what was written, verified or computed, in natural order of their names."""
         return self._outcomes_with(
             "ingested", "extended", "replaced", "verified", "repaired", "restored", "computed"
         )
 
     @property
     def planned(self) -> list[Outcome]:
-        """The units that a dry run would convert. Their bytes and files are estimates."""
+        """The outcomes of what a dry run would convert. Their bytes and files are estimates."""
         return self._outcomes_with("planned")
 
     @property
     def skipped(self) -> list[Outcome]:
-        """The units and statistics that the lake already had."""
+        """The outcomes of the products and statistics that the lake already had."""
         return self._outcomes_with("unchanged", "cached")
 
     @property
     def failed(self) -> list[Outcome]:
-        """The units that failed. The `message` of each names the file and the cause."""
+        """The outcomes of what failed. The `message` of each names the file and the cause."""
         return self._outcomes_with("failed")
 
     def total(self, quantity: str) -> int:
-        """The sum over units of `files_read`, `bytes_read`, `files_written` or `bytes_written`."""
+        """Return the sum of one count over all the outcomes.
+
+        Parameters
+        ----------
+        quantity
+            One of "files_read", "bytes_read", "files_written" and "bytes_written".
+
+        Returns
+        -------
+        int
+            The total number of files or bytes.
+
+        Examples
+        --------
+        >>> report = cl.ingest("CAMELS", "plan", run="CV_0", z=0, products="subfind", dry_run=True)
+        >>> report.total("bytes_read") > 0
+        True
+        """
         return sum(getattr(outcome, quantity) for outcome in self.outcomes)
 
     def __repr__(self) -> str:
+        """Return a summary: the actions for each product, the traffic, the notes and the failures."""
         counts = Counter(outcome.action for outcome in self.outcomes)
         titles = {name: product.plural for name, product in STORED_PRODUCTS.items()}
         titles |= {o.product: o.product for o in self.outcomes if o.product not in STORED_PRODUCTS}
@@ -132,9 +202,21 @@ class Report:
 
 
 def drop_command(run: Run, snapshot: int, product: str) -> str:
-    """For a message that offers to give one unit up."""
-    words = ["--suite", run.suite, "--volume", run.volume, "--run", run.name, "--products", product]
-    words += [] if snapshot == WHOLE_RUN else ["--snapshot", str(snapshot)]
-    words.append("--force")
-    twin = "" if is_nbody(run.suite) else " (which drops its twin's too, until the next ingestion)"
-    return f"`camels-lake drop LAKE {shlex.join(words)}`{twin}"
+    """Return the command that drops one stored product by force, quoted for an error message."""
+    arguments = [
+        "--suite",
+        run.suite,
+        "--volume",
+        run.volume,
+        "--run",
+        run.name,
+        "--products",
+        product,
+    ]
+    if snapshot != WHOLE_RUN:
+        arguments += ["--snapshot", str(snapshot)]
+    arguments.append("--force")
+    twin_remark = (
+        "" if is_nbody(run.suite) else " (which drops its twin's too, until the next ingestion)"
+    )
+    return f"`camels-lake drop LAKE {shlex.join(arguments)}`{twin_remark}"

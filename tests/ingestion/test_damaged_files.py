@@ -25,12 +25,13 @@ GZIP = {"compression": "gzip", "shuffle": True}
 
 @pytest.fixture
 def pieces(release_root):
+    """Write CV_0's snapshot in three files, and return their paths."""
     return write_snapshot(run_folder(release_root), DM, pieces=3)
 
 
 @pytest.fixture
 def refused(release_root, lake_root):
-    """Asserts that CV_0 fails for a cause and leaves nothing, while a sound run gets in."""
+    """Return a check that CV_0 fails for a cause and leaves nothing, while a sound run gets in."""
 
     def refused(culprit, cause):
         write_snapshot(run_folder(release_root, "CV_1"), {"PartType1": {"Coordinates": np.eye(3)}})
@@ -83,7 +84,9 @@ def test_a_header_that_does_not_add_up_is_refused(release_root, refused, header,
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_the_high_word_of_a_total_counts_and_spoils_no_estimate(release_root, refused, count):
+def test_the_high_32_bits_of_a_particle_total_count_and_spoil_no_estimate(
+    release_root, refused, count
+):
     header = {"NumPart_Total_HighWord": [0, 1, 0, 0, 0, 0]}
     paths = write_snapshot(
         run_folder(release_root), random_particles(dm=5), pieces=count, header=header
@@ -170,7 +173,7 @@ def test_a_flipped_bit_in_a_checksummed_source_is_refused(release_root, refused,
     refused(path, "Cannot (decode|read)")
 
 
-def test_a_position_that_is_no_number_is_refused(pieces, refused):
+def test_a_position_that_is_not_a_number_is_refused(pieces, refused):
     with h5py.File(pieces[2], "r+") as file:
         file["PartType1/Coordinates"][3, 1] = np.nan
     refused(pieces[2], "no position")
@@ -183,12 +186,14 @@ def test_a_field_named_like_the_lakes_own_files_is_refused(release_root, refused
 
 
 @pytest.fixture
-def unit(pieces, release_root, lake_root):
+def data_folder(pieces, release_root, lake_root):
+    """Ingest the three-file snapshot, and return its data folder."""
     cl.ingest(release_root, lake_root)
     return only_data_folder(lake_root)
 
 
 def spectrum(lake):
+    """Return a lake's power spectrum, computed from its particles and not from a cache."""
     return cl.open_lake(lake, cache=False).power_spectrum(mesh=8).values
 
 
@@ -202,11 +207,13 @@ HARMS = {
 
 @pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize("file", ["PartType1/Coordinates/c.0.0", "manifest.json"])
-def test_a_damaged_lake_raises_until_it_is_repaired(unit, release_root, lake_root, file, harm):
-    HARMS[harm](unit / file)
-    with pytest.raises(cl.DamagedLakeError, match=str(unit / file)):
+def test_a_damaged_lake_raises_until_it_is_repaired(
+    data_folder, release_root, lake_root, file, harm
+):
+    HARMS[harm](data_folder / file)
+    with pytest.raises(cl.DamagedLakeError, match=str(data_folder / file)):
         spectrum(lake_root)
-    with pytest.raises(cl.IngestError, match=str(unit / file)):
+    with pytest.raises(cl.IngestError, match=str(data_folder / file)):
         cl.verify(lake_root)
     assert [o.action for o in cl.verify(lake_root, release_root, repair=True).done] == ["repaired"]
     assert_same_bits(read_stored_snapshot(only_data_folder(lake_root)), DM)
@@ -215,15 +222,15 @@ def test_a_damaged_lake_raises_until_it_is_repaired(unit, release_root, lake_roo
 @pytest.mark.parametrize(
     "file", ["zarr.json", f"{VELOCITIES}/zarr.json", f"{VELOCITIES}/c.0.0", "*/cell_offsets/c.0"]
 )
-def test_verify_finds_what_would_trouble_other_zarr_readers(unit, lake_root, file):
-    (path,) = unit.glob(file)
+def test_verify_finds_what_would_trouble_other_zarr_readers(data_folder, lake_root, file):
+    (path,) = data_folder.glob(file)
     path.write_bytes(path.read_bytes() + b"?")
     with pytest.raises(cl.IngestError, match=str(path)):
         cl.verify(lake_root)
 
 
 @pytest.mark.parametrize("harm", HARMS)
-def test_a_damaged_log_entry_is_never_passed_over(unit, release_root, lake_root, harm):
+def test_a_damaged_log_entry_is_never_passed_over(data_folder, release_root, lake_root, harm):
     write_snapshot(run_folder(release_root, "CV_1"), DM)
     cl.ingest(release_root, lake_root)
     entry = lake_root / "log/000000/000000000.json"
@@ -236,14 +243,14 @@ def test_a_damaged_log_entry_is_never_passed_over(unit, release_root, lake_root,
 
 
 @pytest.mark.parametrize("harm", HARMS)
-def test_a_damaged_checkpoint_costs_nothing(unit, lake_root, harm):
+def test_a_lake_with_a_damaged_checkpoint_still_works(data_folder, lake_root, harm):
     index = cl.open_lake(lake_root).index
     HARMS[harm](lake_root / "checkpoint.msgpack")
     assert cl.open_lake(lake_root).index.identical(index)
 
 
 def test_verify_sees_an_edit_that_kept_the_files_size_and_time(
-    unit, pieces, release_root, lake_root
+    data_folder, pieces, release_root, lake_root
 ):
     before = pieces[1].stat()
     with h5py.File(pieces[1], "r+") as file:
@@ -256,15 +263,15 @@ def test_verify_sees_an_edit_that_kept_the_files_size_and_time(
     assert read_stored_snapshot(only_data_folder(lake_root))["PartType1"]["Velocities"][40, 0] == 7
 
 
-def test_repair_never_takes_another_simulation(unit, tmp_path, lake_root):
+def test_repair_never_takes_another_simulation(data_folder, tmp_path, lake_root):
     write_snapshot(run_folder(tmp_path / "other"), DM, header={"Omega0": 0.4})
     with pytest.raises(cl.IngestError, match="another simulation"):
         cl.verify(lake_root, tmp_path / "other", repair=True)
-    assert only_data_folder(lake_root) == unit
+    assert only_data_folder(lake_root) == data_folder
 
 
-def test_verify_judges_only_the_sources_of_what_the_lake_holds(
-    unit, pieces, release_root, lake_root
+def test_verify_checks_only_the_sources_of_stored_products(
+    data_folder, pieces, release_root, lake_root
 ):
     (run_folder(release_root) / "snapshot_090.hdf5").touch()
     assert len(cl.verify(lake_root, release_root).done) == 1
@@ -274,7 +281,9 @@ def test_verify_judges_only_the_sources_of_what_the_lake_holds(
     assert [outcome.action for outcome in raised.value.report.outcomes] == ["failed"]
 
 
-def test_verify_says_when_it_had_no_source_to_compare(unit, release_root, lake_root, tmp_path):
+def test_verify_says_when_it_had_no_source_to_compare(
+    data_folder, release_root, lake_root, tmp_path
+):
     write_snapshot(run_folder(tmp_path / "other", "CV_1"), DM)
     with pytest.raises(cl.SourceError, match="None of the chosen units"):
         cl.verify(lake_root, tmp_path / "other")
@@ -282,7 +291,7 @@ def test_verify_says_when_it_had_no_source_to_compare(unit, release_root, lake_r
     assert "only checksums were checked" in repr(cl.verify(lake_root, release_root))
 
 
-def test_verify_chooses_as_ingest_does(release_root, lake_root):
+def test_verify_selects_as_ingest_does(release_root, lake_root):
     for suite, run, a in [("A", "1P_p3_1", 0.5), ("A_DM", "1P_p1_0", 0.5), ("A", "CV_0", 1.0)]:
         write_snapshot(run_folder(release_root, run, suite=suite, volume="L10n24"), DM, a=a)
     cl.ingest(release_root, lake_root)

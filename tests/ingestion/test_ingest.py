@@ -46,6 +46,8 @@ BLOSC = dict(hdf5plugin.Blosc("zstd", 5, hdf5plugin.Blosc.BITSHUFFLE))
 
 
 def chunked(height, width=None, **options):
+    """Return a function that gives h5py's options for storing an array in chunks of this shape."""
+
     def storage(rows):
         across = [min(width or size, size) for size in rows.shape[1:]]
         return {"chunks": (height, *across), "maxshape": (None, *rows.shape[1:]), **options}
@@ -72,11 +74,14 @@ STORAGES = {
 
 
 def actions(report):
+    """Return the sorted actions of a report's outcomes."""
     return sorted(outcome.action for outcome in report.outcomes)
 
 
 @pytest.fixture
 def round_trip(release_root, lake_root):
+    """Return a check that particles written to a source come out of the lake bit for bit."""
+
     def round_trip(data, **writing):
         write_snapshot(run_folder(release_root), data, **writing)
         cl.ingest(release_root, lake_root)
@@ -195,7 +200,7 @@ def test_a_merged_file_may_keep_its_old_piece_count_and_lack_the_high_word(round
     round_trip(DM, header={"NumFilesPerSnapshot": 16, "NumPart_Total_HighWord": None})
 
 
-def test_attributes_survive(release_root, lake_root):
+def test_hdf5_attributes_are_stored(release_root, lake_root):
     header = {"Git_commit": np.bytes_(b"1a4\xff"), "Note": "é", "Odd": np.float32("nan"), "No": ""}
     paths = write_snapshot(
         run_folder(release_root), random_particles(dm=4, bh=1), pieces=2, header=header
@@ -221,7 +226,7 @@ def test_attributes_survive(release_root, lake_root):
     np.testing.assert_array_equal(dm.Velocities, velocities[dm.source_row])
 
 
-def test_a_second_run_changes_nothing_and_neither_touches_the_source(release_root, lake_root):
+def test_ingesting_again_changes_nothing_and_the_source_is_never_touched(release_root, lake_root):
     write_snapshot(run_folder(release_root), DM, pieces=2)
     source = file_states(release_root)
     assert actions(cl.ingest(release_root, lake_root)) == ["ingested"]
@@ -261,7 +266,7 @@ def add_field(file):
 @pytest.mark.parametrize(
     "correct", [correct_value, correct_attribute, correct_cosmology, add_field]
 )
-def test_a_corrected_source_replaces_every_field_held(release_root, lake_root, correct):
+def test_a_corrected_source_replaces_every_stored_field(release_root, lake_root, correct):
     paths = write_snapshot(run_folder(release_root), DM)
     cl.ingest(release_root, lake_root)
     earlier = only_data_folder(lake_root)
@@ -334,7 +339,7 @@ def test_a_folder_of_other_files_never_becomes_a_lake(release_root):
     assert file_states(release_root) == before
 
 
-def test_a_dry_run_foretells_bytes_and_files(release_root, lake_root):
+def test_a_dry_run_estimates_bytes_and_files(release_root, lake_root):
     data = random_particles(dm=6000, tracers=100)
     write_snapshot(run_folder(release_root), data, pieces=3, storage=STORAGES["arepo"])
     foretold = cl.ingest(release_root, lake_root, dry_run=True)
@@ -441,6 +446,7 @@ def test_losing_the_race_for_a_run_still_ingests_its_aliases(release_root, lake_
     assert len(data_folders(lake_root)) == 2
 
 
+@pytest.mark.server
 def test_worker_processes_read_compressed_sources_and_fail_alone(release_root, lake_root):
     for number, storage in enumerate(["blosc", "zstd", "gzip"]):
         folder = run_folder(release_root, f"CV_{number}")

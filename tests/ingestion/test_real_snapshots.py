@@ -1,4 +1,4 @@
-"""Snapshots that Arepo and Gadget-4 wrote."""
+"""Ingesting real snapshots, which Arepo and Gadget-4 wrote."""
 
 import h5py
 import numpy as np
@@ -14,6 +14,7 @@ from tests.helpers.plain_readers import (
 
 
 def assert_same_header(lake, path):
+    """Assert that a lake's one box has exactly the header attributes of an HDF5 file."""
     stored = lake.box().source_header
     with h5py.File(path) as file:
         assert stored.keys() == set(file["Header"].attrs)

@@ -22,6 +22,8 @@ TNG = "IllustrisTNG L25n256"
 
 @pytest.fixture
 def planned(lake_root):
+    """Return a function that lists the names of what a dry run would ingest from a source."""
+
     def planned(source, **options):
         return [o.unit for o in cl.ingest(source, lake_root, dry_run=True, **options).planned]
 
@@ -29,6 +31,7 @@ def planned(lake_root):
 
 
 def report_of_failed(source, lake, **options):
+    """Return the report of a dry run that must fail."""
     with pytest.raises(cl.IngestError) as raised:
         cl.ingest(source, lake, dry_run=True, **options)
     return raised.value.report
@@ -48,7 +51,9 @@ def report_of_failed(source, lake, **options):
 )
 @pytest.mark.parametrize("prefix", ["snap", "snapshot"])
 @pytest.mark.parametrize("pieces", [1, 2])
-def test_every_spelling_is_found(release_root, planned, folder, name, prefix, pieces):
+def test_every_form_of_snapshot_file_name_is_found(
+    release_root, planned, folder, name, prefix, pieces
+):
     write_snapshot(release_root / folder, DM, prefix=prefix, pieces=pieces)
     assert planned(release_root) == [f"{name} snapshot {SNAPSHOT}"]
 
@@ -66,7 +71,7 @@ def test_the_source_may_be_any_folder_or_file(release_root, planned, monkeypatch
     assert planned(".") == planned("..") == both
 
 
-def test_the_header_places_a_file_whatever_its_number(release_root, planned):
+def test_the_headers_time_gives_the_snapshot_number_whatever_the_file_name(release_root, planned):
     folder = run_folder(release_root)
     write_snapshot(folder, DM, prefix="snap", number=33, a=0.9999999999999999)
     write_snapshot(folder, DM, prefix="snap", number=0, a=1 / 7)
@@ -172,7 +177,7 @@ def test_linked_runs_share_their_columns_even_when_fields_are_added(release_root
         assert_same_bits(read_stored_snapshot(folder), DM)
 
 
-def test_links_that_lead_back_up_are_cut(release_root, planned):
+def test_links_that_form_a_loop_are_not_followed(release_root, planned):
     folder = run_folder(release_root)
     write_snapshot(folder, DM)
     write_snapshot(run_folder(release_root, "LH_0"), DM)

@@ -21,11 +21,13 @@ from tests.helpers.handmade_snapshots import (
 )
 
 
-def folder(root, run="CV_0", **place):
-    return product_folder(root, "FOF_Subfind", run, **place)
+def folder(root, run="CV_0", **location):
+    """Return a run's folder in the source's FOF_Subfind tree."""
+    return product_folder(root, "FOF_Subfind", run, **location)
 
 
 def masses(lake_root, **options):
+    """Return the GroupMass of every halo in a lake."""
     return cl.open_lake(lake_root).catalog("halos", "GroupMass", **options).GroupMass.values
 
 
@@ -50,9 +52,7 @@ def test_every_layout_gives_the_same_table(release_root, lake_root, tree, layout
     assert len(cl.verify(lake_root, release_root).done) == 1
 
 
-def test_case_16_every_row_arrives_and_an_incomplete_set_is_refused(
-    release_root, lake_root, monkeypatch
-):
+def test_every_row_arrives_and_an_incomplete_set_is_refused(release_root, lake_root, monkeypatch):
     monkeypatch.setattr(packed_tables, "CHUNK_ROWS", 4)
     paths = write_catalog(folder(release_root), random_halos(10), pieces=3)
     cl.ingest(release_root, lake_root)
@@ -143,7 +143,7 @@ def test_a_damaged_piece_is_refused(release_root, lake_root, damage, message):
 
 
 @pytest.mark.parametrize("volume", ["L25n256", "L25n20"])
-def test_case_7_a_catalog_of_another_output_is_refused(release_root, lake_root, volume):
+def test_a_catalog_of_another_output_is_refused(release_root, lake_root, volume):
     write_snapshot(run_folder(release_root, volume=volume), random_particles(dm=9), a=0.5)
     write_catalog(folder(release_root, volume=volume), a=1.0)
     both = r"groups_061.hdf5 is at a = 1.00000, but .*snapshot_061.hdf5 is at a = 0.50000"
@@ -177,7 +177,7 @@ def test_a_catalog_that_a_later_snapshot_numbers_otherwise_is_reported(release_r
         cl.ingest(release_root, lake_root)
 
 
-def test_a_corrected_unit_makes_results_stale(release_root, lake_root, monkeypatch, request):
+def test_a_corrected_product_makes_results_stale(release_root, lake_root, monkeypatch, request):
     def speed(box):
         return float(box.catalog("halos", "GroupVel[x]")["GroupVel[x]"][0])
 
@@ -192,7 +192,7 @@ def test_a_corrected_unit_makes_results_stale(release_root, lake_root, monkeypat
 
 
 @pytest.mark.parametrize("authority", ["snapshot", "table"])
-def test_case_8_the_runs_cosmology_overrules_the_catalogs(release_root, lake_root, authority):
+def test_the_runs_cosmology_overrules_the_catalogs(release_root, lake_root, authority):
     truth = {"Omega0": 0.1, "HubbleParam": 0.5}
     write_catalog(folder(release_root))
     cl.ingest(release_root, lake_root)
@@ -211,7 +211,7 @@ def test_case_8_the_runs_cosmology_overrules_the_catalogs(release_root, lake_roo
     assert "has Omega0 = 0.3, but the run's 0.1 is used" in repr(report)
 
 
-def test_case_8_replacing_a_catalog_makes_just_its_results_stale(release_root, lake_root):
+def test_replacing_a_catalog_makes_just_its_results_stale(release_root, lake_root):
     def total(box, field):
         return float(box.catalog("halos", field, units="code")[field].sum())
 
@@ -248,7 +248,7 @@ def test_verify_finds_damage_and_repairs_it(release_root, lake_root):
     )
 
 
-def test_linked_runs_share_their_sheets(release_root, lake_root):
+def test_linked_runs_share_their_packed_tables(release_root, lake_root):
     write_catalog(folder(release_root, "1P_p1_0"))
     folder(release_root, "1P_p2_0").symlink_to("1P_p1_0")
     cl.ingest(release_root, lake_root)

@@ -22,10 +22,12 @@ from tests.helpers.handmade_halos import product_folder, random_halos, write_cat
 
 
 def worker_id():
+    """Return the process ID of the worker that takes the next piece of work."""
     return run_in_worker_process(eval, "__import__('os').getpid()")
 
 
 def wait_for_end(process_id):
+    """Wait until a process has ended, and fail the test if that takes more than 30 s."""
     deadline = time.monotonic() + 30
     while time.monotonic() < deadline:
         try:
@@ -91,7 +93,7 @@ def test_an_error_brings_its_traceback_and_a_death_is_not_retried():
 
 
 @pytest.mark.parametrize("program", ["/absent/python", "false"])
-def test_the_work_is_done_here_if_no_worker_starts(monkeypatch, program):
+def test_the_calling_process_does_the_work_if_no_worker_starts(monkeypatch, program):
     monkeypatch.setattr(worker_processes, "_idle", [])
     monkeypatch.setattr(sys, "executable", program)
     assert worker_id() == os.getpid()

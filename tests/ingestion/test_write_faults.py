@@ -1,4 +1,4 @@
-"""Full disks, lost replies, overlapping jobs and damage lose nothing."""
+"""No data is lost to full disks, lost replies, overlapping jobs or damage."""
 
 import errno
 import itertools
@@ -22,14 +22,15 @@ FULL = os.strerror(errno.ENOSPC)
 
 @pytest.fixture
 def site(tmp_path):
-    made = SourceAndLake(tmp_path)
-    made.write()
-    return made
+    """Return a source with one run, and a lake that does not exist yet."""
+    new_site = SourceAndLake(tmp_path)
+    new_site.write()
+    return new_site
 
 
 @contextmanager
-def no_room_for(part):
-    """Files whose paths hold `part` can be made, but take no bytes."""
+def disk_full_for(part):
+    """Act as if the disk were full for files whose paths contain `part`: they are left empty."""
     opened = Path.open
 
     def open_or_fail(path, mode="r", *args, **options):
@@ -44,26 +45,29 @@ def no_room_for(part):
 
 
 @pytest.mark.parametrize("part", ["/c.0", "zarr.json", "/manifest", "/log/"])
-def test_a_full_disk_fails_the_units_and_leaves_nothing(site, part):
+def test_a_full_disk_fails_the_products_and_leaves_nothing(site, part):
     site.ingest()
     before, old, new = site.files(), site.mass(), site.write(seed=1)
     write_catalog(product_folder(site.source, "FOF_Subfind"))
-    with no_room_for(part), pytest.raises(cl.IngestError, match=FULL) as caught:
+    with disk_full_for(part), pytest.raises(cl.IngestError, match=FULL) as caught:
         site.ingest()
     assert len(caught.value.report.failed) == 2
     assert (site.files(), site.mass()) == (before, old)
     assert (site.ingest(), site.mass()) == (["replaced", "ingested"], new)
 
 
-def test_no_room_for_a_linked_runs_manifest_fails_only_that_run(site):
+def test_a_full_disk_at_a_linked_runs_manifest_fails_only_that_run(site):
     site.link("CV_1")
-    with no_room_for("/CV_1/"), pytest.raises(cl.IngestError, match=f"CV_1 snapshot 61: .*{FULL}"):
+    with (
+        disk_full_for("/CV_1/"),
+        pytest.raises(cl.IngestError, match=f"CV_1 snapshot 61: .*{FULL}"),
+    ):
         site.ingest()
     assert site.ingest() == ["unchanged", "ingested"]
 
 
-def test_no_room_for_the_checkpoint_costs_nothing(site):
-    with no_room_for("checkpoint"), mock.patch.object(log_module, "_CHECKPOINT_EVERY", 1):
+def test_a_full_disk_at_the_checkpoint_fails_nothing(site):
+    with disk_full_for("checkpoint"), mock.patch.object(log_module, "_CHECKPOINT_EVERY", 1):
         assert site.ingest() == ["ingested"]
     assert not site.files("*checkpoint*")
     assert len(site.verify().done) == 1
@@ -192,7 +196,7 @@ def test_repair_of_a_column_that_linked_runs_share(site, chosen):
     assert cl.open_lake(site.lake).index.all_fields.all()
 
 
-def test_verify_does_not_call_a_unit_damaged_that_was_dropped_meanwhile(site):
+def test_verify_does_not_call_a_product_damaged_that_was_dropped_meanwhile(site):
     site.ingest()
     with once_before(CommitLog, "find_problems", lambda: cl.drop_particles(site.lake, force=True)):
         assert "changed while" in site.verify(repair=True).notes[0]

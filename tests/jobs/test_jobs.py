@@ -29,6 +29,7 @@ MASSES = 'z = 0\nproducts = "snapshot"\nfields = "mass"\n'
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
+    """Return a small synthetic release, whose files are too old to be still arriving."""
     root = tmp_path_factory.mktemp("archive")
     products = ["snapshot", "subfind", "sublink", "sfr"]
     cl.synthetic.write_archive(
@@ -41,6 +42,8 @@ def archive(tmp_path_factory):
 
 @pytest.fixture
 def job(tmp_path, archive):
+    """Return a function that writes a job file with the given extra text, and returns its path."""
+
     def write(text="", source=archive):
         path = tmp_path / "job.toml"
         path.write_text(f'source = "{source}"\nlake = "lake"\n{text}')
@@ -51,12 +54,16 @@ def job(tmp_path, archive):
 
 @pytest.fixture
 def own_copy(tmp_path, archive):
+    """Return a copy of the synthetic release that the test may change."""
     return shutil.copytree(archive, tmp_path / "copy")
 
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The job's clock. Each function in `then` is called in place of one pause."""
+    """Replace the job's clock, and return the list of its pauses in seconds.
+
+    Each function put into the list's `then` is called in place of one pause.
+    """
 
     class Clock(list):
         then = ()
@@ -73,16 +80,19 @@ def pauses(monkeypatch):
     return clock
 
 
-def command(*words):
-    result = CliRunner().invoke(main, ["ingest", *map(str, words)], catch_exceptions=False)
+def command(*arguments):
+    """Run `camels-lake ingest` with the given arguments, and return its exit code and output."""
+    result = CliRunner().invoke(main, ["ingest", *map(str, arguments)], catch_exceptions=False)
     return result.exit_code, result.output
 
 
-def units(report, *actions):
+def labels_with(report, *actions):
+    """Return the sorted names, without suite and volume, of the outcomes with the given actions."""
     return sorted(o.unit.split(maxsplit=2)[2] for o in report.outcomes if o.action in actions)
 
 
 def forbid_computing(monkeypatch):
+    """Make the test fail if any statistic is computed, and not read from a cache."""
     monkeypatch.setattr(BoundStatistic, "compute", lambda *_: pytest.fail("It was not cached."))
 
 
@@ -125,7 +135,7 @@ def test_shipped_jobs_run(name, archive, lake_root, monkeypatch):
         (r'scratch = "disk\scratch"', "between single quotes"),
     ],
 )
-def test_a_wrong_job_does_nothing(job, lake_root, text, message):
+def test_an_invalid_job_file_is_refused_before_any_work(job, lake_root, text, message):
     code, output = command("--job", job(text))
     assert code == 2 and message in output
     assert not lake_root.exists()
@@ -142,13 +152,13 @@ def test_a_file_from_windows_with_relative_paths_and_ranges(tmp_path, own_copy):
     text = 'source = "../copy"\nlake = "../lake"\nrun = "SB35_0:SB35_9"\nz = "0.5:2"\n'
     path.write_text(text + 'products = "subfind"\n', "utf-8-sig", newline="\r\n")
     report = cl.run_job(path, log=None)
-    assert set(units(report, "ingested")) == {"SB35_0 subfind 60", "SB35_1 subfind 60"}
+    assert set(labels_with(report, "ingested")) == {"SB35_0 subfind 60", "SB35_1 subfind 60"}
     report = cl.run_job(path, snapshot=90, run="CV_0", log=None)
-    assert set(units(report, "ingested")) == {"CV_0 subfind 90"}
+    assert set(labels_with(report, "ingested")) == {"CV_0 subfind 90"}
     assert cl.open_lake(tmp_path / "lake").index.sizes["run"] == 3
 
 
-def test_json_lines(job):
+def test_the_json_log_has_one_event_a_line(job):
     code, output = command("--job", job('run = "CV_0"\n' + MASSES), "--log", "json")
     events = [json.loads(line) for line in output.splitlines()]
     assert [event["event"] for event in events] == ["start", "unit", "unit", "end"]
@@ -202,7 +212,7 @@ def test_parts_of_a_slurm_array(monkeypatch, array, expected):
             parse_part("slurm")
 
 
-def test_it_waits_for_a_missing_piece(job, own_copy, pauses):
+def test_a_job_waits_for_a_missing_piece(job, own_copy, pauses):
     [piece] = own_copy.glob("FOF_Subfind/IllustrisTNG/*/CV/CV_0/groups_090/*.1.hdf5")
     aside = piece.rename(own_copy / "aside")
     path = job('set = "CV"\nz = 0\nproducts = "subfind"\nwait_seconds = 10', own_copy)
@@ -224,10 +234,10 @@ def test_a_statistic_of_twins_waits_for_either(job, own_copy, pauses, late):
     text = 'set = "CV"\nz = 0\nproducts = ["snapshot", "subfind"]\nkeep_particles = false\n'
     text += 'fields = "ParticleIDs"\nsettle_seconds = 0\n[[statistics]]\nname = "match_halos"'
     report = cl.run_job(job(text, own_copy), log=None)
-    assert units(report, "computed") == ["CV_0 snapshot 90 statistic 1 (match_halos)"]
+    assert labels_with(report, "computed") == ["CV_0 snapshot 90 statistic 1 (match_halos)"]
 
 
-def test_it_leaves_a_file_that_was_just_written(job, own_copy, pauses):
+def test_a_job_waits_for_a_file_that_was_just_written(job, own_copy, pauses):
     [log] = own_copy.glob("Sims/IllustrisTNG/*/CV/CV_0/extra_files/sfr.txt")
     log.touch()
     path = job('set = "CV"\nproducts = "sfr"\nsettle_seconds = 3600', own_copy)
@@ -235,7 +245,7 @@ def test_it_leaves_a_file_that_was_just_written(job, own_copy, pauses):
         cl.run_job(path, log=None)
     pauses.clear()
     pauses.then = [lambda: os.utime(log, (1e9, 1e9))]
-    assert units(cl.run_job(path, log=None), "ingested") == ["CV_0 sfr"]
+    assert labels_with(cl.run_job(path, log=None), "ingested") == ["CV_0 sfr"]
 
 
 def test_a_transfer_that_stopped_long_ago_has_failed(job, own_copy, pauses, monkeypatch):
@@ -247,7 +257,7 @@ def test_a_transfer_that_stopped_long_ago_has_failed(job, own_copy, pauses, monk
     assert pauses == []
 
 
-def test_a_passing_fault_is_retried(job, pauses, monkeypatch):
+def test_a_temporary_fault_is_retried(job, pauses, monkeypatch):
     real, broken = Folder.write, [True]
 
     def write(self, key, parts):
@@ -275,7 +285,7 @@ def test_the_cause_gives_the_outlook_even_from_a_worker(tmp_path, code, outlook)
     ("spoil", "outlook"),
     [(lambda text: text + b"\0" * 9, "arriving"), (lambda text: text + b"no\n", "final")],
 )
-def test_no_name_gives_an_outlook(job, archive, tmp_path, spoil, outlook):
+def test_the_text_of_a_name_does_not_decide_the_outlook(job, archive, tmp_path, spoil, outlook):
     [log] = archive.glob("Sims/IllustrisTNG/*/CV/CV_0/extra_files/sfr.txt")
     source = tmp_path / f"truncated {os.strerror(errno.EIO)}".replace("/", " ")
     (copy := source / log.relative_to(archive)).parent.mkdir(parents=True)
@@ -288,7 +298,7 @@ def test_no_name_gives_an_outlook(job, archive, tmp_path, spoil, outlook):
 def test_statistics_are_cache_hits(job, lake_root, monkeypatch):
     maps = '[[statistics]]\nname = "maps"\nfields = ["Mtot", "Mgas"]\npixels = 4\n'
     report = cl.run_job(job('set = ["CV", "1P"]\n' + MASSES + SPECTRA + maps), log=None)
-    assert len(units(report, "computed")) == 5 + 3
+    assert len(labels_with(report, "computed")) == 5 + 3
     expected = cl.open_lake(lake_root, cache=False).nbody.power_spectrum(mesh=8).compute()
     forbid_computing(monkeypatch)
     lake = cl.open_lake(lake_root)
@@ -359,7 +369,7 @@ def test_a_box_that_another_job_drops_meanwhile_is_fetched_again(job, pauses, mo
 
     monkeypatch.setattr(job_pass, "compute_statistics", after_the_other)
     report = cl.run_job(job(lean + SPECTRA), log=None)
-    assert len(units(report, "computed")) == 2 and pauses == [2]
+    assert len(labels_with(report, "computed")) == 2 and pauses == [2]
 
 
 def test_a_statistic_that_never_works_stops_the_fetching(job):
@@ -369,7 +379,7 @@ def test_a_statistic_that_never_works_stops_the_fetching(job):
     assert sum(outcome.product == "maps" for outcome in caught.value.report.failed) == 5
 
 
-def test_scratch_space_counts(archive, lake_root, monkeypatch):
+def test_scratch_space_counts_towards_the_disk_space_needed(archive, lake_root, monkeypatch):
     words = {"run": "CV_0", "z": 0, "products": "snapshot", "suite": "IllustrisTNG_DM"}
     assert cl.ingest(archive, lake_root, dry_run=True, **words).scratch_bytes == 0
     monkeypatch.setattr("camels_lake.ingestion.reorder.IN_MEMORY_BYTES", 100)
@@ -380,7 +390,8 @@ def test_scratch_space_counts(archive, lake_root, monkeypatch):
         cl.ingest(archive, lake_root, **words)
 
 
-def test_on_a_running_scheduler(job):
+@pytest.mark.server
+def test_a_job_runs_on_an_existing_scheduler(job):
     from distributed import LocalCluster
 
     quiet = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}

@@ -26,13 +26,14 @@ ONE_PARAMETER = ["1P_p1_n1", "1P_p1_0", "1P_p3_n2", "1P_p3_n1", "1P_p3_1", "1P_p
 
 
 def write(root, run, dm, *, suite=TNG, volume="L50n512", number=SNAPSHOT, a=None, **header):
-    """A box that its number of dark-matter particles identifies."""
+    """Write a snapshot that can be recognised by `dm`, its number of dark-matter particles."""
     data = random_particles(dm=dm) if suite == TWINS else random_particles(dm=dm, gas=3, stars=5)
     folder = run_folder(root, run, suite=suite, volume=volume)
     write_snapshot(folder, data, number=number, a=a or TIMES[number], header=header)
 
 
 def ingested(root, **options):
+    """Ingest a source into its subfolder `lake`, and open that lake."""
     cl.ingest(root, root / "lake", progress=False)
     return cl.open_lake(root / "lake", **options)
 
@@ -42,15 +43,18 @@ def dm_count(box):
 
 
 def names(lake):
+    """Return the names of a selection's runs."""
     return lake.index.run.values.tolist()
 
 
 def numbers(lake):
+    """Return a selection's snapshot numbers."""
     return lake.index.snapshot.values.tolist()
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
+    """Return an ingested source with SB35, CV and 1P runs, some twins, and gaps."""
     root = tmp_path_factory.mktemp("selection")
     for n, (run, omega) in enumerate(OMEGAS.items()):
         write(root, run, 10 + n, Omega0=omega)
@@ -78,7 +82,7 @@ def lake(root):
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    """Several suites and volumes."""
+    """Return the path of a lake with several suites and volumes."""
     root = tmp_path_factory.mktemp("mixed <b>")
     write(root, "CV_0", 1)
     write(root, "CV_0", 2, suite=TWINS)

@@ -28,12 +28,14 @@ drop = partial(cl.drop_particles, force=True)
 
 @pytest.fixture
 def site(tmp_path):
-    made = SourceAndLake(tmp_path)
-    made.write()
-    return made
+    """Return a source with one run, and a lake that does not exist yet."""
+    new_site = SourceAndLake(tmp_path)
+    new_site.write()
+    return new_site
 
 
 def kept(lake, function=image, **options):
+    """Return the values of a function applied to a lake, cached so that a drop can keep them."""
     return lake.apply(function, version=1, **options).values
 
 
@@ -65,7 +67,7 @@ def test_the_same_queries_are_answered_without_the_particles(tmp_path):
     assert len(site.verify().done) == 6
 
 
-def test_anything_else_names_the_command_that_brings_them_back(site):
+def test_any_other_query_names_the_command_that_restores_the_particles(site):
     mass = site.write()
     site.ingest()
     drop(site.lake)
@@ -79,7 +81,7 @@ def test_anything_else_names_the_command_that_brings_them_back(site):
     assert site.mass() == mass
 
 
-def test_the_index_and_status_show_it(site):
+def test_the_index_and_status_show_what_was_dropped(site):
     site.write("CV_1")
     site.ingest()
     drop(site.lake, run="CV_1")
@@ -102,7 +104,7 @@ def test_a_corrected_source_makes_kept_results_stale(site):
     assert kept(site.open(), gas_mass) == corrected != first
 
 
-def test_what_a_function_makes_of_the_error_does_not_outlive_it(site):
+def test_a_result_made_by_catching_the_dropped_error_is_not_served_after_restoring(site):
     def lenient(box):
         try:
             return gas_mass(box)
@@ -116,7 +118,7 @@ def test_what_a_function_makes_of_the_error_does_not_outlive_it(site):
     assert kept(site.open(), lenient) == site.mass()
 
 
-def test_fields_added_later_and_earlier_attempts_go_and_come_back(site):
+def test_added_fields_and_earlier_data_folders_are_dropped_and_restored(site):
     site.ingest(fields="mass")
     site.write(seed=1)
     site.ingest(fields="mass")
@@ -156,7 +158,7 @@ def test_a_shared_twin_goes_with_the_last_run_that_has_it(tmp_path):
 
 @pytest.mark.parametrize("suite", ["IllustrisTNG", TWIN])
 @pytest.mark.parametrize("private", [False, True])
-def test_neither_the_cap_nor_gc_takes_what_cannot_be_computed_again(site, tmp_path, suite, private):
+def test_neither_eviction_nor_gc_removes_kept_results(site, tmp_path, suite, private):
     def of_both(box):
         return image(box) + int(box.nbody.particles("dm").Coordinates.sum())
 
@@ -254,7 +256,7 @@ def test_a_twin_that_would_keep_nothing_is_left_unless_it_is_named(site):
 
 
 @pytest.mark.parametrize("call", [drop, cl.kept_results, cl.migrate])
-def test_a_cache_that_holds_nothing_is_taken_for_a_mistake(site, tmp_path, call):
+def test_naming_an_empty_cache_is_refused(site, tmp_path, call):
     site.ingest()
     kept(site.open(cache=tmp_path / "results"))
     with pytest.raises(cl.UsageError, match="reslts, which holds no results"):
@@ -284,7 +286,7 @@ def test_nothing_is_dropped_if_a_result_is_lost_while_the_drop_runs(site, harm):
 @pytest.mark.parametrize(
     "step", [(writing, "_copy_first_intact"), (writing, "checksum_of"), (CommitLog, "commit")]
 )
-def test_a_drop_outlasts_another_and_a_gc(site, rival, step):
+def test_a_drop_survives_a_concurrent_drop_and_gc(site, rival, step):
     site.ingest()
     expected = kept(site.open())
     with once_before(*step, lambda: rival(site.lake)):

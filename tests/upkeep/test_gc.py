@@ -1,4 +1,4 @@
-"""gc takes what nobody can need, and nothing else, whoever is at work beside it."""
+"""gc removes what nobody can need, and nothing else, even beside readers and writers."""
 
 import shutil
 import time
@@ -21,22 +21,25 @@ from tests.helpers.source_and_lake import SourceAndLake, gas_mass, image, once_b
 
 @pytest.fixture
 def site(tmp_path):
-    made = SourceAndLake(tmp_path)
-    made.write()
-    made.ingest(fields="mass")
-    return made
+    """Return a source with one run, whose positions and masses are in the lake."""
+    new_site = SourceAndLake(tmp_path)
+    new_site.write()
+    new_site.ingest(fields="mass")
+    return new_site
 
 
 def days_later(days):
+    """Return a context in which gc's clock is `days` days ahead."""
     return mock.patch("camels_lake.upkeep.gc.time", time=lambda: time.time() + days * 86400)
 
 
 def abandon(site):
-    [whole] = site.data_folders()
-    return shutil.copytree(whole, whole.with_name("snapshot_061-0123456789ab"))
+    """Copy the lake's one data folder under an uncommitted name, and return the copy's path."""
+    [committed] = site.data_folders()
+    return shutil.copytree(committed, committed.with_name("snapshot_061-0123456789ab"))
 
 
-def test_an_abandoned_attempt_goes_after_the_grace(site):
+def test_an_abandoned_data_folder_is_removed_after_the_grace(site):
     folder = abandon(site)
     site.age(days=6)
     assert cl.gc(site.lake).files == 0
@@ -77,7 +80,7 @@ def test_a_reader_of_a_replaced_catalog_is_told_to_reopen(site):
         lazy.compute()
 
 
-def test_columns_stay_while_a_later_attempt_or_a_linked_run_names_them(tmp_path):
+def test_columns_stay_while_a_later_manifest_or_a_linked_run_names_them(tmp_path):
     site = SourceAndLake(tmp_path)
     mass = site.write()
     site.link("CV_1")
@@ -109,7 +112,7 @@ def test_what_is_not_the_lakes_own_is_never_touched(site):
     assert site.files(f"**/{folder.name}/**/*") == {folder / "PartType0/todo"}
 
 
-def test_drafts_and_scratch_files_go_once_nobody_can_be_at_them(site):
+def test_temporary_and_scratch_files_are_removed_once_they_are_old(site):
     names = ".checkpoint.msgpack.0123456789ab", "log/000000/.000000001.json.0123456789ab"
     leftovers = {site.lake / name for name in (*names, "scratch/tmpa1b2_c3d")}
     (site.lake / "scratch").mkdir(exist_ok=True)
@@ -134,7 +137,7 @@ def test_a_download_is_dated_by_its_lock(site):
     assert not list(folder.parent.iterdir())
 
 
-def test_only_stale_results_go(site, tmp_path):
+def test_only_stale_results_are_removed(site, tmp_path):
     other = SourceAndLake(tmp_path / "other")
     for each in (site, other):
         each.write("CV_1")
@@ -181,7 +184,7 @@ def test_nothing_is_removed_from_a_lake_that_cannot_say_what_it_uses(site, harm)
         (publish, "write_alias"),
     ],
 )
-def test_a_writer_whose_attempt_is_condemned_starts_again(tmp_path, owner, step):
+def test_a_writer_whose_data_folder_is_condemned_starts_again(tmp_path, owner, step):
     site = SourceAndLake(tmp_path)
     mass = site.write()
     site.link("CV_1")
@@ -199,7 +202,7 @@ def test_a_writer_whose_attempt_is_condemned_starts_again(tmp_path, owner, step)
 
 
 @pytest.mark.parametrize("step", ["summarise_tables", "commit_data_folder"])
-def test_so_does_the_writer_of_halo_membership(tmp_path, step):
+def test_a_writer_of_halo_membership_whose_folder_is_condemned_starts_again(tmp_path, step):
     site = SourceAndLake(tmp_path)
     cl.synthetic.write_archive(
         site.source, particles=8, products=["snapshot", "subfind"], twins=False
@@ -209,7 +212,7 @@ def test_so_does_the_writer_of_halo_membership(tmp_path, step):
     assert len(site.verify().done) == 3
 
 
-def test_a_published_unit_can_be_committed_again_though_a_namesake_was_condemned(site):
+def test_a_product_can_be_committed_again_though_a_folder_with_its_id_was_condemned(site):
     log = CommitLog.open(Folder(site.lake))
     [run], [folder] = log.runs.values(), site.data_folders()
     unit = log.stored_products(run.key)[61]
@@ -218,7 +221,7 @@ def test_a_published_unit_can_be_committed_again_though_a_namesake_was_condemned
     assert not log.commit(run, unit, None, "subfind")
 
 
-def test_an_attempt_that_is_published_while_gc_looks_is_spared(site):
+def test_a_data_folder_that_is_committed_while_gc_runs_is_spared(site):
     mass, commits = site.write("CV_1"), []
     with mock.patch.object(CommitLog, "commit", lambda *args: commits.append(args) or True):
         site.ingest(run="CV_1")
@@ -228,7 +231,7 @@ def test_an_attempt_that_is_published_while_gc_looks_is_spared(site):
 
 
 @pytest.mark.parametrize("step", ["_write_tables", "_summarise_snapshot"])
-def test_a_writer_that_adds_fields_to_a_unit_being_dropped_starts_again(site, step):
+def test_a_writer_that_adds_fields_to_a_snapshot_being_dropped_starts_again(site, step):
     mass = site.mass()
     with once_before(convert, step, lambda: cl.drop_particles(site.lake, force=True)):
         assert site.ingest() == ["restored"]
@@ -236,12 +239,12 @@ def test_a_writer_that_adds_fields_to_a_unit_being_dropped_starts_again(site, st
 
 
 @pytest.mark.parametrize("grace", [7, "7", "-1d", "soon", timedelta(-1), None, False])
-def test_a_grace_needs_its_unit(site, grace):
+def test_a_grace_period_needs_a_unit_of_time(site, grace):
     with pytest.raises(cl.UsageError, match="7d"):
         cl.gc(site.lake, grace=grace)
 
 
-def test_the_command(site):
+def test_the_gc_command(site):
     folder = abandon(site)
     for words, said, stays in [
         ([], "Freed 0 B", True),

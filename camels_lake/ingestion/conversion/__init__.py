@@ -1,1 +1,1 @@
-"""TODO."""
+"""Writing source files into new data folders, which stay invisible until they are committed."""

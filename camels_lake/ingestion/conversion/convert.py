@@ -1,4 +1,4 @@
-"""Converting one unit into a new attempt, which only a commit makes visible."""
+"""Converting one product into a new data folder, and the steps particular to snapshots."""
 
 import secrets
 from contextlib import suppress
@@ -37,24 +37,32 @@ from camels_lake.upkeep.compare import snapshot_differences
 from camels_lake.upkeep.report import Action, ConversionResult
 
 
-def convert(job: Conversion, storage: Storage, scratch: Path) -> ConversionResult:
-    """Write whatever the lake lacks of the job's unit. A failure leaves nothing behind."""
-    attempt = secrets.token_hex(6)
-    prefix = data_folder_path(job.run, job.snapshot, attempt, job.product)
+def convert(conversion: Conversion, storage: Storage, scratch: Path) -> ConversionResult:
+    """Write one product of one run into a new data folder, and return what there is to commit.
+
+    Remote files are first downloaded into `scratch`. Of a snapshot, only the fields that the lake
+    lacks are written. Nothing is committed here, and a failure deletes the folder again.
+    """
+    folder_id = secrets.token_hex(6)
+    prefix = data_folder_path(conversion.run, conversion.snapshot, folder_id, conversion.product)
     try:
         with (
-            flag_if_still_arriving(job.files),
-            job.files.on_disk(scratch) as files,
+            flag_if_still_arriving(conversion.files),
+            conversion.files.on_disk(scratch) as files,
             storage.durable() as writer,
         ):
-            if job.product != SNAPSHOT:
-                done = convert_packed_tables(replace(job, files=files), writer, attempt)
+            if conversion.product != SNAPSHOT:
+                result = convert_packed_tables(replace(conversion, files=files), writer, folder_id)
             else:
-                done = _convert_snapshot(
-                    replace(job, files=files), writer, attempt, prefix, scratch
+                result = _convert_snapshot(
+                    replace(conversion, files=files), writer, folder_id, prefix, scratch
                 )
-        here, there = (str(each.paths[0].parent) for each in (files, job.files))
-        return replace(done, notes=[note.replace(here, there) for note in done.notes])
+        local_folder, source_folder = (
+            str(file_set.paths[0].parent) for file_set in (files, conversion.files)
+        )
+        return replace(
+            result, notes=[note.replace(local_folder, source_folder) for note in result.notes]
+        )
     except BaseException:
         with suppress(StorageError):
             storage.delete(prefix)
@@ -62,28 +70,32 @@ def convert(job: Conversion, storage: Storage, scratch: Path) -> ConversionResul
 
 
 def _convert_snapshot(
-    job: Conversion, storage: Storage, attempt: str, prefix: str, scratch: Path
+    conversion: Conversion, storage: Storage, folder_id: str, prefix: str, scratch: Path
 ) -> ConversionResult:
-    previous, fields = _previous_manifest_and_fields(job, storage)
-    source = read_snapshot(job.files, fields)
-    check_same_cosmology(job.run, job.files.paths[0], source.header.cosmology)
-    needed = max(
+    """Write a snapshot's particles and manifest under `prefix`, and return what there is to commit.
+
+    If the lake stores the same snapshot with fewer fields, the new manifest reuses those columns.
+    """
+    previous, fields = _previous_manifest_and_fields(conversion, storage)
+    source = read_snapshot(conversion.files, fields)
+    check_same_cosmology(conversion.run, conversion.files.paths[0], source.header.cosmology)
+    memory_needed = max(
         reorder_memory_needed(table) * columns_at_once(table) for table in source.tables.values()
     )
-    with memory.reserve(needed, f"Ingesting {job.label}"):
-        if job.previous is None:
+    with memory.reserve(memory_needed, f"Ingesting {conversion.label}"):
+        if conversion.previous is None:
             action: Action = "ingested"
         elif previous and (
-            job.previous.signature == job.signature
+            conversion.previous.signature == conversion.signature
             or _matches_source(storage, previous, source, scratch)
         ):
             action = "extended"
         else:
             action, previous = "replaced", None
         tables = _write_tables(storage, prefix, source, previous, scratch)
-    job.check_unchanged()
-    sizes = (status.st_size for status in job.files.stat_results())
-    files = zip(job.files.paths, sizes, source.piece_rows, strict=True)
+    conversion.check_unchanged()
+    sizes = (status.st_size for status in conversion.files.stat_results())
+    files = zip(conversion.files.paths, sizes, source.piece_rows, strict=True)
     manifest = SnapshotManifest(
         source.header,
         source.attributes,
@@ -93,42 +105,58 @@ def _convert_snapshot(
         | _write_zarr_groups(storage, prefix, source, tables),
     )
     write_manifest(storage, prefix, manifest)
-    shards = [size for c in manifest.arrays if c.path.startswith(prefix) for size in c.shard_sizes]
-    read = sum(
+    shard_sizes = [
+        size for c in manifest.arrays if c.path.startswith(prefix) for size in c.shard_sizes
+    ]
+    bytes_read = sum(
         column.stored_bytes
-        for kind, table in source.tables.items()
+        for particle_type, table in source.tables.items()
         for name, column in table.columns.items()
-        if tables[kind].columns[name].path.startswith(prefix)
+        if tables[particle_type].columns[name].path.startswith(prefix)
     )
-    metadata = 1 + sum(path.startswith(prefix) for path in manifest.zarr_metadata)
-    traffic = len(job.files.paths), read, len(shards) + metadata, sum(shards)
-    unit = _summarise_snapshot(job, attempt, storage, manifest)
+    metadata_files = 1 + sum(path.startswith(prefix) for path in manifest.zarr_metadata)
+    traffic = (
+        len(conversion.files.paths),
+        bytes_read,
+        len(shard_sizes) + metadata_files,
+        sum(shard_sizes),
+    )
+    stored = _summarise_snapshot(conversion, folder_id, storage, manifest)
     return ConversionResult(
-        unit, "unchanged" if previous and not shards else action, traffic, _source_notes(source)
+        stored,
+        "unchanged" if previous and not shard_sizes else action,
+        traffic,
+        _source_notes(source),
     )
 
 
 def _previous_manifest_and_fields(
-    job: Conversion, storage: Storage
+    conversion: Conversion, storage: Storage
 ) -> tuple[SnapshotManifest | None, set[str] | None]:
-    """The manifest to build on, and the fields to have: what was ingested stays ingested."""
-    fields = None if job.fields is None else set(job.fields)
-    if job.previous is None:
+    """Return the stored manifest that may be extended, if any, and the fields to ingest.
+
+    The fields include all that were ingested before. None stands for every field of the source.
+    """
+    fields = None if conversion.fields is None else set(conversion.fields)
+    if conversion.previous is None:
         return None, fields
     try:
         manifest = read_snapshot_manifest(
-            storage, data_folder_path(job.run, job.snapshot, job.previous.attempt)
+            storage,
+            data_folder_path(conversion.run, conversion.snapshot, conversion.previous.attempt),
         )
     except DamagedLakeError:
         return None, None
-    kept = None if fields is None or job.previous.complete else fields | manifest.fields
-    return None if job.redo or job.previous.dropped else manifest, kept
+    all_fields = (
+        None if fields is None or conversion.previous.complete else fields | manifest.fields
+    )
+    return None if conversion.redo or conversion.previous.dropped else manifest, all_fields
 
 
 def _matches_source(
     storage: Storage, previous: SnapshotManifest, source: SourceSnapshot, scratch: Path
 ) -> bool:
-    """Whether files with new times still hold the stored values, as after a copy."""
+    """Return whether a stored snapshot equals its source, as when files were merely copied anew."""
     try:
         return not any(snapshot_differences(storage, previous, source, scratch))
     except DamagedLakeError:
@@ -142,55 +170,60 @@ def _write_tables(
     previous: SnapshotManifest | None,
     scratch: Path,
 ) -> dict[str, ParticleTable]:
-    # One grid for all types, so that a slab of any of them covers the same x.
-    placed = (table.rows for table in source.tables.values() if "Coordinates" in table.fields)
-    shape = cell_grid_shape(max(placed, default=1))
+    """Write the table of each particle type, and return the tables' descriptions by type."""
+    # All types share one grid of cells, so that a slab of any of them covers the same range of x.
+    row_counts = (table.rows for table in source.tables.values() if "Coordinates" in table.fields)
+    shape = cell_grid_shape(max(row_counts, default=1))
     return {
-        kind: write_particle_table(
+        particle_type: write_particle_table(
             storage,
-            f"{prefix}/{kind}",
-            source.tables[kind],
-            previous.tables[kind] if previous else None,
+            f"{prefix}/{particle_type}",
+            source.tables[particle_type],
+            previous.tables[particle_type] if previous else None,
             source.header,
             shape,
             scratch,
         )
-        for kind in sorted(source.tables)
+        for particle_type in sorted(source.tables)
     }
 
 
 def _write_zarr_groups(
     storage: Storage, prefix: str, source: SourceSnapshot, tables: dict[str, ParticleTable]
 ) -> dict[str, str]:
+    """Write the `zarr.json` files of the new arrays and their groups. Return each file's checksum."""
     attrs = {
         name: {key: item.json for key, item in attributes.items()}
         for name, attributes in source.attributes.items()
     }
     nodes, groups = {}, {}
-    for kind, table in tables.items():
-        if arrays := array_nodes(table, source.header, f"{prefix}/{kind}"):
-            groups[kind] = nodes[f"{prefix}/{kind}"] = group_metadata(arrays, attrs.get(kind, {}))
-            nodes |= {f"{prefix}/{kind}/{name}": node for name, node in arrays.items()}
+    for particle_type, table in tables.items():
+        if arrays := array_nodes(table, source.header, f"{prefix}/{particle_type}"):
+            groups[particle_type] = nodes[f"{prefix}/{particle_type}"] = group_metadata(
+                arrays, attrs.get(particle_type, {})
+            )
+            nodes |= {f"{prefix}/{particle_type}/{name}": node for name, node in arrays.items()}
     if groups:
         nodes[prefix] = group_metadata(
-            groups, {name: found for name, found in attrs.items() if found}
+            groups, {name: values for name, values in attrs.items() if values}
         )
     return write_zarr_metadata(storage, nodes)
 
 
 def _moments(values: np.ndarray) -> tuple[float, float]:
-    """The sum of the values, and that of their squares."""
+    """Return the sum of the values and the sum of their squares, in double precision."""
     values = values.astype(np.float64).ravel()
     return values.sum(), np.square(values, out=values).sum()
 
 
 def _summarise_snapshot(
-    job: Conversion, attempt: str, storage: Storage, manifest: SnapshotManifest
+    conversion: Conversion, folder_id: str, storage: Storage, manifest: SnapshotManifest
 ) -> StoredProduct:
+    """Return the commit log's record of a converted snapshot, reading its masses to sum them."""
     header, tables = manifest.header, manifest.tables
     moments = np.zeros((2, len(PARTICLE_TYPES)))
-    for kind, table in tables.items():
-        index = PARTICLE_TYPES.index(kind)
+    for particle_type, table in tables.items():
+        index = PARTICLE_TYPES.index(particle_type)
         if table.cells is None:
             continue  # tracers may be given a mass, but are not matter
         if "Masses" in table.columns:
@@ -201,9 +234,9 @@ def _summarise_snapshot(
     scale = QUANTITIES["mass"].scale("comoving", header.frame)
     mass, squared_mass = np.nan_to_num(moments * [[scale], [scale**2]], posinf=0, neginf=0).tolist()
     return StoredProduct(
-        snapshot=job.snapshot,
-        attempt=attempt,
-        signature=job.signature,
+        snapshot=conversion.snapshot,
+        attempt=folder_id,
+        signature=conversion.signature,
         complete=all(set(table.fields) == set(table.source_fields) for table in tables.values()),
         a=header.frame.a,
         box_size=header.size,
@@ -212,11 +245,13 @@ def _summarise_snapshot(
         rows=header.rows,
         mass=tuple(mass),
         squared_mass=tuple(squared_mass),
-        transient=job.transient and not (job.previous and job.previous.is_kept),
+        transient=conversion.transient
+        and not (conversion.previous and conversion.previous.is_kept),
     )
 
 
 def _source_notes(source: SourceSnapshot) -> list[str]:
+    """Return notes on a snapshot's wrong unit attributes, and on datasets that were left out."""
     notes = [
         f"{column.name}: {conflict}."
         for table in source.tables.values()

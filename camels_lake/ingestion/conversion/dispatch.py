@@ -14,45 +14,55 @@ from camels_lake.runtime.memory import memory
 from camels_lake.store.storage import Storage
 from camels_lake.upkeep.report import ConversionResult
 
-# A Subfind catalog has about 70 datasets in each file, and h5py opens them one at a time in a whole
-# process. Workers are started if that would take longer than they take to start.
+# A Subfind catalog has about 70 datasets in each file, and h5py can open only one at a time in a
+# process. Worker processes are used if that would take longer than they take to start.
 _SECONDS_PER_FILE, _SECONDS_PER_CATALOG = 0.0035, 0.02
 START_SECONDS = 1.0
 
 
 def convert_all(
-    jobs: list[Conversion], storage: Storage, scratch: Path, progress: bool
+    conversions: list[Conversion], storage: Storage, scratch: Path, progress: bool
 ) -> Iterator[tuple[Conversion, ConversionResult | Exception]]:
-    """Yield each job with what it wrote, or with the exception that it raised, as they finish."""
+    """Run conversions in parallel, and yield each with its result or exception as it finishes."""
     work = partial(convert, storage=storage, scratch=scratch)
     run = partial(
-        run_each, name=_task_name, progress=progress, at_once=jobs[0].files.max_concurrent
+        run_each, name=_task_name, progress=progress, at_once=conversions[0].files.max_concurrent
     )
-    catalogs = [job for job in jobs if job.product == "subfind"]
+    catalogs = [conversion for conversion in conversions if conversion.product == "subfind"]
     if not _should_use_processes(catalogs):
-        yield from run(work, jobs, label="Ingesting")
+        yield from run(work, conversions, label="Ingesting")
         return
-    if others := [job for job in jobs if job.product != "subfind"]:
+    if others := [conversion for conversion in conversions if conversion.product != "subfind"]:
         yield from run(work, others, label="Ingesting")
     delegate = partial(_convert_in_worker, work)
     yield from run(delegate, catalogs, label="Ingesting catalogs", threads=worker_count())
 
 
 def _should_use_processes(catalogs: list[Conversion]) -> bool:
-    """A cluster has its own processes, and downloads are limited by their server."""
-    if active_client() or active_worker() or any(job.files.max_concurrent for job in catalogs):
+    """Return whether worker processes would convert these Subfind catalogs sooner than threads.
+
+    They never do on a cluster, which has its own processes, or for downloads, which their server
+    limits.
+    """
+    if (
+        active_client()
+        or active_worker()
+        or any(conversion.files.max_concurrent for conversion in catalogs)
+    ):
         return False
-    files = sum(len(job.files.paths) for job in catalogs)
+    files = sum(len(conversion.files.paths) for conversion in catalogs)
     serial_seconds = files * _SECONDS_PER_FILE + len(catalogs) * _SECONDS_PER_CATALOG
     return len(catalogs) > 1 and serial_seconds > START_SECONDS and worker_count() > 1
 
 
 def _convert_in_worker(
-    work: Callable[[Conversion], ConversionResult], job: Conversion
+    work: Callable[[Conversion], ConversionResult], conversion: Conversion
 ) -> ConversionResult:
-    with memory.reserve(table_memory_needed(job), f"Ingesting {job.label}"):
-        return run_in_worker_process(work, job)
+    """Run one conversion in a worker process, while its memory is reserved in this process."""
+    with memory.reserve(table_memory_needed(conversion), f"Ingesting {conversion.label}"):
+        return run_in_worker_process(work, conversion)
 
 
-def _task_name(job: Conversion) -> str:
-    return f"ingest-{job.product.replace('_', '-')}"
+def _task_name(conversion: Conversion) -> str:
+    """Return the name under which a conversion appears on Dask's dashboard."""
+    return f"ingest-{conversion.product.replace('_', '-')}"

@@ -1,4 +1,4 @@
-"""Writing one particle type into the lake."""
+"""Writing the particles of one type into the lake, sorted by spatial cell."""
 
 import re
 from collections.abc import Callable
@@ -50,7 +50,11 @@ def write_particle_table(
     shape: tuple[int, int, int],
     scratch: Path,
 ) -> ParticleTable:
-    """Write the fields that `previous` lacks, in its order if it has one."""
+    """Write the fields of one particle type under `folder`, and return the table's description.
+
+    Particles are sorted into a grid of cells of the given `shape`. If a `previous` table is being
+    extended, only the fields that it lacks are written, in its order of rows.
+    """
     _check_field_names(source)
     columns = dict(previous.columns) if previous else {}
     cells = previous.cells if previous else None
@@ -68,33 +72,41 @@ def write_particle_table(
             cells = CellIndex(shape, stored, offsets[:: shape[1] * shape[2]].tolist())
         else:
             reorder = Reorderer(np.arange(source.rows, dtype=np.uint32), scratch)
-        lacking = {
+        new_columns = {
             name: stream_column(source.columns[name], scratch)
             for name in sorted(source.columns.keys() - columns.keys())
         }
         if SOURCE_ROW not in columns:
-            lacking[SOURCE_ROW] = row_numbers(source.rows)
-        columns |= _write_columns(storage, folder, lacking, reorder, columns_at_once(source))
+            new_columns[SOURCE_ROW] = row_numbers(source.rows)
+        columns |= _write_columns(storage, folder, new_columns, reorder, columns_at_once(source))
     attributes = {name: column.attributes for name, column in source.columns.items()}
     marker = columns.get(WIND_MARKER) if folder.endswith(SPECIES["wind"]) else None
-    wind_rows = map_blocks(lambda born: int((born <= 0).sum()), storage, marker) if marker else []
+    wind_rows = (
+        map_blocks(lambda formation_times: int((formation_times <= 0).sum()), storage, marker)
+        if marker
+        else []
+    )
     return ParticleTable(source.rows, source.fields, columns, attributes, cells, wind_rows)
 
 
 def _write_columns(
     storage: Storage, folder: str, columns: dict[str, RowStream], reorder: Reorderer, at_once: int
 ) -> dict[str, ShardedColumn]:
-    """Reorder and write columns, `at_once` at a time. Each one also uses the thread pool."""
-    spare: SimpleQueue[Reorderer] = SimpleQueue()
-    for own in (reorder, *(reorder.with_own_buffer() for _ in range(at_once - 1))):
-        spare.put(own)
+    """Reorder and write columns, `at_once` at a time, and return their descriptions by name.
+
+    Each column also uses the shared thread pool.
+    """
+    idle: SimpleQueue[Reorderer] = SimpleQueue()
+    for reorderer in (reorder, *(reorder.with_own_buffer() for _ in range(at_once - 1))):
+        idle.put(reorderer)
 
     def write(name: str) -> ShardedColumn:
-        own, rows = spare.get(), columns[name]
+        """Write one column, borrowing an idle reorderer and its buffer."""
+        reorderer, rows = idle.get(), columns[name]
         try:
-            return write_column(storage, f"{folder}/{name}", rows.count, own(rows))
+            return write_column(storage, f"{folder}/{name}", rows.count, reorderer(rows))
         finally:
-            spare.put(own)
+            idle.put(reorderer)
 
     if at_once == 1:
         return {name: write(name) for name in columns}
@@ -103,6 +115,7 @@ def _write_columns(
 
 
 def _check_field_names(source: SourceTable) -> None:
+    """Raise `SourceError` if a field's name is reserved, or cannot be that of a Zarr array."""
     for name, column in source.columns.items():
         if not _FIELD_NAME.fullmatch(name):
             raise SourceError(
@@ -112,14 +125,16 @@ def _check_field_names(source: SourceTable) -> None:
 
 
 def map_blocks(work: Callable[[np.ndarray], R], storage: Storage, column: ShardedColumn) -> list[R]:
-    """Apply `work` to each block of a stored column, on all cores."""
+    """Apply `work` to each block of a stored column, on all cores, and return the results in order."""
     reader, rows = ColumnReader(storage, column), column.shape[0]
     starts = range(0, rows, BLOCK_ROWS)
-    return list(thread_map(lambda at: work(reader.read(at, min(at + BLOCK_ROWS, rows))), starts))
+    return list(
+        thread_map(lambda start: work(reader.read(start, min(start + BLOCK_ROWS, rows))), starts)
+    )
 
 
 def array_nodes(table: ParticleTable, header: Header, folder: str) -> dict[str, ZarrNode]:
-    """The Zarr metadata of those of a table's arrays that lie in `folder`."""
+    """Return the Zarr metadata, by name, of those of a table's arrays that lie in `folder`."""
     nodes = {}
     for name, column in table.arrays.items():
         if column.path != f"{folder}/{name}":

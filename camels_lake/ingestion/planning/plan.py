@@ -1,5 +1,6 @@
-"""Deciding what each run needs, from file times and a header or two."""
+"""Deciding which conversions a run needs, from its files' sizes and times and a few headers."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,44 +36,61 @@ from camels_lake.store.stored_products import (
 )
 from camels_lake.upkeep.report import Action, Outcome, Traffic
 
-_FILES_PER_CATALOG = 14  # those of a Subfind catalog; the others take fewer
+# Typical numbers of files written, for estimates. Other tables take fewer than a Subfind catalog.
+_FILES_PER_CATALOG = 14
 _FILES_PER_SNAPSHOT = 200
-_HYDRO_SHARES, _NBODY_SHARES = (0.1, 0.025), (0.4, 0.1)  # of a snapshot: positions, and each field
+# The fractions of a snapshot's bytes that its positions, and each further field, typically take.
+_HYDRO_SHARES, _NBODY_SHARES = (0.1, 0.025), (0.4, 0.1)
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """One unit to convert."""
+    """One product of one run, at one output, to convert from its source files."""
 
     run: Run
     product: str
     snapshot: int
     files: FileSet
-    signature: str
-    fields: frozenset[str] | None
+    signature: str  # of the files' names, sizes and times when they were planned
+    fields: frozenset[str] | None  # the particle fields to ingest; None for all
     previous: StoredProduct | None
-    timeline: Timeline  # for a product that spans the outputs
-    redo: bool = False  # trust nothing of the previous attempt
-    transient: bool = False  # as the request has it
+    timeline: Timeline  # the run's outputs, for a product that covers the whole run
+    redo: bool = False  # convert everything anew, without trusting what is stored
+    transient: bool = False  # the particles are to be dropped once their statistics are computed
 
     @property
     def label(self) -> str:
+        """The name of the product in reports and messages."""
         return product_label(self.run.key, self.snapshot, self.product)
 
     @property
     def restores(self) -> bool:
-        """Whether it brings back the data of a dropped unit, from the same files."""
-        unit = self.previous
-        return unit is not None and unit.dropped and unit.signature == self.signature
+        """Whether the conversion brings back a dropped product from the same source files."""
+        stored_product = self.previous
+        return (
+            stored_product is not None
+            and stored_product.dropped
+            and stored_product.signature == self.signature
+        )
 
-    def adopts(self, unit: StoredProduct | None) -> bool:
-        """Whether it must commit its own version of a unit, which a job would otherwise drop."""
-        return unit is not None and unit.transient and not unit.dropped and not self.transient
+    def adopts(self, stored_product: StoredProduct | None) -> bool:
+        """Return whether this conversion must take over a product that a job stored only briefly.
+
+        It must then commit a version of its own, or that job would drop the data again.
+        """
+        return (
+            stored_product is not None
+            and stored_product.transient
+            and not stored_product.dropped
+            and not self.transient
+        )
 
     def outcome(self, action: Action, traffic: Traffic = (0, 0, 0, 0)) -> Outcome:
+        """Return an `Outcome` for this conversion, with the given action and traffic."""
         return Outcome(self.label, action, "", *traffic, self.product)
 
     def check_unchanged(self) -> None:
+        """Raise `UnfinishedError` if the source files have changed since they were planned."""
         if self.files.signature() != self.signature:
             raise UnfinishedError(
                 f"{self.files.paths[0]}: the files changed while they were being read."
@@ -81,7 +99,7 @@ class Conversion:
 
 @dataclass(frozen=True)
 class RunState:
-    """What is known of a run before its files are looked at."""
+    """What is known about a run before its data files are scanned."""
 
     source: SourceRun
     row: ParameterRow
@@ -89,60 +107,70 @@ class RunState:
     contents: RunContents | None
 
     def stored_products(self, product: str) -> dict[int, StoredProduct]:
+        """Return the lake's records of one product of this run, by snapshot number."""
         return self.contents.stored_products(product) if self.contents else {}
 
 
 @dataclass
 class RunPlan:
+    """What ingestion is to do for one run, and what it already has to report."""
+
     conversions: list[tuple[Conversion, Outcome]] = field(
         default_factory=list
     )  # each with its estimate
     outcomes: list[Outcome] = field(default_factory=list)  # unchanged or failed
     notes: list[str] = field(default_factory=list)
     relabelled: Run | None = None
-    scratch_sizes: list[int] = field(default_factory=list)  # the bytes that jobs hold there
+    # The scratch bytes of each conversion that may need some.
+    scratch_sizes: list[int] = field(default_factory=list)
     fields_seen: set[str] = field(default_factory=set)
-    # The run and number of each snapshot and Subfind catalog found, whose members may be due.
+    # The boxes with a snapshot or Subfind catalog in the source, whose membership may need building.
     membership_boxes: set[tuple[tuple[str, str, str], int]] = field(default_factory=set)
 
 
-def plan_run(situation: RunState, request: IngestRequest, storage: Storage) -> RunPlan:
-    source, plan = situation.source, RunPlan()
-    located, timeline = scan_run(source, situation.contents, request)
-    run = _label_run(situation, located, request)
-    stored = situation.contents.run if situation.contents else None
+def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPlan:
+    """Scan one run's source files, compare them with the lake, and return the run's `RunPlan`.
+
+    Only headers and manifests are read. Files that cannot be used become failed outcomes.
+    """
+    source, plan = state.source, RunPlan()
+    scans, timeline = scan_run(source, state.contents, request)
+    run = _label_run(state, scans, request)
+    stored_run = state.contents.run if state.contents else None
     if (
-        stored
-        and stored.table_named
+        stored_run
+        and stored_run.table_named
         and not run.table_row
-        and run.conflicting_parameter(run.cosmology, stored.cosmology)
+        and run.conflicting_parameter(run.cosmology, stored_run.cosmology)
     ):
         plan.notes.append(
             f"{source.label()} is now another simulation, so the table that was named for it no "
             "longer counts. Ingest again to take the source's, or name one with --parameters."
         )
-    size = _expected_box_size(situation, located)
-    for product, seen in located.items():
-        plan.notes += seen.notes
+    box_size = _expected_box_size(state, scans)
+    for product, scan in scans.items():
+        plan.notes += scan.notes
         plan.membership_boxes |= {
-            (run.key, n) for n in seen.usable if product in (SNAPSHOT, "subfind")
+            (run.key, n) for n in scan.usable if product in (SNAPSHOT, "subfind")
         }
-        failures = [(item.number, item.error) for item in seen.unusable]
-        units, spanning = situation.stored_products(product), PRODUCTS[product].whole_run
-        for number, found in seen.usable.items():
-            identity = run, product, number, found.files, found.signature
-            times = timeline if spanning else Timeline(timeline.is_release_volume)
-            job = Conversion(
-                *identity, request.fields, units.get(number), times, transient=request.transient
+        failures = [(item.number, item.error) for item in scan.unusable]
+        stored, is_whole_run = state.stored_products(product), PRODUCTS[product].whole_run
+        for number, source_files in scan.usable.items():
+            identity = run, product, number, source_files.files, source_files.signature
+            outputs = timeline if is_whole_run else Timeline(timeline.is_release_volume)
+            conversion = Conversion(
+                *identity, request.fields, stored.get(number), outputs, transient=request.transient
             )
             try:
-                check_table_matches_header(run, source.folders[0], situation.table, stored)
-                check_same_box_size(run, found.files.paths[0], found.box_size, *size)
-                restore = request.restore and job.restores
+                check_table_matches_header(run, source.folders[0], state.table, stored_run)
+                check_same_box_size(
+                    run, source_files.files.paths[0], source_files.box_size, *box_size
+                )
+                restore = request.restore and conversion.restores
                 if product == SNAPSHOT:
-                    _plan_snapshot(plan, job, found, storage, restore)
+                    _plan_snapshot(plan, conversion, source_files, storage, restore)
                 else:
-                    _plan_packed_tables(plan, job, found, restore)
+                    _plan_packed_tables(plan, conversion, source_files, restore)
             except SourceError as error:
                 failures.append((number, error))
         plan.outcomes += [
@@ -150,130 +178,185 @@ def plan_run(situation: RunState, request: IngestRequest, storage: Storage) -> R
             for number, error in failures
         ]
     unchanged = any(outcome.action == "unchanged" for outcome in plan.outcomes)
-    before = stored and (stored.table_row, stored.table_named)
-    if unchanged and before and run.table_row and (run.table_row, run.table_named) != before:
+    previous_table = stored_run and (stored_run.table_row, stored_run.table_named)
+    if (
+        unchanged
+        and previous_table
+        and run.table_row
+        and (run.table_row, run.table_named) != previous_table
+    ):
         plan.relabelled = run
-        plan.notes.append(f"{source.label()} takes new parameters from {situation.table}.")
+        plan.notes.append(f"{source.label()} takes new parameters from {state.table}.")
     return plan
 
 
-def _label_run(situation: RunState, located: dict[str, ScanResult], request: IngestRequest) -> Run:
-    """A cosmology is that of the units that stay in the lake, or else of most of the new ones."""
-    source, stored = situation.source, situation.contents and situation.contents.run
+def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestRequest) -> Run:
+    """Return the log's record of a run, with its parameters and cosmology.
 
-    def cosmology(products: list[str], kept: ParameterRow) -> ParameterRow:
+    The cosmology is that of the stored products that are not being replaced. If there are none, it
+    is the one that most of the new headers state.
+    """
+    source, stored_run = state.source, state.contents and state.contents.run
+
+    def choose_cosmology(products: list[str], stored_cosmology: ParameterRow) -> ParameterRow:
+        """Return the cosmology from the first of the products that gives one."""
         for product in products:
-            found = located.get(product, ScanResult()).usable
-            new = {number: item.sample for number, item in found.items() if item.sample}
-            if kept and situation.stored_products(product).keys() - new.keys():
-                return kept
+            source_files = scans.get(product, ScanResult()).usable
+            new = {number: item.sample for number, item in source_files.items() if item.sample}
+            if stored_cosmology and state.stored_products(product).keys() - new.keys():
+                return stored_cosmology
             headers = (s if isinstance(s, TableHeader) else s.header for s in new.values())
             if votes := Counter(tuple(h.cosmology.items()) for h in headers if h.cosmology):
                 return dict(votes.most_common(1)[0][0])
-        return kept
+        return stored_cosmology
 
     others = [product for product in PRODUCTS if product != SNAPSHOT]
-    simulated = cosmology([SNAPSHOT], stored.cosmology if stored else {})
-    stated = cosmology(others, stored.catalog_cosmology if stored else {})
-    named = (
-        situation.table in request.parameter_tables
-        and situation.table not in source_table_paths(source)
+    of_snapshots = choose_cosmology([SNAPSHOT], stored_run.cosmology if stored_run else {})
+    of_catalogs = choose_cosmology(others, stored_run.catalog_cosmology if stored_run else {})
+    is_user_table = (
+        state.table in request.parameter_tables and state.table not in source_table_paths(source)
     )
-    return Run(*source.key, source.set, simulated, situation.row, stated, named)
+    return Run(*source.key, source.set, of_snapshots, state.row, of_catalogs, is_user_table)
 
 
-def _expected_box_size(situation: RunState, located: dict[str, ScanResult]) -> tuple[float, str]:
-    """That of the units that stay in the lake, or else of most new ones, and their product."""
+def _expected_box_size(state: RunState, scans: dict[str, ScanResult]) -> tuple[float, str]:
+    """Return the box size in comoving Mpc/h that a run's files must have, and the product it is from.
+
+    It is that of a stored product that is not being replaced, or else that of most new files. It is
+    zero if nothing states one.
+    """
     new: list[tuple[float, str]] = []
     for product in PRODUCTS:
-        found = located.get(product, ScanResult()).usable
-        for number, unit in situation.stored_products(product).items():
+        source_files = scans.get(product, ScanResult()).usable
+        for number, stored_product in state.stored_products(product).items():
             if (
-                unit.box_size
-                and not unit.dropped
-                and not (number in found and found[number].box_size)
+                stored_product.box_size
+                and not stored_product.dropped
+                and not (number in source_files and source_files[number].box_size)
             ):
-                return unit.box_size, product
-        new = new or [(item.box_size, product) for item in found.values() if item.box_size]
+                return stored_product.box_size, product
+        new = new or [(item.box_size, product) for item in source_files.values() if item.box_size]
     return Counter(new).most_common(1)[0][0] if new else (0.0, "")
 
 
-def _plan_packed_tables(plan: RunPlan, job: Conversion, found: SourceFiles, restore: bool) -> None:
-    if found.sample is None and not restore:
-        plan.outcomes.append(job.outcome("unchanged"))
+def _plan_packed_tables(
+    plan: RunPlan, conversion: Conversion, source_files: SourceFiles, restore: bool
+) -> None:
+    """Add a product other than a snapshot to the plan, as a conversion or as unchanged."""
+    if source_files.sample is None and not restore:
+        plan.outcomes.append(conversion.outcome("unchanged"))
     else:
-        size = job.files.size()
-        traffic = len(job.files.paths), size, _FILES_PER_CATALOG, size
-        plan.scratch_sizes += [size] * isinstance(job.files, RemoteFileSet)
-        plan.conversions.append((job, job.outcome("planned", traffic)))
+        size = conversion.files.size()
+        traffic = len(conversion.files.paths), size, _FILES_PER_CATALOG, size
+        plan.scratch_sizes += [size] * isinstance(conversion.files, RemoteFileSet)
+        plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
 
 
 def _plan_snapshot(
-    plan: RunPlan, job: Conversion, found: SourceFiles, storage: Storage, restore: bool
+    plan: RunPlan,
+    conversion: Conversion,
+    source_files: SourceFiles,
+    storage: Storage,
+    restore: bool,
 ) -> None:
-    due = found.sample or restore or job.adopts(job.previous)
-    held = {} if due else _stored_fields(job, storage, plan)
-    if held is None:
-        plan.outcomes.append(job.outcome("unchanged"))
+    """Add a snapshot to the plan, as a conversion with its estimate or as unchanged."""
+    must_convert = source_files.sample or restore or conversion.adopts(conversion.previous)
+    stored_fields = {} if must_convert else _stored_fields(conversion, storage, plan)
+    if stored_fields is None:
+        plan.outcomes.append(conversion.outcome("unchanged"))
         return
-    if isinstance(job.files, RemoteFileSet):
-        _plan_download(plan, job, found)
+    if isinstance(conversion.files, RemoteFileSet):
+        _plan_download(plan, conversion, source_files)
         return
-    sample = found.sample or read_snapshot(found.files, job.fields, sample=True)
+    sample = source_files.sample or read_snapshot(
+        source_files.files, conversion.fields, sample=True
+    )
     assert isinstance(sample, SourceSnapshot)
-    check_same_cosmology(job.run, found.files.paths[0], sample.header.cosmology)
+    check_same_cosmology(conversion.run, source_files.files.paths[0], sample.header.cosmology)
     plan.fields_seen.update(name for table in sample.tables.values() for name in table.fields)
-    plan.conversions.append((job, _estimate_snapshot(job, sample, held)))
+    plan.conversions.append((conversion, _estimate_snapshot(conversion, sample, stored_fields)))
     rows = dict(zip(PARTICLE_TYPES, sample.header.rows, strict=True))
     plan.scratch_sizes.append(
-        max(reorder_scratch_needed(t, rows[kind]) for kind, t in sample.tables.items())
+        max(
+            reorder_scratch_needed(t, rows[particle_type])
+            for particle_type, t in sample.tables.items()
+        )
     )
 
 
-def _plan_download(plan: RunPlan, job: Conversion, found: SourceFiles) -> None:
-    """Whole files are fetched, and what the chosen fields take of them can only be guessed."""
-    if isinstance(found.sample, TableHeader):
-        check_same_cosmology(job.run, job.files.paths[0], found.sample.cosmology)
-    size, share, files = job.files.size(), 1.0, _FILES_PER_SNAPSHOT
-    if job.fields is not None:
-        positions, each = _NBODY_SHARES if is_nbody(job.run.suite) else _HYDRO_SHARES
-        share = min(1, positions + each * len(job.fields))
-    traffic = len(job.files.paths), size, round(files * share), round(size * share)
-    plan.conversions.append((job, job.outcome("planned", traffic)))
-    plan.scratch_sizes.append(size + size // 4)  # no column is wider than that
+def _plan_download(plan: RunPlan, conversion: Conversion, source_files: SourceFiles) -> None:
+    """Add a snapshot on a web server to the plan, with a rough estimate.
+
+    Whole files are downloaded, and the share of them that the chosen fields take is a guess.
+    """
+    if isinstance(source_files.sample, TableHeader):
+        check_same_cosmology(
+            conversion.run, conversion.files.paths[0], source_files.sample.cosmology
+        )
+    size, share, files = conversion.files.size(), 1.0, _FILES_PER_SNAPSHOT
+    if conversion.fields is not None:
+        positions, per_field = _NBODY_SHARES if is_nbody(conversion.run.suite) else _HYDRO_SHARES
+        share = min(1, positions + per_field * len(conversion.fields))
+    traffic = len(conversion.files.paths), size, round(files * share), round(size * share)
+    plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
+    # Sorting needs space for one column, and none is more than a quarter of the download.
+    plan.scratch_sizes.append(size + size // 4)
 
 
-def _stored_fields(job: Conversion, storage: Storage, plan: RunPlan) -> dict[str, list[str]] | None:
-    """The fields that the lake has of each type, or None if it has all that is requested."""
-    unit = job.previous
-    assert unit is not None
-    if unit.complete and job.fields is None:
+def _stored_fields(
+    conversion: Conversion, storage: Storage, plan: RunPlan
+) -> dict[str, list[str]] | None:
+    """Return the stored fields of each particle type, or None if no requested field is missing.
+
+    The result is empty if nothing stored can be reused. The source's fields, as the manifest lists
+    them, are added to `plan.fields_seen`.
+    """
+    stored_product = conversion.previous
+    assert stored_product is not None
+    if stored_product.complete and conversion.fields is None:
         return None
     try:
         tables = read_snapshot_manifest(
-            storage, data_folder_path(job.run, unit.snapshot, unit.attempt)
+            storage,
+            data_folder_path(conversion.run, stored_product.snapshot, stored_product.attempt),
         ).tables
     except DamagedLakeError:
         return {}
     plan.fields_seen.update(name for table in tables.values() for name in table.source_fields)
     lacking = {name for t in tables.values() for name in t.source_fields if name not in t.columns}
-    if lacking if job.fields is None else lacking & job.fields:
-        return {} if unit.dropped else {kind: table.fields for kind, table in tables.items()}
+    if lacking if conversion.fields is None else lacking & conversion.fields:
+        return (
+            {}
+            if stored_product.dropped
+            else {particle_type: table.fields for particle_type, table in tables.items()}
+        )
     return None
 
 
 def _estimate_snapshot(
-    job: Conversion, sample: SourceSnapshot, have: dict[str, list[str]]
+    conversion: Conversion, sample: SourceSnapshot, stored_fields: dict[str, list[str]]
 ) -> Outcome:
-    """Scales up the sampled pieces. The lake is about as large as a compressed source."""
+    """Return a planned `Outcome` with the bytes and files of converting a snapshot's missing fields.
+
+    The sizes of the sampled files are scaled up to all rows. The lake is taken to be as large as
+    the source, which is about right if that is compressed.
+    """
     read = written = files = 0
-    for kind, table in sample.tables.items():
-        rows = sample.header.rows[PARTICLE_TYPES.index(kind)]
-        new = [column for name, column in table.columns.items() if name not in have.get(kind, ())]
-        stored = sum(column.stored_bytes * rows // column.rows for column in new)
-        ordering = bool(new) and not have.get(kind)
-        read += stored
-        written += stored + ordering * rows
-        arrays = len(new) + ordering * (2 if "Coordinates" in table.columns else 1)
-        files += arrays * (1 + -(-rows // SHARD_ROWS)) + bool(new)
-    return job.outcome("planned", (len(job.files.paths), read, files + 2, written))
+    for particle_type, table in sample.tables.items():
+        rows = sample.header.rows[PARTICLE_TYPES.index(particle_type)]
+        new = [
+            column
+            for name, column in table.columns.items()
+            if name not in stored_fields.get(particle_type, ())
+        ]
+        source_bytes = sum(column.stored_bytes * rows // column.rows for column in new)
+        needs_sorting = bool(new) and not stored_fields.get(particle_type)
+        read += source_bytes
+        written += source_bytes
+        arrays = len(new)
+        if needs_sorting:  # which adds the source's row numbers and, with positions, cell offsets
+            written += rows
+            arrays += 2 if "Coordinates" in table.columns else 1
+        if new:  # each array has its shards and a zarr.json, and so has their group
+            files += arrays * (1 + math.ceil(rows / SHARD_ROWS)) + 1
+    return conversion.outcome("planned", (len(conversion.files.paths), read, files + 2, written))

@@ -1,6 +1,7 @@
-"""Finding and probing a run's units on a web server, with as few requests as will do.
+"""Finding and probing a run's files on a web server, with as few requests as possible.
 
-The readers only know folders on disk, so they are shown empty stand-ins for what a page lists.
+The readers can only search folders on disk, so they are shown a temporary folder with an empty file
+for each name that an index page lists.
 """
 
 import re
@@ -27,43 +28,50 @@ from camels_lake.sources.products.subfind import read_catalog_header
 from camels_lake.sources.web.downloads import RemoteFileSet, local_copy_path, report_remote_paths
 from camels_lake.sources.web.server import RemoteFileReader, RemoteSource
 
+# Before the release was renumbered its outputs ran from 0 to 33, so such a number is ambiguous.
 _LAST_OLD_NUMBER = 33
-_TOP_BYTES = 128 << 10  # of a text file, which hold its header
+_HEADER_BYTES = 128 << 10  # enough of a text file to include its header
 _PIECES_FOLDER = re.compile(r"(snapdir|groups)_(\d+)")
 _TIMED_NAME = re.compile(r"hlist_(?P<a>\d+\.\d+)\.list.*|Pk_\w+_z=(?P<z>\d+\.\d+)\.txt.*")
 
 
 def remote_candidates(run: SourceRun, product: str, request: IngestRequest) -> list[FileSet]:
-    """All of a product's units but those whose names show that they were not chosen."""
+    """Return a run's sets of files of one product, except those whose names show them unselected."""
     assert request.remote is not None
     if product == "cmd":
         return [
             f
-            for home in _product_folders(run, product)
-            for f in find_maps(home, run.key, request.remote)
+            for product_folder in _product_folders(run, product)
+            for f in find_maps(product_folder, run.key, request.remote)
         ]
-    chosen, taken = _selected_outputs(run, product, request), set[str]()
-    found: list[FileSet] = []
+    selected, visited = _selected_outputs(run, product, request), set[str]()
+    candidates: list[FileSet] = []
 
-    def is_settled() -> bool:
-        sure = {f.number for f in found if (f.number or 0) > _LAST_OLD_NUMBER}
-        return chosen is not None and chosen <= sure | set(map(_output_from_name, found))
+    def has_all_selected() -> bool:
+        """Return whether the candidates' names already account for every selected output."""
+        unambiguous = {f.number for f in candidates if (f.number or 0) > _LAST_OLD_NUMBER}
+        return selected is not None and selected <= unambiguous | set(
+            map(_output_from_name, candidates)
+        )
 
     def is_likely(name: str) -> bool:
+        """Return False for a folder such as `snapdir_044` whose number was not selected."""
         numbered = _PIECES_FOLDER.fullmatch(name)
-        return chosen is None or not numbered or int(numbered[2]) in chosen
+        return selected is None or not numbered or int(numbered[2]) in selected
 
     for folder in _product_folders(run, product):
-        for allows in (is_likely, lambda name: True):
-            if not is_settled():
-                found += _find_in_folder(request.remote, folder, run, product, allows, taken)
-    if chosen is None:
-        return found
-    return [files for files in found if _output_from_name(files) in (None, *chosen)]
+        for name_filter in (is_likely, lambda name: True):
+            if not has_all_selected():
+                candidates += _find_in_folder(
+                    request.remote, folder, run, product, name_filter, visited
+                )
+    if selected is None:
+        return candidates
+    return [files for files in candidates if _output_from_name(files) in (None, *selected)]
 
 
 def _selected_outputs(run: SourceRun, product: str, request: IngestRequest) -> set[int] | None:
-    """The outputs that the request can mean, if that is known before any file is seen."""
+    """Return the snapshot numbers that a request can mean, or None if that depends on the files."""
     words = request.snapshot, request.z
     stepped = any(isinstance(word, slice) and word.step for word in words)
     if product not in PER_OUTPUT_PRODUCTS or not is_release_volume(run.volume) or stepped:
@@ -72,11 +80,16 @@ def _selected_outputs(run: SourceRun, product: str, request: IngestRequest) -> s
 
 
 def _product_folders(run: SourceRun, product: str) -> list[Path]:
-    """The product's own tree first, since the release corrected its catalogs there."""
-    own, trees = PRODUCTS[product].folder, {each.folder for each in PRODUCTS.values()}
-    foreign = trees - {own, *["Sims"] * (product == "subfind")}
-    homes = (f for f in run.folders if own in f.parts or foreign.isdisjoint(f.parts))
-    return sorted(homes, key=lambda folder: own not in folder.parts)
+    """Return those of a run's folders that may contain a product, the product's own tree first.
+
+    Its own tree comes first because the release corrected its catalogs there.
+    """
+    own_tree, trees = PRODUCTS[product].folder, {other.folder for other in PRODUCTS.values()}
+    other_trees = trees - {own_tree}
+    if product == "subfind":  # these catalogs also lie beside the snapshots
+        other_trees.discard("Sims")
+    folders = (f for f in run.folders if own_tree in f.parts or other_trees.isdisjoint(f.parts))
+    return sorted(folders, key=lambda folder: own_tree not in folder.parts)
 
 
 def _find_in_folder(
@@ -84,75 +97,98 @@ def _find_in_folder(
     folder: Path,
     run: SourceRun,
     product: str,
-    allows: Callable[[str], bool],
-    taken: set[str],
+    name_filter: Callable[[str], bool],
+    visited: set[str],
 ) -> list[FileSet]:
-    """Among the folder's entries that are allowed and not yet `taken`, which they then are."""
+    """Return the sets of files of a product in one remote folder and its product subfolders.
+
+    Only entries that pass `name_filter` and are not yet in `visited` are searched. They are then
+    added to `visited`.
+    """
     entries = {
-        n: is_folder for n, is_folder in remote.list_folder(folder).items() if n not in taken
+        n: is_folder for n, is_folder in remote.list_folder(folder).items() if n not in visited
     }
     paths = []
-    for name in filter(allows, entries):
-        taken.add(name)
+    for name in filter(name_filter, entries):
+        visited.add(name)
         if not entries[name]:
             paths.append(folder / name)
         elif re.fullmatch(PRODUCTS[product].marks, name):
             paths += [folder / name / inner for inner in remote.list_folder(folder / name)]
     if not paths:
         return []
-    with tempfile.TemporaryDirectory() as name, report_remote_paths(folder, place := Path(name)):
+    with (
+        tempfile.TemporaryDirectory() as name,
+        report_remote_paths(folder, temporary := Path(name)),
+    ):
         # Only their headers say which hlist an out list goes with.
-        joining = product == "rockstar" and any(p.name.startswith("hlist") for p in paths)
-        originals = {local_copy_path(path, place): path for path in paths}
+        needs_headers = product == "rockstar" and any(p.name.startswith("hlist") for p in paths)
+        originals = {local_copy_path(path, temporary): path for path in paths}
         for local, path in originals.items():
-            read = joining and path.name.startswith(("out_", "halos_"))
-            local.write_bytes(remote.read_range(path, 0, _TOP_BYTES) if read else b"")
-        here = local_copy_path(folder, place)
-        held = READERS[product].find(here, run.key) if product in READERS else find_snapshots(here)
+            fetch_header = needs_headers and path.name.startswith(("out_", "halos_"))
+            local.write_bytes(remote.read_range(path, 0, _HEADER_BYTES) if fetch_header else b"")
+        local_folder = local_copy_path(folder, temporary)
+        local_sets = (
+            READERS[product].find(local_folder, run.key)
+            if product in READERS
+            else find_snapshots(local_folder)
+        )
     return [
         RemoteFileSet(
             tuple(map(originals.__getitem__, f.paths)), f.number, f.stem, f.pieces, remote=remote
         )
-        for f in held
+        for f in local_sets
     ]
 
 
 def _output_from_name(files: FileSet) -> int | None:
-    """In the release's volumes. Names from before its renumbering say nothing."""
+    """Return the release's snapshot number that the files' name implies, or None if it implies none.
+
+    Numbered names from before the release's renumbering, such as `snap_033`, imply none.
+    """
     if files.has_release_name:
         return files.number
-    named = _TIMED_NAME.fullmatch(files.paths[0].name)
-    a = named and (float(named["a"]) if named["a"] else 1 / (1 + float(named["z"])))
+    match = _TIMED_NAME.fullmatch(files.paths[0].name)
+    if not match:
+        return None
+    a = float(match["a"]) if match["a"] else 1 / (1 + float(match["z"]))
     return nearest_output(a) if a else None
 
 
-def probe_remote(files: RemoteFileSet, product: str, *, by_name: bool) -> TableHeader:
-    """The header, fetched without the data. With `by_name`, not even that, if a name will do."""
-    named = _output_from_name(files)
-    if by_name and named is not None and named < len(SCALE_FACTORS):
-        return TableHeader(SCALE_FACTORS[named])
-    if product.startswith("sublink") or (by_name and product not in PER_OUTPUT_PRODUCTS):
+def probe_remote(files: RemoteFileSet, product: str, *, trust_names: bool) -> TableHeader:
+    """Return the header of a set of remote files, without downloading their data.
+
+    With `trust_names`, not even the header is fetched if the files' name gives the output.
+    """
+    number = _output_from_name(files)
+    if trust_names and number is not None and number < len(SCALE_FACTORS):
+        return TableHeader(SCALE_FACTORS[number])
+    if product.startswith("sublink") or (trust_names and product not in PER_OUTPUT_PRODUCTS):
         return TableHeader()
     if product in (SNAPSHOT, "subfind"):
         return _probe_hdf5(files, product)
-    if product in ("pk", "sfr", "cmd"):  # whose probes open nothing
+    if product in ("pk", "sfr", "cmd"):  # their probes look only at names
         return READERS[product].probe(files)
     with (
         tempfile.TemporaryDirectory() as name,
-        report_remote_paths(files.paths[0], place := Path(name)),
+        report_remote_paths(files.paths[0], temporary := Path(name)),
     ):
         for path in _first_of_each_kind(files.paths):
-            local_copy_path(path, place).write_bytes(files.remote.read_range(path, 0, _TOP_BYTES))
+            local_copy_path(path, temporary).write_bytes(
+                files.remote.read_range(path, 0, _HEADER_BYTES)
+            )
         return READERS[product].probe(
-            files.with_local_paths([local_copy_path(p, place) for p in files.paths])
+            files.with_local_paths([local_copy_path(p, temporary) for p in files.paths])
         )
 
 
 def _first_of_each_kind(paths: tuple[Path, ...]) -> Iterator[Path]:
+    """Return the first path for each prefix of the file names, such as `hlist`, `out` or `halos`."""
     return iter({path.name.partition("_")[0]: path for path in reversed(paths)}.values())
 
 
 def _probe_hdf5(files: RemoteFileSet, product: str) -> TableHeader:
+    """Return the header of a remote snapshot or Subfind catalog, read with range requests."""
     path = files.paths[0]
     with open_hdf5(path, RemoteFileReader(files.remote, path, files.versions[0])) as file:
         links = (file.get(name, getlink=True) for name in ("Header", "Parameters"))

@@ -1,4 +1,4 @@
-"""Giving a run its parameters, and refusing a table that is not about these snapshots."""
+"""Finding a run's parameters in the tables, and checking that tables and headers agree."""
 
 import functools
 import itertools
@@ -26,14 +26,15 @@ from camels_lake.store.stored_products import Run
 
 
 class ParameterTables:
-    """The user's tables first, then those in the source tree. Each is read once."""
+    """The parameter tables of one ingestion: the user's, then the source's. Each is read once."""
 
-    def __init__(self, named: tuple[Path, ...], remote: RemoteSource | None) -> None:
-        self._named, self._remote = named, remote
+    def __init__(self, user_tables: tuple[Path, ...], remote: RemoteSource | None) -> None:
+        self._user_tables, self._remote = user_tables, remote
         self._read = functools.cache(self._read_table)
         self._exists = functools.cache(os.path.isfile)
 
     def _read_table(self, path: Path, suite: str) -> dict[str, ParameterRow]:
+        """Read a parameter table from disk or from the web server, and return its rows by run name."""
         if not (self._remote and isinstance(path, WebPath)):
             DownloadLeftovers().check_complete([path])
             return read_parameter_table(path, suite)
@@ -44,44 +45,60 @@ class ParameterTables:
             return read_parameter_table(copy, suite)
 
     def check_user_tables(self, run: SourceRun) -> None:
-        """A table that the user named must read, even where an earlier one has the run."""
-        for path in self._named:
+        """Read each of the user's tables that may describe a run, so that a faulty one raises.
+
+        A table must be readable even if an earlier one already has the run.
+        """
+        for path in self._user_tables:
             if not self._exists(path) or table_may_describe(path, run.suite, run.volume):
                 self._read(path, run.suite)
 
-    def find_run_row(self, run: SourceRun, held: Run | None) -> tuple[ParameterRow, Path | None]:
-        """The run's row and its file, or neither if the row that the lake holds should stay.
+    def find_run_row(
+        self, run: SourceRun, stored_run: Run | None
+    ) -> tuple[ParameterRow, Path | None]:
+        """Return a run's parameters and the file that gave them, or `({}, None)` to keep the lake's.
 
-        That outranks the source's if the user named its table, and CMD's labels if it says more.
+        The order of preference is: the user's tables, a stored row from a table that the user named
+        earlier, the source's tables, and CMD's labels unless the stored row has other parameters.
         """
-        paths = (path for path in self._named if table_may_describe(path, run.suite, run.volume))
-        stays = held is not None and held.table_named
-        for path in itertools.chain(paths, () if stays else self._source_tables(run)):
+        paths = (
+            path for path in self._user_tables if table_may_describe(path, run.suite, run.volume)
+        )
+        keep_stored = stored_run is not None and stored_run.table_named
+        for path in itertools.chain(paths, () if keep_stored else self._source_tables(run)):
             if row := find_parameter_row(self._read(path, run.suite), run.name):
                 return row, path
-        if stays:
+        if keep_stored:
             return {}, None
         row, labels = find_label_row(run.folders, run.key, self._remote)
-        return (row, labels) if not held or held.table_row.keys() <= row.keys() else ({}, None)
+        return (
+            (row, labels)
+            if not stored_run or stored_run.table_row.keys() <= row.keys()
+            else ({}, None)
+        )
 
     def _source_tables(self, run: SourceRun) -> Iterator[Path]:
+        """Return the paths of the source's own tables that exist and may describe a run."""
         exists = self._remote.exists if self._remote else self._exists
         return filter(exists, source_table_paths(run))
 
 
 def source_table_paths(run: SourceRun) -> Iterator[Path]:
-    """Where the source may have the run's table, also where a linked folder leads."""
+    """Yield the paths at which the source may have a run's table, also following linked folders."""
     for folder in run.folders:
         linked = [] if isinstance(folder, WebPath) else [Path(os.path.realpath(folder))]
-        for place in dict.fromkeys([folder, *linked]):
-            yield from candidate_table_paths(place, run.suite, run.volume, run.set)
+        for location in dict.fromkeys([folder, *linked]):
+            yield from candidate_table_paths(location, run.suite, run.volume, run.set)
 
 
 def check_table_matches_header(
-    run: Run, folder: Path, table: Path | None, held: Run | None
+    run: Run, folder: Path, table: Path | None, stored_run: Run | None
 ) -> None:
-    """Also a row that the lake holds and will keep, and that no snapshot has yet confirmed."""
-    row = run.table_row or (held.table_row if held and not held.cosmology else {})
+    """Raise `SourceError` if a run's table row contradicts the cosmology in its snapshot headers.
+
+    Without a new row, the row that the lake stores is checked, unless a snapshot has confirmed it.
+    """
+    row = run.table_row or (stored_run.table_row if stored_run and not stored_run.cosmology else {})
     if name := run.conflicting_parameter(run.cosmology, row):
         origin = table or "The table of an earlier ingestion"
         raise SourceError(
@@ -92,7 +109,10 @@ def check_table_matches_header(
 
 
 def cosmology_conflict_notes(run: Run, path: Path, cosmology: ParameterRow) -> list[str]:
-    """A note if a catalog's header contradicts the run's snapshots or table, which are believed."""
+    """Return a list with one note if a catalog's header contradicts the run's cosmology, else empty.
+
+    This is no error: the run's snapshots and table are believed, since some catalogs are wrong.
+    """
     name = run.conflicting_parameter(cosmology)
     if name is None:
         return []
@@ -101,17 +121,22 @@ def cosmology_conflict_notes(run: Run, path: Path, cosmology: ParameterRow) -> l
     ]
 
 
-def check_same_box_size(run: Run, path: Path, size: float, usual: float, product: str) -> None:
-    """The release's volumes have runs, outputs and files of the same names."""
-    if size and not math.isclose(size, usual, rel_tol=1e-3):
+def check_same_box_size(run: Run, path: Path, size: float, expected: float, product: str) -> None:
+    """Raise `SourceError` if a file's box size differs from that of the run's files of `product`.
+
+    Sizes are in comoving Mpc/h, and a `size` of zero is unknown. Volumes are easily mixed up, since
+    their runs, outputs and files have the same names.
+    """
+    if size and not math.isclose(size, expected, rel_tol=1e-3):
         raise SourceError(
             f"{path} is of a box of {size:g} Mpc/h, but the {product} files of {run.name} have "
-            f"{usual:g}. Put each volume in a folder of its own. If the lake holds the wrong one, "
+            f"{expected:g}. Put each volume in a folder of its own. If the lake holds the wrong one, "
             "drop that first."
         )
 
 
 def check_same_cosmology(run: Run, path: Path, cosmology: ParameterRow) -> None:
+    """Raise `SourceError` if a snapshot's cosmology differs from that of the run's other snapshots."""
     if name := run.conflicting_parameter(cosmology, run.cosmology):
         raise SourceError(
             f"{path} has {name} = {cosmology[name]:g}, but the other snapshots of {run.name} have "

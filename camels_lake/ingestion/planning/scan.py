@@ -1,4 +1,4 @@
-"""Placing a run's files in time, and picking those that were asked for."""
+"""Finding a run's source files, giving them snapshot numbers, and keeping the selected ones."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -32,66 +32,81 @@ from camels_lake.store.stored_products import RunContents, StoredProduct
 
 @dataclass(frozen=True)
 class SourceFiles:
-    """A unit's files, placed in time."""
+    """The usable source files of one product at one output, with its number and scale factor."""
 
     files: FileSet
     signature: str
     number: int
     a: float
-    sample: SourceSnapshot | TableHeader | None  # None if the lake has converted these very files
-    rows: tuple[int, ...] = ()  # as far as a header tells
+    # What was read of the files. It is None if the lake has already converted these very files.
+    sample: SourceSnapshot | TableHeader | None
+    rows: tuple[int, ...] = ()  # the row counts, if a header states them
 
     @property
     def box_size(self) -> float:
-        """Of the box in comoving Mpc/h, if these are new files and their header states it."""
-        sample = self.sample
-        return (
-            sample.header if isinstance(sample, SourceSnapshot) else sample or TableHeader()
-        ).size
+        """The box's side in comoving Mpc/h; zero unless the files are new and their header has it."""
+        if isinstance(self.sample, SourceSnapshot):
+            return self.sample.header.size
+        return self.sample.size if self.sample else 0.0
 
 
 @dataclass(frozen=True)
 class UnusableFiles:
-    number: int | None  # that of the file's name, if its time is unknown
+    """The source files of one product at one output that cannot be ingested, and the reason."""
+
+    number: int | None  # taken from the file's name if its scale factor is unknown
     a: float | None
     error: SourceError
 
 
 @dataclass
 class ScanResult:
+    """What a source has of one product of one run: usable files by number, the rest, and notes."""
+
     usable: dict[int, SourceFiles] = field(default_factory=dict)
     unusable: list[UnusableFiles] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def scan_run(
-    run: SourceRun, held: RunContents | None, request: IngestRequest
+    run: SourceRun, contents: RunContents | None, request: IngestRequest
 ) -> tuple[dict[str, ScanResult], Timeline]:
-    """The requested units of each product of a run, given what the lake has of it."""
-    timeline, located = Timeline(is_release_volume(run.volume)), {}
+    """Return the selected source files of each requested product of a run, and its `Timeline`.
+
+    `contents` is what the lake stores of the run. Files that it has already converted are not
+    opened; of the others, only headers are read.
+    """
+    timeline, scans = Timeline(is_release_volume(run.volume)), {}
     last = max(list(PRODUCTS).index(product) for product in request.products)
     for product in list(PRODUCTS)[: last + 1]:
-        units = held.stored_products(product) if held else {}
-        # Elsewhere than in the release's volumes, these two give the outputs their numbers.
-        numbering = product in (SNAPSHOT, "subfind") and not timeline.is_release_volume
-        seen = ScanResult()
-        if product in request.products or numbering:
-            seen = _scan_product(run, product, units.values(), request, timeline)
+        stored_products = contents.stored_products(product) if contents else {}
+        # Outside the release's volumes these two products give the outputs their numbers, so they
+        # are scanned even if they were not requested.
+        gives_numbers = product in (SNAPSHOT, "subfind") and not timeline.is_release_volume
+        scan = ScanResult()
+        if product in request.products or gives_numbers:
+            scan = _scan_product(run, product, stored_products.values(), request, timeline)
         if product in request.products:
-            located[product] = (
-                _keep_selected(run, product, seen, request)
+            scans[product] = (
+                _keep_selected(run, product, scan, request)
                 if product in PER_OUTPUT_PRODUCTS
-                else seen
+                else scan
             )
         if product in PER_OUTPUT_PRODUCTS:
-            for number, item in seen.usable.items():
-                name = item.files.number, item.files.has_release_name
-                timeline.add(number, OutputTime(item.a, product, str(item.files.paths[0]), name))
-            for number, unit in (
-                () if request.trust_file_names and timeline.is_release_volume else units.items()
+            for number, item in scan.usable.items():
+                file_number = item.files.number, item.files.has_release_name
+                timeline.add(
+                    number, OutputTime(item.a, product, str(item.files.paths[0]), file_number)
+                )
+            for number, stored in (
+                ()
+                if request.trust_file_names and timeline.is_release_volume
+                else stored_products.items()
             ):
-                timeline.add(number, OutputTime(unit.a, product, f"the lake's {product} {number}"))
-    return located, timeline
+                timeline.add(
+                    number, OutputTime(stored.a, product, f"the lake's {product} {number}")
+                )
+    return scans, timeline
 
 
 def _is_exact(request: IngestRequest) -> bool:
@@ -99,144 +114,172 @@ def _is_exact(request: IngestRequest) -> bool:
 
 
 def _keep_selected(
-    run: SourceRun, product: str, seen: ScanResult, request: IngestRequest
+    run: SourceRun, product: str, scan: ScanResult, request: IngestRequest
 ) -> ScanResult:
-    if not seen.usable and not seen.unusable:
-        return seen
-    times = {item.number: item.a for item in seen.unusable if item.a and item.number is not None}
-    times |= {number: item.a for number, item in seen.usable.items()}
-    notes = list(seen.notes)
+    """Return the part of a scan that `snapshot=` or `z=` selects, with notes on what is missing."""
+    if not scan.usable and not scan.unusable:
+        return scan
+    scale_factors = {
+        item.number: item.a for item in scan.unusable if item.a and item.number is not None
+    }
+    scale_factors |= {number: item.a for number, item in scan.usable.items()}
+    notes = list(scan.notes)
     try:
-        chosen = set(select_snapshots(request.snapshot, request.z, run.volume, times))
+        chosen = set(select_snapshots(request.snapshot, request.z, run.volume, scale_factors))
     except MissingDataError as error:
         notes.append(f"{run.label(product=product)}: {error}")
         chosen = set()
-    # A file of unknown time may be the one that is wanted, until all of those are accounted for.
-    accounted = _is_exact(request) and chosen and chosen <= times.keys()
-    unusable = [u for u in seen.unusable if u.number in chosen or not (u.a or accounted)]
-    if absent := sorted(chosen - times.keys() - {item.number for item in unusable}):
+    # A file of unknown time may be a selected output, unless all of those have been found.
+    all_accounted_for = _is_exact(request) and chosen and chosen <= scale_factors.keys()
+    unusable = [u for u in scan.unusable if u.number in chosen or not (u.a or all_accounted_for)]
+    if absent := sorted(chosen - scale_factors.keys() - {item.number for item in unusable}):
         notes.append(f"{run.label()} has no {product} {listing(absent)}.")
-    found = {number: seen.usable[number] for number in sorted(chosen & seen.usable.keys())}
-    return ScanResult(found, unusable, notes)
+    usable = {number: scan.usable[number] for number in sorted(chosen & scan.usable.keys())}
+    return ScanResult(usable, unusable, notes)
 
 
 def _local_candidates(run: SourceRun, product: str, source: Path) -> list[FileSet]:
-    """If the source is one of a run's files or subfolders, only what lies there."""
+    """Return the sets of files on disk that look like a product of a run, judging by their names.
 
-    def lies_there(files: FileSet) -> bool:
+    If `source` is one of the run's files or subfolders, only the files there are returned.
+    """
+
+    def is_in_source(files: FileSet) -> bool:
+        """Return whether `source` is one of these files, or the folder that contains one."""
         # A gzipped file stands for the plain copy that is read in its place.
-        places = (place for p in files.paths for place in (p, p.parent, Path(f"{p}.gz")))
-        return source in places
+        locations = (location for p in files.paths for location in (p, p.parent, Path(f"{p}.gz")))
+        return source in locations
 
-    found = []
-    # The product's own tree first: the release corrected its catalogs there.
+    candidates = []
+    # Search the product's own tree first, since the release corrected its catalogs there.
     for folder in sorted(run.folders, key=lambda f: PRODUCTS[product].folder not in f.parts):
-        held = (
+        in_folder = (
             find_snapshots(folder)
             if product == SNAPSHOT
             else READERS[product].find(folder, run.key)
         )
         if folder in source.parents:
-            forms = (filter(lies_there, (files, *files.alternatives)) for files in held)
-            held = [named for each in forms if (named := next(each, None))]
-        found += held
-    return found
+            matching = (filter(is_in_source, (files, *files.alternatives)) for files in in_folder)
+            in_folder = [first for alternatives in matching if (first := next(alternatives, None))]
+        candidates += in_folder
+    return candidates
 
 
 def _scan_product(
     run: SourceRun,
     product: str,
-    units: Iterable[StoredProduct],
+    stored_products: Iterable[StoredProduct],
     request: IngestRequest,
     timeline: Timeline,
 ) -> ScanResult:
-    """Every unit of a product, or enough of them to include those requested."""
-    wanted = None
+    """Probe and number a run's files of one product, stopping once the selected outputs are found.
+
+    `stored_products` are the lake's records of that product.
+    """
+    selected = None
     if _is_exact(request) and timeline.is_release_volume and product in PER_OUTPUT_PRODUCTS:
-        wanted = set(select_snapshots(request.snapshot, request.z, run.volume, {}))
-    known = {unit.signature: unit for unit in units}
-    strays, notes = DownloadLeftovers(), []
+        selected = set(select_snapshots(request.snapshot, request.z, run.volume, {}))
+    by_signature = {stored.signature: stored for stored in stored_products}
+    leftovers, notes = DownloadLeftovers(), []
     if request.remote:
         candidates = remote_candidates(run, product, request)
     else:
         candidates = _local_candidates(run, product, request.source)
-        notes = list(strays.describe_skipped(run.folders, product, candidates))
-    # The likeliest names first, so that choosing one output does not open all 91.
+        notes = list(leftovers.describe_skipped(run.folders, product, candidates))
+    # Try the likeliest names first, so that selecting one output does not open all 91.
     candidates.sort(
-        key=lambda f: (f.number not in (wanted or ()), not f.has_release_name, -(f.number or 0))
+        key=lambda f: (f.number not in (selected or ()), not f.has_release_name, -(f.number or 0))
     )
     probed: list[tuple[SourceFiles, int | None]] = []
     unusable = []
     for files in candidates:
-        if wanted and files.number not in wanted and wanted <= {number for _, number in probed}:
+        if (
+            selected
+            and files.number not in selected
+            and selected <= {number for _, number in probed}
+        ):
             break
         try:
             with flag_if_still_arriving(files):
-                strays.check_complete(() if request.remote else files.paths)
-                probed.append(_probe_files(files, product, known, request, timeline))
+                leftovers.check_complete(() if request.remote else files.paths)
+                probed.append(_probe_files(files, product, by_signature, request, timeline))
         except SourceError as error:
             a = read_scale_factor(files) if product == SNAPSHOT and not request.remote else None
             number = nearest_output(a) if a and timeline.is_release_volume else files.number
-            timed = number is not None
+            has_number = number is not None
             unusable.append(
-                UnusableFiles(number if timed else files.number, a if timed else None, error)
+                UnusableFiles(
+                    number if has_number else files.number, a if has_number else None, error
+                )
             )
     if (
         request.trust_file_names and timeline.is_release_volume and product in PER_OUTPUT_PRODUCTS
-    ):  # so that all times agree
+    ):  # Use the nominal scale factors throughout, since some files were dated by name alone.
         probed = [(replace(item, a=SCALE_FACTORS[n or 0]), n) for item, n in probed]
-    counted = timeline.number_by_order({item.a: number for item, number in probed})
-    numbered = [replace(item, number=counted[item.a] if n is None else n) for item, n in probed]
+    numbers_by_order = timeline.number_by_order({item.a: number for item, number in probed})
+    numbered = [
+        replace(item, number=numbers_by_order[item.a] if n is None else n) for item, n in probed
+    ]
     return _resolve_duplicates(numbered, product, timeline, ScanResult({}, unusable, notes))
 
 
 def _probe_files(
     files: FileSet,
     product: str,
-    known: dict[str, StoredProduct],
+    by_signature: dict[str, StoredProduct],
     request: IngestRequest,
     timeline: Timeline,
 ) -> tuple[SourceFiles, int | None]:
+    """Read the header of a set of files, and return their description and snapshot number.
+
+    Nothing is opened if the lake has already converted the files, as `by_signature` shows. The
+    number is None if it can only be inferred from the order of the outputs.
+    """
     signature = files.signature()
-    if unit := known.get(signature):
+    if stored := by_signature.get(signature):
         if product in PER_OUTPUT_PRODUCTS:
-            timeline.check_stored_number(unit.snapshot, unit.a, product, files)
-        rows = unit.rows if product == SNAPSHOT else ()
-        return SourceFiles(files, signature, unit.snapshot, unit.a, None, rows), unit.snapshot
+            timeline.check_stored_number(stored.snapshot, stored.a, product, files)
+        rows = stored.rows if product == SNAPSHOT else ()
+        return SourceFiles(files, signature, stored.snapshot, stored.a, None, rows), stored.snapshot
     check_not_recently_modified(files, request.min_file_age)
     if isinstance(files, RemoteFileSet):
         header = probe_remote(
             files, product, by_name=request.trust_file_names and timeline.is_release_volume
         )
-        found = SourceFiles(files, signature, 0, header.a, header, header.totals)
+        probed = SourceFiles(files, signature, 0, header.a, header, header.totals)
     elif product == SNAPSHOT:
         sample = read_snapshot(files, request.fields, sample=True)
-        found = SourceFiles(files, signature, 0, sample.header.frame.a, sample, sample.header.rows)
+        probed = SourceFiles(files, signature, 0, sample.header.frame.a, sample, sample.header.rows)
     else:
         header = READERS[product].probe(files)
-        found = SourceFiles(files, signature, 0, header.a, header, header.totals)
+        probed = SourceFiles(files, signature, 0, header.a, header, header.totals)
     if product not in PER_OUTPUT_PRODUCTS:
-        return found, WHOLE_RUN
-    return found, timeline.output_number(found.a, product, files.number, files.paths[0])
+        return probed, WHOLE_RUN
+    return probed, timeline.output_number(probed.a, product, files.number, files.paths[0])
 
 
 def _resolve_duplicates(
-    items: list[SourceFiles], product: str, timeline: Timeline, seen: ScanResult
+    items: list[SourceFiles], product: str, timeline: Timeline, scan: ScanResult
 ) -> ScanResult:
+    """Add the numbered files to a scan, one set for each output, and return the completed scan.
+
+    A second copy of an output is left out with a note. An output is unusable if its copies differ,
+    or if its time contradicts the run's timeline.
+    """
     refused = {}
     for item in items:
-        first = seen.usable.setdefault(item.number, item)
-        one, other = first.files.paths[0], item.files.paths[0]
+        first = scan.usable.setdefault(item.number, item)
+        first_path, other_path = first.files.paths[0], item.files.paths[0]
         try:
             if first.a != item.a or (first.rows and item.rows and first.rows != item.rows):
                 raise SourceError(
-                    f"{one} and {other} are both {product} {item.number}, but differ. Remove one."
+                    f"{first_path} and {other_path} are both {product} {item.number}, but differ. Remove one."
                 )
             if product in PER_OUTPUT_PRODUCTS:
                 timeline.check_time(item.number, item.a, product, item.files)
         except SourceError as error:
             refused[item.number] = UnusableFiles(item.number, item.a, error)
         if item.number not in refused and first.signature != item.signature:
-            seen.notes.append(f"{other} was left out: it repeats {one}.")
-    found = {number: item for number, item in seen.usable.items() if number not in refused}
-    return ScanResult(found, [*seen.unusable, *refused.values()], seen.notes)
+            scan.notes.append(f"{other_path} was left out: it repeats {first_path}.")
+    usable = {number: item for number, item in scan.usable.items() if number not in refused}
+    return ScanResult(usable, [*scan.unusable, *refused.values()], scan.notes)

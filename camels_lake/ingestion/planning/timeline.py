@@ -1,4 +1,4 @@
-"""Joining the products of a run by scale factor, whatever their files are numbered."""
+"""Matching the products of a run to its outputs by scale factor, however their files are numbered."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,44 +11,56 @@ from camels_lake.sources.files import FileSet
 
 
 class OutputTime(NamedTuple):
+    """The scale factor of one output, and which product and file it was taken from."""
+
     a: float
     product: str
     origin: str  # for messages
     file_number: tuple[int | None, bool] | None = (
-        None  # its files' number, and if they are new-style
+        # The number in the files' names, and whether the names are in the release's present style.
+        None
     )
 
 
 @dataclass
 class Timeline:
-    """The outputs of one run, each timed by the first product that has it."""
+    """The outputs of one run by snapshot number, each dated by the first product that has it."""
 
-    is_release_volume: bool  # its volume is one of the release's, whose 91 outputs are known
+    is_release_volume: bool  # if so, its 91 outputs are known in advance
     outputs: dict[int, OutputTime] = field(default_factory=dict)
 
     def add(self, number: int, time: OutputTime) -> None:
+        """Record an output's time, unless an earlier product has already given one."""
         self.outputs.setdefault(number, time)
 
     def output_number(
-        self, a: float, product: str, named: int | None, origin: object
+        self, a: float, product: str, file_number: int | None, origin: object
     ) -> int | None:
-        """The output that a product at `a` belongs to. None leaves it to `count`."""
+        """Return the number of the output at scale factor `a`, or else `file_number`.
+
+        A result of None leaves the output to `number_by_order`. In the release's volumes, a time
+        that is near none of the 91 outputs raises a `SourceError` that names `origin`.
+        """
         if self.is_release_volume:
             if (number := nearest_output(a)) is None:
                 raise SourceError(f"{origin} is at z = {1 / a - 1:.2f}, none of the 91 outputs.")
             return number
-        times = {number: time.a for number, time in self.outputs.items()}
-        matched = matching_output(a, times, PRODUCTS[product].tolerance)
-        return named if matched is None else matched
+        scale_factors = {number: time.a for number, time in self.outputs.items()}
+        matched = matching_output(a, scale_factors, PRODUCTS[product].tolerance)
+        return file_number if matched is None else matched
 
     def number_by_order(self, numbered: dict[float, int | None]) -> dict[float, int]:
-        """Number the rest by their order among those that have numbers."""
+        """Return `numbered` with each None replaced by a number that follows from the order in time."""
         taken = set(numbered.values())
         others = {time.a: n for n, time in self.outputs.items() if n not in taken}
         return {a: n for a, n in number_outputs(others | numbered).items() if a in numbered}
 
     def check_time(self, number: int, a: float, product: str, files: FileSet) -> None:
-        """Refuse a product that is not at the time of the output whose number or name it has."""
+        """Raise `SourceError` unless files at scale factor `a` can be output `number`.
+
+        They must be at that output's time. If it is not known yet, a Subfind catalog must be at the
+        time of the snapshot whose files have the same number.
+        """
         name = (files.number, files.has_release_name) if product == "subfind" else ()
         namesakes = (time for time in self.outputs.values() if time.file_number == name)
         time = self.outputs.get(number) or next(namesakes, None)
@@ -61,23 +73,27 @@ class Timeline:
             raise SourceError(f"{files.paths[0]} is at a = {a:.5f}, before the run's output 0.")
 
     def check_stored_number(self, number: int, a: float, product: str, files: FileSet) -> None:
-        """Refuse a unit of the lake whose time a product that came later numbers differently."""
+        """Raise `SourceError` if the lake stores files under another number than they now get.
+
+        This happens outside the release's volumes, when a product that numbers the outputs is
+        ingested after one that does not.
+        """
         if (
             not self.is_release_volume
-            and (own := self.output_number(a, product, number, files)) != number
+            and (current := self.output_number(a, product, number, files)) != number
         ):
-            assert own is not None
+            assert current is not None
             raise SourceError(
                 f"The lake took {files.paths[0]} for output {number} before it had "
-                f"{self.outputs[own].origin}, which is at the same time and is output {own}. "
+                f"{self.outputs[current].origin}, which is at the same time and is output {current}. "
                 "Outputs cannot be renumbered: ingest them together into a new lake."
             )
 
     def number_scale_factors(
-        self, scales: Iterable[float], product: str, files: FileSet
+        self, scale_factors: Iterable[float], product: str, files: FileSet
     ) -> dict[int, float]:
-        """The outputs at which a product of the whole run has rows."""
-        numbered = {a: self.output_number(a, product, None, files.paths[0]) for a in scales}
+        """Return {snapshot number: a} for the scale factors at which a whole-run product has rows."""
+        numbered = {a: self.output_number(a, product, None, files.paths[0]) for a in scale_factors}
         outputs: dict[int, float] = {}
         for a, number in self.number_by_order(numbered).items():
             self.check_time(number, a, product, files)

@@ -1,4 +1,4 @@
-"""What a lake holds at each (run, snapshot) of a selection."""
+"""`BoxGrid`: what a lake stores at each (run, snapshot) of a selection, as NumPy arrays."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,9 +13,11 @@ NO_RUN = -1
 
 
 class BoxGrid:
-    """`owners` gives each box's run as an index into `runs`: by default, a row for each run.
+    """A table of boxes over (run, snapshot), which tells from the commit log what each stores.
 
-    A box is `present` if it has all the products that it `needs`; without needs, if it has any.
+    `run_indices` gives the run that supplies each box, as an index into `runs`, or `NO_RUN`. By
+    default each run has its own row; in a grid of twins, several rows can share one run. `needs`
+    are the products that a box must have in order to be `present`.
     """
 
     def __init__(
@@ -28,63 +30,75 @@ class BoxGrid:
     ) -> None:
         self.log, self.runs, self.needs = log, runs, needs
         self.snapshots = np.array(snapshots, int)
-        each = np.arange(len(runs))[:, None].repeat(len(snapshots), axis=1)
-        self.run_indices = each if owners is None else owners
-        self._found: dict[str, tuple[list[np.ndarray], np.ndarray]] = {}
+        own_rows = np.arange(len(runs))[:, None].repeat(len(snapshots), axis=1)
+        self.run_indices = own_rows if owners is None else owners
+        self._lookups: dict[str, tuple[list[np.ndarray], np.ndarray]] = {}
 
     def _lookup(self, product: str) -> tuple[list[np.ndarray], np.ndarray]:
-        """The runs' units, and each box's place among all of them; in a gap, one past the end."""
-        if product not in self._found:
-            held, none = self.log.product_rows.get(product, {}), np.empty(0, PRODUCT_ROW)
-            rows = [held.get(run.key, none) for run in self.runs] if held else []
-            numbers = np.concatenate([part["snapshot"] for part in [none, *rows]])
-            wanted = (
+        """Return each run's log rows for a product, and each box's index into their concatenation.
+
+        The indices lie over (run, snapshot). That of a box without the product is one past the end.
+        """
+        if product not in self._lookups:
+            rows_by_run, no_rows = self.log.product_rows.get(product, {}), np.empty(0, PRODUCT_ROW)
+            rows = [rows_by_run.get(run.key, no_rows) for run in self.runs] if rows_by_run else []
+            numbers = np.concatenate([part["snapshot"] for part in [no_rows, *rows]])
+            snapshots = (
                 self.snapshots
                 if not STORED_PRODUCTS[product].whole_run
                 else np.full_like(self.snapshots, WHOLE_RUN)
             )
-            distinct, columns = np.unique(wanted, return_inverse=True)
-            kept = np.flatnonzero(np.isin(numbers, distinct))
-            runs = np.arange(len(rows)).repeat([len(part) for part in rows])[kept]
-            # The last row is that of NOBODY.
+            distinct, columns = np.unique(snapshots, return_inverse=True)
+            selected = np.flatnonzero(np.isin(numbers, distinct))
+            runs = np.arange(len(rows)).repeat([len(part) for part in rows])[selected]
+            # The extra last row is the one that NO_RUN, which is -1, indexes.
             table = np.full((len(self.runs) + 1, len(distinct)), len(numbers))
-            table[runs, distinct.searchsorted(numbers[kept])] = kept
-            self._found[product] = rows, table[self.run_indices, columns]
-        return self._found[product]
+            table[runs, distinct.searchsorted(numbers[selected])] = selected
+            self._lookups[product] = rows, table[self.run_indices, columns]
+        return self._lookups[product]
 
     def has(self, product: str) -> np.ndarray:
-        rows, places = self._lookup(product)
-        return places < sum(map(len, rows))
+        """Return whether each box has the product, as a boolean array over (run, snapshot)."""
+        rows, indices = self._lookup(product)
+        return indices < sum(map(len, rows))
 
     def values(self, product: str, name: str, cells: np.ndarray | None = None) -> np.ndarray:
-        """Return one field of the product's units, with zeros in the gaps.
+        """Return one field of the log's record of a product, such as "bytes", for each box.
 
-        It lies over (run, snapshot), or over the given `cells` of that grid.
+        The array lies over (run, snapshot), or over `cells`, which are flat indices into that grid.
+        It is zero where a box lacks the product.
         """
-        rows, places = self._lookup(product)
+        rows, indices = self._lookup(product)
         column = np.concatenate([part[name] for part in [*rows, np.zeros(1, PRODUCT_ROW)]])
-        return column.take(places if cells is None else places.ravel()[cells], axis=0)
+        return column.take(indices if cells is None else indices.ravel()[cells], axis=0)
 
     @cached_property
     def occupied(self) -> np.ndarray:
-        whole = (self.snapshots == WHOLE_RUN).any()
-        return self.a > 0 if not whole else self.run_indices != NO_RUN
+        """Whether each box has any product at all, as a boolean array over (run, snapshot)."""
+        if (self.snapshots == WHOLE_RUN).any():
+            return self.run_indices != NO_RUN
+        return self.a > 0
 
     @cached_property
     def present(self) -> np.ndarray:
-        return (
-            np.all([self.has(need) for need in self.needs], axis=0) if self.needs else self.occupied
-        )
+        """Whether each box has all the products in `needs` or, without needs, any product."""
+        if not self.needs:
+            return self.occupied
+        return np.all([self.has(product) for product in self.needs], axis=0)
 
     def first_known(self, name: str) -> np.ndarray:
-        """A number from the first product that gives it, else NaN."""
+        """Return a field such as "box_size" for each box, from the first product that states it.
+
+        The array lies over (run, snapshot), and is NaN where no product does.
+        """
         values = np.full(self.run_indices.shape, np.nan)
         for product in filter(self.log.product_rows.__contains__, PER_OUTPUT_PRODUCTS):
-            if (lacking := np.isnan(values)).any():
-                given = self.values(product, name)
-                np.copyto(values, given, where=lacking & (given > 0))
+            if (unknown := np.isnan(values)).any():
+                stated = self.values(product, name)
+                np.copyto(values, stated, where=unknown & (stated > 0))
         return values
 
     @cached_property
     def a(self) -> np.ndarray:
+        """The scale factor of each box, over (run, snapshot). It is NaN where nothing is stored."""
         return self.first_known("a")

@@ -1,4 +1,4 @@
-"""The distinct boxes of a selection."""
+"""Turning a selection into the list of its distinct `Box` objects."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, overload
@@ -21,7 +21,11 @@ GAP = -1
 
 
 class SelectedBoxes(BoxList):
-    """The boxes at some `cells` of a grid, which count along its rows. It pickles compactly."""
+    """A list of boxes that makes each `Box` on demand, and is small when pickled.
+
+    `cells` are the boxes' flat indices into the (run, snapshot) `grid`. `twins` is the matching
+    grid of N-body twins, if the boxes are to have them.
+    """
 
     def __init__(
         self,
@@ -29,31 +33,33 @@ class SelectedBoxes(BoxList):
         twins: BoxGrid | None,
         cells: np.ndarray,
         cache: Cache,
-        derived: UserFields,
+        user_fields: UserFields,
     ) -> None:
         self._grid, self._cells = grid, cells
         self._log: CommitLog | LogExcerpt | LogVersion = grid.log
-        self._storage, self._derived, self._cache = grid.log.storage, derived, cache
+        self._storage, self._user_fields, self._cache = grid.log.storage, user_fields, cache
         self._snapshots = grid.snapshots.tolist()
         self._runs: list[RunKey] = []
-        self._holdings: dict[int, RunContents] = {}
-        self._owners = self._add_runs(grid)
-        self._twins = None if twins is None else self._add_runs(twins)
+        self._contents: dict[int, RunContents] = {}
+        self._run_indices = self._add_runs(grid)
+        self._twin_indices = None if twins is None else self._add_runs(twins)
 
     def _add_runs(self, grid: BoxGrid) -> np.ndarray:
-        """Add the grid's runs that serve a box, and return each box's index into all the runs."""
-        owners = grid.run_indices.ravel()[self._cells]
-        used = np.flatnonzero(np.bincount(owners[owners != NO_RUN]))
-        numbers = np.full(len(grid.runs) + 1, NO_RUN, np.int32)  # the last is that of NOBODY
-        numbers[used] = len(self._runs) + np.arange(len(used))
+        """Append the runs that a grid's boxes use to `_runs`, and return each box's index into it."""
+        grid_runs = grid.run_indices.ravel()[self._cells]
+        used = np.flatnonzero(np.bincount(grid_runs[grid_runs != NO_RUN]))
+        # The extra last item is the one that NO_RUN, which is -1, indexes.
+        new_indices = np.full(len(grid.runs) + 1, NO_RUN, np.int32)
+        new_indices[used] = len(self._runs) + np.arange(len(used))
         self._runs += [grid.runs[row].key for row in used.tolist()]
-        return numbers[owners]
+        return new_indices[grid_runs]
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return the state to pickle, with only the part of the commit log that the boxes need."""
         log = self._log
         if isinstance(log, CommitLog):
             log = portable_log(log, self._runs, self._snapshots)
-        return vars(self) | {"_log": log, "_grid": None, "_holdings": {}}
+        return vars(self) | {"_log": log, "_grid": None, "_contents": {}}
 
     def __len__(self) -> int:
         return len(self._cells)
@@ -68,44 +74,51 @@ class SelectedBoxes(BoxList):
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         output = self._snapshots[self._cells.item(index) % len(self._snapshots)]
-        other = NO_RUN if self._twins is None else self._twins.item(index)
-        twin = None if other == NO_RUN else self._reader(other, output)
-        return Box(self._reader(self._owners.item(index), output), twin, self._cache)
+        twin_index = NO_RUN if self._twin_indices is None else self._twin_indices.item(index)
+        twin = None if twin_index == NO_RUN else self._reader(twin_index, output)
+        return Box(self._reader(self._run_indices.item(index), output), twin, self._cache)
 
     def __iter__(self) -> Iterator[Box]:
         return map(self.__getitem__, range(len(self)))
 
     def _reader(self, run: int, output: int) -> BoxReader:
-        if run not in self._holdings:
-            self._holdings[run] = self._log.run_contents(self._runs[run])
-        return BoxReader(self._storage, self._holdings[run], output, self._derived)
+        """Return a `BoxReader` for one output of the run with the given index into `_runs`."""
+        if run not in self._contents:
+            self._contents[run] = self._log.run_contents(self._runs[run])
+        return BoxReader(self._storage, self._contents[run], output, self._user_fields)
 
     def indexed(self, product: str, field: str) -> np.ndarray:
+        """Return one field of the log's record of a product for each box, without reading data."""
         return self._grid.values(product, field, self._cells)
 
 
 class BoxLookup(NamedTuple):
+    """The distinct boxes of a selection, and which of them lies at each (run, snapshot)."""
+
     distinct: SelectedBoxes  # a twin that several runs share appears once
-    indices: np.ndarray  # the index into them of each (run, snapshot), or GAP
+    indices: np.ndarray  # over (run, snapshot): an index into `distinct`, or GAP
 
 
 def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> BoxLookup:
-    """Without `twins`, the boxes are quicker to make but have no `nbody`."""
+    """Return the distinct boxes of a selection, with each (run, snapshot)'s index into them.
+
+    If `twins` is False the boxes are quicker to make, but have no `nbody`.
+    """
     grid = selection.grid
     cells = np.flatnonzero(grid.present).astype(np.int32)
-    firsts, numbers = _find_distinct(grid, cells)
-    places = np.full(grid.present.shape, GAP, np.int32)
-    places.flat[cells] = numbers
+    first_cells, box_of_cell = _find_distinct(grid, cells)
+    indices = np.full(grid.present.shape, GAP, np.int32)
+    indices.flat[cells] = box_of_cell
     paired = twins and not (selection.of_twins or is_nbody(selection.suite))
     derived = captured_fields() if selection.user_fields is None else selection.user_fields
     distinct = SelectedBoxes(
-        grid, selection.twin_grid if paired else None, cells[firsts], cache, derived
+        grid, selection.twin_grid if paired else None, cells[first_cells], cache, derived
     )
-    return BoxLookup(distinct, places)
+    return BoxLookup(distinct, indices)
 
 
 def _find_distinct(grid: BoxGrid, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return which of the cells are the first with their box, and each cell's box among those.
+    """Return the position in `cells` of each distinct box, and each cell's index into those boxes.
 
     Cells have the same box if they share a twin, or if a list names a run or an output twice.
     """
@@ -120,5 +133,6 @@ def _find_distinct(grid: BoxGrid, cells: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def _first_occurrences(items: list[Any]) -> np.ndarray:
+    """Return, for each item of a list, the index at which that value first occurs."""
     first: dict[Any, int] = {}
-    return np.array([first.setdefault(item, at) for at, item in enumerate(items)], int)
+    return np.array([first.setdefault(item, index) for index, item in enumerate(items)], int)
