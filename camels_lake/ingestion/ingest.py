@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import (
     IngestError,
     ResourceError,
@@ -18,19 +19,20 @@ from camels_lake.execution.dashboard_events import announce_failure, announce_la
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.membership import plan_membership, update_membership
 from camels_lake.ingestion.planning.disk_space import describe_shortage, peak_scratch_bytes
-from camels_lake.ingestion.planning.plan import RunPlan, RunState, plan_run
+from camels_lake.ingestion.planning.plan import Conversion, RunPlan, RunState, plan_run
 from camels_lake.ingestion.planning.run_parameters import ParameterTables
 from camels_lake.ingestion.publish import convert_and_commit, group_aliases, scratch_folder
 from camels_lake.ingestion.request import (
     IngestRequest,
     SourceRun,
     make_request,
-    nothing_found_error,
-    requested_runs,
 )
+from camels_lake.ingestion.source_runs import FOLDER_LABEL, nothing_found_error, requested_runs
+from camels_lake.results.dependencies import BoxKey
 from camels_lake.schema.choices import NameChoice, NumberChoice
 from camels_lake.schema.fields import FIELD_PRESETS, FIELDS, SPELLINGS
 from camels_lake.schema.products import PRODUCTS
+from camels_lake.schema.selector import Selector
 from camels_lake.store.log import CommitLog
 from camels_lake.store.marker import read_marker
 from camels_lake.store.storage import Folder, Location, Storage, open_for_writing
@@ -110,19 +112,21 @@ def ingest(
 
     Examples
     --------
-    >>> report = cl.ingest("CAMELS", "new-lake", run="CV_0", z=0, products="subfind", progress=False)
+    >>> report = cl.ingest("CAMELS", "lake", run="CV_0", z=0, products="subfind", progress=False)
     >>> for outcome in report.done:
     ...     print(outcome.unit, outcome.action)
     IllustrisTNG L50n512 CV_0 subfind 90 ingested
     IllustrisTNG_DM L50n512 CV_0 subfind 90 ingested
     """
-    words = suite, volume, set, run, snapshot, z
-    request = make_request(source, *words, products=products, fields=fields, parameters=parameters)
+    selector = Selector(suite, volume, set, run, snapshot, z)
+    request = make_request(
+        source, selector, products=products, fields=fields, parameters=parameters
+    )
     request = replace(request, restore=restore)
     storage = open_for_writing(lake)
     check_destination(storage)
     runs, errors, notes = requested_runs(request)
-    report = Report([Outcome.failure("A folder", error) for error in errors], notes)
+    report = Report([Outcome.failure(FOLDER_LABEL, error) for error in errors], notes)
     ingest_runs(request, runs, storage, report, scratch=scratch, dry_run=dry_run, progress=progress)
     finish_report(request, report)
     if report.failed:
@@ -144,33 +148,23 @@ def ingest_runs(
 
     Outcomes and notes are added to `report`, which must not yet contain those of other runs.
     """
-    log, request = (
-        CommitLog.find(storage),
-        replace(request, trust_file_names=dry_run and bool(request.remote)),
-    )
+    log = CommitLog.find(storage)
+    request = replace(request, trust_file_names=dry_run and bool(request.remote))
     plans = _plan_runs(request, runs, storage, log, report, progress)
     for failure in report.failed:
         announce_failure("plan-run", failure.unit, failure.message)
-    conversions = [conversion for plan in plans for conversion, _ in plan.conversions]
-    estimates = {
-        conversion.label: estimate for plan in plans for conversion, estimate in plan.conversions
-    }
-    for _, *aliases in group_aliases(conversions):
-        estimates |= {alias.label: alias.outcome("planned") for alias in aliases}
+    planned = [pair for plan in plans for pair in plan.conversions]
+    conversions = [conversion for conversion, _ in planned]
     boxes = {box for plan in plans for box in plan.membership_boxes}
-    if dry_run or conversions:
-        memberships = plan_membership(
-            log, boxes, (pair for plan in plans for pair in plan.conversions)
-        )
-        estimates |= {outcome.unit: outcome for outcome in memberships}
+    estimates = _estimate_outcomes(log, planned, boxes) if dry_run or conversions else []
+    bytes_written = sum(estimate.bytes_written for estimate in estimates)
     folder, scratch_bytes = scratch_folder(storage, scratch), peak_scratch_bytes(plans)
-    shortage = describe_shortage(
-        storage, sum(planned.bytes_written for planned in estimates.values()), folder, scratch_bytes
-    )
+    shortage = describe_shortage(storage, bytes_written, folder, scratch_bytes)
     if dry_run:
-        report.outcomes += estimates.values()
+        report.outcomes += estimates
         report.scratch_bytes = scratch_bytes
-        report.notes += [shortage] if shortage else []
+        if shortage:
+            report.notes.append(shortage)
     elif shortage:
         raise ResourceError(shortage)
     elif log or conversions:
@@ -181,6 +175,19 @@ def ingest_runs(
                 log.commit(plan.relabelled)
         convert_and_commit(conversions, log, folder, report, progress)
         update_membership(log, boxes, report, progress)
+
+
+def _estimate_outcomes(
+    log: CommitLog | None, planned: list[tuple[Conversion, Outcome]], boxes: Iterable[BoxKey]
+) -> list[Outcome]:
+    """Return the expected outcomes of the planned conversions, and of the boxes' membership.
+
+    A run whose files are links to another run's is counted as reading and writing nothing.
+    """
+    estimates = {conversion.label: estimate for conversion, estimate in planned}
+    for _, *aliases in group_aliases([conversion for conversion, _ in planned]):
+        estimates |= {alias.label: alias.outcome("planned") for alias in aliases}
+    return [*estimates.values(), *plan_membership(log, boxes, planned)]
 
 
 def finish_report(request: IngestRequest, report: Report) -> None:
@@ -210,8 +217,9 @@ def check_destination(storage: Storage) -> None:
         raise UsageError(f"{storage.root} is a file, so it cannot be a lake.")
     else:
         return
+    names = [name for name in names if not name.startswith(".")]
     # Look for the marker again, since another writer may have just started the lake.
-    if (names := [name for name in names if name[0] != "."]) and not read_marker(storage):
+    if names and not read_marker(storage):
         raise UsageError(
             f"{storage.location} is neither a lake nor empty (it holds "
             f"{listing(sorted(names), 4)}). The source comes first and the lake second."
@@ -250,7 +258,7 @@ def _plan_runs(
         announce_lake(storage.location, suite, volume)
     states = list(_run_states(runs, request, log, report))
     work = functools.partial(plan_run, request=request, storage=storage)
-    planned = {}
+    plan_by_run = {}
     for state, plan in run_each(
         work,
         states,
@@ -263,12 +271,14 @@ def _plan_runs(
             raise plan
         if isinstance(plan, Exception):
             plan = RunPlan(outcomes=[Outcome.failure(state.source.label(), plan)])
-        planned[state.source.key] = plan
-    plans = [planned[state.source.key] for state in states]
+        plan_by_run[state.source.key] = plan
+    plans = [plan_by_run[state.source.key] for state in states]
     report.outcomes += [outcome for plan in plans for outcome in plan.outcomes]
     report.notes += [note for plan in plans for note in plan.notes]
     states_with_data = [
-        s for s, plan in zip(states, plans, strict=True) if plan.conversions or plan.outcomes
+        state
+        for state, plan in zip(states, plans, strict=True)
+        if plan.conversions or plan.outcomes
     ]
     report.notes += _absent_field_notes(request, plans) + _missing_parameter_notes(states_with_data)
     return plans
@@ -279,9 +289,10 @@ def _absent_field_notes(request: IngestRequest, plans: list[RunPlan]) -> list[st
     source_fields = {name for plan in plans for name in plan.fields_seen}
     # The masses of an N-body run are in its header, and one spelling of a field is enough.
     spellings = ({item.field for item in items} for items in SPELLINGS.values())
-    optional = {"Masses", *BUILT_IN_FIELDS}.union(
-        *(names for names in spellings if names & source_fields)
-    )
+    optional = {"Masses", *BUILT_IN_FIELDS}
+    for names in spellings:
+        if names & source_fields:
+            optional |= names
     absent = sorted((request.fields or frozenset()) - source_fields - optional)
     if misspelt := [name for name in absent if name not in FIELDS]:
         raise UsageError(
@@ -291,7 +302,7 @@ def _absent_field_notes(request: IngestRequest, plans: list[RunPlan]) -> list[st
 
 
 def _missing_parameter_notes(states: list[RunState]) -> list[str]:
-    """Return a note that lists the runs for which no parameter table has a row, if there are any."""
+    """Return a note that lists the runs for which no parameter table has a row, if any."""
     without_row = (s for s in states if not s.row and not (s.contents and s.contents.run.table_row))
     names = dict.fromkeys(state.source.name for state in without_row)
     note = (

@@ -26,21 +26,25 @@ from camels_lake.box.reader import BoxReader
 from camels_lake.errors import DamagedLakeError, LakeError, OutdatedError, StorageError
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.conversion.halo_assignment import assignment_memory_needed, member_tables
-from camels_lake.ingestion.conversion.packed_tables import summarise_tables, write_packed_tables
-from camels_lake.ingestion.planning.plan import Conversion
+from camels_lake.ingestion.conversion.packed_tables import (
+    count_files,
+    summarise_tables,
+    write_packed_tables,
+)
+from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.publish import commit_data_folder, was_condemned, write_alias
+from camels_lake.results.dependencies import BoxKey
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.header import Attribute, TableHeader
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
 from camels_lake.schema.suites import is_nbody
 from camels_lake.sources.reader_output import TableSet
 from camels_lake.store.arrays.columns import CHUNK_ROWS
-from camels_lake.store.log import CommitLog, RunKey
+from camels_lake.store.log import CommitLog
 from camels_lake.store.records import fingerprint
 from camels_lake.store.stored_products import Run, StoredProduct, data_folder_path, product_label
-from camels_lake.upkeep.report import Action, ConversionResult, Outcome, Report, Traffic
+from camels_lake.upkeep.report import NO_TRAFFIC, Action, Outcome, Report, Traffic
 
-BoxKey = tuple[RunKey, int]  # a run and a snapshot number
 _INPUTS = SNAPSHOT, SUBFIND
 
 _TYPICAL_FILES = 17
@@ -83,9 +87,8 @@ class _MembershipTask:
     @property
     def signature(self) -> str:
         """A hash of the data folders of the box's snapshot and Subfind catalog."""
-        return fingerprint([self.reader.require_product(product).attempt for product in _INPUTS])[
-            :16
-        ]
+        folder_ids = [self.reader.require_product(product).attempt for product in _INPUTS]
+        return fingerprint(folder_ids)[:16]
 
     @property
     def work_key(self) -> object:
@@ -111,12 +114,12 @@ class _MembershipTask:
             return self.can_reuse_previous and membership_is_current(self.reader)
         return False
 
-    def prefix(self, folder_id: str) -> str:
+    def data_folder(self, folder_id: str) -> str:
         """Return the path of the membership's data folder with the given ID."""
         return data_folder_path(self.reader.run, self.reader.snapshot, folder_id, MEMBERS)
 
 
-def _outcome(box: BoxKey, action: Action, traffic: Traffic = (0, 0, 0, 0)) -> Outcome:
+def _outcome(box: BoxKey, action: Action, traffic: Traffic = NO_TRAFFIC) -> Outcome:
     """Return the `Outcome` for a box's membership."""
     return Outcome(product_label(*box, MEMBERS), action, "", *traffic, MEMBERS)
 
@@ -149,16 +152,17 @@ def update_membership(
     tried again. The outcomes are added to `report`.
     """
     while tasks := list(_membership_tasks(log, boxes, redo)):
-        report.outcomes += [_outcome(t.box_key, "unchanged") for t in tasks if t.is_up_to_date]
+        report.outcomes += [
+            _outcome(task.box_key, "unchanged") for task in tasks if task.is_up_to_date
+        ]
         # Linked runs, such as those of 1P, share their data folders, so one task serves them all.
         aliases = defaultdict(list)
-        for task in (task for task in tasks if not task.is_up_to_date):
-            aliases[task.work_key].append(task)
-        boxes, tasks, condemned_before = (
-            [],
-            [group[0] for group in aliases.values()],
-            len(log.condemned),
-        )
+        for task in tasks:
+            if not task.is_up_to_date:
+                aliases[task.work_key].append(task)
+        tasks = [group[0] for group in aliases.values()]
+        condemned_before = len(log.condemned)
+        boxes = []  # those to look at again in the next round
         for task, result in run_each(
             _build_membership,
             tasks,
@@ -166,20 +170,17 @@ def update_membership(
             label="Finding members",
             progress=progress and bool(tasks),
         ):
-            waiting, error = (
-                aliases[task.work_key],
-                result if isinstance(result, Exception) else None,
-            )
+            waiting = aliases[task.work_key]
+            error = result if isinstance(result, Exception) else None
             try:
                 if isinstance(result, ConversionResult):
                     _commit_with_aliases(waiting, result, log, report)
             except StorageError as failure:
                 error = failure
-            disturbed = error and was_condemned(log, condemned_before, task.prefix(""))
+            disturbed = error and was_condemned(log, condemned_before, task.data_folder(""))
             if error and not (disturbed or isinstance(error, OutdatedError)):
                 report.outcomes += [
-                    Outcome.failure(product_label(*t.box_key, MEMBERS), error, MEMBERS)
-                    for t in waiting
+                    Outcome.failure(alias.label, error, MEMBERS) for alias in waiting
                 ]
             elif result:  # if gc or another writer came first, look at the box again
                 boxes += [alias.box_key for alias in waiting]
@@ -207,16 +208,16 @@ def _commit_with_aliases(
     """
     original = waiting[0]
     while waiting:
-        task, stored = waiting[0], msgspec.structs.replace(built.unit, snapshot=waiting[0].snapshot)
+        task = waiting[0]
+        stored = msgspec.structs.replace(built.stored, snapshot=task.snapshot)
         has_manifest = task is original or built.action == "unchanged"
         result = built if has_manifest else write_alias(original, built, task, log.storage)
         log.catch_up()  # a commit repeats the run's parameters, so they must be the latest
-        if not (
-            result
-            and commit_data_folder(log, log.runs[task.run.key], MEMBERS, stored, task.previous)
-        ):
+        run = log.runs[task.run.key]
+        if not result or not commit_data_folder(log, run, MEMBERS, stored, task.previous):
             return
-        report.outcomes.append(_outcome(waiting.pop(0).box_key, result.action, result.traffic))
+        del waiting[0]
+        report.outcomes.append(_outcome(task.box_key, result.action, result.traffic))
 
 
 def _build_membership(task: _MembershipTask) -> ConversionResult | None:
@@ -227,75 +228,77 @@ def _build_membership(task: _MembershipTask) -> ConversionResult | None:
     """
     reader, folder_id = task.reader, secrets.token_hex(6)
     # A cutout of this box will report the same obstacle, such as IDs that were left out.
-    if obstacle_text := membership_obstacle(reader):
+    if obstacle := membership_obstacle(reader):
         if task.redo:
-            raise DamagedLakeError(f"It is damaged, and cannot be made again: {obstacle_text}")
+            raise DamagedLakeError(f"It is damaged, and cannot be made again: {obstacle}")
         return None
     if task.previous and task.still_fits:
         stored = msgspec.structs.replace(task.previous, signature=task.signature)
-        return ConversionResult(stored, "unchanged", (0, 0, 0, 0), [])
-    header, attributes = (
-        TableHeader(reader.a, reader.size),
-        {"basis": Attribute.from_value(membership_fingerprint(reader))},
-    )
+        return ConversionResult(stored, "unchanged", NO_TRAFFIC, [])
+    header = TableHeader(reader.a, reader.size)
+    attributes = {"/": {"basis": Attribute.from_value(membership_fingerprint(reader))}}
     try:
         with (
             memory.reserve(assignment_memory_needed(reader), f"Ingesting {task.label}"),
             reader.storage.durable() as writer,
         ):
-            chunk_rows = dict.fromkeys(
-                types_with_positions(reader), CHUNK_ROWS
-            )  # The owners are chunked like the particle columns that they are read with.
-            tables = TableSet(
-                header, member_tables(reader), {"/": attributes}, chunk_rows=chunk_rows
-            )
-            manifest = write_packed_tables(writer, task.prefix(folder_id), tables, [], {})
+            # The owners are chunked like the particle columns that they are read with.
+            chunk_rows = dict.fromkeys(types_with_positions(reader), CHUNK_ROWS)
+            tables = TableSet(header, member_tables(reader), attributes, chunk_rows=chunk_rows)
+            manifest = write_packed_tables(writer, task.data_folder(folder_id), tables, [], {})
     except BaseException:
         with suppress(StorageError):
-            reader.storage.delete(task.prefix(folder_id))
+            reader.storage.delete(task.data_folder(folder_id))
         raise
     stored = summarise_tables(manifest, MEMBERS, reader.snapshot, folder_id, task.signature)
-    action: Action = "repaired" if task.redo else "replaced" if task.previous else "ingested"
-    files = 1 + len(manifest.zarr_metadata) + len(manifest.shard_sizes)
-    return ConversionResult(stored, action, (0, 0, files, stored.bytes), [])
+    action: Action = "replaced" if task.previous else "ingested"
+    if task.redo:
+        action = "repaired"
+    traffic = Traffic(files_written=count_files(manifest), bytes_written=stored.bytes)
+    return ConversionResult(stored, action, traffic, [])
 
 
 def plan_membership(
-    log: CommitLog | None,
-    boxes: Iterable[BoxKey],
-    conversions: Iterable[tuple[Conversion, Outcome]],
+    log: CommitLog | None, boxes: Iterable[BoxKey], planned: Iterable[tuple[Conversion, Outcome]]
 ) -> Iterator[Outcome]:
-    """Yield the outcomes that `update_membership` is expected to have once the conversions are done.
+    """Yield the outcomes that `update_membership` is expected to have after some conversions.
 
-    `conversions` pairs each planned conversion with its estimate.
+    `planned` pairs each conversion with its estimate.
     """
-    planned = {
-        (conversion.run.key, conversion.snapshot, conversion.product): (conversion, estimate)
-        for conversion, estimate in conversions
-    }
+    conversions, estimates = {}, {}
+    for conversion, estimate in planned:
+        conversions[conversion.key], estimates[conversion.key] = conversion, estimate
     for box in sorted(boxes):
-        key, number = box
-        contents = log.run_contents(key) if log and key in log.runs else None
-        stored = {p: contents and contents.stored_product(p, number) for p in (*_INPUTS, MEMBERS)}
-        new_inputs = {p: planned[key, number, p] for p in _INPUTS if (key, number, p) in planned}
+        run, number = box
+        contents = log.run_contents(run) if log and run in log.runs else None
+        stored = {
+            product: contents.stored_product(product, number) if contents else None
+            for product in (*_INPUTS, MEMBERS)
+        }
+        new_inputs = {
+            product: conversions[run, product, number]
+            for product in _INPUTS
+            if (run, product, number) in conversions
+        }
         if not all(stored[product] or product in new_inputs for product in _INPUTS):
             continue
         action: Action | None = "planned"
         if log and not new_inputs:
             action = next(map(_predicted_action, _membership_tasks(log, [box])), None)
-        elif stored[MEMBERS] and all(
-            _only_adds_fields(conversion) for conversion, _ in new_inputs.values()
-        ):
+        elif stored[MEMBERS] and all(map(_only_adds_fields, new_inputs.values())):
             action = "unchanged"
-        elif (
-            is_nbody(key[0]) and SNAPSHOT in new_inputs and _leaves_out_ids(new_inputs[SNAPSHOT][0])
-        ):
+        elif is_nbody(run[0]) and SNAPSHOT in new_inputs and _leaves_out_ids(new_inputs[SNAPSHOT]):
+            # The catalogs of N-body runs list their members by ID.
             action = "planned" if stored[MEMBERS] else None
-        snapshot = stored[SNAPSHOT]
-        size = snapshot.bytes if snapshot else new_inputs[SNAPSHOT][1].bytes_written
-        traffic = 0, 0, _TYPICAL_FILES, int(_TYPICAL_SHARE * size)
-        if action:
-            yield _outcome(box, action, traffic if action == "planned" else (0, 0, 0, 0))
+        if action == "planned":
+            snapshot = stored[SNAPSHOT]
+            size = snapshot.bytes if snapshot else estimates[run, SNAPSHOT, number].bytes_written
+            traffic = Traffic(
+                files_written=_TYPICAL_FILES, bytes_written=int(_TYPICAL_SHARE * size)
+            )
+            yield _outcome(box, action, traffic)
+        elif action:
+            yield _outcome(box, action)
 
 
 def _predicted_action(task: _MembershipTask) -> Action | None:
@@ -310,11 +313,8 @@ def _predicted_action(task: _MembershipTask) -> Action | None:
 
 def _only_adds_fields(conversion: Conversion) -> bool:
     """Return whether a conversion merely adds fields to a stored product from the same files."""
-    return bool(
-        conversion.previous
-        and not conversion.previous.dropped
-        and conversion.previous.signature == conversion.signature
-    )
+    stored = conversion.previous
+    return stored is not None and not stored.dropped and stored.signature == conversion.signature
 
 
 def _leaves_out_ids(conversion: Conversion) -> bool:

@@ -16,14 +16,14 @@ import msgspec
 
 from camels_lake.errors import SourceError, StorageError
 from camels_lake.ingestion.conversion.dispatch import convert_all
-from camels_lake.ingestion.planning.plan import Conversion
+from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.runtime.environment import cache_folder
 from camels_lake.store.data_folders import is_disk_full
 from camels_lake.store.log import CommitLog
 from camels_lake.store.manifest import manifest_key
 from camels_lake.store.storage import Folder, Location, Storage, local_path
 from camels_lake.store.stored_products import Run, StoredProduct, data_folder_path
-from camels_lake.upkeep.report import ConversionResult, Outcome, Report
+from camels_lake.upkeep.report import Outcome, Report, Traffic
 
 
 def scratch_folder(storage: Storage, named: Location | None, *, writing: bool = True) -> Path:
@@ -49,9 +49,8 @@ def group_aliases(conversions: list[Conversion]) -> list[list[Conversion]]:
             )
         except SourceError:
             files = conversion.label
-        groups[
-            conversion.product, files, conversion.signature, _version_of(conversion.previous)
-        ].append(conversion)
+        key = conversion.product, files, conversion.signature, _version_of(conversion.previous)
+        groups[key].append(conversion)
     return list(groups.values())
 
 
@@ -64,10 +63,8 @@ def convert_and_commit(
     """
     while conversions:
         log.check_writable()
-        groups, condemned_before = (
-            {group[0].label: group for group in group_aliases(conversions)},
-            len(log.condemned),
-        )
+        condemned_before = len(log.condemned)
+        groups = {group[0].label: group for group in group_aliases(conversions)}
         originals, to_retry = [group[0] for group in groups.values()], []
         for conversion, result in convert_all(originals, log.storage, scratch, progress):
             waiting = list(groups[conversion.label])
@@ -104,15 +101,9 @@ def was_condemned(log: CommitLog, condemned_before: int, stem: str) -> bool:
 
 def _was_disturbed(conversion: Conversion, log: CommitLog, condemned_before: int) -> bool:
     """Return whether gc, or a writer who replaced the stored product, may have caused a failure."""
-    if was_condemned(
-        log,
-        condemned_before,
-        data_folder_path(conversion.run, conversion.snapshot, "", conversion.product),
-    ):
+    if was_condemned(log, condemned_before, conversion.data_folder("")):
         return True
-    return _version_of(
-        log.stored_product(conversion.run.key, conversion.product, conversion.snapshot)
-    ) != _version_of(conversion.previous)
+    return _version_of(log.stored_product(*conversion.key)) != _version_of(conversion.previous)
 
 
 def commit_data_folder(
@@ -145,22 +136,18 @@ def _commit_with_aliases(
     """Commit the first conversion and then its aliases, removing each success from `waiting`."""
     original = waiting[0]
     for conversion in list(waiting):
-        result = (
-            original_result
-            if conversion is original
-            else write_alias(original, original_result, conversion, log.storage)
-        )
+        result: ConversionResult | None = original_result
+        if conversion is not original:
+            result = write_alias(original, original_result, conversion, log.storage)
         if result and commit_data_folder(
-            log, conversion.run, conversion.product, result.unit, conversion.previous
+            log, conversion.run, conversion.product, result.stored, conversion.previous
         ):
             waiting[:] = [other for other in waiting if other is not conversion]
-            action = (
-                "repaired"
-                if conversion.redo
-                else "restored"
-                if conversion.restores
-                else result.action
-            )
+            action = result.action
+            if conversion.redo:
+                action = "repaired"
+            elif conversion.restores:
+                action = "restored"
             report.outcomes.append(conversion.outcome(action, result.traffic))
             report.notes += result.notes
         elif conversion is original:
@@ -176,7 +163,7 @@ def _remaining_conversions(
     nothing to do, the conversion is reported as unchanged instead.
     """
     for conversion in conversions:
-        stored = log.stored_product(conversion.run.key, conversion.product, conversion.snapshot)
+        stored = log.stored_product(*conversion.key)
         is_complete = (
             stored
             and stored.signature == conversion.signature
@@ -189,36 +176,28 @@ def _remaining_conversions(
             yield replace(conversion, previous=stored)
 
 
-class _ProductAddress(Protocol):
-    """Anything that names a run, a snapshot number and a product, and so a place in the lake."""
+class _WritesProduct(Protocol):
+    """A task that writes one product of one box: a `Conversion`, or one for halo membership."""
 
-    @property
-    def run(self) -> Run: ...
     @property
     def snapshot(self) -> int: ...
     @property
     def product(self) -> str: ...
+    def data_folder(self, folder_id: str) -> str: ...
 
 
 def write_alias(
-    original: _ProductAddress, result: ConversionResult, alias: _ProductAddress, storage: Storage
+    original: _WritesProduct, result: ConversionResult, alias: _WritesProduct, storage: Storage
 ) -> ConversionResult | None:
     """Give an alias a copy of the original's manifest, and return what there is to commit for it.
 
     The copy names the original's columns. Returns None if the original has been deleted meanwhile.
     """
-
-    def manifest_path(address: _ProductAddress) -> str:
-        """Return the path of the manifest in the new data folder of the original or the alias."""
-        prefix = data_folder_path(
-            address.run, address.snapshot, result.unit.attempt, original.product
-        )
-        return manifest_key(prefix, original.product)
-
-    manifest = storage.read(manifest_path(original))
+    folder_id = result.stored.attempt
+    manifest = storage.read(manifest_key(original.data_folder(folder_id), original.product))
     if manifest is None:
         return None
     with storage.durable() as writer:
-        writer.write(manifest_path(alias), [manifest])
-    stored = msgspec.structs.replace(result.unit, snapshot=alias.snapshot)
-    return ConversionResult(stored, result.action, (0, 0, 1, 0), [])
+        writer.write(manifest_key(alias.data_folder(folder_id), alias.product), [manifest])
+    stored = msgspec.structs.replace(result.stored, snapshot=alias.snapshot)
+    return ConversionResult(stored, result.action, Traffic(files_written=1), [])

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from camels_lake.ingestion import published_spectra
 from camels_lake.ingestion.tree_layout import read_forest
 from camels_lake.schema.header import TableHeader
+from camels_lake.schema.products import SNAPSHOT
+from camels_lake.schema.twins import RunKey
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.products import (
     cmd,
@@ -17,6 +19,7 @@ from camels_lake.sources.products import (
     subfind,
     sublink,
 )
+from camels_lake.sources.products.snapshot import find_snapshots
 from camels_lake.sources.reader_output import TableSet
 
 
@@ -24,7 +27,7 @@ class ProductReader(NamedTuple):
     """The three functions that ingestion needs for one product."""
 
     find: Callable[
-        [Path, tuple[str, str, str]], list[FileSet]
+        [Path, RunKey], list[FileSet]
     ]  # Takes one folder of a run and the run's key, and returns a set of files for each output.
     probe: Callable[[FileSet], TableHeader]  # reads only the header
     read: Callable[[FileSet], TableSet]
@@ -56,3 +59,8 @@ READERS = {
         partial(read_forest, consistent_trees.read_trees),
     ),
 }
+
+
+def find_product_files(product: str, folder: Path, run: RunKey) -> list[FileSet]:
+    """Return the sets of files of any product, the snapshot included, in one folder of a run."""
+    return find_snapshots(folder) if product == SNAPSHOT else READERS[product].find(folder, run)

@@ -16,6 +16,7 @@ _CHUNK_ROWS = {NODES: 1 << 10, STEPS: 1 << 15}
 
 def read_forest(read: Callable[[FileSet], SourceForest], files: FileSet) -> TableSet:
     """Read a run's merger trees with `read`, check their links, and return the tables to store."""
+    # This kernel is imported only when there are trees to convert.
     from camels_lake.kernels.halos.branches import order_by_branch
 
     forest = read(files)
@@ -24,7 +25,7 @@ def read_forest(read: Callable[[FileSet], SourceForest], files: FileSet) -> Tabl
     by_id = np.argsort(forest.ids, kind="stable")
     index = by_id[np.argsort(outputs[by_id], kind="stable")]
     _check_links(forest, index)
-    # Roots go latest first, and then in the catalog's order, which keeps the largest trees together.
+    # Roots go latest first, then in the catalog's order, which keeps the largest trees together.
     roots = index[forest.descendant[index] == NO_NODE]
     roots = roots[np.argsort(-outputs[roots].astype(int), kind="stable")]
     order, heads, descendant_rows = order_by_branch(roots, forest.descendant, forest.progenitor)
@@ -42,13 +43,14 @@ def read_forest(read: Callable[[FileSet], SourceForest], files: FileSet) -> Tabl
     }
     if forest.phantoms is not None:
         tables[STEPS]["phantom"] = forest.phantoms[order]
-    tables |= {EXTENDED: {}} if forest.is_extended else {}
+    if forest.is_extended:
+        tables[EXTENDED] = {}
     scale_factors = labels.tolist() if labels.dtype.kind == "f" else []
     return TableSet(forest.header, tables, forest.attributes, scale_factors, chunk_rows=_CHUNK_ROWS)
 
 
 def _reordered(values: np.ndarray | LazyField, order: np.ndarray) -> LazyField:
-    """Return a field with its rows in the given order, which is computed only when it is written."""
+    """Return a field with its rows in the given order, computed only when it is written."""
     return LazyField(values.shape, values.dtype, lambda: np.asarray(values).take(order, axis=0))
 
 

@@ -1,4 +1,8 @@
-"""`verify`: every checksum of a lake and, given the source, every value."""
+"""`verify`: checking a lake's checksums and, given the source, comparing with it and repairing.
+
+The checks themselves are in `upkeep/`. This module finds each product's source files, and converts
+the damaged products again.
+"""
 
 import functools
 from collections import defaultdict
@@ -7,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import (
     IngestError,
     LakeError,
@@ -16,52 +21,65 @@ from camels_lake.errors import (
     message_of,
 )
 from camels_lake.execution.tasks import run_each
-from camels_lake.ingestion.conversion.packed_tables import table_differences, table_memory_needed
+from camels_lake.ingestion.conversion.packed_tables import table_memory_needed
 from camels_lake.ingestion.membership import repair_membership
 from camels_lake.ingestion.planning.plan import Conversion
 from camels_lake.ingestion.planning.scan import UnusableFiles, scan_run
 from camels_lake.ingestion.publish import convert_and_commit, scratch_folder
 from camels_lake.ingestion.readers import READERS
-from camels_lake.ingestion.reorder import reorder_memory_needed
-from camels_lake.ingestion.request import IngestRequest, SourceRun, make_request, requested_runs
+from camels_lake.ingestion.request import IngestRequest, SourceRun, make_request
+from camels_lake.ingestion.source_runs import requested_runs
+from camels_lake.results.dependencies import BoxKey
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.choices import NameChoice, NumberChoice
 from camels_lake.schema.products import MEMBERS
+from camels_lake.schema.selector import Selector
 from camels_lake.sources.products.snapshot import read_snapshot
-from camels_lake.store.arrays.columns import ColumnReader
-from camels_lake.store.log import CommitLog, RunKey
+from camels_lake.sources.reorder import reorder_memory_needed
+from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
-from camels_lake.store.records import digest
 from camels_lake.store.storage import Location, Storage, open_for_writing, open_storage
 from camels_lake.store.stored_products import (
     Run,
     RunContents,
     StoredProduct,
-    data_folder_of,
     data_folder_path,
     product_label,
 )
-from camels_lake.store.tables.table_reader import PackedTableReader
-from camels_lake.upkeep.compare import snapshot_differences
-from camels_lake.upkeep.kept_results import verify_kept_results
+from camels_lake.upkeep.compare import snapshot_differences, table_differences
 from camels_lake.upkeep.report import Action, Outcome, Report
-from camels_lake.upkeep.stored_products import select_stored_products
+from camels_lake.upkeep.selecting import select_stored_products
+from camels_lake.upkeep.verify import find_damage, verify_kept_results
 
-_ProductAndOutput = tuple[str, int | None]  # a product and a snapshot number
+_ProductAndOutput = tuple[str, int | None]  # a product's name and a snapshot number
 
 
 @dataclass(frozen=True)
 class _ProductCheck:
+    """One stored product to verify, with its source if one was given and has it."""
+
     run: Run
     product: str
-    unit: StoredProduct
-    source: Conversion | UnusableFiles | None  # what would convert it again
+    stored: StoredProduct
+    source: Conversion | UnusableFiles | None  # a conversion that would write it anew
+
+    @property
+    def key(self) -> ProductKey:
+        """The run, product and snapshot number under which the commit log lists it."""
+        return self.run.key, self.product, self.stored.snapshot
+
+    @property
+    def box_key(self) -> BoxKey:
+        """The run and snapshot number of the product's box."""
+        return self.run.key, self.stored.snapshot
 
     @property
     def label(self) -> str:
-        return product_label(self.run.key, self.unit.snapshot, self.product)
+        """The name of the product in reports."""
+        return product_label(self.run.key, self.stored.snapshot, self.product)
 
 
+@fill_docstring
 def verify(
     lake: Location,
     source: Location | None = None,
@@ -77,34 +95,62 @@ def verify(
     scratch: Location | None = None,
     progress: bool = True,
 ) -> Report:
-    """Read every byte of the chosen units and check it against its checksum.
+    """Check a lake's data against its checksums and, if one is given, against its source.
 
-    The results that their boxes keep are checked too.
+    The call reads every byte of the selected products, of the results that their boxes keep, and of
+    the commit log. The N-body twins of the selected runs are checked too.
 
-    Given the `source`, also compare every value with it, bit for bit; `repair` then converts again
-    the units that fail. Raises `IngestError`, with the report, if any failure remains.
+    Parameters
+    ----------
+    lake
+        The lake's folder or URL.
+    source
+        The release's folder or URL, as in `cl.ingest`. If it is given, every value is also compared
+        with it, bit for bit. By default, only checksums are checked.
+    {selector.OPTIONS}
+    {selector.PRODUCTS}
+    repair
+        If True, convert the products that fail again. This needs `source`.
+    {selector.SCRATCH}
+    progress
+        Whether to show progress bars.
+
+    Returns
+    -------
+    Report
+        An `Outcome` for each stored product, whose action is "verified" or "repaired".
+
+    Raises
+    ------
+    IngestError
+        If any failure remains. Its `report` lists them all.
+    MissingDataError
+        If the lake has nothing in the selection.
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "new-lake", run="CV_0", z=0, products="subfind", progress=False)
+    >>> cl.verify("new-lake", "CAMELS", progress=False)
+    Subfind catalogs: 2 verified.
     """
     if repair and source is None:
         raise UsageError("Repairing needs the source.")
-    log, report = CommitLog.open((open_for_writing if repair else open_storage)(lake)), Report()
-    request = make_request(source or ".", suite, volume, set, run, snapshot, z, products=products)
-    report.outcomes += [Outcome("The log", "failed", problem) for problem in log.find_problems()]
-    checks = list(_plan_checks(log, request, [] if source is None else requested_runs(request)[0]))
+    log = CommitLog.open(open_for_writing(lake) if repair else open_storage(lake))
+    selector = Selector(suite, volume, set, run, snapshot, z)
+    request = make_request(source or ".", selector, products=products)
+    report = Report([Outcome("The log", "failed", problem) for problem in log.find_problems()])
+    source_runs = [] if source is None else requested_runs(request)[0]
+    checks = list(_plan_checks(log, request, source_runs))
     if not checks:
         raise MissingDataError(f"{log.storage.location} has nothing in this selection.")
-    sourced = [check.source is not None for check in checks if check.product != MEMBERS]
-    if source is not None and not all(sourced):
-        if not any(sourced):
-            raise SourceError(f"None of the chosen units is under {request.source}.")
-        alone = sourced.count(False)
-        report.notes.append(f"{alone:,} units are not in the source: only checksums were checked.")
+    if source is not None:
+        report.notes += _absent_source_notes(checks, request)
     folder = scratch_folder(log.storage, scratch, writing=repair)
-    work = functools.partial(_find_problems, storage=log.storage, scratch=folder)
-    redo, remake = [], []
+    to_convert, damaged_memberships = [], []
     for check, problems in run_each(
-        work,
+        functools.partial(_find_problems, storage=log.storage, scratch=folder),
         checks,
-        name="verify-unit",
+        name="verify-product",
         label="Verifying",
         progress=progress,
         at_once=request.max_connections,
@@ -114,116 +160,130 @@ def verify(
         if problems and _was_superseded(check, log):
             report.notes.append(f"{check.label} changed while it was verified. Verify it again.")
         elif problems and repair and isinstance(check.source, Conversion):
-            redo.append(check.source)
+            to_convert.append(check.source)
         elif problems and repair and check.product == MEMBERS:
-            remake.append((check.run.key, check.unit.snapshot))
+            damaged_memberships.append(check.box_key)
         else:
             action: Action = "failed" if problems else "verified"
-            report.outcomes.append(
-                Outcome(check.label, action, " ".join(problems), product=check.product)
-            )
-    if redo:
-        convert_and_commit(redo, log, folder, report, progress)
+            message = " ".join(problems)
+            report.outcomes.append(Outcome(check.label, action, message, product=check.product))
+    if to_convert:
+        convert_and_commit(to_convert, log, folder, report, progress)
     if repair:
-        places = {(check.run.key, check.unit.snapshot) for check in checks}
-        repair_membership(log, places, remake, report, progress)
-    verify_kept_results(log, [(c.run.key, c.product, c.unit.snapshot) for c in checks], report)
+        boxes = {check.box_key for check in checks}
+        repair_membership(log, boxes, damaged_memberships, report, progress)
+    verify_kept_results(log, [check.key for check in checks], report)
     if report.failed:
         raise IngestError(repr(report), report)
     return report
 
 
+def _absent_source_notes(checks: list[_ProductCheck], request: IngestRequest) -> list[str]:
+    """Return a note if the source lacks some of the products. Raise if it lacks them all."""
+    in_source = [check.source is not None for check in checks if check.product != MEMBERS]
+    if all(in_source):
+        return []
+    if not any(in_source):
+        raise SourceError(f"None of the chosen products is under {request.source}.")
+    absent = in_source.count(False)
+    return [f"{absent:,} products are not in the source: only checksums were checked."]
+
+
 def _was_superseded(check: _ProductCheck, log: CommitLog) -> bool:
-    """Its files may then have been removed, which is no damage."""
+    """Return whether a product was replaced or dropped while it was being checked.
+
+    Its files may then have been removed, which is not damage.
+    """
     with suppress(LakeError):
         log.catch_up()
-    unit = log.stored_product(check.run.key, check.product, check.unit.snapshot)
-    return unit is not None and unit.version != check.unit.version
+    current = log.stored_product(*check.key)
+    return current is not None and current.version != check.stored.version
 
 
 def _plan_checks(
-    log: CommitLog, request: IngestRequest, sources: list[SourceRun]
+    log: CommitLog, request: IngestRequest, source_runs: list[SourceRun]
 ) -> Iterator[_ProductCheck]:
-    by_key = {source.key: source for source in sources}
+    """Yield a check for each selected stored product, with its source files where there are any."""
+    source_by_key = {run.key: run for run in source_runs}
+    selected = select_stored_products(log, request.selector, request.products)
     by_run: dict[RunKey, dict[_ProductAndOutput, StoredProduct]] = defaultdict(dict)
-    for (run, product, number), unit in select_stored_products(log, request).items():
-        by_run[run][product, number] = unit
-    for run, units in by_run.items():
-        held = log.run_contents(run)
-        found = _find_in_source(by_key[run], held, units, request) if run in by_key else {}
-        yield from (
-            _ProductCheck(held.run, key[0], unit, found.get(key)) for key, unit in units.items()
-        )
+    for (run, product, number), stored in selected.items():
+        by_run[run][product, number] = stored
+    for run, stored_products in by_run.items():
+        contents, sources = log.run_contents(run), {}
+        if run in source_by_key:
+            sources = _find_in_source(source_by_key[run], contents, stored_products, request)
+        for key, stored in stored_products.items():
+            yield _ProductCheck(contents.run, key[0], stored, sources.get(key))
 
 
 def _find_in_source(
     run: SourceRun,
-    held: RunContents,
-    units: dict[_ProductAndOutput, StoredProduct],
+    contents: RunContents,
+    stored_products: dict[_ProductAndOutput, StoredProduct],
     request: IngestRequest,
 ) -> dict[_ProductAndOutput, Conversion | UnusableFiles]:
+    """Return a conversion for each product of a run in the source, or its unusable files."""
     try:
-        located, timeline = scan_run(run, held, request)
+        scans, timeline = scan_run(run, contents, request)
     except SourceError as error:
-        return {key: UnusableFiles(key[1], None, error) for key in units if key[0] != MEMBERS}
-    found: dict[_ProductAndOutput, Conversion | UnusableFiles] = {}
-    for product, seen in located.items():
-        found |= {(product, item.number): item for item in seen.unusable}
-        for number, item in seen.usable.items():
-            identity = held.run, product, number, item.files, item.signature, frozenset[str]()
-            found[product, number] = Conversion(
-                *identity, units.get((product, number)), timeline, True
+        return {
+            (product, number): UnusableFiles(number, None, error)
+            for product, number in stored_products
+            if product != MEMBERS
+        }
+    sources: dict[_ProductAndOutput, Conversion | UnusableFiles] = {}
+    for product, scan in scans.items():
+        sources |= {(product, item.number): item for item in scan.unusable}
+        for number, item in scan.usable.items():
+            sources[product, number] = Conversion(
+                run=contents.run,
+                product=product,
+                snapshot=number,
+                files=item.files,
+                signature=item.signature,
+                fields=frozenset(),  # none beyond those that are stored
+                previous=stored_products.get((product, number)),
+                timeline=timeline,
+                redo=True,
             )
-    return found
+    return sources
 
 
 def _find_problems(check: _ProductCheck, storage: Storage, scratch: Path) -> list[str]:
-    prefix = data_folder_path(check.run, check.unit.snapshot, check.unit.attempt, check.product)
+    """Verify one stored product, and return a sentence for each fault.
+
+    Of a dropped product, only the manifest is checked. One that is damaged is not compared with
+    its source.
+    """
+    stored, source = check.stored, check.source
+    prefix = data_folder_path(check.run, stored.snapshot, stored.attempt, check.product)
     manifest = read_any_manifest(storage, prefix, check.product)
-    if check.unit.dropped:
+    if stored.dropped:
         return []
     problems = list(find_damage(storage, manifest))
-    if isinstance(check.source, UnusableFiles):
-        problems.append(str(check.source.error))
-    elif check.source and not problems:
-        with check.source.files.on_disk(scratch) as files:
-            found = _source_differences(
-                replace(check.source, files=files), storage, manifest, scratch
-            )
-        problems += [f"{check.source.files.paths[0]}: {difference}." for difference in found]
+    if isinstance(source, UnusableFiles):
+        problems.append(str(source.error))
+    elif source and not problems:
+        with source.files.on_disk(scratch) as files:
+            local = replace(source, files=files)
+            differences = _source_differences(local, storage, manifest, scratch)
+        problems += [f"{source.files.paths[0]}: {difference}." for difference in differences]
     return problems
 
 
 def _source_differences(
-    job: Conversion, storage: Storage, manifest: SnapshotManifest | TableManifest, scratch: Path
+    conversion: Conversion,
+    storage: Storage,
+    manifest: SnapshotManifest | TableManifest,
+    scratch: Path,
 ) -> list[str]:
+    """Read a conversion's source files, and return how the stored product differs from them."""
+    purpose = f"Verifying {conversion.label}"
     if isinstance(manifest, TableManifest):
-        with memory.reserve(table_memory_needed(job), f"Verifying {job.label}"):
-            return list(table_differences(manifest, READERS[job.product].read(job.files)))
-    source = read_snapshot(job.files, manifest.fields)
-    with memory.reserve(
-        max(map(reorder_memory_needed, source.tables.values())), f"Verifying {job.label}"
-    ):
-        return list(snapshot_differences(storage, manifest, source, scratch))
-
-
-def find_damage(storage: Storage, manifest: SnapshotManifest | TableManifest) -> Iterator[str]:
-    stored = storage.map_requests(storage.read, manifest.zarr_metadata)
-    for (path, expected), data in zip(manifest.zarr_metadata.items(), stored, strict=True):
-        if digest(data or b"") != expected:
-            yield f"{storage.location}/{path} is missing or changed."
-    if isinstance(manifest, SnapshotManifest):
-        checks = [ColumnReader(storage, column).check for column in manifest.arrays]
-    else:
-        checks = [PackedTableReader(storage, sheet).check for sheet in manifest.sheets.values()]
-    for check in checks:
-        try:
-            check()
-        except LakeError as error:
-            yield str(error)
-    # Our reader would not mind, but other Zarr libraries look for the index at the file's end.
-    listed = manifest.shard_sizes
-    for folder in set(map(data_folder_of, listed)):
-        for key, size, _ in storage.entries(folder):
-            if size > listed.get(key, size):
-                yield f"Shard {storage.location}/{key} is longer than its {listed[key]} bytes."
+        with memory.reserve(table_memory_needed(conversion), purpose):
+            tables = READERS[conversion.product].read(conversion.files)
+            return list(table_differences(manifest, tables))
+    snapshot = read_snapshot(conversion.files, manifest.fields)
+    with memory.reserve(max(map(reorder_memory_needed, snapshot.tables.values())), purpose):
+        return list(snapshot_differences(storage, manifest, snapshot, scratch))

@@ -16,8 +16,9 @@ from camels_lake import limits, stats
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.results import SelectionContext, Statistic
 from camels_lake.runtime.devices import DEVICES
-from camels_lake.schema.choices import as_list, choice_from_text
+from camels_lake.schema.choices import NumberChoice, as_list, choice_from_text
 from camels_lake.schema.maps import MAP_FIELDS
+from camels_lake.schema.selector import Selector
 from camels_lake.store.storage import Location, local_path
 
 Side = Literal["hydro", "nbody"]
@@ -56,7 +57,7 @@ class JobStatistic(msgspec.Struct):
     sides: list[Side]  # whether to compute it for the hydro runs, the N-body runs or both
 
     def needs(self, has_product: Callable[[str], bool]) -> tuple[str, ...]:
-        """Return the products that the statistic needs, given a test of which ones are available."""
+        """Return the products that the statistic needs, given a test of which are available."""
         return self.statistic.bind(self.options, SelectionContext(has_product)).needs
 
 
@@ -82,6 +83,11 @@ class JobFile(msgspec.Struct):
     wait_seconds: _Seconds = 600
     retries: Annotated[int, Meta(ge=0, le=100)] = 3
     cluster: ClusterSettings | None = None
+
+    def selector(self) -> Selector:
+        """Return the job's choice of runs and outputs, as `read_job` has parsed it."""
+        snapshot, z = cast(NumberChoice, self.snapshot), cast(NumberChoice, self.z)
+        return Selector(self.suite, self.volume, self.set, self.run, snapshot, z)
 
 
 class _BoxNeeded(Exception):
@@ -136,7 +142,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
-        raise UsageError("It is not UTF-8 text. Save it as that.") from None
+        raise UsageError("It is not UTF-8 text. Save it in that encoding.") from None
     except (ValueError, RecursionError) as error:
         hint = f" {_BACKSLASH_HINT}" if b"\\" in data else ""
         raise UsageError(f"It is not TOML: {error}.{hint}") from None
@@ -201,7 +207,7 @@ def _validate_statistic(entry: Any) -> JobStatistic:
         check_choice("device", options["device"], DEVICES)
     if statistic.version is None:
         raise UsageError(f"{name} is never cached, so there is no use in computing it beforehand.")
-    # binding validates the options
+    # Binding the options validates them.
     bound = statistic.bind(options, SelectionContext(lambda product: True))
     if options.get("weight", "") is None:  # a map of a particle field must have a weight
         for field in filter(None, bound.parts):

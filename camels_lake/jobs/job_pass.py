@@ -8,12 +8,14 @@ from dataclasses import replace
 from camels_lake.errors import IngestError, SourceError, listing
 from camels_lake.ingestion.ingest import ingest_runs
 from camels_lake.ingestion.planning.scan import scan_run
-from camels_lake.ingestion.request import IngestRequest, SourceRun, twin_keys
+from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.jobs.job_file import JobFile
 from camels_lake.jobs.journal import Journal
 from camels_lake.jobs.statistics import StatisticTask, compute_statistics, plan_statistics
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
+from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import is_nbody
+from camels_lake.schema.twins import best_twins
 from camels_lake.store.log import CommitLog, ProductKey
 from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import product_label
@@ -69,8 +71,13 @@ class JobPass:
             self._ingest(without_particles, runs)
         for batch in _batches(runs, self.job.runs_at_once):
             for number, signatures in sorted(self._available_snapshots(batch).items()):
-                one_snapshot = replace(request, snapshot=number, z=None, products=(SNAPSHOT,))
-                self._ingest_compute_drop(replace(one_snapshot, transient=True), number, signatures)
+                one_snapshot = replace(
+                    request,
+                    selector=Selector(snapshot=number),
+                    products=(SNAPSHOT,),
+                    transient=True,
+                )
+                self._ingest_compute_drop(one_snapshot, number, signatures)
         self._compute([task for task in self._tasks(request, runs) if not _reads_particles(task)])
 
     @property
@@ -102,9 +109,9 @@ class JobPass:
         return {outcome.unit for outcome in report.failed}
 
     def _tasks(self, request: IngestRequest, runs: list[SourceRun]) -> list[StatisticTask]:
-        """Return a task for each of the job's statistics and each selected, stored box of the runs."""
+        """Return a task for each statistic of the job and each selected, stored box of the runs."""
         log = self.log if self.job.statistics else None
-        return plan_statistics(self.job.statistics, request, runs, log) if log else []
+        return plan_statistics(self.job.statistics, request.selector, runs, log) if log else []
 
     def _compute(
         self,
@@ -150,10 +157,8 @@ class JobPass:
         Files that cannot be used are added to the report as failures.
         """
         trust_names = self.dry_run and bool(self.request.remote)
-        request, log = (
-            replace(self.request, products=(SNAPSHOT,), trust_file_names=trust_names),
-            self.log,
-        )
+        request = replace(self.request, products=(SNAPSHOT,), trust_file_names=trust_names)
+        log = self.log
         available: dict[int, _Signatures] = defaultdict(dict)
         for run in runs:
             contents = log.run_contents(run.key) if log and run.key in log.runs else None
@@ -180,11 +185,13 @@ class JobPass:
         """
 
         def particle_tasks(runs: list[SourceRun]) -> list[StatisticTask]:
+            """Return the runs' tasks at this snapshot whose statistics read particles."""
             return [task for task in self._tasks(request, runs) if _reads_particles(task)]
 
         def is_finished(run: SourceRun) -> bool:
-            """Return whether these very files were ingested and dropped, and left all the results."""
-            stored = log.stored_products(run.key).get(number) if (log := self.log) else None
+            """Return whether these files were ingested and dropped, and left all the results."""
+            log = self.log
+            stored = log.stored_products(run.key).get(number) if log else None
             current = stored is not None and stored.dropped and stored.signature == signatures[run]
             return current and all(task.is_cached() for task in particle_tasks([run]))
 
@@ -206,20 +213,15 @@ class JobPass:
         fetched = fetch(unfinished)
         # Only running a statistic shows whether it reads the twin, which may have been dropped
         # before. So the twins are fetched again only if a task fails.
-        twins = [
-            r
-            for r in signatures
-            if r not in unfinished and r.key in twin_keys(fetched, [*signatures])
-        ]
-        if to_retry := self._compute(
-            particle_tasks(finished + fetched), product_keys(fetched), last_try=not twins
-        ):
-            labels = {task.label for task in to_retry}
+        twin_keys = best_twins(fetched, signatures)
+        twins = [run for run in signatures if run not in unfinished and run.key in twin_keys]
+        tasks = particle_tasks(finished + fetched)
+        failed_tasks = self._compute(tasks, product_keys(fetched), last_try=not twins)
+        if failed_tasks:
+            labels = {task.label for task in failed_tasks}
             fetched += fetch(twins)
-            self._compute(
-                [task for task in particle_tasks(fetched) if task.label in labels],
-                product_keys(fetched),
-            )
+            tasks = [task for task in particle_tasks(fetched) if task.label in labels]
+            self._compute(tasks, product_keys(fetched))
         if not self.dry_run and (log := self.log):
             # Include the finished runs, in case a job was killed after it had committed their drop
             # but before it had deleted their files.
@@ -245,7 +247,7 @@ def _batches(runs: list[SourceRun], size: int) -> Iterator[list[SourceRun]]:
     hydro = iter([run for run in runs if not is_nbody(run.suite)])
     paired = set()
     while batch := list(itertools.islice(hydro, size)):
-        twins = twin_keys(batch, runs)
+        twins = best_twins(batch, runs)
         paired |= twins
         yield batch + [run for run in runs if run.key in twins]
     unpaired = iter([run for run in runs if is_nbody(run.suite) and run.key not in paired])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from camels_lake.errors import UsageError
 from camels_lake.ingestion.request import SourceRun
 from camels_lake.schema.suites import RELEASE, hydro_name, is_fiducial
-from camels_lake.schema.twins import twin_candidates
+from camels_lake.schema.twins import released_twin
 
 _FIDUCIAL = RELEASE.one_parameter.fiducial
 
@@ -28,9 +28,10 @@ class JobPart(NamedTuple):
         Only the run's name decides, so it does not matter what else the source contains. With
         `with_twin`, runs that share an N-body twin fall into the same part as that twin.
         """
-        name = _FIDUCIAL if is_fiducial(run.name) else run.name  # these link to the same files
+        # All the names of the fiducial run link to the same files, so they go to the same part.
+        name = _FIDUCIAL if is_fiducial(run.name) else run.name
         if with_twin:
-            name = twin_candidates(name, run.set, [_FIDUCIAL])[0]
+            name = released_twin(name, run.set)
         # Numbered runs go to the parts in rotation, which is more even than any hash.
         numbered = re.fullmatch(r"([^_]+)_(\d+)", name)
         stem, run_number = (numbered[1], int(numbered[2])) if numbered else (name, 0)

@@ -16,13 +16,13 @@ from camels_lake.errors import (
     outlook_of,
 )
 from camels_lake.ingestion.ingest import check_destination, finish_report
-from camels_lake.ingestion.request import IngestRequest, SourceRun, make_request, requested_runs
+from camels_lake.ingestion.request import IngestRequest, SourceRun, make_request
+from camels_lake.ingestion.source_runs import FOLDER_LABEL, requested_runs
 from camels_lake.jobs.job_file import ClusterSettings, JobFile, read_job
 from camels_lake.jobs.job_pass import JobPass
 from camels_lake.jobs.journal import Journal, LogStyle
 from camels_lake.jobs.parts import JobPart, parse_part
 from camels_lake.runtime.http import without_secrets
-from camels_lake.schema.choices import select_snapshots
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.twins import pair_twins
 from camels_lake.store.storage import Location, open_for_writing
@@ -30,9 +30,9 @@ from camels_lake.upkeep.report import Outcome, Report
 
 _FIRST_PAUSE = 2.0  # seconds, doubled each time
 _LONGEST_PAUSE = 120.0
-# The labels of failures that belong to no single run. To retry either is to retry every run.
-_WHOLE_JOB = "The job"
-FOLDER_LABEL = "A folder"
+_WHOLE_JOB = "The job"  # the label of a failure that stopped a whole pass
+# These failures belong to no single run, so to retry one is to retry every run.
+_GENERAL_FAILURES = frozenset({_WHOLE_JOB, FOLDER_LABEL})
 
 
 def run_job(
@@ -102,7 +102,8 @@ def run_job(
         _run_passes(job, parse_part(part), dry_run, journal, report)
         if report.failed:
             is_final = any(outcome.outlook == "final" for outcome in report.failed)
-            raise (IngestError if is_final else TryLaterError)(repr(report), report)
+            error_type = IngestError if is_final else TryLaterError
+            raise error_type(repr(report), report)
     except LakeError as error:
         journal.log_end(report, error)
         raise
@@ -155,12 +156,16 @@ def _run_passes(
 
 def _job_request(job: JobFile) -> IngestRequest:
     """Return the job's `IngestRequest`. Raise if a statistic needs a product that is left out."""
-    words = job.suite, job.volume, job.set, job.run, job.snapshot, job.z
+    selector = job.selector()
     request = make_request(
-        str(job.source), *words, products=job.products, fields=job.fields, parameters=job.parameters
+        str(job.source),
+        selector,
+        products=job.products,
+        fields=job.fields,
+        parameters=job.parameters,
     )
     if job.snapshot is not None:
-        select_snapshots(request.snapshot, request.z, "", {})
+        selector.match_outputs("", {})  # refuses numbers that no volume can have
     for entry in job.statistics:
         needs = entry.needs(request.products.__contains__)
         if missing := [p for p in needs if p in PRODUCTS and p not in request.products]:
@@ -173,13 +178,13 @@ def _run_one_pass(job_pass: JobPass, part: JobPart, to_retry: set[str]) -> Repor
 
     Only the runs that the outcome labels in `to_retry` belong to are processed.
     """
-    report = job_pass.report
+    report, with_twins = job_pass.report, bool(job_pass.job.statistics)
     try:
         with _source_errors_as_usage_errors():
             runs, errors, report.notes = requested_runs(job_pass.request)
         report.outcomes += [Outcome.failure(FOLDER_LABEL, error) for error in errors]
-        runs = [run for run in runs if part.includes(run, with_twin=bool(job_pass.job.statistics))]
-        if runs := _runs_to_retry(runs, to_retry, with_twins=bool(job_pass.job.statistics)):
+        runs = [run for run in runs if part.includes(run, with_twin=with_twins)]
+        if runs := _runs_to_retry(runs, to_retry, with_twins=with_twins):
             with _job_cluster(None if job_pass.dry_run else job_pass.job.cluster):
                 job_pass.process(runs)
     except (IngestError, SourceError, StorageError) as error:
@@ -192,7 +197,7 @@ def _runs_to_retry(runs: list[SourceRun], labels: set[str], *, with_twins: bool)
 
     A statistic may read both a run and its twin, so with `with_twins` either brings the other.
     """
-    if labels & {_WHOLE_JOB, FOLDER_LABEL}:
+    if labels & _GENERAL_FAILURES:
         return runs
     run_labels = set(map(_run_label, labels))
     keys = {run.key for run in runs if run.label() in run_labels}
@@ -216,7 +221,7 @@ def _merge_reports(report: Report, latest: Report, to_retry: set[str]) -> None:
     """
     retried = {*map(_run_label, to_retry), FOLDER_LABEL}
     retried |= {_run_label(outcome.unit) for outcome in latest.outcomes}
-    retried_all = bool(to_retry & {_WHOLE_JOB, FOLDER_LABEL})
+    retried_all = bool(to_retry & _GENERAL_FAILURES)
     earlier = [
         outcome
         for outcome in report.outcomes

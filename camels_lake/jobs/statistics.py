@@ -9,7 +9,7 @@ from camels_lake.box.box import Box
 from camels_lake.box.tracing import with_empty_trace
 from camels_lake.errors import MissingDataError, ResourceError, UsageError
 from camels_lake.execution.tasks import run_each
-from camels_lake.ingestion.request import IngestRequest, SourceRun
+from camels_lake.ingestion.request import SourceRun
 from camels_lake.jobs.job_file import JobStatistic
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
@@ -19,7 +19,7 @@ from camels_lake.results.caching.eviction import CacheLocation
 from camels_lake.results.evaluate import evaluate, parts_to_compute
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.statistic import SelectionContext
-from camels_lake.schema.choices import select_snapshots
+from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import is_nbody
 from camels_lake.store.log import CommitLog
 from camels_lake.store.stored_products import Run
@@ -60,7 +60,7 @@ def _raise_not_stored(message: str) -> None:
 
 
 def plan_statistics(
-    statistics: list[JobStatistic], request: IngestRequest, runs: list[SourceRun], log: CommitLog
+    statistics: list[JobStatistic], selector: Selector, runs: list[SourceRun], log: CommitLog
 ) -> list[StatisticTask]:
     """Return a task for each statistic and each box of the runs that is selected and stored."""
     # Results go to the lake's own cache alone, with no limit on its size. Smoothing radii are not
@@ -78,21 +78,17 @@ def plan_statistics(
     for (suite, volume), stored_runs in by_volume.items():
         scale_factors = Selection(log, suite, volume, tuple(stored_runs)).times
         try:
-            numbers = (
-                set(select_snapshots(request.snapshot, request.z, volume, scale_factors))
-                & scale_factors.keys()
-            )
+            numbers = scale_factors.keys() & selector.match_outputs(volume, scale_factors)
         except MissingDataError:
             continue
         selection = Selection(log, suite, volume, tuple(stored_runs), tuple(sorted(numbers)))
-        for entry, statistic in enumerate(statistics, 1):
-            if ("nbody" if is_nbody(suite) else "hydro") in statistic.sides:
-                bound = statistic.statistic.bind(
-                    statistic.options, SelectionContext(selection.has_any)
-                )
+        side = "nbody" if is_nbody(suite) else "hydro"
+        for position, entry in enumerate(statistics, 1):
+            if side in entry.sides:
+                bound = entry.statistic.bind(entry.options, SelectionContext(selection.has_any))
                 call = StatisticCall.of(bound, cache)
                 boxes = boxes_of(selection.requiring(bound.needs), cache).distinct
-                tasks += [StatisticTask(call, box, entry) for box in boxes]
+                tasks += [StatisticTask(call, box, position) for box in boxes]
     return tasks
 
 

@@ -63,12 +63,15 @@ def choice_from_text(text: str, convert: Callable[[str], Any]) -> Any:
         items = [convert(token.strip()) for token in text.split(",") if token.strip()]
         return items if "," in text else items[0]
     except (ValueError, IndexError):
-        raise UsageError(f"{shown(text)} is not a value, a list A,B or one range A:B.") from None
+        raise UsageError(
+            f"{short_repr(text)} is not a value, a list A,B or one range A:B."
+        ) from None
 
 
 def slice_bounds(option: str, choice: slice) -> tuple[float, float]:
     """Return the lower and upper bounds of a slice of numbers. An open end is infinite."""
     ends = [choice.start, choice.stop]
+    # NaN is the one number that does not equal itself.
     are_numbers = (end is None or (isinstance(end, numbers.Real) and end == end) for end in ends)
     if choice.step is not None or not all(are_numbers):
         raise UsageError(
@@ -80,7 +83,7 @@ def slice_bounds(option: str, choice: slice) -> tuple[float, float]:
 
 
 def _slice_step(option: str, choice: slice) -> int:
-    """Return a slice's step, or 1 if it has none. Raise `UsageError` unless it is a non-zero int."""
+    """Return a slice's step, which is 1 by default and must be a whole number other than 0."""
     step = 1 if choice.step is None else choice.step
     if not isinstance(step, numbers.Integral) or step == 0:
         raise UsageError(f"The step of {option}= is a whole number other than zero, not {step!r}.")
@@ -107,6 +110,31 @@ def select_names(option: str, choice: NameChoice, known: Iterable[str] = ()) -> 
     ][:: _slice_step(option, choice)]
 
 
+def check_output_choice(snapshot: NumberChoice, z: NumberChoice) -> None:
+    """Raise `UsageError` if `snapshot` or `z` has the wrong type, or if both are given."""
+    if snapshot is not None and z is not None:
+        raise UsageError("Choose by snapshot= or by z=, not by both.")
+    if isinstance(snapshot, slice):
+        slice_bounds("snapshot", slice(snapshot.start, snapshot.stop))
+        _slice_step("snapshot", snapshot)
+    elif snapshot is not None:
+        _snapshot_list(snapshot)
+    elif isinstance(z, slice):
+        slice_bounds("z", z)
+    elif z is not None:
+        _redshift_list(z)
+
+
+def _snapshot_list(snapshot: NumberChoice) -> list[int]:
+    """Return one or more snapshot numbers as a list of ints."""
+    return [int(n) for n in as_list("snapshot", snapshot, numbers.Integral, "a whole number")]
+
+
+def _redshift_list(z: NumberChoice) -> list[float]:
+    """Return one or more redshifts as a list of numbers."""
+    return as_list("z", z, numbers.Real, "a number")
+
+
 def select_snapshots(
     snapshot: NumberChoice, z: NumberChoice, volume: str, scale_factors: Mapping[int, float]
 ) -> list[int]:
@@ -117,39 +145,33 @@ def select_snapshots(
     whether or not that exists. In other volumes a redshift takes the nearest existing output, and
     raises `MissingDataError` if none is near.
     """
-    if snapshot is not None and z is not None:
-        raise UsageError("Choose by snapshot= or by z=, not by both.")
     is_released = is_release_volume(volume)
+    existing = sorted(scale_factors)
     if isinstance(snapshot, slice):
         low, high = slice_bounds("snapshot", slice(snapshot.start, snapshot.stop))
-        within = [number for number in sorted(scale_factors) if low <= number <= high]
+        within = [number for number in existing if low <= number <= high]
         return within[:: _slice_step("snapshot", snapshot)]
     if isinstance(z, slice):
         low, high = slice_bounds("z", z)
-        nominal = {
-            n: SCALE_FACTORS[n] if is_released else scale_factors[n] for n in sorted(scale_factors)
-        }
+        nominal = SCALE_FACTORS if is_released else scale_factors
         # A redshift may match exactly, or rounded to two decimals as in the release's file names,
         # so that slice(0, 2) includes z = 2.002.
         return [
             number
-            for number, a in nominal.items()
-            if any(low <= round(1 / a - 1, decimals) <= high for decimals in (2, 9))
+            for number in existing
+            if any(low <= round(1 / nominal[number] - 1, decimals) <= high for decimals in (2, 9))
         ]
     if z is not None:
-        return [
-            _snapshot_at_redshift(item, is_released, scale_factors)
-            for item in as_list("z", z, numbers.Real, "a number")
-        ]
+        redshifts = _redshift_list(z)
+        return [_snapshot_at_redshift(value, is_released, scale_factors) for value in redshifts]
     if snapshot is None:
-        return sorted(scale_factors)
-    chosen = [
-        int(item) for item in as_list("snapshot", snapshot, numbers.Integral, "a whole number")
-    ]
+        return existing
+    chosen = _snapshot_list(snapshot)
     last = len(SCALE_FACTORS) - 1 if is_released else limits.SNAPSHOT.most
-    if out_of_range := [n for n in chosen if not 0 <= n <= last]:
+    if out_of_range := [number for number in chosen if not 0 <= number <= last]:
         raise UsageError(
-            f"Snapshots of {volume} count from 0 to {last:,}; there is no {listing(out_of_range)}."
+            f"Snapshots of {volume or 'a run'} count from 0 to {last:,}; "
+            f"there is no {listing(out_of_range)}."
         )
     return chosen
 

@@ -120,7 +120,7 @@ UNKNOWN_QUANTITY = Quantity(units=("unknown",))
 
 
 def apply_scale(values: Any, scale: float) -> Any:
-    """Return `values * scale`, in float32 if the values are float32 and the result is safe to square.
+    """Return `values * scale`, in float32 if the values are and the result is safe to square.
 
     Otherwise the result is float64. A scale of 1 returns the values themselves.
     """
@@ -131,7 +131,7 @@ def apply_scale(values: Any, scale: float) -> Any:
 
 
 def quantity_of(field: str) -> Quantity:
-    """Return the `Quantity` of a particle field. That of an unknown field leaves values as stored."""
+    """Return the `Quantity` of a particle field; an unknown field's values are not scaled."""
     return QUANTITIES[FIELDS[field].quantity] if field in FIELDS else UNKNOWN_QUANTITY
 
 

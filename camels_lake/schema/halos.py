@@ -35,7 +35,7 @@ class _RockstarFile(msgspec.Struct, frozen=True):
 
 
 class CatalogKind(NamedTuple):
-    """A kind of catalog that users can ask for, such as "subhalos", and where its rows are stored."""
+    """A kind of catalog that users ask for, such as "subhalos", and where its rows are stored."""
 
     product: str
     tables: tuple[str, ...]  # a box uses the first of these that it has
@@ -73,7 +73,7 @@ def rockstar_name(column: str) -> str:
 
 
 def halo_quantity(field: str) -> Quantity:
-    """Return the `Quantity` of a catalog field. That of an unknown field leaves values as stored."""
+    """Return the `Quantity` of a catalog field; an unknown field's values are not scaled."""
     return QUANTITIES[HALO_FIELDS[field].quantity] if field in HALO_FIELDS else UNKNOWN_QUANTITY
 
 

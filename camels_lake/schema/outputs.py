@@ -17,7 +17,7 @@ def log_distance(a: float, other: float) -> float:
 
 
 def nearest_output(a: float) -> int | None:
-    """Return the number of the release's output nearest to scale factor `a`; None if none is near."""
+    """Return the number of the release's output nearest to `a`, or None if none is near."""
     distance, number = min((log_distance(a, nominal), n) for n, nominal in enumerate(SCALE_FACTORS))
     return number if distance <= _MAX_DISTANCE else None
 

@@ -29,5 +29,5 @@ _SPELLINGS = {name.lower(): p.name for p in PARAMETERS.values() for name in (p.n
 
 
 def canonical_name(spelling: str) -> str:
-    """Return a parameter's standard name, given any alias in any case. Unknown names are unchanged."""
+    """Return a parameter's standard name, given an alias in any case. Other names are unchanged."""
     return _SPELLINGS.get(spelling.lower(), spelling)

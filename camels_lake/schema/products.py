@@ -18,7 +18,7 @@ class Product(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 PRODUCTS = load_toml("products", dict[str, Product])
-ROW = "row"  # the dimension of catalogs, which also makes a result a table
+ROW = "row"  # the dimension along a catalog's rows; a result that has it is treated as a table
 SNAPSHOT = "snapshot"
 # Halo membership is in no source file: ingestion makes it from a snapshot and its Subfind catalog.
 MEMBERS = "members"

@@ -1,6 +1,7 @@
 """Suites, volumes, sets and the names of runs, from `catalogs/suites.toml`."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable
 
@@ -11,7 +12,7 @@ from camels_lake.schema.parameters import PARAMETERS
 
 
 class Erratum(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A known error in the release's tables: these sets list one value, but were run with another."""
+    """A known error in the release's tables: these sets list one value, but ran with another."""
 
     sets: list[str]
     parameter: str
@@ -24,14 +25,14 @@ class Suite(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     volumes: dict[str, dict[str, int]] = {}  # volume -> set -> released runs
     seeds: dict[str, dict[str, int]] = {}  # volume -> set -> the seed of run 0
-    folders: list[str] = []
-    catalogued_parameters: bool = False
-    amplitudes: dict[str, str] = {}
+    folders: list[str] = []  # other folder names under which the release has this suite
+    catalogued_parameters: bool = False  # whether it has all those of parameters.toml
+    amplitudes: dict[str, str] = {}  # a name such as "A_SN1" -> the parameter that it scales
     errata: list[Erratum] = []
 
     @property
     def parameters(self) -> list[str]:
-        """The names of the parameters that a lake's index always lists for this suite, even as NaN."""
+        """The parameters that a lake's index always lists for this suite, if need be as NaN."""
         return [p.name for p in PARAMETERS.values() if self.catalogued_parameters or p.cosmological]
 
 
@@ -79,7 +80,7 @@ def is_nbody(suite: str) -> bool:
 
 
 def describe_suite(suite: str) -> Suite:
-    """Return what `suites.toml` says about a suite or its hydro suite; an empty `Suite` if nothing."""
+    """Return the entry of `suites.toml` for a hydro or N-body suite, or an empty `Suite`."""
     return RELEASE.suites.get(hydro_name(suite), Suite())
 
 
@@ -97,8 +98,8 @@ def is_release_volume(volume: str) -> bool:
 
 
 def nominal_box_size(volume: str) -> float:
-    """Return the box's side in comoving Mpc/h from a release volume's name; NaN for other volumes."""
-    return float(volume[1:].partition("n")[0] if is_release_volume(volume) else "nan")
+    """Return the box's side in comoving Mpc/h from a release volume's name, or else NaN."""
+    return float(volume[1:].partition("n")[0]) if is_release_volume(volume) else math.nan
 
 
 def released_run_count(suite: str, volume: str, set_name: str) -> int | None:
@@ -112,10 +113,10 @@ def released_run_count(suite: str, volume: str, set_name: str) -> int | None:
 def released_seed(suite: str, volume: str, run: str) -> float:
     """Return the seed of a released run's initial conditions, or NaN if no rule gives it."""
     set_name, _, number = run.partition("_")
-    first = describe_suite(suite).seeds.get(volume, {}).get(set_name, float("nan"))
+    first = describe_suite(suite).seeds.get(volume, {}).get(set_name, math.nan)
     if set_name in RELEASE.sets_of_one_seed:
         return float(first)
-    return first + float(number if number.isdecimal() else "nan")
+    return first + float(number) if number.isdecimal() else math.nan
 
 
 def parse_variation(run: str) -> tuple[int, int] | None:
@@ -134,11 +135,9 @@ def release_spelling(run: str) -> str:
     """
     set_name, _, rest = run.partition("_")
     spelt = f"{set_name.upper()}_{rest.lower()}"
-    return (
-        spelt
-        if set_name.upper() in RELEASE_SETS and (rest.isdecimal() or parse_variation(spelt))
-        else run
-    )
+    if set_name.upper() in RELEASE_SETS and (rest.isdecimal() or parse_variation(spelt)):
+        return spelt
+    return run
 
 
 @functools.lru_cache(1 << 14)

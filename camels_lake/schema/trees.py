@@ -27,7 +27,7 @@ OUTPUTS = "outputs"
 # An empty table, whose presence tells the commit log that NODES has the catalogs' fields too.
 EXTENDED = "extended"
 
-NO_NODE = -1
+NO_NODE = -1  # the link of a node that has no descendant, or no progenitor
 
 
 class _OldNumbering(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -51,9 +51,8 @@ class TreeKind(NamedTuple):
     id: str  # the tree field that gives a node's ID in that catalog
     mass: str  # the tree field that gives a node's mass
     fields: dict[str, FieldSpec]
-    check_fields: dict[
-        str, str
-    ]  # Tree fields, each with the catalog field that must equal it if both are of the same run.
+    # Tree fields, each with the catalog field that must equal it if both are of the same run.
+    check_fields: dict[str, str]
 
 
 _SUBLINK = load_toml("sublink", _SubLinkFile)

@@ -5,12 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
-from camels_lake.ingestion.reorder import Reorderer, stream_column
 from camels_lake.kernels.spatial.cells import scatter_rows
 from camels_lake.sources.products.snapshot import SourceSnapshot
+from camels_lake.sources.reader_output import TableSet
+from camels_lake.sources.reorder import Reorderer, stream_column
 from camels_lake.store.arrays.columns import ColumnReader
-from camels_lake.store.manifest import BLOCK_ROWS, SOURCE_ROW, ParticleTable, SnapshotManifest
+from camels_lake.store.manifest import (
+    BLOCK_ROWS,
+    SOURCE_ROW,
+    ParticleTable,
+    SnapshotManifest,
+    TableManifest,
+)
 from camels_lake.store.storage import Storage
+from camels_lake.store.tables.packed_tables import array_fingerprint
 
 
 def stored_row_indices(storage: Storage, table: ParticleTable) -> np.ndarray:
@@ -44,18 +52,33 @@ def snapshot_differences(
         for name in table.fields:
             column, stored = source.tables[particle_type].columns[name], table.columns[name]
             stored_layout = stored.dtype, stored.shape[1:], table.attributes[name]
-            if (
-                column.dtype,
-                column.row_shape,
-                column.attributes,
-            ) != stored_layout or not _is_bitwise_equal(
+            source_layout = column.dtype, column.row_shape, column.attributes
+            if source_layout != stored_layout or not _is_bitwise_equal(
                 ColumnReader(storage, stored), reorder(stream_column(column, scratch))
             ):
                 yield f"{particle_type}/{name} differs from the lake's"
 
 
+def table_differences(manifest: TableManifest, source: TableSet) -> Iterator[str]:
+    """Yield a phrase for each way in which a product's packed tables differ from their source.
+
+    The source's values are compared with the fingerprints in the manifest, so no table is read.
+    """
+    if (source.header, source.attributes) != (manifest.header, manifest.attributes):
+        yield "its header differs from the lake's"
+    stored_names = {name: set(table.fields) for name, table in manifest.sheets.items()}
+    if stored_names != {name: set(fields) for name, fields in source.tables.items()}:
+        yield "its fields differ from those that the lake lists"
+        return
+    for table_name, fields in source.tables.items():
+        stored_fields = manifest.sheets[table_name].fields
+        for name, values in fields.items():
+            if array_fingerprint(np.asarray(values)) != stored_fields[name].fingerprint:
+                yield f"{table_name}/{name} differs from the lake's"
+
+
 def _is_bitwise_equal(reader: ColumnReader, blocks: Iterator[np.ndarray]) -> bool:
-    """Return whether a stored column has exactly the bits of the given consecutive blocks of rows."""
+    """Return whether a stored column equals some consecutive blocks of rows, bit for bit."""
     start = 0
     for block in blocks:
         for offset in range(0, len(block), BLOCK_ROWS):

@@ -1,4 +1,8 @@
-"""`drop_particles`: keeping only the statistics of a box."""
+"""`drop_particles`: freeing the data of some boxes, and keeping the results computed from it.
+
+A drop has three steps, in an order that is safe if it is killed: the results are copied into the
+lake and committed, each product is committed as dropped, and only then are its files deleted.
+"""
 
 import functools
 import math
@@ -8,13 +12,14 @@ from posixpath import dirname
 import msgspec
 import numpy as np
 
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import DamagedLakeError, MissingDataError, UsageError, check_flags, listing
-from camels_lake.ingestion.request import IngestRequest
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.dependencies import stored_twins
 from camels_lake.results.kept_results.writing import KeepPlan
 from camels_lake.schema.choices import NameChoice, NumberChoice, select_names
 from camels_lake.schema.products import KEPT_RESULTS, MEMBERS, SNAPSHOT, WHOLE_RUN
+from camels_lake.schema.selector import Selector, select_products
 from camels_lake.schema.suites import natural_key
 from camels_lake.store.data_folders import (
     DataFolder,
@@ -34,10 +39,13 @@ from camels_lake.store.stored_products import (
     folder_id_of,
     product_label,
 )
-from camels_lake.upkeep.kept_results import open_caches, select_boxes
-from camels_lake.upkeep.stored_products import select_stored_products, selecting
+from camels_lake.upkeep.kept_results import open_caches
+from camels_lake.upkeep.selecting import StoredProducts, select_boxes, select_stored_products
+
+_TwinsByRun = dict[RunKey, list[RunKey]]  # each hydro run's possible twins, best first
 
 
+@fill_docstring
 def drop_particles(
     lake: Location,
     *,
@@ -52,236 +60,319 @@ def drop_particles(
     force: bool = False,
     dry_run: bool = False,
 ) -> Freed:
-    """Free the bulk data of the chosen boxes now, and keep the results computed from it for good.
+    """Delete the particles of the selected boxes now, and keep the results computed from them.
 
-    The same queries are then answered from those results; any other raises `MissingDataError`
-    until `ingest` brings the data back. Running it again finishes a drop that was killed.
+    The cached results are first copied into the lake for good; no particles are read. The same
+    queries are then answered from those results, and any other raises `MissingDataError` until
+    `cl.ingest` brings the data back. Running the call again finishes a drop that was killed.
+
+    The N-body twins of the selected runs are dropped too. A twin stays if a run that keeps its
+    particles shares it, or if it would keep no result.
 
     Parameters
     ----------
     lake
-        The lake's folder or URL.
-    suite, volume, set, run, snapshot, z
-        These choose as in `ingest`, so N-body twins go too. A twin stays if a run with particles
-        shares it, or if it would keep no result.
+        The lake's folder or `s3://` URL.
+    {selector.OPTIONS}
     products
-        What to drop: also catalogs and trees. "results" gives up the kept results themselves.
-    cache
-        A cache as given to `open_lake`. Its results are kept too, as are your cache folder's.
+        The products to drop, named as in `cl.ingest`. The default is the particles, together with
+        their halo membership. The name "results", alone, deletes the kept results themselves, and
+        needs `force`.
+    {selector.CACHE}
     force
-        Go on even where no result would be kept.
+        If True, drop even the data of which no result would be kept.
     dry_run
-        Only say what would be freed and kept.
+        If True, change nothing, and only report what would be freed and kept.
 
     Returns
     -------
     Freed
-        What was freed, and which results each unit keeps.
+        What was dropped, the files and bytes freed, and the results kept of each product.
 
     Raises
     ------
     UsageError
-        If a chosen box would keep no result. Nothing is freed then.
+        If a selected box would keep no result. Nothing is freed then.
+    MissingDataError
+        If the selection has none of the products.
+
+    See Also
+    --------
+    kept_results : Read the results that were kept.
+    gc : Remove files that are no longer in use.
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "small", run="CV_0", z=0, products="snapshot", progress=False)
+    >>> spectrum = cl.open_lake("small").power_spectrum(mesh=8).compute()
+    >>> list(cl.drop_particles("small").kept)
+    ['IllustrisTNG L50n512 CV_0 snapshot 90']
+    >>> cl.open_lake("small").power_spectrum(mesh=8).equals(spectrum)
+    True
     """
     check_flags({"dry_run": dry_run, "force": force}, "dry_run force")
     log, freed = CommitLog.open(open_for_writing(lake)), Freed(dry_run)
-    if isinstance(products, str | list | tuple) and products in (
-        KEPT_RESULTS,
-        [KEPT_RESULTS],
-        (KEPT_RESULTS,),
-    ):
-        _give_up_results(log, selecting(suite, volume, set, run, snapshot, z, None), force, freed)
+    selector = Selector(suite, volume, set, run, snapshot, z)
+    if _means_kept_results(products):
+        _delete_kept_results(log, selector, force, freed)
         return freed
-    request = selecting(suite, volume, set, run, snapshot, z, products)
-    if not (chosen := select_stored_products(log, request)):
+    products = select_products(products)
+    selected = select_stored_products(log, selector, products)
+    if not selected:
         raise MissingDataError(
-            f"{log.storage.location} has no {listing(request.products)} in this selection."
+            f"{log.storage.location} has no {listing(products)} in this selection."
         )
-    chosen = dict(sorted(chosen.items(), key=lambda item: natural_key(_key_label(item[0]))))
-    twins = _implied_twins(log, chosen, request)
-    units = _skip_shared_twins(log, chosen, twins, freed)
-    keeping = KeepPlan(log, open_caches(log, cache), units)
+    selected = dict(sorted(selected.items(), key=lambda item: natural_key(_key_label(item[0]))))
+    twins_by_run = stored_twins(log)
+    implied = _implied_twins(log, twins_by_run, selected, selector)
+    selected = _skip_shared_twins(log, twins_by_run, selected, implied, freed)
+    keep_plan = KeepPlan(log, open_caches(log, cache), selected)
     if not force:
-        units = _skip_twins_without_results(units, twins, keeping, freed)
-        _refuse(_without_results(units, keeping), "No result would be kept of", freed)
-    _keep_results_and_drop(log, units, keeping, force, freed)
+        selected = _skip_twins_without_results(selected, implied, keep_plan, freed)
+        if refused := list(map(_key_label, _without_results(selected, keep_plan))):
+            message = (
+                f"No result would be kept of {listing(refused, 4)}, so nothing is dropped. Compute "
+                "the statistics to keep first, and name any cache of theirs with cache=. To go on "
+                "anyway, pass force=True, or --force on the command line."
+            )
+            _refuse(refused, message, freed)
+    _keep_results_and_drop(log, selected, keep_plan, freed, force=force)
     return freed
 
 
 def drop_transient(log: CommitLog, runs: Iterable[RunKey], number: int) -> Freed:
-    """The same for one snapshot of these runs, where it was fetched only to be dropped again."""
-    runs = [
-        run
-        for run in runs
-        if (unit := log.stored_product(run, SNAPSHOT, number)) and unit.transient
-    ]
-    keys = [(run, product, number) for run in runs for product in (SNAPSHOT, MEMBERS)]
-    units, freed = {key: unit for key in keys if (unit := log.stored_product(*key))}, Freed()
-    _keep_results_and_drop(log, units, KeepPlan(log, Cache.of(log, True, None), units), True, freed)
+    """Drop snapshot `number` of those runs where a job ingested it only to compute statistics.
+
+    Its halo membership goes too, and its results are kept. It is dropped even if it has none.
+    """
+    keys = []
+    for run in runs:
+        stored = log.stored_product(run, SNAPSHOT, number)
+        if stored and stored.transient:
+            keys += [(run, SNAPSHOT, number), (run, MEMBERS, number)]
+    selected, freed = _stored_among(log, keys), Freed()
+    keep_plan = KeepPlan(log, Cache.of(log, True, None), selected)
+    _keep_results_and_drop(log, selected, keep_plan, freed, force=True)
     return freed
 
 
-def _without_results(units: dict[ProductKey, StoredProduct], keeping: KeepPlan) -> list[ProductKey]:
-    """Return the units whose data would go without leaving any result."""
-    live = (key for key, unit in units.items() if key[1] != MEMBERS and not unit.dropped)
-    return [key for key in live if not keeping.descriptions[key]]
+def _means_kept_results(products: object) -> bool:
+    """Return whether `products=` is just "results", alone or as the one item of a list."""
+    if isinstance(products, list | tuple):
+        return list(products) == [KEPT_RESULTS]
+    return isinstance(products, str) and products == KEPT_RESULTS
 
 
-def _refuse(keys: list[ProductKey], reason: str, freed: Freed) -> None:
-    if not keys:
-        return
-    freed.refused = list(map(_key_label, keys))
-    message = (
-        f"{reason} {listing(freed.refused, 4)}, so nothing is dropped. Compute the statistics to "
-        "keep first, and name any cache of theirs with cache=. To go on anyway, pass force=True, "
-        "or --force on the command line."
-    )
+def _key_label(key: ProductKey) -> str:
+    """Return the name in reports of the stored product with this key."""
+    run, product, number = key
+    return product_label(run, number, product)
+
+
+def _stored_among(log: CommitLog, keys: Iterable[ProductKey]) -> StoredProducts:
+    """Return the log's record for each of the keys that has one."""
+    return {key: stored for key in keys if (stored := log.stored_product(*key))}
+
+
+def _refuse(labels: list[str], message: str, freed: Freed) -> None:
+    """Raise `UsageError` for products that need `force` or, in a dry run, only note them."""
     if not freed.dry_run:
         raise UsageError(message)
+    freed.refused = labels
     freed.notes.append(message)
 
 
-def _keep_results_and_drop(
+def _implied_twins(
+    log: CommitLog, twins_by_run: _TwinsByRun, keys: Iterable[ProductKey], selector: Selector
+) -> set[RunKey]:
+    """Return the twins of the products' runs, except those whose suite the user named."""
+    named_suites = select_names("suite", selector.suite, {key[0] for key in log.runs}) or []
+    runs = {run for run, _, _ in keys}
+    twins = {twin for run in runs for twin in twins_by_run.get(run, ())}
+    return {twin for twin in twins if twin[0] not in named_suites}
+
+
+def _skip_shared_twins(
     log: CommitLog,
-    units: dict[ProductKey, StoredProduct],
-    keeping: KeepPlan,
-    force: bool,
+    twins_by_run: _TwinsByRun,
+    selected: StoredProducts,
+    implied: set[RunKey],
     freed: Freed,
+) -> StoredProducts:
+    """Return `selected` without the `implied` twins' products that an unselected run still uses.
+
+    A hydro run uses its twin's product as long as it has that product itself at the same output.
+    """
+    outputs = {(product, number) for _, product, number in selected}
+    shared = set()
+    for run, twins in twins_by_run.items():
+        if not twins or twins[0] not in implied:
+            continue
+        for product, number in outputs:
+            if (twins[0], product, number) in selected and (run, product, number) not in selected:
+                stored = log.stored_product(run, product, number)
+                if stored and not stored.dropped:
+                    shared.add((twins[0], product, number))
+    if labels := sorted(_key_label(key) for key in shared if key[1] != MEMBERS):
+        freed.notes.append(
+            f"These twins were left, since runs that keep their data share them: {listing(labels)}."
+        )
+    return {key: stored for key, stored in selected.items() if key not in shared}
+
+
+def _without_results(selected: StoredProducts, keep_plan: KeepPlan) -> list[ProductKey]:
+    """Return the products, other than membership, that would be dropped and leave no result."""
+    return [
+        key
+        for key, stored in selected.items()
+        if key[1] != MEMBERS and not stored.dropped and not keep_plan.descriptions[key]
+    ]
+
+
+def _skip_twins_without_results(
+    selected: StoredProducts, implied: set[RunKey], keep_plan: KeepPlan, freed: Freed
+) -> StoredProducts:
+    """Return `selected` without the `implied` twins' products of which no result would be kept."""
+    skipped = {key for key in _without_results(selected, keep_plan) if key[0] in implied}
+    if skipped:
+        labels = listing(sorted(map(_key_label, skipped)))
+        freed.notes.append(
+            f"Not dropped, as twins that would keep no result: {labels}. "
+            "To drop them too, pass force=True or --force."
+        )
+    skipped |= {(run, MEMBERS, number) for run, product, number in skipped if product == SNAPSHOT}
+    return {key: stored for key, stored in selected.items() if key not in skipped}
+
+
+def _keep_results_and_drop(
+    log: CommitLog, selected: StoredProducts, keep_plan: KeepPlan, freed: Freed, *, force: bool
 ) -> None:
-    if keeping.unusable:
-        count = len(keeping.unusable)
+    """Commit the results to keep, then commit each product as dropped, then delete its files.
+
+    What was done is recorded in `freed`. Unless `force` is set, a result that is lost on the way
+    raises `DamagedLakeError` before anything is dropped.
+    """
+    if keep_plan.unusable:
+        count = len(keep_plan.unusable)
         freed.notes.append(f"{count:,} results had been evicted or damaged, and are not kept.")
-    if not freed.dry_run and (lost := keeping.commit()):
+    if not freed.dry_run and (lost := keep_plan.commit()):
         message = f"These results are damaged, or were evicted just now: {listing(lost, 4)}."
         if not force:
             raise DamagedLakeError(f"{message} Nothing was dropped. Compute them, and drop again.")
         freed.notes.append(f"{message} They are not kept.")
-    for key, unit in list(units.items()):
-        if unit.dropped:
+    dropped = {}
+    for key, stored in selected.items():
+        if not _mark_dropped(log, key, stored, freed):
             continue
-        if freed.dry_run or _commit_drop(log, key, unit):
-            freed.units.append(_key_label(key))
-            freed.kept |= (
-                {} if key[1] == MEMBERS else {_key_label(key): sorted(keeping.descriptions[key])}
-            )
-        else:
-            freed.notes.append(f"{_key_label(key)} was changed by another writer, and left alone.")
-            del units[key]
-    _delete_data(log, units, freed)
+        dropped[key] = stored
+        if not stored.dropped and key[1] != MEMBERS:
+            freed.kept[_key_label(key)] = sorted(keep_plan.descriptions[key])
+    _delete_data(log, dropped, freed)
     if not freed.dry_run:
-        keeping.remove_obsolete_entries(units)
+        keep_plan.remove_obsolete_entries(dropped)
         log.checkpoint()
 
 
-def _give_up_results(log: CommitLog, request: IngestRequest, force: bool, freed: Freed) -> None:
-    """Unlike data, results do not bring along those of twins, or an output those of its run."""
-    has_outputs = request.snapshot is not None or request.z is not None
-    keys = [(run, KEPT_RESULTS, number) for run, number in select_boxes(log, request)]
-    twins = _implied_twins(log, keys, request)
-    keys = [
-        key for key in keys if key[0] not in twins and not (has_outputs and key[2] == WHOLE_RUN)
-    ]
-    if not (units := {key: unit for key in keys if (unit := log.stored_product(*key))}):
+def _delete_kept_results(log: CommitLog, selector: Selector, force: bool, freed: Freed) -> None:
+    """Delete the kept results of the selected boxes, which is refused without `force`.
+
+    These are the only copies, so nothing is implied: those of twins go only if their suite is
+    named, and those of a whole run only if no output is.
+    """
+    keys = [(run, KEPT_RESULTS, number) for run, number in select_boxes(log, selector)]
+    implied = _implied_twins(log, stored_twins(log), keys, selector)
+    keys = [key for key in keys if key[0] not in implied]
+    if selector.chooses_outputs:
+        keys = [key for key in keys if key[2] != WHOLE_RUN]
+    selected = _stored_among(log, keys)
+    if not selected:
         raise MissingDataError(f"{log.storage.location} keeps no results in this selection.")
     if not force:
-        freed.refused = list(map(_key_label, units))
         message = "Kept results are the only copies. To give them up, pass force=True or --force."
-        if not freed.dry_run:
-            raise UsageError(message)
-        freed.notes.append(message)
-    for key, unit in units.items():
-        if not (unit.dropped or freed.dry_run or _commit_drop(log, key, unit)):
-            freed.notes.append(f"{_key_label(key)} was changed by another writer, and left alone.")
+        _refuse(list(map(_key_label, selected)), message, freed)
+    for key, stored in selected.items():
+        if not _mark_dropped(log, key, stored, freed):
             continue
-        freed.units += [] if unit.dropped else [_key_label(key)]
-        since, stem = log.entries, data_folder_path(log.runs[key[0]], key[2], "", KEPT_RESULTS)
-        attempts = (
-            a for a in list_data_folders(log.storage, dirname(stem))[0] if a.prefix.startswith(stem)
-        )
-        if freed.dry_run or ((now := log.stored_product(*key)) and now.dropped):
-            condemn_and_remove(
-                log, since, ((a.prefix, a.bulk_files + a.manifest_files) for a in attempts), freed
-            )
+        run, _, number = key
+        log_length = log.entries
+        current = log.stored_product(*key)
+        if freed.dry_run or (current and current.dropped):
+            stem = data_folder_path(log.runs[run], number, "", KEPT_RESULTS)
+            folders, _ = list_data_folders(log.storage, dirname(stem))
+            files = [
+                (folder.prefix, folder.bulk_files + folder.manifest_files)
+                for folder in folders
+                if folder.prefix.startswith(stem)
+            ]
+            condemn_and_remove(log, log_length, files, freed)
 
 
-def _key_label(key: ProductKey) -> str:
-    return product_label(key[0], key[2], key[1])
+def _mark_dropped(log: CommitLog, key: ProductKey, stored: StoredProduct, freed: Freed) -> bool:
+    """Commit a product as dropped, unless it already is or this is a dry run, and tell `freed`.
+
+    Returns False if another writer has changed the product, whose files must then stay.
+    """
+    if stored.dropped:
+        return True
+    if freed.dry_run or _commit_drop(log, key, stored):
+        freed.units.append(_key_label(key))
+        return True
+    freed.notes.append(f"{_key_label(key)} was changed by another writer, and left alone.")
+    return False
 
 
-def _implied_twins(
-    log: CommitLog, units: Iterable[ProductKey], request: IngestRequest
-) -> set[RunKey]:
-    """Return the chosen N-body runs that are twins of other chosen runs, and were not named."""
-    named = select_names("suite", request.suite, {key[0] for key in log.runs}) or []
-    runs, twins = {key[0] for key in units}, stored_twins(log)
-    return {twin for run in runs for twin in twins.get(run, ()) if twin[0] not in named}
+def _commit_drop(log: CommitLog, key: ProductKey, stored: StoredProduct) -> bool:
+    """Record in the log that a product is dropped. Return False if it has changed meanwhile."""
+    run_key, product, _ = key
+    run = Run(*run_key, log.runs[run_key].set, {})  # without parameters, so that none are changed
+    dropped = msgspec.structs.replace(stored, bytes=0, dropped=True)
+    return log.commit(run, dropped, stored.version, product) or log.stored_product(*key) == dropped
 
 
-def _skip_twins_without_results(
-    units: dict[ProductKey, StoredProduct], twins: set[RunKey], keeping: KeepPlan, freed: Freed
-) -> dict[ProductKey, StoredProduct]:
-    bare = {key for key in _without_results(units, keeping) if key[0] in twins}
-    if bare:
-        names = listing(sorted(map(_key_label, bare)))
-        freed.notes.append(f"Left, as twins that would keep no result: {names}. Force drops them.")
-    bare |= {(run, MEMBERS, number) for run, product, number in bare if product == SNAPSHOT}
-    return {key: unit for key, unit in units.items() if key not in bare}
+def _delete_data(log: CommitLog, dropped: StoredProducts, freed: Freed) -> None:
+    """Delete the files of dropped products, except those that another product still needs.
 
+    That covers all their data folders, old and new, and the folders of linked runs whose columns
+    they use. The current manifests stay.
+    """
+    log_length, needed = log.entries, NeededFiles(log)
 
-def _skip_shared_twins(
-    log: CommitLog, units: dict[ProductKey, StoredProduct], along: set[RunKey], freed: Freed
-) -> dict[ProductKey, StoredProduct]:
-    """A twin that only came along stays while a run that is not chosen has a use for it."""
-    outputs = {key[1:] for key in units}
-    shared = {
-        (twins[0], product, number)
-        for run, twins in stored_twins(log).items()
-        if twins and twins[0] in along
-        for product, number in outputs
-        if (twins[0], product, number) in units and (run, product, number) not in units
-        if (unit := log.stored_product(run, product, number)) and not unit.dropped
-    }
-    if staying := sorted(_key_label(key) for key in shared if key[1] != MEMBERS):
-        freed.notes.append(f"Left, as twins of runs that keep their own: {listing(staying)}.")
-    return {key: unit for key, unit in units.items() if key not in shared}
+    @functools.cache
+    def folders_in(path: str) -> list[DataFolder]:
+        """Return the data folders in one run's folder, which is listed only once."""
+        return list_data_folders(log.storage, path)[0]
 
-
-def _commit_drop(log: CommitLog, key: ProductKey, unit: StoredProduct) -> bool:
-    run = Run(*key[0], log.runs[key[0]].set, {})  # without labels, so that it changes none
-    dropped = msgspec.structs.replace(unit, bytes=0, dropped=True)
-    return log.commit(run, dropped, unit.version, key[1]) or log.stored_product(*key) == dropped
-
-
-def _delete_data(log: CommitLog, units: dict[ProductKey, StoredProduct], freed: Freed) -> None:
-    """Remove every attempt at these units, and the columns that they borrowed from linked runs."""
-    since, needs = log.entries, NeededFiles(log)
-    listed = functools.cache(lambda folder: list_data_folders(log.storage, folder)[0])
-    attempts: dict[str, DataFolder] = {}
-    times, staying = set(), []
-    for run, product, number in units:
+    folders: dict[str, DataFolder] = {}
+    scale_factors = set()
+    for run, product, number in dropped:
         stem = data_folder_path(log.runs[run], number, "", product)
-        for own in (a for a in listed(dirname(stem)) if a.prefix.startswith(stem)):
-            time, named = _read_time_and_prefixes(log.storage, own.prefix, product)
-            times.add(time)
-            attempts |= {a.prefix: a for p in named for a in listed(dirname(p)) if a.prefix == p}
-    for product in {key[1] for key in units}:
-        numbers = [number for _, of, number in units if of == product]
-        for run, unit in _possible_sharers(log, product, numbers, list(times), list(attempts)):
-            going = freed.dry_run and (run, product, unit.snapshot) in units
-            staying.append(
-                (run, product, msgspec.structs.replace(unit, dropped=True) if going else unit)
-            )
-    needs.add(staying)
-    condemn_and_remove(
-        log,
-        since,
-        ((prefix, needs.unneeded_files(found)) for prefix, found in attempts.items()),
-        freed,
-    )
+        for own_folder in folders_in(dirname(stem)):
+            if not own_folder.prefix.startswith(stem):
+                continue
+            a, prefixes = _read_time_and_prefixes(log.storage, own_folder.prefix, product)
+            scale_factors.add(a)
+            for prefix in prefixes:
+                for folder in folders_in(dirname(prefix)):
+                    if folder.prefix == prefix:
+                        folders[prefix] = folder
+    remaining = []
+    for product in {key[1] for key in dropped}:
+        numbers = [key[2] for key in dropped if key[1] == product]
+        sharers = _possible_sharers(log, product, numbers, list(scale_factors), list(folders))
+        for run, stored in sharers:
+            if freed.dry_run and (run, product, stored.snapshot) in dropped:
+                stored = msgspec.structs.replace(stored, dropped=True)  # as it would be by now
+            remaining.append((run, product, stored))
+    needed.add(remaining)
+    unneeded = ((prefix, needed.unneeded_files(folder)) for prefix, folder in folders.items())
+    condemn_and_remove(log, log_length, unneeded, freed)
 
 
 def _read_time_and_prefixes(storage: Storage, prefix: str, product: str) -> tuple[float, set[str]]:
-    """An attempt's scale factor, and the prefixes of its files, as far as its manifest tells."""
+    """Return a data folder's scale factor, and the paths of the data folders its manifest uses.
+
+    If the manifest cannot be read, these are NaN and the folder itself.
+    """
     try:
         manifest = read_any_manifest(storage, prefix, product)
     except DamagedLakeError:
@@ -291,17 +382,27 @@ def _read_time_and_prefixes(storage: Storage, prefix: str, product: str) -> tupl
 
 
 def _possible_sharers(
-    log: CommitLog, product: str, numbers: list[int], times: list[float], prefixes: list[str]
+    log: CommitLog,
+    product: str,
+    numbers: list[int],
+    scale_factors: list[float],
+    prefixes: list[str],
 ) -> Iterator[tuple[RunKey, StoredProduct]]:
-    """The units that might use these prefixes. To ask every manifest would take minutes."""
-    held = log.product_rows[product]
-    number, a, attempt, dropped = (
-        np.concatenate([rows[name] for rows in held.values()])
+    """Yield each run and stored product that might use the data folders at `prefixes`.
+
+    Those are the products with the ID of such a folder, and the undropped ones at the same snapshot
+    numbers or scale factors. This uses the log alone: reading every manifest would take minutes.
+    """
+    rows_by_run = log.product_rows[product]
+    number, a, folder_id, is_dropped = (
+        np.concatenate([rows[name] for rows in rows_by_run.values()])
         for name in ("snapshot", "a", "attempt", "dropped")
     )
-    near = (np.isin(number, numbers) | np.isin(a, times)) & ~dropped
-    near |= np.isin(attempt, np.array([folder_id_of(prefix) for prefix in prefixes], "S"))
-    runs, owners = list(held), np.arange(len(held)).repeat([len(rows) for rows in held.values()])
-    for owner, snapshot in zip(owners[near].tolist(), number[near].tolist(), strict=True):
-        if unit := log.stored_product(runs[owner], product, snapshot):
-            yield runs[owner], unit
+    may_share = (np.isin(number, numbers) | np.isin(a, scale_factors)) & ~is_dropped
+    may_share |= np.isin(folder_id, np.array([folder_id_of(prefix) for prefix in prefixes], "S"))
+    runs = list(rows_by_run)
+    run_indices = np.arange(len(runs)).repeat([len(rows) for rows in rows_by_run.values()])
+    pairs = zip(run_indices[may_share].tolist(), number[may_share].tolist(), strict=True)
+    for index, snapshot in pairs:
+        if stored := log.stored_product(runs[index], product, snapshot):
+            yield runs[index], stored

@@ -3,6 +3,7 @@
 import functools
 import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 
@@ -14,18 +15,19 @@ from camels_lake.results.dependencies import InputFinder, irreplaceable_boxes
 from camels_lake.results.entries import box_name
 from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.store.data_folders import Freed, NeededFiles, condemn_and_remove, list_data_folders
-from camels_lake.store.log import CommitLog
+from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.storage import FileEntry, Folder, Location, open_for_writing
-from camels_lake.store.stored_products import products_from_rows
+from camels_lake.store.stored_products import StoredProduct, products_from_rows
 
 DEFAULT_GRACE = "7d"
 # The commit log does not protect temporary files or cached results, so only their age, in seconds,
 # can show that nobody is still writing them.
 _MIN_UNLOGGED_AGE = 3600
-_LONGEST_DOWNLOAD = 86400
+_LONGEST_DOWNLOAD = 86400  # seconds
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?([smhd])|0")
+# The temporary names under which small files are written, and scratch files.
 _LEFTOVER = re.compile(
     r"\.(lake\.json|checkpoint\.msgpack|last-commit\.json)\.[0-9a-f]{12}"
     r"|log/\d{6}/\.\d{9}\.json\.[0-9a-f]{12}"
@@ -42,8 +44,8 @@ def gc(
 
     The call lists the lake's files and reads its manifests, but reads no bulk data. Files that are
     not the lake's own are never removed. Any `grace` is safe beside writers, but a writer whose
-    unfinished data is removed starts that product again, and a reader whose replaced data is removed
-    must reopen the lake.
+    unfinished data is removed starts that product again, and a reader whose replaced data is
+    removed must reopen the lake.
 
     Parameters
     ----------
@@ -103,32 +105,47 @@ def _grace_seconds(grace: object) -> float:
 
 def _remove_unused_data(log: CommitLog, cutoff: float, freed: Freed) -> None:
     """Remove the data folders that nothing has used or written to since the Unix time `cutoff`."""
-    since, needs = log.entries, NeededFiles(log)
-    needs.add(log.replaced_since(cutoff))
-    current = [(run, p, rows) for p, held in log.product_rows.items() for run, rows in held.items()]
-    needs.add(
-        (run, product, unit) for run, product, rows in current for unit in products_from_rows(rows)
-    )
-    attempts, foreign = list_data_folders(log.storage, "data", needs.columns)
-    attempts += list_data_folders(log.storage, "results", needs.columns)[0]
-    settled = time.time() - _MIN_UNLOGGED_AGE
-    if not log.entries and any(
-        file.modified < settled for a in attempts for file in a.manifest_files
-    ):
-        raise DamagedLakeError(
-            f"{log.storage.location} has finished units but no log, so no data was removed. "
-            "Restore log/ from a backup or, if its first ingestion was killed, run that again."
-        )
+    log_length, needed = log.entries, NeededFiles(log)
+    needed.add(log.replaced_since(cutoff))
+    needed.add(_current_products(log))
+    folders, foreign = list_data_folders(log.storage, "data", needed.columns)
+    for root in _kept_result_roots(log):
+        folders += list_data_folders(log.storage, root, needed.columns)[0]
+    if not log.entries:
+        # A recent manifest may belong to a first ingestion that is about to commit.
+        recent = time.time() - _MIN_UNLOGGED_AGE
+        if any(file.modified < recent for folder in folders for file in folder.manifest_files):
+            raise DamagedLakeError(
+                f"{log.storage.location} has finished products but no log, so no data was removed. "
+                "Restore log/ from a backup or, if its first ingestion was killed, run that again."
+            )
     if foreign:
         freed.notes.append(f"Left alone, as not the lake's own: {listing(sorted(foreign), 4)}.")
-    old = (
-        a
-        for a in attempts
-        if max(file.modified for file in a.manifest_files + a.bulk_files) < cutoff
+    unneeded = (
+        (folder.prefix, needed.unneeded_files(folder))
+        for folder in folders
+        if max(file.modified for file in folder.manifest_files + folder.bulk_files) < cutoff
     )
-    condemn_and_remove(
-        log, since, ((attempt.prefix, needs.unneeded_files(attempt)) for attempt in old), freed
-    )
+    condemn_and_remove(log, log_length, unneeded, freed)
+
+
+def _current_products(log: CommitLog) -> Iterator[tuple[RunKey, str, StoredProduct]]:
+    """Yield the run, the product's name and the log's record of everything that the lake stores."""
+    for product, rows_by_run in log.product_rows.items():
+        for run, rows in rows_by_run.items():
+            for stored in products_from_rows(rows):
+                yield run, product, stored
+
+
+def _kept_result_roots(log: CommitLog) -> list[str]:
+    """Return the folders to search for the data folders of kept results.
+
+    A lake of format 1 also has its whole cache under `results/`, which `_remove_stale_results` has
+    already listed. So there, only the suites' own subfolders are searched.
+    """
+    if not Cache.of(log, False, None).has_format1:
+        return ["results"]
+    return sorted({f"results/{suite}" for suite, _, _ in log.runs})
 
 
 def _remove_stale_results(log: CommitLog, cutoff: float, freed: Freed) -> None:
@@ -175,6 +192,7 @@ def _remove_leftovers(storage: Folder, cutoff: float, freed: Freed) -> None:
             files.append(FileEntry(path.name, path.stat().st_size, path.stat().st_mtime))
     freed.remove(storage, [f for f in files if f.modified < cutoff and _LEFTOVER.fullmatch(f.key)])
     # Downloaded files have their source's modification time, so the lock file gives their age.
-    for lock in (f for f in files if f.modified < min(cutoff, time.time() - _LONGEST_DOWNLOAD)):
-        if match := _DOWNLOAD_LOCK.fullmatch(lock.key):
-            freed.remove(storage, [*storage.entries(match[1]), lock], match[1])
+    download_cutoff = min(cutoff, time.time() - _LONGEST_DOWNLOAD)
+    for file in files:
+        if file.modified < download_cutoff and (match := _DOWNLOAD_LOCK.fullmatch(file.key)):
+            freed.remove(storage, [*storage.entries(match[1]), file], match[1])

@@ -1,29 +1,27 @@
-"""Results that have outlived their data: reading them whatever their key, and checking them."""
+"""`kept_results`: reading a box's stored results without the query that made them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from camels_lake.errors import DamagedLakeError, MissingDataError, UsageError
-from camels_lake.ingestion.request import IngestRequest
+from camels_lake.docstrings import fill_docstring
+from camels_lake.errors import DamagedLakeError, UsageError
 from camels_lake.results.caching.cache import Cache, CachedEntry
 from camels_lake.results.caching.layout import FORMAT_1
-from camels_lake.results.dependencies import BoxKey, InputFinder, boxes_reading, irreplaceable_boxes
+from camels_lake.results.dependencies import BoxKey, InputFinder, irreplaceable_boxes
 from camels_lake.results.entries import ResultEntry, box_name
-from camels_lake.results.kept_results.reading import REMEDY, read_kept_list, result_identity
+from camels_lake.results.kept_results.reading import read_kept_list, result_identity
 from camels_lake.schema.choices import NameChoice, NumberChoice
-from camels_lake.schema.products import KEPT_RESULTS, WHOLE_RUN
+from camels_lake.schema.selector import Selector
 from camels_lake.store.backends.website import Website
-from camels_lake.store.log import CommitLog, ProductKey
+from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Location, Storage, open_storage
-from camels_lake.store.stored_products import product_label
-from camels_lake.upkeep.report import Outcome, Report
-from camels_lake.upkeep.stored_products import select_stored_products, selecting
+from camels_lake.upkeep.selecting import select_boxes
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
+@fill_docstring
 def kept_results(
     lake: Location,
     *,
@@ -35,12 +33,42 @@ def kept_results(
     z: NumberChoice = None,
     cache: Location | None = None,
 ) -> Iterator["xr.Dataset"]:
-    """Read, one by one, every stored result of the chosen boxes, without the query that made it.
+    """Read the stored results of the selected boxes one by one, without the queries that made them.
 
-    This reaches results whose particles were dropped, even after an upgrade has changed their
-    statistic. Each is a Dataset of one box, in the units it was computed in. Its `attrs` give
-    `suite`, `volume`, `run`, `snapshot` and `recipe`, and `outdated` is 1 if its inputs have
-    changed since. The options choose as in `ingest`, and `cache` as in `open_lake`.
+    This reaches the results of boxes whose particles were dropped, even after an upgrade has
+    changed their statistic. Results that are only cached, and those of N-body twins, are included.
+    Each is read when the iterator reaches it.
+
+    Parameters
+    ----------
+    lake
+        The lake's folder or URL.
+    {selector.OPTIONS}
+    {selector.CACHE}
+
+    Returns
+    -------
+    iterator of xarray.Dataset
+        One Dataset for each result of each box, with the dimensions and units that it was computed
+        in. Its `attrs` give the `suite`, `volume`, `run` and `snapshot`; `recipe`, which names the
+        statistic and its options; and `outdated`, which is 1 if its inputs have changed since.
+
+    Raises
+    ------
+    MissingDataError
+        If the lake has nothing in the selection.
+
+    See Also
+    --------
+    drop_particles : Free particles, and keep their results.
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "small", run="CV_0", z=0, products="snapshot", progress=False)
+    >>> _ = cl.open_lake("small").power_spectrum(mesh=8).compute()
+    >>> _ = cl.drop_particles("small")
+    >>> [(result.run, result.snapshot, result.outdated) for result in cl.kept_results("small")]
+    [('CV_0', 90, 0)]
     """
     log = CommitLog.open(open_storage(lake))
     if isinstance(log.storage, Website) and not log.marker.migrated:
@@ -48,103 +76,66 @@ def kept_results(
             "A web server does not list the results of format 1. Open the lake as a folder or "
             "bucket, or have its host run `camels-lake migrate`."
         )
-    boxes = select_boxes(log, selecting(suite, volume, set, run, snapshot, z, None))
+    boxes = select_boxes(log, Selector(suite, volume, set, run, snapshot, z))
     return _read_results(log, open_caches(log, cache), boxes)
 
 
-def select_boxes(log: CommitLog, request: IngestRequest) -> list[BoxKey]:
-    """Return the boxes that have any chosen unit, and their whole runs."""
-    if not (units := select_stored_products(log, request)):
-        raise MissingDataError(f"{log.storage.location} has nothing in this selection.")
-    return list(dict.fromkeys((key[0], number) for key in units for number in (key[2], WHOLE_RUN)))
+def open_caches(log: CommitLog, location: Location | None) -> Cache:
+    """Return a `Cache` that reads the lake's cache, the user's, and the one at `location` if given.
 
-
-def open_caches(log: CommitLog, named: Location | None) -> Cache:
-    """Return the lake's cache and the user's, with the one that `cache=` names if it is one."""
-    usual = Cache.of(log, True, None)
-    if named is None:
-        return usual
-    storage = open_storage(named)
-    folders = (layout.folder for layout in usual.layouts)
+    Raises `UsageError` if that location contains no results, since it was probably mistyped.
+    """
+    default = Cache.of(log, True, None)
+    if location is None:
+        return default
+    storage = open_storage(location)
+    folders = (layout.folder for layout in default.layouts)
     if not any(next(iter(storage.entries(folder)), None) for folder in folders):
         raise UsageError(f"cache= names {storage.location}, which holds no results.")
-    return Cache(log.lake_id, (*usual.read_from, storage), has_format1=usual.has_format1)
+    return Cache(log.lake_id, (*default.read_from, storage), has_format1=default.has_format1)
 
 
 def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator["xr.Dataset"]:
-    inputs, only_copies = InputFinder(log), irreplaceable_boxes(log)
+    """Yield each box's kept results and then its other cached ones, without repeating any."""
+    inputs, irreplaceable = InputFinder(log), irreplaceable_boxes(log)
 
-    def labelled(box: BoxKey, entry: ResultEntry, storage: Storage) -> "xr.Dataset":
-        labels = dict(zip(("suite", "volume", "run"), box[0], strict=True))
-        outdated = int(
-            inputs.is_stale(box, entry.reads) or inputs.uses_redefined_field(entry.reads)
-        )
+    def read_labelled(box: BoxKey, entry: ResultEntry, storage: Storage) -> "xr.Dataset":
+        """Read one result as a Dataset, whose attributes say what it is of."""
+        run, number = box
+        labels = dict(zip(("suite", "volume", "run"), run, strict=True))
+        outdated = inputs.is_stale(box, entry.reads) or inputs.uses_redefined_field(entry.reads)
         dataset = entry.result(storage).as_dataset()
-        return dataset.assign_attrs(labels, snapshot=box[1], recipe=entry.recipe, outdated=outdated)
+        return dataset.assign_attrs(
+            labels, snapshot=number, recipe=entry.recipe, outdated=int(outdated)
+        )
 
     for box in boxes:
-        name = box_name(log.lake_id, *box)
-        cached, seen = list(cache.entries([name])), set()
+        run, number = box
+        name = box_name(log.lake_id, run, number)
+        cached_entries, yielded = list(cache.entries([name])), set()
         log.catch_up()  # a drop may have moved results out of the cache meanwhile
-        for result in read_kept_list(log.storage, log.run_contents(box[0]), box[1]):
-            seen.add(result_identity(result.digest, result.reads))
-            yield labelled(box, result.entry(log.storage), log.storage)
-        for found in cached:
+        for result in read_kept_list(log.storage, log.run_contents(run), number):
+            yielded.add(result_identity(result.digest, result.reads))
+            yield read_labelled(box, result.entry(log.storage), log.storage)
+        for cached in cached_entries:
             try:
-                entry = _require_entry(found)
-                if not entry.interim and result_identity(found.digest, entry.reads) not in seen:
-                    dataset = labelled(box, entry, found.storage)
-                    seen.add(result_identity(found.digest, entry.reads))
+                entry = require_entry(cached)
+                identity = result_identity(cached.digest, entry.reads)
+                if not entry.interim and identity not in yielded:
+                    dataset = read_labelled(box, entry, cached.storage)
+                    yielded.add(identity)
                     yield dataset
-            except DamagedLakeError:  # in a cache that is no loss, since a query fills it again
-                if (
-                    found.layout is FORMAT_1
-                    and found.storage is log.storage
-                    and name in only_copies
-                ):
+            except DamagedLakeError:
+                # Damage to a cache is no loss, since a query fills it again. But format 1 stored
+                # the results of dropped data among the cached ones.
+                in_format_1_lake = cached.layout is FORMAT_1 and cached.storage is log.storage
+                if in_format_1_lake and name in irreplaceable:
                     raise
 
 
-def _require_entry(found: CachedEntry) -> ResultEntry:
-    if found.entry is None:
-        path = found.layout.entry_path(found.box, found.digest)
-        raise DamagedLakeError(f"{found.storage.location}/{path} is damaged.")
-    return found.entry
-
-
-def verify_kept_results(log: CommitLog, units: list[ProductKey], report: Report) -> None:
-    """Check every byte of the results that the boxes of these units keep."""
-    resting = boxes_reading(
-        log, [key for key in units if (u := log.stored_product(*key)) and u.dropped]
-    )
-    own = ((run, number) for run, _, snapshot in units for number in (snapshot, WHOLE_RUN))
-    keepers, whole = log.product_rows.get(KEPT_RESULTS, {}), 0
-
-    @contextmanager
-    def reporting(box: BoxKey) -> Iterator[None]:
-        try:
-            yield
-        except DamagedLakeError as error:
-            label = product_label(*box, KEPT_RESULTS)
-            report.outcomes.append(
-                Outcome(label, "failed", f"{error} {REMEDY}", product=KEPT_RESULTS)
-            )
-
-    for box in dict.fromkeys(box for box in (*own, *resting.values()) if box[0] in keepers):
-        with reporting(box):
-            for result in read_kept_list(log.storage, log.run_contents(box[0]), box[1]):
-                with reporting(box):
-                    result.check(log.storage)
-                    whole += 1
-    if resting and not log.marker.migrated:
-        report.notes.append(
-            "The log does not name the results that format 1 kept, so a deleted one would go "
-            "unnoticed. `camels-lake migrate` adds them."
-        )
-        for found in Cache(log.lake_id, (log.storage,), has_format1=True).entries(resting):
-            with reporting(resting[found.box]):
-                if found.layout is FORMAT_1:
-                    _require_entry(found).check_arrays(log.storage)
-                    whole += 1
-    if whole:
-        report.notes.append(f"{whole:,} kept results are whole.")
+def require_entry(cached: CachedEntry) -> ResultEntry:
+    """Return the record of a cached result, or raise `DamagedLakeError` if it could not be read."""
+    if cached.entry is None:
+        path = cached.layout.entry_path(cached.box, cached.digest)
+        raise DamagedLakeError(f"{cached.storage.location}/{path} is damaged.")
+    return cached.entry

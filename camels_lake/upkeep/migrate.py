@@ -1,5 +1,6 @@
 """`migrate`: bringing a lake of an earlier format up to the current one."""
 
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import DamagedLakeError, listing
 from camels_lake.results.caching.layout import FORMAT_1
 from camels_lake.results.dependencies import dropped_products
@@ -10,11 +11,12 @@ from camels_lake.store.storage import Location, open_for_writing
 from camels_lake.upkeep.kept_results import open_caches
 
 
+@fill_docstring
 def migrate(lake: Location, *, cache: Location | None = None) -> int:
     """Upgrade a lake to the current format, and record the results of all dropped data in its log.
 
-    The call reads and copies those results, but no particles or catalogs. No lake needs migrating in
-    order to be read. Afterwards `cl.verify` notices a deleted result, and earlier releases refuse
+    The call reads and copies those results, but no particles or catalogs. A lake can be read
+    without migrating. Afterwards `cl.verify` notices a deleted result, and earlier releases refuse
     the lake. Migration is safe beside readers and writers. If it is killed, the lake answers every
     query as before; run it again to finish.
 
@@ -22,9 +24,7 @@ def migrate(lake: Location, *, cache: Location | None = None) -> int:
     ----------
     lake
         The lake's folder or `s3://` URL.
-    cache
-        Another cache, as given to `cl.open_lake`, whose results of dropped data are to be kept too.
-        The lake's own cache and your cache folder are always included.
+    {selector.CACHE}
 
     Returns
     -------
@@ -46,11 +46,11 @@ def migrate(lake: Location, *, cache: Location | None = None) -> int:
     caches = open_caches(log, cache)
     log.check_writable()
     log.marker = upgrade_marker(log.storage, log.marker)
-    keeping = KeepPlan(log, caches, dropped_products(log))
-    damaged = keeping.commit()
+    keep_plan = KeepPlan(log, caches, dropped_products(log))
+    damaged = keep_plan.commit()
     damaged += [
         cached.layout.entry_path(cached.box, cached.digest)
-        for cached in keeping.unusable
+        for cached in keep_plan.unusable
         if cached.storage is log.storage and cached.layout is FORMAT_1
     ]
     log.checkpoint()
@@ -60,4 +60,4 @@ def migrate(lake: Location, *, cache: Location | None = None) -> int:
             "give them up by deleting their records. Then migrate again."
         )
     upgrade_marker(log.storage, log.marker, migrated=True)
-    return sum(map(bool, keeping.descriptions.values()))
+    return sum(map(bool, keep_plan.descriptions.values()))

@@ -1,14 +1,14 @@
 """`Report` and `Outcome`: what an ingestion, a job or a verification did to each product."""
 
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from camels_lake.errors import Outlook, byte_size, message_of, outlook_of
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS, WHOLE_RUN
 from camels_lake.schema.suites import is_nbody, natural_key
-from camels_lake.store.stored_products import Run, StoredProduct
+from camels_lake.store.stored_products import Run
 
 Action = Literal[
     "planned",
@@ -23,18 +23,19 @@ Action = Literal[
     "computed",
     "cached",
 ]
-Traffic = tuple[int, int, int, int]  # files and bytes read, files and bytes written
-_MAX_LINES = 20
+_MAX_LINES = 20  # of notes, and of failures, in a report's summary
 
 
-@dataclass(frozen=True)
-class ConversionResult:
-    """What a conversion wrote: the record to commit to the log, and what to report about it."""
+class Traffic(NamedTuple):
+    """How many files and bytes were read from the source, and written to the lake."""
 
-    unit: StoredProduct
-    action: Action
-    traffic: Traffic
-    notes: list[str]
+    files_read: int = 0
+    bytes_read: int = 0
+    files_written: int = 0
+    bytes_written: int = 0
+
+
+NO_TRAFFIC = Traffic()
 
 
 @dataclass(frozen=True)
@@ -124,13 +125,13 @@ class Report:
     """In a dry run, the most scratch space that the ingestion would use at one time."""
 
     def _outcomes_with(self, *actions: Action) -> list[Outcome]:
-        """Return the outcomes that have any of the given actions, in natural order of their names."""
+        """Return the outcomes with any of the given actions, in natural order of their names."""
         chosen = (outcome for outcome in self.outcomes if outcome.action in actions)
         return sorted(chosen, key=lambda outcome: natural_key(outcome.unit))
 
     @property
     def done(self) -> list[Outcome]:
-        """The outcomes of what was written, verified or computed, in natural order of their names."""
+        """The outcomes of what was written, verified or computed, in natural order by name."""
         return self._outcomes_with(
             "ingested", "extended", "replaced", "verified", "repaired", "restored", "computed"
         )
@@ -172,51 +173,50 @@ class Report:
         return sum(getattr(outcome, quantity) for outcome in self.outcomes)
 
     def __repr__(self) -> str:
-        """Return a summary: the actions for each product, the traffic, the notes and the failures."""
-        counts = Counter(outcome.action for outcome in self.outcomes)
-        titles = {name: product.plural for name, product in STORED_PRODUCTS.items()}
-        titles |= {o.product: o.product for o in self.outcomes if o.product not in STORED_PRODUCTS}
-        lines = [
-            f"{title}: " + ", ".join(f"{n:,} {action}" for action, n in sorted(tally)) + "."
-            for name, title in titles.items()
-            if (tally := Counter(o.action for o in self.outcomes if o.product == name).items())
-        ] or ["Nothing was done."]
-        read = f"{byte_size(self.total('bytes_read'))} in {self.total('files_read'):,} files"
-        written = (
-            f"{byte_size(self.total('bytes_written'))} in {self.total('files_written'):,} files"
+        """Return a summary of the actions, the traffic, the notes and the failures."""
+        lines = self._action_lines() or ["Nothing was done."]
+        lines += self._traffic_lines()
+        failures = [f"{outcome.unit}: {outcome.message}" for outcome in self.failed]
+        for heading, messages in ("Note", list(dict.fromkeys(self.notes))), ("Failed", failures):
+            lines += [f"{heading}: {message}" for message in messages[:_MAX_LINES]]
+            if len(messages) > _MAX_LINES:
+                lines.append(f"{heading}: {len(messages) - _MAX_LINES:,} more.")
+        return "\n".join(lines)
+
+    def _action_lines(self) -> list[str]:
+        """Return a line such as "Snapshots: 2 ingested." for each product and statistic."""
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        for outcome in self.outcomes:
+            counts[outcome.product][outcome.action] += 1
+        lines = []
+        for name in dict.fromkeys([*STORED_PRODUCTS, *counts]):
+            if name in counts:
+                title = STORED_PRODUCTS[name].plural if name in STORED_PRODUCTS else name
+                tally = (f"{count:,} {action}" for action, count in sorted(counts[name].items()))
+                lines.append(f"{title}: {', '.join(tally)}.")
+        return lines
+
+    def _traffic_lines(self) -> list[str]:
+        """Return the lines that say how much was, or would be, read and written."""
+        read, written = (
+            f"{byte_size(self.total(f'bytes_{verb}'))} in {self.total(f'files_{verb}'):,} files"
+            for verb in ("read", "written")
         )
-        if counts["planned"]:
-            lines.append(f"Would read {read} and write about {written}.")
+        if any(outcome.action == "planned" for outcome in self.outcomes):
+            lines = [f"Would read {read} and write about {written}."]
             if self.scratch_bytes:
                 lines.append(f"Would use up to {byte_size(self.scratch_bytes)} of scratch space.")
-        elif self.total("bytes_written"):
-            lines.append(f"Read {read} and wrote {written}.")
-        for label, messages in (
-            ("Note", list(dict.fromkeys(self.notes))),
-            ("Failed", [f"{outcome.unit}: {outcome.message}" for outcome in self.failed]),
-        ):
-            lines += [f"{label}: {message}" for message in messages[:_MAX_LINES]]
-            if len(messages) > _MAX_LINES:
-                lines.append(f"{label}: {len(messages) - _MAX_LINES:,} more.")
-        return "\n".join(lines)
+            return lines
+        return [f"Read {read} and wrote {written}."] if self.total("bytes_written") else []
 
 
 def drop_command(run: Run, snapshot: int, product: str) -> str:
     """Return the command that drops one stored product by force, quoted for an error message."""
-    arguments = [
-        "--suite",
-        run.suite,
-        "--volume",
-        run.volume,
-        "--run",
-        run.name,
-        "--products",
-        product,
-    ]
+    arguments = ["--suite", run.suite, "--volume", run.volume, "--run", run.name]
+    arguments += ["--products", product]
     if snapshot != WHOLE_RUN:
         arguments += ["--snapshot", str(snapshot)]
-    arguments.append("--force")
-    twin_remark = (
-        "" if is_nbody(run.suite) else " (which drops its twin's too, until the next ingestion)"
-    )
-    return f"`camels-lake drop LAKE {shlex.join(arguments)}`{twin_remark}"
+    command = f"`camels-lake drop LAKE {shlex.join(arguments)} --force`"
+    if is_nbody(run.suite):
+        return command
+    return f"{command} (which drops its twin's too, until the next ingestion)"

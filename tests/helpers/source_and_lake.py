@@ -39,7 +39,7 @@ def once_before(owner, name, action):
 
 
 class SourceAndLake:
-    """A source folder and a lake under one root, with shortcuts to write, ingest and inspect them."""
+    """A source folder and a lake under one root, with shortcuts to write and inspect them."""
 
     def __init__(self, root, lake=None):
         self.source, self.lake = root / "source", lake or root / "lake"

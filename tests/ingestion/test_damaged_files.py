@@ -176,7 +176,7 @@ def test_a_flipped_bit_in_a_checksummed_source_is_refused(release_root, refused,
 def test_a_position_that_is_not_a_number_is_refused(pieces, refused):
     with h5py.File(pieces[2], "r+") as file:
         file["PartType1/Coordinates"][3, 1] = np.nan
-    refused(pieces[2], "no position")
+    refused(pieces[2], "not a valid position")
 
 
 @pytest.mark.parametrize("name", ["source_row", "cell_offsets", "zarr.json", ".."])
@@ -285,7 +285,7 @@ def test_verify_says_when_it_had_no_source_to_compare(
     data_folder, release_root, lake_root, tmp_path
 ):
     write_snapshot(run_folder(tmp_path / "other", "CV_1"), DM)
-    with pytest.raises(cl.SourceError, match="None of the chosen units"):
+    with pytest.raises(cl.SourceError, match="None of the chosen products"):
         cl.verify(lake_root, tmp_path / "other")
     cl.ingest(tmp_path / "other", lake_root)
     assert "only checksums were checked" in repr(cl.verify(lake_root, release_root))

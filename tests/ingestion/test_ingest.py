@@ -15,8 +15,8 @@ import pytest
 import xarray as xr
 
 import camels_lake as cl
-from camels_lake.ingestion import reorder
 from camels_lake.ingestion.conversion import convert, dispatch, particle_tables
+from camels_lake.sources import reorder
 from camels_lake.sources.formats import hdf5_segments
 from camels_lake.sources.products.snapshot import find_snapshots, read_snapshot
 from camels_lake.store.arrays import columns
@@ -296,18 +296,20 @@ def test_one_run_never_mixes_two_simulations(release_root, lake_root, together):
 def test_fields_are_added_without_rewriting_any(release_root, lake_root):
     data = random_particles(dm=40, tracers=5, stars=10)
     write_snapshot(run_folder(release_root), data, pieces=2)
-    held = {"Coordinates", "Masses", "GFM_StellarFormationTime"}
+    stored_fields = {"Coordinates", "Masses", "GFM_StellarFormationTime"}
     assert actions(cl.ingest(release_root, lake_root, fields="mass")) == ["ingested"]
     for added in (["Velocities", "TracerID"], None):
         expected = {
-            k: {n: v[n] for n in v.keys() & held} for k, v in data.items() if v.keys() & held
+            k: {n: v[n] for n in v.keys() & stored_fields}
+            for k, v in data.items()
+            if v.keys() & stored_fields
         }
         assert_same_bits(read_stored_snapshot(only_data_folder(lake_root)), expected)
         assert not cl.open_lake(lake_root).index.all_fields.any()
         before = file_states(lake_root / "data")
         assert actions(cl.ingest(release_root, lake_root, fields=added)) == ["extended"]
         assert before.items() < file_states(lake_root / "data").items()
-        held.update(added or ())
+        stored_fields.update(added or ())
     assert_same_bits(read_stored_snapshot(only_data_folder(lake_root)), data)
     assert len(list(lake_root.rglob("PartType1/Coordinates"))) == 1
     assert cl.open_lake(lake_root).index.all_fields.all()

@@ -145,11 +145,11 @@ def test_choosing_runs_brings_the_twins_of_their_own_volume(release_root, planne
     ]
     for suite, volume, run in map(str.split, runs):
         write_snapshot(run_folder(release_root, run, suite=suite, volume=volume), DM)
-    units = [f"{run} snapshot {SNAPSHOT}" for run in runs]
-    assert planned(release_root, run="1P_p3_1") == units[:4]
-    assert planned(release_root, suite="SIMBA") == units[5:]
-    assert planned(release_root, run=slice("CV_1", "CV_9")) == units[5:6]
-    assert planned(release_root, set=slice("CV", "LH")) == units[5:7]
+    labels = [f"{run} snapshot {SNAPSHOT}" for run in runs]
+    assert planned(release_root, run="1P_p3_1") == labels[:4]
+    assert planned(release_root, suite="SIMBA") == labels[5:]
+    assert planned(release_root, run=slice("CV_1", "CV_9")) == labels[5:6]
+    assert planned(release_root, set=slice("CV", "LH")) == labels[5:7]
     with pytest.raises(cl.SourceError, match=r"No set LH under .* Found: 1P, CV"):
         planned(release_root, set="LH")
 
@@ -227,8 +227,8 @@ def test_a_folder_outside_the_layout_needs_its_names(tmp_path, planned):
 def test_downloaded_runs_need_only_their_suite(tmp_path, planned):
     for run in ("CV_0", "LH_3"):
         write_snapshot(tmp_path / run, DM)
-    units = planned(tmp_path, suite="SIMBA", volume="L25n256")
-    assert units == [f"SIMBA L25n256 {run} snapshot {SNAPSHOT}" for run in ("CV_0", "LH_3")]
+    labels = planned(tmp_path, suite="SIMBA", volume="L25n256")
+    assert labels == [f"SIMBA L25n256 {run} snapshot {SNAPSHOT}" for run in ("CV_0", "LH_3")]
 
 
 def test_a_stray_folder_beside_the_release_is_noted(release_root, lake_root):

@@ -78,8 +78,8 @@ def test_pieces_may_differ_in_how_they_store_a_field(release_root, lake_root, st
     with h5py.File(write_catalog(folder(release_root), pieces=3)[1], "a") as file:
         file.create_dataset("Group/GroupPos", data=file.pop("Group/GroupPos")[:], **storage)
     cl.ingest(release_root, lake_root)
-    found = cl.open_lake(lake_root).catalog("halos", "GroupPos", units="code").GroupPos.values
-    np.testing.assert_array_equal(found, random_halos()["Group"]["GroupPos"], strict=True)
+    positions = cl.open_lake(lake_root).catalog("halos", "GroupPos", units="code").GroupPos.values
+    np.testing.assert_array_equal(positions, random_halos()["Group"]["GroupPos"], strict=True)
 
 
 def test_a_group_within_a_table_is_left_out_with_a_note(release_root, lake_root):

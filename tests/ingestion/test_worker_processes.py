@@ -54,9 +54,9 @@ def test_catalogs_arrive_whole_and_a_bad_one_fails_alone(release_root, lake_root
     with pytest.raises(cl.IngestError, match=r"CV_3.*unfinished download") as caught:
         cl.ingest(release_root, lake_root, progress=False)
     assert (len(caught.value.report.done), len(caught.value.report.failed)) == (3, 1)
-    found = cl.open_lake(lake_root).catalog("halos", "GroupPos", units="code").GroupPos.values
+    stored = cl.open_lake(lake_root).catalog("halos", "GroupPos", units="code").GroupPos.values
     expected = [random_halos(rows)["Group"]["GroupPos"] for rows in list(sizes.values())[:3]]
-    np.testing.assert_array_equal(found, np.concatenate(expected))
+    np.testing.assert_array_equal(stored, np.concatenate(expected))
     assert len(list(lake_root.glob("data/**/Group/float32"))) == 3
 
 

@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 
 import camels_lake as cl
-from camels_lake.ingestion import publish, reorder
+from camels_lake.ingestion import publish
+from camels_lake.sources import reorder
 from camels_lake.store import log as log_module
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Folder
@@ -77,9 +78,7 @@ def test_a_full_disk_at_the_checkpoint_fails_nothing(site):
 def test_full_scratch_space_is_named(site, call, monkeypatch):
     monkeypatch.setattr(reorder, "IN_MEMORY_BYTES", 0)
     with (
-        mock.patch(
-            f"camels_lake.ingestion.reorder.{call}", side_effect=OSError(errno.ENOSPC, FULL)
-        ),
+        mock.patch(f"camels_lake.sources.reorder.{call}", side_effect=OSError(errno.ENOSPC, FULL)),
         pytest.raises(cl.IngestError, match=FULL),
     ):
         site.ingest()
@@ -115,10 +114,10 @@ def test_a_writer_refused_because_of_its_own_request_keeps_its_data(site):
         return False
 
     def read_then_arrive(storage, key):
-        found = read(storage, key)
+        content = read(storage, key)
         while pending:
             create(*pending.pop())
-        return found
+        return content
 
     with mock.patch.multiple(Folder, create=refuse, read=read_then_arrive):
         assert site.ingest() == ["extended"]
@@ -166,7 +165,7 @@ def test_repair_redoes_every_product(tmp_path):
     cl.synthetic.write_archive(
         site.source, particles=8, snapshots=[89, 90], twins=False, fields="Masses"
     )
-    units = len(site.ingest())
+    count = len(site.ingest())
     for folder, harm in zip(
         site.data_folders(), itertools.cycle(["**/c.*", "**/c.*", "manifest.*"])
     ):
@@ -174,9 +173,9 @@ def test_repair_redoes_every_product(tmp_path):
     with pytest.raises(cl.IngestError) as caught:
         site.verify()
     assert len({outcome.product for outcome in caught.value.report.failed}) >= 8
-    assert [outcome.action for outcome in site.verify(repair=True).outcomes] == ["repaired"] * units
+    assert [outcome.action for outcome in site.verify(repair=True).outcomes] == ["repaired"] * count
     cl.gc(site.lake, grace=0)
-    assert len(site.verify().done) == len(site.data_folders()) == units
+    assert len(site.verify().done) == len(site.data_folders()) == count
 
 
 @pytest.mark.parametrize("chosen", [None, "CV_0", "CV_1"])

@@ -142,8 +142,8 @@ def test_an_invalid_job_file_is_refused_before_any_work(job, lake_root, text, me
 
 
 def test_wrong_usage_exits_with_2(job, tmp_path):
-    for words in (["--job", tmp_path / "absent"], ["--job", job(), "--part", "2/2"], ["one"]):
-        assert command(*words)[0] == 2
+    for arguments in (["--job", tmp_path / "absent"], ["--job", job(), "--part", "2/2"], ["one"]):
+        assert command(*arguments)[0] == 2
 
 
 def test_a_file_from_windows_with_relative_paths_and_ranges(tmp_path, own_copy):
@@ -203,8 +203,8 @@ def test_parts_are_even_and_keep_twins_together():
     ],
 )
 def test_parts_of_a_slurm_array(monkeypatch, array, expected):
-    for word, value in zip(["ID", "MIN", "MAX", "COUNT"], array.split(), strict=True):
-        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{word}", value)
+    for suffix, value in zip(["ID", "MIN", "MAX", "COUNT"], array.split(), strict=True):
+        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{suffix}", value)
     if expected:
         assert parse_part("slurm") == expected
     else:
@@ -228,9 +228,9 @@ def test_a_job_waits_for_a_missing_piece(job, own_copy, pauses):
 @pytest.mark.parametrize("late", ["IllustrisTNG", "IllustrisTNG_DM"])
 def test_a_statistic_of_twins_waits_for_either(job, own_copy, pauses, late):
     piece = max(own_copy.glob(f"Sims/{late}/*/CV/CV_0/**/snap*_090*.hdf5"))
-    whole = piece.read_bytes()
-    piece.write_bytes(whole[:3000])
-    pauses.then = [lambda: piece.write_bytes(whole)]
+    complete = piece.read_bytes()
+    piece.write_bytes(complete[:3000])
+    pauses.then = [lambda: piece.write_bytes(complete)]
     text = 'set = "CV"\nz = 0\nproducts = ["snapshot", "subfind"]\nkeep_particles = false\n'
     text += 'fields = "ParticleIDs"\nsettle_seconds = 0\n[[statistics]]\nname = "match_halos"'
     report = cl.run_job(job(text, own_copy), log=None)
@@ -333,15 +333,15 @@ def test_keeping_only_statistics(job, own_copy, lake_root, monkeypatch):
 
 
 def test_a_job_drops_only_what_was_fetched_for_it(job, own_copy, lake_root, monkeypatch):
-    def held():
+    def runs_with_particles():
         index = cl.open_lake(lake_root).index
         return index.run.values[(index.present & ~index.dropped).values[:, 0]].tolist()
 
     def kill(*_):
         raise KeyboardInterrupt
 
-    words = {"suite": "IllustrisTNG", "z": 0, "products": "snapshot", "progress": False}
-    cl.ingest(own_copy, lake_root, run="CV_0", fields="Coordinates", **words)
+    options = {"suite": "IllustrisTNG", "z": 0, "products": "snapshot", "progress": False}
+    cl.ingest(own_copy, lake_root, run="CV_0", fields="Coordinates", **options)
     for piece in own_copy.glob("Sims/*/*/CV/CV_0/snapdir_090/*"):
         os.utime(piece, (2e8, 2e8))
     lean = 'set = ["CV", "SB35"]\nkeep_particles = false\nruns_at_once = 3\n'
@@ -349,11 +349,11 @@ def test_a_job_drops_only_what_was_fetched_for_it(job, own_copy, lake_root, monk
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("camels_lake.jobs.job_pass.drop_transient", kill)
         cl.run_job(path, log=None)
-    assert held() == ["CV_0", "SB35_0", "SB35_1"]
-    assert not cl.ingest(own_copy, lake_root, run="SB35_1", fields="mass", **words).done
+    assert runs_with_particles() == ["CV_0", "SB35_0", "SB35_1"]
+    assert not cl.ingest(own_copy, lake_root, run="SB35_1", fields="mass", **options).done
     cl.run_job(path, log=None)
     cl.gc(lake_root, grace=0)
-    assert held() == ["CV_0", "SB35_1"]
+    assert runs_with_particles() == ["CV_0", "SB35_1"]
     assert len(list(lake_root.glob("**/PartType1/Coordinates/c*"))) == 4
     assert cl.verify(lake_root, own_copy, progress=False).done
 
@@ -380,14 +380,14 @@ def test_a_statistic_that_never_works_stops_the_fetching(job):
 
 
 def test_scratch_space_counts_towards_the_disk_space_needed(archive, lake_root, monkeypatch):
-    words = {"run": "CV_0", "z": 0, "products": "snapshot", "suite": "IllustrisTNG_DM"}
-    assert cl.ingest(archive, lake_root, dry_run=True, **words).scratch_bytes == 0
-    monkeypatch.setattr("camels_lake.ingestion.reorder.IN_MEMORY_BYTES", 100)
-    planned = cl.ingest(archive, lake_root, dry_run=True, **words)
+    options = {"run": "CV_0", "z": 0, "products": "snapshot", "suite": "IllustrisTNG_DM"}
+    assert cl.ingest(archive, lake_root, dry_run=True, **options).scratch_bytes == 0
+    monkeypatch.setattr("camels_lake.sources.reorder.IN_MEMORY_BYTES", 100)
+    planned = cl.ingest(archive, lake_root, dry_run=True, **options)
     assert planned.scratch_bytes == 8**3 * (12 + 4)
     monkeypatch.setattr(Folder, "free_bytes", lambda _: planned.total("bytes_written") + 1)
     with pytest.raises(cl.ResourceError, match=r"8\.2 kB of scratch space"):
-        cl.ingest(archive, lake_root, **words)
+        cl.ingest(archive, lake_root, **options)
 
 
 @pytest.mark.server

@@ -137,10 +137,10 @@ def test_the_index_holds_presence_counts_and_labels(lake):
 
 
 def test_parameters_come_from_the_table_then_the_header_else_nan(lake):
-    tabled, bare = (lake.index.sel(run=run) for run in ("SB35_2", "CV_0"))
+    tabled, untabled = (lake.index.sel(run=run) for run in ("SB35_2", "CV_0"))
     assert (tabled.Omega0, tabled.sigma8, tabled.seed) == pytest.approx((0.18, 0.82, 25_000))
-    assert (bare.set, bare.Omega0, bare.HubbleParam) == ("CV", 0.3, H)
-    assert np.isnan([bare.sigma8, bare.seed, bare.WindEnergyIn1e51erg]).all()
+    assert (untabled.set, untabled.Omega0, untabled.HubbleParam) == ("CV", 0.3, H)
+    assert np.isnan([untabled.sigma8, untabled.seed, untabled.WindEnergyIn1e51erg]).all()
 
 
 def test_runs_are_in_natural_order(lake):

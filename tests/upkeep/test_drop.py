@@ -75,8 +75,8 @@ def test_any_other_query_names_the_command_that_restores_the_particles(site):
         site.open().power_spectrum(mesh=8).compute()
     with pytest.raises(cl.MissingDataError, match="particles were dropped") as caught:
         site.open().particles("gas").compute()
-    places = {"SOURCE": str(site.source), "LAKE": str(site.lake)}
-    command = [places.get(word, word) for word in shlex.split(str(caught.value).split("`")[1])]
+    paths = {"SOURCE": str(site.source), "LAKE": str(site.lake)}
+    command = [paths.get(token, token) for token in shlex.split(str(caught.value).split("`")[1])]
     assert "1 restored" in CliRunner().invoke(main, command[1:]).output
     assert site.mass() == mass
 
@@ -343,9 +343,9 @@ def test_the_command_asks_first_and_a_dry_run_says_what_would_go(site):
     assert planned.files == len(before - site.files()) - 1 > 0  # and the result left the cache
 
 
-@pytest.mark.parametrize("words", [{"run": "CV_7"}, {"snapshot": 3}, {"products": "subfind"}])
-def test_a_selection_of_nothing_is_refused(site, words):
+@pytest.mark.parametrize("options", [{"run": "CV_7"}, {"snapshot": 3}, {"products": "subfind"}])
+def test_a_selection_of_nothing_is_refused(site, options):
     site.ingest()
     with pytest.raises(cl.MissingDataError):
-        cl.drop_particles(site.lake, **words)
+        cl.drop_particles(site.lake, **options)
     assert site.shards()

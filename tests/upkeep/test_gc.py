@@ -1,6 +1,7 @@
 """gc removes what nobody can need, and nothing else, even beside readers and writers."""
 
 import shutil
+import tarfile
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -15,6 +16,7 @@ from camels_lake.ingestion import membership, publish
 from camels_lake.ingestion.conversion import convert
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Folder
+from tests.formats import every_statistic
 from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
 from tests.helpers.source_and_lake import SourceAndLake, gas_mass, image, once_before
 
@@ -215,10 +217,10 @@ def test_a_writer_of_halo_membership_whose_folder_is_condemned_starts_again(tmp_
 def test_a_product_can_be_committed_again_though_a_folder_with_its_id_was_condemned(site):
     log = CommitLog.open(Folder(site.lake))
     [run], [folder] = log.runs.values(), site.data_folders()
-    unit = log.stored_products(run.key)[61]
+    stored = log.stored_products(run.key)[61]
     assert log.condemn([f"data/A/L1/CV_1/{folder.name}"], log.entries)
-    assert log.commit(run, unit, unit.version)
-    assert not log.commit(run, unit, None, "subfind")
+    assert log.commit(run, stored, stored.version)
+    assert not log.commit(run, stored, None, "subfind")
 
 
 def test_a_data_folder_that_is_committed_while_gc_runs_is_spared(site):
@@ -246,10 +248,24 @@ def test_a_grace_period_needs_a_unit_of_time(site, grace):
 
 def test_the_gc_command(site):
     folder = abandon(site)
-    for words, said, stays in [
+    for arguments, said, stays in [
         ([], "Freed 0 B", True),
         (["--grace", "0", "--dry-run"], "Would free", True),
         (["--grace", "0"], "Freed", False),
     ]:
-        assert CliRunner().invoke(main, ["gc", str(site.lake), *words]).output.startswith(said)
+        assert CliRunner().invoke(main, ["gc", str(site.lake), *arguments]).output.startswith(said)
         assert folder.exists() == stays
+
+
+def test_the_cache_of_a_format_1_lake_is_listed_once_and_abandoned_results_still_go(tmp_path):
+    with tarfile.open(every_statistic.ARCHIVE) as file:
+        file.extractall(tmp_path, filter="data")
+    lake = tmp_path / "lake"
+    cl.migrate(lake)
+    kept = next(lake.glob("results/*/*/*/results_*"))
+    abandoned = shutil.copytree(kept, kept.with_name(f"{kept.name[:-12]}0123456789ab"))
+    with mock.patch.object(Folder, "entries", autospec=True, side_effect=Folder.entries) as entries:
+        cl.gc(lake, grace=0)
+    assert [call.args[1] for call in entries.call_args_list].count("results") == 1
+    assert kept.exists()
+    assert not abandoned.exists()

@@ -14,15 +14,15 @@ from camels_lake.ingestion.conversion.particle_tables import (
     map_blocks,
     write_particle_table,
 )
-from camels_lake.ingestion.planning.plan import Conversion
+from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import check_same_cosmology
-from camels_lake.ingestion.reorder import columns_at_once, reorder_memory_needed
 from camels_lake.kernels.spatial.cells import cell_grid_shape
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.sources.partial_downloads import flag_if_still_arriving
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
+from camels_lake.sources.reorder import columns_at_once, reorder_memory_needed
 from camels_lake.store.arrays.zarr_groups import group_metadata, write_zarr_metadata
 from camels_lake.store.manifest import (
     ParticleTable,
@@ -32,9 +32,9 @@ from camels_lake.store.manifest import (
     write_manifest,
 )
 from camels_lake.store.storage import Storage
-from camels_lake.store.stored_products import StoredProduct, data_folder_path
+from camels_lake.store.stored_products import StoredProduct
 from camels_lake.upkeep.compare import snapshot_differences
-from camels_lake.upkeep.report import Action, ConversionResult
+from camels_lake.upkeep.report import Action, Traffic
 
 
 def convert(conversion: Conversion, storage: Storage, scratch: Path) -> ConversionResult:
@@ -44,25 +44,23 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
     lacks are written. Nothing is committed here, and a failure deletes the folder again.
     """
     folder_id = secrets.token_hex(6)
-    prefix = data_folder_path(conversion.run, conversion.snapshot, folder_id, conversion.product)
+    prefix = conversion.data_folder(folder_id)
     try:
         with (
             flag_if_still_arriving(conversion.files),
             conversion.files.on_disk(scratch) as files,
             storage.durable() as writer,
         ):
-            if conversion.product != SNAPSHOT:
-                result = convert_packed_tables(replace(conversion, files=files), writer, folder_id)
+            local = replace(conversion, files=files)
+            if conversion.product == SNAPSHOT:
+                result = _convert_snapshot(local, writer, folder_id, scratch)
             else:
-                result = _convert_snapshot(
-                    replace(conversion, files=files), writer, folder_id, prefix, scratch
-                )
-        local_folder, source_folder = (
-            str(file_set.paths[0].parent) for file_set in (files, conversion.files)
-        )
-        return replace(
-            result, notes=[note.replace(local_folder, source_folder) for note in result.notes]
-        )
+                result = convert_packed_tables(local, writer, folder_id)
+        # Notes must name the source's files, and not the copies that were downloaded.
+        local_folder = str(files.paths[0].parent)
+        source_folder = str(conversion.files.paths[0].parent)
+        notes = [note.replace(local_folder, source_folder) for note in result.notes]
+        return replace(result, notes=notes)
     except BaseException:
         with suppress(StorageError):
             storage.delete(prefix)
@@ -70,12 +68,13 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
 
 
 def _convert_snapshot(
-    conversion: Conversion, storage: Storage, folder_id: str, prefix: str, scratch: Path
+    conversion: Conversion, storage: Storage, folder_id: str, scratch: Path
 ) -> ConversionResult:
-    """Write a snapshot's particles and manifest under `prefix`, and return what there is to commit.
+    """Write a snapshot's particles and manifest into a data folder, and return what to commit.
 
     If the lake stores the same snapshot with fewer fields, the new manifest reuses those columns.
     """
+    prefix = conversion.data_folder(folder_id)
     previous, fields = _previous_manifest_and_fields(conversion, storage)
     source = read_snapshot(conversion.files, fields)
     check_same_cosmology(conversion.run, conversion.files.paths[0], source.header.cosmology)
@@ -94,40 +93,35 @@ def _convert_snapshot(
             action, previous = "replaced", None
         tables = _write_tables(storage, prefix, source, previous, scratch)
     conversion.check_unchanged()
-    sizes = (status.st_size for status in conversion.files.stat_results())
-    files = zip(conversion.files.paths, sizes, source.piece_rows, strict=True)
-    manifest = SnapshotManifest(
-        source.header,
-        source.attributes,
-        tables,
-        [SourceFile(path.name, size, list(rows)) for path, size, rows in files],
-        (previous.zarr_metadata if previous else {})
-        | _write_zarr_groups(storage, prefix, source, tables),
+    pieces = zip(
+        conversion.files.paths, conversion.files.stat_results(), source.piece_rows, strict=True
     )
+    files = [SourceFile(path.name, status.st_size, list(rows)) for path, status, rows in pieces]
+    zarr_metadata = previous.zarr_metadata if previous else {}
+    zarr_metadata = zarr_metadata | _write_zarr_groups(storage, prefix, source, tables)
+    manifest = SnapshotManifest(source.header, source.attributes, tables, files, zarr_metadata)
     write_manifest(storage, prefix, manifest)
-    shard_sizes = [
-        size for c in manifest.arrays if c.path.startswith(prefix) for size in c.shard_sizes
-    ]
+    traffic = _snapshot_traffic(source, manifest, prefix, files_read=len(files))
+    if previous and not traffic.bytes_written:
+        action = "unchanged"
+    stored = _summarise_snapshot(conversion, folder_id, storage, manifest)
+    return ConversionResult(stored, action, traffic, _source_notes(source))
+
+
+def _snapshot_traffic(
+    source: SourceSnapshot, manifest: SnapshotManifest, prefix: str, files_read: int
+) -> Traffic:
+    """Return what was read and written for the columns of a snapshot that lie under `prefix`."""
     bytes_read = sum(
         column.stored_bytes
         for particle_type, table in source.tables.items()
         for name, column in table.columns.items()
-        if tables[particle_type].columns[name].path.startswith(prefix)
+        if manifest.tables[particle_type].columns[name].path.startswith(prefix)
     )
+    new_arrays = [array for array in manifest.arrays if array.path.startswith(prefix)]
+    shard_sizes = [size for array in new_arrays for size in array.shard_sizes]
     metadata_files = 1 + sum(path.startswith(prefix) for path in manifest.zarr_metadata)
-    traffic = (
-        len(conversion.files.paths),
-        bytes_read,
-        len(shard_sizes) + metadata_files,
-        sum(shard_sizes),
-    )
-    stored = _summarise_snapshot(conversion, folder_id, storage, manifest)
-    return ConversionResult(
-        stored,
-        "unchanged" if previous and not shard_sizes else action,
-        traffic,
-        _source_notes(source),
-    )
+    return Traffic(files_read, bytes_read, len(shard_sizes) + metadata_files, sum(shard_sizes))
 
 
 def _previous_manifest_and_fields(
@@ -138,19 +132,17 @@ def _previous_manifest_and_fields(
     The fields include all that were ingested before. None stands for every field of the source.
     """
     fields = None if conversion.fields is None else set(conversion.fields)
-    if conversion.previous is None:
+    stored = conversion.previous
+    if stored is None:
         return None, fields
     try:
-        manifest = read_snapshot_manifest(
-            storage,
-            data_folder_path(conversion.run, conversion.snapshot, conversion.previous.attempt),
-        )
+        manifest = read_snapshot_manifest(storage, conversion.data_folder(stored.attempt))
     except DamagedLakeError:
         return None, None
-    all_fields = (
-        None if fields is None or conversion.previous.complete else fields | manifest.fields
-    )
-    return None if conversion.redo or conversion.previous.dropped else manifest, all_fields
+    fields = None if fields is None or stored.complete else fields | manifest.fields
+    if conversion.redo or stored.dropped:
+        return None, fields
+    return manifest, fields
 
 
 def _matches_source(
@@ -191,18 +183,18 @@ def _write_tables(
 def _write_zarr_groups(
     storage: Storage, prefix: str, source: SourceSnapshot, tables: dict[str, ParticleTable]
 ) -> dict[str, str]:
-    """Write the `zarr.json` files of the new arrays and their groups. Return each file's checksum."""
+    """Write the `zarr.json` of each new array and group, and return those files' checksums."""
     attrs = {
         name: {key: item.json for key, item in attributes.items()}
         for name, attributes in source.attributes.items()
     }
     nodes, groups = {}, {}
     for particle_type, table in tables.items():
-        if arrays := array_nodes(table, source.header, f"{prefix}/{particle_type}"):
-            groups[particle_type] = nodes[f"{prefix}/{particle_type}"] = group_metadata(
-                arrays, attrs.get(particle_type, {})
-            )
-            nodes |= {f"{prefix}/{particle_type}/{name}": node for name, node in arrays.items()}
+        folder = f"{prefix}/{particle_type}"
+        if arrays := array_nodes(table, source.header, folder):
+            nodes[folder] = group_metadata(arrays, attrs.get(particle_type, {}))
+            groups[particle_type] = nodes[folder]
+            nodes |= {f"{folder}/{name}": node for name, node in arrays.items()}
     if groups:
         nodes[prefix] = group_metadata(
             groups, {name: values for name, values in attrs.items() if values}
@@ -233,6 +225,8 @@ def _summarise_snapshot(
             moments[:, index] = table.rows * header.mass_table[index] ** np.array([1, 2])
     scale = QUANTITIES["mass"].scale("comoving", header.frame)
     mass, squared_mass = np.nan_to_num(moments * [[scale], [scale**2]], posinf=0, neginf=0).tolist()
+    # A job must not drop a snapshot that somebody had ingested in order to keep it.
+    was_kept = conversion.previous is not None and conversion.previous.is_kept
     return StoredProduct(
         snapshot=conversion.snapshot,
         attempt=folder_id,
@@ -245,8 +239,7 @@ def _summarise_snapshot(
         rows=header.rows,
         mass=tuple(mass),
         squared_mass=tuple(squared_mass),
-        transient=conversion.transient
-        and not (conversion.previous and conversion.previous.is_kept),
+        transient=conversion.transient and not was_kept,
     )
 
 

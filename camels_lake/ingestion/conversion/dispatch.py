@@ -9,10 +9,9 @@ from camels_lake.execution.tasks import run_each
 from camels_lake.execution.worker_processes import run_in_worker_process, worker_count
 from camels_lake.ingestion.conversion.convert import convert
 from camels_lake.ingestion.conversion.packed_tables import table_memory_needed
-from camels_lake.ingestion.planning.plan import Conversion
+from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.runtime.memory import memory
 from camels_lake.store.storage import Storage
-from camels_lake.upkeep.report import ConversionResult
 
 # A Subfind catalog has about 70 datasets in each file, and h5py can open only one at a time in a
 # process. Worker processes are used if that would take longer than they take to start.
@@ -44,11 +43,8 @@ def _should_use_processes(catalogs: list[Conversion]) -> bool:
     They never do on a cluster, which has its own processes, or for downloads, which their server
     limits.
     """
-    if (
-        active_client()
-        or active_worker()
-        or any(conversion.files.max_concurrent for conversion in catalogs)
-    ):
+    is_remote = any(conversion.files.max_concurrent for conversion in catalogs)
+    if active_client() or active_worker() or is_remote:
         return False
     files = sum(len(conversion.files.paths) for conversion in catalogs)
     serial_seconds = files * _SECONDS_PER_FILE + len(catalogs) * _SECONDS_PER_CATALOG

@@ -1,4 +1,4 @@
-"""Assigning each stored particle to its halo, and refusing a catalog that misfits its snapshot.
+"""Assigning each stored particle to its halo, and checking that the catalog fits the snapshot.
 
 A particle's *owner* is a row of the table HALOS, which lists the subhalos and then the groups: the
 row of its subhalo, or of its group if it is in no subhalo. Members are identified by the IDs that
@@ -65,16 +65,16 @@ class _HaloAssignment:
         self.reader = reader
         self.groups, self.subhalos = Catalog(reader, "halos"), Catalog(reader, "subhalos")
         self.by_id, size = lists_member_ids(reader), reader.manifest.header.size
-        if not math.isclose(
-            stated := reader.table_manifest(SUBFIND).header.size, size, rel_tol=1e-5
-        ):
+        stated = reader.table_manifest(SUBFIND).header.size
+        if not math.isclose(stated, size, rel_tol=1e-5):
             raise self.mismatch_error(f"its box is {stated:g} Mpc/h, and the snapshot's {size:g}")
         self.subhalo_counts = np.zeros(self.groups.rows, np.int64)  # in each group
         if self.subhalos.rows:
             self.subhalo_counts[:] = self.groups.read("GroupNsubs")
         if self.subhalo_counts.sum() != self.subhalos.rows or (self.subhalo_counts < 0).any():
             raise self.mismatch_error(
-                f"GroupNsubs counts {self.subhalo_counts.sum():,} of its {self.subhalos.rows:,} subhalos"
+                f"GroupNsubs counts {self.subhalo_counts.sum():,} of its "
+                f"{self.subhalos.rows:,} subhalos"
             )
         numbers = np.arange(self.groups.rows)
         self.hosts = numbers.repeat(self.subhalo_counts)  # the group of each subhalo
@@ -107,10 +107,10 @@ class _HaloAssignment:
             (table.cells.shape for table in particle_tables.values() if table.cells), (1, 1, 1)
         )
         index = self._id_index() if self.by_id else None
-        for particle_type in types_with_positions(self.reader) if self.groups.rows else ():
-            tables[particle_type] = {
-                OWNER: self._assign_particles(Particles(self.reader, particle_type), shape, index)
-            }
+        if self.groups.rows:
+            for particle_type in types_with_positions(self.reader):
+                particles = Particles(self.reader, particle_type)
+                tables[particle_type] = {OWNER: self._assign_particles(particles, shape, index)}
         if index and not index.claimed.all():
             absent = index.ids[~index.claimed]
             raise self.mismatch_error(
@@ -118,8 +118,16 @@ class _HaloAssignment:
             )
         for number, particle_type in enumerate(PARTICLE_TYPES):
             if not self.by_id and particle_type not in particle_tables:
+                # This raises if groups claim members of a type that the snapshot lacks.
                 self._owner_lookup(f"LenType[{number}]", 0, particle_type)
         self._check_members_are_near()
+        return tables | {HALOS: self._halo_table(shape)}
+
+    def _halo_table(self, shape: tuple[int, int, int]) -> TableFields:
+        """Return the table HALOS: each owner's group, range of subhalos, and patch of cells.
+
+        A group's patch also covers its subhalos. A subhalo's range of subhalos is empty.
+        """
         corners, first_group = self.corners, self.subhalos.rows
         for side, widen in enumerate((np.minimum, np.maximum)):
             widen.at(corners[first_group:, side], self.hosts, corners[:first_group, side].copy())
@@ -127,10 +135,10 @@ class _HaloAssignment:
         ranges[first_group:] = np.column_stack([stops - self.subhalo_counts, stops])
         patches = patches_from_corners(corners[:, 0], corners[:, 1], shape)
         halos = {"group": self.group_of, "subhalos": ranges, "cells": patches}
-        return tables | {HALOS: {name: values.astype(np.int32) for name, values in halos.items()}}
+        return {name: values.astype(np.int32) for name, values in halos.items()}
 
     def _id_index(self) -> IdIndex:
-        """Return an index of the catalog's member IDs, after checking their number and uniqueness."""
+        """Return an index of the catalog's member IDs, checking their number and uniqueness."""
         index = IdIndex(self.reader.table_reader(SUBFIND, "IDs").read("ID"))
         if index.duplicate is not None:
             raise self.mismatch_error(f"it lists duplicate IDs, such as {index.duplicate}")
@@ -141,15 +149,14 @@ class _HaloAssignment:
     def _owner_lookup(self, length: str, available: int, noun: str) -> Callable[..., np.ndarray]:
         """Return a function that maps positions in group order to owners.
 
-        `length` ends the names of the catalog's length fields, such as "Len" or "LenType[0]". Raises
-        if subhalos overflow their groups, or the groups have more than the `available` members, which
-        the message calls `noun`.
+        `length` ends the names of the catalog's length fields, such as "Len" or "LenType[0]".
+        Raises if subhalos overflow their groups, or the groups have more than the `available`
+        members, which the message calls `noun`.
         """
         subhalo_lengths = self.subhalos.read(f"Subhalo{length}").astype(np.int64)
         group_lengths = self.groups.read(f"Group{length}").astype(np.int64)
-        unbound = group_lengths - np.bincount(
-            self.hosts, subhalo_lengths, len(group_lengths)
-        ).astype(np.int64)
+        in_subhalos = np.bincount(self.hosts, subhalo_lengths, len(group_lengths))
+        unbound = group_lengths - in_subhalos.astype(np.int64)
         if (unbound < 0).any() or (subhalo_lengths < 0).any():
             raise self.mismatch_error(f"its Subhalo{length} do not fit into its Group{length}")
         if group_lengths.sum() > available:

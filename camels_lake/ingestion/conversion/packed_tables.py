@@ -1,13 +1,11 @@
 """Converting any product other than a snapshot, whose tables are stored as packed tables."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
-import numpy as np
 
 from camels_lake.errors import DamagedLakeError, SourceError, listing
-from camels_lake.ingestion.planning.plan import Conversion
+from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import cosmology_conflict_notes
 from camels_lake.ingestion.readers import READERS
 from camels_lake.runtime.memory import memory
@@ -22,15 +20,15 @@ from camels_lake.store.manifest import (
     write_manifest,
 )
 from camels_lake.store.storage import Storage
-from camels_lake.store.stored_products import NO_TABLE, StoredProduct, data_folder_path
-from camels_lake.store.tables.packed_tables import array_fingerprint
+from camels_lake.store.stored_products import NO_TABLE, StoredProduct
 from camels_lake.store.tables.table_writer import write_packed_table
-from camels_lake.upkeep.report import Action, ConversionResult, drop_command
+from camels_lake.upkeep.report import Action, Traffic, drop_command
 
 _MEMORY_PER_SOURCE_BYTE = 2
 
 
 def table_memory_needed(conversion: Conversion) -> int:
+    """Return the bytes of memory to reserve for reading a conversion's source tables."""
     return min(_MEMORY_PER_SOURCE_BYTE * conversion.files.unpacked_size(), memory.budget)
 
 
@@ -38,36 +36,36 @@ def convert_packed_tables(
     conversion: Conversion, storage: Storage, folder_id: str
 ) -> ConversionResult:
     """Read a product's source files, write its tables and manifest, and return what to commit."""
-    prefix = data_folder_path(conversion.run, conversion.snapshot, folder_id, conversion.product)
+    product, files = conversion.product, conversion.files
+    prefix = conversion.data_folder(folder_id)
     with memory.reserve(table_memory_needed(conversion), f"Ingesting {conversion.label}"):
-        source = READERS[conversion.product].read(conversion.files)
+        source = READERS[product].read(files)
         _check_no_table_lost(conversion, source)
-        outputs = conversion.timeline.number_scale_factors(
-            source.scale_factors, conversion.product, conversion.files
-        )
-        sizes = zip(conversion.files.paths, conversion.files.stat_results(), strict=True)
-        files = [SourceFile(path.name, status.st_size) for path, status in sizes]
-        manifest = write_packed_tables(storage, prefix, source, files, outputs)
+        outputs = conversion.timeline.number_scale_factors(source.scale_factors, product, files)
+        statuses = zip(files.paths, files.stat_results(), strict=True)
+        source_files = [SourceFile(path.name, status.st_size) for path, status in statuses]
+        manifest = write_packed_tables(storage, prefix, source, source_files, outputs)
     conversion.check_unchanged()
-    unit = summarise_tables(
-        manifest, conversion.product, conversion.snapshot, folder_id, conversion.signature
+    stored = summarise_tables(
+        manifest, product, conversion.snapshot, folder_id, conversion.signature
     )
-    action: Action = "replaced" if conversion.previous else "ingested"
+    action: Action = "ingested"
     if conversion.previous:
-        previous_prefix = data_folder_path(
-            conversion.run, conversion.snapshot, conversion.previous.attempt, conversion.product
-        )
+        action = "replaced"
         with suppress(DamagedLakeError):
-            is_same = _contents(read_table_manifest(storage, previous_prefix)) == _contents(
-                manifest
+            previous = read_table_manifest(
+                storage, conversion.data_folder(conversion.previous.attempt)
             )
-            action = "unchanged" if is_same else action
-    files_written = 1 + len(manifest.zarr_metadata) + len(manifest.shard_sizes)
-    conflict = cosmology_conflict_notes(
-        conversion.run, conversion.files.paths[0], source.header.cosmology
-    )
-    traffic = len(files), conversion.files.size(), files_written, unit.bytes
-    return ConversionResult(unit, action, traffic, source.notes + conflict)
+            if _contents(previous) == _contents(manifest):
+                action = "unchanged"
+    conflicts = cosmology_conflict_notes(conversion.run, files.paths[0], source.header.cosmology)
+    traffic = Traffic(len(source_files), files.size(), count_files(manifest), stored.bytes)
+    return ConversionResult(stored, action, traffic, source.notes + conflicts)
+
+
+def count_files(manifest: TableManifest) -> int:
+    """Return the number of files in a data folder of packed tables, the manifest included."""
+    return 1 + len(manifest.zarr_metadata) + len(manifest.shard_sizes)
 
 
 def _check_no_table_lost(conversion: Conversion, source: TableSet) -> None:
@@ -76,19 +74,17 @@ def _check_no_table_lost(conversion: Conversion, source: TableSet) -> None:
     A stored product is replaced as a whole, but Rockstar's tables come in separate files, and a
     user may have deleted some of them.
     """
-    if conversion.previous is None or conversion.previous.dropped:
+    stored = conversion.previous
+    if stored is None or stored.dropped:
         return
-    stored_rows = zip(
-        STORED_PRODUCTS[conversion.product].tables, conversion.previous.rows, strict=False
-    )
-    if lost := [
-        table for table, rows in stored_rows if rows != NO_TABLE and table not in source.tables
-    ]:
+    row_counts = zip(STORED_PRODUCTS[conversion.product].tables, stored.rows, strict=False)
+    lost = [table for table, rows in row_counts if rows != NO_TABLE and table not in source.tables]
+    if lost:
+        command = drop_command(conversion.run, conversion.snapshot, conversion.product)
         raise SourceError(
-            f"The lake keeps its {conversion.label}: {conversion.files.paths[0].name} would replace it without "
-            f"the tables {listing(lost)}. Put their files back, or move the rest away too. "
-            f"To give those tables up, run {drop_command(conversion.run, conversion.snapshot, conversion.product)} "
-            "and ingest again."
+            f"The lake keeps its {conversion.label}: {conversion.files.paths[0].name} would "
+            f"replace it without the tables {listing(lost)}. Put their files back, or move the "
+            f"rest away too. To give those tables up, run {command} and ingest again."
         )
 
 
@@ -108,15 +104,16 @@ def write_packed_tables(
         for name, fields in source.tables.items()
     }
     nodes: dict[str, ZarrNode] = {}
+    groups = {}
     for name, table in tables.items():
-        nodes |= table.zarr_nodes(f"{prefix}/{name}") if table.rows else {}
+        if table.rows:
+            nodes |= table.zarr_nodes(f"{prefix}/{name}")
+            groups[name] = nodes[f"{prefix}/{name}"]
     attrs = {
         name: {key: item.json for key, item in attributes.items()}
         for name, attributes in source.attributes.items()
     }
-    nodes[prefix] = group_metadata(
-        {n: nodes[f"{prefix}/{n}"] for n, s in tables.items() if s.rows}, attrs
-    )
+    nodes[prefix] = group_metadata(groups, attrs)
     packed_attributes = msgspec.msgpack.encode(source.attributes)
     digests = write_zarr_metadata(storage, nodes)
     manifest = TableManifest(source.header, outputs, tables, packed_attributes, files, digests)
@@ -133,10 +130,17 @@ def summarise_tables(
         tables[name].rows if name in tables else NO_TABLE
         for name in STORED_PRODUCTS[product].tables
     ]
-    rows += [0] * (len(PARTICLE_TYPES) - len(rows))
-    size = sum(manifest.shard_sizes.values())
+    rows += [0] * (len(PARTICLE_TYPES) - len(rows))  # every record in the log has as many counts
     return StoredProduct(
-        snapshot, folder_id, signature, True, header.a, header.size, size, 0, tuple(rows)
+        snapshot=snapshot,
+        attempt=folder_id,
+        signature=signature,
+        complete=True,
+        a=header.a,
+        box_size=header.size,
+        bytes=sum(manifest.shard_sizes.values()),
+        wind=0,
+        rows=tuple(rows),
     )
 
 
@@ -147,20 +151,3 @@ def _contents(manifest: TableManifest) -> object:
         for table_name, table in manifest.sheets.items()
     }
     return manifest.header, manifest.attributes, tables
-
-
-def table_differences(manifest: TableManifest, source: TableSet) -> Iterator[str]:
-    """Each way in which the sheets are not the source's tables, bit for bit."""
-    if (source.header, source.attributes) != (manifest.header, manifest.attributes):
-        yield "its header differs from the lake's"
-    stored = {name: set(sheet.fields) for name, sheet in manifest.sheets.items()}
-    if stored != {name: set(fields) for name, fields in source.tables.items()}:
-        yield "its fields differ from those that the lake lists"
-        return
-    for table, fields in source.tables.items():
-        for name, values in fields.items():
-            if (
-                array_fingerprint(np.asarray(values))
-                != manifest.sheets[table].fields[name].fingerprint
-            ):
-                yield f"{table}/{name} differs from the lake's"

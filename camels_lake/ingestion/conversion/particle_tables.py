@@ -10,7 +10,11 @@ from typing import TypeVar
 import numpy as np
 
 from camels_lake.errors import SourceError
-from camels_lake.ingestion.reorder import (
+from camels_lake.runtime.threads import thread_map
+from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of, quantity_of
+from camels_lake.schema.header import Header
+from camels_lake.sources.products.snapshot import SourceTable
+from camels_lake.sources.reorder import (
     Reorderer,
     RowStream,
     columns_at_once,
@@ -18,10 +22,6 @@ from camels_lake.ingestion.reorder import (
     spatial_order,
     stream_column,
 )
-from camels_lake.runtime.threads import thread_map
-from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of, quantity_of
-from camels_lake.schema.header import Header
-from camels_lake.sources.products.snapshot import SourceTable
 from camels_lake.store.arrays.columns import ColumnReader, ShardedColumn, write_column
 from camels_lake.store.arrays.zarr_groups import ZarrNode
 from camels_lake.store.manifest import (
@@ -81,12 +81,13 @@ def write_particle_table(
         columns |= _write_columns(storage, folder, new_columns, reorder, columns_at_once(source))
     attributes = {name: column.attributes for name, column in source.columns.items()}
     marker = columns.get(WIND_MARKER) if folder.endswith(SPECIES["wind"]) else None
-    wind_rows = (
-        map_blocks(lambda formation_times: int((formation_times <= 0).sum()), storage, marker)
-        if marker
-        else []
-    )
+    wind_rows = map_blocks(_count_winds, storage, marker) if marker else []
     return ParticleTable(source.rows, source.fields, columns, attributes, cells, wind_rows)
+
+
+def _count_winds(formation_times: np.ndarray) -> int:
+    """Return how many of some star particles are winds, whose formation time is not above 0."""
+    return int((formation_times <= 0).sum())
 
 
 def _write_columns(
@@ -94,7 +95,7 @@ def _write_columns(
 ) -> dict[str, ShardedColumn]:
     """Reorder and write columns, `at_once` at a time, and return their descriptions by name.
 
-    Each column also uses the shared thread pool.
+    These threads are not those of the shared pool, since each column itself uses that pool.
     """
     idle: SimpleQueue[Reorderer] = SimpleQueue()
     for reorderer in (reorder, *(reorder.with_own_buffer() for _ in range(at_once - 1))):
@@ -125,7 +126,7 @@ def _check_field_names(source: SourceTable) -> None:
 
 
 def map_blocks(work: Callable[[np.ndarray], R], storage: Storage, column: ShardedColumn) -> list[R]:
-    """Apply `work` to each block of a stored column, on all cores, and return the results in order."""
+    """Apply `work` to each block of a stored column in parallel, and list the results."""
     reader, rows = ColumnReader(storage, column), column.shape[0]
     starts = range(0, rows, BLOCK_ROWS)
     return list(

@@ -10,7 +10,7 @@ from camels_lake.store.storage import Folder, Storage, nearest_existing
 
 
 def peak_scratch_bytes(plans: list[RunPlan]) -> int:
-    """Return the most scratch space that the plans can use, if the largest conversions run together."""
+    """Return the scratch bytes that the plans need if their largest conversions run together."""
     sizes = [size for plan in plans for size in plan.scratch_sizes]
     limit = next(
         (conversion.files.max_concurrent for plan in plans for conversion, _ in plan.conversions),
@@ -20,7 +20,7 @@ def peak_scratch_bytes(plans: list[RunPlan]) -> int:
 
 
 def describe_shortage(storage: Storage, written: int, scratch: Path, scratch_bytes: int) -> str:
-    """Return a message if the lake's new bytes or the scratch bytes do not fit, and otherwise ""."""
+    """Return a message if the lake's new bytes or the scratch bytes do not fit, or else ""."""
     same_disk = isinstance(storage, Folder) and _disk_id(storage.root) == _disk_id(scratch)
     beside_lake = scratch_bytes if same_disk else 0
     if written + beside_lake > (free := storage.free_bytes()):

@@ -14,17 +14,19 @@ from camels_lake.ingestion.planning.run_parameters import (
 )
 from camels_lake.ingestion.planning.scan import ScanResult, SourceFiles, scan_run
 from camels_lake.ingestion.planning.timeline import Timeline
-from camels_lake.ingestion.reorder import reorder_scratch_needed
 from camels_lake.ingestion.request import IngestRequest, SourceRun
+from camels_lake.results.dependencies import BoxKey
 from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.schema.header import TableHeader
-from camels_lake.schema.products import PRODUCTS, SNAPSHOT
+from camels_lake.schema.products import PRODUCTS, SNAPSHOT, WHOLE_RUN_PRODUCTS
 from camels_lake.schema.suites import is_nbody
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.parameter_tables import ParameterRow
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
+from camels_lake.sources.reorder import reorder_scratch_needed
 from camels_lake.sources.web.downloads import RemoteFileSet
 from camels_lake.store.arrays.columns import SHARD_ROWS
+from camels_lake.store.log import ProductKey
 from camels_lake.store.manifest import read_snapshot_manifest
 from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import (
@@ -34,7 +36,7 @@ from camels_lake.store.stored_products import (
     data_folder_path,
     product_label,
 )
-from camels_lake.upkeep.report import Action, Outcome, Traffic
+from camels_lake.upkeep.report import NO_TRAFFIC, Action, Outcome, Traffic
 
 # Typical numbers of files written, for estimates. Other tables take fewer than a Subfind catalog.
 _FILES_PER_CATALOG = 14
@@ -59,6 +61,11 @@ class Conversion:
     transient: bool = False  # the particles are to be dropped once their statistics are computed
 
     @property
+    def key(self) -> ProductKey:
+        """The run, product and snapshot number under which the commit log lists the product."""
+        return self.run.key, self.product, self.snapshot
+
+    @property
     def label(self) -> str:
         """The name of the product in reports and messages."""
         return product_label(self.run.key, self.snapshot, self.product)
@@ -66,26 +73,21 @@ class Conversion:
     @property
     def restores(self) -> bool:
         """Whether the conversion brings back a dropped product from the same source files."""
-        stored_product = self.previous
-        return (
-            stored_product is not None
-            and stored_product.dropped
-            and stored_product.signature == self.signature
-        )
+        stored = self.previous
+        return stored is not None and stored.dropped and stored.signature == self.signature
 
-    def adopts(self, stored_product: StoredProduct | None) -> bool:
+    def data_folder(self, folder_id: str) -> str:
+        """Return the path in the lake of the product's data folder with the given ID."""
+        return data_folder_path(self.run, self.snapshot, folder_id, self.product)
+
+    def adopts(self, stored: StoredProduct | None) -> bool:
         """Return whether this conversion must take over a product that a job stored only briefly.
 
         It must then commit a version of its own, or that job would drop the data again.
         """
-        return (
-            stored_product is not None
-            and stored_product.transient
-            and not stored_product.dropped
-            and not self.transient
-        )
+        return stored is not None and stored.transient and not stored.dropped and not self.transient
 
-    def outcome(self, action: Action, traffic: Traffic = (0, 0, 0, 0)) -> Outcome:
+    def outcome(self, action: Action, traffic: Traffic = NO_TRAFFIC) -> Outcome:
         """Return an `Outcome` for this conversion, with the given action and traffic."""
         return Outcome(self.label, action, "", *traffic, self.product)
 
@@ -98,13 +100,23 @@ class Conversion:
 
 
 @dataclass(frozen=True)
+class ConversionResult:
+    """What a conversion wrote: the record to commit to the log, and what to report about it."""
+
+    stored: StoredProduct
+    action: Action
+    traffic: Traffic
+    notes: list[str]
+
+
+@dataclass(frozen=True)
 class RunState:
     """What is known about a run before its data files are scanned."""
 
     source: SourceRun
-    row: ParameterRow
-    table: Path | None
-    contents: RunContents | None
+    row: ParameterRow  # its parameters; empty if no table has them, or the lake's are to stay
+    table: Path | None  # the file that the row is from
+    contents: RunContents | None  # what the lake stores of it
 
     def stored_products(self, product: str) -> dict[int, StoredProduct]:
         """Return the lake's records of one product of this run, by snapshot number."""
@@ -115,17 +127,15 @@ class RunState:
 class RunPlan:
     """What ingestion is to do for one run, and what it already has to report."""
 
-    conversions: list[tuple[Conversion, Outcome]] = field(
-        default_factory=list
-    )  # each with its estimate
+    # Each conversion, with an estimate of its outcome.
+    conversions: list[tuple[Conversion, Outcome]] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)  # unchanged or failed
     notes: list[str] = field(default_factory=list)
-    relabelled: Run | None = None
-    # The scratch bytes of each conversion that may need some.
-    scratch_sizes: list[int] = field(default_factory=list)
-    fields_seen: set[str] = field(default_factory=set)
-    # The boxes with a snapshot or Subfind catalog in the source, whose membership may need building.
-    membership_boxes: set[tuple[tuple[str, str, str], int]] = field(default_factory=set)
+    relabelled: Run | None = None  # the run's new record, if unchanged data gets new parameters
+    scratch_sizes: list[int] = field(default_factory=list)  # bytes, for each conversion with any
+    fields_seen: set[str] = field(default_factory=set)  # the particle fields that the source has
+    # The boxes with a snapshot or Subfind catalog in the source, which may need their membership.
+    membership_boxes: set[BoxKey] = field(default_factory=set)
 
 
 def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPlan:
@@ -137,57 +147,68 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
     scans, timeline = scan_run(source, state.contents, request)
     run = _label_run(state, scans, request)
     stored_run = state.contents.run if state.contents else None
-    if (
-        stored_run
-        and stored_run.table_named
-        and not run.table_row
-        and run.conflicting_parameter(run.cosmology, stored_run.cosmology)
-    ):
+    if stored_run and _loses_user_table(run, stored_run):
         plan.notes.append(
             f"{source.label()} is now another simulation, so the table that was named for it no "
             "longer counts. Ingest again to take the source's, or name one with --parameters."
         )
-    box_size = _expected_box_size(state, scans)
+    expected_size, size_from = _expected_box_size(state, scans)
     for product, scan in scans.items():
         plan.notes += scan.notes
-        plan.membership_boxes |= {
-            (run.key, n) for n in scan.usable if product in (SNAPSHOT, "subfind")
-        }
+        if product in (SNAPSHOT, "subfind"):
+            plan.membership_boxes |= {(run.key, number) for number in scan.usable}
         failures = [(item.number, item.error) for item in scan.unusable]
-        stored, is_whole_run = state.stored_products(product), PRODUCTS[product].whole_run
-        for number, source_files in scan.usable.items():
-            identity = run, product, number, source_files.files, source_files.signature
-            outputs = timeline if is_whole_run else Timeline(timeline.is_release_volume)
+        stored = state.stored_products(product)
+        # Only a whole-run product needs the outputs' times, so no other takes them to a worker.
+        outputs = (
+            timeline if product in WHOLE_RUN_PRODUCTS else Timeline(timeline.is_release_volume)
+        )
+        for number, item in scan.usable.items():
             conversion = Conversion(
-                *identity, request.fields, stored.get(number), outputs, transient=request.transient
+                run=run,
+                product=product,
+                snapshot=number,
+                files=item.files,
+                signature=item.signature,
+                fields=request.fields,
+                previous=stored.get(number),
+                timeline=outputs,
+                transient=request.transient,
             )
             try:
                 check_table_matches_header(run, source.folders[0], state.table, stored_run)
-                check_same_box_size(
-                    run, source_files.files.paths[0], source_files.box_size, *box_size
-                )
+                path = item.files.paths[0]
+                check_same_box_size(run, path, item.box_size, expected_size, size_from)
                 restore = request.restore and conversion.restores
                 if product == SNAPSHOT:
-                    _plan_snapshot(plan, conversion, source_files, storage, restore)
+                    _plan_snapshot(plan, conversion, item, storage, restore)
                 else:
-                    _plan_packed_tables(plan, conversion, source_files, restore)
+                    _plan_packed_tables(plan, conversion, item, restore)
             except SourceError as error:
                 failures.append((number, error))
         plan.outcomes += [
             Outcome.failure(source.label(number, product), error, product)
             for number, error in failures
         ]
-    unchanged = any(outcome.action == "unchanged" for outcome in plan.outcomes)
-    previous_table = stored_run and (stored_run.table_row, stored_run.table_named)
-    if (
-        unchanged
-        and previous_table
-        and run.table_row
-        and (run.table_row, run.table_named) != previous_table
-    ):
+    has_unchanged = any(outcome.action == "unchanged" for outcome in plan.outcomes)
+    if has_unchanged and stored_run and _has_new_parameters(run, stored_run):
         plan.relabelled = run
         plan.notes.append(f"{source.label()} takes new parameters from {state.table}.")
     return plan
+
+
+def _loses_user_table(run: Run, stored_run: Run) -> bool:
+    """Return whether new snapshots of another cosmology void the row from the user's table."""
+    if not stored_run.table_named or run.table_row:
+        return False
+    return run.conflicting_parameter(run.cosmology, stored_run.cosmology) is not None
+
+
+def _has_new_parameters(run: Run, stored_run: Run) -> bool:
+    """Return whether a run's table row, or who named its table, differs from what is stored."""
+    if not run.table_row:
+        return False
+    return (run.table_row, run.table_named) != (stored_run.table_row, stored_run.table_named)
 
 
 def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestRequest) -> Run:
@@ -201,8 +222,8 @@ def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestReq
     def choose_cosmology(products: list[str], stored_cosmology: ParameterRow) -> ParameterRow:
         """Return the cosmology from the first of the products that gives one."""
         for product in products:
-            source_files = scans.get(product, ScanResult()).usable
-            new = {number: item.sample for number, item in source_files.items() if item.sample}
+            usable = scans.get(product, ScanResult()).usable
+            new = {number: item.sample for number, item in usable.items() if item.sample}
             if stored_cosmology and state.stored_products(product).keys() - new.keys():
                 return stored_cosmology
             headers = (s if isinstance(s, TableHeader) else s.header for s in new.values())
@@ -220,22 +241,19 @@ def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestReq
 
 
 def _expected_box_size(state: RunState, scans: dict[str, ScanResult]) -> tuple[float, str]:
-    """Return the box size in comoving Mpc/h that a run's files must have, and the product it is from.
+    """Return the box size in comoving Mpc/h that a run's files must have, and its product.
 
     It is that of a stored product that is not being replaced, or else that of most new files. It is
     zero if nothing states one.
     """
     new: list[tuple[float, str]] = []
     for product in PRODUCTS:
-        source_files = scans.get(product, ScanResult()).usable
-        for number, stored_product in state.stored_products(product).items():
-            if (
-                stored_product.box_size
-                and not stored_product.dropped
-                and not (number in source_files and source_files[number].box_size)
-            ):
-                return stored_product.box_size, product
-        new = new or [(item.box_size, product) for item in source_files.values() if item.box_size]
+        usable = scans.get(product, ScanResult()).usable
+        for number, stored in state.stored_products(product).items():
+            is_replaced = number in usable and usable[number].box_size
+            if stored.box_size and not stored.dropped and not is_replaced:
+                return stored.box_size, product
+        new = new or [(item.box_size, product) for item in usable.values() if item.box_size]
     return Counter(new).most_common(1)[0][0] if new else (0.0, "")
 
 
@@ -247,8 +265,9 @@ def _plan_packed_tables(
         plan.outcomes.append(conversion.outcome("unchanged"))
     else:
         size = conversion.files.size()
-        traffic = len(conversion.files.paths), size, _FILES_PER_CATALOG, size
-        plan.scratch_sizes += [size] * isinstance(conversion.files, RemoteFileSet)
+        traffic = Traffic(len(conversion.files.paths), size, _FILES_PER_CATALOG, size)
+        if isinstance(conversion.files, RemoteFileSet):
+            plan.scratch_sizes.append(size)
         plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
 
 
@@ -276,12 +295,8 @@ def _plan_snapshot(
     plan.fields_seen.update(name for table in sample.tables.values() for name in table.fields)
     plan.conversions.append((conversion, _estimate_snapshot(conversion, sample, stored_fields)))
     rows = dict(zip(PARTICLE_TYPES, sample.header.rows, strict=True))
-    plan.scratch_sizes.append(
-        max(
-            reorder_scratch_needed(t, rows[particle_type])
-            for particle_type, t in sample.tables.items()
-        )
-    )
+    sizes = (reorder_scratch_needed(table, rows[name]) for name, table in sample.tables.items())
+    plan.scratch_sizes.append(max(sizes))
 
 
 def _plan_download(plan: RunPlan, conversion: Conversion, source_files: SourceFiles) -> None:
@@ -297,7 +312,7 @@ def _plan_download(plan: RunPlan, conversion: Conversion, source_files: SourceFi
     if conversion.fields is not None:
         positions, per_field = _NBODY_SHARES if is_nbody(conversion.run.suite) else _HYDRO_SHARES
         share = min(1, positions + per_field * len(conversion.fields))
-    traffic = len(conversion.files.paths), size, round(files * share), round(size * share)
+    traffic = Traffic(len(conversion.files.paths), size, round(files * share), round(size * share))
     plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
     # Sorting needs space for one column, and none is more than a quarter of the download.
     plan.scratch_sizes.append(size + size // 4)
@@ -311,32 +326,31 @@ def _stored_fields(
     The result is empty if nothing stored can be reused. The source's fields, as the manifest lists
     them, are added to `plan.fields_seen`.
     """
-    stored_product = conversion.previous
-    assert stored_product is not None
-    if stored_product.complete and conversion.fields is None:
+    stored = conversion.previous
+    assert stored is not None
+    if stored.complete and conversion.fields is None:
         return None
     try:
-        tables = read_snapshot_manifest(
-            storage,
-            data_folder_path(conversion.run, stored_product.snapshot, stored_product.attempt),
-        ).tables
+        tables = read_snapshot_manifest(storage, conversion.data_folder(stored.attempt)).tables
     except DamagedLakeError:
         return {}
-    plan.fields_seen.update(name for table in tables.values() for name in table.source_fields)
-    lacking = {name for t in tables.values() for name in t.source_fields if name not in t.columns}
-    if lacking if conversion.fields is None else lacking & conversion.fields:
-        return (
-            {}
-            if stored_product.dropped
-            else {particle_type: table.fields for particle_type, table in tables.items()}
-        )
-    return None
+    missing: set[str] = set()
+    for table in tables.values():
+        plan.fields_seen.update(table.source_fields)
+        missing.update(name for name in table.source_fields if name not in table.columns)
+    if conversion.fields is not None:
+        missing &= conversion.fields
+    if not missing:
+        return None
+    if stored.dropped:
+        return {}
+    return {particle_type: table.fields for particle_type, table in tables.items()}
 
 
 def _estimate_snapshot(
     conversion: Conversion, sample: SourceSnapshot, stored_fields: dict[str, list[str]]
 ) -> Outcome:
-    """Return a planned `Outcome` with the bytes and files of converting a snapshot's missing fields.
+    """Return a planned `Outcome` with the traffic of converting a snapshot's missing fields.
 
     The sizes of the sampled files are scaled up to all rows. The lake is taken to be as large as
     the source, which is about right if that is compressed.
@@ -359,4 +373,5 @@ def _estimate_snapshot(
             arrays += 2 if "Coordinates" in table.columns else 1
         if new:  # each array has its shards and a zarr.json, and so has their group
             files += arrays * (1 + math.ceil(rows / SHARD_ROWS)) + 1
-    return conversion.outcome("planned", (len(conversion.files.paths), read, files + 2, written))
+    files += 2  # the manifest, and the zarr.json of the snapshot's own group
+    return conversion.outcome("planned", Traffic(len(conversion.files.paths), read, files, written))

@@ -12,18 +12,17 @@ from pathlib import Path
 import h5py
 
 from camels_lake.errors import SourceError
-from camels_lake.ingestion.readers import READERS
+from camels_lake.ingestion.readers import READERS, find_product_files
 from camels_lake.ingestion.request import IngestRequest, SourceRun
-from camels_lake.schema.choices import select_snapshots
 from camels_lake.schema.header import TableHeader
 from camels_lake.schema.outputs import SCALE_FACTORS, nearest_output
 from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, PRODUCTS, SNAPSHOT
+from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import is_release_volume
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.formats.gadget_header import read_snapshot_header
 from camels_lake.sources.formats.hdf5 import open_hdf5
 from camels_lake.sources.products.cmd import find_maps
-from camels_lake.sources.products.snapshot import find_snapshots
 from camels_lake.sources.products.subfind import read_catalog_header
 from camels_lake.sources.web.downloads import RemoteFileSet, local_copy_path, report_remote_paths
 from camels_lake.sources.web.server import RemoteFileReader, RemoteSource
@@ -36,23 +35,19 @@ _TIMED_NAME = re.compile(r"hlist_(?P<a>\d+\.\d+)\.list.*|Pk_\w+_z=(?P<z>\d+\.\d+
 
 
 def remote_candidates(run: SourceRun, product: str, request: IngestRequest) -> list[FileSet]:
-    """Return a run's sets of files of one product, except those whose names show them unselected."""
+    """Return a run's remote sets of files of one product, except those unselected by name."""
     assert request.remote is not None
     if product == "cmd":
-        return [
-            f
-            for product_folder in _product_folders(run, product)
-            for f in find_maps(product_folder, run.key, request.remote)
-        ]
-    selected, visited = _selected_outputs(run, product, request), set[str]()
+        folders = _product_folders(run, product)
+        return [files for folder in folders for files in find_maps(folder, run.key, request.remote)]
+    selected, visited = _selected_outputs(run, product, request.selector), set[str]()
     candidates: list[FileSet] = []
 
     def has_all_selected() -> bool:
         """Return whether the candidates' names already account for every selected output."""
         unambiguous = {f.number for f in candidates if (f.number or 0) > _LAST_OLD_NUMBER}
-        return selected is not None and selected <= unambiguous | set(
-            map(_output_from_name, candidates)
-        )
+        from_names = set(map(_output_from_name, candidates))
+        return selected is not None and selected <= unambiguous | from_names
 
     def is_likely(name: str) -> bool:
         """Return False for a folder such as `snapdir_044` whose number was not selected."""
@@ -70,13 +65,13 @@ def remote_candidates(run: SourceRun, product: str, request: IngestRequest) -> l
     return [files for files in candidates if _output_from_name(files) in (None, *selected)]
 
 
-def _selected_outputs(run: SourceRun, product: str, request: IngestRequest) -> set[int] | None:
-    """Return the snapshot numbers that a request can mean, or None if that depends on the files."""
-    words = request.snapshot, request.z
-    stepped = any(isinstance(word, slice) and word.step for word in words)
-    if product not in PER_OUTPUT_PRODUCTS or not is_release_volume(run.volume) or stepped:
+def _selected_outputs(run: SourceRun, product: str, selector: Selector) -> set[int] | None:
+    """Return the snapshot numbers that a selector can mean, or None if it depends on the files."""
+    if product not in PER_OUTPUT_PRODUCTS or not is_release_volume(run.volume):
         return None
-    return set(select_snapshots(*words, run.volume, dict(enumerate(SCALE_FACTORS))))
+    if selector.steps_through_outputs:
+        return None
+    return set(selector.match_outputs(run.volume, dict(enumerate(SCALE_FACTORS))))
 
 
 def _product_folders(run: SourceRun, product: str) -> list[Path]:
@@ -105,13 +100,12 @@ def _find_in_folder(
     Only entries that pass `name_filter` and are not yet in `visited` are searched. They are then
     added to `visited`.
     """
-    entries = {
-        n: is_folder for n, is_folder in remote.list_folder(folder).items() if n not in visited
-    }
     paths = []
-    for name in filter(name_filter, entries):
+    for name, is_folder in remote.list_folder(folder).items():
+        if name in visited or not name_filter(name):
+            continue
         visited.add(name)
-        if not entries[name]:
+        if not is_folder:
             paths.append(folder / name)
         elif re.fullmatch(PRODUCTS[product].marks, name):
             paths += [folder / name / inner for inner in remote.list_folder(folder / name)]
@@ -127,22 +121,18 @@ def _find_in_folder(
         for local, path in originals.items():
             fetch_header = needs_headers and path.name.startswith(("out_", "halos_"))
             local.write_bytes(remote.read_range(path, 0, _HEADER_BYTES) if fetch_header else b"")
-        local_folder = local_copy_path(folder, temporary)
-        local_sets = (
-            READERS[product].find(local_folder, run.key)
-            if product in READERS
-            else find_snapshots(local_folder)
+        local_sets = find_product_files(product, local_copy_path(folder, temporary), run.key)
+    remote_sets: list[FileSet] = []
+    for files in local_sets:
+        urls = tuple(originals[path] for path in files.paths)
+        remote_sets.append(
+            RemoteFileSet(urls, files.number, files.stem, files.pieces, remote=remote)
         )
-    return [
-        RemoteFileSet(
-            tuple(map(originals.__getitem__, f.paths)), f.number, f.stem, f.pieces, remote=remote
-        )
-        for f in local_sets
-    ]
+    return remote_sets
 
 
 def _output_from_name(files: FileSet) -> int | None:
-    """Return the release's snapshot number that the files' name implies, or None if it implies none.
+    """Return the release's snapshot number that the files' name implies, or None.
 
     Numbered names from before the release's renumbering, such as `snap_033`, imply none.
     """
@@ -174,16 +164,14 @@ def probe_remote(files: RemoteFileSet, product: str, *, trust_names: bool) -> Ta
         report_remote_paths(files.paths[0], temporary := Path(name)),
     ):
         for path in _first_of_each_kind(files.paths):
-            local_copy_path(path, temporary).write_bytes(
-                files.remote.read_range(path, 0, _HEADER_BYTES)
-            )
-        return READERS[product].probe(
-            files.with_local_paths([local_copy_path(p, temporary) for p in files.paths])
-        )
+            header = files.remote.read_range(path, 0, _HEADER_BYTES)
+            local_copy_path(path, temporary).write_bytes(header)
+        local_paths = [local_copy_path(path, temporary) for path in files.paths]
+        return READERS[product].probe(files.with_local_paths(local_paths))
 
 
 def _first_of_each_kind(paths: tuple[Path, ...]) -> Iterator[Path]:
-    """Return the first path for each prefix of the file names, such as `hlist`, `out` or `halos`."""
+    """Return the first path for each prefix of a file name, such as `hlist`, `out` or `halos`."""
     return iter({path.name.partition("_")[0]: path for path in reversed(paths)}.values())
 
 

@@ -34,14 +34,13 @@ class ParameterTables:
         self._exists = functools.cache(os.path.isfile)
 
     def _read_table(self, path: Path, suite: str) -> dict[str, ParameterRow]:
-        """Read a parameter table from disk or from the web server, and return its rows by run name."""
+        """Read a parameter table from disk or the web server, and return its rows by run."""
         if not (self._remote and isinstance(path, WebPath)):
             DownloadLeftovers().check_complete([path])
             return read_parameter_table(path, suite)
         with tempfile.TemporaryDirectory() as name, report_remote_paths(path, Path(name)):
-            (copy := local_copy_path(path, Path(name))).write_bytes(
-                self._remote.read_small_file(path)
-            )
+            copy = local_copy_path(path, Path(name))
+            copy.write_bytes(self._remote.read_small_file(path))
             return read_parameter_table(copy, suite)
 
     def check_user_tables(self, run: SourceRun) -> None:
@@ -56,7 +55,7 @@ class ParameterTables:
     def find_run_row(
         self, run: SourceRun, stored_run: Run | None
     ) -> tuple[ParameterRow, Path | None]:
-        """Return a run's parameters and the file that gave them, or `({}, None)` to keep the lake's.
+        """Return a run's parameters and their file, or `({}, None)` to keep the lake's.
 
         The order of preference is: the user's tables, a stored row from a table that the user named
         earlier, the source's tables, and CMD's labels unless the stored row has other parameters.
@@ -71,11 +70,9 @@ class ParameterTables:
         if keep_stored:
             return {}, None
         row, labels = find_label_row(run.folders, run.key, self._remote)
-        return (
-            (row, labels)
-            if not stored_run or stored_run.table_row.keys() <= row.keys()
-            else ({}, None)
-        )
+        if stored_run and not stored_run.table_row.keys() <= row.keys():
+            return {}, None
+        return row, labels
 
     def _source_tables(self, run: SourceRun) -> Iterator[Path]:
         """Return the paths of the source's own tables that exist and may describe a run."""
@@ -98,7 +95,9 @@ def check_table_matches_header(
 
     Without a new row, the row that the lake stores is checked, unless a snapshot has confirmed it.
     """
-    row = run.table_row or (stored_run.table_row if stored_run and not stored_run.cosmology else {})
+    row = run.table_row
+    if not row and stored_run and not stored_run.cosmology:
+        row = stored_run.table_row
     if name := run.conflicting_parameter(run.cosmology, row):
         origin = table or "The table of an earlier ingestion"
         raise SourceError(
@@ -109,7 +108,7 @@ def check_table_matches_header(
 
 
 def cosmology_conflict_notes(run: Run, path: Path, cosmology: ParameterRow) -> list[str]:
-    """Return a list with one note if a catalog's header contradicts the run's cosmology, else empty.
+    """Return a list with one note if a catalog's header contradicts the run's cosmology.
 
     This is no error: the run's snapshots and table are believed, since some catalogs are wrong.
     """
@@ -130,13 +129,13 @@ def check_same_box_size(run: Run, path: Path, size: float, expected: float, prod
     if size and not math.isclose(size, expected, rel_tol=1e-3):
         raise SourceError(
             f"{path} is of a box of {size:g} Mpc/h, but the {product} files of {run.name} have "
-            f"{expected:g}. Put each volume in a folder of its own. If the lake holds the wrong one, "
-            "drop that first."
+            f"{expected:g}. Put each volume in a folder of its own. If the lake stores the wrong "
+            "one, drop that first."
         )
 
 
 def check_same_cosmology(run: Run, path: Path, cosmology: ParameterRow) -> None:
-    """Raise `SourceError` if a snapshot's cosmology differs from that of the run's other snapshots."""
+    """Raise `SourceError` if a snapshot's cosmology differs from that of its run's others."""
     if name := run.conflicting_parameter(cosmology, run.cosmology):
         raise SourceError(
             f"{path} has {name} = {cosmology[name]:g}, but the other snapshots of {run.name} have "

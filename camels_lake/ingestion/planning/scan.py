@@ -7,9 +7,8 @@ from pathlib import Path
 from camels_lake.errors import MissingDataError, SourceError, listing
 from camels_lake.ingestion.planning.remote_scan import probe_remote, remote_candidates
 from camels_lake.ingestion.planning.timeline import OutputTime, Timeline
-from camels_lake.ingestion.readers import READERS
+from camels_lake.ingestion.readers import READERS, find_product_files
 from camels_lake.ingestion.request import IngestRequest, SourceRun
-from camels_lake.schema.choices import select_snapshots
 from camels_lake.schema.header import TableHeader
 from camels_lake.schema.outputs import SCALE_FACTORS, nearest_output
 from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, PRODUCTS, SNAPSHOT, WHOLE_RUN
@@ -22,7 +21,6 @@ from camels_lake.sources.partial_downloads import (
 )
 from camels_lake.sources.products.snapshot import (
     SourceSnapshot,
-    find_snapshots,
     read_scale_factor,
     read_snapshot,
 )
@@ -44,7 +42,7 @@ class SourceFiles:
 
     @property
     def box_size(self) -> float:
-        """The box's side in comoving Mpc/h; zero unless the files are new and their header has it."""
+        """The box's side in comoving Mpc/h, or zero if no header that states it was read."""
         if isinstance(self.sample, SourceSnapshot):
             return self.sample.header.size
         return self.sample.size if self.sample else 0.0
@@ -86,31 +84,26 @@ def scan_run(
         scan = ScanResult()
         if product in request.products or gives_numbers:
             scan = _scan_product(run, product, stored_products.values(), request, timeline)
+        if product not in PER_OUTPUT_PRODUCTS:
+            if product in request.products:
+                scans[product] = scan
+            continue
         if product in request.products:
-            scans[product] = (
-                _keep_selected(run, product, scan, request)
-                if product in PER_OUTPUT_PRODUCTS
-                else scan
-            )
-        if product in PER_OUTPUT_PRODUCTS:
-            for number, item in scan.usable.items():
-                file_number = item.files.number, item.files.has_release_name
-                timeline.add(
-                    number, OutputTime(item.a, product, str(item.files.paths[0]), file_number)
-                )
-            for number, stored in (
-                ()
-                if request.trust_file_names and timeline.is_release_volume
-                else stored_products.items()
-            ):
-                timeline.add(
-                    number, OutputTime(stored.a, product, f"the lake's {product} {number}")
-                )
+            scans[product] = _keep_selected(run, product, scan, request)
+        for number, item in scan.usable.items():
+            origin, files = str(item.files.paths[0]), item.files
+            file_number = files.number, files.has_release_name
+            timeline.add(number, OutputTime(item.a, product, origin, file_number))
+        if not _uses_nominal_times(request, timeline):
+            for number, stored in stored_products.items():
+                origin = f"the lake's {product} {number}"
+                timeline.add(number, OutputTime(stored.a, product, origin))
     return scans, timeline
 
 
-def _is_exact(request: IngestRequest) -> bool:
-    return any(c is not None and not isinstance(c, slice) for c in (request.snapshot, request.z))
+def _uses_nominal_times(request: IngestRequest, timeline: Timeline) -> bool:
+    """Return whether files are dated by their names, with the release's nominal scale factors."""
+    return request.trust_file_names and timeline.is_release_volume
 
 
 def _keep_selected(
@@ -125,12 +118,12 @@ def _keep_selected(
     scale_factors |= {number: item.a for number, item in scan.usable.items()}
     notes = list(scan.notes)
     try:
-        chosen = set(select_snapshots(request.snapshot, request.z, run.volume, scale_factors))
+        chosen = set(request.selector.match_outputs(run.volume, scale_factors))
     except MissingDataError as error:
         notes.append(f"{run.label(product=product)}: {error}")
         chosen = set()
     # A file of unknown time may be a selected output, unless all of those have been found.
-    all_accounted_for = _is_exact(request) and chosen and chosen <= scale_factors.keys()
+    all_accounted_for = request.selector.names_outputs and chosen and chosen <= scale_factors.keys()
     unusable = [u for u in scan.unusable if u.number in chosen or not (u.a or all_accounted_for)]
     if absent := sorted(chosen - scale_factors.keys() - {item.number for item in unusable}):
         notes.append(f"{run.label()} has no {product} {listing(absent)}.")
@@ -153,11 +146,7 @@ def _local_candidates(run: SourceRun, product: str, source: Path) -> list[FileSe
     candidates = []
     # Search the product's own tree first, since the release corrected its catalogs there.
     for folder in sorted(run.folders, key=lambda f: PRODUCTS[product].folder not in f.parts):
-        in_folder = (
-            find_snapshots(folder)
-            if product == SNAPSHOT
-            else READERS[product].find(folder, run.key)
-        )
+        in_folder = find_product_files(product, folder, run.key)
         if folder in source.parents:
             matching = (filter(is_in_source, (files, *files.alternatives)) for files in in_folder)
             in_folder = [first for alternatives in matching if (first := next(alternatives, None))]
@@ -177,8 +166,12 @@ def _scan_product(
     `stored_products` are the lake's records of that product.
     """
     selected = None
-    if _is_exact(request) and timeline.is_release_volume and product in PER_OUTPUT_PRODUCTS:
-        selected = set(select_snapshots(request.snapshot, request.z, run.volume, {}))
+    if (
+        request.selector.names_outputs
+        and timeline.is_release_volume
+        and product in PER_OUTPUT_PRODUCTS
+    ):
+        selected = set(request.selector.match_outputs(run.volume, {}))
     by_signature = {stored.signature: stored for stored in stored_products}
     leftovers, notes = DownloadLeftovers(), []
     if request.remote:
@@ -206,15 +199,12 @@ def _scan_product(
         except SourceError as error:
             a = read_scale_factor(files) if product == SNAPSHOT and not request.remote else None
             number = nearest_output(a) if a and timeline.is_release_volume else files.number
-            has_number = number is not None
-            unusable.append(
-                UnusableFiles(
-                    number if has_number else files.number, a if has_number else None, error
-                )
-            )
-    if (
-        request.trust_file_names and timeline.is_release_volume and product in PER_OUTPUT_PRODUCTS
-    ):  # Use the nominal scale factors throughout, since some files were dated by name alone.
+            if number is None:
+                unusable.append(UnusableFiles(files.number, None, error))
+            else:
+                unusable.append(UnusableFiles(number, a, error))
+    if _uses_nominal_times(request, timeline) and product in PER_OUTPUT_PRODUCTS:
+        # Files whose headers were read must agree with those that were dated by name alone.
         probed = [(replace(item, a=SCALE_FACTORS[n or 0]), n) for item, n in probed]
     numbers_by_order = timeline.number_by_order({item.a: number for item, number in probed})
     numbered = [
@@ -243,9 +233,7 @@ def _probe_files(
         return SourceFiles(files, signature, stored.snapshot, stored.a, None, rows), stored.snapshot
     check_not_recently_modified(files, request.min_file_age)
     if isinstance(files, RemoteFileSet):
-        header = probe_remote(
-            files, product, by_name=request.trust_file_names and timeline.is_release_volume
-        )
+        header = probe_remote(files, product, trust_names=_uses_nominal_times(request, timeline))
         probed = SourceFiles(files, signature, 0, header.a, header, header.totals)
     elif product == SNAPSHOT:
         sample = read_snapshot(files, request.fields, sample=True)
@@ -273,7 +261,8 @@ def _resolve_duplicates(
         try:
             if first.a != item.a or (first.rows and item.rows and first.rows != item.rows):
                 raise SourceError(
-                    f"{first_path} and {other_path} are both {product} {item.number}, but differ. Remove one."
+                    f"{first_path} and {other_path} are both {product} {item.number}, but differ. "
+                    "Remove one."
                 )
             if product in PER_OUTPUT_PRODUCTS:
                 timeline.check_time(item.number, item.a, product, item.files)

@@ -1,4 +1,4 @@
-"""Matching the products of a run to its outputs by scale factor, however their files are numbered."""
+"""Matching a run's products to its outputs by scale factor, however their files are numbered."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,10 +16,8 @@ class OutputTime(NamedTuple):
     a: float
     product: str
     origin: str  # for messages
-    file_number: tuple[int | None, bool] | None = (
-        # The number in the files' names, and whether the names are in the release's present style.
-        None
-    )
+    # The number in the files' names, and whether the names are in the release's present style.
+    file_number: tuple[int | None, bool] | None = None
 
 
 @dataclass
@@ -50,7 +48,7 @@ class Timeline:
         return file_number if matched is None else matched
 
     def number_by_order(self, numbered: dict[float, int | None]) -> dict[float, int]:
-        """Return `numbered` with each None replaced by a number that follows from the order in time."""
+        """Return `numbered` with each None replaced by a number from the order in time."""
         taken = set(numbered.values())
         others = {time.a: n for n, time in self.outputs.items() if n not in taken}
         return {a: n for a, n in number_outputs(others | numbered).items() if a in numbered}
@@ -61,8 +59,8 @@ class Timeline:
         They must be at that output's time. If it is not known yet, a Subfind catalog must be at the
         time of the snapshot whose files have the same number.
         """
-        name = (files.number, files.has_release_name) if product == "subfind" else ()
-        namesakes = (time for time in self.outputs.values() if time.file_number == name)
+        file_number = (files.number, files.has_release_name) if product == "subfind" else ()
+        namesakes = (time for time in self.outputs.values() if time.file_number == file_number)
         time = self.outputs.get(number) or next(namesakes, None)
         if time and log_distance(a, time.a) > PRODUCTS[product].tolerance:
             raise SourceError(
@@ -78,21 +76,21 @@ class Timeline:
         This happens outside the release's volumes, when a product that numbers the outputs is
         ingested after one that does not.
         """
-        if (
-            not self.is_release_volume
-            and (current := self.output_number(a, product, number, files)) != number
-        ):
+        if self.is_release_volume:
+            return
+        current = self.output_number(a, product, number, files)
+        if current != number:
             assert current is not None
             raise SourceError(
                 f"The lake took {files.paths[0]} for output {number} before it had "
-                f"{self.outputs[current].origin}, which is at the same time and is output {current}. "
-                "Outputs cannot be renumbered: ingest them together into a new lake."
+                f"{self.outputs[current].origin}, which is at the same time and is output "
+                f"{current}. Outputs cannot be renumbered: ingest them together into a new lake."
             )
 
     def number_scale_factors(
         self, scale_factors: Iterable[float], product: str, files: FileSet
     ) -> dict[int, float]:
-        """Return {snapshot number: a} for the scale factors at which a whole-run product has rows."""
+        """Return {snapshot number: a} for the times at which a whole-run product has rows."""
         numbered = {a: self.output_number(a, product, None, files.paths[0]) for a in scale_factors}
         outputs: dict[int, float] = {}
         for a, number in self.number_by_order(numbered).items():

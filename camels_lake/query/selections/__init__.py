@@ -1,1 +1,1 @@
-"""TODO."""
+"""Selections of runs and snapshots in a lake, and the boxes that they stand for."""

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, STORED_PRODUCTS, WHOLE_RUN
+from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, WHOLE_RUN, WHOLE_RUN_PRODUCTS
 from camels_lake.store.log import CommitLog
 from camels_lake.store.stored_products import PRODUCT_ROW, Run
 
@@ -43,11 +43,9 @@ class BoxGrid:
             rows_by_run, no_rows = self.log.product_rows.get(product, {}), np.empty(0, PRODUCT_ROW)
             rows = [rows_by_run.get(run.key, no_rows) for run in self.runs] if rows_by_run else []
             numbers = np.concatenate([part["snapshot"] for part in [no_rows, *rows]])
-            snapshots = (
-                self.snapshots
-                if not STORED_PRODUCTS[product].whole_run
-                else np.full_like(self.snapshots, WHOLE_RUN)
-            )
+            snapshots = self.snapshots
+            if product in WHOLE_RUN_PRODUCTS:
+                snapshots = np.full_like(snapshots, WHOLE_RUN)
             distinct, columns = np.unique(snapshots, return_inverse=True)
             selected = np.flatnonzero(np.isin(numbers, distinct))
             runs = np.arange(len(rows)).repeat([len(part) for part in rows])[selected]

@@ -11,7 +11,6 @@ from camels_lake.box.reader import BoxReader
 from camels_lake.query.selections.box_grid import NO_RUN, BoxGrid
 from camels_lake.query.selections.selection import Selection
 from camels_lake.results.caching.cache import Cache
-from camels_lake.results.capture.captured import captured_fields
 from camels_lake.schema.suites import is_nbody
 from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.log_excerpts import LogExcerpt, LogVersion, portable_log
@@ -45,7 +44,7 @@ class SelectedBoxes(BoxList):
         self._twin_indices = None if twins is None else self._add_runs(twins)
 
     def _add_runs(self, grid: BoxGrid) -> np.ndarray:
-        """Append the runs that a grid's boxes use to `_runs`, and return each box's index into it."""
+        """Append the runs of a grid's boxes to `_runs`, and return each box's index into it."""
         grid_runs = grid.run_indices.ravel()[self._cells]
         used = np.flatnonzero(np.bincount(grid_runs[grid_runs != NO_RUN]))
         # The extra last item is the one that NO_RUN, which is -1, indexes.
@@ -110,10 +109,9 @@ def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> BoxLo
     indices = np.full(grid.present.shape, GAP, np.int32)
     indices.flat[cells] = box_of_cell
     paired = twins and not (selection.of_twins or is_nbody(selection.suite))
-    derived = captured_fields() if selection.user_fields is None else selection.user_fields
-    distinct = SelectedBoxes(
-        grid, selection.twin_grid if paired else None, cells[first_cells], cache, derived
-    )
+    twin_grid = selection.twin_grid if paired else None
+    user_fields = selection.current_user_fields()
+    distinct = SelectedBoxes(grid, twin_grid, cells[first_cells], cache, user_fields)
     return BoxLookup(distinct, indices)
 
 
@@ -128,8 +126,8 @@ def _find_distinct(grid: BoxGrid, cells: np.ndarray) -> tuple[np.ndarray, np.nda
         (runs[grid.run_indices] * len(outputs) + outputs).ravel()[cells] if len(cells) else cells
     )
     _, firsts, inverse = np.unique(boxes, return_index=True, return_inverse=True)
-    thread_map = np.sort(firsts)
-    return thread_map, thread_map.searchsorted(firsts)[inverse]
+    sorted_firsts = np.sort(firsts)
+    return sorted_firsts, sorted_firsts.searchsorted(firsts)[inverse]
 
 
 def _first_occurrences(items: list[Any]) -> np.ndarray:

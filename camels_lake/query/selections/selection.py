@@ -19,8 +19,6 @@ from camels_lake.schema.choices import (
     NumberChoice,
     as_list,
     is_scalar,
-    select_names,
-    select_snapshots,
     slice_bounds,
 )
 from camels_lake.schema.parameters import canonical_name
@@ -28,18 +26,18 @@ from camels_lake.schema.products import (
     KEPT_RESULTS,
     PER_OUTPUT_PRODUCTS,
     SNAPSHOT,
-    STORED_PRODUCTS,
     WHOLE_RUN,
+    WHOLE_RUN_PRODUCTS,
 )
+from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import (
     describe_suite,
-    fiducial_names,
     is_nbody,
     natural_key,
     nbody_name,
     released_run_count,
 )
-from camels_lake.schema.twins import twin_candidates
+from camels_lake.schema.twins import find_twins
 from camels_lake.schema.variations import find_series, one_parameter_series
 from camels_lake.store.log import CommitLog
 from camels_lake.store.records import fingerprint
@@ -58,10 +56,8 @@ def suites_and_volumes(
     An N-body suite is left out if its hydro suite is returned, which gives access to its twins.
     """
     pairs = {key[:2] for key in log.runs if suite in (None, key[0]) and volume in (None, key[1])}
-    return sorted(
-        pairs
-        - {(nbody_name(name), volume_name) for name, volume_name in pairs if not is_nbody(name)}
-    )
+    twins = {(nbody_name(name), volume_name) for name, volume_name in pairs if not is_nbody(name)}
+    return sorted(pairs - twins)
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,7 @@ class Selection:
     chosen_snapshots: tuple[int, ...] | None = None  # None: all that any of the runs has
     dims: tuple[str, ...] = ("run", "snapshot")  # a scalar choice removes its dimension
     of_twins: bool = False  # read the runs' N-body twins, under the runs' own labels
-    # Whether the snapshots were named one by one, so that each must exist. A slice takes those that do.
+    # Whether the snapshots were named one by one, so that each must exist, and not by a slice.
     named_snapshots: bool = False
     needs: tuple[str, ...] = ()  # the products without which a box is a gap
     # The user's derived fields, once a query has copied them.
@@ -89,7 +85,7 @@ class Selection:
     def everything(cls, log: CommitLog, suite: str | None, volume: str | None) -> "Selection":
         """Return the selection of all the runs and snapshots of one suite and volume.
 
-        Either name may be None if the lake leaves no doubt. Otherwise `UsageError` lists the choices.
+        Either name may be None if the lake leaves no doubt. If not, `UsageError` lists the choices.
         """
         if not log.runs:
             raise MissingDataError(f"The lake at {log.storage.location} holds nothing yet.")
@@ -102,9 +98,15 @@ class Selection:
         runs = (run for key, run in log.runs.items() if key[:2] == pairs[0])
         return cls(log, *pairs[0], tuple(sorted(runs, key=lambda run: natural_key(run.name))))
 
+    def current_user_fields(self) -> UserFields:
+        """Return the selection's copy of the user's derived fields, or else a new copy of them."""
+        return captured_fields() if self.user_fields is None else self.user_fields
+
     def with_user_fields(self) -> "Selection":
-        """Return the selection with a copy of the user's derived fields, unless it already has one."""
-        return replace(self, user_fields=captured_fields()) if self.user_fields is None else self
+        """Return the selection with a copy of the user's derived fields, unless it has one."""
+        if self.user_fields is not None:
+            return self  # and with it, the grids that it has already built
+        return replace(self, user_fields=self.current_user_fields())
 
     @property
     def identity(self) -> object:
@@ -127,9 +129,12 @@ class Selection:
     def times(self) -> dict[int, float]:
         """The scale factor of each selected snapshot that some run has, by snapshot number."""
         times: dict[int, float] = {}
-        for rows_by_run in filter(
-            None, map(self.log.product_rows.get, reversed(PER_OUTPUT_PRODUCTS))
-        ):
+        for product in reversed(
+            PER_OUTPUT_PRODUCTS
+        ):  # so that earlier products overrule later ones
+            rows_by_run = self.log.product_rows.get(product)
+            if not rows_by_run:
+                continue
             if rows := [rows_by_run[run.key] for run in self.runs if run.key in rows_by_run]:
                 numbers, a = (np.concatenate([r[name] for r in rows]) for name in ("snapshot", "a"))
                 distinct, first = np.unique(numbers, return_index=True)
@@ -151,26 +156,31 @@ class Selection:
 
     @cached_property
     def twin_grid(self) -> BoxGrid:
-        suite = nbody_name(self.suite)
-        held = {
-            key[2]: run for key, run in self.log.runs.items() if key[:2] == (suite, self.volume)
-        }
-        owners = np.full(self.own_grid.run_indices.shape, NO_RUN)
-        if not held:
-            return BoxGrid(self.log, [], self.snapshots, self.needs, owners)
-        fiducials = fiducial_names(held)
-        names = (twin_candidates(run.name, run.set, fiducials) for run in self.runs)
-        numbers = {name: number for number, name in enumerate(held)}
-        choices = [[numbers[name] for name in options if name in held] for options in names]
-        every = BoxGrid(self.log, list(held.values()), self.snapshots, self.needs)
-        # Each box gets the first of its choices that has what is needed, else that has anything.
-        for usable in (every.occupied, every.present):
-            for rank in reversed(range(max(map(len, choices)))):
-                rows = [row for row, options in enumerate(choices) if rank < len(options)]
-                chosen = np.array([choices[row][rank] for row in rows])
-                apart = np.abs(every.a[chosen] / self.own_grid.a[rows] - 1) > _TWIN_TIME_TOLERANCE
-                owners[rows] = np.where(usable[chosen] & ~apart, chosen[:, None], owners[rows])
-        return BoxGrid(self.log, every.runs, self.snapshots, self.needs, owners)
+        """The boxes of the selected runs' N-body twins, in the same shape as `own_grid`.
+
+        Each box gets the best of its run's twins that has the needed products at that time, or else
+        the best that has anything then. A box without such a twin is a gap.
+        """
+        twin_volume = nbody_name(self.suite), self.volume
+        available = {key: run for key, run in self.log.runs.items() if key[:2] == twin_volume}
+        run_indices = np.full(self.own_grid.run_indices.shape, NO_RUN)
+        if not available:
+            return BoxGrid(self.log, [], self.snapshots, self.needs, run_indices)
+        twins = find_twins({run.key: run.set for run in self.runs}, available)
+        index_of = {key: index for index, key in enumerate(available)}
+        candidates = [[index_of[key] for key in twins[run.key]] for run in self.runs]
+        nbody = BoxGrid(self.log, list(available.values()), self.snapshots, self.needs)
+        # Later assignments overwrite earlier ones, so go from the worst kind of match to the best.
+        for usable in (nbody.occupied, nbody.present):
+            for rank in reversed(range(max(map(len, candidates)))):
+                rows = [row for row, indices in enumerate(candidates) if rank < len(indices)]
+                chosen = np.array([candidates[row][rank] for row in rows])
+                time_differs = (
+                    np.abs(nbody.a[chosen] / self.own_grid.a[rows] - 1) > _TWIN_TIME_TOLERANCE
+                )
+                matches = usable[chosen] & ~time_differs
+                run_indices[rows] = np.where(matches, chosen[:, None], run_indices[rows])
+        return BoxGrid(self.log, nbody.runs, self.snapshots, self.needs, run_indices)
 
     @property
     def grid(self) -> BoxGrid:
@@ -188,12 +198,13 @@ class Selection:
         by one. If all the products cover whole runs, the `snapshot` dimension is removed.
         """
         selection = replace(self, needs=products)
-        if products and all(STORED_PRODUCTS[product].whole_run for product in products):
+        if products and WHOLE_RUN_PRODUCTS.issuperset(products):
             return replace(selection._without_dim("snapshot"), chosen_snapshots=(WHOLE_RUN,))
         if self.named_snapshots:
             return selection
         has_output = selection.own_grid.present.any(axis=0)
-        has_output = has_output if has_output.any() else selection.grid.present.any(axis=0)
+        if not has_output.any():  # the twins may have the products although their runs do not
+            has_output = selection.grid.present.any(axis=0)
         if has_output.all() or not has_output.any():
             return selection
         return replace(
@@ -202,7 +213,7 @@ class Selection:
 
     @cached_property
     def parameters(self) -> dict[str, np.ndarray]:
-        """The seed and each parameter, as arrays along `run`. NaN where no table or header gave one."""
+        """The seed and each parameter, as arrays along `run`, with NaN where they are unknown."""
         rows = [run.parameters for run in self.runs]
         always_listed = ["seed", *describe_suite(self.suite).parameters]
         values = {
@@ -229,28 +240,26 @@ class Selection:
         z: NumberChoice = None,
         **ranges: NumberChoice,
     ) -> "Selection":
-        """Return the part that these keywords of `Lake.sel` choose."""
-        narrowed = self
-        if set is not None:
-            held = dict.fromkeys(run.set for run in narrowed.runs)
-            chosen = _require_known("set", select_names("set", set, held) or [], held)
-            narrowed = replace(narrowed, runs=tuple(r for r in narrowed.runs if r.set in chosen))
-        if run is not None:
-            by_name = {run.name: run for run in narrowed.runs}
-            names = _require_known("run", select_names("run", run, by_name) or [], by_name)
-            narrowed = replace(narrowed, runs=tuple(by_name[name] for name in names))
-            narrowed = narrowed._without_dim("run") if is_scalar(run) else narrowed
-        # After the names, so that a range may rule out a named set or run without an error.
+        """Return the part of the selection that the keywords of `Lake.sel` choose.
+
+        `ranges` are choices of simulation parameters, by their names.
+        """
+        selector, narrowed = Selector(set=set, run=run, snapshot=snapshot, z=z), self
+        if set is not None or run is not None:
+            narrowed = replace(self, runs=tuple(selector.match_runs(self.runs, _not_in_selection)))
+        if is_scalar(run):
+            narrowed = narrowed._without_dim("run")
+        # Parameters come after names, so that a range may rule out a named run without an error.
         for name, choice in ranges.items():
             narrowed = narrowed._with_parameter(name, choice)
-        if snapshot is not None or z is not None:
-            narrowed = narrowed._with_snapshots(snapshot, z)
+        if selector.chooses_outputs:
+            narrowed = narrowed._with_outputs(selector)
         if narrowed.named_snapshots:  # a list may repeat itself, or name what does not exist
             limits.BOXES.check("Runs times snapshots", len(narrowed.runs) * len(narrowed.snapshots))
         return narrowed
 
     def varying(self, parameter: str) -> "Selection":
-        """Return the 1P runs that vary a parameter, with the fiducial run, in order of its value."""
+        """Return the 1P runs that vary a parameter, with the fiducial run, sorted by its value."""
         series = one_parameter_series([run.name for run in self.runs], self.parameters)
         chosen = find_series(parameter, series, describe_suite(self.suite).amplitudes)
         return replace(self, runs=tuple(self.runs[row] for row in chosen.rows))
@@ -280,24 +289,23 @@ class Selection:
             )
         return replace(self, runs=tuple(np.array(self.runs, object)[keep]))
 
-    def _with_snapshots(self, snapshot: NumberChoice, z: NumberChoice) -> "Selection":
-        chosen, before = (
-            select_snapshots(snapshot, z, self.volume, self.times),
-            self.chosen_snapshots,
-        )
+    def _with_outputs(self, selector: Selector) -> "Selection":
+        """Return the selection at the outputs that a selector chooses, which must lie within it."""
+        snapshot, z = selector.snapshot, selector.z
+        chosen, before = selector.match_outputs(self.volume, self.times), self.chosen_snapshots
         if not chosen or (before is not None and not set(chosen) <= set(before)):
             asked = f"snapshot={short_repr(snapshot)}" if z is None else f"z={short_repr(z)}"
             raise MissingDataError(
                 f"{asked} is not among the selection's snapshots: {listing(self.snapshots, 16)}."
             )
-        named = self.named_snapshots or not isinstance(z if snapshot is None else snapshot, slice)
+        named = self.named_snapshots or selector.names_outputs
         narrowed = replace(self, chosen_snapshots=tuple(chosen), named_snapshots=named)
-        return (
-            narrowed._without_dim("snapshot") if is_scalar(snapshot) or is_scalar(z) else narrowed
-        )
+        if is_scalar(snapshot) or is_scalar(z):
+            return narrowed._without_dim("snapshot")
+        return narrowed
 
     def without_gaps(self) -> "Selection":
-        """Return the selection without the snapshots that no run has, or the runs with other gaps."""
+        """Return the selection less the snapshots that no run has, then less runs with gaps."""
         columns = self.grid.present.any(axis=0)
         rows = self.grid.present[:, columns].all(axis=1)
         if not columns.any() or not rows.any():
@@ -330,6 +338,7 @@ class Selection:
         """Return the number of runs in each set, such as "CV: 27 of 27, SB35: 10 of 1,024"."""
 
         def describe_set(set_name: str, count: int) -> str:
+            """Return a set's name and count, with the number of released runs if that is known."""
             released = released_run_count(self.suite, self.volume, set_name)
             return f"{set_name}: {count:,}" + (f" of {released:,}" if released else "")
 
@@ -349,13 +358,12 @@ def provenance(selection: Selection, with_gaps: Selection | None = None) -> dict
     return {"suite": suite, "volume": selection.volume, "runs": runs}
 
 
-def _require_known(word: str, chosen: list[str], held: dict[str, Any]) -> list[str]:
-    if not chosen:
-        raise MissingDataError(f"No {word} lies in that slice. There are {listing(held)}.")
-    for name in chosen:
-        if name not in held:
-            raise MissingDataError(
-                f"{word.capitalize()} {name:.200} was never ingested, or is not in this selection. "
-                + unknown_name(word, name, held).partition(". ")[2]
-            )
-    return chosen
+def _not_in_selection(option: str, absent: list[str], known: list[str]) -> MissingDataError:
+    """Return the error for a set or run that a selection lacks, or for a slice that is empty."""
+    if not absent:
+        return MissingDataError(f"No {option} lies in that slice. There are {listing(known)}.")
+    _, _, suggestions = unknown_name(option, absent[0], known).partition(". ")
+    return MissingDataError(
+        f"{option.capitalize()} {absent[0]:.200} was never ingested, or is not in this selection. "
+        f"{suggestions}"
+    )

@@ -81,25 +81,19 @@ def reorder_memory_needed(table: SourceTable) -> int:
     sizes = {name: column.rows * column.row_bytes for name, column in table.columns.items()}
     if 2 * sizes.get("Coordinates", 0) <= budget:
         sizes["Coordinates"] = 2 * sizes.get("Coordinates", 0)
-    buffer_bytes = max(
-        [size for size in [*sizes.values(), 4 * table.rows] if size <= budget], default=0
-    )
+    candidates = [*sizes.values(), 4 * table.rows]  # the last is the column of row numbers
+    buffer_bytes = max((size for size in candidates if size <= budget), default=0)
 
     def column_peak(column: SourceColumn) -> int:
         """Return the peak bytes of buffers and decoders while one column is reordered."""
         threads, bytes_per_thread = _decoder_plan(column)
         if column.rows * column.row_bytes <= budget:
             return buffer_bytes + threads * bytes_per_thread
-        return max(
-            threads * bytes_per_thread,
-            2 * (_BUCKETS_AHEAD + 1) * BUCKET_ROWS * (column.row_bytes + 4),
-        )
+        bucket_bytes = 2 * (_BUCKETS_AHEAD + 1) * BUCKET_ROWS * (column.row_bytes + 4)
+        return max(threads * bytes_per_thread, bucket_bytes)
 
-    return (
-        4 * table.rows
-        + max([buffer_bytes, *map(column_peak, table.columns.values())])
-        + _OVERHEAD_BYTES
-    )
+    peak = max([buffer_bytes, *map(column_peak, table.columns.values())])
+    return 4 * table.rows + peak + _OVERHEAD_BYTES  # each row's destination takes 4 bytes
 
 
 def columns_at_once(table: SourceTable) -> int:
@@ -130,7 +124,7 @@ def stream_column(column: SourceColumn, scratch: Path) -> RowStream:
         """Decode the whole column, and pass each block of rows to `consume`."""
 
         def decode(task: tuple[int, Segment]) -> None:
-            """Decode one thread's share of the column's segments."""
+            """Decode one segment, given with the index of the first row of its file."""
             piece_start, segment = task
             for start, rows in segment.read_parts(scratch):
                 consume(piece_start + start, rows)
@@ -187,12 +181,12 @@ def spatial_order(
     decoded = positions.empty(positions.count) if fits_twice else None
 
     def consume(start: int, rows: np.ndarray) -> None:
-        """Find the cells of one block of positions, and keep the block if there is memory for it."""
+        """Find the cells of one block of positions, and keep the block if memory allows."""
         invalid_row = find_cells(rows, box_size, shape, keys[start : start + len(rows)])
         if invalid_row >= 0:
             path = [segment.path for first, segment in column.segments if first <= start][-1]
             raise SourceError(
-                f"{path}: {column.name} holds {rows[invalid_row]}, which is no position."
+                f"{path}: {column.name} holds {rows[invalid_row]}, which is not a valid position."
             )
         if decoded is not None:
             decoded[start : start + len(rows)] = rows
@@ -217,7 +211,7 @@ class Reorderer:
         return Reorderer(self._destinations, self._scratch)
 
     def __call__(self, rows: RowStream) -> Iterator[np.ndarray]:
-        """Return the reordered column as consecutive blocks, which are valid until the next call."""
+        """Return the reordered column as consecutive blocks, valid until the next call."""
         destinations, fits = self._destinations, rows.bytes <= _column_budget(rows.count)
         if not fits:
             self._buffer = np.empty(0, np.uint8)
@@ -235,7 +229,7 @@ class Reorderer:
 def _reorder_through_scratch(
     rows: RowStream, destinations: np.ndarray, scratch: Path
 ) -> Iterator[np.ndarray]:
-    """Yield a reordered column in blocks of `BUCKET_ROWS`, by way of a temporary file in `scratch`."""
+    """Yield a reordered column in blocks of `BUCKET_ROWS`, using a temporary file in `scratch`."""
     # Every bucket but the last ends up full, so each has a known range of the file.
     starts = range(0, rows.count, BUCKET_ROWS)
     next_free_row, lock = list(starts), threading.Lock()

@@ -1,0 +1,36 @@
+"""Parameters with which ingestion and upkeep choose runs, outputs and products."""
+
+OPTIONS = """
+suite
+    The suites, such as "IllustrisTNG": a name, a list, or a slice that includes both its ends. A
+    hydro suite's name also selects its N-body twins. By default, all.
+volume
+    The volumes, such as "L50n512", given in the same ways. By default, all.
+set
+    The sets, such as "CV", given in the same ways. By default, all.
+run
+    The runs, such as "SB35_0" or ``slice("SB35_0", "SB35_99")``. By default, all.
+snapshot
+    The snapshot numbers: a number, a list, or a slice that includes both its ends. By default, all.
+z
+    Redshifts to use instead of `snapshot`. A number or a list selects the nearest outputs, and a
+    slice those in its range.
+"""
+
+PRODUCTS = """
+products
+    One or more of "snapshot", "subfind", "rockstar", "sublink", "sublink_gal", "consistent_trees",
+    "sfr", "pk" and "cmd". By default, all that are found.
+"""
+
+SCRATCH = """
+scratch
+    A folder on disk for downloads, and for sorting boxes that do not fit in memory. By default it
+    lies in the lake when writing to one on disk, and otherwise in your cache folder.
+"""
+
+CACHE = """
+cache
+    A further cache to take results from, as given to `cl.open_lake`. The lake's own cache and your
+    cache folder are always included.
+"""
