@@ -28,6 +28,12 @@ class Frame(msgspec.Struct, frozen=True):
     unit_ratios
         The file's code units of length, mass and velocity, divided by the usual ones: kpc,
         1e10 Msun and km/s.
+
+    Examples
+    --------
+    >>> frame = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box().header.frame
+    >>> round(frame.a, 6), frame.unit_ratios
+    (1.0, (1.0, 1.0, 1.0))
     """
 
     a: float

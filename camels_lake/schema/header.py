@@ -33,6 +33,12 @@ class Header(msgspec.Struct, frozen=True):
         It is zero for a type whose particles each have their own mass.
     cosmology
         The cosmological parameters, under names such as "Omega0" and "HubbleParam".
+
+    Examples
+    --------
+    >>> header = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box().header
+    >>> header.box_size, header.size
+    (25000.0, 25.0)
     """
 
     frame: Frame

@@ -28,6 +28,12 @@ class MapField(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         A constant that multiplies the result.
     a, h
         The powers of the scale factor and of h that multiply the result.
+
+    Examples
+    --------
+    >>> field = cl.open_lake("demo/lake").sel(run="SB35_0", z=0).box().map_field("T")
+    >>> field.species, field.per
+    ('gas', 'Masses')
     """
 
     species: str
