@@ -22,6 +22,8 @@ TNG = "IllustrisTNG L25n256"
 
 @pytest.fixture
 def planned(lake_root):
+    """Return a function that lists the names of what a dry run would ingest from a source."""
+
     def planned(source, **options):
         return [o.unit for o in cl.ingest(source, lake_root, dry_run=True, **options).planned]
 
@@ -29,6 +31,7 @@ def planned(lake_root):
 
 
 def report_of_failed(source, lake, **options):
+    """Return the report of a dry run that must fail."""
     with pytest.raises(cl.IngestError) as raised:
         cl.ingest(source, lake, dry_run=True, **options)
     return raised.value.report
@@ -48,7 +51,9 @@ def report_of_failed(source, lake, **options):
 )
 @pytest.mark.parametrize("prefix", ["snap", "snapshot"])
 @pytest.mark.parametrize("pieces", [1, 2])
-def test_every_spelling_is_found(release_root, planned, folder, name, prefix, pieces):
+def test_every_form_of_snapshot_file_name_is_found(
+    release_root, planned, folder, name, prefix, pieces
+):
     write_snapshot(release_root / folder, DM, prefix=prefix, pieces=pieces)
     assert planned(release_root) == [f"{name} snapshot {SNAPSHOT}"]
 
@@ -66,7 +71,7 @@ def test_the_source_may_be_any_folder_or_file(release_root, planned, monkeypatch
     assert planned(".") == planned("..") == both
 
 
-def test_the_header_places_a_file_whatever_its_number(release_root, planned):
+def test_the_headers_time_gives_the_snapshot_number_whatever_the_file_name(release_root, planned):
     folder = run_folder(release_root)
     write_snapshot(folder, DM, prefix="snap", number=33, a=0.9999999999999999)
     write_snapshot(folder, DM, prefix="snap", number=0, a=1 / 7)
@@ -140,11 +145,11 @@ def test_choosing_runs_brings_the_twins_of_their_own_volume(release_root, planne
     ]
     for suite, volume, run in map(str.split, runs):
         write_snapshot(run_folder(release_root, run, suite=suite, volume=volume), DM)
-    units = [f"{run} snapshot {SNAPSHOT}" for run in runs]
-    assert planned(release_root, run="1P_p3_1") == units[:4]
-    assert planned(release_root, suite="SIMBA") == units[5:]
-    assert planned(release_root, run=slice("CV_1", "CV_9")) == units[5:6]
-    assert planned(release_root, set=slice("CV", "LH")) == units[5:7]
+    labels = [f"{run} snapshot {SNAPSHOT}" for run in runs]
+    assert planned(release_root, run="1P_p3_1") == labels[:4]
+    assert planned(release_root, suite="SIMBA") == labels[5:]
+    assert planned(release_root, run=slice("CV_1", "CV_9")) == labels[5:6]
+    assert planned(release_root, set=slice("CV", "LH")) == labels[5:7]
     with pytest.raises(cl.SourceError, match=r"No set LH under .* Found: 1P, CV"):
         planned(release_root, set="LH")
 
@@ -172,7 +177,7 @@ def test_linked_runs_share_their_columns_even_when_fields_are_added(release_root
         assert_same_bits(read_stored_snapshot(folder), DM)
 
 
-def test_links_that_lead_back_up_are_cut(release_root, planned):
+def test_links_that_form_a_loop_are_not_followed(release_root, planned):
     folder = run_folder(release_root)
     write_snapshot(folder, DM)
     write_snapshot(run_folder(release_root, "LH_0"), DM)
@@ -222,8 +227,8 @@ def test_a_folder_outside_the_layout_needs_its_names(tmp_path, planned):
 def test_downloaded_runs_need_only_their_suite(tmp_path, planned):
     for run in ("CV_0", "LH_3"):
         write_snapshot(tmp_path / run, DM)
-    units = planned(tmp_path, suite="SIMBA", volume="L25n256")
-    assert units == [f"SIMBA L25n256 {run} snapshot {SNAPSHOT}" for run in ("CV_0", "LH_3")]
+    labels = planned(tmp_path, suite="SIMBA", volume="L25n256")
+    assert labels == [f"SIMBA L25n256 {run} snapshot {SNAPSHOT}" for run in ("CV_0", "LH_3")]
 
 
 def test_a_stray_folder_beside_the_release_is_noted(release_root, lake_root):

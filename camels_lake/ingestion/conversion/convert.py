@@ -1,4 +1,4 @@
-"""Converting one unit into a new attempt, which only a commit makes visible."""
+"""Converting one product into a new data folder, and the steps particular to snapshots."""
 
 import secrets
 from contextlib import suppress
@@ -14,15 +14,15 @@ from camels_lake.ingestion.conversion.particle_tables import (
     map_blocks,
     write_particle_table,
 )
-from camels_lake.ingestion.planning.plan import Conversion
+from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import check_same_cosmology
-from camels_lake.ingestion.reorder import columns_at_once, reorder_memory_needed
 from camels_lake.kernels.spatial.cells import cell_grid_shape
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.sources.partial_downloads import flag_if_still_arriving
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
+from camels_lake.sources.reorder import columns_at_once, reorder_memory_needed
 from camels_lake.store.arrays.zarr_groups import group_metadata, write_zarr_metadata
 from camels_lake.store.manifest import (
     ParticleTable,
@@ -32,29 +32,35 @@ from camels_lake.store.manifest import (
     write_manifest,
 )
 from camels_lake.store.storage import Storage
-from camels_lake.store.stored_products import StoredProduct, data_folder_path
+from camels_lake.store.stored_products import StoredProduct
 from camels_lake.upkeep.compare import snapshot_differences
-from camels_lake.upkeep.report import Action, ConversionResult
+from camels_lake.upkeep.report import Action, Traffic
 
 
-def convert(job: Conversion, storage: Storage, scratch: Path) -> ConversionResult:
-    """Write whatever the lake lacks of the job's unit. A failure leaves nothing behind."""
-    attempt = secrets.token_hex(6)
-    prefix = data_folder_path(job.run, job.snapshot, attempt, job.product)
+def convert(conversion: Conversion, storage: Storage, scratch: Path) -> ConversionResult:
+    """Write one product of one run into a new data folder, and return what there is to commit.
+
+    Remote files are first downloaded into `scratch`. Of a snapshot, only the fields that the lake
+    lacks are written. Nothing is committed here, and a failure deletes the folder again.
+    """
+    folder_id = secrets.token_hex(6)
+    prefix = conversion.data_folder(folder_id)
     try:
         with (
-            flag_if_still_arriving(job.files),
-            job.files.on_disk(scratch) as files,
+            flag_if_still_arriving(conversion.files),
+            conversion.files.on_disk(scratch) as files,
             storage.durable() as writer,
         ):
-            if job.product != SNAPSHOT:
-                done = convert_packed_tables(replace(job, files=files), writer, attempt)
+            local = replace(conversion, files=files)
+            if conversion.product == SNAPSHOT:
+                result = _convert_snapshot(local, writer, folder_id, scratch)
             else:
-                done = _convert_snapshot(
-                    replace(job, files=files), writer, attempt, prefix, scratch
-                )
-        here, there = (str(each.paths[0].parent) for each in (files, job.files))
-        return replace(done, notes=[note.replace(here, there) for note in done.notes])
+                result = convert_packed_tables(local, writer, folder_id)
+        # Notes must name the source's files, and not the copies that were downloaded.
+        local_folder = str(files.paths[0].parent)
+        source_folder = str(conversion.files.paths[0].parent)
+        notes = [note.replace(local_folder, source_folder) for note in result.notes]
+        return replace(result, notes=notes)
     except BaseException:
         with suppress(StorageError):
             storage.delete(prefix)
@@ -62,73 +68,87 @@ def convert(job: Conversion, storage: Storage, scratch: Path) -> ConversionResul
 
 
 def _convert_snapshot(
-    job: Conversion, storage: Storage, attempt: str, prefix: str, scratch: Path
+    conversion: Conversion, storage: Storage, folder_id: str, scratch: Path
 ) -> ConversionResult:
-    previous, fields = _previous_manifest_and_fields(job, storage)
-    source = read_snapshot(job.files, fields)
-    check_same_cosmology(job.run, job.files.paths[0], source.header.cosmology)
-    needed = max(
+    """Write a snapshot's particles and manifest into a data folder, and return what to commit.
+
+    If the lake stores the same snapshot with fewer fields, the new manifest reuses those columns.
+    """
+    prefix = conversion.data_folder(folder_id)
+    previous, fields = _previous_manifest_and_fields(conversion, storage)
+    source = read_snapshot(conversion.files, fields)
+    check_same_cosmology(conversion.run, conversion.files.paths[0], source.header.cosmology)
+    memory_needed = max(
         reorder_memory_needed(table) * columns_at_once(table) for table in source.tables.values()
     )
-    with memory.reserve(needed, f"Ingesting {job.label}"):
-        if job.previous is None:
+    with memory.reserve(memory_needed, f"Ingesting {conversion.label}"):
+        if conversion.previous is None:
             action: Action = "ingested"
         elif previous and (
-            job.previous.signature == job.signature
+            conversion.previous.signature == conversion.signature
             or _matches_source(storage, previous, source, scratch)
         ):
             action = "extended"
         else:
             action, previous = "replaced", None
         tables = _write_tables(storage, prefix, source, previous, scratch)
-    job.check_unchanged()
-    sizes = (status.st_size for status in job.files.stat_results())
-    files = zip(job.files.paths, sizes, source.piece_rows, strict=True)
-    manifest = SnapshotManifest(
-        source.header,
-        source.attributes,
-        tables,
-        [SourceFile(path.name, size, list(rows)) for path, size, rows in files],
-        (previous.zarr_metadata if previous else {})
-        | _write_zarr_groups(storage, prefix, source, tables),
+    conversion.check_unchanged()
+    pieces = zip(
+        conversion.files.paths, conversion.files.stat_results(), source.piece_rows, strict=True
     )
+    files = [SourceFile(path.name, status.st_size, list(rows)) for path, status, rows in pieces]
+    zarr_metadata = previous.zarr_metadata if previous else {}
+    zarr_metadata = zarr_metadata | _write_zarr_groups(storage, prefix, source, tables)
+    manifest = SnapshotManifest(source.header, source.attributes, tables, files, zarr_metadata)
     write_manifest(storage, prefix, manifest)
-    shards = [size for c in manifest.arrays if c.path.startswith(prefix) for size in c.shard_sizes]
-    read = sum(
+    traffic = _snapshot_traffic(source, manifest, prefix, files_read=len(files))
+    if previous and not traffic.bytes_written:
+        action = "unchanged"
+    stored = _summarise_snapshot(conversion, folder_id, storage, manifest)
+    return ConversionResult(stored, action, traffic, _source_notes(source))
+
+
+def _snapshot_traffic(
+    source: SourceSnapshot, manifest: SnapshotManifest, prefix: str, files_read: int
+) -> Traffic:
+    """Return what was read and written for the columns of a snapshot that lie under `prefix`."""
+    bytes_read = sum(
         column.stored_bytes
-        for kind, table in source.tables.items()
+        for particle_type, table in source.tables.items()
         for name, column in table.columns.items()
-        if tables[kind].columns[name].path.startswith(prefix)
+        if manifest.tables[particle_type].columns[name].path.startswith(prefix)
     )
-    metadata = 1 + sum(path.startswith(prefix) for path in manifest.zarr_metadata)
-    traffic = len(job.files.paths), read, len(shards) + metadata, sum(shards)
-    unit = _summarise_snapshot(job, attempt, storage, manifest)
-    return ConversionResult(
-        unit, "unchanged" if previous and not shards else action, traffic, _source_notes(source)
-    )
+    new_arrays = [array for array in manifest.arrays if array.path.startswith(prefix)]
+    shard_sizes = [size for array in new_arrays for size in array.shard_sizes]
+    metadata_files = 1 + sum(path.startswith(prefix) for path in manifest.zarr_metadata)
+    return Traffic(files_read, bytes_read, len(shard_sizes) + metadata_files, sum(shard_sizes))
 
 
 def _previous_manifest_and_fields(
-    job: Conversion, storage: Storage
+    conversion: Conversion, storage: Storage
 ) -> tuple[SnapshotManifest | None, set[str] | None]:
-    """The manifest to build on, and the fields to have: what was ingested stays ingested."""
-    fields = None if job.fields is None else set(job.fields)
-    if job.previous is None:
+    """Return the stored manifest that may be extended, if any, and the fields to ingest.
+
+    The fields include all that were ingested before. None stands for every field of the source.
+    """
+    fields = None if conversion.fields is None else set(conversion.fields)
+    stored = conversion.previous
+    if stored is None:
         return None, fields
     try:
-        manifest = read_snapshot_manifest(
-            storage, data_folder_path(job.run, job.snapshot, job.previous.attempt)
-        )
+        manifest = read_snapshot_manifest(storage, conversion.data_folder(stored.attempt))
     except DamagedLakeError:
         return None, None
-    kept = None if fields is None or job.previous.complete else fields | manifest.fields
-    return None if job.redo or job.previous.dropped else manifest, kept
+    fields = None if fields is None or stored.complete else fields | manifest.fields
+    if conversion.redo or stored.dropped:
+        return None, fields
+    return manifest, fields
 
 
 def _matches_source(
     storage: Storage, previous: SnapshotManifest, source: SourceSnapshot, scratch: Path
 ) -> bool:
-    """Whether files with new times still hold the stored values, as after a copy."""
+    """Return whether a stored snapshot equals its source, as when files were merely copied anew."""
     try:
         return not any(snapshot_differences(storage, previous, source, scratch))
     except DamagedLakeError:
@@ -142,55 +162,60 @@ def _write_tables(
     previous: SnapshotManifest | None,
     scratch: Path,
 ) -> dict[str, ParticleTable]:
-    # One grid for all types, so that a slab of any of them covers the same x.
-    placed = (table.rows for table in source.tables.values() if "Coordinates" in table.fields)
-    shape = cell_grid_shape(max(placed, default=1))
+    """Write the table of each particle type, and return the tables' descriptions by type."""
+    # All types share one grid of cells, so that a slab of any of them covers the same range of x.
+    row_counts = (table.rows for table in source.tables.values() if "Coordinates" in table.fields)
+    shape = cell_grid_shape(max(row_counts, default=1))
     return {
-        kind: write_particle_table(
+        particle_type: write_particle_table(
             storage,
-            f"{prefix}/{kind}",
-            source.tables[kind],
-            previous.tables[kind] if previous else None,
+            f"{prefix}/{particle_type}",
+            source.tables[particle_type],
+            previous.tables[particle_type] if previous else None,
             source.header,
             shape,
             scratch,
         )
-        for kind in sorted(source.tables)
+        for particle_type in sorted(source.tables)
     }
 
 
 def _write_zarr_groups(
     storage: Storage, prefix: str, source: SourceSnapshot, tables: dict[str, ParticleTable]
 ) -> dict[str, str]:
+    """Write the `zarr.json` of each new array and group, and return those files' checksums."""
     attrs = {
         name: {key: item.json for key, item in attributes.items()}
         for name, attributes in source.attributes.items()
     }
     nodes, groups = {}, {}
-    for kind, table in tables.items():
-        if arrays := array_nodes(table, source.header, f"{prefix}/{kind}"):
-            groups[kind] = nodes[f"{prefix}/{kind}"] = group_metadata(arrays, attrs.get(kind, {}))
-            nodes |= {f"{prefix}/{kind}/{name}": node for name, node in arrays.items()}
+    for particle_type, table in tables.items():
+        folder = f"{prefix}/{particle_type}"
+        if arrays := array_nodes(table, source.header, folder):
+            nodes[folder] = group_metadata(arrays, attrs.get(particle_type, {}))
+            groups[particle_type] = nodes[folder]
+            nodes |= {f"{folder}/{name}": node for name, node in arrays.items()}
     if groups:
         nodes[prefix] = group_metadata(
-            groups, {name: found for name, found in attrs.items() if found}
+            groups, {name: values for name, values in attrs.items() if values}
         )
     return write_zarr_metadata(storage, nodes)
 
 
 def _moments(values: np.ndarray) -> tuple[float, float]:
-    """The sum of the values, and that of their squares."""
+    """Return the sum of the values and the sum of their squares, in double precision."""
     values = values.astype(np.float64).ravel()
     return values.sum(), np.square(values, out=values).sum()
 
 
 def _summarise_snapshot(
-    job: Conversion, attempt: str, storage: Storage, manifest: SnapshotManifest
+    conversion: Conversion, folder_id: str, storage: Storage, manifest: SnapshotManifest
 ) -> StoredProduct:
+    """Return the commit log's record of a converted snapshot, reading its masses to sum them."""
     header, tables = manifest.header, manifest.tables
     moments = np.zeros((2, len(PARTICLE_TYPES)))
-    for kind, table in tables.items():
-        index = PARTICLE_TYPES.index(kind)
+    for particle_type, table in tables.items():
+        index = PARTICLE_TYPES.index(particle_type)
         if table.cells is None:
             continue  # tracers may be given a mass, but are not matter
         if "Masses" in table.columns:
@@ -200,10 +225,12 @@ def _summarise_snapshot(
             moments[:, index] = table.rows * header.mass_table[index] ** np.array([1, 2])
     scale = QUANTITIES["mass"].scale("comoving", header.frame)
     mass, squared_mass = np.nan_to_num(moments * [[scale], [scale**2]], posinf=0, neginf=0).tolist()
+    # A job must not drop a snapshot that somebody had ingested in order to keep it.
+    was_kept = conversion.previous is not None and conversion.previous.is_kept
     return StoredProduct(
-        snapshot=job.snapshot,
-        attempt=attempt,
-        signature=job.signature,
+        snapshot=conversion.snapshot,
+        attempt=folder_id,
+        signature=conversion.signature,
         complete=all(set(table.fields) == set(table.source_fields) for table in tables.values()),
         a=header.frame.a,
         box_size=header.size,
@@ -212,11 +239,12 @@ def _summarise_snapshot(
         rows=header.rows,
         mass=tuple(mass),
         squared_mass=tuple(squared_mass),
-        transient=job.transient and not (job.previous and job.previous.is_kept),
+        transient=conversion.transient and not was_kept,
     )
 
 
 def _source_notes(source: SourceSnapshot) -> list[str]:
+    """Return notes on a snapshot's wrong unit attributes, and on datasets that were left out."""
     notes = [
         f"{column.name}: {conflict}."
         for table in source.tables.values()

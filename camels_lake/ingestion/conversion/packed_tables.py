@@ -1,13 +1,11 @@
-"""Converting any product but a snapshot: its tables become sheets."""
+"""Converting any product other than a snapshot, whose tables are stored as packed tables."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
-import numpy as np
 
 from camels_lake.errors import DamagedLakeError, SourceError, listing
-from camels_lake.ingestion.planning.plan import Conversion
+from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import cosmology_conflict_notes
 from camels_lake.ingestion.readers import READERS
 from camels_lake.runtime.memory import memory
@@ -22,52 +20,71 @@ from camels_lake.store.manifest import (
     write_manifest,
 )
 from camels_lake.store.storage import Storage
-from camels_lake.store.stored_products import NO_TABLE, StoredProduct, data_folder_path
-from camels_lake.store.tables.packed_tables import array_fingerprint
+from camels_lake.store.stored_products import NO_TABLE, StoredProduct
 from camels_lake.store.tables.table_writer import write_packed_table
-from camels_lake.upkeep.report import Action, ConversionResult, drop_command
+from camels_lake.upkeep.report import Action, Traffic, drop_command
 
 _MEMORY_PER_SOURCE_BYTE = 2
 
 
-def table_memory_needed(job: Conversion) -> int:
-    return min(_MEMORY_PER_SOURCE_BYTE * job.files.unpacked_size(), memory.budget)
+def table_memory_needed(conversion: Conversion) -> int:
+    """Return the bytes of memory to reserve for reading a conversion's source tables."""
+    return min(_MEMORY_PER_SOURCE_BYTE * conversion.files.unpacked_size(), memory.budget)
 
 
-def convert_packed_tables(job: Conversion, storage: Storage, attempt: str) -> ConversionResult:
-    prefix = data_folder_path(job.run, job.snapshot, attempt, job.product)
-    with memory.reserve(table_memory_needed(job), f"Ingesting {job.label}"):
-        source = READERS[job.product].read(job.files)
-        _check_no_table_lost(job, source)
-        outputs = job.timeline.number_scale_factors(source.scale_factors, job.product, job.files)
-        sizes = zip(job.files.paths, job.files.stat_results(), strict=True)
-        files = [SourceFile(path.name, status.st_size) for path, status in sizes]
-        manifest = write_packed_tables(storage, prefix, source, files, outputs)
-    job.check_unchanged()
-    unit = summarise_tables(manifest, job.product, job.snapshot, attempt, job.signature)
-    action: Action = "replaced" if job.previous else "ingested"
-    if job.previous:
-        earlier = data_folder_path(job.run, job.snapshot, job.previous.attempt, job.product)
+def convert_packed_tables(
+    conversion: Conversion, storage: Storage, folder_id: str
+) -> ConversionResult:
+    """Read a product's source files, write its tables and manifest, and return what to commit."""
+    product, files = conversion.product, conversion.files
+    prefix = conversion.data_folder(folder_id)
+    with memory.reserve(table_memory_needed(conversion), f"Ingesting {conversion.label}"):
+        source = READERS[product].read(files)
+        _check_no_table_lost(conversion, source)
+        outputs = conversion.timeline.number_scale_factors(source.scale_factors, product, files)
+        statuses = zip(files.paths, files.stat_results(), strict=True)
+        source_files = [SourceFile(path.name, status.st_size) for path, status in statuses]
+        manifest = write_packed_tables(storage, prefix, source, source_files, outputs)
+    conversion.check_unchanged()
+    stored = summarise_tables(
+        manifest, product, conversion.snapshot, folder_id, conversion.signature
+    )
+    action: Action = "ingested"
+    if conversion.previous:
+        action = "replaced"
         with suppress(DamagedLakeError):
-            same = _contents(read_table_manifest(storage, earlier)) == _contents(manifest)
-            action = "unchanged" if same else action
-    written = 1 + len(manifest.zarr_metadata) + len(manifest.shard_sizes)
-    conflict = cosmology_conflict_notes(job.run, job.files.paths[0], source.header.cosmology)
-    traffic = len(files), job.files.size(), written, unit.bytes
-    return ConversionResult(unit, action, traffic, source.notes + conflict)
+            previous = read_table_manifest(
+                storage, conversion.data_folder(conversion.previous.attempt)
+            )
+            if _contents(previous) == _contents(manifest):
+                action = "unchanged"
+    conflicts = cosmology_conflict_notes(conversion.run, files.paths[0], source.header.cosmology)
+    traffic = Traffic(len(source_files), files.size(), count_files(manifest), stored.bytes)
+    return ConversionResult(stored, action, traffic, source.notes + conflicts)
 
 
-def _check_no_table_lost(job: Conversion, source: TableSet) -> None:
-    """A unit is replaced whole, but Rockstar's tables come in files that can be deleted singly."""
-    if job.previous is None or job.previous.dropped:
+def count_files(manifest: TableManifest) -> int:
+    """Return the number of files in a data folder of packed tables, the manifest included."""
+    return 1 + len(manifest.zarr_metadata) + len(manifest.shard_sizes)
+
+
+def _check_no_table_lost(conversion: Conversion, source: TableSet) -> None:
+    """Raise `SourceError` if the source lacks a table that the stored product would then lose.
+
+    A stored product is replaced as a whole, but Rockstar's tables come in separate files, and a
+    user may have deleted some of them.
+    """
+    stored = conversion.previous
+    if stored is None or stored.dropped:
         return
-    held = zip(STORED_PRODUCTS[job.product].tables, job.previous.rows, strict=False)
-    if lost := [table for table, rows in held if rows != NO_TABLE and table not in source.tables]:
+    row_counts = zip(STORED_PRODUCTS[conversion.product].tables, stored.rows, strict=False)
+    lost = [table for table, rows in row_counts if rows != NO_TABLE and table not in source.tables]
+    if lost:
+        command = drop_command(conversion.run, conversion.snapshot, conversion.product)
         raise SourceError(
-            f"The lake keeps its {job.label}: {job.files.paths[0].name} would replace it without "
-            f"the tables {listing(lost)}. Put their files back, or move the rest away too. "
-            f"To give those tables up, run {drop_command(job.run, job.snapshot, job.product)} "
-            "and ingest again."
+            f"The lake keeps its {conversion.label}: {conversion.files.paths[0].name} would "
+            f"replace it without the tables {listing(lost)}. Put their files back, or move the "
+            f"rest away too. To give those tables up, run {command} and ingest again."
         )
 
 
@@ -78,63 +95,59 @@ def write_packed_tables(
     files: list[SourceFile],
     outputs: dict[int, float],
 ) -> TableManifest:
-    sheets = {
+    """Write a product's tables, Zarr metadata and manifest under `prefix`, and return the manifest.
+
+    `outputs` gives the scale factor of each output that a whole-run product covers.
+    """
+    tables = {
         name: write_packed_table(storage, f"{prefix}/{name}", fields, source.chunk_rows.get(name))
         for name, fields in source.tables.items()
     }
     nodes: dict[str, ZarrNode] = {}
-    for name, sheet in sheets.items():
-        nodes |= sheet.zarr_nodes(f"{prefix}/{name}") if sheet.rows else {}
+    groups = {}
+    for name, table in tables.items():
+        if table.rows:
+            nodes |= table.zarr_nodes(f"{prefix}/{name}")
+            groups[name] = nodes[f"{prefix}/{name}"]
     attrs = {
         name: {key: item.json for key, item in attributes.items()}
         for name, attributes in source.attributes.items()
     }
-    nodes[prefix] = group_metadata(
-        {n: nodes[f"{prefix}/{n}"] for n, s in sheets.items() if s.rows}, attrs
-    )
-    packed = msgspec.msgpack.encode(source.attributes)
+    nodes[prefix] = group_metadata(groups, attrs)
+    packed_attributes = msgspec.msgpack.encode(source.attributes)
     digests = write_zarr_metadata(storage, nodes)
-    manifest = TableManifest(source.header, outputs, sheets, packed, files, digests)
+    manifest = TableManifest(source.header, outputs, tables, packed_attributes, files, digests)
     write_manifest(storage, prefix, manifest)
     return manifest
 
 
 def summarise_tables(
-    manifest: TableManifest, product: str, snapshot: int, attempt: str, signature: str
+    manifest: TableManifest, product: str, snapshot: int, folder_id: str, signature: str
 ) -> StoredProduct:
-    sheets, header = manifest.sheets, manifest.header
+    """Return the commit log's record of a product that is stored as packed tables."""
+    tables, header = manifest.sheets, manifest.header
     rows = [
-        sheets[name].rows if name in sheets else NO_TABLE
+        tables[name].rows if name in tables else NO_TABLE
         for name in STORED_PRODUCTS[product].tables
     ]
-    rows += [0] * (len(PARTICLE_TYPES) - len(rows))
-    size = sum(manifest.shard_sizes.values())
+    rows += [0] * (len(PARTICLE_TYPES) - len(rows))  # every record in the log has as many counts
     return StoredProduct(
-        snapshot, attempt, signature, True, header.a, header.size, size, 0, tuple(rows)
+        snapshot=snapshot,
+        attempt=folder_id,
+        signature=signature,
+        complete=True,
+        a=header.a,
+        box_size=header.size,
+        bytes=sum(manifest.shard_sizes.values()),
+        wind=0,
+        rows=tuple(rows),
     )
 
 
 def _contents(manifest: TableManifest) -> object:
-    """Return what a unit holds, whatever the compression with which it was written."""
+    """Return a value that is equal for manifests of the same data, however it was compressed."""
     tables = {
-        table: {name: field.fingerprint for name, field in sheet.fields.items()}
-        for table, sheet in manifest.sheets.items()
+        table_name: {name: field.fingerprint for name, field in table.fields.items()}
+        for table_name, table in manifest.sheets.items()
     }
     return manifest.header, manifest.attributes, tables
-
-
-def table_differences(manifest: TableManifest, source: TableSet) -> Iterator[str]:
-    """Each way in which the sheets are not the source's tables, bit for bit."""
-    if (source.header, source.attributes) != (manifest.header, manifest.attributes):
-        yield "its header differs from the lake's"
-    stored = {name: set(sheet.fields) for name, sheet in manifest.sheets.items()}
-    if stored != {name: set(fields) for name, fields in source.tables.items()}:
-        yield "its fields differ from those that the lake lists"
-        return
-    for table, fields in source.tables.items():
-        for name, values in fields.items():
-            if (
-                array_fingerprint(np.asarray(values))
-                != manifest.sheets[table].fields[name].fingerprint
-            ):
-                yield f"{table}/{name} differs from the lake's"
