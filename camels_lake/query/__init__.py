@@ -1,1 +1,1 @@
-"""Selections of runs and snapshots, and lazy sweeps over them."""
+"""Querying a lake: `Lake`, its selections of runs and snapshots, and the lazy results it gives."""

@@ -1,4 +1,4 @@
-"""How lazy arrays are cut along their first axis."""
+"""Dividing lazy arrays into chunks along their first axis."""
 
 import math
 
@@ -10,15 +10,16 @@ _CHUNK_BYTES = 128 << 20
 
 
 def rows_per_chunk(variable: ResultVariable) -> int:
+    """Return how many rows of a variable fit in one Dask chunk, which is at least one."""
     row_bytes = math.prod(variable.data.shape[1:]) * variable.data.dtype.itemsize
     return max(1, _CHUNK_BYTES // max(1, row_bytes))
 
 
 def row_slices(length: int, step: int) -> list[slice]:
-    """Consecutive slices that cover `length` rows; one empty slice if there are none."""
+    """Return consecutive slices of `step` rows that cover `length`; one empty slice for 0 rows."""
     return [slice(start, min(start + step, length)) for start in range(0, max(1, length), step)]
 
 
 def evenly_chunked(array: da.Array, rows: int) -> da.Array:
-    """Zarr stores only equal chunks, which the pieces of ragged data are not."""
+    """Return an array rechunked to `rows` rows a chunk, since Zarr can store only equal chunks."""
     return array.rechunk({0: rows}, method="tasks") if len(array) else array[:0]

@@ -1,4 +1,4 @@
-"""The labels of a selection, and the index that says what it holds."""
+"""The coordinates that label the boxes of a result: run, snapshot, set, redshift and parameters."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from camels_lake.query.selections.selection import Selection, provenance
+from camels_lake.query.selections.selection import Selection
 from camels_lake.schema.parameters import PARAMETERS
-from camels_lake.schema.products import PRODUCTS, ROW, SNAPSHOT, STORED_PRODUCTS, WHOLE_RUN
-from camels_lake.store.stored_products import redshift_of, species_counts
+from camels_lake.schema.products import WHOLE_RUN
+from camels_lake.store.stored_products import redshift_of
 
 GRID_DIMS = ("run", "snapshot")
 
@@ -17,84 +17,57 @@ GRID_DIMS = ("run", "snapshot")
 def label_variable(
     dims: str | tuple[str, ...], values: ArrayLike, attrs: dict[str, Any] | None = None
 ) -> xr.Variable:
-    """A coordinate that both plots, which needs text of fixed width, and saves, which does not."""
+    """Return a coordinate variable whose values, if they are text, can be both plotted and saved.
+
+    Plotting needs text of fixed width, whereas saving needs it encoded with variable width.
+    """
     values = np.asarray(values)
     return xr.Variable(dims, values, attrs, {"dtype": object} if values.dtype.kind == "U" else None)
 
 
 def box_coordinates(selection: Selection, *, parameters: bool = True) -> dict[str, xr.Variable]:
-    """The coordinates over (run, snapshot) that every result carries."""
-    # The same for runs and their twins, or a ratio of the two would lose its redshifts.
+    """Return the coordinates over run and snapshot that every result carries.
+
+    These are `run`, `snapshot`, `set`, `redshift` and, optionally, the runs' `parameters`.
+    """
+    # Runs and their twins get the same redshifts, or xarray would drop them from a ratio.
     a = selection.own_grid.a
-    a = np.where(np.isnan(a), selection.twin_grid.a, a) if np.isnan(a).any() else a
+    if np.isnan(a).any():
+        a = np.where(np.isnan(a), selection.twin_grid.a, a)
     coords = {
         "run": label_variable("run", [run.name for run in selection.runs]),
         "snapshot": xr.Variable("snapshot", np.array(selection.snapshots)),
         "set": label_variable("run", [run.set for run in selection.runs]),
         "redshift": xr.Variable(GRID_DIMS, redshift_of(a)),
     }
-    for name, values in selection.parameters.items() if parameters else ():
-        known = PARAMETERS.get(name)
-        attrs = {"description": known.meaning, "symbol": known.symbol} if known else {}
+    if not parameters:
+        return coords
+    for name, values in selection.parameters.items():
+        parameter = PARAMETERS.get(name)
+        attrs = {"description": parameter.meaning, "symbol": parameter.symbol} if parameter else {}
         coords[name] = xr.Variable("run", values, attrs)
     return coords
 
 
 def row_labels(selection: Selection, present: np.ndarray) -> dict[str, np.ndarray]:
-    """What the rows of a table say of their box, for each box that is `present`."""
-    sizes, of_grid = (
-        dict(zip(GRID_DIMS, present.shape, strict=True)),
-        box_coordinates(selection, parameters=False),
-    )
-    whole = selection.snapshots == (WHOLE_RUN,)
-    names = ("run", "set") if whole else ("run", "snapshot", "set", "redshift")
-    by_box = {name: of_grid[name].set_dims(sizes).values[present] for name in names}
-    # Rows point to one Python string, which is smaller than a copy of its letters in each.
+    """Return the run, snapshot, set and redshift of each box that is `present`, for a table's rows.
+
+    `present` is a mask over (run, snapshot). Products of a whole run get only the run and the set.
+    """
+    sizes = dict(zip(GRID_DIMS, present.shape, strict=True))
+    coords = box_coordinates(selection, parameters=False)
+    is_whole_run = selection.snapshots == (WHOLE_RUN,)
+    names = ("run", "set") if is_whole_run else ("run", "snapshot", "set", "redshift")
+    by_box = {name: coords[name].set_dims(sizes).values[present] for name in names}
+    # As objects, all the rows of a box share one string instead of each having a copy.
     return {name: v.astype(object) if v.dtype.kind == "U" else v for name, v in by_box.items()}
 
 
-def repeat_along_rows(values: np.ndarray, counts: list[int]) -> xr.Variable:
-    """A label of each box, along its rows. The usual checks would copy every row's text."""
-    return xr.Variable(ROW, values.repeat(counts), fastpath=True)
-
-
 def drop_scalar_dims(dataset: xr.Dataset, selection: Selection) -> xr.Dataset:
+    """Return a Dataset without the run or snapshot dimension, if `sel` was given a scalar for it.
+
+    A result of whole runs also loses its `snapshot` and `redshift` coordinates.
+    """
     dataset = dataset.isel({dim: 0 for dim in GRID_DIMS if dim not in selection.dims})
-    whole = selection.snapshots == (WHOLE_RUN,)
-    return dataset.drop_vars(["snapshot", "redshift"]) if whole else dataset
-
-
-def index_of(selection: Selection) -> xr.Dataset:
-    grid = selection.grid
-    held = [product for product in STORED_PRODUCTS if product in selection.log.product_rows]
-    sizes = sum(
-        grid.values(p, "bytes") for p in {SNAPSHOT, *held} if not STORED_PRODUCTS[p].whole_run
-    )
-    columns = {
-        "present": (grid.has(SNAPSHOT), {"long_name": "particles were ingested"}),
-        "all_fields": (grid.values(SNAPSHOT, "complete"), {"long_name": "with every field"}),
-        "dropped": (grid.values(SNAPSHOT, "dropped"), {"long_name": "only results are left"}),
-        "nbody_present": (selection.twin_grid.has(SNAPSHOT), {"long_name": "and the twin's were"}),
-        "box_size": (grid.first_known("box_size"), {"units": "cMpc/h"}),
-        "bytes": (sizes, {"long_name": "size in the lake, trees aside", "units": "B"}),
-    }
-    particles = species_counts(grid.values(SNAPSHOT, "rows"), grid.values(SNAPSHOT, "wind"))
-    for species, counts in particles.items():
-        columns[f"n_{species}"] = counts, {"long_name": f"particles of {species}"}
-    variables = {
-        name: xr.Variable(GRID_DIMS, values, attrs) for name, (values, attrs) in columns.items()
-    }
-    for product in (product for product in held if product in PRODUCTS and product != SNAPSHOT):
-        attrs = {"long_name": f"{PRODUCTS[product].plural} were ingested"}
-        if PRODUCTS[product].whole_run:
-            of_runs = selection.requiring((product,)).grid.present[:, 0]
-            variables[f"has_{product}"] = xr.Variable("run", of_runs, attrs)
-        else:
-            variables[f"has_{product}"] = xr.Variable(GRID_DIMS, grid.has(product), attrs)
-    if "subfind" in held:
-        rows = grid.values("subfind", "rows")
-        variables["n_halos"] = xr.Variable(GRID_DIMS, rows[..., 0], {"long_name": "FoF groups"})
-        variables["n_subhalos"] = xr.Variable(GRID_DIMS, rows[..., 1], {"long_name": "subhalos"})
-    return drop_scalar_dims(
-        xr.Dataset(variables, box_coordinates(selection), provenance(selection)), selection
-    )
+    is_whole_run = selection.snapshots == (WHOLE_RUN,)
+    return dataset.drop_vars(["snapshot", "redshift"]) if is_whole_run else dataset

@@ -1,4 +1,4 @@
-"""`xarray.open_dataset(path, engine="camels_lake")`."""
+"""The xarray backend that makes `xr.open_dataset(path, engine="camels_lake")` work."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +8,8 @@ from xarray.backends import BackendEntrypoint
 
 
 class LakeEngine(BackendEntrypoint):
+    """An xarray backend that opens a lake's index, as `Lake.index` gives it."""
+
     description = "The index of a camels_lake lake"
 
     def open_dataset(
@@ -18,7 +20,8 @@ class LakeEngine(BackendEntrypoint):
         suite: str | None = None,
         volume: str | None = None,
     ) -> xr.Dataset:
-        # xarray loads every engine whenever it opens any file, so this one waits until it is used.
+        """Return the index of the lake at a path or URL, for one suite and volume."""
+        # xarray loads every backend whenever it opens any file, so this import waits until needed.
         from camels_lake.query.lake import open_lake
 
         index = open_lake(filename_or_obj, suite=suite, volume=volume).index

@@ -1,7 +1,7 @@
-"""`Lake`: a selection of runs and snapshots, and what can be asked of it.
+"""`open_lake` and `Lake`: a selection of runs and snapshots, and the queries that it answers.
 
-The modules that build lazy results are imported by the methods that use them, since opening a
-lake and looking at its index need neither Dask nor Numba.
+The methods that build lazy results import their modules themselves, so that opening a lake and
+looking at its index import neither Dask nor Numba.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,16 +16,19 @@ from camels_lake.box.catalogs.cuts import Cut
 from camels_lake.box.field_names import Fields
 from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.trees.trees import Trees
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, check_flags
-from camels_lake.query.coordinates import index_of
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.subsets import restrict_to_products, subsample
-from camels_lake.query.summary import as_html, as_text
-from camels_lake.query.sweeps.arguments import as_statistic, refusing_unknown_options, split_options
+from camels_lake.query.summary import as_html, as_text, index_of
+from camels_lake.query.sweeps.arguments import (
+    SweepSettings,
+    parse_arguments,
+    refusing_unknown_options,
+)
 from camels_lake.results.caching.cache import Cache
-from camels_lake.results.statistics.decorator import Statistic
-from camels_lake.results.statistics.statistic import checked_needs
+from camels_lake.results.statistics.statistic import Statistic, checked_needs
 from camels_lake.runtime.devices import Device
 from camels_lake.schema.choices import Errors, Missing, NameChoice, NumberChoice
 from camels_lake.schema.fields import Units
@@ -45,19 +48,65 @@ def open_lake(
     cache: Location | bool | None = True,
     cache_size: float | None = None,
 ) -> "Lake":
-    """Open one suite and volume of a lake, as it is now. Reads no particles.
+    """Open one suite and volume of a lake, for querying.
 
-    `suite` and `volume` choose where the lake holds several. `cache` is a place for computed
-    results: by default the lake if it is writable, else your cache folder. With `False`, all that
-    can be computed is, and nothing is stored. `cache_size` caps the large results there, in bytes.
+    Reads only the commit log. The result shows the lake as it is now; open it again to see later
+    ingestions.
+
+    Parameters
+    ----------
+    path_or_url
+        The lake's folder, or its URL in an object store or on a web server.
+    suite
+        The suite to open, such as "IllustrisTNG". Needed only if the lake contains several. A hydro
+        suite comes with its N-body twins.
+    volume
+        The volume to open, such as "L25n256". Needed only if the lake contains several.
+    cache
+        The folder or URL in which to cache computed results. With True or None, that is the lake
+        if it is writable, and otherwise your cache folder. With False, everything that can be
+        computed is computed, and nothing is stored.
+    cache_size
+        The most bytes of large results to keep in the cache, beyond which the least recently used
+        are evicted. By default 200 GB, or 5 GB in your cache folder.
+
+    Returns
+    -------
+    Lake
+        All the runs and snapshots of that suite and volume.
+
+    Raises
+    ------
+    MissingDataError
+        If there is no lake at that location, or it is empty.
+    UsageError
+        If `suite` and `volume` do not single out one suite and volume. The message lists them.
+
+    Examples
+    --------
+    >>> lake = cl.open_lake("demo/lake")
+    >>> lake.index.suite, dict(lake.index.sizes)
+    ('IllustrisTNG', {'run': 16, 'snapshot': 5})
     """
     log = CommitLog.open(open_storage(path_or_url))
-    results = Cache.of(log, True if cache is None else cache, cache_size)
-    return Lake(Selection.everything(log, suite, volume), results)
+    result_cache = Cache.of(log, True if cache is None else cache, cache_size)
+    return Lake(Selection.everything(log, suite, volume), result_cache)
 
 
 class Lake:
-    """Runs and snapshots of one suite and volume. `open_lake` makes one, and `sel` narrows it."""
+    """A selection of runs and snapshots from one suite and volume of a lake.
+
+    `cl.open_lake` makes one, and `Lake.sel` narrows it. Its other methods return particles,
+    catalogs and statistics of the selected boxes, mostly as lazy xarray objects. A box is one run
+    at one snapshot. A `Lake` never changes, and printing it shows what it contains.
+
+    Examples
+    --------
+    >>> today = cl.open_lake("demo/lake").sel(set="CV", z=0)
+    >>> suppression = today.power_spectrum(mesh=16) / today.nbody.power_spectrum(mesh=16)
+    >>> suppression.dims
+    ('run', 'k')
+    """
 
     def __init__(self, selection: Selection, cache: Cache) -> None:
         self._selection = selection
@@ -70,18 +119,25 @@ class Lake:
         return Lake, (self._selection.with_user_fields(), self._cache)
 
     def cache_identity(self) -> object:
-        """Return what tells this selection from others when a user's function refers to it.
+        """Return what identifies this selection in the cache key of a function that refers to it.
 
         :meta private:
         """
         return self._selection.with_user_fields().identity
 
     def _repr_html_(self) -> str:
+        """Return the summary table that a notebook shows."""
         return as_html(self._selection)
 
     @property
     def index(self) -> xr.Dataset:
-        """What is present over (run, snapshot), with particle counts, sizes and parameters."""
+        """A Dataset over (run, snapshot) of what is stored for each box. Reads no data.
+
+        For the particles, it has the flags `present`, `all_fields`, `dropped` and `nbody_present`,
+        and counts such as `n_gas`. For other products, it has flags such as `has_subfind`, and the
+        counts `n_halos` and `n_subhalos`. `box_size` is in comoving Mpc/h, and `bytes` is the
+        stored size. The coordinates include `set`, `redshift` and the runs' parameters.
+        """
         return index_of(self._selection)
 
     def sel(
@@ -94,49 +150,188 @@ class Lake:
         z: NumberChoice = None,
         **parameters: NumberChoice,
     ) -> "Lake":
-        """Narrow the selection by scalars, lists or slices, which include both ends.
+        """Select runs and snapshots by name, number, redshift or parameter value.
 
-        A scalar `run`, `snapshot` or `z` drops that dimension from results. `z` picks the nearest
-        of the release's 91 outputs, ingested or not. Parameters select by name, as in
-        `Omega0=slice(0.2, 0.4)`. Reads nothing.
+        Reads no data. Each option takes a scalar, a list, or a slice that includes both ends; None
+        selects everything. A scalar `run`, `snapshot` or `z` drops that dimension from results.
+
+        Parameters
+        ----------
+        set
+            The sets of runs, such as "CV" or ["CV", "1P"].
+        run
+            The runs, such as "CV_0" or `slice("SB35_2", "SB35_10")`. A list keeps its own order.
+        snapshot
+            The snapshot numbers, which run from 0 (z = 15) to 90 (z = 0) in the release.
+        z
+            The redshifts, as an alternative to `snapshot`. Each picks the nearest of the release's
+            91 outputs, whether or not that was ingested. In other volumes, it picks the nearest
+            stored snapshot within 5% in scale factor.
+        **parameters
+            Values or ranges of the runs' parameters, such as `Omega0=slice(0.2, 0.4)`. Runs for
+            which the parameter is unknown are left out.
+
+        Returns
+        -------
+        Lake
+            The narrower selection.
+
+        Raises
+        ------
+        MissingDataError
+            If a named set or run is not in the selection, or nothing matches.
+
+        See Also
+        --------
+        Lake.vary, Lake.having, Lake.thin
+
+        Examples
+        --------
+        >>> lake = cl.open_lake("demo/lake")
+        >>> dict(lake.sel(set="CV", z=[0, 1]).index.sizes)
+        {'run': 3, 'snapshot': 2}
+        >>> lake.sel(set="1P", Omega0=slice(0.4, 0.6)).index.run.values.tolist()
+        ['1P_p1_2']
         """
         narrowed = self._selection.narrow(set=set, run=run, snapshot=snapshot, z=z, **parameters)
         return Lake(narrowed, self._cache)
 
     def vary(self, parameter: str) -> "Lake":
-        """The 1P runs of one parameter and their fiducial run, in order of its value.
+        """Select the 1P runs that vary one parameter, and their fiducial run.
 
-        Name it as in `sel`, or by its number, as in "p4". Reads nothing.
+        Reads no data.
+
+        Parameters
+        ----------
+        parameter
+            The parameter's name, as in `Lake.sel`, or its number, such as "p4".
+
+        Returns
+        -------
+        Lake
+            Those runs, in order of the parameter's value.
+
+        Examples
+        --------
+        >>> cl.open_lake("demo/lake").vary("Omega0").index.Omega0.values.tolist()
+        [0.1, 0.3, 0.5]
         """
         return Lake(self._selection.varying(parameter), self._cache)
 
     def has(self, product: str) -> bool:
-        """Whether any selected box has a product, such as "snapshot", "subfind" or "pk"."""
+        """Return whether any selected box has a product.
+
+        Reads no data.
+
+        Parameters
+        ----------
+        product
+            The product's name, such as "snapshot", "subfind" or "pk".
+
+        Returns
+        -------
+        bool
+            True if it was ingested for at least one box.
+
+        Examples
+        --------
+        >>> lake = cl.open_lake("demo/lake")
+        >>> lake.sel(set="CV").has("sublink"), lake.sel(set="SB35").has("sublink")
+        (True, False)
+        """
         return self._selection.has_any(*checked_needs(product))
 
     def having(self, *products: str, twins: bool = False) -> "Lake":
-        """The runs and snapshots at which some box has all these products. Reads nothing.
+        """Select the runs and snapshots at which some box has all of these products.
 
-        With `twins`, the box's N-body twin must have them too. It is an error if none is left.
+        Reads no data. The result is still every kept run at every kept snapshot, so it may have
+        gaps.
+
+        Parameters
+        ----------
+        *products
+            The products' names, such as "snapshot" and "subfind".
+        twins
+            Whether the box's N-body twin must have them too.
+
+        Returns
+        -------
+        Lake
+            The narrower selection.
+
+        Raises
+        ------
+        MissingDataError
+            If no box has all the products.
+
+        Examples
+        --------
+        >>> cl.open_lake("demo/lake").having("sublink").index.run.values.tolist()
+        ['CV_0', 'CV_1', 'CV_2']
         """
-        return Lake(
-            restrict_to_products(self._selection, checked_needs(products), twins), self._cache
-        )
+        restricted = restrict_to_products(self._selection, checked_needs(products), twins)
+        return Lake(restricted, self._cache)
 
     def thin(self, *, runs: int | None = None, snapshots: int | None = None) -> "Lake":
-        """The first `runs` of each set, at so many `snapshots` spread evenly up to the last."""
+        """Select a small sample of the runs and snapshots, for a quick look.
+
+        Reads no data.
+
+        Parameters
+        ----------
+        runs
+            How many runs to keep from the start of each set. By default, all.
+        snapshots
+            How many snapshots to keep, evenly spaced and ending with the last. By default, all.
+
+        Returns
+        -------
+        Lake
+            The narrower selection.
+
+        Examples
+        --------
+        >>> index = cl.open_lake("demo/lake").thin(runs=1, snapshots=2).index
+        >>> index.set.values.tolist(), index.snapshot.values.tolist()
+        (['1P', 'CV', 'SB35'], [24, 90])
+        """
         return Lake(subsample(self._selection, runs, snapshots), self._cache)
 
     @property
     def nbody(self) -> "Lake":
-        """The N-body twins, under the hydro runs' names and coordinates, so that ratios align."""
+        """The N-body twins of the selected runs, as a `Lake`. Reads no data.
+
+        Their results carry the hydro runs' names and coordinates, so that ratios align.
+        """
         return Lake(replace(self._selection, of_twins=True), self._cache)
 
     def box(self) -> Box:
-        """The one selected box, as a statistic sees it."""
+        """Return the one selected box, as a statistic receives it.
+
+        Reads no data until the box's methods are called, which then read at once.
+
+        Returns
+        -------
+        Box
+            The selected run at the selected snapshot.
+
+        Raises
+        ------
+        UsageError
+            If the selection has more than one run or snapshot.
+        MissingDataError
+            If that box was never ingested.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> box.run, box.snapshot, box.size
+        ('CV_0', 90, 25.0)
+        """
         return self._single_box(())
 
     def _single_box(self, needs: tuple[str, ...]) -> Box:
+        """Return the one selected box. Raise if there are several, or it lacks its `needs`."""
         selection = self._selection.requiring(needs)
         runs, snapshots = selection.grid.present.shape
         if runs * snapshots != 1:
@@ -148,6 +343,7 @@ class Lake:
             raise MissingDataError(selection.describe_gaps())
         return boxes_of(selection, self._cache).distinct[0]
 
+    @fill_docstring
     def particles(
         self,
         species: str,
@@ -155,27 +351,58 @@ class Lake:
         *,
         units: Units = "comoving",
         recenter: bool = False,
-        **place: Unpack[CutoutOptions],
+        **region: Unpack[CutoutOptions],
     ) -> xr.Dataset:
-        """The particles of one box, as a lazy Dataset over `particle`.
+        """Return the particles of one species in the one selected box, or in a cutout of it.
 
-        `species` is gas, dm, stars (without winds), wind, bh or tracers. Rows are in spatial order;
-        the coordinate `source_row` gives each one's row in the source's particle type.
-        `units` is "comoving" (comoving Mpc/h, Msun/h, peculiar km/s), "physical" (Mpc, Msun, km/s)
-        or "code" (the stored values, bit for bit).
+        The fields are read only when they are computed. A cutout's rows are found at once, since
+        xarray needs their number.
 
-        `halo=` or `subhalo=` gives the members of one. `center=`, `halo=` or `subhalo=` with
-        `radius=` or `width=`, in `units`, gives all that is in a periodic sphere or box.
-        `recenter` measures positions from its centre. A cutout's rows are found now, since xarray
-        needs their number. Fields include GroupID, SubhaloID and those of the Subfind catalog.
+        Parameters
+        ----------
+        {particles.SPECIES}
+        fields
+            The name of a field, or a list of names. By default, all that were ingested. A name may
+            be a derived field, such as "Temperature", or "GroupID", "SubhaloID" or a Subfind field.
+        {particles.UNITS}
+        recenter
+            Whether to give a cutout's positions relative to its centre.
+        **region
+            Options that choose a cutout. `halo=` or `subhalo=` alone gives that object's members.
+            With `radius=` or `width=`, in `units`, either of them or `center=` gives all the
+            particles in a periodic sphere or cuboid.
+
+        Returns
+        -------
+        xarray.Dataset
+            A lazy variable over `particle` for each field, with its unit in the attribute `units`.
+            Rows are in spatial order. The coordinate `source_row` gives each particle's row among
+            those of its type in the source.
+
+        Raises
+        ------
+        UsageError
+            If the selection has more than one box.
+
+        See Also
+        --------
+        Box.particles : Read the same at once, inside a statistic.
+
+        Examples
+        --------
+        >>> one = cl.open_lake("demo/lake").sel(run="CV_0", z=0)
+        >>> gas = one.particles("gas", ["Coordinates", "Temperature"], halo=0)
+        >>> gas.Coordinates.dims, gas.Coordinates.units, gas.Temperature.units
+        (('particle', 'xyz'), 'cMpc/h', 'K')
         """
         from camels_lake.query.products.particles import lazy_particles
         from camels_lake.query.sweeps.tokens import selection_token
 
-        fixed = Lake(self._selection.with_user_fields(), self._cache)
-        box, token = fixed._single_box((SNAPSHOT,)), selection_token(fixed._selection)
-        return lazy_particles(box, token, species, fields, units, place, recenter)
+        frozen = Lake(self._selection.with_user_fields(), self._cache)
+        box, token = frozen._single_box((SNAPSHOT,)), selection_token(frozen._selection)
+        return lazy_particles(box, token, species, fields, units, region, recenter)
 
+    @fill_docstring
     def catalog(
         self,
         kind: str,
@@ -187,15 +414,45 @@ class Lake:
         units: Units = "comoving",
         missing: Missing = "raise",
     ) -> xr.Dataset:
-        """The halos of every box, as one lazy Dataset over `row`, with run, snapshot and id.
+        """Return the halos or subhalos of all the selected boxes as one table.
 
-        `kind` is halos (FoF), subhalos or rockstar. `fields` may hold components, as in
-        `SubhaloMassType[stars]`, run parameters, a subhalo's host's `Group*` fields and a halo's
-        central's `Subhalo*` fields. `where` is a condition on the same, such as
-        "Group_M_Crit200 > 1e13", and `top` keeps the largest of each box `by` one of them.
-        Both speak the chosen `units`, which are those of `particles`.
+        The columns that `where` and `by` use are read at once, since xarray needs the table's
+        length. The others are read only when they are computed.
 
-        The columns of `where` and `by` are read now, since xarray needs the table's length.
+        Parameters
+        ----------
+        kind
+            The catalog: "halos" (friends-of-friends groups), "subhalos" or "rockstar".
+        fields
+            The name of a field, or a list of names. By default, all that were ingested. A name may
+            be a component, such as "SubhaloMassType[stars]", or a parameter of the run. Subhalos
+            also have their host's `Group*` fields, and halos their central's `Subhalo*` fields.
+        where
+            A condition on any such fields that rows must meet, such as "Group_M_Crit200 > 1e13", in
+            the chosen `units`. By default, all rows pass.
+        top
+            The number of rows to keep in each box, largest first. By default, all.
+        by
+            The field or expression by which `top` ranks the rows.
+        {particles.UNITS}
+        {sweeps.MISSING}
+
+        Returns
+        -------
+        xarray.Dataset
+            A lazy variable over `row` for each field, with its unit in the attribute `units`. The
+            coordinates `run`, `snapshot`, `set`, `redshift` and `id` identify each row.
+
+        See Also
+        --------
+        Box.catalog : Read the same at once, inside a statistic.
+
+        Examples
+        --------
+        >>> today = cl.open_lake("demo/lake").sel(set="CV", z=0)
+        >>> largest = today.catalog("halos", "GroupMass", top=1, by="GroupMass")
+        >>> largest.run.values.tolist(), largest.GroupMass.units
+        (['CV_0', 'CV_1', 'CV_2'], 'Msun/h')
         """
         from camels_lake.query.products.catalogs import lazy_catalog
 
@@ -203,15 +460,32 @@ class Lake:
         return lazy_catalog(self._selection, kind, fields, cut, units, missing)
 
     def trees(self, kind: str) -> Trees:
-        """The merger trees of the selected runs, over all their outputs. Reads nothing.
+        """Open the merger trees of the selected runs, over all their outputs.
 
-        `kind` is sublink, sublink_gal or consistent_trees. Ask the result for `main_branch`,
-        `descendants`, `subtree` or `mergers`.
+        Reads no data until the methods of the result are called.
+
+        Parameters
+        ----------
+        kind
+            The trees: "sublink", "sublink_gal" or "consistent_trees".
+
+        Returns
+        -------
+        Trees
+            The trees, to ask for `Trees.main_branch`, `Trees.descendants`, `Trees.subtree` or
+            `Trees.mergers`.
+
+        Examples
+        --------
+        >>> one = cl.open_lake("demo/lake").sel(run="CV_0", z=0)
+        >>> one.trees("sublink").main_branch(0).Mass.units
+        'Msun/h'
         """
         from camels_lake.query.products.trees import trees_of
 
         return trees_of(self._selection, kind)
 
+    @fill_docstring
     @refusing_unknown_options
     def power_spectrum(
         self,
@@ -234,14 +508,38 @@ class Lake:
         missing: Missing = "raise",
         errors: Errors = "raise",
     ) -> xr.DataArray:
-        """P(k) of every box in (Mpc/h)^3, as a lazy DataArray over (run, snapshot, k in h/Mpc).
+        """Return the power spectrum P(k) of every selected box.
 
-        `species` is matter, gas, dm, stars or bh; a list adds a dimension. `mesh` is twice the
-        particles per side unless given. The default is the CAMELS estimator: CIC with its window
-        removed, no interlacing, shot noise left in, and winds counted as stars. A species without
-        particles gives NaN. `cl.stats.power_spectrum` explains its other options, and `apply`
-        explains `missing`, `errors` and `record_device`.
-        `published` reads the release's own spectra instead, which needs no particles.
+        Reads particles only when the result is computed, and caches each box's spectrum. The
+        default is the CAMELS estimator: CIC with its window removed, no interlacing, shot noise
+        left in, and winds counted as stars.
+
+        Parameters
+        ----------
+        {statistics.POWER_SPECTRUM}
+        {sweeps.RECORD_DEVICE}
+        published
+            Whether to read the release's own spectra instead, which needs no particles. Options
+            that those files cannot honour are then refused.
+        {sweeps.MISSING}
+        {sweeps.ERRORS}
+
+        Returns
+        -------
+        xarray.DataArray
+            The lazy power in comoving (Mpc/h)^3, over (run, snapshot, k), with k in h/Mpc. A list
+            of species adds the dimension `species`, and `multipoles` adds `ell`. A species without
+            particles gives NaN.
+
+        See Also
+        --------
+        cl.stats.power_spectrum : The same statistic, for one box.
+
+        Examples
+        --------
+        >>> power = cl.open_lake("demo/lake").sel(set="CV", z=0).power_spectrum("gas", mesh=16)
+        >>> power.dims, power.units, power.k.units
+        (('run', 'k'), '(Mpc/h)^3', 'h/Mpc')
         """
         options = {"species": species, "mesh": mesh, "window": window, "interlaced": interlaced}
         options |= {"weight": weight, "cross": cross, "cross_weight": cross_weight, "where": where}
@@ -251,6 +549,7 @@ class Lake:
             stats.power_spectrum, options, published, missing, errors, record_device
         )
 
+    @fill_docstring
     @refusing_unknown_options
     def maps(
         self,
@@ -272,20 +571,45 @@ class Lake:
         missing: Missing = "raise",
         errors: Errors = "raise",
     ) -> xr.Dataset:
-        """Projected maps of every box, as a lazy Dataset over (run, snapshot, axis, slab, u, v).
+        """Return projected maps of every selected box.
 
-        `fields` are those of the CAMELS Multifield Dataset, in its units, or `y` and `tau`. By
-        default there is one pixel to each particle spacing, and slabs are about 5 Mpc/h thick.
-        The `kernel` is "sphere" unless given. `cl.stats.maps` explains its other options, such as
-        regions and particle fields of your own, and `apply` explains `missing`, `errors` and
-        `record_device`. `published` reads CMD's own maps instead, which needs no particles.
+        Reads particles only when the result is computed, and caches each field of each box. A
+        `kernel` of None means "sphere" or, with `published`, the kernel of the published maps.
+
+        Parameters
+        ----------
+        {statistics.MAPS}
+        {sweeps.RECORD_DEVICE}
+        published
+            Whether to read the maps of the CAMELS Multifield Dataset (CMD) instead, which needs no
+            particles. Options that those files cannot honour are then refused.
+        {sweeps.MISSING}
+        {sweeps.ERRORS}
+
+        Returns
+        -------
+        xarray.Dataset
+            A lazy variable for each field, over (run, snapshot, axis, slab, u, v), with u and v in
+            comoving Mpc/h. CMD's fields have CMD's units, which the attribute `units` gives.
+
+        See Also
+        --------
+        cl.stats.maps : The same statistic, for one box.
+
+        Examples
+        --------
+        >>> maps = cl.open_lake("demo/lake").sel(set="CV", z=0).maps(["Mgas", "T"], pixels=32)
+        >>> dict(maps.T.sizes), maps.T.units
+        ({'run': 3, 'axis': 3, 'slab': 5, 'u': 32, 'v': 32}, 'K')
         """
         options: dict[str, Any] = {"fields": fields, "pixels": pixels, "slabs": slabs, "axis": axis}
         options |= {"center": center, "width": width, "depth": depth, "device": device}
         options |= {"weight": weight, "species": species, "wind": wind}
-        options |= {} if kernel is None else {"kernel": kernel}
+        if kernel is not None:  # the default differs between computed and published maps
+            options["kernel"] = kernel
         return self._sweep_built_in(stats.maps, options, published, missing, errors, record_device)
 
+    @fill_docstring
     @refusing_unknown_options
     def grids(
         self,
@@ -303,10 +627,32 @@ class Lake:
         missing: Missing = "raise",
         errors: Errors = "raise",
     ) -> xr.Dataset:
-        """The fields of `maps` in 3D, as a lazy Dataset over (run, snapshot, x, y, z).
+        """Return the fields of `Lake.maps` on a 3D grid, for every selected box.
 
-        `cl.stats.grids` explains its options, and `apply` explains `missing`, `errors` and
-        `record_device`.
+        Reads particles only when the result is computed, and caches each field of each box.
+
+        Parameters
+        ----------
+        {statistics.GRIDS}
+        {sweeps.RECORD_DEVICE}
+        {sweeps.MISSING}
+        {sweeps.ERRORS}
+
+        Returns
+        -------
+        xarray.Dataset
+            A lazy variable for each field, over (run, snapshot, x, y, z), with x, y and z in
+            comoving Mpc/h. Each has its unit in the attribute `units`.
+
+        See Also
+        --------
+        cl.stats.grids : The same statistic, for one box.
+
+        Examples
+        --------
+        >>> grids = cl.open_lake("demo/lake").sel(set="CV", z=0).grids("Mgas", pixels=16)
+        >>> dict(grids.Mgas.sizes)
+        {'run': 3, 'x': 16, 'y': 16, 'z': 16}
         """
         options: dict[str, Any] = {"fields": fields, "pixels": pixels, "kernel": kernel}
         options |= {"center": center, "width": width, "device": device}
@@ -322,6 +668,7 @@ class Lake:
         errors: Errors,
         record_device: bool,
     ) -> Any:
+        """Return the lazy sweep of a built-in statistic, or of its `published` counterpart."""
         from camels_lake.query.sweeps.sweep import sweep
 
         check_flags({"published": published}, "published")
@@ -331,12 +678,11 @@ class Lake:
             statistic, options = published_counterpart(
                 statistic, options, allow_absent=missing == "nan"
             )
-        settings: dict[str, Any] = {
-            "errors": errors,
-            "record_device": record_device and not published,
-        }
-        return sweep(self._selection, self._cache, statistic, options, missing=missing, **settings)
+            record_device = False  # nothing is computed
+        settings = SweepSettings(missing=missing, errors=errors, record_device=record_device)
+        return sweep(self._selection, self._cache, statistic, options, settings)
 
+    @fill_docstring
     def apply(
         self,
         f: Callable[..., Any],
@@ -347,29 +693,64 @@ class Lake:
         needs: str | Sequence[str] = (),
         **options: Any,
     ) -> Any:
-        """Call `f(box, **options)` lazily for each selected box.
+        """Call a function on each selected box, and combine the results along run and snapshot.
 
-        Numbers and arrays stack along `run` and `snapshot`. Without a `template`, an example of
-        the result, one box is computed now to learn the shape. Tables (Datasets over `row`) are
-        concatenated, which takes their lengths, so they are all computed now and read lazily.
+        The result is lazy, with two exceptions. Without a template, one box is computed at once to
+        find the shape. And if `f` returns a table, every box is computed at once to find its
+        length.
 
-        `f` is copied now, with the options and with your own code and variables that it uses.
-        Results are cached only under a `version`; raise it when a file or an installed package
-        that `f` uses changes.
+        `f` is copied at once, with its options and with your own code and variables that it uses,
+        so later changes to those do not affect the result.
 
-        A box that was never ingested is an error, unless `missing` is "nan" or "drop". `needs`
-        names the products that a box must have; without it, trying one box tells.
-        A box that fails raises once the others are done or, with `errors="nan"`, is a gap. If `f`
-        has an option `errors`, it gets that instead. For a statistic that runs on either device,
-        `record_device=True` adds the coordinate `device`.
+        Parameters
+        ----------
+        {sweeps.FUNCTION}
+        {sweeps.TEMPLATE}
+        {sweeps.VERSION}
+        {sweeps.MISSING}
+        {sweeps.NEEDS}
+        **options
+            The keyword arguments of `f`. Two more are for the sweep, unless `f` has an option of
+            the same name. With `errors="nan"`, a box that fails is a gap, with a warning; by
+            default its error is raised once the other boxes are done. For a statistic that can run
+            on a GPU, `record_device=True` adds the coordinate `device`.
+
+        Returns
+        -------
+        xarray.DataArray or xarray.Dataset
+            Numbers and arrays are stacked over (run, snapshot, ...), with the labels and units that
+            `f` gave them. Tables (DataFrames, or Datasets over `row`) are concatenated into one
+            Dataset over `row`, whose coordinates give each row's box.
+
+        Raises
+        ------
+        UsageError
+            If the boxes' results differ in shape, labels or units. For a lazy result, this is
+            raised when it is computed.
+        MissingDataError
+            If a selected box is a gap, and `missing` is "raise".
+
+        See Also
+        --------
+        cl.statistic : Declare a function's template, products and memory.
+        Lake.estimate : Find what the same call would cost.
+
+        Examples
+        --------
+        >>> def particle_count(box, species):
+        ...     return box.count(species)
+        >>> today = cl.open_lake("demo/lake").sel(set="CV", z=0)
+        >>> today.apply(particle_count, species="dm").values.tolist()
+        [110592, 110592, 110592]
         """
         from camels_lake.query.sweeps.sweep import sweep
 
-        statistic = as_statistic(f, template, version, missing, needs)
-        options, settings = split_options(statistic, options)
-        settings |= {"template": template, "missing": missing, "needs": checked_needs(needs)}
-        return sweep(self._selection, self._cache, statistic, options, **settings)
+        statistic, options, settings = parse_arguments(
+            f, template, version, missing, needs, options
+        )
+        return sweep(self._selection, self._cache, statistic, options, settings)
 
+    @fill_docstring
     def estimate(
         self,
         f: Callable[..., Any],
@@ -380,15 +761,35 @@ class Lake:
         needs: str | Sequence[str] = (),
         **options: Any,
     ) -> "Estimate":
-        """What `apply(f, **options)` would read, write and hold, and how much of it is cached.
+        """Return what `Lake.apply` would read, write and hold in memory, and how much is cached.
 
-        If `f` declares its `inputs`, as `cl.stats.maps` does, this reads no particles. Any other
-        function is computed for one box, to see which fields it reads.
+        If `f` declares its `inputs` and has a template, as `cl.stats.maps` does, this reads no
+        particles. Any other function is computed at once for one box, to see which fields it reads.
+
+        Parameters
+        ----------
+        {sweeps.FUNCTION}
+        {sweeps.VERSION}
+        {sweeps.TEMPLATE}
+        {sweeps.MISSING}
+        {sweeps.NEEDS}
+        **options
+            The keyword arguments of `f`, as for `Lake.apply`.
+
+        Returns
+        -------
+        Estimate
+            The numbers of boxes, and the sizes in bytes. It prints as one sentence.
+
+        Examples
+        --------
+        >>> today = cl.open_lake("demo/lake", cache=False).sel(set="CV", z=0)
+        >>> today.estimate(cl.stats.maps, fields="T", pixels=64)
+        maps of 3 boxes, 0 of them cached: reads up to ...
         """
         from camels_lake.query.sweeps.estimate import estimate
 
-        statistic = as_statistic(f, template, version, missing, needs)
-        options, products = split_options(statistic, options)[0], checked_needs(needs)
-        return estimate(
-            self._selection, self._cache, statistic, options, missing, products, template
+        statistic, options, settings = parse_arguments(
+            f, template, version, missing, needs, options
         )
+        return estimate(self._selection, self._cache, statistic, options, settings)

@@ -1,21 +1,35 @@
-"""A layer of a Dask graph that makes a task only when a computation needs it."""
+"""The only uses in `query` of interfaces that Dask and xarray do not document as public.
+
+- `LazyLayer` subclasses Dask's `Layer`, and relies on `has_legacy_tasks` and on how graphs are
+  culled. Dask has no public way to make a task only when it is needed, and making every task of
+  100,000 boxes would take far longer than computing a few of them.
+- `repeat_along_rows` uses xarray's `fastpath`, without which the text of every row is copied.
+
+`test_library_internals.py` fails if either library changes what these rely on.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import xarray as xr
 from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.task_spec import DataNode, GraphNode, Task
 from dask.typing import Key
+
+from camels_lake.schema.products import ROW
 
 BlockKey = tuple[Any, ...]  # the layer's name, then the block's index along each axis
 
 
 class LazyLayer(Layer):
-    """The tasks `make(key)` of an array of `blocks`, and the `constants` that they refer to.
+    """A layer of a Dask graph that makes each task only when a computation needs it.
 
-    On a cluster, `make` is pickled and runs on the scheduler.
+    `blocks` is the number of tasks along each axis, and `make(key)` returns the task of one key.
+    `constants` are values that the tasks refer to by key. On a cluster, `make` is pickled and runs
+    on the scheduler.
     """
 
     has_legacy_tasks = False  # or Dask would make every task to find that out
@@ -54,17 +68,25 @@ class LazyLayer(Layer):
         return self._constants[str(key)]
 
     def is_materialized(self) -> bool:
+        """Return False, which tells Dask that the tasks do not exist yet."""
         return False
 
     def get_output_keys(self) -> set[Key]:
+        """Return the keys of all the tasks and constants, without making any task."""
         return set(self)
 
     def cull(
         self, keys: set[Key], all_hlg_keys: Collection[Key]
     ) -> tuple[Layer, Mapping[Key, set[Key]]]:
-        wanted = [self[key] for key in keys if key in self]
-        # The constants come first, so Dask still counts them as sought after this layer. Once it
-        # seeks nothing, it keeps the remaining layers whole instead of culling them.
-        nodes = {node.key: node for node in [*self._constants.values(), *wanted]} if wanted else {}
+        """Make only the tasks of `keys`. Return them as a layer, with the dependencies of each."""
+        tasks = [self[key] for key in keys if key in self]
+        # The constants come first, so that Dask still has keys to look for after this layer. Once
+        # it has none, it keeps the remaining layers whole instead of culling them.
+        nodes = {node.key: node for node in [*self._constants.values(), *tasks]} if tasks else {}
         dependencies = {key: set(node.dependencies) for key, node in nodes.items()}
         return MaterializedLayer(nodes, annotations=self.annotations), dependencies
+
+
+def repeat_along_rows(values: np.ndarray, counts: list[int]) -> xr.Variable:
+    """Return a variable over `row` in which each box's value is repeated for its `counts` rows."""
+    return xr.Variable(ROW, values.repeat(counts), fastpath=True)

@@ -1,4 +1,7 @@
-"""Declaring statistics, and all that becomes of their results: keys, the cache and kept results."""
+"""How statistics are declared, and how their results are keyed, cached and kept.
+
+`evaluate.py` is the entry point: it returns the result of one statistic for one box.
+"""
 
 import lazy_loader
 

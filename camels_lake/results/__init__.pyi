@@ -1,4 +1,4 @@
 from .result import Result as Result
-from .statistics.decorator import Statistic as Statistic
 from .statistics.decorator import statistic as statistic
 from .statistics.statistic import SelectionContext as SelectionContext
+from .statistics.statistic import Statistic as Statistic

@@ -1,9 +1,10 @@
-"""The result of a statistic for a box: kept, cached or computed. Sweeps, jobs and loaders use it.
+"""Getting a statistic's result for a box: a kept result, a cached result, or a new computation.
 
-Each function records in the box that it is given what the result depends on.
+Sweeps, jobs and training-set loaders all use this. The inputs that a result depends on are recorded
+in the box that is passed in.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -27,119 +28,133 @@ from camels_lake.results.result import Result
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.statistic import BoundStatistic, ResultPart
 from camels_lake.schema.products import KEPT_RESULTS
-from camels_lake.store.log import CommitLog
 from camels_lake.store.product_files import DroppedError
 
-# Called with the cause when a result cannot be cached. It warns or raises.
+# Called with a message when a result cannot be cached. It may warn or raise.
 CacheFailureHandler = Callable[[str], None]
 
 
-def evaluate(call: StatisticCall, box: Box, complain: CacheFailureHandler) -> Result:
+def evaluate(call: StatisticCall, box: Box, on_cache_failure: CacheFailureHandler) -> Result:
     """Return the result of one box, computing and caching only the parts that are not stored."""
     if not call.keys:
         return _compute(call.bound, box)
-    found = _find_stored_parts(call, box, call.keys)
-    if lacking := [part for part in call.keys if part not in found]:
-        whole, stored = _compute_or_recover(call, box, lacking, complain)
-        # Parts that do not fit in the cache together have evicted one another.
-        held = _find_stored_parts(call, box, lacking[:-1]) if call.is_cached else stored
-        found |= stored | {p: whole.with_only(p) for p in lacking[:-1] if p and p not in held}
-    return Result.merged([found[part] for part in call.keys if part in found])
+    results = _find_stored_parts(call, box, call.keys)
+    if to_compute := [part for part in call.keys if part not in results]:
+        in_memory, stored = _compute_or_recover(call, box, to_compute, on_cache_failure)
+        results |= stored
+        # If the parts do not fit in the cache together, the later ones have evicted the earlier.
+        earlier = to_compute[:-1]
+        still_stored = _find_stored_parts(call, box, earlier) if call.is_cached else stored
+        for part in earlier:
+            if part and part not in still_stored:
+                results[part] = in_memory.with_only(part)
+    return Result.merged([results[part] for part in call.keys if part in results])
 
 
 def evaluate_together(
     call: StatisticCall,
     boxes: list[Box],
-    complain: CacheFailureHandler,
+    on_cache_failure: CacheFailureHandler,
     map_reads: Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]],
 ) -> list[Result]:
-    """Return the result of each box, for a statistic that computes many boxes in one call.
+    """Return the result of each box, computing all that are not stored in one `compute_many` call.
 
-    `map_reads` maps a function that does a few small reads or writes.
+    `map_reads` works like `map`, for a function that does a few small reads or writes.
     """
-    found: list[Result | None] = [None] * len(boxes)
+    stored: list[Result | None] = [None] * len(boxes)
     if call.keys:
-        found = list(map_reads(lambda box: _find_stored_parts(call, box, [None]).get(None), boxes))
-    lacking = [
+        stored = list(map_reads(lambda box: _find_stored_parts(call, box, [None]).get(None), boxes))
+    to_compute = [
         with_empty_trace(box, recording=call.is_cached)
-        for box, result in zip(boxes, found, strict=True)
+        for box, result in zip(boxes, stored, strict=True)
         if result is None
     ]
-    values = call.bound.compute_many(lacking) if lacking else []
-    new: Iterable[Result] = [Result.of(value, call.name) for value in values]
+    values = call.bound.compute_many(to_compute) if to_compute else []
+    new_results: Iterable[Result] = [Result.of(value, call.name) for value in values]
     if call.is_cached:
         description = call.bound.description
 
         def store(pair: tuple[Box, Result]) -> Result:
-            box, result = pair[0], replace(pair[1], recipe=description)
-            return _store_in_cache(call, box, None, result, dependencies_of(box), complain)
+            """Cache the result of a (box, result) pair, and return it."""
+            box, result = pair[0], replace(pair[1], description=description)
+            return _store_in_cache(call, box, None, result, dependencies_of(box), on_cache_failure)
 
-        new = list(map_reads(store, list(zip(lacking, new, strict=True))))
-    computed = iter(new)
-    return [result or next(computed) for result in found]
+        new_results = list(map_reads(store, list(zip(to_compute, new_results, strict=True))))
+    computed = iter(new_results)
+    return [result or next(computed) for result in stored]
 
 
 def parts_to_compute(call: StatisticCall, box: Box) -> list[ResultPart]:
-    """Return the parts that `evaluate` would compute."""
-    found = _find_stored_parts(call, box, call.keys)
-    return [part for part in call.keys or call.bound.parts if part not in found]
+    """Return the parts of a box's result that are not stored, which `evaluate` would compute."""
+    stored = _find_stored_parts(call, box, call.keys)
+    parts = call.keys or call.bound.parts
+    return [part for part in parts if part not in stored]
 
 
 def recompute(
-    call: StatisticCall, box: Box, complain: CacheFailureHandler, name: ResultPart = None
+    call: StatisticCall, box: Box, on_cache_failure: CacheFailureHandler, name: ResultPart = None
 ) -> Result:
-    """Replace a result whose arrays were evicted or damaged after it was found.
+    """Compute, cache and return a result whose arrays were evicted or damaged after it was found.
 
-    If its variable `name` is stored by itself, only that is computed.
+    If the variable `name` is cached separately from the others, only that variable is computed.
     """
     parts = [name] if name in call.keys else list(call.keys)
-    return _compute_or_recover(call, box, parts, complain)[0]
+    return _compute_or_recover(call, box, parts, on_cache_failure)[0]
 
 
 def _find_stored_parts(
-    call: StatisticCall, box: Box, parts: Iterable[ResultPart]
+    call: StatisticCall, box: Box, parts: Collection[ResultPart]
 ) -> dict[ResultPart, Result]:
-    """Return those of the parts that are stored, if nothing that they depend on has changed."""
-    reader, cache, found = reader_of(box), call.cache, {}
-    if KEPT_RESULTS in reader.run_contents.rows and (parts := list(parts)):
-        with suppress(DamagedLakeError):  # which is reported if it cannot be computed again
+    """Return those of `parts` that are kept or cached, and whose inputs have not changed."""
+    reader, cache = reader_of(box), call.cache
+    stored: dict[ResultPart, Result] = {}
+    if parts and KEPT_RESULTS in reader.run_contents.rows:
+        # Damage is reported later, and only if the result cannot be computed again.
+        with suppress(DamagedLakeError):
             kept = read_kept_list(reader.storage, reader.run_contents, reader.snapshot)
-            if not cache.read_from:  # without a cache, whatever can be computed is
+            # Without a cache, a kept result is used only if it cannot be computed again.
+            if not cache.read_from:
                 kept = [result for result in kept if depends_on_dropped_data(box, result.reads)]
-            found = _find_kept_parts(kept, call, box, parts)
-    for part in parts if cache.read_from else ():
-        result = found.get(part) or cache.find(box, call.keys[part].digest)
+            stored = _find_kept_parts(kept, call, box, parts)
+    if not cache.read_from:
+        return stored
+    for part in parts:
+        result = stored.get(part) or cache.find(box, call.keys[part].digest)
         for digest in call.format1_digests.get(part, ()):
             result = result or cache.find(box, digest, FORMAT_1)
         if result:
-            found[part] = result
-    return found
+            stored[part] = result
+    return stored
 
 
 def _find_kept_parts(
-    kept: list[KeptResult], call: StatisticCall, box: Box, parts: list[ResultPart]
+    kept: list[KeptResult], call: StatisticCall, box: Box, parts: Collection[ResultPart]
 ) -> dict[ResultPart, Result]:
-    storage, found = reader_of(box).storage, {}
+    """Return those of `parts` that are among the `kept` results and have unchanged inputs."""
+    storage, results = reader_of(box).storage, {}
     for part in parts:
         digests = call.keys[part].digest, *call.format1_digests.get(part, ())
         if result := find_kept(storage, kept, box, digests):
-            found[part] = result
-    return found
+            results[part] = result
+    return results
 
 
 def _compute_or_recover(
-    call: StatisticCall, box: Box, parts: list[ResultPart], complain: CacheFailureHandler
+    call: StatisticCall, box: Box, parts: list[ResultPart], on_cache_failure: CacheFailureHandler
 ) -> tuple[Result, dict[ResultPart, Result]]:
-    """Return a result that was not found, and each of its parts as it is now stored."""
+    """Compute and cache `parts`, or return their kept results if the data has been dropped.
+
+    Returns the whole result, and each part as it is now stored.
+    """
     try:
-        return _compute_and_cache(call, box, parts, complain)
+        return _compute_and_cache(call, box, parts, on_cache_failure)
     except (DroppedError, OutdatedError) as error:
-        # A drop since the lake was opened has moved the box's results out of the cache.
+        # A drop since the lake was opened may have turned the cached results into kept ones.
         reader = reader_of(box)
-        latest = CommitLog.open(reader.storage).run_contents(reader.run.key)
-        kept = read_kept_list(reader.storage, latest, reader.snapshot)
-        if len(found := _find_kept_parts(kept, call, box, parts)) == len(parts):
-            return Result.merged(list(found.values())), found
+        kept = call.latest_log.kept_list(reader.storage, reader.run.key, reader.snapshot)
+        kept_parts = _find_kept_parts(kept, call, box, parts)
+        if len(kept_parts) == len(parts):
+            return Result.merged(list(kept_parts.values())), kept_parts
         if isinstance(error, DroppedError) and _is_kept_with_other_code(kept, call, box):
             raise DroppedError(
                 f"{box.label} keeps a result of {call.name} with this version and these options, "
@@ -150,31 +165,32 @@ def _compute_or_recover(
 
 
 def _is_kept_with_other_code(kept: list[KeptResult], call: StatisticCall, box: Box) -> bool:
-    names = {(key.statistic, key.version, key.options) for key in call.keys.values()}
+    """Return whether a current kept result differs from this call only in its function's code."""
+    keys_without_code = {(key.statistic, key.version, key.options) for key in call.keys.values()}
     codes = {key.code for key in call.keys.values()}
-    return any(
-        (key := result.key)
-        and (key.statistic, key.version, key.options) in names
-        and key.code not in codes
-        and inputs_are_current(box, result.reads)
-        for result in kept
-    )
+    for result in kept:
+        key = result.key
+        if key is None or (key.statistic, key.version, key.options) not in keys_without_code:
+            continue
+        if key.code not in codes and inputs_are_current(box, result.reads):
+            return True
+    return False
 
 
 def _compute_and_cache(
-    call: StatisticCall, box: Box, parts: list[ResultPart], complain: CacheFailureHandler
+    call: StatisticCall, box: Box, parts: list[ResultPart], on_cache_failure: CacheFailureHandler
 ) -> tuple[Result, dict[ResultPart, Result]]:
-    """Return the result in memory, and each of its parts as it is cached."""
+    """Compute and cache `parts`. Return the whole result in memory, and each part as cached."""
     bound = call.bound.with_parts(parts)
     if not call.is_cached:
         result = _compute(bound, box)
         return result, {parts[0]: result}
-    result, dependencies = trace(box, lambda fresh: _compute(bound, fresh))
+    result, dependencies = trace(box, lambda traced_box: _compute(bound, traced_box))
     stored = {}
     for part in parts:
-        piece = result if part is None else result.with_only(part)
-        piece = replace(piece, recipe=bound.with_parts([part]).description)
-        stored[part] = _store_in_cache(call, box, part, piece, dependencies, complain)
+        part_result = result if part is None else result.with_only(part)
+        part_result = replace(part_result, description=bound.with_parts([part]).description)
+        stored[part] = _store_in_cache(call, box, part, part_result, dependencies, on_cache_failure)
     return result, stored
 
 
@@ -184,18 +200,20 @@ def _store_in_cache(
     part: ResultPart,
     result: Result,
     dependencies: Dependencies,
-    complain: CacheFailureHandler,
+    on_cache_failure: CacheFailureHandler,
 ) -> Result:
+    """Cache one part of a result, and return it. If that fails, call `on_cache_failure` first."""
     try:
         if problem := uncaptured_field_reason(dependencies):
             raise NotCachedError(f"They use a derived field, and {problem}.")
         return call.cache.store(box, call.keys[part], result, dependencies)
     except NotCachedError as error:
-        complain(f"Results of {call.name} are not cached. {error}")
+        on_cache_failure(f"Results of {call.name} are not cached. {error}")
         return result
 
 
 def _compute(bound: BoundStatistic, box: Box) -> Result:
+    """Run the statistic on a box. An error in the statistic gains a note that names the box."""
     try:
         return Result.of(bound.compute(box), bound.statistic.id)
     except Exception as error:

@@ -56,6 +56,7 @@ def answer(lake, statistic, options):
 
 
 def opened(lake):
+    """Return the selection of the one box whose results are kept."""
     return cl.open_lake(lake, suite="IllustrisTNG").sel(run="CV_0", z=0)
 
 
@@ -65,10 +66,12 @@ def long_positions(rows):
 
 
 def wide_rows():
+    """Return the value that fills each row of the result of `wide`."""
     return (np.arange(WIDE_SHAPE[0]) % 251).astype("u1")
 
 
 def wide(box):
+    """Return a result so large that it is stored in several shards."""
     box.particles("gas", "Masses")
     return np.broadcast_to(wide_rows()[:, None], WIDE_SHAPE).copy()
 
@@ -78,6 +81,7 @@ def gas_mass(box):
 
 
 def _write_long_box(source):
+    """Write an N-body snapshot with enough particles for two shards."""
     folder = source / "Sims/IllustrisTNG_DM/L25n256/LH/LH_0"
     folder.mkdir(parents=True)
     small = next(source.glob("Sims/IllustrisTNG_DM/*/CV/CV_0/snapshot_090.hdf5"))
@@ -92,10 +96,12 @@ def _write_long_box(source):
 
 
 def anonymous(member):
+    """Return a tar member without its owner's name or ID."""
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=int(member.mtime), deep=False)
 
 
 def main():
+    """Write the archive, with the answer that each query gave."""
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         box = {"particles": 8, "box_size": 25, "volume": "L25n256", "pieces": 1, "tracers": False}

@@ -1,4 +1,4 @@
-"""The tiny lakes' sources, read with h5py and NumPy alone, as {table: {field: values}}."""
+"""Reading the archived lakes' sources with h5py and NumPy alone, as an independent reference."""
 
 import re
 from collections import defaultdict
@@ -9,6 +9,7 @@ import numpy as np
 
 
 def hdf5_tables(paths):
+    """Return the datasets of some HDF5 files, concatenated, as {table: {field: values}}."""
     parts = defaultdict(lambda: defaultdict(list))
     for path in sorted(paths):
         with h5py.File(path) as file:
@@ -20,21 +21,22 @@ def hdf5_tables(paths):
 
 
 def text_table(path):
+    """Return the columns of a Rockstar or Consistent-Trees text file, by name."""
     heading, *lines = path.read_text().splitlines()
-    names = [re.sub(r"\(\d+\)$", "", word) for word in heading.removeprefix("#").split()]
+    names = [re.sub(r"\(\d+\)$", "", token) for token in heading.removeprefix("#").split()]
     rows = [line for line in lines if not line.startswith("#") and len(line.split()) > 1]
     return dict(zip(names, np.loadtxt(rows, ndmin=2).T, strict=True))
 
 
 def rockstar_binary(path):
-    """The one halo's ID and floats, in the order of Rockstar's struct, then its particles."""
+    """Return the one halo's numbers, in the order of Rockstar's struct, and its particles' IDs."""
     data = path.read_bytes()
     numbers = np.frombuffer(data, "<i8, (48,)<f4, (6,)<i8, (3,)<f4", 1, 256)[0].item()
     return np.hstack(numbers), np.frombuffer(data, "<i8", offset=256 + 264)
 
 
 def members(snapshot, catalog, kind, table):
-    """The row in `table` of each particle's halo, in the source's order, or -1."""
+    """Return the row in `table` of each particle's halo, in the source's order; -1 for none."""
     groups, subhalos = catalog["Group"], catalog["Subhalo"]
     ids = snapshot[f"PartType{kind}"]["ParticleIDs"]
     listed = catalog["IDs"]["ID"] if "IDs" in catalog else ids
@@ -48,7 +50,7 @@ def members(snapshot, catalog, kind, table):
 
 
 def main_progenitors(nodes):
-    """The row of each node's main progenitor, or -1."""
+    """Return the row of each node's main progenitor, or -1 if it has none."""
     if "mmp?" in nodes:
         chosen = np.flatnonzero(nodes["mmp?"])
         rows, keys = dict(zip(nodes["desc_id"][chosen], chosen, strict=True)), nodes["id"]

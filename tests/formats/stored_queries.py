@@ -1,7 +1,7 @@
-"""The queries whose results the tiny lakes hold.
+"""The queries whose results the archived lakes store.
 
-One that a release can no longer answer from those results leaves `QUERIES`, with a word in the
-changelog. Its result must still be among `cl.kept_results`.
+If a release can no longer answer a query from those results, remove it from `QUERIES` and say so in
+the changelog. Its result must still be among `cl.kept_results`.
 """
 
 import camels_lake as cl
@@ -26,5 +26,6 @@ QUERIES = {
 
 
 def answer(name, lake):
+    """Return the values that the named query gives for a lake."""
     run, query = QUERIES[name]
     return query(cl.open_lake(lake).sel(run=run, snapshot=61)).values

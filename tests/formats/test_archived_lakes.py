@@ -1,4 +1,4 @@
-"""The tiny lake of every format opens whole. `formats/write.py` makes that of the current one."""
+"""All of the archived lake of each format can be read. `write.py` makes the current format's."""
 
 import json
 import shutil
@@ -58,8 +58,8 @@ def subfind_tables(root, suite, run, number):
     return plain.hdf5_tables(folder.rglob(f"groups_{number:03}*.hdf5"))
 
 
-def sheets(box, product):
-    """Every stored column of a product."""
+def stored_tables(box, product):
+    """Return every stored column of a box's product, as {table: {field: values}}."""
     tables = box._reader.table_manifest(product).sheets
     return {
         table: {name: box._reader.table_reader(product, table).read(name) for name in sheet.fields}
@@ -69,6 +69,7 @@ def sheets(box, product):
 
 
 def in_source_order(box, kind, name):
+    """Return one stored field of the particle type `kind`, in the source file's order."""
     parts = [box.particles(species, name, units="code") for species in SPECIES[kind]]
     order = np.argsort(np.concatenate([part.source_row for part in parts]))
     return np.concatenate([part[name] for part in parts])[order]
@@ -81,11 +82,12 @@ def assert_same_columns(found, expected):
 
 
 def assert_same_text(found, expected):
-    """Text has no types, and its columns take the names that hlists give them."""
+    """Assert that columns match those of a text file, ignoring their names and types."""
     assert_array_equal(list(found.values()), list(expected.values()))
 
 
 def commits(lake):
+    """Return the entries of a lake's commit log, as parsed JSON."""
     return [json.loads(path.read_bytes())["record"] for path in sorted(lake.glob("log/*/*.json"))]
 
 
@@ -117,7 +119,7 @@ def test_the_current_lake_has_every_product_and_feature(tmp_path):
     assert folders("1P_p2_0", 61) == folders("1P_p1_0", 61)  # linked runs
 
 
-def test_it_verifies_against_its_sources(root):
+def test_the_lake_verifies_against_its_sources(root):
     report = cl.verify(root / "lake", root / "source", progress=False)
     assert {outcome.action for outcome in report.outcomes} == {"verified"}
     assert {outcome.product for outcome in report.outcomes} >= {"snapshot", "cmd", "members"}
@@ -139,7 +141,7 @@ def test_runs_have_the_parameters_of_their_table(root):
 
 
 @pytest.mark.parametrize("unit", FOLLOWED + OTHERS, ids=str)
-def test_snapshots(root, unit):
+def test_snapshots_match_their_sources(root, unit):
     box, paths = selection(root, *unit).box(), snapshot_files(root, *unit)
     expected = plain.hdf5_tables(paths)
     assert box._reader.manifest.tables.keys() == expected.keys()
@@ -160,9 +162,9 @@ def test_a_sphere_finds_its_cells(root):
 
 
 @pytest.mark.parametrize("unit", [*FOLLOWED, (HYDRO, DROPPED, 61), (NBODY, DROPPED, 61)], ids=str)
-def test_subfind(root, unit):
+def test_subfind_catalogs_match_their_sources(root, unit):
     one, expected = selection(root, *unit), subfind_tables(root, *unit)
-    found = sheets(one.box(), "subfind")
+    found = stored_tables(one.box(), "subfind")
     assert found.keys() == expected.keys()
     for table, columns in expected.items():
         assert_same_columns(found[table], columns)
@@ -172,7 +174,7 @@ def test_subfind(root, unit):
 
 
 @pytest.mark.parametrize("unit", FOLLOWED, ids=str)
-def test_members(root, unit):
+def test_halo_members_match_their_sources(root, unit):
     box, catalog = selection(root, *unit).box(), subfind_tables(root, *unit)
     snapshot = plain.hdf5_tables(snapshot_files(root, *unit))
     for kind in (kind for kind in (0, 1, 4, 5) if f"PartType{kind}" in snapshot):
@@ -184,9 +186,9 @@ def test_members(root, unit):
 
 
 @pytest.mark.parametrize("unit", FOLLOWED, ids=str)
-def test_rockstar(root, unit):
+def test_rockstar_catalogs_match_their_sources(root, unit):
     box, folder = selection(root, *unit).box(), folder_of(root, "Rockstar", *unit[:2])
-    found = sheets(box, "rockstar")
+    found = stored_tables(box, "rockstar")
     expected = plain.text_table(folder / f"hlists/hlist_{box.a:.5f}.list")
     assert_same_text(found.pop("hlist"), expected)
     assert_allclose(box.catalog("rockstar", "Rvir").Rvir, expected["Rvir"] / 1000)
@@ -206,9 +208,9 @@ def test_rockstar(root, unit):
         (HYDRO, "sublink_gal", "SubLink_gal"),
     ],
 )
-def test_trees(root, suite, kind, tree):
+def test_trees_match_their_sources(root, suite, kind, tree):
     box, folder = selection(root, suite, "CV_0", 90).box(), folder_of(root, tree, suite, "CV_0")
-    stored = sheets(box, kind)
+    stored = stored_tables(box, kind)
     order = np.argsort(stored["steps"]["source_row"])
     found = {name: values[order] for name, values in stored["Tree"].items()}
     if kind == "consistent_trees":
@@ -226,29 +228,31 @@ def test_trees(root, suite, kind, tree):
 
 
 @pytest.mark.parametrize(("suite", "run"), [(HYDRO, "CV_0"), (NBODY, "CV_1")])
-def test_star_formation_logs(root, suite, run):
+def test_star_formation_logs_match_their_sources(root, suite, run):
     log = np.loadtxt(folder_of(root, "Sims", suite, run) / "extra_files/sfr.txt")
     box = selection(root, suite, run, 61).box()
-    assert_array_equal(list(sheets(box, "sfr")["steps"].values()), log.T)
+    assert_array_equal(list(stored_tables(box, "sfr")["steps"].values()), log.T)
     assert_array_equal(box.sfr_log(repeats=True).sfr, log[:, 2])
 
 
 @pytest.mark.parametrize("unit", FOLLOWED, ids=str)
-def test_published_spectra(root, unit):
+def test_published_spectra_match_their_sources(root, unit):
     one = selection(root, *unit)
     paths = folder_of(root, "Pk", *unit[:2]).glob(f"Pk_*_z={one.box().redshift:.2f}.txt")
     expected = {path.name.split("_")[1]: np.loadtxt(path).T for path in paths}
-    found = {name: np.array([t["k"], t["power"]]) for name, t in sheets(one.box(), "pk").items()}
+    found = {
+        name: np.array([t["k"], t["power"]]) for name, t in stored_tables(one.box(), "pk").items()
+    }
     assert_same_columns(found, expected)
     assert_array_equal(one.power_spectrum(published=True), expected["m"][1])
 
 
 @pytest.mark.parametrize(("suite", "folder"), [(HYDRO, HYDRO), (NBODY, "Nbody")])
-def test_published_maps(root, suite, folder):
+def test_published_maps_match_their_sources(root, suite, folder):
     one = selection(root, suite, "CV_0", 90)
     paths = (root / "source/2D_maps/data" / folder).glob("*.npy")
     expected = {path.name.split("_")[1]: np.load(path).ravel() for path in paths}
-    assert_same_columns(sheets(one.box(), "cmd")["maps"], expected)
+    assert_same_columns(stored_tables(one.box(), "cmd")["maps"], expected)
     assert_array_equal(one.maps("Mtot", published=True).Mtot.values.ravel(), expected["Mtot"])
 
 
@@ -272,7 +276,7 @@ def test_kept_results_can_be_read_without_their_queries(root):
     assert any(result.attrs["recipe"].startswith("igm_temperature(") for result in kept)
 
 
-def test_it_can_grow_be_collected_and_get_its_particles_back(root, copy):
+def test_the_lake_can_grow_be_collected_and_get_its_particles_back(root, copy):
     report = cl.ingest(root / "source", copy, restore=False, progress=False)
     [new] = (outcome for outcome in report.outcomes if outcome.action != "unchanged")
     assert (new.action, HELD_BACK in new.unit) == ("ingested", True)

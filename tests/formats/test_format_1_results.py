@@ -1,4 +1,4 @@
-"""The results that format 1 kept: read as they are, and migrated."""
+"""Results that a lake of format 1 kept can be read as they are, and after a migration."""
 
 import json
 import shutil
@@ -55,6 +55,7 @@ def contents(lake):
 
 
 def assert_answers(lake, answers, names):
+    """Assert that the named queries of a lake give the answers that were saved with it."""
     for name in names:
         found = stored.answer(lake, *stored.queries()[name])
         assert_array_equal(found, answers[name], err_msg=name)
@@ -95,6 +96,7 @@ def test_a_column_of_several_shards_is_read_whole(root):
     assert np.array_equal(dm["Coordinates[0]"], stored.long_positions(rows))
 
 
+@pytest.mark.server
 def test_a_web_server_answers_queries_without_a_migration(root, answers):
     with serve_folder(root / "lake") as server:
         assert_answers(server.url, answers, FEW)

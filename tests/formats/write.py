@@ -36,6 +36,7 @@ ingest = partial(cl.ingest, SOURCE, LAKE, progress=False)
 
 
 def write_sources():
+    """Write the synthetic release from which the lake is ingested."""
     write = partial(cl.synthetic.write_archive, SOURCE, particles=8, box_size=25, volume=VOLUME)
     write(runs="CV_0", snapshots=[61, 90], products=PRODUCTS, pieces=2)
     small = partial(write, snapshots=61, pieces=1, tracers=False)
@@ -51,7 +52,7 @@ def write_sources():
 
 
 def write_other_rockstar_files(folder):
-    """The synthetic archive has hlists only."""
+    """Write Rockstar's `out` list and binary file, since the synthetic release has only hlists."""
     (folder / "out_90.list").write_text(
         "#ID DescID Mvir X Y Z\n#a = 1.000000\n#Om = 0.300000; Ol = 0.700000; h = 0.671100\n"
         "#Box size: 25.000000 Mpc/h\n0 -1 1.5e+12 10 11 12\n1 -1 2e+10 1.25 2 3\n"
@@ -64,7 +65,7 @@ def write_other_rockstar_files(folder):
 
 
 def write_long_tables():
-    """Particles and a sheet of more than one chunk, with values so regular that they stay small."""
+    """Write particles and a text table of more than one chunk, regular enough to compress well."""
     folder = SOURCE / f"Sims/IllustrisTNG_DM/{VOLUME}/CV/CV_1"
     (folder / "extra_files").mkdir(parents=True)
     path = shutil.copy(folder / "../CV_0/snapshot_061.hdf5", folder)
@@ -81,6 +82,7 @@ def write_long_tables():
 
 
 def correct_a_source(time):
+    """Change one snapshot, set its modification time to `time`, and ingest it again."""
     path = SIMS / "1P/1P_p1_0/snapshot_061.hdf5"
     with h5py.File(path, "r+") as file:
         file["PartType0/Masses"][0] *= 2
@@ -89,6 +91,7 @@ def correct_a_source(time):
 
 
 def write_lake():
+    """Build a lake that uses every feature of the format, and save its queries' answers."""
     ingest(run="CV_0", snapshot=90, products="snapshot", fields="mass")
     ingest(set=["CV", "1P"])
     ingest(run=DROPPED)
@@ -105,10 +108,12 @@ def write_lake():
 
 
 def anonymous(member):
+    """Return a tar member without its owner's name or ID."""
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=int(member.mtime), deep=False)
 
 
 def main():
+    """Write the archive of the current format."""
     target = Path(__file__).resolve().with_name(f"{FORMAT}.tar.xz")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

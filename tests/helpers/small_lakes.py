@@ -1,4 +1,4 @@
-"""Small lakes of hand-made boxes, and ways to watch what is asked of them."""
+"""Small lakes of hand-made boxes, and ways to limit and observe what queries do with them."""
 
 import os
 from contextlib import contextmanager
@@ -12,31 +12,36 @@ from camels_lake.store.arrays.columns import ColumnReader
 from tests.helpers.handmade_snapshots import run_folder, write_snapshot
 from tests.helpers.paths import PEERS
 
-VOLUME = "L25n20"  # not one of the release's, so that any scale factor will do
+VOLUME = "L25n20"  # not a volume of the release, so that any scale factor is allowed
 
 
 def write_run(root, data, run="CV_0", suite="IllustrisTNG", **snapshot):
+    """Write one snapshot with the particles `data` into the release under `root`."""
     write_snapshot(run_folder(root / "release", run, suite=suite, volume=VOLUME), data, **snapshot)
 
 
 def ingest_and_open(root, fields=None, **opening):
-    """Everything written under `root`, without a cache unless one is asked for."""
+    """Ingest the release under `root`, and return its snapshot 61, by default without a cache."""
     cl.ingest(root / "release", root / "lake", fields=fields)
     return cl.open_lake(root / "lake", **{"cache": False} | opening).sel(snapshot=61)
 
 
 def single_box_lake(root, data, *, fields=None, cache=False, **snapshot):
-    """A selection of one box that holds these particles."""
+    """Return a `Lake` of one box that contains the particles `data`."""
     write_run(root, data, **snapshot)
     return ingest_and_open(root, fields, cache=cache).sel(run="CV_0")
 
 
 def dark_matter(positions, **fields):
+    """Return the particle data of a box that has only dark matter, at these positions in ckpc/h."""
     return {"PartType1": {"Coordinates": np.asarray(positions), **fields}}
 
 
 def real_boxes(shared_data, root):
-    """The boxes that Arepo and Gadget-4 wrote, by the names that the peers' answers use."""
+    """Ingest the boxes that Arepo and Gadget-4 wrote, and return them by name.
+
+    The names are those that the saved answers of other codes use.
+    """
     cl.ingest(shared_data / "arepo", root / "arepo", fields=["mass", "T"])
     cl.ingest(shared_data / "gadget4", root / "gadget4", suite="Gadget", set="CV", run="CV_0")
     arepo, gadget = (cl.open_lake(root / name, cache=False) for name in ("arepo", "gadget4"))
@@ -46,16 +51,20 @@ def real_boxes(shared_data, root):
 
 
 def peer_answers(peer):
+    """Return the saved arrays that another analysis code gave for `real_boxes`."""
     with np.load(PEERS / f"{peer}.npz") as answers:
         return dict(answers)
 
 
 def in_source_order(lake, species, values):
+    """Return per-particle `values` reordered from the lake's spatial order to the source file's."""
     return np.asarray(values)[np.argsort(lake.box().particles(species, []).source_row.values)]
 
 
 @contextmanager
 def thread_limit(count):
+    """Run the `with` block with this many compute threads."""
+
     def forget():
         threads.cores.cache_clear()
         threads._pool.cache_clear()
@@ -69,19 +78,20 @@ def thread_limit(count):
 
 
 def memory_limit(size):
+    """Return a context in which the memory limit is `size` bytes."""
     return mock.patch.object(memory.memory, "limit", int(size))
 
 
 @contextmanager
 def particle_reads():
-    """Gives a list that grows by `PartType0/Masses`, or the like, at each read of a column."""
+    """Yield a list that gains a name such as `PartType0/Masses` whenever a column is read."""
     reads, read = [], ColumnReader.read
 
-    def noting(reader, *rows):
+    def recording_read(reader, *rows):
         key = reader.column.shard_key(0)
         if "PartType" in key:
             reads.append("/".join(key[key.index("PartType") :].split("/")[:2]))
         return read(reader, *rows)
 
-    with mock.patch.object(ColumnReader, "read", noting):
+    with mock.patch.object(ColumnReader, "read", recording_read):
         yield reads

@@ -22,7 +22,7 @@ from camels_lake.results.evaluate import parts_to_compute
 from camels_lake.results.statistics.call import StatisticCall
 
 RUN, OUTPUT, LAST = "SB35_0", 61, 90  # at a = 1, the expansion rate would not depend on Omega0
-AT_THE_END = "published_maps", "mass_growth"
+AT_LAST_SNAPSHOT = "published_maps", "mass_growth"
 BIG = {"where": "Group_M_Crit200 > 1e13"}
 OPTIONS = {
     "aperture_sum": BIG | {"members": True},
@@ -42,7 +42,7 @@ HELPER = """
 OFFSET = {offset}
 def shifted(value): return value + OFFSET
 """
-MINE = """
+USER_MODULE = """
 import functools
 import camels_lake as cl
 import walk_helper
@@ -70,7 +70,7 @@ def add(total, values): total += values.sum(dtype=float)
 def of_other_box(box): return mass(OTHER["box"])
 def of_other_lake(box): return float(OTHER["lake"].particles("gas", "Own").Own.sum(dtype=float).compute(scheduler="sync"))
 """  # noqa: E501
-USERS = re.findall(r"def ((?:through|with|of)_\w+)", MINE)
+USER_STATISTICS = re.findall(r"def ((?:through|with|of)_\w+)", USER_MODULE)
 
 
 class Walk:
@@ -88,25 +88,27 @@ class Walk:
             path.unlink()
         self.code.mkdir()
         self.write_code()
-        self.mine = importlib.import_module("walk_mine")
+        self.user_module = importlib.import_module("walk_mine")
         self.derive("Density")
         self.ingest()
 
     def write_code(self):
-        for name, text in (("walk_helper", HELPER), ("walk_mine", MINE)):
+        """Write the user's two modules with the current numbers."""
+        for name, text in (("walk_helper", HELPER), ("walk_mine", USER_MODULE)):
             (self.code / f"{name}.py").write_text(text.format(**self.numbers))
         importlib.invalidate_caches()
 
     def ingest(self):
+        """Ingest the source, and give the user's module the new lake and box to refer to."""
         cl.ingest(self.source, self.lake, volume="L25n256", progress=False)
         one = self.open(False)
-        self.mine.OTHER.update(lake=one.sel(run=RUN), box=one.box())
+        self.user_module.OTHER.update(lake=one.sel(run=RUN), box=one.box())
 
     def open(self, cache, snapshot=OUTPUT):
         return cl.open_lake(self.lake, cache=cache).sel(snapshot=snapshot)
 
     def rewrite(self, pattern, change):
-        """Change source files, and give them a new time."""
+        """Apply `change` to the source files that match, date them later, and ingest again."""
         paths = list(self.source.glob(pattern))
         assert paths, pattern
         self.numbers["time"] += 100
@@ -116,6 +118,8 @@ class Walk:
         self.ingest()
 
     def scale(self, pattern, datasets, by):
+        """Multiply these HDF5 datasets in the source files that match."""
+
         def change(path):
             with h5py.File(path, "r+") as file:
                 for name in datasets:
@@ -124,6 +128,8 @@ class Walk:
         self.rewrite(pattern, change)
 
     def set_header(self, pattern, name, by):
+        """Multiply one header attribute in the source files that match."""
+
         def change(path):
             with h5py.File(path, "r+") as file:
                 for group in (file[g] for g in ("Header", "Parameters") if g in file):
@@ -133,6 +139,8 @@ class Walk:
         self.rewrite(pattern, change)
 
     def scale_text(self, pattern, column):
+        """Multiply one column of the text files that match."""
+
         def change(path):
             values = np.loadtxt(path)
             values[:, column] *= 1.5
@@ -141,6 +149,8 @@ class Walk:
         self.rewrite(pattern, change)
 
     def correct_table(self):
+        """Change sigma8 in the table of parameters."""
+
         def change(path):
             heading, *rows = (line.split() for line in path.read_text().splitlines())
             for row in rows:
@@ -150,19 +160,22 @@ class Walk:
         self.rewrite("Sims/*/*/SB35/CosmoAstroSeed*", change)
 
     def edit(self, name):
+        """Change one constant in the user's modules, and reload them."""
         self.numbers[name] = 10 * self.numbers[name] + 1  # of another length, so Python sees it
         self.write_code()
         importlib.reload(sys.modules["walk_helper"])
-        other = self.mine.OTHER
-        importlib.reload(self.mine).OTHER.update(other)
+        other = self.user_module.OTHER
+        importlib.reload(self.user_module).OTHER.update(other)
 
     def derive(self, field):
+        """Define the derived field `Own` as a function of the named field."""
         floor = self.numbers["floor"]
         exec(f"def Own({field}): return {field} ** 0.1 + floor", names := {"floor": floor})
         cl.derived_field(units="1")(names["Own"])
         self.field_globals = names
 
     def changes(self):
+        """Return, by name, a function that makes each kind of change."""
         hydro, twin = (f"Sims/{s}/*/*/*/snapshot_061*" for s in ("IllustrisTNG", "IllustrisTNG_DM"))
         groups = "FOF_Subfind/IllustrisTNG/**/groups_061*.hdf5"
         thermal = ["PartType0/InternalEnergy", "PartType0/NeutralHydrogenAbundance"]
@@ -187,12 +200,13 @@ class Walk:
             "options": lambda: self.numbers.update(power=2, mesh=6),
             "helper module": lambda: self.edit("offset"),
             "cached helper": lambda: self.edit("factor"),
-            "global": lambda: self.mine.SETTINGS.update(scale=3.0),
+            "global": lambda: self.user_module.SETTINGS.update(scale=3.0),
             "input of a field": lambda: self.derive("Temperature"),
             "global of a field": lambda: self.field_globals.update(floor=5),
         }
 
     def queries(self):
+        """Return, by name, the statistic and the options of every query."""
         stats, mesh = cl.stats, self.numbers["mesh"]
         queries = {name: (getattr(stats, name), OPTIONS.get(name, {})) for name in BUILT_IN}
         moving = {"redshift_space": True, "mesh": mesh}
@@ -201,16 +215,16 @@ class Walk:
             "map of a field": (stats.maps, {"fields": "Own", "weight": "Masses", "pixels": mesh}),
             "rate of the gas": (stats.star_formation_rate_density, {"source": "gas"}),
         }
-        for name in USERS:
+        for name in USER_STATISTICS:
             options = {"power": self.numbers["power"]} if name == "with_option" else {}
-            queries[name] = getattr(self.mine, name), options | {"needs": "snapshot"}
+            queries[name] = getattr(self.user_module, name), options | {"needs": "snapshot"}
         return queries
 
     def stale(self, names=None):
         """Return the queries whose cached answers are not what a plain call gives."""
         queries = {k: v for k, v in self.queries().items() if names is None or k in names}
         lakes = {n: self.open(True, n).sel(run=RUN) for n in (OUTPUT, LAST)}
-        at = {name: lakes[LAST if name in AT_THE_END else OUTPUT] for name in queries}
+        at = {name: lakes[LAST if name in AT_LAST_SNAPSHOT else OUTPUT] for name in queries}
         lazy = [at[name].apply(f, version=1, **options) for name, (f, options) in queries.items()]
         stale = []
         for (name, (f, options)), found in zip(queries.items(), dask.compute(*lazy), strict=True):
@@ -222,6 +236,7 @@ class Walk:
 
 
 def numbers_of(result):
+    """Return all the numbers of a result as one flat array."""
     arrays = (
         [result[name] for name in sorted(result)] if isinstance(result, xr.Dataset) else [result]
     )
@@ -236,7 +251,11 @@ def walk(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-@pytest.mark.parametrize(("seed", "where", "stride"), [(0, "threads", 1), (1, "cluster", 3)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seed", "where", "stride"),
+    [(0, "threads", 1), pytest.param(1, "cluster", 3, marks=pytest.mark.server)],
+)
 def test_no_change_leaves_a_stale_answer(walk, seed, where, stride):
     changes = list(walk.changes().items())
     random.Random(seed).shuffle(changes)
@@ -258,7 +277,9 @@ def test_no_change_leaves_a_stale_answer(walk, seed, where, stride):
         ("derived/Own", "input of a field", "map of a field"),
     ],
 )
-def test_the_walk_fails_without_one_record(walk, monkeypatch, forgotten, change, victim):
+def test_the_walk_notices_a_dependency_that_is_not_recorded(
+    walk, monkeypatch, forgotten, change, victim
+):
     record = BoxReader.record_dependency
     monkeypatch.setattr(
         BoxReader, "record_dependency", lambda s, name: name == forgotten or record(s, name)

@@ -1,1 +1,1 @@
-"""TODO."""
+"""The stored products of a selection as lazy objects: particles, catalogs and merger trees."""

@@ -1,4 +1,4 @@
-"""The halo catalogs of a selection, as one lazy table."""
+"""The halo catalogs of all the boxes of a selection, as one lazy table."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import xarray as xr
 from dask.task_spec import Task
 
 from camels_lake.box.catalogs.catalog import Catalog
-from camels_lake.box.catalogs.columns import ID, ScaledColumnReader, column_label
+from camels_lake.box.catalogs.columns import ID, CatalogColumn, ScaledColumnReader, column_label
 from camels_lake.box.catalogs.cuts import Cut
 from camels_lake.box.field_names import Fields
 from camels_lake.box.reader import BoxReader
@@ -20,7 +20,8 @@ from camels_lake.errors import MissingDataError, UsageError, check_choice, listi
 from camels_lake.execution.batches import run_calls
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import row_slices
-from camels_lake.query.coordinates import label_variable, repeat_along_rows, row_labels
+from camels_lake.query.coordinates import label_variable, row_labels
+from camels_lake.query.library_internals import repeat_along_rows
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.sweeps.planning import apply_missing
 from camels_lake.query.sweeps.result_schema import cast_safely
@@ -37,33 +38,34 @@ from camels_lake.store.tables.table_stack import map_over_like_boxes
 
 _BOXES_PER_TASK = 128
 _MOST_ROWS_IN_MEMORY = 1 << 22  # the coordinates of a longer table are lazy too
-# Marked so, a column of Python strings saves as text even if it is lazy or empty.
+# With this metadata, xarray saves a column of Python strings as text even if it is lazy or empty.
 _TEXT = np.dtype(object, metadata={"element_type": str})
 
-# A range of rows, or row numbers that come box by box.
+# A range of rows, or an array of row numbers that is grouped by box.
 RowSelection = slice | np.ndarray
 
 
 class _TablePart(NamedTuple):
-    """The rows that some consecutive boxes give to the table."""
+    """The rows that some consecutive boxes contribute to the table."""
 
     rows: RowSelection  # counted from the start of the first of those boxes
     boxes: slice
-    columns: dict[str, ScaledColumnReader | np.ndarray]  # a reader, or the values at `rows`
+    # A reader of each column that is already open, or its values at `rows` if already read.
+    columns: dict[str, ScaledColumnReader | np.ndarray]
 
 
 def _check_units(catalog: Catalog, name: str, expected: str) -> None:
-    """Refuse boxes whose code units are not those with which the table labels a column."""
-    if (found := catalog.column(name).units) != expected:
+    """Raise `UsageError` unless a catalog's column has the units given for the whole table."""
+    if (actual := catalog.column(name).units) != expected:
         raise UsageError(
-            f"{catalog._reader.label} stores {name} in {found}, and other boxes in {expected}. "
+            f"{catalog._reader.label} stores {name} in {actual}, and other boxes in {expected}. "
             "Choose other units or fewer boxes."
         )
 
 
 @dataclass(frozen=True)
 class _DeferredColumnReader:
-    """Reads a column from boxes whose catalogs must be opened first."""
+    """Reads rows of one column from several boxes, opening their catalogs only when called."""
 
     kind: str
     units: Units
@@ -73,36 +75,38 @@ class _DeferredColumnReader:
     starts: np.ndarray  # the first row of each box, and then the row after the last
 
     def __call__(self, rows: RowSelection) -> list[np.ndarray]:
+        """Return the values at `rows`, as one array for each group of similar boxes."""
         boxes = [box.without_recording() for box in self.boxes]
 
         def read(group: slice) -> list[np.ndarray]:
-            own = _rows_within(rows, self.starts[group.start], self.starts[group.stop])
-            if not _row_count(own):
+            """Return the values from one group of boxes, in a list that may be empty."""
+            group_rows = _rows_within(rows, self.starts[group.start], self.starts[group.stop])
+            if not _row_count(group_rows):
                 return []
             catalog = Catalog(boxes[group], self.kind, self.units)
             _check_units(catalog, self.name, self.column_units)
-            return [catalog.read(self.name, own)]
+            return [catalog.read(self.name, group_rows)]
 
-        return [
-            values for found in map_over_like_boxes(read, slice(0, len(boxes))) for values in found
-        ]
+        groups = map_over_like_boxes(read, slice(0, len(boxes)))
+        return [values for arrays in groups for values in arrays]
 
 
 @dataclass(frozen=True)
 class _CutEvaluator:
-    """What a task needs to apply a cut to a batch of boxes."""
+    """Applies a cut (`where`, `top` and `by`) to a batch of boxes, in a Dask task."""
 
     kind: str
     units: Units
     cut: Cut
     column_units: dict[str, str]  # of each column of the table
 
-    def parts(self, boxes: list[BoxReader], first: int) -> list[_TablePart]:
-        """Return the rows that pass in `boxes`, which are those of the table from `first` on."""
+    def passing_rows(self, boxes: list[BoxReader], first: int) -> list[_TablePart]:
+        """Return the rows of `boxes` that pass the cut. `first` is the first box's table index."""
         prepare_process()
         boxes = [box.without_recording() for box in boxes]
 
         def choose(group: slice) -> _TablePart:
+            """Apply the cut to one group of similar boxes, and open the other columns."""
             catalog = Catalog(boxes[group], self.kind, self.units)
             rows, tested = self.cut.choose(catalog, self.column_units)
             names = list(self.column_units) if len(rows) else []
@@ -116,146 +120,211 @@ class _CutEvaluator:
 
 
 def _read_block(name: str, like: np.ndarray, reads: list[Callable[[], Any]]) -> np.ndarray:
-    """Read one block of a column from its pieces, each of which gives one or more arrays."""
+    """Read one chunk of the column `name`, by calling each of `reads` and joining the arrays.
+
+    Each call returns an array or a list of arrays. `like` is an empty array of the column's type.
+    """
     prepare_process()
-    parts = [like]
+    arrays = [like]
     for read in reads:
-        found = read()
-        for values in found if isinstance(found, list) else [found]:
+        returned = read()
+        for values in returned if isinstance(returned, list) else [returned]:
             if values.shape[1:] != like.shape[1:]:
                 raise UsageError(f"The boxes differ in the width of {name}. Choose fewer of them.")
             try:
-                parts.append(cast_safely(values, like.dtype, name))
+                arrays.append(cast_safely(values, like.dtype, name))
             except UsageError:
                 raise UsageError(
                     f"Some boxes store {name} as {values.dtype}, and others as {like.dtype}, which "
                     "cannot hold their values. Choose other units or fewer boxes."
                 ) from None
-    return np.concatenate(parts)
+    return np.concatenate(arrays)
 
 
-def lazy_catalog(
-    selection: Selection, kind: str, fields: Fields, cut: Cut, units: Units, missing: Missing
-) -> xr.Dataset:
-    check_choice("kind of catalog", kind, CATALOG_KINDS)
-    whole, selection = (
-        selection,
-        apply_missing(selection.requiring((CATALOG_KINDS[kind].product,)), missing),
-    )
-    present, lengths = _catalog_lengths(selection, kind, missing)
-    boxes, starts = _box_readers(selection, present), np.append(0, lengths.cumsum())
-    example = Catalog(boxes[lengths.argmax()].without_recording(), kind, units)
-    columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
-    used = {*columns, *(name for part in (cut.where, cut.by) if part for name in part.names)}
-    if selection.of_twins and any(used & run.table_row.keys() for run in selection.runs):
-        runs = (selection.runs[row] for row in present.nonzero()[0])
-        boxes = [
-            BoxReader(box.storage, box.run_contents.with_parameters_of(run), box.snapshot, {})
-            for box, run in zip(boxes, runs, strict=True)
-        ]
-    batches = row_slices(len(boxes), _BOXES_PER_TASK)
-    if cut.keeps_all:
-        parts = [_TablePart(slice(0, int(lengths[batch].sum())), batch, {}) for batch in batches]
-    else:
-        choosing = _CutEvaluator(
-            kind, units, cut, {name: own.units for name, own in columns.items()}
+class _LazyTable:
+    """The rows that pass a cut in some boxes' catalogs, from which lazy columns are made.
+
+    Making the table applies the cut, which reads the columns that it uses. `lengths` has the
+    number of rows in each box's catalog, and `token` identifies the query in Dask's task names.
+    """
+
+    def __init__(
+        self,
+        boxes: list[BoxReader],
+        lengths: np.ndarray,
+        kind: str,
+        units: Units,
+        cut: Cut,
+        columns: dict[str, CatalogColumn],
+        token: object,
+    ) -> None:
+        self._boxes, self._kind, self._units = boxes, kind, units
+        self._columns, self._token = columns, token
+        self._starts = np.append(0, lengths.cumsum())
+        batches = row_slices(len(boxes), _BOXES_PER_TASK)
+        if cut.keeps_all:
+            parts = [
+                _TablePart(slice(0, int(lengths[batch].sum())), batch, {}) for batch in batches
+            ]
+        else:
+            column_units = {name: column.units for name, column in columns.items()}
+            evaluator = _CutEvaluator(kind, units, cut, column_units)
+            calls = [
+                partial(evaluator.passing_rows, boxes[batch], batch.start) for batch in batches
+            ]
+            parts = run_calls(calls, "cut-catalog")
+        self._parts = parts
+        self._blocks = _equal_blocks(parts, len(batches))
+        self.rows_per_box = np.concatenate(
+            [count_rows_per_table(part.rows, self._box_starts(part)) for part in parts]
         )
-        calls = [partial(choosing.parts, boxes[batch], batch.start) for batch in batches]
-        parts = run_calls(calls, "cut-catalog")
 
-    def starts_of(part: _TablePart) -> np.ndarray:
-        return starts[part.boxes.start : part.boxes.stop + 1] - starts[part.boxes.start]
+    def column(self, name: str) -> da.Array:
+        """Return one column of the table as a Dask array."""
+        empty = self._columns[name].read(slice(0, 0))
+        return self._lazy_array(name, empty, partial(self._column_reader, name))
 
-    counts = np.concatenate([count_rows_per_table(part.rows, starts_of(part)) for part in parts])
-    blocks = _equal_blocks(parts, len(batches))
-    query = selection_token(selection), kind, units, _cut_attrs(cut)
+    def repeated_label(self, name: str, values: np.ndarray) -> da.Array:
+        """Return a Dask array in which each box's value is repeated for all of its rows."""
+        # The slash keeps the tasks' names apart from those of a column of the same name.
+        return self._lazy_array(f"{name}/", values[:0], partial(self._label_repeater, values))
 
-    def reading(name: str, part: _TablePart, piece: slice) -> Callable[[], Any]:
-        """Return a function that reads one piece of a part's rows, and holds only what it needs."""
+    def source_rows(self) -> np.ndarray:
+        """Return, for each row of the table, its row number in its own box's catalog."""
+        rows = [
+            np.arange(part.rows.stop) if isinstance(part.rows, slice) else part.rows
+            for part in self._parts
+        ]
+        first_rows = np.concatenate([self._box_starts(part)[:-1] for part in self._parts])
+        return np.concatenate(rows) - first_rows.repeat(self.rows_per_box)
+
+    def _box_starts(self, part: _TablePart) -> np.ndarray:
+        """Return the first row of each of a part's boxes, and then the row after the last."""
+        starts = self._starts[part.boxes.start : part.boxes.stop + 1]
+        return starts - starts[0]
+
+    def _column_reader(self, name: str, part: _TablePart, piece: slice) -> Callable[[], Any]:
+        """Return a function that reads the slice `piece` of a part's rows from one column.
+
+        The function goes to a worker, so it refers only to the values or boxes that it needs.
+        """
         column, rows = part.columns.get(name), _slice_rows(part.rows, piece)
         if isinstance(column, np.ndarray):
             return partial(np.asarray, column[piece])
         if column:
             return partial(column, rows)
-        own = starts_of(part)
-        first, last = np.flatnonzero(count_rows_per_table(rows, own))[[0, -1]]
-        touched = boxes[part.boxes][first : last + 1]
-        edges = own[first : last + 2] - own[first]
-        unopened = _DeferredColumnReader(kind, units, name, columns[name].units, touched, edges)
-        return partial(unopened, _rows_within(rows, own[first], own[last + 1]))
+        starts = self._box_starts(part)
+        first, last = np.flatnonzero(count_rows_per_table(rows, starts))[[0, -1]]
+        reader = _DeferredColumnReader(
+            self._kind,
+            self._units,
+            name,
+            self._columns[name].units,
+            self._boxes[part.boxes][first : last + 1],
+            starts[first : last + 2] - starts[first],
+        )
+        return partial(reader, _rows_within(rows, starts[first], starts[last + 1]))
 
-    def repeating(values: np.ndarray, part: _TablePart, piece: slice) -> Callable[[], np.ndarray]:
-        repeats = count_rows_per_table(_slice_rows(part.rows, piece), starts_of(part))
+    def _label_repeater(
+        self, values: np.ndarray, part: _TablePart, piece: slice
+    ) -> Callable[[], np.ndarray]:
+        """Return a function that repeats each box's value over the slice `piece` of a part."""
+        repeats = count_rows_per_table(_slice_rows(part.rows, piece), self._box_starts(part))
         return partial(np.repeat, values[part.boxes], repeats)
 
-    def lazy(name: str, like: np.ndarray, read: Callable[[_TablePart, slice], Any]) -> da.Array:
-        layer = f"read-catalog-{fingerprint([query, name])}"
+    def _lazy_array(
+        self, name: str, like: np.ndarray, make_reader: Callable[[_TablePart, slice], Any]
+    ) -> da.Array:
+        """Return a Dask array of the type of `like`, whose pieces `make_reader`'s results read."""
+        layer = f"read-catalog-{fingerprint([self._token, name])}"
         tasks = {}
-        for number, block in enumerate(blocks):
+        for number, block in enumerate(self._blocks):
             key = layer, number, *[0] * (like.ndim - 1)
-            tasks[key] = Task(
-                key, partial(_read_block, name, like, [read(*piece) for piece in block])
-            )
-        heights = tuple(sum(_row_count(piece) for _, piece in block) for block in blocks)
-        return da.Array(tasks, layer, (heights, *((n,) for n in like.shape[1:])), meta=like)
+            reads = [make_reader(part, piece) for part, piece in block]
+            tasks[key] = Task(key, partial(_read_block, name, like, reads))
+        lengths = tuple(sum(_row_count(piece) for _, piece in block) for block in self._blocks)
+        return da.Array(tasks, layer, (lengths, *((n,) for n in like.shape[1:])), meta=like)
 
-    def field(name: str) -> da.Array:
-        return lazy(name, columns[name].read(slice(0, 0)), partial(reading, name))
 
-    variables, coords = {}, dict[str, Any]()
-    for name in list(columns)[:-1]:
+def lazy_catalog(
+    selection: Selection, kind: str, fields: Fields, cut: Cut, units: Units, missing: Missing
+) -> xr.Dataset:
+    """Return the catalogs of the selected boxes as one lazy Dataset, for `Lake.catalog`."""
+    check_choice("kind of catalog", kind, CATALOG_KINDS)
+    requested = selection
+    selection = apply_missing(requested.requiring((CATALOG_KINDS[kind].product,)), missing)
+    present, lengths = _catalog_lengths(selection, kind, missing)
+    boxes = _box_readers(selection, present)
+    example = Catalog(boxes[lengths.argmax()].without_recording(), kind, units)
+    columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
+    used = {*columns, *(name for term in (cut.where, cut.by) if term for name in term.names)}
+    if selection.of_twins and any(used & run.table_row.keys() for run in selection.runs):
+        boxes = _with_hydro_parameters(boxes, selection, present)
+    token = selection_token(selection), kind, units, _cut_attrs(cut)
+    table = _LazyTable(boxes, lengths, kind, units, cut, columns, token)
+
+    variables = {}
+    coords: dict[str, Any] = {}
+    for name in list(columns)[:-1]:  # the last is the ID, which becomes a coordinate
         dims, attrs, components = column_label(columns[name])
-        variables[name] = xr.Variable(dims, field(name), attrs)
+        variables[name] = xr.Variable(dims, table.column(name), attrs)
         coords |= {dim: label_variable(dim, names) for dim, names in components.items()}
-    in_memory = counts.sum() <= _MOST_ROWS_IN_MEMORY
+    in_memory = table.rows_per_box.sum() <= _MOST_ROWS_IN_MEMORY
     for name, values in row_labels(selection, present).items():
         values = values.astype(_TEXT) if values.dtype.kind == "O" else values
-        repeat = partial(repeating, values)
-        coords[name] = (
-            repeat_along_rows(values, counts.tolist())
-            if in_memory
-            else (ROW, lazy(f"{name}/", values[:0], repeat))
-        )
+        if in_memory:
+            coords[name] = repeat_along_rows(values, table.rows_per_box.tolist())
+        else:
+            coords[name] = ROW, table.repeated_label(name, values)
     ids: Any
-    if in_memory and example.product == "subfind":
-        rows = [np.arange(p.rows.stop) if isinstance(p.rows, slice) else p.rows for p in parts]
-        firsts = np.concatenate([starts_of(part)[:-1] for part in parts])
-        ids = np.concatenate(rows) - firsts.repeat(counts)
+    if not in_memory:
+        ids = table.column(ID)
+    elif example.product == "subfind":  # whose IDs are row numbers, so nothing need be read
+        ids = table.source_rows()
     else:
-        ids = field(ID).compute() if in_memory else field(ID)
+        ids = table.column(ID).compute()
     coords[ID] = ROW, ids, {"long_name": columns[ID].long_name}
-    attrs = (
-        provenance(selection, whole)
-        | {"kind": kind}
-        | _cut_attrs(cut)
-        | _cosmology_conflict_attrs(boxes)
-    )
-    return xr.Dataset(variables, {k: v for k, v in coords.items() if k not in variables}, attrs)
+    coords = {name: coord for name, coord in coords.items() if name not in variables}
+
+    attrs = provenance(selection, requested) | {"kind": kind} | _cut_attrs(cut)
+    return xr.Dataset(variables, coords, attrs | _cosmology_conflict_attrs(boxes))
+
+
+def _with_hydro_parameters(
+    twins: list[BoxReader], selection: Selection, present: np.ndarray
+) -> list[BoxReader]:
+    """Return readers of the twins that give the parameters of the hydro runs that they serve."""
+    runs = (selection.runs[row] for row in present.nonzero()[0])
+    return [
+        BoxReader(twin.storage, twin.run_contents.with_parameters_of(run), twin.snapshot, {})
+        for twin, run in zip(twins, runs, strict=True)
+    ]
 
 
 def _box_readers(selection: Selection, present: np.ndarray) -> list[BoxReader]:
-    """Return the box of each (run, snapshot) that is `present`."""
+    """Return a reader for each (run, snapshot) that the mask `present` marks, run by run."""
     log, grid = selection.log, selection.grid
-    owners = grid.run_indices[present].tolist()
-    held = {owner: log.run_contents(grid.runs[owner].key) for owner in set(owners)}
+    run_indices = grid.run_indices[present].tolist()
+    contents = {index: log.run_contents(grid.runs[index].key) for index in set(run_indices)}
     numbers = np.broadcast_to(grid.snapshots, present.shape)[present].tolist()
     return [
-        BoxReader(log.storage, held[owner], number, {})
-        for owner, number in zip(owners, numbers, strict=True)
+        BoxReader(log.storage, contents[index], number, {})
+        for index, number in zip(run_indices, numbers, strict=True)
     ]
 
 
 def _row_count(rows: RowSelection) -> int:
+    """Return the number of rows in a range or in an array of row numbers."""
     return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
 
 
 def _slice_rows(rows: RowSelection, piece: slice) -> RowSelection:
-    """Return some consecutive ones of a part's rows, which start at zero if they are a range."""
+    """Return the slice `piece` of a part's rows. If those are a range, it must start at zero."""
     return piece if isinstance(rows, slice) else rows[piece]
 
 
 def _rows_within(rows: RowSelection, start: int, stop: int) -> RowSelection:
-    """Return the rows of the boxes from row `start` to row `stop`, counted from `start`."""
+    """Return those of `rows` that lie between `start` and `stop`, renumbered from `start`."""
     if isinstance(rows, slice):
         return slice(*(np.clip([rows.start, rows.stop], start, stop) - start).tolist())
     return rows[slice(*rows.searchsorted([start, stop]))] - start
@@ -264,16 +333,23 @@ def _rows_within(rows: RowSelection, start: int, stop: int) -> RowSelection:
 def _catalog_lengths(
     selection: Selection, kind: str, missing: Missing
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which (run, snapshot) have this kind of catalog, and the rows of each, as the log knows."""
+    """Return a mask of the (run, snapshot) that have this kind of catalog, and each one's length.
+
+    Only the commit log is consulted. Raises if the boxes have different Rockstar lists, or if some
+    lack the catalog and `missing` is "raise".
+    """
     (product, tables, *_), grid = CATALOG_KINDS[kind], selection.grid
-    by_table = grid.values(product, "rows")[grid.present]
-    by_table = by_table[:, [PRODUCTS[product].tables.index(table) for table in tables]]
-    served = (by_table != NO_TABLE).argmax(axis=1)
-    lengths = by_table[np.arange(len(served)), served]
-    if len(mixed := [tables[index] for index in np.unique(served[lengths > 0])]) > 1:
+    rows_by_table = grid.values(product, "rows")[grid.present]
+    rows_by_table = rows_by_table[:, [PRODUCTS[product].tables.index(table) for table in tables]]
+    # Each box gives the first of the kind's tables that it has.
+    chosen_table = (rows_by_table != NO_TABLE).argmax(axis=1)
+    lengths = rows_by_table[np.arange(len(chosen_table)), chosen_table]
+    tables_in_use = [tables[index] for index in np.unique(chosen_table[lengths > 0])]
+    if len(tables_in_use) > 1:
+        kinds = (f"rockstar_{table}" for table in tables_in_use)
         raise UsageError(
-            f"These boxes have different lists from Rockstar ({listing(mixed)}), which differ in "
-            f"IDs and columns. Choose one of the kinds {listing(f'rockstar_{t}' for t in mixed)}."
+            f"These boxes have different lists from Rockstar ({listing(tables_in_use)}), which "
+            f"differ in IDs and columns. Choose one of the kinds {listing(kinds)}."
         )
     present = grid.present.copy()
     present[grid.present] = lengths != NO_TABLE
@@ -288,31 +364,41 @@ def _catalog_lengths(
 
 
 def _equal_blocks(parts: list[_TablePart], fewest: int) -> list[list[tuple[_TablePart, slice]]]:
-    """Divide the table into blocks of equal length, as Zarr wants. Each lists pieces of parts."""
+    """Divide the table into chunks of equal length, as Zarr requires, aiming at `fewest` or more.
+
+    Each chunk is returned as a list of (part, slice of that part's rows).
+    """
     counts = [_row_count(part.rows) for part in parts]
-    height = max(1, min(BLOCK_ROWS, math.ceil(sum(counts) / fewest)))
+    block_rows = max(1, min(BLOCK_ROWS, math.ceil(sum(counts) / fewest)))
     blocks: list[list[tuple[_TablePart, slice]]] = [[]]
-    room = height
+    rows_left = block_rows
     for part, count in zip(parts, counts, strict=True):
-        done = 0
-        while done < count:
-            if not room:
+        rows_done = 0
+        while rows_done < count:
+            if not rows_left:
                 blocks.append([])
-                room = height
-            piece = slice(done, min(count, done + room))
+                rows_left = block_rows
+            piece = slice(rows_done, min(count, rows_done + rows_left))
             blocks[-1].append((part, piece))
-            done, room = piece.stop, room - _row_count(piece)
+            rows_done, rows_left = piece.stop, rows_left - _row_count(piece)
     return blocks
 
 
 def _cut_attrs(cut: Cut) -> dict[str, Any]:
-    top = cut.top and int(cut.top)
-    words = {"where": cut.where and cut.where.text, "top": top, "by": cut.by and cut.by.text}
-    return {word: value for word, value in words.items() if value is not None}
+    """Return those of a cut's options `where`, `top` and `by` that were given, as attributes."""
+    attrs: dict[str, Any] = {}
+    if cut.where is not None:
+        attrs["where"] = cut.where.text
+    if cut.top is not None:
+        attrs["top"] = int(cut.top)
+    if cut.by is not None:
+        attrs["by"] = cut.by.text
+    return attrs
 
 
 def _cosmology_conflict_attrs(boxes: list[BoxReader]) -> dict[str, str]:
+    """Return an attribute naming the runs whose catalog headers state another cosmology, if any."""
     runs = {box.run.name: box.run for box in boxes}.values()
     names = [run.name for run in runs if run.conflicting_parameter(run.catalog_cosmology)]
-    note = f"The catalog headers of {listing(names)} give another cosmology; the runs' is used."
-    return {"cosmology_conflict": note} if names else {}
+    message = f"The catalog headers of {listing(names)} give another cosmology; the runs' is used."
+    return {"cosmology_conflict": message} if names else {}

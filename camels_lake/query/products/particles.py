@@ -33,12 +33,15 @@ def lazy_particles(
     species: str,
     fields: Fields,
     units: Units,
-    place: CutoutOptions,
+    cutout_options: CutoutOptions,
     recenter: bool,
 ) -> xr.Dataset:
-    """`token` stands for the box in the names of the tasks."""
+    """Return a box's particles of one species as a lazy Dataset, for `Lake.particles`.
+
+    The rows of a cutout are found now. `token` identifies the box in the names of the Dask tasks.
+    """
     particles, arrays = Particles(reader_of(box), species), {}
-    if cutout := open_cutout(particles, fields, place, units, recenter):
+    if cutout := open_cutout(particles, fields, cutout_options, units, recenter):
         parts = [(rows, len(rows)) for rows in cutout.row_blocks()]
         query = token, species, pickle.dumps(cutout.request)
         for name, field in cutout.fields.items():
@@ -48,9 +51,10 @@ def lazy_particles(
     opened, blocks = particles.open_fields(fields, units), particles.block_ranges()
     for name, field in opened.items():
         ranges = [(slice(start, stop), count) for start, stop, count in blocks]
-        if field.inputs and particles.are_tracers:  # each task passes over all their parents
-            stretches = row_slices(particles.stored_rows, TRACERS_PER_JOIN)
-            ranges = [(rows, rows.stop - rows.start) for rows in stretches]
+        # Each task reads all the tracers' parents, so fewer and larger tasks are used.
+        if field.inputs and particles.are_tracers:
+            slices = row_slices(particles.stored_rows, TRACERS_PER_JOIN)
+            ranges = [(rows, rows.stop - rows.start) for rows in slices]
         read = partial(_read_row_range, box, species, name, units)
         array = _lazy_field(field, read, ranges, fingerprint([token, species, units, name]))
         arrays[name] = evenly_chunked(array, BLOCK_ROWS)
@@ -60,7 +64,10 @@ def lazy_particles(
 def _lazy_field(
     field: ParticleField, read: Callable[[Any], Any], parts: Sequence[tuple[Any, int]], token: str
 ) -> da.Array:
-    """Each part is what to give to `read`, and how many rows come back."""
+    """Return one particle field as a Dask array, with a chunk for each of `parts`.
+
+    Each part is a pair: the rows to pass to `read`, and the number of rows that it will return.
+    """
     layer, tasks = f"read-particles-{token}", {}
     for block, (rows, _) in enumerate(parts):
         key = (layer, block, *[0] * len(field.row_shape))
@@ -70,13 +77,15 @@ def _lazy_field(
 
 
 def _read_row_range(box: Box, species: str, name: str, units: Units, rows: slice) -> np.ndarray:
+    """Read one field for the particles of a species that lie within a range of stored rows."""
     prepare_process()
     particles, ends = Particles(reader_of(box), species), (rows.start, rows.stop)
     return particles.field(name, units).read(*ends)[particles.species_rows(*ends)]
 
 
 def _read_cutout_rows(
-    box: Box, species: str, name: str, reading: "CutoutRequest", rows: np.ndarray
+    box: Box, species: str, name: str, request: "CutoutRequest", rows: np.ndarray
 ) -> np.ndarray:
+    """Read one field of a cutout at these stored rows."""
     prepare_process()
-    return read_rows([reading.field(Particles(reader_of(box), species), name)], rows)[0]
+    return read_rows([request.field(Particles(reader_of(box), species), name)], rows)[0]

@@ -1,4 +1,4 @@
-"""The merger trees of a selection's runs."""
+"""Opening the merger trees of a selection's runs."""
 
 from functools import partial
 
@@ -15,22 +15,29 @@ _RUNS_PER_TASK = 8
 
 
 def trees_of(selection: Selection, kind: str) -> Trees:
+    """Return the `Trees` of one kind for the runs of a selection, without reading any yet."""
     check_choice("kind of tree", kind, TREE_KINDS)
     log, grid = selection.log, selection.requiring((kind,)).grid
-    usable, owners = grid.present[:, 0], grid.run_indices[:, 0]
+    usable, run_indices = grid.present[:, 0], grid.run_indices[:, 0]
     if selection.of_twins and selection.snapshots:
-        # A run can have two twins, and the IDs in the catalogs of one mean nothing to the other.
-        listed = selection.requiring((CATALOG_KINDS[TREE_KINDS[kind].catalog].product,)).grid
-        usable = usable & ~(listed.present & (listed.run_indices != owners[:, None])).any(axis=1)
+        # A run can have two twins, and one twin's trees do not match the other's catalogs.
+        catalog_product = CATALOG_KINDS[TREE_KINDS[kind].catalog].product
+        catalogs = selection.requiring((catalog_product,)).grid
+        from_other_twin = catalogs.present & (catalogs.run_indices != run_indices[:, None])
+        usable = usable & ~from_other_twin.any(axis=1)
     runs = {run.name: run for run in selection.runs}
-    places = {name: place for place, name in enumerate(runs)}
+    rows = {name: row for row, name in enumerate(runs)}
 
-    def stored(name: str) -> BoxReader | None:
-        if not usable[places[name]]:
+    def reader_of_run(name: str) -> BoxReader | None:
+        """Return a reader of the named run's trees, or None if it has none that can be used."""
+        if not usable[rows[name]]:
             return None
-        held = log.run_contents(grid.runs[owners[places[name]]].key).with_parameters_of(runs[name])
-        return BoxReader(log.storage, held, WHOLE_RUN, {}).without_recording()
+        stored_run = grid.runs[run_indices[rows[name]]]  # the twin, if twins are selected
+        run_contents = log.run_contents(stored_run.key).with_parameters_of(runs[name])
+        return BoxReader(log.storage, run_contents, WHOLE_RUN, {}).without_recording()
 
-    each = partial(map_in_batches, name="read-trees", size=_RUNS_PER_TASK)
+    map_runs = partial(map_in_batches, name="read-trees", size=_RUNS_PER_TASK)
     suite = provenance(selection)["suite"]
-    return Trees(kind, suite, selection.volume, runs, stored, lambda: selection.snapshots, each)
+    return Trees(
+        kind, suite, selection.volume, runs, reader_of_run, lambda: selection.snapshots, map_runs
+    )

@@ -1,20 +1,44 @@
-"""Telling the arguments of a sweep from the options of its statistic."""
+"""Separating the arguments of a sweep from the options of its statistic.
+
+`Lake` imports this module, so it must not import Dask.
+"""
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, get_args
 
 from camels_lake.errors import UsageError, check_choice
-from camels_lake.results.statistics.decorator import Statistic, Version, statistic
+from camels_lake.results.statistics.decorator import statistic
+from camels_lake.results.statistics.statistic import (
+    Statistic,
+    Version,
+    check_definition,
+    checked_needs,
+)
 from camels_lake.schema.choices import Errors, Missing
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@dataclass(frozen=True)
+class SweepSettings:
+    """The arguments of `Lake.apply` that control the sweep, and do not reach its statistic."""
+
+    template: object = None
+    missing: Missing = "raise"
+    needs: tuple[str, ...] = ()
+    errors: Errors = "raise"
+    record_device: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("errors", self.errors, get_args(Errors))
+
+
 def refusing_unknown_options(method: Callable[P, R]) -> Callable[P, R]:
-    """Have a misspelt keyword raise a UsageError that offers the nearest one."""
+    """Decorate a method so that an unknown keyword raises a `UsageError` naming the nearest one."""
     known = list(inspect.signature(method).parameters)[1:]
 
     @functools.wraps(method)
@@ -26,38 +50,46 @@ def refusing_unknown_options(method: Callable[P, R]) -> Callable[P, R]:
     return checked
 
 
-def as_statistic(
+def parse_arguments(
     f: Callable[..., Any],
     template: object,
     version: Version | None,
     missing: Missing,
     needs: str | Sequence[str],
-) -> Statistic:
-    """Declare a plain function. Refuses an argument that may have been meant for the function."""
-    declared = f if isinstance(f, Statistic) else statistic(id=None)(f)
-    given = {"template": template is not None, "version": version is not None}
-    given |= {"missing": not isinstance(missing, str) or missing != "raise", "needs": bool(needs)}
-    for name in (name for name in _unbound_options(declared) if given.get(name)):
-        raise UsageError(
-            f"{name}= is an option both of the sweep and of {declared.id}. Rename the latter, or "
-            f"give it its value first: functools.partial({declared.id}, {name}=...)."
-        )
-    return declared if version is None else declared.with_version(version)
+    options: dict[str, Any],
+) -> tuple[Statistic, dict[str, Any], SweepSettings]:
+    """Return the statistic, its own options and the sweep's settings, from `apply`'s arguments.
 
-
-def split_options(
-    declared: Statistic, options: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the statistic's own options, and those of the sweep."""
-    of_sweep = {"errors", "record_device"} if declared.on_gpu else {"errors"}
-    of_sweep -= _unbound_options(declared)
-    settings = {name: value for name, value in options.items() if name in of_sweep}
-    check_choice("errors", settings.get("errors", "raise"), get_args(Errors))
-    return {name: value for name, value in options.items() if name not in of_sweep}, settings
+    Raises `UsageError` if an argument of the sweep may have been meant for the function.
+    """
+    check_definition(f)  # or `statistic(None)` would return a decorator
+    declared = f if isinstance(f, Statistic) else statistic(f)
+    own_names = _unbound_options(declared)
+    was_given = {
+        "template": template is not None,
+        "version": version is not None,
+        "missing": not isinstance(missing, str) or missing != "raise",
+        "needs": bool(needs),
+    }
+    for name in own_names:
+        if was_given.get(name):
+            raise UsageError(
+                f"{name}= is an option both of the sweep and of {declared.id}. Rename the latter, "
+                f"or give it its value first: functools.partial({declared.id}, {name}=...)."
+            )
+    if version is not None:
+        declared = declared.with_version(version)
+    sweep_names = {"errors", "record_device"} if declared.on_gpu else {"errors"}
+    sweep_names -= own_names
+    own_options = {name: value for name, value in options.items() if name not in sweep_names}
+    sweep_options = {name: value for name, value in options.items() if name in sweep_names}
+    settings = SweepSettings(template, missing, checked_needs(needs), **sweep_options)
+    return declared, own_options, settings
 
 
 def _unbound_options(declared: Statistic) -> set[str]:
-    """Return the options that a statistic names, without those that `functools.partial` gave."""
+    """Return the names of a statistic's options, except those that `functools.partial` has set."""
     names = set(list(inspect.signature(declared).parameters)[1:])
-    is_partial = isinstance(declared.definition, functools.partial)
-    return names - declared.definition.keywords.keys() if is_partial else names  # type: ignore[attr-defined]
+    if isinstance(declared.definition, functools.partial):
+        return names - declared.definition.keywords.keys()
+    return names

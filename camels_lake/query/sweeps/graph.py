@@ -1,5 +1,6 @@
-"""The Dask graph of a sweep."""
+"""Building the Dask graph of a sweep."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -13,7 +14,6 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
 from dask.typing import Key
 
-from camels_lake.box.box import Box
 from camels_lake.box.tracing import reader_of
 from camels_lake.errors import LakeError
 from camels_lake.execution.active import active_client
@@ -32,7 +32,7 @@ from camels_lake.store.records import fingerprint
 
 _MOST_BOXES_PER_TASK = 64
 _FEWEST_TASKS = 8
-_MOST_TRIALS = 8
+_MOST_TRIALS = 8  # boxes that are tried to find the schema, if failures are gaps
 _SMALL_RESULT = 256 << 10  # bytes
 _LOOKUP_SAMPLE = 16  # boxes
 
@@ -40,120 +40,142 @@ Chunks = tuple[tuple[int, ...], ...]
 
 
 class SweepGraph:
-    """One task for each box, or for a batch of them, whose result other tasks take apart.
+    """A sweep's Dask graph: a task for each box or batch, whose result other tasks take apart.
 
     No task is made until it is computed, so a graph of 100,000 boxes costs little.
     """
 
     def __init__(
-        self, job: SweepSpec, boxes: BoxLookup, token: str, template: object, *, gaps: bool
+        self, spec: SweepSpec, boxes: BoxLookup, token: str, template: object, *, gaps: bool
     ) -> None:
-        """Without a `template`, the first box is computed now, to find the results' shape."""
-        self.job, self.boxes, name = job, boxes, job.call.name
-        self._tried: list[Any] = []  # the result that gave the form, if there is no template
-        known: dict[int, Key] = {}
+        """Build the graph. Without a `template`, one box is computed now to find the schema.
+
+        `token` identifies the query, and `gaps` says whether any box may be a gap.
+        """
+        self.spec, self.boxes, name = spec, boxes, spec.call.name
+        self._trial_outcomes: list[Any] = []  # the outcome that gave the schema, if any
+        self._trial_keys: dict[int, Key] = {}  # its Dask key, by the box's index
         if template is None:
-            # Inside a partial, the options are safe from Dask's search for collections.
-            attempt = dask.delayed(partial(first_successful_box, job, self._trial_boxes()))
-            with _persisted(attempt(dask_key_name=f"first-result-{token}")) as trial:
-                first = trial[1]
-                self._tried, known = [first], {trial[0].compute(): first.key}
-                form = dask.delayed(ResultSchema.of)(
-                    first.result, name, declared=False, gaps=gaps
-                ).compute()
+            schema = self._schema_by_trial(token, gaps)
         else:
-            form = ResultSchema.of(Result.of(template, name), name, declared=True, gaps=gaps)
-        self.form, self.job = form, replace(job, form=form)
-        self.is_batched = not form.is_table and (
-            job.call.bound.statistic.brief or self._is_cache_lookup()
-        )
-        self.token = fingerprint([token, schema_token(form), self.is_batched])
-        self.name = f"{job.task_name}-{self.token}"
-        self.tasks = SweepTaskFactory(self.name, self.token, boxes.indices, known)
+            schema = ResultSchema.of(Result.of(template, name), name, from_template=True, gaps=gaps)
+        self.schema, self.spec = schema, replace(spec, schema=schema)
+        is_brief = spec.call.bound.statistic.brief
+        self.is_batched = not schema.is_table and (is_brief or self._is_cache_lookup())
+        self.token = fingerprint([token, schema_token(schema), self.is_batched])
+        self.name = f"{spec.task_name}-{self.token}"
+        self.tasks = SweepTaskFactory(self.name, self.token, boxes.indices, self._trial_keys)
         if self.is_batched:
-            spans, columns = self.batch_spans, boxes.indices.shape[1]
-            self._set_compute_layer(
-                partial(self.tasks.compute_batch_task, spans), (len(spans), columns)
-            )
+            batches, snapshots = self.batch_slices, boxes.indices.shape[1]
+            make = partial(self.tasks.compute_batch_task, batches)
+            self._set_compute_layer(make, (len(batches), snapshots))
         else:
             self._set_compute_layer(self.tasks.compute_box_task, (len(boxes.distinct),))
         track_layer(self.name, name.replace("_", " ").capitalize())
 
-    def _is_cache_lookup(self) -> bool:
-        """Whether there are only small results to fetch, from a cluster or over a network.
+    def _schema_by_trial(self, token: str, gaps: bool) -> ResultSchema:
+        """Compute the first box that succeeds, and return the schema of its result.
 
-        That takes less than scheduling, or than waiting for one request after another.
+        The outcome stays where it was computed, so that the box is not computed again.
         """
-        job, boxes = self.job, self.boxes.distinct
-        small = job.call.is_cached and self.form.example.nbytes <= _SMALL_RESULT
+        boxes = self.boxes.distinct[: _MOST_TRIALS if self.spec.failures_are_gaps else 1]
+        # Inside a partial, the options are hidden from Dask's search for lazy collections.
+        delayed_trial = dask.delayed(partial(first_successful_box, self.spec, boxes))
+        with _persisted(delayed_trial(dask_key_name=f"first-result-{token}")) as trial:
+            index, outcome = trial[0].compute(), trial[1]
+            self._trial_outcomes.append(outcome)
+            self._trial_keys[index] = outcome.key
+            schema = dask.delayed(ResultSchema.of)(
+                outcome.result, self.spec.call.name, from_template=False, gaps=gaps
+            )
+            return schema.compute()
+
+    def _is_cache_lookup(self) -> bool:
+        """Return whether the sweep seems only to fetch small cached results, so should be batched.
+
+        This applies only on a cluster, where a fetch takes less time than scheduling its task, and
+        to a remote lake, where a batch can make its requests concurrently.
+        """
+        spec, boxes = self.spec, self.boxes.distinct
+        is_small = spec.call.is_cached and self.schema.example.nbytes <= _SMALL_RESULT
         remote = reader_of(boxes[0]).storage.is_remote
-        if not (small and len(boxes) >= _LOOKUP_SAMPLE and (remote or active_client())):
+        if not (is_small and len(boxes) >= _LOOKUP_SAMPLE and (remote or active_client())):
             return False
-        # Some at random, and one at each output. A wrong guess leaves a few to share a task.
+        # Sample some boxes at random, and one at each output. A wrong guess is harmless: a few
+        # boxes that need computing then share a task.
         drawn = np.random.default_rng(0).choice(len(boxes), _LOOKUP_SAMPLE, replace=False)
-        latest = self.boxes.indices.max(axis=0)
-        numbers = sorted({*drawn.tolist(), *latest[latest != GAP].tolist()}, reverse=True)
-        sample = [boxes[number] for number in numbers]
-        lacking = partial(parts_to_compute, job.call)
-        with suppress(LakeError):  # it is for the box's own task to report
-            return not (lacking(sample[0]) or any(io_map(lacking, sample[1:], remote=remote)))
+        last_boxes = self.boxes.indices.max(axis=0)
+        indices = sorted({*drawn.tolist(), *last_boxes[last_boxes != GAP].tolist()}, reverse=True)
+        sample = [boxes[index] for index in indices]
+        uncached_parts = partial(parts_to_compute, spec.call)
+        with suppress(LakeError):  # the box's own task will report the error
+            if uncached_parts(sample[0]):  # for a new query, this one lookup is enough
+                return False
+            return not any(io_map(uncached_parts, sample[1:], remote=remote))
         return False
 
-    def _trial_boxes(self) -> list[Box]:
-        return self.boxes.distinct[: _MOST_TRIALS if self.job.failures_are_gaps else 1]
-
     @property
-    def batch_spans(self) -> list[slice]:
-        """The runs of each task, if boxes are batched."""
+    def batch_slices(self) -> list[slice]:
+        """The slice of runs that each task computes, if boxes are batched."""
         runs = len(self.boxes.indices)
-        return row_slices(runs, min(_MOST_BOXES_PER_TASK, -(-runs // _FEWEST_TASKS)))
+        return row_slices(runs, min(_MOST_BOXES_PER_TASK, math.ceil(runs / _FEWEST_TASKS)))
 
     def _set_compute_layer(self, make: Callable[[BlockKey], Task], blocks: tuple[int, ...]) -> None:
+        """Set the tasks that compute the boxes: `make(key)`, over a grid of shape `blocks`."""
         boxes = {self.tasks.boxes_key: self.boxes.distinct}
-        self._rebuild_graph(LazyLayer(self.name, blocks, make, boxes), self._tried)
+        self._rebuild_graph(LazyLayer(self.name, blocks, make, boxes), self._trial_outcomes)
 
     def _rebuild_graph(self, results: Mapping[Any, Any], inputs: list[Any]) -> None:
-        # The job has a layer of its own, so that the results are not a root of the graph. Dask
+        """Rebuild `graph` from the layer `results`, its Dask `inputs` and the spec."""
+        # The spec has a layer of its own, so that the results are not a root of the graph. Dask
         # would make all the tasks of two roots in order to fuse them, as in `hydro / nbody`.
-        job = self.tasks.job_key
+        spec_key = self.tasks.spec_key
         graph = HighLevelGraph.from_collections(self.name, results, inputs)
-        self.graph = HighLevelGraph(
-            {job: {job: DataNode(job, self.job)}, **graph.layers},
-            {**graph.dependencies, job: set(), self.name: graph.dependencies[self.name] | {job}},
-        )
+        spec_layer: dict[Key, Any] = {spec_key: DataNode(spec_key, self.spec)}
+        layers = {spec_key: spec_layer, **graph.layers}
+        dependencies = {**graph.dependencies, spec_key: set()}
+        dependencies[self.name] = dependencies[self.name] | {spec_key}
+        self.graph = HighLevelGraph(layers, dependencies)
 
     def count_rows(self) -> list[int]:
-        """Compute every box, leaving the results where they were made."""
+        """Compute every box now, and return the number of rows in each one's table.
+
+        The results stay on the workers that made them, and the graph refers to them from then on.
+        """
         chunks = ((1,) * len(self.boxes.distinct),)
-        held = da.Array(self.graph, self.name, chunks, meta=np.empty(0, object))
-        with _persisted(held, optimize_graph=False) as results:
+        outcomes = da.Array(self.graph, self.name, chunks, meta=np.empty(0, object))
+        with _persisted(outcomes, optimize_graph=False) as results:
             self._rebuild_graph(dict(results.dask), [])
-            count = partial(self.tasks.count_rows_task, next(iter(self.form.stacked)))
+            count = partial(self.tasks.count_rows_task, next(iter(self.schema.stacked)))
             counts = self.array(f"count-rows-{self.token}", count, chunks, np.dtype(int))
             return np.asarray(counts.compute()).tolist()
 
     def array(
         self, name: str, make: Callable[[BlockKey], Task], chunks: Chunks, dtype: np.dtype
     ) -> da.Array:
-        """Return an array whose blocks the tasks `make(key)` take from the boxes' results."""
+        """Return a Dask array whose chunks the tasks `make(key)` take from the boxes' results."""
         layers = {**self.graph.layers, name: LazyLayer(name, tuple(map(len, chunks)), make)}
-        dependencies = {**self.graph.dependencies, name: {self.name, self.tasks.job_key}}
+        dependencies = {**self.graph.dependencies, name: {self.name, self.tasks.spec_key}}
         graph = HighLevelGraph(layers, dependencies)
         return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
     def fused_array(
         self, make: Callable[[BlockKey], Task], chunks: Chunks, dtype: np.dtype
     ) -> da.Array:
-        """Return an array whose tasks compute their boxes themselves. It can have no siblings."""
+        """Return a Dask array whose tasks `make(key)` compute their boxes themselves.
+
+        This replaces the graph's compute layer, so it must be the sweep's only array.
+        """
         self._set_compute_layer(make, tuple(map(len, chunks)))
         return da.Array(self.graph, self.name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
 @contextmanager
 def _persisted(collection: Any, **options: Any) -> Iterator[Any]:
-    """Yield `collection.persist()`, and have a cluster forget it if the block fails.
+    """Yield `collection.persist()`, and make a cluster forget it if the `with` block fails.
 
-    A notebook keeps the traceback, so the same query would otherwise get the old failure back.
+    A notebook keeps the traceback alive, so repeating the query would otherwise return the old
+    failure.
     """
     persisted = collection.persist(**options)
     try:

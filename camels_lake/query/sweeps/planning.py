@@ -1,46 +1,90 @@
-"""Before anything is computed: a statistic's settled options, and the boxes that it is for."""
+"""Planning a sweep: resolving its statistic's options, and choosing the boxes that it covers."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, get_args
 
 import dask
 import numpy as np
 
 from camels_lake.box.box import Box
+from camels_lake.box.reader import Dependencies
 from camels_lake.box.tracing import products_found
 from camels_lake.errors import MissingDataError, check_choice
 from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.selection import Selection
+from camels_lake.query.sweeps.arguments import SweepSettings
 from camels_lake.query.sweeps.worker import run_trial
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.statistics.call import StatisticCall
-from camels_lake.results.statistics.decorator import Statistic
-from camels_lake.results.statistics.statistic import BoundStatistic, SelectionContext
+from camels_lake.results.statistics.statistic import BoundStatistic, SelectionContext, Statistic
 from camels_lake.runtime.devices import DEVICES
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.products import PRODUCTS, STORED_PRODUCTS
 
 
-def plan_sweep(
-    selection: Selection,
-    cache: Cache,
-    statistic: Statistic,
-    options: dict[str, Any],
-    missing: Missing,
-    needs: tuple[str, ...],
-    *,
-    may_try: bool = True,
-) -> tuple[BoundStatistic, Selection]:
-    """Return the statistic with its options, and its boxes.
+class SweepPlan:
+    """A statistic with its resolved options, and the boxes that a sweep of it covers.
 
-    If nothing says what they need, it `may_try` one to see.
+    If nothing says which products a box needs, making the plan may compute one box to find out.
+
+    Attributes
+    ----------
+    requested
+        The selection as the user gave it, with a copy of their derived fields.
+    selection
+        The boxes to sweep over, after `missing` has been applied.
+    bound
+        The statistic with all its options.
     """
-    bound = bind_to_selection(selection, cache, statistic, options, missing, needs)
-    needs = needs or bound.needs
-    if not needs and may_try:
-        needs = _products_read(bound, selection, cache)
-    return bound, apply_missing(selection.requiring(needs), missing)
+
+    def __init__(
+        self,
+        selection: Selection,
+        cache: Cache,
+        statistic: Statistic,
+        options: dict[str, Any],
+        settings: SweepSettings,
+    ) -> None:
+        self._cache = cache
+        self.requested = selection.with_user_fields()
+        self.bound = bind_to_selection(
+            self.requested, cache, statistic, options, settings.missing, settings.needs
+        )
+        needs = settings.needs or self.bound.needs
+        if not needs and settings.template is None:
+            needs = self._find_needs_by_trial()
+        self.selection = apply_missing(self.requested.requiring(needs), settings.missing)
+
+    @cached_property
+    def call(self) -> StatisticCall:
+        """The copy of the statistic and its options, made once for any trial and for the sweep."""
+        return StatisticCall.of(self.bound, self._cache)
+
+    def try_box(self, box: Box) -> tuple[Dependencies, int]:
+        """Evaluate one box now, and return its result's inputs and its size in bytes."""
+        # Inside a partial, the options are hidden from Dask's search for lazy collections.
+        return dask.delayed(partial(run_trial, self.call, box))().compute()
+
+    def _find_needs_by_trial(self) -> tuple[str, ...]:
+        """Return the products that the statistic reads, by running it on the box with the most.
+
+        Returns none, without a trial, if all the boxes have equally many. Also returns none if it
+        reads only products of whole runs, since it may still depend on the box's output.
+        """
+        selection, grid = self.requested, self.requested.grid
+        in_lake = [product for product in PRODUCTS if product in selection.log.product_rows]
+        product_counts = np.sum([grid.has(product) for product in in_lake], axis=0) * grid.present
+        if len(np.unique(product_counts[grid.present])) < 2:
+            return ()
+        row, column = np.unravel_index(product_counts.argmax(), product_counts.shape)
+        one_box = replace(
+            selection, runs=(selection.runs[row],), chosen_snapshots=(selection.snapshots[column],)
+        )
+        dependencies, _ = self.try_box(boxes_of(one_box, self._cache).distinct[0])
+        products_read = products_found(dependencies.items())
+        needs = tuple(product for product in STORED_PRODUCTS if product in products_read)
+        return () if all(STORED_PRODUCTS[product].whole_run for product in needs) else needs
 
 
 def bind_to_selection(
@@ -51,46 +95,31 @@ def bind_to_selection(
     missing: Missing = "raise",
     needs: tuple[str, ...] = (),
 ) -> BoundStatistic:
-    """Complete a statistic's options for a selection."""
+    """Return a statistic with all its options, resolving those that depend on the selection."""
 
-    def labelled(products: tuple[str, ...]) -> dict[tuple[str, int], Box]:
-        kept = apply_missing(selection.requiring(needs or products), missing)
-        distinct, places = boxes_of(kept, cache, twins=False)
+    def boxes_with(products: tuple[str, ...]) -> dict[tuple[str, int], Box]:
+        """Return the selected boxes that have these products, by run name and snapshot."""
+        usable = apply_missing(selection.requiring(needs or products), missing)
+        distinct, indices = boxes_of(usable, cache, twins=False)
         return {
-            (kept.runs[row].name, kept.snapshots[column]): distinct[places[row, column]]
-            for row, column in np.argwhere(places != GAP)
+            (usable.runs[row].name, usable.snapshots[column]): distinct[indices[row, column]]
+            for row, column in np.argwhere(indices != GAP)
         }
 
-    bound = statistic.bind(
-        statistic.complete_options(**options), SelectionContext(selection.has_any, labelled)
-    )
+    context = SelectionContext(selection.has_any, boxes_with)
+    bound = statistic.bind(statistic.complete_options(**options), context)
     if statistic.on_gpu:
-        check_choice(
-            "device", bound.options["device"], DEVICES
-        )  # only a worker knows if it has one
+        # Only the name is checked here, since only a worker knows whether it has a GPU.
+        check_choice("device", bound.options["device"], DEVICES)
     return bound
 
 
-def _products_read(bound: BoundStatistic, selection: Selection, cache: Cache) -> tuple[str, ...]:
-    """Where boxes differ in their products, a try on the best stocked shows which count."""
-    grid = selection.grid
-    held = [product for product in PRODUCTS if product in selection.log.product_rows]
-    stock = np.sum([grid.has(product) for product in held], axis=0) * grid.present
-    if len(np.unique(stock[grid.present])) < 2:
-        return ()
-    row, column = np.unravel_index(stock.argmax(), stock.shape)
-    one = replace(
-        selection, runs=(selection.runs[row],), chosen_snapshots=(selection.snapshots[column],)
-    )
-    # Inside a partial, the options are safe from Dask's search for collections.
-    call = StatisticCall.of(bound, cache)
-    trial = dask.delayed(partial(run_trial, call, boxes_of(one, cache).distinct[0]))()
-    read = products_found(trial.compute()[0].items())
-    needs = tuple(product for product in STORED_PRODUCTS if product in read)
-    return () if all(STORED_PRODUCTS[product].whole_run for product in needs) else needs
-
-
 def apply_missing(selection: Selection, missing: Missing) -> Selection:
+    """Return the selection to sweep over, with its gaps treated as the option `missing` says.
+
+    "nan" leaves the gaps in, "drop" removes them, and "raise" raises `MissingDataError`. So does a
+    selection that has only gaps.
+    """
     check_choice("missing", missing, get_args(Missing))
     present = selection.grid.present
     if not present.any():

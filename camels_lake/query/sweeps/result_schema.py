@@ -1,4 +1,4 @@
-"""The shape that every box's result must have for the results to stack."""
+"""The variables, shapes and types that every box's result must share for the results to stack."""
 
 import re
 from dataclasses import dataclass, replace
@@ -15,98 +15,116 @@ _RESERVED_NAMES = {"run", "snapshot", "set", "redshift"}
 
 @dataclass(frozen=True)
 class ResultSchema:
-    """Variables that are `shared` keep their values. The rest are placeholders without memory."""
+    """What the result of each box in a sweep must look like.
+
+    Attributes
+    ----------
+    example
+        A result in which the shared variables have their values. The others are placeholders of
+        the right shape and type, which take no memory.
+    shared
+        The names of the coordinates that are the same for every box, and so are not stacked.
+    from_template
+        Whether the example came from a template, whose labels the results may then leave out.
+    """
 
     example: Result
     shared: frozenset[str]
-    from_template: bool  # by a template, whose labels the results themselves may leave out
+    from_template: bool
 
     @classmethod
-    def of(cls, result: Result, name: str, *, declared: bool, gaps: bool) -> "ResultSchema":
-        """In a `declared` example, coordinates with values hold for all boxes; else only indexes.
+    def of(cls, result: Result, name: str, *, from_template: bool, gaps: bool) -> "ResultSchema":
+        """Return the schema that an example `result` of the statistic `name` implies.
 
-        With `gaps`, whole numbers become floats so that a gap can be NaN.
+        All indexes are shared between the boxes. If the example is `from_template`, so is every
+        other coordinate that has values. With `gaps`, integers become floats, so that a gap can be
+        NaN.
         """
         variables = result.variables
-        if taken := _RESERVED_NAMES & {
-            word for key, v in variables.items() for word in (key, *v.dims)
-        }:
+        names = {*variables, *(dim for variable in variables.values() for dim in variable.dims)}
+        if reserved := _RESERVED_NAMES & names:
             raise UsageError(
-                f"The result of {name} uses the name {min(taken)!r}, which labels boxes."
+                f"The result of {name} uses the name {min(reserved)!r}, which labels boxes. "
+                "Give that variable or dimension another name."
             )
-        table = any(ROW in variable.dims for variable in variables.values())
+        is_table = any(ROW in variable.dims for variable in variables.values())
         shared = frozenset(
             key
             for key, v in variables.items()
-            if ROW not in v.dims and (v.role == "index" or (declared and _is_filled_coordinate(v)))
+            if ROW not in v.dims
+            and (v.role == "index" or (from_template and _is_filled_coordinate(v)))
         )
         for key, variable in variables.items():
-            if table and key not in shared and variable.dims[:1] != (ROW,):
+            if is_table and key not in shared and variable.dims[:1] != (ROW,):
                 raise UsageError(f"{name} returns a table, so {key} must have `row` first.")
 
-        def blank(variable: ResultVariable) -> np.ndarray:
+        def placeholder(variable: ResultVariable) -> np.ndarray:
+            """Return an array with the variable's shape and its stacked type, using no memory."""
             dtype = variable.data.dtype
             if dtype.kind == "U":
                 dtype = np.dtype(object)
-            elif gaps and not table and dtype.kind in "biu":
+            elif gaps and not is_table and dtype.kind in "biu":
                 dtype = np.dtype(float)
             return np.broadcast_to(np.zeros((), dtype), variable.data.shape)
 
-        data = {key: v.values if key in shared else blank(v) for key, v in variables.items()}
-        return cls(result.with_data(dict(data)), shared, declared)
+        data = {key: v.values if key in shared else placeholder(v) for key, v in variables.items()}
+        return cls(result.with_data(dict(data)), shared, from_template)
 
     def __reduce__(self) -> tuple[object, ...]:
-        # Pickling would write out every element of a placeholder.
+        """Pickle each placeholder as one value and a shape, instead of element by element."""
         shapes = {key: variable.data.shape for key, variable in self.stacked.items()}
-        cells = {key: np.zeros((), variable.data.dtype) for key, variable in self.stacked.items()}
-        return _unpickle_schema, (
-            self.example.with_data(dict(cells)),
-            self.shared,
-            self.from_template,
-            shapes,
-        )
+        scalars = {key: np.zeros((), variable.data.dtype) for key, variable in self.stacked.items()}
+        example = self.example.with_data(dict(scalars))
+        return _unpickle_schema, (example, self.shared, self.from_template, shapes)
 
     @cached_property
     def is_table(self) -> bool:
+        """Whether results are tables over `row`, which are concatenated instead of stacked."""
         return any(ROW in variable.dims for variable in self.example.variables.values())
 
     @cached_property
     def stacked(self) -> dict[str, ResultVariable]:
+        """The variables that differ between boxes, by name."""
         return {k: v for k, v in self.example.variables.items() if k not in self.shared}
 
-    def conform(self, result: Result, where: str) -> Result:
-        """The result under the example's names. Raises if stacking it would mislabel anything."""
-        found = dict(result.variables)
-        if result.only and self.example.only:
-            found[self.example.only] = found.pop(result.only)
-        names = {key for key, variable in found.items() if variable.role == "data"}
+    def conform(self, result: Result, label: str) -> Result:
+        """Return a box's result with the example's variable names and order of dimensions.
+
+        Raises `UsageError`, starting with `label`, if stacking it would mislabel anything.
+        """
+        variables = dict(result.variables)
+        if result.sole_variable and self.example.sole_variable:
+            variables[self.example.sole_variable] = variables.pop(result.sole_variable)
+        names = {key for key, variable in variables.items() if variable.role == "data"}
         expected = {key for key, variable in self.stacked.items() if variable.role == "data"}
         needed = self.stacked if self.from_template else self.example.variables
-        surplus = not self.from_template and found.keys() - needed.keys()
-        if names != expected or needed.keys() - found.keys() or surplus:
-            odd = listing(sorted(names ^ expected or found.keys() ^ needed.keys()))
+        has_too_few = bool(needed.keys() - variables.keys())
+        has_too_many = not self.from_template and bool(variables.keys() - needed.keys())
+        if names != expected or has_too_few or has_too_many:
+            differing = listing(sorted(names ^ expected or variables.keys() ^ needed.keys()))
             raise UsageError(
-                f"{where} has {sorted(found)}, but {sorted(needed)} is expected. Select boxes that "
-                f"are alike in {odd}, or ask only for what all of them have."
+                f"{label} has {sorted(variables)}, but {sorted(needed)} is expected. Select boxes "
+                f"that are alike in {differing}, or ask only for what all of them have."
             )
         for key, example in self.example.variables.items():
-            if key in found:
-                found[key] = self._conform_variable(key, found[key], example, where)
-        if self.is_table and len({found[key].data.shape[0] for key in self.stacked}) > 1:
-            raise UsageError(f"{where} has columns of different lengths.")
-        return Result(found, result.attrs, result.only, result.recipe)
+            if key in variables:
+                variables[key] = self._conform_variable(key, variables[key], example, label)
+        if self.is_table and len({variables[key].data.shape[0] for key in self.stacked}) > 1:
+            raise UsageError(f"{label} has columns of different lengths.")
+        return Result(variables, result.attrs, result.sole_variable, result.description)
 
     def _conform_variable(
-        self, key: str, variable: ResultVariable, example: ResultVariable, where: str
+        self, key: str, variable: ResultVariable, example: ResultVariable, label: str
     ) -> ResultVariable:
+        """Return a variable transposed like the example, after checking shape, units and labels."""
         if variable.dims != example.dims and set(variable.dims) == set(example.dims):
             axes = [variable.dims.index(dim) for dim in example.dims]
             variable = replace(variable, dims=example.dims, data=variable.values.transpose(axes))
         shape, expected = variable.data.shape, example.data.shape
-        ragged = int(example.dims[:1] == (ROW,))
-        if len(shape) != len(expected) or shape[ragged:] != expected[ragged:]:
+        first_fixed_axis = 1 if example.dims[:1] == (ROW,) else 0  # tables may differ in length
+        if len(shape) != len(expected) or shape[first_fixed_axis:] != expected[first_fixed_axis:]:
             raise UsageError(
-                f"{where} has {key} of shape {shape}, but {expected} is expected. "
+                f"{label} has {key} of shape {shape}, but {expected} is expected. "
                 "Select boxes that are alike, or return a table over a dimension `row`."
             )
         if (
@@ -114,17 +132,18 @@ class ResultSchema:
             and _has_named_dims(variable.dims)
             and _has_named_dims(example.dims)
         ):
-            raise UsageError(f"{where} has {key} over {variable.dims}, not over {example.dims}.")
-        units, usual = variable.attrs.get("units"), example.attrs.get("units")
-        if units and usual and units != usual:
-            raise UsageError(f"{where} has {key} in {units}, but {usual} is expected.")
+            raise UsageError(f"{label} has {key} over {variable.dims}, not over {example.dims}.")
+        units, expected_units = variable.attrs.get("units"), example.attrs.get("units")
+        if units and expected_units and units != expected_units:
+            raise UsageError(f"{label} has {key} in {units}, but {expected_units} is expected.")
         if key in self.shared and not _labels_match(variable.values, example.values):
             origin = "template" if self.from_template else "first box"
-            raise UsageError(f"{where} has other values of {key} than the {origin} has.")
+            raise UsageError(f"{label} has other values of {key} than the {origin} has.")
         return variable
 
 
 def _is_filled_coordinate(variable: ResultVariable) -> bool:
+    """Return whether a variable is a coordinate with values, not only NaN or empty text."""
     if variable.role != "coordinate":
         return False
     if variable.data.dtype.kind == "U":
@@ -133,26 +152,34 @@ def _is_filled_coordinate(variable: ResultVariable) -> bool:
 
 
 def _unpickle_schema(
-    example: Result, shared: frozenset[str], declared: bool, shapes: dict[str, tuple[int, ...]]
+    example: Result, shared: frozenset[str], from_template: bool, shapes: dict[str, tuple[int, ...]]
 ) -> ResultSchema:
-    data = {key: np.broadcast_to(example.variables[key].values, to) for key, to in shapes.items()}
-    return ResultSchema(example.with_data(dict(data)), shared, declared)
+    """Rebuild a pickled schema, broadcasting each placeholder back to its shape."""
+    data = {
+        key: np.broadcast_to(example.variables[key].values, shape) for key, shape in shapes.items()
+    }
+    return ResultSchema(example.with_data(dict(data)), shared, from_template)
 
 
 @lru_cache(256)
 def _has_named_dims(dims: tuple[str, ...]) -> bool:
+    """Return whether any dimension has a real name, not an automatic one such as `dim_0`."""
     return not all(re.fullmatch(r"(.*_)?dim_\d+", dim) for dim in dims)
 
 
 def _labels_match(one: np.ndarray, other: np.ndarray) -> bool:
+    """Return whether two coordinates are equal, allowing for rounding errors in floats."""
     if np.array_equal(one, other):  # the usual case, and ten times as quick to find
         return True
     are_floats = one.dtype.kind == other.dtype.kind == "f"
     return are_floats and np.allclose(one, other, rtol=1e-9, atol=0, equal_nan=True)
 
 
-def cast_safely(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
-    """`values` as `dtype`, unless that would change any of them by more than rounding a float."""
+def cast_safely(values: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
+    """Return `values` as `dtype`, or raise if that would do more than round a float.
+
+    `label` names the values in the `UsageError`.
+    """
     kinds = values.dtype.kind, dtype.kind
     if values.dtype == dtype or kinds == ("U", "O"):
         return values.astype(dtype, copy=False)
@@ -168,6 +195,6 @@ def cast_safely(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
         if same.all():
             return converted
     raise UsageError(
-        f"{where} is of type {values.dtype}, which does not fit the expected {dtype}. "
+        f"{label} is of type {values.dtype}, which does not fit the expected {dtype}. "
         "Return one type for every box, or give an example with template=."
     )

@@ -1,14 +1,13 @@
-"""Lifting a function of one box over runs and snapshots, as lazy xarray objects."""
+"""Sweeps: applying a function of one box to many runs and snapshots, as a lazy xarray object."""
 
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 
 from camels_lake.box.field_names import BOX_ATTRS
-from camels_lake.errors import check_choice
 from camels_lake.execution.tasks import warn_user
 from camels_lake.query.chunks import evenly_chunked, row_slices, rows_per_chunk
 from camels_lake.query.coordinates import (
@@ -16,20 +15,19 @@ from camels_lake.query.coordinates import (
     box_coordinates,
     drop_scalar_dims,
     label_variable,
-    repeat_along_rows,
     row_labels,
 )
+from camels_lake.query.library_internals import repeat_along_rows
 from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.selection import Selection, provenance
+from camels_lake.query.sweeps.arguments import SweepSettings
 from camels_lake.query.sweeps.graph import SweepGraph
-from camels_lake.query.sweeps.planning import plan_sweep
+from camels_lake.query.sweeps.planning import SweepPlan
 from camels_lake.query.sweeps.result_schema import ResultSchema
 from camels_lake.query.sweeps.tokens import sweep_token
 from camels_lake.query.sweeps.worker import SweepSpec
 from camels_lake.results.caching.cache import Cache
-from camels_lake.results.statistics.call import StatisticCall
-from camels_lake.results.statistics.decorator import Statistic
-from camels_lake.schema.choices import Errors, Missing
+from camels_lake.results.statistics.statistic import Statistic
 from camels_lake.store.manifest import BLOCK_ROWS
 
 
@@ -38,51 +36,51 @@ def sweep(
     cache: Cache,
     statistic: Statistic,
     options: dict[str, Any],
-    *,
-    template: object = None,
-    missing: Missing = "raise",
-    needs: tuple[str, ...] = (),
-    errors: Errors = "raise",
-    record_device: bool = False,
+    settings: SweepSettings,
 ) -> Any:
-    check_choice("errors", errors, get_args(Errors))
-    whole, may_try = selection.with_user_fields(), template is None
-    bound, selection = plan_sweep(whole, cache, statistic, options, missing, needs, may_try=may_try)
+    """Return a statistic of every selected box as one lazy xarray object, as `Lake.apply` does."""
+    plan = SweepPlan(selection, cache, statistic, options, settings)
+    selection, bound = plan.selection, plan.bound
     boxes = boxes_of(selection, cache)
+    template = settings.template
     if template is None:
         template = bound.template(boxes.distinct[0])
-    if record_device and isinstance(template, xr.DataArray | xr.Dataset):
-        # Not by default: xarray computes a lazy coordinate whenever it combines two results.
-        template = template.assign_coords(device="")
-    known = bound.labels(boxes.distinct)
+    box_labels = bound.labels(boxes.distinct)
     if isinstance(template, xr.DataArray | xr.Dataset):
-        template = template.drop_vars(known, errors="ignore")
-    job = SweepSpec(StatisticCall.of(bound, cache), failures_are_gaps=errors == "nan")
-    if job.call.caching_warning:
-        warn_user(job.call.caching_warning)
-    gaps = job.failures_are_gaps or not selection.grid.present.all()
-    graph = SweepGraph(job, boxes, sweep_token(job, selection), template, gaps=gaps)
-    form = graph.form
-    dataset = (
-        _concatenate_tables(graph, selection)
-        if form.is_table
-        else _stack_results(graph, selection, known)
-    )
-    attrs = provenance(selection, whole) | bound.attrs
-    result = dataset[form.example.only] if form.example.only else dataset
-    of_all_boxes = {k: v for k, v in form.example.attrs.items() if k not in BOX_ATTRS}
-    result.attrs = attrs | of_all_boxes | result.attrs
+        if settings.record_device:
+            # Not by default: xarray computes a lazy coordinate whenever it combines two results.
+            template = template.assign_coords(device="")
+        template = template.drop_vars(box_labels, errors="ignore")
+
+    spec = SweepSpec(plan.call, failures_are_gaps=settings.errors == "nan")
+    if spec.call.caching_warning:
+        warn_user(spec.call.caching_warning)
+    may_have_gaps = spec.failures_are_gaps or not selection.grid.present.all()
+    graph = SweepGraph(spec, boxes, sweep_token(spec, selection), template, gaps=may_have_gaps)
+    if graph.schema.is_table:
+        dataset = _concatenate_tables(graph, selection)
+    else:
+        dataset = _stack_results(graph, selection, box_labels)
+
+    example = graph.schema.example
+    result = dataset[example.sole_variable] if example.sole_variable else dataset
+    shared_attrs = {name: value for name, value in example.attrs.items() if name not in BOX_ATTRS}
+    result.attrs = provenance(selection, plan.requested) | bound.attrs | shared_attrs | result.attrs
     return result
 
 
 def _stack_results(
-    graph: SweepGraph, selection: Selection, known: dict[str, xr.DataArray]
+    graph: SweepGraph, selection: Selection, box_labels: dict[str, xr.DataArray]
 ) -> xr.Dataset:
-    places = graph.boxes.indices
-    # A dimension that a scalar has dropped is left out at once: indexing takes a task a block.
+    """Return the boxes' results as a lazy Dataset, stacked along `run` and `snapshot`.
+
+    `box_labels` are the coordinates over the distinct boxes that are known without computing them.
+    """
+    box_indices = graph.boxes.indices
+    # A dimension that a scalar has dropped is left out now: indexing later costs a task per chunk.
     dims = tuple(dim for dim in GRID_DIMS if dim in selection.dims)
     axes = tuple(map(GRID_DIMS.index, dims))
-    lazy = {name: v for name, v in graph.form.stacked.items() if name not in known}
+    lazy = {name: v for name, v in graph.schema.stacked.items() if name not in box_labels}
     variables = {}
     for number, (name, variable) in enumerate(lazy.items()):
         layer = f"stack-{number}-{graph.token}"
@@ -92,70 +90,75 @@ def _stack_results(
             array = _array_from_boxes(graph, name, layer, axes, is_alone=len(lazy) == 1)
         variables[name] = xr.Variable((*dims, *variable.dims), array, variable.attrs)
     coords = box_coordinates(selection)
-    for name, by_box in known.items():
-        values = by_box.values[places]
-        if (places == GAP).any():
-            text = values.dtype.kind in "UO"
-            values = values.astype(object if text else np.result_type(values, np.nan))
-            values[places == GAP] = "" if text else np.nan
+    for name, by_box in box_labels.items():
+        values = by_box.values[box_indices]
+        if (box_indices == GAP).any():
+            is_text = values.dtype.kind in "UO"
+            values = values.astype(object if is_text else np.result_type(values, np.nan))
+            values[box_indices == GAP] = "" if is_text else np.nan
         coords[name] = xr.Variable((*GRID_DIMS, *by_box.dims[1:]), values, by_box.attrs)
-    return drop_scalar_dims(_build_dataset(graph.form, variables, coords), selection)
+    return drop_scalar_dims(_build_dataset(graph.schema, variables, coords), selection)
 
 
 def _array_from_boxes(
     graph: SweepGraph, name: str, layer: str, axes: tuple[int, ...], *, is_alone: bool
 ) -> da.Array:
-    places, variable = graph.boxes.indices, graph.form.stacked[name]
+    """Return the stacked Dask array of one variable, for a graph with a task for each box.
+
+    `axes` are the grid axes that the array has. `is_alone` says that it is the only lazy variable.
+    """
+    box_indices, variable = graph.boxes.indices, graph.schema.stacked[name]
     shape, dtype = variable.data.shape, variable.data.dtype
-    chunks = [(1,) * places.shape[axis] for axis in axes] + [(size,) for size in shape]
+    chunks = [(1,) * box_indices.shape[axis] for axis in axes] + [(size,) for size in shape]
     pieces = row_slices(shape[0], rows_per_chunk(variable)) if shape else []
     if len(pieces) > 1:
         chunks[len(axes)] = tuple(span.stop - span.start for span in pieces)
-    elif is_alone and len(graph.boxes.distinct) == places.size:
-        # Each box is one block and nothing else, so one task does for it instead of two.
-        return graph.fused_array(
-            partial(graph.tasks.compute_variable_task, name, axes), tuple(chunks), dtype
-        )
-    return graph.array(
-        layer, partial(graph.tasks.extract_variable_task, name, axes, pieces), tuple(chunks), dtype
-    )
+    elif is_alone and len(graph.boxes.distinct) == box_indices.size:
+        # Each box gives just one chunk, so one task can both compute and extract it.
+        make = partial(graph.tasks.compute_variable_task, name, axes)
+        return graph.fused_array(make, tuple(chunks), dtype)
+    make = partial(graph.tasks.extract_variable_task, name, axes, pieces)
+    return graph.array(layer, make, tuple(chunks), dtype)
 
 
 def _array_from_batches(
     graph: SweepGraph, name: str, layer: str, axes: tuple[int, ...]
 ) -> da.Array:
-    example, columns = graph.form.stacked[name].data, graph.boxes.indices.shape[1]
-    of_grid = tuple(span.stop - span.start for span in graph.batch_spans), (1,) * columns
-    chunks = (*(of_grid[axis] for axis in axes), *((size,) for size in example.shape))
-    return graph.array(
-        layer, partial(graph.tasks.extract_from_batch_task, name, axes), chunks, example.dtype
-    )
+    """Return the stacked Dask array of one variable, for a graph whose tasks compute batches."""
+    example, columns = graph.schema.stacked[name].data, graph.boxes.indices.shape[1]
+    grid_chunks = tuple(span.stop - span.start for span in graph.batch_slices), (1,) * columns
+    chunks = (*(grid_chunks[axis] for axis in axes), *((size,) for size in example.shape))
+    make = partial(graph.tasks.extract_from_batch_task, name, axes)
+    return graph.array(layer, make, chunks, example.dtype)
 
 
 def _concatenate_tables(graph: SweepGraph, selection: Selection) -> xr.Dataset:
-    counts, places = graph.count_rows(), graph.boxes.indices
-    order = places[places != GAP].tolist()
-    step = min(BLOCK_ROWS, *map(rows_per_chunk, graph.form.stacked.values()))
-    filled = [box for box in order if counts[box]] or order[:1]
-    pieces = [(box, span) for box in filled for span in row_slices(counts[box], step)]
+    """Compute every box's table now, and return them as one Dataset over `row`, read lazily."""
+    counts, box_indices = graph.count_rows(), graph.boxes.indices
+    order = box_indices[box_indices != GAP].tolist()
+    step = min(BLOCK_ROWS, *map(rows_per_chunk, graph.schema.stacked.values()))
+    non_empty = [box for box in order if counts[box]] or order[:1]
+    pieces = [(box, span) for box in non_empty for span in row_slices(counts[box], step)]
     variables = {}
-    for number, (name, variable) in enumerate(graph.form.stacked.items()):
-        layer, rest = f"concatenate-{number}-{graph.token}", variable.data.shape[1:]
-        chunks = (tuple(span.stop - span.start for _, span in pieces), *((n,) for n in rest))
+    for number, (name, variable) in enumerate(graph.schema.stacked.items()):
+        layer, row_shape = f"concatenate-{number}-{graph.token}", variable.data.shape[1:]
+        chunks = (tuple(span.stop - span.start for _, span in pieces), *((n,) for n in row_shape))
         make = partial(graph.tasks.extract_rows_task, name, pieces)
         lazy = evenly_chunked(graph.array(layer, make, chunks, variable.data.dtype), step)
         variables[name] = xr.Variable(variable.dims, lazy, variable.attrs)
-    repeats, by_box = [counts[box] for box in order], row_labels(selection, places != GAP)
+    repeats, by_box = [counts[box] for box in order], row_labels(selection, box_indices != GAP)
     coords = {name: repeat_along_rows(values, repeats) for name, values in by_box.items()}
-    return _build_dataset(graph.form, variables, coords)
+    return _build_dataset(graph.schema, variables, coords)
 
 
 def _build_dataset(
-    form: ResultSchema, stacked: dict[str, xr.Variable], coords: dict[str, xr.Variable]
+    schema: ResultSchema, stacked: dict[str, xr.Variable], coords: dict[str, xr.Variable]
 ) -> xr.Dataset:
-    example = form.example.variables
-    for name in filter(form.shared.__contains__, example):
-        coords[name] = label_variable(example[name].dims, example[name].values, example[name].attrs)
+    """Return a Dataset of the `stacked` variables, the boxes' `coords` and the shared labels."""
+    example = schema.example.variables
+    for name, variable in example.items():
+        if name in schema.shared:
+            coords[name] = label_variable(variable.dims, variable.values, variable.attrs)
     data = {name: v for name, v in stacked.items() if example[name].role == "data"}
     coords |= {name: variable for name, variable in stacked.items() if name not in data}
     # A result's own variable wins over a parameter of the same name.

@@ -1,4 +1,4 @@
-"""How each task of a sweep's graph is made from its key."""
+"""Making each task of a sweep's Dask graph from its key."""
 
 from typing import Any
 
@@ -18,94 +18,105 @@ from camels_lake.query.sweeps.worker import (
     row_count,
 )
 
-Axes = tuple[int, ...]  # those of (run, snapshot) that an array has
+Axes = tuple[int, ...]  # which of the axes run (0) and snapshot (1) an array has
 
 
 class SweepTaskFactory:
-    """Each method makes the task of one key. The tasks refer to the job and the list of boxes.
+    """Makes the Dask task of one key of a sweep. Tasks refer by key to the spec and to the boxes.
 
-    `results` names the layer that computes, and `places` numbers the box of each (run, snapshot).
-    `known` has the key of each box that has been computed already.
+    `results` is the name of the layer that computes the boxes. `box_indices` gives the box of each
+    (run, snapshot), or GAP. `known` has the Dask key of each box that has been computed already.
     """
 
-    def __init__(self, results: str, token: str, places: np.ndarray, known: dict[int, Key]) -> None:
-        self._results, self._places, self._known = results, places, known
-        self.job_key, self.boxes_key = f"recipe-{token}", f"boxes-{token}"
-        self._job, self._boxes = TaskRef(self.job_key), TaskRef(self.boxes_key)
+    def __init__(
+        self, results: str, token: str, box_indices: np.ndarray, known: dict[int, Key]
+    ) -> None:
+        self._results_layer, self._box_indices, self._known = results, box_indices, known
+        self.spec_key, self.boxes_key = f"spec-{token}", f"boxes-{token}"
+        self._spec, self._boxes = TaskRef(self.spec_key), TaskRef(self.boxes_key)
 
     def compute_box_task(self, key: BlockKey) -> Task:
-        """Compute one box."""
+        """Return the task that computes one box, giving its `BoxOutcome`."""
         return Task(key, _compute_listed_box, *self._arguments_of(key[1]))
 
     def extract_variable_task(
         self, variable: str, axes: Axes, pieces: list[slice], key: BlockKey
     ) -> Task:
-        """Take some rows of one variable from a box's result, or fill a gap."""
-        number = self._places.item(_grid_cell(axes, key))
-        computed = None if number == GAP else TaskRef((self._results, number))
+        """Return the task that takes a chunk of a variable from a box's result, or fills a gap."""
+        index = self._box_indices.item(_grid_cell(axes, key))
+        outcome = None if index == GAP else TaskRef((self._results_layer, index))
         rows = pieces[key[1 + len(axes)]] if pieces else None
-        return Task(key, extract_block, self._job, computed, variable, rows, len(axes))
+        return Task(key, extract_block, self._spec, outcome, variable, rows, len(axes))
 
     def compute_variable_task(self, variable: str, axes: Axes, key: BlockKey) -> Task:
-        """Compute one box, and take its only variable."""
-        arguments = self._arguments_of(self._places.item(_grid_cell(axes, key)))
+        """Return the task that both computes one box and takes its only variable."""
+        arguments = self._arguments_of(self._box_indices.item(_grid_cell(axes, key)))
         return Task(key, _compute_variable, *arguments, variable, len(axes))
 
-    def compute_batch_task(self, spans: list[slice], key: BlockKey) -> Task:
-        """Compute the boxes of one span of runs at one output."""
-        _, span, column = key
-        numbers = self._places[spans[span], column].copy()
-        return Task(key, _compute_listed_boxes, self._job, self._boxes, numbers)
+    def compute_batch_task(self, run_slices: list[slice], key: BlockKey) -> Task:
+        """Return the task that computes the boxes of one slice of runs at one snapshot."""
+        _, batch, column = key
+        indices = self._box_indices[run_slices[batch], column].copy()
+        return Task(key, _compute_listed_boxes, self._spec, self._boxes, indices)
 
     def extract_from_batch_task(self, variable: str, axes: Axes, key: BlockKey) -> Task:
-        """Take one variable from the results of a batch."""
-        return Task(
-            key,
-            _extract_from_batch,
-            TaskRef((self._results, *_grid_cell(axes, key))),
-            variable,
-            axes,
-        )
+        """Return the task that takes one variable from the results of a batch."""
+        batch = TaskRef((self._results_layer, *_grid_cell(axes, key)))
+        return Task(key, _extract_from_batch, batch, variable, axes)
 
     def count_rows_task(self, column: str, key: BlockKey) -> Task:
-        """Count the rows of a box's table."""
-        return Task(key, row_count, self._job, TaskRef((self._results, key[1])), column)
+        """Return the task that counts the rows of one box's table."""
+        return Task(key, row_count, self._spec, TaskRef((self._results_layer, key[1])), column)
 
     def extract_rows_task(
         self, column: str, pieces: list[tuple[int, slice]], key: BlockKey
     ) -> Task:
-        """Take some rows of one column from a box's table."""
-        number, rows = pieces[key[1]]
-        return Task(
-            key, extract_block, self._job, TaskRef((self._results, number)), column, rows, 0
-        )
+        """Return the task that takes some rows of one column from a box's table.
 
-    def _arguments_of(self, number: int) -> tuple[Any, ...]:
-        known = TaskRef(self._known[number]) if number in self._known else None
-        return self._job, self._boxes, number, known
+        `pieces` gives the box's index and the rows for each chunk of the column.
+        """
+        index, rows = pieces[key[1]]
+        outcome = TaskRef((self._results_layer, index))
+        return Task(key, extract_block, self._spec, outcome, column, rows, 0)
+
+    def _arguments_of(self, index: int) -> tuple[Any, ...]:
+        """Return the task arguments for computing a box: spec, boxes, index and known outcome."""
+        known = TaskRef(self._known[index]) if index in self._known else None
+        return self._spec, self._boxes, index, known
 
 
 def _grid_cell(axes: Axes, key: BlockKey) -> tuple[int, int]:
-    """Return a block's row and column in the grid of runs and snapshots."""
+    """Return the (run, snapshot) position of the chunk with this key; 0 along a dropped axis."""
     indices = dict(zip(axes, key[1:], strict=False))
     return indices.get(0, 0), indices.get(1, 0)
 
 
 def _compute_listed_box(
-    job: SweepSpec, boxes: BoxList, number: int, known: BoxOutcome | None
+    spec: SweepSpec, boxes: BoxList, index: int, known: BoxOutcome | None
 ) -> BoxOutcome:
-    return compute_box(job, boxes[number], known)
+    """Compute the box at `index` of the sweep's boxes."""
+    return compute_box(spec, boxes[index], known)
 
 
 def _compute_variable(
-    job: SweepSpec, boxes: BoxList, number: int, known: BoxOutcome | None, variable: str, lead: int
+    spec: SweepSpec,
+    boxes: BoxList,
+    index: int,
+    known: BoxOutcome | None,
+    variable: str,
+    new_axes: int,
 ) -> Any:
-    return extract_block(job, compute_box(job, boxes[number], known), variable, None, lead)
+    """Compute the box at `index`, and return one whole variable of it as a chunk."""
+    return extract_block(spec, compute_box(spec, boxes[index], known), variable, None, new_axes)
 
 
-def _compute_listed_boxes(job: SweepSpec, boxes: BoxList, numbers: np.ndarray) -> dict[str, Any]:
-    return compute_batch(job, [None if n == GAP else boxes[n] for n in numbers.tolist()])
+def _compute_listed_boxes(spec: SweepSpec, boxes: BoxList, indices: np.ndarray) -> dict[str, Any]:
+    """Compute the boxes at these indices, which may include GAP, as one batch."""
+    return compute_batch(
+        spec, [None if index == GAP else boxes[index] for index in indices.tolist()]
+    )
 
 
 def _extract_from_batch(results: dict[str, Any], variable: str, axes: Axes) -> Any:
+    """Return one variable of a batch's results, without the grid axes that are not in `axes`."""
     return results[variable][*(slice(None) if axis in axes else 0 for axis in (0, 1)), ...]

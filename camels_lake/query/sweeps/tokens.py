@@ -1,4 +1,4 @@
-"""What makes two lazy queries the same, so that Dask computes their tasks once.
+"""Tokens that identify lazy queries, so that Dask computes the tasks of identical ones once.
 
 A token is the part of a task's name that Dask compares. It must differ if any value could.
 """
@@ -13,7 +13,7 @@ from camels_lake.store.records import digest, fingerprint
 
 
 def selection_token(selection: Selection) -> str:
-    """Return a token for the chosen boxes, in the state of the lake that was opened."""
+    """Return a token for the selected boxes, in the state that the lake had when it was opened."""
     log = selection.log
     lake = log.storage.location, log.lake_id, log.entries
     runs = selection.suite, selection.volume, [run.name for run in selection.runs]
@@ -25,29 +25,34 @@ def selection_token(selection: Selection) -> str:
     return fingerprint([lake, runs, outputs, settings, fields])
 
 
-def sweep_token(job: SweepSpec, selection: Selection) -> str:
-    """Return a token for a statistic of these boxes.
+def sweep_token(spec: SweepSpec, selection: Selection) -> str:
+    """Return a token for a statistic of the selected boxes.
 
-    It is unique if a second query could give other values. A function without a version may draw
+    It is random if a second query could give other values. A function without a version may draw
     random numbers or read a file, and a box that failed and was left out may work the next time.
     """
-    call, cache = job.call, job.call.cache
+    call, cache = spec.call, spec.call.cache
     is_repeatable = call.keys or (call.bound.statistic.is_built_in and not call.captured.problem)
-    if not is_repeatable or job.failures_are_gaps:
+    if not is_repeatable or spec.failures_are_gaps:
         return uuid.uuid4().hex
-    keys = [(part, key.digest) for part, key in call.keys.items()] or call.captured.fingerprints
+    digests = [(part, key.digest) for part, key in call.keys.items()]
+    identity = digests or call.captured.fingerprints  # a built-in without a version has no keys
     device = call.bound.options["device"] if call.bound.statistic.on_gpu else None
     read_from = [storage.location for storage in cache.read_from]
-    write_to = [(place.storage.location, float(place.cap)) for place in cache.write_to]
-    return fingerprint([selection_token(selection), keys, device, read_from, write_to])
+    write_to = [(target.storage.location, float(target.cap)) for target in cache.write_to]
+    return fingerprint([selection_token(selection), identity, device, read_from, write_to])
 
 
-def schema_token(form: ResultSchema) -> str:
-    """Return a token for all that a form does to results: convert, transpose and check them."""
+def schema_token(schema: ResultSchema) -> str:
+    """Return a token for how a schema converts, transposes and checks results."""
     variables = [
         (name, variable.dims, variable.data.shape, variable.data.dtype.str, variable.role)
-        for name, variable in form.example.variables.items()
+        for name, variable in schema.example.variables.items()
     ]
-    units = [str(variable.attrs.get("units")) for variable in form.example.variables.values()]
-    labels = {name: digest(form.example.variables[name].values.tobytes()) for name in form.shared}
-    return fingerprint([variables, units, labels, form.example.only, form.from_template])
+    units = [str(variable.attrs.get("units")) for variable in schema.example.variables.values()]
+    labels = {
+        name: digest(schema.example.variables[name].values.tobytes()) for name in schema.shared
+    }
+    return fingerprint(
+        [variables, units, labels, schema.example.sole_variable, schema.from_template]
+    )

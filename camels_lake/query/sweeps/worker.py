@@ -1,4 +1,4 @@
-"""What stands for the values of a box that failed."""
+"""What a sweep's tasks run on a worker: evaluating boxes, and slicing their results."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,10 +22,10 @@ from camels_lake.runtime.threads import io_map
 
 
 class FailedBlock(NDArrayOperatorsMixin):
-    """A block that raises its box's error once its values are wanted.
+    """A stand-in for the array of a box that failed, which raises the error when it is used.
 
-    Dask abandons a computation at the first task that raises. This passes through slicing and
-    arithmetic instead, so the other boxes finish, and reach the cache, before the error does.
+    Dask abandons a computation at the first task that raises. This object passes through slicing
+    and arithmetic instead, so the other boxes finish, and are cached, before the error is raised.
     """
 
     def __init__(self, error: Exception, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -35,7 +35,7 @@ class FailedBlock(NDArrayOperatorsMixin):
         raise self.error
 
     def __getattr__(self, name: str) -> NoReturn:
-        # Dask looks for `flags` after slicing, and does without.
+        # Dask looks for `flags` after slicing, but copes if there is no such attribute.
         if name.startswith("_") or name == "flags" or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         raise self.error
@@ -52,162 +52,191 @@ class FailedBlock(NDArrayOperatorsMixin):
 
 @dataclass(frozen=True)
 class SweepSpec:
-    """A statistic as a sweep runs it."""
+    """What every task of a sweep needs: the statistic, its results' schema and the error policy."""
 
     call: StatisticCall
-    form: ResultSchema | None = None
-    failures_are_gaps: bool = False  # a box that fails is a gap, with a warning
+    schema: ResultSchema | None = None  # None until a template or a first result gives it
+    failures_are_gaps: bool = False  # whether a box that fails gives a warning and a gap
 
     @property
     def task_name(self) -> str:
+        """The name under which Dask and the dashboard show the sweep's tasks."""
         return task_name(self.call)
 
     def recompute(self, box: Box, name: str | None = None) -> Result:
-        """Replace a result that was evicted or damaged, or only its part `name` if it has parts."""
+        """Compute again a box's result that was evicted or damaged, and return it.
+
+        If the variable `name` is cached separately from the others, only that is computed.
+        """
         result = recompute(self.call, with_empty_trace(box), warn_user, name)
-        return result if name is not None and name in self.call.keys else self.conform(result, box)
+        is_one_part = name is not None and name in self.call.keys
+        return result if is_one_part else self.conform(result, box)
 
     def conform(self, result: Result, box: Box) -> Result:
-        return self.form.conform(result, self.result_label(box)) if self.form else result
+        """Return a box's result checked against the schema, or unchanged if there is none yet."""
+        return self.schema.conform(result, self.result_label(box)) if self.schema else result
 
     def result_label(self, box: Box) -> str:
+        """Return the phrase that names this statistic of this box in messages."""
         return f"{self.call.name} of {box.label}"
 
 
 def task_name(call: StatisticCall) -> str:
-    """Return what the dashboard calls the tasks of a statistic."""
+    """Return the name under which Dask and the dashboard show the tasks of a statistic."""
     return call.name.replace("_", "-")
 
 
 def run_trial(call: StatisticCall, box: Box) -> tuple[Dependencies, int]:
-    """Evaluate one box. Return what its result depends on, and its size in bytes."""
+    """Evaluate one box, and return the inputs that its result depends on and its size in bytes."""
     prepare_process()
-    result, dependencies = trace(box, lambda fresh: evaluate(call, fresh, warn_user))
+    result, dependencies = trace(box, lambda traced_box: evaluate(call, traced_box, warn_user))
     return dependencies, result.nbytes
 
 
 @dataclass(frozen=True)
 class BoxOutcome:
-    """A box's result. Its large arrays are in the cache, if there is one, and read in parts."""
+    """A box with its result, or with the error that it raised.
+
+    The result's large arrays stay in the cache, if there is one, and are read from there in parts.
+    """
 
     box: Box
     result: Result | Exception
 
     def __sizeof__(self) -> int:
+        """Return the bytes held in memory, which Dask uses to decide where to run tasks."""
         variables = self.result.variables if isinstance(self.result, Result) else {}
         arrays = (variable.data for variable in variables.values())
         return 1000 + sum(data.nbytes for data in arrays if isinstance(data, np.ndarray))
 
 
 def compute_box(
-    job: SweepSpec,
+    spec: SweepSpec,
     box: Box,
     known: BoxOutcome | None = None,
-    watch: TaskReporter | None = None,
+    reporter: TaskReporter | None = None,
 ) -> BoxOutcome:
-    """Once the results' form is known, the failure of one box is held back from the others."""
+    """Evaluate one box, and check its result against the schema.
+
+    `known` is the box's outcome if it was computed already, to find the schema. Once the schema is
+    known, an error is returned instead of raised, so that the other boxes can finish.
+    """
     try:
-        result = known.result if known else _evaluate_and_report(job, box, watch)
+        result = known.result if known else _evaluate_and_report(spec, box, reporter)
         assert isinstance(result, Result)
         try:
-            return BoxOutcome(box, job.conform(result, box))
+            return BoxOutcome(box, spec.conform(result, box))
         except DamagedLakeError:
-            return BoxOutcome(box, job.recompute(box))
+            return BoxOutcome(box, spec.recompute(box))
     except (UsageError, ResourceError):  # the other boxes would fail in the same way
         raise
     except Exception as error:
-        if job.form is None:
+        if spec.schema is None:
             raise
-        if job.failures_are_gaps:
-            warn_user(f"{job.result_label(box)} failed, and is left out: {error}")
+        if spec.failures_are_gaps:
+            warn_user(f"{spec.result_label(box)} failed, and is left out: {error}")
         else:
             error.add_note('Pass errors="nan" to go on without the boxes that fail.')
         return BoxOutcome(box, portable_exception(error))
 
 
-def _evaluate_and_report(job: SweepSpec, box: Box, watch: TaskReporter | None) -> Result:
-    """The box's result, with word to the dashboard."""
+def _evaluate_and_report(spec: SweepSpec, box: Box, reporter: TaskReporter | None) -> Result:
+    """Return the result of one box, and report its progress to the dashboard."""
     prepare_process()
-    stored = reader_of(box)
-    lake = stored.storage.location, stored.run.suite, stored.run.volume
-    with (watch or TaskReporter(job.task_name)).reading(stored.label, lake):
-        return evaluate(job.call, with_empty_trace(box, recording=False), warn_user)
+    reader = reader_of(box)
+    lake = reader.storage.location, reader.run.suite, reader.run.volume
+    with (reporter or TaskReporter(spec.task_name)).reading(reader.label, lake):
+        return evaluate(spec.call, with_empty_trace(box, recording=False), warn_user)
 
 
-def first_successful_box(job: SweepSpec, boxes: list[Box]) -> tuple[int, BoxOutcome]:
-    """The first of the boxes that does not fail, and its number."""
-    for number, box in enumerate(boxes[:-1]):
-        with suppress(Exception):  # it fails again in its turn, and is reported then
-            return number, compute_box(job, box)
-    return len(boxes) - 1, compute_box(job, boxes[-1])
+def first_successful_box(spec: SweepSpec, boxes: list[Box]) -> tuple[int, BoxOutcome]:
+    """Compute boxes in turn until one succeeds, and return its index and outcome.
+
+    If all of them fail, the error of the last is raised.
+    """
+    for index, box in enumerate(boxes[:-1]):
+        with suppress(Exception):  # the box's own task will fail again, and report it
+            return index, compute_box(spec, box)
+    return len(boxes) - 1, compute_box(spec, boxes[-1])
 
 
 def extract_block(
-    job: SweepSpec, computed: BoxOutcome | None, name: str, rows: slice | None, lead: int
+    spec: SweepSpec, outcome: BoxOutcome | None, name: str, rows: slice | None, new_axes: int
 ) -> Any:
-    """Part of one variable of a result, or of a gap, with `lead` new axes in front."""
-    assert job.form is not None
+    """Return the variable `name` of a box's result, or only its `rows`, as a chunk of the sweep.
+
+    The chunk has `new_axes` axes of length 1 in front. A gap, for which `outcome` is None, is
+    filled with NaN. A box that failed gives a `FailedBlock`, unless failures are gaps.
+    """
+    assert spec.schema is not None
 
     def read(result: Result) -> np.ndarray:
         variable = result.variables[name]
         return variable.values if rows is None else variable.data[rows]
 
-    example = job.form.example.variables[name].data
-    if computed is None or isinstance(computed.result, Exception):
-        shape = (1,) * lead + (example if rows is None else example[rows]).shape
-        if computed is None or job.failures_are_gaps:
+    example = spec.schema.example.variables[name].data
+    if outcome is None or isinstance(outcome.result, Exception):
+        shape = (1,) * new_axes + (example if rows is None else example[rows]).shape
+        if outcome is None or spec.failures_are_gaps:
             return _gap_block(shape, example.dtype)
-        assert isinstance(computed.result, Exception)
-        return FailedBlock(computed.result, shape, example.dtype)
+        assert isinstance(outcome.result, Exception)
+        return FailedBlock(outcome.result, shape, example.dtype)
     try:
-        values = read(computed.result)
+        values = read(outcome.result)
     except DamagedLakeError:  # evicted from the cache since it was computed, or damaged there
-        values = read(job.recompute(computed.box, name))
+        values = read(spec.recompute(outcome.box, name))
     if values.dtype != example.dtype:
-        values = cast_safely(values, example.dtype, f"{name} in {job.result_label(computed.box)}")
-    return values.reshape((1,) * lead + values.shape)
+        values = cast_safely(values, example.dtype, f"{name} in {spec.result_label(outcome.box)}")
+    return values.reshape((1,) * new_axes + values.shape)
 
 
 def _gap_block(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return the array that stands for a gap: NaN for floats, "" for text, and otherwise zeros."""
     return np.full(shape, {"O": "", "f": np.nan, "c": np.nan}.get(dtype.kind, 0), dtype)
 
 
-def _compute_boxes(job: SweepSpec, boxes: list[Box]) -> list[BoxOutcome]:
-    """Compute the boxes together if the statistic can, and else one by one."""
+def _compute_boxes(spec: SweepSpec, boxes: list[Box]) -> list[BoxOutcome]:
+    """Return each box's outcome, computing them in one call if the statistic can, else singly."""
     if not boxes:
         return []
-    watch, stored = TaskReporter(job.task_name), reader_of(boxes[0])
-    each = partial(io_map, remote=stored.storage.is_remote)
+    reporter, reader = TaskReporter(spec.task_name), reader_of(boxes[0])
+    map_boxes = partial(io_map, remote=reader.storage.is_remote)
     prepare_process()
-    if job.call.bound.can_compute_many and len(boxes) > 1:
-        watch.announce((stored.storage.location, stored.run.suite, stored.run.volume))
+    if spec.call.bound.can_compute_many and len(boxes) > 1:
+        reporter.announce((reader.storage.location, reader.run.suite, reader.run.volume))
         # After a failure each box is tried alone, so that only those at fault report an error.
-        with suppress(Exception), watch.counting(len(boxes)):
-            results = zip(boxes, evaluate_together(job.call, boxes, warn_user, each), strict=True)
-            return [BoxOutcome(box, job.conform(result, box)) for box, result in results]
-    return list(each(lambda box: compute_box(job, box, None, watch), boxes))
+        with suppress(Exception), reporter.counting(len(boxes)):
+            results = evaluate_together(spec.call, boxes, warn_user, map_boxes)
+            pairs = zip(boxes, results, strict=True)
+            return [BoxOutcome(box, spec.conform(result, box)) for box, result in pairs]
+    return list(map_boxes(lambda box: compute_box(spec, box, None, reporter), boxes))
 
 
-def compute_batch(job: SweepSpec, boxes: list[Box | None]) -> dict[str, Any]:
-    """Each variable over (run, one snapshot, ...), for boxes that take a moment each."""
-    assert job.form is not None
-    found = iter(_compute_boxes(job, [box for box in boxes if box]))
-    results = [next(found) if box else None for box in boxes]
+def compute_batch(spec: SweepSpec, boxes: list[Box | None]) -> dict[str, Any]:
+    """Compute several runs at one snapshot, and return each variable over (run, 1, ...).
+
+    An item of `boxes` is None for a gap. This is for boxes too quick to be worth a task each.
+    """
+    assert spec.schema is not None
+    computed_outcomes = iter(_compute_boxes(spec, [box for box in boxes if box]))
+    outcomes = [next(computed_outcomes) if box else None for box in boxes]
     stacked = {}
-    for name, variable in job.form.stacked.items():
+    for name, variable in spec.schema.stacked.items():
         shape, dtype = variable.data.shape, variable.data.dtype
-        parts = [extract_block(job, computed, name, None, 2) for computed in results]
-        failed = next((part.error for part in parts if isinstance(part, FailedBlock)), None)
-        whole = (len(parts), 1, *shape)
-        stacked[name] = FailedBlock(failed, whole, dtype) if failed else np.concatenate(parts)
+        parts = [extract_block(spec, outcome, name, None, 2) for outcome in outcomes]
+        error = next((part.error for part in parts if isinstance(part, FailedBlock)), None)
+        batch_shape = (len(parts), 1, *shape)
+        stacked[name] = FailedBlock(error, batch_shape, dtype) if error else np.concatenate(parts)
     return stacked
 
 
-def row_count(job: SweepSpec, computed: BoxOutcome, name: str) -> Any:
-    if not isinstance(computed.result, Exception):
-        return np.array(computed.result.variables[name].data.shape[:1])
-    return (
-        np.zeros(1, int)
-        if job.failures_are_gaps
-        else FailedBlock(computed.result, (1,), np.dtype(int))
-    )
+def row_count(spec: SweepSpec, outcome: BoxOutcome, name: str) -> Any:
+    """Return the length of column `name` in a box's table, as an array of one element.
+
+    A box that failed gives a `FailedBlock`, or zero if failures are gaps.
+    """
+    if not isinstance(outcome.result, Exception):
+        return np.array(outcome.result.variables[name].data.shape[:1])
+    if spec.failures_are_gaps:
+        return np.zeros(1, int)
+    return FailedBlock(outcome.result, (1,), np.dtype(int))

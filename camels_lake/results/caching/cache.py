@@ -1,7 +1,8 @@
 """The cache: results that can be computed again, each with the fingerprints of its inputs.
 
-A stale, damaged or evicted entry is a miss. Results whose data was dropped are not cache, and
-belong to `kept.py`.
+A stale, damaged or evicted entry is a miss. The cache also stores steps: intermediate arrays, such
+as smoothing radii, that several statistics share. Results whose data was dropped are not part of
+the cache; see `kept_results`.
 """
 
 import itertools
@@ -28,7 +29,14 @@ from camels_lake.errors import (
     short_repr,
 )
 from camels_lake.results.caching.eviction import CacheLocation, cached_bytes, make_room
-from camels_lake.results.caching.layout import CACHE, FOLDER, FORMAT_1, CacheLayout, LargeFolder
+from camels_lake.results.caching.layout import (
+    CACHE,
+    FOLDER,
+    FORMAT_1,
+    CacheLayout,
+    LargeFolder,
+    layouts_of,
+)
 from camels_lake.results.entries import (
     ResultEntry,
     ResultKey,
@@ -47,21 +55,22 @@ from camels_lake.store.storage import Location, Storage, open_storage
 if TYPE_CHECKING:
     from camels_lake.box.box import Box
 
+# The default limits on a cache's large arrays, in bytes. HOME_CAP is for the user's cache folder.
 CAP = 200 * 10**9
 HOME_CAP = 5 * 10**9
 
 _STEP = "step"  # the name of a step's only variable
-_REFUSAL_SECONDS = 60  # seconds, for which a lake that refused a result yields to the next place
-_refusals: dict[str, tuple[float, str]] = {}  # by location: until when, and the message
+_REFUSAL_SECONDS = 60  # how long a location that refused a write is skipped
+_refusals: dict[str, tuple[float, str]] = {}  # by location: the end of that time, the message
 
 
 class NotCachedError(ResourceError):
-    """No place would take a result."""
+    """A result could not be written to any of the cache's locations."""
 
 
 @dataclass(frozen=True)
 class CachedEntry:
-    """A result in a cache, as a listing finds it. `entry` is None if its record is damaged."""
+    """A cached result or step, and where it was found. `entry` is None if its record is damaged."""
 
     storage: Storage
     layout: CacheLayout
@@ -70,15 +79,16 @@ class CachedEntry:
     entry: ResultEntry | None
 
     def remove(self) -> None:
-        """Delete the record, and then the large arrays."""
+        """Delete this result from the cache: first its record, then its large arrays."""
         self.storage.remove([self.layout.entry_path(self.box, self.digest)])
         for folder in self.entry.folders if self.entry else ():
-            if self.layout.large_file.fullmatch(f"{folder}/zarr.json"):  # others write records too
+            # Anyone may have written the record, so only a path of the cache's own is deleted.
+            if self.layout.large_file.fullmatch(f"{folder}/zarr.json"):
                 self.storage.delete(folder)
 
 
 def read_cached_entry(storage: Storage, layout: CacheLayout, name: tuple[str, str]) -> CachedEntry:
-    """Read the record of a box and digest."""
+    """Read the cached record whose `name` is a (box name, digest) pair, even if it is damaged."""
     with suppress(DamagedLakeError):
         entry = read_record(storage, layout.entry_path(*name), ResultEntry)
         return CachedEntry(storage, layout, *name, entry)
@@ -87,44 +97,66 @@ def read_cached_entry(storage: Storage, layout: CacheLayout, name: tuple[str, st
 
 @dataclass(frozen=True)
 class Cache:
-    """The places where the results of one lake are looked for and stored."""
+    """The locations in which the results of one lake are looked for and stored."""
 
     lake_id: str
     read_from: tuple[Storage, ...] = ()  # the lake first
-    write_to: tuple[CacheLocation, ...] = ()  # the first that accepts a result gets it
+    write_to: tuple[CacheLocation, ...] = ()  # a result goes to the first that accepts it
     stores_steps: bool = False
     has_format1: bool = False  # whether the lake may have results that format 1 stored
 
     @classmethod
-    def of(cls, log: CommitLog, place: Location | bool, cap: float | None) -> "Cache":
-        """Return the cache that `open_lake(cache=place, cache_size=cap)` asks for."""
+    def of(cls, log: CommitLog, location: Location | bool, cap: float | None) -> "Cache":
+        """Return the cache that `open_lake(cache=location, cache_size=cap)` asks for."""
         if cap is not None and not (cap == math.inf or (is_number(cap) and cap >= 0)):
             raise UsageError(f"cache_size is a number of bytes, not {short_repr(cap)}.")
-        lake, has_format1 = log.storage, log.marker.first_format == 1
-        if place is False:
+        lake, has_format1 = log.storage, FORMAT_1 in layouts_of(log)
+        if location is False:
             return cls(log.lake_id, has_format1=has_format1)
-        if place is True:
-            defaults = [(lake, CAP), (open_storage(cache_folder()), HOME_CAP)]
+        if location is True:
+            external = open_storage(cache_folder())
+            write_to = [CacheLocation(lake, CAP), CacheLocation(external, HOME_CAP)]
         else:
-            defaults = [(open_storage(place), CAP)]
-        places = tuple(
-            CacheLocation(where, usual if cap is None else cap) for where, usual in defaults
+            external = open_storage(location)
+            write_to = [CacheLocation(external, CAP)]
+        if cap is not None:
+            write_to = [CacheLocation(target.storage, cap) for target in write_to]
+        return cls(
+            log.lake_id,
+            (lake, external),
+            tuple(write_to),
+            stores_steps=True,
+            has_format1=has_format1,
         )
-        return cls(log.lake_id, (lake, defaults[-1][0]), places, True, has_format1)
+
+    @classmethod
+    def in_lake(cls, log: CommitLog) -> "Cache":
+        """Return a cache in the lake alone, without a size limit, as a job uses.
+
+        It stores no steps, since radii are larger than the maps that are made with them.
+        """
+        unlimited = CacheLocation(log.storage, math.inf)
+        return cls(
+            log.lake_id, (log.storage,), (unlimited,), has_format1=FORMAT_1 in layouts_of(log)
+        )
 
     @property
     def layouts(self) -> list[CacheLayout]:
+        """The file layouts in which this lake's results may be stored."""
         return [CACHE, FORMAT_1] if self.has_format1 else [CACHE]
 
     def name_of(self, box: "Box") -> str:
-        """Return what stands for a box in the names of its results."""
+        """Return the `box_name` of a box, which identifies it in the file names of its results."""
         reader = reader_of(box)
         return box_name(self.lake_id, reader.run.key, reader.snapshot)
 
     def find(self, box: "Box", digest: str, layout: CacheLayout = CACHE) -> Result | None:
-        """Return a cached result if its inputs are unchanged, and record those in `box`."""
+        """Return the cached result with this key digest, or None if it is absent or out of date.
+
+        The inputs of a result that is found are recorded as dependencies of `box`.
+        """
         path = layout.entry_path(self.name_of(box), digest)
-        for storage in sorted(self.read_from, key=lambda place: place.is_remote):
+        for storage in sorted(self.read_from, key=lambda source: source.is_remote):
             with suppress(DamagedLakeError, StorageError):
                 entry = read_record(storage, path, ResultEntry)
                 if entry and inputs_are_current(box, entry.reads) and entry.touch_arrays(storage):
@@ -136,15 +168,15 @@ class Cache:
     def store(
         self, box: "Box", key: ResultKey, result: Result, dependencies: Dependencies
     ) -> Result:
-        """Cache a result, and return it with its large arrays left in the cache.
+        """Cache a result, and return it with its large arrays replaced by references to the cache.
 
-        Raises `NotCachedError` if no place takes it.
+        Raises `NotCachedError` if no location accepts it.
         """
         return self._store(self.name_of(box), key.digest, key, result, dependencies)
 
     def find_step(self, box: "Box", digest: str) -> np.ndarray | None:
-        """Return a cached step, such as radii, and record its inputs in `box`."""
-        with suppress(DamagedLakeError):  # evicted since it was found
+        """Return a cached step, such as radii, or None. Its inputs are recorded in `box`."""
+        with suppress(DamagedLakeError):  # it may have been evicted since it was found
             if result := self.find(box, digest):
                 return result.variables[_STEP].values
         return None
@@ -152,28 +184,31 @@ class Cache:
     def store_step(
         self, box: "Box", digest: str, values: np.ndarray, dependencies: Dependencies
     ) -> None:
-        """Cache a step if there is room for it without evicting a final result."""
+        """Cache a step, unless that would mean evicting a final result."""
         if self.stores_steps:
             with suppress(NotCachedError):
                 self._store(self.name_of(box), digest, None, Result.of(values, _STEP), dependencies)
 
     def entries(self, boxes: Iterable[str]) -> Iterator[CachedEntry]:
-        """Yield the cached results and steps of the named boxes, current or not."""
-        boxes, places = list(boxes), {place.location: place for place in self.read_from}
-        for storage, layout in itertools.product(places.values(), self.layouts):
+        """Yield the cached results and steps of the boxes with these names, even if out of date."""
+        boxes, storages = list(boxes), {source.location: source for source in self.read_from}
+        for storage, layout in itertools.product(storages.values(), self.layouts):
             names = list(layout.list_entries(storage, boxes))
             yield from storage.map_requests(partial(read_cached_entry, storage, layout), names)
 
     def writable_space(self) -> tuple[str, float]:
-        """Return where results would be written, and how many bytes of large ones fit there."""
+        """Return the location that results would be written to, and its capacity in bytes.
+
+        The capacity is for large arrays, and includes those that are cached already.
+        """
         probe = f"{FOLDER}/.probe-{secrets.token_hex(4)}"
-        for place in self.write_to:
-            storage = place.storage
+        for target in self.write_to:
+            storage = target.storage
             with suppress(StorageError):
                 storage.replace(probe, b"")
                 storage.remove([probe])
                 return storage.location, min(
-                    place.cap, cached_bytes(storage) + storage.free_bytes()
+                    target.cap, cached_bytes(storage) + storage.free_bytes()
                 )
         return "a cache that cannot be written", 0
 
@@ -185,37 +220,40 @@ class Cache:
         result: Result,
         dependencies: Dependencies,
     ) -> Result:
+        """Write a result, or a step if `key` is None, to the first location that accepts it."""
         causes = []
-        for place in self.write_to:
-            location = place.storage.location
+        for target in self.write_to:
+            location = target.storage.location
             until, message = _refusals.get(location, (0, ""))
             if time.monotonic() < until:
                 causes.append(message)
                 continue
             try:
-                return self._store_in(place, box, digest, key, result, dependencies)
-            except ResourceError as error:  # the next place is only for a lake that is read-only
+                return self._store_in(target, box, digest, key, result, dependencies)
+            # A full cache is final. The next location is only for a lake that is read-only.
+            except ResourceError as error:
                 raise NotCachedError(str(error)) from error
             except (StorageError, DamagedLakeError) as error:
                 causes.append(_refusal_message(location, error))
-                if isinstance(error, AccessRefusedError) and place is not self.write_to[-1]:
+                if isinstance(error, AccessRefusedError) and target is not self.write_to[-1]:
                     _refusals[location] = time.monotonic() + _REFUSAL_SECONDS, causes[-1]
         raise NotCachedError(" ".join(causes))
 
     def _store_in(
         self,
-        place: CacheLocation,
+        target: CacheLocation,
         box: str,
         digest: str,
         key: ResultKey | None,
         result: Result,
         dependencies: Dependencies,
     ) -> Result:
-        storage, arrays, columns = place.storage, large_arrays(result), {}
+        """Write a result to one location, evicting others if its large arrays need the space."""
+        storage, arrays, columns = target.storage, large_arrays(result), {}
         folder = LargeFolder.new(box, digest, arrays.values(), interim=key is None)
         try:
             if arrays:
-                make_room(place, folder, self.read_from[0], self.lake_id)
+                make_room(target, folder, self.read_from[0], self.lake_id)
                 columns = write_arrays(storage, folder.path, result, arrays)
             path = CACHE.entry_path(box, digest)
             storage.replace(
@@ -230,6 +268,9 @@ class Cache:
 
 
 def _refusal_message(location: str, error: LakeError) -> str:
-    """Say why a place refused, without the file's name, so that one warning covers a sweep."""
+    """Return a sentence that says why a cache location could not be written.
+
+    It leaves out the file's name, so that one warning covers all the boxes of a sweep.
+    """
     reason = getattr(error.__cause__, "strerror", None) or str(error).partition(": ")[2] or error
     return f"The cache at {location} cannot be written: {str(reason).rstrip('.')}."

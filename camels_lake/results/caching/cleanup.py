@@ -1,4 +1,4 @@
-"""Clearing a cache of stale results, and of the parts of no result."""
+"""Garbage collection of a cache: removing stale results, and arrays that no record names."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,14 +18,16 @@ def remove_dead_results(
     is_dead: Callable[[str, Dependencies | None], bool],
     freed: Freed,
 ) -> None:
-    """Remove what is dead among the files that were last touched `before` some time.
+    """Remove a cache's useless records and arrays, and count them in `freed`.
 
-    `is_dead` is given a box and what its result read, or None for what cannot be served anyway.
+    Only files that were last touched before the Unix time `before` are removed. `is_dead` decides
+    what is useless. It is given a box's name and the dependencies of its result, or None instead of
+    those if the result is damaged or incomplete, and so could not be served anyway.
     """
+    # Both are by box name and key digest. The files of the arrays are further grouped by folder.
     records: dict[tuple[str, str], FileEntry] = {}
-    arrays: dict[tuple[str, str], dict[str, list[FileEntry]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    arrays: dict[tuple[str, str], dict[str, list[FileEntry]]]
+    arrays = defaultdict(lambda: defaultdict(list))
     for file in storage.entries(layout.folder):
         if match := layout.entry_file.fullmatch(file.key):
             records[match["box"], match["digest"]] = file
@@ -33,16 +35,20 @@ def remove_dead_results(
             arrays[match["box"], match["digest"]][match["folder"]].append(file)
 
     names = list(records.keys() | arrays.keys())
-    for found in storage.map_requests(partial(read_cached_entry, storage, layout), names):
-        name, entry = (found.box, found.digest), found.entry
-        used = entry.folders if entry else set()
-        # A listing does not follow links, such as one that puts the arrays on another disk.
-        held = entry and (used <= arrays[name].keys() or entry.touch_arrays(storage))
-        reads = entry.reads if entry and held and (layout is CACHE or not entry.interim) else None
-        if name in records and records[name].modified < before and is_dead(found.box, reads):
-            freed.remove(storage, [records[name]])
-            used = set()
+    for cached in storage.map_requests(partial(read_cached_entry, storage, layout), names):
+        name, entry = (cached.box, cached.digest), cached.entry
+        used_folders = entry.folders if entry else set()
+        # The listing misses arrays behind a symbolic link, such as one to another disk.
+        is_complete = entry and (used_folders <= arrays[name].keys() or entry.touch_arrays(storage))
+        dependencies = None
+        # The steps of format 1 are never served.
+        if entry and is_complete and (layout is CACHE or not entry.interim):
+            dependencies = entry.reads
+        record = records.get(name)
+        if record is not None and record.modified < before and is_dead(cached.box, dependencies):
+            freed.remove(storage, [record])
+            used_folders = set()
         for folder, files in arrays[name].items():
-            old = max(file.modified for file in files) < before
-            if folder not in used and old and is_dead(found.box, None):
+            is_old = max(file.modified for file in files) < before
+            if folder not in used_folders and is_old and is_dead(cached.box, None):
                 freed.remove(storage, files, folder)

@@ -1,4 +1,4 @@
-"""Keeping a cache's large arrays within its cap."""
+"""Eviction: keeping the total size of a cache's large arrays within its limit."""
 
 import heapq
 import os
@@ -12,57 +12,65 @@ from camels_lake.results.dependencies import irreplaceable_boxes
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Folder, Storage
 
-_LAKES = f"{FOLDER}/lakes"  # by ID, the path of each other lake that has results here
-# A process lists the cache again after adding this share of the cap, to see what others added.
+# Each other lake that caches results here writes its path to a file in this folder, named by ID.
+_LAKES = f"{FOLDER}/lakes"
+# A process lists the cache again after adding this share of the limit, to see what others added.
 _UNSEEN_SHARE = 0.01
 
 
 @dataclass(frozen=True)
 class CacheLocation:
-    """Where a cache is, and how many bytes of large arrays it may hold."""
+    """A storage that results are cached in, and `cap`, the most bytes of large arrays allowed."""
 
     storage: Storage
     cap: float
 
 
 class _CacheInventory:
-    """What one process knows of a cache: its last listing, and its own changes since."""
+    """What one process knows of a cache's contents: its last listing, and its own changes since."""
 
-    def __init__(self, place: CacheLocation, lake: Storage, lake_id: str) -> None:
-        self._storage, self._cap = place.storage, place.cap
+    def __init__(self, location: CacheLocation, lake: Storage, lake_id: str) -> None:
+        self._storage, self._cap = location.storage, location.cap
         self._lake, self._lake_id = lake, lake_id
         self.lock = threading.Lock()
         self._allowance = 0.0  # bytes that may be added before the next listing
-        self._room = 0.0
-        self._queue: list[tuple[bool, int, LargeFolder]] = []  # a heap: final, last use, folder
-        self._uses: dict[str, int] = {}  # by token, where a use is known to follow the writing
-        self._logs: list[
-            CommitLog
-        ] = []  # of the lakes that have results here, once the cache is full
-        self._spared: set[str] = set()
+        self._free_bytes = 0.0  # that can be added without evicting anything
+        # A heap of (is final, last use, folder), with the next to be evicted first.
+        self._queue: list[tuple[bool, int, LargeFolder]] = []
+        # By token, for the folders that are known to have been used since they were written.
+        self._last_uses: dict[str, int] = {}
+        # The logs of the lakes that have results here. They are read once the cache is full.
+        self._logs: list[CommitLog] = []
+        self._protected_boxes: set[str] = set()
 
     def add(self, folder: LargeFolder) -> None:
-        """Evict as much as `folder` needs."""
-        if folder.size > self._allowance or (folder.size > self._room and self._lakes_changed()):
+        """Reserve space for a new folder, evicting others as needed, or raise `ResourceError`."""
+        must_evict = folder.size > self._free_bytes
+        if folder.size > self._allowance or (must_evict and self._lakes_changed()):
             self._refresh_listing(folder.size)
         if not self._evict_for(folder) and folder.final and folder.size <= self._cap:
-            self._refresh_listing(
-                folder.size
-            )  # other processes may have evicted all that this one knew of
+            # Other processes may have evicted all the folders that this one knew of.
+            self._refresh_listing(folder.size)
         if not self._evict_for(folder):
             raise self._no_space_error(folder)
-        self._room -= folder.size
+        self._free_bytes -= folder.size
         self._allowance -= folder.size
         heapq.heappush(self._queue, (folder.final, folder.written, folder))
 
     def _evict_for(self, folder: LargeFolder) -> bool:
-        """Make room for a folder. Evicts nothing in vain."""
-        while folder.size > self._room and self._can_free(folder):
+        """Evict folders until `folder` fits, and return whether it does.
+
+        Nothing is evicted if that could not free enough space.
+        """
+        while folder.size > self._free_bytes and self._can_free(folder):
             self._evict_next()
-        return folder.size <= self._room
+        return folder.size <= self._free_bytes
 
     def _no_space_error(self, folder: LargeFolder) -> ResourceError:
-        """The message holds nothing that changes, so that one warning covers a sweep."""
+        """Return the error for a folder that does not fit in the cache.
+
+        The message has no figure that changes between boxes, so that one warning covers a sweep.
+        """
         cause = f"is capped at {byte_size(self._cap)}. Raise cache_size"
         if folder.size <= self._cap:
             cause = "is on a disk that is nearly full. Free some of it, or name another with cache="
@@ -72,23 +80,33 @@ class _CacheInventory:
         )
 
     def _refresh_listing(self, size: int) -> None:
+        """List the cache again, and rebuild the eviction queue, before adding `size` bytes.
+
+        A lake that caches outside itself also leaves its path here, for other lakes to find.
+        """
         storage, folders = self._storage, large_folders(self._storage)
         # Half of the free disk is left for the lake's own data.
-        free = storage.free_bytes() / 2
+        usable_disk = storage.free_bytes() / 2
         self._logs, self._allowance = [], 0
-        if min(self._cap - _bytes_in(folders), free) < size:
+        if min(self._cap - _bytes_in(folders), usable_disk) < size:
             self._find_protected_boxes()
-            folders = [f for f in folders if not (f.final and f.box in self._spared)]
-        self._room = min(self._cap - _bytes_in(folders), free)
-        self._uses = {f.token: self._uses[f.token] for f in folders if f.token in self._uses}
-        self._queue = [(f.final, self._uses.get(f.token, f.written), f) for f in folders]
+            folders = [f for f in folders if not (f.final and f.box in self._protected_boxes)]
+        self._free_bytes = min(self._cap - _bytes_in(folders), usable_disk)
+        self._last_uses = {
+            f.token: self._last_uses[f.token] for f in folders if f.token in self._last_uses
+        }
+        self._queue = [(f.final, self._last_uses.get(f.token, f.written), f) for f in folders]
         heapq.heapify(self._queue)
         if isinstance(self._lake, Folder) and self._lake.location != storage.location:
             storage.replace(f"{_LAKES}/{self._lake_id}", os.fsencode(self._lake.root))
-        self._allowance = size + min(self._cap, self._room + _bytes_in(folders)) * _UNSEEN_SHARE
+        capacity = min(self._cap, self._free_bytes + _bytes_in(folders))
+        self._allowance = size + capacity * _UNSEEN_SHARE
 
     def _find_protected_boxes(self) -> None:
-        """Find the boxes whose results here may be the only copies, since `drop` never saw them."""
+        """Read the logs of the lakes that use this cache, to find the boxes with dropped data.
+
+        Their results here may be the only copies, if `drop` was not told about this cache.
+        """
         storage = self._storage
         try:
             paths = filter(None, (storage.read(entry.key) for entry in storage.entries(_LAKES)))
@@ -100,60 +118,68 @@ class _CacheInventory:
                 f"The cache at {storage.location} is full. Nothing is evicted, since a lake that "
                 f"may rely on it cannot be read: {error}"
             ) from error
-        self._spared = set().union(*map(irreplaceable_boxes, self._logs))
+        self._protected_boxes = set().union(*map(irreplaceable_boxes, self._logs))
 
     def _lakes_changed(self) -> bool:
-        """Return whether a box may have been dropped without this process knowing."""
+        """Return whether any lake may have dropped data since this process last read its log."""
         return not self._logs or not all(log.is_latest() for log in self._logs)
 
     def _can_free(self, folder: LargeFolder) -> bool:
-        room = self._room
-        for final, _, held in self._queue:
+        """Return whether evicting all that `folder` may displace would make enough space for it."""
+        available = self._free_bytes
+        for final, _, queued in self._queue:
             if folder.final or not final:  # a step never displaces a final result
-                room += held.size
-                if room >= folder.size:
+                available += queued.size
+                if available >= folder.size:
                     return True
         return False
 
     def _evict_next(self) -> None:
-        """Evict the least recently used. A folder's last use is read only when its turn comes."""
+        """Evict the first folder in the queue, or move it back if it has been used meanwhile.
+
+        A folder's time of last use is read only when its turn comes.
+        """
         final, used, folder = heapq.heappop(self._queue)
         if (latest := self._last_use(folder)) is None:
-            return  # another process evicted it, and took its room
+            return  # another process evicted it, and used the space itself
         if latest > used:
-            self._uses[folder.token] = latest
+            self._last_uses[folder.token] = latest
             heapq.heappush(self._queue, (final, latest, folder))
         else:
             self._storage.delete(folder.path)
-            self._room += folder.size
+            self._free_bytes += folder.size
 
     def _last_use(self, folder: LargeFolder) -> int | None:
-        """Return microseconds since 1970, or None if the folder is gone."""
+        """Return when a folder was last used, in microseconds since 1970, or None if it is gone."""
         times = [int(file.modified * 1e6) for file in self._storage.entries(f"{folder.path}/0")]
         if not times:
             return folder.written if self._storage.folders(folder.path) else None
-        return folder.written if self._storage.is_remote else max(times)  # S3 marks no use
+        # An object store does not record when a file is used.
+        return folder.written if self._storage.is_remote else max(times)
 
 
 _inventories: dict[tuple[str, float, str], _CacheInventory] = {}
-os.register_at_fork(after_in_child=_inventories.clear)  # a child may copy a lock that is held
+# A forked child could otherwise inherit a lock that is held.
+os.register_at_fork(after_in_child=_inventories.clear)
 
 
-def make_room(place: CacheLocation, folder: LargeFolder, lake: Storage, lake_id: str) -> None:
-    """Evict steps, then the least recently used results, until `folder` fits.
+def make_room(location: CacheLocation, folder: LargeFolder, lake: Storage, lake_id: str) -> None:
+    """Evict steps, then the least recently used results, until `folder` fits in a cache.
 
-    Raises `ResourceError` if it cannot. Results of dropped data neither go nor count.
+    Raises `ResourceError` if it cannot fit. Results of dropped data are never evicted, and do not
+    count against the limit.
     """
-    name = place.storage.location, place.cap, lake_id
-    inventory = _inventories.setdefault(name, _CacheInventory(place, lake, lake_id))
+    name = location.storage.location, location.cap, lake_id
+    inventory = _inventories.setdefault(name, _CacheInventory(location, lake, lake_id))
     with inventory.lock:
         inventory.add(folder)
 
 
 def _bytes_in(folders: list[LargeFolder]) -> int:
+    """Return the total size of these folders' arrays in bytes, before compression."""
     return sum(folder.size for folder in folders)
 
 
 def cached_bytes(storage: Storage) -> int:
-    """Return the size of a cache's large arrays, before compression."""
+    """Return the total size of a cache's large arrays in bytes, before compression."""
     return _bytes_in(large_folders(storage))

@@ -1,1 +1,1 @@
-"""Copying a user's function by value, so that what is fingerprinted is what runs."""
+"""Copying a user's function by value, so that the code that runs is the code in the cache key."""

@@ -1,4 +1,4 @@
-"""Some values as they are at the moment of a query, with their fingerprints."""
+"""Copies of a user's functions, options and derived fields, made at the moment of a query."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,34 +14,35 @@ from camels_lake.store.records import fingerprint
 
 @dataclass(frozen=True, eq=False)
 class CapturedValues:
-    """Values that later changes to the user's code and data cannot reach. It can be pickled."""
+    """Pickled copies of named values, unaffected by later changes to the user's code or data."""
 
-    data: bytes
+    data: bytes  # the pickle of all the values
     fingerprints: dict[str, str]  # of each value
-    problem: str | None  # names something that could not be copied, so that nothing is cached
-    shared: tuple[object, ...]  # all such objects, which are used as they are
+    problem: str | None  # says what could not be copied, in which case nothing is cached
+    shared: tuple[object, ...]  # the objects that could not be copied, which are used as they are
 
     def __reduce__(self) -> tuple[object, ...]:
         return CapturedValues, (self.data, self.fingerprints, self.problem, self.shared)
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """The copies to run."""
+        """The unpickled copies, by name."""
         return load(self.data, self.shared)
 
 
 def capture(values: dict[str, Any]) -> CapturedValues:
-    """Copy named values, with all of the user's own code and data that they reach."""
+    """Copy and fingerprint named values, with all the user's own code and data that they refer to.
+
+    A value that cannot be copied raises no error: it is shared, and `problem` says why.
+    """
     fingerprinter = Fingerprinter()
     fingerprints = fingerprinter.of_variables(values)
     uncapturable = fingerprinter.uncapturable.values()
-    shared, problem = (
-        tuple(v for v, _ in uncapturable),
-        next((why for _, why in uncapturable), None),
-    )
+    shared = tuple(value for value, _ in uncapturable)
+    problem = next((reason for _, reason in uncapturable), None)
     try:
         captured = CapturedValues(dump(values, shared), fingerprints, problem, shared)
-        captured.values  # noqa: B018 - some classes refuse only when they are made again
+        captured.values  # noqa: B018 - some objects fail only when they are unpickled
     except Exception as error:
         problem = f"{next(iter(values))} cannot be copied: {str(error).rstrip('.')}"
         return CapturedValues(dump(values, [values]), fingerprints, problem, (values,))
@@ -53,21 +54,25 @@ _UNCAPTURED = "uncaptured: "
 
 @dataclass(frozen=True)
 class _CapturedField:
+    """A copy of one derived field of the user's, which travels to the workers with the boxes."""
+
     captured: CapturedValues
-    fingerprint: str  # or, after _UNCAPTURED, why it has none
+    fingerprint: str  # or _UNCAPTURED followed by the reason why it has none
 
     @property
     def value(self) -> DerivedField:
+        """The derived field, made from the copies."""
         return DerivedField(*self.captured.values.values())
 
     def cache_identity(self) -> str:
+        """Return the field's fingerprint, or raise `UncapturableError` if it has none."""
         if self.captured.problem:
             raise UncapturableError(self.captured.problem)
         return self.fingerprint
 
 
 def captured_fields() -> UserFields:
-    """Return the user's derived fields as they are now."""
+    """Return copies of all the derived fields that the user has defined, as they are now."""
     fields = {}
     for name, field in list(registered_fields().items()):
         settings = {
@@ -76,12 +81,14 @@ def captured_fields() -> UserFields:
             "its version": field.version,
         }
         captured = capture({name: field.function} | settings)
-        known = _UNCAPTURED + captured.problem if captured.problem else None
-        fields[name] = _CapturedField(captured, known or fingerprint(captured.fingerprints))
+        if captured.problem:
+            fields[name] = _CapturedField(captured, _UNCAPTURED + captured.problem)
+        else:
+            fields[name] = _CapturedField(captured, fingerprint(captured.fingerprints))
     return fields
 
 
 def uncaptured_field_reason(dependencies: Dependencies) -> str | None:
-    """Return why a derived field among these inputs has no fingerprint, if one has none."""
-    found = (value for value in dependencies.values() if value.startswith(_UNCAPTURED))
-    return next((value.removeprefix(_UNCAPTURED) for value in found), None)
+    """Return why a derived field among these inputs could not be copied, or None if all could."""
+    uncaptured = (value for value in dependencies.values() if value.startswith(_UNCAPTURED))
+    return next((value.removeprefix(_UNCAPTURED) for value in uncaptured), None)

@@ -1,6 +1,9 @@
-"""What a function, class or module consists of. The copy and the fingerprint both use this.
+"""Finding what a user's function, class or module consists of and refers to.
 
-A copy holds nothing else, so whatever is missed here raises NameError, and is never stale.
+The copy and the fingerprint are both made from these contents. A global variable that is missed
+here is therefore also missing from the copy, which fails instead of giving a stale result. That
+does not protect what a function reads from elsewhere, such as files, environment variables or the
+state of an installed package.
 """
 
 import dis
@@ -16,9 +19,8 @@ from typing import Any, NamedTuple
 
 from camels_lake.results.capture.ownership import is_copied_module, would_be_user_module
 
-ImportStatement = tuple[
-    str, tuple[str, ...] | None, int
-]  # the module, the names after `import`, the dots
+# The module's name, the names after `import`, and the number of leading dots.
+ImportStatement = tuple[str, tuple[str, ...] | None, int]
 
 _LOOKUPS_BY_NAME = {"globals", "eval", "exec", "__import__"}
 _MODULE_HOOKS = {"__all__", "__getattr__", "__version__"}
@@ -30,11 +32,11 @@ _CLASS_BOOKKEEPING = {
 
 
 class UncapturableError(Exception):
-    """Says why a value cannot be copied or fingerprinted."""
+    """A value cannot be copied or fingerprinted. The message gives the reason."""
 
 
 class FunctionContents(NamedTuple):
-    """All that a function uses, apart from its code."""
+    """Everything that a function refers to, apart from its own code."""
 
     globals: dict[str, Any]
     closure: dict[str, Any]
@@ -45,29 +47,41 @@ class FunctionContents(NamedTuple):
 
 
 class _CodeNames(NamedTuple):
+    """The names, imports and string constants in a code object, including its nested code."""
+
     globals: list[str]
     attributes: set[str]
     imports: list[ImportStatement]
-    texts: list[str]
+    strings: list[str]
 
 
 def installed_module_of(function: FunctionType) -> ModuleType | None:
-    """Return the installed module whose globals a function has, as a decorator's wrapper does."""
+    """Return the installed module whose globals a function uses, or None for the user's own code.
+
+    A wrapper that a library's decorator made has that library's globals, whatever its name.
+    """
     name = function.__globals__.get("__name__")
     module = sys.modules.get(str(name))
-    is_home = module is not None and vars(module) is function.__globals__
-    return module if is_home and not is_copied_module(name) else None
+    owns_globals = module is not None and vars(module) is function.__globals__
+    return module if owns_globals and not is_copied_module(name) else None
 
 
 def function_contents(function: FunctionType) -> FunctionContents:
-    """Return what a function uses as it is now. Raises `UncapturableError`."""
+    """Return the variables, defaults and user's modules that a function refers to, as they are now.
+
+    Raises `UncapturableError` if the function looks names up at run time, or an import in it fails.
+    """
     closure = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not assigned yet
+        with suppress(ValueError):  # the variable has not been assigned yet
             closure[name] = cell.cell_contents
-    rest = function.__defaults__, function.__kwdefaults__, dict(sorted(vars(function).items()))
+    defaults_and_attributes = (
+        function.__defaults__,
+        function.__kwdefaults__,
+        dict(sorted(vars(function).items())),
+    )
     if installed_module_of(function):
-        return FunctionContents({}, closure, {}, *rest)
+        return FunctionContents({}, closure, {}, *defaults_and_attributes)
     names, namespace = _names_in(function.__code__), function.__globals__
     lookups = _LOOKUPS_BY_NAME.intersection(names.globals).difference(namespace)
     lookups |= {"import_module", "__subclasses__"} & names.attributes
@@ -76,54 +90,62 @@ def function_contents(function: FunctionType) -> FunctionContents:
     if lookups:
         raise UncapturableError(f"{function.__name__} finds names at run time, with {min(lookups)}")
     used = {name: namespace[name] for name in names.globals if name in namespace}
-    texts = [*names.texts, *used.values(), *closure.values(), *(function.__defaults__ or ())]
-    used |= {
-        name: namespace[name] for name in _names_in_expressions(texts, names) if name in namespace
-    }
-    return FunctionContents(used, closure, dict(_user_imports(function, names.imports)), *rest)
+    values = [*names.strings, *used.values(), *closure.values(), *(function.__defaults__ or ())]
+    for name in _names_in_expressions(values, names):
+        if name in namespace:
+            used[name] = namespace[name]
+    imports = dict(_user_imports(function, names.imports))
+    return FunctionContents(used, closure, imports, *defaults_and_attributes)
 
 
 def submodules_used(function: FunctionType, contents: FunctionContents) -> list[ModuleType]:
-    """Return those such as `scipy.stats`, which a worker must import for `scipy` to have them."""
+    """Return the installed modules that a function uses, with submodules such as `scipy.stats`.
+
+    A worker must import such a submodule itself, or it would not be an attribute of its package.
+    """
     attributes = _names_in(function.__code__).attributes
     values = [*contents.globals.values(), *contents.closure.values()]
     modules = [v for v in values if isinstance(v, ModuleType) and not is_copied_module(v.__name__)]
-    for module in modules:  # which grow
+    for module in modules:  # the list grows, so that submodules of submodules are found
         names = (f"{module.__name__}.{attribute}" for attribute in attributes)
         modules += {sys.modules[name] for name in names if sys.modules.get(name)} - set(modules)
     return modules
 
 
 def built_ins_used(function: FunctionType) -> list[Any]:
-    """Return the statistics that a function may call as `cl.stats.NAME`, whose versions count."""
+    """Return the built-in statistics that a function may call as `cl.stats.NAME`.
+
+    Their versions are part of the function's fingerprint.
+    """
     attributes = _names_in(function.__code__).attributes
     if not {"stats", "camels_lake.stats"} & attributes:
         return []
-    stats = sys.modules["camels_lake"].stats  # which builds on this package
+    # It is looked up, not imported, because `stats` is a layer above this package.
+    stats = sys.modules["camels_lake"].stats
     return [getattr(stats, name) for name in sorted(attributes.intersection(stats.__all__))]
 
 
 def module_contents(module: ModuleType) -> dict[str, Any]:
-    """Return all the variables of a module, since `getattr` can reach any of them."""
+    """Return all the variables of a module, since `getattr` could reach any of them."""
     variables = sorted(vars(module).items())
     return {k: v for k, v in variables if not k.startswith("__") or k in _MODULE_HOOKS}
 
 
 def class_contents(cls: type) -> dict[str, Any]:
-    """Return the members of a class, without those that creating it makes again."""
-    remade = set(_CLASS_BOOKKEEPING)
+    """Return the members of a class, except those that Python adds whenever a class is created."""
+    recreated = set(_CLASS_BOOKKEEPING)
     if issubclass(cls, enum.Enum):
         internal = {name for name in vars(cls) if re.fullmatch("_[^_].*_", name)} - {"_missing_"}
-        remade |= {*cls.__members__, *internal, "__new__", "__new_member__"}
+        recreated |= {*cls.__members__, *internal, "__new__", "__new_member__"}
     return {
         name: member
         for name, member in sorted(vars(cls).items())
-        if name not in remade and not isinstance(member, MemberDescriptorType)
+        if name not in recreated and not isinstance(member, MemberDescriptorType)
     }
 
 
 def enum_members(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
-    """Return the value and the attributes of each member, if the class is an enumeration."""
+    """Return the value and attributes of each member of an Enum; nothing for other classes."""
     members = cls.__members__ if issubclass(cls, enum.Enum) else {}
     return {
         name: (member.value, {k: v for k, v in vars(member).items() if not k.endswith("_")})
@@ -133,27 +155,29 @@ def enum_members(cls: type) -> dict[str, tuple[Any, dict[str, Any]]]:
 
 @functools.lru_cache(4096)
 def _names_in(code: CodeType) -> _CodeNames:
+    """Return the global names, attribute names, imports and strings that some bytecode uses."""
     names, attributes, imports = set(), set(code.co_names), []
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for at, step in enumerate(steps):
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for index, instruction in enumerate(instructions):
+        operation, name = instruction.opname, instruction.argval
         # The body of any class loads `__name__`, which changes with the name of the file.
-        if step.opname == "LOAD_GLOBAL" or (
-            step.opname == "LOAD_NAME" and step.argval != "__name__"
-        ):
-            names.add(step.argval)
-        elif step.opname == "IMPORT_NAME":
-            imports.append((step.argval, steps[at - 1].argval, steps[at - 2].argval))
-    texts = [constant for constant in code.co_consts if isinstance(constant, str)]
+        if operation == "LOAD_GLOBAL" or (operation == "LOAD_NAME" and name != "__name__"):
+            names.add(name)
+        elif operation == "IMPORT_NAME":
+            # The two instructions before it load the number of dots and the names to import.
+            dots, from_names = instructions[index - 2].argval, instructions[index - 1].argval
+            imports.append((name, from_names, dots))
+    strings = [constant for constant in code.co_consts if isinstance(constant, str)]
     for inner in (_names_in(c) for c in code.co_consts if isinstance(c, CodeType)):
         names.update(inner.globals)
         attributes |= inner.attributes
         imports += inner.imports
-        texts += inner.texts
-    return _CodeNames(sorted(names), attributes, imports, texts)
+        strings += inner.strings
+    return _CodeNames(sorted(names), attributes, imports, strings)
 
 
 def _names_in_expressions(values: list[Any], names: _CodeNames) -> list[str]:
-    """Return the variables that pandas or numexpr may look up for an expression in text."""
+    """Return the variables that pandas or numexpr may look up for the strings among `values`."""
     if not {"query", "eval", "evaluate"} & names.attributes:
         return []
     pattern = r"\w+" if {"eval", "evaluate"} & names.attributes else r"@(\w+)"
@@ -163,14 +187,17 @@ def _names_in_expressions(values: list[Any], names: _CodeNames) -> list[str]:
 def _user_imports(
     function: Any, imports: list[ImportStatement]
 ) -> Iterator[tuple[ImportStatement, ModuleType]]:
+    """Import and yield each of the user's modules that a function imports, with its statement."""
     namespace = function.__globals__
-    for name, wanted, dots in imports:
+    for name, from_names, dots in imports:
         try:
             full_name = importlib.util.resolve_name("." * dots + name, namespace.get("__package__"))
             if would_be_user_module(full_name):
-                module = function.__builtins__["__import__"](name, namespace, None, wanted, dots)
-                yield (name, wanted, dots), module
-        except ImportError as error:  # yet it may be found when the function runs
+                module = function.__builtins__["__import__"](
+                    name, namespace, None, from_names, dots
+                )
+                yield (name, from_names, dots), module
+        except ImportError as error:  # it might still succeed when the function runs
             raise UncapturableError(
                 f"{function.__name__} imports {name}, which fails here"
             ) from error

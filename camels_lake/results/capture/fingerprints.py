@@ -1,6 +1,7 @@
-"""Fingerprints of any value, which are the same in every process and wherever its file lies.
+"""Fingerprints of arbitrary values, which do not depend on the process or on the paths of files.
 
-Kept results are found by them, so those of plain values, functions and classes must never change.
+Kept results are found by these fingerprints, so those of plain values, functions and classes must
+never change.
 """
 
 import dataclasses
@@ -31,63 +32,73 @@ from camels_lake.runtime.memory import memory
 from camels_lake.store.records import digest, fingerprint
 
 _PLAIN = {type(None), bool, int, float, complex, str, range, type(...)}
-_HEAP_TYPE = 1 << 9  # the flag of a class that Python code can have made
-_LARGEST_SHARE = 0.25  # of the memory budget, for an array that is held three times once copied
+_HEAP_TYPE = 1 << 9  # the type flag of a class that Python code could have created
+# The largest array that is copied, as a share of the memory budget: a copy is held three times.
+_LARGEST_SHARE = 0.25
 _NO_BEHAVIOUR = {"__module__", "__doc__", "__orig_bases__", "__parameters__", "__type_params__"}
-# A copied quantity of Pint joins another registry, and Numba cannot make a jitclass again.
+# Copies of these would behave differently: a Pint quantity would join another registry, and Numba
+# cannot recreate a jitclass.
 _UNFAITHFUL = "pint.", "numba.experimental.jitclass"
 _METHOD_GENERATORS = "dataclasses", "collections", "enum"
 
 
 def is_copied_class(value: object) -> bool:
-    """Return whether a value is a class that no worker can import as it is now."""
+    """Return whether a value is a class that must be copied, because no worker could import it."""
     return isinstance(value, type) and bool(value.__flags__ & _HEAP_TYPE) and not import_path(value)
 
 
 class Fingerprinter:
-    """Fingerprints values, and notes the variables among them that cannot be copied."""
+    """Computes fingerprints of values, and collects the variables that cannot be copied."""
 
     def __init__(self) -> None:
         self.uncapturable: dict[int, tuple[Any, str]] = {}  # by id: the value, and why
-        self._finished: dict[int, tuple[Any, str]] = {}  # by id, which the value keeps in use
-        self._under_way: dict[int, int | None] = {}  # by id: its number, if it contains itself
+        # By id: the value, which is kept so that its id is not reused, and its fingerprint.
+        self._finished: dict[int, tuple[Any, str]] = {}
+        # By id: the number of the cycle, if the value turns out to contain itself.
+        self._in_progress: dict[int, int | None] = {}
         self._cycles = 0
 
     def of_variables(self, variables: dict[str, Any]) -> dict[str, str]:
-        """Return the fingerprint of each value. That of one which is `uncapturable` is empty."""
-        found = dict.fromkeys(variables, "")
+        """Return the fingerprint of each named value.
+
+        A value that cannot be copied gets an empty fingerprint, and is added to `uncapturable`.
+        """
+        fingerprints = dict.fromkeys(variables, "")
         for name, value in variables.items():
             try:
-                found[name] = self.of(value)
+                fingerprints[name] = self.of(value)
             except Exception as error:  # any library's `__reduce__` may raise anything
-                why = f"{name} cannot be copied: {str(error) or type(error).__name__}"
-                self.uncapturable.setdefault(id(value), (value, why.rstrip(".")))
-        return found
+                reason = f"{name} cannot be copied: {str(error) or type(error).__name__}"
+                self.uncapturable.setdefault(id(value), (value, reason.rstrip(".")))
+        return fingerprints
 
     def of(self, value: Any) -> str:
-        """Return the fingerprint of one value."""
+        """Return the fingerprint of one value, including everything that it refers to."""
         if type(value) in _PLAIN:
             return fingerprint(ascii(value))
         key = id(value)
         if key in self._finished:
             return self._finished[key][1]
-        if key in self._under_way:
-            if self._under_way[key] is None:
-                self._under_way[key] = self._cycles = self._cycles + 1
-            return f"cycle {self._under_way[key]}"
-        self._under_way[key] = None
+        if key in self._in_progress:
+            if self._in_progress[key] is None:
+                self._cycles += 1
+                self._in_progress[key] = self._cycles
+            return f"cycle {self._in_progress[key]}"
+        self._in_progress[key] = None
         try:
             description = self._describe(value)
         finally:
-            cycle = self._under_way.pop(key)
+            cycle = self._in_progress.pop(key)
         self._finished[key] = value, fingerprint([description, cycle])
         return self._finished[key][1]
 
     def _describe_items(self, values: Any) -> object:
+        """Return a sequence as text if all its items are plain, else as their fingerprints."""
         values = list(values)
         return ascii(values) if set(map(type, values)) <= _PLAIN else list(map(self.of, values))
 
     def _describe(self, value: Any) -> object:
+        """Return the plain data that identifies a value, and from which its fingerprint is made."""
         kind = type(value)
         if kind in (bytes, bytearray):
             return [kind.__name__, digest(value)]
@@ -104,10 +115,10 @@ class Fingerprinter:
         if issubclass(kind, PurePath):
             return ["path", ascii(str(value))]
         if issubclass(kind, ModuleType):
-            is_own = is_copied_module(value.__name__)
+            is_copied = is_copied_module(value.__name__)
             return (
                 self.of_variables(module_contents(value))
-                if is_own
+                if is_copied
                 else _describe_by_name(value.__name__)
             )
         if kind.__module__.startswith("camels_lake.") and hasattr(kind, "cache_identity"):
@@ -121,10 +132,12 @@ class Fingerprinter:
         if arguments := numba_arguments(value):
             return ["numba", self._describe_items(arguments)]
         if kind.__module__.startswith(("numba.core.types", "numba.core.typing")):
-            return str(value)  # its state numbers it in the order of this process's use
+            # Its pickled state has a serial number, which depends on what this process has done.
+            return str(value)
         return self._describe_object(value)
 
     def _describe_array(self, array: np.ndarray) -> object:
+        """Return an array's shape, type and digest. Raises if it is too large to be copied."""
         if array.nbytes > _LARGEST_SHARE * memory.budget:
             raise UncapturableError(f"its {byte_size(array.nbytes)} would fill the memory")
         if array.dtype.hasobject:
@@ -136,6 +149,7 @@ class Fingerprinter:
         ]
 
     def _describe_function(self, function: FunctionType) -> object:
+        """Return a function's name, and the fingerprints of its code and of all that it uses."""
         contents = function_contents(function)
         imports = {f"the module {name[0]} {name[1:]}": m for name, m in contents.imports.items()}
         defaults = enumerate(contents.defaults or ())
@@ -148,11 +162,12 @@ class Fingerprinter:
             contents.attributes,
         )
         code = code_fingerprint(function.__code__), self._describe_items(built_ins_used(function))
-        # A fault inside a library's wrapper is that of the user's variable which holds the wrapper.
+        # If part of a library's wrapper cannot be copied, blame the user's variable that holds it.
         describe = self.of if installed_module_of(function) else self.of_variables
         return ["function", function.__name__, code, list(map(describe, variables))]
 
     def _describe_class(self, cls: type) -> object:
+        """Return a class's name, and the fingerprints of its bases and of its own members."""
         members = {
             name: member
             for name, member in class_contents(cls).items()
@@ -160,16 +175,17 @@ class Fingerprinter:
         }
         if settings := members.pop("__dataclass_params__", None):
             members["__dataclass_fields__"] = list(_field_settings(cls, settings))
-        heritage = self._describe_items([type(cls), *cls.__bases__])
+        ancestry = self._describe_items([type(cls), *cls.__bases__])
         return [
             "class",
             cls.__name__,
-            heritage,
+            ancestry,
             self.of_variables(members),
             self.of(enum_members(cls)),
         ]
 
     def _describe_object(self, value: Any) -> object:
+        """Return a description of any other object, from the parts that `pickle` would store."""
         parts = _scipy_state(value) or reduction(value)
         if isinstance(parts, str):
             module = pickle.whichmodule(value, parts)  # type: ignore[attr-defined]
@@ -182,7 +198,10 @@ class Fingerprinter:
 
 
 def _scipy_state(value: Any) -> tuple[object, ...] | None:
-    """Return what defines a spline or k-d tree, whose pickles also hold uninitialised memory."""
+    """Return the values that define a SciPy spline or k-d tree, or None for any other object.
+
+    Their pickles cannot be fingerprinted, because they include uninitialised memory.
+    """
     kind = type(value)
     if kind.__module__.startswith("scipy.") and kind.__name__.endswith("UnivariateSpline"):
         return kind, value.get_knots(), value.get_coeffs(), value.get_residual(), value.ext
@@ -192,40 +211,41 @@ def _scipy_state(value: Any) -> tuple[object, ...] | None:
 
 
 def _describe_by_name(module: str, name: str = "") -> object:
-    """Describe installed code by its name, and the user's compiled code by its file too."""
+    """Return a description of installed code by its name, or of a user's extension by its file.
+
+    An object of camels_lake is described without its module, so that moving it changes no key.
+    """
     if extension := user_extension_file(module):
         return [name, _file_digest(extension)]
-    return [
-        module.partition(".")[0] if module.startswith("camels_lake.") and name else module,
-        name,
-    ]
+    if name and module.startswith("camels_lake."):
+        return ["camels_lake", name]
+    return [module, name]
 
 
 @functools.cache
 def _file_digest(path: Path) -> str:
-    """Python never reloads a compiled module, so the first reading stands for the process."""
+    """Return the digest of a compiled module's file, read once as Python never reloads it."""
     return digest(path.read_bytes())
 
 
 def _is_generated(member: Any) -> bool:
-    """Return whether the standard library wrote a method, as each Python does in its own way."""
-    function = (
-        getattr(member, "__func__", member)
-        if isinstance(member, classmethod | staticmethod)
-        else member
-    )
+    """Return whether the standard library generated a class member, such as a dataclass's method.
+
+    Such members are left out of fingerprints, because they differ between versions of Python.
+    """
+    function = member.__func__ if isinstance(member, classmethod | staticmethod) else member
     if not isinstance(function, FunctionType):
         return type(member).__name__ == "_tuplegetter"
     function = inspect.unwrap(function)
     if not isinstance(function, FunctionType):
         return False
-    home = str(function.__globals__.get("__name__"))
-    is_standard = home in _METHOD_GENERATORS or home.startswith("namedtuple_")
+    module_name = str(function.__globals__.get("__name__"))
+    is_standard = module_name in _METHOD_GENERATORS or module_name.startswith("namedtuple_")
     return is_standard or function.__code__.co_qualname.startswith("__create_fn__")
 
 
 def _field_settings(cls: Any, settings: Any) -> Iterator[object]:
-    """Yield all that the generated methods of a dataclass depend on."""
+    """Yield the settings of a dataclass and its fields, which decide its generated methods."""
     yield settings.init, settings.repr, settings.eq, settings.order, settings.frozen
     for field in cls.__dataclass_fields__.values():
         defaults = [

@@ -1,4 +1,4 @@
-"""Which code is the user's own, and so is copied, and which is installed, and so is only named."""
+"""Telling the user's own code, which is copied, from installed code, which is imported by name."""
 
 import functools
 import importlib.machinery
@@ -14,25 +14,25 @@ _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def is_user_module(module_name: object) -> bool:
-    """Return whether a module is a script, a notebook, or a file outside the installed packages."""
+    """Return whether an imported module is a script, a notebook or any file not installed."""
     name = str(module_name)
     top = name.partition(".")[0]
     if top in _SCRIPTS:
         return True
     if top == "camels_lake" or top in sys.builtin_module_names:
         return False
-    # A namespace package has no file, and its parts may lie in different places.
-    for known in (top, name):
-        if path := getattr(sys.modules.get(known), "__file__", None):
-            return not _is_installed(path, known)
+    # A namespace package has no file, and its parts may be in different folders.
+    for candidate in (top, name):
+        if path := getattr(sys.modules.get(candidate), "__file__", None):
+            return not _is_installed(path, candidate)
     folders = getattr(sys.modules.get(top), "__path__", ())
     return not any(_is_installed(folder, top) for folder in folders)
 
 
 def would_be_user_module(module_name: str) -> bool:
-    """Return the same for a module that may not have been imported, without importing it.
+    """Return whether a module would be the user's own if it were imported, without importing it.
 
-    One that cannot be found counts as the user's, since their function may extend `sys.path`.
+    A module that cannot be found counts as the user's, since their function may extend `sys.path`.
     """
     top = module_name.partition(".")[0]
     if top in sys.modules:
@@ -45,6 +45,7 @@ def would_be_user_module(module_name: str) -> bool:
 
 @functools.cache
 def _is_installed(file: str, module_name: str) -> bool:
+    """Return whether a module's file belongs to the standard library or to an installed package."""
     path = Path(file)
     if _PACKAGE_FOLDERS & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib")):
         return True
@@ -59,25 +60,31 @@ def _is_installed(file: str, module_name: str) -> bool:
 
 
 def user_extension_file(module_name: object) -> Path | None:
-    """Return the file of a compiled module that is the user's own. It cannot be copied."""
+    """Return the file of a compiled module that is the user's own, or None for any other module.
+
+    Such a module cannot be copied, so its file is fingerprinted instead.
+    """
     path = getattr(sys.modules.get(str(module_name)), "__file__", None) or ""
     is_compiled = path.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
     return Path(path) if is_compiled and is_user_module(module_name) else None
 
 
 def is_copied_module(module_name: object) -> bool:
-    """Return whether the functions, classes and variables of a module are copied."""
+    """Return whether a module's contents are copied: whether it is the user's, and not compiled."""
     return is_user_module(module_name) and not user_extension_file(module_name)
 
 
 def import_path(value: object) -> tuple[str, str] | None:
-    """Return the module and name under which a worker finds this very object, if installed."""
+    """Return the module and name by which a worker can import this very function or class.
+
+    Returns None for any other value, including the user's own code.
+    """
     if isinstance(value, ModuleType) or not callable(value):
         return None
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     if not (isinstance(module, str) and isinstance(name, str)) or is_copied_module(module):
         return None
-    found: object = sys.modules.get(module)
+    imported: object = sys.modules.get(module)
     for part in name.split("."):
-        found = getattr(found, part, None)
-    return (module, name) if found is value else None
+        imported = getattr(imported, part, None)
+    return (module, name) if imported is value else None

@@ -1,4 +1,11 @@
-"""How objects other than functions, classes and modules are taken apart, as `pickle` would."""
+"""Taking apart objects other than functions, classes and modules, as `pickle` does.
+
+A reduction is what `__reduce__` returns: a function that rebuilds an object, and its arguments. The
+names of the rebuilding functions here are part of users' fingerprints, so they must not change.
+
+This is the only module of `results` that relies on Numba's private interfaces, which have no public
+counterpart. `test_capture.py` fails if they change.
+"""
 
 import dataclasses
 import functools
@@ -14,12 +21,12 @@ import numpy as np
 from camels_lake.results.capture.contents import UncapturableError, function_contents
 from camels_lake.results.capture.ownership import is_copied_module
 
-_PROTOCOL = 4  # the last in which arrays reduce to plain values
+_PROTOCOL = 4  # the last pickle protocol in which arrays reduce to plain values
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
 def reduction(value: Any) -> str | tuple[Any, ...]:
-    """Return what `__reduce__` would, with the corrections of `corrected_reduction`."""
+    """Return an object's reduction: the corrected one if there is one, else cloudpickle's."""
     if corrected := corrected_reduction(value):
         return corrected
     reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
@@ -27,7 +34,10 @@ def reduction(value: Any) -> str | tuple[Any, ...]:
 
 
 def corrected_reduction(value: Any) -> tuple[Any, ...] | None:
-    """Take apart an object that `pickle` would refuse, merely name, or strip of its attributes."""
+    """Return a reduction for an object that `pickle` handles badly, or None for any other.
+
+    `pickle` would refuse these objects, store only their names, or lose their attributes.
+    """
     kind = type(value)
     if kind is _CACHED_FUNCTION:
         return _cached_function, (value.__wrapped__, value.cache_parameters())
@@ -39,8 +49,10 @@ def corrected_reduction(value: Any) -> tuple[Any, ...] | None:
         attributes = getattr(value, "__dict__", None)
         return (_array_with, (np.asarray(value), kind, attributes)) if attributes else None
     if kind.__module__ == "numba.core.serialize" and hasattr(value, "states"):
-        return kind, (value.ctor, value.states)  # of a ufunc, which Numba would pickle by itself
-    if kind is np.random.RandomState and value is _global_random_state():  # as SciPy's `norm` has
+        # This is the state of a Numba ufunc, which Numba would otherwise pickle in its own way.
+        return kind, (value.ctor, value.states)
+    # SciPy's distributions, such as `norm`, refer to NumPy's global random state.
+    if kind is np.random.RandomState and value is _global_random_state():
         return _global_random_state, ()
     if kind is typing.TypeVar:
         return typing.TypeVar, (value.__name__,)
@@ -52,7 +64,7 @@ def corrected_reduction(value: Any) -> tuple[Any, ...] | None:
 
 
 def numba_arguments(value: Any) -> tuple[FunctionType, list[Any], dict[str, Any]] | None:
-    """Return the function, signatures and options of `numba.jit`, if that made the value."""
+    """Return the function, signatures and options given to `numba.jit`, or None if not jitted."""
     registry = sys.modules.get("numba.core.registry")
     if registry is None or type(value) is not registry.CPUDispatcher:
         return None
@@ -65,20 +77,24 @@ def numba_arguments(value: Any) -> tuple[FunctionType, list[Any], dict[str, Any]
 
 
 def _global_random_state() -> Any:
+    """Return the `RandomState` that the functions of `np.random` share."""
     return np.random.normal.__self__  # type: ignore[attr-defined]
 
 
 def _cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    """Rebuild a function that `functools.lru_cache` wrapped, with an empty cache."""
     return functools.lru_cache(**parameters)(function)
 
 
 def _cached_property(function: Callable[..., Any], name: str) -> Any:
-    made = functools.cached_property(function)
-    made.__set_name__(object, name)
-    return made
+    """Rebuild a `functools.cached_property` that stores its value under `name`."""
+    descriptor = functools.cached_property(function)
+    descriptor.__set_name__(object, name)
+    return descriptor
 
 
 def _array_with(values: np.ndarray, kind: type[np.ndarray], attributes: dict[str, Any]) -> Any:
+    """Rebuild an instance of the ndarray subclass `kind`, with its attributes."""
     array = values.view(kind)
     vars(array).update(attributes)
     return array

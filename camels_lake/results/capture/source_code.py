@@ -15,16 +15,17 @@ _FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def code_fingerprint(code: CodeType) -> str:
-    """Return the fingerprint of the code's source or, failing that, of its bytecode.
+    """Return the fingerprint of a function's source or, if that is not available, of its bytecode.
 
-    A file may have been edited since it was imported, so source counts only if it compiles to this
-    very code.
+    A file may have been edited since it was imported, so its source is used only if it compiles to
+    this very code.
     """
     return _cached_fingerprint(code, code.co_filename)
 
 
 @functools.lru_cache(4096)
 def _cached_fingerprint(code: CodeType, filename: str) -> str:
+    """Compute `code_fingerprint`, remembering the answer for each code object and file."""
     linecache.checkcache(filename)
     compiled = _bytecode_fingerprint(code)
     definition = _functions_by_bytecode("".join(linecache.getlines(filename))).get(compiled)
@@ -32,28 +33,33 @@ def _cached_fingerprint(code: CodeType, filename: str) -> str:
 
 
 def _bytecode_fingerprint(code: CodeType) -> str:
+    """Return a fingerprint of bytecode that ignores the file's name and the line numbers."""
+
     def described(constant: object) -> object:
+        """Return one constant of the code as plain data that is the same in every process."""
         if isinstance(constant, CodeType):
             return [constant.co_name, _bytecode_fingerprint(constant)]
-        if isinstance(constant, frozenset):  # whose order changes from one process to the next
+        if isinstance(constant, frozenset):  # its order changes from one process to the next
             return sorted(map(ascii, constant))
         return ascii(constant)
 
     arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
-    steps = importlib.util.MAGIC_NUMBER, code.co_code, code.co_exceptiontable
-    return fingerprint([arguments, names, steps, list(map(described, code.co_consts))])
+    instructions = importlib.util.MAGIC_NUMBER, code.co_code, code.co_exceptiontable
+    return fingerprint([arguments, names, instructions, list(map(described, code.co_consts))])
 
 
 @functools.lru_cache(32)
 def _functions_by_bytecode(text: str) -> dict[str, _FunctionNode]:
-    """Return the functions of a file or notebook cell, by the fingerprints of their bytecode."""
+    """Return the syntax tree of each function in a source text, by its bytecode's fingerprint."""
     try:
         with warnings.catch_warnings(action="ignore"):  # they were shown when it was first run
             tree = ast.parse(text)
             # A notebook compiles each statement by itself, which can give other bytecode.
-            units = [tree, *(ast.Module([statement], []) for statement in tree.body)]
-            compiled = [compile(unit, "", "exec", dont_inherit=True) for unit in units]
+            modules = [tree, *(ast.Module([statement], []) for statement in tree.body)]
+            compiled = [
+                compile(module_node, "", "exec", dont_inherit=True) for module_node in modules
+            ]
     except (SyntaxError, ValueError):
         return {}
     by_start = defaultdict(list)
@@ -70,6 +76,7 @@ def _functions_by_bytecode(text: str) -> dict[str, _FunctionNode]:
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code of every function and class that is defined within `code`, at any depth."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
@@ -77,9 +84,12 @@ def _nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _source_fingerprint(node: _FunctionNode) -> str:
-    """Leave out annotations and the docstring. Defaults and decorators count by their values."""
-    given = node.args
-    groups = given.posonlyargs, given.args, [given.vararg], given.kwonlyargs, [given.kwarg]
+    """Return the fingerprint of a function's syntax tree, without its annotations and docstring.
+
+    Defaults and decorators are left out too, because they are fingerprinted by their values.
+    """
+    spec = node.args
+    groups = spec.posonlyargs, spec.args, [spec.vararg], spec.kwonlyargs, [spec.kwarg]
     arguments = [[argument.arg for argument in group if argument] for group in groups]
     body: object = node.body
     if not isinstance(node, ast.Lambda) and ast.get_docstring(node) is not None:
@@ -88,7 +98,7 @@ def _source_fingerprint(node: _FunctionNode) -> str:
 
 
 def _syntax_as_lists(node: object) -> object:
-    """Return a syntax tree as lists. Empty fields are left out, since new Pythons add some."""
+    """Return a syntax tree as lists and dicts, without empty fields, which newer Pythons add."""
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.AST):

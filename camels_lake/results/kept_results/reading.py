@@ -1,9 +1,10 @@
-"""Reading kept results: those whose data was dropped, which are data themselves.
+"""Reading kept results: results whose input data was dropped, so that they are data themselves.
 
-The log names each box's list of them with its checksum, and the list names each result with its
-own. None of these files is ever changed.
+The commit log has the checksum of each box's list of kept results, and the list has the checksum of
+each result's record. None of these files is ever changed.
 """
 
+import threading
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from camels_lake.errors import DamagedLakeError
 from camels_lake.results.entries import ResultEntry, ResultKey
 from camels_lake.results.result import Result
 from camels_lake.schema.products import KEPT_RESULTS
+from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.manifest import manifest_key
 from camels_lake.store.records import T, decode_record, digest, fingerprint
 from camels_lake.store.storage import Bytes, Storage
@@ -29,60 +31,91 @@ REMEDY = (
 
 
 class KeptResult(msgspec.Struct, frozen=True):
-    """What a box's list says of one result."""
+    """One item in a box's list of kept results: the result's key, its inputs and its record's path.
 
-    digest: str
+    The names of the fields are part of the lake's format.
+    """
+
+    digest: str  # of its cache key
     key: ResultKey | None  # None for a result that format 1 stored
-    recipe: str
-    reads: Dependencies
+    recipe: str  # `Result.description`
+    reads: Dependencies  # the name and fingerprint of each input
     path: str  # of its record
     checksum: str
 
     def entry(self, storage: Storage) -> ResultEntry:
+        """Read the result's record. Raises `DamagedLakeError` if it is missing or altered."""
         return _read_checked(storage, self.path, self.checksum, ResultEntry)
 
     def check(self, storage: Storage) -> None:
-        """Read every byte. Raises `DamagedLakeError`."""
+        """Read every byte of the result, and raise `DamagedLakeError` if any part is damaged."""
         self.entry(storage).check_arrays(storage)
 
 
 class KeptList(msgspec.Struct):
+    """The stored list of all the results that one box keeps."""
+
     results: list[KeptResult]
 
 
 def checksum_of(data: Bytes) -> str:
-    """Return as many digits of a file's digest as a unit's `signature` holds."""
+    """Return a file's checksum: 16 hexadecimal digits, which fit a stored product's `signature`."""
     return digest(data)[:16]
 
 
 def result_identity(digest: str, dependencies: Dependencies) -> str:
-    """Return what is equal for the same result of the same data."""
+    """Return a fingerprint that is equal for results with the same cache key and inputs."""
     return fingerprint([digest, dependencies])
 
 
-def read_kept_list(storage: Storage, held: RunContents, snapshot: int) -> list[KeptResult]:
-    """Return the results that a box keeps, current or not. Raises `DamagedLakeError`."""
-    if (unit := held.stored_product(KEPT_RESULTS, snapshot)) is None or unit.dropped:
+def read_kept_list(storage: Storage, run_contents: RunContents, snapshot: int) -> list[KeptResult]:
+    """Return the results that a box keeps, even if out of date. May raise `DamagedLakeError`."""
+    if (stored := run_contents.stored_product(KEPT_RESULTS, snapshot)) is None or stored.dropped:
         return []
     key = manifest_key(
-        data_folder_path(held.run, snapshot, unit.attempt, KEPT_RESULTS), KEPT_RESULTS
+        data_folder_path(run_contents.run, snapshot, stored.attempt, KEPT_RESULTS), KEPT_RESULTS
     )
-    return _read_checked(storage, key, unit.signature, KeptList).results
+    return _read_checked(storage, key, stored.signature, KeptList).results
+
+
+class LatestLog:
+    """A lake's commit log that is opened on first use, and then only brought up to date.
+
+    Several threads may share it.
+    """
+
+    def __init__(self) -> None:
+        self._logs: dict[str, CommitLog] = {}  # by the lake's location
+        self._lock = threading.Lock()
+
+    def kept_list(self, storage: Storage, run: RunKey, snapshot: int) -> list[KeptResult]:
+        """Return the results that a box keeps now, including those kept since a query began."""
+        with self._lock:
+            if log := self._logs.get(storage.location):
+                log.catch_up()
+            else:
+                log = self._logs[storage.location] = CommitLog.open(storage)
+            run_contents = log.run_contents(run)
+        return read_kept_list(storage, run_contents, snapshot)
 
 
 def find_kept(
     storage: Storage, kept: list[KeptResult], box: "Box", digests: Collection[str]
 ) -> Result | None:
-    """Return a result with one of these digests if its inputs are unchanged, and record those."""
-    for result in kept:
-        if result.digest in digests and inputs_are_current(box, result.reads):
-            found = result.entry(storage).result(storage)
-            add_dependencies(box, result.reads)
-            return found
+    """Return a kept result that has one of these key digests and unchanged inputs, or None.
+
+    The inputs of a result that is found are recorded as dependencies of `box`.
+    """
+    for candidate in kept:
+        if candidate.digest in digests and inputs_are_current(box, candidate.reads):
+            result = candidate.entry(storage).result(storage)
+            add_dependencies(box, candidate.reads)
+            return result
     return None
 
 
 def _read_checked(storage: Storage, key: str, checksum: str, kind: type[T]) -> T:
+    """Read the file `key` as a record of type `kind`, after checking it against its checksum."""
     data = storage.read(key)
     if data is None or checksum_of(data) != checksum:
         fault = "is missing" if data is None else "is not the file that was kept"

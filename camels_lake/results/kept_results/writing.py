@@ -1,4 +1,4 @@
-"""Turning cached results into kept ones, before the data that they rest on is dropped."""
+"""Turning cached results into kept results, before the data that they depend on is dropped."""
 
 import posixpath
 import secrets
@@ -34,156 +34,188 @@ from camels_lake.store.stored_products import Run, StoredProduct, data_folder_pa
 
 @dataclass
 class _ResultToKeep:
-    """A result that must be kept, and the cached copies to make it from if it is not yet."""
+    """A result that must be kept, and the cached copies to make it from if it is not kept yet."""
 
-    recipe: str
+    description: str
     copies: list[CachedEntry] = field(default_factory=list)
 
 
 class KeepPlan:
-    """What would be kept if some units were dropped. Making it changes nothing.
+    """The results that must be kept if some stored products are dropped.
 
-    `recipes` has, for each unit, the current results that were computed from it. `unusable` are
-    cached results that had been evicted or damaged already.
+    Making a plan changes nothing; `commit` carries it out.
+
+    Attributes
+    ----------
+    descriptions
+        For each of the products, the descriptions of the current results computed from it.
+    unusable
+        The cached results that had already been evicted or damaged.
     """
 
-    def __init__(self, log: CommitLog, cache: Cache, units: Collection[ProductKey]) -> None:
-        self._log, self._units, self._inputs = log, set(units), InputFinder(log)
+    def __init__(self, log: CommitLog, cache: Cache, products: Collection[ProductKey]) -> None:
+        self._log, self._products, self._inputs = log, set(products), InputFinder(log)
         self.descriptions: dict[ProductKey, set[str]] = defaultdict(set)
         self.unusable: list[CachedEntry] = []
-        self._wanted: dict[BoxKey, dict[str, _ResultToKeep]] = defaultdict(dict)  # then by identity
+        # For each box, by `result_identity`.
+        self._to_keep: dict[BoxKey, dict[str, _ResultToKeep]] = defaultdict(dict)
         self._steps: list[CachedEntry] = []
-        boxes = boxes_reading(log, units)
-        self._live = {
-            key for key in units if (unit := log.stored_product(*key)) and not unit.dropped
+        boxes = boxes_reading(log, products)
+        self._not_yet_dropped = {
+            key for key in products if (stored := log.stored_product(*key)) and not stored.dropped
         }
-        for found in cache.entries(boxes):
-            self._add_cached(boxes[found.box], found)
+        for cached in cache.entries(boxes):
+            self._add_cached(boxes[cached.box], cached)
         log.catch_up()  # another drop may have moved results out of the cache meanwhile
         lists = log.storage.map_requests(self._read_kept_list, boxes.values())
         for box, kept in zip(boxes.values(), lists, strict=True):
             for result in kept:
                 used = self._products_used(box, result.reads)
                 self._add_description(used, result.recipe, result.reads)
-                if not used.isdisjoint(self._live):
+                if not used.isdisjoint(self._not_yet_dropped):
                     self._mark_to_keep(box, result.digest, result.reads, result.recipe)
 
     def _read_kept_list(self, box: BoxKey) -> list[KeptResult]:
+        """Return the results that a box already keeps, or raise if its list is damaged."""
         try:
             return read_kept_list(self._log.storage, self._log.run_contents(box[0]), box[1])
         except DamagedLakeError as error:
             raise DamagedLakeError(
-                f"{error} It lists the {product_label(*box, KEPT_RESULTS)}. Restore it from a backup, or give "
-                "those up by dropping that box with --products results --force."
+                f"{error} It lists the {product_label(*box, KEPT_RESULTS)}. Restore it from a "
+                "backup, or give those up by dropping that box with --products results --force."
             ) from None
 
     def _products_used(self, box: BoxKey, dependencies: Dependencies) -> set[ProductKey]:
-        return self._units & (self._inputs.products_read(box, dependencies) or set())
+        """Return those of the plan's products that a result read; none if the result is stale."""
+        return self._products & (self._inputs.products_read(box, dependencies) or set())
 
     def _add_description(
-        self, units: set[ProductKey], recipe: str, dependencies: Dependencies
+        self, products: set[ProductKey], description: str, dependencies: Dependencies
     ) -> None:
-        """A result of a redefined field is kept, as it may be another user's, but not counted."""
-        for key in () if self._inputs.uses_redefined_field(dependencies) else units:
-            self.descriptions[key].add(recipe)
+        """List a result in `descriptions`, under each of the products that it read.
+
+        A result of a derived field that has since been redefined is not listed. It is still kept,
+        because it may be another user's.
+        """
+        if self._inputs.uses_redefined_field(dependencies):
+            return
+        for key in products:
+            self.descriptions[key].add(description)
 
     def _mark_to_keep(
-        self, box: BoxKey, digest: str, dependencies: Dependencies, recipe: str
+        self, box: BoxKey, digest: str, dependencies: Dependencies, description: str
     ) -> _ResultToKeep:
-        return self._wanted[box].setdefault(
-            result_identity(digest, dependencies), _ResultToKeep(recipe)
+        """Add a result to those that must be kept, if it is new, and return its item there."""
+        return self._to_keep[box].setdefault(
+            result_identity(digest, dependencies), _ResultToKeep(description)
         )
 
-    def _add_cached(self, box: BoxKey, found: CachedEntry) -> None:
-        if (entry := found.entry) is None:
-            self.unusable.append(found)
+    def _add_cached(self, box: BoxKey, cached: CachedEntry) -> None:
+        """Classify one cached entry as a result to keep, a step, unusable or irrelevant."""
+        if (entry := cached.entry) is None:
+            self.unusable.append(cached)
         elif entry.interim:
-            self._steps.append(found)
+            self._steps.append(cached)
         elif used := self._products_used(box, entry.reads):
-            if entry.touch_arrays(found.storage):
-                self._mark_to_keep(box, found.digest, entry.reads, entry.recipe).copies.append(
-                    found
-                )
+            if entry.touch_arrays(cached.storage):
+                to_keep = self._mark_to_keep(box, cached.digest, entry.reads, entry.recipe)
+                to_keep.copies.append(cached)
                 self._add_description(used, entry.recipe, entry.reads)
             else:
-                self.unusable.append(found)
+                self.unusable.append(cached)
 
     def commit(self) -> list[str]:
-        """Copy the results into the lake, check them and name them in the log.
+        """Copy the results into the lake, check the copies, and add them to the commit log.
 
-        Returns those that turned out to be damaged, or were evicted meanwhile.
+        The cached originals are then removed. Returns a description of each result that could not
+        be kept, because it was damaged or was evicted meanwhile.
         """
         log, lost = self._log, []
-        if self._wanted:
+        if self._to_keep:
             log.check_writable()
             log.marker = upgrade_marker(log.storage, log.marker)
-        for box, wanted in self._wanted.items():
-            while (failed := self._commit_box(box, wanted)) is None:
-                pass
-            lost += [f"{wanted[name].recipe} of {product_label(*box)}" for name in failed]
-            for name in wanted.keys() - failed:
-                _remove_from_cache(wanted[name].copies)
+        for box, to_keep in self._to_keep.items():
+            failed = None
+            while failed is None:  # until no other writer interferes
+                failed = self._commit_box(box, to_keep)
+            lost += [f"{to_keep[name].description} of {product_label(*box)}" for name in failed]
+            for name in to_keep.keys() - failed:
+                _remove_from_cache(to_keep[name].copies)
         return lost
 
     def remove_obsolete_entries(self, dropped: Collection[ProductKey]) -> None:
-        """Remove from the caches what is of no use once these units are gone."""
-        bare = {
-            box_name(self._log.lake_id, key[0], key[2]) for key in dropped if key[1] == SNAPSHOT
+        """Remove from the caches the steps and unusable results of the products now `dropped`."""
+        without_particles = {
+            box_name(self._log.lake_id, run, snapshot)
+            for run, product, snapshot in dropped
+            if product == SNAPSHOT
         }
-        _remove_from_cache([step for step in self._steps if step.box in bare])
-        # Damage to a result of data that went earlier is for `verify` to report.
-        recent = boxes_reading(self._log, self._live)
-        _remove_from_cache([found for found in self.unusable if found.box in recent])
+        _remove_from_cache([step for step in self._steps if step.box in without_particles])
+        # A damaged result of data that was dropped earlier stays, for `verify` to report.
+        newly_dropped = boxes_reading(self._log, self._not_yet_dropped)
+        _remove_from_cache([cached for cached in self.unusable if cached.box in newly_dropped])
 
-    def _commit_box(self, box: BoxKey, wanted: dict[str, _ResultToKeep]) -> set[str] | None:
-        """Return the results that could not be kept, or None if another writer interfered."""
-        log, (key, number) = self._log, box
-        previous, kept = log.stored_product(key, KEPT_RESULTS, number), self._read_kept_list(box)
-        by_identity = {result_identity(result.digest, result.reads): result for result in kept}
-        lacking = [name for name in wanted if not _is_intact(log.storage, by_identity.get(name))]
-        run, attempt = Run(*key, log.runs[key].set, {}), secrets.token_hex(6)  # changing no labels
-        prefix = data_folder_path(run, number, attempt, KEPT_RESULTS)
+    def _commit_box(self, box: BoxKey, to_keep: dict[str, _ResultToKeep]) -> set[str] | None:
+        """Try once to copy one box's results into a new data folder, and to commit its new list.
+
+        Returns the identities of the results that could not be kept. Returns None if another
+        writer interfered, in which case the caller should try again.
+        """
+        log, (run_key, snapshot) = self._log, box
+        previous = log.stored_product(run_key, KEPT_RESULTS, snapshot)
+        kept = {
+            result_identity(each.digest, each.reads): each for each in self._read_kept_list(box)
+        }
+        to_copy = [name for name in to_keep if not _is_intact(log.storage, kept.get(name))]
+        # A run without parameters is committed, so that the run's stored labels do not change.
+        run = Run(*run_key, log.runs[run_key].set, {})
+        folder_id = secrets.token_hex(6)
+        folder = data_folder_path(run, snapshot, folder_id, KEPT_RESULTS)
 
         def was_disturbed() -> bool:
+            """Return whether `gc` claimed the new folder, or another writer changed the list."""
             log.catch_up()
-            return (
-                prefix in log.condemned or log.stored_product(key, KEPT_RESULTS, number) != previous
-            )
+            current = log.stored_product(run_key, KEPT_RESULTS, snapshot)
+            return folder in log.condemned or current != previous
 
+        copies = {}
         try:
             with log.storage.durable() as writer:
-                copies = {
-                    name: copy
-                    for place, name in enumerate(lacking)
-                    if (
-                        copy := _copy_first_intact(wanted[name].copies, writer, f"{prefix}/{place}")
-                    )
-                }
-                results, path = (
-                    list((by_identity | copies).values()),
-                    manifest_key(prefix, KEPT_RESULTS),
-                )
+                for index, name in enumerate(to_copy):
+                    if copy := _copy_first_intact(
+                        to_keep[name].copies, writer, f"{folder}/{index}"
+                    ):
+                        copies[name] = copy
                 if copies:
-                    writer.write(path, [manifest := encode_record(path, KeptList(results))])
+                    results = list((kept | copies).values())
+                    list_path = manifest_key(folder, KEPT_RESULTS)
+                    manifest = encode_record(list_path, KeptList(results))
+                    writer.write(list_path, [manifest])
         except StorageError:
             if was_disturbed():
                 return None
-            log.storage.delete(prefix)
+            log.storage.delete(folder)
             raise
-        failed = set(lacking) - copies.keys()
+        failed = set(to_copy) - copies.keys()
         for name in failed:
-            log.storage.delete(f"{prefix}/{lacking.index(name)}")
+            log.storage.delete(f"{folder}/{to_copy.index(name)}")
         if not copies:
             return None if failed and was_disturbed() else failed
-        counts = len(results), *[0] * (len(PARTICLE_TYPES) - 1)
-        unit = StoredProduct(number, attempt, checksum_of(manifest), True, 0.0, 0.0, 0, 0, counts)
-        if log.commit(run, unit, previous.version if previous else None, KEPT_RESULTS):
+        stored = _stored_list(snapshot, folder_id, checksum_of(manifest), len(results))
+        if log.commit(run, stored, previous.version if previous else None, KEPT_RESULTS):
             return failed
-        log.storage.delete(prefix)
+        log.storage.delete(folder)
         return None
 
 
+def _stored_list(snapshot: int, folder_id: str, checksum: str, count: int) -> StoredProduct:
+    """Return the commit log's description of a box's list of `count` kept results."""
+    rows = count, *[0] * (len(PARTICLE_TYPES) - 1)
+    return StoredProduct(snapshot, folder_id, checksum, True, 0.0, 0.0, 0, 0, rows)
+
+
 def _is_intact(storage: Storage, result: KeptResult | None) -> bool:
+    """Return whether a kept result exists and every byte of it passes its checksums."""
     if result is None:
         return False
     try:
@@ -196,17 +228,22 @@ def _is_intact(storage: Storage, result: KeptResult | None) -> bool:
 def _copy_first_intact(
     copies: list[CachedEntry], writer: Storage, folder: str
 ) -> KeptResult | None:
-    """Copy the first of them that is whole, to `folder` and the record beside it."""
-    for found in copies:
-        assert found.entry is not None
+    """Copy the first undamaged of a result's cached `copies`, and return its item for the list.
+
+    The large arrays go to `folder`, and the record beside it. Returns None if all are damaged.
+    """
+    for cached in copies:
+        assert cached.entry is not None
         try:
-            entry = _with_copied_arrays(found.entry, found.storage, writer, folder)
+            entry = _with_copied_arrays(cached.entry, cached.storage, writer, folder)
             entry.check_arrays(writer)
         except DamagedLakeError:
             continue
-        writer.write(path := f"{folder}.msgpack", [data := encode_record(path, entry)])
+        path = f"{folder}.msgpack"
+        data = encode_record(path, entry)
+        writer.write(path, [data])
         return KeptResult(
-            found.digest, entry.key, entry.recipe, entry.reads, path, checksum_of(data)
+            cached.digest, entry.key, entry.recipe, entry.reads, path, checksum_of(data)
         )
     return None
 
@@ -214,24 +251,25 @@ def _copy_first_intact(
 def _with_copied_arrays(
     entry: ResultEntry, source: Storage, writer: Storage, folder: str
 ) -> ResultEntry:
-    """Copy the Zarr group of a result's large arrays, byte for byte."""
+    """Copy a result's large arrays to `folder`, byte for byte, and return a record of the copy."""
 
-    def copy(key: str, to: str) -> None:
+    def copy_file(key: str, target_key: str) -> None:
         if (data := source.read(key)) is None:
             raise DamagedLakeError(f"{source.location}/{key} is missing.")
-        writer.write(to, [data])
+        writer.write(target_key, [data])
 
-    def copied(column: ShardedColumn) -> ShardedColumn:
+    def copy_column(column: ShardedColumn) -> ShardedColumn:
+        """Copy the files of one array, and return the column at its new path."""
         new = msgspec.structs.replace(column, path=f"{folder}/{posixpath.basename(column.path)}")
-        copy(f"{column.path}/zarr.json", f"{new.path}/zarr.json")
+        copy_file(f"{column.path}/zarr.json", f"{new.path}/zarr.json")
         for shard in range(len(column.shard_sizes)):
-            copy(column.shard_key(shard), new.shard_key(shard))
+            copy_file(column.shard_key(shard), new.shard_key(shard))
         return new
 
     for group in entry.folders:
-        copy(f"{group}/zarr.json", f"{folder}/zarr.json")
+        copy_file(f"{group}/zarr.json", f"{folder}/zarr.json")
     large = {
-        name: msgspec.structs.replace(array, data=copied(array.data))
+        name: msgspec.structs.replace(array, data=copy_column(array.data))
         for name, array in entry.arrays.items()
         if isinstance(array.data, ShardedColumn)
     }
@@ -239,6 +277,7 @@ def _with_copied_arrays(
 
 
 def _remove_from_cache(entries: list[CachedEntry]) -> None:
-    for found in entries:
-        with suppress(StorageError):  # a cache that can only be read keeps its copy
-            found.remove()
+    """Delete these results from their caches, except from a cache that is read-only."""
+    for cached in entries:
+        with suppress(StorageError):
+            cached.remove()

@@ -1,4 +1,4 @@
-"""A statistic with its options, fixed at the moment that it was asked for."""
+"""A statistic with its options, copied at the moment of a query, and its cache keys."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,101 +11,107 @@ from camels_lake.results.caching.cache import Cache
 from camels_lake.results.capture.captured import CapturedValues, capture
 from camels_lake.results.capture.fingerprints import Fingerprinter
 from camels_lake.results.entries import ResultKey
+from camels_lake.results.kept_results.reading import LatestLog
 from camels_lake.results.statistics.format1_keys import format1_digests
 from camels_lake.results.statistics.statistic import BoundStatistic, ResultPart
 from camels_lake.store.records import fingerprint
 
-# The names under which a call is captured. They appear in messages.
+# The names under which a call's values are captured. They appear in messages.
 _CODE, _STATISTIC, _OPTION = "its code", "its declaration", "the option "
 
 
 @dataclass(frozen=True)
 class StatisticCall:
-    """What is sent to the workers. The keys are made from the very values that they run."""
+    """A copy of a statistic and its options, with their cache keys, to be sent to the workers.
+
+    The keys are made from the very values that the workers run, so they cannot be out of date.
+    """
 
     name: str
     captured: CapturedValues
     keys: dict[ResultPart, ResultKey]  # empty if the results are not stored
-    format1_digests: dict[
-        ResultPart, list[str]
-    ]  # under which a lake of format 1 has the same results
+    # The digests under which a lake of format 1 stores the same results.
+    format1_digests: dict[ResultPart, list[str]]
     cache: Cache
 
     @classmethod
     def of(cls, bound: BoundStatistic, cache: Cache) -> "StatisticCall":
-        """Capture a statistic and its options."""
+        """Copy a statistic and its options as they are now, and compute their cache keys."""
         statistic = bound.statistic
         options = {_OPTION + name: value for name, value in bound.options.items()}
         captured = capture({_CODE: statistic.definition, _STATISTIC: statistic} | options)
         parts = bound.parts if statistic.version is not None and not captured.problem else []
         keys = {part: _result_key(bound, part, captured.fingerprints) for part in parts}
-        earlier = parts if cache.has_format1 and statistic.is_built_in else []
+        format1_parts = parts if cache.has_format1 and statistic.is_built_in else []
         digests = {
             part: format1_digests(statistic, _key_options(bound, part), bound.numpy_options)
-            for part in earlier
+            for part in format1_parts
         }
         return cls(statistic.id, captured, keys, digests, cache)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return StatisticCall, (
-            self.name,
-            self.captured,
-            self.keys,
-            self.format1_digests,
-            self.cache,
-        )
+        """Pickle the fields, but not the cached properties, which each process makes itself."""
+        fields = self.name, self.captured, self.keys, self.format1_digests, self.cache
+        return StatisticCall, fields
+
+    @cached_property
+    def latest_log(self) -> LatestLog:
+        """The lake's current commit log, shared by all the boxes that find their data dropped."""
+        return LatestLog()
 
     @cached_property
     def bound(self) -> BoundStatistic:
-        """The copy of the statistic and its options."""
+        """The copied statistic and options, which are what is run."""
         values = self.captured.values
         options = {k.removeprefix(_OPTION): v for k, v in values.items() if k.startswith(_OPTION)}
         return BoundStatistic(values[_STATISTIC], options)
 
     @property
     def is_cached(self) -> bool:
-        """Whether new results go to a cache."""
+        """Whether newly computed results are written to a cache."""
         return bool(self.keys and self.cache.write_to)
 
     @property
     def caching_warning(self) -> str | None:
-        """Why results that should be cached are not, if that is so."""
-        is_meant_to = self.bound.statistic.version is not None and self.cache.write_to
-        problem = self.captured.problem if is_meant_to else None
-        return problem and f"Results of {self.name} are not cached, since {problem}."
+        """A message that says why results are not cached although they have a version, or None."""
+        should_be_cached = self.bound.statistic.version is not None and self.cache.write_to
+        if should_be_cached and self.captured.problem:
+            return f"Results of {self.name} are not cached, since {self.captured.problem}."
+        return None
 
 
 def _result_key(bound: BoundStatistic, part: ResultPart, fingerprints: dict[str, str]) -> ResultKey:
+    """Return the cache key of one part of a result, given the captured values' `fingerprints`."""
     statistic, options = bound.statistic, _key_options(bound, part)
     if statistic.is_built_in:
-        code, described = (
-            "",
-            {name: ascii(_normalise_option(value)) for name, value in options.items()},
-        )
+        code = ""
+        described = {name: ascii(_normalise_option(value)) for name, value in options.items()}
     else:
-        code, described = (
-            fingerprints[_CODE],
-            {name: fingerprints[_OPTION + name] for name in options},
-        )
-        described |= {statistic.separable: ascii(part)} if statistic.separable else {}
+        code = fingerprints[_CODE]
+        described = {name: fingerprints[_OPTION + name] for name in options}
+        if statistic.separable:
+            described[statistic.separable] = ascii(part)
     return ResultKey(statistic.id, str(statistic.version), fingerprint(described), code)
 
 
 def _key_options(bound: BoundStatistic, part: ResultPart) -> dict[str, Any]:
-    """Return the options that decide one part of the result."""
+    """Return the options that go into the cache key of one part of the result.
+
+    These leave out `device`, and any added option whose value gives the earlier behaviour.
+    """
     statistic, options = bound.statistic, dict(bound.options)
     if statistic.separable:
         options[statistic.separable] = [part]
     if statistic.on_gpu:
         del options["device"]
-    for name, earlier in statistic.added_options.items():
-        if Fingerprinter().of(options[name]) == Fingerprinter().of(earlier):
+    for name, earlier_value in statistic.added_options.items():
+        if Fingerprinter().of(options[name]) == Fingerprinter().of(earlier_value):
             del options[name]
     return options
 
 
 def _normalise_option(value: Any) -> Any:
-    """Return a built-in's option in one spelling, so that 32, 32.0 and np.int8(32) are alike."""
+    """Return a built-in's option in a standard form, so that 32, 32.0 and np.int8(32) are equal."""
     if isinstance(value, xr.DataArray) and value.indexes:
         labels = [[dim, _normalise_option(value[dim].values)] for dim in value.dims]
         return {"labels": labels, "values": _normalise_option(value.values)}

@@ -1,7 +1,7 @@
-"""The keys under which lakes of format 1 hold the results of built-in statistics.
+"""The cache keys under which lakes of format 1 store the results of built-in statistics.
 
-They name the module of each statistic as it was then, and list its options in their order then.
-Nothing here may change. A user's statistic was keyed on its bytecode, which cannot be matched.
+Those keys name each statistic's module, and list its options in order, as they were in release
+0.1.0. Nothing here may change. A user's statistic was keyed on its bytecode, so it cannot be found.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.store.records import digest, fingerprint
 
 if TYPE_CHECKING:
-    from camels_lake.results.statistics.decorator import Statistic
+    from camels_lake.results.statistics.statistic import Statistic
 
 _BINS = "x where bins limits log reduced centers units"
 _SAMPLE = "where top by kind catalog"
@@ -73,26 +73,34 @@ _SCALARS = type(None), bool, int, float, str, range, np.generic
 def format1_digests(
     statistic: "Statistic", options: dict[str, Any], numpy_options: dict[str, Any]
 ) -> list[str]:
-    """Return the digests that a built-in's result can have: with NumPy's scalars, and without."""
-    module, listed = _MODULES_AND_OPTIONS.get(statistic.id, ("", ""))
-    names = listed.split()
+    """Return the digests under which format 1 may have stored this result of a built-in.
+
+    Format 1 gave NumPy scalars other keys than Python numbers, so both spellings are returned.
+    The list is empty if format 1 cannot have stored a result that is known to be right.
+    """
+    module, option_names = _MODULES_AND_OPTIONS.get(statistic.id, ("", ""))
+    names = option_names.split()
     if options.keys() != set(names) - {"device"} or _may_be_stale(statistic, options):
         return []
     function, version = f"camels_lake.stats.{module}.{statistic.id}", repr(statistic.version)
-    given = {k: v for k, v in numpy_options.items() if k in options and k != statistic.separable}
-    spellings = ({name: each.get(name) for name in names} for each in (options | given, options))
-    recipes = {fingerprint([function, version, _describe_option(each)]) for each in spellings}
-    return sorted(map(fingerprint, recipes))
+    as_given = {k: v for k, v in numpy_options.items() if k in options and k != statistic.separable}
+    spellings = ({name: each.get(name) for name in names} for each in (options | as_given, options))
+    keys = {fingerprint([function, version, _describe_option(each)]) for each in spellings}
+    return sorted(map(fingerprint, keys))
 
 
 def _may_be_stale(statistic: "Statistic", options: dict[str, Any]) -> bool:
-    """Return whether it used Omega0, which format 1 recorded only for spectra of particles."""
+    """Return whether this is a redshift-space spectrum of halos, which may be out of date.
+
+    It depends on Omega0, and format 1 recorded that dependency only for spectra of particles.
+    """
     if statistic.id != "power_spectrum" or not options["redshift_space"]:
         return False
     return CATALOG_KINDS.keys() >= {*np.ravel(options["species"]), options["cross"]} - {None}
 
 
 def _describe_option(value: Any) -> object:
+    """Return an option's value in the form in which format 1 fingerprinted it."""
     if isinstance(value, _SCALARS):
         return repr(value)
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OT":
@@ -107,4 +115,4 @@ def _describe_option(value: Any) -> object:
         return {"dict": _describe_option(list(value.items()))}
     if isinstance(value, xr.DataArray):
         return _describe_option(value.to_dict(data="array"))
-    return None  # which matches nothing
+    return None  # this matches no stored result

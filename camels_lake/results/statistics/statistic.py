@@ -1,117 +1,284 @@
-"""A statistic together with all its options: what it needs, what it returns, and computing it."""
+"""A declared statistic (`Statistic`), and one with all its options set (`BoundStatistic`)."""
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 import xarray as xr
 
 from camels_lake.box.box import Box, BoxList
 from camels_lake.box.tracing import reader_of
-from camels_lake.errors import check_choice
+from camels_lake.errors import UsageError, check_choice, check_unitless
 from camels_lake.results.result import Result
 from camels_lake.runtime.devices import Device, resolve_device
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.tables.table_stack import map_over_like_boxes
 
-if TYPE_CHECKING:
-    from camels_lake.results.statistics.decorator import Statistic
+Definition = Callable[..., Any]  # a function of a box and options, or a dataclass of options
+Version = int | str
 
-ResultPart = str | None  # a variable that is stored by itself, or None for a whole result
+# The NumPy scalars that convert to Python's without loss. Looping over an array yields them.
+_EXACT_SCALARS = np.integer, np.float64, np.bool_, np.str_
 
-# What a statistic that declares nothing is assumed to hold: positions and a field or two.
+# The name of a variable that is cached separately, or None for a result that is cached whole.
+ResultPart = str | None
+
+# The memory assumed for a statistic that declares none: enough for positions and a field or two.
 _BYTES_PER_PARTICLE = 32
 
 
 class SelectionContext(NamedTuple):
-    """What a statistic is about to be computed for."""
+    """What a statistic may ask about the selected boxes, in order to resolve its options."""
 
-    has: Callable[[str], bool]  # whether any of its boxes has a product
-    # Of a selection, the boxes that have some products, under the run and snapshot that label them.
+    has: Callable[[str], bool]  # returns whether any of the boxes has a product
+    # Returns the boxes that have some products, by run name and snapshot. None outside a sweep.
     boxes: Callable[[tuple[str, ...]], dict[tuple[str, int], Box]] | None = None
 
 
 def checked_needs(needs: str | Iterable[str]) -> tuple[str, ...]:
+    """Return one or more product names as a tuple, raising `UsageError` for an unknown one."""
     names = (needs,) if isinstance(needs, str) else tuple(needs)
     for name in names:
         check_choice("product", name, STORED_PRODUCTS)
     return names
 
 
-class BoundStatistic:
-    """The same methods serve a statistic that is a function and one that is a dataclass."""
+def check_definition(definition: object) -> None:
+    """Raise `UsageError` unless this is a function, or a class with a method `compute`."""
+    is_class = isinstance(definition, type)
+    if not callable(definition) or (is_class and not hasattr(definition, "compute")):
+        raise UsageError(
+            "A statistic is a function of one Box, or a dataclass with a method "
+            f"compute(box), not {definition!r}."
+        )
 
-    def __init__(self, statistic: "Statistic", options: dict[str, Any]) -> None:
+
+def checked_version(version: Version | None) -> Version | None:
+    """Return a version as a Python number, text or None, or raise `UsageError`."""
+    version = _as_python_scalar(version)
+    if isinstance(version, bool) or not isinstance(version, int | float | str | None):
+        raise UsageError(f"version is a number or text, not {version!r}.")
+    return version
+
+
+def _as_python_scalar(value: Any) -> Any:
+    """Return a NumPy scalar as the Python value that equals it exactly; other values unchanged."""
+    return value.item() if isinstance(value, _EXACT_SCALARS) else value
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Statistic:
+    """A function of one box, with what `cl.statistic` declared about it.
+
+    Calling it on a box computes the result directly, as soon as enough memory is free. The fields
+    are the parameters of `cl.statistic`, except that `hooks` has those that are functions.
+    """
+
+    definition: Definition
+    id: str
+    version: Version | None = None
+    needs: tuple[str, ...] = ()
+    separable: str | None = None
+    brief: bool = False
+    on_gpu: bool = False
+    added_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    hooks: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.__name__ = self.__qualname__ = self.id
+        self.__module__ = getattr(self.definition, "__module__", None) or "__main__"
+        self.__doc__ = self.definition.__doc__
+
+    def __repr__(self) -> str:
+        return f"<statistic {self.id}{self.__signature__}>"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Pickle a built-in by its name, and any other statistic by value."""
+        if self.is_built_in and getattr(sys.modules[self.__module__], self.id, None) is self:
+            return self.id
+        return super().__reduce_ex__(protocol)
+
+    def __call__(self, box: Box, /, *arguments: Any, **options: Any) -> Any:
+        """Compute and return the result for one box, without using the cache."""
+        options = self.complete_options(*arguments, **options)
+        return self.bind(options, SelectionContext(box.has)).compute_labelled(box)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """The signature that `help` and `inspect` show: a box, and then the options."""
+        if self.is_built_in:
+            return _signature_of_built_in(self.definition)
+        return _signature_of(self.definition)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether this is one of `cl.stats`, whose cache key has its version but not its code."""
+        is_class = isinstance(self.definition, type)
+        return is_class and self.definition.__module__.startswith("camels_lake.stats.")
+
+    def cache_identity(self) -> object:
+        """Return what identifies this statistic in the cache key of a function that calls it."""
+        code = () if self.is_built_in else (self.definition, dict(self.hooks))
+        return self.id, self.version, *code
+
+    def with_version(self, version: Version) -> "Statistic":
+        """Return a copy with the version that a query gave, appended to its own if it has one."""
+        checked = checked_version(version)
+        return dataclasses.replace(
+            self, version=checked if self.version is None else f"{self.version}/{checked}"
+        )
+
+    def complete_options(self, /, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """Return all the options of a call by name, with defaults. Raises if they do not fit."""
+        signature = self.__signature__
+        try:
+            bound = signature.bind(None, *arguments, **options)
+        except TypeError as error:
+            untyped = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+            raise UsageError(f"{self.id}{inspect.Signature(untyped)}: {error}.") from error
+        bound.apply_defaults()
+        completed: dict[str, Any] = {}
+        for name, value in list(bound.arguments.items())[1:]:
+            kind = signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                completed |= dict(sorted(value.items()))
+            elif kind is not inspect.Parameter.VAR_POSITIONAL:
+                completed[name] = value
+        if self.is_built_in:
+            for name, value in completed.items():
+                check_unitless(name, value)
+        return completed
+
+    def bind(self, options: dict[str, Any], context: SelectionContext) -> "BoundStatistic":
+        """Return the statistic with these complete options, resolved for the boxes of `context`."""
+        plain = {name: _as_python_scalar(value) for name, value in options.items()}
+        converted = {name: value for name, value in options.items() if value is not plain[name]}
+        return BoundStatistic(self, plain, converted).with_resolved_options(context)
+
+
+def _signature_of(definition: Definition) -> inspect.Signature:
+    """Return the signature with which a definition is called: a box, and then its options."""
+    try:
+        signature = inspect.signature(definition)
+    except ValueError:  # compiled code need not have one
+        return inspect.signature(lambda box, /, **options: None)
+    returned = signature.return_annotation
+    if isinstance(definition, type):
+        box = inspect.Parameter("box", inspect.Parameter.POSITIONAL_ONLY, annotation=Box)
+        signature = signature.replace(parameters=[box, *signature.parameters.values()])
+        method = "template" if callable(getattr(definition, "template", None)) else "compute"
+        returned = inspect.signature(getattr(definition, method)).return_annotation
+    return signature.replace(return_annotation=xr.DataArray if returned is Result else returned)
+
+
+_signature_of_built_in = functools.cache(_signature_of)  # not for a user's, which may change
+
+
+class BoundStatistic:
+    """A statistic with all its options set, ready to compute any box.
+
+    It gives the same interface to a statistic that is a function and to one that is a dataclass.
+    `numpy_options` are those options that were given as NumPy scalars, before their conversion to
+    Python's, because the cache keys of format 1 told the two apart.
+    """
+
+    def __init__(
+        self,
+        statistic: Statistic,
+        options: dict[str, Any],
+        numpy_options: dict[str, Any] | None = None,
+    ) -> None:
         self.statistic, self.options = statistic, options
-        self.numpy_options: dict[str, Any] = {}  # as they were given, which format 1 keyed on
+        self.numpy_options = numpy_options or {}
         definition = statistic.definition
         self._instance = definition(**options) if isinstance(definition, type) else None
 
     def _hook(self, name: str) -> Callable[..., Any] | None:
-        """Return a declaration, such as `template`, with the options filled in."""
+        """Return a declared function, such as `template`, with the options filled in, or None."""
         if function := self.statistic.hooks.get(name):
             return functools.partial(function, **self.options)
         is_method = inspect.isfunction(getattr(type(self._instance), name, None))
         return getattr(self._instance, name) if is_method else None
 
     def with_options(self, changes: dict[str, Any]) -> "BoundStatistic":
-        return BoundStatistic(self.statistic, self.options | changes) if changes else self
+        """Return the same statistic with these options changed."""
+        if not changes:
+            return self
+        return BoundStatistic(self.statistic, self.options | changes, self.numpy_options)
 
-    def settled(self, scope: SelectionContext) -> "BoundStatistic":
-        settle = self._hook("settle")
-        return self.with_options(settle(scope)) if settle else self
+    def with_resolved_options(self, context: SelectionContext) -> "BoundStatistic":
+        """Return the statistic with the options that its `settle` chooses for the given boxes."""
+        resolve_options = self._hook("settle")
+        return self.with_options(resolve_options(context)) if resolve_options else self
 
     def with_parts(self, parts: list[ResultPart]) -> "BoundStatistic":
-        """Return the statistic that computes only these `parts`."""
+        """Return the statistic that computes only these `parts` of the result."""
         option = self.statistic.separable
         return self.with_options({option: parts} if option else {})
 
     @property
     def parts(self) -> list[ResultPart]:
-        """The variables of the result that are stored one by one, or else just None."""
-        names = self.options[self.statistic.separable] if self.statistic.separable else []
-        return [names] if isinstance(names, str) else [*names] or [None]
+        """The names of the variables that are cached separately, or [None] if there are none."""
+        if not self.statistic.separable:
+            return [None]
+        names = self.options[self.statistic.separable]
+        if isinstance(names, str):
+            return [names]
+        return list(names) or [None]
 
     @property
     def needs(self) -> tuple[str, ...]:
+        """The products without which a box is a gap; empty if none were declared."""
         needs = self._hook("needs")
         return checked_needs(needs()) if needs else self.statistic.needs
 
     @property
     def declares_inputs(self) -> bool:
+        """Whether the statistic can list the fields that it reads without reading them."""
         return self._hook("inputs") is not None
 
     @property
     def can_compute_many(self) -> bool:
+        """Whether the statistic can compute many boxes in one call of `compute_many`."""
         return self.statistic.brief and self._hook("compute_many") is not None
 
     def template(self, box: Box) -> Any:
-        """Return an example of the result, or None if none is declared."""
+        """Return an example of a box's result, or None if no template was declared."""
         template = self._hook("template")
         return template(box) if template else None
 
     def open_inputs(self, box: Box) -> int:
-        """Open the fields that will be read, and return the bytes that are cached on the way."""
+        """Open the fields that would be read, and return the bytes of steps that would be cached.
+
+        Opening a field records it as a dependency of `box`.
+        """
         inputs = self._hook("inputs")
         return inputs(box) if inputs else 0
 
     def labels(self, boxes: BoxList) -> dict[str, xr.DataArray]:
-        """Return coordinates that differ between boxes, yet are known before any is computed."""
+        """Return the coordinates that differ between boxes but are known without computing any."""
         labels = self._hook("labels")
         return labels(boxes) if labels else {}
 
     def memory(self, box: Box) -> int:
+        """Return the bytes to reserve for one box: as declared, or else by its particle count."""
         if declared := self._hook("memory"):
             return declared(box)
-        unit = SNAPSHOT in (self.needs or [SNAPSHOT]) and reader_of(box).peek_product(SNAPSHOT)
-        return min(_BYTES_PER_PARTICLE * sum(unit.rows if unit else ()), memory.budget)
+        needs = self.needs
+        if needs and SNAPSHOT not in needs:
+            return 0
+        stored = reader_of(box).peek_product(SNAPSHOT)
+        particles = sum(stored.rows) if stored else 0
+        return min(_BYTES_PER_PARTICLE * particles, memory.budget)
 
     def compute(self, box: Box) -> Any:
-        """Return what the definition returns for one box."""
+        """Compute one box on the chosen device, and return whatever the definition returns."""
         if not self.statistic.on_gpu:
             return self._compute_on("cpu", box)
         device = resolve_device(self.options["device"])
@@ -119,6 +286,7 @@ class BoundStatistic:
         return result.assign_coords(device=device)
 
     def _compute_on(self, device: Device, box: Box) -> Any:
+        """Wait until the box's memory and the device are free, and then run the definition."""
         purpose = f"{self.statistic.id} of {box.label}"
         with memory.reserve(self.memory(box), purpose), _device_task(device):
             if self._instance is None:
@@ -126,44 +294,48 @@ class BoundStatistic:
             return self._instance.compute(box)
 
     def compute_many(self, boxes: list[Box]) -> list[Any]:
-        """Return what `compute` would for each box, if the statistic `takes_many`."""
-        many = self._hook("compute_many")
-        assert many is not None
-        groups = map_over_like_boxes(lambda group: many(boxes[group]), slice(0, len(boxes)))
+        """Return what `compute` would for each box, in one call for each group of similar boxes."""
+        compute_group = self._hook("compute_many")
+        assert compute_group is not None
+        groups = map_over_like_boxes(
+            lambda group: compute_group(boxes[group]), slice(0, len(boxes))
+        )
         return [result for group in groups for result in group]
 
     def compute_labelled(self, box: Box) -> Any:
-        """Compute one box for a direct call, and give bare arrays the labels of the template."""
+        """Compute one box for a direct call, giving plain arrays the labels of the template."""
         if self.statistic.separable:
             self.template(box)  # checks the request as a whole, as a sweep does
         result = self.compute(box)
         if isinstance(result, Result):
             return result.as_xarray()
-        parts = result.values() if isinstance(result, dict) else [result]
-        if all(isinstance(part, np.ndarray) for part in parts):
+        values = result.values() if isinstance(result, dict) else [result]
+        if all(isinstance(value, np.ndarray) for value in values):
             example = self.template(box)
-            if isinstance(example, xr.Dataset if isinstance(result, dict) else xr.DataArray):
+            matching_type = xr.Dataset if isinstance(result, dict) else xr.DataArray
+            if isinstance(example, matching_type):
                 return example.copy(data=result)
         return result
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """How a result was made, as attributes that netCDF and Zarr can hold."""
+        """Attributes that say how a result was made, of types that netCDF and Zarr can store."""
         statistic = self.statistic
         options = ", ".join(f"{name}={value!r:.200}" for name, value in self.options.items())
-        version = {} if statistic.version is None else {"version": statistic.version}
-        device = {"device": self.options["device"]} if statistic.on_gpu else {}
-        return (
-            device | {"long_name": statistic.id, "recipe": f"{statistic.id}({options})"} | version
-        )
+        attrs = {"device": self.options["device"]} if statistic.on_gpu else {}
+        attrs |= {"long_name": statistic.id, "recipe": f"{statistic.id}({options})"}
+        if statistic.version is not None:
+            attrs["version"] = statistic.version
+        return attrs
 
     @property
     def description(self) -> str:
-        """The call in words, for whoever finds its result without the query."""
+        """The call and its version as text, for a reader who finds a stored result of it."""
         return f"{self.attrs['recipe']}, version {self.statistic.version}"
 
 
 def _device_task(device: Device) -> AbstractContextManager[None]:
+    """Return the context in which a computation uses a device. It does nothing for the CPU."""
     if device == "cpu":
         return nullcontext()
     from camels_lake.kernels.gpu import scheduling

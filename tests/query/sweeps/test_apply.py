@@ -1,4 +1,4 @@
-"""Lifting a function of one box over runs and snapshots."""
+"""`Lake.apply`: applying a function of one box over runs and snapshots."""
 
 import functools
 import operator
@@ -46,7 +46,7 @@ def lake(path, tmp_path):
 
 
 @pytest.fixture
-def one_time(lake):
+def one_snapshot(lake):
     return lake.sel(z=1)
 
 
@@ -55,6 +55,7 @@ def gas_mass(box, times=1):
 
 
 def holes(box):
+    """Return a box's black holes as a table, in the source's order."""
     found = box.particles("bh", ["BH_Mass", "Coordinates"]).sortby("source_row")
     return found.rename(particle="row")
 
@@ -66,6 +67,7 @@ def profile(box):
 
 
 def first_then(first, others):
+    """Return a statistic that gives `first` for the first run, and `others` for the rest."""
     return lambda box: first if box.run == "CV_0" else others
 
 
@@ -88,12 +90,12 @@ def test_arrays_keep_their_dimensions_and_units(lake):
     assert (result.attrs["units"], result.radius.attrs["units"]) == ("K", "Mpc")
 
 
-def test_a_dict_may_mix_numbers_text_and_arrays_of_different_lengths(one_time):
+def test_a_dict_may_mix_numbers_text_and_arrays_of_different_lengths(one_snapshot):
     def summary(box):
         counts, edges = np.histogram([box.count("bh")], [0, 3, 6])
         return {"counts": counts, "edges": edges, "name": box.run * (1 + counts[1]), "a": box.a}
 
-    result = one_time.apply(summary).compute()
+    result = one_snapshot.apply(summary).compute()
     assert result.counts.values.tolist() == [[1, 0], [1, 0], [0, 1]]
     assert result.edges.shape == (3, 3)
     assert result.name.values.tolist() == ["CV_0", "CV_1", "LH_0LH_0"]
@@ -118,10 +120,10 @@ def test_tables_are_concatenated_with_the_box_of_each_row(lake, table):
     assert not {"a", "run"} & set(result.attrs)
 
 
-def test_a_table_may_be_empty_in_the_first_box_or_in_all(one_time):
-    assert one_time.sel(run=["CV_1", "LH_0"]).apply(holes).Coordinates.values.shape == (5, 3)
-    assert one_time.sel(run="CV_1").apply(holes).Coordinates.values.shape == (0, 3)
-    named = one_time.apply(lambda box: {"name": ("row", [box.run] * box.count("bh"))})
+def test_a_table_may_be_empty_in_the_first_box_or_in_all(one_snapshot):
+    assert one_snapshot.sel(run=["CV_1", "LH_0"]).apply(holes).Coordinates.values.shape == (5, 3)
+    assert one_snapshot.sel(run="CV_1").apply(holes).Coordinates.values.shape == (0, 3)
+    named = one_snapshot.apply(lambda box: {"name": ("row", [box.run] * box.count("bh"))})
     assert named.name.values.tolist() == ["CV_0"] * 2 + ["LH_0"] * 5
 
 
@@ -131,31 +133,31 @@ def test_a_table_has_no_rows_for_a_gap(lake):
 
 
 @pytest.mark.parametrize("template", [None, 0.0])
-def test_only_the_boxes_that_are_needed_are_computed_and_each_once(one_time, template):
+def test_only_the_boxes_that_are_needed_are_computed_and_each_once(one_snapshot, template):
     calls = CallLog()
 
     def noted(box):
         calls.append(box.run)
         return 1.0
 
-    result = one_time.apply(noted, template)
+    result = one_snapshot.apply(noted, template)
     assert calls.all() == (["CV_0"] if template is None else [])
     result.sel(run=["CV_0", "LH_0"]).compute()
     assert sorted(calls.all()) == ["CV_0", "LH_0"]
 
 
-def test_a_template_labels_bare_arrays(one_time):
+def test_a_template_labels_bare_arrays(one_snapshot):
     template = xr.DataArray(np.zeros(2), {"bin": ["low", "high"]}, "bin", "counts", {"units": "1"})
-    result = one_time.apply(lambda box: np.array([box.count("bh"), 1]), template).compute()
+    result = one_snapshot.apply(lambda box: np.array([box.count("bh"), 1]), template).compute()
     assert result.sel(bin="low").values.tolist() == [2, 0, 5]
     assert (result.name, result.dtype, result.attrs["units"]) == ("counts", float, "1")
 
 
 @pytest.mark.parametrize("version", [None, 1])
-def test_large_arrays_are_read_in_parts(one_time, tmp_path, monkeypatch, version):
+def test_large_arrays_are_read_in_parts(one_snapshot, tmp_path, monkeypatch, version):
     monkeypatch.setattr(chunks, "_CHUNK_BYTES", 100_000)
     image = np.arange(60_000.0).reshape(300, 200)
-    result = one_time.apply(lambda box: image * box.count("bh"), version=version)
+    result = one_snapshot.apply(lambda box: image * box.count("bh"), version=version)
     assert result.chunks[1] == (62, 62, 62, 62, 52)
     np.testing.assert_array_equal(result[2, 70:130], 5 * image[70:130])
     stored = list(tmp_path.glob("cache/cache/large/*"))
@@ -163,12 +165,12 @@ def test_large_arrays_are_read_in_parts(one_time, tmp_path, monkeypatch, version
     np.testing.assert_array_equal(result, np.multiply.outer([2, 0, 5], image))
 
 
-def test_a_sweep_made_in_a_loop_keeps_that_turn_s_values(one_time):
-    results = [one_time.apply(lambda box: n * box.a) for n in (2, 4)]  # noqa: B023
+def test_a_sweep_made_in_a_loop_keeps_the_values_of_its_iteration(one_snapshot):
+    results = [one_snapshot.apply(lambda box: n * box.a) for n in (2, 4)]  # noqa: B023
     assert [result.values.tolist() for result in results] == [[1, 1, 1], [2, 2, 2]]
 
 
-def test_a_function_changes_only_its_own_copy_of_a_variable(one_time):
+def test_a_function_changes_only_its_own_copy_of_a_variable(one_snapshot):
     calls = 0
 
     def counted(box):
@@ -176,17 +178,18 @@ def test_a_function_changes_only_its_own_copy_of_a_variable(one_time):
         calls += 1
         return calls
 
-    assert (one_time.sel(run="CV_0").apply(counted).compute(), calls) == (1, 0)
+    assert (one_snapshot.sel(run="CV_0").apply(counted).compute(), calls) == (1, 0)
 
 
-def test_any_callable_and_any_option_name_will_do(one_time):
-    assert one_time.apply(operator.attrgetter("a")).values.tolist() == [A] * 3
-    tripled = one_time.apply(functools.partial(gas_mass, times=3))
+def test_any_callable_and_any_option_name_are_accepted(one_snapshot):
+    assert one_snapshot.apply(operator.attrgetter("a")).values.tolist() == [A] * 3
+    tripled = one_snapshot.apply(functools.partial(gas_mass, times=3))
     np.testing.assert_allclose(tripled, np.multiply(GAS_MASS, 3), rtol=1e-6)
-    assert one_time.apply(lambda b, box: box, box=7).values.tolist() == [7] * 3
+    assert one_snapshot.apply(lambda b, box: box, box=7).values.tolist() == [7] * 3
 
 
 def labelled(dim, labels, **attrs):
+    """Return two zeros along `dim`, with these labels if they are not None."""
     return xr.DataArray(np.zeros(2), None if labels is None else {dim: labels}, dim, attrs=attrs)
 
 
@@ -213,17 +216,17 @@ def labelled(dim, labels, **attrs):
         ({"x": ("row", [1]), "y": ("row", [1])}, {"x": [1], "y": [1, 2]}, "different lengths"),
     ],
 )
-def test_results_that_do_not_stack_are_refused_naming_the_box(one_time, first, others, message):
+def test_results_that_do_not_stack_are_refused_naming_the_box(one_snapshot, first, others, message):
     with pytest.raises(cl.UsageError, match=message) as caught:
-        one_time.sel(set="CV").apply(first_then(first, others)).compute()
+        one_snapshot.sel(set="CV").apply(first_then(first, others)).compute()
     assert "CV_1 snapshot 61" in str(caught.value)
 
 
-def test_results_that_differ_harmlessly_do_stack(one_time):
-    assert one_time.apply(first_then(0.5, 2)).values.tolist() == [0.5, 2, 2]
+def test_results_that_differ_harmlessly_do_stack(one_snapshot):
+    assert one_snapshot.apply(first_then(0.5, 2)).values.tolist() == [0.5, 2, 2]
     grid = xr.DataArray([[1, 2], [3, 4]], dims=("u", "v"))
-    assert one_time.apply(first_then(grid, grid.T)).values.tolist() == [[[1, 2], [3, 4]]] * 3
-    moved = one_time.apply(lambda box: profile(box).assign_coords(n=box.count("bh")))
+    assert one_snapshot.apply(first_then(grid, grid.T)).values.tolist() == [[[1, 2], [3, 4]]] * 3
+    moved = one_snapshot.apply(lambda box: profile(box).assign_coords(n=box.count("bh")))
     assert moved.n.values.tolist() == [2, 0, 5]
 
 
@@ -231,6 +234,7 @@ def test_results_that_differ_harmlessly_do_stack(one_time):
     ("function", "options", "message"),
     [
         ("gas_mass", {}, "function of one Box"),
+        (None, {}, "function of one Box"),
         (gas_mass, {"time": 2}, r"gas_mass\(box, times=1\).*'time'"),
         (gas_mass, {"missing": "skip"}, "raise, nan, drop"),
         (gas_mass, {"version": [1]}, "number or text"),
@@ -241,14 +245,14 @@ def test_results_that_differ_harmlessly_do_stack(one_time):
         (lambda box: {"x": ("row", [1]), "total": 1}, {}, "total must have `row` first"),
     ],
 )
-def test_a_bad_function_says_what_would_work(one_time, function, options, message):
+def test_a_bad_function_says_what_would_work(one_snapshot, function, options, message):
     with pytest.raises(cl.UsageError, match=message):
-        one_time.apply(function, **options)
+        one_snapshot.apply(function, **options)
 
 
-def test_an_error_in_the_function_names_the_box(one_time):
+def test_an_error_in_the_function_names_the_box(one_snapshot):
     with pytest.raises(ZeroDivisionError) as caught:
-        one_time.apply(lambda box: 1 / box.count("bh")).compute()
+        one_snapshot.apply(lambda box: 1 / box.count("bh")).compute()
     assert "CV_1 snapshot 61" in caught.value.__notes__[0]
 
 
@@ -270,16 +274,18 @@ def test_a_declared_statistic_needs_no_trial_and_is_still_a_function(lake):
     assert scaled(lake.sel(run="CV_0", z=1).box(), 4) == 2
 
 
-def test_a_statistic_that_could_never_fit_is_refused_before_it_runs(one_time):
+def test_a_statistic_that_could_never_fit_is_refused_before_it_runs(one_snapshot):
     greedy = cl.statistic(memory=lambda box: 10**18)(lambda box: pytest.fail("it ran"))
     with pytest.raises(cl.ResourceError, match="CV_0"):
-        one_time.apply(greedy)
+        one_snapshot.apply(greedy)
 
 
-def test_a_built_in_statistic_is_the_same_kind_of_thing(one_time):
+def test_a_built_in_statistic_can_be_given_to_apply(one_snapshot):
     built_in = cl.stats.power_spectrum
     assert pickle.loads(pickle.dumps(built_in)) is built_in
-    xr.testing.assert_identical(one_time.apply(built_in, mesh=8), one_time.power_spectrum(mesh=8))
+    xr.testing.assert_identical(
+        one_snapshot.apply(built_in, mesh=8), one_snapshot.power_spectrum(mesh=8)
+    )
 
 
 RESULTS = {
@@ -302,18 +308,18 @@ def test_results_save_as_zarr_and_netcdf(lake, tmp_path, kind):
         xr.testing.assert_identical(saved, result.compute())
 
 
-def test_results_group_by_set(one_time):
-    means = one_time.apply(gas_mass).groupby("set").mean()
+def test_results_group_by_set(one_snapshot):
+    means = one_snapshot.apply(gas_mass).groupby("set").mean()
     np.testing.assert_allclose(means, [np.mean(GAS_MASS[:2]), GAS_MASS[2]], rtol=1e-6)
-    assert one_time.apply(holes).BH_Mass.groupby("set").count().values.tolist() == [2, 5]
+    assert one_snapshot.apply(holes).BH_Mass.groupby("set").count().values.tolist() == [2, 5]
 
 
-def test_results_plot(one_time):
-    power, (one, lines, mesh, runs) = one_time.power_spectrum(mesh=8), _axes(4)
+def test_results_plot(one_snapshot):
+    power, (one, lines, mesh, runs) = one_snapshot.power_spectrum(mesh=8), _axes(4)
     power.sel(run="CV_0").plot(ax=one)
     power.plot.line(x="k", ax=lines)
     power.plot(ax=mesh)
-    one_time.apply(gas_mass).plot(ax=runs)
+    one_snapshot.apply(gas_mass).plot(ax=runs)
     assert "h/Mpc" in one.get_xlabel()
     assert "(Mpc/h)^3" in one.get_ylabel()
     assert len(lines.lines) == 3
@@ -357,7 +363,8 @@ print("cached:", lake.apply(summary, version=1).process.equals(remote.process))
 """
 
 
-def test_a_script_s_functions_run_on_worker_processes_and_share_their_cache(path, tmp_path):
+@pytest.mark.server
+def test_functions_of_a_script_run_on_worker_processes_and_share_their_cache(path, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, tmp_path / "script.py", path, tmp_path / "cache"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)

@@ -1,4 +1,6 @@
-"""Sweeps at large: their cost beforehand, boxes that fail, and many boxes to a task."""
+"""Estimating a sweep's cost, boxes that fail, and batching many boxes in one task."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from distributed import Client
 
 import camels_lake as cl
 from camels_lake.cli import main
+from camels_lake.results.statistics.call import StatisticCall
 from tests.helpers.handmade_snapshots import random_particles
 from tests.helpers.small_lakes import ingest_and_open, particle_reads, write_run
 
@@ -30,6 +33,7 @@ def lake(root, tmp_path):
 
 
 def shard_bytes(root, *columns):
+    """Return the stored size of these particle columns, summed over the boxes of snapshot 61."""
     paths = (root.glob(f"lake/data/*/*/*/snapshot_061-*/{column}/c.*") for column in columns)
     return sum(path.stat().st_size for found in paths for path in found)
 
@@ -48,7 +52,7 @@ def test_an_estimate_reads_no_particles_and_knows_what_is_cached(lake, root):
     assert "20 boxes, 5 of them cached" in repr(after)
 
 
-def test_an_estimate_of_maps_counts_only_the_fields_that_are_lacking(lake, root):
+def test_an_estimate_of_maps_counts_only_the_fields_that_are_not_cached(lake, root):
     options = {"pixels": 16, "slabs": 2, "kernel": "cic"}
     both = lake.estimate(cl.stats.maps, fields=["Mgas", "Mcdm"], **options)
     lake.maps("Mgas", **options).compute()
@@ -70,25 +74,53 @@ def test_an_estimate_tries_a_users_function_on_one_box(lake, root):
 
 @pytest.mark.parametrize("command", ["spectra", "maps"])
 def test_the_command_line_estimates_without_computing(root, tmp_path, command):
-    words = [command, str(root / "lake"), "--z", "1", "--estimate", "-o", str(tmp_path / "out.nc")]
-    assert "of 20 boxes, 0 of them cached" in CliRunner().invoke(main, words).output
+    arguments = [
+        command,
+        str(root / "lake"),
+        "--z",
+        "1",
+        "--estimate",
+        "-o",
+        str(tmp_path / "out.nc"),
+    ]
+    assert "of 20 boxes, 0 of them cached" in CliRunner().invoke(main, arguments).output
     assert not list(tmp_path.iterdir())
 
 
-def holes_but_in(box, broken):
+@pytest.mark.parametrize("method", ["apply", "estimate"])
+def test_a_function_is_copied_once_even_if_a_trial_finds_what_it_needs(tmp_path, method):
+    for run, products in {"CV_0": ["snapshot", "subfind"], "CV_1": ["snapshot"]}.items():
+        box = {"particles": 4, "box_size": 25, "volume": "L25n256", "twins": False}
+        cl.synthetic.write_archive(tmp_path / "release", runs=run, products=products, **box)
+    cl.ingest(tmp_path / "release", tmp_path / "lake", progress=False)
+    query = getattr(cl.open_lake(tmp_path / "lake"), method)
+    with (
+        mock.patch.object(StatisticCall, "of", wraps=StatisticCall.of) as copy,
+        pytest.raises(cl.MissingDataError, match="lack subfind"),
+    ):
+        query(lambda box: box.catalog("halos").sizes["row"])
+    assert copy.call_count == 1
+    with mock.patch.object(StatisticCall, "of", wraps=StatisticCall.of) as copy:
+        query(lambda box: box.count("dm"))
+    assert copy.call_count == 1
+
+
+def count_holes_or_fail(box, broken):
+    """Return a box's number of black holes, or raise OSError if its run is among `broken`."""
     if box.run in broken:
         raise OSError(f"{box.run} is unreadable")
     return np.array([box.count("bh")])
 
 
-def hole_masses_but_in(box, broken):
-    holes_but_in(box, broken)
+def hole_masses_or_fail(box, broken):
+    """Return a table of black-hole masses, or raise OSError if the box's run is among `broken`."""
+    count_holes_or_fail(box, broken)
     return box.particles("bh", "Masses").rename(particle="row")
 
 
 @pytest.mark.parametrize("brief", [False, True])
-def test_the_other_boxes_are_finished_and_kept_before_a_failure_is_raised(lake, brief):
-    statistic = cl.statistic(version=1, brief=brief)(holes_but_in)
+def test_the_other_boxes_are_finished_and_cached_before_a_failure_is_raised(lake, brief):
+    statistic = cl.statistic(version=1, brief=brief)(count_holes_or_fail)
     counts = lake.apply(statistic, broken=["CV_9"])
     with pytest.raises(OSError, match="CV_9 is unreadable"):
         (counts / 2 + counts).compute(scheduler="sync")
@@ -99,24 +131,25 @@ def test_the_other_boxes_are_finished_and_kept_before_a_failure_is_raised(lake, 
             use()
 
 
-def test_a_table_raises_once_the_other_boxes_are_kept(lake):
+def test_a_table_raises_once_the_other_boxes_are_cached(lake):
     with pytest.raises(OSError, match="CV_9 is unreadable"):
-        lake.apply(hole_masses_but_in, version=1, broken=["CV_9"])
-    assert lake.estimate(hole_masses_but_in, version=1, broken=["CV_9"]).cached == 19
+        lake.apply(hole_masses_or_fail, version=1, broken=["CV_9"])
+    assert lake.estimate(hole_masses_or_fail, version=1, broken=["CV_9"]).cached == 19
 
 
 @pytest.mark.parametrize("brief", [False, True])
 def test_a_failed_box_can_be_a_gap(lake, brief):
     broken = ["CV_0", "CV_9"]
-    statistic = cl.statistic(brief=brief)(holes_but_in)
+    statistic = cl.statistic(brief=brief)(count_holes_or_fail)
     with pytest.warns(RuntimeWarning, match="CV_[09] snapshot 61 failed"):
         counts = lake.apply(statistic, errors="nan", broken=broken).compute()
-        table = lake.apply(hole_masses_but_in, errors="nan", broken=broken)
+        table = lake.apply(hole_masses_or_fail, errors="nan", broken=broken)
     expected = [np.nan if run in broken else number for number, run in enumerate(RUNS)]
     np.testing.assert_array_equal(counts.squeeze(), expected)
     assert len(table.Masses.values) == np.nansum(expected)
 
 
+@pytest.mark.server
 def test_a_cluster_fetches_cached_results_many_to_a_task(lake):
     expected = lake.sel(run=RUNS[1:]).power_spectrum(mesh=8).compute()
     loopback = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

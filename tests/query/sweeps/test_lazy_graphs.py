@@ -1,4 +1,4 @@
-"""A sweep's graph grows with what is computed, on threads and on clusters."""
+"""A sweep makes Dask tasks only for the boxes that are computed, on threads and on clusters."""
 
 import pickle
 import shutil
@@ -42,7 +42,7 @@ def lake(root):
 
 @pytest.fixture
 def by_reference(monkeypatch):
-    """Make every selection count as too large to carry its part of the index."""
+    """Make sweeps send workers a reference to the commit log, as large ones do, not an excerpt."""
     monkeypatch.setattr(log_excerpts, "LARGEST_EXCERPT", 0)
     monkeypatch.setattr(log_excerpts, "_opened", {})
 
@@ -56,7 +56,7 @@ def count_and_time(box):
 
 
 def counts(lake, variables=1):
-    """With one variable a box takes one task, and with two it takes three."""
+    """Return a lazy particle count. A box takes one task with one variable, and three with two."""
     if variables == 1:
         return lake.apply(count, 0.0)
     return lake.apply(count_and_time, {"count": 0.0, "a": 0.0})["count"]
@@ -64,13 +64,14 @@ def counts(lake, variables=1):
 
 @contextmanager
 def tasks_made():
+    """Yield a set that gains the key of each task that a `LazyLayer` makes."""
     keys, make = set(), LazyLayer.__getitem__
 
-    def noting(layer, key):
+    def recording_getitem(layer, key):
         keys.update([key] if isinstance(key, tuple) else [])
         return make(layer, key)
 
-    with mock.patch.object(LazyLayer, "__getitem__", noting):
+    with mock.patch.object(LazyLayer, "__getitem__", recording_getitem):
         yield keys
 
 
@@ -123,6 +124,7 @@ def test_a_list_that_repeats_itself_computes_each_box_once(lake):
     assert len(seen.all()) == 4
 
 
+@pytest.mark.server
 def test_a_large_sweep_leaves_the_index_out_of_what_it_sends(lake, by_reference):
     ratio = counts(lake) / counts(lake.nbody)
     attempt = lake.sel(run="CV_3", snapshot=90).box()._reader.snapshot_product.attempt
@@ -143,7 +145,7 @@ def test_workers_see_the_lake_as_it_was_opened(tmp_path, by_reference):
     assert pickle.loads(early).values.tolist() == [8]  # from the entries, past the checkpoint
 
 
-def test_workers_refuse_another_lake_at_the_same_place(tmp_path, by_reference):
+def test_workers_refuse_another_lake_at_the_same_path(tmp_path, by_reference):
     write_run(tmp_path, random_particles(dm=8))
     sent = pickle.dumps(counts(ingest_and_open(tmp_path)))
     shutil.rmtree(tmp_path / "lake")

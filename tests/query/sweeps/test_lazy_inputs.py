@@ -1,4 +1,4 @@
-"""A result is of the inputs that it was asked for, however late it is computed or recalled."""
+"""A lazy result uses the inputs as they were at the query, however late it is computed."""
 
 import argparse
 import pickle

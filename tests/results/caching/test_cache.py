@@ -1,4 +1,4 @@
-"""Cached results: served when they are right, and never otherwise."""
+"""Cached results are served when they are current, and never otherwise."""
 
 import shutil
 import threading
@@ -34,8 +34,8 @@ SETTINGS = types.SimpleNamespace(factor=1)
 NOISE = np.random.default_rng(0).integers(0, 2**63, (250, 200))  # 400 kB, compressed or not
 
 
-class Site:
-    """A source of one box, and its lake."""
+class SourceAndLake:
+    """A source folder with one box, and the lake that it is ingested into."""
 
     def __init__(self, root):
         self.source, self.lake, self.home = root / "source", root / "lake", root / "home"
@@ -53,12 +53,13 @@ class Site:
         return cl.open_lake(self.lake, **options).sel(run="CV_0", z=1)
 
     def value(self, function, version=1, *, cache=True, **options):
+        """Reopen the lake, and return the computed value of a function for its box."""
         return self.open(cache=cache).apply(function, version=version, **options).values
 
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    made = Site(tmp_path)
+    made = SourceAndLake(tmp_path)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: made.home)
     CALLS.take()
     return made
@@ -70,11 +71,12 @@ def gas_mass(box, times=1):
 
 
 def image(box, shift=0):
+    """Return an array that is large enough to be cached as Zarr."""
     CALLS.append(box.run)
     return NOISE - shift
 
 
-def entries(folder):
+def cached_records(folder):
     return list(folder.glob("cache/*/*.msgpack"))
 
 
@@ -91,7 +93,7 @@ def test_a_result_is_computed_once_for_each_version_and_options(site):
 
 def test_a_function_without_a_version_is_never_cached(site):
     assert site.value(gas_mass, None) == site.value(gas_mass, None)
-    assert (len(CALLS.all()), entries(site.lake)) == (2, [])
+    assert (len(CALLS.all()), cached_records(site.lake)) == (2, [])
 
 
 def test_a_hit_is_identical_to_the_miss(site):
@@ -131,7 +133,7 @@ def test_an_option_that_cannot_be_copied_is_named_and_nothing_is_cached(site):
 
     with (lock := threading.Lock()), pytest.warns(RuntimeWarning, match="the option lock cannot"):
         assert site.value(locked, lock=lock) == 1
-    assert not entries(site.lake)
+    assert not cached_records(site.lake)
 
 
 def test_a_corrected_column_is_never_served_stale(site):
@@ -219,7 +221,7 @@ def test_a_result_inherits_the_inputs_of_a_cached_step(site):
     assert site.value(radius, tag="finds it") == expected() != before
 
 
-def test_results_outlive_the_particles(site):
+def test_a_cached_result_is_served_without_reading_particles(site):
     before = site.value(gas_mass)
     for shard in list(site.lake.glob("data/**/c.0*")):
         shard.unlink()
@@ -229,17 +231,21 @@ def test_results_outlive_the_particles(site):
 
 
 @pytest.mark.parametrize("function", [gas_mass, image])
-def test_a_lake_that_cannot_be_written_falls_back_to_the_user_s_folder(site, function):
+def test_a_read_only_lake_falls_back_to_the_home_cache(site, function):
     (site.lake / "cache").touch()  # refuses writes even from root, unlike a file mode
     np.testing.assert_array_equal(site.value(function), site.value(function))
-    assert (len(CALLS.all()), len(entries(site.home))) == (1, 1)
+    assert (len(CALLS.all()), len(cached_records(site.home))) == (1, 1)
 
 
-def test_a_named_cache_takes_new_results_and_the_lake_s_own_are_still_read(site, tmp_path):
+def test_a_named_cache_takes_new_results_and_those_in_the_lake_are_still_read(site, tmp_path):
     site.value(gas_mass)
     for times in (1, 2, 2):
         site.value(gas_mass, cache=tmp_path / "mine", times=times)
-    assert (len(CALLS.all()), len(entries(site.lake)), len(entries(tmp_path / "mine"))) == (2, 1, 1)
+    assert (
+        len(CALLS.all()),
+        len(cached_records(site.lake)),
+        len(cached_records(tmp_path / "mine")),
+    ) == (2, 1, 1)
 
 
 def test_no_cache_reads_and_writes_nothing(site):
@@ -280,7 +286,7 @@ def test_a_large_result_is_plain_zarr(site):
     np.testing.assert_array_equal(xr.open_zarr(folder, consolidated=False)["0"], NOISE)
 
 
-def test_a_live_result_survives_eviction(site):
+def test_a_lazy_result_is_recomputed_after_eviction(site):
     lake = site.open(cache_size=500_000)
     live = lake.apply(image, version=1)
     lake.apply(image, version=1, shift=1).compute()
@@ -293,7 +299,7 @@ def test_a_live_result_survives_eviction(site):
 def test_a_result_larger_than_the_cap_is_returned_with_a_warning(site):
     with pytest.warns(RuntimeWarning, match="image are not cached.* capped at 1.0 kB"):
         np.testing.assert_array_equal(site.open(cache_size=1000).apply(image, version=1), NOISE)
-    assert not entries(site.lake)
+    assert not cached_records(site.lake)
 
 
 def test_a_named_cache_that_cannot_be_written_is_named(site, tmp_path):
@@ -331,19 +337,19 @@ def test_eviction_takes_steps_and_then_the_least_recently_used(site, tmp_path):
             return cache.store_step(box, keys[name].digest, NOISE, dependencies_of(box))
         return cache.store(box, keys[name], Result.of(NOISE, "noise"), dependencies_of(box))
 
-    def held():
+    def cached_names():
         digests = {folder.digest for folder in large_folders(storage)}
         return [name for name, key in keys.items() if key.digest in digests]
 
     assert isinstance(store("old").variables["noise"].data, StoredArray)
     store("unused"), store("step")
-    assert held() == ["old", "unused", "step"]
+    assert cached_names() == ["old", "unused", "step"]
     store("new")
-    assert held() == ["old", "unused", "new"]
+    assert cached_names() == ["old", "unused", "new"]
     time.sleep(0.02)
     assert cache.find(box, keys["old"].digest)
     store("newer"), store("step")
-    assert held() == ["old", "new", "newer"]
+    assert cached_names() == ["old", "new", "newer"]
     assert cache.find(box, keys["unused"].digest) is None
 
 

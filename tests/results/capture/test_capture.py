@@ -1,5 +1,5 @@
 # ruff: noqa: E501
-"""A user's code is copied by value, and its fingerprint follows all that the copy holds."""
+"""A user's code is copied by value, and its fingerprint changes with everything in the copy."""
 
 import functools
 import importlib
@@ -19,6 +19,7 @@ import xarray as xr
 import camels_lake as cl
 from camels_lake.results.capture.captured import capture
 from camels_lake.results.capture.fingerprints import Fingerprinter
+from camels_lake.results.capture.reductions import corrected_reduction, numba_arguments
 from tests.helpers.source_and_lake import SourceAndLake
 
 # Each defines f(), which gives the number that replaces VALUE. `helper` holds that number too.
@@ -81,7 +82,7 @@ import camels_lake as cl
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    """Gives the `f` of a source, from new modules that are gone again afterwards."""
+    """Give a function that imports source text as a new module, and returns its `f`."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (tmp_path / "package").mkdir()
@@ -146,7 +147,7 @@ def test_what_cannot_be_copied_is_named_and_still_runs(load, source, named):
     assert re.search(named, captured.problem) and captured.values["f"]() == 3
 
 
-def test_a_module_beside_installed_packages_is_still_the_user_s(load, tmp_path):
+def test_a_module_beside_installed_packages_is_still_user_code(load, tmp_path):
     (tmp_path / "package-1.dist-info").mkdir()
     (tmp_path / "package-1.dist-info/RECORD").write_text("package/__init__.py,,\n")
     for route, is_copied in (("module", True), ("package", False)):
@@ -161,7 +162,7 @@ def test_all_else_is_copied_beside_an_object_that_is_shared():
     assert captured.values["f"]() == (event, 1)
 
 
-def test_copying_leaves_the_user_s_class_alone_and_their_exception_catchable(load):
+def test_copying_leaves_a_class_unchanged_and_an_exception_catchable(load):
     source = "X = 1\nclass E(Exception): pass\nclass C:\n def g(s): return X\ndef f(): raise E(C)"
     copied, mine = capture({"f": load(source, 0)}).values["f"], sys.modules["mine"]
     with pytest.raises(mine.E):
@@ -175,6 +176,20 @@ def test_an_edit_that_was_not_reloaded_does_not_count(load, tmp_path):
     running = load("def f(): return VALUE + 0", 41)
     (tmp_path / "mine.py").write_text(IMPORTS + "def f(): return 70")
     assert capture({"f": running}).fingerprints != edited
+
+
+def test_numba_still_has_the_private_interfaces_that_copying_uses():
+    import numba
+
+    def one():
+        return 1
+
+    assert numba_arguments(numba.njit(one))[:2] == (one, [])
+    typed = numba.njit("i8()")(one)
+    assert numba_arguments(typed)[1] == typed.nopython_signatures != []
+    _, [ufunc_state] = numba.vectorize(lambda x: x).__reduce__()
+    expected = type(ufunc_state), (ufunc_state.ctor, ufunc_state.states)
+    assert corrected_reduction(ufunc_state) == expected
 
 
 def test_a_jitted_helper_is_compiled_once_for_all_queries(load):

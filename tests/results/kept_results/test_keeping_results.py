@@ -1,4 +1,4 @@
-"""Results that cannot be computed again are checked, spared and always within reach."""
+"""Kept results, which cannot be computed again, are checked, never evicted and always readable."""
 
 import errno
 import os
@@ -12,13 +12,14 @@ import xarray as xr
 
 import camels_lake as cl
 from camels_lake.runtime.environment import cache_folder
+from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Folder
 from camels_lake.upkeep import drop
 from tests.helpers.source_and_lake import SourceAndLake, gas_mass, image, once_before
 from tests.helpers.web_server import serve_folder
 
 
-def ingested(root):
+def ingested_site(root):
     site = SourceAndLake(root)
     site.write()
     site.ingest(fields="mass")
@@ -27,10 +28,11 @@ def ingested(root):
 
 @pytest.fixture
 def site(tmp_path):
-    return ingested(tmp_path)
+    return ingested_site(tmp_path)
 
 
-def kept(lake, function=image, **options):
+def cached_values(lake, function=image, **options):
+    """Return the values of a function with a version, which caches them or finds them stored."""
     return lake.apply(function, version=1, **options).values
 
 
@@ -40,14 +42,17 @@ FILES = {"list": "manifest.msgpack", "record": "0.msgpack", "shard": "c.0.0"}
 @pytest.mark.parametrize("harm", ["changed", "deleted"])
 @pytest.mark.parametrize("file", FILES)
 def test_verify_and_queries_find_damage_and_gc_leaves_the_rest(site, file, harm):
-    kept(site.open())
+    cached_values(site.open())
     cl.drop_particles(site.lake)
     assert site.verify().notes == ["1 kept results are whole."]
     [path] = site.files(f"results/**/{FILES[file]}")
-    path.unlink() if harm == "deleted" else path.write_bytes(path.read_bytes()[::-1])
+    if harm == "deleted":
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[::-1])
     with pytest.raises(cl.IngestError, match=f"CV_0 results 61: .*{path.name}.* from a backup"):
         site.verify()
-    for read in (lambda: kept(site.open()), lambda: list(cl.kept_results(site.lake))):
+    for read in (lambda: cached_values(site.open()), lambda: list(cl.kept_results(site.lake))):
         with pytest.raises(cl.DamagedLakeError, match=path.name):
             read()
     site.age(days=30)
@@ -56,22 +61,22 @@ def test_verify_and_queries_find_damage_and_gc_leaves_the_rest(site, file, harm)
 
 @pytest.mark.parametrize("file", FILES)
 def test_a_lost_result_is_replaced_by_ingesting_computing_and_dropping_again(site, file):
-    expected = kept(site.open())
+    expected = cached_values(site.open())
     cl.drop_particles(site.lake)
     next(iter(site.files(f"results/**/{FILES[file]}"))).unlink()
     site.ingest()
-    np.testing.assert_array_equal(kept(site.open()), expected)
+    np.testing.assert_array_equal(cached_values(site.open()), expected)
     if file == "list":
         with pytest.raises(cl.DamagedLakeError, match="--products results --force"):
             cl.drop_particles(site.lake)
         cl.drop_particles(site.lake, products="results", force=True)
     cl.drop_particles(site.lake)
     assert site.verify().notes == ["1 kept results are whole."]
-    np.testing.assert_array_equal(kept(site.open()), expected)
+    np.testing.assert_array_equal(cached_values(site.open()), expected)
 
 
 def test_a_record_that_is_swapped_for_another_whole_one_is_noticed(site):
-    kept(site.open(), gas_mass), kept(site.open(), lambda box: 2 * gas_mass(box))
+    cached_values(site.open(), gas_mass), cached_values(site.open(), lambda box: 2 * gas_mass(box))
     cl.drop_particles(site.lake)
     first, second = site.files("results/**/[01].msgpack")
     second.write_bytes(first.read_bytes())
@@ -80,7 +85,7 @@ def test_a_record_that_is_swapped_for_another_whole_one_is_noticed(site):
 
 
 def test_what_was_evicted_before_the_drop_is_no_damage(site):
-    kept(site.open()), kept(site.open(), gas_mass)
+    cached_values(site.open()), cached_values(site.open(), gas_mass)
     shutil.rmtree(site.lake / "cache/large")
     assert "1 results had been evicted" in cl.drop_particles(site.lake, dry_run=True).notes[0]
     assert "1 results had been evicted" in cl.drop_particles(site.lake).notes[0]
@@ -91,13 +96,13 @@ def test_the_cache_can_be_deleted_and_no_earlier_reader_can_overwrite_a_kept_res
     outdated = site.open()
     site.write(seed=1)
     site.ingest(fields="mass")
-    expected = kept(site.open(), gas_mass)
+    expected = cached_values(site.open(), gas_mass)
     late = outdated.apply(gas_mass, 0.0, version=1).compute  # of the replaced particles
     with once_before(drop, "_commit_drop", late):
         cl.drop_particles(site.lake)
-    assert kept(site.open(), gas_mass) == expected
+    assert cached_values(site.open(), gas_mass) == expected
     shutil.rmtree(site.lake / "cache")
-    assert kept(site.open(), gas_mass) == expected
+    assert cached_values(site.open(), gas_mass) == expected
     with pytest.raises(cl.OutdatedError):
         late()
 
@@ -108,7 +113,21 @@ def test_a_lazy_result_from_before_the_drop_finds_its_kept_arrays(site):
     np.testing.assert_array_equal(lazy, expected)
 
 
-def test_what_an_outdated_reader_makes_of_the_error_is_never_served(site):
+def test_a_sweep_over_dropped_boxes_opens_the_log_once(tmp_path):
+    box = {"particles": 4, "products": "snapshot", "twins": False}
+    cl.synthetic.write_archive(tmp_path / "source", runs=["CV_0", "CV_1", "CV_2"], **box)
+    cl.ingest(tmp_path / "source", tmp_path / "lake", progress=False)
+    cl.drop_particles(tmp_path / "lake", force=True)
+    power = cl.open_lake(tmp_path / "lake").power_spectrum(mesh=4, errors="nan")
+    with (
+        mock.patch.object(CommitLog, "open", wraps=CommitLog.open) as open_log,
+        pytest.warns(RuntimeWarning, match="CV_[012] snapshot 90 failed"),
+    ):
+        assert power.compute(scheduler="sync").isnull().all()
+    assert open_log.call_count == 1
+
+
+def test_a_result_that_caught_the_error_for_dropped_data_is_never_served(site):
     def lenient(box):
         try:
             return gas_mass(box)
@@ -117,26 +136,28 @@ def test_what_an_outdated_reader_makes_of_the_error_is_never_served(site):
 
     mass, outdated = site.mass(), site.open()
     cl.drop_particles(site.lake, force=True)
-    assert kept(outdated, lenient) == -1
+    assert cached_values(outdated, lenient) == -1
     site.ingest()
-    assert kept(site.open(), lenient) == mass
+    assert cached_values(site.open(), lenient) == mass
 
 
-def test_later_drops_add_to_a_box_s_results_and_change_no_file(site):
-    first = kept(site.open())
+def test_later_drops_add_to_the_results_of_a_box_and_change_no_file(site):
+    first = cached_values(site.open())
     cl.drop_particles(site.lake)
     before = {path: path.read_bytes() for path in site.files("results/**/*")}
     site.ingest()
-    second = kept(site.open(), shift=1)
+    second = cached_values(site.open(), shift=1)
     assert [len(results) for results in cl.drop_particles(site.lake).kept.values()] == [2]
     site.age(days=30)
     cl.gc(site.lake, grace=0)
     assert {path: path.read_bytes() for path in before} == before
-    np.testing.assert_array_equal([kept(site.open(), shift=n) for n in (0, 1)], [first, second])
+    np.testing.assert_array_equal(
+        [cached_values(site.open(), shift=n) for n in (0, 1)], [first, second]
+    )
 
 
 def test_results_are_given_up_only_by_force(site):
-    kept(site.open())
+    cached_values(site.open())
     cl.drop_particles(site.lake)
     with pytest.raises(cl.UsageError, match="only copies"):
         cl.drop_particles(site.lake, products="results")
@@ -145,7 +166,7 @@ def test_results_are_given_up_only_by_force(site):
     assert len(site.verify().done) == 1
 
 
-def test_giving_up_one_box_s_results_spares_its_twin_s_and_its_whole_run_s(tmp_path):
+def test_giving_up_the_results_of_a_box_spares_those_of_its_twin_and_whole_run(tmp_path):
     cl.synthetic.write_archive(tmp_path / "source", particles=4, products=["snapshot", "sfr"])
     cl.ingest(tmp_path / "source", lake := tmp_path / "lake", progress=False)
     opened = cl.open_lake(lake)
@@ -157,12 +178,12 @@ def test_giving_up_one_box_s_results_spares_its_twin_s_and_its_whole_run_s(tmp_p
     assert left == {("IllustrisTNG", -1), ("IllustrisTNG_DM", 90)}
 
 
-def test_numpy_s_numbers_find_the_results_of_python_s(site):
-    expected = site.open().power_spectrum(mesh=8).values, kept(site.open(), shift=2)
+def test_numpy_numbers_find_results_stored_with_python_numbers(site):
+    expected = site.open().power_spectrum(mesh=8).values, cached_values(site.open(), shift=2)
     maps = site.open().maps("Mgas", 4, center=(1, 2, 3), width=5).Mgas.values
     cl.drop_particles(site.lake)
     np.testing.assert_array_equal(site.open().power_spectrum(mesh=np.int64(8)), expected[0])
-    np.testing.assert_array_equal(kept(site.open(), shift=np.int16(2)), expected[1])
+    np.testing.assert_array_equal(cached_values(site.open(), shift=np.int16(2)), expected[1])
     same = site.open().maps(["Mgas"], np.uint8(4), center=np.array([1.0, 2, 3]), width=5.0)
     np.testing.assert_array_equal(same.Mgas, maps)
 
@@ -171,15 +192,15 @@ def test_a_result_of_other_code_is_not_served_and_the_error_says_where_it_is(sit
     def scaled(factor):
         return lambda box: factor * gas_mass(box)
 
-    expected = kept(site.open(), scaled(2))
+    expected = cached_values(site.open(), scaled(2))
     cl.drop_particles(site.lake)
-    assert kept(site.open(), scaled(2)) == expected
+    assert cached_values(site.open(), scaled(2)) == expected
     with pytest.raises(cl.MissingDataError, match=r"cannot be shown to be the same.*kept_results"):
-        kept(site.open(), scaled(3))
+        cached_values(site.open(), scaled(3))
 
 
 def test_gc_spares_results_whose_arrays_were_moved_behind_a_link(site, tmp_path):
-    kept(site.open())
+    cached_values(site.open())
     (site.lake / "cache/large").rename(tmp_path / "other disk")
     (site.lake / "cache/large").symlink_to(tmp_path / "other disk")
     site.age(days=30)
@@ -187,7 +208,10 @@ def test_gc_spares_results_whose_arrays_were_moved_behind_a_link(site, tmp_path)
 
 
 def test_results_are_read_without_their_query(site):
-    expected = {"image": kept(site.open(), shift=3), "gas_mass": kept(site.open(), gas_mass)}
+    expected = {
+        "image": cached_values(site.open(), shift=3),
+        "gas_mass": cached_values(site.open(), gas_mass),
+    }
     cl.drop_particles(site.lake)
     found = {next(iter(each)): each for each in cl.kept_results(site.lake, run="CV_0", z=1)}
     assert found.keys() == expected.keys()
@@ -204,7 +228,7 @@ def test_results_are_read_without_their_query(site):
 @pytest.mark.parametrize("dtype", ["?", "i1", "u2", ">i4", "f2", "f4", "u8"])
 def test_other_libraries_read_a_large_result(site, dtype):
     values = (np.arange(3 * 301 * 307).reshape(3, 301, 307) % 97).astype(dtype)
-    kept(site.open(), lambda box: values)
+    cached_values(site.open(), lambda box: values)
     [folder] = site.lake.glob("cache/large/*")
     np.testing.assert_array_equal(xr.open_zarr(folder)["0"], values)
     spec = {"driver": "zarr3", "kvstore": f"file://{folder}/0", "fill_missing_data_reads": False}
@@ -212,19 +236,22 @@ def test_other_libraries_read_a_large_result(site, dtype):
 
 
 def test_a_shared_cache_evicts_neither_another_lakes_last_copy_nor_a_users_files(site, tmp_path):
-    other, cache = ingested(tmp_path / "other"), {"cache": tmp_path / "work", "cache_size": 5e5}
+    other, cache = (
+        ingested_site(tmp_path / "other"),
+        {"cache": tmp_path / "work", "cache_size": 5e5},
+    )
     (thesis := tmp_path / "work/cache/large/thesis.tex").parent.mkdir(parents=True)
     thesis.write_bytes(bytes(10**6))
-    only = kept(site.open(**cache))
+    only = cached_values(site.open(**cache))
     cl.drop_particles(site.lake, force=True)  # by a host who knows nothing of this cache
     for shift in range(3):
-        kept(other.open(**cache), shift=shift)
-    np.testing.assert_array_equal(kept(site.open(**cache)), only)
+        cached_values(other.open(**cache), shift=shift)
+    np.testing.assert_array_equal(cached_values(site.open(**cache)), only)
     assert (thesis.exists(), len(list(thesis.parent.iterdir()))) == (True, 3)
 
 
 def test_nothing_is_dropped_if_the_results_cannot_be_listed(site, tmp_path):
-    kept(site.open(cache=tmp_path / "cache"))
+    cached_values(site.open(cache=tmp_path / "cache"))
     scandir = os.scandir
 
     def failing(path):
@@ -238,7 +265,7 @@ def test_nothing_is_dropped_if_the_results_cannot_be_listed(site, tmp_path):
 
 
 @pytest.mark.parametrize("cap", [True, pytest.param(10**400, id="huge"), -1, float("nan"), "1GB"])
-def test_a_cap_that_is_no_size_evicts_nothing(site, cap):
+def test_a_cache_size_that_is_not_a_size_is_refused(site, cap):
     with pytest.raises(cl.UsageError, match="cache_size is a number of bytes"):
         site.open(cache_size=cap)
 
@@ -258,7 +285,7 @@ def test_a_read_that_the_system_cuts_short_goes_on(tmp_path):
 def test_a_file_system_without_hard_links_is_named(tmp_path):
     refusal = OSError(errno.EPERM, os.strerror(errno.EPERM))
     with mock.patch("os.link", side_effect=refusal), pytest.raises(cl.StorageError, match="links"):
-        ingested(tmp_path)
+        ingested_site(tmp_path)
 
 
 def test_trees_are_not_dropped_for_an_output_that_the_run_lacks(tmp_path):
@@ -271,22 +298,25 @@ def test_trees_are_not_dropped_for_an_output_that_the_run_lacks(tmp_path):
 
 
 def test_nothing_is_evicted_from_a_lake_whose_log_cannot_be_read(site, tmp_path):
-    with once_before(drop, "_commit_drop", lambda: kept(site.open())):  # too late to be kept
+    with once_before(
+        drop, "_commit_drop", lambda: cached_values(site.open())
+    ):  # too late to be kept
         cl.drop_particles(site.lake, force=True)
     [only_copy] = site.files("cache/large/**/c.*")
     (site.lake / "checkpoint.msgpack").unlink()
     (site.lake / "log/000000/000000000.json").write_bytes(b"x")
-    other = ingested(tmp_path / "other").open(cache=site.lake, cache_size=500_000)
+    other = ingested_site(tmp_path / "other").open(cache=site.lake, cache_size=500_000)
     with pytest.warns(RuntimeWarning, match="Nothing is evicted"):
         other.apply(image, version=1).compute()
     assert site.files("cache/large/**/c.*") == {only_copy}
 
 
+@pytest.mark.server
 def test_a_web_server_gives_the_kept_results(site):
-    expected = kept(site.open())
+    expected = cached_values(site.open())
     cl.drop_particles(site.lake)
     with serve_folder(site.lake) as server:
         [result] = cl.kept_results(server.url)
-        served = kept(cl.open_lake(server.url).sel(run="CV_0", z=1))
+        served = cached_values(cl.open_lake(server.url).sel(run="CV_0", z=1))
         assert cl.verify(server.url, progress=False).notes == ["1 kept results are whole."]
     np.testing.assert_array_equal([result.image, served], [expected] * 2)

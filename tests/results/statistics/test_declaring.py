@@ -1,4 +1,4 @@
-"""Declaring a statistic: its options, its key, and the plain arrays that it reads."""
+"""Declaring a statistic: its options, its cache key, and the arguments that are refused."""
 
 import dataclasses
 import functools
@@ -60,6 +60,7 @@ def lake(tmp_path_factory):
 
 
 def digest_of(statistic, **options):
+    """Return the digest of the cache key that a statistic has with these options."""
     bound = statistic.bind(
         statistic.complete_options(**options), SelectionContext(lambda product: True)
     )
@@ -139,7 +140,7 @@ def test_a_dataclass_is_a_statistic(lake):
 
 
 @pytest.mark.parametrize("wrong", [int, 3])
-def test_what_is_no_definition_is_refused(wrong):
+def test_a_definition_that_is_not_a_function_or_dataclass_is_refused(wrong):
     with pytest.raises(cl.UsageError, match="a function of one Box, or a dataclass"):
         cl.statistic(wrong)
 
@@ -152,7 +153,7 @@ def test_what_is_no_definition_is_refused(wrong):
         ("maps", {"fields": "T", "pixels": 4}),
     ],
 )
-def test_a_copy_of_a_built_in_s_file_is_a_statistic_of_the_user_s(
+def test_a_copy_of_the_file_of_a_built_in_works_as_a_user_statistic(
     lake, tmp_path, monkeypatch, name, options
 ):
     built_in = getattr(cl.stats, name)
@@ -193,7 +194,7 @@ def test_estimate_takes_the_arguments_of_apply(lake):
 
 
 class Length(np.ndarray):
-    """As in astropy or unyt."""
+    """An array with a unit, like a quantity of astropy or unyt."""
 
     unit = "kpc"
 
