@@ -1,6 +1,6 @@
-"""Training sets for inference, their PyTorch loaders, and baselines."""
+"""Training sets for parameter inference, their PyTorch loaders, and baseline models."""
 
 import lazy_loader
 
-# Lazy, so that only the loaders and the baselines need torch.
+# Names are imported on first use, so that only the loaders and the baselines need PyTorch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

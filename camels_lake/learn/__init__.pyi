@@ -11,6 +11,7 @@ from .sets.graphs import graphs_set as graphs_set
 from .sets.labels import Labels as Labels
 from .sets.maps import MapsSet as MapsSet
 from .sets.maps import maps_set as maps_set
+from .sets.opening import open_set as open_set
 from .sets.profiles import ProfilesSet as ProfilesSet
 from .sets.profiles import profiles_set as profiles_set
 from .sets.spectra import SpectraSet as SpectraSet
@@ -18,4 +19,3 @@ from .sets.spectra import box_bins as box_bins
 from .sets.spectra import spectra_set as spectra_set
 from .sets.spectra import spectra_set_of_arrays as spectra_set_of_arrays
 from .sets.split import Split as Split
-from .sets.storage import open_set as open_set

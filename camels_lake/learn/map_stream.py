@@ -1,4 +1,4 @@
-"""Shuffled batches of maps, within a cap on memory."""
+"""Streaming the samples of a set of maps in shuffled order, within a cap on memory."""
 
 import math
 import mmap
@@ -11,86 +11,104 @@ from camels_lake.errors import ResourceError, byte_size
 from camels_lake.learn.sets.maps import MapsSet
 from camels_lake.runtime.threads import thread_map
 
-Pair = tuple[int, np.ndarray]  # a sample's number, and its pixels
+IndexedSample = tuple[int, np.ndarray]  # a sample's index in its set, and its pixels
 
-_TASK_BYTES = 4 << 20  # small reads go to a worker together
-_BATCHES_HELD = 3  # one in use, one waiting and one being filled
-_READING_SHARE = 0.2
-_SLACK = 0.15  # for what the threads' heaps keep, and rounding to huge pages
+_TASK_BYTES = 4 << 20  # small reads are given to a worker together, up to this size
+_BATCHES_IN_MEMORY = 3  # one in use, one waiting and one being filled
+_READING_SHARE = 0.2  # of the memory that the batches leave
+_SLACK = 0.15  # of all memory, for what the threads' heaps keep and for rounding to huge pages
 
 
 class MapStream:
-    """Reads a set's pieces in random order, and mixes their samples in a buffer.
+    """A source of a set's maps that reads them in groups, and mixes them in a shuffle buffer.
 
-    The order depends on the memory, but not on the workers or their timing.
+    A group is the samples that one read serves. The order of the samples depends on the cap on
+    memory, but not on the number of workers or their timing.
     """
 
     def __init__(self, data: MapsSet, batch_size: int, memory: int, workers: int) -> None:
-        data.check_room()
-        self.data, self.pieces = data, data.pieces(np.arange(len(data)))
-        sample = 4 * math.prod(data.shape)
-        batches = _BATCHES_HELD * min(batch_size, len(data)) * sample
-        self.per_task = max(1, min(_TASK_BYTES, memory // 64) // data.piece_bytes)
-        # A task's samples, and the piece and temporary arrays that it is working on.
-        task = (self.per_task + 1) * data.piece_bytes + 3 * sample
-        reading = max(2 * task, int(_READING_SHARE * (memory - batches)))
-        self.slots = (int(memory * (1 - _SLACK)) - batches - reading) // sample
-        if self.slots < 1:
-            least = (batches + reading + sample) / (1 - _SLACK)
+        """Divide `memory`, in bytes, among the batches, the reads under way and the buffer."""
+        data.check_cache_space()
+        self.data, self.groups = data, data.groups(np.arange(len(data)))
+        sample_bytes = 4 * math.prod(data.shape)
+        batch_bytes = _BATCHES_IN_MEMORY * min(batch_size, len(data)) * sample_bytes
+        self.groups_per_task = max(1, min(_TASK_BYTES, memory // 64) // data.bytes_per_read)
+        # A task holds its samples, and the group and temporary arrays that it is working on.
+        task_bytes = (self.groups_per_task + 1) * data.bytes_per_read + 3 * sample_bytes
+        reading_bytes = max(2 * task_bytes, int(_READING_SHARE * (memory - batch_bytes)))
+        buffer_bytes = int(memory * (1 - _SLACK)) - batch_bytes - reading_bytes
+        self.buffer_slots = buffer_bytes // sample_bytes
+        if self.buffer_slots < 1:
+            needed = (batch_bytes + reading_bytes + sample_bytes) / (1 - _SLACK)
             raise ResourceError(
                 f"Batches of {batch_size} of these maps need more than "
-                f"{byte_size(least)}, but memory is {byte_size(memory)}. "
+                f"{byte_size(needed)}, but memory is {byte_size(memory)}. "
                 "Raise it, or lower batch_size."
             )
-        self.ahead = min(workers, reading // task - 1)
+        self.tasks_ahead = min(workers, reading_bytes // task_bytes - 1)
 
     def allocate(self, count: int) -> np.ndarray:
-        """Room for samples, straight from the system: malloc would keep it once it is freed."""
+        """Return a float32 array for `count` samples, whose memory goes back when it is freed.
+
+        The pages are mapped straight from the system, since malloc would keep them.
+        """
         pages = mmap.mmap(-1, 4 * count * math.prod(self.data.shape), mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # only Linux has these, which spare page faults
+        with suppress(AttributeError, OSError):  # only Linux has huge pages, which save faults
             pages.madvise(mmap.MADV_HUGEPAGE)
         return np.ndarray((count, *self.data.shape), np.float32, pages)
 
     def samples(
-        self, random: np.random.Generator, shuffle: bool, augment: bool
-    ) -> Generator[Pair, None, None]:
-        """Every sample once, valid until the next. Without `shuffle`, in the set's order."""
-        turns = random.integers(8, size=len(self.data)) * augment
+        self, rng: np.random.Generator, shuffle: bool, augment: bool
+    ) -> Generator[IndexedSample, None, None]:
+        """Yield the index and pixels of every sample once, in the set's order unless `shuffle`.
 
-        def read(task: list[np.ndarray]) -> list[Pair]:
+        With `augment`, each is rotated and flipped at random. The pixels are valid only until the
+        next sample is asked for.
+        """
+        # Drawn in any case, so that the order of the samples does not depend on `augment`.
+        symmetries = rng.integers(8, size=len(self.data))
+        if not augment:
+            symmetries[:] = 0
+
+        def read_task(task: list[np.ndarray]) -> list[IndexedSample]:
+            """Read the samples of a few groups."""
             return [
-                pair
+                sample
                 for rows in task
-                for pair in zip(rows, self.data.read_piece(rows, turns[rows]), strict=True)
+                for sample in zip(rows, self.data.read_group(rows, symmetries[rows]), strict=True)
             ]
 
         if shuffle:
-            pieces = [self.pieces[n] for n in random.permutation(len(self.pieces))]
+            groups = [self.groups[n] for n in rng.permutation(len(self.groups))]
         else:
-            # A piece whose samples lie apart is read once for each stretch of them.
-            owners = np.empty(len(self.data), int)
-            for number, rows in enumerate(self.pieces):
-                owners[rows] = number
-            pieces = np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners)) + 1)
-        tasks = [pieces[at : at + self.per_task] for at in range(0, len(pieces), self.per_task)]
-        with closing(thread_map(read, tasks, ahead=self.ahead)) as done:
-            pairs: Iterator[Pair] = (pair for task in done for pair in task)
-            if shuffle and len(pieces) < len(self.data):
-                # One block, since samples that are freed at random would fragment the heap.
-                held = self.allocate(min(self.slots, len(self.data)))
-                pairs = _mixed(pairs, held, random)
-            yield from pairs
+            # A group whose samples lie apart in the set is read once for each stretch of them.
+            group_of_row = np.empty(len(self.data), int)
+            for number, rows in enumerate(self.groups):
+                group_of_row[rows] = number
+            groups = np.split(np.arange(len(self.data)), np.flatnonzero(np.diff(group_of_row)) + 1)
+        step = self.groups_per_task
+        tasks = [groups[start : start + step] for start in range(0, len(groups), step)]
+        with closing(thread_map(read_task, tasks, ahead=self.tasks_ahead)) as results:
+            samples: Iterator[IndexedSample] = (sample for result in results for sample in result)
+            if shuffle and len(groups) < len(self.data):
+                # The buffer is one array, since samples freed at random would fragment the heap.
+                buffer = self.allocate(min(self.buffer_slots, len(self.data)))
+                samples = _shuffle_through(buffer, samples, rng)
+            yield from samples
 
 
-def _mixed(pairs: Iterable[Pair], held: np.ndarray, random: np.random.Generator) -> Iterator[Pair]:
-    """Once `held` is full, each newcomer takes the place of a random sample."""
+def _shuffle_through(
+    buffer: np.ndarray, samples: Iterable[IndexedSample], rng: np.random.Generator
+) -> Iterator[IndexedSample]:
+    """Yield `samples` in a mixed order: once `buffer` is full, each new one evicts a random one."""
     rows: list[int] = []
-    for row, sample in pairs:
-        if (slot := len(rows)) < len(held):
+    for row, sample in samples:
+        slot = len(rows)
+        if slot < len(buffer):
             rows.append(row)
         else:
-            slot = int(random.integers(len(held)))
-            yield rows[slot], held[slot]
-        rows[slot], held[slot] = row, sample
-    for slot in random.permutation(len(rows)):
-        yield rows[slot], held[slot]
+            slot = int(rng.integers(len(buffer)))
+            yield rows[slot], buffer[slot]
+        rows[slot], buffer[slot] = row, sample
+    for slot in rng.permutation(len(rows)):
+        yield rows[slot], buffer[slot]

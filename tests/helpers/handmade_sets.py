@@ -1,4 +1,4 @@
-"""Published maps whose pixels and labels are known, for training sets and their loaders."""
+"""Published maps whose pixels and labels are known, for tests of training sets and loaders."""
 
 import json
 
@@ -8,7 +8,10 @@ import camels_lake as cl
 
 
 def write_cmd(root, fields, *, set_name="LH", suite="IllustrisTNG", volume="L25n256"):
-    """`fields` are over (run, axis, slab, u, v). Returns each run's Omega0 and sigma8."""
+    """Write CMD's files of `fields` under `root`, and return each run's Omega0 and sigma8.
+
+    Each field is an array over (run, axis, slab, u, v).
+    """
     count = len(next(iter(fields.values())))
     folder = root / "2D_maps" / "data" / suite
     folder.mkdir(parents=True, exist_ok=True)
@@ -23,26 +26,27 @@ def write_cmd(root, fields, *, set_name="LH", suite="IllustrisTNG", volume="L25n
     return theta
 
 
-def cmd_lake(root, fields, **where):
-    theta = write_cmd(root / "release", fields, **where)
+def cmd_lake(root, fields, **options):
+    """Write and ingest CMD's files of `fields`, and return the lake and the runs' labels."""
+    theta = write_cmd(root / "release", fields, **options)
     cl.ingest(root / "release", root / "lake", products="cmd", progress=False)
     return cl.open_lake(root / "lake"), theta
 
 
 def random_maps(runs, *, slabs=5, side=8, seed=0):
-    """Log-normal, with a level of its own for each map."""
+    """Return log-normal maps over (run, axis, slab, u, v), each with its own mean level."""
     rng = np.random.default_rng(seed)
     levels = rng.normal(10, 0.5, (runs, 3, slabs, 1, 1))
     return (10 ** rng.normal(levels, 1, (runs, 3, slabs, side, side))).astype("f4")
 
 
 def source_pixels(data, maps):
-    """The pixels of each sample, picked by the labels that the set gives it."""
-    found = []
+    """Return the raw pixels of each sample, cut from `maps` where the set's columns say."""
+    samples = []
     for run, axis, slab, quadrant in zip(
         *(data.columns[name] for name in ("run", "axis", "slab", "quadrant")), strict=True
     ):
         image = maps[int(run.rpartition("_")[2]), "xyz".index(axis), slab]
         quarters = [part for half in np.vsplit(image, 2) for part in np.hsplit(half, 2)]
-        found.append(image if quadrant < 0 else quarters[quadrant])
-    return np.array(found, float)
+        samples.append(image if quadrant < 0 else quarters[quadrant])
+    return np.array(samples, float)

@@ -1,30 +1,30 @@
-"""The posterior of all parameters together, as a mixture of normalising flows."""
+"""The baseline "flow": the joint posterior of all parameters, from an ensemble of flows."""
 
 import torch
 import zuko
 from torch import Tensor, nn
 
-from camels_lake.learn.baselines.networks import Network, Whitening
+from camels_lake.learn.baselines.networks import BaselineModule, Whitening
 
-DRAWS = 2000
-_EDGE = 1e-3  # keeps the ends of the prior finite
+_POSTERIOR_DRAWS = 2000  # from which the mean, deviation and interval are estimated
+_EDGE_MARGIN = 1e-3  # keeps the probits finite at the ends of the prior
 
 
-class FlowNetwork(Network):
-    """Masked autoregressive flows that start from different weights, and are pooled.
+class FlowNetwork(BaselineModule):
+    """An ensemble of masked autoregressive flows that start from different weights.
 
-    They act on the probits of the labels. A uniform prior is then the flows' own unit normal,
-    and no draw can leave it.
+    The flows model the probits of the scaled labels. A uniform prior is then their own unit normal
+    distribution, and no draw can fall outside the prior.
     """
 
     def __init__(
-        self, whitening: Whitening, parameters: int, width: int, layers: int, members: int
+        self, whitening: Whitening, label_count: int, width: int, layers: int, members: int
     ) -> None:
         super().__init__()
         self.whitening = whitening
         self.flows = nn.ModuleList(
             zuko.flows.MAF(
-                parameters,
+                label_count,
                 whitening.size,
                 transforms=layers,
                 hidden_features=(width, width),
@@ -34,19 +34,19 @@ class FlowNetwork(Network):
         )
 
     def terms(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        context, probits = (
-            self.whitening(inputs),
-            torch.special.ndtri(labels.clamp(_EDGE, 1 - _EDGE)),
-        )
+        """Return the negative log probability of the true labels, over (sample, flow)."""
+        context = self.whitening(inputs)
+        probits = torch.special.ndtri(labels.clamp(_EDGE_MARGIN, 1 - _EDGE_MARGIN))
         return torch.stack([-flow(context).log_prob(probits) for flow in self.flows], dim=1)
 
     def sample(self, inputs: Tensor, count: int) -> Tensor:
-        """Scaled parameters over (draw, sample, parameter)."""
-        context, each = self.whitening(inputs), -(-count // len(self.flows))
-        draws = torch.stack([flow(context).sample((each,)) for flow in self.flows], dim=1)
+        """Draw `count` sets of scaled labels from the flows in turn, over (draw, sample, label)."""
+        context, per_flow = self.whitening(inputs), -(-count // len(self.flows))
+        draws = torch.stack([flow(context).sample((per_flow,)) for flow in self.flows], dim=1)
         return torch.special.ndtr(draws.flatten(0, 1)[:count])
 
     def posterior(self, inputs: Tensor) -> Tensor:
-        draws = self.sample(inputs, DRAWS)
+        """Return the mean, deviation and 68% interval of many draws, over (sample, label, 4)."""
+        draws = self.sample(inputs, _POSTERIOR_DRAWS)
         low, high = draws.quantile(draws.new_tensor([0.16, 0.84]), dim=0)
         return torch.stack([draws.mean(0), draws.std(0), low, high], dim=-1)

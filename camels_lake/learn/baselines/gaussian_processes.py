@@ -1,61 +1,75 @@
-"""Gaussian processes over parameters and halo mass, one for each number of a profile."""
+"""Gaussian processes over parameters and halo mass, one for each feature of a profile."""
 
 import gpytorch
 import torch
 from gpytorch import kernels, variational
 from torch import Tensor
 
-from camels_lake.learn.baselines.networks import Network
+from camels_lake.learn.baselines.networks import BaselineModule
 
 
-class _Prior(gpytorch.models.ApproximateGP):
-    def __init__(self, inputs: int, outputs: int, inducing: int) -> None:
-        each = torch.Size([outputs])
-        values = variational.CholeskyVariationalDistribution(inducing, batch_shape=each)
-        points = torch.zeros(outputs, inducing, inputs)
-        super().__init__(variational.VariationalStrategy(self, points, values))
-        self.level = gpytorch.means.ConstantMean(batch_shape=each)
-        shape = kernels.RBFKernel(ard_num_dims=inputs, batch_shape=each)
-        # Long enough for any two points to be related, however many inputs there are.
-        shape.lengthscale = inputs**0.5
-        self.kernel = kernels.ScaleKernel(shape, batch_shape=each)
+class _LatentProcesses(gpytorch.models.ApproximateGP):
+    """Independent sparse variational processes for the noise-free value of each output."""
 
-    def forward(self, places: Tensor) -> gpytorch.distributions.MultivariateNormal:
-        return gpytorch.distributions.MultivariateNormal(self.level(places), self.kernel(places))
+    def __init__(self, input_count: int, output_count: int, inducing_count: int) -> None:
+        batch = torch.Size([output_count])
+        distribution = variational.CholeskyVariationalDistribution(
+            inducing_count, batch_shape=batch
+        )
+        points = torch.zeros(output_count, inducing_count, input_count)
+        super().__init__(variational.VariationalStrategy(self, points, distribution))
+        self.level = gpytorch.means.ConstantMean(batch_shape=batch)
+        correlation = kernels.RBFKernel(ard_num_dims=input_count, batch_shape=batch)
+        # This is long enough to correlate any two points, however many inputs there are.
+        correlation.lengthscale = input_count**0.5
+        self.kernel = kernels.ScaleKernel(correlation, batch_shape=batch)
+
+    def forward(self, inputs: Tensor) -> gpytorch.distributions.MultivariateNormal:
+        """Return the prior distribution of every output at `inputs`."""
+        return gpytorch.distributions.MultivariateNormal(self.level(inputs), self.kernel(inputs))
 
 
-class Processes(Network):
-    """Squared-exponential kernels with one length to an input, a constant mean and white noise.
+class GaussianProcesses(BaselineModule):
+    """A Gaussian process for each output, with a constant mean and white noise.
 
-    They maximise the variational bound on the marginal likelihood, whose cost is linear in the
-    number of halos. Targets are standardised, and those that are NaN are left out.
+    Each kernel is a squared exponential with one length for every input. Training maximises the
+    variational bound on the marginal likelihood, whose cost is linear in the number of halos.
+    Targets are standardised, and those that are NaN are left out.
     """
 
-    def __init__(self, inputs: int, outputs: int, inducing: int, halos: int) -> None:
+    def __init__(
+        self, input_count: int, output_count: int, inducing_count: int, halo_count: int
+    ) -> None:
         super().__init__()
-        self.halos = halos
-        self.prior = _Prior(inputs, outputs, min(inducing, halos))
-        self.noise = gpytorch.likelihoods.GaussianLikelihood(batch_shape=torch.Size([outputs]))
+        self.halo_count = halo_count
+        self.prior = _LatentProcesses(input_count, output_count, min(inducing_count, halo_count))
+        self.noise = gpytorch.likelihoods.GaussianLikelihood(batch_shape=torch.Size([output_count]))
         self.noise.noise = 0.2
 
-    def start_from(self, places: Tensor) -> None:
+    def place_inducing_points(self, inputs: Tensor) -> None:
+        """Start the inducing points at a random subset of the training `inputs`."""
         points = self.prior.variational_strategy.inducing_points
-        points.data.copy_(places[torch.randperm(len(places))[: points.shape[1]]])
+        points.data.copy_(inputs[torch.randperm(len(inputs))[: points.shape[1]]])
 
     def terms(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        latent, targets, known = self.prior(inputs), labels.T.nan_to_num(), ~labels.T.isnan()
+        """Return each halo's loss, where `labels` are the targets over (halo, output).
+
+        It is the negative variational bound in training, and the negative log of the predictive
+        density in validation.
+        """
+        latent, targets, is_known = self.prior(inputs), labels.T.nan_to_num(), ~labels.T.isnan()
         if not self.training:
-            return -(self.noise.log_marginal(targets, latent) * known).mean(0)
-        divergence = self.prior.variational_strategy.kl_divergence().mean() / self.halos
-        return divergence - (self.noise.expected_log_prob(targets, latent) * known).mean(0)
+            return -(self.noise.log_marginal(targets, latent) * is_known).mean(0)
+        divergence = self.prior.variational_strategy.kl_divergence().mean() / self.halo_count
+        return divergence - (self.noise.expected_log_prob(targets, latent) * is_known).mean(0)
 
     @torch.no_grad()
-    def predict(self, places: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean, and the standard deviation of one halo about it, over (place, output)."""
+    def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean, and the standard deviation of one halo about it, over (row, output)."""
         self.eval()
         means, variances = [], []
-        for part in places.split(512):
-            latent = self.prior(part)
+        for block in inputs.split(512):
+            latent = self.prior(block)
             means.append(latent.mean.T)
             variances.append((latent.variance + self.noise.noise).T)
         return torch.cat(means), torch.cat(variances).sqrt()

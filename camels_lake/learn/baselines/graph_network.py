@@ -1,16 +1,21 @@
-"""The message-passing network of CosmoGraphNet."""
+"""The baseline "gnn": the message-passing network of CosmoGraphNet."""
 
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn.aggr import MultiAggregation
 
-from camels_lake.learn.baselines.networks import MomentNetwork, Moments, perceptron
+from camels_lake.learn.baselines.networks import MomentLayer, MomentNetwork, perceptron
 from camels_lake.learn.loaders import GraphBatch
 
-EDGE_FEATURES = 3
+_EDGE_FEATURES = 3
 
 
-class _Layer(nn.Module):
+class _MessagePassingLayer(nn.Module):
+    """One round of updates: each edge from its two nodes, then each node from its incoming edges.
+
+    With `residual`, the updates are added to the features instead of replacing them.
+    """
+
     def __init__(self, node_features: int, edge_features: int, width: int, residual: bool) -> None:
         super().__init__()
         self.edge_model = perceptron(2 * node_features + edge_features, width, width)
@@ -19,30 +24,32 @@ class _Layer(nn.Module):
         self.residual = residual
 
     def forward(
-        self, nodes: Tensor, edges: Tensor, ends: Tensor, overall: Tensor
+        self, nodes: Tensor, edges: Tensor, edge_index: Tensor, global_features: Tensor
     ) -> tuple[Tensor, Tensor]:
-        source, target = ends
+        """Return the new features of the nodes and the edges. `global_features` is (node, 1)."""
+        source, target = edge_index
         messages = self.edge_model(torch.cat([nodes[source], nodes[target], edges], dim=1))
         edges = edges + messages if self.residual else messages
         incoming = self.gather(edges, target, dim_size=len(nodes))
-        update = self.node_model(torch.cat([nodes, incoming, overall], dim=1))
+        update = self.node_model(torch.cat([nodes, incoming, global_features], dim=1))
         return nodes + update if self.residual else update, edges
 
 
 class GraphNetwork(MomentNetwork):
-    """Updates edges and then nodes in each layer, and pools the nodes of each graph."""
+    """A network that passes messages along edges, then pools each graph's nodes to infer labels."""
 
-    def __init__(self, node_features: int, parameters: int, width: int, layers: int) -> None:
+    def __init__(self, node_features: int, label_count: int, width: int, layers: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            [_Layer(node_features, EDGE_FEATURES, width, residual=False)]
-            + [_Layer(width, width, width, residual=True) for _ in range(layers - 1)]
+            [_MessagePassingLayer(node_features, _EDGE_FEATURES, width, residual=False)]
+            + [_MessagePassingLayer(width, width, width, residual=True) for _ in range(layers - 1)]
         )
         self.pool = MultiAggregation(["sum", "mean", "max"])
         self.head = perceptron(3 * width + 1, width, width, width)
-        self.head.extend([nn.ReLU(), Moments(width, parameters)])
+        self.head.extend([nn.ReLU(), MomentLayer(width, label_count)])
 
     def forward(self, graphs: GraphBatch) -> tuple[Tensor, Tensor]:
+        """Return the posterior mean and standard deviation, each over (graph, label)."""
         nodes, edges = graphs.x, graphs.edge_attr
         for layer in self.layers:
             nodes, edges = layer(nodes, edges, graphs.edge_index, graphs.u[graphs.batch])
@@ -50,4 +57,5 @@ class GraphNetwork(MomentNetwork):
         return self.head(torch.cat([pooled, graphs.u], dim=1))
 
     def loss(self, terms: Tensor) -> Tensor:
+        """Return CosmoGraphNet's moment loss, which sums over labels before taking logarithms."""
         return terms.mean(0).sum(1).log().sum()

@@ -1,4 +1,4 @@
-"""A model's folder, which belongs to one set and one choice of settings."""
+"""The folder of a model or a search, which belongs to one training set and one set of settings."""
 
 import hashlib
 import json
@@ -15,55 +15,63 @@ from camels_lake.errors import SourceError, UsageError, listing
 from camels_lake.export.files import atomic_output, report_write_errors
 from camels_lake.learn.sets.base import TrainingSet
 
-PLAN, SET, WEIGHTS = "model.json", "set", "weights.safetensors"
-SEARCH, TRIAL = "search.json", "trial-"
+PLAN_FILE, SET_FOLDER, WEIGHTS_FILE = "model.json", "set", "weights.safetensors"
+SEARCH_PLAN_FILE, TRIAL_PREFIX = "search.json", "trial-"
 
 
-class Plan(msgspec.Struct):
+class TrainingPlan(msgspec.Struct):
+    """The record of what a folder is for: the model's name, its settings and its training set."""
+
     model: str
     settings: dict[str, Any]
-    set: str  # its fingerprint
+    set: str  # the set's fingerprint
 
 
-def fingerprint(data: TrainingSet) -> str:
-    """Of all that training sees, but not of where the lake is."""
-    about = msgspec.to_builtins([data.kind, data.labels, data.split, data.recipe])
-    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
+def set_fingerprint(data: TrainingSet) -> str:
+    """Return a hash of all that training sees of a set, which leaves out where its lake is."""
+    description = msgspec.to_builtins([data.kind, data.labels, data.split, data.recipe])
+    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
     for group in (data.columns, data.shared, data.normalisation):
         for name in sorted(group):
             digest.update(name.encode() + np.ascontiguousarray(group[name]).tobytes())
     return digest.hexdigest()
 
 
-def read_plan(path: Path) -> Plan:
+def read_plan(plan_path: Path) -> TrainingPlan:
+    """Return the plan in the file `plan_path`, or raise a SourceError if there is no valid one."""
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Plan)
+        return msgspec.json.decode(plan_path.read_bytes(), type=TrainingPlan)
     except (OSError, msgspec.MsgspecError) as error:
-        raise SourceError(f"{path.parent} is not a model's folder: {error}") from error
+        raise SourceError(f"{plan_path.parent} is not a model's folder: {error}") from error
 
 
 @contextmanager
-def claimed(path: Path, plan: Plan) -> Iterator[None]:
-    """Sole use of the folder of `path`, which is empty or has this very plan in that file."""
-    folder = path.parent
+def claim_folder(plan_path: Path, plan: TrainingPlan) -> Iterator[None]:
+    """Lock the folder of `plan_path` for the block, and record `plan` in that file if it is new.
+
+    A folder that is locked already, has another plan, or has files but no plan is refused.
+    """
+    folder = plan_path.parent
     with report_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        if not path.exists() and any(not file.name.startswith(".") for file in folder.iterdir()):
-            raise UsageError(f"{folder} holds other files. Choose another output.")
+        visible_files = (file for file in folder.iterdir() if not file.name.startswith("."))
+        if not plan_path.exists() and any(visible_files):
+            raise UsageError(f"{folder} contains other files. Choose another output.")
         try:
-            held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+            lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
         except filelock.Timeout:
             raise UsageError(f"Something else is training in {folder} right now.") from None
-    with held:
-        if path.exists():
-            _check_same(read_plan(path), plan, folder)
+    with lock:
+        if plan_path.exists():
+            _check_same_plan(read_plan(plan_path), plan, folder)
         else:
-            with atomic_output(path, overwrite=False) as draft:
+            with atomic_output(plan_path, overwrite=False) as draft:
                 draft.write_bytes(msgspec.json.format(msgspec.json.encode(plan)) + b"\n")
         yield
 
 
-def _check_same(earlier: Plan, plan: Plan, folder: Path) -> None:
+def _check_same_plan(earlier: TrainingPlan, plan: TrainingPlan, folder: Path) -> None:
+    """Raise a UsageError that names the difference, unless `plan` equals the `earlier` one."""
     if earlier == plan:
         return
     if earlier.set != plan.set:

@@ -1,4 +1,7 @@
-"""The networks that infer parameters. Each takes normalised inputs and labels scaled to [0, 1]."""
+"""The interface of all baselines, the layers they share, and the perceptron and the CNN.
+
+Every network takes standardised inputs, and labels that are scaled to [0, 1] by their priors.
+"""
 
 import math
 from itertools import pairwise
@@ -9,78 +12,88 @@ from torch import Tensor, nn
 
 from camels_lake.errors import MissingDataError
 
-# The standard deviation of a label that is uniform on [0, 1].
-PRIOR_WIDTH = 1 / math.sqrt(12)
-_FEWEST_COMPONENTS = 4
+_PRIOR_STD = 1 / math.sqrt(12)  # of a label that is uniform on [0, 1]
+_MIN_COMPONENTS = 4
 
 
-class Network(nn.Module):
-    """What the trainer needs: a loss that is a function of a mean over samples."""
+class BaselineModule(nn.Module):
+    """The interface that training and prediction need of a model.
+
+    The loss is split in two, since it may be a non-linear function of means over samples: `terms`
+    can be collected batch by batch, and `loss` then reduces them all.
+    """
 
     def terms(self, inputs: Any, labels: Tensor) -> Tensor:
-        """What each sample adds to the loss, along the first dimension."""
+        """Return what each sample contributes to the loss, with samples along the first axis."""
         raise NotImplementedError
 
     def loss(self, terms: Tensor) -> Tensor:
+        """Return the scalar loss of the `terms` of some samples; by default their mean."""
         return terms.mean()
 
     def posterior(self, inputs: Any) -> Tensor:
-        """Over (sample, parameter, 4): mean, standard deviation, 16th and 84th percentile."""
+        """Return the mean, deviation, 16th and 84th percentile, over (sample, label, 4)."""
         raise NotImplementedError
 
 
-class MomentNetwork(Network):
-    """Gives a mean and an error for each parameter, and learns both by the moment loss."""
+class MomentNetwork(BaselineModule):
+    """A network whose `forward` gives each label's mean and error, learnt by the moment loss."""
 
     def terms(self, inputs: Any, labels: Tensor) -> Tensor:
+        """Return the squared errors of the mean and of the variance, over (sample, 2, label)."""
         mean, error = self(inputs)
         squared = (labels - mean) ** 2
         return torch.stack([squared, (squared - error**2) ** 2], dim=1)
 
     def loss(self, terms: Tensor) -> Tensor:
+        """Return CMD's moment loss: the logarithms of both mean terms, averaged over labels."""
         return terms.mean(0).log().sum(0).mean()
 
     def posterior(self, inputs: Any) -> Tensor:
-        return symmetric(*self(inputs))
+        """Return the predicted mean, deviation and 68% interval, over (sample, label, 4)."""
+        return gaussian_posterior(*self(inputs))
 
 
-def symmetric(mean: Tensor, error: Tensor) -> Tensor:
-    """The posterior of a model that knows only these two moments."""
+def gaussian_posterior(mean: Tensor, error: Tensor) -> Tensor:
+    """Stack the mean, the error, mean - error and mean + error along a new last axis."""
     return torch.stack([mean, error, mean - error, mean + error], dim=-1)
 
 
-class Moments(nn.Linear):
-    """A last layer that starts at the prior, so that what is not learnt stays there.
+class MomentLayer(nn.Linear):
+    """The last layer of a moment network, which outputs a mean and a positive error for each label.
 
-    Errors pass through a softplus. The published networks square them or drop their sign, which
-    lets the odd error cross zero and swamp chi^2.
+    It starts at the prior, so that a label which is not learnt stays there. Errors pass through a
+    softplus. The published networks square them or drop their sign, which lets an occasional error
+    cross zero and swamp chi^2.
     """
 
-    def __init__(self, width: int, parameters: int) -> None:
-        super().__init__(width, 2 * parameters)
+    def __init__(self, width: int, label_count: int) -> None:
+        super().__init__(width, 2 * label_count)
         nn.init.zeros_(self.weight)
-        start = [0.5, math.log(math.expm1(PRIOR_WIDTH))]
-        self.bias.data = torch.tensor(start).repeat_interleave(parameters)
+        prior_outputs = [0.5, math.log(math.expm1(_PRIOR_STD))]  # the inverse of the softplus
+        self.bias.data = torch.tensor(prior_outputs).repeat_interleave(label_count)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the error, each over (sample, label)."""
         mean, error = super().forward(features).chunk(2, dim=1)
         return mean, nn.functional.softplus(error)
 
 
 def perceptron(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
-    """Linear layers with an activation between them."""
+    """Return linear layers from each width to the next, with an activation between them."""
     layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1])
 
 
 class Whitening(nn.Module):
-    """The leading principal components of the training side, each with unit variance.
+    """A fixed projection of inputs onto their leading principal components, with unit variance.
 
-    Neighbouring bins are almost equal, and the information is in their small differences.
+    It helps because neighbouring bins are almost equal, and the information is in their small
+    differences.
     """
 
-    center: Tensor
-    axes: Tensor
+    center: Tensor  # (feature,)
+    axes: Tensor  # (feature, component)
 
     def __init__(self, center: Tensor, axes: Tensor) -> None:
         super().__init__()
@@ -89,46 +102,58 @@ class Whitening(nn.Module):
         self.size = axes.shape[1]
 
     @classmethod
-    def of(cls, inputs: Tensor, labels: Tensor, components: int | None) -> "Whitening":
-        """By default, as many components as give a linear fit its least leave-one-out error."""
+    def fit(cls, inputs: Tensor, labels: Tensor, components: int | None) -> "Whitening":
+        """Return the whitening of `inputs`, over (sample, feature), that keeps some `components`.
+
+        None keeps as many as give a linear fit of `labels` its least leave-one-out error.
+        """
         center, rows = inputs.mean(0), len(inputs)
-        scores, lengths, axes = torch.linalg.svd((inputs - center).double(), full_matrices=False)
-        spread = lengths / math.sqrt(rows)
-        if not (usable := int((spread > 1e-5).sum())):  # the rest is rounding
+        scores, singular_values, axes = torch.linalg.svd(
+            (inputs - center).double(), full_matrices=False
+        )
+        stds = singular_values / math.sqrt(rows)
+        usable = int((stds > 1e-5).sum())  # the other components are rounding errors
+        if not usable:
             raise MissingDataError(f"All {rows} samples of the training side are the same.")
         if components is None:
-            left, leverage, errors = (labels - labels.mean(0)).double(), 1 / rows, []
+            residuals, leverage, errors = (labels - labels.mean(0)).double(), 1 / rows, []
             for score in scores.T[: min(usable, rows // 2), :, None]:
-                left, leverage = left - score * (score * left).sum(0), leverage + score**2
-                errors.append((left / (1 - leverage)).square().mean().nan_to_num(math.inf))
-            components = max(int(torch.stack(errors).argmin()) + 1, _FEWEST_COMPONENTS)
+                residuals = residuals - score * (score * residuals).sum(0)
+                leverage = leverage + score**2
+                errors.append((residuals / (1 - leverage)).square().mean().nan_to_num(math.inf))
+            components = max(int(torch.stack(errors).argmin()) + 1, _MIN_COMPONENTS)
         kept = slice(min(components, usable))
-        return cls(center, (axes[kept].T / spread[kept]).float().contiguous())
+        return cls(center, (axes[kept].T / stds[kept]).float().contiguous())
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Return the whitened inputs, over (sample, component)."""
         return (inputs - self.center) @ self.axes
 
 
 class VectorNetwork(MomentNetwork):
-    """A multilayer perceptron."""
+    """The baseline "mlp": a multilayer perceptron on whitened spectra or profiles."""
 
     def __init__(
-        self, whitening: Whitening, parameters: int, width: int, layers: int, dropout: float
+        self, whitening: Whitening, label_count: int, width: int, layers: int, dropout: float
     ) -> None:
         super().__init__()
         self.whitening = whitening
         self.body = perceptron(whitening.size, *[width] * layers, activation=nn.SiLU)
-        self.head = nn.Sequential(nn.SiLU(), nn.Dropout(dropout), Moments(width, parameters))
+        self.head = nn.Sequential(nn.SiLU(), nn.Dropout(dropout), MomentLayer(width, label_count))
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the posterior mean and standard deviation, each over (sample, label)."""
         return self.head(self.body(self.whitening(inputs)))
 
 
 class MapNetwork(MomentNetwork):
-    """The benchmark of the CAMELS Multifield Dataset, with a block for each halving down to 4²."""
+    """The baseline "cnn": the benchmark network of the CAMELS Multifield Dataset.
+
+    It has a block of three convolutions for each halving of the map, down to 4 pixels a side.
+    """
 
     def __init__(
-        self, fields: int, pixels: int, parameters: int, width: int, dropout: float, padding: str
+        self, fields: int, pixels: int, label_count: int, width: int, dropout: float, padding: str
     ) -> None:
         super().__init__()
         widths = [fields, *(width * 2**block for block in range(1, pixels.bit_length() - 1))]
@@ -143,16 +168,19 @@ class MapNetwork(MomentNetwork):
         self.body = nn.Sequential()
         for number, layer in enumerate(convolutions):
             nn.init.kaiming_normal_(layer.weight)
-            norm = [nn.BatchNorm2d(layer.out_channels)] if number else []
-            self.body.extend([layer, *norm, nn.LeakyReLU(0.2)])
+            self.body.append(layer)
+            if number > 0:
+                self.body.append(nn.BatchNorm2d(layer.out_channels))
+            self.body.append(nn.LeakyReLU(0.2))
         self.head = nn.Sequential(
             nn.Flatten(),
             nn.Dropout(dropout),
             nn.Linear(widths[-1], widths[-2]),
             nn.LeakyReLU(0.2),
             nn.Dropout(dropout),
-            Moments(widths[-2], parameters),
+            MomentLayer(widths[-2], label_count),
         )
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the posterior mean and standard deviation of maps over (sample, field, u, v)."""
         return self.head(self.body(inputs))

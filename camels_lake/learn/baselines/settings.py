@@ -1,4 +1,7 @@
-"""Each model's settings and their defaults."""
+"""The settings of each baseline, with their defaults and allowed ranges.
+
+The field names are the keywords of `cl.learn.train`, and are saved in a model's folder.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -9,97 +12,120 @@ from camels_lake import limits
 from camels_lake.errors import UsageError, check_choice
 
 Count = Annotated[int, Meta(ge=1)]
-Several = Annotated[int, Meta(ge=2)]
-Rate = Annotated[float, Meta(gt=0, le=1)]
-Share = Annotated[float, Meta(ge=0, lt=1)]
+AtLeastTwo = Annotated[int, Meta(ge=2)]
+LearningRate = Annotated[float, Meta(gt=0, le=1)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class ModelSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The one setting that every baseline has: the seed of all its random numbers."""
+
     seed: Annotated[int, Meta(ge=0, le=limits.MODEL_SEED.most)] = 0
 
 
-class Training(Settings, frozen=True, kw_only=True):
-    epochs: Count = 300
-    patience: Count = 20
-    batch: Several = 64
-    rate: Rate = 2e-3
-    decay: Share = 1e-2
+class OptimiserSettings(ModelSettings, frozen=True, kw_only=True):
+    """The settings of any model that is trained by gradient descent."""
+
+    epochs: Count = 300  # at most
+    patience: Count = 20  # epochs without a better validation loss before training stops
+    batch: AtLeastTwo = 64
+    rate: LearningRate = 2e-3
+    decay: Fraction = 1e-2  # weight decay
 
 
-class Cyclic(Training, frozen=True, kw_only=True):
-    lowest_rate: Rate = 1e-9
-    cycle: Count = 500
+class CyclicRateSettings(OptimiserSettings, frozen=True, kw_only=True):
+    """The settings of a model whose learning rate cycles between `lowest_rate` and `rate`."""
+
+    lowest_rate: LearningRate = 1e-9
+    cycle: Count = 500  # steps from the lowest rate to the highest
 
 
-class Flow(Training, frozen=True, kw_only=True):
-    components: Count | None = None
+class FlowSettings(OptimiserSettings, frozen=True, kw_only=True):
+    """The settings of "flow", an ensemble of normalising flows on spectra."""
+
+    components: Count | None = None  # principal components of the inputs; None chooses them
     width: Count = 32
-    layers: Count = 1
+    layers: Count = 1  # transforms in each flow
     members: Count = 5
 
 
-class Perceptron(Training, frozen=True, kw_only=True):
+class MlpSettings(OptimiserSettings, frozen=True, kw_only=True):
+    """The settings of "mlp", a multilayer perceptron on spectra."""
+
     components: Count | None = None
     width: Count = 64
     layers: Count = 2
-    dropout: Share = 0.1
+    dropout: Fraction = 0.1
 
 
-class Forest(Settings, frozen=True, kw_only=True):
+class ForestSettings(ModelSettings, frozen=True, kw_only=True):
+    """The settings of "forest", random forests on spectra."""
+
     components: Count | None = None
-    trees: Annotated[int, Meta(ge=50)] = 200
-    leaf: Count = 5
+    trees: Annotated[int, Meta(ge=50)] = 200  # with fewer, a sample may never be out of bag
+    leaf: Count = 5  # the fewest samples in a leaf
 
 
-class Convolutional(Cyclic, frozen=True, kw_only=True):
+class CnnSettings(CyclicRateSettings, frozen=True, kw_only=True):
+    """The settings of "cnn", a convolutional network on maps."""
+
     epochs: Count = 200
     patience: Count = 200
-    batch: Several = 128
-    rate: Rate = 1e-3
-    decay: Share = 1e-4
+    batch: AtLeastTwo = 128
+    rate: LearningRate = 1e-3
+    decay: Fraction = 1e-4
     width: Count = 8
-    dropout: Share = 0.2
+    dropout: Fraction = 0.2
     padding: Literal["zeros", "circular"] = "zeros"
 
 
-class GnnSettings(Cyclic, frozen=True, kw_only=True):
+class GnnSettings(CyclicRateSettings, frozen=True, kw_only=True):
+    """The settings of "gnn", a message-passing network on galaxy graphs."""
+
     patience: Count = 300
-    batch: Several = 16
-    rate: Rate = 1e-3
-    lowest_rate: Rate = 1e-6
-    decay: Share = 1e-6
+    batch: AtLeastTwo = 16
+    rate: LearningRate = 1e-3
+    lowest_rate: LearningRate = 1e-6
+    decay: Fraction = 1e-6
     width: Count = 64
     layers: Count = 2
 
 
-class Emulated(Perceptron, frozen=True, kw_only=True):
-    batch: Several = 256
+class EmulatorSettings(MlpSettings, frozen=True, kw_only=True):
+    """The settings of "emulator": Gaussian processes, and a perceptron trained on their output."""
+
+    batch: AtLeastTwo = 256
     width: Count = 128
-    draws: Several = 30_000
-    inducing: Count = 128
-    emulator_epochs: Count = 300
+    draws: AtLeastTwo = 30_000  # synthetic halos that the perceptron trains on
+    inducing: Count = 128  # inducing points of each Gaussian process
+    emulator_epochs: Count = 300  # of the Gaussian processes
 
 
-# The first model of a kind is its default.
-MODELS: dict[str, dict[str, type[Settings]]] = {
-    "spectra": {"flow": Flow, "mlp": Perceptron, "forest": Forest},
-    "maps": {"cnn": Convolutional},
+# The models of each kind of training set. The first is the default.
+MODELS: dict[str, dict[str, type[ModelSettings]]] = {
+    "spectra": {"flow": FlowSettings, "mlp": MlpSettings, "forest": ForestSettings},
+    "maps": {"cnn": CnnSettings},
     "graphs": {"gnn": GnnSettings},
-    "profiles": {"emulator": Emulated},
+    "profiles": {"emulator": EmulatorSettings},
 }
 
 
-def resolve_settings(kind: str, model: str | None, given: dict[str, Any]) -> tuple[str, Any]:
-    """The model's name and its checked settings, which may be given as text."""
+def resolve_settings(kind: str, model: str | None, overrides: dict[str, Any]) -> tuple[str, Any]:
+    """Return the name of the model for a `kind` of set, and its checked `ModelSettings`.
+
+    `model` may be None for the default. `overrides` replace the default settings, and their values
+    may be text, as from the command line.
+    """
     model = model or next(iter(MODELS[kind]))
     check_choice(f"model for {kind}", model, MODELS[kind])
-    form = MODELS[kind][model]
-    for name in given:
-        check_choice(f"setting of the {model}", name, form.__struct_fields__)
-    plain = {
-        name: value.item() if hasattr(value, "item") else value for name, value in given.items()
+    settings_class = MODELS[kind][model]
+    for name in overrides:
+        check_choice(f"setting of the {model}", name, settings_class.__struct_fields__)
+    builtin_values = {
+        name: value.item() if hasattr(value, "item") else value for name, value in overrides.items()
     }
     try:
-        return model, msgspec.convert(plain, form, strict=False)
+        return model, msgspec.convert(builtin_values, settings_class, strict=False)
     except msgspec.ValidationError as error:
-        raise UsageError(f"A setting of the {model} is wrong: {error}.".replace("$.", "")) from None
+        reason = str(error).replace("$.", "")  # msgspec names a field as `$.epochs`
+        raise UsageError(f"A setting of the {model} is wrong: {reason}.") from None

@@ -1,4 +1,4 @@
-"""An Optuna search over settings, judged on the validation side."""
+"""The search for a baseline's best settings, run by Optuna and judged on the validation side."""
 
 import hashlib
 import shutil
@@ -10,8 +10,16 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import TrialState
 
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import check_count
-from camels_lake.learn.baselines import build_model, model_folder
+from camels_lake.learn.baselines.build_model import check_model_suits_set
+from camels_lake.learn.baselines.model_folder import (
+    SEARCH_PLAN_FILE,
+    TRIAL_PREFIX,
+    TrainingPlan,
+    claim_folder,
+    set_fingerprint,
+)
 from camels_lake.learn.baselines.models import (
     Folder,
     Model,
@@ -20,9 +28,8 @@ from camels_lake.learn.baselines.models import (
     train,
 )
 from camels_lake.learn.baselines.settings import resolve_settings
-from camels_lake.learn.baselines.training import log, quiet
+from camels_lake.learn.baselines.training import log, quiet_libraries
 
-_WIDTHS = CategoricalDistribution([64, 128, 256])
 _PERCEPTRON = {
     "rate": FloatDistribution(1e-4, 1e-2, log=True),
     "decay": FloatDistribution(1e-4, 0.5, log=True),
@@ -32,8 +39,8 @@ _PERCEPTRON = {
 _COMPONENTS = {"components": IntDistribution(2, 64, log=True)}
 _DROPOUT = {"dropout": FloatDistribution(0, 0.5)}
 
-# Those of the cnn and the gnn are the published ones.
-RANGES: dict[str, dict[str, Any]] = {
+# The settings that are searched for each model. The cnn and the gnn have the published ranges.
+_RANGES: dict[str, dict[str, Any]] = {
     "flow": _PERCEPTRON | _COMPONENTS,
     "mlp": _PERCEPTRON | _COMPONENTS | _DROPOUT,
     "forest": _COMPONENTS | {"leaf": IntDistribution(1, 30, log=True)},
@@ -47,65 +54,107 @@ RANGES: dict[str, dict[str, Any]] = {
         "lowest_rate": FloatDistribution(1e-8, 1e-4, log=True),
         "decay": FloatDistribution(1e-8, 1e-4, log=True),
         "layers": IntDistribution(1, 5),
-        "width": _WIDTHS,
+        "width": CategoricalDistribution([64, 128, 256]),
     },
     "emulator": _PERCEPTRON | _DROPOUT,
 }
-_LINK = "linking_length"
-_SHORTEST_LINK, _LONGEST_LINK = 0.005, 2.5  # of the box, and in Mpc/h
+_LINKING_LENGTH = "linking_length"
+_SHORTEST_LINK = 0.005  # as a fraction of the box's side
+_LONGEST_LINK = 2.5  # comoving Mpc/h
+_STALE_LOCK_SECONDS = 3  # after which a lock file that a killed search left behind is broken
 
 
+@fill_docstring
 def search(
     data: Any, folder: Folder, trials: int = 100, *, model: str | None = None, **settings: Any
 ) -> Model:
-    """The model with the least validation loss, of `trials` with settings that Optuna chooses.
+    """Train a baseline with many settings that Optuna chooses, and return the best model.
 
-    `settings` stay fixed, as does a `linking_length` among them. `folder` keeps the study and the
-    best model. The same call again resumes, and one with more `trials` goes on.
+    The best is the one with the least validation loss; the test side is never used. For graphs,
+    the linking length is searched too. The same call again resumes a search that was stopped, and
+    one with more `trials` continues it. This needs the extra `learn`.
+
+    Parameters
+    ----------
+    data
+        The training set, with at least 4 samples on its training side and 1 for validation.
+    folder
+        Where to keep the study and the best model, which `cl.learn.open_model` finds there. It
+        must be new or empty, or belong to the same search.
+    trials
+        The number of models to train in all.
+    {learning.MODEL}
+    **settings
+        Settings to hold fixed, as in `cl.learn.train`. For graphs they may include
+        `linking_length`, in comoving Mpc/h.
+
+    Returns
+    -------
+    Model
+        The best model, whose `settings` show what was chosen.
+
+    Examples
+    --------
+    >>> data = cl.learn.graphs_set(cl.open_lake("demo/lake").sel(z=0), where="SubhaloMass > 1e12")
+    >>> best = cl.learn.search(data, "gnn-search", trials=2, epochs=1, width=4)
+    >>> best.name, best.settings.width
+    ('gnn', 4)
     """
     check_enough_samples(data, "train", "validation")
     check_count("trials", trials, 1)
-    name, checked = resolve_settings(data.kind, model, _without_link(data, settings)[1])
-    build_model.check_suits(data, checked)
-    ranges, path = dict(RANGES[name]), Path(folder)
-    if name == "gnn":
-        size = float(data.columns["box_size"].min())
-        longest = min(_LONGEST_LINK, size / 4)
-        ranges[_LINK] = FloatDistribution(min(_SHORTEST_LINK * size, longest), longest, log=True)
-    ranges = {word: span for word, span in ranges.items() if word not in settings}
-    fixed = {word: getattr(checked, word, value) for word, value in settings.items()}
-    plan = model_folder.Plan(name, fixed, model_folder.fingerprint(data))
-    with model_folder.claimed(path / model_folder.SEARCH, plan), quiet("optuna"):
-        journal = str(path / "study.log")
-        # A lock file that a killed search left behind is broken after this many seconds.
-        storage = JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal, 3)))
-        study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
-        for stopped in study.get_trials(states=[TrialState.RUNNING]):
-            study.enqueue_trial(stopped.params)
-            study.tell(stopped.number, state=TrialState.FAIL)
+    name, resolved = resolve_settings(data.kind, model, _apply_linking_length(data, settings)[1])
+    check_model_suits_set(data, resolved)
+    ranges = {key: span for key, span in _search_ranges(name, data).items() if key not in settings}
+    fixed = {key: getattr(resolved, key, value) for key, value in settings.items()}
+    path, plan = Path(folder), TrainingPlan(name, fixed, set_fingerprint(data))
+    with claim_folder(path / SEARCH_PLAN_FILE, plan), quiet_libraries("optuna"):
+        study = _open_study(path, name)
         while (done := len(study.get_trials(states=[TrialState.COMPLETE]))) < trials:
-            study.sampler = optuna.samplers.TPESampler(seed=checked.seed + done)
+            study.sampler = optuna.samplers.TPESampler(seed=resolved.seed + done)
             trial = study.ask(ranges)
             log.info("Trial %d of %d: %s", done + 1, trials, trial.params)
-            linked, chosen = _without_link(data, fixed | trial.params)
-            found = train(linked, _place(path, trial.params), model=name, **chosen)
-            study.tell(trial, found.validation_loss)
-            for place in set(path.glob(f"{model_folder.TRIAL}*")) - {
-                _place(path, study.best_params)
-            }:
-                shutil.rmtree(place)
-        return open_model(_place(path, study.best_params))
+            trial_data, trial_settings = _apply_linking_length(data, fixed | trial.params)
+            trial_folder = _trial_folder(path, trial.params)
+            trained = train(trial_data, trial_folder, model=name, **trial_settings)
+            study.tell(trial, trained.validation_loss)
+            best_folder = _trial_folder(path, study.best_params)
+            for beaten in set(path.glob(f"{TRIAL_PREFIX}*")) - {best_folder}:
+                shutil.rmtree(beaten)
+        return open_model(_trial_folder(path, study.best_params))
 
 
-def _without_link(data: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The linking length is the set's, and the rest the model's."""
-    if data.kind != "graphs" or _LINK not in settings:
+def _search_ranges(model: str, data: Any) -> dict[str, Any]:
+    """Return Optuna's distribution for each setting of `model` that can be searched on `data`."""
+    ranges = dict(_RANGES[model])
+    if model == "gnn":
+        box_size = float(data.columns["box_size"].min())
+        longest = min(_LONGEST_LINK, box_size / 4)
+        shortest = min(_SHORTEST_LINK * box_size, longest)
+        ranges[_LINKING_LENGTH] = FloatDistribution(shortest, longest, log=True)
+    return ranges
+
+
+def _open_study(folder: Path, name: str) -> optuna.Study:
+    """Open or create the study in `folder`, and queue again any trial that was interrupted."""
+    journal = str(folder / "study.log")
+    lock = JournalFileOpenLock(journal, _STALE_LOCK_SECONDS)
+    storage = JournalStorage(JournalFileBackend(journal, lock))
+    study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+    for interrupted in study.get_trials(states=[TrialState.RUNNING]):
+        study.enqueue_trial(interrupted.params)
+        study.tell(interrupted.number, state=TrialState.FAIL)
+    return study
+
+
+def _apply_linking_length(data: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return `data` with any linking length among `settings` applied, and the other settings."""
+    if data.kind != "graphs" or _LINKING_LENGTH not in settings:
         return data, settings
-    rest = dict(settings)
-    return data.with_linking_length(rest.pop(_LINK)), rest
+    model_settings = dict(settings)
+    return data.with_linking_length(model_settings.pop(_LINKING_LENGTH)), model_settings
 
 
-def _place(folder: Path, choice: dict[str, Any]) -> Path:
-    """Named for the settings, so that a trial that was stopped finds its checkpoint."""
-    digest = hashlib.sha256(repr(sorted(choice.items())).encode()).hexdigest()
-    return folder / f"{model_folder.TRIAL}{digest[:8]}"
+def _trial_folder(folder: Path, choices: dict[str, Any]) -> Path:
+    """Return a trial's folder, named by a hash of its choices so that a resumed trial finds it."""
+    digest = hashlib.sha256(repr(sorted(choices.items())).encode()).hexdigest()
+    return folder / f"{TRIAL_PREFIX}{digest[:8]}"

@@ -1,4 +1,4 @@
-"""What the four kinds of training set share."""
+"""The base class of all training sets, and the standardisation of their inputs."""
 
 import os
 from collections.abc import Callable
@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from camels_lake import limits
-from camels_lake.errors import MissingDataError, check_choice, listing
+from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
+from camels_lake.learn.sets import storage
 from camels_lake.learn.sets.labels import Labels
 from camels_lake.learn.sets.split import SIDES, Split
 from camels_lake.query.lake import Lake
@@ -19,12 +20,39 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TrainingSet:
-    """Labelled samples, each on one side. `set["train"]` is a set of just that side.
+    """A collection of labelled samples, each on the training, validation or test side.
 
-    - `columns`: arrays with a row for each sample, such as `run`, `snapshot`, `seed` and `side`.
-    - `shared`: arrays that belong to the whole set.
-    - `normalisation`: measured on the training side alone, or taken from another set.
-    - `recipe`: the options that made the set. `source`: the lake, suite and volume.
+    `data["train"]`, `data["validation"]` and `data["test"]` are sets of just that side, and
+    `len(data)` counts the samples. A set is made by `cl.learn.spectra_set`, `cl.learn.maps_set`,
+    `cl.learn.graphs_set` or `cl.learn.profiles_set`.
+
+    Attributes
+    ----------
+    kind
+        What a sample is: "spectra", "maps", "graphs" or "profiles".
+    labels
+        The parameters to infer, with their prior ranges.
+    split
+        The rule that assigned each run to a side.
+    recipe
+        The options that the set was made with.
+    source
+        Where the samples came from: the lake, suite and volume.
+    columns
+        Arrays with a row for each sample, such as `run`, `snapshot`, `seed` and `side`.
+    shared
+        Arrays that belong to the whole set, such as the wavenumbers of spectra.
+    normalisation
+        The means and standard deviations that standardise the inputs. They are measured on the
+        training side alone, or taken from another set.
+
+    Examples
+    --------
+    >>> data = cl.learn.spectra_set(cl.open_lake("demo/lake").sel(set="SB35", z=0))
+    >>> len(data), len(data["train"])
+    (4, 3)
+    >>> data["train"].y.shape
+    (3, 2)
     """
 
     kind: ClassVar[str]
@@ -41,21 +69,40 @@ class TrainingSet:
         return len(self.run)
 
     def __repr__(self) -> str:
-        sides = ", ".join(
-            f"{side} {len(runs):,} of {len(set(runs)):,} runs"
-            for side in SIDES
-            for runs in [self.run[self.side == side]]
-        )
-        return f"<{self.kind} for {listing(self.labels.names)}: {sides}>"
+        counts = []
+        for side in SIDES:
+            runs = self.run[self.side == side]
+            counts.append(f"{side} {len(runs):,} of {len(set(runs)):,} runs")
+        return f"<{self.kind} for {listing(self.labels.names)}: {', '.join(counts)}>"
 
     def __getitem__(self, side: str) -> Self:
+        """Return the samples of one side: "train", "validation" or "test"."""
         check_choice("side", side, SIDES)
         return self.take(self.side == side)
 
     def take(self, rows: ArrayLike | slice) -> Self:
-        """Some samples, by number or mask, with the same split and normalisation."""
-        picks: Any = rows if isinstance(rows, slice) else np.atleast_1d(rows)
-        return replace(self, columns={name: row[picks] for name, row in self.columns.items()})
+        """Return a subset of the samples, with the same split and normalisation.
+
+        This reads no data.
+
+        Parameters
+        ----------
+        rows
+            The samples to keep: their indices, a boolean mask or a slice.
+
+        Returns
+        -------
+        TrainingSet
+            A set of the same kind, with the samples in the order of `rows`.
+
+        Examples
+        --------
+        >>> data = cl.learn.spectra_set(cl.open_lake("demo/lake").sel(set="SB35", z=0))
+        >>> data.take([2, 0]).run.tolist()
+        ['SB35_2', 'SB35_0']
+        """
+        index: Any = rows if isinstance(rows, slice) else np.atleast_1d(rows)
+        return replace(self, columns={name: column[index] for name, column in self.columns.items()})
 
     @property
     def run(self) -> np.ndarray:
@@ -64,52 +111,124 @@ class TrainingSet:
 
     @property
     def side(self) -> np.ndarray:
-        """Each sample's side: train, validation or test."""
+        """The side of each sample: "train", "validation" or "test"."""
         return self.columns["side"]
 
     @property
     def theta(self) -> np.ndarray:
-        """The true parameters, over (sample, label)."""
+        """The true parameters over (sample, label), in the units of the parameter table."""
         return self.columns["theta"]
 
     @property
     def y(self) -> np.ndarray:
-        """`theta` as shares of the prior ranges, in float32. `labels.unscale` goes back."""
+        """The training targets: `theta` as fractions of the prior ranges, in float32.
+
+        `cl.learn.Labels.unscale` converts them back.
+        """
         return self.labels.scale(self.theta).astype(np.float32)
 
     def with_shuffled_labels(self, seed: int = 0) -> Self:
-        """A null test: within each side, every run gets the labels of a random run."""
+        """Return a copy in which the labels are permuted among the runs of each side.
+
+        This is a null test: a model trained on the copy should do no better than the prior. All
+        samples of a run still share one set of labels. This reads no data.
+
+        Parameters
+        ----------
+        seed
+            The seed of the permutation.
+
+        Returns
+        -------
+        TrainingSet
+            A set of the same kind, with the same inputs and a different `theta`.
+
+        Examples
+        --------
+        >>> data = cl.learn.spectra_set(cl.open_lake("demo/lake").sel(set="SB35", z=0))
+        >>> null = data.with_shuffled_labels(seed=1)
+        >>> sorted(null.theta[:, 0]) == sorted(data.theta[:, 0])
+        True
+        """
         limits.SEED.check("seed", seed)
-        random, theta = np.random.default_rng(seed), self.theta.copy()
-        for rows in (np.flatnonzero(self.side == side) for side in SIDES):
-            _, firsts, owners = np.unique(self.run[rows], return_index=True, return_inverse=True)
-            theta[rows] = self.theta[rows[random.permutation(firsts)[owners]]]
+        rng, theta = np.random.default_rng(seed), self.theta.copy()
+        for side in SIDES:
+            rows = np.flatnonzero(self.side == side)
+            _, first_rows, run_of_row = np.unique(
+                self.run[rows], return_index=True, return_inverse=True
+            )
+            theta[rows] = self.theta[rows[rng.permutation(first_rows)[run_of_row]]]
         source = self.source | {"labels_shuffled": int(seed)}
         return replace(self, columns=self.columns | {"theta": theta}, source=source)
 
     def for_lake(self, lake: Lake, **changes: Any) -> Self:
-        """The same recipe on another selection, with this set's labels, split and normalisation.
+        """Make the same kind of set from other runs, reusing the labels, split and normalisation.
 
-        A model trained on this set can be tested on the result's test side. `changes` replace
-        options that depend on the volume or on what was ingested, such as `published`.
+        A model trained on this set can be tested on the test side of the new one, which may be of
+        another volume or suite. This reads and computes the new samples now.
+
+        Parameters
+        ----------
+        lake
+            The other selection.
+        **changes
+            Options that replace those in `recipe`, because they depend on the volume or on what
+            was ingested, such as `published` or `quadrants`.
+
+        Returns
+        -------
+        TrainingSet
+            A set of the same kind, with the samples of `lake`.
+
+        Examples
+        --------
+        >>> today = cl.open_lake("demo/lake").sel(z=0)
+        >>> sobol = cl.learn.spectra_set(today.sel(set="SB35"))
+        >>> sobol.for_lake(today.sel(set="CV")).run.tolist()
+        ['CV_0', 'CV_1', 'CV_2']
         """
-        return self._maker()(lake, **(self.recipe | changes), like=self)
+        return self._factory()(lake, **(self.recipe | changes), like=self)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the set, whole or not at all, for `open_set`. Maps stay in their lake."""
-        from camels_lake.learn.sets.storage import save_set
+        """Save the set in a folder, from which `cl.learn.open_set` restores it.
 
-        save_set(self, folder, overwrite)
+        The folder gets `set.json` and `arrays.npz`, and appears whole or not at all. Nothing is
+        pickled. A set of maps saves no pixels, only the location of its lake.
+
+        Parameters
+        ----------
+        folder
+            The folder to write. It must be new or empty, or contain only another training set.
+        overwrite
+            Whether to replace a training set that is already in `folder`.
+
+        Examples
+        --------
+        >>> data = cl.learn.spectra_set(cl.open_lake("demo/lake").sel(set="SB35", z=0))
+        >>> data.save("sets/spectra")
+        >>> len(cl.learn.open_set("sets/spectra"))
+        4
+        """
+        check_flags({"overwrite": overwrite}, "overwrite")
+        header = storage.SetHeader(
+            storage.FORMAT, self.kind, self.labels, self.split, self.recipe, self.source
+        )
+        groups = {group: getattr(self, group) for group in storage.ARRAY_GROUPS}
+        storage.write_set(folder, header, groups, overwrite)
 
     @staticmethod
-    def _maker() -> Callable[..., Any]:
+    def _factory() -> Callable[..., Any]:
+        """Return the public function that makes this kind of set from a lake."""
         raise NotImplementedError
 
-    def _normalised(self, like: "TrainingSet | None", measure: Callable[[Self], Arrays]) -> Self:
-        """`measure` sees nothing but the training side."""
+    def _with_normalisation(
+        self, like: "TrainingSet | None", measure: Callable[[Self], Arrays]
+    ) -> Self:
+        """Return a copy with the normalisation of `like`, or else with `measure(training side)`."""
         if like is not None:
             return replace(self, normalisation=like.normalisation)
-        if not len(train := self["train"]):
+        train = self["train"]
+        if not len(train):
             raise MissingDataError(
                 f"No sample of {listing(dict.fromkeys(self.run))} is on the training side. Runs "
                 "with the same phases, like all of 1P, share a side. Select more runs or another "
@@ -118,18 +237,22 @@ class TrainingSet:
         return replace(self, normalisation=measure(train))
 
 
-def moments(values: np.ndarray, prefix: str = "") -> Arrays:
-    """Each column's `mean` and `std`, NaN aside. A column that does not vary has a `std` of 1."""
-    known = np.ma.masked_invalid(values)
-    mean, std = (np.ma.filled(moment(axis=0), 0.0) for moment in (known.mean, known.std))
-    return {f"{prefix}mean": np.asarray(mean), f"{prefix}std": spread(std, mean)}
+def mean_and_std(values: np.ndarray, prefix: str = "") -> Arrays:
+    """Return each column's mean and standard deviation, ignoring NaN, for `standardise`.
+
+    The keys are `prefix` + "mean" and `prefix` + "std". A constant column gets a deviation of 1.
+    """
+    finite = np.ma.masked_invalid(values)
+    mean, std = np.ma.filled(finite.mean(axis=0), 0.0), np.ma.filled(finite.std(axis=0), 0.0)
+    return {f"{prefix}mean": np.asarray(mean), f"{prefix}std": safe_divisor(std, mean)}
 
 
-def spread(std: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """What to divide by: rounding errors must not be blown up into a signal."""
+def safe_divisor(std: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Return `std`, or 1 where it is only rounding error, which dividing would make a signal."""
     return np.where(std > 1e-7 * np.abs(mean), std, 1.0)
 
 
-def standardised(values: np.ndarray, normalisation: Arrays, prefix: str = "") -> np.ndarray:
+def standardise(values: np.ndarray, normalisation: Arrays, prefix: str = "") -> np.ndarray:
+    """Return (values - mean) / std in float32, with the moments whose keys start with `prefix`."""
     mean, std = normalisation[f"{prefix}mean"], normalisation[f"{prefix}std"]
     return ((values - mean) / std).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Periodic graphs of galaxies as a training set."""
+"""Training sets whose samples are periodic graphs of galaxies."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,75 +8,140 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from camels_lake import limits
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, is_positive, listing
-from camels_lake.learn.sets.base import Arrays, TrainingSet, moments, standardised
-from camels_lake.learn.sets.labelled_boxes import Words, check_like, settle
+from camels_lake.learn.sets.base import Arrays, TrainingSet, mean_and_std, standardise
+from camels_lake.learn.sets.labelled_boxes import LabelNames, check_compatible, label_boxes
 from camels_lake.learn.sets.split import Split
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
 from camels_lake.schema.choices import as_list
 
 _POSITION = "SubhaloPos"
-_LOOP = np.array([0, 1, 0], np.float32)  # the features of a node's edge to itself
+_SELF_LOOP_FEATURES = np.array([0, 1, 0], np.float32)  # of the edge from a node to itself
 
 
 class Graph(NamedTuple):
-    """One box, under the names that PyTorch Geometric uses."""
+    """The galaxies of one box as a graph, under the names that PyTorch Geometric uses.
 
-    x: np.ndarray  # (node, feature), standardised
-    edge_index: np.ndarray  # (2, edge): i and j, with both directions of each pair
-    edge_attr: np.ndarray  # (edge, 3): distance over linking length, alpha and beta
-    u: np.ndarray  # (1,): log10 of the number of galaxies per volume, standardised
-    pos: np.ndarray  # (node, 3), in units of the box
+    Below, d is the offset of node i from node j, and s is a node's offset from the plain mean of
+    all positions, both taken to the nearest periodic image. As in CosmoGraphNet, the edge features
+    are unchanged by the box's rotations and reflections, but not by periodic shifts.
 
+    Attributes
+    ----------
+    x
+        The standardised features of the nodes, over (node, feature).
+    edge_index
+        The nodes i and j of each edge, over (2, edge). Each pair appears in both directions.
+    edge_attr
+        The features over (edge, 3): the length of d over the linking length, the cosine between s
+        of i and s of j, and the cosine between s of i and d. A self-loop has (0, 1, 0).
+    u
+        The standardised log10 of the number of galaxies per volume, of shape (1,).
+    pos
+        The positions over (node, 3), as fractions of the box's side.
 
-def periodic_edges(positions: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs within `reach` in the periodic unit box, both ways, and their features.
-
-    With d = x_i - x_j and s = x - mean(x), both as nearest images, those are |d| / reach and the
-    cosines between s_i and s_j, and between s_i and d.
+    Examples
+    --------
+    >>> sobol = cl.open_lake("demo/lake").sel(set="SB35", z=0)
+    >>> graph = cl.learn.graphs_set(sobol, where="SubhaloMass > 0").graph(0)
+    >>> graph.edge_attr.shape == (graph.edge_index.shape[1], 3)
+    True
     """
-    pairs = KDTree(positions, boxsize=1).query_pairs(reach, output_type="ndarray")
-    i, j = edges = np.concatenate([pairs, pairs[:, ::-1]]).T.astype(np.int64, order="C")
+
+    x: np.ndarray
+    edge_index: np.ndarray
+    edge_attr: np.ndarray
+    u: np.ndarray
+    pos: np.ndarray
+
+
+def periodic_edges(positions: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `edge_index` and `edge_attr` of a `Graph` that links points within `radius`.
+
+    `positions` is over (node, 3) in a periodic box of side 1, and `radius` is in the same units.
+    Each pair gives an edge in both directions, and there are no self-loops.
+    """
+    pairs = KDTree(positions, boxsize=1).query_pairs(radius, output_type="ndarray")
+    edges = np.concatenate([pairs, pairs[:, ::-1]]).T.astype(np.int64, order="C")
+    i, j = edges
     center = positions.sum(axis=0) / max(1, len(positions))
-    _, outward = _polar(positions - center)
-    distance, along = _polar(positions[i] - positions[j])
-    cosines = (np.einsum("ec,ec->e", outward[i], other) for other in (outward[j], along))
-    return edges, np.column_stack([distance / reach, *cosines]).astype(np.float32)
+    _, outward = _lengths_and_directions(positions - center)
+    distance, direction = _lengths_and_directions(positions[i] - positions[j])
+    cos_between_nodes = np.einsum("ec,ec->e", outward[i], outward[j])
+    cos_with_edge = np.einsum("ec,ec->e", outward[i], direction)
+    features = np.column_stack([distance / radius, cos_between_nodes, cos_with_edge])
+    return edges, features.astype(np.float32)
 
 
-def _polar(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lengths and directions of nearest images. No length has no direction: zeros."""
+def _lengths_and_directions(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the lengths and unit vectors of offsets, taken to the nearest image in a unit box.
+
+    An offset of zero gets the zero vector as its direction.
+    """
     nearest = offsets - np.round(offsets)
     lengths = np.linalg.norm(nearest, axis=1)
     return lengths, nearest / np.where(lengths > 0, lengths, 1)[:, None]
 
 
 class GraphsSet(TrainingSet):
-    """A sample is the galaxies of one box. Edges are found when a graph is asked for."""
+    """A training set in which each sample is the graph of one box's galaxies.
+
+    `cl.learn.graphs_set` makes one. It has all the members of `cl.learn.TrainingSet`. Only the
+    nodes are stored; the edges are found whenever a graph is asked for.
+
+    Examples
+    --------
+    >>> sobol = cl.open_lake("demo/lake").sel(set="SB35", z=0)
+    >>> data = cl.learn.graphs_set(sobol, where="SubhaloMass > 0")
+    >>> data.features, data.linking_length
+    (['SubhaloVel[z]'], 1.25)
+    """
 
     kind = "graphs"
 
     @property
     def features(self) -> list[str]:
-        """The names of the nodes' features."""
+        """The names of the catalog columns that are the nodes' features."""
         return self.recipe["features"]
 
     @property
     def linking_length(self) -> float:
-        """In comoving Mpc/h."""
+        """The distance within which two galaxies share an edge, in comoving Mpc/h."""
         return self.recipe["linking_length"]
 
     def with_linking_length(self, length: float) -> Self:
-        """The same galaxies, linked within another length in comoving Mpc/h. Reads nothing."""
-        half = self.columns["box_size"].min(initial=np.inf) / 2
-        if not (is_positive(length) and length < half):
+        """Return a set of the same galaxies with another linking length.
+
+        This reads no data.
+
+        Parameters
+        ----------
+        length
+            The new linking length in comoving Mpc/h, which must be below half the box's side.
+
+        Returns
+        -------
+        GraphsSet
+            The set, with the same nodes, labels, split and normalisation.
+
+        Examples
+        --------
+        >>> sobol = cl.open_lake("demo/lake").sel(set="SB35", z=0)
+        >>> data = cl.learn.graphs_set(sobol, where="SubhaloMass > 0")
+        >>> data.with_linking_length(3).linking_length
+        3.0
+        """
+        half_box = self.columns["box_size"].min(initial=np.inf) / 2
+        if not (is_positive(length) and length < half_box):
             raise UsageError(
-                f"linking_length is above 0 and below half the box, {half:g} Mpc/h, not {length!r}."
+                f"linking_length must be above 0 and below half the box, {half_box:g} Mpc/h, "
+                f"not {length!r}."
             )
-        # Counting pairs holds none of them, and only a very full box can have too many.
+        # Only a box with very many nodes can have too many edges. Counting them needs no memory.
         for sample in np.flatnonzero(self.columns["nodes"] ** 2 > limits.LINKS.most).tolist():
-            tree = KDTree(self.shared["positions"][self._nodes(sample)], boxsize=1)
+            tree = KDTree(self.shared["positions"][self._node_rows(sample)], boxsize=1)
             edges = tree.count_neighbors(tree, length / self.columns["box_size"][sample])
             if edges > limits.LINKS.most:
                 raise UsageError(
@@ -86,73 +151,135 @@ class GraphsSet(TrainingSet):
         return replace(self, recipe=self.recipe | {"linking_length": float(length)})
 
     def graph(self, sample: int) -> Graph:
-        """Nodes that have features also have an edge to themselves, after all the others."""
-        nodes = self._nodes(sample)
+        """Build the graph of one sample by finding its edges.
+
+        If the nodes have features, each also has an edge to itself, after all the other edges. A
+        box without galaxies gives a graph without nodes. This reads no data.
+
+        Parameters
+        ----------
+        sample
+            The index of the sample in this set.
+
+        Returns
+        -------
+        Graph
+            The nodes, edges and their features, as NumPy arrays.
+
+        Examples
+        --------
+        >>> sobol = cl.open_lake("demo/lake").sel(set="SB35", z=0)
+        >>> graph = cl.learn.graphs_set(sobol, where="SubhaloMass > 0").graph(0)
+        >>> graph.x.shape == (len(graph.pos), 1)
+        True
+        """
+        nodes = self._node_rows(sample)
         positions = self.shared["positions"][nodes]
-        reach = self.linking_length / self.columns["box_size"][sample]
-        edges, attributes = periodic_edges(positions, reach)
+        radius = self.linking_length / self.columns["box_size"][sample]
+        edges, edge_features = periodic_edges(positions, radius)
         if self.features:
             edges = np.hstack([edges, np.tile(np.arange(len(positions)), (2, 1))])
-            attributes = np.vstack([attributes, np.tile(_LOOP, (len(positions), 1))])
-        x = standardised(self.shared["features"][nodes], self.normalisation)
-        u = standardised(self.columns["log_density"][[sample]], self.normalisation, "density_")
-        return Graph(x, edges, attributes, u, positions)
+            loop_features = np.tile(_SELF_LOOP_FEATURES, (len(positions), 1))
+            edge_features = np.vstack([edge_features, loop_features])
+        x = standardise(self.shared["features"][nodes], self.normalisation)
+        u = standardise(self.columns["log_density"][[sample]], self.normalisation, "density_")
+        return Graph(x, edges, edge_features, u, positions)
 
-    def _nodes(self, sample: int) -> slice:
+    def _node_rows(self, sample: int) -> slice:
+        """Return the rows of the shared `positions` and `features` that belong to one sample."""
         first = self.columns["first_node"][sample]
         return slice(first, first + self.columns["nodes"][sample])
 
-    def _measure(self) -> Arrays:
-        nodes = np.concatenate([self.shared["features"][self._nodes(n)] for n in range(len(self))])
-        return moments(nodes) | moments(self.columns["log_density"], "density_")
+    def _measure_normalisation(self) -> Arrays:
+        """Return the mean and deviation of the node features, and of the log number density."""
+        features = [self.shared["features"][self._node_rows(n)] for n in range(len(self))]
+        of_nodes = mean_and_std(np.concatenate(features))
+        return of_nodes | mean_and_std(self.columns["log_density"], "density_")
 
     @staticmethod
-    def _maker() -> Callable[..., Any]:
+    def _factory() -> Callable[..., Any]:
+        """Return `graphs_set`, which makes this kind of set."""
         return graphs_set
 
 
+@fill_docstring
 def graphs_set(
     lake: Lake,
     linking_length: float = 1.25,
     *,
     where: str = "SubhaloLenType[stars] >= 20",
     features: str | Sequence[str] = ("SubhaloVel[z]",),
-    labels: Words = None,
+    labels: LabelNames = None,
     split: Split | int | None = None,
     like: GraphsSet | None = None,
     missing: Literal["raise", "drop"] = "raise",
 ) -> GraphsSet:
-    """A periodic graph of each box's subhalos that pass `where`. Reads the catalogs now.
+    """Make a training set of galaxy graphs, with one sample for each selected box.
 
-    `linking_length` is in comoving Mpc/h. `features` are columns of `Lake.catalog`, one number a
-    subhalo; `[]` leaves positions alone. The other options are those of `spectra_set`.
+    The nodes are Subfind subhalos, and edges join those within the linking length, across the
+    faces of the periodic box too. This reads the catalogs now.
+
+    Parameters
+    ----------
+    {learning.LAKE}
+    linking_length
+        The distance within which two galaxies share an edge, in comoving Mpc/h. It must be below
+        half the box's side.
+    where
+        The condition that a subhalo must meet to be a node, as in `Lake.catalog`. The default asks
+        for at least 20 star particles, winds included.
+    features
+        The columns of `Lake.catalog` that become the nodes' features, each with one number for a
+        subhalo. With `[]` the graphs have only positions.
+    {learning.LABELS}
+    {learning.SPLIT}
+    {learning.LIKE}
+    {learning.MISSING}
+
+    Returns
+    -------
+    GraphsSet
+        The set, whose `graph` method gives a sample's inputs, with targets `y` over
+        (sample, label).
+
+    Examples
+    --------
+    >>> sobol = cl.open_lake("demo/lake").sel(set="SB35", z=0)
+    >>> data = cl.learn.graphs_set(sobol, 2.0, where="SubhaloMass > 1e11", features=[])
+    >>> len(data), data.graph(0).edge_index.shape[0]
+    (4, 2)
     """
-    none = isinstance(features, list | tuple) and not features
-    names = [] if none else as_list("features", features, str, "a name")
+    no_features = isinstance(features, list | tuple) and not features
+    names = [] if no_features else as_list("features", features, str, "a name")
     recipe = {"where": where, "features": names, "missing": missing}
-    check_like(like, GraphsSet.kind, recipe, "features")
-    lake, origin = settle(lake, ("subfind",), missing, labels, split, like)
+    check_compatible(like, GraphsSet.kind, recipe, ["features"])
+    lake, boxes = label_boxes(lake, ("subfind",), missing, labels, split, like)
     table = lake.catalog("subhalos", list(dict.fromkeys([_POSITION, *names])), where).compute()
     values = np.empty((table.sizes["row"], len(names)))
     for name, column in zip(names, values.T, strict=True):
-        # A parameter of the run is a column too, and would hand the model its label.
+        # A parameter of the run is a column of the table too, and would give the model its label.
         if not name.startswith(("Subhalo", "Group")) or table[name].ndim != 1:
-            raise UsageError(f"A feature is a catalog's column like SubhaloVel[z], not {name}.")
+            raise UsageError(
+                "A feature must be a catalog column with one number for each subhalo, such as "
+                f"SubhaloVel[z], not {name}."
+            )
         column[:] = table[name].values
-    places, sizes = origin.places(table), lake.index.box_size.transpose(*GRID_DIMS).values.ravel()
-    positions = table[_POSITION].values.astype(float) / sizes[places, None]
+    box_of_row = boxes.box_indices(table)
+    box_sizes = lake.index.box_size.transpose(*GRID_DIMS).values.ravel()
+    positions = table[_POSITION].values.astype(float) / box_sizes[box_of_row, None]
     usable = np.isfinite(np.hstack([positions, values])).all(axis=1)
-    if wrong := dict.fromkeys(table.run.values[~usable]):
+    if bad_runs := dict.fromkeys(table.run.values[~usable]):
         raise MissingDataError(
-            f"Subhalos of {listing(wrong)} have a position or feature that is not finite. "
+            f"Subhalos of {listing(bad_runs)} have a position or feature that is not finite. "
             "Leave them out with where=."
         )
-    if not len(places):
+    if not len(box_of_row):
         raise MissingDataError(f"No subhalo of these runs has {where}. Loosen where=.")
-    order, counts = np.argsort(places, kind="stable"), np.bincount(places, minlength=len(sizes))
-    columns = {"first_node": np.cumsum(counts) - counts, "nodes": counts, "box_size": sizes}
-    columns["log_density"] = np.log10(np.maximum(counts, 1) / sizes**3)
-    # Twice, since the remainder of a tiny negative number rounds to 1.
+    order = np.argsort(box_of_row, kind="stable")
+    counts = np.bincount(box_of_row, minlength=len(box_sizes))
+    columns = {"first_node": np.cumsum(counts) - counts, "nodes": counts, "box_size": box_sizes}
+    columns["log_density"] = np.log10(np.maximum(counts, 1) / box_sizes**3)
+    # Positions are wrapped twice, since the remainder of a tiny negative number rounds to 1.
     shared = {"positions": positions[order] % 1 % 1, "features": values[order]}
-    data = origin.set_of(GraphsSet, recipe, columns, shared).with_linking_length(linking_length)
-    return data._normalised(like, GraphsSet._measure)
+    data = boxes.make_set(GraphsSet, recipe, columns, shared).with_linking_length(linking_length)
+    return data._with_normalisation(like, GraphsSet._measure_normalisation)

@@ -1,8 +1,8 @@
-"""The labelled boxes of a selection, from which every kind of set takes its samples."""
+"""The boxes of a selection with their labels and sides, which every kind of set starts from."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,93 +12,113 @@ import xarray as xr
 
 from camels_lake.errors import UsageError, check_choice, listing
 from camels_lake.learn.sets.base import Arrays, TrainingSet
-from camels_lake.learn.sets.labels import USUAL_LABELS, Labels, Rows
-from camels_lake.learn.sets.split import Split, check_apart
+from camels_lake.learn.sets.labels import DEFAULT_LABELS, Labels, ParameterRows
+from camels_lake.learn.sets.split import Split, check_no_leakage
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
 from camels_lake.query.selections.selection import provenance
 from camels_lake.query.sweeps.planning import apply_missing
 from camels_lake.schema.suites import released_seed
 
-Kind = TypeVar("Kind", bound=TrainingSet)
-Words = str | Sequence[str] | None
+SetType = TypeVar("SetType", bound=TrainingSet)
+LabelNames = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Labels and sides for each box, settled before anything is computed."""
+class LabelledBoxes:
+    """The labels and the side of each box, which are decided before any sample is computed."""
 
     labels: Labels
     split: Split
     source: dict[str, Any]
-    columns: Arrays  # a row for each box
+    columns: Arrays  # each with a row for every box
 
     @classmethod
-    def of(
+    def from_parameters(
         cls,
         runs: Sequence[str],
-        rows: Rows,
+        rows: ParameterRows,
         source: dict[str, Any],
-        labels: Words,
+        labels: LabelNames,
         split: Split | int | None,
         like: TrainingSet | None,
-    ) -> "Origin":
-        """`rows` hold each run's parameters and `seed`."""
+    ) -> "LabelledBoxes":
+        """Label and split boxes, given each box's run name and its row of parameters and `seed`.
+
+        `labels` and `split` default to those of `like`, and must agree with them.
+        """
         suite = source["suite"]
-        usual = like.labels.names if like is not None else USUAL_LABELS
-        chosen = Labels.of(usual if labels is None else labels, suite, rows)
+        if labels is None:
+            labels = DEFAULT_LABELS if like is None else like.labels.names
+        resolved_labels = Labels.of(labels, suite, rows)
         if split is None:
             split = Split() if like is None else like.split
-        split = split if isinstance(split, Split) else Split(split)
-        if like is not None and (chosen != like.labels or split != like.split):
+        elif not isinstance(split, Split):
+            split = Split(split)
+        if like is not None and (resolved_labels != like.labels or split != like.split):
             raise UsageError(
-                f"A set like another has its labels, {listing(like.labels.names)}, and its "
-                f"{like.split}. Leave out labels= and split=."
+                f"A set made like another must keep its labels, {listing(like.labels.names)}, and "
+                f"its {like.split}. Leave out labels= and split=."
             )
         names, seeds = np.array(runs, str), np.array([row.get("seed", math.nan) for row in rows])
-        columns = {"run": names, "seed": seeds, "theta": chosen.values(runs, rows, suite)}
+        columns = {"run": names, "seed": seeds, "theta": resolved_labels.values(runs, rows, suite)}
         columns["side"] = split.sides(names, seeds)
-        check_apart(columns, *([] if like is None else [like.columns]))
-        return cls(chosen, split, source, columns)
+        if like is None:
+            check_no_leakage(columns)
+        else:
+            check_no_leakage(columns, like.columns)
+        return cls(resolved_labels, split, source, columns)
 
-    def places(self, table: xr.Dataset) -> np.ndarray:
-        """The box of each row of a table."""
+    def box_indices(self, table: xr.Dataset) -> np.ndarray:
+        """Return the index among these boxes of the box that each row of `table` comes from."""
         boxes = pd.MultiIndex.from_arrays([self.columns[name] for name in GRID_DIMS])
-        places = boxes.get_indexer(
-            pd.MultiIndex.from_arrays([table[name].values for name in GRID_DIMS])
-        )
-        assert (places >= 0).all(), "a table has rows of its own selection only"
-        return places
+        rows = pd.MultiIndex.from_arrays([table[name].values for name in GRID_DIMS])
+        indices = boxes.get_indexer(rows)
+        assert (indices >= 0).all(), "a table has rows of its own selection only"
+        return indices
 
-    def set_of(
+    def make_set(
         self,
-        kind: type[Kind],
+        set_class: type[SetType],
         recipe: dict[str, Any],
         columns: Arrays,
         shared: Arrays,
-        places: np.ndarray | slice = slice(None),
-    ) -> Kind:
-        """A set, not yet normalised, whose samples come from the boxes at `places`."""
-        of_boxes = {name: column[places] for name, column in self.columns.items()}
-        return kind(self.labels, self.split, plain(recipe), self.source, of_boxes | columns, shared)
+        box_of_sample: np.ndarray | slice = slice(None),
+    ) -> SetType:
+        """Return a training set, not yet normalised, whose samples get the labels of their boxes.
+
+        `columns` has a row for each sample, and `box_of_sample` gives the index of each sample's
+        box. By default there is one sample for each box.
+        """
+        box_columns = {name: column[box_of_sample] for name, column in self.columns.items()}
+        recipe = _json_round_trip(recipe)
+        return set_class(
+            self.labels, self.split, recipe, self.source, box_columns | columns, shared
+        )
 
 
-def settle(
+def label_boxes(
     lake: Lake,
-    needs: tuple[str, ...],
+    products: tuple[str, ...],
     missing: str,
-    labels: Words,
+    labels: LabelNames,
     split: Split | int | None,
     like: TrainingSet | None,
-) -> tuple[Lake, Origin]:
-    """The selection as a rectangle without gaps, and its boxes in the order (run, snapshot)."""
+) -> tuple[Lake, LabelledBoxes]:
+    """Return `lake` narrowed to the boxes that have `products`, and those boxes' labels and sides.
+
+    The returned lake is a grid of runs and snapshots without gaps or repeats, and the boxes are in
+    the order (run, snapshot). `missing` says whether a gap raises an error or is dropped.
+    """
     if not isinstance(lake, Lake):
         raise UsageError(f"A training set is made from a Lake, not a {type(lake).__name__}.")
     check_choice("missing", missing, ("raise", "drop"))
-    whole = lake._selection
-    selection = apply_missing(whole.requiring(needs), "drop" if missing == "drop" else "raise")
+    requested = lake._selection
+    selection = apply_missing(
+        requested.requiring(products), "drop" if missing == "drop" else "raise"
+    )
     snapshots, runs = selection.snapshots, list({run.name: run for run in selection.runs}.values())
-    if whole.chosen_snapshots is None and len(snapshots) > 1:
+    if requested.chosen_snapshots is None and len(snapshots) > 1:
         raise UsageError(
             f"The selection has the snapshots {listing(snapshots)}. Choose one, as with sel(z=0), "
             "or name several to mix them."
@@ -112,36 +132,46 @@ def settle(
     )
     rows = []
     for run in runs:
-        # Not the cosmology of a catalog's header, which in some releases is the fiducial one.
+        # The cosmology in a catalog's header is not used: in some releases it is the fiducial one.
         row = {"seed": released_seed(*run.key)} | run.cosmology | run.table_row
         rows += [row] * len(snapshots)
     names = [run.name for run in runs for _ in snapshots]
-    source = provenance(selection, whole) | {"lake": str(selection.log.storage.location)}
-    origin = Origin.of(names, rows, source, labels, split, like)
-    origin.columns["snapshot"] = np.tile(selection.snapshots, len(runs))
-    return Lake(selection, lake._cache), origin
+    source = provenance(selection, requested) | {"lake": str(selection.log.storage.location)}
+    boxes = LabelledBoxes.from_parameters(names, rows, source, labels, split, like)
+    boxes.columns["snapshot"] = np.tile(selection.snapshots, len(runs))
+    return Lake(selection, lake._cache), boxes
 
 
-def check_like(like: TrainingSet | None, kind: str, recipe: dict[str, Any], words: str) -> None:
-    """A normalisation fits only samples that were made with the same values of these options."""
+def check_compatible(
+    like: TrainingSet | None, kind: str, recipe: dict[str, Any], options: Iterable[str]
+) -> None:
+    """Raise a UsageError unless `like` is None, or a set of this `kind` with the same `options`.
+
+    A normalisation can be reused only for samples made with the same values of those options.
+    """
     if like is None:
         return
     if not isinstance(like, TrainingSet) or like.kind != kind:
         raise UsageError(f"like= takes a set of {kind}, not {like!r:.80}.")
-    for word in words.split():
-        if (own := plain(recipe.get(word))) != (other := like.recipe.get(word)):
+    for option in options:
+        value, other_value = _json_round_trip(recipe.get(option)), like.recipe.get(option)
+        if value != other_value:
             raise UsageError(
-                f"The other set has {word}={other!r}, so its normalisation does not fit "
-                f"{word}={own!r}. Its `for_lake` repeats its options."
+                f"The other set has {option}={other_value!r}, so its normalisation does not fit "
+                f"{option}={value!r}. Call its `for_lake`, which repeats its options."
             )
 
 
-def plain(value: Any) -> Any:
-    """As JSON would return it, so that a recipe is the same once it has been saved."""
+def _json_round_trip(value: Any) -> Any:
+    """Return `value` as it would be read back from JSON, so that saving leaves a recipe unchanged.
 
-    def simpler(item: Any) -> Any:
+    Arrays and ranges become lists, and any other object becomes the name of its type.
+    """
+
+    def encode_other(item: Any) -> Any:
+        """Return a stand-in for an object that JSON cannot encode."""
         if isinstance(item, np.ndarray | np.generic | range):
             return np.asarray(item).tolist()
         return f"<{type(item).__name__}>"
 
-    return json.loads(json.dumps(value, default=simpler))
+    return json.loads(json.dumps(value, default=encode_other))

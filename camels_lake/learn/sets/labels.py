@@ -1,4 +1,4 @@
-"""What a model infers, and its scaling by the prior."""
+"""The parameters that a model infers, and their scaling to the range of the prior."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,121 +12,246 @@ from camels_lake.schema.choices import as_list
 from camels_lake.schema.parameters import PARAMETERS, canonical_name
 from camels_lake.schema.suites import describe_suite
 
-USUAL_LABELS = "Omega0", "sigma8"
+DEFAULT_LABELS = "Omega0", "sigma8"
 _S8, _S8_PIVOT = "S8", 0.3
 
-Rows = Sequence[Mapping[str, float]]  # the known parameters of each run
+ParameterRows = Sequence[Mapping[str, float]]  # the known parameters of each run, by name
 
 
 @dataclass(frozen=True)
-class Label:
+class LabelPrior:
+    """One parameter to infer, with the range of its prior. The field names are saved with a set."""
+
     name: str
-    symbol: str  # LaTeX
+    symbol: str  # in LaTeX
     low: float
     high: float
-    log: bool
-    prior_mean: float = 0.5  # once scaled
+    log: bool  # whether the prior is uniform in the logarithm
+    prior_mean: float = 0.5  # as a fraction of the range
 
 
-def _s8(omega: float, sigma: float) -> float:
-    return sigma * math.sqrt(omega / _S8_PIVOT)
+def _s8(omega_m: float, sigma8: float) -> float:
+    """Return S8 = sigma8 sqrt(Omega_m / 0.3)."""
+    return sigma8 * math.sqrt(omega_m / _S8_PIVOT)
 
 
-def _choices(suite: str) -> dict[str, Label]:
-    """Other suites reuse the names of IllustrisTNG's feedback parameters, but not the priors."""
-    rules = describe_suite(suite)
-    known = {name: PARAMETERS[name] for name in rules.parameters}
-    labels = {name: Label(name, p.symbol, *p.range, p.log) for name, p in known.items()}
-    (least, most), sigmas = (known[name].range for name in USUAL_LABELS)
-    low, high = _s8(least, sigmas[0]), _s8(most, sigmas[1])
-    mean_root = (most**1.5 - least**1.5) / (1.5 * (most - least))
-    mean = _s8(mean_root**2, sum(sigmas) / 2)
-    labels[_S8] = Label(_S8, "S_8", low, high, False, (mean - low) / (high - low))
-    for name, of in rules.amplitudes.items():
-        p, symbol = known[of], rf"A_\mathrm{{{name.removeprefix('A_')}}}"
-        labels[name] = Label(name, symbol, p.range[0] / p.fiducial, p.range[1] / p.fiducial, p.log)
+def _available_labels(suite: str) -> dict[str, LabelPrior]:
+    """Return, by name, every label of a suite: its parameters, S8 and its feedback amplitudes.
+
+    Other suites reuse the names of IllustrisTNG's feedback parameters but not their priors, so the
+    labels depend on the suite.
+    """
+    description = describe_suite(suite)
+    parameters = {name: PARAMETERS[name] for name in description.parameters}
+    labels = {name: LabelPrior(name, p.symbol, *p.range, p.log) for name, p in parameters.items()}
+
+    # S8 ranges between the corners of the prior of Omega0 and sigma8, but is not uniform there.
+    (omega_low, omega_high), sigma_range = (parameters[name].range for name in DEFAULT_LABELS)
+    low, high = _s8(omega_low, sigma_range[0]), _s8(omega_high, sigma_range[1])
+    mean_sqrt_omega = (omega_high**1.5 - omega_low**1.5) / (1.5 * (omega_high - omega_low))
+    mean = _s8(mean_sqrt_omega**2, sum(sigma_range) / 2)
+    labels[_S8] = LabelPrior(_S8, "S_8", low, high, False, (mean - low) / (high - low))
+
+    for name, parameter_name in description.amplitudes.items():
+        parameter, symbol = parameters[parameter_name], rf"A_\mathrm{{{name.removeprefix('A_')}}}"
+        low, high = (end / parameter.fiducial for end in parameter.range)
+        labels[name] = LabelPrior(name, symbol, low, high, parameter.log)
     return labels
+
+
+def _label_value(name: str, row: Mapping[str, float], amplitudes: Mapping[str, str]) -> float:
+    """Return one label of a run, looked up in or derived from its parameters; NaN if unknown."""
+    if name in row:
+        return row[name]
+    if name in amplitudes:
+        return row.get(amplitudes[name], math.nan) / PARAMETERS[amplitudes[name]].fiducial
+    omega_m, sigma8 = (row.get(parameter, math.nan) for parameter in DEFAULT_LABELS)
+    return _s8(omega_m, sigma8) if name == _S8 and omega_m > 0 else math.nan
 
 
 @dataclass(frozen=True)
 class Labels:
-    """The labels of a set, in the order of the last axis of its `theta` and `y`."""
+    """The parameters that a training set is labelled with, and their prior ranges.
 
-    items: tuple[Label, ...]
+    This is a set's `labels`. Its order is that of the last axis of the set's `theta` and `y`.
+
+    Attributes
+    ----------
+    items
+        An entry for each label, with its `name`, its LaTeX `symbol`, the `low` and `high` ends of
+        its prior, and whether that prior is uniform in the `log`. Iterating yields these entries.
+
+    Examples
+    --------
+    >>> sobol = cl.open_lake("demo/lake").sel(set="SB35", z=0)
+    >>> labels = cl.learn.spectra_set(sobol).labels
+    >>> [(label.name, label.low, label.high) for label in labels]
+    [('Omega0', 0.1, 0.5), ('sigma8', 0.6, 1.0)]
+    """
+
+    items: tuple[LabelPrior, ...]
 
     @classmethod
-    def of(cls, words: str | Sequence[str], suite: str, rows: Rows) -> "Labels":
-        """By name or alias. "all" is each parameter that differs among the `rows`."""
-        choices = _choices(suite)
+    def of(cls, words: str | Sequence[str], suite: str, rows: ParameterRows) -> "Labels":
+        """Look up labels by name, with the priors of a suite.
+
+        Parameters
+        ----------
+        words
+            The names or aliases of parameters, "S8", or "all" for every parameter that differs
+            among `rows`.
+        suite
+            The suite whose parameters and priors are meant.
+        rows
+            The parameters of each run, by name. Only "all" looks at them.
+
+        Returns
+        -------
+        Labels
+            The labels under their standard names, in the order of `words`.
+
+        Examples
+        --------
+        >>> cl.learn.Labels.of(["Omega_m", "S8"], "IllustrisTNG", []).names
+        ['Omega0', 'S8']
+        """
+        available = _available_labels(suite)
         names = as_list("labels", words, str, "a name")
         if names == ["all"]:
-            every = describe_suite(suite).parameters
-            names = [name for name in every if len({row.get(name) for row in rows}) > 1]
+            parameters = describe_suite(suite).parameters
+            names = [name for name in parameters if len({row.get(name) for row in rows}) > 1]
         names = [_S8 if name.upper() in (_S8, "S_8") else canonical_name(name) for name in names]
         for name in names:
-            check_choice(f"label of {suite}", name, choices)
+            check_choice(f"label of {suite}", name, available)
         if not names or len(set(names)) < len(names):
-            raise UsageError(f"labels= names one or more parameters once, not {listing(names)}.")
-        return cls(tuple(choices[name] for name in names))
+            raise UsageError(
+                f"labels= must name one or more parameters, each once, not {listing(names)}."
+            )
+        return cls(tuple(available[name] for name in names))
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def __iter__(self) -> Iterator[Label]:
+    def __iter__(self) -> Iterator[LabelPrior]:
         return iter(self.items)
 
     @property
     def names(self) -> list[str]:
-        """Such as Omega0 and sigma8."""
+        """The names of the labels, such as "Omega0" and "sigma8"."""
         return [label.name for label in self]
 
     @property
     def prior_mean(self) -> np.ndarray:
-        """The scaled guess that is best without data: 0.5, except for S8."""
+        """The mean of each label's prior as a fraction of its range: 0.5, except for S8.
+
+        It is the best guess of `y` without data.
+        """
         return np.array([label.prior_mean for label in self])
 
-    def values(self, runs: Sequence[str], rows: Rows, suite: str) -> np.ndarray:
-        """Each run's labels, over (run, label). Refuses a run that lacks one."""
-        amplitudes = describe_suite(suite).amplitudes
+    def values(self, runs: Sequence[str], rows: ParameterRows, suite: str) -> np.ndarray:
+        """Return the values of these labels for each run, deriving S8 and amplitudes as needed.
 
-        def value(row: Mapping[str, float], label: Label) -> float:
-            name = label.name
-            if name in row:
-                return row[name]
-            if name in amplitudes:
-                return row.get(amplitudes[name], math.nan) / PARAMETERS[amplitudes[name]].fiducial
-            omega, sigma = (row.get(word, math.nan) for word in USUAL_LABELS)
-            return _s8(omega, sigma) if name == _S8 and omega > 0 else math.nan
+        Parameters
+        ----------
+        runs
+            The names of the runs, for the error message.
+        rows
+            The parameters of each run, by their standard names.
+        suite
+            The suite, which defines the feedback amplitudes.
 
-        values = np.array([[value(row, label) for label in self] for row in rows], float)
+        Returns
+        -------
+        numpy.ndarray
+            The unscaled values over (run, label).
+
+        Raises
+        ------
+        MissingDataError
+            If a run lacks a label, or if a logarithmic label is not positive.
+
+        Examples
+        --------
+        >>> labels = cl.learn.Labels.of("S8", "IllustrisTNG", [])
+        >>> labels.values(["LH_0"], [{"Omega0": 0.3, "sigma8": 0.8}], "IllustrisTNG")
+        array([[0.8]])
+        """
+        amplitudes, names = describe_suite(suite).amplitudes, self.names
+        values = np.array(
+            [[_label_value(name, row, amplitudes) for name in names] for row in rows], float
+        )
         for label, column in zip(self, values.T, strict=True):
-            usable = np.isfinite(column) & ((column > 0) | (not label.log))
-            if lacking := dict.fromkeys(np.array(runs)[~usable].tolist()):
+            usable = np.isfinite(column)
+            if label.log:
+                usable &= column > 0
+            if unlabelled := dict.fromkeys(np.array(runs)[~usable].tolist()):
+                fault = "is not known to be positive" if label.log else "is not known"
                 raise MissingDataError(
-                    f"{label.name} is not known{' to be positive' * label.log} for "
-                    f"{listing(lacking)}. Ingest again with a table in --parameters, or leave out "
-                    "those runs or that label."
+                    f"{label.name} {fault} for {listing(unlabelled)}. Ingest again with a table in "
+                    "--parameters, or leave out those runs or that label."
                 )
         return values
 
     def scale(self, theta: ArrayLike) -> np.ndarray:
-        """Parameters over (..., label) as shares of their prior ranges, in log where flagged."""
-        low, high = self._ends()
-        return (self._linear(theta) - low) / (high - low)
+        """Convert parameter values to fractions of their prior ranges.
+
+        A label whose prior is uniform in the logarithm is scaled in the logarithm.
+
+        Parameters
+        ----------
+        theta
+            The values over (..., label), in the units of the parameter table.
+
+        Returns
+        -------
+        numpy.ndarray
+            The fractions over (..., label): 0 at the low end of the prior and 1 at the high end.
+
+        Examples
+        --------
+        >>> labels = cl.learn.Labels.of(["Omega0", "sigma8"], "IllustrisTNG", [])
+        >>> labels.scale([0.3, 0.9])
+        array([0.5 , 0.75])
+        """
+        low, high = self._prior_ends()
+        return (self._log_where_flagged(theta) - low) / (high - low)
 
     def unscale(self, y: ArrayLike) -> np.ndarray:
-        """The inverse of `scale`."""
-        low, high = self._ends()
+        """Convert fractions of the prior ranges back to parameter values.
+
+        This is the inverse of `cl.learn.Labels.scale`.
+
+        Parameters
+        ----------
+        y
+            The fractions over (..., label), such as a set's `y` or a network's output.
+
+        Returns
+        -------
+        numpy.ndarray
+            The values over (..., label), in the units of the parameter table.
+
+        Examples
+        --------
+        >>> labels = cl.learn.Labels.of(["Omega0", "sigma8"], "IllustrisTNG", [])
+        >>> labels.unscale([0.5, 0.75])
+        array([0.3, 0.9])
+        """
+        low, high = self._prior_ends()
         values = low + np.asarray(y, float) * (high - low)
-        return np.power(10.0, values, out=values, where=self._logged)
+        return np.power(10.0, values, out=values, where=self._is_log)
 
     @property
-    def _logged(self) -> np.ndarray:
+    def _is_log(self) -> np.ndarray:
+        """Whether the prior of each label is uniform in the logarithm."""
         return np.array([label.log for label in self])
 
-    def _linear(self, theta: ArrayLike) -> np.ndarray:
+    def _log_where_flagged(self, theta: ArrayLike) -> np.ndarray:
+        """Return a copy of `theta` with log10 taken of the labels whose prior is logarithmic."""
         values = np.array(theta, float)
-        return np.log10(values, out=values, where=self._logged)
+        return np.log10(values, out=values, where=self._is_log)
 
-    def _ends(self) -> np.ndarray:
-        return self._linear([[label.low for label in self], [label.high for label in self]])
+    def _prior_ends(self) -> np.ndarray:
+        """Return the low and high ends of the priors over (2, label), in log10 if logarithmic."""
+        ends = [[label.low for label in self], [label.high for label in self]]
+        return self._log_where_flagged(ends)

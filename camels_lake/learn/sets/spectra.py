@@ -1,4 +1,4 @@
-"""Power spectra as a training set."""
+"""Training sets whose samples are power spectra."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,57 +9,95 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from camels_lake import limits
+from camels_lake.docstrings import fill_docstring
 from camels_lake.ensemble.rebinning import rebin
 from camels_lake.errors import MissingDataError, UsageError, check_flags, is_positive, listing
-from camels_lake.learn.sets.base import Arrays, TrainingSet, moments, standardised
-from camels_lake.learn.sets.labelled_boxes import Origin, Words, check_like, settle
+from camels_lake.learn.sets.base import Arrays, TrainingSet, mean_and_std, standardise
+from camels_lake.learn.sets.labelled_boxes import (
+    LabelledBoxes,
+    LabelNames,
+    check_compatible,
+    label_boxes,
+)
 from camels_lake.learn.sets.split import Split
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
 from camels_lake.schema.parameters import canonical_name
 from camels_lake.schema.products import SNAPSHOT
 
-K_MAX = 50.0
-_SAME_K = 1e-4  # published files round their wavenumbers
+K_MAX = 50.0  # h/Mpc
+_K_TOLERANCE = 1e-4  # relative; published files round their wavenumbers
 
 
 class SpectraSet(TrainingSet):
-    """A sample is the spectrum of one box."""
+    """A training set in which each sample is the power spectrum of one box.
+
+    `cl.learn.spectra_set` makes one. It has all the members of `cl.learn.TrainingSet`.
+
+    Examples
+    --------
+    >>> data = cl.learn.spectra_set(cl.open_lake("demo/lake").sel(set="SB35", z=0))
+    >>> data.x.shape == (len(data), len(data.k))
+    True
+    """
 
     kind = "spectra"
 
     @property
     def k(self) -> np.ndarray:
-        """The bins' wavenumbers, in h/Mpc."""
+        """The wavenumber of each bin, in comoving h/Mpc."""
         return self.shared["k"]
 
     @property
     def log_power(self) -> np.ndarray:
-        """log10 of P in (Mpc/h)^3, over (sample, k)."""
+        """The log10 of P(k) in comoving (Mpc/h)^3, over (sample, k)."""
         return self.columns["log_power"]
 
     @property
     def x(self) -> np.ndarray:
-        """`log_power`, standardised bin by bin, in float32."""
-        return standardised(self.log_power, self.normalisation)
+        """A model's inputs: `log_power` standardised bin by bin, in float32 over (sample, k)."""
+        return standardise(self.log_power, self.normalisation)
 
     @staticmethod
-    def _maker() -> Callable[..., Any]:
+    def _factory() -> Callable[..., Any]:
+        """Return `spectra_set`, which makes this kind of set."""
         return spectra_set
 
 
 def box_bins(size: float, k_max: float = K_MAX) -> np.ndarray:
-    """The edges in h/Mpc of the bins of a box of `size` Mpc/h, which a larger box can fill too."""
-    edges = size * k_max / (2 * math.pi) if is_positive(size) and is_positive(k_max) else 0
-    if not 2 <= edges <= limits.BINS.most + 1:
+    """Return the edges of the wavenumber bins in which a box of a given size is measured.
+
+    The edges are multiples of the fundamental frequency, 2 pi / `size`. A larger box can fill
+    these bins too, so train with them on the larger box in order to test on the smaller one.
+
+    Parameters
+    ----------
+    size
+        The side of the box, in comoving Mpc/h.
+    k_max
+        The wavenumber at which to stop, in comoving h/Mpc. The last edge is the nearest to it.
+
+    Returns
+    -------
+    numpy.ndarray
+        The edges in comoving h/Mpc, for `bins` of `cl.learn.spectra_set`.
+
+    Examples
+    --------
+    >>> cl.learn.box_bins(25, k_max=1).round(2)
+    array([0.25, 0.5 , 0.75, 1.01])
+    """
+    edge_count = size * k_max / (2 * math.pi) if is_positive(size) and is_positive(k_max) else 0
+    if not 2 <= edge_count <= limits.BINS.most + 1:
         raise UsageError(
             f"A box of {size!r} Mpc/h does not have 1 to {limits.BINS.most:,} bins up to "
             f"k = {k_max!r}."
         )
-    step = 2 * math.pi / size
-    return step * np.arange(1, round(k_max / step) + 1)
+    fundamental = 2 * math.pi / size
+    return fundamental * np.arange(1, round(k_max / fundamental) + 1)
 
 
+@fill_docstring
 def spectra_set(
     lake: Lake,
     species: str = "matter",
@@ -67,38 +105,72 @@ def spectra_set(
     k_max: float = K_MAX,
     bins: int | Sequence[float] | None = None,
     published: bool = False,
-    labels: Words = None,
+    labels: LabelNames = None,
     split: Split | int | None = None,
     like: SpectraSet | None = None,
     missing: Literal["raise", "drop"] = "raise",
     **options: Any,
 ) -> SpectraSet:
-    """log10 P(k) of every box, below `k_max` in h/Mpc and the Nyquist frequency. Computes now.
+    """Make a training set of power spectra, with one sample for each selected box.
 
-    - `bins`: wider bins, as in `cl.ensemble.rebin`. `box_bins(25)` suits a 25 Mpc/h box too.
-    - `published`, `missing` and the `options`: as in `Lake.power_spectrum`.
-    - `labels`: parameters, "S8" or "all"; by default Omega0 and sigma8.
-    - `split`: a `Split`, or its seed.
-    - `like`: a set whose labels, split, normalisation and bins to take; see `for_lake`.
+    A sample is log10 P(k), standardised bin by bin. The spectra are computed, or read from the
+    cache, now. With `like`, they are rebinned to the bins of that set.
+
+    Parameters
+    ----------
+    {learning.LAKE}
+    species
+        The particles whose spectrum is taken, such as "matter", "dm" or "gas".
+    k_max
+        Only bins below this wavenumber, in comoving h/Mpc, are kept. Bins beyond the Nyquist
+        frequency of the mesh are always left out.
+    bins
+        Wider bins, as in `cl.ensemble.rebin`: their edges in comoving h/Mpc, or their greatest
+        number. `cl.learn.box_bins` gives those of a smaller box. By default each spectrum keeps
+        its own bins.
+    published
+        Whether to take the release's own spectra instead of computing them from snapshots.
+    {learning.LABELS}
+    {learning.SPLIT}
+    {learning.LIKE}
+    {learning.MISSING}
+    **options
+        Further options of `Lake.power_spectrum`, such as `mesh`.
+
+    Returns
+    -------
+    SpectraSet
+        The set, with inputs `x` over (sample, k) and targets `y` over (sample, label).
+
+    See Also
+    --------
+    spectra_set_of_arrays : Make the same kind of set from spectra that are not in a lake.
+
+    Examples
+    --------
+    >>> sobol = cl.open_lake("demo/lake").sel(set="SB35", z=0)
+    >>> data = cl.learn.spectra_set(sobol, k_max=2, labels=["Omega0", "S8"])
+    >>> data["train"].x.shape, data["train"].y.shape
+    ((3, 7), (3, 2))
     """
     check_flags({"published": published}, "published")
     if not isinstance(species, str):
         raise UsageError(f"A set of spectra has one species, not {species!r}.")
     recipe = {"species": species, "k_max": k_max, "bins": bins, "published": published}
     recipe |= {"missing": missing} | options
-    # A set of arrays does not say what it holds.
-    check_like(
-        like, SpectraSet.kind, recipe, "species" * ("species" in getattr(like, "recipe", ""))
-    )
-    needs = ("pk",) if published else (SNAPSHOT,)
-    lake, origin = settle(lake, needs, missing, labels, split, like)
+    # A set that was made from arrays does not record a species, so there is none to compare.
+    has_species = isinstance(like, TrainingSet) and "species" in like.recipe
+    check_compatible(like, SpectraSet.kind, recipe, ["species"] if has_species else [])
+    products = ("pk",) if published else (SNAPSHOT,)
+    lake, boxes = label_boxes(lake, products, missing, labels, split, like)
     power = lake.power_spectrum(species, published=published, **options).transpose(*GRID_DIMS, "k")
-    power = _binned(power.isel(k=~power.beyond_nyquist.values), bins, like)
-    power = power.isel(k=_kept(power.k.values, k_max, like))
+    power = _rebin_for_set(power.isel(k=~power.beyond_nyquist.values), bins, like)
+    power = power.isel(k=_bins_to_keep(power.k.values, k_max, like))
     shared = {"k": power.k.values, "edges": np.append(power.k_low, power.k_high[-1])}
-    return _finished(origin, recipe, power.values.reshape(-1, power.k.size), shared, like)
+    return _make_set(boxes, recipe, power.values.reshape(-1, power.k.size), shared, like)
 
 
+@fill_docstring
 def spectra_set_of_arrays(
     k: ArrayLike,
     power: ArrayLike,
@@ -108,25 +180,63 @@ def spectra_set_of_arrays(
     seeds: ArrayLike | None = None,
     suite: str = "IllustrisTNG",
     k_max: float = K_MAX,
-    labels: Words = None,
+    labels: LabelNames = None,
     split: Split | int | None = None,
     like: SpectraSet | None = None,
 ) -> SpectraSet:
-    """A set of `power` in (Mpc/h)^3, over (sample, `k` in h/Mpc), that comes from no lake.
+    """Make a training set from power spectra that you already have as arrays.
 
-    `runs`, each of the `parameters`, and the `seeds` of the initial conditions have an entry for
-    each sample. Without seeds, the split is by name. The priors are those of `suite`.
+    No lake is needed, and nothing is read.
+
+    Parameters
+    ----------
+    k
+        The increasing wavenumbers of the bins, in comoving h/Mpc.
+    power
+        The spectra over (sample, k), in comoving (Mpc/h)^3. The kept bins must be positive.
+    parameters
+        The true parameters by name or alias, each with a value for every sample.
+    runs
+        The name of each sample's run. Samples of one run must have the same parameters and seed.
+    seeds
+        The seed of each sample's initial conditions. Without them, the split is by run name.
+    suite
+        The suite whose prior ranges scale the labels.
+    k_max
+        Only bins below this wavenumber, in comoving h/Mpc, are kept.
+    {learning.LABELS}
+    {learning.SPLIT}
+    {learning.LIKE}
+
+    Returns
+    -------
+    SpectraSet
+        The set, with inputs `x` over (sample, k) and targets `y` over (sample, label).
+
+    Examples
+    --------
+    >>> k, power = [0.5, 1, 2], [[90, 30, 9], [120, 40, 12]]
+    >>> parameters = {"Omega0": [0.2, 0.4], "sigma8": [0.7, 0.9]}
+    >>> data = cl.learn.spectra_set_of_arrays(k, power, parameters, runs=["LH_0", "LH_1"])
+    >>> data.x.shape, data.split.by
+    ((2, 3), 'name')
     """
-    check_like(like, SpectraSet.kind, {}, "")
-    given = {canonical_name(name): values for name, values in parameters.items()}
-    given |= {} if seeds is None else {"seed": seeds}
+    check_compatible(like, SpectraSet.kind, {}, [])
+    columns = {canonical_name(name): values for name, values in parameters.items()}
+    if seeds is not None:
+        columns["seed"] = seeds
     try:
         k, power = np.asarray(k, float), np.asarray(power, float)
-        table = {name: np.asarray(values, float) for name, values in given.items()}
+        table = {name: np.asarray(values, float) for name, values in columns.items()}
     except (TypeError, ValueError) as error:
-        raise UsageError(f"k, power, parameters and seeds are arrays of numbers: {error}") from None
+        raise UsageError(
+            f"k, power, parameters and seeds must be arrays of numbers: {error}"
+        ) from None
     if k.ndim != 1 or power.shape[1:] != k.shape or not len(power) or not (np.diff(k) > 0).all():
-        raise UsageError(f"power is over (sample, rising k), not {power.shape} for k of {k.shape}.")
+        raise UsageError(
+            f"power must be over (sample, k), and k must increase, but power has shape "
+            f"{power.shape} and k has shape {k.shape}."
+        )
     for name, values in ({"runs": np.asarray(runs)} | table).items():
         if values.shape != power.shape[:1]:
             raise UsageError(
@@ -134,42 +244,50 @@ def spectra_set_of_arrays(
             )
     names = list(map(str, runs))
     rows = [{name: values[row] for name, values in table.items()} for row in range(len(power))]
-    firsts: dict[str, list[float]] = {}
+    first_of_run: dict[str, list[float]] = {}
     for name, row in zip(names, rows, strict=True):
-        own = list(row.values())
-        if not np.array_equal(firsts.setdefault(name, own), own, equal_nan=True):
+        row_values = list(row.values())
+        first = first_of_run.setdefault(name, row_values)
+        if not np.array_equal(first, row_values, equal_nan=True):
             raise UsageError(f"The samples of {name} differ in their parameters or seeds.")
     if seeds is None and like is None and not isinstance(split, Split):
         split = Split(0 if split is None else split, by="name")
-    origin = Origin.of(names, rows, {"suite": suite}, labels, split, like)
-    kept = _kept(k, k_max, like)
-    return _finished(origin, {"k_max": k_max}, power[:, kept], {"k": k[kept]}, like)
+    boxes = LabelledBoxes.from_parameters(names, rows, {"suite": suite}, labels, split, like)
+    kept = _bins_to_keep(k, k_max, like)
+    return _make_set(boxes, {"k_max": k_max}, power[:, kept], {"k": k[kept]}, like)
 
 
-def _starts_with(k: np.ndarray, wanted: np.ndarray) -> bool:
-    return len(k) >= len(wanted) and np.allclose(k[: len(wanted)], wanted, _SAME_K, 0)
+def _starts_with(k: np.ndarray, prefix: np.ndarray) -> bool:
+    """Return whether the first wavenumbers of `k` are those of `prefix`, to within rounding."""
+    return len(k) >= len(prefix) and np.allclose(k[: len(prefix)], prefix, _K_TOLERANCE, 0)
 
 
-def _binned(power: xr.DataArray, bins: Any, like: SpectraSet | None) -> xr.DataArray:
-    """In the bins of `like`, if they can be filled, or else as it is."""
+def _rebin_for_set(power: xr.DataArray, bins: Any, like: SpectraSet | None) -> xr.DataArray:
+    """Return `power` averaged over `bins` or, if `like` is given, over the bins of that set.
+
+    `power` is returned unchanged if there are no bins to apply, or if it cannot fill those of
+    `like`; `_bins_to_keep` then reports the mismatch.
+    """
     if like is not None:
         bins = None if _starts_with(power.k.values, like.k) else like.shared.get("edges")
     if bins is None:
         return power
-    wider = rebin(power, bins=bins)
-    # A bin that reaches past the spectrum's end would be biased.
-    wider = wider.isel(k=wider.k_high.values <= float(power.k_high[-1]) * (1 + _SAME_K))
+    rebinned = rebin(power, bins=bins)
+    # A bin that reaches past the end of the spectrum would be biased.
+    k_end = float(power.k_high[-1]) * (1 + _K_TOLERANCE)
+    rebinned = rebinned.isel(k=rebinned.k_high.values <= k_end)
     if like is not None:
-        covered = wider.k_low >= float(power.k_low[0]) * (1 - _SAME_K)
-        fits = wider.k.size == like.k.size and (covered & (wider.modes > 0)).all()
-        return wider.assign_coords(k=like.k) if fits else power
-    if not wider.modes.all():
-        empty = wider.k.values[wider.modes.values == 0]
+        covered = rebinned.k_low >= float(power.k_low[0]) * (1 - _K_TOLERANCE)
+        fills_all = rebinned.k.size == like.k.size and (covered & (rebinned.modes > 0)).all()
+        return rebinned.assign_coords(k=like.k) if fills_all else power
+    if not rebinned.modes.all():
+        empty = rebinned.k.values[rebinned.modes.values == 0]
         raise UsageError(f"These boxes have no modes in the bin at k = {empty[0]:.3g}. Widen it.")
-    return wider
+    return rebinned
 
 
-def _kept(k: np.ndarray, k_max: float, like: SpectraSet | None) -> slice:
+def _bins_to_keep(k: np.ndarray, k_max: float, like: SpectraSet | None) -> slice:
+    """Return the slice of `k` that a set keeps: the bins of `like`, or else those below `k_max`."""
     if like is not None:
         if not _starts_with(k, like.k):
             raise UsageError(
@@ -183,14 +301,15 @@ def _kept(k: np.ndarray, k_max: float, like: SpectraSet | None) -> slice:
     return slice(int(k.searchsorted(k_max)))
 
 
-def _finished(
-    origin: Origin, recipe: dict[str, Any], power: np.ndarray, shared: Arrays, like: Any
+def _make_set(
+    boxes: LabelledBoxes, recipe: dict[str, Any], power: np.ndarray, shared: Arrays, like: Any
 ) -> SpectraSet:
+    """Return the normalised set of `power`, which is over (box, k) and must be positive."""
     usable = (np.isfinite(power) & (power > 0)).all(axis=1)
-    if wrong := dict.fromkeys(origin.columns["run"][~usable].tolist()):
+    if bad_runs := dict.fromkeys(boxes.columns["run"][~usable].tolist()):
         raise MissingDataError(
-            f"The spectra of {listing(wrong)} are NaN or not positive somewhere, so they have no "
-            "logarithm. Leave out those runs, or lower k_max."
+            f"The spectra of {listing(bad_runs)} are NaN or not positive somewhere, so they have "
+            "no logarithm. Leave out those runs, or lower k_max."
         )
-    data = origin.set_of(SpectraSet, recipe, {"log_power": np.log10(power, dtype=float)}, shared)
-    return data._normalised(like, lambda train: moments(train.log_power))
+    data = boxes.make_set(SpectraSet, recipe, {"log_power": np.log10(power, dtype=float)}, shared)
+    return data._with_normalisation(like, lambda train: mean_and_std(train.log_power))

@@ -1,4 +1,4 @@
-"""Which side of a training set a run is on."""
+"""The assignment of runs to the training, validation and test sides."""
 
 import hashlib
 import math
@@ -15,20 +15,38 @@ from camels_lake.schema.suites import RELEASE
 SIDES = "train", "validation", "test"
 
 
-def draws(seed: int, keys: Iterable[str]) -> np.ndarray:
-    """A number in [0, 1) for each key, which depends on nothing but that key and the seed."""
+def hashed_uniforms(seed: int, keys: Iterable[str]) -> np.ndarray:
+    """Return a pseudo-random number in [0, 1) for each key, fixed by that key and `seed` alone."""
     digests = (hashlib.sha256(f"{seed}/{key}".encode()).digest() for key in keys)
     return np.array([(int.from_bytes(digest[:8]) >> 11) / 2**53 for digest in digests])
 
 
 @dataclass(frozen=True)
 class Split:
-    """Sends each run to train, validation or test, with these probabilities.
+    """A reproducible rule that assigns each run to the training, validation or test side.
 
-    A side is drawn from `seed` and the seed of the run's initial conditions alone. So it is the
-    same in every kind of set, whichever other runs there are, and for all runs that share phases.
-    `by="name"` draws from the run's name instead, for runs whose seeds are not known. It keeps 1P,
-    BE and EX whole, but cannot see other shared phases.
+    A run's side is drawn from `seed` and the seed of the run's initial conditions alone. So it is
+    the same in every kind of set, whichever other runs are selected, and for all runs that share
+    their initial phases, such as a run and its twin, or all of the 1P set.
+
+    Parameters
+    ----------
+    seed
+        The seed of the draw. Another seed gives an independent split.
+    fractions
+        The probabilities of the training, validation and test sides, which add up to 1. They are
+        not exact shares, so a handful of runs may leave a side empty.
+    by
+        What identifies a run: the "seed" of its initial conditions or, where seeds are not known,
+        its "name". A split by name keeps each of 1P, BE and EX on one side, but cannot detect
+        other runs that share phases.
+
+    Examples
+    --------
+    >>> sobol = cl.open_lake("demo/lake").sel(set="SB35", z=0)
+    >>> all_training = cl.learn.Split(fractions=(1, 0, 0))
+    >>> cl.learn.spectra_set(sobol, split=all_training).side.tolist()
+    ['train', 'train', 'train', 'train']
     """
 
     seed: int = 0
@@ -36,53 +54,90 @@ class Split:
     by: Literal["seed", "name"] = "seed"
 
     def __post_init__(self) -> None:
+        """Check the fields, and convert them to plain Python numbers so that they can be saved."""
         limits.SEED.check("The seed of a split", self.seed)
         check_choice("way to split", self.by, ("seed", "name"))
-        shares = np.asarray(self.fractions)
-        numeric = shares.shape == (3,) and shares.dtype.kind in "iuf"
-        if not (numeric and (shares >= 0).all() and math.isclose(shares.sum(), 1)):
+        fractions = np.asarray(self.fractions)
+        three_numbers = fractions.shape == (3,) and fractions.dtype.kind in "iuf"
+        if not (three_numbers and (fractions >= 0).all() and math.isclose(fractions.sum(), 1)):
             raise UsageError(
-                "fractions are the shares of train, validation and test, which add up to 1, "
+                "fractions must be the shares of train, validation and test, which add up to 1, "
                 f"not {self.fractions!r}."
             )
         object.__setattr__(self, "seed", int(self.seed))
-        object.__setattr__(self, "fractions", tuple(shares.astype(float).tolist()))
+        object.__setattr__(self, "fractions", tuple(fractions.astype(float).tolist()))
 
     def sides(self, runs: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """The side of each run, given the seed of its initial conditions (NaN if unknown)."""
+        """Return the side of each run.
+
+        Parameters
+        ----------
+        runs
+            The names of the runs.
+        seeds
+            The seed of each run's initial conditions, or NaN where it is not known.
+
+        Returns
+        -------
+        numpy.ndarray
+            One of "train", "validation" and "test" for each run.
+
+        Raises
+        ------
+        MissingDataError
+            If the split is by seed, and a seed is not known.
+
+        Examples
+        --------
+        >>> runs, seeds = np.array(["CV_0", "CV_1"]), np.array([1, 2])
+        >>> cl.learn.Split().sides(runs, seeds).tolist()
+        ['train', 'validation']
+        """
         if self.by == "name":
-            keys = list(map(family_of, runs.tolist()))
-        elif unseeded := dict.fromkeys(runs[~np.isfinite(seeds)].tolist()):
+            keys = [_phase_group(run) for run in runs.tolist()]
+        elif without_seed := dict.fromkeys(runs[~np.isfinite(seeds)].tolist()):
             raise MissingDataError(
-                f"Nothing gives the seeds of {listing(unseeded)}, so runs with the same phases "
-                "could land on two sides. Ingest again with the set's table in --parameters, or "
-                'split by name from the first set on: split=cl.learn.Split(by="name"), or '
-                "--split-by name."
+                f"No table gives the seeds of {listing(without_seed)}, so runs with the same "
+                "phases could land on two sides. Ingest again with the set's table in "
+                "--parameters, or split by name from the first set on: "
+                'split=cl.learn.Split(by="name"), or --split-by name.'
             )
         else:
             keys = [f"phases {int(seed)}" for seed in seeds]
-        shares = np.cumsum(self.fractions)
-        return np.array(SIDES)[(shares / shares[-1]).searchsorted(draws(self.seed, keys), "right")]
+        cumulative = np.cumsum(self.fractions)
+        draws = hashed_uniforms(self.seed, keys)
+        return np.array(SIDES)[(cumulative / cumulative[-1]).searchsorted(draws, "right")]
 
 
-def family_of(run: str) -> str:
-    """The name of a run or, if all the runs of its set share their phases, of that set."""
+def _phase_group(run: str) -> str:
+    """Return a key that is equal for runs whose names show that they share initial phases.
+
+    It names the run's set if all runs of that set have one seed, and otherwise the run itself.
+    """
     set_name = run.partition("_")[0]
     return f"set {set_name}" if set_name in RELEASE.sets_of_one_seed else f"run {run}"
 
 
-def check_apart(*sets: dict[str, np.ndarray]) -> None:
-    """Refuse samples, of one set or of several, whose phases are known to be on two sides."""
-    runs, seeds, sides = (np.concatenate([s[c] for s in sets]) for c in ("run", "seed", "side"))
+def check_no_leakage(*tables: dict[str, np.ndarray]) -> None:
+    """Raise a UsageError if samples that share their initial phases are on different sides.
+
+    Each of `tables` is the `columns` of one training set, and all are checked together.
+    """
+    runs, seeds, sides = (
+        np.concatenate([table[name] for table in tables]) for name in ("run", "seed", "side")
+    )
     rows = dict.fromkeys(zip(runs.tolist(), np.nan_to_num(seeds, nan=-1), sides, strict=True))
-    # Equal names stand for equal phases only where no seed says otherwise.
-    doubtful = {family_of(run) for run, seed, _ in rows if seed < 0}
-    first: dict[object, tuple[str, str]] = {}
+    # Names are taken as evidence of equal phases only in groups where some seed is unknown.
+    groups_without_seed = {_phase_group(run) for run, seed, _ in rows if seed < 0}
+    first_seen: dict[object, tuple[str, str]] = {}
     for run, seed, side in rows:
-        for key in [seed] * bool(seed >= 0) + [family_of(run)] * (family_of(run) in doubtful):
-            other, other_side = first.setdefault(key, (run, side))
+        keys: list[object] = [seed] if seed >= 0 else []
+        if _phase_group(run) in groups_without_seed:
+            keys.append(_phase_group(run))
+        for key in keys:
+            other_run, other_side = first_seen.setdefault(key, (run, side))
             if other_side != side:
                 raise UsageError(
-                    f"{other} ({other_side}) and {run} ({side}) share their initial phases, or "
-                    "may, but are on two sides. Split by seed, with a seed for every run."
+                    f"{other_run} ({other_side}) and {run} ({side}) may share their initial "
+                    "phases, but are on two sides. Split by seed, with a seed for every run."
                 )

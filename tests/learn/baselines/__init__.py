@@ -1,0 +1,1 @@
+"""Tests of the loaders and baselines, which need the extra `learn`."""

@@ -31,6 +31,7 @@ def lake(large_boxes):
 
 @pytest.fixture(scope="module")
 def set_of(lake):
+    """Return a function that makes each kind of training set, once."""
     makers = {
         "spectra": lambda: cl.learn.spectra_set(lake),
         "maps": lambda: cl.learn.maps_set(lake, pixels=8, slabs=1, kernel="cic"),
@@ -44,6 +45,8 @@ def set_of(lake):
 
 @pytest.fixture(scope="module")
 def model_of(set_of, tmp_path_factory):
+    """Return a function that trains each of the `CASES`, once."""
+
     @cache
     def trained(name):
         kind, settings, _ = CASES[name]
@@ -53,7 +56,7 @@ def model_of(set_of, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_beats_the_priors_mean(name, model_of, score_line):
+def test_each_baseline_beats_the_priors_mean(name, model_of, score_line):
     model = model_of(name)
     result = model.test()
     scores = result.scores.loc["Omega0"]
@@ -63,7 +66,7 @@ def test_it_beats_the_priors_mean(name, model_of, score_line):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_shuffled_labels_leave_it_at_the_priors_mean(name, set_of, tmp_path):
+def test_shuffled_labels_leave_each_baseline_at_the_priors_mean(name, set_of, tmp_path):
     kind, settings, _ = CASES[name]
     model = cl.learn.train(set_of(kind).with_shuffled_labels(), tmp_path, model=name, **settings)
     result = model.test()
@@ -92,11 +95,11 @@ def test_the_emulator_follows_the_y_m_relation_of_unseen_runs(lake, tmp_path):
     test = data["test"]
     test = test.take(test.valid[:, 0] & (test.log_mass < data["train"].log_mass.max()))
     mass, truth = 10**test.log_mass, test.log_values[:, 0]
-    found = model.emulate(mass, dict(zip(data.labels.names, test.theta.T, strict=True)))
-    misses = found.log_value.values[:, 0] - truth
+    predicted = model.emulate(mass, dict(zip(data.labels.names, test.theta.T, strict=True)))
+    residuals = predicted.log_value.values[:, 0] - truth
     power_law = np.polyval(np.polyfit(test.log_mass, truth, 1), test.log_mass)
-    assert np.sqrt((misses**2).mean()) < 0.85 * (power_law - truth).std()
-    assert 0.5 < (misses / found.scatter.values[:, 0]).std() < 1.5
+    assert np.sqrt((residuals**2).mean()) < 0.85 * (power_law - truth).std()
+    assert 0.5 < (residuals / predicted.scatter.values[:, 0]).std() < 1.5
     low, high = model.emulate([4e14, 4e15]).log_value.values[:, 0]
     assert high - low == pytest.approx(5 / 3, abs=0.4)
 
@@ -133,9 +136,9 @@ def test_a_graph_without_galaxies_gets_an_answer(model_of):
     model = model_of("gnn")
     two = model.data["test"].take([0, 1])
     emptied = replace(two, columns=two.columns | {"nodes": two.columns["nodes"] * [1, 0]})
-    found = model.predict(emptied)["mean"]
-    assert np.isfinite(found).all()
-    np.testing.assert_allclose(found[0], model.predict(two)["mean"][0], rtol=1e-4)
+    predicted = model.predict(emptied)["mean"]
+    assert np.isfinite(predicted).all()
+    np.testing.assert_allclose(predicted[0], model.predict(two)["mean"][0], rtol=1e-4)
 
 
 def test_a_search_over_graphs_chooses_the_linking_length(set_of, tmp_path):

@@ -1,4 +1,4 @@
-"""The examples that need PyTorch run as printed, and the listed defaults are the real ones."""
+"""The manual's examples that need PyTorch run as printed, and its listed defaults are right."""
 
 import re
 
@@ -10,7 +10,7 @@ from camels_lake.learn.baselines.settings import MODELS
 from tests.helpers.manual_examples import ROOT, follow, pages_that_need, runnable
 
 PAGE = "docs/learning.md"
-INSTEAD = {
+SUBSTITUTIONS = {
     # The synthetic archive has one Sobol set, which stands for both.
     "SB35,SB28": "SB35",
     "SB28": "SB35",
@@ -21,6 +21,7 @@ INSTEAD = {
 
 
 def write_release(folder):
+    """Write a small synthetic release with the two volumes that the page's examples name."""
     for volume, size, particles, published in [
         ("L50n512", 50, 16, ["pk", "cmd"]),
         ("L25n256", 25, 8, ["pk"]),
@@ -46,7 +47,7 @@ def test_the_examples_run(page, tmp_path):
     follow(
         runnable(page, "torch"),
         tmp_path,
-        instead=INSTEAD,
+        instead=SUBSTITUTIONS,
         environment={"OMP_NUM_THREADS": "1"},
         chatter=r"Trial \d+ of|.*validation loss",
     )
@@ -55,10 +56,14 @@ def test_the_examples_run(page, tmp_path):
 def test_the_table_of_settings_has_the_defaults():
     table = re.search(r"^\| Setting .*?\n\n", (ROOT / PAGE).read_text(), re.S | re.M)
     head, _, *rows = (line.split("|")[1:-1] for line in table[0].strip().splitlines())
-    forms = {name: form for models in MODELS.values() for name, form in models.items()}
+    settings_classes = {
+        name: settings_class
+        for models in MODELS.values()
+        for name, settings_class in models.items()
+    }
     for column, model in enumerate(head[2:], 2):
-        defaults = msgspec.structs.asdict(forms[model.strip()]())
+        defaults = msgspec.structs.asdict(settings_classes[model.strip()]())
         for row in rows:
             listed = [float(text) for text in row[column].split(",") if text.strip()]
-            words = re.findall(r"\w+", row[0])
-            assert listed == [defaults[word] for word in words if word in defaults]
+            names = re.findall(r"\w+", row[0])
+            assert listed == [defaults[word] for word in names if word in defaults]

@@ -1,4 +1,4 @@
-"""Checkpoints, searches, networks and scores, on made-up numbers."""
+"""Checkpoints, searches, networks and scores, on synthetic numbers."""
 
 import logging
 import signal
@@ -19,29 +19,32 @@ torch = pytest.importorskip("torch")
 MLP = {"model": "mlp", "epochs": 8, "width": 16}
 
 
-class Stop(Exception):
+class Interruption(Exception):
+    """The exception with which a test stops a training."""
+
     pass
 
 
-class Epochs(logging.Handler):
-    """Notes each epoch that ends, and stops the training after so many."""
+class EpochRecorder(logging.Handler):
+    """A log handler that records each epoch that ends, and interrupts after `stop_after` epochs."""
 
     def __init__(self):
         super().__init__()
-        self.seen, self.most = [], None
+        self.seen, self.stop_after = [], None
 
     def emit(self, record):
         if "epoch" in record.msg:
-            if len(self.seen) == self.most:
-                self.seen, self.most = [], None
-                raise Stop
+            if len(self.seen) == self.stop_after:
+                self.seen, self.stop_after = [], None
+                raise Interruption
             self.seen.append(record.args[1])
 
 
 @pytest.fixture
 def epochs(caplog):
+    """Return an `EpochRecorder` that listens to the trainings of this test."""
     caplog.set_level(logging.INFO, "camels_lake.learn")
-    log, handler = logging.getLogger("camels_lake.learn"), Epochs()
+    log, handler = logging.getLogger("camels_lake.learn"), EpochRecorder()
     log.addHandler(handler)
     yield handler
     log.removeHandler(handler)
@@ -49,8 +52,9 @@ def epochs(caplog):
 
 @pytest.fixture
 def stopped(toy, tmp_path, epochs):
-    epochs.most = 4
-    with pytest.raises(Stop):
+    """Return the folder of a training that was interrupted after its third epoch."""
+    epochs.stop_after = 4
+    with pytest.raises(Interruption):
         cl.learn.train(toy, tmp_path / "stopped", **MLP)
     return tmp_path / "stopped"
 
@@ -61,15 +65,17 @@ def test_a_stopped_training_ends_like_an_unbroken_one(toy, stopped, epochs, tmp_
     resumed = cl.learn.train(toy, stopped, **MLP)
     cl.learn.train(toy, stopped, **MLP)
     assert epochs.seen == [4, 5, 6, 7, 8]
-    whole = cl.learn.train(toy, tmp_path / "whole", **MLP)
-    xr.testing.assert_allclose(resumed.test().predictions, whole.test().predictions, rtol=1e-4)
+    complete = cl.learn.train(toy, tmp_path / "whole", **MLP)
+    xr.testing.assert_allclose(resumed.test().predictions, complete.test().predictions, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("number", "error", "text"),
     [(signal.SIGINT, KeyboardInterrupt, ""), (signal.SIGTERM, SystemExit, "143")],
 )
-def test_a_signal_stops_it_as_a_failure(toy, tmp_path, epochs, monkeypatch, number, error, text):
+def test_a_signal_stops_training_as_a_failure(
+    toy, tmp_path, epochs, monkeypatch, number, error, text
+):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     monkeypatch.setattr(epochs, "emit", lambda r: r.args[1] == 2 and signal.raise_signal(number))
     try:
@@ -91,11 +97,13 @@ def test_a_checkpoint_belongs_to_its_set_and_settings(toy, stopped):
     ]:
         with pytest.raises(cl.UsageError, match=message):
             cl.learn.train(data, stopped, **MLP | changes)
-    with pytest.raises(cl.UsageError, match="holds other files"):
+    with pytest.raises(cl.UsageError, match="contains other files"):
         cl.learn.train(toy, stopped.parent, **MLP)
 
 
-class Touching:
+class TouchesFileWhenUnpickled:
+    """An object that shows whether a checkpoint's code ran, by creating a file."""
+
     def __init__(self, path):
         self.path = path
 
@@ -105,14 +113,14 @@ class Touching:
 
 def test_damaged_files_are_named_and_no_code_in_them_runs(toy, stopped):
     checkpoint, mark = stopped / "network.ckpt", stopped / "ran"
-    whole = checkpoint.read_bytes()
-    torch.save({"state_dict": Touching(mark)}, checkpoint)
-    for content in (checkpoint.read_bytes(), whole[: len(whole) // 2], b""):
+    complete = checkpoint.read_bytes()
+    torch.save({"state_dict": TouchesFileWhenUnpickled(mark)}, checkpoint)
+    for content in (checkpoint.read_bytes(), complete[: len(complete) // 2], b""):
         checkpoint.write_bytes(content)
         with pytest.raises(cl.SourceError, match=r"network\.ckpt is damaged"):
             cl.learn.train(toy, stopped, **MLP)
     assert not mark.exists()
-    checkpoint.write_bytes(whole)
+    checkpoint.write_bytes(complete)
     cl.learn.train(toy, stopped, **MLP)
     (stopped / "weights.safetensors").write_bytes(b"half")
     with pytest.raises(cl.SourceError, match="safetensors is damaged"):
@@ -122,8 +130,8 @@ def test_damaged_files_are_named_and_no_code_in_them_runs(toy, stopped):
 def test_a_search_resumes_keeps_the_best_and_ignores_the_test_side(toy, tmp_path, epochs):
     optuna = pytest.importorskip("optuna")
     fixed = {"model": "mlp", "epochs": 3}
-    epochs.most = 6
-    with pytest.raises(Stop):
+    epochs.stop_after = 6
+    with pytest.raises(Interruption):
         cl.learn.search(toy, tmp_path / "a", 3, **fixed)
     best = cl.learn.search(toy, tmp_path / "a", 3, **fixed)
     assert epochs.seen == [2, 3, 0, 1, 2, 3]
@@ -142,11 +150,11 @@ def test_a_search_resumes_keeps_the_best_and_ignores_the_test_side(toy, tmp_path
 def test_a_flows_draws_stay_in_the_prior_and_give_its_intervals(toy, tmp_path):
     before = torch.random.get_rng_state()
     model = cl.learn.train(toy, tmp_path, epochs=15, members=2)
-    draws, found = model.sample(toy["test"], 2001), model.test().predictions
+    draws, predictions = model.sample(toy["test"], 2001), model.test().predictions
     assert torch.equal(before, torch.random.get_rng_state())
     assert draws.shape == (2001, len(toy["test"]), 2)
     assert ((draws >= np.array([0.1, 0.6])) & (draws <= np.array([0.5, 1]))).all()
-    inside = ((found.low < draws) & (draws < found.high)).mean()
+    inside = ((predictions.low < draws) & (draws < predictions.high)).mean()
     assert float(inside) == pytest.approx(0.68, abs=0.02)
 
 
@@ -192,8 +200,8 @@ def test_the_moment_losses_are_the_published_ones():
 
 def test_scores_are_in_physical_units(tmp_path):
     metrics = pytest.importorskip("sklearn.metrics")
-    random = np.random.default_rng(1)
-    y = random.random((300, 2))
+    rng = np.random.default_rng(1)
+    y = rng.random((300, 2))
     omega, wind = 0.1 + 0.4 * y[:, 0], 0.25 * 16 ** y[:, 1]
     data = cl.learn.spectra_set_of_arrays(
         [1.0],
@@ -202,10 +210,12 @@ def test_scores_are_in_physical_units(tmp_path):
         runs=[f"LH_{number}" for number in range(300)],
         labels=["Omega0", "A_SN1", "sigma8"],
     )
-    pulls = random.normal(size=(300, 3))
+    pulls = rng.normal(size=(300, 3))
     mean, error = data.labels.scale(data.theta) + 0.1 * pulls, np.full((300, 3), 0.1)
-    found = predictions_dataset(data, np.stack([mean, error, mean - error, mean + error], axis=-1))
-    scores = score_predictions(found)
+    predictions = predictions_dataset(
+        data, np.stack([mean, error, mean - error, mean + error], axis=-1)
+    )
+    scores = score_predictions(predictions)
     guesses = omega + 0.04 * pulls[:, 0], wind * 16 ** (0.1 * pulls[:, 1])
     for n, (truth, guess, prior) in enumerate(zip((omega, wind), guesses, (0.3, 1), strict=True)):
         priors = np.full(300, prior)
@@ -222,7 +232,7 @@ def test_scores_are_in_physical_units(tmp_path):
             }
         )
     assert scores.loc["sigma8", ["r2", "pearson_r"]].isna().all()
-    figure = cl.plot.predictions(found, figure=Figure())
+    figure = cl.plot.predictions(predictions, figure=Figure())
     assert [ax.get_xscale() for ax in figure.axes] == ["linear", "log", "linear"]
     figure.savefig(tmp_path / "predictions.png")
 

@@ -1,0 +1,1 @@
+"""Tests of the training sets, which need no PyTorch."""

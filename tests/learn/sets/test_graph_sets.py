@@ -1,4 +1,4 @@
-"""Galaxy graphs, against a search through all pairs and images."""
+"""Sets of galaxy graphs, checked against a search through all pairs and periodic images."""
 
 import itertools
 
@@ -19,7 +19,8 @@ SIZE = BOX / 1000
 ALL_TRAIN = cl.learn.Split(fractions=(1, 0, 0))
 
 
-def lake_of(root, catalogs):
+def lake_of_catalogs(root, catalogs):
+    """Return a lake with an LH run for each of the Subfind `catalogs`."""
     runs = [f"LH_{n}" for n in range(len(catalogs))]
     row = {"Omega0": COSMOLOGY["Omega0"], "sigma8": 0.8}
     write_parameter_table(root / "release", {run: row | {"seed": n} for n, run in enumerate(runs)})
@@ -30,17 +31,20 @@ def lake_of(root, catalogs):
 
 
 def features_by_pair(graph):
+    """Return the features of a graph's edges by their nodes (i, j), which must not repeat."""
     pairs = list(map(tuple, graph.edge_index.T.tolist()))
     assert len(set(pairs)) == len(pairs)
     return dict(zip(pairs, graph.edge_attr.tolist(), strict=True))
 
 
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    np.testing.assert_allclose([found[pair] for pair in expected], [*expected.values()], atol=2e-5)
+def assert_same_edges(actual, expected):
+    """Assert that two results of `features_by_pair` have the same edges and features."""
+    assert actual.keys() == expected.keys()
+    np.testing.assert_allclose([actual[pair] for pair in expected], [*expected.values()], atol=2e-5)
 
 
-def brute_force(positions, length):
+def brute_force_edges(positions, length):
+    """Return what `features_by_pair` should give, by trying every pair and periodic image."""
     shifts = SIZE * np.array(list(itertools.product((-1, 0, 1), repeat=3)))
 
     def nearest(offset):
@@ -64,7 +68,7 @@ def test_edges_equal_a_brute_force_periodic_search(tmp_path):
     odd["SubhaloPos"][:5] = [[99] * 3, [BOX - 99] * 3, [BOX, 0, 9], [70, 80, 90], [70, 80, 90]]
     odd["SubhaloLenType"][:7, 4] = [20] * 6 + [19]
     catalogs[2]["Subhalo"]["SubhaloLenType"][:, 4] = 0
-    data = cl.learn.graphs_set(lake_of(tmp_path, catalogs), split=ALL_TRAIN)
+    data = cl.learn.graphs_set(lake_of_catalogs(tmp_path, catalogs), split=ALL_TRAIN)
     tables = [catalog["Subhalo"] for catalog in catalogs]
     kept = [table["SubhaloLenType"][:, 4] >= 20 for table in tables]
     speeds = [t["SubhaloVel"][rows, 2] for t, rows in zip(tables, kept, strict=True)]
@@ -73,7 +77,7 @@ def test_edges_equal_a_brute_force_periodic_search(tmp_path):
     for number, length in [(0, 1.25), (0, 0.49 * SIZE), (1, 0.2 * SIZE), (3, 0.3 * SIZE)]:
         graph = data.with_linking_length(length).graph(number)
         positions = tables[number]["SubhaloPos"][kept[number]].astype(float) / 1000 % SIZE
-        assert_same(features_by_pair(graph), brute_force(positions, length))
+        assert_same_edges(features_by_pair(graph), brute_force_edges(positions, length))
         np.testing.assert_allclose(graph.x[:, 0], (speeds[number] - mean) / std, atol=1e-5)
         np.testing.assert_allclose(graph.u, (logs[number] - logs.mean()) / logs.std(), 1e-5)
     assert (0, 1) in features_by_pair(data.graph(0))
@@ -85,17 +89,17 @@ def test_edge_features_are_unchanged_by_the_rotations_of_the_box(tmp_path):
     for catalog, matrix in zip(catalogs, ROTATIONS, strict=True):
         positions = catalog["Subhalo"]["SubhaloPos"]
         positions[:] = (positions.round() - BOX / 2) @ matrix.T + BOX / 2
-    data = cl.learn.graphs_set(lake_of(tmp_path, catalogs), 0.25 * SIZE, features=[])
+    data = cl.learn.graphs_set(lake_of_catalogs(tmp_path, catalogs), 0.25 * SIZE, features=[])
     first, *others = map(data.graph, range(24))
     assert first.edge_index.shape[1] > 200
     assert (first.edge_index[0] != first.edge_index[1]).all()
     for graph in others:
         assert not np.allclose(graph.pos, first.pos)
-        assert_same(features_by_pair(graph), features_by_pair(first))
+        assert_same_edges(features_by_pair(graph), features_by_pair(first))
 
 
 def test_a_length_in_kpc_and_a_label_as_a_feature_are_refused(tmp_path):
-    lake = lake_of(tmp_path, [random_halos()])
+    lake = lake_of_catalogs(tmp_path, [random_halos()])
     with pytest.raises(cl.UsageError, match="below half the box"):
         cl.learn.graphs_set(lake, 1250, split=ALL_TRAIN)
     for name in ("Omega0", "SubhaloVel"):

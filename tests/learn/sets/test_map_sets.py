@@ -1,4 +1,4 @@
-"""Maps as a training set, against the arrays that they were ingested from."""
+"""Sets of maps, checked against the arrays that they were ingested from."""
 
 import shutil
 
@@ -13,6 +13,7 @@ ALL_TRAIN = cl.learn.Split(fractions=(1, 0, 0))
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
+    """Return a lake of published maps with some empty pixels, its labels, and the maps by field."""
     fields = {name: random_maps(12, seed=n) for n, name in enumerate(["Mtot", "Mstar", "T"])}
     fields["Mstar"][fields["Mstar"] < 1e11] = 0
     fields["T"][..., 2, 3], fields["T"][::2, :, :, 5, 5], fields["T"][1, 0, 1] = np.nan, 0, np.nan
@@ -28,15 +29,15 @@ def test_samples_are_standardised_logarithms(published, monopole, quadrants):
     assert len(data) == 12 * 2 * 2 * (4 if quadrants is True else 1)
     assert data.periodic == (not quadrants)
     np.testing.assert_allclose(data.theta, theta[[int(run[3:]) for run in data.run]])
-    found, train = data.read(), data.side == "train"
+    samples, train = data.read(), data.side == "train"
     assert 0 < train.mean() < 1
     for channel, (name, maps) in enumerate(fields.items()):
         values = source_pixels(data, maps) + (name == "Mstar")
         logs = np.log10(np.where(values > 0, values, values[train][values[train] > 0].min()))
         logs -= 0 if monopole else logs.mean(axis=(1, 2), keepdims=True)
         expected = (logs - logs[train].mean()) / logs[train].std()
-        np.testing.assert_allclose(found[:, channel], expected, atol=2e-5)
-    np.testing.assert_array_equal(data.read([7, 0, 7]), found[[7, 0, 7]])
+        np.testing.assert_allclose(samples[:, channel], expected, atol=2e-5)
+    np.testing.assert_array_equal(data.read([7, 0, 7]), samples[[7, 0, 7]])
 
 
 def test_computed_maps_stream_from_the_cache_and_outlive_it(tmp_path):
@@ -48,11 +49,11 @@ def test_computed_maps_stream_from_the_cache_and_outlive_it(tmp_path):
     data = cl.learn.maps_set(twins, quadrants=True, keep_slabs=[1], split=ALL_TRAIN, **options)
     logs = np.log10(source_pixels(data, twins.sel(z=0).maps("Mtot", **options).Mtot.values))
     data.save(tmp_path / "set")
-    found = [cl.learn.open_set(tmp_path / "set").read()[:, 0]]
+    samples = [cl.learn.open_set(tmp_path / "set").read()[:, 0]]
     shutil.rmtree(tmp_path / "cache/cache/large")
     with pytest.warns(RuntimeWarning, match="left the cache"):
-        found.append(cl.learn.open_set(tmp_path / "set").read()[:, 0])
-    np.testing.assert_allclose(found, 2 * [(logs - logs.mean()) / logs.std()], atol=1e-4)
+        samples.append(cl.learn.open_set(tmp_path / "set").read()[:, 0])
+    np.testing.assert_allclose(samples, 2 * [(logs - logs.mean()) / logs.std()], atol=1e-4)
     assert not (tmp_path / "lake" / "cache").exists()
     with pytest.raises(cl.UsageError, match="cache=False"):
         cl.learn.maps_set(cl.open_lake(tmp_path / "lake", cache=False))

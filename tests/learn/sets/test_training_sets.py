@@ -1,4 +1,4 @@
-"""The split, the labels and saving, in all four kinds of set; spectra and profiles."""
+"""What all four kinds of set share (split, labels, saving), and sets of spectra and profiles."""
 
 import subprocess
 import sys
@@ -33,28 +33,31 @@ SPLIT = learn.Split(fractions=(0.5, 0.25, 0.25))
 def lake(tmp_path_factory):
     root = tmp_path_factory.mktemp("sets")
     write = partial(cl.synthetic.write_archive, root / "archive", particles=8, pieces=1)
-    kept = {"products": ["snapshot", "subfind", "pk"], "tracers": False}
-    kept["fields"] = ["Masses", "Density", "InternalEnergy", "ElectronAbundance"]
-    kept["fields"] += ["StarFormationRate", "GFM_Metals", "ParticleIDs"]
-    write(runs=SOBOL[:2], snapshots=[80, 90], **kept)
-    write(runs=SOBOL[2:] + SAME_PHASES, twins=False, **kept)
+    contents = {"products": ["snapshot", "subfind", "pk"], "tracers": False}
+    contents["fields"] = ["Masses", "Density", "InternalEnergy", "ElectronAbundance"]
+    contents["fields"] += ["StarFormationRate", "GFM_Metals", "ParticleIDs"]
+    write(runs=SOBOL[:2], snapshots=[80, 90], **contents)
+    write(runs=SOBOL[2:] + SAME_PHASES, twins=False, **contents)
     cl.ingest(root / "archive", root / "lake", progress=False)
     return cl.open_lake(root / "lake")
 
 
 @pytest.fixture(scope="module")
 def sets(lake):
+    """Return a set of each kind, by kind, made from the same runs."""
     return {kind: make(lake.sel(z=0), split=SPLIT) for kind, make in MAKERS.items()}
 
 
-def inputs(data):
+def model_inputs(data):
+    """Return all the inputs of a set of any kind as one array."""
     if data.kind == "graphs":
         graphs = map(data.graph, range(len(data)))
         return np.concatenate([part.ravel() for graph in graphs for part in graph])
     return data.read() if data.kind == "maps" else data.x
 
 
-def of_arrays(runs, **options):
+def random_spectra_set(runs, **options):
+    """Return a set of random spectra for these runs, made from arrays."""
     rng = np.random.default_rng(0)
     parameters = {"Omega_m": np.full(len(runs), 0.3), "sigma8": np.full(len(runs), 0.8)}
     power = rng.uniform(1, 9, (len(runs), 3))
@@ -85,7 +88,7 @@ def test_the_training_side_and_its_normalisation_do_not_depend_on_other_runs(lak
     train = sets[kind]["train"]
     alone = MAKERS[kind](lake.sel(z=0, run=list(dict.fromkeys(train.run))), split=SPLIT)
     assert set(alone.side) == {"train"}
-    np.testing.assert_array_equal(inputs(alone), inputs(train))
+    np.testing.assert_array_equal(model_inputs(alone), model_inputs(train))
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -104,7 +107,7 @@ def test_a_saved_set_is_the_same_set(sets, kind, tmp_path):
     assert (back.split, back.labels, back.recipe) == (SPLIT, data.labels, data.recipe)
     assert (back.run.tolist(), back.side.tolist()) == (data.run.tolist(), data.side.tolist())
     np.testing.assert_array_equal(back.y, data.y)
-    np.testing.assert_array_equal(inputs(back["test"]), inputs(data["test"]))
+    np.testing.assert_array_equal(model_inputs(back["test"]), model_inputs(data["test"]))
 
 
 def test_saving_replaces_only_a_set_and_only_when_asked(sets, tmp_path):
@@ -135,7 +138,7 @@ def test_the_split_has_its_fractions_follows_its_seed_and_never_changes():
     shares = [np.mean(sides == side) for side in ("train", "validation", "test")]
     np.testing.assert_allclose(shares, [0.7, 0.15, 0.15], atol=0.01)
     assert np.mean(sides == learn.Split(1).sides(runs, seeds)) == pytest.approx(0.535, abs=0.02)
-    # Published results rest on these, so another version must give the same.
+    # Published results depend on these sides, so every version must give the same.
     assert "".join(side[1] for side in sides[:24]) == "rraraarrrrrrrrrarrreaerr"
     for wrong in ({"fractions": (0.75, 0.15, 0.15)}, {"seed": -1}, {"by": "map"}):
         with pytest.raises(cl.UsageError):
@@ -155,12 +158,12 @@ def test_the_rule_for_seeds_agrees_with_the_released_tables(shared_data):
 
 def test_a_split_by_name_keeps_1p_whole_and_refuses_phases_that_straddle():
     one = [f"1P_p{n}_1" for n in range(1, 29)]
-    data = of_arrays([f"LH_{n}" for n in range(40)] + one)
+    data = random_spectra_set([f"LH_{n}" for n in range(40)] + one)
     assert data.split.by == "name"
     assert (len(set(data.side[:40])), len(set(data.side[40:]))) == (3, 1)
     pair = [data["train"].run[0], data["test"].run[0]]
     with pytest.raises(cl.UsageError, match=f"{pair[0]} .* and {pair[1]} .* two sides"):
-        of_arrays(pair, seeds=[5, 5], split=data.split)
+        random_spectra_set(pair, seeds=[5, 5], split=data.split)
 
 
 def test_a_selection_without_a_training_side_or_a_chosen_snapshot_is_refused(lake):
@@ -197,7 +200,7 @@ def test_labels_that_are_not_known_are_refused_by_name(tmp_path):
     with pytest.raises(cl.MissingDataError, match="Omega0 is not known for LH_1"):
         learn.graphs_set(cl.open_lake(tmp_path / "lake"), labels="Omega0")
     with pytest.raises(cl.UsageError, match="label of SIMBA"):
-        of_arrays(["LH_0"], suite="SIMBA", labels="SeedBlackHoleMass")
+        random_spectra_set(["LH_0"], suite="SIMBA", labels="SeedBlackHoleMass")
 
 
 def test_shuffled_labels_stay_on_their_side_and_with_one_run(sets):
@@ -285,7 +288,7 @@ def test_y_with_mass_is_thinned_towards_uniform_in_log_mass(lake):
     many.columns["id"] = np.arange(len(many))
     many.columns["log_mass"] = 13 + np.random.default_rng(0).exponential(0.5, len(many))
     many.recipe["thin_below"] = 1e14
-    thinned = many._thinned(None)
+    thinned = many._thin_by_mass(None)
     counts = np.histogram(thinned["train"].log_mass, 10, (13, 14))[0]
     np.testing.assert_allclose(
         counts, np.histogram(many["train"].log_mass, 1, (13.9, 14))[0][0], 0.1
