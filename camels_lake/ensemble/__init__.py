@@ -1,4 +1,4 @@
-"""Summaries of a result over many runs. Each is lazy if the result is."""
+"""Summaries and comparisons of results over many runs. Each is lazy if its input is."""
 
 from camels_lake.ensemble.ratios import ratio
 from camels_lake.ensemble.rebinning import rebin

@@ -1,27 +1,52 @@
-"""The quotient of two results, labelled as one."""
+"""The quotient of two results, with the units and name of a ratio."""
 
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.ensemble.reduction import Stacked
+from camels_lake.ensemble.reduction import ArrayOrDataset
 from camels_lake.errors import UsageError, listing
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.schema.products import ROW
 
-_ROUNDING = 1e-9
-_OF_AN_OBJECT = [*GRID_DIMS, "id", "start_snapshot", "start_id"]
-_OF_ONE_TERM = ["shot_noise", "device"]  # coordinates that say nothing of a quotient
+_BIN_TOLERANCE = 1e-9  # relative
+_OBJECT_COORDS = [*GRID_DIMS, "id", "start_snapshot", "start_id"]  # which identify a table's row
+_DROPPED_COORDS = ["shot_noise", "device"]  # which describe one term, but not the quotient
 
 
-def ratio(numerator: Stacked, denominator: Stacked) -> Stacked:
-    """One result over another, with the `units` and `long_name` of a ratio. Lazy if they are.
+def ratio(numerator: ArrayOrDataset, denominator: ArrayOrDataset) -> ArrayOrDataset:
+    """Divide one result by another, and label the quotient as a ratio.
 
-    `a / b` gives the same numbers, but xarray leaves on them whatever labels both terms have, and
-    silently drops the bins that differ. Here the bins must be the same, and only runs and
-    snapshots that one term lacks are left out. Over zero the ratio is NaN. Of two Datasets, the
-    variables that both have are divided. Either term may lack dimensions, such as `run`.
+    `a / b` gives the same numbers, but xarray leaves on them whatever `units` and `long_name` both
+    terms have, and silently drops the bins that differ. Here the bins must be the same, and only
+    runs and snapshots that one term lacks are left out. This reads no data if the terms are lazy.
+
+    Parameters
+    ----------
+    numerator
+        A DataArray or a Dataset. Either term may lack dimensions of the other, such as `run`.
+    denominator
+        A result of the same type, with the same bins. Of two Datasets, the variables that both
+        have are divided.
+
+    Returns
+    -------
+    xarray.DataArray or xarray.Dataset
+        The quotient over the dimensions of both terms, lazy if they are, and NaN where the
+        denominator is zero. Its `units` are "1" if both terms have the same.
+
+    Raises
+    ------
+    UsageError
+        If the bins differ, or the rows of two tables are not the same objects.
+
+    Examples
+    --------
+    >>> cv = cl.open_lake("demo/lake").sel(set="CV", z=0)
+    >>> suppression = cl.ensemble.ratio(cv.power_spectrum(), cv.nbody.power_spectrum())
+    >>> suppression.dims, suppression.units, suppression.long_name
+    (('run', 'k'), '1', 'power spectrum ratio')
     """
     kind = xr.Dataset if isinstance(numerator, xr.Dataset) else xr.DataArray
     if not all(isinstance(term, kind) for term in (numerator, denominator)):
@@ -29,69 +54,103 @@ def ratio(numerator: Stacked, denominator: Stacked) -> Stacked:
             "A ratio is of two DataArrays or of two Datasets, not of "
             f"{type(numerator).__name__} and {type(denominator).__name__}."
         )
-    above, below = _aligned(numerator, denominator)
+    above, below = _align_terms(numerator, denominator)
     if isinstance(numerator, xr.DataArray):
-        return _quotient(above, below)
-    if not (names := [name for name in above if name in below]):
+        return _divide_arrays(above, below)
+    names = [name for name in above if name in below]
+    if not names:
         raise UsageError(f"{listing(above)} and {listing(below)} have no variable in common.")
-    quotients = {name: _quotient(above[name], below[name]) for name in names}
-    return xr.Dataset(quotients, attrs=_attrs(above.attrs, below.attrs, "result"))
+    quotients = {name: _divide_arrays(above[name], below[name]) for name in names}
+    return xr.Dataset(quotients, attrs=_ratio_attrs(above.attrs, below.attrs, "result"))
 
 
-def _aligned(above: Any, below: Any) -> tuple[Any, Any]:
-    bins = [dim for dim in above.dims if dim in below.dims and dim not in GRID_DIMS]
-    for dim in bins:
-        own, other = above[dim], below[dim]
-        same = own.size == other.size and own.attrs.get("units") == other.attrs.get("units")
-        if own.dtype.kind == other.dtype.kind == "f":
-            same = same and np.allclose(own, other, _ROUNDING, 0)
-        if not same or (own.dtype.kind != "f" and not np.array_equal(own, other)):
+def _align_terms(above: Any, below: Any) -> tuple[Any, Any]:
+    """Return both terms on their common runs and snapshots, after checking their bins and rows."""
+    bin_dims = [dim for dim in above.dims if dim in below.dims and dim not in GRID_DIMS]
+    for dim in bin_dims:
+        if not _same_bins(above[dim], below[dim]):
             advice = "`cl.ensemble.rebin` gives" if dim == "k" else "Choose or compute"
             raise UsageError(f"The terms of the ratio differ along {dim}. {advice} the same bins.")
-    if ROW in bins and not _are_the_same_objects(above, below):
+    if ROW in bin_dims and not _same_objects(above, below):
         raise UsageError(
             "The rows of these tables are not the same objects. Pair halos with their twins by "
             "`cl.stats.match_halos`, or divide summaries of the tables."
         )
-    below = below.assign_coords({dim: above[dim].variable for dim in bins if dim in above.coords})
-    terms = _without_narrower_labels(above, below), _without_narrower_labels(below, above)
+    # Bins that differ by rounding get one coordinate, or the alignment would drop them.
+    below = below.assign_coords(
+        {dim: above[dim].variable for dim in bin_dims if dim in above.coords}
+    )
+    terms = _drop_conflicting_coords(above, below), _drop_conflicting_coords(below, above)
     above, below = xr.align(*terms, join="inner", copy=False)
     if empty := [dim for dim in GRID_DIMS if above.sizes.get(dim) == 0]:
         raise UsageError(f"The terms of the ratio have no {empty[0]} in common.")
     return above, below
 
 
-def _without_narrower_labels(term: Any, other: Any) -> Any:
-    """Those of one reference run would conflict with those of all runs, and both would be lost."""
+def _same_bins(first: xr.DataArray, second: xr.DataArray) -> bool:
+    """Return whether two coordinates have the same units and values, floats to within rounding."""
+    if first.size != second.size or first.attrs.get("units") != second.attrs.get("units"):
+        return False
+    if first.dtype.kind != "f":
+        return np.array_equal(first, second)
+    return second.dtype.kind != "f" or np.allclose(first, second, _BIN_TOLERANCE, 0)
+
+
+def _drop_conflicting_coords(term: Any, other: Any) -> Any:
+    """Return `term` without the coordinates that `other` has over more dimensions.
+
+    The labels of one reference run would conflict with those of all runs, and xarray would drop
+    both. Coordinates that mean nothing for a quotient are dropped too.
+    """
     shared = (name for name in term.coords if name in other.coords)
     narrower = [name for name in shared if set(term[name].dims) < set(other[name].dims)]
-    return term.drop_vars([*narrower, *_OF_ONE_TERM], errors="ignore")
+    return term.drop_vars([*narrower, *_DROPPED_COORDS], errors="ignore")
 
 
-def _are_the_same_objects(one: Any, other: Any) -> bool:
-    """A branch is known by its start, so it may be divided by its own value at one output."""
-    shared = (name for name in _OF_AN_OBJECT if name in one.coords and name in other.coords)
-    labels = (
-        name for name in shared if one[name].dims == other[name].dims and name not in one.dims
-    )
-    same = all(np.array_equal(one[name], other[name]) for name in labels)
-    return same and one.attrs.get("suite") == other.attrs.get("suite")
+def _same_objects(first: Any, second: Any) -> bool:
+    """Return whether the rows of two tables are the same objects of the same suite.
+
+    Only coordinates with the same dimensions in both are compared. So a branch of a tree, which is
+    identified by its start, can be divided by its own value at one output.
+    """
+    shared = [name for name in _OBJECT_COORDS if name in first.coords and name in second.coords]
+    comparable = [
+        name for name in shared if first[name].dims == second[name].dims and name not in first.dims
+    ]
+    same_rows = all(np.array_equal(first[name], second[name]) for name in comparable)
+    return same_rows and first.attrs.get("suite") == second.attrs.get("suite")
 
 
-def _quotient(above: Any, below: Any) -> Any:
-    own, other = (term.attrs.get("units", "unknown") for term in (above, below))
-    units = own if other == "1" else "1" if own == other else f"({own})/({other})"
-    attrs = _attrs(above.attrs, below.attrs, above.name or "result")
-    attrs["units"] = "unknown" if "unknown" in (own, other) else units
+def _divide_arrays(above: Any, below: Any) -> Any:
+    """Return the quotient of two aligned DataArrays, labelled as a ratio, and NaN over zero."""
+    attrs = _ratio_attrs(above.attrs, below.attrs, above.name or "result")
+    attrs["units"] = _ratio_units(*(term.attrs.get("units", "unknown") for term in (above, below)))
     quotient = above / below.where(below.variable != 0)
     return quotient.drop_attrs(deep=False).assign_attrs(attrs).rename("ratio")
 
 
-def _attrs(own: dict[str, Any], other: dict[str, Any], name: object) -> dict[str, Any]:
-    """Those that hold for both, and the suites and recipes of each."""
-    attrs = {key: v for key, v in own.items() if key in other and np.array_equal(v, other[key])}
+def _ratio_units(above: str, below: str) -> str:
+    """Return the units of a quotient, given those of its numerator and denominator."""
+    if "unknown" in (above, below):
+        return "unknown"
+    if below == "1":
+        return above
+    return "1" if above == below else f"({above})/({below})"
+
+
+def _ratio_attrs(above: dict[str, Any], below: dict[str, Any], name: object) -> dict[str, Any]:
+    """Return a ratio's attributes: those that both terms agree on, and a new long name.
+
+    A suite, volume or recipe in which the terms differ is given as "above / below". `name` stands
+    in for a term's long name if it has none.
+    """
+    attrs = {
+        key: value
+        for key, value in above.items()
+        if key in below and np.array_equal(value, below[key])
+    }
     for key in ("suite", "volume", "recipe"):
-        if key in own and key in other and key not in attrs:
-            attrs[key] = f"{own[key]} / {other[key]}"
-    first, second = (term.get("long_name", name) for term in (own, other))
+        if key in above and key in below and key not in attrs:
+            attrs[key] = f"{above[key]} / {below[key]}"
+    first, second = above.get("long_name", name), below.get("long_name", name)
     return attrs | {"long_name": f"{first} ratio" if first == second else f"{first} over {second}"}

@@ -1,4 +1,4 @@
-"""Spectra in wider bins, which boxes of different sizes can share."""
+"""Averaging power spectra over wider bins, which boxes of different sizes can share."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -7,27 +7,49 @@ import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.ensemble.reduction import along
+from camels_lake.ensemble.reduction import apply_along
 from camels_lake.errors import UsageError
 from camels_lake.stats.bins import Bins, are_edges, bin_edges
 
-_LABELS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}
+_SPECTRUM_COORDS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}
 _ROUNDING = 1e-9
 
 
 def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
-    """Average spectra over wider bins of `k`, weighted by modes. Several give a tuple.
+    """Average power spectra over wider bins of k, weighting each old bin by its modes.
 
-    `bins` are edges in h/Mpc, and an old bin goes whole to the new one that holds its mean k. Or it
-    is the most bins to make, about even in log k, along the edges of the smallest box's bins and
-    up to the lowest Nyquist frequency. All results have the same `k`, the geometric centres, so
-    they divide. `k_mean` is the mean over each one's own modes. A bin without modes is NaN.
-    Other dimensions and the units stay as they are, and a lazy spectrum stays lazy.
+    All the results have the same bins, so spectra of boxes of different sizes can be divided. This
+    reads no data if the spectra are lazy.
+
+    Parameters
+    ----------
+    *spectra
+        One or more results of `Lake.power_spectrum`, or ratios of them.
+    bins
+        The new edges in comoving h/Mpc; an old bin goes whole to the new one that contains its mean
+        k. Or the greatest number of bins to make: they are then about even in log k, follow the
+        edges of the smallest box's bins, and end at the lowest Nyquist frequency.
+
+    Returns
+    -------
+    xarray.DataArray or tuple of xarray.DataArray
+        A result for each spectrum, with the same dimensions and units, lazy if it was. `k` is each
+        bin's geometric centre, and `k_mean` the mean wavenumber of that spectrum's own modes in it.
+        A bin without modes is NaN.
+
+    Examples
+    --------
+    >>> power = cl.open_lake("demo/lake").sel(set="CV", z=0).power_spectrum()
+    >>> coarse = cl.ensemble.rebin(power, bins=[0.2, 1, 2, 4])
+    >>> dict(coarse.sizes), coarse.units
+    ({'run': 3, 'k': 3}, '(Mpc/h)^3')
     """
-    for power in spectra or [None]:
+    if not spectra:
+        raise UsageError("rebin takes spectra over `k`, but was given none.")
+    for power in spectra:
         if not isinstance(power, xr.DataArray) or "k" not in power.dims:
             raise UsageError(f"rebin takes spectra over `k`, not {type(power).__name__}.")
-        if absent := _LABELS - set(power.coords):
+        if absent := _SPECTRUM_COORDS - set(power.coords):
             raise UsageError(f"rebin needs a spectrum's coordinates, but {min(absent)} is gone.")
     if are_edges(bins):
         edges = bin_edges("bins", bins)
@@ -36,11 +58,15 @@ def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
     else:
         limits.BINS.check("bins", bins)
         edges = _shared_edges(spectra, cast(int, bins))
-    results = tuple(_rebinned(power.sortby("k"), edges) for power in spectra)
+    results = tuple(_rebin_spectrum(power.sortby("k"), edges) for power in spectra)
     return results if len(results) > 1 else results[0]
 
 
-def _shared_edges(spectra: Sequence[xr.DataArray], bins: int) -> np.ndarray:
+def _shared_edges(spectra: Sequence[xr.DataArray], bin_count: int) -> np.ndarray:
+    """Return the edges of up to `bin_count` bins, about even in log k, that all spectra resolve.
+
+    Each edge is a multiple of the widest old bin, which is that of the smallest box.
+    """
     step = max(float((power.k_high - power.k_low).max()) for power in spectra)
     low = max(float(power.k_low.min()) for power in spectra)
     high = min(
@@ -49,25 +75,27 @@ def _shared_edges(spectra: Sequence[xr.DataArray], bins: int) -> np.ndarray:
     first, last = np.ceil(low / step - _ROUNDING), np.floor(high / step + _ROUNDING)
     if last <= first:
         raise UsageError("These spectra share no range of k below their Nyquist frequencies.")
-    return np.unique(np.geomspace(first, last, bins + 1).round()) * step
+    return np.unique(np.geomspace(first, last, bin_count + 1).round()) * step
 
 
-def _rebinned(power: xr.DataArray, edges: np.ndarray) -> xr.DataArray:
+def _rebin_spectrum(power: xr.DataArray, edges: np.ndarray) -> xr.DataArray:
+    """Return one spectrum, sorted by k, averaged between `edges`, with new coordinates."""
     k, modes = power.k.values, power.modes.values
     bounds = k.searchsorted(edges)
     spans = list(map(slice, bounds[:-1], bounds[1:]))
-    totals = np.array([modes[span].sum() for span in spans])
+    new_modes = np.array([modes[span].sum() for span in spans])
 
-    def averaged(values: np.ndarray) -> np.ndarray:
+    def average(values: np.ndarray) -> np.ndarray:
+        """Return the mode-weighted mean in each new bin, along the last axis."""
         sums = np.stack([(values[..., span] * modes[span]).sum(axis=-1) for span in spans], axis=-1)
-        return sums / np.where(totals, totals, np.nan)
+        return sums / np.where(new_modes, new_modes, np.nan)
 
-    result = along(averaged, power, "k", "k", len(spans))
+    result = apply_along(average, power, "k", "k", len(spans))
     return result.transpose(*power.dims).assign_coords(
         k=("k", np.sqrt(edges[:-1] * edges[1:]), power.k.attrs),
         k_low=("k", edges[:-1], power.k_low.attrs),
         k_high=("k", edges[1:], power.k_high.attrs),
-        k_mean=("k", averaged(k), power.k.attrs | {"long_name": "mean wavenumber of the modes"}),
-        modes=("k", totals, power.modes.attrs),
+        k_mean=("k", average(k), power.k.attrs | {"long_name": "mean wavenumber of the modes"}),
+        modes=("k", new_modes, power.modes.attrs),
         beyond_nyquist=("k", [power.beyond_nyquist.values[span].any() for span in spans]),
     )

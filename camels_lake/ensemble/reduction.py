@@ -1,4 +1,4 @@
-"""What every summary over runs does with a result's variables and labels."""
+"""The xarray steps that the summaries share: reducing a dimension lazily, and relabelling."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,53 +9,70 @@ import xarray as xr
 from camels_lake.errors import UsageError
 from camels_lake.stats.arrays import nan_percentiles
 
-Stacked = TypeVar("Stacked", xr.DataArray, xr.Dataset)
+ArrayOrDataset = TypeVar("ArrayOrDataset", xr.DataArray, xr.Dataset)
 
 
-def check_stacked(result: object) -> None:
-    dims = tuple(result.dims) if isinstance(result, xr.DataArray | xr.Dataset) else None
-    if dims is None or "run" not in dims or not {"run", "set"} <= set(result.coords):  # type: ignore[attr-defined]
-        found = type(result).__name__ if dims is None else f"one over {dims}"
-        raise UsageError(f"Expected a result over `run`, with the runs' labels, not {found}.")
-
-
-def over_runs(result: Stacked, summarise: Callable[[xr.DataArray], xr.DataArray]) -> Stacked:
-    """`summarise` each variable along `run`. The redshift that is left is the runs' median."""
-    bare = result.drop_vars([name for name, c in result.coords.items() if "run" in c.dims])
-    if isinstance(bare, xr.DataArray):
-        summary = summarise(bare).rename(result.name)
+def check_has_runs(result: object) -> None:
+    """Raise a UsageError unless `result` is an xarray object over `run`, with the runs' sets."""
+    if isinstance(result, xr.DataArray | xr.Dataset):
+        if "run" in result.dims and {"run", "set"} <= set(result.coords):
+            return
+        actual = f"one over {tuple(result.dims)}"
     else:
-        summary = bare.assign({n: summarise(v) for n, v in bare.items() if "run" in v.dims})
-    if "redshift" in result.coords and "run" in result.redshift.dims:
+        actual = type(result).__name__
+    raise UsageError(f"Expected a result over `run`, with the runs' labels, not {actual}.")
+
+
+def reduce_runs(
+    result: ArrayOrDataset, summarise: Callable[[xr.DataArray], xr.DataArray]
+) -> ArrayOrDataset:
+    """Return `result` with `summarise` applied to each variable that lies along `run`.
+
+    Coordinates along `run` are dropped, except that `redshift` becomes the runs' median.
+    """
+    of_runs = [name for name, coord in result.coords.items() if "run" in coord.dims]
+    values = result.drop_vars(of_runs)
+    if isinstance(values, xr.DataArray):
+        summary = summarise(values).rename(result.name)
+    else:
+        summary = values.assign({n: summarise(v) for n, v in values.items() if "run" in v.dims})
+    if "redshift" in of_runs:
         redshift = result.redshift.variable.transpose(..., "run")
         median = nan_percentiles(redshift.values, [50])[..., 0]
         summary = summary.assign_coords(redshift=(redshift.dims[:-1], median))
     return summary
 
 
-def along(
+def apply_along(
     function: Callable[[np.ndarray], np.ndarray],
     values: xr.DataArray,
-    old: str,
-    new: str,
-    size: int,
+    old_dim: str,
+    new_dim: str,
+    new_size: int,
 ) -> xr.DataArray:
-    """A function of the last axis, which turns the dimension `old` into `new`, lazily."""
+    """Apply `function` along `old_dim`, which it turns into `new_dim`, keeping `values` lazy.
+
+    `function` gets that dimension as the last axis, and returns floats with `new_size` there.
+    """
     return xr.apply_ufunc(
         function,
         values,
-        input_core_dims=[[old]],
-        output_core_dims=[[new]],
-        exclude_dims={old},
+        input_core_dims=[[old_dim]],
+        output_core_dims=[[new_dim]],
+        exclude_dims={old_dim},
         keep_attrs=True,
         dask="parallelized",
         output_dtypes=[float],
-        dask_gufunc_kwargs={"output_sizes": {new: size}, "allow_rechunk": True},
+        dask_gufunc_kwargs={"output_sizes": {new_dim: new_size}, "allow_rechunk": True},
     )
 
 
-def described(values: xr.DataArray, like: xr.DataArray, what: str, unitless: bool) -> xr.DataArray:
-    """With the attributes of `like`, as `what` of it."""
-    long_name = f"{what} {like.attrs.get('long_name', like.name or 'the result')}"
-    units = {"units": "1"} if unitless else {}
-    return values.drop_attrs(deep=False).assign_attrs(like.attrs | {"long_name": long_name} | units)
+def label_summary(
+    summary: xr.DataArray, original: xr.DataArray, prefix: str, unitless: bool
+) -> xr.DataArray:
+    """Return `summary` with the attributes of `original`, and `prefix` before its long name."""
+    attrs = dict(original.attrs)
+    attrs["long_name"] = f"{prefix} {attrs.get('long_name', original.name or 'the result')}"
+    if unitless:
+        attrs["units"] = "1"
+    return summary.drop_attrs(deep=False).assign_attrs(attrs)

@@ -1,47 +1,79 @@
-"""How a result changes with each parameter, from the runs of the 1P set."""
+"""The derivative of a result with respect to each parameter, from the runs of the 1P set."""
 
 from typing import Literal
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.ensemble.reduction import Stacked, along, check_stacked, described, over_runs
+from camels_lake.ensemble.reduction import (
+    ArrayOrDataset,
+    apply_along,
+    check_has_runs,
+    label_summary,
+    reduce_runs,
+)
 from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
 from camels_lake.query.coordinates import label_variable
 from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.schema.variations import ParameterSeries, one_parameter_series
 
-_OF_BOXES = ("redshift", "shot_noise")  # coordinates along `run` that are no parameters
+_NOT_PARAMETERS = ("redshift", "shot_noise")  # the other float coordinates along `run`
 
 
 def response(
-    result: Stacked, *, relative: bool = False, method: Literal["local", "fit"] = "local"
-) -> Stacked:
-    """The derivative by each parameter that the 1P runs vary, along `parameter` in place of `run`.
+    result: ArrayOrDataset, *, relative: bool = False, method: Literal["local", "fit"] = "local"
+) -> ArrayOrDataset:
+    """Differentiate a result with respect to each parameter that its 1P runs vary.
 
-    It is by ln p where the coordinate `log` is true, and otherwise by p; `span` is the width of the
-    suite's range in the same measure. `relative` gives the derivative of the result's logarithm.
-    "local" is the slope, at the fiducial value, of the parabola through that run and its two
-    neighbours. "fit" is that of the least-squares line through all. NaN in a run used gives NaN.
-    Its `units` are the result's, per unit of p or of ln p. Only the runs used are computed.
+    The derivative is by ln p for a parameter p that the suite samples in the logarithm, and
+    otherwise by p. The runs' own values are used, so steps may be uneven or all on one side. This
+    reads no data if the result is lazy, and only the runs that are used are ever computed.
+
+    Parameters
+    ----------
+    result
+        A result over `run` that includes the fiducial 1P run and variations of it.
+    relative
+        Whether to differentiate the logarithm of the result, which is NaN unless it is positive.
+    method
+        "local" takes the slope, at the fiducial value, of the parabola through that run and its two
+        neighbours. "fit" takes the slope of the least-squares line through all runs of the series,
+        which is less noisy but is an average over their range.
+
+    Returns
+    -------
+    xarray.DataArray or xarray.Dataset
+        The derivatives, with `parameter` in place of `run`. They are in the result's units, or
+        unitless if `relative`, per unit of p or ln p. The coordinate `log` says which, and `span`
+        is the width of the suite's range in the same measure: multiply by it to compare
+        parameters. NaN in a run that is used gives NaN.
+
+    Examples
+    --------
+    >>> power = cl.open_lake("demo/lake").sel(set="1P", z=0).power_spectrum()
+    >>> slopes = cl.ensemble.response(power, relative=True)
+    >>> slopes.dims, slopes.number.values.tolist()
+    (('parameter', 'k'), ['p1', 'p3', 'p4'])
     """
-    check_stacked(result)
+    check_has_runs(result)
     check_flags({"relative": relative}, "relative")
     check_choice("method", method, ("local", "fit"))
     runs = result["run"].values.tolist()
-    of_runs = {str(n): c for n, c in result.coords.items() if c.dims == ("run",)}
     parameters = {
-        n: c.values for n, c in of_runs.items() if c.dtype.kind == "f" and n not in _OF_BOXES
+        str(name): coord.values
+        for name, coord in result.coords.items()
+        if coord.dims == ("run",) and coord.dtype.kind == "f" and name not in _NOT_PARAMETERS
     }
-    series = one_parameter_series(runs, parameters)
-    if not series:
+    all_series = one_parameter_series(runs, parameters)
+    if not all_series:
         raise MissingDataError(f"None of these runs varies one parameter: {listing(runs)}.")
-    stencils = [_stencil(one, method) for one in series]
-    # Only these are computed: in each series, the local slope leaves two snapshots unread.
+    stencils = [_slope_stencil(series, method) for series in all_series]
+    # Only these runs are computed. Of a series of five, the local slope leaves two unread.
     needed = np.unique(np.concatenate([rows for rows, _ in stencils]))
     terms = [(needed.searchsorted(rows), weights) for rows, weights in stencils]
 
-    def slopes_of(values: np.ndarray) -> np.ndarray:
+    def differentiate(values: np.ndarray) -> np.ndarray:
+        """Turn values over (..., needed run) into slopes over (..., parameter)."""
         doubles = values.astype(np.float64)
         if relative:
             doubles = np.log(np.where(doubles > 0, doubles, np.nan))
@@ -49,37 +81,50 @@ def response(
             return np.stack([(doubles[..., rows] * w).sum(axis=-1) for rows, w in terms], -1)
 
     def summarise(values: xr.DataArray) -> xr.DataArray:
-        slopes = along(slopes_of, values.isel(run=needed), "run", "parameter", len(series))
-        what = "response of ln" if relative else "response of"
-        return described(slopes.transpose("parameter", ...), values, what, relative)
+        """Return the labelled derivatives of one variable."""
+        slopes = apply_along(differentiate, values.isel(run=needed), "run", "parameter", len(terms))
+        prefix = "response of ln" if relative else "response of"
+        return label_summary(slopes.transpose("parameter", ...), values, prefix, relative)
 
-    known = [PARAMETERS.get(one.name) for one in series]
-    spans = [np.ptp(np.log(p.range) if p.log else p.range) if p else np.nan for p in known]
-    used = over_runs(result, summarise).assign_attrs(method=method)
-    return used.assign_coords(
-        parameter=label_variable("parameter", [one.name for one in series]),
-        number=label_variable("parameter", [one.number for one in series]),
-        log=("parameter", list(map(_is_log, series)), {"long_name": "is by the logarithm"}),
+    derivatives = reduce_runs(result, summarise).assign_attrs(method=method)
+    spans = [_prior_width(series.name) for series in all_series]
+    return derivatives.assign_coords(
+        parameter=label_variable("parameter", [series.name for series in all_series]),
+        number=label_variable("parameter", [series.number for series in all_series]),
+        log=("parameter", list(map(_is_log, all_series)), {"long_name": "is by the logarithm"}),
         span=("parameter", spans, {"long_name": "width of the parameter's range"}),
     )
 
 
 def _is_log(series: ParameterSeries) -> bool:
+    """Return whether the parameter of a series is one that the suite samples in the logarithm."""
     return series.name in PARAMETERS and PARAMETERS[series.name].log
 
 
-def _stencil(series: ParameterSeries, method: str) -> tuple[list[int], np.ndarray]:
-    """Runs, and the weights that sum their results to a slope. Steps are uneven, or on one side."""
-    values, middle = series.values, series.fiducial
+def _prior_width(name: str) -> float:
+    """Return the width of a parameter's range, in ln p if it is logarithmic, or NaN if unknown."""
+    if name not in PARAMETERS:
+        return np.nan
+    parameter = PARAMETERS[name]
+    return np.ptp(np.log(parameter.range) if parameter.log else parameter.range)
+
+
+def _slope_stencil(series: ParameterSeries, method: str) -> tuple[list[int], np.ndarray]:
+    """Return the rows of the runs to use, and the weights that sum their results to the slope.
+
+    The slope is taken at the fiducial run. The steps may be uneven, or all on one side of it.
+    """
+    values, fiducial = series.values, series.fiducial
     if not (np.diff(values) > 0).all() or (_is_log(series) and values[0] <= 0):
         raise MissingDataError(
             f"The 1P runs of {series.name} have the values {listing(values)}, which give no slope. "
             "Ingest again with --parameters and the table of the 1P set."
         )
-    measured = np.log(values) if _is_log(series) else values
-    first = max(0, min(middle - 1, len(values) - 3))
+    x = np.log(values) if _is_log(series) else values
+    first = max(0, min(fiducial - 1, len(values) - 3))
     used = slice(first, first + 3) if method == "local" else slice(None)
-    steps = (measured - measured[middle])[used]
-    terms, scale = len(steps) if method == "local" else 2, np.abs(steps).max()
-    weights = np.linalg.pinv(np.vander(steps / scale, terms, increasing=True))[1] / scale
-    return series.rows[used], weights
+    steps = (x - x[fiducial])[used]
+    coefficient_count = len(steps) if method == "local" else 2
+    scale = np.abs(steps).max()
+    design = np.vander(steps / scale, coefficient_count, increasing=True)
+    return series.rows[used], np.linalg.pinv(design)[1] / scale

@@ -1,7 +1,8 @@
-"""Pictures of results, in the results' own units.
+"""Plots of results, in the results' own units.
 
-Each computes what is still lazy, and makes a pyplot figure unless it is given somewhere to draw.
-Names in results are drawn as they are; `label`, `name` and `names` may hold mathtext.
+Each function computes whatever is still lazy, and makes a pyplot figure unless it is given axes or
+a figure to draw in. Names that come from results are drawn literally, whereas the arguments
+`label`, `name` and `names` may contain mathtext.
 """
 
 from camels_lake.plot.ensemble_curves import bands, curve, responses

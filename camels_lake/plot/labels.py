@@ -1,22 +1,26 @@
-"""TODO."""
+"""The text of axis labels and titles, made from a result's names, units and coordinates."""
 
 import re
 from collections.abc import Sequence
 
+import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
+from camels_lake.schema.parameters import PARAMETERS
 
-_TYPESETTING = (
+# Patterns in units and their mathtext, which are applied in this order.
+_UNIT_MATHTEXT = (
     (r"\b1e(-?\d+)", r"10^\1"),
     (r"(?<=\d)e(-?\d+)", r"$\\times$10^\1"),
     (r"\^(-?[\d.]+)", r"$^{\1}$"),
     (r"\bMsun\b", r"M$_\\odot$"),
     (r"\bpi\b", r"$\\pi$"),
     (r"\b([ah])\b", r"$\1$"),
-    (r"(?<!\\)\$\$", ""),
+    (r"(?<!\\)\$\$", ""),  # joins pieces of mathtext that touch
 )
-_SYMBOLS = (
+# Patterns anywhere in a label, and their mathtext.
+_SYMBOL_MATHTEXT = (
     (r"\b([MRc])(200c?|vir)\b", r"$\1_\\mathrm{\2}$"),
     (r"\bOmega0\b", r"$\\Omega_\\mathrm{m}$"),
     (r"\bdn/dlog10\((\w)\)", r"d$n$/d$\\,\\log_{10}\1$"),
@@ -25,40 +29,69 @@ _SYMBOLS = (
 
 
 def escape_mathtext(name: object) -> str:
-    """A name from a file, so that no part of it is read as mathtext, or ends any beside it."""
+    """Return a name from a file as text that Matplotlib draws literally.
+
+    No part of it can start mathtext, or end any mathtext that is put beside it.
+    """
     return str(name).replace("\\", "\N{SET MINUS}").replace("$", r"\$")
 
 
-def check_names(names: Sequence[str] | None, count: int) -> None:
+def check_legend_names(names: Sequence[str] | None, count: int) -> None:
+    """Raise a UsageError unless `names` is None, or a list with one for each of `count` results."""
     if names is not None and (isinstance(names, str) or len(names) != count):
         raise UsageError(f"names lists one name for each of {count} results, not {names!r}.")
 
 
 def typeset_units(units: str) -> str:
-    """Units such as `(Msun/h)/(cMpc/h)^2` with their symbols and powers in mathtext."""
+    """Return units such as `(Msun/h)/(cMpc/h)^2` with their symbols and powers in mathtext."""
     units = escape_mathtext(units)
-    for pattern, replacement in _TYPESETTING:
+    for pattern, replacement in _UNIT_MATHTEXT:
         units = re.sub(pattern, replacement, units)
     return units
 
 
 def axis_label(array: xr.DataArray, name: str | None = None) -> str:
-    """Its long name, or the mathtext `name`, with its units."""
+    """Return "long name [units]" for an array, with the mathtext `name` as its name if given."""
     attrs, combined = array.attrs, is_combined(array)
-    name = (
-        name or escape_mathtext(attrs.get("long_name", array.name or "")) + ", combined" * combined
-    )
+    if not name:
+        name = escape_mathtext(attrs.get("long_name", array.name or ""))
+        if combined:
+            name += ", combined"
     units = "1" if combined else attrs.get("units")
     label = f"{name} [{typeset_units(units)}]" if units and units != "1" else name
-    for pattern, symbol in _SYMBOLS:
+    for pattern, symbol in _SYMBOL_MATHTEXT:
         label = re.sub(pattern, symbol, label)
     return label
 
 
-def is_combined(array: xr.DataArray) -> bool:
-    """Whether it came of arithmetic on two unlike results, so that its units are not to be trusted.
+def wrap_before_units(label: str) -> str:
+    """Return an axis label with its units moved to a second line."""
+    return label.replace(" [", "\n[")
 
-    xarray gives such a result the labels of its terms, and drops only those in which they differ.
+
+def parameter_label(name: str) -> str:
+    """Return a parameter's symbol in mathtext, or its plain name if it has no symbol."""
+    return f"${PARAMETERS[name].symbol}$" if name in PARAMETERS else escape_mathtext(name)
+
+
+def box_title(result: xr.DataArray | xr.Dataset) -> str:
+    """Return a title with whichever of its run, redshift, slab and axis one box's result has."""
+    scalars = {name: coord.item() for name, coord in result.coords.items() if not coord.ndim}
+    parts = [scalars["run"]] if "run" in scalars else []
+    if np.isfinite(scalars.get("redshift", np.nan)):
+        parts.append(f"redshift {abs(scalars['redshift']):.2f}")
+    if {"slab", "axis"} <= scalars.keys():
+        parts.append(f"slab {scalars['slab']} along {scalars['axis']}")
+    return escape_mathtext(", ".join(parts))
+
+
+def is_combined(array: xr.DataArray) -> bool:
+    """Return whether an array came from arithmetic on unlike results, so its units may be wrong.
+
+    xarray gives such an array the attributes of its terms, and drops only those in which they
+    differ. So the sign is that some attributes of every result remain, but its suite or recipe is
+    gone.
     """
-    kept = array.attrs.keys()
-    return "volume" in kept and bool(kept & {"runs", "version"}) and not kept >= {"suite", "recipe"}
+    keys = array.attrs.keys()
+    was_a_result = "volume" in keys and ("runs" in keys or "version" in keys)
+    return was_a_result and not ("suite" in keys and "recipe" in keys)

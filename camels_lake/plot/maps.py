@@ -1,25 +1,46 @@
-"""Maps with a colour bar."""
+"""Pictures of maps and planes of grids: one field, all fields, or density with temperature."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Colormap, LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
-from camels_lake.errors import UsageError, check_choice, check_count
-from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new, laid_out
-from camels_lake.plot.labels import axis_label, escape_mathtext
-from camels_lake.plot.planes import one_plane, show, title_of
-from camels_lake.plot.scales import Limits, Scale, norm_for, with_zeros_lowest
+from camels_lake.docstrings import fill_docstring
+from camels_lake.errors import UsageError, listing
+from camels_lake.plot.figures import UNKNOWN_COLOUR, add_panels, axes_or_new, squarish_columns
+from camels_lake.plot.labels import (
+    axis_label,
+    box_title,
+    escape_mathtext,
+    typeset_units,
+    wrap_before_units,
+)
+from camels_lake.plot.scales import (
+    Limits,
+    Scale,
+    add_colour_bar,
+    check_colour_map,
+    colour_norm,
+    with_zeros_lowest,
+)
 
-_ENDS: tuple[Literal["neither", "min", "max", "both"], ...] = ("neither", "min", "max", "both")
+_BOX_AXES = "xyz"
+
+_COMPOSITE_FIELDS = ["Mgas", "T"]
+_TEMPERATURE_HUES = LinearSegmentedColormap.from_list(
+    "cold to hot", ["#2f7bff", "#7d6bff", "#e0489c", "#ff5a2a", "#ffc02e"]
+)
+_FULL_COLOUR = 0.62  # the brightness above which a composite's colours fade towards white
+_KEY_STEPS = 64  # cells along each side of a composite's key
 
 
+@fill_docstring
 def image(
     field: xr.DataArray,
     *,
@@ -28,80 +49,134 @@ def image(
     cmap: str | Colormap | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """One map, or one plane of a grid, over the box's own coordinates in comoving Mpc/h.
+    """Draw one map, or one plane of a grid, with a colour bar.
 
-    By default a wide range of positive values is logarithmic, a field of both signs diverges from
-    zero, and `limits` leave out the most extreme pixels. NaN is grey, and zero the lowest colour.
-    A lazy `field` is computed now.
+    The axes show the box's own coordinates, in comoving Mpc/h. NaN is grey, and on a logarithmic
+    scale zero has the lowest colour. A lazy field is computed now.
+
+    Parameters
+    ----------
+    field
+        One field over (u, v), or over two of x, y and z. Other dimensions must have length 1.
+    {plots.COLOUR_SCALE}
+    cmap
+        The colour map or its name. By default it is "RdBu_r" if the scale is centred on zero, and
+        otherwise "magma".
+    {plots.AX}
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn in.
+
+    Examples
+    --------
+    >>> maps = cl.open_lake("demo/lake").sel(run="CV_0", z=0).maps("Mgas", 32, 1, kernel="cic")
+    >>> cl.plot.image(maps.Mgas.sel(axis="z")).get_title()
+    'CV_0, redshift 0.00, slab 0 along z'
     """
-    plane = one_plane(field, xr.DataArray)
-    norm = norm_for(plane.values, scale, limits)
-    low, high = norm.inverse(0.0), norm.inverse(1.0)
-    cmap = cmap or ("RdBu_r" if math.isclose(low, -high) else "magma")
-    if not isinstance(cmap, Colormap):
-        check_choice("colour map", cmap, colormaps)
+    plane = _compute_plane(field, xr.DataArray)
+    norm = colour_norm(plane.values, scale, limits)
+    if not cmap:
+        is_centred = math.isclose(norm.inverse(0.0), -norm.inverse(1.0))
+        cmap = "RdBu_r" if is_centred else "magma"
+    check_colour_map(cmap)
     palette = colormaps.get_cmap(cmap).with_extremes(bad=UNKNOWN_COLOUR)
     ax = axes_or_new(ax)
-    drawn = show(ax, plane, with_zeros_lowest(plane.values, norm), norm=norm, cmap=palette)
-    colour_bar(ax, drawn, plane.values, axis_label(plane))
+    pixels = with_zeros_lowest(plane.values, norm)
+    artist = _draw_pixels(ax, plane, pixels, norm=norm, cmap=palette)
+    add_colour_bar(ax, artist, plane.values, axis_label(plane))
     return ax
 
 
-def colour_bar(ax: Axes, drawn: ScalarMappable, values: np.ndarray, label: str) -> None:
-    """Pointed at each end that some values pass."""
-    scale: Any = drawn.norm
-    low, high = scale.inverse(0.0), scale.inverse(1.0)
-    beyond = _ENDS[int((values < low).any()) + 2 * int((values > high).any())]
-    beside = ax.inset_axes((1.03, 0, 0.045, 1))
-    ax.figure.colorbar(drawn, cax=beside, label=label, extend=beyond)
-
-
+@fill_docstring
 def panel(maps: xr.Dataset, *, columns: int | None = None, figure: Figure | None = None) -> Figure:
-    """Every field of one slab side by side, all computed together. `figure` must be empty."""
-    planes = one_plane(maps, xr.Dataset)
+    """Draw every field of one slab side by side, each as `cl.plot.image` would.
+
+    Lazy fields are computed now, all together.
+
+    Parameters
+    ----------
+    maps
+        The fields of one slab or plane, such as a result of `Lake.maps` at one axis and slab.
+    columns
+        The number of panels across. By default up to three fields make one row, and more make
+        about a square.
+    {plots.FIGURE}
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure, with a panel for each field.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0)
+    >>> maps = box.maps(["Mgas", "T"], 32, 1, kernel="cic").sel(axis="z")
+    >>> [ax.get_title() for ax in cl.plot.panel(maps).axes]
+    ['Mgas', 'T']
+    """
+    planes = _compute_plane(maps, xr.Dataset)
     count = len(planes)
     if not count:
         raise UsageError("There are no fields to draw.")
     if columns is None:
-        columns = count if count <= 3 else math.ceil(math.sqrt(count))
-    check_count("columns", columns, 1)
-    figure = laid_out(figure, columns, math.ceil(count / columns), title_of(planes))
-    for ax in figure.axes[count:]:
-        ax.remove()
+        columns = squarish_columns(count)
+    figure = add_panels(figure, count, columns, box_title(planes))
     for ax, (name, plane) in zip(figure.axes, planes.items(), strict=True):
         image(plane, ax=ax).set_title(escape_mathtext(name))
     return figure
 
 
-_FIELDS = ["Mgas", "T"]
-
-_HUES = LinearSegmentedColormap.from_list(
-    "cold to hot", ["#2f7bff", "#7d6bff", "#e0489c", "#ff5a2a", "#ffc02e"]
-)
-_FULL_COLOUR = 0.62  # the brightness above which colours fade towards white
-_KEY_STEPS = 64
-
-
+@fill_docstring
 def composite(
     maps: xr.Dataset, *, density: Limits = None, temperature: Limits = None, ax: Axes | None = None
 ) -> Axes:
-    """One slab with brightness from `Mgas` and hue from `T`, both logarithmic, and their key.
+    """Draw one slab with its gas density as brightness and its temperature as hue, beside a key.
 
-    `density` and `temperature` are (low, high) limits. Set both to compare pictures.
+    Both scales are logarithmic. Lazy maps are computed now.
+
+    Parameters
+    ----------
+    maps
+        The fields `Mgas` and `T` of one slab or plane.
+    density
+        The values (low, high) of `Mgas`, in its own units, that are black and brightest. By default
+        they leave out the most extreme pixels; set both kinds of limits to compare pictures.
+    temperature
+        The temperatures (low, high) in K that are blue and yellow. By default they leave out the
+        most extreme pixels.
+    {plots.AX}
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn in, over the box's own coordinates in comoving Mpc/h.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0)
+    >>> maps = box.maps(["Mgas", "T"], 32, 1, kernel="cic").sel(axis="z")
+    >>> cl.plot.composite(maps, temperature=(1e4, 1e7)).figure.savefig("gas.png")
     """
-    if not isinstance(maps, xr.Dataset) or not set(_FIELDS) <= set(maps):
-        raise UsageError(f"A composite needs a Dataset with the fields {' and '.join(_FIELDS)}.")
-    gas, heat = one_plane(maps[_FIELDS], xr.Dataset).values()
-    bright, hot = norm_for(gas.values, "log", density), norm_for(heat.values, "log", temperature)
+    if not isinstance(maps, xr.Dataset) or not set(_COMPOSITE_FIELDS) <= set(maps):
+        fields = " and ".join(_COMPOSITE_FIELDS)
+        raise UsageError(f"A composite needs a Dataset with the fields {fields}.")
+    density_map, temperature_map = _compute_plane(maps[_COMPOSITE_FIELDS], xr.Dataset).values()
+    density_norm = colour_norm(density_map.values, "log", density)
+    temperature_norm = colour_norm(temperature_map.values, "log", temperature)
     ax = axes_or_new(ax)
-    show(ax, gas, _blend(_shares(gas, bright), _shares(heat, hot)))
+    brightness = _scale_to_unit_range(density_map, density_norm)
+    hue = _scale_to_unit_range(temperature_map, temperature_norm)
+    _draw_pixels(ax, density_map, _blend(brightness, hue))
 
     key, edges = ax.inset_axes((1.1, 0, 0.22, 1)), np.linspace(0, 1, _KEY_STEPS + 1)
-    middles = (edges[1:] + edges[:-1]) / 2
-    colours = _blend(*np.meshgrid(middles, middles))
-    key.pcolormesh(bright.inverse(edges), hot.inverse(edges), colours, rasterized=True)
-    key.set(xscale="log", yscale="log", ylabel=axis_label(heat))
-    key.set_xlabel(axis_label(gas).replace(" [", "\n["), fontsize="small")
+    centres = (edges[1:] + edges[:-1]) / 2
+    colours = _blend(*np.meshgrid(centres, centres))
+    x_edges, y_edges = density_norm.inverse(edges), temperature_norm.inverse(edges)
+    key.pcolormesh(x_edges, y_edges, colours, rasterized=True)
+    key.set(xscale="log", yscale="log", ylabel=axis_label(temperature_map))
+    key.set_xlabel(wrap_before_units(axis_label(density_map)), fontsize="small")
     key.tick_params(which="minor", labelbottom=False, bottom=False)
     key.tick_params(axis="x", labelsize="x-small")
     key.yaxis.tick_right()
@@ -109,12 +184,62 @@ def composite(
     return ax
 
 
-def _shares(plane: xr.DataArray, norm: Normalize) -> np.ndarray:
+def _scale_to_unit_range(plane: xr.DataArray, norm: Normalize) -> np.ndarray:
+    """Return each pixel's position from 0 to 1 between the limits of `norm`; 0 if it is NaN."""
     return np.nan_to_num(np.ma.filled(norm(with_zeros_lowest(plane.values, norm)), 0)).clip(0, 1)
 
 
 def _blend(brightness: np.ndarray, hue: np.ndarray) -> np.ndarray:
+    """Return RGB colours over (..., 3) for arrays of brightness and hue that run from 0 to 1."""
     light = brightness[..., None]
-    colour = _HUES(hue)[..., :3] * np.minimum(light / _FULL_COLOUR, 1)
+    colour = _TEMPERATURE_HUES(hue)[..., :3] * np.minimum(light / _FULL_COLOUR, 1)
     whiteness = 0.75 * np.maximum(light - _FULL_COLOUR, 0) / (1 - _FULL_COLOUR)
     return colour + (1 - colour) * whiteness
+
+
+def _compute_plane(data: Any, expected_type: Any) -> Any:
+    """Return `data` computed, with only its two image dimensions, in the order (across, up).
+
+    If it is not of the expected xarray type or holds several planes, a UsageError is raised before
+    anything is read.
+    """
+    if not isinstance(data, expected_type):
+        is_array = expected_type is xr.DataArray
+        expected = 'one field, such as maps["Mgas"]' if is_array else "a Dataset of maps"
+        raise UsageError(f"This draws {expected}, not a {type(data).__name__}.")
+    if isinstance(data, xr.Dataset) and len(data):
+        # The centre and rotation of a stamp have dimensions that no field has.
+        data = data.drop_dims(set(data.dims).difference(*(field.dims for field in data.values())))
+    dims = [dim for dim in ("u", "v", *_BOX_AXES) if dim in data.dims]
+    sizes = data.sizes
+    if len(dims) != 2:
+        raise UsageError(f"A picture is over (u, v) or two of x, y and z, not ({listing(sizes)}).")
+    other_dims = [dim for dim in sizes if dim not in dims]
+    if extra := [f"{dim} ({sizes[dim]})" for dim in other_dims if sizes[dim] != 1]:
+        raise UsageError(f"A picture shows one map, but there are several along {listing(extra)}.")
+    return data.isel(dict.fromkeys(other_dims, 0)).transpose(*dims).compute()
+
+
+def _name_and_extent(plane: xr.DataArray, number: int) -> tuple[str, tuple[float, float]]:
+    """Return the name and the outer edges of a plane's dimension `number`, which is 0 or 1.
+
+    For a map that says where it lies, u and v become the box's own x, y or z.
+    """
+    name, attrs, offset = str(plane.dims[number]), plane.attrs, 0.0
+    centres, width = plane[name].values, attrs.get("width_Mpc_h", 1.0)
+    pixel = centres[1] - centres[0] if len(centres) > 1 else width / attrs.get("pixels", 1)
+    if name not in _BOX_AXES and "axis" in plane.coords and "center_Mpc_h" in attrs:
+        axis = (_BOX_AXES.index(plane["axis"].item()) + 1 + number) % 3
+        name, offset = _BOX_AXES[axis], attrs["center_Mpc_h"][axis] - width / 2
+    return name, (offset + centres[0] - pixel / 2, offset + centres[-1] + pixel / 2)
+
+
+def _draw_pixels(ax: Axes, plane: xr.DataArray, pixels: np.ndarray, **style: Any) -> AxesImage:
+    """Draw `pixels`, indexed as (across, up), with the extent, axis labels and title of `plane`."""
+    (x_name, x_extent), (y_name, y_extent) = _name_and_extent(plane, 0), _name_and_extent(plane, 1)
+    extent = (*x_extent, *y_extent)
+    artist = ax.imshow(pixels.swapaxes(0, 1), origin="lower", extent=extent, **style)
+    units = typeset_units(plane[plane.dims[0]].attrs.get("units", "cMpc/h"))
+    ax.set(xlabel=f"${x_name}$ [{units}]", ylabel=f"${y_name}$ [{units}]")
+    ax.set_title(box_title(plane), fontsize="medium")
+    return artist

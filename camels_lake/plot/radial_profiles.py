@@ -1,64 +1,96 @@
-"""Radial profiles, as medians and bands over halos."""
+"""Plots of radial profiles, as medians and percentile bands over halos."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError
-from camels_lake.plot.figures import laid_out
-from camels_lake.plot.labels import axis_label, check_names
+from camels_lake.plot.figures import add_panels
+from camels_lake.plot.labels import axis_label, check_legend_names, wrap_before_units
 from camels_lake.stats.arrays import nan_percentiles
 
-_RANKS = (16, 50, 84)
-_MOST_COLUMNS = 3
-_DEEPEST, _ROOM = 1e12, 5  # factors: the range of medians that is shown, and the space around it
+_PERCENTILES = (16, 50, 84)
+_MAX_COLUMNS = 3
+_MAX_RANGE = 1e12  # the greatest ratio of medians that a logarithmic axis shows
+_MARGIN = 5  # the factor by which that axis extends beyond them
+
+# The values of one quantity over (row, r), by the index of the table that they are from.
+ProfilesByTable = dict[int, xr.DataArray]
 
 
+@fill_docstring
 def profiles(
     *tables: xr.Dataset, names: Sequence[str] | None = None, figure: Figure | None = None
 ) -> Figure:
-    """A panel for each profile of `cl.stats.profiles`: the median and 16th to 84th percentiles.
+    """Draw the median radial profile of halos and its 16th to 84th percentiles, for each quantity.
 
-    Several tables are drawn over one another, and `names` label them. `figure` must be empty.
+    Lazy tables are computed now.
+
+    Parameters
+    ----------
+    *tables
+        One or more results of `cl.stats.profiles`, over (row, r). Several are drawn over one
+        another, and must have the same units.
+    names
+        A name for each table in the legend, which may contain mathtext. By default the legend only
+        counts the halos.
+    {plots.FIGURE}
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure, with a panel for each quantity.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0)
+    >>> table = box.apply(cl.stats.profiles, fields=["density", "temperature"])
+    >>> len(cl.plot.profiles(table, names=["CV_0"]).axes)
+    2
     """
     if not tables or not all(
-        isinstance(t, xr.Dataset) and {"row", "r"} <= set(t.dims) for t in tables
+        isinstance(table, xr.Dataset) and {"row", "r"} <= set(table.dims) for table in tables
     ):
         raise UsageError("Draw one or more results of cl.stats.profiles, over (row, r).")
-    check_names(names, len(tables))
-    panels: dict[str, list[tuple[int, xr.DataArray]]] = {}
+    check_legend_names(names, len(tables))
+    quantities: dict[str, ProfilesByTable] = {}
     for number, table in enumerate(tables):
         for name, profile in table.compute().items():
             if set(profile.dims) == {"row", "r"}:
-                panels.setdefault(str(name), []).append((number, profile))
-    for name, drawn in panels.items():
-        if len(units := {(p.r.attrs.get("units"), p.attrs.get("units")) for _, p in drawn}) > 1:
+                quantities.setdefault(str(name), {})[number] = profile
+    for name, by_table in quantities.items():
+        units = {(p.r.attrs.get("units"), p.attrs.get("units")) for p in by_table.values()}
+        if len(units) > 1:
             raise UsageError(f"These tables differ in the units of r or of {name}: {units}.")
-    columns = min(len(panels), _MOST_COLUMNS)
-    figure = laid_out(figure, columns, math.ceil(len(panels) / columns))
-    for ax in figure.axes[len(panels) :]:
-        ax.remove()
-    for ax, drawn in zip(figure.axes, panels.values(), strict=True):
-        medians = [np.empty(0)]
-        for number, profile in drawn:
-            if not (count := profile.sizes["row"]):
-                continue
-            lower, median, upper = nan_percentiles(profile.transpose("r", "row").values, _RANKS).T
-            medians.append(median)
-            label = f"{names[number]}, " if names else ""
-            ax.plot(profile.r, median, f"C{number}", label=f"{label}{count:,} halos")
-            ax.fill_between(profile.r, lower, upper, color=f"C{number}", alpha=0.25, linewidth=0)
-        values = np.concatenate(medians)
-        if (values > 0).any() and not (values < 0).any():
-            ax.set_yscale("log", nonpositive="clip")
-            # X-rays from cold gas alone are fainter by dozens of decades.
-            shown = values[values > np.nanmax(values) / _DEEPEST]
-            ax.set_ylim(shown.min() / _ROOM, shown.max() * _ROOM)
-        ax.set(xscale=profile.r.attrs.get("scale", "log"), xlabel=axis_label(profile.r))
-        ax.set_ylabel(axis_label(profile).replace(" [", "\n["))
+    figure = add_panels(figure, len(quantities), min(len(quantities), _MAX_COLUMNS))
+    for ax, by_table in zip(figure.axes, quantities.values(), strict=True):
+        _draw_quantity(ax, by_table, names)
     if figure.axes[0].lines:
         figure.axes[0].legend(frameon=False)
     return figure
+
+
+def _draw_quantity(ax: Axes, by_table: ProfilesByTable, names: Sequence[str] | None) -> None:
+    """Draw each table's median and band of one quantity, and scale and label the axes."""
+    all_medians = [np.empty(0)]
+    for number, profile in by_table.items():
+        count = profile.sizes["row"]
+        if not count:
+            continue
+        lower, median, upper = nan_percentiles(profile.transpose("r", "row").values, _PERCENTILES).T
+        all_medians.append(median)
+        label = f"{names[number]}, {count:,} halos" if names else f"{count:,} halos"
+        ax.plot(profile.r, median, f"C{number}", label=label)
+        ax.fill_between(profile.r, lower, upper, color=f"C{number}", alpha=0.25, linewidth=0)
+    medians = np.concatenate(all_medians)
+    if (medians > 0).any() and not (medians < 0).any():
+        ax.set_yscale("log", nonpositive="clip")
+        # X-rays from cold gas alone are fainter by dozens of decades, and would flatten the rest.
+        visible = medians[medians > np.nanmax(medians) / _MAX_RANGE]
+        ax.set_ylim(visible.min() / _MARGIN, visible.max() * _MARGIN)
+    ax.set(xscale=profile.r.attrs.get("scale", "log"), xlabel=axis_label(profile.r))
+    ax.set_ylabel(wrap_before_units(axis_label(profile)))

@@ -1,4 +1,4 @@
-"""Summaries over runs, and the series of the 1P set."""
+"""Bands, cosmic variance, responses and rebinning, and the selection of a 1P series."""
 
 import dask
 import numpy as np
@@ -16,12 +16,13 @@ NAMES = list(PARAMETERS)
 STEPS = {15: (1, 2, 3, 4), 29: (-1, 1, 2, 3), 30: (-4, -3, -2, -1), 32: (-4, -3, -2, -1)}
 
 
-def measure(parameter, value):
+def in_prior_measure(parameter, value):
+    """Return the logarithm of `value` if the parameter's prior is logarithmic, else `value`."""
     return np.log(value) if parameter.log else value
 
 
 def one_parameter_rows(numbers=range(1, 36)):
-    """With the release's names, and with steps that are uneven in any measure."""
+    """Return the parameters of 1P runs under the release's names, with uneven steps."""
     fiducial = {name: p.fiducial for name, p in PARAMETERS.items()}
     rows = {"1P_p1_0": fiducial}
     for number in numbers:
@@ -33,7 +34,8 @@ def one_parameter_rows(numbers=range(1, 36)):
     return rows
 
 
-def stacked(runs, values, **coords):
+def lazy_result(runs, values, **coords):
+    """Return `values`, over (run, mass), as a lazy result with these coordinates along `run`."""
     coords = {n: ("run", v) for n, v in (coords | {"set": [r.split("_")[0] for r in runs]}).items()}
     coords |= {"run": runs, "mass": np.geomspace(1e10, 1e13, values.shape[1])}
     attrs = {"units": "km/s", "long_name": "speed"}
@@ -44,14 +46,16 @@ def stacked(runs, values, **coords):
 
 @pytest.fixture
 def scattered():
+    """Return a result of 8 CV and 12 SB35 runs, in which some bins are partly or wholly NaN."""
     values = np.random.default_rng(0).lognormal(size=(20, 4))
     values[::3, 1] = values[:, 2] = values[1:, 3] = np.nan
     runs = [f"CV_{n}" for n in range(8)] + [f"SB35_{n}" for n in range(12)]
-    return stacked(runs, values, redshift=np.linspace(1, 1.01, 20))
+    return lazy_result(runs, values, redshift=np.linspace(1, 1.01, 20))
 
 
 @pytest.fixture(scope="module")
 def lake(tmp_path_factory):
+    """Return a lake of catalogs for four 1P series, with twins where the cosmology varies."""
     root, rows = tmp_path_factory.mktemp("series"), one_parameter_rows([2, 4, 15, 30])
     for seed, (run, row) in enumerate(rows.items()):
         header, has_twin = (
@@ -66,53 +70,58 @@ def lake(tmp_path_factory):
 
 
 def test_bands_are_numpys_percentiles_of_each_set(scattered):
-    found = cl.ensemble.bands(scattered, percentiles=(5, 90))
-    assert dask.is_dask_collection(found)
-    assert (found.dims, found.units, found.n_runs.values.tolist()) == (
+    summary = cl.ensemble.bands(scattered, percentiles=(5, 90))
+    assert dask.is_dask_collection(summary)
+    assert (summary.dims, summary.units, summary.n_runs.values.tolist()) == (
         ("set", "band", "mass"),
         "km/s",
         [8, 12],
     )
     for name, rows in (("CV", slice(8)), ("SB35", slice(8, None))):
         expected = np.nanpercentile(scattered.values[rows, :2], [5, 50, 90], axis=0)
-        assert_allclose(found.sel(set=name)[:, :2], expected)
-    assert found[..., 2].isnull().all()
-    assert_allclose(found.redshift, 1.005)
+        assert_allclose(summary.sel(set=name)[:, :2], expected)
+    assert summary[..., 2].isnull().all()
+    assert_allclose(summary.redshift, 1.005)
     xr.testing.assert_equal(
-        cl.ensemble.bands(scattered.to_dataset(), percentiles=(5, 90)).value, found
+        cl.ensemble.bands(scattered.to_dataset(), percentiles=(5, 90)).value, summary
     )
 
 
 def test_cosmic_variance_is_the_scatter_of_cv_alone(scattered):
-    found, of_cv = cl.ensemble.cosmic_variance(scattered), scattered.values[:8, :2]
-    assert dask.is_dask_collection(found)
-    assert_allclose(found, [*np.nanstd(of_cv, axis=0, ddof=1), np.nan, np.nan])
+    summary, of_cv = cl.ensemble.cosmic_variance(scattered), scattered.values[:8, :2]
+    assert dask.is_dask_collection(summary)
+    assert_allclose(summary, [*np.nanstd(of_cv, axis=0, ddof=1), np.nan, np.nan])
     relative = cl.ensemble.cosmic_variance(scattered, relative=True, ddof=0)
     assert_allclose(relative[:2], np.nanstd(of_cv, axis=0) / np.nanmean(of_cv, axis=0))
-    assert (found.units, relative.units) == ("km/s", "1")
+    assert (summary.units, relative.units) == ("km/s", "1")
     with pytest.raises(cl.MissingDataError, match="two CV runs"):
         cl.ensemble.cosmic_variance(scattered[7:])
 
 
-def test_a_planted_response_to_every_parameter():
+def test_a_planted_response_to_every_parameter_is_recovered():
     rows, slopes = one_parameter_rows(), np.random.default_rng(0).normal(size=35)
     columns = {name: np.array([row[name] for row in rows.values()]) for name in NAMES}
-    spans = np.array([np.ptp(measure(p, np.array(p.range))) for p in PARAMETERS.values()])
+    spans = np.array([np.ptp(in_prior_measure(p, np.array(p.range))) for p in PARAMETERS.values()])
     shifts = (
-        np.array([measure(p, columns[n]) - measure(p, p.fiducial) for n, p in PARAMETERS.items()]).T
+        np.array(
+            [
+                in_prior_measure(p, columns[n]) - in_prior_measure(p, p.fiducial)
+                for n, p in PARAMETERS.items()
+            ]
+        ).T
         / spans
     )
     straight = 9 + shifts @ slopes
     values = np.stack([straight, straight + (shifts**2).sum(axis=1), np.exp(straight), straight], 1)
     values[list(rows).index("1P_p3_1"), 3] = np.nan
-    result = stacked(list(rows), values, **columns)[::-1]
-    found = cl.ensemble.response(result)
-    assert dask.is_dask_collection(found)
-    assert found.parameter.values.tolist() == NAMES
-    assert found.log.values.tolist() == [p.log for p in PARAMETERS.values()]
-    whole = (found * found.span).values
-    assert_allclose(whole[:, :2].T, [slopes, slopes], 1e-7)
-    assert np.flatnonzero(np.isnan(whole[:, 3])).tolist() == [2]
+    result = lazy_result(list(rows), values, **columns)[::-1]
+    summary = cl.ensemble.response(result)
+    assert dask.is_dask_collection(summary)
+    assert summary.parameter.values.tolist() == NAMES
+    assert summary.log.values.tolist() == [p.log for p in PARAMETERS.values()]
+    over_range = (summary * summary.span).values
+    assert_allclose(over_range[:, :2].T, [slopes, slopes], 1e-7)
+    assert np.flatnonzero(np.isnan(over_range[:, 3])).tolist() == [2]
     assert_allclose(cl.ensemble.response(result, relative=True)[:, 2], slopes / spans, 1e-7)
     fitted = cl.ensemble.response(result, method="fit")[:, 1] * spans
     used = [(shift != 0) | ~shifts.any(axis=1) for shift in shifts.T]
@@ -134,13 +143,13 @@ def test_a_response_needs_the_fiducial_run_and_the_values(lake):
 
 def test_another_suite_numbers_its_own_parameters():
     runs, values = ["1P_p1_0", "1P_p3_n1", "1P_p3_1"], np.array([1, 0.5, 2])
-    found = cl.ensemble.response(stacked(runs, 3 * values[:, None], A_SN1=values))
-    assert found.parameter.item() == "A_SN1"
-    assert_allclose(found, 3)
+    summary = cl.ensemble.response(lazy_result(runs, 3 * values[:, None], A_SN1=values))
+    assert summary.parameter.item() == "A_SN1"
+    assert_allclose(summary, 3)
 
 
 @pytest.mark.parametrize(
-    ("word", "steps"),
+    ("parameter", "steps"),
     [
         ("p4", "n2 n1 0 1 2"),
         ("RadioFeedbackFactor", "n2 n1 0 1 2"),
@@ -149,8 +158,8 @@ def test_another_suite_numbers_its_own_parameters():
         ("uvbh0deltaz", "n4 n3 n2 n1 0"),
     ],
 )
-def test_vary_puts_the_fiducial_run_in_its_place(lake, word, steps):
-    runs = lake.vary(word).index.run.values
+def test_vary_sorts_the_fiducial_run_into_the_series(lake, parameter, steps):
+    runs = lake.vary(parameter).index.run.values
     assert [run.rpartition("_")[2] for run in runs] == steps.split()
     assert len({run.split("_")[1] for run in runs if run != "1P_p1_0"}) == 1
 
@@ -165,7 +174,7 @@ def test_a_series_has_its_twins_and_colours_a_plot(lake):
     assert len(twins.plot(hue="sigma8", ax=ax)) == 5
 
 
-def test_vary_says_what_there_is(lake):
+def test_vary_lists_the_parameters_that_are_varied(lake):
     with pytest.raises(cl.MissingDataError, match=r"varies p3\. They vary: sigma8, Radio"):
         lake.vary("p3")
     with pytest.raises(cl.UsageError, match="Did you mean 'sigma8'"):

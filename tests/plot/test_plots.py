@@ -32,7 +32,7 @@ def ax():
 
 
 def colour_at(ax, x, y):
-    """Read from the rendered picture, so that no convention of imshow is assumed."""
+    """Return the rendered colour at a point, so that no convention of imshow is assumed."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     canvas = FigureCanvasAgg(ax.figure)
@@ -58,8 +58,8 @@ def test_u_runs_across_zero_is_lowest_and_nan_is_grey(maps, ax):
     plot.image(field, limits=(1, 1e4), cmap="viridis", ax=ax)
     viridis = plt.colormaps["viridis"]
     expected = {(4, 7): viridis(1.0), (0, 7): viridis(0.0), (-2, 13): to_rgba(UNKNOWN_COLOUR)}
-    for place, colour in expected.items():
-        np.testing.assert_allclose(colour_at(ax, *place), colour, atol=0.01)
+    for point, colour in expected.items():
+        np.testing.assert_allclose(colour_at(ax, *point), colour, atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_scale_suits_the_values(maps, ax, values, kind, cmap):
     assert (drawn.norm.vmin == -drawn.norm.vmax) == (cmap == "RdBu_r")
 
 
-def test_a_plane_of_a_grid(lake, ax):
+def test_a_plane_of_a_grid_has_the_grid_s_axes(lake, ax):
     plot.image(lake.sel(run="SB35_0").grids("Mgas", 4, "cic").Mgas.isel(y=0), ax=ax)
     assert ax.get_xlabel()[:3] + ax.get_ylabel()[:3] == "$x$$z$"
     assert ax.images[0].get_extent() == pytest.approx([-3.125, 21.875] * 2)
@@ -146,6 +146,6 @@ def test_a_ratio_has_no_units(lake):
         (lambda maps: plot.spectra(maps.Mgas), r"over \(run, k\)"),
     ],
 )
-def test_a_mistake_is_named(maps, draw, message):
+def test_data_that_cannot_be_drawn_is_refused_with_the_reason(maps, draw, message):
     with pytest.raises(cl.UsageError, match=message):
         draw(maps)
