@@ -1,1 +1,1 @@
-"""Results in other people's formats."""
+"""Writing results in the formats of other tools: CMD, text spectra, tables, netCDF and Zarr."""

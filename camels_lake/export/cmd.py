@@ -1,4 +1,4 @@
-"""Maps and grids as the files of the CAMELS Multifield Dataset (CMD)."""
+"""Exporting maps and grids, with their labels, as files of the CAMELS Multifield Dataset (CMD)."""
 
 import json
 import os
@@ -20,8 +20,9 @@ from camels_lake.schema.maps import MAP_FIELDS, SIX_PARAMETER_LABELS, SIX_PARAME
 from camels_lake.schema.outputs import SCALE_FACTORS
 from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, is_release_volume, natural_key
 
-_HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau")]
-_SUITE_NAMES = {suite: name for name, suite in RELEASE.cmd_suites.items()}
+_HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau")]  # the 13 that CMD has
+_CMD_SUITE_NAMES = {suite: name for name, suite in RELEASE.cmd_suites.items()}
+_NOT_PARAMETERS = ("run", "set", "seed", "snapshot", "redshift")  # the index's other coordinates
 
 
 def export_cmd(
@@ -33,121 +34,115 @@ def export_cmd(
     overwrite: bool = False,
     **options: Any,
 ) -> list[Path]:
-    """Write a selection's maps, or its `grids`, and their labels under CMD's names.
+    """Write a selection's maps or grids, and their labels, as the CAMELS Multifield Dataset does.
 
-    There is one float32 `.npy` file for each field, set and snapshot, in which map number
-    `(run * 3 + axis) * slabs + slab` has the labels of row `run`. A `.json` file beside the labels
-    names their runs and columns. `fields` are by default CMD's 13, or Mtot for N-body runs, and
-    `options` are those of `Lake.maps` or `Lake.grids`, but no region or axis. Values are in CMD's
-    units. Computes now, and reads each box once.
+    There is one float32 `.npy` file for each field, set and snapshot, with CMD's name and units.
+    In it, map number `(run * 3 + axis) * slabs + slab`, or grid number `run`, has the labels in
+    row `run` of the set's `params` text file. A `.json` file beside that names its rows and
+    columns. This computes now, and reads each box once. Nothing appears in `folder` unless
+    everything was computed.
 
-    Returns the paths. Nothing appears in `folder` unless everything was computed.
+    Parameters
+    ----------
+    lake
+        The runs and snapshots to export. Runs are written in their natural order.
+    folder
+        The folder to write in, which is created if necessary.
+    fields
+        The fields of `Lake.maps` to write. By default they are CMD's 13, or Mtot for N-body runs.
+    grids
+        Whether to write three-dimensional grids instead of maps.
+    overwrite
+        Whether to replace files that are already there. New labels are refused even so if they
+        would mislabel arrays that stay in the folder.
+    **options
+        Further options of `Lake.maps` or `Lake.grids`, such as `pixels`, but no region or axis.
+
+    Returns
+    -------
+    list of pathlib.Path
+        The files written: the arrays, and then the labels.
+
+    Examples
+    --------
+    >>> cv = cl.open_lake("demo/lake").sel(set="CV", z=0)
+    >>> paths = cl.export_cmd(cv, "cmd", "Mgas", pixels=16, slabs=2, kernel="cic")
+    >>> paths[0].name, np.load(paths[0]).shape
+    ('Maps_Mgas_IllustrisTNG_CV_z=0.00.npy', (18, 16, 16))
     """
     check_flags({"grids": grids, "overwrite": overwrite}, "grids overwrite")
-    if partial := {"axis", "center", "width", "depth"} & options.keys():
+    if refused := {"axis", "center", "width", "depth"} & options.keys():
         raise UsageError(
             f"CMD's files show whole boxes along all three axes, so an export takes no "
-            f"{min(partial)}. Save a region with `to_netcdf` or `camels-lake maps`."
+            f"{min(refused)}. Save a region with `to_netcdf` or `camels-lake maps`."
         )
     folder, index = Path(folder), lake.index
     suite = index.attrs["suite"]
     if fields is None:
         fields = ["Mtot"] if is_nbody(suite) else _HYDRO_FIELDS
-    name = "Nbody_" * is_nbody(suite) + _SUITE_NAMES.get(hydro_name(suite), hydro_name(suite))
-    texts: dict[Path, str] = {}
-    arrays: dict[Path, da.Array] = {}
+    cmd_suite = _cmd_suite_name(suite)
+    label_files: dict[Path, str] = {}
+    array_files: dict[Path, da.Array] = {}
     for set_name in dict.fromkeys(np.atleast_1d(index.set).tolist()):
-        part = _in_order(lake.sel(set=set_name))
-        result = (part.grids if grids else part.maps)(fields, **options)
-        stacks = {folder / file: array for file, array in _stacks(result, f"{name}_{set_name}")}
-        labels = label_texts(part.index, np.atleast_1d(result.run).tolist())
-        labels_at = {folder / f"params_{set_name}_{name}{end}": t for end, t in labels.items()}
-        if _differ(labels_at):
-            _check_none_mislabelled(folder, name, set_name, stacks)
-        texts |= labels_at
-        arrays |= stacks
-    _write(folder, texts, arrays, 3 if grids else 2, overwrite)
-    return [*arrays, *texts]
+        one_set = _sort_runs(lake.sel(set=set_name))
+        result = one_set.grids(fields, **options) if grids else one_set.maps(fields, **options)
+        arrays = _arrays_by_path(result, folder, f"{cmd_suite}_{set_name}")
+        texts = _label_texts(one_set.index, np.atleast_1d(result.run).tolist())
+        labels = {folder / f"params_{set_name}_{cmd_suite}{end}": texts[end] for end in texts}
+        if _changed_files(labels):
+            _check_none_mislabelled(folder, cmd_suite, set_name, arrays)
+        label_files |= labels
+        array_files |= arrays
+    _write_files(folder, label_files, array_files, 3 if grids else 2, overwrite)
+    return [*array_files, *label_files]
 
 
-def _in_order(lake: Lake) -> Lake:
+def _cmd_suite_name(suite: str) -> str:
+    """Return the name of a suite in CMD's file names, such as "Nbody_IllustrisTNG"."""
+    name = _CMD_SUITE_NAMES.get(hydro_name(suite), hydro_name(suite))
+    return f"Nbody_{name}" if is_nbody(suite) else name
+
+
+def _sort_runs(lake: Lake) -> Lake:
+    """Return the selection with each run once, in natural order, so that LH_2 precedes LH_10."""
     return lake.sel(run=sorted(set(np.atleast_1d(lake.index.run).tolist()), key=natural_key))
 
 
-def _stacks(result: xr.Dataset, name: str) -> list[tuple[str, da.Array]]:
-    """Each file's name, and its values with the runs first."""
+def _arrays_by_path(result: xr.Dataset, folder: Path, suite_and_set: str) -> dict[Path, da.Array]:
+    """Return the lazy array, over (run, ...), of each field and snapshot, by its file's path."""
     result = result.expand_dims([dim for dim in ("run", "snapshot") if dim not in result.dims])
-    moments = [result.isel(snapshot=n) for n in range(result.sizes["snapshot"])]
-    endings = list(map(_ending, moments))
+    outputs = [result.isel(snapshot=n) for n in range(result.sizes["snapshot"])]
+    endings = list(map(_file_ending, outputs))
     if len(set(endings)) < len(endings):
         raise UsageError(f"Two snapshots would share a file name, among {listing(endings)}.")
     kind = "Maps" if "slab" in result.dims else "Grids"
-    return [
-        (f"{kind}_{field}_{name}_{ending}.npy", array.data)
-        for moment, ending in zip(moments, endings, strict=True)
-        for field, array in moment.items()
-    ]
+    return {
+        folder / f"{kind}_{field}_{suite_and_set}_{ending}.npy": array.data
+        for output, ending in zip(outputs, endings, strict=True)
+        for field, array in output.items()
+    }
 
 
-def _ending(moment: xr.Dataset) -> str:
-    """Runs differ slightly in redshift, so the release's outputs go by their nominal one."""
-    number, volume = int(moment.snapshot), moment.attrs["volume"]
+def _file_ending(output: xr.Dataset) -> str:
+    """Return the end of a snapshot's file names, like "z=0.00" for maps or "128_z=0.0" for grids.
+
+    Runs differ slightly in redshift, so the release's outputs are named by their nominal one.
+    """
+    number, volume = int(output.snapshot), output.attrs["volume"]
     released = is_release_volume(volume)
-    z = abs(1 / SCALE_FACTORS[number] - 1 if released else float(moment.redshift.median()))
-    if "slab" in moment.dims:
+    z = abs(1 / SCALE_FACTORS[number] - 1 if released else float(output.redshift.median()))
+    if "slab" in output.dims:
         return f"z={z:.2f}"
-    # CMD's grids have one decimal, which only the output nearest to that redshift may claim.
-    claims = released and select_snapshots(None, round(z, 1), volume, {}) == [number]
-    return f"{moment.attrs['pixels']}_z={round(z, 1 if claims else 2)}"
+    # CMD's grids have one decimal. Only the output nearest to that redshift may take such a name.
+    is_nearest = released and select_snapshots(None, round(z, 1), volume, {}) == [number]
+    return f"{output.attrs['pixels']}_z={round(z, 1 if is_nearest else 2)}"
 
 
-def _differ(texts: dict[Path, str]) -> list[Path]:
-    """Those that exist with other contents. The same labels may serve further exports."""
-    found = []
-    for path, text in texts.items():
-        with report_write_errors(path):
-            if path.exists() and path.read_bytes() != text.encode():
-                found.append(path)
-    return found
+def _label_texts(index: xr.Dataset, runs: list[str]) -> dict[str, str]:
+    """Return the contents of CMD's label file for `runs`, and of its JSON sidecar, by suffix.
 
-
-def _check_none_mislabelled(
-    folder: Path, name: str, set_name: str, replaced: dict[Path, da.Array]
-) -> None:
-    ours = re.compile(rf"(Maps|Grids)_.+(?<!_Nbody)_{re.escape(f'{name}_{set_name}')}_(\d+_)?z=.*")
-    earlier = (path for path in sorted(folder.glob("*.npy")) if ours.fullmatch(path.name))
-    if kept := [path.name for path in earlier if path not in replaced]:
-        raise UsageError(
-            f"{folder} holds labels of other runs of {set_name}, and new ones would mislabel "
-            f"{listing(kept, 3)}. Choose another folder."
-        )
-
-
-def _write(
-    folder: Path, texts: dict[Path, str], arrays: dict[Path, da.Array], dims: int, overwrite: bool
-) -> None:
-    def check() -> None:
-        for path in [*arrays, *_differ(texts)]:
-            check_output_path(path, overwrite)
-
-    check()
-    with staging_folder(folder, sum(int(array.nbytes) for array in arrays.values())) as drafts:
-        for path, text in texts.items():
-            (drafts / path.name).write_text(text)
-        write_stacks({drafts / path.name: array for path, array in arrays.items()}, dims)
-        check()  # another export may have finished in the meantime
-        # In this order, even a crash leaves no array beside the wrong labels.
-        for path in arrays:
-            path.unlink(missing_ok=True)
-        for path in [*texts, *arrays]:
-            (drafts / path.name).replace(path)
-
-
-_NOT_PARAMETERS = ("run", "set", "seed", "snapshot", "redshift")
-
-
-def label_texts(index: xr.Dataset, runs: list[str]) -> dict[str, str]:
-    """The two files of these runs of one set's index, by their endings."""
+    `index` is the `Lake.index` of one set. The sidecar names the file's rows and columns.
+    """
     rows = [np.atleast_1d(index.run).tolist().index(run) for run in runs]
     set_name = str(np.atleast_1d(index.set)[0])
     values = {
@@ -155,9 +150,9 @@ def label_texts(index: xr.Dataset, runs: list[str]) -> dict[str, str]:
         for name, coord in index.coords.items()
         if name not in _NOT_PARAMETERS
     }
-    # No header holds sigma8, so it stays among the columns to show a run that has no table row.
+    # No header gives sigma8. Keeping it as a column exposes a run that has no row in a table.
     known = [name for name, row in values.items() if name == "sigma8" or np.isfinite(row).any()]
-    columns = _columns(known, set_name)
+    columns = _label_columns(known, set_name)
     table = np.column_stack([values[name] for name in columns])
     if unlabelled := np.array(runs)[np.isnan(table).any(axis=1)].tolist():
         raise MissingDataError(
@@ -172,7 +167,11 @@ def label_texts(index: xr.Dataset, runs: list[str]) -> dict[str, str]:
     }
 
 
-def _columns(known: list[str], set_name: str) -> list[str]:
+def _label_columns(known: list[str], set_name: str) -> list[str]:
+    """Return the parameters to write as labels, in order, from those that are `known`.
+
+    If CMD's usual six are all known they come first, and are all that some sets get.
+    """
     if not set(SIX_PARAMETER_LABELS) <= set(known):
         return known
     return (
@@ -182,30 +181,93 @@ def _columns(known: list[str], set_name: str) -> list[str]:
     )
 
 
-@dataclass(frozen=True)
-class _Target:
-    """Plain writes, since a memory map would crash on a full disk where these raise."""
+def _changed_files(texts: dict[Path, str]) -> list[Path]:
+    """Return the paths that already exist with other contents than their `texts`.
 
-    path: Path
-    header_bytes: int
-    shape: tuple[int, ...]
-
-    def __setitem__(self, place: tuple[slice, ...], block: np.ndarray) -> None:
-        first = np.ravel_multi_index([span.start for span in place], self.shape)
-        last = np.ravel_multi_index([span.stop - 1 for span in place], self.shape)
-        assert last - first + 1 == block.size, "a block must be one stretch of the file"
-        with self.path.open("r+b") as file:
-            file.seek(self.header_bytes + int(first) * block.itemsize)
-            file.write(np.ascontiguousarray(block).data)
+    A label file with the same contents is no conflict, since it may serve several exports.
+    """
+    changed = []
+    for path, text in texts.items():
+        with report_write_errors(path):
+            if path.exists() and path.read_bytes() != text.encode():
+                changed.append(path)
+    return changed
 
 
-def write_stacks(arrays: dict[Path, da.Array], item_dims: int) -> None:
-    """Save each as a stack of items, merging its leading axes. Shared work is done once."""
+def _check_none_mislabelled(
+    folder: Path, cmd_suite: str, set_name: str, replaced: dict[Path, da.Array]
+) -> None:
+    """Raise a UsageError if `folder` has arrays of this set that would stay beside new labels."""
+    suite_and_set = re.escape(f"{cmd_suite}_{set_name}")
+    pattern = re.compile(rf"(Maps|Grids)_.+(?<!_Nbody)_{suite_and_set}_(\d+_)?z=.*")
+    earlier = (path for path in sorted(folder.glob("*.npy")) if pattern.fullmatch(path.name))
+    if kept := [path.name for path in earlier if path not in replaced]:
+        raise UsageError(
+            f"{folder} contains labels of other runs of {set_name}, and new ones would mislabel "
+            f"{listing(kept, 3)}. Choose another folder."
+        )
+
+
+def _write_files(
+    folder: Path,
+    texts: dict[Path, str],
+    arrays: dict[Path, da.Array],
+    item_dims: int,
+    overwrite: bool,
+) -> None:
+    """Compute `arrays`, and put them and the label `texts` into `folder` only if all succeed.
+
+    `item_dims` is the number of dimensions of one map or grid.
+    """
+
+    def check_paths() -> None:
+        for path in [*arrays, *_changed_files(texts)]:
+            check_output_path(path, overwrite)
+
+    check_paths()
+    with staging_folder(folder, sum(int(array.nbytes) for array in arrays.values())) as staging:
+        for path, text in texts.items():
+            (staging / path.name).write_text(text)
+        _store_as_npy({staging / path.name: array for path, array in arrays.items()}, item_dims)
+        check_paths()  # another export may have finished in the meantime
+        # In this order, even a crash leaves no array beside the wrong labels.
+        for path in arrays:
+            path.unlink(missing_ok=True)
+        for path in [*texts, *arrays]:
+            (staging / path.name).replace(path)
+
+
+def _store_as_npy(arrays: dict[Path, da.Array], item_dims: int) -> None:
+    """Compute lazy arrays together, and save each as a `.npy` file with its leading axes merged.
+
+    The last `item_dims` axes are kept. Each block is written by the worker that computed it.
+    """
     targets = []
     for path, array in arrays.items():
         shape = int(np.prod(array.shape[:-item_dims])), *array.shape[-item_dims:]
         header = {"descr": array.dtype.str, "fortran_order": False, "shape": shape}
         with path.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, header)
-            targets.append(_Target(path, file.tell(), array.shape))
+            targets.append(_NpyTarget(path, file.tell(), array.shape))
     da.store(list(arrays.values()), targets, lock=False)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class _NpyTarget:
+    """A `.npy` file whose header is written, as a target that `dask.array.store` can fill.
+
+    It uses plain writes, which raise an error on a full disk where a memory map would crash.
+    """
+
+    path: Path
+    header_bytes: int
+    shape: tuple[int, ...]
+
+    def __setitem__(self, region: tuple[slice, ...], block: np.ndarray) -> None:
+        """Write `block` at `region` of the array, which must be contiguous in the file."""
+        first = np.ravel_multi_index([span.start for span in region], self.shape)
+        last = np.ravel_multi_index([span.stop - 1 for span in region], self.shape)
+        assert last - first + 1 == block.size, "a block must be one stretch of the file"
+        with self.path.open("r+b") as file:
+            file.seek(self.header_bytes + int(first) * block.itemsize)
+            file.write(np.ascontiguousarray(block).data)

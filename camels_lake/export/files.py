@@ -1,4 +1,4 @@
-"""Saving to the user's own paths: whole or not at all, and never over something unasked."""
+"""Writing to the user's paths: a file appears whole or not at all, and replaces none unasked."""
 
 import shutil
 import tempfile
@@ -19,6 +19,7 @@ XARRAY_SUFFIXES = (".nc", ".zarr")
 
 @contextmanager
 def report_write_errors(path: Path) -> Iterator[None]:
+    """Turn any OSError inside the block into a StorageError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -26,6 +27,7 @@ def report_write_errors(path: Path) -> Iterator[None]:
 
 
 def check_output_path(path: Path, overwrite: bool) -> None:
+    """Raise a UsageError if `path` exists without `overwrite`, or is a folder but no Zarr store."""
     with report_write_errors(path):
         exists = path.exists()
     if exists and not overwrite:
@@ -38,54 +40,67 @@ def check_output_path(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def staging_folder(folder: Path, size: int = 0) -> Iterator[Path]:
-    """A hidden place in `folder` for `size` bytes of drafts. A failure leaves nothing behind."""
+    """Yield a hidden temporary folder inside `folder`, after checking that `size` bytes are free.
+
+    It is deleted after the block. If the block fails, so are any parents that were made for it.
+    """
     with report_write_errors(folder):
-        made = [path for path in (folder, *folder.parents) if not path.exists()]
+        new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         with report_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            if size > (free := shutil.disk_usage(folder).free):
+            free = shutil.disk_usage(folder).free
+            if size > free:
                 raise ResourceError(
                     f"The output takes {byte_size(size)}, but {folder} has {byte_size(free)} free."
                 )
             with tempfile.TemporaryDirectory(
                 prefix=".saving-", dir=folder, ignore_cleanup_errors=True
-            ) as drafts:
-                yield Path(drafts).absolute()  # workers may have another working folder
+            ) as staging:
+                yield Path(staging).absolute()  # workers may have another working folder
     except BaseException:
         with suppress(OSError):
-            for path in made:
+            for path in new_folders:
                 path.rmdir()
         raise
 
 
 @contextmanager
 def atomic_output(path: Path, overwrite: bool, size: int = 0) -> Iterator[Path]:
-    """A place to write, which becomes `path` if the block succeeds."""
+    """Yield a temporary path to write to, which is renamed to `path` if the block succeeds.
+
+    `size` is the number of bytes that must be free, if it is known.
+    """
     check_output_path(path, overwrite)
-    with staging_folder(path.parent, size) as drafts, report_write_errors(path):
-        yield drafts / path.name
+    with staging_folder(path.parent, size) as staging, report_write_errors(path):
+        yield staging / path.name
         check_output_path(path, overwrite)  # it may have appeared in the meantime
         if path.is_dir():
-            path.rename(drafts / f"old-{path.name}")  # at once, so that no half is left
-        (drafts / path.name).replace(path)
+            # Moving an old Zarr store aside is one step, so a crash cannot leave half of it.
+            path.rename(staging / f"old-{path.name}")
+        (staging / path.name).replace(path)
 
 
 def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) -> None:
-    """As netCDF or Zarr, by the ending of `path`. A lazy result is written box by box."""
+    """Save a result as Zarr if `path` ends in .zarr, and otherwise as netCDF.
+
+    A lazy result is computed and written box by box.
+    """
     dataset = result.to_dataset(promote_attrs=True) if isinstance(result, xr.DataArray) else result
-    # Both formats take a slash, as in Rockstar's T/|U|, for the way to another group.
+    # Both formats would read a slash in a name, as in Rockstar's T/|U|, as a path to a group.
     for name in [str(name) for name in dataset.variables if "/" in str(name)]:
         dataset = dataset.assign({name: dataset[name].assign_attrs(source_name=name)})
         dataset = dataset.rename({name: name.replace("/", "_over_")})
-    compressed = path.suffix == ".zarr"
-    with atomic_output(path, overwrite, 0 if compressed else dataset.nbytes) as draft:
-        if compressed:
+    is_zarr = path.suffix == ".zarr"
+    size = 0 if is_zarr else dataset.nbytes  # Zarr is compressed, so its size is not known
+    with atomic_output(path, overwrite, size) as draft:
+        if is_zarr:
             dataset.to_zarr(draft, consolidated=False)
         else:
             dataset.to_netcdf(draft, engine="h5netcdf")
 
 
 def save_figure(figure: "Figure", path: Path, overwrite: bool, dpi: int = 150) -> None:
+    """Save a Matplotlib figure in the format that the ending of `path` names."""
     with atomic_output(path, overwrite) as draft:
         figure.savefig(draft, dpi=dpi)

@@ -1,4 +1,4 @@
-"""Spectra as netCDF, Zarr, or the release's text files."""
+"""Saving power spectra as netCDF, as Zarr, or as text files like those of the release."""
 
 from pathlib import Path
 
@@ -9,9 +9,10 @@ from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.export.files import XARRAY_SUFFIXES, atomic_output, check_output_path, save_xarray
 from camels_lake.schema.products import SPECTRUM_LETTERS
 
-# Endings that ask for a file in a format we do not write, rather than for a folder.
-_OTHER_FORMATS = (".csv", ".dat", ".h5", ".hdf5", ".json", ".nc4", ".npy", ".npz", ".parquet")
-_RELEASE_RECIPE = {
+# A path with one of these endings asks for a format that is not written, rather than for a folder.
+_UNSUPPORTED_SUFFIXES = ".csv", ".dat", ".h5", ".hdf5", ".json", ".nc4", ".npy", ".npz", ".parquet"
+# The attributes of a spectrum that was measured as the release's were.
+_RELEASE_ESTIMATOR = {
     "weight": "Masses",
     "cross": None,
     "space": "real",
@@ -20,30 +21,38 @@ _RELEASE_RECIPE = {
     "shot_noise_removed": 0,
     "wind": "counted as stars",
 }
+_TEXT_DIMS = "run", "snapshot", "species"  # there is a text file for each combination
 
 
 def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) -> None:
-    """Save by the ending of `path`: `.nc`, `.zarr`, `.txt` for one spectrum, or else a folder."""
+    """Compute spectra and save them in the format that the ending of `path` names.
+
+    `.nc` and `.zarr` take any spectra, and `.txt` takes one, as columns of k and P(k). Any other
+    path is a folder, which gets such text files under the release's names.
+    """
     if path.suffix in XARRAY_SUFFIXES:
         check_output_path(path, overwrite)
         save_xarray(power.compute(), path, overwrite)
-        return
-    if path.suffix in _OTHER_FORMATS:
+    elif path.suffix in _UNSUPPORTED_SUFFIXES:
         raise UsageError(f"Spectra are saved as .nc, .zarr, .txt or a folder, not {path.suffix}.")
-    if extra := set(power.dims) - {"run", "snapshot", "species", "k"}:
+    else:
+        _save_text(power, path, overwrite)
+
+
+def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
+    """Write each spectrum as two columns of text: to `path` if it ends in .txt, else under it."""
+    if extra := set(power.dims) - {*_TEXT_DIMS, "k"}:
         raise UsageError(f"Two-column text has no room for {extra.pop()}. Save as .nc or .zarr.")
-    recipe = {word: power.attrs.get(word) for word in _RELEASE_RECIPE}
-    if path.suffix != ".txt" and recipe != _RELEASE_RECIPE:
+    estimator = {name: power.attrs.get(name) for name in _RELEASE_ESTIMATOR}
+    if path.suffix != ".txt" and estimator != _RELEASE_ESTIMATOR:
         raise UsageError(
             "Under the release's file names, these would pass for real-space spectra of one "
-            "species' mass by its estimator. Save as .nc or .zarr, or one as .txt."
+            "species' mass, measured as the release's were. Save as .nc or .zarr, or one as .txt."
         )
     if "species" not in power.coords:
         power = power.assign_coords(species=power.attrs["species"])
-    power = power.expand_dims(
-        [dim for dim in ("run", "snapshot", "species") if dim not in power.dims]
-    )
-    power = power.transpose("run", "snapshot", "species", "k")
+    power = power.expand_dims([dim for dim in _TEXT_DIMS if dim not in power.dims])
+    power = power.transpose(*_TEXT_DIMS, "k")
     paths = _release_paths(power, path)
     if path.suffix == ".txt":
         if len(paths) > 1:
@@ -52,26 +61,30 @@ def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) ->
     for target in paths.values():
         check_output_path(target, overwrite)
     values = power.values
-    # The release has no file for an absent species.
-    paths = {place: target for place, target in paths.items() if np.isfinite(values[place]).any()}
+    # As in the release, a species that is absent gets no file.
+    paths = {index: target for index, target in paths.items() if np.isfinite(values[index]).any()}
     if not paths:
         raise MissingDataError("The selection has no such particles, so there is no text to save.")
-    for place, target in paths.items():
+    for index, target in paths.items():
         with atomic_output(target, overwrite) as draft:
-            np.savetxt(draft, np.column_stack([power.k, values[place]]), delimiter="\t")
+            np.savetxt(draft, np.column_stack([power.k, values[index]]), delimiter="\t")
 
 
 def _release_paths(power: xr.DataArray, root: Path) -> dict[tuple[int, ...], Path]:
+    """Return the release's path under `root` for each (run, snapshot, species) index of `power`.
+
+    Gaps, which have no redshift, are left out.
+    """
     folder = root / "Pk" / power.attrs["suite"] / power.attrs["volume"]
     sizes = {dim: power.sizes[dim] for dim in ("run", "snapshot")}
     sets, redshifts = (power[name].variable.set_dims(sizes).values for name in ("set", "redshift"))
     paths: dict[tuple[int, ...], Path] = {}
     for run, snapshot, species in np.ndindex(power.shape[:3]):
-        if np.isfinite(z := redshifts[run, snapshot]):
+        z = redshifts[run, snapshot]
+        if np.isfinite(z):
             name = f"Pk_{SPECTRUM_LETTERS[power.species.item(species)]}_z={abs(z):.2f}.txt"
-            paths[run, snapshot, species] = (
-                folder / sets[run, snapshot] / power.run.item(run) / name
-            )
+            run_folder = folder / sets[run, snapshot] / power.run.item(run)
+            paths[run, snapshot, species] = run_folder / name
     if len(set(paths.values())) < len(paths):
         raise UsageError("Two snapshots share a redshift to two decimals. Save as .nc or .zarr.")
     return paths

@@ -25,7 +25,10 @@ LABELS = {
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    """All runs at z = 1, and all but LH_2 at z = 0. EX_0 has no labels."""
+    """Return the path of a lake with all runs at z = 1, and all but LH_2 at z = 0.
+
+    EX_0 has no labels.
+    """
     root = tmp_path_factory.mktemp("export")
     for seed, run in enumerate([*LABELS, "EX_0"]):
         write_snapshot(run_folder(root, run), random_particles(gas=40, dm=64, seed=seed))
@@ -52,11 +55,13 @@ def out(tmp_path):
     return tmp_path / "cmd"
 
 
-def contents(folder):
+def file_contents(folder):
+    """Return the bytes of each file in a folder, by name."""
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def rows_of(folder, name="LH_IllustrisTNG"):
+def labels_by_run(folder, name="LH_IllustrisTNG"):
+    """Return the rows of an exported label file, by the runs that its sidecar names."""
     runs = json.loads((folder / f"params_{name}.json").read_text())["runs"]
     return dict(zip(runs, np.loadtxt(folder / f"params_{name}.txt", ndmin=2).tolist(), strict=True))
 
@@ -67,8 +72,8 @@ def test_maps_and_labels_are_in_cmd_s_order(lake, out, monkeypatch, chunk_bytes)
     cl.export_cmd(lake.sel(run=["LH_10", "LH_0", "LH_2"], z=1), out, "T", **SMALL)
     saved = np.load(out / "Maps_T_IllustrisTNG_LH_z=1.00.npy")
     assert (saved.shape, saved.dtype) == ((18, 4, 4), np.float32)
-    assert list(rows_of(out).items()) == list(LABELS.items())[:3]
-    for sim, run in enumerate(rows_of(out)):
+    assert list(labels_by_run(out).items()) == list(LABELS.items())[:3]
+    for sim, run in enumerate(labels_by_run(out)):
         maps = cl.stats.maps(lake.sel(run=run, z=1).box(), "T", **SMALL)["T"]
         for axis, slab in itertools.product(range(3), range(2)):
             expected = maps.sel(axis="xyz"[axis], slab=slab)
@@ -77,9 +82,12 @@ def test_maps_and_labels_are_in_cmd_s_order(lake, out, monkeypatch, chunk_bytes)
 
 def test_sets_redshifts_and_fields_come_from_one_read_of_each_box(lake, out, monkeypatch):
     read, compute = [], BoundStatistic.compute
-    monkeypatch.setattr(
-        BoundStatistic, "compute", lambda b, box: read.append(box) or compute(b, box)
-    )
+
+    def recording_compute(bound, box):
+        read.append(box)
+        return compute(bound, box)
+
+    monkeypatch.setattr(BoundStatistic, "compute", recording_compute)
     paths = cl.export_cmd(lake.sel(run=["LH_0", "CV_0"], z=[0, 1]), out, ["Mgas", "T"], **SMALL)
     assert len(read) == 4
     assert sorted(paths) == sorted(out.iterdir())
@@ -110,7 +118,9 @@ def test_a_sobol_set_has_all_its_parameters_in_the_release_s_order(demo_folder, 
     cl.export_cmd(cl.open_lake(demo_folder / "lake").sel(set="SB35"), out, "Mgas", **SMALL)
     (table,) = demo_folder.glob("archive/Sims/*/*/SB35/*.txt")
     heading, *rows = (line.split() for line in table.read_text().splitlines())
-    assert rows_of(out, "SB35_IllustrisTNG") == {r[0]: list(map(float, r[1:-1])) for r in rows}
+    assert labels_by_run(out, "SB35_IllustrisTNG") == {
+        r[0]: list(map(float, r[1:-1])) for r in rows
+    }
     sidecar = json.loads((out / "params_SB35_IllustrisTNG.json").read_text())
     assert sidecar["columns"] == heading[1:-1]
 
@@ -119,33 +129,33 @@ def test_a_gap_filled_with_nan_keeps_its_row(lake, out):
     cl.export_cmd(lake.sel(set="LH"), out, "Mgas", missing="nan", **SMALL)
     saved = np.load(out / "Maps_Mgas_IllustrisTNG_LH_z=0.00.npy")
     assert np.isnan(saved).all(axis=(1, 2)).tolist() == [False] * 6 + [True] * 6 + [False] * 6
-    assert (saved.dtype, list(rows_of(out))) == (np.float32, ["LH_0", "LH_2", "LH_10"])
+    assert (saved.dtype, list(labels_by_run(out))) == (np.float32, ["LH_0", "LH_2", "LH_10"])
 
 
-def test_a_dropped_run_leaves_every_file(lake, out):
+def test_a_dropped_run_is_left_out_of_every_file(lake, out):
     cl.export_cmd(lake.sel(set="LH"), out, "Mgas", missing="drop", **SMALL)
     assert [len(np.load(path)) for path in out.glob("*.npy")] == [12, 12]
-    assert rows_of(out) == {run: LABELS[run] for run in ("LH_0", "LH_10")}
+    assert labels_by_run(out) == {run: LABELS[run] for run in ("LH_0", "LH_10")}
 
 
 def test_files_are_added_freely_and_replaced_only_when_asked(lake, out):
     early = lake.sel(set="LH", z=1)
     cl.export_cmd(early, out, "Mgas", **SMALL)
     cl.export_cmd(early, out, "T", **SMALL)
-    before = contents(out)
+    before = file_contents(out)
     with pytest.raises(cl.UsageError, match="overwrite"):
         cl.export_cmd(early, out, ["Mcdm", "T"], **SMALL)
-    assert contents(out) == before
+    assert file_contents(out) == before
     cl.export_cmd(early.sel(run="LH_2"), out, ["Mgas", "T"], overwrite=True, **SMALL)
-    assert list(rows_of(out)) == ["LH_2"]
+    assert list(labels_by_run(out)) == ["LH_2"]
 
 
 def test_new_labels_never_mislabel_the_arrays_that_stay(lake, out):
     cl.export_cmd(lake.sel(set="LH", z=1), out, "Mgas", **SMALL)
-    before = contents(out)
+    before = file_contents(out)
     with pytest.raises(cl.UsageError, match=r"mislabel Maps_Mgas_IllustrisTNG_LH_z=1\.00"):
         cl.export_cmd(lake.sel(set="LH", z=0), out, "T", missing="drop", overwrite=True, **SMALL)
-    assert contents(out) == before
+    assert file_contents(out) == before
 
 
 def test_a_damaged_box_leaves_nothing(path, tmp_path, out):
@@ -166,13 +176,13 @@ def test_an_export_too_large_for_the_disk_is_refused(lake, out, monkeypatch):
         cl.export_cmd(lake.sel(run="CV_0", z=1), out, "Mgas", **SMALL)
 
 
-def test_fewer_axes_would_break_the_order(lake, out):
+def test_an_export_of_fewer_axes_is_refused(lake, out):
     with pytest.raises(cl.UsageError, match="three axes"):
         cl.export_cmd(lake, out, "Mgas", axis="z")
 
 
 @pytest.mark.parametrize(
-    ("words", "code", "message"),
+    ("arguments", "code", "message"),
     [
         ("--set LH --z 1 --fields Mgas", 0, "The rows are LH_0, LH_2, LH_10"),
         ("--set CV --z 1 --nbody --grids", 0, "Saved 3 files"),
@@ -182,8 +192,8 @@ def test_fewer_axes_would_break_the_order(lake, out):
         ("--set CV --fields Mgas --grids --slabs 2", 1, "slabs"),
     ],
 )
-def test_the_command_saves_or_gives_one_message(path, out, words, code, message):
-    words = ["export", str(path), str(out), "--kernel", "cic", "--no-cache", *words.split()]
-    done = CliRunner().invoke(main, words, catch_exceptions=False)
+def test_the_command_saves_or_gives_one_message(path, out, arguments, code, message):
+    arguments = ["export", str(path), str(out), "--kernel", "cic", "--no-cache", *arguments.split()]
+    done = CliRunner().invoke(main, arguments, catch_exceptions=False)
     assert (done.exit_code, out.exists()) == (code, not code)
     assert message in done.output

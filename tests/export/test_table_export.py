@@ -1,4 +1,4 @@
-"""Tables go to pandas, Parquet, netCDF, Zarr and the shell without losing a digit or a unit."""
+"""Tables go to pandas, Parquet, CSV, netCDF, Zarr and the shell without losing a digit."""
 
 import subprocess
 import sys
@@ -15,15 +15,16 @@ from matplotlib.figure import Figure
 import camels_lake as cl
 from camels_lake.cli import main
 from camels_lake.cli.catalog import split_fields
+from camels_lake.export.tables import to_csv
 from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
 
 RUNS = ["CV_0", "CV_1", "EX_0"]
 FIELDS = ["SubhaloPos", "SubhaloMassType", "SubhaloIDMostbound", "is_central"]
-NONE = "SubhaloMass < 0"
+NO_ROWS = "SubhaloMass < 0"
 
 
 @pytest.fixture(scope="module")
-def place(tmp_path_factory):
+def lake_path(tmp_path_factory):
     root = tmp_path_factory.mktemp("tables")
     for seed, run in enumerate(RUNS):
         write_catalog(product_folder(root / "release", "FOF_Subfind", run), random_halos(seed=seed))
@@ -32,24 +33,27 @@ def place(tmp_path_factory):
 
 
 @pytest.fixture
-def lake(place):
-    return cl.open_lake(place)
+def lake(lake_path):
+    return cl.open_lake(lake_path)
 
 
-def stored(name):
+def source_column(name):
+    """Return one subhalo field of all runs, as it was written to the source files."""
     return np.concatenate([random_halos(seed=seed)["Subhalo"][name] for seed in range(len(RUNS))])
 
 
 def test_pandas_gets_a_column_for_each_component(lake):
     frame = cl.to_pandas(lake.catalog("subhalos", FIELDS, units="code"))
-    assert frame["SubhaloIDMostbound"].tolist() == stored("SubhaloIDMostbound").tolist()
-    np.testing.assert_array_equal(frame["SubhaloPos[y]"], stored("SubhaloPos")[:, 1])
-    np.testing.assert_array_equal(frame["SubhaloMassType[stars]"], stored("SubhaloMassType")[:, 4])
+    assert frame["SubhaloIDMostbound"].tolist() == source_column("SubhaloIDMostbound").tolist()
+    np.testing.assert_array_equal(frame["SubhaloPos[y]"], source_column("SubhaloPos")[:, 1])
+    np.testing.assert_array_equal(
+        frame["SubhaloMassType[stars]"], source_column("SubhaloMassType")[:, 4]
+    )
     assert frame.attrs["units"]["SubhaloPos[z]"] == "ckpc/h"
     assert frame["run"].unique().tolist() == RUNS
 
 
-@pytest.mark.parametrize("where", [None, NONE])
+@pytest.mark.parametrize("where", [None, NO_ROWS])
 def test_parquet_reads_back_as_pandas_has_it(lake, tmp_path, where):
     table = lake.catalog("subhalos", FIELDS, where)
     cl.to_parquet(table, path := tmp_path / "new" / "table.parquet")
@@ -83,12 +87,59 @@ def test_parquet_never_loses_an_earlier_file(tmp_path):
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "mine")
 
 
-def test_what_is_no_table_is_refused(lake):
+def test_without_pyarrow_only_parquet_is_refused_and_before_any_work(tmp_path):
+    code = """if True:
+        import sys
+        sys.modules["pyarrow"] = None
+        import dask.array as da, numpy as np, xarray as xr
+        import camels_lake as cl
+        from camels_lake.export.tables import to_csv
+
+        table = xr.Dataset({"n": ("row", [1, 2])}, {"run": ("row", ["CV_0", "CV_1"])})
+        assert cl.to_pandas(table)["run"].tolist() == ["CV_0", "CV_1"]
+        to_csv(table, "n.csv")
+        failing = da.zeros(3).map_blocks(lambda block: block[7], meta=np.empty(0))
+        try:
+            cl.to_parquet(xr.Dataset({"n": ("row", failing)}), "new/n.parquet")
+        except cl.LakeError as error:
+            print(error)
+    """
+    message = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert 'pip install ".[parquet]"' in message
+    assert [path.name for path in tmp_path.iterdir()] == ["n.csv"]
+    assert (tmp_path / "n.csv").read_text() == '"run","n"\n"CV_0",1\n"CV_1",2\n'
+
+
+@pytest.mark.parametrize("count", [0, 3000])
+def test_csv_keeps_every_digit_and_character(tmp_path, monkeypatch, count):
+    monkeypatch.setattr("camels_lake.export.tables._CSV_CELLS_AT_ONCE", 5000)
+    bits = np.random.default_rng(0).integers(0, 2**64, count, np.uint64)
+    doubles, singles = bits.view("f8").copy(), bits.view("f4")[::2].copy()
+    for values in (doubles, singles):
+        values[np.isnan(values)] = np.nan  # signalling NaNs would warn
+        values[:4] = [np.nan, np.inf, -np.inf, 1][:count]
+    columns = {
+        "double": doubles,
+        "single": singles,
+        "id": bits,
+        "flag": bits % 2 == 0,
+        'odd, "name"': np.resize(['a,"b"', "line\nbreak", "\N{GREEK SMALL LETTER PI}"], count),
+    }
+    table = xr.Dataset({name: ("row", values) for name, values in columns.items()})
+    to_csv(table, path := tmp_path / "table.csv")
+    types = {"double": "f8", "single": "f4", "id": "u8"}
+    back = pd.read_csv(path, dtype=types, float_precision="round_trip")
+    assert list(back) == list(columns)
+    for name, values in columns.items():
+        np.testing.assert_array_equal(back[name].to_numpy(values.dtype), values)
+
+
+def test_a_result_without_rows_is_refused(lake):
     with pytest.raises(cl.UsageError, match="over `row`"):
         cl.to_pandas(lake.index)
 
 
-@pytest.mark.parametrize("where", [None, NONE])
+@pytest.mark.parametrize("where", [None, NO_ROWS])
 @pytest.mark.parametrize("most_in_memory", [0, 1000])
 def test_xarray_saves_a_catalog(lake, tmp_path, monkeypatch, where, most_in_memory):
     monkeypatch.setattr("camels_lake.query.products.catalogs._MOST_ROWS_IN_MEMORY", most_in_memory)
@@ -107,21 +158,26 @@ def test_xarray_groups_and_plots_a_catalog(lake):
     assert table.groupby("set").max().SubhaloMass.sel(set="EX") == largest
     for hue in ("run", "redshift"):
         dots = table.plot.scatter(x="GroupMass", y="SubhaloMass", hue=hue, ax=Figure().subplots())
-        np.testing.assert_array_equal(dots.get_offsets()[:, 1], stored("SubhaloMass"))
+        np.testing.assert_array_equal(dots.get_offsets()[:, 1], source_column("SubhaloMass"))
 
 
-def shell(*words):
-    return CliRunner().invoke(main, ["catalog", *map(str, words)])
+def run_catalog(*arguments):
+    """Run `camels-lake catalog` with these arguments, and return its result."""
+    return CliRunner().invoke(main, ["catalog", *map(str, arguments)])
 
 
-def test_the_shell_prints_a_short_table(place):
-    words = "--run CV_1 --fields GroupMass,GroupPos[x] --top 2 --by GroupMass --units code"
-    heading, units, first, _, summary = shell(place, *words.split()).output.splitlines()
+def test_the_shell_prints_a_short_table(lake_path):
+    arguments = "--run CV_1 --fields GroupMass,GroupPos[x] --top 2 --by GroupMass --units code"
+    heading, units, first, _, summary = run_catalog(
+        lake_path, *arguments.split()
+    ).output.splitlines()
     assert heading.split()[-2:] == ["GroupMass", "GroupPos[x]"] and "ckpc/h" in units
     assert first.split()[-2] == f"{random_halos(seed=1)['Group']['GroupMass'][0]:.6g}"
     assert summary.startswith("2 rows of halos")
-    assert "90 rows" in (everything := shell(place).output) and everything.count("\n") == 23
-    assert "0 rows" in shell(place, "subhalos", "--where", NONE).output
+    assert (
+        "90 rows" in (everything := run_catalog(lake_path).output) and everything.count("\n") == 23
+    )
+    assert "0 rows" in run_catalog(lake_path, "subhalos", "--where", NO_ROWS).output
 
 
 @pytest.mark.parametrize(
@@ -133,16 +189,23 @@ def test_the_shell_prints_a_short_table(place):
         ("zarr", lambda path: xr.open_zarr(path, consolidated=False)),
     ],
 )
-def test_the_shell_saves_exact_ids(place, tmp_path, suffix, read):
-    words = place, "subhalos", "--where", "SubhaloMass > 1e11", "-o", tmp_path / f"t.{suffix}"
-    assert shell(*words).exit_code == 0
-    expected = stored("SubhaloIDMostbound")[stored("SubhaloMass") > 10]
-    assert read(words[-1])["SubhaloIDMostbound"].values.tolist() == expected.tolist()
-    assert "exists" in shell(*words).output
-    assert shell(*words, "--overwrite").exit_code == 0
+def test_the_shell_saves_exact_ids(lake_path, tmp_path, suffix, read):
+    arguments = (
+        lake_path,
+        "subhalos",
+        "--where",
+        "SubhaloMass > 1e11",
+        "-o",
+        tmp_path / f"t.{suffix}",
+    )
+    assert run_catalog(*arguments).exit_code == 0
+    expected = source_column("SubhaloIDMostbound")[source_column("SubhaloMass") > 10]
+    assert read(arguments[-1])["SubhaloIDMostbound"].values.tolist() == expected.tolist()
+    assert "exists" in run_catalog(*arguments).output
+    assert run_catalog(*arguments, "--overwrite").exit_code == 0
 
 
-def test_commas_inside_a_name_survive():
+def test_commas_inside_a_field_s_name_do_not_split_it():
     text = "a, `b,c`,A[x](500c),d[1,2],"
     assert split_fields(text) == ["a", "b,c", "A[x](500c)", "d[1,2]"]
 
