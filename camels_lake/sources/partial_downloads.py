@@ -1,4 +1,8 @@
-"""Telling files that are still arriving from files that are broken."""
+"""Recognise downloads that are still running, and what earlier downloads have left behind.
+
+A file that is still arriving is worth waiting for, whereas a broken one is not. Download tools
+also leave files under other names: unfinished ones, second copies and compressed ones.
+"""
 
 import os
 import re
@@ -13,118 +17,139 @@ from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.sources.files import FileSet
 
-# A transfer that has not touched a unit for this many seconds has stopped.
+# A transfer that has not touched any of a product's files for this long has stopped.
 _STALLED_SECONDS = 24 * 3600
 
 
 def check_not_recently_modified(files: FileSet, seconds: float) -> None:
-    """Text that stops at the end of a line looks whole, so only its age can tell."""
+    """Raise a `SourceError` marked "arriving" if a file changed in the last `seconds`.
+
+    A text file that stops at the end of a line looks complete, so only its age can tell.
+    """
     now = time.time()
-    if any(abs(now - status.st_mtime) < seconds for status in files.stat_results()):
+    if any(abs(now - stat.st_mtime) < seconds for stat in files.stat_results()):
         message = f"{files.paths[0]} changed in the last {seconds:g} s."
         raise SourceError(message, outlook="arriving")
 
 
 @contextmanager
 def flag_if_still_arriving(files: FileSet) -> Iterator[None]:
-    """If the block finds these files unfinished, and one came lately, they are arriving."""
+    """Mark an `UnfinishedError` from the block as "arriving" if a file came in the last day."""
     try:
         yield
     except UnfinishedError as error:
         with suppress(SourceError):
             # Copying tools give a file its old mtime, so it is ctime that says when it came.
-            if (
-                time.time() - max(status.st_ctime for status in files.stat_results())
-                < _STALLED_SECONDS
-            ):
+            if time.time() - max(stat.st_ctime for stat in files.stat_results()) < _STALLED_SECONDS:
                 error.outlook = "arriving"
         raise
 
 
-_UNFINISHED = r"\.(part|crdownload|download|filepart|tmp|aria2|(\w{8}\.)?partial)"
-_AGAIN = r"\.\d+"  # wget's; a browser puts ` (1)` before the extension
-_PACKED = r"\.(gz|bz2|xz|zst|zip)"
-_STRAY = re.compile(
+_UNFINISHED_SUFFIX = r"\.(part|crdownload|download|filepart|tmp|aria2|(\w{8}\.)?partial)"
+_DUPLICATE_SUFFIX = r"\.\d+"  # wget adds this, whereas a browser puts ` (1)` before the extension.
+_COMPRESSED_SUFFIX = r"\.(gz|bz2|xz|zst|zip)"
+_DOWNLOAD_NAME = re.compile(
     r"(?P<stem>.+?)(?P<browser> ?\(\d+\))?(?P<extension>\.(hdf5|list|dat|bin|txt|npy)(\.gz)??)"
-    rf"((?P<unfinished>{_UNFINISHED})|(?P<again>{_AGAIN})|(?P<packed>{_PACKED}))?",
+    rf"((?P<unfinished>{_UNFINISHED_SUFFIX})|(?P<duplicate>{_DUPLICATE_SUFFIX})"
+    rf"|(?P<compressed>{_COMPRESSED_SUFFIX}))?",
     re.IGNORECASE,
 )
-_END_BYTES = 1 << 20
+_COMPARED_BYTES = 1 << 20
 
 
 def intended_name(name: str) -> str:
-    """The name that a file would have, had its download gone plainly."""
-    match = _STRAY.fullmatch(unquote(name))
+    """Return a file's name without a download's additions, such as `.part`, `.1` or ` (1)`."""
+    match = _DOWNLOAD_NAME.fullmatch(unquote(name))
     return match["stem"] + match["extension"].lower() if match else name
 
 
 class DownloadLeftovers:
-    """Lists each folder once, and no sooner than it must."""
+    """Finds the files that downloads have left beside a source's files, or in place of them.
+
+    Each folder is listed once, when it is first needed.
+    """
 
     def __init__(self) -> None:
         self._names: dict[Path, dict[str, list[str]]] = {}
 
-    def _in(self, folder: Path) -> dict[str, list[str]]:
-        """A folder's names, by the name that each was meant to have."""
+    def _names_by_intended_name(self, folder: Path) -> dict[str, list[str]]:
+        """Return the names in a folder, grouped by their `intended_name`."""
         if folder not in self._names:
             self._names[folder] = defaultdict(list)
-            with suppress(OSError):  # the product's reader reports it
+            with suppress(OSError):  # The product's reader reports an unreadable folder.
                 for name in sorted(os.listdir(folder)):  # noqa: PTH208
                     self._names[folder][intended_name(name)].append(name)
         return self._names[folder]
 
     def check_complete(self, paths: Iterable[Path]) -> None:
-        """Refuse a file that is still being written, or that a second download contradicts."""
+        """Raise `SourceError` if aria2 is still writing a file, or a second download differs."""
         for path in paths:
-            for name in (n for n in self._in(path.parent).get(path.name, ()) if n != path.name):
-                if name.endswith(".aria2"):  # which fills a file of full length in any order
+            for name in self._names_by_intended_name(path.parent).get(path.name, ()):
+                if name == path.name:
+                    continue
+                if name.endswith(".aria2"):  # aria2 fills a file of full length in any order.
                     raise UnfinishedError(
                         f"{path} is not whole while {name} lies beside it. Finish the download."
                     )
-                if _kind(name) == "again" and _differs(path.with_name(name), path):
+                is_duplicate = _leftover_kind(name) == "duplicate"
+                if is_duplicate and _contents_differ(path.with_name(name), path):
                     raise SourceError(
                         f"{path} differs from {name}, which looks like a second download of it. "
-                        f"Keep the right one alone, as {path.name}."
+                        f"Keep only the right one, and name it {path.name}."
                     )
 
     def describe_skipped(
-        self, folders: Iterable[Path], product: str, found: Iterable[FileSet]
+        self, folders: Iterable[Path], product: str, file_sets: Iterable[FileSet]
     ) -> Iterator[str]:
-        """On the product's files that are there only under a name that is not read."""
-        marks = re.compile(PRODUCTS[product].marks)
-        # Where some pieces of an output are found, its header tells of the others.
-        counted = {files.paths[0].parent for files in found if files.pieces}
+        """Yield a note for each file of a product that exists only under a leftover's name.
+
+        `file_sets` are the product's files that were found under their proper names.
+        """
+        pattern = re.compile(PRODUCTS[product].marks)
+        # If some pieces of an output were found, the check of its header reports the missing ones.
+        with_pieces = {files.paths[0].parent for files in file_sets if files.pieces}
         for folder in folders:
-            inner = {folder / n for n in self._in(folder) if "." not in n and marks.fullmatch(n)}
-            for place in (folder, *sorted(inner - counted)):
-                for meant, names in self._in(place).items():
-                    if marks.fullmatch(meant) and not any(map(marks.fullmatch, names)):
-                        yield f"{place / names[0]} was left out: {_advice(names[0], meant)}."
+            subfolders = {
+                folder / name
+                for name in self._names_by_intended_name(folder)
+                if "." not in name and pattern.fullmatch(name)
+            }
+            for parent in (folder, *sorted(subfolders - with_pieces)):
+                for intended, names in self._names_by_intended_name(parent).items():
+                    if pattern.fullmatch(intended) and not any(map(pattern.fullmatch, names)):
+                        advice = _advice_for(names[0], intended)
+                        yield f"{parent / names[0]} was left out: {advice}."
 
 
-def _kind(name: str) -> str:
-    match = _STRAY.fullmatch(unquote(name))
+def _leftover_kind(name: str) -> str:
+    """Return "unfinished", "compressed" or "duplicate", judging by a leftover file's name."""
+    match = _DOWNLOAD_NAME.fullmatch(unquote(name))
     assert match is not None
-    return next((kind for kind in ("unfinished", "packed") if match[kind]), "again")
+    return next((kind for kind in ("unfinished", "compressed") if match[kind]), "duplicate")
 
 
-def _advice(name: str, meant: str) -> str:
+def _advice_for(name: str, intended: str) -> str:
+    """Return the phrase that tells the user why a leftover file is skipped, or what to do."""
     return {
         "unfinished": "its download is not finished",
-        "packed": "it has to be unpacked",
-        "again": f"if it is whole, rename it to {meant}",
-    }[_kind(name)]
+        "compressed": "it has to be unpacked",
+        "duplicate": f"if it is whole, rename it to {intended}",
+    }[_leftover_kind(name)]
 
 
-def _differs(copy: Path, path: Path) -> bool:
-    """False also for a copy that stopped early. Their ends tell, so that a rerun stays quick."""
+def _contents_differ(copy: Path, path: Path) -> bool:
+    """Return whether a second download contradicts the file at `path`.
+
+    Only the first and last MiB of `copy` are compared, so that a rerun stays quick. A copy that
+    merely stopped early does not count as different.
+    """
     try:
-        with copy.open("rb") as one, path.open("rb") as other:
-            size = one.seek(0, os.SEEK_END)
-            for start in (0, max(0, size - _END_BYTES)):
-                one.seek(start)
-                other.seek(start)
-                if (part := one.read(_END_BYTES)) != other.read(len(part)):
+        with copy.open("rb") as copy_file, path.open("rb") as original_file:
+            size = copy_file.seek(0, os.SEEK_END)
+            for start in (0, max(0, size - _COMPARED_BYTES)):
+                copy_file.seek(start)
+                original_file.seek(start)
+                if (sample := copy_file.read(_COMPARED_BYTES)) != original_file.read(len(sample)):
                     return True
     except OSError as error:
         raise SourceError(f"Cannot read {error.filename}: {error.strerror}.") from error

@@ -1,4 +1,4 @@
-"""What the reader of any product but a snapshot hands to ingestion."""
+"""The types that readers hand to ingestion, for every product except snapshots."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from camels_lake.schema.trees import NO_NODE
 
 @dataclass(frozen=True)
 class LazyField:
-    """A field that is loaded when its turn comes, so that a wide table is never held whole."""
+    """A field that `np.asarray` loads on demand, so that a wide table is never all in memory."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -24,54 +24,100 @@ class LazyField:
         return self.load()
 
 
-TableFields = dict[str, np.ndarray | LazyField]  # numbers, all with the same length of first axis
+# The columns of one table by name. All are numeric, and have the same number of rows.
+TableFields = dict[str, np.ndarray | LazyField]
 
 
 def concatenate_lazily(parts: Sequence[np.ndarray | LazyField]) -> np.ndarray | LazyField:
-    """One field from its pieces, joined when its turn comes."""
+    """Return a field that joins the rows of `parts` when it is loaded, or the only part."""
+    if len(parts) == 1:
+        return parts[0]
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    whole = LazyField(shape, parts[0].dtype, lambda: np.concatenate(list(map(np.asarray, parts))))
-    return whole if len(parts) > 1 else parts[0]
+    return LazyField(shape, parts[0].dtype, lambda: np.concatenate(list(map(np.asarray, parts))))
 
 
 @dataclass
 class TableSet:
+    """The tables that a reader found in one file set, with their metadata.
+
+    Attributes
+    ----------
+    header
+        The scale factor, box size and cosmology, as far as the files state them.
+    tables
+        The fields of each table. A table without fields has no rows.
+    attributes
+        The source's attributes, by the name of their group or dataset.
+    scale_factors
+        For merger trees, the scale factor of each output that has nodes.
+    notes
+        Remarks for the ingestion report.
+    chunk_rows
+        The rows per stored chunk, for tables that need another number than the default.
+    """
+
     header: TableHeader
-    tables: dict[str, TableFields]  # one without fields has no rows
-    attributes: dict[str, Attributes] = field(default_factory=dict)  # by group or dataset
-    scale_factors: list[float] = field(
-        default_factory=list
-    )  # of the outputs that a tree has rows at
-    notes: list[str] = field(default_factory=list)  # for the report
-    chunk_rows: dict[str, int] = field(default_factory=dict)  # where not a table's usual
+    tables: dict[str, TableFields]
+    attributes: dict[str, Attributes] = field(default_factory=dict)
+    scale_factors: list[float] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    chunk_rows: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
 class SourceForest:
-    """Arrays have one entry for each node. Links are row numbers, or NONE."""
+    """The merger trees of one run, in a form that is the same for every tree code.
 
-    path: Path  # for messages
+    Each array has one entry per node. A link is a row number, or `NO_NODE`.
+
+    Attributes
+    ----------
+    path
+        The first source file, for error messages.
+    header, attributes
+        As in `TableSet`.
+    fields
+        All columns of the source, in its row order.
+    output_labels
+        Each node's output, as a snapshot number or as a scale factor.
+    ids
+        Each node's ID in the halo catalog of that output.
+    descendant, progenitor
+        The links to each node's descendant and to its main progenitor.
+    is_extended
+        Whether these are SubLink's extended trees, which include the catalogs' fields.
+    phantoms
+        Whether each node was interpolated, for codes that interpolate missing halos.
+    """
+
+    path: Path
     header: TableHeader
     attributes: dict[str, Attributes]
     fields: TableFields
-    output_labels: np.ndarray  # of the outputs: whole numbers, or scale factors
-    ids: np.ndarray  # in the catalog of that output
+    output_labels: np.ndarray
+    ids: np.ndarray
     descendant: np.ndarray
-    progenitor: np.ndarray  # the main one
+    progenitor: np.ndarray
     is_extended: bool = False
-    phantoms: np.ndarray | None = None  # whether each was interpolated, where a finder does that
+    phantoms: np.ndarray | None = None
 
 
-def links_to_rows(path: Path, name: str, ids: np.ndarray, *links: np.ndarray) -> list[np.ndarray]:
-    """The row of the ID that each link holds. NONE if it is no link, or leads out of the file."""
+def links_to_rows(
+    path: Path, id_name: str, ids: np.ndarray, *links: np.ndarray
+) -> list[np.ndarray]:
+    """Convert each array of `links` from IDs to the row numbers of those IDs in `ids`.
+
+    An absent link, or one that leads out of the file, becomes `NO_NODE`. Repeated IDs raise
+    `UnfinishedError`, whose message names `path` and the column `id_name`.
+    """
     if not len(ids):
         return [np.empty(0, np.int64) for _ in links]
     order = np.argsort(ids, kind="stable")
-    ranked = ids[order]
-    if len(repeated := ranked[1:][ranked[1:] == ranked[:-1]]):
+    sorted_ids = ids[order]
+    if len(repeated := sorted_ids[1:][sorted_ids[1:] == sorted_ids[:-1]]):
         raise UnfinishedError(
-            f"{path}: several rows have {name} {repeated[0]}, as after an unfinished download "
+            f"{path}: several rows have {id_name} {repeated[0]}, as after an unfinished download "
             "or among pieces that overlap. Copy the trees again."
         )
-    rows = (order[ranked.searchsorted(link).clip(max=len(ids) - 1)] for link in links)
+    rows = (order[sorted_ids.searchsorted(link).clip(max=len(ids) - 1)] for link in links)
     return [np.where(ids[row] == link, row, NO_NODE) for row, link in zip(rows, links, strict=True)]

@@ -1,7 +1,7 @@
-"""A made-up archive in the release's own layout and formats, from one seeded model.
+"""Write a synthetic archive in the release's own layout and formats, from one seeded model.
 
-The model is plausible, not a simulation: use it for demos, tests and benchmarks, never for science.
-It works in code units: comoving kpc/h, 1e10 Msun/h and km/s.
+The model is plausible, but it is not a simulation: use it for demos, tests and benchmarks, never
+for science.
 """
 
 from camels_lake.synthetic.archive import write_archive

@@ -1,4 +1,4 @@
-"""The release's folder tree, filled from the model."""
+"""Check the options of a synthetic archive, and write all its runs in the release's layout."""
 
 import os
 from collections import defaultdict
@@ -29,8 +29,9 @@ from camels_lake.synthetic.model.populations import ALL_FIELDS
 from camels_lake.synthetic.parameters import run_parameters, set_of_run, write_parameter_table
 from camels_lake.synthetic.run_files import ArchiveOptions, write_runs_sharing_halos
 
-_LEAST_BYTES = 48  # of memory for each site of the lattice, whatever is written
-_COMPUTED = frozenset(["pk", "cmd"])
+_MIN_BYTES_PER_SITE = 48  # The memory that each lattice site needs, whatever is written.
+# These are computed from temporary snapshots, and do not come straight from the model.
+_COMPUTED_PRODUCTS = frozenset(["pk", "cmd"])
 _MAPPED_FIELDS = (
     *("Masses", "Velocities", "Density", "InternalEnergy", "ElectronAbundance", "MagneticField"),
     *("NeutralHydrogenAbundance", "StarFormationRate", "GFM_Metallicity", "GFM_Metals"),
@@ -52,47 +53,81 @@ def write_archive(
     fields: str | Iterable[str] | None = None,
     seed: int = 0,
 ) -> None:
-    """Write synthetic IllustrisTNG runs and their parameter tables under `root`.
+    """Write synthetic IllustrisTNG runs and their parameter tables in the release's layout.
 
-    A run's values depend only on its name, `particles`, `box_size` and `seed`. In an earlier
-    synthetic archive, the same snapshots are replaced and the others are kept; a run's trees and
-    Rockstar lists are replaced whole. Any other folder that already holds this volume is refused.
+    The files are written before this function returns, and can be passed to `cl.ingest`. A run's
+    values depend only on its name, `particles`, `box_size` and `seed`.
+
+    If `root` already contains a synthetic archive, the same snapshots are replaced and the others
+    are kept, but a run's merger trees and Rockstar lists are replaced as a whole.
 
     Parameters
     ----------
+    root
+        The archive's top folder, which is created if need be.
     runs
-        Names as in the release: `SB35_17`, `CV_0`, `1P_p3_n1`.
+        Run names as in the release, from the sets SB35, CV and 1P, such as `SB35_17`, `CV_0` or
+        `1P_p3_n1`. `cl.synthetic.run_parameters` gives their parameters.
     snapshots
-        Numbers from 0 (z = 15) to 90 (z = 0).
+        Snapshot numbers, from 0 (z = 15) to 90 (z = 0). Merger trees link these snapshots.
     particles
-        Dark-matter particles per side, from 4 to 1,024.
+        The number of dark-matter particles per side of the box, from 4 to 1,024.
     box_size
-        In comoving Mpc/h. `volume` is only the folder's name.
+        The side of the box in comoving Mpc/h.
+    volume
+        The name of the volume's folder. It has no effect on the box size or the resolution.
     products
         Any of `snapshot`, `subfind`, `sublink`, `sublink_gal`, `rockstar`, `consistent_trees`,
-        `sfr`, `pk` and `cmd`. Default: all but the last two. Trees link the given `snapshots`.
-        `cmd` maps snapshot 90, with a pixel to each particle spacing, of the sets whose `runs`
-        count up from 0 without a gap.
+        `sfr`, `pk` and `cmd`. The default is all but `pk` and `cmd`. The `cmd` maps show snapshot
+        90 with one pixel per particle spacing, and are written only for sets whose `runs` count up
+        from 0 without a gap.
     pieces
-        Files per hydro snapshot and per hydro group catalog.
-    twins, tracers
-        Whether to write the N-body twins, and the tracers of the hydro runs.
+        The number of files of each hydro snapshot and each hydro group catalog.
+    twins
+        Whether to write the runs' N-body twins too.
+    tracers
+        Whether the hydro snapshots include tracer particles.
     fields
-        The fields to write besides `Coordinates` and `GFM_StellarFormationTime`. Default: all.
+        The particle fields to write, besides `Coordinates`, `GFM_StellarFormationTime` and the
+        tracers' IDs. The default is all fields.
+    seed
+        The seed of the archive, from 0. Another seed gives every run other initial phases, and the
+        SB35 runs other parameters.
+
+    Raises
+    ------
+    UsageError
+        If an argument is invalid, or if `root` already has folders of this volume but is not a
+        synthetic archive, since they may contain real data. Nothing is written then.
+    ResourceError
+        If a box with this many particles cannot fit in memory.
+
+    See Also
+    --------
+    camels_lake.synthetic.run_parameters : The parameters of a synthetic run.
+
+    Examples
+    --------
+    >>> cl.synthetic.write_archive(
+    ...     "tiny", runs=["CV_0", "CV_1"], particles=8, products="snapshot", twins=False
+    ... )
+    >>> report = cl.ingest("tiny", "tiny_lake", progress=False)
+    >>> cl.open_lake("tiny_lake").index.run.values.tolist()
+    ['CV_0', 'CV_1']
     """
     parameters = {run: run_parameters(run, seed) for run in _as_list("runs", runs)}
     numbers = _as_list("snapshots", snapshots)
-    named = ALL_FIELDS if fields is None else _as_list("fields", fields)
-    chosen = _as_list(
-        "products", PRODUCT_FOLDERS.keys() - _COMPUTED if products is None else products
+    field_names = ALL_FIELDS if fields is None else _as_list("fields", fields)
+    product_names = _as_list(
+        "products", PRODUCT_FOLDERS.keys() - _COMPUTED_PRODUCTS if products is None else products
     )
-    if not parameters or not numbers or not chosen:
+    if not parameters or not numbers or not product_names:
         raise UsageError("A synthetic archive needs at least one run, snapshot and product.")
-    for product in chosen:
+    for product in product_names:
         check_choice("product", product, tuple(PRODUCT_FOLDERS))
     for number in numbers:
         check_count("A snapshot number", number, 0, len(SCALE_FACTORS) - 1)
-    for field in named:
+    for field in field_names:
         check_choice("field", field, ALL_FIELDS)
     limits.SYNTHETIC_SIDE.check("particles", particles)
     limits.PIECES.check("pieces", pieces)
@@ -103,40 +138,45 @@ def write_archive(
     if not isinstance(volume, str) or not volume.replace("_", "").isalnum():
         raise UsageError(f"volume must be a folder name such as 'L50n512', not {volume!r}.")
 
-    if (needed := _LEAST_BYTES * int(particles) ** 3) > machine_memory():
+    if (min_bytes := _MIN_BYTES_PER_SITE * int(particles) ** 3) > machine_memory():
         raise ResourceError(
-            f"A box of {particles}^3 particles needs more than {byte_size(needed)} of memory, but "
-            f"this process may use {byte_size(machine_memory())}. Ask for fewer particles."
+            f"A box of {particles}^3 particles needs more than {byte_size(min_bytes)} of memory, "
+            f"but this process may use {byte_size(machine_memory())}. Ask for fewer particles."
         )
 
-    wanted = frozenset(["Coordinates", WIND_MARKER, *TRACER_FIELDS, *named])
+    written_fields = frozenset(["Coordinates", WIND_MARKER, *TRACER_FIELDS, *field_names])
     layout = ArchiveLayout(Path(root), volume)
     outputs = sorted({int(number) for number in numbers})
-    request = ArchiveOptions(layout, frozenset(chosen), outputs, pieces, twins, tracers, wanted)
-    if request.products & _COMPUTED:
+    options = ArchiveOptions(
+        layout, frozenset(product_names), outputs, pieces, twins, tracers, written_fields
+    )
+    if options.products & _COMPUTED_PRODUCTS:
         from camels_lake.synthetic.writers import (
-            spectra_and_maps,  # which brings in the whole package
+            spectra_and_maps,  # Imported late, since it imports most of the package.
         )
 
-        sets = spectra_and_maps.mappable_sets(parameters, outputs) if "cmd" in chosen else []
+        map_sets = (
+            spectra_and_maps.mappable_sets(parameters, outputs) if "cmd" in product_names else []
+        )
     layout.mark_as_synthetic()
-    _write_tables(layout, parameters, seed)
+    _write_parameter_tables(layout, parameters, seed)
 
     # Runs that differ in astrophysics alone share their halos and their twin.
     families: dict[tuple[LinearCosmology, int], dict[str, dict[str, float]]] = defaultdict(dict)
     for run, values in parameters.items():
         families[LinearCosmology.from_parameters(values), int(values["seed"])][run] = values
-    for (cosmology, phases), family in families.items():
-        lattice = Lattice(cosmology, int(particles), float(box_size) * MPC, phases)
-        write_runs_sharing_halos(request, HaloModel(lattice), family)
-        del lattice  # or two full-size boxes would be in memory at once
+    for (cosmology, phase_seed), family in families.items():
+        lattice = Lattice(cosmology, int(particles), float(box_size) * MPC, phase_seed)
+        write_runs_sharing_halos(options, HaloModel(lattice), family)
+        del lattice  # Otherwise two full-size boxes would be in memory at once.
 
-    if request.products & _COMPUTED:
+    if options.products & _COMPUTED_PRODUCTS:
         with TemporaryDirectory() as scratch:
+            source = Path(scratch, "source")
             write_archive(
-                source := Path(scratch, "source"),
+                source,
                 runs=parameters,
-                snapshots=outputs if "pk" in chosen else outputs[-1],
+                snapshots=outputs if "pk" in product_names else outputs[-1],
                 particles=particles,
                 box_size=box_size,
                 volume=volume,
@@ -144,13 +184,21 @@ def write_archive(
                 pieces=1,
                 twins=twins,
                 tracers=False,
-                fields=_MAPPED_FIELDS if sets else "Masses",
+                fields=_MAPPED_FIELDS if map_sets else "Masses",
                 seed=seed,
             )
-            spectra_and_maps.write_spectra_and_maps(request, source, Path(scratch, "lake"), sets)
+            spectra_and_maps.write_spectra_and_maps(
+                layout.root,
+                source,
+                Path(scratch, "lake"),
+                spectra="pk" in product_names,
+                map_sets=map_sets,
+                twins=twins,
+            )
 
 
-def _write_tables(layout: ArchiveLayout, runs: Iterable[str], seed: int) -> None:
+def _write_parameter_tables(layout: ArchiveLayout, runs: Iterable[str], seed: int) -> None:
+    """Write the parameter table of each set, with rows for `runs` and for their twins."""
     sets: dict[str, set[str]] = defaultdict(set)
     for run in runs:
         sets[set_of_run(run)] |= {run, twin_of_run(run)}
@@ -158,6 +206,7 @@ def _write_tables(layout: ArchiveLayout, runs: Iterable[str], seed: int) -> None
         write_parameter_table(layout.parameter_table_path(name), rows, seed)
 
 
-def _as_list(word: str, value: Any) -> list[Any]:
-    several = isinstance(value, Iterable) and not isinstance(value, str)
-    return limits.LIST.listed(word, value) if several else [value]
+def _as_list(option: str, value: Any) -> list[Any]:
+    """Return an option's values as a list. A string or a scalar becomes a list of one."""
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str)
+    return limits.LIST.listed(option, value) if is_collection else [value]

@@ -1,4 +1,4 @@
-"""The files of runs that share their halos, made output by output."""
+"""Compute runs that share their halos, one output at a time, and pass them to the writers."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -18,12 +18,15 @@ from camels_lake.synthetic.writers.snapshot import write_hydro_snapshot, write_t
 from camels_lake.synthetic.writers.subfind import write_subfind
 from camels_lake.synthetic.writers.sublink import write_sublink
 
-_LINKED = frozenset(["sublink", "sublink_gal", "rockstar", "consistent_trees"])
-_MEASURED = _LINKED | {"subfind"}
+# The products that need the catalogs of all outputs, and those that need any catalog.
+_TREE_PRODUCTS = frozenset(["sublink", "sublink_gal", "rockstar", "consistent_trees"])
+_CATALOG_PRODUCTS = _TREE_PRODUCTS | {"subfind"}
 
 
 @dataclass(frozen=True)
 class ArchiveOptions:
+    """The checked options of `write_archive` that say what to write, and where."""
+
     layout: ArchiveLayout
     products: frozenset[str]
     snapshots: list[int]
@@ -34,75 +37,92 @@ class ArchiveOptions:
 
 
 def write_runs_sharing_halos(
-    request: ArchiveOptions, halos: HaloModel, runs: Mapping[str, Mapping[str, float]]
+    options: ArchiveOptions, halos: HaloModel, runs: Mapping[str, Mapping[str, float]]
 ) -> None:
-    """Write every product that comes straight from the model, for runs and their twins."""
+    """Write all products except spectra and maps, for runs that differ only in astrophysics.
+
+    `runs` maps each run's name to its parameters. Their twins are written too, if requested.
+    """
     physics = {run: Astrophysics(halos, parameters) for run, parameters in runs.items()}
-    twins = {twin_of_run(run) for run in runs if request.twins}
-    histories: dict[tuple[str, str], dict[int, SyntheticCatalog]] = defaultdict(dict)
-    for number in request.snapshots if request.products & {"snapshot", *_MEASURED} else ():
-        epoch = Epoch(halos, output_scale_factor(number, halos.lattice.seed))
+    twins = {twin_of_run(run) for run in runs} if options.twins else set()
+    tree_catalogs: dict[tuple[str, str], dict[int, SyntheticCatalog]] = defaultdict(dict)
+    if options.products & {"snapshot", *_CATALOG_PRODUCTS}:
+        for number in options.snapshots:
+            epoch = Epoch(halos, output_scale_factor(number, halos.lattice.seed))
+            for run in runs:
+                catalog = _write_hydro_output(
+                    options, run, number, GalaxyModel(epoch, physics[run])
+                )
+                if catalog and options.products & _TREE_PRODUCTS:
+                    tree_catalogs[SUITE, run][number] = catalog
+            for twin in twins:
+                catalog = _write_twin_output(options, twin, number, epoch)
+                if catalog and options.products & _TREE_PRODUCTS:
+                    tree_catalogs[TWIN_SUITE, twin][number] = catalog
+            del epoch  # Free its arrays before those of the next output are made.
+    for (suite, run), catalogs in tree_catalogs.items():
+        _write_trees(options, halos, suite, run, catalogs)
+    if "sfr" in options.products:
         for run in runs:
-            catalog = _write_hydro(request, run, number, GalaxyModel(epoch, physics[run]))
-            if catalog and request.products & _LINKED:
-                histories[SUITE, run][number] = catalog
-        for twin in twins:
-            catalog = _write_twin(request, twin, number, epoch)
-            if catalog and request.products & _LINKED:
-                histories[TWIN_SUITE, twin][number] = catalog
-        del epoch
-    for (suite, run), catalogs in histories.items():
-        _write_trees(request, halos, suite, run, catalogs)
-    for run in runs if "sfr" in request.products else ():
-        write_sfr_log(
-            request.layout.run_folder("sfr", SUITE, run) / "extra_files/sfr.txt", physics[run]
-        )
+            folder = options.layout.run_folder("sfr", SUITE, run)
+            write_sfr_log(folder / "extra_files/sfr.txt", physics[run])
 
 
 def _write_trees(
-    request: ArchiveOptions,
+    options: ArchiveOptions,
     halos: HaloModel,
     suite: str,
     run: str,
     catalogs: Mapping[int, SyntheticCatalog],
 ) -> None:
-    products, is_hydro = request.products, suite == SUITE
+    """Write a run's requested merger trees and Rockstar lists, from its catalogs by snapshot."""
+    products, is_hydro = options.products, suite == SUITE
     if "sublink" in products:
-        write_sublink(request.layout.run_folder("sublink", suite, run), catalogs, galaxies=False)
+        write_sublink(options.layout.run_folder("sublink", suite, run), catalogs, galaxies=False)
     if "sublink_gal" in products and is_hydro:
-        write_sublink(request.layout.run_folder("sublink_gal", suite, run), catalogs, galaxies=True)
+        write_sublink(options.layout.run_folder("sublink_gal", suite, run), catalogs, galaxies=True)
     if products & {"rockstar", "consistent_trees"}:
-        folder = request.layout.run_folder("rockstar", suite, run)
+        folder = options.layout.run_folder("rockstar", suite, run)
         write_rockstar(folder, halos.lattice, catalogs, products, galaxies=is_hydro)
 
 
-def _write_hydro(
-    request: ArchiveOptions, run: str, number: int, galaxies: GalaxyModel
+def _write_hydro_output(
+    options: ArchiveOptions, run: str, number: int, galaxies: GalaxyModel
 ) -> SyntheticCatalog | None:
-    populations = hydro_populations(galaxies, tracers=request.tracers)
-    if "snapshot" in request.products:
-        paths = request.layout.prepare_piece_paths("snapshot", SUITE, run, number, request.pieces)
-        write_hydro_snapshot(paths, galaxies.epoch, populations, request.fields)
-    if not request.products & _MEASURED:
+    """Write a hydro run's snapshot and Subfind catalog at one output, as far as requested.
+
+    Returns the catalog, or None if no requested product needs one.
+    """
+    populations = hydro_populations(galaxies, tracers=options.tracers)
+    if "snapshot" in options.products:
+        paths = options.layout.prepare_piece_paths("snapshot", SUITE, run, number, options.pieces)
+        write_hydro_snapshot(paths, galaxies.epoch, populations, options.fields)
+    if not options.products & _CATALOG_PRODUCTS:
         return None
     catalog = hydro_catalog(galaxies, populations)
-    if "subfind" in request.products:
-        paths = request.layout.prepare_piece_paths("subfind", SUITE, run, number, request.pieces)
+    if "subfind" in options.products:
+        paths = options.layout.prepare_piece_paths("subfind", SUITE, run, number, options.pieces)
         write_subfind(paths, galaxies.epoch, catalog)
     return catalog
 
 
-def _write_twin(
-    request: ArchiveOptions, run: str, number: int, epoch: Epoch
+def _write_twin_output(
+    options: ArchiveOptions, run: str, number: int, epoch: Epoch
 ) -> SyntheticCatalog | None:
-    if "snapshot" in request.products:
-        (path,) = request.layout.prepare_piece_paths("snapshot", TWIN_SUITE, run, number, 1)
-        write_twin_snapshot(path, epoch, nbody_population(epoch), request.fields)
-    if not request.products & _MEASURED:
+    """Write a twin's snapshot and Subfind catalog at one output, as far as requested.
+
+    Returns the catalog, or None if no requested product needs one.
+    """
+    if "snapshot" in options.products:
+        (path,) = options.layout.prepare_piece_paths("snapshot", TWIN_SUITE, run, number, 1)
+        write_twin_snapshot(path, epoch, nbody_population(epoch), options.fields)
+    if not options.products & _CATALOG_PRODUCTS:
         return None
     membership = GroupMembership.for_nbody(epoch)
     catalog = nbody_catalog(membership)
-    if "subfind" in request.products:
-        paths = request.layout.prepare_piece_paths("subfind", TWIN_SUITE, run, number, 1)
-        write_subfind(paths, epoch, catalog, MatterParticles(epoch, membership.sites).identity(0))
+    if "subfind" in options.products:
+        paths = options.layout.prepare_piece_paths("subfind", TWIN_SUITE, run, number, 1)
+        write_subfind(
+            paths, epoch, catalog, MatterParticles(epoch, membership.sites).particle_ids(0)
+        )
     return catalog

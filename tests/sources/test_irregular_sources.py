@@ -1,4 +1,4 @@
-"""Sources as people have them: odd paths, and what downloads and other codes leave."""
+"""Sources as users have them: unusual paths, leftovers of downloads, and other codes' headers."""
 
 import gzip
 import os
@@ -30,10 +30,12 @@ def ingest(source, lake, **options):
 
 
 def planned(source, lake):
+    """Return the labels of the products that an ingestion would convert."""
     return [outcome.unit for outcome in ingest(source, lake, dry_run=True).planned]
 
 
 def masses(lake, units="code"):
+    """Return the lake's group masses."""
     return lake.catalog("halos", "GroupMass", units=units).GroupMass.values
 
 
@@ -44,7 +46,7 @@ def masses(lake, units="code"):
     "name",
     ["Mes données #1 [a-z]* {x,y} 100%20?q=1&'", unicodedata.normalize("NFD", "é"), "~camels"],
 )
-def test_any_name_serves_for_a_source_a_lake_and_a_job(name, tmp_path, monkeypatch):
+def test_sources_lakes_and_jobs_may_have_any_name(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source, lake = f"{name}/{name}", f"{name}/lake {name}"
     write_snapshot(run_folder(source), DM, pieces=2)
@@ -52,8 +54,8 @@ def test_any_name_serves_for_a_source_a_lake_and_a_job(name, tmp_path, monkeypat
     write_parameter_table(source, ROW)
     job = tmp_path / name / "job.toml"
     job.write_text(f'source = "{name}"\nlake = "lake {name}"\nsettle_seconds = 0', "utf-8")
-    for words in (["ingest", source, lake], ["verify", lake, "--source", source]):
-        result = CliRunner().invoke(main, words, catch_exceptions=False)
+    for arguments in (["ingest", source, lake], ["verify", lake, "--source", source]):
+        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
     assert len(cl.run_job(f"{name}/job.toml", log=None).skipped) >= 2
     box = cl.open_lake(lake).sel(run="CV_0", z=1)
@@ -64,13 +66,13 @@ def test_any_name_serves_for_a_source_a_lake_and_a_job(name, tmp_path, monkeypat
     assert os.listdir(tmp_path) == [name]  # noqa: PTH208
 
 
-def test_two_dots_after_a_link_leave_its_target(tmp_path, lake_root):
+def test_two_dots_after_a_symlink_mean_the_parent_of_its_target(tmp_path, lake_root):
     write_snapshot(run_folder(tmp_path / "disk" / "release"), DM)
     write_snapshot(run_folder(tmp_path / "release", "CV_1"), DM)
     (tmp_path / "disk" / "jobs").mkdir()
     (tmp_path / "jobs").symlink_to("disk/jobs")
-    [unit] = planned(tmp_path / "jobs" / ".." / "release", lake_root)
-    assert "CV_0" in unit
+    [label] = planned(tmp_path / "jobs" / ".." / "release", lake_root)
+    assert "CV_0" in label
 
 
 def test_a_mirror_made_by_wget_is_found_from_where_it_was_started(tmp_path, lake_root):
@@ -79,8 +81,8 @@ def test_a_mirror_made_by_wget_is_found_from_where_it_was_started(tmp_path, lake
     write_catalog(product_folder(root, "FOF_Subfind"), pieces=2)
     clean = planned(root, lake_root)
     for folder, _, names in list(os.walk(root)):
-        litter = ["index.html", "index.html?C=N;O=D", "index.html.1", ".DS_Store", "Thumbs.db"]
-        for name in litter + [f"._{name}" for name in names]:
+        extra_files = ["index.html", "index.html?C=N;O=D", "index.html.1", ".DS_Store", "Thumbs.db"]
+        for name in extra_files + [f"._{name}" for name in names]:
             (root / folder / name).write_text("<html>")
     (tmp_path / "__MACOSX" / "output" / "snapdir_061").mkdir(parents=True)
     report = ingest(
@@ -106,7 +108,7 @@ def test_a_mirror_made_by_wget_is_found_from_where_it_was_started(tmp_path, lake
         ("{}.hdf5.gz", "unpacked"),
     ],
 )
-def test_a_file_under_a_downloads_name_is_pointed_out(
+def test_a_file_with_a_download_suffix_is_reported_with_advice(
     release_root, lake_root, form, advice, pieces
 ):
     for path in write_snapshot(run_folder(release_root), DM, pieces=pieces):
@@ -118,7 +120,7 @@ def test_a_file_under_a_downloads_name_is_pointed_out(
 
 
 @pytest.mark.parametrize("form", ["{}.hdf5.1", "{} (1).hdf5", "{}(2).hdf5"])
-def test_a_corrected_catalog_under_a_second_name_is_not_passed_over(release_root, lake_root, form):
+def test_a_second_download_that_differs_is_not_ignored(release_root, lake_root, form):
     (path,) = write_catalog(product_folder(release_root, "FOF_Subfind"))
     ingest(release_root, lake_root)
     first, second = path.read_bytes(), path.with_name(form.format(path.stem))
@@ -136,7 +138,7 @@ def test_a_corrected_catalog_under_a_second_name_is_not_passed_over(release_root
     np.testing.assert_array_equal(masses(cl.open_lake(lake_root)), 2 * MASSES)
 
 
-def test_text_that_was_cut_at_a_line_end_is_shown_up_by_its_second_copy(release_root, lake_root):
+def test_text_cut_at_a_line_end_is_detected_from_its_second_download(release_root, lake_root):
     write_snapshot(run_folder(release_root), DM)
     log, table = run_folder(release_root) / "sfr.txt", write_parameter_table(release_root, ROW)
     log.write_text("0.1 0 2 0 0 0\n")
@@ -248,7 +250,7 @@ def test_a_named_table_stays_in_force_until_another_is_named(release_root, lake_
     assert sigma8() == 0.9
 
 
-def test_a_row_that_the_lake_holds_must_agree_with_later_snapshots(release_root, lake_root):
+def test_stored_parameters_must_agree_with_later_snapshots(release_root, lake_root):
     write_catalog(product_folder(release_root, "FOF_Subfind"))
     ingest(
         release_root, lake_root, parameters=write_parameter_table(lake_root.with_name("mine"), ROW)
@@ -276,7 +278,7 @@ def test_files_of_two_volumes_never_make_one_run(release_root, lake_root, first)
 NO_UNITS = dict.fromkeys(["UnitLength_in_cm", "UnitMass_in_g", "UnitVelocity_in_cm_per_s"])
 
 
-def test_gizmos_present_header_gives_its_cosmology_and_units(release_root, lake_root):
+def test_a_current_gizmo_header_gives_its_cosmology_and_units(release_root, lake_root):
     header = NO_UNITS | {"Omega0": None, "OmegaBaryon": None, "BoxSize": 25.0}
     header |= {"Omega_Matter": 0.3, "Omega_Baryon": 0.04, "UnitVelocity_In_CGS": 1e5}
     header |= {"UnitLength_In_CGS": 3.085678e24 / H, "UnitMass_In_CGS": 1.989e33 / H}
@@ -312,6 +314,8 @@ def test_gadget4s_catalog_links_subhalos_to_their_hosts(release_root, lake_root)
     hosts = data["Subhalo"]["SubhaloGroupNr"] = data["Subhalo"].pop("SubhaloGrNr").astype("i8")
     write_catalog(product_folder(release_root, "FOF_Subfind"), data, prefix="fof_subhalo_tab")
     ingest(release_root, lake_root)
-    found = cl.open_lake(lake_root).catalog("subhalos", ["GroupMass", "is_central"], units="code")
-    np.testing.assert_array_equal(found.GroupMass, MASSES[hosts])
-    np.testing.assert_array_equal(found.is_central, np.diff(hosts, prepend=-1) > 0)
+    subhalos = cl.open_lake(lake_root).catalog(
+        "subhalos", ["GroupMass", "is_central"], units="code"
+    )
+    np.testing.assert_array_equal(subhalos.GroupMass, MASSES[hosts])
+    np.testing.assert_array_equal(subhalos.is_central, np.diff(hosts, prepend=-1) > 0)

@@ -1,4 +1,4 @@
-"""Parameter tables: what they say, where they are found, and whose word counts."""
+"""How parameter tables are parsed and found, and which one wins when several list a run."""
 
 import csv
 
@@ -30,6 +30,8 @@ COMMAS = PLAIN.replace(" ", ",")
 
 @pytest.fixture
 def read(tmp_path):
+    """Return a function that parses text or bytes as a parameter table."""
+
     def read(text, suite="IllustrisTNG"):
         path = tmp_path / "table.txt"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -40,6 +42,8 @@ def read(tmp_path):
 
 @pytest.fixture
 def released(shared_data):
+    """Return a function that reads one of the release's real tables by name."""
+
     def released(name):
         path = shared_data / "parameters" / f"CosmoAstroSeed_{name}.txt"
         return read_parameter_table(path, name.partition("_")[0])
@@ -47,8 +51,9 @@ def released(shared_data):
     return released
 
 
-def labels(lake, run="CV_0", **opening):
-    index = cl.open_lake(lake, **opening).sel(run=run).index
+def labels(lake, run="CV_0", **options):
+    """Return the scalar coordinates of one run in a lake's index."""
+    index = cl.open_lake(lake, **options).sel(run=run).index
     return {name: index[name].item() for name in index.coords if not index[name].ndim}
 
 
@@ -56,12 +61,12 @@ def test_every_released_table_agrees_with_numpy(shared_data):
     paths = sorted(shared_data.glob("parameters/CosmoAstroSeed_*.txt"))
     assert len(paths) == 10
     for path in paths:
-        words = np.genfromtxt(path, str)
-        expected = words[:, 1:].astype(float)
+        tokens = np.genfromtxt(path, str)
+        expected = tokens[:, 1:].astype(float)
         if path.stem.endswith("_BE"):
             expected[:, 14] = 0
         table = read_parameter_table(path, path.name.split("_")[1])
-        assert list(table) == words[:, 0].tolist()
+        assert list(table) == tokens[:, 0].tolist()
         values = [list(row.values())[: expected.shape[1]] for row in table.values()]
         np.testing.assert_array_equal(values, expected, err_msg=path.name)
 
@@ -181,16 +186,18 @@ def test_a_doubtful_table_is_refused_with_its_line(read, text, cause):
 
 @pytest.mark.parametrize("place", ["Sims/IllustrisTNG/L25n256/CV", "Parameters/IllustrisTNG"])
 @pytest.mark.parametrize("suite", ["IllustrisTNG", "IllustrisTNG_DM"])
-def test_the_table_is_found_from_a_run_and_from_its_twin(release_root, lake_root, place, suite):
+def test_the_table_is_found_from_a_run_and_from_its_twin(
+    release_root, lake_root, table_folder, suite
+):
     (path,) = write_snapshot(run_folder(release_root, suite=suite), DM)
     table = write_parameter_table(release_root, ROWS)
-    (release_root / place).mkdir(parents=True, exist_ok=True)
-    table.rename(release_root / place / table.name)
+    (release_root / table_folder).mkdir(parents=True, exist_ok=True)
+    table.rename(release_root / table_folder / table.name)
     cl.ingest(path, lake_root)
     assert labels(lake_root).items() >= (ROWS["CV_0"] | {"HubbleParam": H}).items()
 
 
-def test_a_run_without_a_row_keeps_its_header_until_a_table_comes(release_root, lake_root):
+def test_a_run_without_a_row_uses_its_header_until_a_table_is_found(release_root, lake_root):
     write_snapshot(run_folder(release_root), DM)
     assert "No parameter table has CV_0" in repr(cl.ingest(release_root, lake_root))
     assert labels(lake_root)["OmegaBaryon"] == COSMOLOGY["OmegaBaryon"]
@@ -205,7 +212,7 @@ def test_a_run_without_a_row_keeps_its_header_until_a_table_comes(release_root, 
     assert labels(lake_root)["sigma8"] == 0.8
 
 
-def test_a_named_table_wins_over_the_tree(release_root, lake_root, tmp_path):
+def test_a_named_table_wins_over_that_in_the_source(release_root, lake_root, tmp_path):
     write_snapshot(run_folder(release_root), DM)
     write_parameter_table(release_root, ROWS)
     mine = tmp_path / "mine.txt"
@@ -217,17 +224,24 @@ def test_a_named_table_wins_over_the_tree(release_root, lake_root, tmp_path):
 
 
 def test_a_released_table_labels_only_its_own_suite_and_volume(release_root, lake_root, tmp_path):
-    places = [("SIMBA", "L25n256"), ("IllustrisTNG", "L25n256"), ("IllustrisTNG", "L50n512")]
-    for suite, volume in places:
+    suites_and_volumes = [
+        ("SIMBA", "L25n256"),
+        ("IllustrisTNG", "L25n256"),
+        ("IllustrisTNG", "L50n512"),
+    ]
+    for suite, volume in suites_and_volumes:
         write_snapshot(run_folder(release_root, suite=suite, volume=volume), DM)
     cl.ingest(
         release_root, lake_root, parameters=write_parameter_table(tmp_path / "elsewhere", ROWS)
     )
-    found = [labels(lake_root, suite=suite, volume=volume)["sigma8"] for suite, volume in places]
-    np.testing.assert_array_equal(found, [np.nan, 0.8, np.nan])
+    sigma8 = [
+        labels(lake_root, suite=suite, volume=volume)["sigma8"]
+        for suite, volume in suites_and_volumes
+    ]
+    np.testing.assert_array_equal(sigma8, [np.nan, 0.8, np.nan])
 
 
-def test_a_table_that_contradicts_the_header_fails_that_run_alone(release_root, lake_root):
+def test_a_table_that_contradicts_the_header_fails_only_that_run(release_root, lake_root):
     for run in ROWS:
         write_snapshot(run_folder(release_root, run), DM)
     write_parameter_table(release_root, ROWS)

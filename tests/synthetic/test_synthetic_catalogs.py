@@ -25,15 +25,18 @@ def archive(tmp_path_factory):
 
 
 def folder(root, top, suite=HYDRO):
+    """Return the run's folder under the product folder `top`."""
     return root / top / suite / "L50n512" / "SB35" / RUN
 
 
 def pieces(root, number, suite=HYDRO):
+    """Return the paths of a catalog's pieces, in numerical order."""
     paths = folder(root, "FOF_Subfind", suite).rglob(f"groups_{number:03}.*hdf5")
     return sorted(paths, key=lambda path: (len(path.name), path.name))
 
 
 def catalog(root, number, suite=HYDRO):
+    """Return a catalog's header attributes and joined columns in one dictionary."""
     parts = {}
     for path in pieces(root, number, suite):
         with h5py.File(path) as file:
@@ -45,7 +48,10 @@ def catalog(root, number, suite=HYDRO):
 
 
 def subhalo_starts(groups, ending="LenType"):
-    """From the start of the group, since its unbound rest lies between subhalos."""
+    """Return the first particle row of each subhalo.
+
+    It is counted from the start of its group, since unbound particles lie between the groups.
+    """
     group, subhalo = (groups[of + ending] for of in ("Group", "Subhalo"))
     group, subhalo, host = (
         group.cumsum(0) - group,
@@ -55,20 +61,29 @@ def subhalo_starts(groups, ending="LenType"):
     return group[host] + subhalo - subhalo[groups["GroupFirstSub"][host]]
 
 
-def members(snapshot, starts, lengths, name, kinds=(0, 1, 4, 5)):
-    def column(kind):
-        if (kind, name) == (1, "Masses"):
-            return np.full(snapshot.header["NumPart_Total"][1], snapshot.header["MassTable"][1])
-        return snapshot[kind, name]
+def members(snapshot, starts, lengths, name, particle_types=(0, 1, 4, 5)):
+    """Return one field of the particles in a range of rows of each particle type."""
 
-    return np.concatenate([column(kind)[starts[kind] :][: lengths[kind]] for kind in kinds])
+    def column(particle_type):
+        if (particle_type, name) == (1, "Masses"):
+            return np.full(snapshot.header["NumPart_Total"][1], snapshot.header["MassTable"][1])
+        return snapshot[particle_type, name]
+
+    return np.concatenate(
+        [
+            column(particle_type)[starts[particle_type] :][: lengths[particle_type]]
+            for particle_type in particle_types
+        ]
+    )
 
 
 def offsets(positions, centre):
+    """Return the periodic offsets of positions from a centre."""
     return (positions - centre + BOX / 2) % BOX - BOX / 2
 
 
 def text_table(path):
+    """Return the columns of one of Rockstar's text files, by name."""
     header, *lines = path.read_text().splitlines()
     names = [re.sub(r"\(\d+\)$", "", name) for name in header[1:].split()]
     rows = [line.split() for line in lines if line[0] != "#" and len(line.split()) > 1]
@@ -76,19 +91,19 @@ def text_table(path):
 
 
 def test_offsets_give_the_particles_that_a_subhalo_sums(archive):
-    box, found = PlainSnapshot(archive, RUN, 61), catalog(archive, 61)
-    assert found["Time"] == box.header["Time"]
-    assert found["Nsubgroups_Total"] == len(found["SubhaloLen"]) == found["GroupNsubs"].sum()
-    assert found["SubhaloWindMass"].any() and found["GroupNsubs"].max() > 2
-    for row, starts in enumerate(subhalo_starts(found)):
-        subhalo = {name[7:]: found[name][row] for name in found if name.startswith("Subhalo")}
+    box, subfind = PlainSnapshot(archive, RUN, 61), catalog(archive, 61)
+    assert subfind["Time"] == box.header["Time"]
+    assert subfind["Nsubgroups_Total"] == len(subfind["SubhaloLen"]) == subfind["GroupNsubs"].sum()
+    assert subfind["SubhaloWindMass"].any() and subfind["GroupNsubs"].max() > 2
+    for row, starts in enumerate(subhalo_starts(subfind)):
+        subhalo = {name[7:]: subfind[name][row] for name in subfind if name.startswith("Subhalo")}
 
-        def take(name, *kinds, rows=(starts, subhalo["LenType"])):
-            return members(box, *rows, name, kinds or (0, 1, 4, 5))
+        def take(name, *particle_types, rows=(starts, subhalo["LenType"])):
+            return members(box, *rows, name, particle_types or (0, 1, 4, 5))
 
         mass, is_star = take("Masses"), take("GFM_StellarFormationTime", 4) > 0
         wind, stars = (take("Masses", 4)[part].sum() for part in (~is_star, is_star))
-        velocity = np.average(take("Velocities"), 0, mass) * found["Time"] ** 0.5
+        velocity = np.average(take("Velocities"), 0, mass) * subfind["Time"] ** 0.5
         radii = np.linalg.norm(offsets(take("Coordinates"), subhalo["Pos"]), axis=1)
         assert subhalo["Mass"] == pytest.approx(mass.sum(), rel=1e-5)
         assert subhalo["MassType"][[0, 4]] == pytest.approx(
@@ -103,32 +118,32 @@ def test_offsets_give_the_particles_that_a_subhalo_sums(archive):
 
 
 def test_groups_come_longest_first_and_hold_their_overdensity(archive):
-    box, found = PlainSnapshot(archive, RUN, 61), catalog(archive, 61)
-    a, matter, lengths = found["Time"], found["Omega0"], found["GroupLenType"]
-    assert (np.diff(found["GroupLen"]) <= 0).all()
-    assert np.array_equal(found["GroupFirstSub"] == -1, found["GroupNsubs"] == 0)
+    box, subfind = PlainSnapshot(archive, RUN, 61), catalog(archive, 61)
+    a, matter, lengths = subfind["Time"], subfind["Omega0"], subfind["GroupLenType"]
+    assert (np.diff(subfind["GroupLen"]) <= 0).all()
+    assert np.array_equal(subfind["GroupFirstSub"] == -1, subfind["GroupNsubs"] == 0)
     critical = CRITICAL_DENSITY * (matter + (1 - matter) * a**3)
     for row, starts in enumerate(lengths.cumsum(0) - lengths):
         mass, position, velocity = (
             members(box, starts, lengths[row], name)
             for name in ("Masses", "Coordinates", "Velocities")
         )
-        radius, expected = found["Group_R_Crit200"][row], found["Group_M_Crit200"][row]
-        inside = np.linalg.norm(offsets(position, found["GroupPos"][row]), axis=1) <= radius
+        radius, expected = subfind["Group_R_Crit200"][row], subfind["Group_M_Crit200"][row]
+        inside = np.linalg.norm(offsets(position, subfind["GroupPos"][row]), axis=1) <= radius
         assert mass[inside].sum() == pytest.approx(expected, rel=1e-5)
         assert 4 / 3 * np.pi * radius**3 * 200 * critical == pytest.approx(expected, rel=1e-3)
         peculiar = np.average(velocity, 0, mass) * a**0.5
-        assert found["GroupVel"][row] / a == pytest.approx(peculiar, abs=1e-2)
+        assert subfind["GroupVel"][row] / a == pytest.approx(peculiar, abs=1e-2)
 
 
 def test_a_twin_lists_the_ids_of_the_same_subhalos(archive):
-    box, found = PlainSnapshot(archive, RUN, 61), catalog(archive, 61)
+    box, subfind = PlainSnapshot(archive, RUN, 61), catalog(archive, 61)
     twin, twins = PlainSnapshot(archive, RUN, 61, TWIN), catalog(archive, 61, TWIN)
     assert len(twins["ID"]) == twins["Nids_Total"] == twins["GroupLen"].sum()
-    assert "ID" not in found and found["Nids_Total"] > 0
+    assert "ID" not in subfind and subfind["Nids_Total"] > 0
     hydro = {
         frozenset(members(box, starts, lengths, "ParticleIDs", [1]))
-        for starts, lengths in zip(subhalo_starts(found), found["SubhaloLenType"], strict=True)
+        for starts, lengths in zip(subhalo_starts(subfind), subfind["SubhaloLenType"], strict=True)
     }
     position = twin[1, "Coordinates"][np.argsort(twin[1, "ParticleIDs"])]
     for row, start in enumerate(subhalo_starts(twins, "Len")):
@@ -151,9 +166,9 @@ def test_empty_pieces_and_catalogs_have_groups_but_no_datasets(archive, tmp_path
             counts.append(file["Header"].attrs["Ngroups_ThisFile"])
             assert bool(len(file["Group"])) == bool(counts[-1])
     assert len(counts) == 30 and 0 in counts[1:-1]
-    again, found = catalog(tmp_path, 61), catalog(archive, 61)
-    for name in [name for name in found if name.startswith(("Gr", "Sub"))]:
-        np.testing.assert_allclose(again[name], found[name], rtol=1e-6, atol=1e-9, err_msg=name)
+    again, subfind = catalog(tmp_path, 61), catalog(archive, 61)
+    for name in [name for name in subfind if name.startswith(("Gr", "Sub"))]:
+        np.testing.assert_allclose(again[name], subfind[name], rtol=1e-6, atol=1e-9, err_msg=name)
 
 
 def test_columns_are_those_of_real_catalogs(archive, shared_data):
@@ -188,13 +203,13 @@ def test_sublink_rows_are_catalog_rows_in_depth_first_order(archive, top, suite)
     assert len(basic.dtype) == 16
     assert all(np.array_equal(basic[name], tree[name]) for name in basic.dtype.names)
     for number in np.unique(tree["SnapNum"]):
-        found, here = catalog(archive, number, suite), tree["SnapNum"] == number
+        subfind, here = catalog(archive, number, suite), tree["SnapNum"] == number
         rows = tree["SubfindID"][here]
         if top == "SubLink":
-            assert np.array_equal(np.sort(rows), np.arange(found["Nsubgroups_Total"]))
-        assert np.array_equal(tree["SubhaloPos"][here], found["SubhaloPos"][rows])
+            assert np.array_equal(np.sort(rows), np.arange(subfind["Nsubgroups_Total"]))
+        assert np.array_equal(tree["SubhaloPos"][here], subfind["SubhaloPos"][rows])
         assert np.array_equal(
-            tree["GroupMass"][here], found["GroupMass"][found["SubhaloGrNr"][rows]]
+            tree["GroupMass"][here], subfind["GroupMass"][subfind["SubhaloGrNr"][rows]]
         )
 
     ids, on_main_branch = tree["SubhaloID"], []
@@ -227,29 +242,29 @@ def test_sublink_rows_are_catalog_rows_in_depth_first_order(archive, top, suite)
 def test_a_descendant_holds_the_particles_of_its_progenitors(archive):
     with h5py.File(folder(archive, "SubLink", TWIN) / "tree.hdf5") as file:
         tree = file["Tree"][:]
-    held = {}
+    member_ids = {}
     for number in np.unique(tree["SnapNum"]):
-        found = catalog(archive, number, TWIN)
-        starts = subhalo_starts(found, "Len")
+        subfind = catalog(archive, number, TWIN)
+        starts = subhalo_starts(subfind, "Len")
         for node in tree[tree["SnapNum"] == number]:
-            held[node["SubhaloID"]] = set(
-                found["ID"][starts[node["SubfindID"]] :][: node["NumParticles"]]
+            member_ids[node["SubhaloID"]] = set(
+                subfind["ID"][starts[node["SubfindID"]] :][: node["NumParticles"]]
             )
     for node in tree[tree["SnapNum"] < 90]:
-        assert held[node["SubhaloID"]] <= held[node["DescendantID"]]
+        assert member_ids[node["SubhaloID"]] <= member_ids[node["DescendantID"]]
 
 
 @pytest.mark.parametrize(("suite", "width"), [(HYDRO, 85), (TWIN, 82)])
 def test_rockstar_lists_and_trees_agree_with_subfind(archive, suite, width):
     run = folder(archive, "Rockstar", suite)
-    found, tree = catalog(archive, 61, suite), text_table(run / "trees/tree_0_0_0.dat")
-    halos = text_table(run / f"hlists/hlist_{found['Time']:.5f}.list")
+    subfind, tree = catalog(archive, 61, suite), text_table(run / "trees/tree_0_0_0.dat")
+    halos = text_table(run / f"hlists/hlist_{subfind['Time']:.5f}.list")
     assert len(halos) == width
     position = np.column_stack([halos[axis] for axis in "xyz"]) * 1000
-    assert position == pytest.approx(found["SubhaloPos"], abs=0.01)
-    has_central = found["GroupFirstSub"] >= 0
-    virial = found["Group_M_TopHat200"][has_central] * 1e10
-    assert halos["Mvir"][found["GroupFirstSub"][has_central]] == pytest.approx(virial, rel=1e-5)
+    assert position == pytest.approx(subfind["SubhaloPos"], abs=0.01)
+    has_central = subfind["GroupFirstSub"] >= 0
+    virial = subfind["Group_M_TopHat200"][has_central] * 1e10
+    assert halos["Mvir"][subfind["GroupFirstSub"][has_central]] == pytest.approx(virial, rel=1e-5)
     subhalos = np.flatnonzero(halos["pid"] != -1)
     hosts = np.searchsorted(halos["id"], halos["pid"][subhalos])
     gaps = np.linalg.norm(offsets(position[subhalos], position[hosts]), axis=1)
@@ -259,18 +274,18 @@ def test_rockstar_lists_and_trees_agree_with_subfind(archive, suite, width):
     row_of = {each: row for row, each in enumerate(tree["id"])}
     rows = [row_of[each] for each in halos["id"]]
     assert all(np.array_equal(column[rows], halos[name]) for name, column in tree.items())
-    has_heir = tree["desc_id"] != -1
-    heirs = [row_of[each] for each in tree["desc_id"][has_heir]]
-    assert np.array_equal(tree["scale"][heirs], tree["desc_scale"][has_heir])
-    assert np.array_equal(np.bincount(heirs, minlength=len(row_of)), tree["num_prog"])
+    has_descendant = tree["desc_id"] != -1
+    descendants = [row_of[each] for each in tree["desc_id"][has_descendant]]
+    assert np.array_equal(tree["scale"][descendants], tree["desc_scale"][has_descendant])
+    assert np.array_equal(np.bincount(descendants, minlength=len(row_of)), tree["num_prog"])
     assert np.array_equal(
-        np.bincount(heirs, tree["mmp?"][has_heir], len(row_of)), tree["num_prog"] > 0
+        np.bincount(descendants, tree["mmp?"][has_descendant], len(row_of)), tree["num_prog"] > 0
     )
     assert tree["num_prog"].max() > 1
 
     text = (run / "trees/tree_0_0_0.dat").read_bytes()
     locations = np.loadtxt(run / "trees/locations.dat", int, usecols=(0, 2))
-    assert np.array_equal(locations[:, 0], tree["id"][~has_heir])
+    assert np.array_equal(locations[:, 0], tree["id"][~has_descendant])
     assert np.array_equal(np.loadtxt(run / "trees/forests.list")[:, 0], locations[:, 0])
     assert all(text[:offset].endswith(b"#tree %d\n" % root) for root, offset in locations)
 

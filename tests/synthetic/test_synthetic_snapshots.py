@@ -1,4 +1,4 @@
-"""The synthetic archive, read with plain h5py and NumPy."""
+"""The synthetic snapshots and parameters are valid and plausible, judged with plain NumPy."""
 
 import h5py
 import hdf5plugin  # noqa: F401
@@ -24,10 +24,12 @@ FIDUCIAL = "1P_p1_0"
 
 
 def twin(root, run="CV_0", number=90):
+    """Return the snapshot of a run's N-body twin."""
     return PlainSnapshot(root, run, number, "IllustrisTNG_DM")
 
 
 def model(side, run="CV_0"):
+    """Return the halo model of a box with `side` particles per side."""
     return HaloModel(
         Lattice(LinearCosmology.from_parameters(run_parameters(run)), side, BOX, seed=1)
     )
@@ -45,11 +47,11 @@ def archive(tmp_path_factory):
 
 
 def test_values_depend_on_the_seed_but_not_on_pieces_or_fields(archive, tmp_path):
-    whole = PlainSnapshot(archive)
+    complete = PlainSnapshot(archive)
     write_archive(tmp_path, particles=SIDE, pieces=7)
     again = PlainSnapshot(tmp_path)
-    assert again.columns.keys() == whole.columns.keys()
-    assert all(np.array_equal(again[key], whole[key]) for key in whole.columns)
+    assert again.columns.keys() == complete.columns.keys()
+    assert all(np.array_equal(again[key], complete[key]) for key in complete.columns)
 
     write_archive(tmp_path, particles=SIDE, pieces=1, fields=["Density"], tracers=False)
     few = PlainSnapshot(tmp_path)
@@ -59,10 +61,10 @@ def test_values_depend_on_the_seed_but_not_on_pieces_or_fields(archive, tmp_path
         "Density",
         "GFM_StellarFormationTime",
     }
-    assert all(np.array_equal(few[key], whole[key]) for key in few.columns)
+    assert all(np.array_equal(few[key], complete[key]) for key in few.columns)
 
     write_archive(tmp_path, particles=SIDE, fields=[], seed=1)
-    assert not np.array_equal(PlainSnapshot(tmp_path)[1, "Coordinates"], whole[1, "Coordinates"])
+    assert not np.array_equal(PlainSnapshot(tmp_path)[1, "Coordinates"], complete[1, "Coordinates"])
 
 
 @pytest.mark.parametrize("number", [0, 44, 90])
@@ -72,8 +74,8 @@ def test_counts_and_masses_add_up(archive, run, number):
     total = snapshot.header["NumPart_Total"]
     assert np.array_equal(sum(header["NumPart_ThisFile"] for header in snapshot.headers), total)
     assert total[1] == total[3] == total[[0, 4, 5]].sum() == SIDE**3
-    for (kind, name), column in snapshot.columns.items():
-        assert len(column) == total[kind]
+    for (particle_type, name), column in snapshot.columns.items():
+        assert len(column) == total[particle_type]
         assert np.isfinite(column).all(), name
     ids = np.concatenate([v for (_, name), v in snapshot.columns.items() if name == "ParticleIDs"])
     assert len(np.unique(ids)) == 2 * SIDE**3
@@ -117,14 +119,14 @@ def test_files_have_the_formats_of_the_release(archive):
 
 
 def test_stars_form_after_the_first_snapshot_and_stay(archive):
-    first, noon, last = (PlainSnapshot(archive, number=number) for number in (0, 44, 90))
+    first, at_z2, last = (PlainSnapshot(archive, number=number) for number in (0, 44, 90))
     assert first.header["Redshift"] == pytest.approx(15, abs=0.05)
-    assert {kind for kind, _ in first.columns} == {0, 1, 3}
-    gas = [box.header["NumPart_Total"][0] for box in (first, noon, last)]
+    assert {particle_type for particle_type, _ in first.columns} == {0, 1, 3}
+    gas = [box.header["NumPart_Total"][0] for box in (first, at_z2, last)]
     assert gas[0] > gas[1] > gas[2]
-    born = noon[4, "GFM_StellarFormationTime"]
-    assert born.max() <= noon.header["Time"]
-    assert np.isin(noon[4, "ParticleIDs"][born > 0], last[4, "ParticleIDs"]).all()
+    born = at_z2[4, "GFM_StellarFormationTime"]
+    assert born.max() <= at_z2.header["Time"]
+    assert np.isin(at_z2[4, "ParticleIDs"][born > 0], last[4, "ParticleIDs"]).all()
     assert 0 < np.mean(last[4, "GFM_StellarFormationTime"] <= 0) < 0.1
 
 
@@ -145,7 +147,7 @@ def test_gas_is_in_code_units(archive):
     assert 3.7 < log_t0 < 4.5
 
 
-def test_half_the_mass_is_in_halos_and_comes_first(archive):
+def test_half_the_particles_are_in_halos_and_come_first_in_the_file(archive):
     positions = PlainSnapshot(archive)[1, "Coordinates"]
     gaps = cKDTree(positions, boxsize=BOX).query(positions, k=3)[0][:, -1]
     is_dense = gaps < 0.25 * BOX / SIDE
@@ -157,14 +159,14 @@ def test_half_the_mass_is_in_halos_and_comes_first(archive):
 def test_halos_keep_their_particles_as_they_grow(side):
     halos, sites = model(side), np.arange(side**3)
     epochs = [Epoch(halos, a) for a in (1 / 16, 1 / 3, 1)]
-    first, noon, last = (epoch.halo_of(sites) for epoch in epochs)
+    first, at_z2, last = (epoch.halo_of(sites) for epoch in epochs)
     assert np.mean(first != NO_HALO) < 1e-3
-    assert 0.05 < np.mean(noon != NO_HALO) < 0.3
+    assert 0.05 < np.mean(at_z2 != NO_HALO) < 0.3
     assert np.mean(last != NO_HALO) == pytest.approx(0.5, abs=0.05)
-    assert np.array_equal(epochs[-1].merged_into[noon[noon != NO_HALO]], last[noon != NO_HALO])
+    assert np.array_equal(epochs[-1].merged_into[at_z2[at_z2 != NO_HALO]], last[at_z2 != NO_HALO])
 
 
-def test_rows_go_by_group_then_subhalo():
+def test_particles_are_ordered_by_group_then_subhalo():
     epoch = Epoch(model(32), 1)
     halo = epoch.halo_of(
         GalaxyModel(epoch, Astrophysics(epoch.halos, run_parameters("CV_0"))).dark_matter_sites()
@@ -190,7 +192,7 @@ def test_early_power_and_velocities_follow_linear_theory(archive):
     assert slope == pytest.approx(a * 0.1 * (0.3 / a**3) ** 0.5, rel=0.01)
 
 
-def test_a_twin_shares_the_phases_of_its_run_alone(archive):
+def test_a_twin_shares_its_phases_only_with_its_own_run(archive):
     def correlation(one, other):
         (k, first), (_, second) = one.modes(), other.modes()
         large = (k > 0) & (k < 0.6)
@@ -239,7 +241,7 @@ def test_sobol_runs_fill_the_ranges():
         assert np.histogram([row[name] for row in rows], edges)[0].tolist() == [8] * 4
 
 
-def test_tables_gain_rows(tmp_path):
+def test_a_later_call_adds_its_runs_to_the_parameter_table(tmp_path):
     for run in ("SB35_10", "SB35_2"):
         write_archive(tmp_path, runs=[run], particles=4, fields=[], twins=False)
     table = tmp_path / "Sims/IllustrisTNG/L50n512/SB35/CosmoAstroSeed_IllustrisTNG_L50n512_SB35.txt"

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Read HDF5 and text files, whichever product they belong to."""

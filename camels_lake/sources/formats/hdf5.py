@@ -1,4 +1,7 @@
-"""Opening HDF5 files from elsewhere: what they hold, and whether all of it is there."""
+"""Open HDF5 files that others wrote, and list and describe their contents safely.
+
+Links and datasets that refer to other files are refused, and HDF5's errors become `SourceError`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,13 +19,16 @@ from camels_lake.schema.header import Attribute, Attributes
 
 @contextmanager
 def open_hdf5(path: Path, remote: RawIOBase | None = None) -> Iterator["HDF5File"]:
-    """Open a file read-only, and blame any failure of the HDF5 library on it."""
+    """Open a file read-only, and turn HDF5's errors in the block into a `SourceError` naming it.
+
+    If `remote` is given, the bytes are read from that stream, and `path` serves only for messages.
+    """
     try:
-        with _opened(remote or path) as file:
+        with _open_without_locking(remote or path) as file:
             yield file
     except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
         cause = str(error)
-        # The library has no class or code for these.
+        # HDF5 has no exception class or error code for these cases, only a message.
         if "truncated file" in cause:
             size = remote.seek(0, SEEK_END) if remote else path.stat().st_size
             cause = f"it is truncated at {size:,} bytes; copy it again"
@@ -36,47 +42,59 @@ def open_hdf5(path: Path, remote: RawIOBase | None = None) -> Iterator["HDF5File
 
 
 class HDF5File(h5py.File):
-    """An HDF5 file that remembers what is slow to ask it for each dataset."""
+    """An `h5py.File` that caches a property which is too slow to query for every dataset."""
 
     @cached_property
     def has_user_block(self) -> bool:
+        """Whether other bytes precede the HDF5 data, which makes HDF5's byte offsets unreliable."""
         return self.userblock_size > 0
 
 
-def _opened(source: Path | RawIOBase) -> HDF5File:
-    """Without locking, which read-only and network file systems often refuse."""
+def _open_without_locking(source: Path | RawIOBase) -> HDF5File:
+    """Open a file for reading without a lock, which read-only and network disks often refuse."""
     try:
         return HDF5File(source, "r", locking=False)
     except OSError as error:
         if "locking" not in str(error):
             raise
-    return HDF5File(source, "r")  # the user has it open too, and HDF5 wants one setting for both
+    # The user has the file open too, and HDF5 requires the same locking setting for both.
+    return HDF5File(source, "r")
 
 
 def object_names(path: Path, file: h5py.File) -> list[str]:
-    """The name of every group and dataset. Refuses links that leave the file."""
-    links: dict[bytes, int] = {}
-    file.id.links.visit(lambda name, info: links.__setitem__(name, info.type), info=True)
-    for name, kind in links.items():
-        if kind not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
-            raise _leads_out(path, name.decode(), "an external link")
-    return [name.decode() for name in links]
+    """Return the name of every group and dataset. Raise `SourceError` for an external link."""
+    link_types: dict[bytes, int] = {}
+    file.id.links.visit(lambda name, info: link_types.__setitem__(name, info.type), info=True)
+    for name, link_type in link_types.items():
+        if link_type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+            raise _external_data_error(path, name.decode(), "an external link")
+    return [name.decode() for name in link_types]
 
 
 def is_group(file: h5py.File, name: str) -> bool:
+    """Return whether the object `name` is a group."""
     return h5py.h5g.get_objinfo(file.id, name.encode()).type == h5py.h5g.GROUP
 
 
 def list_objects(path: Path, file: h5py.File) -> dict[str, bool]:
-    """Every object's name and whether it is a group. Refuses links that leave the file."""
+    """Return whether each object is a group, by name. Raise `SourceError` for an external link."""
     return {name: is_group(file, name) for name in object_names(path, file)}
 
 
 class HDF5Dataset:
     """An open dataset, described through h5py's low-level interface.
 
-    A catalog has a thousand small datasets, which take less time to read than `h5py.Dataset`
-    takes to describe them.
+    A catalog has a thousand small datasets, which take less time to read than `h5py.Dataset` takes
+    to describe them.
+
+    Attributes
+    ----------
+    is_native
+        Whether the stored bytes are exactly those of `dtype` on this machine.
+    offset
+        The position of the values in the file if they are native and contiguous, or else None.
+    chunks, filters
+        The chunk shape (None if not chunked), and the HDF5 filter IDs in the order of writing.
     """
 
     def __init__(self, file: HDF5File, name: str) -> None:
@@ -84,17 +102,17 @@ class HDF5Dataset:
         self.id = h5py.h5d.open(file.id, name.encode())
         self.shape: tuple[int, ...] = self.id.shape
         self.dtype, self.is_native, self.stored_item_size = _numpy_type(self.id.get_type().encode())
-        # Where its values start, if they are NumPy's bytes in one run. HDF5 gives a wrong offset
-        # in a file with a user block.
+        # HDF5 reports a wrong offset in a file with a user block.
         is_plain = self.is_native and not file.has_user_block
         self.offset: int | None = self.id.get_offset() if is_plain else None
         self.is_virtual = self.is_external = False
         self.chunks: tuple[int, ...] | None = None
         self.filters: tuple[int, ...] = ()
         if self.offset is None:
-            self._read_settings()
+            self._read_storage_settings()
 
-    def _read_settings(self) -> None:
+    def _read_storage_settings(self) -> None:
+        """Set the attributes that describe virtual, external or chunked storage."""
         settings = self.id.get_create_plist()
         layout = settings.get_layout()
         self.is_virtual = layout == h5py.h5d.VIRTUAL
@@ -108,43 +126,50 @@ class HDF5Dataset:
 
     @property
     def high_level(self) -> h5py.Dataset:
-        """The same dataset with h5py's usual interface."""
+        """This dataset as an ordinary `h5py.Dataset`."""
         # HDF5 would read an external file even if the dataset also has an offset in this one.
         if self.id.get_create_plist().get_external_count():
-            raise _leads_out(Path(self.file.filename), self.name, "stored in an external file")
+            raise _external_data_error(
+                Path(self.file.filename), self.name, "stored in an external file"
+            )
         return h5py.Dataset(self.id, readonly=True)
 
 
 class _NumpyType(NamedTuple):
+    """The NumPy equivalent of an HDF5 type, and the size in bytes of one stored value."""
+
     dtype: np.dtype
-    is_native: bool  # whether the stored bytes are those of `dtype` on this machine
+    is_native: bool  # True if the stored bytes are those of `dtype` on this machine.
     stored_size: int
 
 
 @lru_cache(maxsize=256)
 def _numpy_type(encoded: bytes) -> _NumpyType:
-    """Translate an HDF5 type, which is given in its serial form so that it can be a cache key."""
+    """Return the NumPy equivalent of an HDF5 type, given serialised so that it is a cache key."""
     stored = h5py.h5t.decode(encoded)
     dtype = stored.dtype
     is_native = (
-        _is_number(dtype) and dtype.isnative and stored == h5py.h5t.py_create(dtype, logical=True)
+        _is_numeric(dtype) and dtype.isnative and stored == h5py.h5t.py_create(dtype, logical=True)
     )
     return _NumpyType(dtype, is_native, stored.get_size())
 
 
 def open_dataset(path: Path, file: HDF5File, name: str, *, records: bool = False) -> HDF5Dataset:
-    """A dataset of plain numbers, or of `records` of them, stored in this very file."""
+    """Open a dataset, or raise `SourceError` unless it is a numeric array stored in this file.
+
+    With `records`, a compound type whose members are all numeric is accepted too.
+    """
     dataset = HDF5Dataset(file, name)
     if dataset.is_virtual:
-        raise _leads_out(path, name, "a virtual dataset")
+        raise _external_data_error(path, name, "a virtual dataset")
     if dataset.is_external:
-        raise _leads_out(path, name, "stored in an external file")
+        raise _external_data_error(path, name, "stored in an external file")
     dtype = dataset.dtype
     if records and dtype.names:
-        numbers = all(_is_number(dtype[member]) for member in dtype.names)
+        is_numeric = all(_is_numeric(dtype[member]) for member in dtype.names)
     else:
-        numbers = _is_number(dtype)
-    if not numbers or not dataset.shape or 0 in dataset.shape[1:]:
+        is_numeric = _is_numeric(dtype)
+    if not is_numeric or not dataset.shape or 0 in dataset.shape[1:]:
         raise SourceError(
             f"{path}: {name} is not an array of numbers (shape {dataset.shape}, type "
             f"{dataset.dtype}). Leave it out by naming the fields to ingest."
@@ -152,19 +177,21 @@ def open_dataset(path: Path, file: HDF5File, name: str, *, records: bool = False
     return dataset
 
 
-def _is_number(dtype: np.dtype) -> bool:
+def _is_numeric(dtype: np.dtype) -> bool:
+    """Return whether a dtype is a boolean, an integer or a float of at most 64 bits."""
     return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
-def _leads_out(path: Path, name: str, how: str) -> SourceError:
+def _external_data_error(path: Path, name: str, description: str) -> SourceError:
+    """Return the error for an object whose data is in another file."""
     return SourceError(
-        f"{path}: {name} is {how}, a link out of the file, which is never followed. "
+        f"{path}: {name} is {description}, a link out of the file, which is never followed. "
         "Copy the data into the file, for example with `h5repack --merge`."
     )
 
 
 def read_attributes(node: h5py.HLObject | HDF5Dataset) -> Attributes:
-    """Every attribute of a group or a dataset, exactly as it is stored."""
+    """Return every attribute of a group or a dataset, exactly as it is stored."""
     if not h5py.h5a.get_num_attrs(node.id):
         return {}
     node = node.high_level if isinstance(node, HDF5Dataset) else node

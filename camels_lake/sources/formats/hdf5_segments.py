@@ -1,7 +1,8 @@
-"""Reading HDF5 datasets on many threads.
+"""Read HDF5 datasets on many threads.
 
-h5py holds one lock for the whole process, and inflates slowly. So a dataset is described as
-segments of rows, and those with the release's usual filters are decoded here from their bytes.
+h5py takes one lock for the whole process, and decompresses gzip slowly. So a dataset is split into
+segments of rows that can be read independently. Segments that are stored as in the release
+(contiguous, gzip with or without shuffle, or Blosc) are decoded here, straight from the file.
 """
 
 import math
@@ -15,38 +16,46 @@ from typing import Any, BinaryIO, NamedTuple
 import h5py
 import numpy as np
 from isal import igzip_lib
-from numcodecs import blosc
 
 from camels_lake.errors import SourceError
 from camels_lake.runtime.compiling import kernel
 from camels_lake.runtime.threads import thread_map
 from camels_lake.sources.formats.hdf5 import HDF5Dataset, open_hdf5
+from camels_lake.sources.formats.hdf5_filters import (
+    BLOSC,
+    DEFLATE,
+    SHUFFLE,
+    decompress_blosc,
+    pipelines_with,
+    read_rows,
+)
 
-_DEFLATE, _SHUFFLE, _FLETCHER32, _BLOSC = 1, 2, 3, 32001
-# zlib's own checksum covers what a Fletcher checksum after it would.
-_INFLATED = [
-    (*shuffle, _DEFLATE, *checksum)
-    for shuffle in ((), (_SHUFFLE,))
-    for checksum in ((), (_FLETCHER32,))
-]
+# The filter sequences that are decoded straight from the file. A Fletcher checksum after gzip can
+# be ignored, since zlib's own checksum covers the same data.
+_DIRECT_PIPELINES = [(), (BLOSC,), *pipelines_with(DEFLATE)]
 
 _DECODING_ERRORS: tuple[Any, ...] = OSError, EOFError, RuntimeError, ValueError, igzip_lib.error
 
-PART_BYTES = 4 << 20  # rows are handed on in parts that stay in the processor's cache
-LARGEST_IN_MEMORY = 256 << 20  # a larger chunk is inflated into a scratch file
+PART_BYTES = 4 << 20  # Rows are yielded in parts of this size, which stay in the CPU cache.
+LARGEST_IN_MEMORY = 256 << 20  # A larger gzip chunk is decompressed into a scratch file.
 _READ_BYTES = 1 << 20
 
-RowBlock = tuple[int, np.ndarray]  # the first row's number, and the rows
+RowBlock = tuple[int, np.ndarray]  # The index of the first row, and the rows.
 
 
-class _Chunk(NamedTuple):
+class _ChunkLocation(NamedTuple):
+    """The byte offset and the stored size of one chunk in its file."""
+
     offset: int
     size: int
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive rows of one dataset, read by h5py."""
+    """Rows `start` to `stop` of the dataset `name` in the file `path`, to be read later.
+
+    This base class reads through h5py, and so handles any storage. Its subclasses are faster.
+    """
 
     path: Path
     name: str
@@ -57,50 +66,58 @@ class Segment:
 
     @property
     def row_bytes(self) -> int:
+        """The size of one decoded row in bytes."""
         return self.dtype.itemsize * math.prod(self.row_shape)
 
     @property
     def memory_bytes(self) -> int:
-        """Bytes held while it is read."""
+        """An estimate of the peak memory, in bytes, that reading this segment takes."""
         return 3 * (self.stop - self.start) * self.row_bytes
 
     def read_parts(self, scratch: Path) -> Iterator[RowBlock]:
-        """Yield its rows, numbered within the dataset."""
+        """Yield the rows a few MiB at a time, each part with its first row's index in the dataset.
+
+        Very large chunks are decompressed into the folder `scratch`. Damage raises `SourceError`.
+        """
         try:
-            yield from self._parts(scratch)
+            yield from self._decode_parts(scratch)
         except _DECODING_ERRORS as error:
-            raise self._undecodable(error) from error
+            raise self._decoding_error(error) from error
 
     def read_into(self, values: np.ndarray) -> None:
-        """Put its rows in their place in a contiguous array with the dataset's shape."""
+        """Write this segment's rows into `values`, a contiguous array of the dataset's shape."""
         for start, rows in self.read_parts(Path(tempfile.gettempdir())):
             values[start : start + len(rows)] = rows
 
-    def _undecodable(self, cause: object) -> SourceError:
+    def _decoding_error(self, cause: object) -> SourceError:
+        """Return the error that says which rows of which file could not be decoded."""
         return SourceError(
             f"Cannot decode rows {self.start:,} to {self.stop:,} of {self.name} in "
             f"{self.path}: {cause}. If the file is damaged, copy it again."
         )
 
-    def _parts(self, scratch: Path) -> Iterator[RowBlock]:
+    def _decode_parts(self, scratch: Path) -> Iterator[RowBlock]:
+        """Yield the parts of `read_parts`, leaving errors as they are. Subclasses override this."""
         with open_hdf5(self.path) as file:
-            dataset = HDF5Dataset(file, self.name)
-            if not all(map(h5py.h5z.filter_avail, dataset.filters)):
-                import hdf5plugin  # noqa: F401  (large, and rarely needed)
-            rows = dataset.high_level[self.start : self.stop].astype(self.dtype, copy=False)
-        for start, stop in self._spans():
+            rows = read_rows(self.path, HDF5Dataset(file, self.name), self.start, self.stop)
+        rows = rows.astype(self.dtype, copy=False)
+        for start, stop in self._part_ranges():
             yield self.start + start, rows[start:stop]
 
-    def _spans(self) -> Iterator[tuple[int, int]]:
+    def _part_ranges(self) -> Iterator[tuple[int, int]]:
+        """Yield the (start, stop) rows of each part, counted from the start of the segment."""
         rows, step = self.stop - self.start, max(1, PART_BYTES // self.row_bytes)
         return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 @dataclass(frozen=True)
-class _Contiguous(Segment):
+class _ContiguousSegment(Segment):
+    """Rows of a dataset that is stored uncompressed and in one piece, from the byte `offset`."""
+
     offset: int
 
     def read_into(self, values: np.ndarray) -> None:
+        """Read this segment's rows straight from the file into `values`, without a copy."""
         rows = values[self.start : self.stop]
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
@@ -109,82 +126,99 @@ class _Contiguous(Segment):
             finally:
                 os.close(descriptor)
         except OSError as error:
-            raise self._undecodable(error) from error
-        if size != rows.nbytes:  # a network file system may give less than it has
+            raise self._decoding_error(error) from error
+        if size != rows.nbytes:  # A network file system may return fewer bytes than it has.
             super().read_into(values)
 
-    def _parts(self, scratch: Path) -> Iterator[RowBlock]:
+    def _decode_parts(self, scratch: Path) -> Iterator[RowBlock]:
+        """Yield the rows in parts, read straight from the file."""
         with self.path.open("rb") as file:
             file.seek(self.offset + self.start * self.row_bytes)
-            for start, stop in self._spans():
-                data = _read(file, (stop - start) * self.row_bytes)
+            for start, stop in self._part_ranges():
+                data = _read_exactly(file, (stop - start) * self.row_bytes)
                 yield self.start + start, data.view(self.dtype).reshape(-1, *self.row_shape)
 
 
 @dataclass(frozen=True)
-class _Chunked(Segment):
-    """Whole rows of chunks. A row of chunks has several where they split the components."""
+class _ChunkedSegment(Segment):
+    """Rows of a chunked dataset, starting at a chunk boundary, that are decoded without HDF5.
+
+    `chunks` are in row-major order. Several lie side by side if they split a row's components.
+    """
 
     filters: tuple[int, ...]
     chunk_shape: tuple[int, ...]
-    chunks: list[_Chunk]
+    chunks: list[_ChunkLocation]
 
     @property
     def _chunk_bytes(self) -> int:
+        """The size of one decompressed chunk in bytes."""
         return math.prod(self.chunk_shape) * self.dtype.itemsize
 
     @property
-    def _on_disk(self) -> bool:
-        return _DEFLATE in self.filters and self._chunk_bytes > LARGEST_IN_MEMORY
+    def _uses_scratch(self) -> bool:
+        """Whether the chunks are so large that they are decompressed into scratch files."""
+        return DEFLATE in self.filters and self._chunk_bytes > LARGEST_IN_MEMORY
 
     @property
     def memory_bytes(self) -> int:
-        held = 0 if self._on_disk else self._chunk_bytes * len(self.chunks)
-        return held * (2 if _BLOSC in self.filters else 1) + 3 * PART_BYTES
+        """An estimate of the peak memory, in bytes, that reading this segment takes."""
+        decoded_bytes = 0 if self._uses_scratch else self._chunk_bytes * len(self.chunks)
+        return decoded_bytes * (2 if BLOSC in self.filters else 1) + 3 * PART_BYTES
 
-    def _parts(self, scratch: Path) -> Iterator[RowBlock]:
+    def _decode_parts(self, scratch: Path) -> Iterator[RowBlock]:
+        """Yield the rows in parts, decompressing one band of side-by-side chunks at a time."""
         height, width = self.chunk_shape[0], math.prod(self.chunk_shape[1:])
-        across = -(-math.prod(self.row_shape) // width)
+        chunks_per_band = -(-math.prod(self.row_shape) // width)
         step = max(1, PART_BYTES // self.row_bytes)
         with self.path.open("rb") as file:
-            for band, first in enumerate(range(self.start, self.stop, height)):
-                chunks = self.chunks[band * across : (band + 1) * across]
-                decoded = [self._decode(file, chunk, scratch) for chunk in chunks]
-                rows = min(height, self.stop - first)
-                for start in range(0, rows, step):
-                    span = start * width, min(start + step, rows) * width
-                    blocks = [self._values(data, *span).reshape(-1, width) for data in decoded]
-                    joined = blocks[0] if across == 1 else np.hstack(blocks)
-                    whole = np.ascontiguousarray(joined[:, : math.prod(self.row_shape)])
-                    yield first + start, whole.reshape(-1, *self.row_shape)
+            for band, first_row in enumerate(range(self.start, self.stop, height)):
+                chunks = self.chunks[band * chunks_per_band : (band + 1) * chunks_per_band]
+                decoded = [self._decompress_chunk(file, chunk, scratch) for chunk in chunks]
+                row_count = min(height, self.stop - first_row)
+                for start in range(0, row_count, step):
+                    span = start * width, min(start + step, row_count) * width
+                    blocks = [
+                        self._extract_values(data, *span).reshape(-1, width) for data in decoded
+                    ]
+                    joined = blocks[0] if chunks_per_band == 1 else np.hstack(blocks)
+                    trimmed = np.ascontiguousarray(joined[:, : math.prod(self.row_shape)])
+                    yield first_row + start, trimmed.reshape(-1, *self.row_shape)
 
-    def _decode(self, file: BinaryIO, chunk: _Chunk, scratch: Path) -> "np.ndarray | _Staged":
-        """A chunk's bytes, still shuffled if HDF5 shuffled them."""
+    def _decompress_chunk(
+        self, file: BinaryIO, chunk: _ChunkLocation, scratch: Path
+    ) -> "np.ndarray | _ScratchBuffer":
+        """Return a chunk's decompressed bytes, still shuffled if HDF5 shuffled them."""
         file.seek(chunk.offset)
         size = self._chunk_bytes
         if not self.filters:
-            return _read(file, size)
-        if self.filters == (_BLOSC,):
-            stored = _read(file, chunk.size)
-            if stored[4:16].view("<u4")[[0, 2]].tolist() != [size, chunk.size]:
-                raise ValueError("a Blosc frame has the wrong length")
-            return blosc.decompress(stored, np.empty(size, np.uint8))
-        decoded = _Staged(scratch) if self._on_disk else np.empty(size, np.uint8)
+            return _read_exactly(file, size)
+        if self.filters == (BLOSC,):
+            return decompress_blosc(_read_exactly(file, chunk.size), size)
+        decoded = _ScratchBuffer(scratch) if self._uses_scratch else np.empty(size, np.uint8)
         _inflate(file, chunk.size, decoded, size)
         return decoded
 
-    def _values(self, decoded: "np.ndarray | _Staged", start: int, stop: int) -> np.ndarray:
-        size = self.dtype.itemsize
-        if _SHUFFLE not in self.filters or size == 1:
-            return decoded[start * size : stop * size].view(self.dtype)
-        planes = range(0, self._chunk_bytes, self._chunk_bytes // size)
-        values = np.empty(stop - start, f"u{size}")
+    def _extract_values(
+        self, decoded: "np.ndarray | _ScratchBuffer", start: int, stop: int
+    ) -> np.ndarray:
+        """Return values `start` to `stop` of a decompressed chunk, undoing any byte shuffle."""
+        item_size = self.dtype.itemsize
+        if SHUFFLE not in self.filters or item_size == 1:
+            return decoded[start * item_size : stop * item_size].view(self.dtype)
+        planes = range(0, self._chunk_bytes, self._chunk_bytes // item_size)
+        values = np.empty(stop - start, f"u{item_size}")
         _unshuffle(tuple(decoded[plane + start : plane + stop] for plane in planes), values)
         return values.view(self.dtype)
 
 
-def _inflate(file: BinaryIO, stored_size: int, out: "np.ndarray | _Staged", size: int) -> None:
-    """Fill `out` from a zlib stream, which must inflate to exactly `size` bytes."""
+def _inflate(
+    file: BinaryIO, stored_size: int, out: "np.ndarray | _ScratchBuffer", size: int
+) -> None:
+    """Decompress the next `stored_size` bytes of `file`, a zlib stream, into `out`.
+
+    Raises `ValueError` unless the stream decompresses to exactly `size` bytes.
+    """
     # Unlike zlib's own interface, this one does not grow and copy its buffers under the GIL.
     inflater, filled = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB), 0
     while not inflater.eof and filled <= size:
@@ -202,7 +236,10 @@ def _inflate(file: BinaryIO, stored_size: int, out: "np.ndarray | _Staged", size
 
 @kernel
 def _unshuffle(planes: tuple[np.ndarray, ...], values: np.ndarray) -> None:
-    """Put each value together from one byte of each plane."""
+    """Undo HDF5's byte shuffle, writing into `values`, an array of n unsigned integers.
+
+    `planes[b]` has n bytes: byte `b` of each value, counted from the least significant.
+    """
     for index in range(len(values)):
         value = np.uint64(0)
         for byte in range(len(planes)):
@@ -210,8 +247,11 @@ def _unshuffle(planes: tuple[np.ndarray, ...], values: np.ndarray) -> None:
         values[index] = value
 
 
-class _Staged:
-    """A byte array in a scratch file. Mapped pages would count against a worker's memory."""
+class _ScratchBuffer:
+    """A byte array in a temporary file, read and written by slices.
+
+    It is not memory-mapped, since mapped pages would count against a worker's memory.
+    """
 
     def __init__(self, scratch: Path) -> None:
         scratch.mkdir(parents=True, exist_ok=True)
@@ -226,10 +266,11 @@ class _Staged:
 
     def __getitem__(self, span: slice) -> np.ndarray:
         self._file.seek(span.start)
-        return _read(self._file, span.stop - span.start)
+        return _read_exactly(self._file, span.stop - span.start)
 
 
-def _read(file: BinaryIO, size: int) -> np.ndarray:
+def _read_exactly(file: BinaryIO, size: int) -> np.ndarray:
+    """Return the next `size` bytes of a file as a uint8 array, or raise `EOFError`."""
     data = np.empty(size, np.uint8)
     if file.readinto(data.data) != size:  # type: ignore[attr-defined]
         raise EOFError("the file ends early")
@@ -237,71 +278,77 @@ def _read(file: BinaryIO, size: int) -> np.ndarray:
 
 
 def _has_addressable_chunks(dataset: HDF5Dataset) -> bool:
-    """Whether its chunks hold NumPy's bytes, and lie where HDF5 says that they do."""
+    """Return whether a dataset's chunks have native values and can be read at HDF5's offsets."""
     if not dataset.is_native or dataset.file.has_user_block:
         return False
     if len(dataset.shape) == 1:
         return True
-    # HDF5 misplaces the chunks that it lists of a dataset which can grow only sideways.
-    largest = dataset.id.get_space().get_simple_extent_dims(True)
-    return len(dataset.shape) == 2 and largest[1] == dataset.shape[1]
+    # HDF5 lists wrong chunk positions for a dataset that can grow only along its second axis.
+    max_shape = dataset.id.get_space().get_simple_extent_dims(True)
+    return len(dataset.shape) == 2 and max_shape[1] == dataset.shape[1]
 
 
 def split_into_segments(path: Path, dataset: HDF5Dataset) -> list[Segment]:
-    """Divide a dataset for reading. Refuses one with unwritten parts, which would read as zeros."""
-    stored: list[h5py.h5d.StoreInfo] = []
+    """Split a dataset into segments of whole chunks, without reading its values.
+
+    Raises `SourceError` if part of the dataset was never written, since that would read as zeros.
+    """
+    stored_chunks: list[h5py.h5d.StoreInfo] = []
     if dataset.chunks:
-        dataset.id.chunk_iter(stored.append)
-    _check_written(path, dataset, len(stored))
-    rows, dtype, row_shape = len(dataset), dataset.dtype, dataset.shape[1:]
-    if not rows:
+        dataset.id.chunk_iter(stored_chunks.append)
+    _check_fully_written(path, dataset, len(stored_chunks))
+    row_count, dtype, row_shape = len(dataset), dataset.dtype, dataset.shape[1:]
+    if not row_count:
         return []
     common = path, dataset.name, dtype.newbyteorder("="), row_shape
     height = dataset.chunks[0] if dataset.chunks else 1
-    # Never a slice of a chunk, which would cost decoding all of it.
+    # A segment never ends inside a chunk, since that chunk would then be decoded twice.
     step = height * max(1, PART_BYTES // (height * dtype.itemsize * math.prod(row_shape)))
-    spans = [(start, min(start + step, rows)) for start in range(0, rows, step)]
+    spans = [(start, min(start + step, row_count)) for start in range(0, row_count, step)]
     if dataset.offset is not None:
-        return [_Contiguous(*common, *span, dataset.offset) for span in spans]
+        return [_ContiguousSegment(*common, *span, dataset.offset) for span in spans]
     if dataset.chunks is None:
         return [Segment(*common, *span) for span in spans]
-    addressable = _has_addressable_chunks(dataset)
+    is_addressable = _has_addressable_chunks(dataset)
     filters, chunk_bytes = dataset.filters, math.prod(dataset.chunks) * dtype.itemsize
-    stored.sort(key=lambda chunk: chunk.chunk_offset)
-    across = len(stored) // -(-rows // height)
+    stored_chunks.sort(key=lambda chunk: chunk.chunk_offset)
+    chunks_per_band = len(stored_chunks) // -(-row_count // height)
     segments: list[Segment] = []
     for start, stop in spans:
-        found = stored[start // height * across : -(-stop // height) * across]
+        first_band, end_band = start // height, -(-stop // height)
+        segment_chunks = stored_chunks[first_band * chunks_per_band : end_band * chunks_per_band]
         # A writer may leave an edge chunk unfiltered, which only its size shows.
-        skipped = any(c.filter_mask or (filters and c.size == chunk_bytes) for c in found)
-        usual = filters in ((), (_BLOSC,), *_INFLATED) and not skipped
-        if addressable and usual:
-            chunks = [_Chunk(chunk.byte_offset, chunk.size) for chunk in found]
-            segments.append(_Chunked(*common, start, stop, filters, dataset.chunks, chunks))
+        has_unfiltered_chunk = any(
+            chunk.filter_mask or (filters and chunk.size == chunk_bytes) for chunk in segment_chunks
+        )
+        if is_addressable and filters in _DIRECT_PIPELINES and not has_unfiltered_chunk:
+            chunks = [_ChunkLocation(chunk.byte_offset, chunk.size) for chunk in segment_chunks]
+            segments.append(_ChunkedSegment(*common, start, stop, filters, dataset.chunks, chunks))
         else:
             segments.append(Segment(*common, start, stop))
     return segments
 
 
 def read_dataset(path: Path, dataset: HDF5Dataset) -> np.ndarray:
-    """A dataset that fits in memory. Refuses one with unwritten parts."""
+    """Read a whole dataset into memory, on all cores. Raise `SourceError` for unwritten parts."""
     segments = split_into_segments(path, dataset)
     values = np.empty(dataset.shape, dataset.dtype.newbyteorder("="))
     list(thread_map(lambda segment: segment.read_into(values), segments))
     return values
 
 
-def _check_written(path: Path, dataset: HDF5Dataset, stored_chunks: int) -> None:
+def _check_fully_written(path: Path, dataset: HDF5Dataset, stored_chunks: int) -> None:
+    """Raise `SourceError` if the file lacks some of a dataset's chunks or bytes."""
     if dataset.chunks is None:
         needed = math.prod(dataset.shape) * dataset.stored_item_size
-        stored, what = dataset.id.get_storage_size(), "bytes"
+        stored, counted = dataset.id.get_storage_size(), "bytes"
     else:
         grid = (
             -(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)
         )
-        stored, needed, what = stored_chunks, math.prod(grid), "chunks"
+        stored, needed, counted = stored_chunks, math.prod(grid), "chunks"
     if stored != needed:
         raise SourceError(
-            f"{path}: {dataset.name} holds {stored:,} of its {needed:,} {what}; "
+            f"{path}: {dataset.name} holds {stored:,} of its {needed:,} {counted}; "
             "the rest was never written."
         )

@@ -1,4 +1,7 @@
-"""Large text tables of numbers, with columns apart by any blanks and comments after `#`."""
+"""Parse large text tables of numbers on all cores.
+
+Columns are separated by any whitespace, and comment lines start with `#`. Files may be gzipped.
+"""
 
 import codecs
 import itertools
@@ -21,50 +24,60 @@ from camels_lake.runtime.threads import cores, thread_map
 from camels_lake.sources.formats.small_text import is_number_text
 from camels_lake.sources.reader_output import TableFields, concatenate_lazily
 
-BLOCK_BYTES = 8 << 20  # enough for NumPy to ask for huge pages, for the text and for its numbers
-_LONGEST_LINE = limits.LINE.most + 1
-_MOST_BLOCKS_AT_ONCE = 16  # the one thread that reads a file cannot feed more
-_USUAL_DOUBTS = 1 << 12  # a block with more words for Python than this is parsed twice
-_WORD = re.compile(rb"[^\x00-\x20]+")
+# This is large enough for NumPy to ask for huge pages, both for the text and for its numbers.
+BLOCK_BYTES = 8 << 20
+_MAX_LINE_BYTES = limits.LINE.most + 1
+_MAX_BLOCKS_PER_BATCH = 16  # The one thread that reads a file cannot keep more parsers busy.
+# A block is parsed twice if the kernel leaves more tokens than this for Python to convert.
+_UNCERTAIN_CAPACITY = 1 << 12
+_TOKEN = re.compile(rb"[^\x00-\x20]+")
 _INTEGER = re.compile(rb"(?P<sign>[-+]?)0*(?P<digits>[0-9]{1,19})")
 _GZIP_ERRORS: tuple[Any, ...] = EOFError, igzip.BadGzipFile, isal_zlib.error
-_AGAIN = "If its download was cut short, copy it again."
+_COPY_AGAIN = "If its download was cut short, copy it again."
 
 
 class TextHead(NamedTuple):
-    """The top of a file, which ends before the first line that is neither blank nor a comment."""
+    """The leading comments and blank lines of a file, and the tokens of the line after them."""
 
-    comments: list[str]  # without their `#`
+    comments: list[str]  # The text after each `#`.
     line_count: int
-    next_tokens: list[str]  # of that line, if there is one
+    next_tokens: list[str]  # Empty if the file has no further line.
 
 
 class TextBody(NamedTuple):
+    """The parsed columns of a file, and the number of comment lines among its rows."""
+
     columns: TableFields
     comments: int
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_text(path: Path) -> Iterator[Any]:
+    """Open a plain or gzipped file as bytes, after any byte-order mark.
+
+    Failures to read or decompress it within the block become `SourceError`.
+    """
     try:
         with path.open("rb") as file:
             stream: Any = igzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            stream.read(3 if stream.peek(3).startswith(codecs.BOM_UTF8) else 0)
+            if stream.peek(3).startswith(codecs.BOM_UTF8):
+                stream.read(3)
             yield stream
     except _GZIP_ERRORS as error:
-        raise UnfinishedError(f"Cannot decompress {path}: {error}. {_AGAIN}") from error
+        raise UnfinishedError(f"Cannot decompress {path}: {error}. {_COPY_AGAIN}") from error
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_head(path: Path) -> TextHead:
+    """Read a file's leading comments, up to the first line that is neither blank nor a comment."""
     comments: list[str] = []
-    with _opened(path) as file:
+    with _open_text(path) as file:
         for number in itertools.count():
-            line = file.readline(_LONGEST_LINE)
+            line = file.readline(_MAX_LINE_BYTES)
             text = line.decode(errors="replace").strip()
-            if text.startswith("#") and (fault := _fault(line)):
-                raise _blame(line)(f"{path}, line {number + 1:,}, {fault}")
+            if text.startswith("#") and (problem := _describe_damage(line)):
+                raise _error_class_for(line)(f"{path}, line {number + 1:,}, {problem}")
             if text.startswith("#"):
                 comments.append(text[1:].strip())
             elif text or not line:
@@ -75,20 +88,22 @@ def read_head(path: Path) -> TextHead:
 def read_body(
     path: Path, skip: int, dtypes: Mapping[str, str], keep: Container[str] | None = None
 ) -> TextBody:
-    """Parse the lines after the first `skip`, on all cores, while holding little of the text.
+    """Parse the lines after the first `skip` into columns, with little of the text in memory.
 
-    `dtypes` gives each column's type, int64 or float64. All columns are checked, but only those
-    named in `keep` are returned, if it is given.
+    `dtypes` gives each column's type, "int64" or "float64". All columns are checked, but if `keep`
+    is given, only the columns named in it are returned. A bad line raises `SourceError` with its
+    number.
     """
-    parser = _Parser(dtypes, [name for name in dtypes if keep is None or name in keep])
+    parser = _BlockParser(dtypes, [name for name in dtypes if keep is None or name in keep])
     tables, lines, comments = [], skip, 0
-    with _opened(path) as file:
+    with _open_text(path) as file:
         for _ in range(skip):
             file.readline()
         blocks = iter(partial(_read_block, file), None)
 
-        def read_batch() -> list[_Block]:
-            return list(itertools.islice(blocks, min(2 * cores(), _MOST_BLOCKS_AT_ONCE)))
+        def read_batch() -> list[_TextBlock]:
+            """Read as many blocks as are parsed at a time."""
+            return list(itertools.islice(blocks, min(2 * cores(), _MAX_BLOCKS_PER_BATCH)))
 
         batch: Any = read_batch()
         while batch:
@@ -97,121 +112,133 @@ def read_body(
             batch, *outcomes = thread_map(operator.call, tasks)
             for parsed in outcomes:
                 if isinstance(parsed, _BadLine):
-                    fault = _fault(parsed.text) or parser.explain(parsed.text)
-                    raise _blame(parsed.text)(f"{path}, line {lines + parsed.number:,}, {fault}")
+                    problem = _describe_damage(parsed.text) or parser.describe_bad_row(parsed.text)
+                    raise _error_class_for(parsed.text)(
+                        f"{path}, line {lines + parsed.number:,}, {problem}"
+                    )
                 tables.append(parsed.table)
                 lines, comments = lines + parsed.lines, comments + parsed.comments
-    tables = tables or [np.empty((len(parser.kept), 0), np.uint64)]
+    tables = tables or [np.empty((len(parser.kept_names), 0), np.uint64)]
     columns = {
         name: concatenate_lazily([table[index].view(dtypes[name]) for table in tables])
-        for index, name in enumerate(parser.kept)
+        for index, name in enumerate(parser.kept_names)
     }
     return TextBody(columns, comments)
 
 
-class _Block(NamedTuple):
-    """Whole lines of a file, with the closing zero byte and the padding that the kernels need."""
+class _TextBlock(NamedTuple):
+    """`length` bytes of whole lines, with the final zero byte and the padding that kernels need."""
 
     text: np.ndarray
     length: int
 
     def line_at(self, position: int) -> "_BadLine":
+        """Return the line that contains the byte at `position`, for an error message."""
         before = self.text[:position].tobytes()
         rest, line_end, _ = self.text[position : self.length].tobytes().partition(b"\n")
         return _BadLine(before.count(b"\n") + 1, before.rpartition(b"\n")[2] + rest + line_end)
 
 
 class _BadLine(NamedTuple):
-    number: int  # within its block, from 1
+    """A line that could not be parsed."""
+
+    number: int  # Counted from 1 within its block.
     text: bytes
 
 
-class _Parsed(NamedTuple):
-    table: np.ndarray  # the bits of each value, over (kept column, row)
+class _ParsedBlock(NamedTuple):
+    """The values of one block of text, with its numbers of lines and of comment lines."""
+
+    table: np.ndarray  # The bits of each value as uint64, over (kept column, row).
     lines: int
     comments: int
 
 
-def _read_block(file: Any) -> _Block | None:
-    text = np.empty(BLOCK_BYTES + _LONGEST_LINE + 1 + 2 * PADDING, np.uint8)[PADDING:]
+def _read_block(file: Any) -> _TextBlock | None:
+    """Read about `BLOCK_BYTES` of text, up to a line end. Return None at the end of the file."""
+    text = np.empty(BLOCK_BYTES + _MAX_LINE_BYTES + 1 + 2 * PADDING, np.uint8)[PADDING:]
     length = file.readinto(text.data[:BLOCK_BYTES])
-    ending = file.readline(_LONGEST_LINE)
+    ending = file.readline(_MAX_LINE_BYTES)
     text.data[length : length + len(ending) + 1] = ending + b"\0"
-    return _Block(text, length + len(ending)) if length else None
+    return _TextBlock(text, length + len(ending)) if length else None
 
 
-def _python_value(word: bytes, dtype: str) -> int | float | None:
-    """Convert a word that the kernels are not certain of. None means that it is not a number."""
-    if not _WORD.fullmatch(word):
+def _python_value(token: bytes, dtype: str) -> int | float | None:
+    """Convert a token that the kernel could not convert exactly. Return None for a non-number."""
+    if not _TOKEN.fullmatch(token):
         return None
     if dtype == "float64":
-        return float(word) if is_number_text(word.decode(errors="replace")) else None
-    if match := _INTEGER.fullmatch(word):
+        return float(token) if is_number_text(token.decode(errors="replace")) else None
+    if match := _INTEGER.fullmatch(token):
         value = int(match["sign"] + match["digits"])
         return value if -(2**63) <= value < 2**63 else None
     return None
 
 
-class _Parser:
-    """Parses the blocks of one file. Threads may share one."""
+class _BlockParser:
+    """Parses the blocks of one file into the columns `kept_names`. Threads may share a parser."""
 
-    def __init__(self, dtypes: Mapping[str, str], kept: list[str]) -> None:
-        self.kept, self._names, self._dtypes = kept, list(dtypes), list(dtypes.values())
+    def __init__(self, dtypes: Mapping[str, str], kept_names: list[str]) -> None:
+        self.kept_names, self._names, self._dtypes = kept_names, list(dtypes), list(dtypes.values())
         self._is_integer = np.array([dtype == "int64" for dtype in self._dtypes])
-        indices = {name: index for index, name in enumerate(kept)}
+        indices = {name: index for index, name in enumerate(kept_names)}
         self._targets = np.array([indices.get(name, -1) for name in dtypes])
 
-    def parse(self, block: _Block) -> _Parsed | _BadLine:
+    def parse(self, block: _TextBlock) -> _ParsedBlock | _BadLine:
+        """Return the values in a block of text, or its first line that is not a valid row."""
         lines = count_lines(*block)
         # A row has at least two characters for each column, and a file may be mostly blank lines.
-        most_rows = min(lines, block.length // (2 * len(self._names)))
-        table = np.empty((len(self.kept), most_rows), np.uint64)
+        max_rows = min(lines, block.length // (2 * len(self._names)))
+        table = np.empty((len(self.kept_names), max_rows), np.uint64)
         parse_into = partial(parse_rows, block.text, self._is_integer, self._targets, table)
-        uncertain = np.empty((_USUAL_DOUBTS, 3), np.int64)
-        stop, rows, comments, doubts = parse_into(uncertain)
-        if doubts > len(uncertain):
-            parse_into(uncertain := np.empty((doubts, 3), np.int64))
-        for position, column, row in sorted(uncertain[:doubts].tolist()):
-            word = _WORD.match(block.text.data, position)
-            assert word is not None
-            if (value := _python_value(word[0], self._dtypes[column])) is None:
+        uncertain = np.empty((_UNCERTAIN_CAPACITY, 3), np.int64)
+        stop, rows, comments, uncertain_count = parse_into(uncertain)
+        if uncertain_count > len(uncertain):
+            uncertain = np.empty((uncertain_count, 3), np.int64)
+            parse_into(uncertain)
+        for position, column, row in sorted(uncertain[:uncertain_count].tolist()):
+            token = _TOKEN.match(block.text.data, position)
+            assert token is not None
+            if (value := _python_value(token[0], self._dtypes[column])) is None:
                 return block.line_at(position)
             if self._targets[column] >= 0:
                 table[self._targets[column]].view(self._dtypes[column])[row] = value
         if block.text[stop : block.length].tobytes().strip():
             return block.line_at(stop)
-        return _Parsed(table[:, :rows], lines, comments)
+        return _ParsedBlock(table[:, :rows], lines, comments)
 
-    def explain(self, line: bytes) -> str:
-        """Say why a whole line of text is not a row."""
-        words = _WORD.findall(line)
-        if len(words) != len(self._names):
-            words = line.split()  # a word that a control character splits in two is shown whole
-        if len(words) != len(self._names):
+    def describe_bad_row(self, line: bytes) -> str:
+        """Return the end of a sentence that says why a complete line is not a valid row."""
+        tokens = _TOKEN.findall(line)
+        if len(tokens) != len(self._names):
+            # Show a token in one piece even if it contains a control character.
+            tokens = line.split()
+        if len(tokens) != len(self._names):
             return (
-                f"has {len(words):,} values, but the header names {len(self._names)} columns. "
-                f"It begins {b' '.join(words)[:40].decode(errors='replace')!r}."
+                f"has {len(tokens):,} values, but the header names {len(self._names)} columns. "
+                f"It begins {b' '.join(tokens)[:40].decode(errors='replace')!r}."
             )
-        word, name, dtype = next(
-            (word, name, dtype)
-            for word, name, dtype in zip(words, self._names, self._dtypes, strict=True)
-            if _python_value(word, dtype) is None
+        token, name, dtype = next(
+            (token, name, dtype)
+            for token, name, dtype in zip(tokens, self._names, self._dtypes, strict=True)
+            if _python_value(token, dtype) is None
         )
-        wanted = "a 64-bit integer" if dtype == "int64" else "a number"
-        return f"has {word[:40].decode(errors='replace')!r} for {name}, not {wanted}."
+        expected = "a 64-bit integer" if dtype == "int64" else "a number"
+        return f"has {token[:40].decode(errors='replace')!r} for {name}, not {expected}."
 
 
-def _blame(text: bytes) -> type[SourceError]:
-    cut = 0 < len(text.rpartition(b"\n")[2]) < _LONGEST_LINE
-    return UnfinishedError if cut or b"\0" in text else SourceError
+def _error_class_for(line: bytes) -> type[SourceError]:
+    """Return `UnfinishedError` if a bad line is cut short or has zero bytes, else `SourceError`."""
+    is_cut_short = 0 < len(line.rpartition(b"\n")[2]) < _MAX_LINE_BYTES
+    return UnfinishedError if is_cut_short or b"\0" in line else SourceError
 
 
-def _fault(line: bytes) -> str:
-    """What is wrong with a line, whatever it says."""
+def _describe_damage(line: bytes) -> str:
+    """Return a phrase about a line's zero bytes, excess length or missing end, or "" if none."""
     if b"\0" in line:
-        return f"has zero bytes in place of text. {_AGAIN}"
+        return f"has zero bytes in place of text. {_COPY_AGAIN}"
     if line.endswith(b"\n"):
         return ""
-    if len(line) >= _LONGEST_LINE:
-        return f"runs on for more than {_LONGEST_LINE:,} characters."
-    return f"has no line end, so its last number may be incomplete. {_AGAIN}"
+    if len(line) >= _MAX_LINE_BYTES:
+        return f"runs on for more than {_MAX_LINE_BYTES:,} characters."
+    return f"has no line end, so its last number may be incomplete. {_COPY_AGAIN}"

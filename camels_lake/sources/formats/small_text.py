@@ -1,4 +1,4 @@
-"""Small text files, and those among them that hold numbers in columns."""
+"""Read text files that are small enough to load at once, such as logs and spectra."""
 
 import gzip
 import zlib
@@ -10,22 +10,25 @@ from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError, byte_size
 
 
-def read_lines(path: Path, largest: int = limits.TEXT.most) -> list[str]:
-    """Of a plain or gzipped file. The last is empty, unless the text lacks its last line end."""
+def read_lines(path: Path, max_bytes: int = limits.TEXT.most) -> list[str]:
+    """Return the lines of a plain or gzipped UTF-8 file of at most `max_bytes`, without line ends.
+
+    The last item is empty if the text ends with a line end, so callers can detect a cut-off file.
+    """
     opener = gzip.open if path.suffix == ".gz" else open
     try:
-        # Before reading, since a snapshot that was named by mistake would fill the memory.
-        if (size := path.stat().st_size) > largest:
+        # Check the size first, since a snapshot that was named by mistake would fill the memory.
+        if (size := path.stat().st_size) > max_bytes:
             raise SourceError(
                 f"{path} has {byte_size(size)}, but the limit for such a text is "
-                f"{byte_size(largest)}. Is it the file that you meant?"
+                f"{byte_size(max_bytes)}. Is it the file that you meant?"
             )
         with opener(path, "rt", encoding="utf-8-sig") as file:
             text = file.read()
     except EOFError as error:
         raise UnfinishedError(f"{path} ends early. Download it again.") from error
     except UnicodeDecodeError as error:
-        raise SourceError(f"{path} is not UTF-8 text. Save it as that.") from error
+        raise SourceError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise SourceError(f"Cannot read {path}: {cause}.") from error
@@ -35,63 +38,72 @@ def read_lines(path: Path, largest: int = limits.TEXT.most) -> list[str]:
 
 
 def describe_first_line(lines: list[str]) -> str:
-    """For a message about a file that holds something else, such as a server's error page."""
+    """Return a sentence that quotes how a file begins, for a message about unexpected content."""
     first = next(filter(None, map(str.strip, lines)), "")
     return f"It begins {first[:40]!r}" if first else "It is empty"
 
 
 def detect_separator(line: str) -> str | None:
-    """None stands for blanks."""
+    """Return ";" or "," if a line contains one, or else None, which stands for whitespace."""
     return next((mark for mark in ";," if mark in line), None)
 
 
-def is_number_text(word: str) -> bool:
-    """Written as the simulation codes write one, which includes nan and inf."""
+def is_number_text(token: str) -> bool:
+    """Return whether a token is a number as simulation codes write them, including nan and inf."""
     try:
-        float(word)
+        float(token)
     except ValueError:
         return False
-    return word.isascii() and "_" not in word
+    return token.isascii() and "_" not in token
 
 
 def read_numbers(path: Path, *, titled: bool = False) -> tuple[np.ndarray, str]:
-    """The whole lines as float64 over (row, column), and the last line if it was cut short.
+    """Read columns of numbers, ignoring comments after `#`.
 
-    With `titled`, lines without a number may come before the first row.
+    Returns the complete rows as float64 over (row, column), and the text of the last line if it
+    was cut short, or else "". With `titled`, lines without a number may precede the first row.
     """
     lines = read_lines(path)
-    rows = [(n, row) for n, line in enumerate(lines, 1) if (row := line.partition("#")[0]).strip()]
+    uncommented = (line.partition("#")[0] for line in lines)
+    rows = [(number, row) for number, row in enumerate(uncommented, 1) if row.strip()]
     if titled:
-        filled = (at for at, (_, row) in enumerate(rows) if any(map(is_number_text, _words(row))))
-        rows = rows[next(filled, len(rows)) :]
+        with_numbers = (
+            index
+            for index, (_, row) in enumerate(rows)
+            if any(map(is_number_text, _split_tokens(row)))
+        )
+        rows = rows[next(with_numbers, len(rows)) :]
     if not rows:
         raise UnfinishedError(
             f"{path} holds no numbers. {describe_first_line(lines)}. Download it again."
         )
-    cut, separator = "", detect_separator(rows[0][1])
-    if rows[-1] == (len(lines), lines[-1]):  # it has no line end
+    cut_line, separator = "", detect_separator(rows[0][1])
+    if rows[-1] == (len(lines), lines[-1]):  # The last row has no line end.
         if len(rows) == 1:
             raise UnfinishedError(f"{path} ends within its first row. Download it again.")
-        before, last = (_words(row) for _, row in rows[-2:])
-        # A number that lost its last digits still reads, so its length has to tell.
-        if len(last) < len(before) or len(last[-1]) < len(before[-1]):
-            cut = rows.pop()[1]
+        previous, last = (_split_tokens(row) for _, row in rows[-2:])
+        # A number that lost its last digits still parses, so compare its length with the one above.
+        if len(last) < len(previous) or len(last[-1]) < len(previous[-1]):
+            cut_line = rows.pop()[1]
     try:
-        return np.loadtxt([row for _, row in rows], delimiter=separator, ndmin=2), cut
+        return np.loadtxt([row for _, row in rows], delimiter=separator, ndmin=2), cut_line
     except ValueError as error:
-        width = len(_words(rows[0][1]))
-        number, row = next((r for r in rows if not _reads(r[1], separator, width)), rows[0])
-        wanted = "numbers with decimal points" if number == rows[0][0] else f"{width} numbers"
+        width = len(_split_tokens(rows[0][1]))
+        bad_rows = ((n, row) for n, row in rows if not _is_numeric_row(row, separator, width))
+        number, row = next(bad_rows, rows[0])
+        expected = "numbers with decimal points" if number == rows[0][0] else f"{width} numbers"
         raise SourceError(
-            f"{path}, line {number}: expected {wanted}, but found {row.strip()[:100]!r}. "
+            f"{path}, line {number}: expected {expected}, but found {row.strip()[:100]!r}. "
             "Mend the line, start it with # if it is a remark, or download the file again."
         ) from error
 
 
-def _words(row: str) -> list[str]:
-    return [word.strip() for word in row.split(detect_separator(row))]
+def _split_tokens(row: str) -> list[str]:
+    """Split a row at the separator that it uses, and strip each token."""
+    return [token.strip() for token in row.split(detect_separator(row))]
 
 
-def _reads(row: str, separator: str | None, width: int) -> bool:
-    words = row.split(separator)
-    return len(words) == width and all(is_number_text(word.strip()) for word in words)
+def _is_numeric_row(row: str, separator: str | None, width: int) -> bool:
+    """Return whether a row splits at `separator` into exactly `width` numbers."""
+    tokens = row.split(separator)
+    return len(tokens) == width and all(is_number_text(token.strip()) for token in tokens)

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Find, check and read the source files of each product."""

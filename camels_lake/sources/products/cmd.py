@@ -1,4 +1,9 @@
-"""The map arrays of the CAMELS Multifield Dataset (CMD), each of which holds a whole set."""
+"""Find and read the map arrays of the CAMELS Multifield Dataset (CMD).
+
+One array has the maps of one field for every run of a set. From a web server, only the selected
+runs' maps are downloaded, into a sparse copy: a file of the array's full length that contains
+only the bytes which the reader will touch.
+"""
 
 import functools
 import math
@@ -23,7 +28,7 @@ from camels_lake.sources.reader_output import LazyField, TableFields, TableSet
 from camels_lake.sources.web.downloads import RemoteFileSet, local_copy_path, report_remote_paths
 from camels_lake.sources.web.server import FileVersion, RemoteSource
 
-_NAME = re.compile(
+_FILE_NAME = re.compile(
     r"Maps_(?P<field>.+?)_(?P<tag>(?P<nbody>Nbody_)?(?P<suite>[^_]+))_(?P<set>[^_]+)"
     r"_z=(?P<z>\d+\.\d+)\.npy"
 )
@@ -31,23 +36,27 @@ _HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,
     (2, 0): np.lib.format.read_array_header_2_0,
 }
-_SPARSE = "Mstar"  # no other field has a long stretch of exact zeros
+_SPARSE_FIELD = "Mstar"  # No other field has long stretches of exact zeros.
+_HEADER_BYTES = 4096  # This is enough for the header of a `.npy` file.
+_END_PIXELS = 4096  # This many pixels at each map's end are checked for an unfinished download.
 
-_RunKey = tuple[str, str, str]
+_RunKey = tuple[str, str, str]  # The suite, the volume and the run's name.
 
 
 class MapSetError(SourceError):
-    """The arrays of one set cannot be used, which matters only if that set is wanted."""
+    """The map arrays of one set cannot be used, which matters only if that set is selected."""
 
-    def __init__(self, error: SourceError, stack: MapSetFiles) -> None:
+    def __init__(self, error: SourceError, map_set: MapSetFiles) -> None:
         super().__init__(str(error), outlook=outlook_of(error))
-        self.suite, self.set = stack.suite, stack.set
+        self.suite, self.set = map_set.suite, map_set.set
 
 
-def _stacks(folder: Path, remote: RemoteSource | None) -> list[MapSetFiles]:
+def _find_map_sets(folder: Path, remote: RemoteSource | None) -> list[MapSetFiles]:
+    """Group the map arrays in a local or remote folder by their suite and set."""
     arrays = defaultdict(list)
-    for name in remote.list_folder(folder) if remote else (e.name for e in list_folder(folder)):
-        if match := _NAME.fullmatch(name):
+    names = remote.list_folder(folder) if remote else [entry.name for entry in list_folder(folder)]
+    for name in names:
+        if match := _FILE_NAME.fullmatch(name):
             suite = RELEASE.cmd_suites.get(match["suite"], match["suite"])
             suite = nbody_name(suite) if match["nbody"] else suite
             arrays[suite, match["set"], match["tag"]].append(folder / name)
@@ -57,20 +66,31 @@ def _stacks(folder: Path, remote: RemoteSource | None) -> list[MapSetFiles]:
     ]
 
 
-def _rows(stack: MapSetFiles, volume: str | None, remote: RemoteSource | None) -> MapSetRows:
-    version = remote or FileSet((*stack.paths, *stack.metadata_paths(volume))).signature()
-    return _remembered_rows(stack, volume, version)
-
-
-@functools.lru_cache(maxsize=32)  # each of a set's thousand runs asks
-def _remembered_rows(
-    stack: MapSetFiles, volume: str | None, version: str | RemoteSource
+def _rows_of_map_set(
+    map_set: MapSetFiles, volume: str | None, remote: RemoteSource | None
 ) -> MapSetRows:
-    if isinstance(version, str):
-        with flag_if_still_arriving(FileSet(stack.paths)):
-            return identify_rows(stack, _common_shape(stack.paths), volume)
-    with tempfile.TemporaryDirectory() as name, report_remote_paths(stack.label_path, Path(name)):
-        local = _mirror_map_set(version, stack, volume, Path(name))
+    """Return which run each row of a map set is. The answer is cached until its files change."""
+    if remote:
+        return _identify_remote_rows(map_set, volume, remote)
+    signature = FileSet((*map_set.paths, *map_set.metadata_paths(volume))).signature()
+    return _identify_local_rows(map_set, volume, signature)
+
+
+# Each of a set's thousand runs asks for the same rows, hence the caches.
+@functools.lru_cache(maxsize=32)
+def _identify_local_rows(map_set: MapSetFiles, volume: str | None, signature: str) -> MapSetRows:
+    """Identify the rows of a map set on disk. `signature` serves only as part of the cache key."""
+    with flag_if_still_arriving(FileSet(map_set.paths)):
+        return identify_rows(map_set, _common_shape(map_set.paths), volume)
+
+
+@functools.lru_cache(maxsize=32)
+def _identify_remote_rows(
+    map_set: MapSetFiles, volume: str | None, remote: RemoteSource
+) -> MapSetRows:
+    """Identify the rows of a map set on a web server, from temporary sparse copies."""
+    with tempfile.TemporaryDirectory() as name, report_remote_paths(map_set.label_path, Path(name)):
+        local = _mirror_map_set(remote, map_set, volume, Path(name))
         return identify_rows(local, _common_shape(local.paths), volume)
 
 
@@ -78,87 +98,106 @@ def find_mapped_runs(
     folder: Path,
     volume: str | None,
     remote: RemoteSource | None = None,
-    wants: Callable[[str, str], bool] = lambda word, name: True,
+    is_selected: Callable[[str, str], bool] = lambda level, name: True,
 ) -> Iterator[tuple[str, str, str, str] | MapSetError]:
-    """Suite, volume, set and name of each run. `volume` serves where the files do not tell."""
-    for stack in _stacks(folder, remote):
-        if not (wants("suite", stack.suite) and wants("set", stack.set)):
+    """Yield (suite, volume, set, name) for each run in a folder's map arrays, or a set's error.
+
+    `volume` is assumed if the files do not show theirs. `is_selected` takes "suite" or "set" and a
+    name, and says whether to look at those arrays.
+    """
+    for map_set in _find_map_sets(folder, remote):
+        if not (is_selected("suite", map_set.suite) and is_selected("set", map_set.set)):
             continue
         try:
-            rows = _rows(stack, volume, remote)
+            rows = _rows_of_map_set(map_set, volume, remote)
         except SourceError as error:
-            yield MapSetError(error, stack)
+            yield MapSetError(error, map_set)
         else:
-            yield from ((stack.suite, rows.volume, stack.set, name) for name in rows.row_of_run)
+            yield from ((map_set.suite, rows.volume, map_set.set, name) for name in rows.row_of_run)
 
 
-def _holding(
+def _map_sets_with_run(
     folder: Path, run: _RunKey, remote: RemoteSource | None
 ) -> Iterator[tuple[MapSetFiles, MapSetRows]]:
+    """Yield each map set in a folder that contains a run, together with the set's rows."""
     suite, volume, name = run
-    if remote and folder.name == name:  # a run's own folder is not worth a request
+    if remote and folder.name == name:  # A run's own folder has no map arrays, so save the request.
         return
-    for stack in _stacks(folder, remote):
-        if stack.suite == suite and name.startswith(f"{stack.set}_"):
+    for map_set in _find_map_sets(folder, remote):
+        if map_set.suite == suite and name.startswith(f"{map_set.set}_"):
             try:
-                rows = _rows(stack, volume, remote)
+                rows = _rows_of_map_set(map_set, volume, remote)
             except SourceError as error:
                 if outlook_of(error) == "passing":
                     raise
-                continue  # `find_mapped_runs` has reported it, once for the whole set
+                continue  # `find_mapped_runs` has reported this, once for the whole set.
             if rows.volume == volume and name in rows.row_of_run:
-                yield stack, rows
+                yield map_set, rows
 
 
 def find_maps(folder: Path, run: _RunKey, remote: RemoteSource | None = None) -> list[FileSet]:
-    found: list[FileSet] = []
-    kind = functools.partial(RemoteMapFiles, remote=remote) if remote else FileSet
-    for stack, rows in _holding(folder, run, remote):
-        outputs = defaultdict(list)
-        for path in stack.paths:
-            outputs[_word(path, "z")].append(path)
-        share = rows.row_of_run[run[2]], rows.row_count
-        found += [kind(tuple(paths), stem=z, run_share=share) for z, paths in outputs.items()]
-    return found
+    """Return a file set for each redshift at which the arrays in a folder have maps of a run."""
+    file_sets: list[FileSet] = []
+    make_file_set = functools.partial(RemoteMapFiles, remote=remote) if remote else FileSet
+    for map_set, rows in _map_sets_with_run(folder, run, remote):
+        paths_by_redshift = defaultdict(list)
+        for path in map_set.paths:
+            paths_by_redshift[_name_part(path, "z")].append(path)
+        run_share = rows.row_of_run[run[2]], rows.row_count
+        file_sets += [
+            make_file_set(tuple(paths), stem=z, run_share=run_share)
+            for z, paths in paths_by_redshift.items()
+        ]
+    return file_sets
 
 
 def find_label_row(
     folders: tuple[Path, ...], run: _RunKey, remote: RemoteSource | None
 ) -> tuple[ParameterRow, Path | None]:
-    """A run's parameters from a label file in one of its folders, and that file."""
+    """Return a run's parameters from a CMD label file in `folders`, and that file's path.
+
+    The result is `({}, None)` if no label file lists the run.
+    """
     for folder in folders:
         if remote or any(folder.glob("params_*.txt")):
-            for stack, rows in _holding(folder, run, remote):
+            for map_set, rows in _map_sets_with_run(folder, run, remote):
                 if rows.labels:
-                    return rows.labels[rows.row_of_run[run[2]]], stack.label_path
+                    return rows.labels[rows.row_of_run[run[2]]], map_set.label_path
     return {}, None
 
 
 def probe_maps(files: FileSet) -> TableHeader:
+    """Return a header with the scale factor from the arrays' names. No file is opened."""
     return TableHeader(1 / (1 + float(files.stem)))
 
 
 def read_maps(files: FileSet) -> TableSet:
-    """Each field's maps end to end, in one table. The header's `totals` is (slabs, pixels)."""
-    (row, runs), (maps, pixels, _) = files.run_share, _common_shape(files.paths)
-    each = maps // runs
+    """Return one run's maps as the table `maps`, with a lazy, flattened column for each field.
+
+    The header's `totals` are the number of slabs per axis and the number of pixels per side.
+    """
+    (row, run_count), (map_count, pixels, _) = files.run_share, _common_shape(files.paths)
+    maps_per_run = map_count // run_count
+    run_maps = slice(row * maps_per_run, (row + 1) * maps_per_run)
     fields: TableFields = {}
     for path in files.paths:
-        load = functools.partial(_load, path, slice(row * each, (row + 1) * each))
-        fields[_word(path, "field")] = LazyField((each * pixels**2,), _header(path)[1], load)
-    header = TableHeader(probe_maps(files).a, totals=(each // 3, pixels))
+        _, dtype = _read_array_header(path)
+        load = functools.partial(_load_maps, path, run_maps)
+        fields[_name_part(path, "field")] = LazyField((maps_per_run * pixels**2,), dtype, load)
+    header = TableHeader(probe_maps(files).a, totals=(maps_per_run // 3, pixels))
     # A chunk is a map, since a training loader reads them one at a time.
     return TableSet(header, {"maps": fields}, chunk_rows={"maps": pixels**2})
 
 
-def _word(path: Path, word: str) -> str:
-    match = _NAME.fullmatch(path.name)
+def _name_part(path: Path, part: str) -> str:
+    """Return one part of an array's file name, such as "field" or "z"."""
+    match = _FILE_NAME.fullmatch(path.name)
     assert match is not None
-    return match[word]
+    return match[part]
 
 
-def _header(path: Path) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and type of an array of maps that is all there."""
+def _read_array_header(path: Path) -> tuple[tuple[int, ...], np.dtype]:
+    """Return the shape and dtype of a `.npy` file, after checking that it has complete maps."""
     try:
         with path.open("rb") as file:
             shape, _, dtype = _HEADER_READERS[np.lib.format.read_magic(file)](file)
@@ -169,17 +208,20 @@ def _header(path: Path) -> tuple[tuple[int, ...], np.dtype]:
         raise UnfinishedError(f"{path} is not a NumPy array. Download it again.") from error
     if dtype.kind != "f" or len(shape) != 3 or shape[1] != shape[2] or 0 in shape:
         raise SourceError(f"{path} holds {dtype} of shape {shape}, not square maps of floats.")
-    if size != (whole := start + math.prod(shape) * dtype.itemsize):
+    expected_size = start + math.prod(shape) * dtype.itemsize
+    if size != expected_size:
         raise UnfinishedError(
-            f"{path} has {size:,} bytes, but its header calls for {whole:,}. Download it again."
+            f"{path} has {size:,} bytes, but its header calls for {expected_size:,}. "
+            "Download it again."
         )
-    if _has_blank(path, _mapped(path)[-1:]):
+    if _has_blank_map(path, _memory_map(path)[-1:]):
         raise UnfinishedError(f"{path} ends in zeros, as after an unfinished download.")
     return shape, dtype.newbyteorder("=")
 
 
 def _common_shape(paths: tuple[Path, ...]) -> tuple[int, ...]:
-    first, *others = (_header(path)[0] for path in paths)
+    """Return the shape that all these arrays have, or raise `SourceError` if they differ."""
+    first, *others = (_read_array_header(path)[0] for path in paths)
     for path, shape in zip(paths[1:], others, strict=True):
         if shape != first:
             raise SourceError(
@@ -188,21 +230,26 @@ def _common_shape(paths: tuple[Path, ...]) -> tuple[int, ...]:
     return first
 
 
-def _mapped(path: Path) -> np.ndarray:
+def _memory_map(path: Path) -> np.ndarray:
+    """Open a `.npy` file as a read-only memory map."""
     return np.load(path, mmap_mode="r", allow_pickle=False)
 
 
-def _has_blank(path: Path, maps: np.ndarray) -> bool:
-    """A stopped download can leave a file of full length, with zeros where it never wrote."""
+def _has_blank_map(path: Path, maps: np.ndarray) -> bool:
+    """Return whether any of `maps` ends in zeros, although its field is never zero for long.
+
+    A stopped download can leave a file of full length, with zeros where it never wrote.
+    """
     ends = maps.reshape(len(maps), -1)[:, -_END_PIXELS:]
-    dense = _word(path, "field") != _SPARSE and ends.shape[1] == _END_PIXELS
-    return dense and not ends.any(axis=1).all()
+    can_tell = _name_part(path, "field") != _SPARSE_FIELD and ends.shape[1] == _END_PIXELS
+    return can_tell and not ends.any(axis=1).all()
 
 
-def _load(path: Path, maps: slice) -> np.ndarray:
-    mapped = _mapped(path)[maps]
+def _load_maps(path: Path, maps: slice) -> np.ndarray:
+    """Read a range of maps as one flat array. Raise `UnfinishedError` if one of them is blank."""
+    mapped = _memory_map(path)[maps]
     values = np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
-    if _has_blank(path, values):
+    if _has_blank_map(path, values):
         raise UnfinishedError(
             f"{path} has blanks in maps {maps.start} to {maps.stop - 1}, as after an unfinished "
             "download."
@@ -210,36 +257,37 @@ def _load(path: Path, maps: slice) -> np.ndarray:
     return values.reshape(-1)
 
 
-_HEADER_BYTES = 4096
-_END_PIXELS = 4096  # of each map, which tell whether its download was finished
-
-
 @dataclass(frozen=True)
 class RemoteMapFiles(RemoteFileSet):
-    def _download(self, path: Path, stamp: FileVersion, copy: Path) -> None:
-        _copy_ends(self.remote, path, copy)
-        maps, (row, runs) = np.load(copy, mmap_mode="r"), self.run_share
-        if not maps.flags.c_contiguous:  # so a run's maps are spread over all of it
-            row, runs = 0, 1
-        start = maps.offset + row * maps.nbytes // runs
+    """Map arrays on a web server, from which only one run's maps are downloaded."""
+
+    def _download(self, path: Path, version: FileVersion, copy: Path) -> None:
+        """Write a sparse copy of an array, with its two ends and this run's maps."""
+        _download_both_ends(self.remote, path, copy)
+        maps, (row, run_count) = np.load(copy, mmap_mode="r"), self.run_share
+        # In Fortran order, a run's maps are scattered over the whole file.
+        if not maps.flags.c_contiguous:
+            row, run_count = 0, 1
+        start = maps.offset + row * maps.nbytes // run_count
         with copy.open("r+b") as file:
             file.seek(start)
-            self.remote.download_range(path, stamp, start, start + maps.nbytes // runs, file)
+            self.remote.download_range(path, version, start, start + maps.nbytes // run_count, file)
 
 
 def _mirror_map_set(
-    remote: RemoteSource, stack: MapSetFiles, volume: str | None, place: Path
+    remote: RemoteSource, map_set: MapSetFiles, volume: str | None, folder: Path
 ) -> MapSetFiles:
-    """Enough of a stack, under `place`, to tell which runs it holds."""
-    for path in stack.metadata_paths(volume, remote.exists):
-        local_copy_path(path, place).write_bytes(remote.read_small_file(path))
-    for path in stack.paths:
-        _copy_ends(remote, path, local_copy_path(path, place))
-    paths = tuple(local_copy_path(path, place) for path in stack.paths)
-    return replace(stack, paths=paths, label_path=local_copy_path(stack.label_path, place))
+    """Copy just enough of a remote map set into `folder` to identify its runs. Return the copy."""
+    for path in map_set.metadata_paths(volume, remote.exists):
+        local_copy_path(path, folder).write_bytes(remote.read_small_file(path))
+    for path in map_set.paths:
+        _download_both_ends(remote, path, local_copy_path(path, folder))
+    paths = tuple(local_copy_path(path, folder) for path in map_set.paths)
+    return replace(map_set, paths=paths, label_path=local_copy_path(map_set.label_path, folder))
 
 
-def _copy_ends(remote: RemoteSource, path: Path, copy: Path) -> None:
+def _download_both_ends(remote: RemoteSource, path: Path, copy: Path) -> None:
+    """Write a sparse copy of a remote array, with only its header and its last pixels."""
     end = remote.read_range(path, -8 * _END_PIXELS, None)
     with copy.open("wb") as file:
         file.write(remote.read_range(path, 0, _HEADER_BYTES))

@@ -1,4 +1,8 @@
-"""Which volume a set's CMD arrays show, and which run each row is. The arrays say neither."""
+"""Work out which volume a set's CMD map arrays show, and which run each of their rows is.
+
+The arrays state neither, so this uses their label file, their path and the set's parameter table.
+A "row" is one run's line in the label file, and the block of consecutive maps that goes with it.
+"""
 
 import os
 from collections import Counter
@@ -31,201 +35,257 @@ from camels_lake.sources.parameter_tables import (
     read_parameter_table,
 )
 
-_VOLUMES = sorted({volume for suite in RELEASE.suites.values() for volume in suite.volumes})
-_ONE_PARAMETER = RELEASE.one_parameter.set
-_COSMOLOGY = SIX_PARAMETER_LABELS[:2]  # every label file starts with these
-_Exists = Callable[[Path], bool]
+_RELEASE_VOLUMES = sorted({volume for suite in RELEASE.suites.values() for volume in suite.volumes})
+_ONE_PARAMETER_SET = RELEASE.one_parameter.set
+_COSMOLOGY_LABELS = SIX_PARAMETER_LABELS[:2]  # Every label file starts with these two columns.
+_ExistsCheck = Callable[[Path], bool]
 
 
 @dataclass(frozen=True)
 class MapSetFiles:
-    """The arrays of one set of one suite, in one folder."""
+    """The map arrays of one set of one suite in one folder, and the path of their label file."""
 
     suite: str
     set: str
     paths: tuple[Path, ...]
-    label_path: Path  # which need not exist
+    label_path: Path  # This file need not exist.
 
     @property
     def sidecar_path(self) -> Path:
+        """The path of the JSON file that an export from a lake writes beside its label file."""
         return self.label_path.with_suffix(".json")
 
     @property
     def volume_in_path(self) -> str | None:
+        """The volume that one of the three nearest enclosing folders is named after, or None."""
         return next(filter(VOLUME_NAME.fullmatch, self.label_path.parts[:-5:-1]), None)
 
-    def find_parameter_table(self, volume: str, exists: _Exists = os.path.isfile) -> Path | None:
+    def find_parameter_table(
+        self, volume: str, exists: _ExistsCheck = os.path.isfile
+    ) -> Path | None:
+        """Return the path of the set's parameter table for a volume, or None if there is none."""
         paths = candidate_table_paths(self.label_path.parent, self.suite, volume, self.set)
         return next(filter(exists, paths), None)
 
-    def metadata_paths(self, volume: str | None, exists: _Exists = os.path.isfile) -> list[Path]:
-        """The files beside the arrays that `identify_rows` may read."""
-        volumes = filter(None, dict.fromkeys([*_VOLUMES, self.volume_in_path, volume]))
+    def metadata_paths(
+        self, volume: str | None, exists: _ExistsCheck = os.path.isfile
+    ) -> list[Path]:
+        """Return the existing label, sidecar and table files that `identify_rows` may read."""
+        volumes = filter(None, dict.fromkeys([*_RELEASE_VOLUMES, self.volume_in_path, volume]))
         tables = (self.find_parameter_table(each, exists) for each in volumes)
         return [*filter(exists, (self.label_path, self.sidecar_path)), *filter(None, tables)]
 
     def error(self, problem: str) -> SourceError:
+        """Return a `SourceError` that reports a problem under the name of the first array."""
         return SourceError(f"{self.paths[0]}: {problem}")
 
 
 class MapSetRows(NamedTuple):
+    """The volume of a map set, and which run each of its rows is."""
+
     volume: str
     row_count: int
-    row_of_run: dict[str, int]  # the row of each run
-    labels: list[ParameterRow]  # of each row, if there is a label file
+    row_of_run: dict[str, int]
+    labels: list[ParameterRow]  # The parameters of each row. Empty without a label file.
 
 
 class _Sidecar(msgspec.Struct):
-    """What an export from a lake leaves beside its labels."""
+    """The JSON file in which an export from a lake names its volume, label columns and runs."""
 
     volume: str
     columns: list[str]
     runs: list[str]
 
 
-def identify_rows(stack: MapSetFiles, shape: tuple[int, ...], volume: str | None) -> MapSetRows:
-    """`volume` serves where the files do not tell."""
-    values, told = _read_labels(stack), _read_sidecar(stack)
-    count = len(told.runs) if told else None if values is None else len(values)
-    volume = told.volume if told else _volume(stack, shape, count) or volume
+def identify_rows(map_set: MapSetFiles, shape: tuple[int, ...], volume: str | None) -> MapSetRows:
+    """Return the volume, runs and labels of a map set whose arrays have the given shape.
+
+    `volume` is assumed if the files do not show theirs. Raises `SourceError` rather than guess
+    which runs the rows are.
+    """
+    values, sidecar = _read_labels(map_set), _read_sidecar(map_set)
+    count: int | None
+    if sidecar:
+        count, volume = len(sidecar.runs), sidecar.volume
+    else:
+        count = None if values is None else len(values)
+        volume = _infer_volume(map_set, shape, count) or volume
     if volume is None:
-        raise stack.error(f"maps of shape {shape} do not tell their volume. Name the --volume.")
-    count = count or shape[0] // (_maps_per_run(volume) or shape[0] + 1)
-    unlabelled = values is None and not told
-    if not count or shape[0] % (count * 3) or (unlabelled and shape[0] % _maps_per_run(volume)):
-        runs = f"whole runs of {volume}" if unlabelled else f"the {count:,} runs of its labels"
-        raise stack.error(
-            f"{shape[0]:,} maps are not three axes of {runs}. Put its own {stack.label_path.name} "
-            "beside it."
+        raise map_set.error(f"maps of shape {shape} do not tell their volume. Name the --volume.")
+
+    map_count = shape[0]
+    if count is None:
+        maps_per_run = _maps_per_run(volume)
+        count = map_count // maps_per_run if maps_per_run else 0
+        fits = count > 0 and map_count == count * maps_per_run
+        expected = f"whole runs of {volume}"
+    else:
+        fits = map_count % (3 * count) == 0
+        expected = f"the {count:,} runs of its labels"
+    if not fits:
+        raise map_set.error(
+            f"{map_count:,} maps are not three axes of {expected}. Put its own "
+            f"{map_set.label_path.name} beside it."
         )
+
     labels: list[ParameterRow] = []
     if values is not None:
-        if told and values.shape != (count, len(told.columns)):
+        if sidecar and values.shape != (count, len(sidecar.columns)):
             raise SourceError(
-                f"{stack.label_path} lacks the rows or columns of {stack.sidecar_path.name}."
+                f"{map_set.label_path} lacks the rows or columns of {map_set.sidecar_path.name}."
             )
-        columns = told.columns if told else _columns(stack, values.shape[1])
-        rules, rows = describe_suite(stack.suite), values[:, : len(columns)].tolist()
+        columns = sidecar.columns if sidecar else _label_names(map_set, values.shape[1])
+        rules = describe_suite(map_set.suite)
         labels = [
-            apply_suite_corrections(dict(zip(columns, r, strict=True)), stack.set, rules)
-            for r in rows
+            apply_suite_corrections(dict(zip(columns, row, strict=True)), map_set.set, rules)
+            for row in values[:, : len(columns)].tolist()
         ]
-    names = told.runs if told else _names(stack, volume, count, values, labels)
-    return MapSetRows(
-        volume, count, {name: row for row, name in list(enumerate(names))[::-1]}, labels
-    )
+    names = sidecar.runs if sidecar else _run_names(map_set, volume, count, values, labels)
+    # In reverse, so that a run which has several rows (the fiducial one) keeps its first.
+    row_of_run = {name: row for row, name in reversed(list(enumerate(names)))}
+    return MapSetRows(volume, count, row_of_run, labels)
 
 
-def _read_labels(stack: MapSetFiles) -> np.ndarray | None:
-    if not stack.label_path.exists():
+def _read_labels(map_set: MapSetFiles) -> np.ndarray | None:
+    """Return the label file's numbers over (row, column), or None if there is no such file."""
+    if not map_set.label_path.exists():
         return None
-    values, cut = read_numbers(stack.label_path)
-    if cut or values.shape[1] < len(_COSMOLOGY) or not np.isfinite(values).all():
+    values, cut_line = read_numbers(map_set.label_path)
+    if cut_line or values.shape[1] < len(_COSMOLOGY_LABELS) or not np.isfinite(values).all():
         raise UnfinishedError(
-            f"{stack.label_path} is not whole rows of parameters. Download it again."
+            f"{map_set.label_path} is not whole rows of parameters. Download it again."
         )
     return values
 
 
-def _read_sidecar(stack: MapSetFiles) -> _Sidecar | None:
-    if not stack.sidecar_path.exists():
+def _read_sidecar(map_set: MapSetFiles) -> _Sidecar | None:
+    """Return the checked contents of the map set's JSON sidecar, or None if it has none."""
+    if not map_set.sidecar_path.exists():
         return None
     try:
-        told = msgspec.json.decode(stack.sidecar_path.read_text("utf-8-sig"), type=_Sidecar)
+        sidecar = msgspec.json.decode(map_set.sidecar_path.read_text("utf-8-sig"), type=_Sidecar)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
-        raise SourceError(f"Cannot read {stack.sidecar_path}: {error}.") from error
-    ours = all(RUN_NAME.fullmatch(run) and run.startswith(f"{stack.set}_") for run in told.runs)
-    if not (ours and told.runs) or len(set(told.runs)) < len(told.runs):
-        raise SourceError(f"{stack.sidecar_path} does not list distinct runs of {stack.set}.")
-    return told
+        raise SourceError(f"Cannot read {map_set.sidecar_path}: {error}.") from error
+    all_in_set = all(
+        RUN_NAME.fullmatch(run) and run.startswith(f"{map_set.set}_") for run in sidecar.runs
+    )
+    if not (all_in_set and sidecar.runs) or len(set(sidecar.runs)) < len(sidecar.runs):
+        raise SourceError(f"{map_set.sidecar_path} does not list distinct runs of {map_set.set}.")
+    return sidecar
 
 
 def _maps_per_run(volume: str) -> int:
+    """Return how many maps CMD has of each run of a volume, or 0 for an unknown volume."""
     return (
-        3 * round(nominal_box_size(volume) / SMOOTHING.slab_thickness) if volume in _VOLUMES else 0
+        3 * round(nominal_box_size(volume) / SMOOTHING.slab_thickness)
+        if volume in _RELEASE_VOLUMES
+        else 0
     )
 
 
-def _volume(stack: MapSetFiles, shape: tuple[int, ...], count: int | None) -> str | None:
-    """From the path, or else from the slabs together with the pixels or a parameter table."""
+def _infer_volume(map_set: MapSetFiles, shape: tuple[int, ...], count: int | None) -> str | None:
+    """Return the volume in a map set's path, or else the first that fits its arrays, or None.
+
+    `count` is the number of runs, if a label file gives it.
+    """
 
     def fits(volume: str) -> bool:
-        usual = volume.endswith(f"n{shape[1]}")
+        """Return whether the maps per run, and the pixels or a parameter table, suit a volume."""
+        has_usual_pixels = volume.endswith(f"n{shape[1]}")
         if count is None:
-            return usual
+            return has_usual_pixels
         return shape[0] == count * _maps_per_run(volume) and (
-            usual or bool(stack.find_parameter_table(volume))
+            has_usual_pixels or bool(map_set.find_parameter_table(volume))
         )
 
-    return stack.volume_in_path or next(filter(fits, _VOLUMES), None)
+    return map_set.volume_in_path or next(filter(fits, _RELEASE_VOLUMES), None)
 
 
-def _columns(stack: MapSetFiles, width: int) -> list[str]:
-    """The leading columns whose meaning is certain."""
-    if width == len(SIX_PARAMETER_LABELS) and stack.set in SIX_PARAMETER_SETS:
+def _label_names(map_set: MapSetFiles, width: int) -> list[str]:
+    """Return the parameter names of those leading label columns whose meaning is certain."""
+    if width == len(SIX_PARAMETER_LABELS) and map_set.set in SIX_PARAMETER_SETS:
         return SIX_PARAMETER_LABELS
-    if describe_suite(stack.suite).catalogued_parameters and width in (28, len(PARAMETERS)):
+    if describe_suite(map_set.suite).catalogued_parameters and width in (28, len(PARAMETERS)):
         return list(PARAMETERS)[:width]
-    return _COSMOLOGY
+    return _COSMOLOGY_LABELS
 
 
-def _close(label: float | np.ndarray, listed: float | np.ndarray) -> np.ndarray:
-    return np.isclose(label, listed, rtol=1e-3, atol=6e-6)  # either may have five decimals
+def _labels_match(label: float | np.ndarray, listed: float | np.ndarray) -> np.ndarray:
+    """Return whether labels equal a table's values, element by element, allowing for rounding."""
+    # Either file may have only five decimals.
+    return np.isclose(label, listed, rtol=1e-3, atol=6e-6)
 
 
-def _names(
-    stack: MapSetFiles,
+def _run_names(
+    map_set: MapSetFiles,
     volume: str,
     count: int,
     values: np.ndarray | None,
     labels: list[ParameterRow],
 ) -> list[str]:
-    path = stack.find_parameter_table(volume)
-    table = read_parameter_table(path, stack.suite) if path else {}
-    released = released_run_count(hydro_name(stack.suite), volume, stack.set)
-    if stack.set == _ONE_PARAMETER:
-        names = []  # a table's own order is no guide, since its rows may have been sorted
-        if values is not None:
-            names = _by_table(values, table) if table else _by_steps(values, released)
+    """Return the run name of each of `count` rows, or raise `SourceError` if that is uncertain.
+
+    Rows of the 1P set are identified by their labels. In other sets, row n is run n, which is
+    checked against the parameter table if there is one.
+    """
+    path = map_set.find_parameter_table(volume)
+    table = read_parameter_table(path, map_set.suite) if path else {}
+    released_count = released_run_count(hydro_name(map_set.suite), volume, map_set.set)
+    label_file = map_set.label_path.name
+    if map_set.set == _ONE_PARAMETER_SET:
+        names = []  # A table's own order is no guide, since its rows may have been sorted.
+        if values is not None and table:
+            names = _name_1p_runs_from_table(values, table)
+        elif values is not None:
+            names = _name_1p_runs_from_steps(values, released_count)
         if not names:
-            raise stack.error(
-                f"nothing tells which runs its {count} rows are. That takes {stack.label_path.name}, "
-                "with all of the set or with a parameter table that has each of its rows."
+            raise map_set.error(
+                f"nothing tells which runs its {count} rows are. Put {label_file} beside it, and "
+                "unless that lists the whole set, also a parameter table with each of its rows."
             )
         return names
-    names, whole = [f"{stack.set}_{row}" for row in range(count)], released in (None, count)
-    if not whole and not (table and labels):
-        raise stack.error(
-            f"it holds {count:,} runs, but {stack.set} has {released:,}, so nothing tells which. "
-            f"Put {stack.label_path.name} and the set's parameter table beside it."
+    names = [f"{map_set.set}_{row}" for row in range(count)]
+    is_whole_set = released_count in (None, count)
+    if not is_whole_set and not (table and labels):
+        raise map_set.error(
+            f"it holds {count:,} runs, but {map_set.set} has {released_count:,}, so nothing tells "
+            f"which. Put {label_file} and the set's parameter table beside it."
         )
-    for row, label in enumerate(labels if table else ()):
+    if not table:
+        return names
+    for row, label in enumerate(labels):
         listed = table.get(names[row], {})
-        shared = [name for name in (_COSMOLOGY if whole else label) if name in listed]
-        agrees = _close(*(np.array([r[name] for name in shared]) for r in (label, listed))).all()
-        if not agrees or not (listed or whole):
+        shared = [name for name in (_COSMOLOGY_LABELS if is_whole_set else label) if name in listed]
+        agrees = _labels_match(
+            np.array([label[name] for name in shared]), np.array([listed[name] for name in shared])
+        ).all()
+        if not agrees or not (listed or is_whole_set):
             raise SourceError(
-                f"Row {row} of {stack.label_path} is not {names[row]} of {path}, so the maps are of "
-                "other runs, or in another order. Replace the file that is wrong."
+                f"Row {row} of {map_set.label_path} is not {names[row]} of {path}, so the maps are "
+                "of other runs, or in another order. Replace the file that is wrong."
             )
     return names
 
 
-def _by_table(values: np.ndarray, table: dict[str, ParameterRow]) -> list[str]:
-    """The run that has each row's values. Only the fiducial run may be listed more than once."""
+def _name_1p_runs_from_table(values: np.ndarray, table: dict[str, ParameterRow]) -> list[str]:
+    """Return the run in `table` that has each row's labels, or [] if any row is unclear.
+
+    Only the fiducial run may match several of the table's rows.
+    """
     width = values.shape[1]
-    held = [name for name in next(iter(table.values())) if name != "seed"]
+    table_columns = [name for name in next(iter(table.values())) if name != "seed"]
     # Labels are in the release's order. Where that is known, the table's columns may be in any.
-    orders = (order[:width] for order in (SIX_PARAMETER_LABELS, list(PARAMETERS), held))
-    columns = next((c for c in orders if len(c) == width and set(c) <= set(held)), None)
+    orders = (order[:width] for order in (SIX_PARAMETER_LABELS, list(PARAMETERS), table_columns))
+    columns = next((c for c in orders if len(c) == width and set(c) <= set(table_columns)), None)
     if columns is None:
         return []
     rows = [[row.get(name, np.nan) for name in columns] for row in table.values()]
-    same = np.asarray(_close(values[:, None], np.array(rows)).all(axis=2))
-    if len(values) == len(table) and same.diagonal().all():  # then fiducials keep their names
+    is_match = np.asarray(_labels_match(values[:, None], np.array(rows)).all(axis=2))
+    # The order is the same, so each copy of the fiducial run keeps its own name.
+    if len(values) == len(table) and is_match.diagonal().all():
         return list(table)
     names = []
-    for matches in (np.array(list(table))[row].tolist() for row in same):
+    for matches in (np.array(list(table))[row].tolist() for row in is_match):
         fiducials = fiducial_names(matches)
         if not matches or (len(matches) > 1 and len(fiducials) < len(matches)):
             return []
@@ -233,15 +293,18 @@ def _by_table(values: np.ndarray, table: dict[str, ParameterRow]) -> list[str]:
     return names
 
 
-def _by_steps(values: np.ndarray, released: int | None) -> list[str]:
-    """In a whole set, a run's name is its one varied column, and its rank from the fiducial."""
+def _name_1p_runs_from_steps(values: np.ndarray, released_count: int | None) -> list[str]:
+    """Name the rows of a complete 1P set from their labels alone, or return [] if that fails.
+
+    A name gives the one column that differs from the fiducial value, and by how many steps it does.
+    """
     fiducial = np.array([Counter(column).most_common(1)[0][0] for column in values.T.tolist()])
     varied = values != fiducial
-    if len(np.unique(values, axis=0)) != released or varied.sum(axis=1).max() > 1:
+    if len(np.unique(values, axis=0)) != released_count or varied.sum(axis=1).max() > 1:
         return []
     names = [RELEASE.one_parameter.fiducial] * len(values)
     for row, column in zip(*varied.nonzero(), strict=True):
         levels = np.unique(values[:, column])
         step = levels.searchsorted(values[row, column]) - levels.searchsorted(fiducial[column])
-        names[row] = f"{_ONE_PARAMETER}_p{column + 1}_{step}".replace("-", "n")
+        names[row] = f"{_ONE_PARAMETER_SET}_p{column + 1}_{step}".replace("-", "n")
     return names

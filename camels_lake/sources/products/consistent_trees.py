@@ -1,4 +1,7 @@
-"""The trees of Consistent-Trees: `tree_I_J_K.dat` for each sub-volume, and `locations.dat`."""
+"""Read the merger trees of Consistent-Trees.
+
+A run has one text file `tree_I_J_K.dat` for each sub-volume, and their index `locations.dat`.
+"""
 
 import itertools
 import re
@@ -30,90 +33,121 @@ from camels_lake.sources.reader_output import (
     links_to_rows,
 )
 
-_NAME = re.compile(r"(?P<plain>tree_(\d+)_(\d+)_(\d+)\.dat)(\.gz)?")
-_LOCATIONS = "locations.dat"
-_LINKS = "scale", "id", "desc_id", "num_prog", "mmp?", "phantom"
-# Memory, in columns: what putting the nodes in order takes, and the least for reading the others.
-_WORKING_COLUMNS, _FEWEST = 24, 8
+_FILE_NAME = re.compile(r"(?P<plain>tree_(\d+)_(\d+)_(\d+)\.dat)(\.gz)?")
+_LOCATIONS_FILE = "locations.dat"
+_REQUIRED_COLUMNS = "scale", "id", "desc_id", "num_prog", "mmp?", "phantom"
+# Memory needs, counted in columns: for sorting the nodes, and at least for reading other columns.
+_WORKING_COLUMNS, _MIN_READ_COLUMNS = 24, 8
 
 
 def find_trees(folder: Path, run: object) -> list[FileSet]:
+    """Return one file set with all tree files in a run's folder or in its `trees`, or none."""
     paths = [Path(entry) for entry in list_folder(folder)]
     if folder / "trees" in paths:
         try:
             paths = [Path(entry) for entry in list_folder(folder / "trees")]
         except SourceError:
-            return [FileSet((folder / "trees" / "tree_0_0_0.dat",))]  # probing this fails it alone
-    volumes: dict[str, Path] = {}
+            # Probing this file will raise the error later, which then fails only this product.
+            return [FileSet((folder / "trees" / "tree_0_0_0.dat",))]
+    subvolumes: dict[str, Path] = {}
     for path in paths:
-        if match := _NAME.fullmatch(path.name):
-            volumes.setdefault(match["plain"], path)  # rather than its gzipped copy
-    listed = [path for path in paths if path.name == _LOCATIONS]
-    return [FileSet((*volumes.values(), *listed))] if volumes else []
+        if match := _FILE_NAME.fullmatch(path.name):
+            # A plain file sorts before its gzipped copy, and so is preferred.
+            subvolumes.setdefault(match["plain"], path)
+    locations = [path for path in paths if path.name == _LOCATIONS_FILE]
+    return [FileSet((*subvolumes.values(), *locations))] if subvolumes else []
 
 
 def probe_trees(files: FileSet) -> TableHeader:
+    """Return the box size and cosmology from the comments at the top of the first tree file."""
     header = probe_rockstar_text(files.paths[0])
     return TableHeader(0.0, header.size, header.cosmology)
 
 
 def read_trees(files: FileSet) -> SourceForest:
-    names = {path: match for path in files.paths if (match := _NAME.fullmatch(path.name))}
-    roots = _listed_roots(files.paths[-1]) if files.paths[-1].name == _LOCATIONS else None
-    _check_volumes(files.paths[0].parent, list(names.values()), roots)
-    dtypes = _common_columns(list(names))
+    """Parse and check a run's tree files, and return their nodes with links as row numbers.
+
+    If not all columns fit in memory, only those that link the nodes are kept. The others are lazy,
+    and parse the text again when they are loaded.
+    """
+    first_path = files.paths[0]
+    matches = {path: match for path in files.paths if (match := _FILE_NAME.fullmatch(path.name))}
+    roots = _read_locations(files.paths[-1]) if files.paths[-1].name == _LOCATIONS_FILE else None
+    _check_all_subvolumes_present(first_path.parent, list(matches.values()), roots)
+    dtypes = _common_column_types(list(matches))
     # Under another mass definition than the virial one, the mass has that definition's name.
-    mass = next((name[4:] for name in dtypes if name.lower().startswith("sam_")), "Mvir")
-    needed = *_LINKS, rockstar_name(mass)
-    if absent := [name for name in needed if name not in dtypes]:
-        raise SourceError(f"{files.paths[0]} is not a tree file: it has no {listing(absent)}.")
-    column_bytes = max(1, files.unpacked_size() // len(dtypes))  # a number is as long in text
-    room = memory.budget // column_bytes - _WORKING_COLUMNS
+    mass_name = next((name[4:] for name in dtypes if name.lower().startswith("sam_")), "Mvir")
+    required = *_REQUIRED_COLUMNS, rockstar_name(mass_name)
+    if absent := [name for name in required if name not in dtypes]:
+        raise SourceError(f"{first_path} is not a tree file: it has no {listing(absent)}.")
+
+    # A number takes about as many bytes in text as in memory.
+    column_bytes = max(1, files.unpacked_size() // len(dtypes))
+    spare_columns = memory.budget // column_bytes - _WORKING_COLUMNS
+    keep = None if spare_columns >= len(dtypes) - len(required) else required
     pieces: dict[str, list[np.ndarray | LazyField]] = defaultdict(list)
     attributes = {}
-    with memory.reserve((_WORKING_COLUMNS + _FEWEST) * column_bytes, f"Reading {files.paths[0]}"):
-        keep = None if room >= len(dtypes) - len(needed) else needed
-        for path, name in names.items():
-            _, columns, attributes[name["plain"]] = read_rockstar_text(path, keep)
+    min_bytes = (_WORKING_COLUMNS + _MIN_READ_COLUMNS) * column_bytes
+    with memory.reserve(min_bytes, f"Reading {first_path}"):
+        for path, match in matches.items():
+            _, columns, attributes[match["plain"]] = read_rockstar_text(path, keep)
             if roots is not None:
-                _check_roots(path, columns, roots.get(name["plain"], []))
-            for column, values in columns.items():
-                pieces[column].append(values)
-    held: TableFields = {name: concatenate_lazily(parts) for name, parts in pieces.items()}
-    scales, ids, links, counts, is_main, phantoms, masses = (np.asarray(held[n]) for n in needed)
-    [descendant] = links_to_rows(files.paths[0], "id", ids, links)
-    _check_links(files.paths[0].parent, ids, links, descendant, counts)
+                _check_roots(path, columns, roots.get(match["plain"], []))
+            for name, values in columns.items():
+                pieces[name].append(values)
+    parsed: TableFields = {name: concatenate_lazily(parts) for name, parts in pieces.items()}
+
+    scale_factors, ids, descendant_ids, progenitor_counts, is_main, phantoms, masses = (
+        np.asarray(parsed[name]) for name in required
+    )
+    [descendant] = links_to_rows(first_path, "id", ids, descendant_ids)
+    _check_links_complete(first_path.parent, ids, descendant_ids, descendant, progenitor_counts)
     progenitor = _main_progenitors(descendant, is_main != 0, masses)
-    later = _Passes(list(names), {n: t for n, t in dtypes.items() if n not in held}, room // 2)
+
+    unparsed = {name: dtype for name, dtype in dtypes.items() if name not in parsed}
+    reader = _MultiPassReader(list(matches), unparsed, spare_columns // 2)
     fields: TableFields = {
-        name: held.get(name, LazyField(ids.shape, np.dtype(dtype), partial(later.take, name)))
+        name: parsed.get(
+            name, LazyField(ids.shape, np.dtype(dtype), partial(reader.load_column, name))
+        )
         for name, dtype in dtypes.items()
     }
-    about = files.paths[0], probe_trees(files), attributes
-    return SourceForest(*about, fields, scales, ids, descendant, progenitor, phantoms=phantoms != 0)
+    return SourceForest(
+        first_path,
+        probe_trees(files),
+        attributes,
+        fields,
+        scale_factors,
+        ids,
+        descendant,
+        progenitor,
+        phantoms=phantoms != 0,
+    )
 
 
-class _Passes:
-    """Serves the columns of trees that do not fit in memory, parsing the text again for a few."""
+class _MultiPassReader:
+    """Loads the columns of trees that do not fit in memory, a few for each pass over the text."""
 
-    def __init__(self, paths: list[Path], dtypes: dict[str, str], at_once: int) -> None:
-        self._paths, self._dtypes, self._at_once = paths, dtypes, at_once
+    def __init__(self, paths: list[Path], dtypes: dict[str, str], columns_per_pass: int) -> None:
+        self._paths, self._dtypes, self._columns_per_pass = paths, dtypes, columns_per_pass
         self._unread, self._lock = list(dtypes), threading.Lock()
         self._ready: dict[str, list[np.ndarray | LazyField]] = {}
 
-    def take(self, name: str) -> np.ndarray:
+    def load_column(self, name: str) -> np.ndarray:
+        """Return one column, parsing it together with those likely to be requested next."""
         with self._lock:
             if name not in self._ready:
-                # A sheet is written type by type.
-                alike = (n for n in self._unread if self._dtypes[n] == self._dtypes[name])
-                batch = list(dict.fromkeys([name, *alike]))[: self._at_once]
+                # A packed table is written one dtype after another.
+                same_dtype = (n for n in self._unread if self._dtypes[n] == self._dtypes[name])
+                batch = list(dict.fromkeys([name, *same_dtype]))[: self._columns_per_pass]
                 self._unread = [other for other in self._unread if other not in batch]
                 parts = [read_rockstar_text(path, batch)[1] for path in self._paths]
                 self._ready |= {other: [part[other] for part in parts] for other in batch}
             return np.asarray(concatenate_lazily(self._ready.pop(name)))
 
 
-def _common_columns(paths: list[Path]) -> dict[str, str]:
+def _common_column_types(paths: list[Path]) -> dict[str, str]:
+    """Return each column's dtype. Raise `SourceError` if the files' columns or headers differ."""
     first, *others = (
         (probe_rockstar_text(path), list(read_column_types(path).items())) for path in paths
     )
@@ -126,56 +160,73 @@ def _common_columns(paths: list[Path]) -> dict[str, str]:
     return dict(first[1])
 
 
-def _listed_roots(path: Path) -> dict[str, list[int]]:
-    """The IDs of the trees in each file."""
+def _read_locations(path: Path) -> dict[str, list[int]]:
+    """Read `locations.dat`, and return the root IDs of the trees in each file, by file name."""
     roots: dict[str, list[int]] = {}
-    for number, words in enumerate(map(str.split, read_lines(path)), 1):
-        if not words or words[0].startswith("#"):
+    for number, tokens in enumerate(map(str.split, read_lines(path)), 1):
+        if not tokens or tokens[0].startswith("#"):
             continue
-        if len(words) < 4 or not WHOLE_NUMBER.fullmatch(words[0]) or not words[3].endswith(".dat"):
+        if (
+            len(tokens) < 4
+            or not WHOLE_NUMBER.fullmatch(tokens[0])
+            or not tokens[3].endswith(".dat")
+        ):
             raise SourceError(
                 f"{path}, line {number}, is not `TreeRootID FileID Offset Filename`. Copy it again."
             )
-        roots.setdefault(Path(words[3]).name, []).append(int(words[0]))
+        roots.setdefault(Path(tokens[3]).name, []).append(int(tokens[0]))
     return roots
 
 
-def _check_volumes(
-    folder: Path, names: list[re.Match[str]], roots: dict[str, list[int]] | None
+def _check_all_subvolumes_present(
+    folder: Path, matches: list[re.Match[str]], roots: dict[str, list[int]] | None
 ) -> None:
-    held = {name["plain"] for name in names}
-    if roots is None:  # then the sub-volumes must fill a cube
-        side = 1 + max(int(index) for name in names for index in name.group(2, 3, 4))
-        cube = itertools.product(range(min(side, len(held) + 1)), repeat=3)
-        absent = (name for at in cube if (name := "tree_{}_{}_{}.dat".format(*at)) not in held)
+    """Raise `UnfinishedError` if the tree file of a sub-volume is missing.
+
+    `roots` names the expected files. Without it, the files' indices must fill a cube.
+    """
+    present = {match["plain"] for match in matches}
+    if roots is None:
+        side = 1 + max(int(index) for match in matches for index in match.group(2, 3, 4))
+        cube = itertools.product(range(min(side, len(present) + 1)), repeat=3)
+        expected = (f"tree_{i}_{j}_{k}.dat" for i, j, k in cube)
     else:
-        absent = (name for name in roots if name not in held)
-    if lacking := next(absent, None):
-        raise UnfinishedError(
-            f"{folder} is incomplete: the sub-volume {lacking} is missing. "
-            "Restore it and run again."
-        )
+        expected = (name for name in roots)
+    for name in expected:
+        if name not in present:
+            raise UnfinishedError(
+                f"{folder} is incomplete: the sub-volume {name} is missing. "
+                "Restore it and run again."
+            )
 
 
-def _check_roots(path: Path, columns: TableFields, listed: list[int]) -> None:
+def _check_roots(path: Path, columns: TableFields, listed_roots: list[int]) -> None:
+    """Raise `SourceError` unless a file's roots are those that `locations.dat` lists for it."""
     roots = np.asarray(columns["id"])[np.asarray(columns["desc_id"]) == NO_NODE]
-    if sorted(roots.tolist()) != sorted(listed):
+    if sorted(roots.tolist()) != sorted(listed_roots):
         raise SourceError(
-            f"{path} holds {len(roots):,} trees, which are not the {len(listed):,} that "
-            f"{_LOCATIONS} lists for it. Copy both again."
+            f"{path} holds {len(roots):,} trees, which are not the {len(listed_roots):,} that "
+            f"{_LOCATIONS_FILE} lists for it. Copy both again."
         )
 
 
-def _check_links(
-    folder: Path, ids: np.ndarray, links: np.ndarray, descendant: np.ndarray, counts: np.ndarray
+def _check_links_complete(
+    folder: Path,
+    ids: np.ndarray,
+    descendant_ids: np.ndarray,
+    descendant: np.ndarray,
+    progenitor_counts: np.ndarray,
 ) -> None:
-    """A file that is cut at the end of a line in its last tree has the right number of trees."""
-    found = np.bincount(descendant[descendant != NO_NODE], minlength=len(ids))
-    gaps = {
-        "descendant": (links != NO_NODE) & (descendant == NO_NODE),
-        "progenitors": found < counts,
+    """Raise `UnfinishedError` if a node's descendant, or any of its progenitors, is missing.
+
+    This catches a file that is cut at a line end within its last tree, and so has all its roots.
+    """
+    actual_counts = np.bincount(descendant[descendant != NO_NODE], minlength=len(ids))
+    is_missing = {
+        "descendant": (descendant_ids != NO_NODE) & (descendant == NO_NODE),
+        "progenitors": actual_counts < progenitor_counts,
     }
-    for relatives, rows in gaps.items():
+    for relatives, rows in is_missing.items():
         if rows.any():
             raise UnfinishedError(
                 f"{folder} is incomplete: it lacks the {relatives} of halo {ids[rows][0]}. "
@@ -186,7 +237,10 @@ def _check_links(
 def _main_progenitors(
     descendant: np.ndarray, is_main: np.ndarray, masses: np.ndarray
 ) -> np.ndarray:
-    """The one that is flagged `mmp?`; among several or none, the most massive."""
+    """Return the row of each node's main progenitor, or `NO_NODE`.
+
+    It is the progenitor flagged `mmp?`. If several or none are flagged, the most massive one wins.
+    """
     linked = np.flatnonzero(descendant != NO_NODE)
     progenitor = np.full(len(descendant), NO_NODE)
     progenitor[descendant[linked]] = linked

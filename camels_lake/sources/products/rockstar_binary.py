@@ -1,4 +1,4 @@
-"""Rockstar's binary files, `halos_N.K.bin`: one chunk K for each part of the box."""
+"""Read Rockstar's binary files, `halos_N.K.bin`: chunk K covers part of the box at output N."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,11 +13,14 @@ from camels_lake.sources.reader_output import LazyField, TableFields
 _MAGIC, _REVISION, _HEADER_BYTES = 0xFADEDACEC0C0D0D0, 2, 256
 
 
-def _record(*runs: tuple[str, str]) -> np.dtype:
-    return np.dtype([(name, kind) for kind, names in runs for name in names.split()], align=True)
+def _struct_dtype(*members: tuple[str, str]) -> np.dtype:
+    """Return the dtype of a C struct, from pairs of a type and its space-separated member names."""
+    return np.dtype(
+        [(name, dtype) for dtype, names in members for name in names.split()], align=True
+    )
 
 
-_HEADER = _record(
+_HEADER = _struct_dtype(
     ("<u8", "magic"),
     ("<i8", "snap chunk"),
     ("<f4", "scale Om Ol h0"),
@@ -29,7 +32,7 @@ _HEADER = _record(
     ("S12", "version"),
 )
 # The members of Rockstar's `struct halo`, under the names that its text files give them.
-_FIRST = (
+_LEADING_MEMBERS = (
     ("<i8", "id"),
     ("<f4", "x y z vx vy vz core_vx core_vy core_vz bulk_vx bulk_vy bulk_vz"),
     ("<f4", "Mvir_all Rvir child_r vmax_r Mvir vmax rvmax rs Rs_Klypin vrms Jx Jy Jz E Spin"),
@@ -37,23 +40,29 @@ _FIRST = (
     ("<f4", "b_to_a(500c) c_to_a(500c) A[x](500c) A[y](500c) A[z](500c)"),
     ("<f4", "Spin_Bullock T/|U| M_pe_Behroozi M_pe_Diemer"),
 )
-_SECOND = (
+_TRAILING_MEMBERS = (
     ("<i8", "Np num_child_particles p_start desc flags n_core"),
     ("<f4", "min_pos_err min_vel_err min_bulkvel_err"),
 )
-_PLAIN = _record(*_FIRST, ("<f4", "Halfmass_Radius"), *_SECOND)
-_GALAXIES = _record(
-    *_FIRST, *_SECOND, ("<i4", "Type"), ("<f4", "SM Gas BH_Mass peak_density av_density")
+_PLAIN_HALO = _struct_dtype(*_LEADING_MEMBERS, ("<f4", "Halfmass_Radius"), *_TRAILING_MEMBERS)
+_GALAXIES_HALO = _struct_dtype(
+    *_LEADING_MEMBERS,
+    *_TRAILING_MEMBERS,
+    ("<i4", "Type"),
+    ("<f4", "SM Gas BH_Mass peak_density av_density"),
 )
 
 
 class BinaryChunk(NamedTuple):
+    """The contents of one binary file: its header, its halo records and their particles' IDs."""
+
     header: np.void
-    halos: np.ndarray  # records
-    particle_ids: np.ndarray  # halo after halo
+    halos: np.ndarray
+    particle_ids: np.ndarray  # Grouped by halo, in the order of `halos`.
 
 
-def _read(path: Path, dtype: np.dtype | str, count: int, offset: int) -> np.ndarray:
+def _read_array(path: Path, dtype: np.dtype | str, count: int, offset: int) -> np.ndarray:
+    """Read up to `count` items from the byte `offset` of a file."""
     try:
         return np.fromfile(path, dtype, count, offset=offset)
     except OSError as error:
@@ -61,13 +70,14 @@ def _read(path: Path, dtype: np.dtype | str, count: int, offset: int) -> np.ndar
 
 
 def _read_header(path: Path) -> np.void:
-    found = _read(path, _HEADER, 1, 0)
-    if not len(found) or found[0]["magic"] != _MAGIC:
+    """Read a binary file's header record, and check its magic number, revision and cosmology."""
+    records = _read_array(path, _HEADER, 1, 0)
+    if not len(records) or records[0]["magic"] != _MAGIC:
         raise SourceError(
             f"{path} does not begin as a binary file of Rockstar does. If its download failed, "
             "copy it again."
         )
-    [header] = found
+    [header] = records
     if header["format_revision"] != _REVISION:
         raise SourceError(
             f"{path} is in revision {header['format_revision']} of Rockstar's format, but only "
@@ -78,93 +88,104 @@ def _read_header(path: Path) -> np.void:
     return header
 
 
-def _about(header: np.void) -> TableHeader:
-    # By way of text, a float32 0.3 stays 0.3.
+def _to_table_header(header: np.void) -> TableHeader:
+    """Return the scale factor, box size and cosmology of a binary header record."""
+    # Converting through text keeps a float32 0.3 from becoming 0.30000001.
     a, size, matter, h = (float(str(header[name])) for name in ("scale", "box_size", "Om", "h0"))
     return TableHeader(a, size, {"Omega0": matter, "HubbleParam": h})
 
 
 def probe_binary(path: Path) -> TableHeader:
-    return _about(_read_header(path))
+    """Return the scale factor, box size and cosmology, reading only a binary file's header."""
+    return _to_table_header(_read_header(path))
 
 
 def read_chunk(path: Path) -> BinaryChunk:
+    """Read one binary file, telling Rockstar from Rockstar-Galaxies by the file's size."""
     header, size = _read_header(path), path.stat().st_size
-    halos, particles = int(header["num_halos"]), int(header["num_particles"])
+    halo_count, particle_count = int(header["num_halos"]), int(header["num_particles"])
     # Rockstar can be told to leave out the IDs, and counts them all the same.
-    layouts = {
-        _HEADER_BYTES + halos * record.itemsize + 8 * listed: (record, listed)
-        for listed in (0, particles)
-        for record in (_GALAXIES, _PLAIN)
+    layout_of_size = {
+        _HEADER_BYTES + halo_count * record.itemsize + 8 * id_count: (record, id_count)
+        for id_count in (0, particle_count)
+        for record in (_GALAXIES_HALO, _PLAIN_HALO)
     }
-    if size not in layouts or min(halos, particles) < 0:
+    if size not in layout_of_size or min(halo_count, particle_count) < 0:
         raise UnfinishedError(
             f"{path} has {size:,} bytes, which fits neither Rockstar's nor Rockstar-Galaxies' "
-            f"records of its {halos:,} halos and {particles:,} particles. Copy it again."
+            f"records of its {halo_count:,} halos and {particle_count:,} particles. Copy it again."
         )
-    record, listed = layouts[size]
-    records = _read(path, record, halos, _HEADER_BYTES)
-    ids = _read(path, "<i8", listed, _HEADER_BYTES + records.nbytes)
+    record, id_count = layout_of_size[size]
+    records = _read_array(path, record, halo_count, _HEADER_BYTES)
+    ids = _read_array(path, "<i8", id_count, _HEADER_BYTES + records.nbytes)
     # There is no checksum, and a stopped download can leave a full-length file that ends in zeros.
-    if records["Np"].sum() != particles or ids[-2:].tolist() == [0, 0]:
+    if records["Np"].sum() != particle_count or ids[-2:].tolist() == [0, 0]:
         raise UnfinishedError(
-            f"{path}: the halos' particles are not the {particles:,} that the header lists, as "
-            "after an unfinished download. Copy it again."
+            f"{path}: the halos' particles are not the {particle_count:,} that the header "
+            "lists, as after an unfinished download. Copy it again."
         )
     return BinaryChunk(header, records, ids)
 
 
 def read_binary(paths: Sequence[Path]) -> tuple[dict[str, TableFields], Attributes]:
-    """All chunks of an output, in order: the tables `binary` and `particles`, and their headers."""
+    """Read and join all chunks of one output. Return its tables, and the headers as attributes.
+
+    The table `binary` has the halos. The table `particles` has their members, if the files list
+    them.
+    """
     chunks = [read_chunk(path) for path in paths]
-    if len(chunks) > 1 or not _is_serial(chunks[0]):
-        _check_whole(paths, [chunk.header for chunk in chunks])
-    filled = [chunk for chunk in chunks if len(chunk.halos)] or chunks[:1]
-    if len({(chunk.halos.dtype, len(chunk.particle_ids) > 0) for chunk in filled}) > 1:
+    if len(chunks) > 1 or not _is_from_serial_run(chunks[0]):
+        _check_chunks_fill_box(paths, [chunk.header for chunk in chunks])
+    non_empty = [chunk for chunk in chunks if len(chunk.halos)] or chunks[:1]
+    if len({(chunk.halos.dtype, len(chunk.particle_ids) > 0) for chunk in non_empty}) > 1:
         raise SourceError(f"{paths[0]} and its other chunks are not of the same Rockstar run.")
     halos = {
-        name: np.concatenate([chunk.halos[name] for chunk in filled])
-        for name in filled[0].halos.dtype.names or ()
+        name: np.concatenate([chunk.halos[name] for chunk in non_empty])
+        for name in non_empty[0].halos.dtype.names or ()
     }
-    ids, wide = [chunk.particle_ids for chunk in chunks], np.dtype(np.int64)
+    ids, id_dtype = [chunk.particle_ids for chunk in chunks], np.dtype(np.int64)
     shape = (sum(map(len, ids)),)
     tables: dict[str, TableFields] = {"binary": dict(halos)}
     if shape[0] == halos["Np"].sum():
         tables["particles"] = {
-            "ParticleIDs": LazyField(shape, wide, lambda: np.concatenate(ids)),
-            "halo_id": LazyField(shape, wide, lambda: halos["id"].repeat(halos["Np"])),
+            "ParticleIDs": LazyField(shape, id_dtype, lambda: np.concatenate(ids)),
+            "halo_id": LazyField(shape, id_dtype, lambda: halos["id"].repeat(halos["Np"])),
         }
     headers = np.array([chunk.header for chunk in chunks])
     attributes = {name: Attribute.from_value(headers[name]) for name in _HEADER.names or ()}
     return tables, attributes
 
 
-def _is_serial(chunk: BinaryChunk) -> bool:
-    """Run as a single process, Rockstar gives the extent of the halos in place of bounds.
+def _is_from_serial_run(chunk: BinaryChunk) -> bool:
+    """Return whether Rockstar wrote a chunk as a single process, so that it is the whole catalog.
 
-    That includes its first halo even if it is not written, which can move one end of each axis.
+    The header then gives the extent of the halos instead of a region's bounds. That extent includes
+    Rockstar's first halo even if the halo is not written, which can move one end of each axis.
     """
     low, high = chunk.header["bounds"]
-    places = np.stack([chunk.halos[axis] for axis in "xyz"], axis=1)
-    if not len(places):
+    positions = np.stack([chunk.halos[axis] for axis in "xyz"], axis=1)
+    if not len(positions):
         return bool(np.all(low == high))
-    return bool(np.all((low == places.min(axis=0)) | (high == places.max(axis=0))))
+    return bool(np.all((low == positions.min(axis=0)) | (high == positions.max(axis=0))))
 
 
-def _check_whole(paths: Sequence[Path], headers: list[np.void]) -> None:
-    """No header counts the chunks, but their bounds must fill the box, each part of it once."""
-    first = _about(headers[0])
+def _check_chunks_fill_box(paths: Sequence[Path], headers: list[np.void]) -> None:
+    """Raise `SourceError` unless the chunks are of one output and cover the box without overlap.
+
+    No header gives the number of chunks, so this is the only way to notice a missing one.
+    """
+    first = _to_table_header(headers[0])
     bounds = np.array([header["bounds"] for header in headers], float) / headers[0]["box_size"]
     low, high = bounds.clip(0, 1).transpose(1, 0, 2)
     for index, (path, header) in enumerate(zip(paths, headers, strict=True)):
-        shared = np.minimum(high[:index], high[index]) - np.maximum(low[:index], low[index])
-        if _about(header) != first or np.any(np.all(shared > 0, axis=1)):
+        overlap = np.minimum(high[:index], high[index]) - np.maximum(low[:index], low[index])
+        if _to_table_header(header) != first or np.any(np.all(overlap > 0, axis=1)):
             raise SourceError(
                 f"{path} is not of the same catalog as the chunks before it: it differs in time "
                 "or cosmology, or covers the same part of the box. Replace or remove it."
             )
-    if (share := (high - low).prod(axis=1).sum()) < 1 - 1e-6:
+    if (covered := (high - low).prod(axis=1).sum()) < 1 - 1e-6:
         raise UnfinishedError(
             f"{paths[0].parent} is incomplete: the chunks {listing(path.name for path in paths)} "
-            f"cover {share:.2%} of the box. Restore the others and run again."
+            f"cover {covered:.2%} of the box. Restore the others and run again."
         )

@@ -1,4 +1,4 @@
-"""What Rockstar and Consistent-Trees left of one output: an hlist, an out list, binary chunks."""
+"""Group and read Rockstar's halo catalogs by output: an hlist, an out list and binary chunks."""
 
 import math
 import re
@@ -16,71 +16,88 @@ from camels_lake.sources.products.rockstar_binary import probe_binary, read_bina
 from camels_lake.sources.products.rockstar_text import probe_rockstar_text, read_rockstar_text
 from camels_lake.sources.reader_output import TableFields, TableSet
 
-_HLIST = re.compile(r"hlist_(\d+\.\d+)\.list(\.gz)?")
-_OUT = re.compile(r"out_(\d+)\.list(\.gz)?")
-_BINARY = re.compile(r"halos_(\d+)\.\d+\.bin")
+_HLIST_NAME = re.compile(r"hlist_(\d+\.\d+)\.list(\.gz)?")
+_OUT_NAME = re.compile(r"out_(\d+)\.list(\.gz)?")
+_BINARY_NAME = re.compile(r"halos_(\d+)\.\d+\.bin")
 _TOLERANCE = PRODUCTS["rockstar"].tolerance
 
 
 def find_outputs(folder: Path, run: object) -> list[FileSet]:
-    """Out lists and chunks go together by number, and an hlist joins them by scale factor."""
-    paths, unlisted = [Path(entry) for entry in list_folder(folder)], []
+    """Return the files of each Rockstar output in a run's folder and in its `hlists`.
+
+    Out lists and binary chunks are grouped by their number. An hlist has no number, so it joins
+    the group that has its scale factor, or else stands alone.
+    """
+    paths, unreadable = [Path(entry) for entry in list_folder(folder)], []
     if folder / "hlists" in paths:
         try:
             paths = [*map(Path, list_folder(folder / "hlists")), *paths]
         except SourceError:
-            unlisted = [FileSet((folder / "hlists",))]  # probing this fails it alone
-    # Of a list and its gzipped copy, the first is read.
+            # Probing the folder will raise an error later, which the other outputs survive.
+            unreadable = [FileSet((folder / "hlists",))]
+    # A plain list sorts before its gzipped copy, and only the first of the two is read.
     hlists: dict[float, Path] = {}
     numbered: dict[int, list[Path]] = defaultdict(list)
     for path in paths:
-        if match := _HLIST.fullmatch(path.name):
+        if match := _HLIST_NAME.fullmatch(path.name):
             hlists.setdefault(float(match[1]), path)
-        elif match := _OUT.fullmatch(path.name) or _BINARY.fullmatch(path.name):
+        elif match := _OUT_NAME.fullmatch(path.name) or _BINARY_NAME.fullmatch(path.name):
             group = numbered[int(match[1])]
-            group += [] if path.with_suffix("") in group else [path]
-    times: dict[int, float] = {}
-    for number, group in numbered.items() if hlists else ():
-        with suppress(SourceError):  # it is probed again, and then fails alone
-            times[number] = _probe(group[-1]).a
-    alone = []
+            if path.with_suffix("") not in group:
+                group.append(path)
+    scale_factors: dict[int, float] = {}
+    if hlists:
+        for number, group in numbered.items():
+            with suppress(SourceError):  # It is probed again later, and then fails by itself.
+                scale_factors[number] = _probe_file(group[-1]).a
+    lone_hlists = []
     for a, path in hlists.items():
-        if a and (joined := matching_output(a, times, _TOLERANCE)) is not None:
-            numbered[joined].insert(0, path)
-            del times[joined]
+        matching = matching_output(a, scale_factors, _TOLERANCE) if a else None
+        if matching is None:
+            lone_hlists.append(FileSet((path,)))
         else:
-            alone.append(FileSet((path,)))
-    return [*(FileSet(tuple(group), n) for n, group in numbered.items()), *alone, *unlisted]
+            numbered[matching].insert(0, path)
+            del scale_factors[matching]
+    groups = [FileSet(tuple(group), number) for number, group in numbered.items()]
+    return [*groups, *lone_hlists, *unreadable]
 
 
-def _table(path: Path) -> str:
-    return "binary" if _BINARY.fullmatch(path.name) else path.name.partition("_")[0]
+def _table_name(path: Path) -> str:
+    """Return the table that a file becomes: "hlist", "out" or "binary"."""
+    return "binary" if _BINARY_NAME.fullmatch(path.name) else path.name.partition("_")[0]
 
 
-def _probe(path: Path) -> TableHeader:
-    header = probe_binary(path) if _table(path) == "binary" else probe_rockstar_text(path)
+def _probe_file(path: Path) -> TableHeader:
+    """Return one file's header, which must give a scale factor that agrees with the file's name."""
+    header = probe_binary(path) if _table_name(path) == "binary" else probe_rockstar_text(path)
     if not header.a:
         raise SourceError(
             f"{path} does not give its scale factor, in a line `#a = ...` or a first column "
             "`scale`. Use the file as Rockstar wrote it."
         )
-    if (named := _HLIST.fullmatch(path.name)) and not _agree(float(named[1]), header.a):
+    if (match := _HLIST_NAME.fullmatch(path.name)) and not _is_close(float(match[1]), header.a):
         raise SourceError(f"{path} has rows at a = {header.a:.5f}, not at that of its name.")
     return header
 
 
-def _agree(one: float, other: float) -> bool:
+def _is_close(one: float, other: float) -> bool:
+    """Return whether two header values are equal, allowing for Rockstar's rounding."""
     return math.isclose(one, other, rel_tol=_TOLERANCE)
 
 
 def probe_output(files: FileSet) -> TableHeader:
-    """What the files say together. An hlist's time, the most rounded, serves if it is alone."""
+    """Return the merged header of an output's files, or raise `SourceError` if they disagree.
+
+    An hlist has the most rounded scale factor, so it is used only if no other file gives one.
+    """
     stated: dict[str, tuple[float, Path]] = {}
-    for path, *_ in reversed(_by_table(files.paths).values()):
-        header = _probe(path)
+    for path, *_ in reversed(_group_by_table(files.paths).values()):
+        header = _probe_file(path)
         for name, value in ({"a": header.a, "box size": header.size} | header.cosmology).items():
-            first, origin = stated.setdefault(name, (value, path)) if value else (value, path)
-            if not _agree(first, value):
+            if not value:
+                continue
+            first, origin = stated.setdefault(name, (value, path))
+            if not _is_close(first, value):
                 raise SourceError(
                     f"{path} has {name} = {value:g}, but {origin.name} has {first:g}, so they are "
                     "not of the same output. Replace the one that is wrong."
@@ -89,21 +106,23 @@ def probe_output(files: FileSet) -> TableHeader:
     return TableHeader(values.pop("a"), values.pop("box size", 0.0), values)
 
 
-def _by_table(paths: Sequence[Path]) -> dict[str, list[Path]]:
+def _group_by_table(paths: Sequence[Path]) -> dict[str, list[Path]]:
+    """Group an output's files by the name of the table that they become."""
     tables = defaultdict(list)
     for path in paths:
-        tables[_table(path)].append(path)
+        tables[_table_name(path)].append(path)
     return tables
 
 
 def read_output(files: FileSet) -> TableSet:
+    """Read an output's files into those of `hlist`, `out`, `binary` and `particles` that it has."""
     header = probe_output(files)
     tables: dict[str, TableFields] = {}
     attributes: dict[str, Attributes] = {}
-    for table, paths in _by_table(files.paths).items():
+    for table, paths in _group_by_table(files.paths).items():
         if table == "binary":
-            halos, attributes[table] = read_binary(paths)
-            tables |= halos
+            binary_tables, attributes[table] = read_binary(paths)
+            tables |= binary_tables
         else:
             _, tables[table], attributes[table] = read_rockstar_text(paths[0])
     return TableSet(header, tables, attributes)

@@ -1,4 +1,4 @@
-"""The text files of Rockstar and Consistent-Trees: halo lists and trees."""
+"""Parse the text files of Rockstar and Consistent-Trees: out lists, hlists and tree files."""
 
 import math
 import re
@@ -15,12 +15,15 @@ from camels_lake.sources.reader_output import TableFields
 
 WHOLE_NUMBER = re.compile(r"[0-9]{1,19}")
 _NUMBER = r"\s*([-+.\deE]+)"
-_SCALE = rf"^a\s*={_NUMBER}"
-_SIZE = rf"^(?:Full box size\s*=|Box size:){_NUMBER}"
-_COSMOLOGY = {"Omega0": rf"^(?:Omega_M|Om)\s*={_NUMBER}", "HubbleParam": rf";\s*h0?\s*={_NUMBER}"}
+_SCALE_FACTOR_PATTERN = rf"^a\s*={_NUMBER}"
+_BOX_SIZE_PATTERN = rf"^(?:Full box size\s*=|Box size:){_NUMBER}"
+_COSMOLOGY_PATTERNS = {
+    "Omega0": rf"^(?:Omega_M|Om)\s*={_NUMBER}",
+    "HubbleParam": rf";\s*h0?\s*={_NUMBER}",
+}
 
 # How a comment on units begins, and the unit that it must then give.
-_USUAL_UNITS = {
+_EXPECTED_UNITS = {
     "Units: Masses|Mvir:": "Msun/h",
     "Units: Positions|X/Y/Z:": "Mpc/h comoving",
     "Units: Velocities|VX/VY/VZ:|Vmax:|Vrms:": "km/s physical",
@@ -33,106 +36,126 @@ _USUAL_UNITS = {
 def read_rockstar_text(
     path: Path, keep: Container[str] | None = None
 ) -> tuple[TableHeader, TableFields, Attributes]:
-    """An hlist, an out list or a tree file: its header, its columns in file order, its comments.
+    """Return the header, the columns in file order, and the comments of a halo list or tree file.
 
-    The header's `a` is zero for a tree file. Columns bear the names that hlists give them.
-    `keep` chooses among them.
+    The header's `a` is zero for a tree file. Columns get the names that hlists use. If `keep` is
+    given, only the columns named in it are returned.
     """
     head = read_head(path)
-    dtypes, header, trees = _columns(path, head), _header(path, head), _tree_count(head)
-    body = read_body(path, head.line_count + (trees is not None), dtypes, keep)
-    if trees is not None and body.comments != trees:
+    dtypes, header, tree_count = (
+        _parse_column_types(path, head),
+        _parse_header(path, head),
+        _tree_count(head),
+    )
+    body = read_body(path, head.line_count + (tree_count is not None), dtypes, keep)
+    if tree_count is not None and body.comments != tree_count:
         raise UnfinishedError(
-            f"{path} is incomplete: line {head.line_count + 1} lists {trees:,} trees, but it holds "
-            f"{body.comments:,}. Copy it again."
+            f"{path} is incomplete: line {head.line_count + 1} lists {tree_count:,} trees, "
+            f"but it holds {body.comments:,}. Copy it again."
         )
     if header.a and np.any(np.asarray(body.columns.get("scale", header.a)) != header.a):
         raise SourceError(f"{path} has rows at other scale factors than its first, {header.a}.")
-    columns, *comments = head.comments
-    kept = {"columns": columns, "comments": "\n".join(comments)}
+    heading, *comments = head.comments
+    texts = {"columns": heading, "comments": "\n".join(comments)}
     return (
         header,
         body.columns,
-        {key: Attribute.from_value(text.encode()) for key, text in kept.items()},
+        {key: Attribute.from_value(text.encode()) for key, text in texts.items()},
     )
 
 
 def probe_rockstar_text(path: Path) -> TableHeader:
-    """The header of `read_rockstar_text`, from the top of the file alone."""
+    """Return the scale factor, box size and cosmology, reading only the top of the file."""
     head = read_head(path)
-    _columns(path, head)
-    return _header(path, head)
+    _parse_column_types(path, head)  # This refuses a file that is not Rockstar's.
+    return _parse_header(path, head)
 
 
 def read_column_types(path: Path) -> dict[str, str]:
-    return _columns(path, read_head(path))
+    """Return "int64" or "float64" for each column of a file, reading only its top."""
+    return _parse_column_types(path, read_head(path))
 
 
-def _columns(path: Path, head: TextHead) -> dict[str, str]:
-    """The type of each column, under its canonical name."""
+def _parse_column_types(path: Path, head: TextHead) -> dict[str, str]:
+    """Return the dtype of each column that the first line names, by canonical name."""
     dtypes: dict[str, str] = {}
-    for index, word in enumerate(head.comments[0].split() if head.comments else []):
-        name = rockstar_name(re.sub(r"\(\d+\)$", "", word))
+    for index, token in enumerate(head.comments[0].split() if head.comments else []):
+        name = rockstar_name(re.sub(r"\(\d+\)$", "", token))
         if name in ROCKSTAR_FIELDS:
-            is_whole = ROCKSTAR_FIELDS[name].dtype == "int64"
+            is_integer = ROCKSTAR_FIELDS[name].dtype == "int64"
         else:
-            is_whole = bool(re.search("(_id|ID)$", name))
+            is_integer = bool(re.search("(_id|ID)$", name))
         # A list with another mass definition names it twice.
-        dtypes[f"{name}_{index}" if name in dtypes else name] = "int64" if is_whole else "float64"
+        dtypes[f"{name}_{index}" if name in dtypes else name] = "int64" if is_integer else "float64"
     if "id" not in dtypes:
-        found = f"#{head.comments[0]}" if head.comments else " ".join(head.next_tokens)
+        first_line = f"#{head.comments[0]}" if head.comments else " ".join(head.next_tokens)
+        actual = f"begins {first_line[:40]!r}" if first_line else "is empty"
         raise SourceError(
             f"{path}, line 1, should name Rockstar's columns, as `#ID DescID ...` or "
-            f"`#scale(0) id(1) ...` do, but {f'begins {found[:40]!r}' if found else 'is empty'}. "
-            "If its download failed, copy it again."
+            f"`#scale(0) id(1) ...` do, but {actual}. If its download failed, copy it again."
         )
     return dtypes
 
 
 def _tree_count(head: TextHead) -> int | None:
-    counted = head.comments[0].lower().startswith("scale") and len(head.next_tokens) == 1
-    return (
-        int(head.next_tokens[0])
-        if counted and WHOLE_NUMBER.fullmatch(head.next_tokens[0])
-        else None
-    )
+    """Return the number of trees that a tree file states after its comments, or else None."""
+    tokens = head.next_tokens
+    starts_with_scale = head.comments[0].lower().startswith("scale")
+    if starts_with_scale and len(tokens) == 1 and WHOLE_NUMBER.fullmatch(tokens[0]):
+        return int(tokens[0])
+    return None
 
 
-def _header(path: Path, head: TextHead) -> TableHeader:
+def _parse_header(path: Path, head: TextHead) -> TableHeader:
+    """Return the scale factor, box size and cosmology that the top of a file states.
+
+    An hlist's scale factor comes from its first row or, if it has no rows, from its name.
+    """
+
     def stated(pattern: str) -> float:
-        matches = (re.search(pattern, comment) for comment in head.comments[1:])
-        return next((_positive(path, match[1], match.string) for match in matches if match), 0.0)
+        """Return the number in the first comment that matches, or 0 if none does."""
+        for comment in head.comments[1:]:
+            if match := re.search(pattern, comment):
+                return _parse_positive(path, match[1], comment)
+        return 0.0
 
     _check_units(path, head.comments[1:])
-    a = stated(_SCALE)
-    if head.comments[0].lower().startswith("scale") and _tree_count(head) is None:
-        named = re.match(r"hlist_(\d+\.\d+)", path.name)
-        if first := head.next_tokens or (named and [named[1]]):
-            a = _positive(path, first[0], f"the scale factor of line {head.line_count + 1}")
-    cosmology = {name: value for name, pattern in _COSMOLOGY.items() if (value := stated(pattern))}
-    return TableHeader(a, stated(_SIZE), cosmology)
+    a = stated(_SCALE_FACTOR_PATTERN)
+    is_hlist = head.comments[0].lower().startswith("scale") and _tree_count(head) is None
+    if is_hlist:
+        description = f"the scale factor of line {head.line_count + 1}"
+        if head.next_tokens:
+            a = _parse_positive(path, head.next_tokens[0], description)
+        elif match := re.match(r"hlist_(\d+\.\d+)", path.name):
+            a = _parse_positive(path, match[1], description)
+    values = {name: stated(pattern) for name, pattern in _COSMOLOGY_PATTERNS.items()}
+    cosmology = {name: value for name, value in values.items() if value}
+    return TableHeader(a, stated(_BOX_SIZE_PATTERN), cosmology)
 
 
-def _positive(path: Path, word: str, where: str) -> float:
+def _parse_positive(path: Path, token: str, description: str) -> float:
+    """Return a token as a positive finite float, or raise `SourceError` with its `description`."""
     try:
-        value = float(word)
+        value = float(token)
     except ValueError:
         value = math.nan
     if not 0 < value < math.inf:
-        raise SourceError(f"{path}: {where} needs a positive number, not {word[:40]!r}.")
+        raise SourceError(f"{path}: {description} needs a positive number, not {token[:40]!r}.")
     return value
 
 
 def _check_units(path: Path, comments: list[str]) -> None:
-    def bare(text: str) -> str:
+    """Raise `SourceError` if a comment states another unit than Rockstar's usual one."""
+
+    def normalise(text: str) -> str:
         return re.sub(r"[\s(),]", "", text).lower()
 
     for comment in comments:
-        for subject, unit in _USUAL_UNITS.items():
+        for subject, unit in _EXPECTED_UNITS.items():
             if not re.match(subject, comment, re.IGNORECASE):
                 continue
-            given = re.search(r"(?: in |\(|size\W+[\d.]+ )(.+)", comment)
-            if given and not bare(given[1]).startswith(bare(unit)):
+            stated_unit = re.search(r"(?: in |\(|size\W+[\d.]+ )(.+)", comment)
+            if stated_unit and not normalise(stated_unit[1]).startswith(normalise(unit)):
                 raise SourceError(
                     f"{path} says {comment[:100]!r}, but only Rockstar's usual unit, {unit}, can "
                     "be read. Use the file as Rockstar wrote it."

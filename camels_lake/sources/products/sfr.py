@@ -1,4 +1,4 @@
-"""A run's log of star formation."""
+"""Find and read a run's log of its star-formation rate, `sfr.txt`."""
 
 import os
 from pathlib import Path
@@ -9,33 +9,38 @@ from camels_lake.sources.files import FileSet
 from camels_lake.sources.formats.small_text import read_numbers
 from camels_lake.sources.reader_output import TableFields, TableSet
 
-_AREPO = "a", "expected_mass", "sfr", "step_rate", "formed_mass", "cumulative_mass"
-_OF_EVERY_CODE = {0: "a", 2: "sfr"}
+_AREPO_COLUMNS = "a", "expected_mass", "sfr", "step_rate", "formed_mass", "cumulative_mass"
+_COMMON_COLUMNS = {0: "a", 2: "sfr"}  # These mean the same in every simulation code's log.
 
 
 def find_logs(folder: Path, run: object) -> list[FileSet]:
+    """Return a file set for each `sfr.txt[.gz]` in a run's folder or in its `extra_files`."""
     names = ("sfr.txt", "sfr.txt.gz")
-    paths = (place / name for place in (folder / "extra_files", folder) for name in names)
+    paths = (parent / name for parent in (folder / "extra_files", folder) for name in names)
     return [FileSet((path,)) for path in paths if os.path.lexists(path)]
 
 
 def probe_log(files: FileSet) -> TableHeader:
+    """Return an empty header, since a log states no single time, box size or cosmology."""
     return TableHeader()
 
 
 def read_log(files: FileSet) -> TableSet:
+    """Read a star-formation log into the table `steps`, which has a row for each time step."""
     [path] = files.paths
-    values, cut = read_numbers(path, titled=True)
+    values, cut_line = read_numbers(path, titled=True)
     width = values.shape[1]
-    if width <= max(_OF_EVERY_CODE) or not (values[:, 0] > 0).all():
+    if width <= max(_COMMON_COLUMNS) or not (values[:, 0] > 0).all():
         raise SourceError(
             f"{path} is not a star-formation log, whose first column is the scale factor and "
             "whose third is the rate."
         )
-    known = dict(enumerate(_AREPO)) if width == len(_AREPO) else _OF_EVERY_CODE
-    fields: TableFields = {known.get(n, f"column_{n}"): values[:, n] for n in range(width)}
+    column_names = (
+        dict(enumerate(_AREPO_COLUMNS)) if width == len(_AREPO_COLUMNS) else _COMMON_COLUMNS
+    )
+    fields: TableFields = {column_names.get(n, f"column_{n}"): values[:, n] for n in range(width)}
     log = TableSet(TableHeader(), {"steps": fields})
-    if cut:
-        log.attributes["steps"] = {"unfinished_line": Attribute.from_value(cut)}
+    if cut_line:
+        log.attributes["steps"] = {"unfinished_line": Attribute.from_value(cut_line)}
         log.notes.append(f"{path} ends in an unfinished line, which is kept as text, not as a row.")
     return log

@@ -1,4 +1,4 @@
-"""One snapshot, put together from its files and checked for being whole."""
+"""Describe a snapshot from the headers and datasets of its pieces, and check its completeness."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -23,14 +23,14 @@ from camels_lake.sources.formats.hdf5 import (
 )
 from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segments
 
-# Without these, rows could not be put in order, nor stars told from winds.
+# These fields are always read: they are needed to sort the rows, and to tell stars from winds.
 REQUIRED_FIELDS = ("Coordinates", WIND_MARKER)
-_ZERO_TAIL = 32
+_CHECKED_TAIL_ROWS = 32
 
 
 @dataclass
 class SourceColumn:
-    """One field of one particle type, over all pieces."""
+    """One field of one particle type, and the segments that make it up across all pieces."""
 
     name: str
     dtype: np.dtype
@@ -38,61 +38,78 @@ class SourceColumn:
     attributes: Attributes
     rows: int = 0
     stored_bytes: int = 0
-    segments: list[tuple[int, Segment]] = field(default_factory=list)  # with its piece's first row
+    # Each segment comes with the row of the whole column at which its piece starts.
+    segments: list[tuple[int, Segment]] = field(default_factory=list)
 
     @property
     def row_bytes(self) -> int:
+        """The size of one decoded row in bytes."""
         return self.dtype.itemsize * int(np.prod(self.row_shape))
 
 
 @dataclass
 class SourceTable:
-    """One particle type."""
+    """One particle type: the names of all its fields, and a column for each requested field."""
 
     fields: list[str]
-    columns: dict[str, SourceColumn] = field(default_factory=dict)  # the chosen fields
+    columns: dict[str, SourceColumn] = field(default_factory=dict)
     rows: int = 0
 
 
 @dataclass
 class SourceSnapshot:
+    """A snapshot's header and the locations of its data, without the particles' values.
+
+    Attributes
+    ----------
+    attributes
+        The attributes of each HDF5 group, from the first piece that has the group.
+    tables
+        The particle types that have particles, by group name.
+    piece_rows
+        For each piece, the number of particles of each type.
+    other_datasets
+        The names of the datasets outside the `PartType*` groups.
+    """
+
     header: Header
-    attributes: dict[str, Attributes]  # of each group, from the first piece that has it
+    attributes: dict[str, Attributes]
     tables: dict[str, SourceTable] = field(default_factory=dict)
     piece_rows: list[tuple[int, ...]] = field(default_factory=list)
-    other_datasets: set[str] = field(default_factory=set)  # that belong to no particle
+    other_datasets: set[str] = field(default_factory=set)
 
 
 def find_snapshots(folder: Path) -> list[FileSet]:
+    """Return the files of each snapshot in a run's folder or in its `snapdir_NNN` folders."""
     return find_numbered_hdf5(folder, ("snapshot", "snap"), "snapdir")
 
 
 def read_snapshot(
     files: FileSet, fields: Collection[str] | None, *, sample: bool = False
 ) -> SourceSnapshot:
-    """Describe the chosen fields (None: all) without reading them.
+    """Check a snapshot's files and describe `fields` (None: all), without reading their values.
 
-    With `sample`, stop once enough pieces have been seen to estimate the whole, and leave out the
-    attributes.
+    With `sample`, stop once enough pieces have been seen to estimate the size of the snapshot, and
+    leave out the attributes.
     """
     snapshot = None
     for path in files.paths:
         with open_hdf5(path) as file:
-            names = list_objects(path, file)
+            objects = list_objects(path, file)
             piece = read_snapshot_header(path, file)
             if snapshot is None:
-                _check_limit(path, piece.header)
+                _check_particle_limit(path, piece.header)
                 # Merging tools leave the old number of pieces in the header.
                 if len(files.paths) > 1 or piece.rows != piece.header.rows:
                     files.check_pieces(piece.pieces)
                 snapshot = SourceSnapshot(
                     piece.header, {"/": read_attributes(file)} if file.attrs else {}
                 )
-            for name, is_group in names.items():
+            for name, is_group in objects.items():
                 if is_group and not sample and name not in snapshot.attributes:
                     snapshot.attributes[name] = read_attributes(file[name])
             _check_same_output(path, piece.header, files.paths[0], snapshot.header)
-            _add_piece(snapshot, path, file, names, piece, fields, sample)
+            _add_piece(snapshot, path, file, objects, piece, fields, sample)
         if sample and path != files.paths[-1] and _is_representative(snapshot, len(files.paths)):
             return snapshot
     assert snapshot is not None
@@ -100,31 +117,40 @@ def read_snapshot(
     return snapshot
 
 
-def _check_limit(path: Path, header: Header) -> None:
-    for kind, listed in zip(PARTICLE_TYPES, header.rows, strict=True):
-        if listed > limits.PARTICLES.most:
+def _check_particle_limit(path: Path, header: Header) -> None:
+    """Raise `SourceError` if the header lists more particles of a type than can be ingested."""
+    for particle_type, header_count in zip(PARTICLE_TYPES, header.rows, strict=True):
+        if header_count > limits.PARTICLES.most:
             raise SourceError(
-                f"{path}: the header lists {listed:,} particles of {kind}, but the limit is "
-                f"{limits.PARTICLES.most:,}."
+                f"{path}: the header lists {header_count:,} particles of {particle_type}, "
+                f"but the limit is {limits.PARTICLES.most:,}."
             )
 
 
-def _is_representative(sample: SourceSnapshot, pieces: int) -> bool:
-    """Totals far above what the pieces suggest would inflate the estimate for a whole job."""
-    totals, expected = sample.header.rows, pieces * np.mean([sum(r) for r in sample.piece_rows])
+def _is_representative(sample: SourceSnapshot, piece_count: int) -> bool:
+    """Return whether the pieces read so far are enough to estimate the snapshot's size.
+
+    They must include every particle type, and roughly bear out the header's totals. Wrong totals
+    that are far too high would inflate the estimate for a whole job.
+    """
+    totals, expected = (
+        sample.header.rows,
+        piece_count * np.mean([sum(rows) for rows in sample.piece_rows]),
+    )
     return len(sample.tables) == np.count_nonzero(totals) and sum(totals) <= 2 * int(expected)
 
 
 def read_scale_factor(files: FileSet) -> float | None:
-    """The time in the first header that can be read, whatever else is wrong with the files."""
+    """Return the scale factor in the first readable header, or None. Other faults are ignored."""
     for path in files.paths:
         with suppress(SourceError), open_hdf5(path) as file:
-            list_objects(path, file)  # refuses a header that is a link to another file
+            list_objects(path, file)  # This refuses a header that is a link to another file.
             return read_snapshot_header(path, file).header.frame.a
     return None
 
 
 def _check_same_output(path: Path, header: Header, first_path: Path, first: Header) -> None:
+    """Raise `SourceError` if a piece's header differs from that of the first piece."""
     for name in Header.__struct_fields__:
         if getattr(header, name) != getattr(first, name):
             raise SourceError(
@@ -134,12 +160,13 @@ def _check_same_output(path: Path, header: Header, first_path: Path, first: Head
 
 
 def _check_totals(files: FileSet, snapshot: SourceSnapshot) -> None:
-    for kind, listed in zip(PARTICLE_TYPES, snapshot.header.rows, strict=True):
-        held = snapshot.tables[kind].rows if kind in snapshot.tables else 0
-        if held != listed:
+    """Raise `SourceError` if the pieces have no particles, or other totals than the header's."""
+    for particle_type, header_count in zip(PARTICLE_TYPES, snapshot.header.rows, strict=True):
+        file_count = snapshot.tables[particle_type].rows if particle_type in snapshot.tables else 0
+        if file_count != header_count:
             raise SourceError(
-                f"{files.paths[0]}: the header lists {listed:,} particles of {kind}, but the "
-                f"snapshot's files hold {held:,}."
+                f"{files.paths[0]}: the header lists {header_count:,} particles of "
+                f"{particle_type}, but the snapshot's files hold {file_count:,}."
             )
     if not snapshot.tables:
         raise SourceError(f"{files.paths[0]} holds no particles.")
@@ -149,49 +176,54 @@ def _add_piece(
     snapshot: SourceSnapshot,
     path: Path,
     file: HDF5File,
-    names: dict[str, bool],
+    objects: dict[str, bool],
     piece: PieceHeader,
     fields: Collection[str] | None,
     sample: bool,
 ) -> None:
-    present: dict[str, list[str]] = {kind: [] for kind in PARTICLE_TYPES}
-    for name in (name for name, is_group in names.items() if not is_group):
-        kind, _, short_name = name.rpartition("/")
-        if kind in present:
-            present[kind].append(short_name)
+    """Add one file's requested datasets to `snapshot`, checking them against its header."""
+    present: dict[str, list[str]] = {particle_type: [] for particle_type in PARTICLE_TYPES}
+    for name in (name for name, is_group in objects.items() if not is_group):
+        particle_type, _, short_name = name.rpartition("/")
+        if particle_type in present:
+            present[particle_type].append(short_name)
         else:
             snapshot.other_datasets.add(name)
     snapshot.piece_rows.append(piece.rows)
-    for kind, rows in zip(PARTICLE_TYPES, piece.rows, strict=True):
-        if rows and not present[kind]:
-            raise SourceError(f"{path}: the header lists {rows:,} of {kind}, but it has no data.")
+    for particle_type, rows in zip(PARTICLE_TYPES, piece.rows, strict=True):
+        if rows and not present[particle_type]:
+            raise SourceError(
+                f"{path}: the header lists {rows:,} of {particle_type}, but it has no data."
+            )
         if rows:
-            table = snapshot.tables.setdefault(kind, SourceTable(present[kind]))
-            uneven = set(table.fields) ^ set(present[kind])
-            if uneven := {name for name in uneven if _is_chosen(name, fields)}:
+            table = snapshot.tables.setdefault(particle_type, SourceTable(present[particle_type]))
+            mismatched = set(table.fields) ^ set(present[particle_type])
+            if mismatched := {name for name in mismatched if _is_requested(name, fields)}:
                 raise SourceError(
-                    f"{path} and the pieces before it differ in the fields of {kind}: "
-                    f"{listing(sorted(uneven))}."
+                    f"{path} and the pieces before it differ in the fields of {particle_type}: "
+                    f"{listing(sorted(mismatched))}."
                 )
             table.rows += rows
-        for name in (name for name in present[kind] if _is_chosen(name, fields)):
-            dataset = open_dataset(path, file, f"{kind}/{name}")
+        for name in (name for name in present[particle_type] if _is_requested(name, fields)):
+            dataset = open_dataset(path, file, f"{particle_type}/{name}")
             if len(dataset) != rows:
                 raise SourceError(
-                    f"{path}: the header lists {rows:,} particles of {kind} in this file, but "
-                    f"{name} has {len(dataset):,} rows."
+                    f"{path}: the header lists {rows:,} particles of {particle_type} in this "
+                    f"file, but {name} has {len(dataset):,} rows."
                 )
             if rows:
-                _add_dataset(snapshot.tables[kind], name, path, dataset, sample)
+                _add_dataset(snapshot.tables[particle_type], name, path, dataset, sample)
 
 
-def _is_chosen(name: str, fields: Collection[str] | None) -> bool:
+def _is_requested(name: str, fields: Collection[str] | None) -> bool:
+    """Return whether a field is to be read: it is in `fields` (None: all), or always required."""
     return fields is None or name in fields or name in REQUIRED_FIELDS
 
 
 def _add_dataset(
     table: SourceTable, name: str, path: Path, dataset: HDF5Dataset, sample: bool
 ) -> None:
+    """Append one piece's dataset to the column `name` of `table`, checking its type and its end."""
     dtype, row_shape = dataset.dtype.newbyteorder("="), dataset.shape[1:]
     label = dataset.name
     if name not in table.columns:
@@ -209,6 +241,12 @@ def _add_dataset(
     column.rows += len(dataset)
     column.stored_bytes += dataset.id.get_storage_size()
     # Raw data has no checksum, and a download that stopped can leave a full-length file of zeros.
-    checkable = name in ("Coordinates", "Masses", "ParticleIDs") and len(dataset) >= _ZERO_TAIL
-    if checkable and not dataset.filters and not dataset.high_level[-_ZERO_TAIL:].any():
+    never_ends_in_zeros = (
+        name in ("Coordinates", "Masses", "ParticleIDs") and len(dataset) >= _CHECKED_TAIL_ROWS
+    )
+    if (
+        never_ends_in_zeros
+        and not dataset.filters
+        and not dataset.high_level[-_CHECKED_TAIL_ROWS:].any()
+    ):
         raise UnfinishedError(f"{path}: {label} ends in zeros, as after an unfinished download.")

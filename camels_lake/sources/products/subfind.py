@@ -1,4 +1,4 @@
-"""One FoF and Subfind catalog, put together from its pieces and checked for being whole."""
+"""Read a FoF and Subfind catalog from its pieces, and check that it is complete."""
 
 from collections import defaultdict
 from functools import partial
@@ -25,18 +25,20 @@ from camels_lake.sources.formats.hdf5 import (
 from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segments
 from camels_lake.sources.reader_output import LazyField, TableFields, TableSet
 
-# The word for each table's rows in the header, in each version of Arepo and Gadget.
-_COUNTS = {"Group": ("Ngroups",), "Subhalo": ("Nsubgroups", "Nsubhalos"), "IDs": ("Nids",)}
+# How the header's row count of each table is named, in the versions of Arepo and Gadget.
+_COUNT_PREFIXES = {"Group": ("Ngroups",), "Subhalo": ("Nsubgroups", "Nsubhalos"), "IDs": ("Nids",)}
 
 
-class _Piece(NamedTuple):
+class _CatalogPieceHeader(NamedTuple):
+    """The header of one file of a catalog, with its row counts and the number of files."""
+
     header: TableHeader
-    rows: tuple[int, ...]  # of each table, in this file
+    rows: tuple[int, ...]  # The number of rows of each table in this file.
     pieces: int
 
 
-class _Part(NamedTuple):
-    """What one file holds of one field."""
+class _FieldPiece(NamedTuple):
+    """The rows of one field that one file contains."""
 
     rows: int
     dtype: np.dtype
@@ -45,79 +47,93 @@ class _Part(NamedTuple):
 
 
 def find_catalogs(folder: Path, run: object) -> list[FileSet]:
+    """Return the files of each catalog in a run's folder or in its `groups_NNN` folders."""
     return find_numbered_hdf5(folder, ("groups", "fof_subhalo_tab"), "groups")
 
 
 def probe_catalog(files: FileSet) -> TableHeader:
+    """Return a catalog's header, reading only its first piece."""
     with open_hdf5(files.paths[0]) as file:
-        object_names(files.paths[0], file)  # refuses a header that is a link to another file
+        object_names(files.paths[0], file)  # This refuses a header that is a link to another file.
         return read_catalog_header(files.paths[0], file)
 
 
 def read_catalog_header(path: Path, file: h5py.File) -> TableHeader:
-    return _read_header(path, file).header
+    """Return the scale factor, box size, cosmology and total rows of an open catalog file."""
+    return _read_piece_header(path, file).header
 
 
-def _read_header(path: Path, file: h5py.File) -> _Piece:
-    header = HeaderValues(path, file, "Subfind catalog")
+def _read_piece_header(path: Path, file: h5py.File) -> _CatalogPieceHeader:
+    """Read and check the header of one file of a catalog."""
+    values = HeaderValues(path, file, "Subfind catalog")
 
-    def counts(ending: str) -> tuple[int, ...]:
-        spelt = (
-            next((word + ending for word in words if word + ending in header), words[0] + ending)
-            for words in _COUNTS.values()
-        )
-        return tuple(int(header.values(n, 0 if "ids" in n else None)[0]) for n in spelt)
+    def row_counts(suffix: str) -> tuple[int, ...]:
+        """Return each table's `_Total` or `_ThisFile` count. That of the IDs may be absent."""
+        counts = []
+        for table, prefixes in _COUNT_PREFIXES.items():
+            spellings = [prefix + suffix for prefix in prefixes]
+            name = next((name for name in spellings if name in values), spellings[0])
+            counts.append(int(values.values(name, 0 if table == "IDs" else None)[0]))
+        return tuple(counts)
 
-    frame = header.frame()
-    size = header.positive("BoxSize") * frame.unit_ratios[0] / 1000
-    about = TableHeader(frame.a, size, header.cosmology(), frame.unit_ratios, counts("_Total"))
-    return _Piece(about, counts("_ThisFile"), int(header.positive("NumFiles", 1)))
+    frame = values.frame()
+    size = values.positive("BoxSize") * frame.unit_ratios[0] / 1000
+    header = TableHeader(frame.a, size, values.cosmology(), frame.unit_ratios, row_counts("_Total"))
+    return _CatalogPieceHeader(header, row_counts("_ThisFile"), int(values.positive("NumFiles", 1)))
 
 
 def read_catalog(files: FileSet) -> TableSet:
-    """Check a catalog's headers and datasets. Each field is read only when it is used."""
-    parts: dict[str, dict[str, list[_Part]]] = {table: defaultdict(list) for table in _COUNTS}
+    """Check a catalog, and return its tables `Group`, `Subhalo` and `IDs` with lazy fields."""
+    parts: dict[str, dict[str, list[_FieldPiece]]] = {
+        table: defaultdict(list) for table in _COUNT_PREFIXES
+    }
     attributes: dict[str, Attributes] = {}
-    others: set[str] = set()
-    first = None
+    other_datasets: set[str] = set()
+    first_header = None
     for path in files.paths:
         with taking_turns(), open_hdf5(path) as file:
-            names, piece = object_names(path, file), _read_header(path, file)
+            names, piece = object_names(path, file), _read_piece_header(path, file)
             # Merging tools leave the old number of pieces, and the first piece's rows.
-            merged = len(files.paths) == 1 and _lengths(file, names) == piece.header.totals[:2]
-            if first is None and not merged:
+            is_merged = (
+                len(files.paths) == 1 and _stored_row_counts(file, names) == piece.header.totals[:2]
+            )
+            if first_header is None and not is_merged:
                 files.check_pieces(piece.pieces)
-            first = first or piece.header
-            if piece.header != first:
+            first_header = first_header or piece.header
+            if piece.header != first_header:
                 raise SourceError(
                     f"{path} is not of the same catalog as {files.paths[0].name}: their headers "
-                    f"give {piece.header} and {first}."
+                    f"give {piece.header} and {first_header}."
                 )
-            rows = dict(zip(_COUNTS, first.totals if merged else piece.rows, strict=True))
+            rows = dict(
+                zip(_COUNT_PREFIXES, first_header.totals if is_merged else piece.rows, strict=True)
+            )
             for name in names:
                 table, _, field = name.rpartition("/")
                 dataset = _open_field(path, file, name) if table in parts else None
                 if dataset is not None:
-                    parts[table][field].append(_part(path, dataset, rows[table]))
+                    parts[table][field].append(_describe_field_piece(path, dataset, rows[table]))
                 elif not is_group(file, name):
-                    others.add(name)
+                    other_datasets.add(name)
                     continue
                 if name not in attributes:
                     attributes[name] = read_attributes(file[name] if dataset is None else dataset)
-    assert first is not None
+    assert first_header is not None
     tables = {
-        table: _joined(files, table, parts[table], total)
-        for table, total in zip(_COUNTS, first.totals, strict=True)
+        table: _join_pieces(files, table, parts[table], total)
+        for table, total in zip(_COUNT_PREFIXES, first_header.totals, strict=True)
     }
-    _check_lengths(files, tables)
-    notes = [f"Datasets outside the catalog's tables were left out: {listing(sorted(others))}."]
-    kept = {name: found for name, found in attributes.items() if found}
-    return TableSet(first, tables, kept, notes=notes if others else [])
+    _check_halos_have_particles(files, tables)
+    notes = [
+        f"Datasets outside the catalog's tables were left out: {listing(sorted(other_datasets))}."
+    ]
+    non_empty = {name: values for name, values in attributes.items() if values}
+    return TableSet(first_header, tables, non_empty, notes=notes if other_datasets else [])
 
 
 def _open_field(path: Path, file: HDF5File, name: str) -> HDF5Dataset | None:
-    """Open a member of a table, or return None for a group. Asking first would be slower."""
-    try:
+    """Open a field of a table, or return None if `name` is a group."""
+    try:  # This is faster than asking first whether it is a group.
         return open_dataset(path, file, name)
     except KeyError:
         if is_group(file, name):
@@ -125,26 +141,34 @@ def _open_field(path: Path, file: HDF5File, name: str) -> HDF5Dataset | None:
         raise
 
 
-def _lengths(file: h5py.File, names: list[str]) -> tuple[int, ...]:
+def _stored_row_counts(file: h5py.File, names: list[str]) -> tuple[int, ...]:
+    """Return the numbers of groups and of subhalos in a file, from its datasets, not its header."""
+
     def length(table: str) -> int:
+        """Return the length of a table's first dataset, or 0 if it has none."""
         datasets = (n for n in names if n.startswith(f"{table}/") and not is_group(file, n))
         return next((sum(file[name].shape[:1]) for name in datasets), 0)
 
     return length("Group"), length("Subhalo")
 
 
-def _part(path: Path, dataset: HDF5Dataset, listed: int) -> _Part:
+def _describe_field_piece(path: Path, dataset: HDF5Dataset, header_rows: int) -> _FieldPiece:
+    """Describe one file's dataset. Raise `SourceError` if its length contradicts the header."""
     rows = len(dataset)
     # The catalog of a snapshot in group order counts its IDs without storing them.
-    if rows != listed and (rows or not dataset.name.startswith("IDs/")):
+    if rows != header_rows and (rows or not dataset.name.startswith("IDs/")):
         raise SourceError(
-            f"{path}: the header lists {listed:,} rows for {dataset.name}, but it has {rows:,}."
+            f"{path}: the header lists {header_rows:,} rows for {dataset.name}, but it has "
+            f"{rows:,}."
         )
     dtype = dataset.dtype.newbyteorder("=")
-    return _Part(rows, dtype, dataset.shape[1:], split_into_segments(path, dataset))
+    return _FieldPiece(rows, dtype, dataset.shape[1:], split_into_segments(path, dataset))
 
 
-def _joined(files: FileSet, table: str, parts: dict[str, list[_Part]], total: int) -> TableFields:
+def _join_pieces(
+    files: FileSet, table: str, parts: dict[str, list[_FieldPiece]], total: int
+) -> TableFields:
+    """Return a table's lazy fields, checking that their pieces agree and add up to `total`."""
     if table == "IDs" and not any(piece.rows for pieces in parts.values() for piece in pieces):
         return {}
     if total and not parts:
@@ -164,11 +188,12 @@ def _joined(files: FileSet, table: str, parts: dict[str, list[_Part]], total: in
                 f"the catalog's files hold {rows:,} of {name}."
             )
         shape = rows, *pieces[0].row_shape
-        fields[name] = LazyField(shape, pieces[0].dtype, partial(_load, shape, pieces))
+        fields[name] = LazyField(shape, pieces[0].dtype, partial(_load_field, shape, pieces))
     return fields
 
 
-def _load(shape: tuple[int, ...], pieces: list[_Part]) -> np.ndarray:
+def _load_field(shape: tuple[int, ...], pieces: list[_FieldPiece]) -> np.ndarray:
+    """Read all pieces of one field into a new array of the given shape."""
     values, start = np.empty(shape, pieces[0].dtype), 0
     for piece in pieces:
         for segment in piece.segments:
@@ -177,8 +202,11 @@ def _load(shape: tuple[int, ...], pieces: list[_Part]) -> np.ndarray:
     return values
 
 
-def _check_lengths(files: FileSet, tables: dict[str, TableFields]) -> None:
-    """Raw data has no checksum, and a stopped download can leave a full-length file of zeros."""
+def _check_halos_have_particles(files: FileSet, tables: dict[str, TableFields]) -> None:
+    """Raise `UnfinishedError` if a group or a subhalo has no particles.
+
+    Uncompressed data has no checksum, and a stopped download can leave a full-length file of zeros.
+    """
     for table, name in (("Group", "GroupLen"), ("Subhalo", "SubhaloLen")):
         if not np.all(has_particles := np.asarray(tables[table].get(name, 1)) > 0):
             row = int(np.argmin(has_particles))

@@ -1,4 +1,4 @@
-"""SubLink's trees: `tree_extended.hdf5` or `tree.hdf5`, whole or in numbered pieces."""
+"""Read SubLink's merger trees: `tree_extended.hdf5` or `tree.hdf5`, whole or in numbered pieces."""
 
 import itertools
 import re
@@ -22,6 +22,7 @@ from camels_lake.sources.formats.hdf5 import (
     open_hdf5,
     read_attributes,
 )
+from camels_lake.sources.formats.hdf5_filters import read_rows
 from camels_lake.sources.formats.hdf5_segments import read_dataset
 from camels_lake.sources.reader_output import (
     LazyField,
@@ -31,104 +32,139 @@ from camels_lake.sources.reader_output import (
     links_to_rows,
 )
 
-_NAME = re.compile(r"(?P<stem>tree(_extended)?)(\.(?P<piece>\d+))?\.hdf5")
-_RECORDS = "Tree"
-_LINKS = "SubhaloID", "DescendantID", "FirstProgenitorID", "SnapNum", "SubfindID"
-_PRODUCTS = {PRODUCTS[name].folder: name for name in ("sublink", "sublink_gal")}
+_FILE_NAME = re.compile(r"(?P<stem>tree(_extended)?)(\.(?P<piece>\d+))?\.hdf5")
+_RECORD_DATASET = "Tree"
+_REQUIRED_FIELDS = "SubhaloID", "DescendantID", "FirstProgenitorID", "SnapNum", "SubfindID"
+_PRODUCT_OF_FOLDER = {PRODUCTS[name].folder: name for name in ("sublink", "sublink_gal")}
 
 
 def find_trees(product: str, folder: Path, run: object) -> list[FileSet]:
-    """The two products have the same files, so the nearest folder named for one tells which."""
+    """Return the best form of the tree files in a folder, with the other forms as alternatives.
+
+    `sublink` and `sublink_gal` use the same file names, so the nearest folder that is named for one
+    of them decides. The result is empty if that is not `product`.
+    """
     parts = reversed((*folder.resolve().parts, *folder.parts))
-    if next((_PRODUCTS[part] for part in parts if part in _PRODUCTS), "sublink") != product:
+    named_products = (_PRODUCT_OF_FOLDER[part] for part in parts if part in _PRODUCT_OF_FOLDER)
+    if next(named_products, "sublink") != product:
         return []
     forms: dict[tuple[str, bool], dict[int, Path]] = defaultdict(dict)
     for entry in list_folder(folder):
-        if match := _NAME.fullmatch(entry.name):
+        if match := _FILE_NAME.fullmatch(entry.name):
             forms[match["stem"], not match["piece"]][int(match["piece"] or 0)] = Path(entry)
     if not forms:
         return []
-    best, *spares = (  # extended before plain, and whole before pieces
+    best, *alternatives = (  # Extended trees sort before plain ones, and whole files before pieces.
         FileSet(tuple(pieces.values()), None, stem, tuple(pieces))
         for (stem, _), pieces in sorted(forms.items(), reverse=True)
     )
-    return [replace(best, alternatives=tuple(spares))]
+    return [replace(best, alternatives=tuple(alternatives))]
 
 
 def _is_in_pieces(files: FileSet) -> bool:
+    """Return whether the trees are in numbered files, such as `tree.0.hdf5`."""
     return files.paths[0].name != f"{files.stem}.hdf5"
 
 
-def _incomplete(files: FileSet, sign: str) -> SourceError:
+def _missing_piece_error(files: FileSet, evidence: str) -> SourceError:
+    """Return the error that names the first missing piece, and the `evidence` that it exists."""
     absent = next(n for n in itertools.count() if n not in files.pieces)
     return UnfinishedError(
-        f"{files.paths[0].parent} is incomplete: {sign}, but there is no "
+        f"{files.paths[0].parent} is incomplete: {evidence}, but there is no "
         f"{files.stem}.{absent}.hdf5. Restore the missing pieces and run again."
     )
 
 
 def probe_trees(files: FileSet) -> TableHeader:
-    # The plain trees come in as many pieces as the extended ones.
-    for form in (files, *files.alternatives) if _is_in_pieces(files) else ():
-        if len(files.pieces) <= max(form.pieces):
-            raise _incomplete(files, f"it has {form.paths[-1].name}")
+    """Check that no piece is missing and that the first one opens. Return an empty header."""
+    if _is_in_pieces(files):
+        # The plain trees come in as many pieces as the extended ones.
+        for form in (files, *files.alternatives):
+            if len(files.pieces) <= max(form.pieces):
+                raise _missing_piece_error(files, f"it has {form.paths[-1].name}")
     with open_hdf5(files.paths[0]):
         return TableHeader()
 
 
 def read_trees(files: FileSet) -> SourceForest:
+    """Read the links of SubLink's trees as row numbers, and return them with lazy fields."""
     path, header = files.paths[0], probe_trees(files)
     attributes: dict[str, Attributes] = {}
-    pieces = [_piece(path, attributes) for path in files.paths]
-    filled = [piece for piece in pieces if piece[_LINKS[0]].shape[0]] or pieces[:1]
-    forms = [{name: (f.dtype, f.shape[1:]) for name, f in piece.items()} for piece in filled]
-    if any(form != forms[0] for form in forms):
+    pieces = [_describe_piece(path, attributes) for path in files.paths]
+    non_empty = [piece for piece in pieces if piece["SubhaloID"].shape[0]] or pieces[:1]
+    layouts = [
+        {name: (field.dtype, field.shape[1:]) for name, field in piece.items()}
+        for piece in non_empty
+    ]
+    if any(layout != layouts[0] for layout in layouts):
         raise SourceError(f"{path}: the pieces of these trees differ in their fields.")
     fields: TableFields = {
-        name: concatenate_lazily([piece[name] for piece in filled]) for name in filled[0]
+        name: concatenate_lazily([piece[name] for piece in non_empty]) for name in non_empty[0]
     }
-    own, descendant, progenitor, labels, ids = (np.asarray(fields[n], np.int64) for n in _LINKS)
-    later, earlier = links_to_rows(path, _LINKS[0], own, descendant, progenitor)
-    # One file may be a branch cut from its tree, but pieces hold whole trees between them.
-    for links, rows in ((descendant, later), (progenitor, earlier)):
-        if _is_in_pieces(files) and len(lost := links[(links != NO_NODE) & (rows == NO_NODE)]):
-            raise _incomplete(files, f"its pieces link to SubhaloID {lost[0]}, which none holds")
-    kept = {name: found for name, found in attributes.items() if found}
+    node_ids, descendant_ids, progenitor_ids, snapshots, subfind_ids = (
+        np.asarray(fields[name], np.int64) for name in _REQUIRED_FIELDS
+    )
+    descendant, progenitor = links_to_rows(
+        path, "SubhaloID", node_ids, descendant_ids, progenitor_ids
+    )
+    # A single file may be a branch cut from its tree, but pieces together contain whole trees.
+    if _is_in_pieces(files):
+        for links, rows in ((descendant_ids, descendant), (progenitor_ids, progenitor)):
+            dangling = links[(links != NO_NODE) & (rows == NO_NODE)]
+            if len(dangling):
+                evidence = f"its pieces link to SubhaloID {dangling[0]}, which none of them has"
+                raise _missing_piece_error(files, evidence)
+    attributes_to_keep = {name: values for name, values in attributes.items() if values}
     is_extended = files.stem != "tree"
-    return SourceForest(path, header, kept, fields, labels, ids, later, earlier, is_extended)
+    return SourceForest(
+        path,
+        header,
+        attributes_to_keep,
+        fields,
+        snapshots,
+        subfind_ids,
+        descendant,
+        progenitor,
+        is_extended,
+    )
 
 
-def _piece(path: Path, attributes: dict[str, Attributes]) -> dict[str, LazyField]:
+def _describe_piece(path: Path, attributes: dict[str, Attributes]) -> dict[str, LazyField]:
+    """Check one tree file and return its lazy fields. Its attributes are added to `attributes`."""
     fields = {}
     with open_hdf5(path) as file:
         attributes.setdefault("/", read_attributes(file))
         for name, is_group in list_objects(path, file).items():
-            node = file[name] if is_group else _open(path, file, name)
+            node = file[name] if is_group else _open_tree_dataset(path, file, name)
             attributes.setdefault(name, read_attributes(node))
             if is_group:
                 continue
             for member in node.dtype.names or [None]:
                 dtype = (node.dtype[member] if member else node.dtype).newbyteorder("=")
-                load = partial(_load, path, name, member)
+                load = partial(_load_field, path, name, member)
                 fields[member or name] = LazyField(node.shape, dtype, load)
-    if absent := [name for name in _LINKS if name not in fields]:
+    if absent := [name for name in _REQUIRED_FIELDS if name not in fields]:
         raise SourceError(f"{path} is not a SubLink tree: it has no {listing(absent)}.")
-    rows = fields[_LINKS[0]].shape[0]
+    rows = fields["SubhaloID"].shape[0]
     for name, field in fields.items():
         if field.shape[0] != rows:
             raise SourceError(
-                f"{path} has {rows:,} rows of {_LINKS[0]}, but {field.shape[0]:,} of {name}."
+                f"{path} has {rows:,} rows of SubhaloID, but {field.shape[0]:,} of {name}."
             )
-        if name in _LINKS and (field.dtype.kind != "i" or len(field.shape) > 1):
+        if name in _REQUIRED_FIELDS and (field.dtype.kind != "i" or len(field.shape) > 1):
             raise SourceError(f"{path}: {name} is not one signed whole number for each row.")
     return fields
 
 
-def _open(path: Path, file: HDF5File, name: str) -> HDF5Dataset:
-    return open_dataset(path, file, name, records=name == _RECORDS)
+def _open_tree_dataset(path: Path, file: HDF5File, name: str) -> HDF5Dataset:
+    """Open a dataset of a tree file. Only the dataset `Tree` may consist of records."""
+    return open_dataset(path, file, name, records=name == _RECORD_DATASET)
 
 
-def _load(path: Path, name: str, member: str | None) -> np.ndarray:
+def _load_field(path: Path, name: str, member: str | None) -> np.ndarray:
+    """Read the dataset `name` of a tree file, or only one `member` of its records."""
     with open_hdf5(path) as file:
-        dataset = _open(path, file, name)
-        return dataset.high_level.fields(member)[...] if member else read_dataset(path, dataset)
+        dataset = _open_tree_dataset(path, file, name)
+        if member:
+            return read_rows(path, dataset, 0, len(dataset), member)
+        return read_dataset(path, dataset)

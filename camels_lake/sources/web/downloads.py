@@ -1,4 +1,4 @@
-"""A unit's files on a web server, which are on disk only while they are being converted."""
+"""Download a product's files from a web server, and keep them only while they are converted."""
 
 import os
 import secrets
@@ -21,64 +21,81 @@ from camels_lake.sources.web.server import FileVersion, RemoteSource
 
 @dataclass(frozen=True)
 class RemoteFileSet(FileSet):
+    """A `FileSet` whose files are on the web server `remote`."""
+
     remote: RemoteSource = field(kw_only=True, compare=False)
 
     @property
     def max_concurrent(self) -> int:
+        """How many file sets may be converted at once: one for each connection to the server."""
         return self.remote.connections
 
     @cached_property
     def versions(self) -> list[FileVersion]:
+        """The size, date and ETag of each file, as the server first reported them."""
         return [self.remote.file_version(path) for path in self.paths]
 
     def stat_results(self) -> list[Any]:
-        """As a copy made with `wget -N` has it, so that either source continues the other."""
+        """Return imitations of `os.stat` results, with the server's sizes and dates.
+
+        They match those of a copy made with `wget -N`, so an ingestion that began from the server
+        can continue from such a copy, and the other way round.
+        """
         return [
             SimpleNamespace(
-                st_size=stamp.size,
-                st_mtime=stamp.timestamp,
-                st_ctime=stamp.timestamp,
-                st_mtime_ns=stamp.timestamp * 10**9,
+                st_size=version.size,
+                st_mtime=version.timestamp,
+                st_ctime=version.timestamp,
+                st_mtime_ns=version.timestamp * 10**9,
                 st_dev=None,
                 st_ino=str(path),
             )
-            for path, stamp in zip(self.paths, self.versions, strict=True)
+            for path, version in zip(self.paths, self.versions, strict=True)
         ]
 
     def with_local_paths(self, paths: list[Path]) -> FileSet:
+        """Return a plain `FileSet` with the same labels, for local copies at `paths`."""
         return FileSet(tuple(paths), self.number, self.stem, self.pieces, self.run_share)
 
     @contextmanager
     def on_disk(self, scratch: Path) -> Iterator[FileSet]:
-        with _own_folder(scratch) as folder, report_remote_paths(self.paths[0], folder):
+        """Download the files into `scratch`, yield the local copies, and then delete them."""
+        with _locked_download_folder(scratch) as folder, report_remote_paths(self.paths[0], folder):
             if (size := self.size()) > (free := shutil.disk_usage(folder).free):
                 raise ResourceError(
                     f"{self.paths[0]} and its fellows take {byte_size(size)}, but {scratch} has "
                     f"{byte_size(free)} free. Name another --scratch."
                 )
             copies = [local_copy_path(path, folder) for path in self.paths]
-            for path, stamp, copy in zip(self.paths, self.versions, copies, strict=True):
-                with _using(scratch):
-                    self._download(path, stamp, copy)
-                os.utime(copy, (stamp.timestamp, stamp.timestamp))
+            for path, version, copy in zip(self.paths, self.versions, copies, strict=True):
+                with _report_scratch_errors(scratch):
+                    self._download(path, version, copy)
+                os.utime(copy, (version.timestamp, version.timestamp))
             yield self.with_local_paths(copies)
 
-    def _download(self, path: Path, stamp: FileVersion, copy: Path) -> None:
+    def _download(self, path: Path, version: FileVersion, copy: Path) -> None:
+        """Download one whole remote file to the local path `copy`."""
         with copy.open("wb") as file:
-            self.remote.download_range(path, stamp, 0, stamp.size, file)
+            self.remote.download_range(path, version, 0, version.size, file)
 
 
 def local_copy_path(path: Path, folder: Path) -> Path:
-    """The place of a remote file under a local folder, with all the names that it has there."""
+    """Return where a remote file's copy goes under `folder`, and create its parent folders.
+
+    The copy keeps the whole path that the file has on the server, since readers use those names.
+    """
     local = folder.joinpath(*path.parts[2:])
-    with _using(folder):
+    with _report_scratch_errors(folder):
         local.parent.mkdir(parents=True, exist_ok=True)
     return local
 
 
 @contextmanager
 def report_remote_paths(path: Path, folder: Path) -> Iterator[None]:
-    """Errors about stand-ins under `folder` name the originals, which are on the host of `path`."""
+    """Make a `SourceError` from the block name remote files, not their copies under `folder`.
+
+    `path` is any path on the same server.
+    """
     try:
         yield
     except SourceError as error:
@@ -87,7 +104,8 @@ def report_remote_paths(path: Path, folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _using(scratch: Path) -> Iterator[None]:
+def _report_scratch_errors(scratch: Path) -> Iterator[None]:
+    """Turn an `OSError` from the block into a `StorageError` that names the scratch folder."""
     try:
         yield
     except OSError as error:
@@ -95,26 +113,31 @@ def _using(scratch: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _own_folder(scratch: Path) -> Iterator[Path]:
-    """Locked while in use, so that the next download here can clear what a killed one left."""
-    stem = f"download-{socket.gethostname()}"  # some file systems lock for one machine only
+def _locked_download_folder(scratch: Path) -> Iterator[Path]:
+    """Yield a new private folder in `scratch`, and delete it afterwards.
+
+    It is locked while in use. Unlocked ones were left by killed processes, and are deleted first.
+    """
+    # On some file systems, a lock is seen by only one machine.
+    stem = f"download-{socket.gethostname()}"
     folder = scratch / f"{stem}-{secrets.token_hex(6)}"
     lock = FileLock(f"{folder}.lock")
-    with _using(scratch):
+    with _report_scratch_errors(scratch):
         scratch.mkdir(parents=True, exist_ok=True)
         for other in scratch.glob(f"{stem}-{'[0-9a-f]' * 12}"):
             with suppress(OSError), FileLock(f"{other}.lock", blocking=False):
-                _remove(other)
+                _remove_download_folder(other)
         lock.acquire()
     try:
-        with _using(scratch):
-            folder.mkdir(mode=0o700)  # the source may be behind a password
+        with _report_scratch_errors(scratch):
+            folder.mkdir(mode=0o700)  # The source may be behind a password.
         yield folder
     finally:
-        _remove(folder)
+        _remove_download_folder(folder)
         lock.release()
 
 
-def _remove(folder: Path) -> None:
+def _remove_download_folder(folder: Path) -> None:
+    """Delete a download folder and its lock file."""
     shutil.rmtree(folder, ignore_errors=True)
     Path(f"{folder}.lock").unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A source on a web server: its index pages, and the sizes, times and bytes of its files."""
+"""Read a source on a web server: its index pages, and the sizes, times and bytes of its files."""
 
 import contextlib
 import functools
@@ -27,15 +27,16 @@ from camels_lake.schema.suites import natural_key
 if TYPE_CHECKING:
     from requests import Response
 
-_CONNECTIONS = "CAMELS_LAKE_CONNECTIONS", 2
-_RATE = "CAMELS_LAKE_REQUESTS_PER_SECOND", 10
-_REMEMBERED = 4096
-_CHUNK = 256 << 10
-_HEADER_BLOCK = 32 << 10
+# Each setting is an environment variable and its default.
+_CONNECTIONS_SETTING = "CAMELS_LAKE_CONNECTIONS", 2
+_RATE_SETTING = "CAMELS_LAKE_REQUESTS_PER_SECOND", 10
+_CACHE_ENTRIES = 4096
+_READ_BYTES = 256 << 10
+_BLOCK_BYTES = 32 << 10
 
 
 class FileVersion(NamedTuple):
-    """What tells one version of a file from another."""
+    """The size, `Last-Modified` date and ETag that identify one version of a remote file."""
 
     size: int
     modified: str
@@ -43,53 +44,69 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def from_response(cls, response: "Response") -> "FileVersion":
+        """Return the version in a response's headers. The size is -1 if they do not give it."""
         headers, span = response.headers, parse_content_range(response)
         length = headers.get("Content-Length", "")
-        size = span[1] if span else int(length) if length.isdecimal() else -1
+        if span:
+            size = span[1]
+        elif length.isdecimal():
+            size = int(length)
+        else:
+            size = -1
         return cls(size, headers.get("Last-Modified", ""), headers.get("ETag", ""))
 
     @property
     def timestamp(self) -> int:
-        """Without a date, the tag stands in for one, as some time in 1970."""
+        """The modification time in Unix seconds or, without a date, a hash of the ETag in 1970."""
         return parse_http_date(self.modified) or zlib.crc32(self.etag.encode()) >> 8
 
     def matches(self, other: "FileVersion") -> bool:
+        """Return whether `other` is the same version. Its size is ignored if it is unknown."""
         same_size = other.size in (self.size, -1)
         return same_size and (self.modified, self.etag) == (other.modified, other.etag)
 
 
-def _setting(name: str, default: int) -> float:
+def _read_positive_setting(name: str, default: int) -> float:
+    """Return the positive number in the environment variable `name`, or `default` if unset."""
     with contextlib.suppress(ValueError):
         if 0 < (value := float(os.environ.get(name) or default)) < math.inf:
             return value
     raise UsageError(f"{name} is a number above zero, not {os.environ[name]!r}.")
 
 
-class _Links(HTMLParser):
+class _LinkParser(HTMLParser):
+    """Collects the targets of an HTML page's links in `targets`."""
+
     def __init__(self, page: str) -> None:
         super().__init__()
         self.targets: list[str] = []
         self.feed(page)
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        """Record the `href` of an `<a>` tag."""
         self.targets += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
 
 
 class RemoteSource:
-    """Remembers the pages and stamps that it has seen, so it serves for one ingestion."""
+    """A copy of the release on a web server.
+
+    `list_folder`, `file_version`, `read_small_file` and `read_range` cache what they fetch, so one
+    instance should serve only one ingestion. The caches are not pickled.
+    """
 
     def __init__(self, url: str) -> None:
-        self.site = WebTree.from_url(url, SourceError, _setting(*_RATE))
+        self.site = WebTree.from_url(url, SourceError, _read_positive_setting(*_RATE_SETTING))
         self.root = self.site.root
-        self.connections = math.ceil(_setting(*_CONNECTIONS))
-        limits.THREADS.check(_CONNECTIONS[0], self.connections)
-        self._remember()
+        self.connections = math.ceil(_read_positive_setting(*_CONNECTIONS_SETTING))
+        limits.THREADS.check(_CONNECTIONS_SETTING[0], self.connections)
+        self._create_caches()
 
-    def _remember(self) -> None:
-        self.list_folder = functools.lru_cache(_REMEMBERED)(self._listing)
-        self.file_version = functools.lru_cache(_REMEMBERED)(self._stamp)
-        self.read_small_file = functools.lru_cache(16)(self._page)
-        self.read_range = functools.lru_cache(64)(self._part)
+    def _create_caches(self) -> None:
+        """Define the four public lookups as cached versions of the `_fetch_*` methods."""
+        self.list_folder = functools.lru_cache(_CACHE_ENTRIES)(self._fetch_listing)
+        self.file_version = functools.lru_cache(_CACHE_ENTRIES)(self._fetch_version)
+        self.read_small_file = functools.lru_cache(16)(self._fetch_page)
+        self.read_range = functools.lru_cache(64)(self._fetch_range)
 
     def __getstate__(self) -> tuple[WebTree, int]:
         return self.site, self.connections
@@ -97,13 +114,15 @@ class RemoteSource:
     def __setstate__(self, state: tuple[WebTree, int]) -> None:
         self.site, self.connections = state
         self.root = self.site.root
-        self._remember()
+        self._create_caches()
 
-    def _page(self, path: Path, *, folder: bool = False) -> bytes:
+    def _fetch_page(self, path: Path, *, folder: bool = False) -> bytes:
+        """Download a small file into memory or, with `folder`, a folder's index page."""
+
         def attempt() -> bytes:
             page = bytearray()
             with self.site.request(path, folder=folder) as response:
-                for chunk in response.iter_content(_CHUNK):
+                for chunk in response.iter_content(_READ_BYTES):
                     page += chunk
                     if len(page) > limits.LISTING.most:
                         raise SourceError(f"{path} is too long for an index page or a table.")
@@ -111,13 +130,19 @@ class RemoteSource:
 
         return self.site.with_retries(path, attempt)
 
-    def _listing(self, folder: Path) -> dict[str, bool]:
-        """The names in a folder, and which are folders. Above the root, only the way to it."""
+    def _fetch_listing(self, folder: Path) -> dict[str, bool]:
+        """Return whether each entry of a remote folder is itself a folder, by name.
+
+        A folder above the source's root is not requested: its only entry is the one towards the
+        root.
+        """
         if folder in self.root.parents:
             name = self.root.parts[len(folder.parts)]
             return {name: folder / name != self.root or "." not in name}
         names: dict[str, bool] = {}
-        for target in _Links(self._page(folder, folder=True).decode(errors="replace")).targets:
+        for target in _LinkParser(
+            self._fetch_page(folder, folder=True).decode(errors="replace")
+        ).targets:
             with contextlib.suppress(ValueError):
                 url = urljoin(f"{url_of(folder)}/", target.partition("#")[0].partition("?")[0])
                 if (path := web_path_of(url)) and path.parent == folder:
@@ -125,89 +150,102 @@ class RemoteSource:
         return {name: names[name] for name in sorted(names, key=natural_key)}
 
     def exists(self, path: Path) -> bool:
-        """Found out from index pages, so that the server logs no guesses."""
+        """Return whether a path exists, using index pages so that the server logs no 404s."""
         if path == self.root or not path.is_relative_to(self.root):
             return path == self.root
         return self.exists(path.parent) and path.name in self.list_folder(path.parent)
 
-    def _stamp(self, path: Path) -> FileVersion:
+    def _fetch_version(self, path: Path) -> FileVersion:
+        """Return a file's size, date and ETag from a HEAD request."""
+
         def attempt() -> FileVersion:
             with self.site.request(path, method="HEAD") as response:
                 return FileVersion.from_response(response)
 
-        if (stamp := self.site.with_retries(path, attempt)).size < 0:
+        if (version := self.site.with_retries(path, attempt)).size < 0:
             raise SourceError(f"The server gives no length for {path}, so it cannot be checked.")
-        return stamp
+        return version
 
-    def _part(self, path: Path, start: int, stop: int | None) -> bytes:
-        """As a slice of the file's bytes would be."""
-        stamp, part = self.file_version(path), io.BytesIO()
-        self.download_range(path, stamp, *slice(start, stop).indices(stamp.size)[:2], part)
+    def _fetch_range(self, path: Path, start: int, stop: int | None) -> bytes:
+        """Download the bytes `[start:stop]` of a file. The bounds work as in a Python slice."""
+        version, part = self.file_version(path), io.BytesIO()
+        self.download_range(path, version, *slice(start, stop).indices(version.size)[:2], part)
         return part.getvalue()
 
     def download_range(
-        self, path: Path, stamp: FileVersion, start: int, stop: int, file: BinaryIO
+        self, path: Path, version: FileVersion, start: int, stop: int, file: BinaryIO
     ) -> None:
-        """Write these bytes of the file that has this stamp, resuming after each break."""
-        at = start
+        """Write bytes `start` to `stop` of one version of a remote file to `file`.
+
+        A broken transfer is resumed. Raises `SourceError` if the remote file changes meanwhile.
+        """
+        position = start
 
         def attempt() -> None:
-            nonlocal at
-            before = at
+            """Make one request for the remaining bytes, and raise only if it brings none."""
+            nonlocal position
+            before = position
             try:
-                for chunk in self._chunks(path, stamp, at, stop):
+                for chunk in self._stream_range(path, version, position, stop):
                     file.write(chunk)
-                    at += len(chunk)
+                    position += len(chunk)
             except RetryableError:
-                if at == before:
+                if position == before:
                     raise
-            if at == before:
-                raise RetryableError(f"the server sends {at:,} of its {stamp.size:,} bytes")
+            if position == before:
+                raise RetryableError(f"the server sends {position:,} of its {version.size:,} bytes")
 
-        while at < stop:  # only tries that bring nothing count against the server
+        while position < stop:  # Only attempts that bring no bytes count towards the retry limit.
             self.site.with_retries(path, attempt)
 
-    def _chunks(self, path: Path, stamp: FileVersion, start: int, stop: int) -> Iterator[bytes]:
-        headers = {} if stop - start == stamp.size else {"Range": f"bytes={start}-{stop - 1}"}
+    def _stream_range(
+        self, path: Path, version: FileVersion, start: int, stop: int
+    ) -> Iterator[bytes]:
+        """Yield bytes `start` to `stop` of a file, chunk by chunk, from a single request."""
+        headers = {} if stop - start == version.size else {"Range": f"bytes={start}-{stop - 1}"}
         with self.site.request(path, headers=headers, also=(416,)) as response:
-            if response.status_code == 416 or not stamp.matches(
+            if response.status_code == 416 or not version.matches(
                 FileVersion.from_response(response)
             ):
                 raise SourceError(
                     f"{path} changed while it was being downloaded.", outlook="passing"
                 )
-            at = (parse_content_range(response) or (0,))[0]  # a server without ranges starts over
-            if at > start:
+            span = parse_content_range(response)
+            position = span[0] if span else 0  # A server that ignores ranges sends the whole file.
+            if position > start:
                 raise SourceError(f"The server sends another part of {path} than was asked for.")
-            # Not decoded, since servers call a .gz file's own compression an encoding.
-            while chunk := response.raw.read1(_CHUNK, decode_content=False):
-                if wanted := chunk[max(start - at, 0) : max(stop - at, 0)]:
-                    yield wanted
-                at += len(chunk)
-                if at >= stop:
+            # Do not decode, since servers label a .gz file's own compression as an encoding.
+            while chunk := response.raw.read1(_READ_BYTES, decode_content=False):
+                if in_range := chunk[max(start - position, 0) : max(stop - position, 0)]:
+                    yield in_range
+                position += len(chunk)
+                if position >= stop:
                     break
 
 
 class RemoteFileReader(io.RawIOBase):
-    """A file of which only the blocks that are read are fetched."""
+    """A seekable remote file that downloads only the blocks that are read, for HDF5 headers."""
 
-    def __init__(self, remote: RemoteSource, path: Path, stamp: FileVersion) -> None:
-        self._copy = functools.partial(remote.download_range, path, stamp)
-        self._size, self._at = stamp.size, 0
+    def __init__(self, remote: RemoteSource, path: Path, version: FileVersion) -> None:
+        self._download_range = functools.partial(remote.download_range, path, version)
+        self._size, self._position = version.size, 0
         self._blocks: dict[int, bytes] = {}
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
+        """Move the read position, as for any file, and return the new position."""
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        view, done = memoryview(buffer).cast("B"), 0
-        while done < len(view) and self._at < self._size:
-            start = self._at - self._at % _HEADER_BLOCK
+        """Fill `buffer` from the read position, and return the number of bytes read."""
+        view, filled = memoryview(buffer).cast("B"), 0
+        while filled < len(view) and self._position < self._size:
+            start = self._position - self._position % _BLOCK_BYTES
             if start not in self._blocks:
-                self._copy(start, min(start + _HEADER_BLOCK, self._size), block := io.BytesIO())
+                block = io.BytesIO()
+                self._download_range(start, min(start + _BLOCK_BYTES, self._size), block)
                 self._blocks[start] = block.getvalue()
-            part = self._blocks[start][self._at - start :][: len(view) - done]
-            view[done : done + len(part)] = part
-            done, self._at = done + len(part), self._at + len(part)
-        return done
+            part = self._blocks[start][self._position - start :][: len(view) - filled]
+            view[filled : filled + len(part)] = part
+            filled, self._position = filled + len(part), self._position + len(part)
+        return filled

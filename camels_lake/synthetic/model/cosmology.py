@@ -1,4 +1,4 @@
-"""Flat LCDM in linear theory."""
+"""The background, the growth factor and the linear power spectrum of a flat LCDM universe."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from scipy.special import hyp2f1
 
 from camels_lake.schema.parameters import PARAMETERS
 
+# One Mpc/h, Newton's constant, H0 and today's critical density, all in code units.
 MPC = 1000.0
 GRAVITY = 43007.1
 HUBBLE = 0.1
@@ -16,11 +17,13 @@ CRITICAL_DENSITY = 3 * HUBBLE**2 / (8 * np.pi * GRAVITY)
 
 _COLLAPSE_THRESHOLD = 1.686
 _CMB_TEMPERATURE = 2.7255
-_HUBBLE_YEARS = 9.7779e9  # times h
+_HUBBLE_YEARS = 9.7779e9  # The Hubble time in years, multiplied by h.
 
 
 @dataclass(frozen=True)
 class LinearCosmology:
+    """A flat LCDM cosmology in linear theory, in code units."""
+
     omega_matter: float
     omega_baryon: float
     h: float
@@ -29,6 +32,7 @@ class LinearCosmology:
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, float]) -> "LinearCosmology":
+        """Return the cosmology of a run with these parameters."""
         names = ("Omega0", "OmegaBaryon", "HubbleParam", "n_s", "sigma8")
         return cls(*(parameters[name] for name in names))
 
@@ -39,58 +43,65 @@ class LinearCosmology:
 
     @property
     def baryon_fraction(self) -> float:
+        """The baryons' share of all matter."""
         return self.omega_baryon / self.omega_matter
 
     def growth_factor(self, a: float) -> float:
-        """The linear growth factor, 1 today."""
+        """Return the linear growth factor at the scale factor `a`, normalised to 1 today."""
         lambda_ratio = 1 / self.omega_matter - 1
         then, today = hyp2f1(1 / 3, 1, 11 / 6, [-lambda_ratio * a**3, -lambda_ratio])
         return float(a * then / today)
 
     def expansion_squared(self, a: float) -> float:
-        """(H / H0)^2."""
+        """Return (H / H0)^2 at the scale factor `a`."""
         return self.omega_matter / a**3 + 1 - self.omega_matter
 
     def age(self, a: np.ndarray) -> np.ndarray:
-        """In years."""
-        vacuum = 1 - self.omega_matter
-        turns = np.arcsinh(np.sqrt(vacuum / self.omega_matter * a**3))
-        return 2 / 3 * _HUBBLE_YEARS / self.h / np.sqrt(vacuum) * turns
+        """Return the age of the universe in years at each scale factor."""
+        omega_lambda = 1 - self.omega_matter
+        phase = np.arcsinh(np.sqrt(omega_lambda / self.omega_matter * a**3))
+        return 2 / 3 * _HUBBLE_YEARS / self.h / np.sqrt(omega_lambda) * phase
 
     def halo_density_thresholds(self, a: float) -> dict[str, float]:
-        """The comoving mean densities that define a halo's edge. TopHat200 is the virial one."""
+        """Return the mean comoving density inside a halo's edge, for each of Subfind's definitions.
+
+        `TopHat200` is the virial one.
+        """
         critical = CRITICAL_DENSITY * self.expansion_squared(a) * a**3
         x = self.mean_density / critical - 1
         return {
             "Mean200": 200 * self.mean_density,
             "TopHat200": (18 * np.pi**2 + 82 * x - 39 * x**2) * critical,
-            **{f"Crit{times}": times * critical for times in (200, 500, 2500)},
+            **{f"Crit{factor}": factor * critical for factor in (200, 500, 2500)},
         }
 
     def velocity_per_displacement(self, a: float) -> float:
-        """Peculiar velocity per unit of comoving displacement, a H f."""
+        """Return a H f, the peculiar velocity per unit of comoving Zel'dovich displacement."""
         expansion_squared = self.expansion_squared(a)
         growth_rate = (self.omega_matter / a**3 / expansion_squared) ** 0.55
         return a * HUBBLE * expansion_squared**0.5 * growth_rate
 
     def power(self, k: np.ndarray) -> np.ndarray:
-        """The linear spectrum today."""
-        return self._amplitude * self._shape(k)
+        """Return today's linear power spectrum in (kpc/h)^3, at wavenumbers in h/kpc."""
+        return self._amplitude * self._unnormalised_power(k)
 
     def sigma(self, radii: np.ndarray) -> np.ndarray:
-        """The rms of today's linear overdensity in spheres."""
-        return np.sqrt(self._amplitude * self._shape_variance(radii))
+        """Return the rms of today's linear overdensity in spheres of these radii."""
+        return np.sqrt(self._amplitude * self._unnormalised_variance(radii))
 
     def relative_halo_scale_amplitude(self) -> float:
-        """The linear amplitude on the scales that collapse into halos, over the fiducial one."""
+        """Return the rms linear amplitude at k = 0.5 to 3 h/Mpc, relative to the fiducial one.
+
+        These are the scales that collapse into halos.
+        """
         fiducial = LinearCosmology.from_parameters(
-            {name: each.fiducial for name, each in PARAMETERS.items()}
+            {name: parameter.fiducial for name, parameter in PARAMETERS.items()}
         )
         k = np.geomspace(0.5, 3, 8) / MPC
         return float(np.sqrt(np.mean(self.power(k) / fiducial.power(k))))
 
     def log_mass_function(self, masses: np.ndarray) -> np.ndarray:
-        """ln of Sheth and Tormen's dn/dlnM today, up to a constant, on a grid of masses."""
+        """Return ln of Sheth and Tormen's dn/dlnM today, up to a constant, on a grid of masses."""
         sigma = self.sigma(np.cbrt(3 * masses / (4 * np.pi * self.mean_density)))
         height = 0.707 * (_COLLAPSE_THRESHOLD / sigma) ** 2
         slope = np.abs(np.gradient(np.log(sigma), np.log(masses)))
@@ -98,21 +109,31 @@ class LinearCosmology:
 
     @cached_property
     def _amplitude(self) -> float:
-        return float(self.sigma8**2 / self._shape_variance(np.array([8 * MPC]))[0])
+        """The factor that normalises the power spectrum to `sigma8`."""
+        return float(self.sigma8**2 / self._unnormalised_variance(np.array([8 * MPC]))[0])
 
-    def _shape_variance(self, radii: np.ndarray) -> np.ndarray:
+    def _unnormalised_variance(self, radii: np.ndarray) -> np.ndarray:
+        """Return the variance of the unnormalised spectrum in top-hat spheres of these radii."""
         kr = np.geomspace(1e-3, 60, 512)
         window = 3 * (np.sin(kr) - kr * np.cos(kr)) / kr**3
         k = kr / radii[:, None]
-        return np.trapezoid(k**3 * self._shape(k) * window**2, np.log(kr)) / (2 * np.pi**2)
+        return np.trapezoid(k**3 * self._unnormalised_power(k) * window**2, np.log(kr)) / (
+            2 * np.pi**2
+        )
 
-    def _shape(self, k: np.ndarray) -> np.ndarray:
-        """k^n T^2, with Eisenstein and Hu's transfer function without baryon wiggles."""
+    def _unnormalised_power(self, k: np.ndarray) -> np.ndarray:
+        """Return k^n T^2, with Eisenstein and Hu's transfer function without baryon wiggles."""
         k = k * MPC
-        matter, share = self.omega_matter * self.h**2, self.baryon_fraction
-        horizon = 44.5 * np.log(9.83 / matter) / np.sqrt(1 + 10 * (share * matter) ** 0.75)
-        alpha = 1 - 0.328 * np.log(431 * matter) * share + 0.38 * np.log(22.3 * matter) * share**2
-        damping = alpha + (1 - alpha) / (1 + (0.43 * k * self.h * horizon) ** 4)
+        omega_h2, baryon_fraction = self.omega_matter * self.h**2, self.baryon_fraction
+        sound_horizon = (
+            44.5 * np.log(9.83 / omega_h2) / np.sqrt(1 + 10 * (baryon_fraction * omega_h2) ** 0.75)
+        )
+        alpha = (
+            1
+            - 0.328 * np.log(431 * omega_h2) * baryon_fraction
+            + 0.38 * np.log(22.3 * omega_h2) * baryon_fraction**2
+        )
+        damping = alpha + (1 - alpha) / (1 + (0.43 * k * self.h * sound_horizon) ** 4)
         q = k * (_CMB_TEMPERATURE / 2.7) ** 2 / (self.omega_matter * self.h * damping)
         log = np.log(2 * np.e + 1.8 * q)
         return k**self.spectral_index * (log / (log + (14.2 + 731 / (1 + 62.5 * q)) * q**2)) ** 2

@@ -1,4 +1,4 @@
-"""Gravity at one time: where the halos and the matter between them are, and how they move."""
+"""The positions and velocities of halos and diffuse matter at one time, and their catalog order."""
 
 from functools import cached_property
 
@@ -11,25 +11,37 @@ from camels_lake.synthetic.model.halos import NO_HALO, HaloModel, follow_to_root
 from camels_lake.synthetic.model.lattice import split_into_blocks
 from camels_lake.synthetic.model.random_draws import RandomDraws
 
-HALO_OVERDENSITY = 200  # times the mean density
+HALO_OVERDENSITY = 200  # A halo's mean density, in units of the mean density of the universe.
 
 
 def output_scale_factor(snapshot: int, seed: int) -> float:
-    """A run writes at one of its own time steps near the nominal time, and ends just short of 1."""
+    """Return a snapshot's scale factor, which as in real runs is slightly off the nominal one.
+
+    A real run writes at one of its own time steps, and ends just short of a = 1.
+    """
     if snapshot == len(SCALE_FACTORS) - 1:
         return float(np.nextafter(1, 0))
-    miss = RandomDraws(seed, np.array([snapshot])).uniform("output time", -1e-3, 1e-3)
-    return SCALE_FACTORS[snapshot] * (1 + float(miss[0]))
+    deviation = RandomDraws(seed, np.array([snapshot])).uniform("output time", -1e-3, 1e-3)
+    return SCALE_FACTORS[snapshot] * (1 + float(deviation[0]))
 
 
 class Epoch:
-    """One snapshot without its baryonic physics, shared by a hydro run and its twin.
+    """The matter at the scale factor `a`, under gravity alone. A hydro run shares it with its twin.
 
-    By halo: `count` (its own sites so far; 0 before it forms), `bound` (those in a subhalo),
-    `holder` (the halo that it has merged into, or itself) and `central` (of its group). Of a
-    holder, with all that it holds: `mass`, `radius`, `concentration`, `speed` (circular),
-    `position` and `velocity`.
-    By site: `displacement`. Velocities are peculiar, without the files' factor of sqrt(a).
+    Velocities are peculiar, without the factor of sqrt(a) that snapshot files have.
+
+    Attributes
+    ----------
+    site_count, bound_count
+        For each halo, its own sites so far (0 before it forms), and those of them in a subhalo.
+    merged_into
+        For each halo, the surviving halo that it has merged into, or itself.
+    central, is_satellite
+        For each halo, the central of its group, and whether it survives in orbit around that.
+    mass, radius, concentration, circular_speed, position, velocity
+        The properties of each surviving halo, including all that has merged into it.
+    displacement
+        For each site, its Zel'dovich displacement.
     """
 
     def __init__(self, halos: HaloModel, a: float) -> None:
@@ -51,8 +63,8 @@ class Epoch:
             halos.site_counts_at(self.redshift),
             halos.bound_counts_at(self.redshift),
         )
-        self.central = self._last_host(self.redshift < halos.infall_redshift)
-        self.merged_into = self._last_host(self.redshift < halos.merger_redshift)
+        self.central = self._outermost_host(self.redshift < halos.infall_redshift)
+        self.merged_into = self._outermost_host(self.redshift < halos.merger_redshift)
         itself = halos.draws.ids
         self.is_satellite = (self.central != itself) & (self.merged_into == itself)
 
@@ -62,51 +74,58 @@ class Epoch:
         )
         self.circular_speed = np.sqrt(GRAVITY * self.mass / (a * self.radius))
         typical = 14 * (self.mass / 200) ** -0.08 * a * cosmology.sigma8 / 0.8
-        typical *= (cosmology.omega_matter / 0.3) ** -0.2  # an early core, in a thinner background
+        # With less matter, a core forms earlier and in a thinner background.
+        typical *= (cosmology.omega_matter / 0.3) ** -0.2
         self.concentration = np.maximum(typical * halos.draws.lognormal("concentration", 0.2), 3)
 
         self.position, self.velocity = self._centres_of_mass()
         self._put_satellites_in_orbit()
 
     def halo_of(self, sites: np.ndarray) -> np.ndarray:
-        """The halo that holds each site now, or NO_HALO."""
+        """Return the surviving halo that each site is in at this time, or `NO_HALO`."""
         owner = self.halos.owner[sites]
-        is_held = (owner != NO_HALO) & (self.halos.rank[sites] < self.site_count[owner])
-        return np.where(is_held, self.merged_into[owner], NO_HALO)
+        is_accreted = (owner != NO_HALO) & (self.halos.rank[sites] < self.site_count[owner])
+        return np.where(is_accreted, self.merged_into[owner], NO_HALO)
 
     def sum_over_merged(self, amounts: np.ndarray) -> np.ndarray:
-        """Each halo's own amount plus those of the halos that have merged into it."""
+        """Return each surviving halo's amount plus the amounts of the halos merged into it."""
         return np.bincount(self.merged_into, amounts, len(amounts))
 
     def member_sites(self) -> np.ndarray:
-        """The sites in halos, by halo number and then by rank."""
+        """Return all sites that are in halos at this time, by halo number and then by rank."""
         halos = self.halos
         return halos.member_sites(halos.draws.ids, np.zeros_like(self.site_count), self.site_count)
 
     @cached_property
     def diffuse_density(self) -> np.ndarray:
-        """Lognormal density over the mean, by site, such that the diffuse sites fill the box."""
+        """Each site's lognormal density over the mean, such that diffuse sites fill the box."""
         lattice = self.lattice
         density = lattice.overdensity(self.smoothing, lattice.side).ravel()
         density *= 0.7 * self.growth
         np.exp(density, out=density)
 
         def volume(sites: np.ndarray) -> float:
+            """Return the volume, in cells, of those of the sites that are outside halos."""
             return float(np.sum(1 / density[sites[self.halo_of(sites) == NO_HALO]], dtype=float))
 
         density *= sum(map(volume, split_into_blocks(lattice.morton_order))) / lattice.site_count
         return density
 
-    def _last_host(self, has_joined: np.ndarray) -> np.ndarray:
+    def _outermost_host(self, has_joined: np.ndarray) -> np.ndarray:
+        """Return where each halo ends up by moving from host to host while `has_joined` is true."""
         parent = np.where(has_joined, self.halos.host, self.halos.draws.ids)
         return follow_to_roots(parent, has_joined)[0]
 
     def _centres_of_mass(self) -> tuple[np.ndarray, np.ndarray]:
-        """Collapsing onto its own centre of mass leaves the large scales as they were."""
+        """Return the position and the velocity of the centre of mass of each halo's own sites.
+
+        A halo that collapses onto its centre of mass leaves the large scales unchanged.
+        """
         halos, lattice, half = self.halos, self.lattice, self.lattice.side // 2
         peak = lattice.cells_of(halos.members[halos.first_member])
 
         def sums(sites: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """Return the halos in a block of sites, and their summed offsets and displacements."""
             halo = halos.owner[sites]
             steps = (lattice.cells_of(sites) - peak[halo] + half) % lattice.side - half
             starts = np.flatnonzero(np.diff(halo, prepend=NO_HALO))
@@ -122,15 +141,15 @@ class Epoch:
         ) * lattice.spacing + offset + displacement, self.velocity_per_displacement * displacement
 
     def _put_satellites_in_orbit(self) -> None:
-        """Circular orbits that shrink from the host's edge."""
+        """Move the satellites onto circular orbits that shrink from their host's edge with time."""
         halos, satellites = self.halos, np.flatnonzero(self.is_satellite)
         host, draws = (
             self.merged_into[halos.host[satellites]],
             RandomDraws(self.lattice.seed, satellites),
         )
         elapsed = np.log(self.a * (1 + halos.infall_redshift[satellites]))
-        left = -np.log(self.a * (1 + halos.merger_redshift[satellites]))
-        distance = self.radius[host] * (0.05 + 0.85 * left / (elapsed + left))
+        remaining = -np.log(self.a * (1 + halos.merger_redshift[satellites]))
+        distance = self.radius[host] * (0.05 + 0.85 * remaining / (elapsed + remaining))
         entry = draws.unit_vectors("entry")
         across = np.cross(entry, draws.unit_vectors("orbit"))
         across /= np.linalg.norm(across, axis=1, keepdims=True)
@@ -151,48 +170,61 @@ NO_ROW = -1
 
 
 class GroupMembership:
-    """Longest group first; in each its subhalos by length, and then the unbound rest.
+    """Which halo each row of a group catalog is, and the order that this gives the particles.
 
-    `lengths` has two rows: how many particles each halo's own bound sites bring, and its others.
-    `groups` and `subhalos` are the halo of each catalog row, and `sites` all their members.
+    The longest group comes first. Within a group, the subhalos come by length, and then the unbound
+    particles. `lengths` is (2, halos): the particles at each halo's own bound sites, and at its
+    others.
+
+    Attributes
+    ----------
+    groups, subhalos
+        The halo of each catalog row.
+    group_row, subhalo_row
+        The catalog rows of each halo, or `NO_ROW`.
+    sites
+        The sites of all groups, in catalog order.
     """
 
     def __init__(self, epoch: Epoch, lengths: np.ndarray) -> None:
-        self.epoch, count = epoch, len(epoch.site_count)
-        self.group_lengths = np.bincount(epoch.central, lengths.sum(axis=0), count)
+        self.epoch, halo_count = epoch, len(epoch.site_count)
+        self.group_lengths = np.bincount(epoch.central, lengths.sum(axis=0), halo_count)
         self.groups = np.argsort(-self.group_lengths, kind="stable")
         self.groups = self.groups[: np.count_nonzero(self.group_lengths)]
-        self.group_row = _rows(self.groups, count)[epoch.central]
+        self.group_row = _row_of_each_halo(self.groups, halo_count)[epoch.central]
 
         bound = epoch.sum_over_merged(lengths[0])
-        alive = np.flatnonzero(bound)
-        self.subhalos = alive[np.lexsort((-bound[alive], self.group_row[alive]))]
-        self.subhalo_row = _rows(self.subhalos, count)[epoch.merged_into]
+        surviving = np.flatnonzero(bound)
+        self.subhalos = surviving[np.lexsort((-bound[surviving], self.group_row[surviving]))]
+        self.subhalo_row = _row_of_each_halo(self.subhalos, halo_count)[epoch.merged_into]
 
-        # Each halo has two runs of sites, its bound ones and the rest.
-        halo = np.tile(np.arange(count), 2)
+        # Each halo has two ranges of sites: the bound ones, and the rest.
+        halo = np.tile(np.arange(halo_count), 2)
         start, stop = (
             np.append(0 * epoch.bound_count, epoch.bound_count),
             np.append(epoch.bound_count, epoch.site_count),
         )
-        place = np.append(self.subhalo_row, np.full(count, count))
-        order = np.lexsort((place, self.group_row[halo]))
+        order_in_group = np.append(self.subhalo_row, np.full(halo_count, halo_count))
+        order = np.lexsort((order_in_group, self.group_row[halo]))
         self.sites = epoch.halos.member_sites(halo[order], start[order], stop[order])
 
     @classmethod
     def for_nbody(cls, epoch: Epoch) -> "GroupMembership":
+        """Return the membership of an N-body run, which has one particle at each site."""
         return cls(epoch, np.stack([epoch.bound_count, epoch.site_count - epoch.bound_count]))
 
     def group_of(self, sites: np.ndarray) -> np.ndarray:
+        """Return the group row of each site. All the sites must be in groups."""
         return self.group_row[self.epoch.halos.owner[sites]]
 
     def subhalo_of(self, sites: np.ndarray) -> np.ndarray:
-        """NO_ROW for a group's unbound rest."""
+        """Return the subhalo row of each site, or `NO_ROW` if the site is unbound in its group."""
         owner, rank = self.epoch.halos.owner[sites], self.epoch.halos.rank[sites]
         return np.where(rank < self.epoch.bound_count[owner], self.subhalo_row[owner], NO_ROW)
 
 
-def _rows(halos: np.ndarray, count: int) -> np.ndarray:
+def _row_of_each_halo(halos: np.ndarray, count: int) -> np.ndarray:
+    """Return the index in `halos` of each of `count` halos, or `NO_ROW` if it is not there."""
     rows = np.full(count, NO_ROW)
     rows[halos] = np.arange(len(halos))
     return rows

@@ -1,4 +1,4 @@
-"""Baryonic physics at one time: what becomes of each site's baryons, and the order of the files."""
+"""Decide what each site's baryons are at one time, and in which order the files list them."""
 
 import numpy as np
 
@@ -12,13 +12,21 @@ from camels_lake.synthetic.model.astrophysics import (
 from camels_lake.synthetic.model.epoch import Epoch, GroupMembership
 from camels_lake.synthetic.model.lattice import split_into_blocks
 
-_SEEDING_MASS = 5.0  # of a halo that gets a black hole
+_SEEDING_MASS = 5.0  # A halo above this mass gets a black hole.
 
 
 class GalaxyModel:
-    """The baryons of one hydro snapshot: one particle for each site of the lattice.
+    """The baryons of one hydro snapshot, which has one baryon particle for each lattice site.
 
-    By halo: `ejected_share` (of its baryons), `black_hole_mass`, `metallicity`. By site: `fate`.
+    Attributes
+    ----------
+    ejected_share, black_hole_mass, metallicity
+        For each halo, the share of its baryons that feedback has ejected, the mass of its black
+        hole, and its galaxy's metallicity.
+    fate
+        For each site, the `Fate` of its baryon particle.
+    membership
+        The groups and subhalos. Ejected gas does not count in their lengths.
     """
 
     def __init__(self, epoch: Epoch, physics: Astrophysics) -> None:
@@ -31,8 +39,8 @@ class GalaxyModel:
         stellar_mass = (
             epoch.sum_over_merged(physics.stellar_share * epoch.bound_count) * physics.particle_mass
         )
-        grown = 2e-3 * physics.accretion * halos.draws.lognormal("hole", 0.4) * stellar_mass
-        self.black_hole_mass = self.parameters["SeedBlackHoleMass"] + grown
+        accreted_mass = 2e-3 * physics.accretion * halos.draws.lognormal("hole", 0.4) * stellar_mass
+        self.black_hole_mass = self.parameters["SeedBlackHoleMass"] + accreted_mass
         retained = stellar_mass**0.4 / (1 + stellar_mass**0.4)
         self.metallicity = 0.025 * physics.enrichment * epoch.a**0.5 * retained
 
@@ -43,31 +51,33 @@ class GalaxyModel:
             self.fate[sites] = fate
             ejected = sites[fate == Fate.EJECTED]
             owner = halos.owner[ejected]
-            is_rest = halos.rank[ejected] >= epoch.bound_count[owner]
-            np.subtract.at(lengths, (is_rest.astype(int), owner), 1)
+            is_unbound = halos.rank[ejected] >= epoch.bound_count[owner]
+            np.subtract.at(lengths, (is_unbound.astype(int), owner), 1)
         self.membership = GroupMembership(epoch, lengths)
 
     def dark_matter_sites(self) -> np.ndarray:
-        """Every site, in the order of the dark matter in the files."""
-        return np.concatenate([self.membership.sites, *self._ungrouped(Fate.DIFFUSE)])
+        """Return every site, in the order of the dark matter in the files."""
+        return np.concatenate([self.membership.sites, *self._ungrouped_site_blocks(Fate.DIFFUSE)])
 
     def grouped_sites(self, first: Fate, last: Fate) -> np.ndarray:
-        """The sites with fates from `first` to `last` whose baryons are in groups, in order."""
+        """Return the sites in groups with fates from `first` to `last`, in the files' order."""
         sites = self.membership.sites
         return sites[(self.fate[sites] >= max(first, Fate.HOT)) & (self.fate[sites] <= last)]
 
     def baryon_sites(self, first: Fate, last: Fate) -> np.ndarray:
-        """The sites with fates from `first` to `last`, in the order of the files."""
-        ungrouped = self._ungrouped(Fate.EJECTED) if first == Fate.DIFFUSE else []
+        """Return the sites with fates from `first` to `last`, in the order of the files."""
+        ungrouped = self._ungrouped_site_blocks(Fate.EJECTED) if first == Fate.DIFFUSE else []
         return np.concatenate([self.grouped_sites(first, last), *ungrouped])
 
-    def _ungrouped(self, last: Fate) -> list[np.ndarray]:
+    def _ungrouped_site_blocks(self, last: Fate) -> list[np.ndarray]:
+        """Return blocks of the ungrouped sites, whose fates go up to `last`, in Morton order."""
         return [
             sites[self.fate[sites] <= last]
             for sites in split_into_blocks(self.epoch.lattice.morton_order)
         ]
 
     def _decide_fate(self, sites: np.ndarray) -> np.ndarray:
+        """Return the `Fate` of each of these sites, all of which are in halos."""
         epoch, queue = self.epoch, StarFormationQueue(self.physics, sites)
         if epoch.redshift > FIRST_STAR_REDSHIFT:
             return np.full(len(sites), Fate.HOT)

@@ -1,6 +1,6 @@
-"""Halos for all time: patches of the lattice around its peaks, which collapse from the inside out.
+"""The halos' whole history: patches of the lattice around its peaks collapse from the inside out.
 
-A halo's number and its sites never change, so that catalogs, trees and twins agree by construction.
+A halo's number and its sites never change, so catalogs, trees and twins agree by construction.
 Nothing here depends on astrophysics.
 """
 
@@ -11,69 +11,83 @@ from camels_lake.synthetic.model.lattice import Lattice
 from camels_lake.synthetic.model.random_draws import RandomDraws
 
 NO_HALO = -1
-BOUND_SHARE = 0.9  # of a central's own sites; the last to arrive are the group's unbound rest
+# The share of a central's own sites that is bound. The last to arrive stay unbound in its group.
+BOUND_SHARE = 0.9
 
-_HALO_SHARE = 0.5  # of today's mass, at any resolution, in the fiducial cosmology
-_LARGEST_SHARE = 0.06  # of the box, for one halo
-_SEARCH = 4  # a halo looks for free sites in this many times its own volume
-_BAND_SHARE = 0.1  # of the box, roughly, in each fourfold step of the cumulative halo count
+# The share of today's mass that is in halos, at any resolution, in the fiducial cosmology.
+_HALO_SHARE = 0.5
+_LARGEST_SHARE = 0.06  # The largest share of the box that one halo may have.
+_SEARCH_VOLUME_FACTOR = 4  # A halo looks for free sites within this many times its own volume.
+# Roughly this share of the box is in each fourfold step of the cumulative halo count.
+_BAND_SHARE = 0.1
 
 
 class HaloModel:
-    """Every halo that ever forms, roughly largest first.
+    """Every halo that ever forms in a box, roughly the largest first.
 
-    By halo: `size` (final number of sites), `first` (its start in `members`), `host` (the halo that
-    it falls into, or its own number), `last_growth` (the redshift at which it is complete and falls
-    in), `merger` (the redshift at which it dissolves in its host; negative if not by today) and
-    `is_loose` (a group that never holds a subhalo).
-    By site: `owner` (a halo or NO_HALO) and `rank` (its turn to be accreted).
+    Attributes
+    ----------
+    members
+        The sites of all halos, one halo after another, each in order of accretion.
+    first_member, final_site_count
+        For each halo, where its sites start in `members`, and how many it ends up with.
+    host
+        For each halo, the halo that it falls into, or its own number.
+    infall_redshift
+        For each halo, the redshift at which it stops growing and falls into its host.
+    merger_redshift
+        For each halo, the redshift at which it dissolves in its host; negative if not by today.
+    is_unbound
+        For each halo, whether it is a group that never contains a subhalo.
+    owner, rank
+        For each site, its halo or `NO_HALO`, and its position in that halo's order of accretion.
     """
 
     def __init__(self, lattice: Lattice) -> None:
         self.lattice = lattice
         # Coarse boxes accept smaller halos than a finder would, or they would have next to none.
         self.min_sites = int(np.clip(lattice.side // 8, 2, 10))
-        wanted = _draw_sizes(lattice, 2 * self.min_sites)
-        self.draws = RandomDraws(lattice.seed, np.arange(len(wanted)))
+        target_sizes = _draw_halo_sizes(lattice, 2 * self.min_sites)
+        self.draws = RandomDraws(lattice.seed, np.arange(len(target_sizes)))
 
         self.owner = np.full(lattice.site_count, NO_HALO, np.int32)
         self.rank = np.zeros(lattice.site_count, np.int32)
-        self.members = np.zeros(wanted.sum(), lattice.index_type)
-        self.first_member = np.cumsum(wanted) - wanted
-        self.final_site_count = np.zeros_like(wanted)
-        neighbour = self._claim_patches(wanted)
+        self.members = np.zeros(target_sizes.sum(), lattice.index_type)
+        self.first_member = np.cumsum(target_sizes) - target_sizes
+        self.final_site_count = np.zeros_like(target_sizes)
+        neighbour = self._claim_patches(target_sizes)
 
-        self.final_mass = wanted * lattice.site_mass
+        self.final_mass = target_sizes * lattice.site_mass
         # With less matter, structure stops growing sooner, so more of it was in place early.
         pace = (
             0.6 * (self.final_mass / 1e3) ** 0.06 * (lattice.cosmology.omega_matter / 0.3) ** 0.25
         )
         self.growth_rate = pace * self.draws.lognormal("rate", 0.15)
 
-        falls = (2 * self.final_site_count <= self.final_site_count[neighbour]) & (
+        falls_in = (2 * self.final_site_count <= self.final_site_count[neighbour]) & (
             self.final_site_count >= self.min_sites
         )
-        falls &= self.draws.uniform("falls") < 0.75
-        self.host = np.where(falls, neighbour, self.draws.ids)
-        self.infall_redshift, self.merger_redshift = self._schedule_mergers(falls)
+        falls_in &= self.draws.uniform("falls") < 0.75
+        self.host = np.where(falls_in, neighbour, self.draws.ids)
+        self.infall_redshift, self.merger_redshift = self._schedule_mergers(falls_in)
         self.is_unbound = (self.final_site_count < 4 * self.min_sites) & (
             self.draws.uniform("loose") < 0.1
         )
-        self.is_unbound[falls] = self.is_unbound[self.host[falls]] = False
+        self.is_unbound[falls_in] = self.is_unbound[self.host[falls_in]] = False
 
     def site_counts_at(self, redshift: float) -> np.ndarray:
-        """How many sites each halo holds; 0 for one that is still too small to count."""
+        """Return how many sites each halo has at a redshift, or 0 if it is too small to count."""
         share = np.exp(-self.growth_rate * np.maximum(redshift - self.infall_redshift, 0))
         counts = np.ceil(self.final_site_count * share).astype(np.int64)
         return np.where(counts >= self.min_sites, counts, 0)
 
     def bound_counts_at(self, redshift: float) -> np.ndarray:
-        """How many of those are in a subhalo: all, once it has fallen into another."""
+        """Return how many of each halo's sites are bound in a subhalo: all of them after infall."""
         share = np.where(redshift < self.infall_redshift, 1, BOUND_SHARE) * ~self.is_unbound
         return np.ceil(share * self.site_counts_at(redshift)).astype(np.int64)
 
     def binding_redshift(self, sites: np.ndarray) -> np.ndarray:
-        """A redshift below which each of these sites is bound to its halo; negative if never."""
+        """Return a redshift below which each site is bound to its halo; negative if it never is."""
         halo = self.owner[sites]
         share = (
             np.maximum(self.rank[sites] / BOUND_SHARE, self.min_sites - 1)
@@ -82,80 +96,94 @@ class HaloModel:
         return self.infall_redshift[halo] - np.log(share) / self.growth_rate[halo]
 
     def member_sites(self, halos: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-        """The sites of ranks `start` to `stop` of each of `halos`, one halo after another."""
+        """Return the sites of ranks `start` to `stop` of each of `halos`, halo after halo."""
         lengths = stop - start
         shift = self.first_member[halos] + start - (np.cumsum(lengths) - lengths)
         rows = np.repeat(shift.astype(self.members.dtype), lengths)
         rows += np.arange(len(rows), dtype=rows.dtype)
         return self.members[rows]
 
-    def _schedule_mergers(self, falls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A halo falls in while its host still grows, but is the larger. Heavy ones sink fast."""
+    def _schedule_mergers(self, falls_in: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the infall redshift and the merger redshift of each halo.
+
+        A halo falls in while its host is still growing but is already the larger. Heavy halos sink
+        faster.
+        """
         ratio = np.where(
-            falls, self.final_site_count[self.host] / np.maximum(self.final_site_count, 1), np.inf
+            falls_in,
+            self.final_site_count[self.host] / np.maximum(self.final_site_count, 1),
+            np.inf,
         )
         earliest = np.minimum(np.log(ratio / 1.3) / self.growth_rate[self.host], 2.5)
-        _, infall = follow_to_roots(self.host, falls * earliest * self.draws.uniform("infall"))
-        sinking = 0.12 * ratio**0.6 * self.draws.lognormal("sinking", 0.3)  # in ln a
-        return infall, (1 + infall) * np.exp(-np.minimum(sinking, 10)) - 1  # -1 itself is no time
+        _, infall = follow_to_roots(self.host, falls_in * earliest * self.draws.uniform("infall"))
+        # The time to sink, in ln a.
+        sinking = 0.12 * ratio**0.6 * self.draws.lognormal("sinking", 0.3)
+        # The cap keeps the redshift above -1, which would be infinitely far in the future.
+        return infall, (1 + infall) * np.exp(-np.minimum(sinking, 10)) - 1
 
-    def _claim_patches(self, wanted: np.ndarray) -> np.ndarray:
-        """Give each halo its sites. Returns the earlier halo that each touches, or itself."""
-        lattice, neighbour = self.lattice, np.arange(len(wanted))
-        offsets = _ball(_SEARCH * wanted[0], lattice.side)
+    def _claim_patches(self, target_sizes: np.ndarray) -> np.ndarray:
+        """Assign each halo its sites. Return the first earlier halo that it touches, or itself."""
+        lattice, neighbour = self.lattice, np.arange(len(target_sizes))
+        offsets = _nearest_offsets(_SEARCH_VOLUME_FACTOR * target_sizes[0], lattice.side)
         # The scales ignore the cosmology, so that runs with the same phases pick the same peaks.
         start, stop = 0, 4
-        while start < len(wanted):
-            halos = np.arange(start, min(stop, len(wanted)))
+        while start < len(target_sizes):
+            halos = np.arange(start, min(stop, len(target_sizes)))
             typical = max(_BAND_SHARE * lattice.site_count / (stop - start), 2 * self.min_sites)
-            peaks = _peaks(lattice, _ball_radius(typical))
+            peaks = _candidate_centres(lattice, _radius_of_volume(typical))
             outputs = self.owner, self.rank, self.members, self.final_site_count, neighbour
-            _claim(halos, wanted, self.first_member, peaks, offsets, lattice.side, *outputs)
+            _claim_sites(
+                halos, target_sizes, self.first_member, peaks, offsets, lattice.side, *outputs
+            )
             start, stop = stop, 4 * stop
         return neighbour
 
 
 def follow_to_roots(parent: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each chain of parents ends, and the sum of its steps. An end has a step of 0."""
+    """Return the root of each element's chain of parents, and the sum of `steps` along the chain.
+
+    A root is its own parent, and must have a step of 0.
+    """
     while (parent[parent] != parent).any():
         parent, steps = parent[parent], steps + steps[parent]
     return parent, steps
 
 
-def _draw_sizes(lattice: Lattice, least: int) -> np.ndarray:
-    """Sizes in sites, descending, from a mass function scaled to hold a share of the mass."""
-    sizes = np.geomspace(max(_LARGEST_SHARE * lattice.site_count, 2 * least), least, 128)
+def _draw_halo_sizes(lattice: Lattice, min_size: int) -> np.ndarray:
+    """Return halo sizes in sites, descending, from a mass function scaled to a share of the box."""
+    sizes = np.geomspace(max(_LARGEST_SHARE * lattice.site_count, 2 * min_size), min_size, 128)
     log_abundance = lattice.cosmology.log_mass_function(sizes * lattice.site_mass)
     abundance = np.exp(log_abundance - log_abundance.max())
-    # The power makes spectra follow Omega0 and sigma8 about as those of CAMELS do.
+    # This exponent makes the spectra depend on Omega0 and sigma8 about as those of CAMELS do.
     share = np.clip(
         _HALO_SHARE * lattice.cosmology.relative_halo_scale_amplitude() ** 1.1, 0.15, 0.7
     )
     total = share * lattice.site_count
-    larger = np.cumsum(abundance) * total / (abundance @ sizes)
-    # One draw for each unit of the cumulative count: scatter, but never a wild box.
-    order = np.arange(int(np.ceil(larger[-1])))
+    cumulative_count = np.cumsum(abundance) * total / (abundance @ sizes)
+    # Draw one halo in each unit interval of the cumulative count, so that no box is extreme.
+    order = np.arange(int(np.ceil(cumulative_count[-1])))
     drawn = np.interp(
-        order + RandomDraws(lattice.seed, order).uniform("size", 0.2, 0.8), larger, sizes
+        order + RandomDraws(lattice.seed, order).uniform("size", 0.2, 0.8), cumulative_count, sizes
     )
     return np.rint(drawn).astype(np.int64)
 
 
-def _ball_radius(volume: float) -> float:
+def _radius_of_volume(volume: float) -> float:
+    """Return the radius of a sphere with this volume."""
     return float(np.cbrt(3 * volume / (4 * np.pi)))
 
 
-def _ball(volume: int, side: int) -> np.ndarray:
-    """The `volume` lattice offsets nearest to the origin, nearest first."""
-    width = min(2 * int(_ball_radius(volume)) + 3, side)
+def _nearest_offsets(volume: int, side: int) -> np.ndarray:
+    """Return the `volume` lattice offsets nearest to the origin, (n, 3), the nearest first."""
+    width = min(2 * int(_radius_of_volume(volume)) + 3, side)
     steps = np.arange(width, dtype=np.int32) - width // 2
     x, y, z = np.ix_(steps, steps, steps)
     nearest = np.argsort(x * x + y * y + z * z, axis=None, kind="stable")[:volume]
     return np.stack([steps[index] for index in np.unravel_index(nearest, (width,) * 3)], axis=1)
 
 
-def _peaks(lattice: Lattice, radius: float) -> np.ndarray:
-    """Sites about `radius` cells apart: the maxima of the field, then the rest, highest first."""
+def _candidate_centres(lattice: Lattice, radius: float) -> np.ndarray:
+    """Return sites about `radius` cells apart: first density maxima, then the rest, by height."""
     side = max(lattice.side // round(radius), 2)
     height = lattice.overdensity(0.45 * radius * lattice.spacing, side)
     is_peak = height > 0
@@ -170,9 +198,9 @@ def _peaks(lattice: Lattice, radius: float) -> np.ndarray:
 
 
 @kernel
-def _claim(
+def _claim_sites(
     halos: np.ndarray,
-    wanted: np.ndarray,
+    target_sizes: np.ndarray,
     first: np.ndarray,
     peaks: np.ndarray,
     offsets: np.ndarray,
@@ -183,7 +211,12 @@ def _claim(
     size: np.ndarray,
     neighbour: np.ndarray,
 ) -> None:
-    """Each halo in turn takes the next free peak and the free sites nearest to it."""
+    """Let each of `halos` in turn take the next free site of `peaks` and the free sites near it.
+
+    `target_sizes` and `first` (the start in `members`) are by halo, and `offsets` is (n, 3) in
+    cells, the nearest first. The outputs are `owner` and `rank` by site, `members`, and `size` and
+    `neighbour` (the lowest-numbered halo that it touches) by halo.
+    """
     placed = 0
     for peak in peaks:
         if placed == len(halos):
@@ -193,7 +226,7 @@ def _claim(
         halo = halos[placed]
         placed += 1
         x, y, z = peak // side**2, peak // side % side, peak % side
-        for step in range(min(_SEARCH * wanted[halo], len(offsets))):
+        for step in range(min(_SEARCH_VOLUME_FACTOR * target_sizes[halo], len(offsets))):
             row = (x + offsets[step, 0]) % side * side + (y + offsets[step, 1]) % side
             site = row * side + (z + offsets[step, 2]) % side
             if owner[site] != NO_HALO:
@@ -202,5 +235,5 @@ def _claim(
             owner[site], rank[site] = halo, size[halo]
             members[first[halo] + size[halo]] = site
             size[halo] += 1
-            if size[halo] == wanted[halo]:
+            if size[halo] == target_sizes[halo]:
                 break

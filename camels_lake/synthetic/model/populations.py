@@ -1,4 +1,4 @@
-"""A snapshot as the model sees it: for each particle type, its rows and how to make them."""
+"""Describe each particle type of a snapshot: which sites it has, and how to compute its fields."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -33,20 +33,33 @@ ALL_FIELDS = tuple({**GAS_FIELDS, **STAR_FIELDS, **BLACK_HOLE_FIELDS, **TRACER_F
 
 @dataclass(frozen=True)
 class ParticlePopulation:
-    """The particles of one type. `mass` is that of each, or 0 where they have their own."""
+    """The particles of one type in one snapshot.
+
+    Attributes
+    ----------
+    sites
+        The site of each particle, in the order of the files.
+    make_particles
+        The function that turns some of those sites into a block of particles.
+    fields
+        The function that computes each field from such a block.
+    mass
+        The mass of every particle, or 0 if each has its own.
+    """
 
     sites: np.ndarray
     make_particles: Callable[[np.ndarray], MatterParticles]
     fields: FieldMakers
     mass: float = 0.0
 
-    def compute_columns(self, sites: np.ndarray, wanted: Collection[str]) -> dict[str, np.ndarray]:
-        """Those of the `wanted` fields that this type has, for some of its sites."""
+    def compute_columns(self, sites: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
+        """Compute the fields in `names` that this particle type has, for some of its sites."""
         particles = self.make_particles(sites)
-        return {name: make(particles) for name, make in self.fields.items() if name in wanted}
+        return {name: compute(particles) for name, compute in self.fields.items() if name in names}
 
 
 def nbody_population(epoch: Epoch) -> ParticlePopulation:
+    """Return the dark matter of an N-body twin, which has all the mass, in Morton order."""
     return ParticlePopulation(
         epoch.lattice.morton_order,
         partial(MatterParticles, epoch),
@@ -56,27 +69,30 @@ def nbody_population(epoch: Epoch) -> ParticlePopulation:
 
 
 def hydro_populations(galaxies: GalaxyModel, *, tracers: bool) -> dict[int, ParticlePopulation]:
-    """By particle type, in group order. Their masses add up to that of the box."""
+    """Return a hydro snapshot's particles by type, in group order. They sum to the box's mass."""
     epoch, lattice = galaxies.epoch, galaxies.epoch.lattice
     gas = galaxies.baryon_sites(Fate.DIFFUSE, Fate.STAR_FORMING)
     stars = galaxies.baryon_sites(Fate.WIND, Fate.STAR)
-    holes = galaxies.baryon_sites(Fate.BLACK_HOLE, Fate.BLACK_HOLE)
+    black_holes = galaxies.baryon_sites(Fate.BLACK_HOLE, Fate.BLACK_HOLE)
 
     def mass_of(sites: np.ndarray) -> float:
+        """Return the total mass of the baryon particles at these sites, before any scaling."""
         return sum(
             thread_map(
                 lambda block: BaryonParticles(galaxies, block).mass.sum(), split_into_blocks(sites)
             )
         )
 
-    # Thin gas makes up the sum, so that the star-formation rate does not depend on the rest.
+    # Only the thin gas is scaled to give the right total, so the star-formation rate is unaffected.
     is_cold, particle_mass = galaxies.fate[gas] == Fate.STAR_FORMING, galaxies.physics.particle_mass
-    left = particle_mass * lattice.site_count - sum(map(mass_of, (gas[is_cold], stars, holes)))
+    thin_gas_mass = particle_mass * lattice.site_count - sum(
+        map(mass_of, (gas[is_cold], stars, black_holes))
+    )
     dark_mass = lattice.site_mass - particle_mass
     populations = {
         0: ParticlePopulation(
             gas,
-            partial(GasParticles, galaxies, mass_scale=left / mass_of(gas[~is_cold])),
+            partial(GasParticles, galaxies, mass_scale=thin_gas_mass / mass_of(gas[~is_cold])),
             GAS_FIELDS,
         ),
         1: ParticlePopulation(
@@ -86,12 +102,14 @@ def hydro_populations(galaxies: GalaxyModel, *, tracers: bool) -> dict[int, Part
             dark_mass,
         ),
         4: ParticlePopulation(stars, partial(StarParticles, galaxies), STAR_FIELDS),
-        5: ParticlePopulation(holes, partial(BlackHoleParticles, galaxies), BLACK_HOLE_FIELDS),
+        5: ParticlePopulation(
+            black_holes, partial(BlackHoleParticles, galaxies), BLACK_HOLE_FIELDS
+        ),
     }
     if tracers:
         # As in IllustrisTNG, the mass table lists the gas that a tracer stands for.
-        tracer = partial(MatterParticles, epoch)
+        make_tracers = partial(MatterParticles, epoch)
         populations[3] = ParticlePopulation(
-            lattice.morton_order, tracer, TRACER_FIELDS, particle_mass
+            lattice.morton_order, make_tracers, TRACER_FIELDS, particle_mass
         )
     return populations

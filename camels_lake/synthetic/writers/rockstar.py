@@ -1,4 +1,4 @@
-"""The subhalos as Rockstar and Consistent Trees describe them: their columns and units."""
+"""Write the text files of Rockstar and Consistent-Trees: an hlist per output, and the trees."""
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -12,18 +12,25 @@ from camels_lake.synthetic.model.group_catalog import ColumnArrays, SyntheticCat
 from camels_lake.synthetic.model.lattice import Lattice
 from camels_lake.synthetic.model.merger_trees import SubhaloForest, linked_values
 
-# Columns in order, each with its printf format.
+# The columns of a text file in order, each with its printf format.
 _TextColumns = dict[str, tuple[str, np.ndarray]]
 
-_MAJOR_MERGER = 0.3
-_BOTH = ("Group", "Subhalo")  # where a central, and where any other halo, finds its baryons
-_MASSES = {"M200b": "Mean200", "M200c": "Crit200", "M500c": "Crit500", "M2500c": "Crit2500"}
+_MAJOR_MERGER_RATIO = 0.3
+# A central takes its baryon masses from its group, and any other halo from its subhalo.
+_GROUP_AND_SUBHALO = ("Group", "Subhalo")
+_MASS_DEFINITIONS = {
+    "M200b": "Mean200",
+    "M200c": "Crit200",
+    "M500c": "Crit500",
+    "M2500c": "Crit2500",
+}
 
 
 class _RockstarHalos:
-    """A halo's ID is its node in `forest`. The model's halos are round, relaxed and free of tides.
+    """The subhalos of all of a run's outputs, with the columns and units that Rockstar gives them.
 
-    A satellite inside its central's virial radius is a subhalo, and counts in that one's masses.
+    A halo's ID is its node in `forest`. The model's halos are round, relaxed and free of tides. A
+    satellite inside its central's virial radius is a subhalo, and counts in the central's masses.
     """
 
     def __init__(self, lattice: Lattice, catalogs: Mapping[int, SyntheticCatalog]) -> None:
@@ -33,37 +40,51 @@ class _RockstarHalos:
             return
         self.ids, self.columns = np.arange(forest.node_count), forest.columns
         lengths = [output.stop - output.start for output in forest.outputs]
-        self.index = np.repeat(np.arange(len(lengths)), lengths)
-        times = forest.a[[output.start for output in forest.outputs]]
-        virial = np.array(
-            [lattice.cosmology.halo_density_thresholds(a)["TopHat200"] for a in times]
+        self.output_index = np.repeat(np.arange(len(lengths)), lengths)
+        scale_factors = forest.a[[output.start for output in forest.outputs]]
+        virial_density = np.array(
+            [lattice.cosmology.halo_density_thresholds(a)["TopHat200"] for a in scale_factors]
         )
-        self.radius = sphere_radius(forest.mass, virial[self.index])
+        self.radius = sphere_radius(forest.mass, virial_density[self.output_index])
         self.mass, self.vmax = forest.mass * MSUN_PER_CODE_MASS, self.columns["SubhaloVmax"]
         self.is_central = forest.central == self.ids
         position = self.columns["SubhaloPos"]
-        is_inside = self._distance(position, position[forest.central]) < self.radius[forest.central]
+        is_inside = (
+            self._periodic_distance(position, position[forest.central])
+            < self.radius[forest.central]
+        )
         self.parent = np.where(is_inside & ~self.is_central, forest.central, NO_ROW)
         self.is_main = linked_values(forest.descendant, forest.first_progenitor) == self.ids
         self.is_main |= forest.descendant == NO_ROW
-        self.place = forest.depth_first_index(np.zeros_like(self.ids))
-        self.by_breadth = np.lexsort((self.place, -self.index, self.place[forest.root]))
+        self.depth_first = forest.depth_first_index(np.zeros_like(self.ids))
+        self.breadth_first_order = np.lexsort(
+            (self.depth_first, -self.output_index, self.depth_first[forest.root])
+        )
 
-    def tree_block(self) -> _TextColumns:
-        forest, columns, place, heir = self.forest, self.columns, self.place, self.forest.descendant
+    def tree_columns(self) -> _TextColumns:
+        """Return the leading columns of tree files and hlists: links, masses and phase space."""
+        forest, columns, depth_first, descendant = (
+            self.forest,
+            self.columns,
+            self.depth_first,
+            self.forest.descendant,
+        )
         first = forest.first_progenitor
         second = linked_values(first, forest.next_progenitor)
-        is_major = linked_values(second, self.mass, 0) > _MAJOR_MERGER * self.mass[first]
+        is_major = linked_values(second, self.mass, 0) > _MAJOR_MERGER_RATIO * self.mass[first]
         momentum = columns["SubhaloSpin"] * self.mass[:, None] / MPC
         return {
             "scale": ("%.5f", forest.a),
             "id": ("%8d", self.ids),
-            "desc_scale": ("%.5f", linked_values(heir, forest.a, 0)),
-            "desc_id": ("%8d", heir),
-            "num_prog": ("%6d", np.bincount(heir[heir != NO_ROW], minlength=forest.node_count)),
+            "desc_scale": ("%.5f", linked_values(descendant, forest.a, 0)),
+            "desc_id": ("%8d", descendant),
+            "num_prog": (
+                "%6d",
+                np.bincount(descendant[descendant != NO_ROW], minlength=forest.node_count),
+            ),
             "pid": ("%8d", self.parent),
             "upid": ("%8d", self.parent),
-            "desc_pid": ("%8d", linked_values(heir, self.parent)),
+            "desc_pid": ("%8d", linked_values(descendant, self.parent)),
             "phantom": ("%2d", 0 * self.ids),
             "sam_Mvir": ("%.5e", self.mass),
             "Mvir": ("%.5e", self.mass),
@@ -71,137 +92,162 @@ class _RockstarHalos:
             "rs": ("%f", columns["scale radius"]),
             "vrms": ("%f", 3**0.5 * columns["SubhaloVelDisp"]),
             "mmp?": ("%2d", self.is_main),
-            "scale_of_last_MM": ("%.5f", linked_values(self._latest(is_major), forest.a, 0)),
+            "scale_of_last_MM": ("%.5f", linked_values(self._latest_where(is_major), forest.a, 0)),
             "vmax": ("%f", self.vmax),
-            **_vector("{}", "%.5f", columns["SubhaloPos"] / MPC),
-            **_vector("v{}", "%.3f", columns["SubhaloVel"]),
-            **_vector("J{}", "%.3e", momentum),
-            "Spin": ("%.5f", self._spin()),
-            "Breadth_first_ID": ("%d", np.argsort(self.by_breadth)),
-            "Depth_first_ID": ("%d", place),
+            **_vector_columns("{}", "%.5f", columns["SubhaloPos"] / MPC),
+            **_vector_columns("v{}", "%.3f", columns["SubhaloVel"]),
+            **_vector_columns("J{}", "%.3e", momentum),
+            "Spin": ("%.5f", self._bullock_spin()),
+            "Breadth_first_ID": ("%d", np.argsort(self.breadth_first_order)),
+            "Depth_first_ID": ("%d", depth_first),
             "Tree_root_ID": ("%d", forest.root),
             "Orig_halo_ID": ("%d", forest.row),
-            "Snap_idx": ("%d", self.index),
-            "Next_coprogenitor_depthfirst_ID": ("%d", linked_values(forest.next_progenitor, place)),
-            "Last_progenitor_depthfirst_ID": ("%d", place + forest.subtree_size - 1),
-            "Last_mainleaf_depthfirst_ID": ("%d", place[forest.main_leaf]),
+            "Snap_idx": ("%d", self.output_index),
+            "Next_coprogenitor_depthfirst_ID": (
+                "%d",
+                linked_values(forest.next_progenitor, depth_first),
+            ),
+            "Last_progenitor_depthfirst_ID": ("%d", depth_first + forest.subtree_size - 1),
+            "Last_mainleaf_depthfirst_ID": ("%d", depth_first[forest.main_leaf]),
             "Tidal_Force": ("%.5f", 0 * self.mass),
             "Tidal_ID": ("%d", self.parent),
         }
 
-    def halo_block(self, *, galaxies: bool) -> _TextColumns:
-        """With the last columns of Rockstar-Galaxies, or of plain Rockstar."""
-        columns, one = self.columns, np.ones(self.forest.node_count)
+    def halo_columns(self, *, galaxies: bool) -> _TextColumns:
+        """Return the columns that come next: further masses, offsets and shapes.
+
+        The last ones are those of Rockstar-Galaxies if `galaxies` is set, or else of plain
+        Rockstar.
+        """
+        columns, ones = self.columns, np.ones(self.forest.node_count)
         masses = {
-            name: np.where(self.is_central, columns[f"host {of}"], columns[of])
-            for name, of in _MASSES.items()
+            name: np.where(self.is_central, columns[f"host {source_name}"], columns[source_name])
+            for name, source_name in _MASS_DEFINITIONS.items()
         }
         bulk = columns["GroupVel"] / self.forest.a[:, None]
         drift = np.linalg.norm(columns["SubhaloVel"] - bulk, axis=1)
-        block = {
+        text_columns = {
             "Rs_Klypin": ("%g", columns["scale radius"]),
             "Mvir_all": ("%.0f", self.mass),
-            **_masses(masses),
-            "Xoff": ("%g", self._distance(columns["SubhaloPos"], columns["SubhaloCM"])),
+            **_mass_columns(masses),
+            "Xoff": ("%g", self._periodic_distance(columns["SubhaloPos"], columns["SubhaloCM"])),
             "Voff": ("%.2f", drift * self.is_central),
-            "Spin_Bullock": ("%.5f", self._spin()),
+            "Spin_Bullock": ("%.5f", self._bullock_spin()),
         }
-        for ending, radius in {"": self.radius, "(500c)": self.radius / 2}.items():
-            block |= {f"b_to_a{ending}": ("%g", one), f"c_to_a{ending}": ("%g", one)}
-            block |= _vector("A[{}]" + ending, "%g", np.outer(radius / 4, [1, 0, 0]))
-        block |= {"T/|U|": ("%g", one / 2)}
-        block |= _masses({"M_pe_Behroozi": 0 * one, "M_pe_Diemer": 0 * one})
+        for suffix, radius in {"": self.radius, "(500c)": self.radius / 2}.items():
+            text_columns |= {f"b_to_a{suffix}": ("%g", ones), f"c_to_a{suffix}": ("%g", ones)}
+            text_columns |= _vector_columns("A[{}]" + suffix, "%g", np.outer(radius / 4, [1, 0, 0]))
+        text_columns |= {"T/|U|": ("%g", ones / 2)}
+        text_columns |= _mass_columns({"M_pe_Behroozi": 0 * ones, "M_pe_Diemer": 0 * ones})
         if not galaxies:
-            return block | {"Halfmass_Radius": ("%g", columns["SubhaloHalfmassRad"])}
-        by_type = np.where(self.is_central[:, None], *(columns[f"{of}MassType"] for of in _BOTH))
-        holes = np.where(self.is_central, *(columns[f"{of}BHMass"] for of in _BOTH))
-        baryons = {"SM": by_type[:, 4], "Gas": by_type[:, 0], "BH_Mass": holes}
-        return block | {"Type": ("%d", 0 * self.ids)} | _masses(baryons)
+            return text_columns | {"Halfmass_Radius": ("%g", columns["SubhaloHalfmassRad"])}
+        by_type = np.where(
+            self.is_central[:, None],
+            *(columns[f"{source_name}MassType"] for source_name in _GROUP_AND_SUBHALO),
+        )
+        black_hole_mass = np.where(
+            self.is_central,
+            *(columns[f"{source_name}BHMass"] for source_name in _GROUP_AND_SUBHALO),
+        )
+        baryons = {"SM": by_type[:, 4], "Gas": by_type[:, 0], "BH_Mass": black_hole_mass}
+        return text_columns | {"Type": ("%d", 0 * self.ids)} | _mass_columns(baryons)
 
-    def history_block(self) -> _TextColumns:
-        """What only the halo lists have. Every rate is the one since the last output."""
+    def history_columns(self) -> _TextColumns:
+        """Return the columns that only hlists have: peak values, accretion and future mergers.
+
+        Every rate is measured since the previous output, whatever time span its name gives.
+        """
         forest, mass, vmax, a = self.forest, self.mass, self.vmax, self.forest.a
-        earlier, years = forest.first_progenitor, self.lattice.cosmology.age(a)
-        elapsed = years - linked_values(earlier, years, 0)
-        rate = (mass - linked_values(earlier, mass, 0)) / elapsed
-        speeding = np.where(earlier == NO_ROW, 0, np.log10(vmax / vmax[earlier])) / elapsed
-        peak, is_host = self._peak(mass), self.parent == NO_ROW
-        accreted = self._latest(is_host | (earlier == NO_ROW))
-        first = self._latest(is_host & (self._latest(~is_host) == NO_ROW) | (earlier == NO_ROW))
-        merging = np.where(self.is_main, NO_ROW, forest.descendant)
+        progenitor, years = forest.first_progenitor, self.lattice.cosmology.age(a)
+        elapsed = years - linked_values(progenitor, years, 0)
+        rate = (mass - linked_values(progenitor, mass, 0)) / elapsed
+        vmax_rate = np.where(progenitor == NO_ROW, 0, np.log10(vmax / vmax[progenitor])) / elapsed
+        peak, is_host = self._peak_node(mass), self.parent == NO_ROW
+        accreted = self._latest_where(is_host | (progenitor == NO_ROW))
+        first_accreted = self._latest_where(
+            is_host & (self._latest_where(~is_host) == NO_ROW) | (progenitor == NO_ROW)
+        )
+        merger_node = np.where(self.is_main, NO_ROW, forest.descendant)
         for nodes in reversed(forest.outputs):
-            inherited = linked_values(forest.descendant[nodes], merging)
-            merging[nodes] = np.where(self.is_main[nodes], inherited, merging[nodes])
+            inherited = linked_values(forest.descendant[nodes], merger_node)
+            merger_node[nodes] = np.where(self.is_main[nodes], inherited, merger_node[nodes])
         spans = ("Inst", "100Myr", "1*Tdyn", "2*Tdyn", "Mpeak")
         return {
             "Macc": ("%.5e", mass[accreted]),
             "Mpeak": ("%.5e", mass[peak]),
             "Vacc": ("%f", vmax[accreted]),
-            "Vpeak": ("%f", vmax[self._peak(vmax)]),
-            "Halfmass_Scale": ("%.5f", a[self._first_above(mass[peak] / 2)]),
+            "Vpeak": ("%f", vmax[self._peak_node(vmax)]),
+            "Halfmass_Scale": ("%.5f", a[self._earliest_with_mass(mass[peak] / 2)]),
             **{f"Acc_Rate_{span}": ("%.3e", rate) for span in spans},
-            **{f"Acc_Log_Vmax_{span}": ("%.3e", speeding) for span in ("Inst", "1*Tdyn")},
+            **{f"Acc_Log_Vmax_{span}": ("%.3e", vmax_rate) for span in ("Inst", "1*Tdyn")},
             "Mpeak_Scale": ("%.5f", a[peak]),
             "Acc_Scale": ("%.5f", a[accreted]),
-            "First_Acc_Scale": ("%.5f", a[first]),
-            "First_Acc_Mvir": ("%.3e", mass[first]),
-            "First_Acc_Vmax": ("%.3f", vmax[first]),
+            "First_Acc_Scale": ("%.5f", a[first_accreted]),
+            "First_Acc_Mvir": ("%.3e", mass[first_accreted]),
+            "First_Acc_Vmax": ("%.3f", vmax[first_accreted]),
             r"Vmax\@Mpeak": ("%.3f", vmax[peak]),
             "Tidal_Force_Tdyn": ("%.5f", 0 * mass),
             "Log_(Vmax/Vmax_max(Tdyn;Tmpeak))": ("%.5f", np.log10(vmax / vmax[peak])),
             "Time_to_future_merger": (
                 "%.5f",
-                np.where(merging == NO_ROW, -1, (years[merging] - years) / 1e9),
+                np.where(merger_node == NO_ROW, -1, (years[merger_node] - years) / 1e9),
             ),
-            "Future_merger_MMP_ID": ("%8d", linked_values(merging, earlier)),
+            "Future_merger_MMP_ID": ("%8d", linked_values(merger_node, progenitor)),
         }
 
-    def _distance(self, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    def _periodic_distance(self, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """Return the distance between each pair of positions in the periodic box."""
         size = self.lattice.box_size
         return np.linalg.norm((one - other + size / 2) % size - size / 2, axis=1)
 
-    def _spin(self) -> np.ndarray:
-        """Bullock's."""
+    def _bullock_spin(self) -> np.ndarray:
+        """Return each halo's spin parameter in Bullock's definition."""
         specific = np.linalg.norm(self.columns["SubhaloSpin"], axis=1)
         return specific / np.sqrt(2 * GRAVITY * self.forest.mass * self.radius * self.forest.a)
 
-    def _latest(self, qualifies: np.ndarray) -> np.ndarray:
-        """The last node of each main branch that qualifies, or NO_ROW."""
-        found = np.where(qualifies, self.ids, NO_ROW)
+    def _latest_where(self, qualifies: np.ndarray) -> np.ndarray:
+        """Return for each node the latest node of its main branch that `qualifies`, or `NO_ROW`."""
+        result = np.where(qualifies, self.ids, NO_ROW)
         for nodes in self.forest.outputs:
-            inherited = linked_values(self.forest.first_progenitor[nodes], found)
-            found[nodes] = np.maximum(found[nodes], inherited)
-        return found
+            inherited = linked_values(self.forest.first_progenitor[nodes], result)
+            result[nodes] = np.maximum(result[nodes], inherited)
+        return result
 
-    def _peak(self, values: np.ndarray) -> np.ndarray:
-        """The node of each main branch with the highest value."""
-        found = self.ids.copy()
+    def _peak_node(self, values: np.ndarray) -> np.ndarray:
+        """Return for each node the node of its main branch at which `values` is highest."""
+        result = self.ids.copy()
         for nodes in self.forest.outputs:
-            rival = linked_values(self.forest.first_progenitor[nodes], found)
-            found[nodes] = np.where(
-                linked_values(rival, values, 0) > values[nodes], rival, found[nodes]
+            rival = linked_values(self.forest.first_progenitor[nodes], result)
+            result[nodes] = np.where(
+                linked_values(rival, values, 0) > values[nodes], rival, result[nodes]
             )
-        return found
+        return result
 
-    def _first_above(self, masses: np.ndarray) -> np.ndarray:
-        """The earliest node of each main branch that has the given mass."""
-        found, node = self.ids, self.ids
+    def _earliest_with_mass(self, masses: np.ndarray) -> np.ndarray:
+        """Return for each node the earliest node of its main branch that reaches `masses`."""
+        result, node = self.ids, self.ids
         for _ in self.forest.outputs:
             node = linked_values(node, self.forest.first_progenitor)
-            found = np.where(linked_values(node, self.mass, 0) >= masses, node, found)
-        return found
+            result = np.where(linked_values(node, self.mass, 0) >= masses, node, result)
+        return result
 
 
 def _virial_mass(catalog: SyntheticCatalog) -> np.ndarray:
+    """Return each subhalo's virial mass, which for a central is that of its whole group."""
     is_central = np.diff(catalog.subhalos["SubhaloGrNr"], prepend=NO_ROW) > 0
     return np.where(is_central, catalog.extras["host TopHat200"], catalog.extras["TopHat200"])
 
 
-def _vector(name: str, form: str, values: np.ndarray) -> _TextColumns:
-    return {name.format(axis): (form, part) for axis, part in zip("xyz", values.T, strict=True)}
+def _vector_columns(template: str, printf_format: str, values: np.ndarray) -> _TextColumns:
+    """Split (n, 3) values into three columns, whose names put x, y and z into `template`."""
+    return {
+        template.format(axis): (printf_format, part)
+        for axis, part in zip("xyz", values.T, strict=True)
+    }
 
 
-def _masses(columns: ColumnArrays) -> _TextColumns:
+def _mass_columns(columns: ColumnArrays) -> _TextColumns:
+    """Convert masses from code units to text columns in Msun/h."""
     return {name: ("%.0f", mass * MSUN_PER_CODE_MASS) for name, mass in columns.items()}
 
 
@@ -217,30 +263,43 @@ def write_rockstar(
     *,
     galaxies: bool,
 ) -> None:
-    """IDs are unique over the outputs given, so all earlier lists and trees of the run go."""
-    trees = [folder / "trees" / name for name in _TREE_FILES]
-    for earlier in [*folder.glob("hlists/hlist_*.list"), *trees]:
-        earlier.unlink(missing_ok=True)
+    """Write a run's hlists, its Consistent-Trees files, or both, as `products` says.
+
+    Halo IDs are unique only over the given outputs, so all the run's earlier lists and trees are
+    deleted first. With `galaxies`, the columns are those of Rockstar-Galaxies.
+    """
+    tree_paths = [folder / "trees" / name for name in _TREE_FILES]
+    for old_file in [*folder.glob("hlists/hlist_*.list"), *tree_paths]:
+        old_file.unlink(missing_ok=True)
     halos = _RockstarHalos(lattice, catalogs)
     if not halos.forest.node_count:
         return
-    links, shapes = halos.tree_block(), halos.halo_block(galaxies=galaxies)
-    lines = _lines(links | shapes)
+    links, shapes = halos.tree_columns(), halos.halo_columns(galaxies=galaxies)
+    lines = _format_rows(links | shapes)
     if "consistent_trees" in products:
-        trees[0].parent.mkdir(parents=True, exist_ok=True)
-        _write_trees(trees, halos, _header(lattice, [*_numbered(links), *shapes]), lines)
+        tree_paths[0].parent.mkdir(parents=True, exist_ok=True)
+        _write_trees(
+            tree_paths, halos, _format_header(lattice, [*_numbered_names(links), *shapes]), lines
+        )
     if "rockstar" in products:
-        history = halos.history_block()
-        header, endings = _header(lattice, _numbered(links | shapes | history)), _lines(history)
+        history = halos.history_columns()
+        header, line_endings = (
+            _format_header(lattice, _numbered_names(links | shapes | history)),
+            _format_rows(history),
+        )
         (folder / "hlists").mkdir(parents=True, exist_ok=True)
         for nodes in halos.forest.outputs:
-            rows = map("{} {}\n".format, lines[nodes], endings[nodes])
+            rows = map("{} {}\n".format, lines[nodes], line_endings[nodes])
             path = folder / "hlists" / f"hlist_{halos.forest.a[nodes.start]:.5f}.list"
             path.write_bytes("".join([header, *rows]).encode())
 
 
 def _write_trees(paths: list[Path], halos: _RockstarHalos, header: str, lines: list[str]) -> None:
-    forest, order = halos.forest, halos.by_breadth
+    """Write the tree file, `locations.dat` and `forests.list` to the three `paths`.
+
+    `lines` has the formatted row of each node.
+    """
+    forest, order = halos.forest, halos.breadth_first_order
     trees = np.split(order, np.flatnonzero(np.diff(forest.root[order])) + 1)
     locations, forests = ["#TreeRootID FileID Offset Filename\n"], ["#TreeRootID ForestID\n"]
     component = forest.label_trees()
@@ -257,11 +316,13 @@ def _write_trees(paths: list[Path], halos: _RockstarHalos, header: str, lines: l
     paths[2].write_text("".join(forests))
 
 
-def _numbered(names: Iterable[str]) -> list[str]:
+def _numbered_names(names: Iterable[str]) -> list[str]:
+    """Return the column names with their indices appended, as in `scale(0)`."""
     return [f"{name}({index})" for index, name in enumerate(names)]
 
 
-def _header(lattice: Lattice, names: list[str]) -> str:
+def _format_header(lattice: Lattice, names: list[str]) -> str:
+    """Return the comment lines at the top of an hlist or a tree file."""
     matter, h = lattice.cosmology.omega_matter, lattice.cosmology.h
     return (
         f"#{' '.join(names)}\n"
@@ -272,6 +333,8 @@ def _header(lattice: Lattice, names: list[str]) -> str:
     )
 
 
-def _lines(block: _TextColumns) -> list[str]:
-    form = " ".join(form for form, _ in block.values())
-    return [form % row for row in zip(*(part.tolist() for _, part in block.values()), strict=True)]
+def _format_rows(text_columns: _TextColumns) -> list[str]:
+    """Return each halo's values as one line of text, without a line end."""
+    row_format = " ".join(printf_format for printf_format, _ in text_columns.values())
+    columns = (values.tolist() for _, values in text_columns.values())
+    return [row_format % row for row in zip(*columns, strict=True)]

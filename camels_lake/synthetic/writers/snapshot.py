@@ -1,4 +1,4 @@
-"""Snapshot files: Arepo's gzip pieces for hydro runs, one lossy Blosc file for twins.
+"""Write snapshot files: Arepo's gzip pieces for hydro runs, and one lossy Blosc file for twins.
 
 HDF5 compresses on one thread, so chunks are compressed here and handed to it ready-made.
 """
@@ -11,17 +11,21 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from numcodecs import Blosc
 
 from camels_lake.runtime.threads import thread_map
 from camels_lake.schema.fields import CODE_UNITS, quantity_of
+from camels_lake.sources.formats.hdf5_filters import BLOSC
 from camels_lake.synthetic.model.epoch import Epoch
 from camels_lake.synthetic.model.lattice import BLOCK_ROWS, split_into_blocks
 from camels_lake.synthetic.model.populations import PARTICLE_TYPE_COUNT, ParticlePopulation
 
 _GZIP_LEVEL = 4
-_GZIP_SEGMENT = 2**21
-_GZIP_SAMPLE = 2**13
+_GZIP_SEGMENT_BYTES = 2**21
+_GZIP_SAMPLE_BYTES = 2**13
 _ZSTD_LEVEL = 5
+# These numbers are defined by HDF5's Blosc filter, which stores them with each dataset.
+_BLOSC_FILTER_REVISION, _BLOSC_FORMAT_VERSION, _BLOSC_ZSTD_CODE = 2, 2, 5
 
 
 def write_hydro_snapshot(
@@ -30,36 +34,46 @@ def write_hydro_snapshot(
     populations: Mapping[int, ParticlePopulation],
     fields: Collection[str],
 ) -> None:
-    """Write one piece to each path, with an even share of every particle type."""
-    shares = {kind: np.array_split(each.sites, len(paths)) for kind, each in populations.items()}
+    """Write a hydro snapshot with one piece at each path, sharing each particle type evenly."""
+    shares = {
+        particle_type: np.array_split(population.sites, len(paths))
+        for particle_type, population in sorted(populations.items())
+    }
     for piece, path in enumerate(paths):
-        sites = {kind: share[piece] for kind, share in sorted(shares.items()) if len(share[piece])}
+        sites_by_type = {
+            particle_type: share[piece]
+            for particle_type, share in shares.items()
+            if len(share[piece])
+        }
         with h5py.File(path, "w") as file:
-            _write_header(file, epoch, populations, sites, len(paths))
-            for kind in sites:
-                group = file.create_group(f"PartType{kind}")
-                for name, column in _columns(populations[kind], sites[kind], fields).items():
-                    _write_gzip(group, name, column)
+            _write_header(file, epoch, populations, sites_by_type, len(paths))
+            for particle_type, sites in sites_by_type.items():
+                group = file.create_group(f"PartType{particle_type}")
+                population = populations[particle_type]
+                for name, column in _compute_columns(population, sites, fields).items():
+                    _write_gzip_dataset(group, name, column)
 
 
 def write_twin_snapshot(
     path: Path, epoch: Epoch, population: ParticlePopulation, fields: Collection[str]
 ) -> None:
-    """Write float32 values with their low bits zeroed, as the release's N-body files have them."""
-    import hdf5plugin
-    from numcodecs import Blosc
+    """Write an N-body snapshot as one Blosc-compressed file.
 
+    As in the release, positions and velocities are float32 with their lowest bits set to zero.
+    """
     count = len(population.sites)
     chunk_rows = min(BLOCK_ROWS, count)
     dropped_bits = {"Coordinates": 7 if epoch.lattice.side >= 512 else 8, "Velocities": 11}
 
     def shuffle(name: str) -> int:
+        """Return the Blosc shuffle mode of a field."""
         return Blosc.BITSHUFFLE if name in dropped_bits else Blosc.SHUFFLE
 
     def encode(sites: np.ndarray) -> dict[str, bytes]:
+        """Return one compressed chunk of each field, for a block of sites."""
         chunks = {}
         for name, column in population.compute_columns(sites, fields).items():
-            chunk = np.zeros((chunk_rows, *column.shape[1:]), _stored_type(column))
+            chunk = np.zeros((chunk_rows, *column.shape[1:]), _stored_dtype(column))
             chunk[: len(column)] = column
             if name in dropped_bits:
                 bits = chunk.view(np.uint32)
@@ -70,23 +84,59 @@ def write_twin_snapshot(
     with h5py.File(path, "w") as file:
         _write_header(file, epoch, {1: population}, {1: population.sites}, pieces=1)
         file.create_group("CompressionInfo").attrs["json"] = json.dumps({"truncbits": dropped_bits})
+        first_rows = population.compute_columns(population.sites[:1], fields)
         datasets = {
-            name: file.create_dataset(
+            name: _create_blosc_dataset(
+                file,
                 f"PartType1/{name}",
                 (count, *row.shape[1:]),
-                _stored_type(row),
-                chunks=(chunk_rows, *row.shape[1:]),
-                **hdf5plugin.Blosc("zstd", _ZSTD_LEVEL, shuffle(name)),
+                _stored_dtype(row),
+                chunk_rows,
+                shuffle(name),
             )
-            for name, row in population.compute_columns(population.sites[:1], fields).items()
+            for name, row in first_rows.items()
         }
         for index, chunks in enumerate(thread_map(encode, split_into_blocks(population.sites))):
             for name, dataset in datasets.items():
                 dataset.id.write_direct_chunk((index * chunk_rows, 0)[: dataset.ndim], chunks[name])
 
 
+def _create_blosc_dataset(
+    file: h5py.File,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    chunk_rows: int,
+    shuffle: int,
+) -> h5py.Dataset:
+    """Create an empty dataset that declares the Blosc filter, for chunks compressed elsewhere.
+
+    The filter itself (from hdf5plugin) need not be installed, so this records the settings that
+    the filter would have recorded.
+    """
+    chunk_shape = (chunk_rows, *shape[1:])
+    settings = (
+        _BLOSC_FILTER_REVISION,
+        _BLOSC_FORMAT_VERSION,
+        dtype.itemsize,
+        math.prod(chunk_shape) * dtype.itemsize,
+        _ZSTD_LEVEL,
+        shuffle,
+        _BLOSC_ZSTD_CODE,
+    )
+    return file.create_dataset(
+        name,
+        shape,
+        dtype,
+        chunks=chunk_shape,
+        compression=BLOSC,
+        compression_opts=settings,
+        allow_unknown_filter=True,
+    )
+
+
 def common_header(epoch: Epoch) -> dict[str, object]:
-    """What the headers of snapshots and of group catalogs share."""
+    """Return the header attributes that snapshots and group catalogs have in common."""
     return {
         "Time": epoch.a,
         "Redshift": epoch.redshift,
@@ -104,18 +154,22 @@ def _write_header(
     file: h5py.File,
     epoch: Epoch,
     populations: Mapping[int, ParticlePopulation],
-    in_this_file: Mapping[int, np.ndarray],
+    sites_in_file: Mapping[int, np.ndarray],
     pieces: int,
 ) -> None:
-    here, total = np.zeros((2, PARTICLE_TYPE_COUNT), np.int64)
+    """Write the `Header` group of one snapshot file, given its sites of each particle type."""
+    this_file, total = np.zeros((2, PARTICLE_TYPE_COUNT), np.int64)
     masses = np.zeros(PARTICLE_TYPE_COUNT)
-    for kind, population in populations.items():
-        here[kind], total[kind] = len(in_this_file.get(kind, ())), len(population.sites)
-        masses[kind] = population.mass
+    for particle_type, population in populations.items():
+        this_file[particle_type], total[particle_type] = (
+            len(sites_in_file.get(particle_type, ())),
+            len(population.sites),
+        )
+        masses[particle_type] = population.mass
     cosmology, is_hydro = epoch.cosmology, 0 in populations
-    physics = ("Sfr", "Cooling", "Feedback")
+    hydro_flags = ("Sfr", "Cooling", "Feedback")
     file.create_group("Header").attrs.update(
-        NumPart_ThisFile=here.astype(np.int32),
+        NumPart_ThisFile=this_file.astype(np.int32),
         NumPart_Total=(total % 2**32).astype(np.uint32),
         NumPart_Total_HighWord=(total // 2**32).astype(np.uint32),
         NumFilesPerSnapshot=np.int32(pieces),
@@ -123,19 +177,21 @@ def _write_header(
         OmegaBaryon=cosmology.omega_baryon if is_hydro else 0.0,
         Composition_vector_length=np.int32(0),
         **common_header(epoch),
-        **{f"Flag_{name}": np.int32(is_hydro) for name in physics},
+        **{f"Flag_{name}": np.int32(is_hydro) for name in hydro_flags},
         **{f"Flag_{name}": np.int32(0) for name in ("StellarAge", "Metals", "DoublePrecision")},
         **CODE_UNITS,
     )
 
 
-def _stored_type(column: np.ndarray) -> np.dtype:
+def _stored_dtype(column: np.ndarray) -> np.dtype:
+    """Return float32 for a column of floats, or else the column's own dtype."""
     return np.dtype(np.float32) if column.dtype.kind == "f" else column.dtype
 
 
-def _columns(
+def _compute_columns(
     population: ParticlePopulation, sites: np.ndarray, fields: Collection[str]
 ) -> dict[str, np.ndarray]:
+    """Compute `fields` for these sites on all cores, in the dtypes that hydro snapshots store."""
     columns: dict[str, np.ndarray] = {}
     parts = thread_map(
         lambda block: population.compute_columns(block, fields), split_into_blocks(sites)
@@ -143,13 +199,14 @@ def _columns(
     for index, part in enumerate(parts):
         for name, values in part.items():
             if index == 0:
-                dtype = np.float64 if name == "Coordinates" else _stored_type(values)
+                dtype = np.float64 if name == "Coordinates" else _stored_dtype(values)
                 columns[name] = np.empty((len(sites), *values.shape[1:]), dtype)
             columns[name][index * BLOCK_ROWS : (index + 1) * BLOCK_ROWS] = values
     return columns
 
 
-def _write_gzip(group: h5py.Group, name: str, column: np.ndarray) -> None:
+def _write_gzip_dataset(group: h5py.Group, name: str, column: np.ndarray) -> None:
+    """Write a column as one shuffled gzip chunk, with Arepo's unit attributes."""
     dataset = group.create_dataset(
         name,
         column.shape,
@@ -173,22 +230,23 @@ def _write_gzip(group: h5py.Group, name: str, column: np.ndarray) -> None:
 
 
 def _shuffle_and_deflate(column: np.ndarray) -> bytes:
-    """One zlib stream, joined from segments that were deflated side by side."""
+    """Return a column byte-shuffled and compressed as one zlib stream, using all cores."""
     planes = column.reshape(-1, 1).view(np.uint8).T
-    starts = range(0, column.size, _GZIP_SEGMENT)
-    segments = [plane[start : start + _GZIP_SEGMENT] for plane in planes for start in starts]
+    starts = range(0, column.size, _GZIP_SEGMENT_BYTES)
+    segments = [plane[start : start + _GZIP_SEGMENT_BYTES] for plane in planes for start in starts]
     stream, checksum = [b"\x78\x5e"], zlib.adler32(b"")
-    for plain, deflated in thread_map(_deflate, segments):
+    for plain, deflated in thread_map(_deflate_segment, segments):
         stream.append(deflated)
         checksum = zlib.adler32(plain, checksum)
     last_block = b"\x03\x00"
     return b"".join([*stream, last_block, checksum.to_bytes(4)])
 
 
-def _deflate(segment: np.ndarray) -> tuple[bytes, bytes]:
+def _deflate_segment(segment: np.ndarray) -> tuple[bytes, bytes]:
+    """Return a segment's plain bytes, and their raw deflate blocks, which can be concatenated."""
     plain = np.ascontiguousarray(segment).tobytes()
-    # zlib would store the low bytes of floats as they are too, but only after a slow search.
-    sample = plain[-_GZIP_SAMPLE:]
-    is_noise = len(zlib.compress(sample, 1)) >= len(sample) == _GZIP_SAMPLE
+    # The low bytes of floats do not compress. zlib would find that out too, but only slowly.
+    sample = plain[-_GZIP_SAMPLE_BYTES:]
+    is_noise = len(zlib.compress(sample, 1)) >= len(sample) == _GZIP_SAMPLE_BYTES
     deflater = zlib.compressobj(0 if is_noise else _GZIP_LEVEL, wbits=-zlib.MAX_WBITS)
     return plain, deflater.compress(plain) + deflater.flush(zlib.Z_SYNC_FLUSH)

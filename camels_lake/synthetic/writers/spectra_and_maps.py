@@ -1,4 +1,4 @@
-"""The release's own spectra and maps, computed from snapshots by this package."""
+"""Write the products `pk` and `cmd`, which this package computes from synthetic snapshots."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -12,39 +12,49 @@ from camels_lake.query.lake import open_lake
 from camels_lake.schema.outputs import SCALE_FACTORS
 from camels_lake.synthetic.layout import PRODUCT_FOLDERS, SUITE, TWIN_SUITE
 from camels_lake.synthetic.parameters import set_of_run
-from camels_lake.synthetic.run_files import ArchiveOptions
 
-_TODAY = len(SCALE_FACTORS) - 1
+_LAST_SNAPSHOT = len(SCALE_FACTORS) - 1
 _SPECIES = {SUITE: ["matter", "dm", "gas", "stars", "bh"], TWIN_SUITE: ["matter"]}
 _MAP_FOLDERS = {SUITE: SUITE, TWIN_SUITE: "Nbody"}
 
 
 def mappable_sets(runs: Collection[str], snapshots: Collection[int]) -> list[str]:
-    """An array of maps names no runs, so it can hold only a set's first ones, without a gap."""
-    sets: dict[str, set[str]] = defaultdict(set)
+    """Return the sets that can get CMD maps, or raise `UsageError` if there are none.
+
+    A map array does not name its runs, so a set's runs must count up from 0 without a gap.
+    """
+    runs_by_set: dict[str, set[str]] = defaultdict(set)
     for run in runs:
-        sets[set_of_run(run)].add(run)
-    whole = [name for name, has in sets.items() if has == {f"{name}_{n}" for n in range(len(has))}]
-    if not whole or _TODAY not in snapshots:
+        runs_by_set[set_of_run(run)].add(run)
+    gapless = [
+        name
+        for name, members in runs_by_set.items()
+        if members == {f"{name}_{index}" for index in range(len(members))}
+    ]
+    if not gapless or _LAST_SNAPSHOT not in snapshots:
         raise UsageError(
-            f"The product 'cmd' needs snapshot {_TODAY}, and a set whose runs count up from 0 "
-            "without a gap, such as CV_0 and CV_1."
+            f"The product 'cmd' needs snapshot {_LAST_SNAPSHOT}, and a set whose runs count up "
+            "from 0 without a gap, such as CV_0 and CV_1."
         )
-    return whole
+    return gapless
 
 
 def write_spectra_and_maps(
-    request: ArchiveOptions, source: Path, lake_path: Path, sets: list[str]
+    root: Path, source: Path, lake_path: Path, *, spectra: bool, map_sets: list[str], twins: bool
 ) -> None:
-    """Ingest the snapshots in `source`, and export their spectra and the maps of `sets`."""
+    """Write power spectra (if `spectra`) and the CMD maps of `map_sets` into the archive `root`.
+
+    Both are computed from the snapshots in `source`, which are first ingested into `lake_path`.
+    """
     ingest(source, lake_path, products="snapshot", progress=False)
-    root = request.layout.root
-    for suite in (SUITE, TWIN_SUITE) if request.twins else (SUITE,):
+    suites = [SUITE, TWIN_SUITE] if twins else [SUITE]
+    for suite in suites:
         lake = open_lake(lake_path, suite=suite, cache=False)
-        if "pk" in request.products:
+        if spectra:
             save_spectra(lake.power_spectrum(_SPECIES[suite]), root, overwrite=True)
-        if sets:
+        if map_sets:
             folder = root / PRODUCT_FOLDERS["cmd"] / "data" / _MAP_FOLDERS[suite]
-            for path in export_cmd(lake.sel(set=sets, snapshot=_TODAY), folder, overwrite=True):
-                if path.suffix == ".json":  # which the release does not have
+            boxes = lake.sel(set=map_sets, snapshot=_LAST_SNAPSHOT)
+            for path in export_cmd(boxes, folder, overwrite=True):
+                if path.suffix == ".json":  # The release has no such sidecar.
                     path.unlink()

@@ -1,4 +1,4 @@
-"""Group catalog files, as Arepo writes them."""
+"""Write FoF and Subfind catalog files, as Arepo does."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,19 +15,23 @@ from camels_lake.synthetic.writers.snapshot import common_header
 def write_subfind(
     paths: Sequence[Path], epoch: Epoch, catalog: SyntheticCatalog, ids: np.ndarray | None = None
 ) -> None:
-    """Pieces share the particles evenly, so a large group leaves the next piece empty.
+    """Write a catalog with one piece at each of `paths`.
 
-    `ids` are the members of a twin's groups, whose snapshot is not in their order.
+    The pieces share the particles evenly, so a large group leaves the next piece empty. `ids` are
+    the particle IDs of a twin's groups, which are needed because its snapshot is not in group
+    order.
     """
-    lengths, subhalos = (
+    particle_offsets, subhalo_offsets = (
         np.append(0, np.cumsum(catalog.groups.get(name, []), dtype=np.int64))
         for name in ("GroupLen", "GroupNsubs")
     )
-    groups = np.searchsorted(lengths, np.linspace(0, lengths[-1], len(paths) + 1))
+    group_edges = np.searchsorted(
+        particle_offsets, np.linspace(0, particle_offsets[-1], len(paths) + 1)
+    )
     tables = {
-        "Group": ("Ngroups", catalog.groups, groups),
-        "Subhalo": ("Nsubgroups", catalog.subhalos, subhalos[groups]),
-        "IDs": ("Nids", {} if ids is None else {"ID": ids}, lengths[groups]),
+        "Group": ("Ngroups", catalog.groups, group_edges),
+        "Subhalo": ("Nsubgroups", catalog.subhalos, subhalo_offsets[group_edges]),
+        "IDs": ("Nids", {} if ids is None else {"ID": ids}, particle_offsets[group_edges]),
     }
     common = common_header(epoch)
     parameters = {
@@ -40,13 +44,16 @@ def write_subfind(
     for piece, path in enumerate(paths):
         header = common | {"NumFiles": np.int32(len(paths)), "FlagDoubleprecision": np.int32(0)}
         with h5py.File(path, "w") as file:
-            for name, (counter, columns, edges) in tables.items():
+            for name, (count_prefix, columns, edges) in tables.items():
                 start, stop = edges[piece : piece + 2]
-                header[f"{counter}_ThisFile"] = np.int32(stop - start)
-                header[f"{counter}_Total"] = (np.int64 if name == "IDs" else np.int32)(edges[-1])
+                header[f"{count_prefix}_ThisFile"] = np.int32(stop - start)
+                header[f"{count_prefix}_Total"] = (np.int64 if name == "IDs" else np.int32)(
+                    edges[-1]
+                )
                 group = file.create_group(name)
-                for field, column in columns.items() if stop > start else ():
-                    group[field] = column[start:stop]
+                if stop > start:
+                    for field, column in columns.items():
+                        group[field] = column[start:stop]
             file.create_group("Header").attrs.update(header)
             file.create_group("Parameters").attrs.update(parameters)
             file.create_group("Config")

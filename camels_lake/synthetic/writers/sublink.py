@@ -1,4 +1,4 @@
-"""SubLink's tree files."""
+"""Write merger trees in SubLink's format."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,24 +17,29 @@ _IDS_PER_SNAPSHOT = 10**12
 def write_sublink(
     folder: Path, catalogs: Mapping[int, SyntheticCatalog], *, galaxies: bool
 ) -> None:
-    """Follow the dark matter, or in `galaxies` the stars and star-forming gas."""
+    """Write `tree.hdf5` and `tree_extended.hdf5` from a run's catalogs, given by snapshot.
 
-    def weight(catalog: SyntheticCatalog) -> np.ndarray:
-        dark = catalog.subhalos["SubhaloMassType"][:, 1]
-        return catalog.extras["galaxy mass"] if galaxies else dark
+    The trees follow the dark matter or, with `galaxies`, the stars and the star-forming gas.
+    Earlier files are deleted, and none are written if there is no subhalo.
+    """
 
-    basic, extended = folder / "tree.hdf5", folder / "tree_extended.hdf5"
-    basic.unlink(missing_ok=True)
-    extended.unlink(missing_ok=True)
-    forest = SubhaloForest(catalogs, weight, by_history=True)
+    def tracked_mass(catalog: SyntheticCatalog) -> np.ndarray:
+        """Return each subhalo's mass in the particles that the trees follow."""
+        dark_mass = catalog.subhalos["SubhaloMassType"][:, 1]
+        return catalog.extras["galaxy mass"] if galaxies else dark_mass
+
+    plain_path, extended_path = folder / "tree.hdf5", folder / "tree_extended.hdf5"
+    plain_path.unlink(missing_ok=True)
+    extended_path.unlink(missing_ok=True)
+    forest = SubhaloForest(catalogs, tracked_mass, by_history=True)
     if not forest.node_count:
         return
     columns, tree = forest.columns, forest.label_trees().astype(np.int64)
-    place = forest.depth_first_index(tree)
-    ids = tree * _IDS_PER_TREE + place - np.searchsorted(np.sort(tree), tree)
-    neighbour = np.append(np.where(np.diff(forest.central), NO_ROW, ids[1:]), NO_ROW)
+    depth_first = forest.depth_first_index(tree)
+    ids = tree * _IDS_PER_TREE + depth_first - np.searchsorted(np.sort(tree), tree)
+    next_in_group = np.append(np.where(np.diff(forest.central), NO_ROW, ids[1:]), NO_ROW)
     lengths = columns["galaxy length"] if galaxies else columns["SubhaloLenType"][:, 1]
-    links = {
+    fields = {
         "SubhaloID": ids,
         "SubhaloIDRaw": forest.snapshot * _IDS_PER_SNAPSHOT + forest.row,
         "LastProgenitorID": ids + forest.subtree_size - 1,
@@ -46,19 +51,19 @@ def write_sublink(
         "NextProgenitorID": linked_values(forest.next_progenitor, ids),
         "DescendantID": linked_values(forest.descendant, ids),
         "FirstSubhaloInFOFGroupID": ids[forest.central],
-        "NextSubhaloInFOFGroupID": neighbour,
+        "NextSubhaloInFOFGroupID": next_in_group,
         "NumParticles": lengths.astype(np.uint32),
         "Mass": forest.mass.astype(np.float32),
         "MassHistory": forest.mass_history.astype(np.float32),
         "SubfindID": forest.row.astype(np.int32),
     }
-    order = np.argsort(place)
+    order = np.argsort(depth_first)
     folder.mkdir(parents=True, exist_ok=True)
-    with h5py.File(basic, "w") as file:
-        record = [(name, column.dtype) for name, column in links.items()]
-        file["Tree"] = np.rec.fromarrays(list(links.values()), record)[order]
-    links["SnapNum"] = forest.snapshot.astype(np.int16)
-    links |= {name: columns[name] for name in columns if name.startswith(("Group", "Subhalo"))}
-    with h5py.File(extended, "w") as file:
-        for name, column in links.items():
+    with h5py.File(plain_path, "w") as file:
+        record = [(name, column.dtype) for name, column in fields.items()]
+        file["Tree"] = np.rec.fromarrays(list(fields.values()), record)[order]
+    fields["SnapNum"] = forest.snapshot.astype(np.int16)
+    fields |= {name: columns[name] for name in columns if name.startswith(("Group", "Subhalo"))}
+    with h5py.File(extended_path, "w") as file:
+        for name, column in fields.items():
             file[name] = column[order]

@@ -1,4 +1,4 @@
-"""Whatever HDF5 can store, our own decoder reads as h5py does."""
+"""Every kind of HDF5 storage is decoded to the values that h5py reads."""
 
 import ctypes
 import shutil
@@ -20,45 +20,52 @@ def path(tmp_path):
     return tmp_path / "file.hdf5"
 
 
-def decoded(path):
+def read_by_segments(path):
+    """Return the dataset `d` of a file, as this package decodes it."""
     with open_hdf5(path) as file:
         segments = split_into_segments(path, open_dataset(path, file, "d"))
-    return np.concatenate([rows for each in segments for _, rows in each.read_parts(path.parent)])
+    return np.concatenate(
+        [rows for segment in segments for _, rows in segment.read_parts(path.parent)]
+    )
 
 
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 @pytest.mark.parametrize("maxshape", [None, (None, 3), (203, None), (None, None), (400, 7)])
-def test_every_index_of_chunks(path, libver, maxshape):
+def test_every_kind_of_chunk_index_reads_back(path, libver, maxshape):
     filters = [{}, {"compression": "gzip", "shuffle": True}, {"fletcher32": True}]
     for chunks, options in zip([(50, 2), (32, 1), (50, 3)], filters, strict=True):
         with h5py.File(path, "w", libver=libver) as file:
             file.create_dataset("d", data=VALUES, chunks=chunks, maxshape=maxshape, **options)
-        np.testing.assert_array_equal(decoded(path), VALUES)
+        np.testing.assert_array_equal(read_by_segments(path), VALUES)
 
 
 def twelve_bits():
-    kind = h5py.h5t.STD_I32LE.copy()
-    kind.set_precision(12)
-    kind.set_offset(4)
-    return kind
+    """Return an HDF5 integer type that uses only 12 of its 32 bits."""
+    stored_type = h5py.h5t.STD_I32LE.copy()
+    stored_type.set_precision(12)
+    stored_type.set_offset(4)
+    return stored_type
 
 
 def bfloat16():
-    kind = h5py.h5t.IEEE_F32LE.copy()
-    kind.set_fields(15, 7, 8, 0, 7)
-    kind.set_size(2)
-    return kind
+    """Return an HDF5 float type that NumPy does not have."""
+    stored_type = h5py.h5t.IEEE_F32LE.copy()
+    stored_type.set_fields(15, 7, 8, 0, 7)
+    stored_type.set_size(2)
+    return stored_type
 
 
 def deflated(settings):
+    """Set a dataset's creation settings to shuffled gzip chunks."""
     settings.set_chunk((50, 3))
     settings.set_shuffle()
     settings.set_deflate(1)
 
 
 def raw_edges(settings):
+    """Set shuffled gzip chunks, but leave those at the dataset's edge unfiltered."""
     deflated(settings)
-    library = ctypes.CDLL(h5py.h5p.__file__)  # h5py does not wrap this one
+    library = ctypes.CDLL(h5py.h5p.__file__)  # h5py does not wrap this function.
     assert library.H5Pset_chunk_opts(ctypes.c_int64(settings.id), 2) == 0
 
 
@@ -72,20 +79,20 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("userblock", [0, 512])
-def test_every_layout_and_type(path, layout, userblock):
-    for kind in h5py.h5t.IEEE_F32LE, h5py.h5t.IEEE_F64BE, twelve_bits(), bfloat16():
+def test_every_layout_and_number_type_reads_back(path, layout, userblock):
+    for stored_type in h5py.h5t.IEEE_F32LE, h5py.h5t.IEEE_F64BE, twelve_bits(), bfloat16():
         LAYOUTS[layout](settings := h5py.h5p.create(h5py.h5p.DATASET_CREATE))
         with h5py.File(path, "w", libver="latest", userblock_size=userblock) as file:
             space = h5py.h5s.create_simple(VALUES.shape)
-            h5py.Dataset(h5py.h5d.create(file.id, b"d", kind, space, settings))[...] = VALUES
-        np.testing.assert_array_equal(decoded(path), VALUES)
+            h5py.Dataset(h5py.h5d.create(file.id, b"d", stored_type, space, settings))[...] = VALUES
+        np.testing.assert_array_equal(read_by_segments(path), VALUES)
 
 
 def test_a_file_that_the_user_has_open_is_read(path):
     with h5py.File(path, "w") as file:
         file["d"] = VALUES
     with h5py.File(path):
-        np.testing.assert_array_equal(decoded(path), VALUES)
+        np.testing.assert_array_equal(read_by_segments(path), VALUES)
 
 
 def test_a_file_that_its_writer_has_not_closed_is_unfinished(path, tmp_path):
@@ -94,7 +101,7 @@ def test_a_file_that_its_writer_has_not_closed_is_unfinished(path, tmp_path):
         file.flush()
         shutil.copy(file.filename, path)
     with pytest.raises(UnfinishedError, match="being written"):
-        decoded(path)
+        read_by_segments(path)
 
 
 @pytest.mark.parametrize("userblock", [0, 512])
@@ -102,7 +109,7 @@ def test_values_in_another_file_are_refused(path, userblock):
     with h5py.File(path, "w", userblock_size=userblock) as file:
         file.create_dataset("d", data=VALUES, external=[(f"{path}.raw", 0, VALUES.nbytes)])
     with pytest.raises(SourceError, match="stored in an external file"):
-        decoded(path)
+        read_by_segments(path)
 
 
 @pytest.mark.parametrize("track_order", [False, True])

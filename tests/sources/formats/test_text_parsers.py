@@ -1,4 +1,4 @@
-"""The text parsers, on generated files: what is saved reads back, and damage is only refused."""
+"""Generated text files read back exactly, and damaged ones raise only this package's errors."""
 
 import csv
 import gzip
@@ -32,13 +32,13 @@ def folder(tmp_path_factory):
 
 
 def save(draw, path, lines):
-    """With any line ends, blank lines and remarks, perhaps a BOM, and perhaps gzipped."""
+    """Write lines with drawn line ends, blank lines, comments, BOM and gzip. Return the path."""
     ending, filler = draw(st.sampled_from(["\n", "\r\n"])), st.sampled_from(["", " ", "# 2 or 3"])
-    spread = [each for line in lines for each in (line, *draw(st.lists(filler, max_size=1)))]
-    data = (ending.join(spread) + ending).encode(draw(st.sampled_from(["utf-8", "utf-8-sig"])))
-    packed = draw(st.booleans())
-    path = path.with_name(path.name + ".gz" * packed)
-    path.write_bytes(gzip.compress(data) if packed else data)
+    padded = [each for line in lines for each in (line, *draw(st.lists(filler, max_size=1)))]
+    data = (ending.join(padded) + ending).encode(draw(st.sampled_from(["utf-8", "utf-8-sig"])))
+    if draw(st.booleans()):
+        path, data = path.with_name(f"{path.name}.gz"), gzip.compress(data)
+    path.write_bytes(data)
     return path
 
 
@@ -96,34 +96,34 @@ def test_a_job_reads_back(folder, data, name, numbers):
     assert (job.source, job.snapshot) == (str(folder / name), numbers)
 
 
-def flat(tables):
+def flatten_tables(tables):
     return {
         (table, name): list(values) for table in tables for name, values in tables[table].items()
     }
 
 
-def trees(path):
+def read_tree_columns(path):
     forest = consistent_trees.read_trees(FileSet((path,)))
     return {name: np.asarray(values).tolist() for name, values in forest.fields.items()}
 
 
-def rows_by_column(path):
+def read_table_columns(path):
     rows = list(read_parameter_table(path, "IllustrisTNG").values())
     return {name: [row.get(name) for row in rows] for name in rows[0]}
 
 
-# Each reader gives columns of values.
+# For each file name: a function that reads the file as columns of values, and a valid text.
 SAMPLES = {
     "CosmoAstroSeed_IllustrisTNG_L25n256_CV.txt": (
-        rows_by_column,
+        read_table_columns,
         "#Name Omega_m A_SN1 seed\n CV_0 0.30 1.25 26\n CV_1 0.31 1.50 27\n CV_2 0.32 1.75 28\n",
     ),
     "sfr.txt": (
-        lambda path: flat(read_log(FileSet((path,))).tables),
+        lambda path: flatten_tables(read_log(FileSet((path,))).tables),
         "".join(f" {a:14e} {1:14e} {a / 7:14e}\n" for a in (0.1, 0.2, 0.3)),
     ),
     "Pk_m_z=0.00.txt": (
-        lambda path: flat(read_spectra(FileSet((path,), stem="0.00")).tables),
+        lambda path: flatten_tables(read_spectra(FileSet((path,), stem="0.00")).tables),
         "".join(f"{0.25 * n:.18e}\t{100 / n:.18e}\n" for n in mode_bins(6).mean_n),
     ),
     "out_1.list": (
@@ -134,7 +134,7 @@ SAMPLES = {
         "1 1e12 2.5\n22 3e10 4.25\n",
     ),
     "tree_0_0_0.dat": (
-        trees,
+        read_tree_columns,
         "#scale(0) id(1) desc_id(2) num_prog(3) phantom(4) mmp?(5) Mvir(6)\n#Full box size = 25 "
         "Mpc/h\n1\n#tree 9\n 1.0 9 -1 2 0 1 3e12\n 0.5 4 9 0 0 1 2e12\n 0.5 5 9 0 0 0 1e11\n",
     ),
@@ -152,12 +152,12 @@ DEBRIS = [*"\0\r\n\t ,;#\"'-.0e9_([=\\é²\x0c", "nan", "inf", "1e999", "9" * 50
 def test_text_that_stops_anywhere_gives_its_first_rows_or_is_refused(folder, name):
     read, text = SAMPLES[name]
     (path := folder / name).write_text(text)
-    whole = read(path)
+    complete = read(path)
     for length in range(len(text)):
         path.write_text(text[:length])
         with suppress(cl.SourceError):
             for column, values in read(path).items():
-                assert values == whole[column][: len(values)], text[:length]
+                assert values == complete[column][: len(values)], text[:length]
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -167,10 +167,10 @@ def test_damage_raises_nothing_but_our_own_errors(folder, name, data):
     read, text = SAMPLES[name]
     damaged = text.encode()
     debris = st.sampled_from(DEBRIS).map(str.encode) | st.binary(max_size=2)
-    for at, lost, put in data.draw(
+    for position, deleted, inserted in data.draw(
         st.lists(st.tuples(st.integers(0, len(text)), st.integers(0, 6), debris), max_size=3)
     ):
-        damaged = damaged[:at] + put + damaged[at + lost :]
+        damaged = damaged[:position] + inserted + damaged[position + deleted :]
     (path := folder / name).write_bytes(damaged)
     try:
         read(path)

@@ -1,4 +1,4 @@
-"""The files of merger trees: real ones, odd ones and damaged ones."""
+"""Real, unusual and damaged files of merger trees are read correctly, or else refused."""
 
 import gzip
 from pathlib import Path
@@ -32,25 +32,34 @@ SAVED_TREES = PEERS / "trees.npz"
 
 @pytest.fixture(scope="module")
 def arepo(shared_data, tmp_path_factory):
-    """The trees come first, when nothing tells Consistent-Trees that it starts at output 2."""
+    """Return a lake of the small real Arepo run.
+
+    The trees are ingested first, when nothing yet shows that Consistent-Trees starts at output 2.
+    """
     root = tmp_path_factory.mktemp("arepo")
     for products in (TREES, ["subfind", "rockstar"]):
         cl.ingest(shared_data / "arepo", root, products=products, progress=False)
     return cl.open_lake(root)
 
 
-def nodes_of(snapshots, ids, masses, own, links, ranks):
-    """With the progenitor of lowest rank first."""
+def nodes_of(snapshots, ids, masses, node_ids, links, ranks):
+    """Return a `Node` for each row, ordered by `ranks` so that main progenitors come first."""
     order = np.argsort(ranks, kind="stable")
-    places = {key: place for place, key in enumerate(own[order].tolist())}
-    later = [places.get(link, -1) for link in links[order].tolist()]
+    index_of_id = {key: index for index, key in enumerate(node_ids[order].tolist())}
+    descendants = [index_of_id.get(link, -1) for link in links[order].tolist()]
     return list(
-        map(Node, snapshots[order].tolist(), ids[order].tolist(), later, masses[order].tolist())
+        map(
+            Node,
+            snapshots[order].tolist(),
+            ids[order].tolist(),
+            descendants,
+            masses[order].tolist(),
+        )
     )
 
 
 @pytest.mark.parametrize("folder", ["SubLink", "SubLink_gal"])
-def test_real_sublink_trees(folder, arepo, shared_data):
+def test_real_sublink_trees_agree_with_their_links_and_saved_results(folder, arepo, shared_data):
     with h5py.File(shared_data / "arepo" / folder / "IllustrisTNG" / RUN / "tree.hdf5") as file:
         names = ["SnapNum", "SubfindID", "Mass", "SubhaloID", "DescendantID", "SubhaloID"]
         nodes, kind = nodes_of(*(file["Tree"][name] for name in names)), folder.lower()
@@ -59,10 +68,14 @@ def test_real_sublink_trees(folder, arepo, shared_data):
     with np.load(SAVED_TREES) as saved:
         (starts, numbers, ids, masses), counts = saved[kind].T, saved[f"{kind}_mergers"]
     last = arepo.sel(snapshot=11)
-    found = last.trees(kind).main_branch(last.catalog("subhalos", []), "SubhaloMass", units="code")
-    assert (found.id >= 0).sum() == len(ids)
-    found = found.sel(row=xr.Variable("n", starts.astype(int)), snapshot=xr.Variable("n", numbers))
-    np.testing.assert_array_equal([found.id, found.SubhaloMass], [ids, masses])
+    branches = last.trees(kind).main_branch(
+        last.catalog("subhalos", []), "SubhaloMass", units="code"
+    )
+    assert (branches.id >= 0).sum() == len(ids)
+    branches = branches.sel(
+        row=xr.Variable("n", starts.astype(int)), snapshot=xr.Variable("n", numbers)
+    )
+    np.testing.assert_array_equal([branches.id, branches.SubhaloMass], [ids, masses])
     mergers = last.trees(kind).mergers(
         counts[:, 0], scope="main_branch", mass="SubhaloMassType[dm]"
     )
@@ -71,7 +84,7 @@ def test_real_sublink_trees(folder, arepo, shared_data):
 
 
 @pytest.mark.parametrize("suite", ["IllustrisTNG", "IllustrisTNG_DM"])
-def test_real_consistent_trees(suite, arepo, shared_data):
+def test_real_consistent_trees_agree_with_their_links_and_saved_results(suite, arepo, shared_data):
     lines = (shared_data / "arepo/Rockstar" / suite / RUN / "trees/tree_0_0_0.dat").read_text()
     table = np.loadtxt([line for line in lines.splitlines() if len(line) > 20]).T
     ids, links, outputs, depth_first = table[[1, 3, 31, 28]].astype(int)
@@ -94,11 +107,11 @@ def test_real_consistent_trees(suite, arepo, shared_data):
 def test_rockstar_lists_join_real_trees_except_at_phantoms(arepo):
     box = arepo.nbody.sel(snapshot=10)
     trees, listed = box.trees(TREES[2]), box.catalog("rockstar_out", ["Np", "x"])
-    found = trees.main_branch(listed, ["Np", "x"], missing="nan").sel(snapshot=10)
-    kept = found.id.values >= 0
-    assert kept.sum() > 60 and not found.phantom.any()
-    np.testing.assert_array_equal(found.Np[kept], listed.Np[kept])
-    np.testing.assert_allclose(found.x[kept], listed.x[kept], atol=1e-4)
+    branches = trees.main_branch(listed, ["Np", "x"], missing="nan").sel(snapshot=10)
+    kept = branches.id.values >= 0
+    assert kept.sum() > 60 and not branches.phantom.any()
+    np.testing.assert_array_equal(branches.Np[kept], listed.Np[kept])
+    np.testing.assert_allclose(branches.x[kept], listed.x[kept], atol=1e-4)
     every = trees.main_branch(box.catalog("rockstar", []), ["Np", "Mpeak"], missing="nan")
     every = every.sel(snapshot=10)
     assert every.phantom.any() and every.Mpeak.notnull().all()
@@ -128,7 +141,7 @@ def test_real_plain_trees_with_catalogs_equal_the_extended(
     xr.testing.assert_allclose(*results, rtol=1e-6)
 
 
-def test_a_branch_of_tng_whose_links_lead_out_of_the_file(shared_data, tmp_path, lake_root):
+def test_a_tng_branch_whose_links_lead_out_of_the_file_is_read(shared_data, tmp_path, lake_root):
     [source], folder = (shared_data / "tng-sublink-branch").glob("*.hdf5"), tmp_path / "branch"
     folder.mkdir()
     (folder / "tree_extended.hdf5").symlink_to(source)
@@ -136,15 +149,15 @@ def test_a_branch_of_tng_whose_links_lead_out_of_the_file(shared_data, tmp_path,
     cl.ingest(folder, lake_root, progress=False, **names)
     trees = cl.open_lake(lake_root).trees("sublink")
     with h5py.File(source) as file:
-        found = trees.main_branch(565261, list(file), units="code").isel(row=0)
-        assert found.snapshot.values.tolist() == list(range(5, 100))
+        branches = trees.main_branch(565261, list(file), units="code").isel(row=0)
+        assert branches.snapshot.values.tolist() == list(range(5, 100))
         for name, values in file.items():
-            np.testing.assert_array_equal(found[name].values[::-1], values[:])
-    assert [name for name in found if found[name].units == "unknown"] == []
-    assert found.redshift.isnull().all() and found.age.isnull().all()
+            np.testing.assert_array_equal(branches[name].values[::-1], values[:])
+    assert [name for name in branches if branches[name].units == "unknown"] == []
+    assert branches.redshift.isnull().all() and branches.age.isnull().all()
     assert trees.mergers(565261, scope="tree").sizes["row"] == 0
     early = cl.open_lake(lake_root).sel(snapshot=5).trees("sublink").descendants(720489)
-    np.testing.assert_array_equal(early.id[0], found.id)
+    np.testing.assert_array_equal(early.id[0], branches.id)
     with pytest.raises(cl.MissingDataError, match="each output's a"):
         trees.main_branch(565261, "GroupVel")
 
@@ -160,11 +173,11 @@ def test_pieces_are_stored_whole_and_their_rows_can_be_recovered(release_root, l
     ]
     cl.ingest(release_root, lake_root, progress=False)
     assert not cl.verify(lake_root, source=release_root, progress=False).failed
-    [unit] = lake_root.glob("data/*/*/CV_0/sublink-*")
+    [data_folder] = lake_root.glob("data/*/*/CV_0/sublink-*")
     arrays = (
         array
         for t in ("Tree", "steps")
-        for array in zarr.open_group(unit / t, mode="r").array_values()
+        for array in zarr.open_group(data_folder / t, mode="r").array_values()
     )
     stored = {name: row for a in arrays for name, row in zip(a.attrs["columns"], a[:], strict=True)}
     for name, values in fields.items():
@@ -181,13 +194,13 @@ def test_pieces_are_stored_whole_and_their_rows_can_be_recovered(release_root, l
 
 
 @pytest.mark.parametrize("sign", ["link to SubhaloID", r"it has tree\.1\.hdf5"])
-def test_a_missing_last_piece_is_refused(sign, release_root, lake_root):
-    fields = sublink_fields([Node(90, 0), Node(89, 0, 0 if "link" in sign else -1)])
+def test_a_missing_last_piece_is_refused(evidence, release_root, lake_root):
+    fields = sublink_fields([Node(90, 0), Node(89, 0, 0 if "link" in evidence else -1)])
     first, last = ({name: values[[row]] for name, values in fields.items()} for row in (0, 1))
     write_sublink(release_root, first, name="tree_extended.0.hdf5")
-    for number, piece in enumerate(() if "link" in sign else (first, last)):
+    for number, piece in enumerate(() if "link" in evidence else (first, last)):
         write_sublink(release_root, piece, name=f"tree.{number}.hdf5")
-    with pytest.raises(cl.IngestError, match=rf"{sign}.* no tree_extended\.1\.hdf5"):
+    with pytest.raises(cl.IngestError, match=rf"{evidence}.* no tree_extended\.1\.hdf5"):
         cl.ingest(release_root, lake_root, progress=False)
 
 
@@ -200,7 +213,7 @@ def test_plain_trees_are_read_beside_extended_ones_only_if_named(release_root, l
         assert trees.main_branch(0, units="code").Mass.item() == mass
 
 
-def test_trees_without_nodes_are_data(release_root, lake_root):
+def test_trees_without_nodes_are_ingested_as_empty(release_root, lake_root):
     write_sublink(release_root, [])
     write_consistent_trees(release_root, [])
     cl.ingest(release_root, lake_root, progress=False)
@@ -220,14 +233,14 @@ def test_trees_without_nodes_are_data(release_root, lake_root):
         ("Mass", [1.0], "3 rows of SubhaloID, but 1 of Mass"),
     ],
 )
-def test_damaged_sublink_trees_are_refused(name, values, words, release_root, lake_root):
+def test_damaged_sublink_trees_are_refused(name, values, message, release_root, lake_root):
     nodes = [Node(90, 0), Node(89, 0, 0), Node(88, 0, 1)]
     write_sublink(release_root, nodes, extra={name: np.array(values)})
-    with pytest.raises(cl.IngestError, match=words):
+    with pytest.raises(cl.IngestError, match=message):
         cl.ingest(release_root, lake_root, progress=False)
 
 
-def without_last_line(path):
+def remove_last_line(path):
     path.write_text("".join(path.read_text().splitlines(True)[:-1]))
 
 
@@ -236,16 +249,16 @@ def without_last_line(path):
     [
         (Path.unlink, ["tree_0_1_0.dat"], "tree_0_1_0.dat is missing"),
         (Path.unlink, ["tree_1_1_1.dat", "locations.dat"], "tree_1_1_1.dat is missing"),
-        (without_last_line, ["tree_0_0_0.dat"], "lacks the progenitors of halo 0"),
-        (without_last_line, ["locations.dat"], "not the 0 that locations.dat lists"),
+        (remove_last_line, ["tree_0_0_0.dat"], "lacks the progenitors of halo 0"),
+        (remove_last_line, ["locations.dat"], "not the 0 that locations.dat lists"),
     ],
 )
-def test_incomplete_consistent_trees_are_refused(damage, names, words, release_root, lake_root):
+def test_incomplete_consistent_trees_are_refused(damage, names, message, release_root, lake_root):
     nodes = [*(Node(90, n) for n in range(8)), Node(89, 8, 0)]
     folder = write_consistent_trees(release_root, nodes, side=2)
     for name in names:
         damage(folder / name)
-    with pytest.raises(cl.IngestError, match=words):
+    with pytest.raises(cl.IngestError, match=message):
         cl.ingest(release_root, lake_root, progress=False)
 
 
@@ -261,7 +274,7 @@ def test_consistent_trees_read_gzipped_and_with_other_line_ends(release_root, la
 
 
 def test_consistent_trees_beyond_memory_are_read_in_passes(release_root, lake_root, monkeypatch):
-    """Of Rockstar's run with another mass definition, too."""
+    """These trees also use another mass definition than the virial one."""
     nodes = random_forest(5, 40)
     extra = " ".join(f"extra{n}" for n in range(50))
     for path in (folder := write_consistent_trees(release_root, nodes, side=2)).glob("tree_*"):
@@ -280,7 +293,10 @@ def test_consistent_trees_beyond_memory_are_read_in_passes(release_root, lake_ro
     with memory_limit(size * 1.7):
         cl.ingest(release_root, lake_root, progress=False)
     assert 8 < reads.call_count <= 8 * 6
-    assert cl.verify(lake_root, release_root, progress=False).done  # which reads them whole
+    # This reads all columns in one pass.
+    assert cl.verify(lake_root, release_root, progress=False).done
     last = [node.id for node in nodes if node.snapshot == 90]
-    found = cl.open_lake(lake_root).sel(z=0).trees("consistent_trees").main_branch(last, "extra49")
-    assert found.extra49.sel(snapshot=90).values.tolist() == [n + 49 for n in last]
+    branches = (
+        cl.open_lake(lake_root).sel(z=0).trees("consistent_trees").main_branch(last, "extra49")
+    )
+    assert branches.extra49.sel(snapshot=90).values.tolist() == [n + 49 for n in last]
