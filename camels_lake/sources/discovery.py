@@ -30,6 +30,7 @@ LAYOUT_PATTERN = "Sims/{suite}/[{volume}/][{set}/]{run}/"
 _PRODUCT_FILE = re.compile("|".join(f"(?:{product.marks})" for product in PRODUCTS.values()))
 _MAP_ARRAY = re.compile(PRODUCTS["cmd"].marks)  # One array contains many runs.
 _PRODUCT_FOLDERS = {product.folder for product in PRODUCTS.values()}
+# Hidden and system folders, initial conditions, and the data folders of a lake.
 _IGNORED_FOLDER = re.compile(
     rf"\..*|__MACOSX|@eaDir|ICs|({'|'.join(PRODUCTS)}|members)(_\d+)?-[0-9a-f]+"
 )
@@ -39,7 +40,7 @@ _MAX_DEPTH = 6  # Below this depth, the search continues only from folders that 
 def describe_expected_files(products: Collection[str]) -> str:
     """Return a phrase for error messages that says where the files of `products` belong."""
     examples = (f"{PRODUCTS[name].example} in {PRODUCTS[name].folder}/" for name in products)
-    return f"{LAYOUT_PATTERN} and the trees beside it: {'; '.join(dict.fromkeys(examples))}"
+    return f"{LAYOUT_PATTERN} and the folders beside Sims: {'; '.join(dict.fromkeys(examples))}"
 
 
 @dataclass(frozen=True)
@@ -70,14 +71,13 @@ def find_runs(
     except OSError as error:
         raise SourceError(f"Cannot read the source {source}: {error.strerror}.") from error
 
-    def find_map_runs(folder: Path) -> Iterator[RunFolder | SourceError]:
+    def map_run_folders(folder: Path) -> Iterator[RunFolder | SourceError]:
         """Yield the runs in the CMD map arrays of a folder, if maps were requested."""
-        return _as_run_folders(
-            folder, find_mapped_runs(folder, volume) if "cmd" in products else ()
-        )
+        if "cmd" in products:
+            yield from _as_run_folders(folder, find_mapped_runs(folder, volume))
 
     if _MAP_ARRAY.fullmatch(source.name):
-        yield from find_map_runs(source.parent)
+        yield from map_run_folders(source.parent)
     elif _PRODUCT_FILE.fullmatch(source.name):
         folder = source.parent
         yield _identify_run(folder.parent if _PRODUCT_FILE.fullmatch(folder.name) else folder)
@@ -89,7 +89,7 @@ def find_runs(
             "Sims",
             *(PRODUCTS[name].folder for name in {*products, *numbering_products}),
         }
-        yield from _search_folder(source, (), product_folders, find_map_runs, is_selected)
+        yield from _search_folder(source, (), product_folders, map_run_folders, is_selected)
 
 
 def _as_run_folders(
@@ -103,7 +103,7 @@ def _search_folder(
     folder: Path,
     ancestors: tuple[Path, ...],
     product_folders: set[str],
-    find_map_runs: Callable[[Path], Iterator[RunFolder | SourceError]],
+    map_run_folders: Callable[[Path], Iterator[RunFolder | SourceError]],
     is_selected: Callable[[RunFolder], bool],
 ) -> Iterator[RunFolder | SourceError]:
     """Yield the run folders at or below a local folder, recursively, as `find_runs` does.
@@ -131,7 +131,7 @@ def _search_folder(
         if run.suite:
             yield run
     if any(map(_MAP_ARRAY.fullmatch, product_files)):
-        yield from find_map_runs(folder)
+        yield from map_run_folders(folder)
     if len(ancestors) >= _MAX_DEPTH and not _is_layout_level(folder.name):
         return
     # At the release's top level, skip the other folders, which are just as large.
@@ -147,7 +147,7 @@ def _search_folder(
             yield run
         else:
             yield from _search_folder(
-                subfolder, (*ancestors, target), product_folders, find_map_runs, is_selected
+                subfolder, (*ancestors, target), product_folders, map_run_folders, is_selected
             )
 
 
@@ -241,7 +241,7 @@ def _identify_run(folder: Path) -> RunFolder:
 
 def _parse_run_path(folder: Path, path_parts: tuple[str, ...]) -> RunFolder:
     """Label `folder` by reading `{suite}/[{volume}/][{set}/]{run}` from the end of `path_parts`."""
-    parts = ["", "", "", "", *path_parts]
+    parts = ["", "", "", "", *path_parts]  # The padding lets a short path be indexed too.
     name = parts.pop()
     run = RUN_NAME.fullmatch(name)
     if run is None or not (run["set"] in RELEASE_SETS or run["set"] == parts[-1]):

@@ -119,7 +119,8 @@ def find_parameter_row(table: dict[str, ParameterRow], run: str) -> ParameterRow
 def read_parameter_table(path: Path, suite: str) -> dict[str, ParameterRow]:
     """Return each run's parameters and seed, by run name and canonical parameter name."""
     rules, text = describe_suite(suite), read_lines(path, limits.TABLE.most)
-    if not (lines := list(_parse_value_lines(path, text, rules))):
+    lines = list(_parse_value_lines(path, text, rules))
+    if not lines:
         raise SourceError(
             f"{path} is not a parameter table: no row has a run name and numbers. "
             f"{describe_first_line(text)}."
@@ -129,9 +130,8 @@ def read_parameter_table(path: Path, suite: str) -> dict[str, ParameterRow]:
     numeric_columns = {
         name for _, cells in lines for name, token in cells.items() if _is_finite_number(token)
     }
-    if reserved := sorted(
-        name for name in numeric_columns if name in _RESERVED_NAMES or "/" in name
-    ):
+    reserved = sorted(name for name in numeric_columns if name in _RESERVED_NAMES or "/" in name)
+    if reserved:
         raise SourceError(
             f"{path}: {reserved[0]!r} cannot name a parameter, since results use that name or "
             "cannot be saved with it. Rename the column, or remove it."
@@ -174,9 +174,11 @@ def _parse_value_lines(
         starts_with_run = bool(tokens and RUN_NAME.fullmatch(tokens[0]))
         if line.lstrip(' \t"').startswith("#") or not (has_numbers or starts_with_run):
             continue
-        with_names = [each for each in candidates if _NAME_COLUMN in each.columns]
-        if fitting := [each for each in with_names if each.fits(each.split(line))]:
-            heading = max(reversed(fitting), key=lambda each: each.known_column_count)
+        with_names = [candidate for candidate in candidates if _NAME_COLUMN in candidate.columns]
+        if fitting := [
+            candidate for candidate in with_names if candidate.fits(candidate.split(line))
+        ]:
+            heading = max(reversed(fitting), key=lambda candidate: candidate.known_column_count)
         elif heading is None:
             if with_names and any(map(RUN_NAME.fullmatch, tokens)):
                 heading = with_names[-1]

@@ -20,6 +20,17 @@ from camels_lake.sources.files import FileSet
 # A transfer that has not touched any of a product's files for this long has stopped.
 _STALLED_SECONDS = 24 * 3600
 
+_UNFINISHED_SUFFIX = r"\.(part|crdownload|download|filepart|tmp|aria2|(\w{8}\.)?partial)"
+_DUPLICATE_SUFFIX = r"\.\d+"  # wget adds this, whereas a browser puts ` (1)` before the extension.
+_COMPRESSED_SUFFIX = r"\.(gz|bz2|xz|zst|zip)"
+_DOWNLOAD_NAME = re.compile(
+    r"(?P<stem>.+?)(?P<browser> ?\(\d+\))?(?P<extension>\.(hdf5|list|dat|bin|txt|npy)(\.gz)??)"
+    rf"((?P<unfinished>{_UNFINISHED_SUFFIX})|(?P<duplicate>{_DUPLICATE_SUFFIX})"
+    rf"|(?P<compressed>{_COMPRESSED_SUFFIX}))?",
+    re.IGNORECASE,
+)
+_COMPARED_BYTES = 1 << 20
+
 
 def check_not_recently_modified(files: FileSet, seconds: float) -> None:
     """Raise a `SourceError` marked "arriving" if a file changed in the last `seconds`.
@@ -43,18 +54,6 @@ def flag_if_still_arriving(files: FileSet) -> Iterator[None]:
             if time.time() - max(stat.st_ctime for stat in files.stat_results()) < _STALLED_SECONDS:
                 error.outlook = "arriving"
         raise
-
-
-_UNFINISHED_SUFFIX = r"\.(part|crdownload|download|filepart|tmp|aria2|(\w{8}\.)?partial)"
-_DUPLICATE_SUFFIX = r"\.\d+"  # wget adds this, whereas a browser puts ` (1)` before the extension.
-_COMPRESSED_SUFFIX = r"\.(gz|bz2|xz|zst|zip)"
-_DOWNLOAD_NAME = re.compile(
-    r"(?P<stem>.+?)(?P<browser> ?\(\d+\))?(?P<extension>\.(hdf5|list|dat|bin|txt|npy)(\.gz)??)"
-    rf"((?P<unfinished>{_UNFINISHED_SUFFIX})|(?P<duplicate>{_DUPLICATE_SUFFIX})"
-    rf"|(?P<compressed>{_COMPRESSED_SUFFIX}))?",
-    re.IGNORECASE,
-)
-_COMPARED_BYTES = 1 << 20
 
 
 def intended_name(name: str) -> str:
@@ -133,7 +132,7 @@ def _advice_for(name: str, intended: str) -> str:
     return {
         "unfinished": "its download is not finished",
         "compressed": "it has to be unpacked",
-        "duplicate": f"if it is whole, rename it to {intended}",
+        "duplicate": f"if it is complete, rename it to {intended}",
     }[_leftover_kind(name)]
 
 

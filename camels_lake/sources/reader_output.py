@@ -114,7 +114,8 @@ def links_to_rows(
         return [np.empty(0, np.int64) for _ in links]
     order = np.argsort(ids, kind="stable")
     sorted_ids = ids[order]
-    if len(repeated := sorted_ids[1:][sorted_ids[1:] == sorted_ids[:-1]]):
+    repeated = sorted_ids[1:][sorted_ids[1:] == sorted_ids[:-1]]
+    if len(repeated):
         raise UnfinishedError(
             f"{path}: several rows have {id_name} {repeated[0]}, as after an unfinished download "
             "or among pieces that overlap. Copy the trees again."

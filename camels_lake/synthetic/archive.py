@@ -138,7 +138,8 @@ def write_archive(
     if not isinstance(volume, str) or not volume.replace("_", "").isalnum():
         raise UsageError(f"volume must be a folder name such as 'L50n512', not {volume!r}.")
 
-    if (min_bytes := _MIN_BYTES_PER_SITE * int(particles) ** 3) > machine_memory():
+    min_bytes = _MIN_BYTES_PER_SITE * int(particles) ** 3
+    if min_bytes > machine_memory():
         raise ResourceError(
             f"A box of {particles}^3 particles needs more than {byte_size(min_bytes)} of memory, "
             f"but this process may use {byte_size(machine_memory())}. Ask for fewer particles."
@@ -151,13 +152,9 @@ def write_archive(
         layout, frozenset(product_names), outputs, pieces, twins, tracers, written_fields
     )
     if options.products & _COMPUTED_PRODUCTS:
-        from camels_lake.synthetic.writers import (
-            spectra_and_maps,  # Imported late, since it imports most of the package.
-        )
-
-        map_sets = (
-            spectra_and_maps.mappable_sets(parameters, outputs) if "cmd" in product_names else []
-        )
+        # This is imported late, since it imports most of the package.
+        from camels_lake.synthetic.writers import spectra_and_maps
+    map_sets = spectra_and_maps.mappable_sets(parameters, outputs) if "cmd" in product_names else []
     layout.mark_as_synthetic()
     _write_parameter_tables(layout, parameters, seed)
 

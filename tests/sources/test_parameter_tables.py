@@ -184,7 +184,9 @@ def test_a_doubtful_table_is_refused_with_its_line(read, text, cause):
         read(text)
 
 
-@pytest.mark.parametrize("place", ["Sims/IllustrisTNG/L25n256/CV", "Parameters/IllustrisTNG"])
+@pytest.mark.parametrize(
+    "table_folder", ["Sims/IllustrisTNG/L25n256/CV", "Parameters/IllustrisTNG"]
+)
 @pytest.mark.parametrize("suite", ["IllustrisTNG", "IllustrisTNG_DM"])
 def test_the_table_is_found_from_a_run_and_from_its_twin(
     release_root, lake_root, table_folder, suite

@@ -64,7 +64,11 @@ def _open_without_locking(source: Path | RawIOBase) -> HDF5File:
 def object_names(path: Path, file: h5py.File) -> list[str]:
     """Return the name of every group and dataset. Raise `SourceError` for an external link."""
     link_types: dict[bytes, int] = {}
-    file.id.links.visit(lambda name, info: link_types.__setitem__(name, info.type), info=True)
+
+    def record_link(name: bytes, info: h5py.h5l.LinkInfo) -> None:
+        link_types[name] = info.type
+
+    file.id.links.visit(record_link, info=True)
     for name, link_type in link_types.items():
         if link_type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
             raise _external_data_error(path, name.decode(), "an external link")

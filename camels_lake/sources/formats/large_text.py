@@ -48,7 +48,7 @@ class TextBody(NamedTuple):
     """The parsed columns of a file, and the number of comment lines among its rows."""
 
     columns: TableFields
-    comments: int
+    comments: int  # How many there are. In a tree file, each starts a tree.
 
 
 @contextmanager
@@ -76,9 +76,9 @@ def read_head(path: Path) -> TextHead:
         for number in itertools.count():
             line = file.readline(_MAX_LINE_BYTES)
             text = line.decode(errors="replace").strip()
-            if text.startswith("#") and (problem := _describe_damage(line)):
-                raise _error_class_for(line)(f"{path}, line {number + 1:,}, {problem}")
             if text.startswith("#"):
+                if problem := _describe_damage(line):
+                    raise _bad_line_error(path, number + 1, line, problem)
                 comments.append(text[1:].strip())
             elif text or not line:
                 break
@@ -95,7 +95,7 @@ def read_body(
     number.
     """
     parser = _BlockParser(dtypes, [name for name in dtypes if keep is None or name in keep])
-    tables, lines, comments = [], skip, 0
+    tables, line_count, comment_count = [], skip, 0
     with _open_text(path) as file:
         for _ in range(skip):
             file.readline()
@@ -113,17 +113,16 @@ def read_body(
             for parsed in outcomes:
                 if isinstance(parsed, _BadLine):
                     problem = _describe_damage(parsed.text) or parser.describe_bad_row(parsed.text)
-                    raise _error_class_for(parsed.text)(
-                        f"{path}, line {lines + parsed.number:,}, {problem}"
-                    )
+                    raise _bad_line_error(path, line_count + parsed.number, parsed.text, problem)
                 tables.append(parsed.table)
-                lines, comments = lines + parsed.lines, comments + parsed.comments
+                line_count += parsed.line_count
+                comment_count += parsed.comment_count
     tables = tables or [np.empty((len(parser.kept_names), 0), np.uint64)]
     columns = {
         name: concatenate_lazily([table[index].view(dtypes[name]) for table in tables])
         for index, name in enumerate(parser.kept_names)
     }
-    return TextBody(columns, comments)
+    return TextBody(columns, comment_count)
 
 
 class _TextBlock(NamedTuple):
@@ -150,8 +149,8 @@ class _ParsedBlock(NamedTuple):
     """The values of one block of text, with its numbers of lines and of comment lines."""
 
     table: np.ndarray  # The bits of each value as uint64, over (kept column, row).
-    lines: int
-    comments: int
+    line_count: int
+    comment_count: int
 
 
 def _read_block(file: Any) -> _TextBlock | None:
@@ -182,17 +181,18 @@ class _BlockParser:
         self.kept_names, self._names, self._dtypes = kept_names, list(dtypes), list(dtypes.values())
         self._is_integer = np.array([dtype == "int64" for dtype in self._dtypes])
         indices = {name: index for index, name in enumerate(kept_names)}
+        # The row of the output table that each column goes to, or -1 if it is not kept.
         self._targets = np.array([indices.get(name, -1) for name in dtypes])
 
     def parse(self, block: _TextBlock) -> _ParsedBlock | _BadLine:
         """Return the values in a block of text, or its first line that is not a valid row."""
-        lines = count_lines(*block)
+        line_count = count_lines(*block)
         # A row has at least two characters for each column, and a file may be mostly blank lines.
-        max_rows = min(lines, block.length // (2 * len(self._names)))
+        max_rows = min(line_count, block.length // (2 * len(self._names)))
         table = np.empty((len(self.kept_names), max_rows), np.uint64)
         parse_into = partial(parse_rows, block.text, self._is_integer, self._targets, table)
         uncertain = np.empty((_UNCERTAIN_CAPACITY, 3), np.int64)
-        stop, rows, comments, uncertain_count = parse_into(uncertain)
+        stop, row_count, comment_count, uncertain_count = parse_into(uncertain)
         if uncertain_count > len(uncertain):
             uncertain = np.empty((uncertain_count, 3), np.int64)
             parse_into(uncertain)
@@ -205,7 +205,7 @@ class _BlockParser:
                 table[self._targets[column]].view(self._dtypes[column])[row] = value
         if block.text[stop : block.length].tobytes().strip():
             return block.line_at(stop)
-        return _ParsedBlock(table[:, :rows], lines, comments)
+        return _ParsedBlock(table[:, :row_count], line_count, comment_count)
 
     def describe_bad_row(self, line: bytes) -> str:
         """Return the end of a sentence that says why a complete line is not a valid row."""
@@ -227,10 +227,11 @@ class _BlockParser:
         return f"has {token[:40].decode(errors='replace')!r} for {name}, not {expected}."
 
 
-def _error_class_for(line: bytes) -> type[SourceError]:
-    """Return `UnfinishedError` if a bad line is cut short or has zero bytes, else `SourceError`."""
+def _bad_line_error(path: Path, number: int, line: bytes, problem: str) -> SourceError:
+    """Return the error for a bad line: `UnfinishedError` if it is cut short or has zero bytes."""
     is_cut_short = 0 < len(line.rpartition(b"\n")[2]) < _MAX_LINE_BYTES
-    return UnfinishedError if is_cut_short or b"\0" in line else SourceError
+    error_class = UnfinishedError if is_cut_short or b"\0" in line else SourceError
+    return error_class(f"{path}, line {number:,}, {problem}")
 
 
 def _describe_damage(line: bytes) -> str:

@@ -20,7 +20,7 @@ def read_lines(path: Path, max_bytes: int = limits.TEXT.most) -> list[str]:
         # Check the size first, since a snapshot that was named by mistake would fill the memory.
         if (size := path.stat().st_size) > max_bytes:
             raise SourceError(
-                f"{path} has {byte_size(size)}, but the limit for such a text is "
+                f"{path} has {byte_size(size)}, but the limit for this kind of text file is "
                 f"{byte_size(max_bytes)}. Is it the file that you meant?"
             )
         with opener(path, "rt", encoding="utf-8-sig") as file:

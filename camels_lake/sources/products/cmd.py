@@ -225,7 +225,8 @@ def _common_shape(paths: tuple[Path, ...]) -> tuple[int, ...]:
     for path, shape in zip(paths[1:], others, strict=True):
         if shape != first:
             raise SourceError(
-                f"{path} has shape {shape}, but {paths[0].name} has {first}. Move one away."
+                f"{path} has shape {shape}, but {paths[0].name} has {first}. Move the one that is "
+                "wrong out of the folder."
             )
     return first
 

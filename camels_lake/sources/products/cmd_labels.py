@@ -111,7 +111,7 @@ def identify_rows(map_set: MapSetFiles, shape: tuple[int, ...], volume: str | No
         count = None if values is None else len(values)
         volume = _infer_volume(map_set, shape, count) or volume
     if volume is None:
-        raise map_set.error(f"maps of shape {shape} do not tell their volume. Name the --volume.")
+        raise map_set.error(f"the volume of maps of shape {shape} is unknown. Name the --volume.")
 
     map_count = shape[0]
     if count is None:
@@ -124,7 +124,7 @@ def identify_rows(map_set: MapSetFiles, shape: tuple[int, ...], volume: str | No
         expected = f"the {count:,} runs of its labels"
     if not fits:
         raise map_set.error(
-            f"{map_count:,} maps are not three axes of {expected}. Put its own "
+            f"{map_count:,} maps cannot be divided among three axes and {expected}. Put the right "
             f"{map_set.label_path.name} beside it."
         )
 
@@ -153,7 +153,7 @@ def _read_labels(map_set: MapSetFiles) -> np.ndarray | None:
     values, cut_line = read_numbers(map_set.label_path)
     if cut_line or values.shape[1] < len(_COSMOLOGY_LABELS) or not np.isfinite(values).all():
         raise UnfinishedError(
-            f"{map_set.label_path} is not whole rows of parameters. Download it again."
+            f"{map_set.label_path} has incomplete rows of parameters. Download it again."
         )
     return values
 
@@ -275,17 +275,19 @@ def _name_1p_runs_from_table(values: np.ndarray, table: dict[str, ParameterRow])
     width = values.shape[1]
     table_columns = [name for name in next(iter(table.values())) if name != "seed"]
     # Labels are in the release's order. Where that is known, the table's columns may be in any.
-    orders = (order[:width] for order in (SIX_PARAMETER_LABELS, list(PARAMETERS), table_columns))
-    columns = next((c for c in orders if len(c) == width and set(c) <= set(table_columns)), None)
-    if columns is None:
+    for order in (SIX_PARAMETER_LABELS, list(PARAMETERS), table_columns):
+        columns = order[:width]
+        if len(columns) == width and set(columns) <= set(table_columns):
+            break
+    else:
         return []
     rows = [[row.get(name, np.nan) for name in columns] for row in table.values()]
     is_match = np.asarray(_labels_match(values[:, None], np.array(rows)).all(axis=2))
-    # The order is the same, so each copy of the fiducial run keeps its own name.
     if len(values) == len(table) and is_match.diagonal().all():
-        return list(table)
+        return list(table)  # The order is the same, so each copy of the fiducial keeps its name.
     names = []
-    for matches in (np.array(list(table))[row].tolist() for row in is_match):
+    for mask in is_match:
+        matches = np.array(list(table))[mask].tolist()
         fiducials = fiducial_names(matches)
         if not matches or (len(matches) > 1 and len(fiducials) < len(matches)):
             return []

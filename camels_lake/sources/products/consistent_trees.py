@@ -138,7 +138,9 @@ class _MultiPassReader:
         with self._lock:
             if name not in self._ready:
                 # A packed table is written one dtype after another.
-                same_dtype = (n for n in self._unread if self._dtypes[n] == self._dtypes[name])
+                same_dtype = (
+                    other for other in self._unread if self._dtypes[other] == self._dtypes[name]
+                )
                 batch = list(dict.fromkeys([name, *same_dtype]))[: self._columns_per_pass]
                 self._unread = [other for other in self._unread if other not in batch]
                 parts = [read_rockstar_text(path, batch)[1] for path in self._paths]

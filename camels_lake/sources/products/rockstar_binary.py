@@ -184,7 +184,8 @@ def _check_chunks_fill_box(paths: Sequence[Path], headers: list[np.void]) -> Non
                 f"{path} is not of the same catalog as the chunks before it: it differs in time "
                 "or cosmology, or covers the same part of the box. Replace or remove it."
             )
-    if (covered := (high - low).prod(axis=1).sum()) < 1 - 1e-6:
+    covered = (high - low).prod(axis=1).sum()
+    if covered < 1 - 1e-6:
         raise UnfinishedError(
             f"{paths[0].parent} is incomplete: the chunks {listing(path.name for path in paths)} "
             f"cover {covered:.2%} of the box. Restore the others and run again."

@@ -42,11 +42,9 @@ def read_rockstar_text(
     given, only the columns named in it are returned.
     """
     head = read_head(path)
-    dtypes, header, tree_count = (
-        _parse_column_types(path, head),
-        _parse_header(path, head),
-        _tree_count(head),
-    )
+    dtypes = _parse_column_types(path, head)
+    header = _parse_header(path, head)
+    tree_count = _tree_count(head)
     body = read_body(path, head.line_count + (tree_count is not None), dtypes, keep)
     if tree_count is not None and body.comments != tree_count:
         raise UnfinishedError(

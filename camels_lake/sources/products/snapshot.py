@@ -25,7 +25,9 @@ from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segmen
 
 # These fields are always read: they are needed to sort the rows, and to tell stars from winds.
 REQUIRED_FIELDS = ("Coordinates", WIND_MARKER)
-_CHECKED_TAIL_ROWS = 32
+# In a complete file, none of these fields ends in this many rows of zeros.
+_NONZERO_FIELDS = ("Coordinates", "Masses", "ParticleIDs")
+_TAIL_ROWS = 32
 
 
 @dataclass
@@ -133,10 +135,8 @@ def _is_representative(sample: SourceSnapshot, piece_count: int) -> bool:
     They must include every particle type, and roughly bear out the header's totals. Wrong totals
     that are far too high would inflate the estimate for a whole job.
     """
-    totals, expected = (
-        sample.header.rows,
-        piece_count * np.mean([sum(rows) for rows in sample.piece_rows]),
-    )
+    totals = sample.header.rows
+    expected = piece_count * np.mean([sum(rows) for rows in sample.piece_rows])
     return len(sample.tables) == np.count_nonzero(totals) and sum(totals) <= 2 * int(expected)
 
 
@@ -197,8 +197,9 @@ def _add_piece(
             )
         if rows:
             table = snapshot.tables.setdefault(particle_type, SourceTable(present[particle_type]))
-            mismatched = set(table.fields) ^ set(present[particle_type])
-            if mismatched := {name for name in mismatched if _is_requested(name, fields)}:
+            differing = set(table.fields) ^ set(present[particle_type])
+            mismatched = {name for name in differing if _is_requested(name, fields)}
+            if mismatched:
                 raise SourceError(
                     f"{path} and the pieces before it differ in the fields of {particle_type}: "
                     f"{listing(sorted(mismatched))}."
@@ -241,12 +242,6 @@ def _add_dataset(
     column.rows += len(dataset)
     column.stored_bytes += dataset.id.get_storage_size()
     # Raw data has no checksum, and a download that stopped can leave a full-length file of zeros.
-    never_ends_in_zeros = (
-        name in ("Coordinates", "Masses", "ParticleIDs") and len(dataset) >= _CHECKED_TAIL_ROWS
-    )
-    if (
-        never_ends_in_zeros
-        and not dataset.filters
-        and not dataset.high_level[-_CHECKED_TAIL_ROWS:].any()
-    ):
+    should_check = name in _NONZERO_FIELDS and not dataset.filters and len(dataset) >= _TAIL_ROWS
+    if should_check and not dataset.high_level[-_TAIL_ROWS:].any():
         raise UnfinishedError(f"{path}: {label} ends in zeros, as after an unfinished download.")

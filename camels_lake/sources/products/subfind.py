@@ -68,7 +68,7 @@ def _read_piece_header(path: Path, file: h5py.File) -> _CatalogPieceHeader:
     values = HeaderValues(path, file, "Subfind catalog")
 
     def row_counts(suffix: str) -> tuple[int, ...]:
-        """Return each table's `_Total` or `_ThisFile` count. That of the IDs may be absent."""
+        """Return each table's `_Total` or `_ThisFile` count. The count of IDs is optional."""
         counts = []
         for table, prefixes in _COUNT_PREFIXES.items():
             spellings = [prefix + suffix for prefix in prefixes]
@@ -105,9 +105,8 @@ def read_catalog(files: FileSet) -> TableSet:
                     f"{path} is not of the same catalog as {files.paths[0].name}: their headers "
                     f"give {piece.header} and {first_header}."
                 )
-            rows = dict(
-                zip(_COUNT_PREFIXES, first_header.totals if is_merged else piece.rows, strict=True)
-            )
+            counts = first_header.totals if is_merged else piece.rows
+            rows = dict(zip(_COUNT_PREFIXES, counts, strict=True))
             for name in names:
                 table, _, field = name.rpartition("/")
                 dataset = _open_field(path, file, name) if table in parts else None
@@ -124,11 +123,12 @@ def read_catalog(files: FileSet) -> TableSet:
         for table, total in zip(_COUNT_PREFIXES, first_header.totals, strict=True)
     }
     _check_halos_have_particles(files, tables)
-    notes = [
-        f"Datasets outside the catalog's tables were left out: {listing(sorted(other_datasets))}."
-    ]
+    notes = []
+    if other_datasets:
+        left_out = listing(sorted(other_datasets))
+        notes.append(f"Datasets outside the catalog's tables were left out: {left_out}.")
     non_empty = {name: values for name, values in attributes.items() if values}
-    return TableSet(first_header, tables, non_empty, notes=notes if other_datasets else [])
+    return TableSet(first_header, tables, non_empty, notes=notes)
 
 
 def _open_field(path: Path, file: HDF5File, name: str) -> HDF5Dataset | None:
@@ -208,7 +208,8 @@ def _check_halos_have_particles(files: FileSet, tables: dict[str, TableFields]) 
     Uncompressed data has no checksum, and a stopped download can leave a full-length file of zeros.
     """
     for table, name in (("Group", "GroupLen"), ("Subhalo", "SubhaloLen")):
-        if not np.all(has_particles := np.asarray(tables[table].get(name, 1)) > 0):
+        has_particles = np.asarray(tables[table].get(name, 1)) > 0
+        if not np.all(has_particles):
             row = int(np.argmin(has_particles))
             raise UnfinishedError(
                 f"{files.paths[0]}: row {row:,} of the catalog's {table} has no particles, "

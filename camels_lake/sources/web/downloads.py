@@ -61,10 +61,11 @@ class RemoteFileSet(FileSet):
     def on_disk(self, scratch: Path) -> Iterator[FileSet]:
         """Download the files into `scratch`, yield the local copies, and then delete them."""
         with _locked_download_folder(scratch) as folder, report_remote_paths(self.paths[0], folder):
-            if (size := self.size()) > (free := shutil.disk_usage(folder).free):
+            size, free = self.size(), shutil.disk_usage(folder).free
+            if size > free:
                 raise ResourceError(
-                    f"{self.paths[0]} and its fellows take {byte_size(size)}, but {scratch} has "
-                    f"{byte_size(free)} free. Name another --scratch."
+                    f"Downloading the product of {self.paths[0]} takes {byte_size(size)}, but "
+                    f"{scratch} has {byte_size(free)} free. Name another --scratch."
                 )
             copies = [local_copy_path(path, folder) for path in self.paths]
             for path, version, copy in zip(self.paths, self.versions, copies, strict=True):
@@ -99,7 +100,8 @@ def report_remote_paths(path: Path, folder: Path) -> Iterator[None]:
     try:
         yield
     except SourceError as error:
-        error.args = (str(error).replace(str(folder), str(path.parents[len(path.parts) - 3])),)
+        server = path.parents[len(path.parts) - 3]  # The first two parts are the scheme and host.
+        error.args = (str(error).replace(str(folder), str(server)),)
         raise
 
 

@@ -57,7 +57,7 @@ class FileVersion(NamedTuple):
 
     @property
     def timestamp(self) -> int:
-        """The modification time in Unix seconds or, without a date, a hash of the ETag in 1970."""
+        """The modification time in Unix seconds or, without a date, a time made from the ETag."""
         return parse_http_date(self.modified) or zlib.crc32(self.etag.encode()) >> 8
 
     def matches(self, other: "FileVersion") -> bool:
@@ -67,11 +67,11 @@ class FileVersion(NamedTuple):
 
 
 def _read_positive_setting(name: str, default: int) -> float:
-    """Return the positive number in the environment variable `name`, or `default` if unset."""
+    """Return the positive float in the environment variable `name`, or `default` if it is unset."""
     with contextlib.suppress(ValueError):
         if 0 < (value := float(os.environ.get(name) or default)) < math.inf:
             return value
-    raise UsageError(f"{name} is a number above zero, not {os.environ[name]!r}.")
+    raise UsageError(f"{name} must be a number above zero, not {os.environ[name]!r}.")
 
 
 class _LinkParser(HTMLParser):
@@ -84,7 +84,8 @@ class _LinkParser(HTMLParser):
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         """Record the `href` of an `<a>` tag."""
-        self.targets += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
+        if tag == "a":
+            self.targets += [value for name, value in attrs if name == "href" and value]
 
 
 class RemoteSource:
@@ -120,6 +121,7 @@ class RemoteSource:
         """Download a small file into memory or, with `folder`, a folder's index page."""
 
         def attempt() -> bytes:
+            """Make one request, and return the whole response unless it is too long."""
             page = bytearray()
             with self.site.request(path, folder=folder) as response:
                 for chunk in response.iter_content(_READ_BYTES):
@@ -140,9 +142,8 @@ class RemoteSource:
             name = self.root.parts[len(folder.parts)]
             return {name: folder / name != self.root or "." not in name}
         names: dict[str, bool] = {}
-        for target in _LinkParser(
-            self._fetch_page(folder, folder=True).decode(errors="replace")
-        ).targets:
+        page = self._fetch_page(folder, folder=True).decode(errors="replace")
+        for target in _LinkParser(page).targets:
             with contextlib.suppress(ValueError):
                 url = urljoin(f"{url_of(folder)}/", target.partition("#")[0].partition("?")[0])
                 if (path := web_path_of(url)) and path.parent == folder:
@@ -162,14 +163,16 @@ class RemoteSource:
             with self.site.request(path, method="HEAD") as response:
                 return FileVersion.from_response(response)
 
-        if (version := self.site.with_retries(path, attempt)).size < 0:
+        version = self.site.with_retries(path, attempt)
+        if version.size < 0:
             raise SourceError(f"The server gives no length for {path}, so it cannot be checked.")
         return version
 
     def _fetch_range(self, path: Path, start: int, stop: int | None) -> bytes:
         """Download the bytes `[start:stop]` of a file. The bounds work as in a Python slice."""
         version, part = self.file_version(path), io.BytesIO()
-        self.download_range(path, version, *slice(start, stop).indices(version.size)[:2], part)
+        start, stop, _ = slice(start, stop).indices(version.size)
+        self.download_range(path, version, start, stop, part)
         return part.getvalue()
 
     def download_range(
@@ -204,9 +207,8 @@ class RemoteSource:
         """Yield bytes `start` to `stop` of a file, chunk by chunk, from a single request."""
         headers = {} if stop - start == version.size else {"Range": f"bytes={start}-{stop - 1}"}
         with self.site.request(path, headers=headers, also=(416,)) as response:
-            if response.status_code == 416 or not version.matches(
-                FileVersion.from_response(response)
-            ):
+            has_shrunk = response.status_code == 416  # The range is beyond the file's end.
+            if has_shrunk or not version.matches(FileVersion.from_response(response)):
                 raise SourceError(
                     f"{path} changed while it was being downloaded.", outlook="passing"
                 )
@@ -233,7 +235,8 @@ class RemoteFileReader(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         """Move the read position, as for any file, and return the new position."""
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:

@@ -12,6 +12,7 @@ from camels_lake.synthetic.model.lattice import split_into_blocks
 from camels_lake.synthetic.model.random_draws import RandomDraws
 
 HALO_OVERDENSITY = 200  # A halo's mean density, in units of the mean density of the universe.
+NO_ROW = -1  # The catalog row or tree node of something that has none.
 
 
 def output_scale_factor(snapshot: int, seed: int) -> float:
@@ -48,10 +49,8 @@ class Epoch:
         self.halos, self.a, self.redshift = halos, a, 1 / a - 1
         self.lattice = lattice = halos.lattice
         self.cosmology = cosmology = lattice.cosmology
-        self.growth, self.velocity_per_displacement = (
-            cosmology.growth_factor(a),
-            cosmology.velocity_per_displacement(a),
-        )
+        self.growth = cosmology.growth_factor(a)
+        self.velocity_per_displacement = cosmology.velocity_per_displacement(a)
 
         # Scales that have collapsed are filtered out, or shell crossing would blur the filaments.
         radii = np.geomspace(20 * MPC, 1e-3 * MPC, 64)
@@ -59,10 +58,8 @@ class Epoch:
         self.displacement = lattice.displacement(self.smoothing)
         self.displacement *= self.growth
 
-        self.site_count, self.bound_count = (
-            halos.site_counts_at(self.redshift),
-            halos.bound_counts_at(self.redshift),
-        )
+        self.site_count = halos.site_counts_at(self.redshift)
+        self.bound_count = halos.bound_counts_at(self.redshift)
         self.central = self._outermost_host(self.redshift < halos.infall_redshift)
         self.merged_into = self._outermost_host(self.redshift < halos.merger_redshift)
         itself = halos.draws.ids
@@ -143,10 +140,8 @@ class Epoch:
     def _put_satellites_in_orbit(self) -> None:
         """Move the satellites onto circular orbits that shrink from their host's edge with time."""
         halos, satellites = self.halos, np.flatnonzero(self.is_satellite)
-        host, draws = (
-            self.merged_into[halos.host[satellites]],
-            RandomDraws(self.lattice.seed, satellites),
-        )
+        host = self.merged_into[halos.host[satellites]]
+        draws = RandomDraws(self.lattice.seed, satellites)
         elapsed = np.log(self.a * (1 + halos.infall_redshift[satellites]))
         remaining = -np.log(self.a * (1 + halos.merger_redshift[satellites]))
         distance = self.radius[host] * (0.05 + 0.85 * remaining / (elapsed + remaining))
@@ -164,9 +159,6 @@ class Epoch:
         central, steps = follow_to_roots(parent, steps)
         self.position = self.position[central] + steps[:, :3]
         self.velocity = self.velocity[central] + steps[:, 3:]
-
-
-NO_ROW = -1
 
 
 class GroupMembership:
@@ -200,10 +192,8 @@ class GroupMembership:
 
         # Each halo has two ranges of sites: the bound ones, and the rest.
         halo = np.tile(np.arange(halo_count), 2)
-        start, stop = (
-            np.append(0 * epoch.bound_count, epoch.bound_count),
-            np.append(epoch.bound_count, epoch.site_count),
-        )
+        start = np.append(0 * epoch.bound_count, epoch.bound_count)
+        stop = np.append(epoch.bound_count, epoch.site_count)
         order_in_group = np.append(self.subhalo_row, np.full(halo_count, halo_count))
         order = np.lexsort((order_in_group, self.group_row[halo]))
         self.sites = epoch.halos.member_sites(halo[order], start[order], stop[order])

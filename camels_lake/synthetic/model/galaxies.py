@@ -45,6 +45,7 @@ class GalaxyModel:
         self.metallicity = 0.025 * physics.enrichment * epoch.a**0.5 * retained
 
         self.fate = np.zeros(epoch.lattice.site_count, np.uint8)
+        # Each site has a dark-matter and a baryon particle. Ejected gas is subtracted below.
         lengths = 2 * np.stack([epoch.bound_count, epoch.site_count - epoch.bound_count])
         members = list(split_into_blocks(epoch.member_sites()))
         for sites, fate in zip(members, thread_map(self._decide_fate, members), strict=True):

@@ -22,6 +22,12 @@ from camels_lake.synthetic.model.populations import (
 
 ColumnArrays = dict[str, np.ndarray]
 
+_BATCH_PARTICLES = 2**17  # About this many particles, in whole groups, are measured at a time.
+_SOFTENING_IN_SPACINGS = 1 / 40
+_NO_STARS_MAGNITUDE = 1e37  # Subfind's magnitude for a subhalo without stars.
+_BAND_COUNT = 8
+_BARYON_COLUMNS = ("gas", "stars", "wind", "metallicity", "sfr", "hole", "accretion")
+
 
 class GroupedParticles:
     """Particles sorted by catalog row and then by radius, for sums over many halos at once.
@@ -74,7 +80,7 @@ class GroupedParticles:
     def half_mass_radius(self, masses: np.ndarray) -> np.ndarray:
         """Return the radius that contains half of each row's `masses`, or 0 if it has no mass."""
         total = self.sum(masses)
-        # Equal particles reach exactly half, which rounding must not decide.
+        # With equal masses the sum reaches exactly half, so rounding must not decide.
         is_beyond = self._cumulative_sum(masses) >= (0.5 - 1e-8) * total[self.row]
         radius = np.minimum.reduceat(np.where(is_beyond, self.radius, np.inf), self._starts)
         return np.where(total > 0, radius, 0)
@@ -88,13 +94,6 @@ class GroupedParticles:
         """Return the cumulative sum of `values` outwards, restarting in each row."""
         sums = np.cumsum(values)
         return sums - (sums - values)[self._starts][self.row]
-
-
-_BATCH_PARTICLES = 2**17  # About this many particles, in whole groups, are measured at a time.
-_SOFTENING_IN_SPACINGS = 1 / 40
-_NO_STARS_MAGNITUDE = 1e37  # Subfind's magnitude for a subhalo without stars.
-_BAND_COUNT = 8
-_BARYON_COLUMNS = ("gas", "stars", "wind", "metallicity", "sfr", "hole", "accretion")
 
 
 @dataclass(frozen=True)
@@ -162,9 +161,8 @@ def _measure_catalog(
         np.searchsorted(host, np.arange(group_count), side) for side in ("left", "right")
     )
     centres = membership.groups.copy()
-    centres[first_subhalo < end_subhalo] = membership.subhalos[
-        first_subhalo[first_subhalo < end_subhalo]
-    ]
+    has_subhalos = first_subhalo < end_subhalo
+    centres[has_subhalos] = membership.subhalos[first_subhalo[has_subhalos]]
 
     def measure(span: tuple[int, int]) -> tuple[ColumnArrays, ColumnArrays, ColumnArrays]:
         """Return the group, subhalo and extra columns of the groups in the range `span`."""
@@ -198,7 +196,7 @@ def _measure_catalog(
     starts = np.flatnonzero(np.diff((np.cumsum(lengths) - lengths) // _BATCH_PARTICLES, prepend=-1))
     batches = list(thread_map(measure, pairwise([*starts, group_count])))
     groups, subhalos, extras = (concatenate_tables(parts) for parts in zip(*batches, strict=True))
-    groups |= {"GroupFirstSub": np.where(first_subhalo < end_subhalo, first_subhalo, NO_ROW)}
+    groups |= {"GroupFirstSub": np.where(has_subhalos, first_subhalo, NO_ROW)}
     groups |= {"GroupNsubs": end_subhalo - first_subhalo}
     if subhalos:
         subhalos |= {"SubhaloGrNr": host, "SubhaloParent": np.zeros_like(host)}
@@ -239,7 +237,7 @@ def _particle_columns(particle_type: int, block: MatterParticles, mass: float) -
     columns = dict.fromkeys((*_BARYON_COLUMNS, "volume", "field"), np.zeros(count))
     columns |= {
         "site": block.sites,
-        "kind": np.full(count, particle_type),
+        "type": np.full(count, particle_type),
         "mass": np.full(count, mass),
     }
     columns |= {"position": block.position, "velocity": block.velocity * block.epoch.a**0.5}
@@ -259,7 +257,7 @@ def _particle_columns(particle_type: int, block: MatterParticles, mass: float) -
 
 def _common_columns(grouped: GroupedParticles, epoch: Epoch, is_hydro: bool) -> ColumnArrays:
     """Return the columns that both groups and subhalos have, without the names' prefix."""
-    mass, counts = grouped["mass"], grouped.sum_by_type(grouped["kind"])
+    mass, counts = grouped["mass"], grouped.sum_by_type(grouped["type"])
     totals = {
         "Len": counts.sum(axis=1),
         "LenType": counts,
@@ -269,10 +267,10 @@ def _common_columns(grouped: GroupedParticles, epoch: Epoch, is_hydro: bool) -> 
         "CM": (grouped.centres + grouped.mean(grouped.offset, mass)) % epoch.lattice.box_size,
         "Vel": grouped.mean(grouped["velocity"], mass),
     }
-    sums = {"SFR": "sfr", "BHMass": "hole", "BHMdot": "accretion", "WindMass": "wind"}
-    return totals | {
-        name: grouped.sum(grouped[column]) for name, column in sums.items() if is_hydro
-    }
+    if is_hydro:
+        sums = {"SFR": "sfr", "BHMass": "hole", "BHMdot": "accretion", "WindMass": "wind"}
+        totals |= {name: grouped.sum(grouped[column]) for name, column in sums.items()}
+    return totals
 
 
 def _metal_columns(
@@ -295,19 +293,16 @@ def _group_columns(grouped: GroupedParticles, epoch: Epoch, is_hydro: bool) -> C
         mass = grouped.spherical_overdensity_mass(density)
         columns |= {f"_M_{name}": mass, f"_R_{name}": sphere_radius(mass, density)}
     if is_hydro:
-        columns |= _metal_columns(grouped, "Gas", grouped["gas"]) | _metal_columns(
-            grouped, "Star", grouped["stars"]
-        )
+        columns |= _metal_columns(grouped, "Gas", grouped["gas"])
+        columns |= _metal_columns(grouped, "Star", grouped["stars"])
     return {f"Group{name}": column for name, column in columns.items()}
 
 
 def _subhalo_columns(grouped: GroupedParticles, epoch: Epoch, is_hydro: bool) -> ColumnArrays:
     """Return the `Subhalo*` columns that follow from sums and radii of the particles."""
-    columns, mass, weighed_as = (
-        _common_columns(grouped, epoch, is_hydro),
-        grouped["mass"],
-        grouped["weighed as"],
-    )
+    columns = _common_columns(grouped, epoch, is_hydro)
+    mass = grouped["mass"]
+    weighed_as = grouped["weighed as"]
     motion = grouped["velocity"] - columns["Vel"][grouped.row]
     softened = np.hypot(grouped.radius, _SOFTENING_IN_SPACINGS * epoch.lattice.spacing)
     circular = np.sqrt(GRAVITY * grouped.enclosed_mass / (epoch.a * softened))

@@ -59,20 +59,17 @@ class HaloModel:
 
         self.final_mass = target_sizes * lattice.site_mass
         # With less matter, structure stops growing sooner, so more of it was in place early.
-        pace = (
+        typical_rate = (
             0.6 * (self.final_mass / 1e3) ** 0.06 * (lattice.cosmology.omega_matter / 0.3) ** 0.25
         )
-        self.growth_rate = pace * self.draws.lognormal("rate", 0.15)
+        self.growth_rate = typical_rate * self.draws.lognormal("rate", 0.15)
 
-        falls_in = (2 * self.final_site_count <= self.final_site_count[neighbour]) & (
-            self.final_site_count >= self.min_sites
-        )
+        sizes = self.final_site_count
+        falls_in = (2 * sizes <= sizes[neighbour]) & (sizes >= self.min_sites)
         falls_in &= self.draws.uniform("falls") < 0.75
         self.host = np.where(falls_in, neighbour, self.draws.ids)
         self.infall_redshift, self.merger_redshift = self._schedule_mergers(falls_in)
-        self.is_unbound = (self.final_site_count < 4 * self.min_sites) & (
-            self.draws.uniform("loose") < 0.1
-        )
+        self.is_unbound = (sizes < 4 * self.min_sites) & (self.draws.uniform("loose") < 0.1)
         self.is_unbound[falls_in] = self.is_unbound[self.host[falls_in]] = False
 
     def site_counts_at(self, redshift: float) -> np.ndarray:

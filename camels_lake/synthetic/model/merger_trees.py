@@ -24,7 +24,7 @@ class SubhaloForest:
     """The merger trees of one run. Its nodes are ordered by output, and then by catalog row.
 
     Each subhalo with a positive `tracked_mass` is a node. Progenitors are ranked by that mass or,
-    with `by_history`, by `mass_history`. If `node_count` is 0, only `outputs` is set besides.
+    with `by_history`, by `mass_history`. If `node_count` is 0, the arrays are not set.
 
     Attributes
     ----------
@@ -120,10 +120,8 @@ class SubhaloForest:
             merit = (self.mass_history if by_history else self.mass)[nodes]
             nodes = nodes[np.lexsort((-merit, self.descendant[nodes]))]
             descendants = self.descendant[nodes]
-            first, before = (
-                np.searchsorted(descendants, descendants),
-                np.cumsum(self.subtree_size[nodes]),
-            )
+            first = np.searchsorted(descendants, descendants)
+            before = np.cumsum(self.subtree_size[nodes])
             before -= self.subtree_size[nodes]
             self._depth_first_offset[nodes] = 1 + before - before[first]
             self.next_progenitor[nodes[:-1]] = np.where(np.diff(descendants), NO_ROW, nodes[1:])

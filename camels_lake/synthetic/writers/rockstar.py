@@ -15,6 +15,8 @@ from camels_lake.synthetic.model.merger_trees import SubhaloForest, linked_value
 # The columns of a text file in order, each with its printf format.
 _TextColumns = dict[str, tuple[str, np.ndarray]]
 
+_TREE_FILE = "tree_0_0_0.dat"
+_TREE_FILES = (_TREE_FILE, "locations.dat", "forests.list")
 _MAJOR_MERGER_RATIO = 0.3
 # A central takes its baryon masses from its group, and any other halo from its subhalo.
 _GROUP_AND_SUBHALO = ("Group", "Subhalo")
@@ -63,12 +65,10 @@ class _RockstarHalos:
 
     def tree_columns(self) -> _TextColumns:
         """Return the leading columns of tree files and hlists: links, masses and phase space."""
-        forest, columns, depth_first, descendant = (
-            self.forest,
-            self.columns,
-            self.depth_first,
-            self.forest.descendant,
-        )
+        forest = self.forest
+        columns = self.columns
+        depth_first = self.depth_first
+        descendant = self.forest.descendant
         first = forest.first_progenitor
         second = linked_values(first, forest.next_progenitor)
         is_major = linked_values(second, self.mass, 0) > _MAJOR_MERGER_RATIO * self.mass[first]
@@ -251,10 +251,6 @@ def _mass_columns(columns: ColumnArrays) -> _TextColumns:
     return {name: ("%.0f", mass * MSUN_PER_CODE_MASS) for name, mass in columns.items()}
 
 
-_TREE_FILE = "tree_0_0_0.dat"
-_TREE_FILES = (_TREE_FILE, "locations.dat", "forests.list")
-
-
 def write_rockstar(
     folder: Path,
     lattice: Lattice,
@@ -283,10 +279,8 @@ def write_rockstar(
         )
     if "rockstar" in products:
         history = halos.history_columns()
-        header, line_endings = (
-            _format_header(lattice, _numbered_names(links | shapes | history)),
-            _format_rows(history),
-        )
+        header = _format_header(lattice, _numbered_names(links | shapes | history))
+        line_endings = _format_rows(history)
         (folder / "hlists").mkdir(parents=True, exist_ok=True)
         for nodes in halos.forest.outputs:
             rows = map("{} {}\n".format, lines[nodes], line_endings[nodes])

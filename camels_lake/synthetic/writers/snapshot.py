@@ -161,10 +161,8 @@ def _write_header(
     this_file, total = np.zeros((2, PARTICLE_TYPE_COUNT), np.int64)
     masses = np.zeros(PARTICLE_TYPE_COUNT)
     for particle_type, population in populations.items():
-        this_file[particle_type], total[particle_type] = (
-            len(sites_in_file.get(particle_type, ())),
-            len(population.sites),
-        )
+        this_file[particle_type] = len(sites_in_file.get(particle_type, ()))
+        total[particle_type] = len(population.sites)
         masses[particle_type] = population.mass
     cosmology, is_hydro = epoch.cosmology, 0 in populations
     hydro_flags = ("Sfr", "Cooling", "Feedback")

@@ -47,9 +47,8 @@ def write_subfind(
             for name, (count_prefix, columns, edges) in tables.items():
                 start, stop = edges[piece : piece + 2]
                 header[f"{count_prefix}_ThisFile"] = np.int32(stop - start)
-                header[f"{count_prefix}_Total"] = (np.int64 if name == "IDs" else np.int32)(
-                    edges[-1]
-                )
+                total_dtype = np.int64 if name == "IDs" else np.int32
+                header[f"{count_prefix}_Total"] = total_dtype(edges[-1])
                 group = file.create_group(name)
                 if stop > start:
                     for field, column in columns.items():

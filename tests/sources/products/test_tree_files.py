@@ -193,7 +193,7 @@ def test_pieces_are_stored_whole_and_their_rows_can_be_recovered(release_root, l
     assert len(cl.ingest(release_root, lake_root, progress=False).done) == 1
 
 
-@pytest.mark.parametrize("sign", ["link to SubhaloID", r"it has tree\.1\.hdf5"])
+@pytest.mark.parametrize("evidence", ["link to SubhaloID", r"it has tree\.1\.hdf5"])
 def test_a_missing_last_piece_is_refused(evidence, release_root, lake_root):
     fields = sublink_fields([Node(90, 0), Node(89, 0, 0 if "link" in evidence else -1)])
     first, last = ({name: values[[row]] for name, values in fields.items()} for row in (0, 1))
@@ -223,7 +223,7 @@ def test_trees_without_nodes_are_ingested_as_empty(release_root, lake_root):
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "words"),
+    ("name", "values", "message"),
     [
         ("SubhaloID", [5, 0, 0], "several rows have SubhaloID 0"),
         ("SnapNum", [88, 89, 90], "not at a later output"),
@@ -245,7 +245,7 @@ def remove_last_line(path):
 
 
 @pytest.mark.parametrize(
-    ("damage", "names", "words"),
+    ("damage", "names", "message"),
     [
         (Path.unlink, ["tree_0_1_0.dat"], "tree_0_1_0.dat is missing"),
         (Path.unlink, ["tree_1_1_1.dat", "locations.dat"], "tree_1_1_1.dat is missing"),
