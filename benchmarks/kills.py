@@ -150,18 +150,18 @@ def rerun(source: Path, lake: str) -> dict[object, object]:
         for run, unit in (
             (key, u) for key in runs for u in log.stored_products(key, product).values()
         ):
-            prefix = data_folder_path(log.runs[run], unit.snapshot, unit.attempt, product)
+            prefix = data_folder_path(log.runs[run], unit.snapshot, unit.folder_id, product)
             manifest: Any = (
                 read_snapshot_manifest if product == SNAPSHOT else read_table_manifest
             )(log.storage, prefix)
             if product == SNAPSHOT:
                 tables = {kind: table.arrays for kind, table in manifest.tables.items()}
             else:
-                tables = {name: sheet.fields for name, sheet in manifest.sheets.items()}
+                tables = {name: sheet.fields for name, sheet in manifest.tables.items()}
             values = {(t, n): c.fingerprint for t in tables for n, c in tables[t].items()}
             # That of a membership is made of the names of attempts, which are random.
             signature = "" if product == MEMBERS else unit.signature
-            summary = msgspec.structs.replace(unit, attempt="", signature=signature)
+            summary = msgspec.structs.replace(unit, folder_id="", signature=signature)
             contents[run, product, unit.snapshot] = summary, manifest.header, values
             named |= manifest.shard_sizes.keys()
     shards = {file.key for file in log.storage.entries("data") if "/c." in file.key}

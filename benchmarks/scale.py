@@ -110,7 +110,7 @@ def _invented_units(rng: np.random.Generator, runs: int, *, of_particles: bool) 
     rows = np.zeros((runs, len(SCALE_FACTORS)), PRODUCT_ROW)
     rows["snapshot"], rows["a"] = range(len(SCALE_FACTORS)), SCALE_FACTORS
     rows["complete"], rows["box_size"] = True, 50
-    for name in ("attempt", "signature"):
+    for name in ("folder_id", "signature"):
         digits = rng.bytes(rows[name].nbytes // 2).hex().encode()
         rows[name] = np.frombuffer(digits, rows[name].dtype).reshape(rows.shape)
     for name in ("bytes", "rows"):

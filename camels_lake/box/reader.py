@@ -251,7 +251,7 @@ class BoxReader:
     def _prefix(self, product: str) -> str:
         """Return the path within the lake of a product's data folder."""
         stored = self.require_product(product)
-        return data_folder_path(self.run, stored.snapshot, stored.attempt, product)
+        return data_folder_path(self.run, stored.snapshot, stored.folder_id, product)
 
     def files(self, product: str) -> Storage:
         """Return the storage through which to read a product's files.
@@ -319,7 +319,7 @@ class BoxReader:
         """Return the reader of one table of a product, and record a dependency on its `fields`."""
         for field in fields:
             self.record_dependency(f"{product}/{table}/{field}")
-        return PackedTableReader(self.files(product), self.table_manifest(product).sheets[table])
+        return PackedTableReader(self.files(product), self.table_manifest(product).tables[table])
 
     def fingerprint(self, name: str) -> str:
         """Return the present fingerprint of the input `name`, without recording a dependency."""
@@ -378,8 +378,8 @@ class BoxReader:
         manifest = self.table_manifest(product)
         table, _, field = name.partition("/")
         if not table:
-            return fingerprint([manifest.header, [*manifest.outputs.items()], [*manifest.sheets]])
-        fields = manifest.sheets[table].fields if table in manifest.sheets else {}
+            return fingerprint([manifest.header, [*manifest.outputs.items()], [*manifest.tables]])
+        fields = manifest.tables[table].fields if table in manifest.tables else {}
         if not field:
             return fingerprint(list(fields))
         if field not in fields:
@@ -395,13 +395,13 @@ class BoxReader:
         if kind not in STORED_PRODUCTS or not self.peek_product(kind):
             return 0
         table_name, _, field = path.partition("/")
-        table = self.table_manifest(kind).sheets.get(table_name)
+        table = self.table_manifest(kind).tables.get(table_name)
         if not table or not table.rows or field not in table.fields:
             return 0
         # Fields of one dtype are stored together, and are taken to compress equally well.
         dtype, width = table.fields[field].dtype, table.fields[field].width
         total_width = sum(other.width for other in table.fields.values() if other.dtype == dtype)
-        return sum(table.packs[dtype].shard_sizes) * width // total_width
+        return sum(table.dtype_groups[dtype].shard_sizes) * width // total_width
 
     def record_dependency(self, name: str) -> None:
         """Record that the result depends on the input `name`, with its present fingerprint."""

@@ -36,7 +36,7 @@ def _open_log(reader: BoxReader) -> PackedTableReader:
     Any column can reveal a restart, so the result depends on them all, and on their list.
     """
     return reader.table_reader(
-        "sfr", "steps", ["", *reader.table_manifest("sfr").sheets["steps"].fields]
+        "sfr", "steps", ["", *reader.table_manifest("sfr").tables["steps"].fields]
     )
 
 

@@ -27,7 +27,7 @@ GPU_WORKER_TASKS = 2  # one computes on the GPU while the other reads its box
 logging.getLogger("distributed.worker.state_machine").setLevel(logging.ERROR)
 
 
-class _Worker(Worker):
+class _WorkerWithoutPages(Worker):
     """A Dask worker that serves no web pages. The scheduler's dashboard shows its logs."""
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
@@ -46,13 +46,13 @@ def _create_scheduler(**network_options: Any) -> Scheduler:
     return scheduler
 
 
-def _nannies(address: str, threads: list[int], gpus: int, **options: Any) -> list[Nanny]:
+def _create_nannies(address: str, threads: list[int], gpus: int, **options: Any) -> list[Nanny]:
     """Return a nanny, not yet started, for each entry of `threads`, which is its worker's threads.
 
     The first `gpus` nannies are Dask-CUDA's, each with a GPU of its own. The others see no GPU.
     """
     options |= {
-        "worker_class": _Worker,
+        "worker_class": _WorkerWithoutPages,
         "nthreads": 1,
         "silence_logs": logging.WARNING,
         "death_timeout": START_SECONDS,
@@ -85,7 +85,9 @@ async def _run_cluster(threads: list[int], memory: int, gpus: int, replies: Text
     network_options: dict[str, Any] = {"host": LOOPBACK, "protocol": "tls", "security": security}
     async with AsyncExitStack() as stack:
         scheduler = await stack.enter_async_context(_create_scheduler(**network_options))
-        nannies = _nannies(scheduler.address, threads, gpus, memory_limit=memory, **network_options)
+        nannies = _create_nannies(
+            scheduler.address, threads, gpus, memory_limit=memory, **network_options
+        )
         stack.push_async_callback(_close_nannies, nannies)
         await asyncio.gather(*nannies)
         _send_reply(

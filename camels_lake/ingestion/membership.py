@@ -87,7 +87,7 @@ class _MembershipTask:
     @property
     def signature(self) -> str:
         """A hash of the data folders of the box's snapshot and Subfind catalog."""
-        folder_ids = [self.reader.require_product(product).attempt for product in _INPUTS]
+        folder_ids = [self.reader.require_product(product).folder_id for product in _INPUTS]
         return fingerprint(folder_ids)[:16]
 
     @property

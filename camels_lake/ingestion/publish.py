@@ -116,8 +116,8 @@ def commit_data_folder(
 
     def discard() -> None:
         """Delete the new data folder, unless it is the one that is already committed."""
-        if not (previous and previous.attempt == stored.attempt):
-            log.storage.delete(data_folder_path(run, stored.snapshot, stored.attempt, product))
+        if not (previous and previous.folder_id == stored.folder_id):
+            log.storage.delete(data_folder_path(run, stored.snapshot, stored.folder_id, product))
 
     try:
         committed = log.commit(run, stored, _version_of(previous), product)
@@ -193,7 +193,7 @@ def write_alias(
 
     The copy names the original's columns. Returns None if the original has been deleted meanwhile.
     """
-    folder_id = result.stored.attempt
+    folder_id = result.stored.folder_id
     manifest = storage.read(manifest_key(original.data_folder(folder_id), original.product))
     if manifest is None:
         return None

@@ -257,7 +257,7 @@ def _find_problems(check: _ProductCheck, storage: Storage, scratch: Path) -> lis
     its source.
     """
     stored, source = check.stored, check.source
-    prefix = data_folder_path(check.run, stored.snapshot, stored.attempt, check.product)
+    prefix = data_folder_path(check.run, stored.snapshot, stored.folder_id, check.product)
     manifest = read_any_manifest(storage, prefix, check.product)
     if stored.dropped:
         return []

@@ -166,10 +166,12 @@ class NeededFiles:
         """
         snapshots = []
         for run, product, stored in products:
-            prefix = data_folder_path(self.log.runs[run], stored.snapshot, stored.attempt, product)
+            prefix = data_folder_path(
+                self.log.runs[run], stored.snapshot, stored.folder_id, product
+            )
             self.manifests.add(prefix)
             if not stored.dropped:
-                self.columns.add(stored.attempt)
+                self.columns.add(stored.folder_id)
                 if product == SNAPSHOT:
                     snapshots.append((run, stored.snapshot, stored.version, prefix))
         prefixes = [prefix for *_, prefix in snapshots]

@@ -62,7 +62,7 @@ class Commit(msgspec.Struct, omit_defaults=True):
     writer: str  # a random token, by which a writer recognises its own entry
     run: Run | None
     product: str
-    unit: StoredProduct | None = msgspec.field(name="unit")
+    stored: StoredProduct | None = msgspec.field(name="unit")
     condemned: list[str] = []  # data folders whose files may be deleted
 
 
@@ -247,12 +247,12 @@ class CommitLog:
             if commit is None:
                 raise self._missing_entry_error(number)
             is_included = commit.time > moment or commit.product == KEPT_RESULTS
-            if commit.run and commit.unit and is_included:
+            if commit.run and commit.stored and is_included:
                 run, product = commit.run.key, commit.product
-                if stored := past.stored_product(run, product, commit.unit.snapshot):
+                if stored := past.stored_product(run, product, commit.stored.snapshot):
                     replaced[run, product, stored.snapshot].append(stored)
-                if commit.unit.dropped:  # dropped data gets no grace period
-                    replaced[run, product, commit.unit.snapshot].clear()
+                if commit.stored.dropped:  # dropped data gets no grace period
+                    replaced[run, product, commit.stored.snapshot].clear()
             past._apply(commit)
         return [(*key[:2], stored) for key, versions in replaced.items() for stored in versions]
 
@@ -346,7 +346,9 @@ class CommitLog:
                 current = self.stored_product(run.key, product, stored.snapshot)
                 # The current version may be published again, even if a linked run's folder with the
                 # same ID was condemned.
-                is_condemned = stored.attempt in self._condemned_ids and stored.attempt != replaces
+                is_condemned = (
+                    stored.folder_id in self._condemned_ids and stored.folder_id != replaces
+                )
                 current_version = current.version if current else None
                 if is_condemned or current_version != replaces:
                     return None
@@ -421,14 +423,18 @@ class CommitLog:
         self._condemned_ids.update(map(folder_id_of, commit.condemned))
         if commit.run is not None:
             self.runs[commit.run.key] = commit.run
-        if commit.run is not None and commit.unit is not None:
+        if commit.run is not None and commit.stored is not None:
             key = commit.run.key
-            if not commit.unit.dropped:
-                self._publishing_entries[commit.unit.attempt] = self.entries
+            if not commit.stored.dropped:
+                self._publishing_entries[commit.stored.folder_id] = self.entries
             rows_by_run = self.product_rows.setdefault(commit.product, {})
             rows = rows_by_run.get(key, products_to_rows([]))
-            number, numbers = commit.unit.snapshot, rows["snapshot"]
-            parts = rows[numbers < number], products_to_rows([commit.unit]), rows[numbers > number]
+            number, numbers = commit.stored.snapshot, rows["snapshot"]
+            parts = (
+                rows[numbers < number],
+                products_to_rows([commit.stored]),
+                rows[numbers > number],
+            )
             rows_by_run[key] = np.concatenate(parts)
         self.entries += 1
 

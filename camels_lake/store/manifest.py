@@ -92,7 +92,7 @@ class TableContents(msgspec.Struct, frozen=True):
 
     header: TableHeader
     outputs: dict[int, float]  # for a tree, the scale factor of each output at which it has rows
-    sheets: dict[str, PackedTable] = msgspec.field(name="sheets")  # the packed tables, by name
+    tables: dict[str, PackedTable] = msgspec.field(name="sheets")  # the packed tables, by name
     packed_attributes: bytes
 
     @property
@@ -110,7 +110,7 @@ class TableManifest(TableContents, frozen=True):
     @property
     def shard_sizes(self) -> dict[str, int]:
         """The size in bytes of each shard file, by its key."""
-        groups = (group for table in self.sheets.values() for group in table.packs.values())
+        groups = (group for table in self.tables.values() for group in table.dtype_groups.values())
         return {
             group.shard_key(n): size for group in groups for n, size in enumerate(group.shard_sizes)
         }

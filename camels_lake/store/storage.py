@@ -95,7 +95,7 @@ class Folder:
         return Folder, (self.root,)
 
     @contextmanager
-    def _doing(self, verb: str, key: str) -> Iterator[Path]:
+    def _reporting_errors(self, verb: str, key: str) -> Iterator[Path]:
         """Yield the path of `key`, and turn an `OSError` into a "Cannot `verb`" storage error."""
         path = self.root / key
         try:
@@ -135,7 +135,7 @@ class Folder:
 
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
         """Write a new file from `parts`. This is not atomic, so nobody may read the file yet."""
-        with self._doing("write", key) as path:
+        with self._reporting_errors("write", key) as path:
             path.parent.mkdir(parents=True, exist_ok=True)
             flushed = 0
             with path.open("wb") as file:
@@ -166,14 +166,14 @@ class Folder:
                 folder = folder.parent
         for folder in folders:
             writer._start_flush(folder)
-        with self._doing("write to", ""):
+        with self._reporting_errors("write to", ""):
             for _, future in flushing:
                 future.result()
 
     @contextmanager
     def _temporary_file(self, key: str, data: Bytes) -> Iterator[tuple[Path, Path]]:
         """Write `data` to a temporary file beside `key`, and yield its path and that of `key`."""
-        with self._doing("write", key) as path:
+        with self._reporting_errors("write", key) as path:
             path.parent.mkdir(parents=True, exist_ok=True)
             temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
             try:
@@ -234,7 +234,7 @@ class Folder:
     def folders(self, prefix: str) -> list[str]:
         """Return the names directly below `prefix`, without checking that each is a folder."""
         with (
-            self._doing("list", prefix) as path,
+            self._reporting_errors("list", prefix) as path,
             suppress(FileNotFoundError, NotADirectoryError),
         ):
             return os.listdir(path)  # noqa: PTH208
@@ -247,7 +247,7 @@ class Folder:
     def remove(self, keys: Iterable[str], folder: str = "") -> None:
         """Remove the files `keys`, then any empty folders at and below `folder`, if it is given."""
         for key in keys:
-            with self._doing("delete", key) as path:
+            with self._reporting_errors("delete", key) as path:
                 path.unlink(missing_ok=True)
         if not folder:
             return

@@ -83,7 +83,7 @@ class StoredProduct(msgspec.Struct, frozen=True):
     """The commit log's summary of a stored product: enough to select it and find its manifest."""
 
     snapshot: int  # or WHOLE_RUN
-    attempt: str = msgspec.field(name="attempt")  # the random ID that ends its data folder's name
+    folder_id: str = msgspec.field(name="attempt")  # the random end of its data folder's name
     signature: str  # a hash of the names, sizes and times of its source files
     complete: bool  # whether every field of the source is stored
     a: float  # the scale factor; this and the box size are zero if the files do not state them
@@ -105,7 +105,7 @@ class StoredProduct(msgspec.Struct, frozen=True):
     @property
     def version(self) -> str:
         """The text that identifies this version, by which a commit names what it replaces."""
-        return f"{self.attempt} dropped" if self.dropped else self.attempt
+        return f"{self.folder_id} dropped" if self.dropped else self.folder_id
 
     @property
     def redshift(self) -> float:
@@ -123,7 +123,7 @@ def redshift_of(a: float | np.ndarray) -> np.ndarray:
 PRODUCT_ROW = np.dtype(
     [
         ("snapshot", "<i4"),
-        ("attempt", "S12"),
+        ("folder_id", "S12"),
         ("signature", "S16"),
         ("complete", "?"),
         ("a", "<f8"),

@@ -66,12 +66,12 @@ def table_differences(manifest: TableManifest, source: TableSet) -> Iterator[str
     """
     if (source.header, source.attributes) != (manifest.header, manifest.attributes):
         yield "its header differs from the lake's"
-    stored_names = {name: set(table.fields) for name, table in manifest.sheets.items()}
+    stored_names = {name: set(table.fields) for name, table in manifest.tables.items()}
     if stored_names != {name: set(fields) for name, fields in source.tables.items()}:
         yield "its fields differ from those that the lake lists"
         return
     for table_name, fields in source.tables.items():
-        stored_fields = manifest.sheets[table_name].fields
+        stored_fields = manifest.tables[table_name].fields
         for name, values in fields.items():
             if array_fingerprint(np.asarray(values)) != stored_fields[name].fingerprint:
                 yield f"{table_name}/{name} differs from the lake's"

@@ -396,7 +396,7 @@ def _possible_sharers(
     rows_by_run = log.product_rows[product]
     number, a, folder_id, is_dropped = (
         np.concatenate([rows[name] for rows in rows_by_run.values()])
-        for name in ("snapshot", "a", "attempt", "dropped")
+        for name in ("snapshot", "a", "folder_id", "dropped")
     )
     may_share = (np.isin(number, numbers) | np.isin(a, scale_factors)) & ~is_dropped
     may_share |= np.isin(folder_id, np.array([folder_id_of(prefix) for prefix in prefixes], "S"))

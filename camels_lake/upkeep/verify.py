@@ -34,7 +34,7 @@ def find_damage(storage: Storage, manifest: SnapshotManifest | TableManifest) ->
     if isinstance(manifest, SnapshotManifest):
         checks = [ColumnReader(storage, column).check for column in manifest.arrays]
     else:
-        checks = [PackedTableReader(storage, table).check for table in manifest.sheets.values()]
+        checks = [PackedTableReader(storage, table).check for table in manifest.tables.values()]
     for check in checks:
         try:
             check()

@@ -60,7 +60,7 @@ def subfind_tables(root, suite, run, number):
 
 def stored_tables(box, product):
     """Return every stored column of a box's product, as {table: {field: values}}."""
-    tables = box._reader.table_manifest(product).sheets
+    tables = box._reader.table_manifest(product).tables
     return {
         table: {name: box._reader.table_reader(product, table).read(name) for name in sheet.fields}
         for table, sheet in tables.items()

@@ -106,7 +106,9 @@ def test_a_web_server_answers_queries_without_a_migration(root, answers):
 
 def test_after_a_migration_verify_notices_a_deleted_result(copy):
     assert "`camels-lake migrate`" in cl.verify(copy, run="CV_0", progress=False).notes[0]
-    assert "dropped units keep results" in CliRunner().invoke(main, ["migrate", str(copy)]).output
+    assert (
+        "dropped products keep results" in CliRunner().invoke(main, ["migrate", str(copy)]).output
+    )
     assert format_of(copy) == 2
     assert cl.verify(copy, run="CV_0", progress=False).notes == ["37 kept results are whole."]
     before = contents(copy)

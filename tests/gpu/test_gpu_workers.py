@@ -23,7 +23,7 @@ def test_each_gpu_gets_a_private_dask_cuda_worker(monkeypatch, tmp_path, visible
 
     async def plan():
         options = private | {"memory_limit": 10**9, "local_directory": str(tmp_path)}
-        nannies = cluster_process._nannies("tls://127.0.0.1:1", [3, 2, 1], 2, **options)
+        nannies = cluster_process._create_nannies("tls://127.0.0.1:1", [3, 2, 1], 2, **options)
         await asyncio.gather(*(nanny.close() for nanny in nannies))
         return nannies
 
@@ -33,7 +33,10 @@ def test_each_gpu_gets_a_private_dask_cuda_worker(monkeypatch, tmp_path, visible
     assert ["dask_cuda.initialize" in nanny.preload for nanny in nannies] == [True, True, False]
     assert [nanny.nthreads for nanny in nannies] == [2, 2, 1]
     for nanny in nannies:
-        assert (nanny.security, nanny.Worker) == (private["security"], cluster_process._Worker)
+        assert (nanny.security, nanny.Worker) == (
+            private["security"],
+            cluster_process._WorkerWithoutPages,
+        )
         assert (nanny._start_host, nanny.memory_manager.memory_limit) == ("127.0.0.1", 10**9)
 
 

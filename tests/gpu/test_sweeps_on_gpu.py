@@ -15,6 +15,7 @@ from camels_lake.kernels import blocks
 from camels_lake.kernels.gpu import fft, imaging, pinned, scheduling
 from camels_lake.results.caching.cache import Cache
 from camels_lake.runtime.threads import cores
+from tests.helpers.dask_clients import wait_until
 
 ROWS = 20**3
 QUERIES = {
@@ -27,14 +28,6 @@ QUERIES = {
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setitem(blocks.ROWS_PER_BLOCK, "gpu", 160)
-
-
-def wait_until(condition):
-    """Wait until `condition()` is true, and fail after a minute."""
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("query", QUERIES)

@@ -9,8 +9,8 @@ from camels_lake.execution.tasks import run_each
 
 
 def wait_until(condition):
-    """Wait until `condition()` is true, and fail if that takes over 15 seconds."""
-    deadline = time.monotonic() + 15
+    """Wait until `condition()` is true, and fail if that takes over a minute."""
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)

@@ -261,7 +261,7 @@ def test_a_temporary_fault_is_retried(job, pauses, monkeypatch):
     real, broken = Folder.write, [True]
 
     def write(self, key, parts):
-        with self._doing("write", key):
+        with self._reporting_errors("write", key):
             if broken and "_DM" in key:
                 raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
         real(self, key, parts)
@@ -276,7 +276,7 @@ def test_a_temporary_fault_is_retried(job, pauses, monkeypatch):
 
 @pytest.mark.parametrize(("code", "outlook"), [(errno.ESTALE, "passing"), (errno.EACCES, "final")])
 def test_the_cause_gives_the_outlook_even_from_a_worker(tmp_path, code, outlook):
-    with pytest.raises(cl.StorageError) as caught, Folder(tmp_path)._doing("write", "x"):
+    with pytest.raises(cl.StorageError) as caught, Folder(tmp_path)._reporting_errors("write", "x"):
         raise OSError(code, os.strerror(errno.EIO))
     assert outlook_of(pickle.loads(pickle.dumps(caught.value))) == outlook
 

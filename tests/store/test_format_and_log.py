@@ -110,7 +110,7 @@ def test_racing_writers_lose_no_commit_and_agree_on_one_winner(lake_root):
         won, ids = zip(*pool.map(write, range(4)), strict=True)
     log = CommitLog.open(Folder(lake_root))
     assert (sum(won), set(ids), log.entries) == (1, {log.lake_id}, 41)
-    assert log.stored_products(run_named("SB35_9").key)[0].attempt == str(won.index(True))
+    assert log.stored_products(run_named("SB35_9").key)[0].folder_id == str(won.index(True))
     for writer in range(4):
         products = log.stored_products(run_named(f"SB35_{writer}").key)
         assert list(products.values()) == [product_at(n) for n in range(10)]

@@ -104,7 +104,7 @@ class Catalog:
         is_slow = open_manifests(boxes, product)
         self._recording_readers = [box for box in boxes if box.recording]
         self._record_dependency(f"{product}/")
-        stored_tables = common_value([tuple(box.table_manifest(product).sheets) for box in boxes])
+        stored_tables = common_value([tuple(box.table_manifest(product).tables) for box in boxes])
         self.table = next((table for table in tables if table in stored_tables), "")
         if not self.table:
             raise MissingDataError(

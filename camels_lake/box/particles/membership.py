@@ -58,7 +58,7 @@ def max_member_distance(member_counts: np.ndarray, particle_count: int) -> np.nd
 
 def lists_member_ids(reader: BoxReader) -> bool:
     """Return whether the catalog lists its members' IDs. If not, the snapshot is in group order."""
-    id_table = reader.table_manifest(SUBFIND).sheets.get("IDs")
+    id_table = reader.table_manifest(SUBFIND).tables.get("IDs")
     return id_table is not None and id_table.rows > 0
 
 
@@ -69,7 +69,7 @@ def types_with_positions(reader: BoxReader) -> list[str]:
 
 def _needed_columns(reader: BoxReader) -> list[tuple[str, str]]:
     """Return the (table, field) of each Subfind column from which membership is assigned."""
-    tables = reader.table_manifest(SUBFIND).sheets
+    tables = reader.table_manifest(SUBFIND).tables
     length = "Len" if lists_member_ids(reader) else "LenType"
     needs = {
         "Group": [("Group", f"Group{length}"), ("Group", "GroupPos")],
@@ -81,7 +81,7 @@ def _needed_columns(reader: BoxReader) -> list[tuple[str, str]]:
 
 def membership_obstacle(reader: BoxReader) -> str | None:
     """Return why the stored snapshot and catalog cannot give membership, or None if they can."""
-    catalog_tables = reader.table_manifest(SUBFIND).sheets
+    catalog_tables = reader.table_manifest(SUBFIND).tables
     needed = _needed_columns(reader)
     lacking = [name for table, name in needed if name not in catalog_tables[table].fields]
     if lacking:
@@ -104,7 +104,7 @@ def membership_obstacle(reader: BoxReader) -> str | None:
 
 def membership_fingerprint(reader: BoxReader) -> str:
     """Return a fingerprint of all inputs of the membership, and record a dependency on each."""
-    catalog_tables, tables = reader.table_manifest(SUBFIND).sheets, reader.manifest.tables
+    catalog_tables, tables = reader.table_manifest(SUBFIND).tables, reader.manifest.tables
     contents = {
         f"{SUBFIND}/{table}/{name}": catalog_tables[table].fields[name].fingerprint
         for table, name in _needed_columns(reader)
@@ -152,7 +152,7 @@ class Membership:
 
     def owner_field(self, particle_type: str) -> ParticleField:
         """Return the field that gives the owner of each stored row of a particle type."""
-        is_stored = particle_type in self._reader.table_manifest(MEMBERS).sheets
+        is_stored = particle_type in self._reader.table_manifest(MEMBERS).tables
         owners = self._reader.table_reader(MEMBERS, particle_type) if is_stored else None
 
         def read_owners(start: int, stop: int) -> np.ndarray | int:

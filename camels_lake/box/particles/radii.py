@@ -1,11 +1,9 @@
 """The smoothing radii of one particle type, taken from the cache or computed on any device."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from camels_lake.box.particles.species import Particles
-from camels_lake.box.tracing import reader_of, step_cache_of, trace
+from camels_lake.box.tracing import TracedBox, reader_of, step_cache_of, trace
 from camels_lake.kernels.backends import backend_of
 from camels_lake.kernels.backends.interface import DeviceRadii, StoredPositions
 from camels_lake.kernels.spatial.reach import TargetRegions
@@ -14,14 +12,11 @@ from camels_lake.runtime.memory import memory
 from camels_lake.schema.maps import SMOOTHING
 from camels_lake.store.records import fingerprint
 
-if TYPE_CHECKING:
-    from camels_lake.box.box import Box
-
 _VERSION = 1
 
 
 def stored_radii(
-    box: "Box", particle_type: str, device: Device, near: TargetRegions | None
+    box: TracedBox, particle_type: str, device: Device, near: TargetRegions | None
 ) -> np.ndarray:
     """Return the smoothing radius of every stored row of a particle type, such as "PartType0".
 
@@ -35,7 +30,7 @@ def stored_radii(
     # Only the CPU saves work by searching a part of the box.
     backend = backend_of("cpu" if near else resolve_device(device))
 
-    def compute_radii(traced_box: "Box") -> np.ndarray:
+    def compute_radii(traced_box: TracedBox) -> np.ndarray:
         """Search for the radii once there is enough memory, and return them on the host."""
         particles = Particles(reader_of(traced_box), particle_type)
         purpose = f"The radii of {reader_of(box).label}"
@@ -48,7 +43,7 @@ def stored_radii(
     return radii
 
 
-def resident_radii(box: "Box", particle_type: str, device: Device = "gpu") -> DeviceRadii:
+def resident_radii(box: TracedBox, particle_type: str, device: Device = "gpu") -> DeviceRadii:
     """Return the radii of `stored_radii` to a caller that is already within a task on `device`.
 
     If they have to be computed and the device has room, the result is a pair (positions, radii)
@@ -59,7 +54,7 @@ def resident_radii(box: "Box", particle_type: str, device: Device = "gpu") -> De
     if (cached := cache.find_step(box, _cache_key(particle_type))) is not None:
         return cached
 
-    def compute_radii(traced_box: "Box") -> DeviceRadii:
+    def compute_radii(traced_box: TracedBox) -> DeviceRadii:
         positions = _positions_of(Particles(reader_of(traced_box), particle_type))
         return backend.neighbour_radii(positions, SMOOTHING.neighbours)
 

@@ -56,7 +56,7 @@ class ForestReader:
     def __init__(self, reader: BoxReader, kind: str) -> None:
         check_choice("kind of tree", kind, TREE_KINDS)
         self.reader, self.kind, self.tree_kind = reader, kind, TREE_KINDS[kind]
-        self.node_table = reader.table_manifest(kind).sheets[NODES]
+        self.node_table = reader.table_manifest(kind).tables[NODES]
         reader.record_dependency(f"{kind}/")
         labels, counts, highest = (self.read(OUTPUTS, n) for n in ("label", "nodes", "highest_id"))
         self.outputs = tree_outputs(reader, kind, labels, highest)
@@ -121,7 +121,7 @@ class ForestReader:
         """
         reader = self.reader.at_output(number)
         product, tables = CATALOG_KINDS[kind].product, CATALOG_KINDS[kind].tables
-        if reader.peek_product(product) and reader.table_manifest(product).sheets.keys() & tables:
+        if reader.peek_product(product) and reader.table_manifest(product).tables.keys() & tables:
             return Catalog(reader, kind, units)
         return None
 

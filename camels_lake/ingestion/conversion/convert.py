@@ -136,7 +136,7 @@ def _previous_manifest_and_fields(
     if stored is None:
         return None, fields
     try:
-        manifest = read_snapshot_manifest(storage, conversion.data_folder(stored.attempt))
+        manifest = read_snapshot_manifest(storage, conversion.data_folder(stored.folder_id))
     except DamagedLakeError:
         return None, None
     fields = None if fields is None or stored.complete else fields | manifest.fields
@@ -229,7 +229,7 @@ def _summarise_snapshot(
     was_kept = conversion.previous is not None and conversion.previous.is_kept
     return StoredProduct(
         snapshot=conversion.snapshot,
-        attempt=folder_id,
+        folder_id=folder_id,
         signature=conversion.signature,
         complete=all(set(table.fields) == set(table.source_fields) for table in tables.values()),
         a=header.frame.a,

@@ -42,7 +42,7 @@ def assignment_memory_needed(reader: BoxReader) -> int:
 
     That is the owners, plus the larger of the index of IDs and the copy that is being written.
     """
-    catalog_tables, tables = reader.table_manifest(SUBFIND).sheets, reader.manifest.tables
+    catalog_tables, tables = reader.table_manifest(SUBFIND).tables, reader.manifest.tables
     rows = [tables[particle_type].rows for particle_type in types_with_positions(reader)] or [0]
     listed_ids = catalog_tables["IDs"].rows if lists_member_ids(reader) else 0
     halos = catalog_tables["Group"].rows + catalog_tables["Subhalo"].rows
@@ -205,7 +205,7 @@ class _HaloAssignment:
             )
         group_sums = np.column_stack([np.bincount(self.group_of, column) for column in sums.T])
         self.distances += group_sums
-        if "GroupLenType" in self.reader.table_manifest(SUBFIND).sheets["Group"].fields:
+        if "GroupLenType" in self.reader.table_manifest(SUBFIND).tables["Group"].fields:
             self._check_counts(
                 group_sums[:, 0], self.groups.read(f"Group{length_field}"), particle_type
             )

@@ -54,7 +54,7 @@ def convert_packed_tables(
         action = "replaced"
         with suppress(DamagedLakeError):
             previous = read_table_manifest(
-                storage, conversion.data_folder(conversion.previous.attempt)
+                storage, conversion.data_folder(conversion.previous.folder_id)
             )
             if _contents(previous) == _contents(manifest):
                 action = "unchanged"
@@ -125,7 +125,7 @@ def summarise_tables(
     manifest: TableManifest, product: str, snapshot: int, folder_id: str, signature: str
 ) -> StoredProduct:
     """Return the commit log's record of a product that is stored as packed tables."""
-    tables, header = manifest.sheets, manifest.header
+    tables, header = manifest.tables, manifest.header
     rows = [
         tables[name].rows if name in tables else NO_TABLE
         for name in STORED_PRODUCTS[product].tables
@@ -133,7 +133,7 @@ def summarise_tables(
     rows += [0] * (len(PARTICLE_TYPES) - len(rows))  # every record in the log has as many counts
     return StoredProduct(
         snapshot=snapshot,
-        attempt=folder_id,
+        folder_id=folder_id,
         signature=signature,
         complete=True,
         a=header.a,
@@ -148,6 +148,6 @@ def _contents(manifest: TableManifest) -> object:
     """Return a value that is equal for manifests of the same data, however it was compressed."""
     tables = {
         table_name: {name: field.fingerprint for name, field in table.fields.items()}
-        for table_name, table in manifest.sheets.items()
+        for table_name, table in manifest.tables.items()
     }
     return manifest.header, manifest.attributes, tables

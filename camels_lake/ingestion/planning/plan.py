@@ -331,7 +331,7 @@ def _stored_fields(
     if stored.complete and conversion.fields is None:
         return None
     try:
-        tables = read_snapshot_manifest(storage, conversion.data_folder(stored.attempt)).tables
+        tables = read_snapshot_manifest(storage, conversion.data_folder(stored.folder_id)).tables
     except DamagedLakeError:
         return {}
     missing: set[str] = set()

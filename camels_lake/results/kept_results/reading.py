@@ -73,7 +73,7 @@ def read_kept_list(storage: Storage, run_contents: RunContents, snapshot: int) -
     if (stored := run_contents.stored_product(KEPT_RESULTS, snapshot)) is None or stored.dropped:
         return []
     key = manifest_key(
-        data_folder_path(run_contents.run, snapshot, stored.attempt, KEPT_RESULTS), KEPT_RESULTS
+        data_folder_path(run_contents.run, snapshot, stored.folder_id, KEPT_RESULTS), KEPT_RESULTS
     )
     return _read_checked(storage, key, stored.signature, KeptList).results
 

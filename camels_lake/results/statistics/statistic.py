@@ -5,7 +5,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -14,6 +13,7 @@ import xarray as xr
 from camels_lake.box.box import Box, BoxList
 from camels_lake.box.tracing import reader_of
 from camels_lake.errors import UsageError, check_choice, check_unitless
+from camels_lake.kernels.backends import backend_of
 from camels_lake.results.result import Result
 from camels_lake.runtime.devices import Device, resolve_device
 from camels_lake.runtime.memory import memory
@@ -288,7 +288,7 @@ class BoundStatistic:
     def _compute_on(self, device: Device, box: Box) -> Any:
         """Wait until the box's memory and the device are free, and then run the definition."""
         purpose = f"{self.statistic.id} of {box.label}"
-        with memory.reserve(self.memory(box), purpose), _device_task(device):
+        with memory.reserve(self.memory(box), purpose), backend_of(device).task():
             if self._instance is None:
                 return self.statistic.definition(box, **self.options)
             return self._instance.compute(box)
@@ -332,12 +332,3 @@ class BoundStatistic:
     def description(self) -> str:
         """The call and its version as text, for a reader who finds a stored result of it."""
         return f"{self.attrs['recipe']}, version {self.statistic.version}"
-
-
-def _device_task(device: Device) -> AbstractContextManager[None]:
-    """Return the context in which a computation uses a device. It does nothing for the CPU."""
-    if device == "cpu":
-        return nullcontext()
-    from camels_lake.kernels.gpu import scheduling
-
-    return scheduling.task()

@@ -87,7 +87,7 @@ class PackedTable(msgspec.Struct, frozen=True, dict=True):
     rows: int
     chunk_rows: int
     # By dtype. A table without rows has none.
-    packs: dict[str, DtypeGroup] = msgspec.field(name="packs")
+    dtype_groups: dict[str, DtypeGroup] = msgspec.field(name="packs")
     packed_fields: msgspec.Raw = msgspec.field(name="fields")
 
     @classmethod
@@ -118,7 +118,7 @@ class PackedTable(msgspec.Struct, frozen=True, dict=True):
     def zarr_nodes(self, path: str) -> dict[str, ZarrNode]:
         """Return the Zarr metadata of the table's group at `path` and of its arrays, by folder."""
         arrays = {}
-        for dtype, group in self.packs.items():
+        for dtype, group in self.dtype_groups.items():
             names = [
                 name + "".join(f"[{index}]" for index in component)
                 for name, field in self.fields.items()

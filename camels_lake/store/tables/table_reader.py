@@ -27,18 +27,18 @@ class PackedTableReader(TableFiles):
         """Return a reader of only some fields, which is small enough to keep for many boxes."""
         table = self.table
         fields = {n: msgspec.structs.replace(table.fields[n], bounds=b"") for n in names}
-        groups = {field.dtype: table.packs[field.dtype] for field in fields.values()}
+        groups = {field.dtype: table.dtype_groups[field.dtype] for field in fields.values()}
         return PackedTableReader(
             self.storage, PackedTable.from_fields(table.rows, table.chunk_rows, groups, fields)
         )
 
     def check(self) -> None:
         """Read the whole table, and raise `DamagedLakeError` unless it matches its fingerprints."""
-        for group in self.table.packs.values():
+        for group in self.table.dtype_groups.values():
             for number in range(len(group.shard_sizes)):
                 self.shard(group, number).read_index()
         for name, field in self.table.fields.items():
             if array_fingerprint(self.read(name)) != field.fingerprint:
-                group = self.table.packs[field.dtype]
+                group = self.table.dtype_groups[field.dtype]
                 shard = self.shard(group, field.first_column // group.columns_per_shard)
                 raise shard.damage_error(f"has other values of {name} than were written")

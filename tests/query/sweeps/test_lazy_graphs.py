@@ -127,8 +127,8 @@ def test_a_list_that_repeats_itself_computes_each_box_once(lake):
 @pytest.mark.server
 def test_a_large_sweep_leaves_the_index_out_of_what_it_sends(lake, by_reference):
     ratio = counts(lake) / counts(lake.nbody)
-    attempt = lake.sel(run="CV_3", snapshot=90).box()._reader.snapshot_product.attempt
-    assert attempt.encode() not in pickle.dumps(ratio.data)
+    folder_id = lake.sel(run="CV_3", snapshot=90).box()._reader.snapshot_product.folder_id
+    assert folder_id.encode() not in pickle.dumps(ratio.data)
     with Client(processes=False, n_workers=1, **LOOPBACK), tasks_made() as made:
         assert ratio.sel(run=["CV_3"], snapshot=90).values.tolist() == [101 / 8]
     assert len(made) == 2
