@@ -3,8 +3,9 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.14
 UV := .tools/bin/uv
 RUN := $(UV) run --locked --compile-bytecode --python .tools/bin/python
-SUITE := -q -n 2 --dist loadfile
-STORED := tests/results/test_result_dependencies.py tests/formats/test_format_1_results.py
+# These folders need more than the usual environment, and have targets of their own.
+APART := deploy docs gpu learn/baselines release
+SUITE := -q -n 2 --dist loadfile $(addprefix --ignore=tests/,$(APART))
 
 .PHONY: demo notebook docs gallery gpu-report lint benchmark
 .PHONY: test test-deploy test-docs test-gpu test-learn test-newest test-release test-slow

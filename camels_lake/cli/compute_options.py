@@ -15,6 +15,7 @@ from camels_lake.cli.selection_options import (
     without_unset,
 )
 from camels_lake.errors import UsageError
+from camels_lake.runtime.devices import DEVICES
 
 if TYPE_CHECKING:
     from camels_lake.query.lake import Lake
@@ -51,7 +52,7 @@ sweep_options: Any = with_options(
     ),
     click.option(
         "--device",
-        type=click.Choice(["auto", "cpu", "gpu"]),
+        type=click.Choice(DEVICES),
         help="Where to compute. Default: auto, which is a GPU if there is one.",
     ),
     execution_options,

@@ -153,7 +153,7 @@ def products_from_rows(rows: np.ndarray) -> list[StoredProduct]:
             return values.astype(str).tolist()
         return map(tuple, values.tolist()) if values.ndim > 1 else values.tolist()
 
-    columns = [to_python(rows[name]) for name in StoredProduct.__struct_encode_fields__]
+    columns = [to_python(rows[name]) for name in StoredProduct.__struct_fields__]
     return [StoredProduct(*values) for values in zip(*columns, strict=True)]
 
 
