@@ -128,7 +128,7 @@ class BoxReader:
         """Return what distinguishes this box in the cache key of a function that refers to it."""
         index_rows = self.run_contents.restricted_to(self.snapshot).rows.items()
         data_folders = {
-            product: rows["attempt"].tobytes()
+            product: rows["folder_id"].tobytes()
             for product, rows in index_rows
             if product != KEPT_RESULTS
         }
@@ -341,7 +341,7 @@ class BoxReader:
             catalogs = (
                 index_rows[product] for product in CATALOG_PRODUCTS if product in index_rows
             )
-            return fingerprint([rows["attempt"].tobytes() for rows in catalogs])
+            return fingerprint([rows["folder_id"].tobytes() for rows in catalogs])
         if kind == DROPPED:
             stored = self.peek_product(field)
             return str(stored is not None and bool(stored.dropped))

@@ -116,7 +116,7 @@ class Selection:
         """
         log = self.log
         data_folders = [
-            (product, run, rows["attempt"].tobytes())
+            (product, run, rows["folder_id"].tobytes())
             for product, rows_by_run in sorted(log.product_rows.items())
             if product != KEPT_RESULTS
             for run, rows in sorted(rows_by_run.items())
