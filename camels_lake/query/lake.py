@@ -18,10 +18,11 @@ from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, check_flags
+from camels_lake.query.index import index_of
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.subsets import restrict_to_products, subsample
-from camels_lake.query.summary import as_html, as_text, index_of
+from camels_lake.query.summary import as_html, as_text
 from camels_lake.query.sweeps.arguments import (
     SweepSettings,
     parse_arguments,

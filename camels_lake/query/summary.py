@@ -1,62 +1,18 @@
-"""Summaries of what a selection contains: its index, and the table that a `Lake` prints."""
+"""The table of what a selection contains, which a `Lake` and the `status` command print."""
 
 import html
 import itertools
 from collections.abc import Iterable
 
 import numpy as np
-import xarray as xr
 
 from camels_lake.errors import byte_size
-from camels_lake.query.coordinates import GRID_DIMS, box_coordinates, drop_scalar_dims
 from camels_lake.query.selections.selection import Selection, provenance
-from camels_lake.schema.products import PRODUCTS, SNAPSHOT, STORED_PRODUCTS
+from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.suites import released_run_count
-from camels_lake.store.stored_products import redshift_of, species_counts
+from camels_lake.store.stored_products import redshift_of
 
 COLUMNS = ("set", "product", "runs", "snapshots", "z", "boxes", "all fields", "twins", "size")
-
-
-def index_of(selection: Selection) -> xr.Dataset:
-    """Return the Dataset of `Lake.index`: what is stored for each box of a selection."""
-    grid = selection.grid
-    in_lake = [product for product in STORED_PRODUCTS if product in selection.log.product_rows]
-    sizes = sum(
-        grid.values(product, "bytes")
-        for product in {SNAPSHOT, *in_lake}
-        if not STORED_PRODUCTS[product].whole_run
-    )
-    columns = {
-        "present": (grid.has(SNAPSHOT), {"long_name": "particles were ingested"}),
-        "all_fields": (grid.values(SNAPSHOT, "complete"), {"long_name": "with every field"}),
-        "dropped": (grid.values(SNAPSHOT, "dropped"), {"long_name": "only results are left"}),
-        "nbody_present": (selection.twin_grid.has(SNAPSHOT), {"long_name": "and the twin's were"}),
-        "box_size": (grid.first_known("box_size"), {"units": "cMpc/h"}),
-        "bytes": (sizes, {"long_name": "size in the lake, trees aside", "units": "B"}),
-    }
-    particles = species_counts(grid.values(SNAPSHOT, "rows"), grid.values(SNAPSHOT, "wind"))
-    for species, counts in particles.items():
-        columns[f"n_{species}"] = counts, {"long_name": f"particles of {species}"}
-    variables = {
-        name: xr.Variable(GRID_DIMS, values, attrs) for name, (values, attrs) in columns.items()
-    }
-    for product in in_lake:
-        if product in PRODUCTS and product != SNAPSHOT:
-            variables[f"has_{product}"] = _product_flags(selection, product)
-    if "subfind" in in_lake:
-        rows = grid.values("subfind", "rows")
-        variables["n_halos"] = xr.Variable(GRID_DIMS, rows[..., 0], {"long_name": "FoF groups"})
-        variables["n_subhalos"] = xr.Variable(GRID_DIMS, rows[..., 1], {"long_name": "subhalos"})
-    index = xr.Dataset(variables, box_coordinates(selection), provenance(selection))
-    return drop_scalar_dims(index, selection)
-
-
-def _product_flags(selection: Selection, product: str) -> xr.Variable:
-    """Return whether each box has a product, or each run if it is a product of whole runs."""
-    attrs = {"long_name": f"{PRODUCTS[product].plural} were ingested"}
-    if PRODUCTS[product].whole_run:
-        return xr.Variable("run", selection.requiring((product,)).grid.present[:, 0], attrs)
-    return xr.Variable(GRID_DIMS, selection.grid.has(product), attrs)
 
 
 def _format_ranges(numbers: Iterable[int]) -> str:

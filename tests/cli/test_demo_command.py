@@ -17,7 +17,7 @@ def test_it_saves_pictures_with_colour_in_them(demo_folder, name):
     assert (pixels[..., 0] != pixels[..., 2]).mean() > 0.02
 
 
-@pytest.mark.parametrize("draw", [demo._spectra, demo._maps])
+@pytest.mark.parametrize("draw", [demo._draw_spectra, demo._draw_maps])
 def test_its_pictures_say_that_they_are_synthetic(demo_folder, draw):
     figure = draw(cl.open_lake(demo_folder / "lake").sel(z=0))
     assert "Synthetic" in figure.get_suptitle()

@@ -184,10 +184,10 @@ def test_a_corrected_product_makes_results_stale(release_root, lake_root, monkey
     write_catalog(folder(release_root))
     cl.ingest(release_root, lake_root)
     stored = random_halos()["Group"]["GroupVel"][0, 0]
-    request.addfinalizer(reader._scaling.cache_clear)
+    request.addfinalizer(reader._quantity_fingerprint.cache_clear)
     for field, factor in ((HALO_FIELDS["SubhaloVel"], 1), (HALO_FIELDS["GroupVel"], 2)):
         monkeypatch.setitem(HALO_FIELDS, "GroupVel", field)
-        reader._scaling.cache_clear()
+        reader._quantity_fingerprint.cache_clear()
         assert cl.open_lake(lake_root).apply(speed, 0.0, 1).values.item() == factor * stored
 
 
