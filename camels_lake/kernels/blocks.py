@@ -31,7 +31,8 @@ def block_ranges(start: int, end: int, device: Device = "cpu") -> Iterator[tuple
 class ReusedBuffers:
     """An allocator for one thread, which reuses the memory of one block for the next.
 
-    The operating system takes as long to provide new pages as a decoder takes to fill them.
+    Reuse saves time, since the operating system is as slow to provide new pages as a decoder is to
+    fill them.
     """
 
     def __init__(self) -> None:

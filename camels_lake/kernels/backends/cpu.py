@@ -47,7 +47,7 @@ class CpuBackend(Backend):
         return BLOCK_BYTES
 
     def spectrum_bytes(self, job: SpectrumJob, rows: int) -> int:
-        """Return the bytes of the mesh, or of the band of it that fits the memory budget."""
+        """Return the bytes for the threads and the mesh, or for as much of it as one pass keeps."""
         return _spectrum_layout(job).bytes
 
     def spectrum(self, streams: Sequence[ParticleStream], job: SpectrumJob) -> np.ndarray:
@@ -63,7 +63,10 @@ class CpuBackend(Backend):
         channels: int,
         threads: int,
     ) -> np.ndarray:
-        """Deposit blocks of particles on maps, and return the sums. Each thread has its own."""
+        """Deposit blocks of particles on maps, and return the sums, of `projector.sums_shape`.
+
+        Each of up to `threads` threads needs its own array of that shape.
+        """
         threads = max(1, min(threads, len(blocks)))
         sums = [np.zeros(projector.sums_shape(channels)) for _ in range(threads)]
 
@@ -94,7 +97,7 @@ class CpuBackend(Backend):
         return sums
 
     def radii_bytes(self, positions: StoredPositions) -> int:
-        """Return the bytes of the kd-tree and of the radii that it finds."""
+        """Return the bytes of the search tree and of the radii that it finds."""
         from camels_lake.kernels.spatial.radii import radii_bytes
 
         return radii_bytes(_as_slabs(positions))
@@ -102,7 +105,10 @@ class CpuBackend(Backend):
     def neighbour_radii(
         self, positions: StoredPositions, k: int, near: TargetRegions | None = None
     ) -> np.ndarray:
-        """Return each particle's distance to its k-th nearest neighbour, from a kd-tree."""
+        """Return each particle's distance to its k-th nearest, itself included, as float32.
+
+        With `near`, the radii of spheres that cannot reach its regions may be left at 0.
+        """
         from camels_lake.kernels.spatial.radii import neighbour_radii
 
         return neighbour_radii(_as_slabs(positions), k, near)

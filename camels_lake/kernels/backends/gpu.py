@@ -29,9 +29,10 @@ T = TypeVar("T")
 
 
 def gpu_staging_bytes(rows: int, row_bytes: int) -> int:
-    """Return the host memory of the blocks that are on their way to a GPU.
+    """Return the bytes of host memory for the blocks that are on their way to a GPU.
 
-    The factor of 2 allows for pinned buffers, whose sizes are rounded up to a power of two.
+    There are `rows` particles in all, of `row_bytes` each. The factor of 2 allows for pinned
+    buffers, whose sizes are rounded up to a power of two.
     """
     return 2 * row_bytes * min(rows, (cores() + 4) * ROWS_PER_BLOCK["gpu"])
 
@@ -60,7 +61,7 @@ class GpuBackend(Backend):
         return gpu_staging_bytes(rows, 32 + 16 * channels)
 
     def take_turn(self, blocks: list[LazyBlock[T]]) -> list[LazyBlock[T]]:
-        """Wait for the GPU, and return the blocks. The first task in line reads ahead meanwhile."""
+        """Wait for the GPU, and return the blocks. The next task in line decodes as it waits."""
         from camels_lake.kernels.gpu import scheduling
 
         return scheduling.take_turn(blocks)
@@ -72,7 +73,7 @@ class GpuBackend(Backend):
         scheduling.at_task_end(release)
 
     def spectrum_bytes(self, job: SpectrumJob, rows: int) -> int:
-        """Return the bytes of the particles on their way to the GPU, which has the mesh."""
+        """Return the host's bytes for particles on their way to the GPU. The mesh is on the GPU."""
         return gpu_staging_bytes(rows, 64)
 
     def check_spectrum(self, job: SpectrumJob) -> None:
@@ -106,7 +107,10 @@ class GpuBackend(Backend):
         channels: int,
         threads: int,
     ) -> np.ndarray:
-        """Deposit blocks of particles on maps on the GPU, and return the sums on the host."""
+        """Deposit blocks of particles on maps on the GPU, and return the sums on the host.
+
+        `threads` is ignored.
+        """
         from camels_lake.kernels.gpu import imaging
 
         return imaging.project(projector, blocks, channels)
@@ -140,9 +144,10 @@ class GpuBackend(Backend):
     def neighbour_radii(
         self, positions: StoredPositions, k: int, near: TargetRegions | None = None
     ) -> DeviceRadii:
-        """Return every particle's distance to its k-th nearest neighbour, whatever `near` is.
+        """Return every particle's distance to its k-th nearest, itself included. `near` is ignored.
 
-        If the particle type fits on the GPU, its positions and radii stay there.
+        k is at most 32. If the particle type fits on the GPU, the result is a pair (positions,
+        radii) of arrays that stay there. Otherwise it is a NumPy array of the radii.
         """
         from camels_lake.kernels.gpu import radii, self_check
 
@@ -159,7 +164,11 @@ class GpuBackend(Backend):
     def keep_radii(
         self, radii: DeviceRadii, store: Callable[[np.ndarray], None] | None
     ) -> DeviceRadii:
-        """Return radii, left on the GPU if it has room. In that case `store` runs in a thread."""
+        """Return a result of `neighbour_radii`, left on the GPU if it has room, or else in NumPy.
+
+        `store`, if given, is called with the radii as a NumPy array. If they stay on the GPU, it
+        runs in a background thread, which finishes before the task ends.
+        """
         from camels_lake.kernels.gpu import scheduling
 
         if isinstance(radii, np.ndarray) or not scheduling.has_required_memory():
@@ -169,7 +178,10 @@ class GpuBackend(Backend):
         return radii
 
     def largest_radii(self, radii: Any, starts: np.ndarray) -> np.ndarray:
-        """Return the largest radius from each row in `starts` to the next, on the GPU or host."""
+        """Return the largest radius from each row in `starts` to the next, as a NumPy array.
+
+        `radii` is an array on the GPU or on the host. The last range runs to its end.
+        """
         from camels_lake.kernels.gpu.radii import largest_radii
 
         if isinstance(radii, np.ndarray):

@@ -31,16 +31,16 @@ class StoredPositions(NamedTuple):
     box_size: float
     slab_offsets: Sequence[int]  # the first row of each slab, then the number of rows
     dtype: np.dtype
-    read: Callable[[int, int], np.ndarray]  # takes the first row and the end
-    read_into: Callable[..., np.ndarray]  # takes those, and an allocator like `numpy.empty`
+    read: Callable[[int, int], np.ndarray]  # read(start, stop) returns positions (n, 3)
+    read_into: Callable[..., np.ndarray]  # also takes an allocator like `numpy.empty`
 
 
 class SpectrumJob(NamedTuple):
-    """What decides the memory that one power spectrum needs."""
+    """The options and sizes of one power spectrum, which decide how much memory it needs."""
 
     estimator: SpectrumEstimator
     streams: int  # 1, or 2 for a cross spectrum
-    slabs: int  # along x, into which the particles are sorted
+    slabs: int  # the number of slabs along x into which the particles are sorted
 
 
 class Backend(ABC):
@@ -69,7 +69,11 @@ class Backend(ABC):
 
     @abstractmethod
     def block_bytes(self, rows: int, channels: int) -> int:
-        """Return the bytes that one thread's blocks take while it deposits a particle type."""
+        """Return the bytes that one thread's blocks take while it deposits a particle type.
+
+        `rows` is the number of particles of that type, and `channels` that of the quantities
+        deposited.
+        """
 
     def take_turn(self, blocks: list[LazyBlock[T]]) -> list[LazyBlock[T]]:
         """Wait until this task may use the device, and return the blocks, perhaps read ahead."""
@@ -82,7 +86,7 @@ class Backend(ABC):
 
     @abstractmethod
     def spectrum_bytes(self, job: SpectrumJob, rows: int) -> int:
-        """Return the bytes that a spectrum of a box with so many particles takes."""
+        """Return the bytes of host memory that the spectrum of a box of `rows` particles takes."""
 
     def check_spectrum(self, job: SpectrumJob) -> None:  # noqa: B027
         """Raise a ResourceError if the device lacks the memory for a spectrum, or is faulty."""
@@ -91,7 +95,8 @@ class Backend(ABC):
     def spectrum(self, streams: Sequence[ParticleStream], job: SpectrumJob) -> np.ndarray:
         """Return the auto spectrum of one stream of particles, or the cross spectrum of two.
 
-        The result is over (multipole, bin), in units of the box's volume.
+        The result is over (multipole, bin), in units of the box's volume. Shot noise is not
+        subtracted.
         """
 
     # Maps
@@ -107,13 +112,16 @@ class Backend(ABC):
         channels: int,
         threads: int,
     ) -> np.ndarray:
-        """Deposit blocks of particles on maps, and return the sums, of `projector.sums_shape`."""
+        """Deposit blocks of particles on maps, and return the sums, of `projector.sums_shape`.
+
+        `projector.image` turns the sums into maps. `threads` is the most host threads to use.
+        """
 
     # Grids
 
     @abstractmethod
     def fewest_bands(self) -> int:
-        """Return into how many bands of planes to split a grid, so that the device stays busy."""
+        """Return how many bands of x planes a grid needs at least, to keep the device busy."""
 
     def check_grids(self, kernel: str) -> None:  # noqa: B027
         """Raise a ResourceError if the device makes faulty grids with this smoothing kernel."""
@@ -143,7 +151,9 @@ class Backend(ABC):
     ) -> DeviceRadii:
         """Return the distance from each particle to its k-th nearest neighbour, counting itself.
 
-        With `near`, the radii of spheres that cannot reach that region may be left at 0.
+        The result is a NumPy array, or a pair (positions, radii) in the device's own memory;
+        `radii_on_host` takes either. With `near`, the radii of spheres that cannot reach its
+        regions may be left at 0.
         """
 
     def radii_on_host(self, radii: DeviceRadii) -> np.ndarray:
@@ -163,5 +173,8 @@ class Backend(ABC):
         return on_host
 
     def largest_radii(self, radii: Any, starts: np.ndarray) -> np.ndarray:
-        """Return the largest value in an array of radii from each row in `starts` to the next."""
+        """Return the largest value in an array of radii from each row in `starts` to the next.
+
+        `starts` must be strictly ascending, and the last range runs to the end of the array.
+        """
         return np.maximum.reduceat(radii, starts)

@@ -40,7 +40,7 @@ from camels_lake.kernels.imaging.shapes import octant_at
 from camels_lake.kernels.imaging.voxels import Voxelizer, radius_in_cells
 from camels_lake.runtime.compiling import inline
 
-_BLOCK_BYTES = 512 << 20
+_BLOCK_BYTES = 512 << 20  # the GPU memory that is allowed for one block of particles
 
 
 def require_memory(shape_at: Callable[[int], tuple[int, ...]], pixels: int) -> None:
@@ -59,7 +59,10 @@ def _flat_arrays(particles: SmoothedParticles) -> tuple[Any, ...]:
 def project(
     projector: Projector, blocks: Iterable[LazyBlock[SmoothedParticles]], width: int
 ) -> np.ndarray:
-    """Project all blocks on the GPU, and return the sums of `Projector.add` on the host."""
+    """Project all blocks on the GPU, and return the sums of `Projector.add` on the host.
+
+    `width` is the number of channels, the quantities that are deposited together.
+    """
     sums = cupy.zeros(projector.sums_shape(width))
     across, along = (cupy.asarray(array.ravel()) for array in projector.geometry)
     profile_arguments: tuple[Any, ...]
@@ -92,7 +95,8 @@ def voxelize(
 ) -> np.ndarray:
     """Deposit all blocks in a band of x planes on the GPU.
 
-    Returns the sums (x, y, z, channel), as `Voxelizer.add` makes them, on the host.
+    Returns the sums (x, y, z, channel) on the host, with `width` channels. As in `Voxelizer.add`,
+    each spatial axis ends in a spare voxel.
     """
     window = voxelizer.window
     sums = cupy.zeros(voxelizer.sums_shape(band.stop - band.start, width))

@@ -1,11 +1,12 @@
-"""The exact distance from each point to its k-th nearest in a periodic box, a GPU thread for each.
+"""The exact distance from each point to its k-th nearest in a periodic box, on the GPU.
 
-A thread keeps its k smallest distances in a heap in shared memory. They are computed in float64
-and kept as float32: rounding preserves their order, so the k-th is the same as on the CPU.
+Each point has a thread, which keeps its k smallest distances in a heap in shared memory. They are
+computed in float64 and kept as float32: rounding preserves their order, so the k-th is the same as
+on the CPU.
 
-The points beside its own on the curve give a thread a first bound. It then walks the tree outwards
-from its own leaf, without a stack. It collects several leaves before it scans them, because the 32
-threads of a warp wait for one another at each change between walking and scanning.
+A thread gets a first bound from the points next to its own on the Hilbert curve. It then walks the
+tree outwards from its own leaf, without a stack. It collects several leaves before it scans them,
+because the 32 threads of a warp wait for one another at each change between walking and scanning.
 """
 
 from typing import Any
@@ -30,7 +31,8 @@ class NeighbourSearch:
     """A search for the k-th neighbour distance of each point of a tree.
 
     Constructing it searches the tree itself, and fills the output `radii`, which is over the rows
-    that the tree was built from. A `resumable` search keeps every point's heap, so that `include`
+    that the tree was built from. `size` is the side of the periodic box. A point counts as its own
+    nearest, and `k` is at most 32. A `resumable` search keeps every point's heap, so that `include`
     can bring in the points of other trees.
     """
 
@@ -42,7 +44,10 @@ class NeighbourSearch:
         self._launch(tree, is_own=True)
 
     def include(self, tree: GpuTree) -> None:
-        """Count the points of another tree as neighbours too, which can only lower the radii."""
+        """Count the points of another tree as neighbours too, which can only lower the radii.
+
+        The search must be `resumable`. Its output `radii` is updated in place.
+        """
         self._launch(tree, is_own=False)
 
     def _launch(self, tree: GpuTree, is_own: bool) -> None:
@@ -125,7 +130,7 @@ def _search(
 def _squared_bound(heap: Any) -> float:
     """Return the squared distance at and beyond which a point cannot enter the heap.
 
-    The product is exact.
+    The square of a float32 is exact in float64.
     """
     return np.float64(heap[0]) * np.float64(heap[0])
 
@@ -154,7 +159,7 @@ def _squared_step(origin: float, other: float, size: float) -> float:
     if abs(step) > 0.5 * size:
         step = other + (size if origin > 0.5 * size else -size) - origin
     square = step * step
-    # The test keeps the compiler from fusing the product with a sum, which would round otherwise.
+    # The test stops the compiler from fusing the product with a sum, which would round differently.
     return square if square > 0.0 else 0.0
 
 

@@ -12,7 +12,8 @@ from camels_lake.kernels.spectra.windows import node_weight
 from camels_lake.runtime.compiling import inline
 
 _THREADS, _ROWS_PER_BLOCK = 256, 2048
-# A cell of the lake is 8 nodes wide on the default mesh. A tile covers one, plus a window's reach.
+# Particles are stored sorted by cells that are 8 nodes wide on the default mesh. A tile, in shared
+# memory, covers one such cell plus the reach of a window.
 _TILE_STEP, _TILE = 8, 13
 _TILE_NODES = _TILE**3
 
@@ -20,7 +21,11 @@ _TILE_NODES = _TILE**3
 def deposit(
     painter: MeshPainter, points: WeightedPoints, size: float, first_plane: int, planes: Any
 ) -> None:
-    """Add particles to the output `planes[x - first_plane, y, z]`, which must cover them."""
+    """Add particles to the output `planes[x - first_plane, y, z]`, which must cover them.
+
+    The arrays are on the GPU, and `size` is the side of the periodic box. A particle beyond the
+    planes is silently moved to their edge along x.
+    """
     count = len(points.positions)
     _deposit.launch(
         -(-count // _ROWS_PER_BLOCK),
@@ -78,8 +83,9 @@ def _deposit(
     """Add `count` weighted particles to the flattened output `planes` (x - first_plane, y, z).
 
     `last` is the last plane at which a window may start. A block of threads takes consecutive
-    particles, which in a dense halo all share one cell of the lake. It sums those near its middle
-    particle in a tile of shared memory, and adds each node of the tile to the mesh once.
+    particles, which in a dense halo all share one of the cells by which they are sorted. It sums
+    those near its middle particle in a tile of shared memory, and adds each node of the tile to the
+    mesh once.
     """
     tile = jit.shared_memory(np.float64, _TILE_NODES)
     thread = int(jit.threadIdx.x)

@@ -10,8 +10,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-# The size of each allocation. A lock here could deadlock with the pool's own, which the garbage
-# collector takes on any thread.
+# The size of each allocation. It has no lock, because one could deadlock with the pool's own lock,
+# which the garbage collector takes on any thread.
 _sizes: dict[int, int] = {}
 
 
@@ -29,7 +29,7 @@ _pool = cupy.cuda.PinnedMemoryPool(_allocate)
 
 
 def empty(shape: int | tuple[int, ...], dtype: Any = float) -> np.ndarray:
-    """Return an uninitialised array, whose buffer goes back to the pool with its last view."""
+    """Return an uninitialised array in pinned memory, which is reused once no view is left."""
     size = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, _pool.malloc(size)) if size else np.empty(shape, dtype)
 

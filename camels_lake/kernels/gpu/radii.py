@@ -26,10 +26,10 @@ _PART_BYTES = (4 + 24 + 8 + 4 * MAX_NEIGHBOURS) + _WHOLE_BYTES
 class HostPositions:
     """A reader of positions on the host, sorted into equal slabs along x of a periodic box."""
 
-    size: float
+    size: float  # the side of the box, in the unit of the positions
     offsets: Sequence[int]  # the first row of each slab, then the number of rows
     dtype: np.dtype
-    read: Callable[..., np.ndarray]  # takes the first row, the end and an allocator
+    read: Callable[..., np.ndarray]  # takes start and stop rows, and an allocator
 
     def blocks(self, start: int, stop: int) -> list[LazyBlock[Any]]:
         """Return lazy blocks of the positions in the rows `start` to `stop`."""
@@ -40,7 +40,10 @@ class HostPositions:
         return list(itertools.starmap(block, block_ranges(start, stop, "gpu")))
 
     def gap(self, rows: range, others: range) -> float:
-        """Return a lower bound on the periodic distance between two ranges of rows."""
+        """Return a lower bound on the periodic distance between two ranges of rows.
+
+        It is in the unit of the positions, and is negative if their slabs touch or overlap.
+        """
         slabs = len(self.offsets) - 1
         (first, last), (other_first, other_last) = sorted(
             [bisect_right(self.offsets, row) for row in (part[0], part[-1])]
@@ -60,8 +63,8 @@ class ResidentSpecies(NamedTuple):
 def neighbour_radii(positions: HostPositions, k: int) -> ResidentSpecies | np.ndarray:
     """Compute each particle's distance to its k-th nearest, itself included, in a GPU task.
 
-    A species that fits is returned as arrays on the GPU. Otherwise the radii alone are returned, on
-    the host. They equal those of `kernels.spatial.radii.neighbour_radii`.
+    k is at most 32. A species that fits is returned as arrays on the GPU. Otherwise the radii alone
+    are returned, on the host. They equal those of `kernels.spatial.radii.neighbour_radii`.
     """
     count = positions.offsets[-1]
     k = min(k, count)
@@ -85,7 +88,10 @@ def radii_on_host(result: ResidentSpecies | np.ndarray) -> np.ndarray:
 
 
 def largest_radii(radii: Any, starts: Sequence[int]) -> np.ndarray:
-    """Return on the host the largest of the GPU's `radii` from each of `starts` to the next."""
+    """Return on the host the largest of the GPU's `radii` from each of `starts` to the next.
+
+    The last range runs to the end of `radii`, and no range may be empty.
+    """
     largest = cupy.empty(len(starts), np.float32)
     for number, (start, stop) in enumerate(itertools.pairwise([*starts, len(radii)])):
         largest[number] = radii[start:stop].max()
@@ -105,7 +111,8 @@ def _upload(blocks: list[LazyBlock[Any]], count: int, dtype: np.dtype) -> Any:
 def radii_in_parts(positions: HostPositions, k: int, max_rows: int) -> np.ndarray:
     """Return the k-th neighbour radii on the host, searching at most `max_rows` rows at a time.
 
-    A part is a range of rows, and need not end where a slab of the lake does.
+    A part is a range of rows, and need not end where a slab does. Raises `ResourceError` if
+    `max_rows` is below 2 k.
     """
     count = positions.offsets[-1]
     if max_rows < 2 * k:

@@ -25,9 +25,9 @@ T = TypeVar("T")
 
 IN_FLIGHT = 3  # blocks on the GPU: one being copied, one being used, and one between
 _USABLE_SHARE = 0.9  # of the free memory; the rest is for the pool's rounding and for code
-_MIN_REQUIRED = 2 << 30  # bytes; enough for a band of a grid, which requires nothing beforehand
+_MIN_REQUIRED = 2 << 30  # bytes; enough for grids, which do not call `require_memory`
 _MAX_READ_AHEAD = 4 << 30  # bytes; nearly a full-size box of float32 positions
-# Shares of the host's memory budget. They come out of the margin that the budget leaves.
+# These are fractions of the host's memory budget, but use memory that the budget leaves free.
 _READ_AHEAD_SHARE, _PINNED_SHARE = 0.1, 0.25
 _ALLOCATION_FAILED = 2  # CUDA's cudaErrorMemoryAllocation
 
@@ -52,10 +52,11 @@ _tasks_lock = threading.Lock()
 
 @contextmanager
 def task() -> Iterator[None]:
-    """Return a context for work that uses the GPU, which it has alone from `take_turn` to the end.
+    """Return a context for work that uses the GPU. Entering it does not wait for the GPU.
 
-    A nested task is part of the outer one. Running out of GPU memory raises `ResourceError`. The
-    last task of a sweep gives the memory pool back to the driver.
+    The task has the GPU to itself from `take_turn` to the end of the context. A nested task is part
+    of the outer one. Running out of GPU memory raises `ResourceError`. When no other task is left,
+    CuPy's memory pool is given back to the driver.
     """
     if hasattr(_this_thread, "task"):
         yield
@@ -64,7 +65,7 @@ def task() -> Iterator[None]:
     with _tasks_lock:
         _tasks.add(threading.get_ident())
     try:
-        # Tasks that hold host memory may be waiting for the GPU, so this one may not wait for them.
+        # Waiting for host memory could deadlock, since the tasks that have it may wait for the GPU.
         with memory.unchecked():
             yield
     except BaseException as error:
@@ -136,7 +137,10 @@ def take_turn(blocks: Iterable[LazyBlock[T]] = ()) -> list[LazyBlock[T]]:
 
 
 def _with_decoded_columns(block: LazyBlock[T], columns: list[np.ndarray]) -> LazyBlock[T]:
-    """Return the block with a `load` that returns these columns once, and then forgets them."""
+    """Return the block with a `load` that returns these columns once, and then forgets them.
+
+    Later calls of `load` decode the block again.
+    """
     unused = [columns]
     return replace(block, load=lambda empty: unused.pop() if unused else block.load(empty))
 
@@ -164,6 +168,8 @@ def require_memory(needed: Callable[[int], int], size: int, option: str) -> None
     """Raise `ResourceError`, naming the largest size that fits, if a job is too large for the GPU.
 
     `needed(size)` returns the job's bytes, and `option` is the name of that size, such as "mesh".
+    The need is also recorded for `has_required_memory`. If memory is short, this waits for the
+    task's turn on the GPU.
     """
     current = _this_thread.task
     current.required = max(current.required, needed(size))
@@ -185,7 +191,11 @@ def require_memory(needed: Callable[[int], int], size: int, option: str) -> None
 
 
 def has_required_memory() -> bool:
-    """Return whether the memory that this task asked for by `require_memory` is still available."""
+    """Return whether the memory that this task asked for by `require_memory` is still available.
+
+    That is at least 2 GiB, even if the task asked for none. This waits for the task's turn on the
+    GPU.
+    """
     return available_bytes() >= _this_thread.task.required
 
 
@@ -224,7 +234,11 @@ def download_in_background(array: Any, write: Callable[[np.ndarray], object]) ->
 
 
 def stream_blocks(blocks: Iterable[LazyBlock[T]]) -> "closing[Generator[T, None, None]]":
-    """Return a context that gives the blocks on the GPU, and waits for their kernels at its end."""
+    """Wait for the GPU, and return a context that gives an iterator over the blocks on it.
+
+    Launch a block's kernels before taking the next block. The end of the context waits for all
+    those kernels.
+    """
     return closing(_upload_blocks(take_turn(blocks)))
 
 

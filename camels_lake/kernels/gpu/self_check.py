@@ -115,7 +115,7 @@ def _particle_blocks() -> Iterator[list[LazyBlock[SmoothedParticles]]]:
 
 
 def _relative_difference(actual: np.ndarray, expected: np.ndarray, floor: float = 0.01) -> float:
-    """Return the largest relative difference, with `floor` times the mean added to each value."""
+    """Return the largest |actual - expected| / (|expected| + floor * mean(|expected|))."""
     return float(np.max(abs(actual - expected) / (abs(expected) + floor * abs(expected).mean())))
 
 
@@ -147,7 +147,10 @@ def _check_spectra(estimator: cpu_spectrum.SpectrumEstimator) -> Iterator[float]
 
 @_run_once("radii")
 def check_radii() -> Iterator[float]:
-    """Raise `ResourceError` unless the GPU's radii match the CPU's, both at once and in parts."""
+    """Raise `ResourceError` unless the GPU's radii match the CPU's, searched whole and in parts.
+
+    A call returns None, since the decorator consumes the differences that this yields.
+    """
     particles, offsets = _tiny_box()
 
     def reader(dtype: type) -> Callable[..., np.ndarray]:
@@ -166,7 +169,10 @@ def check_radii() -> Iterator[float]:
 
 @_run_once("maps")
 def check_maps(kernel: str) -> Iterator[float]:
-    """Raise `ResourceError` unless the GPU's maps with this smoothing kernel match the CPU's."""
+    """Raise `ResourceError` unless the GPU's maps with this smoothing kernel match the CPU's.
+
+    A call returns None, since the decorator consumes the differences that this yields.
+    """
     particles, corner = _tiny_box()[0], (0.0, 0.0, 0.0)
     window, depth = PixelWindow(_SIZE, corner, _SIZE, _MAP_PIXELS), MapSlabs(corner, _SIZE, 2)
     projector = Projector(window, depth, (0, 1, 2), kernel, _SIZE)
@@ -182,7 +188,10 @@ def check_maps(kernel: str) -> Iterator[float]:
 
 @_run_once("grids")
 def check_grids(kernel: str) -> Iterator[float]:
-    """Raise `ResourceError` unless the GPU's grids with this smoothing kernel match the CPU's."""
+    """Raise `ResourceError` unless the GPU's grids with this smoothing kernel match the CPU's.
+
+    A call returns None, since the decorator consumes the differences that this yields.
+    """
     window = PixelWindow(_SIZE, (0.0, 0.0, 0.0), _SIZE, _GRID_PIXELS)
     for level in plan_levels(window, kernel, _SIZE / 3):
         voxelizer = Voxelizer(window, kernel, level)

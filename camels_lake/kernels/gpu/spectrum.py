@@ -1,7 +1,8 @@
 """The power spectrum on the GPU, in little more memory than the half-transformed mesh.
 
-Slabs are painted in float64, transformed along y and z, and added to that mesh: the transform is
-linear, so planes that two stretches share need no care. The last axis goes a few k_y at a time.
+A few slabs at a time are painted in float64, transformed along y and z, and added to that mesh. The
+transform is linear, so a plane that is painted in several parts is simply their sum. The transform
+along x is then taken a few k_y at a time.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ _BATCH_PLANES = 32
 # For each node of a batch: float64 planes and the last batch's, a float32 copy, the transform,
 # and cuFFT's work area, which can be eight times the data for a side with large prime factors.
 _BATCH_BYTES_PER_NODE = 8 + 8 + 4 + 4 + 32
-_BLOCK_BYTES = 256 << 20
+_BLOCK_BYTES = 256 << 20  # the GPU memory that is allowed for one block of particles
 
 
 def bytes_needed(estimator: SpectrumEstimator, field_count: int, slabs: int) -> int:
@@ -49,6 +50,7 @@ def measure_power(streams: Sequence[ParticleStream], estimator: SpectrumEstimato
     """Return the auto spectrum of one particle stream, or the cross spectrum of two, in a GPU task.
 
     The result is on the host, over (multipole, bin), in units of the box's volume, as on the CPU.
+    Shot noise is not subtracted.
     """
     mesh = estimator.mesh
     fields = [

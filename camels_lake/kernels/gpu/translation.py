@@ -52,7 +52,10 @@ def _translate(function: Any, device: bool) -> Any:
 
 
 class GpuKernel:
-    """A decorator for a function that each GPU thread runs. It is compiled at its first launch."""
+    """A decorator for a function that each GPU thread runs. It is compiled at its first launch.
+
+    The result is not callable: run it with `launch` or `launch_per_item`.
+    """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function

@@ -48,7 +48,11 @@ def curve_order(positions: Any, size: float) -> Any:
 
 
 def bounding_boxes(points: Any, size: float) -> Any:
-    """Return the `boxes` (node, 6) of the tree of sorted points, computed from the leaves up."""
+    """Return the `boxes` (node, 6) of the tree of sorted points, computed from the leaves up.
+
+    Each box is a centre and three half sides, as in `GpuTree`. They are widened for rounding by a
+    tiny fraction of `size`, the side of the periodic box.
+    """
     low = high = points
     for _ in range(_LEAF_LEVELS):
         low, high = _pairwise(cupy.minimum, low), _pairwise(cupy.maximum, high)

@@ -47,8 +47,9 @@ def order_by_branch(
 def peak_nodes(values: np.ndarray, is_head: np.ndarray) -> np.ndarray:
     """Return, for each node, the node at which `values` peaks along its main progenitors.
 
-    The node itself counts, the latest node wins a tie, and NaN is ignored. All arrays are over the
-    nodes in branch order, and `is_head` marks the first node of each branch.
+    The node itself counts, the latest node wins a tie, and NaN is ignored. If all the values are
+    NaN, the result is the branch's earliest node. All arrays are over the nodes in branch order,
+    and `is_head` marks the first node of each branch.
     """
     peaks = np.arange(len(values))
     for node in range(len(values) - 2, -1, -1):
@@ -64,8 +65,9 @@ def progenitors_at(
 ) -> np.ndarray:
     """Return each node's latest main progenitor at or before its target output, or -1 if none.
 
-    A node counts as its own progenitor. `nodes` and `target_outputs` have the same length, while
-    `outputs` and `is_head` are over all nodes in branch order.
+    Nodes are given and returned as positions in branch order, and -1 stays -1. A node counts as its
+    own progenitor. `nodes` and `target_outputs` have the same length, while `outputs` (snapshot
+    numbers) and `is_head` (which marks each branch's first node) are over all nodes.
     """
     progenitors = nodes.copy()
     for index, node in enumerate(nodes):

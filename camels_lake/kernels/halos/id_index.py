@@ -1,4 +1,4 @@
-"""A look-up table of 64-bit particle IDs, which needs only a few bytes for each beyond the ID."""
+"""A look-up table of 64-bit particle IDs, which needs only a few extra bytes for each ID."""
 
 import numpy as np
 
@@ -104,8 +104,10 @@ def _as_keys(ids: np.ndarray) -> np.ndarray:
 class IdIndex:
     """An index that finds the positions of IDs in an array. Several threads may `find` at once.
 
-    It is a hash table, unless the IDs are nearly consecutive, as dark matter's are. `duplicate` is
-    an ID that occurs more than once, or None. `claimed` flags the IDs that `claim` has marked.
+    `ids` is the array to search. It is kept as uint64, perhaps without a copy, so do not change it.
+    The index is a hash table, or a direct one if the IDs are nearly consecutive, as dark matter's
+    are. `duplicate` is an ID that occurs more than once, or None. `claimed` flags the IDs that
+    `claim` has marked.
     """
 
     def __init__(self, ids: np.ndarray) -> None:
@@ -122,7 +124,7 @@ class IdIndex:
         self.claimed = np.zeros(len(ids), bool)
 
     def find(self, ids: np.ndarray) -> np.ndarray:
-        """Return the index (int32) of each ID's first occurrence in `self.ids`, or ABSENT."""
+        """Return the index (int32) of each ID's first occurrence in `self.ids`, or else -1."""
         indices = np.empty(len(ids), np.int32)
         if self._is_dense:
             _find_dense(_as_keys(ids), self._lowest, self._table, indices)
@@ -131,7 +133,10 @@ class IdIndex:
         return indices
 
     def claim(self, indices: np.ndarray) -> int | None:
-        """Mark the indices from `find` as claimed. Return an ID that is claimed twice, or None."""
+        """Mark the indices from `find` as claimed. Return an ID that is claimed twice, or None.
+
+        Claims of earlier calls count too, and -1 is skipped. Marking stops at the first repeat.
+        """
         return self._id_at(_mark_claimed(indices, self.claimed))
 
     def _id_at(self, index: int) -> int | None:

@@ -29,11 +29,11 @@ def labelled_particles(ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray,
 def pack_label_pairs(
     matches: np.ndarray, match_labels: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
-    """Return an int64 for each matched particle that packs its labels in two boxes.
+    """Return each matched particle's labels in two simulations, packed into one int64.
 
-    `matches` has each particle's index into `match_labels`, or -1 if it has no match. The match's
-    label is in the upper 32 bits and the particle's own in the lower, so equal pairs of labels give
-    equal numbers.
+    `matches` has each particle's index into `match_labels`, or -1 if it has no match, in which case
+    it is left out. `labels` must not be negative. The match's label is in the upper 32 bits and the
+    particle's own in the lower, so equal pairs of labels give equal numbers.
     """
     pairs, count = np.empty(len(matches), np.int64), 0
     for row in range(len(matches)):

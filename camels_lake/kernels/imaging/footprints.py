@@ -23,7 +23,7 @@ class PixelWindow(NamedTuple):
 
     size: float  # the side of the box, in the unit of the positions
     origin: tuple[float, float, float]  # the grid's lowest corner
-    width: float
+    width: float  # the side of the grid, in the unit of the positions
     pixels: int  # the number of pixels along the width
 
     @property
@@ -57,20 +57,26 @@ class EdgeList(NamedTuple):
 
 
 def fixed_radius(kernel: str) -> float:
-    """Return the radius in pixels that a smoothing kernel gives all particles, or -1 if none."""
+    """Return the radius in pixels that a smoothing kernel gives all particles.
+
+    It is 0.5 for "cic", and -1 for the other kernels, which use each particle's own radius.
+    """
     return 0.5 if kernel == "cic" else -1.0
 
 
 def padded_channel_count(channels: int) -> int:
     """Return the number of channels padded to 1, 2 or a multiple of 4.
 
-    Each such width is compiled separately, so there should be few of them.
+    Kernels are compiled for each number of channels, so padding saves compiling.
     """
     return channels if channels <= 2 else -(-channels // 4) * 4
 
 
 def interleave_channels(columns: Sequence[np.ndarray], width: int) -> np.ndarray:
-    """Return one array for each channel as a float64 array over (n, width), padded with zeros."""
+    """Stack one array for each channel into a float64 array (n, width), padded with zeros.
+
+    With a `width` of 1, the result may be a view of the first column.
+    """
     if width == 1:
         return columns[0].astype(np.float64, order="C", copy=False)[:, None]
     planes = np.zeros((width, len(columns[0])), like=columns[0])
@@ -101,7 +107,7 @@ def radius_in_pixels(radius: float, scale: float, fixed: float) -> float:
 
 @inline
 def lowest_image(centre: float, radius: float, period: float) -> float:
-    """Return the centre of a particle's lowest periodic image that still reaches up to 0.
+    """Return the centre of a particle's lowest periodic image whose upper rim is at or above 0.
 
     `centre` must not be negative.
     """

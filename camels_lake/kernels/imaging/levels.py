@@ -19,23 +19,26 @@ from camels_lake.runtime.compiling import inline, kernel
 
 _LARGEST_RADIUS = 5.0  # the largest radius on any level, in that level's cells
 
-# What a level takes from the square of a radius in cells. A cell and its B-spline add 1/12 + 1/4 to
-# a particle's variance, which is 3/40 of that square. The pixels are closest to the exact ones if
-# only seven eighths of that are made up for.
+# A coarse level subtracts this from the square of a radius in cells, to offset its blur. A spline's
+# variance is 3/40 of that square, and a cell and its B-spline add 1/12 + 1/4 to the variance. The
+# pixels are closest to the exact ones if only seven eighths of that increase is offset.
 _SHRINKAGE = 7 / 8 * (1 / 3) / (3 / 40)
 
 _TAPS = 4  # the most coarse cells that reach one pixel, along one axis
 
 
 class GridLevel(NamedTuple):
-    """One level's grid, and the range of radii that it takes. The defaults take all, unshrunk."""
+    """One level: a grid of some coarseness, and the range of particle radii deposited on it.
+
+    The defaults describe the map or grid itself, with all particles at their full radii.
+    """
 
     cells: int  # the cells along a side, borders included
     cells_per_pixel: float = 1.0
     border: int = 0  # cells beyond each edge of the window, whose B-splines reach into it
     above: float = -math.inf  # the level takes radii above this, in pixels
     up_to: float = math.inf  # the largest radius that it takes, in pixels
-    shrinkage: float = 0.0  # taken from the square of a radius, in cells
+    shrinkage: float = 0.0  # subtracted from the square of a radius in cells, to offset the blur
 
     def window(self, pixels: PixelWindow) -> PixelWindow:
         """Return the window whose pixels are this level's cells, given the window of level 0."""
@@ -53,8 +56,9 @@ CELLS, CELLS_PER_PIXEL, BORDER, ABOVE, UP_TO, SHRINKAGE, FIRST_CELL = range(7)
 def plan_levels(window: PixelWindow, kernel: str, largest_radius: float) -> list[GridLevel]:
     """Return the levels that a smoothing kernel needs for radii up to `largest_radius`.
 
-    That radius is in the unit of the positions. The last level also takes any larger particle,
-    which only costs more time. Kernels other than "spline" have one level.
+    A level is a grid for one range of radii. The first is the window itself, and the others are
+    ever coarser. `largest_radius` is in the unit of the positions. The last level also takes any
+    larger particle, which only costs more time. Kernels other than "spline" have one level.
     """
     pixels = window.pixels
     if kernel != "spline":

@@ -31,13 +31,13 @@ MAP_KERNELS = ("sphere", "spline", "tracers", "cic")
 _BATCH_ROWS = 4096  # particles that are sorted by size together, and stay in the CPU's cache
 # In pixels. A larger sphere's shares are too small to be differences of float32 numbers.
 _LARGEST_IN_FLOAT32 = 32.0
-_GROUPS = 64  # one for each small span, and the rest for the other particles
+_GROUPS = 64  # of `_sorted_by_span`: one for each small span, and the rest for other particles
 
 
 class MapSlabs(NamedTuple):
     """The equal slabs, one for each map, into which every line of sight is divided."""
 
-    origin: tuple[float, float, float]
+    origin: tuple[float, float, float]  # where the first slab starts, along x, y and z
     thickness: float  # the depth of all slabs together, in the unit of the positions
     slabs: int
 
@@ -46,9 +46,13 @@ class MapSlabs(NamedTuple):
 class Projector:
     """A projector that adds particles into sums, and turns those sums into maps.
 
-    The sums are over (axis, slab, cell, channel). The cells of one map are those of all its levels,
-    one level after another and row by row. Spare cells take what falls outside: one before them
-    all, `SPARE_PIXELS` after each row, and a row after each level.
+    `window` is the maps' pixel grid, `depth` their slabs, and `axes` their lines of sight (0 to 2).
+    `kernel` is one of `MAP_KERNELS`.
+
+    The sums are over (axis, slab, cell, channel). The cells of one map are those of all its levels
+    (the map itself, and coarser grids for large particles), one level after another and row by row.
+    Spare cells take what falls outside: one before them all, `SPARE_PIXELS` after each row, and a
+    row after each level.
     """
 
     window: PixelWindow
@@ -71,7 +75,7 @@ class Projector:
         return starts
 
     def sums_shape(self, width: int) -> tuple[int, ...]:
-        """Return the shape of the sums for `width` channels."""
+        """Return the shape (axis, slab, cell, channel) of the sums for `width` channels."""
         return len(self.axes), self.depth.slabs, self._starts[-1], width
 
     @cached_property
@@ -88,7 +92,11 @@ class Projector:
         return np.column_stack([self.levels, self._starts[:-1]])
 
     def add(self, particles: SmoothedParticles, sums: np.ndarray) -> None:
-        """Add particles to the output `sums`, of the shape `sums_shape`, on the CPU."""
+        """Add particles to the output `sums`, of the shape `sums_shape`, on the CPU.
+
+        A particle whose centre is in no slab is left out. The number of channels must be 1, 2 or a
+        multiple of 4; see `padded_channel_count`.
+        """
         if self.kernel == "tracers":
             width, pixels = (0,) * sums.shape[-1], self.window.pixels
             self._run(add_tracers, particles, sums, width, pixels, shapes.tracer_points())
@@ -127,7 +135,12 @@ class Projector:
         self._run(_add_discs, particles, sums, *profile_arguments, small, WideBatch.empty(dtype))
 
     def image(self, sums: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
-        """Return some rows of a map, over (u, v, channel), from its sums over (cell, channel)."""
+        """Return some rows of a map, over (u, v, channel), from its sums over (cell, channel).
+
+        The result is a new array that includes the coarser levels. It has the sum in each pixel,
+        not divided by the pixel's area. `rows` selects consecutive values of u, from a start that
+        is not negative.
+        """
         finest, *coarser = (
             sums[start:stop].reshape(level.cells + 1, -1, sums.shape[-1])[:-1, : level.cells]
             for level, start, stop in zip(self.levels, self._starts, self._starts[1:], strict=False)

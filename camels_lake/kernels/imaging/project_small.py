@@ -64,8 +64,9 @@ def add_small(
 ) -> None:
     """Add the particles with the indices `order`, all of one span, to level 0 of the output `sums`.
 
-    `sums` is over (map, cell, channel). Each particle must lie wholly within the map, unless the
-    map is periodic and at least a span wide. `caps` and `batch` are scratch space.
+    A span is the most pixels that a particle can cover along an axis. `sums` is over (map, cell,
+    channel). Each particle must lie wholly within the map, unless the map is periodic and at least
+    a span wide. `caps` and `batch` are scratch space.
     """
     centres, radii, maps, values = located
     weights = np.ones(LANES)
@@ -86,7 +87,7 @@ def add_small(
             target = maps[view], values, sums, pixels
             if values.shape[1] > 1 or span > 5:
                 _add_shares(batch, count, u, v, span, *target)
-            elif span == 2:  # spelt out, so that the commonest loops are unrolled
+            elif span == 2:  # a constant span lets the compiler unroll the commonest loops
                 _add_shares(batch, count, u, v, 2, *target)
             elif span == 3:
                 _add_shares(batch, count, u, v, 3, *target)

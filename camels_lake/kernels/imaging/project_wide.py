@@ -1,6 +1,6 @@
-"""Projecting any particle on the CPU, with a vector for 15 pixels of a row.
+"""Projecting particles of any size on the CPU, 15 pixels of a row in each SIMD vector.
 
-This takes the particles that are large, or that the edge of a region cuts.
+It is used for the particles that are large, or that the edge of a region cuts.
 """
 
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class WideBatch(NamedTuple):
 
     rows: np.ndarray  # the particle that each image belongs to
     first_cells: np.ndarray  # the index of each image's first cell in the sums
-    strides: np.ndarray
+    strides: np.ndarray  # the cells from one row of the image's level to the next
     heights: np.ndarray  # the cells covered along u
     widths: np.ndarray  # the cells covered along v
     offsets_u: np.ndarray  # from the centre to the first cell's lower edge
@@ -152,7 +152,7 @@ def _add_batch(
             y = (load(batch.lane_numbers, 0) + column + batch.offsets_v[lane]) * inverse_radius
             if values.shape[1] > 1:
                 _add_strip(caps.profile, False, caps, batch, lane, column, y, values, sums)
-            elif caps.profile == SPLINE:  # spelt out, so that the commonest loops have no branches
+            elif caps.profile == SPLINE:  # a constant profile removes the loop's branches
                 _add_strip(SPLINE, True, caps, batch, lane, column, y, values, sums)
             elif caps.profile == SPHERE:
                 _add_strip(SPHERE, True, caps, batch, lane, column, y, values, sums)

@@ -15,7 +15,10 @@ RINGS, SPOKES = 20, 50
 
 
 def sphere_beyond(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Return the mass of a uniform sphere that lies beyond both x >= 0 and y >= 0."""
+    """Return the mass of a uniform sphere that lies beyond both x >= 0 and y >= 0.
+
+    x and y are in radii from the centre, and the whole mass is 1.
+    """
     z = np.sqrt(np.maximum(0, 1 - x * x - y * y))
     sides = x * (3 - x * x) * np.arctan2(z, y) + y * (3 - y * y) * np.arctan2(z, x)
     return (x * y * z - sides / 2 + np.arctan2(z, x * y)) / (2 * np.pi)
@@ -24,7 +27,8 @@ def sphere_beyond(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def spline_beyond(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Return the mass of a cubic spline that lies beyond both x >= 0 and y >= 0.
 
-    The spline is integrated as a sum of concentric uniform spheres.
+    The spline is integrated as a sum of concentric uniform spheres. x and y are in radii from the
+    centre, and the whole mass is 1.
     """
     nodes, weights = np.polynomial.legendre.leggauss(12)
     x, y = x[..., None], y[..., None]
@@ -41,7 +45,8 @@ def spline_beyond(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def spline_octant(cells: int) -> np.ndarray:
     """Return the cubic spline's octant table, with `cells + 1` points a side.
 
-    Each cell is integrated with 2 x 2 x 2 Gauss-Legendre nodes.
+    Entry (i, j, k) is the share of the mass between the centre and (i, j, k) / cells radii. Each
+    cell is integrated with 2 x 2 x 2 Gauss-Legendre nodes.
     """
     nodes = (np.arange(cells)[:, None] + 0.5 + np.array([-1, 1]) / 12**0.5).ravel() / cells
     radius = np.sqrt(np.add.outer(np.add.outer(nodes**2, nodes**2), nodes**2))
@@ -57,7 +62,8 @@ def spline_octant(cells: int) -> np.ndarray:
 def sphere_octant(cells: int) -> np.ndarray:
     """Return a uniform sphere's octant table, with `cells + 1` points a side.
 
-    Each cell's volume is exact along z and sampled 6 x 6 times across it.
+    Entry (i, j, k) is the share of the mass between the centre and (i, j, k) / cells radii. Each
+    cell's volume is exact along z and sampled 6 x 6 times across it.
     """
     samples = 6
     across = (np.arange(cells * samples) + 0.5) / samples
@@ -80,8 +86,8 @@ def cube_octant() -> np.ndarray:
 def tracer_points() -> np.ndarray:
     """Return the 1,000 points that stand for a projected sphere in CAMELS' maps.
 
-    The array is over (3, point): the offsets u and v, and the share of the mass. Outer rings come
-    first.
+    The array is over (3, point): the offsets u and v in radii, and the share of the mass. Outer
+    rings come first.
     """
     radius = np.repeat((np.arange(RINGS)[::-1] + 0.5) / RINGS, SPOKES)
     angle = np.tile(2 * np.pi * (np.arange(SPOKES) + 0.5) / SPOKES, RINGS)

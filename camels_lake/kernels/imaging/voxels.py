@@ -28,7 +28,11 @@ OCTANT_CELLS = 64
 
 @dataclass(frozen=True)
 class Voxelizer:
-    """A depositor of the particles of one level into a band of that level's x planes."""
+    """A depositor of the particles of one level into a band of that level's x planes.
+
+    `grid` is the final voxel grid, and `kernel` is one of `GRID_KERNELS`. `level` comes from
+    `plan_levels`: it is that grid or a coarser one, with the range of radii deposited on it.
+    """
 
     grid: PixelWindow
     kernel: str
@@ -40,7 +44,10 @@ class Voxelizer:
         return self.level.window(self.grid)
 
     def sums_shape(self, planes: int, width: int) -> tuple[int, ...]:
-        """Return the shape (x, y, z, channel) of a band's sums, with a spare voxel per axis."""
+        """Return the shape (x, y, z, channel) of the sums for a band of x planes.
+
+        `width` is the number of channels. Each spatial axis ends in a spare voxel, to be discarded.
+        """
         return planes + 1, self.level.cells + 1, self.level.cells + 1, width
 
     @property
@@ -60,7 +67,11 @@ class Voxelizer:
         )
 
     def add(self, particles: SmoothedParticles, first_plane: int, sums: np.ndarray) -> None:
-        """Add particles to the output `sums`, a band that starts at x = `first_plane`."""
+        """Add particles to the output `sums`, a band that starts at x = `first_plane`.
+
+        `sums` has the shape `sums_shape`. Particles whose radii belong to another level are
+        skipped.
+        """
         window = self.window
         positions, radii, values = particles
         geometry = np.array(window.origin), window.scale, window.period, first_plane

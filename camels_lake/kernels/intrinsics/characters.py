@@ -44,7 +44,7 @@ def eight_characters(_: Any, text: Any, position: Any) -> Any:
 
 @intrinsic
 def mask_between(_: Any, text: Any, position: Any, lowest: Any, highest: Any) -> Any:
-    """Return a mask whose bit n says whether `lowest <= text[position + n] <= highest`."""
+    """Return a 64-bit mask whose bit n says whether `lowest <= text[position + n] <= highest`."""
     vector = ir.VectorType(_BYTE, WINDOW)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

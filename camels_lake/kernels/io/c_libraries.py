@@ -59,7 +59,7 @@ crc32_iscsi = _link_function(
     types.uint32(POINTER, types.intc, types.uint32),
 )
 
-# Zarr's codec is the format of Blosc 1, which Blosc 2 cannot write, but reads twice as fast.
+# Zarr's codec uses the format of Blosc 1. Blosc 2 cannot write it, but reads it twice as fast.
 blosc_compress = _link_function(
     _load_library("numcodecs", "blosc.*.so"),
     "blosc_compress_ctx",

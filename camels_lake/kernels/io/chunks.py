@@ -28,7 +28,7 @@ CHECKSUM_BYTES = 4
 _HEADER_BYTES = 16  # a Blosc frame's header, which is also the most that compression adds
 _FRAME_VERSION = 2  # Blosc 2's own frames have a higher one, and can name plugins to load
 _BOTH_SHUFFLES = 0b101  # the flags by which a frame claims Blosc 2's longer header
-# Bytes in one read: few enough to be still in the CPU's cache when they are decoded.
+# One read takes this many bytes at most, so that they are still in the CPU's cache for decoding.
 _READ_BYTES = 768 << 10
 
 
@@ -51,15 +51,16 @@ def decode_files(paths: np.ndarray, starts: np.ndarray, chunks: np.ndarray, out:
     paths, starts
         The files' paths, as `files.pack_paths` returns them.
     chunks
-        The chunk table. A chunk's offset in `out` is its `TARGET` minus that of the first chunk.
+        The chunk table: a row of integers for each chunk, with the columns `FILE` to
+        `DECODED_SIZE`. A chunk's offset in `out` is its `TARGET` minus that of the first chunk.
     out
         The output, a flat array of uint8.
 
     Returns
     -------
     int
-        The number of chunks decoded. Decoding stops at the first chunk that is unreadable, damaged
-        or larger than the read buffer.
+        The number of chunks decoded. Decoding stops without an error at the first chunk that is
+        unreadable, damaged or larger than the read buffer (768 KiB).
     """
     return decode_files_in_workspace(
         workspace.blosc.pointer, workspace.stored, paths, starts, chunks, out
@@ -69,7 +70,8 @@ def decode_files(paths: np.ndarray, starts: np.ndarray, chunks: np.ndarray, out:
 def decode_bytes(stored: bytes | memoryview, chunks: np.ndarray, out: np.ndarray) -> int:
     """Verify and decode chunks from bytes in memory into `out`. Return how many were decoded.
 
-    `stored` starts with the first chunk. `chunks` and `out` are as for `decode_files`.
+    `stored` starts with the first chunk. `chunks` and `out` are as for `decode_files`. Decoding
+    stops without an error at the first chunk that is damaged or incomplete.
     """
     return _decode_bytes(workspace.blosc.pointer, _read_only(stored), chunks, out)
 

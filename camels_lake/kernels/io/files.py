@@ -1,4 +1,4 @@
-"""Reading many small files in one call that does not hold the GIL, unless the disk is slow."""
+"""Reading many small files in one call, which releases the GIL and stops if the disk is slow."""
 
 import itertools
 import os
@@ -19,7 +19,10 @@ _WALL_CLOCK, _CPU_CLOCK = time.CLOCK_MONOTONIC, time.CLOCK_THREAD_CPUTIME_ID
 
 
 def pack_paths(paths: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Return paths as one uint8 array of zero-terminated strings, and the start of each in it."""
+    """Return paths as one uint8 array of zero-terminated strings, and the start of each in it.
+
+    The starts have one more entry than there are paths: the last is the length of the array.
+    """
     encoded = [os.fsencode(path) + b"\0" for path in paths]
     starts = np.array([0, *itertools.accumulate(map(len, encoded))])
     return np.frombuffer(b"".join(encoded), np.uint8), starts
@@ -28,9 +31,10 @@ def pack_paths(paths: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
 def read_files_until_slow(paths: list[str]) -> list[memoryview]:
     """Read files in order for as long as the disk is fast, and return the contents of those read.
 
-    Reading stops at a file that is unreadable or larger than the buffer, and once most of the time
-    goes in waiting, as on a cold disk or a network file system. The caller should read the
-    remaining files concurrently, with a reader that can say what is wrong with a file.
+    The list may be shorter than `paths`. Reading stops without an error at a file that is
+    unreadable or has 4 MiB or more, and once most of the time is spent waiting, as on a cold disk
+    or a network file system. The caller should read the remaining files concurrently, with a reader
+    that can say what is wrong with a file.
     """
     packed, starts = pack_paths(paths)
     contents: list[memoryview] = []
@@ -56,7 +60,8 @@ def _nanoseconds(clock: int, scratch: np.ndarray) -> int:
 def has_waited(watch: np.ndarray) -> bool:
     """Return whether this thread has mostly waited, not computed, since the last call.
 
-    `watch` is an array of four int64 in which this function keeps the times of the last call.
+    `watch` is an array of four int64 in which this function keeps the times of the last call. The
+    first call only starts the timing, so its result means nothing.
     """
     wall, busy = _nanoseconds(_WALL_CLOCK, watch), _nanoseconds(_CPU_CLOCK, watch)
     waited = wall - watch[2] > 3 * (busy - watch[3])

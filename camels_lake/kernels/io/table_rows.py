@@ -72,9 +72,12 @@ def group_by_chunk(
 def plan_chunk_reads(chunks: np.ndarray, tables: np.ndarray, width: int) -> np.ndarray:
     """Return the read plan for some chunks of a field with `width` components, in storage order.
 
-    The plan has a row for each component of each chunk. `chunks` is ascending, and is numbered
-    through all the `tables`. So are the field's shards, and its slots, of which each component has
-    one for each chunk.
+    The plan has a row for each component of each chunk, with the columns `CHUNK_INDEX` to `HEIGHT`.
+    `tables` has a row for each packed table, with the columns `ROWS` to `COLUMNS_PER_SHARD`.
+    `chunks` has ascending chunk numbers.
+
+    A slot is the index of one stored chunk of one component. The numbers of chunks, of the field's
+    shards and of its slots all continue from one table to the next.
     """
     plan = np.empty((len(chunks) * width, 6), np.int64)
     planned = first_index = first_chunk = first_shard = 0
@@ -156,8 +159,8 @@ def read_rows(
     """Decode the chunks of a read plan from local files, and copy the requested rows into `out`.
 
     `step` chunks at a time are decoded into `scratch`. The other arguments are those of
-    `decode_files_in_workspace` and `copy_rows`. Returns the number of chunks done, which is fewer
-    than all if a chunk is unreadable or the disk is slow.
+    `decode_files_in_workspace` and `copy_rows`. Returns the number of rows of `plan` that were
+    done, which is fewer than all if a chunk is unreadable or the disk is slow.
     """
     watch, waits = np.zeros(4, np.int64), 0
     has_waited(watch)

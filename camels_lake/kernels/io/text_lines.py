@@ -72,13 +72,17 @@ def parse_rows(
 ) -> tuple[int, int, int, int]:
     """Parse lines of numbers into the output `table`, which is over (kept column, row) in uint64.
 
-    Parsing stops at the first line that has a zero byte or the wrong number of tokens. Blank lines
-    and comments are skipped. The bits of column c, an int64 if `is_integer[c]` and otherwise a
-    float64, go to `table[targets[c]]`, unless that target is negative. Each token that Python must
-    convert gets a row (position, column, row) in the output `uncertain`, until that is full.
+    Parsing stops at the first line that has a zero byte or the wrong number of tokens, so a last
+    line without a newline is not parsed. Blank lines and comments (lines that start with #) are
+    skipped. The raw bits of column c, an int64 if `is_integer[c]` and otherwise a float64, go to
+    `table[targets[c]]`, unless that target is negative. `table` must have room for every row.
+
+    A token is uncertain if it is no number, or a rare one that Python must convert. Its entry in
+    `table` means nothing, and it gets a row (position in `text`, column, row) in the output
+    `uncertain`, until that is full.
 
     Returns the position of the line that stopped the parsing, and the numbers of rows, comments and
-    uncertain tokens.
+    uncertain tokens. The last number may exceed `len(uncertain)`.
     """
     columns = len(is_integer)
     starts = np.empty(_TILE_ROWS * columns + WINDOW, np.uint32)

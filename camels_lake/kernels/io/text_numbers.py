@@ -1,8 +1,8 @@
 """Converting one token of text to a 64-bit integer or to the nearest float64.
 
-Both parsers return the value's bits, and whether they are certain of the value. They are never
-certain of a token that is not a number, nor of a few rare numbers, such as subnormal ones and those
-that lie almost halfway between two floats. The caller has Python convert those tokens.
+Both parsers return the value's raw bits, and a flag that says whether they are certain of it. They
+are never certain of a token that is not a number, nor of a few rare numbers, such as subnormal ones
+and those that lie almost halfway between two floats. The caller has Python convert those tokens.
 """
 
 from fractions import Fraction
@@ -26,8 +26,8 @@ _NAN_BITS, _INF_BITS = np.uint64(0x7FF8 << 48), np.uint64(0x7FF << 52)
 _MAX_DIGITS = 19  # the most that always fit in 64 unsigned bits
 _SIMD_DIGITS = 16
 _LONGEST_MANTISSA = WINDOW - 8  # leaves room in the window for an exponent
-_EXACT_POWERS = np.array([float(10**n) for n in range(23)])  # all that are exact in a float64
-_MIN_POWER, _MAX_POWER = -326, 308  # no normal float64 needs others
+_EXACT_POWERS = np.array([float(10**n) for n in range(23)])  # each is exact in a float64
+_MIN_POWER, _MAX_POWER = -326, 308  # the powers of ten that a normal float64 can need
 
 
 def _binary_powers() -> tuple[np.ndarray, np.ndarray]:
@@ -61,7 +61,10 @@ def _skip_sign(text: np.ndarray, start: int) -> tuple[int, bool]:
 
 @inline
 def parse_integer(text: np.ndarray, start: int) -> tuple[np.uint64, bool]:
-    """Parse the token at `start` as an int64. Return its bits, and whether they are certain."""
+    """Parse the token at `start` as an int64. Return its raw bits, and whether they are valid.
+
+    The bits are a uint64. If the flag is False, Python must convert or reject the token.
+    """
     start, is_negative = _skip_sign(text, start)
     count = trailing_zeros(~mask_between(text, start, _ZERO, _NINE))
     if not 0 < count <= _MAX_DIGITS or character_at(text, start + count) > _BLANK:
@@ -75,7 +78,11 @@ def parse_integer(text: np.ndarray, start: int) -> tuple[np.uint64, bool]:
 
 @inline
 def parse_float(text: np.ndarray, start: int) -> tuple[np.uint64, bool]:
-    """Parse the token at `start` as a float64. Return its bits, and whether they are certain."""
+    """Parse the token at `start` as a float64. Return its raw bits, and whether they are valid.
+
+    The bits are a uint64. If the flag is False, Python must convert or reject the token: it is no
+    number, or a rare one such as a subnormal.
+    """
     start, is_negative = _skip_sign(text, start)
     sign = np.uint64(is_negative) << np.uint64(63)
     non_digits = ~mask_between(text, start, _ZERO, _NINE)
@@ -124,7 +131,10 @@ def _nan_or_infinity(text: np.ndarray, start: int) -> tuple[np.uint64, bool]:
 
 @inline
 def _leading_digits(text: np.ndarray, start: int, length: int) -> tuple[np.uint64, int]:
-    """Return the value of the first 19 significant digits, and how many digits follow them."""
+    """Return the value of the first 19 significant digits, and how many digits follow them.
+
+    The digits are the `length` characters from `start` on, in which a decimal point is skipped.
+    """
     value, dropped = np.uint64(0), 0
     for position in range(start, start + length):
         if character_at(text, position) == _POINT:
@@ -149,7 +159,8 @@ def _upper_product(a: np.uint64, b: np.uint64) -> np.uint64:
 def _nearest_float(mantissa: np.uint64, power: int, is_truncated: bool) -> tuple[np.uint64, bool]:
     """Return the bits of the float64 nearest `mantissa * 10**power`, and whether they are certain.
 
-    This is the first step of the Eisel-Lemire algorithm.
+    This is the first step of the Eisel-Lemire algorithm. `is_truncated` says that digits were cut
+    off the end of the mantissa.
 
     The product is found to 63 or 64 bits, of which a float keeps 53. It falls short by less than
     two in its last place: one from rounding the power down, and one from dropping the product's

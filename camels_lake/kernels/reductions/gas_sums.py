@@ -18,7 +18,8 @@ def add_ionisation_sums(
 
     They are the mass and the volume of all cells, and then five sums over the `counted` cells:
     their mass, volume, ionised mass, ionised volume, and mass times `electrons`. The other
-    arguments are over the cells, and `neutral` is the neutral fraction.
+    arguments are over the cells: `neutral` is the neutral fraction, and `counted` is a Boolean
+    mask. A NaN spoils the sums even in a cell that is not counted.
     """
     all_mass = all_volume = counted_mass = counted_volume = 0.0
     ionised_mass = ionised_volume = electron_mass = 0.0
@@ -66,7 +67,10 @@ def add_line_fit_sums(
 
 @kernel
 def rows_within_limits(x: np.ndarray, y: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """Return the rows at which x and y lie strictly between their `limits` (x/y, low/high)."""
+    """Return the numbers of the rows at which x and y both lie strictly between their limits.
+
+    `limits` is [[x_low, x_high], [y_low, y_high]]. Rows with NaN are left out.
+    """
     rows, count = np.empty(len(x), np.intp), 0
     (x_low, x_high), (y_low, y_high) = limits
     for row in range(len(x)):

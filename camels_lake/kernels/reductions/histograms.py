@@ -26,8 +26,9 @@ def _count_at_least(block: np.ndarray, edge: float) -> int:
 def add_counts(values: np.ndarray, edges: np.ndarray, counts: np.ndarray) -> None:
     """Add the histogram of `values` to the output `counts`, as `numpy.histogram` would bin them.
 
-    NaN is in no bin. Catalogs are roughly sorted by mass, so a block of rows spans few bins.
-    Counting the values above each of those edges is all SIMD, and faster than finding each bin.
+    The values must be floats, and NaN is in no bin. Catalogs are roughly sorted by mass, so a block
+    of rows spans few bins. Counting the values above each of their edges uses SIMD, and is faster
+    than finding each value's bin.
     """
     # The least number of the values' type that is at or above each edge, and above the last.
     bounds = edges.astype(values.dtype)
@@ -109,9 +110,10 @@ def sort_into_bins(
 class BinLookup(NamedTuple):
     """A table that finds a value's slot without a logarithm or a search.
 
-    The slots are the bins, one slot below them, one above them and one for NaN. The first 16 bits
-    of a float32 fix it to within 1%, so a table of those bits gives the slot or one just below.
-    Comparing with the edges themselves then makes the slot exact.
+    Slot 0 takes values below the bins, and slot i + 1 is bin i. The last two slots take values
+    above the bins, and NaN. The first 16 bits of a float32 fix it to within 1%, so a table of those
+    bits gives the slot or one just below. Comparing with the edges themselves then makes the slot
+    exact.
     """
 
     ends: np.ndarray  # for each slot, the lowest value that is past it
@@ -159,7 +161,8 @@ def add_weighted_pairs(
 ) -> None:
     """Add each weight to the output `sums`, a two-dimensional histogram over (x slot, y slot).
 
-    Each axis has three more slots than bins; see `BinLookup`.
+    Each axis has three more slots than bins: the first is for values below the bins, and the last
+    two are for values above them and for NaN.
     """
     (x_ends, x_guesses, x_crowded), (y_ends, y_guesses, y_crowded) = x_lookup, y_lookup
     for row in range(len(x)):
@@ -174,8 +177,9 @@ def shell_indices(
     """Return each particle's shell (uint32), counted from 1, from its `offsets` (n, 3) to a centre.
 
     A particle in no shell gets 0 or `len(edges)`. A shell includes its inner edge, and the last its
-    outer edge too. If `sight` is an axis, the shells are rings around it. Only particles within
-    `half_depth` of the centre along that axis, and within `radius` of the centre, are counted.
+    outer edge too. With `sight=NO_LINE_OF_SIGHT` the shells are spherical. If `sight` is an axis,
+    they are rings around it, and particles beyond `half_depth` along that axis get 0. In both
+    cases, particles farther than `radius` from the centre get 0.
     """
     squares = np.full(1 << int(np.log2(len(edges)) + 1), np.inf)
     squares[: len(edges)] = edges * edges
@@ -197,6 +201,10 @@ def shell_indices(
 
 @kernel
 def add_to_shells(shells: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
-    """Add each particle's value to its shell's entry in the output `sums`."""
+    """Add each particle's value to its shell's entry in the output `sums`.
+
+    `shells` comes from `shell_indices`, so `sums` needs two more entries than there are shells. Its
+    first and last entries take the particles that are in no shell.
+    """
     for row in range(len(shells)):
         sums[shells[row]] += values[row]

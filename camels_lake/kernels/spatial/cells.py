@@ -19,7 +19,8 @@ _ROWS_PER_CELL = 64
 def cell_grid_shape(rows: int) -> tuple[int, int, int]:
     """Return the numbers of cells along x, y and z for a box, each a power of two.
 
-    `rows` is the number of particles of the box's most numerous species.
+    `rows` is the number of particles of the box's most numerous species, and must be positive.
+    There are at least 128 cells along x.
     """
     side = 1 << max(0, round(np.log2(rows / _ROWS_PER_CELL) / 3))
     return max(side, _MIN_SLABS), side, side
@@ -35,9 +36,10 @@ def box_fraction(position: float, inverse_size: float) -> float:
 
 @inline
 def wrapped_position(position: float, size: float) -> float:
-    """Return a coordinate shifted by whole box sides to lie in the slab that it is stored in.
+    """Return a coordinate wrapped into the periodic box, by the same shift as `box_fraction`.
 
-    Rounding may leave the result just outside that slab, and so just outside [0, size).
+    The result lies in the x slab in which the particle is stored. Rounding may leave it just
+    outside that slab, and so just outside [0, size).
     """
     boxes = np.rint(position * (1.0 / size) - box_fraction(position, 1.0 / size))
     return position - size * boxes
@@ -49,7 +51,8 @@ def find_cells(
 ) -> int:
     """Fill the output `cells` with the cell number of each of the `positions` (n, 3).
 
-    Returns the first row whose position is not finite, where it stops, or else -1.
+    The grid of `shape` covers a periodic box of side `size`, with x slowest. Returns the first row
+    whose position is not finite, where it stops, or else -1.
     """
     inverse_size = 1.0 / size
     for row in range(len(positions)):
@@ -125,7 +128,11 @@ def _scatter_rows(
 
 
 def scatter_rows(rows: np.ndarray, targets: np.ndarray, out: np.ndarray, first: int = 0) -> None:
-    """Do `out[targets - first] = rows` without the GIL, for rows of any type and shape."""
+    """Do `out[targets - first] = rows` without the GIL, for rows of any type and shape.
+
+    Raw bytes are copied, so `rows` and the output `out` must be contiguous and have the same dtype
+    and row shape. `rows` must not be empty, and the targets are not checked.
+    """
     size = rows[:1].nbytes
     item_type = next(f"u{width}" for width in (8, 4, 1) if size % width == 0)
     source, target = (array.reshape(len(array), -1).view(item_type) for array in (rows, out))

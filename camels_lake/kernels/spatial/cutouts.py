@@ -17,9 +17,12 @@ def patch_row_ranges(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the ascending spans of rows in each of the `patches` (patch, 6).
 
-    `shape` is that of the cell grid. `offsets` has the first row of each cell of some whole slabs,
-    from `first_slab` on, and only those slabs are searched. Returns the spans, and `edges` such
-    that those of patch i are `spans[edges[i] : edges[i + 1]]`.
+    A patch is a periodic block of cells: its first cell along x, y and z, and then its numbers of
+    cells. `shape` is that of the cell grid. `offsets` has the first row of each cell of some whole
+    x slabs, from `first_slab` on, and then the end of the last cell. Only those slabs are searched.
+
+    Returns the non-empty spans as (start, stop) rows, and `edges` such that those of patch i are
+    `spans[edges[i] : edges[i + 1]]`.
     """
     nx, ny, nz = shape
     slabs = (len(offsets) - 1) // (ny * nz)
@@ -39,7 +42,11 @@ def patch_row_ranges(
 
 @kernel
 def merge_row_ranges(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the sorted union of the rows in some spans, and each span as a range in that union."""
+    """Return the sorted union of the rows in some spans, and each span as a range in that union.
+
+    `spans` has a (start, stop) row for each span. The union is an array of row numbers, and the
+    ranges are (start, stop) indices into that array, in the order of `spans`.
+    """
     order = np.argsort(spans[:, 0])
     moved, count, reached = np.empty_like(spans), 0, 0
     for span in order:
@@ -76,10 +83,12 @@ def rows_in_aperture(
     radius: float,
     half: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of the spans that lie in both a sphere and a box around `center`.
+    """Return the rows of the (start, stop) spans that lie in both a sphere and a box.
 
-    Also returns their periodic offsets from the centre, over (row, 3). `half` has the box's three
-    half widths. `scale` converts `positions` to the unit of the other lengths and of the offsets.
+    Also returns their periodic offsets from `center`, over (row, 3). The sphere of `radius`
+    includes its surface. The box has the three half widths `half`, and includes only its lower
+    faces. `size` is the side of the periodic box. `scale` converts `positions` to the unit of the
+    other lengths and of the offsets.
     """
     max_count = (spans[:, 1] - spans[:, 0]).sum()
     rows, offsets, count = np.empty(max_count, np.int64), np.empty((max_count, 3)), 0
@@ -99,7 +108,10 @@ def rows_in_aperture(
 def rows_of_owner(
     spans: np.ndarray, owners: np.ndarray, owner: int, first: int, stop: int
 ) -> np.ndarray:
-    """Return the rows of the spans whose owner is `owner`, or is in the range `first` to `stop`."""
+    """Return the rows of the (start, stop) spans that belong to one halo or subhalo.
+
+    A row belongs if its entry in `owners` equals `owner`, or if `first <= entry < stop`.
+    """
     rows, count = np.empty((spans[:, 1] - spans[:, 0]).sum(), np.int64), 0
     for start, end in spans:
         for row in range(start, end):
@@ -120,7 +132,8 @@ def measure_owner_extents(
 ) -> None:
     """Update the extent of each owner (a halo or subhalo) with the particles that it owns.
 
-    `owners` has each particle's owner, or -1. `anchors` (owner, 3) has a point in each owner, as
+    `owners` has each particle's owner, or -1 to skip it. `size` is the side of the periodic box,
+    and `shape` is that of its cell grid. `anchors` (owner, 3) has a point in each owner, as
     fractions of the box. The output `corners` (owner, 2, 3) is widened to the lowest and highest
     cell of the particles, unwrapped about the anchor. The output `sums` (owner, 2) gains their
     number and their summed distance from the anchor, in box sides.
@@ -144,7 +157,11 @@ def measure_owner_extents(
 def patches_from_corners(
     low: np.ndarray, high: np.ndarray, shape: tuple[int, int, int]
 ) -> np.ndarray:
-    """Return the patches (n, 6) from the unwrapped cells `low` to `high` (n, 3), inclusive."""
+    """Return the patches (n, 6) from the unwrapped cells `low` to `high` (n, 3), inclusive.
+
+    A patch is its first cell along x, y and z, wrapped into a grid of `shape`, and then its numbers
+    of cells. Each number is at most the grid's, and is 0 where `high` is below `low`.
+    """
     low, high = low.astype(np.int64), high.astype(np.int64)
     counts = (high - low + 1).clip(0, shape)
     return np.hstack([np.where(counts > 0, low % shape, 0), counts])
@@ -162,8 +179,8 @@ def rows_in_view(
     """Return the rows of the particles that show in a square image along any line of sight.
 
     A particle shows if its centre is within `half_depth` of the image plane and its radius reaches
-    within `half_width` of the middle. Also returns those particles' positions (row, 3) as (u, v,
-    0).
+    within `half_width` of the middle. Also returns those particles' positions in the image, as rows
+    of (u, v, 0).
 
     The rows of `rotation` are the directions of u, v and the line of sight. The `offsets` (n, 3)
     from the image's centre are first moved by `shift`, to another periodic image.

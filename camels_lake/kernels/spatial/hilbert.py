@@ -132,8 +132,9 @@ def sort_along_curve(
 ) -> None:
     """Sort `points` (n, 3) and their `tags` along the curve through `cube`.
 
-    The outputs are `out` and `out_tags`. The inputs serve as scratch space, and may be overwritten.
-    A counting sort into coarse cells divides the work into tasks, which then sort their own rows.
+    A tag is an integer that moves with its point, such as its row. The outputs are `out` and
+    `out_tags`. The inputs serve as scratch space, and may be overwritten. A counting sort into
+    coarse cells divides the work into tasks, which then sort their own rows.
     """
     if len(points) <= _TASK_ROWS:
         _sort_task(points, tags, cube, out, out_tags)

@@ -34,9 +34,9 @@ _TASK_LEAVES = 1 << 10  # a few milliseconds of work
 _MAX_LEAVES = 1024  # the most leaves that are listed around one query leaf
 _MAX_CANDIDATES = 4096
 _BATCH = 16  # leaves whose points are converted to float32 at a time
-_FLOAT32_ERROR = 1e-6  # a safe bound, as a share of a distance plus the point's own offset
+_FLOAT32_ERROR = 1e-6  # bounds the error, relative to a distance plus the point's own offset
 _NEAR = 0.1  # leaves within this share of the squared limit are measured first
-_MAX_PASSES = 16  # about five find the k-th in all lanes, unless there are ties
+_MAX_PASSES = 16  # about five passes find the k-th in all lanes, unless there are ties
 
 
 class _SearchScratch(NamedTuple):
@@ -53,7 +53,7 @@ class _SearchScratch(NamedTuple):
 
 
 class _QueryLeaf(NamedTuple):
-    """The leaf whose points are being searched: its bounding box, and their offsets in it."""
+    """The leaf being searched: its box's centre and half sides, and its points' offsets."""
 
     centre: tuple
     half: tuple
@@ -73,7 +73,8 @@ def fill_kth_distances(
 
     A point counts as its own nearest. Element 0 belongs to the point whose row is `first`.
     Distances are in the unit of the positions, and infinite if the tree has fewer than k points. If
-    given, `choose(tree, k, leaves)` returns those of the leaves that are worth searching.
+    given, `choose(tree, k, leaves)` returns those of the leaves that are worth searching, and the
+    points of the others stay NaN.
     """
 
     def search_batch(start: int, scratch: _SearchScratch) -> None:
@@ -166,8 +167,8 @@ def _search_leaf(
     """Search one leaf. Return each lane's k-th candidate and a bound on its squared distance.
 
     The candidate is an index into `scratch.candidates`, or -1 if it is uncertain. The limits fall
-    as points are measured: first those along the curve, then those of the nearest leaves, then the
-    rest.
+    as points are measured: first those of the adjacent leaves on the Hilbert curve, then those of
+    the nearest leaves, then the rest.
     """
     centre, half = box_of_leaf(tree.boxes, leaf)
     x, y, z = _leaf_offsets(tree, leaf, centre)
@@ -438,7 +439,7 @@ def _farthest(distances: np.ndarray, count: int) -> Vector:
 
 @inline
 def _lower_limits(distances: np.ndarray, count: int, k: int, limits: Vector, passes: int) -> Vector:
-    """Return the limits lowered by `passes` passes, with k candidates still within each."""
+    """Return the limits lowered by `passes` trial counts, keeping k candidates within each."""
     bracket = _open_bracket(distances, count, limits)
     for _ in range(passes):
         bracket = _narrow_bracket(distances, count, k, 1.1 * k, bracket)

@@ -18,14 +18,14 @@ from camels_lake.runtime.memory import memory
 from camels_lake.runtime.threads import thread_for_each
 
 _MARGIN_SPACINGS = 7.5  # enough for a void at 2% of the mean density
-_MAX_TREE_ROWS = 20_000_000  # a species of 256³ fits, and larger trees gain little
+_MAX_TREE_ROWS = 20_000_000  # 256³ particles fit, and larger trees gain little
 
 
 @dataclass(frozen=True)
 class SlabPositions:
     """A reader of positions in a periodic box, which are sorted into equal slabs along x."""
 
-    size: float
+    size: float  # the side of the box, in the unit of the positions
     offsets: Sequence[int]  # the first row of each slab, then the number of rows
     read: Callable[[int, int], np.ndarray]  # returns the positions (n, 3) of a range of rows
 
@@ -96,10 +96,11 @@ def neighbour_radii(slabs: SlabPositions, k: int, near: TargetRegions | None = N
     """Return the distance from each particle to its k-th nearest, itself included, as float32.
 
     Distances are in the unit of the positions. With fewer than k particles, the farthest is taken.
-    With `near`, the radius is 0 for many of the particles whose spheres reach none of its regions.
+    Without `near`, every radius is computed. With it, many of the particles whose spheres reach
+    none of its regions are skipped, and get a radius of 0.
     """
     radii = np.empty(slabs.offsets[-1], np.float32)
-    # NaN marks a radius that is not known yet. Touching new memory is too slow for one thread.
+    # NaN marks a radius that is not known yet. All cores fill it, since new pages are slow to get.
     thread_for_each(lambda part: part.fill(np.nan), np.array_split(radii, 1 + (len(radii) >> 19)))
     pending = _plan_layers(slabs)
     while pending:

@@ -32,7 +32,8 @@ class TargetRegions(NamedTuple):
 def _squared_radius_bound(tree: BoundingBoxTree, k: int, leaf: int) -> float:
     """Return an upper bound on the squared k-th neighbour distance of a leaf's points.
 
-    It is the farthest corner of enough full leaves next to this one on the curve, in box fractions.
+    The bound reaches the farthest corner of adjacent leaves on the Hilbert curve that have k points
+    between them. Lengths are fractions of the periodic box.
     """
     needed, full = -(-k // LANES), len(tree.points) - 1
     if needed > full:

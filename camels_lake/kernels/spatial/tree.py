@@ -202,7 +202,11 @@ def box_of_leaf(boxes: np.ndarray, leaf: int) -> tuple[tuple, tuple]:
 
 @inline
 def squared_distance(tree: BoundingBoxTree, query: int, other: int) -> float:
-    """Return the exact squared distance from one point to the nearest image of another."""
+    """Return the exact squared distance from one point to the nearest image of another.
+
+    Both are given by their numbers in the tree, not their rows. The unit is that of the positions,
+    squared.
+    """
     total = 0.0
     for axis in range(3):
         start = tree.points[query // LANES, axis, query % LANES]
@@ -216,8 +220,9 @@ def squared_distance(tree: BoundingBoxTree, query: int, other: int) -> float:
 def search_single_point(tree: BoundingBoxTree, query: int, k: int, bound: float) -> float:
     """Return the squared distance from point `query` to its k-th nearest, but at most `bound`.
 
-    Lengths are in the unit of the positions. The nearest child of a node is visited first, so that
-    the bound falls early.
+    `query` is the point's number in the tree, not its row, and the point counts as its own nearest.
+    `bound` is squared too, and lengths are in the unit of the positions. The nearest child of a
+    node is visited first, so that the bound falls early.
     """
     heap = np.full(k, bound)
     stack_size = LANES * len(tree.levels) + 1

@@ -15,7 +15,8 @@ from camels_lake.runtime.compiling import inline
 class ModeBins(NamedTuple):
     """The number of modes and their mean |n| in each bin.
 
-    Bin b has the modes with b <= |n| < b + 1, from b = 1 to the corner of the mesh.
+    Bin b has the modes with b <= |n| < b + 1, from b = 1 to the corner of the mesh. The mode n = 0
+    is left out, so element i of each array is bin i + 1.
     """
 
     modes: np.ndarray  # counting each conjugate pair once
@@ -23,13 +24,20 @@ class ModeBins(NamedTuple):
 
 
 def bin_count(mesh: int) -> int:
-    """Return the number of k bins for a mesh of this many nodes a side."""
+    """Return the number of k bins for a mesh of this many nodes a side.
+
+    The bins are one fundamental frequency wide, and reach the corner of the mesh, beyond the
+    Nyquist frequency. The bin of k = 0 is not counted.
+    """
     return math.isqrt(3 * (mesh // 2) ** 2)
 
 
 @lru_cache(maxsize=16)
 def mode_bins(mesh: int) -> ModeBins:
-    """Return the number of modes and their mean |n| in each k bin of a mesh, read-only."""
+    """Return the number of modes and their mean |n| in each k bin of a mesh, read-only.
+
+    |n| is k in units of the box's fundamental frequency. The first bin has 1 <= |n| < 2.
+    """
     half = mesh // 2
     length = 3 * half**2 + 1
     # The modes of each n^2 on three axes are those on one axis, convolved three times.
@@ -49,7 +57,7 @@ def mode_bins(mesh: int) -> ModeBins:
 
 @inline
 def bin_of_mode(squared: int) -> int:
-    """Return the bin of a mode from its |n| squared.
+    """Return the bin of a mode, floor(|n|), from its |n| squared.
 
     This is exact, since a square root is correctly rounded and these are small whole numbers.
     """
@@ -60,7 +68,8 @@ def bin_of_mode(squared: int) -> int:
 def mode_weight(n_x: int, n_y: int, n_z: int, mesh: int) -> float:
     """Return the weight, 1 or 1/2, of a mode of a real FFT, so that a conjugate pair counts once.
 
-    The planes k_z = 0 and k_z = Nyquist contain both members of each pair.
+    The mode's components are absolute values, from 0 to mesh // 2. The planes k_z = 0 and k_z =
+    Nyquist contain both members of each pair.
     """
     if n_z != 0 and 2 * n_z != mesh:
         return 1.0

@@ -32,7 +32,10 @@ PlaneReceiver = Callable[[slice, np.ndarray, list[float]], None]
 
 
 def planes_per_call(mesh: int) -> int:
-    """Return how many planes to transform at once: enough to hide Python, yet within the cache."""
+    """Return how many mesh planes to Fourier-transform in one call.
+
+    They are enough to make Python's overhead small, and few enough to fit in the CPU's cache.
+    """
     return max(1, min(mesh // 2, _NODES_PER_CALL // mesh**2))
 
 
@@ -69,14 +72,19 @@ class _Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class MeshPainter:
-    """A painter of particles on a mesh with node i at i * size / mesh, by a window of `order`."""
+    """A painter that deposits particles on a periodic mesh of `mesh` nodes a side.
+
+    Node i lies at i / mesh of the box's side. `order` is that of the mass-assignment window, from 1
+    (NGP) to 4 (PCS). The particles come sorted into `slabs` equal slabs along x. A stretch is a
+    range of slabs that one thread paints at a time.
+    """
 
     mesh: int
     order: int
     slabs: int
     shift: float = 0.0  # added to every particle along each axis, in cells
     stretch_planes: int = 8  # about how many planes a thread paints at a time
-    fewest_stretches: int = 16
+    fewest_stretches: int = 16  # stretches are thinned to give this many, if the slabs allow
 
     @cached_property
     def stretches(self) -> list[_Stretch]:
@@ -105,12 +113,17 @@ class MeshPainter:
 
     @property
     def bytes_per_thread(self) -> int:
-        """The memory of one thread: its planes, unfinished shared planes, and a particle block."""
+        """The bytes that one thread needs for its planes, shared planes and a particle block."""
         planes, rows, columns = self._scratch_shape
         return (planes + 2 * self.order + 1) * rows * columns * 8 + (32 << 20)
 
     def paint(self, stream: ParticleStream, receive: PlaneReceiver, threads: int) -> None:
-        """Paint the particles on up to `threads` threads, and pass each plane to `receive` once."""
+        """Paint the particles on up to `threads` threads, and pass each plane to `receive` once.
+
+        `receive(xs, planes, means)` is called from those threads, in no fixed order. It gets a
+        slice of x, those planes minus their means, and the means. The planes are float32 over (x,
+        y, z), and are valid only during the call.
+        """
         shared_planes = _SharedPlanes(self.stretches, self.mesh)
         retain_freed_blocks()
 
@@ -175,7 +188,8 @@ class _SharedPlanes:
     def try_complete(self, stretch: _Stretch, node: int, plane: np.ndarray) -> bool:
         """Add the other stretches' parts to `plane` and return True, if all have arrived.
 
-        Otherwise keep the contents of `plane` for later, set it to zero, and return False.
+        Otherwise keep the contents of `plane` for later, set it to zero, and return False. `node`
+        is the plane's x, before it is wrapped around the box.
         """
         x = node % self._mesh
         if self._needed[x] == 1:
@@ -231,7 +245,7 @@ def _deposit(
     for start in range(0, len(positions), _BATCH):
         count = min(_BATCH, len(positions) - start)
         batch = coordinates[3 * start : 3 * (start + count)]
-        for index in range(3 * count):  # apart from the loop below, this one is vectorised
+        for index in range(3 * count):  # a separate loop, so that it is vectorised
             coordinate = box_fraction(batch[index], inverse_size) * mesh + offset
             floor = np.floor(coordinate)
             node[index], rest[index] = np.int32(floor), coordinate - floor

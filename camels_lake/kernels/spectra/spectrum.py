@@ -1,4 +1,4 @@
-"""The auto or cross power spectrum of streams of particles or of ready meshes, on the CPU.
+"""The auto or cross power spectrum of streams of particles or of existing meshes, on the CPU.
 
 Planes are transformed along z and y as soon as they are painted. The transform along x is taken a
 few k_y at a time and binned at once, so the three-dimensional transform is never written out. A
@@ -31,7 +31,7 @@ MULTIPOLES = (0, 2, 4)
 _NORM: Final = "ortho"
 _MAX_PASSES = 32
 _NODES_PER_STRETCH = 1 << 22
-# A box within both of these is not worth sharing out finely between threads.
+# A box that is within both of these limits is too small to gain from many threads.
 _SMALL_MESH, _FEW_PARTICLES = 96, 1 << 19
 
 
@@ -39,8 +39,8 @@ _SMALL_MESH, _FEW_PARTICLES = 96, 1 << 19
 class SpectrumEstimator:
     """The options of a power spectrum measurement: mesh, window, interlacing and multipoles."""
 
-    mesh: int
-    order: int = 2  # the order of the window; 0 for a ready mesh that has none to remove
+    mesh: int  # the number of nodes a side
+    order: int = 2  # of the window, from 1 (NGP) to 4 (PCS); 0 for a mesh with none to remove
     interlaced: bool = False
     multipoles: bool = False  # whether to measure multipoles about the z axis
 
@@ -57,7 +57,8 @@ class SpectrumEstimator:
     def normalised(self, sums: np.ndarray, total: float, other_total: float) -> np.ndarray:
         """Return the power over (multipole, bin), in units of the box's volume, from binned sums.
 
-        `sums` also has bin 0, which is dropped. The totals are the two fields' summed weights.
+        `sums` also has bin 0, which is dropped. The totals are the two fields' summed weights. If
+        either is zero, the result is NaN.
         """
         norm = 1 / total / other_total if total and other_total else math.nan
         return (
@@ -79,7 +80,7 @@ class SpectrumLayout(NamedTuple):
 def _make_painter(estimator: SpectrumEstimator, slabs: int, shift: float) -> MeshPainter:
     """Return the painter for an estimator's mesh, shifted by `shift` cells.
 
-    A coarse mesh is painted more planes at a time, so that little of the time goes in Python.
+    A coarse mesh is painted more planes at a time, to keep Python's overhead small.
     """
     planes = max(MeshPainter.stretch_planes, _NODES_PER_STRETCH // estimator.mesh**2)
     return MeshPainter(estimator.mesh, max(1, estimator.order), slabs, shift, planes)
@@ -90,7 +91,8 @@ def choose_layout(
 ) -> SpectrumLayout:
     """Return the fastest layout within `budget` bytes, or else the smallest that is practical.
 
-    `field_count` is 1 for an auto spectrum and 2 for a cross spectrum.
+    The smallest may exceed the budget. `slabs` is the number of x slabs into which the particles
+    are sorted. `field_count` is 1 for an auto spectrum and 2 for a cross spectrum.
     """
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
     per_kz = 8 * mesh**2 * field_count * len(estimator.shifts)
@@ -109,8 +111,10 @@ def measure_power(
 ) -> np.ndarray:
     """Return the auto spectrum of one field's density contrast, or the cross spectrum of two.
 
-    A field is a stream of particles or a ready mesh. The result is over (multipole, bin), in units
-    of the box's volume. It is NaN if a field's total weight is zero.
+    A field is a stream of particles, or a cubic array that is already a mesh. Only streams can be
+    interlaced. The result is over (multipole, bin), with the bins of `mode_bins`, in units of the
+    box's volume. The window is removed, but shot noise is not. The result is NaN if a field's total
+    weight is zero.
     """
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
     storage = np.empty(
@@ -167,7 +171,7 @@ def _transform_planes(
         sums[xs] = means
 
     def transform_mesh(cube: np.ndarray, batch: slice) -> None:
-        """Pass a batch of planes of a ready mesh to `receive`, as a painter would."""
+        """Pass a batch of planes of an existing mesh to `receive`, as a painter would."""
         means = cube[batch].mean(axis=(1, 2), dtype=np.float64)
         planes = (cube[batch] - means[:, None, None]).astype(np.float32)
         receive(batch, planes, means.tolist())

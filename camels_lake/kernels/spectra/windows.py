@@ -8,7 +8,10 @@ ORDERS = {"ngp": 1, "cic": 2, "tsc": 3, "pcs": 4}
 
 
 def first_node_offset(order: int) -> float:
-    """Return the offset such that the first node of a particle at `u` is floor(u + offset)."""
+    """Return the offset such that the first node of a particle at `u` is floor(u + offset).
+
+    `u` is in mesh cells, and `order` is that of the window, from 1 (NGP) to 4 (PCS).
+    """
     return 1 - order / 2
 
 
@@ -34,7 +37,11 @@ def node_weight(order: int, node: int, rest: float) -> float:
 
 
 def power_correction(order: int, mesh: int) -> np.ndarray:
-    """Return the factors on one axis that remove the window from power, for n = 0 to mesh // 2."""
+    """Return the factors on one axis that remove the window from power, for n = 0 to mesh // 2.
+
+    Multiply a mode's power by the factors of its three axes. n is k in units of the fundamental
+    frequency.
+    """
     return np.sinc(np.arange(mesh // 2 + 1) / mesh) ** (-2.0 * order)
 
 
