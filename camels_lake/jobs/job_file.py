@@ -35,7 +35,10 @@ _CHOICE_TYPES: dict[str, Callable[[str], Any]] = {
 
 
 class ClusterSettings(msgspec.Struct):
-    """A job file's `[cluster]` table: a scheduler's `address`, or the arguments of `cl.cluster`."""
+    """A job file's `[cluster]` table: a scheduler's `address`, or the arguments of `cl.cluster`.
+
+    A setting is None if the table omits it.
+    """
 
     address: str | None = None
     workers: _Count | None = None
@@ -62,7 +65,10 @@ class JobStatistic(msgspec.Struct):
 
 
 class JobFile(msgspec.Struct):
-    """The settings of a job file. `docs/jobs.md` explains each key."""
+    """The settings of a job file. `docs/jobs.md` explains each key.
+
+    None means that the file omits a key, which then restricts or changes nothing.
+    """
 
     source: str | None = None
     lake: str | None = None
@@ -106,8 +112,9 @@ class _NoBox:
 def read_job(file: Location, overrides: dict[str, Any]) -> JobFile:
     """Read and validate a job file, and return its settings with the `overrides` applied.
 
-    Paths are made absolute, ranges such as "80:90" become slices, and `statistics` becomes a list
-    of `JobStatistic`. An override of None is ignored. Any mistake raises `UsageError`.
+    The file's paths are taken from its folder, ranges such as "80:90" become slices, and
+    `statistics` becomes a list of `JobStatistic`. Overrides are used as given, except that None is
+    ignored, and one of `snapshot` or `z` replaces both. Any mistake raises `UsageError`.
     """
     path = local_path(file)
     try:
@@ -174,7 +181,10 @@ def _validate_job(table: dict[str, Any], folder: Path) -> JobFile:
 
 
 def _resolve_path(folder: Path, location: str) -> str:
-    """Return a job file's path with `~` expanded and `folder` as its base. A URL is unchanged."""
+    """Return a job file's path with `~` expanded and `folder` as its base. A URL is unchanged.
+
+    A path that starts with `$`, or has a control character, raises `UsageError`.
+    """
     if location.startswith("$"):
         raise UsageError(
             f"Variables are not expanded in {location!r}. Give it on the command line."

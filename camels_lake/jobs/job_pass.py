@@ -29,7 +29,11 @@ _Signatures = dict[SourceRun, str]  # for one snapshot, the signature of each ru
 
 
 class JobPass:
-    """One pass of a job over some runs. Its outcomes are logged, and collected in `report`."""
+    """One pass of a job over some runs. Its outcomes are logged, and collected in `report`.
+
+    `request` says what `job` ingests, `storage` holds the lake, and `journal` prints the log. With
+    `dry_run`, the ingestion is only planned, and nothing is written or computed.
+    """
 
     def __init__(
         self,
@@ -52,7 +56,8 @@ class JobPass:
         """Ingest the runs and compute the job's statistics for them.
 
         If the job keeps no particles, snapshots are ingested a few runs at a time, and each is
-        dropped once its statistics are stored.
+        dropped once its statistics have been tried, even if they failed. Snapshots that the lake
+        already kept for good are not dropped.
         """
         request = self.request
         if self.job.keep_particles or SNAPSHOT not in request.products:
@@ -124,7 +129,7 @@ class JobPass:
 
         Unless this is the `last_try`, failed tasks are returned instead of being reported. If
         another job has meanwhile dropped one of the `fetched` snapshots, a failure is reported as
-        temporary.
+        temporary. A dry run does nothing.
         """
         if self.dry_run:
             return []
@@ -180,8 +185,10 @@ class JobPass:
     ) -> None:
         """Ingest one snapshot of some runs, compute its statistics, and drop its particles again.
 
-        A box that was dropped before and has all its results is not ingested again. Raises
-        `IngestError` if a statistic has failed many times and never worked.
+        `number` is the snapshot, and `signatures` maps each run to a fingerprint of its source
+        files. A box that was dropped before and has all its results is not ingested again, unless
+        those files changed. Raises `IngestError` if a statistic has failed 5 times and never
+        worked in this pass.
         """
 
         def particle_tasks(runs: list[SourceRun]) -> list[StatisticTask]:
@@ -237,7 +244,10 @@ class JobPass:
 
 
 def _reads_particles(task: StatisticTask) -> bool:
-    """Return whether a task's statistic needs particles, or does not say what it needs."""
+    """Return whether a task's statistic needs particles or their halo membership.
+
+    One that does not say what it needs is assumed to.
+    """
     needs = task.call.bound.needs
     return not needs or SNAPSHOT in needs or MEMBERS in needs
 

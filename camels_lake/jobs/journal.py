@@ -26,7 +26,10 @@ def exit_code(error: LakeError | None) -> int:
 
 
 class Journal:
-    """A job's log on standard output: one line for each event, as text or JSON, or nothing."""
+    """A job's log on standard output, with one line for each event.
+
+    `style` is "text", "json" for JSON lines, or None to print nothing.
+    """
 
     def __init__(self, style: LogStyle) -> None:
         if style is not None:

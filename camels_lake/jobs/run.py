@@ -118,6 +118,7 @@ def _run_passes(
 
     After the first pass, only runs with a failure worth retrying are visited: files that are still
     arriving, for up to `wait_seconds`, and temporary faults, for up to `retries` more passes.
+    Failures that remain are left in `report`, not raised. A dry run makes one pass.
     """
     request, storage = _job_request(job), open_for_writing(str(job.lake))
     check_destination(storage)
@@ -176,7 +177,8 @@ def _job_request(job: JobFile) -> IngestRequest:
 def _run_one_pass(job_pass: JobPass, part: JobPart, to_retry: set[str]) -> Report:
     """Process the part's runs once, and return the report, in which failures are recorded.
 
-    Only the runs that the outcome labels in `to_retry` belong to are processed.
+    Only the runs that the outcome labels in `to_retry` belong to are processed, or all of them if
+    a label is that of the whole job or of a source folder.
     """
     report, with_twins = job_pass.report, bool(job_pass.job.statistics)
     try:
@@ -195,6 +197,7 @@ def _run_one_pass(job_pass: JobPass, part: JobPart, to_retry: set[str]) -> Repor
 def _runs_to_retry(runs: list[SourceRun], labels: set[str], *, with_twins: bool) -> list[SourceRun]:
     """Return the runs that the given outcome labels belong to.
 
+    The label of the whole job, or of a source folder, stands for all `runs`.
     A statistic may read both a run and its twin, so with `with_twins` either brings the other.
     """
     if labels & _GENERAL_FAILURES:

@@ -44,7 +44,10 @@ class StatisticTask:
         return not parts_to_compute(self.call, with_empty_trace(self.box))
 
     def compute(self) -> Action:
-        """Compute and store the result unless the lake has it. Return "computed" or "cached"."""
+        """Compute and store the result unless the lake has it. Return "computed" or "cached".
+
+        A `ResourceError` is raised if the result cannot be stored.
+        """
         if self.is_cached():
             return "cached"
         evaluate(self.call, with_empty_trace(self.box), _raise_not_stored)
@@ -62,7 +65,11 @@ def _raise_not_stored(message: str) -> None:
 def plan_statistics(
     statistics: list[JobStatistic], selector: Selector, runs: list[SourceRun], log: CommitLog
 ) -> list[StatisticTask]:
-    """Return a task for each statistic and each box of the runs that is selected and stored."""
+    """Return a task for each statistic and each box of the runs that is selected and stored.
+
+    A box that lacks a product which a statistic needs is skipped silently. Hydro and N-body runs
+    get only the statistics whose `sides` include them.
+    """
     # Results go to the lake's own cache alone, with no limit on its size. Smoothing radii are not
     # cached, since they are larger than the maps that are made with them.
     cache = replace(

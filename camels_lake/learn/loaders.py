@@ -84,6 +84,10 @@ class Loader:
         seed: int,
         workers: int,
     ) -> None:
+        """Prepare to load `data`, or raise a MissingDataError if an epoch would have no batch.
+
+        `drop_last` leaves out a last batch that is not full. The rest become the attributes.
+        """
         self.data, self.batch_size, self.shuffle = data, batch_size, shuffle
         self.seed, self.workers, self.epoch = seed, workers, 0
         self._samples_per_epoch = len(data)
@@ -159,6 +163,10 @@ class _MapLoader(Loader):
     def __init__(
         self, data: MapsSet, batch_size: int, augment: bool, memory: int, **options: Any
     ) -> None:
+        """Prepare to stream maps within `memory` bytes. `options` are the keywords of `Loader`.
+
+        With `augment`, each map is rotated and flipped at random.
+        """
         super().__init__(data, batch_size, **options)
         self.augment, self._stream = augment, MapStream(data, batch_size, memory, self.workers)
 
@@ -171,7 +179,7 @@ class _MapLoader(Loader):
                 yield batch
 
     def _fill_batches(self, rng: np.random.Generator) -> Batches:
-        """Yield one epoch's batches, copying the stream's samples into each in turn."""
+        """Yield one epoch's batches, each a new array that is filled from the map stream."""
         count = self._samples_per_epoch
         with closing(self._stream.samples(rng, self.shuffle, self.augment)) as samples:
             for start in range(0, count, self.batch_size):

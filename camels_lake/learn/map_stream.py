@@ -27,7 +27,11 @@ class MapStream:
     """
 
     def __init__(self, data: MapsSet, batch_size: int, memory: int, workers: int) -> None:
-        """Divide `memory`, in bytes, among the batches, the reads under way and the buffer."""
+        """Divide `memory`, in bytes, among the batches, the reads under way and the buffer.
+
+        `workers` is the most read tasks under way at once. A ResourceError is raised if `memory`
+        is too small for batches of `batch_size`, or if the cache is too small for the maps.
+        """
         data.check_cache_space()
         self.data, self.groups = data, data.groups(np.arange(len(data)))
         sample_bytes = 4 * math.prod(data.shape)
@@ -48,9 +52,9 @@ class MapStream:
         self.tasks_ahead = min(workers, reading_bytes // task_bytes - 1)
 
     def allocate(self, count: int) -> np.ndarray:
-        """Return a float32 array for `count` samples, whose memory goes back when it is freed.
+        """Return float32 zeros over (sample, field, u, v), whose memory goes back when freed.
 
-        The pages are mapped straight from the system, since malloc would keep them.
+        There are `count` samples. The pages are mapped straight from the system, since malloc would keep them.
         """
         pages = mmap.mmap(-1, 4 * count * math.prod(self.data.shape), mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # only Linux has huge pages, which save faults
@@ -100,7 +104,10 @@ class MapStream:
 def _shuffle_through(
     buffer: np.ndarray, samples: Iterable[IndexedSample], rng: np.random.Generator
 ) -> Iterator[IndexedSample]:
-    """Yield `samples` in a mixed order: once `buffer` is full, each new one evicts a random one."""
+    """Yield `samples` in a mixed order: once `buffer` is full, each new one evicts a random one.
+
+    `buffer` is overwritten, and the yielded pixels are views of it that a later sample replaces.
+    """
     rows: list[int] = []
     for row, sample in samples:
         slot = len(rows)

@@ -108,12 +108,14 @@ class Evaluation:
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """The table of scores, with a row for each parameter, in that parameter's units.
+        """The table of scores, with a row for each parameter.
 
-        `rmse` and `relative_error` measure the posterior mean against the truth, and `prior_rmse`
-        and `prior_relative_error` measure always guessing the prior's mean. `r2` and `pearson_r`
-        are NaN where the truth does not vary. `chi2` is the mean squared residual in units of the
-        predicted error, and `coverage` is the fraction of truths inside the 68% interval.
+        `rmse`, in the parameter's units, and `relative_error`, the mean absolute fractional error,
+        measure the posterior mean against the truth. `prior_rmse` and `prior_relative_error`
+        measure always guessing the prior's mean. `r2` and `pearson_r` are NaN where the truth does
+        not vary. `chi2` is the mean squared residual in units of the predicted error, taken in the
+        logarithm where the prior is logarithmic. `coverage` is the fraction of truths inside the
+        68% interval.
         """
         return score_predictions(self.predictions)
 

@@ -80,7 +80,10 @@ def run_parameters(run: str, seed: int = 0) -> dict[str, float]:
 
 
 def write_parameter_table(path: Path, runs: Iterable[str], seed: int) -> None:
-    """Write a set's parameter table, keeping the rows of runs that were written earlier."""
+    """Write a set's parameter table, keeping the rows of runs that were written earlier.
+
+    Each of `runs` gets a new row, with its `run_parameters` for the archive's `seed`.
+    """
     old_lines = path.read_text().splitlines()[1:] if path.exists() else []
     rows = {line.split()[0]: line for line in old_lines if line.strip()}
     for run in runs:

@@ -75,7 +75,10 @@ def _write_trees(
     run: str,
     catalogs: Mapping[int, SyntheticCatalog],
 ) -> None:
-    """Write a run's requested merger trees and Rockstar lists, from its catalogs by snapshot."""
+    """Write a run's requested merger trees and Rockstar lists, from its catalogs by snapshot.
+
+    An N-body twin gets no `sublink_gal` trees.
+    """
     products, is_hydro = options.products, suite == SUITE
     if "sublink" in products:
         write_sublink(options.layout.run_folder("sublink", suite, run), catalogs, galaxies=False)

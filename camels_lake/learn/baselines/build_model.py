@@ -76,7 +76,10 @@ def build_network(data: Any, settings: ModelSettings, whitening: Any) -> Baselin
 
 
 def make_loader(side: Any, settings: ModelSettings, *, training: bool = False) -> Loader:
-    """Return a loader over one side of a set. Only for `training` is it shuffled and augmented."""
+    """Return a loader over one side of a set, such as `data["train"]`.
+
+    Only for `training` is it shuffled and augmented, and is a short last batch dropped.
+    """
     batch_size = min(getattr(settings, "batch", 256), len(side))
     # Training drops a short last batch, since one sample gives neither batch norm nor moments.
     return loader(
@@ -88,7 +91,8 @@ def train_modules(data: Any, settings: Any, folder: Path) -> tuple[torch.nn.Modu
     """Build and train a baseline, and return its modules and its loss on the validation side.
 
     The modules are the `network` and, for profiles, the Gaussian `processes`. Checkpoints are
-    written to `folder`, and training resumes from any that are there.
+    written to `folder`, and training resumes from any that are there. A forest has no checkpoint,
+    and its loss is the mean squared error of the scaled labels.
     """
     train, validation_batches = data["train"], make_loader(data["validation"], settings)
     training_batches: Any = make_loader(train, settings, training=True)
@@ -115,7 +119,10 @@ def train_modules(data: Any, settings: Any, folder: Path) -> tuple[torch.nn.Modu
 def restore_modules(
     data: Any, settings: Any, weights: dict[str, torch.Tensor]
 ) -> torch.nn.ModuleDict:
-    """Build the modules that `train_modules` would, and load saved `weights` into them."""
+    """Build the modules that `train_modules` would, and load saved `weights` into them.
+
+    They are returned in evaluation mode. A forest's trees are not saved, so they are grown again.
+    """
     modules, whitening = torch.nn.ModuleDict(), None
     if data.kind in ("spectra", "profiles"):
         center, axes = weights["network.whitening.center"], weights["network.whitening.axes"]

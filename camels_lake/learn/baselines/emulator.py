@@ -86,7 +86,8 @@ def emulate(
 ) -> xr.Dataset:
     """Return the Dataset of `Model.emulate`: each feature's mean log10 and scatter at these inputs.
 
-    `mass` is M200c in Msun/h. Values outside the priors or the training masses are refused.
+    `mass` is M200c in Msun/h. Labels that `parameters` omits take their fiducial values. Values
+    outside the priors or the training masses are refused.
     """
     requested = {canonical_name(name): values for name, values in parameters.items()}
     for name in requested:

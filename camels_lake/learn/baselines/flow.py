@@ -15,6 +15,9 @@ class FlowNetwork(BaselineModule):
 
     The flows model the probits of the scaled labels. A uniform prior is then their own unit normal
     distribution, and no draw can fall outside the prior.
+
+    There are `members` flows, conditioned on the inputs after `whitening`. Each has `layers`
+    transforms, with two hidden layers of `width` units.
     """
 
     def __init__(
@@ -34,7 +37,7 @@ class FlowNetwork(BaselineModule):
         )
 
     def terms(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        """Return the negative log probability of the true labels, over (sample, flow)."""
+        """Return the negative log density of the probits of `labels`, over (sample, flow)."""
         context = self.whitening(inputs)
         probits = torch.special.ndtri(labels.clamp(_EDGE_MARGIN, 1 - _EDGE_MARGIN))
         return torch.stack([-flow(context).log_prob(probits) for flow in self.flows], dim=1)

@@ -16,6 +16,8 @@ class RandomForest(BaselineModule):
     The first predicts the label. The spread among its trees is no measure of the error, so the
     second learns the squared errors that the first makes on out-of-bag samples. They are grown
     again whenever a model is opened, since scikit-learn can save trees only as pickles.
+
+    The trees see the inputs after `whitening`, and predict labels scaled to [0, 1].
     """
 
     def __init__(self, whitening: Whitening, train: SpectraSet, settings: ForestSettings) -> None:

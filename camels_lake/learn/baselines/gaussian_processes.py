@@ -9,7 +9,11 @@ from camels_lake.learn.baselines.networks import BaselineModule
 
 
 class _LatentProcesses(gpytorch.models.ApproximateGP):
-    """Independent sparse variational processes for the noise-free value of each output."""
+    """Independent sparse variational processes for the noise-free value of each output.
+
+    There are `output_count` processes, each with `inducing_count` inducing points in a space of
+    `input_count` dimensions.
+    """
 
     def __init__(self, input_count: int, output_count: int, inducing_count: int) -> None:
         batch = torch.Size([output_count])
@@ -32,9 +36,13 @@ class _LatentProcesses(gpytorch.models.ApproximateGP):
 class GaussianProcesses(BaselineModule):
     """A Gaussian process for each output, with a constant mean and white noise.
 
-    Each kernel is a squared exponential with one length for every input. Training maximises the
-    variational bound on the marginal likelihood, whose cost is linear in the number of halos.
-    Targets are standardised, and those that are NaN are left out.
+    Each kernel is a squared exponential with a separate length for each input. Training maximises
+    the variational bound on the marginal likelihood, whose cost is linear in the number of halos.
+    Targets must be standardised, and those that are NaN are left out.
+
+    `input_count` and `output_count` are the numbers of columns of the inputs and the targets.
+    `halo_count` is the number of training halos. Each process has `inducing_count` inducing
+    points, or one for each halo if that is fewer.
     """
 
     def __init__(
@@ -65,7 +73,10 @@ class GaussianProcesses(BaselineModule):
 
     @torch.no_grad()
     def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean, and the standard deviation of one halo about it, over (row, output)."""
+        """Return the mean, and the standard deviation of one halo about it, over (row, output).
+
+        Both are in the units of the standardised targets. The module is left in evaluation mode.
+        """
         self.eval()
         means, variances = [], []
         for block in inputs.split(512):

@@ -13,7 +13,8 @@ _EDGE_FEATURES = 3
 class _MessagePassingLayer(nn.Module):
     """One round of updates: each edge from its two nodes, then each node from its incoming edges.
 
-    With `residual`, the updates are added to the features instead of replacing them.
+    It takes `node_features` numbers per node and `edge_features` per edge, and gives `width` of
+    each. With `residual`, the updates are added to the features instead of replacing them.
     """
 
     def __init__(self, node_features: int, edge_features: int, width: int, residual: bool) -> None:
@@ -36,7 +37,11 @@ class _MessagePassingLayer(nn.Module):
 
 
 class GraphNetwork(MomentNetwork):
-    """A network that passes messages along edges, then pools each graph's nodes to infer labels."""
+    """A network that passes messages along edges, then pools each graph's nodes to infer labels.
+
+    Each node starts with `node_features` numbers. There are `layers` rounds of message passing,
+    and every hidden layer has `width` units.
+    """
 
     def __init__(self, node_features: int, label_count: int, width: int, layers: int) -> None:
         super().__init__()

@@ -57,7 +57,8 @@ class Model:
     parts
         The torch modules: the `network` and, for the emulator, the Gaussian `processes`.
     validation_loss
-        The loss of the kept epoch on the validation side.
+        The loss of the kept epoch on the validation side; for the forest, the mean squared error
+        of the scaled labels.
     folder
         The folder that the model is saved in.
 
@@ -215,7 +216,8 @@ class Model:
         xarray.Dataset
             Over (sample, feature): `log_value`, the mean log10 of each feature in the units of the
             set's `log_values`, and `scatter`, that of one halo about it in dex. The coordinates
-            `quantity` and `r`, in units of R200c, label the features.
+            `quantity` and `r`, in units of R200c, label the features. The broadcast inputs are
+            flattened into `sample`. A feature that is empty in every training halo is NaN.
 
         Examples
         --------
@@ -379,7 +381,10 @@ def open_model(folder: Folder) -> Model:
 
 
 def _load_model(path: Path, data: TrainingSet | None) -> Model:
-    """Load the finished model in the folder `path`. Its set is `data`, or else is read there."""
+    """Load the finished model in the folder `path`.
+
+    `data` must be the set that it was trained on. If it is None, the folder's copy is read.
+    """
     plan = read_plan(path / PLAN_FILE)
     if not (path / WEIGHTS_FILE).exists():
         raise MissingDataError(f"The training in {path} is not finished. Run it again to resume.")

@@ -32,7 +32,10 @@ class BaselineModule(nn.Module):
         return terms.mean()
 
     def posterior(self, inputs: Any) -> Tensor:
-        """Return the mean, deviation, 16th and 84th percentile, over (sample, label, 4)."""
+        """Return the mean, deviation, 16th and 84th percentile, over (sample, label, 4).
+
+        They are in the units of the scaled labels: fractions of the prior ranges.
+        """
         raise NotImplementedError
 
 
@@ -64,7 +67,7 @@ class MomentLayer(nn.Linear):
 
     It starts at the prior, so that a label which is not learnt stays there. Errors pass through a
     softplus. The published networks square them or drop their sign, which lets an occasional error
-    cross zero and swamp chi^2.
+    cross zero and swamp chi^2. `width` is the number of input features.
     """
 
     def __init__(self, width: int, label_count: int) -> None:
@@ -89,7 +92,8 @@ class Whitening(nn.Module):
     """A fixed projection of inputs onto their leading principal components, with unit variance.
 
     It helps because neighbouring bins are almost equal, and the information is in their small
-    differences.
+    differences. `center` is subtracted from the inputs, which are then multiplied by `axes`, over
+    (feature, component). `size` is the number of components.
     """
 
     center: Tensor  # (feature,)
@@ -105,7 +109,8 @@ class Whitening(nn.Module):
     def fit(cls, inputs: Tensor, labels: Tensor, components: int | None) -> "Whitening":
         """Return the whitening of `inputs`, over (sample, feature), that keeps some `components`.
 
-        None keeps as many as give a linear fit of `labels` its least leave-one-out error.
+        None keeps as many as give a linear fit of `labels` its least leave-one-out error, but at
+        least 4. Components without variance are never kept, so there may be fewer than asked for.
         """
         center, rows = inputs.mean(0), len(inputs)
         scores, singular_values, axes = torch.linalg.svd(
@@ -131,7 +136,11 @@ class Whitening(nn.Module):
 
 
 class VectorNetwork(MomentNetwork):
-    """The baseline "mlp": a multilayer perceptron on whitened spectra or profiles."""
+    """The baseline "mlp": a multilayer perceptron on whitened spectra or profiles.
+
+    It has `layers` hidden layers of `width` units. `dropout` is the probability of dropping a unit
+    of the last one.
+    """
 
     def __init__(
         self, whitening: Whitening, label_count: int, width: int, layers: int, dropout: float
@@ -150,6 +159,10 @@ class MapNetwork(MomentNetwork):
     """The baseline "cnn": the benchmark network of the CAMELS Multifield Dataset.
 
     It has a block of three convolutions for each halving of the map, down to 4 pixels a side.
+
+    A map has `fields` channels and `pixels` per side, a power of two from 8 up. The first block
+    has 2 `width` channels, and each later one doubles them. `padding` is "zeros" or "circular",
+    and `dropout` is the probability of dropping a unit in the dense layers.
     """
 
     def __init__(

@@ -71,7 +71,7 @@ class TrainingModule(pl.LightningModule):
     """The wrapper through which Lightning trains a network, with early stopping.
 
     It keeps a copy of the best weights so far beside the current ones, so that one checkpoint has
-    both. `title` names the network in the log.
+    both. `settings` configure the optimiser and the stopping, and `title` names the network in the log.
     """
 
     best_loss: Tensor
@@ -138,7 +138,8 @@ class TrainingModule(pl.LightningModule):
 class _SeededEpochs:
     """Training batches whose order and dropout depend only on the seed and the epoch's number.
 
-    So a training that is resumed ends with the same weights as one that was never stopped.
+    So a training that is resumed ends with the same weights as one that was never stopped. This
+    wraps `batches`, and takes the seed and the epoch's number from `module`.
     """
 
     def __init__(self, batches: Loader | DataLoader, module: TrainingModule) -> None:
@@ -208,7 +209,8 @@ def fit(
     """Train `network` in place, leave it with its best weights, and return their validation loss.
 
     `checkpoint` is written after each epoch, and training resumes from it if it exists. The
-    untrained network counts as epoch 0, so one that learns nothing stays at the prior.
+    untrained network counts as epoch 0, so one that learns nothing stays at the prior. This
+    reseeds PyTorch's global generator. SIGTERM ends it with a SystemExit of status 143.
     """
     module = TrainingModule(network, settings, checkpoint.stem)
     saving = ModelCheckpoint(checkpoint.parent, checkpoint.stem, enable_version_counter=False)
@@ -246,7 +248,11 @@ def fit(
 
 @torch.no_grad()
 def predict_posterior(network: BaselineModule, batches: Iterable) -> Tensor:
-    """Return `network.posterior` of all batches, joined over (sample, parameter, 4), on the CPU."""
+    """Return `network.posterior` of all batches, joined over (sample, parameter, 4), on the CPU.
+
+    The values are fractions of the prior ranges. The network is left in evaluation mode, and on
+    the GPU if there is one.
+    """
     device = torch_device()
     network.to(device).eval()
     all_inputs = (move_data_to_device(_inputs_and_labels(batch)[0], device) for batch in batches)

@@ -91,7 +91,8 @@ def search(
     Returns
     -------
     Model
-        The best model, whose `settings` show what was chosen.
+        The best model, whose `settings` show what was chosen. A chosen linking length is its
+        `data.linking_length`. The other trials' models are deleted.
 
     Examples
     --------

@@ -191,7 +191,11 @@ class GraphsSet(TrainingSet):
         return slice(first, first + self.columns["nodes"][sample])
 
     def _measure_normalisation(self) -> Arrays:
-        """Return the mean and deviation of the node features, and of the log number density."""
+        """Return the mean and deviation of the node features, and of the log number density.
+
+        The keys are "mean", "std", "density_mean" and "density_std". All of this set's samples
+        count, so call it on the training side.
+        """
         features = [self.shared["features"][self._node_rows(n)] for n in range(len(self))]
         of_nodes = mean_and_std(np.concatenate(features))
         return of_nodes | mean_and_std(self.columns["log_density"], "density_")

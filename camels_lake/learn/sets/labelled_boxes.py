@@ -45,7 +45,9 @@ class LabelledBoxes:
     ) -> "LabelledBoxes":
         """Label and split boxes, given each box's run name and its row of parameters and `seed`.
 
-        `labels` and `split` default to those of `like`, and must agree with them.
+        `source` says where the boxes are from, and must name their "suite". An integer `split` is
+        the seed of a `Split`. If `labels` or `split` is None, it is that of the set `like`, or else
+        Omega0 and sigma8, or `Split()`. If `like` is given, both must agree with it.
         """
         suite = source["suite"]
         if labels is None:
@@ -109,6 +111,8 @@ def label_boxes(
 
     The returned lake is a grid of runs and snapshots without gaps or repeats, and the boxes are in
     the order (run, snapshot). `missing` says whether a gap raises an error or is dropped.
+    Several snapshots are refused unless the selection chose them. `labels`, `split` and `like` are
+    as in `LabelledBoxes.from_parameters`.
     """
     if not isinstance(lake, Lake):
         raise UsageError(f"A training set is made from a Lake, not a {type(lake).__name__}.")
@@ -147,7 +151,8 @@ def check_compatible(
 ) -> None:
     """Raise a UsageError unless `like` is None, or a set of this `kind` with the same `options`.
 
-    A normalisation can be reused only for samples made with the same values of those options.
+    `options` names the entries of `recipe`, the new set's options, that must equal those of
+    `like`. A normalisation can be reused only for samples made with the same values of them.
     """
     if like is None:
         return

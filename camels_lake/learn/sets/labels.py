@@ -98,8 +98,8 @@ class Labels:
         Parameters
         ----------
         words
-            The names or aliases of parameters, "S8", or "all" for every parameter that differs
-            among `rows`.
+            The names or aliases of parameters, "S8", feedback amplitudes such as "A_SN1", or "all"
+            for every parameter that differs among `rows`.
         suite
             The suite whose parameters and priors are meant.
         rows

@@ -37,7 +37,11 @@ class MapReader:
     reads_single_slabs: bool  # if not, one read decodes all the slabs along an axis
 
     def __init__(self, lake: Lake, fields: list[str], options: dict[str, Any]) -> None:
-        """Find the boxes of `lake` that have maps. `options` are those of `Lake.maps`."""
+        """Find the boxes of `lake` that have the reader's `products`, and ignore the others.
+
+        `fields` names the maps to read. `options` are those of `Lake.maps`, and matter only for
+        maps that are computed.
+        """
         selection = lake._selection.requiring(self.products)
         distinct, box_indices = boxes_of(selection, lake._cache)
         boxes = list(distinct)  # made once, so that runs which share a twin share one object
@@ -57,7 +61,10 @@ class MapReader:
         return self._boxes[key]
 
     def check_cache_space(self, keys: Iterable[RunAndSnapshot]) -> None:
-        """Raise a ResourceError if these boxes' maps must be cached, but do not all fit."""
+        """Raise a ResourceError if these boxes' maps must be cached, but do not all fit.
+
+        This base method does nothing, which suits readers that need no cache.
+        """
 
     def read(
         self, key: RunAndSnapshot, axis: str, slabs: Sequence[int]
@@ -99,6 +106,7 @@ class CachedMapReader(MapReader):
     products, reads_single_slabs = (SNAPSHOT,), False
 
     def __init__(self, lake: Lake, fields: list[str], options: dict[str, Any]) -> None:
+        """Prepare to read as `MapReader` does, or raise a UsageError if the lake has no cache."""
         if not lake._cache.write_to:
             raise UsageError(
                 "Maps stream from the cache, so with cache=False every epoch would compute them "

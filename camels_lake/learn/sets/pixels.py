@@ -36,7 +36,9 @@ def log_pixels(image: np.ndarray, field: str) -> np.ndarray:
 def summarise_maps(images: np.ndarray, field: str, quadrants: list[int]) -> np.ndarray:
     """Return the `SUMMARY_ITEMS` of maps over (..., u, v), as an array over (..., quadrant, item).
 
-    The moments are those of the logarithms of the pixels that are not empty.
+    The first four items are the count, mean, variance and minimum of the finite `log_pixels`, or
+    0, 0, 0 and infinity if there are none. The fifth is 1 if any pixel is negative or infinite.
+    `quadrants` lists numbers for `cut_quadrant`, in which `WHOLE_MAP` stands for all of a map.
     """
     summary = np.zeros((*images.shape[:-2], len(quadrants), len(SUMMARY_ITEMS)))
     for index in np.ndindex(summary.shape[:-1]):
@@ -73,7 +75,7 @@ def normalisation_from_summary(summary: np.ndarray, pixel_count: int, monopole: 
 def fill_empty_pixels(logs: np.ndarray, floor: float) -> tuple[float, float]:
     """Set the pixels of `logs` that are not finite to `floor`, in place.
 
-    Returns the mean of the other pixels, and the mean of all pixels after filling.
+    Returns the mean of the other pixels (0 if none), and the mean of all pixels after filling.
     """
     with np.errstate(invalid="ignore"):
         mean = float(logs.mean())

@@ -88,7 +88,11 @@ class ProfilesSet(TrainingSet):
         return np.linspace(low, high, count + 1)[1:].searchsorted(self.log_mass, "right"), count
 
     def _fractions_to_keep(self) -> Arrays:
-        """Return the fraction of each mass bin to keep, so that all match the emptiest one."""
+        """Return the fraction of each mass bin to keep, so that all match the emptiest one.
+
+        The result has one array, "kept_share". It ends with an extra 1, for the halos above
+        `thin_below`. Bins without halos do not count as the emptiest.
+        """
         bins, bin_count = self._mass_bins()
         counts = np.bincount(bins, minlength=bin_count + 1)[:bin_count]
         fewest = counts[counts > 0].min(initial=len(self))
@@ -97,7 +101,8 @@ class ProfilesSet(TrainingSet):
     def _thin_by_mass(self, like: "ProfilesSet | None") -> "ProfilesSet":
         """Return the set with light halos dropped at random, to be about uniform in log mass.
 
-        The fractions to keep are those of `like`, or are measured on the training side.
+        The fractions to keep are those of `like`, or are measured on the training side. Every
+        side is thinned, reproducibly. The result's `normalisation` has only those fractions.
         """
         measured = self._with_normalisation(like, ProfilesSet._fractions_to_keep)
         fractions = measured.normalisation["kept_share"]

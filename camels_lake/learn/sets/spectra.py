@@ -114,7 +114,8 @@ def spectra_set(
     """Make a training set of power spectra, with one sample for each selected box.
 
     A sample is log10 P(k), standardised bin by bin. The spectra are computed, or read from the
-    cache, now. With `like`, they are rebinned to the bins of that set.
+    cache, now. With `like`, they are rebinned to the bins of that set, and `k_max` and `bins` are
+    ignored.
 
     Parameters
     ----------
@@ -186,7 +187,8 @@ def spectra_set_of_arrays(
 ) -> SpectraSet:
     """Make a training set from power spectra that you already have as arrays.
 
-    No lake is needed, and nothing is read.
+    No lake is needed, and nothing is read. With `like`, `k` must start with the wavenumbers of
+    that set, and just those are kept.
 
     Parameters
     ----------
@@ -266,7 +268,8 @@ def _rebin_for_set(power: xr.DataArray, bins: Any, like: SpectraSet | None) -> x
     """Return `power` averaged over `bins` or, if `like` is given, over the bins of that set.
 
     `power` is returned unchanged if there are no bins to apply, or if it cannot fill those of
-    `like`; `_bins_to_keep` then reports the mismatch.
+    `like`; `_bins_to_keep` then reports the mismatch. Bins that reach past the end of the spectrum
+    are dropped.
     """
     if like is not None:
         bins = None if _starts_with(power.k.values, like.k) else like.shared.get("edges")

@@ -34,7 +34,10 @@ class SetHeader(msgspec.Struct):
 def write_set(
     folder: str | os.PathLike[str], header: SetHeader, groups: ArrayGroups, overwrite: bool
 ) -> None:
-    """Write a set's header and arrays as `folder`, which appears whole or not at all."""
+    """Write a set's header and arrays as `folder`, which appears whole or not at all.
+
+    A UsageError is raised if the folder has other files, or has a set and `overwrite` is False.
+    """
     path = Path(folder).resolve()
     arrays = {
         f"{group}.{name}": array for group in ARRAY_GROUPS for name, array in groups[group].items()

@@ -67,6 +67,9 @@ class Fate(IntEnum):
 class Astrophysics:
     """The effect of one run's astrophysical parameters on its halos.
 
+    `parameters` has the run's values by their names in the parameter table. Methods take `sites`,
+    the numbers of lattice points, each of which has one baryon particle.
+
     Attributes
     ----------
     wind, agn, accretion, enrichment, puffiness
@@ -102,7 +105,7 @@ class Astrophysics:
         return RandomDraws(self.halos.lattice.seed, sites)
 
     def mass(self, sites: np.ndarray) -> np.ndarray:
-        """Return the mass of each site's baryon particle, which is within 20% of the mean."""
+        """Return the mass of each site's baryon particle in 1e10 Msun/h, within 20% of the mean."""
         return self.particle_mass * self.draws(sites).uniform("mass", 0.8, 1.2)
 
     def density_over_threshold(self, sites: np.ndarray) -> np.ndarray:
@@ -117,7 +120,10 @@ class Astrophysics:
         return self.mass(sites) * MSUN_PER_CODE_MASS / self.halos.lattice.cosmology.h / years
 
     def formation_redshift(self, sites: np.ndarray) -> np.ndarray:
-        """Return the redshift at which each site of a halo becomes a star, if it ever does."""
+        """Return the redshift at which each site of a halo would become a star.
+
+        Every site gets a value. `StarFormationQueue` decides which of them do become stars.
+        """
         binding_redshift = np.minimum(self.halos.binding_redshift(sites), FIRST_STAR_REDSHIFT)
         return binding_redshift * self.draws(sites).uniform("delay", 0.6, 1)
 
@@ -126,6 +132,8 @@ class StarFormationQueue:
     """Ranks sites in halos by a random `priority`, which decides what their baryons become.
 
     A site with a priority below 1 becomes a star in time. One slightly above 1 is cold gas or wind.
+
+    `sites` are the numbers of lattice points that belong to halos, and `physics` is their run's.
     """
 
     def __init__(self, physics: Astrophysics, sites: np.ndarray) -> None:

@@ -27,7 +27,11 @@ _FADING_PER_DEX = np.array([2.7, 2.4, 2.1, 1.5, 2.3, 2.0, 1.9, 1.8])
 
 
 def element_fractions(metallicity: np.ndarray) -> np.ndarray:
-    """Return the mass fractions of H, He and the eight kinds of metal, as an (n, 10) array."""
+    """Return the mass fractions of H, He and the eight kinds of metal, as an (n, 10) array.
+
+    The metals are C, N, O, Ne, Mg, Si, Fe and all others. `metallicity` is their total mass
+    fraction, not in solar units.
+    """
     metals = metallicity[:, None]
     return np.hstack(
         [
@@ -43,6 +47,9 @@ class BaryonParticles(MatterParticles):
 
     Both share the site's random draws, so the ratio of a run's spectrum to its twin's has no
     sampling noise. `mass_scale` multiplies the masses of the gas that does not form stars.
+
+    There is one row for each of `sites`, whose fates come from `galaxies`. Values are in code
+    units: comoving kpc/h, 1e10 Msun/h and km/s.
     """
 
     def __init__(self, galaxies: GalaxyModel, sites: np.ndarray, mass_scale: float = 1.0) -> None:
@@ -58,7 +65,10 @@ class BaryonParticles(MatterParticles):
 
     @cached_property
     def scaled_radius(self) -> np.ndarray:
-        """The distance from the halo's centre in halo radii, according to the particle's fate."""
+        """The distance from the halo's centre in halo radii, according to the particle's fate.
+
+        It covers only the rows inside halos.
+        """
         fate, scatter = self.fate[self.inside], self.halo_draws.lognormal("depth", 0.5)
         reach = 1.6 * self.physics.wind**0.25 * self.physics.agn**0.15
         radii = {
@@ -155,7 +165,7 @@ class BlackHoleParticles(BaryonParticles):
         return self.galaxies.black_hole_mass[self.halo]
 
     def eddington_rate(self) -> np.ndarray:
-        """Return the Eddington accretion rate in code units."""
+        """Return the Eddington accretion rate in code units, 1e10 Msun per 0.978 Gyr."""
         efficiency = self.parameters["BlackHoleRadiativeEfficiency"]
         return self.hole_mass / self.epoch.cosmology.h / (efficiency * _SALPETER_TIME)
 
@@ -180,7 +190,10 @@ class BlackHoleParticles(BaryonParticles):
         return grown * (kinetic_share if kinetic else 1 - kinetic_share)
 
     def injected_energy(self, *, kinetic: bool) -> np.ndarray:
-        """Return the feedback energy so far in the kinetic mode, or else in the thermal mode."""
+        """Return the feedback energy so far in the kinetic mode, or else in the thermal mode.
+
+        The unit is 1e10 Msun/h (km/s)^2.
+        """
         coupling = self.parameters["RadioFeedbackFactor" if kinetic else "BlackHoleFeedbackFactor"]
         efficiency = self.parameters["BlackHoleRadiativeEfficiency"]
         return coupling * efficiency * self.accreted_mass(kinetic=kinetic) * _LIGHT_SPEED**2

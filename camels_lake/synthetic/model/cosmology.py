@@ -22,7 +22,12 @@ _HUBBLE_YEARS = 9.7779e9  # The Hubble time in years, multiplied by h.
 
 @dataclass(frozen=True)
 class LinearCosmology:
-    """A flat LCDM cosmology in linear theory, in code units."""
+    """A flat LCDM cosmology in linear theory.
+
+    Unless stated otherwise, values are in code units: lengths in comoving kpc/h, masses in
+    1e10 Msun/h and velocities in km/s. The density parameters and `sigma8` are today's, and `h` is
+    H0 in units of 100 km/s/Mpc.
+    """
 
     omega_matter: float
     omega_baryon: float
@@ -32,13 +37,17 @@ class LinearCosmology:
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, float]) -> "LinearCosmology":
-        """Return the cosmology of a run with these parameters."""
+        """Return the cosmology of a run with these parameters.
+
+        The keys "Omega0", "OmegaBaryon", "HubbleParam", "n_s" and "sigma8" are required, and all
+        others are ignored.
+        """
         names = ("Omega0", "OmegaBaryon", "HubbleParam", "n_s", "sigma8")
         return cls(*(parameters[name] for name in names))
 
     @property
     def mean_density(self) -> float:
-        """The mean comoving density of all matter."""
+        """The mean comoving density of all matter, in 1e10 Msun/h per (kpc/h)^3."""
         return self.omega_matter * CRITICAL_DENSITY
 
     @property
@@ -65,7 +74,8 @@ class LinearCosmology:
     def halo_density_thresholds(self, a: float) -> dict[str, float]:
         """Return the mean comoving density inside a halo's edge, for each of Subfind's definitions.
 
-        `TopHat200` is the virial one.
+        The keys are "Mean200", "TopHat200" (the virial one), "Crit200", "Crit500" and "Crit2500".
+        The densities are in 1e10 Msun/h per (kpc/h)^3.
         """
         critical = CRITICAL_DENSITY * self.expansion_squared(a) * a**3
         x = self.mean_density / critical - 1
@@ -76,7 +86,7 @@ class LinearCosmology:
         }
 
     def velocity_per_displacement(self, a: float) -> float:
-        """Return a H f, the peculiar velocity per unit of comoving Zel'dovich displacement."""
+        """Return a H f: the peculiar velocity in km/s per comoving kpc/h of linear displacement."""
         expansion_squared = self.expansion_squared(a)
         growth_rate = (self.omega_matter / a**3 / expansion_squared) ** 0.55
         return a * HUBBLE * expansion_squared**0.5 * growth_rate
@@ -86,7 +96,7 @@ class LinearCosmology:
         return self._amplitude * self._unnormalised_power(k)
 
     def sigma(self, radii: np.ndarray) -> np.ndarray:
-        """Return the rms of today's linear overdensity in spheres of these radii."""
+        """Return the rms of today's linear overdensity in spheres of these radii, in kpc/h."""
         return np.sqrt(self._amplitude * self._unnormalised_variance(radii))
 
     def relative_halo_scale_amplitude(self) -> float:
@@ -101,7 +111,11 @@ class LinearCosmology:
         return float(np.sqrt(np.mean(self.power(k) / fiducial.power(k))))
 
     def log_mass_function(self, masses: np.ndarray) -> np.ndarray:
-        """Return ln of Sheth and Tormen's dn/dlnM today, up to a constant, on a grid of masses."""
+        """Return ln of Sheth and Tormen's dn/dlnM today, up to a constant, on a grid of masses.
+
+        `masses` is an ordered array of two or more values in 1e10 Msun/h, since a derivative is
+        taken along it.
+        """
         sigma = self.sigma(np.cbrt(3 * masses / (4 * np.pi * self.mean_density)))
         height = 0.707 * (_COLLAPSE_THRESHOLD / sigma) ** 2
         slope = np.abs(np.gradient(np.log(sigma), np.log(masses)))
@@ -113,7 +127,7 @@ class LinearCosmology:
         return float(self.sigma8**2 / self._unnormalised_variance(np.array([8 * MPC]))[0])
 
     def _unnormalised_variance(self, radii: np.ndarray) -> np.ndarray:
-        """Return the variance of the unnormalised spectrum in top-hat spheres of these radii."""
+        """Return the variance of the unnormalised spectrum in top-hat spheres of radii in kpc/h."""
         kr = np.geomspace(1e-3, 60, 512)
         window = 3 * (np.sin(kr) - kr * np.cos(kr)) / kr**3
         k = kr / radii[:, None]
@@ -122,7 +136,10 @@ class LinearCosmology:
         )
 
     def _unnormalised_power(self, k: np.ndarray) -> np.ndarray:
-        """Return k^n T^2, with Eisenstein and Hu's transfer function without baryon wiggles."""
+        """Return k^n T^2, with Eisenstein and Hu's transfer function without baryon wiggles.
+
+        The argument is in h/kpc, but the factor k^n is taken in h/Mpc.
+        """
         k = k * MPC
         omega_h2, baryon_fraction = self.omega_matter * self.h**2, self.baryon_fraction
         sound_horizon = (

@@ -18,7 +18,8 @@ NO_ROW = -1  # The catalog row or tree node of something that has none.
 def output_scale_factor(snapshot: int, seed: int) -> float:
     """Return a snapshot's scale factor, which as in real runs is slightly off the nominal one.
 
-    A real run writes at one of its own time steps, and ends just short of a = 1.
+    A real run writes at one of its own time steps, and ends just short of a = 1. The run's `seed`
+    fixes the offset, which is at most 0.1%.
     """
     if snapshot == len(SCALE_FACTORS) - 1:
         return float(np.nextafter(1, 0))
@@ -29,7 +30,9 @@ def output_scale_factor(snapshot: int, seed: int) -> float:
 class Epoch:
     """The matter at the scale factor `a`, under gravity alone. A hydro run shares it with its twin.
 
-    Velocities are peculiar, without the factor of sqrt(a) that snapshot files have.
+    It is the state of the model `halos` at that time. Lengths are in comoving kpc/h and masses in
+    1e10 Msun/h. Velocities are peculiar and in km/s, without the factor of sqrt(a) that snapshot
+    files have. Arrays by halo have an entry for every halo of the model, even one not yet formed.
 
     Attributes
     ----------
@@ -85,7 +88,10 @@ class Epoch:
         return np.where(is_accreted, self.merged_into[owner], NO_HALO)
 
     def sum_over_merged(self, amounts: np.ndarray) -> np.ndarray:
-        """Return each surviving halo's amount plus the amounts of the halos merged into it."""
+        """Return each surviving halo's amount plus the amounts of the halos merged into it.
+
+        `amounts` and the result have an entry for every halo. One that has merged away gets 0.
+        """
         return np.bincount(self.merged_into, amounts, len(amounts))
 
     def member_sites(self) -> np.ndarray:
@@ -109,7 +115,10 @@ class Epoch:
         return density
 
     def _outermost_host(self, has_joined: np.ndarray) -> np.ndarray:
-        """Return where each halo ends up by moving from host to host while `has_joined` is true."""
+        """Return where each halo ends up by moving from host to host while `has_joined` is true.
+
+        `has_joined` is a mask by halo, and the result is a halo number for each halo.
+        """
         parent = np.where(has_joined, self.halos.host, self.halos.draws.ids)
         return follow_to_roots(parent, has_joined)[0]
 
@@ -165,8 +174,8 @@ class GroupMembership:
     """Which halo each row of a group catalog is, and the order that this gives the particles.
 
     The longest group comes first. Within a group, the subhalos come by length, and then the unbound
-    particles. `lengths` is (2, halos): the particles at each halo's own bound sites, and at its
-    others.
+    particles. `lengths` is (2, halos): the numbers of particles at each halo's own bound sites in
+    `epoch`, and at its other sites.
 
     Attributes
     ----------
@@ -208,7 +217,10 @@ class GroupMembership:
         return self.group_row[self.epoch.halos.owner[sites]]
 
     def subhalo_of(self, sites: np.ndarray) -> np.ndarray:
-        """Return the subhalo row of each site, or `NO_ROW` if the site is unbound in its group."""
+        """Return the subhalo row of each site, or `NO_ROW` if the site is unbound in its group.
+
+        All the sites must be in groups.
+        """
         owner, rank = self.epoch.halos.owner[sites], self.epoch.halos.rank[sites]
         return np.where(rank < self.epoch.bound_count[owner], self.subhalo_row[owner], NO_ROW)
 

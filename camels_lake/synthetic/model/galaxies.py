@@ -18,6 +18,9 @@ _SEEDING_MASS = 5.0  # A halo above this mass gets a black hole.
 class GalaxyModel:
     """The baryons of one hydro snapshot, which has one baryon particle for each lattice site.
 
+    `epoch` gives the halos at the snapshot's time, and `physics` the run's feedback. Masses are in
+    1e10 Msun/h, and metallicities are mass fractions.
+
     Attributes
     ----------
     ejected_share, black_hole_mass, metallicity
@@ -61,12 +64,19 @@ class GalaxyModel:
         return np.concatenate([self.membership.sites, *self._ungrouped_site_blocks(Fate.DIFFUSE)])
 
     def grouped_sites(self, first: Fate, last: Fate) -> np.ndarray:
-        """Return the sites in groups with fates from `first` to `last`, in the files' order."""
+        """Return the sites in groups with fates from `first` to `last`, in the files' order.
+
+        Both ends are included. Diffuse and ejected gas is in no group, so it is never returned.
+        """
         sites = self.membership.sites
         return sites[(self.fate[sites] >= max(first, Fate.HOT)) & (self.fate[sites] <= last)]
 
     def baryon_sites(self, first: Fate, last: Fate) -> np.ndarray:
-        """Return the sites with fates from `first` to `last`, in the order of the files."""
+        """Return the sites with fates from `first` to `last`, in the order of the files.
+
+        Both ends are included. The gas outside groups, both diffuse and ejected, comes last, and
+        only if `first` is `Fate.DIFFUSE`.
+        """
         ungrouped = self._ungrouped_site_blocks(Fate.EJECTED) if first == Fate.DIFFUSE else []
         return np.concatenate([self.grouped_sites(first, last), *ungrouped])
 

@@ -21,7 +21,7 @@ _STAR_FORMING_DENSITY = 0.13  # Hydrogen atoms per cm^3.
 
 
 class GasParticles(BaryonParticles):
-    """A block of gas cells."""
+    """A block of gas cells, in code units unless stated: comoving kpc/h, 1e10 Msun/h and km/s."""
 
     @cached_property
     def is_star_forming(self) -> np.ndarray:
@@ -118,14 +118,20 @@ class GasParticles(BaryonParticles):
         return 0.1 * self.density * self.cell_size**2 * inflow**3 * self.epoch.a
 
     def cooling_rate(self) -> np.ndarray:
-        """Return the cooling rate (negative) from lines around 2e5 K and from bremsstrahlung."""
+        """Return the cooling rate (negative) from lines around 2e5 K and from bremsstrahlung.
+
+        It is the rate per volume over the squared hydrogen number density, in erg cm^3/s.
+        """
         lines = (1e-22 + 5e-20 * self.metallicity) * np.exp(
             -(np.log(self.temperature / 2e5) ** 2) / 4
         )
         return -(lines + 2e-27 * np.sqrt(self.temperature))
 
     def agn_radiation(self) -> np.ndarray:
-        """Return the flux from the halo's black hole, which falls as 1/r^2, and 0 outside halos."""
+        """Return the flux from the halo's black hole, which falls as 1/r^2, and 0 outside halos.
+
+        The scale is arbitrary.
+        """
         return self.combine(
             self.galaxies.black_hole_mass[self.halo] * 1e-3 / self.scaled_radius**2, 0
         )

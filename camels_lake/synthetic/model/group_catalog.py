@@ -34,6 +34,10 @@ class GroupedParticles:
 
     `row` gives each particle's group or subhalo, and particles with a negative one are left out.
     Every row must have a particle. Indexing by name returns a sorted column of the particles.
+
+    `particles` maps names to columns, which must include "position" and "mass". Radii are measured
+    from `centres`, (row, 3), without periodic wrapping. The methods' per-particle arguments and
+    indices are in the sorted order.
     """
 
     def __init__(
@@ -73,7 +77,7 @@ class GroupedParticles:
         return (self.sum((values.T * weights).T).T / np.where(total > 0, total, 1)).T
 
     def argmax(self, values: np.ndarray) -> np.ndarray:
-        """Return the index of the particle with the highest value in each row."""
+        """Return for each row the index, among all the sorted particles, of its highest value."""
         highest = np.flatnonzero(values == np.maximum.reduceat(values, self._starts)[self.row])
         return highest[np.searchsorted(self.row[highest], np.arange(self.count))]
 
@@ -102,6 +106,8 @@ class SyntheticCatalog:
 
     Attributes
     ----------
+    a
+        The scale factor.
     groups, subhalos
         The columns, with Subfind's names, units and dtypes. A table without rows has no columns.
     extras
@@ -232,6 +238,7 @@ def _particle_columns(particle_type: int, block: MatterParticles, mass: float) -
     """Return the columns that catalogs are measured from, for a block of one particle type.
 
     Values that do not apply to the type are 0. Wind is counted with the stars, but weighed as gas.
+    `mass` is that of every particle, and is ignored for baryons. Velocities are peculiar, in km/s.
     """
     count = len(block.sites)
     columns = dict.fromkeys((*_BARYON_COLUMNS, "volume", "field"), np.zeros(count))
@@ -276,7 +283,11 @@ def _common_columns(grouped: GroupedParticles, epoch: Epoch, is_hydro: bool) -> 
 def _metal_columns(
     grouped: GroupedParticles, species: str, weights: np.ndarray, suffix: str = ""
 ) -> ColumnArrays:
-    """Return the weighted metallicity and element fractions, named for "Gas" or "Star"."""
+    """Return the weighted metallicity and element fractions, named for "Gas" or "Star".
+
+    The two keys are `species` + "Metallicity" and `species` + "MetalFractions", each followed by
+    `suffix`. Rows whose `weights` sum to 0 get zeros.
+    """
     metallicity = grouped.mean(grouped["metallicity"], weights)
     fractions = element_fractions(metallicity) * (grouped.sum(weights) > 0)[:, None]
     return {
@@ -356,7 +367,10 @@ def _galaxy_columns(grouped: GroupedParticles, within: ColumnArrays) -> ColumnAr
 
 
 def _subhalo_magnitudes(stars: StarParticles, rows: np.ndarray, count: int) -> np.ndarray:
-    """Return the total magnitudes of the stars in each of `count` subhalos, as (count, 8)."""
+    """Return the total magnitudes of the stars in each of `count` subhalos, as (count, 8).
+
+    `rows` gives each particle's subhalo. Winds do not count, and a subhalo without stars gets 1e37.
+    """
     is_star, light = stars.fate == Fate.STAR, np.zeros((count, _BAND_COUNT))
     np.add.at(light, rows[is_star], 10 ** (-0.4 * stars.magnitudes()[is_star]))
     return np.where(light > 0, -2.5 * np.log10(np.where(light > 0, light, 1)), _NO_STARS_MAGNITUDE)

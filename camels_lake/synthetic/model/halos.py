@@ -25,6 +25,8 @@ _BAND_SHARE = 0.1
 class HaloModel:
     """Every halo that ever forms in a box, roughly the largest first.
 
+    Each halo is a fixed patch of the sites (the particles) of `lattice`, which it accretes in turn.
+
     Attributes
     ----------
     members
@@ -73,7 +75,10 @@ class HaloModel:
         self.is_unbound[falls_in] = self.is_unbound[self.host[falls_in]] = False
 
     def site_counts_at(self, redshift: float) -> np.ndarray:
-        """Return how many sites each halo has at a redshift, or 0 if it is too small to count."""
+        """Return how many sites each halo has at a redshift, or 0 if it is too small to count.
+
+        Only its own sites count, and not those of the halos that have fallen into it.
+        """
         share = np.exp(-self.growth_rate * np.maximum(redshift - self.infall_redshift, 0))
         counts = np.ceil(self.final_site_count * share).astype(np.int64)
         return np.where(counts >= self.min_sites, counts, 0)
@@ -84,7 +89,10 @@ class HaloModel:
         return np.ceil(share * self.site_counts_at(redshift)).astype(np.int64)
 
     def binding_redshift(self, sites: np.ndarray) -> np.ndarray:
-        """Return a redshift below which each site is bound to its halo; negative if it never is."""
+        """Return a redshift below which each site is bound to its halo, which may be negative.
+
+        All the sites must belong to halos. The value means nothing in a halo that `is_unbound`.
+        """
         halo = self.owner[sites]
         share = (
             np.maximum(self.rank[sites] / BOUND_SHARE, self.min_sites - 1)
@@ -93,7 +101,11 @@ class HaloModel:
         return self.infall_redshift[halo] - np.log(share) / self.growth_rate[halo]
 
     def member_sites(self, halos: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-        """Return the sites of ranks `start` to `stop` of each of `halos`, halo after halo."""
+        """Return the sites of ranks `start` to `stop` of each of `halos`, halo after halo.
+
+        A rank is a position in the halo's order of accretion. `start` and `stop` have an entry for
+        each of `halos`, and `stop` is excluded.
+        """
         lengths = stop - start
         shift = self.first_member[halos] + start - (np.cumsum(lengths) - lengths)
         rows = np.repeat(shift.astype(self.members.dtype), lengths)
@@ -104,7 +116,7 @@ class HaloModel:
         """Return the infall redshift and the merger redshift of each halo.
 
         A halo falls in while its host is still growing but is already the larger. Heavy halos sink
-        faster.
+        faster. Halos for which the mask `falls_in` is false get 0 and a negative redshift.
         """
         ratio = np.where(
             falls_in,
@@ -119,7 +131,11 @@ class HaloModel:
         return infall, (1 + infall) * np.exp(-np.minimum(sinking, 10)) - 1
 
     def _claim_patches(self, target_sizes: np.ndarray) -> np.ndarray:
-        """Assign each halo its sites. Return the first earlier halo that it touches, or itself."""
+        """Assign each halo up to `target_sizes` sites, and return each one's neighbour.
+
+        The neighbour is the first earlier halo that it touches, or itself. This fills `owner`,
+        `rank`, `members` and `final_site_count` in place.
+        """
         lattice, neighbour = self.lattice, np.arange(len(target_sizes))
         offsets = _nearest_offsets(_SEARCH_VOLUME_FACTOR * target_sizes[0], lattice.side)
         # The scales ignore the cosmology, so that runs with the same phases pick the same peaks.

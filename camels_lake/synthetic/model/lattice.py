@@ -24,7 +24,9 @@ def split_into_blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
 class Lattice:
     """A periodic box of `side` cubed sites, with a seeded Gaussian density field.
 
-    Sites are numbered with x slowest. `site_mass` is the mass of all matter per site.
+    A site is a lattice point, which becomes one particle of each kind. Sites are numbered with x
+    slowest. `seed` fixes the field's phases, and `cosmology` its spectrum. `box_size` and all other
+    lengths are in comoving kpc/h. `site_mass` is the mass of all matter per site, in 1e10 Msun/h.
     """
 
     def __init__(self, cosmology: LinearCosmology, side: int, box_size: float, seed: int) -> None:
@@ -51,14 +53,17 @@ class Lattice:
     def overdensity(self, smoothing: float, side: int) -> np.ndarray:
         """Return today's linear overdensity, Gaussian-smoothed, on a mesh of `side` cubed cells.
 
-        The mesh must be no finer than the lattice.
+        `smoothing` is the Gaussian's radius in kpc/h. The mesh must be no finer than the lattice.
         """
         kept = _integer_frequencies(side)
         modes = self._modes[np.ix_(kept, kept, np.arange(side // 2 + 1))]
         return _to_mesh(self._scale_modes(modes, self._gaussian_filter(smoothing)))
 
     def displacement(self, smoothing: float) -> np.ndarray:
-        """Return today's Zel'dovich displacement of each site, (n, 3), from the smoothed field."""
+        """Return today's Zel'dovich displacement of each site, (n, 3), from the smoothed field.
+
+        The result and `smoothing`, the radius of the Gaussian filter, are in comoving kpc/h.
+        """
         weights = self._gaussian_filter(smoothing) / np.maximum(np.arange(self.side**2), 1)
         gradient = 1j * _integer_frequencies(self.side) * self.box_size / (2 * np.pi)
         displacement = np.empty((self.site_count, 3), np.float32)

@@ -45,6 +45,9 @@ def nfw_overdensity(radius: np.ndarray, concentration: np.ndarray) -> np.ndarray
 class MatterParticles:
     """A block of collisionless particles, which lie in NFW halos or on their Zel'dovich paths.
 
+    There is one row for each of `sites`, which are numbers of lattice points, at the time of
+    `epoch`. Values are in code units: comoving kpc/h, 1e10 Msun/h and km/s.
+
     `inside` and `outside` index the rows that are in halos and those that are not. `halo`,
     `enclosed_share` and `scaled_radius` cover only the rows inside. Other values cover all rows.
     """
@@ -74,7 +77,10 @@ class MatterParticles:
         return rank / self.epoch.site_count[halos.owner[sites]]
 
     def profile_radius(self, concentration: np.ndarray) -> np.ndarray:
-        """Return NFW radii in halo radii, with the last arrivals moved out to soften the edge."""
+        """Return NFW radii in halo radii, with the last arrivals moved out to soften the edge.
+
+        `concentration` and the result cover only the rows inside halos.
+        """
         unbound = np.maximum(self.enclosed_share - BOUND_SHARE, 0) / (1 - BOUND_SHARE)
         return nfw_radius(self.enclosed_share, concentration) * (1 + unbound**2)
 
@@ -140,7 +146,10 @@ class MatterParticles:
         return self.combine(in_halos, -5e3 * np.log(self.overdensity[self.outside]))
 
     def particle_ids(self, family: int) -> np.ndarray:
-        """Return IDs from 1 up. `family` is 0 for dark matter, 1 for baryons and 2 for tracers."""
+        """Return each particle's ID, which is 1 + its site + `family` times the number of sites.
+
+        `family` is 0 for dark matter, 1 for baryons and 2 for tracers.
+        """
         return self.sites.astype(np.uint64) + (family * self.epoch.lattice.site_count + 1)
 
     def matter_density(self) -> np.ndarray:

@@ -23,8 +23,10 @@ def linked_values(links: np.ndarray, values: np.ndarray, absent: float = NO_ROW)
 class SubhaloForest:
     """The merger trees of one run. Its nodes are ordered by output, and then by catalog row.
 
-    Each subhalo with a positive `tracked_mass` is a node. Progenitors are ranked by that mass or,
-    with `by_history`, by `mass_history`. If `node_count` is 0, the arrays are not set.
+    `catalogs` maps snapshot numbers to catalogs, the earliest first; those without subhalos are
+    skipped. `tracked_mass` returns a mass for each subhalo of a catalog, and each subhalo with a
+    positive one is a node. Progenitors are ranked by that mass or, with `by_history`, by
+    `mass_history`. If `node_count` is 0, the arrays are not set.
 
     Attributes
     ----------
@@ -93,7 +95,8 @@ class SubhaloForest:
     def depth_first_index(self, tree: np.ndarray) -> np.ndarray:
         """Return each node's index in depth-first order.
 
-        The order is by `tree` and, within a tree, starts from the latest roots.
+        `tree` has each node's tree number. The order is by that number and, within a tree, starts
+        from the latest roots. The indices run on from tree to tree.
         """
         roots = np.flatnonzero(self.descendant == NO_ROW)
         roots = roots[np.lexsort((-self.snapshot[roots], tree[roots]))]

@@ -44,7 +44,7 @@ class ParticlePopulation:
     fields
         The function that computes each field from such a block.
     mass
-        The mass of every particle, or 0 if each has its own.
+        The mass of every particle in 1e10 Msun/h, or 0 if each has its own.
     """
 
     sites: np.ndarray
@@ -69,7 +69,11 @@ def nbody_population(epoch: Epoch) -> ParticlePopulation:
 
 
 def hydro_populations(galaxies: GalaxyModel, *, tracers: bool) -> dict[int, ParticlePopulation]:
-    """Return a hydro snapshot's particles by type, in group order. They sum to the box's mass."""
+    """Return a hydro snapshot's particles by type number, in group order.
+
+    The types are gas (0), dark matter (1), stars and winds (4) and black holes (5), whose masses
+    sum to the box's. With `tracers` there is also type 3, in Morton order and not in that sum.
+    """
     epoch, lattice = galaxies.epoch, galaxies.epoch.lattice
     gas = galaxies.baryon_sites(Fate.DIFFUSE, Fate.STAR_FORMING)
     stars = galaxies.baryon_sites(Fate.WIND, Fate.STAR)

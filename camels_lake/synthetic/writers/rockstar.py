@@ -33,6 +33,10 @@ class _RockstarHalos:
 
     A halo's ID is its node in `forest`. The model's halos are round, relaxed and free of tides. A
     satellite inside its central's virial radius is a subhalo, and counts in the central's masses.
+
+    `catalogs` is by snapshot, and `lattice` gives the box and the cosmology. If there is no halo,
+    only `lattice` and `forest` are set. The `*_columns` methods return a printf format and an
+    array for each column's name.
     """
 
     def __init__(self, lattice: Lattice, catalogs: Mapping[int, SyntheticCatalog]) -> None:
@@ -262,7 +266,8 @@ def write_rockstar(
     """Write a run's hlists, its Consistent-Trees files, or both, as `products` says.
 
     Halo IDs are unique only over the given outputs, so all the run's earlier lists and trees are
-    deleted first. With `galaxies`, the columns are those of Rockstar-Galaxies.
+    deleted first. With `galaxies`, the columns are those of Rockstar-Galaxies. `products` asks for
+    the hlists as "rockstar" and the trees as "consistent_trees". Without halos, nothing is written.
     """
     tree_paths = [folder / "trees" / name for name in _TREE_FILES]
     for old_file in [*folder.glob("hlists/hlist_*.list"), *tree_paths]:

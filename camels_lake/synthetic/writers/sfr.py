@@ -21,6 +21,10 @@ def write_sfr_log(path: Path, physics: Astrophysics) -> None:
 
     There is a row at each of the release's 91 outputs, whether or not it is written, and one
     halfway between each two.
+
+    The columns are the scale factor, the stellar mass expected to form in the step, the rate in
+    Msun/yr (twice), the stellar mass formed in the step, and its running total. Masses are in
+    1e10 Msun/h.
     """
     halos, lattice = physics.halos, physics.halos.lattice
     outputs = [output_scale_factor(number, lattice.seed) for number in range(len(SCALE_FACTORS))]

@@ -34,7 +34,10 @@ def write_hydro_snapshot(
     populations: Mapping[int, ParticlePopulation],
     fields: Collection[str],
 ) -> None:
-    """Write a hydro snapshot with one piece at each path, sharing each particle type evenly."""
+    """Write a hydro snapshot with one piece at each path, sharing each particle type evenly.
+
+    `populations` is by particle type number. Each type gets those of `fields` that it has.
+    """
     shares = {
         particle_type: np.array_split(population.sites, len(paths))
         for particle_type, population in sorted(populations.items())
@@ -189,7 +192,10 @@ def _stored_dtype(column: np.ndarray) -> np.dtype:
 def _compute_columns(
     population: ParticlePopulation, sites: np.ndarray, fields: Collection[str]
 ) -> dict[str, np.ndarray]:
-    """Compute `fields` for these sites on all cores, in the dtypes that hydro snapshots store."""
+    """Compute `fields` for these sites on all cores, in the dtypes that hydro snapshots store.
+
+    Floats are float32, except `Coordinates` in float64. Fields that the type lacks are left out.
+    """
     columns: dict[str, np.ndarray] = {}
     parts = thread_map(
         lambda block: population.compute_columns(block, fields), split_into_blocks(sites)

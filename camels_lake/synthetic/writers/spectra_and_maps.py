@@ -21,7 +21,8 @@ _MAP_FOLDERS = {SUITE: SUITE, TWIN_SUITE: "Nbody"}
 def mappable_sets(runs: Collection[str], snapshots: Collection[int]) -> list[str]:
     """Return the sets that can get CMD maps, or raise `UsageError` if there are none.
 
-    A map array does not name its runs, so a set's runs must count up from 0 without a gap.
+    A map array does not name its runs, so a set's runs must count up from 0 without a gap. Other
+    sets are left out silently. No set qualifies unless `snapshots` includes the last one, 90.
     """
     runs_by_set: dict[str, set[str]] = defaultdict(set)
     for run in runs:
@@ -45,6 +46,7 @@ def write_spectra_and_maps(
     """Write power spectra (if `spectra`) and the CMD maps of `map_sets` into the archive `root`.
 
     Both are computed from the snapshots in `source`, which are first ingested into `lake_path`.
+    With `twins`, the N-body twins get them too. Existing files are replaced.
     """
     ingest(source, lake_path, products="snapshot", progress=False)
     suites = [SUITE, TWIN_SUITE] if twins else [SUITE]

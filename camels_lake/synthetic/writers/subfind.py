@@ -19,7 +19,7 @@ def write_subfind(
 
     The pieces share the particles evenly, so a large group leaves the next piece empty. `ids` are
     the particle IDs of a twin's groups, which are needed because its snapshot is not in group
-    order.
+    order. None stands for a hydro run, whose catalog lists no IDs.
     """
     particle_offsets, subhalo_offsets = (
         np.append(0, np.cumsum(catalog.groups.get(name, []), dtype=np.int64))
