@@ -10,7 +10,7 @@ _CHUNK_BYTES = 128 << 20
 
 
 def rows_per_chunk(variable: ResultVariable) -> int:
-    """Return how many rows of a variable fit in one Dask chunk, which is at least one."""
+    """Return how many rows of a variable fit in a Dask chunk of 128 MiB, but at least one."""
     row_bytes = math.prod(variable.data.shape[1:]) * variable.data.dtype.itemsize
     return max(1, _CHUNK_BYTES // max(1, row_bytes))
 

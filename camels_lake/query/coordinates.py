@@ -28,7 +28,8 @@ def label_variable(
 def box_coordinates(selection: Selection, *, parameters: bool = True) -> dict[str, xr.Variable]:
     """Return the coordinates over run and snapshot that every result carries.
 
-    These are `run`, `snapshot`, `set`, `redshift` and, optionally, the runs' `parameters`.
+    These are `run`, `snapshot`, `set`, `redshift` and, optionally, the runs' `parameters`. A box
+    that has no redshift of its own gets its N-body twin's, or else NaN.
     """
     # Runs and their twins get the same redshifts, or xarray would drop them from a ratio.
     a = selection.own_grid.a
@@ -50,7 +51,7 @@ def box_coordinates(selection: Selection, *, parameters: bool = True) -> dict[st
 
 
 def row_labels(selection: Selection, present: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the run, snapshot, set and redshift of each box that is `present`, for a table's rows.
+    """Return, by name, flat arrays of the run, snapshot, set and redshift of the `present` boxes.
 
     `present` is a mask over (run, snapshot). Products of a whole run get only the run and the set.
     """

@@ -116,6 +116,7 @@ class Lake:
         return as_text(self._selection)
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the lake with a copy of the user's derived fields, made now if it has none."""
         return Lake, (self._selection.with_user_fields(), self._cache)
 
     def cache_identity(self) -> object:

@@ -49,10 +49,12 @@ class LazyLayer(Layer):
         return len(self._constants) + math.prod(self._blocks)
 
     def __iter__(self) -> Iterator[Key]:
+        """Iterate over the keys of the constants and then of the tasks, making no task."""
         blocks: Iterator[BlockKey] = itertools.product([self.name], *map(range, self._blocks))
         return itertools.chain(self._constants, blocks)
 
     def __contains__(self, key: object) -> bool:
+        """Return whether a key is that of a constant, or of a block within the layer's shape."""
         if not isinstance(key, tuple):
             return key in self._constants
         if key[:1] != (self.name,) or len(key) != 1 + len(self._blocks):
@@ -60,6 +62,7 @@ class LazyLayer(Layer):
         return all(0 <= index < size for index, size in zip(key[1:], self._blocks, strict=True))
 
     def __getitem__(self, key: Key) -> GraphNode:
+        """Return a newly made task for a block's key, or a constant's node; else `KeyError`."""
         if key not in self:
             raise KeyError(key)
         if isinstance(key, tuple):
@@ -78,7 +81,10 @@ class LazyLayer(Layer):
     def cull(
         self, keys: set[Key], all_hlg_keys: Collection[Key]
     ) -> tuple[Layer, Mapping[Key, set[Key]]]:
-        """Make only the tasks of `keys`. Return them as a layer, with the dependencies of each."""
+        """Make only the tasks of `keys`. Return them as a layer, with the dependencies of each.
+
+        Keys of other layers are ignored. The layer also has all the constants, if it has any task.
+        """
         tasks = [self[key] for key in keys if key in self]
         # The constants come first, so that Dask still has keys to look for after this layer. Once
         # it has none, it keeps the remaining layers whole instead of culling them.

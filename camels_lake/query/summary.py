@@ -52,7 +52,10 @@ def index_of(selection: Selection) -> xr.Dataset:
 
 
 def _product_flags(selection: Selection, product: str) -> xr.Variable:
-    """Return whether each box has a product, or each run if it is a product of whole runs."""
+    """Return whether each box has a product, or each run if it is a product of whole runs.
+
+    The result is a boolean variable over (run, snapshot), or over `run` alone.
+    """
     attrs = {"long_name": f"{PRODUCTS[product].plural} were ingested"}
     if PRODUCTS[product].whole_run:
         return xr.Variable("run", selection.requiring((product,)).grid.present[:, 0], attrs)
@@ -60,7 +63,10 @@ def _product_flags(selection: Selection, product: str) -> xr.Variable:
 
 
 def _format_ranges(numbers: Iterable[int]) -> str:
-    """Return sorted numbers as text such as `0-33, 90`, with the middle left out if it is long."""
+    """Return the distinct numbers as sorted ranges such as `0-33, 90`, or as `none`.
+
+    Of more than six ranges, the middle ones are replaced by `...`.
+    """
     # Consecutive numbers all differ from their positions by the same amount.
     streaks = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
     ranges = []
@@ -82,7 +88,10 @@ def _format_redshifts(a: np.ndarray) -> str:
 
 
 def coverage_rows(selection: Selection) -> list[tuple[str, ...]]:
-    """Return the summary table as text cells: a row of `COLUMNS` for each set and product."""
+    """Return the summary table as text cells: a row of `COLUMNS` for each set and product.
+
+    A product that a set lacks gets no row, except for the first product that the lake has.
+    """
     sets = np.array([run.set for run in selection.runs])
     in_lake = [product for product in PRODUCTS if product in selection.log.product_rows]
     rows_by_set: dict[str, list[tuple[str, ...]]] = {name: [] for name in sets.tolist()}
@@ -138,6 +147,7 @@ def as_html(selection: Selection) -> str:
     """Return the summary of a selection as an HTML table for a notebook."""
 
     def table_row(tag: str, cells: Iterable[str]) -> str:
+        """Return one HTML table row, with each cell's text escaped and wrapped in `tag`."""
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     body = "".join(table_row("td", row) for row in coverage_rows(selection))

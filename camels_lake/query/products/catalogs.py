@@ -75,11 +75,15 @@ class _DeferredColumnReader:
     starts: np.ndarray  # the first row of each box, and then the row after the last
 
     def __call__(self, rows: RowSelection) -> list[np.ndarray]:
-        """Return the values at `rows`, as one array for each group of similar boxes."""
+        """Return the values at `rows`, as one array for each group of similar boxes.
+
+        Groups without any of the rows are skipped. Raises `UsageError` if a group stores the column
+        in other units than `column_units`.
+        """
         boxes = [box.without_recording() for box in self.boxes]
 
         def read(group: slice) -> list[np.ndarray]:
-            """Return the values from one group of boxes, in a list that may be empty."""
+            """Return a list of one array, the group's values at `rows`; empty if it has none."""
             group_rows = _rows_within(rows, self.starts[group.start], self.starts[group.stop])
             if not _row_count(group_rows):
                 return []
@@ -101,12 +105,19 @@ class _CutEvaluator:
     column_units: dict[str, str]  # of each column of the table
 
     def passing_rows(self, boxes: list[BoxReader], first: int) -> list[_TablePart]:
-        """Return the rows of `boxes` that pass the cut. `first` is the first box's table index."""
+        """Return the rows of `boxes` that pass the cut, as a part for each group of like boxes.
+
+        `first` is the index of `boxes[0]` among all the table's boxes. Raises `UsageError` if a
+        column is in other units than `column_units` gives.
+        """
         prepare_process()
         boxes = [box.without_recording() for box in boxes]
 
         def choose(group: slice) -> _TablePart:
-            """Apply the cut to one group of similar boxes, and open the other columns."""
+            """Return the part for one group of boxes: the rows that pass, and their columns.
+
+            Columns that the cut has read are given as values, and the others as open readers.
+            """
             catalog = Catalog(boxes[group], self.kind, self.units)
             rows, tested = self.cut.choose(catalog, self.column_units)
             names = list(self.column_units) if len(rows) else []
@@ -123,6 +134,7 @@ def _read_block(name: str, like: np.ndarray, reads: list[Callable[[], Any]]) -> 
     """Read one chunk of the column `name`, by calling each of `reads` and joining the arrays.
 
     Each call returns an array or a list of arrays. `like` is an empty array of the column's type.
+    Raises `UsageError` if an array differs from it in width, or cannot be cast to its type safely.
     """
     prepare_process()
     arrays = [like]
@@ -158,6 +170,10 @@ class _LazyTable:
         columns: dict[str, CatalogColumn],
         token: object,
     ) -> None:
+        """Apply the cut now, count each box's `rows_per_box`, and divide the rows into chunks.
+
+        A cut that keeps all the rows reads nothing. Any other runs through Dask.
+        """
         self._boxes, self._kind, self._units = boxes, kind, units
         self._columns, self._token = columns, token
         self._starts = np.append(0, lengths.cumsum())
@@ -199,7 +215,10 @@ class _LazyTable:
         return np.concatenate(rows) - first_rows.repeat(self.rows_per_box)
 
     def _box_starts(self, part: _TablePart) -> np.ndarray:
-        """Return the first row of each of a part's boxes, and then the row after the last."""
+        """Return the first row of each of a part's boxes, and then the row after the last.
+
+        These are rows of the whole catalogs, before the cut, counted from the part's first box.
+        """
         starts = self._starts[part.boxes.start : part.boxes.stop + 1]
         return starts - starts[0]
 
@@ -235,7 +254,11 @@ class _LazyTable:
     def _lazy_array(
         self, name: str, like: np.ndarray, make_reader: Callable[[_TablePart, slice], Any]
     ) -> da.Array:
-        """Return a Dask array of the type of `like`, whose pieces `make_reader`'s results read."""
+        """Return a Dask array over the table's rows, with the dtype and row shape of `like`.
+
+        `make_reader(part, piece)` must return a function without arguments that reads the slice
+        `piece` of a part's rows. Each chunk calls those of its pieces, and joins the results.
+        """
         layer = f"read-catalog-{fingerprint([self._token, name])}"
         tasks = {}
         for number, block in enumerate(self._blocks):
@@ -249,7 +272,11 @@ class _LazyTable:
 def lazy_catalog(
     selection: Selection, kind: str, fields: Fields, cut: Cut, units: Units, missing: Missing
 ) -> xr.Dataset:
-    """Return the catalogs of the selected boxes as one lazy Dataset, for `Lake.catalog`."""
+    """Return the catalogs of the selected boxes as one lazy Dataset, for `Lake.catalog`.
+
+    The cut is applied now, which reads the columns that it uses. The coordinates that identify each
+    row are in memory, unless the table has more than about four million rows.
+    """
     check_choice("kind of catalog", kind, CATALOG_KINDS)
     requested = selection
     selection = apply_missing(requested.requiring((CATALOG_KINDS[kind].product,)), missing)
@@ -333,10 +360,11 @@ def _rows_within(rows: RowSelection, start: int, stop: int) -> RowSelection:
 def _catalog_lengths(
     selection: Selection, kind: str, missing: Missing
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a mask of the (run, snapshot) that have this kind of catalog, and each one's length.
+    """Return a mask of the (run, snapshot) that have this kind of catalog, and their row counts.
 
-    Only the commit log is consulted. Raises if the boxes have different Rockstar lists, or if some
-    lack the catalog and `missing` is "raise".
+    The counts are a flat array, with an item for each true element of the mask. Only the commit log
+    is consulted. Raises `UsageError` if the boxes have different Rockstar lists, and
+    `MissingDataError` if all lack the catalog, or if some do and `missing` is "raise".
     """
     (product, tables, *_), grid = CATALOG_KINDS[kind], selection.grid
     rows_by_table = grid.values(product, "rows")[grid.present]
@@ -366,7 +394,8 @@ def _catalog_lengths(
 def _equal_blocks(parts: list[_TablePart], fewest: int) -> list[list[tuple[_TablePart, slice]]]:
     """Divide the table into chunks of equal length, as Zarr requires, aiming at `fewest` or more.
 
-    Each chunk is returned as a list of (part, slice of that part's rows).
+    Each chunk is returned as a list of (part, slice of that part's rows). The last chunk may be
+    shorter, and none has more than `BLOCK_ROWS` rows.
     """
     counts = [_row_count(part.rows) for part in parts]
     block_rows = max(1, min(BLOCK_ROWS, math.ceil(sum(counts) / fewest)))

@@ -15,7 +15,11 @@ _RUNS_PER_TASK = 8
 
 
 def trees_of(selection: Selection, kind: str) -> Trees:
-    """Return the `Trees` of one kind for the runs of a selection, without reading any yet."""
+    """Return the `Trees` of one kind for the runs of a selection, without reading any yet.
+
+    For N-body twins, a run counts as having no trees if they come from another twin than any of its
+    selected catalogs.
+    """
     check_choice("kind of tree", kind, TREE_KINDS)
     log, grid = selection.log, selection.requiring((kind,)).grid
     usable, run_indices = grid.present[:, 0], grid.run_indices[:, 0]

@@ -26,12 +26,17 @@ class BoxGrid:
         runs: Sequence[Run],
         snapshots: Sequence[int],
         needs: tuple[str, ...],
-        owners: np.ndarray | None = None,
+        run_indices: np.ndarray | None = None,
     ) -> None:
+        """Store the arguments, without looking anything up in the log yet.
+
+        `run_indices` is an integer array over (run, snapshot). If it is None, one is built in which
+        row `i` is `runs[i]` at every snapshot.
+        """
         self.log, self.runs, self.needs = log, runs, needs
         self.snapshots = np.array(snapshots, int)
         own_rows = np.arange(len(runs))[:, None].repeat(len(snapshots), axis=1)
-        self.run_indices = own_rows if owners is None else owners
+        self.run_indices = own_rows if run_indices is None else run_indices
         self._lookups: dict[str, tuple[list[np.ndarray], np.ndarray]] = {}
 
     def _lookup(self, product: str) -> tuple[list[np.ndarray], np.ndarray]:
@@ -72,22 +77,32 @@ class BoxGrid:
 
     @cached_property
     def occupied(self) -> np.ndarray:
-        """Whether each box has any product at all, as a boolean array over (run, snapshot)."""
+        """Whether each box has any product of a single output, as booleans over (run, snapshot).
+
+        The test is that its scale factor is known, so `needs` and products of whole runs, such as
+        trees, do not count. But if the grid's snapshot is `WHOLE_RUN`, it is true wherever a run
+        supplies the box (`run_indices` is not `NO_RUN`), whatever that run stores.
+        """
         if (self.snapshots == WHOLE_RUN).any():
             return self.run_indices != NO_RUN
         return self.a > 0
 
     @cached_property
     def present(self) -> np.ndarray:
-        """Whether each box has all the products in `needs` or, without needs, any product."""
+        """Whether each box has all the products in `needs`, as booleans over (run, snapshot).
+
+        Without `needs`, this is `occupied`.
+        """
         if not self.needs:
             return self.occupied
         return np.all([self.has(product) for product in self.needs], axis=0)
 
     def first_known(self, name: str) -> np.ndarray:
-        """Return a field such as "box_size" for each box, from the first product that states it.
+        """Return each box's first positive value of a field of the log, such as "a" or "box_size".
 
-        The array lies over (run, snapshot), and is NaN where no product does.
+        The products of single outputs are tried in the order of `PER_OUTPUT_PRODUCTS`, for each box
+        separately; zero or less counts as unknown. The result is a float array over (run,
+        snapshot), with NaN where no product gives a value.
         """
         values = np.full(self.run_indices.shape, np.nan)
         for product in filter(self.log.product_rows.__contains__, PER_OUTPUT_PRODUCTS):

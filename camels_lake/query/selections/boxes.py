@@ -34,6 +34,7 @@ class SelectedBoxes(BoxList):
         cache: Cache,
         user_fields: UserFields,
     ) -> None:
+        """List the runs that the boxes and their twins belong to, without making any `Box` yet."""
         self._grid, self._cells = grid, cells
         self._log: CommitLog | LogExcerpt | LogVersion = grid.log
         self._storage, self._user_fields, self._cache = grid.log.storage, user_fields, cache
@@ -44,7 +45,10 @@ class SelectedBoxes(BoxList):
         self._twin_indices = None if twins is None else self._add_runs(twins)
 
     def _add_runs(self, grid: BoxGrid) -> np.ndarray:
-        """Append the runs of a grid's boxes to `_runs`, and return each box's index into it."""
+        """Append the runs of a grid's boxes to `_runs`, and return each box's index into it.
+
+        A box that no run supplies, such as a missing twin, gets `NO_RUN`.
+        """
         grid_runs = grid.run_indices.ravel()[self._cells]
         used = np.flatnonzero(np.bincount(grid_runs[grid_runs != NO_RUN]))
         # The extra last item is the one that NO_RUN, which is -1, indexes.
@@ -70,6 +74,7 @@ class SelectedBoxes(BoxList):
     def __getitem__(self, index: slice) -> list[Box]: ...
 
     def __getitem__(self, index: int | slice) -> Box | list[Box]:
+        """Return a new `Box`, with its N-body twin if it has one, or a list for a slice."""
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         output = self._snapshots[self._cells.item(index) % len(self._snapshots)]
@@ -87,7 +92,10 @@ class SelectedBoxes(BoxList):
         return BoxReader(self._storage, self._contents[run], output, self._user_fields)
 
     def indexed(self, product: str, field: str) -> np.ndarray:
-        """Return one field of the log's record of a product for each box, without reading data."""
+        """Return one field of the log's record of a product for each box, without reading data.
+
+        The value is zero where a box lacks the product. This does not work on an unpickled list.
+        """
         return self._grid.values(product, field, self._cells)
 
 
@@ -101,7 +109,8 @@ class BoxLookup(NamedTuple):
 def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> BoxLookup:
     """Return the distinct boxes of a selection, with each (run, snapshot)'s index into them.
 
-    If `twins` is False the boxes are quicker to make, but have no `nbody`.
+    A gap has the index `GAP`. If `twins` is False the boxes are quicker to make, but have no
+    `nbody`.
     """
     grid = selection.grid
     cells = np.flatnonzero(grid.present).astype(np.int32)

@@ -86,6 +86,8 @@ class Selection:
         """Return the selection of all the runs and snapshots of one suite and volume.
 
         Either name may be None if the lake leaves no doubt. If not, `UsageError` lists the choices.
+        An empty lake raises `MissingDataError`. The runs are sorted by name, with numbers in
+        numerical order.
         """
         if not log.runs:
             raise MissingDataError(f"The lake at {log.storage.location} holds nothing yet.")
@@ -242,7 +244,9 @@ class Selection:
     ) -> "Selection":
         """Return the part of the selection that the keywords of `Lake.sel` choose.
 
-        `ranges` are choices of simulation parameters, by their names.
+        `ranges` are choices of simulation parameters, by their names. A scalar `run`, `snapshot` or
+        `z` removes its dimension. Raises `MissingDataError` if nothing matches, or if a name is not
+        in the selection.
         """
         selector, narrowed = Selector(set=set, run=run, snapshot=snapshot, z=z), self
         if set is not None or run is not None:
@@ -259,7 +263,10 @@ class Selection:
         return narrowed
 
     def varying(self, parameter: str) -> "Selection":
-        """Return the 1P runs that vary a parameter, with the fiducial run, sorted by its value."""
+        """Return the selection of the 1P runs that vary a parameter, and of their fiducial run.
+
+        The runs are sorted by the parameter's value.
+        """
         series = one_parameter_series([run.name for run in self.runs], self.parameters)
         chosen = find_series(parameter, series, describe_suite(self.suite).amplitudes)
         return replace(self, runs=tuple(self.runs[row] for row in chosen.rows))
@@ -269,7 +276,11 @@ class Selection:
         return replace(self, dims=tuple(kept for kept in self.dims if kept != dim))
 
     def _with_parameter(self, option: str, choice: Any) -> "Selection":
-        """Return the selection of the runs whose parameter matches a value, a list or a slice."""
+        """Return the selection of the runs whose parameter matches a value, a list or a slice.
+
+        `option` is the parameter's name, and a slice includes both ends. Raises `UsageError` for an
+        unknown name, and `MissingDataError` if no run matches.
+        """
         name = canonical_name(option)
         if name not in self.parameters:
             options = ["set", "run", "snapshot", "z", *self.parameters]
@@ -290,7 +301,11 @@ class Selection:
         return replace(self, runs=tuple(np.array(self.runs, object)[keep]))
 
     def _with_outputs(self, selector: Selector) -> "Selection":
-        """Return the selection at the outputs that a selector chooses, which must lie within it."""
+        """Return the selection at the snapshots that a selector's `snapshot` or `z` chooses.
+
+        A scalar choice removes the `snapshot` dimension. Raises `MissingDataError` if it chooses
+        none, or one that an earlier choice left out.
+        """
         snapshot, z = selector.snapshot, selector.z
         chosen, before = selector.match_outputs(self.volume, self.times), self.chosen_snapshots
         if not chosen or (before is not None and not set(chosen) <= set(before)):
@@ -305,7 +320,10 @@ class Selection:
         return narrowed
 
     def without_gaps(self) -> "Selection":
-        """Return the selection less the snapshots that no run has, then less runs with gaps."""
+        """Return the selection less the snapshots that no run has, then less runs with gaps.
+
+        One gap is enough to remove a run. Raises `MissingDataError` if nothing is left.
+        """
         columns = self.grid.present.any(axis=0)
         rows = self.grid.present[:, columns].all(axis=1)
         if not columns.any() or not rows.any():

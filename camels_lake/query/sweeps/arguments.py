@@ -34,6 +34,7 @@ class SweepSettings:
     record_device: bool = False
 
     def __post_init__(self) -> None:
+        """Raise `UsageError` unless `errors` is one of its allowed values."""
         check_choice("errors", self.errors, get_args(Errors))
 
 
@@ -43,6 +44,7 @@ def refusing_unknown_options(method: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(method)
     def checked(*arguments: P.args, **options: P.kwargs) -> R:
+        """Call the method, after raising `UsageError` for any keyword that it does not have."""
         for name in options:
             check_choice(f"option of {method.__name__}", name, known)
         return method(*arguments, **options)
@@ -60,7 +62,10 @@ def parse_arguments(
 ) -> tuple[Statistic, dict[str, Any], SweepSettings]:
     """Return the statistic, its own options and the sweep's settings, from `apply`'s arguments.
 
-    Raises `UsageError` if an argument of the sweep may have been meant for the function.
+    A plain function is made a `Statistic`, and `version` is added to it. `errors` and, for a GPU
+    statistic, `record_device` move from `options` to the settings, unless the function has options
+    of those names. Raises `UsageError` if another argument of the sweep was given and is also an
+    option of the function.
     """
     check_definition(f)  # or `statistic(None)` would return a decorator
     declared = f if isinstance(f, Statistic) else statistic(f)

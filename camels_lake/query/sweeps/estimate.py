@@ -103,7 +103,11 @@ def estimate(
 
 
 def _box_cost(call: StatisticCall, trial: _TrialMeasurement, box: Box) -> tuple[int, int, int, int]:
-    """Return one box's cost: 1 if it is cached, the bytes to read and to write, and its memory."""
+    """Return one box's (cached, bytes to read, bytes to write, bytes of memory on a CPU).
+
+    A box whose whole result is stored gives (1, 0, 0, 0). Any other has `cached` 0, and the costs
+    of the parts that remain to be computed.
+    """
     if not (parts := parts_to_compute(call, box)):
         return 1, 0, 0, 0
     box, bound = with_empty_trace(box), call.bound.with_parts(parts)

@@ -48,9 +48,11 @@ class SweepGraph:
     def __init__(
         self, spec: SweepSpec, boxes: BoxLookup, token: str, template: object, *, gaps: bool
     ) -> None:
-        """Build the graph. Without a `template`, one box is computed now to find the schema.
+        """Build the graph, and register its progress bar.
 
-        `token` identifies the query, and `gaps` says whether any box may be a gap.
+        Without a `template`, one box is computed now to find the schema. Boxes share tasks if the
+        statistic is brief or seems to be cached already, unless it returns a table. `token`
+        identifies the query, and `gaps` says whether any box may be a gap.
         """
         self.spec, self.boxes, name = spec, boxes, spec.call.name
         self._trial_outcomes: list[Any] = []  # the outcome that gave the schema, if any
@@ -74,9 +76,11 @@ class SweepGraph:
         track_layer(self.name, name.replace("_", " ").capitalize())
 
     def _schema_by_trial(self, token: str, gaps: bool) -> ResultSchema:
-        """Compute the first box that succeeds, and return the schema of its result.
+        """Compute the first box now, and return the schema of its result.
 
-        The outcome stays where it was computed, so that the box is not computed again.
+        If failures are gaps, up to `_MOST_TRIALS` boxes are tried until one succeeds. The outcome
+        stays where it was computed and is recorded in this graph, so that the box is not computed
+        again.
         """
         boxes = self.boxes.distinct[: _MOST_TRIALS if self.spec.failures_are_gaps else 1]
         # Inside a partial, the options are hidden from Dask's search for lazy collections.
@@ -94,7 +98,8 @@ class SweepGraph:
         """Return whether the sweep seems only to fetch small cached results, so should be batched.
 
         This applies only on a cluster, where a fetch takes less time than scheduling its task, and
-        to a remote lake, where a batch can make its requests concurrently.
+        to a remote lake, where a batch can make its requests concurrently. It is judged by looking
+        up a sample of the boxes in the cache.
         """
         spec, boxes = self.spec, self.boxes.distinct
         is_small = spec.call.is_cached and self.schema.example.nbytes <= _SMALL_RESULT

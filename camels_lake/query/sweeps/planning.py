@@ -46,6 +46,11 @@ class SweepPlan:
         options: dict[str, Any],
         settings: SweepSettings,
     ) -> None:
+        """Resolve the options, find the products that a box needs, and apply `missing`.
+
+        The products come from `settings`, or else from the statistic, or else, without a template
+        in `settings`, possibly from computing one box now. Gaps may raise `MissingDataError`.
+        """
         self._cache = cache
         self.requested = selection.with_user_fields()
         self.bound = bind_to_selection(
@@ -69,8 +74,9 @@ class SweepPlan:
     def _find_needs_by_trial(self) -> tuple[str, ...]:
         """Return the products that the statistic reads, by running it on the box with the most.
 
-        Returns none, without a trial, if all the boxes have equally many. Also returns none if it
-        reads only products of whole runs, since it may still depend on the box's output.
+        Returns an empty tuple, without a trial, if all the boxes have equally many products. The
+        tuple is also empty if it reads only products of whole runs, since it may still depend on
+        the box's output.
         """
         selection, grid = self.requested, self.requested.grid
         in_lake = [product for product in PRODUCTS if product in selection.log.product_rows]
@@ -95,10 +101,17 @@ def bind_to_selection(
     missing: Missing = "raise",
     needs: tuple[str, ...] = (),
 ) -> BoundStatistic:
-    """Return a statistic with all its options, resolving those that depend on the selection."""
+    """Return a statistic with all its options, resolving those that depend on the selection.
+
+    Raises `UsageError` if the options do not fit its signature, or `device` is unknown.
+    """
 
     def boxes_with(products: tuple[str, ...]) -> dict[tuple[str, int], Box]:
-        """Return the selected boxes that have these products, by run name and snapshot."""
+        """Return the selected boxes that have these products, by run name and snapshot.
+
+        The sweep's `needs`, if any, take the place of `products`. Gaps are treated as `missing`
+        says, so they may raise. The boxes have no `nbody`.
+        """
         usable = apply_missing(selection.requiring(needs or products), missing)
         distinct, indices = boxes_of(usable, cache, twins=False)
         return {

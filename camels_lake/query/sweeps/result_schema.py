@@ -36,9 +36,10 @@ class ResultSchema:
     def of(cls, result: Result, name: str, *, from_template: bool, gaps: bool) -> "ResultSchema":
         """Return the schema that an example `result` of the statistic `name` implies.
 
-        All indexes are shared between the boxes. If the example is `from_template`, so is every
-        other coordinate that has values. With `gaps`, integers become floats, so that a gap can be
-        NaN.
+        Indexes are shared between the boxes. If the example is `from_template`, so is every other
+        coordinate that has values, but never one over `row`. With `gaps`, integers and booleans
+        become floats, except in a table, so that a gap can be NaN. Raises `UsageError` if the
+        result uses a name such as `run`, or if a table's column does not have `row` first.
         """
         variables = result.variables
         names = {*variables, *(dim for variable in variables.values() for dim in variable.dims)}
@@ -59,7 +60,11 @@ class ResultSchema:
                 raise UsageError(f"{name} returns a table, so {key} must have `row` first.")
 
         def placeholder(variable: ResultVariable) -> np.ndarray:
-            """Return an array with the variable's shape and its stacked type, using no memory."""
+            """Return zeros of the variable's shape that use no memory, in the type to stack as.
+
+            Text becomes `object`. With `gaps`, integers and booleans become floats, except in a
+            table.
+            """
             dtype = variable.data.dtype
             if dtype.kind == "U":
                 dtype = np.dtype(object)
@@ -116,7 +121,10 @@ class ResultSchema:
     def _conform_variable(
         self, key: str, variable: ResultVariable, example: ResultVariable, label: str
     ) -> ResultVariable:
-        """Return a variable transposed like the example, after checking shape, units and labels."""
+        """Return a variable transposed like the example, after checking shape, units and labels.
+
+        Raises `UsageError`, starting with `label`, if any of those or its dimensions' names differ.
+        """
         if variable.dims != example.dims and set(variable.dims) == set(example.dims):
             axes = [variable.dims.index(dim) for dim in example.dims]
             variable = replace(variable, dims=example.dims, data=variable.values.transpose(axes))

@@ -38,7 +38,11 @@ def sweep(
     options: dict[str, Any],
     settings: SweepSettings,
 ) -> Any:
-    """Return a statistic of every selected box as one lazy xarray object, as `Lake.apply` does."""
+    """Return a statistic of every selected box as one lazy xarray object, as `Lake.apply` does.
+
+    Without a template, one box is computed now. If the results are tables, all the boxes are. Warns
+    if results that have a version cannot be cached.
+    """
     plan = SweepPlan(selection, cache, statistic, options, settings)
     selection, bound = plan.selection, plan.bound
     boxes = boxes_of(selection, cache)
@@ -106,6 +110,7 @@ def _array_from_boxes(
     """Return the stacked Dask array of one variable, for a graph with a task for each box.
 
     `axes` are the grid axes that the array has. `is_alone` says that it is the only lazy variable.
+    In that case the graph's compute layer may be replaced by tasks that return the chunks directly.
     """
     box_indices, variable = graph.boxes.indices, graph.schema.stacked[name]
     shape, dtype = variable.data.shape, variable.data.dtype
@@ -154,7 +159,10 @@ def _concatenate_tables(graph: SweepGraph, selection: Selection) -> xr.Dataset:
 def _build_dataset(
     schema: ResultSchema, stacked: dict[str, xr.Variable], coords: dict[str, xr.Variable]
 ) -> xr.Dataset:
-    """Return a Dataset of the `stacked` variables, the boxes' `coords` and the shared labels."""
+    """Return a Dataset of the `stacked` variables, the boxes' `coords` and the shared labels.
+
+    The shared labels are also added to the argument `coords`.
+    """
     example = schema.example.variables
     for name, variable in example.items():
         if name in schema.shared:

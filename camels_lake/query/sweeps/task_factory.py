@@ -42,7 +42,10 @@ class SweepTaskFactory:
     def extract_variable_task(
         self, variable: str, axes: Axes, pieces: list[slice], key: BlockKey
     ) -> Task:
-        """Return the task that takes a chunk of a variable from a box's result, or fills a gap."""
+        """Return the task that takes a chunk of a variable from a box's result, or fills a gap.
+
+        `pieces` are the slices into which the variable's first axis is chunked; empty for a scalar.
+        """
         index = self._box_indices.item(_grid_cell(axes, key))
         outcome = None if index == GAP else TaskRef((self._results_layer, index))
         rows = pieces[key[1 + len(axes)]] if pieces else None
@@ -80,7 +83,11 @@ class SweepTaskFactory:
         return Task(key, extract_block, self._spec, outcome, column, rows, 0)
 
     def _arguments_of(self, index: int) -> tuple[Any, ...]:
-        """Return the task arguments for computing a box: spec, boxes, index and known outcome."""
+        """Return the task arguments for computing a box: spec, boxes, index and known outcome.
+
+        All but the index are references to Dask keys. The last is None if the box is not computed
+        yet.
+        """
         known = TaskRef(self._known[index]) if index in self._known else None
         return self._spec, self._boxes, index, known
 
@@ -94,7 +101,7 @@ def _grid_cell(axes: Axes, key: BlockKey) -> tuple[int, int]:
 def _compute_listed_box(
     spec: SweepSpec, boxes: BoxList, index: int, known: BoxOutcome | None
 ) -> BoxOutcome:
-    """Compute the box at `index` of the sweep's boxes."""
+    """Return `compute_box` of the box at `index`, reusing its `known` outcome if there is one."""
     return compute_box(spec, boxes[index], known)
 
 
@@ -111,7 +118,7 @@ def _compute_variable(
 
 
 def _compute_listed_boxes(spec: SweepSpec, boxes: BoxList, indices: np.ndarray) -> dict[str, Any]:
-    """Compute the boxes at these indices, which may include GAP, as one batch."""
+    """Return `compute_batch` of the boxes at these indices, in which GAP stands for a gap."""
     return compute_batch(
         spec, [None if index == GAP else boxes[index] for index in indices.tolist()]
     )

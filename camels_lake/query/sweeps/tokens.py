@@ -13,7 +13,10 @@ from camels_lake.store.records import digest, fingerprint
 
 
 def selection_token(selection: Selection) -> str:
-    """Return a token for the selected boxes, in the state that the lake had when it was opened."""
+    """Return a token for the selected boxes, in the state that the lake had when it was opened.
+
+    It is random if one of the user's derived fields could not be copied.
+    """
     log = selection.log
     lake = log.storage.location, log.lake_id, log.entries
     runs = selection.suite, selection.volume, [run.name for run in selection.runs]

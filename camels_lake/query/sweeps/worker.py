@@ -32,18 +32,25 @@ class FailedBlock(NDArrayOperatorsMixin):
         self.error, self.shape, self.dtype, self.ndim = error, shape, dtype, len(shape)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raise the box's error, since there are no values to convert."""
         raise self.error
 
     def __getattr__(self, name: str) -> NoReturn:
+        """Raise the box's error for a public attribute of arrays, else `AttributeError`."""
         # Dask looks for `flags` after slicing, but copes if there is no such attribute.
         if name.startswith("_") or name == "flags" or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         raise self.error
 
     def __getitem__(self, index: Any) -> "FailedBlock":
+        """Return a `FailedBlock` with the same error, and the shape that this index would give."""
         return FailedBlock(self.error, np.broadcast_to(0, self.shape)[index].shape, self.dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        """Return a `FailedBlock` of the broadcast shape for a plain elementwise operation.
+
+        Any other use of a ufunc, such as a reduction or one with `out`, raises the box's error.
+        """
         if method != "__call__" or ufunc.nout != 1 or ufunc.signature or "out" in kwargs:
             raise self.error
         shape = np.broadcast_shapes(*(getattr(item, "shape", ()) for item in inputs))
@@ -67,6 +74,7 @@ class SweepSpec:
         """Compute again a box's result that was evicted or damaged, and return it.
 
         If the variable `name` is cached separately from the others, only that is computed.
+        Otherwise the whole result is, and it is checked against the schema.
         """
         result = recompute(self.call, with_empty_trace(box), warn_user, name)
         is_one_part = name is not None and name in self.call.keys
@@ -116,10 +124,12 @@ def compute_box(
     known: BoxOutcome | None = None,
     reporter: TaskReporter | None = None,
 ) -> BoxOutcome:
-    """Evaluate one box, and check its result against the schema.
+    """Evaluate one box, check its result against the schema, and return its `BoxOutcome`.
 
     `known` is the box's outcome if it was computed already, to find the schema. Once the schema is
-    known, an error is returned instead of raised, so that the other boxes can finish.
+    known, an error goes in the outcome instead of being raised, so that the other boxes can finish;
+    if failures are gaps, it also gives a warning. `UsageError` and `ResourceError` are always
+    raised.
     """
     try:
         result = known.result if known else _evaluate_and_report(spec, box, reporter)
@@ -165,12 +175,14 @@ def extract_block(
 ) -> Any:
     """Return the variable `name` of a box's result, or only its `rows`, as a chunk of the sweep.
 
-    The chunk has `new_axes` axes of length 1 in front. A gap, for which `outcome` is None, is
-    filled with NaN. A box that failed gives a `FailedBlock`, unless failures are gaps.
+    The chunk has the schema's dtype, and `new_axes` axes of length 1 in front. A gap, for which
+    `outcome` is None, is filled with NaN, or "" for text. A box that failed gives a `FailedBlock`,
+    unless failures are gaps. Values that were evicted from the cache are computed again.
     """
     assert spec.schema is not None
 
     def read(result: Result) -> np.ndarray:
+        """Return the variable `name` of a result in memory: its `rows`, or all if that is None."""
         variable = result.variables[name]
         return variable.values if rows is None else variable.data[rows]
 
@@ -215,7 +227,8 @@ def _compute_boxes(spec: SweepSpec, boxes: list[Box]) -> list[BoxOutcome]:
 def compute_batch(spec: SweepSpec, boxes: list[Box | None]) -> dict[str, Any]:
     """Compute several runs at one snapshot, and return each variable over (run, 1, ...).
 
-    An item of `boxes` is None for a gap. This is for boxes too quick to be worth a task each.
+    An item of `boxes` is None for a gap. This is for boxes too quick to be worth a task each. If
+    any box fails, each variable is one `FailedBlock` for the whole batch, unless failures are gaps.
     """
     assert spec.schema is not None
     computed_outcomes = iter(_compute_boxes(spec, [box for box in boxes if box]))
