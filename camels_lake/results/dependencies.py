@@ -76,7 +76,10 @@ def irreplaceable_boxes(log: CommitLog) -> set[str]:
 def stored_products_read(
     reader: BoxReader, dependencies: Dependencies
 ) -> Iterator[tuple[str, StoredProduct]]:
-    """Yield the name and stored product of each of a reader's products that a result read."""
+    """Yield the name and stored product of each of a reader's products that a result read.
+
+    If the result depends on `ALL_CATALOGS`, the run's catalogs at every output are yielded too.
+    """
     for product in products_found(dependencies.items()):
         if stored := reader.peek_product(product):
             yield product, stored
@@ -90,6 +93,7 @@ class InputFinder:
     """Finds what a stored result was computed from, using only its recorded dependencies."""
 
     def __init__(self, log: CommitLog) -> None:
+        """Keep the commit log, and find the N-body twins of each of its hydro runs."""
         self._log, self._twins = log, stored_twins(log)
 
     def products_read(self, box: BoxKey, dependencies: Dependencies) -> set[ProductKey] | None:

@@ -134,7 +134,7 @@ class ResultEntry(msgspec.Struct):
         """Return the recorded result. Its large arrays, except labels, are read only when used."""
 
         def data(array: EntryArray) -> np.ndarray | StoredArray:
-            """Return one variable's array, or a `StoredArray` that reads it later."""
+            """Return one variable's array or, if large and not a label, a lazy `StoredArray`."""
             if not isinstance(array.data, ShardedColumn):
                 return np.frombuffer(array.data, array.dtype).reshape(array.shape).copy()
             stored = StoredArray(storage, array.data, np.dtype(array.dtype))
@@ -149,7 +149,11 @@ class ResultEntry(msgspec.Struct):
 
 
 def large_arrays(result: Result) -> dict[str, np.ndarray]:
-    """Return, by name, the arrays of a result that are too large to go in its record."""
+    """Return, by name, the arrays of a result that are too large to go in its record.
+
+    These are the arrays of more than 256 KiB. The threshold is lower if the others would add up to
+    more than 16 MiB. Scalars are never included.
+    """
     arrays = {name: variable.values for name, variable in result.variables.items()}
     small_bytes = sum(
         values.nbytes for values in arrays.values() if values.nbytes <= _LARGE_ARRAY_BYTES
@@ -165,7 +169,11 @@ def large_arrays(result: Result) -> dict[str, np.ndarray]:
 def write_arrays(
     storage: Storage, folder: str, result: Result, arrays: dict[str, np.ndarray]
 ) -> dict[str, ShardedColumn]:
-    """Write a result's large `arrays` as the Zarr group `folder`, and return their columns."""
+    """Write a result's large `arrays` as the Zarr group `folder`, and return their columns.
+
+    The columns are returned by variable name. Raises `ResourceError` if one row of an array is too
+    large for Blosc to compress.
+    """
     columns, nodes = {}, {}
     # The arrays are numbered, because a name that a user chose may not be safe in a path.
     for number, (name, values) in enumerate(arrays.items()):
@@ -188,7 +196,10 @@ def write_arrays(
 def with_stored_arrays(
     result: Result, storage: Storage, columns: dict[str, ShardedColumn]
 ) -> Result:
-    """Return the result with references to `columns` instead of large arrays, to free memory."""
+    """Return the result with references to `columns` instead of large arrays, to free memory.
+
+    Labels stay in memory, even if they are large.
+    """
     stored = ((name, result.variables[name]) for name in columns)
     return result.with_data(
         {

@@ -35,7 +35,11 @@ CacheFailureHandler = Callable[[str], None]
 
 
 def evaluate(call: StatisticCall, box: Box, on_cache_failure: CacheFailureHandler) -> Result:
-    """Return the result of one box, computing and caching only the parts that are not stored."""
+    """Return the result of one box, computing and caching only the parts that are not stored.
+
+    A call without cache keys is always computed, and never cached. If a result cannot be cached,
+    `on_cache_failure` is called with the reason.
+    """
     if not call.keys:
         return _compute(call.bound, box)
     results = _find_stored_parts(call, box, call.keys)
@@ -59,7 +63,8 @@ def evaluate_together(
 ) -> list[Result]:
     """Return the result of each box, computing all that are not stored in one `compute_many` call.
 
-    `map_reads` works like `map`, for a function that does a few small reads or writes.
+    New results are cached, if the call is cached at all. `map_reads` works like `map`, for a
+    function that does a few small reads or writes.
     """
     stored: list[Result | None] = [None] * len(boxes)
     if call.keys:
@@ -105,7 +110,11 @@ def recompute(
 def _find_stored_parts(
     call: StatisticCall, box: Box, parts: Collection[ResultPart]
 ) -> dict[ResultPart, Result]:
-    """Return those of `parts` that are kept or cached, and whose inputs have not changed."""
+    """Return, by part, the kept or cached results of `parts` whose inputs have not changed.
+
+    Kept results are preferred. If the cache is off, only kept results whose data was dropped are
+    returned. The inputs of each result that is found are recorded as dependencies of `box`.
+    """
     reader, cache = reader_of(box), call.cache
     stored: dict[ResultPart, Result] = {}
     if parts and KEPT_RESULTS in reader.run_contents.rows:
@@ -130,7 +139,7 @@ def _find_stored_parts(
 def _find_kept_parts(
     kept: list[KeptResult], call: StatisticCall, box: Box, parts: Collection[ResultPart]
 ) -> dict[ResultPart, Result]:
-    """Return those of `parts` that are among the `kept` results and have unchanged inputs."""
+    """Return, by part, the results of `parts` that are among `kept` and have unchanged inputs."""
     storage, results = reader_of(box).storage, {}
     for part in parts:
         digests = call.keys[part].digest, *call.format1_digests.get(part, ())
@@ -144,7 +153,8 @@ def _compute_or_recover(
 ) -> tuple[Result, dict[ResultPart, Result]]:
     """Compute and cache `parts`, or return their kept results if the data has been dropped.
 
-    Returns the whole result, and each part as it is now stored.
+    Returns the whole result, and each part as it is now stored. If the data is gone and some part
+    was not kept, the `DroppedError` or `OutdatedError` is raised.
     """
     try:
         return _compute_and_cache(call, box, parts, on_cache_failure)
@@ -180,7 +190,11 @@ def _is_kept_with_other_code(kept: list[KeptResult], call: StatisticCall, box: B
 def _compute_and_cache(
     call: StatisticCall, box: Box, parts: list[ResultPart], on_cache_failure: CacheFailureHandler
 ) -> tuple[Result, dict[ResultPart, Result]]:
-    """Compute and cache `parts`. Return the whole result in memory, and each part as cached."""
+    """Compute and cache `parts`. Return the whole result in memory, and each part as cached.
+
+    If the call is not cached, nothing is stored, and the dict has the whole result under
+    `parts[0]`.
+    """
     bound = call.bound.with_parts(parts)
     if not call.is_cached:
         result = _compute(bound, box)
@@ -202,7 +216,11 @@ def _store_in_cache(
     dependencies: Dependencies,
     on_cache_failure: CacheFailureHandler,
 ) -> Result:
-    """Cache one part of a result, and return it. If that fails, call `on_cache_failure` first."""
+    """Cache one part of a result, and return it with its large arrays as references to the cache.
+
+    If it cannot be cached, `on_cache_failure` is called with the reason, and `result` is returned
+    unchanged.
+    """
     try:
         if problem := uncaptured_field_reason(dependencies):
             raise NotCachedError(f"They use a derived field, and {problem}.")
@@ -213,7 +231,10 @@ def _store_in_cache(
 
 
 def _compute(bound: BoundStatistic, box: Box) -> Result:
-    """Run the statistic on a box. An error in the statistic gains a note that names the box."""
+    """Run the statistic on a box without the cache, and return its value as a `Result`.
+
+    An error other than a `LakeError` gains a note that names the box.
+    """
     try:
         return Result.of(bound.compute(box), bound.statistic.id)
     except Exception as error:

@@ -35,6 +35,7 @@ class StoredArray:
         return self.column.shape[:-1] if self.dtype.kind == "U" else self.column.shape
 
     def __getitem__(self, rows: slice) -> np.ndarray:
+        """Read and return a range of rows from storage. The slice's step is ignored."""
         numbers = ColumnReader(self.storage, self.column).read(*rows.indices(self.shape[0])[:2])
         return numbers.view(self.dtype)[..., 0] if self.dtype.kind == "U" else numbers
 
@@ -78,7 +79,12 @@ class Result:
 
     @classmethod
     def of(cls, value: object, name: str) -> "Result":
-        """Convert any value that the statistic called `name` returned to a `Result`."""
+        """Convert what the statistic called `name` returned to a `Result`.
+
+        That may be a number, text, an array, a dict of those, or an xarray or pandas object; a
+        DataFrame becomes a table over `row`. Anything else raises `UsageError`. A single unnamed
+        value is named `name`.
+        """
         if isinstance(value, Result):
             return value
         if (plain := _from_plain_arrays(value, name)) is not None:
@@ -132,7 +138,10 @@ class Result:
 
     @classmethod
     def merged(cls, parts: list["Result"]) -> "Result":
-        """Return one result with the variables of all `parts`, which differ only in their data."""
+        """Return one result with the variables of all `parts`, which differ only in their data.
+
+        The attributes and description are those of the first part.
+        """
         variables = {name: item for part in parts for name, item in part.variables.items()}
         return replace(parts[0], variables=variables)
 
@@ -236,6 +245,10 @@ def _dataset_from_dict(items: dict[Any, Any]) -> "xr.Dataset":
     import xarray as xr
 
     def with_dims(key: object, item: Any) -> Any:
+        """Return an item unchanged if it names its dimensions, and else as (dims, array).
+
+        The new dimensions are named `KEY_dim_0`, `KEY_dim_1` and so on.
+        """
         has_dims = isinstance(item, tuple) and item and isinstance(item[0], str | tuple)
         if has_dims or isinstance(item, xr.DataArray | xr.Variable):
             return item

@@ -88,7 +88,10 @@ class CachedEntry:
 
 
 def read_cached_entry(storage: Storage, layout: CacheLayout, name: tuple[str, str]) -> CachedEntry:
-    """Read the cached record whose `name` is a (box name, digest) pair, even if it is damaged."""
+    """Read the cached record whose `name` is a (box name, digest) pair, as a `CachedEntry`.
+
+    Its `entry` is None if the record is missing or damaged.
+    """
     with suppress(DamagedLakeError):
         entry = read_record(storage, layout.entry_path(*name), ResultEntry)
         return CachedEntry(storage, layout, *name, entry)
@@ -107,7 +110,12 @@ class Cache:
 
     @classmethod
     def of(cls, log: CommitLog, location: Location | bool, cap: float | None) -> "Cache":
-        """Return the cache that `open_lake(cache=location, cache_size=cap)` asks for."""
+        """Return the cache that `open_lake(cache=location, cache_size=cap)` asks for.
+
+        True writes to the lake or, failing that, to the user's cache folder. A path or URL writes
+        only there, but the lake is read as well. False reads and writes nothing. `cap` is in bytes,
+        or None for the default; an invalid one raises `UsageError`.
+        """
         if cap is not None and not (cap == math.inf or (is_number(cap) and cap >= 0)):
             raise UsageError(f"cache_size is a number of bytes, not {short_repr(cap)}.")
         lake, has_format1 = log.storage, FORMAT_1 in layouts_of(log)
@@ -151,9 +159,10 @@ class Cache:
         return box_name(self.lake_id, reader.run.key, reader.snapshot)
 
     def find(self, box: "Box", digest: str, layout: CacheLayout = CACHE) -> Result | None:
-        """Return the cached result with this key digest, or None if it is absent or out of date.
+        """Return the cached result with this key digest, or None if absent, damaged or stale.
 
-        The inputs of a result that is found are recorded as dependencies of `box`.
+        Local caches are searched first. A result that is found is marked as recently used, and its
+        inputs are recorded as dependencies of `box`.
         """
         path = layout.entry_path(self.name_of(box), digest)
         for storage in sorted(self.read_from, key=lambda source: source.is_remote):
@@ -175,7 +184,10 @@ class Cache:
         return self._store(self.name_of(box), key.digest, key, result, dependencies)
 
     def find_step(self, box: "Box", digest: str) -> np.ndarray | None:
-        """Return a cached step, such as radii, or None. Its inputs are recorded in `box`."""
+        """Return a cached intermediate array, such as smoothing radii, or None if there is none.
+
+        The inputs of an array that is found are recorded as dependencies of `box`.
+        """
         with suppress(DamagedLakeError):  # it may have been evicted since it was found
             if result := self.find(box, digest):
                 return result.variables[_STEP].values
@@ -184,7 +196,10 @@ class Cache:
     def store_step(
         self, box: "Box", digest: str, values: np.ndarray, dependencies: Dependencies
     ) -> None:
-        """Cache a step, unless that would mean evicting a final result."""
+        """Cache an intermediate array, such as smoothing radii, if `stores_steps` is set.
+
+        Nothing is stored or raised if it cannot be written, or would mean evicting a final result.
+        """
         if self.stores_steps:
             with suppress(NotCachedError):
                 self._store(self.name_of(box), digest, None, Result.of(values, _STEP), dependencies)
@@ -199,7 +214,9 @@ class Cache:
     def writable_space(self) -> tuple[str, float]:
         """Return the location that results would be written to, and its capacity in bytes.
 
-        The capacity is for large arrays, and includes those that are cached already.
+        The capacity is for large arrays, and includes those that are cached already. Each location
+        is tested by writing and removing an empty file. If none can be written, the result is a
+        phrase that says so, and 0.
         """
         probe = f"{FOLDER}/.probe-{secrets.token_hex(4)}"
         for target in self.write_to:
@@ -220,7 +237,12 @@ class Cache:
         result: Result,
         dependencies: Dependencies,
     ) -> Result:
-        """Write a result, or a step if `key` is None, to the first location that accepts it."""
+        """Write a result, or a step if `key` is None, to the first location that accepts it.
+
+        Returns the result with its large arrays as references to the cache. Raises `NotCachedError`
+        if no location accepts it, or as soon as one is full. A location other than the last that
+        denies access is skipped for the next minute.
+        """
         causes = []
         for target in self.write_to:
             location = target.storage.location
@@ -248,7 +270,11 @@ class Cache:
         result: Result,
         dependencies: Dependencies,
     ) -> Result:
-        """Write a result to one location, evicting others if its large arrays need the space."""
+        """Write a result to one location, evicting others if its large arrays need the space.
+
+        Returns the result with those arrays as references to the cache. After a failure, the arrays
+        that were written are deleted if possible.
+        """
         storage, arrays, columns = target.storage, large_arrays(result), {}
         folder = LargeFolder.new(box, digest, arrays.values(), interim=key is None)
         try:

@@ -30,6 +30,7 @@ class _CacheInventory:
     """What one process knows of a cache's contents: its last listing, and its own changes since."""
 
     def __init__(self, location: CacheLocation, lake: Storage, lake_id: str) -> None:
+        """Start with an empty inventory. The cache is first listed when a folder is added."""
         self._storage, self._cap = location.storage, location.cap
         self._lake, self._lake_id = lake, lake_id
         self.lock = threading.Lock()
@@ -80,9 +81,11 @@ class _CacheInventory:
         )
 
     def _refresh_listing(self, size: int) -> None:
-        """List the cache again, and rebuild the eviction queue, before adding `size` bytes.
+        """List the cache again to reset the queue and free space, before adding `size` bytes.
 
-        A lake that caches outside itself also leaves its path here, for other lakes to find.
+        Nothing is evicted. If those bytes do not fit, results of dropped data are left out of the
+        queue and the count. A lake that caches outside itself also writes its path into the cache,
+        for other lakes to find.
         """
         storage, folders = self._storage, large_folders(self._storage)
         # Half of the free disk is left for the lake's own data.
@@ -103,9 +106,10 @@ class _CacheInventory:
         self._allowance = size + capacity * _UNSEEN_SHARE
 
     def _find_protected_boxes(self) -> None:
-        """Read the logs of the lakes that use this cache, to find the boxes with dropped data.
+        """Set `_protected_boxes` to the boxes with dropped data, in any lake using this cache.
 
-        Their results here may be the only copies, if `drop` was not told about this cache.
+        Their results here may be the only copies, if `drop` was not told about this cache. The
+        lakes' logs are kept in `_logs`. Raises `ResourceError` if one cannot be read.
         """
         storage = self._storage
         try:
@@ -121,11 +125,18 @@ class _CacheInventory:
         self._protected_boxes = set().union(*map(irreplaceable_boxes, self._logs))
 
     def _lakes_changed(self) -> bool:
-        """Return whether any lake may have dropped data since this process last read its log."""
+        """Return whether any lake may have dropped data since this process last read its log.
+
+        That is so if any log has new entries, or if none has been read since the last listing.
+        """
         return not self._logs or not all(log.is_latest() for log in self._logs)
 
     def _can_free(self, folder: LargeFolder) -> bool:
-        """Return whether evicting all that `folder` may displace would make enough space for it."""
+        """Return whether evicting all that `folder` may displace would make enough space for it.
+
+        A final result may displace anything in the queue, and an intermediate step only other
+        steps.
+        """
         available = self._free_bytes
         for final, _, queued in self._queue:
             if folder.final or not final:  # a step never displaces a final result
@@ -150,7 +161,11 @@ class _CacheInventory:
             self._free_bytes += folder.size
 
     def _last_use(self, folder: LargeFolder) -> int | None:
-        """Return when a folder was last used, in microseconds since 1970, or None if it is gone."""
+        """Return when a folder was last used, in microseconds since 1970, or None if it is gone.
+
+        An object store does not record use, so there it is the time at which the folder was
+        written.
+        """
         times = [int(file.modified * 1e6) for file in self._storage.entries(f"{folder.path}/0")]
         if not times:
             return folder.written if self._storage.folders(folder.path) else None

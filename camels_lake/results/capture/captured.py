@@ -22,6 +22,7 @@ class CapturedValues:
     shared: tuple[object, ...]  # the objects that could not be copied, which are used as they are
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the fields, but not the unpickled `values`, which each process makes itself."""
         return CapturedValues, (self.data, self.fingerprints, self.problem, self.shared)
 
     @cached_property

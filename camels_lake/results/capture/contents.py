@@ -126,7 +126,10 @@ def built_ins_used(function: FunctionType) -> list[Any]:
 
 
 def module_contents(module: ModuleType) -> dict[str, Any]:
-    """Return all the variables of a module, since `getattr` could reach any of them."""
+    """Return a module's variables by sorted name, since `getattr` could reach any of them.
+
+    Names that start with two underscores are left out, except for those in `_MODULE_HOOKS`.
+    """
     variables = sorted(vars(module).items())
     return {k: v for k, v in variables if not k.startswith("__") or k in _MODULE_HOOKS}
 
@@ -187,7 +190,10 @@ def _names_in_expressions(values: list[Any], names: _CodeNames) -> list[str]:
 def _user_imports(
     function: Any, imports: list[ImportStatement]
 ) -> Iterator[tuple[ImportStatement, ModuleType]]:
-    """Import and yield each of the user's modules that a function imports, with its statement."""
+    """Import the user's own modules among a function's `imports`, and yield (statement, module).
+
+    Installed modules are skipped. Raises `UncapturableError` if an import fails.
+    """
     namespace = function.__globals__
     for name, from_names, dots in imports:
         try:

@@ -73,7 +73,11 @@ class Fingerprinter:
         return fingerprints
 
     def of(self, value: Any) -> str:
-        """Return the fingerprint of one value, including everything that it refers to."""
+        """Return the fingerprint of one value, including everything that it refers to.
+
+        Raises, usually `UncapturableError`, if the value cannot be copied. A value that is met
+        again inside itself gives a numbered marker of the cycle instead.
+        """
         if type(value) in _PLAIN:
             return fingerprint(ascii(value))
         key = id(value)
@@ -98,7 +102,10 @@ class Fingerprinter:
         return ascii(values) if set(map(type, values)) <= _PLAIN else list(map(self.of, values))
 
     def _describe(self, value: Any) -> object:
-        """Return the plain data that identifies a value, and from which its fingerprint is made."""
+        """Return the plain data that identifies a value, and from which its fingerprint is made.
+
+        Raises `UncapturableError` for a value that cannot be copied faithfully.
+        """
         kind = type(value)
         if kind in (bytes, bytearray):
             return [kind.__name__, digest(value)]
@@ -137,7 +144,10 @@ class Fingerprinter:
         return self._describe_object(value)
 
     def _describe_array(self, array: np.ndarray) -> object:
-        """Return an array's shape, type and digest. Raises if it is too large to be copied."""
+        """Return an array's shape, type and digest. Raises if it is too large to be copied.
+
+        An array of Python objects gives its shape and a description of its items instead.
+        """
         if array.nbytes > _LARGEST_SHARE * memory.budget:
             raise UncapturableError(f"its {byte_size(array.nbytes)} would fill the memory")
         if array.dtype.hasobject:

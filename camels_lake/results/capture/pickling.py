@@ -51,6 +51,7 @@ def load(data: bytes, shared: Sequence[object]) -> Any:
         """An unpickler that puts the shared objects back by their numbers."""
 
         def persistent_load(self, number: int) -> object:
+            """Return the shared object for which the pickle has this number."""
             return shared[number]
 
     return Unpickler(io.BytesIO(data)).load() if shared else pickle.loads(data)
@@ -97,7 +98,7 @@ class _ByValuePickler(cloudpickle.Pickler):
         return corrected_reduction(value) or super().reducer_override(value)
 
     def _stand_in(self, original: object, call: _DeferredCall) -> _DeferredCall:
-        """Return the one call that creates the copy of `original`, so that sharing is preserved."""
+        """Return the first `call` given for `original`, so that all its users share one copy."""
         return self._stand_ins.setdefault(id(original), (original, call))[1]
 
     def _namespace(self, variables: dict[str, Any]) -> _DeferredCall:
@@ -136,7 +137,10 @@ class _SharingPickler(_ByValuePickler):
 
 
 def _reduce_class(cls: type) -> tuple[Any, ...]:
-    """Return how to rebuild a user's class from its bases and members."""
+    """Return how to rebuild a user's class from its bases and members.
+
+    A `TypedDict` is rebuilt as plain `dict`.
+    """
     if typing.is_typeddict(cls):  # its instances are plain dicts
         return _identity, (dict,)
     members, enumerated = class_contents(cls), enum_members(cls)
@@ -179,6 +183,7 @@ class _CopyImporter:
     def __call__(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
+        """Return the copied module for this import statement, or else import it as usual."""
         copied = self.modules.get((name, tuple(fromlist) if fromlist else None, level))
         return copied or builtins.__import__(name, globals, locals, fromlist, level)
 
@@ -237,6 +242,7 @@ def _empty_class(name: str, bases: tuple[type, ...], metaclass: type, body: dict
     """Return a new class with only the members in `body`, which it needs in order to be created."""
 
     def run_body(namespace: Any) -> None:
+        """Put the members of `body` in the namespace of the class that is being created."""
         for key, value in body.items():  # one by one, since an Enum watches each assignment
             namespace[key] = value
 

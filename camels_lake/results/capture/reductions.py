@@ -64,7 +64,11 @@ def corrected_reduction(value: Any) -> tuple[Any, ...] | None:
 
 
 def numba_arguments(value: Any) -> tuple[FunctionType, list[Any], dict[str, Any]] | None:
-    """Return the function, signatures and options given to `numba.jit`, or None if not jitted."""
+    """Return the function, signatures and options given to `numba.jit`, or None if not jitted.
+
+    The signatures are empty if it compiles on demand. Raises `UncapturableError` if it refers to a
+    global function of the user's that is not jitted.
+    """
     registry = sys.modules.get("numba.core.registry")
     if registry is None or type(value) is not registry.CPUDispatcher:
         return None

@@ -51,7 +51,11 @@ def _bytecode_fingerprint(code: CodeType) -> str:
 
 @functools.lru_cache(32)
 def _functions_by_bytecode(text: str) -> dict[str, _FunctionNode]:
-    """Return the syntax tree of each function in a source text, by its bytecode's fingerprint."""
+    """Return the syntax tree of each function in a source text, by its bytecode's fingerprint.
+
+    The dict is empty if the text does not compile. Functions that share a name and a first line,
+    such as two lambdas, are left out.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):  # they were shown when it was first run
             tree = ast.parse(text)

@@ -115,7 +115,10 @@ def find_kept(
 
 
 def _read_checked(storage: Storage, key: str, checksum: str, kind: type[T]) -> T:
-    """Read the file `key` as a record of type `kind`, after checking it against its checksum."""
+    """Read the file `key` as a record of type `kind`, after checking it against its checksum.
+
+    Raises `DamagedLakeError` if the file is missing or does not match.
+    """
     data = storage.read(key)
     if data is None or checksum_of(data) != checksum:
         fault = "is missing" if data is None else "is not the file that was kept"

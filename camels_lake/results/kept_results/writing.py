@@ -54,6 +54,11 @@ class KeepPlan:
     """
 
     def __init__(self, log: CommitLog, cache: Cache, products: Collection[ProductKey]) -> None:
+        """Find the cached and kept results that depend on `products`, without copying any.
+
+        This reads their records, marks cached arrays as recently used, and brings `log` up to date.
+        Raises `DamagedLakeError` if a box's list of kept results is damaged.
+        """
         self._log, self._products, self._inputs = log, set(products), InputFinder(log)
         self.descriptions: dict[ProductKey, set[str]] = defaultdict(set)
         self.unusable: list[CachedEntry] = []
@@ -111,7 +116,11 @@ class KeepPlan:
         )
 
     def _add_cached(self, box: BoxKey, cached: CachedEntry) -> None:
-        """Classify one cached entry as a result to keep, a step, unusable or irrelevant."""
+        """Record a cached entry as a result to keep, as an intermediate step or as unusable.
+
+        It is unusable if its record is damaged or its arrays are gone. A result that is stale, or
+        that read none of the plan's products, is ignored.
+        """
         if (entry := cached.entry) is None:
             self.unusable.append(cached)
         elif entry.interim:
@@ -144,7 +153,12 @@ class KeepPlan:
         return lost
 
     def remove_obsolete_entries(self, dropped: Collection[ProductKey]) -> None:
-        """Remove from the caches the steps and unusable results of the products now `dropped`."""
+        """Delete the cached entries that are of no use once the products are `dropped`.
+
+        These are the intermediate steps of boxes whose particles are among `dropped`, and the
+        unusable results of boxes that can read a product of the plan that had not been dropped
+        before.
+        """
         without_particles = {
             box_name(self._log.lake_id, run, snapshot)
             for run, product, snapshot in dropped
@@ -173,7 +187,10 @@ class KeepPlan:
         folder = data_folder_path(run, snapshot, folder_id, KEPT_RESULTS)
 
         def was_disturbed() -> bool:
-            """Return whether `gc` claimed the new folder, or another writer changed the list."""
+            """Return whether `gc` claimed the new folder, or another writer changed the list.
+
+            The commit log is first brought up to date.
+            """
             log.catch_up()
             current = log.stored_product(run_key, KEPT_RESULTS, snapshot)
             return folder in log.condemned or current != previous
@@ -254,6 +271,7 @@ def _with_copied_arrays(
     """Copy a result's large arrays to `folder`, byte for byte, and return a record of the copy."""
 
     def copy_file(key: str, target_key: str) -> None:
+        """Copy one file from `source` to `writer`, or raise `DamagedLakeError` if it is gone."""
         if (data := source.read(key)) is None:
             raise DamagedLakeError(f"{source.location}/{key} is missing.")
         writer.write(target_key, [data])

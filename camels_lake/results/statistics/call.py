@@ -36,7 +36,11 @@ class StatisticCall:
 
     @classmethod
     def of(cls, bound: BoundStatistic, cache: Cache) -> "StatisticCall":
-        """Copy a statistic and its options as they are now, and compute their cache keys."""
+        """Copy a statistic and its options as they are now, and compute their cache keys.
+
+        There are no keys, so nothing is cached, if the statistic has no version or cannot be
+        copied.
+        """
         statistic = bound.statistic
         options = {_OPTION + name: value for name, value in bound.options.items()}
         captured = capture({_CODE: statistic.definition, _STATISTIC: statistic} | options)
@@ -97,7 +101,8 @@ def _result_key(bound: BoundStatistic, part: ResultPart, fingerprints: dict[str,
 def _key_options(bound: BoundStatistic, part: ResultPart) -> dict[str, Any]:
     """Return the options that go into the cache key of one part of the result.
 
-    These leave out `device`, and any added option whose value gives the earlier behaviour.
+    These leave out `device`, and any added option whose value gives the earlier behaviour. The
+    option that lists separately cached variables is set to `[part]`.
     """
     statistic, options = bound.statistic, dict(bound.options)
     if statistic.separable:
@@ -111,7 +116,11 @@ def _key_options(bound: BoundStatistic, part: ResultPart) -> dict[str, Any]:
 
 
 def _normalise_option(value: Any) -> Any:
-    """Return a built-in's option in a standard form, so that 32, 32.0 and np.int8(32) are equal."""
+    """Return a built-in's option in a standard form, so that 32, 32.0 and np.int8(32) are equal.
+
+    Booleans and whole floats become integers, and arrays and collections become lists. A DataArray
+    with indexes becomes a dict of its labels and values.
+    """
     if isinstance(value, xr.DataArray) and value.indexes:
         labels = [[dim, _normalise_option(value[dim].values)] for dim in value.dims]
         return {"labels": labels, "values": _normalise_option(value.values)}

@@ -100,7 +100,10 @@ def _may_be_stale(statistic: "Statistic", options: dict[str, Any]) -> bool:
 
 
 def _describe_option(value: Any) -> object:
-    """Return an option's value in the form in which format 1 fingerprinted it."""
+    """Return an option's value in the form in which format 1 fingerprinted it.
+
+    A value of an unknown type gives None, which matches no stored result.
+    """
     if isinstance(value, _SCALARS):
         return repr(value)
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OT":

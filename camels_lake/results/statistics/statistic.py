@@ -91,6 +91,7 @@ class Statistic:
     hooks: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        """Take `id` as the name, and the definition's module and docstring, as a function has."""
         self.__name__ = self.__qualname__ = self.id
         self.__module__ = getattr(self.definition, "__module__", None) or "__main__"
         self.__doc__ = self.definition.__doc__
@@ -135,7 +136,11 @@ class Statistic:
         )
 
     def complete_options(self, /, *arguments: Any, **options: Any) -> dict[str, Any]:
-        """Return all the options of a call by name, with defaults. Raises if they do not fit."""
+        """Return all the options of a call by name, with defaults filled in, and without the box.
+
+        Raises `UsageError` if they do not fit the signature, or if a built-in is given a quantity
+        with units.
+        """
         signature = self.__signature__
         try:
             bound = signature.bind(None, *arguments, **options)
@@ -156,7 +161,11 @@ class Statistic:
         return completed
 
     def bind(self, options: dict[str, Any], context: SelectionContext) -> "BoundStatistic":
-        """Return the statistic with these complete options, resolved for the boxes of `context`."""
+        """Return the statistic with these complete options, resolved for the boxes of `context`.
+
+        NumPy scalars become Python's where that is exact. The statistic's `settle`, if it has one,
+        may then change options or raise.
+        """
         plain = {name: _as_python_scalar(value) for name, value in options.items()}
         converted = {name: value for name, value in options.items() if value is not plain[name]}
         return BoundStatistic(self, plain, converted).with_resolved_options(context)
@@ -194,13 +203,21 @@ class BoundStatistic:
         options: dict[str, Any],
         numpy_options: dict[str, Any] | None = None,
     ) -> None:
+        """Store the options and, if the definition is a dataclass, create it from them.
+
+        Any checks that the dataclass makes of its options therefore run, and may raise, here.
+        """
         self.statistic, self.options = statistic, options
         self.numpy_options = numpy_options or {}
         definition = statistic.definition
         self._instance = definition(**options) if isinstance(definition, type) else None
 
     def _hook(self, name: str) -> Callable[..., Any] | None:
-        """Return a declared function, such as `template`, with the options filled in, or None."""
+        """Return a declared function, such as `template`, with the options filled in, or None.
+
+        A function given to `cl.statistic` takes precedence over a dataclass's method of the same
+        name.
+        """
         if function := self.statistic.hooks.get(name):
             return functools.partial(function, **self.options)
         is_method = inspect.isfunction(getattr(type(self._instance), name, None))
@@ -254,9 +271,10 @@ class BoundStatistic:
         return template(box) if template else None
 
     def open_inputs(self, box: Box) -> int:
-        """Open the fields that would be read, and return the bytes of steps that would be cached.
+        """Open the fields to be read, and return the bytes of intermediate arrays to be cached.
 
-        Opening a field records it as a dependency of `box`.
+        Opening a field records it as a dependency of `box`. If the statistic declares no `inputs`,
+        nothing is opened and the result is 0.
         """
         inputs = self._hook("inputs")
         return inputs(box) if inputs else 0
@@ -267,7 +285,11 @@ class BoundStatistic:
         return labels(boxes) if labels else {}
 
     def memory(self, box: Box) -> int:
-        """Return the bytes to reserve for one box: as declared, or else by its particle count."""
+        """Return the bytes to reserve for one box: as declared, or else by its particle count.
+
+        The default is 32 bytes a particle, up to the memory budget, or 0 if the statistic declares
+        `needs` that do not include the particles.
+        """
         if declared := self._hook("memory"):
             return declared(box)
         needs = self.needs
@@ -278,7 +300,11 @@ class BoundStatistic:
         return min(_BYTES_PER_PARTICLE * particles, memory.budget)
 
     def compute(self, box: Box) -> Any:
-        """Compute one box on the chosen device, and return whatever the definition returns."""
+        """Compute one box on the chosen device, and return whatever the definition returns.
+
+        This waits until enough memory is free. If the statistic can run on a GPU, its result gains
+        the coordinate `device`.
+        """
         if not self.statistic.on_gpu:
             return self._compute_on("cpu", box)
         device = resolve_device(self.options["device"])
