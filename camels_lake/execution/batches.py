@@ -34,7 +34,11 @@ def map_in_batches(
 
 
 def run_calls(calls: Sequence[Callable[[], list[R]]], name: str) -> list[R]:
-    """Run each call as a Dask task whose key starts with `name`, and join the returned lists."""
+    """Run each call as a Dask task whose key starts with `name`, and join the returned lists.
+
+    This waits for all the calls. Without a cluster, a single call is made directly, not through
+    Dask.
+    """
     if len(calls) == 1 and not active_client():
         return calls[0]()
     tasks = [dask.delayed(call)(dask_key_name=f"{name}-{uuid.uuid4().hex}") for call in calls]

@@ -103,7 +103,9 @@ def _size_workers(
 ) -> tuple[list[int], int]:
     """Return each worker's number of threads, and the memory limit in bytes that all workers get.
 
-    Options that are None get their defaults from this machine's cores and memory.
+    Options that are None get their defaults from this machine's cores and memory. Raises
+    `UsageError` for an invalid option, and `ResourceError` if the workers' limits add up to more
+    memory than the machine has.
     """
     for name, count in (("workers", workers), ("threads", threads)):
         if count is not None:
@@ -143,6 +145,11 @@ class _ClusterProcess:
     """
 
     def __init__(self, threads: list[int], memory: int, gpus: int) -> None:
+        """Create a scratch folder and start the child process, without waiting for its cluster.
+
+        `threads` has each worker's number of threads, `memory` is each worker's limit in bytes, and
+        the first `gpus` workers get a GPU. Raises `LakeError` if the folder cannot be created.
+        """
         try:
             self._scratch = tempfile.mkdtemp(
                 prefix="camels-lake-", dir=dask.config.get("temporary-directory", None)
@@ -169,7 +176,8 @@ class _ClusterProcess:
     def wait_until_ready(self) -> tuple[str, ClusterSecurity]:
         """Wait for the cluster to start, and return the scheduler's address and the TLS keys.
 
-        The private key arrives through a pipe, where no other user can read it.
+        The private key arrives through a pipe, where no other user can read it. Raises `LakeError`
+        if the cluster fails to start.
         """
         with self._replies:
             line = self._replies.readline()
@@ -187,7 +195,11 @@ class _ClusterProcess:
         )
 
     def stop(self) -> None:
-        """End every process of the cluster and remove its scratch folder."""
+        """End every process of the cluster and remove its scratch folder.
+
+        Processes that are still running after `STOP_SECONDS` are killed. A second call does
+        nothing.
+        """
         stdin = self._process.stdin
         if stdin is None or stdin.closed:
             return
@@ -203,7 +215,10 @@ class _ClusterProcess:
 
 
 def _python_path() -> str:
-    """Return this process's `sys.path` as a PYTHONPATH, so that workers import the same modules."""
+    """Return this process's `sys.path` as a PYTHONPATH, so that workers import the same modules.
+
+    The entries are made absolute, and the folder that contains camels_lake is put first if absent.
+    """
     folders = [str(Path(entry).absolute()) for entry in sys.path]
     package_parent = str(Path(__file__).parents[2])
     return os.pathsep.join(folders if package_parent in folders else [package_parent, *folders])
@@ -213,6 +228,7 @@ class ClusterClient(Client):
     """A Dask client whose cluster ends when it closes."""
 
     def __init__(self, process: _ClusterProcess, address: str, security: ClusterSecurity) -> None:
+        """Connect to the scheduler at `address`, and keep `process` in order to stop it later."""
         self._cluster_process = process
         super().__init__(address, security=security)
 

@@ -66,7 +66,11 @@ def _create_nannies(address: str, threads: list[int], gpus: int, **options: Any)
 
 
 def _create_cuda_nannies(address: str, gpus: int, options: dict[str, Any]) -> list[Nanny]:
-    """Return a Dask-CUDA nanny for each of the first `gpus` visible GPUs, and hide the others."""
+    """Return a Dask-CUDA nanny for each of the first `gpus` visible GPUs, and hide the others.
+
+    They are hidden by changing this process's CUDA_VISIBLE_DEVICES. Raises `LakeError` if Dask-CUDA
+    is not installed.
+    """
     try:
         from dask_cuda import CUDAWorker
     except ImportError:
@@ -109,7 +113,10 @@ async def _wait_for_stop() -> None:
 
 
 async def _close_nannies(nannies: list[Nanny]) -> None:
-    """Close all nannies and their workers, without logging."""
+    """Switch off all logging in this process, and close the nannies and their workers.
+
+    Errors in closing are ignored.
+    """
     logging.disable()  # the user who closed the cluster expects tasks to be cut short
     await asyncio.gather(*(nanny.close(timeout=2) for nanny in nannies), return_exceptions=True)
 
@@ -121,7 +128,11 @@ def _send_reply(replies: TextIO, **message: str) -> None:
 
 
 def worker_settings() -> dict[str, Any]:
-    """Return the Dask settings that suit workers that allocate large arrays."""
+    """Return the Dask settings that suit workers that allocate large arrays.
+
+    They are the nannies' present environment without MALLOC_TRIM_THRESHOLD_, and are not applied
+    here.
+    """
     environ = dict(dask.config.get("distributed.nanny.pre-spawn-environ"))
     # With this set, every temporary array is paged in anew. `MemoryKeeper` trims when needed.
     environ.pop("MALLOC_TRIM_THRESHOLD_", None)
@@ -139,7 +150,11 @@ def _configure_dask(scratch: str) -> None:
 
 
 def main(threads: list[int], memory: int, gpus: int, scratch: str, reply: int) -> None:
-    """Run a cluster, and write its address and key, or why it failed, to descriptor `reply`."""
+    """Run a cluster, and write its address and key, or why it failed, to descriptor `reply`.
+
+    This blocks until standard input has a line or closes, and then deletes the folder `scratch`.
+    `threads` has each worker's number of threads, and `memory` is each worker's limit in bytes.
+    """
     replies = os.fdopen(reply, "w")
     try:
         _configure_dask(scratch)

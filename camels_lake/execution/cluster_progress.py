@@ -74,7 +74,10 @@ class ProgressPlugin(SchedulerPlugin):
         stimulus_id: str,
         **kwargs: Any,
     ) -> None:
-        """Announce a new computation with the names of its layers, if it has any work to do."""
+        """Start tracking a submitted graph, and publish a "start" event with its layers' names.
+
+        A graph is ignored if all its outputs are ready, if one has failed, or if it has no layers.
+        """
         states = scheduler.get_task_status(keys)
         pending = {key for key, state in states.items() if state not in ("memory", None)}
         layers = {layer for key in tasks for layer in task_layers(scheduler.tasks[key].run_spec)}
@@ -87,7 +90,11 @@ class ProgressPlugin(SchedulerPlugin):
         scheduler.log_event(_TOPIC, event)
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        """End the computations for which this task was the last output, failed or was cancelled."""
+        """Note that an output task has finished, and end the computations that it completes.
+
+        If the task failed or was forgotten, every computation that waits for it is ended. Other
+        tasks and other changes of state are ignored.
+        """
         if key not in self._ids_by_output or finish not in ("memory", "erred", "forgotten"):
             return
         for computation_id in self._ids_by_output.pop(key):
@@ -107,7 +114,11 @@ class ProgressPlugin(SchedulerPlugin):
         self._scheduler.log_event(_TOPIC, event)
 
     def count(self, computation_id: str, labels: dict[str, str]) -> ProgressCount | None:
-        """Return a computation's progress in the layers of `labels`, or None if it has ended."""
+        """Return a computation's progress in the layers of `labels`, or None if it has ended.
+
+        It is also None if the computation has no task in those layers. `labels` gives the bar's
+        label by layer name.
+        """
         computation = self._computations.get(computation_id)
         if computation is None:
             return None
@@ -148,7 +159,10 @@ def watch_existing_clients() -> None:
 
 
 async def dask_setup(client: Client) -> None:
-    """Add the plugin to a client's scheduler, and subscribe the client to its events."""
+    """Add the plugin to a client's scheduler, and subscribe the client to its events.
+
+    This does nothing if no layer has a progress bar in this process, and any failure is ignored.
+    """
     if not layer_labels:  # a worker process has inherited the preload with Dask's settings
         return
     _watched_clients.add(client)
@@ -178,7 +192,10 @@ async def _handle_event(client: Client, timed_event: tuple[float, dict[str, Any]
 
 
 def _poll(client: Client, computation_id: str, labels: dict[str, str]) -> ProgressCount | None:
-    """Ask the scheduler for a computation's progress, or close its bar if no call waits for it."""
+    """Return a computation's progress, as the scheduler counts it, or None if that fails.
+
+    If no thread is waiting for any result, this closes the computation's bar and returns None.
+    """
     if not is_waiting_for_a_client():
         _close_bar(computation_id)
         return None

@@ -39,7 +39,11 @@ class _SecretPathRouter(Router):
         self._secret, self._application = secret, application
 
     def find_handler(self, request: HTTPServerRequest, **options: Any) -> HTTPMessageDelegate:
-        """Return the handler for a request, after checking and removing the secret in its path."""
+        """Return the handler for a request, after checking and removing the secret in its path.
+
+        A request without the secret gets status 403. One with only the secret is redirected to
+        `status`.
+        """
         application = self._application
         offered, slash, page = request.path[1:].partition("/")
         if not secrets.compare_digest(offered.encode(), self._secret.encode()):

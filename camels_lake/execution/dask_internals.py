@@ -66,7 +66,8 @@ def wrap_dashboard(scheduler: "Scheduler", wrapper: Callable[["Application"], "R
     """Send every HTTP request of a scheduler to the router `wrapper(application)`.
 
     Dask's route settings and Tornado's `add_handlers` can only add pages. Neither can come before
-    Dask's site map, and the settings do not cover Bokeh's pages or websockets.
+    Dask's site map, and the settings do not cover Bokeh's pages or websockets. If the server is not
+    built as expected, it is stopped and `RuntimeError` is raised.
     """
     server = scheduler.http_server
     is_as_expected = getattr(server, "request_callback", None) is scheduler.http_application
@@ -85,7 +86,7 @@ def dashboard_address(scheduler: "Scheduler") -> tuple[str, int]:
 
 
 def add_dashboard_tab(scheduler: "Scheduler", name: str) -> list[str]:
-    """Add a second tab to the bar of Dask's dashboard, and return the names of all the tabs.
+    """Insert the tab `name` second in the bar of Dask's dashboard, and return all tabs' names.
 
     Dask has a setting for extra pages, but none for the tabs that lead to them.
     """

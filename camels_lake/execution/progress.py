@@ -42,7 +42,10 @@ def track_layer(layer_name: str, label: str) -> None:
 
 
 def _watch_later_clients() -> None:
-    """Add our preload to Dask's settings, so that clients created from now on show bars."""
+    """Add our preload to Dask's settings, so that clients created from now on show bars.
+
+    Dask's log messages about that preload are also silenced. A second call does nothing.
+    """
     setting = "distributed.client.preload"
     preloads = dask.config.get(setting, None) or []
     if isinstance(preloads, str):

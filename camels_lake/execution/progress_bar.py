@@ -38,13 +38,16 @@ def is_progress_visible() -> bool:
 
 
 class ProgressBar:
-    """A bar that a background thread redraws from `measure()`, from now until it is closed.
+    """A progress bar that starts when it is created, and is redrawn by a thread until closed.
 
-    `measure` may return None to draw nothing this time. Where no bar would be seen, it is never
-    called. As a context manager, the bar closes at the end of the block.
+    The thread calls `measure()` at intervals for the counts to show, or None to skip that redraw.
+    Nothing appears for the first `QUIET_SECONDS`. Outside a terminal or notebook, or with
+    CAMELS_LAKE_PROGRESS=0, there is no thread and `measure` is never called. A `with` block only
+    closes the bar at its end.
     """
 
     def __init__(self, measure: Callable[[], ProgressCount | None]) -> None:
+        """Start the thread that draws the bar from `measure()`, unless no bar would be seen."""
         self._closed = threading.Event()
         self._thread = None
         if canvas := _choose_canvas():
@@ -53,22 +56,31 @@ class ProgressBar:
             self._thread.start()
 
     def close(self) -> None:
-        """Stop drawing and erase the bar. `measure` itself may call this."""
+        """Tell the thread to stop and erase the bar, and wait up to a second for it to do so.
+
+        `measure` itself may call this, in which case it does not wait.
+        """
         self._closed.set()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(timeout=1)  # it may be waiting for a scheduler that no longer answers
 
     def __enter__(self) -> None:
+        """Do nothing, and return None: the bar has been running since it was created."""
         pass
 
     def __exit__(self, *exception: object) -> None:
+        """Close the bar, without suppressing any exception."""
         self.close()
 
 
 def _animate(
     canvas: Canvas, measure: Callable[[], ProgressCount | None], closed: threading.Event
 ) -> None:
-    """Redraw a bar on `canvas` from `measure()` at intervals, until `closed` is set."""
+    """Redraw a bar on `canvas` from `measure()` at intervals, until `closed` is set.
+
+    The bar opens at the first count after `QUIET_SECONDS`, whose label and total it keeps, and is
+    erased at the end. A slow `measure` is called less often.
+    """
     start = time.monotonic()
     pause = QUIET_SECONDS
     draw = None

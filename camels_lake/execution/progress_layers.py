@@ -25,7 +25,11 @@ def remember_layer(layer_name: str, label: str) -> None:
 
 
 def label_tasks(tasks: Iterable[tuple[Key, object]], labels: Mapping[str, str]) -> TaskLabels:
-    """Return the labels of those (key, task) pairs that run tasks of the layers in `labels`."""
+    """Return, by task key, the bar's label for each tracked layer that the task runs.
+
+    `tasks` are (key, task) pairs, and `labels` gives the label of each tracked layer by its name. A
+    fused task may have several labels, and a task with none is left out.
+    """
     task_labels = {}
     for key, task in tasks:
         if own_labels := [labels[layer] for layer in task_layers(task) if layer in labels]:
@@ -34,7 +38,10 @@ def label_tasks(tasks: Iterable[tuple[Key, object]], labels: Mapping[str, str]) 
 
 
 def count_progress(task_labels: TaskLabels, is_finished: Callable[[Key], bool]) -> ProgressCount:
-    """Return how many of the tracked tasks are finished, under all of their labels joined."""
+    """Return the joined distinct labels, and the finished and total numbers of tracked tasks.
+
+    A fused task counts once for each tracked task in it.
+    """
     distinct = sorted({label for labels in task_labels.values() for label in labels})
     done = sum(len(labels) for key, labels in task_labels.items() if is_finished(key))
     return ProgressCount(", ".join(distinct), done, sum(map(len, task_labels.values())))

@@ -129,7 +129,11 @@ def _run_on_threads(
     name: Callable[[T], str],
     at_once: int | None,
 ) -> Generator[tuple[T, R | Exception], None, None]:
-    """Work through `queue` on local threads, and yield (item, outcome) as each item finishes."""
+    """Work through `queue` on local threads, and yield (item, outcome) as each item finishes.
+
+    An outcome is the result or the exception. Items are removed from `queue` as they start, and at
+    most `threads` and at most `at_once` run at a time.
+    """
     width = min(threads, at_once or threads) if threads else items_at_once(at_once)
     pool = ThreadPoolExecutor(width, "camels-lake-task")
     running: dict[Future[R | Exception], T] = {}
@@ -151,9 +155,10 @@ def _run_on_cluster(
     name: Callable[[T], str],
     at_once: int | None,
 ) -> Generator[tuple[T, R | Exception], None, None]:
-    """Work through `queue` on a cluster, and yield (item, outcome) as each item finishes.
+    """Work through `queue` on a cluster, and yield (item, result or exception) as each finishes.
 
-    An item whose worker died is run again alone, and fails only if its worker dies again.
+    Items whose worker died are run again at the end, one at a time. If the worker dies again, the
+    item's outcome is a `ResourceError`.
     """
     from distributed import KilledWorker
 
@@ -179,7 +184,11 @@ def _run_on_cluster(
 def _submit_in_turn(
     client: "Client", work: Callable[[T], R], queue: deque[T], name: Callable[[T], str], width: int
 ) -> Generator[tuple[T, R | Exception], None, None]:
-    """Submit the items of `queue`, at most `width` at a time, and yield each (item, outcome)."""
+    """Submit the items of `queue`, at most `width` at a time, and yield each (item, outcome).
+
+    An outcome is the result or the exception, in order of completion. Items are removed from
+    `queue` as they are submitted. Closing the generator cancels those that are unfinished.
+    """
     from distributed import as_completed
 
     running: dict[Any, T] = {}

@@ -40,7 +40,7 @@ class _ErrorClearingSocket(ssl.SSLSocket):
 
 
 def _with_error_clearing(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Make the TLS context in Dask's connection arguments use our sockets, and return them."""
+    """Set the TLS context in `arguments` to use `_ErrorClearingSocket`, and return that dict."""
     arguments["ssl_context"].sslsocket_class = _ErrorClearingSocket
     return arguments
 

@@ -29,6 +29,7 @@ class MemoryKeeper(WorkerPlugin):
         """Start a timer that releases freed memory every second while the worker is paused."""
 
         def release_if_paused() -> None:
+            """Return freed memory to the operating system, if the worker is paused."""
             if worker.status == Status.paused:
                 _release_freed_memory()
 

@@ -38,6 +38,10 @@ class _WorkerProcess:
     """The parent's handle on one worker process, which is started with `environment`."""
 
     def __init__(self, environment: dict[str, str]) -> None:
+        """Start the process, add it to `_workers`, and start a thread that waits for its exit.
+
+        Raises `_NotStartedError` if the process cannot be started.
+        """
         self.environment = environment
         try:
             self.connection, child_end = Pipe()
@@ -64,7 +68,11 @@ class _WorkerProcess:
             _idle.remove(self)
 
     def run(self, job: bytes) -> Any:
-        """Send the worker a pickled job, and return its result or the exception that it raised."""
+        """Send the worker a pickled job, and return its result or the exception that it raised.
+
+        This waits for the job, and then lists the worker as idle. Raises `_NotStartedError` if the
+        worker did not take the job, and `ResourceError` if it died while running it.
+        """
         try:
             self.connection.send_bytes(job)
             self.connection.recv_bytes()  # says that the job has started
@@ -94,7 +102,8 @@ def run_in_worker_process(work: Callable[[T], R], item: T) -> R:
     """Return `work(item)`, computed by an idle worker or a new one, while this thread waits.
 
     `work`, `item` and the result must be picklable. If no process can be started, as under a limit
-    on their number, this thread does the work.
+    on their number, this thread does the work. An exception from `work` is raised here, and a
+    worker's death raises `ResourceError`.
     """
     job = pickle.dumps((work, item))
     path = os.pathsep.join(map(str, sys.path))
