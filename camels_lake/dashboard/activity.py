@@ -33,7 +33,10 @@ class TaskTally:
     by_second: Counter[int] = field(default_factory=Counter)
 
     def add(self, seconds: float, now: float, count: int = 1) -> None:
-        """Record `count` items that took `seconds` in all and finished at the time `now`."""
+        """Record `count` items that took `seconds` in all and finished at the time `now`.
+
+        Counts by second that are more than `MINUTES` minutes old are discarded; the totals remain.
+        """
         self.done += count
         self.seconds += seconds
         self.by_second[int(now)] += count

@@ -55,7 +55,11 @@ def coverages(lakes: Iterable[tuple[str, str, str]]) -> list[LakeCoverage]:
 
 
 def _read_coverage(location: str, suite: str, volume: str) -> LakeCoverage:
-    """Read the index of one suite and volume of a lake, and return its coverage set by set."""
+    """Read the index of one suite and volume of a lake, and return its coverage set by set.
+
+    Dropped particles do not count as present, and flags that no box has get no row. If the lake
+    cannot be opened, the error's message is returned as `problem`.
+    """
     title = f"{suite} {volume}"
     try:
         index = open_lake(location, suite=suite, volume=volume, cache=False).index
