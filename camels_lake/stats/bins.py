@@ -38,7 +38,8 @@ def are_edges(bins: Bins) -> bool:
 def bin_edges(option: str, bins: Bins, limits: Any = None, log: bool = True) -> np.ndarray:
     """Return the edges that `bins` lists, or those of that number of bins between `limits`.
 
-    `option` is the name under which the user gave `bins`, for messages.
+    A number of bins is spaced evenly in the logarithm if `log`, and otherwise linearly. Invalid
+    bins or limits raise a UsageError, in which `option` names the user's option.
     """
     if are_edges(bins):
         return checked_increasing(f"The edges in {option}=", bins, 2, BINS.most + 1)

@@ -39,7 +39,9 @@ def published_counterpart(
 ) -> tuple[Statistic, dict[str, Any]]:
     """Return the statistic that reads the published `power_spectrum` or `maps`, and its options.
 
-    Raises a UsageError if an option that it lacks differs from how the published files were made.
+    The options are those of `options` that the reading statistic accepts, plus `allow_absent`. Any
+    other is dropped if it agrees with how the published files were made, and else raises a
+    UsageError.
     """
     published = published_maps if computed is maps else published_spectrum
     defaults, accepted = computed.complete_options(None), published.complete_options(None)
@@ -147,11 +149,18 @@ class PublishedSpectrum:
         return species_list(self.species)
 
     def _file_letters(self, box: Box, files: SpectrumFiles) -> list[str | None]:
-        """Return the letter of the file of each species, or None where its spectrum is NaN."""
+        """Return the letter of the file of each species, or None where its spectrum is NaN.
+
+        A species whose file was never ingested raises a MissingDataError, unless `allow_absent`.
+        """
         return [_file_letter(box, files.letters, n, self.allow_absent) for n in self._species_names]
 
     def _checked_mesh(self, box: Box, files: SpectrumFiles) -> int:
-        """Check the files against the option `mesh` and the box's size, and return their mesh."""
+        """Return the number of mesh nodes per side with which the published spectra were made.
+
+        Raises a UsageError if the option `mesh` differs from it, and a SourceError if the files are
+        of a box of another size.
+        """
         _check_matches_files(box, "mesh", self.mesh, files.mesh)
         if not math.isclose(files.size, box.size, rel_tol=1e-5):
             raise SourceError(
@@ -161,7 +170,10 @@ class PublishedSpectrum:
         return files.mesh
 
     def template(self, box: Box) -> xr.DataArray:
-        """Check the box's files, and return a spectrum with all its labels and NaN for values."""
+        """Check the box's files, and return a spectrum with all its labels and NaN for values.
+
+        The coordinate `shot_noise` has its real values if the box has a snapshot.
+        """
         files = box.spectrum_files()
         self._file_letters(box, files)  # refuses a species whose file is missing
         blank = PowerSpectrum(self.species, self._checked_mesh(box, files)).template(box)
@@ -287,7 +299,10 @@ class PublishedMaps:
         return 2 * self.template(box).nbytes
 
     def compute(self, box: Box) -> xr.Dataset:
-        """Read the requested fields and axes, and return the labelled maps."""
+        """Read the requested fields and axes, and return the labelled maps.
+
+        With `allow_absent`, a field that was not ingested is NaN.
+        """
         result, files = self.template(box), box.map_files()
         axes = [AXES.index(name) for name in checked_axes(self.axis)]
         for name in map(str, result.data_vars):

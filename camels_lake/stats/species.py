@@ -30,7 +30,8 @@ def component_names(species: str, wind: bool) -> list[str]:
 def open_components(box: Box, species: str) -> list[Particles]:
     """Open those particle types of a species that have mass in this box. Stars exclude winds.
 
-    If none has, the result is one type without rows, which can still give the units of a field.
+    If none has, the result is one type without rows, which can still give the units of a field. An
+    unknown species raises a UsageError.
     """
     check_choice("species", species, (*MASSIVE_SPECIES, "wind"))
     components = [box.species(name) for name in component_names(species, wind=False)]

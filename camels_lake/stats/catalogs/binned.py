@@ -46,7 +46,10 @@ def quantity_label(catalog: Catalog, expression: str) -> QuantityLabel:
 
 
 def _check_parameter_known(name: str, boxes: Sequence[Box], is_known: np.ndarray) -> None:
-    """Raise a MissingDataError for the first box whose run has no value of a parameter."""
+    """Raise a MissingDataError for the first box whose run has no value of a parameter.
+
+    `is_known` says for each of the `boxes` whether its run has a value of the parameter `name`.
+    """
     if not is_known.all():
         run = boxes[int(is_known.argmin())].run
         raise MissingDataError(f"{run} states no {name}. Ingest again with --parameters.")
@@ -78,9 +81,11 @@ class BinnedStatistic:
             )
 
     def use_host_halos(self, kind: str) -> None:
-        """Set `kind`, `where` and the default `x` so that a catalog's hosts are binned by mass.
+        """Change `kind`, `where` and `x` in place, so that host halos are binned by their mass.
 
-        A subclass calls this from `__post_init__` if its other options decide the halo finder.
+        For Rockstar, "is_central" is added to `where`. An empty `x` becomes Mvir for Rockstar, and
+        otherwise M200c. A subclass calls this from `__post_init__` if its other options decide the
+        halo finder.
         """
         where, mass = self.where, "Group_M_Crit200"
         if kind == "rockstar":
@@ -100,12 +105,12 @@ class BinnedStatistic:
 
     @functools.cached_property
     def condition(self) -> Expression | None:
-        """The parsed option `where`."""
+        """The parsed option `where`, or None if all rows count."""
         return None if self.where is None else parse(self.where)
 
     @functools.cached_property
     def _run_parameters(self) -> list[str]:
-        """The parameters of a run, such as Omega0 or h, that `x`, `where` or `y` mention."""
+        """The names of run parameters, such as Omega0 or h, that `x`, `where` or `y` mention."""
         texts = filter(None, (self.x, self.where, getattr(self, "y", None)))
         return [n for text in texts for n in parse(text).names if n == "h" or n in RUN_PARAMETERS]
 
@@ -118,7 +123,11 @@ class BinnedStatistic:
         return (HALO_KINDS[self.kind].product,)
 
     def open_catalog(self, *boxes: Box) -> Catalog:
-        """Open the catalogs of some boxes as one table, and check that no parameter is unknown."""
+        """Open the catalogs of some boxes as one table, in the statistic's `units`.
+
+        Raises a MissingDataError if `x`, `where` or `y` uses a parameter, such as Omega0, for which
+        one of the runs has no value.
+        """
         catalog = joined_catalog(boxes, self.kind, units=self.units)
         # With an unknown parameter, the result would look like that of a box without halos.
         for name in self._run_parameters:
@@ -127,7 +136,11 @@ class BinnedStatistic:
         return catalog
 
     def edges_per_box(self, boxes: Sequence[Box]) -> np.ndarray:
-        """Return the values of `x` at the edges, over (box, edge). They differ with `reduced`."""
+        """Return each box's bin edges as values of `x`, over (box, edge).
+
+        With `reduced` they are `edges` times the run's Omega0, and a run without one raises a
+        MissingDataError. Otherwise every box has `edges`.
+        """
         if not self.reduced:
             return np.tile(self.edges, (len(boxes), 1))
         omega_matter = np.array([box.cosmology("Omega0") for box in boxes])
@@ -135,7 +148,11 @@ class BinnedStatistic:
         return self.edges * omega_matter[:, None]
 
     def describe_bins(self, catalog: Catalog) -> tuple[str, dict[str, Any], dict[str, Any]]:
-        """Return the name of the bins' dimension, its coordinates, and the defining attributes."""
+        """Return the name of the bins' dimension, its coordinates, and the defining attributes.
+
+        The attributes record `kind`, `x`, `where` and the type of centres. A field in `x` or
+        `where` that the catalog lacks raises an error.
+        """
         long_name, units = quantity_label(catalog, self.x)
         dim = "mass" if units in ("Msun/h", "Msun") else "x"
         if self.reduced:
@@ -153,7 +170,11 @@ class BinnedStatistic:
         raise NotImplementedError
 
     def compute_many(self, boxes: Sequence[Box]) -> list[Any]:
-        """Return each box's unlabelled arrays. Only a `brief` statistic gets several boxes."""
+        """Return each box's unlabelled arrays. A subclass must implement this.
+
+        It gets several boxes only if the statistic is declared with `brief=True`, as quick ones
+        are.
+        """
         raise NotImplementedError
 
     def compute(self, box: Box) -> Any:

@@ -93,7 +93,7 @@ class ConcentrationMass(BinnedSummary):
     unsolved: str = "lowest"
 
     def __post_init__(self) -> None:
-        """Check the options, and choose the catalog that the estimator uses."""
+        """Check the options, and set `kind`, `x` and `where` to the host halos of the estimator."""
         check_choice("estimator", self.estimator, _ESTIMATORS)
         check_choice("unsolved", self.unsolved, ("lowest", "drop"))
         self.use_host_halos(_ESTIMATORS[self.estimator].kind)
@@ -108,7 +108,10 @@ class ConcentrationMass(BinnedSummary):
         return QuantityLabel(f"concentration {estimator.symbol}", "1"), attrs
 
     def row_values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
-        """Return the concentrations of some rows of the catalog."""
+        """Return the NFW concentrations of some rows of the catalog, by the chosen estimator.
+
+        With "velocity", a halo with Vmax < V200c gets 2.163, or NaN if `unsolved` is "drop".
+        """
         if self.estimator != "velocity":
             return evaluate_expression(catalog, parse(_ESTIMATORS[self.estimator].formula), rows)
         # The radius must be physical, but h cancels between mass and radius.

@@ -77,7 +77,11 @@ class GalaxyOverdensity(GalaxyBins, BinnedSummary):
         return QuantityLabel(f"galaxy overdensity 1 + delta{self.rank}", "1"), attrs
 
     def row_values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
-        """Return 1 + delta for some rows of the catalog, or NaN for those below `least_mass`."""
+        """Return 1 + delta for some rows of the catalog, or NaN for those below `least_mass`.
+
+        Neighbours are sought among all galaxies of the box. All values are NaN if there are no more
+        than `rank` galaxies, and a position that is not finite raises a SourceError.
+        """
         comoving = box.catalog_columns(self.kind)
         masses = comoving.read("SubhaloMassType[stars]").astype(np.float64) / box.h
         galaxies = np.flatnonzero(masses > self.least_mass)

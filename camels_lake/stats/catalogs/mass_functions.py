@@ -45,7 +45,10 @@ class NumberDensity(BinnedStatistic):
         return xr.DataArray(np.zeros(len(self.edges) - 1), coords, dim, "number_density", attrs)
 
     def compute_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
-        """Read the boxes' catalogs, and return each box's number density in each bin."""
+        """Read the boxes' catalogs, and return each box's number density in each bin.
+
+        It is the count per comoving volume and per bin width, in `x` or, with `per_dex`, in dex.
+        """
         edges = self.edges_per_box(boxes)
         counts = np.zeros((len(boxes), len(self.edges) - 1))
         catalog, x = self.open_catalog(*boxes), parse(self.x)

@@ -74,7 +74,7 @@ class MassGrowth(BinnedSummary):
     relative: bool = False
 
     def __post_init__(self) -> None:
-        """Check the options, and choose the catalog that the trees belong to."""
+        """Check the options, and set `kind`, `x` and `where` to the host halos of the trees."""
         check_choice("kind of tree", self.trees, TREE_KINDS)
         check_flags(vars(self), "relative")
         self.use_host_halos("rockstar" if TREE_KINDS[self.trees].catalog == "rockstar" else "halos")
@@ -106,7 +106,13 @@ class MassGrowth(BinnedSummary):
         return QuantityLabel(long_name, units), {"y": self.y or self.x, "trees": self.trees}
 
     def row_values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
-        """Read the main branches of some rows, and return their histories over (row, z)."""
+        """Read the main branches of some rows, and return their histories over (row, z).
+
+        A history is `y` (by default `x`) interpolated to `redshifts`, and with `relative` divided
+        by its value in this box. It is 0 before the branch begins, and NaN outside the trees'
+        outputs or for a halo in no tree. Raises a MissingDataError if the trees lack this output,
+        or the time of any earlier one.
+        """
         histories = np.full((len(rows), len(self.redshifts)), np.nan)
         if not len(rows):
             return histories

@@ -47,7 +47,7 @@ class BinnedSummary(BinnedStatistic):
 
     @property
     def extra_coords(self) -> dict[str, Any]:
-        """The coordinate of a second axis of `row_values`, such as redshift, if there is one."""
+        """The coordinate of a second axis of `row_values`, such as redshift, by name; else {}."""
         return {}
 
     def describe_values(self, catalog: Catalog) -> tuple[QuantityLabel, dict[str, Any]]:
@@ -55,9 +55,10 @@ class BinnedSummary(BinnedStatistic):
         raise NotImplementedError
 
     def row_values(self, box: Box, catalog: Catalog, rows: np.ndarray) -> np.ndarray:
-        """Return the summarised quantity for some rows of the catalog.
+        """Return the quantity to summarise, for each of the `rows`. A subclass implements this.
 
-        `box` is the catalog's first box, and so its only one unless the statistic is `brief`.
+        `box` is the catalog's first box. It is the only one, unless the statistic is declared with
+        `brief=True`.
         """
         raise NotImplementedError
 
@@ -85,7 +86,11 @@ class BinnedSummary(BinnedStatistic):
         return xr.Dataset(variables, coords, attrs)
 
     def compute_many(self, boxes: Sequence[Box]) -> list[dict[str, np.ndarray]]:
-        """Read the boxes' catalogs, and return each box's arrays `value` and `counts`."""
+        """Read the boxes' catalogs, and return each box's arrays `value` and `counts`.
+
+        `value` is the median, mean or percentiles of `row_values` in each bin of `x`, and `counts`
+        is the number of values that went into it.
+        """
         catalog, edges, x = self.open_catalog(*boxes), self.edges_per_box(boxes), parse(self.x)
         results = []
         blocks = values_in_range(catalog, x, edges[:, 0], edges[:, -1], self.condition)
@@ -102,6 +107,7 @@ class BinnedSummary(BinnedStatistic):
     def _summarise(self, values: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the summary of each bin, and how many of its values are neither NaN nor +inf.
 
+        The summary is the mean or the percentiles of those values, and NaN if there are none.
         `values` are sorted by bin along their first axis, and each bin has `sizes` of them. They
         are overwritten.
         """

@@ -50,7 +50,10 @@ def mesh_spectrum(grid: xr.DataArray) -> xr.DataArray:
     estimator = SpectrumEstimator(mesh, ORDERS.get(kernel, 0))
 
     def spectrum_of(cube: np.ndarray) -> np.ndarray:
-        """Return P(k) of one grid, once there is enough memory for its transform."""
+        """Return P(k) of one grid in (Mpc/h)^3, once there is enough memory for its transform.
+
+        A grid with a negative value raises a UsageError.
+        """
         if cube.min() < 0:
             raise UsageError("mesh_spectrum divides by the mean: give a density, not a contrast.")
         layout = choose_layout(estimator, 1, mesh, memory.budget)

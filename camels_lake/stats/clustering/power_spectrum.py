@@ -128,9 +128,10 @@ class PowerSpectrum:
         return cast(xr.DataArray, self._labelled(box, np.nan, np.nan).as_xarray())
 
     def labels(self, boxes: BoxList) -> dict[str, xr.DataArray]:
-        """Return the coordinate `shot_noise` of all boxes, if the lake's index can give it.
+        """Return {"shot_noise": its value for each box}, from the lake's index of summed masses.
 
-        Otherwise it is a lazy coordinate, which xarray computes whenever spectra are divided.
+        Returns {} unless all points are whole particle types weighted by mass. The shot noise is
+        then a lazy coordinate, which xarray computes whenever spectra are divided.
         """
         sources = [source for pair in self._pairs for source in pair]
         if not all(isinstance(s, WeightedParticles) and s.is_indexed for s in sources):
@@ -143,7 +144,7 @@ class PowerSpectrum:
         return {"shot_noise": noise.squeeze("species") if isinstance(self.species, str) else noise}
 
     def inputs(self, box: Box) -> int:
-        """Open the fields that will be read, and return 0, since nothing is cached on the way."""
+        """Open the fields that will be read, and return the bytes that are cached on the way: 0."""
         self._streams(box)
         return 0
 
@@ -176,7 +177,7 @@ class PowerSpectrum:
 
     @property
     def _pairs(self) -> list[tuple[SpectrumSource, SpectrumSource]]:
-        """The two sets of points in each spectrum. They are the same for an auto spectrum."""
+        """The two sets of weighted points in each species' spectrum; equal unless `cross`."""
         firsts = [self._weighted(name, self.weight) for name in self._first_species]
         if self.cross is None:
             return [(first, first) for first in firsts]
@@ -205,7 +206,10 @@ class PowerSpectrum:
         return [list(map(stream_of, dict.fromkeys(pair))) for pair in self._pairs]
 
     def _estimator(self, box: Box) -> SpectrumEstimator:
-        """Return the settings of the spectrum kernel, with the default mesh for this box."""
+        """Return the spectrum kernel's settings: mesh, window order, interlacing and multipoles.
+
+        Without the option `mesh`, it is twice the box's particles per side, or 256 for catalogs.
+        """
         if self.mesh is not None:
             mesh = int(self.mesh)
         elif SNAPSHOT in self.needs() and box.particles_per_side:
@@ -215,14 +219,15 @@ class PowerSpectrum:
         return SpectrumEstimator(mesh, ORDERS[self.window], self.interlaced, self.multipoles)
 
     def _job(self, box: Box) -> SpectrumJob:
-        """Return what a back end needs to know in order to plan this spectrum's memory."""
+        """Return the estimator and the numbers of streams and slabs, for a back end to plan by."""
         streams = 1 if self.cross is None else 2
         return SpectrumJob(self._estimator(box), streams, self._slab_count(box))
 
     def _labelled(self, box: Box, power: Any, noise: Any) -> Result:
-        """Attach coordinates and attributes to the power and the shot noise.
+        """Return the labelled spectrum, with `noise` as its coordinate `shot_noise`.
 
-        `power` broadcasts to (species, multipole, k), and `noise` to (species,).
+        `power` broadcasts to (species, multipole, k), and `noise` to (species,). The result has the
+        first two dimensions only if the options ask for them.
         """
         estimator, names = self._estimator(box), self._first_species
         coords, attrs = spectrum_labels(estimator.mesh, box.size)
@@ -269,6 +274,7 @@ def spectrum_labels(mesh: int, box_size: float) -> tuple[dict[str, Any], dict[st
     low = np.arange(1, len(bins.modes) + 1)
 
     def wavenumbers(n: np.ndarray, name: str) -> tuple[str, np.ndarray, dict[str, str]]:
+        """Return a coordinate along `k` in h/Mpc, given multiples `n` of the fundamental mode."""
         return "k", n * fundamental, {"units": "h/Mpc", "long_name": name}
 
     coords = {

@@ -25,7 +25,10 @@ class WeightedHalos(NamedTuple):
     where: str | None  # the condition that chooses the rows
 
     def read_weights(self, box: Box) -> tuple[Catalog, np.ndarray, np.ndarray]:
-        """Return the box's catalog, the numbers of the chosen rows, and their float64 weights."""
+        """Return the box's catalog, the numbers of the chosen rows, and their float64 weights.
+
+        Raises a UsageError if the weights are not finite or mostly cancel.
+        """
         catalog = box.catalog_columns(self.kind)
         rows = catalog.row_numbers(Cut.from_options(self.where).rows(catalog))
         weights = np.full(
@@ -35,7 +38,11 @@ class WeightedHalos(NamedTuple):
         return catalog, rows, weights
 
     def stream(self, box: Box, slabs: int, redshift_space: bool) -> ParticleStream:
-        """Read the halos, and return them sorted into `slabs` along x for the painting kernels."""
+        """Read the halos, and return them sorted into `slabs` along x for the painting kernels.
+
+        With `redshift_space` they are moved along z by v_z / (a H). A position or velocity that is
+        not finite raises a SourceError.
+        """
         catalog, rows, weights = self.read_weights(box)
         position_field, velocity_field = CATALOG_KINDS[self.kind].motion_fields
         positions = catalog.read(position_field, rows).astype(np.float64)
@@ -66,7 +73,8 @@ class WeightedHalos(NamedTuple):
     def shot_noise(self, box: Box, other: object) -> float:
         """Return the shot noise of the spectrum with `other`, in units of the box's volume.
 
-        It is sum(w1 w2) / (sum(w1) sum(w2)), or 0 if `other` is another kind of object.
+        It is sum(w1 w2) / (sum(w1) sum(w2)), or 0 if `other` is another kind of object. It is NaN
+        if either sum of weights is zero.
         """
         if not isinstance(other, WeightedHalos) or other.kind != self.kind:
             return 0.0

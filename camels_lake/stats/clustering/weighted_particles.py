@@ -35,7 +35,10 @@ class WeightedParticles(NamedTuple):
 
     @property
     def is_indexed(self) -> bool:
-        """Whether the lake's index has the sums of these weights, as for masses of whole types."""
+        """Whether the lake's index has the sums that the shot noise needs.
+
+        It has them only for whole particle types that are weighted by mass.
+        """
         return self.weight == "Masses" and set(self.component_names) <= set(PARTICLE_TYPES)
 
     def components(self, box: Box) -> list[Particles]:
@@ -80,7 +83,10 @@ def particle_stream(
 def _block_reader(
     particles: Particles, weight: str, redshift_space: bool
 ) -> Callable[[int, int], LazyBlock[WeightedPoints]]:
-    """Return a function that gives the positions and weights of a range of stored rows."""
+    """Return a function that turns (start, stop) into an unread block of weighted particles.
+
+    Positions are in code units, and with `redshift_space` moved along z by their velocities.
+    """
     if redshift_space:
         positions = _redshift_space_positions(particles)
     else:
@@ -93,12 +99,14 @@ def _block_reader(
     if weight == "Masses" and (shared_mass := particles.table_mass):
 
         def equal_points(xyz: np.ndarray) -> WeightedPoints:
+            """Return the positions with a single weight, the mass that all particles share."""
             return WeightedPoints(xyz, np.ones_like(xyz[0, :1], "f4"), scale * shared_mass)
 
         return particles.block_reader([positions], equal_points)
     dtype = np.float32 if weights.dtype == np.float32 else np.float64
 
     def weighted_points(xyz: np.ndarray, values: np.ndarray) -> WeightedPoints:
+        """Return the positions with `values` as their weights, in contiguous floats."""
         return WeightedPoints(xyz, values.astype(dtype, order="C", copy=False), scale)
 
     return particles.block_reader([positions, weights], weighted_points)
@@ -112,7 +120,10 @@ def _redshift_space_positions(particles: Particles) -> ParticleField:
     factor = velocity_scale / (frame.a * hubble_rate(frame.a, omega_matter) * length_scale)
 
     def displace(positions: np.ndarray, velocities: np.ndarray) -> np.ndarray:
-        """Return the positions in float64, each moved along z by its peculiar velocity."""
+        """Return the positions in float64, each moved along z by its peculiar velocity.
+
+        A z that is then not finite raises a SourceError.
+        """
         moved = positions.astype(np.float64)
         moved[:, 2] += factor * velocities[:, 2].astype(np.float64)
         if not np.isfinite(moved[:, 2].sum()):  # painting would put such a particle at z = 0
@@ -129,7 +140,8 @@ def shot_noise(
     """Return the shot noise of a cross or auto spectrum, in units of the box's volume.
 
     It is sum(w1 w2) / (sum(w1) sum(w2)), where the first sum is over the points that are in both
-    sets. Particles are read only if the lake's index lacks the sums of their weights.
+    sets. Particles are read only if the lake's index lacks the sums of their weights. It is NaN if
+    a set has no weight, and 0 between different kinds of object.
     """
     if isinstance(first, WeightedHalos):
         return first.shot_noise(box, second)
@@ -149,11 +161,16 @@ def shot_noise(
 def shot_noise_from_index(
     mass: np.ndarray, squared_mass: np.ndarray, first: WeightedParticles, second: WeightedParticles
 ) -> np.ndarray:
-    """Return `shot_noise` from the index's sums of mass and squared mass, over (..., type)."""
+    """Return the shot noise of mass-weighted particles, in units of the box's volume.
+
+    `mass` and `squared_mass` are the index's sums over (..., particle type), and the result lacks
+    that last axis. It is NaN where a species has no particles.
+    """
     first_types = set(map(PARTICLE_TYPES.index, first.component_names))
     second_types = set(map(PARTICLE_TYPES.index, second.component_names))
 
     def sum_over_types(values: np.ndarray, types: set[int]) -> np.ndarray:
+        """Return the sum of the entries `types` along the last axis, or zeros if there are none."""
         return sum((values[..., index] for index in sorted(types)), np.zeros(values.shape[:-1]))
 
     shared = sum_over_types(squared_mass, first_types & second_types)

@@ -71,7 +71,7 @@ class IgmTemperature(StreamedStatistic):
         return box.stream("gas", ["Overdensity", "Temperature", *weights], where=self.where)
 
     def template(self, box: Box) -> xr.Dataset:
-        """Check the windows, and return a result that has all its labels, and NaN for values."""
+        """Check the density and temperature limits, and return a labelled result of NaN."""
         attrs = {
             "long_name": "temperature-density relation of the IGM",
             "definition": "least squares of log10 T = log10 T0 + (gamma - 1) log10 overdensity",
@@ -96,7 +96,11 @@ class IgmTemperature(StreamedStatistic):
             kelvin: np.ndarray,
             weights: np.ndarray | None = None,
         ) -> None:
-            """Add the cells of one block that lie in both windows to the sums of `_fit_from`."""
+            """Add the cells within the density and temperature limits to the fit's `sums`.
+
+            `sums` is changed in place, and is laid out as `_fit_from` takes it. A negative weight
+            raises a UsageError.
+            """
             rows = rows_within_limits(as_floats(density), as_floats(kelvin), limits)
             x, y = (as_floats(values.take(rows)) for values in (density, kelvin))
             if weights is not None:
@@ -115,7 +119,7 @@ igm_temperature = statistic(IgmTemperature, id="igm_temperature", version=1, nee
 
 
 def _checked_window(option: str, limits: tuple[float, float]) -> list[float]:
-    """Return an option's lower and upper limit, which must rise and must not be negative."""
+    """Return `limits` as [low, high], or raise a UsageError unless 0 <= low < high < inf."""
     low, high = checked_increasing(f"The limits in {option}=", limits, 2, 2).tolist()
     if low < 0:
         raise UsageError(f"The limits in {option}= are not logarithms, so cannot start at {low:g}.")
@@ -126,7 +130,8 @@ def _fit_from(sums: np.ndarray) -> dict[str, float]:
     """Return T0, gamma, scatter and cells from the sums of a least-squares fit.
 
     `sums` has the number of cells, and then the weighted sums of 1, x, y, x^2, xy and y^2, where x
-    and y are log10 of the overdensity and of the temperature.
+    and y are log10 of the overdensity and of the temperature. All but `cells` are NaN if there is
+    no weight, or almost no spread in density.
     """
     cells, weight = sums[:2].tolist()
     no_fit = dict.fromkeys(_VARIABLES, math.nan) | {"cells": cells}

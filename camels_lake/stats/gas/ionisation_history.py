@@ -62,7 +62,7 @@ class IonisationHistory(StreamedStatistic):
         return box.stream("gas", names)
 
     def template(self, box: Box) -> xr.Dataset:
-        """Return a result that has all its labels, and NaN for its values."""
+        """Check `star_forming`, and return a result with all its labels, and NaN for its values."""
         check_star_forming(self.star_forming)
         variables: dict[str, Any] = {
             name: ((), np.nan, {"long_name": long_name, "units": "1"})
@@ -80,7 +80,11 @@ class IonisationHistory(StreamedStatistic):
         result = self.template(box)
 
         def add_block(sums: np.ndarray, *values: np.ndarray) -> None:
-            """Add the cells of one block to the seven sums."""
+            """Add one block's mass, volume, ionised mass and volume, and electrons to `sums`.
+
+            `values` are the fields of `stream`. If they include the star-formation rate,
+            star-forming cells add only to the first two sums: the mass and volume of all gas.
+            """
             mass, volume, neutral, electrons, *rate = map(as_floats, values)
             counted = rate[0] <= 0 if rate else np.ones(len(mass), bool)
             add_ionisation_sums(sums, mass, volume, neutral, electrons, counted)

@@ -102,7 +102,10 @@ class PhaseDiagram(StreamedStatistic):
 
     @functools.cached_property
     def _edges(self) -> dict[str, np.ndarray]:
-        """The edges of the bins, under the names of the two fields. Checks the options."""
+        """The bin edges of `x` and `y`, by field name.
+
+        Raises a UsageError if the bins or `outside` are invalid, or if both fields are the same.
+        """
         x, y = self.x, self.y
         check_choice("outside", self.outside, _OUTSIDE)
         if x == y:
@@ -113,7 +116,7 @@ class PhaseDiagram(StreamedStatistic):
 
     @property
     def sum_count(self) -> int:
-        """About the number of bins, each of which is a sum."""
+        """Roughly the number of cells in the two-dimensional histogram, for `memory`."""
         return math.prod(map(len, self._edges.values()))
 
     def stream(self, box: Box) -> FieldStream:
@@ -135,7 +138,7 @@ class PhaseDiagram(StreamedStatistic):
         def add_block(
             sums: np.ndarray, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None
         ) -> None:
-            """Add the weights of one block of particles to their bins."""
+            """Add one block's weights, or 1 for each particle, to the histogram `sums`."""
             weights = np.ones(len(x), np.float32) if weights is None else as_floats(weights)
             add_weighted_pairs(sums, as_floats(x), as_floats(y), weights, x_lookup, y_lookup)
 
@@ -170,7 +173,11 @@ phase_diagram = statistic(PhaseDiagram, id="phase_diagram", version=1, needs="sn
 
 
 def _edges_for(option: str, field: str, bins: Bins | None) -> np.ndarray:
-    """Return the edges of a field's bins from the option `x_bins` or `y_bins`, or by default."""
+    """Return the edges of a field's bins from the option `x_bins` or `y_bins`, or by default.
+
+    Only Overdensity and Temperature have a default range. Any other field raises a UsageError
+    unless `bins` lists the edges.
+    """
     if bins is None and field in _DEFAULT_EDGES:
         return _DEFAULT_EDGES[field]
     if bins is None or (field not in _DEFAULT_LIMITS and not are_edges(bins)):

@@ -63,14 +63,18 @@ class StarFormationRateDensity(StreamedStatistic):
     z: Sequence[float] | np.ndarray | None = None
 
     def settle(self, scope: SelectionContext) -> dict[str, str]:
-        """Return the `source` that "auto" means for the selected boxes; otherwise, no change."""
+        """Return the options to replace: `source` as "log" or "gas" if it is "auto", and else {}.
+
+        The log is chosen if `z` is given or any selected run has one. An unknown source raises a
+        UsageError.
+        """
         check_choice("source", self.source, ("auto", *_PRODUCTS))
         if self.source != "auto":
             return {}
         return {"source": "log" if self.z is not None or scope.has("sfr") else "gas"}
 
     def needs(self) -> list[str]:
-        """Return the product that the source is: the log or the snapshot."""
+        """Return the product to read, in a list: "sfr" for the log, or the snapshot for the gas."""
         return [_PRODUCTS[self.source]]
 
     @property
@@ -85,7 +89,11 @@ class StarFormationRateDensity(StreamedStatistic):
         return box.stream("gas", "StarFormationRate")
 
     def template(self, box: Box) -> xr.DataArray:
-        """Return a curve or a scalar that has all its labels, and NaN for its values."""
+        """Return a curve or a scalar that has all its labels, and NaN for its values.
+
+        The log gives a curve over `z`. The gas gives a scalar, and raises a UsageError if `z` is
+        given.
+        """
         attrs = {
             "long_name": "star-formation-rate density",
             "units": "Msun/yr/cMpc^3",
@@ -111,14 +119,14 @@ class StarFormationRateDensity(StreamedStatistic):
         return _BYTES_PER_STEP * (sum(box.row_counts("sfr")) + limits.REDSHIFTS.most)
 
     def inputs(self, box: Box) -> int:
-        """Open the gas or the log, and return 0, since nothing is cached on the way."""
+        """Open the gas or the log, and return the bytes that are cached on the way: 0."""
         if self.source == "gas":
             return super().inputs(box)
         box.sfr_columns()
         return 0
 
     def compute(self, box: Box) -> np.ndarray:
-        """Read the log or the gas, and return the unlabelled density."""
+        """Return the unlabelled density in Msun/yr/cMpc^3: over z from the log, or of the gas."""
         if self.source == "log":
             return _logged_rates(box, self.redshifts) / _comoving_volume(box)
         return np.asarray(self.stream(box).total(_add_rates, ()) / _comoving_volume(box))
@@ -130,7 +138,10 @@ star_formation_rate_density = statistic(
 
 
 def _comoving_volume(box: Box) -> float:
-    """Return the volume of a box in comoving Mpc^3, without h."""
+    """Return the volume of a box in comoving Mpc^3, without h.
+
+    Raises a MissingDataError if the lake lacks the box's size or h.
+    """
     side = box.size / box.h
     if math.isnan(side):
         raise MissingDataError(
@@ -146,7 +157,10 @@ def _add_rates(total: np.ndarray, rates: np.ndarray) -> None:
 
 
 def _logged_rates(box: Box, z: np.ndarray) -> np.ndarray:
-    """Return the run's total rate in Msun/yr at each redshift, or NaN outside its log."""
+    """Return the run's total star-formation rate in Msun/yr, interpolated from its log to `z`.
+
+    It is NaN at redshifts that the log does not reach.
+    """
     a, rates = (values[::-1] for values in box.sfr_columns().rates())  # latest first
     if not len(a):
         return np.full(len(z), np.nan)

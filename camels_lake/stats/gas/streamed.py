@@ -6,7 +6,7 @@ from camels_lake.box import Box, FieldStream, stream_bytes
 
 
 class StreamedStatistic(ABC):
-    """The declarations `inputs` and `memory` of a statistic that sums over one `Box.stream`."""
+    """The base of statistics that sum over one `Box.stream`. It adds `inputs` and `memory`."""
 
     @abstractmethod
     def stream(self, box: Box) -> FieldStream:
@@ -14,11 +14,11 @@ class StreamedStatistic(ABC):
 
     @property
     def sum_count(self) -> int:
-        """How many sums each thread keeps, if they are so many that their memory matters."""
+        """How many sums each thread keeps, for `memory`. By default 0, for too few to matter."""
         return 0
 
     def inputs(self, box: Box) -> int:
-        """Open the fields that will be read, and return 0, since nothing is cached on the way."""
+        """Open the fields that will be read, and return the bytes that are cached on the way: 0."""
         self.stream(box)
         return 0
 

@@ -187,7 +187,10 @@ subhalo_temperature_function = statistic(
 
 
 def _temperature_table(ids: np.ndarray, sums: np.ndarray, attrs: dict[str, Any]) -> xr.Dataset:
-    """Return the labelled table, from each subhalo's sums of cells, mass and mass times T."""
+    """Return a table of each subhalo's mass-weighted `Temperature`, `gas_mass` and `cells`.
+
+    `sums` has the number of cells, their mass and their mass times T, over (3, subhalo).
+    """
     cells, mass, mass_kelvin = sums
     with np.errstate(invalid="ignore"):
         variables = {
@@ -211,7 +214,10 @@ def _sum_member_gas(box: Box, spheres: Apertures, names: list[str]) -> np.ndarra
     geometry = sphere_of_subhalo, spheres.centers, spheres.radii, spheres.size
 
     def add_block(sums: np.ndarray, subhalo_ids: np.ndarray, *values: np.ndarray) -> None:
-        """Add the cells of one block to the sums of the subhalos that they belong to."""
+        """Add each cell of a block to its own subhalo's sums, if it lies within the sphere.
+
+        If `values` include the star-formation rate, star-forming cells are skipped.
+        """
         mass, kelvin, *rate, positions = values
         if rate:
             subhalo_ids = np.where(rate[0] <= 0, subhalo_ids, NO_ID)
@@ -222,10 +228,17 @@ def _sum_member_gas(box: Box, spheres: Apertures, names: list[str]) -> np.ndarra
 
 
 def _sum_all_gas(box: Box, spheres: Apertures, names: list[str]) -> np.ndarray:
-    """Sum all gas in each sphere, with the arguments and the result of `_sum_member_gas`."""
+    """Sum all gas in each sphere, whichever subhalo it belongs to.
+
+    `names` are the mass, the temperature and, to leave out star-forming cells, their rate. Returns
+    the sums of cells, mass and mass times T, over (3, sphere).
+    """
 
     def sum_piece(piece: AperturePiece) -> tuple[float, float, float]:
-        """Return the number, mass and mass times T of some of the cells in one sphere."""
+        """Return the number, mass and mass times T of some of the cells in one sphere.
+
+        If the piece includes the star-formation rate, star-forming cells are skipped.
+        """
         mass, kelvin, *rate = piece.values
         if rate:
             mass, kelvin = mass[rate[0] <= 0], kelvin[rate[0] <= 0]

@@ -48,7 +48,11 @@ class ApertureStatistic(HaloStatistic):
     def _totals(
         self, box: Box, field: str, species: str, only: str | None, empty: bool
     ) -> xr.Dataset:
-        """Return a table whose `total` sums a field over the particles that meet `only`."""
+        """Return a table whose `total` is the sum of `field` in each halo's sphere or cylinder.
+
+        The particles of `species` that meet the condition `only` count; for None, all do. Invalid
+        options raise a UsageError. With `empty` the table has no rows, and no particles are read.
+        """
         sample, depth = HaloSample(box, self, self.units, empty=empty), self.depth
         check_flags(vars(self), "members")
         check_choice("axis", self.axis, AXES)

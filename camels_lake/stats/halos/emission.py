@@ -35,6 +35,12 @@ class Emissivity:
     """
 
     def __init__(self, table: str | xr.DataArray, band: Sequence[float] | None) -> None:
+        """Check and keep the model of the emission, and set `attrs` to describe it.
+
+        `table` is either "bremsstrahlung", whose `band` is 0.5 to 2 keV by default, or a DataArray
+        over temperature and optionally metallicity, which `attrs` identify by a hash. Raises a
+        UsageError for an invalid band or table, or for a band together with a table.
+        """
         self._table: np.ndarray | None = None
         self._nodes: list[np.ndarray] = []  # of the table: ln T, and perhaps metallicity
         self.attrs: dict[str, Any]
@@ -58,7 +64,12 @@ class Emissivity:
         }
 
     def _evaluate(self, kelvin: np.ndarray, *metallicity: np.ndarray) -> np.ndarray:
-        """Return the emissivity at some temperatures, and metallicities if the table has those."""
+        """Return the emissivity in erg cm^3/s, from the bremsstrahlung formula or from the table.
+
+        The formula is integrated over the band. A table is interpolated linearly in ln T and, if it
+        has that axis, in `metallicity`. It gives 0 below its lowest temperature, and the value at
+        its edge beyond its other limits. Temperatures below 1 K count as 1 K.
+        """
         kelvin = np.maximum(kelvin, 1, dtype=float)
         if self._table is None:
             # Past e^-700, exponentials take far longer, and are zero for every purpose.
@@ -76,7 +87,10 @@ class Emissivity:
         """Return a field with the X-ray luminosity of each gas cell, in erg/s."""
 
         def power(mass: Any, density: Any, electrons: Any, *state: Any) -> np.ndarray:
-            """Return the emission measure n_e n_H V times the emissivity of the cells' `state`."""
+            """Return the cells' luminosities in erg/s: n_e n_H V times the emissivity.
+
+            `state` is their temperature and, if the table needs it, their metallicity.
+            """
             measure = _HYDROGEN_ATOMS**2 / MEGAPARSEC**3 * mass.astype(float) * density * electrons
             return measure * self._evaluate(*state)
 
@@ -87,9 +101,12 @@ class Emissivity:
 
 
 def _checked_table(table: Any) -> tuple[list[np.ndarray], np.ndarray]:
-    """Check a user's table of emissivities, and return its rising nodes and its values.
+    """Check a user's table of emissivities, and return (its axes, its values as floats).
 
-    The nodes are the natural logarithms of its temperatures and, if it has them, its metallicities.
+    The axes are a list: ln T and then, if the table has one, the metallicity. Each is sorted to
+    rise, and the values are transposed and sorted to match. Raises a UsageError unless the table is
+    a DataArray over `temperature` in K and optionally `metallicity` as a mass fraction, with finite
+    values that are not negative.
     """
     dims = _TABLE_DIMS[: table.ndim] if isinstance(table, xr.DataArray) else ()
     if not dims or set(dims) != set(table.dims) or not set(dims) <= set(table.coords):

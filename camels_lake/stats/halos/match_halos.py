@@ -93,7 +93,10 @@ class MatchHalos:
         return (BYTES_PER_ID + 5) * int(members) + _BLOCK_ROW_BYTES * block_rows
 
     def compute(self, box: Box) -> xr.Dataset:
-        """Read the dark matter's IDs in the box and its twin, and return the table of matches."""
+        """Read the dark matter's IDs in the box and its twin, and return the table of matches.
+
+        Raises a SourceError if IDs are duplicated, or if the two boxes number them differently.
+        """
         kind = self.kind
         check_choice("kind of catalog", kind, ID_FIELDS)
         prefix = "Group" if kind == "halos" else "Subhalo"
@@ -129,6 +132,7 @@ def _map_member_blocks(
     fields = [particles.field(n, "code", ("Matching",)) for n in (PARTICLE_IDS, ID_FIELDS[kind])]
 
     def read_block(rows: tuple[int, int]) -> T:
+        """Read the rows (start, stop), and return `function` of the particles in halos."""
         return function(*labelled_particles(*read_fields(fields, *rows)))
 
     retain_freed_blocks()
@@ -138,12 +142,18 @@ def _map_member_blocks(
 def _count_overlaps(box: Box, kind: str, member_count: int) -> _Overlaps:
     """Count the dark matter that each halo of a box shares with each halo of its twin.
 
-    `member_count` is the number of dark-matter particles in the box's own halos.
+    `member_count` is the number of dark-matter particles in the box's own halos. A duplicate
+    particle ID in either box raises a SourceError.
     """
     twin = box.nbody
 
     def count_pairs(twin_ids: np.ndarray, twin_halos: np.ndarray) -> tuple[np.ndarray, Any]:
-        """Look up a block of the twin in the index, and count each packed pair of halos in it."""
+        """Match a block of the twin's particles to the box's by ID, and count the halo pairs.
+
+        Returns their positions in the index of IDs, and (the distinct pairs, the particles that
+        each shares). A pair is one integer, with the halo in its upper 32 bits and the twin's
+        below.
+        """
         positions = index.find(twin_ids)
         return positions, np.unique(
             pack_label_pairs(positions, halos, twin_halos), return_counts=True
@@ -178,7 +188,11 @@ def _duplicate_id_error(box: Box, duplicate: int) -> SourceError:
 
 
 def _best_pairs(halos: np.ndarray, partners: np.ndarray, shared: np.ndarray) -> np.ndarray:
-    """Return the index of the pair in which each halo shares most. Ties go to the lowest ID."""
+    """Return, for each distinct halo in rising order, the index of its best pair.
+
+    The arrays have an entry for each pair. The best has the most `shared` particles, and ties go to
+    the partner with the lowest ID.
+    """
     order = np.lexsort((partners, -shared, halos))
     return order[np.diff(halos[order], prepend=NO_ID) != 0]
 
@@ -186,7 +200,11 @@ def _best_pairs(halos: np.ndarray, partners: np.ndarray, shared: np.ndarray) -> 
 def _match_table(
     overlaps: _Overlaps, sizes: np.ndarray, twin_sizes: np.ndarray, kind: str
 ) -> xr.Dataset:
-    """Return the table of best matches. The sizes are each halo's dark-matter particle count."""
+    """Return the table of `match_halos`, with each halo's best match in the twin.
+
+    `sizes` and `twin_sizes` count each halo's dark-matter particles. A halo without a match gets a
+    `twin_id` of -1, and zeros elsewhere.
+    """
     halos, twin_halos, shared = overlaps
     best = _best_pairs(halos, twin_halos, shared)
     matched = {

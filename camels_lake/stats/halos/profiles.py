@@ -172,9 +172,14 @@ profiles = statistic(Profiles, id="profiles", version=1, needs=HALO_PRODUCTS)
 
 
 class ProfilePlan:
-    """The options of `profiles`, checked against one box. Making it reads no particles."""
+    """The steps that compute one box's radial profiles. Making it reads no particles."""
 
     def __init__(self, box: Box, options: Profiles, *, empty: bool = False) -> None:
+        """Check the options, choose the halos, and open the fields that the profiles need.
+
+        A missing field raises a MissingDataError, except that a default profile other than the
+        density is skipped and recorded in `left_out`. With `empty`, no halos are chosen.
+        """
         self.options, self.sample = options, HaloSample(box, options, options.units, empty=empty)
         check_choice("center", options.center, ("peak", "position"))
         check_choice("axis", options.axis, AXES)
@@ -184,9 +189,8 @@ class ProfilePlan:
             raise UsageError("bins= start at 0 or above, and peak_within= is a positive number.")
         self.emissivity = Emissivity(options.emissivity, options.band)
         self.components = open_components(box, options.species)
-        self.channels: dict[
-            str, list[ParticleField]
-        ] = {}  # what is summed, for each of the components
+        # For each product of fields that is summed, its field in each of the components.
+        self.channels: dict[str, list[ParticleField]] = {}
         self.profiles: dict[str, _ProfileDefinition] = {}
         self.left_out: dict[str, MissingDataError] = {}  # default profiles that lack an input
         for name, profile in self._requested_profiles().items():
@@ -223,7 +227,11 @@ class ProfilePlan:
         }
 
     def _open_channel(self, channel: str) -> list[ParticleField]:
-        """Open a product of fields, or the signal "y" or "xray", for each particle type."""
+        """Return the field to sum for `channel`, in a list with one for each particle type.
+
+        `channel` is a product of fields, "y" (mass times electron abundance times T) or "xray" (the
+        luminosity). With `star_forming="neutral"`, the last two are 0 in star-forming cells.
+        """
         units = self.sample.units
         if channel not in ("y", "xray"):
             if channel in self.channels:
@@ -240,7 +248,10 @@ class ProfilePlan:
         return [ParticleField.computed(np.multiply, [signal, is_ionised], {})]
 
     def _open_gas_density(self) -> ParticleField:
-        """Open the gas density, whose peak is the centre of a profile."""
+        """Open the gas density, whose peak is the centre of a profile.
+
+        If the box lacks it, the MissingDataError suggests center="position".
+        """
         try:
             return self.sample.box.species("gas").field("Density", "code")
         except MissingDataError as error:
@@ -267,7 +278,11 @@ class ProfilePlan:
         return Shells(sample, centers, scales, self.edges, AXES.index(options.axis), depths)
 
     def _channel_sums(self, shells: Shells) -> dict[str, np.ndarray]:
-        """Read the particles, and return each channel's sums over (halo, bin)."""
+        """Read the particles, and return the sums over (halo, bin) of each channel, by name.
+
+        "y" and "xray" are summed in projected rings, and the others in spherical shells. With
+        `star_forming="excluded"`, star-forming cells are left out.
+        """
         in_rings = [p.field for p in self.profiles.values() if p.weight == _PER_AREA]
         in_shells = [channel for channel in self.channels if channel not in in_rings]
         total: Any = 0
@@ -283,7 +298,11 @@ class ProfilePlan:
     def _values_and_attrs(
         self, profile: _ProfileDefinition, sums: dict[str, np.ndarray], shells: Shells
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """Divide a profile's sums by area, volume or weight, and return them with attributes."""
+        """Return one profile's values over (halo, bin), and its attributes, such as `units`.
+
+        The values are its `sums` divided by the ring's area, by the shell's volume, or by the
+        summed weight, in which case an empty bin is NaN.
+        """
         total, *weights = (sums[channel] for channel in profile.channels)
         attrs: dict[str, Any] = {"long_name": profile.long_name}
         if profile.weight == _PER_AREA:

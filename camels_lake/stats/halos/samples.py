@@ -37,6 +37,7 @@ class CatalogRowLabels(NamedTuple):
     ids: np.ndarray
 
     def __repr__(self) -> str:
+        """Return a short text with only the number of rows."""
         return f"<{len(self.ids):,} rows of a catalog>"
 
     def check_source(self, box: Box) -> None:
@@ -49,7 +50,11 @@ class CatalogRowLabels(NamedTuple):
             )
 
     def ids_in(self, box: Box) -> np.ndarray:
-        """Return the IDs of the rows that belong to a box, in the catalog's order."""
+        """Return the IDs of the rows that belong to a box, in the catalog's order.
+
+        An N-body twin also finds the rows that are labelled with a hydro run that shares it. A box
+        of another suite or volume raises a UsageError.
+        """
         self.check_source(box)
         at_snapshot = self.snapshots == box.snapshot
         run, listed_runs = box.run, dict.fromkeys(self.runs[at_snapshot].tolist())
@@ -109,9 +114,11 @@ class HaloStatistic:
     catalog: xr.Dataset | CatalogRowLabels | None = None
 
     def settle(self, scope: SelectionContext) -> dict[str, Any]:
-        """Return the resolved `kind`, and the labels of the rows in place of a `catalog`.
+        """Return the options to replace: `kind`, and any `catalog` as its `CatalogRowLabels`.
 
-        So the catalog's columns are neither read nor sent to workers.
+        So the catalog's columns are neither read nor sent to workers. `kind` is the catalog's, or
+        by default "halos". Raises a UsageError if the catalog comes with `where`, `top` or `by`, is
+        of another kind, or does not line up with the selected boxes.
         """
         catalog, kind = self.catalog, self.kind
         if catalog is None or isinstance(catalog, CatalogRowLabels):
@@ -144,6 +151,12 @@ class HaloSample:
     def __init__(
         self, box: Box, options: HaloStatistic, units: Units, *, empty: bool = False
     ) -> None:
+        """Check the options, choose the halos, and read their `ids` and `centers`.
+
+        They are the box's rows of `options.catalog`, or else those that `where`, `top` and `by`
+        choose. This also sets `box_size` and `length_unit` in `units`, and the factor
+        `to_physical_mpc`.
+        """
         check_choice("kind of catalog", options.kind, POSITION_FIELDS)
         check_choice("units", units, ("comoving", "physical"))
         self.box, self.kind, self.units = box, str(options.kind), units
@@ -164,12 +177,15 @@ class HaloSample:
         self.to_physical_mpc = _LENGTH.scale("physical", frame) / scale
 
     def __len__(self) -> int:
+        """Return the number of chosen halos."""
         return len(self.ids)
 
     def lengths(self, option: str, length: Length, box_fraction: float = 1.0) -> np.ndarray:
-        """Return the value for each halo of an option that is a `Length`.
+        """Return a length for each halo, from a number or a text such as "2 * Group_R_Crit200".
 
-        Raises a UsageError if any is negative, or exceeds `box_fraction` of the side of the box.
+        Raises a UsageError, which names `option`, if any is negative or exceeds `box_fraction` of
+        the side of the box, or if a number is too small. A value within rounding of the upper limit
+        is set to it.
         """
         if isinstance(length, str):
             values = to_check = self._halos.scaled_length(option, length)

@@ -18,6 +18,7 @@ def condition_field(particles: Particles, condition: str, units: Units) -> Parti
     names = list(expression.names) or ["Masses"]  # a constant condition still needs a length
 
     def meets_condition(*values: np.ndarray) -> np.ndarray:
+        """Return whether each particle meets the condition, given the fields that it names."""
         passes = expression.test(dict(zip(names, values, strict=True)).__getitem__)
         return np.broadcast_to(passes, len(values[0]))
 

@@ -31,7 +31,8 @@ _RADIUS_ROUNDING = 1e-6  # relative, since radii are float32
 def rotation_matrices(sample: HaloSample, rotation: Any, seed: int) -> np.ndarray:
     """Return each halo's matrix, whose rows are the directions of u, v and the line of sight.
 
-    `rotation` is the option of `stamps`: an axis, a matrix or "random".
+    `rotation` is an axis or an orthonormal matrix, which all halos share, or "random", which draws
+    one for each from `seed`, its run, its snapshot and its ID. Anything else raises a UsageError.
     """
     SEED.check("seed", seed)
     if isinstance(rotation, str) and rotation == RANDOM:
@@ -84,9 +85,9 @@ class StampViews:
         return np.einsum("nij,ni->nj", abs(self.rotations), half_sides)
 
     def regions_needing_radii(self, box: Box) -> TargetRegions | None:
-        """Return the boxes around the views, in code units, near which radii are needed.
+        """Return the cuboids around the views, in code units, near which to find smoothing radii.
 
-        Returns None if they fill so much of the box that all radii are worth computing.
+        Returns None if they fill over a tenth of the box, so that all radii are worth computing.
         """
         half_widths, code_size = self._bounding_half_widths(0), box.header.box_size
         if np.minimum(2 * half_widths / box.size, 1).prod(axis=1).sum() > _MAX_LOCAL_VOLUME:
@@ -95,10 +96,11 @@ class StampViews:
         return TargetRegions(code_size, self.centers * to_code, half_widths * to_code)
 
     def _margins(self, source: DepositedParticles, scale: float) -> np.ndarray:
-        """Return how far outside each view a particle can lie and still reach into it.
+        """Return how far outside each view, in comoving Mpc/h, a particle can lie and reach it.
 
         For spheres it is the largest radius in any of the lake's spatial cells from which one could
-        reach the view. `scale` converts code units to comoving Mpc/h.
+        reach the view. It is half a pixel for "cic", and 0 for points. `scale` converts code units
+        to comoving Mpc/h.
         """
         particles, margins = source.particles, np.zeros(len(self.centers))
         if source.radii is None:

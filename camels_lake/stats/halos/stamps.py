@@ -116,9 +116,14 @@ stamps = statistic(Stamps, id="stamps", version=1, needs=HALO_PRODUCTS, separabl
 
 
 class StampPlan:
-    """The options of `stamps`, checked against one box. Making it reads no particles."""
+    """The steps that compute one box's images around halos. Making it reads no particles."""
 
     def __init__(self, box: Box, options: Stamps, *, empty: bool = False) -> None:
+        """Check the options, choose the halos, and find each stamp's width and depth.
+
+        The fields are opened in the box or, with `twin`, in its N-body twin. With `empty`, no halos
+        are chosen.
+        """
         self.options, self.pixels = options, options.pixels
         limits.STAMP_PIXELS.check("pixels", self.pixels)
         check_choice("kernel", options.kernel, MAP_KERNELS)
@@ -164,7 +169,11 @@ class StampPlan:
         return self.sample.table(variables, self._coords(rotations), self._attrs())
 
     def _images(self, rotations: np.ndarray) -> dict[str, np.ndarray]:
-        """Return each field over (halo, u, v). A halo whose width or depth is zero gets NaN."""
+        """Read and project the particles, and return each field's float32 images, by name.
+
+        They are over (halo, u, v), and NaN for a halo whose width or depth is zero. Any smoothing
+        radii are loaded or computed first.
+        """
         sample, channels = self.sample, self.channels
         shape = len(sample), self.pixels, self.pixels
         images = {name: np.full(shape, np.nan, np.float32) for name in channels.fields}

@@ -26,7 +26,8 @@ SUM = "sum"  # the value of the option `weight` that asks for a density
 class FieldChannels:
     """The requested map fields of one box, and the particle types and channels that they need.
 
-    Making it checks the fields, and reads no particles. `device` is where they are deposited.
+    A channel is a product of particle fields that is summed in each pixel. Making this reads no
+    particles. `device` is where they are deposited.
     """
 
     def __init__(
@@ -39,6 +40,11 @@ class FieldChannels:
         wind: bool,
         device: Device = "cpu",
     ) -> None:
+        """Fill `fields` with each field's definition, and `sources` with the particle types.
+
+        A repeated name counts once. `weight` and `species` apply only to particle fields, and
+        `wind` only to named maps. An unknown or missing field raises an error.
+        """
         self.box, self._kernel = box, kernel
         self._device, self._backend = device, backend_of(device)
         self.fields: dict[str, MapField] = {}
@@ -52,7 +58,11 @@ class FieldChannels:
                 self._add_channels(name, component)
 
     def _add_channels(self, name: str, component: str) -> None:
-        """Add the channels of the field `name` to a particle type, if that has mass in this box."""
+        """Record in `sources` what the map field `name` sums over the particle type `component`.
+
+        The type is added if it is new, and skipped if it has no mass in this box. Its fields are
+        opened, so that a missing one raises an error now.
+        """
         source = self.sources.get(component)
         if source is None:
             particles = self.box.species(component)
@@ -89,7 +99,10 @@ class FieldChannels:
         return self.radii_bytes + max(searches, default=0)
 
     def load_radii(self) -> None:
-        """Load or compute all smoothing radii, within a task on the device that deposits them."""
+        """Load or compute all smoothing radii, and keep them in the `sources` that need them.
+
+        On a GPU they stay on the device, so call this within the task that deposits them.
+        """
         for source in self._smoothed_sources:
             particle_type = source.particles.particle_type
             if self._backend.has_own_memory:
@@ -98,7 +111,10 @@ class FieldChannels:
                 source.set_radii(self.box.stored_radii(particle_type, self._device))
 
     def load_radii_near(self, region: TargetRegions | None) -> None:
-        """Load or compute, as NumPy arrays, the radii that can reach a region; for None, all."""
+        """Load or compute the smoothing radii that can reach a region, and keep them in `sources`.
+
+        They are NumPy arrays. A `region` of None means the whole box.
+        """
         for source in self._smoothed_sources:
             source.set_radii(self.box.stored_radii(source.particles.particle_type, "auto", region))
 
@@ -159,7 +175,11 @@ def check_weighting(fields: str | Sequence[str], weight: str | None, species: st
 
 
 def _particle_map_field(box: Box, name: str, weight: str | None, species: str | None) -> MapField:
-    """Return the definition of a map of any particle field, with the weighting that a user gave."""
+    """Return the definition of a map of any particle field, with the weighting that a user gave.
+
+    `weight` is "sum" for a density, or a field for a weighted mean; None raises a UsageError. The
+    default `species` is gas.
+    """
     if weight is None:
         raise UsageError(
             f"{unknown_name('map field', name, MAP_FIELDS)} For a particle field, state its "

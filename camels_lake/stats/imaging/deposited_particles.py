@@ -45,7 +45,11 @@ class DepositedParticles:
         return self.backend.block_bytes(self.particles.stored_rows, self.channel_count)
 
     def set_radii(self, radii: DeviceRadii) -> None:
-        """Keep the radii of all stored rows, with their positions if both are on the device."""
+        """Keep the smoothing radii of all stored rows, and find the largest in each slab.
+
+        `radii` is a NumPy array, or (positions, radii) on a GPU, which are dropped when the task
+        ends.
+        """
         if isinstance(radii, np.ndarray):
             self.radii = radii
         else:
@@ -68,7 +72,10 @@ class DepositedParticles:
         return self.backend.take_turn(self._blocks_of(self._row_ranges(low, high, margin)))
 
     def _row_ranges(self, low: float, high: float, margin: float) -> list[tuple[int, int]]:
-        """Return the rows of the slabs that can reach from `low` to `high` in x, in blocks."""
+        """Return (start, stop) for each block of rows that can reach from `low` to `high` in x.
+
+        A slab counts if it lies within `margin` plus its largest radius of that periodic range.
+        """
         offsets, box_size = np.array(self.particles.slab_offsets), self.particles.header.box_size
         slabs = np.flatnonzero(np.diff(offsets))  # those that have rows
         half_slab = box_size / (len(offsets) - 1) / 2
@@ -91,11 +98,13 @@ class DepositedParticles:
         """Return an unread block of positions, radii and channels for each range of rows."""
 
         def radii_of(start: int, stop: int) -> np.ndarray | float:
+            """Return the smoothing radii of a range of rows, or 0.0 if there are none."""
             return 0.0 if self.radii is None else self.radii[start:stop]
 
         def as_smoothed_particles(
             positions: Any, radii: Any, *channels: Any
         ) -> footprints.SmoothedParticles:
+            """Return a block's particles, with its channels stacked into one padded array."""
             values = footprints.interleave_channels(channels, self.channel_count)
             return footprints.SmoothedParticles(positions, radii, values)
 
@@ -113,6 +122,7 @@ def _field_on_device(get_array: Callable[[], Any]) -> ParticleField:
     """Return a field that reads an array on the device, without keeping that array alive."""
 
     def slice_rows(start: int, stop: int, empty: Any) -> Any:
+        """Return a view of some rows of the device's array. The allocator `empty` is not used."""
         return get_array()[start:stop]
 
     return ParticleField(slice_rows, get_array().dtype, get_array().shape[1:])

@@ -25,9 +25,10 @@ from camels_lake.stats.imaging.regions import (
 
 @dataclass(frozen=True)
 class DepositStatistic(ABC):
-    """The options and declarations of `maps` and `grids`. A subclass adds `plan` and `compute`.
+    """The options, template and memory needs that `maps` and `grids` share.
 
-    `grids` has the same options in the same order, except for `slabs`, `axis` and `depth`.
+    A subclass adds `plan` and `compute`. `grids` has the same options in the same order, except for
+    `slabs`, `axis` and `depth`.
     """
 
     fields: str | Sequence[str]
@@ -74,6 +75,10 @@ class DepositPlan(ABC):
     shape: tuple[int, ...]  # of each field of the result
 
     def __init__(self, box: Box, options: DepositStatistic) -> None:
+        """Check the options, choose the back end and the region, and open the particle fields.
+
+        An invalid option, or pixels that are too small for the kernel, raise a UsageError.
+        """
         self.kernel, self.wind = options.kernel, options.wind
         check_choice("kernel", self.kernel, self.KERNELS)
         check_flags(vars(options), "wind")

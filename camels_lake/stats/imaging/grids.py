@@ -85,6 +85,7 @@ class GridPlan(DepositPlan):
     KERNELS, PIXEL_LIMIT, ZOOM_LIMIT = GRID_KERNELS, limits.GRID_PIXELS, limits.VOXEL_ZOOM
 
     def __init__(self, box: Box, options: DepositStatistic) -> None:
+        """Check the options, and plan the grid's fine and coarse levels and the size of a band."""
         super().__init__(box, options)
         # A cic grid has its nodes where the power spectrum has them: at whole multiples of a voxel.
         self._shift = self.region.pixel_size / 2 if self.kernel == "cic" else 0.0
@@ -105,7 +106,7 @@ class GridPlan(DepositPlan):
         return max(1, min(_MAX_BAND_BYTES // self._plane_bytes, evenly_shared))
 
     def _bands(self, voxelizer: Voxelizer) -> list[slice]:
-        """Split the planes of one level into the bands that threads compute."""
+        """Return slices that split one level's planes along x into bands, each a thread's task."""
         planes = voxelizer.level.cells
         step = min(self._band_planes, self._planes_per_band(planes))
         return [slice(first, min(first + step, planes)) for first in range(0, planes, step)]
@@ -127,7 +128,7 @@ class GridPlan(DepositPlan):
 
     @property
     def _threads(self) -> int:
-        """The number of threads that can compute bands within the memory budget."""
+        """The number of threads that can compute bands within the memory budget; at least 1."""
         affordable = (memory.budget - self._fixed_bytes) // self._thread_bytes
         return max(1, min(self.backend.threads(), affordable))
 
@@ -156,12 +157,17 @@ class GridPlan(DepositPlan):
         return cubes
 
     def _coarse_sums(self, source: DepositedParticles) -> dict[GridLevel, np.ndarray]:
-        """Return the sums over (x, y, z, channel) of each coarse level that particles reach."""
+        """Deposit a particle type's large particles on the coarse levels, and return their sums.
+
+        The sums are over (x, y, z, channel), by level. Levels for radii above the largest are left
+        out.
+        """
         largest = source.largest_radius * self._finest.window.scale  # in voxels
         used = [voxelizer for voxelizer in self._coarser if voxelizer.level.above < largest]
         sums = {v.level: np.empty((*[v.level.cells] * 3, source.channel_count)) for v in used}
 
         def fill_band(task: tuple[Voxelizer, slice]) -> None:
+            """Deposit the particles on one band of one coarse level, and store it in `sums`."""
             voxelizer, band = task
             sums[voxelizer.level][band] = self._band_sums(voxelizer, source, band)
 

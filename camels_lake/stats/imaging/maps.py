@@ -88,6 +88,11 @@ class MapPlan(DepositPlan):
     KERNELS, PIXEL_LIMIT, ZOOM_LIMIT = MAP_KERNELS, limits.MAP_PIXELS, limits.PIXEL_ZOOM
 
     def __init__(self, box: Box, options: DepositStatistic) -> None:
+        """Check the options, and set the `depth`, `slabs`, `axes`, `projector` and `shape`.
+
+        By default the depth is the region's width, in slabs of about 5 comoving Mpc/h. A depth
+        without a centre raises a UsageError.
+        """
         super().__init__(box, options)
         if options.center is None and options.depth is not None:
             raise UsageError("depth= needs the region's center=(x, y, z), in comoving Mpc/h.")
@@ -105,7 +110,7 @@ class MapPlan(DepositPlan):
         self.shape = len(self.axes), self.slabs, region.pixels, region.pixels
 
     def _projector_of(self, source: DepositedParticles) -> Projector:
-        """Return the projector for a particle type. Points need no coarse levels."""
+        """Return the projector for a particle type: without coarse levels if it is not smoothed."""
         return self.projector if source.smoothed else replace(self.projector, largest_radius=0)
 
     def _sums_bytes(self, source: DepositedParticles) -> int:
@@ -123,7 +128,10 @@ class MapPlan(DepositPlan):
         return self.channels.radii_bytes + sums + results + converting
 
     def _threads(self, source: DepositedParticles) -> int:
-        """Return how many threads can deposit a particle type, each on its own array of sums."""
+        """Return how many threads can deposit a particle type within the memory budget.
+
+        Each has its own array of sums. There is always at least one.
+        """
         spare = (memory.budget - self._fixed_bytes) // 2
         affordable = 1 + spare // (self._sums_bytes(source) + source.block_bytes)
         return max(1, min(self.backend.threads(), affordable))
@@ -179,7 +187,10 @@ class MapPlan(DepositPlan):
 
 
 def checked_axes(axis: str | Sequence[str]) -> list[str]:
-    """Return the option `axis` as a list of distinct names among "x", "y" and "z"."""
+    """Return the option `axis` as a list of distinct names among "x", "y" and "z".
+
+    Repeats are dropped, and any other name raises a UsageError.
+    """
     axes = list(dict.fromkeys(as_list("axis", axis, str, "x, y or z")))
     for name in axes:
         check_choice("axis", name, AXES)

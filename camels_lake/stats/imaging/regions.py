@@ -89,7 +89,8 @@ def checked_length(
 ) -> float:
     """Return the value of an option in comoving Mpc/h; for None, `default` or the box's size.
 
-    A length greater than the box raises a UsageError, since it was probably given in kpc.
+    A value within rounding of the box's size becomes that size. Anything that is no number, is too
+    small, or is greater than the box (as if in kpc) raises a UsageError that names `option`.
     """
     if length is None:
         return default or box.size
@@ -117,7 +118,10 @@ def largest_usual_radius(box: Box) -> float:
 
 
 def check_pixel_size(box: Box, pixel_size: float, zoom_limit: Limit) -> None:
-    """Raise a UsageError if pixels, in comoving Mpc/h, are too small for the box's spheres."""
+    """Raise a UsageError if `pixel_size`, in comoving Mpc/h, is too small for smoothed particles.
+
+    The least is the mean particle spacing divided by `zoom_limit.most`.
+    """
     finest = box.size / box.particles_per_side / zoom_limit.most
     if pixel_size < finest:
         raise UsageError(
@@ -128,7 +132,7 @@ def check_pixel_size(box: Box, pixel_size: float, zoom_limit: Limit) -> None:
 
 
 def three_items_as_array(value: Any) -> np.ndarray:
-    """Return three numbers, or three rows of numbers, as floats; for anything else, no floats."""
+    """Return three numbers, or three rows of numbers, as a float array; else an empty array."""
     with suppress(TypeError, ValueError, OverflowError):
         if len(value) == 3:
             return np.asarray(value, float)
@@ -136,7 +140,10 @@ def three_items_as_array(value: Any) -> np.ndarray:
 
 
 def _checked_center(box: Box, center: Any) -> tuple[float, ...]:
-    """Return the option `center` as (x, y, z). It may lie at most one side outside the box."""
+    """Return the option `center` as three floats (x, y, z), in comoving Mpc/h.
+
+    Raises a UsageError if it is not three numbers, or lies more than one side outside the box.
+    """
     point = three_items_as_array(center)
     if point.shape != (3,) or not (abs(point - box.size / 2) <= 1.5 * box.size).all():
         raise UsageError(
