@@ -185,7 +185,11 @@ def _prepare_x_axis(values: xr.DataArray) -> xr.DataArray:
 
 
 def _compute_bands(summary: object) -> xr.DataArray:
-    """Check a result of `cl.ensemble.bands`, and return it computed, over (set, band, x)."""
+    """Check a result of `cl.ensemble.bands`, and return it computed, over (set, band, x).
+
+    Of a Dataset, the variable `value` is taken. Spectra are cut at the Nyquist frequency, and
+    redshift replaces `snapshot`. Anything that cannot be drawn raises a UsageError.
+    """
     if isinstance(summary, xr.Dataset) and "value" in summary:
         summary = summary["value"].assign_attrs(summary.attrs | summary["value"].attrs)
     if not isinstance(summary, xr.DataArray) or not {"set", "band"} <= set(summary.coords):
@@ -213,7 +217,7 @@ def _draw_band(ax: Axes, x: xr.DataArray, values: np.ndarray, label: str, style:
 
 
 def _draw_line(ax: Axes, x: xr.DataArray, y: np.ndarray, label: str, style: str = "-") -> Line2D:
-    """Draw and return a line, with a dot at each value between gaps, which it would not show."""
+    """Draw and return a line, with a dot at each finite value that has no finite neighbour."""
     isolated = _is_isolated(y)
     dots: dict[str, Any] = {}
     if isolated.any():

@@ -45,7 +45,10 @@ def axes_or_new(ax: Axes | None) -> Axes:
 
 
 def add_panels(figure: Figure | None, count: int, columns: int, title: str | None = None) -> Figure:
-    """Return `figure`, or a new pyplot figure, with `count` empty panels in rows of `columns`."""
+    """Return `figure`, or a new pyplot figure, with `count` empty panels in rows of `columns`.
+
+    The figure is resized to fit them, and gets the `title` if there is one.
+    """
     check_count("columns", columns, 1)
     figure = _add_grid(figure, columns, math.ceil(count / columns), title)
     for ax in figure.axes[count:]:

@@ -66,7 +66,11 @@ def predictions(
 
 
 def _draw_parameter(result: xr.Dataset, ax: Axes) -> None:
-    """Draw the predictions of one parameter, over `sample`, against its true values."""
+    """Draw the predictions of one parameter, over `sample`, against its true values.
+
+    At most 200 samples are drawn with their intervals, along with lines for the truth and the
+    prior's mean. The title gives the RMSE of all samples, beside that of the prior's mean.
+    """
     count, prior_mean = result.sizes["sample"], float(result.prior_mean)
     drawn = result.isel(sample=np.linspace(0, count - 1, min(count, _MAX_POINTS), dtype=int))
     ax.vlines(drawn.truth, drawn.low, drawn.high, color="C0", alpha=0.3, linewidth=0.8)

@@ -221,9 +221,10 @@ def _compute_plane(data: Any, expected_type: Any) -> Any:
 
 
 def _name_and_extent(plane: xr.DataArray, number: int) -> tuple[str, tuple[float, float]]:
-    """Return the name and the outer edges of a plane's dimension `number`, which is 0 or 1.
+    """Return (name, (low edge, high edge)) of a plane's dimension `number`, which is 0 or 1.
 
-    For a map that says where it lies, u and v become the box's own x, y or z.
+    If the map records its line of sight and centre, u and v become the box's own x, y or z, and the
+    edges are positions in the box.
     """
     name, attrs, offset = str(plane.dims[number]), plane.attrs, 0.0
     centres, width = plane[name].values, attrs.get("width_Mpc_h", 1.0)
@@ -235,7 +236,10 @@ def _name_and_extent(plane: xr.DataArray, number: int) -> tuple[str, tuple[float
 
 
 def _draw_pixels(ax: Axes, plane: xr.DataArray, pixels: np.ndarray, **style: Any) -> AxesImage:
-    """Draw `pixels`, indexed as (across, up), with the extent, axis labels and title of `plane`."""
+    """Draw `pixels`, indexed as (across, up), with the extent, axis labels and title of `plane`.
+
+    Returns the image. `style` is passed to `imshow`.
+    """
     (x_name, x_extent), (y_name, y_extent) = _name_and_extent(plane, 0), _name_and_extent(plane, 1)
     extent = (*x_extent, *y_extent)
     artist = ax.imshow(pixels.swapaxes(0, 1), origin="lower", extent=extent, **style)

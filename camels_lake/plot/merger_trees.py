@@ -81,7 +81,10 @@ def tree(
 
 
 def _draw_nodes(ax: Axes, points: np.ndarray, values: np.ndarray, label: str) -> None:
-    """Draw a dot at each of `points`, over (node, 2), sized and coloured by its value."""
+    """Draw a dot at each of `points`, over (node, 2), sized and coloured by its value.
+
+    A colour bar with the `label` is added. Its scale is logarithmic if the values suit that.
+    """
     norm = LogNorm() if suits_log_axis(values) else Normalize()
     fractions = np.ma.filled(norm(np.ma.masked_invalid(values)), 0)
     areas = _MIN_AREA * (_MAX_AREA / _MIN_AREA) ** fractions
@@ -107,7 +110,8 @@ def _branch_columns(parents: np.ndarray, peaks: np.ndarray, max_branches: int) -
     """Return the column in which each branch is drawn, or -1 if it is left out.
 
     `parents` gives the branch that each one merges into, which for the main branch is itself, and
-    `peaks` its greatest value. Branches that merge earlier lie nearer, so that no lines cross.
+    `peaks` its greatest value. The `max_branches` branches that lead to the highest peaks are kept.
+    Branches that merge earlier lie nearer, so that no lines cross.
     """
     # A branch counts as much as the best one that leads into it, so a chosen one keeps its parent.
     weights = np.nan_to_num(peaks, nan=-np.inf)

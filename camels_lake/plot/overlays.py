@@ -35,7 +35,11 @@ def label_new_lines(ax: Axes, name: str, number: int, overlay: bool) -> Iterator
 
 
 def _distinguish_lines(ax: Axes, lines: list[Line2D], name: str, number: int) -> None:
-    """Put `name` before the lines' legend labels and, unless `number` is 0, change their style."""
+    """Put `name` before the lines' legend labels, and redraw the legend.
+
+    Unless `number` is 0, the lines also become dashed, or crosses if they are only markers. Lines
+    without a legend label are left alone.
+    """
     for line in filter(_is_labelled, lines):
         line.set_label(", ".join(filter(None, [name, str(line.get_label())])))
         if number and line.get_linestyle() == "None":

@@ -88,7 +88,10 @@ def _looks_like_ratio(power: xr.DataArray, curves: np.ndarray) -> bool:
 
 
 def _colours_with_bar(values: np.ndarray, name: str, ax: Axes) -> list[np.ndarray]:
-    """Return an RGBA colour for each value of the parameter `name`, and draw their colour bar."""
+    """Return an RGBA colour for each value of the parameter `name`, and draw their colour bar.
+
+    NaN is grey. The scale is logarithmic for a parameter that is sampled in the logarithm.
+    """
     distinct = np.unique(values[np.isfinite(values)])
     palette = colormaps["viridis"].with_extremes(bad=UNKNOWN_COLOUR)
     has_log_prior = name in PARAMETERS and PARAMETERS[name].log

@@ -75,7 +75,11 @@ def profiles(
 
 
 def _draw_quantity(ax: Axes, by_table: ProfilesByTable, names: Sequence[str] | None) -> None:
-    """Draw each table's median and band of one quantity, and scale and label the axes."""
+    """Draw each table's median and 16th to 84th percentiles over halos, and label the axes.
+
+    Tables without rows are skipped. The vertical axis is logarithmic if some median is positive and
+    none is negative.
+    """
     all_medians = [np.empty(0)]
     for number, profile in by_table.items():
         count = profile.sizes["row"]

@@ -22,7 +22,7 @@ def colour_norm(values: np.ndarray, scale: Scale, limits: Limits) -> Normalize:
     """Return the Matplotlib norm that maps `values` to colours, given the user's scale and limits.
 
     By default it is logarithmic for a wide range of positive values, and centred on zero if both
-    signs occur.
+    signs occur. An unknown scale or invalid limits raise a UsageError.
     """
     check_choice("scale", scale, get_args(Scale))
     finite = values[np.isfinite(values)].astype(float)
@@ -76,7 +76,7 @@ def add_colour_bar(ax: Axes, artist: ScalarMappable, values: np.ndarray, label: 
 
 
 def _default_limits(values: np.ndarray) -> tuple[float, float]:
-    """Return limits that leave out the most extreme `values`, widened if they would be equal."""
+    """Return the 0.5th and 99.95th percentiles of `values`, moved apart if they are equal."""
     low, high = np.percentile(values, _PERCENTILES) if values.size else (1.0, 1.0)
     if low < high:
         return low, high
@@ -85,7 +85,10 @@ def _default_limits(values: np.ndarray) -> tuple[float, float]:
 
 
 def _checked_limits(limits: tuple[float, float], scale: Scale) -> tuple[float, float]:
-    """Return the user's `limits`, or raise a UsageError if they do not suit the `scale`."""
+    """Return `limits`, or raise a UsageError unless they are finite and rising.
+
+    If `scale` is "log", they must also be positive.
+    """
     lower_bound = 0 if scale == "log" else -np.inf
     if np.shape(limits) != (2,) or not lower_bound < limits[0] < limits[1] < np.inf:
         raise UsageError(f"Limits are (low, high), and positive on a log scale, not {limits!r}.")
