@@ -65,7 +65,11 @@ def ratio(numerator: ArrayOrDataset, denominator: ArrayOrDataset) -> ArrayOrData
 
 
 def _align_terms(above: Any, below: Any) -> tuple[Any, Any]:
-    """Return both terms on their common runs and snapshots, after checking their bins and rows."""
+    """Return the numerator and denominator, cut to the runs and snapshots that both have.
+
+    Coordinates that would conflict, or mean nothing for a quotient, are dropped. Raises a
+    UsageError if their bins or rows differ, or if they share no run or no snapshot.
+    """
     bin_dims = [dim for dim in above.dims if dim in below.dims and dim not in GRID_DIMS]
     for dim in bin_dims:
         if not _same_bins(above[dim], below[dim]):
@@ -100,7 +104,7 @@ def _drop_conflicting_coords(term: Any, other: Any) -> Any:
     """Return `term` without the coordinates that `other` has over more dimensions.
 
     The labels of one reference run would conflict with those of all runs, and xarray would drop
-    both. Coordinates that mean nothing for a quotient are dropped too.
+    both. `shot_noise` and `device`, which mean nothing for a quotient, are dropped too.
     """
     shared = (name for name in term.coords if name in other.coords)
     narrower = [name for name in shared if set(term[name].dims) < set(other[name].dims)]
@@ -122,7 +126,7 @@ def _same_objects(first: Any, second: Any) -> bool:
 
 
 def _divide_arrays(above: Any, below: Any) -> Any:
-    """Return the quotient of two aligned DataArrays, labelled as a ratio, and NaN over zero."""
+    """Return `above / below`, labelled as a ratio. It is NaN where `below` is zero."""
     attrs = _ratio_attrs(above.attrs, below.attrs, above.name or "result")
     attrs["units"] = _ratio_units(*(term.attrs.get("units", "unknown") for term in (above, below)))
     quotient = above / below.where(below.variable != 0)
@@ -130,7 +134,10 @@ def _divide_arrays(above: Any, below: Any) -> Any:
 
 
 def _ratio_units(above: str, below: str) -> str:
-    """Return the units of a quotient, given those of its numerator and denominator."""
+    """Return the units of a quotient, given those of its numerator and denominator.
+
+    Equal units give "1", and "unknown" in either gives "unknown".
+    """
     if "unknown" in (above, below):
         return "unknown"
     if below == "1":

@@ -65,7 +65,9 @@ def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
 def _shared_edges(spectra: Sequence[xr.DataArray], bin_count: int) -> np.ndarray:
     """Return the edges of up to `bin_count` bins, about even in log k, that all spectra resolve.
 
-    Each edge is a multiple of the widest old bin, which is that of the smallest box.
+    Each edge is a multiple of the widest old bin, which is that of the smallest box. The edges are
+    in h/Mpc, and end at or below the lowest Nyquist frequency. Spectra that share no such range
+    raise a UsageError.
     """
     step = max(float((power.k_high - power.k_low).max()) for power in spectra)
     low = max(float(power.k_low.min()) for power in spectra)
@@ -79,7 +81,10 @@ def _shared_edges(spectra: Sequence[xr.DataArray], bin_count: int) -> np.ndarray
 
 
 def _rebin_spectrum(power: xr.DataArray, edges: np.ndarray) -> xr.DataArray:
-    """Return one spectrum, sorted by k, averaged between `edges`, with new coordinates."""
+    """Return a spectrum's mode-weighted mean in each bin between `edges`, with new coordinates.
+
+    `power` must already be sorted by k. A bin without modes is NaN.
+    """
     k, modes = power.k.values, power.modes.values
     bounds = k.searchsorted(edges)
     spans = list(map(slice, bounds[:-1], bounds[1:]))

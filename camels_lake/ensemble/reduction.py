@@ -70,7 +70,10 @@ def apply_along(
 def label_summary(
     summary: xr.DataArray, original: xr.DataArray, prefix: str, unitless: bool
 ) -> xr.DataArray:
-    """Return `summary` with the attributes of `original`, and `prefix` before its long name."""
+    """Return `summary` with the attributes of `original`, and `prefix` before its long name.
+
+    If `unitless`, its units are "1".
+    """
     attrs = dict(original.attrs)
     attrs["long_name"] = f"{prefix} {attrs.get('long_name', original.name or 'the result')}"
     if unitless:

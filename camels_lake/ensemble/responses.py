@@ -73,7 +73,10 @@ def response(
     terms = [(needed.searchsorted(rows), weights) for rows, weights in stencils]
 
     def differentiate(values: np.ndarray) -> np.ndarray:
-        """Turn values over (..., needed run) into slopes over (..., parameter)."""
+        """Turn values over (..., needed run) into slopes over (..., parameter).
+
+        With `relative` they are slopes of the logarithm, and NaN unless the values are positive.
+        """
         doubles = values.astype(np.float64)
         if relative:
             doubles = np.log(np.where(doubles > 0, doubles, np.nan))
@@ -112,7 +115,9 @@ def _prior_width(name: str) -> float:
 def _slope_stencil(series: ParameterSeries, method: str) -> tuple[list[int], np.ndarray]:
     """Return the rows of the runs to use, and the weights that sum their results to the slope.
 
-    The slope is taken at the fiducial run. The steps may be uneven, or all on one side of it.
+    "local" gives the slope, at the fiducial run, of the parabola through it and its neighbours, and
+    "fit" that of the least-squares line through all runs. It is by ln p for a logarithmic
+    parameter. Values that do not rise strictly, or have no logarithm, raise a MissingDataError.
     """
     values, fiducial = series.values, series.fiducial
     if not (np.diff(values) > 0).all() or (_is_log(series) and values[0] <= 0):

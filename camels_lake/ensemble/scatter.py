@@ -65,6 +65,7 @@ def bands(result: ArrayOrDataset, *, percentiles: Sequence[float] = (16, 84)) ->
     rows_of_set = {name: np.flatnonzero(sets == name) for name in dict.fromkeys(sets.tolist())}
 
     def take_percentiles(values: np.ndarray) -> np.ndarray:
+        """Replace the last axis by the lower percentile, median and upper one, skipping NaN."""
         return nan_percentiles(values, (lower, 50, upper))
 
     def summarise(values: xr.DataArray) -> xr.DataArray:
@@ -123,7 +124,11 @@ def cosmic_variance(
         raise MissingDataError(f"Cosmic variance takes two CV runs or more; there are {len(rows)}.")
 
     def summarise(values: xr.DataArray) -> xr.DataArray:
-        """Return the labelled standard deviation of one variable over `run`."""
+        """Return the labelled standard deviation of one variable over `run`.
+
+        With `relative` it is divided by the absolute mean. It is NaN where fewer than two runs have
+        a value.
+        """
         # This is written out because NumPy's nanstd warns of every bin that no run fills.
         count, doubles = values.count("run"), values.astype(np.float64)
         count = count.where(count > 1)
