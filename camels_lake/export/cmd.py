@@ -109,7 +109,11 @@ def _sort_runs(lake: Lake) -> Lake:
 
 
 def _arrays_by_path(result: xr.Dataset, folder: Path, suite_and_set: str) -> dict[Path, da.Array]:
-    """Return the lazy array, over (run, ...), of each field and snapshot, by its file's path."""
+    """Return the lazy array, over (run, ...), of each field and snapshot, by its file's path.
+
+    The paths are CMD's `.npy` names in `folder`. Raises a UsageError if two snapshots would share
+    one.
+    """
     result = result.expand_dims([dim for dim in ("run", "snapshot") if dim not in result.dims])
     outputs = [result.isel(snapshot=n) for n in range(result.sizes["snapshot"])]
     endings = list(map(_file_ending, outputs))
@@ -139,9 +143,11 @@ def _file_ending(output: xr.Dataset) -> str:
 
 
 def _label_texts(index: xr.Dataset, runs: list[str]) -> dict[str, str]:
-    """Return the contents of CMD's label file for `runs`, and of its JSON sidecar, by suffix.
+    """Return the contents of CMD's label file for `runs` and of its sidecar, as ".txt" and ".json".
 
-    `index` is the `Lake.index` of one set. The sidecar names the file's rows and columns.
+    The label file has a line of parameters for each run, and the sidecar names its rows and
+    columns. `index` is the `Lake.index` of one set. A run that lacks a parameter raises a
+    MissingDataError.
     """
     rows = [np.atleast_1d(index.run).tolist().index(run) for run in runs]
     set_name = str(np.atleast_1d(index.set)[0])
@@ -170,7 +176,8 @@ def _label_texts(index: xr.Dataset, runs: list[str]) -> dict[str, str]:
 def _label_columns(known: list[str], set_name: str) -> list[str]:
     """Return the parameters to write as labels, in order, from those that are `known`.
 
-    If CMD's usual six are all known they come first, and are all that some sets get.
+    If CMD's usual six are all known they come first, and the sets LH, CV and EX get no others.
+    Otherwise `known` is returned as it is.
     """
     if not set(SIX_PARAMETER_LABELS) <= set(known):
         return known
@@ -197,7 +204,10 @@ def _changed_files(texts: dict[Path, str]) -> list[Path]:
 def _check_none_mislabelled(
     folder: Path, cmd_suite: str, set_name: str, replaced: dict[Path, da.Array]
 ) -> None:
-    """Raise a UsageError if `folder` has arrays of this set that would stay beside new labels."""
+    """Raise a UsageError if `folder` has maps or grids of this set that are not to be `replaced`.
+
+    They would stay beside new labels, which are not theirs.
+    """
     suite_and_set = re.escape(f"{cmd_suite}_{set_name}")
     pattern = re.compile(rf"(Maps|Grids)_.+(?<!_Nbody)_{suite_and_set}_(\d+_)?z=.*")
     earlier = (path for path in sorted(folder.glob("*.npy")) if pattern.fullmatch(path.name))
@@ -217,10 +227,13 @@ def _write_files(
 ) -> None:
     """Compute `arrays`, and put them and the label `texts` into `folder` only if all succeed.
 
-    `item_dims` is the number of dimensions of one map or grid.
+    `item_dims` is the number of dimensions of one map or grid. Each dictionary is by the file's
+    final path. Without `overwrite`, an existing array or a label file with other contents raises a
+    UsageError.
     """
 
     def check_paths() -> None:
+        """Raise a UsageError if an array, or a label file that differs, may not be replaced."""
         for path in [*arrays, *_changed_files(texts)]:
             check_output_path(path, overwrite)
 

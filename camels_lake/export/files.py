@@ -40,9 +40,10 @@ def check_output_path(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def staging_folder(folder: Path, size: int = 0) -> Iterator[Path]:
-    """Yield a hidden temporary folder inside `folder`, after checking that `size` bytes are free.
+    """Yield a hidden temporary folder inside `folder`, and delete it after the block.
 
-    It is deleted after the block. If the block fails, so are any parents that were made for it.
+    `folder` and its parents are created if necessary, and removed again if the block fails. Raises
+    a ResourceError unless `size` bytes are free, and turns an OSError into a StorageError.
     """
     with report_write_errors(folder):
         new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -69,7 +70,8 @@ def staging_folder(folder: Path, size: int = 0) -> Iterator[Path]:
 def atomic_output(path: Path, overwrite: bool, size: int = 0) -> Iterator[Path]:
     """Yield a temporary path to write to, which is renamed to `path` if the block succeeds.
 
-    `size` is the number of bytes that must be free, if it is known.
+    `size` is the number of bytes that must be free, if it is known. An existing `path` raises a
+    UsageError unless `overwrite`, and missing parent folders are created.
     """
     check_output_path(path, overwrite)
     with staging_folder(path.parent, size) as staging, report_write_errors(path):
@@ -84,7 +86,9 @@ def atomic_output(path: Path, overwrite: bool, size: int = 0) -> Iterator[Path]:
 def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) -> None:
     """Save a result as Zarr if `path` ends in .zarr, and otherwise as netCDF.
 
-    A lazy result is computed and written box by box.
+    A lazy result is computed and written box by box, and the output appears whole or not at all. A
+    "/" in a variable's name is saved as "_over_". An existing `path` raises a UsageError unless
+    `overwrite`.
     """
     dataset = result.to_dataset(promote_attrs=True) if isinstance(result, xr.DataArray) else result
     # Both formats would read a slash in a name, as in Rockstar's T/|U|, as a path to a group.
@@ -101,6 +105,9 @@ def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) 
 
 
 def save_figure(figure: "Figure", path: Path, overwrite: bool, dpi: int = 150) -> None:
-    """Save a Matplotlib figure in the format that the ending of `path` names."""
+    """Save a Matplotlib figure in the format that the ending of `path` names.
+
+    The file appears whole or not at all. An existing one raises a UsageError unless `overwrite`.
+    """
     with atomic_output(path, overwrite) as draft:
         figure.savefig(draft, dpi=dpi)

@@ -25,10 +25,12 @@ _TEXT_DIMS = "run", "snapshot", "species"  # there is a text file for each combi
 
 
 def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) -> None:
-    """Compute spectra and save them in the format that the ending of `path` names.
+    """Compute spectra, and save them as netCDF, Zarr or text, according to the suffix of `path`.
 
-    `.nc` and `.zarr` take any spectra, and `.txt` takes one, as columns of k and P(k). Any other
-    path is a folder, which gets such text files under the release's names.
+    `.nc` and `.zarr` take any spectra, and `.txt` a single one, as columns of k and P(k). The
+    suffixes of other data formats, such as `.csv`, `.h5` and `.npy`, raise a UsageError. Any other
+    path is a folder, which gets a text file for each run, snapshot and species, laid out as in the
+    release. An existing output raises a UsageError unless `overwrite`.
     """
     if path.suffix in XARRAY_SUFFIXES:
         check_output_path(path, overwrite)
@@ -40,7 +42,16 @@ def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) ->
 
 
 def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
-    """Write each spectrum as two columns of text: to `path` if it ends in .txt, else under it."""
+    """Compute spectra, and write each to its own text file, as tab-separated k and P(k).
+
+    A `path` that ends in .txt takes a single spectrum. Any other is a folder, which gets a file for
+    each run, snapshot and species under the release's names. Boxes that are gaps and spectra that
+    are all NaN get no file, and a MissingDataError is raised if none is left.
+
+    Raises a UsageError, before computing, for further dimensions such as multipoles, for several
+    spectra with .txt, for a folder if they were not measured as the release's were, and for an
+    existing file without `overwrite`.
+    """
     if extra := set(power.dims) - {*_TEXT_DIMS, "k"}:
         raise UsageError(f"Two-column text has no room for {extra.pop()}. Save as .nc or .zarr.")
     estimator = {name: power.attrs.get(name) for name in _RELEASE_ESTIMATOR}
@@ -73,7 +84,8 @@ def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
 def _release_paths(power: xr.DataArray, root: Path) -> dict[tuple[int, ...], Path]:
     """Return the release's path under `root` for each (run, snapshot, species) index of `power`.
 
-    Gaps, which have no redshift, are left out.
+    A path is like `Pk/suite/volume/set/run/Pk_m_z=0.00.txt`. Boxes that are gaps, which have no
+    redshift, are left out. Raises a UsageError if two spectra would share a path.
     """
     folder = root / "Pk" / power.attrs["suite"] / power.attrs["volume"]
     sizes = {dim: power.sizes[dim] for dim in ("run", "snapshot")}

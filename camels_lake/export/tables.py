@@ -114,7 +114,8 @@ def require_parquet() -> None:
 def to_csv(table: xr.Dataset, path: Path, *, overwrite: bool = False) -> None:
     """Write the columns of `to_pandas` to a CSV file, a block of rows at a time, without units.
 
-    Each number has enough digits to be read back exactly in its own type. Text is quoted.
+    Each number has enough digits to be read back exactly in its own type. Text is quoted. The file
+    appears whole or not at all, and an existing one raises a UsageError unless `overwrite`.
     """
     target, table = _local_path(path, overwrite), _as_table(table)
     names = _flat_columns(table.isel({ROW: slice(0)}))
@@ -131,7 +132,7 @@ def to_csv(table: xr.Dataset, path: Path, *, overwrite: bool = False) -> None:
 
 
 def _csv_cells(values: np.ndarray) -> list[str]:
-    """Return the text of each value of one column, as it stands in a CSV file."""
+    """Return the CSV text of each value of a column: text quoted, Booleans as true or false."""
     if values.dtype.kind in "OUT":
         return _quoted(values.tolist())
     if values.dtype.kind == "b":
@@ -145,7 +146,10 @@ def _quoted(texts: Iterable[object]) -> list[str]:
 
 
 def _local_path(path: object, overwrite: bool) -> Path:
-    """Check the output options of a table, and return its path with any leading ~ expanded."""
+    """Return `path` as a Path, with any leading ~ expanded. The file system is not checked.
+
+    Raises a UsageError if it is a URL or no path, or if `overwrite` is not a Boolean.
+    """
     check_flags({"overwrite": overwrite}, "overwrite")
     if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
         raise UsageError("A table is saved to a path on this machine.")
@@ -154,7 +158,10 @@ def _local_path(path: object, overwrite: bool) -> Path:
 
 
 def _as_table(table: Any) -> xr.Dataset:
-    """Return `table` as a Dataset whose variables all lie along `row`, or raise a UsageError."""
+    """Return a DataArray or Dataset over `row` as a Dataset; an unnamed array becomes `value`.
+
+    Raises a UsageError for anything else, or if a variable is neither a scalar nor along `row`.
+    """
     if isinstance(table, xr.DataArray):
         table = table.to_dataset(name="value" if table.name is None else table.name)
     if not isinstance(table, xr.Dataset) or ROW not in table.dims:
@@ -170,6 +177,8 @@ def _flat_columns(table: xr.Dataset) -> dict[str, xr.Variable]:
     """Return a table's coordinates and variables as one-dimensional columns, by name.
 
     Each component gets a column such as `GroupPos[x]`, and a scalar is repeated in every row.
+    Coordinates that only name components are left out. Two columns of the same name raise a
+    UsageError.
     """
     columns = {}
     for name in (*table.coords, *table.data_vars):
