@@ -13,7 +13,7 @@ from camels_lake.errors import LakeError
 
 
 class _CommandGroup(click.Group):
-    """Commands whose errors are printed as one message, with no traceback."""
+    """Commands that print a LakeError or MemoryError as one message, with no traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         """Run the chosen command, and turn a `LakeError` or `MemoryError` into Click's error."""

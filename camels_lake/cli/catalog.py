@@ -96,9 +96,10 @@ def _save_table(table: "xr.Dataset", output: Path, overwrite: bool) -> None:
 
 
 def _print_table(table: "xr.Dataset", summary: str, hidden: int) -> None:
-    """Print a table's first rows under their names and units, and then the `summary`.
+    """Print a table's first 20 rows under their names and units, and then the `summary`.
 
-    `hidden` is the number of fields that were left out of `table`.
+    The coordinate `set` is not shown. Hints follow if there are more rows, or if `hidden`, the
+    number of fields that were left out of `table`, is not 0.
     """
     from camels_lake.export.tables import to_pandas
 

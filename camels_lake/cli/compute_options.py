@@ -68,7 +68,11 @@ estimate_option: Any = click.option(
 
 
 def show_estimate(lake: "Lake", statistic: str, options: dict[str, Any]) -> None:
-    """Print what computing the built-in `statistic` for every box of `lake` would cost."""
+    """Print what computing the built-in `statistic` for every box of `lake` would cost.
+
+    `statistic` is a name in `cl.stats`. "published" is removed from `options`, and raises a
+    UsageError if it is true.
+    """
     from camels_lake import stats
 
     if options.pop("published", False):
@@ -83,7 +87,7 @@ def output_option(default: str, text: str) -> Any:
 
 
 def flag_option(name: str, text: str) -> Any:
-    """Return an on/off option whose value is None unless it is typed."""
+    """Return a Click flag with the help `text`, which is True if it is typed and else None."""
     return click.option(name, is_flag=True, default=None, help=text)
 
 
@@ -91,10 +95,11 @@ def flag_option(name: str, text: str) -> Any:
 def open_for_sweep(
     location: str, options: dict[str, Any]
 ) -> Iterator[tuple["Lake", dict[str, Any]]]:
-    """Open and narrow a lake as `sweep_options` say, and run a cluster if `--workers` asks.
+    """Open the lake at `location` and select its boxes, as a command's `options` say.
 
-    Yields the lake and the remaining options, which are for the statistic. Those that the user
-    did not set are left out, so that the statistic's own defaults apply.
+    Yields the lake (its N-body twins with `--nbody`) and the remaining options that the user set,
+    which are for the statistic. The options for the selection, the cache and the workers are
+    removed from `options`. With `--workers`, a local cluster runs until the block ends.
     """
     import camels_lake
 

@@ -63,7 +63,8 @@ def demo(folder: Path, particles: int) -> None:
 def is_synthetic(lake: "Lake") -> bool:
     """Return whether a lake was ingested from the synthetic archive, judged by one box's header.
 
-    The suite's name cannot tell, since the synthetic archive borrows that of a real suite.
+    The suite's name cannot tell, since the synthetic archive borrows that of a real suite. The
+    result is False if there is no Subfind catalog or snapshot to look at.
     """
     from camels_lake.box.tracing import reader_of
 
@@ -77,7 +78,12 @@ def is_synthetic(lake: "Lake") -> bool:
 
 
 def _draw_spectra(lake: "Lake") -> "Figure":
-    """Return a figure of the SB35 runs' power spectra, and of their suppression by AGN feedback."""
+    """Compute power spectra, and return a figure of two panels.
+
+    The left has the SB35 runs' matter spectra, coloured by sigma8. The right has the ratio of each
+    hydro run's spectrum to its N-body twin's, for the 1P runs that vary RadioFeedbackFactor (the
+    strength of AGN feedback), coloured by that parameter.
+    """
     from camels_lake import ensemble, plot
 
     figure, varied = plot.new_figure(columns=2, title=SYNTHETIC_TITLE), lake.vary(_VARIED_PARAMETER)
@@ -89,7 +95,10 @@ def _draw_spectra(lake: "Lake") -> "Figure":
 
 
 def _draw_maps(lake: "Lake") -> "Figure":
-    """Return a figure of the fiducial run's most massive slab: its matter, and its gas."""
+    """Compute the fiducial run's maps along z, and return a figure of the most massive slab.
+
+    The left panel shows all matter, and the right a composite of gas density and temperature.
+    """
     from camels_lake import plot
 
     maps = lake.sel(run=_FIDUCIAL_RUN).maps(["Mtot", "Mgas", "T"], pixels=256, axis="z").compute()

@@ -71,6 +71,8 @@ def figure_script(
     """
     script = Path(sys.argv[0])
 
+    # `command` opens the lakes, draws the panels and saves the figure. It has no docstring, since
+    # Click would show that as the help of a script that has none.
     @click.command(help=sys.modules["__main__"].__doc__)
     @click.argument("lake")
     @selection_options
@@ -99,7 +101,7 @@ def figure_script(
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
-    """Refuse an output path that is no picture, or that exists and may not be overwritten."""
+    """Raise an error if `output` is no .png, .jpg, .pdf or .svg, or exists without `overwrite`."""
     if output.suffix not in (".png", ".jpg", ".pdf", ".svg"):
         raise click.BadParameter("It ends in .png, .jpg, .pdf or .svg.", param_hint="--output")
     check_output_path(output, overwrite)
@@ -116,7 +118,8 @@ def _open_lakes(
     """Open the lake and the one to compare it with, and return them by their labels.
 
     `other` is a suite or volume of the same lake, or the location of another lake. A label says
-    what tells a lake from the other one, and is empty if there is only one.
+    what tells a lake from the other one, and is empty if there is only one. A suite or volume that
+    would be compared with itself raises Click's BadParameter.
     """
     if other is None:
         return {"": open_lake(location, suite=suite, volume=volume)}
@@ -147,10 +150,11 @@ def _open_lakes(
 
 
 def _default_output(lake: Lake, choices: dict[str, Any]) -> dict[str, Any]:
-    """Return the choice `z` of the lake's latest output, or nothing if the user chose an output.
+    """Return {"z": the lowest redshift of the selected runs}, or {} if the user chose an output.
 
-    A list or range of outputs is refused. The choice is a redshift and not a snapshot number,
-    since a compared volume may number its outputs differently.
+    It is also {} if there are no outputs. A list or range of outputs raises Click's UsageError. The
+    choice is a redshift and not a snapshot number, since a compared volume may number its outputs
+    differently.
     """
     index = lake.sel(set=choices["set"], run=choices["run"]).index
     asked = choices["z"] if choices["snapshot"] is None else choices["snapshot"]
@@ -162,7 +166,10 @@ def _default_output(lake: Lake, choices: dict[str, Any]) -> dict[str, Any]:
 
 
 def _select(lake: Lake, choices: dict[str, Any]) -> Lake:
-    """Return the part of a lake that the command line chose, leaving out 1P by default."""
+    """Return the sets, runs and outputs of a lake that `choices` name, keeping the dimension `run`.
+
+    If they name neither sets nor runs, 1P is left out, unless it is the only set.
+    """
     if choices["set"] is None and choices["run"] is None:
         # The 1P runs are not a random sample, so a band over them means little.
         sampled = set(lake.index["set"].values.tolist()) - {RELEASE.one_parameter.set}
@@ -181,7 +188,9 @@ def _draw_figure(
 ) -> Figure:
     """Draw every panel for every lake, and return the figure.
 
-    A panel that stays empty shows which data it lacked. If all are empty, that is an error.
+    With `overlay` the lakes share their axes, and otherwise each has its own rows. Missing data is
+    reported on standard error, and in place of a panel that stays empty. If all are empty, a
+    MissingDataError is raised.
     """
     columns = min(columns, len(panels))
     rows = math.ceil(len(panels) / columns)
@@ -211,7 +220,10 @@ def _draw_figure(
 
 
 def _figure_title(lakes: dict[str, Lake], choices: dict[str, Any]) -> str:
-    """Return a title that names the lakes' suites and volumes, and the chosen output."""
+    """Return a title that names the lakes' suites and volumes, and the chosen output.
+
+    A synthetic lake is named as "Synthetic data, not CAMELS" instead.
+    """
     origins = dict.fromkeys(
         SYNTHETIC_TITLE if is_synthetic(lake) else "{suite} {volume}".format(**lake.index.attrs)
         for lake in lakes.values()

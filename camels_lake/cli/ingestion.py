@@ -66,7 +66,7 @@ def ingest(source: str | None, lake: str | None, job: str | None, **options: Any
 
 
 def _run_job(job: str, source: str | None, lake: str | None, log: Any, options: Any) -> None:
-    """Run a job file, and exit with the code that says how it ended if it failed."""
+    """Run a job file. If it raises a LakeError, exit with the code for that kind of error."""
     from camels_lake.jobs.journal import exit_code
     from camels_lake.jobs.run import run_job
 

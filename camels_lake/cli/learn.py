@@ -172,7 +172,11 @@ def learn(
 def _train(
     kind: str, lake: str, output: Path, options: dict[str, Any], training: dict[str, Any]
 ) -> Any:
-    """Build a training set from the lake, train a model on it in `output`, and return the model."""
+    """Build a training set from the lake, train a model on it in `output`, and return the model.
+
+    `options` select the boxes and describe the set, and `training` has the model's options. If
+    those include "search", Optuna chooses the settings that were not given.
+    """
     from camels_lake import learn
     from camels_lake.learn.baselines.models import check_enough_samples
     from camels_lake.learn.baselines.settings import resolve_settings
@@ -198,7 +202,11 @@ def _train(
 
 
 def _set_options(kind: str, chosen: dict[str, Any]) -> dict[str, Any]:
-    """Return the user's options as keywords of the function that builds this `kind` of set."""
+    """Return the user's options as keywords of the function that builds this `kind` of set.
+
+    `--fields` becomes `features` for graphs and `quantities` for profiles, and `--bins-of` becomes
+    `bins`. An option that this kind does not take, or both options for bins, raise a UsageError.
+    """
     from camels_lake.learn.sets.spectra import K_MAX, box_bins
 
     if unsupported := [
@@ -218,7 +226,7 @@ def _set_options(kind: str, chosen: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_synthetic_flag(data: Any, lake: "Lake") -> Any:
-    """Return the training set with a record of whether its lake is synthetic."""
+    """Return a copy of the training set whose `source` records whether `lake` is synthetic."""
     return replace(data, source=data.source | {"synthetic": is_synthetic(lake)})
 
 

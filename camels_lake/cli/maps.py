@@ -112,7 +112,10 @@ def maps(
 
 
 def _draw_picture(lake: "Lake", result: "xr.Dataset", composite: bool) -> "Figure":
-    """Return a figure of one box's maps: a panel for each field, or one composite of the gas."""
+    """Return a figure of one box's maps: a panel for each field, or one composite of the gas.
+
+    Its title starts with the suite's name, or says that the data are synthetic.
+    """
     from matplotlib.figure import Figure
 
     from camels_lake import plot

@@ -15,7 +15,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def parse_choice(text: str, kind: Callable[[str], Any]) -> Any:
-    """Return the value, list `A,B` or slice `A:B` that `text` spells, with items of type `kind`."""
+    """Return the value, list `A,B` or slice `A:B` that `text` spells, with items of type `kind`.
+
+    Malformed text raises Click's BadParameter.
+    """
     from camels_lake.schema.choices import choice_from_text
 
     try:
@@ -27,9 +30,14 @@ def parse_choice(text: str, kind: Callable[[str], Any]) -> Any:
 def choice_option(
     name: str, kind: Callable[[str], Any], metavar: str, text: str
 ) -> Callable[[F], F]:
-    """Return a repeatable option that takes a value, a list `A,B` or a range `A:B` of `kind`."""
+    """Return a repeatable option that takes a value, a list `A,B` or a range `A:B` of `kind`.
+
+    Repeats are joined into one list, and the value is None if the option is not typed. `text` is
+    its help.
+    """
 
     def convert(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> Any:
+        """Parse all repeats of the option as one comma-separated text; None if there are none."""
         return parse_choice(",".join(texts), kind) if texts else None
 
     return click.option(name, multiple=True, callback=convert, metavar=metavar, help=text)
@@ -39,6 +47,7 @@ def with_options(*options: Callable[[F], F]) -> Callable[[F], F]:
     """Return one decorator that adds all these options to a command, in this order."""
 
     def decorate(command: F) -> F:
+        """Add all the options to `command`, so that its help lists them in the given order."""
         for option in reversed(options):
             command = option(command)
         return command
@@ -47,12 +56,15 @@ def with_options(*options: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def without_unset(options: dict[str, Any]) -> dict[str, Any]:
-    """Return the options that the user set, so that the called function's defaults apply."""
+    """Return the options that are not None, so that the called function's defaults apply."""
     return {name: value for name, value in options.items() if value is not None}
 
 
 def split_assignments(texts: tuple[str, ...], expected: str) -> list[tuple[str, str]]:
-    """Return the name and value of each text `NAME=VALUE`. An error quotes the `expected` form."""
+    """Return the (name, value) of each text `NAME=VALUE`, without surrounding spaces.
+
+    A text without "=" raises Click's BadParameter, whose message quotes the `expected` form.
+    """
     pairs = []
     for text in texts:
         name, equals, value = text.partition("=")
@@ -63,7 +75,10 @@ def split_assignments(texts: tuple[str, ...], expected: str) -> list[tuple[str, 
 
 
 def _parse_ranges(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
-    """Return the range or list of each repeated `--parameter NAME=RANGE`, by name."""
+    """Return the range or list of each repeated `--parameter NAME=RANGE`, by name.
+
+    A parameter that is given twice raises Click's BadParameter.
+    """
     pairs = split_assignments(texts, "NAME=RANGE, such as Omega0=0.2:0.4")
     ranges = {name: parse_choice(value, float) for name, value in pairs}
     if len(ranges) < len(pairs):
@@ -95,7 +110,11 @@ parameter_option: Callable[[Any], Any] = click.option(
 
 
 def pop_selections(options: dict[str, Any]) -> list[dict[str, Any]]:
-    """Remove the selection from `options`, and return it as keywords for calls of `sel`."""
+    """Remove the selection from `options`, and return keywords for three successive calls of `sel`.
+
+    They are the set and run, the parameters' ranges, and the snapshot and redshift. The suite and
+    volume stay in `options`.
+    """
     runs = {"set": options.pop("set"), "run": options.pop("run")}
     return [
         runs,
@@ -117,7 +136,11 @@ def _default_to_threads() -> None:
 
 
 def select(location: str, options: dict[str, Any], **lake_options: Any) -> "Lake":
-    """Open a lake and narrow it by the selection options, which are removed from `options`."""
+    """Open a lake and narrow it by the selection options, which are removed from `options`.
+
+    `lake_options` go to `open_lake`. Dask's scheduler is also set to threads for this command,
+    unless one has been chosen.
+    """
     from camels_lake.query.lake import open_lake
 
     _default_to_threads()
