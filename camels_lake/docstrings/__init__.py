@@ -14,9 +14,13 @@ _PLACEHOLDER = re.compile(r"^( *)\{([a-z_]+)\.([A-Z_0-9]+)\}$", re.MULTILINE)
 
 
 def fill_docstring(target: Documented) -> Documented:
-    """Replace each line such as `{sweeps.MISSING}` in a docstring by that module's constant."""
+    """Replace each line such as `{sweeps.MISSING}` in a docstring by that module's constant.
+
+    This decorator changes the docstring of `target` in place, and returns `target`.
+    """
 
     def entry(placeholder: re.Match[str]) -> str:
+        """Return the text of the constant that a placeholder names, indented as its line was."""
         indent, topic, name = placeholder.groups()
         text = getattr(import_module(f"{__name__}.{topic}"), name)
         return textwrap.indent(textwrap.dedent(text).strip("\n"), indent)
