@@ -64,7 +64,8 @@ def find_runs(
 
     Only the product folders that can contain `products` are searched. `volume` is assumed for CMD
     map arrays whose volume cannot be worked out. A run that `is_selected` rejects is still yielded,
-    with the labels from its path, but its folder is not listed.
+    with the labels from its path, but its folder is not listed. Raises `SourceError` if `source`
+    itself cannot be read.
     """
     try:
         is_folder = stat.S_ISDIR(source.stat().st_mode)
@@ -152,7 +153,7 @@ def _search_folder(
 
 
 def _has_download_leftovers(entries: list[os.DirEntry[str]]) -> bool:
-    """Return whether an entry would be a product's file under its intended name."""
+    """Return whether an entry is named as a product's file, apart from a suffix such as `.part`."""
     return any(_PRODUCT_FILE.fullmatch(intended_name(entry.name)) for entry in entries)
 
 
@@ -177,7 +178,11 @@ def find_remote_runs(
     numbering_folders = {"Sims", "FOF_Subfind"} - product_folders if needs_numbers else set()
 
     def is_volume_needed(parent: Path, volume: str) -> bool:
-        """Return whether a volume is selected, and needed in the product folder of `parent`."""
+        """Return whether a volume is selected, and needed in the product folder of `parent`.
+
+        A release volume is not needed in a folder that is searched only to number other products'
+        outputs.
+        """
         only_for_numbers = not numbering_folders.isdisjoint(parent.parts)
         if only_for_numbers and is_release_volume(volume):
             return False
@@ -240,7 +245,11 @@ def _identify_run(folder: Path) -> RunFolder:
 
 
 def _parse_run_path(folder: Path, path_parts: tuple[str, ...]) -> RunFolder:
-    """Label `folder` by reading `{suite}/[{volume}/][{set}/]{run}` from the end of `path_parts`."""
+    """Return a `RunFolder` for `folder`, with the labels that the end of `path_parts` gives.
+
+    The pattern is `{suite}/[{volume}/][{set}/]{run}`. A suite without a volume gets the release's
+    default volume. All labels are None if the last part is not the name of a run.
+    """
     parts = ["", "", "", "", *path_parts]  # The padding lets a short path be indexed too.
     name = parts.pop()
     run = RUN_NAME.fullmatch(name)

@@ -55,11 +55,14 @@ class FileSet:
         return None
 
     def on_disk(self, scratch: Path) -> AbstractContextManager["FileSet"]:
-        """Return a context manager that yields the files on local disk, as these already are."""
+        """Return a context manager that yields this file set, since its files are already local.
+
+        The subclass for remote files downloads them into `scratch` instead.
+        """
         return nullcontext(self)
 
     def stat_results(self) -> list[os.stat_result]:
-        """Return the `os.stat` result of each file."""
+        """Return the `os.stat` result of each file, or raise `SourceError` if that fails."""
         try:
             return [path.stat() for path in self.paths]
         except OSError as error:
@@ -77,7 +80,7 @@ class FileSet:
         return self.size() + (_GZIP_RATIO - 1) * gzipped_bytes
 
     def signature(self) -> str:
-        """Return a hash that changes when a file's name, size or modification time does."""
+        """Return a hash of the files' names, sizes and modification times, and of `run_share`."""
         stats = zip(self.paths, self.stat_results(), strict=True)
         description = "\n".join(
             f"{path.name} {stat.st_size} {stat.st_mtime_ns}" for path, stat in stats
@@ -120,7 +123,8 @@ def find_numbered_hdf5(
     """Return a file set for each output that has files named `PREFIX_NNN[.K].hdf5`.
 
     NNN is the output and K the piece. The search covers a run's `folder` and its subfolders named
-    `{subfolder_prefix}_NNN`.
+    `{subfolder_prefix}_NNN`. An output that is stored twice, under two prefixes or both whole and
+    in pieces, gets a file set for each copy.
     """
     pattern = re.compile(
         rf"(?P<stem>({'|'.join(prefixes)})_(?P<number>\d+))(\.(?P<piece>\d+))?\.hdf5"

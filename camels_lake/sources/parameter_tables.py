@@ -55,7 +55,11 @@ class _Heading(NamedTuple):
     location: str
 
     def split(self, line: str) -> list[str]:
-        """Split a line of values into cells, with this heading's separator."""
+        """Split a line of values into cells, with this heading's separator.
+
+        If the separator is a tab and the cells do not fit the columns, any whitespace is used
+        instead.
+        """
         cells = _split_cells(line, self.separator)
         if self.separator == "\t" and not self.fits(cells):
             return _split_cells(line, None)  # It was aligned by hand, with tabs and spaces.
@@ -72,9 +76,9 @@ class _Heading(NamedTuple):
 
 
 def candidate_table_paths(folder: Path, suite: str, volume: str, set_name: str) -> Iterator[Path]:
-    """Yield the paths where the table of a run in `folder` may be, the likeliest first.
+    """Yield the paths where the parameter table of a run in `folder` may be, the likeliest first.
 
-    A twin uses the table of its hydro suite.
+    The paths need not exist. An N-body twin uses the table of its hydro suite.
     """
     hydro = hydro_name(suite)
     unhyphenated = hydro.replace("-", "")  # The release writes Swift-EAGLE as SwiftEAGLE.
@@ -117,7 +121,12 @@ def find_parameter_row(table: dict[str, ParameterRow], run: str) -> ParameterRow
 
 
 def read_parameter_table(path: Path, suite: str) -> dict[str, ParameterRow]:
-    """Return each run's parameters and seed, by run name and canonical parameter name."""
+    """Return each run's parameters and seed, by run name and canonical parameter name.
+
+    The suite's errata are corrected, and the parameters that its amplitudes (such as `A_SN1`) scale
+    are added. Unknown columns without any number are ignored. A malformed table raises
+    `SourceError`.
+    """
     rules, text = describe_suite(suite), read_lines(path, limits.TABLE.most)
     lines = list(_parse_value_lines(path, text, rules))
     if not lines:
@@ -156,7 +165,12 @@ def read_parameter_table(path: Path, suite: str) -> dict[str, ParameterRow]:
 def _parse_value_lines(
     path: Path, text: list[str], rules: Suite
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield each line of values as its location ("file, line N") and its cells by column name."""
+    """Yield each line of values as its location ("file, line N") and its cells by column name.
+
+    Titles and comments are skipped. The columns are named by the heading above that fits best, or
+    else are taken in the release's order. A line that does not fit its heading raises
+    `SourceError`.
+    """
     heading: _Heading | None = None
     # A remark can look like a heading, so collect all of them since the last line of values.
     candidates: list[_Heading] = []

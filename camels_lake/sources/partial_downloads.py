@@ -45,7 +45,10 @@ def check_not_recently_modified(files: FileSet, seconds: float) -> None:
 
 @contextmanager
 def flag_if_still_arriving(files: FileSet) -> Iterator[None]:
-    """Mark an `UnfinishedError` from the block as "arriving" if a file came in the last day."""
+    """Re-raise an `UnfinishedError` from the block, marked "arriving" if the files are recent.
+
+    They are recent if any of them was created or changed in the last 24 hours.
+    """
     try:
         yield
     except UnfinishedError as error:
@@ -72,7 +75,7 @@ class DownloadLeftovers:
         self._names: dict[Path, dict[str, list[str]]] = {}
 
     def _names_by_intended_name(self, folder: Path) -> dict[str, list[str]]:
-        """Return the names in a folder, grouped by their `intended_name`."""
+        """Return a folder's names, grouped by `intended_name` and cached. Empty if unreadable."""
         if folder not in self._names:
             self._names[folder] = defaultdict(list)
             with suppress(OSError):  # The product's reader reports an unreadable folder.
@@ -137,10 +140,10 @@ def _advice_for(name: str, intended: str) -> str:
 
 
 def _contents_differ(copy: Path, path: Path) -> bool:
-    """Return whether a second download contradicts the file at `path`.
+    """Return whether `copy`, a second download, has other bytes than the file at `path`.
 
     Only the first and last MiB of `copy` are compared, so that a rerun stays quick. A copy that
-    merely stopped early does not count as different.
+    merely stopped early does not count as different. An unreadable file raises `SourceError`.
     """
     try:
         with copy.open("rb") as copy_file, path.open("rb") as original_file:

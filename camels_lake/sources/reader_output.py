@@ -21,6 +21,7 @@ class LazyField:
     load: Callable[[], np.ndarray]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Load and return the values, anew on every call. Both arguments are ignored."""
         return self.load()
 
 

@@ -36,7 +36,8 @@ RowConsumer = Callable[[int, np.ndarray], None]  # takes the first row's index, 
 class RowStream:
     """A column in the source's order, whose `stream` passes blocks of rows to a function.
 
-    The function is called from several threads, and the blocks come in any order.
+    The function is called from several threads, and the blocks come in any order. It is given the
+    index of a block's first row, and the block.
     """
 
     count: int
@@ -46,7 +47,7 @@ class RowStream:
 
     @property
     def bytes(self) -> int:
-        """The size of the whole column in memory."""
+        """The size in bytes of the whole column in memory."""
         return self.count * self.dtype.itemsize * int(np.prod(self.row_shape))
 
     def empty(self, count: int) -> np.ndarray:
@@ -147,6 +148,7 @@ def _generated_stream(
         """Make all the blocks on several threads, and pass each to `consume`."""
 
         def generate(start: int) -> None:
+            """Make the block that begins at row `start`, and pass it to `consume`."""
             consume(start, make(start, min(start + step, count)))
 
         thread_for_each(generate, range(0, count, step))
@@ -173,7 +175,8 @@ def spatial_order(
     """Read a column of positions, and return the order that sorts them into cells of a grid.
 
     The grid has the given `shape`, and `box_size` is in the positions' own unit. A stream of the
-    positions is returned too, which needs no second decoding if they fit in memory.
+    positions is returned too, which needs no second decoding if they fit in memory. A position that
+    is not valid raises `SourceError`.
     """
     positions = stream_column(column, scratch)
     keys = np.empty(positions.count, np.uint32)
@@ -181,7 +184,10 @@ def spatial_order(
     decoded = positions.empty(positions.count) if fits_twice else None
 
     def consume(start: int, rows: np.ndarray) -> None:
-        """Find the cells of one block of positions, and keep the block if memory allows."""
+        """Write the cells of one block of positions into `keys`, and keep the block if it fits.
+
+        A position that is not valid raises `SourceError`.
+        """
         invalid_row = find_cells(rows, box_size, shape, keys[start : start + len(rows)])
         if invalid_row >= 0:
             path = [segment.path for first, segment in column.segments if first <= start][-1]
@@ -211,7 +217,11 @@ class Reorderer:
         return Reorderer(self._destinations, self._scratch)
 
     def __call__(self, rows: RowStream) -> Iterator[np.ndarray]:
-        """Return the reordered column as consecutive blocks, valid until the next call."""
+        """Return an iterator over the reordered column, in consecutive blocks of rows.
+
+        A column that fits in memory comes as one block, in a buffer that the next call overwrites.
+        A larger one goes through a scratch file.
+        """
         destinations, fits = self._destinations, rows.bytes <= _column_budget(rows.count)
         if not fits:
             self._buffer = np.empty(0, np.uint8)

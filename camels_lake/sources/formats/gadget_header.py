@@ -41,6 +41,7 @@ class HeaderValues:
     """
 
     def __init__(self, path: Path, file: h5py.File, file_kind: str) -> None:
+        """Find the groups `Header` and `Parameters`. Raise `SourceError` without a `Header`."""
         if "Header" not in file:
             raise SourceError(f"{path} has no Header group, so it is not a {file_kind}.")
         self.path, self.file_kind = path, file_kind
@@ -49,6 +50,7 @@ class HeaderValues:
         self._group_of_attribute: dict[str, h5py.Group | None] = {}
 
     def __contains__(self, name: str) -> bool:
+        """Return whether the group `Header` or `Parameters` has an attribute of this name."""
         return self._group_with(name) is not None
 
     def _group_with(self, name: str) -> h5py.Group | None:
@@ -83,7 +85,10 @@ class HeaderValues:
         return float(stated[0])
 
     def frame(self) -> Frame:
-        """Return the file's scale factor, h, and code units relative to the release's."""
+        """Return the file's scale factor, h, and code units relative to the release's.
+
+        Raises `SourceError` if `Time` contradicts `Redshift`, or if the units do not include h.
+        """
         a, redshift = self.positive("Time"), self.values("Redshift")[0]
         if not math.isclose(a * (1 + redshift), 1, rel_tol=1e-3):
             raise self._error(f"Time {a:g} is not the scale factor of its Redshift {redshift:g}")
@@ -105,7 +110,9 @@ class HeaderValues:
     def _code_unit_in_cgs(self, name: str, h: float) -> float:
         """Return the code unit `name` in cgs, in Gadget's convention for h.
 
-        A file that does not state the unit is taken to use the release's.
+        A file that does not state the unit is taken to use the release's. The exception is a
+        missing length unit with a `BoxSize` below 5000, which may be in kpc/h or Mpc/h and so
+        raises `SourceError`.
         """
         gizmo_name, h_power = _GIZMO_UNITS[name]
         if name not in self and gizmo_name in self:
@@ -138,7 +145,10 @@ def read_snapshot_header(path: Path, file: h5py.File) -> PieceHeader:
     header = HeaderValues(path, file, "snapshot")
 
     def by_type(name: str, default: int | None = None) -> list[Any]:
-        """Return an attribute with exactly one value for each of the six particle types."""
+        """Return an attribute as six values, one for each particle type, padded with zeros.
+
+        A value other than zero for a further type raises `SourceError`.
+        """
         stated = header.values(name, default)
         if any(stated[len(PARTICLE_TYPES) :]):
             raise SourceError(f"{path}: {name} is {stated}; only particle types 0 to 5 are read.")

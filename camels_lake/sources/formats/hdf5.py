@@ -51,7 +51,10 @@ class HDF5File(h5py.File):
 
 
 def _open_without_locking(source: Path | RawIOBase) -> HDF5File:
-    """Open a file for reading without a lock, which read-only and network disks often refuse."""
+    """Open a file for reading without a lock, which read-only and network disks often refuse.
+
+    If this process already has the file open with locking, it is opened with locking too.
+    """
     try:
         return HDF5File(source, "r", locking=False)
     except OSError as error:
@@ -66,6 +69,7 @@ def object_names(path: Path, file: h5py.File) -> list[str]:
     link_types: dict[bytes, int] = {}
 
     def record_link(name: bytes, info: h5py.h5l.LinkInfo) -> None:
+        """Store the type of one link (hard, soft or external) in `link_types`, under its name."""
         link_types[name] = info.type
 
     file.id.links.visit(record_link, info=True)
@@ -102,6 +106,7 @@ class HDF5Dataset:
     """
 
     def __init__(self, file: HDF5File, name: str) -> None:
+        """Open the dataset `name`, and read its shape, type and storage layout but no values."""
         self.file, self.name = file, name
         self.id = h5py.h5d.open(file.id, name.encode())
         self.shape: tuple[int, ...] = self.id.shape
@@ -130,7 +135,7 @@ class HDF5Dataset:
 
     @property
     def high_level(self) -> h5py.Dataset:
-        """This dataset as an ordinary `h5py.Dataset`."""
+        """This dataset as an `h5py.Dataset`. Raises `SourceError` if it is stored externally."""
         # HDF5 would read an external file even if the dataset also has an offset in this one.
         if self.id.get_create_plist().get_external_count():
             raise _external_data_error(

@@ -38,7 +38,11 @@ _BLOSC_PIPELINES = pipelines_with(BLOSC)
 def read_rows(
     path: Path, dataset: HDF5Dataset, start: int, stop: int, member: str | None = None
 ) -> np.ndarray:
-    """Return rows `start` to `stop` of an open dataset or, of records, only one `member`."""
+    """Return rows `start` to `stop` of a dataset, or only one `member` of a compound type.
+
+    Blosc is decoded here. Any other filter that h5py lacks needs hdf5plugin, and raises
+    `MissingExtraError` without it.
+    """
     if dataset.filters in _BLOSC_PIPELINES:
         return _read_blosc_rows(dataset, start, stop, member)
     for filter_id in dataset.filters:
@@ -49,7 +53,10 @@ def read_rows(
 
 
 def decompress_blosc(frame: np.ndarray, size: int) -> np.ndarray:
-    """Return the `size` bytes in a Blosc frame, or raise `ValueError` if it has other lengths."""
+    """Decompress a Blosc frame into a new uint8 array of `size` bytes.
+
+    Raises `ValueError` unless the frame's header gives that size and the frame's own length.
+    """
     if not _is_blosc_frame(frame, size):
         raise ValueError("a Blosc frame has the wrong length")
     return blosc.decompress(frame, np.empty(size, np.uint8))
@@ -92,7 +99,11 @@ def _read_blosc_rows(dataset: HDF5Dataset, start: int, stop: int, member: str | 
 
 
 def _read_blosc_chunk(dataset: HDF5Dataset, corner: tuple[int, ...]) -> np.ndarray:
-    """Return the values of the chunk that starts at the index `corner`, in the chunk's shape."""
+    """Read and decode the chunk that starts at the index `corner`, and return it in its full shape.
+
+    Only the filters that were really applied to this chunk are undone. A damaged chunk raises an
+    error.
+    """
     assert dataset.chunks is not None
     skipped_mask, stored = dataset.id.read_direct_chunk(corner)
     data = np.frombuffer(stored, np.uint8)

@@ -254,17 +254,21 @@ class _ScratchBuffer:
     """
 
     def __init__(self, scratch: Path) -> None:
+        """Create the folder `scratch` if need be, and an empty temporary file in it."""
         scratch.mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115  (closed with this object)
 
     def __del__(self) -> None:
+        """Close the temporary file, which deletes it."""
         self._file.close()
 
     def __setitem__(self, span: slice, data: np.ndarray) -> None:
+        """Write the bytes of `data` at the offset `span.start`."""
         self._file.seek(span.start)
         self._file.write(data.data)
 
     def __getitem__(self, span: slice) -> np.ndarray:
+        """Read a range of bytes into a new uint8 array."""
         self._file.seek(span.start)
         return _read_exactly(self._file, span.stop - span.start)
 

@@ -70,7 +70,11 @@ def _open_text(path: Path) -> Iterator[Any]:
 
 
 def read_head(path: Path) -> TextHead:
-    """Read a file's leading comments, up to the first line that is neither blank nor a comment."""
+    """Return a file's leading comments, and the tokens of the first other line that is not blank.
+
+    The result's `line_count` is the number of lines before that one. A comment that is cut short,
+    too long or has NUL bytes raises `SourceError`.
+    """
     comments: list[str] = []
     with _open_text(path) as file:
         for number in itertools.count():
@@ -88,11 +92,16 @@ def read_head(path: Path) -> TextHead:
 def read_body(
     path: Path, skip: int, dtypes: Mapping[str, str], keep: Container[str] | None = None
 ) -> TextBody:
-    """Parse the lines after the first `skip` into columns, with little of the text in memory.
+    """Parse a text table on all cores, and return its columns and its number of comment lines.
 
-    `dtypes` gives each column's type, "int64" or "float64". All columns are checked, but if `keep`
-    is given, only the columns named in it are returned. A bad line raises `SourceError` with its
-    number.
+    The first `skip` lines are ignored. After them, blank lines and `#` comments are skipped, and
+    only the comments are counted. The text is read in blocks, but all kept values are in memory on
+    return: a column is an array, or a `LazyField` that joins its blocks' arrays.
+
+    `dtypes` names every column in the file's order, with its type: "int64" or "float64". All
+    columns are checked, but if `keep` is given, only those in it are returned. The first bad line
+    raises `SourceError` with its line number, or `UnfinishedError` if it is cut short or has NUL
+    bytes.
     """
     parser = _BlockParser(dtypes, [name for name in dtypes if keep is None or name in keep])
     tables, line_count, comment_count = [], skip, 0
@@ -102,7 +111,7 @@ def read_body(
         blocks = iter(partial(_read_block, file), None)
 
         def read_batch() -> list[_TextBlock]:
-            """Read as many blocks as are parsed at a time."""
+            """Read and return the next blocks: two per core, at most 16, and none at the end."""
             return list(itertools.islice(blocks, min(2 * cores(), _MAX_BLOCKS_PER_BATCH)))
 
         batch: Any = read_batch()
@@ -132,7 +141,7 @@ class _TextBlock(NamedTuple):
     length: int
 
     def line_at(self, position: int) -> "_BadLine":
-        """Return the line that contains the byte at `position`, for an error message."""
+        """Return the number and text of the line that contains the byte at `position`."""
         before = self.text[:position].tobytes()
         rest, line_end, _ = self.text[position : self.length].tobytes().partition(b"\n")
         return _BadLine(before.count(b"\n") + 1, before.rpartition(b"\n")[2] + rest + line_end)
@@ -163,7 +172,10 @@ def _read_block(file: Any) -> _TextBlock | None:
 
 
 def _python_value(token: bytes, dtype: str) -> int | float | None:
-    """Convert a token that the kernel could not convert exactly. Return None for a non-number."""
+    """Convert a token to an int or a float in Python, as `dtype` ("int64" or "float64") says.
+
+    Returns None if the token is not a valid number of that type.
+    """
     if not _TOKEN.fullmatch(token):
         return None
     if dtype == "float64":
@@ -178,6 +190,10 @@ class _BlockParser:
     """Parses the blocks of one file into the columns `kept_names`. Threads may share a parser."""
 
     def __init__(self, dtypes: Mapping[str, str], kept_names: list[str]) -> None:
+        """Work out which columns are integers, and which row of the output each kept one fills.
+
+        `dtypes` has every column of the file, in order, with "int64" or "float64".
+        """
         self.kept_names, self._names, self._dtypes = kept_names, list(dtypes), list(dtypes.values())
         self._is_integer = np.array([dtype == "int64" for dtype in self._dtypes])
         indices = {name: index for index, name in enumerate(kept_names)}
@@ -185,7 +201,14 @@ class _BlockParser:
         self._targets = np.array([indices.get(name, -1) for name in dtypes])
 
     def parse(self, block: _TextBlock) -> _ParsedBlock | _BadLine:
-        """Return the values in a block of text, or its first line that is not a valid row."""
+        """Parse a block of text into a `_ParsedBlock`, or return (not raise) its first `_BadLine`.
+
+        The result has the kept columns' values as raw uint64 bits over (kept column, row), and the
+        block's numbers of lines and of comment lines. Blank lines and comments give no row. A
+        compiled kernel converts the tokens, and Python converts the rare ones that the kernel
+        cannot convert exactly. A line is bad if it has no line end, the wrong number of tokens, or
+        a token that is not a number of its column's type, even in a column that is not kept.
+        """
         line_count = count_lines(*block)
         # A row has at least two characters for each column, and a file may be mostly blank lines.
         max_rows = min(line_count, block.length // (2 * len(self._names)))
@@ -228,14 +251,14 @@ class _BlockParser:
 
 
 def _bad_line_error(path: Path, number: int, line: bytes, problem: str) -> SourceError:
-    """Return the error for a bad line: `UnfinishedError` if it is cut short or has zero bytes."""
+    """Return the error for a bad line: `UnfinishedError` if it is cut short or has NUL bytes."""
     is_cut_short = 0 < len(line.rpartition(b"\n")[2]) < _MAX_LINE_BYTES
     error_class = UnfinishedError if is_cut_short or b"\0" in line else SourceError
     return error_class(f"{path}, line {number:,}, {problem}")
 
 
 def _describe_damage(line: bytes) -> str:
-    """Return a phrase about a line's zero bytes, excess length or missing end, or "" if none."""
+    """Return a phrase about a line's NUL bytes, excess length or missing end, or "" if none."""
     if b"\0" in line:
         return f"has zero bytes in place of text. {_COPY_AGAIN}"
     if line.endswith(b"\n"):

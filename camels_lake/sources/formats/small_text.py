@@ -11,9 +11,11 @@ from camels_lake.errors import SourceError, UnfinishedError, byte_size
 
 
 def read_lines(path: Path, max_bytes: int = limits.TEXT.most) -> list[str]:
-    """Return the lines of a plain or gzipped UTF-8 file of at most `max_bytes`, without line ends.
+    """Return the lines of a plain or gzipped UTF-8 file, without their line ends.
 
     The last item is empty if the text ends with a line end, so callers can detect a cut-off file.
+    Raises `SourceError` if the file takes more than `max_bytes` on disk or is not UTF-8, and
+    `UnfinishedError` if it has NUL bytes in its text or its gzip stream ends early.
     """
     opener = gzip.open if path.suffix == ".gz" else open
     try:
@@ -58,10 +60,11 @@ def is_number_text(token: str) -> bool:
 
 
 def read_numbers(path: Path, *, titled: bool = False) -> tuple[np.ndarray, str]:
-    """Read columns of numbers, ignoring comments after `#`.
+    """Read columns of numbers separated by whitespace, "," or ";", ignoring comments after `#`.
 
-    Returns the complete rows as float64 over (row, column), and the text of the last line if it
-    was cut short, or else "". With `titled`, lines without a number may precede the first row.
+    Returns the complete rows as float64 over (row, column), and the text of the last line if it was
+    cut short, or else "". With `titled`, lines without a number may precede the first row. A file
+    without rows, or with a malformed one, raises `SourceError`.
     """
     lines = read_lines(path)
     uncommented = (line.partition("#")[0] for line in lines)

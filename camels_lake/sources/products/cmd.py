@@ -47,6 +47,7 @@ class MapSetError(SourceError):
     """The map arrays of one set cannot be used, which matters only if that set is selected."""
 
     def __init__(self, error: SourceError, map_set: MapSetFiles) -> None:
+        """Copy the message and outlook of `error`, and record the map set's suite and set."""
         super().__init__(str(error), outlook=outlook_of(error))
         self.suite, self.set = map_set.suite, map_set.set
 
@@ -69,7 +70,11 @@ def _find_map_sets(folder: Path, remote: RemoteSource | None) -> list[MapSetFile
 def _rows_of_map_set(
     map_set: MapSetFiles, volume: str | None, remote: RemoteSource | None
 ) -> MapSetRows:
-    """Return which run each row of a map set is. The answer is cached until its files change."""
+    """Return a map set's volume, the row of each run, and the rows' parameters.
+
+    The answer is cached: for local files until they change, and for remote ones as long as `remote`
+    is used.
+    """
     if remote:
         return _identify_remote_rows(map_set, volume, remote)
     signature = FileSet((*map_set.paths, *map_set.metadata_paths(volume))).signature()
@@ -119,7 +124,10 @@ def find_mapped_runs(
 def _map_sets_with_run(
     folder: Path, run: _RunKey, remote: RemoteSource | None
 ) -> Iterator[tuple[MapSetFiles, MapSetRows]]:
-    """Yield each map set in a folder that contains a run, together with the set's rows."""
+    """Yield each map set in a folder that contains a run, together with the set's rows.
+
+    A map set that cannot be read is skipped, unless the fault may be temporary, which is raised.
+    """
     suite, volume, name = run
     if remote and folder.name == name:  # A run's own folder has no map arrays, so save the request.
         return
@@ -197,7 +205,11 @@ def _name_part(path: Path, part: str) -> str:
 
 
 def _read_array_header(path: Path) -> tuple[tuple[int, ...], np.dtype]:
-    """Return the shape and dtype of a `.npy` file, after checking that it has complete maps."""
+    """Return the shape and native-endian dtype of a `.npy` file of maps.
+
+    Raises `SourceError` unless it holds square maps of floats, and `UnfinishedError` if it is no
+    NumPy file, has the wrong length or ends in zeros.
+    """
     try:
         with path.open("rb") as file:
             shape, _, dtype = _HEADER_READERS[np.lib.format.read_magic(file)](file)
@@ -237,9 +249,10 @@ def _memory_map(path: Path) -> np.ndarray:
 
 
 def _has_blank_map(path: Path, maps: np.ndarray) -> bool:
-    """Return whether any of `maps` ends in zeros, although its field is never zero for long.
+    """Return whether any of `maps` ends in 4096 zero pixels, as a stopped download can leave it.
 
-    A stopped download can leave a file of full length, with zeros where it never wrote.
+    The answer is always False for smaller maps, and for the field Mstar (named by `path`), which
+    has real stretches of zeros.
     """
     ends = maps.reshape(len(maps), -1)[:, -_END_PIXELS:]
     can_tell = _name_part(path, "field") != _SPARSE_FIELD and ends.shape[1] == _END_PIXELS
@@ -263,7 +276,10 @@ class RemoteMapFiles(RemoteFileSet):
     """Map arrays on a web server, from which only one run's maps are downloaded."""
 
     def _download(self, path: Path, version: FileVersion, copy: Path) -> None:
-        """Write a sparse copy of an array, with its two ends and this run's maps."""
+        """Write a sparse copy of an array, with its two ends and this run's maps.
+
+        An array in Fortran order is downloaded whole.
+        """
         _download_both_ends(self.remote, path, copy)
         maps, (row, run_count) = np.load(copy, mmap_mode="r"), self.run_share
         # In Fortran order, a run's maps are scattered over the whole file.

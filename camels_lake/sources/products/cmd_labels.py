@@ -147,7 +147,10 @@ def identify_rows(map_set: MapSetFiles, shape: tuple[int, ...], volume: str | No
 
 
 def _read_labels(map_set: MapSetFiles) -> np.ndarray | None:
-    """Return the label file's numbers over (row, column), or None if there is no such file."""
+    """Return the label file's numbers over (row, column), or None if there is no such file.
+
+    Incomplete or non-finite rows raise `UnfinishedError`.
+    """
     if not map_set.label_path.exists():
         return None
     values, cut_line = read_numbers(map_set.label_path)
@@ -159,7 +162,10 @@ def _read_labels(map_set: MapSetFiles) -> np.ndarray | None:
 
 
 def _read_sidecar(map_set: MapSetFiles) -> _Sidecar | None:
-    """Return the checked contents of the map set's JSON sidecar, or None if it has none."""
+    """Return the checked contents of the map set's JSON sidecar, or None if it has none.
+
+    Raises `SourceError` if it is unreadable, or does not list distinct runs of the set.
+    """
     if not map_set.sidecar_path.exists():
         return None
     try:
@@ -190,7 +196,11 @@ def _infer_volume(map_set: MapSetFiles, shape: tuple[int, ...], count: int | Non
     """
 
     def fits(volume: str) -> bool:
-        """Return whether the maps per run, and the pixels or a parameter table, suit a volume."""
+        """Return whether the arrays could be of this volume.
+
+        Without `count`, only the pixels per side must match the volume's name. With it, the maps
+        per run must match, and either the pixels do too or the volume has a parameter table.
+        """
         has_usual_pixels = volume.endswith(f"n{shape[1]}")
         if count is None:
             return has_usual_pixels
@@ -268,9 +278,9 @@ def _run_names(
 
 
 def _name_1p_runs_from_table(values: np.ndarray, table: dict[str, ParameterRow]) -> list[str]:
-    """Return the run in `table` that has each row's labels, or [] if any row is unclear.
+    """Return the name of the run in `table` that matches each row of the labels `values`.
 
-    Only the fiducial run may match several of the table's rows.
+    The result is [] if any row matches no run, or several that are not all the fiducial run.
     """
     width = values.shape[1]
     table_columns = [name for name in next(iter(table.values())) if name != "seed"]

@@ -41,7 +41,11 @@ _WORKING_COLUMNS, _MIN_READ_COLUMNS = 24, 8
 
 
 def find_trees(folder: Path, run: object) -> list[FileSet]:
-    """Return one file set with all tree files in a run's folder or in its `trees`, or none."""
+    """Return a list of one file set with all of a run's tree files, or [] if it has none.
+
+    They are taken from the subfolder `trees` if that exists, and otherwise from `folder`. A plain
+    file is preferred to its gzipped copy, and `locations.dat` comes last. `run` is unused.
+    """
     paths = [Path(entry) for entry in list_folder(folder)]
     if folder / "trees" in paths:
         try:
@@ -134,7 +138,11 @@ class _MultiPassReader:
         self._ready: dict[str, list[np.ndarray | LazyField]] = {}
 
     def load_column(self, name: str) -> np.ndarray:
-        """Return one column, parsing it together with those likely to be requested next."""
+        """Return one column, parsing all the files again unless an earlier pass has read it.
+
+        A pass also reads some unread columns of the same dtype, and keeps each until it is
+        requested.
+        """
         with self._lock:
             if name not in self._ready:
                 # A packed table is written one dtype after another.

@@ -101,7 +101,12 @@ def probe_binary(path: Path) -> TableHeader:
 
 
 def read_chunk(path: Path) -> BinaryChunk:
-    """Read one binary file, telling Rockstar from Rockstar-Galaxies by the file's size."""
+    """Read one binary file, and return its header, its halo records and their particles' IDs.
+
+    The file's size shows whether Rockstar or Rockstar-Galaxies wrote it, and whether it has IDs; if
+    not, their array is empty. A size or particle count that contradicts the header raises
+    `UnfinishedError`.
+    """
     header, size = _read_header(path), path.stat().st_size
     halo_count, particle_count = int(header["num_halos"]), int(header["num_particles"])
     # Rockstar can be told to leave out the IDs, and counts them all the same.
@@ -131,7 +136,8 @@ def read_binary(paths: Sequence[Path]) -> tuple[dict[str, TableFields], Attribut
     """Read and join all chunks of one output. Return its tables, and the headers as attributes.
 
     The table `binary` has the halos. The table `particles` has their members, if the files list
-    them.
+    them. Raises `SourceError` if the chunks overlap, leave part of the box out, or are of different
+    catalogs.
     """
     chunks = [read_chunk(path) for path in paths]
     if len(chunks) > 1 or not _is_from_serial_run(chunks[0]):

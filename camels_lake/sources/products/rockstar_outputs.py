@@ -68,7 +68,10 @@ def _table_name(path: Path) -> str:
 
 
 def _probe_file(path: Path) -> TableHeader:
-    """Return one file's header, which must give a scale factor that agrees with the file's name."""
+    """Return one file's header, which must give a scale factor that agrees with the file's name.
+
+    Otherwise `SourceError` is raised.
+    """
     header = probe_binary(path) if _table_name(path) == "binary" else probe_rockstar_text(path)
     if not header.a:
         raise SourceError(
@@ -88,7 +91,8 @@ def _is_close(one: float, other: float) -> bool:
 def probe_output(files: FileSet) -> TableHeader:
     """Return the merged header of an output's files, or raise `SourceError` if they disagree.
 
-    An hlist has the most rounded scale factor, so it is used only if no other file gives one.
+    An hlist has the most rounded scale factor, so it is used only if no other file gives one. Of
+    the binary chunks, only the first is read.
     """
     stated: dict[str, tuple[float, Path]] = {}
     for path, *_ in reversed(_group_by_table(files.paths).values()):
@@ -115,7 +119,10 @@ def _group_by_table(paths: Sequence[Path]) -> dict[str, list[Path]]:
 
 
 def read_output(files: FileSet) -> TableSet:
-    """Read an output's files into those of `hlist`, `out`, `binary` and `particles` that it has."""
+    """Read one output's files, and return their merged header, tables and attributes.
+
+    The tables are those of `hlist`, `out`, `binary` and `particles` for which the output has files.
+    """
     header = probe_output(files)
     tables: dict[str, TableFields] = {}
     attributes: dict[str, Attributes] = {}

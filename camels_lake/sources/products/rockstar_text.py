@@ -39,7 +39,9 @@ def read_rockstar_text(
     """Return the header, the columns in file order, and the comments of a halo list or tree file.
 
     The header's `a` is zero for a tree file. Columns get the names that hlists use. If `keep` is
-    given, only the columns named in it are returned.
+    given, only the columns named in it are returned. The comments are the attributes "columns" (the
+    first line) and "comments" (the rest). Raises `SourceError` if a tree file has another number of
+    trees than it states, or a list's rows differ in scale factor.
     """
     head = read_head(path)
     dtypes = _parse_column_types(path, head)
@@ -75,7 +77,11 @@ def read_column_types(path: Path) -> dict[str, str]:
 
 
 def _parse_column_types(path: Path, head: TextHead) -> dict[str, str]:
-    """Return the dtype of each column that the first line names, by canonical name."""
+    """Return the dtype of each column that the first line names, by canonical name.
+
+    A repeated name gets its column's index appended. Raises `SourceError` if there is no ID column,
+    since the file is then not Rockstar's.
+    """
     dtypes: dict[str, str] = {}
     for index, token in enumerate(head.comments[0].split() if head.comments else []):
         name = rockstar_name(re.sub(r"\(\d+\)$", "", token))
@@ -107,11 +113,15 @@ def _tree_count(head: TextHead) -> int | None:
 def _parse_header(path: Path, head: TextHead) -> TableHeader:
     """Return the scale factor, box size and cosmology that the top of a file states.
 
-    An hlist's scale factor comes from its first row or, if it has no rows, from its name.
+    An hlist's scale factor comes from its first row or, if it has no rows, from its name. What is
+    not stated is zero or left out. Units other than Rockstar's usual ones raise `SourceError`.
     """
 
     def stated(pattern: str) -> float:
-        """Return the number in the first comment that matches, or 0 if none does."""
+        """Return the number in the first comment that matches, or 0 if none does.
+
+        A number that is not positive raises `SourceError`.
+        """
         for comment in head.comments[1:]:
             if match := re.search(pattern, comment):
                 return _parse_positive(path, match[1], comment)
@@ -146,6 +156,7 @@ def _check_units(path: Path, comments: list[str]) -> None:
     """Raise `SourceError` if a comment states another unit than Rockstar's usual one."""
 
     def normalise(text: str) -> str:
+        """Return text in lower case, without whitespace, parentheses or commas."""
         return re.sub(r"[\s(),]", "", text).lower()
 
     for comment in comments:

@@ -26,7 +26,12 @@ def probe_log(files: FileSet) -> TableHeader:
 
 
 def read_log(files: FileSet) -> TableSet:
-    """Read a star-formation log into the table `steps`, which has a row for each time step."""
+    """Read a star-formation log into the table `steps`, which has a row for each time step.
+
+    Arepo's six columns are all named. In other logs only `a` and `sfr` are, and the rest are
+    `column_N`. A cut-off last line is kept as an attribute, with a note. A file that is no such log
+    raises `SourceError`.
+    """
     [path] = files.paths
     values, cut_line = read_numbers(path, titled=True)
     width = values.shape[1]

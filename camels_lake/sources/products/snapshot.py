@@ -89,10 +89,11 @@ def find_snapshots(folder: Path) -> list[FileSet]:
 def read_snapshot(
     files: FileSet, fields: Collection[str] | None, *, sample: bool = False
 ) -> SourceSnapshot:
-    """Check a snapshot's files and describe `fields` (None: all), without reading their values.
+    """Check a snapshot's files, and return its header and where its fields' values are stored.
 
-    With `sample`, stop once enough pieces have been seen to estimate the size of the snapshot, and
-    leave out the attributes.
+    `fields` (None: all) and the `REQUIRED_FIELDS` are described, but not loaded. Missing or
+    inconsistent pieces raise `SourceError`. With `sample`, stop once enough pieces have been seen
+    to estimate the size of the snapshot, and leave out the attributes.
     """
     snapshot = None
     for path in files.paths:
@@ -181,7 +182,12 @@ def _add_piece(
     fields: Collection[str] | None,
     sample: bool,
 ) -> None:
-    """Add one file's requested datasets to `snapshot`, checking them against its header."""
+    """Add one file's requested datasets to `snapshot`, checking them against its header.
+
+    Its row counts, and the names of its datasets outside the particle groups, are recorded too.
+    Raises `SourceError` if its rows contradict its header, or its requested fields differ from
+    those of earlier pieces.
+    """
     present: dict[str, list[str]] = {particle_type: [] for particle_type in PARTICLE_TYPES}
     for name in (name for name, is_group in objects.items() if not is_group):
         particle_type, _, short_name = name.rpartition("/")
@@ -224,7 +230,12 @@ def _is_requested(name: str, fields: Collection[str] | None) -> bool:
 def _add_dataset(
     table: SourceTable, name: str, path: Path, dataset: HDF5Dataset, sample: bool
 ) -> None:
-    """Append one piece's dataset to the column `name` of `table`, checking its type and its end."""
+    """Append one piece's segments to the column `name` of `table`, creating the column if need be.
+
+    Raises `SourceError` if the dtype or row shape differs from earlier pieces, or positions are not
+    (n, 3) floats. Uncompressed positions, masses or IDs that end in zeros raise `UnfinishedError`.
+    With `sample`, no attributes are read.
+    """
     dtype, row_shape = dataset.dtype.newbyteorder("="), dataset.shape[1:]
     label = dataset.name
     if name not in table.columns:

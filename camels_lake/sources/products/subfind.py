@@ -68,7 +68,10 @@ def _read_piece_header(path: Path, file: h5py.File) -> _CatalogPieceHeader:
     values = HeaderValues(path, file, "Subfind catalog")
 
     def row_counts(suffix: str) -> tuple[int, ...]:
-        """Return each table's `_Total` or `_ThisFile` count. The count of IDs is optional."""
+        """Return the header's row counts of `Group`, `Subhalo` and `IDs` (0 if it has no IDs).
+
+        `suffix` is "_Total" or "_ThisFile".
+        """
         counts = []
         for table, prefixes in _COUNT_PREFIXES.items():
             spellings = [prefix + suffix for prefix in prefixes]
@@ -83,7 +86,11 @@ def _read_piece_header(path: Path, file: h5py.File) -> _CatalogPieceHeader:
 
 
 def read_catalog(files: FileSet) -> TableSet:
-    """Check a catalog, and return its tables `Group`, `Subhalo` and `IDs` with lazy fields."""
+    """Check a catalog, and return its tables `Group`, `Subhalo` and `IDs` with lazy fields.
+
+    Missing, inconsistent or zero-filled pieces raise `SourceError`. Datasets outside those tables
+    are left out, with a note.
+    """
     parts: dict[str, dict[str, list[_FieldPiece]]] = {
         table: defaultdict(list) for table in _COUNT_PREFIXES
     }
@@ -168,7 +175,11 @@ def _describe_field_piece(path: Path, dataset: HDF5Dataset, header_rows: int) ->
 def _join_pieces(
     files: FileSet, table: str, parts: dict[str, list[_FieldPiece]], total: int
 ) -> TableFields:
-    """Return a table's lazy fields, checking that their pieces agree and add up to `total`."""
+    """Return a table's lazy fields, checking that their pieces agree and add up to `total`.
+
+    Otherwise `SourceError` is raised. A table `IDs` without stored rows gives no fields, whatever
+    its `total`.
+    """
     if table == "IDs" and not any(piece.rows for pieces in parts.values() for piece in pieces):
         return {}
     if total and not parts:

@@ -39,10 +39,12 @@ _PRODUCT_OF_FOLDER = {PRODUCTS[name].folder: name for name in ("sublink", "subli
 
 
 def find_trees(product: str, folder: Path, run: object) -> list[FileSet]:
-    """Return the best form of the tree files in a folder, with the other forms as alternatives.
+    """Return a list of one file set: the trees' best form, with the others as its alternatives.
 
-    `sublink` and `sublink_gal` use the same file names, so the nearest folder that is named for one
-    of them decides. The result is empty if that is not `product`.
+    Extended trees are preferred to plain ones, and then whole files to pieces. `sublink` and
+    `sublink_gal` use the same file names, so the nearest folder that is named for one of them
+    decides, and the default is `sublink`. The result is empty if that is not `product`, or if there
+    are no trees.
     """
     parts = reversed((*folder.resolve().parts, *folder.parts))
     named_products = (_PRODUCT_OF_FOLDER[part] for part in parts if part in _PRODUCT_OF_FOLDER)
@@ -87,7 +89,11 @@ def probe_trees(files: FileSet) -> TableHeader:
 
 
 def read_trees(files: FileSet) -> SourceForest:
-    """Read the links of SubLink's trees as row numbers, and return them with lazy fields."""
+    """Read the links of SubLink's trees as row numbers, and return them with lazy fields.
+
+    Raises `SourceError` if the pieces differ in their fields, or link to a node that none of them
+    has.
+    """
     path, header = files.paths[0], probe_trees(files)
     attributes: dict[str, Attributes] = {}
     pieces = [_describe_piece(path, attributes) for path in files.paths]

@@ -59,7 +59,10 @@ class RemoteFileSet(FileSet):
 
     @contextmanager
     def on_disk(self, scratch: Path) -> Iterator[FileSet]:
-        """Download the files into `scratch`, yield the local copies, and then delete them."""
+        """Download the files into `scratch`, yield the local copies, and then delete them.
+
+        Raises `ResourceError` if `scratch` has too little free space.
+        """
         with _locked_download_folder(scratch) as folder, report_remote_paths(self.paths[0], folder):
             size, free = self.size(), shutil.disk_usage(folder).free
             if size > free:

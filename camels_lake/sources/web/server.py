@@ -67,7 +67,10 @@ class FileVersion(NamedTuple):
 
 
 def _read_positive_setting(name: str, default: int) -> float:
-    """Return the positive float in the environment variable `name`, or `default` if it is unset."""
+    """Return the positive float in the environment variable `name`, or `default` if it is unset.
+
+    Any other value raises `UsageError`.
+    """
     with contextlib.suppress(ValueError):
         if 0 < (value := float(os.environ.get(name) or default)) < math.inf:
             return value
@@ -78,6 +81,7 @@ class _LinkParser(HTMLParser):
     """Collects the targets of an HTML page's links in `targets`."""
 
     def __init__(self, page: str) -> None:
+        """Parse the HTML text `page` at once, which fills `targets`."""
         super().__init__()
         self.targets: list[str] = []
         self.feed(page)
@@ -96,6 +100,10 @@ class RemoteSource:
     """
 
     def __init__(self, url: str) -> None:
+        """Check the URL, and read the limits on connections and requests from the environment.
+
+        No request is sent. A bad URL or limit raises `UsageError`.
+        """
         self.site = WebTree.from_url(url, SourceError, _read_positive_setting(*_RATE_SETTING))
         self.root = self.site.root
         self.connections = math.ceil(_read_positive_setting(*_CONNECTIONS_SETTING))
@@ -110,18 +118,23 @@ class RemoteSource:
         self.read_range = functools.lru_cache(64)(self._fetch_range)
 
     def __getstate__(self) -> tuple[WebTree, int]:
+        """Return what is pickled: the site and the number of connections, but no caches."""
         return self.site, self.connections
 
     def __setstate__(self, state: tuple[WebTree, int]) -> None:
+        """Restore a pickled source, with empty caches."""
         self.site, self.connections = state
         self.root = self.site.root
         self._create_caches()
 
     def _fetch_page(self, path: Path, *, folder: bool = False) -> bytes:
-        """Download a small file into memory or, with `folder`, a folder's index page."""
+        """Download a small file into memory or, with `folder`, a folder's index page.
+
+        A response longer than `limits.LISTING` raises `SourceError`.
+        """
 
         def attempt() -> bytes:
-            """Make one request, and return the whole response unless it is too long."""
+            """Make one request and return its body, or raise `SourceError` if that is too long."""
             page = bytearray()
             with self.site.request(path, folder=folder) as response:
                 for chunk in response.iter_content(_READ_BYTES):
@@ -133,7 +146,7 @@ class RemoteSource:
         return self.site.with_retries(path, attempt)
 
     def _fetch_listing(self, folder: Path) -> dict[str, bool]:
-        """Return whether each entry of a remote folder is itself a folder, by name.
+        """Request a folder's index page, and return {name: is a folder} in natural order.
 
         A folder above the source's root is not requested: its only entry is the one towards the
         root.
@@ -151,15 +164,22 @@ class RemoteSource:
         return {name: names[name] for name in sorted(names, key=natural_key)}
 
     def exists(self, path: Path) -> bool:
-        """Return whether a path exists, using index pages so that the server logs no 404s."""
+        """Return whether a path exists, using index pages so that the server logs no 404s.
+
+        A path outside the source's root counts as absent.
+        """
         if path == self.root or not path.is_relative_to(self.root):
             return path == self.root
         return self.exists(path.parent) and path.name in self.list_folder(path.parent)
 
     def _fetch_version(self, path: Path) -> FileVersion:
-        """Return a file's size, date and ETag from a HEAD request."""
+        """Return a file's size, date and ETag from a HEAD request.
+
+        Raises `SourceError` if the server gives no size.
+        """
 
         def attempt() -> FileVersion:
+            """Send one HEAD request, and return the version in its response."""
             with self.site.request(path, method="HEAD") as response:
                 return FileVersion.from_response(response)
 
@@ -185,7 +205,10 @@ class RemoteSource:
         position = start
 
         def attempt() -> None:
-            """Make one request for the remaining bytes, and raise only if it brings none."""
+            """Request the remaining bytes, write what arrives to `file`, and advance `position`.
+
+            `RetryableError` is raised only if no bytes arrive.
+            """
             nonlocal position
             before = position
             try:
@@ -204,7 +227,11 @@ class RemoteSource:
     def _stream_range(
         self, path: Path, version: FileVersion, start: int, stop: int
     ) -> Iterator[bytes]:
-        """Yield bytes `start` to `stop` of a file, chunk by chunk, from a single request."""
+        """Yield bytes `start` to `stop` of a file, chunk by chunk, from a single request.
+
+        Raises `SourceError` if the file is no longer that `version`, or if the response starts
+        after `start`.
+        """
         headers = {} if stop - start == version.size else {"Range": f"bytes={start}-{stop - 1}"}
         with self.site.request(path, headers=headers, also=(416,)) as response:
             has_shrunk = response.status_code == 416  # The range is beyond the file's end.
