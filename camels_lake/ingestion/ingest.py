@@ -146,7 +146,10 @@ def ingest_runs(
 ) -> None:
     """Plan, convert and commit what the request selects of the given runs.
 
-    Outcomes and notes are added to `report`, which must not yet contain those of other runs.
+    Outcomes and notes are added to `report`, which must not yet contain those of other runs. The
+    boxes' halo membership is updated too, and the lake is created if need be. Too little disk space
+    raises `ResourceError` before anything is written. With `dry_run`, nothing is written, and
+    `report` gets estimates instead.
     """
     log = CommitLog.find(storage)
     request = replace(request, trust_file_names=dry_run and bool(request.remote))
@@ -191,7 +194,10 @@ def _estimate_outcomes(
 
 
 def finish_report(request: IngestRequest, report: Report) -> None:
-    """Raise `SourceError` if nothing was found, and note each requested product that was not."""
+    """Add a note to `report` for each product that was requested by name but not found.
+
+    Raises `SourceError` if the report has no outcomes at all.
+    """
     if not report.outcomes:
         raise nothing_found_error(request, report.notes[0] if report.notes else "")
     if request.products != tuple(PRODUCTS):
@@ -229,7 +235,11 @@ def check_destination(storage: Storage) -> None:
 def _run_states(
     runs: list[SourceRun], request: IngestRequest, log: CommitLog | None, report: Report
 ) -> Iterator[RunState]:
-    """Yield each run's parameters and stored contents. A faulty table is reported as a failure."""
+    """Yield each run's `RunState`: its parameters, and what the lake stores of it.
+
+    A faulty table of the user's raises `SourceError`. A faulty one of the source's skips the run,
+    and adds a failure to `report`.
+    """
     tables = ParameterTables(request.parameter_tables, request.remote)
     for run in runs:
         tables.check_user_tables(run)
@@ -253,6 +263,8 @@ def _plan_runs(
     """Plan the runs in parallel, and return their plans in order.
 
     What needs no conversion, such as unchanged products and unusable files, is added to `report`.
+    So are the notes, and the failure of a run that cannot be planned; only a `UsageError` is
+    raised.
     """
     for suite, volume in {run.key[:2] for run in runs}:
         announce_lake(storage.location, suite, volume)
@@ -285,7 +297,10 @@ def _plan_runs(
 
 
 def _absent_field_notes(request: IngestRequest, plans: list[RunPlan]) -> list[str]:
-    """Return a note on requested fields that no snapshot has. Raise if such a name is unknown."""
+    """Return a list with a note on the requested fields that no snapshot has, or else [].
+
+    Raises `UsageError` if such a name is not a known field either.
+    """
     source_fields = {name for plan in plans for name in plan.fields_seen}
     # The masses of an N-body run are in its header, and one spelling of a field is enough.
     spellings = ({item.field for item in items} for items in SPELLINGS.values())

@@ -204,7 +204,8 @@ def _commit_with_aliases(
 ) -> None:
     """Commit the first task's membership, and then that of the linked runs that share it.
 
-    Each task that succeeds is removed from `waiting`. The first conflict leaves the rest there.
+    Each task that succeeds is removed from `waiting`, and its outcome is added to `report`. The
+    first conflict with gc or another writer leaves the rest in `waiting`.
     """
     original = waiting[0]
     while waiting:
@@ -224,7 +225,8 @@ def _build_membership(task: _MembershipTask) -> ConversionResult | None:
     """Write a box's membership into a new data folder, and return what there is to commit.
 
     Stored membership that still fits is reused with a new signature. Returns None if the box lacks
-    what membership needs, such as particle IDs.
+    what membership needs, such as particle IDs. For a task with `redo`, that raises
+    `DamagedLakeError` instead. A failure deletes the new folder.
     """
     reader, folder_id = task.reader, secrets.token_hex(6)
     # A cutout of this box will report the same obstacle, such as IDs that were left out.

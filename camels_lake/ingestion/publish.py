@@ -40,7 +40,11 @@ def scratch_folder(storage: Storage, named: Location | None, *, writing: bool = 
 
 
 def group_aliases(conversions: list[Conversion]) -> list[list[Conversion]]:
-    """Group the conversions whose source files are the very same files on disk."""
+    """Group the conversions whose source files are the very same files on disk.
+
+    A group also shares its product and the stored version that it replaces, so only its first
+    conversion has to run. A conversion whose files cannot be read forms a group by itself.
+    """
     groups = defaultdict(list)
     for conversion in conversions:
         try:
@@ -111,7 +115,8 @@ def commit_data_folder(
 ) -> bool:
     """Commit a data folder in place of the product `previous`, and return whether that succeeded.
 
-    If gc or another writer came first, the folder is deleted, and the caller must start again.
+    If gc or another writer came first, the folder is deleted, and the caller must start again. A
+    `StorageError` is raised again, after deleting the folder if the disk is full.
     """
 
     def discard() -> None:
@@ -133,7 +138,12 @@ def commit_data_folder(
 def _commit_with_aliases(
     waiting: list[Conversion], original_result: ConversionResult, log: CommitLog, report: Report
 ) -> None:
-    """Commit the first conversion and then its aliases, removing each success from `waiting`."""
+    """Commit the first conversion, then write and commit a manifest for each of its aliases.
+
+    Each success is removed from `waiting`, and its outcome and notes are added to `report`. Those
+    that gc or another writer interfered with stay in `waiting`; if that is the first, all of them
+    do.
+    """
     original = waiting[0]
     for conversion in list(waiting):
         result: ConversionResult | None = original_result
@@ -180,10 +190,15 @@ class _WritesProduct(Protocol):
     """A task that writes one product of one box: a `Conversion`, or one for halo membership."""
 
     @property
-    def snapshot(self) -> int: ...
+    def snapshot(self) -> int:
+        """The box's snapshot number."""
+
     @property
-    def product(self) -> str: ...
-    def data_folder(self, folder_id: str) -> str: ...
+    def product(self) -> str:
+        """The product's name."""
+
+    def data_folder(self, folder_id: str) -> str:
+        """Return the path in the lake of the product's data folder with the given ID."""
 
 
 def write_alias(

@@ -44,7 +44,9 @@ def probe_spectra(files: FileSet) -> TableHeader:
 def read_spectra(files: FileSet) -> TableSet:
     """Read one redshift's spectra into a table of `k` and `power` for each species.
 
-    The header's `totals` contains the mesh size.
+    The tables are named by the files' letters, such as "m". The header has the box size, and in
+    `totals` the mesh size, both inferred from k. Raises `SourceError` if a file is incomplete, or
+    the files differ in their mesh.
     """
     tables: dict[str, TableFields] = {}
     meshes = {}

@@ -82,7 +82,8 @@ def make_request(
 def _source_path(location: Location) -> Path:
     """Return the absolute path of a source or table on disk, without any "..".
 
-    Symbolic links are not resolved, since the names along the path say which run this is.
+    Symbolic links are not resolved, since the names along the path say which run this is. A URL, or
+    anything else that is not a path, raises `UsageError`.
     """
     if not isinstance(location, str | os.PathLike) or "://" in os.fspath(location):
         raise UsageError(
@@ -100,7 +101,10 @@ def _source_path(location: Location) -> Path:
 
 
 def _resolve_fields(fields: str | Iterable[str] | None) -> frozenset[str] | None:
-    """Return the source fields that `fields=` needs, expanding presets, derived fields and maps."""
+    """Return the source fields that `fields=` needs, expanding presets, derived fields and maps.
+
+    None, which means all fields, is returned unchanged.
+    """
     if fields is None:
         return None
     names = as_list("fields", fields, str, "a name")

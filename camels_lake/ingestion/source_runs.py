@@ -33,7 +33,7 @@ _VALID_NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
 def requested_runs(request: IngestRequest) -> tuple[list[SourceRun], list[SourceError], list[str]]:
-    """Search the source, and return the selected runs with their twins, errors and notes.
+    """Search the source, and return three lists: the selected runs with their twins, errors, notes.
 
     The runs are in natural order. The errors are of folders that could not be searched, and the
     notes are on folders that were left out. Raises `SourceError` if a selected run is absent.
@@ -77,7 +77,7 @@ def nothing_found_error(request: IngestRequest, cause: str | Exception = "") -> 
 
 
 def _find_run_folders(request: IngestRequest) -> tuple[list[RunFolder], list[SourceError]]:
-    """Return the source's run folders, and the errors met where the selection might lie.
+    """Return the source's run folders, and the search's errors that may concern the selection.
 
     The search skips what cannot be selected. Raises `SourceError` if it finds no folder at all.
     """
@@ -86,7 +86,7 @@ def _find_run_folders(request: IngestRequest) -> tuple[list[RunFolder], list[Sou
     skipped: list[str] = []
 
     def should_enter(option: str, name: str) -> bool:
-        """Return whether to list a remote suite, volume or set, and remember it if not."""
+        """Return whether to list a remote suite, volume or set. If not, add it to `skipped`."""
         if selector.may_match(option, name):
             return True
         skipped.append(f"{option} {name}")
@@ -130,9 +130,11 @@ def _concerns_selection(error: SourceError, selector: Selector) -> bool:
 
 
 def _label_folders(folders: list[RunFolder], selector: Selector) -> list[RunFolder]:
-    """Return folders from outside the release's layout, with `suite` to `run` as their names.
+    """Return copies of folders outside the release's layout, labelled with the selector's names.
 
-    Where there are several folders, the options fill in only the names that their paths lack.
+    Where there are several folders, the options `suite` to `run` fill in only the names that their
+    paths lack. A missing volume is taken from a file's header. Raises `UsageError` if a name is
+    still missing.
     """
     is_single = len(folders) == 1
     if not is_single and not all(folder.name for folder in folders):
@@ -142,7 +144,11 @@ def _label_folders(folders: list[RunFolder], selector: Selector) -> list[RunFold
         )
 
     def pick_name(choice: NameChoice, from_path: str | None) -> str | None:
-        """Return the user's name for a folder if it applies, and else the one in its path."""
+        """Return the option's value or the name from the path, whichever is to label a folder.
+
+        The option wins if it is a single name, and there is only one folder or the path gives no
+        name.
+        """
         return choice if isinstance(choice, str) and (is_single or not from_path) else from_path
 
     labelled = []
@@ -163,7 +169,9 @@ def _label_folders(folders: list[RunFolder], selector: Selector) -> list[RunFold
 def _volume_from_header(folder: Path, run: RunKey) -> str:
     """Return a volume's name from the first readable header in a run's folder.
 
-    A snapshot gives a name such as "L50n512", and any other product one such as "L50".
+    A snapshot gives a name such as "L50n512", and any other product one such as "L50". Raises
+    `UsageError` for a remote folder, or if no header gives the box's size. If a header could not be
+    read, its error is raised instead.
     """
     if isinstance(folder, WebPath):
         raise UsageError(f"The path of {folder} does not give the volume. Name the --volume.")

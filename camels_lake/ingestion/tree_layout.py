@@ -15,7 +15,11 @@ _CHUNK_ROWS = {NODES: 1 << 10, STEPS: 1 << 15}
 
 
 def read_forest(read: Callable[[FileSet], SourceForest], files: FileSet) -> TableSet:
-    """Read a run's merger trees with `read`, check their links, and return the tables to store."""
+    """Read a run's merger trees with `read`, check their links, and return the tables to store.
+
+    The nodes are reordered branch by branch, and the tables that index them are built, as
+    `schema/trees.py` describes. Links that do not form trees raise `SourceError`.
+    """
     # This kernel is imported only when there are trees to convert.
     from camels_lake.kernels.halos.branches import order_by_branch
 

@@ -179,7 +179,10 @@ def verify(
 
 
 def _absent_source_notes(checks: list[_ProductCheck], request: IngestRequest) -> list[str]:
-    """Return a note if the source lacks some of the products. Raise if it lacks them all."""
+    """Return a list with a note if the source lacks some of the products, or else [].
+
+    Raises `SourceError` if it lacks them all. Halo membership, which has no source, is not counted.
+    """
     in_source = [check.source is not None for check in checks if check.product != MEMBERS]
     if all(in_source):
         return []
@@ -223,7 +226,11 @@ def _find_in_source(
     stored_products: dict[_ProductAndOutput, StoredProduct],
     request: IngestRequest,
 ) -> dict[_ProductAndOutput, Conversion | UnusableFiles]:
-    """Return a conversion for each product of a run in the source, or its unusable files."""
+    """Scan a run's source files, and return what there is by (product, snapshot number).
+
+    Each value is a `Conversion` that would write the product anew, or the `UnusableFiles` that say
+    why it cannot. If the scan itself fails, every stored product but membership gets that error.
+    """
     try:
         scans, timeline = scan_run(run, contents, request)
     except SourceError as error:

@@ -73,6 +73,9 @@ def _convert_snapshot(
     """Write a snapshot's particles and manifest into a data folder, and return what to commit.
 
     If the lake stores the same snapshot with fewer fields, the new manifest reuses those columns.
+    The action is then "extended", or "unchanged" if there was nothing to add. A stored snapshot
+    that differs from the source is "replaced". Raises `SourceError` if the cosmology is not the
+    run's, or the files change while they are read.
     """
     prefix = conversion.data_folder(folder_id)
     previous, fields = _previous_manifest_and_fields(conversion, storage)
@@ -129,7 +132,9 @@ def _previous_manifest_and_fields(
 ) -> tuple[SnapshotManifest | None, set[str] | None]:
     """Return the stored manifest that may be extended, if any, and the fields to ingest.
 
-    The fields include all that were ingested before. None stands for every field of the source.
+    The fields include all that were ingested before. None stands for every field of the source. The
+    manifest is None if nothing is stored, or if that is dropped, damaged or to be redone. If it is
+    damaged, the fields are None too.
     """
     fields = None if conversion.fields is None else set(conversion.fields)
     stored = conversion.previous
@@ -162,7 +167,11 @@ def _write_tables(
     previous: SnapshotManifest | None,
     scratch: Path,
 ) -> dict[str, ParticleTable]:
-    """Write the table of each particle type, and return the tables' descriptions by type."""
+    """Write the table of each particle type, and return the tables' descriptions by type.
+
+    If a `previous` manifest is given, its columns are reused, and only the missing ones are
+    written.
+    """
     # All types share one grid of cells, so that a slab of any of them covers the same range of x.
     row_counts = (table.rows for table in source.tables.values() if "Coordinates" in table.fields)
     shape = cell_grid_shape(max(row_counts, default=1))
@@ -211,7 +220,10 @@ def _moments(values: np.ndarray) -> tuple[float, float]:
 def _summarise_snapshot(
     conversion: Conversion, folder_id: str, storage: Storage, manifest: SnapshotManifest
 ) -> StoredProduct:
-    """Return the commit log's record of a converted snapshot, reading its masses to sum them."""
+    """Return the commit log's record of a converted snapshot, reading its masses to sum them.
+
+    The record has each particle type's total mass and sum of squared masses, with masses in Msun/h.
+    """
     header, tables = manifest.header, manifest.tables
     moments = np.zeros((2, len(PARTICLE_TYPES)))
     for particle_type, table in tables.items():

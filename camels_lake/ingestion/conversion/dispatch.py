@@ -22,7 +22,11 @@ START_SECONDS = 1.0
 def convert_all(
     conversions: list[Conversion], storage: Storage, scratch: Path, progress: bool
 ) -> Iterator[tuple[Conversion, ConversionResult | Exception]]:
-    """Run conversions in parallel, and yield each with its result or exception as it finishes."""
+    """Run conversions in parallel, and yield each with its result or exception as it finishes.
+
+    Many Subfind catalogs may go to worker processes, after the other products. `conversions` must
+    not be empty, and nothing is committed.
+    """
     work = partial(convert, storage=storage, scratch=scratch)
     run = partial(
         run_each, name=_task_name, progress=progress, at_once=conversions[0].files.max_concurrent

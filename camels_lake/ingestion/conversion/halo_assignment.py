@@ -62,6 +62,11 @@ class _HaloAssignment:
     """The state of assigning one box's particles to halos, with the checks along the way."""
 
     def __init__(self, reader: BoxReader) -> None:
+        """Read the catalog, find each owner's group and its position, and start empty totals.
+
+        Raises `SourceError` if the box sizes differ, `GroupNsubs` does not add up to the subhalos,
+        or a group's position is not finite.
+        """
         self.reader = reader
         self.groups, self.subhalos = Catalog(reader, "halos"), Catalog(reader, "subhalos")
         self.by_id, size = lists_member_ids(reader), reader.manifest.header.size
@@ -151,7 +156,8 @@ class _HaloAssignment:
 
         `length` ends the names of the catalog's length fields, such as "Len" or "LenType[0]".
         Raises if subhalos overflow their groups, or the groups have more than the `available`
-        members, which the message calls `noun`.
+        members, which the message calls `noun`. The function gives `NO_ID` for a position beyond
+        the last group.
         """
         subhalo_lengths = self.subhalos.read(f"Subhalo{length}").astype(np.int64)
         group_lengths = self.groups.read(f"Group{length}").astype(np.int64)
@@ -171,9 +177,11 @@ class _HaloAssignment:
     def _assign_particles(
         self, particles: Particles, shape: tuple[int, int, int], index: IdIndex | None
     ) -> np.ndarray:
-        """Return the owner of each stored particle of one type, as int32.
+        """Return the owner of each stored particle of one type as int32, or `NO_ID` if it has none.
 
-        The owners' ranges of cells and the groups' summed distances are updated along the way.
+        Particles are matched by ID if an `index` is given, which marks their IDs as claimed, and
+        otherwise by group order. `self.corners` and `self.distances` are updated. Duplicate IDs, or
+        counts that contradict the catalog, raise `SourceError`.
         """
         particle_type = particles.particle_type
         length_field = f"LenType[{PARTICLE_TYPES.index(particle_type)}]"

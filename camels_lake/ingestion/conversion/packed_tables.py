@@ -35,7 +35,11 @@ def table_memory_needed(conversion: Conversion) -> int:
 def convert_packed_tables(
     conversion: Conversion, storage: Storage, folder_id: str
 ) -> ConversionResult:
-    """Read a product's source files, write its tables and manifest, and return what to commit."""
+    """Read a product's source files, write its tables and manifest, and return what to commit.
+
+    The action is "ingested", "replaced", or "unchanged" if the new data equals what was stored.
+    Raises `SourceError` if a stored table would be lost, or the files change while they are read.
+    """
     product, files = conversion.product, conversion.files
     prefix = conversion.data_folder(folder_id)
     with memory.reserve(table_memory_needed(conversion), f"Ingesting {conversion.label}"):

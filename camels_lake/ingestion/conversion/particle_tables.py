@@ -52,8 +52,10 @@ def write_particle_table(
 ) -> ParticleTable:
     """Write the fields of one particle type under `folder`, and return the table's description.
 
-    Particles are sorted into a grid of cells of the given `shape`. If a `previous` table is being
-    extended, only the fields that it lacks are written, in its order of rows.
+    Particles with positions are sorted into a grid of cells of the given `shape`. The cells'
+    offsets and each particle's row in the source are written too, and wind particles are counted.
+    If a `previous` table is being extended, only the fields that it lacks are written, in its order
+    of rows.
     """
     _check_field_names(source)
     columns = dict(previous.columns) if previous else {}
@@ -135,7 +137,11 @@ def map_blocks(work: Callable[[np.ndarray], R], storage: Storage, column: Sharde
 
 
 def array_nodes(table: ParticleTable, header: Header, folder: str) -> dict[str, ZarrNode]:
-    """Return the Zarr metadata, by name, of those of a table's arrays that lie in `folder`."""
+    """Return the Zarr metadata, by name, of those of a table's arrays that lie in `folder`.
+
+    The source's attributes are kept, and a field without `units` gets its code units. An attribute
+    that xarray would apply to the values, such as `scale_factor`, gets the prefix `source_`.
+    """
     nodes = {}
     for name, column in table.arrays.items():
         if column.path != f"{folder}/{name}":

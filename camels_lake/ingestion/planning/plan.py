@@ -81,9 +81,10 @@ class Conversion:
         return data_folder_path(self.run, self.snapshot, folder_id, self.product)
 
     def adopts(self, stored: StoredProduct | None) -> bool:
-        """Return whether this conversion must take over a product that a job stored only briefly.
+        """Return whether `stored` is transient and undropped, and this conversion is permanent.
 
-        It must then commit a version of its own, or that job would drop the data again.
+        The conversion must then commit a version of its own, or the job that ingested `stored`
+        would drop the data.
         """
         return stored is not None and stored.transient and not stored.dropped and not self.transient
 
@@ -214,13 +215,18 @@ def _has_new_parameters(run: Run, stored_run: Run) -> bool:
 def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestRequest) -> Run:
     """Return the log's record of a run, with its parameters and cosmology.
 
-    The cosmology is that of the stored products that are not being replaced. If there are none, it
-    is the one that most of the new headers state.
+    The snapshots and the other products each give a cosmology of their own. It is that of the
+    stored products that are not being replaced or, if there are none, the one that most of the new
+    headers state.
     """
     source, stored_run = state.source, state.contents and state.contents.run
 
     def choose_cosmology(products: list[str], stored_cosmology: ParameterRow) -> ParameterRow:
-        """Return the cosmology from the first of the products that gives one."""
+        """Return the cosmology from the first of the products that gives one.
+
+        A product with stored outputs that are not being replaced gives `stored_cosmology`, which is
+        also the fallback. Any other gives the most common one in its new headers.
+        """
         for product in products:
             usable = scans.get(product, ScanResult()).usable
             new = {number: item.sample for number, item in usable.items() if item.sample}
@@ -241,10 +247,10 @@ def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestReq
 
 
 def _expected_box_size(state: RunState, scans: dict[str, ScanResult]) -> tuple[float, str]:
-    """Return the box size in comoving Mpc/h that a run's files must have, and its product.
+    """Return the box size in comoving Mpc/h that a run must have, and the product that gave it.
 
-    It is that of a stored product that is not being replaced, or else that of most new files. It is
-    zero if nothing states one.
+    It is that of a stored product that is not being replaced, or else the most common one among the
+    new files of the first product that states any. If nothing does, the result is `(0.0, "")`.
     """
     new: list[tuple[float, str]] = []
     for product in PRODUCTS:
@@ -260,7 +266,11 @@ def _expected_box_size(state: RunState, scans: dict[str, ScanResult]) -> tuple[f
 def _plan_packed_tables(
     plan: RunPlan, conversion: Conversion, source_files: SourceFiles, restore: bool
 ) -> None:
-    """Add a product other than a snapshot to the plan, as a conversion or as unchanged."""
+    """Add a product other than a snapshot to the plan, as a conversion or as unchanged.
+
+    It is unchanged if the lake has already converted these files, unless `restore` is set. The size
+    of a download is added to `plan.scratch_sizes`.
+    """
     if source_files.sample is None and not restore:
         plan.outcomes.append(conversion.outcome("unchanged"))
     else:
@@ -278,7 +288,12 @@ def _plan_snapshot(
     storage: Storage,
     restore: bool,
 ) -> None:
-    """Add a snapshot to the plan, as a conversion with its estimate or as unchanged."""
+    """Add a snapshot to the plan, as a conversion with its estimate or as unchanged.
+
+    It is converted if its files are new, requested fields are missing, `restore` is set, or it must
+    replace a transient copy. The plan's `scratch_sizes` and `fields_seen` are extended too. Raises
+    `SourceError` if the snapshot's cosmology is not the run's.
+    """
     must_convert = source_files.sample or restore or conversion.adopts(conversion.previous)
     stored_fields = {} if must_convert else _stored_fields(conversion, storage, plan)
     if stored_fields is None:
@@ -302,7 +317,9 @@ def _plan_snapshot(
 def _plan_download(plan: RunPlan, conversion: Conversion, source_files: SourceFiles) -> None:
     """Add a snapshot on a web server to the plan, with a rough estimate.
 
-    Whole files are downloaded, and the share of them that the chosen fields take is a guess.
+    Whole files are downloaded, and the share of them that the chosen fields take is a guess. The
+    scratch space for the download is added to `plan.scratch_sizes`. Raises `SourceError` if the
+    snapshot's cosmology is not the run's.
     """
     if isinstance(source_files.sample, TableHeader):
         check_same_cosmology(

@@ -35,7 +35,11 @@ _TIMED_NAME = re.compile(r"hlist_(?P<a>\d+\.\d+)\.list.*|Pk_\w+_z=(?P<z>\d+\.\d+
 
 
 def remote_candidates(run: SourceRun, product: str, request: IngestRequest) -> list[FileSet]:
-    """Return a run's remote sets of files of one product, except those unselected by name."""
+    """Return the remote file sets of one product of a run, judging by the server's index pages.
+
+    Files whose names show that their output is not selected are left out. No further folder is
+    listed once every selected output is found.
+    """
     assert request.remote is not None
     if product == "cmd":
         folders = _product_folders(run, product)
@@ -149,6 +153,7 @@ def probe_remote(files: RemoteFileSet, product: str, *, trust_names: bool) -> Ta
     """Return the header of a set of remote files, without downloading their data.
 
     With `trust_names`, not even the header is fetched if the files' name gives the output.
+    SubLink's trees always get an empty header, as does any whole-run product with `trust_names`.
     """
     number = _output_from_name(files)
     if trust_names and number is not None and number < len(SCALE_FACTORS):
@@ -176,7 +181,11 @@ def _first_of_each_kind(paths: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def _probe_hdf5(files: RemoteFileSet, product: str) -> TableHeader:
-    """Return the header of a remote snapshot or Subfind catalog, read with range requests."""
+    """Return the header of a remote snapshot or Subfind catalog, read with range requests.
+
+    Only the first file is read. Raises `SourceError` if its header is a link, or pieces of a
+    snapshot are missing.
+    """
     path = files.paths[0]
     with open_hdf5(path, RemoteFileReader(files.remote, path, files.versions[0])) as file:
         links = (file.get(name, getlink=True) for name in ("Header", "Parameters"))

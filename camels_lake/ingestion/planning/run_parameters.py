@@ -34,7 +34,11 @@ class ParameterTables:
         self._exists = functools.cache(os.path.isfile)
 
     def _read_table(self, path: Path, suite: str) -> dict[str, ParameterRow]:
-        """Read a parameter table from disk or the web server, and return its rows by run."""
+        """Read a parameter table from disk or the web server, and return its rows by run.
+
+        A local table that is still being downloaded, or differs from a second download, raises
+        `SourceError`.
+        """
         if not (self._remote and isinstance(path, WebPath)):
             DownloadLeftovers().check_complete([path])
             return read_parameter_table(path, suite)

@@ -161,9 +161,11 @@ def _scan_product(
     request: IngestRequest,
     timeline: Timeline,
 ) -> ScanResult:
-    """Probe and number a run's files of one product, stopping once the selected outputs are found.
+    """Find a run's files of one product, read their headers, and return them by snapshot number.
 
-    `stored_products` are the lake's records of that product.
+    Files that cannot be used are listed in the result with their errors. Probing stops once the
+    selected outputs are found, but the result may include others. `stored_products` are the lake's
+    records of that product.
     """
     selected = None
     if (
@@ -222,8 +224,10 @@ def _probe_files(
 ) -> tuple[SourceFiles, int | None]:
     """Read the header of a set of files, and return their description and snapshot number.
 
-    Nothing is opened if the lake has already converted the files, as `by_signature` shows. The
-    number is None if it can only be inferred from the order of the outputs.
+    Nothing is opened if the lake has already converted the files, as `by_signature` shows.
+    Otherwise the description's own `number` is a placeholder for the caller to replace. The
+    returned number is `WHOLE_RUN` for a whole-run product, and None if it can only be inferred from
+    the order of the outputs. Unreadable or very recently changed files raise `SourceError`.
     """
     signature = files.signature()
     if stored := by_signature.get(signature):
@@ -252,7 +256,8 @@ def _resolve_duplicates(
     """Add the numbered files to a scan, one set for each output, and return the completed scan.
 
     A second copy of an output is left out with a note. An output is unusable if its copies differ,
-    or if its time contradicts the run's timeline.
+    or if its time contradicts the run's timeline. `scan` itself is changed too, but only the result
+    is complete.
     """
     refused = {}
     for item in items:

@@ -48,7 +48,11 @@ class Timeline:
         return file_number if matched is None else matched
 
     def number_by_order(self, numbered: dict[float, int | None]) -> dict[float, int]:
-        """Return `numbered` with each None replaced by a number from the order in time."""
+        """Return a copy of {scale factor: snapshot number} with each None replaced by a number.
+
+        The numbers follow from the order in time, counting this timeline's outputs too. They may be
+        negative.
+        """
         taken = set(numbered.values())
         others = {time.a: n for n, time in self.outputs.items() if n not in taken}
         return {a: n for a, n in number_outputs(others | numbered).items() if a in numbered}
@@ -57,7 +61,8 @@ class Timeline:
         """Raise `SourceError` unless files at scale factor `a` can be output `number`.
 
         They must be at that output's time. If it is not known yet, a Subfind catalog must be at the
-        time of the snapshot whose files have the same number.
+        time of the snapshot whose files have the same number. A negative `number` is always
+        refused.
         """
         file_number = (files.number, files.has_release_name) if product == "subfind" else ()
         namesakes = (time for time in self.outputs.values() if time.file_number == file_number)
@@ -90,7 +95,10 @@ class Timeline:
     def number_scale_factors(
         self, scale_factors: Iterable[float], product: str, files: FileSet
     ) -> dict[int, float]:
-        """Return {snapshot number: a} for the times at which a whole-run product has rows."""
+        """Return {snapshot number: a} for the times at which a whole-run product has rows.
+
+        Raises `SourceError` if a time contradicts this timeline, or two times get the same number.
+        """
         numbered = {a: self.output_number(a, product, None, files.paths[0]) for a in scale_factors}
         outputs: dict[int, float] = {}
         for a, number in self.number_by_order(numbered).items():
