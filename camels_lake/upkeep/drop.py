@@ -175,7 +175,10 @@ def _stored_among(log: CommitLog, keys: Iterable[ProductKey]) -> StoredProducts:
 
 
 def _refuse(labels: list[str], message: str, freed: Freed) -> None:
-    """Raise `UsageError` for products that need `force` or, in a dry run, only note them."""
+    """Raise `UsageError` with `message`, about the products `labels` that need `force`.
+
+    In a dry run, set `freed.refused` to the labels and add the message to `freed.notes` instead.
+    """
     if not freed.dry_run:
         raise UsageError(message)
     freed.refused = labels
@@ -185,7 +188,7 @@ def _refuse(labels: list[str], message: str, freed: Freed) -> None:
 def _implied_twins(
     log: CommitLog, twins_by_run: _TwinsByRun, keys: Iterable[ProductKey], selector: Selector
 ) -> set[RunKey]:
-    """Return the twins of the products' runs, except those whose suite the user named."""
+    """Return the N-body twins of the runs in `keys`, except those whose suite the user named."""
     named_suites = select_names("suite", selector.suite, {key[0] for key in log.runs}) or []
     runs = {run for run, _, _ in keys}
     twins = {twin for run in runs for twin in twins_by_run.get(run, ())}
@@ -201,7 +204,8 @@ def _skip_shared_twins(
 ) -> StoredProducts:
     """Return `selected` without the `implied` twins' products that an unselected run still uses.
 
-    A hydro run uses its twin's product as long as it has that product itself at the same output.
+    A hydro run uses its twin's product as long as it has that product itself at the same output. A
+    note in `freed` lists what was left out.
     """
     outputs = {(product, number) for _, product, number in selected}
     shared = set()
@@ -232,7 +236,11 @@ def _without_results(selected: StoredProducts, keep_plan: KeepPlan) -> list[Prod
 def _skip_twins_without_results(
     selected: StoredProducts, implied: set[RunKey], keep_plan: KeepPlan, freed: Freed
 ) -> StoredProducts:
-    """Return `selected` without the `implied` twins' products of which no result would be kept."""
+    """Return `selected` without the `implied` twins' products of which no result would be kept.
+
+    The halo membership of such a snapshot is left out too, and a note in `freed` lists the
+    products.
+    """
     skipped = {key for key in _without_results(selected, keep_plan) if key[0] in implied}
     if skipped:
         labels = listing(sorted(map(_key_label, skipped)))
@@ -250,7 +258,7 @@ def _keep_results_and_drop(
     """Commit the results to keep, then commit each product as dropped, then delete its files.
 
     What was done is recorded in `freed`. Unless `force` is set, a result that is lost on the way
-    raises `DamagedLakeError` before anything is dropped.
+    raises `DamagedLakeError` before anything is dropped. A dry run only fills `freed`.
     """
     if keep_plan.unusable:
         count = len(keep_plan.unusable)
@@ -274,10 +282,11 @@ def _keep_results_and_drop(
 
 
 def _delete_kept_results(log: CommitLog, selector: Selector, force: bool, freed: Freed) -> None:
-    """Delete the kept results of the selected boxes, which is refused without `force`.
+    """Mark the selected boxes' kept results as dropped, delete their files, and tell `freed`.
 
     These are the only copies, so nothing is implied: those of twins go only if their suite is
-    named, and those of a whole run only if no output is.
+    named, and those of a whole run only if no output is. Raises `MissingDataError` if there are
+    none, and `UsageError` without `force`. A dry run only fills `freed`.
     """
     keys = [(run, KEPT_RESULTS, number) for run, number in select_boxes(log, selector)]
     implied = _implied_twins(log, stored_twins(log), keys, selector)
@@ -308,9 +317,11 @@ def _delete_kept_results(log: CommitLog, selector: Selector, force: bool, freed:
 
 
 def _mark_dropped(log: CommitLog, key: ProductKey, stored: StoredProduct, freed: Freed) -> bool:
-    """Commit a product as dropped, unless it already is or this is a dry run, and tell `freed`.
+    """Commit a product as dropped, and add its name to `freed.units`. Return whether it is dropped.
 
-    Returns False if another writer has changed the product, whose files must then stay.
+    A dry run commits nothing, and a product that was already dropped is not added; both return
+    True. If another writer has changed the product, `freed` gets a note and the result is False:
+    its files must stay.
     """
     if stored.dropped:
         return True
@@ -333,7 +344,8 @@ def _delete_data(log: CommitLog, dropped: StoredProducts, freed: Freed) -> None:
     """Delete the files of dropped products, except those that another product still needs.
 
     That covers all their data folders, old and new, and the folders of linked runs whose columns
-    they use. The current manifests stay.
+    they use. The current manifests stay. The files are counted in `freed`, and a dry run only
+    counts them.
     """
     log_length, needed = log.entries, NeededFiles(log)
 

@@ -95,7 +95,10 @@ def gc(
 
 
 def _grace_seconds(grace: object) -> float:
-    """Return a grace period, such as "7d" or a `timedelta`, in seconds."""
+    """Return a grace period, such as "7d" or a `timedelta`, in seconds.
+
+    A negative time, or a number other than 0 without a unit, raises `UsageError`.
+    """
     if isinstance(grace, timedelta) and grace >= timedelta():
         return grace.total_seconds()
     if match := _DURATION.fullmatch(str(grace).strip()):
@@ -104,7 +107,12 @@ def _grace_seconds(grace: object) -> float:
 
 
 def _remove_unused_data(log: CommitLog, cutoff: float, freed: Freed) -> None:
-    """Remove the data folders that nothing has used or written to since the Unix time `cutoff`."""
+    """Remove the data folders that nothing has used or written to since the Unix time `cutoff`.
+
+    The files are counted in `freed`, and a dry run only counts them. Files that are not the lake's
+    own are left, with a note. Raises `DamagedLakeError` if the lake has finished products but an
+    empty log.
+    """
     log_length, needed = log.entries, NeededFiles(log)
     needed.add(log.replaced_since(cutoff))
     needed.add(_current_products(log))
@@ -151,7 +159,8 @@ def _kept_result_roots(log: CommitLog) -> list[str]:
 def _remove_stale_results(log: CommitLog, cutoff: float, freed: Freed) -> None:
     """Remove cached results from before the Unix time `cutoff` that are unreadable or outdated.
 
-    Results of boxes whose data was dropped are spared, since they may be the only copies.
+    Results of boxes whose data was dropped are spared, since they may be the only copies. What is
+    removed is counted in `freed`.
     """
     boxes = {
         box_name(log.lake_id, run, number): (run, number)
@@ -169,7 +178,11 @@ def _remove_stale_results(log: CommitLog, cutoff: float, freed: Freed) -> None:
         return dependencies is None or inputs.is_stale(boxes[box], dependencies)
 
     def can_remove(box: str, dependencies: Dependencies | None) -> bool:
-        """Return whether a result is useless and not spared, even by the log's latest entries."""
+        """Return whether a result is unreadable or outdated, and its box's data was not dropped.
+
+        Before answering True, this reads the log's latest entries and checks again. A box of
+        another lake gives False.
+        """
         if box not in boxes:  # a box of another lake, which uses this one as its cache
             return False
         if box in spared_boxes(log.entries) or not is_useless(box, dependencies):
@@ -184,7 +197,8 @@ def _remove_stale_results(log: CommitLog, cutoff: float, freed: Freed) -> None:
 def _remove_leftovers(storage: Folder, cutoff: float, freed: Freed) -> None:
     """Remove temporary files, scratch files and downloads from before the Unix time `cutoff`.
 
-    Only a lake on disk has such files.
+    Only a lake on disk has such files. A download must also be at least a day old. What is removed
+    is counted in `freed`.
     """
     files = [file for folder in ("log", "cache", "scratch") for file in storage.entries(folder)]
     for path in storage.root.glob(".*"):

@@ -96,11 +96,15 @@ def open_caches(log: CommitLog, location: Location | None) -> Cache:
 
 
 def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator["xr.Dataset"]:
-    """Yield each box's kept results and then its other cached ones, without repeating any."""
+    """Yield each box's kept results and then its other cached ones, without repeating any.
+
+    Interim and damaged cached results are skipped. A damaged kept result raises `DamagedLakeError`,
+    as does a damaged one of dropped data in a lake of format 1.
+    """
     inputs, irreplaceable = InputFinder(log), irreplaceable_boxes(log)
 
     def read_labelled(box: BoxKey, entry: ResultEntry, storage: Storage) -> "xr.Dataset":
-        """Read one result as a Dataset, whose attributes say what it is of."""
+        """Read one result as a Dataset, with attributes for its box, `recipe` and `outdated`."""
         run, number = box
         labels = dict(zip(("suite", "volume", "run"), run, strict=True))
         outdated = inputs.is_stale(box, entry.reads) or inputs.uses_redefined_field(entry.reads)

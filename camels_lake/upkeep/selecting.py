@@ -40,9 +40,10 @@ def select_stored_products(
 
 
 def select_boxes(log: CommitLog, selector: Selector) -> list[BoxKey]:
-    """Return the selected boxes that store any product, and a WHOLE_RUN box for each of their runs.
+    """Return the selected boxes that store any product, as (run, snapshot number).
 
-    Raises `MissingDataError` if there are none.
+    Each of their runs also gets the box `(run, WHOLE_RUN)`. Raises `MissingDataError` if there are
+    none.
     """
     selected = select_stored_products(log, selector, list(PRODUCTS))
     if not selected:

@@ -50,9 +50,10 @@ def find_damage(storage: Storage, manifest: SnapshotManifest | TableManifest) ->
 
 
 def verify_kept_results(log: CommitLog, keys: list[ProductKey], report: Report) -> None:
-    """Check every byte of the results kept for some stored products, and add to `report`.
+    """Check every byte of the results kept for some stored products.
 
     Those are the results of the products' own boxes, and of any box that can read a dropped one.
+    `report` gets a failed outcome for each damaged result, and a note that counts the intact ones.
     """
     dropped = [key for key in keys if (stored := log.stored_product(*key)) and stored.dropped]
     dependents = boxes_reading(log, dropped)
