@@ -33,8 +33,9 @@ def is_scalar(choice: object) -> bool:
 def as_list(option: str, choice: Any, item_type: type, expected: str) -> list[Any]:
     """Return a scalar or a sequence as a list of Python values, checking their type.
 
-    Raises `UsageError` if the list is empty or an item is not an `item_type`. The message names
-    the `option` and says that it takes `expected`, such as "a name".
+    Raises `UsageError` if the list is empty or an item is not an `item_type`. The message names the
+    `option` and says that it takes `expected`, such as "a name". It is also raised for a bool, and
+    for more items than `limits.LIST` allows.
     """
     if hasattr(choice, "ndim"):
         limits.LIST.check_length(f"{option}=", choice)
@@ -51,7 +52,8 @@ def as_list(option: str, choice: Any, item_type: type, expected: str) -> list[An
 def choice_from_text(text: str, convert: Callable[[str], Any]) -> Any:
     """Parse a choice written as text: `90` is a scalar, `44,90` a list and `80:90` a slice.
 
-    `convert` turns each token into a value, as `int`, `float` or `str` would.
+    `convert` turns each token into a value, as `int`, `float` or `str` would. Any other text raises
+    `UsageError`.
     """
     try:
         if ":" in text and "," in text:  # otherwise the list would pass for the name of one end
@@ -69,7 +71,10 @@ def choice_from_text(text: str, convert: Callable[[str], Any]) -> Any:
 
 
 def slice_bounds(option: str, choice: slice) -> tuple[float, float]:
-    """Return the lower and upper bounds of a slice of numbers. An open end is infinite."""
+    """Return the lower and upper bounds of a slice of numbers. An open end is infinite.
+
+    Reversed ends are swapped. A step, or an end that is not a number, raises `UsageError`.
+    """
     ends = [choice.start, choice.stop]
     # NaN is the one number that does not equal itself.
     are_numbers = (end is None or (isinstance(end, numbers.Real) and end == end) for end in ends)
@@ -143,7 +148,8 @@ def select_snapshots(
     `scale_factors` maps the number of each existing output to its scale factor. A slice takes only
     existing outputs. A number, or a redshift in one of the release's volumes, names its output
     whether or not that exists. In other volumes a redshift takes the nearest existing output, and
-    raises `MissingDataError` if none is near.
+    raises `MissingDataError` if none is near. A number or redshift outside the possible range
+    raises `UsageError`.
     """
     is_released = is_release_volume(volume)
     existing = sorted(scale_factors)
@@ -180,6 +186,8 @@ def _snapshot_at_redshift(z: float, is_released: bool, scale_factors: Mapping[in
     """Return the number of the output nearest to a redshift, or raise if none is near.
 
     The candidates are the release's 91 outputs if `is_released`, and else those of `scale_factors`.
+    The error is `UsageError` for the former or for an invalid redshift, and `MissingDataError` for
+    the latter if none is within 5% in a.
     """
     if not -1 < z < math.inf:
         raise UsageError(f"z = {z} is not a redshift.")

@@ -125,7 +125,7 @@ class Selector:
         needed = {*(listed or ()), *RELEASE.shared_twins.values()}
 
         def may_be_needed(name: str) -> bool:
-            """Return whether a run of this name is chosen, or could be a shared twin."""
+            """Return whether a run of this name may be chosen, or could be a shared twin."""
             if name in needed or is_fiducial(name):
                 return True
             return listed is None and self.may_match("run", name)
@@ -173,7 +173,7 @@ def no_match_in(location: str, error_type: type[LakeError]) -> NoMatch:
     """Return a `NoMatch` whose errors list what exists at `location`, such as "under CAMELS/"."""
 
     def make_error(option: str, absent: list[str], known: list[str]) -> LakeError:
-        """Return the error that names what is absent, and lists what exists."""
+        """Return (not raise) the error that names what is absent, and lists what exists."""
         missing = listing(absent) if absent else "in that range"
         existing = listing(sorted(known, key=natural_key))
         return error_type(f"No {option} {missing} {location}. Found: {existing}.")

@@ -85,7 +85,10 @@ def describe_suite(suite: str) -> Suite:
 
 
 def suite_of_folder(folder: str) -> str | None:
-    """Return the name of the known suite that a folder of this name contains, or None."""
+    """Return the name of the known suite that a folder of this name stands for, or None.
+
+    The release's other folder names for a suite are recognised, and "_DM" is kept.
+    """
     for name, suite in RELEASE.suites.items():
         if hydro_name(folder) in (name, *suite.folders):
             return nbody_name(name) if is_nbody(folder) else name

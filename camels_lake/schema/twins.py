@@ -22,15 +22,24 @@ class NamedRun(Protocol):
     """The names of a run, whether it is in a source or in a lake."""
 
     @property
-    def suite(self) -> str: ...
+    def suite(self) -> str:
+        """The suite's name, such as "IllustrisTNG"."""
+
     @property
-    def volume(self) -> str: ...
+    def volume(self) -> str:
+        """The volume's name, such as "L50n512"."""
+
     @property
-    def set(self) -> str: ...
+    def set(self) -> str:
+        """The set's name, such as "CV"."""
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The run's own name, such as "CV_0"."""
+
     @property
-    def key(self) -> RunKey: ...
+    def key(self) -> RunKey:
+        """The suite, volume and name, which identify the run."""
 
 
 def twin_candidates(run: str, set_name: str, fiducials: list[str]) -> list[str]:

@@ -72,7 +72,9 @@ def find_series(
 ) -> ParameterSeries:
     """Return the series of a parameter, given its name, an alias, its number or its amplitude.
 
-    `amplitudes` maps names such as "A_SN1" to the parameters that they scale.
+    `amplitudes` maps names such as "A_SN1" to the parameters that they scale. Raises
+    `MissingDataError` for a known parameter that no series varies, and `UsageError` for an unknown
+    one.
     """
     if not isinstance(parameter, str):
         raise UsageError(f"Name the parameter, as in 'Omega0' or 'p1', not as {parameter!r}.")
