@@ -36,12 +36,12 @@ _unusable_folders: set[Path] = set()  # cache folders in which this process has 
 
 
 def kernel(function: F) -> F:
-    """Compile a function that releases the GIL, with strict floating-point arithmetic."""
+    """Decorate a function for Numba to compile: cached, without the GIL, in strict arithmetic."""
     return _compile_with_cache(function, fastmath=False)
 
 
 def vector_kernel(function: F) -> F:
-    """Compile a function that releases the GIL, and whose sums may be reordered to use SIMD."""
+    """Decorate a function as `kernel` does, but let Numba reorder its sums to use SIMD."""
     return _compile_with_cache(function, fastmath=_RELAXED_ARITHMETIC)
 
 
@@ -95,6 +95,7 @@ class _KernelLocator(caching.UserProvidedCacheLocator):
         return cls(py_func, py_file)
 
     def __init__(self, py_func: Any, py_file: str) -> None:
+        """Choose the function's subfolder of the kernel cache, from its source file's path."""
         super().__init__(py_func, py_file)
         self._path = f"{kernel_cache_folder()}/{self.get_suitable_cache_subpath(py_file)}"
 
@@ -109,6 +110,7 @@ class _KernelCacheImpl(caching.CompileResultCacheImpl):
     _locator_classes = [_KernelLocator]  # noqa: RUF012 (a list in Numba)
 
     def __init__(self, py_func: Any) -> None:
+        """Make the function's `_KernelLocator` first, since Numba's constructor uses it."""
         self._kernel_locator = _KernelLocator(py_func, py_func.__code__.co_filename)
         super().__init__(py_func)
 

@@ -34,6 +34,7 @@ class WebPath(PosixPath):
     """A URL as a path with its names decoded, so that code for local paths can take it apart."""
 
     def __str__(self) -> str:
+        """Return the URL with the `//` after its scheme, which a path would reduce to `/`."""
         return super().__str__().replace(":/", "://", 1)
 
     @property
@@ -105,7 +106,11 @@ class WebTree:
 
     @classmethod
     def from_url(cls, url: str, error: type[LakeError], per_second: float = math.inf) -> "WebTree":
-        """Return the tree whose root is `url`, after checking the URL. No request is sent."""
+        """Return the tree whose root is `url`, after checking the URL. No request is sent.
+
+        A user and password in the URL become `login`. A malformed URL, or one with a query or `..`,
+        raises `UsageError`.
+        """
         root = web_path_of(url)
         if root is None or re.search(r"[?#]|://[^/]*/.*@", url):
             raise UsageError(
@@ -126,8 +131,9 @@ class WebTree:
     def with_retries(self, path: Path, attempt: Callable[[], T]) -> T:
         """Return `attempt()`, which downloads `path`, calling it again after a `RetryableError`.
 
-        urllib3 retries a request only until its headers have arrived. This applies the same
-        policy to a body that breaks off, which only the caller knows how to resume.
+        urllib3 retries a request only until its headers have arrived. This applies the same policy
+        to a body that breaks off, which only the caller knows how to resume. When the retries are
+        used up, `self.error` is raised with the outlook "passing".
         """
         from urllib3.exceptions import MaxRetryError
 
@@ -191,7 +197,8 @@ class WebTree:
     ) -> "Response":
         """Request `path`, and return the first response that is not a redirect.
 
-        `requests` would follow a redirect to anywhere, so each is followed here and checked.
+        `requests` would follow a redirect to anywhere, so each is followed here and checked. One
+        that leaves the tree, or a fifth in a row, raises `self.error`.
         """
         url = f"{url_of(path)}/" if folder else url_of(path)
         for _ in range(_MOST_REDIRECTS):
@@ -203,7 +210,10 @@ class WebTree:
         raise self.error(f"Cannot read {path}: the server redirects it in a circle.")
 
     def _send(self, method: str, url: str, headers: dict[str, str] | None) -> "Response":
-        """Send one request when the rate limit allows, or raise if `url` is outside the tree."""
+        """Send one request when the rate limit allows, and return the response, still unread.
+
+        Redirects are not followed. A `url` outside the tree raises `self.error`.
+        """
         from camels_lake.runtime.http_session import session_for
 
         target = web_path_of(url)
@@ -232,7 +242,10 @@ class WebTree:
         )
 
     def _check_status(self, path: Path, response: "Response", also: tuple[int, ...]) -> None:
-        """Raise `self.error` unless the response's status is 200, 206 or one of `also`."""
+        """Raise `self.error` unless the response's status is 200, 206 or one of `also`.
+
+        The response to a HEAD request is also drained, so that its connection can be reused.
+        """
         from camels_lake.runtime.http_session import TEMPORARY_STATUSES
 
         status = response.status_code

@@ -39,7 +39,10 @@ class RateLimit:
     per_second: float
 
     def wait_for_turn(self) -> None:
-        """Sleep until the next request may be sent. Raises `HostBusyError` if that is far off."""
+        """Book the next free time for a request to the host, and sleep until then.
+
+        Raises `HostBusyError` instead if that is more than ten minutes away.
+        """
         with _turn_lock:
             now = time.monotonic()
             turn = max(_next_turn.get(self.host, 0), now)
@@ -75,7 +78,11 @@ class _RateLimitedRetry(Retry):
         error: Exception | None = None,
         **details: Any,
     ) -> Self:
-        """Count a failure, and apply its `Retry-After` to every thread. Raise if it is the last."""
+        """Count a failure, and return the policy for the next attempt.
+
+        The response's `Retry-After` delays every thread's requests to the host. An SSL error is
+        raised at once, and `MaxRetryError` when no retries are left.
+        """
         if isinstance(error, SSLError):  # a bad certificate does not get better
             raise error
         if response is not None:

@@ -63,7 +63,8 @@ class MemoryGate:
         self._this_thread = threading.local()
 
     def __reduce__(self) -> str:
-        return "memory"  # each process has its own
+        """Pickle as the global `memory`, so that each process uses its own gate."""
+        return "memory"
 
     @property
     def budget(self) -> int:
@@ -73,7 +74,10 @@ class MemoryGate:
     def check(
         self, size: int, purpose: str, advice: str = "Use fewer, larger workers, or ask for less."
     ) -> None:
-        """Raise a ResourceError if `size` bytes exceed the whole budget."""
+        """Raise a ResourceError if `size` bytes exceed the whole budget.
+
+        `purpose` starts the message, and `advice` ends it.
+        """
         if size > self.budget:
             raise ResourceError(
                 f"{purpose} needs {byte_size(size)} of memory, but this process may use "
@@ -85,7 +89,8 @@ class MemoryGate:
         """Wait until `size` bytes are free, and reserve them while the block runs.
 
         A nested call raises the thread's reservation to `size`; it does not add to it. `purpose`
-        names the work in the error that is raised if `size` exceeds the whole budget.
+        names the work in the error that is raised if `size` exceeds the whole budget. On the shared
+        thread pool, or within `unchecked`, only that check is made.
         """
         self.check(size, purpose)
         outer = getattr(self._this_thread, "size", 0)
@@ -102,7 +107,10 @@ class MemoryGate:
 
     @contextmanager
     def unchecked(self) -> Iterator[None]:
-        """Let this thread's calls of `reserve` go ahead without waiting while the block runs."""
+        """Make this thread's calls of `reserve` neither wait nor reserve while the block runs.
+
+        A size above the whole budget still raises.
+        """
         before, self._this_thread.exempt = getattr(self._this_thread, "exempt", False), True
         try:
             yield

@@ -51,6 +51,7 @@ def _pool() -> ThreadPoolExecutor:
     """Return the thread pool that all computing in this process shares."""
 
     def mark() -> None:
+        """Record that the calling thread belongs to the shared pool."""
         _this_thread.in_pool = True
 
     return ThreadPoolExecutor(cores(), "camels-lake", initializer=mark)
@@ -71,7 +72,11 @@ def _wait_for_result(future: Future[R]) -> R:
 def thread_map(
     work: Callable[[T], R], items: Iterable[T], *, ahead: int | None = None
 ) -> Generator[R, None, None]:
-    """Yield `work(item)` in order, computing at most `ahead` items at once on the shared pool."""
+    """Yield `work(item)` in order, computing at most `ahead` items at once on the shared pool.
+
+    The default is four items per core. A single item, or a call from the pool itself, runs in the
+    calling thread.
+    """
     items = list(items)
     # A pool thread that waited on the pool could starve it.
     if len(items) < 2 or on_pool_thread():
@@ -107,6 +112,7 @@ def thread_for_each(
     queue = deque(items)
 
     def drain_queue(_: int) -> None:
+        """Work on items from the shared queue until it is empty. A failure empties it for all."""
         try:
             buffers = () if scratch is None else (scratch(),)
             while True:
@@ -141,7 +147,10 @@ def io_map(work: Callable[[T], R], items: Iterable[T], *, remote: bool = True) -
 
 
 def _map_until_slow(work: Callable[[T], R], items: Iterator[T]) -> list[R]:
-    """Return `work(item)` of the first items, stopping once most of the time goes in waiting."""
+    """Return `work(item)` of the first items, stopping once most of the time goes in waiting.
+
+    The remaining items are left in the iterator.
+    """
     results = []
     with taking_turns(timeout=1):
         start, busy_before = time.perf_counter(), time.thread_time()
