@@ -47,7 +47,8 @@ class LakeError(Exception):
         self.outlook = outlook
 
     def __reduce__(self) -> Any:
-        self.outlook = outlook_of(self)  # Pickling drops the cause, which may decide the outlook.
+        """Set `outlook` from the error's causes, which pickling drops, and then pickle as usual."""
+        self.outlook = outlook_of(self)
         return super().__reduce__()
 
 
@@ -211,7 +212,11 @@ class TryLaterError(IngestError):
 
 
 def outlook_of(error: BaseException | None) -> Outlook:
-    """Return whether a retry may help, judging by an error or else by the errors that caused it."""
+    """Return an error's `Outlook`: "passing" or "arriving" if a retry may help, or else "final".
+
+    The chain of causes is followed until an error has an outlook other than "final". An `OSError`
+    such as a timeout or a full disk is "passing".
+    """
     if isinstance(error, OSError) and error.errno in _PASSING_ERRNOS:
         return "passing"
     if isinstance(error, LakeError) and error.outlook != "final":
@@ -274,7 +279,10 @@ def check_choice(kind: str, name: object, known: Collection[str]) -> None:
 
 
 def check_count(option: str, value: Any, minimum: int, maximum: int | None = None) -> None:
-    """Raise a UsageError unless an option's value is an integer from `minimum` to any `maximum`."""
+    """Raise a UsageError unless an option's value is an integer from `minimum` to `maximum`.
+
+    Both ends are included, and a `maximum` of None sets no upper limit. A bool is refused.
+    """
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not (is_integer and minimum <= value and (maximum is None or value <= maximum)):
         allowed = (
@@ -309,7 +317,10 @@ def check_flags(options: dict[str, Any], names: str) -> None:
 
 
 def check_unitless(option: str, value: Any) -> None:
-    """Raise a UsageError for a quantity of astropy, unyt or Pint, whose unit NumPy would drop."""
+    """Raise a UsageError for a quantity of astropy, unyt or Pint, whose unit NumPy would drop.
+
+    The first three items of a list or tuple are checked too. xarray objects pass.
+    """
     if isinstance(value, list | tuple):
         for item in value[:3]:  # enough for x, y and z
             check_unitless(option, item)

@@ -1,4 +1,4 @@
-"""Every size that a user or a file can state, and its range. `docs/limits.md` is held to this."""
+"""The allowed range of each size that a user or a file can state, as in `docs/limits.md`."""
 
 from itertools import islice
 from typing import Any, NamedTuple
@@ -7,25 +7,33 @@ from camels_lake.errors import UsageError, check_count
 
 
 class Limit(NamedTuple):
+    """The allowed range of the size that `what` describes, from `least` to `most` inclusive."""
+
     what: str
     most: int
     least: int = 1
 
-    def check(self, word: str, value: Any) -> None:
-        """Raise a UsageError unless the option `word` is a whole number in the range."""
-        check_count(word, value, self.least, self.most)
+    def check(self, option: str, value: Any) -> None:
+        """Raise a UsageError that names `option` unless `value` is a whole number in the range."""
+        check_count(option, value, self.least, self.most)
 
-    def check_length(self, word: str, values: Any) -> None:
-        """Raise a UsageError if a collection has too many items. Copies none, even of a range."""
+    def check_length(self, option: str, values: Any) -> None:
+        """Raise a UsageError if a string, list, tuple, range or array has more than `most` items.
+
+        Any other value passes. `option` names it in the message.
+        """
         if isinstance(values, range):  # whose length may be too great for `len`
             values = values[: self.most + 1]
         sized = isinstance(values, str | list | tuple | range) or getattr(values, "ndim", 0) > 0
         if sized and len(values) > self.most:
-            raise UsageError(f"{word} is too long. {self.what}: at most {self.most:,}.")
+            raise UsageError(f"{option} is too long. {self.what}: at most {self.most:,}.")
 
-    def listed(self, word: str, values: Any) -> list[Any]:
-        """The items of any iterable, even an endless one, unless they are too many."""
-        self.check_length(word, items := list(islice(values, self.most + 1)))
+    def listed(self, option: str, values: Any) -> list[Any]:
+        """Return an iterable's items as a list, or raise a UsageError if they exceed `most`.
+
+        An endless iterable is safe, since at most `most + 1` items are taken.
+        """
+        self.check_length(option, items := list(islice(values, self.most + 1)))
         return items
 
 

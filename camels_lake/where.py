@@ -118,6 +118,7 @@ class Expression:
     is_comparison: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the text, which is parsed again, since closures cannot be pickled."""
         return parse, (self.text,)
 
     def evaluate(self, lookup: Lookup) -> Any:
@@ -170,11 +171,17 @@ def parse(text: str) -> Expression:
 
 @lru_cache(256)
 def _parse(text: str) -> Expression:
-    """Parse text whose type and length have been checked. The result is cached."""
+    """Compile text, whose type and length have been checked, into a cached `Expression`.
+
+    `&`, `|` and `~` are read as `and`, `or` and `not`. Invalid text raises `UsageError`.
+    """
     quoted: dict[str, str] = {}
 
     def respell(token: re.Match[str]) -> str:
-        """Return Python's spelling of a token, or a placeholder for a name in backticks."""
+        """Return Python's spelling of a token, or a placeholder for a name in backticks.
+
+        The placeholder and its name are added to `quoted`.
+        """
         if token["quoted"] is None:
             return _PYTHON_SPELLINGS.get(token[0], " ")
         placeholder = f"_quoted{len(quoted)}_"
@@ -276,12 +283,15 @@ class _Compiler:
     def compile(self, node: ast.expr, depth: int = 0, *, widen: bool = True) -> Evaluator:
         """Return a function that evaluates a node, given a lookup of names.
 
-        With `widen=False`, a node that is just a name keeps its column's single precision.
+        With `widen=False`, a node that is just a name keeps its column's single precision. The
+        names that it uses are added to `self.names`. Syntax that is not allowed, or is nested too
+        deeply, raises `UsageError`.
         """
         if depth > NESTING.most:
             raise UsageError(f"An expression is at most {NESTING.most} operations deep.")
 
         def compile_child(child: ast.expr) -> Evaluator:
+            """Compile an operand of the node, one level deeper."""
             return self.compile(child, depth + 1)
 
         if (name := self.name(node)) is not None:
