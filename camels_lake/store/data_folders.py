@@ -77,6 +77,7 @@ class Freed:
     refused: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
+        """Return a summary in words: products dropped, results kept, space freed and notes."""
         drop, free = ("Would drop", "Would free") if self.dry_run else ("Dropped", "Freed")
         lines = [f"{drop} {listing(self.units, 4)}."] if self.units else []
         labels_by_results: dict[tuple[str, ...], list[str]] = {}
@@ -162,7 +163,9 @@ class NeededFiles:
     def add(self, products: Iterable[tuple[RunKey, str, StoredProduct]]) -> None:
         """Mark as needed the files of stored products, each given as (run, product, stored).
 
-        Reads the manifests of snapshots, which may name columns in earlier data folders.
+        A dropped product needs only its manifest. Reads the manifests of snapshots, which may name
+        columns in earlier data folders. If one is unreadable, the log is brought up to date and any
+        newer version is added instead; without one, this raises `DamagedLakeError`.
         """
         snapshots = []
         for run, product, stored in products:
@@ -192,7 +195,10 @@ class NeededFiles:
             self.add([(run, SNAPSHOT, current)])
 
     def _folder_ids_in_manifest(self, prefix: str) -> set[str] | DamagedLakeError:
-        """Return the IDs of the folders that a snapshot's columns are in, or the read's error."""
+        """Return the IDs of the data folders that contain the columns of the snapshot at `prefix`.
+
+        If its manifest is missing or damaged, the error is returned, not raised.
+        """
         try:
             manifest = read_snapshot_manifest(self.log.storage, prefix)
         except DamagedLakeError as error:
@@ -215,7 +221,7 @@ def condemn_and_remove(
     """Condemn data folders in the commit log, then remove their files and count them in `freed`.
 
     `unneeded` pairs each folder's path with its files to remove. A folder is left alone if a log
-    entry numbered `since` or later has published it.
+    entry numbered `since` or later has published it. A dry run only counts.
     """
     files = {prefix: entries for prefix, entries in unneeded if entries}
     prefixes = list(files)

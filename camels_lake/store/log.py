@@ -114,6 +114,7 @@ class CommitLog:
     """A lake's runs and stored products as of the last entry read, and the means to add entries."""
 
     def __init__(self, storage: Storage, lake_id: str) -> None:
+        """Start as the state of an empty lake, without reading. `open` reads an existing log."""
         self.storage = storage
         self.lake_id = lake_id
         self.marker = LakeMarker.new(lake_id)
@@ -134,7 +135,8 @@ class CommitLog:
     def find(cls, storage: Storage) -> "CommitLog | None":
         """Read the log of the lake in `storage`, or return None if there is no lake.
 
-        No folder is listed. Raises `DamagedLakeError` if an entry is missing.
+        No folder is listed. Raises `DamagedLakeError` if an entry is missing. A lost last entry is
+        instead taken from its copy in `last-commit.json`.
         """
         reads: Iterator[Any] = storage.map_requests(
             lambda read: read(storage), [read_marker, _read_checkpoint, _read_last_commit]
@@ -157,7 +159,10 @@ class CommitLog:
         return log
 
     def _recover_from_copy(self, last: _LastCommit | None) -> None:
-        """Apply the next entry from its copy `last`, or raise if that is no copy of this entry."""
+        """Apply the next entry from its copy `last`, and keep that for `restore_last_entry`.
+
+        Writes nothing. Raises `DamagedLakeError` if `last` is None or is the copy of another entry.
+        """
         if last is None or last.number != self.entries:
             raise self._missing_entry_error(self.entries)
         self._apply(last.commit)
@@ -176,7 +181,11 @@ class CommitLog:
 
     @classmethod
     def open_at_entry(cls, storage: Storage, lake_id: str, entries: int) -> "CommitLog":
-        """Read the log of the lake with the ID `lake_id`, stopping after `entries` entries."""
+        """Read the log of the lake with the ID `lake_id`, stopping after `entries` entries.
+
+        Raises `OutdatedError` if `storage` has no lake or another one, and `DamagedLakeError` if an
+        entry is missing.
+        """
         if (marker := read_marker(storage)) is None or marker.id != lake_id:
             raise OutdatedError(
                 f"The lake that was opened at {storage.location} is not there now. Reopen it, and "
@@ -203,7 +212,10 @@ class CommitLog:
         return self.storage.read(entry_key(self.entries)) is None
 
     def run_contents(self, run: RunKey) -> RunContents:
-        """Return a run's parameters and stored products."""
+        """Return a run's parameters and stored products.
+
+        A twin whose cosmology only catalog headers state gets that of its hydro run.
+        """
         rows = {
             product: rows_by_run[run]
             for product, rows_by_run in self.product_rows.items()
@@ -257,10 +269,10 @@ class CommitLog:
         return [(*key[:2], stored) for key, versions in replaced.items() for stored in versions]
 
     def catch_up(self, ahead: int = 1) -> bool:
-        """Read and apply new entries up to the first absent one.
+        """Read and apply new entries up to the first absent one, and return whether there is a gap.
 
-        Returns whether there is a gap: an entry that exists among the `ahead` that start at the
-        absent one.
+        A gap means that one of the `ahead - 1` entries after the absent one exists, so by default
+        the result is False.
         """
         batch_size = ahead
         while True:
@@ -317,7 +329,10 @@ class CommitLog:
         self._is_checked = True
 
     def restore_last_entry(self) -> None:
-        """Write the last entry again, if only its copy was left."""
+        """Write the last entry again, if only its copy was left.
+
+        Raises `DamagedLakeError` if another writer has used its number meanwhile.
+        """
         if last := self._recovered:
             if not create_record(self.storage, entry_key(last.number), last.commit):
                 raise DamagedLakeError(
@@ -333,15 +348,18 @@ class CommitLog:
         replaces: str | None = None,
         product: str = SNAPSHOT,
     ) -> bool:
-        """Publish a run's parameters and, if given, a stored product. Return whether that was done.
+        """Add a log entry that publishes a run's parameters and, if given, a stored product.
 
         `replaces` is the version of the product that the caller expects to replace, or None if it
-        expects none. Nothing is published if another writer has changed that product first, or if
-        the new data folder has been condemned.
+        expects none. Returns True if the entry was added. Returns False, and publishes nothing, if
+        another writer has changed that product first or the new data folder has been condemned.
         """
 
         def make_commit() -> Commit | None:
-            """Return the entry to add, or None if the log's latest state forbids it."""
+            """Return the entry to add, with any parameters that `run` lacks taken from the lake.
+
+            Returns None if the product's version is not `replaces`, or its folder is condemned.
+            """
             if stored is not None:
                 current = self.stored_product(run.key, product, stored.snapshot)
                 # The current version may be published again, even if a linked run's folder with the
@@ -360,11 +378,15 @@ class CommitLog:
     def condemn(self, prefixes: list[str], since: int) -> list[str]:
         """Add an entry that condemns data folders, and return those that may now be deleted.
 
-        A folder is left out if an entry numbered `since` or later has published it.
+        No later entry may publish a condemned folder. A folder is left out if an entry numbered
+        `since` or later has published it. If all are left out, no entry is added.
         """
 
         def make_commit() -> Commit | None:
-            """Return the entry to add, or None if every folder has been published meanwhile."""
+            """Return an entry that condemns the folders, or None if none is left.
+
+            Folders that entry `since` or a later one has published are left out.
+            """
             published = self._publishing_entries
             unused = [path for path in prefixes if published.get(folder_id_of(path), -1) < since]
             if not unused:
@@ -375,10 +397,11 @@ class CommitLog:
         return commit.condemned if commit else []
 
     def _append(self, make_commit: Callable[[], Commit | None]) -> Commit | None:
-        """Add the commit that `make_commit` returns as the next entry, and return it.
+        """Catch up, then write and apply the commit from `make_commit` as the next entry.
 
         If another writer takes the number first, `make_commit` is called again on the newer state.
-        If it returns None, nothing is added.
+        Returns the commit, or None if `make_commit` does, in which case nothing is added. Also
+        rewrites the copy of the last entry and, every 32 entries, the checkpoint.
         """
         self.check_writable()
         self.catch_up()
@@ -393,7 +416,7 @@ class CommitLog:
         return None
 
     def _copy_last(self, number: int, commit: Commit | None) -> None:
-        """Write the copy of the last entry.
+        """Write entry `number` to `last-commit.json`, ignoring any storage error.
 
         A slow writer may overwrite the copy of a later entry, so any later entries are copied next.
         """
@@ -418,7 +441,11 @@ class CommitLog:
         return msgspec.structs.replace(run, **merged)
 
     def _apply(self, commit: Commit) -> None:
-        """Update the state in memory with the next entry."""
+        """Update the state in memory with the next entry, and count it. Writes nothing.
+
+        The entry's run and stored product replace any earlier versions, and its condemned folders
+        are noted.
+        """
         self.condemned += commit.condemned
         self._condemned_ids.update(map(folder_id_of, commit.condemned))
         if commit.run is not None:

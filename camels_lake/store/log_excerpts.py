@@ -29,9 +29,11 @@ class LogExcerpt:
     """The commit log's contents for some runs, pickled until used, so a scheduler skips them."""
 
     def __init__(self, pickled: bytes) -> None:
+        """Keep a pickled dictionary of `RunContents` by run, without unpickling it."""
         self._pickled = pickled
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickle only the original bytes, even if they have been unpickled since."""
         return LogExcerpt, (self._pickled,)
 
     @cached_property
@@ -68,7 +70,11 @@ class LogVersion:
 def portable_log(
     log: CommitLog, runs: Iterable[RunKey], snapshots: list[int]
 ) -> LogExcerpt | LogVersion:
-    """Return a substitute for `log` with all that these runs' boxes at `snapshots` can read."""
+    """Return a substitute for `log` with all that these runs' boxes at `snapshots` can read.
+
+    It is a `LogExcerpt` with their rows of the index or, if that would exceed `LARGEST_EXCERPT`
+    bytes and the log has no newer entry, a `LogVersion`.
+    """
     excerpt: dict[RunKey, RunContents] = {}
     size = 0
     for run in runs:

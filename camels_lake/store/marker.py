@@ -35,7 +35,10 @@ class _MarkerOfAnyFormat(msgspec.Struct):
 
 
 def read_marker(storage: Storage) -> LakeMarker | None:
-    """Read a lake's marker, or return None if there is no lake. Raise if its format is too new."""
+    """Read a lake's marker, or return None if there is no lake.
+
+    Raises `UsageError` if its format is too new, and `DamagedLakeError` if it is damaged.
+    """
     if (data := storage.read(MARKER)) is None:
         return None
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
@@ -63,6 +66,8 @@ def upgrade_marker(storage: Storage, marker: LakeMarker, *, migrated: bool = Fal
     """Rewrite a lake's marker in the current format, and return the new marker.
 
     This is one atomic step, after which earlier versions of the package refuse the lake.
+    `migrated=True` also sets that flag, which is never cleared. Nothing is written if nothing
+    changes.
     """
     upgraded = LakeMarker(FORMAT, marker.id, marker.first_format, marker.migrated or migrated)
     if upgraded != marker:

@@ -54,21 +54,30 @@ class ProductFiles:
         return self.storage.map_requests
 
     def read(self, key: str) -> Bytes | None:
-        """Return a whole file, or None if it is absent although the product is current."""
+        """Return a whole file, or None if it is absent although the product is current.
+
+        Raises `OutdatedError` if it is absent and the product has been replaced or dropped.
+        """
         data = self.storage.read(key)
         if data is None:
             self._check_current()
         return data
 
     def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:
-        """Return spans of a file, or None if it is absent although the product is current."""
+        """Return spans of a file, or None if it is absent although the product is current.
+
+        Raises `OutdatedError` if it is absent and the product has been replaced or dropped.
+        """
         parts = self.storage.read_spans(key, spans)
         if parts is None:
             self._check_current()
         return parts
 
     def _check_current(self) -> None:
-        """Reread the commit log, and raise `OutdatedError` if the product has another version."""
+        """Reread the commit log, and raise `OutdatedError` if the product has another version.
+
+        The failure is first recorded in `reads`, so that no result made despite it is reused.
+        """
         stored = CommitLog.open(self.storage).stored_product(self.run, self.product, self.snapshot)
         if stored and stored.version != self.version:
             # No input ever has this fingerprint, so a result made despite the error is not reused.

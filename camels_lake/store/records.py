@@ -59,7 +59,8 @@ def create_record(storage: Storage, key: str, record: object) -> bool:
     """Create a record's file unless another writer has, and return whether the file is this one's.
 
     The record must contain something unique to this writer, such as a random token, since the
-    file's contents are what tells who created it.
+    file's contents are what tells who created it. Raises `StorageError` if, after some minutes of
+    retries, it can be neither created nor read.
     """
     data = encode_record(key, record)
     # A retried request, or NFS, can report our own file as somebody else's or as a failure.
@@ -78,7 +79,10 @@ def create_record(storage: Storage, key: str, record: object) -> bool:
 
 
 def read_record(storage: Storage, key: str, record_type: type[T]) -> T | None:
-    """Read the record in the file `key`, or return None if there is no such file."""
+    """Read the record in the file `key`, or return None if there is no such file.
+
+    Raises `DamagedLakeError` if it fails its checksum or cannot be decoded.
+    """
     data = storage.read(key)
     return None if data is None else decode_record(storage, key, data, record_type)
 

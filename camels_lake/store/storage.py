@@ -87,11 +87,13 @@ class Folder:
     is_remote = False
 
     def __init__(self, root: Path) -> None:
+        """Keep the path of the lake's root, without creating or checking the folder."""
         self.root = root
         self.location = self.readable_folder = str(root)
         self._flushing: list[tuple[Path, Future[None]]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the root's path, without any flushes that are under way."""
         return Folder, (self.root,)
 
     @contextmanager
@@ -134,7 +136,11 @@ class Folder:
             raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
 
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
-        """Write a new file from `parts`. This is not atomic, so nobody may read the file yet."""
+        """Write a file from `parts`, creating its folders and overwriting any existing file.
+
+        This is not atomic, so nobody may read the file yet. It is flushed to disk only if this
+        storage came from `durable`.
+        """
         with self._reporting_errors("write", key) as path:
             path.parent.mkdir(parents=True, exist_ok=True)
             flushed = 0
@@ -172,7 +178,10 @@ class Folder:
 
     @contextmanager
     def _temporary_file(self, key: str, data: Bytes) -> Iterator[tuple[Path, Path]]:
-        """Write `data` to a temporary file beside `key`, and yield its path and that of `key`."""
+        """Write `data` to a temporary file beside `key`, and yield its path and that of `key`.
+
+        The temporary file is removed at the end of the block, if it is still there.
+        """
         with self._reporting_errors("write", key) as path:
             path.parent.mkdir(parents=True, exist_ok=True)
             temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
@@ -183,7 +192,10 @@ class Folder:
                 temporary.unlink(missing_ok=True)
 
     def create(self, key: str, data: Bytes) -> bool:
-        """Create a file atomically and durably unless it exists. Return whether it was created."""
+        """Create a file atomically and durably unless it exists. Return whether it was created.
+
+        Raises `StorageError` on a file system without hard links.
+        """
         with self._temporary_file(key, data) as (temporary, path):
             _flush(temporary)
             try:
@@ -211,7 +223,7 @@ class Folder:
                 _flush(path.parent)
 
     def entries(self, prefix: str) -> Iterator[FileEntry]:
-        """Yield every file below `prefix`."""
+        """Yield every file below `prefix`, skipping paths that have vanished or are forbidden."""
 
         def raise_unless_skippable(error: OSError) -> None:
             """Ignore a path that is gone or forbidden, and raise for any other error."""
@@ -232,7 +244,10 @@ class Folder:
                 )
 
     def folders(self, prefix: str) -> list[str]:
-        """Return the names directly below `prefix`, without checking that each is a folder."""
+        """Return the names directly below `prefix`, without checking that each is a folder.
+
+        The list is empty if there is no folder `prefix`.
+        """
         with (
             self._reporting_errors("list", prefix) as path,
             suppress(FileNotFoundError, NotADirectoryError),
@@ -241,7 +256,7 @@ class Folder:
         return []
 
     def delete(self, prefix: str) -> None:
-        """Remove everything below `prefix`."""
+        """Remove the folder `prefix` and everything below it, ignoring any errors."""
         shutil.rmtree(self.root / prefix, ignore_errors=True)
 
     def remove(self, keys: Iterable[str], folder: str = "") -> None:
@@ -270,7 +285,11 @@ Storage = Folder | Bucket | Website
 
 
 def open_storage(location: Location) -> Storage:
-    """Return the storage for a path or URL, without reading or creating anything."""
+    """Return the storage for a path or URL, without reading or creating anything.
+
+    A path or `file://` URL gives a `Folder`, `http(s)://` a `Website` and `s3://` a `Bucket`.
+    Raises `UsageError` for anything else, and for a bucket's URL with a login or a query.
+    """
     if not isinstance(location, str | os.PathLike):
         raise UsageError(f"Expected a path or URL, got {location!r}.")
     text = os.fspath(location)

@@ -70,6 +70,7 @@ class Run(msgspec.Struct, frozen=True):
         """Return the name of the first parameter in `header` that contradicts `stated`, or None.
 
         `stated` defaults to the run's own parameters. An N-body run's `OmegaBaryon` is ignored.
+        Values must agree to 0.2%, and a parameter that `stated` lacks is no conflict.
         """
         stated = self.parameters if stated is None else stated
         for name, value in header.items():
@@ -104,7 +105,7 @@ class StoredProduct(msgspec.Struct, frozen=True):
 
     @property
     def version(self) -> str:
-        """The text that identifies this version, by which a commit names what it replaces."""
+        """The folder ID, followed by " dropped" if dropped. Commits name versions by this."""
         return f"{self.folder_id} dropped" if self.dropped else self.folder_id
 
     @property
@@ -195,14 +196,18 @@ class RunContents:
         return dict(sorted(by_snapshot.items()))
 
     def with_parameters_of(self, run: Run) -> "RunContents":
-        """Return this twin's contents with the table parameters of `run`, a run that shares it."""
+        """Return a copy whose run has its parameter-table values overridden by those of `run`.
+
+        This gives a shared N-body twin the parameters of one of the hydro runs that share it.
+        """
         row = self.run.table_row | run.table_row
         return RunContents(msgspec.structs.replace(self.run, table_row=row), self.rows)
 
     def restricted_to(self, *snapshots: int) -> "RunContents":
         """Return only what boxes at these outputs can read, which is less to send to a worker.
 
-        Whole-run products stay, and so do all catalogs if the run has trees, which link them.
+        Whole-run products stay, and so do all catalogs if the run has trees, which link them. If
+        `WHOLE_RUN` is among the outputs, everything stays.
         """
         if WHOLE_RUN in snapshots:
             return self

@@ -53,6 +53,7 @@ class ChunkReader:
         locations: np.ndarray,
         decoded_sizes: ArrayLike,
     ) -> None:
+        """Build the table of chunks, without reading. Raise `IndexError` for an unknown shard."""
         self.shards = shards
         self.chunks = chunks = np.empty((len(locations), 5), np.int64)
         chunks[:, FILE], chunks[:, OFFSET : SIZE + 1] = shard_indices, locations
@@ -70,7 +71,8 @@ class ChunkReader:
     def read(self, out: np.ndarray, first: int = 0, stop: int | None = None) -> None:
         """Fill the contiguous array `out` with chunks `first` to `stop`, end to end.
 
-        A large read uses all cores, unless it is already part of a task on the thread pool.
+        A large read uses all cores, unless it is already part of a task on the thread pool. Raises
+        `DamagedLakeError` if a chunk is missing or damaged.
         """
         chunks = self.chunks[first:stop]
         if not len(chunks):
@@ -105,9 +107,10 @@ class ChunkReader:
     def _split_by_size(
         self, chunks: np.ndarray, out: np.ndarray, size: int, *, by_shard: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Split chunks into parts of about `size` decoded bytes, each with its part of `out`.
+        """Split chunks into parts of about `size` decoded bytes.
 
-        With `by_shard`, no part spans two shards.
+        Each part comes as (its chunks, `out` from where their decoded bytes start). With
+        `by_shard`, no part spans two shards.
         """
         starts_part = np.diff((chunks[:, TARGET] - chunks[0, TARGET]) // size) != 0
         if by_shard:
@@ -115,7 +118,11 @@ class ChunkReader:
         return _split_at(chunks, out, starts_part)
 
     def _read_local(self, chunks: np.ndarray, out: np.ndarray) -> None:
-        """Read and decode chunks from local files into `out`, in compiled code on this thread."""
+        """Read and decode chunks from local files into `out`, in compiled code on this thread.
+
+        If that fails on a chunk, the rest go through `_read_through_storage`, which either reads
+        them or raises.
+        """
         decoded_count = decode_files(*self.paths, chunks, out)
         if decoded_count < len(chunks):
             # Compiled code failed on a chunk. The storage either reads it, or says what is wrong.

@@ -119,9 +119,10 @@ def _chunk_digests(chunks: np.ndarray) -> bytes:
 def _encode_blocks(
     blocks: Iterable[np.ndarray], chunk_rows: int, compressor: Compressor
 ) -> Iterator[tuple[EncodedChunks, bytes]]:
-    """Encode blocks of rows on all cores, and yield batches of chunks in order, with hashes."""
+    """Encode blocks of rows on all cores, and yield (batch of chunks, their hashes) in order."""
 
     def encode(rows: np.ndarray) -> tuple[EncodedChunks, bytes]:
+        """Split rows into zero-padded chunks, and return (the encoded chunks, their hashes)."""
         chunks = _as_chunks(rows, chunk_rows)
         return compressor.encode(chunks), _chunk_digests(chunks)
 
@@ -138,9 +139,10 @@ def write_column(
     blocks: Iterable[np.ndarray],
     chunk_rows: int = CHUNK_ROWS,
 ) -> ShardedColumn:
-    """Write a column of `rows` rows to the folder `path`, and return its description.
+    """Write the shards of a column of `rows` rows to the folder `path`, and return its description.
 
-    `blocks` gives the rows in order. Each block but the last must be a whole number of chunks.
+    `blocks` gives the rows in order. Each block but the last must be a whole number of chunks. The
+    compressor is chosen by trials on the first block. No `zarr.json` is written.
     """
     blocks = iter(blocks)
     first = next(blocks)
@@ -171,6 +173,7 @@ class ColumnReader:
     """A reader of ranges of a column's rows, which verifies every byte. Threads may share one."""
 
     def __init__(self, storage: Storage, column: ShardedColumn) -> None:
+        """Set up empty caches, and prefetching if the storage is remote. Reads nothing."""
         self.storage = storage
         self.column = column
         self._readers: dict[int, ChunkReader] = {}  # by shard
@@ -180,14 +183,16 @@ class ColumnReader:
         self._earlier_stops: set[int] = set()
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickle only the storage and the column's description, without the caches."""
         return ColumnReader, (self.storage, self.column)
 
     def read(
         self, start: int = 0, stop: int | None = None, empty: Callable[..., np.ndarray] = np.empty
     ) -> np.ndarray:
-        """Return rows `start` to `stop`, in an array that `empty` allocates.
+        """Return rows `start` to `stop` (by default the end), in an array that `empty` allocates.
 
-        A large read is decoded on all cores. Consecutive remote reads start prefetching.
+        A large read is decoded on all cores. Consecutive remote reads start prefetching. Raises
+        `DamagedLakeError` if a shard is missing or damaged.
         """
         column = self.column
         chunk_rows, per_shard = column.chunk_rows, column.chunks_per_shard

@@ -31,6 +31,7 @@ class ReadAhead:
     readable_folder = None
 
     def __init__(self, storage: Storage) -> None:
+        """Wrap `storage`, and create the thread pool that will fetch pages. Fetches nothing yet."""
         self._storage = storage
         self.location, self.map_requests = storage.location, storage.map_requests
         self._pages: dict[tuple[str, int], _PrefetchedPage] = {}
@@ -39,7 +40,7 @@ class ReadAhead:
         self._pool = ThreadPoolExecutor(_PAGES_AHEAD, "camels-lake-ahead")
 
     def prefetch(self, key: str, start: int, size: int) -> None:
-        """Start fetching the pages from byte `start` on, in a file of `size` bytes.
+        """Start fetching the next few 2 MiB pages from byte `start`, in a file of `size` bytes.
 
         No page is fetched twice, and only the most recent pages are kept.
         """
@@ -55,7 +56,11 @@ class ReadAhead:
                 del self._pages[oldest]
 
     def read_spans(self, key: str, spans: Spans) -> Sequence[Bytes] | None:
-        """Return the bytes of each span of a file, from prefetched pages or else from storage."""
+        """Return the bytes of each span of a file, or None if the file is absent.
+
+        A single span is served from prefetched pages if they cover it. Anything else is read from
+        storage.
+        """
         prefetched = self._read_from_pages(key, *spans[0]) if len(spans) == 1 else None
         return self._storage.read_spans(key, spans) if prefetched is None else [prefetched]
 

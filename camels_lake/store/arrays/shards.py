@@ -100,7 +100,10 @@ def write_shards(
     pieces = _split_between_shards(batches, per_shard)
 
     def shard_parts(chunk_count: int) -> Iterator[Bytes]:
-        """Yield the bytes of the next `chunk_count` chunks, then those of their index."""
+        """Yield the bytes of the next `chunk_count` chunks, then those of their index.
+
+        Also appends the size of the shard to `shard_sizes`.
+        """
         index = np.full((per_shard, 2), _ABSENT, "<u8")
         offsets, sizes = index[:chunk_count].T
         filled = 0
@@ -142,6 +145,7 @@ class Shard:
     """
 
     def __init__(self, storage: Storage, key: str, size: int, slots: int) -> None:
+        """Work out the byte offset at which the index starts, without reading the file."""
         self.storage, self.key, self.size = storage, key, size
         self.index_start = size - 16 * slots - 4
 
@@ -165,7 +169,10 @@ class Shard:
         return np.frombuffer(stored, "<u8").reshape(-1, 2)
 
     def read(self, spans: list[tuple[int, int]]) -> list[memoryview]:
-        """Return the bytes of each (start, stop) span. Raise if the file is missing or short."""
+        """Return the bytes of each (start, stop) span, still compressed.
+
+        Raises `DamagedLakeError` if the file is missing or too short.
+        """
         parts = self.storage.read_spans(self.key, spans)
         if parts is None:
             raise self.damage_error("is missing")
@@ -174,9 +181,9 @@ class Shard:
         return [memoryview(part) for part in parts]
 
     def verify_checksum(self, stored: memoryview, what: str) -> memoryview:
-        """Verify the checksum that ends `stored`, and return the bytes before it.
+        """Verify the four-byte checksum that ends `stored`, and return the bytes before it.
 
-        `what` names those bytes in the error.
+        Raises `DamagedLakeError` if it does not match. `what` names those bytes in the error.
         """
         if _checksum(stored[:-4]) != stored[-4:]:
             raise self.damage_error(f"fails the checksum of {what}")

@@ -33,10 +33,12 @@ class Bucket(RemoteStorage):
     """A lake's files under an `s3://` URL, with the same methods as `Folder`."""
 
     def __init__(self, url: str, region: str | None = None) -> None:
+        """Keep the URL and any region that overrides the configured one. Makes no connection."""
         self.location = url.rstrip("/")
         self._region = region  # set once the bucket turns out not to be in the configured region
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a plain `Bucket` with the same URL and region."""
         return Bucket, (self.location, self._region)
 
     @contextmanager
@@ -73,7 +75,7 @@ class Bucket(RemoteStorage):
         """Return an object's bytes, or the range in `options`, or None if the object is absent."""
 
         def send(store: Any) -> Bytes | None:
-            """Make the request. A range beyond the end of the object gives no bytes."""
+            """Request the object. Return None if it is absent, and b"" for a range past its end."""
             try:
                 return memoryview(store.get(key, options=options).bytes())
             except FileNotFoundError:
@@ -115,7 +117,10 @@ class Bucket(RemoteStorage):
 
     @contextmanager
     def durable(self) -> Iterator["Bucket"]:
-        """Yield a storage that uploads in the background, and wait for its uploads at the end."""
+        """Yield a storage that uploads in the background, and wait for its uploads at the end.
+
+        Only small files go up in the background. The error of a failed upload is raised.
+        """
         with ThreadPoolExecutor(_UPLOADS_AT_ONCE, "camels-lake-upload") as pool:
             writer = _ConcurrentUploadBucket(self, pool)
             yield writer
@@ -166,12 +171,16 @@ class _ConcurrentUploadBucket(Bucket):
     """A bucket that uploads small files concurrently, since one product has up to hundreds."""
 
     def __init__(self, bucket: Bucket, pool: ThreadPoolExecutor) -> None:
+        """Copy the URL and region of `bucket`, and run a limited number of uploads on `pool`."""
         super().__init__(bucket.location, bucket._region)
         self._pool, self._upload_slots = pool, threading.Semaphore(_UPLOADS_AT_ONCE)
         self.uploads: dict[str, Future[None]] = {}
 
     def _write_small(self, key: str, data: bytes) -> None:
-        """Start a background upload, after raising the error of any earlier one that failed."""
+        """Start a background upload, after raising the error of any earlier one that failed.
+
+        Waits first if the most uploads allowed are already under way.
+        """
         for upload in list(self.uploads.values()):
             if upload.done():
                 upload.result()
@@ -189,7 +198,8 @@ class _ConcurrentUploadBucket(Bucket):
 def _storage_error(action: str, cause: str) -> StorageError:
     """Return the error to raise when `action` failed with obstore's message `cause`.
 
-    Secrets are left out. If access was refused, the cached connections are discarded too.
+    Secrets are left out, and a timeout or server error is marked as temporary. If access was
+    refused, the result is an `AccessRefusedError`, and the cached connections are discarded.
     """
     # Only the code and message of S3's XML are shown: the rest repeats the access key and token.
     summary, _, body = cause.partition("<")

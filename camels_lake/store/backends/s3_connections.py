@@ -53,7 +53,11 @@ def forget_connections() -> None:
 
 @functools.lru_cache(32)
 def _connect(url: str, region: str | None, writing: bool, environment: Environment) -> Any:
-    """Create obstore's store for a URL. `environment` is the `AWS_*` variables and their values."""
+    """Create and cache obstore's store for a URL, with timeouts for reading or for writing.
+
+    `environment` is the `AWS_*` variables and their values. Unless those give both the credentials
+    and the endpoint, botocore looks for the rest.
+    """
     from obstore.store import S3Store
 
     names = {name for name, _ in environment}
@@ -75,6 +79,7 @@ def _options_from_botocore(environment: Environment) -> dict[str, Any]:
 
     Credentials come from ~/.aws, single sign-on or the machine's role; without any, requests are
     anonymous. obstore itself reads no files, and without keys it insists on EC2's metadata service.
+    Raises `StorageError` if credentials cannot be loaded, as when a login has expired.
     """
     import botocore.exceptions
     import botocore.session
@@ -97,7 +102,10 @@ def _options_from_botocore(environment: Environment) -> dict[str, Any]:
 
 
 def _current_keys(credentials: Any) -> dict[str, Any]:
-    """Return the current keys of botocore's credentials, in the form that obstore asks for."""
+    """Return the current keys of botocore's credentials, in the form that obstore asks for.
+
+    They are marked to expire in nine minutes, so that obstore asks again.
+    """
     key, secret, token, *_ = credentials.get_frozen_credentials()
     expiry = datetime.now(UTC) + _KEY_LIFETIME
     return {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": expiry}

@@ -16,12 +16,16 @@ class Website(RemoteStorage):
     """A lake's files under an `http://` or `https://` URL. Every method that writes raises."""
 
     def __init__(self, url: str) -> None:
+        """Parse the URL of the lake's root. Makes no request."""
         self._tree = WebTree.from_url(url, StorageError)
         self.location = str(self._tree.root)
         self._supports_ranges = False
 
     def read(self, key: str) -> bytes | None:
-        """Return a whole file, or None if it is absent."""
+        """Return a whole file, or None if it is absent.
+
+        Raises `StorageError` if the server does not support range requests.
+        """
         # Ask for a range first, so that a server without ranges is refused when the lake is opened.
         if not self._supports_ranges and not self.touch(key):
             return None
@@ -32,12 +36,19 @@ class Website(RemoteStorage):
         return self._get(key, (start, stop))
 
     def _get(self, key: str, span: tuple[int, int] | None) -> bytes | None:
-        """Return a span of a file (all of it without one), trying again if the download breaks."""
+        """Return a span of a file (all of it without one), or None if the file is absent.
+
+        A download that breaks is tried again.
+        """
         path = self._tree.root / key
         return self._tree.with_retries(path, partial(self._get_once, key, span))
 
     def _get_once(self, key: str, span: tuple[int, int] | None) -> bytes | None:
-        """Download a file or a span of it once. Return None if the file is absent."""
+        """Download a file or a span of it once. Return None if the file is absent.
+
+        A span beyond the end gives no bytes. Raises `StorageError` if the server ignores the range,
+        and otherwise remembers that it supports ranges.
+        """
         if span:
             headers = {"Range": f"bytes={span[0]}-{span[1] - 1}"}
         else:

@@ -62,10 +62,12 @@ class _LazyFields(Mapping[str, PackedField]):
     __slots__ = "_decoded", "_packed"
 
     def __init__(self, packed: msgspec.Raw) -> None:
+        """Decode only the field names from MessagePack, leaving their descriptions encoded."""
         self._packed = _decode_names(packed)
         self._decoded: dict[str, PackedField] = {}
 
     def __getitem__(self, name: str) -> PackedField:
+        """Return a field's description, which is decoded on first use and then kept."""
         field = self._decoded.get(name)
         if field is None:
             field = self._decoded[name] = _decode_field(self._packed[name])

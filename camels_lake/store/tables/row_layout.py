@@ -54,6 +54,7 @@ class RowLayout:
     """
 
     def __init__(self, lengths: list[int], heights: list[int]) -> None:
+        """Compute the first row of each table and of each chunk, and each table's first chunk."""
         starts = [0, *itertools.accumulate(lengths)]
         self.rows, self.starts = starts[-1], np.array(starts)
         firsts = list(map(np.arange, starts[:-1], starts[1:], heights))

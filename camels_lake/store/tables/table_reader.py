@@ -24,7 +24,10 @@ class PackedTableReader(TableFiles):
         return TableStack([self]).field(name, component).read(rows)
 
     def with_fields(self, names: Iterable[str]) -> "PackedTableReader":
-        """Return a reader of only some fields, which is small enough to keep for many boxes."""
+        """Return a reader of only some fields, which is small enough to keep for many boxes.
+
+        The copy leaves out the minimum and maximum of each chunk.
+        """
         table = self.table
         fields = {n: msgspec.structs.replace(table.fields[n], bounds=b"") for n in names}
         groups = {field.dtype: table.dtype_groups[field.dtype] for field in fields.values()}

@@ -68,6 +68,7 @@ class TableStack:
     """Packed tables placed end to end. With `is_slow`, many files are read concurrently."""
 
     def __init__(self, readers: Sequence[TableFiles], *, is_slow: bool = False) -> None:
+        """Number the rows of all tables, without reading. Remote storage always counts as slow."""
         self.readers, self.is_slow = readers, is_slow or readers[0].storage.is_remote
         self.tables = [reader.table for reader in readers]
         self.layout = RowLayout([t.rows for t in self.tables], [t.chunk_rows for t in self.tables])
@@ -77,7 +78,10 @@ class TableStack:
         return common_value([name in table.fields for table in self.tables])
 
     def field(self, name: str, component: int | None = None) -> "FieldReader":
-        """Return a reader of a field, or of one component of it."""
+        """Return a reader of a field, or of one component of it.
+
+        Raises `BoxesDifferError` if its dtype or shape differs between the tables.
+        """
         return FieldReader(self, self._fields(name), component)
 
     def bounds(self, name: str, component: int = 0) -> np.ndarray | None:
@@ -96,7 +100,10 @@ class TableStack:
         return np.frombuffer(b"".join(extremes), fields[0].dtype).reshape(2, -1)
 
     def _fields(self, name: str) -> list[PackedField]:
-        """Return a field's description in each table, checking that dtypes and shapes agree."""
+        """Return a field's description in each table.
+
+        Raises `BoxesDifferError` if their dtypes or row shapes differ.
+        """
         fields = [table.fields[name] for table in self.tables]
         common_value([(field.dtype, field.row_shape) for field in fields])
         return fields
@@ -132,6 +139,7 @@ class _RowCopier:
         out: np.ndarray,
         height: int,
     ) -> None:
+        """Keep the plan, and a view of `out` as unsigned integers to copy into. Reads nothing."""
         self._chunks, self._plan, self._height = chunks, plan, height
         self._rows_by_chunk = rows_by_chunk[1:]  # the plan already has the chunks' numbers
         self._out = out.view(f"u{out.itemsize}")  # one compiled loop serves all types of a size
@@ -142,9 +150,10 @@ class _RowCopier:
         return [entries[first : first + step] for first in range(0, len(entries), step)]
 
     def read_local(self) -> list[range]:
-        """Read local files without the GIL, and return the plan's entries that are left to read.
+        """Copy the selected rows from local files to `out`, in parallel and without the GIL.
 
-        Entries are left if their files proved slow or unreadable.
+        Returns the ranges of the plan's entries that are left to read, because their files proved
+        slow or unreadable.
         """
         from camels_lake.kernels.io.chunks import workspace
         from camels_lake.kernels.io.table_rows import read_rows
@@ -152,7 +161,7 @@ class _RowCopier:
         step = max(1, _BLOCK_BYTES // (self._height * self._out.itemsize))
 
         def read(entries: range) -> range:
-            """Read one task's entries, and return those that are left."""
+            """Copy the selected rows of some entries to `out`, and return the entries left."""
             part = slice(entries.start, entries.stop)
             buffer = np.empty(min(step, len(entries)) * self._height, self._out.dtype)
             source = workspace.blosc.pointer, workspace.stored, *self._chunks.paths
@@ -164,9 +173,9 @@ class _RowCopier:
         return list(filter(None, thread_map(read, tasks) if cores() > 1 else map(read, tasks)))
 
     def read_concurrently(self, entries: range) -> None:
-        """Read some of the plan's entries, many files at once so that their waits overlap.
+        """Copy the selected rows of some of the plan's entries to `out`, many files at once.
 
-        Raises `DamagedLakeError` if a file is damaged.
+        This overlaps the waits for slow files. Raises `DamagedLakeError` if a file is damaged.
         """
         from camels_lake.kernels.io.table_rows import HEIGHT, SHARD, copy_rows
 
@@ -196,6 +205,11 @@ class FieldReader:
     """
 
     def __init__(self, stack: TableStack, fields: list[PackedField], component: int | None) -> None:
+        """Find the shards, and any known chunk locations, of the field in each table.
+
+        `fields` has its description in each table. Reads nothing. Raises `IndexError` if the field
+        has no such component.
+        """
         self.layout, self._is_slow = stack.layout, stack.is_slow
         self.dtype, field_width = np.dtype(fields[0].dtype), fields[0].width
         self.row_shape = fields[0].row_shape if component is None else ()
@@ -221,7 +235,11 @@ class FieldReader:
             self._locations = np.frombuffer(b"".join(locations), LOCATION_DTYPE).reshape(-1, 2)
 
     def read(self, rows: RowSelection = slice(None)) -> np.ndarray:
-        """Return the field's values at the selected rows, with shape (rows, *row_shape)."""
+        """Return the field's values at the selected rows, with shape (rows, *row_shape).
+
+        Row numbers may come in any order, and one outside the tables raises `IndexError`. A slice
+        must have a step of 1.
+        """
         count = count_rows(rows, self.layout.rows)
         if not count * self._width:
             return np.empty((count, *self.row_shape), self.dtype)
@@ -253,7 +271,10 @@ class FieldReader:
         return out.reshape(count, *self.row_shape)
 
     def _group_by_chunk(self, rows: RowSelection) -> _RowsByChunk:
-        """Group the selected rows by the chunk that contains them."""
+        """Group the selected rows by the chunk that contains them.
+
+        Raises `IndexError` if a row number is negative or beyond the last row.
+        """
         from camels_lake.kernels.io.table_rows import group_by_chunk
 
         total, chunk_starts = self.layout.rows, self.layout.chunk_starts

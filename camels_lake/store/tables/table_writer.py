@@ -50,7 +50,8 @@ def write_packed_table(
     """Write arrays of equal length as a packed table at `path`, and return its description.
 
     `height` is the number of rows in a chunk. Each field is converted to a NumPy array only when it
-    is written, so a lazy array may load its values then.
+    is written, so a lazy array may load its values then. Only the shards are written, not
+    `zarr.json` or a manifest.
     """
     [rows] = {values.shape[0] for values in fields.values()} or {0}
     height = height or packed_tables.CHUNK_ROWS
@@ -96,7 +97,10 @@ def _write_dtype_group(
     sizes: list[np.ndarray] = []
 
     def batches() -> Generator[EncodedChunks]:
-        """Yield the fields' encoded chunks, recording each field's summary and chunk sizes."""
+        """Yield the fields' encoded chunks, in order.
+
+        Appends each field's (fingerprint, bounds) to `summaries`, and its chunks' sizes to `sizes`.
+        """
         for field in _encode_fields(list(fields.values()), dtype, chunk_rows):
             summaries.append((field.fingerprint, field.bounds))
             sizes.extend(batch.sizes for batch in field.batches)
@@ -143,7 +147,11 @@ def _encode_fields(fields: list[Any], dtype: str, chunk_rows: int) -> Iterator[_
 
 
 def _encode_field(field: Any, dtype: str, chunk_rows: int) -> _EncodedField:
-    """Split a field into columns and chunks, and compress those on all cores."""
+    """Split a field into columns and chunks, and compress those on all cores.
+
+    The result also has the field's fingerprint and, unless there are very many chunks, the minimum
+    and maximum of each.
+    """
     values = np.ascontiguousarray(np.asarray(field), dtype)
     rows, width = len(values), math.prod(values.shape[1:])
     starts = np.arange(0, rows, chunk_rows)
