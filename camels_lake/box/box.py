@@ -47,7 +47,8 @@ def open_cutout(
 ) -> "Cutout | None":
     """Return the cutout that the options describe, or None if they ask for the whole species.
 
-    A whole species needs no compiled code, so the module of cutouts is imported only on demand.
+    Making a cutout reads positions or membership to find its rows. A whole species needs no
+    compiled code, so the module of cutouts is imported only on demand.
     """
     if not given_options(region) and not recenter:
         return None
@@ -77,6 +78,7 @@ class Box(TracedBox):
     """
 
     def __repr__(self) -> str:
+        """Return the box's label, redshift and side in comoving Mpc/h."""
         return f"<Box {self._reader.label}, z = {self.redshift:.2f}, {self.size:g} Mpc/h>"
 
     def cache_identity(self) -> object:
@@ -533,6 +535,7 @@ class Box(TracedBox):
         runs, outputs = {run.name: run}, [reader.snapshot]
 
         def reader_with_trees(run_name: str) -> BoxReader | None:
+            """Return this box's reader, whatever the name, or None if it lacks these trees."""
             return reader if reader.has(kind) else None
 
         return Trees(kind, run.suite, run.volume, runs, reader_with_trees, lambda: outputs)

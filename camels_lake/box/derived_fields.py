@@ -50,7 +50,7 @@ class DerivedField:
 
     @property
     def arguments(self) -> list[str]:
-        """The names of the function's required arguments: both fields and numbers of the box."""
+        """The names of the function's required arguments: fields, `a`, `h` and run parameters."""
         return [p.name for p in self._parameters]
 
     @property
@@ -82,7 +82,10 @@ _registered: dict[str, DerivedField] = {}
 
 
 def registered_fields() -> dict[str, DerivedField]:
-    """Return the derived fields that the user has registered in this process, by name."""
+    """Return the derived fields that the user has registered in this process, by name.
+
+    The result is the registry itself, not a copy.
+    """
     return _registered
 
 
@@ -135,7 +138,11 @@ def derived_field(
     check_choice("system", system, UNIT_SYSTEMS)
 
     def register(function: F) -> F:
-        """Check the function's name and arguments, and register it."""
+        """Register the function under its name, replacing any earlier one, and return it.
+
+        Raises a UsageError if the name is reserved, or unless the function takes at least one field
+        and all its required arguments can be passed by keyword.
+        """
         name = getattr(function, "__name__", repr(function))
         if not name.isidentifier() or name in (*FIELDS, *MAP_FIELDS, *CONSTANTS, "source_row"):
             raise UsageError(

@@ -53,7 +53,7 @@ def temperature(InternalEnergy: Array, ElectronAbundance: Array) -> Array:
 
 @_formula("Pressure")
 def pressure(InternalEnergy: Array, Density: Array) -> Array:
-    """Return the thermal pressure of an ideal gas with an adiabatic index of 5/3."""
+    """Return the thermal pressure of a monatomic ideal gas, in (Msun/h) (km/s)^2/(cMpc/h)^3."""
     return 2 / 3 * Density * InternalEnergy
 
 
@@ -99,7 +99,7 @@ def speed(Velocities: Array) -> Array:
 
 @_formula("MagneticFieldStrength")
 def magnetic_field_strength(MagneticField: Array) -> Array:
-    """Return the magnitude of the magnetic field."""
+    """Return the magnitude of the magnetic field, in a^-2 h G."""
     return _magnitude(MagneticField)
 
 

@@ -31,6 +31,10 @@ class SpectrumFiles:
     """
 
     def __init__(self, reader: BoxReader) -> None:
+        """Find in the lake's index which species have a spectrum.
+
+        Raises a MissingDataError if the published spectra were not ingested.
+        """
         self._reader = reader
         rows = zip(PRODUCTS["pk"].tables, reader.row_counts("pk"), strict=False)
         self.letters = {letter for letter, count in rows if count != NO_TABLE}
@@ -109,6 +113,10 @@ class MapFiles:
     """
 
     def __init__(self, reader: BoxReader) -> None:
+        """Read the number and size of the maps from their manifest, and record that dependency.
+
+        Raises a MissingDataError if the maps were not ingested.
+        """
         self._reader = reader
         self.slabs, self.pixels = reader.table_manifest("cmd").header.totals
         reader.record_dependency("cmd/")

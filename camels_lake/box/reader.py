@@ -105,6 +105,7 @@ class BoxReader:
     def __init__(
         self, storage: Storage, run_contents: RunContents, snapshot: int, user_fields: UserFields
     ) -> None:
+        """Start with recording on, no dependencies and no manifests. Reads nothing."""
         self.storage = storage
         self.run_contents = run_contents
         self.run = run_contents.run
@@ -117,6 +118,7 @@ class BoxReader:
         self._table_manifests: dict[str, TableContents] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickle with only this output's part of the index, and no dependencies or manifests."""
         return BoxReader, (
             self.storage,
             self.run_contents.restricted_to(self.snapshot),
@@ -125,7 +127,10 @@ class BoxReader:
         )
 
     def cache_identity(self) -> object:
-        """Return what distinguishes this box in the cache key of a function that refers to it."""
+        """Return what distinguishes this box in the cache key of a function that refers to it.
+
+        That is a hash of the run, the output and its products' versions, and the user's fields.
+        """
         index_rows = self.run_contents.restricted_to(self.snapshot).rows.items()
         data_folders = {
             product: rows["folder_id"].tobytes()
@@ -145,7 +150,10 @@ class BoxReader:
         return reader
 
     def at_output(self, snapshot: int) -> "BoxReader":
-        """Return a reader of the same run at another output, which records no dependencies."""
+        """Return a reader of the same run at another output, which records no dependencies.
+
+        It has none of the user's derived fields.
+        """
         return BoxReader(self.storage, self.run_contents, snapshot, {}).without_recording()
 
     @property
@@ -171,7 +179,10 @@ class BoxReader:
         return self.peek_product(product) is not None
 
     def require_product(self, product: str) -> StoredProduct:
-        """Return the index's entry for a product. Raise a MissingDataError if it has none."""
+        """Return the index's entry for a product. Raise a MissingDataError if it has none.
+
+        Either way, this records a dependency on the product's presence.
+        """
         self.has(product)
         if stored := self.peek_product(product):
             return stored
@@ -184,11 +195,14 @@ class BoxReader:
 
     @property
     def snapshot_product(self) -> StoredProduct:
-        """The index's entry for the box's particles, which must have been ingested."""
+        """The index's entry for the box's particles. Raises a MissingDataError if there is none."""
         return self.require_product(SNAPSHOT)
 
     def row_counts(self, product: str) -> tuple[int, ...]:
-        """Return the length of each of a product's tables. Reads only the index."""
+        """Return the length of each of a product's tables. Reads only the index.
+
+        Records a dependency. Raises a MissingDataError if the product was not ingested.
+        """
         rows = self.require_product(product).rows
         self.record_dependency(f"{ROWS}/{product}")
         return rows
@@ -200,20 +214,29 @@ class BoxReader:
         return self.run.parameters
 
     def cosmology(self, name: str) -> float:
-        """Return a cosmological parameter with all its digits, or NaN if nothing states it."""
+        """Return a cosmological parameter with all its digits, or NaN if nothing states it.
+
+        Records a dependency on it.
+        """
         if self.recording:
             self.record_dependency(f"{COSMOLOGY}/{name}")
         return self.run.precise_parameter(name)
 
     def derived_field(self, name: str) -> DerivedField | None:
-        """Return the formula of the user's or the built-in derived field `name`, or None."""
+        """Return the formula of the user's or the built-in derived field `name`, or None.
+
+        Records a dependency on the formula, or on its absence.
+        """
         self.record_dependency(f"{DERIVED}/{name}")
         if name in self.user_fields:
             return self.user_fields[name].value
         return BUILT_IN_FIELDS.get(name)
 
     def map_field(self, name: str) -> MapField | None:
-        """Return the definition of a named map, such as `Mgas`, or None for any other name."""
+        """Return the definition of a named map, such as `Mgas`, or None for any other name.
+
+        Records a dependency on the definition, or on its absence.
+        """
         self.record_dependency(f"{MAP}/{name}")
         return MAP_FIELDS.get(name)
 
@@ -272,7 +295,10 @@ class BoxReader:
 
     @property
     def manifest(self) -> SnapshotManifest:
-        """The manifest of the box's snapshot, which is read on first use."""
+        """The manifest of the box's snapshot, which is read on first use.
+
+        That records a dependency on the header, or raises a MissingDataError without a snapshot.
+        """
         # Before Python 3.12, cached_property would make all boxes wait for one another's reads.
         if self._manifest is None:
             self._manifest = read_snapshot_manifest(self.files(SNAPSHOT), self.prefix)
@@ -280,7 +306,11 @@ class BoxReader:
         return self._manifest
 
     def table_manifest(self, product: str) -> TableContents:
-        """Return the manifest of a product other than the snapshot, which is read on first use."""
+        """Return the manifest of a product other than the snapshot, which is read on first use.
+
+        Raises a MissingDataError if the product was not ingested, and a SourceError if its scale
+        factor differs from the box's.
+        """
         if product not in self._table_manifests:
             self._check_time(product)
             self._table_manifests[product] = read_table_contents(
@@ -297,7 +327,10 @@ class BoxReader:
         )
 
     def accept_manifest(self, product: str, key: str, data: Bytes) -> None:
-        """Decode and keep a product's manifest, from bytes that the caller has read already."""
+        """Decode and keep a product's manifest, from bytes that the caller has read already.
+
+        Raises a SourceError if the product's scale factor differs from the box's.
+        """
         self._check_time(product)
         self._table_manifests[product] = decode_record(self.storage, key, data, TableContents)
 
@@ -322,7 +355,11 @@ class BoxReader:
         return PackedTableReader(self.files(product), self.table_manifest(product).tables[table])
 
     def fingerprint(self, name: str) -> str:
-        """Return the present fingerprint of the input `name`, without recording a dependency."""
+        """Return the present fingerprint of the input `name`, without recording a dependency.
+
+        It is a hash or a short text, such as "absent", that changes whenever the input does. The
+        class's docstring lists the names. A manifest may have to be read.
+        """
         if name == PARAMETERS:
             return fingerprint(self.run.parameters)
         if name == FRAME:
@@ -356,7 +393,11 @@ class BoxReader:
         return self._snapshot_fingerprint(name)
 
     def _snapshot_fingerprint(self, name: str) -> str:
-        """Return the fingerprint of the snapshot's header, a type's list of fields, or a column."""
+        """Return the fingerprint of the snapshot's header, a type's list of fields, or a column.
+
+        It is "not ingested" for a column that only the source has, and "absent" for one that it
+        lacks too, or if there is no snapshot.
+        """
         if not self.peek_product(SNAPSHOT):
             return "absent"
         if name == HEADER:
@@ -373,7 +414,8 @@ class BoxReader:
     def _table_fingerprint(self, product: str, name: str) -> str:
         """Return the fingerprint of part of a product other than the snapshot.
 
-        `name` is "" for its header, "Group/" for a table's list of fields, or "Group/GroupPos".
+        `name` is "" for its header, "Group/" for a table's list of fields, or "Group/GroupPos". A
+        field that is not stored gives "absent".
         """
         manifest = self.table_manifest(product)
         table, _, field = name.partition("/")
@@ -387,7 +429,10 @@ class BoxReader:
         return fields[field].fingerprint + _quantity_fingerprint(field)
 
     def stored_bytes(self, name: str) -> int:
-        """Return the compressed size of the input `name` if it is a column, and otherwise 0."""
+        """Return the compressed size in bytes of the input `name` if it is a column, or else 0.
+
+        For a field of a packed table, this is an estimate: its share of all columns of its dtype.
+        """
         kind, _, path = name.partition("/")
         if kind in PARTICLE_TYPES and self.peek_product(SNAPSHOT) and kind in self.manifest.tables:
             column = self.manifest.tables[kind].arrays.get(path.partition("/")[0])
@@ -418,7 +463,8 @@ def open_manifests(readers: Sequence[BoxReader], product: str) -> bool:
     """Read a product's manifest for many boxes at once, and return whether reading was slow.
 
     Local files are read in one compiled loop. Once that has to wait, and for remote files, the rest
-    are requested many at a time. A single box is left to read its manifest on first use.
+    are requested many at a time. A single box is left to read its manifest on first use. Each
+    reader keeps its own manifest.
     """
     if len(readers) == 1:
         return False

@@ -54,6 +54,10 @@ class StarFormationLog:
     """
 
     def __init__(self, reader: BoxReader) -> None:
+        """Open the log's table and record a dependency on all its columns. Reads no rows.
+
+        Raises a MissingDataError if the log was not ingested.
+        """
         self._steps = _open_log(reader)
 
     def rates(self) -> tuple[np.ndarray, np.ndarray]:
@@ -81,7 +85,11 @@ class StarFormationLog:
 
 
 def sfr_log(reader: BoxReader, units: Units, repeats: bool) -> xr.Dataset:
-    """Read the log into the Dataset that `Box.sfr_log` describes."""
+    """Read a run's `sfr.txt` into a Dataset over `row`, with the coordinates `a` and `z`.
+
+    Unless `repeats` is true, steps that a restart superseded are left out. Masses are in `units`,
+    and physical ones raise a MissingDataError if h is unknown.
+    """
     check_choice("units", units, UNIT_SYSTEMS)
     check_flags({"repeats": repeats}, "repeats")
     steps = _open_log(reader)

@@ -80,7 +80,7 @@ def dependencies_of(box: TracedBox) -> Dependencies:
 def trace(box: B, compute: Callable[[B], T]) -> tuple[T, Dependencies]:
     """Return `compute(box)`, and the inputs that this call alone read.
 
-    Those inputs are recorded in `box` as well.
+    Those inputs are recorded in `box` as well. That happens even if `compute` raises.
     """
     traced = with_empty_trace(box)
     try:
@@ -152,7 +152,7 @@ def depends_on_dropped_data(box: TracedBox, dependencies: Dependencies) -> bool:
 
 
 def stored_bytes(box: TracedBox, names: Iterable[str]) -> int:
-    """Return the total compressed size of those among the named inputs that are columns."""
+    """Return the total compressed size, in bytes, of those of the named inputs that are columns."""
     inputs = _with_readers(box, dict.fromkeys(names, ""))
     return sum(reader.stored_bytes(name) for reader, name, _ in inputs if reader)
 

@@ -95,6 +95,11 @@ class Catalog:
     def __init__(
         self, readers: BoxReader | Sequence[BoxReader], kind: str, units: Units = "comoving"
     ) -> None:
+        """Check the options, read each box's manifest and record a dependency on it.
+
+        Reads no rows. Raises a MissingDataError if a box lacks this kind of catalog, and a
+        BoxesDifferError if the boxes store different tables or only some of them are empty.
+        """
         check_choice("kind of catalog", kind, CATALOG_KINDS)
         check_choice("units", units, UNIT_SYSTEMS)
         self._readers = boxes = [readers] if isinstance(readers, BoxReader) else readers
@@ -131,7 +136,7 @@ class Catalog:
     def field_names(self, fields: Fields = None) -> list[str]:
         """Return the names in `fields` or, if that is None, those of all stored fields.
 
-        An empty catalog that stores no fields has the standard ones.
+        `id` is always left out. An empty catalog that stores no fields has the standard ones.
 
         :meta private:
         """
@@ -242,12 +247,21 @@ class Catalog:
         return self._box_constants[name]
 
     def _has_field(self, name: str) -> bool:
-        """Return whether the catalog stores a field. An empty one has all the standard fields."""
+        """Return whether the catalog stores a field. An empty one has all the standard fields.
+
+        Records a dependency on the field, whether or not it is there.
+        """
         self._record_dependency(f"{self.product}/{self.table}/{name}")
         return self._stack.has(name) or (not self.rows and name in self._standard_fields)
 
     def _open_column(self, name: str) -> CatalogColumn:
-        """Return the column that `name` stands for, trying each possible meaning in turn."""
+        """Return the column that `name` stands for, trying each possible meaning in turn.
+
+        Those are a stored field, `id`, `is_central`, a Rockstar vector, a constant of the box, a
+        field of the host or central, a component, and a Rockstar field in another letter case.
+        Raises a MissingDataError for a standard field that is not stored, and a UsageError for an
+        unknown name.
+        """
         if self._has_field(name):
             return self._stored_column(name, None)
         if name == "SubhaloGrNr" and self._has_field("SubhaloGroupNr"):  # as Gadget-4 spells it
@@ -297,7 +311,10 @@ class Catalog:
         return list(index_of_frame), indexes
 
     def _scale(self, name: str, dtype: np.dtype | str) -> float | np.ndarray:
-        """Return the factor that converts a stored field's units: one for each box if they vary."""
+        """Return the factor that converts a stored field's units: one for each box if they vary.
+
+        Raises a MissingDataError if physical units need an h that a box lacks.
+        """
         frames, indexes = self._frames
         scales = [halo_quantity(name).scale(self.units, frame) for frame in frames]
         for index, scale in enumerate(scales):
@@ -314,7 +331,10 @@ class Catalog:
         return np.array(scales)[indexes]
 
     def _units_of(self, name: str) -> str:
-        """Return the label of a stored field's unit. Only code units can vary from box to box."""
+        """Return the label of a stored field's unit. Only code units can vary from box to box.
+
+        Raises a BoxesDifferError if they do.
+        """
         frames, indexes = self._frames
         quantity = halo_quantity(name)
         if self.units != "code":
@@ -323,7 +343,11 @@ class Catalog:
         return common_value([labels[index] for index in indexes])
 
     def _stored_column(self, name: str, component: int | None) -> CatalogColumn:
-        """Return the column of a stored field, or of the component with the given index."""
+        """Return the column of a stored field, or of the component with the given index.
+
+        Its values are converted to the catalog's units. For a standard field that an empty catalog
+        does not store, the column has no rows.
+        """
         long_name = HALO_FIELDS[name].description if name in HALO_FIELDS else name
         units = self._units_of(name)
         if name not in self._fields:
@@ -380,7 +404,10 @@ class Catalog:
         return self.row_numbers(rows) - self.layout.expand_to_rows(self.layout.starts[:-1], rows)
 
     def rows_of_ids(self, ids: Iterable[int] | np.ndarray) -> np.ndarray:
-        """Return the row of each ID in the catalog of one box. Raise if an ID is not there.
+        """Return the row of each ID in the catalog of one box.
+
+        A Subfind ID is its own row, and a Rockstar ID is looked up in the `id` column. Raises a
+        MissingDataError if an ID is not there, and a UsageError unless the IDs are integers.
 
         :meta private:
         """
@@ -421,6 +448,7 @@ class Catalog:
         """Return the rows of the `linked` catalog that have the IDs `links`.
 
         IDs count from 0 in each box, so `rows`, from which they were read, tell the box of each.
+        Raises a SourceError if an ID is outside its box's catalog.
         """
         starts = linked.layout.starts
         lengths = self.layout.expand_to_rows(np.diff(starts), rows)
@@ -449,10 +477,11 @@ class Catalog:
         column = linked.column(name)
 
         def read_hosts(rows: RowSelection) -> np.ndarray:
+            """Read the field of the host halo of each subhalo at `rows`."""
             return column.read(self._linked_rows(linked, self.linked_ids(rows), rows))
 
         def read_centrals(rows: RowSelection) -> np.ndarray:
-            """Read the field of each halo's central, with gaps for halos that have none."""
+            """Read the field of each halo's central, with NaN or NO_ID for halos that have none."""
             links = self.linked_ids(rows)
             present = links != NO_ID
             linked_rows = self._linked_rows(linked, links[present], self.row_numbers(rows)[present])
@@ -466,6 +495,9 @@ class Catalog:
 
     def read_dataset(self, fields: Fields, rows: RowSelection) -> "xr.Dataset":
         """Read some fields and rows of one box's catalog into a Dataset over `row`.
+
+        It has the coordinate `id`, and attributes that identify the box. Raises a ResourceError if
+        the values would not fit in the memory budget.
 
         :meta private:
         """

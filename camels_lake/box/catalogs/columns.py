@@ -84,6 +84,7 @@ class ScaledColumnReader:
     convert_ids: Callable[[np.ndarray], np.ndarray] | None
 
     def __call__(self, rows: RowSelection) -> np.ndarray:
+        """Read the field at `rows`, and apply `convert_ids` if there is one, or else `scale`."""
         values = self.reader.read(rows)
         if self.convert_ids:
             return self.convert_ids(values)
@@ -131,6 +132,7 @@ def split_component(
     """Split a name such as `SubhaloMassType[stars]` into the field and the component's index.
 
     Returns None if the name has no component. `row_shape_of` gives the shape of a field's rows.
+    Raises a UsageError if the field has no such component.
     """
     if not (match := _COMPONENT.fullmatch(name)):
         return None
@@ -148,6 +150,7 @@ def stack_components(name: str, components: list[CatalogColumn]) -> CatalogColum
     """Return the column of a vector that Rockstar stores as a separate column for each axis."""
 
     def read(rows: RowSelection) -> np.ndarray:
+        """Read every component at `rows`, and stack them over (row, component)."""
         return np.stack([component.read(rows) for component in components], axis=1)
 
     return CatalogColumn(name, read, (len(components),), components[0].units, name.lower())
@@ -159,14 +162,15 @@ def as_signed(ids: np.ndarray) -> np.ndarray:
 
 
 def _as_64_bit(ids: np.ndarray) -> np.ndarray:
-    """Return IDs as 64-bit integers."""
+    """Return 64-bit IDs unchanged, and narrower ones as uint64."""
     return ids if ids.itemsize == 8 else ids.astype(np.uint64)
 
 
 def id_converter(name: str, units: Units) -> Callable[[np.ndarray], np.ndarray] | None:
-    """Return the function that gives a field of IDs the same dtype in all files, if it needs one.
+    """Return the function that gives a field of IDs the same dtype in all files, or None.
 
-    In code units there is none, since values are then served as stored.
+    Only `GroupFirstSub` and `SubhaloIDMostbound` need one. In code units there is none, since
+    values are then served as stored.
     """
     return None if units == "code" else _ID_CONVERTERS.get(name)
 
@@ -178,6 +182,7 @@ def missing_values(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Return an array of placeholders over `shape`, for rows like those of `values`.
 
     The placeholder is NaN, or NO_ID for 64-bit integers, which a float cannot represent exactly.
+    Narrower integers and booleans become float64.
     """
     full_shape = shape + values.shape[1:]
     if values.dtype.kind in "iu" and values.itemsize == 8:
@@ -186,7 +191,10 @@ def missing_values(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def with_gaps(values: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """Return an array with `values` where `present` is true, and `missing_values` elsewhere."""
+    """Return an array with `values` where `present` is true, and `missing_values` elsewhere.
+
+    `values` has one row for each true element of `present`.
+    """
     result = missing_values(values, present.shape)
     result[present] = values
     return result

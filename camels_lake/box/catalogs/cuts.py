@@ -149,6 +149,8 @@ class Cut:
     def choose(self, catalog: Catalog, keep_columns: Collection[str] = ()) -> PassingRows:
         """Return the rows that pass, with the values of any `keep_columns` that `where` read.
 
+        Rows come box by box: in the catalog's order or, with `top`, largest first.
+
         :meta private:
         """
         may_pass, _ = _classify_chunks(catalog, self.where)
@@ -165,7 +167,10 @@ class Cut:
     def _choose_in_block(
         self, catalog: Catalog, block: CatalogBlock, keep_columns: Collection[str]
     ) -> PassingRows:
-        """Return the rows of one block that pass, and any `keep_columns` that `where` read."""
+        """Return the rows of one block that pass, and any `keep_columns` that `where` read.
+
+        With `top`, only that many rows of each box are kept, largest `by` first.
+        """
         rows: RowSelection = block.rows
         columns: dict[str, np.ndarray] = {}
         if self.where:
@@ -230,12 +235,16 @@ def evaluate_expression(catalog: Catalog, expression: Expression, rows: RowSelec
 
 
 def _read_lookup(catalog: Catalog, expression: Expression, rows: RowSelection) -> Lookup:
-    """Read every name in an expression at some rows, and return a lookup of the values."""
+    """Read every name in an expression at some rows, and return a function from name to values."""
     return {name: _read_name(catalog, rows, name) for name in expression.names}.__getitem__
 
 
 def _read_name(catalog: Catalog, rows: RowSelection, name: str) -> Any:
-    """Read a column that has one number for each row, or return the value of a constant."""
+    """Read a column that has one number for each row, or return the value of a constant.
+
+    A constant that differs between boxes is repeated for each row. Raises a UsageError for a column
+    with several components.
+    """
     if catalog.box_constants(name) is not None:
         return _constant_value(
             catalog, name, lambda numbers: catalog.layout.expand_to_rows(numbers, rows)
@@ -339,6 +348,7 @@ def _classify_chunks(catalog: Catalog, where: Expression | None) -> tuple[np.nda
     may_pass, may_fail = np.ones((2, catalog.layout.first_chunks[-1]), bool)
 
     def constant(name: str) -> Any:
+        """Return a parameter's value: one number, or one for each chunk if the boxes differ."""
         return _constant_value(catalog, name, catalog.layout.expand_to_chunks)
 
     if where is None:

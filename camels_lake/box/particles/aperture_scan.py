@@ -112,6 +112,11 @@ class ApertureScan:
         *,
         offsets: bool = True,
     ) -> None:
+        """Find the cells that each aperture covers, and group their x slabs into `layers`.
+
+        Reads no particles. Raises a UsageError for a species without positions and, for the members
+        of halos, a MissingDataError if membership was not assigned.
+        """
         self.apertures, self._fields = apertures, list(fields)
         table, reader = particles.table, particles._reader
         if table and not table.cells:
@@ -140,7 +145,10 @@ class ApertureScan:
             self.layers = self._group_slabs()
 
     def _covering_patches(self) -> np.ndarray:
-        """Return the patch of cells that covers each sphere or cuboid, over (aperture, 6)."""
+        """Return the patch of cells that covers each sphere or cuboid, over (aperture, 6).
+
+        Each row has the first cell along x, y and z, and then the number of cells along each.
+        """
         apertures = self.apertures
         assert apertures.radii is not None and apertures.half_widths is not None
         reach = np.minimum(apertures.radii[:, None], apertures.half_widths) / apertures.size
@@ -288,6 +296,7 @@ class ApertureScan:
         """Return the indices of one aperture's particles in a layer's arrays, and their offsets.
 
         `spans` are the ranges of indices to search. `selectors` has the positions or the owners.
+        The offsets are from the aperture's centre, over (particle, xyz), or None without positions.
         """
         apertures = self.apertures
         scale, size, center = apertures.scale, apertures.size, apertures.centers[number]
@@ -346,6 +355,7 @@ class ApertureScan:
         """
 
         def visit(layer: range) -> list[tuple[int, R]]:
+            """Read one layer, and return (aperture index, `work(piece)`) for each of its pieces."""
             return [(piece.number, work(piece)) for piece in self.pieces(layer)]
 
         return thread_map(visit, self.layers, ahead=2 * cores())

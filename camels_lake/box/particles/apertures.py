@@ -83,9 +83,11 @@ class Apertures:
     ids: np.ndarray | None = None
 
     def __len__(self) -> int:
+        """Return the number of apertures."""
         return len(self.centers)
 
     def __getitem__(self, chosen: np.ndarray) -> "Apertures":
+        """Return the apertures that an array of indices or a boolean mask selects."""
         arrays: dict[str, Any] = {
             name: value[chosen]
             for name, value in vars(self).items()
@@ -121,7 +123,11 @@ def given_options(region: CutoutOptions) -> dict[str, Any]:
 def make_apertures(
     reader: BoxReader, region: CutoutOptions, units: Units = "comoving"
 ) -> Apertures:
-    """Check the cutout options, and return an aperture for each centre, halo or subhalo."""
+    """Check the cutout options, and return an aperture for each centre, halo or subhalo.
+
+    Lengths are in `units`. Reads the catalog if halos or subhalos are named. Raises a UsageError
+    for a negative size, a radius over half the box or a width over the whole box.
+    """
     check_choice("units", units, UNIT_SYSTEMS)
     options, header = given_options(region), reader.manifest.header
     center_option, size_option = _center_and_size_options(options)
@@ -159,9 +165,10 @@ def make_apertures(
 
 
 def _center_and_size_options(options: dict[str, Any]) -> tuple[str, str | None]:
-    """Return the names of the options that give the centres and the sizes; None for members.
+    """Return the names of two options: the one that gives the centres, and the one for sizes.
 
-    Raises a UsageError unless the options describe exactly one kind of cutout.
+    The second is None if the members of halos are asked for. Raises a UsageError unless the options
+    describe exactly one kind of cutout.
     """
     centers = [option for option in ("halo", "subhalo", "center") if option in options]
     sizes = [option for option in ("radius", "width") if option in options]
@@ -189,7 +196,10 @@ def _finite_array(option: str, value: Any, shape: tuple[int, ...] | None = None)
 
 
 def _checked_centers(value: Any, size: float, unit: str) -> np.ndarray:
-    """Return the option `center` over (aperture, xyz). Refuse a centre far outside the box."""
+    """Return the option `center` as a float64 array over (aperture, xyz).
+
+    Raises a UsageError for any other shape, or if a centre is more than one side outside the box.
+    """
     centers = _finite_array("center", value)
     if centers.size and (centers.ndim not in (1, 2) or centers.shape[-1] != 3):
         raise UsageError(f"A center is x, y and z, but this has shape {centers.shape}.")
@@ -222,6 +232,11 @@ class ChosenHalos:
     """
 
     def __init__(self, reader: BoxReader, option: str, chosen: Any, units: Units) -> None:
+        """Open the catalog, check the IDs, and find the factor from its lengths to `units`.
+
+        `option` is "halo" or "subhalo", and `chosen` is one ID, several, or a catalog Dataset of
+        this box. Raises a MissingDataError if an ID is not in the catalog.
+        """
         self.catalog = Catalog(reader, f"{option}s", "code")
         if isinstance(chosen, xr.Dataset):
             chosen = self._ids_in(chosen, option)
@@ -233,7 +248,10 @@ class ChosenHalos:
         self._scale = ratio * _LENGTH.scale(units, snapshot_frame)
 
     def _ids_in(self, table: xr.Dataset, option: str) -> xr.DataArray:
-        """Return the IDs in a catalog Dataset, after checking that it is of this box and kind."""
+        """Return the IDs in a catalog Dataset, after checking that it is of this box and kind.
+
+        Raises a UsageError if it is not, or has no `id`.
+        """
         reader = self.catalog._reader
         run, expected = reader.run, {"kind": self.catalog.kind, "snapshot": reader.snapshot}
         expected |= dict(zip(("suite", "volume", "run"), run.key, strict=True))

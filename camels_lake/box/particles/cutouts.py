@@ -37,6 +37,7 @@ class CutoutRequest:
     recenter: bool
 
     def __post_init__(self) -> None:
+        """Raise a UsageError unless `recenter` is a boolean."""
         check_flags(vars(self), "recenter")
 
     def _is_recentred(self, name: str) -> bool:
@@ -44,7 +45,7 @@ class CutoutRequest:
         return self.recenter and name.partition("[")[0] in _POSITION_FIELDS
 
     def source_field(self, particles: Particles, name: str) -> ParticleField:
-        """Return the field to read for `name`: in code units, if it is to be recentred."""
+        """Return the field to read for `name`: if recentred, the whole vector in code units."""
         if self._is_recentred(name):
             return particles.field(name.partition("[")[0], "code")
         return particles.field(name, self.units)
@@ -78,6 +79,11 @@ class Cutout:
         units: Units,
         recenter: bool,
     ) -> None:
+        """Open the fields, and scan the box for the ascending stored `rows` of the cutout.
+
+        Tracers are found through their parents. Raises a UsageError unless `region` describes
+        exactly one cutout.
+        """
         apertures = make_apertures(particles._reader, region, units)
         if len(apertures) != 1:
             raise UsageError(
@@ -130,7 +136,7 @@ def read_cutouts(
     sources = [request.source_field(particles, name) for name in names]
 
     def finish(number: int, arrays: list[np.ndarray]) -> tuple[int, xr.Dataset]:
-        """Recentre one aperture's arrays if that was asked for, and label them as a Dataset."""
+        """Return `number` and the Dataset of that aperture's arrays, recentred if asked for."""
         aperture_fields = {name: request.field(particles, name, number) for name in names}
         arrays = evaluate_fields(
             list(aperture_fields.values()), dict(zip(sources, arrays, strict=True))
@@ -160,7 +166,10 @@ def _tracer_rows(tracers: Particles, apertures: Apertures) -> list[np.ndarray]:
 def _read_tracer_cutouts(
     rows: list[np.ndarray], fields: list[ParticleField]
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
-    """Yield each aperture's index and the values of the fields, given the rows of its tracers."""
+    """Yield each aperture's index and the values of the fields, given the rows of its tracers.
+
+    All are read at once, so this raises a ResourceError unless they fit in memory together.
+    """
     all_rows = np.unique(np.concatenate([np.empty(0, np.int64), *rows]))
     check_read_fits(fields, len(all_rows), "Reading the tracers of these cutouts")
     arrays = read_rows(fields, all_rows)
@@ -172,7 +181,11 @@ def _read_tracer_cutouts(
 def _read_in_passes(
     particles: Particles, full_scan: ApertureScan, fields: list[ParticleField]
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
-    """Yield each aperture's index and field values, using more passes if memory is short."""
+    """Yield each aperture's index and field values, using more passes if memory is short.
+
+    Apertures come in the order in which they are finished. Raises a ResourceError if the largest
+    one may not fit in memory.
+    """
     most_rows = full_scan.most_rows()
     check_read_fits(
         fields, int(most_rows.max(initial=0)), f"The largest cutout of {particles.label}"
@@ -201,7 +214,10 @@ def _join_pieces(
     pieces: dict[int, list[list[np.ndarray]]] = defaultdict(list)
 
     def ending_at(step: int) -> Iterator[tuple[int, list[np.ndarray]]]:
-        """Yield the apertures whose last layer is number `step`, with their pieces joined."""
+        """Yield (index, joined field values) for each aperture whose last layer is number `step`.
+
+        Their pieces are removed from `pieces`. A `step` of -1 gives the apertures in no layer.
+        """
         for number in np.flatnonzero(last_layer == step).tolist():
             parts = zip(empty, *pieces.pop(number, []), strict=True)
             yield number, [np.concatenate(field_parts) for field_parts in parts]

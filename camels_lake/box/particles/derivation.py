@@ -14,7 +14,8 @@ from camels_lake.schema.fields import SPELLINGS, description_of
 def derive_field(particles: FieldSource, name: str, needed_for: tuple[str, ...]) -> ParticleField:
     """Return a derived field: a built-in one in comoving units, or a user's in its own unit.
 
-    `needed_for` names the fields that are being derived from this one, outermost first.
+    `needed_for` names the fields that are being derived from this one, outermost first. Raises a
+    UsageError if the field depends on itself, and a MissingDataError if it lacks an input.
     """
     if name in needed_for:
         raise UsageError(f"{name} is derived from itself: {' needs '.join([*needed_for, name])}.")
@@ -41,9 +42,10 @@ def derive_field(particles: FieldSource, name: str, needed_for: tuple[str, ...])
 def _open_inputs(
     particles: FieldSource, derived: DerivedField, chain: tuple[str, ...]
 ) -> dict[str, ParticleField]:
-    """Open the input fields of a formula, by name. Raise one error that names all it lacks.
+    """Open the input fields of a formula, by name, in the formula's unit system.
 
-    `chain` ends with the name of the formula's own field.
+    Raises one MissingDataError that names all it lacks. `chain` ends with the name of the formula's
+    own field.
     """
     inputs, errors = {}, {}
     for argument in derived.inputs:
@@ -66,6 +68,7 @@ def _from_suite_spelling(
     """Return a field that suites store under different names, from the one that this source has.
 
     For example, `MetalFraction` is IllustrisTNG's `GFM_Metallicity` and SIMBA's `Metallicity[0]`.
+    The spelling's `floor` is added to the stored values.
     """
     source_fields = particles.table.source_fields if particles.table else []
     spellings = SPELLINGS[name]
@@ -76,7 +79,10 @@ def _from_suite_spelling(
 
 
 def _box_constant(particles: FieldSource, argument: str, field_name: str) -> float:
-    """Return the box's a, h or parameter that a formula's argument names, preferring the header."""
+    """Return the box's a, h or parameter that a formula's argument names, preferring the header.
+
+    Raises a MissingDataError, which names the formula's field, if nothing gives the value.
+    """
     header = particles.header
     header_values = header.cosmology | {"a": header.frame.a, "h": header.frame.h}
     if argument in header_values:
@@ -104,7 +110,11 @@ def _wrap_formula(
         return derived.function(**dict(zip(input_names, views, strict=True)), **constants)
 
     def make(*arrays: Any) -> Any:
-        """Return the field's values, as a writable array on the same device as the inputs."""
+        """Return the field's values, as a writable array on the same device as the inputs.
+
+        A user's formula that fails on a GPU is run again on the CPU. Raises a UsageError unless the
+        result is numeric and has a row for each particle.
+        """
         try:
             values = call(arrays)
         except (TypeError, ValueError, NotImplementedError):

@@ -69,7 +69,7 @@ class ParticleField:
         """
 
         def make(start: int, stop: int, empty: Callable[..., np.ndarray]) -> np.ndarray:
-            """Allocate a range of rows with `empty`, and fill it."""
+            """Return an array from the allocator `empty`, filled with `values(start, stop)`."""
             rows = empty((stop - start, *row_shape), dtype)
             rows[...] = values(start, stop)
             return rows
@@ -157,7 +157,10 @@ class FieldSource(Protocol):
 
 
 def leaf_fields(fields: Sequence[ParticleField]) -> list[ParticleField]:
-    """Return the fields without inputs from which these fields are computed, each once."""
+    """Return the fields without inputs from which these fields are computed, each once.
+
+    A field that has no inputs stands for itself.
+    """
     leaves_per_field = (leaf_fields(item.inputs) if item.inputs else [item] for item in fields)
     return list(dict.fromkeys(leaf for leaves in leaves_per_field for leaf in leaves))
 

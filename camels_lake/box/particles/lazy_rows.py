@@ -18,10 +18,12 @@ class _StoredRows(BackendArray):
     """A range of rows of a one-dimensional column, which is decoded whenever it is indexed."""
 
     def __init__(self, reader: ColumnReader, start: int, stop: int) -> None:
+        """Keep the range of rows and set `shape` and `dtype`, without reading."""
         self._reader, self._rows = reader, range(start, stop)
         self.shape, self.dtype = (stop - start,), np.dtype(reader.column.dtype)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        """Read one row for an integer index. For any other, read the whole range and index it."""
         [index] = key.tuple
         if isinstance(index, int):  # a loop over particles must not decode all rows for each
             row = self._rows[index]
@@ -33,6 +35,7 @@ class _PickledByValue(indexing.CopyOnWriteArray):
     """A lazy array that pickles its values, not their path in the lake, which may be dropped."""
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Read all the values, and pickle them as an array in memory."""
         return indexing.CopyOnWriteArray, (np.asarray(self),)
 
 

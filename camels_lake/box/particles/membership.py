@@ -118,7 +118,10 @@ def membership_fingerprint(reader: BoxReader) -> str:
 
 
 def membership_is_current(reader: BoxReader) -> bool:
-    """Return whether a membership is stored that was made from the present snapshot and catalog."""
+    """Return whether a membership is stored that was made from the present snapshot and catalog.
+
+    Records a dependency on every input of the membership.
+    """
     made_from = None
     if reader.has(MEMBERS):
         made_from = reader.table_manifest(MEMBERS).attributes["/"]["basis"].value
@@ -134,6 +137,10 @@ class Membership:
     """
 
     def __init__(self, reader: BoxReader) -> None:
+        """Open the stored membership, and record dependencies on everything it was made from.
+
+        Raises a MissingDataError if it is absent or out of date, or cannot be assigned.
+        """
         # These are recorded before any error, since a function may catch it and go on.
         reader.record_dependency(f"{SUBFIND}/")
         reader.has(MEMBERS)
@@ -151,11 +158,15 @@ class Membership:
         self._subhalo_count = Catalog(reader, "subhalos").rows
 
     def owner_field(self, particle_type: str) -> ParticleField:
-        """Return the field that gives the owner of each stored row of a particle type."""
+        """Return the field that gives the owner of each stored row of a particle type.
+
+        The owner is the row in HALOS of the particle's subhalo, else that of its group, else NO_ID.
+        """
         is_stored = particle_type in self._reader.table_manifest(MEMBERS).tables
         owners = self._reader.table_reader(MEMBERS, particle_type) if is_stored else None
 
         def read_owners(start: int, stop: int) -> np.ndarray | int:
+            """Read the owners of a range of rows, or return one NO_ID if none are stored."""
             return owners.read(OWNER, slice(start, stop)) if owners else NO_ID
 
         return ParticleField.generated(read_owners, np.dtype(np.int32), (), {})
@@ -192,7 +203,10 @@ def catalog_with_field(name: str) -> str | None:
 
 
 def halo_field(reader: BoxReader, particle_type: str, name: str, units: Units) -> ParticleField:
-    """Return a field that gives each particle the ID or a field of its halo or subhalo."""
+    """Return a field that gives each particle the ID or a field of its halo or subhalo.
+
+    A particle that is in none gets NaN, or NO_ID for IDs and other 64-bit integers.
+    """
     kind, membership = catalog_with_field(name), Membership(reader)
     assert kind is not None
     owners, object_name = membership.owner_field(particle_type), kind.removesuffix("s")
@@ -212,6 +226,7 @@ def halo_field(reader: BoxReader, particle_type: str, name: str, units: Units) -
     column = Catalog(reader, kind, units).column(name)
 
     def read_with_gaps(ids: np.ndarray) -> np.ndarray:
+        """Read the catalog's column at these IDs, with a placeholder wherever the ID is NO_ID."""
         return with_gaps(column.read(ids[ids != NO_ID]), ids != NO_ID)
 
     values_by_owner = cache(lambda: read_with_gaps(ids_by_owner()))
@@ -219,6 +234,7 @@ def halo_field(reader: BoxReader, particle_type: str, name: str, units: Units) -
     attrs = column.attrs | {"long_name": f"{object_name}'s {column.attrs['long_name']}"}
 
     def read_values(start: int, stop: int) -> np.ndarray:
+        """Return the value of each particle's halo or subhalo, for a range of stored rows."""
         return values_by_owner()[owners.read(start, stop)]
 
     return ParticleField.generated(read_values, example.dtype, example.shape[1:], attrs)

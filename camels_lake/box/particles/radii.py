@@ -55,12 +55,14 @@ def resident_radii(box: TracedBox, particle_type: str, device: Device = "gpu") -
         return cached
 
     def compute_radii(traced_box: TracedBox) -> DeviceRadii:
+        """Search for all the radii on the device, and return them without copying to the host."""
         positions = _positions_of(Particles(reader_of(traced_box), particle_type))
         return backend.neighbour_radii(positions, SMOOTHING.neighbours)
 
     radii, dependencies = trace(box, compute_radii)
 
     def store_in_cache(values: np.ndarray) -> None:
+        """Cache the host's copy of the radii, with the inputs that they were computed from."""
         cache.store_step(box, _cache_key(particle_type), values, dependencies)
 
     return backend.keep_radii(radii, store_in_cache if cache.stores_steps else None)

@@ -94,6 +94,11 @@ class Particles:
     """
 
     def __init__(self, reader: BoxReader, species: str) -> None:
+        """Read the snapshot's manifest, and find the table of a species or a particle type.
+
+        Raises a UsageError for an unknown name, and a MissingDataError if no snapshot was ingested.
+        A species that the box lacks has no rows, and its `table` is None.
+        """
         if species not in PARTICLE_TYPES:
             check_choice("species", species, SPECIES)
         self._reader = reader
@@ -182,6 +187,8 @@ class Particles:
     def parent_types(self) -> list["Particles"]:
         """Return the particle types that may carry these tracers, or [] if these are not tracers.
 
+        They are those of gas, stars and black holes that the box has, or gas alone if it has none.
+
         :meta private:
         """
         if not self.are_tracers:
@@ -190,7 +197,10 @@ class Particles:
         return [Particles(self._reader, name) for name in present or PARENT_TYPES[:1]]
 
     def _field_names(self, fields: Fields = None) -> list[str]:
-        """Return the names in `fields` or, if that is None, those of all ingested fields."""
+        """Return the names in `fields` or, if that is None, those of all ingested fields.
+
+        `source_row` is left out. "All" includes `Masses` if only the header gives them.
+        """
         if fields is not None:
             return [name for name in field_list(fields) if name != SOURCE_ROW]
         self._reader.record_dependency(f"{self.particle_type}/")
@@ -281,7 +291,11 @@ class Particles:
         return ParticleField.computed(_multiply, inputs, {"units": label})
 
     def _open_field(self, name: str, units: Units, needed_for: tuple[str, ...]) -> ParticleField:
-        """Open `name`, whether it is a component or a stored, derived or joined field."""
+        """Open `name` in `units`: a component, a stored or derived field, or a `_joined_field`.
+
+        A field of the source takes precedence over a formula, even if it was not ingested. A user's
+        derived field keeps its own unit.
+        """
         is_stored = self.table is not None and name in self.table.columns
         if not is_stored and (match := _COMPONENT.fullmatch(name)):
             vector, index = self.field(match["name"], units, needed_for), int(match["index"])
@@ -335,7 +349,11 @@ class Particles:
         return ParticleField.computed(_identity, [native], attrs)
 
     def _stored_field(self, name: str, needed_for: tuple[str, ...] = ()) -> ParticleField:
-        """Return a field in code units, from a stored column or the header's table of masses."""
+        """Return a field in code units, from a stored column or the header's table of masses.
+
+        A species without particles gets an empty field. Records a dependency, and raises the error
+        from `_missing_field_error` if the field is not available.
+        """
         # This is recorded first, since a result may depend on the field's absence too.
         self._reader.record_dependency(f"{self.particle_type}/{name}")
         attrs = {"long_name": "row in the source" if name == SOURCE_ROW else description_of(name)}
@@ -390,7 +408,10 @@ class Particles:
 
     @cached_property
     def _wind_marker(self) -> ParticleField | None:
-        """The field that tells stars from winds, or None if this species has no need of it."""
+        """The field that tells stars from winds: the scale factor of birth, at most 0 for a wind.
+
+        It is None for other species, and if the table has no winds.
+        """
         if self._species not in ("stars", "wind") or self.table is None:
             return None
         self._reader.record_dependency(f"{self.particle_type}/{WIND_MARKER}")
@@ -492,6 +513,7 @@ class Particles:
         leaves = leaf_fields(all_fields)
 
         def load(start: int, stop: int, empty: Callable[..., Any]) -> list[Any]:
+            """Read a range of rows of each input-free field, into arrays that `empty` allocates."""
             return [leaf.make(start, stop, empty) for leaf in leaves]
 
         def make(columns: list[Any]) -> T:

@@ -115,6 +115,10 @@ class FieldStream:
         where: str | None,
         units: Units,
     ) -> None:
+        """Open the fields, the vectors and the fields that `where` tests. Reads no particles.
+
+        The condition is tried on empty arrays, so that a faulty one raises at once.
+        """
         self._particles = particles
         self.fields = [particles.field_product(name, units=units) for name in names]
         self.fields += [particles.field(name, units) for name in vectors]

@@ -30,7 +30,7 @@ _PARENT_LOCATION = "place of the parent"
 
 
 def id_field(particles: FieldSource, name: str = PARTICLE_IDS) -> ParticleField:
-    """Open a field of IDs for the join. If it is missing, the error says that tracers need it."""
+    """Open a field of IDs for matching tracers to their parents, or raise an error that says so."""
     return particles.field(name, "code", ("Joining tracers",))
 
 
@@ -40,6 +40,7 @@ def tracer_field(
     """Return a field that tracers take from their parents, or None if `name` is not such a field.
 
     The names are those with the prefix `Parent`, and the fields of the parent's halo or subhalo.
+    The internal name `_PARENT_LOCATION` gives the result of `_locate_parents` for each tracer.
     """
     if name == _PARENT_LOCATION:
         for parent in parents:
@@ -57,7 +58,8 @@ def tracers_of_parents(
 ) -> list[np.ndarray]:
     """Return, for each group of parents, the ascending rows of the tracers that they carry.
 
-    A group is one or more arrays of its parents' IDs. Reads `ParentID` of every tracer.
+    A group is one or more arrays of its parents' IDs. Reads `ParentID` of every tracer. Raises a
+    SourceError if two particles have the ID of a tracer's parent.
     """
     from camels_lake.kernels.halos.id_index import IdIndex
 
@@ -130,7 +132,8 @@ def _parent_field(
 ) -> ParticleField:
     """Return a field that gives each tracer its parent's field `name`, or its parent's "Type".
 
-    It has gaps for tracers whose parent is absent, or of a type that has no such field.
+    A tracer whose parent is absent, or of a type that has no such field, gets NaN, or NO_ID for
+    "Type" and for 64-bit integers.
     """
     if name == "Type":
         numbers = [PARTICLE_TYPES.index(parent.particle_type) for parent in parents]
@@ -142,7 +145,10 @@ def _parent_field(
     dtype = np.result_type(*(field.dtype for field in fields.values()))
 
     def read_parents(located: np.ndarray) -> np.ndarray:
-        """Read the field at the locations that `_locate_parents` gave."""
+        """Read the field at the locations that `_locate_parents` gave.
+
+        A tracer whose parent is absent, or lacks the field, gets NaN or NO_ID.
+        """
         present = np.isin(located[:, 0], list(fields))
         parent_numbers, rows = located[present].T
         values = np.empty((len(rows), *first.row_shape), dtype)
@@ -159,7 +165,10 @@ def _parent_field(
 def _open_for_each_type(
     parents: Sequence[FieldSource], name: str, units: Units
 ) -> dict[int, ParticleField]:
-    """Open a field for each type of parent that has it, by index. Raise if no type has it."""
+    """Open a field for each type of parent that has it, keyed by the type's index in `parents`.
+
+    Raises if no type has it, or if a type's source has it but it was not ingested.
+    """
     fields, errors = {}, []
     for number, parent in enumerate(parents):
         try:

@@ -82,7 +82,11 @@ def _placeholders(like: np.ndarray, shape: tuple[int, ...], is_coordinate: bool)
 
 
 def _concatenate_columns(tables: list[dict[str, LabelledArray]]) -> dict[str, LabelledArray]:
-    """Return each column joined over the runs. Raise a UsageError if its width or unit varies."""
+    """Return each column joined over the runs. Raise a UsageError if its width or unit varies.
+
+    If the runs differ in an integer column's dtype, uint64 values are first replaced by int64 ones,
+    in `tables` itself.
+    """
     for name, first in tables[0].items():
         columns = [table[name] for table in tables]
         forms = {(values.shape[1:], label.attrs.get("units")) for values, label in columns}

@@ -54,6 +54,11 @@ class ForestReader:
     """The reader of all merger trees of one kind in one run."""
 
     def __init__(self, reader: BoxReader, kind: str) -> None:
+        """Read which outputs the trees have, and record dependencies on them and the catalogs.
+
+        Raises a MissingDataError if the trees were not ingested, and a SourceError if their outputs
+        contradict the run's catalogs.
+        """
         check_choice("kind of tree", kind, TREE_KINDS)
         self.reader, self.kind, self.tree_kind = reader, kind, TREE_KINDS[kind]
         self.node_table = reader.table_manifest(kind).tables[NODES]
@@ -72,7 +77,7 @@ class ForestReader:
         return self.reader.table_reader(self.kind, table, [name]).read(name, rows, component)
 
     def has(self, name: str) -> bool:
-        """Return whether the trees store a field for their nodes."""
+        """Return whether the trees store a field for their nodes, and record a dependency on it."""
         self.reader.record_dependency(f"{self.kind}/{NODES}/{name}")
         return name in self.node_table.fields
 
@@ -96,7 +101,10 @@ class ForestReader:
         return np.where(self.phantoms(rows), NO_NODE, self.read(NODES, ROCKSTAR_ID, rows))
 
     def find(self, number: int, ids: np.ndarray, *, by_rockstar_id: bool = False) -> StartNodes:
-        """Return the nodes with the given IDs at output `number`, and NO_NODE for absent IDs."""
+        """Return the nodes with the given IDs at output `number`, and NO_NODE for absent IDs.
+
+        With `by_rockstar_id`, the IDs are those of Rockstar's `out_N.list`, not the trees' own.
+        """
         nodes, span = StartNodes(*np.full((2, len(ids)), NO_NODE)), self._index_rows.get(number)
         if span is None:
             return nodes
@@ -158,7 +166,11 @@ class ForestReader:
 
     @cached_property
     def _branches(self) -> tuple[np.ndarray, np.ndarray]:
-        """The first row of each branch, then the number of rows; and the row each merges into."""
+        """Two arrays: the first row of each branch, and the row of the node that it merges into.
+
+        The first ends with the number of rows. The second has NO_NODE for a branch that never
+        merges.
+        """
         heads = np.append(self.read(BRANCHES, "head"), self.node_table.rows)
         return heads, self.read(BRANCHES, "descendant")
 
@@ -192,9 +204,11 @@ class ForestReader:
         return walk_ranges(*all_ranges[:, all_ranges[0].argsort(kind="stable")])
 
     def links(self, subtrees: TreeWalk) -> tuple[np.ndarray, np.ndarray]:
-        """Return the index in a walk of each node's descendant, and whether it heads a branch.
+        """Return two arrays over the nodes of a walk from `subtrees`.
 
-        A start has the descendant NO_NODE, and heads its branch.
+        The first has the index in the walk of each node's descendant. The second says whether the
+        node heads a branch, that is, is its latest node. A start has the descendant NO_NODE, and
+        heads its branch.
         """
         heads, merges_into = self._branches
         starts, rows = subtrees

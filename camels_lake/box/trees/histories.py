@@ -80,7 +80,11 @@ class TreeRequest:
         return self._read_table(forest, numbers, forest.descendants(nodes))
 
     def subtrees(self, starts: RunStarts) -> NodeTable:
-        """Read the table of each start and all its progenitors, with branches and descendants."""
+        """Read the table of each start and all its progenitors.
+
+        It also has the coordinates `branch` (0 for each start's main branch), `descendant_id` and
+        `descendant_snapshot` (both -1 for a start).
+        """
         forest, numbers, nodes = self._find_starts(starts)
         walk = forest.subtrees(nodes)
         table = self._read_table(forest, numbers, walk)
@@ -101,7 +105,11 @@ class TreeRequest:
         return table
 
     def mergers(self, scope: Scope, mass: str | None, at: Moment, starts: RunStarts) -> NodeTable:
-        """Read the table of the mergers in each start's history, as `Trees.mergers` describes."""
+        """Read the table of the mergers in each start's history, as `Trees.mergers` describes.
+
+        Each row is a merger, with its descendant's fields, the primary's and secondary's last ID,
+        last output and mass, and `mass_ratio`, the secondary's mass over the primary's.
+        """
         from camels_lake.kernels.halos.branches import peak_nodes, progenitors_at
 
         forest, numbers, nodes = self._find_starts(starts)
@@ -151,7 +159,10 @@ class TreeRequest:
         return NodeFields(forest, self.units, allow_gaps=self.allow_gaps)
 
     def _find_starts(self, starts: RunStarts) -> tuple[ForestReader, np.ndarray, StartNodes]:
-        """Open a run's trees, and return them with the output number and the node of each start."""
+        """Open a run's trees, and return them with the output number and the node of each start.
+
+        A negative output number stands for the trees' last output.
+        """
         forest = ForestReader(starts.reader, self.kind)
         nodes = StartNodes(*np.full((2, len(starts.ids)), NO_NODE))
         last = forest.outputs.numbers.max(initial=NO_NODE)
@@ -196,7 +207,10 @@ def _output_times(forest: ForestReader) -> dict[str, LabelledArray]:
 def _find_nodes(forest: ForestReader, number: int, kind: str | None, ids: np.ndarray) -> StartNodes:
     """Return the nodes of objects at output `number`, given their IDs in a catalog of `kind`.
 
-    A FoF halo stands for its central. With a `kind` of None, the IDs are the trees' own.
+    A FoF halo stands for its central. With a `kind` of None, the IDs are the trees' own. A subhalo
+    that SubLink leaves out gets NO_NODE. An ID that the catalog lacks raises a MissingDataError, as
+    does one of their own IDs that Consistent-Trees lack. Trees that contradict the catalog raise a
+    SourceError.
     """
     if kind == "halos":
         halos = _required_catalog(forest, number, kind)

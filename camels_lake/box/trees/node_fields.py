@@ -49,6 +49,7 @@ class NodeFields:
     def __init__(
         self, forest: ForestReader, units: Units = "comoving", *, allow_gaps: bool = False
     ) -> None:
+        """Check `units`, and note which product has the catalogs of these trees. Reads nothing."""
         check_choice("units", units, UNIT_SYSTEMS)
         self.forest, self.units, self.allow_gaps = forest, units, allow_gaps
         self._is_rockstar = forest.tree_kind.catalog == "rockstar"
@@ -62,7 +63,8 @@ class NodeFields:
     def column(self, name: str) -> CatalogColumn:
         """Open a field or one component of it, a run's parameter, `a`, `h`, `id` or `is_central`.
 
-        Consistent-Trees also has `rockstar_id`, and `host_` before any name.
+        Consistent-Trees also has `rockstar_id`, and `host_` before any name. Raises a UsageError
+        for an unknown name.
         """
         forest, reader = self.forest, self.forest.reader
         name = rockstar_name(name) if self._is_rockstar else name
@@ -127,7 +129,7 @@ class NodeFields:
         column = self.column(name.removeprefix(_HOST))
 
         def read_hosts(rows: np.ndarray) -> np.ndarray:
-            """Read the field of each node's host, with gaps for nodes that have none."""
+            """Read the field of each node's host, with NaN or NO_ID for nodes that have none."""
             links, hosts = forest.read(NODES, "pid", rows), np.full(len(rows), NO_NODE)
             for number, indices in self._group_by_output(rows):
                 hosts[indices] = forest.find(number, links[indices]).rows
@@ -161,7 +163,10 @@ class NodeFields:
         return None
 
     def _catalog_column(self, name: str) -> CatalogColumn:
-        """Return a column that looks each node's field up in the catalog of the node's output."""
+        """Return a column that looks each node's field up in the catalog of the node's output.
+
+        Its values are converted to the chosen units.
+        """
         forest, standard = self.forest, self.forest.tree_kind.fields[name]
         latest = (self._catalog_with_field(name, n) for n in forest.outputs.numbers[::-1].tolist())
         if example := next(filter(None, latest), None):
@@ -170,7 +175,11 @@ class NodeFields:
             empty = np.empty((0, standard.width) if standard.width > 1 else 0, standard.dtype)
 
         def read(rows: np.ndarray) -> np.ndarray:
-            """Read the field in code units, from one output's catalog after another."""
+            """Read the field in code units from each output's catalog, in the order of `rows`.
+
+            Phantoms that a catalog lacks get placeholders. An output without a catalog raises a
+            MissingDataError, or gets placeholders with `allow_gaps`.
+            """
             parts, filled, lacking = [empty], [np.empty(0, int)], []
             ids = forest.ids(rows)
             for number, indices in self._group_by_output(rows):
@@ -236,7 +245,11 @@ class NodeFields:
         largest = float(np.fmax.reduce(scales, initial=0)) or quantity.factor
 
         def read_converted(rows: np.ndarray) -> np.ndarray:
-            """Read the nodes' values, and scale each with the scale factor of its own output."""
+            """Read the nodes' values, and scale each with the scale factor of its own output.
+
+            If h or that scale factor is needed and unknown, this raises a MissingDataError, or
+            gives NaN with `allow_gaps`.
+            """
             values = read(rows)
             if convert_ids := id_converter(name, self.units):
                 return convert_ids(values)

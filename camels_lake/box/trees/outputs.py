@@ -37,6 +37,9 @@ def tree_outputs(
     """Return the number and scale factor of each output of the trees, checked against catalogs.
 
     `labels` are the trees' own names for their outputs, and `highest_ids` the greatest ID at each.
+    A scale factor comes from the output's catalog if there is one, and otherwise from
+    Consistent-Trees or the release's table. Raises a SourceError if the trees contradict the
+    catalogs.
     """
     reader.record_dependency(ALL_CATALOGS)
     catalog_times: dict[int, float] = {}

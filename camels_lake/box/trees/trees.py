@@ -67,9 +67,11 @@ class Trees:
     _map_runs: Callable[[_Work, list[RunStarts]], Iterable[NodeTable]] = map
 
     def __post_init__(self) -> None:
+        """Raise a UsageError if `kind` is not a known kind of tree."""
         check_choice("kind of tree", self.kind, TREE_KINDS)
 
     def __repr__(self) -> str:
+        """Return the kind of trees, with their suite, volume and runs."""
         return f"<{PRODUCTS[self.kind].plural} of {self.suite} {self.volume}: {listing(self.runs)}>"
 
     @fill_docstring
@@ -238,7 +240,10 @@ class Trees:
         return as_table(*self._read_tables(work, start, missing)).assign_attrs(attrs)
 
     def _request(self, fields: Fields, units: Units, missing: Missing) -> TreeRequest:
-        """Check the options that all methods share, and return them as a request."""
+        """Check the options that all methods share, and return them as a request.
+
+        If `fields` is None, the request has only the trees' mass field.
+        """
         check_choice("units", units, UNIT_SYSTEMS)
         check_choice("missing", missing, get_args(Missing))
         names = [TREE_KINDS[self.kind].mass] if fields is None else field_list(fields)
@@ -269,7 +274,8 @@ class Trees:
         """Run `work` on each run's starts, and return the arguments of `as_grid` and `as_table`.
 
         Those are each run's table with the indices of its starts, the coordinates of all starts,
-        and the attributes of the result.
+        and the attributes of the result. With `missing="drop"`, the starts of runs without trees
+        are left out.
         """
         if isinstance(start, xr.Dataset):
             kind, names, numbers, ids = self._starts_from_catalog(start)
@@ -302,9 +308,11 @@ class Trees:
         return parts, labels, attrs
 
     def _readers_with_trees(self, names: list[str], missing: Missing) -> dict[str, BoxReader]:
-        """Return the readers of those named runs that have trees, or raise as `missing` says.
+        """Return the readers of those named runs that have trees, by name.
 
         If no run is named, any one with trees is returned, to give the fields' shapes and units.
+        Raises a MissingDataError if none has trees, or if one lacks them and `missing` is "raise",
+        and a UsageError for a run that is not among `runs`.
         """
         if unknown_runs := [name for name in names if name not in self.runs]:
             raise UsageError(
@@ -328,7 +336,11 @@ class Trees:
     def _starts_from_catalog(
         self, start: Any
     ) -> tuple[str | None, np.ndarray, np.ndarray, np.ndarray]:
-        """Return the kind of a catalog Dataset, and the run name, output and ID of each row."""
+        """Return the kind of a catalog Dataset, and the run name, output and ID of each row.
+
+        Raises a UsageError unless it is a catalog of this suite and volume, from the halo finder
+        that these trees link.
+        """
         labels = start.attrs | dict(start.variables)
         required = "kind", "suite", "volume", "run", "snapshot", ID
         if absent := [name for name in required if name not in labels]:
@@ -353,7 +365,11 @@ class Trees:
         return labels["kind"], names, numbers.astype(np.int64), ids
 
     def _starts_from_ids(self, start: Any) -> tuple[str | None, np.ndarray, np.ndarray, np.ndarray]:
-        """Return None for the kind of catalog, and the run name, output and ID of each plain ID."""
+        """Return None for the kind of catalog, and the run name, output and ID of each plain ID.
+
+        The output is -1 if the selection has none. Raises a UsageError unless the selection has one
+        run and at most one output.
+        """
         ids, numbers = _checked_ids(start), self._output_numbers()
         if len(self.runs) != 1 or len(numbers) > 1:
             raise UsageError(
