@@ -43,7 +43,10 @@ def index_of(selection: Selection) -> xr.Dataset:
 
 
 def _product_flags(selection: Selection, product: str) -> xr.Variable:
-    """Return whether each box has a product, or each run if it is a product of whole runs."""
+    """Return whether each box has a product, or each run if it is a product of whole runs.
+
+    The result is a boolean variable over (run, snapshot), or over `run` alone.
+    """
     attrs = {"long_name": f"{PRODUCTS[product].plural} were ingested"}
     if PRODUCTS[product].whole_run:
         return xr.Variable("run", selection.requiring((product,)).grid.present[:, 0], attrs)
