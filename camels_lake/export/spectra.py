@@ -64,11 +64,12 @@ def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
         power = power.assign_coords(species=power.attrs["species"])
     power = power.expand_dims([dim for dim in _TEXT_DIMS if dim not in power.dims])
     power = power.transpose(*_TEXT_DIMS, "k")
-    paths = _release_paths(power, path)
     if path.suffix == ".txt":
+        paths = dict.fromkeys(_spectrum_redshifts(power), path)
         if len(paths) > 1:
             raise UsageError(f"{len(paths)} spectra do not fit in {path}. Name a folder instead.")
-        paths = dict.fromkeys(paths, path)
+    else:
+        paths = _release_paths(power, path)
     for target in paths.values():
         check_output_path(target, overwrite)
     values = power.values
@@ -81,6 +82,14 @@ def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
             np.savetxt(draft, np.column_stack([power.k, values[index]]), delimiter="\t")
 
 
+def _spectrum_redshifts(power: xr.DataArray) -> dict[tuple[int, ...], float]:
+    """Return the redshift for each (run, snapshot, species) index of `power` that is not a gap."""
+    sizes = {dim: power.sizes[dim] for dim in ("run", "snapshot")}
+    redshifts = power["redshift"].variable.set_dims(sizes).values
+    indices = np.ndindex(power.shape[:3])
+    return {index: redshifts[index[:2]] for index in indices if np.isfinite(redshifts[index[:2]])}
+
+
 def _release_paths(power: xr.DataArray, root: Path) -> dict[tuple[int, ...], Path]:
     """Return the release's path under `root` for each (run, snapshot, species) index of `power`.
 
@@ -88,15 +97,14 @@ def _release_paths(power: xr.DataArray, root: Path) -> dict[tuple[int, ...], Pat
     redshift, are left out. Raises a UsageError if two spectra would share a path.
     """
     folder = root / "Pk" / power.attrs["suite"] / power.attrs["volume"]
-    sizes = {dim: power.sizes[dim] for dim in ("run", "snapshot")}
-    sets, redshifts = (power[name].variable.set_dims(sizes).values for name in ("set", "redshift"))
+    sets = power["set"].variable.set_dims({"run": power.sizes["run"]}).values
     paths: dict[tuple[int, ...], Path] = {}
-    for run, snapshot, species in np.ndindex(power.shape[:3]):
-        z = redshifts[run, snapshot]
-        if np.isfinite(z):
-            name = f"Pk_{SPECTRUM_LETTERS[power.species.item(species)]}_z={abs(z):.2f}.txt"
-            run_folder = folder / sets[run, snapshot] / power.run.item(run)
-            paths[run, snapshot, species] = run_folder / name
+    for (run, snapshot, species), z in _spectrum_redshifts(power).items():
+        name = power.species.item(species)
+        if name not in SPECTRUM_LETTERS:
+            raise UsageError(f"The release has no file name for spectra of {name}. Save as .nc.")
+        file_name = f"Pk_{SPECTRUM_LETTERS[name]}_z={abs(z):.2f}.txt"
+        paths[run, snapshot, species] = folder / sets[run] / power.run.item(run) / file_name
     if len(set(paths.values())) < len(paths):
         raise UsageError("Two snapshots share a redshift to two decimals. Save as .nc or .zarr.")
     return paths

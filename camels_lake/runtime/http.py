@@ -201,13 +201,13 @@ class WebTree:
         that leaves the tree, or a fifth in a row, raises `self.error`.
         """
         url = f"{url_of(path)}/" if folder else url_of(path)
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(_MOST_REDIRECTS + 1):
             response = self._send(method, url, headers)
             if not response.is_redirect:
                 return response
             response.close()
             url = urljoin(url, response.headers["Location"])
-        raise self.error(f"Cannot read {path}: the server redirects it in a circle.")
+        raise self.error(f"Cannot read {path}: the server redirects it in a circle, or too often.")
 
     def _send(self, method: str, url: str, headers: dict[str, str] | None) -> "Response":
         """Send one request when the rate limit allows, and return the response, still unread.

@@ -90,7 +90,7 @@ class FieldSpec(msgspec.Struct, frozen=True, array_like=True):
 class FieldSpelling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Where one simulation code stores a quantity: a field, or one `column` of it.
 
-    Values below `floor` are raised to it.
+    `floor` is added to the stored values.
     """
 
     field: str

@@ -171,3 +171,12 @@ def test_a_mistake_gives_one_message_and_no_file(spectra, tmp_path, words, messa
     assert done.exit_code != 0
     assert message in done.output
     assert not list(tmp_path.iterdir())
+
+
+def test_a_spectrum_of_halos_saves_as_one_text_file_but_has_no_name_in_the_release(lake, tmp_path):
+    power = lake.sel(run="CV_0", z=1).power_spectrum("dm", 8).assign_attrs(species="halos")
+    power = power.drop_vars("species", errors="ignore")
+    save_spectra(power, tmp_path / "pk.txt")
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "pk.txt")[:, 1], power)
+    with pytest.raises(cl.UsageError, match="no file name for spectra of halos"):
+        save_spectra(power, tmp_path / "folder")

@@ -430,7 +430,7 @@ class Particles:
         Returns
         -------
         numpy.ndarray or slice
-            A boolean mask, or a slice that takes all rows or none, for the values of that range.
+            A boolean mask, or a slice that takes all rows, for the values of that range.
 
         Examples
         --------
@@ -440,19 +440,19 @@ class Particles:
         >>> len(masses[stars.species_rows(0, stars.stored_rows)]) == box.count("stars")
         True
         """
-        if mask := self.species_mask:
-            return mask.read(start, stop)
-        return slice(0) if self._species == "wind" else slice(None)
+        mask = self.species_mask
+        return mask.read(start, stop) if mask else slice(None)
 
     @property
     def species_mask(self) -> ParticleField | None:
-        """A boolean field that marks this species' rows, or None unless its table has winds.
+        """A boolean field that marks this species' rows, or None if all of them belong to it.
 
         :meta private:
         """
         marker, is_wind = self._wind_marker, self._species == "wind"
         if marker is None:
-            return None
+            no_rows = ParticleField.generated(lambda start, stop: False, np.dtype(bool), (), {})
+            return no_rows if is_wind else None
         return ParticleField.computed(lambda birth_a: (birth_a <= 0) == is_wind, [marker], {})
 
     def block_ranges(self) -> list[tuple[int, int, int]]:

@@ -30,7 +30,7 @@ def trees_of(selection: Selection, kind: str) -> Trees:
         from_other_twin = catalogs.present & (catalogs.run_indices != run_indices[:, None])
         usable = usable & ~from_other_twin.any(axis=1)
     runs = {run.name: run for run in selection.runs}
-    rows = {name: row for row, name in enumerate(runs)}
+    rows = {run.name: row for row, run in enumerate(selection.runs)}  # a run may be listed twice
 
     def reader_of_run(name: str) -> BoxReader | None:
         """Return a reader of the named run's trees, or None if it has none that can be used."""

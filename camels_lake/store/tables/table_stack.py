@@ -237,9 +237,10 @@ class FieldReader:
     def read(self, rows: RowSelection = slice(None)) -> np.ndarray:
         """Return the field's values at the selected rows, with shape (rows, *row_shape).
 
-        Row numbers may come in any order, and one outside the tables raises `IndexError`. A slice
-        must have a step of 1.
+        Row numbers may come in any order, and one outside the tables raises `IndexError`.
         """
+        if isinstance(rows, slice) and rows.step not in (None, 1):
+            rows = np.arange(*rows.indices(self.layout.rows))
         count = count_rows(rows, self.layout.rows)
         if not count * self._width:
             return np.empty((count, *self.row_shape), self.dtype)

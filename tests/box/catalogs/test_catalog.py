@@ -335,3 +335,9 @@ def test_a_shared_twin_has_the_parameters_of_the_run_that_it_serves(release_root
     assert table.WindEnergyIn1e51erg.values.tolist() == [3.6, 3.6, 7.2, 7.2]
     windy = twins.catalog("halos", [], "WindEnergyIn1e51erg > 5")
     assert windy.run.values.tolist() == ["1P_p3_1"] * 2
+
+
+@pytest.mark.parametrize("rows", [slice(1, 40, 3), slice(None, None, -1)])
+def test_plain_reads_honour_the_step_of_a_slice(lake, rows):
+    halos = lake.sel(run="SB35_2").box().catalog_columns("halos")
+    np.testing.assert_array_equal(halos.read("GroupPos", rows), halos.read("GroupPos")[rows])

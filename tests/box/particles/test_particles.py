@@ -292,3 +292,10 @@ def test_a_box_describes_itself_and_stays_small_once_used(lake):
     xr.testing.assert_identical(box.particles("gas"), expected)
     with pytest.raises(cl.MissingDataError, match="twin of"):
         _ = box.nbody
+
+
+def test_a_table_without_winds_gives_blocks_without_winds(tmp_path):
+    winds = lake_of(tmp_path, random_particles(stars=4)).box().species("wind")
+    block_at = winds.block_reader([winds.field("Masses", "code")], len)
+    assert winds.stored_rows == 4
+    assert block_at(0, 4).read_on_host() == 0

@@ -285,3 +285,13 @@ def test_a_picture_has_a_column_for_each_branch(release_root, ingested):
         )
     with pytest.raises(cl.UsageError, match="subtree"):
         cl.plot.tree(ingested().trees("sublink").main_branch(0))
+
+
+def test_a_run_listed_twice_does_not_shift_the_trees_of_the_next(lake):
+    first, second = lake.sel(set="SB35").index.run.values[:2].tolist()
+    start = lake.sel(run=second, z=0).catalog("subhalos", "SubhaloMass", top=2, by="SubhaloMass")
+    alone, after_repeat = (
+        lake.sel(run=runs, z=0).trees("sublink").main_branch(start, "SubhaloMass").SubhaloMass
+        for runs in ([second], [first, first, second])
+    )
+    np.testing.assert_array_equal(after_repeat, alone)
