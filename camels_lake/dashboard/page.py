@@ -31,7 +31,11 @@ def add_page(scheduler: Scheduler) -> None:
 
 
 def _read_coverages(lakes: list[tuple[str, str, str]]) -> list["LakeCoverage"]:
-    """Read the coverage of each lake, given as (location, suite, volume)."""
+    """Read the coverage of each lake, given as (location, suite, volume).
+
+    The results are sorted, without repeats. An N-body suite is left out if its hydro suite is
+    there, whose coverage includes the twins.
+    """
     # Imported late, since xarray and Numba would slow every cluster's start.
     from camels_lake.dashboard.coverage import coverages
 

@@ -106,6 +106,7 @@ class _NoBox:
     """A stand-in for a box, so that a statistic can check its options before any data exists."""
 
     def __getattr__(self, name: str) -> NoReturn:
+        """Raise `_BoxNeeded`, since the statistic has begun to use its box."""
         raise _BoxNeeded
 
 

@@ -208,6 +208,7 @@ class JobPass:
             return [run for run in runs if run.label(number, SNAPSHOT) not in failed]
 
         def product_keys(runs: list[SourceRun]) -> list[ProductKey]:
+            """Return the key of each run's particles at this snapshot."""
             return [(run.key, SNAPSHOT, number) for run in runs]
 
         # A twin that several batches share is visited only once.

@@ -32,6 +32,7 @@ class Journal:
     """
 
     def __init__(self, style: LogStyle) -> None:
+        """Raise a UsageError unless `style` is "text", "json" or None."""
         if style is not None:
             check_choice("log", style, ("text", "json"))
         self.style = style
@@ -88,6 +89,7 @@ class _LoggedOutcomes(list[Outcome]):
         self._journal.log_outcome(outcome)
 
     def __iadd__(self, outcomes: Iterable[Outcome]) -> Self:  # type: ignore[override, misc]
+        """Append and log each outcome, and return this list."""
         for outcome in outcomes:
             self.append(outcome)
         return self

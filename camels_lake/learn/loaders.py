@@ -100,6 +100,7 @@ class Loader:
         self._y = data.y
 
     def __len__(self) -> int:
+        """Return the number of batches in an epoch, including a short last one."""
         return -(-self._samples_per_epoch // self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:

@@ -129,6 +129,7 @@ class Evaluation:
         )
 
     def __repr__(self) -> str:
+        """Return the title and a table of the scores."""
         table = self.scores.rename_axis(None)
         table.columns = "RMSE", "(prior)", "rel. error", "(prior)", "R^2", "r", "chi^2", "coverage"
         formats = "{:.3g}", "{:.3g}", "{:.1%}", "{:.1%}", "{:.2f}", "{:.2f}", "{:.2f}", "{:.0%}"

@@ -114,6 +114,7 @@ class Lake:
         self._cache = cache
 
     def __repr__(self) -> str:
+        """Return a summary of the selection as a text table."""
         return as_text(self._selection)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -46,6 +46,7 @@ class LazyLayer(Layer):
         self._constants = {key: DataNode(key, value) for key, value in (constants or {}).items()}
 
     def __len__(self) -> int:
+        """Return the number of constants and tasks, without making any task."""
         return len(self._constants) + math.prod(self._blocks)
 
     def __iter__(self) -> Iterator[Key]:

@@ -94,6 +94,7 @@ class GpuBackend(Backend):
         from camels_lake.kernels.gpu import imaging, self_check
 
         def sums_shape_at(pixels: int) -> tuple[int, ...]:
+            """Return the shape that the maps' sums would have with `pixels` per side."""
             window = projector.window._replace(pixels=pixels)
             return replace(projector, window=window).sums_shape(channels)
 

@@ -37,6 +37,7 @@ class NeighbourSearch:
     """
 
     def __init__(self, tree: GpuTree, size: float, k: int, radii: Any, *, resumable: bool) -> None:
+        """Launch the search of `tree` for its own points' neighbours, which fills `radii`."""
         assert k <= min(MAX_NEIGHBOURS, len(radii))
         heaps = cupy.empty(k * len(radii) if resumable else 1, np.float32)
         self._count = len(radii)

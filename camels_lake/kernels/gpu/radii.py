@@ -35,6 +35,7 @@ class HostPositions:
         """Return lazy blocks of the positions in the rows `start` to `stop`."""
 
         def block(start: int, stop: int) -> LazyBlock[Any]:
+            """Return one lazy block that reads the positions in the rows `start` to `stop`."""
             return LazyBlock(lambda empty: [self.read(start, stop, empty)], itemgetter(0))
 
         return list(itertools.starmap(block, block_ranges(start, stop, "gpu")))

@@ -220,9 +220,11 @@ def download_in_background(array: Any, write: Callable[[np.ndarray], object]) ->
     copying.wait_event(cupy.cuda.get_current_stream().record())
 
     def download() -> None:
+        """Move the array from the list `on_gpu` to `on_host`, copying it to the host."""
         on_host.append(on_gpu.pop().get(stream=copying))
 
     def write_when_downloaded() -> None:
+        """Wait for the download, and call `write` on the host's copy."""
         downloaded.result()
         write(on_host.pop())
 

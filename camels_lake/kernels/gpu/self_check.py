@@ -126,7 +126,10 @@ def check_spectra(estimator: cpu_spectrum.SpectrumEstimator) -> None:
 
 @_run_once("spectra")
 def _check_spectra(estimator: cpu_spectrum.SpectrumEstimator) -> Iterator[float]:
-    """Yield the relative difference of the GPU's spectrum from the CPU's, for each dtype."""
+    """Raise `ResourceError` unless the GPU's spectra match the CPU's, for both position dtypes.
+
+    A call returns None, since the decorator consumes the differences that this yields.
+    """
     particles, offsets = _tiny_box()
 
     def stream(dtype: type) -> ParticleStream:
@@ -154,6 +157,7 @@ def check_radii() -> Iterator[float]:
     particles, offsets = _tiny_box()
 
     def reader(dtype: type) -> Callable[..., np.ndarray]:
+        """Return a `read(start, stop[, empty])` that copies the tiny box's positions as `dtype`."""
         return lambda *rows: _copy_rows([particles.positions.astype(dtype)], *rows)[0]
 
     slabs = cpu_radii.SlabPositions(_SIZE, offsets, reader(np.float32))

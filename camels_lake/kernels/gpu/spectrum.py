@@ -41,6 +41,7 @@ def require_memory(estimator: SpectrumEstimator, field_count: int, slabs: int) -
     """Raise `ResourceError` if this spectrum needs more memory than the GPU has."""
 
     def needed(mesh: int) -> int:
+        """Return the bytes of GPU memory that the spectrum needs with `mesh` cells per side."""
         return bytes_needed(replace(estimator, mesh=mesh), field_count, slabs)
 
     scheduling.require_memory(needed, estimator.mesh, "mesh")

@@ -111,6 +111,7 @@ class IdIndex:
     """
 
     def __init__(self, ids: np.ndarray) -> None:
+        """Build the table of the IDs' positions, and record a repeated ID in `duplicate`."""
         self.ids = _as_keys(ids)
         self._lowest = self.ids.min(initial=np.iinfo(np.uint64).max)
         span = int(self.ids.max(initial=0)) - int(self._lowest) + 1

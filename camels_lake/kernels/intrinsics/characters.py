@@ -37,6 +37,7 @@ def eight_characters(_: Any, text: Any, position: Any) -> Any:
     """Return `text[position:][:8]` as one integer, with the first character in its lowest byte."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a load of eight characters as one 64-bit integer."""
         return _load(context, builder, text, arguments, _INT64)
 
     return types.uint64(text, types.intp), generate
@@ -48,6 +49,7 @@ def mask_between(_: Any, text: Any, position: Any, lowest: Any, highest: Any) ->
     vector = ir.VectorType(_BYTE, WINDOW)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the range test of 64 characters, with one bit of the result for each."""
         low, high = arguments[2:]
         characters = _load(context, builder, text, arguments, vector)
         above_low = builder.sub(characters, _broadcast_byte(builder, low, WINDOW))
@@ -66,6 +68,8 @@ def digits_before(_: Any, text: Any, end: Any, count: Any, decimals: Any) -> Any
     vector = ir.VectorType(_BYTE, 16)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit code that loads the digits, skips the point and combines them into an integer."""
+
         def ending_at(back: int) -> Any:
             """Emit a load of the 16 characters that end `back` characters before `end`."""
             start = builder.sub(arguments[1], _INT64(16 + back))
@@ -103,6 +107,7 @@ def _bit_counter(count: Any) -> Any:
         """Return the intrinsic's signature and code generator."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            """Emit the instruction `count` on the integer argument."""
             return count(builder, arguments[0])
 
         return types.int64(types.uint64), generate

@@ -21,6 +21,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start loading element `index` of a contiguous array into the cache. Any index is safe."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a call of `llvm.prefetch` that fetches the element for writing."""
         address = _address(context, builder, array, arguments, cgutils.voidptr_t)
         int32 = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
@@ -41,6 +42,7 @@ def add_scaled(_: Any, out: Any, at: Any, values: Any, start: Any, factor: Any, 
     vector = ir.VectorType(ir.DoubleType(), len(width))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the vector operations that add the scaled `values` into `out`."""
         target = _address(context, builder, out, arguments[:2], vector.as_pointer())
         source = _address(context, builder, values, arguments[2:4], vector.as_pointer())
         factors = vector(ir.Undefined)
@@ -59,6 +61,7 @@ def add_pair(_: Any, out: Any, at: Any, first: Any, second: Any) -> Any:
     vector = ir.VectorType(ir.DoubleType(), 2)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit one vector addition of the two numbers into `out`."""
         target = _address(context, builder, out, arguments[:2], vector.as_pointer())
         pair = vector(ir.Undefined)
         for lane, value in enumerate(arguments[2:]):

@@ -61,6 +61,7 @@ class _VectorModel(extending.models.PrimitiveModel):
     """The data model that tells Numba to represent a `_VectorType` as an LLVM vector."""
 
     def __init__(self, manager: Any, kind: _VectorType) -> None:
+        """Represent `kind` as an LLVM vector of 16 of its elements."""
         element = manager.lookup(kind.element).get_value_type()
         super().__init__(manager, kind, ir.VectorType(element, LANES))
 
@@ -95,6 +96,7 @@ def _overload(function: Any, emit: Callable[..., Any], result: Any = None) -> No
         """Return the rule that gives the result's type, or None for unsupported operands."""
 
         def result_type(a: Any, b: Any) -> Any:
+            """Return the result's type, or None if there is no vector or two of different types."""
             vector = _first_vector(a, b)
             if vector and _first_vector(b, a) == vector:
                 return result or vector
@@ -103,6 +105,7 @@ def _overload(function: Any, emit: Callable[..., Any], result: Any = None) -> No
         return result_type
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the operation with `emit`, after copying a scalar operand into every lane."""
         vector = _first_vector(*signature.args)
         pairs = zip(arguments, signature.args, strict=True)
         a, b = (_as_vector(context, builder, *pair, vector) for pair in pairs)
@@ -117,6 +120,7 @@ def _arithmetic(for_floats: Any, for_integers: Any) -> Callable[..., Any]:
     """Return an `emit` for `_overload` that uses the named LLVM float or integer instruction."""
 
     def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
+        """Emit the float or integer instruction on two vectors; float ones may be fused."""
         if is_float:
             return getattr(builder, for_floats)(a, b, flags=["contract"])
         return getattr(builder, for_integers)(a, b)
@@ -128,6 +132,7 @@ def _comparison(symbol: str) -> Callable[..., Any]:
     """Return an `emit` for `_overload` that compares each lane by an operator such as "<"."""
 
     def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
+        """Emit the mask of the lanes where `a symbol b` is true, which is never so for NaN."""
         return (builder.fcmp_ordered if is_float else builder.icmp_signed)(symbol, a, b)
 
     return emit
@@ -137,6 +142,7 @@ def _choice(symbol: str) -> Callable[..., Any]:
     """Return an `emit` for `_overload` that picks `a` where `a symbol b` is true, and else `b`."""
 
     def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
+        """Emit a vector that has `a` in the lanes where `a symbol b` is true, and else `b`."""
         return builder.select(_comparison(symbol)(builder, is_float, a, b), a, b)
 
     return emit
@@ -172,7 +178,10 @@ def _float_function(name: str) -> Any:
     """Return an intrinsic that applies the LLVM function `name` to each lane of a float vector."""
 
     def function(_: Any, vector: Any) -> Any:
+        """Return the intrinsic's signature and code generator."""
+
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            """Emit a call of the LLVM function `name` on the vector."""
             return _call(builder, name, arguments[0], arguments[0].type)
 
         return vector(vector), generate
@@ -198,6 +207,7 @@ def load(_: Any, array: Any, number: Any) -> Any:
     """Return `array.reshape(-1, 16)[number]` of a contiguous array. Bounds are not checked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit an unaligned load of vector `number` of the array."""
         return builder.load(_address(context, builder, signature, arguments), align=1)
 
     return _VectorType(array.dtype)(array, types.intp), generate
@@ -208,6 +218,7 @@ def store(_: Any, array: Any, number: Any, vector: Any) -> Any:
     """Set `array.reshape(-1, 16)[number]` of a contiguous array. Bounds are not checked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit an unaligned store into vector `number` of the array."""
         builder.store(arguments[2], _address(context, builder, signature, arguments), align=1)
         return context.get_dummy_value()
 
@@ -220,6 +231,7 @@ def full(_: Any, scalar: Any) -> Any:
     vector = _VectorType(types.unliteral(scalar))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a vector with the scalar in every lane."""
         return _as_vector(context, builder, arguments[0], scalar, vector)
 
     return vector(scalar), generate
@@ -231,6 +243,7 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
     vector = _first_vector(a, b)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the choice of `a` or `b` in each lane, according to the mask."""
         pairs = zip(arguments[1:], (a, b), strict=True)
         choices = (_as_vector(context, builder, *pair, vector) for pair in pairs)
         return builder.select(arguments[0], *choices)
@@ -244,6 +257,7 @@ def to_float32(_: Any, vector: Any) -> Any:
     result = _VectorType(types.float32)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the conversion of each lane to float32."""
         convert = builder.fptrunc if vector.element == types.float64 else builder.sitofp
         return convert(arguments[0], context.get_value_type(result))
 
@@ -255,6 +269,7 @@ def lane(_: Any, vector: Any, number: Any) -> Any:
     """Return the element in lane `number` of a vector."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the extraction of one lane's element."""
         return builder.extract_element(*arguments)
 
     return vector.element(vector, types.intp), generate
@@ -265,6 +280,7 @@ def largest(_: Any, vector: Any) -> Any:
     """Return the largest element of a vector of floats that has no NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the maximum over all lanes, found by four rounds of pairwise comparisons."""
         values = arguments[0]
         for step in (8, 4, 2, 1):
             partners = ir.VectorType(_INT32, LANES)([number ^ step for number in range(LANES)])
@@ -280,6 +296,7 @@ def bits(_: Any, mask: Any) -> Any:
     """Return an integer whose bit n is set if lane n of the mask is true."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the mask's 16 lanes as the lowest bits of a 64-bit integer."""
         return builder.zext(builder.bitcast(arguments[0], ir.IntType(LANES)), ir.IntType(64))
 
     return types.int64(mask), generate
@@ -290,6 +307,7 @@ def lowest_bit(_: Any, number: Any) -> Any:
     """Return the position of the lowest set bit of an integer that is not zero."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a count of the integer's trailing zero bits."""
         return builder.cttz(arguments[0], cgutils.true_bit)
 
     return types.int64(types.int64), generate
@@ -300,10 +318,12 @@ def _overload_unary(function: Any, name: str) -> None:
 
     @extending.type_callable(function)
     def infer(_: Any) -> Any:
+        """Return the typing rule: the argument's own type for a vector, and otherwise None."""
         return lambda vector: _first_vector(vector)
 
     @extending.lower_builtin(function, _VectorType)
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a call of the LLVM function `name` on the vector."""
         return _call(builder, name, arguments[0], arguments[0].type)
 
 
@@ -331,6 +351,7 @@ def load_at(_: Any, array: Any, start: Any) -> Any:
     """Return `array.flat[start:][:16]` of a contiguous array. Bounds are not checked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit an unaligned load of the 16 elements from `start` on."""
         source = _pointer(context, builder, array, arguments[0], arguments[1], LANES)
         return builder.load(source, align=1)
 
@@ -342,6 +363,7 @@ def store_at(_: Any, array: Any, start: Any, vector: Any) -> Any:
     """Set `array.flat[start:][:16]` of a contiguous array. Bounds are not checked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit an unaligned store into the 16 elements from `start` on."""
         target = _pointer(context, builder, array, arguments[0], arguments[1], LANES)
         builder.store(arguments[2], target, align=1)
         return context.get_dummy_value()
@@ -359,6 +381,7 @@ def load_columns(_: Any, array: Any, starts: Any, offset: Any) -> Any:
     result = types.UniTuple(_VectorType(array.dtype), 8)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit loads of 16 rows of 8 elements, and their transposition into 8 vectors."""
         data = context.make_array(starts)(context, builder, arguments[1]).data
         rows = []
         for number in range(LANES):
@@ -385,6 +408,7 @@ def shift_up(_: Any, vector: Any) -> Any:
     """Return a vector with each element moved to the next lane. The first lane keeps its value."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a shuffle that moves each element up one lane and repeats the first."""
         sources = ir.VectorType(_INT32, LANES)([0, *range(LANES - 1)])
         return builder.shuffle_vector(arguments[0], arguments[0], sources)
 
@@ -396,6 +420,7 @@ def signs(_: Any, vector: Any) -> Any:
     """Return a vector that has -1 in the lanes where a float is negative, and 1 in the others."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a vector of -1.0 in the negative lanes and 1.0 in the others."""
         kind = arguments[0].type
         negative = builder.fcmp_ordered("<", arguments[0], kind(None))
         return builder.select(negative, kind([-1.0] * LANES), kind([1.0] * LANES))
@@ -409,6 +434,7 @@ def to_float64(_: Any, vector: Any) -> Any:
     result = _VectorType(types.float64)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the conversion of each lane to float64, unless it has that type already."""
         if vector == result:
             return arguments[0]
         return builder.fpext(arguments[0], context.get_value_type(result))
@@ -422,6 +448,7 @@ def to_int32(_: Any, vector: Any) -> Any:
     result = _VectorType(types.int32)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the conversion of each lane to int32, rounding towards zero."""
         return builder.fptosi(arguments[0], context.get_value_type(result))
 
     return result(vector), generate

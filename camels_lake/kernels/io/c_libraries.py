@@ -97,5 +97,6 @@ class BloscContext:
         self._free = _blosc2.blosc2_free_ctx
 
     def __del__(self) -> None:
+        """Free the context's memory, if it was allocated."""
         if self.pointer:
             self._free(self.pointer)

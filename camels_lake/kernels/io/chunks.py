@@ -36,6 +36,7 @@ class _Workspace(threading.local):
     """The buffers that a thread reuses for all the chunks that it decodes."""
 
     def __init__(self) -> None:
+        """Allocate a Blosc context and a buffer for the stored bytes."""
         self.blosc = BloscContext()
         self.stored = np.empty(_READ_BYTES, np.uint8)
 

@@ -149,6 +149,7 @@ def sort_along_curve(
     )
 
     def sort(rows: slice) -> None:
+        """Sort these rows of `out` and `out_tags` along the curve, in place."""
         _sort_task(out[rows].copy(), out_tags[rows].copy(), cube, out[rows], out_tags[rows])
 
     tasks = _task_ranges(offsets)

@@ -71,6 +71,7 @@ def _plan_layers(slabs: SlabPositions) -> list[_Layer]:
     rows = slabs.offsets[-1]
 
     def fits(loaded: int) -> bool:
+        """Return whether a tree of `loaded` points is within the limits on rows and memory."""
         return loaded <= _MAX_TREE_ROWS and tree_bytes(loaded) <= (memory.budget - 4 * rows) // 2
 
     if fits(rows):

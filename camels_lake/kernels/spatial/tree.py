@@ -70,6 +70,7 @@ def build_tree(
     leaves = points.reshape(-1, 3, LANES)
 
     def make_leaves_from(node: int) -> None:
+        """Transpose the leaves of `_TASK_NODES` nodes from `node` on, and write their boxes."""
         _make_leaves(leaves[node * LANES : (node + _TASK_NODES) * LANES], size, boxes[node:])
 
     thread_for_each(make_leaves_from, range(0, widths[1], _TASK_NODES))

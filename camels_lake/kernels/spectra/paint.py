@@ -175,6 +175,7 @@ class _SharedPlanes:
     """The partial sums of planes that several stretches touch, until the last part arrives."""
 
     def __init__(self, stretches: list[_Stretch], mesh: int) -> None:
+        """Count the parts that each plane needs, and make a lock for each shared plane."""
         self._mesh = mesh
         self._needed = Counter(
             (stretch.first_plane + plane) % mesh

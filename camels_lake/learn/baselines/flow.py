@@ -23,6 +23,7 @@ class FlowNetwork(BaselineModule):
     def __init__(
         self, whitening: Whitening, label_count: int, width: int, layers: int, members: int
     ) -> None:
+        """Build `members` flows of `layers` transforms, conditioned on the whitened inputs."""
         super().__init__()
         self.whitening = whitening
         self.flows = nn.ModuleList(

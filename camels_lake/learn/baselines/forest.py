@@ -21,6 +21,7 @@ class RandomForest(BaselineModule):
     """
 
     def __init__(self, whitening: Whitening, train: SpectraSet, settings: ForestSettings) -> None:
+        """Fit one forest to each label, and another to its squared out-of-bag errors."""
         super().__init__()
         self.whitening, self.settings = whitening, settings
         features, self._forests = whitening(torch.from_numpy(train.x)).numpy(), []

@@ -16,6 +16,7 @@ class _LatentProcesses(gpytorch.models.ApproximateGP):
     """
 
     def __init__(self, input_count: int, output_count: int, inducing_count: int) -> None:
+        """Give each output a constant mean, a scaled RBF kernel and inducing points at zero."""
         batch = torch.Size([output_count])
         distribution = variational.CholeskyVariationalDistribution(
             inducing_count, batch_shape=batch
@@ -48,6 +49,7 @@ class GaussianProcesses(BaselineModule):
     def __init__(
         self, input_count: int, output_count: int, inducing_count: int, halo_count: int
     ) -> None:
+        """Build the processes, with at most `halo_count` inducing points each, and their noise."""
         super().__init__()
         self.halo_count = halo_count
         self.prior = _LatentProcesses(input_count, output_count, min(inducing_count, halo_count))

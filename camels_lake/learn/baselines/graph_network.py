@@ -18,6 +18,7 @@ class _MessagePassingLayer(nn.Module):
     """
 
     def __init__(self, node_features: int, edge_features: int, width: int, residual: bool) -> None:
+        """Build the perceptrons that update the edges and the nodes, each with `width` outputs."""
         super().__init__()
         self.edge_model = perceptron(2 * node_features + edge_features, width, width)
         self.node_model = perceptron(node_features + 3 * width + 1, width, width)
@@ -44,6 +45,7 @@ class GraphNetwork(MomentNetwork):
     """
 
     def __init__(self, node_features: int, label_count: int, width: int, layers: int) -> None:
+        """Build `layers` rounds of message passing, the pooling and the output layers."""
         super().__init__()
         self.layers = nn.ModuleList(
             [_MessagePassingLayer(node_features, _EDGE_FEATURES, width, residual=False)]

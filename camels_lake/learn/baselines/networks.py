@@ -71,6 +71,7 @@ class MomentLayer(nn.Linear):
     """
 
     def __init__(self, width: int, label_count: int) -> None:
+        """Start with zero weights, and biases that output the prior's mean and deviation."""
         super().__init__(width, 2 * label_count)
         nn.init.zeros_(self.weight)
         prior_outputs = [0.5, math.log(math.expm1(_PRIOR_STD))]  # the inverse of the softplus
@@ -145,6 +146,7 @@ class VectorNetwork(MomentNetwork):
     def __init__(
         self, whitening: Whitening, label_count: int, width: int, layers: int, dropout: float
     ) -> None:
+        """Build `layers` hidden layers of `width` units, then dropout and a `MomentLayer`."""
         super().__init__()
         self.whitening = whitening
         self.body = perceptron(whitening.size, *[width] * layers, activation=nn.SiLU)
@@ -168,6 +170,7 @@ class MapNetwork(MomentNetwork):
     def __init__(
         self, fields: int, pixels: int, label_count: int, width: int, dropout: float, padding: str
     ) -> None:
+        """Build the convolutions that reduce a map to one pixel, and the dense output layers."""
         super().__init__()
         widths = [fields, *(width * 2**block for block in range(1, pixels.bit_length() - 1))]
         convolutions = []

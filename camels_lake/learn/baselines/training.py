@@ -71,13 +71,15 @@ class TrainingModule(pl.LightningModule):
     """The wrapper through which Lightning trains a network, with early stopping.
 
     It keeps a copy of the best weights so far beside the current ones, so that one checkpoint has
-    both. `settings` configure the optimiser and the stopping, and `title` names the network in the log.
+    both. `settings` configure the optimiser and the stopping, and `title` names the network in the
+    log.
     """
 
     best_loss: Tensor
     best_epoch: Tensor
 
     def __init__(self, network: BaselineModule, settings: OptimiserSettings, title: str) -> None:
+        """Keep the network, and a frozen copy of it that will hold the best weights."""
         super().__init__()
         self.network, self.settings, self.title = network, settings, title
         self.best = copy.deepcopy(network).requires_grad_(False)

@@ -69,6 +69,7 @@ class TrainingSet:
         return len(self.run)
 
     def __repr__(self) -> str:
+        """Return the kind of set, its labels, and the numbers of samples and runs on each side."""
         counts = []
         for side in SIDES:
             runs = self.run[self.side == side]

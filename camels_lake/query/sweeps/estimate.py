@@ -63,6 +63,7 @@ class Estimate:
     memory_per_task: int
 
     def __repr__(self) -> str:
+        """Return a sentence with the numbers of boxes, the bytes to read and write, and memory."""
         return (
             f"{self.statistic} of {self.boxes:,} boxes, {self.cached:,} of them cached: "
             f"reads up to {byte_size(self.bytes_to_read)}, "

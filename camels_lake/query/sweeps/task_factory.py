@@ -31,6 +31,7 @@ class SweepTaskFactory:
     def __init__(
         self, results: str, token: str, box_indices: np.ndarray, known: dict[int, Key]
     ) -> None:
+        """Keep the arguments, and name the keys of the spec and of the boxes after `token`."""
         self._results_layer, self._box_indices, self._known = results, box_indices, known
         self.spec_key, self.boxes_key = f"spec-{token}", f"boxes-{token}"
         self._spec, self._boxes = TaskRef(self.spec_key), TaskRef(self.boxes_key)

@@ -64,6 +64,7 @@ class _DeferredCall:
         self._reduced = function, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Return the function and the arguments with which unpickling calls it."""
         return self._reduced
 
 
@@ -128,6 +129,7 @@ class _SharingPickler(_ByValuePickler):
     """A `_ByValuePickler` that writes only a number for each of some `shared` objects."""
 
     def __init__(self, file: io.BytesIO, shared: Sequence[object]) -> None:
+        """Number the `shared` objects by position, to be recognised by their identity."""
         super().__init__(file)
         self._numbers = {id(value): number for number, value in enumerate(shared)}
 

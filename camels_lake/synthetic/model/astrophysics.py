@@ -80,6 +80,7 @@ class Astrophysics:
     """
 
     def __init__(self, halos: HaloModel, parameters: Mapping[str, float]) -> None:
+        """Compute the feedback strengths relative to fiducial, and each halo's share of stars."""
         self.halos, self.parameters = halos, parameters
         self.wind, self.agn, self.accretion, self.enrichment, self.puffiness = (
             _relative_strength(parameters, powers)
@@ -137,6 +138,7 @@ class StarFormationQueue:
     """
 
     def __init__(self, physics: Astrophysics, sites: np.ndarray) -> None:
+        """Draw each site's priority and formation redshift, which is -1 if it forms no star."""
         self.physics = physics
         self.owner, self.rank = physics.halos.owner[sites], physics.halos.rank[sites]
         share = np.maximum(physics.stellar_share[self.owner], 1e-30)

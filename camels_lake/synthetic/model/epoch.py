@@ -49,6 +49,7 @@ class Epoch:
     """
 
     def __init__(self, halos: HaloModel, a: float) -> None:
+        """Compute the displacement field, and each halo's host, mass, size and motion at `a`."""
         self.halos, self.a, self.redshift = halos, a, 1 / a - 1
         self.lattice = lattice = halos.lattice
         self.cosmology = cosmology = lattice.cosmology
@@ -188,6 +189,7 @@ class GroupMembership:
     """
 
     def __init__(self, epoch: Epoch, lengths: np.ndarray) -> None:
+        """Order the groups and their subhalos by decreasing length, and their sites to match."""
         self.epoch, halo_count = epoch, len(epoch.site_count)
         self.group_lengths = np.bincount(epoch.central, lengths.sum(axis=0), halo_count)
         self.groups = np.argsort(-self.group_lengths, kind="stable")

@@ -33,6 +33,7 @@ class GalaxyModel:
     """
 
     def __init__(self, epoch: Epoch, physics: Astrophysics) -> None:
+        """Compute the halos' black holes and metallicities, each baryon's fate, and the groups."""
         self.epoch, self.physics, self.parameters = epoch, physics, physics.parameters
         halos = epoch.halos
 

@@ -43,6 +43,7 @@ class GroupedParticles:
     def __init__(
         self, particles: Mapping[str, np.ndarray], row: np.ndarray, centres: np.ndarray
     ) -> None:
+        """Sort the particles that have a row, and compute radii and total and enclosed masses."""
         kept = np.flatnonzero(row >= 0)
         offset = particles["position"][kept] - centres[row[kept]]
         radius = np.sqrt(np.einsum("ij,ij->i", offset, offset))
@@ -56,6 +57,7 @@ class GroupedParticles:
         self.enclosed_mass = self._cumulative_sum(self["mass"])
 
     def __getitem__(self, name: str) -> np.ndarray:
+        """Return the named column of the particles, in sorted order."""
         return self._columns[name]
 
     def sum(self, values: np.ndarray) -> np.ndarray:

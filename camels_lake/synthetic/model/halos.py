@@ -46,6 +46,7 @@ class HaloModel:
     """
 
     def __init__(self, lattice: Lattice) -> None:
+        """Draw the halos, and give them lattice sites, growth rates, hosts and merger times."""
         self.lattice = lattice
         # Coarse boxes accept smaller halos than a finder would, or they would have next to none.
         self.min_sites = int(np.clip(lattice.side // 8, 2, 10))

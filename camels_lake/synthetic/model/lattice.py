@@ -30,6 +30,7 @@ class Lattice:
     """
 
     def __init__(self, cosmology: LinearCosmology, side: int, box_size: float, seed: int) -> None:
+        """Draw the density field's Fourier modes, with the cosmology's linear power spectrum."""
         self.cosmology, self.side, self.box_size, self.seed = cosmology, side, box_size, seed
         self.site_count = side**3
         self.spacing = box_size / side

@@ -53,6 +53,7 @@ class MatterParticles:
     """
 
     def __init__(self, epoch: Epoch, sites: np.ndarray) -> None:
+        """Divide the sites into those inside and outside halos, and set up their random draws."""
         self.epoch, self.sites = epoch, sites
         halo = epoch.halo_of(sites)
         self.inside, self.outside = np.flatnonzero(halo != NO_HALO), np.flatnonzero(halo == NO_HALO)

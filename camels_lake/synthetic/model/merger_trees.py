@@ -53,6 +53,7 @@ class SubhaloForest:
         *,
         by_history: bool,
     ) -> None:
+        """Make the nodes, link each to a descendant up to two outputs later, and rank them."""
         non_empty = {number: catalog for number, catalog in catalogs.items() if catalog.subhalos}
         rows = [np.flatnonzero(tracked_mass(catalog) > 0) for catalog in non_empty.values()]
         edges = np.cumsum([0, *map(len, rows)])

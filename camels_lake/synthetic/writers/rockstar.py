@@ -40,6 +40,7 @@ class _RockstarHalos:
     """
 
     def __init__(self, lattice: Lattice, catalogs: Mapping[int, SyntheticCatalog]) -> None:
+        """Link the subhalos into trees, and compute their radii, parents and tree orders."""
         self.lattice = lattice
         self.forest = forest = SubhaloForest(catalogs, _virial_mass, by_history=False)
         if not forest.node_count:
