@@ -71,9 +71,7 @@ def figure_script(
     """
     script = Path(sys.argv[0])
 
-    # `command` opens the lakes, draws the panels and saves the figure. It has no docstring, since
-    # Click would show that as the help of a script that has none.
-    @click.command(help=sys.modules["__main__"].__doc__)
+    @click.command(help=sys.modules["__main__"].__doc__ or "")
     @click.argument("lake")
     @selection_options
     @click.option("--compare", metavar="OTHER", help="Another lake, or a suite or volume of LAKE.")
@@ -83,6 +81,7 @@ def figure_script(
     def command(
         lake: str, compare: str, output: Path, dpi: int, overwrite: bool, **choices: Any
     ) -> None:
+        """Open the lakes that the command line names, draw the panels, and save the figure."""
         try:
             _check_output(output, overwrite)
             lakes = _open_lakes(lake, choices.pop("suite"), choices.pop("volume"), compare)

@@ -54,7 +54,8 @@ class MapStream:
     def allocate(self, count: int) -> np.ndarray:
         """Return float32 zeros over (sample, field, u, v), whose memory goes back when freed.
 
-        There are `count` samples. The pages are mapped straight from the system, since malloc would keep them.
+        There are `count` samples. The pages are mapped straight from the system, since malloc
+        would keep them.
         """
         pages = mmap.mmap(-1, 4 * count * math.prod(self.data.shape), mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # only Linux has huge pages, which save faults

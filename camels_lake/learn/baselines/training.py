@@ -144,7 +144,7 @@ class _SeededEpochs:
     wraps `batches`, and takes the seed and the epoch's number from `module`.
     """
 
-    def __init__(self, batches: Loader | DataLoader, module: TrainingModule) -> None:
+    def __init__(self, batches: "Loader | DataLoader", module: TrainingModule) -> None:
         self.batches, self.module = batches, module
 
     def __len__(self) -> int:
@@ -203,7 +203,7 @@ def _check_readable(checkpoint: Path) -> None:
 
 def fit(
     network: BaselineModule,
-    training: Loader | DataLoader,
+    training: "Loader | DataLoader",
     validation: Iterable,
     settings: OptimiserSettings,
     checkpoint: Path,
