@@ -117,7 +117,11 @@ def status(lake: str, **options: Any) -> None:
 @choice_option("--products", str, "NAMES", "The products to check. Default: all.")
 @_scratch_option
 def verify(lake: str, source: str | None, **options: Any) -> None:
-    """Check every checksum in LAKE."""
+    """Check LAKE's data against its checksums.
+
+    With --source, every value is also compared with the source, and --repair ingests the products
+    that fail again. A summary is printed. If any failure remains, the exit code is 1.
+    """
     import camels_lake
 
     click.echo(camels_lake.verify(lake, source, **options))

@@ -46,6 +46,9 @@ def run_calls(calls: Sequence[Callable[[], list[R]]], name: str) -> list[R]:
 
 
 def _run_batch(work: Callable[[T], R], items: Sequence[T], *, remote: bool) -> list[R]:
-    """Return `work(item)` for each item of one batch. This is the function that a task runs."""
+    """Return `work(item)` for each item of one batch. This is the function that a task runs.
+
+    The calls are concurrent if `remote` is true, or once they prove to spend most time waiting.
+    """
     prepare_process()
     return list(io_map(work, items, remote=remote))

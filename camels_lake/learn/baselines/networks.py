@@ -43,13 +43,19 @@ class MomentNetwork(BaselineModule):
     """A network whose `forward` gives each label's mean and error, learnt by the moment loss."""
 
     def terms(self, inputs: Any, labels: Tensor) -> Tensor:
-        """Return the squared errors of the mean and of the variance, over (sample, 2, label)."""
+        """Return the squared errors of the mean and of the variance, over (sample, 2, label).
+
+        With r = label - mean, they are r^2 and (r^2 - error^2)^2.
+        """
         mean, error = self(inputs)
         squared = (labels - mean) ** 2
         return torch.stack([squared, (squared - error**2) ** 2], dim=1)
 
     def loss(self, terms: Tensor) -> Tensor:
-        """Return CMD's moment loss: the logarithms of both mean terms, averaged over labels."""
+        """Return CMD's moment loss, a scalar.
+
+        It is the sum of the logarithms of the two terms' means over samples, averaged over labels.
+        """
         return terms.mean(0).log().sum(0).mean()
 
     def posterior(self, inputs: Any) -> Tensor:
@@ -101,6 +107,7 @@ class Whitening(nn.Module):
     axes: Tensor  # (feature, component)
 
     def __init__(self, center: Tensor, axes: Tensor) -> None:
+        """Keep `center` and `axes` as buffers, which are saved with the model but not trained."""
         super().__init__()
         self.register_buffer("center", center)
         self.register_buffer("axes", axes)

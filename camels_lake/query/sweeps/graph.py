@@ -97,9 +97,9 @@ class SweepGraph:
     def _is_cache_lookup(self) -> bool:
         """Return whether the sweep seems only to fetch small cached results, so should be batched.
 
-        This applies only on a cluster, where a fetch takes less time than scheduling its task, and
-        to a remote lake, where a batch can make its requests concurrently. It is judged by looking
-        up a sample of the boxes in the cache.
+        It is judged by looking up a sample of the boxes in the cache. It is False unless there is
+        either a cluster, where a fetch takes less time than scheduling its task, or a remote lake,
+        where a batch can make its requests concurrently.
         """
         spec, boxes = self.spec, self.boxes.distinct
         is_small = spec.call.is_cached and self.schema.example.nbytes <= _SMALL_RESULT
