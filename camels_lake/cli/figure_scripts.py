@@ -107,7 +107,10 @@ def _check_output(output: Path, overwrite: bool) -> None:
 
 
 def _stored_volumes(location: str, suite: str | None, volume: str | None) -> list[tuple[str, str]]:
-    """Return the (suite, volume) pairs in a lake that match `suite` and `volume`, if given."""
+    """Return the (suite, volume) pairs in a lake that match `suite` and `volume`, if given.
+
+    An N-body suite is left out if its hydro suite is returned.
+    """
     return suites_and_volumes(CommitLog.open(open_storage(location)), suite, volume)
 
 

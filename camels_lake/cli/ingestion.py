@@ -15,6 +15,9 @@ from camels_lake.errors import LakeError, MissingDataError
 _scratch_option = click.option(
     "--scratch", metavar="FOLDER", help="A folder for downloads, and for sorting large boxes."
 )
+_length_unit_option = click.option(
+    "--length-unit", metavar="UNIT", help="kpc/h or Mpc/h, for headers that state no unit."
+)
 
 
 @click.command()
@@ -30,6 +33,7 @@ _scratch_option = click.option(
 @click.option(
     "--parameters", multiple=True, metavar="FILE", help="A table of the runs' parameters."
 )
+@_length_unit_option
 @_scratch_option
 @click.option("--dry-run", is_flag=True, help="Estimate the bytes and files, and write nothing.")
 @click.option(
@@ -115,6 +119,7 @@ def status(lake: str, **options: Any) -> None:
 @click.option("--repair", is_flag=True, help="Ingest the products that fail again, from --source.")
 @selection_options
 @choice_option("--products", str, "NAMES", "The products to check. Default: all.")
+@_length_unit_option
 @_scratch_option
 def verify(lake: str, source: str | None, **options: Any) -> None:
     """Check every checksum in LAKE."""

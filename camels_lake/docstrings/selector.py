@@ -23,6 +23,12 @@ products
     "sfr", "pk" and "cmd". By default, all that are found.
 """
 
+LENGTH_UNIT = """
+length_unit
+    "kpc/h" or "Mpc/h": the unit of length of snapshots and Subfind catalogs whose headers state
+    none. By default it is kpc/h, and such a file is refused if its box is under 5,000 units wide.
+"""
+
 SCRATCH = """
 scratch
     A folder on disk for downloads, and for sorting boxes that do not fit in memory. By default it

@@ -53,6 +53,7 @@ def ingest(
     products: str | Iterable[str] | None = None,
     fields: str | Iterable[str] | None = None,
     parameters: Location | Iterable[Location] = (),
+    length_unit: str | None = None,
     scratch: Location | None = None,
     restore: bool = True,
     dry_run: bool = False,
@@ -82,6 +83,7 @@ def ingest(
         default, all. More can be added later.
     parameters
         Paths of parameter tables to prefer to those in the source.
+    {selector.LENGTH_UNIT}
     {selector.SCRATCH}
     restore
         Whether to bring back data that `cl.drop_particles` freed. If False, dropped data is
@@ -120,12 +122,17 @@ def ingest(
     """
     selector = Selector(suite, volume, set, run, snapshot, z)
     request = make_request(
-        source, selector, products=products, fields=fields, parameters=parameters
+        source,
+        selector,
+        products=products,
+        fields=fields,
+        parameters=parameters,
+        length_unit=length_unit,
     )
     request = replace(request, restore=restore)
     storage = open_for_writing(lake)
     check_destination(storage)
-    runs, errors, notes = requested_runs(request)
+    runs, errors, notes = requested_runs(request, storage)
     report = Report([Outcome.failure(FOLDER_LABEL, error) for error in errors], notes)
     ingest_runs(request, runs, storage, report, scratch=scratch, dry_run=dry_run, progress=progress)
     finish_report(request, report)
@@ -152,7 +159,7 @@ def ingest_runs(
     `report` gets estimates instead.
     """
     log = CommitLog.find(storage)
-    request = replace(request, trust_file_names=dry_run and bool(request.remote))
+    request = replace(request, trust_file_names=dry_run and request.filesystem.is_remote)
     plans = _plan_runs(request, runs, storage, log, report, progress)
     for failure in report.failed:
         announce_failure("plan-run", failure.unit, failure.message)
@@ -240,7 +247,7 @@ def _run_states(
     A faulty table of the user's raises `SourceError`. A faulty one of the source's skips the run,
     and adds a failure to `report`.
     """
-    tables = ParameterTables(request.parameter_tables, request.remote)
+    tables = ParameterTables(request.parameter_tables, request.filesystem)
     for run in runs:
         tables.check_user_tables(run)
         contents = log.run_contents(run.key) if log and run.key in log.runs else None
@@ -277,7 +284,7 @@ def _plan_runs(
         name="plan-run",
         label="Planning",
         progress=progress,
-        at_once=request.max_connections,
+        at_once=request.filesystem.connections,
     ):
         if isinstance(plan, UsageError):
             raise plan

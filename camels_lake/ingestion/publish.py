@@ -48,9 +48,7 @@ def group_aliases(conversions: list[Conversion]) -> list[list[Conversion]]:
     groups = defaultdict(list)
     for conversion in conversions:
         try:
-            files: object = tuple(
-                (status.st_dev, status.st_ino) for status in conversion.files.stat_results()
-            )
+            files: object = tuple(status.identity for status in conversion.files.statuses())
         except SourceError:
             files = conversion.label
         key = conversion.product, files, conversion.signature, _version_of(conversion.previous)

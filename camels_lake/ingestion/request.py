@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from camels_lake.box.derived_fields import source_fields_for
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, check_choice
 from camels_lake.runtime.http import is_web_url
 from camels_lake.schema.choices import as_list
-from camels_lake.schema.fields import FIELD_PRESETS
+from camels_lake.schema.fields import FIELD_PRESETS, LENGTH_UNITS
 from camels_lake.schema.selector import Selector, select_products
-from camels_lake.sources.web.server import RemoteSource
+from camels_lake.sources.files import FileSet
+from camels_lake.sources.filesystem import DISK, FileSystem
+from camels_lake.sources.web.server import WebServer
 from camels_lake.store.log import RunKey
 from camels_lake.store.storage import Location, local_path
 from camels_lake.store.stored_products import product_label
@@ -26,16 +28,12 @@ class IngestRequest:
     products: tuple[str, ...]
     fields: frozenset[str] | None  # the particle fields to ingest; None for all
     parameter_tables: tuple[Path, ...]  # the user's own, which are preferred to the source's
-    remote: RemoteSource | None  # the connection to a source on a web server
+    filesystem: FileSystem  # where the source lies
+    length_unit: str | None = None  # for headers that state none
     restore: bool = True  # if False, dropped data whose source is unchanged counts as done
     transient: bool = False  # the snapshots are to be dropped once their statistics are computed
     trust_file_names: bool = False  # fetch no remote header where a file's name gives its output
     min_file_age: float = 0.0  # files written to within this many seconds are left for later
-
-    @property
-    def max_connections(self) -> int | None:
-        """How many tasks may use the source at once, or None for a source on disk."""
-        return self.remote.connections if self.remote else None
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,8 @@ class SourceRun:
     name: str
     set: str
     folders: tuple[Path, ...]
+    # The product and its files, if the source is one file whose name is not one of the release's.
+    named_file: tuple[str, FileSet] | None = None
 
     @property
     def key(self) -> RunKey:
@@ -65,17 +65,21 @@ def make_request(
     products: str | Iterable[str] | None,
     fields: str | Iterable[str] | None = None,
     parameters: Location | Iterable[Location] = (),
+    length_unit: str | None = None,
 ) -> IngestRequest:
     """Check the arguments of `ingest` that say what to take, and return them as a request."""
     tables = [parameters] if isinstance(parameters, str | os.PathLike) else parameters
-    remote = RemoteSource(str(source)) if is_web_url(source) else None
+    if length_unit is not None:
+        check_choice("length_unit", length_unit, LENGTH_UNITS)
+    server = WebServer(str(source)) if is_web_url(source) else None
     return IngestRequest(
-        source=remote.root if remote else _source_path(source),
+        source=server.root if server else _source_path(source),
         selector=selector,
         products=select_products(products),
         fields=_resolve_fields(fields),
         parameter_tables=tuple(map(_source_path, tables)),
-        remote=remote,
+        filesystem=server or DISK,
+        length_unit=length_unit,
     )
 
 

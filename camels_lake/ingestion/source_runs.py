@@ -1,60 +1,72 @@
 """Finding the runs of a source that a request selects, and naming those outside the layout."""
 
-import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from camels_lake.errors import LakeError, SourceError, UsageError, listing, outlook_of
-from camels_lake.ingestion.readers import READERS
 from camels_lake.ingestion.request import IngestRequest, SourceRun
-from camels_lake.runtime.http import WebPath
 from camels_lake.schema.choices import NameChoice
 from camels_lake.schema.header import particles_per_side
-from camels_lake.schema.products import SNAPSHOT
+from camels_lake.schema.products import PRODUCTS, SNAPSHOT
 from camels_lake.schema.selector import Selector, no_match_in
 from camels_lake.schema.suites import natural_key
 from camels_lake.sources.discovery import (
     LAYOUT_PATTERN,
     RunFolder,
+    RunSearch,
     describe_expected_files,
-    find_remote_runs,
-    find_runs,
+    has_product_name,
 )
+from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.products.cmd import MapSetError
-from camels_lake.sources.products.snapshot import find_snapshots, read_snapshot
-from camels_lake.store.log import RunKey
+from camels_lake.sources.readers import READERS, recognise_file
+from camels_lake.store.log import CommitLog, RunKey
+from camels_lake.store.storage import Storage
 
 FOLDER_LABEL = "A folder"  # what a report calls a folder that could not be searched
 
 _VALID_NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
-def requested_runs(request: IngestRequest) -> tuple[list[SourceRun], list[SourceError], list[str]]:
+def requested_runs(
+    request: IngestRequest, lake: Storage
+) -> tuple[list[SourceRun], list[SourceError], list[str]]:
     """Search the source, and return three lists: the selected runs with their twins, errors, notes.
 
     The runs are in natural order. The errors are of folders that could not be searched, and the
     notes are on folders that were left out. Raises `SourceError` if a selected run is absent.
+    The `lake` is read only if a run outside the layout needs a name for its volume.
     """
-    folders, errors = _find_run_folders(request)
+    search = _search_source(request)
+    folders, errors, named_file = search.folders, search.errors, _recognise_named_file(request)
+
+    def volume_of(folder: Path, run: RunKey) -> str:
+        """Return the volume of a run that neither its path nor the user gives one."""
+        return _stored_volume(lake, run, _volume_from_header(request, folder, run, named_file))
+
     in_layout = [folder for folder in folders if folder.suite]
     notes = [
         f"{folder.path} is outside the release's layout and was left out."
         for folder in folders
         if in_layout and not folder.suite
     ]
+    if search.unread and request.products == tuple(PRODUCTS):
+        unread = ", ".join(dict.fromkeys(search.unread))
+        notes.append(f"These folders of the release are not read: {unread}.")
     paths_by_run = defaultdict(list)
-    for folder in in_layout or _label_folders(folders, request.selector):
+    for folder in in_layout or _label_folders(folders, request.selector, volume_of):
         names = str(folder.suite), str(folder.volume), str(folder.name), str(folder.set)
         paths_by_run[names].append(folder.path)
-    runs = [SourceRun(*names, tuple(paths)) for names, paths in paths_by_run.items()]
+    runs = [SourceRun(*names, tuple(paths), named_file) for names, paths in paths_by_run.items()]
     no_match = no_match_in(f"under {request.source}", SourceError)
     try:
         runs = request.selector.match_runs_with_twins(runs, no_match)
     except SourceError as absent:
-        causes = [error for error in errors if isinstance(error, MapSetError) or request.remote]
+        is_remote = request.filesystem.is_remote
+        causes = [error for error in errors if isinstance(error, MapSetError) or is_remote]
         raise SourceError(" ".join(map(str, [absent, *causes]))) from next(iter(causes), None)
     for name in {name for run in runs for name in (*run.key, run.set)}:
         if not _VALID_NAME.fullmatch(name):
@@ -76,50 +88,37 @@ def nothing_found_error(request: IngestRequest, cause: str | Exception = "") -> 
     return SourceError(f"Nothing to ingest{asked} under {request.source}. {cause}", outlook=outlook)
 
 
-def _find_run_folders(request: IngestRequest) -> tuple[list[RunFolder], list[SourceError]]:
-    """Return the source's run folders, and the search's errors that may concern the selection.
+def _search_source(request: IngestRequest) -> RunSearch:
+    """Search the source, and keep only those of the errors that may concern the selection.
 
-    The search skips what cannot be selected. Raises `SourceError` if it finds no folder at all.
+    Raises `SourceError` if no run's folder is found at all.
     """
-    selector = request.selector
-    volume = selector.volume if isinstance(selector.volume, str) else None
-    skipped: list[str] = []
-
-    def should_enter(option: str, name: str) -> bool:
-        """Return whether to list a remote suite, volume or set. If not, add it to `skipped`."""
-        if selector.may_match(option, name):
-            return True
-        skipped.append(f"{option} {name}")
-        return False
-
-    if request.remote:
-        results = list(find_remote_runs(request.remote, request.products, volume, should_enter))
-    else:
-        results = list(
-            find_runs(request.source, request.products, volume, _folder_filter(selector))
-        )
-    folders = [item for item in results if isinstance(item, RunFolder)]
-    errors = [item for item in results if isinstance(item, SourceError)]
-    errors = [error for error in errors if _concerns_selection(error, selector)]
-    if folders:
-        return folders, errors
-    if errors:
-        raise nothing_found_error(request, errors[0])
-    cause = f"Found, but not chosen: {listing(dict.fromkeys(skipped))}." if skipped else ""
-    raise nothing_found_error(request, cause)
+    search = RunSearch(request.filesystem, request.products, request.selector)
+    search.run(request.source)
+    search.errors = [e for e in search.errors if _concerns_selection(e, request.selector)]
+    if search.folders:
+        return search
+    if search.errors:
+        raise nothing_found_error(request, search.errors[0])
+    skipped = listing(dict.fromkeys(search.not_chosen))
+    raise nothing_found_error(
+        request, f"Found, but not chosen: {skipped}." if search.not_chosen else ""
+    )
 
 
-def _folder_filter(selector: Selector) -> Callable[[RunFolder], bool]:
-    """Return a test that is False for a run that is surely neither selected nor a needed twin."""
-    may_match, may_be_needed = functools.cache(selector.may_match), selector.run_name_filter()
+def _recognise_named_file(request: IngestRequest) -> tuple[str, FileSet] | None:
+    """Return the product and files of a source that is one file with a name of the user's own.
 
-    def should_search(folder: RunFolder) -> bool:
-        """Return whether a run's names leave it possible that the run is needed."""
-        return may_be_needed(str(folder.name)) and all(
-            may_match(option, getattr(folder, option)) for option in ("suite", "volume", "set")
-        )
-
-    return should_search
+    Returns None for any other source. Raises `SourceError` if the file is of no known product.
+    """
+    source, filesystem = request.source, request.filesystem
+    if has_product_name(source.name) or filesystem.is_folder(source):
+        return None
+    folder = SourceFolder.listed(filesystem, source.parent)
+    try:
+        return recognise_file(folder, source.name, request.products)
+    except SourceError as error:
+        raise nothing_found_error(request, error) from error
 
 
 def _concerns_selection(error: SourceError, selector: Selector) -> bool:
@@ -129,11 +128,13 @@ def _concerns_selection(error: SourceError, selector: Selector) -> bool:
     return selector.may_match("set", error.set) and selector.may_match("suite", error.suite)
 
 
-def _label_folders(folders: list[RunFolder], selector: Selector) -> list[RunFolder]:
+def _label_folders(
+    folders: list[RunFolder], selector: Selector, volume_of: Callable[[Path, RunKey], str]
+) -> list[RunFolder]:
     """Return copies of folders outside the release's layout, labelled with the selector's names.
 
     Where there are several folders, the options `suite` to `run` fill in only the names that their
-    paths lack. A missing volume is taken from a file's header. Raises `UsageError` if a name is
+    paths lack. A missing volume is taken from `volume_of`. Raises `UsageError` if a name is
     still missing.
     """
     is_single = len(folders) == 1
@@ -161,32 +162,58 @@ def _label_folders(folders: list[RunFolder], selector: Selector) -> list[RunFold
                 f"{folder.path} holds files of a run, but not in the layout {LAYOUT_PATTERN}. "
                 f"Name it with {listing(missing)} (in Python, the keywords of the same names)."
             )
-        volume = volume or _volume_from_header(folder.path, (str(suite), "", str(name)))
+        volume = volume or volume_of(folder.path, (str(suite), "", str(name)))
         labelled.append(replace(folder, suite=suite, volume=volume, set=set_name, name=name))
     return labelled
 
 
-def _volume_from_header(folder: Path, run: RunKey) -> str:
-    """Return a volume's name from the first readable header in a run's folder.
+def _volume_from_header(
+    request: IngestRequest, path: Path, run: RunKey, named_file: tuple[str, FileSet] | None
+) -> str:
+    """Return a volume's name from the first readable header in a run's folder, or its named file.
 
     A snapshot gives a name such as "L50n512", and any other product one such as "L50". Raises
-    `UsageError` for a remote folder, or if no header gives the box's size. If a header could not be
-    read, its error is raised instead.
+    `UsageError` if no header gives the box's size. If a header could not be read, its error is
+    raised instead.
     """
-    if isinstance(folder, WebPath):
-        raise UsageError(f"The path of {folder} does not give the volume. Name the --volume.")
-    candidates = [(SNAPSHOT, files) for files in find_snapshots(folder)]
-    if not candidates:
-        for product, reader in READERS.items():
-            candidates += [(product, files) for files in reader.find(folder, run)]
-    error: LakeError = UsageError(f"No file in {folder} gives the box's size. Name the --volume.")
-    for product, files in candidates:
+    error: LakeError = UsageError(f"No file in {path} gives the box's size. Name the --volume.")
+    for product, files in [named_file] if named_file else _all_files(request, path, run):
         try:
-            if product == SNAPSHOT:
-                header = read_snapshot(files, (), sample=True).header
-                return f"L{header.size:g}n{particles_per_side(header.rows)}"
-            if size := READERS[product].probe(files).size:
-                return f"L{size:g}"
+            header = READERS[product].probe(replace(files, length_unit=request.length_unit))
         except SourceError as failure:
             error = failure
+            continue
+        if product == SNAPSHOT:
+            return f"L{header.size:g}n{particles_per_side(header.totals)}"
+        if header.size:
+            return f"L{header.size:g}"
     raise error
+
+
+def _all_files(request: IngestRequest, path: Path, run: RunKey) -> Iterator[tuple[str, FileSet]]:
+    """Yield each product and set of files in a run's folder, snapshots first."""
+    folder = SourceFolder.listed(request.filesystem, path)
+    for product, reader in READERS.items():
+        for files in reader.find(folder, run):
+            yield product, files
+
+
+def _stored_volume(lake: Storage, run: RunKey, from_header: str) -> str:
+    """Return the lake's volume that a name made from a header stands for, or else that name.
+
+    A snapshot gives "L25n256" where a halo list of the same run gives only "L25", and the two must
+    join. The run's own volume in the lake is preferred, and then its suite's only one that fits.
+    """
+    (suite, _, name), log = run, CommitLog.find(lake)
+    size = from_header.partition("n")[0]
+
+    def fits(volume: str) -> bool:
+        """Return whether two names have the same size, and no other number of particles."""
+        same_size = volume.partition("n")[0] == size
+        return same_size and (volume in (size, from_header) or from_header == size)
+
+    keys = [key for key in (log.runs if log else ()) if key[0] == suite and fits(key[1])]
+    for volumes in ({key[1] for key in keys if key[2] == name}, {key[1] for key in keys}):
+        if len(volumes) == 1:
+            return volumes.pop()
+    return from_header

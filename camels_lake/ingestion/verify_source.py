@@ -26,7 +26,6 @@ from camels_lake.ingestion.membership import repair_membership
 from camels_lake.ingestion.planning.plan import Conversion
 from camels_lake.ingestion.planning.scan import UnusableFiles, scan_run
 from camels_lake.ingestion.publish import convert_and_commit, scratch_folder
-from camels_lake.ingestion.readers import READERS
 from camels_lake.ingestion.request import IngestRequest, SourceRun, make_request
 from camels_lake.ingestion.source_runs import requested_runs
 from camels_lake.results.dependencies import BoxKey
@@ -35,6 +34,7 @@ from camels_lake.schema.choices import NameChoice, NumberChoice
 from camels_lake.schema.products import MEMBERS
 from camels_lake.schema.selector import Selector
 from camels_lake.sources.products.snapshot import read_snapshot
+from camels_lake.sources.readers import READERS
 from camels_lake.sources.reorder import reorder_memory_needed
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
@@ -91,6 +91,7 @@ def verify(
     snapshot: NumberChoice = None,
     z: NumberChoice = None,
     products: str | Iterable[str] | None = None,
+    length_unit: str | None = None,
     repair: bool = False,
     scratch: Location | None = None,
     progress: bool = True,
@@ -109,6 +110,7 @@ def verify(
         with it, bit for bit. By default, only checksums are checked.
     {selector.OPTIONS}
     {selector.PRODUCTS}
+    {selector.LENGTH_UNIT}
     repair
         If True, convert the products that fail again. This needs `source`.
     {selector.SCRATCH}
@@ -137,9 +139,9 @@ def verify(
         raise UsageError("Repairing needs the source.")
     log = CommitLog.open(open_for_writing(lake) if repair else open_storage(lake))
     selector = Selector(suite, volume, set, run, snapshot, z)
-    request = make_request(source or ".", selector, products=products)
+    request = make_request(source or ".", selector, products=products, length_unit=length_unit)
     report = Report([Outcome("The log", "failed", problem) for problem in log.find_problems()])
-    source_runs = [] if source is None else requested_runs(request)[0]
+    source_runs = [] if source is None else requested_runs(request, log.storage)[0]
     checks = list(_plan_checks(log, request, source_runs))
     if not checks:
         raise MissingDataError(f"{log.storage.location} has nothing in this selection.")
@@ -153,7 +155,7 @@ def verify(
         name="verify-product",
         label="Verifying",
         progress=progress,
-        at_once=request.max_connections,
+        at_once=request.filesystem.connections,
     ):
         if isinstance(problems, Exception):
             problems = [message_of(problems)]

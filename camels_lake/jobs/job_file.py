@@ -81,6 +81,7 @@ class JobFile(msgspec.Struct):
     products: _Names = None
     fields: _Names = None
     parameters: str | list[str] = []
+    length_unit: str | None = None
     scratch: str | None = None
     statistics: list[Any] = []
     keep_particles: bool = True
@@ -125,7 +126,9 @@ def read_job(file: Location, overrides: dict[str, Any]) -> JobFile:
     replacements = {option: value for option, value in overrides.items() if value is not None}
     for option in replacements:
         check_choice(
-            "argument", option, ["source", "lake", *_CHOICE_TYPES, "parameters", "scratch"]
+            "argument",
+            option,
+            ["source", "lake", *_CHOICE_TYPES, "parameters", "length_unit", "scratch"],
         )
     if replacements.keys() & {"snapshot", "z"}:
         job.snapshot = job.z = None

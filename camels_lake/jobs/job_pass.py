@@ -161,7 +161,7 @@ class JobPass:
 
         Files that cannot be used are added to the report as failures.
         """
-        trust_names = self.dry_run and bool(self.request.remote)
+        trust_names = self.dry_run and self.request.filesystem.is_remote
         request = replace(self.request, products=(SNAPSHOT,), trust_file_names=trust_names)
         log = self.log
         available: dict[int, _Signatures] = defaultdict(dict)

@@ -68,7 +68,7 @@ def run_job(
         The style of the log on standard output: "text", "json" for JSON lines, or None for no log.
     **overrides
         Values that replace the job file's `suite`, `volume`, `set`, `run`, `snapshot`, `z`,
-        `products`, `fields`, `parameters` or `scratch`. They are given as in `cl.ingest`.
+        `products`, `fields`, `parameters`, `length_unit` or `scratch`, given as in `cl.ingest`.
 
     Returns
     -------
@@ -164,6 +164,7 @@ def _job_request(job: JobFile) -> IngestRequest:
         products=job.products,
         fields=job.fields,
         parameters=job.parameters,
+        length_unit=job.length_unit,
     )
     if job.snapshot is not None:
         selector.match_outputs("", {})  # refuses numbers that no volume can have
@@ -183,7 +184,7 @@ def _run_one_pass(job_pass: JobPass, part: JobPart, to_retry: set[str]) -> Repor
     report, with_twins = job_pass.report, bool(job_pass.job.statistics)
     try:
         with _source_errors_as_usage_errors():
-            runs, errors, report.notes = requested_runs(job_pass.request)
+            runs, errors, report.notes = requested_runs(job_pass.request, job_pass.storage)
         report.outcomes += [Outcome.failure(FOLDER_LABEL, error) for error in errors]
         runs = [run for run in runs if part.includes(run, with_twin=with_twins)]
         if runs := _runs_to_retry(runs, to_retry, with_twins=with_twins):

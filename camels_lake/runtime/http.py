@@ -198,7 +198,7 @@ class WebTree:
         """Request `path`, and return the first response that is not a redirect.
 
         `requests` would follow a redirect to anywhere, so each is followed here and checked. One
-        that leaves the tree, or a fifth in a row, raises `self.error`.
+        that leaves the tree, or a sixth in a row, raises `self.error`.
         """
         url = f"{url_of(path)}/" if folder else url_of(path)
         for _ in range(_MOST_REDIRECTS + 1):

@@ -117,6 +117,8 @@ PARTICLE_TYPES = tuple(f"PartType{number}" for number in range(6))
 WIND_MARKER = _FILE.wind_marker
 COMMON_FIELDS = _FILE.common_fields
 CODE_UNITS = _FILE.code_units
+# What a user may state for a header without a unit of length, in multiples of the usual unit.
+LENGTH_UNITS = {"kpc/h": 1.0, "Mpc/h": 1e3}
 SPECIES = _FILE.species  # name -> particle type
 FIELD_PRESETS = _FILE.presets
 SPELLINGS = _FILE.spellings

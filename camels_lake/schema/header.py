@@ -90,8 +90,7 @@ Attributes = dict[str, Attribute]
 class TableHeader(msgspec.Struct, frozen=True):
     """What the files of a product other than a snapshot say about themselves.
 
-    A value that the files do not state is zero or empty. The probes of remote snapshots use this
-    class too.
+    A value that the files do not state is zero or empty. Probing a snapshot gives this class too.
     """
 
     a: float = 0.0

@@ -1,5 +1,7 @@
 """The products that a lake can store, from `catalogs/products.toml`."""
 
+import re
+
 import msgspec
 
 from camels_lake.schema import load_toml
@@ -10,11 +12,22 @@ class Product(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     plural: str
     folder: str = ""
+    copies_in: tuple[str, ...] = ()
     marks: str = ""
+    subfolders: tuple[str, ...] = ()
     example: str = ""
     whole_run: bool = False
     tolerance: float = 0.0
     tables: tuple[str, ...] = ()
+
+    @property
+    def tree(self) -> str:
+        """The last name of `folder`, by which a path shows that it belongs to this product."""
+        return self.folder.rpartition("/")[2]
+
+    def is_subfolder(self, name: str) -> bool:
+        """Return whether a name is that of a run's subfolder with files of this product."""
+        return name in self.subfolders or bool("." not in name and re.fullmatch(self.marks, name))
 
 
 PRODUCTS = load_toml("products", dict[str, Product])

@@ -25,6 +25,7 @@ class Suite(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     volumes: dict[str, dict[str, int]] = {}  # volume -> set -> released runs
     seeds: dict[str, dict[str, int]] = {}  # volume -> set -> the seed of run 0
+    default_volume: str | None = None  # of a path that names none, if not the release's usual one
     folders: list[str] = []  # other folder names under which the release has this suite
     catalogued_parameters: bool = False  # whether it has all those of parameters.toml
     amplitudes: dict[str, str] = {}  # a name such as "A_SN1" -> the parameter that it scales
@@ -50,6 +51,7 @@ class _SuitesFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     nbody_suffix: str
     default_volume: str
     cmd_suites: dict[str, str]
+    unread_folders: list[str]
     sets_of_one_seed: list[str]
     one_parameter: _OneParameterSet
     shared_twins: dict[str, str]
@@ -57,7 +59,7 @@ class _SuitesFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 RELEASE = load_toml("suites", _SuitesFile)
-VOLUME_NAME = re.compile(r"L\d+(\.\d+)?n\d+")
+VOLUME_NAME = re.compile(r"L\d+(\.\d+)?n\d+|zoom")
 RUN_NAME = re.compile(r"(?P<set>[A-Za-z0-9]+)_[\w.+-]+")
 RELEASE_SETS = {
     name for s in RELEASE.suites.values() for sets in s.volumes.values() for name in sets
@@ -93,6 +95,11 @@ def suite_of_folder(folder: str) -> str | None:
         if hydro_name(folder) in (name, *suite.folders):
             return nbody_name(name) if is_nbody(folder) else name
     return None
+
+
+def default_volume(suite: str) -> str:
+    """Return the volume of a suite's runs whose path does not name one."""
+    return describe_suite(suite).default_volume or RELEASE.default_volume
 
 
 def is_release_volume(volume: str) -> bool:

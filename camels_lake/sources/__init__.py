@@ -1,6 +1,6 @@
 """Find and read the release's files, on disk or on a web server. Nothing here modifies them.
 
-`formats` reads HDF5 and text in general, `products` has a reader for each product, and `web`
-fetches files over HTTP. The readers of products other than snapshots have three steps: `find_*`
-lists the files, `probe_*` reads only a header, and `read_*` returns the tables.
+Every file is reached through a `FileSystem` (`filesystem.py`), and every product through a
+`ProductReader` (`readers.py`). `formats` reads HDF5 and text in general, `products` has the
+readers' functions, and `web` is the file system of a web server.
 """

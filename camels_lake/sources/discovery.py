@@ -3,33 +3,35 @@
 A "product folder" is one of the release's top-level folders, such as `Sims` or `FOF_Subfind`.
 """
 
-import os
+import functools
 import re
-import stat
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from camels_lake.errors import SourceError
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
+from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import (
     RELEASE,
     RELEASE_SETS,
     RUN_NAME,
     VOLUME_NAME,
+    default_volume,
     is_release_volume,
     suite_of_folder,
 )
-from camels_lake.sources.files import list_folder
+from camels_lake.sources.files import SourceFolder
+from camels_lake.sources.filesystem import FileSystem
 from camels_lake.sources.partial_downloads import intended_name
 from camels_lake.sources.products.cmd import find_mapped_runs
-from camels_lake.sources.web.server import RemoteSource
 
 LAYOUT_PATTERN = "Sims/{suite}/[{volume}/][{set}/]{run}/"
 
 _PRODUCT_FILE = re.compile("|".join(f"(?:{product.marks})" for product in PRODUCTS.values()))
 _MAP_ARRAY = re.compile(PRODUCTS["cmd"].marks)  # One array contains many runs.
-_PRODUCT_FOLDERS = {product.folder for product in PRODUCTS.values()}
+_PRODUCT_FOLDERS = {name for product in PRODUCTS.values() for name in product.folder.split("/")}
+_SUBFOLDERS = {name for product in PRODUCTS.values() for name in product.subfolders}
 # Hidden and system folders, initial conditions, and the data folders of a lake.
 _IGNORED_FOLDER = re.compile(
     rf"\..*|__MACOSX|@eaDir|ICs|({'|'.join(PRODUCTS)}|members)(_\d+)?-[0-9a-f]+"
@@ -54,177 +56,191 @@ class RunFolder:
     name: str | None = None
 
 
-def find_runs(
-    source: Path,
-    products: Collection[str],
-    volume: str | None,
-    is_selected: Callable[[RunFolder], bool],
-) -> Iterator[RunFolder | SourceError]:
-    """Yield each run folder at or below `source`, or the error that kept one from being searched.
+def has_product_name(name: str) -> bool:
+    """Return whether a name is one that the release gives to a product's file or subfolder."""
+    return _PRODUCT_FILE.fullmatch(name) is not None
 
-    Only the product folders that can contain `products` are searched. `volume` is assumed for CMD
-    map arrays whose volume cannot be worked out. A run that `is_selected` rejects is still yielded,
-    with the labels from its path, but its folder is not listed. Raises `SourceError` if `source`
-    itself cannot be read.
+
+@dataclass
+class RunSearch:
+    """A search of a source for the folders of runs, and what it has found.
+
+    On a disk, the search enters any folder, and skips only the runs that are not selected. On a web
+    server, where each listing is a request, it enters only those folders of the release's layout
+    that can lead to a selected run, and lists no run's own folder.
+
+    Attributes
+    ----------
+    folders
+        The folders of runs. Runs that are not selected may be among them.
+    errors
+        The errors that kept a folder from being searched.
+    not_chosen
+        The suites, volumes and sets that were not entered, such as "set LH".
+    unread
+        The release's top-level folders that were seen, but that no product is read from.
     """
-    try:
-        is_folder = stat.S_ISDIR(source.stat().st_mode)
-    except OSError as error:
-        raise SourceError(f"Cannot read the source {source}: {error.strerror}.") from error
 
-    def map_run_folders(folder: Path) -> Iterator[RunFolder | SourceError]:
-        """Yield the runs in the CMD map arrays of a folder, if maps were requested."""
-        if "cmd" in products:
-            yield from _as_run_folders(folder, find_mapped_runs(folder, volume))
+    filesystem: FileSystem
+    products: Collection[str]
+    selector: Selector
+    folders: list[RunFolder] = field(default_factory=list)
+    errors: list[SourceError] = field(default_factory=list)
+    not_chosen: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
 
-    if _MAP_ARRAY.fullmatch(source.name):
-        yield from map_run_folders(source.parent)
-    elif _PRODUCT_FILE.fullmatch(source.name):
-        folder = source.parent
-        yield _identify_run(folder.parent if _PRODUCT_FILE.fullmatch(folder.name) else folder)
-    elif is_folder:
-        # Sims may contain Subfind catalogs too. Snapshots and those catalogs are also what gives
-        # Rockstar's lists and the spectra their snapshot numbers.
-        numbering_products = {"subfind"} if {"rockstar", "pk"} & set(products) else set()
-        product_folders = {
-            "Sims",
-            *(PRODUCTS[name].folder for name in {*products, *numbering_products}),
+    def __post_init__(self) -> None:
+        """Work out which of the release's top-level folders have to be searched."""
+        self._own_folders = {
+            name
+            for product in map(PRODUCTS.__getitem__, self.products)
+            for name in (*product.folder.split("/"), *product.copies_in)
         }
-        yield from _search_folder(source, (), product_folders, map_run_folders, is_selected)
+        # Outside the release's volumes, snapshots and Subfind catalogs give the other products'
+        # outputs their numbers. On a disk, Sims may also hold any product.
+        needs_numbers = set(self.products) - {SNAPSHOT, "subfind", "sfr", "cmd"}
+        helpful = {"Sims", "FOF_Subfind"} if needs_numbers else set()
+        if not self.filesystem.is_remote:
+            helpful.add("Sims")
+        self._numbering_folders = helpful - self._own_folders
+        self._may_match = functools.cache(self.selector.may_match)
+        self._may_be_needed = self.selector.run_name_filter()
 
+    def run(self, source: Path) -> None:
+        """Search the folder `source`, or the run of the file `source`.
 
-def _as_run_folders(
-    folder: Path, runs: Iterable[tuple[str, str, str, str] | SourceError]
-) -> Iterator[RunFolder | SourceError]:
-    """Turn each (suite, volume, set, name) into a `RunFolder` at `folder`. Errors pass through."""
-    return (run if isinstance(run, SourceError) else RunFolder(folder, *run) for run in runs)
-
-
-def _search_folder(
-    folder: Path,
-    ancestors: tuple[Path, ...],
-    product_folders: set[str],
-    map_run_folders: Callable[[Path], Iterator[RunFolder | SourceError]],
-    is_selected: Callable[[RunFolder], bool],
-) -> Iterator[RunFolder | SourceError]:
-    """Yield the run folders at or below a local folder, recursively, as `find_runs` does.
-
-    `ancestors` are the resolved folders that the search has passed through on its way here.
-    """
-    try:
-        entries = list_folder(folder)
-    except SourceError as error:
-        if (run := _parse_run_path(folder, folder.parts)).suite:
-            yield run  # The error is raised again if this run is selected.
-        elif not ancestors or _is_layout_level(folder.name):
-            yield error
-        return
-    # Runs are often symbolic links, so links are followed unless they lead back up.
-    target = folder.resolve()
-    if any(ancestor.is_relative_to(target) for ancestor in ancestors):
-        return
-    product_files = [entry.name for entry in entries if _PRODUCT_FILE.fullmatch(entry.name)]
-    if not all(map(_MAP_ARRAY.fullmatch, product_files)):
-        yield _identify_run(folder)
-    elif not product_files and _has_download_leftovers(entries):
-        # This run has nothing to ingest. Yield it so that the report can explain why.
-        run = _identify_run(folder)
-        if run.suite:
-            yield run
-    if any(map(_MAP_ARRAY.fullmatch, product_files)):
-        yield from map_run_folders(folder)
-    if len(ancestors) >= _MAX_DEPTH and not _is_layout_level(folder.name):
-        return
-    # At the release's top level, skip the other folders, which are just as large.
-    if any(entry.name in _PRODUCT_FOLDERS for entry in entries):
-        entries = [entry for entry in entries if entry.name in product_folders]
-    for entry in entries:
-        is_ignored = _IGNORED_FOLDER.fullmatch(entry.name) or _PRODUCT_FILE.fullmatch(entry.name)
-        # Unlike Path.is_file, this never raises. A broken link is searched, and so gets reported.
-        if is_ignored or os.path.isfile(entry):  # noqa: PTH113
-            continue
-        subfolder = folder / entry.name
-        if (run := _parse_run_path(subfolder, subfolder.parts)).suite and not is_selected(run):
-            yield run
+        Raises `SourceError` if `source` does not exist.
+        """
+        is_folder = self.filesystem.is_folder(source)
+        if _MAP_ARRAY.fullmatch(source.name):
+            self._add_mapped_runs(SourceFolder.listed(self.filesystem, source.parent))
+        elif is_folder and not self._is_part_of_run(source.parent, source.name):
+            self._search(source, ())
         else:
-            yield from _search_folder(
-                subfolder, (*ancestors, target), product_folders, map_run_folders, is_selected
-            )
+            folder = source.parent
+            is_subfolder = self._is_part_of_run(folder.parent, folder.name)
+            self._add_run(folder.parent if is_subfolder else folder)
 
+    @staticmethod
+    def _is_part_of_run(folder: Path, name: str) -> bool:
+        """Return whether an entry of a folder is a product's file or subfolder, by their names."""
+        # CAMELS-SAM's runs have a subfolder `Rockstar`, which is also a top-level folder's name.
+        if name in _SUBFOLDERS and _parse_run_path(folder).name:
+            return True
+        return has_product_name(name)
 
-def _has_download_leftovers(entries: list[os.DirEntry[str]]) -> bool:
-    """Return whether an entry is named as a product's file, apart from a suffix such as `.part`."""
-    return any(_PRODUCT_FILE.fullmatch(intended_name(entry.name)) for entry in entries)
+    def _search(self, path: Path, ancestors: tuple[Path, ...]) -> None:
+        """Search a folder, recursively. `ancestors` are the real paths of those that led to it."""
+        try:
+            folder = SourceFolder.listed(self.filesystem, path)
+        except SourceError as error:
+            if (run := _parse_run_path(path)).suite and ancestors:
+                self.folders.append(run)  # The error is raised again if this run is selected.
+            elif not ancestors or _is_layout_level(path.name) or self.filesystem.is_remote:
+                self.errors.append(error)
+            return
+        # Runs are often symbolic links, so links are followed unless they lead back up. A web
+        # server hides links, but a volume that contains itself is one to its parent.
+        real_path = self.filesystem.real_path(path)
+        contains_itself = VOLUME_NAME.fullmatch(path.name) and path.name in folder.entries
+        if any(contains_itself or above.is_relative_to(real_path) for above in ancestors):
+            return
+        self._add_runs_in(folder)
+        if len(ancestors) >= _MAX_DEPTH and not _is_layout_level(path.name):
+            return
+        for subfolder in self._subfolders_to_search(folder):
+            run = _parse_run_path(subfolder)
+            is_settled = run.name if self.filesystem.is_remote else not self._is_wanted(run)
+            if is_settled:
+                self.folders.append(run)
+            elif not self.filesystem.is_remote or self._leads_to_selection(subfolder):
+                self._search(subfolder, (*ancestors, real_path))
 
+    def _add_runs_in(self, folder: SourceFolder) -> None:
+        """Record the folder as a run's if it has a run's files, and add the runs of its maps."""
+        names = [name for name in folder.entries if not _MAP_ARRAY.fullmatch(name)]
+        if any(self._is_part_of_run(folder.path, name) for name in names):
+            self._add_run(folder.path)
+        elif any(has_product_name(intended_name(name)) for name in names):
+            # Only a download's leftovers are here. Keep the run, so that the report can say so.
+            self._add_run(folder.path, in_layout_only=True)
+        if len(names) < len(folder.entries):
+            self._add_mapped_runs(folder)
 
-def find_remote_runs(
-    remote: RemoteSource,
-    products: Collection[str],
-    volume: str | None,
-    is_selected: Callable[[str, str], bool],
-) -> Iterator[RunFolder | SourceError]:
-    """Yield each run folder on a web server, or the error that kept one from being listed.
+    def _add_run(self, path: Path, *, in_layout_only: bool = False) -> None:
+        """Record a run's folder, labelled from its path or, failing that, from its real path."""
+        run = _parse_run_path(path)
+        if not run.suite and (linked := _parse_run_path(self.filesystem.real_path(path))).suite:
+            run = replace(linked, path=path)
+        if run.suite or not in_layout_only:
+            self.folders.append(run)
 
-    Only the index pages above the runs are requested. `is_selected` takes "suite", "volume" or
-    "set" and a name, and says whether to enter that folder. `volume` is as in `find_runs`.
-    """
-    searched = set(products)
-    if "subfind" in products:
-        searched.add(SNAPSHOT)  # Catalogs may lie beside the snapshots.
-    product_folders = {PRODUCTS[name].folder for name in searched}
-    # Outside the release's volumes, other products get their snapshot numbers from the snapshots
-    # and catalogs, so their folders are searched as well.
-    needs_numbers = searched - {SNAPSHOT, "subfind", "sfr", "cmd"}
-    numbering_folders = {"Sims", "FOF_Subfind"} - product_folders if needs_numbers else set()
+    def _add_mapped_runs(self, folder: SourceFolder) -> None:
+        """Record the runs in a folder's CMD arrays, or their errors, if maps were requested."""
+        if "cmd" not in self.products:
+            return
+        volume = self.selector.volume if isinstance(self.selector.volume, str) else None
+        is_selected = self._is_chosen if self.filesystem.is_remote else lambda option, name: True
+        for found in find_mapped_runs(folder, volume, is_selected):
+            if isinstance(found, SourceError):
+                self.errors.append(found)
+            else:
+                self.folders.append(RunFolder(folder.path, *found))
 
-    def is_volume_needed(parent: Path, volume: str) -> bool:
+    def _subfolders_to_search(self, folder: SourceFolder) -> Iterator[Path]:
+        """Yield the subfolders in which there may be runs, and record the unread top-level ones."""
+        names = [name for name, is_folder in folder.entries.items() if is_folder]
+        # At the release's top level, skip the other folders, which are just as large.
+        if not _PRODUCT_FOLDERS.isdisjoint(names):
+            self.unread += [name for name in names if name in RELEASE.unread_folders]
+            names = [name for name in names if name in self._own_folders | self._numbering_folders]
+        in_volume = VOLUME_NAME.fullmatch(folder.path.name)
+        for name in names:
+            is_other_volume = in_volume and VOLUME_NAME.fullmatch(name)
+            is_ignored = _IGNORED_FOLDER.fullmatch(name) or self._is_part_of_run(folder.path, name)
+            if not (is_other_volume or is_ignored):
+                yield folder.path / name
+
+    def _is_wanted(self, run: RunFolder) -> bool:
+        """Return False for a run of a known suite that is neither selected nor a needed twin."""
+        if not run.suite:
+            return True
+        return self._may_be_needed(str(run.name)) and all(
+            self._may_match(option, getattr(run, option)) for option in ("suite", "volume", "set")
+        )
+
+    def _is_chosen(self, option: str, name: str) -> bool:
+        """Return whether a suite, volume or set may be selected. If not, add it to `not_chosen`."""
+        if not (is_chosen := self._may_match(option, name)):
+            self.not_chosen.append(f"{option} {name}")
+        return is_chosen
+
+    def _leads_to_selection(self, path: Path) -> bool:
+        """Return whether a folder is one of the release's layout that can lead to selected runs."""
+        name, parent = path.name, path.parent
+        if name in _PRODUCT_FOLDERS:
+            return True
+        if "cmd" in self.products and PRODUCTS["cmd"].tree in parent.parts:
+            return not VOLUME_NAME.fullmatch(name) or self._is_chosen("volume", name)
+        if VOLUME_NAME.fullmatch(name):
+            return self._is_volume_needed(parent, name)
+        if suite_of_folder(name) or parent.name in _PRODUCT_FOLDERS:
+            return self._is_chosen("suite", suite_of_folder(name) or name)
+        if name in RELEASE_SETS and (suite := suite_of_folder(parent.name)):
+            is_needed = self._is_volume_needed(parent, default_volume(suite))
+            return is_needed and self._is_chosen("set", name)
+        is_set = bool(name in RELEASE_SETS or VOLUME_NAME.fullmatch(parent.name))
+        return is_set and self._is_chosen("set", name)
+
+    def _is_volume_needed(self, parent: Path, volume: str) -> bool:
         """Return whether a volume is selected, and needed in the product folder of `parent`.
 
         A release volume is not needed in a folder that is searched only to number other products'
         outputs.
         """
-        only_for_numbers = not numbering_folders.isdisjoint(parent.parts)
-        if only_for_numbers and is_release_volume(volume):
+        if is_release_volume(volume) and not self._numbering_folders.isdisjoint(parent.parts):
             return False
-        return is_selected("volume", volume)
-
-    def should_enter(parent: Path, name: str) -> bool:
-        """Return whether the subfolder `name` of `parent` can lead to selected runs."""
-        if name in _PRODUCT_FOLDERS:
-            return name in product_folders | numbering_folders
-        if "cmd" in products and PRODUCTS["cmd"].folder in parent.parts:
-            return not VOLUME_NAME.fullmatch(name) or is_selected("volume", name)
-        if VOLUME_NAME.fullmatch(name):
-            return is_volume_needed(parent, name)
-        if suite_of_folder(name) or parent.name in _PRODUCT_FOLDERS:
-            return is_selected("suite", suite_of_folder(name) or name)
-        if name in RELEASE_SETS and suite_of_folder(parent.name):
-            return is_volume_needed(parent, RELEASE.default_volume) and is_selected("set", name)
-        is_set = bool(name in RELEASE_SETS or VOLUME_NAME.fullmatch(parent.name))
-        return is_set and is_selected("set", name)
-
-    def search(folder: Path, depth: int) -> Iterator[RunFolder | SourceError]:
-        """Yield the run folders at or below a remote folder, recursively."""
-        try:
-            names = remote.list_folder(folder)
-        except SourceError as error:
-            yield error
-            return
-        if any(_PRODUCT_FILE.fullmatch(name) and not _MAP_ARRAY.fullmatch(name) for name in names):
-            yield _parse_run_path(folder, folder.parts)
-        if "cmd" in products:
-            runs = find_mapped_runs(folder, volume, remote, is_selected)
-            yield from _as_run_folders(folder, runs)
-        for subfolder in (folder / name for name, is_folder in names.items() if is_folder):
-            if (run := _parse_run_path(subfolder, subfolder.parts)).name:
-                yield run
-            elif depth < _MAX_DEPTH and should_enter(folder, subfolder.name):
-                yield from search(subfolder, depth + 1)
-
-    start: Path = remote.root
-    while _PRODUCT_FILE.fullmatch(start.name):
-        start = start.parent
-    yield from search(start, 0)
+        return self._is_chosen("volume", volume)
 
 
 def _is_layout_level(name: str) -> bool:
@@ -236,21 +252,13 @@ def _is_layout_level(name: str) -> bool:
     )
 
 
-def _identify_run(folder: Path) -> RunFolder:
-    """Label a run folder from its path or, if that names no suite, from its resolved path."""
-    as_named, as_linked = (
-        _parse_run_path(folder, path.parts) for path in (folder, folder.resolve())
-    )
-    return as_linked if as_linked.suite and not as_named.suite else as_named
+def _parse_run_path(folder: Path) -> RunFolder:
+    """Return a `RunFolder` for `folder`, with the labels that the end of its path gives.
 
-
-def _parse_run_path(folder: Path, path_parts: tuple[str, ...]) -> RunFolder:
-    """Return a `RunFolder` for `folder`, with the labels that the end of `path_parts` gives.
-
-    The pattern is `{suite}/[{volume}/][{set}/]{run}`. A suite without a volume gets the release's
+    The pattern is `{suite}/[{volume}/][{set}/]{run}`. A suite without a volume gets its
     default volume. All labels are None if the last part is not the name of a run.
     """
-    parts = ["", "", "", "", *path_parts]  # The padding lets a short path be indexed too.
+    parts = ["", "", "", "", *folder.parts]  # The padding lets a short path be indexed too.
     name = parts.pop()
     run = RUN_NAME.fullmatch(name)
     if run is None or not (run["set"] in RELEASE_SETS or run["set"] == parts[-1]):
@@ -258,7 +266,9 @@ def _parse_run_path(folder: Path, path_parts: tuple[str, ...]) -> RunFolder:
     if parts[-1] == run["set"]:
         parts.pop()
     volume = parts.pop() if VOLUME_NAME.fullmatch(parts[-1]) else None
+    while volume and VOLUME_NAME.fullmatch(parts[-1]):  # a volume's folder that links to its parent
+        parts.pop()
     suite = suite_of_folder(parts[-1]) or (parts[-1] if parts[-2] in _PRODUCT_FOLDERS else None)
     if suite and not volume:
-        volume = RELEASE.default_volume
+        volume = default_volume(suite)
     return RunFolder(folder, suite, volume, run["set"], name)

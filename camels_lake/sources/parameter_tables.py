@@ -28,6 +28,7 @@ from camels_lake.schema.suites import (
     release_spelling,
     suite_of_folder,
 )
+from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.formats.small_text import (
     describe_first_line,
     detect_separator,
@@ -120,14 +121,16 @@ def find_parameter_row(table: dict[str, ParameterRow], run: str) -> ParameterRow
     return next((table[name] for name in names if name in table), {})
 
 
-def read_parameter_table(path: Path, suite: str) -> dict[str, ParameterRow]:
+def read_parameter_table(
+    path: Path, suite: str, filesystem: FileSystem = DISK
+) -> dict[str, ParameterRow]:
     """Return each run's parameters and seed, by run name and canonical parameter name.
 
     The suite's errata are corrected, and the parameters that its amplitudes (such as `A_SN1`) scale
     are added. Unknown columns without any number are ignored. A malformed table raises
     `SourceError`.
     """
-    rules, text = describe_suite(suite), read_lines(path, limits.TABLE.most)
+    rules, text = describe_suite(suite), read_lines(path, limits.TABLE.most, filesystem)
     lines = list(_parse_value_lines(path, text, rules))
     if not lines:
         raise SourceError(

@@ -4,7 +4,6 @@ A file that is still arriving is worth waiting for, whereas a broken one is not.
 also leave files under other names: unfinished ones, second copies and compressed ones.
 """
 
-import os
 import re
 import time
 from collections import defaultdict
@@ -15,7 +14,8 @@ from urllib.parse import unquote
 
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.products import PRODUCTS
-from camels_lake.sources.files import FileSet
+from camels_lake.sources.files import FileSet, SourceFolder
+from camels_lake.sources.filesystem import FileSystem
 
 # A transfer that has not touched any of a product's files for this long has stopped.
 _STALLED_SECONDS = 24 * 3600
@@ -38,7 +38,7 @@ def check_not_recently_modified(files: FileSet, seconds: float) -> None:
     A text file that stops at the end of a line looks complete, so only its age can tell.
     """
     now = time.time()
-    if any(abs(now - stat.st_mtime) < seconds for stat in files.stat_results()):
+    if any(abs(now - status.modified_ns / 1e9) < seconds for status in files.statuses()):
         message = f"{files.paths[0]} changed in the last {seconds:g} s."
         raise SourceError(message, outlook="arriving")
 
@@ -53,8 +53,7 @@ def flag_if_still_arriving(files: FileSet) -> Iterator[None]:
         yield
     except UnfinishedError as error:
         with suppress(SourceError):
-            # Copying tools give a file its old mtime, so it is ctime that says when it came.
-            if time.time() - max(stat.st_ctime for stat in files.stat_results()) < _STALLED_SECONDS:
+            if time.time() - max(status.arrived for status in files.statuses()) < _STALLED_SECONDS:
                 error.outlook = "arriving"
         raise
 
@@ -71,15 +70,16 @@ class DownloadLeftovers:
     Each folder is listed once, when it is first needed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, filesystem: FileSystem) -> None:
+        self._filesystem = filesystem
         self._names: dict[Path, dict[str, list[str]]] = {}
 
     def _names_by_intended_name(self, folder: Path) -> dict[str, list[str]]:
         """Return a folder's names, grouped by `intended_name` and cached. Empty if unreadable."""
         if folder not in self._names:
             self._names[folder] = defaultdict(list)
-            with suppress(OSError):  # The product's reader reports an unreadable folder.
-                for name in sorted(os.listdir(folder)):  # noqa: PTH208
+            with suppress(SourceError):  # The product's reader reports an unreadable folder.
+                for name in sorted(self._filesystem.list_folder(folder)):
                     self._names[folder][intended_name(name)].append(name)
         return self._names[folder]
 
@@ -94,29 +94,25 @@ class DownloadLeftovers:
                         f"{path} is not whole while {name} lies beside it. Finish the download."
                     )
                 is_duplicate = _leftover_kind(name) == "duplicate"
-                if is_duplicate and _contents_differ(path.with_name(name), path):
+                if is_duplicate and _contents_differ(self._filesystem, path.with_name(name), path):
                     raise SourceError(
                         f"{path} differs from {name}, which looks like a second download of it. "
                         f"Keep only the right one, and name it {path.name}."
                     )
 
     def describe_skipped(
-        self, folders: Iterable[Path], product: str, file_sets: Iterable[FileSet]
+        self, folders: Iterable[SourceFolder], product: str, file_sets: Iterable[FileSet]
     ) -> Iterator[str]:
         """Yield a note for each file of a product that exists only under a leftover's name.
 
         `file_sets` are the product's files that were found under their proper names.
         """
-        pattern = re.compile(PRODUCTS[product].marks)
+        pattern, is_subfolder = re.compile(PRODUCTS[product].marks), PRODUCTS[product].is_subfolder
         # If some pieces of an output were found, the check of its header reports the missing ones.
         with_pieces = {files.paths[0].parent for files in file_sets if files.pieces}
         for folder in folders:
-            subfolders = {
-                folder / name
-                for name in self._names_by_intended_name(folder)
-                if "." not in name and pattern.fullmatch(name)
-            }
-            for parent in (folder, *sorted(subfolders - with_pieces)):
+            subfolders = set(folder.only(is_subfolder).paths)
+            for parent in (folder.path, *sorted(subfolders - with_pieces)):
                 for intended, names in self._names_by_intended_name(parent).items():
                     if pattern.fullmatch(intended) and not any(map(pattern.fullmatch, names)):
                         advice = _advice_for(names[0], intended)
@@ -139,20 +135,17 @@ def _advice_for(name: str, intended: str) -> str:
     }[_leftover_kind(name)]
 
 
-def _contents_differ(copy: Path, path: Path) -> bool:
+def _contents_differ(filesystem: FileSystem, copy: Path, path: Path) -> bool:
     """Return whether `copy`, a second download, has other bytes than the file at `path`.
 
     Only the first and last MiB of `copy` are compared, so that a rerun stays quick. A copy that
     merely stopped early does not count as different. An unreadable file raises `SourceError`.
     """
-    try:
-        with copy.open("rb") as copy_file, path.open("rb") as original_file:
-            size = copy_file.seek(0, os.SEEK_END)
-            for start in (0, max(0, size - _COMPARED_BYTES)):
-                copy_file.seek(start)
-                original_file.seek(start)
-                if (sample := copy_file.read(_COMPARED_BYTES)) != original_file.read(len(sample)):
-                    return True
-    except OSError as error:
-        raise SourceError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    size = filesystem.status(copy).size
+    with filesystem.open(copy) as copy_file, filesystem.open(path) as original_file:
+        for start in (0, max(0, size - _COMPARED_BYTES)):
+            copy_file.seek(start)
+            original_file.seek(start)
+            if (sample := copy_file.read(_COMPARED_BYTES)) != original_file.read(len(sample)):
+                return True
     return False

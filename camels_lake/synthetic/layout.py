@@ -22,7 +22,7 @@ PRODUCT_FOLDERS = {
     "consistent_trees": "Rockstar",
     "sfr": "Sims",
     "pk": "Pk",
-    "cmd": "2D_maps",
+    "cmd": "CMD/2D_maps",
 }
 
 _MARKER_FILE = "SYNTHETIC.txt"

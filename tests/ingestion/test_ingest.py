@@ -17,6 +17,8 @@ import xarray as xr
 import camels_lake as cl
 from camels_lake.ingestion.conversion import convert, dispatch, particle_tables
 from camels_lake.sources import reorder
+from camels_lake.sources.files import SourceFolder
+from camels_lake.sources.filesystem import DISK
 from camels_lake.sources.formats import hdf5_segments
 from camels_lake.sources.products.snapshot import find_snapshots, read_snapshot
 from camels_lake.store.arrays import columns
@@ -148,7 +150,7 @@ def test_a_large_node_converts_several_columns_at_once(round_trip, monkeypatch):
 
 def test_a_large_node_reserves_no_memory_for_columns_that_are_not_there(release_root):
     write_snapshot(run_folder(release_root), random_particles(dm=700))
-    [files] = find_snapshots(run_folder(release_root))
+    [files] = find_snapshots(SourceFolder.listed(DISK, run_folder(release_root)), None)
     with thread_limit(128):
         assert reorder.columns_at_once(read_snapshot(files, None).tables["PartType1"]) == 3
 

@@ -239,11 +239,10 @@ def test_a_stray_folder_beside_the_release_is_noted(release_root, lake_root):
     assert "tmp is outside the release's layout" in report.notes[0]
 
 
-@pytest.mark.parametrize("source", [".", "notes.txt"])
-def test_nothing_found_shows_what_was_looked_for(tmp_path, lake_root, source):
+def test_nothing_found_shows_what_was_looked_for(tmp_path, lake_root):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(cl.SourceError, match=r"Looked in .*snapdir_NNN/snapshot_NNN\.K\.hdf5"):
-        cl.ingest(tmp_path / source, lake_root)
+        cl.ingest(tmp_path, lake_root)
     assert not lake_root.exists()
 
 

@@ -84,7 +84,7 @@ class Walk:
         cl.synthetic.write_archive(
             self.source, runs=RUN, snapshots=[OUTPUT, LAST], products=products, **box
         )
-        for path in self.source.glob("2D_maps/**/params_*"):  # which repeat the table
+        for path in self.source.glob("CMD/2D_maps/**/params_*"):  # which repeat the table
             path.unlink()
         self.code.mkdir()
         self.write_code()
@@ -195,7 +195,7 @@ class Walk:
             "log": lambda: self.scale_text("Sims/IllustrisTNG/**/sfr.txt", 2),
             "spectra": lambda: self.scale_text("Pk/IllustrisTNG/**/Pk_m_*", 1),
             "maps": lambda: self.rewrite(
-                "2D_maps/**/Maps_Mtot*", lambda p: np.save(p, 2 * np.load(p))
+                "CMD/2D_maps/**/Maps_Mtot*", lambda p: np.save(p, 2 * np.load(p))
             ),
             "options": lambda: self.numbers.update(power=2, mesh=6),
             "helper module": lambda: self.edit("offset"),

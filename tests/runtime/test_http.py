@@ -338,7 +338,7 @@ def test_a_password_is_sent_and_never_shown(server, lake_root, tmp_path, capsys,
     (job := tmp_path / "job.toml").write_text(f'source = "{url}"\nlake = "lake"\nrun = "CV_0"')
     shown = [repr(cl.run_job(job, z=0, products="snapshot", log="json"))]
     attempts = [
-        lambda: cl.run_job(job, snapshot=60),
+        lambda: cl.run_job(job, snapshot=60, products="snapshot"),
         lambda: cl.ingest(url, lake_root, set="LH"),
         lambda: cl.verify(lake_root, url + "Pk"),
         lambda: cl.ingest(url + "Sims", lake_root, parameters=url),

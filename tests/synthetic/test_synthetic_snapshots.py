@@ -328,7 +328,7 @@ def test_published_spectra_and_maps_are_those_of_the_snapshots(tmp_path):
     expected = np.mean(np.abs(masses @ modes / masses.sum()) ** 2) * 25**3
     assert np.loadtxt(spectra / "Pk_m_z=0.00.txt")[0, 1] == pytest.approx(expected, rel=0.02)
 
-    folder = tmp_path / "2D_maps/data"
+    folder = tmp_path / "CMD/2D_maps/data"
     assert not list(folder.rglob("*SB35*"))
     assert len(list(folder.glob("IllustrisTNG/*"))) == 13 + 1
     for inner, name in {"IllustrisTNG": "IllustrisTNG", "Nbody": "Nbody_IllustrisTNG"}.items():

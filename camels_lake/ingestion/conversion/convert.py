@@ -97,9 +97,9 @@ def _convert_snapshot(
         tables = _write_tables(storage, prefix, source, previous, scratch)
     conversion.check_unchanged()
     pieces = zip(
-        conversion.files.paths, conversion.files.stat_results(), source.piece_rows, strict=True
+        conversion.files.paths, conversion.files.statuses(), source.piece_rows, strict=True
     )
-    files = [SourceFile(path.name, status.st_size, list(rows)) for path, status, rows in pieces]
+    files = [SourceFile(path.name, status.size, list(rows)) for path, status, rows in pieces]
     zarr_metadata = previous.zarr_metadata if previous else {}
     zarr_metadata = zarr_metadata | _write_zarr_groups(storage, prefix, source, tables)
     manifest = SnapshotManifest(source.header, source.attributes, tables, files, zarr_metadata)

@@ -29,7 +29,10 @@ def convert_all(
     """
     work = partial(convert, storage=storage, scratch=scratch)
     run = partial(
-        run_each, name=_task_name, progress=progress, at_once=conversions[0].files.max_concurrent
+        run_each,
+        name=_task_name,
+        progress=progress,
+        at_once=conversions[0].files.filesystem.connections,
     )
     catalogs = [conversion for conversion in conversions if conversion.product == "subfind"]
     if not _should_use_processes(catalogs):
@@ -47,7 +50,7 @@ def _should_use_processes(catalogs: list[Conversion]) -> bool:
     They never do on a cluster, which has its own processes, or for downloads, which their server
     limits.
     """
-    is_remote = any(conversion.files.max_concurrent for conversion in catalogs)
+    is_remote = any(conversion.files.filesystem.is_remote for conversion in catalogs)
     if active_client() or active_worker() or is_remote:
         return False
     files = sum(len(conversion.files.paths) for conversion in catalogs)

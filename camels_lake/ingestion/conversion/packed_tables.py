@@ -7,11 +7,11 @@ import msgspec
 from camels_lake.errors import DamagedLakeError, SourceError, listing
 from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import cosmology_conflict_notes
-from camels_lake.ingestion.readers import READERS
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.schema.products import STORED_PRODUCTS
 from camels_lake.sources.reader_output import TableSet
+from camels_lake.sources.readers import READERS
 from camels_lake.store.arrays.zarr_groups import ZarrNode, group_metadata, write_zarr_metadata
 from camels_lake.store.manifest import (
     SourceFile,
@@ -46,8 +46,8 @@ def convert_packed_tables(
         source = READERS[product].read(files)
         _check_no_table_lost(conversion, source)
         outputs = conversion.timeline.number_scale_factors(source.scale_factors, product, files)
-        statuses = zip(files.paths, files.stat_results(), strict=True)
-        source_files = [SourceFile(path.name, status.st_size) for path, status in statuses]
+        statuses = zip(files.paths, files.statuses(), strict=True)
+        source_files = [SourceFile(path.name, status.size) for path, status in statuses]
         manifest = write_packed_tables(storage, prefix, source, source_files, outputs)
     conversion.check_unchanged()
     stored = summarise_tables(

@@ -13,7 +13,11 @@ def peak_scratch_bytes(plans: list[RunPlan]) -> int:
     """Return the scratch bytes that the plans need if their largest conversions run together."""
     sizes = [size for plan in plans for size in plan.scratch_sizes]
     limit = next(
-        (conversion.files.max_concurrent for plan in plans for conversion, _ in plan.conversions),
+        (
+            conversion.files.filesystem.connections
+            for plan in plans
+            for conversion, _ in plan.conversions
+        ),
         None,
     )
     return sum(heapq.nlargest(items_at_once(limit), sizes))

@@ -17,14 +17,12 @@ from camels_lake.ingestion.planning.timeline import Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.schema.fields import PARTICLE_TYPES
-from camels_lake.schema.header import TableHeader
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, WHOLE_RUN_PRODUCTS
 from camels_lake.schema.suites import is_nbody
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.parameter_tables import ParameterRow
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.sources.reorder import reorder_scratch_needed
-from camels_lake.sources.web.downloads import RemoteFileSet
 from camels_lake.store.arrays.columns import SHARD_ROWS
 from camels_lake.store.log import ProductKey
 from camels_lake.store.manifest import read_snapshot_manifest
@@ -229,11 +227,10 @@ def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestReq
         """
         for product in products:
             usable = scans.get(product, ScanResult()).usable
-            new = {number: item.sample for number, item in usable.items() if item.sample}
+            new = {number: item.header for number, item in usable.items() if item.header}
             if stored_cosmology and state.stored_products(product).keys() - new.keys():
                 return stored_cosmology
-            headers = (s if isinstance(s, TableHeader) else s.header for s in new.values())
-            if votes := Counter(tuple(h.cosmology.items()) for h in headers if h.cosmology):
+            if votes := Counter(tuple(h.cosmology.items()) for h in new.values() if h.cosmology):
                 return dict(votes.most_common(1)[0][0])
         return stored_cosmology
 
@@ -241,7 +238,8 @@ def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestReq
     of_snapshots = choose_cosmology([SNAPSHOT], stored_run.cosmology if stored_run else {})
     of_catalogs = choose_cosmology(others, stored_run.catalog_cosmology if stored_run else {})
     is_user_table = (
-        state.table in request.parameter_tables and state.table not in source_table_paths(source)
+        state.table in request.parameter_tables
+        and state.table not in source_table_paths(source, request.filesystem)
     )
     return Run(*source.key, source.set, of_snapshots, state.row, of_catalogs, is_user_table)
 
@@ -271,12 +269,12 @@ def _plan_packed_tables(
     It is unchanged if the lake has already converted these files, unless `restore` is set. The size
     of a download is added to `plan.scratch_sizes`.
     """
-    if source_files.sample is None and not restore:
+    if source_files.header is None and not restore:
         plan.outcomes.append(conversion.outcome("unchanged"))
     else:
         size = conversion.files.size()
         traffic = Traffic(len(conversion.files.paths), size, _FILES_PER_CATALOG, size)
-        if isinstance(conversion.files, RemoteFileSet):
+        if conversion.files.is_downloaded:
             plan.scratch_sizes.append(size)
         plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
 
@@ -294,19 +292,18 @@ def _plan_snapshot(
     replace a transient copy. The plan's `scratch_sizes` and `fields_seen` are extended too. Raises
     `SourceError` if the snapshot's cosmology is not the run's.
     """
-    must_convert = source_files.sample or restore or conversion.adopts(conversion.previous)
+    must_convert = source_files.header or restore or conversion.adopts(conversion.previous)
     stored_fields = {} if must_convert else _stored_fields(conversion, storage, plan)
     if stored_fields is None:
         plan.outcomes.append(conversion.outcome("unchanged"))
         return
-    if isinstance(conversion.files, RemoteFileSet):
-        _plan_download(plan, conversion, source_files)
+    if source_files.header:
+        path = conversion.files.paths[0]
+        check_same_cosmology(conversion.run, path, source_files.header.cosmology)
+    if conversion.files.is_downloaded:
+        _plan_download(plan, conversion)
         return
-    sample = source_files.sample or read_snapshot(
-        source_files.files, conversion.fields, sample=True
-    )
-    assert isinstance(sample, SourceSnapshot)
-    check_same_cosmology(conversion.run, source_files.files.paths[0], sample.header.cosmology)
+    sample = read_snapshot(conversion.files, conversion.fields, sample=True)
     plan.fields_seen.update(name for table in sample.tables.values() for name in table.fields)
     plan.conversions.append((conversion, _estimate_snapshot(conversion, sample, stored_fields)))
     rows = dict(zip(PARTICLE_TYPES, sample.header.rows, strict=True))
@@ -314,17 +311,12 @@ def _plan_snapshot(
     plan.scratch_sizes.append(max(sizes))
 
 
-def _plan_download(plan: RunPlan, conversion: Conversion, source_files: SourceFiles) -> None:
+def _plan_download(plan: RunPlan, conversion: Conversion) -> None:
     """Add a snapshot on a web server to the plan, with a rough estimate.
 
     Whole files are downloaded, and the share of them that the chosen fields take is a guess. The
-    scratch space for the download is added to `plan.scratch_sizes`. Raises `SourceError` if the
-    snapshot's cosmology is not the run's.
+    scratch space for the download is added to `plan.scratch_sizes`.
     """
-    if isinstance(source_files.sample, TableHeader):
-        check_same_cosmology(
-            conversion.run, conversion.files.paths[0], source_files.sample.cosmology
-        )
     size, share, files = conversion.files.size(), 1.0, _FILES_PER_SNAPSHOT
     if conversion.fields is not None:
         positions, per_field = _NBODY_SHARES if is_nbody(conversion.run.suite) else _HYDRO_SHARES

@@ -1,16 +1,14 @@
 """Finding a run's parameters in the tables, and checking that tables and headers agree."""
 
 import functools
-import itertools
 import math
-import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from camels_lake.errors import SourceError
 from camels_lake.ingestion.request import SourceRun
-from camels_lake.runtime.http import WebPath
+from camels_lake.sources.files import SourceFolder
+from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.parameter_tables import (
     ParameterRow,
     candidate_table_paths,
@@ -20,32 +18,26 @@ from camels_lake.sources.parameter_tables import (
 )
 from camels_lake.sources.partial_downloads import DownloadLeftovers
 from camels_lake.sources.products.cmd import find_label_row
-from camels_lake.sources.web.downloads import local_copy_path, report_remote_paths
-from camels_lake.sources.web.server import RemoteSource
 from camels_lake.store.stored_products import Run
+
+
+def _read_table(path: Path, suite: str, filesystem: FileSystem) -> dict[str, ParameterRow]:
+    """Read a parameter table, and return its rows by run.
+
+    A table that is still being downloaded, or differs from a second download, raises `SourceError`.
+    """
+    DownloadLeftovers(filesystem).check_complete([path])
+    return read_parameter_table(path, suite, filesystem)
 
 
 class ParameterTables:
     """The parameter tables of one ingestion: the user's, then the source's. Each is read once."""
 
-    def __init__(self, user_tables: tuple[Path, ...], remote: RemoteSource | None) -> None:
-        self._user_tables, self._remote = user_tables, remote
-        self._read = functools.cache(self._read_table)
-        self._exists = functools.cache(os.path.isfile)
-
-    def _read_table(self, path: Path, suite: str) -> dict[str, ParameterRow]:
-        """Read a parameter table from disk or the web server, and return its rows by run.
-
-        A local table that is still being downloaded, or differs from a second download, raises
-        `SourceError`.
-        """
-        if not (self._remote and isinstance(path, WebPath)):
-            DownloadLeftovers().check_complete([path])
-            return read_parameter_table(path, suite)
-        with tempfile.TemporaryDirectory() as name, report_remote_paths(path, Path(name)):
-            copy = local_copy_path(path, Path(name))
-            copy.write_bytes(self._remote.read_small_file(path))
-            return read_parameter_table(copy, suite)
+    def __init__(self, user_tables: tuple[Path, ...], filesystem: FileSystem) -> None:
+        """Take the user's tables, which are on disk, and the file system of the source."""
+        self._user_tables, self._filesystem = user_tables, filesystem
+        self._read = functools.cache(_read_table)
+        self._source_has = functools.cache(filesystem.is_file)
 
     def check_user_tables(self, run: SourceRun) -> None:
         """Read each of the user's tables that may describe a run, so that a faulty one raises.
@@ -53,8 +45,8 @@ class ParameterTables:
         A table must be readable even if an earlier one already has the run.
         """
         for path in self._user_tables:
-            if not self._exists(path) or table_may_describe(path, run.suite, run.volume):
-                self._read(path, run.suite)
+            if not DISK.is_file(path) or table_may_describe(path, run.suite, run.volume):
+                self._read(path, run.suite, DISK)
 
     def find_run_row(
         self, run: SourceRun, stored_run: Run | None
@@ -64,31 +56,38 @@ class ParameterTables:
         The order of preference is: the user's tables, a stored row from a table that the user named
         earlier, the source's tables, and CMD's labels unless the stored row has other parameters.
         """
-        paths = (
-            path for path in self._user_tables if table_may_describe(path, run.suite, run.volume)
-        )
-        keep_stored = stored_run is not None and stored_run.table_named
-        for path in itertools.chain(paths, () if keep_stored else self._source_tables(run)):
-            if row := find_parameter_row(self._read(path, run.suite), run.name):
+        for path in self._user_tables:
+            if table_may_describe(path, run.suite, run.volume) and (
+                row := find_parameter_row(self._read(path, run.suite, DISK), run.name)
+            ):
                 return row, path
-        if keep_stored:
+        if stored_run is not None and stored_run.table_named:
             return {}, None
-        row, labels = find_label_row(run.folders, run.key, self._remote)
+        for path in filter(self._source_has, source_table_paths(run, self._filesystem)):
+            if row := find_parameter_row(self._read(path, run.suite, self._filesystem), run.name):
+                return row, path
+        row, labels = self._find_label_row(run)
         if stored_run and not stored_run.table_row.keys() <= row.keys():
             return {}, None
         return row, labels
 
-    def _source_tables(self, run: SourceRun) -> Iterator[Path]:
-        """Return the paths of the source's own tables that exist and may describe a run."""
-        exists = self._remote.exists if self._remote else self._exists
-        return filter(exists, source_table_paths(run))
+    def _find_label_row(self, run: SourceRun) -> tuple[ParameterRow, Path | None]:
+        """Return a run's parameters from the label file of its CMD arrays, and that file's path.
+
+        The result is `({}, None)` if there is none.
+        """
+        # A folder that is named after the run is its own, and has no arrays of a whole set.
+        for path in (folder for folder in run.folders if folder.name != run.name):
+            row, labels = find_label_row(SourceFolder.listed(self._filesystem, path), run.key)
+            if row:
+                return row, labels
+        return {}, None
 
 
-def source_table_paths(run: SourceRun) -> Iterator[Path]:
+def source_table_paths(run: SourceRun, filesystem: FileSystem) -> Iterator[Path]:
     """Yield the paths at which the source may have a run's table, also following linked folders."""
     for folder in run.folders:
-        linked = [] if isinstance(folder, WebPath) else [Path(os.path.realpath(folder))]
-        for location in dict.fromkeys([folder, *linked]):
+        for location in dict.fromkeys([folder, filesystem.real_path(folder)]):
             yield from candidate_table_paths(location, run.suite, run.volume, run.set)
 
 

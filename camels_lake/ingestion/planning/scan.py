@@ -1,30 +1,30 @@
 """Finding a run's source files, giving them snapshot numbers, and keeping the selected ones."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from camels_lake.errors import MissingDataError, SourceError, listing
-from camels_lake.ingestion.planning.remote_scan import probe_remote, remote_candidates
+from camels_lake.errors import MissingDataError, SourceError, listing, outlook_of
+from camels_lake.ingestion.planning.candidates import (
+    find_candidates,
+    is_mere_copy,
+    output_from_name,
+)
 from camels_lake.ingestion.planning.timeline import OutputTime, Timeline
-from camels_lake.ingestion.readers import READERS, find_product_files
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.schema.header import TableHeader
 from camels_lake.schema.outputs import SCALE_FACTORS, nearest_output
 from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, PRODUCTS, SNAPSHOT, WHOLE_RUN
 from camels_lake.schema.suites import is_release_volume
-from camels_lake.sources.files import FileSet
+from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.partial_downloads import (
     DownloadLeftovers,
     check_not_recently_modified,
     flag_if_still_arriving,
 )
-from camels_lake.sources.products.snapshot import (
-    SourceSnapshot,
-    read_scale_factor,
-    read_snapshot,
-)
-from camels_lake.sources.web.downloads import RemoteFileSet
+from camels_lake.sources.readers import READERS
 from camels_lake.store.stored_products import RunContents, StoredProduct
 
 
@@ -36,16 +36,13 @@ class SourceFiles:
     signature: str
     number: int
     a: float
-    # What was read of the files. It is None if the lake has already converted these very files.
-    sample: SourceSnapshot | TableHeader | None
+    header: TableHeader | None  # None if the lake has already converted these very files
     rows: tuple[int, ...] = ()  # the row counts, if a header states them
 
     @property
     def box_size(self) -> float:
         """The box's side in comoving Mpc/h, or zero if no header that states it was read."""
-        if isinstance(self.sample, SourceSnapshot):
-            return self.sample.header.size
-        return self.sample.size if self.sample else 0.0
+        return self.header.size if self.header else 0.0
 
 
 @dataclass(frozen=True)
@@ -75,6 +72,7 @@ def scan_run(
     opened; of the others, only headers are read.
     """
     timeline, scans = Timeline(is_release_volume(run.volume)), {}
+    list_folder = functools.cache(functools.partial(SourceFolder.listed, request.filesystem))
     last = max(list(PRODUCTS).index(product) for product in request.products)
     for product in list(PRODUCTS)[: last + 1]:
         stored_products = contents.stored_products(product) if contents else {}
@@ -83,7 +81,9 @@ def scan_run(
         gives_numbers = product in (SNAPSHOT, "subfind") and not timeline.is_release_volume
         scan = ScanResult()
         if product in request.products or gives_numbers:
-            scan = _scan_product(run, product, stored_products.values(), request, timeline)
+            scan = _scan_product(
+                run, product, stored_products.values(), request, timeline, list_folder
+            )
         if product not in PER_OUTPUT_PRODUCTS:
             if product in request.products:
                 scans[product] = scan
@@ -131,35 +131,13 @@ def _keep_selected(
     return ScanResult(usable, unusable, notes)
 
 
-def _local_candidates(run: SourceRun, product: str, source: Path) -> list[FileSet]:
-    """Return the sets of files on disk that look like a product of a run, judging by their names.
-
-    If `source` is one of the run's files or subfolders, only the files there are returned.
-    """
-
-    def is_in_source(files: FileSet) -> bool:
-        """Return whether `source` is one of these files, or the folder that contains one."""
-        # A gzipped file stands for the plain copy that is read in its place.
-        locations = (location for p in files.paths for location in (p, p.parent, Path(f"{p}.gz")))
-        return source in locations
-
-    candidates = []
-    # Search the product's own tree first, since the release corrected its catalogs there.
-    for folder in sorted(run.folders, key=lambda f: PRODUCTS[product].folder not in f.parts):
-        in_folder = find_product_files(product, folder, run.key)
-        if folder in source.parents:
-            matching = (filter(is_in_source, (files, *files.alternatives)) for files in in_folder)
-            in_folder = [first for alternatives in matching if (first := next(alternatives, None))]
-        candidates += in_folder
-    return candidates
-
-
 def _scan_product(
     run: SourceRun,
     product: str,
     stored_products: Iterable[StoredProduct],
     request: IngestRequest,
     timeline: Timeline,
+    list_folder: Callable[[Path], SourceFolder],
 ) -> ScanResult:
     """Find a run's files of one product, read their headers, and return them by snapshot number.
 
@@ -175,36 +153,44 @@ def _scan_product(
     ):
         selected = set(request.selector.match_outputs(run.volume, {}))
     by_signature = {stored.signature: stored for stored in stored_products}
-    leftovers, notes = DownloadLeftovers(), []
-    if request.remote:
-        candidates = remote_candidates(run, product, request)
-    else:
-        candidates = _local_candidates(run, product, request.source)
-        notes = list(leftovers.describe_skipped(run.folders, product, candidates))
+    leftovers = DownloadLeftovers(request.filesystem)
+    candidates, searched = find_candidates(run, product, request, list_folder)
+    notes = list(dict.fromkeys(leftovers.describe_skipped(searched, product, candidates)))
     # Try the likeliest names first, so that selecting one output does not open all 91.
     candidates.sort(
-        key=lambda f: (f.number not in (selected or ()), not f.has_release_name, -(f.number or 0))
+        key=lambda files: (
+            is_mere_copy(files, product),
+            files.number not in (selected or ()),
+            not files.has_release_name,
+            -(files.number or 0),
+        )
     )
     probed: list[tuple[SourceFiles, int | None]] = []
-    unusable = []
+    unusable: list[UnusableFiles] = []
+    # The release corrected its catalogs in their own tree, so copies elsewhere may be outdated.
+    in_own_tree: set[int | None] = set()
     for files in candidates:
-        if (
-            selected
-            and files.number not in selected
-            and selected <= {number for _, number in probed}
-        ):
-            break
+        if selected and files.number not in selected and selected <= {n for _, n in probed}:
+            continue
+        is_copy = is_mere_copy(files, product)
+        if is_copy and files.has_release_name and files.number in in_own_tree:
+            continue
+        item: SourceFiles | UnusableFiles
         try:
             with flag_if_still_arriving(files):
-                leftovers.check_complete(() if request.remote else files.paths)
-                probed.append(_probe_files(files, product, by_signature, request, timeline))
+                leftovers.check_complete(files.paths)
+                item, number = _probe_files(files, product, by_signature, request, timeline)
         except SourceError as error:
-            a = read_scale_factor(files) if product == SNAPSHOT and not request.remote else None
-            number = nearest_output(a) if a and timeline.is_release_volume else files.number
-            if number is None:
-                unusable.append(UnusableFiles(files.number, None, error))
-            else:
-                unusable.append(UnusableFiles(number, a, error))
+            item = _describe_unusable(files, product, error, timeline)
+            number = item.number
+        if not is_copy:
+            in_own_tree.add(number)
+        elif number in in_own_tree or (in_own_tree and _is_broken_link(files)):
+            continue
+        if isinstance(item, SourceFiles):
+            probed.append((item, number))
+        else:
+            unusable.append(item)
     if _uses_nominal_times(request, timeline) and product in PER_OUTPUT_PRODUCTS:
         # Files whose headers were read must agree with those that were dated by name alone.
         probed = [(replace(item, a=SCALE_FACTORS[n or 0]), n) for item, n in probed]
@@ -213,6 +199,45 @@ def _scan_product(
         replace(item, number=numbers_by_order[item.a] if n is None else n) for item, n in probed
     ]
     return _resolve_duplicates(numbered, product, timeline, ScanResult({}, unusable, notes))
+
+
+def _is_broken_link(files: FileSet) -> bool:
+    """Return whether the first of some files is listed in its folder, but cannot be reached."""
+    try:
+        files.filesystem.status(files.paths[0])
+    except SourceError as error:
+        return outlook_of(error) != "passing"
+    return False
+
+
+def _describe_unusable(
+    files: FileSet, product: str, error: SourceError, timeline: Timeline
+) -> UnusableFiles:
+    """Return the record of files that cannot be used, dated by any piece that has a sound header.
+
+    Without one, they keep the number in their name.
+    """
+    can_be_dated = product in PER_OUTPUT_PRODUCTS and outlook_of(error) != "passing"
+    for piece in files.each_piece() if can_be_dated else ():
+        with suppress(SourceError):
+            a = READERS[product].probe(piece).a
+            number = nearest_output(a) if a and timeline.is_release_volume else files.number
+            if a and number is not None:
+                return UnusableFiles(number, a, error)
+    return UnusableFiles(files.number, None, error)
+
+
+def _header_from_name(files: FileSet, product: str) -> TableHeader | None:
+    """Return what the files' name says of their time in a release volume, or None if nothing.
+
+    A product of the whole run has no time, and gets an empty header.
+    """
+    if product not in PER_OUTPUT_PRODUCTS:
+        return TableHeader()
+    number = output_from_name(files)
+    if number is None or number >= len(SCALE_FACTORS):
+        return None
+    return TableHeader(SCALE_FACTORS[number])
 
 
 def _probe_files(
@@ -236,15 +261,9 @@ def _probe_files(
         rows = stored.rows if product == SNAPSHOT else ()
         return SourceFiles(files, signature, stored.snapshot, stored.a, None, rows), stored.snapshot
     check_not_recently_modified(files, request.min_file_age)
-    if isinstance(files, RemoteFileSet):
-        header = probe_remote(files, product, trust_names=_uses_nominal_times(request, timeline))
-        probed = SourceFiles(files, signature, 0, header.a, header, header.totals)
-    elif product == SNAPSHOT:
-        sample = read_snapshot(files, request.fields, sample=True)
-        probed = SourceFiles(files, signature, 0, sample.header.frame.a, sample, sample.header.rows)
-    else:
-        header = READERS[product].probe(files)
-        probed = SourceFiles(files, signature, 0, header.a, header, header.totals)
+    header = _header_from_name(files, product) if _uses_nominal_times(request, timeline) else None
+    header = header or READERS[product].probe(files)
+    probed = SourceFiles(files, signature, 0, header.a, header, header.totals)
     if product not in PER_OUTPUT_PRODUCTS:
         return probed, WHOLE_RUN
     return probed, timeline.output_number(probed.a, product, files.number, files.paths[0])

@@ -9,9 +9,9 @@ import h5py
 import numpy as np
 
 from camels_lake.errors import SourceError
-from camels_lake.schema.fields import CODE_UNITS, PARTICLE_TYPES, Frame
+from camels_lake.schema.fields import CODE_UNITS, LENGTH_UNITS, PARTICLE_TYPES, Frame
 from camels_lake.schema.header import Header
-from camels_lake.sources.formats.hdf5 import read_attribute
+from camels_lake.sources.formats.hdf5 import read_attribute, top_group
 
 _LENGTH_UNIT = "UnitLength_in_cm"
 # The names that current versions of Gizmo use. Its units are those of the other codes divided by
@@ -37,16 +37,20 @@ class PieceHeader:
 class HeaderValues:
     """Looks up numbers in a file's `Header` group, and raises `SourceError` for unusable ones.
 
-    `file_kind`, such as "snapshot", is used in messages.
+    `file_kind`, such as "snapshot", is used in messages. `length_unit` is one of `LENGTH_UNITS`,
+    and applies only if the header states none.
     """
 
-    def __init__(self, path: Path, file: h5py.File, file_kind: str) -> None:
+    def __init__(
+        self, path: Path, file: h5py.File, file_kind: str, length_unit: str | None
+    ) -> None:
         """Find the groups `Header` and `Parameters`. Raise `SourceError` without a `Header`."""
-        if "Header" not in file:
+        if top_group(path, file, "Header") is None:
             raise SourceError(f"{path} has no Header group, so it is not a {file_kind}.")
-        self.path, self.file_kind = path, file_kind
+        self.path, self.file_kind, self._length_unit = path, file_kind, length_unit
         # Gadget-4 keeps its cosmology and units among the run's parameters.
-        self._groups = [file[name] for name in ("Header", "Parameters") if name in file]
+        groups = (top_group(path, file, name) for name in ("Header", "Parameters"))
+        self._groups = [group for group in groups if group is not None]
         self._group_of_attribute: dict[str, h5py.Group | None] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -112,20 +116,19 @@ class HeaderValues:
 
         A file that does not state the unit is taken to use the release's. The exception is a
         missing length unit with a `BoxSize` below 5000, which may be in kpc/h or Mpc/h and so
-        raises `SourceError`.
+        raises `SourceError` unless the user has stated the unit.
         """
         gizmo_name, h_power = _GIZMO_UNITS[name]
         if name not in self and gizmo_name in self:
             return self.positive(gizmo_name) * h**h_power
-        if (
-            name == _LENGTH_UNIT
-            and name not in self
-            and self.positive("BoxSize") < _MIN_BOX_SIZE_IN_KPC
-        ):
-            raise self._error(
-                f"BoxSize of {self.positive('BoxSize'):g} has no unit, and may be in kpc/h or in "
-                f"Mpc/h. Give the Header the attribute {name}: 3.085678e21 or 3.085678e24"
-            )
+        if name == _LENGTH_UNIT and name not in self:
+            if self._length_unit:
+                return CODE_UNITS[name] * LENGTH_UNITS[self._length_unit]
+            if self.positive("BoxSize") < _MIN_BOX_SIZE_IN_KPC:
+                raise self._error(
+                    f"BoxSize of {self.positive('BoxSize'):g} has no unit, since it lacks {name}. "
+                    "State the unit with --length-unit kpc/h or --length-unit Mpc/h"
+                )
         return self.positive(name, CODE_UNITS[name])
 
     def cosmology(self) -> dict[str, float]:
@@ -140,9 +143,9 @@ class HeaderValues:
         return SourceError(f"{self.path}: the header's {problem}.")
 
 
-def read_snapshot_header(path: Path, file: h5py.File) -> PieceHeader:
+def read_snapshot_header(path: Path, file: h5py.File, length_unit: str | None) -> PieceHeader:
     """Read and check the header of one file of a snapshot."""
-    header = HeaderValues(path, file, "snapshot")
+    header = HeaderValues(path, file, "snapshot", length_unit)
 
     def by_type(name: str, default: int | None = None) -> list[Any]:
         """Return an attribute as six values, one for each particle type, padded with zeros.

@@ -4,33 +4,34 @@ Links and datasets that refer to other files are refused, and HDF5's errors beco
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, lru_cache
-from io import SEEK_END, RawIOBase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
 
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.header import Attribute, Attributes
+from camels_lake.sources.filesystem import DISK, FileSystem
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 @contextmanager
-def open_hdf5(path: Path, remote: RawIOBase | None = None) -> Iterator["HDF5File"]:
-    """Open a file read-only, and turn HDF5's errors in the block into a `SourceError` naming it.
-
-    If `remote` is given, the bytes are read from that stream, and `path` serves only for messages.
-    """
+def open_hdf5(path: Path, filesystem: FileSystem = DISK) -> Iterator["HDF5File"]:
+    """Open a file read-only, and turn HDF5's errors in the block into a `SourceError` naming it."""
+    # HDF5 reads a file on disk much faster by itself than through a Python stream.
+    source = filesystem.open(path) if filesystem.is_remote else nullcontext(path)
     try:
-        with _open_without_locking(remote or path) as file:
+        with source as stream, _open_without_locking(stream) as file:
             yield file
     except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
         cause = str(error)
         # HDF5 has no exception class or error code for these cases, only a message.
         if "truncated file" in cause:
-            size = remote.seek(0, SEEK_END) if remote else path.stat().st_size
+            size = filesystem.status(path).size
             cause = f"it is truncated at {size:,} bytes; copy it again"
         elif "signature not found" in cause:
             cause = "it is not an HDF5 file, or its download never started"
@@ -50,7 +51,7 @@ class HDF5File(h5py.File):
         return self.userblock_size > 0
 
 
-def _open_without_locking(source: Path | RawIOBase) -> HDF5File:
+def _open_without_locking(source: Path | BinaryIO) -> HDF5File:
     """Open a file for reading without a lock, which read-only and network disks often refuse.
 
     If this process already has the file open with locking, it is opened with locking too.
@@ -62,6 +63,23 @@ def _open_without_locking(source: Path | RawIOBase) -> HDF5File:
             raise
     # The user has the file open too, and HDF5 requires the same locking setting for both.
     return HDF5File(source, "r")
+
+
+def has_hdf5_object(path: Path, filesystem: FileSystem, *names: str) -> bool:
+    """Return whether a file is an HDF5 file that has any of these groups or datasets at its top."""
+    with filesystem.open(path) as stream:
+        if stream.read(len(_SIGNATURE)) != _SIGNATURE:
+            return False
+    with open_hdf5(path, filesystem) as file:
+        return any(file.id.links.exists(name.encode()) for name in names)
+
+
+def top_group(path: Path, file: h5py.File, name: str) -> h5py.Group | None:
+    """Return a group at the top of a file, or None. Raise `SourceError` if it is a link."""
+    link = file.get(name, getlink=True)
+    if not isinstance(link, h5py.HardLink | None):
+        raise _external_data_error(path, name, "an external link")
+    return None if link is None else file[name]
 
 
 def object_names(path: Path, file: h5py.File) -> list[str]:

@@ -21,6 +21,7 @@ from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.kernels.intrinsics.characters import PADDING
 from camels_lake.kernels.io.text_lines import count_lines, parse_rows
 from camels_lake.runtime.threads import cores, thread_map
+from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.formats.small_text import is_number_text
 from camels_lake.sources.reader_output import TableFields, concatenate_lazily
 
@@ -52,31 +53,31 @@ class TextBody(NamedTuple):
 
 
 @contextmanager
-def _open_text(path: Path) -> Iterator[Any]:
+def _open_text(path: Path, filesystem: FileSystem = DISK) -> Iterator[Any]:
     """Open a plain or gzipped file as bytes, after any byte-order mark.
 
     Failures to read or decompress it within the block become `SourceError`.
     """
-    try:
-        with path.open("rb") as file:
-            stream: Any = igzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    with filesystem.open(path) as file:
+        stream: Any = file
+        try:
+            if stream.peek(2)[:2] == b"\x1f\x8b":
+                stream = igzip.open(file)
             if stream.peek(3).startswith(codecs.BOM_UTF8):
                 stream.read(3)
             yield stream
-    except _GZIP_ERRORS as error:
-        raise UnfinishedError(f"Cannot decompress {path}: {error}. {_COPY_AGAIN}") from error
-    except OSError as error:
-        raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+        except _GZIP_ERRORS as error:
+            raise UnfinishedError(f"Cannot decompress {path}: {error}. {_COPY_AGAIN}") from error
 
 
-def read_head(path: Path) -> TextHead:
+def read_head(path: Path, filesystem: FileSystem = DISK) -> TextHead:
     """Return a file's leading comments, and the tokens of the first other line that is not blank.
 
     The result's `line_count` is the number of lines before that one. A comment that is cut short,
     too long or has NUL bytes raises `SourceError`.
     """
     comments: list[str] = []
-    with _open_text(path) as file:
+    with _open_text(path, filesystem) as file:
         for number in itertools.count():
             line = file.readline(_MAX_LINE_BYTES)
             text = line.decode(errors="replace").strip()

@@ -1,39 +1,39 @@
 """Read text files that are small enough to load at once, such as logs and spectra."""
 
 import gzip
+import io
 import zlib
 from pathlib import Path
 
 import numpy as np
 
 from camels_lake import limits
-from camels_lake.errors import SourceError, UnfinishedError, byte_size
+from camels_lake.errors import SourceError, UnfinishedError
+from camels_lake.sources.filesystem import DISK, FileSystem, too_large_error
 
 
-def read_lines(path: Path, max_bytes: int = limits.TEXT.most) -> list[str]:
+def read_lines(
+    path: Path, max_bytes: int = limits.TEXT.most, filesystem: FileSystem = DISK
+) -> list[str]:
     """Return the lines of a plain or gzipped UTF-8 file, without their line ends.
 
     The last item is empty if the text ends with a line end, so callers can detect a cut-off file.
-    Raises `SourceError` if the file takes more than `max_bytes` on disk or is not UTF-8, and
+    Raises `SourceError` if the file or its text has more than `max_bytes` or is not UTF-8, and
     `UnfinishedError` if it has NUL bytes in its text or its gzip stream ends early.
     """
-    opener = gzip.open if path.suffix == ".gz" else open
+    data = filesystem.read_small_file(path, max_bytes)
     try:
-        # Check the size first, since a snapshot that was named by mistake would fill the memory.
-        if (size := path.stat().st_size) > max_bytes:
-            raise SourceError(
-                f"{path} has {byte_size(size)}, but the limit for this kind of text file is "
-                f"{byte_size(max_bytes)}. Is it the file that you meant?"
-            )
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read()
+        if path.suffix == ".gz":
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(max_bytes + 1)
+            if len(data) > max_bytes:
+                raise too_large_error(path, max_bytes)
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except EOFError as error:
         raise UnfinishedError(f"{path} ends early. Download it again.") from error
     except UnicodeDecodeError as error:
         raise SourceError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise SourceError(f"Cannot read {path}: {cause}.") from error
+        raise SourceError(f"Cannot read {path}: {error}.") from error
     if "\0" in text:
         raise UnfinishedError(f"{path} holds zero bytes, as after an unfinished download.")
     return text.split("\n")
@@ -59,14 +59,16 @@ def is_number_text(token: str) -> bool:
     return token.isascii() and "_" not in token
 
 
-def read_numbers(path: Path, *, titled: bool = False) -> tuple[np.ndarray, str]:
+def read_numbers(
+    path: Path, *, titled: bool = False, filesystem: FileSystem = DISK
+) -> tuple[np.ndarray, str]:
     """Read columns of numbers separated by whitespace, "," or ";", ignoring comments after `#`.
 
     Returns the complete rows as float64 over (row, column), and the text of the last line if it was
     cut short, or else "". With `titled`, lines without a number may precede the first row. A file
     without rows, or with a malformed one, raises `SourceError`.
     """
-    lines = read_lines(path)
+    lines = read_lines(path, filesystem=filesystem)
     uncommented = (line.partition("#")[0] for line in lines)
     rows = [(number, row) for number, row in enumerate(uncommented, 1) if row.strip()]
     if titled:

@@ -4,9 +4,7 @@ The arrays state neither, so this uses their label file, their path and the set'
 A "row" is one run's line in the label file, and the block of consecutive maps that goes with it.
 """
 
-import os
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.maps import SIX_PARAMETER_LABELS, SIX_PARAMETER_SETS, SMOOTHING
 from camels_lake.schema.parameters import PARAMETERS
@@ -27,7 +26,8 @@ from camels_lake.schema.suites import (
     nominal_box_size,
     released_run_count,
 )
-from camels_lake.sources.formats.small_text import read_numbers
+from camels_lake.sources.filesystem import FileSystem
+from camels_lake.sources.formats.small_text import read_lines, read_numbers
 from camels_lake.sources.parameter_tables import (
     ParameterRow,
     apply_suite_corrections,
@@ -38,7 +38,6 @@ from camels_lake.sources.parameter_tables import (
 _RELEASE_VOLUMES = sorted({volume for suite in RELEASE.suites.values() for volume in suite.volumes})
 _ONE_PARAMETER_SET = RELEASE.one_parameter.set
 _COSMOLOGY_LABELS = SIX_PARAMETER_LABELS[:2]  # Every label file starts with these two columns.
-_ExistsCheck = Callable[[Path], bool]
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class MapSetFiles:
     set: str
     paths: tuple[Path, ...]
     label_path: Path  # This file need not exist.
+    filesystem: FileSystem
 
     @property
     def sidecar_path(self) -> Path:
@@ -60,20 +60,17 @@ class MapSetFiles:
         """The volume that one of the three nearest enclosing folders is named after, or None."""
         return next(filter(VOLUME_NAME.fullmatch, self.label_path.parts[:-5:-1]), None)
 
-    def find_parameter_table(
-        self, volume: str, exists: _ExistsCheck = os.path.isfile
-    ) -> Path | None:
+    def find_parameter_table(self, volume: str) -> Path | None:
         """Return the path of the set's parameter table for a volume, or None if there is none."""
         paths = candidate_table_paths(self.label_path.parent, self.suite, volume, self.set)
-        return next(filter(exists, paths), None)
+        return next(filter(self.filesystem.is_file, paths), None)
 
-    def metadata_paths(
-        self, volume: str | None, exists: _ExistsCheck = os.path.isfile
-    ) -> list[Path]:
+    def metadata_paths(self, volume: str | None) -> list[Path]:
         """Return the existing label, sidecar and table files that `identify_rows` may read."""
         volumes = filter(None, dict.fromkeys([*_RELEASE_VOLUMES, self.volume_in_path, volume]))
-        tables = (self.find_parameter_table(each, exists) for each in volumes)
-        return [*filter(exists, (self.label_path, self.sidecar_path)), *filter(None, tables)]
+        tables = (self.find_parameter_table(each) for each in volumes)
+        labels = filter(self.filesystem.is_file, (self.label_path, self.sidecar_path))
+        return [*labels, *filter(None, tables)]
 
     def error(self, problem: str) -> SourceError:
         """Return a `SourceError` that reports a problem under the name of the first array."""
@@ -151,9 +148,9 @@ def _read_labels(map_set: MapSetFiles) -> np.ndarray | None:
 
     Incomplete or non-finite rows raise `UnfinishedError`.
     """
-    if not map_set.label_path.exists():
+    if not map_set.filesystem.is_file(map_set.label_path):
         return None
-    values, cut_line = read_numbers(map_set.label_path)
+    values, cut_line = read_numbers(map_set.label_path, filesystem=map_set.filesystem)
     if cut_line or values.shape[1] < len(_COSMOLOGY_LABELS) or not np.isfinite(values).all():
         raise UnfinishedError(
             f"{map_set.label_path} has incomplete rows of parameters. Download it again."
@@ -166,11 +163,12 @@ def _read_sidecar(map_set: MapSetFiles) -> _Sidecar | None:
 
     Raises `SourceError` if it is unreadable, or does not list distinct runs of the set.
     """
-    if not map_set.sidecar_path.exists():
+    if not map_set.filesystem.is_file(map_set.sidecar_path):
         return None
+    lines = read_lines(map_set.sidecar_path, limits.TABLE.most, map_set.filesystem)
     try:
-        sidecar = msgspec.json.decode(map_set.sidecar_path.read_text("utf-8-sig"), type=_Sidecar)
-    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        sidecar = msgspec.json.decode("\n".join(lines), type=_Sidecar)
+    except msgspec.MsgspecError as error:
         raise SourceError(f"Cannot read {map_set.sidecar_path}: {error}.") from error
     all_in_set = all(
         RUN_NAME.fullmatch(run) and run.startswith(f"{map_set.set}_") for run in sidecar.runs
@@ -239,7 +237,7 @@ def _run_names(
     checked against the parameter table if there is one.
     """
     path = map_set.find_parameter_table(volume)
-    table = read_parameter_table(path, map_set.suite) if path else {}
+    table = read_parameter_table(path, map_set.suite, map_set.filesystem) if path else {}
     released_count = released_run_count(hydro_name(map_set.suite), volume, map_set.set)
     label_file = map_set.label_path.name
     if map_set.set == _ONE_PARAMETER_SET:

@@ -16,11 +16,13 @@ from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.halos import rockstar_name
 from camels_lake.schema.header import TableHeader
+from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.trees import NO_NODE
-from camels_lake.sources.files import FileSet, list_folder
+from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.formats.small_text import read_lines
 from camels_lake.sources.products.rockstar_text import (
     WHOLE_NUMBER,
+    kind_of_text,
     probe_rockstar_text,
     read_column_types,
     read_rockstar_text,
@@ -40,31 +42,36 @@ _REQUIRED_COLUMNS = "scale", "id", "desc_id", "num_prog", "mmp?", "phantom"
 _WORKING_COLUMNS, _MIN_READ_COLUMNS = 24, 8
 
 
-def find_trees(folder: Path, run: object) -> list[FileSet]:
+def find_trees(folder: SourceFolder, run: object) -> list[FileSet]:
     """Return a list of one file set with all of a run's tree files, or [] if it has none.
 
-    They are taken from the subfolder `trees` if that exists, and otherwise from `folder`. A plain
-    file is preferred to its gzipped copy, and `locations.dat` comes last. `run` is unused.
+    They are taken from a subfolder such as `trees` if there is one, and otherwise from `folder`. A
+    plain file is preferred to its gzipped copy, and `locations.dat` comes last. `run` is unused.
     """
-    paths = [Path(entry) for entry in list_folder(folder)]
-    if folder / "trees" in paths:
-        try:
-            paths = [Path(entry) for entry in list_folder(folder / "trees")]
-        except SourceError:
+    paths = folder.paths
+    if name := next(filter(folder.entries.get, PRODUCTS["consistent_trees"].subfolders), None):
+        if not (subfolder := folder.subfolder(name)):
             # Probing this file will raise the error later, which then fails only this product.
-            return [FileSet((folder / "trees" / "tree_0_0_0.dat",))]
+            return [folder.file_set([folder.path / name / "tree_0_0_0.dat"])]
+        paths = subfolder.paths
     subvolumes: dict[str, Path] = {}
     for path in paths:
         if match := _FILE_NAME.fullmatch(path.name):
             # A plain file sorts before its gzipped copy, and so is preferred.
             subvolumes.setdefault(match["plain"], path)
     locations = [path for path in paths if path.name == _LOCATIONS_FILE]
-    return [FileSet((*subvolumes.values(), *locations))] if subvolumes else []
+    return [folder.file_set([*subvolumes.values(), *locations])] if subvolumes else []
+
+
+def recognise_trees(folder: SourceFolder, name: str) -> FileSet | None:
+    """Return the file set of a file of any name if it holds Consistent-Trees' trees, or None."""
+    path = folder.path / name
+    return folder.file_set([path]) if kind_of_text(path, folder.filesystem) == "tree" else None
 
 
 def probe_trees(files: FileSet) -> TableHeader:
     """Return the box size and cosmology from the comments at the top of the first tree file."""
-    header = probe_rockstar_text(files.paths[0])
+    header = probe_rockstar_text(files.paths[0], files.filesystem)
     return TableHeader(0.0, header.size, header.cosmology)
 
 
@@ -75,10 +82,11 @@ def read_trees(files: FileSet) -> SourceForest:
     and parse the text again when they are loaded.
     """
     first_path = files.paths[0]
-    matches = {path: match for path in files.paths if (match := _FILE_NAME.fullmatch(path.name))}
-    roots = _read_locations(files.paths[-1]) if files.paths[-1].name == _LOCATIONS_FILE else None
-    _check_all_subvolumes_present(first_path.parent, list(matches.values()), roots)
-    dtypes = _common_column_types(list(matches))
+    paths = [path for path in files.paths if path.name != _LOCATIONS_FILE]
+    roots = _read_locations(files.paths[-1]) if len(paths) < len(files.paths) else None
+    if matches := [match for path in paths if (match := _FILE_NAME.fullmatch(path.name))]:
+        _check_all_subvolumes_present(first_path.parent, matches, roots)
+    dtypes = _common_column_types(paths)
     # Under another mass definition than the virial one, the mass has that definition's name.
     mass_name = next((name[4:] for name in dtypes if name.lower().startswith("sam_")), "Mvir")
     required = *_REQUIRED_COLUMNS, rockstar_name(mass_name)
@@ -93,10 +101,11 @@ def read_trees(files: FileSet) -> SourceForest:
     attributes = {}
     min_bytes = (_WORKING_COLUMNS + _MIN_READ_COLUMNS) * column_bytes
     with memory.reserve(min_bytes, f"Reading {first_path}"):
-        for path, match in matches.items():
-            _, columns, attributes[match["plain"]] = read_rockstar_text(path, keep)
+        for path in paths:
+            plain_name = path.name.removesuffix(".gz")
+            _, columns, attributes[plain_name] = read_rockstar_text(path, keep)
             if roots is not None:
-                _check_roots(path, columns, roots.get(match["plain"], []))
+                _check_roots(path, columns, roots.get(plain_name, []))
             for name, values in columns.items():
                 pieces[name].append(values)
     parsed: TableFields = {name: concatenate_lazily(parts) for name, parts in pieces.items()}
@@ -109,7 +118,7 @@ def read_trees(files: FileSet) -> SourceForest:
     progenitor = _main_progenitors(descendant, is_main != 0, masses)
 
     unparsed = {name: dtype for name, dtype in dtypes.items() if name not in parsed}
-    reader = _MultiPassReader(list(matches), unparsed, spare_columns // 2)
+    reader = _MultiPassReader(paths, unparsed, spare_columns // 2)
     fields: TableFields = {
         name: parsed.get(
             name, LazyField(ids.shape, np.dtype(dtype), partial(reader.load_column, name))

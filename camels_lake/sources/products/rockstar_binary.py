@@ -8,6 +8,7 @@ import numpy as np
 
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.header import Attribute, Attributes, TableHeader
+from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.reader_output import LazyField, TableFields
 
 _MAGIC, _REVISION, _HEADER_BYTES = 0xFADEDACEC0C0D0D0, 2, 256
@@ -69,9 +70,17 @@ def _read_array(path: Path, dtype: np.dtype | str, count: int, offset: int) -> n
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _read_header(path: Path) -> np.void:
+def is_rockstar_binary(path: Path, filesystem: FileSystem) -> bool:
+    """Return whether a file begins with the magic number of Rockstar's binary format."""
+    with filesystem.open(path) as file:
+        return file.read(8) == _MAGIC.to_bytes(8, "little")
+
+
+def _read_header(path: Path, filesystem: FileSystem = DISK) -> np.void:
     """Read a binary file's header record, and check its magic number, revision and cosmology."""
-    records = _read_array(path, _HEADER, 1, 0)
+    with filesystem.open(path) as file:
+        data = file.read(_HEADER.itemsize)
+    records = np.frombuffer(data, _HEADER, len(data) // _HEADER.itemsize)
     if not len(records) or records[0]["magic"] != _MAGIC:
         raise SourceError(
             f"{path} does not begin as a binary file of Rockstar does. If its download failed, "
@@ -95,9 +104,9 @@ def _to_table_header(header: np.void) -> TableHeader:
     return TableHeader(a, size, {"Omega0": matter, "HubbleParam": h})
 
 
-def probe_binary(path: Path) -> TableHeader:
+def probe_binary(path: Path, filesystem: FileSystem) -> TableHeader:
     """Return the scale factor, box size and cosmology, reading only a binary file's header."""
-    return _to_table_header(_read_header(path))
+    return _to_table_header(_read_header(path, filesystem))
 
 
 def read_chunk(path: Path) -> BinaryChunk:

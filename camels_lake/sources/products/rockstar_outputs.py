@@ -3,17 +3,26 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from camels_lake.errors import SourceError
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.schema.outputs import matching_output
 from camels_lake.schema.products import PRODUCTS
-from camels_lake.sources.files import FileSet, list_folder
-from camels_lake.sources.products.rockstar_binary import probe_binary, read_binary
-from camels_lake.sources.products.rockstar_text import probe_rockstar_text, read_rockstar_text
+from camels_lake.sources.files import FileSet, SourceFolder, pieces_of_named_file
+from camels_lake.sources.filesystem import FileSystem
+from camels_lake.sources.products.rockstar_binary import (
+    is_rockstar_binary,
+    probe_binary,
+    read_binary,
+)
+from camels_lake.sources.products.rockstar_text import (
+    kind_of_text,
+    probe_rockstar_text,
+    read_rockstar_text,
+)
 from camels_lake.sources.reader_output import TableFields, TableSet
 
 _HLIST_NAME = re.compile(r"hlist_(\d+\.\d+)\.list(\.gz)?")
@@ -22,19 +31,18 @@ _BINARY_NAME = re.compile(r"halos_(\d+)\.\d+\.bin")
 _TOLERANCE = PRODUCTS["rockstar"].tolerance
 
 
-def find_outputs(folder: Path, run: object) -> list[FileSet]:
-    """Return the files of each Rockstar output in a run's folder and in its `hlists`.
+def find_outputs(folder: SourceFolder, run: object) -> list[FileSet]:
+    """Return the files of each Rockstar output in a run's folder and its product subfolders.
 
     Out lists and binary chunks are grouped by their number. An hlist has no number, so it joins
     the group that has its scale factor, or else stands alone.
     """
-    paths, unreadable = [Path(entry) for entry in list_folder(folder)], []
-    if folder / "hlists" in paths:
-        try:
-            paths = [*map(Path, list_folder(folder / "hlists")), *paths]
-        except SourceError:
-            # Probing the folder will raise an error later, which the other outputs survive.
-            unreadable = [FileSet((folder / "hlists",))]
+    paths, unreadable = folder.paths, []
+    for name in filter(folder.entries.get, PRODUCTS["rockstar"].subfolders):
+        if subfolder := folder.subfolder(name):
+            paths = [*subfolder.paths, *paths]
+        else:  # Probing the folder will raise an error later, which the other outputs survive.
+            unreadable.append(folder.file_set([folder.path / name]))
     # A plain list sorts before its gzipped copy, and only the first of the two is read.
     hlists: dict[float, Path] = {}
     numbered: dict[int, list[Path]] = defaultdict(list)
@@ -49,30 +57,47 @@ def find_outputs(folder: Path, run: object) -> list[FileSet]:
     if hlists:
         for number, group in numbered.items():
             with suppress(SourceError):  # It is probed again later, and then fails by itself.
-                scale_factors[number] = _probe_file(group[-1]).a
+                scale_factors[number] = _probe_file(
+                    group[-1], _table_name(group[-1]), folder.filesystem
+                ).a
     lone_hlists = []
     for a, path in hlists.items():
         matching = matching_output(a, scale_factors, _TOLERANCE) if a else None
         if matching is None:
-            lone_hlists.append(FileSet((path,)))
+            lone_hlists.append(folder.file_set([path], named_a=a))
         else:
             numbered[matching].insert(0, path)
             del scale_factors[matching]
-    groups = [FileSet(tuple(group), number) for number, group in numbered.items()]
+    groups = [folder.file_set(group, number=number) for number, group in numbered.items()]
     return [*groups, *lone_hlists, *unreadable]
 
 
+def recognise_output(folder: SourceFolder, name: str) -> FileSet | None:
+    """Return the files of a halo list or binary output of any name, or None if it is neither.
+
+    The set's `stem` is the table that the files become.
+    """
+    path, files = folder.path / name, pieces_of_named_file(folder, name)
+    if is_rockstar_binary(path, folder.filesystem):
+        return replace(files, stem="binary", pieces=())
+    kind = kind_of_text(path, folder.filesystem)
+    if kind not in ("out", "hlist"):
+        return None
+    return folder.file_set([path], number=files.number, stem=kind)
+
+
 def _table_name(path: Path) -> str:
-    """Return the table that a file becomes: "hlist", "out" or "binary"."""
+    """Return the table that a file becomes, by its name: "hlist", "out" or "binary"."""
     return "binary" if _BINARY_NAME.fullmatch(path.name) else path.name.partition("_")[0]
 
 
-def _probe_file(path: Path) -> TableHeader:
+def _probe_file(path: Path, table: str, filesystem: FileSystem) -> TableHeader:
     """Return one file's header, which must give a scale factor that agrees with the file's name.
 
     Otherwise `SourceError` is raised.
     """
-    header = probe_binary(path) if _table_name(path) == "binary" else probe_rockstar_text(path)
+    probe = probe_binary if table == "binary" else probe_rockstar_text
+    header = probe(path, filesystem)
     if not header.a:
         raise SourceError(
             f"{path} does not give its scale factor, in a line `#a = ...` or a first column "
@@ -95,8 +120,8 @@ def probe_output(files: FileSet) -> TableHeader:
     the binary chunks, only the first is read.
     """
     stated: dict[str, tuple[float, Path]] = {}
-    for path, *_ in reversed(_group_by_table(files.paths).values()):
-        header = _probe_file(path)
+    for table, (path, *_) in reversed(_group_by_table(files).items()):
+        header = _probe_file(path, table, files.filesystem)
         for name, value in ({"a": header.a, "box size": header.size} | header.cosmology).items():
             if not value:
                 continue
@@ -110,11 +135,11 @@ def probe_output(files: FileSet) -> TableHeader:
     return TableHeader(values.pop("a"), values.pop("box size", 0.0), values)
 
 
-def _group_by_table(paths: Sequence[Path]) -> dict[str, list[Path]]:
+def _group_by_table(files: FileSet) -> dict[str, list[Path]]:
     """Group an output's files by the name of the table that they become."""
     tables = defaultdict(list)
-    for path in paths:
-        tables[_table_name(path)].append(path)
+    for path in files.paths:
+        tables[files.stem or _table_name(path)].append(path)
     return tables
 
 
@@ -126,7 +151,7 @@ def read_output(files: FileSet) -> TableSet:
     header = probe_output(files)
     tables: dict[str, TableFields] = {}
     attributes: dict[str, Attributes] = {}
-    for table, paths in _group_by_table(files.paths).items():
+    for table, paths in _group_by_table(files).items():
         if table == "binary":
             binary_tables, attributes[table] = read_binary(paths)
             tables |= binary_tables

@@ -10,6 +10,7 @@ import numpy as np
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.halos import ROCKSTAR_FIELDS, rockstar_name
 from camels_lake.schema.header import Attribute, Attributes, TableHeader
+from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.formats.large_text import TextHead, read_body, read_head
 from camels_lake.sources.reader_output import TableFields
 
@@ -64,9 +65,21 @@ def read_rockstar_text(
     )
 
 
-def probe_rockstar_text(path: Path) -> TableHeader:
+def kind_of_text(path: Path, filesystem: FileSystem) -> str | None:
+    """Return "out", "hlist" or "tree" from the top of a file, or None if it is not Rockstar's."""
+    try:
+        head = read_head(path, filesystem)
+        _parse_column_types(path, head)
+    except SourceError:
+        return None
+    if _tree_count(head) is not None:
+        return "tree"
+    return "hlist" if head.comments[0].lower().startswith("scale") else "out"
+
+
+def probe_rockstar_text(path: Path, filesystem: FileSystem = DISK) -> TableHeader:
     """Return the scale factor, box size and cosmology, reading only the top of the file."""
-    head = read_head(path)
+    head = read_head(path, filesystem)
     _parse_column_types(path, head)  # This refuses a file that is not Rockstar's.
     return _parse_header(path, head)
 

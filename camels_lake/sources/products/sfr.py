@@ -1,11 +1,8 @@
 """Find and read a run's log of its star-formation rate, `sfr.txt`."""
 
-import os
-from pathlib import Path
-
 from camels_lake.errors import SourceError
 from camels_lake.schema.header import Attribute, TableHeader
-from camels_lake.sources.files import FileSet
+from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.formats.small_text import read_numbers
 from camels_lake.sources.reader_output import TableFields, TableSet
 
@@ -13,11 +10,15 @@ _AREPO_COLUMNS = "a", "expected_mass", "sfr", "step_rate", "formed_mass", "cumul
 _COMMON_COLUMNS = {0: "a", 2: "sfr"}  # These mean the same in every simulation code's log.
 
 
-def find_logs(folder: Path, run: object) -> list[FileSet]:
+def find_logs(folder: SourceFolder, run: object) -> list[FileSet]:
     """Return a file set for each `sfr.txt[.gz]` in a run's folder or in its `extra_files`."""
-    names = ("sfr.txt", "sfr.txt.gz")
-    paths = (parent / name for parent in (folder / "extra_files", folder) for name in names)
-    return [FileSet((path,)) for path in paths if os.path.lexists(path)]
+    extra_files = folder.subfolder("extra_files") if "extra_files" in folder.entries else None
+    return [
+        parent.file_set([parent.path / name])
+        for parent in filter(None, (extra_files, folder))
+        for name in ("sfr.txt", "sfr.txt.gz")
+        if name in parent.entries
+    ]
 
 
 def probe_log(files: FileSet) -> TableHeader:

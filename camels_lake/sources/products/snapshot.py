@@ -1,7 +1,6 @@
 """Describe a snapshot from the headers and datasets of its pieces, and check its completeness."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,12 +9,18 @@ import numpy as np
 from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
-from camels_lake.schema.header import Attributes, Header
-from camels_lake.sources.files import FileSet, find_numbered_hdf5
+from camels_lake.schema.header import Attributes, Header, TableHeader
+from camels_lake.sources.files import (
+    FileSet,
+    SourceFolder,
+    find_numbered_hdf5,
+    pieces_of_named_file,
+)
 from camels_lake.sources.formats.gadget_header import PieceHeader, read_snapshot_header
 from camels_lake.sources.formats.hdf5 import (
     HDF5Dataset,
     HDF5File,
+    has_hdf5_object,
     list_objects,
     open_dataset,
     open_hdf5,
@@ -81,13 +86,39 @@ class SourceSnapshot:
     other_datasets: set[str] = field(default_factory=set)
 
 
-def find_snapshots(folder: Path) -> list[FileSet]:
+def find_snapshots(folder: SourceFolder, run: object) -> list[FileSet]:
     """Return the files of each snapshot in a run's folder or in its `snapdir_NNN` folders."""
     return find_numbered_hdf5(folder, ("snapshot", "snap"), "snapdir")
 
 
+def recognise_snapshot(folder: SourceFolder, name: str) -> FileSet | None:
+    """Return the files of a snapshot of any name, or None if the named file has no particles."""
+    has_particles = has_hdf5_object(folder.path / name, folder.filesystem, *PARTICLE_TYPES)
+    return pieces_of_named_file(folder, name) if has_particles else None
+
+
+def probe_snapshot(files: FileSet) -> TableHeader:
+    """Return a snapshot's time, box size, cosmology and particle counts, from its first piece.
+
+    Raises `SourceError` if pieces are missing, or there are too many particles.
+    """
+    with open_hdf5(files.paths[0], files.filesystem) as file:
+        piece = read_snapshot_header(files.paths[0], file, files.length_unit)
+    _check_first_piece(files, piece)
+    header = piece.header
+    return TableHeader(header.frame.a, header.size, header.cosmology, totals=header.rows)
+
+
+def _check_first_piece(files: FileSet, piece: PieceHeader) -> None:
+    """Raise `SourceError` if the header lists too many particles, or pieces that are missing."""
+    _check_particle_limit(files.paths[0], piece.header)
+    # Merging tools leave the old number of pieces in the header.
+    if len(files.paths) > 1 or piece.rows != piece.header.rows:
+        files.check_pieces(piece.pieces)
+
+
 def read_snapshot(
-    files: FileSet, fields: Collection[str] | None, *, sample: bool = False
+    files: FileSet, fields: Collection[str] | None = None, *, sample: bool = False
 ) -> SourceSnapshot:
     """Check a snapshot's files, and return its header and where its fields' values are stored.
 
@@ -99,12 +130,9 @@ def read_snapshot(
     for path in files.paths:
         with open_hdf5(path) as file:
             objects = list_objects(path, file)
-            piece = read_snapshot_header(path, file)
+            piece = read_snapshot_header(path, file, files.length_unit)
             if snapshot is None:
-                _check_particle_limit(path, piece.header)
-                # Merging tools leave the old number of pieces in the header.
-                if len(files.paths) > 1 or piece.rows != piece.header.rows:
-                    files.check_pieces(piece.pieces)
+                _check_first_piece(files, piece)
                 snapshot = SourceSnapshot(
                     piece.header, {"/": read_attributes(file)} if file.attrs else {}
                 )
@@ -139,15 +167,6 @@ def _is_representative(sample: SourceSnapshot, piece_count: int) -> bool:
     totals = sample.header.rows
     expected = piece_count * np.mean([sum(rows) for rows in sample.piece_rows])
     return len(sample.tables) == np.count_nonzero(totals) and sum(totals) <= 2 * int(expected)
-
-
-def read_scale_factor(files: FileSet) -> float | None:
-    """Return the scale factor in the first readable header, or None. Other faults are ignored."""
-    for path in files.paths:
-        with suppress(SourceError), open_hdf5(path) as file:
-            list_objects(path, file)  # This refuses a header that is a link to another file.
-            return read_snapshot_header(path, file).header.frame.a
-    return None
 
 
 def _check_same_output(path: Path, header: Header, first_path: Path, first: Header) -> None:

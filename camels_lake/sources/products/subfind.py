@@ -11,11 +11,17 @@ import numpy as np
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.runtime.threads import taking_turns
 from camels_lake.schema.header import Attributes, TableHeader
-from camels_lake.sources.files import FileSet, find_numbered_hdf5
+from camels_lake.sources.files import (
+    FileSet,
+    SourceFolder,
+    find_numbered_hdf5,
+    pieces_of_named_file,
+)
 from camels_lake.sources.formats.gadget_header import HeaderValues
 from camels_lake.sources.formats.hdf5 import (
     HDF5Dataset,
     HDF5File,
+    has_hdf5_object,
     is_group,
     object_names,
     open_dataset,
@@ -46,26 +52,26 @@ class _FieldPiece(NamedTuple):
     segments: list[Segment]
 
 
-def find_catalogs(folder: Path, run: object) -> list[FileSet]:
+def find_catalogs(folder: SourceFolder, run: object) -> list[FileSet]:
     """Return the files of each catalog in a run's folder or in its `groups_NNN` folders."""
-    return find_numbered_hdf5(folder, ("groups", "fof_subhalo_tab"), "groups")
+    return find_numbered_hdf5(folder, ("groups", "fof_subhalo_tab", "fof_tab"), "groups")
+
+
+def recognise_catalog(folder: SourceFolder, name: str) -> FileSet | None:
+    """Return the files of a catalog of any name, or None if the named file has no FoF groups."""
+    has_groups = has_hdf5_object(folder.path / name, folder.filesystem, "Group")
+    return pieces_of_named_file(folder, name) if has_groups else None
 
 
 def probe_catalog(files: FileSet) -> TableHeader:
-    """Return a catalog's header, reading only its first piece."""
-    with open_hdf5(files.paths[0]) as file:
-        object_names(files.paths[0], file)  # This refuses a header that is a link to another file.
-        return read_catalog_header(files.paths[0], file)
+    """Return a catalog's time, box size, cosmology and total rows, from its first piece."""
+    with open_hdf5(files.paths[0], files.filesystem) as file:
+        return _read_piece_header(files.paths[0], file, files.length_unit).header
 
 
-def read_catalog_header(path: Path, file: h5py.File) -> TableHeader:
-    """Return the scale factor, box size, cosmology and total rows of an open catalog file."""
-    return _read_piece_header(path, file).header
-
-
-def _read_piece_header(path: Path, file: h5py.File) -> _CatalogPieceHeader:
+def _read_piece_header(path: Path, file: h5py.File, length_unit: str | None) -> _CatalogPieceHeader:
     """Read and check the header of one file of a catalog."""
-    values = HeaderValues(path, file, "Subfind catalog")
+    values = HeaderValues(path, file, "Subfind catalog", length_unit)
 
     def row_counts(suffix: str) -> tuple[int, ...]:
         """Return the header's row counts of `Group`, `Subhalo` and `IDs` (0 if it has no IDs).
@@ -99,7 +105,8 @@ def read_catalog(files: FileSet) -> TableSet:
     first_header = None
     for path in files.paths:
         with taking_turns(), open_hdf5(path) as file:
-            names, piece = object_names(path, file), _read_piece_header(path, file)
+            names = object_names(path, file)
+            piece = _read_piece_header(path, file, files.length_unit)
             # Merging tools leave the old number of pieces, and the first piece's rows.
             is_merged = (
                 len(files.paths) == 1 and _stored_row_counts(file, names) == piece.header.totals[:2]

@@ -13,10 +13,11 @@ from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.trees import NO_NODE
-from camels_lake.sources.files import FileSet, list_folder
+from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.formats.hdf5 import (
     HDF5Dataset,
     HDF5File,
+    has_hdf5_object,
     list_objects,
     open_dataset,
     open_hdf5,
@@ -38,7 +39,7 @@ _REQUIRED_FIELDS = "SubhaloID", "DescendantID", "FirstProgenitorID", "SnapNum", 
 _PRODUCT_OF_FOLDER = {PRODUCTS[name].folder: name for name in ("sublink", "sublink_gal")}
 
 
-def find_trees(product: str, folder: Path, run: object) -> list[FileSet]:
+def find_trees(product: str, folder: SourceFolder, run: object) -> list[FileSet]:
     """Return a list of one file set: the trees' best form, with the others as its alternatives.
 
     Extended trees are preferred to plain ones, and then whole files to pieces. `sublink` and
@@ -46,26 +47,36 @@ def find_trees(product: str, folder: Path, run: object) -> list[FileSet]:
     decides, and the default is `sublink`. The result is empty if that is not `product`, or if there
     are no trees.
     """
-    parts = reversed((*folder.resolve().parts, *folder.parts))
+    parts = reversed((*folder.filesystem.real_path(folder.path).parts, *folder.path.parts))
     named_products = (_PRODUCT_OF_FOLDER[part] for part in parts if part in _PRODUCT_OF_FOLDER)
     if next(named_products, "sublink") != product:
         return []
     forms: dict[tuple[str, bool], dict[int, Path]] = defaultdict(dict)
-    for entry in list_folder(folder):
-        if match := _FILE_NAME.fullmatch(entry.name):
-            forms[match["stem"], not match["piece"]][int(match["piece"] or 0)] = Path(entry)
+    for name in folder.entries:
+        if match := _FILE_NAME.fullmatch(name):
+            forms[match["stem"], not match["piece"]][int(match["piece"] or 0)] = folder.path / name
     if not forms:
         return []
     best, *alternatives = (  # Extended trees sort before plain ones, and whole files before pieces.
-        FileSet(tuple(pieces.values()), None, stem, tuple(pieces))
+        folder.file_set(pieces.values(), stem=stem, pieces=tuple(pieces))
         for (stem, _), pieces in sorted(forms.items(), reverse=True)
     )
     return [replace(best, alternatives=tuple(alternatives))]
 
 
+def recognise_trees(folder: SourceFolder, name: str) -> FileSet | None:
+    """Return the file set of a file of any name if it holds SubLink's trees, or else None."""
+    path = folder.path / name
+    for stem, dataset in (("tree_extended", "SubhaloID"), ("tree", _RECORD_DATASET)):
+        if has_hdf5_object(path, folder.filesystem, dataset):
+            return folder.file_set([path], stem=stem)
+    return None
+
+
 def _is_in_pieces(files: FileSet) -> bool:
     """Return whether the trees are in numbered files, such as `tree.0.hdf5`."""
-    return files.paths[0].name != f"{files.stem}.hdf5"
+    match = _FILE_NAME.fullmatch(files.paths[0].name)
+    return bool(match and match["piece"])
 
 
 def _missing_piece_error(files: FileSet, evidence: str) -> SourceError:
@@ -84,7 +95,7 @@ def probe_trees(files: FileSet) -> TableHeader:
         for form in (files, *files.alternatives):
             if len(files.pieces) <= max(form.pieces):
                 raise _missing_piece_error(files, f"it has {form.paths[-1].name}")
-    with open_hdf5(files.paths[0]):
+    with open_hdf5(files.paths[0], files.filesystem):
         return TableHeader()
 
 

@@ -1,4 +1,4 @@
-"""Read a source on a web server: its index pages, and the sizes, times and bytes of its files."""
+"""A web server as a `FileSystem`: its index pages, and its files' sizes, times and bytes."""
 
 import contextlib
 import functools
@@ -6,10 +6,10 @@ import io
 import math
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html.parser import HTMLParser
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 from urllib.parse import urljoin
 
 from camels_lake import limits
@@ -23,6 +23,12 @@ from camels_lake.runtime.http import (
     web_path_of,
 )
 from camels_lake.schema.suites import natural_key
+from camels_lake.sources.filesystem import FileStatus, too_large_error
+from camels_lake.sources.web.downloads import (
+    download_folder,
+    local_copy_path,
+    report_scratch_errors,
+)
 
 if TYPE_CHECKING:
     from requests import Response
@@ -33,6 +39,8 @@ _RATE_SETTING = "CAMELS_LAKE_REQUESTS_PER_SECOND", 10
 _CACHE_ENTRIES = 4096
 _READ_BYTES = 256 << 10
 _BLOCK_BYTES = 32 << 10
+# A URL does not say whether it is a file, so a source that ends in one of these is taken for one.
+_FILE_SUFFIXES = ".hdf5", ".hdf", ".h5", ".list", ".dat", ".bin", ".txt", ".npy", ".gz"
 
 
 class FileVersion(NamedTuple):
@@ -92,12 +100,14 @@ class _LinkParser(HTMLParser):
             self.targets += [value for name, value in attrs if name == "href" and value]
 
 
-class RemoteSource:
-    """A copy of the release on a web server.
+class WebServer:
+    """The `FileSystem` of a copy of the release on a web server.
 
-    `list_folder`, `file_version`, `read_small_file` and `read_range` cache what they fetch, so one
-    instance should serve only one ingestion. The caches are not pickled.
+    It caches listings, files' versions and small reads, so one instance should serve only one
+    ingestion. The caches are not pickled.
     """
+
+    is_remote = True
 
     def __init__(self, url: str) -> None:
         """Check the URL, and read the limits on connections and requests from the environment.
@@ -111,11 +121,11 @@ class RemoteSource:
         self._create_caches()
 
     def _create_caches(self) -> None:
-        """Define the four public lookups as cached versions of the `_fetch_*` methods."""
-        self.list_folder = functools.lru_cache(_CACHE_ENTRIES)(self._fetch_listing)
-        self.file_version = functools.lru_cache(_CACHE_ENTRIES)(self._fetch_version)
-        self.read_small_file = functools.lru_cache(16)(self._fetch_page)
-        self.read_range = functools.lru_cache(64)(self._fetch_range)
+        """Define cached versions of the `_fetch_*` methods."""
+        self._listing = functools.lru_cache(_CACHE_ENTRIES)(self._fetch_listing)
+        self._version = functools.lru_cache(_CACHE_ENTRIES)(self._fetch_version)
+        self._page = functools.lru_cache(16)(self._fetch_page)
+        self._small_range = functools.lru_cache(256)(self._fetch_range)
 
     def __getstate__(self) -> tuple[WebTree, int]:
         """Return what is pickled: the site and the number of connections, but no caches."""
@@ -127,10 +137,69 @@ class RemoteSource:
         self.root = self.site.root
         self._create_caches()
 
-    def _fetch_page(self, path: Path, *, folder: bool = False) -> bytes:
+    def list_folder(self, folder: Path) -> dict[str, bool]:
+        """Return the names on a folder's index page, with whether each is a folder."""
+        return self._listing(folder)
+
+    def is_folder(self, path: Path) -> bool:
+        """Return whether a path is a folder, judging by its name alone."""
+        return path.suffix not in _FILE_SUFFIXES
+
+    def is_file(self, path: Path) -> bool:
+        """Return whether a path exists, using index pages so that the server logs no 404s.
+
+        A path outside the source's root counts as absent.
+        """
+        if path == self.root or not path.is_relative_to(self.root):
+            return path == self.root
+        return self.is_file(path.parent) and path.name in self.list_folder(path.parent)
+
+    def real_path(self, path: Path) -> Path:
+        """Return the path itself, since a web server hides its links."""
+        return path
+
+    def status(self, path: Path) -> FileStatus:
+        """Return a file's size and date from a HEAD request. Its identity is (path, version).
+
+        They match those of a copy made with `wget -N`, so an ingestion that began from the server
+        can continue from such a copy, and the other way round.
+        """
+        version = self._version(path)
+        time = version.timestamp
+        return FileStatus(version.size, time * 10**9, time, (path, version))
+
+    def open(self, path: Path) -> Any:
+        """Open a file for reading, in such a way that only the parts that are read are fetched."""
+        return _RemoteFile(self, path, self._version(path))
+
+    def read_small_file(self, path: Path, max_bytes: int) -> bytes:
+        """Download a whole file into memory. One of more than `max_bytes` raises `SourceError`."""
+        return self._page(path, max_bytes)
+
+    @contextlib.contextmanager
+    def local_copies(
+        self, paths: Sequence[Path], statuses: Sequence[FileStatus], scratch: Path
+    ) -> Iterator[list[Path]]:
+        """Download files into `scratch`, yield the copies' paths, and then delete them.
+
+        Errors from the block name the remote files, not the copies. Raises `ResourceError` if
+        `scratch` has too little free space, and `SourceError` if a file has changed.
+        """
+        size = sum(status.size for status in statuses)
+        with download_folder(scratch, paths[0], size) as folder:
+            with report_scratch_errors(scratch):
+                copies = [local_copy_path(path, folder) for path in paths]
+                for copy, status in zip(copies, statuses, strict=True):
+                    path, version = cast(tuple[Path, FileVersion], status.identity)
+                    with copy.open("wb") as file:
+                        self.download_range(path, version, 0, version.size, file)
+                    os.utime(copy, ns=(status.modified_ns, status.modified_ns))
+            yield copies
+
+    def _fetch_page(self, path: Path, max_bytes: int, *, folder: bool = False) -> bytes:
         """Download a small file into memory or, with `folder`, a folder's index page.
 
-        A response longer than `limits.LISTING` raises `SourceError`.
+        A response of more than `max_bytes` raises `SourceError`.
         """
 
         def attempt() -> bytes:
@@ -139,8 +208,8 @@ class RemoteSource:
             with self.site.request(path, folder=folder) as response:
                 for chunk in response.iter_content(_READ_BYTES):
                     page += chunk
-                    if len(page) > limits.LISTING.most:
-                        raise SourceError(f"{path} is too long for an index page or a table.")
+                    if len(page) > max_bytes:
+                        raise too_large_error(path, max_bytes)
             return bytes(page)
 
         return self.site.with_retries(path, attempt)
@@ -153,24 +222,15 @@ class RemoteSource:
         """
         if folder in self.root.parents:
             name = self.root.parts[len(folder.parts)]
-            return {name: folder / name != self.root or "." not in name}
+            return {name: folder / name != self.root or self.is_folder(self.root)}
         names: dict[str, bool] = {}
-        page = self._fetch_page(folder, folder=True).decode(errors="replace")
+        page = self._fetch_page(folder, limits.LISTING.most, folder=True).decode(errors="replace")
         for target in _LinkParser(page).targets:
             with contextlib.suppress(ValueError):
                 url = urljoin(f"{url_of(folder)}/", target.partition("#")[0].partition("?")[0])
                 if (path := web_path_of(url)) and path.parent == folder:
                     names[path.name] = url.endswith("/") or "." not in path.name
         return {name: names[name] for name in sorted(names, key=natural_key)}
-
-    def exists(self, path: Path) -> bool:
-        """Return whether a path exists, using index pages so that the server logs no 404s.
-
-        A path outside the source's root counts as absent.
-        """
-        if path == self.root or not path.is_relative_to(self.root):
-            return path == self.root
-        return self.exists(path.parent) and path.name in self.list_folder(path.parent)
 
     def _fetch_version(self, path: Path) -> FileVersion:
         """Return a file's size, date and ETag from a HEAD request.
@@ -188,10 +248,14 @@ class RemoteSource:
             raise SourceError(f"The server gives no length for {path}, so it cannot be checked.")
         return version
 
-    def _fetch_range(self, path: Path, start: int, stop: int | None) -> bytes:
-        """Download the bytes `[start:stop]` of a file. The bounds work as in a Python slice."""
-        version, part = self.file_version(path), io.BytesIO()
-        start, stop, _ = slice(start, stop).indices(version.size)
+    def read_range(self, path: Path, version: FileVersion, start: int, stop: int) -> bytes:
+        """Return bytes `start` to `stop` of one version of a file. A small range is cached."""
+        fetch = self._small_range if stop - start <= _BLOCK_BYTES else self._fetch_range
+        return fetch(path, version, start, stop)
+
+    def _fetch_range(self, path: Path, version: FileVersion, start: int, stop: int) -> bytes:
+        """Download bytes `start` to `stop` of one version of a file into memory."""
+        part = io.BytesIO()
         self.download_range(path, version, start, stop, part)
         return part.getvalue()
 
@@ -252,13 +316,16 @@ class RemoteSource:
                     break
 
 
-class RemoteFileReader(io.RawIOBase):
-    """A seekable remote file that downloads only the blocks that are read, for HDF5 headers."""
+class _RemoteFile(io.RawIOBase):
+    """A seekable remote file. Small reads fetch whole blocks, and a large one is one request."""
 
-    def __init__(self, remote: RemoteSource, path: Path, version: FileVersion) -> None:
-        self._download_range = functools.partial(remote.download_range, path, version)
+    def __init__(self, server: WebServer, path: Path, version: FileVersion) -> None:
+        self._read_range = functools.partial(server.read_range, path, version)
         self._size, self._position = version.size, 0
-        self._blocks: dict[int, bytes] = {}
+
+    def readable(self) -> bool:
+        """Return True, since the file is open for reading."""
+        return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         """Move the read position, as for any file, and return the new position."""
@@ -266,16 +333,22 @@ class RemoteFileReader(io.RawIOBase):
         self._position = origins[whence] + offset
         return self._position
 
+    def peek(self, size: int = 0) -> bytes:
+        """Return the bytes from the read position to the end of its block, without advancing."""
+        if self._position >= self._size:
+            return b""
+        start = self._position - self._position % _BLOCK_BYTES
+        block = self._read_range(start, min(start + _BLOCK_BYTES, self._size))
+        return block[self._position - start :]
+
     def readinto(self, buffer: Any) -> int:
         """Fill `buffer` from the read position, and return the number of bytes read."""
         view, filled = memoryview(buffer).cast("B"), 0
-        while filled < len(view) and self._position < self._size:
-            start = self._position - self._position % _BLOCK_BYTES
-            if start not in self._blocks:
-                block = io.BytesIO()
-                self._download_range(start, min(start + _BLOCK_BYTES, self._size), block)
-                self._blocks[start] = block.getvalue()
-            part = self._blocks[start][self._position - start :][: len(view) - filled]
+        while (wanted := min(len(view) - filled, self._size - self._position)) > 0:
+            if wanted >= _BLOCK_BYTES // 2:
+                part = self._read_range(self._position, self._position + wanted)
+            else:
+                part = self.peek()[:wanted]
             view[filled : filled + len(part)] = part
             filled, self._position = filled + len(part), self._position + len(part)
         return filled

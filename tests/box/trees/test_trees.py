@@ -83,7 +83,9 @@ def test_hosts_lie_in_other_trees_and_phantoms_have_no_rockstar_row(release_root
 def test_walks_through_random_forests_follow_the_links(
     kind, seed, release_root, ingested, monkeypatch
 ):
-    monkeypatch.setattr("camels_lake.ingestion.tree_layout._CHUNK_ROWS", {"Tree": 16, "steps": 32})
+    monkeypatch.setattr(
+        "camels_lake.sources.products.tree_layout._CHUNK_ROWS", {"Tree": 16, "steps": 32}
+    )
     nodes = random_forest(seed)
     if kind == "sublink":
         write_sublink(release_root, nodes, name=("tree.hdf5", "tree_extended.hdf5")[seed % 2])

@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import camels_lake as cl
-from camels_lake.ingestion.published_spectra import read_spectra
 from camels_lake.jobs.job_file import read_job
 from camels_lake.kernels.spectra.modes import mode_bins
 from camels_lake.sources.files import FileSet
@@ -21,6 +20,7 @@ from camels_lake.sources.parameter_tables import read_parameter_table
 from camels_lake.sources.products import consistent_trees
 from camels_lake.sources.products.rockstar_text import read_rockstar_text
 from camels_lake.sources.products.sfr import read_log
+from camels_lake.sources.products.spectra import read_spectra
 
 quick = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 finite = st.floats(allow_nan=False, allow_infinity=False)
@@ -123,7 +123,7 @@ SAMPLES = {
         "".join(f" {a:14e} {1:14e} {a / 7:14e}\n" for a in (0.1, 0.2, 0.3)),
     ),
     "Pk_m_z=0.00.txt": (
-        lambda path: flatten_tables(read_spectra(FileSet((path,), stem="0.00")).tables),
+        lambda path: flatten_tables(read_spectra(FileSet((path,), named_a=1.0)).tables),
         "".join(f"{0.25 * n:.18e}\t{100 / n:.18e}\n" for n in mode_bins(6).mean_n),
     ),
     "out_1.list": (

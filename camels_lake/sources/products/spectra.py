@@ -15,7 +15,7 @@ from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.kernels.spectra.modes import bin_count, mode_bins
 from camels_lake.schema.header import TableHeader
-from camels_lake.sources.files import FileSet, list_folder
+from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.formats.small_text import read_numbers
 from camels_lake.sources.reader_output import TableFields, TableSet
 
@@ -24,21 +24,23 @@ _MAX_ROWS = bin_count(limits.MESH.most)
 _ROUNDING = 2e-6  # the relative error of k, if it was saved with seven digits
 
 
-def find_spectra(folder: Path, run: object) -> list[FileSet]:
+def find_spectra(folder: SourceFolder, run: object) -> list[FileSet]:
     """Return the spectrum files in a folder, as one set for each redshift.
 
     A plain file is preferred to its gzipped copy.
     """
     outputs: dict[str, dict[str, Path]] = defaultdict(dict)
-    for entry in list_folder(folder):
-        if match := _NAME.fullmatch(entry.name):
-            outputs[match["z"]].setdefault(match["letter"], Path(entry))
-    return [FileSet(tuple(paths.values()), stem=z) for z, paths in outputs.items()]
+    for name in folder.entries:
+        if match := _NAME.fullmatch(name):
+            outputs[match["z"]].setdefault(match["letter"], folder.path / name)
+    return [
+        folder.file_set(paths.values(), named_a=1 / (1 + float(z))) for z, paths in outputs.items()
+    ]
 
 
 def probe_spectra(files: FileSet) -> TableHeader:
     """Return a header with the scale factor that the files' names give, without opening them."""
-    return TableHeader(1 / (1 + float(files.stem)))
+    return TableHeader(files.named_a)
 
 
 def read_spectra(files: FileSet) -> TableSet:
@@ -66,7 +68,7 @@ def read_spectra(files: FileSet) -> TableSet:
             f"The spectra in {files.paths[0].parent} differ in their mesh: {descriptions}."
         )
     mesh, size = meshes[files.paths[0].name]
-    return TableSet(TableHeader(probe_spectra(files).a, size, totals=(mesh,)), tables)
+    return TableSet(TableHeader(files.named_a, size, totals=(mesh,)), tables)
 
 
 def _infer_mesh_and_box_size(path: Path, k: np.ndarray) -> tuple[int, float]:

@@ -1,0 +1,106 @@
+"""`ProductReader`, the protocol through which every product is read, and each product's reader."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple
+
+from camels_lake.errors import SourceError
+from camels_lake.schema.header import TableHeader
+from camels_lake.schema.products import SNAPSHOT
+from camels_lake.schema.twins import RunKey
+from camels_lake.sources.files import FileSet, SourceFolder
+from camels_lake.sources.products import (
+    cmd,
+    consistent_trees,
+    rockstar_outputs,
+    sfr,
+    snapshot,
+    spectra,
+    subfind,
+    sublink,
+)
+from camels_lake.sources.products.tree_layout import read_forest
+
+
+class ProductReader(NamedTuple):
+    """The functions that ingestion needs for one product.
+
+    Attributes
+    ----------
+    find
+        Takes one folder of a run and the run's key, and returns a set of files for each output.
+    probe
+        Reads only the header of a set of files, on any file system.
+    read
+        Checks a set of files that `FileSet.on_disk` has yielded, and returns their fields, which
+        are loaded on demand: a `SourceSnapshot` for a snapshot, and otherwise a `TableSet`.
+    recognise
+        Takes a folder and the name of a file in it. Returns that file's set if its contents show
+        it to be of this product, and otherwise None. The default recognises nothing.
+    """
+
+    find: Callable[[SourceFolder, RunKey], list[FileSet]]
+    probe: Callable[[FileSet], TableHeader]
+    read: Callable[[FileSet], Any]
+    recognise: Callable[[SourceFolder, str], FileSet | None] = lambda folder, name: None
+
+
+READERS = {
+    SNAPSHOT: ProductReader(
+        snapshot.find_snapshots,
+        snapshot.probe_snapshot,
+        snapshot.read_snapshot,
+        snapshot.recognise_snapshot,
+    ),
+    "subfind": ProductReader(
+        subfind.find_catalogs,
+        subfind.probe_catalog,
+        subfind.read_catalog,
+        subfind.recognise_catalog,
+    ),
+    "rockstar": ProductReader(
+        rockstar_outputs.find_outputs,
+        rockstar_outputs.probe_output,
+        rockstar_outputs.read_output,
+        rockstar_outputs.recognise_output,
+    ),
+    "pk": ProductReader(spectra.find_spectra, spectra.probe_spectra, spectra.read_spectra),
+    "cmd": ProductReader(cmd.find_maps, cmd.probe_maps, cmd.read_maps),
+    **{
+        product: ProductReader(
+            partial(sublink.find_trees, product),
+            sublink.probe_trees,
+            partial(read_forest, sublink.read_trees),
+            sublink.recognise_trees,
+        )
+        for product in ("sublink", "sublink_gal")
+    },
+    "consistent_trees": ProductReader(
+        consistent_trees.find_trees,
+        consistent_trees.probe_trees,
+        partial(read_forest, consistent_trees.read_trees),
+        consistent_trees.recognise_trees,
+    ),
+    "sfr": ProductReader(sfr.find_logs, sfr.probe_log, sfr.read_log),
+}
+
+
+def recognise_file(
+    folder: SourceFolder, name: str, products: Collection[str]
+) -> tuple[str, FileSet]:
+    """Return the product and the file set of a file whose name is not one of the release's.
+
+    The first of `products` that recognises its contents is taken. A star-formation log is only
+    columns of numbers, so it must be the one product asked for. Raises `SourceError` otherwise.
+    """
+    path = folder.path / name
+    if list(products) == ["sfr"]:
+        return "sfr", folder.file_set([path])
+    for product in products:
+        if files := READERS[product].recognise(folder, name):
+            return product, files
+    raise SourceError(
+        f"{path} is not a snapshot, a halo catalog or a merger tree, or not one of the chosen "
+        "products. For a star-formation log, add --products sfr. A published spectrum or map "
+        "states its redshift only in its name, so rename it as in the release."
+    )
