@@ -31,7 +31,8 @@ from camels_lake.synthetic.run_files import ArchiveOptions, write_runs_sharing_h
 
 _MIN_BYTES_PER_SITE = 48  # The memory that each lattice site needs, whatever is written.
 # These are computed from temporary snapshots, and do not come straight from the model.
-_COMPUTED_PRODUCTS = frozenset(["pk", "cmd"])
+_COMPUTED_PRODUCTS = frozenset(["pk", "cmd", "cmd_grids"])
+_OPTIONAL_PRODUCTS = _COMPUTED_PRODUCTS | {"photometry"}
 _MAPPED_FIELDS = (
     *("Masses", "Velocities", "Density", "InternalEnergy", "ElectronAbundance", "MagneticField"),
     *("NeutralHydrogenAbundance", "StarFormationRate", "GFM_Metallicity", "GFM_Metals"),
@@ -78,9 +79,10 @@ def write_archive(
         The name of the volume's folder. It has no effect on the box size or the resolution.
     products
         Any of `snapshot`, `subfind`, `sublink`, `sublink_gal`, `rockstar`, `consistent_trees`,
-        `sfr`, `pk` and `cmd`. The default is all but `pk` and `cmd`. The `cmd` maps show snapshot
-        90 with one pixel per particle spacing, and are written only for sets whose `runs` count up
-        from 0 without a gap.
+        `sfr`, `photometry`, `pk`, `cmd` and `cmd_grids`. The default is all but the last four. The
+        `cmd` maps show snapshot 90, and `cmd_grids` has Mgas, Mcdm and Mtot at z = 0, 0.5, 1, 1.5
+        and 2. Both have one pixel per particle spacing, and are written only for sets whose `runs`
+        count up from 0 without a gap.
     pieces
         The number of files of each hydro snapshot and each hydro group catalog.
     twins
@@ -119,7 +121,7 @@ def write_archive(
     numbers = _as_list("snapshots", snapshots)
     field_names = ALL_FIELDS if fields is None else _as_list("fields", fields)
     product_names = _as_list(
-        "products", PRODUCT_FOLDERS.keys() - _COMPUTED_PRODUCTS if products is None else products
+        "products", PRODUCT_FOLDERS.keys() - _OPTIONAL_PRODUCTS if products is None else products
     )
     if not parameters or not numbers or not product_names:
         raise UsageError("A synthetic archive needs at least one run, snapshot and product.")
@@ -154,7 +156,8 @@ def write_archive(
     if options.products & _COMPUTED_PRODUCTS:
         # This is imported late, since it imports most of the package.
         from camels_lake.synthetic.writers import spectra_and_maps
-    map_sets = spectra_and_maps.mappable_sets(parameters, outputs) if "cmd" in product_names else []
+    has_images = options.products & {"cmd", "cmd_grids"}
+    map_sets = spectra_and_maps.mappable_sets(parameters, outputs) if has_images else []
     layout.mark_as_synthetic()
     _write_parameter_tables(layout, parameters, seed)
 
@@ -173,7 +176,7 @@ def write_archive(
             write_archive(
                 source,
                 runs=parameters,
-                snapshots=outputs if "pk" in product_names else outputs[-1],
+                snapshots=outputs if options.products & {"pk", "cmd_grids"} else outputs[-1],
                 particles=particles,
                 box_size=box_size,
                 volume=volume,
@@ -188,7 +191,8 @@ def write_archive(
                 layout.root,
                 source,
                 Path(scratch, "lake"),
-                spectra="pk" in product_names,
+                products=options.products,
+                grid_side=int(particles),
                 map_sets=map_sets,
                 twins=twins,
             )

@@ -22,7 +22,9 @@ PRODUCT_FOLDERS = {
     "consistent_trees": "Rockstar",
     "sfr": "Sims",
     "pk": "Pk",
+    "photometry": "Photometry",
     "cmd": "CMD/2D_maps",
+    "cmd_grids": "CMD/3D_grids",
 }
 
 _MARKER_FILE = "SYNTHETIC.txt"
@@ -42,9 +44,7 @@ class ArchiveLayout:
         Synthetic files have the release's own names, so they would overwrite a real copy of it.
         """
         volumes = itertools.product(PRODUCT_FOLDERS.values(), (SUITE, TWIN_SUITE), [self.volume])
-        for folder in [
-            self.root.joinpath(*parts) for parts in (*volumes, [PRODUCT_FOLDERS["cmd"]])
-        ]:
+        for folder in [self.root.joinpath(*parts) for parts in (*volumes, ["CMD"])]:
             if folder.exists() and not (self.root / _MARKER_FILE).exists():
                 raise UsageError(
                     f"{folder} exists and may hold real data, since {self.root} has no "
@@ -59,6 +59,10 @@ class ArchiveLayout:
         """Return the path of a set's parameter table."""
         name = f"CosmoAstroSeed_{SUITE}_{self.volume}_{set_name}.txt"
         return self.root / "Sims" / SUITE / self.volume / set_name / name
+
+    def photometry_path(self, run: str) -> Path:
+        """Return the path of a run's photometry, which lies in the folder of its set."""
+        return self.run_folder("photometry", SUITE, run).with_name(f"{SUITE}_{run}_photometry.hdf5")
 
     def run_folder(self, product: str, suite: str, run: str) -> Path:
         """Return the folder of one product of one run."""

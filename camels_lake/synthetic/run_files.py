@@ -12,6 +12,7 @@ from camels_lake.synthetic.model.group_catalog import SyntheticCatalog, hydro_ca
 from camels_lake.synthetic.model.halos import HaloModel
 from camels_lake.synthetic.model.matter import MatterParticles
 from camels_lake.synthetic.model.populations import hydro_populations, nbody_population
+from camels_lake.synthetic.writers.photometry import write_photometry
 from camels_lake.synthetic.writers.rockstar import write_rockstar
 from camels_lake.synthetic.writers.sfr import write_sfr_log
 from camels_lake.synthetic.writers.snapshot import write_hydro_snapshot, write_twin_snapshot
@@ -19,7 +20,7 @@ from camels_lake.synthetic.writers.subfind import write_subfind
 from camels_lake.synthetic.writers.sublink import write_sublink
 
 # The products that need the catalogs of all outputs, and those that need any catalog.
-_TREE_PRODUCTS = frozenset(["sublink", "sublink_gal", "rockstar", "consistent_trees"])
+_TREE_PRODUCTS = frozenset(["sublink", "sublink_gal", "rockstar", "consistent_trees", "photometry"])
 _CATALOG_PRODUCTS = _TREE_PRODUCTS | {"subfind"}
 
 
@@ -84,6 +85,8 @@ def _write_trees(
         write_sublink(options.layout.run_folder("sublink", suite, run), catalogs, galaxies=False)
     if "sublink_gal" in products and is_hydro:
         write_sublink(options.layout.run_folder("sublink_gal", suite, run), catalogs, galaxies=True)
+    if "photometry" in products and is_hydro:
+        write_photometry(options.layout.photometry_path(run), halos.lattice, catalogs)
     if products & {"rockstar", "consistent_trees"}:
         folder = options.layout.run_folder("rockstar", suite, run)
         write_rockstar(folder, halos.lattice, catalogs, products, galaxies=is_hydro)

@@ -1,4 +1,4 @@
-"""Write the products `pk` and `cmd`, which this package computes from synthetic snapshots."""
+"""Write the products `pk`, `cmd` and `cmd_grids`, which are computed from synthetic snapshots."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -15,6 +15,8 @@ from camels_lake.synthetic.parameters import set_of_run
 
 _LAST_SNAPSHOT = len(SCALE_FACTORS) - 1
 _SPECIES = {SUITE: ["matter", "dm", "gas", "stars", "bh"], TWIN_SUITE: ["matter"]}
+_GRID_FIELDS = {SUITE: ["Mgas", "Mcdm", "Mtot"], TWIN_SUITE: ["Mtot"]}
+_GRID_SNAPSHOTS = (44, 52, 61, 73, 90)  # z = 2, 1.5, 1, 0.5 and 0
 _MAP_FOLDERS = {SUITE: SUITE, TWIN_SUITE: "Nbody"}
 
 
@@ -34,29 +36,44 @@ def mappable_sets(runs: Collection[str], snapshots: Collection[int]) -> list[str
     ]
     if not gapless or _LAST_SNAPSHOT not in snapshots:
         raise UsageError(
-            f"The product 'cmd' needs snapshot {_LAST_SNAPSHOT}, and a set whose runs count up "
+            f"CMD's maps and grids need snapshot {_LAST_SNAPSHOT}, and a set whose runs count up "
             "from 0 without a gap, such as CV_0 and CV_1."
         )
     return gapless
 
 
 def write_spectra_and_maps(
-    root: Path, source: Path, lake_path: Path, *, spectra: bool, map_sets: list[str], twins: bool
+    root: Path,
+    source: Path,
+    lake_path: Path,
+    *,
+    products: Collection[str],
+    grid_side: int,
+    map_sets: list[str],
+    twins: bool,
 ) -> None:
-    """Write power spectra (if `spectra`) and the CMD maps of `map_sets` into the archive `root`.
+    """Write the spectra, and the maps and grids of `map_sets`, that `products` asks for in `root`.
 
-    Both are computed from the snapshots in `source`, which are first ingested into `lake_path`.
+    All are computed from the snapshots in `source`, which are first ingested into `lake_path`.
     With `twins`, the N-body twins get them too. Existing files are replaced.
     """
     ingest(source, lake_path, products="snapshot", progress=False)
     suites = [SUITE, TWIN_SUITE] if twins else [SUITE]
     for suite in suites:
         lake = open_lake(lake_path, suite=suite, cache=False)
-        if spectra:
+        paths = []
+        if "pk" in products:
             save_spectra(lake.power_spectrum(_SPECIES[suite]), root, overwrite=True)
-        if map_sets:
+        if "cmd" in products:
             folder = root / PRODUCT_FOLDERS["cmd"] / "data" / _MAP_FOLDERS[suite]
             boxes = lake.sel(set=map_sets, snapshot=_LAST_SNAPSHOT)
-            for path in export_cmd(boxes, folder, overwrite=True):
-                if path.suffix == ".json":  # The release has no such sidecar.
-                    path.unlink()
+            paths += export_cmd(boxes, folder, overwrite=True)
+        if "cmd_grids" in products:
+            folder = root / PRODUCT_FOLDERS["cmd_grids"] / "data" / _MAP_FOLDERS[suite]
+            numbers = [n for n in _GRID_SNAPSHOTS if n in lake.index.snapshot]
+            boxes = lake.sel(set=map_sets, snapshot=numbers)
+            fields = _GRID_FIELDS[suite]
+            paths += export_cmd(boxes, folder, fields, grids=True, overwrite=True, pixels=grid_side)
+        for path in paths:
+            if path.suffix == ".json":  # The release has no such sidecar.
+                path.unlink()
