@@ -6,5 +6,6 @@ for science.
 
 from camels_lake.synthetic.archive import write_archive
 from camels_lake.synthetic.parameters import run_parameters
+from camels_lake.synthetic.release import write_release
 
-__all__ = ["run_parameters", "write_archive"]
+__all__ = ["run_parameters", "write_archive", "write_release"]

@@ -259,9 +259,28 @@ def test_a_real_release_is_never_overwritten(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"runs": [run]} for run in ("LH_0", "1P_p36_1", "1P_p15_n1", "SB35_2048", 3)),
+        *(
+            {"runs": [run]}
+            for run in (
+                "SB7_0",
+                "LH_1000",
+                "EX_4",
+                "GZ28_768",
+                "CV_01",
+                "1P_p36_1",
+                "1P_p15_n1",
+                "SB35_2048",
+                3,
+            )
+        ),
         {"runs": []},
         {"snapshots": [91]},
+        {"suite": "Enzo"},
+        {"suite": "SIMBA", "snapshots": 61},
+        {"suite": "Swift-EAGLE", "products": "rockstar"},
+        {"suite": "Swift-EAGLE", "fields": "Density"},
+        {"runs": ["CV_0", "GZ28_0"], "box_size": 150},
+        {"tracers": "absent"},
         {"particles": 3},
         {"particles": 8.0},
         {"pieces": 0},

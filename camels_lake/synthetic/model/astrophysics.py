@@ -68,7 +68,8 @@ class Astrophysics:
     """The effect of one run's astrophysical parameters on its halos.
 
     `parameters` has the run's values by their names in the parameter table. Methods take `sites`,
-    the numbers of lattice points, each of which has one baryon particle.
+    the numbers of lattice points, each of which has one baryon particle. Without
+    `wind_particles`, what would be wind stays gas.
 
     Attributes
     ----------
@@ -79,9 +80,11 @@ class Astrophysics:
         For each halo, the share of its own baryons that ever become stars.
     """
 
-    def __init__(self, halos: HaloModel, parameters: Mapping[str, float]) -> None:
+    def __init__(
+        self, halos: HaloModel, parameters: Mapping[str, float], *, wind_particles: bool = True
+    ) -> None:
         """Compute the feedback strengths relative to fiducial, and each halo's share of stars."""
-        self.halos, self.parameters = halos, parameters
+        self.halos, self.parameters, self.wind_particles = halos, parameters, wind_particles
         self.wind, self.agn, self.accretion, self.enrichment, self.puffiness = (
             _relative_strength(parameters, powers)
             for powers in (
@@ -160,6 +163,7 @@ class StarFormationQueue:
             Fate.STAR: is_ready & (self.formation_redshift > redshift),
             Fate.STAR_FORMING: is_ready & (self.priority < 1 + cold_ratio),
             Fate.WIND: is_ready
+            & self.physics.wind_particles
             & (self.priority < 1 + cold_ratio * (1 + 0.4 * self.physics.wind**0.5)),
         }
 

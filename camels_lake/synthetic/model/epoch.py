@@ -5,7 +5,6 @@ from functools import cached_property
 import numpy as np
 
 from camels_lake.runtime.threads import thread_map
-from camels_lake.schema.outputs import SCALE_FACTORS
 from camels_lake.synthetic.model.cosmology import GRAVITY, MPC
 from camels_lake.synthetic.model.halos import NO_HALO, HaloModel, follow_to_roots
 from camels_lake.synthetic.model.lattice import split_into_blocks
@@ -15,16 +14,16 @@ HALO_OVERDENSITY = 200  # A halo's mean density, in units of the mean density of
 NO_ROW = -1  # The catalog row or tree node of something that has none.
 
 
-def output_scale_factor(snapshot: int, seed: int) -> float:
-    """Return a snapshot's scale factor, which as in real runs is slightly off the nominal one.
+def output_scale_factor(snapshot: int, nominal: float, seed: int) -> float:
+    """Return a snapshot's scale factor, which as in real runs is slightly off the `nominal` one.
 
     A real run writes at one of its own time steps, and ends just short of a = 1. The run's `seed`
     fixes the offset, which is at most 0.1%.
     """
-    if snapshot == len(SCALE_FACTORS) - 1:
+    if nominal == 1:
         return float(np.nextafter(1, 0))
     deviation = RandomDraws(seed, np.array([snapshot])).uniform("output time", -1e-3, 1e-3)
-    return SCALE_FACTORS[snapshot] * (1 + float(deviation[0]))
+    return nominal * (1 + float(deviation[0]))
 
 
 class Epoch:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,6 @@ from camels_lake.synthetic.model.matter import (
 )
 
 PARTICLE_TYPE_COUNT = 6
-ALL_FIELDS = tuple({**GAS_FIELDS, **STAR_FIELDS, **BLACK_HOLE_FIELDS, **TRACER_FIELDS})
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ParticlePopulation:
     """
 
     sites: np.ndarray
-    make_particles: Callable[[np.ndarray], MatterParticles]
+    make_particles: Callable[[np.ndarray], Any]
     fields: FieldMakers
     mass: float = 0.0
 

@@ -39,7 +39,7 @@ def write_photometry(
     # Coarse boxes accept fewer stars, or they would have next to no galaxies.
     min_stars = min(_MIN_STARS, lattice.side // 16)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with h5py.File(path, "w") as file:
+    with h5py.File(path, "w", locking=False) as file:
         for number, catalog in catalogs.items():
             if not (subhalos := catalog.subhalos):
                 continue

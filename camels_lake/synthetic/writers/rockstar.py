@@ -1,4 +1,4 @@
-"""Write the text files of Rockstar and Consistent-Trees: an hlist per output, and the trees."""
+"""Write the text files of Rockstar and Consistent-Trees: a list per output, and the trees."""
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -67,6 +67,11 @@ class _RockstarHalos:
         self.breadth_first_order = np.lexsort(
             (self.depth_first, -self.output_index, self.depth_first[forest.root])
         )
+
+    def trees(self) -> list[np.ndarray]:
+        """Return the nodes of each tree in breadth-first order, which starts at its root."""
+        order = self.breadth_first_order
+        return np.split(order, np.flatnonzero(np.diff(self.forest.root[order])) + 1)
 
     def tree_columns(self) -> _TextColumns:
         """Return the leading columns of tree files and hlists: links, masses and phase space."""
@@ -294,26 +299,101 @@ def write_rockstar(
             path.write_bytes("".join([header, *rows]).encode())
 
 
+def write_sam_rockstar(
+    folder: Path,
+    lattice: Lattice,
+    catalogs: Mapping[int, SyntheticCatalog],
+    products: Collection[str],
+) -> None:
+    """Write a run's `out` lists, its trees, or both, in the folders that CAMELS-SAM has for them.
+
+    An output without halos gets a list without rows. The trees are divided between the two halves
+    of the box, and have no `locations.dat`. All the run's earlier lists and trees are deleted.
+    """
+    for old_file in [*folder.glob("Rockstar/out_*.list"), *folder.glob("ConsistentTrees/tree_*")]:
+        old_file.unlink()
+    halos = _RockstarHalos(lattice, catalogs)
+    if not halos.forest.node_count:
+        return
+    links, shapes = halos.tree_columns(), halos.halo_columns(galaxies=False)
+    if "consistent_trees" in products:
+        (folder / "ConsistentTrees").mkdir(parents=True, exist_ok=True)
+        header = _format_header(lattice, [*_numbered_names(links), *shapes])
+        lines, x = _format_rows(links | shapes), halos.columns["SubhaloPos"][:, 0]
+        for half in (0, 1):
+            trees = [
+                nodes for nodes in halos.trees() if (x[nodes[0]] > lattice.box_size / 2) == half
+            ]
+            _write_tree_file(folder / f"ConsistentTrees/tree_{half}_0_0.dat", header, trees, lines)
+    if "rockstar" in products:
+        (folder / "Rockstar").mkdir(parents=True, exist_ok=True)
+        columns = _out_list_columns(halos, links, shapes)
+        lines = _format_rows(columns)
+        for number, catalog in catalogs.items():
+            rows = (f"{lines[node]}\n" for node in np.flatnonzero(halos.forest.snapshot == number))
+            header = _format_out_list_header(lattice, catalog.a, list(columns))
+            (folder / f"Rockstar/out_{number}.list").write_text("".join([header, *rows]))
+
+
+def _out_list_columns(
+    halos: _RockstarHalos, links: _TextColumns, shapes: _TextColumns
+) -> _TextColumns:
+    """Return the columns of Rockstar's own `out` lists, whose IDs start from 0 in each output."""
+    forest = halos.forest
+    motion = ("x", "y", "z", "vx", "vy", "vz", "Jx", "Jy", "Jz")
+    lower_case = ("Rs_Klypin", "Spin_Bullock")
+    return {
+        "ID": ("%d", forest.row),
+        "DescID": ("%d", linked_values(forest.descendant, forest.row)),
+        **{name.capitalize(): links[name] for name in ("Mvir", "vmax", "vrms", "Rvir", "rs")},
+        "Np": ("%d", halos.columns["SubhaloLen"]),
+        **{name.upper(): links[name] for name in motion},
+        "Spin": links["Spin"],
+        **{name.lower() if name in lower_case else name: shapes[name] for name in shapes},
+    }
+
+
+def _format_out_list_header(lattice: Lattice, a: float, names: list[str]) -> str:
+    """Return the comment lines at the top of an `out` list."""
+    matter, h = lattice.cosmology.omega_matter, lattice.cosmology.h
+    return (
+        f"#{' '.join(names)}\n"
+        f"#a = {a:f}\n"
+        f"#Om = {matter:f}; Ol = {1 - matter:f}; h = {h:f}\n"
+        f"#Particle mass: {lattice.site_mass * MSUN_PER_CODE_MASS:.5e} Msun/h\n"
+        f"#Box size: {lattice.box_size / MPC:f} Mpc/h\n"
+        "#Synthetic data, made up by camels_lake.\n"
+        "#Rockstar Version: 0.99.9-RC3+\n"
+    )
+
+
 def _write_trees(paths: list[Path], halos: _RockstarHalos, header: str, lines: list[str]) -> None:
     """Write the tree file, `locations.dat` and `forests.list` to the three `paths`.
 
     `lines` has the formatted row of each node.
     """
-    forest, order = halos.forest, halos.breadth_first_order
-    trees = np.split(order, np.flatnonzero(np.diff(forest.root[order])) + 1)
     locations, forests = ["#TreeRootID FileID Offset Filename\n"], ["#TreeRootID ForestID\n"]
-    component = forest.label_trees()
+    component = halos.forest.label_trees()
     first_roots: dict[int, int] = {}
-    with paths[0].open("wb") as file:
-        file.write(f"{header}{len(trees):<18}\n".encode())
-        for nodes in trees:
-            root = nodes[0]
-            file.write(f"#tree {root}\n".encode())
-            locations.append(f"{root} 0 {file.tell()} {_TREE_FILE}\n")
-            forests.append(f"{root} {first_roots.setdefault(component[root], root)}\n")
-            file.write("".join(f" {lines[node]}\n" for node in nodes).encode())
+    for root, offset in _write_tree_file(paths[0], header, halos.trees(), lines).items():
+        locations.append(f"{root} 0 {offset} {_TREE_FILE}\n")
+        forests.append(f"{root} {first_roots.setdefault(component[root], root)}\n")
     paths[1].write_text("".join(locations))
     paths[2].write_text("".join(forests))
+
+
+def _write_tree_file(
+    path: Path, header: str, trees: list[np.ndarray], lines: list[str]
+) -> dict[int, int]:
+    """Write the `lines` of each tree's nodes, and return each root's byte offset in the file."""
+    offsets = {}
+    with path.open("wb") as file:
+        file.write(f"{header}{len(trees):<18}\n".encode())
+        for nodes in trees:
+            file.write(f"#tree {nodes[0]}\n".encode())
+            offsets[nodes[0]] = file.tell()
+            file.write("".join(f" {lines[node]}\n" for node in nodes).encode())
+    return offsets
 
 
 def _numbered_names(names: Iterable[str]) -> list[str]:

@@ -1,10 +1,10 @@
-"""Write the star-formation log, `sfr.txt`, as Arepo does."""
+"""Write the star-formation log, `sfr.txt`, with the columns of a simulation code."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from camels_lake.schema.outputs import SCALE_FACTORS
 from camels_lake.synthetic.model.astrophysics import (
     MAX_COLD_GAS_RATIO,
     MSUN_PER_CODE_MASS,
@@ -16,18 +16,20 @@ from camels_lake.synthetic.model.epoch import output_scale_factor
 from camels_lake.synthetic.model.lattice import split_into_blocks
 
 
-def write_sfr_log(path: Path, physics: Astrophysics) -> None:
-    """Write a run's star-formation rate and stellar mass over time, in Arepo's six columns.
+def write_sfr_log(
+    path: Path, physics: Astrophysics, nominal: Mapping[int, float], columns: Sequence[str]
+) -> None:
+    """Write a run's star-formation rate and stellar mass over time.
 
-    There is a row at each of the release's 91 outputs, whether or not it is written, and one
-    halfway between each two.
+    There is a row at each of the set's outputs, whose `nominal` scale factors are given by number,
+    and one halfway between each two.
 
-    The columns are the scale factor, the stellar mass expected to form in the step, the rate in
-    Msun/yr (twice), the stellar mass formed in the step, and its running total. Masses are in
-    1e10 Msun/h.
+    The `columns` are chosen from "a", the "rate" in Msun/yr, the stellar mass "expected" to form in
+    the step, that "formed" in it and its running "total" (all in 1e10 Msun/h), the "step" in ln a,
+    and the numbers of "star-forming particles" and of "new stars".
     """
     halos, lattice = physics.halos, physics.halos.lattice
-    outputs = [output_scale_factor(number, lattice.seed) for number in range(len(SCALE_FACTORS))]
+    outputs = [output_scale_factor(number, a, lattice.seed) for number, a in nominal.items()]
     scale_factors = np.interp(
         np.arange(0, len(outputs) - 0.5, 0.5), np.arange(len(outputs)), outputs
     )
@@ -42,22 +44,22 @@ def write_sfr_log(path: Path, physics: Astrophysics) -> None:
     queue, site_rates = StarFormationQueue(physics, sites), physics.star_formation_rate(sites)
     site_masses = physics.mass(sites)
 
-    total_rate, stellar_mass = np.zeros((2, len(scale_factors)))
+    total_rate, stellar_mass, forming_count, star_count = np.zeros((4, len(scale_factors)))
     for step, redshift in enumerate(1 / scale_factors - 1):
         fates = queue.fates(redshift, halos.bound_counts_at(redshift))
-        total_rate[step] = site_rates[fates[Fate.STAR_FORMING] & ~fates[Fate.STAR]].sum()
-        stellar_mass[step] = site_masses[fates[Fate.STAR]].sum()
+        is_star, is_forming = fates[Fate.STAR], fates[Fate.STAR_FORMING] & ~fates[Fate.STAR]
+        total_rate[step], forming_count[step] = site_rates[is_forming].sum(), is_forming.sum()
+        stellar_mass[step], star_count[step] = site_masses[is_star].sum(), is_star.sum()
     years = np.diff(lattice.cosmology.age(scale_factors), prepend=0)
-    expected_mass = total_rate * years * lattice.cosmology.h / MSUN_PER_CODE_MASS
+    history = {
+        "a": scale_factors,
+        "rate": total_rate,
+        "expected": total_rate * years * lattice.cosmology.h / MSUN_PER_CODE_MASS,
+        "formed": np.diff(stellar_mass, prepend=0),
+        "total": stellar_mass,
+        "step": np.gradient(np.log(scale_factors)),
+        "star-forming particles": forming_count,
+        "new stars": np.diff(star_count, prepend=0),
+    }
     path.parent.mkdir(parents=True, exist_ok=True)
-    table = np.column_stack(
-        [
-            scale_factors,
-            expected_mass,
-            total_rate,
-            total_rate,
-            np.diff(stellar_mass, prepend=0),
-            stellar_mass,
-        ]
-    )
-    np.savetxt(path, table, "%14e")
+    np.savetxt(path, np.column_stack([history[name] for name in columns]), "%14e")
