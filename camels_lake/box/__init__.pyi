@@ -27,6 +27,7 @@ from .particles.species import Particles as Particles
 from .particles.streams import FieldStream as FieldStream
 from .particles.streams import gpu_staging_bytes as gpu_staging_bytes
 from .particles.streams import stream_bytes as stream_bytes
+from .published import GridFiles as GridFiles
 from .published import MapFiles as MapFiles
 from .published import SpectrumFiles as SpectrumFiles
 from .published import read_spectra as read_spectra

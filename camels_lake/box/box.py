@@ -37,7 +37,7 @@ from camels_lake.store.stored_products import redshift_of
 if TYPE_CHECKING:
     from camels_lake.box.particles.aperture_scan import ApertureScan
     from camels_lake.box.particles.cutouts import Cutout
-    from camels_lake.box.published import MapFiles, SpectrumFiles
+    from camels_lake.box.published import GridFiles, MapFiles, SpectrumFiles
     from camels_lake.kernels.gpu.radii import ResidentSpecies
     from camels_lake.kernels.spatial.reach import TargetRegions
 
@@ -891,6 +891,50 @@ class Box(TracedBox):
         from camels_lake.box.published import MapFiles
 
         return MapFiles(self._reader)
+
+    def grid_files(self) -> "GridFiles":
+        """Open this box's 3D grids from the CAMELS Multifield Dataset, to read as plain arrays.
+
+        Reads no voxels.
+
+        Returns
+        -------
+        cl.box.GridFiles
+            The reader of the grids.
+
+        Examples
+        --------
+        >>> _ = cl.ingest("CAMELS", "grid-lake", run="CV_0", products="cmd_grids", progress=False)
+        >>> box = cl.open_lake("grid-lake").sel(z=0).box()
+        >>> len(box.grid_files().sides)
+        1
+        """
+        from camels_lake.box.published import GridFiles
+
+        return GridFiles(self._reader)
+
+    def photometry_bands(self) -> list[str]:
+        """Return the names of the subhalos' columns of published photometry.
+
+        Reads no rows.
+
+        Returns
+        -------
+        list of str
+            Names that `Box.catalog` takes for subhalos, each of a stellar population model, a
+            luminosity or flux, without or with dust, in one filter.
+
+        Examples
+        --------
+        >>> products = ["subfind", "photometry"]
+        >>> _ = cl.ingest("CAMELS", "light", run="CV_0", z=0, products=products, progress=False)
+        >>> bands = cl.open_lake("light").box().photometry_bands()
+        >>> "BC03_luminosity_attenuated_SLOAN_SDSS_g" in bands
+        True
+        """
+        from camels_lake.box.catalogs.photometry import band_names
+
+        return band_names(self._reader)
 
 
 @fill_docstring

@@ -1,4 +1,4 @@
-"""Read the power spectra and maps that the release publishes, as plain arrays."""
+"""Read the power spectra, maps and grids that the release publishes, as plain arrays."""
 
 from collections.abc import Sequence
 
@@ -176,3 +176,81 @@ class MapFiles:
         rows = slice(axis * length, (axis + 1) * length)
         values = self._reader.table_reader("cmd", "maps", [name]).read(name, rows)
         return values.reshape(self.slabs, self.pixels, self.pixels)
+
+
+class GridFiles:
+    """One box's 3D grids from the CAMELS Multifield Dataset, to be read as plain arrays.
+
+    `Box.grid_files` makes one, and reads no voxels.
+
+    Attributes
+    ----------
+    sides : tuple of int
+        The number of voxels per side of each size of grid that was ingested, smallest first.
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "grid-lake", run="CV_0", products="cmd_grids", progress=False)
+    >>> box = cl.open_lake("grid-lake").sel(z=0).box()
+    >>> len(box.grid_files().sides)
+    1
+    """
+
+    def __init__(self, reader: BoxReader) -> None:
+        """Read the sizes of the grids from their manifest, and record that dependency.
+
+        Raises a MissingDataError if the grids were not ingested.
+        """
+        self._reader = reader
+        self.sides = reader.table_manifest("cmd_grids").header.totals
+        reader.record_dependency("cmd_grids/")
+
+    def dtypes(self, side: int) -> dict[str, np.dtype]:
+        """Return the fields that have a grid of one size, without reading them.
+
+        Parameters
+        ----------
+        side
+            The number of voxels per side, which is one of `sides`.
+
+        Returns
+        -------
+        dict
+            The dtype of each field, by its name, such as "Mgas".
+
+        Examples
+        --------
+        >>> _ = cl.ingest("CAMELS", "grid-lake", run="CV_0", products="cmd_grids", progress=False)
+        >>> box = cl.open_lake("grid-lake").sel(z=0).box()
+        >>> files = box.grid_files()
+        >>> files.dtypes(files.sides[0])["Mgas"]
+        dtype('float32')
+        """
+        fields = self._reader.table_reader("cmd_grids", str(side), [""]).table.fields
+        return {name: np.dtype(field.dtype) for name, field in fields.items()}
+
+    def read(self, name: str, side: int) -> np.ndarray:
+        """Read the grid of one field.
+
+        Parameters
+        ----------
+        name
+            The name of a field, such as "Mgas".
+        side
+            The number of voxels per side, which is one of `sides`.
+
+        Returns
+        -------
+        numpy.ndarray
+            The published values, unconverted, over (x, y, z).
+
+        Examples
+        --------
+        >>> _ = cl.ingest("CAMELS", "grid-lake", run="CV_0", products="cmd_grids", progress=False)
+        >>> box = cl.open_lake("grid-lake").sel(z=0).box()
+        >>> files = box.grid_files()
+        >>> files.read("Mgas", files.sides[0]).ndim
+        3
+        """
+        table = self._reader.table_reader("cmd_grids", str(side), [name])
+        return table.read(name).reshape(side, side, side)

@@ -20,7 +20,7 @@ z
 PRODUCTS = """
 products
     One or more of "snapshot", "subfind", "rockstar", "sublink", "sublink_gal", "consistent_trees",
-    "sfr", "pk" and "cmd". By default, all that are found.
+    "sfr", "pk", "cmd", "cmd_grids" and "photometry". By default, all that are found.
 """
 
 LENGTH_UNIT = """

@@ -60,7 +60,10 @@ def requested_runs(
     for folder in in_layout or _label_folders(folders, request.selector, volume_of):
         names = str(folder.suite), str(folder.volume), str(folder.name), str(folder.set)
         paths_by_run[names].append(folder.path)
-    runs = [SourceRun(*names, tuple(paths), named_file) for names, paths in paths_by_run.items()]
+    runs = [
+        SourceRun(*names, tuple(dict.fromkeys(paths)), named_file)
+        for names, paths in paths_by_run.items()
+    ]
     no_match = no_match_in(f"under {request.source}", SourceError)
     try:
         runs = request.selector.match_runs_with_twins(runs, no_match)

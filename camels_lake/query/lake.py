@@ -627,6 +627,7 @@ class Lake:
         wind: bool = True,
         device: Device = "auto",
         record_device: bool = False,
+        published: bool = False,
         missing: Missing = "raise",
         errors: Errors = "raise",
     ) -> xr.Dataset:
@@ -638,6 +639,9 @@ class Lake:
         ----------
         {statistics.GRIDS}
         {sweeps.RECORD_DEVICE}
+        published
+            If True, read the grids of the CAMELS Multifield Dataset, and compute nothing. Only
+            `fields` and `pixels` can then be chosen.
         {sweeps.MISSING}
         {sweeps.ERRORS}
 
@@ -660,7 +664,7 @@ class Lake:
         options: dict[str, Any] = {"fields": fields, "pixels": pixels, "kernel": kernel}
         options |= {"center": center, "width": width, "device": device}
         options |= {"weight": weight, "species": species, "wind": wind}
-        return self._sweep_built_in(stats.grids, options, False, missing, errors, record_device)
+        return self._sweep_built_in(stats.grids, options, published, missing, errors, record_device)
 
     def _sweep_built_in(
         self,

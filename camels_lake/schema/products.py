@@ -16,6 +16,7 @@ class Product(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     marks: str = ""
     subfolders: tuple[str, ...] = ()
     example: str = ""
+    per_set: bool = False
     whole_run: bool = False
     tolerance: float = 0.0
     tables: tuple[str, ...] = ()
@@ -40,6 +41,7 @@ STORED_PRODUCTS = PRODUCTS | {MEMBERS: Product("Halo memberships")}
 KEPT_RESULTS = "results"
 CATALOG_PRODUCTS = "subfind", "rockstar"
 TREE_PRODUCTS = "sublink", "sublink_gal", "consistent_trees"
+CMD_PRODUCTS = "cmd", "cmd_grids"
 PER_OUTPUT_PRODUCTS = tuple(name for name, product in PRODUCTS.items() if not product.whole_run)
 SPECTRUM_LETTERS = {"matter": "m", "gas": "g", "dm": "c", "stars": "s", "bh": "bh"}  # in file names
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from camels_lake.errors import SourceError
-from camels_lake.schema.products import PRODUCTS, SNAPSHOT
+from camels_lake.schema.products import CMD_PRODUCTS, PRODUCTS, SNAPSHOT
 from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import (
     RELEASE,
@@ -24,12 +24,13 @@ from camels_lake.schema.suites import (
 from camels_lake.sources.files import SourceFolder
 from camels_lake.sources.filesystem import FileSystem
 from camels_lake.sources.partial_downloads import intended_name
-from camels_lake.sources.products.cmd import find_mapped_runs
+from camels_lake.sources.readers import READERS
 
 LAYOUT_PATTERN = "Sims/{suite}/[{volume}/][{set}/]{run}/"
 
 _PRODUCT_FILE = re.compile("|".join(f"(?:{product.marks})" for product in PRODUCTS.values()))
-_MAP_ARRAY = re.compile(PRODUCTS["cmd"].marks)  # One array contains many runs.
+# The files that lie in a folder of a whole set, and not in one run's.
+_SET_FILE = re.compile("|".join(f"(?:{p.marks})" for p in PRODUCTS.values() if p.per_set))
 _PRODUCT_FOLDERS = {name for product in PRODUCTS.values() for name in product.folder.split("/")}
 _SUBFOLDERS = {name for product in PRODUCTS.values() for name in product.subfolders}
 # Hidden and system folders, initial conditions, and the data folders of a lake.
@@ -98,7 +99,8 @@ class RunSearch:
         }
         # Outside the release's volumes, snapshots and Subfind catalogs give the other products'
         # outputs their numbers. On a disk, Sims may also hold any product.
-        needs_numbers = set(self.products) - {SNAPSHOT, "subfind", "sfr", "cmd"}
+        self_numbered = {SNAPSHOT, "subfind", "sfr", "photometry", *CMD_PRODUCTS}
+        needs_numbers = set(self.products) - self_numbered
         helpful = {"Sims", "FOF_Subfind"} if needs_numbers else set()
         if not self.filesystem.is_remote:
             helpful.add("Sims")
@@ -112,8 +114,9 @@ class RunSearch:
         Raises `SourceError` if `source` does not exist.
         """
         is_folder = self.filesystem.is_folder(source)
-        if _MAP_ARRAY.fullmatch(source.name):
-            self._add_mapped_runs(SourceFolder.listed(self.filesystem, source.parent))
+        if _SET_FILE.fullmatch(source.name):
+            parent = SourceFolder.listed(self.filesystem, source.parent)
+            self._add_runs_of_set(parent.only(lambda name: name == source.name))
         elif is_folder and not self._is_part_of_run(source.parent, source.name):
             self._search(source, ())
         else:
@@ -157,15 +160,15 @@ class RunSearch:
                 self._search(subfolder, (*ancestors, real_path))
 
     def _add_runs_in(self, folder: SourceFolder) -> None:
-        """Record the folder as a run's if it has a run's files, and add the runs of its maps."""
-        names = [name for name in folder.entries if not _MAP_ARRAY.fullmatch(name)]
+        """Record the folder as a run's if it has a run's files, and add those of a set's files."""
+        names = [name for name in folder.entries if not _SET_FILE.fullmatch(name)]
         if any(self._is_part_of_run(folder.path, name) for name in names):
             self._add_run(folder.path)
         elif any(has_product_name(intended_name(name)) for name in names):
             # Only a download's leftovers are here. Keep the run, so that the report can say so.
             self._add_run(folder.path, in_layout_only=True)
         if len(names) < len(folder.entries):
-            self._add_mapped_runs(folder)
+            self._add_runs_of_set(folder)
 
     def _add_run(self, path: Path, *, in_layout_only: bool = False) -> None:
         """Record a run's folder, labelled from its path or, failing that, from its real path."""
@@ -175,17 +178,16 @@ class RunSearch:
         if run.suite or not in_layout_only:
             self.folders.append(run)
 
-    def _add_mapped_runs(self, folder: SourceFolder) -> None:
-        """Record the runs in a folder's CMD arrays, or their errors, if maps were requested."""
-        if "cmd" not in self.products:
-            return
+    def _add_runs_of_set(self, folder: SourceFolder) -> None:
+        """Record the runs that have requested files in a folder of a whole set, or the errors."""
         volume = self.selector.volume if isinstance(self.selector.volume, str) else None
         is_selected = self._is_chosen if self.filesystem.is_remote else lambda option, name: True
-        for found in find_mapped_runs(folder, volume, is_selected):
-            if isinstance(found, SourceError):
-                self.errors.append(found)
-            else:
-                self.folders.append(RunFolder(folder.path, *found))
+        for product in self.products:
+            for found in READERS[product].find_runs(folder, volume, is_selected):
+                if isinstance(found, SourceError):
+                    self.errors.append(found)
+                else:
+                    self.folders.append(RunFolder(folder.path, *found))
 
     def _subfolders_to_search(self, folder: SourceFolder) -> Iterator[Path]:
         """Yield the subfolders in which there may be runs, and record the unread top-level ones."""
@@ -220,7 +222,7 @@ class RunSearch:
         name, parent = path.name, path.parent
         if name in _PRODUCT_FOLDERS:
             return True
-        if "cmd" in self.products and PRODUCTS["cmd"].tree in parent.parts:
+        if any(PRODUCTS[product].tree in parent.parts for product in CMD_PRODUCTS):
             return not VOLUME_NAME.fullmatch(name) or self._is_chosen("volume", name)
         if VOLUME_NAME.fullmatch(name):
             return self._is_volume_needed(parent, name)

@@ -1,6 +1,6 @@
 """`ProductReader`, the protocol through which every product is read, and each product's reader."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ from camels_lake.schema.twins import RunKey
 from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.products import (
     cmd,
+    cmd_arrays,
     consistent_trees,
+    photometry,
     rockstar_outputs,
     sfr,
     snapshot,
@@ -37,12 +39,17 @@ class ProductReader(NamedTuple):
     recognise
         Takes a folder and the name of a file in it. Returns that file's set if its contents show
         it to be of this product, and otherwise None. The default recognises nothing.
+    find_runs
+        For a product whose files lie in a set's folder: takes that folder, the volume to assume,
+        and a test of whether a "suite" or "set" of some name is selected. Returns the (suite,
+        volume, set, name) of each run that has files there, or errors in their place.
     """
 
     find: Callable[[SourceFolder, RunKey], list[FileSet]]
     probe: Callable[[FileSet], TableHeader]
     read: Callable[[FileSet], Any]
     recognise: Callable[[SourceFolder, str], FileSet | None] = lambda folder, name: None
+    find_runs: Callable[..., Iterable[tuple[str, str, str, str] | SourceError]] = lambda *_: ()
 
 
 READERS = {
@@ -65,7 +72,15 @@ READERS = {
         rockstar_outputs.recognise_output,
     ),
     "pk": ProductReader(spectra.find_spectra, spectra.probe_spectra, spectra.read_spectra),
-    "cmd": ProductReader(cmd.find_maps, cmd.probe_maps, cmd.read_maps),
+    **{
+        product: ProductReader(
+            partial(cmd.find_arrays, product),
+            cmd.probe_arrays,
+            read,
+            find_runs=partial(cmd.find_mapped_runs, product),
+        )
+        for product, read in (("cmd", cmd_arrays.read_maps), ("cmd_grids", cmd_arrays.read_grids))
+    },
     **{
         product: ProductReader(
             partial(sublink.find_trees, product),
@@ -82,6 +97,12 @@ READERS = {
         consistent_trees.recognise_trees,
     ),
     "sfr": ProductReader(sfr.find_logs, sfr.probe_log, sfr.read_log),
+    "photometry": ProductReader(
+        photometry.find_photometry,
+        photometry.probe_photometry,
+        photometry.read_photometry,
+        find_runs=photometry.find_photometry_runs,
+    ),
 }
 
 
@@ -101,6 +122,6 @@ def recognise_file(
             return product, files
     raise SourceError(
         f"{path} is not a snapshot, a halo catalog or a merger tree, or not one of the chosen "
-        "products. For a star-formation log, add --products sfr. A published spectrum or map "
-        "states its redshift only in its name, so rename it as in the release."
+        "products. For a star-formation log, add --products sfr. Published spectra, maps, grids "
+        "and photometry are known only by their names, so rename those as in the release."
     )

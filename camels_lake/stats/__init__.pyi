@@ -29,5 +29,6 @@ from .halos.profiles import profiles as profiles
 from .halos.stamps import stamps as stamps
 from .imaging.grids import grids as grids
 from .imaging.maps import maps as maps
+from .published import published_grids as published_grids
 from .published import published_maps as published_maps
 from .published import published_spectrum as published_spectrum

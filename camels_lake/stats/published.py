@@ -1,7 +1,7 @@
-"""The release's own spectra and maps, labelled like those that are computed from particles."""
+"""The release's own spectra, maps and grids, labelled like those computed from particles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -21,12 +21,12 @@ from camels_lake.schema.products import CATALOG_PRODUCTS, SNAPSHOT, SPECTRUM_LET
 from camels_lake.stats.clustering.power_spectrum import PowerSpectrum, species_list
 from camels_lake.stats.clustering.weighted_particles import WeightedParticles, shot_noise
 from camels_lake.stats.imaging.channels import field_attrs
+from camels_lake.stats.imaging.grids import grids, labelled_grids
 from camels_lake.stats.imaging.maps import checked_axes, labelled_maps, maps
 from camels_lake.stats.imaging.regions import AXES, PixelRegion
 
 # The values of options that agree with the published files. Other options must have their default.
 _PUBLISHED_VALUES: dict[str, list[str | None]] = {
-    "kernel": ["tracers"],
     "weight": [None, "Masses"],
     "device": ["auto", "cpu"],
 }
@@ -37,16 +37,18 @@ _MISSING_FILE_ADVICE = 'Ingest the file, or pass missing="nan".'
 def published_counterpart(
     computed: Statistic, options: dict[str, Any], *, allow_absent: bool
 ) -> tuple[Statistic, dict[str, Any]]:
-    """Return the statistic that reads the published `power_spectrum` or `maps`, and its options.
+    """Return the statistic that reads the published form of `computed`, and its options.
 
     The options are those of `options` that the reading statistic accepts, plus `allow_absent`. Any
     other is dropped if it agrees with how the published files were made, and else raises a
     UsageError.
     """
-    published = published_maps if computed is maps else published_spectrum
+    counterparts = {maps.id: published_maps, grids.id: published_grids}
+    published = counterparts.get(computed.id, published_spectrum)
     defaults, accepted = computed.complete_options(None), published.complete_options(None)
+    published_values = _PUBLISHED_VALUES | {"kernel": ["tracers" if computed is maps else "sphere"]}
     for option, value in options.items():
-        allowed = _PUBLISHED_VALUES.get(option, [defaults[option]])
+        allowed = published_values.get(option, [defaults[option]])
         if option not in accepted and not (np.ndim(value) == 0 and value in allowed):
             raise UsageError(
                 f"The published files cannot honour {option}={value!r}. Leave it out, or compute "
@@ -218,6 +220,40 @@ class PublishedSpectrum:
         return list(power[:, 0] if isinstance(self.species, str) else power)
 
 
+def _blank_fields(
+    box: Box,
+    kind: str,
+    fields: str | Sequence[str],
+    dtypes: Mapping[str, np.dtype | None],
+    shape: tuple[int, ...],
+    allow_absent: bool,
+) -> dict[str, tuple[np.ndarray, dict[str, Any]]]:
+    """Return an array of NaN and the attributes for each requested field of "maps" or "grids".
+
+    `dtypes` has the fields that were ingested. Raises a MissingDataError for any other unless
+    `allow_absent`, and if nothing gives the box's size.
+    """
+    if math.isnan(box.size):
+        raise MissingDataError(
+            f"Nothing in the lake gives the size of {box.label}, which its {kind} need. "
+            "Ingest one of its snapshots, catalogs or spectra."
+        )
+    variables, dimensions = {}, 2 if kind == "maps" else 3
+    for name in as_list("fields", fields, str, "a name"):
+        if name not in dtypes:
+            check_choice("map field", name, dict.fromkeys([*MAP_FIELDS, *dtypes]))
+            if not allow_absent:
+                raise MissingDataError(
+                    f"{box.label} has published {kind} of {listing(dtypes, 16)}, not {name}. "
+                    f"{_MISSING_FILE_ADVICE}"
+                )
+        nan = np.array(np.nan, dtypes.get(name, np.float32))
+        known = MAP_FIELDS.get(name)
+        attrs = field_attrs(known, dimensions) if known else {"units": "unknown"}
+        variables[name] = np.broadcast_to(nan, shape), attrs
+    return variables
+
+
 @fill_docstring
 @dataclass(frozen=True)
 class PublishedMaps:
@@ -272,24 +308,9 @@ class PublishedMaps:
         axes, files = checked_axes(self.axis), box.map_files()
         _check_matches_files(box, "pixels", self.pixels, files.pixels)
         _check_matches_files(box, "slabs", self.slabs, files.slabs)
-        if math.isnan(box.size):
-            raise MissingDataError(
-                f"Nothing in the lake gives the size of {box.label}, which its maps need. "
-                "Ingest one of its snapshots, catalogs or spectra."
-            )
-        shape, variables = (len(axes), files.slabs, files.pixels, files.pixels), {}
-        for name in as_list("fields", self.fields, str, "a name"):
-            dtype = files.dtype(name)
-            if dtype is None:  # the field was not ingested
-                check_choice("map field", name, dict.fromkeys([*MAP_FIELDS, *files.names]))
-                if not self.allow_absent:
-                    raise MissingDataError(
-                        f"{box.label} has published maps of {listing(files.names, 16)}, not "
-                        f"{name}. {_MISSING_FILE_ADVICE}"
-                    )
-            nan = np.array(np.nan, np.float32 if dtype is None else dtype)
-            attrs = field_attrs(MAP_FIELDS[name], 2) if name in MAP_FIELDS else {"units": "unknown"}
-            variables[name] = np.broadcast_to(nan, shape), attrs
+        dtypes = {name: files.dtype(name) for name in files.names}
+        shape = len(axes), files.slabs, files.pixels, files.pixels
+        variables = _blank_fields(box, "maps", self.fields, dtypes, shape, self.allow_absent)
         region = PixelRegion.from_options(box, None, None, files.pixels, limits.MAP_PIXELS)
         method_attrs = {"kernel": "published"} | _PUBLISHED_ATTRS
         return labelled_maps(variables, region, axes, files.slabs, box.size, True, method_attrs)
@@ -311,5 +332,84 @@ class PublishedMaps:
         return result
 
 
+@fill_docstring
+@dataclass(frozen=True)
+class PublishedGrids:
+    """Read the 3D grids of a box that the CAMELS Multifield Dataset (CMD) published.
+
+    They have the labels and units of `cl.stats.grids`. Reads only the requested fields of the
+    ingested product "cmd_grids", and no particles.
+
+    Parameters
+    ----------
+    {statistics.BOX}
+    fields
+        One name of a field, such as "Mgas" or "T", or several.
+    pixels
+        The number of voxels along each side: 128, 256 or 512 in the release. It may be left out if
+        only one size was ingested.
+    allow_absent
+        Whether a field that was not ingested gives NaN, rather than an error.
+
+    Returns
+    -------
+    xarray.Dataset
+        A variable over (x, y, z) for each field, with its unit in the attribute ``units``. The
+        coordinates are the voxels' centres in comoving Mpc/h.
+
+    See Also
+    --------
+    Lake.grids : Reads the same for all selected boxes, with ``published=True``.
+
+    Examples
+    --------
+    >>> products = ["cmd_grids", "pk"]  # a spectrum gives the size of the box
+    >>> report = cl.ingest("CAMELS", "grids", run="CV_0", products=products, progress=False)
+    >>> box = cl.open_lake("grids").sel(run="CV_0", z=0).box()
+    >>> cl.stats.published_grids(box, "Mgas").Mgas.units
+    '(Msun/h)/(cMpc/h)^3'
+    """
+
+    fields: str | Sequence[str]
+    pixels: int | None = None
+    _: KW_ONLY
+    allow_absent: bool = False
+
+    def _side(self, box: Box) -> int:
+        """Return the voxels per side to read. Raise a UsageError unless that picks one size."""
+        sides = box.grid_files().sides
+        if self.pixels is None and len(sides) == 1:
+            return sides[0]
+        if np.ndim(self.pixels) or self.pixels not in sides:
+            raise UsageError(
+                f"The published grids of {box.label} have {listing(sides)} voxels a side. "
+                "Choose one of those with pixels=."
+            )
+        return int(self.pixels)
+
+    def template(self, box: Box) -> xr.Dataset:
+        """Check the box's files, and return grids with all their labels and NaN for values."""
+        side = self._side(box)
+        dtypes = box.grid_files().dtypes(side)
+        variables = _blank_fields(box, "grids", self.fields, dtypes, (side,) * 3, self.allow_absent)
+        region = PixelRegion.from_options(box, None, None, side, limits.GRID_PIXELS)
+        return labelled_grids(variables, region, 0.0, {"kernel": "published"} | _PUBLISHED_ATTRS)
+
+    def memory(self, box: Box) -> int:
+        """Return the bytes of the grids, and of one copy of them."""
+        return 2 * self.template(box).nbytes
+
+    def compute(self, box: Box) -> xr.Dataset:
+        """Read the requested fields, and return the labelled grids.
+
+        With `allow_absent`, a field that was not ingested is NaN.
+        """
+        result, files, side = self.template(box), box.grid_files(), self._side(box)
+        for name in files.dtypes(side).keys() & result.data_vars.keys():
+            result.variables[name].data = files.read(str(name), side)
+        return result
+
+
 published_spectrum = statistic(PublishedSpectrum, id="published_spectrum", needs="pk", brief=True)
 published_maps = statistic(PublishedMaps, id="published_maps", needs="cmd")
+published_grids = statistic(PublishedGrids, id="published_grids", needs="cmd_grids")

@@ -44,7 +44,7 @@ OPTIONS = {
     "star_formation_rate_density": {"source": "gas"},
 }
 OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram"}
-OF_OTHER_INPUTS = {"mesh_spectrum", "published_maps", "published_spectrum"}
+OF_OTHER_INPUTS = {"mesh_spectrum", "published_grids", "published_maps", "published_spectrum"}
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def release(once):
 
     def write(folder):
         runs = ["CV_0", "CV_1", "SB35_0", "SB35_1"]
-        products = ["snapshot", "subfind", "sublink", "sfr", "pk", "cmd"]
+        products = ["snapshot", "subfind", "sublink", "sfr", "pk", "cmd", "cmd_grids", "photometry"]
         cl.synthetic.write_archive(
             folder, runs=runs, snapshots=[44, 61, 90], particles=8, products=products, pieces=2
         )

@@ -22,7 +22,7 @@ from camels_lake.results.evaluate import parts_to_compute
 from camels_lake.results.statistics.call import StatisticCall
 
 RUN, OUTPUT, LAST = "SB35_0", 61, 90  # at a = 1, the expansion rate would not depend on Omega0
-AT_LAST_SNAPSHOT = "published_maps", "mass_growth"
+AT_LAST_SNAPSHOT = "published_grids", "published_maps", "mass_growth"
 BIG = {"where": "Group_M_Crit200 > 1e13"}
 OPTIONS = {
     "aperture_sum": BIG | {"members": True},
@@ -32,6 +32,7 @@ OPTIONS = {
     "maps": {"fields": ["Mtot", "T"], "pixels": 4},
     "mass_growth": {"limits": (1e10, 1e17)},
     "profiles": BIG | {"bins": 3},
+    "published_grids": {"fields": "Mgas"},
     "published_maps": {"fields": "Mtot"},
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupMass * sigma8", "bins": [1e9, 1e17]},
     "stamps": BIG | {"fields": "Mtot", "pixels": 4, "twin": True},
@@ -79,12 +80,12 @@ class Walk:
     def __init__(self, root):
         self.source, self.lake, self.code = root / "source", root / "lake", root / "code"
         self.numbers = {"offset": 1, "factor": 2, "power": 1, "mesh": 8, "floor": 1, "time": 10**9}
-        products = ["snapshot", "subfind", "sublink", "pk", "cmd", "sfr"]
+        products = ["snapshot", "subfind", "sublink", "pk", "cmd", "cmd_grids", "sfr"]
         box = {"particles": 8, "box_size": 25, "volume": "L25n256", "pieces": 1, "tracers": False}
         cl.synthetic.write_archive(
             self.source, runs=RUN, snapshots=[OUTPUT, LAST], products=products, **box
         )
-        for path in self.source.glob("CMD/2D_maps/**/params_*"):  # which repeat the table
+        for path in self.source.glob("CMD/**/params_*"):  # which repeat the table
             path.unlink()
         self.code.mkdir()
         self.write_code()
@@ -196,6 +197,9 @@ class Walk:
             "spectra": lambda: self.scale_text("Pk/IllustrisTNG/**/Pk_m_*", 1),
             "maps": lambda: self.rewrite(
                 "CMD/2D_maps/**/Maps_Mtot*", lambda p: np.save(p, 2 * np.load(p))
+            ),
+            "grids": lambda: self.rewrite(
+                "CMD/3D_grids/**/Grids_Mgas*", lambda p: np.save(p, 2 * np.load(p))
             ),
             "options": lambda: self.numbers.update(power=2, mesh=6),
             "helper module": lambda: self.edit("offset"),

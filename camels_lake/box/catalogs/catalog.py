@@ -20,6 +20,7 @@ from camels_lake.box.catalogs.columns import (
     stack_components,
     with_gaps,
 )
+from camels_lake.box.catalogs.photometry import photometry_column
 from camels_lake.box.field_names import BOX_ATTRS, Fields, field_list
 from camels_lake.box.reader import BoxReader, open_manifests
 from camels_lake.errors import (
@@ -40,6 +41,7 @@ from camels_lake.schema.halos import (
     halo_quantity,
 )
 from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
+from camels_lake.schema.photometry import band_units
 from camels_lake.schema.products import ROW
 from camels_lake.store.stored_products import redshift_of
 from camels_lake.store.tables.row_layout import RowSelection
@@ -276,7 +278,10 @@ class Catalog:
             return CatalogColumn(name, lambda rows: self.layout.expand_to_rows(constants, rows))
         if self.kind in _LINKS:
             linked_kind, _ = _LINKS[self.kind]
-            if name.partition("[")[0] in CATALOG_KINDS[linked_kind].fields:
+            if self.kind == "subhalos" and band_units(name):
+                star_counts = self.column("SubhaloLenType[stars]").read
+                return photometry_column(name, self._readers, self.layout, star_counts)
+            if name.partition("[")[0] in CATALOG_KINDS[linked_kind].fields or band_units(name):
                 return self._linked_column(name)
         if split := split_component(name, lambda field: self.column(field).row_shape):
             field, index = split

@@ -95,12 +95,13 @@ def _outputs_to_look_for(run: SourceRun, product: str, request: IngestRequest) -
 def _product_folders(run: SourceRun, product: str, request: IngestRequest) -> list[Path]:
     """Return those of a run's folders that may contain a product, the product's own tree first.
 
-    On a web server, the trees in which the release has no copy of the product are left out.
+    The trees of whole sets' files, whose folders are long, are searched only for their own product.
+    On a web server, so is any tree in which the release has no copy of the product.
     """
-    folders, own = list(run.folders), PRODUCTS[product]
-    if request.filesystem.is_remote:
-        others = {other.tree for other in PRODUCTS.values()} - {own.tree, *own.copies_in}
-        folders = [f for f in folders if own.tree in f.parts or others.isdisjoint(f.parts)]
+    own, is_remote = PRODUCTS[product], request.filesystem.is_remote
+    others = {other.tree for other in PRODUCTS.values() if other.per_set or is_remote}
+    others -= {own.tree, *own.copies_in}
+    folders = [f for f in run.folders if own.tree in f.parts or others.isdisjoint(f.parts)]
     return sorted(folders, key=lambda folder: own.tree not in folder.parts)
 
 

@@ -49,6 +49,7 @@ class MapSetFiles:
     paths: tuple[Path, ...]
     label_path: Path  # This file need not exist.
     filesystem: FileSystem
+    has_grids: bool  # The arrays have one 3D grid for each run, and not maps along three axes.
 
     @property
     def sidecar_path(self) -> Path:
@@ -111,19 +112,21 @@ def identify_rows(map_set: MapSetFiles, shape: tuple[int, ...], volume: str | No
         raise map_set.error(f"the volume of maps of shape {shape} is unknown. Name the --volume.")
 
     map_count = shape[0]
-    if count is None:
+    if map_set.has_grids:
+        count = map_count if count is None else count
+        fits = map_count == count
+        problem = f"grids are not one for each of the {count:,} runs of its labels"
+    elif count is None:
         maps_per_run = _maps_per_run(volume)
         count = map_count // maps_per_run if maps_per_run else 0
         fits = count > 0 and map_count == count * maps_per_run
-        expected = f"whole runs of {volume}"
+        problem = f"maps cannot be divided among three axes and whole runs of {volume}"
     else:
         fits = map_count % (3 * count) == 0
-        expected = f"the {count:,} runs of its labels"
+        problem = f"maps cannot be divided among three axes and the {count:,} runs of its labels"
     if not fits:
-        raise map_set.error(
-            f"{map_count:,} maps cannot be divided among three axes and {expected}. Put the right "
-            f"{map_set.label_path.name} beside it."
-        )
+        advice = f"Put the right {map_set.label_path.name} beside it."
+        raise map_set.error(f"{map_count:,} {problem}. {advice}")
 
     labels: list[ParameterRow] = []
     if values is not None:
@@ -198,7 +201,10 @@ def _infer_volume(map_set: MapSetFiles, shape: tuple[int, ...], count: int | Non
 
         Without `count`, only the pixels per side must match the volume's name. With it, the maps
         per run must match, and either the pixels do too or the volume has a parameter table.
+        Grids do not show their volume, so any that has their set fits.
         """
+        if map_set.has_grids:
+            return released_run_count(hydro_name(map_set.suite), volume, map_set.set) is not None
         has_usual_pixels = volume.endswith(f"n{shape[1]}")
         if count is None:
             return has_usual_pixels

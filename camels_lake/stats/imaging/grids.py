@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -16,7 +17,7 @@ from camels_lake.runtime.memory import memory
 from camels_lake.runtime.threads import thread_for_each
 from camels_lake.stats.imaging.deposited_particles import DepositedParticles
 from camels_lake.stats.imaging.deposition import DepositPlan, DepositStatistic
-from camels_lake.stats.imaging.regions import AXES
+from camels_lake.stats.imaging.regions import AXES, PixelRegion
 
 _MAX_BAND_BYTES = 384 << 20
 
@@ -187,16 +188,27 @@ class GridPlan(DepositPlan):
 
     def labelled(self, cubes: dict[str, np.ndarray]) -> xr.Dataset:
         """Return a Dataset of the grid of each field, with coordinates and units."""
-        region = self.region
-        centers = (np.arange(region.pixels) + 0.5) * region.pixel_size
-        offsets = centers - self._shift - region.width / 2
-        coords = {
-            axis: (axis, middle + offsets, {"units": "cMpc/h"})
-            for axis, middle in zip(AXES, region.center, strict=True)
-        }
-        attrs = region.attrs | {"kernel": self.kernel}
-        variables = {
-            name: (AXES, values, self.channels.attrs(name, 3) | attrs)
-            for name, values in cubes.items()
-        }
-        return xr.Dataset(variables, coords, attrs)
+        variables = {name: (cube, self.channels.attrs(name, 3)) for name, cube in cubes.items()}
+        return labelled_grids(variables, self.region, self._shift, {"kernel": self.kernel})
+
+
+def labelled_grids(
+    variables: dict[str, tuple[np.ndarray, dict[str, Any]]],
+    region: PixelRegion,
+    shift: float,
+    method_attrs: dict[str, Any],
+) -> xr.Dataset:
+    """Return a Dataset over (x, y, z) of some grids, each given as its values and attributes.
+
+    The coordinates are the voxels' centres less `shift`, in comoving Mpc/h. The region's attributes
+    and `method_attrs` are added to the Dataset and to each variable.
+    """
+    centers = (np.arange(region.pixels) + 0.5) * region.pixel_size
+    offsets = centers - shift - region.width / 2
+    coords = {
+        axis: (axis, middle + offsets, {"units": "cMpc/h"})
+        for axis, middle in zip(AXES, region.center, strict=True)
+    }
+    attrs = region.attrs | method_attrs
+    labelled = {name: (AXES, cube, own | attrs) for name, (cube, own) in variables.items()}
+    return xr.Dataset(labelled, coords, attrs)
