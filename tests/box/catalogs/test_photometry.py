@@ -18,7 +18,7 @@ OUTPUTS = {60: 0.48895, 90: 1.0}
 
 
 def write_run(root, run="CV_0", seed=0):
-    """Write a SIMBA run's catalogs and photometry. Return the file, and {(output, band): column}."""
+    """Write a run's catalogs and photometry. Return the file, and {(output, band): column}."""
     path = root / f"Photometry/SIMBA/L25n256/CV/Simba_{run}_photometry.hdf5"
     path.parent.mkdir(parents=True, exist_ok=True)
     rng, expected = np.random.default_rng(seed), {}
