@@ -155,7 +155,8 @@ class Box(TracedBox):
         Parameters
         ----------
         name
-            One of "Omega0", "OmegaBaryon" and "HubbleParam".
+            One of "Omega0", "OmegaBaryon", "OmegaLambda" and "HubbleParam". "OmegaLambda" is
+            1 - Omega0 unless a header states otherwise.
 
         Returns
         -------
@@ -168,7 +169,8 @@ class Box(TracedBox):
         >>> round(box.cosmology("Omega0"), 2)
         0.3
         """
-        check_choice("cosmological parameter", name, ("Omega0", "OmegaBaryon", "HubbleParam"))
+        known = "Omega0", "OmegaBaryon", "OmegaLambda", "HubbleParam"
+        check_choice("cosmological parameter", name, known)
         return self._reader.cosmology(name)
 
     def has(self, product: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from camels_lake.box import physics
 from camels_lake.errors import UsageError, check_choice
+from camels_lake.schema.codes import CODES
 from camels_lake.schema.fields import FIELDS, SPELLINGS, UNIT_SYSTEMS, Units
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.schema.parameters import PARAMETERS
@@ -14,7 +15,7 @@ from camels_lake.schema.parameters import PARAMETERS
 F = TypeVar("F", bound=Callable[..., Any])
 
 # An argument with one of these names receives a number of the box. Any other receives a field.
-CONSTANTS = ("a", "h", *PARAMETERS)
+CONSTANTS = ("a", "h", "OmegaLambda", *PARAMETERS)
 
 
 def _required_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -60,6 +61,12 @@ class DerivedField:
 
 
 BUILT_IN_FIELDS = {name: DerivedField(function) for name, function in physics.FORMULAS.items()}
+# The formulas that only some simulation codes need, by the name of their function.
+CODE_FORMULAS = {
+    formula.function: DerivedField(getattr(physics, formula.function))
+    for code in CODES.values()
+    for formula in code.formulas.values()
+}
 
 
 class UserField(Protocol):
@@ -165,6 +172,7 @@ def source_fields_for(names: Iterable[str]) -> set[str]:
     """Return the source fields from which the named fields or maps may be made, in any suite.
 
     Built-in derived fields are among them, since a snapshot may store what is usually derived.
+    `Code.fields_serving` turns these common names into those of one snapshot.
     """
     source_fields: set[str] = set()
     seen, pending = set(), list(names)

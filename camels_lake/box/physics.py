@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from camels_lake.schema import load_toml
+from camels_lake.schema.header import curved_cosmology
 
 Array = Any
 
@@ -25,15 +26,18 @@ HYDROGEN = 0.76  # the fraction of the gas mass
 HELIUM = 0.0789  # helium atoms for each hydrogen atom
 SOLAR_METALLICITY = 0.0127
 
+_KELVIN_PER_ENERGY = 2 / 3 * 1e10 * PROTON / BOLTZMANN * (1 + 4 * HELIUM)
 _HYDROGEN_PER_DENSITY = HYDROGEN * SOLAR_MASS / MEGAPARSEC**3 / PROTON
 HYDROGEN_TABLES = load_toml("hydrogen", dict[str, dict[str, list[float]]])
 
 FORMULAS: dict[str, Callable[..., Array]] = {}
 
 
-def hubble_rate(a: float, Omega0: float) -> float:
-    """Return H(a) in km/s per Mpc/h, for a flat universe of matter and a cosmological constant."""
-    return 100 * math.sqrt(Omega0 / a**3 + 1 - Omega0)
+def hubble_rate(a: float, Omega0: float, OmegaLambda: float) -> float:
+    """Return H(a) in km/s per Mpc/h, for a universe of matter and a cosmological constant."""
+    if not curved_cosmology(Omega0, OmegaLambda):
+        return 100 * math.sqrt(Omega0 / a**3 + 1 - Omega0)
+    return 100 * math.sqrt(Omega0 / a**3 + (1 - Omega0 - OmegaLambda) / a**2 + OmegaLambda)
 
 
 def _formula(name: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
@@ -47,8 +51,34 @@ def temperature(InternalEnergy: Array, ElectronAbundance: Array) -> Array:
 
     Star-forming cells have the temperature of their effective equation of state.
     """
-    to_kelvin = 2 / 3 * 1e10 * PROTON / BOLTZMANN * (1 + 4 * HELIUM)
-    return to_kelvin * InternalEnergy / (1 + HELIUM + ElectronAbundance)
+    return _KELVIN_PER_ENERGY * InternalEnergy / (1 + HELIUM + ElectronAbundance)
+
+
+def _share(part: Array, whole: Array) -> Array:
+    """Return `part / whole` for values that are not negative, and 0 where both are 0."""
+    return part / (whole + (whole == 0))
+
+
+def neutral_share_from_species(GrackleHI: Array, GrackleHII: Array) -> Array:
+    """Return the neutral share of the hydrogen, from its species in any one normalisation."""
+    return _share(GrackleHI, GrackleHI + GrackleHII)
+
+
+def electrons_from_species(
+    GrackleHI: Array, GrackleHII: Array, GrackleHeI: Array, GrackleHeII: Array, GrackleHeIII: Array
+) -> Array:
+    """Return the free electrons per hydrogen nucleus, from the ionised share of each element."""
+    per_helium = _share(GrackleHeII + 2 * GrackleHeIII, GrackleHeI + GrackleHeII + GrackleHeIII)
+    return _share(GrackleHII, GrackleHI + GrackleHII) + HELIUM * per_helium
+
+
+def electrons_from_temperature(InternalEnergy: Array, Temperature: Array) -> Array:
+    """Return the free electrons per hydrogen nucleus with which `temperature` gives these values.
+
+    The result is limited to lie between neutral and fully ionised gas.
+    """
+    particles = _share(_KELVIN_PER_ENERGY * InternalEnergy, Temperature)
+    return np.minimum(np.maximum(particles - (1 + HELIUM), 0), 1 + 2 * HELIUM)
 
 
 @_formula("Pressure")
@@ -169,15 +199,25 @@ def _molecular_fraction(surface_density: Array, metallicity: Array) -> Array:
     return np.maximum(1 - 0.75 * s / (1 + 0.25 * s), 0)
 
 
-def cosmic_age(a: Array, h: float, Omega0: float) -> Array:
-    """Return the age in Gyr at `a` of a flat universe of matter and a cosmological constant."""
+def cosmic_age(a: Array, h: float, Omega0: float, OmegaLambda: float) -> Array:
+    """Return the age in Gyr at `a` of a universe of matter and a cosmological constant."""
+    if curved_cosmology(Omega0, OmegaLambda):
+        # As an integral over the square root of the scale factor, the age is smooth at 0.
+        curvature, total = 1 - Omega0 - OmegaLambda, 0.0
+        for node, weight in np.transpose(np.polynomial.legendre.leggauss(32)).tolist():
+            then = a * ((node + 1) / 2) ** 2
+            total += weight * then / np.sqrt(Omega0 + curvature * then + OmegaLambda * then**3)
+        return HUBBLE_TIME / h * a**0.5 * total
     vacuum = max(1 - Omega0, 1e-12)
     return 2 * HUBBLE_TIME / (3 * h * vacuum**0.5) * np.arcsinh((vacuum / Omega0) ** 0.5 * a**1.5)
 
 
 @_formula("StellarAge")
-def stellar_age(FormationScaleFactor: Array, a: float, h: float, Omega0: float) -> Array:
+def stellar_age(
+    FormationScaleFactor: Array, a: float, h: float, Omega0: float, OmegaLambda: float
+) -> Array:
     """Return the time since each star formed, in Gyr, or NaN for a wind particle."""
     birth_a = np.where(FormationScaleFactor > 0, FormationScaleFactor, np.nan).astype(np.float64)
+    now, birth = (cosmic_age(time, h, Omega0, OmegaLambda) for time in (a, birth_a))
     # A star of the last step can round to just after the snapshot.
-    return np.maximum(float(cosmic_age(a, h, Omega0)) - cosmic_age(birth_a, h, Omega0), 0)
+    return np.maximum(float(now) - birth, 0)

@@ -5,11 +5,14 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import cast
 
+import msgspec
+
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS, DerivedField, UserFields
 from camels_lake.box.physics import HYDROGEN_TABLES
 from camels_lake.errors import MissingDataError, SourceError
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import io_map
+from camels_lake.schema.codes import Code, element_columns, is_signed_32_bit_id
 from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
 from camels_lake.schema.halos import halo_quantity
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
@@ -27,6 +30,7 @@ from camels_lake.schema.products import (
 from camels_lake.schema.suites import nominal_box_size
 from camels_lake.store.arrays.columns import ColumnReader
 from camels_lake.store.manifest import (
+    ParticleTable,
     SnapshotManifest,
     TableContents,
     manifest_key,
@@ -55,6 +59,7 @@ LABELS = "labels"
 ROWS = "rows"
 DERIVED = "derived"
 MAP = "map"
+ABUNDANCES = "abundances"  # whether the query takes abundances as stored, or corrected
 HAS = "has"
 ALL_CATALOGS = "catalogs"  # which catalogs the run has, at all of its outputs
 TWIN = "nbody:"  # the prefix of the name of an input of the N-body twin
@@ -66,14 +71,30 @@ _PHYSICS_VERSION = 1  # raise it when a built-in formula changes
 def is_lake_input(name: str) -> bool:
     """Return whether an input's fingerprint follows from the box's stored data alone.
 
-    The other inputs, formulas and those of the twin, also depend on the query.
+    The other inputs, which are formulas, options and those of the twin, also depend on the query.
     """
-    return not name.startswith((TWIN, NO_TWIN, f"{DERIVED}/", f"{MAP}/"))
+    return not name.startswith((TWIN, NO_TWIN, ABUNDANCES, f"{DERIVED}/", f"{MAP}/"))
+
+
+class _SpelledColumn(msgspec.Struct):
+    """A `FieldSpelling` as fingerprints have it: with the number of its element's usual column."""
+
+    field: str
+    column: int | None
+    floor: float
 
 
 def _built_in_definition(field: str) -> object:
     """Return everything that defines a built-in derived field, for its fingerprint."""
-    return _PHYSICS_VERSION, quantity_of(field), SPELLINGS.get(field), HYDROGEN_TABLES
+    spellings = [
+        _SpelledColumn(
+            item.field,
+            element_columns(item.field).index(item.element) if item.element else None,
+            item.floor,
+        )
+        for item in SPELLINGS.get(field, ())
+    ]
+    return _PHYSICS_VERSION, quantity_of(field), spellings or None, HYDROGEN_TABLES
 
 
 @cache
@@ -100,10 +121,16 @@ class BoxReader:
     | `header`, `PartType0/`, `PartType0/Masses` | a snapshot's header, list of fields and column |
     | `subfind/`, `subfind/Group/`, `subfind/Group/GroupPos` | the same of any other product |
     | `derived/Temperature`, `map/T` | the formula of a field, or of a map |
+    | `abundances` | the option of that name, if the box has abundances to correct |
     """
 
     def __init__(
-        self, storage: Storage, run_contents: RunContents, snapshot: int, user_fields: UserFields
+        self,
+        storage: Storage,
+        run_contents: RunContents,
+        snapshot: int,
+        user_fields: UserFields,
+        stored_abundances: bool = False,
     ) -> None:
         """Start with recording on, no dependencies and no manifests. Reads nothing."""
         self.storage = storage
@@ -111,10 +138,12 @@ class BoxReader:
         self.run = run_contents.run
         self.snapshot = snapshot  # WHOLE_RUN for a statistic of all outputs
         self.user_fields = user_fields
+        self.stored_abundances = stored_abundances
         self.dependencies: Dependencies = {}
         self.recording = True
         self._products: dict[str, StoredProduct | None] = {}
         self._manifest: SnapshotManifest | None = None
+        self._code: Code | None = None
         self._table_manifests: dict[str, TableContents] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -124,6 +153,7 @@ class BoxReader:
             self.run_contents.restricted_to(self.snapshot),
             self.snapshot,
             self.user_fields,
+            self.stored_abundances,
         )
 
     def cache_identity(self) -> object:
@@ -137,11 +167,14 @@ class BoxReader:
             for product, rows in index_rows
             if product != KEPT_RESULTS
         }
-        return fingerprint([self.run, self.snapshot, data_folders]), self.user_fields
+        options = [ABUNDANCES] if self.stored_abundances else []
+        return fingerprint([self.run, self.snapshot, data_folders, *options]), self.user_fields
 
     def with_empty_trace(self) -> "BoxReader":
         """Return a new reader of the same box, which has recorded nothing yet."""
-        return BoxReader(self.storage, self.run_contents, self.snapshot, self.user_fields)
+        return BoxReader(
+            self.storage, self.run_contents, self.snapshot, self.user_fields, self.stored_abundances
+        )
 
     def without_recording(self) -> "BoxReader":
         """Return a new reader of the same box that records nothing, for work that is not cached."""
@@ -305,6 +338,13 @@ class BoxReader:
             self.record_dependency(HEADER)
         return self._manifest
 
+    @property
+    def code(self) -> Code:
+        """The simulation code that wrote the box's snapshot. Reads the snapshot's manifest."""
+        if self._code is None:
+            self._code = self.manifest.code
+        return self._code
+
     def table_manifest(self, product: str) -> TableContents:
         """Return the manifest of a product other than the snapshot, which is read on first use.
 
@@ -366,6 +406,8 @@ class BoxReader:
             return fingerprint([self.a, self.size, self.run.precise_parameter("HubbleParam")])
         if name == LABELS:
             return fingerprint([self.run.name, self.run.set])
+        if name == ABUNDANCES:
+            return "stored" if self.stored_abundances else "corrected"
         kind, _, field = name.partition("/")
         if kind == HAS:
             return str(self.peek_product(field) is not None)
@@ -407,9 +449,20 @@ class BoxReader:
         if not field:
             return fingerprint(table.fields if table else sorted(self.manifest.fields))
         if table and field in table.arrays:
-            meaning = table.attributes.get(field), quantity_of(field)
-            return fingerprint([table.arrays[field].fingerprint, meaning])
+            return fingerprint([table.arrays[field].fingerprint, self._meaning(table, field)])
         return "not ingested" if table and field in table.source_fields else "absent"
+
+    def _meaning(self, table: ParticleTable, field: str) -> list[object]:
+        """Return everything that decides how a column's stored values are read."""
+        attributes = table.attributes.get(field)
+        quantity = self.code.quantity(field, attributes or {}, self.manifest.header.frame)
+        meaning: list[object] = [attributes, quantity]
+        # These are added only where they apply, so that other columns keep their fingerprints.
+        if correction := self.code.formula(field, table.source_fields):
+            meaning.append(correction)
+        if is_signed_32_bit_id(field, table.arrays[field].dtype):
+            meaning.append("unsigned")
+        return meaning
 
     def _table_fingerprint(self, product: str, name: str) -> str:
         """Return the fingerprint of part of a product other than the snapshot.

@@ -44,6 +44,11 @@ execution_options: Any = with_options(
 )
 sweep_options: Any = with_options(
     click.option("--wind/--no-wind", default=None, help="Count winds as stars, as CAMELS does."),
+    click.option(
+        "--abundances",
+        type=click.Choice(["corrected", "stored"]),
+        help="SIMBA's electron and neutral abundances. Default: corrected. CAMELS uses the stored.",
+    ),
     box_options,
     click.option(
         "--errors",
@@ -106,7 +111,10 @@ def open_for_sweep(
     cache, workers = options.pop("cache") or True, options.pop("workers")
     if options.pop("no_cache"):
         cache = False
-    lake = select(location, options, cache=cache, cache_size=options.pop("cache_size"))
+    lake_options = without_unset({"abundances": options.pop("abundances", None)})
+    lake = select(
+        location, options, cache=cache, cache_size=options.pop("cache_size"), **lake_options
+    )
     if options.pop("nbody"):
         lake = lake.nbody
     with nullcontext() if workers is None else camels_lake.cluster(workers=workers):

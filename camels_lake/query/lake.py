@@ -6,7 +6,7 @@ looking at its index import neither Dask nor Numba.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import xarray as xr
 
@@ -17,7 +17,7 @@ from camels_lake.box.field_names import Fields
 from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, UsageError, check_flags
+from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
 from camels_lake.query.index import index_of
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
@@ -48,6 +48,7 @@ def open_lake(
     volume: str | None = None,
     cache: Location | bool | None = True,
     cache_size: float | None = None,
+    abundances: Literal["corrected", "stored"] = "corrected",
 ) -> "Lake":
     """Open one suite and volume of a lake, for querying.
 
@@ -70,6 +71,10 @@ def open_lake(
     cache_size
         The most bytes of large results to keep in the cache, beyond which the least recently used
         are evicted. By default 200 GB, or 5 GB in your cache folder.
+    abundances
+        SIMBA stores `ElectronAbundance` and `NeutralHydrogenAbundance` in two conventions. With
+        "corrected" they are derived from its `Grackle*` fields. "stored" takes them as they are,
+        like the CAMELS library. Other suites are not affected.
 
     Returns
     -------
@@ -89,9 +94,11 @@ def open_lake(
     >>> lake.index.suite, dict(lake.index.sizes)
     ('IllustrisTNG', {'run': 16, 'snapshot': 5})
     """
+    check_choice("value of abundances", abundances, ("corrected", "stored"))
     log = CommitLog.open(open_storage(path_or_url))
     result_cache = Cache.of(log, True if cache is None else cache, cache_size)
-    return Lake(Selection.everything(log, suite, volume), result_cache)
+    selection = Selection.everything(log, suite, volume)
+    return Lake(replace(selection, stored_abundances=abundances == "stored"), result_cache)
 
 
 class Lake:

@@ -72,6 +72,15 @@ class Quantity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         ratio = self._ratio(frame)
         return f"{ratio:g} x {label}" if system == "code" and ratio != 1 else label
 
+    def stored_as(self, stored: "Quantity", frame: Frame) -> "Quantity":
+        """Return this quantity for one snapshot whose stored values follow another rule.
+
+        The two must have the same physical unit. The result has the code unit of `stored`.
+        """
+        factor = stored.scale("physical", frame) / (frame.a**self.a * frame.h**self.h)
+        labels = stored.label("code", frame), *(self.label(s, frame) for s in UNIT_SYSTEMS[1:])
+        return Quantity(labels, factor, self.a, self.h, self.peculiar)
+
     def _ratio(self, frame: Frame) -> float:
         """Return the file's code unit of this quantity, divided by the usual code unit."""
         return math.prod(r**d for r, d in zip(frame.unit_ratios, self.dimensions, strict=True))
@@ -88,13 +97,13 @@ class FieldSpec(msgspec.Struct, frozen=True, array_like=True):
 
 
 class FieldSpelling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Where one simulation code stores a quantity: a field, or one `column` of it.
+    """Where one simulation code stores a quantity: a field, or its column of one `element`.
 
-    `floor` is added to the stored values.
+    `floor` is added to the values of such a column.
     """
 
     field: str
-    column: int | None = None
+    element: str | None = None
     floor: float = 0.0
 
 
@@ -103,6 +112,8 @@ class _FieldsFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     wind_marker: str
     common_fields: list[str]
+    id_columns: list[str]
+    never_negative: list[str]
     code_units: dict[str, float]
     species: dict[str, str]
     presets: dict[str, list[str]]
@@ -116,6 +127,8 @@ _FILE = load_toml("fields", _FieldsFile)
 PARTICLE_TYPES = tuple(f"PartType{number}" for number in range(6))
 WIND_MARKER = _FILE.wind_marker
 COMMON_FIELDS = _FILE.common_fields
+ID_COLUMNS = _FILE.id_columns
+NEVER_NEGATIVE = _FILE.never_negative
 CODE_UNITS = _FILE.code_units
 # What a user may state for a header without a unit of length, in multiples of the usual unit.
 LENGTH_UNITS = {"kpc/h": 1.0, "Mpc/h": 1e3}
@@ -141,6 +154,29 @@ def apply_scale(values: Any, scale: float) -> Any:
 def quantity_of(field: str) -> Quantity:
     """Return the `Quantity` of a particle field; an unknown field's values are not scaled."""
     return QUANTITIES[FIELDS[field].quantity] if field in FIELDS else UNKNOWN_QUANTITY
+
+
+def quantity_with_powers(dimensions: tuple[float, float, float], a: float) -> Quantity:
+    """Return the quantity with these powers of length, mass and velocity, and this power of a.
+
+    It is the first such quantity of `fields.toml`, or else a new one whose labels spell them out.
+    """
+    length, mass, _ = dimensions
+    for quantity in QUANTITIES.values():
+        if (quantity.dimensions, quantity.a, quantity.h) == (dimensions, a, -length - mass):
+            return quantity
+
+    def label(power_of_a: float, *units: str) -> str:
+        """Return the product of a, and of the units of length, mass and velocity, in powers."""
+        factors = zip(("a", *units, "(km/s)"), (power_of_a, *dimensions), strict=True)
+        return " ".join(unit if n == 1 else f"{unit}^{n:g}" for unit, n in factors if n) or "1"
+
+    labels = (
+        label(a, "(kpc/h)", "(1e10 Msun/h)"),
+        label(a, "(Mpc/h)", "(Msun/h)"),
+        label(0, "Mpc", "Msun"),
+    )
+    return Quantity(labels, 1e-3**length * 1e10**mass, a, -length - mass, dimensions=dimensions)
 
 
 def description_of(field: str) -> str:

@@ -17,6 +17,19 @@ def particles_per_side(rows: tuple[int, ...]) -> int:
     return max(1, round((rows[1] or max(rows)) ** (1 / 3)))
 
 
+def curved_cosmology(omega_matter: float, omega_lambda: float) -> dict[str, float]:
+    """Return the entry that a cosmology needs for `OmegaLambda`: none if the universe is flat.
+
+    Rounding and radiation leave the sum of the two densities up to 0.001 from 1.
+    """
+    return {"OmegaLambda": omega_lambda} if abs(omega_matter + omega_lambda - 1) > 1e-3 else {}
+
+
+def omega_lambda_of(cosmology: dict[str, float]) -> float:
+    """Return the density of the cosmological constant in a header's cosmology."""
+    return cosmology.get("OmegaLambda", 1 - cosmology["Omega0"])
+
+
 class Header(msgspec.Struct, frozen=True):
     """What a snapshot's header says about its box and particles, in the file's own code units.
 
@@ -33,6 +46,7 @@ class Header(msgspec.Struct, frozen=True):
         It is zero for a type whose particles each have their own mass.
     cosmology
         The cosmological parameters, under names such as "Omega0" and "HubbleParam".
+        "OmegaLambda" is among them only if the universe is not flat.
 
     Examples
     --------

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from camels_lake.errors import SourceError, StorageError
+from camels_lake.errors import StorageError
 from camels_lake.kernels.spatial.cells import find_cells, key_ranges, rank_in_place, scatter_rows
 from camels_lake.runtime.memory import memory
 from camels_lake.runtime.threads import cores, thread_for_each, thread_map
@@ -119,7 +119,10 @@ def reorder_scratch_needed(table: SourceTable, rows: int) -> int:
 
 
 def stream_column(column: SourceColumn, scratch: Path) -> RowStream:
-    """Return a `RowStream` that decodes a source column on several threads."""
+    """Return a `RowStream` that decodes a source column on several threads.
+
+    A value that the field cannot have raises `SourceError` when it is reached.
+    """
 
     def stream(consume: RowConsumer) -> None:
         """Decode the whole column, and pass each block of rows to `consume`."""
@@ -128,6 +131,8 @@ def stream_column(column: SourceColumn, scratch: Path) -> RowStream:
             """Decode one segment, given with the index of the first row of its file."""
             piece_start, segment = task
             for start, rows in segment.read_parts(scratch):
+                if column.valid_range:
+                    column.valid_range.check(segment.path, column.name, rows)
                 consume(piece_start + start, rows)
 
         thread_for_each(decode, column.segments, threads=_decoder_plan(column)[0])
@@ -184,16 +189,8 @@ def spatial_order(
     decoded = positions.empty(positions.count) if fits_twice else None
 
     def consume(start: int, rows: np.ndarray) -> None:
-        """Write the cells of one block of positions into `keys`, and keep the block if it fits.
-
-        A position that is not valid raises `SourceError`.
-        """
-        invalid_row = find_cells(rows, box_size, shape, keys[start : start + len(rows)])
-        if invalid_row >= 0:
-            path = [segment.path for first, segment in column.segments if first <= start][-1]
-            raise SourceError(
-                f"{path}: {column.name} holds {rows[invalid_row]}, which is not a valid position."
-            )
+        """Write the cells of one block of positions into `keys`, and keep the block if it fits."""
+        find_cells(rows, box_size, shape, keys[start : start + len(rows)])
         if decoded is not None:
             decoded[start : start + len(rows)] = rows
 

@@ -3,9 +3,11 @@
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 
 from camels_lake.errors import DamagedLakeError
-from camels_lake.schema.header import Attributes, Header, TableHeader
+from camels_lake.schema.codes import Code, recognise_code
+from camels_lake.schema.header import Attributes, Header, TableHeader, curved_cosmology
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.store.arrays.columns import ShardedColumn
 from camels_lake.store.records import encode_record, read_record
@@ -67,6 +69,24 @@ class SnapshotManifest(msgspec.Struct, frozen=True):
     tables: dict[str, ParticleTable]  # only the particle types that have rows
     sources: list[SourceFile]
     zarr_metadata: dict[str, str]  # path of each zarr.json -> its digest
+
+    def __post_init__(self) -> None:
+        """Add a curved universe's `OmegaLambda`, which format 1 kept only among the attributes."""
+        code_group, _, code_name = self.code.header.get("OmegaLambda", "").partition("/")
+        places = (code_group, code_name), ("Header", "OmegaLambda"), ("Parameters", "OmegaLambda")
+        stated = (self.attributes.get(group, {}).get(name) for group, name in places)
+        values = np.ravel(next((attribute.value for attribute in stated if attribute), []))
+        if values.size and values.dtype.kind in "iuf":
+            cosmology = self.header.cosmology
+            cosmology |= curved_cosmology(cosmology["Omega0"], float(values[0]))
+
+    @property
+    def code(self) -> Code:
+        """The simulation code that wrote the source, as its attributes and fields show."""
+        return recognise_code(
+            lambda group, name: name in self.attributes.get(group, ()),
+            (name for table in self.tables.values() for name in table.source_fields),
+        )
 
     @property
     def fields(self) -> set[str]:

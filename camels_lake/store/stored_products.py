@@ -58,6 +58,11 @@ class Run(msgspec.Struct, frozen=True):
         The snapshot headers come first. Without them, the catalog headers' value is used if it
         agrees with the parameter table's rounded value, and otherwise the table's is.
         """
+        if name == "OmegaLambda":
+            # It counts only beside the Omega0 that it was stated with. Otherwise space is flat.
+            matter, header = self.precise_parameter("Omega0"), self.cosmology
+            header = header or self.catalog_cosmology
+            return header.get(name, 1 - matter) if header.get("Omega0") == matter else 1 - matter
         if name in self.cosmology:
             return self.cosmology[name]
         in_catalogs = self.catalog_cosmology.get(name, math.nan)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from camels_lake.kernels.spatial.cells import scatter_rows
 from camels_lake.sources.products.snapshot import SourceSnapshot
@@ -64,7 +65,10 @@ def table_differences(manifest: TableManifest, source: TableSet) -> Iterator[str
 
     The source's values are compared with the fingerprints in the manifest, so no table is read.
     """
-    if (source.header, source.attributes) != (manifest.header, manifest.attributes):
+    # Format 1 kept OmegaLambda only among the attributes.
+    curvature = {name: v for name, v in source.header.cosmology.items() if name == "OmegaLambda"}
+    header = replace(manifest.header, cosmology=curvature | manifest.header.cosmology)
+    if (source.header, source.attributes) != (header, manifest.attributes):
         yield "its header differs from the lake's"
     stored_names = {name: set(table.fields) for name, table in manifest.tables.items()}
     if stored_names != {name: set(fields) for name, fields in source.tables.items()}:

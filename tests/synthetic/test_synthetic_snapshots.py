@@ -99,7 +99,7 @@ def test_any_size_works(tmp_path, particles, box_size):
 
 def test_files_have_the_formats_of_the_release(archive):
     snapshot = PlainSnapshot(archive)
-    other_suites = {"SmoothingLength", "Metallicity", "StellarFormationTime"}
+    other_suites = {"CenterOfMass", "SmoothingLength", "Metallicity", "StellarFormationTime"}
     assert {name for _, name in snapshot.columns} >= set(FIELDS) - other_suites - {
         *BUILT_IN_FIELDS,
         *SPELLINGS,

@@ -1,21 +1,30 @@
 """Build a derived field from the other fields of one species."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from camels_lake.box.derived_fields import DerivedField
+from camels_lake.box.derived_fields import CODE_FORMULAS, DerivedField
 from camels_lake.box.particles.fields import FieldSource, ParticleField
-from camels_lake.errors import MissingDataError, UsageError
-from camels_lake.schema.fields import SPELLINGS, description_of
+from camels_lake.errors import MissingDataError, UsageError, listing
+from camels_lake.schema.codes import CodeFormula, element_columns
+from camels_lake.schema.fields import SPELLINGS, Units, description_of
+from camels_lake.schema.header import omega_lambda_of
 
 
-def derive_field(particles: FieldSource, name: str, needed_for: tuple[str, ...]) -> ParticleField:
+def derive_field(
+    particles: FieldSource,
+    name: str,
+    needed_for: tuple[str, ...],
+    formula: CodeFormula | None = None,
+) -> ParticleField:
     """Return a derived field: a built-in one in comoving units, or a user's in its own unit.
 
-    `needed_for` names the fields that are being derived from this one, outermost first. Raises a
-    UsageError if the field depends on itself, and a MissingDataError if it lacks an input.
+    `needed_for` names the fields that are being derived from this one, outermost first. A
+    `formula` is the simulation code's own. Raises a UsageError if the field depends on itself, and
+    a MissingDataError if it lacks an input.
     """
     if name in needed_for:
         raise UsageError(f"{name} is derived from itself: {' needs '.join([*needed_for, name])}.")
@@ -26,6 +35,9 @@ def derive_field(particles: FieldSource, name: str, needed_for: tuple[str, ...])
     attrs = {"long_name": description_of(name)}
     if name in SPELLINGS:
         return _from_suite_spelling(particles, name, chain, attrs)
+    if formula:
+        derived = CODE_FORMULAS[formula.function]
+        attrs["long_name"] += f", from {', '.join(formula.inputs)}"
     assert derived is not None
     inputs = _open_inputs(particles, derived, chain)
     constants = {
@@ -49,6 +61,13 @@ def _open_inputs(
     """
     inputs, errors = {}, {}
     for argument in derived.inputs:
+        is_unwritten = argument in particles._reader.code.zero_inputs and derived.units is None
+        if is_unwritten and not _source_has(particles, argument):
+            particles._reader.record_dependency(f"{particles.particle_type}/{argument}")
+            inputs[argument] = ParticleField.generated(
+                lambda start, stop: 0, np.dtype("f4"), (), {}
+            )
+            continue
         try:
             inputs[argument] = particles.field(argument, derived.system, chain)
         except MissingDataError as error:
@@ -68,14 +87,46 @@ def _from_suite_spelling(
     """Return a field that suites store under different names, from the one that this source has.
 
     For example, `MetalFraction` is IllustrisTNG's `GFM_Metallicity` and SIMBA's `Metallicity[0]`.
-    The spelling's `floor` is added to the stored values.
+    The spelling's `floor` is added to the values of a column.
     """
-    source_fields = particles.table.source_fields if particles.table else []
     spellings = SPELLINGS[name]
-    spelling = next((item for item in spellings if item.field in source_fields), spellings[0])
-    component = "" if spelling.column is None else f"[{spelling.column}]"
-    stored = particles.field(spelling.field + component, "comoving", chain)
-    return ParticleField.computed(lambda values: values + spelling.floor, [stored], attrs)
+    spelling = next(
+        (item for item in spellings if _source_has(particles, item.field)), spellings[0]
+    )
+    stored, floor = particles.field(spelling.field, "comoving", chain), 0.0
+    if spelling.element:
+        floor = spelling.floor if stored.row_shape else 0.0
+        stored = element_field(particles, spelling.field, spelling.element, "comoving", chain)
+    return ParticleField.computed(lambda values: values + floor, [stored], attrs)
+
+
+def _source_has(particles: FieldSource, name: str) -> bool:
+    """Return whether the source has a field for these particles, under any of its names."""
+    table = particles.table
+    return table is not None and particles._reader.code.provides(name, table.source_fields)
+
+
+def element_field(
+    particles: FieldSource, name: str, element: str, units: Units, needed_for: tuple[str, ...]
+) -> ParticleField:
+    """Return one element's column of a field of metals, which depends on how many it has.
+
+    Raises a MissingDataError if the field has no such element.
+    """
+    metals = particles.field(name, units, needed_for)
+    width = math.prod(metals.row_shape)
+    elements = element_columns(particles._reader.code.common_name(name), width)
+    if element not in elements:
+        purpose = f"{needed_for[0]} needs {element}, but " if needed_for else ""
+        raise MissingDataError(
+            f"{particles._reader.label}: {purpose}{name} has no column that is known to be "
+            f"{element}. With a width of {width}, it has {listing(elements) or 'unknown elements'}."
+        )
+    column = elements.index(element)
+    attrs = metals.attrs | {"long_name": f"mass fraction in {element}"}
+    return ParticleField.computed(
+        lambda values: values.reshape(-1, width)[:, column], [metals], attrs
+    )
 
 
 def _box_constant(particles: FieldSource, argument: str, field_name: str) -> float:
@@ -85,6 +136,7 @@ def _box_constant(particles: FieldSource, argument: str, field_name: str) -> flo
     """
     header = particles.header
     header_values = header.cosmology | {"a": header.frame.a, "h": header.frame.h}
+    header_values["OmegaLambda"] = omega_lambda_of(header.cosmology)
     if argument in header_values:
         return header_values[argument]
     parameters = particles._reader.parameters

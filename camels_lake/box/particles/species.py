@@ -12,7 +12,7 @@ import numpy as np
 
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS
 from camels_lake.box.field_names import BOX_ATTRS, ID_FIELDS, Fields, field_list, split_product
-from camels_lake.box.particles.derivation import derive_field
+from camels_lake.box.particles.derivation import derive_field, element_field
 from camels_lake.box.particles.fields import (
     ParticleField,
     evaluate_fields,
@@ -21,12 +21,13 @@ from camels_lake.box.particles.fields import (
 )
 from camels_lake.box.particles.membership import catalog_with_field, halo_field
 from camels_lake.box.particles.tracers import PARENT_TYPES, tracer_field
-from camels_lake.box.reader import BoxReader
+from camels_lake.box.reader import ABUNDANCES, BoxReader
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, check_choice, unknown_name
 from camels_lake.kernels.blocks import LazyBlock
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import cores, thread_map
+from camels_lake.schema.codes import ELEMENTS, CodeFormula, is_signed_32_bit_id
 from camels_lake.schema.fields import (
     COMMON_FIELDS,
     FIELDS,
@@ -35,11 +36,11 @@ from camels_lake.schema.fields import (
     SPELLINGS,
     UNIT_SYSTEMS,
     WIND_MARKER,
+    Quantity,
     Units,
     apply_scale,
     description_of,
     dimensions_of,
-    quantity_of,
     unit_conflict,
 )
 from camels_lake.schema.maps import MAP_FIELDS
@@ -52,6 +53,7 @@ _MAX_BLOCKS_AHEAD = 4
 T = TypeVar("T")
 
 _COMPONENT = re.compile(r"(?P<name>.+)\[(?P<index>\d+)\]")
+_ELEMENT = re.compile(r"(?P<name>.+)\[(?P<element>[A-Za-z]+)\]")
 
 
 def _identity(values: Any) -> Any:
@@ -108,6 +110,7 @@ class Particles:
         self.table = reader.manifest.tables.get(self.particle_type)  # None without particles
         self.stored_rows = self.table.rows if self.table else 0
         self.name = next((key for key, kind in SPECIES.items() if species in (key, kind)), species)
+        self._source_fields = self.table.source_fields if self.table else []
         self._fields: dict[tuple[str, Units], ParticleField] = {}
 
     @property
@@ -149,14 +152,14 @@ class Particles:
 
         They come from the lake's index, and are zero if the masses were not ingested.
         """
-        self._reader.record_dependency(f"{self.particle_type}/Masses")
+        self._reader.record_dependency(f"{self.particle_type}/{self._stored_name('Masses')}")
         stored, number = self._reader.snapshot_product, PARTICLE_TYPES.index(self.particle_type)
         return stored.mass[number], stored.squared_mass[number]
 
     @property
     def table_mass(self) -> float:
         """The mass that the header gives all these particles, in code units; 0 if masses vary."""
-        has_own_masses = self.table is not None and "Masses" in self.table.source_fields
+        has_own_masses = self._stored_name("Masses") in self._source_fields
         return (
             0.0
             if has_own_masses
@@ -196,6 +199,19 @@ class Particles:
         present = [name for name in PARENT_TYPES if name in self._reader.manifest.tables]
         return [Particles(self._reader, name) for name in present or PARENT_TYPES[:1]]
 
+    def _stored_name(self, name: str) -> str:
+        """Return the source's own name for a field, such as SWIFT's `Densities` for `Density`."""
+        return self._reader.code.stored_name(name, self._source_fields)
+
+    def quantity(self, name: str) -> Quantity:
+        """Return the rule that converts a field's values from code units, for this simulation code.
+
+        :meta private:
+        """
+        stored = self._stored_name(name)
+        attributes = self.table.attributes.get(stored, {}) if self.table else {}
+        return self._reader.code.quantity(stored, attributes, self.header.frame)
+
     def _field_names(self, fields: Fields = None) -> list[str]:
         """Return the names in `fields` or, if that is None, those of all ingested fields.
 
@@ -220,7 +236,8 @@ class Particles:
         Parameters
         ----------
         name
-            The name of the field, such as "Masses", "Temperature" or "Velocities[2]".
+            The name of the field, such as "Masses", "Temperature", "Velocities[2]" or
+            "GFM_Metals[Fe]".
         {particles.UNITS}
         needed_for
             The names of the fields or maps that need this one, outermost first, for error messages.
@@ -293,9 +310,23 @@ class Particles:
     def _open_field(self, name: str, units: Units, needed_for: tuple[str, ...]) -> ParticleField:
         """Open `name` in `units`: a component, a stored or derived field, or a `_joined_field`.
 
-        A field of the source takes precedence over a formula, even if it was not ingested. A user's
-        derived field keeps its own unit.
+        A field of the source takes precedence over a formula, even if it was not ingested. The
+        exception is one that its code is known to store wrongly. A user's derived field keeps its
+        own unit.
         """
+        code = self._reader.code
+        if (stored_name := self._stored_name(name)) != name:
+            self._reader.record_dependency(f"{self.particle_type}/{name}")
+            stored = self.field(stored_name, units, (*needed_for, name))
+            return self._without_negatives(stored_name, stored) if units == "code" else stored
+        if (match := _ELEMENT.fullmatch(name)) and code.common_name(match["name"]) in ELEMENTS:
+            return element_field(self, match["name"], match["element"], units, needed_for)
+        if formula := self._code_formula(name, units):
+            if units != "comoving":
+                return self.field(name, "comoving", needed_for)  # abundances have no unit
+            return self._convert_units(
+                name, derive_field(self, name, needed_for, formula), units, units
+            )
         is_stored = self.table is not None and name in self.table.columns
         if not is_stored and (match := _COMPONENT.fullmatch(name)):
             vector, index = self.field(match["name"], units, needed_for), int(match["index"])
@@ -312,7 +343,7 @@ class Particles:
         # A field is opened once in its native unit system, and the other systems scale that.
         native_units: Units = "comoving" if is_derived else "code"
         if units != native_units:
-            native = self.field(name, native_units, needed_for)
+            native = self._without_negatives(name, self.field(name, native_units, needed_for))
         elif is_derived:
             native = derive_field(self, name, needed_for)
         else:
@@ -320,6 +351,26 @@ class Particles:
         if name == SOURCE_ROW or (is_users and not is_stored):
             return native
         return self._convert_units(name, native, native_units, units)
+
+    def _code_formula(self, name: str, units: Units) -> CodeFormula | None:
+        """Return the formula that this simulation code needs for a field, or None to go without.
+
+        A stored field is not corrected in code units, or if the query asks for stored abundances.
+        """
+        formula = self._reader.code.formula(name, self._source_fields)
+        if formula is None or name not in self._source_fields:
+            return formula
+        if units == "code":
+            return None
+        self._reader.record_dependency(ABUNDANCES)
+        return None if self._reader.stored_abundances else formula
+
+    def _without_negatives(self, name: str, field: ParticleField) -> ParticleField:
+        """Return a stored field, with 0 for negative values if its code gives those another use."""
+        convention = self._reader.code.fields.get(name)
+        if convention is None or not convention.negative_is_zero:
+            return field
+        return ParticleField.computed(lambda values: np.maximum(values, 0), [field], field.attrs)
 
     def _joined_field(self, name: str, units: Units) -> ParticleField | None:
         """Return a field of each particle's halo, subhalo or parent; None if `name` is not one."""
@@ -336,7 +387,7 @@ class Particles:
         self, name: str, native: ParticleField, native_units: Units, units: Units
     ) -> ParticleField:
         """Return the field `native` converted from `native_units` to `units`, and labelled."""
-        quantity, frame = quantity_of(name), self.header.frame
+        quantity, frame = self.quantity(name), self.header.frame
         scale = quantity.scale(units, frame) / quantity.scale(native_units, frame)
         attrs = native.attrs | {"units": quantity.label(units, frame)}
         if scale != 1:
@@ -356,14 +407,17 @@ class Particles:
         """
         # This is recorded first, since a result may depend on the field's absence too.
         self._reader.record_dependency(f"{self.particle_type}/{name}")
-        attrs = {"long_name": "row in the source" if name == SOURCE_ROW else description_of(name)}
+        description = description_of(self._reader.code.common_name(name))
+        attrs = {"long_name": "row in the source" if name == SOURCE_ROW else description}
         if self.table and name in self.table.columns:
             reader = self._reader.particle_column(self.particle_type, name)
             if conflict := unit_conflict(name, self.table.attributes.get(name, {})):
                 attrs["unit_conflict"] = conflict
-            return ParticleField(
-                reader.read, np.dtype(reader.column.dtype), reader.column.shape[1:], attrs
-            )
+            dtype = np.dtype(reader.column.dtype)
+            stored = ParticleField(reader.read, dtype, reader.column.shape[1:], attrs)
+            if is_signed_32_bit_id(name, dtype):
+                return ParticleField.computed(lambda ids: ids.view(np.uint32), [stored], attrs)
+            return stored
         if name == "Masses" and self.table and self.table_mass:
             mass = self.table_mass
             return ParticleField.generated(lambda start, stop: mass, np.dtype(float), (), attrs)
@@ -381,7 +435,7 @@ class Particles:
         for table in self._reader.manifest.tables.values():
             if column := table.columns.get(name):
                 return np.empty((0, *column.shape[1:]), column.dtype)
-        if known := FIELDS.get(name):
+        if known := FIELDS.get(self._reader.code.common_name(name)):
             return np.empty((0, known.width) if known.width > 1 else 0, known.dtype)
         return None
 
@@ -403,7 +457,8 @@ class Particles:
         if self.table and name in FIELDS:
             return MissingDataError(f"{context}the source has no {name} for {self.name}.")
         derived = [*BUILT_IN_FIELDS, *self._reader.user_fields, *ID_FIELDS.values()]
-        choices = [*self.table.source_fields, *derived] if self.table else FIELDS
+        served = sorted(self._reader.code.served_names(self._source_fields))
+        choices = [*served, *derived] if self.table else FIELDS
         return UsageError(context + unknown_name(f"field of {self.name}", name, choices))
 
     @cached_property

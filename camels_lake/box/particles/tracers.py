@@ -175,9 +175,11 @@ def _open_for_each_type(
             fields[number] = parent.field(name, units)
         except LakeError as error:
             table = parent.table
-            not_ingested = set(table.source_fields) - set(table.columns) if table else set()
+            needed = source_fields_for([name.partition("[")[0]])
             # Only what the source lacks is a gap. What was left out at ingestion can be added.
-            if not_ingested & source_fields_for([name.partition("[")[0]]):
+            if table and parent._reader.code.fields_serving(needed, table.source_fields) - set(
+                table.columns
+            ):
                 raise
             errors.append(error)
     if not fields:

@@ -196,7 +196,7 @@ class TreeRequest:
 def _output_times(forest: ForestReader) -> dict[str, LabelledArray]:
     """Return the coordinates `redshift`, `age` and `nominal_time` of the trees' outputs."""
     a, cosmology = forest.outputs.a, forest.reader.cosmology
-    age = cosmic_age(a, cosmology("HubbleParam"), cosmology("Omega0"))
+    age = cosmic_age(a, *map(cosmology, ("HubbleParam", "Omega0", "OmegaLambda")))
     return {
         "redshift": labelled(redshift_of(a), "redshift"),
         "age": labelled(age, "age of the universe", "Gyr"),

@@ -14,6 +14,10 @@ from camels_lake.ingestion.conversion.particle_tables import (
     map_blocks,
     write_particle_table,
 )
+from camels_lake.ingestion.conversion.whole_box_checks import (
+    check_particles_fill_box,
+    check_total_mass,
+)
 from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import check_same_cosmology
 from camels_lake.kernels.spatial.cells import cell_grid_shape
@@ -75,7 +79,7 @@ def _convert_snapshot(
     If the lake stores the same snapshot with fewer fields, the new manifest reuses those columns.
     The action is then "extended", or "unchanged" if there was nothing to add. A stored snapshot
     that differs from the source is "replaced". Raises `SourceError` if the cosmology is not the
-    run's, or the files change while they are read.
+    run's, the particles are impossible, or the files change while they are read.
     """
     prefix = conversion.data_folder(folder_id)
     previous, fields = _previous_manifest_and_fields(conversion, storage)
@@ -103,11 +107,13 @@ def _convert_snapshot(
     zarr_metadata = previous.zarr_metadata if previous else {}
     zarr_metadata = zarr_metadata | _write_zarr_groups(storage, prefix, source, tables)
     manifest = SnapshotManifest(source.header, source.attributes, tables, files, zarr_metadata)
+    stored = _summarise_snapshot(conversion, folder_id, storage, manifest)
+    check_particles_fill_box(conversion.files.paths[0], storage, manifest)
+    check_total_mass(conversion.files.paths[0], source.header, sum(stored.mass))
     write_manifest(storage, prefix, manifest)
     traffic = _snapshot_traffic(source, manifest, prefix, files_read=len(files))
     if previous and not traffic.bytes_written:
         action = "unchanged"
-    stored = _summarise_snapshot(conversion, folder_id, storage, manifest)
     return ConversionResult(stored, action, traffic, _source_notes(source))
 
 
@@ -200,7 +206,7 @@ def _write_zarr_groups(
     nodes, groups = {}, {}
     for particle_type, table in tables.items():
         folder = f"{prefix}/{particle_type}"
-        if arrays := array_nodes(table, source.header, folder):
+        if arrays := array_nodes(table, source.header, source.code, folder):
             nodes[folder] = group_metadata(arrays, attrs.get(particle_type, {}))
             groups[particle_type] = nodes[folder]
             nodes |= {f"{folder}/{name}": node for name, node in arrays.items()}
@@ -230,10 +236,11 @@ def _summarise_snapshot(
         index = PARTICLE_TYPES.index(particle_type)
         if table.cells is None:
             continue  # tracers may be given a mass, but are not matter
-        if "Masses" in table.columns:
-            for sums in map_blocks(_moments, storage, table.columns["Masses"]):
+        masses = manifest.code.stored_name("Masses", table.source_fields)
+        if masses in table.columns:
+            for sums in map_blocks(_moments, storage, table.columns[masses]):
                 moments[:, index] += sums
-        elif "Masses" not in table.source_fields:
+        elif masses not in table.source_fields:
             moments[:, index] = table.rows * header.mass_table[index] ** np.array([1, 2])
     scale = QUANTITIES["mass"].scale("comoving", header.frame)
     mass, squared_mass = np.nan_to_num(moments * [[scale], [scale**2]], posinf=0, neginf=0).tolist()
@@ -256,13 +263,15 @@ def _summarise_snapshot(
 
 
 def _source_notes(source: SourceSnapshot) -> list[str]:
-    """Return notes on a snapshot's wrong unit attributes, and on datasets that were left out."""
+    """Return notes on a snapshot's wrong unit attributes, and on what is absent or left out."""
     notes = [
         f"{column.name}: {conflict}."
         for table in source.tables.values()
         for name, column in table.columns.items()
         if (conflict := unit_conflict(name, column.attributes))
     ]
+    if source.absent_tracers:
+        notes.append("The header counts tracers that the files do not hold, so there are none.")
     if others := sorted(source.other_datasets):
         notes.append(f"Datasets that belong to no particle type were left out: {listing(others)}.")
     return notes

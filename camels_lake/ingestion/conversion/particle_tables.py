@@ -11,7 +11,8 @@ import numpy as np
 
 from camels_lake.errors import SourceError
 from camels_lake.runtime.threads import thread_map
-from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of, quantity_of
+from camels_lake.schema.codes import Code
+from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of
 from camels_lake.schema.header import Header
 from camels_lake.sources.products.snapshot import SourceTable
 from camels_lake.sources.reorder import (
@@ -136,7 +137,9 @@ def map_blocks(work: Callable[[np.ndarray], R], storage: Storage, column: Sharde
     )
 
 
-def array_nodes(table: ParticleTable, header: Header, folder: str) -> dict[str, ZarrNode]:
+def array_nodes(
+    table: ParticleTable, header: Header, code: Code, folder: str
+) -> dict[str, ZarrNode]:
     """Return the Zarr metadata, by name, of those of a table's arrays that lie in `folder`.
 
     The source's attributes are kept, and a field without `units` gets its code units. An attribute
@@ -155,6 +158,7 @@ def array_nodes(table: ParticleTable, header: Header, folder: str) -> dict[str, 
             for key, item in table.attributes.get(name, {}).items()
         }
         if name != SOURCE_ROW:
-            attrs.setdefault("units", quantity_of(name).label("code", header.frame))
+            quantity = code.quantity(name, table.attributes.get(name, {}), header.frame)
+            attrs.setdefault("units", quantity.label("code", header.frame))
         nodes[name] = column.zarr_metadata(dimensions_of(name, column.shape[1:]), attrs)
     return nodes

@@ -304,7 +304,8 @@ def _plan_snapshot(
         _plan_download(plan, conversion)
         return
     sample = read_snapshot(conversion.files, conversion.fields, sample=True)
-    plan.fields_seen.update(name for table in sample.tables.values() for name in table.fields)
+    for table in sample.tables.values():
+        plan.fields_seen |= sample.code.served_names(table.fields)
     plan.conversions.append((conversion, _estimate_snapshot(conversion, sample, stored_fields)))
     rows = dict(zip(PARTICLE_TYPES, sample.header.rows, strict=True))
     sizes = (reorder_scratch_needed(table, rows[name]) for name, table in sample.tables.items())
@@ -340,15 +341,15 @@ def _stored_fields(
     if stored.complete and conversion.fields is None:
         return None
     try:
-        tables = read_snapshot_manifest(storage, conversion.data_folder(stored.folder_id)).tables
+        manifest = read_snapshot_manifest(storage, conversion.data_folder(stored.folder_id))
     except DamagedLakeError:
         return {}
+    tables, code = manifest.tables, manifest.code
     missing: set[str] = set()
     for table in tables.values():
-        plan.fields_seen.update(table.source_fields)
-        missing.update(name for name in table.source_fields if name not in table.columns)
-    if conversion.fields is not None:
-        missing &= conversion.fields
+        plan.fields_seen |= code.served_names(table.source_fields)
+        wanted = table.source_fields if conversion.fields is None else conversion.fields
+        missing |= code.fields_serving(wanted, table.source_fields) - table.columns.keys()
     if not missing:
         return None
     if stored.dropped:

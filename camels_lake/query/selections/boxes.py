@@ -33,11 +33,13 @@ class SelectedBoxes(BoxList):
         cells: np.ndarray,
         cache: Cache,
         user_fields: UserFields,
+        stored_abundances: bool,
     ) -> None:
         """List the runs that the boxes and their twins belong to, without making any `Box` yet."""
         self._grid, self._cells = grid, cells
         self._log: CommitLog | LogExcerpt | LogVersion = grid.log
         self._storage, self._user_fields, self._cache = grid.log.storage, user_fields, cache
+        self._stored_abundances = stored_abundances
         self._snapshots = grid.snapshots.tolist()
         self._runs: list[RunKey] = []
         self._contents: dict[int, RunContents] = {}
@@ -89,7 +91,9 @@ class SelectedBoxes(BoxList):
         """Return a `BoxReader` for one output of the run with the given index into `_runs`."""
         if run not in self._contents:
             self._contents[run] = self._log.run_contents(self._runs[run])
-        return BoxReader(self._storage, self._contents[run], output, self._user_fields)
+        return BoxReader(
+            self._storage, self._contents[run], output, self._user_fields, self._stored_abundances
+        )
 
     def indexed(self, product: str, field: str) -> np.ndarray:
         """Return one field of the log's record of a product for each box, without reading data.
@@ -120,7 +124,9 @@ def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> BoxLo
     paired = twins and not (selection.of_twins or is_nbody(selection.suite))
     twin_grid = selection.twin_grid if paired else None
     user_fields = selection.current_user_fields()
-    distinct = SelectedBoxes(grid, twin_grid, cells[first_cells], cache, user_fields)
+    distinct = SelectedBoxes(
+        grid, twin_grid, cells[first_cells], cache, user_fields, selection.stored_abundances
+    )
     return BoxLookup(distinct, indices)
 
 

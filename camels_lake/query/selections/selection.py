@@ -80,6 +80,7 @@ class Selection:
     needs: tuple[str, ...] = ()  # the products without which a box is a gap
     # The user's derived fields, once a query has copied them.
     user_fields: UserFields | None = None
+    stored_abundances: bool = False  # whether SIMBA's abundances are left uncorrected
 
     @classmethod
     def everything(cls, log: CommitLog, suite: str | None, volume: str | None) -> "Selection":
@@ -125,7 +126,9 @@ class Selection:
         ]
         names, outputs = [run.name for run in self.runs], [int(n) for n in self.snapshots]
         chosen = self.suite, self.volume, names, outputs, self.dims, self.of_twins
-        return fingerprint([sorted(log.runs.items()), data_folders, chosen]), self.user_fields
+        state = [sorted(log.runs.items()), data_folders, chosen]
+        options = ["stored abundances"] if self.stored_abundances else []
+        return fingerprint(state + options), self.user_fields
 
     @cached_property
     def times(self) -> dict[int, float]:

@@ -24,7 +24,7 @@ def selection_token(selection: Selection) -> str:
     fields = {name: field.fingerprint for name, field in (selection.user_fields or {}).items()}
     if uncaptured_field_reason(fields):
         return uuid.uuid4().hex
-    settings = selection.dims, selection.of_twins, selection.needs
+    settings = selection.dims, selection.of_twins, selection.needs, selection.stored_abundances
     return fingerprint([lake, runs, outputs, settings, fields])
 
 

@@ -1,6 +1,7 @@
-"""Read and check the HDF5 header of a Gadget, Arepo or Gizmo file."""
+"""Read and check an HDF5 header in Gadget's format, with each code's own names for its values."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,21 @@ import h5py
 import numpy as np
 
 from camels_lake.errors import SourceError
+from camels_lake.schema.codes import Code, recognise_code
 from camels_lake.schema.fields import CODE_UNITS, LENGTH_UNITS, PARTICLE_TYPES, Frame
-from camels_lake.schema.header import Header
+from camels_lake.schema.header import Header, curved_cosmology
 from camels_lake.sources.formats.hdf5 import read_attribute, top_group
 
 _LENGTH_UNIT = "UnitLength_in_cm"
-# The names that current versions of Gizmo use. Its units are those of the other codes divided by
-# a power of h, which is given beside each name.
-_GIZMO_NAMES = {"Omega0": "Omega_Matter", "OmegaBaryon": "Omega_Baryon"}
-_GIZMO_UNITS = {
-    _LENGTH_UNIT: ("UnitLength_In_CGS", 1),
-    "UnitMass_in_g": ("UnitMass_In_CGS", 1),
-    "UnitVelocity_in_cm_per_s": ("UnitVelocity_In_CGS", 0),
+# For each code unit: its key in a code's `units`, and the power of h that Gadget's unit includes.
+_UNIT_KEYS = {
+    _LENGTH_UNIT: ("length", 1),
+    "UnitMass_in_g": ("mass", 1),
+    "UnitVelocity_in_cm_per_s": ("velocity", 0),
 }
+# Generous limits, which refuse values in the wrong unit such as km/s/Mpc or per cent.
+_LEAST_H, _GREATEST_H = 0.2, 2.0
+_GREATEST_DENSITY = 3.0
 _MIN_BOX_SIZE_IN_KPC = 5000  # A BoxSize of at least this is taken to be in kpc/h, not in Mpc/h.
 
 
@@ -32,48 +35,68 @@ class PieceHeader:
     header: Header
     rows: tuple[int, ...]  # The number of particles of each type in this file.
     pieces: int
+    code: Code
 
 
 class HeaderValues:
     """Looks up numbers in a file's `Header` group, and raises `SourceError` for unusable ones.
 
     `file_kind`, such as "snapshot", is used in messages. `length_unit` is one of `LENGTH_UNITS`,
-    and applies only if the header states none.
+    and applies only if the header states none. Without a `code`, the `Header` group alone shows it.
     """
 
     def __init__(
-        self, path: Path, file: h5py.File, file_kind: str, length_unit: str | None
+        self,
+        path: Path,
+        file: h5py.File,
+        file_kind: str,
+        length_unit: str | None,
+        code: Code | None = None,
     ) -> None:
-        """Find the groups `Header` and `Parameters`. Raise `SourceError` without a `Header`."""
-        if top_group(path, file, "Header") is None:
-            raise SourceError(f"{path} has no Header group, so it is not a {file_kind}.")
+        """Find the group `Header`, and raise `SourceError` if there is none."""
         self.path, self.file_kind, self._length_unit = path, file_kind, length_unit
-        # Gadget-4 keeps its cosmology and units among the run's parameters.
-        groups = (top_group(path, file, name) for name in ("Header", "Parameters"))
-        self._groups = [group for group in groups if group is not None]
-        self._group_of_attribute: dict[str, h5py.Group | None] = {}
+        self._file = file
+        self._groups: dict[str, h5py.Group | None] = {}
+        self._locations: dict[str, tuple[h5py.Group, str] | None] = {}
+        if self._group("Header") is None:
+            raise SourceError(f"{path} has no Header group, so it is not a {file_kind}.")
+        self.code = code or recognise_code(
+            lambda group, name: group == "Header" and f"{group}/{name}" in self
+        )
 
     def __contains__(self, name: str) -> bool:
-        """Return whether the group `Header` or `Parameters` has an attribute of this name."""
-        return self._group_with(name) is not None
+        """Return whether the file has a value, given by Gadget's name or as "Group/attribute"."""
+        return self._locate(name) is not None
 
-    def _group_with(self, name: str) -> h5py.Group | None:
-        """Return the first of the groups `Header` and `Parameters` with this attribute, or None."""
-        if name not in self._group_of_attribute:
-            groups = (group for group in self._groups if h5py.h5a.exists(group.id, name.encode()))
-            self._group_of_attribute[name] = next(groups, None)
-        return self._group_of_attribute[name]
+    def _group(self, name: str) -> h5py.Group | None:
+        """Return a group at the top of the file, or None."""
+        if name not in self._groups:
+            self._groups[name] = top_group(self.path, self._file, name)
+        return self._groups[name]
+
+    def _locate(self, name: str) -> tuple[h5py.Group, str] | None:
+        """Return the group and the attribute that hold a value, or None if the file lacks it."""
+        if name not in self._locations:
+            if "/" in name:
+                group_name, attribute = name.split("/", 1)
+                group = self._group(group_name)
+                exists = group is not None and h5py.h5a.exists(group.id, attribute.encode())
+                self._locations[name] = (group, attribute) if exists else None
+            else:
+                own = [self.code.header[name]] if name in self.code.header else []
+                # Gadget-4 keeps its cosmology and units among the run's parameters.
+                places = map(self._locate, [*own, f"Header/{name}", f"Parameters/{name}"])
+                self._locations[name] = next(filter(None, places), None)
+        return self._locations[name]
 
     def values(self, name: str, default: Any = None) -> list[Any]:
         """Return an attribute as a list of finite numbers. Without a `default`, it must exist."""
-        if name in _GIZMO_NAMES and name not in self and _GIZMO_NAMES[name] in self:
-            name = _GIZMO_NAMES[name]
-        group = self._group_with(name)
-        stated = default if group is None else read_attribute(group, name)
+        location = self._locate(name)
+        stated = default if location is None else read_attribute(*location)
         if stated is None:
             raise SourceError(
-                f"{self.path}: the header has no {name}. A {self.file_kind} in the HDF5 format of "
-                "Gadget, Arepo or Gizmo can be ingested."
+                f"{self.path}: the header has no {self.code.header.get(name, name)}. A "
+                f"{self.file_kind} in the HDF5 format of Gadget, Arepo or Gizmo can be ingested."
             )
         array = np.ravel(stated)
         numbers = array.tolist()
@@ -96,12 +119,8 @@ class HeaderValues:
         a, redshift = self.positive("Time"), self.values("Redshift")[0]
         if not math.isclose(a * (1 + redshift), 1, rel_tol=1e-3):
             raise self._error(f"Time {a:g} is not the scale factor of its Redshift {redshift:g}")
-        h = self.positive("HubbleParam")
-        ratios = [
-            self._code_unit_in_cgs(name, h) / expected for name, expected in CODE_UNITS.items()
-        ]
-        # Codes differ in the fourth digit of the parsec and the solar mass, and mean the same.
-        length, mass, velocity = (_snap_to_power_of_ten(ratio) for ratio in ratios)
+        h = self._hubble_parameter()
+        length, mass, velocity = self._unit_ratios(h)
         # Gadget-4 can put h into this constant, and leave it out of HubbleParam and all units.
         expected = 0.1 * length / velocity
         if not math.isclose(hubble := self.positive("Hubble", expected), expected, rel_tol=1e-3):
@@ -111,6 +130,24 @@ class HeaderValues:
             )
         return Frame(a, h, (length, mass, velocity))
 
+    def _hubble_parameter(self) -> float:
+        """Return h, or raise `SourceError` if it cannot be H0 in units of 100 km/s/Mpc."""
+        h = self.positive("HubbleParam")
+        if not _LEAST_H <= h <= _GREATEST_H:
+            raise self._error(
+                f"HubbleParam is {h:g}, but h is H0 in units of 100 km/s/Mpc, between "
+                f"{_LEAST_H:g} and {_GREATEST_H:g}. Correct the header"
+            )
+        return h
+
+    def _unit_ratios(self, h: float) -> list[float]:
+        """Return the code units of length, mass and velocity, divided by the release's."""
+        # Codes differ in the fourth digit of the parsec and the solar mass, and mean the same.
+        return [
+            _snap_to_power_of_ten(self._code_unit_in_cgs(name, h) / expected)
+            for name, expected in CODE_UNITS.items()
+        ]
+
     def _code_unit_in_cgs(self, name: str, h: float) -> float:
         """Return the code unit `name` in cgs, in Gadget's convention for h.
 
@@ -118,9 +155,9 @@ class HeaderValues:
         missing length unit with a `BoxSize` below 5000, which may be in kpc/h or Mpc/h and so
         raises `SourceError` unless the user has stated the unit.
         """
-        gizmo_name, h_power = _GIZMO_UNITS[name]
-        if name not in self and gizmo_name in self:
-            return self.positive(gizmo_name) * h**h_power
+        key, h_power = _UNIT_KEYS[name]
+        if name not in self and key in self.code.units and self.code.units[key] in self:
+            return self.positive(self.code.units[key]) * h**h_power
         if name == _LENGTH_UNIT and name not in self:
             if self._length_unit:
                 return CODE_UNITS[name] * LENGTH_UNITS[self._length_unit]
@@ -132,20 +169,58 @@ class HeaderValues:
         return self.positive(name, CODE_UNITS[name])
 
     def cosmology(self) -> dict[str, float]:
-        """Return `Omega0`, `HubbleParam` and, if it is not zero, `OmegaBaryon`."""
-        cosmology = {name: self.positive(name) for name in ("Omega0", "HubbleParam")}
-        if baryons := self.values("OmegaBaryon", 0)[0]:  # It is zero in an N-body run.
-            cosmology["OmegaBaryon"] = float(baryons)
-        return cosmology
+        """Return `Omega0`, `HubbleParam`, `OmegaBaryon` unless zero, and `OmegaLambda` unless flat.
+
+        Raises `SourceError` if no expanding universe has these values.
+        """
+        matter = self.positive("Omega0")
+        baryons = float(self.values("OmegaBaryon", 0)[0])  # It is zero in an N-body run.
+        vacuum = float(self.values("OmegaLambda", 1 - matter)[0])
+        if not 0 <= baryons <= matter:
+            raise self._error(
+                f"OmegaBaryon is {baryons:g}, but must be between 0 and its Omega0 of {matter:g}. "
+                "Correct the header"
+            )
+        curved = curved_cosmology(matter, vacuum)
+        if max(matter, abs(vacuum)) > _GREATEST_DENSITY or (curved and _bounces(matter, vacuum)):
+            raise self._error(
+                f"Omega0 of {matter:g} and OmegaLambda of {vacuum:g} are not those of a universe "
+                "like ours, in units of the critical density. Correct the header"
+            )
+        cosmology = {"Omega0": matter, "HubbleParam": self._hubble_parameter()}
+        return cosmology | ({"OmegaBaryon": baryons} if baryons else {}) | curved
 
     def _error(self, problem: str) -> SourceError:
         """Return the error that reports a problem with this file's header."""
         return SourceError(f"{self.path}: the header's {problem}.")
 
 
-def read_snapshot_header(path: Path, file: h5py.File, length_unit: str | None) -> PieceHeader:
-    """Read and check the header of one file of a snapshot."""
-    header = HeaderValues(path, file, "snapshot", length_unit)
+def _bounces(matter: float, vacuum: float) -> bool:
+    """Return whether the expansion rate was zero at some time, so that there was no big bang."""
+    a = np.linspace(0, 1, 101)
+    return bool((matter + (1 - matter - vacuum) * a + vacuum * a**3).min() <= 0)
+
+
+def _snapshot_code(path: Path, file: h5py.File, fields: Iterable[str]) -> Code:
+    """Return the code that wrote a file of a snapshot, which has these particle fields."""
+
+    def has_attribute(group_name: str, name: str) -> bool:
+        """Return whether a group at the top of the file has an attribute."""
+        group = top_group(path, file, group_name)
+        return group is not None and h5py.h5a.exists(group.id, name.encode())
+
+    return recognise_code(has_attribute, fields)
+
+
+def read_snapshot_header(
+    path: Path, file: h5py.File, length_unit: str | None, fields: Iterable[str] = ()
+) -> PieceHeader:
+    """Read and check the header of one file of a snapshot.
+
+    The names of its particle `fields` tell some codes apart, but do not change the header's values.
+    """
+    code = _snapshot_code(path, file, fields)
+    header = HeaderValues(path, file, "snapshot", length_unit, code)
 
     def by_type(name: str, default: int | None = None) -> list[Any]:
         """Return an attribute as six values, one for each particle type, padded with zeros.
@@ -159,16 +234,23 @@ def read_snapshot_header(path: Path, file: h5py.File, length_unit: str | None) -
 
     frame, cosmology = header.frame(), header.cosmology()
     totals = zip(by_type("NumPart_Total"), by_type("NumPart_Total_HighWord", 0), strict=True)
+    masses = tuple(map(float, by_type("MassTable", 0)))
+    if min(masses) < 0:
+        raise SourceError(
+            f"{path}: the header's MassTable is {list(masses)}, but no mass can be negative. "
+            "Correct the header."
+        )
     return PieceHeader(
         Header(
             frame,
             header.positive("BoxSize"),
             tuple(_combine_count_words(int(low), int(high)) for low, high in totals),
-            tuple(map(float, by_type("MassTable", 0))),
+            masses,
             cosmology,
         ),
         tuple(map(int, by_type("NumPart_ThisFile"))),
         int(header.positive("NumFilesPerSnapshot", 1)),
+        code,
     )
 
 

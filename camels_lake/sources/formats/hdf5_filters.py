@@ -20,7 +20,7 @@ from camels_lake.sources.formats.hdf5 import HDF5Dataset
 DEFLATE, SHUFFLE, FLETCHER32, BLOSC = 1, 2, 3, 32001
 
 _BLOSC_HEADER_BYTES = 16
-_CHECKSUM_BYTES = 4
+CHECKSUM_BYTES = 4
 
 
 def pipelines_with(compressor: int) -> list[tuple[int, ...]]:
@@ -115,12 +115,12 @@ def _read_blosc_chunk(dataset: HDF5Dataset, corner: tuple[int, ...]) -> np.ndarr
     ends = zip(corner, dataset.chunks, dataset.shape, strict=True)
     is_at_edge = any(first + width > length for first, width, length in ends)
     if is_at_edge and not skipped_mask and len(data) == size:
-        frame = data[:-_CHECKSUM_BYTES] if FLETCHER32 in filters else data
+        frame = data[:-CHECKSUM_BYTES] if FLETCHER32 in filters else data
         if not _is_blosc_frame(frame, size):
             filters = []
 
     if FLETCHER32 in filters:
-        if len(data) <= _CHECKSUM_BYTES:
+        if len(data) <= CHECKSUM_BYTES:
             raise ValueError(f"a chunk of {dataset.name} is too short to have a checksum")
         data = np.frombuffer(Fletcher32().decode(data), np.uint8)
     if BLOSC in filters:

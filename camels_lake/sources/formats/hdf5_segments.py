@@ -2,7 +2,7 @@
 
 h5py takes one lock for the whole process, and decompresses gzip slowly. So a dataset is split into
 segments of rows that can be read independently. Segments that are stored as in the release
-(contiguous, gzip with or without shuffle, or Blosc) are decoded here, straight from the file.
+(contiguous, or with gzip, shuffle, Fletcher32 or Blosc) are decoded here, straight from the file.
 """
 
 import math
@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import h5py
 import numpy as np
 from isal import igzip_lib
+from numcodecs import Fletcher32
 
 from camels_lake.errors import SourceError
 from camels_lake.runtime.compiling import kernel
@@ -23,16 +24,25 @@ from camels_lake.runtime.threads import thread_map
 from camels_lake.sources.formats.hdf5 import HDF5Dataset, open_hdf5
 from camels_lake.sources.formats.hdf5_filters import (
     BLOSC,
+    CHECKSUM_BYTES,
     DEFLATE,
+    FLETCHER32,
     SHUFFLE,
     decompress_blosc,
     pipelines_with,
     read_rows,
 )
 
-# The filter sequences that are decoded straight from the file. A Fletcher checksum after gzip can
-# be ignored, since zlib's own checksum covers the same data.
-_DIRECT_PIPELINES = [(), (BLOSC,), *pipelines_with(DEFLATE)]
+# The filter sequences that are decoded straight from the file. A Fletcher checksum before or after
+# gzip can be ignored, since zlib's own checksum covers the same data.
+_DIRECT_PIPELINES = [
+    (),
+    (BLOSC,),
+    (FLETCHER32,),
+    (FLETCHER32, DEFLATE),
+    (FLETCHER32, SHUFFLE, DEFLATE),
+    *pipelines_with(DEFLATE),
+]
 
 _DECODING_ERRORS: tuple[Any, ...] = OSError, EOFError, RuntimeError, ValueError, igzip_lib.error
 
@@ -152,8 +162,9 @@ class _ChunkedSegment(Segment):
 
     @property
     def _chunk_bytes(self) -> int:
-        """The size of one decompressed chunk in bytes."""
-        return math.prod(self.chunk_shape) * self.dtype.itemsize
+        """The size of one decompressed chunk in bytes, with any checksum that was taken first."""
+        checksum_bytes = CHECKSUM_BYTES if self.filters[:1] == (FLETCHER32,) else 0
+        return math.prod(self.chunk_shape) * self.dtype.itemsize + checksum_bytes
 
     @property
     def _uses_scratch(self) -> bool:
@@ -193,6 +204,8 @@ class _ChunkedSegment(Segment):
         size = self._chunk_bytes
         if not self.filters:
             return _read_exactly(file, size)
+        if self.filters == (FLETCHER32,):
+            return np.frombuffer(Fletcher32().decode(_read_exactly(file, size)), np.uint8)
         if self.filters == (BLOSC,):
             return decompress_blosc(_read_exactly(file, chunk.size), size)
         decoded = _ScratchBuffer(scratch) if self._uses_scratch else np.empty(size, np.uint8)
@@ -206,7 +219,8 @@ class _ChunkedSegment(Segment):
         item_size = self.dtype.itemsize
         if SHUFFLE not in self.filters or item_size == 1:
             return decoded[start * item_size : stop * item_size].view(self.dtype)
-        planes = range(0, self._chunk_bytes, self._chunk_bytes // item_size)
+        plane_bytes = self._chunk_bytes // item_size  # any bytes left over were not shuffled
+        planes = range(0, item_size * plane_bytes, plane_bytes)
         values = np.empty(stop - start, f"u{item_size}")
         _unshuffle(tuple(decoded[plane + start : plane + stop] for plane in planes), values)
         return values.view(self.dtype)

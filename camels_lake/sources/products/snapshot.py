@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError, listing
-from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
+from camels_lake.schema.codes import DEFAULT_CODE, Code
+from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES, WIND_MARKER
 from camels_lake.schema.header import Attributes, Header, TableHeader
 from camels_lake.sources.files import (
     FileSet,
@@ -27,12 +29,14 @@ from camels_lake.sources.formats.hdf5 import (
     read_attributes,
 )
 from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segments
+from camels_lake.sources.products.particle_values import ValidRange, valid_range
 
 # These fields are always read: they are needed to sort the rows, and to tell stars from winds.
 REQUIRED_FIELDS = ("Coordinates", WIND_MARKER)
 # In a complete file, none of these fields ends in this many rows of zeros.
 _NONZERO_FIELDS = ("Coordinates", "Masses", "ParticleIDs")
 _TAIL_ROWS = 32
+_GAS, _TRACERS = (PARTICLE_TYPES.index(SPECIES[name]) for name in ("gas", "tracers"))
 
 
 @dataclass
@@ -43,6 +47,7 @@ class SourceColumn:
     dtype: np.dtype
     row_shape: tuple[int, ...]
     attributes: Attributes
+    valid_range: ValidRange | None = None
     rows: int = 0
     stored_bytes: int = 0
     # Each segment comes with the row of the whole column at which its piece starts.
@@ -77,6 +82,11 @@ class SourceSnapshot:
         For each piece, the number of particles of each type.
     other_datasets
         The names of the datasets outside the `PartType*` groups.
+    code
+        The simulation code that wrote the files.
+    absent_tracers
+        The number of tracers that the files' header counts, but that were removed from them.
+        `header` does not count these.
     """
 
     header: Header
@@ -84,6 +94,8 @@ class SourceSnapshot:
     tables: dict[str, SourceTable] = field(default_factory=dict)
     piece_rows: list[tuple[int, ...]] = field(default_factory=list)
     other_datasets: set[str] = field(default_factory=set)
+    code: Code = DEFAULT_CODE
+    absent_tracers: int = 0
 
 
 def find_snapshots(folder: SourceFolder, run: object) -> list[FileSet]:
@@ -113,7 +125,10 @@ def _check_first_piece(files: FileSet, piece: PieceHeader) -> None:
     """Raise `SourceError` if the header lists too many particles, or pieces that are missing."""
     _check_particle_limit(files.paths[0], piece.header)
     # Merging tools leave the old number of pieces in the header.
-    if len(files.paths) > 1 or piece.rows != piece.header.rows:
+    totals = list(piece.header.rows)
+    if not piece.rows[_TRACERS] and _may_have_tracers(piece.code, piece.header):
+        totals[_TRACERS] = 0
+    if len(files.paths) > 1 or list(piece.rows) != totals:
         files.check_pieces(piece.pieces)
 
 
@@ -122,15 +137,16 @@ def read_snapshot(
 ) -> SourceSnapshot:
     """Check a snapshot's files, and return its header and where its fields' values are stored.
 
-    `fields` (None: all) and the `REQUIRED_FIELDS` are described, but not loaded. Missing or
-    inconsistent pieces raise `SourceError`. With `sample`, stop once enough pieces have been seen
-    to estimate the size of the snapshot, and leave out the attributes.
+    The fields that serve `fields` (None: all) and the `REQUIRED_FIELDS` are described, but not
+    loaded. Missing or inconsistent pieces raise `SourceError`. With `sample`, stop once enough
+    pieces have been seen to estimate the size of the snapshot, and leave out the attributes.
     """
     snapshot = None
     for path in files.paths:
         with open_hdf5(path) as file:
             objects = list_objects(path, file)
-            piece = read_snapshot_header(path, file, files.length_unit)
+            names = (name.rpartition("/")[2] for name in objects if name.startswith("PartType"))
+            piece = read_snapshot_header(path, file, files.length_unit, names)
             if snapshot is None:
                 _check_first_piece(files, piece)
                 snapshot = SourceSnapshot(
@@ -140,12 +156,29 @@ def read_snapshot(
                 if is_group and not sample and name not in snapshot.attributes:
                     snapshot.attributes[name] = read_attributes(file[name])
             _check_same_output(path, piece.header, files.paths[0], snapshot.header)
+            if piece.code is not DEFAULT_CODE:  # a piece without gas may not show its code
+                snapshot.code = piece.code
             _add_piece(snapshot, path, file, objects, piece, fields, sample)
         if sample and path != files.paths[-1] and _is_representative(snapshot, len(files.paths)):
             return snapshot
     assert snapshot is not None
+    if _lacks_its_tracers(snapshot):
+        rows = list(snapshot.header.rows)
+        snapshot.absent_tracers, rows[_TRACERS] = rows[_TRACERS], 0
+        snapshot.header = replace(snapshot.header, rows=tuple(rows))
     _check_totals(files, snapshot)
     return snapshot
+
+
+def _may_have_tracers(code: Code, header: Header) -> bool:
+    """Return whether type 3 can be tracers, which follow gas. Otherwise it is matter."""
+    return code.has_tracers and header.rows[_GAS] > 0
+
+
+def _lacks_its_tracers(snapshot: SourceSnapshot) -> bool:
+    """Return whether the header counts tracers, of which the pieces read so far have none."""
+    is_absent = snapshot.header.rows[_TRACERS] > 0 and SPECIES["tracers"] not in snapshot.tables
+    return is_absent and _may_have_tracers(snapshot.code, snapshot.header)
 
 
 def _check_particle_limit(path: Path, header: Header) -> None:
@@ -164,7 +197,9 @@ def _is_representative(sample: SourceSnapshot, piece_count: int) -> bool:
     They must include every particle type, and roughly bear out the header's totals. Wrong totals
     that are far too high would inflate the estimate for a whole job.
     """
-    totals = sample.header.rows
+    totals = list(sample.header.rows)
+    if _lacks_its_tracers(sample):
+        totals[_TRACERS] = 0
     expected = piece_count * np.mean([sum(rows) for rows in sample.piece_rows])
     return len(sample.tables) == np.count_nonzero(totals) and sum(totals) <= 2 * int(expected)
 
@@ -212,25 +247,28 @@ def _add_piece(
         particle_type, _, short_name = name.rpartition("/")
         if particle_type in present:
             present[particle_type].append(short_name)
-        else:
+        elif name.partition("/")[0] not in piece.code.unread_groups:
             snapshot.other_datasets.add(name)
-    snapshot.piece_rows.append(piece.rows)
-    for particle_type, rows in zip(PARTICLE_TYPES, piece.rows, strict=True):
-        if rows and not present[particle_type]:
+    piece_rows = list(piece.rows)
+    if not present[SPECIES["tracers"]] and _may_have_tracers(piece.code, piece.header):
+        piece_rows[_TRACERS] = 0  # if other pieces have tracers, the totals will not agree
+    snapshot.piece_rows.append(tuple(piece_rows))
+    for particle_type, rows in zip(PARTICLE_TYPES, piece_rows, strict=True):
+        names = present[particle_type]
+        if rows and not names:
             raise SourceError(
                 f"{path}: the header lists {rows:,} of {particle_type}, but it has no data."
             )
         if rows:
-            table = snapshot.tables.setdefault(particle_type, SourceTable(present[particle_type]))
-            differing = set(table.fields) ^ set(present[particle_type])
-            mismatched = {name for name in differing if _is_requested(name, fields)}
-            if mismatched:
+            table = snapshot.tables.setdefault(particle_type, SourceTable(names))
+            requested = _requested(snapshot.code, fields, names)
+            if mismatched := requested ^ _requested(snapshot.code, fields, table.fields):
                 raise SourceError(
                     f"{path} and the pieces before it differ in the fields of {particle_type}: "
                     f"{listing(sorted(mismatched))}."
                 )
             table.rows += rows
-        for name in (name for name in present[particle_type] if _is_requested(name, fields)):
+        for name in sorted(_requested(snapshot.code, fields, names), key=names.index):
             dataset = open_dataset(path, file, f"{particle_type}/{name}")
             if len(dataset) != rows:
                 raise SourceError(
@@ -238,16 +276,24 @@ def _add_piece(
                     f"file, but {name} has {len(dataset):,} rows."
                 )
             if rows:
-                _add_dataset(snapshot.tables[particle_type], name, path, dataset, sample)
+                valid = valid_range(snapshot.code.common_name(name), piece.header.box_size)
+                _add_dataset(snapshot.tables[particle_type], name, path, dataset, valid, sample)
 
 
-def _is_requested(name: str, fields: Collection[str] | None) -> bool:
-    """Return whether a field is to be read: it is in `fields` (None: all), or always required."""
-    return fields is None or name in fields or name in REQUIRED_FIELDS
+def _requested(code: Code, fields: Collection[str] | None, source_fields: list[str]) -> set[str]:
+    """Return the fields of one type to read: those for `fields` (None: all), and the required."""
+    if fields is None:
+        return set(source_fields)
+    return code.fields_serving([*fields, *REQUIRED_FIELDS], source_fields)
 
 
 def _add_dataset(
-    table: SourceTable, name: str, path: Path, dataset: HDF5Dataset, sample: bool
+    table: SourceTable,
+    name: str,
+    path: Path,
+    dataset: HDF5Dataset,
+    valid: ValidRange | None,
+    sample: bool,
 ) -> None:
     """Append one piece's segments to the column `name` of `table`, creating the column if need be.
 
@@ -259,7 +305,7 @@ def _add_dataset(
     label = dataset.name
     if name not in table.columns:
         attributes = {} if sample else read_attributes(dataset)
-        table.columns[name] = SourceColumn(label, dtype, row_shape, attributes)
+        table.columns[name] = SourceColumn(label, dtype, row_shape, attributes, valid)
     column = table.columns[name]
     if (dtype, row_shape) != (column.dtype, column.row_shape):
         raise SourceError(

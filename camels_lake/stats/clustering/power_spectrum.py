@@ -19,6 +19,7 @@ from camels_lake.kernels.spectra.spectrum import SpectrumEstimator
 from camels_lake.kernels.spectra.windows import ORDERS
 from camels_lake.results import Result, statistic
 from camels_lake.runtime.devices import Device
+from camels_lake.schema.codes import COMMON_NAMES
 from camels_lake.schema.fields import FIELDS
 from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
 from camels_lake.schema.products import SNAPSHOT
@@ -292,7 +293,7 @@ def _check_weight_is_extensive(weight: str) -> None:
 
     Cells differ in size a billionfold, so a sum of their densities has no physical meaning.
     """
-    factors = split_product(weight)
+    factors = [COMMON_NAMES.get(name, name) for name in split_product(weight)]
     quantities = {FIELDS[name].quantity if name in FIELDS else None for name in factors}
     is_density = quantities & _DENSITY_QUANTITIES or "Overdensity" in factors
     if is_density and not quantities & {"mass", "volume", None}:

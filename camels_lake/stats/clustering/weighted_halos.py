@@ -47,7 +47,7 @@ class WeightedHalos(NamedTuple):
         position_field, velocity_field = CATALOG_KINDS[self.kind].motion_fields
         positions = catalog.read(position_field, rows).astype(np.float64)
         if redshift_space:
-            rate = box.a * hubble_rate(box.a, box.cosmology("Omega0"))
+            rate = box.a * hubble_rate(box.a, box.cosmology("Omega0"), box.cosmology("OmegaLambda"))
             positions[:, 2] += catalog.read(f"{velocity_field}[z]", rows).astype(np.float64) / rate
         slab_numbers = np.empty(len(rows), np.uint32)
         if find_cells(positions, box.size, (slabs, 1, 1), slab_numbers) >= 0:

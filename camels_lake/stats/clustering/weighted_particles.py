@@ -17,6 +17,7 @@ from camels_lake.kernels.spectra.paint import ParticleStream, WeightedPoints
 from camels_lake.runtime.devices import Device
 from camels_lake.runtime.threads import thread_map
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES
+from camels_lake.schema.header import omega_lambda_of
 from camels_lake.stats.clustering.weighted_halos import WeightedHalos, check_weights_have_mean
 from camels_lake.stats.species import component_names
 
@@ -114,10 +115,11 @@ def _block_reader(
 
 def _redshift_space_positions(particles: Particles) -> ParticleField:
     """Return the positions that a distant observer on the z axis infers, in code units."""
-    frame, omega_matter = particles.header.frame, particles.header.cosmology["Omega0"]
-    velocity_scale = QUANTITIES["velocity"].scale("comoving", frame)
+    frame, cosmology = particles.header.frame, particles.header.cosmology
+    velocity_scale = particles.quantity("Velocities").scale("comoving", frame)
     length_scale = QUANTITIES["length"].scale("comoving", frame)
-    factor = velocity_scale / (frame.a * hubble_rate(frame.a, omega_matter) * length_scale)
+    rate = hubble_rate(frame.a, cosmology["Omega0"], omega_lambda_of(cosmology))
+    factor = velocity_scale / (frame.a * rate * length_scale)
 
     def displace(positions: np.ndarray, velocities: np.ndarray) -> np.ndarray:
         """Return the positions in float64, each moved along z by its peculiar velocity.

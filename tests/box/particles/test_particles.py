@@ -30,7 +30,7 @@ DATA = random_particles(gas=60, dm=80, tracers=30, stars=20, bh=2)
 # The physical value, in Mpc, Msun, km/s, yr and G, is stored * factor * a^p * h^q.
 KPC, MASS, GAUSS = 1e-3, 1e10, 2.6019e-6
 SCALINGS = {
-    "Coordinates SubfindHsml BirthPos BH_Hsml SmoothingLength": (KPC, 1, -1),
+    "Coordinates CenterOfMass SubfindHsml BirthPos BH_Hsml SmoothingLength": (KPC, 1, -1),
     "Velocities BirthVel": (1, 0.5, 0),
     "Masses GFM_WindHostHaloMass GFM_InitialMass BH_Mass BH_HostHaloMass": (MASS, 0, -1),
     "BH_CumMassGrowth_QM BH_CumMassGrowth_RM": (MASS, 0, -1),
