@@ -99,7 +99,8 @@ def write_archive(
     products
         Any of `snapshot`, `subfind`, `sublink`, `sublink_gal`, `rockstar`, `consistent_trees`,
         `sfr`, `photometry`, `pk`, `cmd` and `cmd_grids`. The default is all that the release has
-        for the set, but the last four. The `cmd` maps show z = 0, and `cmd_grids` has Mgas, Mcdm
+        for the set, but the last four. Only subhalos with over 10 stars have `photometry`, which
+        takes about 16 `particles`. The `cmd` maps show z = 0, and `cmd_grids` has Mgas, Mcdm
         and Mtot at z = 0, 0.5, 1, 1.5 and 2. Both have one pixel per particle spacing, and are
         written only for sets whose `runs` count up from 0 without a gap.
     pieces

@@ -36,15 +36,13 @@ def write_photometry(
     Luminosities are in erg/s/Hz, and fluxes in erg/s/cm^2/Hz. The intrinsic BC03 luminosities in
     the SDSS bands are those of the catalog's AB magnitudes. An output without subhalos is left out.
     """
-    # Coarse boxes accept fewer stars, or they would have next to no galaxies.
-    min_stars = min(_MIN_STARS, lattice.side // 16)
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w", locking=False) as file:
         for number, catalog in catalogs.items():
             if not (subhalos := catalog.subhalos):
                 continue
             has_stars = subhalos["SubhaloMassType"][:, 4] > 0  # Winds are counted but not weighed.
-            rows = np.flatnonzero(has_stars & (subhalos["SubhaloLenType"][:, 4] > min_stars))
+            rows = np.flatnonzero(has_stars & (subhalos["SubhaloLenType"][:, 4] > _MIN_STARS))
             group = file.create_group(f"snap_{number:03}")
             group["SubhaloIndex"] = rows
             magnitudes = subhalos["SubhaloStellarPhotometrics"][rows].astype(np.float64)
