@@ -21,7 +21,7 @@ _FURTHER_RUNS = {
 }
 
 
-def write_release(root: str | os.PathLike[str], *, particles: int = 10, seed: int = 0) -> None:
+def write_release(root: str | os.PathLike[str], *, particles: int = 14, seed: int = 0) -> None:
     """Write a synthetic miniature of the whole public release, to try an ingestion on.
 
     It has a few runs of every set of IllustrisTNG, SIMBA, Astrid and Swift-EAGLE, a base and a

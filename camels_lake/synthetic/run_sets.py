@@ -59,8 +59,8 @@ _TNG_35 = tuple(
     for name, parameter in PARAMETERS.items()
 )
 _TNG_28 = _TNG_35[:28]
-SIX_COLUMNS, _WIDER_SIX = _six_columns(2), _six_columns(4)
-_ASTRID_7 = (*_WIDER_SIX, TableColumn("Omega_b", 0.049, 0.01, 0.09, scales="OmegaBaryon"))
+SIX_COLUMNS, _ASTRID_6 = _six_columns(2), _six_columns(4)
+_ASTRID_7 = (*_ASTRID_6, TableColumn("Omega_b", 0.049, 0.01, 0.09, scales="OmegaBaryon"))
 _SIMBA_28 = (
     *_TNG_35[:2],
     _by_factor("GALSF_SUBGRID_DAA_LOADFACTOR", 1, 4, "WindEnergyIn1e51erg"),
@@ -176,14 +176,14 @@ RUN_SETS = (
     RunSet(SIMBA, "L25n256", "EX", SIX_COLUMNS, 13560),
     RunSet(SIMBA, "L25n256", "BE", SIX_COLUMNS, 67),
     RunSet(ASTRID, "L25n256", "SB7", _ASTRID_7, 12000),
-    RunSet(ASTRID, "L25n256", "LH", _WIDER_SIX, 10000),
-    RunSet(ASTRID, "L25n256", "CV", _WIDER_SIX, 1),
+    RunSet(ASTRID, "L25n256", "LH", _ASTRID_6, 10000),
+    RunSet(ASTRID, "L25n256", "CV", _ASTRID_6, 1),
     RunSet(ASTRID, "L25n256", "1P", _ASTRID_7, 67),
-    RunSet(ASTRID, "L25n256", "EX", _WIDER_SIX, 13560),
-    RunSet(ASTRID, "L25n256", "BE", _WIDER_SIX, 67),
-    RunSet(EAGLE, "L25n256", "LH", _WIDER_SIX, 30000),
-    RunSet(EAGLE, "L25n256", "CV", _WIDER_SIX, 1),
-    RunSet(EAGLE, "L25n256", "1P", _WIDER_SIX, 67),
+    RunSet(ASTRID, "L25n256", "EX", _ASTRID_6, 13560),
+    RunSet(ASTRID, "L25n256", "BE", _ASTRID_6, 67),
+    RunSet(EAGLE, "L25n256", "LH", SIX_COLUMNS, 30000),
+    RunSet(EAGLE, "L25n256", "CV", SIX_COLUMNS, 1),
+    RunSet(EAGLE, "L25n256", "1P", SIX_COLUMNS, 67),
     RunSet(SAM, "L100n640", "LH", _SAM_5, 40000, _SAM_OUTPUTS),
     RunSet(SAM, "L100n640", "CV", _SAM_5, 1, _SAM_OUTPUTS),
 )

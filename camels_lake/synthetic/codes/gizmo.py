@@ -78,8 +78,8 @@ def _metallicity_columns(block: BaryonParticles) -> np.ndarray:
 
 
 def _has_dust(gas: GasParticles) -> np.ndarray:
-    """Return whether each particle carries dust, which only the gas in groups does."""
-    return gas.fate >= Fate.HOT
+    """Return whether each particle carries dust, which only enriched gas in groups does."""
+    return (gas.fate >= Fate.HOT) & (gas.metallicity > 0)
 
 
 def _hydrogen(gas: GasParticles) -> np.ndarray:

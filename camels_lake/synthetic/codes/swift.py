@@ -184,12 +184,14 @@ def _write_dataset(group: h5py.Group, name: str, column: np.ndarray, a: float) -
     powers = dict(zip(_UNITS, [*unit_powers, 0], strict=True))
     to_cgs = math.prod(_UNITS[unit] ** power for unit, power in powers.items())
     exponents = {"a-scale": a_power, "h-scale": 0, **powers}
+    factors = [f"{symbol}^{power}" for symbol, power in {"a": a_power, **powers}.items() if power]
     attributes = {
         **{f"{symbol} exponent": np.float32(power) for symbol, power in exponents.items()},
         "Conversion factor to CGS (not including cosmological corrections)": to_cgs,
         "Conversion factor to physical CGS (including cosmological corrections)": (
             to_cgs * a**a_power
         ),
+        "Expression for physical CGS units": " ".join(factors),
         "Description": f"Synthetic {name}",
         "Lossy compression filter": "None",
         "Value stored as physical": np.uint8(name in _STORED_AS_PHYSICAL),
