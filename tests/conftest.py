@@ -1,5 +1,7 @@
 """What every test shares."""
 
+import errno
+import os
 import tempfile
 from pathlib import Path
 
@@ -38,6 +40,17 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("../shared/data is absent")
     return folder
+
+
+@pytest.fixture(params=["ENOSYS", "ENOLCK", "EOPNOTSUPP"])
+def without_flock(request, monkeypatch):
+    """Make every lock fail, in each of the ways in which file systems without locks do."""
+    code = getattr(errno, request.param)
+
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
 
 
 @pytest.fixture

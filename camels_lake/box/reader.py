@@ -5,13 +5,15 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import cast
 
+import numpy as np
+
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS, DerivedField, UserFields
 from camels_lake.box.physics import HYDROGEN_TABLES
 from camels_lake.errors import MissingDataError, SourceError
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import io_map
 from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
-from camels_lake.schema.halos import halo_quantity
+from camels_lake.schema.halos import MOST_BOUND_ID, SUBHALO_COUNT, halo_quantity
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.schema.outputs import log_distance
 from camels_lake.schema.products import (
@@ -42,6 +44,7 @@ from camels_lake.store.stored_products import (
     data_folder_path,
     product_label,
 )
+from camels_lake.store.tables.packed_tables import PackedField
 from camels_lake.store.tables.table_reader import PackedTableReader
 
 Dependencies = dict[str, str]  # the fingerprint of each input that was read, by name
@@ -83,6 +86,19 @@ def _quantity_fingerprint(field: str) -> str:
     If a field's unit is corrected, this outdates the results that were computed with the old one.
     """
     return fingerprint(halo_quantity(field))[:8]
+
+
+def is_fof_only(catalog: TableContents) -> bool:
+    """Return whether a Subfind product has groups, but comes from a run of FoF without Subfind."""
+    groups, subhalos = catalog.tables["Group"], catalog.tables["Subhalo"]
+    return not subhalos.rows and groups.rows > 0 and SUBHALO_COUNT not in groups.fields
+
+
+def _may_have_negative_ids(field: PackedField) -> bool:
+    """Return whether a field of IDs is int32, and its bounds do not rule out negative values."""
+    if np.dtype(field.dtype) != np.int32:
+        return False
+    return not field.bounds or bool(np.frombuffer(field.bounds, np.int32).min() < 0)
 
 
 class BoxReader:
@@ -424,9 +440,13 @@ class BoxReader:
         fields = manifest.tables[table].fields if table in manifest.tables else {}
         if not field:
             return fingerprint(list(fields))
+        # Release 0.1.0 took an FoF-only catalog for one without galaxies, and misread signed IDs.
+        # Only for such catalogs do the fingerprints differ from its own.
         if field not in fields:
-            return "absent"
-        return fields[field].fingerprint + _quantity_fingerprint(field)
+            return "not searched" if table == "Subhalo" and is_fof_only(manifest) else "absent"
+        is_signed = field == MOST_BOUND_ID and _may_have_negative_ids(fields[field])
+        suffix = "unsigned" if is_signed else ""
+        return fields[field].fingerprint + _quantity_fingerprint(field) + suffix
 
     def stored_bytes(self, name: str) -> int:
         """Return the compressed size in bytes of the input `name` if it is a column, or else 0.

@@ -7,9 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import dask
 import xarray as xr
 
 from camels_lake.errors import ResourceError, StorageError, UsageError, byte_size
+from camels_lake.runtime.file_locks import supports_locks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -101,7 +103,18 @@ def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) 
         if is_zarr:
             dataset.to_zarr(draft, consolidated=False)
         else:
-            dataset.to_netcdf(draft, engine="h5netcdf")
+            _write_netcdf(dataset, draft)
+
+
+def _write_netcdf(dataset: xr.Dataset, path: Path) -> None:
+    """Write a Dataset to a new netCDF file, also on a file system without locks."""
+    if supports_locks(path.parent):
+        dataset.to_netcdf(path, engine="h5netcdf")
+        return
+    # HDF5 locks a file that it opens itself, and xarray has no option to prevent that. An open
+    # file cannot be sent to a cluster's workers, so this process computes whatever is lazy.
+    with path.open("w+b") as file, dask.config.set(scheduler="threads"):
+        dataset.to_netcdf(file, engine="h5netcdf")
 
 
 def save_figure(figure: "Figure", path: Path, overwrite: bool, dpi: int = 150) -> None:

@@ -4,7 +4,8 @@ Numba's own cache (`cache=True`) is not enough. It misses a change to a helper i
 processes that write its index at the same time corrupt it, and a full disk makes it raise. Its
 supported settings, `NUMBA_CACHE_DIR` and `NUMBA_CACHE_LOCATOR_CLASSES`, would also redirect the
 user's own functions, and its compile events neither enclose the writing of the cache nor can catch
-its errors. So each kernel gets a subclass of Numba's cache, and nothing of Numba's is changed.
+its errors. So each kernel gets a subclass of Numba's cache, and nothing of Numba's is changed. Ours
+has no index, and so needs no locks, which the file systems of some clusters lack.
 
 This is the only module that uses Numba's private interfaces: the classes of `numba.core.caching`,
 a dispatcher's `_cache`, and the option `_nrt`. tests/runtime/test_compiling.py fails if one of them
@@ -12,15 +13,15 @@ changes.
 """
 
 import hashlib
-import os
+import pickle
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from filelock import FileLock
 from numba.core import caching
 
 from camels_lake.runtime.environment import cache_folder
@@ -30,9 +31,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 _KERNEL_SOURCES = Path(__file__).parents[1] / "kernels"
 # Sums may be reordered and fused, but NaN and infinity keep their meaning.
 _RELAXED_ARITHMETIC = {"reassoc", "contract", "nsz"}
-_LOCK_TIMEOUT = 300  # seconds; the process that has the lock may be suspended
-
-_unusable_folders: set[Path] = set()  # cache folders in which this process has met an OSError
 
 
 def kernel(function: F) -> F:
@@ -57,8 +55,8 @@ def inline(function: F) -> F:
 def _compile_with_cache(function: F, fastmath: set[str] | bool) -> F:
     """Return a Numba dispatcher for a function, which uses the kernel cache if there is one."""
     dispatcher: Any = numba.njit(nogil=True, error_model="numpy", fastmath=fastmath)(function)
-    if (folder := kernel_cache_folder()) is not None:
-        dispatcher._cache = _KernelCache(function, folder)
+    if kernel_cache_folder() is not None:
+        dispatcher._cache = _KernelCache(function)
     return cast(F, dispatcher)
 
 
@@ -78,12 +76,6 @@ def kernel_cache_folder() -> Path | None:
     except OSError:
         return None
     return folder
-
-
-@cache
-def _folder_lock(folder: Path, process_id: int) -> FileLock:
-    """Return one process's lock on a cache folder. A forked process may not use its parent's."""
-    return FileLock(folder / "lock", timeout=_LOCK_TIMEOUT)
 
 
 class _KernelLocator(caching.UserProvidedCacheLocator):
@@ -120,33 +112,42 @@ class _KernelCacheImpl(caching.CompileResultCacheImpl):
         return self._kernel_locator
 
 
+class _SignatureFiles(caching.IndexDataCacheFile):
+    """One kernel's compiled code, in a file for each signature that is named after its cache key.
+
+    Numba writes a file under a temporary name and then renames it, so processes that save at the
+    same time need no lock: whichever comes last leaves a whole file, with the same code.
+    """
+
+    def _file_name(self, key: Any) -> str:
+        """Return the name of the file for a key: the signature, the CPU and the function's code."""
+        return self._data_name(int(hashlib.sha256(repr(key).encode()).hexdigest()[:15], 16))
+
+    def load(self, key: Any) -> Any:
+        """Return what was saved for a key, or None if it is absent, damaged or out of date."""
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            source_stamp, saved_key, data = self._load_data(self._file_name(key))
+            if (source_stamp, saved_key) == (self._source_stamp, key):
+                return data
+        return None
+
+    def save(self, key: Any, data: Any) -> None:
+        """Write the compiled code for a key, with the version of the source file that it is of."""
+        self._save_data(self._file_name(key), (self._source_stamp, key, data))
+
+
 class _KernelCache(caching.FunctionCache):
-    """One kernel's cache, which processes use in turn, and whose failure only costs compiling."""
+    """One kernel's cache, which processes share, and whose failure only costs compiling."""
 
     _impl_class = _KernelCacheImpl
 
-    def __init__(self, function: Any, folder: Path) -> None:
+    def __init__(self, function: Any) -> None:
+        """Make Numba's cache of a function, with `_SignatureFiles` in place of its index."""
         super().__init__(function)
-        self._folder = folder
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        """Return the compiled kernel for a signature, or None if it has to be compiled."""
-        return self._with_lock(super().load_overload, sig, target_context)
+        source_stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _SignatureFiles(self.cache_path, self._impl.filename_base, source_stamp)
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        """Write the compiled kernel for a signature to the cache, if possible."""
-        self._with_lock(super().save_overload, sig, data)
-
-    def _with_lock(self, access: Callable[..., Any], *arguments: Any) -> Any:
-        """Return `access(*arguments)` under the folder's lock, or None if the folder is unusable.
-
-        After a full quota, or on a file system without locks, this process stops using the folder.
-        """
-        if self._folder in _unusable_folders:
-            return None
-        try:
-            with _folder_lock(self._folder, os.getpid()):
-                return access(*arguments)
-        except OSError:
-            _unusable_folders.add(self._folder)
-            return None
+        """Write the compiled kernel for a signature to the cache, unless the disk refuses it."""
+        with suppress(OSError):
+            super().save_overload(sig, data)

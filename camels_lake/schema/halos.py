@@ -10,17 +10,25 @@ from camels_lake.schema import load_toml
 from camels_lake.schema.fields import QUANTITIES, UNKNOWN_QUANTITY, FieldSpec, Quantity
 
 
-class Components(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Components(NamedTuple):
     """The second axis of a field with several components: its dimension name and its labels."""
 
     dimension: str
     names: list[str]
 
 
+class ComponentNames(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What the components of one kind of field are called, for each width that codes give it."""
+
+    dimension: str
+    names: list[list[str]]
+    any_width: bool = False  # a field may have only the first components, and the rest are zero
+
+
 class _SubfindFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The contents of `catalogs/subfind.toml`."""
 
-    components: dict[str, Components]
+    components: dict[str, ComponentNames]
     Group: dict[str, FieldSpec]
     Subhalo: dict[str, FieldSpec]
 
@@ -59,6 +67,8 @@ CATALOG_KINDS = {
 }
 HALO_KINDS = {name: kind for name, kind in CATALOG_KINDS.items() if kind.motion_fields}
 HALO_FIELDS = _SUBFIND.Group | _SUBFIND.Subhalo | _ROCKSTAR.fields | _ROCKSTAR.particles
+MOST_BOUND_ID = "SubhaloIDMostbound"
+SUBHALO_COUNT = "GroupNsubs"  # only a catalog on which Subfind was run has it
 ROCKSTAR_VECTORS = _ROCKSTAR.vectors
 ROCKSTAR_FIELDS = _ROCKSTAR.fields
 _SPELLINGS = {
@@ -78,9 +88,20 @@ def halo_quantity(field: str) -> Quantity:
 
 
 @cache
+def component_names(field: str) -> ComponentNames:
+    """Return the names that a catalog field's components can have, which may be none."""
+    for ending, known in _SUBFIND.components.items():
+        if re.search(f"({ending})$", field):
+            return known
+    return ComponentNames(f"{field}_component", [])
+
+
+@cache
 def components_of(field: str, width: int) -> Components:
     """Return the dimension name and labels for a catalog field that has `width` components."""
-    for ending, components in _SUBFIND.components.items():
-        if len(components.names) == width and re.search(f"({ending})$", field):
-            return components
+    known = component_names(field)
+    for names in known.names:
+        if known.any_width or len(names) == width:
+            further = (f"{known.dimension}{index}" for index in range(len(names), width))
+            return Components(known.dimension, [*names[:width], *further])
     return Components(f"{field}_component", [str(index) for index in range(width)])

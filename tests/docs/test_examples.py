@@ -29,7 +29,7 @@ def test_the_first_pages_on_a_machine_that_has_compiled_and_cached_nothing(tmp_p
     unrepeated = {block.code: block for page in FIRST for block in runnable(page)}
     printed = follow(list(unrepeated.values()), tmp_path, environment=home)
     assert "SB35_0" in printed
-    assert list(tmp_path.glob("home/camels_lake/kernels/**/*.nbi"))
+    assert list(tmp_path.glob("home/camels_lake/kernels/**/*.nbc"))
     for picture in ("demo/maps.png", "suppression.png", "pk.png", "gas.png", "composite.png"):
         assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
 

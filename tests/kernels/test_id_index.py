@@ -18,5 +18,23 @@ def test_each_id_is_found_where_a_dict_has_it(least, spread):
     assert IdIndex(np.array([*ids, ids[9]], np.uint64)).duplicate == ids[9]
 
 
+def test_ids_are_compared_whatever_their_sign_or_width():
+    ids = np.array([5, 2**31, 2**32 - 1], np.uint32)
+    forms = [ids, ids.view("i4"), ids.astype("i8"), ids.astype("u8")]
+    for listed in forms:
+        assert [IdIndex(listed).find(form).tolist() for form in forms] == [[0, 1, 2]] * 4
+    longer = ids + np.uint64(2**56)
+    assert IdIndex(ids).find(longer).tolist() == [ABSENT] * 3
+    assert IdIndex(ids, low_words=True).find(longer).tolist() == [0, 1, 2]
+
+
+def test_claims_show_the_repeated_and_the_absent_ids():
+    index = IdIndex(np.array([1, 2, 3, 2, 4, 4, 5]))
+    for ids in ([1, 2, 9], [3] * 256):
+        index.claim(index.find(np.array(ids)))
+    assert index.repeated_ids().tolist() == [2, 3]
+    assert index.unclaimed().tolist() == [4, 5, 6]
+
+
 def test_nothing_is_found_among_no_ids():
     assert IdIndex(np.empty(0, np.uint64)).find(np.arange(3)).tolist() == [ABSENT] * 3

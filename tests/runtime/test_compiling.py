@@ -10,11 +10,9 @@ import subprocess
 import sys
 from unittest import mock
 
-import filelock
 import numba
 import numpy as np
 import pytest
-from numba.core.caching import IndexDataCacheFile
 
 from camels_lake.runtime import compiling
 
@@ -30,15 +28,34 @@ def double(number):
     return 2 * number
 
 
-@pytest.mark.parametrize(
-    ("call", "code"),
-    [("numba.core.caching.IndexDataCacheFile.save", errno.EDQUOT), ("fcntl.flock", errno.ENOLCK)],
-)
-def test_a_full_quota_or_a_lack_of_locks_only_costs_the_cache(cache_folder, call, code):
-    with mock.patch(call, side_effect=OSError(code, os.strerror(code))):
-        compiled = compiling.kernel(double)
-        assert (compiled(2), compiled(1.5)) == (4, 3)
-    assert cache_folder in compiling._unusable_folders
+def cache_hits():
+    """Call a new copy of a kernel with two signatures, and return how many the cache had."""
+    compiled = compiling.kernel(double)
+    assert (compiled(2), compiled(1.5)) == (4, 3)
+    return compiled.stats.cache_hits.total()
+
+
+def test_a_full_quota_only_costs_the_cache(cache_folder):
+    with mock.patch("os.replace", side_effect=OSError(errno.EDQUOT, "Disk quota exceeded")):
+        assert (cache_hits(), cache_hits()) == (0, 0)
+    assert not [path for path in cache_folder.rglob("*") if path.is_file()]
+
+
+def test_kernels_are_cached_without_locks(cache_folder, without_flock):
+    assert (cache_hits(), cache_hits()) == (0, 2)
+
+
+@pytest.mark.parametrize("size", [0, 100])
+def test_a_file_that_a_crash_cut_short_is_replaced(cache_folder, size):
+    cache_hits()
+    os.truncate(next(cache_folder.rglob("*.nbc")), size)
+    assert (cache_hits(), cache_hits()) == (1, 2)
+
+
+def test_code_from_another_version_of_the_source_file_is_not_used(cache_folder, monkeypatch):
+    cache_hits()
+    monkeypatch.setattr(compiling._KernelLocator, "get_source_stamp", lambda self: "edited")
+    assert (cache_hits(), cache_hits()) == (0, 2)
 
 
 def test_a_kernel_runs_where_no_cache_folder_can_be_made(tmp_path, monkeypatch):
@@ -59,25 +76,8 @@ def test_a_kernel_is_cached_in_its_own_folder_whatever_the_users_settings(
     first, second = compiling.kernel(double), compiling.kernel(double)
     assert first(2) == second(2) == 4
     assert (first.stats.cache_hits.total(), second.stats.cache_hits.total()) == (0, 1)
-    assert list(cache_folder.rglob("*.nbi")) and not list(users_folder.rglob("*.nbi"))
+    assert list(cache_folder.rglob("*.nbc")) and not list(users_folder.rglob("*.nbc"))
     assert numba.njit(cache=True)(double).stats.cache_path.startswith(str(users_folder))
-
-
-def test_the_cache_is_read_and_written_only_under_the_lock(cache_folder, monkeypatch):
-    locked_during = []
-
-    def record_lock(name):
-        def access(*_):
-            with pytest.raises(filelock.Timeout):
-                filelock.FileLock(cache_folder / "lock").acquire(blocking=False)
-            locked_during.append(name)
-
-        monkeypatch.setattr(IndexDataCacheFile, name, access)
-
-    record_lock("load")
-    record_lock("save")
-    assert compiling.kernel(double)(2) == 4
-    assert locked_during == ["load", "save"]
 
 
 def test_processes_that_compile_at_once_all_leave_their_signature_in_the_cache(tmp_path):

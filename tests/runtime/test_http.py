@@ -260,6 +260,15 @@ def test_what_a_killed_download_left_is_cleared(server, lake_root, tmp_path):
     assert list(left.parent.iterdir()) == [mine]
 
 
+def test_without_locks_a_download_works_and_spares_the_others(
+    server, lake_root, tmp_path, without_flock
+):
+    other = tmp_path / "scratch" / f"download-{socket.gethostname()}-{'0' * 12}"
+    other.mkdir(parents=True)
+    assert cl.ingest(server.url, lake_root, scratch=other.parent, **ONE_SNAPSHOT).done
+    assert [path for path in other.parent.iterdir() if path.is_dir()] == [other]
+
+
 def test_verify_and_repair_from_a_url(server, lake_root):
     cl.ingest(server.url, lake_root, **ONE_SNAPSHOT)
     next(p for p in lake_root.rglob("*") if p.is_file() and "Velocities/c" in str(p)).unlink()

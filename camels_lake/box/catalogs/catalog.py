@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,14 +14,16 @@ from camels_lake.box.catalogs.columns import (
     CatalogColumn,
     ScaledColumnReader,
     as_signed,
-    column_label,
+    column_labels,
+    component_column,
+    could_have_component,
     id_converter,
     split_component,
     stack_components,
     with_gaps,
 )
 from camels_lake.box.field_names import BOX_ATTRS, Fields, field_list
-from camels_lake.box.reader import BoxReader, open_manifests
+from camels_lake.box.reader import BoxReader, is_fof_only, open_manifests
 from camels_lake.errors import (
     MissingDataError,
     SourceError,
@@ -36,7 +38,6 @@ from camels_lake.schema.halos import (
     CATALOG_KINDS,
     HALO_FIELDS,
     ROCKSTAR_VECTORS,
-    components_of,
     halo_quantity,
 )
 from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
@@ -278,12 +279,8 @@ class Catalog:
             linked_kind, _ = _LINKS[self.kind]
             if name.partition("[")[0] in CATALOG_KINDS[linked_kind].fields:
                 return self._linked_column(name)
-        if split := split_component(name, lambda field: self.column(field).row_shape):
-            field, index = split
-            if self._has_field(field):
-                return self._stored_column(field, index)
-            column = self.column(field)
-            return replace(column, read=lambda rows: column.read(rows)[:, index], row_shape=())
+        if split := split_component(name):
+            return self._component_column(*split)
         available = [*(self._fields or self._standard_fields)]
         if self.product == "rockstar":  # its versions disagree on letter case
             for spelling in available:
@@ -294,6 +291,35 @@ class Catalog:
         raise UsageError(
             unknown_name(f"field of {self.kind}", name, [*available, *KNOWN_PARAMETERS])
         )
+
+    def _component_column(self, field: str, component: str) -> CatalogColumn:
+        """Return the column of one component of a field. Raise a UsageError if it has none such."""
+        whole, is_own = self.column(field), self._has_field(field)
+        if is_own and field not in self._fields and could_have_component(field, component):
+            # Without rows, nothing shows which elements the run's other catalogs have.
+            return self._stored_column(field, 0)
+        try:
+            return component_column(
+                whole, component, partial(self._stored_column, field) if is_own else None
+            )
+        except UsageError as error:
+            raise UsageError(f"{self._reader.label}: {error}") from None
+
+    def check_searched(self) -> None:
+        """Raise a MissingDataError if this is the subhalos of a run of FoF without Subfind.
+
+        Such a table is empty, although the box may be full of galaxies.
+
+        :meta private:
+        """
+        if self.kind != "subhalos" or self.rows:
+            return
+        for box in self._readers:
+            if is_fof_only(box.table_manifest(self.product)):
+                raise MissingDataError(
+                    f"{box.label} has a catalog of FoF groups alone, so its subhalos are unknown. "
+                    'Use the fields of "halos", or ingest a catalog on which Subfind was run.'
+                )
 
     def _distinct_frames(self) -> tuple[list[Frame], list[int]]:
         """Return the boxes' distinct frames (a, h and code units), and the index of each box's."""
@@ -371,8 +397,6 @@ class Catalog:
                 else read.converted(extremes, stack.layout.expand_to_chunks)
             )
 
-        if component is not None:
-            long_name += f" ({components_of(name, self._fields[name].width).names[component]})"
         return CatalogColumn(name, read, reader.row_shape, units, long_name, bounds)
 
     def row_numbers(self, rows: RowSelection) -> np.ndarray:
@@ -475,6 +499,7 @@ class Catalog:
         """Return a column that gives each subhalo its host's field, or each halo its central's."""
         linked = self.linked_catalog()
         column = linked.column(name)
+        linked.check_searched()
 
         def read_hosts(rows: RowSelection) -> np.ndarray:
             """Read the field of the host halo of each subhalo at `rows`."""
@@ -489,8 +514,9 @@ class Catalog:
 
         read = read_centrals if self.kind == "halos" else read_hosts
         relation = "central" if self.kind == "halos" else "host"
+        long_name = f"{relation}'s {column.long_name}"
         return CatalogColumn(
-            column.name, read, column.row_shape, column.units, f"{relation}'s {column.long_name}"
+            column.name, read, column.row_shape, column.units, long_name, component=column.component
         )
 
     def read_dataset(self, fields: Fields, rows: RowSelection) -> "xr.Dataset":
@@ -511,8 +537,7 @@ class Catalog:
         memory.check(
             _MIN_VALUE_BYTES * value_count, f"Reading {self.kind} of {reader.label}", advice
         )
-        for name in names:
-            label = column_label(self.column(name))
+        for name, label in column_labels({name: self.column(name) for name in names}).items():
             variables[name] = xr.Variable(label.dims, self.read(name, rows), label.attrs)
             coords |= label.coords
         h = run_constant(reader, "h")

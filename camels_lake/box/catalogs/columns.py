@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from camels_lake.errors import UsageError, listing
 from camels_lake.schema.fields import Units, apply_scale
-from camels_lake.schema.halos import components_of
+from camels_lake.schema.halos import MOST_BOUND_ID, component_names, components_of
 from camels_lake.schema.products import ROW
 from camels_lake.store.tables.row_layout import RowSelection
 from camels_lake.store.tables.table_stack import FieldReader
@@ -49,6 +49,8 @@ class CatalogColumn:
     bounds : callable
         A function that returns the least and greatest value in each stored chunk, over
         (2, chunk), or None if those are not known.
+    component : str
+        The name of the component, such as "stars", if the column is one of a field's.
 
     Examples
     --------
@@ -65,6 +67,7 @@ class CatalogColumn:
     units: str = "1"
     long_name: str = ""
     bounds: Callable[[], np.ndarray | None] = _no_bounds
+    component: str = ""
 
     @property
     def attrs(self) -> dict[str, str]:
@@ -113,37 +116,75 @@ class ColumnLabel(NamedTuple):
     coords: dict[str, list[str]]
 
 
-def column_label(column: CatalogColumn, leading_dims: tuple[str, ...] = (ROW,)) -> ColumnLabel:
-    """Return a column's label, whose dimensions are `leading_dims` and then its components'."""
-    if len(column.row_shape) != 1:
-        extra = (f"{column.name}_component{axis}" for axis in range(len(column.row_shape)))
-        return ColumnLabel((*leading_dims, *extra), column.attrs, {})
-    components = components_of(column.name, column.row_shape[0])
-    return ColumnLabel(
-        (*leading_dims, components.dimension),
-        column.attrs,
-        {components.dimension: components.names},
-    )
+def column_labels(
+    columns: dict[str, CatalogColumn], leading_dims: tuple[str, ...] = (ROW,)
+) -> dict[str, ColumnLabel]:
+    """Return the labels of a Dataset's columns, over `leading_dims` and then their components.
 
-
-def split_component(
-    name: str, row_shape_of: Callable[[str], tuple[int, ...]]
-) -> tuple[str, int] | None:
-    """Split a name such as `SubhaloMassType[stars]` into the field and the component's index.
-
-    Returns None if the name has no component. `row_shape_of` gives the shape of a field's rows.
-    Raises a UsageError if the field has no such component.
+    A column whose components differ from an earlier one's of that dimension gets its own.
     """
-    if not (match := _COMPONENT.fullmatch(name)):
-        return None
-    field, component, shape = match["name"], match["part"], row_shape_of(match["name"])
-    names = components_of(field, shape[0]).names if len(shape) == 1 else []
+    labels: dict[str, ColumnLabel] = {}
+    names_along: dict[str, list[str]] = {}
+    for key, column in columns.items():
+        if len(column.row_shape) != 1:
+            extra = (f"{column.name}_component{axis}" for axis in range(len(column.row_shape)))
+            labels[key] = ColumnLabel((*leading_dims, *extra), column.attrs, {})
+            continue
+        dimension, names = components_of(column.name, column.row_shape[0])
+        if names_along.setdefault(dimension, names) != names:
+            dimension = f"{column.name}_component"
+        labels[key] = ColumnLabel((*leading_dims, dimension), column.attrs, {dimension: names})
+    return labels
+
+
+def split_component(name: str) -> tuple[str, str] | None:
+    """Split a name such as `SubhaloMassType[stars]` into field and component, or return None."""
+    match = _COMPONENT.fullmatch(name)
+    return (match["name"], match["part"]) if match else None
+
+
+def _component_index(component: str, names: list[str]) -> int | None:
+    """Return the index among `names` of a component given by name or number, or else None."""
     if component.isascii() and component.isdigit():
-        if int(component) < len(names):
-            return field, int(component)
-    elif component in names:
-        return field, names.index(component)
-    raise UsageError(f"There is no {name}. The components of {field} are: {listing(names, 11)}.")
+        return int(component) if int(component) < len(names) else None
+    return names.index(component) if component in names else None
+
+
+def component_column(
+    whole: CatalogColumn, component: str, open_stored: Callable[[int], CatalogColumn] | None
+) -> CatalogColumn:
+    """Return the column of one component, given by name or number, of the column `whole`.
+
+    `open_stored` opens the component with an index without reading the others, if that is possible.
+    A particle type beyond the field's width is zero. Any other unknown one raises a UsageError.
+    """
+    field, known = whole.name, component_names(whole.name)
+    width = whole.row_shape[0] if len(whole.row_shape) == 1 else 0
+    names = components_of(field, width).names
+    if known.any_width and width:
+        names = max(names, *known.names, key=len)
+    if (index := _component_index(component, names)) is None:
+        raise UsageError(
+            f"There is no {field}[{component}]. The components of {field} are: "
+            f"{listing(names, 11)}."
+        )
+    stored = index if index < width else 0
+    if open_stored:
+        column = open_stored(stored)
+    else:
+        column = replace(whole, read=lambda rows: whole.read(rows)[:, stored], row_shape=())
+    if index >= width:
+        read_first = column.read
+        column = replace(
+            column, read=lambda rows: np.zeros_like(read_first(rows)), bounds=_no_bounds
+        )
+    return replace(column, long_name=f"{whole.long_name} ({names[index]})", component=names[index])
+
+
+def could_have_component(field: str, component: str) -> bool:
+    """Return whether a field has a component, given by name or number, in any simulation code."""
+    layouts = component_names(field).names
+    return any(_component_index(component, names) is not None for names in layouts)
 
 
 def stack_components(name: str, components: list[CatalogColumn]) -> CatalogColumn:
@@ -162,8 +203,11 @@ def as_signed(ids: np.ndarray) -> np.ndarray:
 
 
 def _as_64_bit(ids: np.ndarray) -> np.ndarray:
-    """Return 64-bit IDs unchanged, and narrower ones as uint64."""
-    return ids if ids.itemsize == 8 else ids.astype(np.uint64)
+    """Return 64-bit IDs unchanged, and narrower ones as uint64.
+
+    Some files declare 32-bit IDs as signed, so that those from 2^31 on look negative.
+    """
+    return ids if ids.itemsize == 8 else ids.astype(f"u{ids.itemsize}").astype(np.uint64)
 
 
 def id_converter(name: str, units: Units) -> Callable[[np.ndarray], np.ndarray] | None:
@@ -175,7 +219,7 @@ def id_converter(name: str, units: Units) -> Callable[[np.ndarray], np.ndarray] 
     return None if units == "code" else _ID_CONVERTERS.get(name)
 
 
-_ID_CONVERTERS = {FIRST_SUBHALO: as_signed, "SubhaloIDMostbound": _as_64_bit}
+_ID_CONVERTERS = {FIRST_SUBHALO: as_signed, MOST_BOUND_ID: _as_64_bit}
 
 
 def missing_values(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

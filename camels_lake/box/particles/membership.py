@@ -4,21 +4,26 @@ The stored table HALOS has a row for each subhalo and then for each group. A par
 row of that table: its subhalo's, or its group's if it is in no subhalo, or otherwise NO_ID.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.columns import NO_ID, with_gaps
 from camels_lake.box.field_names import ID_FIELDS
-from camels_lake.box.particles.fields import ParticleField
+from camels_lake.box.particles.fields import FieldSource, ParticleField
 from camels_lake.box.reader import BoxReader
 from camels_lake.errors import MissingDataError, listing
+from camels_lake.runtime.threads import thread_map
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import MEMBERS
 from camels_lake.store.records import fingerprint
+
+if TYPE_CHECKING:
+    from camels_lake.kernels.halos.id_index import IdIndex
 
 SUBFIND = "subfind"
 HALOS = "Halos"
@@ -65,6 +70,27 @@ def lists_member_ids(reader: BoxReader) -> bool:
 def types_with_positions(reader: BoxReader) -> list[str]:
     """Return the particle types that have positions, which are those that can be members."""
     return [name for name, table in reader.manifest.tables.items() if table.cells]
+
+
+def rows_with_ids(
+    particles: FieldSource, name: str, index: "IdIndex"
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Search the ID field `name` for the IDs of an index, block by block.
+
+    Each block gives the stored rows that match, and the position of each row's ID in `index.ids`.
+    """
+    from camels_lake.kernels.halos.id_index import ABSENT  # Numba is slow to import
+
+    ids = particles.field(name, "code")
+
+    def search_block(block: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the matching rows of one block, and their IDs' positions in the index."""
+        start, stop, _ = block
+        slots = index.find(ids.read(start, stop))
+        rows = np.flatnonzero(slots != ABSENT)
+        return rows + start, slots[rows]
+
+    return thread_map(search_block, particles.block_ranges())
 
 
 def _needed_columns(reader: BoxReader) -> list[tuple[str, str]]:
@@ -197,7 +223,7 @@ class Membership:
 def catalog_with_field(name: str) -> str | None:
     """Return "halos" or "subhalos" if `name` is that catalog's field or ID field, or else None."""
     for kind, id_field in ID_FIELDS.items():
-        if name == id_field or name in CATALOG_KINDS[kind].fields:
+        if name == id_field or name.partition("[")[0] in CATALOG_KINDS[kind].fields:
             return kind
     return None
 

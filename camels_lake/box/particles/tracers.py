@@ -4,21 +4,16 @@ A tracer has no position or mass of its own, only the `ParentID` of its parent. 
 import the ID index on demand, since it needs Numba, which is slow to import.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import numpy as np
 
 from camels_lake.box.catalogs.columns import NO_ID, with_gaps
 from camels_lake.box.derived_fields import source_fields_for
 from camels_lake.box.particles.fields import FieldSource, ParticleField, read_rows
-from camels_lake.box.particles.membership import PARTICLE_IDS, catalog_with_field
+from camels_lake.box.particles.membership import PARTICLE_IDS, catalog_with_field, rows_with_ids
 from camels_lake.errors import LakeError, SourceError
-from camels_lake.runtime.threads import thread_map
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES, Units
-
-if TYPE_CHECKING:
-    from camels_lake.kernels.halos.id_index import IdIndex
 
 TRACERS_PER_JOIN = 1 << 24  # each batch of this many tracers takes one pass over the parents' IDs
 PARENT_TYPES = SPECIES["gas"], SPECIES["stars"], SPECIES["bh"]
@@ -66,7 +61,7 @@ def tracers_of_parents(
     if not id_groups or not tracers.stored_rows:
         return [np.empty(0, np.int64) for _ in id_groups]
     index = IdIndex(np.concatenate([ids for group in id_groups for ids in group]))
-    matches = _matching_rows(tracers, _PARENT_ID, index)
+    matches = rows_with_ids(tracers, _PARENT_ID, index)
     rows, slots = map(np.concatenate, zip(*matches, strict=True))
     _locate_parents(parents, index.ids[np.unique(slots)])  # raises if a parent's ID is duplicated
     order = np.argsort(slots)
@@ -82,27 +77,6 @@ def tracers_of_parents(
     return [carried_by(np.concatenate(group)) for group in id_groups]
 
 
-def _matching_rows(
-    particles: FieldSource, name: str, index: "IdIndex"
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Search the ID field `name` for the IDs of an index, block by block.
-
-    Each block gives the stored rows that match, and the position of each row's ID in `index.ids`.
-    """
-    from camels_lake.kernels.halos.id_index import ABSENT
-
-    ids = particles.field(name, "code")
-
-    def search_block(block: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the matching rows of one block, and their IDs' positions in the index."""
-        start, stop, _ = block
-        slots = index.find(ids.read(start, stop))
-        rows = np.flatnonzero(slots != ABSENT)
-        return rows + start, slots[rows]
-
-    return thread_map(search_block, particles.block_ranges())
-
-
 def _locate_parents(parents: Sequence[FieldSource], ids: np.ndarray) -> np.ndarray:
     """Return where the particle with each ID is, over (ID, 2): an index into `parents`, and a row.
 
@@ -115,13 +89,16 @@ def _locate_parents(parents: Sequence[FieldSource], ids: np.ndarray) -> np.ndarr
         index = IdIndex(ids[start : start + TRACERS_PER_JOIN])
         batch = locations[start : start + TRACERS_PER_JOIN]
         for number, parent in enumerate(parents):
-            for rows, slots in _matching_rows(parent, PARTICLE_IDS, index):
-                if (duplicate := index.claim(slots)) is not None:
-                    raise SourceError(
-                        f"{parent._reader.label}: the parent of a tracer is ambiguous, as "
-                        f"{duplicate} is a duplicate among the {PARTICLE_IDS}."
-                    )
+            for rows, slots in rows_with_ids(parent, PARTICLE_IDS, index):
+                index.claim(slots)
                 batch[slots, 0], batch[slots, 1] = number, rows
+        # A tracer has no position that could tell which of two particles carries it.
+        if index.claims.max() > 1:
+            raise SourceError(
+                f"{parents[0]._reader.label}: the parent of a tracer is ambiguous, as "
+                f"{index.ids[index.claims.argmax()]} is a duplicate among the {PARTICLE_IDS}. "
+                "Only the tracers' own fields can be read, for the whole box."
+            )
         # Only the first tracer of each parent has been filled in, so the others copy its location.
         batch[:] = batch[index.find(index.ids)]
     return locations

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from camels_lake.box.catalogs.catalog import Catalog
-from camels_lake.box.catalogs.columns import ID, ColumnLabel, column_label, with_gaps
+from camels_lake.box.catalogs.columns import ID, ColumnLabel, column_labels, with_gaps
 from camels_lake.box.physics import cosmic_age
 from camels_lake.box.reader import BoxReader
 from camels_lake.box.trees.forest import ForestReader, StartNodes, TreeWalk
@@ -181,8 +181,8 @@ class TreeRequest:
         fields = self._node_fields(forest)
         columns = {name: fields.column(name) for name in (ID, *self.fields)}
         variables = {
-            field_name: LabelledArray(column.read(walk.rows), column_label(column, ()))
-            for field_name, column in columns.items()
+            name: LabelledArray(columns[name].read(walk.rows), label)
+            for name, label in column_labels(columns, ()).items()
         }
         coords = {ID: variables.pop(ID)}
         if forest.tree_kind.catalog == "rockstar" and "phantom" not in variables:

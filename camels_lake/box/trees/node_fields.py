@@ -1,7 +1,6 @@
 """Read any field of the nodes of merger trees, in a chosen unit system."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,6 +11,7 @@ from camels_lake.box.catalogs.columns import (
     ID,
     CatalogColumn,
     as_signed,
+    component_column,
     id_converter,
     split_component,
     stack_components,
@@ -27,7 +27,7 @@ from camels_lake.schema.fields import (
     Units,
     apply_scale,
 )
-from camels_lake.schema.halos import CATALOG_KINDS, ROCKSTAR_VECTORS, components_of, rockstar_name
+from camels_lake.schema.halos import CATALOG_KINDS, ROCKSTAR_VECTORS, rockstar_name
 from camels_lake.schema.trees import NO_NODE, NODES, SUBLINK_FIELDS
 
 _HOST = "host_"
@@ -78,16 +78,10 @@ class NodeFields:
             return column
         if name in forest.tree_kind.fields:
             return self._catalog_column(name)
-        if split := split_component(name, lambda field_name: self.column(field_name).row_shape):
-            field_name, index = split
-            if forest.has(field_name):
-                return self._stored_column(field_name, index)
-            column = self.column(field_name)
-            component = components_of(field_name, *column.row_shape).names[index]
-            long_name = f"{column.long_name} ({component})"
-            return _node_column(
-                field_name, lambda rows: column.read(rows)[:, index], (), column.units, long_name
-            )
+        if split := split_component(name):
+            field, component = split
+            open_stored = partial(self._stored_column, field) if forest.has(field) else None
+            return component_column(self.column(field), component, open_stored)
         if name == "a":
             return _node_column(name, lambda rows: forest.outputs.a[forest.outputs_at(rows)])
         if (number := run_constant(reader, name)) is not None:
@@ -99,11 +93,7 @@ class NodeFields:
         """Return the column of a field that the trees store, or of one component of it."""
         field = self.forest.node_table.fields[name]
         read = partial(self.forest.read, NODES, name, component=component)
-        if component is None:
-            return self._converted_column(name, read, field.row_shape)
-        column = self._converted_column(name, read, ())
-        component_names = components_of(name, field.width).names
-        return replace(column, long_name=f"{column.long_name} ({component_names[component]})")
+        return self._converted_column(name, read, field.row_shape if component is None else ())
 
     def _is_central(self, rows: np.ndarray) -> np.ndarray:
         """Return whether each node is its group's central or has no host; NaN if unknown."""
@@ -169,6 +159,8 @@ class NodeFields:
         """
         forest, standard = self.forest, self.forest.tree_kind.fields[name]
         latest = (self._catalog_with_field(name, n) for n in forest.outputs.numbers[::-1].tolist())
+        # IDs are converted before gaps are filled, which would turn those of 32 bits into floats.
+        convert_ids = as_signed if name == FIRST_SUBHALO else id_converter(name, self.units)
         if example := next(filter(None, latest), None):
             empty = example.read(name, slice(0, 0))
         else:
@@ -198,8 +190,8 @@ class NodeFields:
             if lacking and not self.allow_gaps:
                 raise MissingDataError(self._missing_catalog_message(name, lacking))
             values, filled_indices = np.concatenate(parts), np.concatenate(filled)
-            if name == FIRST_SUBHALO:
-                values = as_signed(values)
+            if convert_ids:
+                values = convert_ids(values)
             values = values[filled_indices.argsort()]
             present = np.zeros(len(rows), bool)
             present[filled_indices] = True

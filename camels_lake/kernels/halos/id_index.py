@@ -8,7 +8,7 @@ from camels_lake.runtime.compiling import inline, kernel
 ABSENT = -1
 # IDs are dense, and need no hashing, if their range is at most this many times their number.
 _MAX_DENSE_SPACING = 3
-BYTES_PER_ID = 8 + 4 * _MAX_DENSE_SPACING + 1  # the ID, its table slots and its claimed flag
+BYTES_PER_ID = 8 + 4 * _MAX_DENSE_SPACING + 1  # the ID, its table slots and its count of claims
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
@@ -86,19 +86,11 @@ def _find_dense(
 
 
 @kernel
-def _mark_claimed(indices: np.ndarray, claimed: np.ndarray) -> int:
-    """Set `claimed` at each index. Stop at one already set and return it, or else return ABSENT."""
+def _count_claims(indices: np.ndarray, claims: np.ndarray) -> None:
+    """Add one to `claims` at each index other than ABSENT, up to a count of two."""
     for index in indices:
-        if index != ABSENT:
-            if claimed[index]:
-                return index
-            claimed[index] = True
-    return ABSENT
-
-
-def _as_keys(ids: np.ndarray) -> np.ndarray:
-    """Return the IDs as a contiguous, writable uint64 array, the one type that the kernels take."""
-    return np.require(ids, np.uint64, ["C", "W"])
+        if index != ABSENT and claims[index] < 2:
+            claims[index] += 1
 
 
 class IdIndex:
@@ -106,13 +98,17 @@ class IdIndex:
 
     `ids` is the array to search. It is kept as uint64, perhaps without a copy, so do not change it.
     The index is a hash table, or a direct one if the IDs are nearly consecutive, as dark matter's
-    are. `duplicate` is an ID that occurs more than once, or None. `claimed` flags the IDs that
-    `claim` has marked.
+    are. `duplicate` is an ID that occurs more than once, or None. `claims` says how often
+    `claim` has counted each ID: 0, 1, or 2 for more than once.
+
+    A signed ID stands for the unsigned number with the same bits. With `low_words`, only the lowest
+    32 bits of any ID are kept and compared.
     """
 
-    def __init__(self, ids: np.ndarray) -> None:
+    def __init__(self, ids: np.ndarray, *, low_words: bool = False) -> None:
         """Build the table of the IDs' positions, and record a repeated ID in `duplicate`."""
-        self.ids = _as_keys(ids)
+        self.low_words = low_words
+        self.ids = self._as_keys(ids)
         self._lowest = self.ids.min(initial=np.iinfo(np.uint64).max)
         span = int(self.ids.max(initial=0)) - int(self._lowest) + 1
         self._is_dense = 0 < span <= _MAX_DENSE_SPACING * len(ids)
@@ -121,25 +117,40 @@ class IdIndex:
             repeated = _insert_dense(self.ids, self._lowest, self._table)
         else:
             repeated = _insert_hashed(self.ids, self._table)
-        self.duplicate = self._id_at(repeated)
-        self.claimed = np.zeros(len(ids), bool)
+        self.duplicate = None if repeated == ABSENT else int(self.ids[repeated])
+        self.claims = np.zeros(len(ids), np.uint8)
+
+    def _as_keys(self, ids: np.ndarray) -> np.ndarray:
+        """Return IDs as a contiguous, writable uint64 array, the one type that the kernels take."""
+        if self.low_words or ids.dtype == np.int32:
+            ids = ids.astype(np.uint32, copy=False)
+        return np.require(ids, np.uint64, ["C", "W"])
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """Return the index (int32) of each ID's first occurrence in `self.ids`, or else -1."""
         indices = np.empty(len(ids), np.int32)
         if self._is_dense:
-            _find_dense(_as_keys(ids), self._lowest, self._table, indices)
+            _find_dense(self._as_keys(ids), self._lowest, self._table, indices)
         else:
-            _find_hashed(_as_keys(ids), self.ids, self._table, indices)
+            _find_hashed(self._as_keys(ids), self.ids, self._table, indices)
         return indices
 
-    def claim(self, indices: np.ndarray) -> int | None:
-        """Mark the indices from `find` as claimed. Return an ID that is claimed twice, or None.
+    def claim(self, indices: np.ndarray) -> None:
+        """Count the indices from `find` in `claims`, skipping -1. Only one thread may do so."""
+        _count_claims(indices, self.claims)
 
-        Claims of earlier calls count too, and -1 is skipped. Marking stops at the first repeat.
-        """
-        return self._id_at(_mark_claimed(indices, self.claimed))
+    def repeated_ids(self) -> np.ndarray:
+        """Return the distinct IDs that were claimed, and are listed or claimed more than once."""
+        repeated = [np.empty(0, np.uint64)]
+        if self.claims.max(initial=0) > 1:
+            repeated.append(self.ids[self.claims > 1])
+        if self.duplicate is not None:
+            # Only the first occurrence of an ID is ever found, so the others are unclaimed.
+            unclaimed = self.ids[self.claims == 0]
+            repeated.append(unclaimed[self.claims[self.find(unclaimed)] > 0])
+        return np.unique(np.concatenate(repeated))
 
-    def _id_at(self, index: int) -> int | None:
-        """Return the ID at an index, or None if the index is ABSENT."""
-        return None if index == ABSENT else int(self.ids[index])
+    def unclaimed(self) -> np.ndarray:
+        """Return the positions in `ids` of every occurrence of the IDs that were never claimed."""
+        positions = np.flatnonzero(self.claims == 0)
+        return positions[self.claims[self.find(self.ids[positions])] == 0]

@@ -16,7 +16,10 @@ def relabel(labels: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def labelled_particles(ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the IDs (uint64) and labels (int32) of the particles whose label is not negative."""
+    """Return the IDs (uint64) and labels (int32) of the particles whose label is not negative.
+
+    The IDs must be unsigned, or have 64 bits.
+    """
     kept_ids, kept_labels = np.empty(len(ids), np.uint64), np.empty(len(ids), np.int32)
     count = np.uint64(0)
     for row in range(len(ids)):

@@ -3,17 +3,17 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import msgspec
 import numpy as np
 
 from camels_lake.errors import SourceError, UsageError, listing
 from camels_lake.export.files import atomic_output, report_write_errors
 from camels_lake.learn.sets.base import TrainingSet
+from camels_lake.runtime.file_locks import try_lock
 
 PLAN_FILE, SET_FOLDER, WEIGHTS_FILE = "model.json", "set", "weights.safetensors"
 SEARCH_PLAN_FILE, TRIAL_PREFIX = "search.json", "trial-"
@@ -49,19 +49,18 @@ def read_plan(plan_path: Path) -> TrainingPlan:
 def claim_folder(plan_path: Path, plan: TrainingPlan) -> Iterator[None]:
     """Lock the folder of `plan_path` for the block, and record `plan` in that file if it is new.
 
-    A folder that is locked already, has another plan, or has files but no plan is refused.
+    A folder that is locked already, has another plan, or has files but no plan is refused. On a
+    file system without locks, the block runs without one.
     """
     folder = plan_path.parent
-    with report_write_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        visible_files = (file for file in folder.iterdir() if not file.name.startswith("."))
-        if not plan_path.exists() and any(visible_files):
-            raise UsageError(f"{folder} contains other files. Choose another output.")
-        try:
-            lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise UsageError(f"Something else is training in {folder} right now.") from None
-    with lock:
+    with ExitStack() as lock:
+        with report_write_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            visible_files = (file for file in folder.iterdir() if not file.name.startswith("."))
+            if not plan_path.exists() and any(visible_files):
+                raise UsageError(f"{folder} contains other files. Choose another output.")
+            if lock.enter_context(try_lock(folder / ".lock")) == "busy":
+                raise UsageError(f"Something else is training in {folder} right now.")
         if plan_path.exists():
             _check_same_plan(read_plan(plan_path), plan, folder)
         else:

@@ -12,7 +12,7 @@ import xarray as xr
 from dask.task_spec import Task
 
 from camels_lake.box.catalogs.catalog import Catalog
-from camels_lake.box.catalogs.columns import ID, CatalogColumn, ScaledColumnReader, column_label
+from camels_lake.box.catalogs.columns import ID, CatalogColumn, ScaledColumnReader, column_labels
 from camels_lake.box.catalogs.cuts import Cut
 from camels_lake.box.field_names import Fields
 from camels_lake.box.reader import BoxReader
@@ -54,12 +54,30 @@ class _TablePart(NamedTuple):
     columns: dict[str, ScaledColumnReader | np.ndarray]
 
 
-def _check_units(catalog: Catalog, name: str, expected: str) -> None:
-    """Raise `UsageError` unless a catalog's column has the units given for the whole table."""
-    if (actual := catalog.column(name).units) != expected:
+class _Meaning(NamedTuple):
+    """The units of a column of the table, and the name of its component if it is one."""
+
+    units: str
+    component: str
+
+    @classmethod
+    def of(cls, column: CatalogColumn) -> "_Meaning":
+        """Return what a column means."""
+        return cls(column.units, column.component)
+
+
+def _check_meaning(catalog: Catalog, name: str, expected: _Meaning) -> None:
+    """Raise `UsageError` unless a catalog's column has the whole table's units and component."""
+    label, (units, component) = catalog._reader.label, _Meaning.of(catalog.column(name))
+    if units != expected.units:
         raise UsageError(
-            f"{catalog._reader.label} stores {name} in {actual}, and other boxes in {expected}. "
+            f"{label} stores {name} in {units}, and other boxes in {expected.units}. "
             "Choose other units or fewer boxes."
+        )
+    if component and expected.component and component != expected.component:
+        raise UsageError(
+            f"{name} is {component} in {label}, and {expected.component} in other boxes. "
+            "Give the component's name instead of its number."
         )
 
 
@@ -70,7 +88,7 @@ class _DeferredColumnReader:
     kind: str
     units: Units
     name: str
-    column_units: str
+    meaning: _Meaning
     boxes: list[BoxReader]
     starts: np.ndarray  # the first row of each box, and then the row after the last
 
@@ -78,7 +96,7 @@ class _DeferredColumnReader:
         """Return the values at `rows`, as one array for each group of similar boxes.
 
         Groups without any of the rows are skipped. Raises `UsageError` if a group stores the column
-        in other units than `column_units`.
+        with another `meaning`.
         """
         boxes = [box.without_recording() for box in self.boxes]
 
@@ -88,7 +106,7 @@ class _DeferredColumnReader:
             if not _row_count(group_rows):
                 return []
             catalog = Catalog(boxes[group], self.kind, self.units)
-            _check_units(catalog, self.name, self.column_units)
+            _check_meaning(catalog, self.name, self.meaning)
             return [catalog.read(self.name, group_rows)]
 
         groups = map_over_like_boxes(read, slice(0, len(boxes)))
@@ -102,13 +120,13 @@ class _CutEvaluator:
     kind: str
     units: Units
     cut: Cut
-    column_units: dict[str, str]  # of each column of the table
+    meanings: dict[str, _Meaning]  # of each column of the table
 
     def passing_rows(self, boxes: list[BoxReader], first: int) -> list[_TablePart]:
         """Return the rows of `boxes` that pass the cut, as a part for each group of like boxes.
 
         `first` is the index of `boxes[0]` among all the table's boxes. Raises `UsageError` if a
-        column is in other units than `column_units` gives.
+        column has other units, or is another component, than `meanings` gives.
         """
         prepare_process()
         boxes = [box.without_recording() for box in boxes]
@@ -119,10 +137,10 @@ class _CutEvaluator:
             Columns that the cut has read are given as values, and the others as open readers.
             """
             catalog = Catalog(boxes[group], self.kind, self.units)
-            rows, tested = self.cut.choose(catalog, self.column_units)
-            names = list(self.column_units) if len(rows) else []
+            rows, tested = self.cut.choose(catalog, self.meanings)
+            names = list(self.meanings) if len(rows) else []
             for name in names:
-                _check_units(catalog, name, self.column_units[name])
+                _check_meaning(catalog, name, self.meanings[name])
             unread = [name for name in names if name not in tested]
             in_table = slice(first + group.start, first + group.stop)
             return _TablePart(rows, in_table, {**catalog.detached_readers(unread), **tested})
@@ -142,7 +160,10 @@ def _read_block(name: str, like: np.ndarray, reads: list[Callable[[], Any]]) -> 
         returned = read()
         for values in returned if isinstance(returned, list) else [returned]:
             if values.shape[1:] != like.shape[1:]:
-                raise UsageError(f"The boxes differ in the width of {name}. Choose fewer of them.")
+                raise UsageError(
+                    f"The boxes differ in the width of {name}. Ask for its components by name, as "
+                    "in GroupMassType[dm] or GroupGasMetalFractions[Fe], or choose fewer boxes."
+                )
             try:
                 arrays.append(cast_safely(values, like.dtype, name))
             except UsageError:
@@ -183,8 +204,8 @@ class _LazyTable:
                 _TablePart(slice(0, int(lengths[batch].sum())), batch, {}) for batch in batches
             ]
         else:
-            column_units = {name: column.units for name, column in columns.items()}
-            evaluator = _CutEvaluator(kind, units, cut, column_units)
+            meanings = {name: _Meaning.of(column) for name, column in columns.items()}
+            evaluator = _CutEvaluator(kind, units, cut, meanings)
             calls = [
                 partial(evaluator.passing_rows, boxes[batch], batch.start) for batch in batches
             ]
@@ -238,7 +259,7 @@ class _LazyTable:
             self._kind,
             self._units,
             name,
-            self._columns[name].units,
+            _Meaning.of(self._columns[name]),
             self._boxes[part.boxes][first : last + 1],
             starts[first : last + 2] - starts[first],
         )
@@ -292,8 +313,9 @@ def lazy_catalog(
 
     variables = {}
     coords: dict[str, Any] = {}
+    labels = column_labels(columns)
     for name in list(columns)[:-1]:  # the last is the ID, which becomes a coordinate
-        dims, attrs, components = column_label(columns[name])
+        dims, attrs, components = labels[name]
         variables[name] = xr.Variable(dims, table.column(name), attrs)
         coords |= {dim: label_variable(dim, names) for dim, names in components.items()}
     in_memory = table.rows_per_box.sum() <= _MOST_ROWS_IN_MEMORY

@@ -74,15 +74,15 @@ def _read_piece_header(path: Path, file: h5py.File, length_unit: str | None) -> 
     values = HeaderValues(path, file, "Subfind catalog", length_unit)
 
     def row_counts(suffix: str) -> tuple[int, ...]:
-        """Return the header's row counts of `Group`, `Subhalo` and `IDs` (0 if it has no IDs).
+        """Return the header's row counts of `Group`, `Subhalo` and `IDs` .
 
-        `suffix` is "_Total" or "_ThisFile".
+        `suffix` is "_Total" or "_ThisFile". Only the groups must be counted.
         """
         counts = []
         for table, prefixes in _COUNT_PREFIXES.items():
             spellings = [prefix + suffix for prefix in prefixes]
             name = next((name for name in spellings if name in values), spellings[0])
-            counts.append(int(values.values(name, 0 if table == "IDs" else None)[0]))
+            counts.append(int(values.values(name, None if table == "Group" else 0)[0]))
         return tuple(counts)
 
     frame = values.frame()

@@ -4,12 +4,11 @@ import secrets
 import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from camels_lake.errors import ResourceError, SourceError, StorageError, byte_size
+from camels_lake.runtime.file_locks import try_lock
 
 
 @contextmanager
@@ -57,27 +56,30 @@ def _locked_download_folder(scratch: Path) -> Iterator[Path]:
     """Yield a new private folder in `scratch`, and delete it afterwards.
 
     It is locked while in use. Unlocked ones were left by killed processes, and are deleted first.
+    On a file system without locks nothing tells them from those in use, so they are left.
     """
     # On some file systems, a lock is seen by only one machine.
     stem = f"download-{socket.gethostname()}"
     folder = scratch / f"{stem}-{secrets.token_hex(6)}"
-    lock = FileLock(f"{folder}.lock")
-    with report_scratch_errors(scratch):
-        scratch.mkdir(parents=True, exist_ok=True)
-        for other in scratch.glob(f"{stem}-{'[0-9a-f]' * 12}"):
-            with suppress(OSError), FileLock(f"{other}.lock", blocking=False):
-                _remove_download_folder(other)
-        lock.acquire()
-    try:
+    with ExitStack() as cleanup:
         with report_scratch_errors(scratch):
+            scratch.mkdir(parents=True, exist_ok=True)
+            for other in scratch.glob(f"{stem}-{'[0-9a-f]' * 12}"):
+                with suppress(OSError), try_lock(_lock_file(other)) as state:
+                    if state == "acquired":
+                        _remove_download_folder(other)
+            cleanup.enter_context(try_lock(_lock_file(folder)))
+            cleanup.callback(_remove_download_folder, folder)
             folder.mkdir(mode=0o700)  # The source may be behind a password.
         yield folder
-    finally:
-        _remove_download_folder(folder)
-        lock.release()
+
+
+def _lock_file(folder: Path) -> Path:
+    """Return the path of the file whose lock shows that a download folder is in use."""
+    return Path(f"{folder}.lock")
 
 
 def _remove_download_folder(folder: Path) -> None:
     """Delete a download folder and its lock file."""
     shutil.rmtree(folder, ignore_errors=True)
-    Path(f"{folder}.lock").unlink(missing_ok=True)
+    _lock_file(folder).unlink(missing_ok=True)

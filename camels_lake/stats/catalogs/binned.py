@@ -126,9 +126,10 @@ class BinnedStatistic:
         """Open the catalogs of some boxes as one table, in the statistic's `units`.
 
         Raises a MissingDataError if `x`, `where` or `y` uses a parameter, such as Omega0, for which
-        one of the runs has no value.
+        one of the runs has no value, or if subhalos are wanted from a catalog of FoF groups alone.
         """
         catalog = joined_catalog(boxes, self.kind, units=self.units)
+        catalog.check_searched()
         # With an unknown parameter, the result would look like that of a box without halos.
         for name in self._run_parameters:
             if (values := catalog.box_constants(name)) is not None:

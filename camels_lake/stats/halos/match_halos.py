@@ -20,7 +20,13 @@ from camels_lake.box import (
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import SourceError, check_choice
 from camels_lake.kernels.blocks import ROWS_PER_BLOCK, block_ranges
-from camels_lake.kernels.halos.id_index import BYTES_PER_ID, IdIndex
+from camels_lake.kernels.halos.duplicate_ids import (
+    MAX_COPIES,
+    most_repeated,
+    pair_copies,
+    squared_distances,
+)
+from camels_lake.kernels.halos.id_index import ABSENT, BYTES_PER_ID, IdIndex
 from camels_lake.kernels.halos.members import labelled_particles, pack_label_pairs
 from camels_lake.kernels.spatial.cutouts import nearest_image
 from camels_lake.results import statistic
@@ -50,8 +56,8 @@ _LONG_NAMES = {
 class MatchHalos:
     """Match each halo to the halo of the N-body twin that contains most of its dark matter.
 
-    Particles are identified by their IDs. Reads the Subfind catalogs and the dark matter's IDs of
-    both boxes.
+    Particles are identified by their IDs. Copies of a duplicate ID are paired so that their halos
+    lie nearest to each other. Reads the Subfind catalogs and the dark matter's IDs of both boxes.
 
     Parameters
     ----------
@@ -74,7 +80,7 @@ class MatchHalos:
     Raises
     ------
     SourceError
-        If either box has duplicate IDs, or if the two number their dark matter differently.
+        If the two boxes number their dark matter differently.
 
     Examples
     --------
@@ -95,7 +101,7 @@ class MatchHalos:
     def compute(self, box: Box) -> xr.Dataset:
         """Read the dark matter's IDs in the box and its twin, and return the table of matches.
 
-        Raises a SourceError if IDs are duplicated, or if the two boxes number them differently.
+        Raises a SourceError if the two boxes number their dark matter differently.
         """
         kind = self.kind
         check_choice("kind of catalog", kind, ID_FIELDS)
@@ -142,8 +148,7 @@ def _map_member_blocks(
 def _count_overlaps(box: Box, kind: str, member_count: int) -> _Overlaps:
     """Count the dark matter that each halo of a box shares with each halo of its twin.
 
-    `member_count` is the number of dark-matter particles in the box's own halos. A duplicate
-    particle ID in either box raises a SourceError.
+    `member_count` is the number of dark-matter particles in the box's own halos.
     """
     twin = box.nbody
 
@@ -167,24 +172,53 @@ def _count_overlaps(box: Box, kind: str, member_count: int) -> _Overlaps:
         ids[filled:end], halos[filled:end] = block_ids, block_halos
         filled = end
     index = IdIndex(ids[:filled])
-    if index.duplicate is not None:
-        raise _duplicate_id_error(box, index.duplicate)
     block_counts = []
     for positions, pairs_and_counts in twin_blocks:
-        if (duplicate := index.claim(positions)) is not None:
-            raise _duplicate_id_error(twin, duplicate)
+        index.claim(positions)
         block_counts.append(pairs_and_counts)
+    if len(repeated := index.repeated_ids()):
+        block_counts += _duplicate_corrections(box, kind, index, halos, IdIndex(repeated))
     all_pairs, counts = map(np.concatenate, zip(*block_counts, strict=True))
     pairs, inverse = np.unique(all_pairs, return_inverse=True)
-    return _Overlaps(pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(inverse, counts).astype(np.int64))
+    shared = np.bincount(inverse, counts).astype(np.int64)
+    pairs, shared = pairs[shared > 0], shared[shared > 0]
+    return _Overlaps(pairs >> 32, pairs & 0xFFFFFFFF, shared)
 
 
-def _duplicate_id_error(box: Box, duplicate: int) -> SourceError:
-    """Return the error for a box in which two dark-matter particles have the same ID."""
-    return SourceError(
-        f"{box.label}: halos cannot be matched, as its dark matter has duplicate IDs, "
-        f"such as {duplicate}."
+def _duplicate_corrections(
+    box: Box, kind: str, index: IdIndex, halos: np.ndarray, repeated: IdIndex
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return the (pairs of halos, counts) to add for the particles that have a `repeated` ID.
+
+    `index` has the IDs of the box's members, and `halos` their halos. So far, each copy in the twin
+    was paired with the box's first. These counts undo that, and pair copies by their halos'
+    distance. Reads the twin's IDs again. Raises a SourceError if an ID has far too many copies.
+    """
+
+    def copies_among(ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the IDs and halos of those members whose ID is repeated."""
+        is_copy = repeated.find(ids) != ABSENT
+        return ids[is_copy], labels[is_copy]
+
+    ids, own_halos = copies_among(index.ids, halos[: len(index.ids)])
+    twin_blocks = _map_member_blocks(box.nbody, kind, copies_among)
+    twin_ids, twin_halos = map(np.concatenate, zip(*twin_blocks, strict=True))
+    centers = []
+    for each, copy_ids, copy_halos in ((box, ids, own_halos), (box.nbody, twin_ids, twin_halos)):
+        duplicate, count = most_repeated(copy_ids)
+        if count > MAX_COPIES:
+            raise SourceError(
+                f"{each.label}: halos cannot be matched, as its dark matter's IDs identify "
+                f"nothing: {count:,} particles have the ID {duplicate}."
+            )
+        positions = each.catalog_columns(kind).read(POSITION_FIELDS[kind], copy_halos)
+        centers.append(np.nan_to_num(positions.astype(float)) / each.size)
+    own, twins = pair_copies(
+        ids, twin_ids, lambda own, twins: squared_distances(centers[0][own], centers[1][twins])
     )
+    counted = pack_label_pairs(index.find(twin_ids), halos, twin_halos)
+    paired = pack_label_pairs(own.astype(np.int32), own_halos, twin_halos[twins])
+    return [(counted, np.full(len(counted), -1)), (paired, np.ones(len(paired), int))]
 
 
 def _best_pairs(halos: np.ndarray, partners: np.ndarray, shared: np.ndarray) -> np.ndarray:

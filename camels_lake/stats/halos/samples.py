@@ -8,7 +8,14 @@ import xarray as xr
 
 from camels_lake import limits
 from camels_lake.box import ID, POSITION_FIELDS, Box, Cut
-from camels_lake.errors import UsageError, check_choice, is_positive, listing, short_repr
+from camels_lake.errors import (
+    MissingDataError,
+    UsageError,
+    check_choice,
+    is_positive,
+    listing,
+    short_repr,
+)
 from camels_lake.results import SelectionContext
 from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.products import ROW
@@ -215,7 +222,10 @@ class HaloSample:
         """
         halo_coords: dict[str, Any] = {ID: (ROW, self.ids)}
         for label, name in _ROW_COORDS.items():
-            column = self._catalog.column(name)
+            try:
+                column = self._catalog.column(name)
+            except MissingDataError:  # FoF without Subfind measures no spheres
+                continue
             long_name = f"host's {label}" if self.kind == "subhalos" else label
             values = column.read(self.ids).astype(float)
             halo_coords[label] = ROW, values, {"long_name": long_name, "units": column.units}

@@ -70,13 +70,14 @@ def test_offsets_and_ids_give_the_same_members(release_root, lake_root, shuffled
             assert np.abs(found.Coordinates).max() < 0.3
 
 
-@pytest.mark.parametrize("where", ["snapshot", "catalog"])
-def test_duplicate_ids_are_reported(release_root, lake_root, where):
+@pytest.mark.parametrize("message", ["no particle has 1 of", "more often than the snapshot has"])
+def test_an_id_that_is_listed_twice_needs_two_particles(release_root, lake_root, message):
     data, catalog = small_box(shuffled=True)
-    ids = data["PartType0"]["ParticleIDs"] if where == "snapshot" else catalog["IDs"]["ID"]
-    ids[ids.argmax()] = 2**56 + 3
+    catalog["IDs"]["ID"][-1] = 2**56 + 3
+    if message.startswith("no particle"):
+        catalog["IDs"]["ID"][0] = 77
     write_box(release_root, data, catalog)
-    with pytest.raises(IngestError, match=f"duplicate IDs, such as {2**56 + 3}"):
+    with pytest.raises(IngestError, match=message):
         ingest(release_root, lake_root)
     assert not list(lake_root.rglob("members_*"))
     lake = cl.open_lake(lake_root)

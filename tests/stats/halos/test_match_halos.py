@@ -5,7 +5,7 @@ import pytest
 
 import camels_lake as cl
 from camels_lake.errors import MissingDataError, SourceError, UsageError
-from tests.helpers.handmade_snapshots import random_particles
+from tests.helpers.handmade_snapshots import BOX, random_particles
 from tests.helpers.known_membership import (
     CENTERS,
     ingest_and_open,
@@ -49,6 +49,23 @@ def test_hand_worked_matches_over_runs_follow_the_twins_catalog(release_root, la
     write_groups(release_root, [[12, 13], [10, 11]], run="CV_1", suite="IllustrisTNG_DM")
     table = ingest_and_open(release_root, lake_root).apply(cl.stats.match_halos)
     assert rows_of(table) == [*merged, none, (0, 2, 0.5, 1, True), none]
+
+
+@pytest.mark.parametrize("twin_repeats", [False, True])
+def test_copies_of_an_id_are_matched_to_the_nearest_halo(release_root, lake_root, twin_repeats):
+    """Both of the box's halos have a copy of ID 7, and the twin lists its halos in reverse."""
+    twin_groups = [[5, 6, 7], [1, 2, 7 if twin_repeats else 8]]
+    for suite, groups, centers in (
+        ("IllustrisTNG", [[1, 2, 7], [5, 6, 7]], CENTERS[:2]),
+        ("IllustrisTNG_DM", twin_groups, (CENTERS[1::-1] + 10) % BOX),
+    ):
+        data, ids = random_particles(dm=6), np.ravel(groups).astype("u4")
+        data["PartType1"] |= {"ParticleIDs": ids, "Coordinates": centers.repeat(3, 0)}
+        group = {"GroupLenType": np.array([[0, 3]] * 2), "GroupPos": centers}
+        write_box(release_root, data, {"Group": group}, suite=suite)
+    table = cl.stats.match_halos(ingest_and_open(release_root, lake_root).box())
+    first = (1, 3, 1, 1, True) if twin_repeats else (1, 2, 2 / 3, 2 / 3, True)
+    assert rows_of(table) == [first, (0, 3, 1, 1, True)]
 
 
 def test_a_missing_twin_or_a_wrong_kind_is_refused(release_root, lake_root):
