@@ -147,6 +147,8 @@ def _configure_dask(scratch: str) -> None:
     routes = "distributed.scheduler.http.routes"
     route_modules = [name for name in dask.config.get(routes) if name != "distributed.http.proxy"]
     dask.config.set(worker_settings() | {"temporary-directory": scratch, routes: route_modules})
+    # No other cluster shares this folder, and Dask logs tracebacks where it cannot lock files.
+    dask.config.set({"distributed.worker.use-file-locking": False})
 
 
 def main(threads: list[int], memory: int, gpus: int, scratch: str, reply: int) -> None:

@@ -48,7 +48,7 @@ def write_hydro_snapshot(
             for particle_type, share in shares.items()
             if len(share[piece])
         }
-        with h5py.File(path, "w") as file:
+        with h5py.File(path, "w", locking=False) as file:
             _write_header(file, epoch, populations, sites_by_type, len(paths))
             for particle_type, sites in sites_by_type.items():
                 group = file.create_group(f"PartType{particle_type}")
@@ -84,7 +84,7 @@ def write_twin_snapshot(
             chunks[name] = Blosc("zstd", _ZSTD_LEVEL, shuffle(name)).encode(chunk)
         return chunks
 
-    with h5py.File(path, "w") as file:
+    with h5py.File(path, "w", locking=False) as file:
         _write_header(file, epoch, {1: population}, {1: population.sites}, pieces=1)
         file.create_group("CompressionInfo").attrs["json"] = json.dumps({"truncbits": dropped_bits})
         first_rows = population.compute_columns(population.sites[:1], fields)

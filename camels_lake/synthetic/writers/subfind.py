@@ -43,7 +43,7 @@ def write_subfind(
     }
     for piece, path in enumerate(paths):
         header = common | {"NumFiles": np.int32(len(paths)), "FlagDoubleprecision": np.int32(0)}
-        with h5py.File(path, "w") as file:
+        with h5py.File(path, "w", locking=False) as file:
             for name, (count_prefix, columns, edges) in tables.items():
                 start, stop = edges[piece : piece + 2]
                 header[f"{count_prefix}_ThisFile"] = np.int32(stop - start)

@@ -59,11 +59,11 @@ def write_sublink(
     }
     order = np.argsort(depth_first)
     folder.mkdir(parents=True, exist_ok=True)
-    with h5py.File(plain_path, "w") as file:
+    with h5py.File(plain_path, "w", locking=False) as file:
         record = [(name, column.dtype) for name, column in fields.items()]
         file["Tree"] = np.rec.fromarrays(list(fields.values()), record)[order]
     fields["SnapNum"] = forest.snapshot.astype(np.int16)
     fields |= {name: columns[name] for name in columns if name.startswith(("Group", "Subhalo"))}
-    with h5py.File(extended_path, "w") as file:
+    with h5py.File(extended_path, "w", locking=False) as file:
         for name, column in fields.items():
             file[name] = column[order]

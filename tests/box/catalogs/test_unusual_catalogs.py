@@ -140,10 +140,10 @@ def test_fof_groups_alone_have_members_and_statistics(fof_only):
     assert fof_only.catalog("subhalos").sizes["row"] == 0
     density = fof_only.apply(cl.stats.mass_function, x="GroupMass", bins=[1e10, 1e12], per_dex=True)
     np.testing.assert_allclose(density, 3 / 2 / 25**3)
-    sums = cl.stats.aperture_sums(fof_only.box(), "Masses", species="gas", radius=1.0)
+    sums = cl.stats.aperture_sum(fof_only.box(), radius=1.0)
     masses = small_box()[0]["PartType0"]["Masses"]
     expected = [1e10 * masses[n == GROUP].sum() for n in range(3)]
-    np.testing.assert_allclose(next(iter(sums.values())), expected, rtol=1e-6)
+    np.testing.assert_allclose(sums.total, expected, rtol=1e-6)
 
 
 def test_statistics_of_subhalos_refuse_fof_groups_alone(fof_only):

@@ -132,6 +132,26 @@ def test_fields_that_the_trees_lack_come_from_the_catalogs(release_root, ingeste
     assert nodes_in(found, 1) == [(88, 1), (89, 1)]
 
 
+@pytest.mark.parametrize("name", ["tree.hdf5", "tree_extended.hdf5"])
+def test_signed_ids_and_other_widths_read_as_in_catalogs(release_root, ingested, name):
+    def fields(count):
+        return {
+            "SubhaloIDMostbound": np.full(count, 2**31 + 5, "u4").view("i4"),
+            "SubhaloMassType": np.tile(np.float32([1, 2]), (count, 1)),
+            "SubhaloGasMetalFractions": np.tile(np.arange(11, dtype="f4"), (count, 1)),
+        }
+
+    is_extended = "extended" in name
+    write_sublink(release_root, TWO_MERGERS, name=name, extra=fields(6) if is_extended else None)
+    for number in (89, 90):
+        write_subhalos(release_root, number, 2, **fields(2))
+    names = ["SubhaloIDMostbound", "SubhaloMassType[stars]", "SubhaloGasMetalFractions[Fe]"]
+    trees = ingested().sel(snapshot=90).trees("sublink")
+    found = trees.main_branch(0, names, missing="nan").isel(row=0)
+    assert found[names[0]].values.tolist() == [2**31 + 5 if is_extended else -1, *[2**31 + 5] * 2]
+    assert [found[name].values[1:].tolist() for name in names[1:]] == [[0, 0], [10, 10]]
+
+
 @pytest.mark.parametrize(
     ("labels", "catalogs", "volume", "numbers"),
     [

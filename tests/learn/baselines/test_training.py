@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 import camels_lake as cl
 from camels_lake.learn.scores import predictions_dataset, score_predictions
+from camels_lake.runtime.file_locks import try_lock
 
 torch = pytest.importorskip("torch")
 
@@ -99,6 +100,16 @@ def test_a_checkpoint_belongs_to_its_set_and_settings(toy, stopped):
             cl.learn.train(data, stopped, **MLP | changes)
     with pytest.raises(cl.UsageError, match="contains other files"):
         cl.learn.train(toy, stopped.parent, **MLP)
+
+
+def test_a_folder_in_use_is_refused(toy, tmp_path):
+    with try_lock(tmp_path / ".lock"), pytest.raises(cl.UsageError, match="right now"):
+        cl.learn.train(toy, tmp_path, **MLP)
+
+
+def test_a_training_resumes_without_locks(without_flock, toy, stopped, epochs):
+    cl.learn.train(toy, stopped, **MLP)
+    assert epochs.seen == [4, 5, 6, 7, 8]
 
 
 class TouchesFileWhenUnpickled:
