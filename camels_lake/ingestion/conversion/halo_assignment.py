@@ -216,7 +216,9 @@ class _HaloAssignment:
             repeated = IdIndex(repeated_ids, low_words=self.low_words)
             ranks = np.flatnonzero(repeated.find(index.ids) != ABSENT)
             self._reassign_copies(owners, repeated, index.ids[ranks], owner_at(ranks))
-            self._measure_again(owners)
+            self._clear_totals()  # a far copy must not widen the cells that a cutout reads
+            for number, of_type in enumerate(owners):
+                self._measure_type(number, of_type)
         return owners
 
     def _tracer_counts(self) -> np.ndarray:
@@ -295,14 +297,13 @@ class _HaloAssignment:
         size, totals = self.reader.manifest.header.box_size, (self.corners, self.sums[number])
         measure_owner_extents(owners, positions, size, self.shape, self.anchors, *totals)
 
-    def _measure_again(self, owners: list[np.ndarray]) -> None:
-        """Read all positions again, and make the totals those of these owners of each type."""
-        self._clear_totals()
-        for number, particles in enumerate(self.particles):
-            read, blocks = particles.field("Coordinates", "code").read, particles.block_ranges()
-            positions = thread_map(lambda block, read=read: read(*block[:2]), blocks, ahead=3)
-            for (start, stop, _), block in zip(blocks, positions, strict=True):
-                self._measure(number, owners[number][start:stop], block)
+    def _measure_type(self, number: int, owners: np.ndarray) -> None:
+        """Read the positions of `self.particles[number]`, and add them to their owners' totals."""
+        particles = self.particles[number]
+        field, blocks = particles.field("Coordinates", "code"), particles.block_ranges()
+        positions = thread_map(lambda block: field.read(*block[:2]), blocks, ahead=3)
+        for (start, stop, _), block in zip(blocks, positions, strict=True):
+            self._measure(number, owners[start:stop], block)
 
     def _reassign_copies(
         self, owners: list[np.ndarray], repeated: IdIndex, ids: np.ndarray, listers: np.ndarray
