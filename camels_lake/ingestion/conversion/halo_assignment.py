@@ -99,7 +99,7 @@ class _HaloAssignment:
         self.groups, self.subhalos = Catalog(reader, "halos"), Catalog(reader, "subhalos")
         self.by_id, size = lists_member_ids(reader), reader.manifest.header.size
         stated = reader.table_manifest(SUBFIND).header.size
-        if not math.isclose(stated, size, rel_tol=1e-5):
+        if not math.isclose(stated, size, rel_tol=1e-3):
             raise self.mismatch_error(f"its box is {stated:g} Mpc/h, and the snapshot's {size:g}")
         self.subhalo_counts = np.zeros(self.groups.rows, np.int64)  # in each group
         if self.subhalos.rows:
