@@ -6,7 +6,7 @@ import pytest
 import camels_lake as cl
 from camels_lake.box.physics import CRITICAL_DENSITY
 from camels_lake.errors import IngestError
-from tests.helpers.handmade_snapshots import BOX, random_particles
+from tests.helpers.handmade_snapshots import BOX, random_particles, run_folder, write_snapshot
 from tests.helpers.known_membership import (
     CENTERS,
     GROUP,
@@ -160,11 +160,13 @@ def with_tracers(catalog, *, in_length, in_list):
         (listed_box, True, True),
     ],
 )
-def test_tracers_that_only_the_catalog_counts_shift_no_member(
+def test_tracers_that_are_counted_but_gone_shift_no_member(
     release_root, lake_root, box, in_length, in_list
 ):
     data, catalog = box()
-    write_box(release_root, data, with_tracers(catalog, in_length=in_length, in_list=in_list))
+    write_box(release_root, None, with_tracers(catalog, in_length=in_length, in_list=in_list))
+    counts = dict.fromkeys(("NumPart_Total", "NumPart_ThisFile"), (25, 0, 0, 30, 0, 0))
+    write_snapshot(run_folder(release_root), data, header=counts if in_length else None)
     lake = ingest_and_open(release_root, lake_root)
     assert_known_members(lake)
     assert lake.particles("tracers", halo=0).sizes["particle"] == 0
