@@ -31,7 +31,7 @@ from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.header import Header, particles_per_side
 from camels_lake.schema.maps import MapField
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
-from camels_lake.schema.suites import describe_suite, is_nbody
+from camels_lake.schema.suites import is_nbody, suite_parameters
 from camels_lake.store.stored_products import redshift_of
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ class Box(TracedBox):
     @property
     def parameters(self) -> dict[str, float]:
         """The run's parameters and `seed`, by name. A value that no table or header gave is NaN."""
-        names = [*describe_suite(self._reader.run.suite).parameters, "seed"]
+        names = [*suite_parameters(self._reader.run.suite), "seed"]
         return dict.fromkeys(names, float("nan")) | self._reader.parameters
 
     def cosmology(self, name: str) -> float:

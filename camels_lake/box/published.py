@@ -49,7 +49,8 @@ class SpectrumFiles:
     def size(self) -> float:
         """The side of the box that the spectra's wavenumbers imply, in comoving Mpc/h."""
         self._reader.record_dependency("pk/")
-        return self._reader.table_manifest("pk").header.size
+        # Files that are all NaN imply none, and so fit any box.
+        return self._reader.table_manifest("pk").header.size or self._reader.size
 
 
 def read_spectra(

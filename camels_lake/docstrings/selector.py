@@ -13,8 +13,8 @@ run
 snapshot
     The snapshot numbers: a number, a list, or a slice that includes both its ends. By default, all.
 z
-    Redshifts to use instead of `snapshot`. A number or a list selects the nearest outputs, and a
-    slice those in its range.
+    Redshifts to use instead of `snapshot`. A number or a list selects the nearest outputs that all
+    the selected sets of a suite and volume have, and a slice those in its range.
 """
 
 PRODUCTS = """

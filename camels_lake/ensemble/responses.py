@@ -13,8 +13,9 @@ from camels_lake.ensemble.reduction import (
     reduce_runs,
 )
 from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
-from camels_lake.query.coordinates import label_variable
-from camels_lake.schema.parameters import PARAMETERS
+from camels_lake.query.coordinates import label_variable, suite_of_result
+from camels_lake.schema.parameters import Parameter
+from camels_lake.schema.suites import known_parameters
 from camels_lake.schema.variations import ParameterSeries, one_parameter_series
 
 _NOT_PARAMETERS = ("redshift", "shot_noise")  # the other float coordinates along `run`
@@ -64,10 +65,13 @@ def response(
         for name, coord in result.coords.items()
         if coord.dims == ("run",) and coord.dtype.kind == "f" and name not in _NOT_PARAMETERS
     }
-    all_series = one_parameter_series(runs, parameters)
+    suite = suite_of_result(result)
+    all_series = one_parameter_series(runs, parameters, suite)
     if not all_series:
         raise MissingDataError(f"None of these runs varies one parameter: {listing(runs)}.")
-    stencils = [_slope_stencil(series, method) for series in all_series]
+    described = [known_parameters(suite).get(series.name) for series in all_series]
+    logs = [parameter is not None and parameter.log for parameter in described]
+    stencils = [_slope_stencil(*pair, method) for pair in zip(all_series, logs, strict=True)]
     # Only these runs are computed. Of a series of five, the local slope leaves two unread.
     needed = np.unique(np.concatenate([rows for rows, _ in stencils]))
     terms = [(needed.searchsorted(rows), weights) for rows, weights in stencils]
@@ -90,42 +94,38 @@ def response(
         return label_summary(slopes.transpose("parameter", ...), values, prefix, relative)
 
     derivatives = reduce_runs(result, summarise).assign_attrs(method=method)
-    spans = [_prior_width(series.name) for series in all_series]
+    spans = list(map(_prior_width, described))
     return derivatives.assign_coords(
-        parameter=label_variable("parameter", [series.name for series in all_series]),
+        parameter=label_variable(
+            "parameter", [series.name for series in all_series], {"suite": suite}
+        ),
         number=label_variable("parameter", [series.number for series in all_series]),
-        log=("parameter", list(map(_is_log, all_series)), {"long_name": "is by the logarithm"}),
+        log=("parameter", logs, {"long_name": "is by the logarithm"}),
         span=("parameter", spans, {"long_name": "width of the parameter's range"}),
     )
 
 
-def _is_log(series: ParameterSeries) -> bool:
-    """Return whether the parameter of a series is one that the suite samples in the logarithm."""
-    return series.name in PARAMETERS and PARAMETERS[series.name].log
-
-
-def _prior_width(name: str) -> float:
+def _prior_width(parameter: Parameter | None) -> float:
     """Return the width of a parameter's range, in ln p if it is logarithmic, or NaN if unknown."""
-    if name not in PARAMETERS:
+    if parameter is None:
         return np.nan
-    parameter = PARAMETERS[name]
     return np.ptp(np.log(parameter.range) if parameter.log else parameter.range)
 
 
-def _slope_stencil(series: ParameterSeries, method: str) -> tuple[list[int], np.ndarray]:
+def _slope_stencil(series: ParameterSeries, log: bool, method: str) -> tuple[list[int], np.ndarray]:
     """Return the rows of the runs to use, and the weights that sum their results to the slope.
 
     "local" gives the slope, at the fiducial run, of the parabola through it and its neighbours, and
-    "fit" that of the least-squares line through all runs. It is by ln p for a logarithmic
-    parameter. Values that do not rise strictly, or have no logarithm, raise a MissingDataError.
+    "fit" that of the least-squares line through all runs. With `log`, it is by ln p.
+    Values that do not rise strictly, or have no logarithm, raise a MissingDataError.
     """
     values, fiducial = series.values, series.fiducial
-    if not (np.diff(values) > 0).all() or (_is_log(series) and values[0] <= 0):
+    if not (np.diff(values) > 0).all() or (log and values[0] <= 0):
         raise MissingDataError(
             f"The 1P runs of {series.name} have the values {listing(values)}, which give no slope. "
             "Ingest again with --parameters and the table of the 1P set."
         )
-    x = np.log(values) if _is_log(series) else values
+    x = np.log(values) if log else values
     first = max(0, min(fiducial - 1, len(values) - 3))
     used = slice(first, first + 3) if method == "local" else slice(None)
     steps = (x - x[fiducial])[used]

@@ -15,14 +15,14 @@ import xarray as xr
 from camels_lake.errors import MissingDataError, UsageError, check_flags, listing
 from camels_lake.export.files import check_output_path, report_write_errors, staging_folder
 from camels_lake.query.lake import Lake
-from camels_lake.schema.choices import select_snapshots
 from camels_lake.schema.maps import MAP_FIELDS, SIX_PARAMETER_LABELS, SIX_PARAMETER_SETS
-from camels_lake.schema.outputs import SCALE_FACTORS
-from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, is_release_volume, natural_key
+from camels_lake.schema.outputs import ListedOutputs
+from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key
 
 _HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau")]  # the 13 that CMD has
 _CMD_SUITE_NAMES = {suite: name for name, suite in RELEASE.cmd_suites.items()}
-_NOT_PARAMETERS = ("run", "set", "seed", "snapshot", "redshift")  # the index's other coordinates
+# The index's other coordinates.
+_NOT_PARAMETERS = ("run", "set", "seed", "snapshot", "redshift", "base_run")
 
 
 def export_cmd(
@@ -83,10 +83,15 @@ def export_cmd(
     cmd_suite = _cmd_suite_name(suite)
     label_files: dict[Path, str] = {}
     array_files: dict[Path, da.Array] = {}
+    selection = lake._selection
+    if selection.output_choices:  # Each set is exported at the outputs that z= gave for them all.
+        lake = Lake(selection.at_snapshots(selection.snapshots), lake._cache)
     for set_name in dict.fromkeys(np.atleast_1d(index.set).tolist()):
         one_set = _sort_runs(lake.sel(set=set_name))
         result = one_set.grids(fields, **options) if grids else one_set.maps(fields, **options)
-        arrays = _arrays_by_path(result, folder, f"{cmd_suite}_{set_name}")
+        arrays = _arrays_by_path(
+            result, folder, f"{cmd_suite}_{set_name}", selection.listed_outputs
+        )
         texts = _label_texts(one_set.index, np.atleast_1d(result.run).tolist())
         labels = {folder / f"params_{set_name}_{cmd_suite}{end}": texts[end] for end in texts}
         if _changed_files(labels):
@@ -108,7 +113,9 @@ def _sort_runs(lake: Lake) -> Lake:
     return lake.sel(run=sorted(set(np.atleast_1d(lake.index.run).tolist()), key=natural_key))
 
 
-def _arrays_by_path(result: xr.Dataset, folder: Path, suite_and_set: str) -> dict[Path, da.Array]:
+def _arrays_by_path(
+    result: xr.Dataset, folder: Path, suite_and_set: str, listed: ListedOutputs | None
+) -> dict[Path, da.Array]:
     """Return the lazy array, over (run, ...), of each field and snapshot, by its file's path.
 
     The paths are CMD's `.npy` names in `folder`. Raises a UsageError if two snapshots would share
@@ -116,7 +123,7 @@ def _arrays_by_path(result: xr.Dataset, folder: Path, suite_and_set: str) -> dic
     """
     result = result.expand_dims([dim for dim in ("run", "snapshot") if dim not in result.dims])
     outputs = [result.isel(snapshot=n) for n in range(result.sizes["snapshot"])]
-    endings = list(map(_file_ending, outputs))
+    endings = [_file_ending(output, listed) for output in outputs]
     if len(set(endings)) < len(endings):
         raise UsageError(f"Two snapshots would share a file name, among {listing(endings)}.")
     kind = "Maps" if "slab" in result.dims else "Grids"
@@ -127,18 +134,17 @@ def _arrays_by_path(result: xr.Dataset, folder: Path, suite_and_set: str) -> dic
     }
 
 
-def _file_ending(output: xr.Dataset) -> str:
+def _file_ending(output: xr.Dataset, listed: ListedOutputs | None) -> str:
     """Return the end of a snapshot's file names, like "z=0.00" for maps or "128_z=0.0" for grids.
 
     Runs differ slightly in redshift, so the release's outputs are named by their nominal one.
     """
-    number, volume = int(output.snapshot), output.attrs["volume"]
-    released = is_release_volume(volume)
-    z = abs(1 / SCALE_FACTORS[number] - 1 if released else float(output.redshift.median()))
+    number = int(output.snapshot)
+    z = abs(1 / listed.scale_factors[number] - 1 if listed else float(output.redshift.median()))
     if "slab" in output.dims:
         return f"z={z:.2f}"
     # CMD's grids have one decimal. Only the output nearest to that redshift may take such a name.
-    is_nearest = released and select_snapshots(None, round(z, 1), volume, {}) == [number]
+    is_nearest = listed and listed.number_at(1 / (1 + round(z, 1))) == number
     return f"{output.attrs['pixels']}_z={round(z, 1 if is_nearest else 2)}"
 
 

@@ -10,6 +10,7 @@ from camels_lake.errors import UsageError, check_choice
 from camels_lake.runtime.http import is_web_url
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import FIELD_PRESETS, LENGTH_UNITS
+from camels_lake.schema.outputs import ListedOutputs, listed_outputs
 from camels_lake.schema.selector import Selector, select_products
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.filesystem import DISK, FileSystem
@@ -47,6 +48,20 @@ class SourceRun:
     folders: tuple[Path, ...]
     # The product and its files, if the source is one file whose name is not one of the release's.
     named_file: tuple[str, FileSet] | None = None
+    renumbered: bool = False  # whether its outputs get the release's numbers, and not their files'
+    # All the sets of its suite and volume that were selected, however the work is divided later.
+    selected_sets: frozenset[str] = frozenset()
+
+    @property
+    def outputs(self) -> ListedOutputs | None:
+        """The outputs that the run's set has, or None if it keeps its files' numbers."""
+        return listed_outputs(self.suite, self.volume, [self.set]) if self.renumbered else None
+
+    @property
+    def common_outputs(self) -> ListedOutputs | None:
+        """The outputs that all the selected sets have, among which `z=` picks; or else None."""
+        sets = self.selected_sets | {self.set}
+        return listed_outputs(self.suite, self.volume, sets) if self.renumbered else None
 
     @property
     def key(self) -> RunKey:

@@ -10,9 +10,10 @@ from camels_lake.errors import LakeError, SourceError, UsageError, listing, outl
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.schema.choices import NameChoice
 from camels_lake.schema.header import particles_per_side
+from camels_lake.schema.outputs import is_renumbered, was_renumbered
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
-from camels_lake.schema.selector import Selector, no_match_in
-from camels_lake.schema.suites import natural_key
+from camels_lake.schema.selector import Selector, no_match_in, sets_by_volume
+from camels_lake.schema.suites import hydro_name, natural_key
 from camels_lake.sources.discovery import (
     LAYOUT_PATTERN,
     RunFolder,
@@ -38,7 +39,7 @@ def requested_runs(
 
     The runs are in natural order. The errors are of folders that could not be searched, and the
     notes are on folders that were left out. Raises `SourceError` if a selected run is absent.
-    The `lake` is read only if a run outside the layout needs a name for its volume.
+    The `lake` is read only if it may decide the name of a run's volume, or its outputs' numbers.
     """
     search = _search_source(request)
     folders, errors, named_file = search.folders, search.errors, _recognise_named_file(request)
@@ -76,7 +77,27 @@ def requested_runs(
             raise UsageError(
                 f"{name!r} cannot name a run, set, volume or suite: use A-Z, 0-9 and _."
             )
+    runs = _with_numbering(runs, lake)
     return sorted(runs, key=lambda run: natural_key(run.label())), errors, notes
+
+
+def _with_numbering(runs: list[SourceRun], lake: Storage) -> list[SourceRun]:
+    """Return copies of the selected runs that know the selected sets, and how to number outputs.
+
+    The runs of a suite and volume, with their twins, must be numbered alike. So if the lake has
+    some, which a release of format 1 may have numbered by another rule, the new ones follow them.
+    """
+    sets = sets_by_volume(runs)
+    renumbered = {group: is_renumbered(*group) for group in sets}
+    rule_changed = any(renumbered[group] != was_renumbered(group[1]) for group in sets)
+    if rule_changed and (log := CommitLog.find(lake)):
+        for stored in log.runs.values():
+            renumbered[hydro_name(stored.suite), stored.volume] = stored.has_release_numbers
+    groups = [(hydro_name(run.suite), run.volume) for run in runs]
+    return [
+        replace(run, renumbered=renumbered[group], selected_sets=sets[group])
+        for run, group in zip(runs, groups, strict=True)
+    ]
 
 
 def nothing_found_error(request: IngestRequest, cause: str | Exception = "") -> SourceError:

@@ -233,6 +233,9 @@ def _find_in_source(
     Each value is a `Conversion` that would write the product anew, or the `UnusableFiles` that say
     why it cannot. If the scan itself fails, every stored product but membership gets that error.
     """
+    if request.selector.names_redshifts:  # The source may have other sets than the lake.
+        numbers = sorted({number for _, number in stored_products if number >= 0})
+        request = replace(request, selector=Selector(snapshot=numbers or None))
     try:
         scans, timeline = scan_run(run, contents, request)
     except SourceError as error:

@@ -167,7 +167,7 @@ def _job_request(job: JobFile) -> IngestRequest:
         length_unit=job.length_unit,
     )
     if job.snapshot is not None:
-        selector.match_outputs("", {})  # refuses numbers that no volume can have
+        selector.match_outputs(None, {})  # refuses numbers that no volume can have
     for entry in job.statistics:
         needs = entry.needs(request.products.__contains__)
         if missing := [p for p in needs if p in PRODUCTS and p not in request.products]:

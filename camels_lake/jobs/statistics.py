@@ -78,6 +78,7 @@ def plan_statistics(
         write_to=(CacheLocation(log.storage, math.inf),),
     )
     by_volume: dict[tuple[str, str], list[Run]] = defaultdict(list)
+    listed = {(run.suite, run.volume): run.common_outputs for run in runs}
     for run in runs:
         if run.key in log.runs:
             by_volume[run.suite, run.volume].append(log.runs[run.key])
@@ -85,9 +86,10 @@ def plan_statistics(
     for (suite, volume), stored_runs in by_volume.items():
         scale_factors = Selection(log, suite, volume, tuple(stored_runs)).times
         try:
-            numbers = scale_factors.keys() & selector.match_outputs(volume, scale_factors)
+            chosen = selector.match_outputs(listed[suite, volume], scale_factors)
         except MissingDataError:
             continue
+        numbers = scale_factors.keys() & chosen
         selection = Selection(log, suite, volume, tuple(stored_runs), tuple(sorted(numbers)))
         side = "nbody" if is_nbody(suite) else "hydro"
         for position, entry in enumerate(statistics, 1):

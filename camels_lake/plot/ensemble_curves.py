@@ -19,6 +19,7 @@ from camels_lake.plot.labels import (
     wrap_before_units,
 )
 from camels_lake.plot.scales import suits_log_axis
+from camels_lake.query.coordinates import suite_of_result
 
 _LINE_STYLES = ("-", "--", ":", "-.")
 _MAX_LABEL_LENGTH = 55  # characters that fit on one line along the vertical axis
@@ -170,7 +171,8 @@ def responses(
     strongest = np.sort(np.argsort(-strength, kind="stable")[:most])
     ax, label = axes_or_new(ax), label or f"{axis_label(slopes)}\nover the parameter's range"
     for change in changes[strongest]:
-        curve(change, name=parameter_label(change.parameter.item()), label=label, ax=ax)
+        name = parameter_label(change.parameter.item(), suite_of_result(slopes))
+        curve(change, name=name, label=label, ax=ax)
     ax.grid(axis="y", color="0.9")
     return ax
 

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
-from camels_lake.schema.parameters import PARAMETERS
+from camels_lake.schema.suites import known_parameters
 
 # Patterns in units and their mathtext, which are applied in this order.
 _UNIT_MATHTEXT = (
@@ -73,9 +73,10 @@ def wrap_before_units(label: str) -> str:
     return label.replace(" [", "\n[")
 
 
-def parameter_label(name: str) -> str:
-    """Return a parameter's symbol in mathtext, or its plain name if it has no symbol."""
-    return f"${PARAMETERS[name].symbol}$" if name in PARAMETERS else escape_mathtext(name)
+def parameter_label(name: str, suite: str) -> str:
+    """Return the symbol of a suite's parameter in mathtext, or its plain name if it has none."""
+    parameter = known_parameters(suite).get(name)
+    return f"${parameter.symbol}$" if parameter else escape_mathtext(name)
 
 
 def box_title(result: xr.DataArray | xr.Dataset) -> str:

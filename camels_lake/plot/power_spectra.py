@@ -11,7 +11,9 @@ from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new
 from camels_lake.plot.labels import axis_label, is_combined, parameter_label
-from camels_lake.schema.parameters import PARAMETERS, canonical_name
+from camels_lake.query.coordinates import suite_of_result
+from camels_lake.schema.parameters import canonical_name
+from camels_lake.schema.suites import known_parameters
 
 _MAX_TICKED_VALUES = 7  # with no more values than this, as in a 1P series, each gets its own tick
 
@@ -60,7 +62,7 @@ def spectra(
         check_choice("parameter", hue, numeric_coords)
     curves = np.atleast_2d(resolved.transpose(..., "k").values)
     ax = axes_or_new(ax)
-    colours = _colours_with_bar(resolved[hue].values, hue, ax) if "run" in dims else [None]
+    colours = _colours_with_bar(resolved, hue, ax) if "run" in dims else [None]
     for curve, colour in zip(curves, colours, strict=True):
         ax.plot(resolved.k, curve, color=colour)
     is_ratio, positive = _looks_like_ratio(power, curves), curves[curves > 0]
@@ -87,19 +89,21 @@ def _looks_like_ratio(power: xr.DataArray, curves: np.ndarray) -> bool:
     return near_one or (is_combined(power) and not (curves < 0).any())
 
 
-def _colours_with_bar(values: np.ndarray, name: str, ax: Axes) -> list[np.ndarray]:
-    """Return an RGBA colour for each value of the parameter `name`, and draw their colour bar.
+def _colours_with_bar(power: xr.DataArray, name: str, ax: Axes) -> list[np.ndarray]:
+    """Return an RGBA colour for each run, by its parameter `name`, and draw their colour bar.
 
     NaN is grey. The scale is logarithmic for a parameter that is sampled in the logarithm.
     """
+    values, suite = power[name].values, suite_of_result(power)
+    parameter = known_parameters(suite).get(name)
     distinct = np.unique(values[np.isfinite(values)])
     palette = colormaps["viridis"].with_extremes(bad=UNKNOWN_COLOUR)
-    has_log_prior = name in PARAMETERS and PARAMETERS[name].log
+    has_log_prior = parameter is not None and parameter.log
     logarithmic = has_log_prior and distinct.size > 1 and distinct[0] > 0
     colours = ScalarMappable(LogNorm() if logarithmic else Normalize(), palette)
     if distinct.size:
         colours.set_array(distinct)
-        bar = ax.figure.colorbar(colours, ax=ax, label=parameter_label(name))
+        bar = ax.figure.colorbar(colours, ax=ax, label=parameter_label(name, suite))
         if logarithmic:
             few = distinct.size <= _MAX_TICKED_VALUES
             bar.set_ticks(distinct.tolist() if few else ticker.LogLocator(subs=(1, 2, 5)))

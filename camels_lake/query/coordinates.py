@@ -7,11 +7,17 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from camels_lake.query.selections.selection import Selection
-from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.schema.products import WHOLE_RUN
+from camels_lake.schema.suites import RELEASE, base_run, hydro_name, known_parameters
 from camels_lake.store.stored_products import redshift_of
 
 GRID_DIMS = ("run", "snapshot")
+
+_ZOOMS = RELEASE.paired_set
+_ZOOM_COLUMNS = {
+    _ZOOMS.mass_column: "log10 of the M200c in Msun/h that the zoom's target was chosen to have",
+    _ZOOMS.base_column: "Number of a surrogate zoom's base run, or NaN for a base run",
+}
 
 
 def label_variable(
@@ -43,11 +49,34 @@ def box_coordinates(selection: Selection, *, parameters: bool = True) -> dict[st
     }
     if not parameters:
         return coords
+    known, suite = known_parameters(selection.suite), hydro_name(selection.suite)
     for name, values in selection.parameters.items():
-        parameter = PARAMETERS.get(name)
-        attrs = {"description": parameter.meaning, "symbol": parameter.symbol} if parameter else {}
+        attrs = {}
+        if parameter := known.get(name):
+            # Arithmetic on results drops their own `suite`, but keeps that of their coordinates.
+            attrs = {"description": parameter.meaning, "symbol": parameter.symbol, "suite": suite}
         coords[name] = xr.Variable("run", values, attrs)
+    if any(run.set == _ZOOMS.set for run in selection.runs):
+        coords |= _zoom_coordinates(selection)
     return coords
+
+
+def _zoom_coordinates(selection: Selection) -> dict[str, xr.Variable]:
+    """Return the coordinates of zooms: their target's mass, and which of them are pairs."""
+    unknown = np.full(len(selection.runs), np.nan)
+    coords = {
+        name: xr.Variable("run", selection.parameters.get(name, unknown), {"description": text})
+        for name, text in _ZOOM_COLUMNS.items()
+    }
+    bases = [base_run(run.name, run.table_row) for run in selection.runs]
+    description = "The base run of the zoom's pair, whose two runs have the same halo and seed"
+    return coords | {"base_run": label_variable("run", bases, {"description": description})}
+
+
+def suite_of_result(result: xr.DataArray | xr.Dataset) -> str:
+    """Return the suite whose parameters label a result, or "" if nothing tells."""
+    stated = (holder.attrs.get("suite") for holder in (*result.coords.values(), result))
+    return str(next(filter(None, stated), ""))
 
 
 def row_labels(selection: Selection, present: np.ndarray) -> dict[str, np.ndarray]:

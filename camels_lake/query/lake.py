@@ -167,9 +167,10 @@ class Lake:
         snapshot
             The snapshot numbers, which run from 0 (z = 15) to 90 (z = 0) in the release.
         z
-            The redshifts, as an alternative to `snapshot`. Each picks the nearest of the release's
-            91 outputs, whether or not that was ingested. In other volumes, it picks the nearest
-            stored snapshot within 5% in scale factor.
+            The redshifts, as an alternative to `snapshot`. Each picks the nearest output that
+            all the finally selected sets have, whether or not that was ingested. In your own suites
+            and volumes, it picks the nearest stored snapshot within 5% in scale factor. Two
+            redshifts that give one output are refused.
         **parameters
             Values or ranges of the runs' parameters, such as `Omega0=slice(0.2, 0.4)`. Runs for
             which the parameter is unknown are left out.

@@ -13,16 +13,16 @@ import numpy as np
 
 from camels_lake import limits
 from camels_lake.errors import MissingDataError, UsageError, listing, short_repr
-from camels_lake.schema.outputs import SCALE_FACTORS, log_distance, nearest_output
-from camels_lake.schema.suites import is_release_volume, natural_key
+from camels_lake.schema.outputs import ListedOutputs, log_distance
+from camels_lake.schema.suites import natural_key
 
 Missing = Literal["raise", "nan", "drop"]  # what a query does about a box that is not stored
 Errors = Literal["raise", "nan"]  # what a query does about a box whose statistic fails
 NameChoice = str | Iterable[str] | slice | None
 NumberChoice = float | Iterable[float] | slice | None
 
-# Outside the release's volumes, `z=` matches an output whose a is within this fraction of its own.
-_MAX_SCALE_FACTOR_ERROR = 0.05
+# If outputs are not listed, `z=` matches one whose a is within this fraction of its own.
+MAX_SCALE_FACTOR_ERROR = 0.05
 
 
 def is_scalar(choice: object) -> bool:
@@ -141,17 +141,20 @@ def _redshift_list(z: NumberChoice) -> list[float]:
 
 
 def select_snapshots(
-    snapshot: NumberChoice, z: NumberChoice, volume: str, scale_factors: Mapping[int, float]
+    snapshot: NumberChoice,
+    z: NumberChoice,
+    listed: ListedOutputs | None,
+    scale_factors: Mapping[int, float],
 ) -> list[int]:
     """Return the snapshot numbers that `snapshot` or `z` chooses; if both are None, all that exist.
 
+    `listed` has the outputs of the selected sets, or is None for the user's own suite or volume.
     `scale_factors` maps the number of each existing output to its scale factor. A slice takes only
-    existing outputs. A number, or a redshift in one of the release's volumes, names its output
-    whether or not that exists. In other volumes a redshift takes the nearest existing output, and
-    raises `MissingDataError` if none is near. A number or redshift outside the possible range
-    raises `UsageError`.
+    existing outputs. A number, or a redshift among `listed` outputs, names its output whether or
+    not that exists. Any other redshift takes the nearest existing output, and raises
+    `MissingDataError` if none is near. `UsageError` is raised for a number or redshift outside the
+    possible range, and for two redshifts that give one output.
     """
-    is_released = is_release_volume(volume)
     existing = sorted(scale_factors)
     if isinstance(snapshot, slice):
         low, high = slice_bounds("snapshot", slice(snapshot.start, snapshot.stop))
@@ -159,7 +162,7 @@ def select_snapshots(
         return within[:: _slice_step("snapshot", snapshot)]
     if isinstance(z, slice):
         low, high = slice_bounds("z", z)
-        nominal = SCALE_FACTORS if is_released else scale_factors
+        nominal = listed.scale_factors if listed else scale_factors
         # A redshift may match exactly, or rounded to two decimals as in the release's file names,
         # so that slice(0, 2) includes z = 2.002.
         return [
@@ -168,38 +171,63 @@ def select_snapshots(
             if any(low <= round(1 / nominal[number] - 1, decimals) <= high for decimals in (2, 9))
         ]
     if z is not None:
-        redshifts = _redshift_list(z)
-        return [_snapshot_at_redshift(value, is_released, scale_factors) for value in redshifts]
+        return _snapshots_at_redshifts(_redshift_list(z), listed, scale_factors)
     if snapshot is None:
         return existing
     chosen = _snapshot_list(snapshot)
-    last = len(SCALE_FACTORS) - 1 if is_released else limits.SNAPSHOT.most
+    last = len(listed.scale_factors) - 1 if listed else limits.SNAPSHOT.most
     if out_of_range := [number for number in chosen if not 0 <= number <= last]:
         raise UsageError(
-            f"Snapshots of {volume or 'a run'} count from 0 to {last:,}; "
+            f"Snapshots of {listed.volume if listed else 'a run'} count from 0 to {last:,}; "
             f"there is no {listing(out_of_range)}."
         )
     return chosen
 
 
-def _snapshot_at_redshift(z: float, is_released: bool, scale_factors: Mapping[int, float]) -> int:
+def _snapshots_at_redshifts(
+    redshifts: list[float], listed: ListedOutputs | None, scale_factors: Mapping[int, float]
+) -> list[int]:
+    """Return the number of the output nearest to each redshift.
+
+    Raises `UsageError` if two different redshifts give one output, which would pass for two.
+    """
+    number_of: dict[float, int] = {}
+    for z in dict.fromkeys(redshifts):
+        number = _snapshot_at_redshift(z, listed, scale_factors)
+        if other := [earlier for earlier, taken in number_of.items() if taken == number]:
+            a = listed.scale_factors[number] if listed else scale_factors[number]
+            raise UsageError(
+                f"z = {other[0]:g} and z = {z:g} both give snapshot {number}, at "
+                f"z = {abs(1 / a - 1):.2f}, the nearest output that the selected sets have. Leave "
+                "one out, or choose by snapshot=."
+            )
+        number_of[z] = number
+    return [number_of[z] for z in redshifts]
+
+
+def _snapshot_at_redshift(
+    z: float, listed: ListedOutputs | None, scale_factors: Mapping[int, float]
+) -> int:
     """Return the number of the output nearest to a redshift, or raise if none is near.
 
-    The candidates are the release's 91 outputs if `is_released`, and else those of `scale_factors`.
+    The candidates are the `listed` outputs if there are any, and else those of `scale_factors`.
     The error is `UsageError` for the former or for an invalid redshift, and `MissingDataError` for
     the latter if none is within 5% in a.
     """
     if not -1 < z < math.inf:
         raise UsageError(f"z = {z} is not a redshift.")
     a = 1 / (1 + z)
-    if is_released:
-        if (number := nearest_output(a)) is None:
-            raise UsageError(f"z = {z:g} is outside the release's outputs, from z = 15 to 0.")
+    if listed:
+        if (number := listed.nearest(a)) is None:
+            first = 1 / listed.scale_factors[0] - 1
+            raise UsageError(
+                f"z = {z:g} is outside the release's outputs, from z = {first:.0f} to 0."
+            )
         return number
     nearest = min(
         scale_factors, key=lambda number: log_distance(a, scale_factors[number]), default=None
     )
-    if nearest is None or abs(scale_factors[nearest] / a - 1) > _MAX_SCALE_FACTOR_ERROR:
+    if nearest is None or abs(scale_factors[nearest] / a - 1) > MAX_SCALE_FACTOR_ERROR:
         redshifts = listing(
             (f"{abs(1 / time - 1):.2f}" for _, time in sorted(scale_factors.items())), limit=16
         )

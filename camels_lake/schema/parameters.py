@@ -1,4 +1,4 @@
-"""The 35 cosmological and astrophysical parameters, from `catalogs/parameters.toml`."""
+"""The cosmological and astrophysical parameters of each suite, from `catalogs/parameters.toml`."""
 
 import msgspec
 
@@ -22,10 +22,29 @@ class Parameter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     aliases: tuple[str, ...] = ()
 
 
-# In the release's order, p1 to p35.
-PARAMETERS = {p.name: p for p in load_toml("parameters", dict[str, list[Parameter]])["parameter"]}
+class _ParametersFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The contents of `catalogs/parameters.toml`."""
 
-_SPELLINGS = {name.lower(): p.name for p in PARAMETERS.values() for name in (p.name, *p.aliases)}
+    parameter: list[Parameter]
+    suites: dict[str, list[str | Parameter]]
+
+
+_FILE = load_toml("parameters", _ParametersFile)
+# IllustrisTNG's, in the release's order, p1 to p35.
+PARAMETERS = {p.name: p for p in _FILE.parameter}
+# The parameters that each suite varies, in its own order.
+SUITE_PARAMETERS = {"IllustrisTNG": _FILE.parameter} | {
+    suite: [PARAMETERS[entry] if isinstance(entry, str) else entry for entry in entries]
+    for suite, entries in _FILE.suites.items()
+}
+KNOWN_NAMES = frozenset(p.name for parameters in SUITE_PARAMETERS.values() for p in parameters)
+
+_SPELLINGS = {
+    spelling.lower(): p.name
+    for parameters in SUITE_PARAMETERS.values()
+    for p in parameters
+    for spelling in (p.name, *p.aliases)
+}
 
 
 def canonical_name(spelling: str) -> str:

@@ -19,6 +19,7 @@ from camels_lake.schema.choices import (
     select_names,
     select_snapshots,
 )
+from camels_lake.schema.outputs import ListedOutputs
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.suites import RELEASE, hydro_name, is_fiducial, natural_key
 from camels_lake.schema.twins import NamedRun, RunKey, best_twins
@@ -76,13 +77,21 @@ class Selector:
         """Whichever of `snapshot` and `z` was given."""
         return self.z if self.snapshot is None else self.snapshot
 
-    def match_outputs(self, volume: str, scale_factors: Mapping[int, float]) -> list[int]:
+    @property
+    def names_redshifts(self) -> bool:
+        """Whether `z` is a value or a list, whose outputs depend on which sets are selected."""
+        return self.z is not None and self.names_outputs
+
+    def match_outputs(
+        self, listed: ListedOutputs | None, scale_factors: Mapping[int, float]
+    ) -> list[int]:
         """Return the chosen snapshot numbers, given the scale factor of each output that exists.
 
-        Outputs that were named one by one may be returned although they do not exist; see
+        `listed` has the outputs that all the selected sets of one suite and volume have. Outputs
+        that were named one by one may be returned although they do not exist; see
         `select_snapshots`.
         """
-        return select_snapshots(self.snapshot, self.z, volume, scale_factors)
+        return select_snapshots(self.snapshot, self.z, listed, scale_factors)
 
     def match_runs(self, runs: Sequence[AnyRun], no_match: NoMatch) -> list[AnyRun]:
         """Return the chosen runs: in the order in which `run` lists them, or else as given.
@@ -167,6 +176,17 @@ class Selector:
         if absent or not chosen:
             raise no_match(option, absent, list(existing))
         return chosen
+
+
+def sets_by_volume(runs: Iterable[NamedRun]) -> dict[tuple[str, str], frozenset[str]]:
+    """Return the sets of some runs, by the name of their hydro suite and their volume.
+
+    `z=` picks one output for all the sets of such a group, and so for runs and their twins alike.
+    """
+    sets = defaultdict(list)
+    for run in runs:
+        sets[hydro_name(run.suite), run.volume].append(run.set)
+    return {group: frozenset(names) for group, names in sets.items()}
 
 
 def no_match_in(location: str, error_type: type[LakeError]) -> NoMatch:

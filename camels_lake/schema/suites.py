@@ -3,12 +3,12 @@
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
 from camels_lake.schema import load_toml
-from camels_lake.schema.parameters import PARAMETERS
+from camels_lake.schema.parameters import PARAMETERS, SUITE_PARAMETERS, Parameter
 
 
 class Erratum(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -20,21 +20,52 @@ class Erratum(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     actual: float
 
 
+class _FixedParameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Parameters that have their fiducial values in every run of some sets."""
+
+    sets: list[str]
+    parameters: list[str]
+
+
+class _RunTableColumn(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A number in a run's own file of parameters: `factor` times the parameter, plus `offset`."""
+
+    parameter: str
+    factor: float = 1.0
+    offset: float = 0.0
+
+
+class RunTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The name, top-level folder and columns of a file with the parameters of one run."""
+
+    name: str
+    folder: str
+    columns: list[_RunTableColumn]
+
+
 class Suite(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What is known about one suite: its volumes, sets and seeds, and how to read its tables."""
+    """What is known about one suite. `catalogs/suites.toml` explains each field."""
 
     volumes: dict[str, dict[str, int]] = {}  # volume -> set -> released runs
     seeds: dict[str, dict[str, int]] = {}  # volume -> set -> the seed of run 0
     default_volume: str | None = None  # of a path that names none, if not the release's usual one
-    folders: list[str] = []  # other folder names under which the release has this suite
-    catalogued_parameters: bool = False  # whether it has all those of parameters.toml
+    folders: list[str] = []
+    spellings: list[str] = []
+    unnamed_columns: list[int] = []
     amplitudes: dict[str, str] = {}  # a name such as "A_SN1" -> the parameter that it scales
+    fixed: list[_FixedParameters] = []
     errata: list[Erratum] = []
+    run_table: RunTable | None = None
 
-    @property
-    def parameters(self) -> list[str]:
-        """The parameters that a lake's index always lists for this suite, if need be as NaN."""
-        return [p.name for p in PARAMETERS.values() if self.catalogued_parameters or p.cosmological]
+
+class _PairedSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The set of zooms, whose base and surrogate runs come in pairs, and its table."""
+
+    set: str
+    blocks: list[int]
+    table: str
+    mass_column: str
+    base_column: str
 
 
 class _OneParameterSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -50,11 +81,14 @@ class _SuitesFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     nbody_suffix: str
     default_volume: str
+    box_sizes: dict[str, float]
+    cmd_volumes: list[str]
     cmd_suites: dict[str, str]
     unread_folders: list[str]
     sets_of_one_seed: list[str]
     one_parameter: _OneParameterSet
     shared_twins: dict[str, str]
+    paired_set: _PairedSet
     suites: dict[str, Suite]
 
 
@@ -86,6 +120,52 @@ def describe_suite(suite: str) -> Suite:
     return RELEASE.suites.get(hydro_name(suite), Suite())
 
 
+@functools.cache
+def suite_parameters(suite: str) -> dict[str, Parameter]:
+    """Return a suite's parameters by name, in its own order, and then the cosmological ones.
+
+    A lake's index always lists these, if need be as NaN. The user's own suite has only the latter.
+    """
+    own = {p.name: p for p in SUITE_PARAMETERS.get(hydro_name(suite), ())}
+    return own | {name: p for name, p in PARAMETERS.items() if p.cosmological and name not in own}
+
+
+def suite_amplitudes(suite: str) -> dict[str, Parameter]:
+    """Return a suite's amplitudes, such as "A_SN1": its parameters over their fiducial values."""
+    amplitudes = {}
+    for name, scaled_name in describe_suite(suite).amplitudes.items():
+        scaled, symbol = suite_parameters(suite)[scaled_name], rf"A_\mathrm{{{name[2:]}}}"
+        low, high = (end / scaled.fiducial for end in scaled.range)
+        meaning = f"{scaled_name} over its fiducial value"
+        amplitudes[name] = Parameter(name, symbol, meaning, 1.0, (low, high), scaled.log)
+    return amplitudes
+
+
+@functools.cache
+def known_parameters(suite: str) -> dict[str, Parameter]:
+    """Return the description of each name that a suite's runs may be labelled with.
+
+    These are its parameters, in their order, and its amplitudes. In the user's own suite, the names
+    of IllustrisTNG's parameters are taken to mean those.
+    """
+    if hydro_name(suite) not in RELEASE.suites:
+        return PARAMETERS
+    return suite_parameters(suite) | suite_amplitudes(suite)
+
+
+def unnamed_columns(suite: str, count: int) -> list[str]:
+    """Return the parameters in a table of that many without a heading, or [] if that is unknown."""
+    is_known = count in describe_suite(suite).unnamed_columns
+    return list(suite_parameters(suite))[:count] if is_known else []
+
+
+def fixed_parameters(suite: str, set_name: str) -> dict[str, float]:
+    """Return the cosmological parameters that all the runs of a released set share, by name."""
+    groups = (group for group in describe_suite(suite).fixed if set_name in group.sets)
+    parameters = suite_parameters(suite)
+    return {name: parameters[name].fiducial for group in groups for name in group.parameters}
+
+
 def suite_of_folder(folder: str) -> str | None:
     """Return the name of the known suite that a folder of this name stands for, or None.
 
@@ -102,14 +182,9 @@ def default_volume(suite: str) -> str:
     return describe_suite(suite).default_volume or RELEASE.default_volume
 
 
-def is_release_volume(volume: str) -> bool:
-    """Return whether a volume is one of the release's, whose snapshots are numbered 0 to 90."""
-    return any(volume in suite.volumes for suite in RELEASE.suites.values())
-
-
 def nominal_box_size(volume: str) -> float:
-    """Return the box's side in comoving Mpc/h from a release volume's name, or else NaN."""
-    return float(volume[1:].partition("n")[0]) if is_release_volume(volume) else math.nan
+    """Return the side of a release volume's box in comoving Mpc/h, or NaN for another volume."""
+    return RELEASE.box_sizes.get(volume, math.nan)
 
 
 def released_run_count(suite: str, volume: str, set_name: str) -> int | None:
@@ -126,7 +201,35 @@ def released_seed(suite: str, volume: str, run: str) -> float:
     first = describe_suite(suite).seeds.get(volume, {}).get(set_name, math.nan)
     if set_name in RELEASE.sets_of_one_seed:
         return float(first)
+    if set_name == RELEASE.paired_set.set:
+        return first + _pair_of(number)[0]
     return first + float(number) if number.isdecimal() else math.nan
+
+
+def _pair_of(number: str) -> tuple[float, str]:
+    """Return the rank of a zoom's pair among all pairs, and its base run's number, given its own.
+
+    For a number that the release does not have, the result is NaN and that number.
+    """
+    position, pairs_before = int(number) if number.isdecimal() else -1, 0
+    for size in RELEASE.paired_set.blocks:
+        if 0 <= position < 2 * size:
+            return pairs_before + position % size, str(2 * pairs_before + position % size)
+        position, pairs_before = position - 2 * size, pairs_before + size
+    return math.nan, number
+
+
+def base_run(run: str, row: Mapping[str, float]) -> str:
+    """Return the name of the base run of a surrogate zoom. Any other run's own name is returned.
+
+    `row` is the run's row in the zooms' table. Without one, the release's order of runs is used.
+    """
+    zooms, (set_name, _, number) = RELEASE.paired_set, run.partition("_")
+    if set_name != zooms.set:
+        return run
+    if math.isfinite(base := row.get(zooms.base_column, math.nan)):
+        return f"{set_name}_{base:.0f}"
+    return run if zooms.mass_column in row else f"{set_name}_{_pair_of(number)[1]}"
 
 
 def parse_variation(run: str) -> tuple[int, int] | None:

@@ -30,17 +30,9 @@ EXTENDED = "extended"
 NO_NODE = -1  # the link of a node that has no descendant, or no progenitor
 
 
-class _OldNumbering(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The present snapshot numbers of the 34 outputs of older runs, whose trees count from 0."""
-
-    volume: str
-    outputs: list[int]
-
-
 class _SubLinkFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The contents of `catalogs/sublink.toml`."""
 
-    old_numbering: _OldNumbering
     fields: dict[str, FieldSpec]
 
 
@@ -59,7 +51,6 @@ _SUBLINK = load_toml("sublink", _SubLinkFile)
 _FIELDS = HALO_FIELDS | _SUBLINK.fields
 _LENGTHS = {"SubhaloLen": "SubhaloLen"}
 
-OLD_NUMBERING = _SUBLINK.old_numbering
 SUBLINK_FIELDS = list(_SUBLINK.fields)
 ROCKSTAR_ID = "Orig_halo_ID"
 TREE_KINDS = {

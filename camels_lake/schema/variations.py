@@ -6,10 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from camels_lake.errors import MissingDataError, UsageError, listing, unknown_name
-from camels_lake.schema.parameters import PARAMETERS, canonical_name
-from camels_lake.schema.suites import RELEASE, fiducial_names, parse_variation
-
-_NUMBERED = {f"p{number}": name for number, name in enumerate(PARAMETERS, 1)}
+from camels_lake.schema.parameters import PARAMETERS, SUITE_PARAMETERS, canonical_name
+from camels_lake.schema.suites import (
+    RELEASE,
+    describe_suite,
+    fiducial_names,
+    hydro_name,
+    known_parameters,
+    parse_variation,
+)
 
 
 class ParameterSeries(NamedTuple):
@@ -22,10 +27,16 @@ class ParameterSeries(NamedTuple):
     fiducial: int  # the position of the fiducial run in `rows`
 
 
+def _numbered_parameters(suite: str) -> dict[str, str]:
+    """Return the names of a suite's parameters by number, such as "p4"; or else IllustrisTNG's."""
+    parameters = SUITE_PARAMETERS.get(hydro_name(suite), PARAMETERS.values())
+    return {f"p{number}": parameter.name for number, parameter in enumerate(parameters, 1)}
+
+
 def one_parameter_series(
-    runs: Sequence[str], parameters: Mapping[str, np.ndarray]
+    runs: Sequence[str], parameters: Mapping[str, np.ndarray], suite: str
 ) -> list[ParameterSeries]:
-    """Return a `ParameterSeries` for each parameter that some of the named runs vary.
+    """Return a `ParameterSeries` for each parameter that some named runs of a suite vary.
 
     `parameters` maps each parameter's name to its value in each of the `runs`. Raises
     `MissingDataError` if the fiducial run is not among them.
@@ -44,7 +55,7 @@ def one_parameter_series(
     series = []
     for number, step_of_row in sorted(steps.items()):
         rows = sorted(step_of_row, key=step_of_row.__getitem__)
-        name = _varied_parameter(f"p{number}", rows, parameters)
+        name = _varied_parameter(f"p{number}", rows, parameters, suite)
         values = parameters[name][rows] if name in parameters else np.full(len(rows), np.nan)
         order = np.arange(len(rows)) if np.isnan(values).any() else values.argsort(kind="stable")
         rows = [rows[position] for position in order]
@@ -54,38 +65,39 @@ def one_parameter_series(
     return series
 
 
-def _varied_parameter(number: str, rows: list[int], parameters: Mapping[str, np.ndarray]) -> str:
+def _varied_parameter(
+    number: str, rows: list[int], parameters: Mapping[str, np.ndarray], suite: str
+) -> str:
     """Return the name of the parameter that a series such as "p4" varies across the given rows.
 
-    That is IllustrisTNG's parameter of that number, unless the values show otherwise, since other
-    suites number their own. If the values do not tell, `number` itself is returned.
+    That is the suite's parameter of that number, unless the values show otherwise, as they may in
+    the user's own suite. If the values do not tell, `number` itself is returned.
     """
-    tng_name = _NUMBERED.get(number, number)
+    expected = _numbered_parameters(suite).get(number, number)
     changing = [n for n, values in parameters.items() if n != "seed" and np.ptp(values[rows]) > 0]
-    if tng_name in changing or (tng_name in parameters and not changing):
-        return tng_name
+    if expected in changing or (expected in parameters and not changing):
+        return expected
     return changing[0] if len(changing) == 1 else number
 
 
-def find_series(
-    parameter: str, series: list[ParameterSeries], amplitudes: Mapping[str, str]
-) -> ParameterSeries:
+def find_series(parameter: str, series: list[ParameterSeries], suite: str) -> ParameterSeries:
     """Return the series of a parameter, given its name, an alias, its number or its amplitude.
 
-    `amplitudes` maps names such as "A_SN1" to the parameters that they scale. Raises
-    `MissingDataError` for a known parameter that no series varies, and `UsageError` for an unknown
-    one.
+    Raises `MissingDataError` for a parameter of the suite that no series varies, and `UsageError`
+    for an unknown one.
     """
     if not isinstance(parameter, str):
         raise UsageError(f"Name the parameter, as in 'Omega0' or 'p1', not as {parameter!r}.")
-    by_amplitude = {amplitude.lower(): name for amplitude, name in amplitudes.items()}
-    name = by_amplitude.get(parameter.lower(), canonical_name(parameter)).lower()
+    names = {canonical_name(parameter).lower()}
+    for pair in describe_suite(suite).amplitudes.items():  # A table may give either of the two.
+        if not names.isdisjoint(map(str.lower, pair)):
+            names.update(map(str.lower, pair))
     for candidate in series:
-        if name in (candidate.number, candidate.name.lower()):
+        if names & {candidate.number, candidate.name.lower()}:
             return candidate
-    varied = [candidate.name for candidate in series]
-    if name in _NUMBERED or name in map(str.lower, PARAMETERS):
+    varied, known = [candidate.name for candidate in series], known_parameters(suite)
+    if names & {*_numbered_parameters(suite), *map(str.lower, known)}:
         raise MissingDataError(
             f"No selected 1P run varies {parameter}. They vary: {listing(varied, 16)}."
         )
-    raise UsageError(unknown_name("parameter", parameter, [*varied, *PARAMETERS]))
+    raise UsageError(unknown_name("parameter", parameter, list(dict.fromkeys([*varied, *known]))))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from camels_lake.errors import SourceError
+from camels_lake.schema.outputs import is_renumbered
 from camels_lake.schema.products import CMD_PRODUCTS, PRODUCTS, SNAPSHOT
 from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import (
@@ -18,7 +19,6 @@ from camels_lake.schema.suites import (
     RUN_NAME,
     VOLUME_NAME,
     default_volume,
-    is_release_volume,
     suite_of_folder,
 )
 from camels_lake.sources.files import SourceFolder
@@ -240,7 +240,8 @@ class RunSearch:
         A release volume is not needed in a folder that is searched only to number other products'
         outputs.
         """
-        if is_release_volume(volume) and not self._numbering_folders.isdisjoint(parent.parts):
+        suite = suite_of_folder(parent.name) or parent.name
+        if is_renumbered(suite, volume) and not self._numbering_folders.isdisjoint(parent.parts):
             return False
         return self._is_chosen("volume", volume)
 

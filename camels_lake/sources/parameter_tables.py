@@ -1,10 +1,10 @@
-"""Find and parse the tables that list each run's parameters (`CosmoAstroSeed_*.txt`).
+"""Parse the tables that list each run's parameters (`CosmoAstroSeed_*.txt`).
 
 Users save these tables from editors and spreadsheets, so many dialects are accepted.
 """
 
 import csv
-import functools
+import itertools
 import math
 import re
 from collections import Counter
@@ -14,36 +14,41 @@ from typing import NamedTuple
 
 from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError, listing
-from camels_lake.schema.maps import SIX_PARAMETER_LABELS
-from camels_lake.schema.parameters import PARAMETERS, canonical_name
+from camels_lake.schema.parameters import KNOWN_NAMES, canonical_name
 from camels_lake.schema.suites import (
     RELEASE,
     RUN_NAME,
-    Suite,
+    RunTable,
     describe_suite,
     fiducial_names,
-    hydro_name,
     is_fiducial,
-    is_release_volume,
     release_spelling,
-    suite_of_folder,
+    suite_parameters,
+    unnamed_columns,
 )
 from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.formats.small_text import (
     describe_first_line,
     detect_separator,
+    ends_in_cut_number,
     is_number_text,
     read_lines,
+    read_numbers,
+    split_tokens,
 )
+from camels_lake.sources.parameter_files import FILE_PREFIX
 
 ParameterRow = dict[str, float]
 
-_FILE_PREFIX = "CosmoAstroSeed"
 _NAME_COLUMN = "name"
+_NUMBER_COLUMN = "row number"  # It stands for the names in a table that has none.
 _COLUMN_ALIASES = {
     **dict.fromkeys(["name", "sim_name", "sim", "simulation", "run"], _NAME_COLUMN),
-    **{token.lower(): canonical_name(token) for token in ("seed", *SIX_PARAMETER_LABELS)},
+    "seed": "seed",
 }
+# What spreadsheets, pandas and people call a first column that numbers the rows.
+_NUMBER_HEADINGS = {"", "index", "id", "row", "n", "no", "no.", "nr", "number"}
+_PANDAS_HEADING = re.compile(r"Unnamed: \d+")  # what pandas makes of an empty heading
 # Parameters become coordinates and names in `where=`, so they must not take these names.
 _RESERVED_NAMES = {"set", "snapshot", "redshift", "z", "a", "id", "row", "k", "modes", "species"}
 
@@ -70,54 +75,33 @@ class _Heading(NamedTuple):
         """Return whether there is a cell for each column, and any further cells are empty."""
         return len(cells) >= len(self.columns) and not any(cells[len(self.columns) :])
 
+    def readings(self, line: str) -> list["_Heading"]:
+        """Return the ways to read a line under this heading that give it a run, the best last.
+
+        If the line starts with a whole number, that may be a row's number, with or without a
+        heading of its own. In a table without names, it is the number of the run.
+        """
+        has_names, (first, *others) = _NAME_COLUMN in self.columns, self.columns
+        readings = [self.columns] if has_names else []
+        if "".join(self.split(line)[:1]).isdecimal():
+            numbers = "" if has_names else _NUMBER_COLUMN
+            readings.insert(0, [numbers, *self.columns])
+            if first.lower() in _NUMBER_HEADINGS and (not has_names or first in _RESERVED_NAMES):
+                readings.append([numbers, *others])
+        return [self._replace(columns=columns) for columns in readings]
+
     @property
     def known_column_count(self) -> int:
         """How many columns are known parameters, the run's name or its seed."""
-        return sum(name in PARAMETERS or name in _COLUMN_ALIASES.values() for name in self.columns)
-
-
-def candidate_table_paths(folder: Path, suite: str, volume: str, set_name: str) -> Iterator[Path]:
-    """Yield the paths where the parameter table of a run in `folder` may be, the likeliest first.
-
-    The paths need not exist. An N-body twin uses the table of its hydro suite.
-    """
-    hydro = hydro_name(suite)
-    unhyphenated = hydro.replace("-", "")  # The release writes Swift-EAGLE as SwiftEAGLE.
-    endings = [f"{hydro}_{volume}_{set_name}", f"{unhyphenated}_{volume}_{set_name}"]
-    # These names date from when the release had only one volume.
-    if volume == RELEASE.default_volume:
-        endings += [f"{unhyphenated}_{set_name}", unhyphenated]
-    for ending in dict.fromkeys(endings):
-        for ancestor in (folder, *folder.parents[:5]):
-            yield from _paths_below(
-                ancestor, hydro, volume, set_name, f"{_FILE_PREFIX}_{ending}.txt"
-            )
-
-
-@functools.lru_cache(maxsize=256, typed=True)  # A set's thousand runs have the same ancestors.
-def _paths_below(ancestor: Path, suite: str, volume: str, set_name: str, name: str) -> list[Path]:
-    """Return the paths below `ancestor` at which the release's layouts keep the file `name`."""
-    in_layout = f"{suite}/{volume}/{set_name}"
-    folders = ["", in_layout, f"{suite}/{set_name}", "Parameters", f"Parameters/{suite}"]
-    return [ancestor / folder / name for folder in (*folders, f"Sims/{in_layout}", f"Sims/{suite}")]
-
-
-def table_may_describe(path: Path, suite: str, volume: str) -> bool:
-    """Return False if a table's file name shows that it is for another suite or volume.
-
-    Runs have the same names in every suite and volume, so the rows cannot tell.
-    """
-    match = re.match(rf"{_FILE_PREFIX}_(?:params_)?([A-Za-z0-9-]+)(?:\w*?_(L\d+n\d+))?", path.name)
-    if match is None or not (match[2] or suite_of_folder(match[1])):
-        return True
-    if suite_of_folder(suite) and match[1] != hydro_name(suite):
-        return False
-    return not is_release_volume(volume) or volume == (match[2] or volume)
+        return sum(name in KNOWN_NAMES or name in (_NAME_COLUMN, "seed") for name in self.columns)
 
 
 def find_parameter_row(table: dict[str, ParameterRow], run: str) -> ParameterRow:
-    """Return a run's row, or an empty one. The fiducial 1P run is found under any of its names."""
-    names = [run, *(fiducial_names(table) if is_fiducial(run) else [])]
+    """Return a run's row, or an empty one. The fiducial 1P run is found under any of its names.
+
+    In a table that only numbers its runs, the run's number decides, whatever its set.
+    """
+    names = [run, *(fiducial_names(table) if is_fiducial(run) else []), run.partition("_")[2]]
     return next((table[name] for name in names if name in table), {})
 
 
@@ -126,18 +110,22 @@ def read_parameter_table(
 ) -> dict[str, ParameterRow]:
     """Return each run's parameters and seed, by run name and canonical parameter name.
 
-    The suite's errata are corrected, and the parameters that its amplitudes (such as `A_SN1`) scale
-    are added. Unknown columns without any number are ignored. A malformed table raises
-    `SourceError`.
+    A table that numbers its runs has keys such as "7". The suite's errata are corrected, and the
+    parameters that its amplitudes (such as `A_SN1`) scale are added. Unknown columns without any
+    number are ignored. A malformed table raises `SourceError`.
     """
-    rules, text = describe_suite(suite), read_lines(path, limits.TABLE.most, filesystem)
-    lines = list(_parse_value_lines(path, text, rules))
+    if (run_table := describe_suite(suite).run_table) and path.name == run_table.name:
+        return _read_run_table(path, run_table, filesystem)
+    text = read_lines(path, limits.TABLE.most, filesystem)
+    lines = list(_parse_value_lines(path, text, suite))
     if not lines:
         raise SourceError(
             f"{path} is not a parameter table: no row has a run name and numbers. "
             f"{describe_first_line(text)}."
         )
     _check_last_number_complete(path, text)
+    _check_counts_from_zero(path, [cells.get(_NUMBER_COLUMN) for _, cells in lines])
+    runs = [_pop_run(cells, location) for location, cells in lines]
     # A column without any number is taken for remarks, and ignored.
     numeric_columns = {
         name for _, cells in lines for name, token in cells.items() if _is_finite_number(token)
@@ -148,25 +136,67 @@ def read_parameter_table(
             f"{path}: {reserved[0]!r} cannot name a parameter, since results use that name or "
             "cannot be saved with it. Rename the column, or remove it."
         )
-    numeric_columns |= {*PARAMETERS, *rules.amplitudes, "seed"}
+    numeric_columns |= {*KNOWN_NAMES, "seed"}
     rows: dict[str, ParameterRow] = {}
-    for location, cells in lines:
-        run = release_spelling(cells.pop(_NAME_COLUMN))
-        if not RUN_NAME.fullmatch(run):
-            raise SourceError(f"{location}: {run[:40]!r} is not a run name such as CV_0.")
+    for run, (location, cells) in zip(runs, lines, strict=True):
         row = {
             name: _parse_number(token, name, location)
             for name, token in cells.items()
-            if name in numeric_columns
+            if name in numeric_columns and not _marks_base_run(name, token)
         }
-        row = apply_suite_corrections(row, run, rules)
+        row = apply_suite_corrections(row, run, suite)
         if rows.setdefault(run, row) != row:
             raise SourceError(f"{location}: {run} is listed twice, with different values.")
     return rows
 
 
+def _read_run_table(path: Path, table: RunTable, filesystem: FileSystem) -> dict[str, ParameterRow]:
+    """Return the one row of a run's own file of parameters, under the name of the file's folder."""
+    values, _ = read_numbers(path, titled=True, filesystem=filesystem)
+    numbers, count = values.ravel().tolist(), len(table.columns)
+    if len(numbers) != count + 1 or not all(map(math.isfinite, numbers)):
+        raise SourceError(
+            f"{path} should hold the {count + 1} numbers of one run, but has {listing(numbers)}. "
+            "Download it again."
+        )
+    if not RUN_NAME.fullmatch(path.parent.name):
+        raise SourceError(f"{path} does not name its run. Keep it in a folder such as LH_0.")
+    row = {
+        column.parameter: round((number - column.offset) / column.factor, 12)
+        for column, number in zip(table.columns, numbers, strict=False)
+    }
+    return {path.parent.name: row}
+
+
+def _pop_run(cells: dict[str, str], location: str) -> str:
+    """Remove the cell that identifies a row's run, and return the run's name or number."""
+    run = release_spelling(cells.pop(_NAME_COLUMN if _NAME_COLUMN in cells else _NUMBER_COLUMN))
+    if re.fullmatch(r"\d{1,9}", run):
+        return str(int(run))
+    if not RUN_NAME.fullmatch(run):
+        raise SourceError(f"{location}: {run[:40]!r} is not a run name such as CV_0.")
+    return run
+
+
+def _check_counts_from_zero(path: Path, row_numbers: list[str | None]) -> None:
+    """Raise `SourceError` if a table has no names, and its rows are numbered 1, 2, and so on.
+
+    R and people count rows from 1 but runs count from 0, so each could get its neighbour's row.
+    """
+    if row_numbers == [str(number) for number in range(1, len(row_numbers) + 1)]:
+        raise SourceError(
+            f"{path} names no runs, and numbers its rows from 1, although runs count from 0. If "
+            "these are the runs' own numbers, call that column `run`. If not, add a column `Name`."
+        )
+
+
+def _marks_base_run(column: str, token: str) -> bool:
+    """Return whether a cell is the blank by which the zooms' table shows that a run is a base."""
+    return column == RELEASE.paired_set.base_column and token.lower() in ("", "nan", "na")
+
+
 def _parse_value_lines(
-    path: Path, text: list[str], rules: Suite
+    path: Path, text: list[str], suite: str
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield each line of values as its location ("file, line N") and its cells by column name.
 
@@ -177,7 +207,8 @@ def _parse_value_lines(
     heading: _Heading | None = None
     # A remark can look like a heading, so collect all of them since the last line of values.
     candidates: list[_Heading] = []
-    for number, line in enumerate(text, 1):
+    for number, written in enumerate(text, 1):
+        line = _PANDAS_HEADING.sub("", written)
         location = f"{path}, line {number}"
         if len(line) >= csv.field_size_limit():
             raise SourceError(
@@ -185,22 +216,21 @@ def _parse_value_lines(
             )
         tokens = re.findall(r'[^\s,;"#]+', line)
         has_numbers = any(map(_is_finite_number, tokens))
-        if not has_numbers and any(canonical_name(token) in PARAMETERS for token in tokens):
+        if not has_numbers and any(canonical_name(token) in KNOWN_NAMES for token in tokens):
             candidates.append(_parse_heading(line, location))
             continue
         starts_with_run = bool(tokens and RUN_NAME.fullmatch(tokens[0]))
         if line.lstrip(' \t"').startswith("#") or not (has_numbers or starts_with_run):
             continue
-        with_names = [candidate for candidate in candidates if _NAME_COLUMN in candidate.columns]
-        if fitting := [
-            candidate for candidate in with_names if candidate.fits(candidate.split(line))
-        ]:
-            heading = max(reversed(fitting), key=lambda candidate: candidate.known_column_count)
+        readings = [reading for candidate in candidates for reading in candidate.readings(line)]
+        if fitting := [reading for reading in readings if reading.fits(reading.split(line))]:
+            heading = max(reversed(fitting), key=lambda reading: reading.known_column_count)
         elif heading is None:
-            if with_names and any(map(RUN_NAME.fullmatch, tokens)):
-                heading = with_names[-1]
+            is_row = any(map(RUN_NAME.fullmatch, tokens)) or all(map(is_number_text, tokens))
+            if readings and is_row:
+                heading = readings[-1]
             elif starts_with_run and has_numbers and len(tokens) > 3:
-                heading = _default_heading(line, location, candidates, rules)
+                heading = _default_heading(line, location, candidates, suite)
             else:
                 continue  # This line is a title.
         _check_distinct_columns(heading)
@@ -241,9 +271,7 @@ def _parse_heading(line: str, location: str) -> _Heading:
     return max(map(split_at, separators), key=lambda heading: heading.known_column_count)
 
 
-def _default_heading(
-    line: str, location: str, candidates: list[_Heading], rules: Suite
-) -> _Heading:
+def _default_heading(line: str, location: str, candidates: list[_Heading], suite: str) -> _Heading:
     """Return the release's column order for a table without a heading, given its first row.
 
     Raises `SourceError` if the row's width does not identify the columns, or if one of the
@@ -256,12 +284,12 @@ def _default_heading(
             raise SourceError(
                 f"{heading.location}: no column is called Name. The heading must be {example}."
             )
-    # Six values could be parameters or multiples of them, which only a heading can tell.
-    if not rules.catalogued_parameters or count - 2 not in (28, len(PARAMETERS)):
+    # Six values of IllustrisTNG could be parameters or amplitudes, which only a heading can tell.
+    if not (parameters := unnamed_columns(suite, count - 2)):
         raise SourceError(
             f"{location}: the table has {count} columns and no heading. Start it with {example}."
         )
-    return _Heading([_NAME_COLUMN, *list(PARAMETERS)[: count - 2], "seed"], separator, location)
+    return _Heading([_NAME_COLUMN, *parameters, "seed"], separator, location)
 
 
 def _check_distinct_columns(heading: _Heading) -> None:
@@ -272,21 +300,35 @@ def _check_distinct_columns(heading: _Heading) -> None:
 
 
 def _check_last_number_complete(path: Path, text: list[str]) -> None:
-    """Raise `UnfinishedError` if a download seems to have stopped within the last number.
+    """Raise `UnfinishedError` if the rows above show that the file stops within its last number.
 
-    Editors also leave out the last line end, so only files with the release's names are checked.
+    A missing line end alone does not, since editors and spreadsheets leave it out.
     """
-    ends_in_token = bool(text[-1][-1:].strip())
-    if not ends_in_token or not path.name.startswith(_FILE_PREFIX):
+    if not text[-1][-1:].isalnum() and not text[-1].endswith("."):
         return
-    last = text[-1].split()[-1]
-    tokens_above = text[-2].split() if len(text) > 1 else []
-    above = tokens_above[-1] if tokens_above else ""
-    if is_number_text(last) and (len(last) < len(above) or not is_number_text(above)):
+    rows = [tokens for line in text[-30:] if (tokens := split_tokens(line))]
+    rows = [tokens for tokens in rows if any(map(is_number_text, tokens))]
+    # The release's tables are likelier to have been downloaded, so less evidence is needed.
+    least = 1 if path.name.startswith(FILE_PREFIX) else 3
+    is_row = rows and "#" not in text[-1] and rows[-1] == split_tokens(text[-1])
+    if is_row and (ends_in_cut_number(rows) or _ends_in_cut_seed(rows, least)):
         raise UnfinishedError(
-            f"{path} has no line end after its last number, {last}, which may be incomplete. "
-            "Download it again or, if it is complete, end the line."
+            f"{path} has no line end after its last number, {rows[-1][-1]}, which is shorter than "
+            "those above lead to expect. Download it again or, if it is complete, end the line."
         )
+
+
+def _ends_in_cut_seed(rows: list[list[str]], least: int) -> bool:
+    """Return whether the last cell is only the start of the next of some evenly spaced integers.
+
+    Those are the last cells of the three rows above it, of which there must be `least` or more.
+    """
+    *above, last = (row[-1] for row in rows[-4:])
+    if len(above) < least or not all(re.fullmatch(r"\d{1,20}", cell) for cell in above):
+        return False
+    steps = {int(later) - int(earlier) for earlier, later in itertools.pairwise(above)}
+    expected = {str(int(above[-1]) + step) for step in steps or (0, 1)}
+    return len(steps) < 2 and any(seed != last and seed.startswith(last) for seed in expected)
 
 
 def _is_finite_number(token: str) -> bool:
@@ -301,16 +343,16 @@ def _parse_number(token: str, column: str, location: str) -> float:
     return float(token)
 
 
-def apply_suite_corrections(row: ParameterRow, run: str, rules: Suite) -> ParameterRow:
+def apply_suite_corrections(row: ParameterRow, run: str, suite: str) -> ParameterRow:
     """Return a copy of a row with its suite's known errata corrected and its amplitudes expanded.
 
     An amplitude, such as `A_SN1`, is a multiple of a parameter's fiducial value. That parameter is
     added to the row.
     """
-    row = dict(row)
+    row, rules = dict(row), describe_suite(suite)
     for amplitude, name in rules.amplitudes.items():
         if amplitude in row:
-            row.setdefault(name, row[amplitude] * PARAMETERS[name].fiducial)
+            row.setdefault(name, row[amplitude] * suite_parameters(suite)[name].fiducial)
     for erratum in rules.errata:
         if run.partition("_")[0] in erratum.sets and row.get(erratum.parameter) == erratum.listed:
             row[erratum.parameter] = erratum.actual

@@ -435,7 +435,7 @@ class CommitLog:
         known = self.runs.get(run.key, run)
         if known.cosmology and run.cosmology and known.cosmology != run.cosmology:
             return run
-        sources = "cosmology", "table_row", "catalog_cosmology"
+        sources = "cosmology", "table_row", "catalog_cosmology", "fixed"
         merged = {name: getattr(run, name) or getattr(known, name) for name in sources}
         merged["table_named"] = (run if run.table_row else known).table_named
         return msgspec.structs.replace(run, **merged)

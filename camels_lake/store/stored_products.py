@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
+from camels_lake.schema.outputs import ListedOutputs, listed_outputs, was_renumbered
 from camels_lake.schema.products import (
     CATALOG_PRODUCTS,
     KEPT_RESULTS,
@@ -41,6 +42,11 @@ class Run(msgspec.Struct, frozen=True):
     catalog_cosmology: dict[str, float] = {}  # from catalog headers, some of which are wrong
     # Whether the user named the parameter table, so that the source's own does not replace it.
     table_named: bool = False
+    # What every run of its set shares. It is recorded at ingestion, like the rest, so that opening
+    # an older lake changes no input of the results that it keeps.
+    fixed: dict[str, float] = {}
+    # Whether its outputs have the release's numbers, and not their files'. Format 1 does not say.
+    renumbered: bool | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -49,19 +55,34 @@ class Run(msgspec.Struct, frozen=True):
 
     @property
     def parameters(self) -> dict[str, float]:
-        """All parameters by name. The table overrides snapshots, which override catalogs."""
-        return self.catalog_cosmology | self.cosmology | self.table_row
+        """All parameters by name. The table comes first, then snapshots, catalogs and `fixed`."""
+        return self.fixed | self.catalog_cosmology | self.cosmology | self.table_row
+
+    @property
+    def has_release_numbers(self) -> bool:
+        """Whether the run's outputs are numbered by their times, as in the release."""
+        return was_renumbered(self.volume) if self.renumbered is None else self.renumbered
+
+    def listed_outputs(self, sets: Iterable[str] = ()) -> ListedOutputs | None:
+        """Return the outputs that the run's set and other `sets` of its suite and volume all have.
+
+        The result is None if the run's outputs have their files' numbers.
+        """
+        if not self.has_release_numbers:
+            return None
+        return listed_outputs(self.suite, self.volume, (self.set, *sets))
 
     def precise_parameter(self, name: str) -> float:
         """Return a cosmological parameter with as many correct digits as are known, or NaN.
 
         The snapshot headers come first. Without them, the catalog headers' value is used if it
-        agrees with the parameter table's rounded value, and otherwise the table's is.
+        agrees with the parameter table's rounded value, and otherwise the table's is. If nothing
+        states the parameter, the value that the run's set fixes is used.
         """
         if name in self.cosmology:
             return self.cosmology[name]
         in_catalogs = self.catalog_cosmology.get(name, math.nan)
-        in_table = self.table_row.get(name, in_catalogs)
+        in_table = self.parameters.get(name, math.nan)
         return in_catalogs if math.isclose(in_catalogs, in_table, rel_tol=_ROUNDING) else in_table
 
     def conflicting_parameter(

@@ -6,7 +6,8 @@ from contextlib import suppress
 from camels_lake.errors import MissingDataError
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.schema.products import MEMBERS, PRODUCTS, SNAPSHOT, WHOLE_RUN
-from camels_lake.schema.selector import Selector, no_match_in
+from camels_lake.schema.selector import Selector, no_match_in, sets_by_volume
+from camels_lake.schema.suites import hydro_name
 from camels_lake.store.log import CommitLog, ProductKey
 from camels_lake.store.stored_products import StoredProduct
 
@@ -25,11 +26,14 @@ def select_stored_products(
         products = [*products, MEMBERS]
     no_match = no_match_in(f"in {log.storage.location}", MissingDataError)
     selected = {}
-    for run in selector.match_runs_with_twins(list(log.runs.values()), no_match):
+    runs = selector.match_runs_with_twins(list(log.runs.values()), no_match)
+    sets = sets_by_volume(runs)
+    for run in runs:
         contents = log.run_contents(run.key)
+        listed = run.listed_outputs(sets[hydro_name(run.suite), run.volume])
         numbers = set()
         with suppress(MissingDataError):  # this run has no output near the chosen redshift
-            numbers.update(selector.match_outputs(run.volume, contents.scale_factors()))
+            numbers.update(selector.match_outputs(listed, contents.scale_factors()))
         if numbers or not selector.chooses_outputs:
             numbers.add(WHOLE_RUN)
         for product in products:

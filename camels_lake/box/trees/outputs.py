@@ -9,10 +9,14 @@ import numpy as np
 
 from camels_lake.box.reader import ALL_CATALOGS, BoxReader
 from camels_lake.errors import SourceError
-from camels_lake.schema.outputs import SCALE_FACTORS, log_distance, matching_output, number_outputs
+from camels_lake.schema.outputs import (
+    OLD_OUTPUTS,
+    OLD_VOLUME,
+    log_distance,
+    matching_output,
+    number_outputs,
+)
 from camels_lake.schema.products import CATALOG_PRODUCTS, PRODUCTS
-from camels_lake.schema.suites import is_release_volume
-from camels_lake.schema.trees import OLD_NUMBERING
 
 
 class TreeOutputs(NamedTuple):
@@ -50,8 +54,9 @@ def tree_outputs(
         fallback, is_nominal = _consistent_trees_outputs(reader, product, catalog_times), False
     else:
         numbers = _sublink_outputs(reader, product, labels.tolist(), highest_ids.tolist())
-        is_nominal = is_release_volume(reader.run.volume)
-        fallback = {n: SCALE_FACTORS[n] if is_nominal else np.nan for n in numbers}
+        listed = reader.run.listed_outputs()
+        is_nominal = listed is not None
+        fallback = {n: listed.scale_factors[n] if listed else np.nan for n in numbers}
     a = [catalog_times.get(number, fallback_a) for number, fallback_a in fallback.items()]
     nominal = [is_nominal and number not in catalog_times for number in fallback]
     return TreeOutputs(np.array(list(fallback), int), np.array(a, float), np.array(nominal, bool))
@@ -67,7 +72,8 @@ def _consistent_trees_outputs(
     scales = dict(sorted(reader.table_manifest(product).outputs.items()))
     tolerance = PRODUCTS[product].tolerance
 
-    if not is_release_volume(reader.run.volume):
+    listed = reader.run.listed_outputs()
+    if not listed or listed.rounded:
         # Trees that were ingested before the catalogs have their own numbering of outputs.
         matched = {a: matching_output(a, catalog_times, tolerance) for a in scales.values()}
         if any(matched[a] not in (None, number) for number, a in scales.items()):
@@ -94,17 +100,18 @@ def _sublink_outputs(
     if (rows := reader.run_contents.rows.get("subfind")) is not None:
         subhalos = rows["rows"][:, PRODUCTS["subfind"].tables.index("Subhalo")]
         subhalo_counts = dict(zip(rows["snapshot"].tolist(), subhalos.tolist(), strict=True))
-    volume, numbers = reader.run.volume, labels
+    volume, numbers, listed = reader.run.volume, labels, reader.run.listed_outputs()
     if (
         labels
-        and volume == OLD_NUMBERING.volume
+        and listed
+        and volume == OLD_VOLUME
         and _uses_old_numbering(labels, highest_ids[-1], subhalo_counts)
     ):
-        numbers = [OLD_NUMBERING.outputs[label] for label in labels]
-    if labels and is_release_volume(volume) and numbers[-1] >= len(SCALE_FACTORS):
+        numbers = [OLD_OUTPUTS[label] for label in labels]
+    if labels and listed and numbers[-1] >= len(listed.scale_factors):
         raise SourceError(
             f"The {PRODUCTS[product].plural} of {reader.run.name} reach SnapNum {labels[-1]}, but "
-            f"{volume} ends at {len(SCALE_FACTORS) - 1}. Ingest them under another --volume."
+            f"{volume} ends at {len(listed.scale_factors) - 1}. Ingest them under another --volume."
         )
     for number, highest_id in zip(numbers, highest_ids, strict=True):
         count = subhalo_counts.get(number)
@@ -119,7 +126,7 @@ def _uses_old_numbering(labels: list[int], highest_id: int, subhalo_counts: dict
 
     `highest_id` is the greatest ID at their last output. `subhalo_counts` is by output number.
     """
-    last, today = len(OLD_NUMBERING.outputs) - 1, OLD_NUMBERING.outputs[-1]
+    last, today = len(OLD_OUTPUTS) - 1, OLD_OUTPUTS[-1]
     if labels[-1] != last:
         return False
     if last not in subhalo_counts:  # as in every run of 34 outputs

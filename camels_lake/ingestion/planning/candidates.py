@@ -9,9 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from camels_lake.ingestion.request import IngestRequest, SourceRun
-from camels_lake.schema.outputs import SCALE_FACTORS, nearest_output
-from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, PRODUCTS
-from camels_lake.schema.suites import is_release_volume
+from camels_lake.schema.outputs import ListedOutputs
+from camels_lake.schema.products import CMD_PRODUCTS, PER_OUTPUT_PRODUCTS, PRODUCTS
 from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.readers import READERS
 
@@ -60,7 +59,7 @@ def _search_folders(
     def has_all_selected() -> bool:
         """Return whether the candidates' names already account for every selected output."""
         unambiguous = {f.number for f in candidates if (f.number or 0) > _LAST_OLD_NUMBER}
-        from_names = set(map(output_from_name, candidates))
+        from_names = {output_from_name(files, run.outputs) for files in candidates}
         return selected is not None and selected <= unambiguous | from_names
 
     def is_likely(name: str) -> bool:
@@ -76,7 +75,9 @@ def _search_folders(
                 candidates += _only_named(found, request.source) if in_source else found
                 searched.append(folder)
     if selected is not None:
-        candidates = [files for files in candidates if output_from_name(files) in (None, *selected)]
+        candidates = [
+            f for f in candidates if output_from_name(f, run.outputs) in (None, *selected)
+        ]
     return candidates, searched
 
 
@@ -84,12 +85,14 @@ def _outputs_to_look_for(run: SourceRun, product: str, request: IngestRequest) -
     """Return the snapshot numbers that the request can mean, or None to look at every file.
 
     Every file is looked at on a disk, where that is cheap, and if the selection depends on them.
+    So is every array of CMD, whose name alone does not tell its output.
     """
     if not request.filesystem.is_remote or request.selector.steps_through_outputs:
         return None
-    if product not in PER_OUTPUT_PRODUCTS or not is_release_volume(run.volume):
+    listed = run.common_outputs
+    if product not in PER_OUTPUT_PRODUCTS or product in CMD_PRODUCTS or not listed:
         return None
-    return set(request.selector.match_outputs(run.volume, dict(enumerate(SCALE_FACTORS))))
+    return set(request.selector.match_outputs(listed, dict(enumerate(listed.scale_factors))))
 
 
 def _product_folders(run: SourceRun, product: str, request: IngestRequest) -> list[Path]:
@@ -117,14 +120,14 @@ def _only_named(file_sets: list[FileSet], source: Path) -> list[FileSet]:
     return [first for alternatives in matching if (first := next(alternatives, None))]
 
 
-def output_from_name(files: FileSet) -> int | None:
+def output_from_name(files: FileSet, listed: ListedOutputs | None) -> int | None:
     """Return the release's snapshot number that the files' name implies, or None.
 
     Numbered names from before the release's renumbering, such as `snap_033`, imply none.
     """
     if files.has_release_name:
         return files.number
-    return nearest_output(files.named_a) if files.named_a else None
+    return listed.number_at(files.named_a) if listed and files.named_a else None
 
 
 def is_mere_copy(files: FileSet, product: str) -> bool:

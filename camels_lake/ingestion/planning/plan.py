@@ -18,7 +18,7 @@ from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, WHOLE_RUN_PRODUCTS
-from camels_lake.schema.suites import is_nbody
+from camels_lake.schema.suites import fixed_parameters, is_nbody
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.parameter_tables import ParameterRow
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
@@ -159,9 +159,7 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
         failures = [(item.number, item.error) for item in scan.unusable]
         stored = state.stored_products(product)
         # Only a whole-run product needs the outputs' times, so no other takes them to a worker.
-        outputs = (
-            timeline if product in WHOLE_RUN_PRODUCTS else Timeline(timeline.is_release_volume)
-        )
+        outputs = timeline if product in WHOLE_RUN_PRODUCTS else Timeline(timeline.listed)
         for number, item in scan.usable.items():
             conversion = Conversion(
                 run=run,
@@ -192,7 +190,8 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
     has_unchanged = any(outcome.action == "unchanged" for outcome in plan.outcomes)
     if has_unchanged and stored_run and _has_new_parameters(run, stored_run):
         plan.relabelled = run
-        plan.notes.append(f"{source.label()} takes new parameters from {state.table}.")
+        origin = state.table or f"the description of the {source.set} set"
+        plan.notes.append(f"{source.label()} takes new parameters from {origin}.")
     return plan
 
 
@@ -204,7 +203,12 @@ def _loses_user_table(run: Run, stored_run: Run) -> bool:
 
 
 def _has_new_parameters(run: Run, stored_run: Run) -> bool:
-    """Return whether a run's table row, or who named its table, differs from what is stored."""
+    """Return whether a run's table row, or who named its table, differs from what is stored.
+
+    A value that its set fixes, and that the stored run lacks, counts too.
+    """
+    if run.fixed.keys() - stored_run.parameters.keys():
+        return True
     if not run.table_row:
         return False
     return (run.table_row, run.table_named) != (stored_run.table_row, stored_run.table_named)
@@ -241,7 +245,16 @@ def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestReq
         state.table in request.parameter_tables
         and state.table not in source_table_paths(source, request.filesystem)
     )
-    return Run(*source.key, source.set, of_snapshots, state.row, of_catalogs, is_user_table)
+    return Run(
+        *source.key,
+        source.set,
+        cosmology=of_snapshots,
+        table_row=state.row,
+        catalog_cosmology=of_catalogs,
+        table_named=is_user_table,
+        fixed=fixed_parameters(source.suite, source.set),
+        renumbered=source.renumbered,
+    )
 
 
 def _expected_box_size(state: RunState, scans: dict[str, ScanResult]) -> tuple[float, str]:

@@ -5,16 +5,20 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from camels_lake.errors import SourceError
+from camels_lake.errors import SourceError, listing
 from camels_lake.ingestion.request import SourceRun
 from camels_lake.sources.files import SourceFolder
 from camels_lake.sources.filesystem import DISK, FileSystem
+from camels_lake.sources.parameter_files import (
+    candidate_table_paths,
+    run_table_paths,
+    sets_in_file_name,
+    table_may_describe,
+)
 from camels_lake.sources.parameter_tables import (
     ParameterRow,
-    candidate_table_paths,
     find_parameter_row,
     read_parameter_table,
-    table_may_describe,
 )
 from camels_lake.sources.partial_downloads import DownloadLeftovers
 from camels_lake.sources.products.cmd import find_label_row
@@ -45,8 +49,31 @@ class ParameterTables:
         A table must be readable even if an earlier one already has the run.
         """
         for path in self._user_tables:
-            if not DISK.is_file(path) or table_may_describe(path, run.suite, run.volume):
+            if not DISK.is_file(path):
                 self._read(path, run.suite, DISK)
+            self._row_in_user_table(path, run)
+
+    def _row_in_user_table(self, path: Path, run: SourceRun) -> ParameterRow:
+        """Return a run's row in one of the user's tables, or an empty one.
+
+        A table that only numbers its runs is of the set in its file name, or else of the one set
+        that is selected. If neither tells, `SourceError` is raised.
+        """
+        if not table_may_describe(path, run.suite, run.volume):
+            return {}
+        table = self._read(path, run.suite, DISK)
+        if run.name not in table and run.name.partition("_")[2] in table:
+            selected = run.selected_sets | {run.set}
+            sets = sets_in_file_name(path, selected) or selected
+            if len(sets) > 1:
+                raise SourceError(
+                    f"{path} numbers its runs, but does not say whether they are of "
+                    f"{listing(sorted(sets))}. Choose one with --set, put it in the file's name, "
+                    "or add a column `Name`."
+                )
+            if run.set not in sets:
+                return {}
+        return find_parameter_row(table, run.name)
 
     def find_run_row(
         self, run: SourceRun, stored_run: Run | None
@@ -57,9 +84,7 @@ class ParameterTables:
         earlier, the source's tables, and CMD's labels unless the stored row has other parameters.
         """
         for path in self._user_tables:
-            if table_may_describe(path, run.suite, run.volume) and (
-                row := find_parameter_row(self._read(path, run.suite, DISK), run.name)
-            ):
+            if row := self._row_in_user_table(path, run):
                 return row, path
         if stored_run is not None and stored_run.table_named:
             return {}, None
@@ -89,6 +114,7 @@ def source_table_paths(run: SourceRun, filesystem: FileSystem) -> Iterator[Path]
     for folder in run.folders:
         for location in dict.fromkeys([folder, filesystem.real_path(folder)]):
             yield from candidate_table_paths(location, run.suite, run.volume, run.set)
+            yield from run_table_paths(location, run.suite, run.set, run.name)
 
 
 def check_table_matches_header(

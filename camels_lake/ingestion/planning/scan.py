@@ -15,9 +15,14 @@ from camels_lake.ingestion.planning.candidates import (
 from camels_lake.ingestion.planning.timeline import OutputTime, Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.schema.header import TableHeader
-from camels_lake.schema.outputs import SCALE_FACTORS, nearest_output
-from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, PRODUCTS, SNAPSHOT, WHOLE_RUN
-from camels_lake.schema.suites import is_release_volume
+from camels_lake.schema.outputs import ListedOutputs
+from camels_lake.schema.products import (
+    CMD_PRODUCTS,
+    PER_OUTPUT_PRODUCTS,
+    PRODUCTS,
+    SNAPSHOT,
+    WHOLE_RUN,
+)
 from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.partial_downloads import (
     DownloadLeftovers,
@@ -71,14 +76,14 @@ def scan_run(
     `contents` is what the lake stores of the run. Files that it has already converted are not
     opened; of the others, only headers are read.
     """
-    timeline, scans = Timeline(is_release_volume(run.volume)), {}
+    timeline, scans = Timeline(run.outputs), {}
     list_folder = functools.cache(functools.partial(SourceFolder.listed, request.filesystem))
     last = max(list(PRODUCTS).index(product) for product in request.products)
     for product in list(PRODUCTS)[: last + 1]:
         stored_products = contents.stored_products(product) if contents else {}
-        # Outside the release's volumes these two products give the outputs their numbers, so they
+        # If outputs are not listed, these two products give them their numbers, so they
         # are scanned even if they were not requested.
-        gives_numbers = product in (SNAPSHOT, "subfind") and not timeline.is_release_volume
+        gives_numbers = product in (SNAPSHOT, "subfind") and not timeline.listed
         scan = ScanResult()
         if product in request.products or gives_numbers:
             scan = _scan_product(
@@ -94,16 +99,16 @@ def scan_run(
             origin, files = str(item.files.paths[0]), item.files
             file_number = files.number, files.has_release_name
             timeline.add(number, OutputTime(item.a, product, origin, file_number))
-        if not _uses_nominal_times(request, timeline):
+        if not _nominal_times(request, timeline):
             for number, stored in stored_products.items():
                 origin = f"the lake's {product} {number}"
                 timeline.add(number, OutputTime(stored.a, product, origin))
     return scans, timeline
 
 
-def _uses_nominal_times(request: IngestRequest, timeline: Timeline) -> bool:
-    """Return whether files are dated by their names, with the release's nominal scale factors."""
-    return request.trust_file_names and timeline.is_release_volume
+def _nominal_times(request: IngestRequest, timeline: Timeline) -> ListedOutputs | None:
+    """Return the listed outputs if files are dated by their names with those, and else None."""
+    return timeline.listed if request.trust_file_names else None
 
 
 def _keep_selected(
@@ -118,7 +123,7 @@ def _keep_selected(
     scale_factors |= {number: item.a for number, item in scan.usable.items()}
     notes = list(scan.notes)
     try:
-        chosen = set(request.selector.match_outputs(run.volume, scale_factors))
+        chosen = set(request.selector.match_outputs(run.common_outputs, scale_factors))
     except MissingDataError as error:
         notes.append(f"{run.label(product=product)}: {error}")
         chosen = set()
@@ -146,12 +151,8 @@ def _scan_product(
     records of that product.
     """
     selected = None
-    if (
-        request.selector.names_outputs
-        and timeline.is_release_volume
-        and product in PER_OUTPUT_PRODUCTS
-    ):
-        selected = set(request.selector.match_outputs(run.volume, {}))
+    if request.selector.names_outputs and timeline.listed and product in PER_OUTPUT_PRODUCTS:
+        selected = set(request.selector.match_outputs(run.common_outputs, {}))
     by_signature = {stored.signature: stored for stored in stored_products}
     leftovers = DownloadLeftovers(request.filesystem)
     candidates, searched = find_candidates(run, product, request, list_folder)
@@ -191,9 +192,9 @@ def _scan_product(
             probed.append((item, number))
         else:
             unusable.append(item)
-    if _uses_nominal_times(request, timeline) and product in PER_OUTPUT_PRODUCTS:
+    if (nominal := _nominal_times(request, timeline)) and product in PER_OUTPUT_PRODUCTS:
         # Files whose headers were read must agree with those that were dated by name alone.
-        probed = [(replace(item, a=SCALE_FACTORS[n or 0]), n) for item, n in probed]
+        probed = [(replace(item, a=nominal.scale_factors[n or 0]), n) for item, n in probed]
     numbers_by_order = timeline.number_by_order({item.a: number for item, number in probed})
     numbered = [
         replace(item, number=numbers_by_order[item.a] if n is None else n) for item, n in probed
@@ -221,23 +222,23 @@ def _describe_unusable(
     for piece in files.each_piece() if can_be_dated else ():
         with suppress(SourceError):
             a = READERS[product].probe(piece).a
-            number = nearest_output(a) if a and timeline.is_release_volume else files.number
+            number = timeline.listed.number_at(a) if a and timeline.listed else files.number
             if a and number is not None:
                 return UnusableFiles(number, a, error)
     return UnusableFiles(files.number, None, error)
 
 
-def _header_from_name(files: FileSet, product: str) -> TableHeader | None:
+def _header_from_name(files: FileSet, product: str, listed: ListedOutputs) -> TableHeader | None:
     """Return what the files' name says of their time in a release volume, or None if nothing.
 
     A product of the whole run has no time, and gets an empty header.
     """
     if product not in PER_OUTPUT_PRODUCTS:
         return TableHeader()
-    number = output_from_name(files)
-    if number is None or number >= len(SCALE_FACTORS):
+    number = output_from_name(files, listed)
+    if number is None or number >= len(listed.scale_factors):
         return None
-    return TableHeader(SCALE_FACTORS[number])
+    return TableHeader(listed.scale_factors[number])
 
 
 def _probe_files(
@@ -255,13 +256,17 @@ def _probe_files(
     the order of the outputs. Unreadable or very recently changed files raise `SourceError`.
     """
     signature = files.signature()
-    if stored := by_signature.get(signature):
+    stored = by_signature.get(signature)
+    if product in CMD_PRODUCTS:
+        files = replace(files, named_a=stored.a if stored else timeline.actual_time(files.named_a))
+    if stored:
         if product in PER_OUTPUT_PRODUCTS:
             timeline.check_stored_number(stored.snapshot, stored.a, product, files)
         rows = stored.rows if product == SNAPSHOT else ()
         return SourceFiles(files, signature, stored.snapshot, stored.a, None, rows), stored.snapshot
     check_not_recently_modified(files, request.min_file_age)
-    header = _header_from_name(files, product) if _uses_nominal_times(request, timeline) else None
+    nominal = _nominal_times(request, timeline)
+    header = _header_from_name(files, product, nominal) if nominal else None
     header = header or READERS[product].probe(files)
     probed = SourceFiles(files, signature, 0, header.a, header, header.totals)
     if product not in PER_OUTPUT_PRODUCTS:

@@ -5,9 +5,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from camels_lake.errors import SourceError
-from camels_lake.schema.outputs import log_distance, matching_output, nearest_output, number_outputs
+from camels_lake.schema.choices import MAX_SCALE_FACTOR_ERROR
+from camels_lake.schema.outputs import ListedOutputs, log_distance, matching_output, number_outputs
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.sources.files import FileSet
+
+# Where the listed times are rounded, a file whose time is this near in ln a to that of its own
+# number keeps the number, even if a neighbour's is nearer.
+_ROUNDED_TOLERANCE = 0.01
 
 
 class OutputTime(NamedTuple):
@@ -24,7 +29,7 @@ class OutputTime(NamedTuple):
 class Timeline:
     """The outputs of one run by snapshot number, each dated by the first product that has it."""
 
-    is_release_volume: bool  # if so, its 91 outputs are known in advance
+    listed: ListedOutputs | None  # those of its set, or None if it keeps its files' numbers
     outputs: dict[int, OutputTime] = field(default_factory=dict)
 
     def add(self, number: int, time: OutputTime) -> None:
@@ -36,16 +41,44 @@ class Timeline:
     ) -> int | None:
         """Return the number of the output at scale factor `a`, or else `file_number`.
 
-        A result of None leaves the output to `number_by_order`. In the release's volumes, a time
-        that is near none of the 91 outputs raises a `SourceError` that names `origin`.
+        A result of None leaves the output to `number_by_order`. If the outputs are listed, a time
+        that is near none of them raises a `SourceError` that names `origin`.
         """
-        if self.is_release_volume:
-            if (number := nearest_output(a)) is None:
-                raise SourceError(f"{origin} is at z = {1 / a - 1:.2f}, none of the 91 outputs.")
-            return number
-        scale_factors = {number: time.a for number, time in self.outputs.items()}
-        matched = matching_output(a, scale_factors, PRODUCTS[product].tolerance)
-        return file_number if matched is None else matched
+        listed = self.listed
+        if not listed or listed.rounded:
+            matched = matching_output(a, self._scale_factors, PRODUCTS[product].tolerance)
+            if matched is not None or not listed:
+                return file_number if matched is None else matched
+            own_time = dict(enumerate(listed.scale_factors)).get(file_number or 0)
+            if file_number and own_time and log_distance(a, own_time) <= _ROUNDED_TOLERANCE:
+                return file_number
+        if (number := listed.number_at(a)) is None:
+            count = len(listed.scale_factors)
+            raise SourceError(f"{origin} is at z = {1 / a - 1:.2f}, none of the {count} outputs.")
+        return number
+
+    @property
+    def _scale_factors(self) -> dict[int, float]:
+        """The scale factor of each output that is known so far, by its number."""
+        return {number: time.a for number, time in self.outputs.items()}
+
+    def actual_time(self, nominal_a: float) -> float:
+        """Return the scale factor of the output that a file named by a round redshift shows.
+
+        CMD calls z = 1.05 "1.0", for runs that have no output nearer to 1. That output is the
+        nearest that the run's set has, unless the run has one at the very time. If outputs are not
+        listed, it is the nearest known one within 5%, and without one `nominal_a` is returned.
+        """
+        known, listed = self._scale_factors, self.listed
+        if not listed:
+            number = matching_output(nominal_a, known, MAX_SCALE_FACTOR_ERROR)
+        elif (number := listed.number_at(nominal_a)) not in known:
+            number = listed.nearest(nominal_a)
+        if number is None:
+            return nominal_a
+        a = known[number] if number in known or not listed else listed.scale_factors[number]
+        # A name that is as exact as its decimals allow gives the same time in every lake.
+        return nominal_a if log_distance(a, nominal_a) <= PRODUCTS["cmd"].tolerance else a
 
     def number_by_order(self, numbered: dict[float, int | None]) -> dict[float, int]:
         """Return a copy of {scale factor: snapshot number} with each None replaced by a number.
@@ -78,10 +111,10 @@ class Timeline:
     def check_stored_number(self, number: int, a: float, product: str, files: FileSet) -> None:
         """Raise `SourceError` if the lake stores files under another number than they now get.
 
-        This happens outside the release's volumes, when a product that numbers the outputs is
+        This happens where outputs are not listed, when a product that numbers the outputs is
         ingested after one that does not.
         """
-        if self.is_release_volume:
+        if self.listed:
             return
         current = self.output_number(a, product, number, files)
         if current != number:
@@ -100,6 +133,9 @@ class Timeline:
         Raises `SourceError` if a time contradicts this timeline, or two times get the same number.
         """
         numbered = {a: self.output_number(a, product, None, files.paths[0]) for a in scale_factors}
+        if self.listed and self.listed.rounded and len(set(numbered.values())) < len(numbered):
+            # Rounding has confused two neighbours, but the order of the times is certain.
+            numbered = dict.fromkeys(numbered) | {max(numbered): numbered[max(numbered)]}
         outputs: dict[int, float] = {}
         for a, number in self.number_by_order(numbered).items():
             self.check_time(number, a, product, files)

@@ -17,7 +17,8 @@ from camels_lake.learn.baselines.settings import EmulatorSettings
 from camels_lake.learn.baselines.training import fit, ordered_batches, shuffled_batches
 from camels_lake.learn.sets.base import standardise
 from camels_lake.learn.sets.profiles import ProfilesSet
-from camels_lake.schema.parameters import PARAMETERS, canonical_name
+from camels_lake.schema.parameters import canonical_name
+from camels_lake.schema.suites import known_parameters
 
 _LEARNING_RATE = 0.05
 
@@ -92,8 +93,8 @@ def emulate(
     requested = {canonical_name(name): values for name, values in parameters.items()}
     for name in requested:
         check_choice("parameter of the emulator", name, data.labels.names)
-    # A label that is not in PARAMETERS is an amplitude, which is a ratio to the fiducial value.
-    fiducial = {n: PARAMETERS[n].fiducial if n in PARAMETERS else 1.0 for n in data.labels.names}
+    known = known_parameters(data.source["suite"])
+    fiducial = {name: known[name].fiducial for name in data.labels.names}
     try:
         columns = np.broadcast_arrays(mass, *(fiducial | requested).values())
         table = np.column_stack([np.ravel(column).astype(float) for column in columns])

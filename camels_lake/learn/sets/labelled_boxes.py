@@ -12,13 +12,13 @@ import xarray as xr
 
 from camels_lake.errors import UsageError, check_choice, listing
 from camels_lake.learn.sets.base import Arrays, TrainingSet
-from camels_lake.learn.sets.labels import DEFAULT_LABELS, Labels, ParameterRows
+from camels_lake.learn.sets.labels import DEFAULT_LABELS, Labels, ParameterRows, feedback_labels
 from camels_lake.learn.sets.split import Split, check_no_leakage
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
 from camels_lake.query.selections.selection import provenance
 from camels_lake.query.sweeps.planning import apply_missing
-from camels_lake.schema.suites import released_seed
+from camels_lake.schema.suites import base_run, hydro_name, released_seed
 
 SetType = TypeVar("SetType", bound=TrainingSet)
 LabelNames = str | Sequence[str] | None
@@ -53,6 +53,9 @@ class LabelledBoxes:
         if labels is None:
             labels = DEFAULT_LABELS if like is None else like.labels.names
         resolved_labels = Labels.of(labels, suite, rows)
+        if like is not None and resolved_labels.names == like.labels.names:
+            _check_same_physics(like, suite)
+            resolved_labels = like.labels  # A model's outputs are fractions of those ranges.
         if split is None:
             split = Split() if like is None else like.split
         elif not isinstance(split, Split):
@@ -64,7 +67,7 @@ class LabelledBoxes:
             )
         names, seeds = np.array(runs, str), np.array([row.get("seed", math.nan) for row in rows])
         columns = {"run": names, "seed": seeds, "theta": resolved_labels.values(runs, rows, suite)}
-        columns["side"] = split.sides(names, seeds)
+        columns["side"] = split.sides(np.array(list(map(base_run, runs, rows)), str), seeds)
         if like is None:
             check_no_leakage(columns)
         else:
@@ -96,6 +99,16 @@ class LabelledBoxes:
         recipe = _json_round_trip(recipe)
         return set_class(
             self.labels, self.split, recipe, self.source, box_columns | columns, shared
+        )
+
+
+def _check_same_physics(like: TrainingSet, suite: str) -> None:
+    """Raise a UsageError if a set has feedback labels, and `suite` is another than its own."""
+    own_suite, names = hydro_name(like.source["suite"]), feedback_labels(like.labels.names)
+    if names and own_suite != hydro_name(suite):
+        raise UsageError(
+            f"{listing(names)} of {own_suite} is no label of {suite}, where that name means other "
+            "physics. Across suites, use cosmological labels alone."
         )
 
 
@@ -132,12 +145,14 @@ def label_boxes(
         runs=tuple(runs),
         chosen_snapshots=snapshots,
         named_snapshots=True,
+        output_choices=None,
         dims=GRID_DIMS,
     )
     rows = []
     for run in runs:
         # The cosmology in a catalog's header is not used: in some releases it is the fiducial one.
-        row = {"seed": released_seed(*run.key)} | run.cosmology | run.table_row
+        seed = released_seed(run.suite, run.volume, base_run(run.name, run.table_row))
+        row = {"seed": seed} | run.fixed | run.cosmology | run.table_row
         rows += [row] * len(snapshots)
     names = [run.name for run in runs for _ in snapshots]
     source = provenance(selection, requested) | {"lake": str(selection.log.storage.location)}

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.parameters import PARAMETERS, canonical_name
-from camels_lake.schema.suites import describe_suite
+from camels_lake.schema.suites import describe_suite, suite_amplitudes, suite_parameters
 
 DEFAULT_LABELS = "Omega0", "sigma8"
 _S8, _S8_PIVOT = "S8", 0.3
@@ -38,11 +38,10 @@ def _s8(omega_m: float, sigma8: float) -> float:
 def _available_labels(suite: str) -> dict[str, LabelPrior]:
     """Return, by name, every label of a suite: its parameters, S8 and its feedback amplitudes.
 
-    Other suites reuse the names of IllustrisTNG's feedback parameters but not their priors, so the
-    labels depend on the suite.
+    Suites share the names of some parameters but not their priors, so the labels depend on the
+    suite.
     """
-    description = describe_suite(suite)
-    parameters = {name: PARAMETERS[name] for name in description.parameters}
+    parameters = suite_parameters(suite) | suite_amplitudes(suite)
     labels = {name: LabelPrior(name, p.symbol, *p.range, p.log) for name, p in parameters.items()}
 
     # S8 ranges between the corners of the prior of Omega0 and sigma8, but is not uniform there.
@@ -51,22 +50,23 @@ def _available_labels(suite: str) -> dict[str, LabelPrior]:
     mean_sqrt_omega = (omega_high**1.5 - omega_low**1.5) / (1.5 * (omega_high - omega_low))
     mean = _s8(mean_sqrt_omega**2, sum(sigma_range) / 2)
     labels[_S8] = LabelPrior(_S8, "S_8", low, high, False, (mean - low) / (high - low))
-
-    for name, parameter_name in description.amplitudes.items():
-        parameter, symbol = parameters[parameter_name], rf"A_\mathrm{{{name.removeprefix('A_')}}}"
-        low, high = (end / parameter.fiducial for end in parameter.range)
-        labels[name] = LabelPrior(name, symbol, low, high, parameter.log)
     return labels
 
 
-def _label_value(name: str, row: Mapping[str, float], amplitudes: Mapping[str, str]) -> float:
+def _label_value(name: str, row: Mapping[str, float], suite: str) -> float:
     """Return one label of a run, looked up in or derived from its parameters; NaN if unknown."""
     if name in row:
         return row[name]
-    if name in amplitudes:
-        return row.get(amplitudes[name], math.nan) / PARAMETERS[amplitudes[name]].fiducial
+    if scaled := describe_suite(suite).amplitudes.get(name):
+        return row.get(scaled, math.nan) / suite_parameters(suite)[scaled].fiducial
     omega_m, sigma8 = (row.get(parameter, math.nan) for parameter in DEFAULT_LABELS)
     return _s8(omega_m, sigma8) if name == _S8 and omega_m > 0 else math.nan
+
+
+def feedback_labels(names: Sequence[str]) -> list[str]:
+    """Return those of some labels that are not cosmological, and so mean one suite's physics."""
+    cosmological = {_S8, *(name for name, p in PARAMETERS.items() if p.cosmological)}
+    return [name for name in names if name not in cosmological]
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Labels:
         available = _available_labels(suite)
         names = as_list("labels", words, str, "a name")
         if names == ["all"]:
-            parameters = describe_suite(suite).parameters
+            parameters = suite_parameters(suite)
             names = [name for name in parameters if len({row.get(name) for row in rows}) > 1]
         names = [_S8 if name.upper() in (_S8, "S_8") else canonical_name(name) for name in names]
         for name in names:
@@ -176,9 +176,9 @@ class Labels:
         >>> labels.values(["LH_0"], [{"Omega0": 0.3, "sigma8": 0.8}], "IllustrisTNG")
         array([[0.8]])
         """
-        amplitudes, names = describe_suite(suite).amplitudes, self.names
+        names = self.names
         values = np.array(
-            [[_label_value(name, row, amplitudes) for name in names] for row in rows], float
+            [[_label_value(name, row, suite) for name in names] for row in rows], float
         )
         for label, column in zip(self, values.T, strict=True):
             usable = np.isfinite(column)

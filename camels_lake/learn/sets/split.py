@@ -10,7 +10,7 @@ import numpy as np
 
 from camels_lake import limits
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
-from camels_lake.schema.suites import RELEASE
+from camels_lake.schema.suites import RELEASE, base_run
 
 SIDES = "train", "validation", "test"
 
@@ -38,8 +38,8 @@ class Split:
         not exact shares, so a handful of runs may leave a side empty.
     by
         What identifies a run: the "seed" of its initial conditions or, where seeds are not known,
-        its "name". A split by name keeps each of 1P, BE and EX on one side, but cannot detect
-        other runs that share phases.
+        its "name". A split by name keeps each of 1P, BE and EX on one side, and each pair of
+        zooms, but cannot detect other runs that share phases.
 
     Examples
     --------
@@ -112,10 +112,11 @@ class Split:
 def _phase_group(run: str) -> str:
     """Return a key that is equal for runs whose names show that they share initial phases.
 
-    It names the run's set if all runs of that set have one seed, and otherwise the run itself.
+    It names the run's set if all runs of that set have one seed, and otherwise the run itself or,
+    for a surrogate zoom, its base run.
     """
     set_name = run.partition("_")[0]
-    return f"set {set_name}" if set_name in RELEASE.sets_of_one_seed else f"run {run}"
+    return f"set {set_name}" if set_name in RELEASE.sets_of_one_seed else f"run {base_run(run, {})}"
 
 
 def check_no_leakage(*tables: dict[str, np.ndarray]) -> None:

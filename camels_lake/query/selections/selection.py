@@ -1,11 +1,13 @@
 """`Selection`: the runs and snapshots of one suite and volume that a `Lake` stands for."""
 
+import copy
 import numbers
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from camels_lake.schema.choices import (
     is_scalar,
     slice_bounds,
 )
+from camels_lake.schema.outputs import ListedOutputs
 from camels_lake.schema.parameters import canonical_name
 from camels_lake.schema.products import (
     KEPT_RESULTS,
@@ -31,11 +34,11 @@ from camels_lake.schema.products import (
 )
 from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import (
-    describe_suite,
     is_nbody,
     natural_key,
     nbody_name,
     released_run_count,
+    suite_parameters,
 )
 from camels_lake.schema.twins import find_twins
 from camels_lake.schema.variations import find_series, one_parameter_series
@@ -60,6 +63,15 @@ def suites_and_volumes(
     return sorted(pairs - twins)
 
 
+class _OutputChoices(NamedTuple):
+    """The choices of outputs from the first named redshift on, which depend on the sets."""
+
+    before: tuple[int, ...] | None  # the snapshots that had been chosen until then
+    selectors: tuple[Selector, ...]
+    # Whether they fail for these sets together, although a later `sel` may leave one that they fit.
+    fail: bool = False
+
+
 @dataclass(frozen=True)
 class Selection:
     """Every combination of some runs and some snapshots, within one suite and volume of a lake.
@@ -80,6 +92,8 @@ class Selection:
     needs: tuple[str, ...] = ()  # the products without which a box is a gap
     # The user's derived fields, once a query has copied them.
     user_fields: UserFields | None = None
+    # What gave `chosen_snapshots`, if they have to be chosen again when fewer sets are selected.
+    output_choices: _OutputChoices | None = None
 
     @classmethod
     def everything(cls, log: CommitLog, suite: str | None, volume: str | None) -> "Selection":
@@ -127,6 +141,16 @@ class Selection:
         chosen = self.suite, self.volume, names, outputs, self.dims, self.of_twins
         return fingerprint([sorted(log.runs.items()), data_folders, chosen]), self.user_fields
 
+    @property
+    def listed_outputs(self) -> ListedOutputs | None:
+        """The outputs that all the selected sets have, or None if they are not listed."""
+        return self.runs[0].listed_outputs(self._sets)
+
+    @cached_property
+    def _sets(self) -> frozenset[str]:
+        """The names of the selected runs' sets."""
+        return frozenset(run.set for run in self.runs)
+
     @cached_property
     def times(self) -> dict[int, float]:
         """The scale factor of each selected snapshot that some run has, by snapshot number."""
@@ -149,6 +173,8 @@ class Selection:
     @property
     def snapshots(self) -> tuple[int, ...]:
         """The selected snapshot numbers: those chosen, or else all that any of the runs has."""
+        if self.output_choices and self.output_choices.fail:
+            self._apply_choices(self.output_choices)  # raises the error that was put off
         return tuple(self.times) if self.chosen_snapshots is None else self.chosen_snapshots
 
     @cached_property
@@ -217,7 +243,7 @@ class Selection:
     def parameters(self) -> dict[str, np.ndarray]:
         """The seed and each parameter, as arrays along `run`, with NaN where they are unknown."""
         rows = [run.parameters for run in self.runs]
-        always_listed = ["seed", *describe_suite(self.suite).parameters]
+        always_listed = ["seed", *suite_parameters(self.suite)]
         values = {
             name: np.full(len(rows), np.nan) for name in dict.fromkeys(chain(always_listed, *rows))
         }
@@ -258,8 +284,11 @@ class Selection:
             narrowed = narrowed._with_parameter(name, choice)
         if selector.chooses_outputs:
             narrowed = narrowed._with_outputs(selector)
+        else:
+            narrowed = narrowed.chosen_again(self)
         if narrowed.named_snapshots:  # a list may repeat itself, or name what does not exist
-            limits.BOXES.check("Runs times snapshots", len(narrowed.runs) * len(narrowed.snapshots))
+            boxes = len(narrowed.runs) * len(narrowed.chosen_snapshots or ())
+            limits.BOXES.check("Runs times snapshots", max(1, boxes))
         return narrowed
 
     def varying(self, parameter: str) -> "Selection":
@@ -267,9 +296,13 @@ class Selection:
 
         The runs are sorted by the parameter's value.
         """
-        series = one_parameter_series([run.name for run in self.runs], self.parameters)
-        chosen = find_series(parameter, series, describe_suite(self.suite).amplitudes)
-        return replace(self, runs=tuple(self.runs[row] for row in chosen.rows))
+        series = one_parameter_series([run.name for run in self.runs], self.parameters, self.suite)
+        chosen = find_series(parameter, series, self.suite)
+        return replace(self, runs=tuple(self.runs[row] for row in chosen.rows)).chosen_again(self)
+
+    def at_snapshots(self, snapshots: tuple[int, ...]) -> "Selection":
+        """Return the selection at these snapshots, which stay whichever sets are selected later."""
+        return replace(self, chosen_snapshots=snapshots, output_choices=None)
 
     def _without_dim(self, dim: str) -> "Selection":
         """Return the selection without the `run` or `snapshot` dimension in its results."""
@@ -306,18 +339,59 @@ class Selection:
         A scalar choice removes the `snapshot` dimension. Raises `MissingDataError` if it chooses
         none, or one that an earlier choice left out.
         """
-        snapshot, z = selector.snapshot, selector.z
-        chosen, before = selector.match_outputs(self.volume, self.times), self.chosen_snapshots
+        narrowed = replace(self, named_snapshots=self.named_snapshots or selector.names_outputs)
+        if is_scalar(selector.snapshot) or is_scalar(selector.z):
+            narrowed = narrowed._without_dim("snapshot")
+        if not (self.output_choices or selector.names_redshifts):
+            return replace(narrowed, chosen_snapshots=self._match_outputs(selector))
+        before, selectors, _ = self.output_choices or _OutputChoices(self.chosen_snapshots, ())
+        # A copy, since the user's list may change before the choice is made again.
+        latest = Selector(snapshot=copy.copy(selector.snapshot), z=copy.copy(selector.z))
+        return narrowed._with_choices(_OutputChoices(before, (*selectors, latest)))
+
+    def chosen_again(self, wider: "Selection") -> "Selection":
+        """Return the selection with `z=` matched anew, if it has fewer sets than `wider`."""
+        if not self.output_choices or self._sets == wider._sets:
+            return self
+        return self._with_choices(self.output_choices)
+
+    def _with_choices(self, choices: _OutputChoices) -> "Selection":
+        """Return the selection at the snapshots that some choices give for its sets.
+
+        If they fail, but would not for one of the sets alone, the error is put off until the
+        snapshots are needed, so that the order of the calls of `sel` does not matter.
+        """
+        try:
+            return self._apply_choices(choices)
+        except (MissingDataError, UsageError):
+            for name in self._sets if len(self._sets) > 1 else ():
+                one_set = replace(self, runs=tuple(run for run in self.runs if run.set == name))
+                with suppress(MissingDataError, UsageError):
+                    snapshots = one_set._apply_choices(choices).chosen_snapshots
+                    failing = choices._replace(fail=True)
+                    return replace(self, chosen_snapshots=snapshots, output_choices=failing)
+            raise
+
+    def _apply_choices(self, choices: _OutputChoices) -> "Selection":
+        """Return the selection at the snapshots that some choices give in turn, or raise."""
+        selection = replace(self, chosen_snapshots=choices.before, output_choices=None)
+        for selector in choices.selectors:
+            selection = selection.at_snapshots(selection._match_outputs(selector))
+        return replace(selection, output_choices=choices._replace(fail=False))
+
+    def _match_outputs(self, selector: Selector) -> tuple[int, ...]:
+        """Return the snapshots that a selector chooses, or raise as `_with_outputs` does."""
+        listed, before = self.listed_outputs, self.chosen_snapshots
+        # Listed outputs are named without looking at what the lake has.
+        times = {} if listed and selector.names_outputs else self.times
+        chosen = selector.match_outputs(listed, times)
         if not chosen or (before is not None and not set(chosen) <= set(before)):
+            snapshot, z = selector.snapshot, selector.z
             asked = f"snapshot={short_repr(snapshot)}" if z is None else f"z={short_repr(z)}"
             raise MissingDataError(
                 f"{asked} is not among the selection's snapshots: {listing(self.snapshots, 16)}."
             )
-        named = self.named_snapshots or selector.names_outputs
-        narrowed = replace(self, chosen_snapshots=tuple(chosen), named_snapshots=named)
-        if is_scalar(snapshot) or is_scalar(z):
-            return narrowed._without_dim("snapshot")
-        return narrowed
+        return tuple(chosen)
 
     def without_gaps(self) -> "Selection":
         """Return the selection less the snapshots that no run has, then less runs with gaps.
@@ -329,10 +403,29 @@ class Selection:
         if not columns.any() or not rows.any():
             raise MissingDataError(f"Dropping the gaps leaves nothing. {self.describe_gaps()}")
         runs, snapshots = np.array(self.runs, object)[rows], np.array(self.snapshots)[columns]
-        return replace(self, runs=tuple(runs), chosen_snapshots=tuple(snapshots.tolist()))
+        return replace(self, runs=tuple(runs)).at_snapshots(tuple(snapshots.tolist()))
 
     def describe_gaps(self) -> str:
-        """Return a sentence for an error message that lists the gaps and says what they lack."""
+        """Return sentences for an error message that list the gaps and say what they lack.
+
+        If `z=` chose an output that none of the runs has, the nearest that they do have is named.
+        """
+        listed, text = self.listed_outputs, self._list_gaps()
+        if not (listed and self.output_choices):
+            return text
+        stored = replace(self, chosen_snapshots=None, output_choices=None).times
+        if stored and (absent := [n for n in self.snapshots if n >= 0 and n not in stored]):
+            nearest = min(stored, key=lambda number: abs(number - absent[0]))
+            z = abs(1 / listed.scale_factors[absent[0]] - 1)
+            text += (
+                f" z= picks from the outputs of the selected sets, and snapshot {absent[0]} is at "
+                f"z = {z:.2f}. The nearest in the lake is snapshot={nearest}, at "
+                f"z = {abs(1 / stored[nearest] - 1):.2f}."
+            )
+        return text
+
+    def _list_gaps(self) -> str:
+        """Return a sentence that lists the gaps and says what they lack."""
         rows, columns = np.nonzero(~self.grid.present)
         suffixes = [
             "" if number == WHOLE_RUN else f" snapshot {number}" for number in self.snapshots

@@ -29,8 +29,8 @@ def restrict_to_products(selection: Selection, products: tuple[str, ...], twins:
     rows, columns = (np.ravel(present.any(axis=axis)) for axis in (1, 0))
     restricted = replace(selection, runs=tuple(compress(selection.runs, rows)))
     if required.snapshots != selection.snapshots:  # the products cover whole runs
-        return restricted
-    return replace(restricted, chosen_snapshots=tuple(compress(selection.snapshots, columns)))
+        return restricted.chosen_again(selection)
+    return restricted.at_snapshots(tuple(compress(selection.snapshots, columns)))
 
 
 def subsample(selection: Selection, runs: int | None, snapshots: int | None) -> Selection:
@@ -53,5 +53,5 @@ def subsample(selection: Selection, runs: int | None, snapshots: int | None) -> 
         positions = (
             np.linspace(len(numbers) - 1, 0, min(snapshots, len(numbers))).round().astype(int)
         )
-        selection = replace(selection, chosen_snapshots=tuple(numbers[p] for p in positions[::-1]))
+        selection = selection.at_snapshots(tuple(numbers[p] for p in positions[::-1]))
     return selection

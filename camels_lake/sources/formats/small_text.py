@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from pathlib import Path
 
@@ -10,6 +11,13 @@ import numpy as np
 from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.sources.filesystem import DISK, FileSystem, too_large_error
+
+_PADDING = " \t,;"  # what a spreadsheet puts after the last cell of a row, or in an empty row
+# A number with a zero at the end, or many digits before an exponent, was written to a fixed length.
+_FIXED_LENGTH = re.compile(r"\.\d+0($|[eE])|\.\d{6,}[eE]")
+_ROWS_TO_COMPARE = 8
+# A cell with a comma keeps its quotes, so that "0,3" is refused and not read as two numbers.
+_QUOTED = re.compile(r'"([^",;]*)"')
 
 
 def read_lines(
@@ -59,41 +67,68 @@ def is_number_text(token: str) -> bool:
     return token.isascii() and "_" not in token
 
 
+def _plain(row: str) -> str:
+    """Return a row of numbers without the quotes and the padding that a spreadsheet adds."""
+    return (_QUOTED.sub(r"\1", row) if '"' in row else row).rstrip(_PADDING)
+
+
+def split_tokens(row: str) -> list[str]:
+    """Split a row of numbers at the separator that it uses, without quotes or padding."""
+    row = _plain(row)
+    return [token.strip() for token in row.split(detect_separator(row))]
+
+
+def ends_in_cut_number(rows: list[list[str]]) -> bool:
+    """Return whether the rows above show that the last number of the last row has lost its end.
+
+    They do if a program wrote them all in one format, which the last row follows until that number.
+    """
+    *above, last = (list(map(_number_format, row)) for row in rows[-_ROWS_TO_COMPARE - 1 :])
+    if not above or last[:-1] != above[-1][:-1] or len({row[-1] for row in above}) > 1:
+        return False
+    cells = (cell for row in rows[-_ROWS_TO_COMPARE - 1 : -1] for cell in row)
+    is_fixed = len(above) == _ROWS_TO_COMPARE or any(map(_FIXED_LENGTH.search, cells))
+    return is_fixed and above[-1][-1] != last[-1] and above[-1][-1].startswith(last[-1])
+
+
+def _number_format(token: str) -> str:
+    """Return the pattern of a number from its decimal point on: ".00e-00" for "-3.25e+07"."""
+    _, point, rest = token.partition(".")
+    return point + re.sub(r"\d", "0", rest).replace("+", "-")
+
+
 def read_numbers(
-    path: Path, *, titled: bool = False, filesystem: FileSystem = DISK
+    path: Path, *, titled: bool = False, is_log: bool = False, filesystem: FileSystem = DISK
 ) -> tuple[np.ndarray, str]:
     """Read columns of numbers separated by whitespace, "," or ";", ignoring comments after `#`.
 
     Returns the complete rows as float64 over (row, column), and the text of the last line if it was
-    cut short, or else "". With `titled`, lines without a number may precede the first row. A file
-    without rows, or with a malformed one, raises `SourceError`.
+    cut short, or else "". Quotes, empty cells at the end of a row, and a first row or column that
+    only counts the others are left out. With `titled`, lines without a number may precede the first
+    row. `is_log` says that a program writes the file and may stop anywhere, so that a last number
+    without a line end counts as cut if it is shorter than the one above. A file without rows, or
+    with a malformed one, raises `SourceError`.
     """
     lines = read_lines(path, filesystem=filesystem)
-    uncommented = (line.partition("#")[0] for line in lines)
-    rows = [(number, row) for number, row in enumerate(uncommented, 1) if row.strip()]
-    if titled:
-        with_numbers = (
-            index
-            for index, (_, row) in enumerate(rows)
-            if any(map(is_number_text, _split_tokens(row)))
-        )
-        rows = rows[next(with_numbers, len(rows)) :]
+    cleaned = (_plain(line.partition("#")[0]) for line in lines)
+    rows = [(number, row) for number, row in enumerate(cleaned, 1) if row.strip()]
+    first = (index for index, (_, row) in enumerate(rows) if not _is_heading(row, titled))
+    rows = rows[next(first, len(rows)) :]
     if not rows:
         raise UnfinishedError(
             f"{path} holds no numbers. {describe_first_line(lines)}. Download it again."
         )
     cut_line, separator = "", detect_separator(rows[0][1])
-    if rows[-1] == (len(lines), lines[-1]):  # The last row has no line end.
-        if len(rows) == 1:
+    if rows[-1][0] == len(lines) and "#" not in lines[-1]:  # The last row has no line end.
+        if is_log and len(rows) == 1:
             raise UnfinishedError(f"{path} ends within its first row. Download it again.")
-        previous, last = (_split_tokens(row) for _, row in rows[-2:])
-        # A number that lost its last digits still parses, so compare its length with the one above.
-        if len(last) < len(previous) or len(last[-1]) < len(previous[-1]):
-            cut_line = rows.pop()[1]
+        last_rows = [split_tokens(row) for _, row in rows[-_ROWS_TO_COMPARE - 1 :]]
+        if len(rows) > 1 and _is_cut(last_rows, lines[-1], is_log):
+            rows, cut_line = rows[:-1], lines[-1]
     try:
-        return np.loadtxt([row for _, row in rows], delimiter=separator, ndmin=2), cut_line
+        values = np.loadtxt([row for _, row in rows], delimiter=separator, ndmin=2)
     except ValueError as error:
-        width = len(_split_tokens(rows[0][1]))
+        width = len(split_tokens(rows[0][1]))
         bad_rows = ((n, row) for n, row in rows if not _is_numeric_row(row, separator, width))
         number, row = next(bad_rows, rows[0])
         expected = "numbers with decimal points" if number == rows[0][0] else f"{width} numbers"
@@ -101,11 +136,34 @@ def read_numbers(
             f"{path}, line {number}: expected {expected}, but found {row.strip()[:100]!r}. "
             "Mend the line, start it with # if it is a remark, or download the file again."
         ) from error
+    return _without_row_numbers(values, split_tokens(rows[0][1])[0]), cut_line
 
 
-def _split_tokens(row: str) -> list[str]:
-    """Split a row at the separator that it uses, and strip each token."""
-    return [token.strip() for token in row.split(detect_separator(row))]
+def _without_row_numbers(values: np.ndarray, first_cell: str) -> np.ndarray:
+    """Return values over (row, column) without the first column, if that only counts the rows."""
+    starts_a_count = first_cell == "0" or (first_cell == "1" and len(values) > 1)
+    is_count = starts_a_count and np.array_equal(
+        values[:, 0], values[0, 0] + np.arange(len(values))
+    )
+    return values[:, 1:] if is_count and values.shape[1] > 1 else values
+
+
+def _is_heading(row: str, titled: bool) -> bool:
+    """Return whether a row numbers the columns, as pandas does, or is a title that is allowed."""
+    tokens = [token for token in split_tokens(row) if token]
+    counts_columns = len(tokens) > 1 and tokens == [str(n) for n in range(len(tokens))]
+    return counts_columns or (titled and not any(map(is_number_text, tokens)))
+
+
+def _is_cut(rows: list[list[str]], last_line: str, is_log: bool) -> bool:
+    """Return whether the last of two or more rows, whose line has no end, is incomplete."""
+    previous, last = rows[-2:]
+    if len(last) < len(previous):
+        return True
+    if last_line[-1] in f'{_PADDING}"':  # Something follows the last number.
+        return False
+    # A number that lost its last digits still parses, so it is compared with those above.
+    return len(last[-1]) < len(previous[-1]) if is_log else ends_in_cut_number(rows)
 
 
 def _is_numeric_row(row: str, separator: str | None, width: int) -> bool:

@@ -15,27 +15,28 @@ import numpy as np
 from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.maps import SIX_PARAMETER_LABELS, SIX_PARAMETER_SETS, SMOOTHING
-from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.schema.suites import (
     RELEASE,
     RUN_NAME,
     VOLUME_NAME,
-    describe_suite,
     fiducial_names,
     hydro_name,
+    known_parameters,
     nominal_box_size,
     released_run_count,
+    unnamed_columns,
 )
 from camels_lake.sources.filesystem import FileSystem
 from camels_lake.sources.formats.small_text import read_lines, read_numbers
+from camels_lake.sources.parameter_files import candidate_table_paths
 from camels_lake.sources.parameter_tables import (
     ParameterRow,
     apply_suite_corrections,
-    candidate_table_paths,
+    find_parameter_row,
     read_parameter_table,
 )
 
-_RELEASE_VOLUMES = sorted({volume for suite in RELEASE.suites.values() for volume in suite.volumes})
+_RELEASE_VOLUMES = RELEASE.cmd_volumes
 _ONE_PARAMETER_SET = RELEASE.one_parameter.set
 _COSMOLOGY_LABELS = SIX_PARAMETER_LABELS[:2]  # Every label file starts with these two columns.
 
@@ -135,9 +136,10 @@ def identify_rows(map_set: MapSetFiles, shape: tuple[int, ...], volume: str | No
                 f"{map_set.label_path} lacks the rows or columns of {map_set.sidecar_path.name}."
             )
         columns = sidecar.columns if sidecar else _label_names(map_set, values.shape[1])
-        rules = describe_suite(map_set.suite)
         labels = [
-            apply_suite_corrections(dict(zip(columns, row, strict=True)), map_set.set, rules)
+            apply_suite_corrections(
+                dict(zip(columns, row, strict=True)), map_set.set, map_set.suite
+            )
             for row in values[:, : len(columns)].tolist()
         ]
     names = sidecar.runs if sidecar else _run_names(map_set, volume, count, values, labels)
@@ -219,9 +221,7 @@ def _label_names(map_set: MapSetFiles, width: int) -> list[str]:
     """Return the parameter names of those leading label columns whose meaning is certain."""
     if width == len(SIX_PARAMETER_LABELS) and map_set.set in SIX_PARAMETER_SETS:
         return SIX_PARAMETER_LABELS
-    if describe_suite(map_set.suite).catalogued_parameters and width in (28, len(PARAMETERS)):
-        return list(PARAMETERS)[:width]
-    return _COSMOLOGY_LABELS
+    return unnamed_columns(map_set.suite, width) or _COSMOLOGY_LABELS
 
 
 def _labels_match(label: float | np.ndarray, listed: float | np.ndarray) -> np.ndarray:
@@ -249,7 +249,7 @@ def _run_names(
     if map_set.set == _ONE_PARAMETER_SET:
         names = []  # A table's own order is no guide, since its rows may have been sorted.
         if values is not None and table:
-            names = _name_1p_runs_from_table(values, table)
+            names = _name_1p_runs_from_table(values, table, map_set.suite)
         elif values is not None:
             names = _name_1p_runs_from_steps(values, released_count)
         if not names:
@@ -268,7 +268,7 @@ def _run_names(
     if not table:
         return names
     for row, label in enumerate(labels):
-        listed = table.get(names[row], {})
+        listed = find_parameter_row(table, names[row])
         shared = [name for name in (_COSMOLOGY_LABELS if is_whole_set else label) if name in listed]
         agrees = _labels_match(
             np.array([label[name] for name in shared]), np.array([listed[name] for name in shared])
@@ -281,7 +281,9 @@ def _run_names(
     return names
 
 
-def _name_1p_runs_from_table(values: np.ndarray, table: dict[str, ParameterRow]) -> list[str]:
+def _name_1p_runs_from_table(
+    values: np.ndarray, table: dict[str, ParameterRow], suite: str
+) -> list[str]:
     """Return the name of the run in `table` that matches each row of the labels `values`.
 
     The result is [] if any row matches no run, or several that are not all the fiducial run.
@@ -289,7 +291,7 @@ def _name_1p_runs_from_table(values: np.ndarray, table: dict[str, ParameterRow])
     width = values.shape[1]
     table_columns = [name for name in next(iter(table.values())) if name != "seed"]
     # Labels are in the release's order. Where that is known, the table's columns may be in any.
-    for order in (SIX_PARAMETER_LABELS, list(PARAMETERS), table_columns):
+    for order in (SIX_PARAMETER_LABELS, list(known_parameters(suite)), table_columns):
         columns = order[:width]
         if len(columns) == width and set(columns) <= set(table_columns):
             break

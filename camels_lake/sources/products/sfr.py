@@ -34,7 +34,7 @@ def read_log(files: FileSet) -> TableSet:
     raises `SourceError`.
     """
     [path] = files.paths
-    values, cut_line = read_numbers(path, titled=True)
+    values, cut_line = read_numbers(path, titled=True, is_log=True)
     width = values.shape[1]
     if width <= max(_COMMON_COLUMNS) or not (values[:, 0] > 0).all():
         raise SourceError(
