@@ -1,7 +1,8 @@
 """The release's sets of runs: their table columns, seeds and output times.
 
 These are stated here, apart from `catalogs/suites.toml`, so that the synthetic archive can show a
-mistake in that file. Only IllustrisTNG's 35 parameters and the 91 output times are shared.
+mistake in that file. Only IllustrisTNG's 35 parameters, and the long lists of output times, are
+shared.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from camels_lake.errors import UsageError, listing
-from camels_lake.schema.outputs import SCALE_FACTORS
+from camels_lake.schema.outputs import SCALE_FACTORS, listed_outputs
 from camels_lake.schema.parameters import PARAMETERS
 
 TNG, SIMBA, ASTRID, EAGLE, SAM = "IllustrisTNG", "SIMBA", "Astrid", "Swift-EAGLE", "CAMELS-SAM"
@@ -108,7 +109,7 @@ _34_OUTPUTS = dict(
     )
 )
 _ZOOM_OUTPUTS = {number: SCALE_FACTORS[number] for number in (44, 61, 73, 81, 90)}
-_SAM_OUTPUTS = dict(enumerate(np.geomspace(1 / 28, 1, 100).tolist()))
+_SAM_OUTPUTS = dict(enumerate(listed_outputs(SAM, "L100n640", ["LH"]).scale_factors))
 
 # The side of each volume in Mpc/h. That of a zoom is the side of its high-resolution region.
 _BOX_SIZES = {"L50n512": 50.0, "L25n256": 25.0, "zoom": 25.0, "L100n640": 100.0}

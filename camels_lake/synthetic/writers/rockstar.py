@@ -307,7 +307,7 @@ def write_sam_rockstar(
 ) -> None:
     """Write a run's `out` lists, its trees, or both, in the folders that CAMELS-SAM has for them.
 
-    An output without halos gets a list without rows. The trees are divided between the two halves
+    An output without halos gets a list without rows. The trees are divided among the octants
     of the box, and have no `locations.dat`. All the run's earlier lists and trees are deleted.
     """
     for old_file in [*folder.glob("Rockstar/out_*.list"), *folder.glob("ConsistentTrees/tree_*")]:
@@ -319,12 +319,12 @@ def write_sam_rockstar(
     if "consistent_trees" in products:
         (folder / "ConsistentTrees").mkdir(parents=True, exist_ok=True)
         header = _format_header(lattice, [*_numbered_names(links), *shapes])
-        lines, x = _format_rows(links | shapes), halos.columns["SubhaloPos"][:, 0]
-        for half in (0, 1):
-            trees = [
-                nodes for nodes in halos.trees() if (x[nodes[0]] > lattice.box_size / 2) == half
-            ]
-            _write_tree_file(folder / f"ConsistentTrees/tree_{half}_0_0.dat", header, trees, lines)
+        lines, all_trees = _format_rows(links | shapes), halos.trees()
+        octants = halos.columns["SubhaloPos"] > lattice.box_size / 2
+        for octant in np.ndindex(2, 2, 2):
+            trees = [nodes for nodes in all_trees if tuple(octants[nodes[0]]) == octant]
+            path = folder / "ConsistentTrees/tree_{}_{}_{}.dat".format(*octant)
+            _write_tree_file(path, header, trees, lines)
     if "rockstar" in products:
         (folder / "Rockstar").mkdir(parents=True, exist_ok=True)
         columns = _out_list_columns(halos, links, shapes)
