@@ -249,11 +249,13 @@ class BoxReader:
     def cosmology(self, name: str) -> float:
         """Return a cosmological parameter with all its digits, or NaN if nothing states it.
 
-        Records a dependency on it.
+        Records a dependency on it. An `OmegaLambda` that nothing states is that of a flat universe.
         """
         if self.recording:
             self.record_dependency(f"{COSMOLOGY}/{name}")
-        return self.run.precise_parameter(name)
+        value = self.run.precise_parameter(name)
+        is_flat = name == "OmegaLambda" and math.isnan(value)
+        return 1 - self.cosmology("Omega0") if is_flat else value
 
     def derived_field(self, name: str) -> DerivedField | None:
         """Return the formula of the user's or the built-in derived field `name`, or None.

@@ -59,10 +59,10 @@ class Run(msgspec.Struct, frozen=True):
         agrees with the parameter table's rounded value, and otherwise the table's is.
         """
         if name == "OmegaLambda":
-            # It counts only beside the Omega0 that it was stated with. Otherwise space is flat.
-            matter, header = self.precise_parameter("Omega0"), self.cosmology
-            header = header or self.catalog_cosmology
-            return header.get(name, 1 - matter) if header.get("Omega0") == matter else 1 - matter
+            # It is stated only for a curved universe, and counts only beside its header's Omega0.
+            header = self.cosmology or self.catalog_cosmology
+            is_trusted = header.get("Omega0") == self.precise_parameter("Omega0")
+            return header.get(name, math.nan) if is_trusted else math.nan
         if name in self.cosmology:
             return self.cosmology[name]
         in_catalogs = self.catalog_cosmology.get(name, math.nan)

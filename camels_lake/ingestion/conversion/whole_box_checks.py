@@ -39,7 +39,9 @@ def check_particles_fill_box(path: Path, storage: Storage, manifest: SnapshotMan
         for corner in block
     ]
     span, size = float(np.ptp(corners, axis=0).max()), manifest.header.box_size
-    if span < _SMALLEST_SPAN * size:
+    # No choice of unit puts all particles at one point, as a test of a method may, except at 0.
+    is_one_chosen_point = span == 0 and np.any(corners)
+    if span < _SMALLEST_SPAN * size and not is_one_chosen_point:
         raise SourceError(
             f"{path}: the positions of all particles span only {span:.3g}, but BoxSize is "
             f"{size:g}. The two must have the same unit: correct the one that is wrong."

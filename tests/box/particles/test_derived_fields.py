@@ -137,7 +137,8 @@ def test_simba_spells_its_metals_differently(tmp_path):
 def test_stellar_age_is_the_integral_of_the_expansion(tmp_path, matter):
     born = np.array([0.05, -0.3, 0.3, 0.4999], "f4")
     stars = {"Coordinates": np.ones((4, 3)), "GFM_StellarFormationTime": born}
-    lake = single_box_lake(tmp_path, {"PartType4": stars}, header={"Omega0": matter})
+    header = {"Omega0": matter, "OmegaLambda": 1 - matter}
+    lake = single_box_lake(tmp_path, {"PartType4": stars}, header=header)
 
     def gigayears_per_a(a):
         return 977.79222 / (100 * H * a * np.sqrt(matter / a**3 + 1 - matter))

@@ -129,3 +129,41 @@ def test_attributes_are_those_that_h5py_reads(path, track_order):
     with open_hdf5(path) as file:
         expected = [(name, Attribute.from_value(value)) for name, value in file["d"].attrs.items()]
         assert list(read_attributes(open_dataset(path, file, "d")).items()) == expected
+
+
+FILTER_ORDERS = [
+    "fletcher32",
+    "shuffle deflate fletcher32",
+    "fletcher32 shuffle deflate",
+    "fletcher32 deflate",
+]
+
+
+def write_filtered(path, order, values):
+    """Write the dataset `d` in chunks of 50 rows, with the named filters in this order."""
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_chunk((50, 3))
+    for name in order.split():
+        getattr(settings, f"set_{name}")()
+    with h5py.File(path, "w") as file:
+        file.create_dataset("d", data=values, dcpl=settings)
+
+
+@pytest.mark.parametrize("order", FILTER_ORDERS)
+@pytest.mark.parametrize("dtype", ["i1", "i2", "f4", "f8"])
+def test_chunks_with_a_checksum_are_decoded_without_h5py(path, monkeypatch, order, dtype):
+    write_filtered(path, order, VALUES.astype(dtype))
+    monkeypatch.delattr("camels_lake.sources.formats.hdf5_segments.read_rows")
+    np.testing.assert_array_equal(read_by_segments(path), VALUES.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("order", FILTER_ORDERS)
+def test_a_flipped_bit_in_a_chunk_with_a_checksum_is_refused(path, order):
+    write_filtered(path, order, VALUES)
+    with h5py.File(path) as file:
+        chunk = file["d"].id.get_chunk_info(1)
+    damaged = bytearray(path.read_bytes())
+    damaged[chunk.byte_offset + chunk.size // 2] ^= 4
+    path.write_bytes(damaged)
+    with pytest.raises(SourceError, match="Cannot decode rows"):
+        read_by_segments(path)
