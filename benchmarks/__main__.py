@@ -18,6 +18,7 @@ from benchmarks import (
     spectra,
     text,
     trees,
+    zooms,
 )
 from benchmarks.arena import WAYS, Arena
 from benchmarks.report import HEADING, exit_if_answers_differed
@@ -51,6 +52,7 @@ SUITES = {
     "stamps": clusters.stamps,
     "halo_tables": clusters.tables,
     "matching": clusters.matching,
+    "zooms": zooms.target_and_small_halos,
     "phases": gas.diagram,
     "gas": gas.sums,
     "scida": gas.against_scida,
@@ -64,7 +66,7 @@ PLAN = [
     ("256", "threads", "ingestion catalog_ingestion rockstar spectrum first_spectrum estimators"),
     ("256", "threads", "radii maps grids phases gas cut other_cuts mass_functions relations"),
     ("256", "threads", "parquet_cuts trees text verify scida gil"),
-    ("256", "threads", "fine_maps"),
+    ("256", "threads", "fine_maps zooms"),
     ("float32", "threads", "ingestion spectrum own_maps"),
     ("512", "threads", "spectrum cutouts profiles stamps halo_tables phases"),
     ("pair", "threads", "matching"),

@@ -20,7 +20,7 @@ from camels_lake.box.particles.apertures import (
 from camels_lake.box.particles.fields import check_read_fits
 from camels_lake.box.particles.species import Particles
 from camels_lake.box.particles.streams import FieldStream
-from camels_lake.box.reader import FRAME, LABELS, NO_TWIN, PARAMETERS, BoxReader
+from camels_lake.box.reader import FRAME, LABELS, NO_TWIN, PARAMETERS, ZOOM, BoxReader
 from camels_lake.box.star_formation_log import StarFormationLog, sfr_log
 from camels_lake.box.tracing import TracedBox
 from camels_lake.box.trees.trees import Trees
@@ -107,6 +107,12 @@ class Box(TracedBox):
     def is_nbody(self) -> bool:
         """Whether the run has only dark matter."""
         return is_nbody(self.suite)
+
+    @property
+    def is_zoom(self) -> bool:
+        """Whether the run is a zoom: one region at high resolution, in a box of coarse matter."""
+        self._reader.record_dependency(ZOOM)
+        return self._reader.is_zoom()
 
     @property
     def run(self) -> str:
@@ -487,7 +493,8 @@ class Box(TracedBox):
         fields
             The name of a field, or a list of names. By default, all stored fields. A name may be a
             component, such as "SubhaloMassType[stars]"; a `Group*` field of a subhalo's host; a
-            `Subhalo*` field of a halo's central; "is_central"; or a parameter of the run.
+            `Subhalo*` field of a halo's central; "is_central"; a zoom's "is_target" or
+            "contamination"; or a parameter of the run.
         {halo_catalogs.CUT}
         {particles.UNITS}
 

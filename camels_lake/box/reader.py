@@ -7,6 +7,7 @@ from typing import cast
 
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS, DerivedField, UserFields
 from camels_lake.box.physics import HYDROGEN_TABLES
+from camels_lake.box.zoom_evidence import groups_are_of_zoom, snapshot_is_of_zoom
 from camels_lake.errors import MissingDataError, SourceError
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import io_map
@@ -25,6 +26,7 @@ from camels_lake.schema.products import (
     WHOLE_RUN,
 )
 from camels_lake.schema.suites import nominal_box_size
+from camels_lake.schema.zooms import ZOOM_VOLUME
 from camels_lake.store.arrays.columns import ColumnReader
 from camels_lake.store.manifest import (
     SnapshotManifest,
@@ -56,6 +58,7 @@ ROWS = "rows"
 DERIVED = "derived"
 MAP = "map"
 HAS = "has"
+ZOOM = "zoom"
 ALL_CATALOGS = "catalogs"  # which catalogs the run has, at all of its outputs
 TWIN = "nbody:"  # the prefix of the name of an input of the N-body twin
 NO_TWIN = "no twin"  # the twin's absence, an input of a function that goes on without one
@@ -95,6 +98,7 @@ class BoxReader:
     | Name | Stands for |
     |---|---|
     | `frame` | a, h and the side of the box |
+    | `zoom` | whether the box is a zoom |
     | `labels`, `parameters`, `cosmology/Omega0` | the run's name and set; its parameters |
     | `has/subfind`, `rows/subfind` | a product's presence; the length of each of its tables |
     | `header`, `PartType0/`, `PartType0/Masses` | a snapshot's header, list of fields and column |
@@ -260,6 +264,26 @@ class BoxReader:
                 return float(size)
         return float(nominal_box_size(self.run.volume))
 
+    def is_zoom(self, *, ask_catalog: bool = True) -> bool:
+        """Return whether the box is a zoom, without recording a dependency.
+
+        It is if its volume is named so, or if its snapshot has coarse matter. Without a snapshot,
+        and with `ask_catalog`, the members of its FoF groups decide.
+        """
+        if self.run.volume == ZOOM_VOLUME:
+            return True
+        if self.snapshot == WHOLE_RUN:
+            snapshots = self.run_contents.stored_products(SNAPSHOT).values()
+            return any(map(snapshot_is_of_zoom, snapshots))
+        if stored := self.peek_product(SNAPSHOT):
+            return snapshot_is_of_zoom(stored)
+        if not (ask_catalog and self.peek_product("subfind")):
+            return False
+        # Opening the manifest through this reader would make the result depend on the catalog.
+        manifest = self._table_manifests.get("subfind")
+        manifest = manifest or self.without_recording().table_manifest("subfind")
+        return groups_are_of_zoom(manifest.tables["Group"])
+
     def frame(self, product: str) -> Frame:
         """Return the a, h and code units that convert the values of a product's tables.
 
@@ -364,6 +388,8 @@ class BoxReader:
             return fingerprint(self.run.parameters)
         if name == FRAME:
             return fingerprint([self.a, self.size, self.run.precise_parameter("HubbleParam")])
+        if name == ZOOM:
+            return str(self.is_zoom())
         if name == LABELS:
             return fingerprint([self.run.name, self.run.set])
         kind, _, field = name.partition("/")

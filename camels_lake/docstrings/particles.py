@@ -2,7 +2,8 @@
 
 SPECIES = """
 species
-    One of "gas", "dm", "stars" (without winds), "wind", "bh" and "tracers".
+    One of "gas", "dm", "stars" (without winds), "wind", "bh" and "tracers"; or a particle type,
+    such as "PartType2", which is the coarse matter of a zoom.
 """
 
 FIELDS = """
@@ -30,7 +31,8 @@ REGION = """
     an ID in the Subfind catalog, alone gives that object's members. With `radius=` or `width=`,
     either of them or `center=` (x, y and z) gives all particles in a periodic sphere or cuboid.
     Lengths are in `units`, and `width` is one full side or three. Around a halo, a size may be
-    a multiple of a length in the catalog, such as "2 * Group_R_Crit200".
+    a multiple of a length in the catalog, such as "2 * Group_R_Crit200". In a zoom, the ID
+    "target" stands for the target halo, or for its central subhalo.
 """
 
 REGIONS = """

@@ -193,8 +193,8 @@ RELATION_VARIABLES = f"""\
 
 HALO_CHOICE = """\
 where
-    A condition that chooses the halos of each box, such as ``"Group_M_Crit200 > 1e13"``. By
-    default all halos are used.
+    A condition that chooses the halos of each box, such as ``"Group_M_Crit200 > 1e13"``, or
+    ``"is_target"`` in a zoom. By default all halos are used.
 top
     How many halos to keep in each box: those with the largest `by`.
 by

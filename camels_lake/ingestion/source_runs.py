@@ -13,6 +13,7 @@ from camels_lake.schema.header import particles_per_side
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
 from camels_lake.schema.selector import Selector, no_match_in
 from camels_lake.schema.suites import natural_key
+from camels_lake.schema.zooms import ZOOM_VOLUME
 from camels_lake.sources.discovery import (
     LAYOUT_PATTERN,
     RunFolder,
@@ -22,6 +23,7 @@ from camels_lake.sources.discovery import (
 )
 from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.products.cmd import MapSetError
+from camels_lake.sources.products.snapshot import is_zoom_snapshot
 from camels_lake.sources.readers import READERS, recognise_file
 from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.storage import Storage
@@ -45,7 +47,7 @@ def requested_runs(
 
     def volume_of(folder: Path, run: RunKey) -> str:
         """Return the volume of a run that neither its path nor the user gives one."""
-        return _stored_volume(lake, run, _volume_from_header(request, folder, run, named_file))
+        return _stored_volume(lake, run, *_volume_from_header(request, folder, run, named_file))
 
     in_layout = [folder for folder in folders if folder.suite]
     notes = [
@@ -169,8 +171,8 @@ def _label_folders(
 
 def _volume_from_header(
     request: IngestRequest, path: Path, run: RunKey, named_file: tuple[str, FileSet] | None
-) -> str:
-    """Return a volume's name from the first readable header in a run's folder, or its named file.
+) -> tuple[str, bool]:
+    """Return a volume's name from a run's first readable header, and whether it is a zoom's.
 
     A snapshot gives a name such as "L50n512", and any other product one such as "L50". Raises
     `UsageError` if no header gives the box's size. If a header could not be read, its error is
@@ -179,14 +181,16 @@ def _volume_from_header(
     error: LakeError = UsageError(f"No file in {path} gives the box's size. Name the --volume.")
     for product, files in [named_file] if named_file else _all_files(request, path, run):
         try:
-            header = READERS[product].probe(replace(files, length_unit=request.length_unit))
+            files_in_unit = replace(files, length_unit=request.length_unit)
+            header = READERS[product].probe(files_in_unit)
         except SourceError as failure:
             error = failure
             continue
         if product == SNAPSHOT:
-            return f"L{header.size:g}n{particles_per_side(header.totals)}"
+            name = f"L{header.size:g}n{particles_per_side(header.totals)}"
+            return name, is_zoom_snapshot(files_in_unit)
         if header.size:
-            return f"L{header.size:g}"
+            return f"L{header.size:g}", False
     raise error
 
 
@@ -198,13 +202,16 @@ def _all_files(request: IngestRequest, path: Path, run: RunKey) -> Iterator[tupl
             yield product, files
 
 
-def _stored_volume(lake: Storage, run: RunKey, from_header: str) -> str:
+def _stored_volume(lake: Storage, run: RunKey, from_header: str, is_zoom: bool) -> str:
     """Return the lake's volume that a name made from a header stands for, or else that name.
 
     A snapshot gives "L25n256" where a halo list of the same run gives only "L25", and the two must
     join. The run's own volume in the lake is preferred, and then its suite's only one that fits.
+    Zooms differ in their particle counts, so one that is new to the lake goes in the volume "zoom".
     """
     (suite, _, name), log = run, CommitLog.find(lake)
+    if log and (suite, ZOOM_VOLUME, name) in log.runs:
+        return ZOOM_VOLUME
     size = from_header.partition("n")[0]
 
     def fits(volume: str) -> bool:
@@ -213,6 +220,8 @@ def _stored_volume(lake: Storage, run: RunKey, from_header: str) -> str:
         return same_size and (volume in (size, from_header) or from_header == size)
 
     keys = [key for key in (log.runs if log else ()) if key[0] == suite and fits(key[1])]
+    if is_zoom and not any(key[2] == name for key in keys):
+        return ZOOM_VOLUME
     for volumes in ({key[1] for key in keys if key[2] == name}, {key[1] for key in keys}):
         if len(volumes) == 1:
             return volumes.pop()

@@ -24,6 +24,7 @@ from .gas.subhalo_temperatures import subhalo_temperature_function as subhalo_te
 from .gas.subhalo_temperatures import subhalo_temperatures as subhalo_temperatures
 from .halos.aperture_sums import aperture_sum as aperture_sum
 from .halos.aperture_sums import compton_y as compton_y
+from .halos.contamination import contamination as contamination
 from .halos.match_halos import match_halos as match_halos
 from .halos.profiles import profiles as profiles
 from .halos.stamps import stamps as stamps

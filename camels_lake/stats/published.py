@@ -19,7 +19,7 @@ from camels_lake.schema.choices import as_list
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.schema.products import CATALOG_PRODUCTS, SNAPSHOT, SPECTRUM_LETTERS
 from camels_lake.stats.clustering.power_spectrum import PowerSpectrum, species_list
-from camels_lake.stats.clustering.weighted_particles import WeightedParticles, shot_noise
+from camels_lake.stats.clustering.weighted_particles import WeightedParticles, shot_noise_and_totals
 from camels_lake.stats.imaging.channels import field_attrs
 from camels_lake.stats.imaging.maps import checked_axes, labelled_maps, maps
 from camels_lake.stats.imaging.regions import AXES, PixelRegion
@@ -179,7 +179,7 @@ class PublishedSpectrum:
         blank = PowerSpectrum(self.species, self._checked_mesh(box, files)).template(box)
         if box.has(SNAPSHOT):
             sources = (WeightedParticles(name, "Masses", True) for name in self._species_names)
-            noise = [shot_noise(box, source, source) * box.size**3 for source in sources]
+            noise = [shot_noise_and_totals(box, each, each)[0] * box.size**3 for each in sources]
             blank["shot_noise"] = blank.shot_noise.copy(
                 data=np.reshape(noise, blank.shot_noise.shape)
             )

@@ -20,8 +20,9 @@ from camels_lake.box.catalogs.columns import (
     stack_components,
     with_gaps,
 )
+from camels_lake.box.catalogs.zoom_columns import contamination_column, target_column
 from camels_lake.box.field_names import BOX_ATTRS, Fields, field_list
-from camels_lake.box.reader import BoxReader, open_manifests
+from camels_lake.box.reader import ZOOM, BoxReader, open_manifests
 from camels_lake.errors import (
     MissingDataError,
     SourceError,
@@ -41,6 +42,7 @@ from camels_lake.schema.halos import (
 )
 from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
 from camels_lake.schema.products import ROW
+from camels_lake.schema.zooms import CONTAMINATION, IS_TARGET
 from camels_lake.store.stored_products import redshift_of
 from camels_lake.store.tables.row_layout import RowSelection
 from camels_lake.store.tables.table_stack import TableStack, common_value
@@ -182,7 +184,7 @@ class Catalog:
         name
             A stored field; a component, such as "SubhaloMassType[stars]"; a `Group*` field of a
             subhalo's host; a `Subhalo*` field of a halo's central; a parameter of the run; or one
-            of "a", "h", "redshift", "id" and "is_central".
+            of "a", "h", "redshift", "id", "is_central", "is_target" and "contamination".
 
         Returns
         -------
@@ -270,6 +272,8 @@ class Catalog:
             return CatalogColumn(ID, self._rows_within_box, long_name="row in the source's catalog")
         if name == "is_central" and self.kind in ("subhalos", "rockstar", "rockstar_hlist"):
             return CatalogColumn(name, self._is_central, long_name="is no satellite of another")
+        if name in (IS_TARGET, CONTAMINATION) and self.kind in _LINKS:
+            return self._zoom_column(name)
         if self.product == "rockstar" and name in ROCKSTAR_VECTORS:
             return stack_components(name, [self.column(axis) for axis in ROCKSTAR_VECTORS[name]])
         if (constants := self.box_constants(name)) is not None:
@@ -470,6 +474,31 @@ class Catalog:
         hosts = self.linked_catalog()
         centrals = hosts.linked_ids(self._linked_rows(hosts, self.linked_ids(rows), rows))
         return centrals == self._rows_within_box(rows)
+
+    def zoom_labels(self) -> list[str]:
+        """Return the labels of those of the catalog's boxes that are zooms.
+
+        :meta private:
+        """
+        is_subfind = self.kind in _LINKS  # only then is its manifest at hand
+        return [box.label for box in self._readers if box.is_zoom(ask_catalog=is_subfind)]
+
+    def _zoom_column(self, name: str) -> CatalogColumn:
+        """Return the column `contamination`, or `is_target`, which a subhalo has from its host.
+
+        Only a zoom has a target, so `is_target` raises a UsageError for any other box with halos.
+        """
+        if name == CONTAMINATION:
+            return contamination_column(self.column, self.kind)
+        self._record_dependency(ZOOM)
+        if self.rows and (other := next((b for b in self._readers if not b.is_zoom()), None)):
+            raise UsageError(
+                f"{other.label} has no target halo, since nothing shows it to be a zoom. Choose "
+                'halos by their fields, as with top=1, by="Group_M_Crit200".'
+            )
+        if self.kind == "subhalos":
+            return self._linked_column(name)
+        return target_column(self.column, self.layout)
 
     def _linked_column(self, name: str) -> CatalogColumn:
         """Return a column that gives each subhalo its host's field, or each halo its central's."""

@@ -13,15 +13,21 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from camels_lake.box.particles.apertures import Apertures
+from camels_lake.box.particles.crowded_layers import (
+    TESTS_PER_ROW,
+    LayerIndex,
+    OwnerIndex,
+    PositionIndex,
+)
 from camels_lake.box.particles.fields import ParticleField, read_rows
 from camels_lake.box.particles.membership import Membership
 from camels_lake.box.particles.species import Particles
 from camels_lake.errors import UsageError
 from camels_lake.kernels.spatial.cutouts import (
+    covering_patches,
     merge_row_ranges,
     nearest_image,
     patch_row_ranges,
-    patches_from_corners,
     rows_in_aperture,
     rows_of_owner,
 )
@@ -30,8 +36,6 @@ from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS
 
 R = TypeVar("R")
 
-# As a fraction of the box. A particle on a cell's face may have been rounded to either side.
-_MARGIN = 1e-9
 # The memory for each particle, and for each of its fields, in a layer and a piece together.
 # This includes the temporaries of derived fields.
 _ROW_BYTES, _FIELD_BYTES = 128, 32
@@ -86,6 +90,8 @@ class ApertureScan:
     offsets
         Whether the pieces of halos' members get `offsets`, for which positions must be read.
         Pieces of spheres and cuboids always have them.
+    only
+        A boolean for each stored row, which says whether it may be in a piece. By default, all may.
 
     Attributes
     ----------
@@ -111,14 +117,20 @@ class ApertureScan:
         fields: Sequence[ParticleField] = (),
         *,
         offsets: bool = True,
+        only: np.ndarray | None = None,
     ) -> None:
         """Find the cells that each aperture covers, and group their x slabs into `layers`.
 
         Reads no particles. Raises a UsageError for a species without positions and, for the members
         of halos, a MissingDataError if membership was not assigned.
         """
-        self.apertures, self._fields = apertures, list(fields)
+        self.apertures, self._fields, self._only = apertures, list(fields), only
         table, reader = particles.table, particles._reader
+        if only is not None and (only.dtype, only.shape) != (bool, (particles.stored_rows,)):
+            raise UsageError(
+                f"only= takes {particles.stored_rows:,} booleans, one for each stored row, not "
+                f"{only.dtype} of shape {only.shape}."
+            )
         if table and not table.cells:
             raise UsageError(
                 f"{particles.name.capitalize()} have no positions, so they cannot be visited. "
@@ -136,25 +148,14 @@ class ApertureScan:
             self._selectors["owners"] = membership.owner_field(particles.particle_type)
             self._patches, self._owner_ranges = membership.locate(apertures.kind, apertures.ids)
         else:
-            self._patches = self._covering_patches()
+            extents = apertures.centers, apertures.bounding_half_widths
+            self._patches = covering_patches(*extents, apertures.size, self._grid_shape)
         if species_mask := particles.species_mask:
             self._selectors["species_mask"] = species_mask
         self.layers: list[range] = []
         if any(count for _, _, count in particles.block_ranges()):
             self._cell_offsets = reader.particle_column(particles.particle_type, CELL_OFFSETS)
             self.layers = self._group_slabs()
-
-    def _covering_patches(self) -> np.ndarray:
-        """Return the patch of cells that covers each sphere or cuboid, over (aperture, 6).
-
-        Each row has the first cell along x, y and z, and then the number of cells along each.
-        """
-        apertures = self.apertures
-        assert apertures.radii is not None and apertures.half_widths is not None
-        reach = np.minimum(apertures.radii[:, None], apertures.half_widths) / apertures.size
-        middle, reach = apertures.centers / apertures.size, reach.clip(max=1) + _MARGIN
-        low, high = (np.floor((middle + side * reach) * self._grid_shape) for side in (-1, 1))
-        return patches_from_corners(low, high, self._grid_shape)
 
     def per_slab(self, weights: np.ndarray | None = None) -> np.ndarray:
         """Return the number of apertures that reach each x slab, or the sum of their weights.
@@ -253,7 +254,7 @@ class ApertureScan:
         """
         counts = np.zeros(len(self.apertures), np.int64)
         for numbers, spans, edges in thread_map(self._spans, self.layers):
-            counts[numbers] += np.diff(np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))[edges])
+            counts[numbers] += _rows_per_aperture(spans, edges)
         return counts
 
     def pieces(self, layer: range) -> Iterator[AperturePiece]:
@@ -278,17 +279,35 @@ class ApertureScan:
         """
         numbers, spans, edges = self._spans(layer)
         rows, spans = merge_row_ranges(spans)
+        if self._only is not None:
+            kept = np.flatnonzero(self._only.take(rows))
+            rows, spans = rows.take(kept), kept.searchsorted(spans)
         arrays = read_rows([*self._selectors.values(), *self._fields], rows)
         selectors = dict(zip(self._selectors, arrays, strict=False))
         arrays = arrays[len(selectors) :]
-        for number, first, stop in zip(numbers.tolist(), edges[:-1], edges[1:], strict=True):
-            indices, offsets = self._select(number, spans[first:stop], selectors)
+        tests = _rows_per_aperture(spans, edges)
+        is_crowded = tests.sum() > TESTS_PER_ROW * len(rows)
+        index = self._index_layer(numbers, selectors) if is_crowded else None
+        for at, number in enumerate(numbers.tolist()):
+            candidates = index.candidates(number, tests[at]) if index else None
+            if candidates is None:
+                indices, offsets = self._select(number, spans[edges[at] : edges[at + 1]], selectors)
+            else:
+                nearby = {name: array.take(candidates, 0) for name, array in selectors.items()}
+                indices, offsets = self._select(number, np.array([[0, len(candidates)]]), nearby)
+                indices = candidates.take(indices)
             if "species_mask" in selectors:
                 kept = selectors["species_mask"][indices]
                 indices, offsets = indices[kept], None if offsets is None else offsets[kept]
             if len(indices):
                 values = [array.take(indices, axis=0) for array in arrays]
                 yield AperturePiece(number, rows.take(indices), offsets, values)
+
+    def _index_layer(self, numbers: np.ndarray, selectors: dict[str, np.ndarray]) -> LayerIndex:
+        """Return an index of a layer's positions or owners, for the apertures `numbers`."""
+        if self.apertures.radii is None:
+            return OwnerIndex(selectors["owners"], self._owner_ranges)
+        return PositionIndex(selectors["positions"], self.apertures, numbers)
 
     def _select(
         self, number: int, spans: np.ndarray, selectors: dict[str, np.ndarray]
@@ -359,6 +378,11 @@ class ApertureScan:
             return [(piece.number, work(piece)) for piece in self.pieces(layer)]
 
         return thread_map(visit, self.layers, ahead=2 * cores())
+
+
+def _rows_per_aperture(spans: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Return the number of rows in each aperture's spans, which start at its entry of `edges`."""
+    return np.diff(np.append(0, np.cumsum(spans[:, 1] - spans[:, 0]))[edges])
 
 
 def scan_bytes(particles: Particles, field_count: int) -> int:

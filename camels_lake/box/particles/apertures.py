@@ -14,6 +14,8 @@ from camels_lake.box.catalogs.columns import ID
 from camels_lake.box.field_names import split_product
 from camels_lake.box.reader import BoxReader
 from camels_lake.errors import (
+    MissingDataError,
+    SourceError,
     UsageError,
     check_choice,
     check_unitless,
@@ -25,6 +27,7 @@ from camels_lake.schema.fields import QUANTITIES, UNIT_SYSTEMS, Units
 from camels_lake.schema.halos import halo_quantity
 from camels_lake.schema.suites import fiducial_names, is_nbody
 from camels_lake.schema.twins import twin_candidates
+from camels_lake.schema.zooms import IS_TARGET, MAX_CONTAMINATION, TARGET
 
 _LENGTH = QUANTITIES["length"]
 POSITION_FIELDS = {"halos": "GroupPos", "subhalos": "SubhaloPos"}
@@ -34,8 +37,8 @@ _ROUNDING = 1 + 1e-9  # the side of the box, as a user computes it, may differ i
 class CutoutOptions(TypedDict, total=False):
     """The keyword options that choose one cutout or many, as `Box.particles` describes them."""
 
-    halo: ArrayLike | xr.Dataset | None
-    subhalo: ArrayLike | xr.Dataset | None
+    halo: ArrayLike | str | xr.Dataset | None
+    subhalo: ArrayLike | str | xr.Dataset | None
     center: ArrayLike | None
     radius: ArrayLike | str | None
     width: ArrayLike | str | None
@@ -95,6 +98,15 @@ class Apertures:
         }
         return replace(self, **arrays)
 
+    @property
+    def bounding_half_widths(self) -> np.ndarray:
+        """Half the sides of the cuboid around each sphere or cuboid, over (aperture, xyz).
+
+        :meta private:
+        """
+        assert self.radii is not None and self.half_widths is not None
+        return np.minimum(self.radii[:, None], self.half_widths)
+
     def attrs(self, number: int) -> dict[str, Any]:
         """Return the attributes that give the centre and size of one aperture in its Dataset.
 
@@ -139,7 +151,7 @@ def make_apertures(
     else:
         halos = ChosenHalos(reader, center_option, options[center_option], units)
         kind, ids = halos.catalog.kind, halos.ids
-        centers = halos.lengths(POSITION_FIELDS[kind])
+        centers = halos.centers()
     if size_option is None:
         return Apertures(scale, size, centers, None, None, kind, ids)
 
@@ -203,13 +215,18 @@ def _checked_centers(value: Any, size: float, unit: str) -> np.ndarray:
     centers = _finite_array("center", value)
     if centers.size and (centers.ndim not in (1, 2) or centers.shape[-1] != 3):
         raise UsageError(f"A center is x, y and z, but this has shape {centers.shape}.")
-    far = centers[np.abs(centers / size - 0.5) > 1.5]
+    far = centers[_is_far(centers, size)]
     if far.size:
         raise UsageError(
             f"A center at {far[0]:g} is far outside the box, whose side is {size:g} {unit}. "
             "It is in the units chosen with units=."
         )
     return centers.reshape(-1, 3)
+
+
+def _is_far(coordinates: np.ndarray, size: float) -> np.ndarray:
+    """Return whether each coordinate is NaN, or lies more than one side outside the box."""
+    return ~(np.abs(coordinates / size - 0.5) <= 1.5)
 
 
 class ChosenHalos:
@@ -234,18 +251,47 @@ class ChosenHalos:
     def __init__(self, reader: BoxReader, option: str, chosen: Any, units: Units) -> None:
         """Open the catalog, check the IDs, and find the factor from its lengths to `units`.
 
-        `option` is "halo" or "subhalo", and `chosen` is one ID, several, or a catalog Dataset of
-        this box. Raises a MissingDataError if an ID is not in the catalog.
+        `option` is "halo" or "subhalo", and `chosen` is one ID, several, "target", or a catalog
+        Dataset of this box. Raises a MissingDataError if an ID is not in the catalog.
         """
         self.catalog = Catalog(reader, f"{option}s", "code")
         if isinstance(chosen, xr.Dataset):
             chosen = self._ids_in(chosen, option)
+        elif isinstance(chosen, str) and chosen == TARGET:
+            chosen = self._target_id()
         limits.OBJECTS.check_length(f"{option}=", chosen)
         self.ids = self.catalog.rows_of_ids(np.asarray(chosen).reshape(-1))
         snapshot_frame = reader.manifest.header.frame
         catalog_frame = reader.frame(self.catalog.product)
         ratio = _LENGTH.scale("comoving", catalog_frame) / _LENGTH.scale("comoving", snapshot_frame)
         self._scale = ratio * _LENGTH.scale(units, snapshot_frame)
+        self._box_size = reader.manifest.header.box_size * _LENGTH.scale(units, snapshot_frame)
+
+    def _target_id(self) -> int:
+        """Return the ID of a zoom's target halo, or of its central subhalo, which comes first."""
+        is_target = self.catalog.read(IS_TARGET)
+        if not is_target.any():
+            raise MissingDataError(
+                f"{self.catalog._reader.label} has no target among its {self.catalog.kind}, which "
+                f"needs a FoF halo with a contamination below {MAX_CONTAMINATION}. Choose an ID."
+            )
+        return int(is_target.argmax())
+
+    def centers(self) -> np.ndarray:
+        """Read the objects' positions. Raise a SourceError for one that cannot be in the box.
+
+        :meta private:
+        """
+        field = POSITION_FIELDS[self.catalog.kind]
+        centers = self.lengths(field)
+        if (is_far := _is_far(centers, self._box_size).any(axis=1)).any():
+            row = is_far.argmax()
+            raise SourceError(
+                f"{self.catalog._reader.label}: the {field} of ID {self.ids[row]} is "
+                f"{centers[row]}, in a box of side {self._box_size:g}. Leave that one out, or "
+                "ingest a sound catalog."
+            )
+        return centers
 
     def _ids_in(self, table: xr.Dataset, option: str) -> xr.DataArray:
         """Return the IDs in a catalog Dataset, after checking that it is of this box and kind.

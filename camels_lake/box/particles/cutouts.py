@@ -187,18 +187,28 @@ def _read_in_passes(
     one may not fit in memory.
     """
     most_rows = full_scan.most_rows()
+    if _passes_needed(full_scan, most_rows, fields) > 2:
+        # In crowded cells the limits are far too high, and one pass to count saves many to read.
+        most_rows[:] = 0
+        for number, count in full_scan.map(lambda piece: len(piece.rows)):
+            most_rows[number] += count
     check_read_fits(
         fields, int(most_rows.max(initial=0)), f"The largest cutout of {particles.label}"
     )
-    pending_bytes = full_scan.per_slab(most_rows).max() * sum(field.row_bytes for field in fields)
-    allowed_bytes = min(_MAX_PENDING_BYTES, memory.budget // 4)
-    passes = min(1 + int(pending_bytes // allowed_bytes), len(full_scan.apertures))
+    passes = _passes_needed(full_scan, most_rows, fields)
     by_x = np.argsort(full_scan.apertures.centers[:, 0], kind="stable")
     for turn in range(passes):
         numbers = by_x[turn::passes]  # interleaved, so that each pass has few apertures at any x
         scan = ApertureScan(particles, full_scan.apertures[numbers], fields, offsets=False)
         for index, arrays in _join_pieces(scan, read_rows(fields, np.empty(0, np.int64))):
             yield int(numbers[index]), arrays
+
+
+def _passes_needed(scan: ApertureScan, rows: np.ndarray, fields: list[ParticleField]) -> int:
+    """Return in how many passes the unfinished cutouts fit in memory, given the `rows` of each."""
+    pending_bytes = scan.per_slab(rows).max() * sum(field.row_bytes for field in fields)
+    allowed_bytes = min(_MAX_PENDING_BYTES, memory.budget // 4)
+    return min(1 + int(pending_bytes // allowed_bytes), len(scan.apertures))
 
 
 def _join_pieces(

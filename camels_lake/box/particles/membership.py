@@ -18,6 +18,7 @@ from camels_lake.errors import MissingDataError, listing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import MEMBERS
+from camels_lake.schema.zooms import IS_TARGET
 from camels_lake.store.records import fingerprint
 
 SUBFIND = "subfind"
@@ -196,6 +197,8 @@ class Membership:
 
 def catalog_with_field(name: str) -> str | None:
     """Return "halos" or "subhalos" if `name` is that catalog's field or ID field, or else None."""
+    if name == IS_TARGET:
+        return "halos"
     for kind, id_field in ID_FIELDS.items():
         if name == id_field or name in CATALOG_KINDS[kind].fields:
             return kind
@@ -227,7 +230,8 @@ def halo_field(reader: BoxReader, particle_type: str, name: str, units: Units) -
 
     def read_with_gaps(ids: np.ndarray) -> np.ndarray:
         """Read the catalog's column at these IDs, with a placeholder wherever the ID is NO_ID."""
-        return with_gaps(column.read(ids[ids != NO_ID]), ids != NO_ID)
+        values = with_gaps(column.read(ids[ids != NO_ID]), ids != NO_ID)
+        return values == 1 if name == IS_TARGET else values  # a condition has no gaps
 
     values_by_owner = cache(lambda: read_with_gaps(ids_by_owner()))
     example = read_with_gaps(np.empty(0, np.int64))

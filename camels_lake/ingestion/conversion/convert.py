@@ -20,6 +20,7 @@ from camels_lake.kernels.spatial.cells import cell_grid_shape
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
+from camels_lake.schema.zooms import has_coarse_matter
 from camels_lake.sources.partial_downloads import flag_if_still_arriving
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.sources.reorder import columns_at_once, reorder_memory_needed
@@ -174,7 +175,8 @@ def _write_tables(
     """
     # All types share one grid of cells, so that a slab of any of them covers the same range of x.
     row_counts = (table.rows for table in source.tables.values() if "Coordinates" in table.fields)
-    shape = cell_grid_shape(max(row_counts, default=1))
+    is_zoom = has_coarse_matter(source.header.rows, source.header.mass_table)
+    shape = cell_grid_shape(max(row_counts, default=0), is_zoom=is_zoom)
     return {
         particle_type: write_particle_table(
             storage,

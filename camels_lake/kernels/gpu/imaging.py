@@ -17,6 +17,7 @@ from camels_lake.kernels.imaging.discs import TABLE_STEPS, inverse_chord, mass_b
 from camels_lake.kernels.imaging.footprints import (
     SMALLEST_SHARE,
     SmoothedParticles,
+    bounded_radius,
     edge_offset,
     first_pixel,
     fixed_radius,
@@ -219,7 +220,7 @@ def _add_discs(
     slab = int(wrapped_coordinate(positions[3 * row + axis], along[3 * axis], along[1], along[2]))
     if slab >= slabs:
         return
-    radius = radius_in_pixels(radii[row], across[1], fixed)
+    radius = radius_in_pixels(radii[row], across[1], fixed, across[2])
     level = level_for(radius, levels)
     ratio = levels[level, CELLS_PER_PIXEL]
     border = levels[level, BORDER]
@@ -277,7 +278,7 @@ def _add_tracers(
     v = (axis + 2) % 3
     centre_u = wrapped_coordinate(positions[3 * row + u], across[3 * u], across[1], period)
     centre_v = wrapped_coordinate(positions[3 * row + v], across[3 * v], across[1], period)
-    radius = radii[row] * across[1]
+    radius = bounded_radius(radii[row] * across[1], period)
     pixel = -1
     gathered = 0.0
     # Points that follow each other into one pixel are added together.

@@ -87,7 +87,7 @@ def interleave_channels(columns: Sequence[np.ndarray], width: int) -> np.ndarray
 
 @inline
 def wrapped_coordinate(position: float, origin: float, scale: float, period: float) -> float:
-    """Return `(position - origin) * scale`, wrapped into [0, period)."""
+    """Return `(position - origin) * scale`, wrapped into [0, period) whatever it is."""
     coordinate = (position - origin) * scale
     if coordinate < 0 or coordinate >= period:
         coordinate -= period * np.floor(coordinate / period)
@@ -95,14 +95,27 @@ def wrapped_coordinate(position: float, origin: float, scale: float, period: flo
 
 
 @inline
-def radius_in_pixels(radius: float, scale: float, fixed: float) -> float:
+def bounded_radius(radius: float, period: float) -> float:
+    """Return a radius limited to the side of the box, or 0 for one that is negative or NaN.
+
+    No neighbour is that far away. The loops over a particle's periodic images rely on the limit.
+    """
+    if radius > period:
+        return period
+    return radius if radius > 0 else 0.0
+
+
+@inline
+def radius_in_pixels(radius: float, scale: float, fixed: float, period: float) -> float:
     """Return a particle's radius in pixels: `fixed` unless that is negative, else `radius * scale`.
 
-    A radius below `SMALLEST_RADIUS` becomes 0, which makes the particle a point.
+    A radius below `SMALLEST_RADIUS` becomes 0, which makes the particle a point, and one above the
+    box's `period` becomes that.
     """
     if fixed >= 0:
         return fixed
-    return radius * scale if radius * scale >= SMALLEST_RADIUS else 0.0
+    pixels = bounded_radius(radius * scale, period)
+    return pixels if pixels >= SMALLEST_RADIUS else 0.0
 
 
 @inline

@@ -179,7 +179,7 @@ def _add_discs(
         rows = slice(first, first + _BATCH_ROWS)
         sizes = np.empty(len(radii[rows]))
         for row in range(np.uint64(len(sizes))):
-            sizes[row] = radius_in_pixels(radii[np.uint64(first) + row], scale, fixed)
+            sizes[row] = radius_in_pixels(radii[np.uint64(first) + row], scale, fixed, period)
         located = LocatedParticles(centres, sizes, maps, values[rows])
         _locate_on_maps(positions[rows].reshape(-1), across, along, axes, slabs, located)
         order, starts = _sorted_by_span(located, pixels, period == pixels)

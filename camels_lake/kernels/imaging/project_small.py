@@ -101,9 +101,14 @@ def add_small(
 def _find_shares(
     caps: CapWorkspace, batch: SmallBatch, u: Index, v: Index, span: int, weights: Vector
 ) -> None:
-    """Fill `batch.shares` with each lane's weighted share of its span x span pixels on axes u, v.
+    """Compute what each of the 16 particles in `batch` adds to each pixel that it can cover.
 
-    Only inner edges are evaluated, since no mass lies beyond the outer ones.
+    The map's row number rises along the box's axis `u`, and its column number along `v`. A particle
+    covers up to `span` pixels along each. The output `batch.shares[i * span + j]` gets the fraction
+    of its mass in the pixel at row i and column j of that square, times its entry in `weights`.
+
+    A fraction is a difference of the masses beyond the pixel's corners; see `discs.py`. Only the
+    edges inside the square are evaluated, since no mass lies beyond the outer ones.
     """
     inverse_radii, inner = reciprocal_radii(load(batch.radii, 0)), span - 1
     offsets, zero = load(batch.offsets, v), simd.full(np.float32(0))
@@ -144,10 +149,14 @@ def _find_shares(
 def _store_share(
     batch: SmallBatch, line: int, column: int, above: Vector, sign_change: Vector, weights: Vector
 ) -> None:
-    """Store the weighted share of pixel `line + column` in `batch.shares`, for all lanes.
+    """Finish one pixel for `_find_shares`, and store its share in `batch.shares[line + column]`.
 
-    `above` is the column's signed mass beyond the pixel's upper edge in u. It replaces
-    `batch.below`, for the next row of pixels.
+    `line` is the pixel's row times the span. Within its column, the pixel has the mass between its
+    lower and upper edge along u. `batch.below[column]` and `above` are the masses beyond those two
+    edges, on the side away from the particle's centre, and negative for an edge below the centre.
+    `sign_change` is 2 if the centre lies between the edges, and otherwise 0.
+
+    `above` then replaces `batch.below[column]`, since the next row starts at that edge.
     """
     share = mass_between(load(batch.below, column), above, sign_change, load(batch.central, column))
     store(batch.below, column, above)
@@ -167,7 +176,12 @@ def _add_shares(
     sums: np.ndarray,
     pixels: int,
 ) -> None:
-    """Add the shares of the first `count` lanes to the output `sums` (map, cell, channel)."""
+    """Add the `batch.shares` of the batch's first `count` particles to their pixels in `sums`.
+
+    The output `sums` is over (map, cell, channel), for maps of `pixels` a side in the plane of the
+    box's axes `u` and `v`. `maps` has each particle's map, or -1 to skip it, and `values` its value
+    in each channel. Both are indexed by `batch.rows`.
+    """
     stride = pixels + SPARE_PIXELS
     for lane in range(np.uint64(count)):
         row = batch.rows[0, lane]
@@ -175,6 +189,7 @@ def _add_shares(
             continue
         start = maps[np.uint64(row)] * sums.shape[1] + 1
         first_u, first_v = batch.first_pixels[u, lane], batch.first_pixels[v, lane]
+        # As an unsigned number, a negative first pixel is too large as well.
         if max(np.uint64(first_u), np.uint64(first_v)) > np.uint64(pixels - span):
             _add_wrapped(batch, lane, first_u, first_v, span, start, values, sums, pixels)
             continue

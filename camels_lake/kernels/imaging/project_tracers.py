@@ -3,7 +3,7 @@
 import numpy as np
 
 from camels_lake.kernels.imaging.disc_vectors import SPARE_PIXELS
-from camels_lake.kernels.imaging.footprints import tracer_pixel, wrapped_coordinate
+from camels_lake.kernels.imaging.footprints import bounded_radius, tracer_pixel, wrapped_coordinate
 from camels_lake.kernels.imaging.shapes import RINGS, SPOKES
 from camels_lake.kernels.intrinsics.memory import add_scaled
 from camels_lake.runtime.compiling import kernel
@@ -33,7 +33,7 @@ def add_tracers(
     cells = np.empty(len(shares), np.int32)
     offsets_u, offsets_v = tracers[0], tracers[1]
     for row in range(len(positions)):
-        radius, source = radii[row] * across[0, 1], row * len(width)
+        radius, source = bounded_radius(radii[row] * across[0, 1], period), row * len(width)
         for view in range(len(axes)):
             axis = axes[view]
             slab = int(

@@ -60,11 +60,10 @@ class Voxelizer:
 
     @property
     def sizing(self) -> np.ndarray:
-        """The six numbers with which `radius_in_cells` converts a radius to this level."""
-        level, to_pixels = self.level, (self.grid.scale, fixed_radius(self.kernel))
-        return np.array(
-            [*to_pixels, level.above, level.up_to, level.cells_per_pixel, level.shrinkage]
-        )
+        """The seven numbers with which `radius_in_cells` converts a radius to this level."""
+        level, grid = self.level, self.grid
+        to_level = level.above, level.up_to, level.cells_per_pixel, level.shrinkage
+        return np.array([grid.scale, fixed_radius(self.kernel), *to_level, grid.period])
 
     def add(self, particles: SmoothedParticles, first_plane: int, sums: np.ndarray) -> None:
         """Add particles to the output `sums`, a band that starts at x = `first_plane`.
@@ -82,7 +81,7 @@ class Voxelizer:
 @inline
 def radius_in_cells(radius: float, sizing: np.ndarray) -> float:
     """Return a radius in the cells of a `Voxelizer`'s level, or -1 if another level takes it."""
-    pixels = radius_in_pixels(radius, sizing[0], sizing[1])
+    pixels = radius_in_pixels(radius, sizing[0], sizing[1], sizing[6])
     if pixels <= sizing[2] or pixels > sizing[3]:
         return -1.0
     return radius_on_level(pixels, sizing[4], sizing[5])

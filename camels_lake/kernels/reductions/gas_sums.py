@@ -19,7 +19,7 @@ def add_ionisation_sums(
     They are the mass and the volume of all cells, and then five sums over the `counted` cells:
     their mass, volume, ionised mass, ionised volume, and mass times `electrons`. The other
     arguments are over the cells: `neutral` is the neutral fraction, and `counted` is a Boolean
-    mask. A NaN spoils the sums even in a cell that is not counted.
+    mask. The abundances of a cell that is not counted are ignored, even if they are NaN.
     """
     all_mass = all_volume = counted_mass = counted_volume = 0.0
     ionised_mass = ionised_volume = electron_mass = 0.0
@@ -27,13 +27,16 @@ def add_ionisation_sums(
         cell_mass, cell_volume = np.float64(mass[cell]), np.float64(volume[cell])
         all_mass += cell_mass
         all_volume += cell_volume
-        cell_mass *= counted[cell]
-        cell_volume *= counted[cell]
+        # All values are loaded first, so that the choices need no branch.
+        is_counted, cell_neutral, cell_electrons = counted[cell], neutral[cell], electrons[cell]
+        cell_mass = cell_mass if is_counted else 0.0
+        cell_volume = cell_volume if is_counted else 0.0
+        ionised = 1.0 - cell_neutral if is_counted else 0.0
         counted_mass += cell_mass
         counted_volume += cell_volume
-        ionised_mass += cell_mass * (1.0 - neutral[cell])
-        ionised_volume += cell_volume * (1.0 - neutral[cell])
-        electron_mass += cell_mass * electrons[cell]
+        ionised_mass += cell_mass * ionised
+        ionised_volume += cell_volume * ionised
+        electron_mass += cell_mass * (np.float64(cell_electrons) if is_counted else 0.0)
     sums[0] += all_mass
     sums[1] += all_volume
     sums[2] += counted_mass

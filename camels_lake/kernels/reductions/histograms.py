@@ -181,7 +181,8 @@ def shell_indices(
     they are rings around it, and particles beyond `half_depth` along that axis get 0. In both
     cases, particles farther than `radius` from the centre get 0.
     """
-    squares = np.full(1 << int(np.log2(len(edges)) + 1), np.inf)
+    # No distance is at or beyond the padding of NaN, not even an infinite one.
+    squares = np.full(1 << int(np.log2(len(edges)) + 1), np.nan)
     squares[: len(edges)] = edges * edges
     squares[len(edges) - 1] = np.nextafter(squares[len(edges) - 1], np.inf)
     shells = np.empty(len(offsets), np.uint32)

@@ -13,22 +13,27 @@ from camels_lake.runtime.threads import cores, thread_map
 
 # Slabs stay thin even in a small box, so that a fine mesh is painted a few planes at a time.
 _MIN_SLABS = 128
+# A zoom's particles crowd into a twentieth of the box's side, which must still have many slabs.
+_MIN_SLABS_OF_ZOOM = 1024
 _ROWS_PER_CELL = 64
 
 
-def cell_grid_shape(rows: int) -> tuple[int, int, int]:
+def cell_grid_shape(rows: int, *, is_zoom: bool = False) -> tuple[int, int, int]:
     """Return the numbers of cells along x, y and z for a box, each a power of two.
 
-    `rows` is the number of particles of the box's most numerous species, and must be positive.
-    There are at least 128 cells along x.
+    `rows` is the number of particles of the box's most numerous species. There are at least 128
+    cells along x, and 1,024 in a zoom.
     """
-    side = 1 << max(0, round(np.log2(rows / _ROWS_PER_CELL) / 3))
-    return max(side, _MIN_SLABS), side, side
+    side = 1 << round(np.log2(max(rows / _ROWS_PER_CELL, 1)) / 3)
+    return max(side, _MIN_SLABS_OF_ZOOM if is_zoom else _MIN_SLABS), side, side
 
 
 @inline
 def box_fraction(position: float, inverse_size: float) -> float:
-    """Return a coordinate as a fraction of the periodic box, wrapped into [0, 1)."""
+    """Return a coordinate as a fraction of the periodic box, wrapped into [0, 1).
+
+    NaN and infinity give 0, so the result is always safe to make an index from.
+    """
     fraction = position * inverse_size
     fraction -= np.floor(fraction)
     return fraction if fraction < 1.0 else 0.0
@@ -39,10 +44,12 @@ def wrapped_position(position: float, size: float) -> float:
     """Return a coordinate wrapped into the periodic box, by the same shift as `box_fraction`.
 
     The result lies in the x slab in which the particle is stored. Rounding may leave it just
-    outside that slab, and so just outside [0, size).
+    outside that slab, and so just outside [0, size), but no coordinate ends up farther out.
     """
-    boxes = np.rint(position * (1.0 / size) - box_fraction(position, 1.0 / size))
-    return position - size * boxes
+    fraction = box_fraction(position, 1.0 / size)
+    wrapped = position - size * np.rint(position * (1.0 / size) - fraction)
+    # Very far out, the difference has lost all its digits, and may itself be far out or NaN.
+    return wrapped if abs(wrapped - fraction * size) <= 1e-12 * size else fraction * size
 
 
 @kernel
@@ -131,9 +138,10 @@ def scatter_rows(rows: np.ndarray, targets: np.ndarray, out: np.ndarray, first: 
     """Do `out[targets - first] = rows` without the GIL, for rows of any type and shape.
 
     Raw bytes are copied, so `rows` and the output `out` must be contiguous and have the same dtype
-    and row shape. `rows` must not be empty, and the targets are not checked.
+    and row shape. The targets are not checked.
     """
-    size = rows[:1].nbytes
+    if not (size := rows[:1].nbytes):
+        return
     item_type = next(f"u{width}" for width in (8, 4, 1) if size % width == 0)
     source, target = (array.reshape(len(array), -1).view(item_type) for array in (rows, out))
     # The length of a tuple is known at compile time, which unrolls the copy of a short row.

@@ -10,6 +10,9 @@ import numpy as np
 from camels_lake.kernels.spatial.cells import box_fraction
 from camels_lake.runtime.compiling import inline, kernel
 
+# As a fraction of the box. A particle on a cell's face may have been rounded to either side.
+_MARGIN = 1e-9
+
 
 @kernel
 def patch_row_ranges(
@@ -165,6 +168,18 @@ def patches_from_corners(
     low, high = low.astype(np.int64), high.astype(np.int64)
     counts = (high - low + 1).clip(0, shape)
     return np.hstack([np.where(counts > 0, low % shape, 0), counts])
+
+
+def covering_patches(
+    centers: np.ndarray, half_widths: np.ndarray, size: float, shape: tuple[int, int, int]
+) -> np.ndarray:
+    """Return the patches (n, 6) that cover some cuboids, in a grid of `shape` and period `size`.
+
+    The finite `centers` and the `half_widths`, which may be infinite, are over (n, 3).
+    """
+    middle, reach = centers / size, (half_widths / size).clip(max=1) + _MARGIN
+    low, high = (np.floor((middle + side * reach) * shape) for side in (-1, 1))
+    return patches_from_corners(low, high, shape)
 
 
 @kernel

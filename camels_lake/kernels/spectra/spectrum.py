@@ -116,6 +116,8 @@ def measure_power(
     box's volume. The window is removed, but shot noise is not. The result is NaN if a field's total
     weight is zero.
     """
+    if estimator.interlaced and not all(isinstance(field, ParticleStream) for field in fields):
+        raise ValueError("A ready-made mesh cannot be interlaced, since it cannot be shifted.")
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
     storage = np.empty(
         (len(fields), len(estimator.shifts), mesh * mesh * layout.band), np.complex64

@@ -15,7 +15,9 @@ from camels_lake.learn.sets.labelled_boxes import LabelNames, check_compatible, 
 from camels_lake.learn.sets.split import Split
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
+from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.schema.choices import as_list
+from camels_lake.stats.whole_box import check_whole_box
 
 _POSITION = "SubhaloPos"
 _SELF_LOOP_FEATURES = np.array([0, 1, 0], np.float32)  # of the edge from a node to itself
@@ -258,6 +260,8 @@ def graphs_set(
     recipe = {"where": where, "features": names, "missing": missing}
     check_compatible(like, GraphsSet.kind, recipe, ["features"])
     lake, boxes = label_boxes(lake, ("subfind",), missing, labels, split, like)
+    first_box = boxes_of(lake._selection, lake._cache, twins=False).distinct[0]
+    check_whole_box(first_box, "a graph of all its galaxies")
     table = lake.catalog("subhalos", list(dict.fromkeys([_POSITION, *names])), where).compute()
     values = np.empty((table.sizes["row"], len(names)))
     for name, column in zip(names, values.T, strict=True):

@@ -10,6 +10,7 @@ from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
 from camels_lake.schema.header import Attributes, Header, TableHeader
+from camels_lake.schema.zooms import has_coarse_matter
 from camels_lake.sources.files import (
     FileSet,
     SourceFolder,
@@ -107,6 +108,13 @@ def probe_snapshot(files: FileSet) -> TableHeader:
     _check_first_piece(files, piece)
     header = piece.header
     return TableHeader(header.frame.a, header.size, header.cosmology, totals=header.rows)
+
+
+def is_zoom_snapshot(files: FileSet) -> bool:
+    """Return whether the header of a snapshot's first piece lists coarse matter."""
+    with open_hdf5(files.paths[0], files.filesystem) as file:
+        header = read_snapshot_header(files.paths[0], file, files.length_unit).header
+    return has_coarse_matter(header.rows, header.mass_table)
 
 
 def _check_first_piece(files: FileSet, piece: PieceHeader) -> None:

@@ -12,7 +12,9 @@ from camels_lake.box import Box, Catalog, joined_catalog
 from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
 from camels_lake.schema.halos import HALO_KINDS
 from camels_lake.schema.parameters import PARAMETERS as RUN_PARAMETERS
+from camels_lake.schema.zooms import CONTAMINATION, IS_TARGET
 from camels_lake.stats.bins import Bins, bin_edges, bin_labels
+from camels_lake.stats.whole_box import zoom_error
 from camels_lake.where import Expression, parse
 
 # Axis labels for the fields whose descriptions are too long for an axis.
@@ -126,14 +128,25 @@ class BinnedStatistic:
         """Open the catalogs of some boxes as one table, in the statistic's `units`.
 
         Raises a MissingDataError if `x`, `where` or `y` uses a parameter, such as Omega0, for which
-        one of the runs has no value.
+        one of the runs has no value. Zooms must pass `check_zoom`.
         """
         catalog = joined_catalog(boxes, self.kind, units=self.units)
+        if zooms := catalog.zoom_labels():
+            self.check_zoom(zooms[0])
         # With an unknown parameter, the result would look like that of a box without halos.
         for name in self._run_parameters:
             if (values := catalog.box_constants(name)) is not None:
                 _check_parameter_known(name, boxes, ~np.isnan(values))
         return catalog
+
+    def check_zoom(self, label: str) -> None:
+        """Raise a UsageError for the zoom `label`, unless `where` says which halos to trust."""
+        if self.condition is None or {CONTAMINATION, IS_TARGET}.isdisjoint(self.condition.names):
+            advice = (
+                f'Choose resolved ones in Subfind\'s catalogs, with where="{CONTAMINATION} == 0" '
+                f'or where="{IS_TARGET}".'
+            )
+            raise zoom_error(label, "a summary of all its halos or galaxies", advice)
 
     def edges_per_box(self, boxes: Sequence[Box]) -> np.ndarray:
         """Return each box's bin edges as values of `x`, over (box, edge).

@@ -14,6 +14,7 @@ from camels_lake.limits import NEIGHBOURS
 from camels_lake.results import statistic
 from camels_lake.stats.catalogs.binned import GalaxyBins, QuantityLabel
 from camels_lake.stats.catalogs.summaries import BinnedSummary
+from camels_lake.stats.whole_box import zoom_error
 
 
 @fill_docstring
@@ -67,6 +68,10 @@ class GalaxyOverdensity(GalaxyBins, BinnedSummary):
             raise UsageError(
                 f"least_mass is a stellar mass in Msun, not {short_repr(self.least_mass)}."
             )
+
+    def check_zoom(self, label: str) -> None:
+        """Raise a UsageError, since a zoom's galaxies give no typical density to compare with."""
+        raise zoom_error(label, "the overdensity of its galaxies")
 
     def describe_values(self, catalog: Catalog) -> tuple[QuantityLabel, dict[str, Any]]:
         """Return the label of 1 + delta, and attributes that record its definition and sample."""

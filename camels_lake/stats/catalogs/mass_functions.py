@@ -13,6 +13,7 @@ from camels_lake.kernels.reductions.histograms import add_counts_per_box
 from camels_lake.results import statistic
 from camels_lake.stats.bins import Bins
 from camels_lake.stats.catalogs.binned import BinnedStatistic, GalaxyBins, HaloBins, quantity_label
+from camels_lake.stats.whole_box import check_size_known, zoom_error
 from camels_lake.where import parse
 
 
@@ -28,6 +29,10 @@ class NumberDensity(BinnedStatistic):
         check_flags(vars(self), "per_dex")
         if self.per_dex and self.edges[0] <= 0:
             raise UsageError(f"Bins from {self.edges[0]:g} have no width in dex.")
+
+    def check_zoom(self, label: str) -> None:
+        """Raise a UsageError, since the resolved part of a zoom has no known volume."""
+        raise zoom_error(label, "a number of halos or galaxies per volume")
 
     def template(self, box: Box) -> xr.DataArray:
         """Return a mass function that has all its labels, and zeros for its values."""
@@ -56,6 +61,7 @@ class NumberDensity(BinnedStatistic):
             add_counts_per_box(values, block.starts, edges[block.boxes], counts[block.boxes])
         sides = (box.size if self.units == "comoving" else box.size / box.h for box in boxes)
         volumes = np.array([side**3 for side in sides])
+        check_size_known(boxes[int(volumes.argmin())])
         widths = np.diff(np.log10(edges) if self.per_dex else edges)
         return list(counts / (widths * volumes[:, None]))
 

@@ -26,11 +26,12 @@ from camels_lake.stats.clustering.weighted_halos import WeightedHalos
 from camels_lake.stats.clustering.weighted_particles import (
     WeightedParticles,
     particle_stream,
-    shot_noise,
+    shot_noise_and_totals,
     shot_noise_from_index,
     slab_count,
 )
 from camels_lake.stats.species import MASSIVE_SPECIES
+from camels_lake.stats.whole_box import check_size_known, check_whole_box
 from camels_lake.where import parse
 
 SpectrumSource = WeightedParticles | WeightedHalos
@@ -145,7 +146,8 @@ class PowerSpectrum:
 
     def inputs(self, box: Box) -> int:
         """Open the fields that will be read, and return the bytes that are cached on the way: 0."""
-        self._streams(box)
+        for pair in self._pairs:
+            self._streams(box, pair, {})
         return 0
 
     def memory(self, box: Box) -> int:
@@ -155,9 +157,11 @@ class PowerSpectrum:
 
     def compute(self, box: Box) -> Result:
         """Read the box, and return the labelled spectrum of each species."""
-        backend, job, streams = backend_of(self.device), self._job(box), self._streams(box)
-        backend.check_spectrum(job._replace(streams=len(streams[0])))
-        noise = np.array([shot_noise(box, *pair) * box.size**3 for pair in self._pairs])
+        backend, job, pairs = backend_of(self.device), self._job(box), self._pairs
+        backend.check_spectrum(job._replace(streams=len(set(pairs[0]))))
+        noises, totals = zip(*(shot_noise_and_totals(box, *pair) for pair in pairs), strict=True)
+        streams = [self._streams(box, *each) for each in zip(pairs, totals, strict=True)]
+        noise = np.array(noises) * box.size**3
         power = box.size**3 * np.array([backend.spectrum(pair, job) for pair in streams])
         if self.remove_shot_noise:
             power[:, 0] -= noise[:, None]
@@ -194,22 +198,31 @@ class PowerSpectrum:
         """Return the number of slabs along x that all points of this spectrum are sorted into."""
         return slab_count(box, SNAPSHOT in self.needs())
 
-    def _streams(self, box: Box) -> list[list[ParticleStream]]:
-        """Return the points to paint for each spectrum: one stream, or two for a cross spectrum."""
+    def _streams(
+        self, box: Box, pair: Sequence[SpectrumSource], totals: dict[WeightedParticles, float]
+    ) -> list[ParticleStream]:
+        """Return the points to paint for a spectrum: one stream, or two for a cross spectrum.
+
+        `totals` has the sums of the particles' weights, where those are known.
+        """
 
         def stream_of(source: SpectrumSource) -> ParticleStream:
             """Open the points of one species."""
             if isinstance(source, WeightedHalos):
                 return source.stream(box, self._slab_count(box), self.redshift_space)
-            return particle_stream(box, source, self.redshift_space, self.device)
+            total = totals.get(source, 1.0)
+            return particle_stream(box, source, self.redshift_space, self.device, total)
 
-        return [list(map(stream_of, dict.fromkeys(pair))) for pair in self._pairs]
+        return list(map(stream_of, dict.fromkeys(pair)))
 
     def _estimator(self, box: Box) -> SpectrumEstimator:
         """Return the spectrum kernel's settings: mesh, window order, interlacing and multipoles.
 
         Without the option `mesh`, it is twice the box's particles per side, or 256 for catalogs.
+        Every use of a box starts here, so this also refuses a zoom and a box of unknown size.
         """
+        check_whole_box(box, "a power spectrum")
+        check_size_known(box)
         if self.mesh is not None:
             mesh = int(self.mesh)
         elif SNAPSHOT in self.needs() and box.particles_per_side:

@@ -53,6 +53,7 @@ class WeightedHalos(NamedTuple):
         if find_cells(positions, box.size, (slabs, 1, 1), slab_numbers) >= 0:
             raise SourceError(f"{box.label}: a halo's position or velocity is not finite.")
         order = np.argsort(slab_numbers, kind="stable")
+        scale = weight_scale(weights.sum())
         starts = slab_numbers[order].searchsorted(np.arange(slabs + 1))
 
         def load(halos: np.ndarray, empty: Callable[..., np.ndarray]) -> list[np.ndarray]:
@@ -62,11 +63,15 @@ class WeightedHalos(NamedTuple):
                 for column in (positions, weights)
             ]
 
+        def as_points(columns: list[np.ndarray]) -> WeightedPoints:
+            """Return loaded positions and weights as points to paint."""
+            return WeightedPoints(columns[0], columns[1], scale)
+
         def read_slabs(first_slab: int, last_slab: int) -> Iterator[LazyBlock[WeightedPoints]]:
             """Yield the halos of a range of slabs as one block, if there are any."""
             halos = order[starts[first_slab] : starts[last_slab]]
             if len(halos):
-                yield LazyBlock(partial(load, halos), lambda columns: WeightedPoints(*columns))
+                yield LazyBlock(partial(load, halos), as_points)
 
         return ParticleStream(box.size, slabs, read_slabs)
 
@@ -82,6 +87,15 @@ class WeightedHalos(NamedTuple):
         if not (first.sum() and second.sum()):
             return math.nan
         return float(first @ second / first.sum() / second.sum())
+
+
+def weight_scale(total: float) -> float:
+    """Return the power of two that brings a sum of weights close to 1.
+
+    A mesh is transformed in float32, which a luminosity in erg/s would overflow. A spectrum does
+    not depend on the scale of its weights, and a power of two changes none of its digits.
+    """
+    return math.ldexp(1.0, -max(math.frexp(total)[1], -1000))
 
 
 def check_weights_have_mean(box: Box, weight: str, total: float, absolute_total: float) -> None:

@@ -17,7 +17,11 @@ from camels_lake.kernels.spectra.paint import ParticleStream, WeightedPoints
 from camels_lake.runtime.devices import Device
 from camels_lake.runtime.threads import thread_map
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES
-from camels_lake.stats.clustering.weighted_halos import WeightedHalos, check_weights_have_mean
+from camels_lake.stats.clustering.weighted_halos import (
+    WeightedHalos,
+    check_weights_have_mean,
+    weight_scale,
+)
 from camels_lake.stats.species import component_names
 
 
@@ -58,15 +62,15 @@ def slab_count(box: Box, of_particles: bool = True) -> int:
 
 
 def particle_stream(
-    box: Box, source: WeightedParticles, redshift_space: bool, device: Device
+    box: Box, source: WeightedParticles, redshift_space: bool, device: Device, total: float = 1.0
 ) -> ParticleStream:
     """Return weighted particles in the form that the painting kernels take, in blocks for `device`.
 
-    Nothing is read until the stream is painted.
+    `total` is about the sum of the weights. Nothing is read until the stream is painted.
     """
     backend = backend_of(device)
     readers = [
-        (particles.slab_offsets, _block_reader(particles, source.weight, redshift_space))
+        (particles.slab_offsets, _block_reader(particles, source.weight, redshift_space, total))
         for particles in source.components(box)
     ]
 
@@ -81,11 +85,12 @@ def particle_stream(
 
 
 def _block_reader(
-    particles: Particles, weight: str, redshift_space: bool
+    particles: Particles, weight: str, redshift_space: bool, total: float
 ) -> Callable[[int, int], LazyBlock[WeightedPoints]]:
     """Return a function that turns (start, stop) into an unread block of weighted particles.
 
     Positions are in code units, and with `redshift_space` moved along z by their velocities.
+    Weights other than masses are scaled to suit their `total`.
     """
     if redshift_space:
         positions = _redshift_space_positions(particles)
@@ -95,12 +100,12 @@ def _block_reader(
         weights = particles.field(weight, "code")
         scale = QUANTITIES["mass"].scale("comoving", particles.header.frame)
     else:
-        weights, scale = particles.field_product(weight), 1.0
+        weights, scale = particles.field_product(weight), weight_scale(total)
     if weight == "Masses" and (shared_mass := particles.table_mass):
 
         def equal_points(xyz: np.ndarray) -> WeightedPoints:
             """Return the positions with a single weight, the mass that all particles share."""
-            return WeightedPoints(xyz, np.ones_like(xyz[0, :1], "f4"), scale * shared_mass)
+            return WeightedPoints(xyz, np.ones_like(xyz[:1, 0], "f4"), scale * shared_mass)
 
         return particles.block_reader([positions], equal_points)
     dtype = np.float32 if weights.dtype == np.float32 else np.float64
@@ -134,28 +139,29 @@ def _redshift_space_positions(particles: Particles) -> ParticleField:
     return ParticleField.computed(displace, inputs, {})
 
 
-def shot_noise(
+def shot_noise_and_totals(
     box: Box, first: WeightedParticles | WeightedHalos, second: WeightedParticles | WeightedHalos
-) -> float:
-    """Return the shot noise of a cross or auto spectrum, in units of the box's volume.
+) -> tuple[float, dict[WeightedParticles, float]]:
+    """Return a spectrum's shot noise, and the total weight of each set of particles that was read.
 
-    It is sum(w1 w2) / (sum(w1) sum(w2)), where the first sum is over the points that are in both
-    sets. Particles are read only if the lake's index lacks the sums of their weights. It is NaN if
-    a set has no weight, and 0 between different kinds of object.
+    The noise is sum(w1 w2) / (sum(w1) sum(w2)) in units of the box's volume, where the first sum is
+    over the points that are in both sets. It is NaN if a set has no weight, and 0 between different
+    kinds of object. Particles are read only if the lake's index lacks the sums of their weights.
     """
     if isinstance(first, WeightedHalos):
-        return first.shot_noise(box, second)
+        if isinstance(second, WeightedParticles) and second.weight != "Masses":
+            return 0.0, {second: _sum_weights(box, second, second)[0]}
+        return first.shot_noise(box, second), {}
     if isinstance(second, WeightedHalos):
-        return second.shot_noise(box, first)
+        return shot_noise_and_totals(box, second, first)
     if first.is_indexed and second.is_indexed:
         sums = np.zeros((2, len(PARTICLE_TYPES)))
         for particle_type in {*first.component_names, *second.component_names}:
             sums[:, PARTICLE_TYPES.index(particle_type)] = box.species(particle_type).mass_sums
-        return float(shot_noise_from_index(sums[0], sums[1], first, second))
+        return float(shot_noise_from_index(sums[0], sums[1], first, second)), {}
     first_total, second_total, product_total = _sum_weights(box, first, second)
-    if not (first_total and second_total):
-        return math.nan
-    return product_total / first_total / second_total
+    noise = product_total / first_total / second_total if first_total and second_total else math.nan
+    return noise, {first: first_total, second: second_total}
 
 
 def shot_noise_from_index(

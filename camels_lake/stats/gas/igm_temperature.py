@@ -14,6 +14,7 @@ from camels_lake.results import statistic
 from camels_lake.stats.arrays import as_floats
 from camels_lake.stats.bins import checked_increasing
 from camels_lake.stats.gas.streamed import StreamedStatistic
+from camels_lake.stats.whole_box import check_whole_box
 
 _MIN_DENSITY_SPREAD = 1e-5  # in dex of density; a slope over a smaller range is only rounding error
 _VARIABLES = {
@@ -72,6 +73,7 @@ class IgmTemperature(StreamedStatistic):
 
     def template(self, box: Box) -> xr.Dataset:
         """Check the density and temperature limits, and return a labelled result of NaN."""
+        check_whole_box(box, "the temperature of its intergalactic gas")
         attrs = {
             "long_name": "temperature-density relation of the IGM",
             "definition": "least squares of log10 T = log10 T0 + (gamma - 1) log10 overdensity",

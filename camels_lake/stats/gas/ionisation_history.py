@@ -13,6 +13,7 @@ from camels_lake.results import statistic
 from camels_lake.stats.arrays import as_floats
 from camels_lake.stats.gas.streamed import StreamedStatistic
 from camels_lake.stats.species import StarForming, check_star_forming
+from camels_lake.stats.whole_box import check_whole_box
 
 _VARIABLES = {
     "ionised_by_mass": "ionised share of hydrogen, by mass",
@@ -63,6 +64,7 @@ class IonisationHistory(StreamedStatistic):
 
     def template(self, box: Box) -> xr.Dataset:
         """Check `star_forming`, and return a result with all its labels, and NaN for its values."""
+        check_whole_box(box, "the mean ionisation of its gas")
         check_star_forming(self.star_forming)
         variables: dict[str, Any] = {
             name: ((), np.nan, {"long_name": long_name, "units": "1"})

@@ -23,12 +23,14 @@ from camels_lake.schema.fields import Units
 from camels_lake.stats.arrays import as_floats
 from camels_lake.stats.bins import Bins, are_edges, bin_edges, bin_labels
 from camels_lake.stats.gas.streamed import StreamedStatistic
+from camels_lake.stats.whole_box import check_whole_box
 
 _DEFAULT_LIMITS = {"Overdensity": (1e-3, 1e9), "Temperature": (1, 1e9)}
 _DEFAULT_EDGES = {  # 0.05 dex apart
     "Overdensity": bin_edges("bins", 240, _DEFAULT_LIMITS["Overdensity"]),
     "Temperature": bin_edges("bins", 180, _DEFAULT_LIMITS["Temperature"]),
 }
+_ZOOM_ADVICE = 'Choose particles, as with where="is_target" for the members of the target halo.'
 _OUTSIDE = {"drop": "left out", "nearest": "counted in the nearest bin"}
 
 
@@ -120,7 +122,9 @@ class PhaseDiagram(StreamedStatistic):
         return math.prod(map(len, self._edges.values()))
 
     def stream(self, box: Box) -> FieldStream:
-        """Open the two binned fields, and the weight if there is one."""
+        """Open the two binned fields, and the weight if there is one. A zoom needs `where`."""
+        if self.where is None:
+            check_whole_box(box, "a phase diagram of its whole box", _ZOOM_ADVICE)
         names = [self.x, self.y] if self.weight is None else [self.x, self.y, self.weight]
         return box.stream(self.species, names, where=self.where, units=self.units)
 

@@ -1,6 +1,5 @@
 """The cosmic density of star formation, from a run's log or from its gas."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -16,9 +15,11 @@ from camels_lake.results import SelectionContext, statistic
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.bins import checked_increasing
 from camels_lake.stats.gas.streamed import StreamedStatistic
+from camels_lake.stats.whole_box import check_whole_box
 
 _LOG_TOLERANCE = 1e-3  # relative, in a: a log may end one time step short of the last output
 _BYTES_PER_STEP = 200  # the columns of a log, and their copies
+_SUBJECT = "its star formation per volume"
 _PRODUCTS = {"log": "sfr", "gas": SNAPSHOT}
 _DEFINITIONS = {
     "log": "the rate of all gas in sfr.txt, linear in z between its steps, over the volume",
@@ -94,6 +95,7 @@ class StarFormationRateDensity(StreamedStatistic):
         The log gives a curve over `z`. The gas gives a scalar, and raises a UsageError if `z` is
         given.
         """
+        check_whole_box(box, _SUBJECT)
         attrs = {
             "long_name": "star-formation-rate density",
             "units": "Msun/yr/cMpc^3",
@@ -127,6 +129,7 @@ class StarFormationRateDensity(StreamedStatistic):
 
     def compute(self, box: Box) -> np.ndarray:
         """Return the unlabelled density in Msun/yr/cMpc^3: over z from the log, or of the gas."""
+        check_whole_box(box, _SUBJECT)
         if self.source == "log":
             return _logged_rates(box, self.redshifts) / _comoving_volume(box)
         return np.asarray(self.stream(box).total(_add_rates, ()) / _comoving_volume(box))
@@ -143,7 +146,7 @@ def _comoving_volume(box: Box) -> float:
     Raises a MissingDataError if the lake lacks the box's size or h.
     """
     side = box.size / box.h
-    if math.isnan(side):
+    if not side > 0:
         raise MissingDataError(
             f"The volume of {box.label} needs its size and h, which the lake lacks. "
             "Ingest one of its catalogs or snapshots."

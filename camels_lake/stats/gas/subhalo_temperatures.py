@@ -23,9 +23,10 @@ from camels_lake.errors import UsageError, check_count, check_flags, is_positive
 from camels_lake.kernels.halos.members import add_within_spheres
 from camels_lake.results import statistic
 from camels_lake.schema.products import ROW
-from camels_lake.stats.arrays import dot
+from camels_lake.stats.arrays import as_floats, dot
 from camels_lake.stats.bins import Bins, bin_edges, bin_labels
 from camels_lake.stats.species import StarForming, check_star_forming
+from camels_lake.stats.whole_box import check_whole_box
 
 _PRODUCTS = ("snapshot", "subfind")
 _KELVIN_LIMITS = 1e3, 10**8.5
@@ -153,6 +154,7 @@ class SubhaloTemperatureFunction(SubhaloTemperatures):
 
     def template(self, box: Box) -> xr.DataArray:
         """Check the bins, and return a result that has all its labels, and zeros for its values."""
+        check_whole_box(box, "a number of subhalos per volume")
         check_count("least_cells", self.least_cells, 1, limits.PARTICLES.most)
         edges = bin_edges("bins", self.bins, _KELVIN_LIMITS)
         if edges[0] <= 0:
@@ -218,7 +220,7 @@ def _sum_member_gas(box: Box, spheres: Apertures, names: list[str]) -> np.ndarra
 
         If `values` include the star-formation rate, star-forming cells are skipped.
         """
-        mass, kelvin, *rate, positions = values
+        mass, kelvin, *rate, positions = map(as_floats, values)
         if rate:
             subhalo_ids = np.where(rate[0] <= 0, subhalo_ids, NO_ID)
         add_within_spheres(sums, subhalo_ids, positions, mass, kelvin, *geometry)

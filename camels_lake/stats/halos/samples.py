@@ -22,6 +22,8 @@ Length = str | float  # a multiple of a catalog's length, such as "2 * Group_R_C
 
 _ROW_COORDS = {"M200c": "Group_M_Crit200", "R200c": R200C}
 _LENGTH = QUANTITIES["length"]
+# As a fraction of the box. A shorter length of the catalog is a rounding error, and counts as zero.
+_LEAST_LENGTH = 1e-9
 _FLOAT32_SLACK = 1 + 1e-7  # a box's size that was rounded to float32 still means the whole box
 
 
@@ -169,7 +171,7 @@ class HaloSample:
         else:
             ids = self._catalog.read(ID, cut.rows(self._catalog))
         self._halos = box.halos(self.kind, ids, units=units)
-        self.ids, self.centers = self._halos.ids, self._halos.lengths(POSITION_FIELDS[self.kind])
+        self.ids, self.centers = self._halos.ids, self._halos.centers()
         frame = self._catalog.frame
         scale = _LENGTH.scale(self.units, frame)
         self.length_unit = _LENGTH.label(self.units, frame)
@@ -185,7 +187,7 @@ class HaloSample:
 
         Raises a UsageError, which names `option`, if any is negative or exceeds `box_fraction` of
         the side of the box, or if a number is too small. A value within rounding of the upper limit
-        is set to it.
+        is set to it, and one within rounding of zero to zero.
         """
         if isinstance(length, str):
             values = to_check = self._halos.scaled_length(option, length)
@@ -204,6 +206,7 @@ class HaloSample:
                 f"{self.box.label}: {option} is from 0 to {longest:g} {self.length_unit} in this "
                 f"box of {self.box_size:g}, not {out_of_range[0]:g}."
             )
+        values = np.where(values < _LEAST_LENGTH * self.box_size, 0.0, values)
         return np.where(values * _FLOAT32_SLACK < longest, values, longest)
 
     def table(

@@ -8,6 +8,7 @@ import numpy as np
 from camels_lake.box import ID_FIELDS, AperturePiece, ApertureScan, ParticleField, Particles
 from camels_lake.kernels.reductions.histograms import NO_LINE_OF_SIGHT, add_to_shells, shell_indices
 from camels_lake.schema.fields import Units
+from camels_lake.stats.arrays import as_floats
 from camels_lake.stats.halos.samples import HaloSample
 from camels_lake.where import parse
 
@@ -112,7 +113,7 @@ class Shells:
                 if members:
                     slots *= piece.values[-1] == sample.ids[piece.number]
                 for index in indices:
-                    add_to_shells(slots, piece.values[index], sums[index])
+                    add_to_shells(slots, as_floats(piece.values[index]), sums[index])
             return sums[:, 1:-1]
 
         totals = np.zeros((len(summed), len(sample), len(self.edges) - 1))

@@ -2,7 +2,8 @@
 
 import itertools
 import zlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ _PROJECTOR_PERIOD = 4
 # The largest fraction of the box's volume for which radii are found only near the views. Around
 # halos, that volume contains a far larger fraction of the particles.
 _MAX_LOCAL_VOLUME = 0.1
+# With this many views of a zoom, particles are read in groups by their radii, each this much apart.
+_MANY_VIEWS, _RADIUS_STEP = 32, 4
 _RADIUS_ROUNDING = 1e-6  # relative, since radii are float32
 
 
@@ -74,6 +77,7 @@ class StampViews:
     rotations: np.ndarray  # (view, direction, xyz)
     widths: np.ndarray
     depths: np.ndarray
+    is_zoom: bool = field(kw_only=True)
 
     def _bounding_half_widths(self, margins: np.ndarray | float) -> np.ndarray:
         """Return half the sides, over (view, xyz), of the axis-aligned boxes around the views.
@@ -127,9 +131,46 @@ class StampViews:
 
         If the particles are smoothed, their radii must have been loaded.
         """
+        scale = QUANTITIES["length"].scale("comoving", source.particles.header.frame)
+        margins = self._margins(source, scale)
+        totals = np.zeros((len(self.centers), self.pixels, self.pixels, source.channel_count))
+        for only, largest_radius in self._radius_groups(source, scale, margins.max()):
+            self._add_images(source, scale, np.minimum(margins, largest_radius), only, totals)
+        return totals
+
+    def _radius_groups(
+        self, source: DepositedParticles, scale: float, largest_margin: float
+    ) -> Iterator[tuple[np.ndarray | None, float]]:
+        """Yield each group of particles to project: a mask of rows or None, and its largest radius.
+
+        In a zoom, the same cells of the index hold tiny particles and huge ones. With one margin
+        for all, each small view would gather most of the high-resolution region.
+        """
+        if source.radii is None or not self.is_zoom or len(self.centers) < _MANY_VIEWS:
+            yield None, np.inf
+            return
+        low, high = -np.inf, float(np.median(self.widths))
+        while low < largest_margin:
+            only = (source.radii > low / scale) & (source.radii <= high / scale)
+            if only.any():
+                yield only, high * (1 + _RADIUS_ROUNDING)
+            low, high = high, high * _RADIUS_STEP
+
+    def _add_images(
+        self,
+        source: DepositedParticles,
+        scale: float,
+        margins: np.ndarray,
+        only: np.ndarray | None,
+        totals: np.ndarray,
+    ) -> None:
+        """Add the particles within each view's margin to `totals`, over (view, u, v, channel).
+
+        `only` is a mask of the stored rows that count, or None for all. `scale` converts code units
+        to comoving Mpc/h.
+        """
         particles, channels = source.particles, source.channel_count
-        scale = QUANTITIES["length"].scale("comoving", particles.header.frame)
-        box_size, margins = particles.header.box_size * scale, self._margins(source, scale)
+        box_size = particles.header.box_size * scale
         half_widths = self._bounding_half_widths(margins)
         # A view that is wider than the box along some axis contains further periodic images.
         extra_images = np.ceil(half_widths / box_size - 0.5 - 1e-9).astype(int)
@@ -160,13 +201,12 @@ class StampViews:
                 projector.add(footprints.SmoothedParticles(rotated, radii.take(rows), values), sums)
             return projector.image(sums[0, 0])
 
-        totals = np.zeros((len(self.centers), self.pixels, self.pixels, channels))
         no_radius = np.full(len(totals), np.inf)
         apertures = Apertures(scale, box_size, self.centers, no_radius, half_widths)
         fields = list(map(particles.field_product, source.channels))
-        for view, piece_image in ApertureScan(particles, apertures, fields).map(project_piece):
+        scan = ApertureScan(particles, apertures, fields, only=only)
+        for view, piece_image in scan.map(project_piece):
             totals[view] += piece_image
-        return totals
 
 
 def _cell_gaps(center: float, half_width: float, cells: int, box_size: float) -> np.ndarray:

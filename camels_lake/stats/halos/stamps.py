@@ -182,7 +182,8 @@ class StampPlan:
             return images
         geometry = (array[rows] for array in (sample.centers, rotations, self.widths, self.depths))
         largest_radius = largest_usual_radius(channels.box)
-        views = StampViews(int(self.pixels), self.options.kernel, largest_radius, *geometry)
+        settings = int(self.pixels), self.options.kernel, largest_radius
+        views = StampViews(*settings, *geometry, is_zoom=channels.box.is_zoom)
         channels.load_radii_near(views.regions_needing_radii(channels.box))
         sums = {name: views.project(source) for name, source in channels.sources.items()}
         for view, row in enumerate(rows):

@@ -19,7 +19,13 @@ from camels_lake.stats.imaging.regions import (
     INTEGRATED_KERNELS,
     PixelRegion,
     check_pixel_size,
+    checked_length,
     largest_usual_radius,
+)
+from camels_lake.stats.whole_box import check_whole_box
+
+_ZOOM_ADVICE = (
+    'Use stamps with where="is_target", or give center=, width= and pixels= for a region.'
 )
 
 
@@ -83,6 +89,9 @@ class DepositPlan(ABC):
         check_choice("kernel", self.kernel, self.KERNELS)
         check_flags(vars(options), "wind")
         self.backend = backend_of(options.device)
+        if options.pixels is None or checked_length(box, "width", options.width) == box.size:
+            subject = "a map or grid of its whole box, or at its mean particle spacing,"
+            check_whole_box(box, subject, _ZOOM_ADVICE)
         self.region = PixelRegion.from_options(
             box, options.center, options.width, options.pixels, self.PIXEL_LIMIT
         )

@@ -29,6 +29,7 @@ DIGESTS = {
     "circular_velocity": "ef4d6b1a",
     "compton_y": "e904fea6",
     "concentration_mass": "33667542",
+    "contamination": "f1348cd5",
     "galaxy_overdensity": "08d68f79",
     "galaxy_size": "e333842f",
     "gas_metallicity": "d3212ce4",
