@@ -1,5 +1,6 @@
 """One physical state of gas and stars, written with plain h5py in each code's conventions."""
 
+import h5py
 import numpy as np
 
 from tests.helpers.handmade_snapshots import A, H, write_snapshot
@@ -96,6 +97,46 @@ def ramses():
     return {"PartType0": gas | own | {"Temperature": GAS["kelvin"]}, "PartType4": common | own}
 
 
+def swift():
+    """Return the gas and stars as SWIFT stores them, in Mpc, 1e10 Msun and km/s without h."""
+    common = {
+        "Coordinates": GAS["position"],
+        "Velocities": GAS["velocity"],
+        "Masses": GAS["mass"] / 1e10,
+    }
+    years = 3.08567758e19 / 3.15576e7  # the unit of time
+    gas = common | {
+        "Densities": GAS["density"] * A**3 / 1e10,
+        "InternalEnergies": GAS["energy"] * A**2,
+        "Pressures": 2 / 3 * GAS["density"] * GAS["energy"] * A**5 / 1e10,
+        "Temperatures": GAS["kelvin"],
+        "StarFormationRates": np.where(GAS["rate"], GAS["rate"] * years / 1e10, -GAS["birth"]),
+        "SmoothedMetalMassFractions": GAS["Z"],
+        "SmoothedElementMassFractions": _metals("H He C N O Ne Mg Si Fe"),
+    }
+    return {"PartType0": gas, "PartType4": common | {"BirthScaleFactors": GAS["birth"]}}
+
+
+def write_swift(folder, data=None, storage=None):
+    """Write a snapshot with SWIFT's header and links. The arguments are `write_snapshot`'s."""
+    [path] = write_snapshot(folder, data or swift(), storage=storage)
+    with h5py.File(path, "r+") as file:
+        header = file["Header"].attrs
+        counts = np.append(header["NumPart_Total"], 0)
+        header.clear()
+        header.update({"Scale-factor": [A], "Redshift": [1 / A - 1], "Time": [0.006]})
+        header.update(BoxSize=[SIDE] * 3, NumPart_Total=counts, NumPart_ThisFile=counts)
+        header.update(MassTable=np.zeros(7), NumFilesPerSnapshot=[1], Code=np.bytes_("SWIFT"))
+        cosmology = {"h": [H], "Omega_m": [0.3], "Omega_b": [0.049], "Omega_lambda": [0.7]}
+        file.create_group("Cosmology").attrs.update(cosmology)
+        units = file.create_group("Units").attrs
+        units["Unit length in cgs (U_L)"] = [3.08567758e24]
+        units["Unit mass in cgs (U_M)"] = [1.98841e43]
+        units["Unit time in cgs (U_t)"] = [3.08567758e19]
+        file["GasParticles"] = h5py.SoftLink("/PartType0")
+    return path
+
+
 def _gadget_writer(particles):
     """Return a function that writes the result of `particles()` under Gadget's header."""
     return lambda folder: write_snapshot(folder, particles())
@@ -103,3 +144,4 @@ def _gadget_writer(particles):
 
 # For each code, a function that writes the snapshot into a run's folder.
 WRITERS = {code.__name__: _gadget_writer(code) for code in (arepo, astrid, simba, ramses)}
+WRITERS["swift"] = write_swift

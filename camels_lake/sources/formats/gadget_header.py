@@ -22,6 +22,7 @@ _UNIT_KEYS = {
     "UnitMass_in_g": ("mass", 1),
     "UnitVelocity_in_cm_per_s": ("velocity", 0),
 }
+_BASE_UNITS = "length", "mass", "time"
 # Generous limits, which refuse values in the wrong unit such as km/s/Mpc or per cent.
 _LEAST_H, _GREATEST_H = 0.2, 2.0
 _GREATEST_DENSITY = 3.0
@@ -96,7 +97,8 @@ class HeaderValues:
         if stated is None:
             raise SourceError(
                 f"{self.path}: the header has no {self.code.header.get(name, name)}. A "
-                f"{self.file_kind} in the HDF5 format of Gadget, Arepo or Gizmo can be ingested."
+                f"{self.file_kind} in the HDF5 format of Gadget, Arepo, Gizmo or SWIFT can be "
+                "ingested."
             )
         array = np.ravel(stated)
         numbers = array.tolist()
@@ -143,6 +145,11 @@ class HeaderValues:
     def _unit_ratios(self, h: float) -> list[float]:
         """Return the code units of length, mass and velocity, divided by the release's."""
         # Codes differ in the fourth digit of the parsec and the solar mass, and mean the same.
+        if "time" in self.code.units:  # SWIFT's units are round numbers before h is put into them
+            length, mass, time = (self.positive(self.code.units[key]) for key in _BASE_UNITS)
+            ratios = np.divide([length, mass, length / time], [*CODE_UNITS.values()]).tolist()
+            length, mass, velocity = map(_snap_to_power_of_ten, ratios)
+            return [length * h, mass * h, velocity]
         return [
             _snap_to_power_of_ten(self._code_unit_in_cgs(name, h) / expected)
             for name, expected in CODE_UNITS.items()

@@ -40,6 +40,7 @@ MAPS = "Mgas", "Mstar", "Vgas", "T", "P", "Z", "ne", "y", "HI", "B", "MgFe"
 LACKING = {
     "ramses": "StarFormationRate MagneticField MagneticFieldStrength MagnesiumFraction "
     "IronFraction B MgFe",
+    "swift": "NeutralHydrogenAbundance MagneticField MagneticFieldStrength HI B",
 }
 # Ramses marks no gas as star-forming, so these count all of it.
 WITHOUT_RATES = {"ElectronDensity", "ne", "y", "HI"}
