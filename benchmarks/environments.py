@@ -13,6 +13,7 @@ _PEERS = {
         [[*_PYLIANS_NEEDS, "hdf5plugin", "pyfftw"], ["--no-build-isolation", "Pylians==0.12"]],
     ),
     "illustris": (sys.executable, [["illustris-python==1.1.1", "h5py", "hdf5plugin", "six"]]),
+    "swift_reader": (sys.executable, [["swiftsimio==12.4.0"]]),
     "py-spy": (sys.executable, [["py-spy>=0.4.1"]]),
     "gas_scida": (sys.executable, [["scida==0.3.6", "hdf5plugin"]]),
     "sphviewer": (sys.executable, [["py-sphviewer2==2.0.3", "h5py", "hdf5plugin", "scipy"]]),

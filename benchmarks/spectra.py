@@ -38,7 +38,7 @@ def _agreement(arena: Arena, mesh: int, ours: Run, peer: Run) -> str:
     if (error := _worst(ours, peer)) <= 1e-4:
         return agreed(error, 1e-4, "worst bin")
     if mesh > _LARGEST_IN_FLOAT64:
-        return _either_side(ours, peer, mesh, PEERS_ROUNDING)
+        return either_side(ours, peer, mesh, PEERS_ROUNDING)
     exact = arena.run(
         "float64", "spectrum", each=arena.snapshots, mesh=mesh, window="cic", repeats=1
     )
@@ -46,7 +46,7 @@ def _agreement(arena: Arena, mesh: int, ours: Run, peer: Run) -> str:
     return f"against float64: {verdict}, the peer's {_worst(peer, exact):.0e}"
 
 
-def _either_side(run: Run, other: Run, mesh: int, limit: float) -> str:
+def either_side(run: Run, other: Run, mesh: int, limit: float) -> str:
     """Past Nyquist, undoing the window magnifies float32 rounding, in bins with few modes."""
     errors = _errors(run, other)
     below = agreed(errors[: mesh // 2 - 1].max(), limit, "below Nyquist")
@@ -102,7 +102,7 @@ def other_estimators(arena: Arena) -> Iterator[Row]:
     for task, (peer, options) in ESTIMATORS.items():
         ours = arena.run("ours", "spectrum", lake=arena.lake, mesh=mesh, **options)
         other = arena.run(peer, "spectrum", source=arena.source, mesh=mesh, repeats=2, **options)
-        verdict = _either_side(ours, other, mesh, PEERS_ROUNDING)
+        verdict = either_side(ours, other, mesh, PEERS_ROUNDING)
         yield Row(f"P(k), {task.strip()}", ours, _PEERS[peer], other, verdict)
 
 
@@ -115,7 +115,7 @@ def against_float64(arena: Arena) -> Iterator[Row]:
         ours = arena.run("ours", "spectrum", lake=arena.lake, **options)
         peer = arena.run("pylians", "spectrum", source=arena.source, **options)
         verdicts = (
-            _either_side(ours, exact, mesh, 1e-6),
-            _either_side(peer, exact, mesh, PEERS_ROUNDING),
+            either_side(ours, exact, mesh, 1e-6),
+            either_side(peer, exact, mesh, PEERS_ROUNDING),
         )
         yield Row(f"P(k), {window.upper()}", ours, "Pylians", peer, " / ".join(verdicts))
