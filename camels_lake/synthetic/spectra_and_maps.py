@@ -11,7 +11,6 @@ from camels_lake.export.spectra import save_spectra
 from camels_lake.ingestion.ingest import ingest
 from camels_lake.query.lake import Lake, open_lake
 from camels_lake.synthetic.codes.arepo import AREPO
-from camels_lake.synthetic.layout import ArchiveLayout
 from camels_lake.synthetic.parameters import run_number, table_row
 from camels_lake.synthetic.run_files import SetOptions, write_set
 from camels_lake.synthetic.run_sets import SIX_COLUMNS, TNG
@@ -32,7 +31,11 @@ _MAP_FIELDS = [
     "Mtot",
 ]  # IllustrisTNG adds B.
 _GRID_FIELDS = ["Mgas", "Mcdm", "Mtot"]
-_GRID_REDSHIFTS = (0.0, 0.5, 1.0, 1.5, 2.0)
+# The snapshot that each redshift in the grids' names stands for, in sets of 91 and of 34 outputs.
+_GRID_OUTPUTS = {
+    91: {0.0: 90, 0.5: 73, 1.0: 61, 1.5: 52, 2.0: 44},
+    34: {0.0: 90, 0.5: 74, 1.0: 60, 1.5: 52, 2.0: 44},
+}
 _MAPPED_PARTICLE_FIELDS = (
     *("Velocities", "Density", "InternalEnergy", "ElectronAbundance", "MagneticField"),
     *("NeutralHydrogenAbundance", "StarFormationRate", "GFM_Metallicity", "GFM_Metals"),
@@ -82,8 +85,8 @@ def _write_suite(options: SetOptions, lake_path: Path) -> None:
         _write_arrays(options, "cmd", maps, f"Maps_{{}}_{{}}_{set_name}_z=0.00.npy", 2)
     if "cmd_grids" in products:
         fields, side = ["Mtot"] if layout.twins else _GRID_FIELDS, options.particles
-        for redshift in _GRID_REDSHIFTS:
-            if (number := _nearest_output(layout, redshift)) in options.snapshots:
+        for redshift, number in _GRID_OUTPUTS[len(layout.run_set.outputs)].items():
+            if number in options.snapshots:
                 grids = _boxes(lake, number).grids(fields, side)
                 name = f"Grids_{{}}_{{}}_{set_name}_{side}_z={redshift}.npy"
                 _write_arrays(options, "cmd_grids", grids, name, 3)
@@ -93,12 +96,6 @@ def _boxes(lake: Lake, snapshot: int) -> Lake:
     """Return the runs of a lake at one output, in the order of their numbers."""
     runs = sorted(np.atleast_1d(lake.index.run).tolist(), key=run_number)
     return lake.sel(run=runs, snapshot=snapshot)
-
-
-def _nearest_output(layout: ArchiveLayout, redshift: float) -> int:
-    """Return the number of the set's output that is nearest to a redshift."""
-    outputs = layout.run_set.outputs
-    return min(outputs, key=lambda number: abs(1 / outputs[number] - 1 - redshift))
 
 
 def _write_arrays(

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import camels_lake as cl
 from camels_lake.cli import main
-from tests.helpers.web_server import serve_folder
+from tests.helpers.web_server import serve_folder, use_fake_clock
 
 TNG, SIMBA, ASTRID, EAGLE, SAM = "IllustrisTNG", "SIMBA", "Astrid", "Swift-EAGLE", "CAMELS-SAM"
 OTHER_SUITES = [SIMBA, ASTRID, EAGLE]
@@ -77,7 +77,7 @@ def test_one_note_names_the_folders_that_are_not_read(ingested):
 @pytest.mark.slow
 @pytest.mark.server
 def test_the_same_lake_comes_over_http(release, ingested, tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
+    use_fake_clock(monkeypatch)
     with serve_folder(release) as server:
         command("ingest", server.url, tmp_path / "lake")
         command("verify", tmp_path / "lake", "--source", server.url)
@@ -132,7 +132,7 @@ def test_runs_have_their_suites_parameters(select, suite):
         },
         SIMBA: {
             ("1P_p4_n1", "BH_BAL_KICK_MOMENTUM_FLUX"): 10,
-            ("1P_p4_n1", "A_AGN1"): 0.5,
+            ("CV_0", "BH_QUENCH_JET"): 7000,
             ("EX_3", "A_SN1"): 0,
         },
         ASTRID: {
@@ -168,7 +168,10 @@ def test_the_same_gas_has_the_same_fields(select, suite):
         assert gas[name].units == expected[name].units, name
         # SWIFT's solar mass is 3e-4 lighter, and its electrons come from a difference.
         is_inferred = suite == EAGLE and name.startswith("Electron")
-        assert_allclose(gas[name], expected[name], 5e-3 if is_inferred else 1e-3, err_msg=name)
+        # Like the CAMELS library, the lake adds up to 8e-10 to SIMBA's metals.
+        floor = 1e-9 if suite == SIMBA and name.endswith("Fraction") else 0
+        tolerance = 5e-3 if is_inferred else 1e-3
+        assert_allclose(gas[name], expected[name], tolerance, floor, err_msg=name)
 
 
 @pytest.mark.parametrize("suite", OTHER_SUITES)
@@ -196,7 +199,8 @@ def test_the_same_gas_has_the_same_spectra_and_maps(select, suite):
     maps, expected_maps = (each.maps(fields, axis="z").compute() for each in (box, expected))
     for name in fields:
         floor = 1e-5 * float(expected_maps[name].max())
-        assert_allclose(maps[name], expected_maps[name], 2e-3, floor, err_msg=name)
+        tolerance = 1e-2 if (suite, name) == (SIMBA, "MgFe") else 2e-3  # for its floor on metals
+        assert_allclose(maps[name], expected_maps[name], tolerance, floor, err_msg=name)
 
 
 @pytest.mark.parametrize("suite", SUITES)
@@ -242,9 +246,9 @@ def test_halos_have_their_own_particles(release, select, suite, volume, run):
     found = np.zeros(len(masses))
     for kind in np.flatnonzero(lengths[:, [0, 1, 2, 4, 5]].any(axis=0)):
         species = ["gas", "dm", "PartType2", "PartType4", "bh"][kind]
-        particles = box.particles(species, ["Masses", "halo"]).compute()
-        members = particles.where(particles.halo >= 0, drop=True)
-        found += np.bincount(members.halo.astype(int), members.Masses, len(masses))
+        particles = box.particles(species, ["Masses", "GroupID"]).compute()
+        members = particles.where(particles.GroupID >= 0, drop=True)
+        found += np.bincount(members.GroupID.astype(int), members.Masses, len(masses))
     assert_allclose(found, 1e10 * masses.astype(float), 1e-3)
 
 
