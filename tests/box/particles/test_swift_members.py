@@ -78,27 +78,29 @@ def write_swift_run(root, snapshot_path, catalog, **header):
 
 
 @pytest.fixture(scope="module")
-def lake(snapshot_path, gadget, tmp_path_factory):
-    """Return a lake of the SWIFT run, its Gadget twin, and the same particles as a Gadget run."""
+def boxes(snapshot_path, gadget, tmp_path_factory):
+    """Return the SWIFT box, which has a Gadget twin, and the same particles as a Gadget box."""
     root = tmp_path_factory.mktemp("swift") / "source"
     write_swift_run(root, snapshot_path, spherical_catalog(gadget))
     for suite, data in (("Astrid", gadget), (f"{SWIFT}_DM", {"PartType1": gadget["PartType1"]})):
         write_snapshot(run_folder(root, suite=suite), data, **OUTPUT)
         folder = product_folder(root, "FOF_Subfind", suite=suite)
         write_catalog(folder, spherical_catalog(data), **OUTPUT)
-    return ingest_and_open(root, root.parent / "lake")
+    lake = root.parent / "lake"
+    cl.ingest(root, lake, progress=False)
+    return {suite: cl.open_lake(lake, suite=suite).box() for suite in (SWIFT, "Astrid")}
 
 
 @pytest.mark.parametrize("species", SPECIES)
-def test_members_are_those_that_the_catalog_lists(lake, gadget, species):
+def test_members_are_those_that_the_catalog_lists(boxes, gadget, species):
     positions = gadget[f"PartType{SPECIES[species]}"]["Coordinates"]
-    for halo, found in lake.sel(suite=SWIFT).box().cutouts(species, [], halo=[0, 1]):
+    for halo, found in boxes[SWIFT].cutouts(species, [], halo=[0, 1]):
         assert sorted(found.source_row.values) == rows_within(positions, halo).tolist()
 
 
 @pytest.mark.parametrize("units", SCALES)
-def test_centres_and_radii_are_converted_to_the_particles_units(lake, gadget, units):
-    box, positions = lake.sel(suite=SWIFT).box(), gadget["PartType0"]["Coordinates"]
+def test_centres_and_radii_are_converted_to_the_particles_units(boxes, gadget, units):
+    box, positions = boxes[SWIFT], gadget["PartType0"]["Coordinates"]
     rows, scale = rows_within(positions, 0, 0.8), SCALES[units]
     for radius in ("0.8 * Group_R_Crit200", 0.8 * float(RADII[0]) * scale):
         found = box.particles(
@@ -112,8 +114,8 @@ def test_centres_and_radii_are_converted_to_the_particles_units(lake, gadget, un
 
 
 @pytest.mark.parametrize("units", ["comoving", "physical"])
-def test_profiles_and_sums_equal_those_of_the_same_particles_from_gadget(lake, gadget, units):
-    swift, same = (lake.sel(suite=suite).box() for suite in (SWIFT, "Astrid"))
+def test_profiles_and_sums_equal_those_of_the_same_particles_from_gadget(boxes, gadget, units):
+    swift, same = boxes.values()
     gas = gadget["PartType0"]
     masses = [gas["Masses"][rows_within(gas["Coordinates"], halo)].sum() for halo in (0, 1)]
     to_units = 1e10 if units == "comoving" else 1e10 / H
@@ -126,8 +128,8 @@ def test_profiles_and_sums_equal_those_of_the_same_particles_from_gadget(lake, g
 
 
 @pytest.mark.parametrize("twin", [False, True])
-def test_stamps_equal_those_of_the_same_particles_from_gadget(lake, twin):
-    swift, same = (lake.sel(suite=suite).box() for suite in (SWIFT, "Astrid"))
+def test_stamps_equal_those_of_the_same_particles_from_gadget(boxes, twin):
+    swift, same = boxes.values()
     options = {"width": "2 * Group_R_Crit200", "pixels": 8}
     found = cl.stats.stamps(swift, "Mcdm", twin=twin, **options)
     expected = cl.stats.stamps(same, "Mcdm", **options).Mcdm
@@ -136,17 +138,17 @@ def test_stamps_equal_those_of_the_same_particles_from_gadget(lake, twin):
         np.testing.assert_allclose(stamp, expected, rtol=1e-4)
 
 
-def test_a_subhalos_temperature_is_that_of_its_gas(lake, gadget, snapshot_path):
+def test_a_subhalos_temperature_is_that_of_its_gas(boxes, gadget, snapshot_path):
     with h5py.File(snapshot_path) as file:
         kelvin, gas = file["PartType0/Temperatures"][:], gadget["PartType0"]
     inside = [rows_within(gas["Coordinates"], halo, 0.8) for halo in (0, 1)]
     expected = [np.average(kelvin[rows], weights=gas["Masses"][rows]) for rows in inside]
-    table = cl.stats.subhalo_temperatures(lake.sel(suite=SWIFT).box())
+    table = cl.stats.subhalo_temperatures(boxes[SWIFT])
     np.testing.assert_allclose(table.Temperature, expected, rtol=1e-5)
 
 
-def test_halos_match_those_of_the_gadget_twin(lake):
-    table = cl.stats.match_halos(lake.sel(suite=SWIFT).box())
+def test_halos_match_those_of_the_gadget_twin(boxes):
+    table = cl.stats.match_halos(boxes[SWIFT])
     assert (table.twin_id.values.tolist(), table.fraction.values.tolist()) == ([0, 1], [1, 1])
 
 
