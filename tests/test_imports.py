@@ -35,7 +35,7 @@ def commands(*lines):
 
 
 def test_commands_that_read_no_chunks_need_little_but_numpy(root):
-    lines = "status lake --set CV --z 1", "gc lake --grace 0", "drop lake --dry-run"
+    lines = "status lake --set CV --snapshot 61", "gc lake --grace 0", "drop lake --dry-run"
     modules = imported_by(root, commands(*lines))
     assert "numpy" in modules
     assert not modules & (LABELS | COMPILERS | RARE | {"dask", "h5py", "scipy"})
@@ -54,7 +54,7 @@ def test_a_command_on_threads_does_without_the_cluster_library(root):
 
 
 def test_looking_at_a_lake_needs_no_compiler(root):
-    code = "import camels_lake as cl; lake = cl.open_lake('lake').sel(z=1); print(lake, lake.box())"
+    code = "import camels_lake as cl; a = cl.open_lake('lake').sel(snapshot=61); print(a, a.box())"
     modules = imported_by(root, code)
     assert "camels_lake.query.lake" in modules
     assert not modules & (COMPILERS | RARE | {"dask", "h5py"})

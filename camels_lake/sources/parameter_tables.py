@@ -46,8 +46,11 @@ _COLUMN_ALIASES = {
     **dict.fromkeys(["name", "sim_name", "sim", "simulation", "run"], _NAME_COLUMN),
     "seed": "seed",
 }
+_ZOOM_COLUMNS = {
+    name.lower(): name for name in (RELEASE.paired_set.mass_column, RELEASE.paired_set.base_column)
+}
 # What spreadsheets, pandas and people call a first column that numbers the rows.
-_NUMBER_HEADINGS = {"", "index", "id", "row", "n", "no", "no.", "nr", "number"}
+_NUMBER_HEADINGS = {"index", "id", "row", "n", "no", "no.", "nr", "number"}
 _PANDAS_HEADING = re.compile(r"Unnamed: \d+")  # what pandas makes of an empty heading
 # Parameters become coordinates and names in `where=`, so they must not take these names.
 _RESERVED_NAMES = {"set", "snapshot", "redshift", "z", "a", "id", "row", "k", "modes", "species"}
@@ -59,6 +62,7 @@ class _Heading(NamedTuple):
     columns: list[str]  # An unnamed column is "".
     separator: str | None
     location: str
+    is_open: bool = False  # whether it ends in a separator, so that more columns may follow
 
     def split(self, line: str) -> list[str]:
         """Split a line of values into cells, with this heading's separator.
@@ -78,16 +82,19 @@ class _Heading(NamedTuple):
     def readings(self, line: str) -> list["_Heading"]:
         """Return the ways to read a line under this heading that give it a run, the best last.
 
-        If the line starts with a whole number, that may be a row's number, with or without a
-        heading of its own. In a table without names, it is the number of the run.
+        A whole number in an unnamed column, or in a first column that lacks a heading or has one
+        such as "index", is the row's number. In a table without names, it is that of the run.
         """
-        has_names, (first, *others) = _NAME_COLUMN in self.columns, self.columns
+        cells, has_names = self.split(line), _NAME_COLUMN in self.columns
+        numbers = "" if has_names else _NUMBER_COLUMN
         readings = [self.columns] if has_names else []
-        if "".join(self.split(line)[:1]).isdecimal():
-            numbers = "" if has_names else _NUMBER_COLUMN
+        if "".join(cells[:1]).isdecimal() and not self.is_open:
             readings.insert(0, [numbers, *self.columns])
-            if first.lower() in _NUMBER_HEADINGS and (not has_names or first in _RESERVED_NAMES):
-                readings.append([numbers, *others])
+        columns = [*self.columns, ""] if self.is_open else self.columns
+        for index, (name, cell) in reversed(list(enumerate(zip(columns, cells, strict=False)))):
+            counts_rows = not name or (index == 0 and name.lower() in _NUMBER_HEADINGS)
+            if counts_rows and cell.isdecimal() and (not has_names or name in _RESERVED_NAMES):
+                readings.append([*columns[:index], numbers, *self.columns[index + 1 :]])
         return [self._replace(columns=columns) for columns in readings]
 
     @property
@@ -259,7 +266,10 @@ def _parse_heading(line: str, location: str) -> _Heading:
         """Return the heading that this separator gives."""
         cells = _split_cells(line.rstrip(" \t,;"), separator)
         columns = [_COLUMN_ALIASES.get(cell.lower(), canonical_name(cell)) for cell in cells]
-        return _Heading(columns, separator, location)
+        if _ZOOM_COLUMNS.keys() <= set(map(str.lower, columns)):
+            columns = [_ZOOM_COLUMNS.get(name.lower(), name) for name in columns]
+        is_open = separator is not None and line.rstrip(" ").endswith(separator)
+        return _Heading(columns, separator, location, is_open)
 
     separators: list[str | None] = []
     if punctuation := detect_separator(line):
@@ -313,8 +323,9 @@ def _check_last_number_complete(path: Path, text: list[str]) -> None:
     is_row = rows and "#" not in text[-1] and rows[-1] == split_tokens(text[-1])
     if is_row and (ends_in_cut_number(rows) or _ends_in_cut_seed(rows, least)):
         raise UnfinishedError(
-            f"{path} has no line end after its last number, {rows[-1][-1]}, which is shorter than "
-            "those above lead to expect. Download it again or, if it is complete, end the line."
+            f"{path} has no line end after its last number, {rows[-1][-1]}, which may be "
+            "incomplete, judging by those above. Download it again or, if it is complete, end the "
+            "line."
         )
 
 

@@ -55,19 +55,19 @@ def files(folder):
     ("name", "options"), [("pk.nc", {}), ("pk.zarr", {"engine": "zarr", "consolidated": False})]
 )
 def test_netcdf_and_zarr_hold_what_python_gives(spectra, lake, name, options):
-    done = spectra(f"--z 1 --species gas,stars --mesh 12 --no-wind -o {name}")
+    done = spectra(f"--snapshot 61 --species gas,stars --mesh 12 --no-wind -o {name}")
     assert done.output == f"Saved spectra (CV: 1 of 27, LH: 2 of 1,000) to {name}.\n"
-    expected = lake.sel(z=1).power_spectrum(["gas", "stars"], 12, wind=False)
+    expected = lake.sel(snapshot=61).power_spectrum(["gas", "stars"], 12, wind=False)
     xr.testing.assert_identical(xr.load_dataarray(name, **options), expected.compute())
 
 
 def test_the_estimator_s_options_act_as_in_python(spectra, lake):
     spectra(
-        "--run LH_0 --z 1 --species gas --window tsc --interlaced --remove-shot-noise "
+        "--run LH_0 --snapshot 61 --species gas --window tsc --interlaced --remove-shot-noise "
         "--weight Pressure*Volume --cross gas --cross-weight Volume --redshift-space --multipoles"
     )
     flags = dict.fromkeys(["interlaced", "remove_shot_noise", "redshift_space", "multipoles"], True)
-    expected = lake.sel(run="LH_0", z=1).power_spectrum(
+    expected = lake.sel(run="LH_0", snapshot=61).power_spectrum(
         "gas", window="tsc", weight="Pressure*Volume", cross="gas", cross_weight="Volume", **flags
     )
     xr.testing.assert_identical(xr.load_dataarray("spectra.nc"), expected.compute())
@@ -77,9 +77,9 @@ def test_the_estimator_s_options_act_as_in_python(spectra, lake):
     ("words", "runs", "snapshots"),
     [
         ("--run LH_1 --snapshot 61", "LH_1", SNAPSHOT),
-        ("--run LH_1 --run CV_0 --z 1,", ["LH_1", "CV_0"], [SNAPSHOT]),
+        ("--run LH_1 --run CV_0 --snapshot 61,", ["LH_1", "CV_0"], [SNAPSHOT]),
         ("--run LH_0: --snapshot :70", ["LH_0", "LH_1"], [SNAPSHOT]),
-        ("--set CV,LH --parameter Omega0=0.35: --z 1", ["LH_1"], SNAPSHOT),
+        ("--set CV,LH --parameter Omega0=0.35: --snapshot 61", ["LH_1"], SNAPSHOT),
         ("--missing drop", ["CV_0"], [SNAPSHOT, 90]),
         ("--nbody --missing drop", ["CV_0"], [SNAPSHOT]),
     ],
@@ -92,7 +92,7 @@ def test_the_selection_words_act_as_in_sel(spectra, words, runs, snapshots):
 
 def test_text_goes_in_the_release_s_tree_without_gaps_or_absent_species(spectra, lake, tmp_path):
     spectra("--run CV_0,LH_0 --species matter,stars,bh --missing nan -o out")
-    spectra("--run CV_0 --z 1 --nbody --species dm -o out")
+    spectra("--run CV_0 --snapshot 61 --nbody --species dm -o out")
     assert files(tmp_path / "out/Pk") == [
         "IllustrisTNG/L25n256/CV/CV_0/Pk_m_z=0.00.txt",
         "IllustrisTNG/L25n256/CV/CV_0/Pk_m_z=1.00.txt",
@@ -101,7 +101,7 @@ def test_text_goes_in_the_release_s_tree_without_gaps_or_absent_species(spectra,
         "IllustrisTNG/L25n256/LH/LH_0/Pk_s_z=1.00.txt",
         "IllustrisTNG_DM/L25n256/CV/CV_0/Pk_c_z=1.00.txt",
     ]
-    expected = lake.sel(run="LH_0", z=1).power_spectrum("stars")
+    expected = lake.sel(run="LH_0", snapshot=61).power_spectrum("stars")
     saved = np.loadtxt("out/Pk/IllustrisTNG/L25n256/LH/LH_0/Pk_s_z=1.00.txt")
     np.testing.assert_array_equal(saved.T, [expected.k, expected])
 
@@ -131,14 +131,14 @@ def test_an_output_is_replaced_only_when_asked(spectra, tmp_path, name):
 def test_a_folder_of_other_things_is_never_replaced(spectra, tmp_path):
     (tmp_path / "mine.zarr").mkdir()
     (tmp_path / "mine.zarr" / "thesis.tex").touch()
-    assert "is not replaced" in spectra("--z 1 -o mine.zarr --overwrite").output
+    assert "is not replaced" in spectra("--snapshot 61 -o mine.zarr --overwrite").output
     assert files(tmp_path) == ["mine.zarr/thesis.tex"]
 
 
 def test_the_cache_can_be_moved_or_switched_off(spectra, path, tmp_path):
     before = files(path)
-    spectra("--z 1 --mesh 10 --no-cache -o a.nc")
-    spectra("--z 1 --mesh 10 --cache mine -o b.nc")
+    spectra("--snapshot 61 --mesh 10 --no-cache -o a.nc")
+    spectra("--snapshot 61 --mesh 10 --cache mine -o b.nc")
     assert (files(path), len(files(tmp_path / "mine"))) == (before, 3)
 
 
@@ -154,16 +154,16 @@ def test_the_cache_can_be_moved_or_switched_off(spectra, path, tmp_path):
         ("--parameter Omega0", "NAME=RANGE"),
         ("--parameter self=1", "Unknown selection word"),
         ("--parameter Omega0=5:6", "from 0.2 to 0.4"),
-        ("--z 1 --species baryons", "matter, gas, dm"),
-        ("--z 1 --mesh 0", "whole number from 2"),
-        ("--z 1 -o all.txt", "3 spectra do not fit"),
-        ("--z 1 --multipoles -o text", "no room for ell"),
-        ("--z 1 --cross gas -o text", "would pass for"),
-        ("--z 1 --weight Speed -o text", "would pass for"),
-        ("--z 1 --redshift-space -o text", "would pass for"),
-        ("--z 1 -o pk.csv", "not .csv"),
-        ("--z 1 --run CV_0 --species bh -o pk.txt", "no such particles"),
-        (f"--z 1 -o {'x' * 300}.nc", "Cannot write"),
+        ("--snapshot 61 --species baryons", "matter, gas, dm"),
+        ("--snapshot 61 --mesh 0", "whole number from 2"),
+        ("--snapshot 61 -o all.txt", "3 spectra do not fit"),
+        ("--snapshot 61 --multipoles -o text", "no room for ell"),
+        ("--snapshot 61 --cross gas -o text", "would pass for"),
+        ("--snapshot 61 --weight Speed -o text", "would pass for"),
+        ("--snapshot 61 --redshift-space -o text", "would pass for"),
+        ("--snapshot 61 -o pk.csv", "not .csv"),
+        ("--snapshot 61 --run CV_0 --species bh -o pk.txt", "no such particles"),
+        (f"--snapshot 61 -o {'x' * 300}.nc", "Cannot write"),
     ],
 )
 def test_a_mistake_gives_one_message_and_no_file(spectra, tmp_path, words, message):
@@ -174,7 +174,7 @@ def test_a_mistake_gives_one_message_and_no_file(spectra, tmp_path, words, messa
 
 
 def test_a_spectrum_of_halos_saves_as_one_text_file_but_has_no_name_in_the_release(lake, tmp_path):
-    power = lake.sel(run="CV_0", z=1).power_spectrum("dm", 8).assign_attrs(species="halos")
+    power = lake.sel(run="CV_0", snapshot=61).power_spectrum("dm", 8).assign_attrs(species="halos")
     power = power.drop_vars("species", errors="ignore")
     save_spectra(power, tmp_path / "pk.txt")
     np.testing.assert_allclose(np.loadtxt(tmp_path / "pk.txt")[:, 1], power)

@@ -69,12 +69,12 @@ def labels_by_run(folder, name="LH_IllustrisTNG"):
 @pytest.mark.parametrize("chunk_bytes", [1, 1 << 20])
 def test_maps_and_labels_are_in_cmd_s_order(lake, out, monkeypatch, chunk_bytes):
     monkeypatch.setattr(chunks, "_CHUNK_BYTES", chunk_bytes)
-    cl.export_cmd(lake.sel(run=["LH_10", "LH_0", "LH_2"], z=1), out, "T", **SMALL)
+    cl.export_cmd(lake.sel(run=["LH_10", "LH_0", "LH_2"], snapshot=61), out, "T", **SMALL)
     saved = np.load(out / "Maps_T_IllustrisTNG_LH_z=1.00.npy")
     assert (saved.shape, saved.dtype) == ((18, 4, 4), np.float32)
     assert list(labels_by_run(out).items()) == list(LABELS.items())[:3]
     for sim, run in enumerate(labels_by_run(out)):
-        maps = cl.stats.maps(lake.sel(run=run, z=1).box(), "T", **SMALL)["T"]
+        maps = cl.stats.maps(lake.sel(run=run, snapshot=61).box(), "T", **SMALL)["T"]
         for axis, slab in itertools.product(range(3), range(2)):
             expected = maps.sel(axis="xyz"[axis], slab=slab)
             np.testing.assert_array_equal(saved[sim * 6 + axis * 2 + slab], expected)
@@ -88,21 +88,23 @@ def test_sets_redshifts_and_fields_come_from_one_read_of_each_box(lake, out, mon
         return compute(bound, box)
 
     monkeypatch.setattr(BoundStatistic, "compute", recording_compute)
-    paths = cl.export_cmd(lake.sel(run=["LH_0", "CV_0"], z=[0, 1]), out, ["Mgas", "T"], **SMALL)
+    paths = cl.export_cmd(
+        lake.sel(run=["LH_0", "CV_0"], snapshot=[90, 61]), out, ["Mgas", "T"], **SMALL
+    )
     assert len(read) == 4
     assert sorted(paths) == sorted(out.iterdir())
     assert {path.name for path in out.glob("*.npy")} == {
         f"Maps_{field}_IllustrisTNG_{name}_z={z}.npy"
         for field, name, z in itertools.product(["Mgas", "T"], ["LH", "CV"], ["0.00", "1.00"])
     }
-    expected = lake.sel(run="LH_0", z=1).maps("Mgas", **SMALL).Mgas.values.reshape(6, 4, 4)
+    expected = lake.sel(run="LH_0", snapshot=61).maps("Mgas", **SMALL).Mgas.values.reshape(6, 4, 4)
     np.testing.assert_array_equal(np.load(out / "Maps_Mgas_IllustrisTNG_LH_z=1.00.npy"), expected)
 
 
 def test_grids_and_twins_have_cmd_s_names(lake, out, monkeypatch):
     monkeypatch.setattr(chunks, "_CHUNK_BYTES", 3 * 4 * 4 * 4)
     one = lake.sel(set="CV")
-    cl.export_cmd(one.sel(z=1).nbody, out, **SMALL)
+    cl.export_cmd(one.sel(snapshot=61).nbody, out, **SMALL)
     cl.export_cmd(one, out, "Mtot", grids=True, pixels=4, kernel="cic")
     assert sorted(path.name for path in out.iterdir() if path.suffix != ".json") == [
         *(f"Grids_Mtot_IllustrisTNG_CV_4_z={z}.npy" for z in ("0.0", "0.02", "1.0")),
@@ -110,7 +112,7 @@ def test_grids_and_twins_have_cmd_s_names(lake, out, monkeypatch):
         "params_CV_IllustrisTNG.txt",
         "params_CV_Nbody_IllustrisTNG.txt",
     ]
-    expected = one.sel(z=1).grids("Mtot", 4, "cic").Mtot
+    expected = one.sel(snapshot=61).grids("Mtot", 4, "cic").Mtot
     np.testing.assert_array_equal(np.load(out / "Grids_Mtot_IllustrisTNG_CV_4_z=1.0.npy"), expected)
 
 
@@ -139,7 +141,7 @@ def test_a_dropped_run_is_left_out_of_every_file(lake, out):
 
 
 def test_files_are_added_freely_and_replaced_only_when_asked(lake, out):
-    early = lake.sel(set="LH", z=1)
+    early = lake.sel(set="LH", snapshot=61)
     cl.export_cmd(early, out, "Mgas", **SMALL)
     cl.export_cmd(early, out, "T", **SMALL)
     before = file_contents(out)
@@ -151,7 +153,7 @@ def test_files_are_added_freely_and_replaced_only_when_asked(lake, out):
 
 
 def test_new_labels_never_mislabel_the_arrays_that_stay(lake, out):
-    cl.export_cmd(lake.sel(set="LH", z=1), out, "Mgas", **SMALL)
+    cl.export_cmd(lake.sel(set="LH", snapshot=61), out, "Mgas", **SMALL)
     before = file_contents(out)
     with pytest.raises(cl.UsageError, match=r"mislabel Maps_Mgas_IllustrisTNG_LH_z=1\.00"):
         cl.export_cmd(lake.sel(set="LH", z=0), out, "T", missing="drop", overwrite=True, **SMALL)
@@ -165,7 +167,9 @@ def test_a_damaged_box_leaves_nothing(path, tmp_path, out):
     for shard in shards:
         shard.unlink()
     with pytest.raises(cl.DamagedLakeError):
-        cl.export_cmd(cl.open_lake(tmp_path / "lake").sel(set="LH", z=1), out, "Mgas", **SMALL)
+        cl.export_cmd(
+            cl.open_lake(tmp_path / "lake").sel(set="LH", snapshot=61), out, "Mgas", **SMALL
+        )
     assert not out.exists()
 
 
@@ -173,7 +177,7 @@ def test_an_export_too_large_for_the_disk_is_refused(lake, out, monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=100)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(cl.ResourceError, match="384 B"):
-        cl.export_cmd(lake.sel(run="CV_0", z=1), out, "Mgas", **SMALL)
+        cl.export_cmd(lake.sel(run="CV_0", snapshot=61), out, "Mgas", **SMALL)
 
 
 def test_an_export_of_fewer_axes_is_refused(lake, out):
@@ -184,8 +188,8 @@ def test_an_export_of_fewer_axes_is_refused(lake, out):
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
-        ("--set LH --z 1 --fields Mgas", 0, "The rows are LH_0, LH_2, LH_10"),
-        ("--set CV --z 1 --nbody --grids", 0, "Saved 3 files"),
+        ("--set LH --snapshot 61 --fields Mgas", 0, "The rows are LH_0, LH_2, LH_10"),
+        ("--set CV --snapshot 61 --nbody --grids", 0, "Saved 3 files"),
         ("--set LH --fields Mgas", 1, "LH_2 snapshot 90"),
         ("--set EX --fields Mgas", 1, "labels of EX_0"),
         ("--set CV", 1, "HI needs"),

@@ -65,7 +65,7 @@ class SourceAndLake:
 
     def open(self, run="CV_0", **options):
         """Open the lake, and select one run at z = 1."""
-        return cl.open_lake(self.lake, **options).sel(run=run, z=1)
+        return cl.open_lake(self.lake, **options).sel(run=run, snapshot=61)
 
     def mass(self, run="CV_0"):
         """Return a run's gas mass, read from the lake's particles."""

@@ -237,7 +237,7 @@ def test_other_volumes_keep_their_numbers_and_refuse_a_distant_redshift(mixed):
         ({"Omega": 0.3}, "Did you mean 'Omega0'"),
         ({"self": 0.3}, "Unknown selection word"),
         ({"Omega0": slice(0.6, 0.7)}, "from 0.12 to 0.45"),
-        ({"n_s": slice(0, 1)}, "not known"),
+        ({"IMFslope": slice(-3, 0)}, "not known"),
         ({"Omega0": "high"}, "takes a number"),
     ],
 )
@@ -274,7 +274,7 @@ def test_only_cosmological_variations_have_their_own_twin_which_is_computed_once
 
 
 def test_extreme_runs_share_one_twin(mixed):
-    lake = cl.open_lake(mixed, suite=TNG, volume="L25n256").sel(z=1)
+    lake = cl.open_lake(mixed, suite=TNG, volume="L25n256").sel(snapshot=61)
     assert lake.nbody.index.n_dm.values.tolist() == [7, 7, 7]
     assert lake.apply(lambda box: dm_count(box.nbody)).values.tolist() == [7, 7, 7]
 

@@ -58,7 +58,7 @@ def test_sources_lakes_and_jobs_may_have_any_name(name, tmp_path, monkeypatch):
         result = CliRunner().invoke(main, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
     assert len(cl.run_job(f"{name}/job.toml", log=None).skipped) >= 2
-    box = cl.open_lake(lake).sel(run="CV_0", z=1)
+    box = cl.open_lake(lake).sel(run="CV_0", snapshot=61)
     dm = box.particles("dm", "Coordinates", units="code").load()
     np.testing.assert_array_equal(dm.Coordinates, DM["PartType1"]["Coordinates"][dm.source_row])
     np.testing.assert_array_equal(masses(box), MASSES)

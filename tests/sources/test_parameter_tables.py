@@ -147,6 +147,9 @@ def test_runs_sort_naturally():
         "seed,sigma8,Name,Omega0\n1,0.8,CV_0,0.3\n2,0.9,CV_1,0.25\n",
         "Name,remark,Omega0,sigma8,seed\nCV_0,like_CV_1; ok,0.3,0.8,1\nCV_1,,0.25,0.9,2\n",
         ",Name,Omega0,sigma8,seed\n0,CV_0,0.3,0.8,1\n1,CV_1,0.25,0.9,2\n",
+        "Unnamed: 0,Name,Omega0,sigma8,seed\n0,CV_0,0.3,0.8,1\n1,CV_1,0.25,0.9,2",
+        "row,Name,Omega0,sigma8,seed\n1,CV_0,0.3,0.8,1\n2,CV_1,0.25,0.9,2",
+        '"Name" "Omega0" "sigma8" "seed"\n"1" "CV_0" 0.3 0.8 1\n"2" "CV_1" 0.25 0.9 2\n',
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(read, text):
@@ -177,6 +180,10 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text):
             "no column is called Name",
         ),
         ("LH_0 0.3 0.8 1 1 1 1 5\n", "8 columns and no heading"),
+        (",Omega0,sigma8\n1,0.3,0.8\n2,0.2,0.9\n", "numbers its rows from 1"),
+        (",Omega0,sigma8\n0,0.3\n1,0.2,0.9\n", "line 2: 2 columns"),
+        ("#Name Omega0 sigma8\nCV_0 0.30000 0.80000\nCV_1 0.25000 0.9", "may be incomplete"),
+        ("#Name h seed\nCV_0 1 381\nCV_1 1 382\nCV_2 1 383\nCV_3 1 38", "may be incomplete"),
     ],
 )
 def test_a_doubtful_table_is_refused_with_its_line(read, text, cause):
@@ -259,3 +266,54 @@ def test_the_baryons_in_a_twins_header_contradict_nothing(release_root, lake_roo
     write_parameter_table(release_root, {"CV_0": {"Omega0": 0.3, "OmegaBaryon": 0.06}})
     cl.ingest(release_root, lake_root)
     assert labels(lake_root)["OmegaBaryon"] == 0.06
+
+
+@pytest.mark.parametrize(
+    ("name", "suite"),
+    [
+        ("SwiftEAGLE_L25n256_CV", "Swift-EAGLE"),
+        ("Swift-EAGLE_L25n256_CV", "Swift-EAGLE"),
+        ("SwiftEAGLE_CV", "Swift-EAGLE"),
+        ("EAGLE", "Swift-EAGLE"),
+        ("SIMBA_L25n256_CV", "SIMBA"),
+    ],
+)
+def test_a_named_table_labels_its_suite_under_any_spelling(
+    release_root, lake_root, tmp_path, name, suite
+):
+    for each in ("Swift-EAGLE", "SIMBA"):
+        write_snapshot(run_folder(release_root, suite=each), DM)
+    (table := tmp_path / f"CosmoAstroSeed_{name}.txt").write_text(PLAIN)
+    cl.ingest(release_root, lake_root, parameters=table)
+    for each in ("Swift-EAGLE", "SIMBA"):
+        assert (labels(lake_root, suite=each)["sigma8"] == 0.8) == (each == suite)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",Omega0,sigma8,seed\n1,0.25,0.9,2\n0,0.3,0.8,1",
+        "Unnamed: 0,Omega0,sigma8,seed,\n0,0.3,0.8,1,\n1,0.25,0.9,2,\n",
+        "seed,sigma8,Omega0,\n1,0.8,0.3,0\n2,0.9,0.25,1\n",
+        "run;Omega0;sigma8;seed\n0;0.3;0.8;1\n1;0.25;0.9;2\n",
+        "   Omega0  sigma8  seed\n0    0.30     0.8     1\n1    0.25     0.9     2",
+    ],
+)
+def test_row_numbers_stand_for_the_runs_of_a_table_without_names(read, text):
+    assert {run: find_parameter_row(read(text), run) for run in ROWS} == ROWS
+
+
+def test_a_numbered_table_must_show_which_set_it_is_of(release_root, lake_root, tmp_path):
+    for run in ("CV_0", "LH_0"):
+        write_snapshot(run_folder(release_root, run), DM)
+    (table := tmp_path / "mine.csv").write_text(",Omega0,sigma8\n0,0.3,0.71\n")
+    with pytest.raises(cl.SourceError, match="whether they are of CV, LH"):
+        cl.ingest(release_root, lake_root, parameters=table)
+    cl.ingest(release_root, lake_root, parameters=table.rename(tmp_path / "mine_LH.csv"))
+    np.testing.assert_array_equal(cl.open_lake(lake_root).index.sigma8, [np.nan, 0.71])
+
+
+@pytest.mark.parametrize("rows", ["CV_0 0.3 7", "CV_0 0.3 3999666\nCV_1 0.3 4"])
+def test_an_edited_table_of_the_releases_name_needs_no_last_line_end(tmp_path, rows):
+    (path := tmp_path / "CosmoAstroSeed_SIMBA_L25n256_CV.txt").write_text(f"#Name h seed\n{rows}")
+    assert list(read_parameter_table(path, "SIMBA").values())[-1]["seed"] == int(rows[-1])

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 import camels_lake as cl
 from camels_lake.cli import main
+from camels_lake.kernels.spectra.modes import mode_bins
 from tests.helpers.handmade_halos import product_folder
 
 TNG = "IllustrisTNG"
@@ -333,8 +334,11 @@ def test_logs_alone_with_a_restart_and_a_cut_line(release_root, lake_root):
     assert logs.sfr.values.tolist() == [10, 11, 14, 15, 16, 17, 10, 11]
     assert (logs.z[-1], logs.cumulative_mass[-1]) == (1, 0.5e10)
     assert lake.apply(cl.Box.sfr_log, needs="sfr", repeats=True).sizes["row"] == 10
+    physical = lake.apply(cl.Box.sfr_log, needs="sfr", units="physical")  # CV fixes h.
+    assert physical.cumulative_mass[-1] == pytest.approx(0.5e10 / 0.6711)
+    write_file(product_folder(release_root, "Sims", "SB28_0") / "sfr.txt", windows)
     with pytest.raises(cl.MissingDataError, match="Physical masses need h"):
-        lake.apply(cl.Box.sfr_log, needs="sfr", units="physical")
+        ingest(release_root, lake_root).apply(cl.Box.sfr_log, needs="sfr", units="physical")
 
 
 def test_a_broken_line_in_a_log_is_named(release_root, lake_root):
@@ -342,3 +346,22 @@ def test_a_broken_line_in_a_log_is_named(release_root, lake_root):
     write_file(product_folder(release_root, "Sims") / "sfr.txt", text)
     with pytest.raises(cl.IngestError, match="line 2: expected 6 numbers"):
         ingest(release_root, lake_root)
+
+
+@pytest.mark.parametrize("k_is_nan", [False, True])
+def test_initial_conditions_and_absent_species_fail_nothing(release_root, lake_root, k_is_nan):
+    k = 2 * np.pi / 25 * mode_bins(6).mean_n
+    folder = product_folder(release_root, "Pk", "LH_0")
+    folder.mkdir(parents=True)
+    absent = np.column_stack([k * np.nan if k_is_nan else k, k * np.nan])
+    for name in ("m_z=127.00", "m_z=6.00"):
+        np.savetxt(folder / f"Pk_{name}.txt", np.column_stack([k, 5 / k]))
+    for name in ("bh_z=6.00", "bh_z=5.00"):  # the second is alone at its redshift
+        np.savetxt(folder / f"Pk_{name}.txt", absent)
+    lake = ingest(release_root, lake_root)
+    assert lake.index.snapshot.values.tolist() == [14, 18]
+    np.testing.assert_array_equal(lake.sel(z=6).power_spectrum(published=True), [5 / k])
+    black_holes = lake.power_spectrum("bh", published=True)
+    assert black_holes.isnull().all()
+    np.testing.assert_allclose(black_holes.k, k)
+    assert not cl.verify(lake_root, release_root, progress=False).failed

@@ -1,13 +1,12 @@
 """`Selection`: the runs and snapshots of one suite and volume that a `Lake` stands for."""
 
-import copy
 import numbers
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from camels_lake import limits
 from camels_lake.box.derived_fields import UserFields
 from camels_lake.errors import MissingDataError, UsageError, listing, short_repr, unknown_name
 from camels_lake.query.selections.box_grid import NO_RUN, BoxGrid
+from camels_lake.query.selections.output_choices import OutputChoices, describe_nearest_stored
 from camels_lake.results.capture.captured import captured_fields
 from camels_lake.schema.choices import (
     NameChoice,
@@ -63,15 +63,6 @@ def suites_and_volumes(
     return sorted(pairs - twins)
 
 
-class _OutputChoices(NamedTuple):
-    """The choices of outputs from the first named redshift on, which depend on the sets."""
-
-    before: tuple[int, ...] | None  # the snapshots that had been chosen until then
-    selectors: tuple[Selector, ...]
-    # Whether they fail for these sets together, although a later `sel` may leave one that they fit.
-    fail: bool = False
-
-
 @dataclass(frozen=True)
 class Selection:
     """Every combination of some runs and some snapshots, within one suite and volume of a lake.
@@ -93,7 +84,7 @@ class Selection:
     # The user's derived fields, once a query has copied them.
     user_fields: UserFields | None = None
     # What gave `chosen_snapshots`, if they have to be chosen again when fewer sets are selected.
-    output_choices: _OutputChoices | None = None
+    output_choices: OutputChoices | None = None
 
     @classmethod
     def everything(cls, log: CommitLog, suite: str | None, volume: str | None) -> "Selection":
@@ -152,8 +143,8 @@ class Selection:
         return frozenset(run.set for run in self.runs)
 
     @cached_property
-    def times(self) -> dict[int, float]:
-        """The scale factor of each selected snapshot that some run has, by snapshot number."""
+    def _stored_times(self) -> dict[int, float]:
+        """The scale factor of every snapshot that some run has, in the order of their numbers."""
         times: dict[int, float] = {}
         for product in reversed(
             PER_OUTPUT_PRODUCTS
@@ -165,16 +156,19 @@ class Selection:
                 numbers, a = (np.concatenate([r[name] for r in rows]) for name in ("snapshot", "a"))
                 distinct, first = np.unique(numbers, return_index=True)
                 times |= zip(distinct.tolist(), a[first].tolist(), strict=True)
+        return dict(sorted(times.items()))
+
+    @cached_property
+    def times(self) -> dict[int, float]:
+        """The scale factor of each selected snapshot that some run has, by snapshot number."""
         chosen = self.chosen_snapshots
-        return {
-            number: a for number, a in sorted(times.items()) if chosen is None or number in chosen
-        }
+        return {n: a for n, a in self._stored_times.items() if chosen is None or n in chosen}
 
     @property
     def snapshots(self) -> tuple[int, ...]:
         """The selected snapshot numbers: those chosen, or else all that any of the runs has."""
         if self.output_choices and self.output_choices.fail:
-            self._apply_choices(self.output_choices)  # raises the error that was put off
+            self._snapshots_of(self.output_choices)  # raises the error that was put off
         return tuple(self.times) if self.chosen_snapshots is None else self.chosen_snapshots
 
     @cached_property
@@ -287,8 +281,8 @@ class Selection:
         else:
             narrowed = narrowed.chosen_again(self)
         if narrowed.named_snapshots:  # a list may repeat itself, or name what does not exist
-            boxes = len(narrowed.runs) * len(narrowed.chosen_snapshots or ())
-            limits.BOXES.check("Runs times snapshots", max(1, boxes))
+            outputs = len(narrowed.chosen_snapshots or ())
+            limits.BOXES.check("Runs times snapshots", len(narrowed.runs) * max(1, outputs))
         return narrowed
 
     def varying(self, parameter: str) -> "Selection":
@@ -339,15 +333,15 @@ class Selection:
         A scalar choice removes the `snapshot` dimension. Raises `MissingDataError` if it chooses
         none, or one that an earlier choice left out.
         """
-        narrowed = replace(self, named_snapshots=self.named_snapshots or selector.names_outputs)
+        choices = (self.output_choices or OutputChoices(self.chosen_snapshots)).then(selector)
+        if self.output_choices or selector.names_redshifts:
+            narrowed = self._with_choices(choices)
+        else:  # The sets make no difference to these.
+            narrowed = self.at_snapshots(self._snapshots_of(choices))
+        narrowed = replace(narrowed, named_snapshots=self.named_snapshots or selector.names_outputs)
         if is_scalar(selector.snapshot) or is_scalar(selector.z):
-            narrowed = narrowed._without_dim("snapshot")
-        if not (self.output_choices or selector.names_redshifts):
-            return replace(narrowed, chosen_snapshots=self._match_outputs(selector))
-        before, selectors, _ = self.output_choices or _OutputChoices(self.chosen_snapshots, ())
-        # A copy, since the user's list may change before the choice is made again.
-        latest = Selector(snapshot=copy.copy(selector.snapshot), z=copy.copy(selector.z))
-        return narrowed._with_choices(_OutputChoices(before, (*selectors, latest)))
+            return narrowed._without_dim("snapshot")
+        return narrowed
 
     def chosen_again(self, wider: "Selection") -> "Selection":
         """Return the selection with `z=` matched anew, if it has fewer sets than `wider`."""
@@ -355,43 +349,30 @@ class Selection:
             return self
         return self._with_choices(self.output_choices)
 
-    def _with_choices(self, choices: _OutputChoices) -> "Selection":
+    def _with_choices(self, choices: OutputChoices) -> "Selection":
         """Return the selection at the snapshots that some choices give for its sets.
 
         If they fail, but would not for one of the sets alone, the error is put off until the
         snapshots are needed, so that the order of the calls of `sel` does not matter.
         """
         try:
-            return self._apply_choices(choices)
+            snapshots, fail = self._snapshots_of(choices), False
         except (MissingDataError, UsageError):
-            for name in self._sets if len(self._sets) > 1 else ():
-                one_set = replace(self, runs=tuple(run for run in self.runs if run.set == name))
-                with suppress(MissingDataError, UsageError):
-                    snapshots = one_set._apply_choices(choices).chosen_snapshots
-                    failing = choices._replace(fail=True)
-                    return replace(self, chosen_snapshots=snapshots, output_choices=failing)
-            raise
+            if len(self._sets) == 1 or not any(self._fit_set(choices, n) for n in self._sets):
+                raise
+            snapshots, fail = (), True
+        return replace(self, chosen_snapshots=snapshots, output_choices=choices._replace(fail=fail))
 
-    def _apply_choices(self, choices: _OutputChoices) -> "Selection":
-        """Return the selection at the snapshots that some choices give in turn, or raise."""
-        selection = replace(self, chosen_snapshots=choices.before, output_choices=None)
-        for selector in choices.selectors:
-            selection = selection.at_snapshots(selection._match_outputs(selector))
-        return replace(selection, output_choices=choices._replace(fail=False))
+    def _fit_set(self, choices: OutputChoices, name: str) -> bool:
+        """Return whether some choices of outputs can be made for the runs of one set alone."""
+        one_set = replace(self, runs=tuple(run for run in self.runs if run.set == name))
+        with suppress(MissingDataError, UsageError):
+            return bool(one_set._snapshots_of(choices))
+        return False
 
-    def _match_outputs(self, selector: Selector) -> tuple[int, ...]:
-        """Return the snapshots that a selector chooses, or raise as `_with_outputs` does."""
-        listed, before = self.listed_outputs, self.chosen_snapshots
-        # Listed outputs are named without looking at what the lake has.
-        times = {} if listed and selector.names_outputs else self.times
-        chosen = selector.match_outputs(listed, times)
-        if not chosen or (before is not None and not set(chosen) <= set(before)):
-            snapshot, z = selector.snapshot, selector.z
-            asked = f"snapshot={short_repr(snapshot)}" if z is None else f"z={short_repr(z)}"
-            raise MissingDataError(
-                f"{asked} is not among the selection's snapshots: {listing(self.snapshots, 16)}."
-            )
-        return tuple(chosen)
+    def _snapshots_of(self, choices: OutputChoices) -> tuple[int, ...]:
+        """Return the snapshots that some choices give for the selected runs, or raise."""
+        return choices.snapshots(self.listed_outputs, self._stored_times)
 
     def without_gaps(self) -> "Selection":
         """Return the selection less the snapshots that no run has, then less runs with gaps.
@@ -410,18 +391,10 @@ class Selection:
 
         If `z=` chose an output that none of the runs has, the nearest that they do have is named.
         """
-        listed, text = self.listed_outputs, self._list_gaps()
-        if not (listed and self.output_choices):
-            return text
-        stored = replace(self, chosen_snapshots=None, output_choices=None).times
-        if stored and (absent := [n for n in self.snapshots if n >= 0 and n not in stored]):
-            nearest = min(stored, key=lambda number: abs(number - absent[0]))
-            z = abs(1 / listed.scale_factors[absent[0]] - 1)
-            text += (
-                f" z= picks from the outputs of the selected sets, and snapshot {absent[0]} is at "
-                f"z = {z:.2f}. The nearest in the lake is snapshot={nearest}, at "
-                f"z = {abs(1 / stored[nearest] - 1):.2f}."
-            )
+        listed, stored, text = self.listed_outputs, self._stored_times, self._list_gaps()
+        absent = [number for number in self.snapshots if number not in (*stored, WHOLE_RUN)]
+        if listed and self.output_choices and stored and absent:
+            return f"{text} {describe_nearest_stored(absent[0], listed, stored)}"
         return text
 
     def _list_gaps(self) -> str:

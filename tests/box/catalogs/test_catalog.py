@@ -54,7 +54,7 @@ def lake(tmp_path_factory):
     )
     with mock.patch.object(packed_tables, "CHUNK_ROWS", 8):
         cl.ingest(root / "release", root / "lake")
-    return cl.open_lake(root / "lake", cache=False).sel(z=1)
+    return cl.open_lake(root / "lake", cache=False).sel(snapshot=61)
 
 
 def test_all_runs_are_one_table_in_natural_order(lake):
@@ -230,7 +230,7 @@ def test_each_kind_of_work_runs_over_the_outputs_that_have_its_products(release_
     assert lake.sel(z=slice(0, 2)).power_spectrum(mesh=4).snapshot.values.tolist() == [61]
     assert lake.apply(lambda box: box.count("dm")).values.tolist() == [[40]]
     assert lake.apply(lambda box: len(box.catalog("halos").row)).values.tolist() == [[4, 9]]
-    counts = lake.sel(z=[1, 0]).apply(lambda box: box.count("dm"), missing="nan")
+    counts = lake.sel(snapshot=[61, 90]).apply(lambda box: box.count("dm"), missing="nan")
     np.testing.assert_array_equal(counts, [[40, np.nan]])
     with pytest.raises(cl.MissingDataError, match="never ingested: CV_0 snapshot 90"):
         lake.sel(z=0).power_spectrum()

@@ -47,7 +47,7 @@ def lake(path, tmp_path):
 
 @pytest.fixture
 def one_snapshot(lake):
-    return lake.sel(z=1)
+    return lake.sel(snapshot=61)
 
 
 def gas_mass(box, times=1):
@@ -271,7 +271,7 @@ def test_a_declared_statistic_needs_no_trial_and_is_still_a_function(lake):
     np.testing.assert_array_equal(result.n, [[np.nan, 2], [np.nan, 0], [np.nan, 5]])
     assert not calls.all()
     np.testing.assert_array_equal(result, [[np.nan, 3]] * 3)
-    assert scaled(lake.sel(run="CV_0", z=1).box(), 4) == 2
+    assert scaled(lake.sel(run="CV_0", snapshot=61).box(), 4) == 2
 
 
 def test_a_statistic_that_could_never_fit_is_refused_before_it_runs(one_snapshot):
@@ -348,7 +348,7 @@ def summary(box):
 def holes(box):
     return box.particles("bh", "BH_Mass").rename(particle="row")
 
-lake = cl.open_lake(sys.argv[1], cache=sys.argv[2]).sel(z=1)
+lake = cl.open_lake(sys.argv[1], cache=sys.argv[2]).sel(snapshot=61)
 with cl.cluster(workers=1, threads=1, memory="1GB"):
     remote = lake.apply(summary, version=1).compute()
     print(remote["count"].values.tolist(), remote.image.values.mean())

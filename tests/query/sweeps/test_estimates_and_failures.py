@@ -77,8 +77,8 @@ def test_the_command_line_estimates_without_computing(root, tmp_path, command):
     arguments = [
         command,
         str(root / "lake"),
-        "--z",
-        "1",
+        "--snapshot",
+        "61",
         "--estimate",
         "-o",
         str(tmp_path / "out.nc"),

@@ -50,7 +50,7 @@ class SourceAndLake:
         cl.ingest(self.source, self.lake, progress=False, **options)
 
     def open(self, **options):
-        return cl.open_lake(self.lake, **options).sel(run="CV_0", z=1)
+        return cl.open_lake(self.lake, **options).sel(run="CV_0", snapshot=61)
 
     def value(self, function, version=1, *, cache=True, **options):
         """Reopen the lake, and return the computed value of a function for its box."""

@@ -213,7 +213,7 @@ def test_results_are_read_without_their_query(site):
         "gas_mass": cached_values(site.open(), gas_mass),
     }
     cl.drop_particles(site.lake)
-    found = {next(iter(each)): each for each in cl.kept_results(site.lake, run="CV_0", z=1)}
+    found = {next(iter(each)): each for each in cl.kept_results(site.lake, run="CV_0", snapshot=61)}
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         np.testing.assert_array_equal(found[name][name], values)
@@ -317,6 +317,6 @@ def test_a_web_server_gives_the_kept_results(site):
     cl.drop_particles(site.lake)
     with serve_folder(site.lake) as server:
         [result] = cl.kept_results(server.url)
-        served = cached_values(cl.open_lake(server.url).sel(run="CV_0", z=1))
+        served = cached_values(cl.open_lake(server.url).sel(run="CV_0", snapshot=61))
         assert cl.verify(server.url, progress=False).notes == ["1 kept results are whole."]
     np.testing.assert_array_equal([result.image, served], [expected] * 2)

@@ -224,7 +224,7 @@ def test_a_list_that_some_boxes_lack_is_a_gap(release_root, ingested):
     with pytest.raises(cl.UsageError, match="kinds rockstar_hlist, rockstar_out"):
         lake.catalog("rockstar")
     assert lake.catalog("rockstar_hlist", [], "is_central").id.values.tolist() == [12]
-    both = lake.sel(z=[3, 1])
+    both = lake.sel(snapshot=[32, SNAPSHOT])
     with pytest.raises(MissingDataError, match=f"no rockstar_out: CV_0 snapshot {SNAPSHOT}"):
         both.catalog("rockstar_out")
     early = both.catalog("rockstar_out", "Mvir", "Mvir > 1e11", missing="drop")

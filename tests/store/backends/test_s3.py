@@ -114,7 +114,7 @@ def test_gc_and_drop_free_a_bucket(s3, url, release_root):
 
     cl.ingest(release_root, url, fields="mass")
     live, prefix = shards(), url.removeprefix("s3://lakes/")
-    lazy = cl.open_lake(url).sel(run="CV_0", z=1).particles("dm")
+    lazy = cl.open_lake(url).sel(run="CV_0", snapshot=61).particles("dm")
     spectrum = cl.open_lake(url).power_spectrum(mesh=8).values
     abandoned = f"{prefix}/data/A/L1/CV_9/snapshot_061-0123456789ab/PartType1/a b+c/c.0"
     neighbour = abandoned.replace(prefix, f"{prefix}2")

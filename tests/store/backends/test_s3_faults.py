@@ -139,7 +139,7 @@ def test_a_refusal_is_never_taken_for_the_end_of_the_log(server, site):
 
 def test_a_read_only_bucket_is_offered_one_result(server, site):
     server.meddle = lambda handler, seen: seen.method == "PUT" and handler.answer(403)
-    lake = cl.open_lake(site.url).sel(run="CV_0", z=1)
+    lake = cl.open_lake(site.url).sel(run="CV_0", snapshot=61)
     for version in range(3):
         assert lake.apply(lambda box: box.a, version=version).values == 0.5
     assert [seen.method for seen in server.seen].count("PUT") == 1
