@@ -31,13 +31,13 @@ from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.header import Header, particles_per_side
 from camels_lake.schema.maps import MapField
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
-from camels_lake.schema.suites import describe_suite, is_nbody
+from camels_lake.schema.suites import is_nbody, suite_parameters
 from camels_lake.store.stored_products import redshift_of
 
 if TYPE_CHECKING:
     from camels_lake.box.particles.aperture_scan import ApertureScan
     from camels_lake.box.particles.cutouts import Cutout
-    from camels_lake.box.published import MapFiles, SpectrumFiles
+    from camels_lake.box.published import GridFiles, MapFiles, SpectrumFiles
     from camels_lake.kernels.gpu.radii import ResidentSpecies
     from camels_lake.kernels.spatial.reach import TargetRegions
 
@@ -150,7 +150,7 @@ class Box(TracedBox):
     @property
     def parameters(self) -> dict[str, float]:
         """The run's parameters and `seed`, by name. A value that no table or header gave is NaN."""
-        names = [*describe_suite(self._reader.run.suite).parameters, "seed"]
+        names = [*suite_parameters(self._reader.run.suite), "seed"]
         return dict.fromkeys(names, float("nan")) | self._reader.parameters
 
     def cosmology(self, name: str) -> float:
@@ -161,7 +161,8 @@ class Box(TracedBox):
         Parameters
         ----------
         name
-            One of "Omega0", "OmegaBaryon" and "HubbleParam".
+            One of "Omega0", "OmegaBaryon", "OmegaLambda" and "HubbleParam". "OmegaLambda" is
+            1 - Omega0 unless a header states otherwise.
 
         Returns
         -------
@@ -174,7 +175,8 @@ class Box(TracedBox):
         >>> round(box.cosmology("Omega0"), 2)
         0.3
         """
-        check_choice("cosmological parameter", name, ("Omega0", "OmegaBaryon", "HubbleParam"))
+        known = "Omega0", "OmegaBaryon", "OmegaLambda", "HubbleParam"
+        check_choice("cosmological parameter", name, known)
         return self._reader.cosmology(name)
 
     def has(self, product: str) -> bool:
@@ -898,6 +900,50 @@ class Box(TracedBox):
         from camels_lake.box.published import MapFiles
 
         return MapFiles(self._reader)
+
+    def grid_files(self) -> "GridFiles":
+        """Open this box's 3D grids from the CAMELS Multifield Dataset, to read as plain arrays.
+
+        Reads no voxels.
+
+        Returns
+        -------
+        cl.box.GridFiles
+            The reader of the grids.
+
+        Examples
+        --------
+        >>> _ = cl.ingest("CAMELS", "grid-lake", run="CV_0", products="cmd_grids", progress=False)
+        >>> box = cl.open_lake("grid-lake").sel(z=0).box()
+        >>> len(box.grid_files().sides)
+        1
+        """
+        from camels_lake.box.published import GridFiles
+
+        return GridFiles(self._reader)
+
+    def photometry_bands(self) -> list[str]:
+        """Return the names of the subhalos' columns of published photometry.
+
+        Reads no rows.
+
+        Returns
+        -------
+        list of str
+            Names that `Box.catalog` takes for subhalos, each of a stellar population model, a
+            luminosity or flux, without or with dust, in one filter.
+
+        Examples
+        --------
+        >>> products = ["subfind", "photometry"]
+        >>> _ = cl.ingest("CAMELS", "light", run="CV_0", z=0, products=products, progress=False)
+        >>> bands = cl.open_lake("light").box().photometry_bands()
+        >>> "BC03_luminosity_attenuated_SLOAN_SDSS_g" in bands
+        True
+        """
+        from camels_lake.box.catalogs.photometry import band_names
+
+        return band_names(self._reader)
 
 
 @fill_docstring

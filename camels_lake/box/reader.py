@@ -5,14 +5,18 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import cast
 
+import msgspec
+import numpy as np
+
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS, DerivedField, UserFields
 from camels_lake.box.physics import HYDROGEN_TABLES
 from camels_lake.box.zoom_evidence import groups_are_of_zoom, snapshot_is_of_zoom
 from camels_lake.errors import MissingDataError, SourceError
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import io_map
+from camels_lake.schema.codes import Code, element_columns, is_signed_32_bit_id
 from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
-from camels_lake.schema.halos import halo_quantity
+from camels_lake.schema.halos import MOST_BOUND_ID, SUBHALO_COUNT, halo_quantity
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.schema.outputs import log_distance
 from camels_lake.schema.products import (
@@ -29,6 +33,7 @@ from camels_lake.schema.suites import nominal_box_size
 from camels_lake.schema.zooms import ZOOM_VOLUME
 from camels_lake.store.arrays.columns import ColumnReader
 from camels_lake.store.manifest import (
+    ParticleTable,
     SnapshotManifest,
     TableContents,
     manifest_key,
@@ -44,6 +49,7 @@ from camels_lake.store.stored_products import (
     data_folder_path,
     product_label,
 )
+from camels_lake.store.tables.packed_tables import PackedField
 from camels_lake.store.tables.table_reader import PackedTableReader
 
 Dependencies = dict[str, str]  # the fingerprint of each input that was read, by name
@@ -57,6 +63,7 @@ LABELS = "labels"
 ROWS = "rows"
 DERIVED = "derived"
 MAP = "map"
+ABUNDANCES = "abundances"  # whether the query takes abundances as stored, or corrected
 HAS = "has"
 ZOOM = "zoom"
 ALL_CATALOGS = "catalogs"  # which catalogs the run has, at all of its outputs
@@ -69,14 +76,30 @@ _PHYSICS_VERSION = 1  # raise it when a built-in formula changes
 def is_lake_input(name: str) -> bool:
     """Return whether an input's fingerprint follows from the box's stored data alone.
 
-    The other inputs, formulas and those of the twin, also depend on the query.
+    The other inputs, which are formulas, options and those of the twin, also depend on the query.
     """
-    return not name.startswith((TWIN, NO_TWIN, f"{DERIVED}/", f"{MAP}/"))
+    return not name.startswith((TWIN, NO_TWIN, ABUNDANCES, f"{DERIVED}/", f"{MAP}/"))
+
+
+class _SpelledColumn(msgspec.Struct):
+    """A `FieldSpelling` as fingerprints have it: with the number of its element's usual column."""
+
+    field: str
+    column: int | None
+    floor: float
 
 
 def _built_in_definition(field: str) -> object:
     """Return everything that defines a built-in derived field, for its fingerprint."""
-    return _PHYSICS_VERSION, quantity_of(field), SPELLINGS.get(field), HYDROGEN_TABLES
+    spellings = [
+        _SpelledColumn(
+            item.field,
+            element_columns(item.field).index(item.element) if item.element else None,
+            item.floor,
+        )
+        for item in SPELLINGS.get(field, ())
+    ]
+    return _PHYSICS_VERSION, quantity_of(field), spellings or None, HYDROGEN_TABLES
 
 
 @cache
@@ -86,6 +109,19 @@ def _quantity_fingerprint(field: str) -> str:
     If a field's unit is corrected, this outdates the results that were computed with the old one.
     """
     return fingerprint(halo_quantity(field))[:8]
+
+
+def is_fof_only(catalog: TableContents) -> bool:
+    """Return whether a Subfind product has groups, but comes from a run of FoF without Subfind."""
+    groups, subhalos = catalog.tables["Group"], catalog.tables["Subhalo"]
+    return not subhalos.rows and groups.rows > 0 and SUBHALO_COUNT not in groups.fields
+
+
+def _may_have_negative_ids(field: PackedField) -> bool:
+    """Return whether a field of IDs is int32, and its bounds do not rule out negative values."""
+    if np.dtype(field.dtype) != np.int32:
+        return False
+    return not field.bounds or bool(np.frombuffer(field.bounds, np.int32).min() < 0)
 
 
 class BoxReader:
@@ -104,10 +140,16 @@ class BoxReader:
     | `header`, `PartType0/`, `PartType0/Masses` | a snapshot's header, list of fields and column |
     | `subfind/`, `subfind/Group/`, `subfind/Group/GroupPos` | the same of any other product |
     | `derived/Temperature`, `map/T` | the formula of a field, or of a map |
+    | `abundances` | the option of that name, if the box has abundances to correct |
     """
 
     def __init__(
-        self, storage: Storage, run_contents: RunContents, snapshot: int, user_fields: UserFields
+        self,
+        storage: Storage,
+        run_contents: RunContents,
+        snapshot: int,
+        user_fields: UserFields,
+        stored_abundances: bool = False,
     ) -> None:
         """Start with recording on, no dependencies and no manifests. Reads nothing."""
         self.storage = storage
@@ -115,10 +157,12 @@ class BoxReader:
         self.run = run_contents.run
         self.snapshot = snapshot  # WHOLE_RUN for a statistic of all outputs
         self.user_fields = user_fields
+        self.stored_abundances = stored_abundances
         self.dependencies: Dependencies = {}
         self.recording = True
         self._products: dict[str, StoredProduct | None] = {}
         self._manifest: SnapshotManifest | None = None
+        self._code: Code | None = None
         self._table_manifests: dict[str, TableContents] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -128,6 +172,7 @@ class BoxReader:
             self.run_contents.restricted_to(self.snapshot),
             self.snapshot,
             self.user_fields,
+            self.stored_abundances,
         )
 
     def cache_identity(self) -> object:
@@ -141,11 +186,14 @@ class BoxReader:
             for product, rows in index_rows
             if product != KEPT_RESULTS
         }
-        return fingerprint([self.run, self.snapshot, data_folders]), self.user_fields
+        options = [ABUNDANCES] if self.stored_abundances else []
+        return fingerprint([self.run, self.snapshot, data_folders, *options]), self.user_fields
 
     def with_empty_trace(self) -> "BoxReader":
         """Return a new reader of the same box, which has recorded nothing yet."""
-        return BoxReader(self.storage, self.run_contents, self.snapshot, self.user_fields)
+        return BoxReader(
+            self.storage, self.run_contents, self.snapshot, self.user_fields, self.stored_abundances
+        )
 
     def without_recording(self) -> "BoxReader":
         """Return a new reader of the same box that records nothing, for work that is not cached."""
@@ -329,6 +377,13 @@ class BoxReader:
             self.record_dependency(HEADER)
         return self._manifest
 
+    @property
+    def code(self) -> Code:
+        """The simulation code that wrote the box's snapshot. Reads the snapshot's manifest."""
+        if self._code is None:
+            self._code = self.manifest.code
+        return self._code
+
     def table_manifest(self, product: str) -> TableContents:
         """Return the manifest of a product other than the snapshot, which is read on first use.
 
@@ -392,6 +447,8 @@ class BoxReader:
             return str(self.is_zoom())
         if name == LABELS:
             return fingerprint([self.run.name, self.run.set])
+        if name == ABUNDANCES:
+            return "stored" if self.stored_abundances else "corrected"
         kind, _, field = name.partition("/")
         if kind == HAS:
             return str(self.peek_product(field) is not None)
@@ -433,9 +490,20 @@ class BoxReader:
         if not field:
             return fingerprint(table.fields if table else sorted(self.manifest.fields))
         if table and field in table.arrays:
-            meaning = table.attributes.get(field), quantity_of(field)
-            return fingerprint([table.arrays[field].fingerprint, meaning])
+            return fingerprint([table.arrays[field].fingerprint, self._meaning(table, field)])
         return "not ingested" if table and field in table.source_fields else "absent"
+
+    def _meaning(self, table: ParticleTable, field: str) -> list[object]:
+        """Return everything that decides how a column's stored values are read."""
+        attributes = table.attributes.get(field)
+        quantity = self.code.quantity(field, attributes or {}, self.manifest.header.frame)
+        meaning: list[object] = [attributes, quantity]
+        # These are added only where they apply, so that other columns keep their fingerprints.
+        if correction := self.code.formula(field, table.source_fields):
+            meaning.append(correction)
+        if is_signed_32_bit_id(field, table.arrays[field].dtype):
+            meaning.append("unsigned")
+        return meaning
 
     def _table_fingerprint(self, product: str, name: str) -> str:
         """Return the fingerprint of part of a product other than the snapshot.
@@ -450,9 +518,13 @@ class BoxReader:
         fields = manifest.tables[table].fields if table in manifest.tables else {}
         if not field:
             return fingerprint(list(fields))
+        # Release 0.1.0 took an FoF-only catalog for one without galaxies, and misread signed IDs.
+        # Only for such catalogs do the fingerprints differ from its own.
         if field not in fields:
-            return "absent"
-        return fields[field].fingerprint + _quantity_fingerprint(field)
+            return "not searched" if table == "Subhalo" and is_fof_only(manifest) else "absent"
+        is_signed = field == MOST_BOUND_ID and _may_have_negative_ids(fields[field])
+        suffix = "unsigned" if is_signed else ""
+        return fields[field].fingerprint + _quantity_fingerprint(field) + suffix
 
     def stored_bytes(self, name: str) -> int:
         """Return the compressed size in bytes of the input `name` if it is a column, or else 0.

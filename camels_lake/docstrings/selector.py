@@ -13,14 +13,14 @@ run
 snapshot
     The snapshot numbers: a number, a list, or a slice that includes both its ends. By default, all.
 z
-    Redshifts to use instead of `snapshot`. A number or a list selects the nearest outputs, and a
-    slice those in its range.
+    Redshifts to use instead of `snapshot`. A number or a list selects the nearest outputs that all
+    the selected sets of a suite and volume have, and a slice those in its range.
 """
 
 PRODUCTS = """
 products
     One or more of "snapshot", "subfind", "rockstar", "sublink", "sublink_gal", "consistent_trees",
-    "sfr", "pk" and "cmd". By default, all that are found.
+    "sfr", "pk", "cmd", "cmd_grids" and "photometry". By default, all that are found.
 """
 
 LENGTH_UNIT = """

@@ -6,7 +6,7 @@ looking at its index import neither Dask nor Numba.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import xarray as xr
 
@@ -17,7 +17,7 @@ from camels_lake.box.field_names import Fields
 from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, UsageError, check_flags
+from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
 from camels_lake.query.index import index_of
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
@@ -48,6 +48,7 @@ def open_lake(
     volume: str | None = None,
     cache: Location | bool | None = True,
     cache_size: float | None = None,
+    abundances: Literal["corrected", "stored"] = "corrected",
 ) -> "Lake":
     """Open one suite and volume of a lake, for querying.
 
@@ -70,6 +71,10 @@ def open_lake(
     cache_size
         The most bytes of large results to keep in the cache, beyond which the least recently used
         are evicted. By default 200 GB, or 5 GB in your cache folder.
+    abundances
+        SIMBA stores `ElectronAbundance` and `NeutralHydrogenAbundance` in two conventions. With
+        "corrected" they are derived from its `Grackle*` fields. "stored" takes them as they are,
+        like the CAMELS library. Other suites are not affected.
 
     Returns
     -------
@@ -89,9 +94,11 @@ def open_lake(
     >>> lake.index.suite, dict(lake.index.sizes)
     ('IllustrisTNG', {'run': 16, 'snapshot': 5})
     """
+    check_choice("value of abundances", abundances, ("corrected", "stored"))
     log = CommitLog.open(open_storage(path_or_url))
     result_cache = Cache.of(log, True if cache is None else cache, cache_size)
-    return Lake(Selection.everything(log, suite, volume), result_cache)
+    selection = Selection.everything(log, suite, volume)
+    return Lake(replace(selection, stored_abundances=abundances == "stored"), result_cache)
 
 
 class Lake:
@@ -167,9 +174,10 @@ class Lake:
         snapshot
             The snapshot numbers, which run from 0 (z = 15) to 90 (z = 0) in the release.
         z
-            The redshifts, as an alternative to `snapshot`. Each picks the nearest of the release's
-            91 outputs, whether or not that was ingested. In other volumes, it picks the nearest
-            stored snapshot within 5% in scale factor.
+            The redshifts, as an alternative to `snapshot`. Each picks the nearest output that
+            all the finally selected sets have, whether or not that was ingested. In your own suites
+            and volumes, it picks the nearest stored snapshot within 5% in scale factor. Two
+            redshifts that give one output are refused.
         **parameters
             Values or ranges of the runs' parameters, such as `Omega0=slice(0.2, 0.4)`. Runs for
             which the parameter is unknown are left out.
@@ -627,6 +635,7 @@ class Lake:
         wind: bool = True,
         device: Device = "auto",
         record_device: bool = False,
+        published: bool = False,
         missing: Missing = "raise",
         errors: Errors = "raise",
     ) -> xr.Dataset:
@@ -638,6 +647,9 @@ class Lake:
         ----------
         {statistics.GRIDS}
         {sweeps.RECORD_DEVICE}
+        published
+            If True, read the grids of the CAMELS Multifield Dataset, and compute nothing. Only
+            `fields` and `pixels` can then be chosen.
         {sweeps.MISSING}
         {sweeps.ERRORS}
 
@@ -660,7 +672,7 @@ class Lake:
         options: dict[str, Any] = {"fields": fields, "pixels": pixels, "kernel": kernel}
         options |= {"center": center, "width": width, "device": device}
         options |= {"weight": weight, "species": species, "wind": wind}
-        return self._sweep_built_in(stats.grids, options, False, missing, errors, record_device)
+        return self._sweep_built_in(stats.grids, options, published, missing, errors, record_device)
 
     def _sweep_built_in(
         self,

@@ -128,9 +128,11 @@ class BinnedStatistic:
         """Open the catalogs of some boxes as one table, in the statistic's `units`.
 
         Raises a MissingDataError if `x`, `where` or `y` uses a parameter, such as Omega0, for which
-        one of the runs has no value. Zooms must pass `check_zoom`.
+        one of the runs has no value, or if subhalos are wanted from a catalog of FoF groups alone.
+        Zooms must pass `check_zoom`.
         """
         catalog = joined_catalog(boxes, self.kind, units=self.units)
+        catalog.check_searched()
         if zooms := catalog.zoom_labels():
             self.check_zoom(zooms[0])
         # With an unknown parameter, the result would look like that of a box without halos.
