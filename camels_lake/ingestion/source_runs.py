@@ -13,7 +13,7 @@ from camels_lake.schema.header import particles_per_side
 from camels_lake.schema.outputs import is_renumbered, was_renumbered
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
 from camels_lake.schema.selector import Selector, no_match_in, sets_by_volume
-from camels_lake.schema.suites import hydro_name, natural_key
+from camels_lake.schema.suites import describe_suite, hydro_name, natural_key
 from camels_lake.schema.zooms import ZOOM_VOLUME
 from camels_lake.sources.discovery import (
     LAYOUT_PATTERN,
@@ -231,7 +231,8 @@ def _stored_volume(lake: Storage, run: RunKey, from_header: str, is_zoom: bool) 
 
     A snapshot gives "L25n256" where a halo list of the same run gives only "L25", and the two must
     join. The run's own volume in the lake is preferred, and then its suite's only one that fits.
-    Zooms differ in their particle counts, so one that is new to the lake goes in the volume "zoom".
+    Zooms differ in their particle counts, so a new one goes in a volume such as "L200", or in the
+    volume "zoom" if it has the name of a released run.
     """
     (suite, _, name), log = run, CommitLog.find(lake)
     if log and (suite, ZOOM_VOLUME, name) in log.runs:
@@ -244,8 +245,11 @@ def _stored_volume(lake: Storage, run: RunKey, from_header: str, is_zoom: bool) 
         return same_size and (volume in (size, from_header) or from_header == size)
 
     keys = [key for key in (log.runs if log else ()) if key[0] == suite and fits(key[1])]
-    if is_zoom and not any(key[2] == name for key in keys):
-        return ZOOM_VOLUME
+    if not any(key[2] == name for key in keys):
+        if name.partition("_")[0] in describe_suite(suite).volumes.get(ZOOM_VOLUME, ()):
+            return ZOOM_VOLUME
+        if is_zoom:
+            return size
     for volumes in ({key[1] for key in keys if key[2] == name}, {key[1] for key in keys}):
         if len(volumes) == 1:
             return volumes.pop()

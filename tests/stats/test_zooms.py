@@ -46,14 +46,15 @@ def distances(kind, halo, zoom=ZOOM):
 # Recognising a zoom
 
 
-def test_zooms_outside_the_layout_share_one_volume_whatever_their_counts(tmp_path):
+@pytest.mark.parametrize(("suite", "volume"), [("Mine", "L200"), ("IllustrisTNG", "zoom")])
+def test_zooms_outside_the_layout_share_one_volume_whatever_their_counts(tmp_path, suite, volume):
     for run, zoom in ZOOMS.items():
         zoom.write_snapshot(tmp_path / run)
         zoom.write_catalog(tmp_path / f"{run}-halos")
         for folder in (run, f"{run}-halos"):
-            cl.ingest(tmp_path / folder, tmp_path / "lake", run=run, **OWN_NAMES)
+            cl.ingest(tmp_path / folder, tmp_path / "lake", run=run, **OWN_NAMES | {"suite": suite})
     lake = cl.open_lake(tmp_path / "lake")
-    assert {lake.sel(run=run).box().volume for run in ZOOMS} == {"zoom"}
+    assert {lake.sel(run=run).box().volume for run in ZOOMS} == {volume}
     assert lake.catalog("halos", [], "is_target").id.values.tolist() == [TARGET, TARGET]
 
 
