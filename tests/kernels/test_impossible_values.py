@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial import cKDTree
 
 import camels_lake as cl
-from camels_lake.kernels.imaging.footprints import PixelWindow, SmoothedParticles
+from camels_lake.kernels.imaging.footprints import PixelWindow
 from camels_lake.kernels.imaging.levels import plan_levels
 from camels_lake.kernels.imaging.project import MAP_KERNELS, MapSlabs, Projector
 from camels_lake.kernels.imaging.voxels import GRID_KERNELS, Voxelizer
@@ -20,26 +20,13 @@ from camels_lake.kernels.spectra.paint import MeshPainter, WeightedPoints
 from camels_lake.kernels.spectra.spectrum import SpectrumEstimator, SpectrumLayout, measure_power
 from tests.helpers.halo_gas import isothermal_gas, write_galaxy_cluster
 from tests.helpers.handmade_snapshots import random_particles
+from tests.helpers.impossible_particles import (
+    IMPOSSIBLE,
+    SIZE,
+    impossible_particles,
+    with_coordinates,
+)
 from tests.helpers.small_lakes import ingest_and_open, single_box_lake
-
-SIZE = 25_000.0
-FAR = np.outer([1, -1], np.append(np.geomspace(1e12, 1e38, 60), [1e30, 1e200, 1.7e308])).ravel()
-IMPOSSIBLE = np.append(FAR, [np.nan, np.inf, -np.inf])
-
-
-def with_coordinates(values, count=300):
-    """Return random positions, of which the first have one of the values along one axis."""
-    positions = np.random.default_rng(0).uniform(0, SIZE, (count, 3))
-    positions[np.arange(len(values)), np.arange(len(values)) % 3] = values
-    return positions
-
-
-def impossible_particles():
-    """Return particles of unit mass: some with an impossible position, some with such a radius."""
-    positions = with_coordinates(IMPOSSIBLE)
-    radii = np.full(len(positions), 900, "f4")
-    radii[-8:] = np.nan, np.inf, -np.inf, -1e30, 1e30, 3 * SIZE, SIZE, -900
-    return SmoothedParticles(positions, radii, np.ones((len(positions), 1)))
 
 
 @pytest.mark.parametrize("pixels", [1, 23])

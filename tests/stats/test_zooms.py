@@ -255,7 +255,7 @@ def test_crowded_cutouts_test_few_rows_and_find_the_same(one, shape):
 
     def rows_found(tests_per_row):
         tested.append(0)
-        with mock.patch.object(aperture_scan, "TESTS_PER_ROW", tests_per_row):
+        with mock.patch.object(crowded_layers, "_TESTS_PER_ROW", tests_per_row):
             found = dict(one.box().cutouts("dm", [], units="code", **region))
         return [found[n].source_row.values.tolist() for n in range(len(ids))]
 

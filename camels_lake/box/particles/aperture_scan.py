@@ -14,10 +14,10 @@ import numpy as np
 
 from camels_lake.box.particles.apertures import Apertures
 from camels_lake.box.particles.crowded_layers import (
-    TESTS_PER_ROW,
     LayerIndex,
     OwnerIndex,
     PositionIndex,
+    is_crowded,
 )
 from camels_lake.box.particles.fields import ParticleField, read_rows
 from camels_lake.box.particles.membership import Membership
@@ -286,8 +286,7 @@ class ApertureScan:
         selectors = dict(zip(self._selectors, arrays, strict=False))
         arrays = arrays[len(selectors) :]
         tests = _rows_per_aperture(spans, edges)
-        is_crowded = tests.sum() > TESTS_PER_ROW * len(rows)
-        index = self._index_layer(numbers, selectors) if is_crowded else None
+        index = self._index_layer(numbers, selectors) if is_crowded(tests, len(rows)) else None
         for at, number in enumerate(numbers.tolist()):
             candidates = index.candidates(number, tests[at]) if index else None
             if candidates is None:

@@ -16,7 +16,7 @@ from camels_lake.kernels.spatial.cutouts import (
 )
 
 # Sorting pays once each particle of a layer would be tested this many times.
-TESTS_PER_ROW = 16
+_TESTS_PER_ROW = 16
 
 _GRID_SHAPE = 64, 64, 64
 _MAX_REPEATS = 1 << 16  # of the grid along a side of the box
@@ -24,6 +24,11 @@ _MAX_REPEATS = 1 << 16  # of the grid along a side of the box
 _FEW_ROWS = 4096
 # Collecting and sorting a candidate takes about as long as testing this many rows in order.
 _CANDIDATE_COST = 8
+
+
+def is_crowded(rows_to_test: np.ndarray, rows: int) -> bool:
+    """Return whether a layer of `rows` is worth an index, given what each aperture would test."""
+    return bool(rows_to_test[rows_to_test >= _FEW_ROWS].sum() > _TESTS_PER_ROW * rows)
 
 
 class LayerIndex:
