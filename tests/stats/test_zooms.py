@@ -46,14 +46,15 @@ def distances(kind, halo, zoom=ZOOM):
 # Recognising a zoom
 
 
-def test_zooms_outside_the_layout_share_one_volume_whatever_their_counts(tmp_path):
+@pytest.mark.parametrize(("suite", "volume"), [("Mine", "L200"), ("IllustrisTNG", "zoom")])
+def test_zooms_outside_the_layout_share_one_volume_whatever_their_counts(tmp_path, suite, volume):
     for run, zoom in ZOOMS.items():
         zoom.write_snapshot(tmp_path / run)
         zoom.write_catalog(tmp_path / f"{run}-halos")
         for folder in (run, f"{run}-halos"):
-            cl.ingest(tmp_path / folder, tmp_path / "lake", run=run, **OWN_NAMES)
+            cl.ingest(tmp_path / folder, tmp_path / "lake", run=run, **OWN_NAMES | {"suite": suite})
     lake = cl.open_lake(tmp_path / "lake")
-    assert {lake.sel(run=run).box().volume for run in ZOOMS} == {"zoom"}
+    assert {lake.sel(run=run).box().volume for run in ZOOMS} == {volume}
     assert lake.catalog("halos", [], "is_target").id.values.tolist() == [TARGET, TARGET]
 
 
@@ -254,7 +255,7 @@ def test_crowded_cutouts_test_few_rows_and_find_the_same(one, shape):
 
     def rows_found(tests_per_row):
         tested.append(0)
-        with mock.patch.object(aperture_scan, "TESTS_PER_ROW", tests_per_row):
+        with mock.patch.object(crowded_layers, "_TESTS_PER_ROW", tests_per_row):
             found = dict(one.box().cutouts("dm", [], units="code", **region))
         return [found[n].source_row.values.tolist() for n in range(len(ids))]
 
