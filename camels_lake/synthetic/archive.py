@@ -206,7 +206,9 @@ def plan_set(
         table_row(run_set, run, seed)
     limits.PIECES.check("pieces", pieces)
     check_flags({"twins": twins, "winds": winds}, "twins winds")
-    if not (isinstance(tracers, str) and tracers == "removed"):
+    if isinstance(tracers, str):
+        check_choice("value of tracers", tracers, ["removed"])
+    else:
         check_flags({"tracers": tracers}, "tracers")
         tracers = bool(tracers)
     box_size = run_set.box_size if box_size is None else box_size

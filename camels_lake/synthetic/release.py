@@ -79,7 +79,10 @@ def _plan_sets(root: Path, particles: int, seed: int) -> Iterator[SetOptions]:
     yield plan(find_run_set(TNG, "CV_0"), ["CV_0"], snapshots=[61, 90], tracers="removed")
     yield plan(find_run_set(TNG, "SB35_0"), ["SB35_0"], products=with_catalogs)
     yield plan_small(find_run_set(TNG, "1P_p1_0"), ["1P_p1_0", "1P_p30_n2"])
-    yield plan(find_run_set(TNG, "GZ28_0"), ["GZ28_0", "GZ28_128"], tracers="removed")
+    zooms = find_run_set(TNG, "GZ28_0")
+    yield plan(zooms, ["GZ28_0"])
+    # Zooms differ in their numbers of particles.
+    yield plan(zooms, ["GZ28_128"], particles=max(particles - 1, 4), tracers="removed")
     yield plan(find_run_set(SAM, "LH_0"), ["LH_0", "LH_1"], snapshots=[0, 50, 99])
     for suite, further_runs in _FURTHER_RUNS.items():
         cv, lh = (find_run_set(suite, run, "L25n256") for run in ("CV_0", "LH_0"))

@@ -10,6 +10,8 @@ import camels_lake as cl
 from camels_lake.cli import main
 from tests.helpers.web_server import serve_folder, use_fake_clock
 
+pytestmark = pytest.mark.slow
+
 TNG, SIMBA, ASTRID, EAGLE, SAM = "IllustrisTNG", "SIMBA", "Astrid", "Swift-EAGLE", "CAMELS-SAM"
 OTHER_SUITES = [SIMBA, ASTRID, EAGLE]
 SUITES = [TNG, *OTHER_SUITES]
@@ -74,7 +76,6 @@ def test_one_note_names_the_folders_that_are_not_read(ingested):
     assert all(name in note for name in UNREAD.split())
 
 
-@pytest.mark.slow
 @pytest.mark.server
 def test_the_same_lake_comes_over_http(release, ingested, tmp_path, monkeypatch):
     use_fake_clock(monkeypatch)
