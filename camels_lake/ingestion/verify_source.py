@@ -31,7 +31,7 @@ from camels_lake.ingestion.source_runs import requested_runs
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.choices import NameChoice, NumberChoice
-from camels_lake.schema.products import MEMBERS
+from camels_lake.schema.products import MEMBERS, WHOLE_RUN
 from camels_lake.schema.selector import Selector
 from camels_lake.sources.products.snapshot import read_snapshot
 from camels_lake.sources.readers import READERS
@@ -234,7 +234,7 @@ def _find_in_source(
     why it cannot. If the scan itself fails, every stored product but membership gets that error.
     """
     if request.selector.names_redshifts:  # The source may have other sets than the lake.
-        numbers = sorted({number for _, number in stored_products if number >= 0})
+        numbers = sorted({stored.snapshot for stored in stored_products.values()} - {WHOLE_RUN})
         request = replace(request, selector=Selector(snapshot=numbers or None))
     try:
         scans, timeline = scan_run(run, contents, request)

@@ -168,7 +168,8 @@ def test_inputs_that_were_not_ingested_are_named(tmp_path):
 
 
 def test_inputs_that_the_source_lacks_are_named(tmp_path):
-    lake = single_box_lake(tmp_path, one_cell(GFM_Metallicity=None), header={"OmegaBaryon": None})
+    cell, header = one_cell(GFM_Metallicity=None), {"OmegaBaryon": None}
+    lake = single_box_lake(tmp_path, cell, header=header, suite="Mine")  # CAMELS' CV fixes it.
     with pytest.raises(cl.MissingDataError, match=r"HIMass.*source has no GFM_Metallicity"):
         lake.particles("gas", "HIMass")
     with pytest.raises(cl.MissingDataError, match="Overdensity needs OmegaBaryon"):

@@ -200,7 +200,7 @@ def test_labels_that_are_not_known_are_refused_by_name(tmp_path):
     with pytest.raises(cl.MissingDataError, match="Omega0 is not known for LH_1"):
         learn.graphs_set(cl.open_lake(tmp_path / "lake"), labels="Omega0")
     with pytest.raises(cl.UsageError, match="label of SIMBA"):
-        random_spectra_set(["LH_0"], suite="SIMBA", labels="SeedBlackHoleMass")
+        random_spectra_set(["LH_0"], suite="SIMBA", labels="WindEnergyIn1e51erg")
 
 
 def test_shuffled_labels_stay_on_their_side_and_with_one_run(sets):

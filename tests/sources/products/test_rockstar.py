@@ -233,6 +233,8 @@ def test_a_list_that_some_boxes_lack_is_a_gap(release_root, ingested):
 
 def test_physical_units_need_h(release_root, ingested):
     write_file(release_root, "out_4.list", re.sub("#Om.*\n", "", OUT) + ROWS)
+    suite = release_root / "Rockstar/IllustrisTNG"
+    suite.rename(suite.with_name("Mine"))  # The release's own CV set fixes h.
     lake = ingested()
     assert lake.catalog("rockstar", "VX", units="physical").VX.values.tolist() == [-30.5, 8]
     with pytest.raises(MissingDataError, match="Mvir in physical units needs h"):
