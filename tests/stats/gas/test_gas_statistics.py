@@ -124,7 +124,7 @@ def test_a_job_keeps_the_sfr_density_that_a_query_asks_for(tmp_path, products):
 
 
 def test_sfr_density_without_any_h_is_refused(release_root, lake_root):
-    write_log(release_root, [0.5, 1], [1, 2])
+    write_log(release_root, [0.5, 1], [1, 2], "SB28_0")  # a set that varies h
     with pytest.raises(cl.MissingDataError, match="needs its size and h"):
         known_membership.ingest_and_open(release_root, lake_root).apply(SFRD).compute()
 
