@@ -66,6 +66,8 @@ TWIN = "nbody:"  # the prefix of the name of an input of the N-body twin
 NO_TWIN = "no twin"  # the twin's absence, an input of a function that goes on without one
 
 _PHYSICS_VERSION = 1  # raise it when a built-in formula changes
+# Redshift space and stellar ages combine these fields with the history of the expansion.
+_READ_WITH_EXPANSION = "Velocities", *(item.field for item in SPELLINGS["FormationScaleFactor"])
 
 
 def is_lake_input(name: str) -> bool:
@@ -445,7 +447,11 @@ class BoxReader:
         if not self.peek_product(SNAPSHOT):
             return "absent"
         if name == HEADER:
-            return fingerprint([self.manifest.header, self.manifest.attributes])
+            # Format 1 had OmegaLambda only as an attribute. `_meaning` adds it where it counts.
+            header = self.manifest.header
+            flat = {key: value for key, value in header.cosmology.items() if key != "OmegaLambda"}
+            header = msgspec.structs.replace(header, cosmology=flat)
+            return fingerprint([header, self.manifest.attributes])
         particle_type, _, field = name.partition("/")
         table = self.manifest.tables.get(particle_type)
         if not field:
@@ -464,6 +470,8 @@ class BoxReader:
             meaning.append(correction)
         if is_signed_32_bit_id(field, table.arrays[field].dtype):
             meaning.append("unsigned")
+        if field in _READ_WITH_EXPANSION and "OmegaLambda" in self.manifest.header.cosmology:
+            meaning.append("curved")
         return meaning
 
     def _table_fingerprint(self, product: str, name: str) -> str:

@@ -50,7 +50,9 @@ class Run(msgspec.Struct, frozen=True):
     @property
     def parameters(self) -> dict[str, float]:
         """All parameters by name. The table overrides snapshots, which override catalogs."""
-        return self.catalog_cosmology | self.cosmology | self.table_row
+        stated = self.catalog_cosmology | self.cosmology
+        stated.pop("OmegaLambda", None)  # only curved universes have it; see `precise_parameter`
+        return stated | self.table_row
 
     def precise_parameter(self, name: str) -> float:
         """Return a cosmological parameter with as many correct digits as are known, or NaN.

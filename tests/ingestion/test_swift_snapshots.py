@@ -89,7 +89,8 @@ def test_every_real_field_keeps_its_name_and_bits_and_has_its_stated_unit(shared
                 assert_allclose(physical[name], expected, rtol=1e-4, atol=1e-37, err_msg=name)
 
 
-def test_real_snapshots_verify(shared_data, real_lake):
+def test_real_snapshots_verify_and_are_decoded_without_h5py(shared_data, real_lake, monkeypatch):
+    monkeypatch.delattr("camels_lake.sources.formats.hdf5_segments.read_rows")
     assert len(cl.verify(real_lake, shared_data / "swift", progress=False).done) == 2
 
 

@@ -16,7 +16,6 @@ from typing import Any, BinaryIO, NamedTuple
 import h5py
 import numpy as np
 from isal import igzip_lib
-from numcodecs import Fletcher32
 
 from camels_lake.errors import SourceError
 from camels_lake.runtime.compiling import kernel
@@ -49,6 +48,7 @@ _DECODING_ERRORS: tuple[Any, ...] = OSError, EOFError, RuntimeError, ValueError,
 PART_BYTES = 4 << 20  # Rows are yielded in parts of this size, which stay in the CPU cache.
 LARGEST_IN_MEMORY = 256 << 20  # A larger gzip chunk is decompressed into a scratch file.
 _READ_BYTES = 1 << 20
+_FLETCHER_MODULUS = 65535
 
 RowBlock = tuple[int, np.ndarray]  # The index of the first row, and the rows.
 
@@ -205,7 +205,7 @@ class _ChunkedSegment(Segment):
         if not self.filters:
             return _read_exactly(file, size)
         if self.filters == (FLETCHER32,):
-            return np.frombuffer(Fletcher32().decode(_read_exactly(file, size)), np.uint8)
+            return _without_checksum(_read_exactly(file, size))
         if self.filters == (BLOSC,):
             return decompress_blosc(_read_exactly(file, chunk.size), size)
         decoded = _ScratchBuffer(scratch) if self._uses_scratch else np.empty(size, np.uint8)
@@ -246,6 +246,33 @@ def _inflate(
         filled += len(piece)
     if not inflater.eof or filled != size:
         raise ValueError(f"a chunk does not inflate to its {size:,} bytes")
+
+
+def _without_checksum(stored: np.ndarray) -> np.ndarray:
+    """Return a chunk's bytes without their Fletcher32 checksum. Raise `ValueError` if it fails."""
+    data, stated = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:].view("<u2")
+    if _fletcher_sums(data) != tuple((stated % _FLETCHER_MODULUS).tolist()):
+        raise ValueError("a chunk does not match its Fletcher32 checksum")
+    return data
+
+
+@kernel
+def _fletcher_sums(data: np.ndarray) -> tuple[int, int]:
+    """Return the two sums of Fletcher's checksum over bytes, taken as big-endian 16-bit words.
+
+    numcodecs computes them too, but holds the GIL meanwhile.
+    """
+    first = second = 0
+    for start in range(0, len(data), 1 << 20):  # few enough words for the sums not to overflow
+        block = data[start : start + (1 << 20)]
+        for word in range(len(block) // 2):
+            first += 256 * np.int64(block[2 * word]) + np.int64(block[2 * word + 1])
+            second += first
+        if len(block) % 2:
+            first += 256 * np.int64(block[-1])
+            second += first
+        first, second = first % _FLETCHER_MODULUS, second % _FLETCHER_MODULUS
+    return first, second
 
 
 @kernel

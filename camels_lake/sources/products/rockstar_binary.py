@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from camels_lake.errors import SourceError, UnfinishedError, listing
-from camels_lake.schema.header import Attribute, Attributes, TableHeader
+from camels_lake.schema.header import Attribute, Attributes, TableHeader, curved_cosmology
 from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.reader_output import LazyField, TableFields
 
@@ -101,7 +101,8 @@ def _to_table_header(header: np.void) -> TableHeader:
     """Return the scale factor, box size and cosmology of a binary header record."""
     # Converting through text keeps a float32 0.3 from becoming 0.30000001.
     a, size, matter, h = (float(str(header[name])) for name in ("scale", "box_size", "Om", "h0"))
-    return TableHeader(a, size, {"Omega0": matter, "HubbleParam": h})
+    curved = curved_cosmology(matter, float(str(header["Ol"])))
+    return TableHeader(a, size, {"Omega0": matter, "HubbleParam": h} | curved)
 
 
 def probe_binary(path: Path, filesystem: FileSystem) -> TableHeader:

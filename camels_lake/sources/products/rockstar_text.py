@@ -9,7 +9,7 @@ import numpy as np
 
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.halos import ROCKSTAR_FIELDS, rockstar_name
-from camels_lake.schema.header import Attribute, Attributes, TableHeader
+from camels_lake.schema.header import Attribute, Attributes, TableHeader, curved_cosmology
 from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.formats.large_text import TextHead, read_body, read_head
 from camels_lake.sources.reader_output import TableFields
@@ -18,6 +18,7 @@ WHOLE_NUMBER = re.compile(r"[0-9]{1,19}")
 _NUMBER = r"\s*([-+.\deE]+)"
 _SCALE_FACTOR_PATTERN = rf"^a\s*={_NUMBER}"
 _BOX_SIZE_PATTERN = rf"^(?:Full box size\s*=|Box size:){_NUMBER}"
+_VACUUM_PATTERN = r";\s*(?:Omega_L|Ol)\s*=\s*(-?\d+\.?\d*)\s*;"  # it may be zero
 _COSMOLOGY_PATTERNS = {
     "Omega0": rf"^(?:Omega_M|Om)\s*={_NUMBER}",
     "HubbleParam": rf";\s*h0?\s*={_NUMBER}",
@@ -151,6 +152,9 @@ def _parse_header(path: Path, head: TextHead) -> TableHeader:
             a = _parse_positive(path, match[1], description)
     values = {name: stated(pattern) for name, pattern in _COSMOLOGY_PATTERNS.items()}
     cosmology = {name: value for name, value in values.items() if value}
+    vacuum = re.search(_VACUUM_PATTERN, "\n".join(head.comments))
+    if vacuum and "Omega0" in cosmology:
+        cosmology |= curved_cosmology(cosmology["Omega0"], float(vacuum[1]))
     return TableHeader(a, stated(_BOX_SIZE_PATTERN), cosmology)
 
 

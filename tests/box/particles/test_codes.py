@@ -109,6 +109,33 @@ def test_gizmo_is_recognised_by_its_header_or_by_a_field_that_was_left_out(tmp_p
     assert lake.particles("gas", "MagneticField", units="code").MagneticField.units == "G"
 
 
+@pytest.mark.parametrize(
+    ("code", "affected"), [("simba", {"B", "T"}), ("ramses", {"Vgas"}), ("astrid", set())]
+)
+def test_only_results_that_a_codes_conventions_change_are_outdated(
+    tmp_path, monkeypatch, code, affected
+):
+    names = [name for name in ("Mgas", "Vgas", "T", "B") if name not in LACKING.get(code, "")]
+    WRITERS[code](run_folder(tmp_path / "release", volume="L25n20"))
+
+    def maps(**options):
+        lake = cl.open_lake(tmp_path / "lake", **options)
+        # Maps that are computed together share their inputs, so each is computed alone.
+        alone = {name: lake.maps(name, pixels=2, slabs=1, kernel="cic")[name] for name in names}
+        return xr.Dataset({name: values.compute() for name, values in alone.items()})
+
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("camels_lake.schema.codes.CODES", {})
+        ingest_and_open(tmp_path)
+        before = maps()
+    outdated = {
+        name for kept in cl.kept_results(tmp_path / "lake") if kept.outdated for name in kept
+    }
+    after = maps()
+    assert outdated == affected == {name for name in names if not after[name].equals(before[name])}
+    xr.testing.assert_equal(after, maps(cache=False))
+
+
 # ---- Elements
 
 
@@ -176,6 +203,14 @@ def test_a_lake_without_the_grackle_fields_is_refused_until_they_are_added(tmp_p
     np.testing.assert_allclose(gas_field(lake, "Temperature"), GAS["kelvin"], rtol=1e-6)
 
 
+def test_sums_in_code_units_use_the_corrected_abundances(lakes):
+    def add(total, electrons):
+        total += electrons.sum()
+
+    stream = lakes["simba"].box().stream("gas", "ElectronAbundance", units="code")
+    assert stream.total(add, ()) == pytest.approx(GAS["electrons"].sum())
+
+
 def test_a_particle_without_any_species_has_no_electrons(tmp_path):
     gas = simba()["PartType0"]
     gas |= {name: np.zeros(ROWS, "f4") for name in gas if name.startswith("Grackle")}
@@ -225,3 +260,19 @@ def test_ages_and_redshift_space_use_the_headers_omega_lambda(tmp_path, vacuum):
         displaced.power_spectrum("gas", mesh=8),
         rtol=1e-4,
     )
+
+
+def test_a_curved_universe_that_was_ingested_as_flat_gets_its_own_ages(tmp_path, monkeypatch):
+    def ages(lake):
+        return lake.maps("StellarAge", weight="Masses", species="stars", pixels=2).compute()
+
+    with monkeypatch.context() as earlier_release:
+        for module in ("sources.formats.gadget_header", "store.manifest"):
+            earlier_release.setattr(f"camels_lake.{module}.curved_cosmology", lambda *_: {})
+        lake = single_box_lake(tmp_path, arepo(), header={"OmegaLambda": 0.0}, cache=True)
+        as_if_flat = ages(lake)
+        lake.power_spectrum(mesh=8).compute()
+    assert sorted(result.outdated for result in cl.kept_results(tmp_path / "lake")) == [0, 1]
+    lake = cl.open_lake(tmp_path / "lake").sel(run="CV_0", snapshot=61)
+    assert (ages(lake) < 0.9 * as_if_flat).StellarAge.all()
+    assert len(cl.verify(tmp_path / "lake", tmp_path / "release").done) == 1

@@ -157,6 +157,15 @@ def test_chunks_with_a_checksum_are_decoded_without_h5py(path, monkeypatch, orde
     np.testing.assert_array_equal(read_by_segments(path), VALUES.astype(dtype), strict=True)
 
 
+@pytest.mark.parametrize("fill", [0, 255, None])
+def test_the_checksum_of_a_long_chunk_of_odd_length_is_hdf5s(path, fill):
+    values = np.random.default_rng(0).integers(0, 256, 3_000_001, "u1")
+    values = values if fill is None else np.full_like(values[1:], fill)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("d", data=values, chunks=values.shape, fletcher32=True)
+    np.testing.assert_array_equal(read_by_segments(path), values)
+
+
 @pytest.mark.parametrize("order", FILTER_ORDERS)
 def test_a_flipped_bit_in_a_chunk_with_a_checksum_is_refused(path, order):
     write_filtered(path, order, VALUES)

@@ -305,6 +305,12 @@ def test_verify_compares_with_the_source(release_root, lake_root, ingested):
         cl.verify(lake_root, release_root, progress=False)
 
 
+def test_a_curved_universe_has_its_omega_lambda(release_root):
+    text = HLIST.replace("Omega_L = 0.7", "Omega_L = 0.0") + HLIST_ROWS
+    header, _, _ = read_rockstar_text(write_file(release_root, HLIST_NAME, text))
+    assert header.cosmology["OmegaLambda"] == 0
+
+
 def test_names_are_canonical_and_the_header_is_kept(release_root):
     header, columns, attributes = read_rockstar_text(
         write_file(release_root, HLIST_NAME, HLIST + HLIST_ROWS)
