@@ -262,7 +262,7 @@ def _fletcher_sums(data: np.ndarray) -> tuple[int, int]:
 
     numcodecs computes them too, but holds the GIL meanwhile.
     """
-    first = second = 0
+    first = second = np.int64(0)
     for start in range(0, len(data), 1 << 20):  # few enough words for the sums not to overflow
         block = data[start : start + (1 << 20)]
         for word in range(len(block) // 2):
@@ -272,7 +272,7 @@ def _fletcher_sums(data: np.ndarray) -> tuple[int, int]:
             first += 256 * np.int64(block[-1])
             second += first
         first, second = first % _FLETCHER_MODULUS, second % _FLETCHER_MODULUS
-    return first, second
+    return int(first), int(second)
 
 
 @kernel
