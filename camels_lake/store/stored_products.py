@@ -56,7 +56,9 @@ class Run(msgspec.Struct, frozen=True):
     @property
     def parameters(self) -> dict[str, float]:
         """All parameters by name. The table comes first, then snapshots, catalogs and `fixed`."""
-        return self.fixed | self.catalog_cosmology | self.cosmology | self.table_row
+        stated = self.fixed | self.catalog_cosmology | self.cosmology
+        stated.pop("OmegaLambda", None)  # only curved universes have it; see `precise_parameter`
+        return stated | self.table_row
 
     @property
     def has_release_numbers(self) -> bool:
