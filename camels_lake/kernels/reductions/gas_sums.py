@@ -29,8 +29,8 @@ def add_ionisation_sums(
         all_volume += cell_volume
         # All values are loaded first, so that the choices need no branch.
         is_counted, cell_neutral, cell_electrons = counted[cell], neutral[cell], electrons[cell]
-        cell_mass = cell_mass if is_counted else 0.0
-        cell_volume = cell_volume if is_counted else 0.0
+        cell_mass = cell_mass if is_counted else np.float64(0)
+        cell_volume = cell_volume if is_counted else np.float64(0)
         ionised = 1.0 - cell_neutral if is_counted else 0.0
         counted_mass += cell_mass
         counted_volume += cell_volume
