@@ -23,6 +23,7 @@ myst_heading_anchors = 3
 smartquotes = False  # which would make a dash of `--`, and curl the quotes of values
 default_role = "literal"  # docstrings quote code as Markdown does
 
+napoleon_use_ivar = True  # or the fields of a named tuple would be listed twice
 autodoc_member_order = "bysource"
 autodoc_mock_imports = [
     *("gpytorch", "optuna", "pytorch_lightning", "safetensors"),

@@ -194,7 +194,9 @@ class Lake:
 
         See Also
         --------
-        Lake.vary, Lake.having, Lake.thin
+        Lake.vary : Selects the 1P runs that vary one parameter.
+        Lake.having : Selects the boxes that have a product.
+        Lake.thin : Selects every nth run or snapshot.
 
         Examples
         --------

@@ -380,7 +380,7 @@ class PublishedGrids:
         sides = box.grid_files().sides
         if self.pixels is None and len(sides) == 1:
             return sides[0]
-        if np.ndim(self.pixels) or self.pixels not in sides:
+        if self.pixels is None or np.ndim(self.pixels) or self.pixels not in sides:
             raise UsageError(
                 f"The published grids of {box.label} have {listing(sides)} voxels a side. "
                 "Choose one of those with pixels=."

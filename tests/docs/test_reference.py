@@ -27,7 +27,7 @@ OTHER_STYLES = {
     "SA01",  # there is a section See Also
     "PR04",  # types are repeated from the signature
 }
-NEEDS_TORCH = re.compile(r"camels_lake\.learn\.(baselines|loaders)\b")
+NEEDS_TORCH = re.compile(r"camels_lake\.learn\.(baselines|loaders|scores)\b")
 
 
 def is_property(name):
