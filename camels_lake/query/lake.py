@@ -196,7 +196,7 @@ class Lake:
         --------
         Lake.vary : Selects the 1P runs that vary one parameter.
         Lake.having : Selects the boxes that have a product.
-        Lake.thin : Selects every nth run or snapshot.
+        Lake.thin : Selects a small sample, for a quick look.
 
         Examples
         --------
