@@ -105,6 +105,9 @@ class ArchiveLayout:
         """Return the folder of the suite's CMD maps or grids, and its name in their file names."""
         name = "EAGLE" if self.run_set.suite == EAGLE else self.run_set.suite
         folder = self.root / PRODUCT_FOLDERS[product] / "data"
+        # The release's grids are of L25n256. A grid cannot show another volume, so a folder does.
+        if product == "cmd_grids" and (self.run_set.volume, self.volume) != ("L25n256", "L25n256"):
+            folder /= self.volume
         return (folder / "Nbody", f"Nbody_{name}") if self.twins else (folder / name, name)
 
     def prepare_piece_paths(self, product: str, run: str, number: int, count: int) -> list[Path]:
