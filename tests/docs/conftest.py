@@ -46,7 +46,7 @@ def release(once):
         runs = ["CV_0", "CV_1", "SB35_0", "SB35_1"]
         products = ["snapshot", "subfind", "sublink", "sfr", "pk", "cmd", "cmd_grids", "photometry"]
         cl.synthetic.write_archive(
-            folder, runs=runs, snapshots=[44, 61, 90], particles=8, products=products, pieces=2
+            folder, runs=runs, snapshots=[44, 61, 90], particles=12, products=products, pieces=2
         )
         for path in folder.rglob("*"):  # or a job would wait for them to settle
             os.utime(path, (1e9, 1e9))

@@ -12,6 +12,7 @@ from contextlib import nullcontext
 
 import dask
 import h5py
+import hdf5plugin  # noqa: F401  (the twins are compressed with Blosc)
 import numpy as np
 import pytest
 import xarray as xr
