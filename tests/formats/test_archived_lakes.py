@@ -250,7 +250,7 @@ def test_published_spectra_match_their_sources(root, unit):
 @pytest.mark.parametrize(("suite", "folder"), [(HYDRO, HYDRO), (NBODY, "Nbody")])
 def test_published_maps_match_their_sources(root, suite, folder):
     one = selection(root, suite, "CV_0", 90)
-    paths = (root / "source/2D_maps/data" / folder).glob("*.npy")
+    paths = (root / "source").glob(f"**/2D_maps/data/{folder}/*.npy")
     expected = {path.name.split("_")[1]: np.load(path).ravel() for path in paths}
     assert_same_columns(stored_tables(one.box(), "cmd")["maps"], expected)
     assert_array_equal(one.maps("Mtot", published=True).Mtot.values.ravel(), expected["Mtot"])

@@ -203,10 +203,11 @@ def _infer_volume(map_set: MapSetFiles, shape: tuple[int, ...], count: int | Non
 
         Without `count`, only the pixels per side must match the volume's name. With it, the maps
         per run must match, and either the pixels do too or the volume has a parameter table.
-        Grids do not show their volume, so any that has their set fits.
+        Grids do not show their volume, so any fits that has their set, or a table of it.
         """
         if map_set.has_grids:
-            return released_run_count(hydro_name(map_set.suite), volume, map_set.set) is not None
+            released_runs = released_run_count(hydro_name(map_set.suite), volume, map_set.set)
+            return bool(released_runs or map_set.find_parameter_table(volume))
         has_usual_pixels = volume.endswith(f"n{shape[1]}")
         if count is None:
             return has_usual_pixels
