@@ -121,7 +121,7 @@ class Box(TracedBox):
 
     @property
     def snapshot(self) -> int:
-        """The output's number: from 0 to 90 in the release's volumes."""
+        """The output's number: from 0 to 90 in the release, or to 99 in CAMELS-SAM."""
         return self._reader.snapshot
 
     @property

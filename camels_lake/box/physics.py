@@ -56,6 +56,7 @@ def temperature(InternalEnergy: Array, ElectronAbundance: Array) -> Array:
 
 def _share(part: Array, whole: Array) -> Array:
     """Return `part / whole` for values that are not negative, and 0 where both are 0."""
+    # Adding the condition replaces a zero denominator by 1.
     return part / (whole + (whole == 0))
 
 

@@ -84,7 +84,7 @@ def is_lake_input(name: str) -> bool:
 
 
 class _SpelledColumn(msgspec.Struct):
-    """A `FieldSpelling` as fingerprints have it: with the number of its element's usual column."""
+    """A `FieldSpelling` in the form that is fingerprinted, with a column number for its element."""
 
     field: str
     column: int | None
@@ -319,8 +319,8 @@ class BoxReader:
     def is_zoom(self, *, ask_catalog: bool = True) -> bool:
         """Return whether the box is a zoom, without recording a dependency.
 
-        It is if its volume is named so, or if its snapshot has coarse matter. Without a snapshot,
-        and with `ask_catalog`, the members of its FoF groups decide.
+        It is a zoom if its volume is "zoom", or if its snapshot has coarse matter. Without a
+        snapshot, and with `ask_catalog`, the members of its FoF groups decide.
         """
         if self.run.volume == ZOOM_VOLUME:
             return True

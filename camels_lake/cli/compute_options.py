@@ -47,7 +47,8 @@ sweep_options: Any = with_options(
     click.option(
         "--abundances",
         type=click.Choice(["corrected", "stored"]),
-        help="SIMBA's electron and neutral abundances. Default: corrected. CAMELS uses the stored.",
+        help="SIMBA's electron and neutral abundances: corrected (default), or as stored, which "
+        "is how the CAMELS library takes them.",
     ),
     box_options,
     click.option(

@@ -46,7 +46,7 @@ _length_unit_option = click.option(
     "--log", type=click.Choice(["text", "json"]), help="The format of a job's log. Default: text."
 )
 def ingest(source: str | None, lake: str | None, job: str | None, **options: Any) -> None:
-    """Convert the snapshots, catalogs and trees under SOURCE into LAKE.
+    """Convert the snapshots and other products under SOURCE into LAKE.
 
     SOURCE is the release's root or any folder below it, as a path or URL. For a folder outside the
     release's layout, --suite, --set and --run are used as its labels. Run the command again to

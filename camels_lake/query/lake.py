@@ -172,12 +172,13 @@ class Lake:
         run
             The runs, such as "CV_0" or `slice("SB35_2", "SB35_10")`. A list keeps its own order.
         snapshot
-            The snapshot numbers, which run from 0 (z = 15) to 90 (z = 0) in the release.
+            The snapshot numbers, which run from 0 (z = 15) to 90 (z = 0) in the release, or to 99
+            in CAMELS-SAM.
         z
             The redshifts, as an alternative to `snapshot`. Each picks the nearest output that
-            all the finally selected sets have, whether or not that was ingested. In your own suites
-            and volumes, it picks the nearest stored snapshot within 5% in scale factor. Two
-            redshifts that give one output are refused.
+            all the selected sets have, whether or not that was ingested, and picks again if a later
+            `sel` leaves fewer sets. In your own suites and volumes, it picks the nearest stored
+            snapshot within 5% in scale factor. Two redshifts that give one output are refused.
         **parameters
             Values or ranges of the runs' parameters, such as `Omega0=slice(0.2, 0.4)`. Runs for
             which the parameter is unknown are left out.

@@ -132,7 +132,7 @@ class _SignatureFiles(caching.IndexDataCacheFile):
         return None
 
     def save(self, key: Any, data: Any) -> None:
-        """Write the compiled code for a key, with the version of the source file that it is of."""
+        """Write the compiled code for a key, with the version of its source file."""
         self._save_data(self._file_name(key), (self._source_stamp, key, data))
 
 

@@ -1,8 +1,8 @@
 """Locks on files, for work that must also go on where the file system has none.
 
 Lustre without its `flock` option, NFS without its lock daemon and some FUSE mounts refuse every
-lock, each with another error number. `filelock` takes some of those for a lock that another
-process has, and waits for ever. Its substitute, a marker file, outlives a job that is killed.
+lock, each with another error number. The package `filelock` mistakes some of those errors for a
+busy lock, and waits for ever. Its fallback, a marker file, is left behind by a job that is killed.
 """
 
 import errno

@@ -18,9 +18,10 @@ def particles_per_side(rows: tuple[int, ...]) -> int:
 
 
 def curved_cosmology(omega_matter: float, omega_lambda: float) -> dict[str, float]:
-    """Return the entry that a cosmology needs for `OmegaLambda`: none if the universe is flat.
+    """Return `{"OmegaLambda": omega_lambda}` for a curved universe, and `{}` for a flat one.
 
-    Rounding and radiation leave the sum of the two densities up to 0.001 from 1.
+    A universe counts as flat if the two densities sum to within 0.001 of 1, which allows for
+    rounding and radiation.
     """
     return {"OmegaLambda": omega_lambda} if abs(omega_matter + omega_lambda - 1) > 1e-3 else {}
 

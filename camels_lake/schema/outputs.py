@@ -38,7 +38,7 @@ OLD_VOLUME, OLD_OUTPUTS = "L25n256", _FILE.subsets["34"]
 # Lakes of format 1 renumbered the runs of any suite in these volumes, and no others.
 _FORMAT_1_VOLUMES = "L25n256", "L50n512"
 
-# A time that is farther than this in ln a before the first output, or after the last, is of none.
+# A time that is more than this in ln a before the first output, or after the last, matches none.
 _MAX_DISTANCE = 0.06
 
 
@@ -48,7 +48,10 @@ def log_distance(a: float, other: float) -> float:
 
 
 class ListedOutputs(NamedTuple):
-    """The release's numbering of a volume's outputs, and those that some of its sets all have."""
+    """A volume's outputs as `catalogs/outputs.toml` lists them, and those that given sets share.
+
+    The user's own suites and volumes are not listed there, so they have None in place of this.
+    """
 
     volume: str
     scale_factors: tuple[float, ...]  # the nominal one of every snapshot number

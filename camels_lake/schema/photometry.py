@@ -23,6 +23,6 @@ def band_name(dataset: str) -> str:
 
 
 def band_units(name: str) -> str | None:
-    """Return the unit of a column of photometry, or None if `name` is not of such a column."""
+    """Return the unit of a column of photometry, or None if `name` is not such a column."""
     match = _BAND.fullmatch(name)
     return _UNITS[match["emission"]] if match else None

@@ -124,7 +124,8 @@ def describe_suite(suite: str) -> Suite:
 def suite_parameters(suite: str) -> dict[str, Parameter]:
     """Return a suite's parameters by name, in its own order, and then the cosmological ones.
 
-    A lake's index always lists these, if need be as NaN. The user's own suite has only the latter.
+    A lake's index always lists these, if need be as NaN. The user's own suite has only the
+    cosmological ones.
     """
     own = {p.name: p for p in SUITE_PARAMETERS.get(hydro_name(suite), ())}
     return own | {name: p for name, p in PARAMETERS.items() if p.cosmological and name not in own}
@@ -154,7 +155,7 @@ def known_parameters(suite: str) -> dict[str, Parameter]:
 
 
 def unnamed_columns(suite: str, count: int) -> list[str]:
-    """Return the parameters in a table of that many without a heading, or [] if that is unknown."""
+    """Return the names of the `count` parameters in a table without a heading; [] if unknown."""
     is_known = count in describe_suite(suite).unnamed_columns
     return list(suite_parameters(suite))[:count] if is_known else []
 
@@ -207,9 +208,10 @@ def released_seed(suite: str, volume: str, run: str) -> float:
 
 
 def _pair_of(number: str) -> tuple[float, str]:
-    """Return the rank of a zoom's pair among all pairs, and its base run's number, given its own.
+    """Return the index of a zoom's pair among all pairs, and the number of its base run.
 
-    For a number that the release does not have, the result is NaN and that number.
+    `number` is the zoom's own. For a number that the release does not have, the result is NaN
+    and that number.
     """
     position, pairs_before = int(number) if number.isdecimal() else -1, 0
     for size in RELEASE.paired_set.blocks:

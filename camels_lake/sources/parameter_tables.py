@@ -80,7 +80,7 @@ class _Heading(NamedTuple):
         return len(cells) >= len(self.columns) and not any(cells[len(self.columns) :])
 
     def readings(self, line: str) -> list["_Heading"]:
-        """Return the ways to read a line under this heading that give it a run, the best last.
+        """Return the variants of this heading under which a line identifies its run, best last.
 
         A whole number in an unnamed column, or in a first column that lacks a heading or has one
         such as "index", is the row's number. In a table without names, it is that of the run.
@@ -330,9 +330,10 @@ def _check_last_number_complete(path: Path, text: list[str]) -> None:
 
 
 def _ends_in_cut_seed(rows: list[list[str]], least: int) -> bool:
-    """Return whether the last cell is only the start of the next of some evenly spaced integers.
+    """Return whether the last row's seed was cut short, such as 100 after 1001, 1002 and 1003.
 
-    Those are the last cells of the three rows above it, of which there must be `least` or more.
+    The expected seed continues the even steps of the last cells in up to three rows above. With
+    fewer than `least` such rows, the answer is False.
     """
     *above, last = (row[-1] for row in rows[-4:])
     if len(above) < least or not all(re.fullmatch(r"\d{1,20}", cell) for cell in above):

@@ -42,8 +42,8 @@ class Run(msgspec.Struct, frozen=True):
     catalog_cosmology: dict[str, float] = {}  # from catalog headers, some of which are wrong
     # Whether the user named the parameter table, so that the source's own does not replace it.
     table_named: bool = False
-    # What every run of its set shares. It is recorded at ingestion, like the rest, so that opening
-    # an older lake changes no input of the results that it keeps.
+    # The parameters that all runs of its set share. They are recorded at ingestion, and not looked
+    # up later, so that the results that an older lake has kept stay valid.
     fixed: dict[str, float] = {}
     # Whether its outputs have the release's numbers, and not their files'. Format 1 does not say.
     renumbered: bool | None = None

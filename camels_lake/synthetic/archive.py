@@ -99,9 +99,9 @@ def write_archive(
     products
         Any of `snapshot`, `subfind`, `sublink`, `sublink_gal`, `rockstar`, `consistent_trees`,
         `sfr`, `photometry`, `pk`, `cmd` and `cmd_grids`. The default is all that the release has
-        for the set, but the last four. Only subhalos with over 10 stars have `photometry`, which
-        takes about 16 `particles`. The `cmd` maps show z = 0, and `cmd_grids` has Mgas, Mcdm
-        and Mtot at z = 0, 0.5, 1, 1.5 and 2. Both have one pixel per particle spacing, and are
+        for the set, except the last four. Only subhalos with over 10 stars have `photometry`, which
+        needs `particles` of about 16 or more. The `cmd` maps show z = 0, and `cmd_grids` has Mgas,
+        Mcdm and Mtot at z = 0, 0.5, 1, 1.5 and 2. Both have one pixel per particle spacing, and are
         written only for sets whose `runs` count up from 0 without a gap.
     pieces
         The number of files of each hydro snapshot and group catalog of L50n512 or of a zoom. The
@@ -280,7 +280,7 @@ def _checked_outputs(run_set: RunSet, snapshots: Sequence[int] | None) -> list[i
 def _checked_products(
     run_set: RunSet, runs: Sequence[str], outputs: Sequence[int], products: Sequence[str] | None
 ) -> frozenset[str]:
-    """Return the products to write, or raise `UsageError` if the release has none such for the set.
+    """Return the products to write, or raise `UsageError` if the release lacks one for the set.
 
     An array of maps or grids does not name its runs, so CMD's products are left out unless the runs
     count up from 0 without a gap. They also need the last output.

@@ -1,4 +1,4 @@
-"""Add to the miniature release what the real one, or a copy of it, has besides plain products."""
+"""Add the real release's irregularities to the miniature, such as broken links and signed IDs."""
 
 import os
 import shutil

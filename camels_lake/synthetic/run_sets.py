@@ -1,8 +1,8 @@
 """The release's sets of runs: their table columns, seeds and output times.
 
-These are stated here, apart from `catalogs/suites.toml`, so that the synthetic archive can show a
-mistake in that file. Only IllustrisTNG's 35 parameters, and the long lists of output times, are
-shared.
+These are stated here independently of `catalogs/suites.toml`, so that the synthetic archive can
+reveal a mistake in that file. Only IllustrisTNG's 35 parameters, and the long lists of output
+times, are shared.
 """
 
 from collections.abc import Mapping

@@ -302,7 +302,7 @@ class Catalog:
         )
 
     def _component_column(self, field: str, component: str) -> CatalogColumn:
-        """Return the column of one component of a field. Raise a UsageError if it has none such."""
+        """Return the column of one component of a field. Raise a UsageError if it is unknown."""
         whole, is_own = self.column(field), self._has_field(field)
         if is_own and field not in self._fields and could_have_component(field, component):
             # Without rows, nothing shows which elements the run's other catalogs have.
@@ -315,9 +315,9 @@ class Catalog:
             raise UsageError(f"{self._reader.label}: {error}") from None
 
     def check_searched(self) -> None:
-        """Raise a MissingDataError if this is the subhalos of a run of FoF without Subfind.
+        """Raise a MissingDataError if this is a table of subhalos, but Subfind was never run.
 
-        Such a table is empty, although the box may be full of galaxies.
+        FoF alone leaves that table empty, although the box may be full of galaxies.
 
         :meta private:
         """

@@ -121,7 +121,8 @@ def column_labels(
 ) -> dict[str, ColumnLabel]:
     """Return the labels of a Dataset's columns, over `leading_dims` and then their components.
 
-    A column whose components differ from an earlier one's of that dimension gets its own.
+    Columns share a dimension such as `element` only if their components have the same names.
+    Otherwise the later column gets a dimension of its own.
     """
     labels: dict[str, ColumnLabel] = {}
     names_along: dict[str, list[str]] = {}
@@ -155,7 +156,7 @@ def component_column(
 ) -> CatalogColumn:
     """Return the column of one component, given by name or number, of the column `whole`.
 
-    `open_stored` opens the component with an index without reading the others, if that is possible.
+    `open_stored(index)` opens one stored component alone. If it is None, the whole field is read.
     A particle type beyond the field's width is zero. Any other unknown one raises a UsageError.
     """
     field, known = whole.name, component_names(whole.name)

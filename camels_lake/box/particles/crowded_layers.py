@@ -1,5 +1,7 @@
 """Indexes in memory, for a layer of particles in which many apertures share the same cells.
 
+A layer is a group of x slabs that `ApertureScan` reads at once.
+
 The high-resolution region of a zoom, or a rich cluster, fills only a few cells of the stored index.
 Testing all their particles against each of thousands of small halos would take far longer than
 reading them. So the layer is sorted once more, and each aperture tests only its own candidates.
@@ -19,7 +21,7 @@ from camels_lake.kernels.spatial.cutouts import (
 _TESTS_PER_ROW = 16
 
 _GRID_SHAPE = 64, 64, 64
-_MAX_REPEATS = 1 << 16  # of the grid along a side of the box
+_MAX_REPEATS = 1 << 16  # the most times that the grid repeats along a side of the box
 # An aperture with fewer rows to test gains nothing from an index.
 _FEW_ROWS = 4096
 # Collecting and sorting a candidate takes about as long as testing this many rows in order.

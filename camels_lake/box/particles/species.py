@@ -358,7 +358,7 @@ class Particles:
         return self._convert_units(name, native, native_units, units)
 
     def _code_formula(self, name: str, units: Units) -> CodeFormula | None:
-        """Return the formula that this simulation code needs for a field, or None to go without.
+        """Return the formula that this simulation code needs for a field, or None if it needs none.
 
         A stored field is not corrected in code units, or if the query asks for stored abundances.
         """

@@ -71,7 +71,7 @@ def member_tables(reader: BoxReader) -> dict[str, TableFields]:
 
 
 def _id_widths_differ(reader: BoxReader) -> bool:
-    """Return whether members go by ID, and the catalog and snapshot store IDs in other widths."""
+    """Return whether the catalog lists members' IDs, in another integer size than the snapshot."""
     if not lists_member_ids(reader):
         return False
     tables = reader.manifest.tables
@@ -134,7 +134,7 @@ class _HaloAssignment:
         self.sums = np.zeros((len(self.particles), len(self.group_of), 2))
 
     def _catalog_has(self, table: str, field: str) -> bool:
-        """Return whether a table of the catalog has a field, as any table without rows does."""
+        """Return whether a table of the catalog has a field. An empty table counts as having it."""
         stored = self.reader.table_manifest(SUBFIND).tables[table]
         return not stored.rows or field in stored.fields
 
@@ -229,7 +229,7 @@ class _HaloAssignment:
         return self.groups.read(f"Group{_length_of_type(_TRACERS)}").astype(np.int64)
 
     def _are_tracers(self, owners: np.ndarray) -> bool:
-        """Return whether listed IDs that no particle has, with these owners, are the tracers'."""
+        """Return whether tracers explain the IDs that no particle has, given those IDs' owners."""
         counts = np.bincount(self.group_of[owners], minlength=self.groups.rows)
         return self.lists_tracers and np.array_equal(counts, self._tracer_counts())
 
@@ -320,9 +320,8 @@ class _HaloAssignment:
                 raise self.mismatch_error(
                     f"members go by ID, but the ID {duplicate} occurs {count:,} times"
                 )
-        certain = self.sums[
-            ..., 0
-        ].copy()  # over (type, owner), the members with an ID of their own
+        # Over (type, owner): the number of members whose ID is not repeated.
+        certain = self.sums[..., 0].copy()
         for number, of_type in enumerate(owners):
             rows = copies.rows[copies.types == number]
             np.subtract.at(certain[number], of_type[rows], 1)

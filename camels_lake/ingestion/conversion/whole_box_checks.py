@@ -14,7 +14,8 @@ from camels_lake.schema.header import Header
 from camels_lake.store.manifest import SnapshotManifest
 from camels_lake.store.storage import Storage
 
-# Positions in Mpc span up to this much of a box in kpc/h. A zoom's finest region is far larger.
+# Positions in Mpc, under a BoxSize in kpc/h, span less than this share of the box. Even a zoom's
+# finest region is far larger.
 _SMALLEST_SPAN = 3e-3
 _FEWEST_TO_JUDGE = 100
 # Too little mass is no fault, since a file may hold only some types, or a part of the box.
@@ -39,7 +40,7 @@ def check_particles_fill_box(path: Path, storage: Storage, manifest: SnapshotMan
         for corner in block
     ]
     span, size = float(np.ptp(corners, axis=0).max()), manifest.header.box_size
-    # No choice of unit puts all particles at one point, as a test of a method may, except at 0.
+    # A wrong unit cannot put all particles at one point, so allow that, unless all values are 0.
     is_one_chosen_point = span == 0 and np.any(corners)
     if span < _SMALLEST_SPAN * size and not is_one_chosen_point:
         raise SourceError(

@@ -107,7 +107,7 @@ def scan_run(
 
 
 def _nominal_times(request: IngestRequest, timeline: Timeline) -> ListedOutputs | None:
-    """Return the listed outputs if files are dated by their names with those, and else None."""
+    """Return the set's listed outputs if files' times are taken from their names, or else None."""
     return timeline.listed if request.trust_file_names else None
 
 

@@ -29,7 +29,7 @@ class OutputTime(NamedTuple):
 class Timeline:
     """The outputs of one run by snapshot number, each dated by the first product that has it."""
 
-    listed: ListedOutputs | None  # those of its set, or None if it keeps its files' numbers
+    listed: ListedOutputs | None  # the outputs of its set, or None if it keeps its files' numbers
     outputs: dict[int, OutputTime] = field(default_factory=dict)
 
     def add(self, number: int, time: OutputTime) -> None:

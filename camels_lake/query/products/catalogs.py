@@ -62,7 +62,7 @@ class _Meaning(NamedTuple):
 
     @classmethod
     def of(cls, column: CatalogColumn) -> "_Meaning":
-        """Return what a column means."""
+        """Return the units and the component's name of a column."""
         return cls(column.units, column.component)
 
 

@@ -18,7 +18,8 @@ class OutputChoices(NamedTuple):
 
     before: tuple[int, ...] | None  # the snapshots that the first chooses among; None for all
     selectors: tuple[Selector, ...] = ()
-    # Whether they fail for the selected sets together, but fit one that a later `sel` may leave.
+    # Whether the choices fail for the selected sets together. The error is put off, since they work
+    # for one of those sets, which a later `sel` may select alone.
     fail: bool = False
 
     def then(self, selector: Selector) -> "OutputChoices":

@@ -339,7 +339,7 @@ class Selection:
         choices = (self.output_choices or OutputChoices(self.chosen_snapshots)).then(selector)
         if self.output_choices or selector.names_redshifts:
             narrowed = self._with_choices(choices)
-        else:  # The sets make no difference to these.
+        else:  # Snapshot numbers and ranges of z do not depend on the selected sets.
             narrowed = self.at_snapshots(self._snapshots_of(choices))
         narrowed = replace(narrowed, named_snapshots=self.named_snapshots or selector.names_outputs)
         if is_scalar(selector.snapshot) or is_scalar(selector.z):

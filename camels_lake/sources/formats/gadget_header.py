@@ -43,7 +43,7 @@ class HeaderValues:
     """Looks up numbers in a file's `Header` group, and raises `SourceError` for unusable ones.
 
     `file_kind`, such as "snapshot", is used in messages. `length_unit` is one of `LENGTH_UNITS`,
-    and applies only if the header states none. Without a `code`, the `Header` group alone shows it.
+    and applies only if the header states none. Without `code`, that is recognised from `Header`.
     """
 
     def __init__(

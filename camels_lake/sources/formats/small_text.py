@@ -79,9 +79,9 @@ def split_tokens(row: str) -> list[str]:
 
 
 def ends_in_cut_number(rows: list[list[str]]) -> bool:
-    """Return whether the rows above show that the last number of the last row has lost its end.
+    """Return whether the last number of the last row was cut short, judging by the rows above.
 
-    They do if a program wrote them all in one format, which the last row follows until that number.
+    It was if those rows share a fixed number format, which the last row follows until that number.
     """
     *above, last = (list(map(_number_format, row)) for row in rows[-_ROWS_TO_COMPARE - 1 :])
     if not above or last[:-1] != above[-1][:-1] or len({row[-1] for row in above}) > 1:

@@ -74,7 +74,7 @@ def _identify_rows(map_set: MapSetFiles, volume: str | None, signature: str) -> 
 def find_mapped_runs(
     product: str, folder: SourceFolder, volume: str | None, is_selected: Callable[[str, str], bool]
 ) -> Iterator[tuple[str, str, str, str] | MapSetError]:
-    """Yield (suite, volume, set, name) for each run in a folder's map arrays, or a set's error.
+    """Yield (suite, volume, set, name) for each run in a folder's CMD arrays, or a set's error.
 
     `volume` is assumed if the files do not show theirs. `is_selected` takes "suite" or "set" and a
     name, and says whether to look at those arrays.

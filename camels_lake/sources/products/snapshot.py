@@ -145,7 +145,7 @@ def read_snapshot(
 ) -> SourceSnapshot:
     """Check a snapshot's files, and return its header and where its fields' values are stored.
 
-    The fields that serve `fields` (None: all) and the `REQUIRED_FIELDS` are described, but not
+    The datasets that `fields` (None: all) and the `REQUIRED_FIELDS` need are described, but not
     loaded. Missing or inconsistent pieces raise `SourceError`. With `sample`, stop once enough
     pieces have been seen to estimate the size of the snapshot, and leave out the attributes.
     """

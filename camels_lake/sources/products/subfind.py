@@ -74,9 +74,9 @@ def _read_piece_header(path: Path, file: h5py.File, length_unit: str | None) -> 
     values = HeaderValues(path, file, "Subfind catalog", length_unit)
 
     def row_counts(suffix: str) -> tuple[int, ...]:
-        """Return the header's row counts of `Group`, `Subhalo` and `IDs` .
+        """Return the header's row counts of `Group`, `Subhalo` and `IDs`.
 
-        `suffix` is "_Total" or "_ThisFile". Only the groups must be counted.
+        `suffix` is "_Total" or "_ThisFile". An absent count is 0, but that of groups is required.
         """
         counts = []
         for table, prefixes in _COUNT_PREFIXES.items():

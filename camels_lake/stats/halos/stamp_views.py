@@ -26,7 +26,8 @@ _PROJECTOR_PERIOD = 4
 # The largest fraction of the box's volume for which radii are found only near the views. Around
 # halos, that volume contains a far larger fraction of the particles.
 _MAX_LOCAL_VOLUME = 0.1
-# With this many views of a zoom, particles are read in groups by their radii, each this much apart.
+# With at least _MANY_VIEWS views of a zoom, particles are read in groups by their smoothing radii.
+# The largest radius grows by the factor _RADIUS_STEP from one group to the next.
 _MANY_VIEWS, _RADIUS_STEP = 32, 4
 _RADIUS_ROUNDING = 1e-6  # relative, since radii are float32
 
