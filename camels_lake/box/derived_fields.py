@@ -10,12 +10,12 @@ from camels_lake.errors import UsageError, check_choice
 from camels_lake.schema.codes import CODES
 from camels_lake.schema.fields import FIELDS, SPELLINGS, UNIT_SYSTEMS, Units
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.schema.parameters import PARAMETERS
+from camels_lake.schema.parameters import KNOWN_NAMES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # An argument with one of these names receives a number of the box. Any other receives a field.
-CONSTANTS = ("a", "h", "OmegaLambda", *PARAMETERS)
+CONSTANTS = ("a", "h", "OmegaLambda", *sorted(KNOWN_NAMES))
 
 
 def _required_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

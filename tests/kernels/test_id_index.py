@@ -25,7 +25,7 @@ def test_ids_are_compared_whatever_their_sign_or_width():
         assert [IdIndex(listed).find(form).tolist() for form in forms] == [[0, 1, 2]] * 4
     longer = ids + np.uint64(2**56)
     assert IdIndex(ids).find(longer).tolist() == [ABSENT] * 3
-    assert IdIndex(ids, low_words=True).find(longer).tolist() == [0, 1, 2]
+    assert IdIndex(ids, low_32_bits=True).find(longer).tolist() == [0, 1, 2]
 
 
 def test_claims_show_the_repeated_and_the_absent_ids():

@@ -42,9 +42,10 @@ from camels_lake.schema.halos import (
     ROCKSTAR_VECTORS,
     halo_quantity,
 )
-from camels_lake.schema.parameters import PARAMETERS as KNOWN_PARAMETERS
+from camels_lake.schema.parameters import KNOWN_NAMES
 from camels_lake.schema.photometry import band_units
 from camels_lake.schema.products import ROW
+from camels_lake.schema.suites import known_parameters
 from camels_lake.schema.zooms import CONTAMINATION, IS_TARGET
 from camels_lake.store.stored_products import redshift_of
 from camels_lake.store.tables.row_layout import RowSelection
@@ -68,7 +69,7 @@ def run_constant(reader: BoxReader, name: str) -> float | None:
     if name == "h":
         return reader.run.precise_parameter("HubbleParam")
     parameters = reader.run.parameters
-    if name not in KNOWN_PARAMETERS and name not in parameters:
+    if name not in KNOWN_NAMES and name not in parameters:
         return None
     return reader.parameters.get(name, np.nan)
 
@@ -298,7 +299,11 @@ class Catalog:
         if name in self._standard_fields or name == "is_central":
             raise MissingDataError(f"{self._reader.label}: the {self.table} table has no {name}.")
         raise UsageError(
-            unknown_name(f"field of {self.kind}", name, [*available, *KNOWN_PARAMETERS])
+            unknown_name(
+                f"field of {self.kind}",
+                name,
+                [*available, *known_parameters(self._reader.run.suite)],
+            )
         )
 
     def _component_column(self, field: str, component: str) -> CatalogColumn:
@@ -314,7 +319,7 @@ class Catalog:
         except UsageError as error:
             raise UsageError(f"{self._reader.label}: {error}") from None
 
-    def check_searched(self) -> None:
+    def check_subfind_was_run(self) -> None:
         """Raise a MissingDataError if this is a table of subhalos, but Subfind was never run.
 
         FoF alone leaves that table empty, although the box may be full of galaxies.
@@ -533,7 +538,7 @@ class Catalog:
         """Return a column that gives each subhalo its host's field, or each halo its central's."""
         linked = self.linked_catalog()
         column = linked.column(name)
-        linked.check_searched()
+        linked.check_subfind_was_run()
 
         def read_hosts(rows: RowSelection) -> np.ndarray:
             """Read the field of the host halo of each subhalo at `rows`."""

@@ -66,7 +66,7 @@ def member_tables(reader: BoxReader) -> dict[str, TableFields]:
         if _id_widths_differ(reader):
             # A converter may have cut the IDs down to 32 bits, or widened them with their sign.
             with suppress(SourceError):
-                return _HaloAssignment(reader, low_words=True).tables()
+                return _HaloAssignment(reader, low_32_bits=True).tables()
         raise
 
 
@@ -88,14 +88,14 @@ def _length_of_type(particle_type: str) -> str:
 class _HaloAssignment:
     """The state of assigning one box's particles to halos, with the checks along the way."""
 
-    def __init__(self, reader: BoxReader, *, low_words: bool = False) -> None:
+    def __init__(self, reader: BoxReader, *, low_32_bits: bool = False) -> None:
         """Read the catalog, find each owner's group and its position, and start empty totals.
 
-        With `low_words`, only the lowest 32 bits of IDs are compared. Raises `SourceError` if the
+        With `low_32_bits`, only the lowest 32 bits of IDs are compared. Raises `SourceError` if the
         box sizes differ, `GroupNsubs` does not add up to the subhalos, or a group's position is not
         finite.
         """
-        self.reader, self.low_words = reader, low_words
+        self.reader, self.low_32_bits = reader, low_32_bits
         self.groups, self.subhalos = Catalog(reader, "halos"), Catalog(reader, "subhalos")
         self.by_id, size = lists_member_ids(reader), reader.manifest.header.size
         stated = reader.table_manifest(SUBFIND).header.size
@@ -196,7 +196,7 @@ class _HaloAssignment:
     def _assign_by_id(self) -> list[np.ndarray]:
         """Return the owners of each type's particles, for a catalog that lists its members' IDs."""
         listed = self.reader.table_reader(SUBFIND, "IDs").read("ID")
-        index = IdIndex(listed, low_words=self.low_words)
+        index = IdIndex(listed, low_32_bits=self.low_32_bits)
         del listed
         members = self.groups.read("GroupLen").sum(dtype=np.int64)
         if members != len(index.ids):
@@ -213,7 +213,7 @@ class _HaloAssignment:
                 f"no particle has {len(absent):,} of its IDs, such as {index.ids[absent[0]]}"
             )
         if len(repeated_ids := index.repeated_ids()):
-            repeated = IdIndex(repeated_ids, low_words=self.low_words)
+            repeated = IdIndex(repeated_ids, low_32_bits=self.low_32_bits)
             ranks = np.flatnonzero(repeated.find(index.ids) != ABSENT)
             self._reassign_copies(owners, repeated, index.ids[ranks], owner_at(ranks))
             self._clear_totals()  # a far copy must not widen the cells that a cutout reads

@@ -101,13 +101,13 @@ class IdIndex:
     are. `duplicate` is an ID that occurs more than once, or None. `claims` says how often
     `claim` has counted each ID: 0, 1, or 2 for more than once.
 
-    A signed ID stands for the unsigned number with the same bits. With `low_words`, only the lowest
-    32 bits of any ID are kept and compared.
+    A signed ID stands for the unsigned number with the same bits. With `low_32_bits`, only the
+    lowest 32 bits of any ID are kept and compared.
     """
 
-    def __init__(self, ids: np.ndarray, *, low_words: bool = False) -> None:
+    def __init__(self, ids: np.ndarray, *, low_32_bits: bool = False) -> None:
         """Build the table of the IDs' positions, and record a repeated ID in `duplicate`."""
-        self.low_words = low_words
+        self.low_32_bits = low_32_bits
         self.ids = self._as_keys(ids)
         self._lowest = self.ids.min(initial=np.iinfo(np.uint64).max)
         span = int(self.ids.max(initial=0)) - int(self._lowest) + 1
@@ -122,7 +122,7 @@ class IdIndex:
 
     def _as_keys(self, ids: np.ndarray) -> np.ndarray:
         """Return IDs as a contiguous, writable uint64 array, the one type that the kernels take."""
-        if self.low_words or ids.dtype == np.int32:
+        if self.low_32_bits or ids.dtype == np.int32:
             ids = ids.astype(np.uint32, copy=False)
         return np.require(ids, np.uint64, ["C", "W"])
 

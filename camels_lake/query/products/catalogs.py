@@ -54,21 +54,21 @@ class _TablePart(NamedTuple):
     columns: dict[str, ScaledColumnReader | np.ndarray]
 
 
-class _Meaning(NamedTuple):
+class _UnitsAndLabel(NamedTuple):
     """The units of a column of the table, and the name of its component if it is one."""
 
     units: str
     component: str
 
     @classmethod
-    def of(cls, column: CatalogColumn) -> "_Meaning":
+    def of(cls, column: CatalogColumn) -> "_UnitsAndLabel":
         """Return the units and the component's name of a column."""
         return cls(column.units, column.component)
 
 
-def _check_meaning(catalog: Catalog, name: str, expected: _Meaning) -> None:
+def _check_units_and_label(catalog: Catalog, name: str, expected: _UnitsAndLabel) -> None:
     """Raise `UsageError` unless a catalog's column has the whole table's units and component."""
-    label, (units, component) = catalog._reader.label, _Meaning.of(catalog.column(name))
+    label, (units, component) = catalog._reader.label, _UnitsAndLabel.of(catalog.column(name))
     if units != expected.units:
         raise UsageError(
             f"{label} stores {name} in {units}, and other boxes in {expected.units}. "
@@ -88,7 +88,7 @@ class _DeferredColumnReader:
     kind: str
     units: Units
     name: str
-    meaning: _Meaning
+    meaning: _UnitsAndLabel
     boxes: list[BoxReader]
     starts: np.ndarray  # the first row of each box, and then the row after the last
 
@@ -106,7 +106,7 @@ class _DeferredColumnReader:
             if not _row_count(group_rows):
                 return []
             catalog = Catalog(boxes[group], self.kind, self.units)
-            _check_meaning(catalog, self.name, self.meaning)
+            _check_units_and_label(catalog, self.name, self.meaning)
             return [catalog.read(self.name, group_rows)]
 
         groups = map_over_like_boxes(read, slice(0, len(boxes)))
@@ -120,7 +120,7 @@ class _CutEvaluator:
     kind: str
     units: Units
     cut: Cut
-    meanings: dict[str, _Meaning]  # of each column of the table
+    meanings: dict[str, _UnitsAndLabel]  # of each column of the table
 
     def passing_rows(self, boxes: list[BoxReader], first: int) -> list[_TablePart]:
         """Return the rows of `boxes` that pass the cut, as a part for each group of like boxes.
@@ -140,7 +140,7 @@ class _CutEvaluator:
             rows, tested = self.cut.choose(catalog, self.meanings)
             names = list(self.meanings) if len(rows) else []
             for name in names:
-                _check_meaning(catalog, name, self.meanings[name])
+                _check_units_and_label(catalog, name, self.meanings[name])
             unread = [name for name in names if name not in tested]
             in_table = slice(first + group.start, first + group.stop)
             return _TablePart(rows, in_table, {**catalog.detached_readers(unread), **tested})
@@ -204,7 +204,7 @@ class _LazyTable:
                 _TablePart(slice(0, int(lengths[batch].sum())), batch, {}) for batch in batches
             ]
         else:
-            meanings = {name: _Meaning.of(column) for name, column in columns.items()}
+            meanings = {name: _UnitsAndLabel.of(column) for name, column in columns.items()}
             evaluator = _CutEvaluator(kind, units, cut, meanings)
             calls = [
                 partial(evaluator.passing_rows, boxes[batch], batch.start) for batch in batches
@@ -259,7 +259,7 @@ class _LazyTable:
             self._kind,
             self._units,
             name,
-            _Meaning.of(self._columns[name]),
+            _UnitsAndLabel.of(self._columns[name]),
             self._boxes[part.boxes][first : last + 1],
             starts[first : last + 2] - starts[first],
         )

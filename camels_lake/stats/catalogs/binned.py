@@ -11,7 +11,7 @@ import xarray as xr
 from camels_lake.box import Box, Catalog, joined_catalog
 from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
 from camels_lake.schema.halos import HALO_KINDS
-from camels_lake.schema.parameters import PARAMETERS as RUN_PARAMETERS
+from camels_lake.schema.parameters import KNOWN_NAMES
 from camels_lake.schema.zooms import CONTAMINATION, IS_TARGET
 from camels_lake.stats.bins import Bins, bin_edges, bin_labels
 from camels_lake.stats.whole_box import zoom_error
@@ -114,7 +114,7 @@ class BinnedStatistic:
     def _run_parameters(self) -> list[str]:
         """The names of run parameters, such as Omega0 or h, that `x`, `where` or `y` mention."""
         texts = filter(None, (self.x, self.where, getattr(self, "y", None)))
-        return [n for text in texts for n in parse(text).names if n == "h" or n in RUN_PARAMETERS]
+        return [n for text in texts for n in parse(text).names if n == "h" or n in KNOWN_NAMES]
 
     def memory(self, box: Box) -> int:
         """Return 0 bytes, since a few columns of a catalog need no reservation."""
@@ -132,7 +132,7 @@ class BinnedStatistic:
         Zooms must pass `check_zoom`.
         """
         catalog = joined_catalog(boxes, self.kind, units=self.units)
-        catalog.check_searched()
+        catalog.check_subfind_was_run()
         if zooms := catalog.zoom_labels():
             self.check_zoom(zooms[0])
         # With an unknown parameter, the result would look like that of a box without halos.

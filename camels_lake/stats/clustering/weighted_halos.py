@@ -30,7 +30,7 @@ class WeightedHalos(NamedTuple):
         Raises a UsageError if the weights are not finite or mostly cancel.
         """
         catalog = box.catalog_columns(self.kind)
-        catalog.check_searched()
+        catalog.check_subfind_was_run()
         rows = catalog.row_numbers(Cut.from_options(self.where).rows(catalog))
         weights = np.full(
             len(rows), evaluate_expression(catalog, parse(self.weight), rows), np.float64

@@ -104,7 +104,7 @@ class SubhaloTemperatures:
     def compute(self, box: Box) -> xr.DataArray | xr.Dataset:
         """Read the catalog and the gas, and return the table of temperatures."""
         catalog = box.catalog_columns("subhalos")
-        catalog.check_searched()
+        catalog.check_subfind_was_run()
         ids = catalog.read(ID, Cut.from_options(self.where).rows(catalog))
         spheres = box.apertures(subhalo=ids, radius=self.radius)
         names = ["Masses", "Temperature"]

@@ -12,7 +12,7 @@ from scipy.integrate import quad
 import camels_lake as cl
 from camels_lake.box import derived_fields
 from tests.helpers import reference_statistics as plain
-from tests.helpers.handmade_snapshots import A, H
+from tests.helpers.handmade_snapshots import A, H, run_folder, write_snapshot
 from tests.helpers.small_lakes import in_source_order, particle_reads, peer_answers, single_box_lake
 
 DATA = plain.sample_box()
@@ -224,6 +224,20 @@ def test_a_users_field_takes_fields_and_numbers_in_the_units_it_asks_for(cell):
         assert_allclose(gas.Entropy, [entropy], rtol=1e-5)
         assert_allclose(gas["Mixed[2]"], [3 * A * H * 0.3 * entropy * 60 * A**0.5], rtol=1e-5)
         assert gas.Entropy.attrs["units"] == "keV cm^2"
+
+
+def test_a_field_can_take_a_parameter_of_another_suite(release_root, lake_root):
+    folder = run_folder(release_root, "LH_0", suite="Astrid")
+    write_snapshot(folder, {"PartType0": {"Coordinates": np.ones((1, 3)), "Masses": np.ones(1)}})
+    table = "#Name A_SN1\nLH_0 2.5\n"
+    (folder.parent / "CosmoAstroSeed_Astrid_L25n256_LH.txt").write_text(table)
+    cl.ingest(release_root, lake_root, progress=False)
+
+    @cl.derived_field(units="Msun/h")
+    def Loaded(Masses, A_SN1):
+        return A_SN1 * Masses
+
+    assert_allclose(cl.open_lake(lake_root).particles("gas", "Loaded").Loaded, [2.5e10])
 
 
 def register_hot(above):
