@@ -64,6 +64,7 @@ ROWS = "rows"
 DERIVED = "derived"
 MAP = "map"
 ABUNDANCES = "abundances"  # whether the query takes abundances as stored, or corrected
+STORED_ABUNDANCES = "stored"  # that input's fingerprint if it takes them as stored
 HAS = "has"
 ZOOM = "zoom"
 ALL_CATALOGS = "catalogs"  # which catalogs the run has, at all of its outputs
@@ -452,7 +453,7 @@ class BoxReader:
         if name == LABELS:
             return fingerprint([self.run.name, self.run.set])
         if name == ABUNDANCES:
-            return "stored" if self.stored_abundances else "corrected"
+            return STORED_ABUNDANCES if self.stored_abundances else "corrected"
         kind, _, field = name.partition("/")
         if kind == HAS:
             return str(self.peek_product(field) is not None)

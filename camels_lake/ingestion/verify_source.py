@@ -22,6 +22,10 @@ from camels_lake.errors import (
 )
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.conversion.packed_tables import table_memory_needed
+from camels_lake.ingestion.conversion.whole_box_checks import (
+    check_particles_fill_box,
+    check_total_mass,
+)
 from camels_lake.ingestion.membership import repair_membership
 from camels_lake.ingestion.planning.plan import Conversion
 from camels_lake.ingestion.planning.scan import UnusableFiles, scan_run
@@ -297,5 +301,9 @@ def _source_differences(
             tables = READERS[conversion.product].read(conversion.files)
             return list(table_differences(manifest, tables))
     snapshot = read_snapshot(conversion.files, manifest.fields)
+    # An earlier release may have stored a snapshot that ingestion now refuses.
+    assert conversion.previous is not None
+    check_particles_fill_box(conversion.files.paths[0], storage, manifest)
+    check_total_mass(conversion.files.paths[0], manifest.header, sum(conversion.previous.mass))
     with memory.reserve(max(map(reorder_memory_needed, snapshot.tables.values())), purpose):
         return list(snapshot_differences(storage, manifest, snapshot, scratch))

@@ -84,6 +84,7 @@ class JobFile(msgspec.Struct):
     length_unit: str | None = None
     scratch: str | None = None
     statistics: list[Any] = []
+    abundances: Literal["corrected", "stored"] = "corrected"
     keep_particles: bool = True
     runs_at_once: _Count = 1
     settle_seconds: _Seconds = 30

@@ -116,7 +116,7 @@ class JobPass:
     def _tasks(self, request: IngestRequest, runs: list[SourceRun]) -> list[StatisticTask]:
         """Return a task for each statistic of the job and each selected, stored box of the runs."""
         log = self.log if self.job.statistics else None
-        return plan_statistics(self.job.statistics, request.selector, runs, log) if log else []
+        return plan_statistics(self.job, request.selector, runs, log) if log else []
 
     def _compute(
         self,

@@ -10,7 +10,7 @@ from camels_lake.box.tracing import with_empty_trace
 from camels_lake.errors import MissingDataError, ResourceError, UsageError
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.request import SourceRun
-from camels_lake.jobs.job_file import JobStatistic
+from camels_lake.jobs.job_file import JobFile
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.sweeps.worker import task_name
@@ -63,7 +63,7 @@ def _raise_not_stored(message: str) -> None:
 
 
 def plan_statistics(
-    statistics: list[JobStatistic], selector: Selector, runs: list[SourceRun], log: CommitLog
+    job: JobFile, selector: Selector, runs: list[SourceRun], log: CommitLog
 ) -> list[StatisticTask]:
     """Return a task for each statistic and each box of the runs that is selected and stored.
 
@@ -91,8 +91,9 @@ def plan_statistics(
             continue
         numbers = scale_factors.keys() & chosen
         selection = Selection(log, suite, volume, tuple(stored_runs), tuple(sorted(numbers)))
+        selection = replace(selection, stored_abundances=job.abundances == "stored")
         side = "nbody" if is_nbody(suite) else "hydro"
-        for position, entry in enumerate(statistics, 1):
+        for position, entry in enumerate(job.statistics, 1):
             if side in entry.sides:
                 bound = entry.statistic.bind(entry.options, SelectionContext(selection.has_any))
                 call = StatisticCall.of(bound, cache)

@@ -50,6 +50,11 @@ class ResultKey(msgspec.Struct, frozen=True, dict=True):
         """The key as 32 hexadecimal digits."""
         return fingerprint([self.statistic, self.version, self.options, self.code])
 
+    def with_stored_abundances(self) -> "ResultKey":
+        """Return the key of the same query's result where it used SIMBA's uncorrected values."""
+        options = fingerprint([self.options, "stored abundances"])
+        return ResultKey(self.statistic, self.version, options, self.code)
+
 
 def box_name(lake_id: str, run: RunKey, snapshot: int) -> str:
     """Return the 20 hexadecimal digits that identify a box in the file names of its results."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from camels_lake.box.box import Box
-from camels_lake.box.reader import Dependencies
+from camels_lake.box.reader import ABUNDANCES, STORED_ABUNDANCES, Dependencies
 from camels_lake.box.tracing import (
     dependencies_of,
     depends_on_dropped_data,
@@ -128,12 +128,22 @@ def _find_stored_parts(
     if not cache.read_from:
         return stored
     for part in parts:
-        result = stored.get(part) or cache.find(box, call.keys[part].digest)
+        result = stored.get(part)
+        for digest in _digests(call, box, part):
+            result = result or cache.find(box, digest)
         for digest in call.format1_digests.get(part, ()):
             result = result or cache.find(box, digest, FORMAT_1)
         if result:
             stored[part] = result
     return stored
+
+
+def _digests(call: StatisticCall, box: Box, part: ResultPart) -> list[str]:
+    """Return the digests of the keys under which this release may have stored a part."""
+    key = call.keys[part]
+    if reader_of(box).stored_abundances:  # which only some results depend on
+        return [key.with_stored_abundances().digest, key.digest]
+    return [key.digest]
 
 
 def _find_kept_parts(
@@ -142,7 +152,7 @@ def _find_kept_parts(
     """Return, by part, the results of `parts` that are among `kept` and have unchanged inputs."""
     storage, results = reader_of(box).storage, {}
     for part in parts:
-        digests = call.keys[part].digest, *call.format1_digests.get(part, ())
+        digests = *_digests(call, box, part), *call.format1_digests.get(part, ())
         if result := find_kept(storage, kept, box, digests):
             results[part] = result
     return results
@@ -221,10 +231,14 @@ def _store_in_cache(
     If it cannot be cached, `on_cache_failure` is called with the reason, and `result` is returned
     unchanged.
     """
+    key = call.keys[part]
+    if dependencies.get(ABUNDANCES) == STORED_ABUNDANCES:  # or it would replace the corrected one
+        key = key.with_stored_abundances()
+        result = replace(result, description=f"{result.description}, with abundances as stored")
     try:
         if problem := uncaptured_field_reason(dependencies):
             raise NotCachedError(f"They use a derived field, and {problem}.")
-        return call.cache.store(box, call.keys[part], result, dependencies)
+        return call.cache.store(box, key, result, dependencies)
     except NotCachedError as error:
         on_cache_failure(f"Results of {call.name} are not cached. {error}")
         return result

@@ -1,11 +1,15 @@
 """The headers of snapshots and of the other products, and HDF5 attributes in a storable form."""
 
+import math
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from camels_lake.schema.fields import QUANTITIES, Frame
+
+# The side of a box, as a header or a user gives it, may be rounded by this fraction.
+SIDE_TOLERANCE = 1e-6
 
 
 def particles_per_side(rows: tuple[int, ...]) -> int:
@@ -65,7 +69,13 @@ class Header(msgspec.Struct, frozen=True):
     @property
     def size(self) -> float:
         """The side of the box in comoving Mpc/h."""
-        return self.box_size * QUANTITIES["length"].scale("comoving", self.frame)
+        side = self.box_size * QUANTITIES["length"].scale("comoving", self.frame)
+        if math.log10(self.frame.unit_ratios[0]).is_integer():
+            return side
+        # A unit without h gives 25 Mpc/h as 37.25227 Mpc. Unless that is rounded back, the k and
+        # the pixels of a run differ from its twin's, and xarray finds nothing to divide.
+        rounded = float(f"{side:.4g}")
+        return rounded if math.isclose(side, rounded, rel_tol=SIDE_TOLERANCE) else side
 
 
 class Attribute(msgspec.Struct, frozen=True, array_like=True):

@@ -119,6 +119,13 @@ def test_after_a_migration_verify_notices_a_deleted_result(copy):
         cl.verify(copy, run="CV_0", progress=False)
 
 
+def test_a_migration_also_protects_the_results_that_an_upgrade_outdates(copy, monkeypatch):
+    monkeypatch.setattr("camels_lake.box.reader.BoxReader._meaning", lambda *_: ["corrected"])
+    cl.migrate(copy)
+    assert cl.verify(copy, run="CV_0", progress=False).notes[0].startswith("37 kept results")
+    assert any(result.outdated for result in cl.kept_results(copy, run="CV_0"))
+
+
 def test_a_migration_refuses_to_finish_beside_a_damaged_result(copy, answers):
     [record] = (
         path for path in copy.glob("results/*/*.msgpack") if b"gas_mass(" in path.read_bytes()

@@ -1,10 +1,11 @@
-"""Snapshots that no simulation can have written are refused, and unusual sound ones are not."""
+"""Files that no simulation can have written are refused, and unusual sound ones are not."""
 
 import h5py
 import numpy as np
 import pytest
 
 import camels_lake as cl
+from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
 from tests.helpers.handmade_snapshots import BOX, random_particles, run_folder, write_snapshot
 
 
@@ -38,6 +39,9 @@ def ingest(release_root, lake_root):
         ({"OmegaBaryon": 4.9}, "OmegaBaryon is 4.9"),
         ({"MassTable": [0, -3.0, 0, 0, 0, 0]}, "no mass can be negative"),
         ({"MassTable": [0, 6.5e7, 0, 0, 0, 0]}, "the particles weigh"),
+        ({"Time": 1e-120, "Redshift": 1e120}, "scale factor is 1e-120"),
+        ({"Time": 5.0, "Redshift": -0.8, "Omega0": 2.5, "OmegaLambda": 0.0}, "Omega0 of 2.5"),
+        ({"UnitMass_in_g": 1e300}, "which no simulation uses"),
         ({"BoxSize": 25.0}, "not a valid position in a box of side 25"),
         ({"BoxSize": 1000 * BOX}, "span only"),
     ],
@@ -73,6 +77,48 @@ def test_positions_that_span_a_thousandth_of_the_box_are_refused(ingest, data, c
         fields["Coordinates"] = fields["Coordinates"] / 1000 + corner
     with pytest.raises(cl.IngestError, match=r"span only 2\d(\.\d)?, but BoxSize is 25000"):
         ingest(data)
+
+
+def test_verify_finds_such_positions_in_a_lake_that_took_them(
+    ingest, data, release_root, lake_root, monkeypatch
+):
+    with monkeypatch.context() as earlier_release:
+        check = "camels_lake.ingestion.conversion.convert.check_particles_fill_box"
+        earlier_release.setattr(check, lambda *_: None)
+        ingest(data, header={"BoxSize": 1000 * BOX})
+    with pytest.raises(cl.IngestError, match="span only"):
+        cl.verify(lake_root, release_root, progress=False)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("Velocities", (120,)), ("Masses", (120, 2))])
+def test_a_known_field_of_the_wrong_shape_is_refused(ingest, data, name, shape):
+    data["PartType0"][name] = np.ones(shape, "f4")
+    with pytest.raises(cl.IngestError, match=f"PartType0/{name} has shape"):
+        ingest(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "cause"),
+    [("Group_M_Crit200", -1, "no mass can be negative"), ("GroupPos", 1e-3, "halos span only")],
+)
+def test_an_impossible_catalog_is_refused(release_root, lake_root, name, factor, cause):
+    halos = random_halos(100)
+    halos["Group"][name] *= factor
+    write_catalog(run_folder(release_root), halos)
+    with pytest.raises(cl.IngestError, match=cause):
+        cl.ingest(release_root, lake_root, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("stated", "cause"),
+    [("Om = 0.3; Ol = 0.7; h = 72", "HubbleParam is 72"), ("Om = 30; Ol = 70; h = 0.7", "of 30")],
+)
+def test_an_impossible_rockstar_header_is_refused(release_root, lake_root, stated, cause):
+    (folder := product_folder(release_root, "Rockstar")).mkdir(parents=True)
+    heading = f"#ID DescID Mvir X Y Z\n#a = 1.0\n#{stated}\n#Box size: 25 Mpc/h\n"
+    (folder / "out_90.list").write_text(heading + "0 -1 1e12 5 5 5\n")
+    with pytest.raises(cl.IngestError, match=cause):
+        cl.ingest(release_root, lake_root, progress=False)
 
 
 def test_a_zoom_whose_coarse_matter_alone_fills_the_box_is_accepted(ingest, data, lake_root):

@@ -2,10 +2,13 @@
 
 import ast
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from tests.helpers.paths import ROOT
+from tests.release.conftest import succeed
 from tests.release.run_task import CHECKS, blocks
 
 DEMO, HOST = blocks("sh")
@@ -53,15 +56,30 @@ def test_the_host_s_commands(beside_the_demo):
 
 def test_results_can_be_saved_and_read_back(beside_the_demo):
     code = """
-import pandas as pd, xarray as xr
-pk, halos = sb.power_spectrum().compute(), sb.catalog("halos", ["GroupMass"])
+import xarray as xr
+pk = sb.power_spectrum().compute()
 pk.to_netcdf("pk.nc")
 assert xr.load_dataarray("pk.nc").equals(pk)
-cl.to_parquet(halos, "halos.parquet")
-assert (pd.read_parquet("halos.parquet").GroupMass == halos.GroupMass.values).all()
 """
     beside_the_demo.run("python", "-c", OPENING + code)
     beside_the_demo.run(*shlex.split("camels-lake spectra demo/lake --set SB35 --z 0 -o pk.zarr"))
+
+
+def test_parquet_works_once_its_extra_is_installed(beside_the_demo, tmp_path):
+    code = """
+import pandas as pd
+halos = sb.catalog("halos", ["GroupMass"])
+cl.to_parquet(halos, "halos.parquet")
+assert (pd.read_parquet("halos.parquet").GroupMass == halos.GroupMass.values).all()
+"""
+    with pytest.raises(AssertionError, match="from the extra `parquet`"):
+        beside_the_demo.run("python", "-c", OPENING + code)
+    # The extra goes in a folder of its own, so that the other tests still run without it.
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    install = "uv", "pip", "install", "--python", beside_the_demo.home / "venv/bin/python"
+    succeed(*install, "--target", tmp_path, *project["optional-dependencies"]["parquet"])
+    with_extra = f"import sys; sys.path.append({str(tmp_path)!r})\n"
+    beside_the_demo.run("python", "-c", with_extra + OPENING + code)
 
 
 def test_every_module_imports_without_the_extras(user):

@@ -25,13 +25,14 @@ from camels_lake.errors import (
 )
 from camels_lake.schema.fields import QUANTITIES, UNIT_SYSTEMS, Units
 from camels_lake.schema.halos import halo_quantity
+from camels_lake.schema.header import SIDE_TOLERANCE
 from camels_lake.schema.suites import fiducial_names, is_nbody
 from camels_lake.schema.twins import twin_candidates
 from camels_lake.schema.zooms import IS_TARGET, MAX_CONTAMINATION, TARGET
 
 _LENGTH = QUANTITIES["length"]
 POSITION_FIELDS = {"halos": "GroupPos", "subhalos": "SubhaloPos"}
-_ROUNDING = 1 + 1e-9  # the side of the box, as a user computes it, may differ in its last digits
+_ROUNDING = 1 + SIDE_TOLERANCE
 
 
 class CutoutOptions(TypedDict, total=False):

@@ -68,8 +68,10 @@ def _open_inputs(
                 lambda start, stop: 0, np.dtype("f4"), (), {}
             )
             continue
+        # Code units would leave an abundance uncorrected.
+        units = "comoving" if argument in particles._reader.code.formulas else derived.system
         try:
-            inputs[argument] = particles.field(argument, derived.system, chain)
+            inputs[argument] = particles.field(argument, units, chain)
         except MissingDataError as error:
             errors[argument] = error
     if errors:

@@ -11,13 +11,10 @@ from camels_lake.box.physics import CRITICAL_DENSITY
 from camels_lake.errors import SourceError
 from camels_lake.ingestion.conversion.particle_tables import map_blocks
 from camels_lake.schema.header import Header
+from camels_lake.sources.products.particle_values import FEWEST_TO_JUDGE, SMALLEST_SPAN, check_span
 from camels_lake.store.manifest import SnapshotManifest
 from camels_lake.store.storage import Storage
 
-# Positions in Mpc, under a BoxSize in kpc/h, span less than this share of the box. Even a zoom's
-# finest region is far larger.
-_SMALLEST_SPAN = 3e-3
-_FEWEST_TO_JUDGE = 100
 # Too little mass is no fault, since a file may hold only some types, or a part of the box.
 _MOST_MASS_OVER_MEAN = 1e3
 
@@ -29,9 +26,9 @@ def check_particles_fill_box(path: Path, storage: Storage, manifest: SnapshotMan
     """
     tables = [table for table in manifest.tables.values() if table.cells]
     slab_rows = sum(np.diff(table.cells.slab_offsets) for table in tables if table.cells)
-    if np.sum(slab_rows) < _FEWEST_TO_JUDGE:
+    if np.sum(slab_rows) < FEWEST_TO_JUDGE:
         return
-    if np.count_nonzero(slab_rows) > 2 + _SMALLEST_SPAN * np.size(slab_rows):
+    if np.count_nonzero(slab_rows) > 2 + SMALLEST_SPAN * np.size(slab_rows):
         return
     corners = [
         corner
@@ -39,14 +36,7 @@ def check_particles_fill_box(path: Path, storage: Storage, manifest: SnapshotMan
         for block in map_blocks(_corners, storage, table.columns["Coordinates"])
         for corner in block
     ]
-    span, size = float(np.ptp(corners, axis=0).max()), manifest.header.box_size
-    # A wrong unit cannot put all particles at one point, so allow that, unless all values are 0.
-    is_one_chosen_point = span == 0 and np.any(corners)
-    if span < _SMALLEST_SPAN * size and not is_one_chosen_point:
-        raise SourceError(
-            f"{path}: the positions of all particles span only {span:.3g}, but BoxSize is "
-            f"{size:g}. The two must have the same unit: correct the one that is wrong."
-        )
+    check_span(path, "particles", np.array(corners), manifest.header.box_size)
 
 
 def _corners(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

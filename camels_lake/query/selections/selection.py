@@ -438,11 +438,13 @@ def provenance(selection: Selection, with_gaps: Selection | None = None) -> dict
     """Return the `suite`, `volume` and `runs` attributes that say what a result was computed from.
 
     `with_gaps` is the selection before its gaps were dropped, from which lost runs are counted.
+    There is also `abundances`, if that option of the lake is not at its default.
     """
     dropped = len(with_gaps.runs) - len(selection.runs) if with_gaps else 0
     runs = selection.describe_runs() + (f" ({dropped:,} dropped for gaps)" if dropped else "")
     suite = nbody_name(selection.suite) if selection.of_twins else selection.suite
-    return {"suite": suite, "volume": selection.volume, "runs": runs}
+    options = {"abundances": "stored"} if selection.stored_abundances else {}
+    return {"suite": suite, "volume": selection.volume, "runs": runs} | options
 
 
 def _not_in_selection(option: str, absent: list[str], known: list[str]) -> MissingDataError:

@@ -12,6 +12,7 @@ import msgspec
 from camels_lake.box.reader import Dependencies
 from camels_lake.errors import DamagedLakeError, StorageError
 from camels_lake.results.caching.cache import Cache, CachedEntry
+from camels_lake.results.caching.layout import FORMAT_1
 from camels_lake.results.dependencies import BoxKey, InputFinder, boxes_reading
 from camels_lake.results.entries import ResultEntry, box_name
 from camels_lake.results.kept_results.reading import (
@@ -69,6 +70,7 @@ class KeepPlan:
         self._not_yet_dropped = {
             key for key in products if (stored := log.stored_product(*key)) and not stored.dropped
         }
+        self._boxes_without_data = boxes_reading(log, self._products - self._not_yet_dropped)
         for cached in cache.entries(boxes):
             self._add_cached(boxes[cached.box], cached)
         log.catch_up()  # another drop may have moved results out of the cache meanwhile
@@ -118,20 +120,30 @@ class KeepPlan:
     def _add_cached(self, box: BoxKey, cached: CachedEntry) -> None:
         """Record a cached entry as a result to keep, as an intermediate step or as unusable.
 
-        It is unusable if its record is damaged or its arrays are gone. A result that is stale, or
-        that read none of the plan's products, is ignored.
+        It is unusable if its record is damaged or its arrays are gone. A result that read none of
+        the plan's products is ignored. So is a stale one, unless it may be the only copy.
         """
         if (entry := cached.entry) is None:
             self.unusable.append(cached)
         elif entry.interim:
             self._steps.append(cached)
-        elif used := self._products_used(box, entry.reads):
+        elif (used := self._products_used(box, entry.reads)) or self._is_outdated_copy(box, cached):
             if entry.touch_arrays(cached.storage):
                 to_keep = self._mark_to_keep(box, cached.digest, entry.reads, entry.recipe)
                 to_keep.copies.append(cached)
                 self._add_description(used, entry.recipe, entry.reads)
             else:
                 self.unusable.append(cached)
+
+    def _is_outdated_copy(self, box: BoxKey, cached: CachedEntry) -> bool:
+        """Return whether format 1 kept this result for dropped data, and it has since become stale.
+
+        A later release may read the same data in a better way, but cannot compute the result again.
+        """
+        in_lake = cached.layout is FORMAT_1 and cached.storage is self._log.storage
+        if not (in_lake and cached.entry and cached.box in self._boxes_without_data):
+            return False
+        return self._inputs.is_stale(box, cached.entry.reads)
 
     def commit(self) -> list[str]:
         """Copy the results into the lake, check the copies, and add them to the commit log.

@@ -13,6 +13,7 @@ from camels_lake.errors import SourceError
 from camels_lake.schema.codes import Code, recognise_code
 from camels_lake.schema.fields import CODE_UNITS, LENGTH_UNITS, PARTICLE_TYPES, Frame
 from camels_lake.schema.header import Header, curved_cosmology
+from camels_lake.sources.cosmology_limits import check_cosmology
 from camels_lake.sources.formats.hdf5 import read_attribute, top_group
 
 _LENGTH_UNIT = "UnitLength_in_cm"
@@ -23,9 +24,7 @@ _UNIT_KEYS = {
     "UnitVelocity_in_cm_per_s": ("velocity", 0),
 }
 _BASE_UNITS = "length", "mass", "time"
-# Generous limits, which refuse values in the wrong unit such as km/s/Mpc or per cent.
-_LEAST_H, _GREATEST_H = 0.2, 2.0
-_GREATEST_DENSITY = 3.0
+_MOST_UNIT_RATIO = 1e50  # which allows for grams and centimetres, and keeps powers of it finite
 _MIN_BOX_SIZE_IN_KPC = 5000  # A BoxSize of at least this is taken to be in kpc/h, not in Mpc/h.
 
 
@@ -121,8 +120,14 @@ class HeaderValues:
         a, redshift = self.positive("Time"), self.values("Redshift")[0]
         if not math.isclose(a * (1 + redshift), 1, rel_tol=1e-3):
             raise self._error(f"Time {a:g} is not the scale factor of its Redshift {redshift:g}")
-        h = self._hubble_parameter()
-        length, mass, velocity = self._unit_ratios(h)
+        h = self.positive("HubbleParam")
+        check_cosmology(self.path, {"HubbleParam": h}, a)
+        length, mass, velocity = ratios = self._unit_ratios(h)
+        if not all(1 / _MOST_UNIT_RATIO < ratio < _MOST_UNIT_RATIO for ratio in ratios):
+            raise self._error(
+                f"units of length, mass and velocity are {length:g} kpc, {mass:g} x 1e10 Msun and "
+                f"{velocity:g} km/s, which no simulation uses. Correct the header"
+            )
         # Gadget-4 can put h into this constant, and leave it out of HubbleParam and all units.
         expected = 0.1 * length / velocity
         if not math.isclose(hubble := self.positive("Hubble", expected), expected, rel_tol=1e-3):
@@ -131,16 +136,6 @@ class HeaderValues:
                 "HubbleParam is not h. Only files whose units include h can be read"
             )
         return Frame(a, h, (length, mass, velocity))
-
-    def _hubble_parameter(self) -> float:
-        """Return h, or raise `SourceError` if it cannot be H0 in units of 100 km/s/Mpc."""
-        h = self.positive("HubbleParam")
-        if not _LEAST_H <= h <= _GREATEST_H:
-            raise self._error(
-                f"HubbleParam is {h:g}, but h is H0 in units of 100 km/s/Mpc, between "
-                f"{_LEAST_H:g} and {_GREATEST_H:g}. Correct the header"
-            )
-        return h
 
     def _unit_ratios(self, h: float) -> list[float]:
         """Return the code units of length, mass and velocity, divided by the release's."""
@@ -183,29 +178,15 @@ class HeaderValues:
         matter = self.positive("Omega0")
         baryons = float(self.values("OmegaBaryon", 0)[0])  # It is zero in an N-body run.
         vacuum = float(self.values("OmegaLambda", 1 - matter)[0])
-        if not 0 <= baryons <= matter:
-            raise self._error(
-                f"OmegaBaryon is {baryons:g}, but must be between 0 and its Omega0 of {matter:g}. "
-                "Correct the header"
-            )
-        curved = curved_cosmology(matter, vacuum)
-        if max(matter, abs(vacuum)) > _GREATEST_DENSITY or (curved and _bounces(matter, vacuum)):
-            raise self._error(
-                f"Omega0 of {matter:g} and OmegaLambda of {vacuum:g} are not those of a universe "
-                "like ours, in units of the critical density. Correct the header"
-            )
-        cosmology = {"Omega0": matter, "HubbleParam": self._hubble_parameter()}
-        return cosmology | ({"OmegaBaryon": baryons} if baryons else {}) | curved
+        cosmology = {"Omega0": matter, "HubbleParam": self.positive("HubbleParam")}
+        cosmology |= {"OmegaBaryon": baryons} if baryons else {}
+        cosmology |= curved_cosmology(matter, vacuum)
+        check_cosmology(self.path, cosmology, self.positive("Time"))
+        return cosmology
 
     def _error(self, problem: str) -> SourceError:
         """Return the error that reports a problem with this file's header."""
         return SourceError(f"{self.path}: the header's {problem}.")
-
-
-def _bounces(matter: float, vacuum: float) -> bool:
-    """Return whether the expansion rate was zero at some time, so that there was no big bang."""
-    a = np.linspace(0, 1, 101)
-    return bool((matter + (1 - matter - vacuum) * a + vacuum * a**3).min() <= 0)
 
 
 def _snapshot_code(path: Path, file: h5py.File, fields: Iterable[str]) -> Code:
@@ -271,5 +252,5 @@ def _combine_count_words(low: int, high: int) -> int:
 
 def _snap_to_power_of_ten(ratio: float) -> float:
     """Return the nearest power of ten if `ratio` is within 0.1% of it, or else `ratio` itself."""
-    power = 10.0 ** round(math.log10(ratio))
+    power = 10.0 ** round(math.log10(np.clip(ratio, 1 / _MOST_UNIT_RATIO, _MOST_UNIT_RATIO)))
     return power if math.isclose(ratio, power, rel_tol=1e-3) else ratio

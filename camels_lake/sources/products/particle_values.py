@@ -1,4 +1,4 @@
-"""The values that particle fields can have. Impossible ones are refused as they are read."""
+"""The values that particles and halos can have. Others are refused as they are read."""
 
 import math
 from pathlib import Path
@@ -12,6 +12,10 @@ from camels_lake.schema.fields import NEVER_NEGATIVE
 # Codes wrap positions only now and then, and some centre the box on the origin.
 _FARTHEST_IN_BOXES = 10
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+# Positions in Mpc, under a BoxSize in kpc/h, span less than this share of the box. Even a zoom's
+# finest region is far larger.
+SMALLEST_SPAN = 3e-3
+FEWEST_TO_JUDGE = 100  # positions, of which fewer may lie close together by chance or by choice
 
 
 class ValidRange(NamedTuple):
@@ -57,3 +61,18 @@ def valid_range(field: str, box_size: float) -> ValidRange | None:
         )
         return ValidRange(0, math.inf, True, complaint)
     return None
+
+
+def check_span(path: Path, kind: str, corners: np.ndarray, box_size: float) -> None:
+    """Raise `SourceError` if the "particles" or "halos" of a box span almost none of it.
+
+    `corners` are positions over (n, 3) that include the least and greatest along each axis.
+    """
+    span = float(np.ptp(corners, axis=0).max())
+    # A wrong unit cannot put them all at one point, so allow that, unless all values are 0.
+    is_one_chosen_point = span == 0 and np.any(corners)
+    if span < SMALLEST_SPAN * box_size and not is_one_chosen_point:
+        raise SourceError(
+            f"{path}: the positions of all {kind} span only {span:.3g}, but BoxSize is "
+            f"{box_size:g}. The two must have the same unit: correct the one that is wrong."
+        )

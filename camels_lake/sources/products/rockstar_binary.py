@@ -8,6 +8,7 @@ import numpy as np
 
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.header import Attribute, Attributes, TableHeader, curved_cosmology
+from camels_lake.sources.cosmology_limits import check_cosmology
 from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.reader_output import LazyField, TableFields
 
@@ -94,6 +95,8 @@ def _read_header(path: Path, filesystem: FileSystem = DISK) -> np.void:
         )
     if not all(0 < header[name] < np.inf for name in ("scale", "box_size", "Om", "h0")):
         raise SourceError(f"{path}: the header lacks a scale factor, box size or cosmology.")
+    stated = _to_table_header(header)
+    check_cosmology(path, stated.cosmology, stated.a)
     return header
 
 

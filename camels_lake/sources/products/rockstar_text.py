@@ -10,6 +10,7 @@ import numpy as np
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.halos import ROCKSTAR_FIELDS, rockstar_name
 from camels_lake.schema.header import Attribute, Attributes, TableHeader, curved_cosmology
+from camels_lake.sources.cosmology_limits import check_cosmology
 from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.formats.large_text import TextHead, read_body, read_head
 from camels_lake.sources.reader_output import TableFields
@@ -155,6 +156,7 @@ def _parse_header(path: Path, head: TextHead) -> TableHeader:
     vacuum = re.search(_VACUUM_PATTERN, "\n".join(head.comments))
     if vacuum and "Omega0" in cosmology:
         cosmology |= curved_cosmology(cosmology["Omega0"], float(vacuum[1]))
+    check_cosmology(path, cosmology, a)
     return TableHeader(a, stated(_BOX_SIZE_PATTERN), cosmology)
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.codes import DEFAULT_CODE, Code
-from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES, WIND_MARKER
+from camels_lake.schema.fields import FIELDS, PARTICLE_TYPES, SPECIES, WIND_MARKER
 from camels_lake.schema.header import Attributes, Header, TableHeader
 from camels_lake.schema.zooms import has_coarse_matter
 from camels_lake.sources.files import (
@@ -37,6 +37,11 @@ REQUIRED_FIELDS = ("Coordinates", WIND_MARKER)
 # In a complete file, none of these fields ends in this many rows of zeros.
 _NONZERO_FIELDS = ("Coordinates", "Masses", "ParticleIDs")
 _TAIL_ROWS = 32
+# Statistics and derived fields rely on the shapes of these. Other fields may have any.
+_FORMULA_INPUTS = {
+    *("Velocities", "Masses", "ParticleIDs", "Density", "InternalEnergy", "ElectronAbundance"),
+    *("NeutralHydrogenAbundance", "StarFormationRate", "MagneticField", WIND_MARKER),
+}
 _GAS, _TRACERS = (PARTICLE_TYPES.index(SPECIES[name]) for name in ("gas", "tracers"))
 
 
@@ -284,8 +289,22 @@ def _add_piece(
                     f"file, but {name} has {len(dataset):,} rows."
                 )
             if rows:
-                valid = valid_range(snapshot.code.common_name(name), piece.header.box_size)
+                common_name = snapshot.code.common_name(name)
+                _check_row_shape(path, dataset, common_name)
+                valid = valid_range(common_name, piece.header.box_size)
                 _add_dataset(snapshot.tables[particle_type], name, path, dataset, valid, sample)
+
+
+def _check_row_shape(path: Path, dataset: HDF5Dataset, common_name: str) -> None:
+    """Raise `SourceError` if an input of the formulas has the wrong number of components."""
+    if common_name in _FORMULA_INPUTS:
+        width = FIELDS[common_name].width
+        if dataset.shape[1:] != (() if width == 1 else (width,)):
+            expected = "one number" if width == 1 else f"{width} components"
+            raise SourceError(
+                f"{path}: {dataset.name} has shape {dataset.shape}, but it must have {expected} "
+                "for each particle."
+            )
 
 
 def _requested(code: Code, fields: Collection[str] | None, source_fields: list[str]) -> set[str]:

@@ -10,6 +10,8 @@ import numpy as np
 
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.runtime.threads import taking_turns
+from camels_lake.schema.fields import QUANTITIES
+from camels_lake.schema.halos import halo_quantity
 from camels_lake.schema.header import Attributes, TableHeader
 from camels_lake.sources.files import (
     FileSet,
@@ -29,6 +31,7 @@ from camels_lake.sources.formats.hdf5 import (
     read_attributes,
 )
 from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segments
+from camels_lake.sources.products.particle_values import FEWEST_TO_JUDGE, check_span
 from camels_lake.sources.reader_output import LazyField, TableFields, TableSet
 
 # How the header's row count of each table is named, in the versions of Arepo and Gadget.
@@ -132,8 +135,9 @@ def read_catalog(files: FileSet) -> TableSet:
                 if name not in attributes:
                     attributes[name] = read_attributes(file[name] if dataset is None else dataset)
     assert first_header is not None
+    box_size = 1000 * first_header.size / first_header.unit_ratios[0]  # in code units
     tables = {
-        table: _join_pieces(files, table, parts[table], total)
+        table: _join_pieces(files, table, parts[table], total, box_size)
         for table, total in zip(_COUNT_PREFIXES, first_header.totals, strict=True)
     }
     _check_halos_have_particles(files, tables)
@@ -180,7 +184,7 @@ def _describe_field_piece(path: Path, dataset: HDF5Dataset, header_rows: int) ->
 
 
 def _join_pieces(
-    files: FileSet, table: str, parts: dict[str, list[_FieldPiece]], total: int
+    files: FileSet, table: str, parts: dict[str, list[_FieldPiece]], total: int, box_size: float
 ) -> TableFields:
     """Return a table's lazy fields, checking that their pieces agree and add up to `total`.
 
@@ -206,17 +210,31 @@ def _join_pieces(
                 f"the catalog's files hold {rows:,} of {name}."
             )
         shape = rows, *pieces[0].row_shape
-        fields[name] = LazyField(shape, pieces[0].dtype, partial(_load_field, shape, pieces))
+        load = partial(_load_field, files.paths[0], name, shape, pieces, box_size)
+        fields[name] = LazyField(shape, pieces[0].dtype, load)
     return fields
 
 
-def _load_field(shape: tuple[int, ...], pieces: list[_FieldPiece]) -> np.ndarray:
-    """Read all pieces of one field into a new array of the given shape."""
+def _load_field(
+    path: Path, name: str, shape: tuple[int, ...], pieces: list[_FieldPiece], box_size: float
+) -> np.ndarray:
+    """Read all pieces of the field `name` into a new array of the given shape.
+
+    Raises `SourceError`, which names `path`, for a negative mass, or for halos whose positions span
+    almost none of `box_size`, which is in code units.
+    """
     values, start = np.empty(shape, pieces[0].dtype), 0
     for piece in pieces:
         for segment in piece.segments:
             segment.read_into(values[start : start + piece.rows])
         start += piece.rows
+    if halo_quantity(name) is QUANTITIES["mass"] and (values < 0).any():
+        raise SourceError(
+            f"{path}: {name} holds {np.nanmin(values):g}, but no mass can be negative. If the "
+            "catalog is damaged, copy it again."
+        )
+    if name == "GroupPos" and values.ndim == 2 and len(values) >= FEWEST_TO_JUDGE:
+        check_span(path, "halos", np.array([[x.min(), x.max()] for x in values.T]).T, box_size)
     return values
 
 

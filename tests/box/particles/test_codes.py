@@ -1,5 +1,6 @@
 """The same physical gas gives the same results, whichever simulation code stored it."""
 
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -10,7 +11,7 @@ from camels_lake.box.derived_fields import CODE_FORMULAS
 from camels_lake.cli import main
 from camels_lake.schema.codes import CODES
 from tests.helpers.code_conventions import GAS, ROWS, WRITERS, arepo, simba
-from tests.helpers.handmade_snapshots import A, H, random_particles, run_folder
+from tests.helpers.handmade_snapshots import A, H, random_particles, run_folder, write_snapshot
 from tests.helpers.small_lakes import in_source_order, ingest_and_open, single_box_lake
 
 PROTONS_PER_MSUN_MPC3 = 1.989e33 / 3.085678e24**3 / 1.67262178e-24
@@ -209,6 +210,52 @@ def test_sums_in_code_units_use_the_corrected_abundances(lakes):
 
     stream = lakes["simba"].box().stream("gas", "ElectronAbundance", units="code")
     assert stream.total(add, ()) == pytest.approx(GAS["electrons"].sum())
+
+
+def test_a_users_field_in_code_units_gets_the_corrected_abundances(tmp_path):
+    @cl.derived_field(units="1", system="code")
+    def Electrons(ElectronAbundance):
+        return ElectronAbundance
+
+    found = gas_field(single_box_lake(tmp_path, simba()), "Electrons")
+    np.testing.assert_allclose(found, GAS["electrons"], rtol=1e-5)
+
+
+def test_a_job_keeps_results_of_both_conventions_side_by_side(tmp_path):
+    write_snapshot(run_folder(tmp_path / "release", suite="SIMBA"), simba())
+    for option in ("corrected", "stored"):
+        (job := tmp_path / "job.toml").write_text(
+            f'source = "release"\nlake = "lake"\nabundances = "{option}"\nsettle_seconds = 0\n'
+            'statistics = [{ name = "ionisation_history", star_forming = "stored" }]\n'
+        )
+        main(["ingest", "--job", str(job)], standalone_mode=False)
+    cl.drop_particles(tmp_path / "lake", snapshot=61)
+    truths = {"corrected": GAS["electrons"], "stored": simba()["PartType0"]["ElectronAbundance"]}
+    for option, electrons in truths.items():
+        lake = cl.open_lake(tmp_path / "lake", abundances=option)
+        found = lake.apply(cl.stats.ionisation_history, star_forming="stored")
+        np.testing.assert_allclose(found.electrons, np.average(electrons, weights=GAS["mass"]))
+        assert found.attrs.get("abundances", "corrected") == option
+    recipes = [kept.recipe for kept in cl.kept_results(tmp_path / "lake")]
+    assert sorted("abundances as stored" in recipe for recipe in recipes) == [False, True]
+
+
+def test_results_of_swift_divide_by_those_of_a_gadget_twin(tmp_path):
+    cl.synthetic.write_archive(
+        tmp_path / "release", suite="Swift-EAGLE", runs="CV_0", particles=6, products="snapshot"
+    )
+    [path] = tmp_path.glob("release/Sims/Swift-EAGLE/**/snapshot_090.hdf5")
+    with h5py.File(path, "r+") as file:
+        file["Header"].attrs["BoxSize"] = [37.25227] * 3  # as the release rounds it
+    cl.ingest(tmp_path / "release", tmp_path / "lake", progress=False)
+    one = cl.open_lake(tmp_path / "lake").sel(run="CV_0", z=0)
+    for query in (
+        lambda lake: lake.power_spectrum(mesh=8),
+        lambda lake: lake.maps("Mtot", pixels=5, kernel="cic").Mtot,
+        lambda lake: lake.grids("Mtot", pixels=5, kernel="cic").Mtot,
+    ):
+        assert (query(one) / query(one.nbody)).shape == query(one).shape
+    assert one.particles("dm", "Masses", center=[1, 1, 1], width=25).sizes["particle"] == 6**3
 
 
 def test_a_particle_without_any_species_has_no_electrons(tmp_path):
