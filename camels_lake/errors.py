@@ -100,6 +100,10 @@ class MissingDataError(LakeError):
     """
 
 
+class UncorrectedError(MissingDataError):
+    """A field was ingested, but those that are needed to correct its values were not."""
+
+
 class DamagedLakeError(LakeError):
     """A file of the lake is missing or fails its checksum.
 

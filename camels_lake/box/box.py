@@ -32,7 +32,7 @@ from camels_lake.schema.header import Header, particles_per_side
 from camels_lake.schema.maps import MapField
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
 from camels_lake.schema.suites import is_nbody, suite_parameters
-from camels_lake.store.stored_products import redshift_of
+from camels_lake.store.stored_products import Run, redshift_of
 
 if TYPE_CHECKING:
     from camels_lake.box.particles.aperture_scan import ApertureScan
@@ -516,7 +516,7 @@ class Box(TracedBox):
         catalog = self.catalog_columns(kind, units=units)
         return catalog.read_dataset(fields, Cut.from_options(where, top, by).rows(catalog))
 
-    def trees(self, kind: str) -> Trees:
+    def trees(self, kind: str, *, parameters: bool = True) -> Trees:
         """Open the merger trees of this box's run.
 
         Reads nothing until you call a method of the result.
@@ -525,6 +525,9 @@ class Box(TracedBox):
         ----------
         kind
             One of "sublink", "sublink_gal" and "consistent_trees".
+        parameters
+            Whether results have all the run's parameters as coordinates. Without them, a cached
+            statistic stays valid when parameters that it does not use change.
 
         Returns
         -------
@@ -540,7 +543,10 @@ class Box(TracedBox):
         reader, run = self._reader, self._reader.run
         # The run's name, set and parameters become coordinates of the results.
         reader.record_dependency(LABELS)
-        reader.record_dependency(PARAMETERS)
+        if parameters:
+            reader.record_dependency(PARAMETERS)
+        else:
+            run = Run(*run.key, run.set, cosmology={})
         runs, outputs = {run.name: run}, [reader.snapshot]
 
         def reader_with_trees(run_name: str) -> BoxReader | None:

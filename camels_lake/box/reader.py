@@ -57,7 +57,8 @@ Dependencies = dict[str, str]  # the fingerprint of each input that was read, by
 # The names of inputs, or their first parts. `BoxReader` explains them.
 FRAME = "frame"
 HEADER = "header"
-PARAMETERS = "parameters"
+PARAMETERS = "parameters/"  # all of the run's or, followed by its name, one
+FORMAT_1_PARAMETERS = "parameters"
 COSMOLOGY = "cosmology"
 LABELS = "labels"
 ROWS = "rows"
@@ -137,7 +138,9 @@ class BoxReader:
     |---|---|
     | `frame` | a, h and the side of the box |
     | `zoom` | whether the box is a zoom |
-    | `labels`, `parameters`, `cosmology/Omega0` | the run's name and set; its parameters |
+    | `labels` | the run's name and set |
+    | `parameters/`, `parameters/n_s`, `cosmology/Omega0` | all of its parameters, or one |
+    | `parameters` | in results of format 1: all of them, apart from `Run.added_parameters` |
     | `has/subfind`, `rows/subfind` | a product's presence; the length of each of its tables |
     | `header`, `PartType0/`, `PartType0/Masses` | a snapshot's header, list of fields and column |
     | `subfind/`, `subfind/Group/`, `subfind/Group/GroupPos` | the same of any other product |
@@ -266,6 +269,11 @@ class BoxReader:
         """The run's parameters by name. Reading them records a dependency."""
         self.record_dependency(PARAMETERS)
         return self.run.parameters
+
+    def parameter(self, name: str) -> float:
+        """Return one parameter of the run, or NaN, and record a dependency on it alone."""
+        self.record_dependency(PARAMETERS + name)
+        return self.run.parameters.get(name, math.nan)
 
     def cosmology(self, name: str) -> float:
         """Return a cosmological parameter with all its digits, or NaN if nothing states it.
@@ -445,6 +453,12 @@ class BoxReader:
         """
         if name == PARAMETERS:
             return fingerprint(self.run.parameters)
+        if name.startswith(PARAMETERS):
+            return repr(self.run.parameters.get(name.removeprefix(PARAMETERS)))
+        if name == FORMAT_1_PARAMETERS:
+            # Format 1's built-ins refused an unknown parameter, so none used one that was added.
+            added = self.run.added_parameters
+            return fingerprint({k: v for k, v in self.run.parameters.items() if k not in added})
         if name == FRAME:
             return fingerprint([self.a, self.size, self.run.precise_parameter("HubbleParam")])
         if name == ZOOM:
@@ -483,7 +497,7 @@ class BoxReader:
         """Return the fingerprint of the snapshot's header, a type's list of fields, or a column.
 
         It is "not ingested" for a column that only the source has, and "absent" for one that it
-        lacks too, or if there is no snapshot.
+        lacks too, or if there is no snapshot. It is "zero" if the code has a rule for that lack.
         """
         if not self.peek_product(SNAPSHOT):
             return "absent"
@@ -499,7 +513,9 @@ class BoxReader:
             return fingerprint(table.fields if table else sorted(self.manifest.fields))
         if table and field in table.arrays:
             return fingerprint([table.arrays[field].fingerprint, self._meaning(table, field)])
-        return "not ingested" if table and field in table.source_fields else "absent"
+        if table and field in table.source_fields:
+            return "not ingested"
+        return "zero" if table and field in self.code.zero_inputs else "absent"
 
     def _meaning(self, table: ParticleTable, field: str) -> list[object]:
         """Return everything that decides how a column's stored values are read."""

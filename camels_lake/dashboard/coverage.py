@@ -8,6 +8,7 @@ import xarray as xr
 
 from camels_lake.errors import LakeError
 from camels_lake.query.lake import open_lake
+from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.suites import is_nbody, nbody_name, released_run_count
 
 _LABELS = {"present": "particles", "all_fields": "all fields", "nbody_present": "twin ingested"}
@@ -57,16 +58,21 @@ def coverages(lakes: Iterable[tuple[str, str, str]]) -> list[LakeCoverage]:
 def _read_coverage(location: str, suite: str, volume: str) -> LakeCoverage:
     """Read the index of one suite and volume of a lake, and return its coverage set by set.
 
-    Dropped particles do not count as present, and flags that no box has get no row. If the lake
+    Dropped products do not count as stored, and flags that no box has get no row. If the lake
     cannot be opened, the error's message is returned as `problem`.
     """
     title = f"{suite} {volume}"
     try:
-        index = open_lake(location, suite=suite, volume=volume, cache=False).index
+        lake = open_lake(location, suite=suite, volume=volume, cache=False)
+        index = lake.index
     except LakeError as error:
         return LakeCoverage(title, location, str(error))
     for name in ("present", "all_fields"):  # what was dropped has a row of its own
         index = index.assign({name: index[name] & ~index["dropped"]})
+    for product in (name for name in PRODUCTS if f"has_{name}" in index):
+        flag, selection = index[f"has_{product}"], lake._selection
+        grid = (selection.requiring((product,)) if PRODUCTS[product].whole_run else selection).grid
+        index[flag.name] = flag & ~grid.values(product, "dropped").reshape(flag.shape)
     flags = [flag for flag in index.data_vars.values() if flag.dtype == bool and flag.any()]
     sets = []
     for name in dict.fromkeys(index["set"].values.tolist()):

@@ -1,6 +1,7 @@
 """How the published photometry is named, and the layout in which a lake stores it."""
 
 import re
+from collections.abc import Iterable
 
 PHOTOMETRY = "photometry"
 # A row for each galaxy of each output, in order: its subhalo's ID, and a field for each band.
@@ -26,3 +27,9 @@ def band_units(name: str) -> str | None:
     """Return the unit of a column of photometry, or None if `name` is not such a column."""
     match = _BAND.fullmatch(name)
     return _UNITS[match["emission"]] if match else None
+
+
+def with_photometry(products: tuple[str, ...], names: Iterable[str]) -> tuple[str, ...]:
+    """Return the products that a query needs, with the photometry if it names any of its bands."""
+    has_band = "subfind" in products and any(map(band_units, names))
+    return (*products, PHOTOMETRY) if has_band else products

@@ -160,8 +160,13 @@ def unnamed_columns(suite: str, count: int) -> list[str]:
     return list(suite_parameters(suite))[:count] if is_known else []
 
 
-def fixed_parameters(suite: str, set_name: str) -> dict[str, float]:
-    """Return the cosmological parameters that all the runs of a released set share, by name."""
+def fixed_parameters(suite: str, volume: str, set_name: str) -> dict[str, float]:
+    """Return the cosmological parameters that all the runs of a released set share, by name.
+
+    There are none for a set that the release does not have in this volume.
+    """
+    if set_name not in describe_suite(suite).volumes.get(volume, {}):
+        return {}
     groups = (group for group in describe_suite(suite).fixed if set_name in group.sets)
     parameters = suite_parameters(suite)
     return {name: parameters[name].fiducial for group in groups for name in group.parameters}

@@ -28,6 +28,7 @@ from camels_lake.schema.suites import (
 )
 from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.formats.small_text import (
+    ROWS_TO_COMPARE,
     describe_first_line,
     detect_separator,
     ends_in_cut_number,
@@ -237,7 +238,9 @@ def _parse_value_lines(
             if readings and is_row:
                 heading = readings[-1]
             elif starts_with_run and has_numbers and len(tokens) > 3:
-                heading = _default_heading(line, location, candidates, suite)
+                heading = _default_heading(line, location, candidates, suite, [_NAME_COLUMN])
+            elif _is_numbered_row(tokens):
+                heading = _default_heading(line, location, candidates, suite, ["", _NAME_COLUMN])
             else:
                 continue  # This line is a title.
         _check_distinct_columns(heading)
@@ -281,11 +284,20 @@ def _parse_heading(line: str, location: str) -> _Heading:
     return max(map(split_at, separators), key=lambda heading: heading.known_column_count)
 
 
-def _default_heading(line: str, location: str, candidates: list[_Heading], suite: str) -> _Heading:
+def _is_numbered_row(tokens: list[str]) -> bool:
+    """Return whether a line has a row number, a run's name, and then three or more numbers."""
+    is_labelled = len(tokens) > 4 and tokens[0].isdecimal() and RUN_NAME.fullmatch(tokens[1])
+    return bool(is_labelled) and all(map(is_number_text, tokens[2:]))
+
+
+def _default_heading(
+    line: str, location: str, candidates: list[_Heading], suite: str, labels: list[str]
+) -> _Heading:
     """Return the release's column order for a table without a heading, given its first row.
 
-    Raises `SourceError` if the row's width does not identify the columns, or if one of the
-    `candidates` is evidently the heading but has no column of run names.
+    `labels` are the columns before the parameters. Raises `SourceError` if the row's width does not
+    identify the columns, or if one of the `candidates` is evidently the heading but has no column
+    of run names.
     """
     separator, example = detect_separator(line), "a line such as `#Name Omega0 sigma8 ... seed`"
     count = len(_split_cells(line.rstrip(" \t,;"), separator))
@@ -295,11 +307,11 @@ def _default_heading(line: str, location: str, candidates: list[_Heading], suite
                 f"{heading.location}: no column is called Name. The heading must be {example}."
             )
     # Six values of IllustrisTNG could be parameters or amplitudes, which only a heading can tell.
-    if not (parameters := unnamed_columns(suite, count - 2)):
+    if not (parameters := unnamed_columns(suite, count - len(labels) - 1)):
         raise SourceError(
             f"{location}: the table has {count} columns and no heading. Start it with {example}."
         )
-    return _Heading([_NAME_COLUMN, *parameters, "seed"], separator, location)
+    return _Heading([*labels, *parameters, "seed"], separator, location)
 
 
 def _check_distinct_columns(heading: _Heading) -> None:
@@ -316,7 +328,7 @@ def _check_last_number_complete(path: Path, text: list[str]) -> None:
     """
     if not text[-1][-1:].isalnum() and not text[-1].endswith("."):
         return
-    rows = [tokens for line in text[-30:] if (tokens := split_tokens(line))]
+    rows = [tokens for line in text[-ROWS_TO_COMPARE:] if (tokens := split_tokens(line))]
     rows = [tokens for tokens in rows if any(map(is_number_text, tokens))]
     # The release's tables are likelier to have been downloaded, so less evidence is needed.
     least = 1 if path.name.startswith(FILE_PREFIX) else 3

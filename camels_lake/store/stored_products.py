@@ -22,7 +22,7 @@ from camels_lake.schema.products import (
     WHOLE_RUN,
     WHOLE_RUN_PRODUCTS,
 )
-from camels_lake.schema.suites import is_nbody
+from camels_lake.schema.suites import describe_suite, hydro_name, is_nbody
 
 _ROUNDING = 2e-3  # relative tolerance; parameter tables give at least four digits
 NO_TABLE = -1  # in `StoredProduct.rows`, for a table that the product does not have
@@ -59,6 +59,18 @@ class Run(msgspec.Struct, frozen=True):
         stated = self.fixed | self.catalog_cosmology | self.cosmology
         stated.pop("OmegaLambda", None)  # only curved universes have it; see `precise_parameter`
         return stated | self.table_row
+
+    @property
+    def added_parameters(self) -> set[str]:
+        """The parameters that follow from the run's set or amplitudes, and that format 1 lacked.
+
+        Ingesting a run of format 1 again adds these, although none of its files has changed.
+        """
+        added = self.fixed.keys() - {*self.cosmology, *self.catalog_cosmology, *self.table_row}
+        if hydro_name(self.suite) != "IllustrisTNG":  # whose amplitudes format 1 expanded too
+            amplitudes = describe_suite(self.suite).amplitudes.items()
+            added |= {name for amplitude, name in amplitudes if amplitude in self.table_row}
+        return added & self.parameters.keys()
 
     @property
     def has_release_numbers(self) -> bool:

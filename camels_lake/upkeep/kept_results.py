@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from camels_lake.box.reader import FORMAT_1_PARAMETERS
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import DamagedLakeError, UsageError
 from camels_lake.results.caching.cache import Cache, CachedEntry
@@ -10,6 +11,7 @@ from camels_lake.results.caching.layout import FORMAT_1
 from camels_lake.results.dependencies import BoxKey, InputFinder, irreplaceable_boxes
 from camels_lake.results.entries import ResultEntry, box_name
 from camels_lake.results.kept_results.reading import read_kept_list, result_identity
+from camels_lake.results.statistics.format1_keys import describes_built_in
 from camels_lake.schema.choices import NameChoice, NumberChoice
 from camels_lake.schema.selector import Selector
 from camels_lake.store.backends.website import Website
@@ -108,6 +110,8 @@ def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator
         run, number = box
         labels = dict(zip(("suite", "volume", "run"), run, strict=True))
         outdated = inputs.is_stale(box, entry.reads) or inputs.uses_redefined_field(entry.reads)
+        if FORMAT_1_PARAMETERS in entry.reads and not describes_built_in(entry.recipe):
+            outdated |= bool(log.runs[run].added_parameters)  # The user's function saw NaN.
         dataset = entry.result(storage).as_dataset()
         return dataset.assign_attrs(
             labels, snapshot=number, recipe=entry.recipe, outdated=int(outdated)

@@ -151,7 +151,10 @@ def test_the_user_can_state_a_missing_unit_of_length(ingest, release_root, lake_
 
 def test_a_stated_unit_does_not_overrule_the_header(release_root, lake_root):
     write_snapshot(run_folder(release_root))
-    cl.ingest(release_root, lake_root, length_unit="Mpc/h")
+    agreeing = cl.ingest(release_root, lake_root, length_unit="kpc/h", dry_run=True)
+    assert "--length-unit" not in str(agreeing)
+    report = cl.ingest(release_root, lake_root, length_unit="Mpc/h")
+    assert "1 kpc/h, which is used instead of --length-unit Mpc/h" in str(report)
     assert cl.open_lake(lake_root).box().size == 25
 
 

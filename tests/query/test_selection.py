@@ -351,3 +351,14 @@ def test_opening_and_building_read_a_few_files_and_tasks_follow_the_selection(ro
     few, many = (lake.sel(set=name, z=1).power_spectrum(mesh=8) for name in ("CV", "SB35"))
     assert len(keys) <= 5
     assert len(many.data.dask) - len(few.data.dask) <= 3 * (10 - 2)
+
+
+def test_a_range_of_outputs_lists_only_those_of_runs_that_are_selected_later(tmp_path):
+    for run, outputs in (("LH_0", [90]), ("SB28_0", [61, 90])):
+        for number in outputs:
+            folder = run_folder(tmp_path / "release", run)
+            write_snapshot(folder, random_particles(dm=8), number=number, a=TIMES[number])
+    cl.ingest(tmp_path / "release", tmp_path / "lake")
+    late = cl.open_lake(tmp_path / "lake").sel(z=slice(0, 1.01))
+    assert numbers(late) == [61, 90]
+    assert numbers(late.sel(set="LH")) == numbers(late.sel(run="LH_0")) == [90]

@@ -278,7 +278,7 @@ def test_no_change_leaves_a_stale_answer(walk, seed, where, stride):
         ("cosmology/Omega0", "cosmology", "spectrum of halos"),
         ("PartType0/InternalEnergy", "thermal state", "igm_temperature"),
         ("subfind/Group/Group_R_Crit200", "halos", "compton_y"),
-        ("parameters", "table", "relation"),
+        ("parameters/sigma8", "table", "relation"),
         ("derived/Own", "input of a field", "map of a field"),
     ],
 )

@@ -44,13 +44,13 @@ def test_sizes_seeds_and_fixed_values_agree_with_the_tables(shared_data):
         runs = {"fiducial" if is_fiducial(run) else run for run in table}
         expected = 1024 if set_name == "SB35" else len(runs)  # half of that table was released
         assert released_run_count(suite, volume, set_name) == expected, path.name
-        fixed = fixed_parameters(suite, set_name)
+        fixed = fixed_parameters(suite, volume, set_name)
         for run, row in table.items():
             seed = released_seed(suite, volume, run)
             assert np.isnan(seed) or seed == row["seed"], (path.name, run)
             assert all(row.get(name, value) == value for name, value in fixed.items())
-    assert fixed_parameters("Astrid_DM", "SB7") == {"HubbleParam": 0.6711, "n_s": 0.9624}
-    assert fixed_parameters("Mine", "LH") == {}
+    assert fixed_parameters("Astrid_DM", "L25n256", "SB7") == {"HubbleParam": 0.6711, "n_s": 0.9624}
+    assert fixed_parameters("Mine", "L25n256", "LH") == {}
 
 
 def test_the_runs_of_each_varied_set_span_their_suites_ranges(shared_data):

@@ -317,3 +317,26 @@ def test_a_numbered_table_must_show_which_set_it_is_of(release_root, lake_root, 
 def test_an_edited_table_of_the_releases_name_needs_no_last_line_end(tmp_path, rows):
     (path := tmp_path / "CosmoAstroSeed_SIMBA_L25n256_CV.txt").write_text(f"#Name h seed\n{rows}")
     assert list(read_parameter_table(path, "SIMBA").values())[-1]["seed"] == int(rows[-1])
+
+
+@pytest.mark.parametrize(
+    "values", [["0.80", "0.8"], ["0.75", "0.85", "0.9"], [*["0.81234"] * 20, "0.9298"]]
+)
+def test_a_last_number_that_is_merely_shorter_is_complete(read, values):
+    rows = (f"CV_{n},0.35,{value}" for n, value in enumerate(values))
+    table = read("\n".join(["Name,Omega0,sigma8", *rows]))
+    assert [row["sigma8"] for row in table.values()] == list(map(float, values))
+
+
+def test_many_rows_padded_with_zeros_show_a_cut(read):
+    rows = "".join(f"CV_{n},0.35,0.{80 + n}\n" for n in range(12))
+    with pytest.raises(cl.SourceError, match="may be incomplete"):
+        read(f"Name,Omega0,sigma8\n{rows}"[:-2])
+
+
+@pytest.mark.parametrize("separator", ",;\t ")
+def test_numbered_rows_need_no_heading(read, separator):
+    rows = [[f"SB28_{n}", *map(str, range(n, n + 29))] for n in range(3)]
+    plain = read("".join(" ".join(row) + "\n" for row in rows))
+    numbered = "".join(separator.join([str(n), *row]) + "\n" for n, row in enumerate(rows, 1))
+    assert read(numbered) == plain and plain["SB28_2"]["sigma8"] == 3

@@ -68,10 +68,9 @@ def run_constant(reader: BoxReader, name: str) -> float | None:
     """
     if name == "h":
         return reader.run.precise_parameter("HubbleParam")
-    parameters = reader.run.parameters
-    if name not in KNOWN_NAMES and name not in parameters:
+    if name not in KNOWN_NAMES and name not in reader.run.parameters:
         return None
-    return reader.parameters.get(name, np.nan)
+    return reader.parameter(name)
 
 
 class Catalog:

@@ -24,6 +24,11 @@ def band_names(reader: BoxReader) -> list[str]:
     return [name for name in fields if name != SUBHALO_INDEX]
 
 
+def listed_outputs(reader: BoxReader) -> list[int]:
+    """Read the snapshot numbers that a run's photometry covers, in order."""
+    return list(reader.table_reader(PHOTOMETRY, OUTPUTS, ["snapshot"]).read("snapshot").tolist())
+
+
 def photometry_column(
     name: str,
     readers: Sequence[BoxReader],
@@ -62,13 +67,16 @@ def _read_band(
     that the photometry is of another catalog, and a MissingDataError if it lacks this output
     although there are galaxies.
     """
-    outputs = reader.table_reader(PHOTOMETRY, OUTPUTS, ["snapshot", "stop"])
-    numbers, edges = outputs.read("snapshot").tolist(), [0, *outputs.read("stop").tolist()]
+    numbers = listed_outputs(reader)
+    edges = [0, *reader.table_reader(PHOTOMETRY, OUTPUTS, ["stop"]).read("stop").tolist()]
     if reader.snapshot in numbers:
         position = numbers.index(reader.snapshot)
         rows = slice(edges[position], edges[position + 1])
     elif (star_counts > FEWEST_STARS).any():
-        raise MissingDataError(f"{reader.label}: the run's photometry lacks this output.")
+        raise MissingDataError(
+            f"{reader.label}: the run's photometry lacks this output. "
+            'Pass missing="nan" or missing="drop" to go on without it.'
+        )
     else:
         rows = slice(0, 0)
     galaxies = reader.table_reader(PHOTOMETRY, GALAXIES, [SUBHALO_INDEX, name])

@@ -8,7 +8,7 @@ import numpy as np
 
 from camels_lake.box.derived_fields import CODE_FORMULAS, DerivedField
 from camels_lake.box.particles.fields import FieldSource, ParticleField
-from camels_lake.errors import MissingDataError, UsageError, listing
+from camels_lake.errors import MissingDataError, UncorrectedError, UsageError, listing
 from camels_lake.schema.codes import CodeFormula, element_columns
 from camels_lake.schema.fields import SPELLINGS, Units, description_of
 from camels_lake.schema.header import omega_lambda_of
@@ -39,7 +39,12 @@ def derive_field(
         derived = CODE_FORMULAS[formula.function]
         attrs["long_name"] += f", from {', '.join(formula.inputs)}"
     assert derived is not None
-    inputs = _open_inputs(particles, derived, chain)
+    try:
+        inputs = _open_inputs(particles, derived, chain)
+    except MissingDataError as error:
+        if formula and particles.table and name in particles.table.columns:
+            raise UncorrectedError(str(error)) from None
+        raise
     constants = {
         argument: _box_constant(particles, argument, name)
         for argument in derived.arguments
@@ -61,9 +66,7 @@ def _open_inputs(
     """
     inputs, errors = {}, {}
     for argument in derived.inputs:
-        is_unwritten = argument in particles._reader.code.zero_inputs and derived.units is None
-        if is_unwritten and not _source_has(particles, argument):
-            particles._reader.record_dependency(f"{particles.particle_type}/{argument}")
+        if derived.units is None and counts_as_zero(particles, argument):
             inputs[argument] = ParticleField.generated(
                 lambda start, stop: 0, np.dtype("f4"), (), {}
             )
@@ -77,8 +80,20 @@ def _open_inputs(
         message = str(errors[first])
         if others:
             message += f" {chain[-1]} also lacks {', '.join(others)}."
-        raise MissingDataError(message)
+        only_uncorrected = all(isinstance(error, UncorrectedError) for error in errors.values())
+        raise (UncorrectedError if only_uncorrected else MissingDataError)(message)
     return inputs
+
+
+def counts_as_zero(particles: FieldSource, name: str) -> bool:
+    """Return whether a field is one that the simulation code does not write, and that counts as 0.
+
+    If so, this records a dependency on its absence.
+    """
+    if name not in particles._reader.code.zero_inputs or _source_has(particles, name):
+        return False
+    particles._reader.record_dependency(f"{particles.particle_type}/{name}")
+    return True
 
 
 def _from_suite_spelling(
@@ -139,13 +154,13 @@ def _box_constant(particles: FieldSource, argument: str, field_name: str) -> flo
     header_values["OmegaLambda"] = omega_lambda_of(header.cosmology)
     if argument in header_values:
         return header_values[argument]
-    parameters = particles._reader.parameters
-    if argument not in parameters:
+    value = particles._reader.parameter(argument)
+    if math.isnan(value):
         raise MissingDataError(
             f"{particles._reader.label}: {field_name} needs {argument}, which neither the header "
             "nor a parameter table gave. Ingest again with --parameters."
         )
-    return parameters[argument]
+    return value
 
 
 def _wrap_formula(

@@ -12,7 +12,7 @@ import numpy as np
 
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS
 from camels_lake.box.field_names import BOX_ATTRS, ID_FIELDS, Fields, field_list, split_product
-from camels_lake.box.particles.derivation import derive_field, element_field
+from camels_lake.box.particles.derivation import counts_as_zero, derive_field, element_field
 from camels_lake.box.particles.fields import (
     ParticleField,
     evaluate_fields,
@@ -186,6 +186,14 @@ class Particles:
         :meta private:
         """
         return self.particle_type == SPECIES["tracers"] and not self.is_matter
+
+    @property
+    def marks_star_formation(self) -> bool:
+        """False if the simulation code stores no rates, so that no cell counts as star-forming.
+
+        :meta private:
+        """
+        return not counts_as_zero(self, "StarFormationRate")
 
     def parent_types(self) -> list["Particles"]:
         """Return the particle types that may carry these tracers, or [] if these are not tracers.

@@ -16,7 +16,7 @@ from camels_lake.ingestion.planning.scan import ScanResult, SourceFiles, scan_ru
 from camels_lake.ingestion.planning.timeline import Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.results.dependencies import BoxKey
-from camels_lake.schema.fields import PARTICLE_TYPES
+from camels_lake.schema.fields import LENGTH_UNITS, PARTICLE_TYPES
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, WHOLE_RUN_PRODUCTS
 from camels_lake.schema.suites import fixed_parameters, is_nbody
 from camels_lake.sources.files import FileSet
@@ -154,6 +154,8 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
     expected_size, size_from = _expected_box_size(state, scans)
     for product, scan in scans.items():
         plan.notes += scan.notes
+        if product in (SNAPSHOT, "subfind") and request.length_unit:
+            plan.notes += _ignored_unit_notes(scan, request.length_unit)
         if product in (SNAPSHOT, "subfind"):
             plan.membership_boxes |= {(run.key, number) for number in scan.usable}
         failures = [(item.number, item.error) for item in scan.unusable]
@@ -193,6 +195,18 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
         origin = state.table or f"the description of the {source.set} set"
         plan.notes.append(f"{source.label()} takes new parameters from {origin}.")
     return plan
+
+
+def _ignored_unit_notes(scan: ScanResult, unit: str) -> list[str]:
+    """Return a list with one note if a new header states another unit of length than the user."""
+    for item in scan.usable.values():
+        ratio = item.header.unit_ratios[0] if item.header and item.box_size else LENGTH_UNITS[unit]
+        if not math.isclose(ratio, LENGTH_UNITS[unit]):
+            return [
+                f"{item.files.paths[0]} states its own unit of length, {ratio:g} kpc/h, which is "
+                f"used instead of --length-unit {unit}. If it is wrong, correct the header."
+            ]
+    return []
 
 
 def _loses_user_table(run: Run, stored_run: Run) -> bool:
@@ -252,7 +266,7 @@ def _label_run(state: RunState, scans: dict[str, ScanResult], request: IngestReq
         table_row=state.row,
         catalog_cosmology=of_catalogs,
         table_named=is_user_table,
-        fixed=fixed_parameters(source.suite, source.set),
+        fixed=fixed_parameters(source.suite, source.volume, source.set),
         renumbered=source.renumbered,
     )
 

@@ -14,7 +14,7 @@ from dask.task_spec import Task
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.columns import ID, CatalogColumn, ScaledColumnReader, column_labels
 from camels_lake.box.catalogs.cuts import Cut
-from camels_lake.box.field_names import Fields
+from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.reader import BoxReader
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
 from camels_lake.execution.batches import run_calls
@@ -29,6 +29,7 @@ from camels_lake.query.sweeps.tokens import selection_token
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
+from camels_lake.schema.photometry import with_photometry
 from camels_lake.schema.products import PRODUCTS, ROW
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.records import fingerprint
@@ -300,12 +301,15 @@ def lazy_catalog(
     """
     check_choice("kind of catalog", kind, CATALOG_KINDS)
     requested = selection
-    selection = apply_missing(requested.requiring((CATALOG_KINDS[kind].product,)), missing)
+    fields = None if fields is None else field_list(fields)
+    in_cut = [name for term in (cut.where, cut.by) if term for name in term.names]
+    needs = with_photometry((CATALOG_KINDS[kind].product,), [*(fields or ()), *in_cut])
+    selection = apply_missing(requested.requiring(needs), missing)
     present, lengths = _catalog_lengths(selection, kind, missing)
     boxes = _box_readers(selection, present)
     example = Catalog(boxes[lengths.argmax()].without_recording(), kind, units)
     columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
-    used = {*columns, *(name for term in (cut.where, cut.by) if term for name in term.names)}
+    used = {*columns, *in_cut}
     if selection.of_twins and any(used & run.table_row.keys() for run in selection.runs):
         boxes = _with_hydro_parameters(boxes, selection, present)
     token = selection_token(selection), kind, units, _cut_attrs(cut)

@@ -1,6 +1,6 @@
 """`BoxGrid`: what a lake stores at each (run, snapshot) of a selection, as NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +17,8 @@ class BoxGrid:
 
     `run_indices` gives the run that supplies each box, as an index into `runs`, or `NO_RUN`. By
     default each run has its own row; in a grid of twins, several rows can share one run. `needs`
-    are the products that a box must have in order to be `present`.
+    are the products that a box must have in order to be `present`. The boxes in `gaps`, given by
+    run name and snapshot, are not present even if they have those.
     """
 
     def __init__(
@@ -27,13 +28,14 @@ class BoxGrid:
         snapshots: Sequence[int],
         needs: tuple[str, ...],
         run_indices: np.ndarray | None = None,
+        gaps: Iterable[tuple[str, int]] = (),
     ) -> None:
         """Store the arguments, without looking anything up in the log yet.
 
         `run_indices` is an integer array over (run, snapshot). If it is None, one is built in which
         row `i` is `runs[i]` at every snapshot.
         """
-        self.log, self.runs, self.needs = log, runs, needs
+        self.log, self.runs, self.needs, self._gaps = log, runs, needs, frozenset(gaps)
         self.snapshots = np.array(snapshots, int)
         own_rows = np.arange(len(runs))[:, None].repeat(len(snapshots), axis=1)
         self.run_indices = own_rows if run_indices is None else run_indices
@@ -95,7 +97,11 @@ class BoxGrid:
         """
         if not self.needs:
             return self.occupied
-        return np.all([self.has(product) for product in self.needs], axis=0)
+        present = np.all([self.has(product) for product in self.needs], axis=0)
+        for row, column in np.argwhere(present) if self._gaps else ():
+            box = self.runs[self.run_indices[row, column]].name, self.snapshots.item(column)
+            present[row, column] = box not in self._gaps
+        return present
 
     def first_known(self, name: str) -> np.ndarray:
         """Return each box's first positive value of a field of the log, such as "a" or "box_size".

@@ -25,6 +25,7 @@ from camels_lake.schema.choices import (
 )
 from camels_lake.schema.outputs import ListedOutputs
 from camels_lake.schema.parameters import canonical_name
+from camels_lake.schema.photometry import PHOTOMETRY
 from camels_lake.schema.products import (
     KEPT_RESULTS,
     PER_OUTPUT_PRODUCTS,
@@ -81,6 +82,8 @@ class Selection:
     # Whether the snapshots were named one by one, so that each must exist, and not by a slice.
     named_snapshots: bool = False
     needs: tuple[str, ...] = ()  # the products without which a box is a gap
+    # Further gaps, as (run name, snapshot): the outputs that a run's photometry does not cover.
+    photometry_gaps: tuple[tuple[str, int], ...] = ()
     # The user's derived fields, once a query has copied them.
     user_fields: UserFields | None = None
     stored_abundances: bool = False  # whether SIMBA's abundances are left uncorrected
@@ -177,7 +180,7 @@ class Selection:
     @cached_property
     def own_grid(self) -> BoxGrid:
         """The boxes of the selected runs themselves, which give results their labels."""
-        return BoxGrid(self.log, self.runs, self.snapshots, self.needs)
+        return BoxGrid(self.log, self.runs, self.snapshots, self.needs, gaps=self.photometry_gaps)
 
     @cached_property
     def twin_grid(self) -> BoxGrid:
@@ -347,7 +350,14 @@ class Selection:
         return narrowed
 
     def chosen_again(self, wider: "Selection") -> "Selection":
-        """Return the selection with `z=` matched anew, if it has fewer sets than `wider`."""
+        """Return the selection with its outputs fitted to its runs, which are some of `wider`'s.
+
+        A range of outputs loses those that none of the runs has. With fewer sets, `z=` is matched
+        anew.
+        """
+        if self.chosen_snapshots and not self.named_snapshots:
+            stored = tuple(n for n in self.chosen_snapshots if n in self._stored_times)
+            return replace(self, chosen_snapshots=stored) if stored else self
         if not self.output_choices or self._sets == wider._sets:
             return self
         return self._with_choices(self.output_choices)
@@ -413,6 +423,8 @@ class Selection:
         noun = "N-body twins (at the same time)" if self.of_twins else "boxes"
         subject = f"These {noun} of {self.suite} {self.volume}"
         lacking = [need for need in self.needs if not self.grid.has(need).all()]
+        if self.photometry_gaps and PHOTOMETRY not in lacking:
+            lacking.append(PHOTOMETRY)
         if not rows.size:
             return f"{self.suite} {self.volume} has no snapshots or catalogs in this selection."
         if lacking == [SNAPSHOT] and self.grid.occupied[rows, columns].any():

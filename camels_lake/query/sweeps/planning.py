@@ -12,6 +12,7 @@ from camels_lake.box.reader import Dependencies
 from camels_lake.box.tracing import products_found
 from camels_lake.errors import MissingDataError, check_choice
 from camels_lake.query.selections.boxes import GAP, boxes_of
+from camels_lake.query.selections.photometry_gaps import with_photometry_gaps
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.sweeps.arguments import SweepSettings
 from camels_lake.query.sweeps.worker import run_trial
@@ -134,6 +135,8 @@ def apply_missing(selection: Selection, missing: Missing) -> Selection:
     selection that has only gaps.
     """
     check_choice("missing", missing, get_args(Missing))
+    if missing != "raise":  # Otherwise reading such a box raises, and nothing need be read now.
+        selection = with_photometry_gaps(selection)
     present = selection.grid.present
     if not present.any():
         raise MissingDataError(selection.describe_gaps())

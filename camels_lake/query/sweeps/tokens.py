@@ -25,7 +25,7 @@ def selection_token(selection: Selection) -> str:
     if uncaptured_field_reason(fields):
         return uuid.uuid4().hex
     settings = selection.dims, selection.of_twins, selection.needs, selection.stored_abundances
-    return fingerprint([lake, runs, outputs, settings, fields])
+    return fingerprint([lake, runs, outputs, settings, selection.photometry_gaps, fields])
 
 
 def sweep_token(spec: SweepSpec, selection: Selection) -> str:

@@ -89,6 +89,11 @@ def format1_digests(
     return sorted(map(fingerprint, keys))
 
 
+def describes_built_in(recipe: str) -> bool:
+    """Return whether the description of a result of format 1 names a built-in statistic."""
+    return recipe.partition("(")[0] in _MODULES_AND_OPTIONS
+
+
 def _may_be_stale(statistic: "Statistic", options: dict[str, Any]) -> bool:
     """Return whether this is a redshift-space spectrum of halos, which may be out of date.
 

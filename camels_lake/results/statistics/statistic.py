@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, SupportsIndex
@@ -17,6 +18,7 @@ from camels_lake.kernels.backends import backend_of
 from camels_lake.results.result import Result
 from camels_lake.runtime.devices import Device, resolve_device
 from camels_lake.runtime.memory import memory
+from camels_lake.schema.photometry import with_photometry
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.tables.table_stack import map_over_like_boxes
 
@@ -252,8 +254,12 @@ class BoundStatistic:
     @property
     def needs(self) -> tuple[str, ...]:
         """The products without which a box is a gap; empty if none were declared."""
-        needs = self._hook("needs")
-        return checked_needs(needs()) if needs else self.statistic.needs
+        hook = self._hook("needs")
+        needs = checked_needs(hook()) if hook else self.statistic.needs
+        if not self.statistic.is_built_in:
+            return needs
+        texts = " ".join(value for value in self.options.values() if isinstance(value, str))
+        return with_photometry(needs, re.findall(r"\w+", texts))
 
     @property
     def declares_inputs(self) -> bool:

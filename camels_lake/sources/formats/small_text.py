@@ -13,9 +13,12 @@ from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.sources.filesystem import DISK, FileSystem, too_large_error
 
 _PADDING = " \t,;"  # what a spreadsheet puts after the last cell of a row, or in an empty row
-# A number with a zero at the end, or many digits before an exponent, was written to a fixed length.
-_FIXED_LENGTH = re.compile(r"\.\d+0($|[eE])|\.\d{6,}[eE]")
-_ROWS_TO_COMPARE = 8
+# A program that writes numbers to a fixed length pads them with zeros, which a spreadsheet drops.
+_PADDED = re.compile(r"\.\d+0($|[eE])")
+# People type "0.80" beside "0.8", but not numbers like these, so one of them shows a fixed length.
+_FIXED_LENGTH = re.compile(r"\.\d{3,}0$|\.\d+0[eE]|\.\d{6,}[eE]")
+_ROWS_TO_TELL = 8  # how many rows it takes to show a fixed length with shorter numbers
+ROWS_TO_COMPARE = 200
 # A cell with a comma keeps its quotes, so that "0,3" is refused and not read as two numbers.
 _QUOTED = re.compile(r'"([^",;]*)"')
 
@@ -82,12 +85,14 @@ def ends_in_cut_number(rows: list[list[str]]) -> bool:
     """Return whether the last number of the last row was cut short, judging by the rows above.
 
     It was if those rows share a fixed number format, which the last row follows until that number.
+    Equal lengths alone do not show that, since they also come about by chance.
     """
-    *above, last = (list(map(_number_format, row)) for row in rows[-_ROWS_TO_COMPARE - 1 :])
+    *above, last = (list(map(_number_format, row)) for row in rows)
     if not above or last[:-1] != above[-1][:-1] or len({row[-1] for row in above}) > 1:
         return False
-    cells = (cell for row in rows[-_ROWS_TO_COMPARE - 1 : -1] for cell in row)
-    is_fixed = len(above) == _ROWS_TO_COMPARE or any(map(_FIXED_LENGTH.search, cells))
+    cells = [cell for row in rows[:-1] for cell in row]
+    is_padded = len(above) >= _ROWS_TO_TELL and any(map(_PADDED.search, cells))
+    is_fixed = is_padded or any(map(_FIXED_LENGTH.search, cells))
     return is_fixed and above[-1][-1] != last[-1] and above[-1][-1].startswith(last[-1])
 
 
@@ -122,7 +127,7 @@ def read_numbers(
     if rows[-1][0] == len(lines) and "#" not in lines[-1]:  # The last row has no line end.
         if is_log and len(rows) == 1:
             raise UnfinishedError(f"{path} ends within its first row. Download it again.")
-        last_rows = [split_tokens(row) for _, row in rows[-_ROWS_TO_COMPARE - 1 :]]
+        last_rows = [split_tokens(row) for _, row in rows[-ROWS_TO_COMPARE:]]
         if len(rows) > 1 and _is_cut(last_rows, lines[-1], is_log):
             rows, cut_line = rows[:-1], lines[-1]
     try:

@@ -118,8 +118,8 @@ def probe_snapshot(files: FileSet) -> TableHeader:
     with open_hdf5(files.paths[0], files.filesystem) as file:
         piece = read_snapshot_header(files.paths[0], file, files.length_unit)
     _check_first_piece(files, piece)
-    header = piece.header
-    return TableHeader(header.frame.a, header.size, header.cosmology, totals=header.rows)
+    header, frame = piece.header, piece.header.frame
+    return TableHeader(frame.a, header.size, header.cosmology, frame.unit_ratios, header.rows)
 
 
 def is_zoom_snapshot(files: FileSet) -> bool:

@@ -117,7 +117,8 @@ class MassGrowth(BinnedSummary):
         if not len(rows):
             return histories
         y, halos = parse(self.y or self.x), catalog.read_dataset([], rows)
-        branches = box.trees(self.trees).main_branch(halos, y.names, units=self.units)
+        trees = box.trees(self.trees, parameters=False)
+        branches = trees.main_branch(halos, y.names, units=self.units)
         # From here on, outputs run back in time from this box, and times are log(1 + z).
         branches = branches.sel(snapshot=slice(box.snapshot)).isel(snapshot=slice(None, None, -1))
         times, result_times = np.log1p(branches.redshift.values[0]), np.log1p(self.redshifts)

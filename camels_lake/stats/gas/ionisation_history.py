@@ -58,7 +58,7 @@ class IonisationHistory(StreamedStatistic):
     def stream(self, box: Box) -> FieldStream:
         """Open the gas's mass, volume and abundances, and if needed its star-formation rate."""
         names = ["Masses", "Volume", "NeutralHydrogenAbundance", "ElectronAbundance"]
-        if self.star_forming != "stored":
+        if self.star_forming != "stored" and box.species("gas").marks_star_formation:
             names.append("StarFormationRate")
         return box.stream("gas", names)
 

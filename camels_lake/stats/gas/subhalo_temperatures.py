@@ -108,7 +108,7 @@ class SubhaloTemperatures:
         ids = catalog.read(ID, Cut.from_options(self.where).rows(catalog))
         spheres = box.apertures(subhalo=ids, radius=self.radius)
         names = ["Masses", "Temperature"]
-        if self.star_forming == "excluded":
+        if self.star_forming == "excluded" and box.species("gas").marks_star_formation:
             names.append("StarFormationRate")
         if not (len(ids) and box.count("gas")):
             sums = np.zeros((3, len(ids)))

@@ -176,19 +176,19 @@ class ComptonY(ApertureStatistic):
 
     star_forming: StarForming = "excluded"
 
-    @property
-    def _cell_condition(self) -> str | None:
+    def _cell_condition(self, box: Box) -> str | None:
         """The condition that a gas cell must meet in order to add to Y, if any."""
         check_star_forming(self.star_forming)
-        return None if self.star_forming == "stored" else NOT_STAR_FORMING
+        all_count = self.star_forming == "stored" or not box.species("gas").marks_star_formation
+        return None if all_count else NOT_STAR_FORMING
 
     def memory(self, box: Box) -> int:
         """Return the bytes of the gas that is read at once."""
-        return _summing_memory(box, Y_PRODUCT, "gas", self._cell_condition)
+        return _summing_memory(box, Y_PRODUCT, "gas", self._cell_condition(box))
 
     def table(self, box: Box, *, empty: bool) -> xr.Dataset:
         """Return the table of Y, or with `empty` the same table without rows."""
-        table = self._totals(box, Y_PRODUCT, "gas", self._cell_condition, empty)
+        table = self._totals(box, Y_PRODUCT, "gas", self._cell_condition(box), empty)
         mass, frame = QUANTITIES["mass"], box.header.frame
         factor = Y_FACTOR * mass.scale("physical", frame) / mass.scale(self.units, frame)
         treatment = {"star_forming": self.star_forming}

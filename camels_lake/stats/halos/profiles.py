@@ -9,7 +9,14 @@ import xarray as xr
 
 from camels_lake.box import Box, ParticleField, scan_bytes
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, UsageError, check_choice, is_positive, unknown_name
+from camels_lake.errors import (
+    MissingDataError,
+    UncorrectedError,
+    UsageError,
+    check_choice,
+    is_positive,
+    unknown_name,
+)
 from camels_lake.results import statistic
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import Units, description_of
@@ -178,7 +185,8 @@ class ProfilePlan:
         """Check the options, choose the halos, and open the fields that the profiles need.
 
         A missing field raises a MissingDataError, except that a default profile other than the
-        density is skipped and recorded in `left_out`. With `empty`, no halos are chosen.
+        density is skipped and recorded in `left_out`. It is not skipped if it lacks only the fields
+        that correct an ingested one. With `empty`, no halos are chosen.
         """
         self.options, self.sample = options, HaloSample(box, options, options.units, empty=empty)
         check_choice("center", options.center, ("peak", "position"))
@@ -198,7 +206,9 @@ class ProfilePlan:
                 self.channels |= {each: self._open_channel(each) for each in profile.channels}
                 self.profiles[name] = profile
             except MissingDataError as error:
-                if options.fields is not None or name == "density":
+                # "y" and "xray" need the temperature too, so it decides for them.
+                is_uncorrected = name == "temperature" and isinstance(error, UncorrectedError)
+                if options.fields is not None or name == "density" or is_uncorrected:
                     raise
                 self.left_out[name] = error
         seeks_peak = options.center == "peak" and not box.is_nbody
@@ -242,7 +252,7 @@ class ProfilePlan:
             signal = gas.field_product(Y_PRODUCT, units="physical")
         else:
             signal = self.emissivity.luminosity(gas)
-        if self.options.star_forming != "neutral":
+        if self.options.star_forming != "neutral" or not gas.marks_star_formation:
             return [signal]
         is_ionised = condition_field(gas, NOT_STAR_FORMING, units)
         return [ParticleField.computed(np.multiply, [signal, is_ionised], {})]
@@ -288,7 +298,8 @@ class ProfilePlan:
         total: Any = 0
         for number, particles in enumerate(self.components):
             mask = None
-            if self.options.star_forming == "excluded" and particles.name == "gas":
+            excludes = self.options.star_forming == "excluded" and particles.name == "gas"
+            if excludes and particles.marks_star_formation:
                 mask = condition_field(particles, NOT_STAR_FORMING, self.sample.units)
             shell_fields = [self.channels[channel][number] for channel in in_shells]
             ring_fields = [self.channels[channel][number] for channel in in_rings]

@@ -126,3 +126,28 @@ def test_a_damaged_file_is_refused(release_root, lake_root, name, change, messag
         output[name] = values
     with pytest.raises(cl.IngestError, match=message):
         ingested(release_root, lake_root)
+
+
+@pytest.mark.parametrize("lacks", ["file", "output"])
+def test_a_box_without_photometry_is_a_gap(release_root, lake_root, lacks):
+    expected, (path, _) = write_run(release_root)[1][60, G], write_run(release_root, "CV_1", 1)
+    with h5py.File(path, "r+") as file:
+        del file["snap_060"]
+    if lacks == "file":
+        path.unlink()
+    lake = ingested(release_root, lake_root).sel(snapshot=60)
+    relation = {
+        "kind": "subhalos",
+        "x": "SubhaloMass",
+        "y": G,
+        "where": f"{G} > 0",
+        "bins": [1, 1e20],
+    }
+    with pytest.raises(cl.MissingDataError, match=r'photometry.*missing="nan"'):
+        lake.apply(cl.stats.relation, **relation).compute()
+    for missing, others in (("nan", [np.nan]), ("drop", [])):
+        assert_array_equal(lake.catalog("subhalos", G, missing=missing)[G], expected)
+        bright = lake.catalog("subhalos", "SubhaloMass", where=f"{G} > 1e28", missing=missing)
+        assert_array_equal(bright.id, np.flatnonzero(expected > 1e28))
+        median = lake.apply(cl.stats.relation, missing=missing, **relation).value
+        np.testing.assert_allclose(median.values.ravel(), [np.nanmedian(expected), *others])

@@ -9,8 +9,9 @@ import camels_lake as cl
 from camels_lake.box.derived_fields import CODE_FORMULAS
 from camels_lake.cli import main
 from camels_lake.schema.codes import CODES
-from tests.helpers.code_conventions import GAS, ROWS, WRITERS, arepo, simba
-from tests.helpers.handmade_snapshots import A, H, random_particles, run_folder
+from tests.helpers.code_conventions import GAS, ROWS, WRITERS, arepo, ramses, simba
+from tests.helpers.handmade_halos import random_halos, write_catalog
+from tests.helpers.handmade_snapshots import A, H, random_particles, run_folder, write_snapshot
 from tests.helpers.small_lakes import in_source_order, ingest_and_open, single_box_lake
 
 PROTONS_PER_MSUN_MPC3 = 1.989e33 / 3.085678e24**3 / 1.67262178e-24
@@ -276,3 +277,39 @@ def test_a_curved_universe_that_was_ingested_as_flat_gets_its_own_ages(tmp_path,
     lake = cl.open_lake(tmp_path / "lake").sel(run="CV_0", snapshot=61)
     assert (ages(lake) < 0.9 * as_if_flat).StellarAge.all()
     assert len(cl.verify(tmp_path / "lake", tmp_path / "release").done) == 1
+
+
+def halo_lake(root, data, **options):
+    """Return a lake of one box with these particles, and a catalog of large halos."""
+    folder, halos = run_folder(root / "release"), random_halos()
+    halos["Group"]["Group_R_Crit200"][:] = 4000
+    write_snapshot(folder, data)
+    write_catalog(folder, halos)
+    return ingest_and_open(root, **options).sel(run="CV_0")
+
+
+@pytest.mark.parametrize("star_forming", ["neutral", "excluded"])
+def test_no_cell_of_ramses_counts_as_star_forming(tmp_path, star_forming):
+    lake = halo_lake(tmp_path, ramses())
+    for statistic, options in (
+        (cl.stats.compton_y, {"top": 3, "by": "GroupMass"}),
+        (cl.stats.profiles, {"top": 3, "by": "GroupMass", "bins": 3}),
+        (cl.stats.ionisation_history, {}),
+    ):
+        found, stored = (
+            lake.apply(statistic, star_forming=treatment, **options).compute()
+            for treatment in (star_forming, "stored")
+        )
+        xr.testing.assert_equal(found, stored)
+        assert "left_out" not in found.attrs and all(each.sum() > 0 for each in found.values())
+    with pytest.raises(cl.MissingDataError, match="no StarFormationRate"):
+        lake.apply(cl.stats.star_formation_rate_density, source="gas").compute()
+
+
+def test_default_profiles_are_refused_without_the_grackle_fields(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("camels_lake.schema.codes.Code.formula", lambda *_: None)
+        halo_lake(tmp_path, simba(), fields=["mass", "T", "Density"])
+    lake = cl.open_lake(tmp_path / "lake")
+    with pytest.raises(cl.MissingDataError, match="ingest SOURCE LAKE --fields"):
+        lake.apply(cl.stats.profiles, top=1, by="GroupMass").compute()
