@@ -61,7 +61,7 @@ class Run(msgspec.Struct, frozen=True):
         return stated | self.table_row
 
     @property
-    def added_parameters(self) -> set[str]:
+    def added_parameters(self) -> frozenset[str]:
         """The parameters that follow from the run's set or amplitudes, and that format 1 lacked.
 
         Ingesting a run of format 1 again adds these, although none of its files has changed.
@@ -70,7 +70,7 @@ class Run(msgspec.Struct, frozen=True):
         if hydro_name(self.suite) != "IllustrisTNG":  # whose amplitudes format 1 expanded too
             amplitudes = describe_suite(self.suite).amplitudes.items()
             added |= {name for amplitude, name in amplitudes if amplitude in self.table_row}
-        return added & self.parameters.keys()
+        return frozenset(added & self.parameters.keys())
 
     @property
     def has_release_numbers(self) -> bool:

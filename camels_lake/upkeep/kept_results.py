@@ -11,7 +11,6 @@ from camels_lake.results.caching.layout import FORMAT_1
 from camels_lake.results.dependencies import BoxKey, InputFinder, irreplaceable_boxes
 from camels_lake.results.entries import ResultEntry, box_name
 from camels_lake.results.kept_results.reading import read_kept_list, result_identity
-from camels_lake.results.statistics.format1_keys import describes_built_in
 from camels_lake.schema.choices import NameChoice, NumberChoice
 from camels_lake.schema.selector import Selector
 from camels_lake.store.backends.website import Website
@@ -103,6 +102,8 @@ def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator
     Interim and damaged cached results are skipped. A damaged kept result raises `DamagedLakeError`,
     as does a damaged one of dropped data in a lake of format 1.
     """
+    from camels_lake.results.statistics.format1_keys import describes_built_in  # imports xarray
+
     inputs, irreplaceable = InputFinder(log), irreplaceable_boxes(log)
 
     def read_labelled(box: BoxKey, entry: ResultEntry, storage: Storage) -> "xr.Dataset":

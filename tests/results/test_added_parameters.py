@@ -14,8 +14,8 @@ from tests.helpers.handmade_snapshots import COSMOLOGY, write_parameter_table, w
 ROW = {"Omega0": COSMOLOGY["Omega0"], "sigma8": 0.8, "A_SN1": 2.0}
 
 
-def tilted_count(box):
-    return box.catalog_columns("halos").rows * box.parameters["n_s"]
+def tilted_mass(box):
+    return box.catalog_columns("halos").read("GroupMass").sum() * box.parameters["n_s"]
 
 
 def test_a_box_of_another_volume_gets_no_fixed_values(release_root, lake_root):
@@ -49,13 +49,13 @@ def ingest_again(release_root, lake_root, monkeypatch):
 def test_a_kept_result_outlives_parameters_that_it_did_not_read(ingest_again, lake_root):
     lake, options = cl.open_lake(lake_root), {"where": "GroupMass > sigma8"}
     before = lake.apply(cl.stats.halo_mass_function, **options).compute()
-    lake.apply(tilted_count, version=1).compute()
+    lake.apply(tilted_mass, version=1).compute()
     cl.drop_particles(lake_root, set="CV", products="subfind")
     lake = ingest_again()
     after = lake.apply(cl.stats.halo_mass_function, **options).compute()
     xr.testing.assert_equal(after.variable, before.variable)
     with pytest.raises(cl.MissingDataError, match="dropped"):
-        lake.apply(tilted_count, version=1).compute()
+        lake.apply(tilted_mass, version=1).compute()
 
 
 def test_the_fingerprint_of_format_1_ignores_only_added_parameters(ingest_again, lake_root):
