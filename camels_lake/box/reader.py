@@ -14,7 +14,7 @@ from camels_lake.box.zoom_evidence import groups_are_of_zoom, snapshot_is_of_zoo
 from camels_lake.errors import MissingDataError, SourceError
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import io_map
-from camels_lake.schema.codes import Code, element_columns, is_signed_32_bit_id
+from camels_lake.schema.codes import Code, CodeFormula, element_columns, is_signed_32_bit_id
 from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
 from camels_lake.schema.halos import MOST_BOUND_ID, SUBHALO_COUNT, halo_quantity
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
@@ -57,7 +57,8 @@ Dependencies = dict[str, str]  # the fingerprint of each input that was read, by
 # The names of inputs, or their first parts. `BoxReader` explains them.
 FRAME = "frame"
 HEADER = "header"
-PARAMETERS = "parameters"
+PARAMETERS = "parameters/"  # all of the run's or, followed by its name, one
+FORMAT_1_PARAMETERS = "parameters"
 COSMOLOGY = "cosmology"
 LABELS = "labels"
 ROWS = "rows"
@@ -138,7 +139,9 @@ class BoxReader:
     |---|---|
     | `frame` | a, h and the side of the box |
     | `zoom` | whether the box is a zoom |
-    | `labels`, `parameters`, `cosmology/Omega0` | the run's name and set; its parameters |
+    | `labels` | the run's name and set |
+    | `parameters/`, `parameters/n_s`, `cosmology/Omega0` | all of its parameters, or one |
+    | `parameters` | in results of format 1: all of them, apart from `Run.added_parameters` |
     | `has/subfind`, `rows/subfind` | a product's presence; the length of each of its tables |
     | `header`, `PartType0/`, `PartType0/Masses` | a snapshot's header, list of fields and column |
     | `subfind/`, `subfind/Group/`, `subfind/Group/GroupPos` | the same of any other product |
@@ -267,6 +270,11 @@ class BoxReader:
         """The run's parameters by name. Reading them records a dependency."""
         self.record_dependency(PARAMETERS)
         return self.run.parameters
+
+    def parameter(self, name: str) -> float:
+        """Return one parameter of the run, or NaN, and record a dependency on it alone."""
+        self.record_dependency(PARAMETERS + name)
+        return self.run.parameters.get(name, math.nan)
 
     def cosmology(self, name: str) -> float:
         """Return a cosmological parameter with all its digits, or NaN if nothing states it.
@@ -446,6 +454,12 @@ class BoxReader:
         """
         if name == PARAMETERS:
             return fingerprint(self.run.parameters)
+        if name.startswith(PARAMETERS):
+            return repr(self.run.parameters.get(name.removeprefix(PARAMETERS)))
+        if name == FORMAT_1_PARAMETERS:
+            # Format 1's built-ins refused an unknown parameter, so none used one that was added.
+            added = self.run.added_parameters
+            return fingerprint({k: v for k, v in self.run.parameters.items() if k not in added})
         if name == FRAME:
             return fingerprint([self.a, self.size, self.run.precise_parameter("HubbleParam")])
         if name == ZOOM:
@@ -480,11 +494,27 @@ class BoxReader:
             return fingerprint(_built_in_definition(field))
         return self._snapshot_fingerprint(name)
 
+    def is_current(self, name: str, recorded: str) -> bool:
+        """Return whether an input still is what a result with this `recorded` fingerprint read.
+
+        Format 1 corrected no abundances, so its results hold for a query that takes them as stored.
+        """
+        if self.fingerprint(name) == recorded:
+            return True
+        particle_type, _, field = name.partition("/")
+        if not (self.stored_abundances and self.peek_product(SNAPSHOT)):
+            return False
+        table = self.manifest.tables.get(particle_type)
+        if table is None or field not in table.arrays:
+            return False
+        uncorrected = [m for m in self._meaning(table, field) if not isinstance(m, CodeFormula)]
+        return fingerprint([table.arrays[field].fingerprint, uncorrected]) == recorded
+
     def _snapshot_fingerprint(self, name: str) -> str:
         """Return the fingerprint of the snapshot's header, a type's list of fields, or a column.
 
         It is "not ingested" for a column that only the source has, and "absent" for one that it
-        lacks too, or if there is no snapshot.
+        lacks too, or if there is no snapshot. It is "zero" if the code has a rule for that lack.
         """
         if not self.peek_product(SNAPSHOT):
             return "absent"
@@ -500,7 +530,9 @@ class BoxReader:
             return fingerprint(table.fields if table else sorted(self.manifest.fields))
         if table and field in table.arrays:
             return fingerprint([table.arrays[field].fingerprint, self._meaning(table, field)])
-        return "not ingested" if table and field in table.source_fields else "absent"
+        if table and field in table.source_fields:
+            return "not ingested"
+        return "zero" if table and field in self.code.zero_inputs else "absent"
 
     def _meaning(self, table: ParticleTable, field: str) -> list[object]:
         """Return everything that decides how a column's stored values are read."""

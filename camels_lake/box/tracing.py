@@ -102,7 +102,7 @@ def inputs_are_current(box: TracedBox, dependencies: Dependencies) -> bool:
         if name == NO_TWIN:
             if box._twin is not None:
                 return False
-        elif reader is None or reader.fingerprint(name) != value:
+        elif reader is None or not reader.is_current(name, value):
             return False
     return True
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from camels_lake.box.reader import FORMAT_1_PARAMETERS
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import DamagedLakeError, UsageError
 from camels_lake.results.caching.cache import Cache, CachedEntry
@@ -101,6 +102,8 @@ def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator
     Interim and damaged cached results are skipped. A damaged kept result raises `DamagedLakeError`,
     as does a damaged one of dropped data in a lake of format 1.
     """
+    from camels_lake.results.statistics.format1_keys import describes_built_in  # imports xarray
+
     inputs, irreplaceable = InputFinder(log), irreplaceable_boxes(log)
 
     def read_labelled(box: BoxKey, entry: ResultEntry, storage: Storage) -> "xr.Dataset":
@@ -108,6 +111,8 @@ def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator
         run, number = box
         labels = dict(zip(("suite", "volume", "run"), run, strict=True))
         outdated = inputs.is_stale(box, entry.reads) or inputs.uses_redefined_field(entry.reads)
+        if FORMAT_1_PARAMETERS in entry.reads and not describes_built_in(entry.recipe):
+            outdated |= bool(log.runs[run].added_parameters)  # The user's function saw NaN.
         dataset = entry.result(storage).as_dataset()
         return dataset.assign_attrs(
             labels, snapshot=number, recipe=entry.recipe, outdated=int(outdated)
