@@ -251,6 +251,11 @@ def listing(names: Iterable[object], limit: int = 8) -> str:
     return (", ".join(texts[:limit]) + remainder) or "none"
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 run" or "1,024 runs"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """Return a message that refuses `name`, suggests the nearest of `known`, and lists them."""
     by_lower = {choice.lower(): choice for choice in known}

@@ -27,7 +27,7 @@ from camels_lake.ingestion.request import (
     SourceRun,
     make_request,
 )
-from camels_lake.ingestion.source_runs import FOLDER_LABEL, nothing_found_error, requested_runs
+from camels_lake.ingestion.source_runs import nothing_found_error, requested_runs, search_failures
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.schema.choices import NameChoice, NumberChoice
 from camels_lake.schema.fields import FIELD_PRESETS, FIELDS, SPELLINGS
@@ -133,7 +133,7 @@ def ingest(
     storage = open_for_writing(lake)
     check_destination(storage)
     runs, errors, notes = requested_runs(request, storage)
-    report = Report([Outcome.failure(FOLDER_LABEL, error) for error in errors], notes)
+    report = Report(search_failures(errors), notes)
     ingest_runs(request, runs, storage, report, scratch=scratch, dry_run=dry_run, progress=progress)
     finish_report(request, report)
     if report.failed:

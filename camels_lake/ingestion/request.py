@@ -12,7 +12,7 @@ from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import FIELD_PRESETS, LENGTH_UNITS
 from camels_lake.schema.outputs import ListedOutputs, listed_outputs
 from camels_lake.schema.selector import Selector, select_products
-from camels_lake.sources.files import FileSet
+from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.web.server import WebServer
 from camels_lake.store.log import RunKey
@@ -51,6 +51,11 @@ class SourceRun:
     renumbered: bool = False  # whether its outputs get the release's numbers, and not their files'
     # All the sets of its suite and volume that were selected, however the work is divided later.
     selected_sets: frozenset[str] = frozenset()
+    file_of_set: str | None = None  # the source's name, if it is one file of a whole set's folder
+
+    def in_source(self, folder: SourceFolder) -> SourceFolder:
+        """Return one of the run's folders, without the other files if one of a set's was named."""
+        return folder.only(lambda name: name == self.file_of_set) if self.file_of_set else folder
 
     @property
     def outputs(self) -> ListedOutputs | None:

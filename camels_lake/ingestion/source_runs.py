@@ -21,6 +21,7 @@ from camels_lake.sources.discovery import (
     RunSearch,
     describe_expected_files,
     has_product_name,
+    is_file_of_set,
 )
 from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.products.cmd import MapSetError
@@ -28,6 +29,7 @@ from camels_lake.sources.products.snapshot import is_zoom_snapshot
 from camels_lake.sources.readers import READERS, recognise_file
 from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.storage import Storage
+from camels_lake.upkeep.report import Outcome
 
 FOLDER_LABEL = "A folder"  # what a report calls a folder that could not be searched
 
@@ -48,7 +50,14 @@ def requested_runs(
 
     def volume_of(folder: Path, run: RunKey) -> str:
         """Return the volume of a run that neither its path nor the user gives one."""
-        return _stored_volume(lake, run, *_volume_from_header(request, folder, run, named_file))
+        try:
+            return _stored_volume(lake, run, *_volume_from_header(request, folder, run, named_file))
+        except UsageError:  # No header gives the box's size, but the lake may have the run.
+            log = CommitLog.find(lake)
+            volumes = [key[1] for key in (log.runs if log else ()) if key[::2] == run[::2]]
+            if len(volumes) != 1:
+                raise
+            return volumes[0]
 
     in_layout = [folder for folder in folders if folder.suite]
     notes = [
@@ -63,8 +72,9 @@ def requested_runs(
     for folder in in_layout or _label_folders(folders, request.selector, volume_of):
         names = str(folder.suite), str(folder.volume), str(folder.name), str(folder.set)
         paths_by_run[names].append(folder.path)
+    file_of_set = request.source.name if is_file_of_set(request.source.name) else None
     runs = [
-        SourceRun(*names, tuple(dict.fromkeys(paths)), named_file)
+        SourceRun(*names, tuple(dict.fromkeys(paths)), named_file, file_of_set=file_of_set)
         for names, paths in paths_by_run.items()
     ]
     no_match = no_match_in(f"under {request.source}", SourceError)
@@ -81,6 +91,14 @@ def requested_runs(
             )
     runs = _with_numbering(runs, lake)
     return sorted(runs, key=lambda run: natural_key(run.label())), errors, notes
+
+
+def search_failures(errors: list[SourceError]) -> list[Outcome]:
+    """Return a failed outcome for each error of `requested_runs`, under its product if known."""
+    return [
+        Outcome.failure(FOLDER_LABEL, e, e.product if isinstance(e, MapSetError) else SNAPSHOT)
+        for e in errors
+    ]
 
 
 def _with_numbering(runs: list[SourceRun], lake: Storage) -> list[SourceRun]:

@@ -22,6 +22,7 @@ from camels_lake.errors import (
 )
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.conversion.packed_tables import table_memory_needed
+from camels_lake.ingestion.conversion.stored_parts import shared_parts
 from camels_lake.ingestion.membership import repair_membership
 from camels_lake.ingestion.planning.plan import Conversion
 from camels_lake.ingestion.planning.scan import UnusableFiles, scan_run
@@ -217,7 +218,9 @@ def _plan_checks(
     for run, stored_products in by_run.items():
         contents, sources = log.run_contents(run), {}
         if run in source_by_key:
-            sources = _find_in_source(source_by_key[run], contents, stored_products, request)
+            sources = _find_in_source(
+                source_by_key[run], contents, stored_products, request, log.storage
+            )
         for key, stored in stored_products.items():
             yield _ProductCheck(contents.run, key[0], stored, sources.get(key))
 
@@ -227,6 +230,7 @@ def _find_in_source(
     contents: RunContents,
     stored_products: dict[_ProductAndOutput, StoredProduct],
     request: IngestRequest,
+    lake: Storage,
 ) -> dict[_ProductAndOutput, Conversion | UnusableFiles]:
     """Scan a run's source files, and return what there is by (product, snapshot number).
 
@@ -237,7 +241,7 @@ def _find_in_source(
         numbers = sorted({stored.snapshot for stored in stored_products.values()} - {WHOLE_RUN})
         request = replace(request, selector=Selector(snapshot=numbers or None))
     try:
-        scans, timeline = scan_run(run, contents, request)
+        scans, timeline = scan_run(run, contents, request, lake)
     except SourceError as error:
         return {
             (product, number): UnusableFiles(number, None, error)
@@ -295,7 +299,7 @@ def _source_differences(
     if isinstance(manifest, TableManifest):
         with memory.reserve(table_memory_needed(conversion), purpose):
             tables = READERS[conversion.product].read(conversion.files)
-            return list(table_differences(manifest, tables))
+            return list(table_differences(*shared_parts(conversion.product, manifest, tables)))
     snapshot = read_snapshot(conversion.files, manifest.fields)
     with memory.reserve(max(map(reorder_memory_needed, snapshot.tables.values())), purpose):
         return list(snapshot_differences(storage, manifest, snapshot, scratch))

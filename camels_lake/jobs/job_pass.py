@@ -168,7 +168,7 @@ class JobPass:
         for run in runs:
             contents = log.run_contents(run.key) if log and run.key in log.runs else None
             try:
-                scan = scan_run(run, contents, request)[0][SNAPSHOT]
+                scan = scan_run(run, contents, request, self.storage)[0][SNAPSHOT]
             except SourceError as error:
                 self.report.outcomes.append(Outcome.failure(run.label(), error))
                 continue

@@ -17,7 +17,7 @@ from camels_lake.errors import (
 )
 from camels_lake.ingestion.ingest import check_destination, finish_report
 from camels_lake.ingestion.request import IngestRequest, SourceRun, make_request
-from camels_lake.ingestion.source_runs import FOLDER_LABEL, requested_runs
+from camels_lake.ingestion.source_runs import FOLDER_LABEL, requested_runs, search_failures
 from camels_lake.jobs.job_file import ClusterSettings, JobFile, read_job
 from camels_lake.jobs.job_pass import JobPass
 from camels_lake.jobs.journal import Journal, LogStyle
@@ -185,7 +185,7 @@ def _run_one_pass(job_pass: JobPass, part: JobPart, to_retry: set[str]) -> Repor
     try:
         with _source_errors_as_usage_errors():
             runs, errors, report.notes = requested_runs(job_pass.request, job_pass.storage)
-        report.outcomes += [Outcome.failure(FOLDER_LABEL, error) for error in errors]
+        report.outcomes += search_failures(errors)
         runs = [run for run in runs if part.includes(run, with_twin=with_twins)]
         if runs := _runs_to_retry(runs, to_retry, with_twins=with_twins):
             with _job_cluster(None if job_pass.dry_run else job_pass.job.cluster):

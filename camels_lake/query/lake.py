@@ -17,7 +17,7 @@ from camels_lake.box.field_names import Fields
 from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
+from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags, counted
 from camels_lake.query.index import index_of
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
@@ -350,8 +350,9 @@ class Lake:
         runs, snapshots = selection.grid.present.shape
         if runs * snapshots != 1:
             raise UsageError(
-                f"This takes one box, but the selection has {runs:,} runs and {snapshots} "
-                "snapshots. Narrow it with sel(run=..., snapshot=...), or use apply."
+                f"This takes one box, but the selection has {counted(runs, 'run')} and "
+                f"{counted(snapshots, 'snapshot')}. Narrow it with sel(run=..., snapshot=...), or "
+                "use apply."
             )
         if not selection.grid.present.all():
             raise MissingDataError(selection.describe_gaps())

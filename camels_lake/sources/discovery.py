@@ -23,6 +23,7 @@ from camels_lake.schema.suites import (
 )
 from camels_lake.sources.files import SourceFolder
 from camels_lake.sources.filesystem import FileSystem
+from camels_lake.sources.layout import RUN_TREES, tree_name
 from camels_lake.sources.partial_downloads import intended_name
 from camels_lake.sources.readers import READERS
 
@@ -60,6 +61,11 @@ class RunFolder:
 def has_product_name(name: str) -> bool:
     """Return whether a name is one that the release gives to a product's file or subfolder."""
     return _PRODUCT_FILE.fullmatch(name) is not None
+
+
+def is_file_of_set(name: str) -> bool:
+    """Return whether a name is that of a file which lies in a whole set's folder."""
+    return _SET_FILE.fullmatch(name) is not None
 
 
 @dataclass
@@ -114,7 +120,7 @@ class RunSearch:
         Raises `SourceError` if `source` does not exist.
         """
         is_folder = self.filesystem.is_folder(source)
-        if _SET_FILE.fullmatch(source.name):
+        if is_file_of_set(source.name):
             parent = SourceFolder.listed(self.filesystem, source.parent)
             self._add_runs_of_set(parent.only(lambda name: name == source.name))
         elif is_folder and not self._is_part_of_run(source.parent, source.name):
@@ -132,7 +138,9 @@ class RunSearch:
             return True
         return has_product_name(name)
 
-    def _search(self, path: Path, ancestors: tuple[Path, ...]) -> None:
+    def _search(
+        self, path: Path, ancestors: tuple[Path, ...], parent: SourceFolder | None = None
+    ) -> None:
         """Search a folder, recursively. `ancestors` are the real paths of those that led to it."""
         try:
             folder = SourceFolder.listed(self.filesystem, path)
@@ -143,10 +151,11 @@ class RunSearch:
                 self.errors.append(error)
             return
         # Runs are often symbolic links, so links are followed unless they lead back up. A web
-        # server hides links, but a volume that contains itself is one to its parent.
+        # server hides links, but a volume with the same listing as its parent is one to it.
         real_path = self.filesystem.real_path(path)
-        contains_itself = VOLUME_NAME.fullmatch(path.name) and path.name in folder.entries
-        if any(contains_itself or above.is_relative_to(real_path) for above in ancestors):
+        may_be_link = self.filesystem.is_remote and VOLUME_NAME.fullmatch(path.name)
+        repeats_parent = may_be_link and parent and parent.entries == folder.entries
+        if repeats_parent or any(above.is_relative_to(real_path) for above in ancestors):
             return
         self._add_runs_in(folder)
         if len(ancestors) >= _MAX_DEPTH and not _is_layout_level(path.name):
@@ -157,11 +166,11 @@ class RunSearch:
             if is_settled:
                 self.folders.append(run)
             elif not self.filesystem.is_remote or self._leads_to_selection(subfolder):
-                self._search(subfolder, (*ancestors, real_path))
+                self._search(subfolder, (*ancestors, real_path), folder)
 
     def _add_runs_in(self, folder: SourceFolder) -> None:
         """Record the folder as a run's if it has a run's files, and add those of a set's files."""
-        names = [name for name in folder.entries if not _SET_FILE.fullmatch(name)]
+        names = [name for name in folder.entries if not is_file_of_set(name)]
         if any(self._is_part_of_run(folder.path, name) for name in names):
             self._add_run(folder.path)
         elif any(has_product_name(intended_name(name)) for name in names):
@@ -222,7 +231,7 @@ class RunSearch:
         name, parent = path.name, path.parent
         if name in _PRODUCT_FOLDERS:
             return True
-        if any(PRODUCTS[product].tree in parent.parts for product in CMD_PRODUCTS):
+        if tree_name(parent) in (PRODUCTS[product].tree for product in CMD_PRODUCTS):
             return not VOLUME_NAME.fullmatch(name) or self._is_chosen("volume", name)
         if VOLUME_NAME.fullmatch(name):
             return self._is_volume_needed(parent, name)
@@ -241,7 +250,7 @@ class RunSearch:
         outputs.
         """
         suite = suite_of_folder(parent.name) or parent.name
-        if is_renumbered(suite, volume) and not self._numbering_folders.isdisjoint(parent.parts):
+        if is_renumbered(suite, volume) and tree_name(parent) in self._numbering_folders:
             return False
         return self._is_chosen("volume", volume)
 
@@ -271,7 +280,7 @@ def _parse_run_path(folder: Path) -> RunFolder:
     volume = parts.pop() if VOLUME_NAME.fullmatch(parts[-1]) else None
     while volume and VOLUME_NAME.fullmatch(parts[-1]):  # a volume's folder that links to its parent
         parts.pop()
-    suite = suite_of_folder(parts[-1]) or (parts[-1] if parts[-2] in _PRODUCT_FOLDERS else None)
+    suite = suite_of_folder(parts[-1]) or (parts[-1] if parts[-2] in RUN_TREES else None)
     if suite and not volume:
         volume = default_volume(suite)
     return RunFolder(folder, suite, volume, run["set"], name)

@@ -208,9 +208,13 @@ def find_numbered_hdf5(
     ]
 
 
-def pieces_of_named_file(folder: SourceFolder, name: str) -> FileSet:
+def pieces_of_named_file(
+    folder: SourceFolder, name: str, is_piece: Callable[[Path, FileSystem], bool]
+) -> FileSet:
     """Return the file set of a file of any name, with its siblings if it is `STEM.K.SUFFIX`.
 
+    The digits may be those of a name such as `box_z1.5.hdf5`, so siblings are joined only if
+    `is_piece` says that the named file's header is that of one piece among several.
     The output's number is the one that ends the stem, as in `snap_m25n256_151.hdf5`, if any.
     """
     stem, pieces = Path(name).stem, {0: folder.path / name}
@@ -218,7 +222,7 @@ def pieces_of_named_file(folder: SourceFolder, name: str) -> FileSet:
         sibling = re.compile(rf"{re.escape(piece[1])}\.(\d+){re.escape(Path(name).suffix)}")
         matches = filter(None, map(sibling.fullmatch, folder.entries))
         siblings = {int(match[1]): folder.path / match[0] for match in matches}
-        if 0 in siblings:  # Otherwise the digits are those of a name such as `box_z0.5.hdf5`.
+        if 0 in siblings and (len(siblings) == 1 or is_piece(pieces[0], folder.filesystem)):
             stem, pieces = piece[1], siblings
     ending = re.search(r"[_-](\d{1,4})$", stem)
     number = int(ending[1]) if ending else None

@@ -161,3 +161,40 @@ def test_maps_in_fortran_order_read_like_any_others(ingest, release_root, lake_r
     ingest(volume="L25n256", run="CV_1")
     found = cl.open_lake(lake_root).maps("T", published=True)["T"]
     np.testing.assert_array_equal(found.values.ravel(), maps[15:30].ravel())
+
+
+def test_a_real_volume_that_holds_a_link_to_itself_is_searched(ingest, release_root):
+    write_snapshot(run_folder(release_root), random_particles(dm=8))
+    (release_root / "Sims/IllustrisTNG/L25n256/L25n256").symlink_to(".")
+    assert [o.unit for o in ingest().outcomes] == ["IllustrisTNG L25n256 CV_0 snapshot 61"]
+
+
+@pytest.mark.parametrize("parent", ["Photometry", "CMD", "2D_maps", "FOF_Subfind"])
+def test_a_folder_above_the_source_may_be_named_like_a_tree(ingest, release_root, parent):
+    root = release_root / parent / "CAMELS"
+    write_snapshot(root / "output", random_particles(dm=8))
+    assert len(ingest(f"{parent}/CAMELS/output/", **OWN).done) == 1
+    shutil.rmtree(root / "output")
+    write_snapshot(run_folder(root), random_particles(dm=8), number=90, a=1.0)
+    write_catalog(product_folder(root, "FOF_Subfind"), random_halos(12))
+    write_catalog(run_folder(root), random_halos(7))
+    assert [o.product for o in ingest(f"{parent}/CAMELS/").done] == ["snapshot", "subfind"]
+
+
+def test_a_corrupt_copy_under_its_old_number_is_ignored(ingest, release_root):
+    write_catalog(product_folder(release_root, "FOF_Subfind"), number=90, a=1.0)
+    write_text(run_folder(release_root) / "fof_subhalo_tab_033.hdf5", "<html>")
+    assert [outcome.action for outcome in ingest().outcomes] == ["ingested"]
+
+
+@pytest.mark.parametrize(("prefix", "number"), [("groups", 90), ("fof_subhalo_tab", 33)])
+def test_a_source_in_sims_takes_the_corrected_catalog(release_root, lake_root, prefix, number):
+    own, good = release_root / "FOF_Subfind/IllustrisTNG/CV/CV_0", random_halos(12)
+    write_catalog(own, good, number=90, a=1.0)
+    write_catalog(own)  # Sims has no copy of this one.
+    [copy] = write_catalog(run_folder(release_root), prefix=prefix, number=number, a=1.0)
+    sources = release_root / "Sims", copy.parent, copy
+    reports = [cl.ingest(source, lake_root) for source in sources]
+    assert [o.action for r in reports for o in r.outcomes] == ["ingested", *["unchanged"] * 2]
+    found = cl.open_lake(lake_root).catalog("halos", "GroupMass", units="code").GroupMass
+    np.testing.assert_array_equal(found, good["Group"]["GroupMass"])

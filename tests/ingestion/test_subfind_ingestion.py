@@ -169,12 +169,13 @@ def test_a_catalog_joins_its_snapshot_whatever_its_number(release_root, lake_roo
     assert cl.open_lake(lake_root).index.snapshot.values.tolist() == [7]
 
 
-def test_a_catalog_that_a_later_snapshot_numbers_otherwise_is_reported(release_root, lake_root):
+def test_a_later_snapshot_joins_its_catalog_whatever_its_number(release_root, lake_root):
     write_catalog(folder(release_root, volume="L25n20"), number=3)
     cl.ingest(release_root, lake_root)
     write_snapshot(run_folder(release_root, volume="L25n20"), random_particles(dm=9), number=7)
-    with pytest.raises(cl.IngestError, match=r"for output 3 before .* is output 7.*a new lake"):
-        cl.ingest(release_root, lake_root)
+    cl.ingest(release_root, lake_root, products="snapshot")
+    box = cl.open_lake(lake_root).sel(snapshot=3).box()
+    assert box.has("snapshot") and box.has("subfind")
 
 
 def test_a_corrected_product_makes_results_stale(release_root, lake_root, monkeypatch, request):

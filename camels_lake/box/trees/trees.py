@@ -23,7 +23,7 @@ from camels_lake.box.trees.histories import (
     labelled,
 )
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
+from camels_lake.errors import MissingDataError, UsageError, check_choice, counted, listing
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import UNIT_SYSTEMS, Units
 from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
@@ -373,9 +373,9 @@ class Trees:
         ids, numbers = _checked_ids(start), self._output_numbers()
         if len(self.runs) != 1 or len(numbers) > 1:
             raise UsageError(
-                f"IDs belong to one box, but the selection has {len(self.runs):,} runs and "
-                f"{len(numbers)} snapshots. Narrow it with sel(run=..., snapshot=...), or start "
-                "from a result of catalog()."
+                f"IDs belong to one box, but the selection has {counted(len(self.runs), 'run')} "
+                f"and {counted(len(numbers), 'snapshot')}. Narrow it with sel(run=..., "
+                "snapshot=...), or start from a result of catalog()."
             )
         names = np.broadcast_to(np.array(list(self.runs), object), ids.shape)
         return None, names, np.full(len(ids), numbers[0] if numbers else NO_NODE), ids

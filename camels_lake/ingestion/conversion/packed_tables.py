@@ -1,10 +1,14 @@
 """Converting any product other than a snapshot, whose tables are stored as packed tables."""
 
-from contextlib import suppress
-
 import msgspec
 
 from camels_lake.errors import DamagedLakeError, SourceError, listing
+from camels_lake.ingestion.conversion.stored_parts import (
+    PRODUCTS_IN_PARTS,
+    headers_agree,
+    missing_parts,
+    with_missing_parts,
+)
 from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import cosmology_conflict_notes
 from camels_lake.runtime.memory import memory
@@ -29,7 +33,10 @@ _MEMORY_PER_SOURCE_BYTE = 2
 
 def table_memory_needed(conversion: Conversion) -> int:
     """Return the bytes of memory to reserve for reading a conversion's source tables."""
-    return min(_MEMORY_PER_SOURCE_BYTE * conversion.files.unpacked_size(), memory.budget)
+    size = conversion.files.unpacked_size()
+    if conversion.previous and conversion.product in PRODUCTS_IN_PARTS:
+        size = max(size, conversion.previous.bytes)  # Stored parts may have to be copied.
+    return min(_MEMORY_PER_SOURCE_BYTE * size, memory.budget)
 
 
 def convert_packed_tables(
@@ -37,32 +44,32 @@ def convert_packed_tables(
 ) -> ConversionResult:
     """Read a product's source files, write its tables and manifest, and return what to commit.
 
-    The action is "ingested", "replaced", or "unchanged" if the new data equals what was stored.
-    Raises `SourceError` if a stored table would be lost, or the files change while they are read.
+    Stored parts whose files the source lacks are copied into the new data folder. Raises
+    `SourceError` if a stored table would be lost, or the files change while they are read.
     """
     product, files = conversion.product, conversion.files
     prefix = conversion.data_folder(folder_id)
     with memory.reserve(table_memory_needed(conversion), f"Ingesting {conversion.label}"):
         source = READERS[product].read(files)
-        _check_no_table_lost(conversion, source)
+        previous = _previous_manifest(conversion, storage)
+        source, kept = _keep_stored_parts(conversion, previous, source, storage)
         outputs = conversion.timeline.number_scale_factors(source.scale_factors, product, files)
         statuses = zip(files.paths, files.statuses(), strict=True)
         source_files = [SourceFile(path.name, status.size) for path, status in statuses]
-        manifest = write_packed_tables(storage, prefix, source, source_files, outputs)
+        try:
+            manifest = write_packed_tables(storage, prefix, source, source_files, outputs)
+        except DamagedLakeError as error:  # Only the kept parts are read from the lake.
+            raise _loss_error(conversion, kept, "whose stored copy is damaged") from error
     conversion.check_unchanged()
     stored = summarise_tables(
         manifest, product, conversion.snapshot, folder_id, conversion.signature
     )
-    action: Action = "ingested"
-    if conversion.previous:
-        action = "replaced"
-        with suppress(DamagedLakeError):
-            previous = read_table_manifest(
-                storage, conversion.data_folder(conversion.previous.folder_id)
-            )
-            if _contents(previous) == _contents(manifest):
-                action = "unchanged"
+    action = _describe_change(product, previous, manifest) if conversion.previous else "ingested"
     conflicts = cosmology_conflict_notes(conversion.run, files.paths[0], source.header.cosmology)
+    if kept and action == "replaced":
+        source.notes.append(
+            f"{conversion.label} keeps its {listing(kept)}, which the source lacks."
+        )
     traffic = Traffic(len(source_files), files.size(), count_files(manifest), stored.bytes)
     return ConversionResult(stored, action, traffic, source.notes + conflicts)
 
@@ -72,24 +79,47 @@ def count_files(manifest: TableManifest) -> int:
     return 1 + len(manifest.zarr_metadata) + len(manifest.shard_sizes)
 
 
-def _check_no_table_lost(conversion: Conversion, source: TableSet) -> None:
-    """Raise `SourceError` if the source lacks a table that the stored product would then lose.
+def _previous_manifest(conversion: Conversion, storage: Storage) -> TableManifest | None:
+    """Return the manifest of the stored product, or None if there is none or it is damaged."""
+    if conversion.previous is None:
+        return None
+    try:
+        return read_table_manifest(storage, conversion.data_folder(conversion.previous.folder_id))
+    except DamagedLakeError:
+        return None
 
-    A stored product is replaced as a whole, but Rockstar's tables come in separate files, and a
-    user may have deleted some of them.
+
+def _keep_stored_parts(
+    conversion: Conversion, previous: TableManifest | None, source: TableSet, storage: Storage
+) -> tuple[TableSet, list[str]]:
+    """Return the source's tables with the stored parts whose files it lacks, and those parts.
+
+    Raises `SourceError` if something stored would be lost: the parts have another time, cosmology
+    or resolution than the source, or plain trees would replace extended ones.
     """
-    stored = conversion.previous
+    stored, product = conversion.previous, conversion.product
     if stored is None or stored.dropped:
-        return
-    row_counts = zip(STORED_PRODUCTS[conversion.product].tables, stored.rows, strict=False)
-    lost = [table for table, rows in row_counts if rows != NO_TABLE and table not in source.tables]
+        return source, []
+    if previous and product in PRODUCTS_IN_PARTS:
+        lost = sorted(missing_parts(product, previous, source))
+        if lost and headers_agree(product, previous.header, source.header):
+            return with_missing_parts(product, previous, source, storage), lost
+    else:
+        row_counts = zip(STORED_PRODUCTS[product].tables, stored.rows, strict=False)
+        lost = [name for name, rows in row_counts if rows != NO_TABLE and name not in source.tables]
     if lost:
-        command = drop_command(conversion.run, conversion.snapshot, conversion.product)
-        raise SourceError(
-            f"The lake keeps its {conversion.label}: {conversion.files.paths[0].name} would "
-            f"replace it without the tables {listing(lost)}. Put their files back, or move the "
-            f"rest away too. To give those tables up, run {command} and ingest again."
-        )
+        raise _loss_error(conversion, lost, "which cannot be joined with it")
+    return source, []
+
+
+def _loss_error(conversion: Conversion, lost: list[str], reason: str) -> SourceError:
+    """Return the error for stored tables or fields that a conversion cannot keep, for a reason."""
+    command = drop_command(conversion.run, conversion.snapshot, conversion.product)
+    return SourceError(
+        f"The lake keeps its {conversion.label}: {conversion.files.paths[0].name} would replace it "
+        f"without {listing(lost)}, {reason}. Put the files of those back, or move the rest away "
+        f"too. To give them up, run {command} and ingest again."
+    )
 
 
 def write_packed_tables(
@@ -148,10 +178,21 @@ def summarise_tables(
     )
 
 
-def _contents(manifest: TableManifest) -> object:
-    """Return a value that is equal for manifests of the same data, however it was compressed."""
-    tables = {
-        table_name: {name: field.fingerprint for name, field in table.fields.items()}
+def _describe_change(product: str, old: TableManifest | None, new: TableManifest) -> Action:
+    """Return whether a stored product was left "unchanged", "extended" by parts, or "replaced"."""
+    if old is None:
+        return "replaced"
+    before, after = _fingerprints(old), _fingerprints(new)
+    if (old.header, old.attributes, before) == (new.header, new.attributes, after):
+        return "unchanged"
+    has_more = product in PRODUCTS_IN_PARTS and before < after
+    return "extended" if has_more and headers_agree(product, old.header, new.header) else "replaced"
+
+
+def _fingerprints(manifest: TableManifest) -> set[tuple[str, str, str]]:
+    """Return the table, name and fingerprint of each field, which compression does not affect."""
+    return {
+        (table_name, name, field.fingerprint)
         for table_name, table in manifest.tables.items()
+        for name, field in table.fields.items()
     }
-    return manifest.header, manifest.attributes, tables

@@ -5,13 +5,17 @@ On a web server, no more folders are listed than the selected outputs need.
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from camels_lake.errors import SourceError
 from camels_lake.ingestion.request import IngestRequest, SourceRun
-from camels_lake.schema.outputs import ListedOutputs
+from camels_lake.schema.outputs import OLD_OUTPUTS, OLD_VOLUME, ListedOutputs
 from camels_lake.schema.products import CMD_PRODUCTS, PER_OUTPUT_PRODUCTS, PRODUCTS
+from camels_lake.schema.suites import default_volume
 from camels_lake.sources.files import FileSet, SourceFolder
+from camels_lake.sources.layout import tree_folder, tree_name
 from camels_lake.sources.readers import READERS
 
 # Before the release was renumbered its outputs ran from 0 to 33, so such a number is ambiguous.
@@ -36,6 +40,7 @@ def find_candidates(
         candidates = [files] if named_product == product else []
     else:
         candidates, searched = _search_folders(run, product, request, list_folder)
+        candidates = _originals(candidates, run, product, request, list_folder) + candidates
     if request.length_unit:
         candidates = [replace(files, length_unit=request.length_unit) for files in candidates]
     return candidates, searched
@@ -69,7 +74,9 @@ def _search_folders(
 
     for path in _product_folders(run, product, request):
         for keep in (is_likely, lambda name: not is_likely(name)):
-            if not has_all_selected() and (folder := list_folder(path).only(keep)).entries:
+            if has_all_selected():
+                break
+            if (folder := run.in_source(list_folder(path)).only(keep)).entries:
                 found = READERS[product].find(folder, run.key)
                 in_source = path in request.source.parents
                 candidates += _only_named(found, request.source) if in_source else found
@@ -79,6 +86,41 @@ def _search_folders(
             f for f in candidates if output_from_name(f, run.outputs) in (None, *selected)
         ]
     return candidates, searched
+
+
+def _originals(
+    candidates: list[FileSet],
+    run: SourceRun,
+    product: str,
+    request: IngestRequest,
+    list_folder: Callable[[Path], SourceFolder],
+) -> list[FileSet]:
+    """Return the files in a product's own tree, outside the source, of which it has only copies.
+
+    A web server is not searched above the source.
+    """
+    own = PRODUCTS[product]
+    copies = [files for files in candidates if is_mere_copy(files, product)]
+    if not copies or request.filesystem.is_remote or own.tree in map(tree_name, run.folders):
+        return []
+    numbers = {likely_number(files, run.outputs) for files in copies}
+    volumes = [run.volume, ""] if run.volume == default_volume(run.suite) else [run.volume]
+    paths = dict.fromkeys(
+        tree.parent / own.folder / suite / volume / set_name / run.name
+        for folder in run.folders
+        if (tree := tree_folder(folder))
+        for suite in (run.suite, folder.relative_to(tree).parts[0])
+        for volume in volumes
+        for set_name in (run.set, "")
+    )
+    for path in paths:
+        is_folder = False
+        with suppress(SourceError):
+            is_folder = request.filesystem.is_folder(path)
+        if is_folder:
+            found = READERS[product].find(list_folder(path), run.key)
+            return [files for files in found if likely_number(files, run.outputs) in numbers]
+    return []
 
 
 def _outputs_to_look_for(run: SourceRun, product: str, request: IngestRequest) -> set[int] | None:
@@ -104,8 +146,8 @@ def _product_folders(run: SourceRun, product: str, request: IngestRequest) -> li
     own, is_remote = PRODUCTS[product], request.filesystem.is_remote
     others = {other.tree for other in PRODUCTS.values() if other.per_set or is_remote}
     others -= {own.tree, *own.copies_in}
-    folders = [f for f in run.folders if own.tree in f.parts or others.isdisjoint(f.parts)]
-    return sorted(folders, key=lambda folder: own.tree not in folder.parts)
+    trees = {folder: tree for folder in run.folders if (tree := tree_name(folder)) not in others}
+    return sorted(trees, key=lambda folder: trees[folder] != own.tree)
 
 
 def _only_named(file_sets: list[FileSet], source: Path) -> list[FileSet]:
@@ -130,7 +172,17 @@ def output_from_name(files: FileSet, listed: ListedOutputs | None) -> int | None
     return listed.number_at(files.named_a) if listed and files.named_a else None
 
 
+def likely_number(files: FileSet, listed: ListedOutputs | None) -> int | None:
+    """Return the number in the files' name or, for an old name like `snap_033`, its present one."""
+    may_be_old = listed and listed.volume == OLD_VOLUME and not files.has_release_name
+    if may_be_old and files.number is not None and files.number <= _LAST_OLD_NUMBER:
+        return OLD_OUTPUTS[files.number]
+    return files.number
+
+
 def is_mere_copy(files: FileSet, product: str) -> bool:
     """Return whether files lie in a tree that has only copies of a product, not in its own."""
-    parts, own = files.paths[0].parts, PRODUCTS[product]
-    return own.tree not in parts and any(tree in parts for tree in own.copies_in)
+    folder, own = files.paths[0].parent, PRODUCTS[product]
+    if not own.copies_in:
+        return False
+    return tree_name(folder.parent if own.is_subfolder(folder.name) else folder) in own.copies_in

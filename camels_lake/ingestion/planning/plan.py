@@ -143,7 +143,7 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
     Only headers and manifests are read. Files that cannot be used become failed outcomes.
     """
     source, plan = state.source, RunPlan()
-    scans, timeline = scan_run(source, state.contents, request)
+    scans, timeline = scan_run(source, state.contents, request, storage)
     run = _label_run(state, scans, request)
     stored_run = state.contents.run if state.contents else None
     if stored_run and _loses_user_table(run, stored_run):

@@ -103,7 +103,8 @@ class ParameterTables:
         """
         # A folder that is named after the run is its own, and has no arrays of a whole set.
         for path in (folder for folder in run.folders if folder.name != run.name):
-            row, labels = find_label_row(SourceFolder.listed(self._filesystem, path), run.key)
+            folder = run.in_source(SourceFolder.listed(self._filesystem, path))
+            row, labels = find_label_row(folder, run.key)
             if row:
                 return row, labels
         return {}, None

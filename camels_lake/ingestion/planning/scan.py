@@ -10,8 +10,10 @@ from camels_lake.errors import MissingDataError, SourceError, listing, outlook_o
 from camels_lake.ingestion.planning.candidates import (
     find_candidates,
     is_mere_copy,
+    likely_number,
     output_from_name,
 )
+from camels_lake.ingestion.planning.numbering import FoundOutput, StoredOutputs, number_own_outputs
 from camels_lake.ingestion.planning.timeline import OutputTime, Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.schema.header import TableHeader
@@ -30,6 +32,7 @@ from camels_lake.sources.partial_downloads import (
     flag_if_still_arriving,
 )
 from camels_lake.sources.readers import READERS
+from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import RunContents, StoredProduct
 
 
@@ -69,7 +72,7 @@ class ScanResult:
 
 
 def scan_run(
-    run: SourceRun, contents: RunContents | None, request: IngestRequest
+    run: SourceRun, contents: RunContents | None, request: IngestRequest, lake: Storage
 ) -> tuple[dict[str, ScanResult], Timeline]:
     """Return the selected source files of each requested product of a run, and its `Timeline`.
 
@@ -86,9 +89,20 @@ def scan_run(
         gives_numbers = product in (SNAPSHOT, "subfind") and not timeline.listed
         scan = ScanResult()
         if product in request.products or gives_numbers:
-            scan = _scan_product(
+            probed, scan = _probe_product(
                 run, product, stored_products.values(), request, timeline, list_folder
             )
+            if timeline.listed or product not in PER_OUTPUT_PRODUCTS:
+                items = [replace(item, number=n) for item, n in probed if n is not None]
+            else:
+                stored_outputs = StoredOutputs(product, contents, lake)
+                items = _with_own_numbers(probed, run, stored_outputs, timeline)
+                scan.notes += [
+                    f"{item.files.paths[0]} takes the number {item.number}, to fit the lake's."
+                    for item in items
+                    if product == SNAPSHOT and item.files.number not in (None, item.number)
+                ]
+            scan = _resolve_duplicates(items, product, timeline, scan)
         if product not in PER_OUTPUT_PRODUCTS:
             if product in request.products:
                 scans[product] = scan
@@ -136,19 +150,35 @@ def _keep_selected(
     return ScanResult(usable, unusable, notes)
 
 
-def _scan_product(
+def _with_own_numbers(
+    probed: list[tuple[SourceFiles, int | None]],
+    run: SourceRun,
+    stored: StoredOutputs,
+    timeline: Timeline,
+) -> list[SourceFiles]:
+    """Return copies of probed files with their snapshot numbers, where outputs are not listed."""
+    found = []
+    for item, number in probed:
+        if item.header:  # New files are certain of their number only if another product gives it.
+            number = timeline.output_number(item.a, stored.product, None, item.files.paths[0])
+        found.append(FoundOutput(item.files, item.a, number))
+    numbers = number_own_outputs(found, stored, timeline, is_named=bool(run.named_file))
+    return [replace(item, number=n) for (item, _), n in zip(probed, numbers, strict=True)]
+
+
+def _probe_product(
     run: SourceRun,
     product: str,
     stored_products: Iterable[StoredProduct],
     request: IngestRequest,
     timeline: Timeline,
     list_folder: Callable[[Path], SourceFolder],
-) -> ScanResult:
-    """Find a run's files of one product, read their headers, and return them by snapshot number.
+) -> tuple[list[tuple[SourceFiles, int | None]], ScanResult]:
+    """Find a run's files of one product, and read their headers.
 
-    Files that cannot be used are listed in the result with their errors. Probing stops once the
-    selected outputs are found, but the result may include others. `stored_products` are the lake's
-    records of that product.
+    Returns what `_probe_files` gives for each usable set, and a scan that so far has only the
+    unusable ones and the notes. Probing stops once the selected outputs are found, but the result
+    may include others. `stored_products` are the lake's records of that product.
     """
     selected = None
     if request.selector.names_outputs and timeline.listed and product in PER_OUTPUT_PRODUCTS:
@@ -184,6 +214,8 @@ def _scan_product(
         except SourceError as error:
             item = _describe_unusable(files, product, error, timeline)
             number = item.number
+            if is_copy and not item.a and likely_number(files, timeline.listed) in in_own_tree:
+                continue
         if not is_copy:
             in_own_tree.add(number)
         elif number in in_own_tree or (in_own_tree and _is_broken_link(files)):
@@ -195,11 +227,7 @@ def _scan_product(
     if (nominal := _nominal_times(request, timeline)) and product in PER_OUTPUT_PRODUCTS:
         # Files whose headers were read must agree with those that were dated by name alone.
         probed = [(replace(item, a=nominal.scale_factors[n or 0]), n) for item, n in probed]
-    numbers_by_order = timeline.number_by_order({item.a: number for item, number in probed})
-    numbered = [
-        replace(item, number=numbers_by_order[item.a] if n is None else n) for item, n in probed
-    ]
-    return _resolve_duplicates(numbered, product, timeline, ScanResult({}, unusable, notes))
+    return probed, ScanResult({}, unusable, notes)
 
 
 def _is_broken_link(files: FileSet) -> bool:

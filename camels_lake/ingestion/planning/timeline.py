@@ -111,8 +111,8 @@ class Timeline:
     def check_stored_number(self, number: int, a: float, product: str, files: FileSet) -> None:
         """Raise `SourceError` if the lake stores files under another number than they now get.
 
-        This happens where outputs are not listed, when a product that numbers the outputs is
-        ingested after one that does not.
+        This happens where outputs are not listed, if an earlier version gave two products of one
+        output different numbers.
         """
         if self.listed:
             return

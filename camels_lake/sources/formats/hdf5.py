@@ -239,3 +239,11 @@ def read_attribute(node: h5py.HLObject, name: str | bytes) -> Any:
     values = np.empty(shape, dtype)
     stored.read(values, stored_type)
     return values[()]
+
+
+def is_one_of_several_files(path: Path, filesystem: FileSystem) -> bool:
+    """Return whether the header of a snapshot or a catalog says that it comes in several files."""
+    with open_hdf5(path, filesystem) as file:
+        header = file["Header"].attrs if "Header" in file else {}
+        counts = (np.ravel(header.get(name, 1)) for name in ("NumFilesPerSnapshot", "NumFiles"))
+        return any(count.dtype.kind in "iuf" and (count > 1).any() for count in counts)

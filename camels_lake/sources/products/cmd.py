@@ -25,9 +25,10 @@ class MapSetError(SourceError):
     """The map arrays of one set cannot be used, which matters only if that set is selected."""
 
     def __init__(self, error: SourceError, map_set: MapSetFiles) -> None:
-        """Copy the message and outlook of `error`, and record the map set's suite and set."""
+        """Copy the message and outlook of `error`, and record the map set's names."""
         super().__init__(str(error), outlook=outlook_of(error))
         self.suite, self.set = map_set.suite, map_set.set
+        self.product = "cmd_grids" if map_set.has_grids else "cmd"
 
 
 def _find_map_sets(product: str, folder: SourceFolder) -> list[MapSetFiles]:

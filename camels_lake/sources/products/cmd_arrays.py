@@ -21,7 +21,7 @@ ARRAY_NAMES = {
     "cmd": re.compile(rf"Maps_{_FIELD_AND_SET}(?P<side>)_{_REDSHIFT}"),
     "cmd_grids": re.compile(rf"Grids_{_FIELD_AND_SET}_(?P<side>\d+)_{_REDSHIFT}"),
 }
-_SPARSE_FIELD = "Mstar"  # No other field has long stretches of exact zeros.
+_SPARSE_FIELDS = "Mstar", "Z", "MgFe"  # No other field has long stretches of exact zeros.
 _END_PIXELS = 4096  # This many pixels at each map's end are checked for an unfinished download.
 
 
@@ -102,11 +102,11 @@ def open_arrays(paths: tuple[Path, ...], filesystem: FileSystem) -> list[NpyFile
 def _has_blank_map(path: Path, maps: np.ndarray) -> bool:
     """Return whether any map or grid ends in 4096 zeros, as a stopped download can leave it.
 
-    The answer is always False for smaller maps, and for the field Mstar (named by `path`), which
-    has real stretches of zeros.
+    The answer is always False for smaller maps, and for stars and metals (named by `path`), which
+    have real stretches of zeros.
     """
     ends = maps.reshape(len(maps), -1)[:, -_END_PIXELS:]
-    can_tell = name_part(path, "field") != _SPARSE_FIELD and ends.shape[1] == _END_PIXELS
+    can_tell = name_part(path, "field") not in _SPARSE_FIELDS and ends.shape[1] == _END_PIXELS
     return can_tell and not ends.any(axis=1).all()
 
 

@@ -13,8 +13,9 @@ import msgspec
 import numpy as np
 
 from camels_lake import limits
-from camels_lake.errors import SourceError, UnfinishedError
+from camels_lake.errors import SourceError, UnfinishedError, counted
 from camels_lake.schema.maps import SIX_PARAMETER_LABELS, SIX_PARAMETER_SETS, SMOOTHING
+from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.suites import (
     RELEASE,
     RUN_NAME,
@@ -28,6 +29,7 @@ from camels_lake.schema.suites import (
 )
 from camels_lake.sources.filesystem import FileSystem
 from camels_lake.sources.formats.small_text import read_lines, read_numbers
+from camels_lake.sources.layout import tree_name
 from camels_lake.sources.parameter_files import candidate_table_paths
 from camels_lake.sources.parameter_tables import (
     ParameterRow,
@@ -108,7 +110,10 @@ def identify_rows(map_set: MapSetFiles, shape: tuple[int, ...], volume: str | No
         count, volume = len(sidecar.runs), sidecar.volume
     else:
         count = None if values is None else len(values)
-        volume = _infer_volume(map_set, shape, count) or volume
+        if map_set.has_grids:
+            volume = _volume_of_grids(map_set, volume)
+        else:
+            volume = _infer_volume(map_set, shape, count) or volume
     if volume is None:
         raise map_set.error(f"the volume of maps of shape {shape} is unknown. Name the --volume.")
 
@@ -116,7 +121,7 @@ def identify_rows(map_set: MapSetFiles, shape: tuple[int, ...], volume: str | No
     if map_set.has_grids:
         count = map_count if count is None else count
         fits = map_count == count
-        problem = f"grids are not one for each of the {count:,} runs of its labels"
+        problem = f"grids are not one for each of the {counted(count, 'run')} of its labels"
     elif count is None:
         maps_per_run = _maps_per_run(volume)
         count = map_count // maps_per_run if maps_per_run else 0
@@ -124,7 +129,8 @@ def identify_rows(map_set: MapSetFiles, shape: tuple[int, ...], volume: str | No
         problem = f"maps cannot be divided among three axes and whole runs of {volume}"
     else:
         fits = map_count % (3 * count) == 0
-        problem = f"maps cannot be divided among three axes and the {count:,} runs of its labels"
+        runs = counted(count, "run")
+        problem = f"maps cannot be divided among three axes and the {runs} of its labels"
     if not fits:
         advice = f"Put the right {map_set.label_path.name} beside it."
         raise map_set.error(f"{map_count:,} {problem}. {advice}")
@@ -203,11 +209,7 @@ def _infer_volume(map_set: MapSetFiles, shape: tuple[int, ...], count: int | Non
 
         Without `count`, only the pixels per side must match the volume's name. With it, the maps
         per run must match, and either the pixels do too or the volume has a parameter table.
-        Grids do not show their volume, so any fits that has their set, or a table of it.
         """
-        if map_set.has_grids:
-            released_runs = released_run_count(hydro_name(map_set.suite), volume, map_set.set)
-            return bool(released_runs or map_set.find_parameter_table(volume))
         has_usual_pixels = volume.endswith(f"n{shape[1]}")
         if count is None:
             return has_usual_pixels
@@ -216,6 +218,29 @@ def _infer_volume(map_set: MapSetFiles, shape: tuple[int, ...], count: int | Non
         )
 
     return map_set.volume_in_path or next(filter(fits, _RELEASE_VOLUMES), None)
+
+
+def _volume_of_grids(map_set: MapSetFiles, stated: str | None) -> str | None:
+    """Return the volume of a set's grids, whose shape does not show it, or None.
+
+    Their path decides, or else a table in their folder. In the release's own tree, the first volume
+    that has their set comes next, since `stated` may only be meant to select other products there.
+    """
+    if map_set.volume_in_path:
+        return map_set.volume_in_path
+    folder, suite = map_set.label_path.parent, hydro_name(map_set.suite)
+    named = [stated] if stated else []
+    tables = {
+        volume: path
+        for volume in _RELEASE_VOLUMES
+        if (path := map_set.find_parameter_table(volume))
+    }
+    if beside := [volume for volume, path in tables.items() if path.parent == folder]:
+        return stated if stated in beside else beside[0]
+    released = [v for v in _RELEASE_VOLUMES if released_run_count(suite, v, map_set.set)]
+    if tree_name(folder) == PRODUCTS["cmd_grids"].tree:
+        return next(iter([*released, *tables, *named]), None)
+    return next(iter([*named, *tables, *released]), None)
 
 
 def _label_names(map_set: MapSetFiles, width: int) -> list[str]:
@@ -263,8 +288,8 @@ def _run_names(
     is_whole_set = released_count in (None, count)
     if not is_whole_set and not (table and labels):
         raise map_set.error(
-            f"it holds {count:,} runs, but {map_set.set} has {released_count:,}, so nothing tells "
-            f"which. Put {label_file} and the set's parameter table beside it."
+            f"it holds {counted(count, 'run')}, but {map_set.set} has {released_count:,}, so "
+            f"nothing tells which. Put {label_file} and the set's parameter table beside it."
         )
     if not table:
         return names

@@ -24,6 +24,7 @@ from camels_lake.sources.formats.hdf5 import (
     read_attributes,
 )
 from camels_lake.sources.formats.hdf5_segments import Segment, read_dataset, split_into_segments
+from camels_lake.sources.layout import tree_name
 from camels_lake.sources.reader_output import LazyField, TableFields, TableSet
 
 _FILE_NAME = re.compile(rf"(?P<suite>[^_.]+)_(?P<run>{RUN_NAME.pattern})_photometry\.hdf5")
@@ -54,7 +55,7 @@ def find_photometry_runs(
     release's layout, and elsewhere `volume` if that is given. `is_selected` is unused.
     """
     in_path = next(filter(VOLUME_NAME.fullmatch, folder.path.parts[:-3:-1]), None)
-    stated = None if "Photometry" in folder.path.parts else volume
+    stated = None if tree_name(folder.path) == "Photometry" else volume
     for _, suite, set_name, run in _runs_by_file(folder):
         yield suite, in_path or stated or default_volume(suite), set_name, run
 

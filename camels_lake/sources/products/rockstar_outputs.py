@@ -77,9 +77,12 @@ def recognise_output(folder: SourceFolder, name: str) -> FileSet | None:
 
     The set's `stem` is the table that the files become.
     """
-    path, files = folder.path / name, pieces_of_named_file(folder, name)
+    path, files = folder.path / name, pieces_of_named_file(folder, name, is_rockstar_binary)
     if is_rockstar_binary(path, folder.filesystem):
-        return replace(files, stem="binary", pieces=())
+        # A header does not count the chunks, but those of one output have the same time.
+        a = probe_binary(path, folder.filesystem).a
+        chunks = tuple(p for p in files.paths if probe_binary(p, folder.filesystem).a == a)
+        return replace(files, paths=chunks, stem="binary", pieces=())
     kind = kind_of_text(path, folder.filesystem)
     if kind not in ("out", "hlist"):
         return None

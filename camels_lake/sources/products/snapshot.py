@@ -24,6 +24,7 @@ from camels_lake.sources.formats.hdf5 import (
     HDF5Dataset,
     HDF5File,
     has_hdf5_object,
+    is_one_of_several_files,
     list_objects,
     open_dataset,
     open_hdf5,
@@ -107,7 +108,7 @@ def find_snapshots(folder: SourceFolder, run: object) -> list[FileSet]:
 def recognise_snapshot(folder: SourceFolder, name: str) -> FileSet | None:
     """Return the files of a snapshot of any name, or None if the named file has no particles."""
     has_particles = has_hdf5_object(folder.path / name, folder.filesystem, *PARTICLE_TYPES)
-    return pieces_of_named_file(folder, name) if has_particles else None
+    return pieces_of_named_file(folder, name, is_one_of_several_files) if has_particles else None
 
 
 def probe_snapshot(files: FileSet) -> TableHeader:

@@ -23,6 +23,7 @@ from camels_lake.sources.formats.hdf5 import (
     HDF5File,
     has_hdf5_object,
     is_group,
+    is_one_of_several_files,
     object_names,
     open_dataset,
     open_hdf5,
@@ -60,7 +61,7 @@ def find_catalogs(folder: SourceFolder, run: object) -> list[FileSet]:
 def recognise_catalog(folder: SourceFolder, name: str) -> FileSet | None:
     """Return the files of a catalog of any name, or None if the named file has no FoF groups."""
     has_groups = has_hdf5_object(folder.path / name, folder.filesystem, "Group")
-    return pieces_of_named_file(folder, name) if has_groups else None
+    return pieces_of_named_file(folder, name, is_one_of_several_files) if has_groups else None
 
 
 def probe_catalog(files: FileSet) -> TableHeader:

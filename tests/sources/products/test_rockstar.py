@@ -18,7 +18,7 @@ from camels_lake.sources.formats import large_text
 from camels_lake.sources.products.rockstar_binary import read_chunk
 from camels_lake.sources.products.rockstar_text import read_rockstar_text
 from camels_lake.store.tables import packed_tables
-from tests.helpers.handmade_halos import product_folder, run_advised_drop, write_catalog
+from tests.helpers.handmade_halos import product_folder, write_catalog
 from tests.helpers.handmade_snapshots import SNAPSHOT, A, H
 
 BIG = 2**62 + 1  # No float64 can represent this ID.
@@ -209,12 +209,18 @@ def test_the_files_of_an_output_are_one_stored_product(release_root, lake_root, 
     lake = ingested()
     assert {kind: lake.catalog(kind).id.values.tolist() for kind in expected} == expected
     out.unlink()
-    with pytest.raises(IngestError, match="without the tables out") as caught:
-        ingested()
-    kept = cl.open_lake(lake_root, volume="L25n256", cache=False).catalog("rockstar_out")
-    assert kept.Mvir.values.tolist() == [1.5e12, 2e10]
-    run_advised_drop(caught.value, lake_root)
-    assert ingested().catalog("rockstar").id.values.tolist() == [12]
+    lake = ingested()
+    assert {kind: lake.catalog(kind).id.values.tolist() for kind in expected} == expected
+    assert lake.catalog("rockstar_out").Mvir.values.tolist() == [1.5e12, 2e10]
+    assert len(cl.verify(lake_root, release_root).done) == 1
+
+
+def test_named_chunks_join_only_if_they_are_of_one_time(release_root, lake_root):
+    chunks = {"z.0": ([1], HALVES[0], A), "z.1": ([2], HALVES[1], A), "z.5": ([3], HALVES[0], 1)}
+    for name, (ids, bounds, a) in chunks.items():
+        path = write_file(release_root, f"{name}.bin", binary_chunk(ids, bounds, a=a))
+    cl.ingest(path.with_name("z.0.bin"), lake_root)
+    assert cl.open_lake(lake_root).catalog("rockstar").id.values.tolist() == [1, 2]
 
 
 def test_a_list_that_some_boxes_lack_is_a_gap(release_root, ingested):
