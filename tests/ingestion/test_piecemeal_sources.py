@@ -69,8 +69,8 @@ def test_only_a_file_of_the_same_name_replaces_another_time(release_root, lake_r
         write_snapshot(release_root, DM, number=5, a=a)
         assert actions(release_root, lake_root, **OWN) == [action]
     write_snapshot(release_root, DM, number=0, a=0.2)
-    assert "takes the number 6" in repr(cl.ingest(release_root, lake_root, **OWN))
-    assert redshifts(lake_root) == {0: 0, 5: 1, 6: 4}
+    assert "takes the number 4" in repr(cl.ingest(release_root, lake_root, **OWN))
+    assert redshifts(lake_root) == {0: 0, 4: 4, 5: 1}
 
 
 def test_two_snapshots_of_one_time_keep_their_numbers(release_root, lake_root):
