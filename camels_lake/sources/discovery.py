@@ -231,7 +231,7 @@ class RunSearch:
         name, parent = path.name, path.parent
         if name in _PRODUCT_FOLDERS:
             return True
-        if tree_name(parent) in (PRODUCTS[product].tree for product in CMD_PRODUCTS):
+        if tree_name(parent) in {PRODUCTS[product].tree for product in CMD_PRODUCTS}:
             return not VOLUME_NAME.fullmatch(name) or self._is_chosen("volume", name)
         if VOLUME_NAME.fullmatch(name):
             return self._is_volume_needed(parent, name)

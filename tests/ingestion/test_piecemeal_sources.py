@@ -11,6 +11,7 @@ import camels_lake as cl
 from camels_lake.kernels.spectra.modes import mode_bins
 from tests.helpers.handmade_halos import random_halos, run_advised_drop, write_catalog
 from tests.helpers.handmade_snapshots import random_particles, write_snapshot
+from tests.helpers.handmade_trees import Node, write_sublink
 
 OWN = {"suite": "Mine", "set": "Test", "run": "Test_0"}
 DM = random_particles(dm=8)
@@ -95,6 +96,18 @@ def test_folders_of_other_numbers_join_in_any_order(release_root, lake_root, ord
     assert list(redshifts(lake_root).values()) == [2, 0]
     box = cl.open_lake(lake_root).sel(z=0).box()
     assert all(box.has(product) for product in (*order, "pk"))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sublink_trees_do_not_join_renumbered_snapshots(release_root, lake_root, order):
+    options = OWN | {"volume": "L25n2"}
+    cl.ingest(write_spectrum(release_root / "pk"), lake_root, **options)
+    [snapshot] = write_snapshot(release_root / "output", DM, number=7, a=1.0)
+    trees = write_sublink(release_root, [Node(7, 0, -1)]).rename(release_root / "links.hdf5")
+    first, second = (snapshot, trees)[::order]
+    cl.ingest(first, lake_root, **options)
+    with pytest.raises(cl.IngestError, match=r"snapshot_007\.hdf5 is output 0"):
+        cl.ingest(second, lake_root, **options)
 
 
 @pytest.mark.parametrize("maps", [False, True])

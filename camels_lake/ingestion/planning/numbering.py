@@ -1,9 +1,10 @@
 """Numbering the outputs of the user's own suites and volumes, around those that a lake stores."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from camels_lake.errors import DamagedLakeError
+from camels_lake.errors import DamagedLakeError, SourceError
 from camels_lake.ingestion.planning.timeline import Timeline
 from camels_lake.schema.outputs import log_distance
 from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, PRODUCTS
@@ -13,6 +14,7 @@ from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import RunContents, data_folder_path
 
 _ROUNDING = 2e-4  # the most by which two files of one product and output differ in ln a
+_NUMBER_IN_NAME = re.compile(r"_(\d{1,4})(\.\d+)?\.hdf5$")
 
 
 class FoundOutput(NamedTuple):
@@ -58,12 +60,48 @@ class StoredOutputs:
             return False
         if log_distance(found.a, stored.a) <= self._tolerances[number]:
             return True
-        prefix = data_folder_path(contents.run, number, stored.folder_id, self.product)
-        try:
-            sources = read_any_manifest(self._lake, prefix, self.product).sources
-        except DamagedLakeError:
-            return False
-        return not {file.name for file in sources}.isdisjoint(p.name for p in found.files.paths)
+        names = _source_names(contents, self.product, number, self._lake)
+        return any(path.name in names for path in found.files.paths)
+
+
+def _source_names(contents: RunContents, product: str, number: int, lake: Storage) -> list[str]:
+    """Return the names of the files that a stored output was made from, or [] if it is damaged."""
+    folder_id = contents.stored_products(product)[number].folder_id
+    prefix = data_folder_path(contents.run, number, folder_id, product)
+    try:
+        return [file.name for file in read_any_manifest(lake, prefix, product).sources]
+    except DamagedLakeError:
+        return []
+
+
+def check_numbers_fit_sublink(
+    scanned: Mapping[str, Mapping[int, FileSet]], contents: RunContents | None, lake: Storage
+) -> None:
+    """Raise `SourceError` unless a run's snapshots or its catalogs have their files' numbers.
+
+    SubLink's trees state no times, so other numbers would put their nodes at wrong redshifts.
+    `scanned` has the source's snapshots and Subfind catalogs, by product and number.
+    """
+    renumbered = []
+    for product, in_source in scanned.items():
+        names = {number: [files.paths[0].name] for number, files in in_source.items()}
+        if contents:
+            for number in contents.stored_products(product).keys() - names.keys():
+                names[number] = _source_names(contents, product, number, lake)[:1]
+        moved = [
+            f"{name} is output {number}"
+            for number in sorted(names)
+            for name in names[number]
+            if (match := _NUMBER_IN_NAME.search(name)) and int(match[1]) != number
+        ]
+        if names and not moved:
+            return
+        renumbered += moved
+    if renumbered:
+        raise SourceError(
+            f"SubLink's trees refer to outputs by their files' numbers, but {renumbered[0]} in "
+            "this lake, which had other products first. Make a new lake, snapshots first."
+        )
 
 
 def number_own_outputs(

@@ -13,7 +13,12 @@ from camels_lake.ingestion.planning.candidates import (
     likely_number,
     output_from_name,
 )
-from camels_lake.ingestion.planning.numbering import FoundOutput, StoredOutputs, number_own_outputs
+from camels_lake.ingestion.planning.numbering import (
+    FoundOutput,
+    StoredOutputs,
+    check_numbers_fit_sublink,
+    number_own_outputs,
+)
 from camels_lake.ingestion.planning.timeline import OutputTime, Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.schema.header import TableHeader
@@ -80,6 +85,7 @@ def scan_run(
     opened; of the others, only headers are read.
     """
     timeline, scans = Timeline(run.outputs), {}
+    numbering: dict[str, ScanResult] = {}
     list_folder = functools.cache(functools.partial(SourceFolder.listed, request.filesystem))
     last = max(list(PRODUCTS).index(product) for product in request.products)
     for product in list(PRODUCTS)[: last + 1]:
@@ -103,6 +109,8 @@ def scan_run(
                     if product == SNAPSHOT and item.files.number not in (None, item.number)
                 ]
             scan = _resolve_duplicates(items, product, timeline, scan)
+        if gives_numbers:
+            numbering[product] = scan
         if product not in PER_OUTPUT_PRODUCTS:
             if product in request.products:
                 scans[product] = scan
@@ -117,7 +125,35 @@ def scan_run(
             for number, stored in stored_products.items():
                 origin = f"the lake's {product} {number}"
                 timeline.add(number, OutputTime(stored.a, product, origin))
+    if numbering:
+        _check_sublink(numbering, scans, contents, lake)
     return scans, timeline
+
+
+def _check_sublink(
+    numbering: dict[str, ScanResult],
+    scans: dict[str, ScanResult],
+    contents: RunContents | None,
+    lake: Storage,
+) -> None:
+    """Check the numbers in `numbering` against SubLink's trees, if either may bring a conflict."""
+    trees = "sublink", "sublink_gal"
+    has_new_trees = any(
+        item.header for name in trees for item in scans.get(name, ScanResult()).usable.values()
+    )
+    has_new_numbers = any(
+        item.header and item.number != item.files.number
+        for scan in numbering.values()
+        for item in scan.usable.values()
+    )
+    if has_new_trees or (
+        has_new_numbers and contents and any(map(contents.stored_products, trees))
+    ):
+        scanned = {
+            product: {number: item.files for number, item in scan.usable.items()}
+            for product, scan in numbering.items()
+        }
+        check_numbers_fit_sublink(scanned, contents, lake)
 
 
 def _nominal_times(request: IngestRequest, timeline: Timeline) -> ListedOutputs | None:
