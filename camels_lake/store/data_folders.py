@@ -11,7 +11,7 @@ import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
-from camels_lake.errors import DamagedLakeError, StorageError, byte_size, listing
+from camels_lake.errors import DamagedLakeError, StorageError, byte_size, counted, listing
 from camels_lake.schema.products import KEPT_RESULTS, SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.manifest import read_snapshot_manifest
@@ -86,7 +86,7 @@ class Freed:
         for kept, labels in labels_by_results.items():
             lines.append(f"Results kept of {listing(labels, 4)}:{'' if kept else ' none.'}")
             lines += [f"  {result}" for result in kept]
-        lines.append(f"{free} {byte_size(self.bytes)} in {self.files:,} files.")
+        lines.append(f"{free} {byte_size(self.bytes)} in {counted(self.files, 'file')}.")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
     def remove(self, storage: Storage, files: list[FileEntry], folder: str = "") -> None:

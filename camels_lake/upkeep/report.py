@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from camels_lake.errors import Outlook, byte_size, message_of, outlook_of
+from camels_lake.errors import Outlook, byte_size, counted, message_of, outlook_of
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS, WHOLE_RUN
 from camels_lake.schema.suites import is_nbody, natural_key
 from camels_lake.store.stored_products import Run
@@ -199,7 +199,8 @@ class Report:
     def _traffic_lines(self) -> list[str]:
         """Return the lines that say how much was, or would be, read and written."""
         read, written = (
-            f"{byte_size(self.total(f'bytes_{verb}'))} in {self.total(f'files_{verb}'):,} files"
+            f"{byte_size(self.total(f'bytes_{verb}'))} in "
+            f"{counted(self.total(f'files_{verb}'), 'file')}"
             for verb in ("read", "written")
         )
         if any(outcome.action == "planned" for outcome in self.outcomes):
