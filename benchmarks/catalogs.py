@@ -40,6 +40,7 @@ def _tables(rng: np.random.Generator) -> dict[str, dict[str, np.ndarray]]:
     groups = tables["Group"]
     groups["GroupMass"], groups["GroupLen"] = mass.astype("f4"), (mass * 200).astype("i4")
     groups["GroupLenType"][:, 1] = mass * 150
+    groups["GroupLenType"][:, 2] = groups["GroupMassType"][:, 2] = 0  # or it would be a zoom
     groups["Group_M_Crit200"] = (mass * rng.lognormal(-0.2, 0.15, ROWS)).astype("f4")
     return tables
 
