@@ -1,10 +1,13 @@
 """Sphinx's settings. `make docs` builds the site in build/docs."""
 
+import logging
 import sys
 from importlib.metadata import version as installed_version
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).with_name("site")))
+# The theme turns on all logging, and Matplotlib would then announce its first search for fonts.
+logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
 
 project = "camels_lake"
 release = installed_version("camels-lake")
