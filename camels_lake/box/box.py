@@ -9,6 +9,7 @@ import xarray as xr
 
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.cuts import Cut
+from camels_lake.box.catalogs.photometry import band_names
 from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.particles.apertures import (
     Apertures,
@@ -947,8 +948,6 @@ class Box(TracedBox):
         >>> "BC03_luminosity_attenuated_SLOAN_SDSS_g" in bands
         True
         """
-        from camels_lake.box.catalogs.photometry import band_names
-
         return band_names(self._reader)
 
 

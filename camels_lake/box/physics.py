@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from camels_lake.schema import load_toml
-from camels_lake.schema.header import curved_cosmology
+from camels_lake.schema.header import is_flat
 
 Array = Any
 
@@ -35,7 +35,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {}
 
 def hubble_rate(a: float, Omega0: float, OmegaLambda: float) -> float:
     """Return H(a) in km/s per Mpc/h, for a universe of matter and a cosmological constant."""
-    if not curved_cosmology(Omega0, OmegaLambda):
+    if is_flat(Omega0, OmegaLambda):
         return 100 * math.sqrt(Omega0 / a**3 + 1 - Omega0)
     return 100 * math.sqrt(Omega0 / a**3 + (1 - Omega0 - OmegaLambda) / a**2 + OmegaLambda)
 
@@ -202,7 +202,7 @@ def _molecular_fraction(surface_density: Array, metallicity: Array) -> Array:
 
 def cosmic_age(a: Array, h: float, Omega0: float, OmegaLambda: float) -> Array:
     """Return the age in Gyr at `a` of a universe of matter and a cosmological constant."""
-    if curved_cosmology(Omega0, OmegaLambda):
+    if not is_flat(Omega0, OmegaLambda):
         # As an integral over the square root of the scale factor, the age is smooth at 0.
         curvature, total = 1 - Omega0 - OmegaLambda, 0.0
         for node, weight in np.transpose(np.polynomial.legendre.leggauss(32)).tolist():

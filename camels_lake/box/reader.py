@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import cast
 
-import msgspec
-import numpy as np
-
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS, DerivedField, UserFields
-from camels_lake.box.physics import HYDROGEN_TABLES
+from camels_lake.box.fingerprints import (
+    formula_fingerprint,
+    header_fingerprint,
+    particle_fingerprint,
+    table_fingerprint,
+)
 from camels_lake.box.zoom_evidence import groups_are_of_zoom, snapshot_is_of_zoom
 from camels_lake.errors import MissingDataError, SourceError
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import io_map
-from camels_lake.schema.codes import Code, CodeFormula, element_columns, is_signed_32_bit_id
-from camels_lake.schema.fields import PARTICLE_TYPES, SPELLINGS, Frame, quantity_of
-from camels_lake.schema.halos import MOST_BOUND_ID, SUBHALO_COUNT, halo_quantity
+from camels_lake.schema.codes import Code
+from camels_lake.schema.fields import PARTICLE_TYPES, Frame
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.schema.outputs import log_distance
 from camels_lake.schema.products import (
@@ -33,7 +33,6 @@ from camels_lake.schema.suites import nominal_box_size
 from camels_lake.schema.zooms import ZOOM_VOLUME
 from camels_lake.store.arrays.columns import ColumnReader
 from camels_lake.store.manifest import (
-    ParticleTable,
     SnapshotManifest,
     TableContents,
     manifest_key,
@@ -49,7 +48,6 @@ from camels_lake.store.stored_products import (
     data_folder_path,
     product_label,
 )
-from camels_lake.store.tables.packed_tables import PackedField
 from camels_lake.store.tables.table_reader import PackedTableReader
 
 Dependencies = dict[str, str]  # the fingerprint of each input that was read, by name
@@ -72,10 +70,6 @@ ALL_CATALOGS = "catalogs"  # which catalogs the run has, at all of its outputs
 TWIN = "nbody:"  # the prefix of the name of an input of the N-body twin
 NO_TWIN = "no twin"  # the twin's absence, an input of a function that goes on without one
 
-_PHYSICS_VERSION = 1  # raise it when a built-in formula changes
-# Redshift space and stellar ages combine these fields with the history of the expansion.
-_READ_WITH_EXPANSION = "Velocities", *(item.field for item in SPELLINGS["FormationScaleFactor"])
-
 
 def is_lake_input(name: str) -> bool:
     """Return whether an input's fingerprint follows from the box's stored data alone.
@@ -83,49 +77,6 @@ def is_lake_input(name: str) -> bool:
     The other inputs, which are formulas, options and those of the twin, also depend on the query.
     """
     return not name.startswith((TWIN, NO_TWIN, ABUNDANCES, f"{DERIVED}/", f"{MAP}/"))
-
-
-class _SpelledColumn(msgspec.Struct):
-    """A `FieldSpelling` in the form that is fingerprinted, with a column number for its element."""
-
-    field: str
-    column: int | None
-    floor: float
-
-
-def _built_in_definition(field: str) -> object:
-    """Return everything that defines a built-in derived field, for its fingerprint."""
-    spellings = [
-        _SpelledColumn(
-            item.field,
-            element_columns(item.field).index(item.element) if item.element else None,
-            item.floor,
-        )
-        for item in SPELLINGS.get(field, ())
-    ]
-    return _PHYSICS_VERSION, quantity_of(field), spellings or None, HYDROGEN_TABLES
-
-
-@cache
-def _quantity_fingerprint(field: str) -> str:
-    """Return a short fingerprint of how a catalog's field converts between unit systems.
-
-    If a field's unit is corrected, this outdates the results that were computed with the old one.
-    """
-    return fingerprint(halo_quantity(field))[:8]
-
-
-def is_fof_only(catalog: TableContents) -> bool:
-    """Return whether a Subfind product has groups, but comes from a run of FoF without Subfind."""
-    groups, subhalos = catalog.tables["Group"], catalog.tables["Subhalo"]
-    return not subhalos.rows and groups.rows > 0 and SUBHALO_COUNT not in groups.fields
-
-
-def _may_have_negative_ids(field: PackedField) -> bool:
-    """Return whether a field of IDs is int32, and its bounds do not rule out negative values."""
-    if np.dtype(field.dtype) != np.int32:
-        return False
-    return not field.bounds or bool(np.frombuffer(field.bounds, np.int32).min() < 0)
 
 
 class BoxReader:
@@ -485,14 +436,20 @@ class BoxReader:
             stored = self.peek_product(field)
             return str(stored is not None and bool(stored.dropped))
         if kind in STORED_PRODUCTS:
-            return self._table_fingerprint(kind, field) if self.peek_product(kind) else "absent"
+            if not self.peek_product(kind):
+                return "absent"
+            return table_fingerprint(self.table_manifest(kind), field)
         if kind == MAP:
             return fingerprint([MAP_FIELDS.get(field), SMOOTHING])
         if kind == DERIVED:
             if user_field := self.user_fields.get(field):
                 return user_field.fingerprint
-            return fingerprint(_built_in_definition(field))
-        return self._snapshot_fingerprint(name)
+            return formula_fingerprint(field)
+        if not self.peek_product(SNAPSHOT):
+            return "absent"
+        if name == HEADER:
+            return header_fingerprint(self.manifest)
+        return particle_fingerprint(self.manifest, self.code, name)
 
     def is_current(self, name: str, recorded: str) -> bool:
         """Return whether an input still is what a result with this `recorded` fingerprint read.
@@ -501,73 +458,10 @@ class BoxReader:
         """
         if self.fingerprint(name) == recorded:
             return True
-        particle_type, _, field = name.partition("/")
-        if not (self.stored_abundances and self.peek_product(SNAPSHOT)):
+        is_of_particles = name.partition("/")[0] in PARTICLE_TYPES
+        if not (self.stored_abundances and is_of_particles and self.peek_product(SNAPSHOT)):
             return False
-        table = self.manifest.tables.get(particle_type)
-        if table is None or field not in table.arrays:
-            return False
-        uncorrected = [m for m in self._meaning(table, field) if not isinstance(m, CodeFormula)]
-        return fingerprint([table.arrays[field].fingerprint, uncorrected]) == recorded
-
-    def _snapshot_fingerprint(self, name: str) -> str:
-        """Return the fingerprint of the snapshot's header, a type's list of fields, or a column.
-
-        It is "not ingested" for a column that only the source has, and "absent" for one that it
-        lacks too, or if there is no snapshot. It is "zero" if the code has a rule for that lack.
-        """
-        if not self.peek_product(SNAPSHOT):
-            return "absent"
-        if name == HEADER:
-            # Format 1 had OmegaLambda only as an attribute. `_meaning` adds it where it counts.
-            header = self.manifest.header
-            flat = {key: value for key, value in header.cosmology.items() if key != "OmegaLambda"}
-            header = msgspec.structs.replace(header, cosmology=flat)
-            return fingerprint([header, self.manifest.attributes])
-        particle_type, _, field = name.partition("/")
-        table = self.manifest.tables.get(particle_type)
-        if not field:
-            return fingerprint(table.fields if table else sorted(self.manifest.fields))
-        if table and field in table.arrays:
-            return fingerprint([table.arrays[field].fingerprint, self._meaning(table, field)])
-        if table and field in table.source_fields:
-            return "not ingested"
-        return "zero" if table and field in self.code.zero_inputs else "absent"
-
-    def _meaning(self, table: ParticleTable, field: str) -> list[object]:
-        """Return everything that decides how a column's stored values are read."""
-        attributes = table.attributes.get(field)
-        quantity = self.code.quantity(field, attributes or {}, self.manifest.header.frame)
-        meaning: list[object] = [attributes, quantity]
-        # These are added only where they apply, so that other columns keep their fingerprints.
-        if correction := self.code.formula(field, table.source_fields):
-            meaning.append(correction)
-        if is_signed_32_bit_id(field, table.arrays[field].dtype):
-            meaning.append("unsigned")
-        if field in _READ_WITH_EXPANSION and "OmegaLambda" in self.manifest.header.cosmology:
-            meaning.append("curved")
-        return meaning
-
-    def _table_fingerprint(self, product: str, name: str) -> str:
-        """Return the fingerprint of part of a product other than the snapshot.
-
-        `name` is "" for its header, "Group/" for a table's list of fields, or "Group/GroupPos". A
-        field that is not stored gives "absent".
-        """
-        manifest = self.table_manifest(product)
-        table, _, field = name.partition("/")
-        if not table:
-            return fingerprint([manifest.header, [*manifest.outputs.items()], [*manifest.tables]])
-        fields = manifest.tables[table].fields if table in manifest.tables else {}
-        if not field:
-            return fingerprint(list(fields))
-        # Release 0.1.0 took an FoF-only catalog for one without galaxies, and misread signed IDs.
-        # Only for such catalogs do the fingerprints differ from its own.
-        if field not in fields:
-            return "not searched" if table == "Subhalo" and is_fof_only(manifest) else "absent"
-        is_signed = field == MOST_BOUND_ID and _may_have_negative_ids(fields[field])
-        suffix = "unsigned" if is_signed else ""
-        return fields[field].fingerprint + _quantity_fingerprint(field) + suffix
+        return particle_fingerprint(self.manifest, self.code, name, corrected=False) == recorded
 
     def stored_bytes(self, name: str) -> int:
         """Return the compressed size in bytes of the input `name` if it is a column, or else 0.

@@ -54,7 +54,8 @@ def requested_runs(
             return _stored_volume(lake, run, *_volume_from_header(request, folder, run, named_file))
         except UsageError:  # No header gives the box's size, but the lake may have the run.
             log = CommitLog.find(lake)
-            volumes = [key[1] for key in (log.runs if log else ()) if key[::2] == run[::2]]
+            keys = log.runs if log else ()
+            volumes = [volume for suite, volume, name in keys if (suite, name) == (run[0], run[2])]
             if len(volumes) != 1:
                 raise
             return volumes[0]

@@ -12,6 +12,7 @@ from camels_lake.schema.fields import (
     QUANTITIES,
     Frame,
     Quantity,
+    Units,
     quantity_of,
     quantity_with_powers,
 )
@@ -118,6 +119,13 @@ class Code(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return None
         has_inputs = all(self.provides(field, source_fields) for field in formula.inputs)
         return formula if has_inputs else None
+
+    def input_units(self, name: str, units: Units) -> Units:
+        """Return the unit system in which to open a field that a sum or a formula wants in `units`.
+
+        An abundance has no unit, but in code units it would be left uncorrected.
+        """
+        return "comoving" if name in self.formulas else units
 
     def served_names(self, source_fields: Collection[str]) -> set[str]:
         """Return the source's fields, their common names, and what the code's formulas give."""

@@ -21,13 +21,14 @@ def particles_per_side(rows: tuple[int, ...]) -> int:
     return max(1, round((rows[1] or max(rows)) ** (1 / 3)))
 
 
-def curved_cosmology(omega_matter: float, omega_lambda: float) -> dict[str, float]:
-    """Return `{"OmegaLambda": omega_lambda}` for a curved universe, and `{}` for a flat one.
+def is_flat(omega_matter: float, omega_lambda: float) -> bool:
+    """Return whether the densities sum to 1 within 0.001, to allow for rounding and radiation."""
+    return not abs(omega_matter + omega_lambda - 1) > 1e-3  # An unknown density counts as flat.
 
-    A universe counts as flat if the two densities sum to within 0.001 of 1, which allows for
-    rounding and radiation.
-    """
-    return {"OmegaLambda": omega_lambda} if abs(omega_matter + omega_lambda - 1) > 1e-3 else {}
+
+def curved_cosmology(omega_matter: float, omega_lambda: float) -> dict[str, float]:
+    """Return `{"OmegaLambda": omega_lambda}` for a curved universe, and `{}` for a flat one."""
+    return {} if is_flat(omega_matter, omega_lambda) else {"OmegaLambda": omega_lambda}
 
 
 def omega_lambda_of(cosmology: dict[str, float]) -> float:

@@ -308,7 +308,9 @@ class PublishedMaps:
         axes, files = checked_axes(self.axis), box.map_files()
         _check_matches_files(box, "pixels", self.pixels, files.pixels)
         _check_matches_files(box, "slabs", self.slabs, files.slabs)
-        dtypes = {name: files.dtype(name) for name in files.names}
+        # Asking for a dtype records a dependency on that field, so only the wanted ones are asked.
+        wanted = as_list("fields", self.fields, str, "a name")
+        dtypes = {name: files.dtype(name) if name in wanted else None for name in files.names}
         shape = len(axes), files.slabs, files.pixels, files.pixels
         variables = _blank_fields(box, "maps", self.fields, dtypes, shape, self.allow_absent)
         region = PixelRegion.from_options(box, None, None, files.pixels, limits.MAP_PIXELS)

@@ -87,7 +87,8 @@ def write_archive(
     snapshots
         Snapshot numbers, which merger trees link. The default is the last, at z = 0. The sets of
         L50n512 and SB28 have 0 to 90, and CAMELS-SAM 0 to 99. The other sets of L25n256 have 14,
-        18, 24, 28 and the even numbers from 32 to 90. The zooms have 44, 61, 73, 81 and 90.
+        18, 24, 28 and the even numbers from 32 to 90. The synthetic zooms have only 44, 61, 73, 81
+        and 90.
     particles
         The number of dark-matter particles per side of the box, from 4 to 1,024.
     box_size
@@ -100,9 +101,10 @@ def write_archive(
         Any of `snapshot`, `subfind`, `sublink`, `sublink_gal`, `rockstar`, `consistent_trees`,
         `sfr`, `photometry`, `pk`, `cmd` and `cmd_grids`. The default is all that the release has
         for the set, except the last four. Only subhalos with over 10 stars have `photometry`, which
-        needs `particles` of about 16 or more. The `cmd` maps show z = 0, and `cmd_grids` has Mgas,
-        Mcdm and Mtot at z = 0, 0.5, 1, 1.5 and 2. Both have one pixel per particle spacing, and are
-        written only for sets whose `runs` count up from 0 without a gap.
+        needs `particles` of about 16 or more. The `cmd` maps show z = 0. `cmd_grids` has Mgas, Mcdm
+        and Mtot at those of z = 0, 0.5, 1, 1.5 and 2 whose nearest output is among `snapshots`.
+        Both have one pixel per particle spacing, need snapshot 90, and are written only for sets
+        whose `runs` count up from 0 without a gap.
     pieces
         The number of files of each hydro snapshot and group catalog of L50n512 or of a zoom. The
         sets of L25n256 have one.
@@ -252,8 +254,8 @@ def write_planned_set(options: SetOptions) -> None:
 def _check_box(run_set: RunSet, particles: int, box_size: float) -> None:
     """Raise `UsageError` for an invalid box, or `ResourceError` if it cannot fit in memory."""
     limits.SYNTHETIC_SIDE.check("particles", particles)
-    smallest = limits.SYNTHETIC_SIZE[2]
-    largest = round(PARENT_BOX_SIZE / MPC / 2) if run_set.is_zoom else limits.SYNTHETIC_SIZE[1]
+    smallest = limits.SYNTHETIC_SIZE.least
+    largest = round(PARENT_BOX_SIZE / MPC / 2) if run_set.is_zoom else limits.SYNTHETIC_SIZE.most
     if not (is_number(box_size) and smallest <= box_size <= largest):
         raise UsageError(f"box_size is from {smallest} to {largest:,} Mpc/h, not {box_size!r}.")
     min_bytes = _MIN_BYTES_PER_SITE * int(particles) ** 3

@@ -212,7 +212,7 @@ def _write_nbody_output(
             write_twin_snapshot(paths[0], header, population, fields)
     if not options.products & _CATALOG_PRODUCTS:
         return None
-    membership = GroupMembership.for_nbody(epoch)
+    membership = zoom.membership if zoom else GroupMembership.for_nbody(epoch)
     catalog = nbody_catalog(membership)
     if layout.run_set.is_first_generation:
         catalog = subfind.with_zero_baryon_columns(catalog)

@@ -108,6 +108,7 @@ _34_OUTPUTS = dict(
         strict=True,
     )
 )
+# The synthetic zooms have only these five of the release's 91.
 _ZOOM_OUTPUTS = {number: SCALE_FACTORS[number] for number in (44, 61, 73, 81, 90)}
 _SAM_OUTPUTS = dict(enumerate(listed_outputs(SAM, "L100n640", ["LH"]).scale_factors))
 

@@ -16,20 +16,8 @@ from camels_lake.synthetic.run_files import SetOptions, write_set
 from camels_lake.synthetic.run_sets import SIX_COLUMNS, TNG
 
 _SPECIES = ["matter", "dm", "gas", "stars", "bh"]
-_MAP_FIELDS = [
-    "Mgas",
-    "Vgas",
-    "T",
-    "Z",
-    "HI",
-    "ne",
-    "P",
-    "MgFe",
-    "Mcdm",
-    "Vcdm",
-    "Mstar",
-    "Mtot",
-]  # IllustrisTNG adds B.
+# IllustrisTNG adds B.
+_MAP_FIELDS = ["Mgas", "Vgas", "T", "Z", "HI", "ne", "P", "MgFe", "Mcdm", "Vcdm", "Mstar", "Mtot"]
 _GRID_FIELDS = ["Mgas", "Mcdm", "Mtot"]
 # The snapshot that each redshift in the grids' names stands for, in sets of 91 and of 34 outputs.
 _GRID_OUTPUTS = {

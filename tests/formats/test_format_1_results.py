@@ -120,7 +120,7 @@ def test_after_a_migration_verify_notices_a_deleted_result(copy):
 
 
 def test_a_migration_also_protects_the_results_that_an_upgrade_outdates(copy, monkeypatch):
-    monkeypatch.setattr("camels_lake.box.reader.BoxReader._meaning", lambda *_: ["corrected"])
+    monkeypatch.setattr("camels_lake.box.fingerprints._reading_rules", lambda *_: ["corrected"])
     cl.migrate(copy)
     assert cl.verify(copy, run="CV_0", progress=False).notes[0].startswith("37 kept results")
     assert any(result.outdated for result in cl.kept_results(copy, run="CV_0"))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import camels_lake as cl
-from camels_lake.box import reader
+from camels_lake.box import fingerprints
 from camels_lake.schema.halos import HALO_FIELDS
 from camels_lake.store.tables import packed_tables
 from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
@@ -185,10 +185,10 @@ def test_a_corrected_product_makes_results_stale(release_root, lake_root, monkey
     write_catalog(folder(release_root))
     cl.ingest(release_root, lake_root)
     stored = random_halos()["Group"]["GroupVel"][0, 0]
-    request.addfinalizer(reader._quantity_fingerprint.cache_clear)
+    request.addfinalizer(fingerprints._quantity_fingerprint.cache_clear)
     for field, factor in ((HALO_FIELDS["SubhaloVel"], 1), (HALO_FIELDS["GroupVel"], 2)):
         monkeypatch.setitem(HALO_FIELDS, "GroupVel", field)
-        reader._quantity_fingerprint.cache_clear()
+        fingerprints._quantity_fingerprint.cache_clear()
         assert cl.open_lake(lake_root).apply(speed, 0.0, 1).values.item() == factor * stored
 
 

@@ -25,7 +25,8 @@ from camels_lake.box.catalogs.columns import (
 from camels_lake.box.catalogs.photometry import photometry_column
 from camels_lake.box.catalogs.zoom_columns import contamination_column, target_column
 from camels_lake.box.field_names import BOX_ATTRS, Fields, field_list
-from camels_lake.box.reader import ZOOM, BoxReader, is_fof_only, open_manifests
+from camels_lake.box.fingerprints import is_fof_only
+from camels_lake.box.reader import ZOOM, BoxReader, open_manifests
 from camels_lake.errors import (
     MissingDataError,
     SourceError,

@@ -24,7 +24,7 @@ def band_names(reader: BoxReader) -> list[str]:
     return [name for name in fields if name != SUBHALO_INDEX]
 
 
-def listed_outputs(reader: BoxReader) -> list[int]:
+def outputs_with_photometry(reader: BoxReader) -> list[int]:
     """Read the snapshot numbers that a run's photometry covers, in order."""
     return list(reader.table_reader(PHOTOMETRY, OUTPUTS, ["snapshot"]).read("snapshot").tolist())
 
@@ -67,7 +67,7 @@ def _read_band(
     that the photometry is of another catalog, and a MissingDataError if it lacks this output
     although there are galaxies.
     """
-    numbers = listed_outputs(reader)
+    numbers = outputs_with_photometry(reader)
     edges = [0, *reader.table_reader(PHOTOMETRY, OUTPUTS, ["stop"]).read("stop").tolist()]
     if reader.snapshot in numbers:
         position = numbers.index(reader.snapshot)

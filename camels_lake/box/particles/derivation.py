@@ -71,8 +71,7 @@ def _open_inputs(
                 lambda start, stop: 0, np.dtype("f4"), (), {}
             )
             continue
-        # Code units would leave an abundance uncorrected.
-        units = "comoving" if argument in particles._reader.code.formulas else derived.system
+        units = particles._reader.code.input_units(argument, derived.system)
         try:
             inputs[argument] = particles.field(argument, units, chain)
         except MissingDataError as error:

@@ -302,10 +302,8 @@ class Particles:
         """
         if not isinstance(expression, str):
             raise UsageError(f"Expected a field or a product of fields, not {expression!r}.")
-        # Code units would leave an abundance uncorrected, which no sum over particles should do.
-        corrected = self._reader.code.formulas
         factors = {
-            name: self.field(name, "comoving" if name in corrected else units, needed_for)
+            name: self.field(name, self._reader.code.input_units(name, units), needed_for)
             for name in split_product(expression)
         }
         for name, factor in factors.items():

@@ -154,10 +154,10 @@ def _open_for_each_type(
             table = parent.table
             needed = source_fields_for([name.partition("[")[0]])
             # Only what the source lacks is a gap. What was left out at ingestion can be added.
-            if table and parent._reader.code.fields_serving(needed, table.source_fields) - set(
-                table.columns
-            ):
-                raise
+            if table:
+                in_source = parent._reader.code.fields_serving(needed, table.source_fields)
+                if in_source - set(table.columns):
+                    raise
             errors.append(error)
     if not fields:
         raise errors[0]

@@ -52,9 +52,7 @@ def _stored_columns(stored: TableManifest) -> _Columns:
 
 
 def missing_parts(product: str, stored: TableManifest, source: TableSet) -> set[str]:
-    """Return the stored parts that a source lacks. Other products than those in parts have none."""
-    if product not in PRODUCTS_IN_PARTS:
-        return set()
+    """Return the stored parts that a source lacks. `product` is one of `PRODUCTS_IN_PARTS`."""
     return _parts(product, _stored_columns(stored)) - _parts(product, source.tables)
 
 

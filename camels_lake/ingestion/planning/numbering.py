@@ -107,7 +107,7 @@ def check_numbers_fit_sublink(
 def number_own_outputs(
     found: Sequence[FoundOutput], stored: StoredOutputs, timeline: Timeline, *, is_named: bool
 ) -> list[int]:
-    """Return the snapshot number of each of a product's outputs, in a run whose are not listed.
+    """Return the snapshot number of each of a product's outputs, in a user's own suite or volume.
 
     An output takes the number that the lake has for its time, or else the one in its files' names,
     or else one from its order in time. If that is taken by another time, it gets the next after all

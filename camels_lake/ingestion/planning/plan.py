@@ -200,7 +200,9 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
 def _ignored_unit_notes(scan: ScanResult, unit: str) -> list[str]:
     """Return a list with one note if a new header states another unit of length than the user."""
     for item in scan.usable.values():
-        ratio = item.header.unit_ratios[0] if item.header and item.box_size else LENGTH_UNITS[unit]
+        if not (item.header and item.box_size):
+            continue
+        ratio = item.header.unit_ratios[0]
         if not math.isclose(ratio, LENGTH_UNITS[unit]):
             return [
                 f"{item.files.paths[0]} states its own unit of length, {ratio:g} kpc/h, which is "

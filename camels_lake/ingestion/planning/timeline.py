@@ -49,9 +49,10 @@ class Timeline:
             matched = matching_output(a, self._scale_factors, PRODUCTS[product].tolerance)
             if matched is not None or not listed:
                 return file_number if matched is None else matched
-            own_time = dict(enumerate(listed.scale_factors)).get(file_number or 0)
-            if file_number and own_time and log_distance(a, own_time) <= _ROUNDED_TOLERANCE:
-                return file_number
+            if file_number and 0 < file_number < len(listed.scale_factors):
+                own_time = listed.scale_factors[file_number]
+                if log_distance(a, own_time) <= _ROUNDED_TOLERANCE:
+                    return file_number
         if (number := listed.number_at(a)) is None:
             count = len(listed.scale_factors)
             raise SourceError(f"{origin} is at z = {1 / a - 1:.2f}, none of the {count} outputs.")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from camels_lake.box.catalogs.catalog import Catalog
-from camels_lake.box.catalogs.photometry import listed_outputs
+from camels_lake.box.catalogs.photometry import outputs_with_photometry
 from camels_lake.box.reader import BoxReader
 from camels_lake.query.selections.selection import Selection
 from camels_lake.runtime.threads import io_map
@@ -30,7 +30,8 @@ def with_photometry_gaps(selection: Selection) -> Selection:
         run, gaps = selection.runs[row], []
         reader = BoxReader(log.storage, log.run_contents(run.key), WHOLE_RUN, {})
         with suppress(DroppedError):  # A kept result may still answer.
-            for number in np.setdiff1d(grid.snapshots[grid.present[row]], listed_outputs(reader)):
+            covered = outputs_with_photometry(reader)
+            for number in np.setdiff1d(grid.snapshots[grid.present[row]], covered):
                 subhalos = Catalog(reader.at_output(int(number)), "subhalos", "comoving")
                 if (subhalos.read("SubhaloLenType[stars]") > FEWEST_STARS).any():
                     gaps.append((run.name, int(number)))

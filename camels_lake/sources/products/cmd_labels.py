@@ -38,7 +38,6 @@ from camels_lake.sources.parameter_tables import (
     read_parameter_table,
 )
 
-_RELEASE_VOLUMES = RELEASE.cmd_volumes
 _ONE_PARAMETER_SET = RELEASE.one_parameter.set
 _COSMOLOGY_LABELS = SIX_PARAMETER_LABELS[:2]  # Every label file starts with these two columns.
 
@@ -71,7 +70,7 @@ class MapSetFiles:
 
     def metadata_paths(self, volume: str | None) -> list[Path]:
         """Return the existing label, sidecar and table files that `identify_rows` may read."""
-        volumes = filter(None, dict.fromkeys([*_RELEASE_VOLUMES, self.volume_in_path, volume]))
+        volumes = filter(None, dict.fromkeys([*RELEASE.cmd_volumes, self.volume_in_path, volume]))
         tables = (self.find_parameter_table(each) for each in volumes)
         labels = filter(self.filesystem.is_file, (self.label_path, self.sidecar_path))
         return [*labels, *filter(None, tables)]
@@ -193,7 +192,7 @@ def _maps_per_run(volume: str) -> int:
     """Return how many maps CMD has of each run of a volume, or 0 for an unknown volume."""
     return (
         3 * round(nominal_box_size(volume) / SMOOTHING.slab_thickness)
-        if volume in _RELEASE_VOLUMES
+        if volume in RELEASE.cmd_volumes
         else 0
     )
 
@@ -217,7 +216,7 @@ def _infer_volume(map_set: MapSetFiles, shape: tuple[int, ...], count: int | Non
             has_usual_pixels or bool(map_set.find_parameter_table(volume))
         )
 
-    return map_set.volume_in_path or next(filter(fits, _RELEASE_VOLUMES), None)
+    return map_set.volume_in_path or next(filter(fits, RELEASE.cmd_volumes), None)
 
 
 def _volume_of_grids(map_set: MapSetFiles, stated: str | None) -> str | None:
@@ -232,12 +231,12 @@ def _volume_of_grids(map_set: MapSetFiles, stated: str | None) -> str | None:
     named = [stated] if stated else []
     tables = {
         volume: path
-        for volume in _RELEASE_VOLUMES
+        for volume in RELEASE.cmd_volumes
         if (path := map_set.find_parameter_table(volume))
     }
     if beside := [volume for volume, path in tables.items() if path.parent == folder]:
         return stated if stated in beside else beside[0]
-    released = [v for v in _RELEASE_VOLUMES if released_run_count(suite, v, map_set.set)]
+    released = [v for v in RELEASE.cmd_volumes if released_run_count(suite, v, map_set.set)]
     if tree_name(folder) == PRODUCTS["cmd_grids"].tree:
         return next(iter([*released, *tables, *named]), None)
     return next(iter([*named, *tables, *released]), None)

@@ -15,7 +15,8 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 # Positions in Mpc, under a BoxSize in kpc/h, span less than this share of the box. Even a zoom's
 # finest region is far larger.
 SMALLEST_SPAN = 3e-3
-FEWEST_TO_JUDGE = 100  # positions, of which fewer may lie close together by chance or by choice
+# Fewer positions than this may lie close together by chance, so their span is not checked.
+FEWEST_TO_JUDGE = 100
 
 
 class ValidRange(NamedTuple):

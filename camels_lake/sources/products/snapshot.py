@@ -273,16 +273,16 @@ def _add_piece(
             raise SourceError(
                 f"{path}: the header lists {rows:,} of {particle_type}, but it has no data."
             )
+        requested = _requested(snapshot.code, fields, names)
         if rows:
             table = snapshot.tables.setdefault(particle_type, SourceTable(names))
-            requested = _requested(snapshot.code, fields, names)
             if mismatched := requested ^ _requested(snapshot.code, fields, table.fields):
                 raise SourceError(
                     f"{path} and the pieces before it differ in the fields of {particle_type}: "
                     f"{listing(sorted(mismatched))}."
                 )
             table.rows += rows
-        for name in sorted(_requested(snapshot.code, fields, names), key=names.index):
+        for name in sorted(requested, key=names.index):
             dataset = open_dataset(path, file, f"{particle_type}/{name}")
             if len(dataset) != rows:
                 raise SourceError(

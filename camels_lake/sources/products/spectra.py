@@ -82,7 +82,7 @@ def read_spectra(files: FileSet) -> TableSet:
 
 
 def _even_mesh(rows: int) -> int:
-    """Return the even mesh size whose spectrum has that many bins, if any has."""
+    """Return the only even mesh size whose spectrum could have this many bins."""
     return 2 * math.ceil(rows / math.sqrt(3))
 
 

@@ -179,8 +179,8 @@ class ComptonY(ApertureStatistic):
     def _cell_condition(self, box: Box) -> str | None:
         """The condition that a gas cell must meet in order to add to Y, if any."""
         check_star_forming(self.star_forming)
-        all_count = self.star_forming == "stored" or not box.species("gas").marks_star_formation
-        return None if all_count else NOT_STAR_FORMING
+        uses_all_gas = self.star_forming == "stored" or not box.species("gas").marks_star_formation
+        return None if uses_all_gas else NOT_STAR_FORMING
 
     def memory(self, box: Box) -> int:
         """Return the bytes of the gas that is read at once."""

@@ -60,7 +60,7 @@ class SimulationCode:
 
     fields: Mapping[int, FieldMakers]
     write_snapshot: Callable[[Sequence[Path], OutputHeader, Populations, Collection[str]], None]
-    required_fields: tuple[str, ...] = ("Coordinates",)
+    required_fields: tuple[str, ...]
     baryon_ids: Callable[[GalaxyModel, np.ndarray], np.ndarray] | None = None
     catalog_elements: Callable[[np.ndarray], np.ndarray] = np.asarray
     sfr_columns: tuple[str, ...] = ()

@@ -31,6 +31,7 @@ class ZoomRegion:
 
     def __init__(self, membership: GroupMembership) -> None:
         """Choose the target, and give the groups before it their coarse particles."""
+        self.membership = membership
         self.epoch = epoch = membership.epoch
         self.group_centres = epoch.position[membership.groups]
         longest = GroupMembership.for_nbody(epoch).groups[:2]
