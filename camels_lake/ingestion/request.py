@@ -30,6 +30,9 @@ class IngestRequest:
     fields: frozenset[str] | None  # the particle fields to ingest; None for all
     parameter_tables: tuple[Path, ...]  # the user's own, which are preferred to the source's
     filesystem: FileSystem  # where the source lies
+    # If given, these replace `fields`: stored names such as "PartType0/Masses" or "Group/GroupPos",
+    # or "PartType0/" for a whole table. With none, only the header is ingested.
+    columns: frozenset[str] | None = None
     length_unit: str | None = None  # for headers that state none
     restore: bool = True  # if False, dropped data whose source is unchanged counts as done
     transient: bool = False  # the snapshots are to be dropped once their statistics are computed

@@ -11,6 +11,7 @@ condemned folder. So a writer must open the log before it starts to write a data
 """
 
 import contextlib
+import copy
 import itertools
 import re
 import secrets
@@ -206,6 +207,15 @@ class CommitLog:
         """Create an empty lake, unless another writer just has, and return its log."""
         create_marker(storage)
         return cls.open(storage)
+
+    def copy(self) -> "CommitLog":
+        """Return a log in the same state, which another thread may update or add entries to."""
+        twin = copy.copy(self)
+        twin.runs, twin.condemned = dict(self.runs), list(self.condemned)
+        twin.product_rows = {product: dict(rows) for product, rows in self.product_rows.items()}
+        twin._condemned_ids = set(self._condemned_ids)
+        twin._publishing_entries = dict(self._publishing_entries)
+        return twin
 
     def is_latest(self) -> bool:
         """Return whether no entry has been added since the last one that was read."""

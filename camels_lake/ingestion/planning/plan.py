@@ -55,6 +55,7 @@ class Conversion:
     fields: frozenset[str] | None  # the particle fields to ingest; None for all
     previous: StoredProduct | None
     timeline: Timeline  # the run's outputs, for a product that covers the whole run
+    columns: frozenset[str] | None = None  # as in `IngestRequest`
     redo: bool = False  # convert everything anew, without trusting what is stored
     transient: bool = False  # the particles are to be dropped once their statistics are computed
 
@@ -172,6 +173,7 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
                 fields=request.fields,
                 previous=stored.get(number),
                 timeline=outputs,
+                columns=request.columns,
                 transient=request.transient,
             )
             try:
