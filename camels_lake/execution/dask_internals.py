@@ -4,10 +4,11 @@ Each function says why no supported hook does its job. None replaces a class, fu
 another package. tests/execution/test_dask_internals.py fails if one of these interfaces changes.
 """
 
+import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import dask.threaded
 from dask.task_spec import Task
@@ -123,3 +124,36 @@ def set_worker_variable(nanny: "Nanny", name: str, value: str) -> None:
     Dask-CUDA creates its nannies itself, and takes no environment for them.
     """
     nanny.env[name] = value
+
+
+def running_worker() -> "Worker | None":
+    """Return a worker of this process, if any. `get_worker` fails on threads that a task starts."""
+    from distributed import Status, Worker
+
+    at_work = Status.running, Status.paused, Status.closing_gracefully
+    return next((worker for worker in list(Worker._instances) if worker.status in at_work), None)
+
+
+def add_scheduler_handler(scheduler: "Scheduler", name: str, handler: Callable[..., Any]) -> None:
+    """Make a scheduler answer `call_scheduler(..., name)` with `handler`, unless it already does.
+
+    Dask's own semaphores are not served in order, and keep a dead worker's lease for 30 s.
+    """
+    scheduler.handlers.setdefault(name, handler)
+
+
+def call_scheduler(
+    member: "Client | Worker", handler: str | Callable[..., None], **arguments: Any
+) -> Any:
+    """Return the answer of one of the scheduler's handlers, or run a function on the scheduler.
+
+    `Client.run_on_scheduler` logs every call, and a worker would have to start a client for it.
+    """
+    from distributed.utils import sync
+
+    if callable(handler):
+        call = {"function": pickle.dumps(handler), "args": pickle.dumps(())}
+        return call_scheduler(member, "run_function", **call, kwargs=pickle.dumps(arguments))
+    if member.scheduler is None:
+        raise ConnectionError("The Dask client has been closed.")
+    return sync(member.loop, getattr(member.scheduler, handler), **arguments)

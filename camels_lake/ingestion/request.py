@@ -7,6 +7,7 @@ from pathlib import Path
 
 from camels_lake.box.derived_fields import source_fields_for
 from camels_lake.errors import UsageError, check_choice
+from camels_lake.execution.cluster_queues import shared_queues
 from camels_lake.runtime.http import is_web_url
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import FIELD_PRESETS, LENGTH_UNITS
@@ -94,7 +95,7 @@ def make_request(
     tables = [parameters] if isinstance(parameters, str | os.PathLike) else parameters
     if length_unit is not None:
         check_choice("length_unit", length_unit, LENGTH_UNITS)
-    server = WebServer(str(source)) if is_web_url(source) else None
+    server = WebServer(str(source), shared_queues) if is_web_url(source) else None
     return IngestRequest(
         source=server.root if server else _source_path(source),
         selector=selector,

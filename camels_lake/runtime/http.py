@@ -13,15 +13,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.client import responses
 from pathlib import Path, PosixPath
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from camels_lake.errors import LakeError, UsageError
+from camels_lake.runtime.host_queues import HostBusyError, HostLimits
 
 if TYPE_CHECKING:
     from requests import Response
-
-    from camels_lake.runtime.http_session import RateLimit
 
 T = TypeVar("T")
 
@@ -93,23 +92,25 @@ class WebTree:
         The folder's URL.
     error
         The class of the errors that failed requests raise.
-    per_second
-        The most requests that this process sends to the host each second.
+    limits
+        The limits on requests to the host.
     login
         The user and password that the URL had, if any.
     """
 
     root: WebPath
     error: type[LakeError]
-    per_second: float
+    limits: HostLimits
     login: tuple[str, str] | None = field(repr=False)
 
     @classmethod
-    def from_url(cls, url: str, error: type[LakeError], per_second: float = math.inf) -> "WebTree":
+    def from_url(
+        cls, url: str, error: type[LakeError], per_second: float = math.inf, **limits: Any
+    ) -> "WebTree":
         """Return the tree whose root is `url`, after checking the URL. No request is sent.
 
         A user and password in the URL become `login`. A malformed URL, or one with a query or `..`,
-        raises `UsageError`.
+        raises `UsageError`. `per_second` and `limits` are those of `HostLimits`.
         """
         root = web_path_of(url)
         if root is None or re.search(r"[?#]|://[^/]*/.*@", url):
@@ -119,14 +120,8 @@ class WebTree:
             )
         split = urlsplit(url)
         login = unquote(split.username or ""), unquote(split.password or "")
-        return cls(root, error, per_second, login if any(login) else None)
-
-    @property
-    def _rate_limit(self) -> "RateLimit":
-        """The limit on requests to this tree's host."""
-        from camels_lake.runtime.http_session import RateLimit
-
-        return RateLimit(str(self.root.host), self.per_second)
+        host_limits = HostLimits(str(root.host), per_second, **limits)
+        return cls(root, error, host_limits, login if any(login) else None)
 
     def with_retries(self, path: Path, attempt: Callable[[], T]) -> T:
         """Return `attempt()`, which downloads `path`, calling it again after a `RetryableError`.
@@ -139,7 +134,7 @@ class WebTree:
 
         from camels_lake.runtime.http_session import retry_policy
 
-        retry = retry_policy(self._rate_limit)
+        retry = retry_policy(self.limits)
         while True:
             try:
                 return attempt()
@@ -164,16 +159,18 @@ class WebTree:
 
         The status is 200, 206 or one of `also`; any other raises `self.error`. With `folder`, the
         URL gets a final slash. If the connection fails while the block reads the body,
-        `RetryableError` is raised, so call this within `with_retries`.
+        `RetryableError` is raised, so call this within `with_retries`. The block has one of the
+        allowed connections, so it must not send another request.
         """
         import requests
         import urllib3
 
-        from camels_lake.runtime.http_session import HostBusyError
-
         has_response = False
         try:
-            with self._follow_redirects(path, method, headers, folder) as response:
+            with (
+                self.limits.connection(),
+                self._follow_redirects(path, method, headers, folder) as response,
+            ):
                 self._check_status(path, response, also)
                 has_response = True
                 yield response
@@ -229,9 +226,9 @@ class WebTree:
         if split.query:
             checked_url += f"?{split.query}"
         login = (self.login[0].encode(), self.login[1].encode()) if self.login else None
-        rate_limit = self._rate_limit
-        rate_limit.wait_for_turn()
-        return session_for(rate_limit, os.getpid()).request(
+        session = session_for(self.limits, os.getpid())
+        self.limits.wait_to_send()
+        return session.request(
             method,
             checked_url,
             headers=headers,

@@ -42,6 +42,8 @@ class FileSet:
         The unit of length that the user has stated for a header that lacks one, such as "Mpc/h".
     filesystem
         Where the files lie.
+    is_read_in_part
+        Whether only some datasets are wanted, so that a server will be asked for ranges.
     """
 
     paths: tuple[Path, ...]
@@ -53,6 +55,7 @@ class FileSet:
     named_a: float = 0.0
     length_unit: str | None = None
     filesystem: FileSystem = field(default=DISK, compare=False)
+    is_read_in_part: bool = field(default=False, compare=False)
 
     @property
     def has_release_name(self) -> bool:
@@ -86,7 +89,8 @@ class FileSet:
     @cached_property
     def _first_statuses(self) -> list[FileStatus]:
         """The files' statuses when they were first needed, which are pickled with this set."""
-        return [self.filesystem.status(path) for path in self.paths]
+        status = self.filesystem.status
+        return [status(path, with_start=self.is_read_in_part) for path in self.paths]
 
     def size(self) -> int:
         """Return the total size in bytes, divided by the number of runs that share the files."""

@@ -50,8 +50,11 @@ class FileSystem(Hashable, Protocol):
     def real_path(self, path: Path) -> Path:
         """Return a path with its links resolved, as far as the file system shows them."""
 
-    def status(self, path: Path) -> FileStatus:
-        """Return a file's size, times and identity."""
+    def status(self, path: Path, *, with_start: bool = False) -> FileStatus:
+        """Return a file's size, times and identity.
+
+        `with_start` says that its first bytes will be read, so one request can ask for both.
+        """
 
     def open(self, path: Path) -> AbstractContextManager[BinaryIO]:
         """Open a file for reading parts of it. The stream can seek and peek."""
@@ -121,7 +124,7 @@ class Disk:
         """Return a path with its symbolic links resolved."""
         return Path(os.path.realpath(path))
 
-    def status(self, path: Path) -> FileStatus:
+    def status(self, path: Path, *, with_start: bool = False) -> FileStatus:
         """Return a file's size and times, with its device and inode as its identity."""
         with _report_errors("read", path):
             found = path.stat()

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from camels_lake.runtime import http, http_session
+from camels_lake.runtime import host_queues, http, http_session
 
 PREFIX = "/~camels/"
 
@@ -132,7 +132,8 @@ def use_fake_clock(monkeypatch):
     """Make the HTTP client pause on a new `FakeClock` and use no proxy, and return that clock."""
     clock = FakeClock()
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(http_session, "_next_turn", {})
+    monkeypatch.setattr(host_queues, "_by_process", {})
+    monkeypatch.setattr(host_queues, "time", clock)
     monkeypatch.setattr(http_session, "time", clock)
     monkeypatch.setattr(http, "time", clock)
     return clock

@@ -3,7 +3,7 @@
 Links and datasets that refer to other files are refused, and HDF5's errors become `SourceError`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -17,6 +17,24 @@ from camels_lake.schema.header import Attribute, Attributes
 from camels_lake.sources.filesystem import DISK, FileSystem
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+HDF5_ERRORS = OSError, RuntimeError, KeyError, ValueError, TypeError
+
+
+class DatasetChoice(NamedTuple):
+    """Which datasets a reader will use in each of a product's files, so that they can be fetched.
+
+    Attributes
+    ----------
+    count_rows
+        Takes a file's path and the open file. Returns the rows that its header gives for each group
+        of datasets, in this file and in all pieces.
+    choose
+        Takes the same, and the names of the file's datasets. Returns those that the reader opens,
+        each with whether its values are read.
+    """
+
+    count_rows: Callable[[Path, "HDF5File"], dict[str, tuple[int, int]]]
+    choose: Callable[[Path, "HDF5File", list[str]], dict[str, bool]]
 
 
 @contextmanager
@@ -25,9 +43,10 @@ def open_hdf5(path: Path, filesystem: FileSystem = DISK) -> Iterator["HDF5File"]
     # HDF5 reads a file on disk much faster by itself than through a Python stream.
     source = filesystem.open(path) if filesystem.is_remote else nullcontext(path)
     try:
-        with source as stream, _open_without_locking(stream) as file:
+        with source as stream, open_without_locking(stream) as file:
+            file.path, file.filesystem = path, filesystem
             yield file
-    except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
+    except HDF5_ERRORS as error:
         cause = str(error)
         # HDF5 has no exception class or error code for these cases, only a message.
         if "truncated file" in cause:
@@ -43,7 +62,10 @@ def open_hdf5(path: Path, filesystem: FileSystem = DISK) -> Iterator["HDF5File"]
 
 
 class HDF5File(h5py.File):
-    """An `h5py.File` that caches a property which is too slow to query for every dataset."""
+    """An `h5py.File` that knows where it lies, and caches a property which is slow to query."""
+
+    path = Path()
+    filesystem: FileSystem = DISK
 
     @cached_property
     def has_user_block(self) -> bool:
@@ -51,7 +73,7 @@ class HDF5File(h5py.File):
         return self.userblock_size > 0
 
 
-def _open_without_locking(source: Path | BinaryIO) -> HDF5File:
+def open_without_locking(source: Path | BinaryIO) -> HDF5File:
     """Open a file for reading without a lock, which read-only and network disks often refuse.
 
     If this process already has the file open with locking, it is opened with locking too.
@@ -156,9 +178,7 @@ class HDF5Dataset:
         """This dataset as an `h5py.Dataset`. Raises `SourceError` if it is stored externally."""
         # HDF5 would read an external file even if the dataset also has an offset in this one.
         if self.id.get_create_plist().get_external_count():
-            raise _external_data_error(
-                Path(self.file.filename), self.name, "stored in an external file"
-            )
+            raise _external_data_error(self.file.path, self.name, "stored in an external file")
         return h5py.Dataset(self.id, readonly=True)
 
 

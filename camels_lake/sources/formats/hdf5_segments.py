@@ -9,6 +9,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -20,6 +21,7 @@ from isal import igzip_lib
 from camels_lake.errors import SourceError
 from camels_lake.runtime.compiling import kernel
 from camels_lake.runtime.threads import thread_map
+from camels_lake.sources.filesystem import FileSystem
 from camels_lake.sources.formats.hdf5 import HDF5Dataset, open_hdf5
 from camels_lake.sources.formats.hdf5_filters import (
     BLOSC,
@@ -68,6 +70,7 @@ class Segment:
     """
 
     path: Path
+    filesystem: FileSystem
     name: str
     dtype: np.dtype
     row_shape: tuple[int, ...]
@@ -99,6 +102,12 @@ class Segment:
         for start, rows in self.read_parts(Path(tempfile.gettempdir())):
             values[start : start + len(rows)] = rows
 
+    def _open(self) -> AbstractContextManager[BinaryIO]:
+        """Open the file for reading."""
+        return (
+            self.filesystem.open(self.path) if self.filesystem.is_remote else self.path.open("rb")
+        )
+
     def _decoding_error(self, cause: object) -> SourceError:
         """Return the error that says which rows of which file could not be decoded."""
         return SourceError(
@@ -108,7 +117,7 @@ class Segment:
 
     def _decode_parts(self, scratch: Path) -> Iterator[RowBlock]:
         """Yield the parts of `read_parts`, leaving errors as they are. Subclasses override this."""
-        with open_hdf5(self.path) as file:
+        with open_hdf5(self.path, self.filesystem) as file:
             rows = read_rows(self.path, HDF5Dataset(file, self.name), self.start, self.stop)
         rows = rows.astype(self.dtype, copy=False)
         for start, stop in self._part_ranges():
@@ -128,6 +137,9 @@ class _ContiguousSegment(Segment):
 
     def read_into(self, values: np.ndarray) -> None:
         """Read this segment's rows straight from the file into `values`, without a copy."""
+        if self.filesystem.is_remote:
+            super().read_into(values)
+            return
         rows = values[self.start : self.stop]
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
@@ -142,7 +154,7 @@ class _ContiguousSegment(Segment):
 
     def _decode_parts(self, scratch: Path) -> Iterator[RowBlock]:
         """Yield the rows in parts, read straight from the file."""
-        with self.path.open("rb") as file:
+        with self._open() as file:
             file.seek(self.offset + self.start * self.row_bytes)
             for start, stop in self._part_ranges():
                 data = _read_exactly(file, (stop - start) * self.row_bytes)
@@ -182,7 +194,7 @@ class _ChunkedSegment(Segment):
         height, width = self.chunk_shape[0], math.prod(self.chunk_shape[1:])
         chunks_per_band = -(-math.prod(self.row_shape) // width)
         step = max(1, PART_BYTES // self.row_bytes)
-        with self.path.open("rb") as file:
+        with self._open() as file:
             for band, first_row in enumerate(range(self.start, self.stop, height)):
                 chunks = self.chunks[band * chunks_per_band : (band + 1) * chunks_per_band]
                 decoded = [self._decompress_chunk(file, chunk, scratch) for chunk in chunks]
@@ -345,7 +357,7 @@ def split_into_segments(path: Path, dataset: HDF5Dataset) -> list[Segment]:
     row_count, dtype, row_shape = len(dataset), dataset.dtype, dataset.shape[1:]
     if not row_count:
         return []
-    common = path, dataset.name, dtype.newbyteorder("="), row_shape
+    common = path, dataset.file.filesystem, dataset.name, dtype.newbyteorder("="), row_shape
     height = dataset.chunks[0] if dataset.chunks else 1
     # A segment never ends inside a chunk, since that chunk would then be decoded twice.
     step = height * max(1, PART_BYTES // (height * dtype.itemsize * math.prod(row_shape)))

@@ -2,76 +2,44 @@
 
 import contextlib
 import functools
-import io
 import math
 import os
-import zlib
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from html.parser import HTMLParser
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
+from typing import Any, cast
 from urllib.parse import urljoin
 
 from camels_lake import limits
 from camels_lake.errors import SourceError, UsageError
-from camels_lake.runtime.http import (
-    RetryableError,
-    WebTree,
-    parse_content_range,
-    parse_http_date,
-    url_of,
-    web_path_of,
-)
+from camels_lake.runtime.host_queues import Queues, process_queues
+from camels_lake.runtime.http import WebTree, url_of, web_path_of
+from camels_lake.runtime.transfers import transfer
 from camels_lake.schema.suites import natural_key
 from camels_lake.sources.filesystem import FileStatus, too_large_error
+from camels_lake.sources.web.caches import PartsCache, RecentAnswers
+from camels_lake.sources.web.download_queue import Download, download_all
 from camels_lake.sources.web.downloads import (
     download_folder,
     local_copy_path,
     report_scratch_errors,
 )
-
-if TYPE_CHECKING:
-    from requests import Response
+from camels_lake.sources.web.file_parts import FileParts, PartsStream
+from camels_lake.sources.web.hdf5_layouts import Layouts
+from camels_lake.sources.web.hdf5_survey import START_BYTES
+from camels_lake.sources.web.ranges import READ_BYTES, Counter, FileVersion, RangeClient
+from camels_lake.sources.web.spans import Span, total
 
 # Each setting is an environment variable and its default.
 _CONNECTIONS_SETTING = "CAMELS_LAKE_CONNECTIONS", 2
 _RATE_SETTING = "CAMELS_LAKE_REQUESTS_PER_SECOND", 10
 _CACHE_ENTRIES = 4096
-_READ_BYTES = 256 << 10
 _BLOCK_BYTES = 32 << 10
+_MOST_BYTES_PER_FILE = 8 << 20  # that an open file keeps in memory
+LARGE_DOWNLOAD = 8 << 20  # Smaller downloads do not wait for their turn.
 # A URL does not say whether it is a file, so a source that ends in one of these is taken for one.
 _FILE_SUFFIXES = ".hdf5", ".hdf", ".h5", ".list", ".dat", ".bin", ".txt", ".npy", ".gz"
-
-
-class FileVersion(NamedTuple):
-    """The size, `Last-Modified` date and ETag that identify one version of a remote file."""
-
-    size: int
-    modified: str
-    etag: str
-
-    @classmethod
-    def from_response(cls, response: "Response") -> "FileVersion":
-        """Return the version in a response's headers. The size is -1 if they do not give it."""
-        headers, span = response.headers, parse_content_range(response)
-        length = headers.get("Content-Length", "")
-        if span:
-            size = span[1]
-        elif length.isdecimal():
-            size = int(length)
-        else:
-            size = -1
-        return cls(size, headers.get("Last-Modified", ""), headers.get("ETag", ""))
-
-    @property
-    def timestamp(self) -> int:
-        """The modification time in Unix seconds or, without a date, a time made from the ETag."""
-        return parse_http_date(self.modified) or zlib.crc32(self.etag.encode()) >> 8
-
-    def matches(self, other: "FileVersion") -> bool:
-        """Return whether `other` is the same version. Its size is ignored if it is unknown."""
-        same_size = other.size in (self.size, -1)
-        return same_size and (self.modified, self.etag) == (other.modified, other.etag)
 
 
 def _read_positive_setting(name: str, default: int) -> float:
@@ -100,46 +68,64 @@ class _LinkParser(HTMLParser):
             self.targets += [value for name, value in attrs if name == "href" and value]
 
 
+class _Caches:
+    """What a process has learnt about one `WebServer`, which all its unpickled copies share."""
+
+    def __init__(self, site: WebTree) -> None:
+        self.listings, self.versions = RecentAnswers(_CACHE_ENTRIES), RecentAnswers(_CACHE_ENTRIES)
+        self.pages = RecentAnswers(16)
+        self.parts, self.layouts = PartsCache(), Layouts()
+        self.ranges = RangeClient(site, self.forget_answers)
+
+    def forget_answers(self) -> None:
+        """Forget listings and versions. Where one file has changed, its neighbours may have too."""
+        for answers in (self.listings, self.versions, self.pages):
+            answers.clear()
+
+
+@functools.lru_cache(2)
+def _caches_of(site: WebTree, server_id: str, pid: int) -> _Caches:
+    """Return a server's caches, which outlast the tasks that bring it to a worker."""
+    return _Caches(site)
+
+
 class WebServer:
     """The `FileSystem` of a copy of the release on a web server.
 
-    It caches listings, files' versions and small reads, so one instance should serve only one
-    ingestion. The caches are not pickled.
+    It caches listings and files' versions for two minutes, or until a file proves to have changed.
+    Small reads are cached for each version. The caches are not pickled.
     """
 
     is_remote = True
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, find_queues: Callable[[], Queues] = process_queues) -> None:
         """Check the URL, and read the limits on connections and requests from the environment.
 
-        No request is sent. A bad URL or limit raises `UsageError`.
+        They hold for all who share the queues that `find_queues` returns. No request is sent. A bad
+        URL or limit raises `UsageError`.
         """
-        self.site = WebTree.from_url(url, SourceError, _read_positive_setting(*_RATE_SETTING))
+        per_second = _read_positive_setting(*_RATE_SETTING)
+        connections = math.ceil(_read_positive_setting(*_CONNECTIONS_SETTING))
+        limits.THREADS.check(_CONNECTIONS_SETTING[0], connections)
+        site = WebTree.from_url(
+            url, SourceError, per_second, connections=connections, find_queues=find_queues
+        )
+        self.__setstate__((site, connections, uuid.uuid4().hex))
+
+    def __getstate__(self) -> tuple[WebTree, int, str]:
+        """Return what is pickled: the site, the number of connections and the caches' ID."""
+        return self.site, self.connections, self._id
+
+    def __setstate__(self, state: tuple[WebTree, int, str]) -> None:
+        """Restore a pickled source, with the caches that this process has for it."""
+        self.site, self.connections, self._id = state
         self.root = self.site.root
-        self.connections = math.ceil(_read_positive_setting(*_CONNECTIONS_SETTING))
-        limits.THREADS.check(_CONNECTIONS_SETTING[0], self.connections)
-        self._create_caches()
-
-    def _create_caches(self) -> None:
-        """Define cached versions of the `_fetch_*` methods."""
-        self._listing = functools.lru_cache(_CACHE_ENTRIES)(self._fetch_listing)
-        self._version = functools.lru_cache(_CACHE_ENTRIES)(self._fetch_version)
-        self._page = functools.lru_cache(16)(self._fetch_page)
-        self._small_range = functools.lru_cache(256)(self._fetch_range)
-
-    def __getstate__(self) -> tuple[WebTree, int]:
-        """Return what is pickled: the site and the number of connections, but no caches."""
-        return self.site, self.connections
-
-    def __setstate__(self, state: tuple[WebTree, int]) -> None:
-        """Restore a pickled source, with empty caches."""
-        self.site, self.connections = state
-        self.root = self.site.root
-        self._create_caches()
+        self._caches = caches = _caches_of(self.site, self._id, os.getpid())
+        self.ranges, self.layouts, self.parts_cache = caches.ranges, caches.layouts, caches.parts
 
     def list_folder(self, folder: Path) -> dict[str, bool]:
         """Return the names on a folder's index page, with whether each is a folder."""
-        return self._listing(folder)
+        return self._caches.listings.get(folder, functools.partial(self._fetch_listing, folder))
 
     def is_folder(self, path: Path) -> bool:
         """Return whether a path is a folder, judging by its name alone."""
@@ -158,23 +144,25 @@ class WebServer:
         """Return the path itself, since a web server hides its links."""
         return path
 
-    def status(self, path: Path) -> FileStatus:
-        """Return a file's size and date from a HEAD request. Its identity is (path, version).
+    def status(self, path: Path, *, with_start: bool = False) -> FileStatus:
+        """Return a file's size and date. Its identity is (path, version).
 
         They match those of a copy made with `wget -N`, so an ingestion that began from the server
-        can continue from such a copy, and the other way round.
+        can continue from such a copy, and the other way round. They come from a HEAD request or,
+        `with_start`, from one that also caches the file's first bytes.
         """
-        version = self._version(path)
+        version = self._version(path, with_start)
         time = version.timestamp
         return FileStatus(version.size, time * 10**9, time, (path, version))
 
     def open(self, path: Path) -> Any:
         """Open a file for reading, in such a way that only the parts that are read are fetched."""
-        return _RemoteFile(self, path, self._version(path))
+        return _RemoteFile(self, self.cached_parts(path))
 
     def read_small_file(self, path: Path, max_bytes: int) -> bytes:
         """Download a whole file into memory. One of more than `max_bytes` raises `SourceError`."""
-        return self._page(path, max_bytes)
+        fetch = functools.partial(self._fetch_page, path, max_bytes)
+        return self._caches.pages.get((path, max_bytes), fetch)
 
     @contextlib.contextmanager
     def local_copies(
@@ -186,15 +174,62 @@ class WebServer:
         `scratch` has too little free space, and `SourceError` if a file has changed.
         """
         size = sum(status.size for status in statuses)
-        with download_folder(scratch, paths[0], size) as folder:
-            with report_scratch_errors(scratch):
-                copies = [local_copy_path(path, folder) for path in paths]
-                for copy, status in zip(copies, statuses, strict=True):
-                    path, version = cast(tuple[Path, FileVersion], status.identity)
-                    with copy.open("wb") as file:
-                        self.download_range(path, version, 0, version.size, file)
-                    os.utime(copy, ns=(status.modified_ns, status.modified_ns))
+        with contextlib.ExitStack() as cleanup:
+            with transfer(size) as count, self.download_turn(size):
+                folder = cleanup.enter_context(download_folder(scratch, paths[0], size))
+                with report_scratch_errors(scratch):
+                    copies = [local_copy_path(path, folder) for path in paths]
+                    pairs = list(zip(copies, statuses, strict=True))
+                    plans = [functools.partial(self._plan_copy, *pair, count) for pair in pairs]
+                    download_all(self.ranges, plans, self.connections)
+                    for copy, status in pairs:
+                        os.utime(copy, ns=(status.modified_ns, status.modified_ns))
             yield copies
+
+    def download_turn(self, size: int) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which to download `size` bytes. Large downloads take turns."""
+        is_large = size >= LARGE_DOWNLOAD
+        return self.site.limits.download_turn() if is_large else contextlib.nullcontext()
+
+    def cached_parts(self, path: Path) -> FileParts:
+        """Return the cached parts of a file's present version, to which others may be added."""
+        return self.parts_cache.get(path, self._version(path, with_start=True))
+
+    def fetch_parts(self, parts: FileParts, spans: list[Span]) -> None:
+        """Add to a file's parts whatever they lack of some spans."""
+        missing = parts.missing(spans)
+        with transfer(total(missing)) as count:
+
+            def count_both(received: int) -> None:
+                """Count bytes for the progress bar and for the report."""
+                count(received)
+                parts.count(received)
+
+            self.ranges.fetch(parts.path, parts.version, missing, parts.add, count_both)
+
+    def fetch_block(self, parts: FileParts, span: Span) -> None:
+        """Add a span to a file's parts, rounded to whole blocks, since more reads will follow."""
+        # Without ranges, every request brings all the bytes before the span too.
+        block = _BLOCK_BYTES if self.ranges.has_ranges else _MOST_BYTES_PER_FILE
+        self.fetch_parts(parts, [(span[0] - span[0] % block, span[1] + -span[1] % block)])
+
+    def _plan_copy(self, copy: Path, status: FileStatus, count: Counter) -> Download:
+        """Create the local copy of a file, and return the download that fills it."""
+        path, version = cast(tuple[Path, FileVersion], status.identity)
+        cached, spans = self.parts_cache.get(path, version), [(0, version.size)]
+
+        def write(position: int, data: bytes) -> None:
+            """Write bytes at their position in the copy."""
+            with copy.open("r+b") as file:
+                file.seek(position)
+                file.write(data)
+
+        copy.touch()
+        if not cached.missing(spans):
+            for position, data in cached.blocks():
+                write(position, data)
+            spans = []
+        return Download(path, version, spans, write, count)
 
     def _fetch_page(self, path: Path, max_bytes: int, *, folder: bool = False) -> bytes:
         """Download a small file into memory or, with `folder`, a folder's index page.
@@ -205,8 +240,9 @@ class WebServer:
         def attempt() -> bytes:
             """Make one request and return its body, or raise `SourceError` if that is too long."""
             page = bytearray()
-            with self.site.request(path, folder=folder) as response:
-                for chunk in response.iter_content(_READ_BYTES):
+            with transfer(0) as count, self.site.request(path, folder=folder) as response:
+                for chunk in response.iter_content(READ_BYTES):
+                    count(len(chunk))
                     page += chunk
                     if len(page) > max_bytes:
                         raise too_large_error(path, max_bytes)
@@ -232,6 +268,23 @@ class WebServer:
                     names[path.name] = url.endswith("/") or "." not in path.name
         return {name: names[name] for name in sorted(names, key=natural_key)}
 
+    def _version(self, path: Path, with_start: bool) -> FileVersion:
+        """Return a file's size, date and ETag, and ask the server if they are not known."""
+        fetch = self._fetch_start if with_start and self.ranges.has_ranges else self._fetch_version
+        return self._caches.versions.get(path, functools.partial(fetch, path))
+
+    def _fetch_start(self, path: Path) -> FileVersion:
+        """Cache a file's first bytes, and return the version that came with them."""
+        with transfer(0) as count:
+            version, start = self.ranges.fetch_start(path, START_BYTES, count)
+        if version.size < 0:
+            return self._fetch_version(path)
+        parts = self.parts_cache.get(path, version)
+        parts.add(0, start)
+        parts.count(len(start))
+        self.parts_cache.keep(parts)
+        return version
+
     def _fetch_version(self, path: Path) -> FileVersion:
         """Return a file's size, date and ETag from a HEAD request.
 
@@ -248,107 +301,32 @@ class WebServer:
             raise SourceError(f"The server gives no length for {path}, so it cannot be checked.")
         return version
 
-    def read_range(self, path: Path, version: FileVersion, start: int, stop: int) -> bytes:
-        """Return bytes `start` to `stop` of one version of a file. A small range is cached."""
-        fetch = self._small_range if stop - start <= _BLOCK_BYTES else self._fetch_range
-        return fetch(path, version, start, stop)
 
-    def _fetch_range(self, path: Path, version: FileVersion, start: int, stop: int) -> bytes:
-        """Download bytes `start` to `stop` of one version of a file into memory."""
-        part = io.BytesIO()
-        self.download_range(path, version, start, stop, part)
-        return part.getvalue()
+class _RemoteFile(PartsStream):
+    """A seekable remote file. Small reads fetch and cache blocks; a large one is one request."""
 
-    def download_range(
-        self, path: Path, version: FileVersion, start: int, stop: int, file: BinaryIO
-    ) -> None:
-        """Write bytes `start` to `stop` of one version of a remote file to `file`.
+    def __init__(self, server: WebServer, parts: FileParts) -> None:
+        super().__init__(parts, self._fetch_block)
+        self._server = server
 
-        A broken transfer is resumed. Raises `SourceError` if the remote file changes meanwhile.
-        """
-        position = start
+    def _fetch_block(self, span: Span) -> None:
+        """Fetch and cache the blocks that contain a span."""
+        if self._parts.fetched_bytes > _MOST_BYTES_PER_FILE:
+            self._parts = FileParts(self._parts.path, self._parts.version)
+        self._server.fetch_block(self._parts, span)
+        self._server.parts_cache.keep(self._parts)
 
-        def attempt() -> None:
-            """Request the remaining bytes, write what arrives to `file`, and advance `position`.
+    def read_at(self, view: memoryview, start: int) -> int:
+        """Fill `view` from the byte `start` on, and return its length."""
+        parts, spans = self._parts, [(start, start + len(view))]
+        if len(view) < _BLOCK_BYTES // 2 or not parts.missing(spans):
+            return super().read_at(view, start)
 
-            `RetryableError` is raised only if no bytes arrive.
-            """
-            nonlocal position
-            before = position
-            try:
-                for chunk in self._stream_range(path, version, position, stop):
-                    file.write(chunk)
-                    position += len(chunk)
-            except RetryableError:
-                if position == before:
-                    raise
-            if position == before:
-                raise RetryableError(f"the server sends {position:,} of its {version.size:,} bytes")
+        def fill(position: int, data: bytes) -> None:
+            """Copy into `view` whatever belongs there of the bytes from a position on."""
+            block = memoryview(data)[max(start - position, 0) : start + len(view) - position]
+            view[max(position - start, 0) :][: len(block)] = block
 
-        while position < stop:  # Only attempts that bring no bytes count towards the retry limit.
-            self.site.with_retries(path, attempt)
-
-    def _stream_range(
-        self, path: Path, version: FileVersion, start: int, stop: int
-    ) -> Iterator[bytes]:
-        """Yield bytes `start` to `stop` of a file, chunk by chunk, from a single request.
-
-        Raises `SourceError` if the file is no longer that `version`, or if the response starts
-        after `start`.
-        """
-        headers = {} if stop - start == version.size else {"Range": f"bytes={start}-{stop - 1}"}
-        with self.site.request(path, headers=headers, also=(416,)) as response:
-            has_shrunk = response.status_code == 416  # The range is beyond the file's end.
-            if has_shrunk or not version.matches(FileVersion.from_response(response)):
-                raise SourceError(
-                    f"{path} changed while it was being downloaded.", outlook="passing"
-                )
-            span = parse_content_range(response)
-            position = span[0] if span else 0  # A server that ignores ranges sends the whole file.
-            if position > start:
-                raise SourceError(f"The server sends another part of {path} than was asked for.")
-            # Do not decode, since servers label a .gz file's own compression as an encoding.
-            while chunk := response.raw.read1(_READ_BYTES, decode_content=False):
-                if in_range := chunk[max(start - position, 0) : max(stop - position, 0)]:
-                    yield in_range
-                position += len(chunk)
-                if position >= stop:
-                    break
-
-
-class _RemoteFile(io.RawIOBase):
-    """A seekable remote file. Small reads fetch whole blocks, and a large one is one request."""
-
-    def __init__(self, server: WebServer, path: Path, version: FileVersion) -> None:
-        self._read_range = functools.partial(server.read_range, path, version)
-        self._size, self._position = version.size, 0
-
-    def readable(self) -> bool:
-        """Return True, since the file is open for reading."""
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        """Move the read position, as for any file, and return the new position."""
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def peek(self, size: int = 0) -> bytes:
-        """Return the bytes from the read position to the end of its block, without advancing."""
-        if self._position >= self._size:
-            return b""
-        start = self._position - self._position % _BLOCK_BYTES
-        block = self._read_range(start, min(start + _BLOCK_BYTES, self._size))
-        return block[self._position - start :]
-
-    def readinto(self, buffer: Any) -> int:
-        """Fill `buffer` from the read position, and return the number of bytes read."""
-        view, filled = memoryview(buffer).cast("B"), 0
-        while (wanted := min(len(view) - filled, self._size - self._position)) > 0:
-            if wanted >= _BLOCK_BYTES // 2:
-                part = self._read_range(self._position, self._position + wanted)
-            else:
-                part = self.peek()[:wanted]
-            view[filled : filled + len(part)] = part
-            filled, self._position = filled + len(part), self._position + len(part)
-        return filled
+        with transfer(len(view)) as count:
+            self._server.ranges.fetch(parts.path, parts.version, spans, fill, count)
+        return len(view)
