@@ -100,6 +100,10 @@ class MissingDataError(LakeError):
     """
 
 
+class NotIngestedError(MissingDataError):
+    """The source has a field that the lake lacks, so it must not be taken to be absent."""
+
+
 class UncorrectedError(MissingDataError):
     """A field was ingested, but those that are needed to correct its values were not."""
 

@@ -18,6 +18,7 @@ from camels_lake.box.particles.apertures import (
     given_options,
     make_apertures,
 )
+from camels_lake.box.particles.cell_grid import grid_shape
 from camels_lake.box.particles.fields import check_read_fits
 from camels_lake.box.particles.species import Particles
 from camels_lake.box.particles.streams import FieldStream
@@ -242,8 +243,8 @@ class Box(TracedBox):
     @property
     def slab_count(self) -> int | None:
         """The number of slabs along x in which particles are stored; None without positions."""
-        tables = self._reader.manifest.tables.values()
-        return next((table.cells.shape[0] for table in tables if table.cells), None)
+        shape = grid_shape(self._reader.manifest)
+        return shape[0] if shape else None
 
     @property
     def source_attributes(self) -> dict[str, dict[str, Any]]:

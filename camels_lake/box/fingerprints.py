@@ -91,15 +91,19 @@ def _reading_rules(
 def table_fingerprint(manifest: TableContents, name: str) -> str:
     """Return the fingerprint of part of a product other than the snapshot.
 
-    `name` is "" for its header, "Group/" for a table's list of fields, or "Group/GroupPos". A field
-    that is not stored gives "absent".
+    `name` is "" for its header, "Group/" for the source's list of a table's fields, or
+    "Group/GroupPos". A field that only the source has gives "not ingested", and one that it lacks
+    too gives "absent".
     """
     table, _, field = name.partition("/")
     if not table:
         return fingerprint([manifest.header, [*manifest.outputs.items()], [*manifest.tables]])
-    fields = manifest.tables[table].fields if table in manifest.tables else {}
+    stored = manifest.tables.get(table)
     if not field:
-        return fingerprint(list(fields))
+        return fingerprint(list(stored.source_fields) if stored else [])
+    if stored and stored.is_left_out(field):
+        return "not ingested"
+    fields = stored.fields if stored else {}
     # Format 1's results took an FoF-only catalog for one without galaxies, and misread signed IDs.
     if field not in fields:
         return "not searched" if table == "Subhalo" and is_fof_only(manifest) else "absent"
@@ -120,7 +124,7 @@ def _quantity_fingerprint(field: str) -> str:
 def is_fof_only(catalog: TableContents) -> bool:
     """Return whether a Subfind product has groups, but comes from a run of FoF without Subfind."""
     groups, subhalos = catalog.tables["Group"], catalog.tables["Subhalo"]
-    return not subhalos.rows and groups.rows > 0 and SUBHALO_COUNT not in groups.fields
+    return not subhalos.rows and groups.rows > 0 and SUBHALO_COUNT not in groups.source_fields
 
 
 def _may_have_negative_ids(field: PackedField) -> bool:

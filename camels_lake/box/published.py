@@ -124,8 +124,8 @@ class MapFiles:
 
     @property
     def names(self) -> list[str]:
-        """The names of the map fields that were ingested, such as "Mgas"."""
-        return list(self._reader.table_reader("cmd", "maps", [""]).table.fields)
+        """The names of the map fields that the source had, such as "Mgas"."""
+        return list(self._reader.table_reader("cmd", "maps", [""]).table.source_fields)
 
     def dtype(self, name: str) -> np.dtype | None:
         """Return the dtype of a field's pixels, without reading them.
@@ -138,7 +138,7 @@ class MapFiles:
         Returns
         -------
         numpy.dtype or None
-            The dtype, or None if the field was not ingested.
+            The dtype, or None if the source had no file of the field.
 
         Examples
         --------
@@ -206,6 +206,21 @@ class GridFiles:
         self.sides = reader.table_manifest("cmd_grids").header.totals
         reader.record_dependency("cmd_grids/")
 
+    def names(self, side: int) -> list[str]:
+        """Return the names of the fields of which the source had a grid of one size.
+
+        :meta private:
+        """
+        return list(self._reader.table_reader("cmd_grids", str(side), [""]).table.source_fields)
+
+    def dtype(self, name: str, side: int) -> np.dtype:
+        """Return the dtype of one of those grids. Raise a MissingDataError if it was not ingested.
+
+        :meta private:
+        """
+        table = self._reader.table_reader("cmd_grids", str(side), [name]).table
+        return np.dtype(table.fields[name].dtype)
+
     def dtypes(self, side: int) -> dict[str, np.dtype]:
         """Return the fields that have a grid of one size, without reading them.
 
@@ -227,8 +242,7 @@ class GridFiles:
         >>> files.dtypes(files.sides[0])["Mgas"]
         dtype('float32')
         """
-        fields = self._reader.table_reader("cmd_grids", str(side), [""]).table.fields
-        return {name: np.dtype(field.dtype) for name, field in fields.items()}
+        return {name: self.dtype(name, side) for name in self.names(side)}
 
     def read(self, name: str, side: int) -> np.ndarray:
         """Read the grid of one field.

@@ -12,11 +12,12 @@ from camels_lake.box.fingerprints import (
     table_fingerprint,
 )
 from camels_lake.box.zoom_evidence import groups_are_of_zoom, snapshot_is_of_zoom
-from camels_lake.errors import MissingDataError, SourceError
+from camels_lake.errors import MissingDataError, NotIngestedError, SourceError
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import io_map
 from camels_lake.schema.codes import Code
 from camels_lake.schema.fields import PARTICLE_TYPES, Frame
+from camels_lake.schema.halos import HALO_FIELDS
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.schema.outputs import log_distance
 from camels_lake.schema.products import (
@@ -392,10 +393,23 @@ class BoxReader:
     def table_reader(
         self, product: str, table: str, fields: Iterable[str] = ()
     ) -> PackedTableReader:
-        """Return the reader of one table of a product, and record a dependency on its `fields`."""
+        """Return the reader of one table of a product, and record a dependency on its `fields`.
+
+        Raises a NotIngestedError if only the source has one of those.
+        """
         for field in fields:
             self.record_dependency(f"{product}/{table}/{field}")
+            self.check_ingested(product, table, field)
         return PackedTableReader(self.files(product), self.table_manifest(product).tables[table])
+
+    def check_ingested(self, product: str, table: str, field: str) -> None:
+        """Raise a NotIngestedError if the source has a field of a table that the lake lacks."""
+        if self.table_manifest(product).tables[table].is_left_out(field):
+            option = f" --fields {field}" if field in HALO_FIELDS else ""
+            raise NotIngestedError(
+                f"{self.label}: {field} of its {product} was not ingested. Add it with "
+                f"`camels-lake ingest SOURCE LAKE --products {product}{option}`."
+            )
 
     def fingerprint(self, name: str) -> str:
         """Return the present fingerprint of the input `name`, without recording a dependency.
@@ -479,9 +493,9 @@ class BoxReader:
         if not table or not table.rows or field not in table.fields:
             return 0
         # Fields of one dtype are stored together, and are taken to compress equally well.
-        dtype, width = table.fields[field].dtype, table.fields[field].width
-        total_width = sum(other.width for other in table.fields.values() if other.dtype == dtype)
-        return sum(table.dtype_groups[dtype].shard_sizes) * width // total_width
+        group, width = table.fields[field].group, table.fields[field].width
+        total_width = sum(other.width for other in table.fields.values() if other.group == group)
+        return sum(table.dtype_groups[group].shard_sizes) * width // total_width
 
     def record_dependency(self, name: str) -> None:
         """Record that the result depends on the input `name`, with its present fingerprint."""

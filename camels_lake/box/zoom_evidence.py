@@ -9,6 +9,7 @@ from camels_lake.store.stored_products import StoredProduct
 from camels_lake.store.tables.packed_tables import PackedField, PackedTable
 
 _COUNTS, _MASSES = "GroupLenType", "GroupMassType"
+CATALOG_EVIDENCE = f"Group/{_COUNTS}", f"Group/{_MASSES}"
 
 
 def snapshot_is_of_zoom(snapshot: StoredProduct) -> bool:
@@ -20,7 +21,8 @@ def groups_are_of_zoom(groups: PackedTable) -> bool:
     """Return whether FoF groups have coarse members, judging by their manifest alone.
 
     The manifest has the greatest count and mass of each particle type in a group, whose ratio
-    stands for the mass of a particle. It outlasts the rows, if those are dropped.
+    stands for the mass of a particle. It outlasts the rows, if those are dropped. Ingestion always
+    stores these two fields, except in the release's volumes, whose names say what they are.
     """
     fields = groups.fields
     if _COUNTS not in fields or _MASSES not in fields:

@@ -28,7 +28,10 @@ _length_unit_option = click.option(
     "--products", str, "NAMES", "The products to ingest, such as snapshot,subfind. Default: all."
 )
 @choice_option(
-    "--fields", str, "NAMES", "Particle fields to ingest, or 'mass' for those that spectra need."
+    "--fields",
+    str,
+    "NAMES",
+    "Particle or Subfind fields to ingest; 'mass' gives those that spectra need.",
 )
 @click.option(
     "--parameters", multiple=True, metavar="FILE", help="A table of the runs' parameters."

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
+from camels_lake.box.catalogs.source_columns import SUBFIND_NAMES
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import (
@@ -78,9 +79,11 @@ def ingest(
     {selector.OPTIONS}
     {selector.PRODUCTS}
     fields
-        The particle fields to store, such as "Velocities", or "mass" for just what matter spectra
-        need. The name of a derived field or of a map brings the fields that it is made from. By
-        default, all. More can be added later.
+        The fields to store. By default, all; more can be added later. Particle fields, such as
+        "Velocities", or "mass" for what matter spectra need, restrict only snapshots. Fields of
+        halos and subhalos, such as "Group_M_Crit200", restrict only Subfind catalogs, and if there
+        are no others, `products` defaults to "subfind". The name of a derived field or of a map
+        brings the fields that it is made from.
     parameters
         Paths of parameter tables to prefer to those in the source.
     {selector.LENGTH_UNIT}
@@ -317,9 +320,8 @@ def _absent_field_notes(request: IngestRequest, plans: list[RunPlan]) -> list[st
             optional |= names
     absent = sorted((request.fields or frozenset()) - source_fields - optional)
     if misspelt := [name for name in absent if name not in FIELDS]:
-        raise UsageError(
-            unknown_name("field", misspelt[0], [*FIELD_PRESETS, *sorted(source_fields or FIELDS)])
-        )
+        known = [*FIELD_PRESETS, *sorted(source_fields or FIELDS), *SUBFIND_NAMES]
+        raise UsageError(unknown_name("field", misspelt[0], known))
     return [f"The source has no {listing(absent)}."] if absent and source_fields else []
 
 

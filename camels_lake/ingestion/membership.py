@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import msgspec
 
 from camels_lake.box.particles.membership import (
+    CATALOG_INPUTS,
     PARTICLE_IDS,
     SUBFIND,
     membership_fingerprint,
@@ -287,6 +288,12 @@ def plan_membership(
         action: Action | None = "planned"
         if log and not new_inputs:
             action = next(map(_predicted_action, _membership_tasks(log, [box])), None)
+        elif (
+            not stored[MEMBERS]
+            and SUBFIND in new_inputs
+            and _leaves_out_inputs(new_inputs[SUBFIND])
+        ):
+            action = None
         elif stored[MEMBERS] and all(map(_only_adds_fields, new_inputs.values())):
             action = "unchanged"
         elif is_nbody(run[0]) and SNAPSHOT in new_inputs and _leaves_out_ids(new_inputs[SNAPSHOT]):
@@ -317,6 +324,13 @@ def _only_adds_fields(conversion: Conversion) -> bool:
     """Return whether a conversion merely adds fields to a stored product from the same files."""
     stored = conversion.previous
     return stored is not None and not stored.dropped and stored.signature == conversion.signature
+
+
+def _leaves_out_inputs(conversion: Conversion) -> bool:
+    """Return whether a catalog is being converted without all the columns that membership reads."""
+    if conversion.previous and conversion.previous.complete:
+        return False
+    return not all(conversion.choice.reads(*name.split("/")) for name in CATALOG_INPUTS)
 
 
 def _leaves_out_ids(conversion: Conversion) -> bool:

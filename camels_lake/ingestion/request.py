@@ -5,12 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from camels_lake.box.catalogs.source_columns import is_subfind_name, subfind_columns_for
 from camels_lake.box.derived_fields import source_fields_for
+from camels_lake.box.particles.membership import CATALOG_INPUTS
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.runtime.http import is_web_url
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import FIELD_PRESETS, LENGTH_UNITS
 from camels_lake.schema.outputs import ListedOutputs, listed_outputs
+from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.selector import Selector, select_products
 from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.filesystem import DISK, FileSystem
@@ -33,11 +36,18 @@ class IngestRequest:
     # If given, these replace `fields`: stored names such as "PartType0/Masses" or "Group/GroupPos",
     # or "PartType0/" for a whole table. With none, only the header is ingested.
     columns: frozenset[str] | None = None
+    catalog_columns: frozenset[str] | None = None  # the Subfind columns to ingest; None for all
     length_unit: str | None = None  # for headers that state none
     restore: bool = True  # if False, dropped data whose source is unchanged counts as done
     transient: bool = False  # the snapshots are to be dropped once their statistics are computed
     trust_file_names: bool = False  # fetch no remote header where a file's name gives its output
     min_file_age: float = 0.0  # files written to within this many seconds are left for later
+
+    def columns_of(self, product: str) -> frozenset[str] | None:
+        """Return the columns that are named for a product, or None to go by `fields`."""
+        if self.columns is None and product == "subfind":
+            return self.catalog_columns
+        return self.columns
 
 
 @dataclass(frozen=True)
@@ -90,16 +100,31 @@ def make_request(
     parameters: Location | Iterable[Location] = (),
     length_unit: str | None = None,
 ) -> IngestRequest:
-    """Check the arguments of `ingest` that say what to take, and return them as a request."""
+    """Check the arguments of `ingest` that say what to take, and return them as a request.
+
+    Particle fields restrict snapshots, and catalog fields restrict Subfind catalogs. If only the
+    latter are named, `products` defaults to those catalogs.
+    """
     tables = [parameters] if isinstance(parameters, str | os.PathLike) else parameters
     if length_unit is not None:
         check_choice("length_unit", length_unit, LENGTH_UNITS)
     server = WebServer(str(source)) if is_web_url(source) else None
+    names = _resolve_fields(fields)
+    catalog_names = set(filter(is_subfind_name, names or ()))
+    if names and catalog_names:
+        names = names - catalog_names or None
+        if names is None and products is None:
+            products = "subfind"
+    chosen_products = select_products(products)
+    catalog_columns = subfind_columns_for(catalog_names)
+    if SNAPSHOT in chosen_products:
+        catalog_columns |= CATALOG_INPUTS
     return IngestRequest(
         source=server.root if server else _source_path(source),
         selector=selector,
-        products=select_products(products),
-        fields=_resolve_fields(fields),
+        products=chosen_products,
+        fields=names,
+        catalog_columns=catalog_columns if catalog_names else None,
         parameter_tables=tuple(map(_source_path, tables)),
         filesystem=server or DISK,
         length_unit=length_unit,

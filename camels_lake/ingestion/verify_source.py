@@ -36,10 +36,11 @@ from camels_lake.ingestion.source_runs import requested_runs
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.choices import NameChoice, NumberChoice
+from camels_lake.schema.column_choice import ColumnChoice
 from camels_lake.schema.products import MEMBERS, WHOLE_RUN
 from camels_lake.schema.selector import Selector
 from camels_lake.sources.products.snapshot import read_snapshot
-from camels_lake.sources.readers import READERS
+from camels_lake.sources.readers import read_tables
 from camels_lake.sources.reorder import reorder_memory_needed
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
@@ -262,7 +263,8 @@ def _find_in_source(
                 snapshot=number,
                 files=item.files,
                 signature=item.signature,
-                fields=frozenset(),  # none beyond those that are stored
+                fields=None,
+                columns=frozenset(),  # none beyond those that are stored
                 previous=stored_products.get((product, number)),
                 timeline=timeline,
                 redo=True,
@@ -300,11 +302,12 @@ def _source_differences(
 ) -> list[str]:
     """Read a conversion's source files, and return how the stored product differs from them."""
     purpose = f"Verifying {conversion.label}"
+    choice = ColumnChoice(manifest.columns)
     if isinstance(manifest, TableManifest):
-        with memory.reserve(table_memory_needed(conversion), purpose):
-            tables = READERS[conversion.product].read(conversion.files)
+        with memory.reserve(table_memory_needed(conversion, choice), purpose):
+            tables = read_tables(conversion.product, conversion.files, choice)
             return list(table_differences(*shared_parts(conversion.product, manifest, tables)))
-    snapshot = read_snapshot(conversion.files, manifest.fields)
+    snapshot = read_snapshot(conversion.files, choice)
     # An earlier release may have stored a snapshot that ingestion now refuses.
     assert conversion.previous is not None
     check_particles_fill_box(conversion.files.paths[0], storage, manifest)

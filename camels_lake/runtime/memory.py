@@ -16,7 +16,7 @@ from camels_lake.errors import ResourceError, byte_size
 from camels_lake.runtime.environment import positive_setting
 from camels_lake.runtime.threads import (
     WAKE_EVERY,
-    on_pool_thread,
+    works_for_another_thread,
 )
 
 # The rest is left to the interpreter, to results, and to Dask's own pause threshold of 80%.
@@ -89,18 +89,37 @@ class MemoryGate:
         """Wait until `size` bytes are free, and reserve them while the block runs.
 
         A nested call raises the thread's reservation to `size`; it does not add to it. `purpose`
-        names the work in the error that is raised if `size` exceeds the whole budget. On the shared
-        thread pool, or within `unchecked`, only that check is made.
+        names the work in the error that is raised if `size` exceeds the whole budget. On a thread
+        that works for another, or within `unchecked`, only that check is made.
         """
         self.check(size, purpose)
         outer = getattr(self._this_thread, "size", 0)
         try:
-            # Work on the thread pool belongs to a task that has reserved its memory already.
-            exempt = on_pool_thread() or getattr(self._this_thread, "exempt", False)
+            # Such work belongs to a task that has reserved its memory already, and waits for it.
+            exempt = works_for_another_thread() or getattr(self._this_thread, "exempt", False)
             if size > outer and not exempt:
                 # Releasing the outer reservation first keeps two growing tasks from deadlocking.
                 self._set_reservation(0)
                 self._wait_and_reserve(size)
+            yield
+        finally:
+            self._set_reservation(outer)
+
+    @contextmanager
+    def reserve_extra(self, size: int, purpose: str) -> Iterator[None]:
+        """Reserve like `reserve`, but add at once to a reservation that this thread already has.
+
+        This is for work in the middle of a task, such as ingesting a column that it lacks. The task
+        may hold a GPU or a lock that the others need to finish, so it must not wait for them.
+        """
+        outer = getattr(self._this_thread, "size", 0)
+        if not outer:
+            with self.reserve(size, purpose):
+                yield
+            return
+        self.check(size, purpose)
+        self._set_reservation(outer + size)
+        try:
             yield
         finally:
             self._set_reservation(outer)

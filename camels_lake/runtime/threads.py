@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -25,9 +25,10 @@ _TOLERATED_WAIT = 0.01  # seconds that local reads may wait before more threads 
 
 
 class _ThreadState(threading.local):
-    """What each thread knows of itself: whether it belongs to the shared pool."""
+    """What each thread knows of itself: whether it is of the shared pool, or of `io_map`."""
 
     in_pool = False
+    in_io_map = False
 
 
 _this_thread = _ThreadState()
@@ -60,6 +61,11 @@ def _pool() -> ThreadPoolExecutor:
 def on_pool_thread() -> bool:
     """Return whether the caller runs on the shared pool, and so cannot use further threads."""
     return _this_thread.in_pool
+
+
+def works_for_another_thread() -> bool:
+    """Return whether the caller runs an item of `thread_map` or `io_map` for a waiting thread."""
+    return _this_thread.in_pool or _this_thread.in_io_map
 
 
 def _wait_for_result(future: Future[R]) -> R:
@@ -137,11 +143,11 @@ def io_map(work: Callable[[T], R], items: Iterable[T], *, remote: bool = True) -
     Many items wait for their replies at once. If the files are not `remote`, the calling thread
     works alone, which is quicker, until it finds that it mostly waits, as on a cold disk.
     """
-    items = iter(items)
+    items, mark = iter(items), partial(setattr, _this_thread, "in_io_map", True)
     if not remote:
         yield from _map_until_slow(work, items)
     while len(batch := list(islice(items, 16 * REQUESTS_AT_ONCE))) > 1:
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE, "camels-lake-request") as pool:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE, "camels-lake-request", mark) as pool:
             yield from pool.map(work, batch)
     yield from map(work, batch)
 

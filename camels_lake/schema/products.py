@@ -42,6 +42,7 @@ KEPT_RESULTS = "results"
 CATALOG_PRODUCTS = "subfind", "rockstar"
 TREE_PRODUCTS = "sublink", "sublink_gal", "consistent_trees"
 CMD_PRODUCTS = "cmd", "cmd_grids"
+PRODUCTS_BY_COLUMN = SNAPSHOT, "subfind", *CMD_PRODUCTS  # the rest are always ingested whole
 PER_OUTPUT_PRODUCTS = tuple(name for name, product in PRODUCTS.items() if not product.whole_run)
 SPECTRUM_LETTERS = {"matter": "m", "gas": "g", "dm": "c", "stars": "s", "bh": "bh"}  # in file names
 

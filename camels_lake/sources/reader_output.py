@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,13 @@ def concatenate_lazily(parts: Sequence[np.ndarray | LazyField]) -> np.ndarray | 
     return LazyField(shape, parts[0].dtype, lambda: np.concatenate(list(map(np.asarray, parts))))
 
 
+class TableOutline(NamedTuple):
+    """The length of a source's table, and the names of all its fields."""
+
+    rows: int
+    fields: list[str]
+
+
 @dataclass
 class TableSet:
     """The tables that a reader found in one file set, with their metadata.
@@ -46,7 +53,7 @@ class TableSet:
     header
         The scale factor, box size and cosmology, as far as the files state them.
     tables
-        The fields of each table. A table without fields has no rows.
+        The fields of each table. A table without fields has no rows, unless it is in `outlines`.
     attributes
         The source's attributes, by the name of their group or dataset.
     scale_factors
@@ -55,6 +62,8 @@ class TableSet:
         Remarks for the ingestion report.
     chunk_rows
         The rows per stored chunk, for tables that need another number than the default.
+    outlines
+        What the source has of each table, if only some of its fields may have been read.
     """
 
     header: TableHeader
@@ -63,6 +72,15 @@ class TableSet:
     scale_factors: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     chunk_rows: dict[str, int] = field(default_factory=dict)
+    outlines: dict[str, TableOutline] = field(default_factory=dict)
+
+    @property
+    def source_fields(self) -> dict[str, list[str]]:
+        """The names of all the source's fields by table, whether or not they were read."""
+        return {
+            name: self.outlines[name].fields if name in self.outlines else list(fields)
+            for name, fields in self.tables.items()
+        }
 
 
 @dataclass

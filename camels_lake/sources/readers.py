@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from camels_lake.errors import SourceError
+from camels_lake.schema.column_choice import ColumnChoice
 from camels_lake.schema.header import TableHeader
-from camels_lake.schema.products import SNAPSHOT
+from camels_lake.schema.products import PRODUCTS_BY_COLUMN, SNAPSHOT
 from camels_lake.schema.twins import RunKey
 from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.products import (
@@ -22,6 +23,7 @@ from camels_lake.sources.products import (
     sublink,
 )
 from camels_lake.sources.products.tree_layout import read_forest
+from camels_lake.sources.reader_output import TableSet
 
 
 class ProductReader(NamedTuple):
@@ -35,7 +37,8 @@ class ProductReader(NamedTuple):
         Reads only the header of a set of files, on any file system.
     read
         Checks a set of files that `FileSet.on_disk` has yielded, and returns their fields, which
-        are loaded on demand: a `SourceSnapshot` for a snapshot, and otherwise a `TableSet`.
+        are loaded on demand: a `SourceSnapshot` for a snapshot, and otherwise a `TableSet`. For
+        the `PRODUCTS_BY_COLUMN` it also takes a `ColumnChoice`, and opens only those fields.
     recognise
         Takes a folder and the name of a file in it. Returns that file's set if its contents show
         it to be of this product, and otherwise None. The default recognises nothing.
@@ -47,7 +50,7 @@ class ProductReader(NamedTuple):
 
     find: Callable[[SourceFolder, RunKey], list[FileSet]]
     probe: Callable[[FileSet], TableHeader]
-    read: Callable[[FileSet], Any]
+    read: Callable[..., Any]
     recognise: Callable[[SourceFolder, str], FileSet | None] = lambda folder, name: None
     find_runs: Callable[..., Iterable[tuple[str, str, str, str] | SourceError]] = lambda *_: ()
 
@@ -104,6 +107,12 @@ READERS = {
         find_runs=photometry.find_photometry_runs,
     ),
 }
+
+
+def read_tables(product: str, files: FileSet, choice: ColumnChoice) -> TableSet:
+    """Read a product other than a snapshot: the chosen fields if it can be split, or else all."""
+    read = READERS[product].read
+    return read(files, choice) if product in PRODUCTS_BY_COLUMN else read(files)
 
 
 def recognise_file(

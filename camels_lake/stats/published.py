@@ -391,8 +391,11 @@ class PublishedGrids:
 
     def template(self, box: Box) -> xr.Dataset:
         """Check the box's files, and return grids with all their labels and NaN for values."""
-        side = self._side(box)
-        dtypes = box.grid_files().dtypes(side)
+        side, files = self._side(box), box.grid_files()
+        wanted = as_list("fields", self.fields, str, "a name")
+        dtypes = {
+            name: files.dtype(name, side) if name in wanted else None for name in files.names(side)
+        }
         variables = _blank_fields(box, "grids", self.fields, dtypes, (side,) * 3, self.allow_absent)
         region = PixelRegion.from_options(box, None, None, side, limits.GRID_PIXELS)
         return labelled_grids(variables, region, 0.0, {"kernel": "published"} | _PUBLISHED_ATTRS)
@@ -407,7 +410,7 @@ class PublishedGrids:
         With `allow_absent`, a field that was not ingested is NaN.
         """
         result, files, side = self.template(box), box.grid_files(), self._side(box)
-        for name in files.dtypes(side).keys() & result.data_vars.keys():
+        for name in result.data_vars.keys() & files.names(side):
             result.variables[name].data = files.read(str(name), side)
         return result
 

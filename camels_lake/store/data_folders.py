@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from camels_lake.errors import DamagedLakeError, StorageError, byte_size, counted, listing
 from camels_lake.schema.products import KEPT_RESULTS, SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.log import CommitLog, RunKey
-from camels_lake.store.manifest import read_snapshot_manifest
+from camels_lake.store.manifest import SnapshotManifest, read_any_manifest
 from camels_lake.store.storage import FileEntry, Storage
 from camels_lake.store.stored_products import StoredProduct, data_folder_path, folder_id_of
 
@@ -163,11 +163,12 @@ class NeededFiles:
     def add(self, products: Iterable[tuple[RunKey, str, StoredProduct]]) -> None:
         """Mark as needed the files of stored products, each given as (run, product, stored).
 
-        A dropped product needs only its manifest. Reads the manifests of snapshots, which may name
-        columns in earlier data folders. If one is unreadable, the log is brought up to date and any
-        newer version is added instead; without one, this raises `DamagedLakeError`.
+        A dropped product needs only its manifest. Reads the manifests of snapshots and of tables
+        that lack some fields, which may name columns in earlier data folders. If one is unreadable,
+        the log is brought up to date and any newer version is added instead; without one, this
+        raises `DamagedLakeError`.
         """
-        snapshots = []
+        extensible = []
         for run, product, stored in products:
             prefix = data_folder_path(
                 self.log.runs[run], stored.snapshot, stored.folder_id, product
@@ -175,35 +176,37 @@ class NeededFiles:
             self.manifests.add(prefix)
             if not stored.dropped:
                 self.columns.add(stored.folder_id)
-                if product == SNAPSHOT:
-                    snapshots.append((run, stored.snapshot, stored.version, prefix))
-        prefixes = [prefix for *_, prefix in snapshots]
-        outcomes = self.log.storage.map_requests(self._folder_ids_in_manifest, prefixes)
-        for (run, number, version, _), outcome in zip(snapshots, outcomes, strict=True):
+                if product == SNAPSHOT or not stored.complete:
+                    extensible.append((run, stored.snapshot, stored.version, product, prefix))
+        folders = [(prefix, product) for *_, product, prefix in extensible]
+        outcomes = self.log.storage.map_requests(self._folder_ids_in_manifest, folders)
+        for (run, number, version, product, _), outcome in zip(extensible, outcomes, strict=True):
             if isinstance(outcome, set):
                 self.columns |= outcome
                 continue
             self.log.catch_up()
-            current = self.log.stored_product(run, SNAPSHOT, number)
+            current = self.log.stored_product(run, product, number)
             assert current is not None
             if current.version == version:
                 raise DamagedLakeError(
                     f"{outcome} It says which files are in use, so no data was removed. "
                     "`camels-lake verify LAKE --source SOURCE --repair` converts it again."
                 ) from outcome
-            # The snapshot was replaced meanwhile, and the new version may extend the old one.
-            self.add([(run, SNAPSHOT, current)])
+            # The product was replaced meanwhile, and the new version may extend the old one.
+            self.add([(run, product, current)])
 
-    def _folder_ids_in_manifest(self, prefix: str) -> set[str] | DamagedLakeError:
-        """Return the IDs of the data folders that contain the columns of the snapshot at `prefix`.
+    def _folder_ids_in_manifest(self, folder: tuple[str, str]) -> set[str] | DamagedLakeError:
+        """Return the IDs of the data folders with the columns of the (path, product) `folder`.
 
         If its manifest is missing or damaged, the error is returned, not raised.
         """
         try:
-            manifest = read_snapshot_manifest(self.log.storage, prefix)
+            manifest = read_any_manifest(self.log.storage, *folder)
         except DamagedLakeError as error:
             return error
-        return {folder_id_of(column.path) for column in manifest.arrays}
+        if isinstance(manifest, SnapshotManifest):
+            return {folder_id_of(column.path) for column in manifest.arrays}
+        return set(map(folder_id_of, manifest.shard_sizes))
 
     def unneeded_files(self, data_folder: DataFolder) -> list[FileEntry]:
         """Return the files of a data folder that no added product needs."""

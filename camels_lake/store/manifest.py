@@ -7,6 +7,8 @@ import numpy as np
 
 from camels_lake.errors import DamagedLakeError
 from camels_lake.schema.codes import Code, recognise_code
+from camels_lake.schema.column_choice import column_names
+from camels_lake.schema.fields import WIND_MARKER
 from camels_lake.schema.header import Attributes, Header, TableHeader, curved_cosmology
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.store.arrays.columns import ShardedColumn
@@ -39,8 +41,18 @@ class ParticleTable(msgspec.Struct, frozen=True):
     source_fields: list[str]  # all fields of the source, whether or not they were ingested
     columns: dict[str, ShardedColumn]
     attributes: dict[str, Attributes]  # of the source's datasets
-    cells: CellIndex | None  # None for particles without positions, which keep the source's order
-    wind_rows: list[int]  # winds in each block of BLOCK_ROWS; empty for a type without winds
+    cells: CellIndex | None  # None until positions are stored; without any, rows keep their order
+    wind_rows: list[int]  # winds in each block of BLOCK_ROWS; empty until their marker is stored
+
+    @property
+    def has_positions(self) -> bool:
+        """Whether the source has positions for these particles, which tracers lack."""
+        return "Coordinates" in self.source_fields
+
+    @property
+    def has_uncounted_winds(self) -> bool:
+        """Whether some of these stars may be winds, but the field that tells was not ingested."""
+        return WIND_MARKER in self.source_fields and not self.wind_rows
 
     @property
     def fields(self) -> list[str]:
@@ -94,6 +106,11 @@ class SnapshotManifest(msgspec.Struct, frozen=True):
         return {name for table in self.tables.values() for name in table.fields}
 
     @property
+    def columns(self) -> frozenset[str]:
+        """The names of the stored fields of each type, such as "PartType0/Masses"."""
+        return column_names({name: table.fields for name, table in self.tables.items()})
+
+    @property
     def arrays(self) -> list[ShardedColumn]:
         """Every Zarr array of every particle table."""
         return [column for table in self.tables.values() for column in table.arrays.values()]
@@ -119,6 +136,21 @@ class TableContents(msgspec.Struct, frozen=True):
     def attributes(self) -> dict[str, Attributes]:
         """The source's attributes, which are decoded on each use."""
         return msgspec.msgpack.decode(self.packed_attributes, type=dict[str, Attributes])
+
+    @property
+    def source_fields(self) -> dict[str, list[str]]:
+        """The names of all the source's fields by table, whether or not they were ingested."""
+        return {name: list(table.source_fields) for name, table in self.tables.items()}
+
+    @property
+    def columns(self) -> frozenset[str]:
+        """The names of the stored columns, such as "Group/GroupPos"."""
+        return column_names({name: table.fields for name, table in self.tables.items()})
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every field of the source is stored."""
+        return not any(table.listed_fields for table in self.tables.values())
 
 
 class TableManifest(TableContents, frozen=True):

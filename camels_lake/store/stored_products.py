@@ -26,6 +26,7 @@ from camels_lake.schema.suites import describe_suite, hydro_name, is_nbody
 
 _ROUNDING = 2e-3  # relative tolerance; parameter tables give at least four digits
 NO_TABLE = -1  # in `StoredProduct.rows`, for a table that the product does not have
+UNCOUNTED = -1  # in `StoredProduct.wind`, if no field of the stars was ingested
 
 _ZEROS = (0,) * len(PARTICLE_TYPES)
 
@@ -130,7 +131,7 @@ class StoredProduct(msgspec.Struct, frozen=True):
     a: float  # the scale factor; this and the box size are zero if the files do not state them
     box_size: float  # comoving Mpc/h
     bytes: int  # its size in the lake
-    wind: int  # the number of type 4 particles that are winds, not stars
+    wind: int  # the number of type 4 particles that are winds, not stars; or UNCOUNTED
     rows: tuple[int, ...]  # of each particle type, or of each of the product's tables
     # Sums over each particle type, in Msun/h and its square. Zero if masses were not ingested.
     mass: tuple[float, ...] = _ZEROS
@@ -265,8 +266,10 @@ def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
     """Return the number of particles of each species, with winds counted apart from stars.
 
     `rows` has shape (..., particle type) and `wind` has shape (...), as in one `StoredProduct` or
-    an array of them.
+    an array of them. Stars and winds are NaN where `wind` is `UNCOUNTED`.
     """
+    if (is_unknown := np.asarray(wind) == UNCOUNTED).any():
+        wind = np.where(is_unknown, np.nan, wind)
     by_type = dict(zip(PARTICLE_TYPES, np.moveaxis(np.asarray(rows), -1, 0), strict=True))
     counts = {species: by_type[particle_type] for species, particle_type in SPECIES.items()}
     return counts | {"stars": counts["stars"] - wind, "wind": np.asarray(wind)}

@@ -64,14 +64,15 @@ def table_differences(manifest: TableManifest, source: TableSet) -> Iterator[str
     """Yield a phrase for each way in which a product's packed tables differ from their source.
 
     The source's values are compared with the fingerprints in the manifest, so no table is read.
+    `source` must have the fields that are stored, and no others.
     """
     # Format 1 kept OmegaLambda only among the attributes.
     curvature = {name: v for name, v in source.header.cosmology.items() if name == "OmegaLambda"}
     header = replace(manifest.header, cosmology=curvature | manifest.header.cosmology)
     if (source.header, source.attributes) != (header, manifest.attributes):
         yield "its header differs from the lake's"
-    stored_names = {name: set(table.fields) for name, table in manifest.tables.items()}
-    if stored_names != {name: set(fields) for name, fields in source.tables.items()}:
+    stored_names = {name: set(fields) for name, fields in manifest.source_fields.items()}
+    if stored_names != {name: set(fields) for name, fields in source.source_fields.items()}:
         yield "its fields differ from those that the lake lists"
         return
     for table_name, fields in source.tables.items():

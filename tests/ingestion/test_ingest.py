@@ -152,7 +152,7 @@ def test_a_large_node_reserves_no_memory_for_columns_that_are_not_there(release_
     write_snapshot(run_folder(release_root), random_particles(dm=700))
     [files] = find_snapshots(SourceFolder.listed(DISK, run_folder(release_root)), None)
     with thread_limit(128):
-        assert reorder.columns_at_once(read_snapshot(files, None).tables["PartType1"]) == 3
+        assert reorder.columns_at_once(read_snapshot(files).tables["PartType1"]) == 3
 
 
 def test_a_box_beyond_memory_goes_through_scratch_into_many_shards(

@@ -140,7 +140,7 @@ class Catalog:
             box.record_dependency(name)
 
     def field_names(self, fields: Fields = None) -> list[str]:
-        """Return the names in `fields` or, if that is None, those of all stored fields.
+        """Return the names in `fields` or, if that is None, those of all the source's fields.
 
         `id` is always left out. An empty catalog that stores no fields has the standard ones.
 
@@ -149,7 +149,11 @@ class Catalog:
         if fields is not None:
             return [name for name in field_list(fields) if name != ID]
         self._record_dependency(f"{self.product}/{self.table}/")
-        return [name for name in self._fields or self._standard_fields if name != ID]
+        return [name for name in self._known_fields() if name != ID]
+
+    def _known_fields(self) -> list[str]:
+        """Return the names of the first box's source's fields, or else the standard ones."""
+        return list(self._stack.tables[0].source_fields or self._standard_fields)
 
     @property
     def frame(self) -> Frame:
@@ -255,10 +259,15 @@ class Catalog:
     def _has_field(self, name: str) -> bool:
         """Return whether the catalog stores a field. An empty one has all the standard fields.
 
-        Records a dependency on the field, whether or not it is there.
+        Records a dependency on the field, whether or not it is there. Raises a NotIngestedError if
+        only the source has it.
         """
         self._record_dependency(f"{self.product}/{self.table}/{name}")
-        return self._stack.has(name) or (not self.rows and name in self._standard_fields)
+        if self._stack.has(name):
+            return True
+        if common_value([table.is_left_out(name) for table in self._stack.tables]):
+            self._reader.check_ingested(self.product, self.table, name)
+        return not self.rows and name in self._standard_fields
 
     def _open_column(self, name: str) -> CatalogColumn:
         """Return the column that `name` stands for, trying each possible meaning in turn.
@@ -291,7 +300,7 @@ class Catalog:
                 return self._linked_column(name)
         if split := split_component(name):
             return self._component_column(*split)
-        available = [*(self._fields or self._standard_fields)]
+        available = self._known_fields()
         if self.product == "rockstar":  # its versions disagree on letter case
             for spelling in available:
                 if spelling.lower() == name.lower():

@@ -131,13 +131,14 @@ class ApertureScan:
                 f"only= takes {particles.stored_rows:,} booleans, one for each stored row, not "
                 f"{only.dtype} of shape {only.shape}."
             )
-        if table and not table.cells:
+        cells = particles.cell_index
+        if table and not cells:
             raise UsageError(
                 f"{particles.name.capitalize()} have no positions, so they cannot be visited. "
                 "Use `Box.cutouts`, which finds tracers through their parents."
             )
         self._slab_offsets = particles.slab_offsets
-        self._grid_shape = table.cells.shape if table and table.cells else (1, 1, 1)
+        self._grid_shape = cells.shape if cells else (1, 1, 1)
         # The fields that decide which particles are in an aperture, and of the species.
         self._selectors: dict[str, ParticleField] = {}
         if offsets or apertures.radii is not None:

@@ -17,9 +17,10 @@ from camels_lake.box.particles.fields import FieldSource, ParticleField
 from camels_lake.box.reader import BoxReader
 from camels_lake.errors import MissingDataError, listing
 from camels_lake.runtime.threads import thread_map
+from camels_lake.schema.column_choice import column_names
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
-from camels_lake.schema.products import MEMBERS
+from camels_lake.schema.products import MEMBERS, SNAPSHOT
 from camels_lake.schema.zooms import IS_TARGET
 from camels_lake.store.records import fingerprint
 
@@ -32,6 +33,17 @@ OWNER = "owner"
 PARTICLE_IDS = "ParticleIDs"
 
 _SMALLEST_GROUP = 20  # FoF keeps no smaller group, and fewer particles would prove nothing
+
+# The catalog's columns that decide or check the membership, by whether it lists its members' IDs.
+_INPUTS_BY_ORDER = column_names(
+    {
+        "Group": ["GroupLenType", "GroupMass", "GroupNsubs", "GroupPos"],
+        "Subhalo": ["SubhaloLenType"],
+    }
+)
+CATALOG_INPUTS = _INPUTS_BY_ORDER | column_names(
+    {"Group": ["GroupLen"], "Subhalo": ["SubhaloLen", "SubhaloPos"], "IDs": ["ID"]}
+)
 
 
 def max_member_distance(member_counts: np.ndarray, particle_count: int) -> np.ndarray:
@@ -70,7 +82,7 @@ def lists_member_ids(reader: BoxReader) -> bool:
 
 def types_with_positions(reader: BoxReader) -> list[str]:
     """Return the particle types that have positions, which are those that can be members."""
-    return [name for name, table in reader.manifest.tables.items() if table.cells]
+    return [name for name, table in reader.manifest.tables.items() if table.has_positions]
 
 
 def rows_with_ids(
@@ -106,16 +118,33 @@ def _needed_columns(reader: BoxReader) -> list[tuple[str, str]]:
     return [column for name, table in tables.items() if table.rows for column in needs[name]]
 
 
+def membership_columns(reader: BoxReader) -> dict[str, frozenset[str]]:
+    """Return the source's columns from which membership is assigned, for "snapshot" and "subfind".
+
+    Only the two manifests are read, and they need not store any column.
+    """
+    by_id = lists_member_ids(reader)
+    in_catalog = column_names(reader.table_manifest(SUBFIND).source_fields)
+    fields = {"Coordinates", PARTICLE_IDS} if by_id else {"Coordinates"}
+    tables = reader.manifest.tables
+    of_particles = {
+        name: fields.intersection(tables[name].source_fields)
+        for name in types_with_positions(reader)
+    }
+    return {
+        SNAPSHOT: column_names(of_particles),
+        SUBFIND: in_catalog & (CATALOG_INPUTS if by_id else _INPUTS_BY_ORDER),
+    }
+
+
 def membership_obstacle(reader: BoxReader) -> str | None:
     """Return why the stored snapshot and catalog cannot give membership, or None if they can."""
     catalog_tables = reader.table_manifest(SUBFIND).tables
     needed = _needed_columns(reader)
-    lacking = [name for table, name in needed if name not in catalog_tables[table].fields]
+    lacking = [name for table, name in needed if name not in catalog_tables[table].source_fields]
     if lacking:
         return f"the catalog has no {listing(lacking)}."
-    if not lists_member_ids(reader):
-        return None
-    for particle_type in types_with_positions(reader):
+    for particle_type in types_with_positions(reader) if lists_member_ids(reader) else ():
         table = reader.manifest.tables[particle_type]
         if PARTICLE_IDS not in table.source_fields:
             return (
@@ -126,6 +155,17 @@ def membership_obstacle(reader: BoxReader) -> str | None:
                 f"the catalog lists its members by ID, but {PARTICLE_IDS} was not ingested. "
                 f"Add it with `camels-lake ingest SOURCE LAKE --fields {PARTICLE_IDS}`."
             )
+    columns = membership_columns(reader)
+    if left_out := sorted(columns[SNAPSHOT] - reader.manifest.columns):
+        return (
+            f"{left_out[0]} was not ingested. "
+            "Add it with `camels-lake ingest SOURCE LAKE --fields Coordinates`."
+        )
+    if left_out := sorted(columns[SUBFIND] - reader.table_manifest(SUBFIND).columns):
+        return (
+            f"the catalog's {left_out[0]} was not ingested. "
+            f"Add it with `camels-lake ingest SOURCE LAKE --products {SUBFIND}`."
+        )
     return None
 
 

@@ -23,7 +23,13 @@ from camels_lake.box.particles.membership import catalog_with_field, halo_field
 from camels_lake.box.particles.tracers import PARENT_TYPES, tracer_field
 from camels_lake.box.reader import ABUNDANCES, BoxReader
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, UsageError, check_choice, unknown_name
+from camels_lake.errors import (
+    MissingDataError,
+    NotIngestedError,
+    UsageError,
+    check_choice,
+    unknown_name,
+)
 from camels_lake.kernels.blocks import LazyBlock
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import cores, thread_map
@@ -44,7 +50,7 @@ from camels_lake.schema.fields import (
     unit_conflict,
 )
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS, SOURCE_ROW
+from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS, SOURCE_ROW, CellIndex
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -116,7 +122,20 @@ class Particles:
     @property
     def slab_offsets(self) -> list[int]:
         """The first stored row of each x slab, followed by the number of rows."""
-        return self.table.cells.slab_offsets if self.table and self.table.cells else [0, 0]
+        cells = self.cell_index
+        return cells.slab_offsets if cells else [0, 0]
+
+    @property
+    def cell_index(self) -> CellIndex | None:
+        """The spatial index, or None if there are no particles or the source has no positions.
+
+        Raises a NotIngestedError if the positions were not ingested.
+
+        :meta private:
+        """
+        if self.table and self.table.has_positions and not self.table.cells:
+            self._stored_field("Coordinates")
+        return self.table.cells if self.table else None
 
     @property
     def label(self) -> str:
@@ -138,9 +157,9 @@ class Particles:
         >>> dm.cell_starts().ndim
         3
         """
-        if not (self.table and self.table.cells):
+        if not (cells := self.cell_index):
             return np.zeros((1, 1, 1), np.int64)
-        shape = self.table.cells.shape
+        shape = cells.shape
         starts = self._reader.particle_column(self.particle_type, CELL_OFFSETS).read(
             0, math.prod(shape)
         )
@@ -150,9 +169,12 @@ class Particles:
     def mass_sums(self) -> tuple[float, float]:
         """The sums of m and of m^2 over the stored table, with the masses m in Msun/h.
 
-        They come from the lake's index, and are zero if the masses were not ingested.
+        They come from the lake's index. Raises a MissingDataError if the masses were not ingested.
         """
-        self._reader.record_dependency(f"{self.particle_type}/{self._stored_name('Masses')}")
+        name = self._stored_name("Masses")
+        self._reader.record_dependency(f"{self.particle_type}/{name}")
+        if self.table and self.table.has_positions and name in self._source_fields:
+            self._stored_field(name)
         stored, number = self._reader.snapshot_product, PARTICLE_TYPES.index(self.particle_type)
         return stored.mass[number], stored.squared_mass[number]
 
@@ -459,7 +481,7 @@ class Particles:
             to_ingest = next(
                 (needer for needer in needed_for if needer in FIELDS | MAP_FIELDS), name
             )
-            return MissingDataError(
+            return NotIngestedError(
                 f"{context}{name} of {self.name} was not ingested. "
                 f"Add it with `camels-lake ingest SOURCE LAKE --fields {shlex.quote(to_ingest)}`."
             )
@@ -481,6 +503,8 @@ class Particles:
         if self._species not in ("stars", "wind") or self.table is None:
             return None
         self._reader.record_dependency(f"{self.particle_type}/{WIND_MARKER}")
+        if self.table.has_uncounted_winds:
+            self._stored_field(WIND_MARKER)
         return self._stored_field(WIND_MARKER) if any(self.table.wind_rows) else None
 
     def species_rows(self, start: int, stop: int) -> np.ndarray | slice:

@@ -18,7 +18,14 @@ from camels_lake.box.catalogs.columns import (
     with_gaps,
 )
 from camels_lake.box.trees.forest import ForestReader
-from camels_lake.errors import MissingDataError, UsageError, check_choice, listing, unknown_name
+from camels_lake.errors import (
+    MissingDataError,
+    NotIngestedError,
+    UsageError,
+    check_choice,
+    listing,
+    unknown_name,
+)
 from camels_lake.schema.fields import (
     QUANTITIES,
     UNIT_SYSTEMS,
@@ -138,7 +145,10 @@ class NodeFields:
         return list(zip(numbers, np.split(order, firsts)[1:], strict=True))
 
     def _catalog_with_field(self, name: str, number: int) -> Catalog | None:
-        """Return a catalog of output `number` that has the field `name`, or None if none has."""
+        """Return a catalog of output `number` that has the field `name`, or None if none has.
+
+        Without `allow_gaps`, a field that only the source has raises a NotIngestedError.
+        """
         kinds = (
             ["rockstar", "rockstar_out", "rockstar_binary"] if self._is_rockstar else ["subhalos"]
         )
@@ -148,6 +158,9 @@ class NodeFields:
             try:
                 if (catalog := self._catalogs[number, kind]) and catalog.column(name):
                     return catalog
+            except NotIngestedError:
+                if not self.allow_gaps:
+                    raise
             except MissingDataError:
                 continue
         return None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from camels_lake.box.particles.cell_grid import grid_shape, new_grid_shape
 from camels_lake.errors import DamagedLakeError, StorageError, listing
 from camels_lake.ingestion.conversion.packed_tables import convert_packed_tables
 from camels_lake.ingestion.conversion.particle_tables import (
@@ -20,11 +21,11 @@ from camels_lake.ingestion.conversion.whole_box_checks import (
 )
 from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import check_same_cosmology
-from camels_lake.kernels.spatial.cells import cell_grid_shape
 from camels_lake.runtime.memory import memory
-from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, unit_conflict
+from camels_lake.schema.column_choice import ColumnChoice, column_names
+from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
-from camels_lake.schema.zooms import has_coarse_matter
+from camels_lake.schema.zooms import COARSE, FINE, ZOOM_VOLUME
 from camels_lake.sources.partial_downloads import flag_if_still_arriving
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.sources.reorder import columns_at_once, reorder_memory_needed
@@ -33,11 +34,10 @@ from camels_lake.store.manifest import (
     ParticleTable,
     SnapshotManifest,
     SourceFile,
-    read_snapshot_manifest,
     write_manifest,
 )
 from camels_lake.store.storage import Storage
-from camels_lake.store.stored_products import StoredProduct
+from camels_lake.store.stored_products import UNCOUNTED, StoredProduct
 from camels_lake.upkeep.compare import snapshot_differences
 from camels_lake.upkeep.report import Action, Traffic
 
@@ -45,8 +45,9 @@ from camels_lake.upkeep.report import Action, Traffic
 def convert(conversion: Conversion, storage: Storage, scratch: Path) -> ConversionResult:
     """Write one product of one run into a new data folder, and return what there is to commit.
 
-    Remote files are first downloaded into `scratch`. Of a snapshot, only the fields that the lake
-    lacks are written. Nothing is committed here, and a failure deletes the folder again.
+    Remote files are first downloaded into `scratch`. Of the `PRODUCTS_BY_COLUMN`, only the chosen
+    fields that the lake lacks are read. Nothing is committed here, and a failure deletes the folder
+    again.
     """
     folder_id = secrets.token_hex(6)
     prefix = conversion.data_folder(folder_id)
@@ -83,13 +84,14 @@ def _convert_snapshot(
     run's, the particles are impossible, or the files change while they are read.
     """
     prefix = conversion.data_folder(folder_id)
-    previous, fields = _previous_manifest_and_fields(conversion, storage)
-    source = read_snapshot(conversion.files, fields)
+    previous, choice = _previous_manifest_and_choice(conversion, storage)
+    source = read_snapshot(conversion.files, choice)
+    if evidence := _unread_zoom_evidence(conversion, source, choice):
+        source = read_snapshot(conversion.files, choice.adding(evidence))
     check_same_cosmology(conversion.run, conversion.files.paths[0], source.header.cosmology)
-    memory_needed = max(
-        reorder_memory_needed(table) * columns_at_once(table) for table in source.tables.values()
-    )
-    with memory.reserve(memory_needed, f"Ingesting {conversion.label}"):
+    to_write = (table for table in source.tables.values() if table.columns)
+    memory_needed = (reorder_memory_needed(table) * columns_at_once(table) for table in to_write)
+    with memory.reserve_extra(max(memory_needed, default=0), f"Ingesting {conversion.label}"):
         if conversion.previous is None:
             action: Action = "ingested"
         elif previous and (
@@ -134,27 +136,40 @@ def _snapshot_traffic(
     return Traffic(files_read, bytes_read, len(shard_sizes) + metadata_files, sum(shard_sizes))
 
 
-def _previous_manifest_and_fields(
+def _previous_manifest_and_choice(
     conversion: Conversion, storage: Storage
-) -> tuple[SnapshotManifest | None, set[str] | None]:
-    """Return the stored manifest that may be extended, if any, and the fields to ingest.
+) -> tuple[SnapshotManifest | None, ColumnChoice]:
+    """Return the stored manifest that may be extended, if any, and the columns to read.
 
-    The fields include all that were ingested before. None stands for every field of the source. The
-    manifest is None if nothing is stored, or if that is dropped, damaged or to be redone. If it is
-    damaged, the fields are None too.
+    The manifest is None if nothing is stored, or if that is dropped, damaged or to be redone.
     """
-    fields = None if conversion.fields is None else set(conversion.fields)
-    stored = conversion.previous
-    if stored is None:
-        return None, fields
-    try:
-        manifest = read_snapshot_manifest(storage, conversion.data_folder(stored.folder_id))
-    except DamagedLakeError:
-        return None, None
-    fields = None if fields is None or stored.complete else fields | manifest.fields
-    if conversion.redo or stored.dropped:
-        return None, fields
-    return manifest, fields
+    stored, manifest = conversion.previous, conversion.previous_manifest(storage)
+    choice = conversion.columns_to_read(manifest)
+    if not (stored and isinstance(manifest, SnapshotManifest)):
+        return None, choice
+    if conversion.columns is None:  # A changed source may have gained a type, such as stars.
+        new_types = set(PARTICLE_TYPES) - manifest.tables.keys()
+        choice = choice.adding(column_names(dict.fromkeys(new_types, manifest.fields)))
+    return None if conversion.redo or stored.dropped else manifest, choice
+
+
+def _unread_zoom_evidence(
+    conversion: Conversion, source: SourceSnapshot, choice: ColumnChoice
+) -> set[str]:
+    """Return the columns of masses that a choice by column lacks to tell whether this is a zoom.
+
+    Type 2 is a zoom's coarse matter unless it is lighter than type 1, as neutrinos are.
+    """
+    types = [PARTICLE_TYPES[FINE], PARTICLE_TYPES[COARSE]]
+    is_in_doubt = conversion.run.volume != ZOOM_VOLUME and set(types) <= source.tables.keys()
+    if conversion.columns is None or not is_in_doubt:
+        return set()
+    return {
+        f"{name}/{masses}"
+        for name in types
+        for masses in source.code.fields_serving(["Masses"], source.tables[name].fields)
+        if masses not in source.tables[name].columns
+    } - choice.stored
 
 
 def _matches_source(
@@ -179,10 +194,9 @@ def _write_tables(
     If a `previous` manifest is given, its columns are reused, and only the missing ones are
     written.
     """
-    # All types share one grid of cells, so that a slab of any of them covers the same range of x.
-    row_counts = (table.rows for table in source.tables.values() if "Coordinates" in table.fields)
-    is_zoom = has_coarse_matter(source.header.rows, source.header.mass_table)
-    shape = cell_grid_shape(max(row_counts, default=0), is_zoom=is_zoom)
+    with_positions = [name for name, t in source.tables.items() if "Coordinates" in t.fields]
+    shape = grid_shape(previous) if previous else None
+    shape = shape or new_grid_shape(source.header, with_positions)
     return {
         particle_type: write_particle_table(
             storage,
@@ -236,7 +250,7 @@ def _summarise_snapshot(
     moments = np.zeros((2, len(PARTICLE_TYPES)))
     for particle_type, table in tables.items():
         index = PARTICLE_TYPES.index(particle_type)
-        if table.cells is None:
+        if not table.has_positions:
             continue  # tracers may be given a mass, but are not matter
         masses = manifest.code.stored_name("Masses", table.source_fields)
         if masses in table.columns:
@@ -246,6 +260,8 @@ def _summarise_snapshot(
             moments[:, index] = table.rows * header.mass_table[index] ** np.array([1, 2])
     scale = QUANTITIES["mass"].scale("comoving", header.frame)
     mass, squared_mass = np.nan_to_num(moments * [[scale], [scale**2]], posinf=0, neginf=0).tolist()
+    stars = tables.get(SPECIES["wind"])
+    winds = sum(stars.wind_rows) if stars else 0
     # A job must not drop a snapshot that somebody had ingested in order to keep it.
     was_kept = conversion.previous is not None and conversion.previous.is_kept
     return StoredProduct(
@@ -256,7 +272,7 @@ def _summarise_snapshot(
         a=header.frame.a,
         box_size=header.size,
         bytes=sum(sum(column.shard_sizes) for column in manifest.arrays),
-        wind=sum(sum(table.wind_rows) for table in tables.values()),
+        wind=UNCOUNTED if stars and stars.has_uncounted_winds else winds,
         rows=header.rows,
         mass=tuple(mass),
         squared_mass=tuple(squared_mass),

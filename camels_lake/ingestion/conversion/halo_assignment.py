@@ -136,7 +136,7 @@ class _HaloAssignment:
     def _catalog_has(self, table: str, field: str) -> bool:
         """Return whether a table of the catalog has a field. An empty table counts as having it."""
         stored = self.reader.table_manifest(SUBFIND).tables[table]
-        return not stored.rows or field in stored.fields
+        return not stored.rows or field in stored.source_fields
 
     def _by_group(self, values: np.ndarray) -> np.ndarray:
         """Return the sum over each group of a value that is given for every owner."""

@@ -1,5 +1,8 @@
 """Converting any product other than a snapshot, whose tables are stored as packed tables."""
 
+import math
+from dataclasses import replace
+
 import msgspec
 
 from camels_lake.errors import DamagedLakeError, SourceError, listing
@@ -7,33 +10,37 @@ from camels_lake.ingestion.conversion.stored_parts import (
     PRODUCTS_IN_PARTS,
     headers_agree,
     missing_parts,
+    stored_field,
     with_missing_parts,
 )
 from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import cosmology_conflict_notes
 from camels_lake.runtime.memory import memory
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice, column_names
 from camels_lake.schema.fields import PARTICLE_TYPES
-from camels_lake.schema.products import STORED_PRODUCTS
+from camels_lake.schema.products import CMD_PRODUCTS, PRODUCTS_BY_COLUMN, STORED_PRODUCTS
 from camels_lake.sources.reader_output import TableSet
-from camels_lake.sources.readers import READERS
+from camels_lake.sources.readers import read_tables
 from camels_lake.store.arrays.zarr_groups import ZarrNode, group_metadata, write_zarr_metadata
 from camels_lake.store.manifest import (
+    SnapshotManifest,
     SourceFile,
     TableManifest,
-    read_table_manifest,
     write_manifest,
 )
 from camels_lake.store.storage import Storage
-from camels_lake.store.stored_products import NO_TABLE, StoredProduct
+from camels_lake.store.stored_products import NO_TABLE, StoredProduct, data_folder_of
+from camels_lake.store.tables.packed_tables import PackedTable
 from camels_lake.store.tables.table_writer import write_packed_table
 from camels_lake.upkeep.report import Action, Traffic, drop_command
 
 _MEMORY_PER_SOURCE_BYTE = 2
 
 
-def table_memory_needed(conversion: Conversion) -> int:
-    """Return the bytes of memory to reserve for reading a conversion's source tables."""
-    size = conversion.files.unpacked_size()
+def table_memory_needed(conversion: Conversion, choice: ColumnChoice = ALL_COLUMNS) -> int:
+    """Return the bytes of memory to reserve for reading some columns of a conversion's tables."""
+    is_cmd = conversion.product in CMD_PRODUCTS
+    size = conversion.source_bytes(choice) if is_cmd else conversion.files.unpacked_size()
     if conversion.previous and conversion.product in PRODUCTS_IN_PARTS:
         size = max(size, conversion.previous.bytes)  # Stored parts may have to be copied.
     return min(_MEMORY_PER_SOURCE_BYTE * size, memory.budget)
@@ -44,22 +51,29 @@ def convert_packed_tables(
 ) -> ConversionResult:
     """Read a product's source files, write its tables and manifest, and return what to commit.
 
-    Stored parts whose files the source lacks are copied into the new data folder. Raises
-    `SourceError` if a stored table would be lost, or the files change while they are read.
+    If the lake has some fields of the same files, only the others are read. Stored parts whose
+    files the source lacks are copied into the new data folder. Raises `SourceError` if a stored
+    table would be lost, or the files change while they are read.
     """
     product, files = conversion.product, conversion.files
     prefix = conversion.data_folder(folder_id)
-    with memory.reserve(table_memory_needed(conversion), f"Ingesting {conversion.label}"):
-        source = READERS[product].read(files)
-        previous = _previous_manifest(conversion, storage)
-        source, kept = _keep_stored_parts(conversion, previous, source, storage)
-        outputs = conversion.timeline.number_scale_factors(source.scale_factors, product, files)
-        statuses = zip(files.paths, files.statuses(), strict=True)
-        source_files = [SourceFile(path.name, status.size) for path, status in statuses]
-        try:
-            manifest = write_packed_tables(storage, prefix, source, source_files, outputs)
-        except DamagedLakeError as error:  # Only the kept parts are read from the lake.
-            raise _loss_error(conversion, kept, "whose stored copy is damaged") from error
+    previous = conversion.previous_manifest(storage)
+    assert not isinstance(previous, SnapshotManifest)
+    choice = conversion.columns_to_read(previous)
+    statuses = zip(files.paths, files.statuses(), strict=True)
+    source_files = [SourceFile(path.name, status.size) for path, status in statuses]
+    memory_needed = table_memory_needed(conversion, choice)
+    with memory.reserve_extra(memory_needed, f"Ingesting {conversion.label}"):
+        source, kept = read_tables(product, files, choice), list[str]()
+        if previous and conversion.can_extend and product in PRODUCTS_BY_COLUMN:
+            manifest = _extend_tables(storage, prefix, source, previous)
+        else:
+            whole, kept = _keep_stored_parts(conversion, previous, source, storage)
+            outputs = conversion.timeline.number_scale_factors(whole.scale_factors, product, files)
+            try:
+                manifest = write_packed_tables(storage, prefix, whole, source_files, outputs)
+            except DamagedLakeError as error:  # Only the kept parts are read from the lake.
+                raise _loss_error(conversion, kept, "whose stored copy is damaged") from error
     conversion.check_unchanged()
     stored = summarise_tables(
         manifest, product, conversion.snapshot, folder_id, conversion.signature
@@ -70,23 +84,73 @@ def convert_packed_tables(
         source.notes.append(
             f"{conversion.label} keeps its {listing(kept)}, which the source lacks."
         )
-    traffic = Traffic(len(source_files), files.size(), count_files(manifest), stored.bytes)
+    written = [size for key, size in manifest.shard_sizes.items() if key.startswith(prefix)]
+    files_written = 1 + len(written) + sum(key.startswith(prefix) for key in manifest.zarr_metadata)
+    bytes_read = _bytes_read(conversion, source)
+    traffic = Traffic(len(source_files), bytes_read, files_written, sum(written))
     return ConversionResult(stored, action, traffic, source.notes + conflicts)
+
+
+def _bytes_read(conversion: Conversion, source: TableSet) -> int:
+    """Return the size of the source's files or, if only some fields were read, of those."""
+    size = conversion.files.size()
+    if column_names(source.tables) == column_names(source.source_fields):
+        return size
+    fields = (field for table in source.tables.values() for field in table.values())
+    return min(size, sum(math.prod(field.shape) * field.dtype.itemsize for field in fields))
+
+
+def _extend_tables(
+    storage: Storage, prefix: str, source: TableSet, previous: TableManifest
+) -> TableManifest:
+    """Add a source's new fields to stored tables, and write and return the manifest of both.
+
+    The stored fields stay in their data folders, unless the tables are now complete. They are then
+    copied, so that `gc` need not read the manifests of the many complete products.
+    """
+    new_fields = {
+        name: {
+            f: values for f, values in source.tables.get(name, {}).items() if table.is_left_out(f)
+        }
+        for name, table in previous.tables.items()
+    }
+    attributes = previous.attributes | source.attributes
+    source = replace(source, header=previous.header, tables=new_fields, attributes=attributes)
+    if previous.columns | column_names(new_fields) == column_names(previous.source_fields):
+        whole = _with_stored_fields(storage, source, previous)
+        return write_packed_tables(storage, prefix, whole, previous.sources, previous.outputs)
+    added, digests = _write_arrays(storage, prefix, source)
+    tables = {name: table.extended_by(added[name]) for name, table in previous.tables.items()}
+    in_use = set(map(data_folder_of, previous.shard_sizes))
+    digests |= {k: v for k, v in previous.zarr_metadata.items() if data_folder_of(k) in in_use}
+    manifest = msgspec.structs.replace(
+        previous,
+        tables=tables,
+        packed_attributes=msgspec.msgpack.encode(attributes),
+        zarr_metadata=digests,
+    )
+    write_manifest(storage, prefix, manifest)
+    return manifest
+
+
+def _with_stored_fields(storage: Storage, source: TableSet, previous: TableManifest) -> TableSet:
+    """Return all the fields of some tables: those of `source`, and the rest from the lake."""
+    tables = {
+        name: {
+            field: stored_field(storage, table, field)
+            if field in table.fields
+            else source.tables[name][field]
+            for field in table.source_fields
+        }
+        for name, table in previous.tables.items()
+    }
+    heights = {name: table.chunk_rows for name, table in previous.tables.items() if table.fields}
+    return replace(source, tables=tables, chunk_rows=heights | source.chunk_rows, outlines={})
 
 
 def count_files(manifest: TableManifest) -> int:
     """Return the number of files in a data folder of packed tables, the manifest included."""
     return 1 + len(manifest.zarr_metadata) + len(manifest.shard_sizes)
-
-
-def _previous_manifest(conversion: Conversion, storage: Storage) -> TableManifest | None:
-    """Return the manifest of the stored product, or None if there is none or it is damaged."""
-    if conversion.previous is None:
-        return None
-    try:
-        return read_table_manifest(storage, conversion.data_folder(conversion.previous.folder_id))
-    except DamagedLakeError:
-        return None
 
 
 def _keep_stored_parts(
@@ -133,6 +197,18 @@ def write_packed_tables(
 
     `outputs` gives the scale factor of each output that a whole-run product covers.
     """
+    tables, digests = _write_arrays(storage, prefix, source)
+    tables |= {name: tables[name].as_part_of(*outline) for name, outline in source.outlines.items()}
+    packed_attributes = msgspec.msgpack.encode(source.attributes)
+    manifest = TableManifest(source.header, outputs, tables, packed_attributes, files, digests)
+    write_manifest(storage, prefix, manifest)
+    return manifest
+
+
+def _write_arrays(
+    storage: Storage, prefix: str, source: TableSet
+) -> tuple[dict[str, PackedTable], dict[str, str]]:
+    """Write a source's fields as a Zarr group. Return its tables, and its metadata's checksums."""
     tables = {
         name: write_packed_table(storage, f"{prefix}/{name}", fields, source.chunk_rows.get(name))
         for name, fields in source.tables.items()
@@ -148,11 +224,7 @@ def write_packed_tables(
         for name, attributes in source.attributes.items()
     }
     nodes[prefix] = group_metadata(groups, attrs)
-    packed_attributes = msgspec.msgpack.encode(source.attributes)
-    digests = write_zarr_metadata(storage, nodes)
-    manifest = TableManifest(source.header, outputs, tables, packed_attributes, files, digests)
-    write_manifest(storage, prefix, manifest)
-    return manifest
+    return tables, write_zarr_metadata(storage, nodes)
 
 
 def summarise_tables(
@@ -169,7 +241,7 @@ def summarise_tables(
         snapshot=snapshot,
         folder_id=folder_id,
         signature=signature,
-        complete=True,
+        complete=manifest.is_complete,
         a=header.a,
         box_size=header.size,
         bytes=sum(manifest.shard_sizes.values()),
@@ -179,13 +251,14 @@ def summarise_tables(
 
 
 def _describe_change(product: str, old: TableManifest | None, new: TableManifest) -> Action:
-    """Return whether a stored product was left "unchanged", "extended" by parts, or "replaced"."""
+    """Return whether a stored product was left "unchanged", "extended", or "replaced"."""
     if old is None:
         return "replaced"
     before, after = _fingerprints(old), _fingerprints(new)
     if (old.header, old.attributes, before) == (new.header, new.attributes, after):
         return "unchanged"
-    has_more = product in PRODUCTS_IN_PARTS and before < after
+    can_grow = product in PRODUCTS_IN_PARTS or not old.is_complete
+    has_more = can_grow and before < after
     return "extended" if has_more and headers_agree(product, old.header, new.header) else "replaced"
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from camels_lake.errors import SourceError
-from camels_lake.runtime.threads import thread_map
+from camels_lake.runtime.threads import on_pool_thread, thread_map
 from camels_lake.schema.codes import Code
 from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of
 from camels_lake.schema.header import Header
@@ -82,10 +82,18 @@ def write_particle_table(
         if SOURCE_ROW not in columns:
             new_columns[SOURCE_ROW] = row_numbers(source.rows)
         columns |= _write_columns(storage, folder, new_columns, reorder, columns_at_once(source))
-    attributes = {name: column.attributes for name, column in source.columns.items()}
-    marker = columns.get(WIND_MARKER) if folder.endswith(SPECIES["wind"]) else None
-    wind_rows = map_blocks(_count_winds, storage, marker) if marker else []
+        columns = {name: columns[name] for name in sorted(columns, key=_column_order)}
+    attributes = dict(previous.attributes) if previous else {}
+    attributes |= {name: column.attributes for name, column in source.columns.items()}
+    wind_rows = previous.wind_rows if previous else []
+    if not wind_rows and WIND_MARKER in columns and folder.endswith(SPECIES["wind"]):
+        wind_rows = map_blocks(_count_winds, storage, columns[WIND_MARKER])
     return ParticleTable(source.rows, source.fields, columns, attributes, cells, wind_rows)
+
+
+def _column_order(name: str) -> tuple[bool, bool, str]:
+    """Return a sort key that lists columns alike, in whichever order they were ingested."""
+    return name != "Coordinates", name == SOURCE_ROW, name
 
 
 def _count_winds(formation_times: np.ndarray) -> int:
@@ -98,8 +106,10 @@ def _write_columns(
 ) -> dict[str, ShardedColumn]:
     """Reorder and write columns, `at_once` at a time, and return their descriptions by name.
 
-    These threads are not those of the shared pool, since each column itself uses that pool.
+    These threads are not those of the shared pool, since each column itself uses that pool. A
+    caller on the pool works alone: if all its threads waited for such others, none would be left.
     """
+    at_once = 1 if on_pool_thread() else at_once
     idle: SimpleQueue[Reorderer] = SimpleQueue()
     for reorderer in (reorder, *(reorder.with_own_buffer() for _ in range(at_once - 1))):
         idle.put(reorderer)

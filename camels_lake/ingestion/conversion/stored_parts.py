@@ -14,7 +14,7 @@ import numpy as np
 
 from camels_lake.schema.header import TableHeader
 from camels_lake.schema.products import CMD_PRODUCTS, PRODUCTS
-from camels_lake.sources.reader_output import LazyField, TableSet
+from camels_lake.sources.reader_output import LazyField, TableOutline, TableSet
 from camels_lake.store.manifest import TableManifest
 from camels_lake.store.storage import Storage
 from camels_lake.store.tables.packed_tables import PackedTable
@@ -53,7 +53,7 @@ def _stored_columns(stored: TableManifest) -> _Columns:
 
 def missing_parts(product: str, stored: TableManifest, source: TableSet) -> set[str]:
     """Return the stored parts that a source lacks. `product` is one of `PRODUCTS_IN_PARTS`."""
-    return _parts(product, _stored_columns(stored)) - _parts(product, source.tables)
+    return _parts(product, _stored_columns(stored)) - _parts(product, source.source_fields)
 
 
 def headers_agree(product: str, one: TableHeader, other: TableHeader) -> bool:
@@ -65,23 +65,26 @@ def headers_agree(product: str, one: TableHeader, other: TableHeader) -> bool:
     return same_values and (product == "cmd_grids" or one.totals == other.totals)
 
 
+def stored_field(storage: Storage, table: PackedTable, name: str) -> LazyField:
+    """Return a field of a stored table, which is read from the lake on demand."""
+    field, read = table.fields[name], PackedTableReader(storage, table).read
+    return LazyField((table.rows, *field.row_shape), np.dtype(field.dtype), partial(read, name))
+
+
 def with_missing_parts(
     product: str, stored: TableManifest, source: TableSet, storage: Storage
 ) -> TableSet:
     """Return a copy of `source` that has its `missing_parts` too, read from the lake on demand."""
     missing = _select(product, _stored_columns(stored), missing_parts(product, stored, source))
     tables, chunk_rows = dict(source.tables), dict(source.chunk_rows)
+    outlines = dict(source.outlines)
     for name, field_names in missing.items():
         table = stored.tables[name]
-        read = PackedTableReader(storage, table).read
-        tables[name] = {
-            field: LazyField(
-                (table.rows, *item.row_shape), np.dtype(item.dtype), partial(read, field)
-            )
-            for field, item in table.fields.items()
-            if field in field_names
-        } | tables.get(name, {})
+        kept = {field: stored_field(storage, table, field) for field in field_names}
+        tables[name] = kept | tables.get(name, {})
         chunk_rows.setdefault(name, table.chunk_rows)
+        if name in outlines:
+            outlines[name] = TableOutline(table.rows, [*kept, *outlines[name].fields])
     old, new = stored.header, source.header
     totals = tuple(sorted(map(int, tables))) if product == "cmd_grids" else old.totals
     header = msgspec.structs.replace(
@@ -89,7 +92,12 @@ def with_missing_parts(
     )
     attributes = stored.attributes | source.attributes
     return replace(
-        source, header=header, tables=tables, attributes=attributes, chunk_rows=chunk_rows
+        source,
+        header=header,
+        tables=tables,
+        attributes=attributes,
+        chunk_rows=chunk_rows,
+        outlines=outlines,
     )
 
 
@@ -117,5 +125,5 @@ def shared_parts(
     attributes = stored.attributes | {n: a for n, a in source.attributes.items() if n in tables}
     return (
         msgspec.structs.replace(stored, tables=stored_tables),
-        replace(source, header=stored.header, tables=tables, attributes=attributes),
+        replace(source, header=stored.header, tables=tables, attributes=attributes, outlines={}),
     )

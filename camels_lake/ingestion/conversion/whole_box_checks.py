@@ -10,6 +10,7 @@ import numpy as np
 from camels_lake.box.physics import CRITICAL_DENSITY
 from camels_lake.errors import SourceError
 from camels_lake.ingestion.conversion.particle_tables import map_blocks
+from camels_lake.schema.fields import SPECIES
 from camels_lake.schema.header import Header
 from camels_lake.sources.products.particle_values import FEWEST_TO_JUDGE, SMALLEST_SPAN, check_span
 from camels_lake.store.manifest import SnapshotManifest
@@ -17,13 +18,17 @@ from camels_lake.store.storage import Storage
 
 # Too little mass is no fault, since a file may hold only some types, or a part of the box.
 _MOST_MASS_OVER_MEAN = 1e3
+_COARSE_TYPES = "PartType2", "PartType3"
 
 
 def check_particles_fill_box(path: Path, storage: Storage, manifest: SnapshotManifest) -> None:
     """Raise `SourceError` if the positions of all types together span almost none of the box.
 
-    The positions are read only if the spatial index leaves that open.
+    The positions are read only if the spatial index leaves that open. Nothing is judged while the
+    types that fill a box have yet to be ingested.
     """
+    if not _stored_types_fill_box(manifest):
+        return
     tables = [table for table in manifest.tables.values() if table.cells]
     slab_rows = sum(np.diff(table.cells.slab_offsets) for table in tables if table.cells)
     if np.sum(slab_rows) < FEWEST_TO_JUDGE:
@@ -37,6 +42,17 @@ def check_particles_fill_box(path: Path, storage: Storage, manifest: SnapshotMan
         for corner in block
     ]
     check_span(path, "particles", np.array(corners), manifest.header.box_size)
+
+
+def _stored_types_fill_box(manifest: SnapshotManifest) -> bool:
+    """Return whether the types whose positions are stored must span the box, if any types do.
+
+    Gas or dark matter does, except in a zoom, which needs its coarse types too.
+    """
+    stored = {name for name, table in manifest.tables.items() if table.cells}
+    left_out = {name for name, table in manifest.tables.items() if table.has_positions} - stored
+    has_smooth_matter = not stored.isdisjoint([SPECIES["gas"], SPECIES["dm"]])
+    return not left_out or (has_smooth_matter and left_out.isdisjoint(_COARSE_TYPES))
 
 
 def _corners(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

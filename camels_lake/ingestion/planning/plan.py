@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from camels_lake.box.zoom_evidence import CATALOG_EVIDENCE
 from camels_lake.errors import DamagedLakeError, SourceError, UnfinishedError
 from camels_lake.ingestion.planning.run_parameters import (
     check_same_box_size,
@@ -16,16 +17,25 @@ from camels_lake.ingestion.planning.scan import ScanResult, SourceFiles, scan_ru
 from camels_lake.ingestion.planning.timeline import Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.results.dependencies import BoxKey
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
 from camels_lake.schema.fields import LENGTH_UNITS, PARTICLE_TYPES
-from camels_lake.schema.products import PRODUCTS, SNAPSHOT, WHOLE_RUN_PRODUCTS
+from camels_lake.schema.halos import CATALOG_KINDS
+from camels_lake.schema.products import (
+    CMD_PRODUCTS,
+    PRODUCTS,
+    PRODUCTS_BY_COLUMN,
+    SNAPSHOT,
+    WHOLE_RUN_PRODUCTS,
+)
 from camels_lake.schema.suites import fixed_parameters, is_nbody
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.parameter_tables import ParameterRow
+from camels_lake.sources.products.cmd_arrays import chosen_paths
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.sources.reorder import reorder_scratch_needed
 from camels_lake.store.arrays.columns import SHARD_ROWS
 from camels_lake.store.log import ProductKey
-from camels_lake.store.manifest import read_snapshot_manifest
+from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
 from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import (
     Run,
@@ -74,6 +84,57 @@ class Conversion:
         """Whether the conversion brings back a dropped product from the same source files."""
         stored = self.previous
         return stored is not None and stored.dropped and stored.signature == self.signature
+
+    @property
+    def choice(self) -> ColumnChoice:
+        """The columns that are asked for, whatever the lake stores already."""
+        if self.columns is None or self.product not in PRODUCTS_BY_COLUMN:
+            is_snapshot = self.product == SNAPSHOT
+            return ColumnChoice.of_particle_fields(self.fields if is_snapshot else None)
+        choice = ColumnChoice(self.columns)
+        # The name of a volume of the release says whether its runs are zooms.
+        if self.product == "subfind" and not self.run.has_release_numbers:
+            return choice.adding(CATALOG_EVIDENCE)
+        return choice
+
+    @property
+    def can_extend(self) -> bool:
+        """Whether the lake's columns are from these very files, and so need not be read again."""
+        stored = self.previous
+        if stored is None or stored.dropped or self.redo:
+            return False
+        return stored.signature == self.signature
+
+    def previous_manifest(self, storage: Storage) -> SnapshotManifest | TableManifest | None:
+        """Read the stored product's manifest. Return None if there is none, or it is damaged."""
+        if self.previous is None:
+            return None
+        try:
+            prefix = self.data_folder(self.previous.folder_id)
+            return read_any_manifest(storage, prefix, self.product)
+        except DamagedLakeError:
+            return None
+
+    def columns_to_read(self, previous: SnapshotManifest | TableManifest | None) -> ColumnChoice:
+        """Return the columns to read from the source, given the `previous_manifest`.
+
+        An extension reads only those that the lake lacks. Anything else reads those that the lake
+        had too, which are all if its manifest is damaged.
+        """
+        if self.previous is None:
+            return self.choice
+        if previous and self.can_extend:
+            return self.choice.skipping(previous.columns)
+        if previous is None or self.previous.complete:
+            return ALL_COLUMNS
+        return self.choice.adding(previous.columns)
+
+    def source_bytes(self, choice: ColumnChoice) -> int:
+        """Return the size of the run's part of the files that contain the chosen columns."""
+        files = self.files
+        if self.product in CMD_PRODUCTS:
+            files = replace(files, paths=chosen_paths(files, choice))
+        return files.size()
 
     def data_folder(self, folder_id: str) -> str:
         """Return the path in the lake of the product's data folder with the given ID."""
@@ -173,7 +234,7 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
                 fields=request.fields,
                 previous=stored.get(number),
                 timeline=outputs,
-                columns=request.columns,
+                columns=request.columns_of(product),
                 transient=request.transient,
             )
             try:
@@ -184,7 +245,7 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
                 if product == SNAPSHOT:
                     _plan_snapshot(plan, conversion, item, storage, restore)
                 else:
-                    _plan_packed_tables(plan, conversion, item, restore)
+                    _plan_packed_tables(plan, conversion, item, storage, restore)
             except SourceError as error:
                 failures.append((number, error))
         plan.outcomes += [
@@ -293,21 +354,56 @@ def _expected_box_size(state: RunState, scans: dict[str, ScanResult]) -> tuple[f
 
 
 def _plan_packed_tables(
-    plan: RunPlan, conversion: Conversion, source_files: SourceFiles, restore: bool
+    plan: RunPlan,
+    conversion: Conversion,
+    source_files: SourceFiles,
+    storage: Storage,
+    restore: bool,
 ) -> None:
     """Add a product other than a snapshot to the plan, as a conversion or as unchanged.
 
-    It is unchanged if the lake has already converted these files, unless `restore` is set. The size
-    of a download is added to `plan.scratch_sizes`.
+    It is unchanged if the lake has already converted the chosen columns of these files, unless
+    `restore` is set. The size of a download is added to `plan.scratch_sizes`.
     """
-    if source_files.header is None and not restore:
+    stored = conversion.previous
+    previous = conversion.previous_manifest(storage) if stored and not stored.complete else None
+    if source_files.header is None and not restore and not _lacks_columns(conversion, previous):
         plan.outcomes.append(conversion.outcome("unchanged"))
     else:
-        size = conversion.files.size()
-        traffic = Traffic(len(conversion.files.paths), size, _FILES_PER_CATALOG, size)
+        choice = conversion.columns_to_read(previous)
+        size = conversion.source_bytes(choice)
+        chosen_bytes = (
+            round(size * _catalog_share(choice)) if conversion.product == "subfind" else size
+        )
+        read = size if conversion.files.is_downloaded else chosen_bytes
+        traffic = Traffic(len(conversion.files.paths), read, _FILES_PER_CATALOG, chosen_bytes)
         if conversion.files.is_downloaded:
             plan.scratch_sizes.append(size)
         plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
+
+
+def _lacks_columns(
+    conversion: Conversion, previous: SnapshotManifest | TableManifest | None
+) -> bool:
+    """Return whether stored tables lack a chosen column, or may since their manifest is damaged."""
+    if conversion.previous and conversion.previous.complete:
+        return False
+    if not isinstance(previous, TableManifest):
+        return True
+    choice, tables = conversion.choice.skipping(previous.columns), previous.source_fields
+    return any(choice.reads(table, name) for table, names in tables.items() for name in names)
+
+
+def _catalog_share(choice: ColumnChoice) -> float:
+    """Return a guess at the fraction of a Subfind catalog's bytes that the chosen columns take."""
+    tables = {
+        kind.tables[0]: kind.fields for kind in CATALOG_KINDS.values() if kind.product == "subfind"
+    }
+    columns = [
+        (table, name, spec.width) for table in tables for name, spec in tables[table].items()
+    ]
+    chosen = sum(width for table, name, width in columns if choice.reads(table, name))
+    return 1.0 if choice.reads("IDs", "ID") else chosen / sum(width for *_, width in columns)
 
 
 def _plan_snapshot(
@@ -334,7 +430,7 @@ def _plan_snapshot(
     if conversion.files.is_downloaded:
         _plan_download(plan, conversion)
         return
-    sample = read_snapshot(conversion.files, conversion.fields, sample=True)
+    sample = read_snapshot(conversion.files, conversion.choice, sample=True)
     for table in sample.tables.values():
         plan.fields_seen |= sample.code.served_names(table.fields)
     plan.conversions.append((conversion, _estimate_snapshot(conversion, sample, stored_fields)))
@@ -371,16 +467,15 @@ def _stored_fields(
     assert stored is not None
     if stored.complete and conversion.fields is None:
         return None
-    try:
-        manifest = read_snapshot_manifest(storage, conversion.data_folder(stored.folder_id))
-    except DamagedLakeError:
+    manifest = conversion.previous_manifest(storage)
+    if not isinstance(manifest, SnapshotManifest):
         return {}
     tables, code = manifest.tables, manifest.code
+    choice = conversion.choice.skipping(manifest.columns)
     missing: set[str] = set()
-    for table in tables.values():
+    for particle_type, table in tables.items():
         plan.fields_seen |= code.served_names(table.source_fields)
-        wanted = table.source_fields if conversion.fields is None else conversion.fields
-        missing |= code.fields_serving(wanted, table.source_fields) - table.columns.keys()
+        missing |= choice.particle_fields_to_read(particle_type, table.source_fields, code)
     if not missing:
         return None
     if stored.dropped:

@@ -3,17 +3,17 @@
 import functools
 import math
 import re
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from camels_lake.errors import SourceError, UnfinishedError
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
 from camels_lake.schema.header import TableHeader
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.filesystem import FileSystem
 from camels_lake.sources.formats.npy import NpyFile
-from camels_lake.sources.reader_output import LazyField, TableFields, TableSet
+from camels_lake.sources.reader_output import LazyField, TableFields, TableOutline, TableSet
 
 _FIELD_AND_SET = r"(?P<field>.+?)_(?P<tag>(?P<nbody>Nbody_)?(?P<suite>[^_]+))_(?P<set>[^_]+)"
 _REDSHIFT = r"z=(?P<z>\d+\.\d+)\.npy"
@@ -21,46 +21,64 @@ ARRAY_NAMES = {
     "cmd": re.compile(rf"Maps_{_FIELD_AND_SET}(?P<side>)_{_REDSHIFT}"),
     "cmd_grids": re.compile(rf"Grids_{_FIELD_AND_SET}_(?P<side>\d+)_{_REDSHIFT}"),
 }
+_MAPS = "maps"
 _SPARSE_FIELDS = "Mstar", "Z", "MgFe"  # No other field has long stretches of exact zeros.
 _END_PIXELS = 4096  # This many pixels at each map's end are checked for an unfinished download.
 
 
-def read_maps(files: FileSet) -> TableSet:
-    """Return one run's maps as the table `maps`, with a lazy, flattened column for each field.
+def read_maps(files: FileSet, choice: ColumnChoice = ALL_COLUMNS) -> TableSet:
+    """Return one run's maps as the table `maps`, with a lazy, flat column for each chosen field.
 
     The header's `totals` are the number of slabs per axis and the number of pixels per side.
     """
-    arrays, (row, run_count) = open_arrays(files.paths, files.filesystem), files.run_share
+    paths, (row, run_count) = chosen_paths(files, choice), files.run_share
+    arrays = open_arrays(paths or files.paths[:1], files.filesystem)
     map_count, pixels, _ = arrays[0].shape
     maps_per_run = map_count // run_count
+    outline = TableOutline(maps_per_run * pixels**2, [name_part(p, "field") for p in files.paths])
     fields: TableFields = {}
-    for array in arrays:
+    for path, array in zip(paths, arrays, strict=False):
         load = functools.partial(_load_maps, array, row * maps_per_run, (row + 1) * maps_per_run)
-        name = name_part(array.path, "field")
-        fields[name] = LazyField((maps_per_run * pixels**2,), array.native_dtype, load)
+        fields[name_part(path, "field")] = LazyField((outline.rows,), array.native_dtype, load)
     header = TableHeader(files.named_a, totals=(maps_per_run // 3, pixels))
     # A chunk is a map, since a training loader reads them one at a time.
-    return TableSet(header, {"maps": fields}, chunk_rows={"maps": pixels**2})
+    chunk_rows = {_MAPS: pixels**2}
+    return TableSet(header, {_MAPS: fields}, chunk_rows=chunk_rows, outlines={_MAPS: outline})
 
 
-def read_grids(files: FileSet) -> TableSet:
-    """Return one run's 3D grids, with a lazy, flattened column for each field.
+def read_grids(files: FileSet, choice: ColumnChoice = ALL_COLUMNS) -> TableSet:
+    """Return one run's 3D grids, with a lazy, flat column for each chosen field.
 
     There is a table for each size of grid, which is named for its side, such as "128". The header's
     `totals` are those sides, smallest first.
     """
     row, _ = files.run_share
-    tables: dict[int, TableFields] = defaultdict(dict)
-    for array in open_arrays(files.paths, files.filesystem):
-        side, load = array.shape[1], functools.partial(_load_maps, array, row, row + 1)
-        name = name_part(array.path, "field")
-        tables[side][name] = LazyField((side**3,), array.native_dtype, load)
-    sides = tuple(sorted(tables))
+    sides = tuple(sorted({int(name_part(path, "side")) for path in files.paths}))
+    outlines = {str(side): TableOutline(side**3, []) for side in sides}
+    for table, name in map(_column_of, files.paths):
+        outlines[table].fields.append(name)
+    tables: dict[str, TableFields] = {table: {} for table in outlines}
+    for array in open_arrays(chosen_paths(files, choice), files.filesystem):
+        table, name = _column_of(array.path)
+        load = functools.partial(_load_maps, array, row, row + 1)
+        tables[table][name] = LazyField((outlines[table].rows,), array.native_dtype, load)
     return TableSet(
         TableHeader(files.named_a, totals=sides),
-        {str(side): tables[side] for side in sides},
+        tables,
         chunk_rows={str(side): side**2 for side in sides},
+        outlines=outlines,
     )
+
+
+def _column_of(path: Path) -> tuple[str, str]:
+    """Return the table and the field in which an array's file is stored."""
+    side = name_part(path, "side")
+    return str(int(side)) if side else _MAPS, name_part(path, "field")
+
+
+def chosen_paths(files: FileSet, choice: ColumnChoice) -> tuple[Path, ...]:
+    """Return the files of those maps or grids that a choice reads."""
+    return tuple(path for path in files.paths if choice.reads(*_column_of(path)))
 
 
 def name_part(path: Path, part: str) -> str:

@@ -1,6 +1,5 @@
 """Describe a snapshot from the headers and datasets of its pieces, and check its completeness."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.codes import DEFAULT_CODE, Code
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
 from camels_lake.schema.fields import FIELDS, PARTICLE_TYPES, SPECIES, WIND_MARKER
 from camels_lake.schema.header import Attributes, Header, TableHeader
 from camels_lake.schema.zooms import has_coarse_matter
@@ -33,8 +33,6 @@ from camels_lake.sources.formats.hdf5 import (
 from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segments
 from camels_lake.sources.products.particle_values import ValidRange, valid_range
 
-# These fields are always read: they are needed to sort the rows, and to tell stars from winds.
-REQUIRED_FIELDS = ("Coordinates", WIND_MARKER)
 # In a complete file, none of these fields ends in this many rows of zeros.
 _NONZERO_FIELDS = ("Coordinates", "Masses", "ParticleIDs")
 _TAIL_ROWS = 32
@@ -147,12 +145,12 @@ def _check_first_piece(files: FileSet, piece: PieceHeader) -> None:
 
 
 def read_snapshot(
-    files: FileSet, fields: Collection[str] | None = None, *, sample: bool = False
+    files: FileSet, choice: ColumnChoice = ALL_COLUMNS, *, sample: bool = False
 ) -> SourceSnapshot:
     """Check a snapshot's files, and return its header and where its fields' values are stored.
 
-    The datasets that `fields` (None: all) and the `REQUIRED_FIELDS` need are described, but not
-    loaded. Missing or inconsistent pieces raise `SourceError`. With `sample`, stop once enough
+    The datasets of the `choice` are described, but not loaded. Of the rest, only the names are
+    read. Missing or inconsistent pieces raise `SourceError`. With `sample`, stop once enough
     pieces have been seen to estimate the size of the snapshot, and leave out the attributes.
     """
     snapshot = None
@@ -172,7 +170,7 @@ def read_snapshot(
             _check_same_output(path, piece.header, files.paths[0], snapshot.header)
             if piece.code is not DEFAULT_CODE:  # a piece without gas may not show its code
                 snapshot.code = piece.code
-            _add_piece(snapshot, path, file, objects, piece, fields, sample)
+            _add_piece(snapshot, path, file, objects, piece, choice, sample)
         if sample and path != files.paths[-1] and _is_representative(snapshot, len(files.paths)):
             return snapshot
     assert snapshot is not None
@@ -247,7 +245,7 @@ def _add_piece(
     file: HDF5File,
     objects: dict[str, bool],
     piece: PieceHeader,
-    fields: Collection[str] | None,
+    choice: ColumnChoice,
     sample: bool,
 ) -> None:
     """Add one file's requested datasets to `snapshot`, checking them against its header.
@@ -273,10 +271,11 @@ def _add_piece(
             raise SourceError(
                 f"{path}: the header lists {rows:,} of {particle_type}, but it has no data."
             )
-        requested = _requested(snapshot.code, fields, names)
+        requested = choice.particle_fields_to_read(particle_type, names, snapshot.code)
         if rows:
             table = snapshot.tables.setdefault(particle_type, SourceTable(names))
-            if mismatched := requested ^ _requested(snapshot.code, fields, table.fields):
+            earlier = choice.particle_fields_to_read(particle_type, table.fields, snapshot.code)
+            if mismatched := requested ^ earlier:
                 raise SourceError(
                     f"{path} and the pieces before it differ in the fields of {particle_type}: "
                     f"{listing(sorted(mismatched))}."
@@ -306,13 +305,6 @@ def _check_row_shape(path: Path, dataset: HDF5Dataset, common_name: str) -> None
                 f"{path}: {dataset.name} has shape {dataset.shape}, but it must have {expected} "
                 "for each particle."
             )
-
-
-def _requested(code: Code, fields: Collection[str] | None, source_fields: list[str]) -> set[str]:
-    """Return the fields of one type to read: those for `fields` (None: all), and the required."""
-    if fields is None:
-        return set(source_fields)
-    return code.fields_serving([*fields, *REQUIRED_FIELDS], source_fields)
 
 
 def _add_dataset(

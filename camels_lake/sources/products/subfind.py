@@ -1,6 +1,6 @@
 """Read a FoF and Subfind catalog from its pieces, and check that it is complete."""
 
-from collections import defaultdict
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.runtime.threads import taking_turns
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
 from camels_lake.schema.fields import QUANTITIES
 from camels_lake.schema.halos import halo_quantity
 from camels_lake.schema.header import Attributes, TableHeader
@@ -33,10 +34,11 @@ from camels_lake.sources.formats.hdf5 import (
 )
 from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segments
 from camels_lake.sources.products.particle_values import FEWEST_TO_JUDGE, check_span
-from camels_lake.sources.reader_output import LazyField, TableFields, TableSet
+from camels_lake.sources.reader_output import LazyField, TableFields, TableOutline, TableSet
 
 # How the header's row count of each table is named, in the versions of Arepo and Gadget.
 _COUNT_PREFIXES = {"Group": ("Ngroups",), "Subhalo": ("Nsubgroups", "Nsubhalos"), "IDs": ("Nids",)}
+_LENGTH_FIELDS = {"Group": "GroupLen", "Subhalo": "SubhaloLen"}
 
 
 class _CatalogPieceHeader(NamedTuple):
@@ -95,15 +97,15 @@ def _read_piece_header(path: Path, file: h5py.File, length_unit: str | None) -> 
     return _CatalogPieceHeader(header, row_counts("_ThisFile"), int(values.positive("NumFiles", 1)))
 
 
-def read_catalog(files: FileSet) -> TableSet:
+def read_catalog(files: FileSet, choice: ColumnChoice = ALL_COLUMNS) -> TableSet:
     """Check a catalog, and return its tables `Group`, `Subhalo` and `IDs` with lazy fields.
 
-    Missing, inconsistent or zero-filled pieces raise `SourceError`. Datasets outside those tables
-    are left out, with a note.
+    They have the fields of the `choice`, and an empty table has all. Missing, inconsistent or
+    zero-filled pieces raise `SourceError`. Datasets outside those tables are left out, with a note.
     """
-    parts: dict[str, dict[str, list[_FieldPiece]]] = {
-        table: defaultdict(list) for table in _COUNT_PREFIXES
-    }
+    # Every field of the source is listed, but one that is not opened has no pieces.
+    parts: dict[str, dict[str, list[_FieldPiece]]] = {table: {} for table in _COUNT_PREFIXES}
+    rows_in_pieces: Counter[str] = Counter()
     attributes: dict[str, Attributes] = {}
     other_datasets: set[str] = set()
     first_header = None
@@ -125,29 +127,74 @@ def read_catalog(files: FileSet) -> TableSet:
                 )
             counts = first_header.totals if is_merged else piece.rows
             rows = dict(zip(_COUNT_PREFIXES, counts, strict=True))
+            totals = dict(zip(_COUNT_PREFIXES, first_header.totals, strict=True))
+            rows_in_pieces.update(rows)
+            parents = {name.rpartition("/")[0] for name in names}
             for name in names:
                 table, _, field = name.rpartition("/")
-                dataset = _open_field(path, file, name) if table in parts else None
+                is_field = table in parts and name not in parents
+                is_chosen = not is_field or not totals[table] or choice.reads(table, field)
+                if not (is_chosen or _is_needed_for_checks(files, table, field, parts[table])):
+                    parts[table].setdefault(field, [])
+                    continue
+                dataset = _open_field(path, file, name) if is_field else None
                 if dataset is not None:
-                    parts[table][field].append(_describe_field_piece(path, dataset, rows[table]))
+                    field_piece = _describe_field_piece(path, dataset, rows[table])
+                    parts[table].setdefault(field, []).append(field_piece)
                 elif not is_group(file, name):
                     other_datasets.add(name)
                     continue
-                if name not in attributes:
+                if is_chosen and name not in attributes:
                     attributes[name] = read_attributes(file[name] if dataset is None else dataset)
     assert first_header is not None
     box_size = 1000 * first_header.size / first_header.unit_ratios[0]  # in code units
-    tables = {
-        table: _join_pieces(files, table, parts[table], total, box_size)
-        for table, total in zip(_COUNT_PREFIXES, first_header.totals, strict=True)
-    }
-    _check_halos_have_particles(files, tables)
+    if not _has_rows(parts["IDs"]):  # The catalog of a snapshot in group order only counts them.
+        parts["IDs"], totals["IDs"], rows_in_pieces["IDs"] = {}, 0, 0
+    tables, outlines = {}, {}
+    for table, total in totals.items():
+        fields = parts[table]
+        chosen = {name: fields[name] for name in fields if not total or choice.reads(table, name)}
+        tables[table] = _join_pieces(files, table, chosen, total, box_size)
+        outlines[table] = TableOutline(total, list(fields))
+        _check_row_count(files, table, total, rows_in_pieces[table] if fields else 0)
+    _check_halos_have_particles(files, parts, totals, box_size)
     notes = []
     if other_datasets:
         left_out = listing(sorted(other_datasets))
         notes.append(f"Datasets outside the catalog's tables were left out: {left_out}.")
     non_empty = {name: values for name, values in attributes.items() if values}
-    return TableSet(first_header, tables, non_empty, notes=notes)
+    return TableSet(first_header, tables, non_empty, notes=notes, outlines=outlines)
+
+
+def _is_needed_for_checks(
+    files: FileSet, table: str, field: str, parts: dict[str, list[_FieldPiece]]
+) -> bool:
+    """Return whether a field must be opened although it is not chosen, given its table's `parts`.
+
+    Only the datasets of IDs show whether any are stored. The halos' lengths reveal a download that
+    stopped, so they matter for a copy on disk, and not for the files on a server.
+    """
+    if table == "IDs":
+        return not _has_rows(parts)
+    return field == _LENGTH_FIELDS[table] and not files.filesystem.is_remote
+
+
+def _has_rows(parts: dict[str, list[_FieldPiece]]) -> bool:
+    """Return whether any of the opened datasets of a table has rows."""
+    return any(piece.rows for pieces in parts.values() for piece in pieces)
+
+
+def _check_row_count(files: FileSet, table: str, total: int, found: int) -> None:
+    """Raise `SourceError` unless the rows that were `found` of a table are the header's `total`."""
+    if total and not found:
+        raise SourceError(
+            f"{files.paths[0]}: the header lists {total:,} rows of {table}, but there are none."
+        )
+    if found != total:
+        raise UnfinishedError(
+            f"{files.paths[0]} is incomplete: the header lists {total:,} rows of {table}, but "
+            f"the catalog's files hold {found:,}."
+        )
 
 
 def _open_field(path: Path, file: HDF5File, name: str) -> HDF5Dataset | None:
@@ -189,15 +236,8 @@ def _join_pieces(
 ) -> TableFields:
     """Return a table's lazy fields, checking that their pieces agree and add up to `total`.
 
-    Otherwise `SourceError` is raised. A table `IDs` without stored rows gives no fields, whatever
-    its `total`.
+    Otherwise `SourceError` is raised.
     """
-    if table == "IDs" and not any(piece.rows for pieces in parts.values() for piece in pieces):
-        return {}
-    if total and not parts:
-        raise SourceError(
-            f"{files.paths[0]}: the header lists {total:,} rows of {table}, but there are none."
-        )
     fields: TableFields = {}
     for name, pieces in parts.items():
         pieces = [piece for piece in pieces if piece.rows] or pieces[:1]
@@ -239,13 +279,21 @@ def _load_field(
     return values
 
 
-def _check_halos_have_particles(files: FileSet, tables: dict[str, TableFields]) -> None:
-    """Raise `UnfinishedError` if a group or a subhalo has no particles.
+def _check_halos_have_particles(
+    files: FileSet,
+    parts: dict[str, dict[str, list[_FieldPiece]]],
+    totals: dict[str, int],
+    box_size: float,
+) -> None:
+    """Raise `UnfinishedError` if a group or a subhalo has no particles, if that was opened.
 
     Uncompressed data has no checksum, and a stopped download can leave a full-length file of zeros.
     """
-    for table, name in (("Group", "GroupLen"), ("Subhalo", "SubhaloLen")):
-        has_particles = np.asarray(tables[table].get(name, 1)) > 0
+    for table, name in _LENGTH_FIELDS.items():
+        if not (pieces := parts[table].get(name)):
+            continue
+        lengths = _join_pieces(files, table, {name: pieces}, totals[table], box_size)[name]
+        has_particles = np.asarray(lengths) > 0
         if not np.all(has_particles):
             row = int(np.argmin(has_particles))
             raise UnfinishedError(

@@ -132,14 +132,18 @@ class PowerSpectrum:
     def labels(self, boxes: BoxList) -> dict[str, xr.DataArray]:
         """Return {"shot_noise": its value for each box}, from the lake's index of summed masses.
 
-        Returns {} unless all points are whole particle types weighted by mass. The shot noise is
-        then a lazy coordinate, which xarray computes whenever spectra are divided.
+        Returns {} unless all points are whole particle types weighted by mass, and their masses
+        were ingested. The shot noise is then a lazy coordinate, which xarray computes whenever
+        spectra are divided.
         """
         sources = [source for pair in self._pairs for source in pair]
         if not all(isinstance(s, WeightedParticles) and s.is_indexed for s in sources):
             return {}
         pairs = cast(list[tuple[WeightedParticles, WeightedParticles]], self._pairs)
         mass, squared_mass = (boxes.indexed(SNAPSHOT, name) for name in ("mass", "squared_mass"))
+        is_unknown = (boxes.indexed(SNAPSHOT, "rows") > 0) & (mass == 0)
+        if any(is_unknown[..., source.types_with_mass].any() for pair in pairs for source in pair):
+            return {}
         volumes = boxes.indexed(SNAPSHOT, "box_size") ** 3
         values = [shot_noise_from_index(mass, squared_mass, *pair) * volumes for pair in pairs]
         noise = xr.DataArray(np.transpose(values), dims=("box", "species"), attrs=_SHOT_NOISE_ATTRS)

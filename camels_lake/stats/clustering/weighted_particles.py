@@ -16,7 +16,7 @@ from camels_lake.kernels.spatial.cells import cell_grid_shape
 from camels_lake.kernels.spectra.paint import ParticleStream, WeightedPoints
 from camels_lake.runtime.devices import Device
 from camels_lake.runtime.threads import thread_map
-from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES
+from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES
 from camels_lake.schema.header import omega_lambda_of
 from camels_lake.stats.clustering.weighted_halos import (
     WeightedHalos,
@@ -45,6 +45,12 @@ class WeightedParticles(NamedTuple):
         It has them only for whole particle types that are weighted by mass.
         """
         return self.weight == "Masses" and set(self.component_names) <= set(PARTICLE_TYPES)
+
+    @property
+    def types_with_mass(self) -> list[int]:
+        """The numbers of the whole particle types in the species, apart from that of tracers."""
+        names = set(self.component_names) - {SPECIES["tracers"]}
+        return [number for number, name in enumerate(PARTICLE_TYPES) if name in names]
 
     def components(self, box: Box) -> list[Particles]:
         """Open those particle types of the species that have mass in this box."""

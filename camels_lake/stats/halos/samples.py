@@ -10,6 +10,7 @@ from camels_lake import limits
 from camels_lake.box import ID, POSITION_FIELDS, Box, Cut
 from camels_lake.errors import (
     MissingDataError,
+    NotIngestedError,
     UsageError,
     check_choice,
     is_positive,
@@ -227,6 +228,8 @@ class HaloSample:
         for label, name in _ROW_COORDS.items():
             try:
                 column = self._catalog.column(name)
+            except NotIngestedError:
+                raise
             except MissingDataError:  # FoF without Subfind measures no spheres
                 continue
             long_name = f"host's {label}" if self.kind == "subhalos" else label

@@ -2,10 +2,11 @@
 
 An array for each field would take 225 inodes a catalog. So the fields of one dtype share a Zarr
 array over (column, row), in which each component of a field is a column that can be read alone.
+Fields that are added to a table later have arrays of their own, in the later data folder.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import msgspec
 import numpy as np
@@ -20,7 +21,7 @@ LOCATION_DTYPE = np.dtype("<u4")  # of the offsets and sizes in `PackedField.chu
 
 
 class DtypeGroup(msgspec.Struct, frozen=True):
-    """The Zarr array that contains all of a packed table's columns of one dtype."""
+    """The Zarr array that contains a packed table's columns of one dtype."""
 
     path: str
     columns_per_shard: int
@@ -31,7 +32,7 @@ class DtypeGroup(msgspec.Struct, frozen=True):
         return f"{self.path}/c.{shard}.0"
 
 
-class PackedField(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class PackedField(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     """The description of one field of a packed table: its columns in the group of its dtype."""
 
     dtype: str
@@ -42,6 +43,12 @@ class PackedField(msgspec.Struct, frozen=True, array_like=True, gc=False):
     bounds: bytes  # the minimum and maximum, ignoring NaN, over (component, 2, chunk)
     # A copy of the field's part of the shard indexes, which saves a reader half of its requests.
     chunk_locations: bytes = b""
+    later_group: str = ""  # the key of its group, if it was added to a table that had other fields
+
+    @property
+    def group(self) -> str:
+        """The key of the field's group in `PackedTable.dtype_groups`."""
+        return self.later_group or self.dtype
 
     @property
     def width(self) -> int:
@@ -83,14 +90,16 @@ class _LazyFields(Mapping[str, PackedField]):
         return len(self._packed)
 
 
-class PackedTable(msgspec.Struct, frozen=True, dict=True):
+class PackedTable(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
     """The description of one packed table, as its manifest stores it."""
 
     rows: int
     chunk_rows: int
-    # By dtype. A table without rows has none.
+    # By `PackedField.group`. A table without rows has none.
     dtype_groups: dict[str, DtypeGroup] = msgspec.field(name="packs")
     packed_fields: msgspec.Raw = msgspec.field(name="fields")
+    # The names of all the source's fields, or nothing if they are all stored.
+    listed_fields: tuple[str, ...] = msgspec.field(name="source_fields", default=())
 
     @classmethod
     def from_fields(
@@ -111,6 +120,35 @@ class PackedTable(msgspec.Struct, frozen=True, dict=True):
         if "fields" not in cached:
             cached["fields"] = _LazyFields(self.packed_fields)
         return cached["fields"]
+
+    @property
+    def source_fields(self) -> Collection[str]:
+        """The names of all fields of the source, in its order, whether or not they are stored."""
+        return self.listed_fields or self.fields
+
+    def is_left_out(self, field: str) -> bool:
+        """Return whether the source has a field that was not ingested."""
+        return field in self.listed_fields and field not in self.fields
+
+    def as_part_of(self, rows: int, source_fields: Collection[str]) -> "PackedTable":
+        """Return this table as the stored part of a source's table with these rows and fields."""
+        if len(source_fields) == len(self.fields):
+            return self
+        return msgspec.structs.replace(self, rows=rows, listed_fields=tuple(source_fields))
+
+    def extended_by(self, added: "PackedTable") -> "PackedTable":
+        """Return this table with the fields of another part of the same source's table too."""
+        if not added.fields or not self.listed_fields:
+            return self
+        suffix = f"-{len(self.dtype_groups)}"
+        groups = self.dtype_groups | {key + suffix: g for key, g in added.dtype_groups.items()}
+        fields = dict(self.fields) | {
+            name: msgspec.structs.replace(field, later_group=field.dtype + suffix)
+            for name, field in added.fields.items()
+        }
+        in_order = {name: fields[name] for name in self.listed_fields if name in fields}
+        table = self.from_fields(self.rows, added.chunk_rows, groups, in_order)
+        return table.as_part_of(self.rows, self.listed_fields)
 
     @property
     def chunks(self) -> int:

@@ -30,7 +30,7 @@ class PackedTableReader(TableFiles):
         """
         table = self.table
         fields = {n: msgspec.structs.replace(table.fields[n], bounds=b"") for n in names}
-        groups = {field.dtype: table.dtype_groups[field.dtype] for field in fields.values()}
+        groups = {field.group: table.dtype_groups[field.group] for field in fields.values()}
         return PackedTableReader(
             self.storage, PackedTable.from_fields(table.rows, table.chunk_rows, groups, fields)
         )
@@ -42,6 +42,6 @@ class PackedTableReader(TableFiles):
                 self.shard(group, number).read_index()
         for name, field in self.table.fields.items():
             if array_fingerprint(self.read(name)) != field.fingerprint:
-                group = self.table.dtype_groups[field.dtype]
+                group = self.table.dtype_groups[field.group]
                 shard = self.shard(group, field.first_column // group.columns_per_shard)
                 raise shard.damage_error(f"has other values of {name} than were written")

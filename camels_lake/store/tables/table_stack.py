@@ -221,7 +221,7 @@ class FieldReader:
         for reader, field in zip(stack.readers, fields, strict=True):
             table, first, per_shard = reader.table, field.first_column + shift, 1
             if table.rows:
-                group = table.dtype_groups[field.dtype]
+                group = table.dtype_groups[field.group]
                 per_shard = group.columns_per_shard
                 for number in range(first // per_shard, (first + self._width - 1) // per_shard + 1):
                     self._shards.append(reader.shard(group, number))
