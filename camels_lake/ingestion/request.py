@@ -50,6 +50,12 @@ class IngestRequest:
             return self.catalog_columns
         return self.columns
 
+    def takes_some_columns(self, product: str) -> bool:
+        """Return whether a product is a snapshot or a Subfind catalog that is not wanted whole."""
+        if product == SNAPSHOT and self.fields is not None:
+            return True
+        return product in (SNAPSHOT, "subfind") and self.columns_of(product) is not None
+
 
 @dataclass(frozen=True)
 class SourceRun:

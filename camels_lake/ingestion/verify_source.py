@@ -36,11 +36,11 @@ from camels_lake.ingestion.source_runs import requested_runs
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.choices import NameChoice, NumberChoice
-from camels_lake.schema.column_choice import ColumnChoice
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
 from camels_lake.schema.products import MEMBERS, WHOLE_RUN
 from camels_lake.schema.selector import Selector
 from camels_lake.sources.products.snapshot import read_snapshot
-from camels_lake.sources.readers import read_tables
+from camels_lake.sources.readers import fetch_files, read_tables
 from camels_lake.sources.reorder import reorder_memory_needed
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
@@ -287,7 +287,8 @@ def _find_problems(check: _ProductCheck, storage: Storage, scratch: Path) -> lis
     if isinstance(source, UnusableFiles):
         problems.append(str(source.error))
     elif source and not problems:
-        with source.files.on_disk(scratch) as files:
+        choice = ALL_COLUMNS if stored.complete else ColumnChoice(manifest.columns)
+        with fetch_files(check.product, source.files, choice, scratch) as files:
             local = replace(source, files=files)
             differences = _source_differences(local, storage, manifest, scratch)
         problems += [f"{source.files.paths[0]}: {difference}." for difference in differences]

@@ -1,11 +1,13 @@
 """`ProductReader`, the protocol through which every product is read, and each product's reader."""
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from camels_lake.errors import SourceError
-from camels_lake.schema.column_choice import ColumnChoice
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
 from camels_lake.schema.header import TableHeader
 from camels_lake.schema.products import PRODUCTS_BY_COLUMN, SNAPSHOT
 from camels_lake.schema.twins import RunKey
@@ -24,6 +26,7 @@ from camels_lake.sources.products import (
 )
 from camels_lake.sources.products.tree_layout import read_forest
 from camels_lake.sources.reader_output import TableSet
+from camels_lake.sources.web.datasets import fetch_datasets
 
 
 class ProductReader(NamedTuple):
@@ -36,7 +39,7 @@ class ProductReader(NamedTuple):
     probe
         Reads only the header of a set of files, on any file system.
     read
-        Checks a set of files that `FileSet.on_disk` has yielded, and returns their fields, which
+        Checks a set of files that `fetch_files` has yielded, and returns their fields, which
         are loaded on demand: a `SourceSnapshot` for a snapshot, and otherwise a `TableSet`. For
         the `PRODUCTS_BY_COLUMN` it also takes a `ColumnChoice`, and opens only those fields.
     recognise
@@ -107,6 +110,22 @@ READERS = {
         find_runs=photometry.find_photometry_runs,
     ),
 }
+
+
+# The products of which a web server can send single columns, and the datasets that those are.
+REMOTE_DATASETS = {SNAPSHOT: snapshot.snapshot_datasets, "subfind": subfind.catalog_datasets}
+
+
+def fetch_files(
+    product: str, files: FileSet, choice: ColumnChoice, scratch: Path
+) -> AbstractContextManager[FileSet]:
+    """Return a context that yields a product's files, from which the chosen columns can be read.
+
+    What is needed of remote files is first downloaded into `scratch`.
+    """
+    if files.is_downloaded and product in REMOTE_DATASETS and choice != ALL_COLUMNS:
+        return fetch_datasets(files, REMOTE_DATASETS[product](files, choice), scratch)
+    return files.on_disk(scratch)
 
 
 def read_tables(product: str, files: FileSet, choice: ColumnChoice) -> TableSet:

@@ -60,6 +60,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.close_connection = cut is not None
         if self.command == "GET":
+            self.server.sent.append((unquote(self.path).removeprefix(PREFIX), len(body[:cut])))
             self.wfile.write(body[:cut])
 
     def do_GET(self):
@@ -81,18 +82,28 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, path, cut=None):
-        """Send a file, or the requested range of it if the server supports ranges."""
+        """Send a file, or the requested ranges of it if the server supports ranges."""
         data = path.read_bytes()
         headers = {"Last-Modified": formatdate(path.stat().st_mtime, usegmt=True)}
-        requested = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if not (requested and self.server.ranges):
+        requested = re.findall(r"(\d+)-(\d+)", self.headers.get("Range", ""))
+        spans = [(int(first), min(int(last) + 1, len(data))) for first, last in requested]
+        several = self.server.several_ranges if len(spans) > 1 else "first"
+        if not (spans and self.server.ranges) or several == "whole":
             self.answer(200, data, headers, cut)
-        elif (start := int(requested[1])) >= len(data):
+        elif spans[0][0] >= len(data) or several == "refused":
             self.answer(416)
+        elif several == "first":
+            start, stop = spans[0]
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+            self.answer(206, data[start:stop], headers, cut)
         else:
-            part = data[start : int(requested[2]) + 1]
-            headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
-            self.answer(206, part, headers, cut)
+            headers["Content-Type"] = "multipart/byteranges; boundary=01"
+            parts = (
+                b"\r\n--01\r\nContent-range: bytes %d-%d/%d\r\n\r\n%b"
+                % (start, stop - 1, len(data), data[start:stop])
+                for start, stop in (spans[::-1] if several == "reversed" else spans)
+            )
+            self.answer(206, b"".join(parts) + b"\r\n--01--\r\n", headers, cut)
 
 
 @contextmanager
@@ -102,11 +113,14 @@ def serve_folder(root, handler=Handler):
     The server's `url` is the folder's URL, and `seen` lists the requests so far. A test may set
     `style` (a key of `STYLES`), `ranges` (whether ranges are supported), `links` (extra links for
     index pages) and `meddle`. That is called with the handler and each `SeenRequest`, and returns
-    true if it has answered the request itself.
+    true if it has answered the request itself. `several_ranges` is the answer to a request for
+    several: "all", all "reversed", the "first", the "whole" file, or "refused". `sent` lists the
+    path and the length of each body.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.root, server.seen, server.links = root, [], []
         server.style, server.ranges, server.meddle = "apache", True, lambda handler, seen: False
+        server.sent, server.several_ranges = [], "all"
         server.host = f"http://127.0.0.1:{server.server_port}"
         server.url = server.host + PREFIX
         thread = threading.Thread(target=server.serve_forever, args=[0.01])

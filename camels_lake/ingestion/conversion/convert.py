@@ -1,7 +1,7 @@
 """Converting one product into a new data folder, and the steps particular to snapshots."""
 
 import secrets
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,9 +26,12 @@ from camels_lake.schema.column_choice import ColumnChoice, column_names
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.zooms import COARSE, FINE, ZOOM_VOLUME
+from camels_lake.sources.files import FileSet
 from camels_lake.sources.partial_downloads import flag_if_still_arriving
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
+from camels_lake.sources.readers import fetch_files
 from camels_lake.sources.reorder import columns_at_once, reorder_memory_needed
+from camels_lake.sources.web.datasets import bytes_fetched
 from camels_lake.store.arrays.zarr_groups import group_metadata, write_zarr_metadata
 from camels_lake.store.manifest import (
     ParticleTable,
@@ -54,7 +57,7 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
     try:
         with (
             flag_if_still_arriving(conversion.files),
-            conversion.files.on_disk(scratch) as files,
+            _fetch_source(conversion, storage, scratch) as files,
             storage.durable() as writer,
         ):
             local = replace(conversion, files=files)
@@ -62,6 +65,9 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
                 result = _convert_snapshot(local, writer, folder_id, scratch)
             else:
                 result = convert_packed_tables(local, writer, folder_id)
+        if conversion.files.is_downloaded:
+            traffic = result.traffic._replace(bytes_read=bytes_fetched(conversion.files, files))
+            result = replace(result, traffic=traffic)
         # Notes must name the source's files, and not the copies that were downloaded.
         local_folder = str(files.paths[0].parent)
         source_folder = str(conversion.files.paths[0].parent)
@@ -71,6 +77,19 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
         with suppress(StorageError):
             storage.delete(prefix)
         raise
+
+
+def _fetch_source(
+    conversion: Conversion, storage: Storage, scratch: Path
+) -> AbstractContextManager[FileSet]:
+    """Return a context that yields the source's files, with the columns to read fetched."""
+    if not conversion.files.is_downloaded:
+        choice = conversion.choice
+    elif conversion.product == SNAPSHOT:
+        _, choice = _previous_manifest_and_choice(conversion, storage)
+    else:
+        choice = conversion.columns_to_read(conversion.previous_manifest(storage))
+    return fetch_files(conversion.product, conversion.files, choice, scratch)
 
 
 def _convert_snapshot(

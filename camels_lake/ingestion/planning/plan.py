@@ -17,7 +17,7 @@ from camels_lake.ingestion.planning.scan import ScanResult, SourceFiles, scan_ru
 from camels_lake.ingestion.planning.timeline import Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.results.dependencies import BoxKey
-from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
+from camels_lake.schema.column_choice import ALL_COLUMNS, REQUIRED_PARTICLE_FIELDS, ColumnChoice
 from camels_lake.schema.fields import LENGTH_UNITS, PARTICLE_TYPES
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import (
@@ -31,8 +31,10 @@ from camels_lake.schema.suites import fixed_parameters, is_nbody
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.parameter_tables import ParameterRow
 from camels_lake.sources.products.cmd_arrays import chosen_paths
-from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
+from camels_lake.sources.products.snapshot import SourceSnapshot, can_sample, read_snapshot
+from camels_lake.sources.products.subfind import catalog_datasets
 from camels_lake.sources.reorder import reorder_scratch_needed
+from camels_lake.sources.web.datasets import estimate_datasets, estimate_product
 from camels_lake.store.arrays.columns import SHARD_ROWS
 from camels_lake.store.log import ProductKey
 from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
@@ -375,10 +377,15 @@ def _plan_packed_tables(
         chosen_bytes = (
             round(size * _catalog_share(choice)) if conversion.product == "subfind" else size
         )
-        read = size if conversion.files.is_downloaded else chosen_bytes
-        traffic = Traffic(len(conversion.files.paths), read, _FILES_PER_CATALOG, chosen_bytes)
-        if conversion.files.is_downloaded:
-            plan.scratch_sizes.append(size)
+        read, files = chosen_bytes, conversion.files
+        if files.is_downloaded:
+            read = size
+            if conversion.product == "subfind" and choice != ALL_COLUMNS:
+                stored_bytes, fetch = estimate_datasets(files, catalog_datasets(files, choice))
+                read = fetch.bytes
+                chosen_bytes = chosen_bytes if stored_bytes is None else stored_bytes
+            plan.scratch_sizes.append(read)
+        traffic = Traffic(len(files.paths), read, _FILES_PER_CATALOG, chosen_bytes)
         plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
 
 
@@ -427,28 +434,37 @@ def _plan_snapshot(
     if source_files.header:
         path = conversion.files.paths[0]
         check_same_cosmology(conversion.run, path, source_files.header.cosmology)
-    if conversion.files.is_downloaded:
-        _plan_download(plan, conversion)
-        return
-    sample = read_snapshot(conversion.files, conversion.choice, sample=True)
+    files, choice = conversion.files, conversion.choice
+    if files.is_downloaded:
+        choice = conversion.columns_to_read(conversion.previous_manifest(storage))
+        if choice == ALL_COLUMNS or not can_sample(files, choice):
+            _plan_whole_download(plan, conversion, choice)
+            return
+    sample = read_snapshot(files, choice, sample=True)
     for table in sample.tables.values():
         plan.fields_seen |= sample.code.served_names(table.fields)
-    plan.conversions.append((conversion, _estimate_snapshot(conversion, sample, stored_fields)))
+    traffic, downloaded = _estimate_snapshot(conversion, sample, stored_fields), 0
+    if files.is_downloaded:
+        downloaded = estimate_product(files, traffic.bytes_read).bytes
+        traffic = traffic._replace(bytes_read=downloaded)
+    plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
     rows = dict(zip(PARTICLE_TYPES, sample.header.rows, strict=True))
     sizes = (reorder_scratch_needed(table, rows[name]) for name, table in sample.tables.items())
-    plan.scratch_sizes.append(max(sizes))
+    plan.scratch_sizes.append(downloaded + max(sizes, default=0))
 
 
-def _plan_download(plan: RunPlan, conversion: Conversion) -> None:
-    """Add a snapshot on a web server to the plan, with a rough estimate.
+def _plan_whole_download(plan: RunPlan, conversion: Conversion, choice: ColumnChoice) -> None:
+    """Add a remote snapshot whose files come whole to the plan, with a rough estimate.
 
-    Whole files are downloaded, and the share of them that the chosen fields take is a guess. The
-    scratch space for the download is added to `plan.scratch_sizes`.
+    The share of them that the chosen columns take is a guess. The scratch space for the download is
+    added to `plan.scratch_sizes`.
     """
     size, share, files = conversion.files.size(), 1.0, _FILES_PER_SNAPSHOT
-    if conversion.fields is not None:
+    if choice.columns is not None and not any(name.endswith("/") for name in choice.columns):
+        fields = choice.particle_fields | {name.rpartition("/")[2] for name in choice.columns}
+        further = fields.difference(REQUIRED_PARTICLE_FIELDS)
         positions, per_field = _NBODY_SHARES if is_nbody(conversion.run.suite) else _HYDRO_SHARES
-        share = min(1, positions + per_field * len(conversion.fields))
+        share = min(1, positions + per_field * len(further)) if fields else 0
     traffic = Traffic(len(conversion.files.paths), size, round(files * share), round(size * share))
     plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
     # Sorting needs space for one column, and none is more than a quarter of the download.
@@ -485,8 +501,8 @@ def _stored_fields(
 
 def _estimate_snapshot(
     conversion: Conversion, sample: SourceSnapshot, stored_fields: dict[str, list[str]]
-) -> Outcome:
-    """Return a planned `Outcome` with the traffic of converting a snapshot's missing fields.
+) -> Traffic:
+    """Return the traffic of converting a snapshot's missing fields.
 
     The sizes of the sampled files are scaled up to all rows. The lake is taken to be as large as
     the source, which is about right if that is compressed.
@@ -510,4 +526,4 @@ def _estimate_snapshot(
         if new:  # each array has its shards and a zarr.json, and so has their group
             files += arrays * (1 + math.ceil(rows / SHARD_ROWS)) + 1
     files += 2  # the manifest, and the zarr.json of the snapshot's own group
-    return conversion.outcome("planned", Traffic(len(conversion.files.paths), read, files, written))
+    return Traffic(len(conversion.files.paths), read, files, written)

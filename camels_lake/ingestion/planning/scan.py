@@ -222,6 +222,10 @@ def _probe_product(
     by_signature = {stored.signature: stored for stored in stored_products}
     leftovers = DownloadLeftovers(request.filesystem)
     candidates, searched = find_candidates(run, product, request, list_folder)
+    if request.takes_some_columns(product):
+        # A file that an ingestion has seen before is probably unchanged, and will not be read.
+        seen = {stored.snapshot for stored in by_signature.values() if request.columns is None}
+        candidates = [replace(f, is_read_in_part=f.number not in seen) for f in candidates]
     notes = list(dict.fromkeys(leftovers.describe_skipped(searched, product, candidates)))
     # Try the likeliest names first, so that selecting one output does not open all 91.
     candidates.sort(

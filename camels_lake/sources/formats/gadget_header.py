@@ -189,7 +189,7 @@ class HeaderValues:
         return SourceError(f"{self.path}: the header's {problem}.")
 
 
-def _snapshot_code(path: Path, file: h5py.File, fields: Iterable[str]) -> Code:
+def snapshot_code(path: Path, file: h5py.File, fields: Iterable[str]) -> Code:
     """Return the code that wrote a file of a snapshot, which has these particle fields."""
 
     def has_attribute(group_name: str, name: str) -> bool:
@@ -207,7 +207,7 @@ def read_snapshot_header(
 
     The names of its particle `fields` tell some codes apart, but do not change the header's values.
     """
-    code = _snapshot_code(path, file, fields)
+    code = snapshot_code(path, file, fields)
     header = HeaderValues(path, file, "snapshot", length_unit, code)
 
     def by_type(name: str, default: int | None = None) -> list[Any]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from camels_lake import limits
 from camels_lake.errors import SourceError, UnfinishedError, listing
 from camels_lake.schema.codes import DEFAULT_CODE, Code
-from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice, column_names
 from camels_lake.schema.fields import FIELDS, PARTICLE_TYPES, SPECIES, WIND_MARKER
 from camels_lake.schema.header import Attributes, Header, TableHeader
 from camels_lake.schema.zooms import has_coarse_matter
@@ -19,8 +19,13 @@ from camels_lake.sources.files import (
     find_numbered_hdf5,
     pieces_of_named_file,
 )
-from camels_lake.sources.formats.gadget_header import PieceHeader, read_snapshot_header
+from camels_lake.sources.formats.gadget_header import (
+    PieceHeader,
+    read_snapshot_header,
+    snapshot_code,
+)
 from camels_lake.sources.formats.hdf5 import (
+    DatasetChoice,
     HDF5Dataset,
     HDF5File,
     has_hdf5_object,
@@ -32,6 +37,7 @@ from camels_lake.sources.formats.hdf5 import (
 )
 from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segments
 from camels_lake.sources.products.particle_values import ValidRange, valid_range
+from camels_lake.sources.web.datasets import fetch_metadata
 
 # In a complete file, none of these fields ends in this many rows of zeros.
 _NONZERO_FIELDS = ("Coordinates", "Masses", "ParticleIDs")
@@ -151,11 +157,17 @@ def read_snapshot(
 
     The datasets of the `choice` are described, but not loaded. Of the rest, only the names are
     read. Missing or inconsistent pieces raise `SourceError`. With `sample`, stop once enough
-    pieces have been seen to estimate the size of the snapshot, and leave out the attributes.
+    pieces have been seen to estimate the size of the snapshot, and leave out the attributes. On
+    a web server, which must pass `can_sample`, the sample is the first piece.
     """
-    snapshot = None
+    snapshot, is_remote = None, files.filesystem.is_remote
+    if sample and is_remote and not can_sample(files, choice):
+        raise SourceError(
+            f"{files.paths[0]} cannot be inspected without downloading it, since the server "
+            "ignores requests for ranges of bytes. Ingest it first."
+        )
     for path in files.paths:
-        with open_hdf5(path) as file:
+        with open_hdf5(path, files.filesystem) as file:
             objects = list_objects(path, file)
             names = (name.rpartition("/")[2] for name in objects if name.startswith("PartType"))
             piece = read_snapshot_header(path, file, files.length_unit, names)
@@ -171,7 +183,8 @@ def read_snapshot(
             if piece.code is not DEFAULT_CODE:  # a piece without gas may not show its code
                 snapshot.code = piece.code
             _add_piece(snapshot, path, file, objects, piece, choice, sample)
-        if sample and path != files.paths[-1] and _is_representative(snapshot, len(files.paths)):
+        can_stop = sample and path != files.paths[-1]
+        if can_stop and (is_remote or _is_representative(snapshot, len(files.paths))):
             return snapshot
     assert snapshot is not None
     if _lacks_its_tracers(snapshot):
@@ -180,6 +193,31 @@ def read_snapshot(
         snapshot.header = replace(snapshot.header, rows=tuple(rows))
     _check_totals(files, snapshot)
     return snapshot
+
+
+def can_sample(files: FileSet, choice: ColumnChoice) -> bool:
+    """Fetch what a sample of a remote snapshot needs, or return False if that is a whole piece."""
+    return fetch_metadata(files, snapshot_datasets(files, choice))
+
+
+def snapshot_datasets(files: FileSet, choice: ColumnChoice) -> DatasetChoice:
+    """Return the datasets that `read_snapshot` uses in each piece, so that they can be fetched."""
+
+    def count_rows(path: Path, file: HDF5File) -> dict[str, tuple[int, int]]:
+        """Return each particle type's rows in this file and in all."""
+        piece = read_snapshot_header(path, file, files.length_unit)
+        counts = zip(piece.rows, piece.header.rows, strict=True)
+        return dict(zip(PARTICLE_TYPES, counts, strict=True))
+
+    def choose(path: Path, file: HDF5File, names: list[str]) -> dict[str, bool]:
+        """Return the chosen ones among a file's datasets, all of whose values are read."""
+        split = [name.rpartition("/")[::2] for name in names]
+        fields = {kind: [name for group, name in split if group == kind] for kind in PARTICLE_TYPES}
+        code = snapshot_code(path, file, (name for names in fields.values() for name in names))
+        chosen = {kind: choice.particle_fields_to_read(kind, fields[kind], code) for kind in fields}
+        return dict.fromkeys(column_names(chosen), True)
+
+    return DatasetChoice(count_rows, choose)
 
 
 def _may_have_tracers(code: Code, header: Header) -> bool:
@@ -339,5 +377,7 @@ def _add_dataset(
     column.stored_bytes += dataset.id.get_storage_size()
     # Raw data has no checksum, and a download that stopped can leave a full-length file of zeros.
     should_check = name in _NONZERO_FIELDS and not dataset.filters and len(dataset) >= _TAIL_ROWS
+    if sample and dataset.file.filesystem.is_remote:
+        return  # The check would cost a request.
     if should_check and not dataset.high_level[-_TAIL_ROWS:].any():
         raise UnfinishedError(f"{path}: {label} ends in zeros, as after an unfinished download.")

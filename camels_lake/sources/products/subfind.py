@@ -22,6 +22,7 @@ from camels_lake.sources.files import (
 )
 from camels_lake.sources.formats.gadget_header import HeaderValues
 from camels_lake.sources.formats.hdf5 import (
+    DatasetChoice,
     HDF5Dataset,
     HDF5File,
     has_hdf5_object,
@@ -110,7 +111,7 @@ def read_catalog(files: FileSet, choice: ColumnChoice = ALL_COLUMNS) -> TableSet
     other_datasets: set[str] = set()
     first_header = None
     for path in files.paths:
-        with taking_turns(), open_hdf5(path) as file:
+        with taking_turns(), open_hdf5(path, files.filesystem) as file:
             names = object_names(path, file)
             piece = _read_piece_header(path, file, files.length_unit)
             # Merging tools leave the old number of pieces, and the first piece's rows.
@@ -164,6 +165,28 @@ def read_catalog(files: FileSet, choice: ColumnChoice = ALL_COLUMNS) -> TableSet
         notes.append(f"Datasets outside the catalog's tables were left out: {left_out}.")
     non_empty = {name: values for name, values in attributes.items() if values}
     return TableSet(first_header, tables, non_empty, notes=notes, outlines=outlines)
+
+
+def catalog_datasets(files: FileSet, choice: ColumnChoice) -> DatasetChoice:
+    """Return the datasets that `read_catalog` uses in each piece, so that they can be fetched."""
+
+    def count_rows(path: Path, file: HDF5File) -> dict[str, tuple[int, int]]:
+        """Return each table's rows in this file and in all."""
+        piece = _read_piece_header(path, file, files.length_unit)
+        totals = piece.header.totals
+        rows = piece.rows if len(files.paths) > 1 else totals  # which suits merged files too
+        return dict(zip(_COUNT_PREFIXES, zip(rows, totals, strict=True), strict=True))
+
+    def choose(path: Path, file: HDF5File, names: list[str]) -> dict[str, bool]:
+        """Return the chosen ones among a file's datasets, and those of IDs, which are opened."""
+        split = {name: name.rpartition("/")[::2] for name in names}
+        return {
+            name: choice.reads(table, field)
+            for name, (table, field) in split.items()
+            if table == "IDs" or (table in _COUNT_PREFIXES and choice.reads(table, field))
+        }
+
+    return DatasetChoice(count_rows, choose)
 
 
 def _is_needed_for_checks(

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -41,6 +42,41 @@ class RecentAnswers:
         """Forget all answers."""
         with self._lock:
             self._answers.clear()
+
+
+class KeptDownloads:
+    """The last two products that a server without ranges has sent, each for `FRESH_SECONDS`.
+
+    A query asks for a header, and then for one column after another. Such a server would have to
+    send the whole files each time.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, dict[Path, FileParts]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> dict[Path, FileParts] | None:
+        """Return the files that are kept under a key, if any."""
+        return self._kept.get(key)
+
+    def keep(self, key: Hashable, files: dict[Path, FileParts]) -> None:
+        """Keep some files for a while. Their scratch space is freed once nobody uses them."""
+        with self._lock:
+            self._kept = dict([*self._kept.items()][-1:]) | {key: files}
+        timer = threading.Timer(FRESH_SECONDS, _forget, [weakref.ref(self), key])
+        timer.daemon = True
+        timer.start()
+
+    def forget(self, key: Hashable) -> None:
+        """Stop keeping the files of a key."""
+        with self._lock:
+            self._kept.pop(key, None)
+
+
+def _forget(downloads: "weakref.ref[KeptDownloads]", key: Hashable) -> None:
+    """Make `downloads` forget a key, unless they are gone already."""
+    if kept := downloads():
+        kept.forget(key)
 
 
 class PartsCache:

@@ -1,6 +1,5 @@
 """Fetch only some datasets of a product's HDF5 files, or only the metadata that describes them."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,7 +12,7 @@ from camels_lake.sources.files import FileSet
 from camels_lake.sources.filesystem import FileStatus, FileSystem
 from camels_lake.sources.formats.hdf5 import DatasetChoice
 from camels_lake.sources.web.download_queue import Download, download_all
-from camels_lake.sources.web.downloads import download_folder, report_scratch_errors
+from camels_lake.sources.web.downloads import check_free_space
 from camels_lake.sources.web.estimates import FetchEstimate, estimate_fetch
 from camels_lake.sources.web.file_parts import FileParts, PartsStream, Spool
 from camels_lake.sources.web.hdf5_survey import START_BYTES, Survey
@@ -21,7 +20,7 @@ from camels_lake.sources.web.ranges import Counter, FileVersion
 from camels_lake.sources.web.server import WebServer
 from camels_lake.sources.web.spans import Span
 
-_LARGEST_LOOK = 1 << 20  # A first piece of up to this size may be fetched whole for its metadata.
+_LARGEST_CACHED = 1 << 20  # A file of up to this size stays in memory if it comes whole.
 
 
 def fetch_metadata(files: FileSet, choice: DatasetChoice) -> bool:
@@ -57,7 +56,7 @@ def _survey_first_piece(
     server = cast(WebServer, files.filesystem)
     parts = server.cached_parts(files.paths[0])
     server.fetch_parts(parts, [(0, START_BYTES)])
-    if parts.size <= _LARGEST_LOOK and _comes_whole(server, parts):
+    if parts.size <= _LARGEST_CACHED and _comes_whole(server, parts):
         server.fetch_parts(parts, [(0, parts.size)])
     elif not server.ranges.has_ranges:
         return None
@@ -82,17 +81,25 @@ def fetch_datasets(files: FileSet, choice: DatasetChoice, scratch: Path) -> Iter
     free space, and `SourceError` if a file has changed.
     """
     server = cast(WebServer, files.filesystem)
-    _, estimate = estimate_datasets(files, choice)
     fetched = FetchedFiles(server, files)
     with ExitStack() as cleanup:
-        with transfer(estimate.bytes) as count, server.download_turn(estimate.bytes):
-            folder = cleanup.enter_context(download_folder(scratch, files.paths[0], estimate.bytes))
-            with report_scratch_errors(scratch):
-                spool = Spool(cleanup.enter_context(tempfile.TemporaryFile(dir=folder)), scratch)
-            wanted = None if estimate.is_whole else choice
-            plans = [partial(fetched.plan, path, wanted, spool, count) for path in files.paths]
-            download_all(server.ranges, plans, server.connections)
+        if not fetched.reuse_download():
+            _, estimate = estimate_datasets(files, choice)
+            with transfer(estimate.bytes) as count, server.download_turn(estimate.bytes):
+                spool = Spool(scratch)
+                cleanup.callback(spool.close)
+                check_free_space(scratch, files.paths[0], estimate.bytes)
+                fetched.download(None if estimate.is_whole else choice, spool, count)
+            if not server.ranges.has_ranges:
+                fetched.keep_download()
+                cleanup.pop_all()
         yield replace(files, alternatives=(), filesystem=cast(FileSystem, fetched))
+
+
+def bytes_fetched(remote: FileSet, fetched: FileSet) -> int:
+    """Return the bytes received for remote files, given the set that reads what was fetched."""
+    source = fetched.filesystem
+    return source.received if isinstance(source, FetchedFiles) else remote.size()
 
 
 class FetchedFiles:
@@ -103,12 +110,32 @@ class FetchedFiles:
     def __init__(self, server: WebServer, files: FileSet) -> None:
         self._server, self._first_path = server, files.paths[0]
         self._statuses = dict(zip(files.paths, files.statuses(), strict=True))
+        self._key = tuple(status.identity for status in self._statuses.values())
         self._parts: dict[Path, FileParts] = {}
+        self._received_before = 0
 
     @property
     def received(self) -> int:
         """The bytes that were received for the files, including those that planning fetched."""
-        return sum(parts.received for parts in self._parts.values())
+        return sum(parts.received for parts in self._parts.values()) - self._received_before
+
+    def download(self, choice: DatasetChoice | None, spool: Spool, count: Counter) -> None:
+        """Fetch the metadata and the chosen datasets of all files or, for None, the whole files."""
+        plans = [partial(self._plan, path, choice, spool, count) for path in self._statuses]
+        download_all(self._server.ranges, plans, self._server.connections)
+        for parts in self._parts.values():
+            if parts.size <= _LARGEST_CACHED and parts.fetched_bytes == parts.size:
+                self._server.parts_cache.keep(parts.in_memory())
+
+    def keep_download(self) -> None:
+        """Let later conversions of the same files use this download."""
+        self._server.kept_downloads.keep(self._key, self._parts)
+
+    def reuse_download(self) -> bool:
+        """Use a kept download of the same files, and return whether there is one."""
+        self._parts = self._server.kept_downloads.get(self._key) or {}
+        self._received_before = self.received
+        return bool(self._parts)
 
     def status(self, path: Path, *, with_start: bool = False) -> FileStatus:
         """Return the status that a file had when it was fetched."""
@@ -119,7 +146,7 @@ class FetchedFiles:
         parts = self._parts[path]
         return PartsStream(parts, partial(self._server.fetch_block, parts))
 
-    def plan(
+    def _plan(
         self, path: Path, choice: DatasetChoice | None, spool: Spool, count: Counter
     ) -> Download:
         """Fetch a file's metadata, and return what is missing of the choice (None: everything)."""

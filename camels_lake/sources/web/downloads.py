@@ -19,17 +19,22 @@ def download_folder(scratch: Path, path: Path, size: int) -> Iterator[Path]:
     their copies. Raises `ResourceError` if `scratch` has too little free space.
     """
     with _locked_download_folder(scratch) as folder:
-        if size > (free := shutil.disk_usage(folder).free):
-            raise ResourceError(
-                f"Downloading the product of {path} takes {byte_size(size)}, but {scratch} has "
-                f"{byte_size(free)} free. Name another --scratch."
-            )
+        check_free_space(scratch, path, size)
         try:
             yield folder
         except SourceError as error:
             server = path.parents[len(path.parts) - 3]  # the first two parts: scheme and host
             error.args = (str(error).replace(str(folder), str(server)),)
             raise
+
+
+def check_free_space(scratch: Path, path: Path, size: int) -> None:
+    """Raise `ResourceError` unless `scratch` has room for `size` bytes of the product of `path`."""
+    if size > (free := shutil.disk_usage(scratch).free):
+        raise ResourceError(
+            f"Downloading the product of {path} takes {byte_size(size)}, but {scratch} has "
+            f"{byte_size(free)} free. Name another --scratch."
+        )
 
 
 def local_copy_path(path: Path, folder: Path) -> Path:

@@ -6,8 +6,11 @@ Only fetched bytes are stored. No copy with holes exists, so a missing byte cann
 import bisect
 import io
 import os
+import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,11 +19,25 @@ from camels_lake.sources.web.ranges import FileVersion
 from camels_lake.sources.web.spans import Span, merge, subtract, total
 
 
-class Spool:
-    """A scratch file to which threads append blocks of bytes, in the order of their arrival."""
+def _discard(file: BinaryIO) -> None:
+    """Close a scratch file, even if its last bytes did not fit on the disk."""
+    with suppress(OSError):
+        file.close()
 
-    def __init__(self, file: BinaryIO, scratch: Path) -> None:
-        self._file, self._scratch, self._lock = file, scratch, threading.Lock()
+
+class Spool:
+    """A scratch file to which threads append blocks of bytes, in the order of their arrival.
+
+    The file has no name, so it goes with `close`, with this object, or with a killed process.
+    """
+
+    def __init__(self, scratch: Path) -> None:
+        """Create the file in the folder `scratch`."""
+        self._scratch, self._lock = scratch, threading.Lock()
+        with report_scratch_errors(scratch):
+            scratch.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        self.close = weakref.finalize(self, _discard, self._file)
 
     def append(self, data: bytes) -> int:
         """Write a block, and return its position."""

@@ -34,7 +34,6 @@ _MOST_ROUNDS = 200
 # within these bounds.
 _READ_AHEAD_SHARE, _READ_AHEAD_BYTES = 1 / 2000, (1 << 10, 32 << 10)
 _MOST_EARLY_BYTES = 8 << 20  # of values that may come along with the metadata
-_TAIL_BYTES = 1 << 10  # Readers check that uncompressed datasets do not end in zeros.
 # The sizes of the parts of a version 1 B-tree, with HDF5's default settings.
 _NODE_HEADER, _ADDRESS, _CHUNKS_PER_NODE, _GROUP_NODE, _NAME_LIST = 24, 8, 64, 544, 328
 
@@ -107,16 +106,6 @@ def _hard_links(file: HDF5File, group: str) -> dict[str, int]:
     return addresses
 
 
-def _locate(file: HDF5File, name: str) -> tuple[list[Span], HDF5Dataset]:
-    """Return the spans in which a dataset's values are stored, and the dataset."""
-    dataset, spans = HDF5Dataset(file, name), []
-    if dataset.chunks:
-        dataset.id.chunk_iter(lambda c: spans.append((c.byte_offset, c.byte_offset + c.size)))
-    elif (start := dataset.id.get_offset()) is not None:
-        spans.append((start, start + dataset.id.get_storage_size()))
-    return merge(spans), dataset
-
-
 class Survey:
     """The search of one file for the datasets of a `DatasetChoice`.
 
@@ -144,8 +133,7 @@ class Survey:
         self._layout: Layout | None = None  # this file's own, or the one that predicts it
         self._chosen: dict[str, bool] = {}  # by the prediction, until all names are known
         self._located: dict[str, list[Span]] = {}
-        self._chunked: set[str] = set()
-        self._is_complete = self._has_failed = False
+        self._is_chunked = self._is_complete = self._has_failed = False
 
     @property
     def metadata(self) -> list[Span]:
@@ -187,14 +175,8 @@ class Survey:
 
     def _located_values(self) -> list[Span]:
         """Return the spans of the chosen values that have been located so far."""
-        spans = []
-        for name, is_read in self._chosen.items():
-            located = self._located.get(name, [])
-            if is_read:
-                spans += located
-            elif name not in self._chunked:
-                spans += [(max(start, stop - _TAIL_BYTES), stop) for start, stop in located]
-        return merge(spans)
+        names = (name for name, is_read in self._chosen.items() if is_read)
+        return merge(span for name in names for span in self._located.get(name, []))
 
     def _early_values(self) -> list[Span]:
         """Return the located and the predicted spans of the chosen values, unless they are many."""
@@ -248,8 +230,7 @@ class Survey:
 
     def _walk(self, file: HDF5File, group: str, seen: set[int]) -> Iterator[str]:
         """Yield the datasets below a group that can be reached so far, each address only once."""
-        if self._wants_attributes:
-            self._step(("attributes", group), lambda: read_attributes(file[f"/{group}"]))
+        self._read_attributes(file, f"/{group}")
         links = self._step(("links", group), partial(_hard_links, file, group)) or {}
         for name, address in links.items():
             has_members = self._step(("kind", name), partial(is_group, file, name))
@@ -271,22 +252,31 @@ class Survey:
         for name in names:
             if name in self._chosen or (is_new and self._rows is not None):
                 self._step(("spans", name), partial(self._record_spans, file, name))
-            if name in self._chosen and self._wants_attributes:
-                self._step(("attributes", name), lambda n=name: read_attributes(file[n]))  # type: ignore[misc]
+            if name in self._chosen:
+                self._read_attributes(file, name)
         if is_new and self._rows is not None and not self._stream.misses:
             stored = {name: spans for name, spans in self._located.items() if spans}
             self._layout = Layout(
                 self._parts.size,
                 self._rows,
                 {name: Extent(spans[0][0], total(spans)) for name, spans in stored.items()},
-                bool(self._chunked),
+                self._is_chunked,
                 self.metadata,
                 [start for start, _ in self._name_lists],
             )
             self._layouts.add(self._layout)
 
+    def _read_attributes(self, file: HDF5File, name: str) -> None:
+        """Read the attributes of a group or a dataset, if attributes are wanted."""
+        if self._wants_attributes:
+            self._step(("attributes", name), lambda: read_attributes(file[name]))
+
     def _record_spans(self, file: HDF5File, name: str) -> None:
         """Record where a dataset's values are stored, and whether it is chunked."""
-        self._located[name], dataset = _locate(file, name)
+        dataset, spans = HDF5Dataset(file, name), []
         if dataset.chunks:
-            self._chunked.add(name)
+            self._is_chunked = True
+            dataset.id.chunk_iter(lambda c: spans.append((c.byte_offset, c.byte_offset + c.size)))
+        elif (start := dataset.id.get_offset()) is not None:
+            spans.append((start, start + dataset.id.get_storage_size()))
+        self._located[name] = merge(spans)

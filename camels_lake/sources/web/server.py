@@ -18,7 +18,7 @@ from camels_lake.runtime.http import WebTree, url_of, web_path_of
 from camels_lake.runtime.transfers import transfer
 from camels_lake.schema.suites import natural_key
 from camels_lake.sources.filesystem import FileStatus, too_large_error
-from camels_lake.sources.web.caches import PartsCache, RecentAnswers
+from camels_lake.sources.web.caches import KeptDownloads, PartsCache, RecentAnswers
 from camels_lake.sources.web.download_queue import Download, download_all
 from camels_lake.sources.web.downloads import (
     download_folder,
@@ -74,7 +74,7 @@ class _Caches:
     def __init__(self, site: WebTree) -> None:
         self.listings, self.versions = RecentAnswers(_CACHE_ENTRIES), RecentAnswers(_CACHE_ENTRIES)
         self.pages = RecentAnswers(16)
-        self.parts, self.layouts = PartsCache(), Layouts()
+        self.parts, self.layouts, self.downloads = PartsCache(), Layouts(), KeptDownloads()
         self.ranges = RangeClient(site, self.forget_answers)
 
     def forget_answers(self) -> None:
@@ -122,6 +122,7 @@ class WebServer:
         self.root = self.site.root
         self._caches = caches = _caches_of(self.site, self._id, os.getpid())
         self.ranges, self.layouts, self.parts_cache = caches.ranges, caches.layouts, caches.parts
+        self.kept_downloads = caches.downloads
 
     def list_folder(self, folder: Path) -> dict[str, bool]:
         """Return the names on a folder's index page, with whether each is a folder."""
