@@ -9,7 +9,7 @@ from camels_lake.sources.web.ranges import MOST_RANGES, REQUEST_GAP
 LEAST_SAVING, _LEAST_SHARE = 256 << 10, 0.1
 # Typical costs of finding datasets in a file: the bytes of metadata, and the requests of a server
 # that takes several ranges in each, or only one.
-_METADATA_BYTES = 64 << 10
+_METADATA_BYTES = 96 << 10
 _REQUESTS_WITH_MULTIPLE_RANGES, _REQUESTS_WITH_ONE_RANGE = 3, 16
 
 

@@ -17,11 +17,12 @@ from camels_lake.sources.web.spans import Span
 _MOST_LAYOUTS = 32
 # A layout fits if it predicts the file's size to within so many bytes or, for chunked datasets,
 # whose compression varies, to within this fraction.
-_TOLERATED_BYTES, _TOLERATED_FRACTION = 32 << 10, 0.15
+_TOLERATED_BYTES, _TOLERATED_FRACTION = 32 << 10, 0.2
 _ALLOCATION_BYTES = 2048  # HDF5 packs small datasets and metadata into blocks of this size
-_WIDEST_MARGIN = 1 / 400  # of the file, around each predicted span of contiguous data
-# Chunked values are guessed at only if they are a small part of the file, with this much to spare.
-_LARGEST_CHUNKED_SHARE, _CHUNKED_MARGINS = 0.05, 0.035
+_WIDEST_MARGIN = 1 / 1000  # of the file, on each side of a predicted span
+# Compressed values are guessed at only if they are a small part of the file, and with this factor.
+_LARGEST_CHUNKED_SHARE, _CHUNKED_SPARE = 0.05, 1.3
+_CHUNKED_METADATA_BYTES = 5 << 10  # a dataset's header, and the first node of its chunks' index
 
 
 class Extent(NamedTuple):
@@ -41,10 +42,8 @@ class Layout:
         The size of the file, and the number of rows in each group of datasets that has any.
     extents, is_chunked
         The extent of each dataset, and whether any is chunked.
-    metadata
-        The spans that HDF5 read to list and describe the datasets.
-    landmarks
-        The addresses that the start of the file gives for its groups' lists of names.
+    metadata, attributes
+        The spans that HDF5 read to list and describe the datasets, and further ones of attributes.
     """
 
     size: int
@@ -52,7 +51,7 @@ class Layout:
     extents: Mapping[str, Extent]
     is_chunked: bool
     metadata: list[Span]
-    landmarks: list[int]
+    attributes: list[Span]
 
     def scaled_size(self, name: str, rows: Mapping[str, int]) -> int:
         """Return the stored bytes that a dataset would have with other numbers of rows."""
@@ -70,12 +69,15 @@ class Layout:
 
 @dataclass(frozen=True)
 class Prediction:
-    """A layout applied to a file of this size, with these rows and landmarks."""
+    """A layout applied to a file of this size with these rows.
+
+    After a prediction `has_missed`, its margins are wider.
+    """
 
     layout: Layout
     size: int
     rows: Mapping[str, int]
-    landmarks: list[int]
+    has_missed: bool = False
 
     @property
     def size_error(self) -> int:
@@ -83,45 +85,56 @@ class Prediction:
         return abs(int(self.layout.moved([self.layout.size], self.rows)[0]) - self.size)
 
     @property
+    def differently_packed(self) -> int:
+        """How many datasets are small enough to share a block in only one of the two files."""
+        layout, limit = self.layout, _ALLOCATION_BYTES
+        return sum(
+            (extent.size < limit) != (layout.scaled_size(name, self.rows) < limit)
+            for name, extent in layout.extents.items()
+        )
+
+    @property
     def fits(self) -> bool:
         """Whether the prediction is likely to be worth its bytes."""
         tolerance = _TOLERATED_FRACTION * self.size if self.layout.is_chunked else _TOLERATED_BYTES
         return self.size_error <= tolerance
 
-    def metadata(self) -> list[Span]:
+    def moved(self, spans: list[Span]) -> list[Span]:
+        """Return where some of the layout's spans are expected in this file."""
+        starts = self.layout.moved((start for start, _ in spans), self.rows).tolist()
+        return [(new, new + stop - start) for new, (start, stop) in zip(starts, spans, strict=True)]
+
+    def metadata(self, attributes: bool) -> list[Span]:
         """Return the spans in which to expect metadata, or none if compression hides them."""
         if self.layout.is_chunked:
             return []
-        spans, margin = self.layout.metadata, self._margin
-        starts = self.layout.moved((start for start, _ in spans), self.rows).tolist()
-        pairs = zip(starts, spans, strict=True)
-        return [(new - margin, new + stop - start + margin) for new, (start, stop) in pairs]
+        spans = self.layout.metadata + (self.layout.attributes if attributes else [])
+        return self._with_margins(self.moved(spans))
 
-    def values(self, names: list[str]) -> list[Span]:
-        """Return the spans in which to expect some datasets, or none if that would be wasteful."""
-        sizes = [self.layout.scaled_size(name, self.rows) for name in names]
-        starts = self.layout.moved((self.layout.extents[name].start for name in names), self.rows)
-        stops, margin = starts + sizes, self._margin
-        if self.layout.is_chunked:
-            if not names or sum(sizes) > _LARGEST_CHUNKED_SHARE * self.size:
-                return []
-            starts, stops = self._corrected(starts), self._corrected(stops)
-            margin = int(_CHUNKED_MARGINS * self.size) // (2 * len(names))
-        return list(zip((starts - margin).tolist(), (stops + margin).tolist(), strict=True))
+    def values(self, names: list[str], addresses: Mapping[str, int]) -> list[Span]:
+        """Return the spans in which to expect some datasets' values.
 
-    @property
-    def _margin(self) -> int:
-        """The bytes to add on each side of a span that was predicted from contiguous datasets."""
+        Compression makes positions unpredictable. But chunks usually follow their dataset's header,
+        whose address may be known already. If the values are large, only their index is guessed at.
+        """
+        sizes = {name: self.layout.scaled_size(name, self.rows) for name in names}
+        if not self.layout.is_chunked:
+            starts = self.layout.moved((self.layout.extents[n].start for n in names), self.rows)
+            stops = starts + list(sizes.values())
+            return self._with_margins(list(zip(starts.tolist(), stops.tolist(), strict=True)))
+        spare = _CHUNKED_SPARE if sum(sizes.values()) <= _LARGEST_CHUNKED_SHARE * self.size else 0
+        return [
+            (addresses[name], addresses[name] + _CHUNKED_METADATA_BYTES + int(spare * size))
+            for name, size in sizes.items()
+            if name in addresses
+        ]
+
+    def _with_margins(self, spans: list[Span]) -> list[Span]:
+        """Return predicted spans, widened unless the file's size was predicted exactly."""
         error = self.size_error
-        return min(error + _ALLOCATION_BYTES, int(_WIDEST_MARGIN * self.size)) if error else 0
-
-    def _corrected(self, positions: np.ndarray) -> np.ndarray:
-        """Shift predicted positions by the errors at the landmarks and file ends around them."""
-        old, new = self.layout.landmarks, self.landmarks
-        if len(old) != len(new):
-            old = new = []
-        predicted = self.layout.moved([0, *sorted(old), self.layout.size], self.rows)
-        return np.interp(positions, predicted, [0, *sorted(new), self.size]).astype(np.int64)
+        margin = min(error + _ALLOCATION_BYTES, int(_WIDEST_MARGIN * self.size)) if error else 0
+        margin = error + 2 * _ALLOCATION_BYTES if self.has_missed else margin
+        return [(start - margin, stop + margin) for start, stop in spans]
 
 
 class Layouts:
@@ -138,14 +151,13 @@ class Layouts:
                 self._layouts.remove(layout)
             self._layouts.appendleft(layout)
 
-    def predict(
-        self, size: int, rows: Mapping[str, int], landmarks: list[int]
-    ) -> Prediction | None:
+    def predict(self, size: int, rows: Mapping[str, int]) -> Prediction | None:
         """Return the prediction that fits a file best, or None if none fits."""
         with self._lock:
             similar = [layout for layout in self._layouts if layout.rows.keys() == rows.keys()]
-        predictions = (Prediction(layout, size, rows, landmarks) for layout in similar)
-        best = min((p for p in predictions if p.fits), key=lambda p: p.size_error, default=None)
+        predictions = (Prediction(layout, size, rows) for layout in similar)
+        fitting = (prediction for prediction in predictions if prediction.fits)
+        best = min(fitting, key=lambda p: (p.differently_packed, p.size_error), default=None)
         if best:
             self.add(best.layout)
         return best

@@ -9,6 +9,7 @@ A survey only fetches. The product's reader then reads the file as usual, and re
 
 import re
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,13 +27,13 @@ from camels_lake.sources.formats.hdf5 import (
 )
 from camels_lake.sources.web.file_parts import FileParts, PartsStream
 from camels_lake.sources.web.hdf5_layouts import Extent, Layout, Layouts, Prediction
-from camels_lake.sources.web.spans import Span, merge, total
+from camels_lake.sources.web.spans import Span, merge, subtract, total
 
 START_BYTES = 32 << 10  # The first request brings so many, which usually include the header.
 _MOST_ROUNDS = 200
 # What follows missing metadata is often needed next. So this share of the file comes with it,
 # within these bounds.
-_READ_AHEAD_SHARE, _READ_AHEAD_BYTES = 1 / 2000, (1 << 10, 32 << 10)
+_READ_AHEAD_SHARE, _READ_AHEAD_BYTES = 1 / 5000, (512, 16 << 10)
 _MOST_EARLY_BYTES = 8 << 20  # of values that may come along with the metadata
 # The sizes of the parts of a version 1 B-tree, with HDF5's default settings.
 _NODE_HEADER, _ADDRESS, _CHUNKS_PER_NODE, _GROUP_NODE, _NAME_LIST = 24, 8, 64, 544, 328
@@ -132,13 +133,15 @@ class Survey:
         self._prediction: Prediction | None = None
         self._layout: Layout | None = None  # this file's own, or the one that predicts it
         self._chosen: dict[str, bool] = {}  # by the prediction, until all names are known
+        self._addresses: dict[str, int] = {}  # of the objects' headers
+        self._attribute_reads: set[Span] = set()
         self._located: dict[str, list[Span]] = {}
         self._is_chunked = self._is_complete = self._has_failed = False
 
     @property
     def metadata(self) -> list[Span]:
         """The spans that HDF5 has read."""
-        return merge(self._stream.reads)
+        return merge(self._stream.reads | self._attribute_reads)
 
     @property
     def values(self) -> list[Span]:
@@ -170,8 +173,10 @@ class Survey:
                 if self._parts.missing([(start, stop)])
             ]
             if self._prediction:
-                spans += self._prediction.metadata()
+                spans += self._prediction.metadata(self._wants_attributes)
             self._fetch(spans + (self._early_values() if values else []))
+            if self._prediction:  # If there is another round, it was wrong.
+                self._prediction = replace(self._prediction, has_missed=True)
 
     def _located_values(self) -> list[Span]:
         """Return the spans of the chosen values that have been located so far."""
@@ -183,7 +188,8 @@ class Survey:
         spans = self._located_values()
         if self._prediction:
             unknown = self._prediction.layout.extents.keys() - self._located.keys()
-            spans += self._prediction.values([n for n in unknown if self._chosen.get(n)])
+            names = [name for name in unknown if self._chosen.get(name)]
+            spans += self._prediction.values(names, self._addresses)
         return spans if total(spans) <= _MOST_EARLY_BYTES else []
 
     def _try_steps(self) -> None:
@@ -221,8 +227,7 @@ class Survey:
             return
         self._rows = {group: rows for group, (rows, _) in counts.items() if rows}
         self._totals = {group: in_all_pieces for group, (_, in_all_pieces) in counts.items()}
-        landmarks = [start for start, _ in self._name_lists]
-        self._prediction = self._layouts.predict(self._parts.size, self._rows, landmarks)
+        self._prediction = self._layouts.predict(self._parts.size, self._rows)
         if self._prediction:
             self._layout = self._prediction.layout
             choose = partial(self._choice.choose, path, file, list(self._layout.extents))
@@ -232,6 +237,7 @@ class Survey:
         """Yield the datasets below a group that can be reached so far, each address only once."""
         self._read_attributes(file, f"/{group}")
         links = self._step(("links", group), partial(_hard_links, file, group)) or {}
+        self._addresses |= links
         for name, address in links.items():
             has_members = self._step(("kind", name), partial(is_group, file, name))
             if has_members is False:
@@ -246,30 +252,43 @@ class Survey:
         if not self._stream.misses:
             choose = partial(self._choice.choose, self._parts.path, file, names)
             self._chosen = self._step("choice", choose) or {}
-        fit = self._prediction
-        is_new = fit is None or (fit.size_error > 0 and not fit.layout.is_chunked)
+        is_new = self._rows is not None and not self._is_layout_known
         # All datasets of a new kind of file are located, since the next prediction needs them.
         for name in names:
-            if name in self._chosen or (is_new and self._rows is not None):
+            if name in self._chosen or is_new:
                 self._step(("spans", name), partial(self._record_spans, file, name))
             if name in self._chosen:
                 self._read_attributes(file, name)
-        if is_new and self._rows is not None and not self._stream.misses:
-            stored = {name: spans for name, spans in self._located.items() if spans}
-            self._layout = Layout(
-                self._parts.size,
-                self._rows,
-                {name: Extent(spans[0][0], total(spans)) for name, spans in stored.items()},
-                self._is_chunked,
-                self.metadata,
-                [start for start, _ in self._name_lists],
-            )
+        if is_new and not self._stream.misses:
+            self._layout = self._own_layout()
             self._layouts.add(self._layout)
 
+    @property
+    def _is_layout_known(self) -> bool:
+        """Whether this file's layout adds nothing, or too little to pay for chunks' indexes."""
+        if (prediction := self._prediction) is None:
+            return False
+        return prediction.layout.is_chunked or not (prediction.size_error or self._wants_attributes)
+
+    def _own_layout(self) -> Layout:
+        """Return the layout of this file, all of whose datasets must have been located."""
+        assert self._rows is not None
+        metadata = merge(self._stream.reads)
+        attributes = subtract(merge(self._attribute_reads), metadata)
+        if self._prediction and not self._wants_attributes:
+            attributes = self._prediction.moved(self._prediction.layout.attributes)
+        located = self._located.items()
+        extents = {name: Extent(spans[0][0], total(spans)) for name, spans in located if spans}
+        return Layout(self._parts.size, self._rows, extents, self._is_chunked, metadata, attributes)
+
     def _read_attributes(self, file: HDF5File, name: str) -> None:
-        """Read the attributes of a group or a dataset, if attributes are wanted."""
+        """Read the attributes of a group or a dataset if they are wanted, and list those reads."""
         if self._wants_attributes:
-            self._step(("attributes", name), lambda: read_attributes(file[name]))
+            reads, self._stream.reads = self._stream.reads, self._attribute_reads
+            try:
+                self._step(("attributes", name), lambda: read_attributes(file[name]))
+            finally:
+                self._stream.reads = reads
 
     def _record_spans(self, file: HDF5File, name: str) -> None:
         """Record where a dataset's values are stored, and whether it is chunked."""
