@@ -1,5 +1,6 @@
 """The class `Box`, through which a statistic reads one run at one output."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
@@ -23,7 +24,8 @@ from camels_lake.box.particles.species import Particles
 from camels_lake.box.particles.streams import FieldStream
 from camels_lake.box.reader import FRAME, LABELS, NO_TWIN, PARAMETERS, ZOOM, BoxReader
 from camels_lake.box.star_formation_log import StarFormationLog, sfr_log
-from camels_lake.box.tracing import TracedBox
+from camels_lake.box.supply import AbsentError
+from camels_lake.box.tracing import TracedBox, with_supplier
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, check_choice
@@ -80,6 +82,8 @@ class Box(TracedBox):
 
     def __repr__(self) -> str:
         """Return the box's label, redshift and side in comoving Mpc/h."""
+        if self._reader.supplier and math.isnan(self._reader.a):
+            return f"<Box {self.label}, not fetched yet>"
         return f"<Box {self._reader.label}, z = {self.redshift:.2f}, {self.size:g} Mpc/h>"
 
     def cache_identity(self) -> object:
@@ -88,6 +92,17 @@ class Box(TracedBox):
         :meta private:
         """
         return self._reader, self._twin
+
+    @property
+    def _dated(self) -> BoxReader:
+        """The box's reader, once the lake has a header that gives its time, size and cosmology."""
+        self._reader.supply_any_header()
+        return self._reader
+
+    @property
+    def local(self) -> "Box":
+        """The same box, limited to what its lake stores: it fetches nothing from a source."""
+        return with_supplier(self, None) if self._reader.supplier else self
 
     @property
     def label(self) -> str:
@@ -112,7 +127,7 @@ class Box(TracedBox):
     @property
     def is_zoom(self) -> bool:
         """Whether the run is a zoom: one region at high resolution, in a box of coarse matter."""
-        self._reader.record_dependency(ZOOM)
+        self._dated.record_dependency(ZOOM)
         return self._reader.is_zoom()
 
     @property
@@ -128,12 +143,12 @@ class Box(TracedBox):
     @property
     def size(self) -> float:
         """The side of the box in comoving Mpc/h."""
-        return self._reader.size
+        return self._dated.size
 
     @property
     def a(self) -> float:
         """The scale factor, from the snapshot's header or, without a snapshot, the catalog's."""
-        return self._reader.a
+        return self._dated.a
 
     @property
     def redshift(self) -> float:
@@ -146,13 +161,13 @@ class Box(TracedBox):
 
         It comes from the snapshots' headers, or else from the parameter table or the catalogs.
         """
-        return self._reader.run.precise_parameter("HubbleParam")
+        return self._dated.run.precise_parameter("HubbleParam")
 
     @property
     def parameters(self) -> dict[str, float]:
         """The run's parameters and `seed`, by name. A value that no table or header gave is NaN."""
         names = [*suite_parameters(self._reader.run.suite), "seed"]
-        return dict.fromkeys(names, float("nan")) | self._reader.parameters
+        return dict.fromkeys(names, float("nan")) | self._dated.parameters
 
     def cosmology(self, name: str) -> float:
         """Return a cosmological parameter with all the digits that the run used.
@@ -178,12 +193,12 @@ class Box(TracedBox):
         """
         known = "Omega0", "OmegaBaryon", "OmegaLambda", "HubbleParam"
         check_choice("cosmological parameter", name, known)
-        return self._reader.cosmology(name)
+        return self._dated.cosmology(name)
 
     def has(self, product: str) -> bool:
         """Return whether a product was ingested for this box.
 
-        Reads only the lake's index.
+        Reads only the lake's index. If the lake has a source, the product's header is fetched.
 
         Parameters
         ----------
@@ -266,6 +281,8 @@ class Box(TracedBox):
             return self
         if self._twin is None:
             self._reader.dependencies[NO_TWIN] = ""
+            if self._reader.supplier:
+                raise AbsentError(f"The source has no N-body twin of {self.label}.")
             raise MissingDataError(f"The N-body twin of {self._reader.label} was not ingested.")
         self._twin.record_dependency(FRAME)
         self._twin.record_dependency(LABELS)

@@ -11,8 +11,9 @@ from camels_lake.box.fingerprints import (
     particle_fingerprint,
     table_fingerprint,
 )
+from camels_lake.box.supply import AbsentError, Supplier, column_of_input
 from camels_lake.box.zoom_evidence import groups_are_of_zoom, snapshot_is_of_zoom
-from camels_lake.errors import MissingDataError, SourceError
+from camels_lake.errors import MissingDataError, OutdatedError, SourceError
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import io_map
 from camels_lake.schema.codes import Code
@@ -69,6 +70,9 @@ ZOOM = "zoom"
 ALL_CATALOGS = "catalogs"  # which catalogs the run has, at all of its outputs
 TWIN = "nbody:"  # the prefix of the name of an input of the N-body twin
 NO_TWIN = "no twin"  # the twin's absence, an input of a function that goes on without one
+# The inputs to which every new product may add, without changing what was read from them.
+_OF_WHOLE_BOX = FRAME, ZOOM, ALL_CATALOGS, PARAMETERS, COSMOLOGY
+NOT_INGESTED = "not ingested"  # the fingerprint of a column that only the source has
 
 
 def is_lake_input(name: str) -> bool:
@@ -85,6 +89,9 @@ class BoxReader:
     Every input has a name and a fingerprint, and `dependencies` collects those that were read. A
     stored result is valid for as long as its inputs have the same fingerprints. Stored results
     contain these names and fingerprints, so neither may ever change.
+
+    With a `supplier`, a product or column is fetched when it is first asked for, before it is
+    recorded. So a result does not depend on what had been fetched earlier.
 
     | Name | Stands for |
     |---|---|
@@ -107,8 +114,10 @@ class BoxReader:
         snapshot: int,
         user_fields: UserFields,
         stored_abundances: bool = False,
+        supplier: Supplier | None = None,
     ) -> None:
         """Start with recording on, no dependencies and no manifests. Reads nothing."""
+        self.supplier = supplier
         self.storage = storage
         self.run_contents = run_contents
         self.run = run_contents.run
@@ -121,6 +130,7 @@ class BoxReader:
         self._manifest: SnapshotManifest | None = None
         self._code: Code | None = None
         self._table_manifests: dict[str, TableContents] = {}
+        self._supplied: set[tuple[str, str]] = set()  # the products and columns asked for so far
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle with only this output's part of the index, and no dependencies or manifests."""
@@ -130,6 +140,7 @@ class BoxReader:
             self.snapshot,
             self.user_fields,
             self.stored_abundances,
+            self.supplier,
         )
 
     def cache_identity(self) -> object:
@@ -148,9 +159,15 @@ class BoxReader:
 
     def with_empty_trace(self) -> "BoxReader":
         """Return a new reader of the same box, which has recorded nothing yet."""
-        return BoxReader(
-            self.storage, self.run_contents, self.snapshot, self.user_fields, self.stored_abundances
-        )
+        options = self.user_fields, self.stored_abundances, self.supplier
+        return BoxReader(self.storage, self.run_contents, self.snapshot, *options)
+
+    def with_supplier(self, supplier: Supplier | None) -> "BoxReader":
+        """Return a reader of the same box with another supplier, which records into this one."""
+        reader = self.with_empty_trace()
+        reader.supplier, reader.recording = supplier, self.recording
+        reader.dependencies = self.dependencies
+        return reader
 
     def without_recording(self) -> "BoxReader":
         """Return a new reader of the same box that records nothing, for work that is not cached."""
@@ -163,7 +180,54 @@ class BoxReader:
 
         It has none of the user's derived fields.
         """
-        return BoxReader(self.storage, self.run_contents, snapshot, {}).without_recording()
+        reader = BoxReader(self.storage, self.run_contents, snapshot, {}, supplier=self.supplier)
+        return reader.without_recording()
+
+    def supply(self, product: str, columns: Iterable[str] = ()) -> None:
+        """Fetch a product's header and some columns, if the lake has a source and lacks them."""
+        if self.supplier is None:
+            return
+        asked = {(product, column) for column in columns} or {(product, "")}
+        if not asked <= self._supplied:
+            self.supplier.supply(self, product, frozenset(c for _, c in asked if c))
+            self._supplied |= asked
+
+    def supply_any_header(self) -> None:
+        """Fetch the header that gives the box's time and cosmology, unless one is stored."""
+        products = PRODUCTS if self.snapshot == WHOLE_RUN else PER_OUTPUT_PRODUCTS
+        for product in products if self.supplier else ():
+            if any(map(self.peek_product, products)):
+                return
+            self.supply(product)
+
+    def catch_up(self) -> None:
+        """Go on with what the lake stores now, if it has a source and so may have grown."""
+        if self.supplier:
+            self.update(self.supplier.contents(self.run.key))
+
+    def update(self, contents: RunContents, manifest: SnapshotManifest | None = None) -> None:
+        """Go on with newer contents of the run and, if given, this manifest of its snapshot.
+
+        Raises `OutdatedError` if columns that were opened have been replaced from other files.
+        """
+        for product, old in list(self._products.items()):
+            new = contents.stored_product(product, self.snapshot)
+            if new == old:
+                continue
+            is_open = any(column for name, column in self._supplied if name == product)
+            if is_open and old and new and product != MEMBERS and old.signature != new.signature:
+                raise OutdatedError(
+                    f"The source's {product} of {self.label} changed while it was in use. Run the "
+                    "query again."
+                )
+            self._products[product] = new
+            self._table_manifests.pop(product, None)
+            if product == SNAPSHOT:
+                self._manifest = None
+        self._manifest = manifest or self._manifest
+        self.run_contents, self.run = contents, contents.run
+        for name in [name for name in self.dependencies if name.startswith(_OF_WHOLE_BOX)]:
+            self.dependencies[name] = self.fingerprint(name)
 
     @property
     def label(self) -> str:
@@ -182,7 +246,9 @@ class BoxReader:
         return self._products[product]
 
     def has(self, product: str) -> bool:
-        """Return whether a product was ingested, and record that the result depends on this."""
+        """Return whether the box has a product, and record that the result depends on this."""
+        if self.supplier and self.peek_product(product) is None:
+            self.supply(product)
         if self.recording:
             self.record_dependency(f"{HAS}/{product}")
         return self.peek_product(product) is not None
@@ -195,6 +261,11 @@ class BoxReader:
         self.has(product)
         if stored := self.peek_product(product):
             return stored
+        if self.supplier and product != MEMBERS:
+            raise AbsentError(
+                f"{self.label}: the source has no {product} of it. If it has been added since, "
+                "open the lake with refresh=True."
+            )
         subject = "its particles were" if product == SNAPSHOT else f"its {product} was"
         to_ingest = "snapshot,subfind" if product == MEMBERS else product
         raise MissingDataError(
@@ -393,8 +464,10 @@ class BoxReader:
         self, product: str, table: str, fields: Iterable[str] = ()
     ) -> PackedTableReader:
         """Return the reader of one table of a product, and record a dependency on its `fields`."""
-        for field in fields:
-            self.record_dependency(f"{product}/{table}/{field}")
+        names = [f"{table}/{field}" for field in fields] if self.recording or self.supplier else ()
+        self.supply(product, names)
+        for name in names:
+            self.record_dependency(f"{product}/{name}")
         return PackedTableReader(self.files(product), self.table_manifest(product).tables[table])
 
     def fingerprint(self, name: str) -> str:
@@ -457,11 +530,31 @@ class BoxReader:
         Format 1 corrected no abundances, so its results hold for a query that takes them as stored.
         """
         if self.fingerprint(name) == recorded:
-            return True
+            return not (self.supplier and self._source_has_more(name, recorded))
         is_of_particles = name.partition("/")[0] in PARTICLE_TYPES
         if not (self.stored_abundances and is_of_particles and self.peek_product(SNAPSHOT)):
             return False
         return particle_fingerprint(self.manifest, self.code, name, corrected=False) == recorded
+
+    def _source_has_more(self, name: str, recorded: str) -> bool:
+        """Return whether a result made do without an input that the source would supply."""
+        assert self.supplier is not None
+        kind, _, rest = name.partition("/")
+        if kind == DROPPED or recorded == NOT_INGESTED:
+            return True
+        if kind == HAS and recorded == str(False):
+            return rest == MEMBERS or self.supplier.may_have(self.run.key, rest, self.snapshot)
+        column = column_of_input(name)
+        if column and name.endswith("/") and self.peek_product(column[0]):
+            return not self._lists_every_field(column[0], column[1].removesuffix("/"))
+        return False
+
+    def _lists_every_field(self, product: str, table_name: str) -> bool:
+        """Return whether all of the source's fields of one table have been ingested."""
+        if product == SNAPSHOT:
+            table = self.manifest.tables.get(table_name)
+            return table is None or set(table.source_fields) <= set(table.fields)
+        return True
 
     def stored_bytes(self, name: str) -> int:
         """Return the compressed size in bytes of the input `name` if it is a column, or else 0.
@@ -484,7 +577,9 @@ class BoxReader:
         return sum(table.dtype_groups[dtype].shard_sizes) * width // total_width
 
     def record_dependency(self, name: str) -> None:
-        """Record that the result depends on the input `name`, with its present fingerprint."""
+        """Record that the result depends on the input `name`, which is fetched if need be."""
+        if self.supplier and (column := column_of_input(name)):
+            self.supply(column[0], column[1:])
         if self.recording and name not in self.dependencies:
             self.dependencies[name] = self.fingerprint(name)
 

@@ -4,13 +4,17 @@ A box records the name and fingerprint of each input as it is read. A stored res
 long as those inputs have the same fingerprints.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from camels_lake.box.reader import ALL_CATALOGS, FRAME, HAS, NO_TWIN, TWIN, BoxReader, Dependencies
-from camels_lake.schema.products import CATALOG_PRODUCTS
+from camels_lake.box.supply import Supplier, column_of_input
+from camels_lake.schema.products import CATALOG_PRODUCTS, SNAPSHOT, STORED_PRODUCTS
+from camels_lake.store.leases import Lease
 from camels_lake.store.stored_products import StoredProduct
 
 T = TypeVar("T")
@@ -69,6 +73,66 @@ def with_empty_trace(box: B, *, recording: bool = True) -> B:
     reader.record_dependency(FRAME)
     twin = None if box._twin is None else box._twin.with_empty_trace()
     return type(box)(reader, twin, box._steps)
+
+
+def with_supplier(box: B, supplier: Supplier | None) -> B:
+    """Return a copy of a box that fetches through `supplier`, and records its reads in `box`."""
+    twin = box._twin and box._twin.with_supplier(supplier)
+    return type(box)(box._reader.with_supplier(supplier), twin, box._steps)
+
+
+@contextmanager
+def in_use(box: B) -> Iterator[B]:
+    """Yield a box for one task, whose fetched particles are not freed before the block ends."""
+    reader = box._reader
+    if reader.supplier:
+        with reader.supplier.for_task() as supplier:
+            yield with_supplier(box, supplier)
+        return
+    with ExitStack() as leases:  # Another user of the lake may have a source, and a size limit.
+        for each in filter(None, (reader, box._twin)):
+            if (stored := each.peek_product(SNAPSHOT)) and stored.can_be_freed:
+                lease = Lease(each.storage, each.run.key, each.snapshot, task=True)
+                leases.callback(lease.release)
+        yield box
+
+
+def catch_up(box: TracedBox) -> None:
+    """Bring a box and its twin up to date, if their lake has a source and so may have grown."""
+    for reader in filter(None, (box._reader, box._twin)):
+        reader.catch_up()
+
+
+def fetched_inputs(dependencies: Dependencies) -> frozenset[str]:
+    """Return the names of those of a result's inputs that stand for products and their columns."""
+
+    def is_fetched(name: str, value: str) -> bool:
+        """Return whether an input is a column, or a product that was found."""
+        return value == str(True) if name.startswith(f"{HAS}/") else bool(column_of_input(name))
+
+    return frozenset(n for n, value in dependencies.items() if is_fetched(n.removeprefix(TWIN), value))
+
+
+def columns_of_inputs(
+    box: TracedBox, names: Iterable[str]
+) -> list[tuple[BoxReader, str, frozenset[str]]]:
+    """Return each reader, product and set of columns that some `fetched_inputs` of a box name.
+
+    Halo membership comes last, since it is made from the others.
+    """
+    columns: dict[tuple[BoxReader, str], set[str]] = defaultdict(set)
+    for reader, name, _ in _with_readers(box, dict.fromkeys(sorted(names), "")):
+        product, *column = column_of_input(name) or [name.removeprefix(f"{HAS}/")]
+        if reader:
+            columns[reader, product].update(column)
+    in_order = sorted(columns, key=lambda key: list(STORED_PRODUCTS).index(key[1]))
+    return [(reader, product, frozenset(columns[reader, product])) for reader, product in in_order]
+
+
+def supply_inputs(box: TracedBox, names: Iterable[str]) -> None:
+    """Fetch some `fetched_inputs` of a box, with all the columns of a product together."""
+    for reader, product, columns in columns_of_inputs(box, names):
+        reader.supply(product, columns)
 
 
 def dependencies_of(box: TracedBox) -> Dependencies:

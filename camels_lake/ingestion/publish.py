@@ -83,7 +83,6 @@ def convert_and_commit(
             else:
                 to_retry += waiting
         conversions = list(_remaining_conversions(to_retry, log, report))
-    log.checkpoint()
 
 
 def _version_of(stored: StoredProduct | None) -> str | None:

@@ -36,6 +36,10 @@ FOLDER_LABEL = "A folder"  # what a report calls a folder that could not be sear
 _VALID_NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
+class NothingFoundError(SourceError):
+    """A source was searched without a fault, and has none of the selected runs."""
+
+
 def requested_runs(
     request: IngestRequest, lake: Storage
 ) -> tuple[list[SourceRun], list[SourceError], list[str]]:
@@ -84,7 +88,8 @@ def requested_runs(
     except SourceError as absent:
         is_remote = request.filesystem.is_remote
         causes = [error for error in errors if isinstance(error, MapSetError) or is_remote]
-        raise SourceError(" ".join(map(str, [absent, *causes]))) from next(iter(causes), None)
+        error_type = SourceError if causes else NothingFoundError
+        raise error_type(" ".join(map(str, [absent, *causes]))) from next(iter(causes), None)
     for name in {name for run in runs for name in (*run.key, run.set)}:
         if not _VALID_NAME.fullmatch(name):
             raise UsageError(
@@ -129,8 +134,9 @@ def nothing_found_error(request: IngestRequest, cause: str | Exception = "") -> 
     outputs = {"snapshot": request.selector.snapshot, "z": request.selector.z}
     asked = "".join(f" with {name}={value}" for name, value in outputs.items() if value is not None)
     outlook = outlook_of(cause) if isinstance(cause, Exception) else "final"
+    error_type = SourceError if isinstance(cause, Exception) else NothingFoundError
     cause = cause or f"Looked in {describe_expected_files(request.products)}."
-    return SourceError(f"Nothing to ingest{asked} under {request.source}. {cause}", outlook=outlook)
+    return error_type(f"Nothing to ingest{asked} under {request.source}. {cause}", outlook=outlook)
 
 
 def _search_source(request: IngestRequest) -> RunSearch:

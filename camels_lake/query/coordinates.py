@@ -31,21 +31,24 @@ def label_variable(
     return xr.Variable(dims, values, attrs, {"dtype": object} if values.dtype.kind == "U" else None)
 
 
+def known_scale_factors(selection: Selection) -> np.ndarray:
+    """Return each box's scale factor in the lake, or else its N-body twin's, or else NaN."""
+    # Runs and their twins get the same redshifts, or xarray would drop them from a ratio.
+    a = selection.own_grid.a
+    return np.where(np.isnan(a), selection.twin_grid.a, a) if np.isnan(a).any() else a
+
+
 def box_coordinates(selection: Selection, *, parameters: bool = True) -> dict[str, xr.Variable]:
     """Return the coordinates over run and snapshot that every result carries.
 
     These are `run`, `snapshot`, `set`, `redshift` and, optionally, the runs' `parameters`. A box
     that has no redshift of its own gets its N-body twin's, or else NaN.
     """
-    # Runs and their twins get the same redshifts, or xarray would drop them from a ratio.
-    a = selection.own_grid.a
-    if np.isnan(a).any():
-        a = np.where(np.isnan(a), selection.twin_grid.a, a)
     coords = {
         "run": label_variable("run", [run.name for run in selection.runs]),
         "snapshot": xr.Variable("snapshot", np.array(selection.snapshots)),
         "set": label_variable("run", [run.set for run in selection.runs]),
-        "redshift": xr.Variable(GRID_DIMS, redshift_of(a)),
+        "redshift": xr.Variable(GRID_DIMS, redshift_of(known_scale_factors(selection))),
     }
     if not parameters:
         return coords

@@ -4,15 +4,18 @@ Sweeps, jobs and training-set loaders all use this. The inputs that a result dep
 in the box that is passed in.
 """
 
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from camels_lake.box.box import Box
 from camels_lake.box.reader import ABUNDANCES, STORED_ABUNDANCES, Dependencies
 from camels_lake.box.tracing import (
+    catch_up,
     dependencies_of,
+    in_use,
+    supply_inputs,
     depends_on_dropped_data,
     inputs_are_current,
     reader_of,
@@ -27,6 +30,7 @@ from camels_lake.results.kept_results.reading import KeptResult, find_kept, read
 from camels_lake.results.result import Result
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.statistic import BoundStatistic, ResultPart
+from camels_lake.runtime.threads import io_map
 from camels_lake.schema.products import KEPT_RESULTS
 from camels_lake.store.product_files import DroppedError
 
@@ -41,7 +45,8 @@ def evaluate(call: StatisticCall, box: Box, on_cache_failure: CacheFailureHandle
     `on_cache_failure` is called with the reason.
     """
     if not call.keys:
-        return _compute(call.bound, box)
+        with _fetched_for(call.bound.parts, box) as fetched:
+            return _compute(call.bound, fetched)
     results = _find_stored_parts(call, box, call.keys)
     if to_compute := [part for part in call.keys if part not in results]:
         in_memory, stored = _compute_or_recover(call, box, to_compute, on_cache_failure)
@@ -74,6 +79,8 @@ def evaluate_together(
         for box, result in zip(boxes, stored, strict=True)
         if result is None
     ]
+    if reader_of(boxes[0]).supplier:
+        list(io_map(lambda box: _supply_expected([None], box), to_compute))
     values = call.bound.compute_many(to_compute) if to_compute else []
     new_results: Iterable[Result] = [Result.of(value, call.name) for value in values]
     if call.is_cached:
@@ -104,7 +111,36 @@ def recompute(
     If the variable `name` is cached separately from the others, only that variable is computed.
     """
     parts = [name] if name in call.keys else list(call.keys)
+    if reader_of(box).supplier:  # Freeing its particles turns a cached result into a kept one.
+        catch_up(box)
+        kept_parts = _find_kept_parts(_kept_now(call, box), call, box, parts)
+        if parts and len(kept_parts) == len(parts):
+            return Result.merged(list(kept_parts.values()))
     return _compute_or_recover(call, box, parts, on_cache_failure)[0]
+
+
+@contextmanager
+def _fetched_for(parts: list[ResultPart], box: Box) -> Iterator[Box]:
+    """Yield a box that has what `parts` are expected to read, and keeps it until the block ends.
+
+    The fetch comes before any wait for memory or a GPU, so that it overlaps other boxes' work.
+    """
+    with in_use(box) as used:
+        _supply_expected(parts, used)
+        yield used
+    catch_up(box)
+
+
+def _supply_expected(parts: list[ResultPart], box: Box) -> None:
+    """Fetch the inputs that some parts of a box's result are expected to read."""
+    if supplier := reader_of(box).supplier:
+        supply_inputs(box, {name for part in parts for name in supplier.expected.get(part, ())})
+
+
+def _kept_now(call: StatisticCall, box: Box) -> list[KeptResult]:
+    """Return the results that a box keeps, including those kept since the lake was opened."""
+    reader = reader_of(box)
+    return call.latest_log.kept_list(reader.storage, reader.run.key, reader.snapshot)
 
 
 def _find_stored_parts(
@@ -167,11 +203,11 @@ def _compute_or_recover(
     was not kept, the `DroppedError` or `OutdatedError` is raised.
     """
     try:
-        return _compute_and_cache(call, box, parts, on_cache_failure)
+        with _fetched_for(parts, box) as fetched:
+            return _compute_and_cache(call, fetched, parts, on_cache_failure)
     except (DroppedError, OutdatedError) as error:
         # A drop since the lake was opened may have turned the cached results into kept ones.
-        reader = reader_of(box)
-        kept = call.latest_log.kept_list(reader.storage, reader.run.key, reader.snapshot)
+        kept = _kept_now(call, box)
         kept_parts = _find_kept_parts(kept, call, box, parts)
         if len(kept_parts) == len(parts):
             return Result.merged(list(kept_parts.values())), kept_parts
@@ -250,7 +286,9 @@ def _compute(bound: BoundStatistic, box: Box) -> Result:
     An error other than a `LakeError` gains a note that names the box.
     """
     try:
-        return Result.of(bound.compute(box), bound.statistic.id)
+        value = bound.compute(box)
+        catch_up(box)  # Trees may have fetched the catalogs of other outputs.
+        return Result.of(value, bound.statistic.id)
     except Exception as error:
         if not isinstance(error, LakeError):
             error.add_note(f"In {bound.statistic.id} of {box.label}.")

@@ -111,6 +111,15 @@ def _read_last_commit(storage: Storage) -> _LastCommit | None:
     return None
 
 
+def _check_same_lake(storage: Storage, marker: LakeMarker | None, lake_id: str) -> None:
+    """Raise `OutdatedError` unless the marker that was found is that of the lake `lake_id`."""
+    if marker is None or marker.id != lake_id:
+        raise OutdatedError(
+            f"The lake that was opened at {storage.location} is not there now. Reopen it, and "
+            "check that the workers see the same path."
+        )
+
+
 class CommitLog:
     """A lake's runs and stored products as of the last entry read, and the means to add entries."""
 
@@ -181,17 +190,21 @@ class CommitLog:
         return log
 
     @classmethod
+    def open_latest(cls, storage: Storage, lake_id: str) -> "CommitLog":
+        """Read the log of the lake with the ID `lake_id`, or raise `OutdatedError` if it is gone."""
+        log = cls.find(storage)
+        _check_same_lake(storage, log and log.marker, lake_id)
+        assert log is not None
+        return log
+
+    @classmethod
     def open_at_entry(cls, storage: Storage, lake_id: str, entries: int) -> "CommitLog":
         """Read the log of the lake with the ID `lake_id`, stopping after `entries` entries.
 
         Raises `OutdatedError` if `storage` has no lake or another one, and `DamagedLakeError` if an
         entry is missing.
         """
-        if (marker := read_marker(storage)) is None or marker.id != lake_id:
-            raise OutdatedError(
-                f"The lake that was opened at {storage.location} is not there now. Reopen it, and "
-                "check that the workers see the same path."
-            )
+        _check_same_lake(storage, read_marker(storage), lake_id)
         log = cls(storage, lake_id)
         if (state := _read_checkpoint(storage)) and state.entries <= entries:
             log._load_checkpoint(state)

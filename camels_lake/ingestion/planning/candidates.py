@@ -20,7 +20,7 @@ from camels_lake.sources.readers import READERS
 
 # Before the release was renumbered its outputs ran from 0 to 33, so such a number is ambiguous.
 _LAST_OLD_NUMBER = 33
-_PIECES_FOLDER = re.compile(r"(snapdir|groups)_(\d+)")
+PIECES_FOLDER = re.compile(r"(snapdir|groups)_(\d+)")
 
 
 def find_candidates(
@@ -69,7 +69,7 @@ def _search_folders(
 
     def is_likely(name: str) -> bool:
         """Return False for a folder such as `snapdir_044` whose number was not selected."""
-        numbered = _PIECES_FOLDER.fullmatch(name)
+        numbered = PIECES_FOLDER.fullmatch(name)
         return selected is None or not numbered or int(numbered[2]) in selected
 
     for path in _product_folders(run, product, request):

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from camels_lake.errors import SourceError, listing
@@ -76,19 +77,21 @@ class ParameterTables:
         return find_parameter_row(table, run.name)
 
     def find_run_row(
-        self, run: SourceRun, stored_run: Run | None
+        self, run: SourceRun, stored_run: Run | None, likeliest: Path | None = None
     ) -> tuple[ParameterRow, Path | None]:
         """Return a run's parameters and their file, or `({}, None)` to keep the lake's.
 
         The order of preference is: the user's tables, a stored row from a table that the user named
         earlier, the source's tables, and CMD's labels unless the stored row has other parameters.
+        Of the source's tables, the `likeliest` is tried first, which saves the search for it.
         """
         for path in self._user_tables:
             if row := self._row_in_user_table(path, run):
                 return row, path
         if stored_run is not None and stored_run.table_named:
             return {}, None
-        for path in filter(self._source_has, source_table_paths(run, self._filesystem)):
+        paths = chain(filter(None, [likeliest]), source_table_paths(run, self._filesystem))
+        for path in filter(self._source_has, paths):
             if row := find_parameter_row(self._read(path, run.suite, self._filesystem), run.name):
                 return row, path
         row, labels = self._find_label_row(run)

@@ -1,13 +1,14 @@
 """Turning a selection into the list of its distinct `Box` objects."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, overload
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
 from camels_lake.box.box import Box, BoxList
 from camels_lake.box.derived_fields import UserFields
 from camels_lake.box.reader import BoxReader
+from camels_lake.box.supply import Supplier
 from camels_lake.query.selections.box_grid import NO_RUN, BoxGrid
 from camels_lake.query.selections.selection import Selection
 from camels_lake.results.caching.cache import Cache
@@ -15,6 +16,9 @@ from camels_lake.schema.suites import is_nbody
 from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.log_excerpts import LogExcerpt, LogVersion, portable_log
 from camels_lake.store.stored_products import RunContents
+
+if TYPE_CHECKING:
+    from camels_lake.ingestion.on_demand.supplier import LakeSource
 
 GAP = -1
 
@@ -34,12 +38,15 @@ class SelectedBoxes(BoxList):
         cache: Cache,
         user_fields: UserFields,
         stored_abundances: bool,
+        source: "LakeSource | None",
     ) -> None:
         """List the runs that the boxes and their twins belong to, without making any `Box` yet."""
         self._grid, self._cells = grid, cells
         self._log: CommitLog | LogExcerpt | LogVersion = grid.log
         self._storage, self._user_fields, self._cache = grid.log.storage, user_fields, cache
-        self._stored_abundances = stored_abundances
+        self._stored_abundances, self.source = stored_abundances, source
+        self._expected: Mapping[str | None, frozenset[str]] = {}
+        self._shares = 1
         self._snapshots = grid.snapshots.tolist()
         self._runs: list[RunKey] = []
         self._contents: dict[int, RunContents] = {}
@@ -61,8 +68,10 @@ class SelectedBoxes(BoxList):
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the state to pickle, with only the part of the commit log that the boxes need."""
-        log = self._log
-        if isinstance(log, CommitLog):
+        log: object = self._log
+        if self.source:  # whose boxes read the latest log
+            log = None
+        elif isinstance(log, CommitLog):
             log = portable_log(log, self._runs, self._snapshots)
         return vars(self) | {"_log": log, "_grid": None, "_contents": {}}
 
@@ -81,19 +90,30 @@ class SelectedBoxes(BoxList):
             return [self[number] for number in range(len(self))[index]]
         output = self._snapshots[self._cells.item(index) % len(self._snapshots)]
         twin_index = NO_RUN if self._twin_indices is None else self._twin_indices.item(index)
-        twin = None if twin_index == NO_RUN else self._reader(twin_index, output)
-        return Box(self._reader(self._run_indices.item(index), output), twin, self._cache)
+        supplier = self.source.supplier(self._expected, self._shares) if self.source else None
+        twin = None if twin_index == NO_RUN else self._reader(twin_index, output, supplier)
+        return Box(self._reader(self._run_indices.item(index), output, supplier), twin, self._cache)
+
+    def expecting(self, inputs: Mapping[str | None, frozenset[str]], shares: int) -> "SelectedBoxes":
+        """Return the same boxes, which fetch these `inputs` of each part of a result at once.
+
+        Each box may fetch one of so many equal `shares` of what a query is allowed.
+        """
+        boxes = object.__new__(SelectedBoxes)
+        vars(boxes).update(vars(self), _expected=inputs, _shares=shares)
+        return boxes
 
     def __iter__(self) -> Iterator[Box]:
         return map(self.__getitem__, range(len(self)))
 
-    def _reader(self, run: int, output: int) -> BoxReader:
+    def _reader(self, run: int, output: int, supplier: Supplier | None) -> BoxReader:
         """Return a `BoxReader` for one output of the run with the given index into `_runs`."""
-        if run not in self._contents:
-            self._contents[run] = self._log.run_contents(self._runs[run])
-        return BoxReader(
-            self._storage, self._contents[run], output, self._user_fields, self._stored_abundances
-        )
+        if supplier:
+            contents = supplier.contents(self._runs[run])
+        elif (contents := self._contents.get(run)) is None:
+            contents = self._contents[run] = self._log.run_contents(self._runs[run])
+        options = self._user_fields, self._stored_abundances, supplier
+        return BoxReader(self._storage, contents, output, *options)
 
     def indexed(self, product: str, field: str) -> np.ndarray:
         """Return one field of the log's record of a product for each box, without reading data.
@@ -125,7 +145,7 @@ def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> BoxLo
     twin_grid = selection.twin_grid if paired else None
     user_fields = selection.current_user_fields()
     distinct = SelectedBoxes(
-        grid, twin_grid, cells[first_cells], cache, user_fields, selection.stored_abundances
+        grid, twin_grid, cells[first_cells], cache, user_fields, selection.stored_abundances, selection.source
     )
     return BoxLookup(distinct, indices)
 

@@ -2,11 +2,12 @@
 
 import numbers
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
-from typing import Any
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from camels_lake.schema.photometry import PHOTOMETRY
 from camels_lake.schema.products import (
     KEPT_RESULTS,
     PER_OUTPUT_PRODUCTS,
+    PRODUCTS,
     SNAPSHOT,
     WHOLE_RUN,
     WHOLE_RUN_PRODUCTS,
@@ -43,23 +45,28 @@ from camels_lake.schema.suites import (
 )
 from camels_lake.schema.twins import find_twins
 from camels_lake.schema.variations import find_series, one_parameter_series
-from camels_lake.store.log import CommitLog
+from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.records import fingerprint
 from camels_lake.store.stored_products import Run
 
+if TYPE_CHECKING:
+    from camels_lake.ingestion.on_demand.offer import Offer
+    from camels_lake.ingestion.on_demand.supplier import LakeSource
+
+_RUNS_LISTED_TOGETHER = 64
 # A twin's output of the same number differs in scale factor by about a time step. If it differs
 # by more than this fraction, it is a different output.
 _TWIN_TIME_TOLERANCE = 0.02
 
 
 def suites_and_volumes(
-    log: CommitLog, suite: str | None, volume: str | None
+    runs: Iterable[RunKey], suite: str | None, volume: str | None
 ) -> list[tuple[str, str]]:
-    """Return the lake's (suite, volume) pairs that match the given names. None matches any.
+    """Return the runs' (suite, volume) pairs that match the given names. None matches any.
 
     An N-body suite is left out if its hydro suite is returned, which gives access to its twins.
     """
-    pairs = {key[:2] for key in log.runs if suite in (None, key[0]) and volume in (None, key[1])}
+    pairs = {key[:2] for key in runs if suite in (None, key[0]) and volume in (None, key[1])}
     twins = {(nbody_name(name), volume_name) for name, volume_name in pairs if not is_nbody(name)}
     return sorted(pairs - twins)
 
@@ -68,8 +75,8 @@ def suites_and_volumes(
 class Selection:
     """Every combination of some runs and some snapshots, within one suite and volume of a lake.
 
-    A selection is immutable, and is built from the commit log alone. A combination that the lake
-    does not store is a *gap*.
+    A selection is immutable, and is built from the commit log and from what the lake's source
+    offers, if it has one. A combination that neither of them has is a *gap*.
     """
 
     log: CommitLog
@@ -89,25 +96,68 @@ class Selection:
     stored_abundances: bool = False  # whether SIMBA's abundances are left uncorrected
     # What gave `chosen_snapshots`, if they have to be chosen again when fewer sets are selected.
     output_choices: OutputChoices | None = None
+    source: "LakeSource | None" = None
 
     @classmethod
-    def everything(cls, log: CommitLog, suite: str | None, volume: str | None) -> "Selection":
+    def everything(cls, log: CommitLog, suite: str | None, volume: str | None, source: "LakeSource | None" = None) -> "Selection":
         """Return the selection of all the runs and snapshots of one suite and volume.
 
         Either name may be None if the lake leaves no doubt. If not, `UsageError` lists the choices.
         An empty lake raises `MissingDataError`. The runs are sorted by name, with numbers in
         numerical order.
         """
-        if not log.runs:
+        known = [*source.offer.runs, *log.runs] if source else log.runs
+        if not known:
             raise MissingDataError(f"The lake at {log.storage.location} holds nothing yet.")
-        pairs = suites_and_volumes(log, suite, volume)
+        pairs = suites_and_volumes(source.offer.runs if source else known, suite, volume)
         if len(pairs) != 1:
-            available = pairs or sorted({key[:2] for key in log.runs})
+            available = pairs or sorted({key[:2] for key in known})
             choices = "; ".join(f"suite={s!r}, volume={v!r}" for s, v in available)
             problem = "several suites or volumes" if pairs else "no such suite and volume"
-            raise UsageError(f"{log.storage.location} holds {problem}. Choose from: {choices}.")
-        runs = (run for key, run in log.runs.items() if key[:2] == pairs[0])
-        return cls(log, *pairs[0], tuple(sorted(runs, key=lambda run: natural_key(run.name))))
+            holder = source.offer.request.source if source else log.storage.location
+            raise UsageError(f"{holder} holds {problem}. Choose from: {choices}.")
+        empty = cls(log, *pairs[0], (), source=source)
+        keys = sorted({key for key in known if key[:2] == pairs[0]}, key=lambda k: natural_key(k[2]))
+        return replace(empty, runs=tuple(map(empty._run, keys)))
+
+    @property
+    def offer(self) -> "Offer | None":
+        """What the lake's source offers, or None if it has no source."""
+        return self.source.offer if self.source else None
+
+    def _run(self, key: RunKey) -> Run:
+        """Return the names and parameters of a run of the lake or of its source."""
+        return self.offer.labelled(key, self.log) if self.offer else self.log.runs[key]
+
+    def up_to_date(self) -> "Selection":
+        """Return the same selection with all that has been fetched and listed since it was made."""
+        if self.offer is None:
+            return self
+        latest = replace(self, log=self.offer.latest_log())
+        return replace(latest, runs=tuple(latest._run(run.key) for run in self.runs))
+
+    def confirmed(self, *, wholly: bool = False) -> "Selection":
+        """Return the selection once its first box is known to exist, or `wholly` all its boxes.
+
+        That takes a listing of each of those runs' folders. If one contradicts what was presumed,
+        so may the others, and more of them are listed.
+        """
+        selection, count = self, len(self.runs) if wholly else 1
+        while offer := self.offer:
+            grid, revision = selection.grid, offer.revision
+            indices = dict.fromkeys(grid.run_indices[grid.present].tolist())
+            products = [p for p in self.needs or offer.main_products[:1] if p in PRODUCTS]
+            for product in products:
+                unstored = set(grid.run_indices[grid.present & ~grid.has(product)].tolist())
+                runs = [grid.runs[n].key for n in islice(indices, count) if n in unstored]
+                offer.outputs(runs, product, certain=True)
+            if offer.revision == revision:
+                break
+            selection = self.requiring(self.needs)
+            if np.array_equal(selection.grid.present, grid.present):
+                break
+            count = max(count, _RUNS_LISTED_TOGETHER)
+        return selection
 
     def current_user_fields(self) -> UserFields:
         """Return the selection's copy of the user's derived fields, or else a new copy of them."""
@@ -136,6 +186,8 @@ class Selection:
         chosen = self.suite, self.volume, names, outputs, self.dims, self.of_twins
         state = [sorted(log.runs.items()), data_folders, chosen]
         options = ["stored abundances"] if self.stored_abundances else []
+        if self.offer:
+            options.append(self.offer.remembered.name)
         return fingerprint(state + options), self.user_fields
 
     @property
@@ -151,7 +203,7 @@ class Selection:
     @cached_property
     def _stored_times(self) -> dict[int, float]:
         """The scale factor of every snapshot that some run has, in the order of their numbers."""
-        times: dict[int, float] = {}
+        times = self._offered_times()
         for product in reversed(
             PER_OUTPUT_PRODUCTS
         ):  # so that earlier products overrule later ones
@@ -163,6 +215,16 @@ class Selection:
                 distinct, first = np.unique(numbers, return_index=True)
                 times |= zip(distinct.tolist(), a[first].tolist(), strict=True)
         return dict(sorted(times.items()))
+
+    def _offered_times(self) -> dict[int, float]:
+        """Return the scale factor, perhaps nominal, of each snapshot that the source may have."""
+        times: dict[int, float] = {}
+        if offer := self.offer:
+            keys = [run.key for run in self.runs]
+            products = [p for p in PER_OUTPUT_PRODUCTS if p in (*offer.main_products, *self.needs)]
+            for outputs in offer.possible_outputs(keys, products[::-1]):
+                times |= outputs
+        return times
 
     @cached_property
     def times(self) -> dict[int, float]:
@@ -180,7 +242,11 @@ class Selection:
     @cached_property
     def own_grid(self) -> BoxGrid:
         """The boxes of the selected runs themselves, which give results their labels."""
-        return BoxGrid(self.log, self.runs, self.snapshots, self.needs, gaps=self.photometry_gaps)
+        return self._grid_of(self.runs, gaps=self.photometry_gaps)
+
+    def _grid_of(self, runs: Sequence[Run], **options: Any) -> BoxGrid:
+        """Return the grid of some runs at the selected snapshots."""
+        return BoxGrid(self.log, runs, self.snapshots, self.needs, offer=self.offer, **options)
 
     @cached_property
     def twin_grid(self) -> BoxGrid:
@@ -190,14 +256,15 @@ class Selection:
         the best that has anything then. A box without such a twin is a gap.
         """
         twin_volume = nbody_name(self.suite), self.volume
-        available = {key: run for key, run in self.log.runs.items() if key[:2] == twin_volume}
+        known = [*self.log.runs, *(self.offer.runs if self.offer else ())]
+        available = {key for key in known if key[:2] == twin_volume}
         run_indices = np.full(self.own_grid.run_indices.shape, NO_RUN)
         if not available:
-            return BoxGrid(self.log, [], self.snapshots, self.needs, run_indices)
+            return self._grid_of([], run_indices=run_indices)
         twins = find_twins({run.key: run.set for run in self.runs}, available)
-        index_of = {key: index for index, key in enumerate(available)}
+        index_of = {key: n for n, key in enumerate(dict.fromkeys(chain(*twins.values())))}
         candidates = [[index_of[key] for key in twins[run.key]] for run in self.runs]
-        nbody = BoxGrid(self.log, list(available.values()), self.snapshots, self.needs)
+        nbody = self._grid_of(list(map(self._run, index_of)))
         # Later assignments overwrite earlier ones, so go from the worst kind of match to the best.
         for usable in (nbody.occupied, nbody.present):
             for rank in reversed(range(max(map(len, candidates)))):
@@ -208,7 +275,7 @@ class Selection:
                 )
                 matches = usable[chosen] & ~time_differs
                 run_indices[rows] = np.where(matches, chosen[:, None], run_indices[rows])
-        return BoxGrid(self.log, nbody.runs, self.snapshots, self.needs, run_indices)
+        return self._grid_of(nbody.runs, run_indices=run_indices)
 
     @property
     def grid(self) -> BoxGrid:
@@ -217,7 +284,7 @@ class Selection:
 
     def has_any(self, product: str) -> bool:
         """Return whether at least one selected box has the given product."""
-        return bool(self.requiring((product,)).grid.present.any())
+        return bool(self.requiring((product,)).confirmed().grid.present.any())
 
     def requiring(self, products: tuple[str, ...]) -> "Selection":
         """Return the selection in which a box that lacks any of the given products is a gap.
@@ -422,11 +489,14 @@ class Selection:
         )
         noun = "N-body twins (at the same time)" if self.of_twins else "boxes"
         subject = f"These {noun} of {self.suite} {self.volume}"
-        lacking = [need for need in self.needs if not self.grid.has(need).all()]
+        lacking = [need for need in self.needs if not self.grid.available(need).all()]
         if self.photometry_gaps and PHOTOMETRY not in lacking:
             lacking.append(PHOTOMETRY)
         if not rows.size:
             return f"{self.suite} {self.volume} has no snapshots or catalogs in this selection."
+        if self.source:
+            what = " or ".join(lacking) or "data"
+            return f"{subject} have no {what}, in the lake or in its source: {listing(boxes)}."
         if lacking == [SNAPSHOT] and self.grid.occupied[rows, columns].any():
             return f"{subject} lack particles, which were never ingested: {listing(boxes)}."
         if lacking in ([], [SNAPSHOT]):

@@ -22,7 +22,7 @@ def restrict_to_products(selection: Selection, products: tuple[str, ...], twins:
     sides = [selection, replace(selection, of_twins=True)] if twins else [selection]
     for side in sides:
         # Treat the outputs as named, so that the runs and their twins keep the same ones.
-        required = replace(side, named_snapshots=True).requiring(products)
+        required = replace(side, named_snapshots=True).requiring(products).confirmed(wholly=True)
         present = present & required.grid.present
         if not present.any():
             raise MissingDataError(required.describe_gaps())

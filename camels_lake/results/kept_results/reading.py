@@ -95,6 +95,8 @@ class LatestLog:
                 log.catch_up()
             else:
                 log = self._logs[storage.location] = CommitLog.open(storage)
+            if run not in log.runs:
+                return []
             run_contents = log.run_contents(run)
         return read_kept_list(storage, run_contents, snapshot)
 

@@ -1,0 +1,1 @@
+"""Ingestion on demand: what a lake's source offers, and fetching what a box lacks from it."""

@@ -1,0 +1,75 @@
+"""Ingesting some columns of one product of one box, in the calling thread."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from camels_lake.errors import IngestError
+from camels_lake.execution.tasks import in_calling_thread
+from camels_lake.ingestion.membership import update_membership
+from camels_lake.ingestion.on_demand.offer import Offer
+from camels_lake.ingestion.planning.plan import Conversion, RunState, plan_run
+from camels_lake.ingestion.publish import convert_and_commit
+from camels_lake.ingestion.request import IngestRequest
+from camels_lake.schema.products import PRODUCTS, SNAPSHOT
+from camels_lake.schema.selector import Selector
+from camels_lake.store.log import CommitLog, ProductKey, RunKey
+from camels_lake.upkeep.report import Outcome, Report
+
+
+def request_for(offer: Offer, key: ProductKey, columns: frozenset[str]) -> IngestRequest:
+    """Return the request for some columns of one product of one box."""
+    _, product, snapshot = key
+    return replace(
+        offer.request,
+        selector=Selector(snapshot=None if PRODUCTS[product].whole_run else snapshot),
+        products=(product,),
+        columns=columns,
+        transient=product == SNAPSHOT,
+    )
+
+
+def plan_fetch(
+    offer: Offer, log: CommitLog, key: ProductKey, columns: frozenset[str]
+) -> tuple[Conversion, Outcome] | None:
+    """Return the conversion that brings some columns into the lake, with an estimate of it.
+
+    The result is None if there is nothing to do, or if the source lacks the product, which the
+    offer then remembers. Files that cannot be used raise `IngestError`.
+    """
+    run, product, snapshot = key
+    if not offer.may_have(run, product, snapshot) or not (source := offer.source_run(run, product)):
+        return None
+    contents = log.run_contents(run) if run in log.runs else None
+    state = RunState(source, offer.labelled(run, log).table_row, None, contents)
+    plan = plan_run(state, request_for(offer, key, columns), log.storage)
+    _raise_failures(Report(plan.outcomes))
+    if not plan.conversions and not plan.outcomes:
+        offer.note_absent(run, product, snapshot)
+    if not plan.conversions:
+        return None
+    conversion, estimate = plan.conversions[0]
+    return replace(conversion, run=offer.with_table_origin(conversion.run, log)), estimate
+
+
+def convert_here(conversion: Conversion, log: CommitLog, scratch: Path) -> None:
+    """Run a conversion and commit it to `log`, or raise `IngestError`."""
+    report = Report()
+    with in_calling_thread():
+        convert_and_commit([conversion], log, scratch, report, progress=False)
+    _raise_failures(report)
+
+
+def assign_members(log: CommitLog, run: RunKey, snapshot: int) -> None:
+    """Bring a box's halo membership up to date, if its inputs allow that, or raise `IngestError`."""
+    report = Report()
+    with in_calling_thread():
+        update_membership(log, [(run, snapshot)], report, progress=False)
+    _raise_failures(report)
+
+
+def _raise_failures(report: Report) -> None:
+    """Raise `IngestError` for the first failure in a report, if it has any."""
+    for failure in report.failed:
+        error = IngestError(f"Cannot fetch {failure.unit}. {failure.message}", report)
+        error.outlook = failure.outlook
+        raise error

@@ -1,0 +1,1 @@
+"""What a query does if its lake has a source: planning its fetches, and making them."""

@@ -1,0 +1,54 @@
+"""Opening a lake together with its source."""
+
+import math
+from collections.abc import Iterable
+
+from camels_lake.errors import UsageError, is_number, short_repr
+from camels_lake.ingestion.ingest import check_destination
+from camels_lake.ingestion.on_demand.offer import Offer
+from camels_lake.ingestion.request import make_request
+from camels_lake.schema.selector import Selector
+from camels_lake.schema.suites import hydro_name
+from camels_lake.store.log import CommitLog
+from camels_lake.store.storage import Location, open_for_writing
+
+
+def parse_size(option: str, size: float | str) -> float:
+    """Return a number of bytes that is given as a number, or as text such as "30GB" or "1.5 TiB"."""
+    from dask.utils import parse_bytes
+
+    try:
+        is_unlimited = size == math.inf or (isinstance(size, str) and size.strip() == "inf")
+        count = math.inf if is_unlimited else parse_bytes(size) if isinstance(size, str) else size
+    except (ValueError, OverflowError):
+        count = math.nan
+    has_digits = not isinstance(size, str) or is_unlimited or any(map(str.isdigit, size))
+    if not (has_digits and (count == math.inf or is_number(count)) and count >= 0):
+        raise UsageError(
+            f'{option} is a number of bytes, or a size such as "30GB", not {short_repr(size)}.'
+        )
+    return float(count)
+
+
+def open_offer(
+    lake: Location,
+    source: Location,
+    suite: str | None,
+    volume: str | None,
+    *,
+    parameters: Location | Iterable[Location],
+    length_unit: str | None,
+    refresh: bool,
+) -> Offer:
+    """Return what a source offers to a lake, which is created if need be."""
+    selector = Selector(hydro_name(suite) if isinstance(suite, str) else suite, volume)
+    request = make_request(
+        source, selector, products=None, parameters=parameters, length_unit=length_unit
+    )
+    storage = open_for_writing(lake)
+    check_destination(storage)
+    log = CommitLog.find(storage)
+    if log is None:
+        request.filesystem.is_folder(request.source)  # A mistyped source must not leave a lake.
+        log = CommitLog.create(storage)
+    return Offer.open(request, log, refresh=refresh)

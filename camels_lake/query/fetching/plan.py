@@ -1,0 +1,184 @@
+"""Finding out what a sweep has to fetch, before it starts, and stopping it if that is too much."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from camels_lake.box.box import Box
+from camels_lake.box.tracing import (
+    columns_of_inputs,
+    dependencies_of,
+    fetched_inputs,
+    reader_of,
+    trace,
+    with_empty_trace,
+    with_supplier,
+)
+from camels_lake.errors import ResourceError, UsageError, outlook_of
+from camels_lake.execution.tasks import prepare_process, warn_user
+from camels_lake.ingestion.on_demand.costs import FetchCost, cost_of_fetch
+from camels_lake.ingestion.on_demand.preview import PreviewSupplier
+from camels_lake.ingestion.on_demand.supplier import BoxSupplier, LakeSource
+from camels_lake.query.selections.boxes import SelectedBoxes
+from camels_lake.results.evaluate import evaluate, parts_to_compute
+from camels_lake.results.statistics.call import StatisticCall
+from camels_lake.results.statistics.statistic import BoundStatistic, ResultPart
+from camels_lake.runtime.threads import io_map
+from camels_lake.store.product_files import DroppedError
+
+Inputs = dict[ResultPart, frozenset[str]]  # the names of the inputs that each part of a result reads
+
+_MOST_BOXES = 4096  # a larger sweep is judged by an even sample of this many
+_MOST_EXAMPLES = 8  # the boxes that are tried in order to learn a statistic's inputs
+_MEASURED = 3  # the boxes whose files are looked at, from the earliest output to the latest
+
+
+def even_sample(count: int) -> np.ndarray:
+    """Return the indices of all of `count` boxes, or of 4,096 that are spread evenly among them."""
+    return np.linspace(0, count - 1, min(count, _MOST_BOXES)).round().astype(int)
+
+
+def preview_of(box: Box) -> Box:
+    """Return a box whose particle fields can be opened, but not read, without fetching them."""
+    supplier = reader_of(box).supplier
+    if not isinstance(supplier, BoxSupplier):
+        return box
+    return with_supplier(with_empty_trace(box), PreviewSupplier(supplier))
+
+
+def on_preview(box: Box, look: Callable[[Box], object]) -> object:
+    """Return `look(box)`, having fetched particles only if it proves to read them."""
+    preview = preview_of(box)
+    try:
+        return look(preview)
+    except DroppedError:
+        if preview is box:
+            raise
+        return look(with_empty_trace(box))
+
+
+def declared_inputs(bound: BoundStatistic, box: Box) -> Inputs:
+    """Return the inputs that a statistic's `template` and `inputs` open in a box."""
+
+    def open_all(part: ResultPart, opened: Box) -> frozenset[str]:
+        """Return the inputs that one part of the result opens."""
+        bound.with_parts([part]).template(opened)
+        bound.with_parts([part]).open_inputs(opened)
+        return fetched_inputs(dependencies_of(opened))
+
+    return {part: on_preview(box, partial(open_all, part)) for part in bound.parts}  # type: ignore[misc]
+
+
+def lacks_inputs(source: LakeSource, box: Box, names: Iterable[str]) -> bool:
+    """Return whether reading some inputs of a box, or of its twin, would fetch anything."""
+    return any(source.lacking(*item) is not None for item in columns_of_inputs(box, names))
+
+
+def cost_of_boxes(source: LakeSource, wanted: Sequence[tuple[Box, Iterable[str]]]) -> FetchCost:
+    """Return the cost of fetching the named inputs of each box, scaled up from a few of them."""
+    in_order = sorted(wanted, key=lambda pair: pair[0].snapshot)
+    outputs = len({box.snapshot for box, _ in wanted})
+    positions = np.linspace(len(wanted) - 1, 0, min(outputs, _MEASURED)).round().astype(int)
+    costs = [
+        sum((cost_of_fetch(source, *item) for item in columns_of_inputs(*in_order[n])), FetchCost())
+        for n in positions
+    ]
+    return sum(costs, FetchCost()).times(len(wanted) / max(1, len(costs)))
+
+
+@dataclass
+class FetchPlan:
+    """What a sweep has to fetch: the inputs of each box that lacks them, and the cost of all.
+
+    Attributes
+    ----------
+    inputs
+        What the statistic reads. This is empty if all its results are stored.
+    example
+        A box that the statistic was tried on, or could have been.
+    is_known
+        False if every box that was tried failed, so that `inputs` and `cost` say nothing.
+    """
+
+    inputs: Inputs = field(default_factory=dict)
+    boxes: int = 0
+    cost: FetchCost = field(default_factory=FetchCost)
+    example: Box | None = None
+    is_known: bool = True
+
+
+def plan_fetches(
+    call: StatisticCall,
+    boxes: SelectedBoxes,
+    indices: Sequence[int],
+    inputs: Inputs | None,
+    check: Callable[[FetchPlan], None],
+) -> FetchPlan:
+    """Return what computing the boxes at `indices` would fetch.
+
+    Unless the statistic's `inputs` are known or declared, one box is computed to learn them. Before
+    that, `check` is called with the plan so far, which may raise.
+    """
+    source = boxes.source
+    assert source is not None
+    sample = [boxes[int(indices[n])] for n in even_sample(len(indices))]
+    map_boxes = partial(io_map, remote=source.offer.storage.is_remote)
+    all_parts = map_boxes(lambda box: parts_to_compute(call, with_empty_trace(box)), sample)
+    to_compute = [(box, parts) for box, parts in zip(sample, all_parts, strict=True) if parts]
+    scale = len(indices) / max(1, len(sample))
+
+    def plan_for(inputs: Inputs, example: Box) -> FetchPlan:
+        """Return the plan for a statistic that reads these inputs."""
+        wanted = [
+            (with_empty_trace(box), frozenset().union(*(inputs.get(part, ()) for part in parts)))
+            for box, parts in to_compute
+        ]
+        lacks = list(map_boxes(lambda pair: lacks_inputs(source, *pair), wanted))
+        lacking = [pair for pair, is_lacking in zip(wanted, lacks, strict=True) if is_lacking]
+        cost = cost_of_boxes(source, lacking).times(scale)
+        return FetchPlan(inputs, round(len(lacking) * scale), cost, example)
+
+    def plan_from(example: Box) -> FetchPlan:
+        """Return the plan, having learnt the statistic's inputs from one box."""
+        plan = plan_for(inputs or declared_inputs(call.bound, example), example)
+        if inputs or call.bound.declares_inputs:
+            return plan
+        check(plan)
+        expecting = with_supplier(example, BoxSupplier(source, plan.inputs))
+        _, read = trace(expecting, lambda traced: evaluate(call, traced, warn_user))
+        return plan_for(dict.fromkeys(call.bound.parts, fetched_inputs(read)), example)
+
+    if not to_compute:
+        return FetchPlan()
+    for box, _ in to_compute[:_MOST_EXAMPLES]:
+        try:
+            return plan_from(box)
+        except (UsageError, ResourceError):
+            raise
+        except Exception as error:  # The box's own task will fail again, and report it.
+            if outlook_of(error) == "passing":
+                break
+    return FetchPlan(boxes=round(len(to_compute) * scale), is_known=False)
+
+
+def checked_boxes(
+    call: StatisticCall, inputs: Inputs | None, boxes: SelectedBoxes, indices: Sequence[int]
+) -> SelectedBoxes:
+    """Return a sweep's boxes, told what to fetch. This is a task that all the others wait for.
+
+    `indices` are the boxes that are being computed. Raises `ResourceError` if they would fetch
+    more than is allowed, or more than fits on the disk.
+    """
+    prepare_process()
+    source = boxes.source
+    assert source is not None
+
+    def check(plan: FetchPlan) -> None:
+        """Raise if a plan costs too much."""
+        source.check_cost(plan.cost, f"{call.name} of {plan.boxes:,} boxes")
+
+    plan = plan_fetches(call, boxes, indices, inputs, check)
+    check(plan)
+    return boxes.expecting(plan.inputs, 1 if plan.is_known else plan.boxes)
