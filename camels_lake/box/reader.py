@@ -13,11 +13,12 @@ from camels_lake.box.fingerprints import (
 )
 from camels_lake.box.supply import AbsentError, Supplier, column_of_input
 from camels_lake.box.zoom_evidence import groups_are_of_zoom, snapshot_is_of_zoom
-from camels_lake.errors import MissingDataError, OutdatedError, SourceError
+from camels_lake.errors import MissingDataError, NotIngestedError, OutdatedError, SourceError
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import io_map
 from camels_lake.schema.codes import Code
 from camels_lake.schema.fields import PARTICLE_TYPES, Frame
+from camels_lake.schema.halos import HALO_FIELDS
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.schema.outputs import log_distance
 from camels_lake.schema.products import (
@@ -461,14 +462,27 @@ class BoxReader:
             )
 
     def table_reader(
-        self, product: str, table: str, fields: Iterable[str] = ()
+        self, product: str, table: str, fields: Sequence[str] = ()
     ) -> PackedTableReader:
-        """Return the reader of one table of a product, and record a dependency on its `fields`."""
-        names = [f"{table}/{field}" for field in fields] if self.recording or self.supplier else ()
-        self.supply(product, names)
-        for name in names:
-            self.record_dependency(f"{product}/{name}")
+        """Return the reader of one table of a product, and record a dependency on its `fields`.
+
+        Raises a NotIngestedError if only the source has one of those, and it cannot be fetched.
+        """
+        if self.supplier:
+            self.supply(product, [f"{table}/{field}" for field in fields if field])
+        for field in fields:
+            self.record_dependency(f"{product}/{table}/{field}")
+            self.check_ingested(product, table, field)
         return PackedTableReader(self.files(product), self.table_manifest(product).tables[table])
+
+    def check_ingested(self, product: str, table: str, field: str) -> None:
+        """Raise a NotIngestedError if the source has a field of a table that the lake lacks."""
+        if self.table_manifest(product).tables[table].is_left_out(field):
+            option = f" --fields {field}" if field in HALO_FIELDS else ""
+            raise NotIngestedError(
+                f"{self.label}: {field} of its {product} was not ingested. Add it with "
+                f"`camels-lake ingest SOURCE LAKE --products {product}{option}`."
+            )
 
     def fingerprint(self, name: str) -> str:
         """Return the present fingerprint of the input `name`, without recording a dependency.
@@ -544,17 +558,10 @@ class BoxReader:
             return True
         if kind == HAS and recorded == str(False):
             return rest == MEMBERS or self.supplier.may_have(self.run.key, rest, self.snapshot)
-        column = column_of_input(name)
-        if column and name.endswith("/") and self.peek_product(column[0]):
-            return not self._lists_every_field(column[0], column[1].removesuffix("/"))
+        if kind in PARTICLE_TYPES and not rest and self.peek_product(SNAPSHOT):
+            table = self.manifest.tables.get(kind)
+            return table is not None and not set(table.source_fields) <= set(table.fields)
         return False
-
-    def _lists_every_field(self, product: str, table_name: str) -> bool:
-        """Return whether all of the source's fields of one table have been ingested."""
-        if product == SNAPSHOT:
-            table = self.manifest.tables.get(table_name)
-            return table is None or set(table.source_fields) <= set(table.fields)
-        return True
 
     def stored_bytes(self, name: str) -> int:
         """Return the compressed size in bytes of the input `name` if it is a column, or else 0.
@@ -572,9 +579,9 @@ class BoxReader:
         if not table or not table.rows or field not in table.fields:
             return 0
         # Fields of one dtype are stored together, and are taken to compress equally well.
-        dtype, width = table.fields[field].dtype, table.fields[field].width
-        total_width = sum(other.width for other in table.fields.values() if other.dtype == dtype)
-        return sum(table.dtype_groups[dtype].shard_sizes) * width // total_width
+        group, width = table.fields[field].group, table.fields[field].width
+        total_width = sum(other.width for other in table.fields.values() if other.group == group)
+        return sum(table.dtype_groups[group].shard_sizes) * width // total_width
 
     def record_dependency(self, name: str) -> None:
         """Record that the result depends on the input `name`, which is fetched if need be."""

@@ -47,4 +47,5 @@ def column_of_input(name: str) -> tuple[str, str] | None:
     kind, _, path = name.partition("/")
     if kind in PARTICLE_TYPES:
         return SNAPSHOT, name
-    return (kind, path) if kind in STORED_PRODUCTS and path else None
+    # The list of any other table's fields is the source's, and is known from the header.
+    return (kind, path) if kind in STORED_PRODUCTS and path.partition("/")[2] else None
