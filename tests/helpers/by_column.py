@@ -14,13 +14,13 @@ from camels_lake.store.storage import open_for_writing
 from camels_lake.upkeep.report import Report
 
 
-def ingest_columns(source, lake, product, *columns, run=None, dry_run=False):
+def ingest_columns(source, lake, product, *columns, **selection):
     """Ingest some columns of one product, and return the action for each of its outputs."""
-    request = make_request(source, Selector(run=run), products=product)
+    request = make_request(source, Selector(**selection), products=product)
     request = replace(request, columns=frozenset(columns))
     storage, report = open_for_writing(lake), Report()
     runs = requested_runs(request, storage)[0]
-    ingest_runs(request, runs, storage, report, scratch=None, dry_run=dry_run, progress=False)
+    ingest_runs(request, runs, storage, report, scratch=None, dry_run=False, progress=False)
     assert not report.failed, report
     return [outcome.action for outcome in report.outcomes if outcome.product == product]
 

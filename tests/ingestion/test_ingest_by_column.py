@@ -59,12 +59,11 @@ def summary(lake, product, names):
     return stored, [reader.fingerprint(name) for name in names]
 
 
-def check_upkeep(lake, source):
+def check_upkeep(lake, source, **selection):
     """Remove all garbage, and verify the lake against its source."""
-    for path in lake.rglob("*"):
-        os.utime(path, (0, 0))
-    cl.gc(lake)
-    assert {outcome.action for outcome in cl.verify(lake, source).outcomes} == {"verified"}
+    cl.gc(lake, grace=0)
+    report = cl.verify(lake, source, **selection)
+    assert {outcome.action for outcome in report.outcomes} == {"verified"}
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -202,7 +201,7 @@ def test_a_partial_catalog_says_what_was_not_ingested(release_root, lake_root):
     with pytest.raises(cl.MissingDataError, match="Group_R_Crit200 of its subfind was not"):
         cl.stats.profiles(box, "density")
     with pytest.raises(**NOT_INGESTED):
-        box.particles("gas", "HaloID")
+        box.particles("gas", "GroupID")
 
 
 def test_a_catalog_without_subhalos_is_not_taken_for_fof_alone(release_root, lake_root):
@@ -252,8 +251,8 @@ def test_membership_needs_just_the_columns_that_it_lists(release_root, lake_root
     ingest_columns(release_root, lake_root, "subfind", *needs["subfind"])
     assert not open_box(lake_root).has("members")
     ingest_columns(release_root, lake_root, "snapshot", *needs["snapshot"], "PartType0/ParticleIDs")
-    gas = open_box(lake_root).particles("gas", ["HaloID", "ParticleIDs"])
-    assert_array_equal(gas.HaloID, GROUP[gas.ParticleIDs.values - np.uint64(2**56)])
+    gas = open_box(lake_root).particles("gas", ["GroupID", "ParticleIDs"])
+    assert_array_equal(gas.GroupID, GROUP[gas.ParticleIDs.values - np.uint64(2**56)])
 
 
 def test_each_name_restricts_only_its_own_product(release_root, tmp_path):
@@ -278,7 +277,7 @@ def test_each_name_restricts_only_its_own_product(release_root, tmp_path):
         with pytest.raises(**NOT_INGESTED):
             read()
     box = ingested("GroupPos", products=["snapshot", "subfind"])
-    assert box.particles("gas", ["Density", "HaloID"]).sizes["particle"] == 25
+    assert box.particles("gas", ["Density", "GroupID"]).sizes["particle"] == 25
     with pytest.raises(cl.UsageError, match="Did you mean 'Group_R_Crit200'"):
         ingested("Group_R_Crit20")
     with pytest.raises(cl.UsageError, match=r"no GroupPos\[w\]"):
@@ -324,6 +323,7 @@ def test_cmd_arrays_are_added_one_by_one(release_root, lake_root, monkeypatch, m
     product, table = ("cmd", "maps") if maps else ("cmd_grids", "4")
     if not maps:
         write_array(folder, "Mgas", 8)
+    run = {"run": "CV_1", "volume": "L25n256"}
     read, files_read = npy.NpyFile.read, []
 
     def recording(array, *rows):
@@ -335,21 +335,21 @@ def test_cmd_arrays_are_added_one_by_one(release_root, lake_root, monkeypatch, m
         statistic = cl.stats.published_maps if maps else cl.stats.published_grids
         return statistic(box, name, 4, allow_absent=True)[name].values.ravel()
 
-    ingest_columns(release_root, lake_root, product, run="CV_1")
+    ingest_columns(release_root, lake_root, product, **run)
     monkeypatch.setattr(npy.NpyFile, "read", recording)
     for count, name in enumerate(["T", "Mgas"], 1):
         with pytest.raises(**NOT_INGESTED):
             published(name)
         files_read.clear()
-        ingest_columns(release_root, lake_root, product, f"{table}/{name}", run="CV_1")
+        ingest_columns(release_root, lake_root, product, f"{table}/{name}", **run)
         assert files_read == [arrays[name][0]]
         assert len(list(lake_root.glob("data/**/c.*"))) == count
-        check_upkeep(lake_root, release_root)
+        check_upkeep(lake_root, release_root, **run)
     arrays["T"][0].unlink()
-    assert ingest_columns(release_root, lake_root, product, run="CV_1") == ["unchanged"]
+    assert ingest_columns(release_root, lake_root, product, **run) == ["unchanged"]
     with pytest.raises(**NOT_INGESTED):
         published("HI")
-    cl.ingest(release_root, lake_root, run="CV_1")
+    cl.ingest(release_root, lake_root, **run)
     for name, (_, values) in arrays.items():
         assert_allclose(published(name), values.ravel())
 

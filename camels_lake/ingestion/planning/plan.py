@@ -17,7 +17,7 @@ from camels_lake.ingestion.planning.scan import ScanResult, SourceFiles, scan_ru
 from camels_lake.ingestion.planning.timeline import Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.results.dependencies import BoxKey
-from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice, column_names
 from camels_lake.schema.fields import LENGTH_UNITS, PARTICLE_TYPES
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import (
@@ -430,7 +430,8 @@ def _plan_snapshot(
     if conversion.files.is_downloaded:
         _plan_download(plan, conversion)
         return
-    sample = read_snapshot(conversion.files, conversion.choice, sample=True)
+    choice = conversion.choice.skipping(column_names(stored_fields))
+    sample = read_snapshot(conversion.files, choice, sample=True)
     for table in sample.tables.values():
         plan.fields_seen |= sample.code.served_names(table.fields)
     plan.conversions.append((conversion, _estimate_snapshot(conversion, sample, stored_fields)))
@@ -486,7 +487,7 @@ def _stored_fields(
 def _estimate_snapshot(
     conversion: Conversion, sample: SourceSnapshot, stored_fields: dict[str, list[str]]
 ) -> Outcome:
-    """Return a planned `Outcome` with the traffic of converting a snapshot's missing fields.
+    """Return a planned `Outcome` with the traffic of converting the `sample`'s columns.
 
     The sizes of the sampled files are scaled up to all rows. The lake is taken to be as large as
     the source, which is about right if that is compressed.
@@ -494,11 +495,7 @@ def _estimate_snapshot(
     read = written = files = 0
     for particle_type, table in sample.tables.items():
         rows = sample.header.rows[PARTICLE_TYPES.index(particle_type)]
-        new = [
-            column
-            for name, column in table.columns.items()
-            if name not in stored_fields.get(particle_type, ())
-        ]
+        new = table.columns.values()
         source_bytes = sum(column.stored_bytes * rows // column.rows for column in new)
         needs_sorting = bool(new) and not stored_fields.get(particle_type)
         read += source_bytes
