@@ -71,6 +71,11 @@ class MemoryGate:
         """The bytes that all running tasks may hold together."""
         return int((self.limit or machine_memory()) * BUDGET_SHARE)
 
+    @property
+    def is_reserved(self) -> bool:
+        """Whether this thread has reserved memory, or works for one that may have."""
+        return on_pool_thread() or any(vars(self._this_thread).values())
+
     def check(
         self, size: int, purpose: str, advice: str = "Use fewer, larger workers, or ask for less."
     ) -> None:

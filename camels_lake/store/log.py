@@ -37,6 +37,7 @@ from camels_lake.store.marker import (
 from camels_lake.store.records import create_record, encode_record, read_record
 from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import (
+    FORMAT_1_ROW,
     PRODUCT_ROW,
     Run,
     RunContents,
@@ -49,6 +50,8 @@ CHECKPOINT = "checkpoint.msgpack"
 LAST_COMMIT = "last-commit.json"
 _CHECKPOINT_EVERY = 32
 _MOST_AHEAD = 256  # the most entries that are requested at once
+
+_ROW_SIZES = PRODUCT_ROW.itemsize, FORMAT_1_ROW.itemsize
 
 _ENTRY_KEY = re.compile(r"log/\d{6}/(\d{9})\.json")
 
@@ -100,8 +103,17 @@ def _read_checkpoint(storage: Storage) -> _Checkpoint | None:
     """Read the checkpoint, or return None if it is absent, damaged or in another row layout."""
     with contextlib.suppress(DamagedLakeError):
         state = read_record(storage, CHECKPOINT, _Checkpoint)
-        return state if state and state.row_bytes == PRODUCT_ROW.itemsize else None
+        return state if state and state.row_bytes in _ROW_SIZES else None
     return None
+
+
+def _unpack_rows(packed: _PackedRows, row_bytes: int) -> np.ndarray:
+    """Decompress a checkpoint's rows of one product. The field that format 1 lacks becomes zero."""
+    raw = np.empty((sum(packed.rows_per_run), row_bytes), np.uint8)
+    blosc.decompress(packed.rows, raw)
+    if lacking := PRODUCT_ROW.itemsize - row_bytes:
+        raw = np.pad(raw, [(0, 0), (0, lacking)])
+    return raw.reshape(-1).view(PRODUCT_ROW)
 
 
 def _read_last_commit(storage: Storage) -> _LastCommit | None:
@@ -123,6 +135,8 @@ class CommitLog:
         self.runs: dict[RunKey, Run] = {}
         # By product and then by run: arrays of PRODUCT_ROW, sorted by snapshot.
         self.product_rows: dict[str, dict[RunKey, np.ndarray]] = {}
+        # The `freeable_bytes` of each snapshot that has any, by run and snapshot number.
+        self.freeable: dict[tuple[RunKey, int], int] = {}
         # The next three cover only the entries that were not loaded from the checkpoint, which
         # include all that were added after the log was opened.
         self.condemned: list[str] = []
@@ -213,6 +227,7 @@ class CommitLog:
         twin = copy.copy(self)
         twin.runs, twin.condemned = dict(self.runs), list(self.condemned)
         twin.product_rows = {product: dict(rows) for product, rows in self.product_rows.items()}
+        twin.freeable = dict(self.freeable)
         twin._condemned_ids = set(self._condemned_ids)
         twin._publishing_entries = dict(self._publishing_entries)
         return twin
@@ -473,6 +488,10 @@ class CommitLog:
                 rows[numbers > number],
             )
             rows_by_run[key] = np.concatenate(parts)
+            if commit.product == SNAPSHOT:
+                self.freeable.pop((key, number), None)
+                if size := commit.stored.freeable_bytes:
+                    self.freeable[key, number] = size
         self.entries += 1
 
     def checkpoint(self) -> None:
@@ -503,12 +522,19 @@ class CommitLog:
         """Set the state in memory to that of a checkpoint."""
         self.runs = {run.key: run for run in state.runs}
         for product, packed in state.products.items():
-            rows = np.empty(sum(packed.rows_per_run), PRODUCT_ROW)
-            blosc.decompress(packed.rows, rows.view(np.uint8))
+            rows = _unpack_rows(packed, state.row_bytes)
             spans = itertools.pairwise(itertools.accumulate(packed.rows_per_run, initial=0))
             self.product_rows[product] = {
                 key: rows[start:stop]
                 for key, (start, stop) in zip(self.runs, spans, strict=True)
                 if stop > start
             }
+            if product == SNAPSHOT:
+                sizes = np.where(rows["transient"], rows["bytes"], rows["added_bytes"])
+                indices = np.flatnonzero(sizes)
+                owners = np.cumsum(packed.rows_per_run).searchsorted(indices, "right")
+                self.freeable = {
+                    (state.runs[owner].key, int(rows["snapshot"][index])): int(sizes[index])
+                    for owner, index in zip(owners, indices, strict=True)
+                }
         self.entries = self._checkpointed_entries = state.entries

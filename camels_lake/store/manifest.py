@@ -12,6 +12,7 @@ from camels_lake.schema.products import SNAPSHOT
 from camels_lake.store.arrays.columns import ShardedColumn
 from camels_lake.store.records import encode_record, read_record
 from camels_lake.store.storage import Storage
+from camels_lake.store.stored_products import data_folder_of
 from camels_lake.store.tables.packed_tables import PackedTable
 
 SOURCE_ROW = "source_row"  # the column of each particle's row number in the source's files
@@ -32,8 +33,11 @@ class CellIndex(msgspec.Struct, frozen=True):
     slab_offsets: list[int]  # the first row of each slab, then the number of rows
 
 
-class ParticleTable(msgspec.Struct, frozen=True):
-    """The stored columns of one particle type in a snapshot."""
+class ParticleTable(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The columns of one particle type in a snapshot.
+
+    A freed column keeps its description, so that the results computed from it stay valid.
+    """
 
     rows: int
     source_fields: list[str]  # all fields of the source, whether or not they were ingested
@@ -41,6 +45,8 @@ class ParticleTable(msgspec.Struct, frozen=True):
     attributes: dict[str, Attributes]  # of the source's datasets
     cells: CellIndex | None  # None for particles without positions, which keep the source's order
     wind_rows: list[int]  # winds in each block of BLOCK_ROWS; empty for a type without winds
+    transient: list[str] = []  # the arrays that were fetched on demand, which a size limit may free
+    freed: list[str] = []  # the arrays whose files are gone
 
     @property
     def fields(self) -> list[str]:
@@ -51,6 +57,11 @@ class ParticleTable(msgspec.Struct, frozen=True):
     def arrays(self) -> dict[str, ShardedColumn]:
         """Every Zarr array of the table by name: its columns and its cell offsets."""
         return self.columns | ({CELL_OFFSETS: self.cells.offsets} if self.cells else {})
+
+    @property
+    def stored_arrays(self) -> dict[str, ShardedColumn]:
+        """The Zarr arrays that have not been freed, by name."""
+        return {name: array for name, array in self.arrays.items() if name not in self.freed}
 
 
 class SourceFile(msgspec.Struct, frozen=True):
@@ -95,13 +106,29 @@ class SnapshotManifest(msgspec.Struct, frozen=True):
 
     @property
     def arrays(self) -> list[ShardedColumn]:
-        """Every Zarr array of every particle table."""
-        return [column for table in self.tables.values() for column in table.arrays.values()]
+        """Every Zarr array of every particle table, apart from those that were freed."""
+        return [array for table in self.tables.values() for array in table.stored_arrays.values()]
+
+    @property
+    def transient_arrays(self) -> dict[str, ShardedColumn]:
+        """Those of `arrays` that were fetched on demand, by names such as "PartType0/Masses"."""
+        return {
+            f"{particle_type}/{name}": array
+            for particle_type, table in self.tables.items()
+            for name, array in table.stored_arrays.items()
+            if name in table.transient
+        }
 
     @property
     def shard_sizes(self) -> dict[str, int]:
         """The size in bytes of each shard file, by its key."""
         return {c.shard_key(n): size for c in self.arrays for n, size in enumerate(c.shard_sizes)}
+
+    def without_unused_metadata(self) -> "SnapshotManifest":
+        """Return a copy that names no `zarr.json` in a data folder of which it uses no array."""
+        used = {data_folder_of(array.path) for array in self.arrays}
+        metadata = {k: v for k, v in self.zarr_metadata.items() if data_folder_of(k) in used}
+        return msgspec.structs.replace(self, zarr_metadata=metadata)
 
 
 class TableContents(msgspec.Struct, frozen=True):

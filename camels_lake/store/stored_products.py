@@ -136,7 +136,14 @@ class StoredProduct(msgspec.Struct, frozen=True):
     mass: tuple[float, ...] = _ZEROS
     squared_mass: tuple[float, ...] = _ZEROS
     dropped: bool = False  # only its manifest is left
-    transient: bool = False  # ingested only by a job that keeps no particles, which will drop it
+    transient: bool = False  # fetched only on demand, so that a size limit may drop it
+    # For a snapshot that is not transient, the part of `bytes` that was fetched into it on demand.
+    added_bytes: int = 0
+
+    @property
+    def freeable_bytes(self) -> int:
+        """The bytes that count towards a size limit: all if transient, or else those added."""
+        return self.bytes if self.transient else self.added_bytes
 
     @property
     def is_kept(self) -> bool:
@@ -176,8 +183,10 @@ PRODUCT_ROW = np.dtype(
         ("squared_mass", "<f8", len(PARTICLE_TYPES)),
         ("dropped", "?"),
         ("transient", "?"),
+        ("added_bytes", "<i8"),
     ]
 )
+FORMAT_1_ROW = np.dtype(PRODUCT_ROW.descr[:-1])
 
 
 def products_to_rows(products: Iterable[StoredProduct]) -> np.ndarray:
@@ -215,9 +224,9 @@ class RunContents:
         if index == len(rows) or numbers[index] != number:
             return None
         row = rows[index].item()
-        _, folder_id, signature, *scalars, counts, mass, squared, dropped, transient = row
+        _, folder_id, signature, *scalars, counts, mass, squared, dropped, transient, added = row
         by_type = tuple(counts.tolist()), tuple(mass.tolist()), tuple(squared.tolist())
-        rest: list = [*scalars, *by_type, dropped, transient]
+        rest: list = [*scalars, *by_type, dropped, transient, added]
         return StoredProduct(number, folder_id.decode(), signature.decode(), *rest)
 
     def stored_products(self, product: str) -> dict[int, StoredProduct]:

@@ -150,7 +150,7 @@ def drop_transient(log: CommitLog, runs: Iterable[RunKey], number: int) -> Freed
         stored = log.stored_product(run, SNAPSHOT, number)
         if stored and stored.transient:
             keys += [(run, SNAPSHOT, number), (run, MEMBERS, number)]
-    selected, freed = _stored_among(log, keys), Freed()
+    selected, freed = stored_among(log, keys), Freed()
     keep_plan = KeepPlan(log, Cache.of(log, True, None), selected)
     _keep_results_and_drop(log, selected, keep_plan, freed, force=True)
     return freed
@@ -169,7 +169,7 @@ def _key_label(key: ProductKey) -> str:
     return product_label(run, number, product)
 
 
-def _stored_among(log: CommitLog, keys: Iterable[ProductKey]) -> StoredProducts:
+def stored_among(log: CommitLog, keys: Iterable[ProductKey]) -> StoredProducts:
     """Return the log's record for each of the keys that has one."""
     return {key: stored for key in keys if (stored := log.stored_product(*key))}
 
@@ -260,6 +260,19 @@ def _keep_results_and_drop(
     What was done is recorded in `freed`. Unless `force` is set, a result that is lost on the way
     raises `DamagedLakeError` before anything is dropped. A dry run only fills `freed`.
     """
+    keep_results(keep_plan, freed, force=force)
+    dropped = commit_drops(log, selected, keep_plan, freed)
+    delete_data(log, dropped, freed)
+    if not freed.dry_run:
+        keep_plan.remove_obsolete_entries(dropped)
+        log.checkpoint()
+
+
+def keep_results(keep_plan: KeepPlan, freed: Freed, *, force: bool) -> None:
+    """Commit the results to keep, unless this is a dry run, and note in `freed` any that are lost.
+
+    Without `force`, a result that is lost on the way raises `DamagedLakeError`.
+    """
     if keep_plan.unusable:
         count = len(keep_plan.unusable)
         freed.notes.append(f"{count:,} results had been evicted or damaged, and are not kept.")
@@ -268,17 +281,23 @@ def _keep_results_and_drop(
         if not force:
             raise DamagedLakeError(f"{message} Nothing was dropped. Compute them, and drop again.")
         freed.notes.append(f"{message} They are not kept.")
+
+
+def commit_drops(
+    log: CommitLog, selected: StoredProducts, keep_plan: KeepPlan, freed: Freed
+) -> StoredProducts:
+    """Commit products as dropped, and return those whose files may now be deleted.
+
+    Their names and kept results are added to `freed`. A dry run commits nothing.
+    """
     dropped = {}
     for key, stored in selected.items():
-        if not _mark_dropped(log, key, stored, freed):
+        if not mark_dropped(log, key, stored, freed):
             continue
         dropped[key] = stored
         if not stored.dropped and key[1] != MEMBERS:
             freed.kept[_key_label(key)] = sorted(keep_plan.descriptions[key])
-    _delete_data(log, dropped, freed)
-    if not freed.dry_run:
-        keep_plan.remove_obsolete_entries(dropped)
-        log.checkpoint()
+    return dropped
 
 
 def _delete_kept_results(log: CommitLog, selector: Selector, force: bool, freed: Freed) -> None:
@@ -293,14 +312,14 @@ def _delete_kept_results(log: CommitLog, selector: Selector, force: bool, freed:
     keys = [key for key in keys if key[0] not in implied]
     if selector.chooses_outputs:
         keys = [key for key in keys if key[2] != WHOLE_RUN]
-    selected = _stored_among(log, keys)
+    selected = stored_among(log, keys)
     if not selected:
         raise MissingDataError(f"{log.storage.location} keeps no results in this selection.")
     if not force:
         message = "Kept results are the only copies. To give them up, pass force=True or --force."
         _refuse(list(map(_key_label, selected)), message, freed)
     for key, stored in selected.items():
-        if not _mark_dropped(log, key, stored, freed):
+        if not mark_dropped(log, key, stored, freed):
             continue
         run, _, number = key
         log_length = log.entries
@@ -316,7 +335,7 @@ def _delete_kept_results(log: CommitLog, selector: Selector, force: bool, freed:
             condemn_and_remove(log, log_length, files, freed)
 
 
-def _mark_dropped(log: CommitLog, key: ProductKey, stored: StoredProduct, freed: Freed) -> bool:
+def mark_dropped(log: CommitLog, key: ProductKey, stored: StoredProduct, freed: Freed) -> bool:
     """Commit a product as dropped, and add its name to `freed.units`. Return whether it is dropped.
 
     A dry run commits nothing, and a product that was already dropped is not added; both return
@@ -336,11 +355,11 @@ def _commit_drop(log: CommitLog, key: ProductKey, stored: StoredProduct) -> bool
     """Record in the log that a product is dropped. Return False if it has changed meanwhile."""
     run_key, product, _ = key
     run = Run(*run_key, log.runs[run_key].set, {})  # without parameters, so that none are changed
-    dropped = msgspec.structs.replace(stored, bytes=0, dropped=True)
+    dropped = msgspec.structs.replace(stored, bytes=0, added_bytes=0, dropped=True)
     return log.commit(run, dropped, stored.version, product) or log.stored_product(*key) == dropped
 
 
-def _delete_data(log: CommitLog, dropped: StoredProducts, freed: Freed) -> None:
+def delete_data(log: CommitLog, dropped: StoredProducts, freed: Freed) -> None:
     """Delete the files of dropped products, except those that another product still needs.
 
     That covers all their data folders, old and new, and the folders of linked runs whose columns
@@ -370,7 +389,7 @@ def _delete_data(log: CommitLog, dropped: StoredProducts, freed: Freed) -> None:
     remaining = []
     for product in {key[1] for key in dropped}:
         numbers = [key[2] for key in dropped if key[1] == product]
-        sharers = _possible_sharers(log, product, numbers, list(scale_factors), list(folders))
+        sharers = possible_sharers(log, product, numbers, list(scale_factors), list(folders))
         for run, stored in sharers:
             if freed.dry_run and (run, product, stored.snapshot) in dropped:
                 stored = msgspec.structs.replace(stored, dropped=True)  # as it would be by now
@@ -393,7 +412,7 @@ def _read_time_and_prefixes(storage: Storage, prefix: str, product: str) -> tupl
     return a, {prefix, *map(data_folder_of, manifest.shard_sizes)}
 
 
-def _possible_sharers(
+def possible_sharers(
     log: CommitLog,
     product: str,
     numbers: list[int],
@@ -405,7 +424,8 @@ def _possible_sharers(
     Those are the products with the ID of such a folder, and the undropped ones at the same snapshot
     numbers or scale factors. This uses the log alone: reading every manifest would take minutes.
     """
-    rows_by_run = log.product_rows[product]
+    if not (rows_by_run := log.product_rows.get(product)):
+        return
     number, a, folder_id, is_dropped = (
         np.concatenate([rows[name] for rows in rows_by_run.values()])
         for name in ("snapshot", "a", "folder_id", "dropped")

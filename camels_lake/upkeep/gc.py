@@ -14,7 +14,9 @@ from camels_lake.results.caching.cleanup import remove_dead_results
 from camels_lake.results.dependencies import InputFinder, irreplaceable_boxes
 from camels_lake.results.entries import box_name
 from camels_lake.schema.products import WHOLE_RUN
+from camels_lake.store.claims import CLAIMS, subject_of
 from camels_lake.store.data_folders import Freed, NeededFiles, condemn_and_remove, list_data_folders
+from camels_lake.store.leases import LAST_USES
 from camels_lake.store.log import CommitLog, RunKey
 from camels_lake.store.storage import FileEntry, Folder, Location, open_for_writing
 from camels_lake.store.stored_products import StoredProduct, products_from_rows
@@ -33,7 +35,9 @@ _LEFTOVER = re.compile(
     r"|log/\d{6}/\.\d{9}\.json\.[0-9a-f]{12}"
     r"|cache/[0-9a-f]{20}/\.[0-9a-f]{32}\.msgpack\.[0-9a-f]{12}"
     r"|scratch/tmp\w{8}"
+    r"|(leases/used|source(/[^/]+)*)/\.[^/]+\.[0-9a-f]{12}"
 )
+_FOLDERS_WITH_LEFTOVERS = "log", "cache", "scratch", "leases", "source"
 _DOWNLOAD_LOCK = re.compile(r"(scratch/download-[^/]+-[0-9a-f]{12})\.lock")
 
 
@@ -89,6 +93,7 @@ def gc(
         _remove_leftovers(log.storage, cutoff, freed)
     # With no grace period, remove everything unused, even if another machine's clock runs ahead.
     _remove_unused_data(log, now - seconds if seconds else float("inf"), freed)
+    _remove_old_claims(log, cutoff, freed)
     if not dry_run:
         log.checkpoint()
     return freed
@@ -135,6 +140,16 @@ def _remove_unused_data(log: CommitLog, cutoff: float, freed: Freed) -> None:
         if max(file.modified for file in folder.manifest_files + folder.bulk_files) < cutoff
     )
     condemn_and_remove(log, log_length, unneeded, freed)
+
+
+def _remove_old_claims(log: CommitLog, cutoff: float, freed: Freed) -> None:
+    """Remove claims, and times of use of freed boxes, from before the Unix time `cutoff`.
+
+    A claim that is in force is renewed every minute, so an old one is of a process that was killed.
+    """
+    freeable = {f"{LAST_USES}/{subject_of(*box)}" for box in log.freeable}
+    files = (file for folder in (CLAIMS, LAST_USES) for file in log.storage.entries(folder))
+    freed.remove(log.storage, [f for f in files if f.modified < cutoff and f.key not in freeable])
 
 
 def _current_products(log: CommitLog) -> Iterator[tuple[RunKey, str, StoredProduct]]:
@@ -200,7 +215,7 @@ def _remove_leftovers(storage: Folder, cutoff: float, freed: Freed) -> None:
     Only a lake on disk has such files. A download must also be at least a day old. What is removed
     is counted in `freed`.
     """
-    files = [file for folder in ("log", "cache", "scratch") for file in storage.entries(folder)]
+    files = [file for folder in _FOLDERS_WITH_LEFTOVERS for file in storage.entries(folder)]
     for path in storage.root.glob(".*"):
         with suppress(OSError):
             files.append(FileEntry(path.name, path.stat().st_size, path.stat().st_mtime))

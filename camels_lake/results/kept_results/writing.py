@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from camels_lake.box.reader import Dependencies
+from camels_lake.box.reader import TWIN, Dependencies
 from camels_lake.errors import DamagedLakeError, StorageError
 from camels_lake.results.caching.cache import Cache, CachedEntry
 from camels_lake.results.caching.layout import FORMAT_1
@@ -54,13 +54,21 @@ class KeepPlan:
         The cached results that had already been evicted or damaged.
     """
 
-    def __init__(self, log: CommitLog, cache: Cache, products: Collection[ProductKey]) -> None:
+    def __init__(
+        self,
+        log: CommitLog,
+        cache: Cache,
+        products: Collection[ProductKey],
+        columns: Collection[str] | None = None,
+    ) -> None:
         """Find the cached and kept results that depend on `products`, without copying any.
 
+        With `columns`, such as "PartType0/Masses", only results that read one of those count.
         This reads their records, marks cached arrays as recently used, and brings `log` up to date.
         Raises `DamagedLakeError` if a box's list of kept results is damaged.
         """
         self._log, self._products, self._inputs = log, set(products), InputFinder(log)
+        self._columns = columns
         self.descriptions: dict[ProductKey, set[str]] = defaultdict(set)
         self.unusable: list[CachedEntry] = []
         # For each box, by `result_identity`.
@@ -94,6 +102,9 @@ class KeepPlan:
 
     def _products_used(self, box: BoxKey, dependencies: Dependencies) -> set[ProductKey]:
         """Return those of the plan's products that a result read; none if the result is stale."""
+        names = (name.removeprefix(TWIN) for name in dependencies)
+        if self._columns is not None and not any(name in self._columns for name in names):
+            return set()
         return self._products & (self._inputs.products_read(box, dependencies) or set())
 
     def _add_description(

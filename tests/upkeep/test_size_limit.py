@@ -1,0 +1,111 @@
+"""The limit on particles that were fetched on demand."""
+
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import camels_lake as cl
+from camels_lake.runtime.memory import memory
+from camels_lake.store.claims import list_claims
+from camels_lake.store.leases import Lease
+from tests.helpers.fetched_boxes import FetchedBoxes
+from tests.helpers.source_and_lake import gas_mass, image
+
+TWIN = "IllustrisTNG_DM"
+
+
+def write_runs(site, numbers):
+    """Write some runs into the source, and return their gas masses by name."""
+    return {f"CV_{n}": pytest.approx(site.write(f"CV_{n}", seed=n)) for n in numbers}
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Return a lake that has fetched CV_0, and whose source has three more runs."""
+    site = FetchedBoxes(tmp_path)
+    site.masses = write_runs(site, range(4))
+    site.fetch()
+    site.size = site.log.freeable[site.key(), 61]
+    return site
+
+
+def test_the_least_recently_used_box_is_freed_and_its_results_stay(site):
+    limit, images = pickle.loads(pickle.dumps(site.limit(2.5 * site.size))), {}
+    for run in ("CV_0", "CV_1", "CV_0", "CV_2", "CV_3"):
+        with site.task(limit, run, site.size):
+            images[run] = site.open(run).apply(image, version=1).values
+        if run == "CV_2":
+            assert site.stored_runs() == {"CV_0", "CV_2"}
+    assert site.stored_runs() == {"CV_2", "CV_3"}
+    for run, expected in images.items():
+        np.testing.assert_array_equal(site.open(run).apply(image, version=1).values, expected)
+    assert len(list(cl.kept_results(site.lake, run="CV_1"))) == 1
+    assert len(site.files("leases/**/*")) == 2
+    assert not site.verify().failed
+    assert cl.gc(site.lake, grace=0).files == 0
+
+
+def test_ingested_and_leased_boxes_are_never_freed(site):
+    site.ingest(run="CV_1")
+    site.fetch("CV_2")
+    with Lease(site.storage, site.key(), 61, task=False):
+        assert len(site.limit(0).enforce(site.log).units) == 1
+        assert site.stored_runs() == {"CV_0", "CV_1"}
+        with site.task(site.limit(0), "CV_3", site.size):  # which must not wait for that lease
+            assert site.mass("CV_3") == site.masses["CV_3"]
+    site.limit(0).enforce(site.log)
+    assert site.stored_runs() == {"CV_1"}
+
+
+@pytest.mark.parametrize(("boxes", "most"), [(0, 2), (3.5, 3)])
+def test_many_threads_sweep_through_a_small_limit(site, boxes, most):
+    masses = site.masses | write_runs(site, range(4, 8))
+    limit, on_disk = site.limit(boxes * site.size), []
+
+    def task(run):
+        with site.task(limit, run, site.size):
+            on_disk.append(len(site.log.freeable))
+            return gas_mass(site.open(run).box())
+
+    with ThreadPoolExecutor(len(masses)) as pool:
+        assert list(pool.map(task, masses, timeout=120)) == list(masses.values())
+    assert max(on_disk) <= most
+    assert len(site.stored_runs()) <= boxes
+    assert not list_claims(site.storage)
+
+
+def test_one_box_downloads_while_another_computes_however_small_the_limit(site):
+    limit, both = site.limit(0), threading.Barrier(2, timeout=60)
+
+    def task(run):
+        with site.task(limit, run, site.size):
+            both.wait()
+            return site.mass(run)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(task, ["CV_1", "CV_2"])) == [site.masses[f"CV_{n}"] for n in (1, 2)]
+
+
+def test_tasks_that_fill_the_limit_can_all_fetch_a_shared_twin(site):
+    site.write(suite=TWIN)
+    limit, full = site.limit(4.2 * site.size), threading.Barrier(4, timeout=60)
+
+    def task(run):
+        with site.task(limit, run, site.size):
+            full.wait()
+            with site.task(limit, "CV_0", site.size, suite=TWIN):
+                return site.mass(run)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(task, site.masses, timeout=120)) == list(site.masses.values())
+
+
+def test_a_thread_that_has_reserved_memory_does_not_wait(site):
+    limit, key = site.limit(0), site.key("CV_1")
+    other = limit.room_for(site.log, site.key("CV_2"), 61, site.size, wait=False)
+    with other, memory.reserve(1, "A test"), limit.room_for(site.log, key, 61, 1, wait=True):
+        assert len(list_claims(site.storage, "fetching")) == 2
+    assert not site.stored_runs()
