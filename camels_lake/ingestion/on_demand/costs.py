@@ -1,0 +1,40 @@
+"""`FetchCost`: what it takes to fetch something from a source, and to store it."""
+
+from dataclasses import astuple, dataclass
+
+from camels_lake.ingestion.planning.plan import Conversion
+from camels_lake.schema.products import SNAPSHOT
+from camels_lake.upkeep.report import Outcome
+
+
+@dataclass(frozen=True)
+class FetchCost:
+    """The bytes and requests that a fetch takes, and the bytes that the lake gains by it."""
+
+    bytes: int = 0
+    requests: int = 0
+    particle_bytes: int = 0
+    other_bytes: int = 0
+
+    def __add__(self, other: "FetchCost") -> "FetchCost":
+        return FetchCost(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    def times(self, factor: float) -> "FetchCost":
+        """Return the cost of so many such fetches."""
+        return FetchCost(*(round(factor * value) for value in astuple(self)))
+
+    def downloaded(self, factor: float) -> "FetchCost":
+        """Return the bytes and requests of so many such fetches, without what they store."""
+        return FetchCost(self.bytes, self.requests).times(factor)
+
+    def stored(self) -> "FetchCost":
+        """Return only what the lake gains."""
+        return FetchCost(0, 0, self.particle_bytes, self.other_bytes)
+
+
+def cost_of_conversion(conversion: Conversion, estimate: Outcome) -> FetchCost:
+    """Return the cost of a planned conversion."""
+    requests = 3 * estimate.files_read if conversion.files.filesystem.is_remote else 0
+    if conversion.product == SNAPSHOT:
+        return FetchCost(estimate.bytes_read, requests, particle_bytes=estimate.bytes_written)
+    return FetchCost(estimate.bytes_read, requests, other_bytes=estimate.bytes_written)

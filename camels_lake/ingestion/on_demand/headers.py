@@ -1,0 +1,36 @@
+"""Reading the header of one box's product in a source, with as few requests as can be."""
+
+from functools import partial
+
+from camels_lake.ingestion.on_demand.fetching import request_for
+from camels_lake.ingestion.on_demand.offer import Offer
+from camels_lake.ingestion.planning.candidates import find_candidates, output_from_name
+from camels_lake.ingestion.planning.scan import scan_run
+from camels_lake.schema.products import SNAPSHOT
+from camels_lake.sources.files import FileSet, SourceFolder
+from camels_lake.sources.readers import READERS
+from camels_lake.store.log import ProductKey
+
+
+def dated_files(offer: Offer, key: ProductKey) -> tuple[FileSet, float] | None:
+    """Return the source's files of a product and their scale factor, or None if it has none.
+
+    Of files that have the release's names, only the first piece is opened. Files that cannot be
+    used raise `SourceError`.
+    """
+    run, product, snapshot = key
+    if not offer.may_have(*key) or not (source := offer.source_run(run, product)):
+        return None
+    request, listed = request_for(offer, key, frozenset()), source.outputs
+    if listed and product in (SNAPSHOT, "subfind"):
+        list_folder = partial(SourceFolder.listed, request.filesystem)
+        for files in find_candidates(source, product, request, list_folder)[0]:
+            if output_from_name(files, listed) == snapshot:
+                a = READERS[product].probe(files).a
+                if listed.number_at(a) == snapshot:
+                    return files, a
+    scan = scan_run(source, offer.contents(run), request, offer.storage)[0][product]
+    for item in scan.unusable:
+        raise item.error
+    found = scan.usable.get(snapshot)
+    return (found.files, found.a) if found else None
