@@ -96,7 +96,7 @@ def status(lake: str, **options: Any) -> None:
     from camels_lake.store.storage import open_storage
 
     log, steps = CommitLog.open(open_storage(lake)), pop_selections(options)
-    pairs = suites_and_volumes(log, options["suite"], options["volume"])
+    pairs = suites_and_volumes(log.runs, options["suite"], options["volume"])
     if not pairs:
         # raises an error that lists what the lake has
         Selection.everything(log, options["suite"], options["volume"])

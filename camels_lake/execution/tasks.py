@@ -7,7 +7,8 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,6 +27,7 @@ R = TypeVar("R")
 # Each item fans out on the shared pool, so a few at once fill any number of cores.
 MOST_LOCAL_ITEMS = 8
 FEWEST_FUTURES = 64  # a cluster's scheduler is kept supplied with at least so many items
+_is_inline = ContextVar("is_inline", default=False)
 
 
 def prepare_process() -> None:
@@ -72,6 +74,8 @@ def run_each(
     client = active_client()
     task_name = name if callable(name) else lambda _: name
     runner = partial(_run_on_cluster, client) if client else partial(_run_on_threads, threads)
+    if _is_inline.get():
+        runner = partial(_run_inline)
     outcomes = runner(work, queue, task_name, at_once)
     done, total = 0, len(queue)
     bar = ProgressBar(lambda: ProgressCount(label, done, total)) if progress else nullcontext()
@@ -81,6 +85,30 @@ def run_each(
             if isinstance(outcome, Exception):
                 announce_failure(task_name(item), getattr(item, "label", ""), message_of(outcome))
             yield item, outcome
+
+
+@contextmanager
+def in_calling_thread() -> Iterator[None]:
+    """Make `run_each` do its work in this thread while the block runs.
+
+    That is for a task which ingests what it lacks: it has its own worker, memory and leases.
+    """
+    token = _is_inline.set(True)
+    try:
+        yield
+    finally:
+        _is_inline.reset(token)
+
+
+def _run_inline(
+    work: Callable[[T], R], queue: deque[T], name: Callable[[T], str], at_once: int | None
+) -> Generator[tuple[T, R | Exception], None, None]:
+    """Work through `queue` in this thread, and yield (item, result or exception) for each."""
+    for item in queue:
+        try:
+            yield item, work(item)
+        except Exception as error:
+            yield item, error
 
 
 def items_at_once(limit: int | None) -> int:

@@ -4,7 +4,7 @@ The methods that build lazy results import their modules themselves, so that ope
 looking at its index import neither Dask nor Numba.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -41,24 +41,38 @@ if TYPE_CHECKING:
     from camels_lake.query.sweeps.estimate import Estimate
 
 
+@fill_docstring
 def open_lake(
     path_or_url: Location,
     *,
+    source: Location | None = None,
     suite: str | None = None,
     volume: str | None = None,
     cache: Location | bool | None = True,
     cache_size: float | None = None,
     abundances: Literal["corrected", "stored"] = "corrected",
+    max_size: float | str | None = None,
+    max_fetch: float | str = "50GB",
+    refresh: bool = False,
+    parameters: Location | Iterable[Location] = (),
+    length_unit: str | None = None,
+    scratch: Location | None = None,
 ) -> "Lake":
     """Open one suite and volume of a lake, for querying.
 
     Reads only the commit log. The result shows the lake as it is now; open it again to see later
     ingestions.
 
+    With a `source`, the lake is created if need be, and fills itself: selections cover all that the
+    source has, and a query fetches the columns that it reads. Opening then also reads the source's
+    parameter tables and a few listings.
+
     Parameters
     ----------
     path_or_url
         The lake's folder, or its URL in an object store or on a web server.
+    source
+        The release's root, or a folder below it, on disk or at an `https://` URL. It is only read.
     suite
         The suite to open, such as "IllustrisTNG". Needed only if the lake contains several. A hydro
         suite comes with its N-body twins.
@@ -75,6 +89,19 @@ def open_lake(
         SIMBA stores `ElectronAbundance` and `NeutralHydrogenAbundance` in two conventions. With
         "corrected" they are derived from its `Grackle*` fields. "stored" takes them as they are,
         like the CAMELS library. Other suites are not affected.
+    max_size
+        The most bytes of fetched particles, with their radii, to keep on disk, as a number or as
+        text such as "30GB". Beyond it the least recently used are freed, and their results stay.
+        By default, nothing is freed.
+    max_fetch
+        The most bytes that one query may fetch. A larger query stops before it starts.
+    refresh
+        Whether to list a source on a web server again. By default, the lake goes by the listings
+        that it remembers. A source on disk is always listed again.
+    parameters
+        Paths of parameter tables to prefer to those in the source.
+    {selector.LENGTH_UNIT}
+    {selector.SCRATCH}
 
     Returns
     -------
@@ -85,6 +112,8 @@ def open_lake(
     ------
     MissingDataError
         If there is no lake at that location, or it is empty.
+    SourceError
+        If the source cannot be reached, or has none of the suite and volume.
     UsageError
         If `suite` and `volume` do not single out one suite and volume. The message lists them.
 
@@ -93,11 +122,40 @@ def open_lake(
     >>> lake = cl.open_lake("demo/lake")
     >>> lake.index.suite, dict(lake.index.sizes)
     ('IllustrisTNG', {'run': 16, 'snapshot': 5})
+    >>> today = cl.open_lake("filled", source="CAMELS", max_size="1GB").sel(run="CV_0", z=0)
+    >>> today.power_spectrum(mesh=8).compute().dims, bool(today.index.present)
+    (('k',), True)
     """
     check_choice("value of abundances", abundances, ("corrected", "stored"))
-    log = CommitLog.open(open_storage(path_or_url))
-    result_cache = Cache.of(log, True if cache is None else cache, cache_size)
-    selection = Selection.everything(log, suite, volume)
+    check_flags({"refresh": refresh}, "refresh")
+    cache = True if cache is None else cache
+    if source is None:
+        of_source = {"max_size": max_size, "length_unit": length_unit, "scratch": scratch}
+        of_source |= {"refresh": refresh or None, "parameters": parameters or None}
+        if given := [name for name, value in of_source.items() if value is not None]:
+            raise UsageError(
+                f"{given[0]}= has no effect without source=. Name one, or leave it out."
+            )
+        log, lake_source = CommitLog.open(open_storage(path_or_url)), None
+        result_cache = Cache.of(log, cache, cache_size)
+    else:
+        from camels_lake.query.fetching.opening import limited_source, open_offer, parse_size
+
+        size = None if max_size is None else parse_size("max_size", max_size)
+        most = parse_size("max_fetch", max_fetch)
+        offer = open_offer(
+            path_or_url,
+            source,
+            suite,
+            volume,
+            parameters=parameters,
+            length_unit=length_unit,
+            refresh=refresh,
+        )
+        log = offer.latest_log()
+        result_cache = Cache.of(log, cache, cache_size)
+        lake_source = limited_source(offer, result_cache, size, most, scratch)
+    selection = Selection.everything(log, suite, volume, lake_source)
     return Lake(replace(selection, stored_abundances=abundances == "stored"), result_cache)
 
 
@@ -106,7 +164,8 @@ class Lake:
 
     `cl.open_lake` makes one, and `Lake.sel` narrows it. Its other methods return particles,
     catalogs and statistics of the selected boxes, mostly as lazy xarray objects. A box is one run
-    at one snapshot. A `Lake` never changes, and printing it shows what it contains.
+    at one snapshot. Printing a `Lake` shows what it contains. That never changes, except that
+    one with a source sees what has been fetched.
 
     Examples
     --------
@@ -117,8 +176,17 @@ class Lake:
     """
 
     def __init__(self, selection: Selection, cache: Cache) -> None:
-        self._selection = selection
-        self._cache = cache
+        self._latest, self._cache = selection, cache
+        self._revision = selection.offer and selection.offer.revision
+
+    @property
+    def _selection(self) -> Selection:
+        """The selection, with all that has been fetched and listed if the lake has a source."""
+        if offer := self._latest.offer:
+            revision = offer.revision
+            if offer.latest_log() is not self._latest.log or revision != self._revision:
+                self._latest, self._revision = self._latest.up_to_date(), revision
+        return self._latest
 
     def __repr__(self) -> str:
         """Return a summary of the selection as a text table."""
@@ -147,6 +215,9 @@ class Lake:
         and counts such as `n_gas`. For other products, it has flags such as `has_subfind`, and the
         counts `n_halos` and `n_subhalos`. `box_size` is in comoving Mpc/h, and `bytes` is the
         stored size. The coordinates include `set`, `redshift` and the runs' parameters.
+
+        With a source, `in_source` and `subfind_in_source` say which boxes can be fetched. Counts
+        and redshifts are NaN until they have been, and `nominal_redshift` gives the planned ones.
         """
         return index_of(self._selection)
 
@@ -245,7 +316,7 @@ class Lake:
         Returns
         -------
         bool
-            True if it was ingested for at least one box.
+            True if it was ingested for at least one box, or the lake's source has it.
 
         Examples
         --------
@@ -346,7 +417,7 @@ class Lake:
 
     def _single_box(self, needs: tuple[str, ...]) -> Box:
         """Return the one selected box. Raise if there are several, or it lacks its `needs`."""
-        selection = self._selection.requiring(needs)
+        selection = self._selection.requiring(needs).confirmed()
         runs, snapshots = selection.grid.present.shape
         if runs * snapshots != 1:
             raise UsageError(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -80,7 +81,7 @@ def _file_letter(box: Box, stored: set[str], species: str, allow_absent: bool) -
         if species == "dm" and "m" in stored:
             return "m"
         has_no_particles = species not in ("matter", "dm")
-    elif box.has(SNAPSHOT):
+    elif box.local.has(SNAPSHOT):
         has_no_particles = not box.row_counts()[{"gas": 0, "stars": 4, "bh": 5}.get(species, 1)]
     else:
         # The first stars and black holes form late, so early outputs have no file for them. If the
@@ -98,6 +99,7 @@ def _representative_boxes(boxes: BoxList) -> list[Box]:
     sizes = [boxes.indexed(product, "box_size") for product in ("pk", SNAPSHOT, *CATALOG_PRODUCTS)]
     files, particles = boxes.indexed("pk", "rows") >= 0, boxes.indexed(SNAPSHOT, "rows") > 0
     traits = pd.DataFrame(np.column_stack([*sizes, np.packbits(np.hstack([files, particles]), 1)]))
+    traits = traits[(boxes.indexed("pk", "a") > 0)]  # The others have yet to be fetched.
     return [boxes[number] for number in traits.drop_duplicates().index.tolist()]
 
 
@@ -174,14 +176,16 @@ class PublishedSpectrum:
     def template(self, box: Box) -> xr.DataArray:
         """Check the box's files, and return a spectrum with all its labels and NaN for values.
 
-        The coordinate `shot_noise` has its real values if the box has a snapshot.
+        The coordinate `shot_noise` has its real values if the lake has the box's masses.
         """
         files = box.spectrum_files()
         self._file_letters(box, files)  # refuses a species whose file is missing
         blank = PowerSpectrum(self.species, self._checked_mesh(box, files)).template(box)
-        if box.has(SNAPSHOT):
+        with suppress(MissingDataError):
             sources = (WeightedParticles(name, "Masses", True) for name in self._species_names)
-            noise = [shot_noise_and_totals(box, each, each)[0] * box.size**3 for each in sources]
+            noise = [
+                shot_noise_and_totals(box.local, each, each)[0] * box.size**3 for each in sources
+            ]
             blank["shot_noise"] = blank.shot_noise.copy(
                 data=np.reshape(noise, blank.shot_noise.shape)
             )
@@ -201,7 +205,7 @@ class PublishedSpectrum:
                     f"{box.label} is {box.size:g} Mpc/h wide and {first.label} {first.size:g}, so "
                     "their spectra have other values of k. Select boxes that are alike."
                 )
-        return PowerSpectrum(self.species).labels(boxes)
+        return {"shot_noise": PowerSpectrum(self.species).indexed_shot_noise(boxes)[0]}
 
     def memory(self, box: Box) -> int:
         """Return 0 bytes, since a few short columns need no reservation."""
@@ -211,13 +215,17 @@ class PublishedSpectrum:
         """Read the unlabelled power of one box."""
         return self.compute_many([box])[0]
 
-    def compute_many(self, boxes: list[Box]) -> list[np.ndarray]:
-        """Read the unlabelled power of each box, over (species, k), or over k for one species."""
+    def compute_many(self, boxes: list[Box]) -> list[Any]:
+        """Read the power of each box, over (species, k), or over k for one species."""
         files = [box.spectrum_files() for box in boxes]
         power = read_spectra(files, list(map(self._file_letters, boxes, files)))
         for box, box_files in zip(boxes, files, strict=True):
             self._checked_mesh(box, box_files)
-        return list(power[:, 0] if isinstance(self.species, str) else power)
+        spectra = power[:, 0] if isinstance(self.species, str) else power
+        if boxes[0].local is boxes[0]:
+            return list(spectra)
+        # `labels` could not compare the k of boxes that were not fetched, so the sweep has to.
+        return [self.template(box).copy(data=row) for box, row in zip(boxes, spectra, strict=True)]
 
 
 def _blank_fields(

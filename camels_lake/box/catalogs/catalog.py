@@ -26,7 +26,7 @@ from camels_lake.box.catalogs.photometry import photometry_column
 from camels_lake.box.catalogs.zoom_columns import contamination_column, target_column
 from camels_lake.box.field_names import BOX_ATTRS, Fields, field_list
 from camels_lake.box.fingerprints import is_fof_only
-from camels_lake.box.reader import ZOOM, BoxReader, open_manifests
+from camels_lake.box.reader import ZOOM, BoxReader, open_manifests, supply_together
 from camels_lake.errors import (
     MissingDataError,
     SourceError,
@@ -112,6 +112,7 @@ class Catalog:
         self._reader, self.kind, self.units = boxes[0], kind, units
         self.product, tables, self._standard_fields, _ = CATALOG_KINDS[kind]
         product = self.product
+        supply_together(boxes, product)
         is_slow = open_manifests(boxes, product)
         self._recording_readers = [box for box in boxes if box.recording]
         self._record_dependency(f"{product}/")
@@ -122,17 +123,32 @@ class Catalog:
                 f"{self._reader.label} has no {kind}. "
                 f"Its stored Rockstar tables are: {listing(stored_tables)}."
             )
-        self._stack = TableStack(
-            [box.table_reader(product, self.table) for box in boxes], is_slow=is_slow
-        )
+        self._open_tables(is_slow)
         # An empty catalog may store no fields, so empty and full ones cannot be read together.
         common_value([table_info.rows > 0 for table_info in self._stack.tables])
-        self._fields = self._stack.tables[0].fields
         self.layout, self.is_slow = self._stack.layout, self._stack.is_slow
         self.rows, self._frames = self.layout.rows, self._distinct_frames()
         self._stored_columns: dict[str, CatalogColumn] = {}
         self._linked_catalog: Catalog | None = None
         self._box_constants: dict[str, np.ndarray | None] = {}
+
+    def _open_tables(self, is_slow: bool) -> None:
+        """Open the boxes' tables as one, with the fields that they store now."""
+        tables = [box.table_reader(self.product, self.table) for box in self._readers]
+        self._stack = TableStack(tables, is_slow=is_slow)
+        self._fields = self._stack.tables[0].fields
+
+    def supply(self, fields: Iterable[str]) -> None:
+        """Fetch stored fields in one go, if the lake has a source and lacks them.
+
+        :meta private:
+        """
+        if self._reader.supplier:
+            supply_together(self._readers, self.product, [f"{self.table}/{n}" for n in fields])
+            manifests = (box.table_manifest(self.product) for box in self._readers)
+            opened = zip(manifests, self._stack.tables, strict=True)
+            if any(manifest.tables[self.table] is not table for manifest, table in opened):
+                self._open_tables(self.is_slow)
 
     def _record_dependency(self, name: str) -> None:
         """Record that the result of each box depends on the input `name`."""
@@ -262,6 +278,7 @@ class Catalog:
         Records a dependency on the field, whether or not it is there. Raises a NotIngestedError if
         only the source has it.
         """
+        self.supply([name])
         self._record_dependency(f"{self.product}/{self.table}/{name}")
         if self._stack.has(name):
             return True
@@ -580,6 +597,7 @@ class Catalog:
         variables, reader = {}, self._reader
         coords: dict[str, Any] = {ID: (ROW, self.read(ID, rows))}
         names = self.field_names(fields)
+        self.supply(name.partition("[")[0] for name in names)
         value_count = len(coords[ID][1]) * sum(math.prod(self.column(n).row_shape) for n in names)
         advice = "Ask for fewer fields or rows."
         memory.check(

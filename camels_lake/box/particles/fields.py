@@ -147,7 +147,10 @@ class FieldSource(Protocol):
     particle_type: str
     stored_rows: int
     header: Header
-    table: ParticleTable | None
+
+    @property
+    def table(self) -> ParticleTable | None:
+        """The description of the stored table, or None without particles."""
 
     def field(self, name: str, units: Units, needed_for: tuple[str, ...] = ()) -> ParticleField:
         """Open a stored or derived field, or one component of it."""

@@ -50,7 +50,14 @@ from camels_lake.schema.fields import (
     unit_conflict,
 )
 from camels_lake.schema.maps import MAP_FIELDS
-from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS, SOURCE_ROW, CellIndex
+from camels_lake.schema.products import SNAPSHOT
+from camels_lake.store.manifest import (
+    BLOCK_ROWS,
+    CELL_OFFSETS,
+    SOURCE_ROW,
+    CellIndex,
+    ParticleTable,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -113,11 +120,18 @@ class Particles:
         self._species = species
         self.particle_type = SPECIES.get(species, species)
         self.header = reader.manifest.header
-        self.table = reader.manifest.tables.get(self.particle_type)  # None without particles
         self.stored_rows = self.table.rows if self.table else 0
         self.name = next((key for key, kind in SPECIES.items() if species in (key, kind)), species)
         self._source_fields = self.table.source_fields if self.table else []
         self._fields: dict[tuple[str, Units], ParticleField] = {}
+
+    @property
+    def table(self) -> ParticleTable | None:
+        """The description of the stored table, which a fetch may extend; None without particles.
+
+        :meta private:
+        """
+        return self._reader.manifest.tables.get(self.particle_type)
 
     @property
     def slab_offsets(self) -> list[int]:
@@ -252,7 +266,10 @@ class Particles:
         self._reader.record_dependency(f"{self.particle_type}/")
         has_mass = not self.are_tracers
         if self.table is None:
-            ingested = self._reader.manifest.fields | {"Masses"}
+            manifest = self._reader.manifest
+            ingested = manifest.fields | {"Masses"}
+            if self._reader.supplier:
+                ingested.update(*(table.source_fields for table in manifest.tables.values()))
             return [name for name in COMMON_FIELDS if name in ingested] if has_mass else []
         implied = ["Masses"] if has_mass and self.table_mass else []
         return self.table.fields + implied
@@ -639,7 +656,11 @@ class Particles:
 
         :meta private:
         """
-        return {name: self.field(name, units) for name in [*self._field_names(fields), SOURCE_ROW]}
+        names = [*self._field_names(fields), SOURCE_ROW]
+        if self._reader.supplier:  # One fetch of them all saves requests.
+            stored = map(self._stored_name, names)
+            self._reader.supply(SNAPSHOT, [f"{self.particle_type}/{name}" for name in stored])
+        return {name: self.field(name, units) for name in names}
 
     def read_blocks(self, fields: dict[str, ParticleField]) -> Iterator["xr.Dataset"]:
         """Return an iterator over a Dataset for each block, which reads the next few meanwhile.

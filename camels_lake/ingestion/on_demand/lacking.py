@@ -12,7 +12,7 @@ def lacking_columns(
 ) -> frozenset[str] | None:
     """Return the columns to fetch of a product, or None if nothing has to be.
 
-    The empty set asks for the header alone. `reader` must not have a supplier, or it would fetch.
+    The empty set asks for the header alone. Nothing is fetched here.
     """
     stored = reader.peek_product(product)
     if product == MEMBERS:
@@ -34,6 +34,7 @@ def lacking_columns(
 
 def _has_members(reader: BoxReader) -> bool:
     """Return whether the stored halo membership is that of the stored snapshot and catalog."""
+    reader = reader.with_supplier(None).without_recording()
     has_inputs = reader.peek_product(SNAPSHOT) and reader.peek_product(SUBFIND)
     return bool(has_inputs) and not membership_obstacle(reader) and membership_is_current(reader)
 

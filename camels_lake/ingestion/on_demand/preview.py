@@ -33,6 +33,8 @@ from camels_lake.store.manifest import (
 from camels_lake.store.product_files import DroppedError
 from camels_lake.store.stored_products import RunContents, StoredProduct, products_to_rows
 
+_NO_COMPRESSOR = Compressor("", 0, "", 0, 0)
+
 
 class PreviewSupplier:
     """The `Supplier` of one box that previews its snapshot, and leaves the rest to a real one."""
@@ -89,7 +91,10 @@ class PreviewSupplier:
             manifest = reader.manifest
             choice = ColumnChoice(real_columns(reader, columns)).skipping(manifest.columns)
             tables = manifest.tables.items()
-            if not any(choice.particle_fields_to_read(name, table.source_fields, reader.code) for name, table in tables):
+            if not any(
+                choice.particle_fields_to_read(name, table.source_fields, reader.code)
+                for name, table in tables
+            ):
                 return manifest
         return sampled_manifest(self._real.source.offer, reader.run.key, reader.snapshot)
 
@@ -101,7 +106,9 @@ def _record_of(manifest: SnapshotManifest, reader: BoxReader) -> StoredProduct:
     header = manifest.header
     masses = tuple(rows * mass for rows, mass in zip(header.rows, header.mass_table, strict=True))
     times = header.frame.a, header.size
-    return StoredProduct(reader.snapshot, "", "", True, *times, 0, 0, header.rows, masses, dropped=True)
+    return StoredProduct(
+        reader.snapshot, "", "", True, *times, 0, 0, header.rows, masses, dropped=True
+    )
 
 
 def sampled_manifest(offer: Offer, run: RunKey, snapshot: int) -> SnapshotManifest | None:
@@ -114,7 +121,7 @@ def sampled_manifest(offer: Offer, run: RunKey, snapshot: int) -> SnapshotManife
         """Read the description from the first of the source's files."""
         if not (found := dated_files(offer, (run, SNAPSHOT, snapshot))):
             return None
-        return _manifest_of(read_snapshot(found[0], sample=True, with_attributes=True))
+        return _manifest_of(read_snapshot(found[0], sample=True, attributes=True))
 
     name = f"previews/{'-'.join(run)}-{snapshot}"
     return offer.remembered.get(name, SnapshotManifest | None, sample)  # type: ignore[arg-type]
@@ -134,7 +141,7 @@ def _table_of(sample: SourceTable, rows: int, shape: tuple[int, int, int]) -> Pa
 
     def described(dtype: np.dtype, array_shape: tuple[int, ...], size: int) -> ShardedColumn:
         """Return the description of an array that has no files."""
-        return ShardedColumn("", dtype.str, array_shape, CHUNK_ROWS, 1, Compressor(), [size], "")
+        return ShardedColumn("", dtype.str, array_shape, CHUNK_ROWS, 1, _NO_COMPRESSOR, [size], "")
 
     columns = {
         name: described(c.dtype, (rows, *c.row_shape), c.stored_bytes * rows // c.rows)

@@ -43,10 +43,11 @@ class LakeSource:
         """Return a supplier for one box, which may fetch one of some `shares` of `max_fetch`."""
         return BoxSupplier(self, expected, shares)
 
-    def lacking(self, reader: BoxReader, product: str, columns: frozenset[str]) -> frozenset[str] | None:
+    def lacking(
+        self, reader: BoxReader, product: str, columns: frozenset[str]
+    ) -> frozenset[str] | None:
         """Return `lacking_columns`, or None if the source does not have the product either."""
-        plain = reader.with_supplier(None).without_recording()
-        lacking = lacking_columns(plain, product, columns)
+        lacking = lacking_columns(reader, product, columns)
         if lacking is None or product == MEMBERS or reader.peek_product(product):
             return lacking
         return lacking if self.offer.may_have(*product_key(reader, product)) else None
@@ -131,7 +132,9 @@ class BoxSupplier:
         """Fetch a product's header and `columns` unless they are stored, and update the reader."""
         if product == MEMBERS or (product == SNAPSHOT and columns):
             self._lease(reader, product, columns)
-        if lacking_columns(reader.without_supplier(), product, columns) is None:
+        elif product == SNAPSHOT:  # Freeing a box deletes its earlier manifests.
+            reader.catch_up()
+        if lacking_columns(reader, product, columns) is None:
             return
         if product == MEMBERS:
             self._supply_members(reader)
@@ -143,9 +146,9 @@ class BoxSupplier:
                 self._fetch(key, lacking)
                 reader.catch_up()
         # Only the header shows what `source_row` needs of a type without positions.
-        if product == SNAPSHOT and lacking and (rest := self.source.lacking(reader, product, columns)):
-            if rest.isdisjoint(lacking):
-                self.supply(reader, product, rest)
+        rest = self.source.lacking(reader, product, columns) if lacking else None
+        if rest and lacking and rest.isdisjoint(lacking):
+            self.supply(reader, product, rest)
 
     def _lease(self, reader: BoxReader, product: str, columns: frozenset[str]) -> None:
         """Keep a box's particles from being freed, unless all that are wanted are there to stay."""
@@ -153,7 +156,7 @@ class BoxSupplier:
         if box not in self._leases:
             stored = reader.peek_product(SNAPSHOT)
             is_safe = stored and stored.is_kept and not stored.freeable_bytes
-            if is_safe and lacking_columns(reader.without_supplier(), product, columns) is None:
+            if is_safe and lacking_columns(reader, product, columns) is None:
                 return
             lease = Lease(reader.storage, *box, task=self._is_in_task)
             if self._leases.setdefault(box, lease) is not lease:
@@ -171,7 +174,7 @@ class BoxSupplier:
             reader.supply(product)
             if not reader.peek_product(product):
                 return
-        for product, columns in membership_columns(reader.without_supplier()).items():
+        for product, columns in membership_columns(reader).items():
             reader.supply(product, columns)
         with fetch_turn(reader.storage, *product_key(reader, MEMBERS)):
             assign_members(self.source.offer.latest_log().copy(), reader.run.key, reader.snapshot)
@@ -190,7 +193,9 @@ class BoxSupplier:
         with self._room_for(log, key, cost.particle_bytes if columns else 0):
             convert_here(planned[0], log, source.scratch)
 
-    def _room_for(self, log: CommitLog, key: ProductKey, size: int) -> AbstractContextManager[object]:
+    def _room_for(
+        self, log: CommitLog, key: ProductKey, size: int
+    ) -> AbstractContextManager[object]:
         """Return the context in which the lake may gain so many bytes of particles."""
         if not (self.source.limit and size):
             return nullcontext()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from camels_lake.box.tracing import (
 )
 from camels_lake.errors import ResourceError, UsageError, outlook_of
 from camels_lake.execution.tasks import prepare_process, warn_user
-from camels_lake.ingestion.on_demand.costs import FetchCost, cost_of_fetch
+from camels_lake.ingestion.on_demand.costs import FetchCost
 from camels_lake.ingestion.on_demand.preview import PreviewSupplier
 from camels_lake.ingestion.on_demand.supplier import BoxSupplier, LakeSource
 from camels_lake.query.selections.boxes import SelectedBoxes
@@ -28,7 +29,10 @@ from camels_lake.results.statistics.statistic import BoundStatistic, ResultPart
 from camels_lake.runtime.threads import io_map
 from camels_lake.store.product_files import DroppedError
 
-Inputs = dict[ResultPart, frozenset[str]]  # the names of the inputs that each part of a result reads
+T = TypeVar("T")
+Inputs = dict[
+    ResultPart, frozenset[str]
+]  # the names of the inputs that each part of a result reads
 
 _MOST_BOXES = 4096  # a larger sweep is judged by an even sample of this many
 _MOST_EXAMPLES = 8  # the boxes that are tried in order to learn a statistic's inputs
@@ -48,7 +52,7 @@ def preview_of(box: Box) -> Box:
     return with_supplier(with_empty_trace(box), PreviewSupplier(supplier))
 
 
-def on_preview(box: Box, look: Callable[[Box], object]) -> object:
+def on_preview(box: Box, look: Callable[[Box], T]) -> T:
     """Return `look(box)`, having fetched particles only if it proves to read them."""
     preview = preview_of(box)
     try:
@@ -68,12 +72,16 @@ def declared_inputs(bound: BoundStatistic, box: Box) -> Inputs:
         bound.with_parts([part]).open_inputs(opened)
         return fetched_inputs(dependencies_of(opened))
 
-    return {part: on_preview(box, partial(open_all, part)) for part in bound.parts}  # type: ignore[misc]
+    return {part: on_preview(box, partial(open_all, part)) for part in bound.parts}
 
 
-def lacks_inputs(source: LakeSource, box: Box, names: Iterable[str]) -> bool:
+def lacks_inputs(box: Box, names: Iterable[str]) -> bool:
     """Return whether reading some inputs of a box, or of its twin, would fetch anything."""
-    return any(source.lacking(*item) is not None for item in columns_of_inputs(box, names))
+    supplier = reader_of(box).supplier
+    if not isinstance(supplier, BoxSupplier):
+        return False
+    lacking = supplier.source.lacking
+    return any(lacking(*item) is not None for item in columns_of_inputs(box, names))
 
 
 def cost_of_boxes(source: LakeSource, wanted: Sequence[tuple[Box, Iterable[str]]]) -> FetchCost:
@@ -82,7 +90,7 @@ def cost_of_boxes(source: LakeSource, wanted: Sequence[tuple[Box, Iterable[str]]
     outputs = len({box.snapshot for box, _ in wanted})
     positions = np.linspace(len(wanted) - 1, 0, min(outputs, _MEASURED)).round().astype(int)
     costs = [
-        sum((cost_of_fetch(source, *item) for item in columns_of_inputs(*in_order[n])), FetchCost())
+        sum((source.cost(*item) for item in columns_of_inputs(*in_order[n])), FetchCost())
         for n in positions
     ]
     return sum(costs, FetchCost()).times(len(wanted) / max(1, len(costs)))
@@ -96,8 +104,8 @@ class FetchPlan:
     ----------
     inputs
         What the statistic reads. This is empty if all its results are stored.
-    example
-        A box that the statistic was tried on, or could have been.
+    boxes
+        The number of boxes that lack some of them.
     is_known
         False if every box that was tried failed, so that `inputs` and `cost` say nothing.
     """
@@ -105,8 +113,11 @@ class FetchPlan:
     inputs: Inputs = field(default_factory=dict)
     boxes: int = 0
     cost: FetchCost = field(default_factory=FetchCost)
-    example: Box | None = None
     is_known: bool = True
+
+    def check(self, source: LakeSource, statistic: str) -> None:
+        """Raise `ResourceError` if the plan costs more than the source's limits allow."""
+        source.check_cost(self.cost, f"{statistic} of {self.boxes:,} boxes")
 
 
 def plan_fetches(
@@ -114,12 +125,14 @@ def plan_fetches(
     boxes: SelectedBoxes,
     indices: Sequence[int],
     inputs: Inputs | None,
-    check: Callable[[FetchPlan], None],
+    *,
+    must_succeed: bool = False,
 ) -> FetchPlan:
     """Return what computing the boxes at `indices` would fetch.
 
-    Unless the statistic's `inputs` are known or declared, one box is computed to learn them. Before
-    that, `check` is called with the plan so far, which may raise.
+    Unless the statistic's `inputs` are known or declared, one box is computed to learn them. That
+    is refused with `ResourceError` if the inputs of its template alone cost too much. A box that
+    fails is passed over, unless the plan `must_succeed`.
     """
     source = boxes.source
     assert source is not None
@@ -129,35 +142,38 @@ def plan_fetches(
     to_compute = [(box, parts) for box, parts in zip(sample, all_parts, strict=True) if parts]
     scale = len(indices) / max(1, len(sample))
 
-    def plan_for(inputs: Inputs, example: Box) -> FetchPlan:
+    def plan_for(inputs: Inputs) -> FetchPlan:
         """Return the plan for a statistic that reads these inputs."""
         wanted = [
             (with_empty_trace(box), frozenset().union(*(inputs.get(part, ()) for part in parts)))
             for box, parts in to_compute
         ]
-        lacks = list(map_boxes(lambda pair: lacks_inputs(source, *pair), wanted))
+        lacks = list(map_boxes(lambda pair: lacks_inputs(*pair), wanted))
         lacking = [pair for pair, is_lacking in zip(wanted, lacks, strict=True) if is_lacking]
         cost = cost_of_boxes(source, lacking).times(scale)
-        return FetchPlan(inputs, round(len(lacking) * scale), cost, example)
+        return FetchPlan(inputs, round(len(lacking) * scale), cost)
 
     def plan_from(example: Box) -> FetchPlan:
         """Return the plan, having learnt the statistic's inputs from one box."""
-        plan = plan_for(inputs or declared_inputs(call.bound, example), example)
+        plan = plan_for(inputs or declared_inputs(call.bound, example))
         if inputs or call.bound.declares_inputs:
             return plan
-        check(plan)
+        plan.check(source, call.name)
         expecting = with_supplier(example, BoxSupplier(source, plan.inputs))
         _, read = trace(expecting, lambda traced: evaluate(call, traced, warn_user))
-        return plan_for(dict.fromkeys(call.bound.parts, fetched_inputs(read)), example)
+        return plan_for(dict.fromkeys(call.bound.parts, fetched_inputs(read)))
 
     if not to_compute:
         return FetchPlan()
-    for box, _ in to_compute[:_MOST_EXAMPLES]:
+    # The latest output has the most species and fields.
+    for box, _ in sorted(to_compute, key=lambda pair: -pair[0].snapshot)[:_MOST_EXAMPLES]:
         try:
             return plan_from(box)
         except (UsageError, ResourceError):
             raise
         except Exception as error:  # The box's own task will fail again, and report it.
+            if must_succeed:
+                raise
             if outlook_of(error) == "passing":
                 break
     return FetchPlan(boxes=round(len(to_compute) * scale), is_known=False)
@@ -174,11 +190,6 @@ def checked_boxes(
     prepare_process()
     source = boxes.source
     assert source is not None
-
-    def check(plan: FetchPlan) -> None:
-        """Raise if a plan costs too much."""
-        source.check_cost(plan.cost, f"{call.name} of {plan.boxes:,} boxes")
-
-    plan = plan_fetches(call, boxes, indices, inputs, check)
-    check(plan)
+    plan = plan_fetches(call, boxes, indices, inputs)
+    plan.check(source, call.name)
     return boxes.expecting(plan.inputs, 1 if plan.is_known else plan.boxes)

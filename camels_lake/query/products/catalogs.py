@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.task_spec import Task
 
+from camels_lake.box.box import Box
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.columns import ID, CatalogColumn, ScaledColumnReader, column_labels
 from camels_lake.box.catalogs.cuts import Cut
@@ -21,6 +22,7 @@ from camels_lake.execution.batches import run_calls
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import row_slices
 from camels_lake.query.coordinates import label_variable, row_labels
+from camels_lake.query.fetching.eager import fetch_all
 from camels_lake.query.library_internals import repeat_along_rows
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.sweeps.planning import apply_missing
@@ -304,7 +306,18 @@ def lazy_catalog(
     fields = None if fields is None else field_list(fields)
     in_cut = [name for term in (cut.where, cut.by) if term for name in term.names]
     needs = with_photometry((CATALOG_KINDS[kind].product,), [*(fields or ()), *in_cut])
-    selection = apply_missing(requested.requiring(needs), missing)
+    check_choice("missing", missing, get_args(Missing))
+
+    def open_columns(box: Box) -> None:
+        """Open every column that the table needs in one box, with those that it is linked by."""
+        catalog = box.catalog_columns(kind, units=units)
+        names = [*catalog.field_names(fields), *in_cut]
+        catalog.supply(name.partition("[")[0] for name in names)
+        for name in names:
+            catalog.read(name, slice(0, 0))
+
+    selection = fetch_all(requested.requiring(needs), f"The catalog of {kind}", open_columns)
+    selection = apply_missing(selection, missing)
     present, lengths = _catalog_lengths(selection, kind, missing)
     boxes = _box_readers(selection, present)
     example = Catalog(boxes[lengths.argmax()].without_recording(), kind, units)
@@ -348,10 +361,7 @@ def _with_hydro_parameters(
 ) -> list[BoxReader]:
     """Return readers of the twins that give the parameters of the hydro runs that they serve."""
     runs = (selection.runs[row] for row in present.nonzero()[0])
-    return [
-        BoxReader(twin.storage, twin.run_contents.with_parameters_of(run), twin.snapshot, {})
-        for twin, run in zip(twins, runs, strict=True)
-    ]
+    return [twin.labelled_as(run) for twin, run in zip(twins, runs, strict=True)]
 
 
 def _box_readers(selection: Selection, present: np.ndarray) -> list[BoxReader]:
@@ -360,8 +370,9 @@ def _box_readers(selection: Selection, present: np.ndarray) -> list[BoxReader]:
     run_indices = grid.run_indices[present].tolist()
     contents = {index: log.run_contents(grid.runs[index].key) for index in set(run_indices)}
     numbers = np.broadcast_to(grid.snapshots, present.shape)[present].tolist()
+    supplier = selection.source.supplier() if selection.source else None
     return [
-        BoxReader(log.storage, contents[index], number, {})
+        BoxReader(log.storage, contents[index], number, {}, supplier=supplier)
         for index, number in zip(run_indices, numbers, strict=True)
     ]
 

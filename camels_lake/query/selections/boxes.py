@@ -94,7 +94,9 @@ class SelectedBoxes(BoxList):
         twin = None if twin_index == NO_RUN else self._reader(twin_index, output, supplier)
         return Box(self._reader(self._run_indices.item(index), output, supplier), twin, self._cache)
 
-    def expecting(self, inputs: Mapping[str | None, frozenset[str]], shares: int) -> "SelectedBoxes":
+    def expecting(
+        self, inputs: Mapping[str | None, frozenset[str]], shares: int
+    ) -> "SelectedBoxes":
         """Return the same boxes, which fetch these `inputs` of each part of a result at once.
 
         Each box may fetch one of so many equal `shares` of what a query is allowed.
@@ -145,7 +147,13 @@ def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> BoxLo
     twin_grid = selection.twin_grid if paired else None
     user_fields = selection.current_user_fields()
     distinct = SelectedBoxes(
-        grid, twin_grid, cells[first_cells], cache, user_fields, selection.stored_abundances, selection.source
+        grid,
+        twin_grid,
+        cells[first_cells],
+        cache,
+        user_fields,
+        selection.stored_abundances,
+        selection.source,
     )
     return BoxLookup(distinct, indices)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from camels_lake import limits
 from camels_lake.box.derived_fields import UserFields
+from camels_lake.box.reader import BoxReader
 from camels_lake.errors import MissingDataError, UsageError, listing, short_repr, unknown_name
 from camels_lake.query.selections.box_grid import NO_RUN, BoxGrid
 from camels_lake.query.selections.output_choices import OutputChoices, describe_nearest_stored
@@ -29,6 +30,7 @@ from camels_lake.schema.parameters import canonical_name
 from camels_lake.schema.photometry import PHOTOMETRY
 from camels_lake.schema.products import (
     KEPT_RESULTS,
+    MEMBERS,
     PER_OUTPUT_PRODUCTS,
     PRODUCTS,
     SNAPSHOT,
@@ -99,7 +101,13 @@ class Selection:
     source: "LakeSource | None" = None
 
     @classmethod
-    def everything(cls, log: CommitLog, suite: str | None, volume: str | None, source: "LakeSource | None" = None) -> "Selection":
+    def everything(
+        cls,
+        log: CommitLog,
+        suite: str | None,
+        volume: str | None,
+        source: "LakeSource | None" = None,
+    ) -> "Selection":
         """Return the selection of all the runs and snapshots of one suite and volume.
 
         Either name may be None if the lake leaves no doubt. If not, `UsageError` lists the choices.
@@ -117,7 +125,9 @@ class Selection:
             holder = source.offer.request.source if source else log.storage.location
             raise UsageError(f"{holder} holds {problem}. Choose from: {choices}.")
         empty = cls(log, *pairs[0], (), source=source)
-        keys = sorted({key for key in known if key[:2] == pairs[0]}, key=lambda k: natural_key(k[2]))
+        keys = sorted(
+            {key for key in known if key[:2] == pairs[0]}, key=lambda k: natural_key(k[2])
+        )
         return replace(empty, runs=tuple(map(empty._run, keys)))
 
     @property
@@ -129,12 +139,32 @@ class Selection:
         """Return the names and parameters of a run of the lake or of its source."""
         return self.offer.labelled(key, self.log) if self.offer else self.log.runs[key]
 
+    def reader(self, run: RunKey, snapshot: int) -> BoxReader:
+        """Return a reader of one box, for work whose result is not cached."""
+        supplier = self.source.supplier() if self.source else None
+        contents = supplier.contents(run) if supplier else self.log.run_contents(run)
+        reader = BoxReader(self.log.storage, contents, snapshot, {}, supplier=supplier)
+        reader.recording = False
+        return reader
+
     def up_to_date(self) -> "Selection":
         """Return the same selection with all that has been fetched and listed since it was made."""
         if self.offer is None:
             return self
         latest = replace(self, log=self.offer.latest_log())
         return replace(latest, runs=tuple(latest._run(run.key) for run in self.runs))
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether every box that is `present` is known to exist, and not merely presumed to."""
+        if self.offer is None:
+            return True
+        grid = self.grid
+        return bool(self.needs) and all(
+            self.offer.is_listed(grid.runs[index].key, need)
+            for need in self.needs
+            for index in np.unique(grid.run_indices[grid.present & ~grid.has(need)]).tolist()
+        )
 
     def confirmed(self, *, wholly: bool = False) -> "Selection":
         """Return the selection once its first box is known to exist, or `wholly` all its boxes.
@@ -146,7 +176,8 @@ class Selection:
         while offer := self.offer:
             grid, revision = selection.grid, offer.revision
             indices = dict.fromkeys(grid.run_indices[grid.present].tolist())
-            products = [p for p in self.needs or offer.main_products[:1] if p in PRODUCTS]
+            needs = [*self.needs, *((SNAPSHOT, "subfind") if MEMBERS in self.needs else ())]
+            products = [p for p in needs or offer.main_products[:1] if p in PRODUCTS]
             for product in products:
                 unstored = set(grid.run_indices[grid.present & ~grid.has(product)].tolist())
                 runs = [grid.runs[n].key for n in islice(indices, count) if n in unstored]

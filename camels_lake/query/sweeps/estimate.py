@@ -7,9 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from camels_lake.box.box import Box
-from camels_lake.box.tracing import dependencies_of, stored_bytes, with_empty_trace
-from camels_lake.errors import byte_size
+from camels_lake.box.tracing import (
+    dependencies_of,
+    fetched_inputs,
+    stored_bytes,
+    supply_inputs,
+    with_empty_trace,
+)
+from camels_lake.errors import byte_size, counted
 from camels_lake.execution.batches import map_in_batches
+from camels_lake.query.fetching.plan import (
+    FetchPlan,
+    Inputs,
+    even_sample,
+    lacks_inputs,
+    on_preview,
+    plan_fetches,
+)
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.sweeps.arguments import SweepSettings
@@ -20,7 +34,6 @@ from camels_lake.results.result import Result
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.statistic import Statistic
 
-_MOST_BOXES = 4096  # a larger sweep is estimated from an even sample of this many
 _BOXES_PER_TASK = 64
 
 
@@ -46,6 +59,9 @@ class Estimate:
         The most bytes that would be written to the cache, before compression.
     memory_per_task
         The memory that the most demanding box would reserve on a CPU, in bytes.
+    bytes_to_fetch, requests
+        The bytes that would be fetched from the lake's source, and the requests to its server.
+        They are scaled up from the files of up to three boxes.
 
     Examples
     --------
@@ -61,11 +77,16 @@ class Estimate:
     bytes_to_read: int
     bytes_to_write: int
     memory_per_task: int
+    bytes_to_fetch: int = 0
+    requests: int = 0
 
     def __repr__(self) -> str:
         """Return a sentence with the numbers of boxes, the bytes to read and write, and memory."""
+        requests = f" in {counted(self.requests, 'request')}" if self.requests else ""
+        fetch = f"fetches about {byte_size(self.bytes_to_fetch)}{requests}, "
         return (
             f"{self.statistic} of {self.boxes:,} boxes, {self.cached:,} of them cached: "
+            f"{fetch if self.bytes_to_fetch else ''}"
             f"reads up to {byte_size(self.bytes_to_read)}, "
             f"writes up to {byte_size(self.bytes_to_write)}, and "
             f"needs {byte_size(self.memory_per_task)} of memory a task."
@@ -89,33 +110,51 @@ def estimate(
     """Return the cost of the `sweep` with these arguments, computing a trial box if necessary."""
     plan = SweepPlan(selection, cache, statistic, options, settings)
     boxes = boxes_of(plan.selection, cache).distinct
-    example = plan.bound.template(boxes[0]) if settings.template is None else settings.template
+    example = settings.template
+    if example is None:
+        example = on_preview(boxes[0], plan.bound.template)
     if plan.bound.declares_inputs and example is not None:
-        trial = _TrialMeasurement([], Result.of(example, statistic.id).nbytes)
+        trial, inputs = _TrialMeasurement([], Result.of(example, statistic.id).nbytes), None
     else:
         dependencies, result_bytes = plan.try_box(boxes[0])
         trial = _TrialMeasurement(list(dependencies), result_bytes)
-    indices = np.linspace(0, len(boxes) - 1, min(len(boxes), _MOST_BOXES)).round().astype(int)
-    sample = [boxes[index] for index in indices]
-    cost_of = partial(_box_cost, plan.call, trial)
+        inputs = dict.fromkeys(plan.bound.parts, fetched_inputs(dependencies))
+    sample, fetch = [boxes[index] for index in even_sample(len(boxes))], FetchPlan()
+    if selection.source:
+        fetch = plan_fetches(plan.call, boxes, range(len(boxes)), inputs, must_succeed=True)
+    cost_of = partial(_box_cost, plan.call, trial, fetch.inputs, boxes[0])
     costs = np.array(map_in_batches(cost_of, sample, "estimate", _BOXES_PER_TASK))
     cached, read, written = (round(total) for total in costs[:, :3].mean(axis=0) * len(boxes))
-    return Estimate(statistic.id, len(boxes), cached, read, written, int(costs[:, 3].max()))
+    memory, cost = int(costs[:, 3].max()), fetch.cost
+    return Estimate(
+        statistic.id, len(boxes), cached, read, written, memory, cost.bytes, cost.requests
+    )
 
 
-def _box_cost(call: StatisticCall, trial: _TrialMeasurement, box: Box) -> tuple[int, int, int, int]:
+def _box_cost(
+    call: StatisticCall, trial: _TrialMeasurement, inputs: Inputs, example: Box, box: Box
+) -> tuple[int, int, int, int]:
     """Return one box's (cached, bytes to read, bytes to write, bytes of memory on a CPU).
 
     A box whose whole result is stored gives (1, 0, 0, 0). Any other has `cached` 0, and the costs
-    of the parts that remain to be computed.
+    of the parts that remain to be computed. If it would first have to fetch some of its `inputs`,
+    those are the costs of the box `example`.
     """
     if not (parts := parts_to_compute(call, box)):
         return 1, 0, 0, 0
-    box, bound = with_empty_trace(box), call.bound.with_parts(parts)
-    step_bytes = bound.open_inputs(box)
-    read = stored_bytes(box, [*trial.inputs, *dependencies_of(box)])
-    written = step_bytes if call.cache.stores_steps else 0
-    if call.is_cached:
-        written += round(trial.result_bytes * len(parts) / len(call.keys))
-    on_cpu = bound.with_options({"device": "cpu"} if bound.statistic.on_gpu else {})
-    return 0, read, written, on_cpu.memory(box)
+    bound = call.bound.with_parts(parts)
+
+    def measure(measured: Box) -> tuple[int, int, int, int]:
+        """Return the costs of a box whose inputs can be opened."""
+        measured = with_empty_trace(measured)
+        supply_inputs(measured, fetched)
+        step_bytes = bound.open_inputs(measured)
+        read = stored_bytes(measured, [*trial.inputs, *dependencies_of(measured)])
+        written = step_bytes if call.cache.stores_steps else 0
+        if call.is_cached:
+            written += round(trial.result_bytes * len(parts) / len(call.keys))
+        on_cpu = bound.with_options({"device": "cpu"} if bound.statistic.on_gpu else {})
+        return 0, read, written, on_cpu.memory(measured)
+
+    fetched = frozenset().union(*(inputs.get(part, ()) for part in parts))
+    return on_preview(example if lacks_inputs(with_empty_trace(box), fetched) else box, measure)

@@ -1,7 +1,7 @@
 """Building the Dask graph of a sweep."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -19,10 +19,10 @@ from camels_lake.errors import LakeError
 from camels_lake.execution.active import active_client
 from camels_lake.execution.progress import track_layer
 from camels_lake.query.chunks import row_slices
-from camels_lake.query.library_internals import BlockKey, LazyLayer
-from camels_lake.query.selections.boxes import GAP, BoxLookup
+from camels_lake.query.library_internals import BlockKey, LazyLayer, Preparation
+from camels_lake.query.selections.boxes import GAP, BoxLookup, SelectedBoxes
 from camels_lake.query.sweeps.result_schema import ResultSchema
-from camels_lake.query.sweeps.task_factory import SweepTaskFactory
+from camels_lake.query.sweeps.task_factory import SweepTaskFactory, boxes_of_tasks
 from camels_lake.query.sweeps.tokens import schema_token
 from camels_lake.query.sweeps.worker import SweepSpec, first_successful_box
 from camels_lake.results.evaluate import parts_to_compute
@@ -37,6 +37,7 @@ _SMALL_RESULT = 256 << 10  # bytes
 _LOOKUP_SAMPLE = 16  # boxes
 
 Chunks = tuple[tuple[int, ...], ...]
+BoxCheck = Callable[[SelectedBoxes, Sequence[int]], SelectedBoxes]
 
 
 class SweepGraph:
@@ -46,15 +47,24 @@ class SweepGraph:
     """
 
     def __init__(
-        self, spec: SweepSpec, boxes: BoxLookup, token: str, template: object, *, gaps: bool
+        self,
+        spec: SweepSpec,
+        boxes: BoxLookup,
+        token: str,
+        template: object,
+        *,
+        gaps: bool,
+        check: BoxCheck | None = None,
     ) -> None:
         """Build the graph, and register its progress bar.
 
         Without a `template`, one box is computed now to find the schema. Boxes share tasks if the
         statistic is brief or seems to be cached already, unless it returns a table. `token`
-        identifies the query, and `gaps` says whether any box may be a gap.
+        identifies the query, and `gaps` says whether any box may be a gap. With `check`, the
+        boxes that are needed go through that function before any of them is computed.
         """
         self.spec, self.boxes, name = spec, boxes, spec.call.name
+        self._check = check
         self._trial_outcomes: list[Any] = []  # the outcome that gave the schema, if any
         self._trial_keys: dict[int, Key] = {}  # its Dask key, by the box's index
         if template is None:
@@ -128,7 +138,11 @@ class SweepGraph:
     def _set_compute_layer(self, make: Callable[[BlockKey], Task], blocks: tuple[int, ...]) -> None:
         """Set the tasks that compute the boxes: `make(key)`, over a grid of shape `blocks`."""
         boxes = {self.tasks.boxes_key: self.boxes.distinct}
-        self._rebuild_graph(LazyLayer(self.name, blocks, make, boxes), self._trial_outcomes)
+        preparation = None
+        if self._check:
+            preparation = Preparation(self.tasks.boxes_key, self._check, boxes_of_tasks)
+        layer = LazyLayer(self.name, blocks, make, boxes, preparation)
+        self._rebuild_graph(layer, self._trial_outcomes)
 
     def _rebuild_graph(self, results: Mapping[Any, Any], inputs: list[Any]) -> None:
         """Rebuild `graph` from the layer `results`, its Dask `inputs` and the spec."""

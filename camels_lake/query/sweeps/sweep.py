@@ -17,6 +17,9 @@ from camels_lake.query.coordinates import (
     label_variable,
     row_labels,
 )
+from camels_lake.query.fetching.eager import fetch_all
+from camels_lake.query.fetching.plan import checked_boxes, on_preview
+from camels_lake.query.fetching.redshifts import lazy_redshifts
 from camels_lake.query.library_internals import repeat_along_rows
 from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.selection import Selection, provenance
@@ -45,10 +48,12 @@ def sweep(
     """
     plan = SweepPlan(selection, cache, statistic, options, settings)
     selection, bound = plan.selection, plan.bound
+    if bound.has_labels and not statistic.is_built_in:  # which may expect every box in the index
+        selection = fetch_all(selection, f"The labels of {statistic.id}")
     boxes = boxes_of(selection, cache)
     template = settings.template
     if template is None:
-        template = bound.template(boxes.distinct[0])
+        template = on_preview(boxes.distinct[0], bound.template)
     box_labels = bound.labels(boxes.distinct)
     if isinstance(template, xr.DataArray | xr.Dataset):
         if settings.record_device:
@@ -56,11 +61,16 @@ def sweep(
             template = template.assign_coords(device="")
         template = template.drop_vars(box_labels, errors="ignore")
 
-    spec = SweepSpec(plan.call, failures_are_gaps=settings.errors == "nan")
+    is_presumed = not selection.is_confirmed and settings.missing == "nan"
+    spec = SweepSpec(
+        plan.call, failures_are_gaps=settings.errors == "nan", absences_are_gaps=is_presumed
+    )
     if spec.call.caching_warning:
         warn_user(spec.call.caching_warning)
-    may_have_gaps = spec.failures_are_gaps or not selection.grid.present.all()
-    graph = SweepGraph(spec, boxes, sweep_token(spec, selection), template, gaps=may_have_gaps)
+    may_have_gaps = spec.failures_are_gaps or is_presumed or not selection.grid.present.all()
+    check = partial(checked_boxes, plan.call, plan.inputs) if selection.source else None
+    token = sweep_token(spec, selection)
+    graph = SweepGraph(spec, boxes, token, template, gaps=may_have_gaps, check=check)
     if graph.schema.is_table:
         dataset = _concatenate_tables(graph, selection)
     else:
@@ -93,7 +103,7 @@ def _stack_results(
         else:
             array = _array_from_boxes(graph, name, layer, axes, is_alone=len(lazy) == 1)
         variables[name] = xr.Variable((*dims, *variable.dims), array, variable.attrs)
-    coords = box_coordinates(selection)
+    coords = box_coordinates(selection) | lazy_redshifts(selection)
     for name, by_box in box_labels.items():
         values = by_box.values[box_indices]
         if (box_indices == GAP).any():
@@ -140,6 +150,7 @@ def _array_from_batches(
 def _concatenate_tables(graph: SweepGraph, selection: Selection) -> xr.Dataset:
     """Compute every box's table now, and return them as one Dataset over `row`, read lazily."""
     counts, box_indices = graph.count_rows(), graph.boxes.indices
+    selection = selection.at_snapshots(selection.snapshots).up_to_date()  # for exact redshifts
     order = box_indices[box_indices != GAP].tolist()
     step = min(BLOCK_ROWS, *map(rows_per_chunk, graph.schema.stacked.values()))
     non_empty = [box for box in order if counts[box]] or order[:1]
