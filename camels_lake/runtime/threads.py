@@ -32,6 +32,7 @@ class _ThreadState(threading.local):
 
 
 _this_thread = _ThreadState()
+_blocked_pool_threads: set[int] = set()  # those that are within `may_block_pool`
 
 
 @cache
@@ -68,9 +69,32 @@ def works_for_another_thread() -> bool:
     return _this_thread.in_pool or _this_thread.in_io_map
 
 
-def _wait_for_result(future: Future[R]) -> R:
-    """Return a future's result, waiting in short steps so that Ctrl-C is noticed."""
+@contextmanager
+def may_block_pool() -> Iterator[None]:
+    """Mark a block in which a thread of the shared pool may wait for a thread outside it.
+
+    The outside thread may need the pool before it can release a lock or a download. So while all
+    the pool's threads are in such blocks, `thread_map` computes in its caller's thread instead.
+    """
+    thread = threading.get_ident()
+    if not on_pool_thread() or thread in _blocked_pool_threads:
+        yield
+        return
+    _blocked_pool_threads.add(thread)
+    try:
+        yield
+    finally:
+        _blocked_pool_threads.discard(thread)
+
+
+def _wait_for_result(work: Callable[[T], R], future: Future[R], item: T) -> R:
+    """Return the result of a future of `work(item)`, or compute that here if the pool is blocked.
+
+    It waits in short steps, so that Ctrl-C is noticed.
+    """
     while not future.done():
+        if len(_blocked_pool_threads) >= cores() and future.cancel():
+            return work(item)
         wait([future], WAKE_EVERY)
     return future.result()
 
@@ -88,16 +112,16 @@ def thread_map(
     if len(items) < 2 or on_pool_thread():
         yield from map(work, items)
         return
-    pending: deque[Future[R]] = deque()
+    pending: deque[tuple[Future[R], T]] = deque()
     try:
         for item in items:
             if len(pending) >= (ahead or 4 * cores()):
-                yield _wait_for_result(pending.popleft())
-            pending.append(_pool().submit(work, item))
+                yield _wait_for_result(work, *pending.popleft())
+            pending.append((_pool().submit(work, item), item))
         while pending:
-            yield _wait_for_result(pending.popleft())
+            yield _wait_for_result(work, *pending.popleft())
     finally:
-        running = [future for future in pending if not future.cancel()]
+        running = [future for future, _ in pending if not future.cancel()]
         # The collector may close an abandoned generator on the very thread that does its work.
         wait([] if on_pool_thread() else running)
 
@@ -192,3 +216,4 @@ def taking_turns(timeout: float = 10) -> Iterator[None]:
 
 # A forked child has none of its parent's threads.
 os.register_at_fork(after_in_child=_pool.cache_clear)
+os.register_at_fork(after_in_child=_blocked_pool_threads.clear)

@@ -16,9 +16,10 @@ from camels_lake.box.particles.membership import membership_columns
 from camels_lake.cli import main
 from camels_lake.ingestion.conversion import particle_tables
 from camels_lake.runtime.memory import memory
-from camels_lake.runtime.threads import io_map, thread_map
+from camels_lake.runtime.threads import io_map, may_block_pool, thread_map
 from camels_lake.sources.formats import hdf5, npy
 from tests.helpers.by_column import ingest_columns, open_box, plan_one
+from tests.helpers.handmade_arrays import write_array
 from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
 from tests.helpers.handmade_snapshots import (
     DM_MASS,
@@ -26,9 +27,9 @@ from tests.helpers.handmade_snapshots import (
     run_folder,
     write_snapshot,
 )
+from tests.helpers.handmade_trees import Node, write_sublink
 from tests.helpers.known_membership import GROUP, small_box, write_box
 from tests.helpers.small_lakes import memory_limit, thread_limit
-from tests.ingestion.test_piecemeal_sources import write_array
 
 PARTICLES = random_particles(gas=600, dm=80, tracers=30, stars=20, bh=2)
 HALOS = random_halos()
@@ -204,6 +205,37 @@ def test_a_partial_catalog_says_what_was_not_ingested(release_root, lake_root):
         box.particles("gas", "GroupID")
 
 
+def test_trees_say_what_their_catalogs_lack(release_root, lake_root):
+    lengths = HALOS["Subhalo"]["SubhaloLenType"][:1, 1]
+    write_halos(release_root)
+    write_sublink(release_root, [Node(61, 0)], name="tree.hdf5", extra={"NumParticles": lengths})
+
+    def branch():
+        return open_box(lake_root).trees("sublink").main_branch([0], "SubhaloMass", units="code")
+
+    cl.ingest(release_root, lake_root, fields="GroupMass", products=["subfind", "sublink"])
+    for name in ("SubhaloMass", "SubhaloLenType"):  # the latter shows that both are of one run
+        with pytest.raises(cl.MissingDataError, match=f"--fields {name}`"):
+            branch()
+        cl.ingest(release_root, lake_root, fields=name)
+    assert branch().SubhaloMass.item() == HALOS["Subhalo"]["SubhaloMass"][0]
+
+
+def test_a_job_takes_catalog_fields(release_root, lake_root, tmp_path):
+    write_box(release_root, *small_box())
+    job = tmp_path / "job.toml"
+    job.write_text(
+        f"source = '{release_root}'\nlake = '{lake_root}'\nsettle_seconds = 0\n"
+        "fields = 'GroupPos[x],is_central'\n"
+    )
+    cl.run_job(job)
+    box = open_box(lake_root)
+    assert_array_equal(box.catalog("subhalos", "is_central").is_central, [True, False, True, True])
+    assert not box.has("snapshot")
+    with pytest.raises(**NOT_INGESTED):
+        box.catalog("halos", "Group_R_Crit200")
+
+
 def test_a_catalog_without_subhalos_is_not_taken_for_fof_alone(release_root, lake_root):
     groups = HALOS["Group"] | {"GroupNsubs": np.zeros(30, "i4")}
     write_halos(release_root, {"Group": groups})
@@ -369,6 +401,30 @@ def test_conversions_on_every_thread_of_the_pool_finish(release_root, tmp_path, 
     conversions = [plan_one(release_root, tmp_path / name) for name in "ab"]
     with thread_limit(2):
         assert finishes(lambda: list(thread_map(lambda convert: convert(), conversions)))
+
+
+def test_a_conversion_finishes_while_the_whole_pool_waits_for_it(release_root, lake_root):
+    write_snapshot(run_folder(release_root), PARTICLES, pieces=3)
+    convert, started, done = (
+        plan_one(release_root, lake_root),
+        threading.Barrier(3),
+        threading.Event(),
+    )
+
+    def wait_for_conversion(_):
+        with may_block_pool():
+            started.wait(60)
+            done.wait()
+
+    with thread_limit(2):
+        query = threading.Thread(target=lambda: list(thread_map(wait_for_conversion, "ab")))
+        query.start()
+        try:
+            started.wait(60)
+            assert finishes(convert)
+        finally:
+            done.set()
+            query.join()
 
 
 def test_a_conversion_within_a_task_never_waits_for_memory(release_root, tmp_path):

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import camels_lake as cl
 from camels_lake.kernels.spectra.modes import mode_bins
+from tests.helpers.handmade_arrays import write_array
 from tests.helpers.handmade_halos import random_halos, run_advised_drop, write_catalog
 from tests.helpers.handmade_snapshots import random_particles, write_snapshot
 from tests.helpers.handmade_trees import Node, write_sublink
@@ -31,17 +32,6 @@ def write_spectrum(folder, letter="m", z="0.00", mesh=8):
     k = mode_bins(mesh).mean_n * 2 * np.pi / 25
     np.savetxt(path := folder / f"Pk_{letter}_z={z}.txt", np.c_[k, np.full(len(k), ord(letter))])
     return path
-
-
-def write_array(folder, field, side=4, *, maps=False):
-    """Write the maps or grids of a CV set, and return the file and the values of CV_1."""
-    folder.mkdir(parents=True, exist_ok=True)
-    shape = (27, 15, side, side) if maps else (27, side, side, side)
-    values = np.random.default_rng([side, *field.encode()]).uniform(1, 2, shape).astype("f4")
-    ending = "z=0.00" if maps else f"{side}_z=0.0"
-    path = folder / f"{'Maps' if maps else 'Grids'}_{field}_IllustrisTNG_CV_{ending}.npy"
-    np.save(path, values.reshape(-1, side, side) if maps else values)
-    return path, values[1]
 
 
 def actions(source, lake_root, **options):

@@ -12,7 +12,7 @@ import numpy as np
 from camels_lake.box.catalogs.catalog import ALL, Catalog
 from camels_lake.box.reader import BoxReader
 from camels_lake.box.trees.outputs import contradiction_error, tree_outputs
-from camels_lake.errors import MissingDataError, check_choice
+from camels_lake.errors import MissingDataError, NotIngestedError, check_choice
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.trees import (
@@ -154,6 +154,8 @@ class ForestReader:
         try:
             in_catalog = catalog.read(self.tree_kind.check_fields[name], catalog_rows)
             differs = in_catalog != self.read(NODES, name, sample)
+        except NotIngestedError:
+            raise
         except MissingDataError:  # the catalog lacks the field
             return
         if differs.any():

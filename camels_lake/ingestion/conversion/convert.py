@@ -22,6 +22,7 @@ from camels_lake.ingestion.conversion.whole_box_checks import (
 from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import check_same_cosmology
 from camels_lake.runtime.memory import memory
+from camels_lake.runtime.threads import may_block_pool
 from camels_lake.schema.column_choice import ColumnChoice, column_names
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
@@ -53,6 +54,7 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
     prefix = conversion.data_folder(folder_id)
     try:
         with (
+            may_block_pool(),  # on another thread's turn to download
             flag_if_still_arriving(conversion.files),
             conversion.files.on_disk(scratch) as files,
             storage.durable() as writer,
