@@ -512,7 +512,7 @@ class Box(TracedBox):
         ----------
         {halo_catalogs.KIND}
         fields
-            The name of a field, or a list of names. By default, all stored fields. A name may be a
+            The name of a field, or a list of names. By default, all the catalog's. A name may be a
             component, such as "SubhaloMassType[stars]"; a `Group*` field of a subhalo's host; a
             `Subhalo*` field of a halo's central; "is_central"; a zoom's "is_target" or
             "contamination"; or a parameter of the run.

@@ -16,6 +16,7 @@ from camels_lake.schema.fields import FIELD_PRESETS, LENGTH_UNITS
 from camels_lake.schema.outputs import ListedOutputs, listed_outputs
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.selector import Selector, select_products
+from camels_lake.schema.trees import TREE_KINDS
 from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.web.server import WebServer
@@ -120,6 +121,9 @@ def make_request(
     catalog_columns = subfind_columns_for(catalog_names)
     if SNAPSHOT in chosen_products:
         catalog_columns |= CATALOG_INPUTS
+    for product in TREE_KINDS.keys() & chosen_products:  # Trees are checked against their catalogs.
+        compared = TREE_KINDS[product].check_fields.values()
+        catalog_columns |= subfind_columns_for(filter(is_subfind_name, compared))
     return IngestRequest(
         source=server.root if server else _source_path(source),
         selector=selector,

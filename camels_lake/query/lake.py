@@ -439,7 +439,7 @@ class Lake:
         kind
             The catalog: "halos" (friends-of-friends groups), "subhalos" or "rockstar".
         fields
-            The name of a field, or a list of names. By default, all that were ingested. A name may
+            The name of a field, or a list of names. By default, all the catalog's. A name may
             be a component, such as "SubhaloMassType[stars]", or a parameter of the run. Subhalos
             also have their host's `Group*` fields, and halos their central's `Subhalo*` fields.
         where

@@ -74,7 +74,7 @@ class MemoryGate:
     @property
     def is_reserved(self) -> bool:
         """Whether this thread has reserved memory, or works for one that may have."""
-        return on_pool_thread() or any(vars(self._this_thread).values())
+        return works_for_another_thread() or any(vars(self._this_thread).values())
 
     def check(
         self, size: int, purpose: str, advice: str = "Use fewer, larger workers, or ask for less."

@@ -230,7 +230,7 @@ def _blank_fields(
 ) -> dict[str, tuple[np.ndarray, dict[str, Any]]]:
     """Return an array of NaN and the attributes for each requested field of "maps" or "grids".
 
-    `dtypes` has the fields that were ingested. Raises a MissingDataError for any other unless
+    `dtypes` has the source's fields. Raises a MissingDataError for any other unless
     `allow_absent`, and if nothing gives the box's size.
     """
     if math.isnan(box.size):
@@ -274,7 +274,7 @@ class PublishedMaps:
     axis
         The lines of sight: "x", "y", "z" or a list of them.
     allow_absent
-        Whether a field that was not ingested gives NaN, rather than an error.
+        Whether a field whose file the source lacked gives NaN, rather than an error.
 
     Returns
     -------
@@ -324,7 +324,7 @@ class PublishedMaps:
     def compute(self, box: Box) -> xr.Dataset:
         """Read the requested fields and axes, and return the labelled maps.
 
-        With `allow_absent`, a field that was not ingested is NaN.
+        With `allow_absent`, a field whose file the source lacked is NaN.
         """
         result, files = self.template(box), box.map_files()
         axes = [AXES.index(name) for name in checked_axes(self.axis)]
@@ -351,7 +351,7 @@ class PublishedGrids:
         The number of voxels along each side: 128, 256 or 512 in the release. It may be left out if
         only one size was ingested.
     allow_absent
-        Whether a field that was not ingested gives NaN, rather than an error.
+        Whether a field whose file the source lacked gives NaN, rather than an error.
 
     Returns
     -------
@@ -407,7 +407,7 @@ class PublishedGrids:
     def compute(self, box: Box) -> xr.Dataset:
         """Read the requested fields, and return the labelled grids.
 
-        With `allow_absent`, a field that was not ingested is NaN.
+        With `allow_absent`, a field whose file the source lacked is NaN.
         """
         result, files, side = self.template(box), box.grid_files(), self._side(box)
         for name in result.data_vars.keys() & files.names(side):

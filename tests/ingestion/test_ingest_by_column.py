@@ -213,11 +213,12 @@ def test_trees_say_what_their_catalogs_lack(release_root, lake_root):
     def branch():
         return open_box(lake_root).trees("sublink").main_branch([0], "SubhaloMass", units="code")
 
-    cl.ingest(release_root, lake_root, fields="GroupMass", products=["subfind", "sublink"])
-    for name in ("SubhaloMass", "SubhaloLenType"):  # the latter shows that both are of one run
-        with pytest.raises(cl.MissingDataError, match=f"--fields {name}`"):
+    cl.ingest(release_root, lake_root, products="sublink")
+    for products, lacking in [(None, "SubhaloLenType"), (["subfind", "sublink"], "SubhaloMass")]:
+        cl.ingest(release_root, lake_root, fields="GroupMass", products=products)
+        with pytest.raises(cl.MissingDataError, match=f"--fields {lacking}`"):
             branch()
-        cl.ingest(release_root, lake_root, fields=name)
+    cl.ingest(release_root, lake_root, fields="SubhaloMass")
     assert branch().SubhaloMass.item() == HALOS["Subhalo"]["SubhaloMass"][0]
 
 
