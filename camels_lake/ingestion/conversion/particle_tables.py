@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from camels_lake.errors import SourceError
-from camels_lake.runtime.threads import thread_map
+from camels_lake.runtime.threads import on_pool_thread, thread_map
 from camels_lake.schema.codes import Code
 from camels_lake.schema.fields import SPECIES, WIND_MARKER, dimensions_of
 from camels_lake.schema.header import Header
@@ -25,6 +25,7 @@ from camels_lake.sources.reorder import (
 )
 from camels_lake.store.arrays.columns import ColumnReader, ShardedColumn, write_column
 from camels_lake.store.arrays.zarr_groups import ZarrNode
+from camels_lake.store.freed_columns import column_order
 from camels_lake.store.manifest import (
     BLOCK_ROWS,
     CELL_OFFSETS,
@@ -82,10 +83,14 @@ def write_particle_table(
         if SOURCE_ROW not in columns:
             new_columns[SOURCE_ROW] = row_numbers(source.rows)
         columns |= _write_columns(storage, folder, new_columns, reorder, columns_at_once(source))
-    attributes = {name: column.attributes for name, column in source.columns.items()}
-    marker = columns.get(WIND_MARKER) if folder.endswith(SPECIES["wind"]) else None
-    wind_rows = map_blocks(_count_winds, storage, marker) if marker else []
-    return ParticleTable(source.rows, source.fields, columns, attributes, cells, wind_rows)
+        columns = {name: columns[name] for name in sorted(columns, key=column_order)}
+    attributes = dict(previous.attributes) if previous else {}
+    attributes |= {name: column.attributes for name, column in source.columns.items()}
+    wind_rows = previous.wind_rows if previous else []
+    if not wind_rows and WIND_MARKER in columns and folder.endswith(SPECIES["wind"]):
+        wind_rows = map_blocks(_count_winds, storage, columns[WIND_MARKER])
+    marks = previous.transient if previous else []
+    return ParticleTable(source.rows, source.fields, columns, attributes, cells, wind_rows, marks)
 
 
 def _count_winds(formation_times: np.ndarray) -> int:
@@ -98,8 +103,10 @@ def _write_columns(
 ) -> dict[str, ShardedColumn]:
     """Reorder and write columns, `at_once` at a time, and return their descriptions by name.
 
-    These threads are not those of the shared pool, since each column itself uses that pool.
+    These threads are not those of the shared pool, since each column itself uses that pool. A
+    caller on the pool works alone: if all its threads waited for such others, none would be left.
     """
+    at_once = 1 if on_pool_thread() else at_once
     idle: SimpleQueue[Reorderer] = SimpleQueue()
     for reorderer in (reorder, *(reorder.with_own_buffer() for _ in range(at_once - 1))):
         idle.put(reorderer)

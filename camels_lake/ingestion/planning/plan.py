@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from camels_lake.box.zoom_evidence import CATALOG_EVIDENCE
 from camels_lake.errors import DamagedLakeError, SourceError, UnfinishedError
 from camels_lake.ingestion.planning.run_parameters import (
     check_same_box_size,
@@ -16,16 +17,26 @@ from camels_lake.ingestion.planning.scan import ScanResult, SourceFiles, scan_ru
 from camels_lake.ingestion.planning.timeline import Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.results.dependencies import BoxKey
+from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice
 from camels_lake.schema.fields import LENGTH_UNITS, PARTICLE_TYPES
-from camels_lake.schema.products import PRODUCTS, SNAPSHOT, WHOLE_RUN_PRODUCTS
+from camels_lake.schema.halos import CATALOG_KINDS
+from camels_lake.schema.products import (
+    CMD_PRODUCTS,
+    PRODUCTS,
+    PRODUCTS_BY_COLUMN,
+    SNAPSHOT,
+    WHOLE_RUN_PRODUCTS,
+)
 from camels_lake.schema.suites import fixed_parameters, is_nbody
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.parameter_tables import ParameterRow
+from camels_lake.sources.products.cmd_arrays import chosen_paths
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
 from camels_lake.sources.reorder import reorder_scratch_needed
 from camels_lake.store.arrays.columns import SHARD_ROWS
+from camels_lake.store.freed_columns import without_freed_columns
 from camels_lake.store.log import ProductKey
-from camels_lake.store.manifest import read_snapshot_manifest
+from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
 from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import (
     Run,
@@ -57,7 +68,7 @@ class Conversion:
     timeline: Timeline  # the run's outputs, for a product that covers the whole run
     columns: frozenset[str] | None = None  # as in `IngestRequest`
     redo: bool = False  # convert everything anew, without trusting what is stored
-    transient: bool = False  # the particles are to be dropped once their statistics are computed
+    transient: bool = False  # the particles are fetched only on demand, so they may be freed again
 
     @property
     def key(self) -> ProductKey:
@@ -75,17 +86,90 @@ class Conversion:
         stored = self.previous
         return stored is not None and stored.dropped and stored.signature == self.signature
 
+    @property
+    def choice(self) -> ColumnChoice:
+        """The columns that are asked for, whatever the lake stores already."""
+        if self.columns is None or self.product not in PRODUCTS_BY_COLUMN:
+            is_snapshot = self.product == SNAPSHOT
+            return ColumnChoice.of_particle_fields(self.fields if is_snapshot else None)
+        choice = ColumnChoice(self.columns)
+        # The name of a volume of the release says whether its runs are zooms.
+        if self.product == "subfind" and not self.run.has_release_numbers:
+            return choice.adding(CATALOG_EVIDENCE)
+        return choice
+
+    @property
+    def is_on_demand(self) -> bool:
+        """Whether a query asks for these particle columns, which a size limit may then free."""
+        return self.transient and self.columns is not None
+
+    @property
+    def can_extend(self) -> bool:
+        """Whether the lake's columns are from these very files, and so need not be read again."""
+        stored = self.previous
+        if stored is None or stored.dropped or self.redo:
+            return False
+        return stored.signature == self.signature
+
+    def previous_manifest(self, storage: Storage) -> SnapshotManifest | TableManifest | None:
+        """Read the stored product's manifest. Return None if there is none, or it is damaged."""
+        if self.previous is None:
+            return None
+        try:
+            prefix = self.data_folder(self.previous.folder_id)
+            return read_any_manifest(storage, prefix, self.product)
+        except DamagedLakeError:
+            return None
+
+    def columns_to_read(self, previous: SnapshotManifest | TableManifest | None) -> ColumnChoice:
+        """Return the columns to read from the source, given the `previous_manifest`.
+
+        An extension reads only those that the lake lacks, and a fetch on demand leaves freed
+        particles freed. Anything else reads those that the lake had too, which are all if its
+        manifest is damaged. Reading them shows whether their results hold for files that changed.
+        """
+        stored, choice = self.previous, self.choice
+        if stored is None:
+            return choice
+        if isinstance(previous, SnapshotManifest):
+            if stored.signature != self.signature:
+                choice = choice.adding(previous.known_columns)
+            elif not (self.redo or self.transient):
+                choice = choice.adding(previous.ingested_columns)
+            if self.restores and not self.redo:
+                return choice
+        if previous and self.can_extend:
+            return choice.skipping(previous.columns)
+        if previous is None or stored.complete:
+            return ALL_COLUMNS
+        return choice.adding(previous.columns)
+
+    def only_adopts(self, previous: SnapshotManifest | TableManifest | None) -> bool:
+        """Return whether the lake has every chosen particle column, and need only keep them."""
+        if not (isinstance(previous, SnapshotManifest) and self.can_extend):
+            return False
+        lacking = previous.chosen_columns(self.columns_to_read(previous))
+        return self.adopts(self.previous) and not lacking
+
+    def source_bytes(self, choice: ColumnChoice) -> int:
+        """Return the size of the run's part of the files that contain the chosen columns."""
+        files = self.files
+        if self.product in CMD_PRODUCTS:
+            files = replace(files, paths=chosen_paths(files, choice))
+        return files.size()
+
     def data_folder(self, folder_id: str) -> str:
         """Return the path in the lake of the product's data folder with the given ID."""
         return data_folder_path(self.run, self.snapshot, folder_id, self.product)
 
     def adopts(self, stored: StoredProduct | None) -> bool:
-        """Return whether `stored` is transient and undropped, and this conversion is permanent.
+        """Return whether a size limit may free some of `stored`, and this conversion is permanent.
 
-        The conversion must then commit a version of its own, or the job that ingested `stored`
-        would drop the data.
+        The conversion must then commit a version of its own, in which its columns are permanent.
         """
-        return stored is not None and stored.transient and not stored.dropped and not self.transient
+        if stored is None or stored.dropped or self.transient:
+            return False
+        return stored.transient or stored.added_bytes > 0
 
     def outcome(self, action: Action, traffic: Traffic = NO_TRAFFIC) -> Outcome:
         """Return an `Outcome` for this conversion, with the given action and traffic."""
@@ -173,18 +257,18 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
                 fields=request.fields,
                 previous=stored.get(number),
                 timeline=outputs,
-                columns=request.columns,
+                columns=request.columns_of(product),
                 transient=request.transient,
             )
             try:
                 check_table_matches_header(run, source.folders[0], state.table, stored_run)
                 path = item.files.paths[0]
                 check_same_box_size(run, path, item.box_size, expected_size, size_from)
-                restore = request.restore and conversion.restores
                 if product == SNAPSHOT:
-                    _plan_snapshot(plan, conversion, item, storage, restore)
+                    _plan_snapshot(plan, conversion, item, storage, request.restore)
                 else:
-                    _plan_packed_tables(plan, conversion, item, restore)
+                    restore = request.restore and conversion.restores
+                    _plan_packed_tables(plan, conversion, item, storage, restore)
             except SourceError as error:
                 failures.append((number, error))
         plan.outcomes += [
@@ -293,21 +377,56 @@ def _expected_box_size(state: RunState, scans: dict[str, ScanResult]) -> tuple[f
 
 
 def _plan_packed_tables(
-    plan: RunPlan, conversion: Conversion, source_files: SourceFiles, restore: bool
+    plan: RunPlan,
+    conversion: Conversion,
+    source_files: SourceFiles,
+    storage: Storage,
+    restore: bool,
 ) -> None:
     """Add a product other than a snapshot to the plan, as a conversion or as unchanged.
 
-    It is unchanged if the lake has already converted these files, unless `restore` is set. The size
-    of a download is added to `plan.scratch_sizes`.
+    It is unchanged if the lake has already converted the chosen columns of these files, unless
+    `restore` is set. The size of a download is added to `plan.scratch_sizes`.
     """
-    if source_files.header is None and not restore:
+    stored = conversion.previous
+    previous = conversion.previous_manifest(storage) if stored and not stored.complete else None
+    if source_files.header is None and not restore and not _lacks_columns(conversion, previous):
         plan.outcomes.append(conversion.outcome("unchanged"))
     else:
-        size = conversion.files.size()
-        traffic = Traffic(len(conversion.files.paths), size, _FILES_PER_CATALOG, size)
+        choice = conversion.columns_to_read(previous)
+        size = conversion.source_bytes(choice)
+        chosen_bytes = (
+            round(size * _catalog_share(choice)) if conversion.product == "subfind" else size
+        )
+        read = size if conversion.files.is_downloaded else chosen_bytes
+        traffic = Traffic(len(conversion.files.paths), read, _FILES_PER_CATALOG, chosen_bytes)
         if conversion.files.is_downloaded:
             plan.scratch_sizes.append(size)
         plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
+
+
+def _lacks_columns(
+    conversion: Conversion, previous: SnapshotManifest | TableManifest | None
+) -> bool:
+    """Return whether stored tables lack a chosen column, or may since their manifest is damaged."""
+    if conversion.previous and conversion.previous.complete:
+        return False
+    if not isinstance(previous, TableManifest):
+        return True
+    choice, tables = conversion.choice.skipping(previous.columns), previous.source_fields
+    return any(choice.reads(table, name) for table, names in tables.items() for name in names)
+
+
+def _catalog_share(choice: ColumnChoice) -> float:
+    """Return a guess at the fraction of a Subfind catalog's bytes that the chosen columns take."""
+    tables = {
+        kind.tables[0]: kind.fields for kind in CATALOG_KINDS.values() if kind.product == "subfind"
+    }
+    columns = [
+        (table, name, spec.width) for table in tables for name, spec in tables[table].items()
+    ]
+    chosen = sum(width for table, name, width in columns if choice.reads(table, name))
+    return 1.0 if choice.reads("IDs", "ID") else chosen / sum(width for *_, width in columns)
 
 
 def _plan_snapshot(
@@ -319,14 +438,19 @@ def _plan_snapshot(
 ) -> None:
     """Add a snapshot to the plan, as a conversion with its estimate or as unchanged.
 
-    It is converted if its files are new, requested fields are missing, `restore` is set, or it must
-    replace a transient copy. The plan's `scratch_sizes` and `fields_seen` are extended too. Raises
+    It is converted if its files are new, or requested fields are missing or transient. Fields that
+    were dropped or freed are missing only if `restore` is set.
+    The plan's `scratch_sizes` and `fields_seen` are extended too. Raises
     `SourceError` if the snapshot's cosmology is not the run's.
     """
-    must_convert = source_files.header or restore or conversion.adopts(conversion.previous)
-    stored_fields = {} if must_convert else _stored_fields(conversion, storage, plan)
+    must_convert = source_files.header or (restore and conversion.restores)
+    stored_fields = {} if must_convert else _stored_fields(conversion, storage, plan, restore)
     if stored_fields is None:
         plan.outcomes.append(conversion.outcome("unchanged"))
+        return
+    adopts = conversion.adopts(conversion.previous)
+    if adopts and conversion.only_adopts(conversion.previous_manifest(storage)):
+        plan.conversions.append((conversion, conversion.outcome("planned")))
         return
     if source_files.header:
         path = conversion.files.paths[0]
@@ -334,7 +458,7 @@ def _plan_snapshot(
     if conversion.files.is_downloaded:
         _plan_download(plan, conversion)
         return
-    sample = read_snapshot(conversion.files, conversion.fields, sample=True)
+    sample = read_snapshot(conversion.files, conversion.choice, sample=True)
     for table in sample.tables.values():
         plan.fields_seen |= sample.code.served_names(table.fields)
     plan.conversions.append((conversion, _estimate_snapshot(conversion, sample, stored_fields)))
@@ -360,32 +484,32 @@ def _plan_download(plan: RunPlan, conversion: Conversion) -> None:
 
 
 def _stored_fields(
-    conversion: Conversion, storage: Storage, plan: RunPlan
+    conversion: Conversion, storage: Storage, plan: RunPlan, restore: bool
 ) -> dict[str, list[str]] | None:
-    """Return the stored fields of each particle type, or None if no requested field is missing.
+    """Return the stored fields of each particle type, or None if there is nothing to convert.
 
     The result is empty if nothing stored can be reused. The source's fields, as the manifest lists
     them, are added to `plan.fields_seen`.
     """
     stored = conversion.previous
     assert stored is not None
-    if stored.complete and conversion.fields is None:
+    adopts = conversion.adopts(stored)
+    if stored.complete and conversion.fields is None and not adopts:
         return None
-    try:
-        manifest = read_snapshot_manifest(storage, conversion.data_folder(stored.folder_id))
-    except DamagedLakeError:
+    manifest = conversion.previous_manifest(storage)
+    if not isinstance(manifest, SnapshotManifest):
         return {}
     tables, code = manifest.tables, manifest.code
-    missing: set[str] = set()
     for table in tables.values():
         plan.fields_seen |= code.served_names(table.source_fields)
-        wanted = table.source_fields if conversion.fields is None else conversion.fields
-        missing |= code.fields_serving(wanted, table.source_fields) - table.columns.keys()
-    if not missing:
+    done = manifest.columns if restore else manifest.known_columns
+    if adopts:
+        done = done.difference(manifest.transient_arrays)
+    if manifest.chosen_columns(conversion.choice) <= done and not (adopts and stored.transient):
         return None
     if stored.dropped:
         return {}
-    return {particle_type: table.fields for particle_type, table in tables.items()}
+    return {name: table.fields for name, table in without_freed_columns(manifest).tables.items()}
 
 
 def _estimate_snapshot(
