@@ -14,6 +14,7 @@ from msgspec import Meta
 
 from camels_lake import limits, stats
 from camels_lake.errors import UsageError, check_choice
+from camels_lake.query.fetching.opening import parse_size
 from camels_lake.results import SelectionContext, Statistic
 from camels_lake.runtime.devices import DEVICES
 from camels_lake.schema.choices import NumberChoice, as_list, choice_from_text
@@ -86,6 +87,7 @@ class JobFile(msgspec.Struct):
     statistics: list[Any] = []
     abundances: Literal["corrected", "stored"] = "corrected"
     keep_particles: bool = True
+    max_size: float | str = 0  # `read_job` makes it a number of bytes
     runs_at_once: _Count = 1
     settle_seconds: _Seconds = 30
     wait_seconds: _Seconds = 600
@@ -180,6 +182,11 @@ def _validate_job(table: dict[str, Any], folder: Path) -> JobFile:
     job.statistics = [_validate_statistic(entry) for entry in job.statistics]
     if not job.keep_particles and not job.statistics:
         raise UsageError("With keep_particles = false and no [[statistics]], nothing would remain.")
+    job.max_size = parse_size("max_size", job.max_size)
+    if "max_size" in table and job.keep_particles:
+        raise UsageError(
+            "max_size limits the particles that a job does not keep. Add keep_particles = false."
+        )
     if job.cluster and job.cluster.address and len(job.cluster.options) > 1:
         raise UsageError("[cluster] has an address, or describes a local cluster, but not both.")
     return job

@@ -1,26 +1,30 @@
-"""One pass of a job over some runs: ingest, compute and, if it keeps no particles, drop them."""
+"""One pass of a job over some runs: ingest them, and compute its statistics."""
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from camels_lake.errors import IngestError, SourceError, listing
+from camels_lake.errors import IngestError, SourceError
 from camels_lake.ingestion.ingest import ingest_runs
 from camels_lake.ingestion.planning.scan import scan_run
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.jobs.job_file import JobFile
 from camels_lake.jobs.journal import Journal
 from camels_lake.jobs.statistics import StatisticTask, compute_statistics, plan_statistics
+from camels_lake.results.caching.cache import Cache
+from camels_lake.results.dependencies import BoxKey
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
 from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import is_nbody
 from camels_lake.schema.twins import best_twins
-from camels_lake.store.log import CommitLog, ProductKey
+from camels_lake.store.claims import subject_of
+from camels_lake.store.leases import Lease, record_use
+from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Storage
-from camels_lake.store.stored_products import product_label
-from camels_lake.upkeep.drop import drop_transient
 from camels_lake.upkeep.report import Outcome
+from camels_lake.upkeep.size_limit import SizeLimit
 
 # If a statistic fails this often and has never worked, the job stops fetching boxes for it.
 _MAX_FAILURES = 5
@@ -47,7 +51,7 @@ class JobPass:
         self.report = journal.new_report()
         self._journal = journal
         self._log: CommitLog | None = None
-        self._visited: set[tuple[SourceRun, int]] = set()
+        self._visited: set[BoxKey] = set()
         # Both are by the statistic's position in the job file.
         self._succeeded: set[int] = set()
         self._failures: Counter[int] = Counter()
@@ -55,9 +59,8 @@ class JobPass:
     def process(self, runs: list[SourceRun]) -> None:
         """Ingest the runs and compute the job's statistics for them.
 
-        If the job keeps no particles, snapshots are ingested a few runs at a time, and each is
-        dropped once its statistics have been tried, even if they failed. Snapshots that the lake
-        already kept for good are not dropped.
+        If the job keeps no particles, snapshots are ingested a few runs at a time, as transient.
+        The size limit frees them once their statistics have been tried, even if those failed.
         """
         request = self.request
         if self.job.keep_particles or SNAPSHOT not in request.products:
@@ -76,13 +79,9 @@ class JobPass:
             self._ingest(without_particles, runs)
         for batch in _batches(runs, self.job.runs_at_once):
             for number, signatures in sorted(self._available_snapshots(batch).items()):
-                one_snapshot = replace(
-                    request,
-                    selector=Selector(snapshot=number),
-                    products=(SNAPSHOT,),
-                    transient=True,
-                )
-                self._ingest_compute_drop(one_snapshot, number, signatures)
+                with self._leasing(list(signatures), number):
+                    self._fetch_and_compute(number, signatures)
+                self._check_failures()
         self._compute([task for task in self._tasks(request, runs) if not _reads_particles(task)])
 
     @property
@@ -118,18 +117,11 @@ class JobPass:
         log = self.log if self.job.statistics else None
         return plan_statistics(self.job, request.selector, runs, log) if log else []
 
-    def _compute(
-        self,
-        tasks: list[StatisticTask],
-        fetched: Sequence[ProductKey] = (),
-        *,
-        last_try: bool = True,
-    ) -> list[StatisticTask]:
+    def _compute(self, tasks: list[StatisticTask], *, last_try: bool = True) -> list[StatisticTask]:
         """Run statistic tasks, and add their outcomes to the report.
 
-        Unless this is the `last_try`, failed tasks are returned instead of being reported. If
-        another job has meanwhile dropped one of the `fetched` snapshots, a failure is reported as
-        temporary. A dry run does nothing.
+        Unless this is the `last_try`, failed tasks are returned instead of being reported. A dry
+        run does nothing.
         """
         if self.dry_run:
             return []
@@ -137,9 +129,6 @@ class JobPass:
         for task, outcome in compute_statistics(tasks):
             if outcome.action != "failed":
                 self._succeeded.add(task.entry)
-            elif dropped := self._dropped_labels(fetched):
-                message = f"Another job dropped {listing(dropped)} while this one was reading it."
-                outcome = replace(outcome, message=message, outlook="passing")
             elif last_try:
                 self._failures[task.entry] += 1
             else:
@@ -148,13 +137,11 @@ class JobPass:
             self.report.outcomes.append(outcome)
         return to_retry
 
-    def _dropped_labels(self, keys: Sequence[ProductKey]) -> list[str]:
-        """Return the labels of those of the given stored products that are now dropped."""
-        log = self.log
-        dropped = (
-            key for key in keys if log and (stored := log.stored_product(*key)) and stored.dropped
-        )
-        return [product_label(run, number, product) for run, product, number in dropped]
+    def _check_failures(self) -> None:
+        """Raise `IngestError` if a statistic has failed 5 times and never worked in this pass."""
+        for entry, count in self._failures.items():
+            if count >= _MAX_FAILURES and entry not in self._succeeded:
+                raise IngestError(f"Stopped, since statistic {entry} failed for every box so far.")
 
     def _available_snapshots(self, runs: list[SourceRun]) -> dict[int, _Signatures]:
         """Return the selected snapshots in the source, as {number: {run: signature of its files}}.
@@ -180,68 +167,69 @@ class JobPass:
                 available[number][run] = source_files.signature
         return available
 
-    def _ingest_compute_drop(
-        self, request: IngestRequest, number: int, signatures: _Signatures
-    ) -> None:
-        """Ingest one snapshot of some runs, compute its statistics, and drop its particles again.
+    @contextmanager
+    def _leasing(self, runs: list[SourceRun], number: int) -> Iterator[None]:
+        """Lease the runs' snapshot `number` for the block, and then enforce the job's size limit.
 
-        `number` is the snapshot, and `signatures` maps each run to a fingerprint of its source
-        files. A box that was dropped before and has all its results is not ingested again, unless
-        those files changed. Raises `IngestError` if a statistic has failed 5 times and never
-        worked in this pass.
+        Without a `max_size`, the job frees all the boxes that it has visited, and no others.
         """
+        if self.dry_run:
+            yield
+            return
+        log = self.log or CommitLog.create(self.storage)
+        with ExitStack() as leases:
+            for run in runs:
+                leases.enter_context(Lease(self.storage, run.key, number, task=True))
+            yield
+            log.catch_up()
+            for box in log.freeable.keys() & {(run.key, number) for run in runs}:
+                record_use(self.storage, subject_of(*box))
+        limit = SizeLimit(float(self.job.max_size), Cache.in_lake(log))
+        freed = limit.enforce(log, None if limit.max_bytes else self._visited)
+        self.report.notes += freed.notes
+        if freed.units:
+            self._journal.log_event("drop", f"Dropped {', '.join(freed.units)}.", units=freed.units)
+
+    def _fetch_and_compute(self, number: int, signatures: _Signatures) -> None:
+        """Ingest one snapshot of some runs as transient, and compute the statistics that read it.
+
+        `signatures` maps each run to a fingerprint of its source files. A box that has all its
+        results is not ingested again, unless those files changed.
+        """
+        selector = Selector(snapshot=number)
+        request = replace(self.request, selector=selector, products=(SNAPSHOT,), transient=True)
 
         def particle_tasks(runs: list[SourceRun]) -> list[StatisticTask]:
             """Return the runs' tasks at this snapshot whose statistics read particles."""
             return [task for task in self._tasks(request, runs) if _reads_particles(task)]
 
         def is_finished(run: SourceRun) -> bool:
-            """Return whether these files were ingested and dropped, and left all the results."""
-            log = self.log
-            stored = log.stored_products(run.key).get(number) if log else None
-            current = stored is not None and stored.dropped and stored.signature == signatures[run]
-            return current and all(task.is_cached() for task in particle_tasks([run]))
+            """Return whether these files were fetched before, and left all the results."""
+            stored = log.stored_product(run.key, SNAPSHOT, number) if (log := self.log) else None
+            current = stored and not stored.is_kept and stored.signature == signatures[run]
+            return bool(current) and all(task.is_cached() for task in particle_tasks([run]))
 
         def fetch(runs: list[SourceRun]) -> list[SourceRun]:
             """Ingest the runs' snapshot, and return the runs for which that succeeded."""
             failed = self._ingest(request, runs) if runs else set()
             return [run for run in runs if run.label(number, SNAPSHOT) not in failed]
 
-        def product_keys(runs: list[SourceRun]) -> list[ProductKey]:
-            """Return the key of each run's particles at this snapshot."""
-            return [(run.key, SNAPSHOT, number) for run in runs]
-
         # A twin that several batches share is visited only once.
-        new = [run for run in signatures if (run, number) not in self._visited]
-        self._visited |= {(run, number) for run in new}
-        unfinished = [run for run in new if not is_finished(run)]
-        finished = [run for run in new if run not in unfinished]
+        new = [run for run in signatures if (run.key, number) not in self._visited]
+        self._visited |= {(run.key, number) for run in new}
+        finished = list(filter(is_finished, new))
+        unfinished = [run for run in new if run not in finished]
         if finished:  # this reports them, and applies a corrected parameter table
-            self._ingest(replace(request, restore=False, fields=frozenset()), finished)
+            self._ingest(replace(request, restore=False, columns=frozenset()), finished)
         fetched = fetch(unfinished)
-        # Only running a statistic shows whether it reads the twin, which may have been dropped
+        # Only running a statistic shows whether it reads the twin, which may have been freed
         # before. So the twins are fetched again only if a task fails.
         twin_keys = best_twins(fetched, signatures)
         twins = [run for run in signatures if run not in unfinished and run.key in twin_keys]
-        tasks = particle_tasks(finished + fetched)
-        failed_tasks = self._compute(tasks, product_keys(fetched), last_try=not twins)
-        if failed_tasks:
+        if failed_tasks := self._compute(particle_tasks(finished + fetched), last_try=not twins):
             labels = {task.label for task in failed_tasks}
-            fetched += fetch(twins)
-            tasks = [task for task in particle_tasks(fetched) if task.label in labels]
-            self._compute(tasks, product_keys(fetched))
-        if not self.dry_run and (log := self.log):
-            # Include the finished runs, in case a job was killed after it had committed their drop
-            # but before it had deleted their files.
-            freed = drop_transient(log, [run.key for run in finished + fetched], number)
-            self.report.notes += freed.notes
-            if freed.units:
-                self._journal.log_event(
-                    "drop", f"Dropped {', '.join(freed.units)}.", units=freed.units
-                )
-        for entry, count in self._failures.items():
-            if count >= _MAX_FAILURES and entry not in self._succeeded:
-                raise IngestError(f"Stopped, since statistic {entry} failed for every box so far.")
+            tasks = particle_tasks(fetched + fetch(twins))
+            self._compute([task for task in tasks if task.label in labels])
 
 
 def _reads_particles(task: StatisticTask) -> bool:

@@ -1,6 +1,5 @@
 """Computing a job's statistics and storing them in the lake's cache, where queries find them."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +14,6 @@ from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.sweeps.worker import task_name
 from camels_lake.results.caching.cache import Cache
-from camels_lake.results.caching.eviction import CacheLocation
 from camels_lake.results.evaluate import evaluate, parts_to_compute
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.statistic import SelectionContext
@@ -70,13 +68,7 @@ def plan_statistics(
     A box that lacks a product which a statistic needs is skipped silently. Hydro and N-body runs
     get only the statistics whose `sides` include them.
     """
-    # Results go to the lake's own cache alone, with no limit on its size. Smoothing radii are not
-    # cached, since they are larger than the maps that are made with them.
-    cache = replace(
-        Cache.of(log, False, None),
-        read_from=(log.storage,),
-        write_to=(CacheLocation(log.storage, math.inf),),
-    )
+    cache = Cache.in_lake(log)
     by_volume: dict[tuple[str, str], list[Run]] = defaultdict(list)
     listed = {(run.suite, run.volume): run.common_outputs for run in runs}
     for run in runs:

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 import msgspec
+import psutil
 
 from camels_lake.errors import StorageError
 from camels_lake.store.log import RunKey
@@ -189,13 +190,13 @@ def list_claims(storage: Storage, kind: Kind | None = None) -> list[ListedClaim]
     files = list(storage.entries(f"{CLAIMS}/{kind}" if kind else CLAIMS))
     # The time of a claim of our own is by the storage's clock, which may differ from ours.
     now = max((file.modified for file in files if file.key in _process.held), default=time.time())
-    claims = []
+    claims, has_ended = [], functools.cache(_has_ended)
     for key, _, modified in files:
         if match := _CLAIM_KEY.fullmatch(key):
             is_abandoned = key not in _process.held and (
                 match["thread"] == _NOBODY
                 or now - modified > _EXPIRY_SECONDS
-                or (match["machine"] == _machine() and _has_ended(int(match["process"])))
+                or (match["machine"] == _machine() and has_ended(int(match["process"])))
             )
             numbers = int(match["size"]), int(match["made"])
             claims.append(
@@ -207,12 +208,11 @@ def list_claims(storage: Storage, kind: Kind | None = None) -> list[ListedClaim]
 
 
 def _has_ended(process: int) -> bool:
-    """Return whether this machine has no process with the given ID."""
+    """Return whether this machine has no running process with the given ID."""
     try:
-        os.kill(process, 0)  # sends no signal
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
+        return psutil.Process(process).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:  # another user's process may be hidden, but its ID is not
+        return not psutil.pid_exists(process)
 
 
 def polling() -> Iterator[None]:

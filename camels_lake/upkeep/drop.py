@@ -14,7 +14,6 @@ import numpy as np
 
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import DamagedLakeError, MissingDataError, UsageError, check_flags, listing
-from camels_lake.results.caching.cache import Cache
 from camels_lake.results.dependencies import stored_twins
 from camels_lake.results.kept_results.writing import KeepPlan
 from camels_lake.schema.choices import NameChoice, NumberChoice, select_names
@@ -137,22 +136,6 @@ def drop_particles(
             )
             _refuse(refused, message, freed)
     _keep_results_and_drop(log, selected, keep_plan, freed, force=force)
-    return freed
-
-
-def drop_transient(log: CommitLog, runs: Iterable[RunKey], number: int) -> Freed:
-    """Drop snapshot `number` of those runs where a job ingested it only to compute statistics.
-
-    Its halo membership goes too, and its results are kept. It is dropped even if it has none.
-    """
-    keys = []
-    for run in runs:
-        stored = log.stored_product(run, SNAPSHOT, number)
-        if stored and stored.transient:
-            keys += [(run, SNAPSHOT, number), (run, MEMBERS, number)]
-    selected, freed = stored_among(log, keys), Freed()
-    keep_plan = KeepPlan(log, Cache.of(log, True, None), selected)
-    _keep_results_and_drop(log, selected, keep_plan, freed, force=True)
     return freed
 
 

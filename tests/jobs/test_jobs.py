@@ -314,6 +314,7 @@ def test_keeping_only_statistics(job, own_copy, lake_root, monkeypatch):
     def fetched(text):
         report = cl.run_job(job(lean + text, own_copy), log=None)
         assert not list(lake_root.glob("**/Coordinates/c*"))
+        assert not list(lake_root.glob("**/members_*/**/c.*"))
         read = (o for o in report.outcomes if o.product == "snapshot" and o.bytes_read)
         return sorted(outcome.unit.split()[2] for outcome in read)
 
@@ -347,7 +348,7 @@ def test_a_job_drops_only_what_was_fetched_for_it(job, own_copy, lake_root, monk
     lean = 'set = ["CV", "SB35"]\nkeep_particles = false\nruns_at_once = 3\n'
     path = job(lean + MASSES + SPECTRA, own_copy)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("camels_lake.jobs.job_pass.drop_transient", kill)
+        patch.setattr("camels_lake.jobs.job_pass.SizeLimit.enforce", kill)
         cl.run_job(path, log=None)
     assert runs_with_particles() == ["CV_0", "SB35_0", "SB35_1"]
     assert not cl.ingest(own_copy, lake_root, run="SB35_1", fields="mass", **options).done
@@ -358,7 +359,7 @@ def test_a_job_drops_only_what_was_fetched_for_it(job, own_copy, lake_root, monk
     assert cl.verify(lake_root, own_copy, progress=False).done
 
 
-def test_a_box_that_another_job_drops_meanwhile_is_fetched_again(job, pauses, monkeypatch):
+def test_a_box_is_not_dropped_while_another_job_reads_it(job, lake_root, pauses, monkeypatch):
     lean = 'run = "CV_0"\nkeep_particles = false\n' + MASSES
     compute = job_pass.compute_statistics
 
@@ -369,7 +370,26 @@ def test_a_box_that_another_job_drops_meanwhile_is_fetched_again(job, pauses, mo
 
     monkeypatch.setattr(job_pass, "compute_statistics", after_the_other)
     report = cl.run_job(job(lean + SPECTRA), log=None)
-    assert len(labels_with(report, "computed")) == 2 and pauses == [2]
+    assert len(labels_with(report, "computed")) == 2 and pauses == []
+    assert not list(lake_root.glob("**/Coordinates/c*"))
+    assert len(list(cl.kept_results(lake_root))) == 4
+
+
+def test_a_job_leaves_the_latest_boxes_that_fit_its_max_size(job, lake_root):
+    lean = 'set = "SB35"\nkeep_particles = false\nmax_size = {}\n' + MASSES + SPECTRA
+
+    def run_and_list(max_size):
+        report = cl.run_job(job(lean.format(max_size)), log=None)
+        shards = lake_root.glob("**/PartType1/Coordinates/c*")
+        return report.total("bytes_read"), [path.parts[-5] for path in shards]
+
+    assert len(run_and_list('"1 GB"')[1]) == 4
+    size = sum(path.stat().st_size for path in lake_root.glob("data/*/*/SB35_1/**/c.*"))
+    assert run_and_list(size) == (0, ["SB35_1", "SB35_1"])
+    assert run_and_list(0) == (0, [])
+    for text, message in ((lean.format('"much"'), "max_size"), ("max_size = 5", "keep_particles")):
+        with pytest.raises(cl.UsageError, match=message):
+            cl.run_job(job(text), log=None)
 
 
 def test_a_statistic_that_never_works_stops_the_fetching(job):

@@ -4,9 +4,11 @@ import gc
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -116,3 +118,32 @@ def test_a_lake_that_cannot_be_written_can_still_be_read(storage, monkeypatch):
     with Lease(storage, RUN, 61, task=True), fetch_turn(storage, RUN, "snapshot", 61):
         assert not claims.list_claims(storage)
     assert not last_uses(storage)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
+def test_two_users_share_a_lake_that_their_group_may_write():
+    def as_user(user, action):
+        os.seteuid(user)
+        try:
+            return action()
+        finally:
+            os.seteuid(0)
+
+    def fetch():
+        with fetch_turn(storage, RUN, "snapshot", 61):
+            return Lease(storage, RUN, 61, task=False)
+
+    umask = os.umask(0o002)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder).chmod(0o2775)
+            storage = Folder(Path(folder))
+            first = as_user(1001, fetch)
+            assert not as_user(1002, lambda: can_free(storage))
+            as_user(1001, first.release)
+            (used,) = storage.root.glob("leases/used/*")
+            os.utime(used, (0, 0))
+            as_user(1002, lambda: Lease(storage, RUN, 61, task=True).release())
+            assert used.stat().st_mtime > 0 and as_user(1002, lambda: can_free(storage))
+    finally:
+        os.umask(umask)

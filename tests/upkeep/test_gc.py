@@ -269,3 +269,19 @@ def test_the_cache_of_a_format_1_lake_is_listed_once_and_abandoned_results_still
     assert [call.args[1] for call in entries.call_args_list].count("results") == 1
     assert kept.exists()
     assert not abandoned.exists()
+
+
+def test_gc_removes_old_claims_and_keeps_what_is_remembered_of_a_source(tmp_path):
+    site = SourceAndLake(tmp_path)
+    site.write()
+    site.ingest()
+    remembered, suffix = "source/abc/runs.msgpack", "0123456789ab"
+    litter = ["leases/claims/task/x", "leases/used/y", f"source/abc/.runs.msgpack.{suffix}"]
+    for key in (remembered, *litter):
+        (site.lake / key).parent.mkdir(parents=True, exist_ok=True)
+        (site.lake / key).touch()
+    assert cl.gc(site.lake, grace=0).files == 0
+    site.age(1)
+    freed = cl.gc(site.lake, grace=0)
+    assert (freed.files, freed.notes) == (len(litter), [])
+    assert (site.lake / remembered).exists() and not site.verify().notes

@@ -1,18 +1,26 @@
 """The limit on particles that were fetched on demand."""
 
+import itertools
 import pickle
+import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import camels_lake as cl
+from camels_lake.results.caching.cache import Cache
 from camels_lake.runtime.memory import memory
 from camels_lake.store.claims import list_claims
 from camels_lake.store.leases import Lease
+from camels_lake.store.storage import Folder
 from tests.helpers.fetched_boxes import FetchedBoxes
-from tests.helpers.source_and_lake import gas_mass, image
+from tests.helpers.paths import ROOT
+from tests.helpers.source_and_lake import NOISE, gas_mass, image
 
 TWIN = "IllustrisTNG_DM"
 
@@ -109,3 +117,112 @@ def test_a_thread_that_has_reserved_memory_does_not_wait(site):
     with other, memory.reserve(1, "A test"), limit.room_for(site.log, key, 61, 1, wait=True):
         assert len(list_claims(site.storage, "fetching")) == 2
     assert not site.stored_runs()
+
+
+def test_radii_count_and_are_freed_in_a_cache_outside_the_lake(site, tmp_path):
+    elsewhere = tmp_path / "elsewhere"
+    site.ingest(run="CV_1")
+    for run in ("CV_0", "CV_1"):
+        Cache.of(site.log, elsewhere, None).store_step(site.open(run).box(), "0" * 32, NOISE, {})
+    assert not site.limit(site.size + 1.1 * NOISE.nbytes, elsewhere).enforce(site.log).units
+    assert site.limit(site.size, tmp_path / "another").enforce(site.log).units == []
+    assert site.limit(site.size, elsewhere).enforce(site.log).units
+    assert len(list(elsewhere.glob("cache/large/*"))) == 1  # those of the box that was ingested
+
+
+def test_a_box_with_damaged_results_does_not_stop_the_others_being_freed(site):
+    site.open().apply(gas_mass, version=1).compute()
+    site.limit(0).enforce(site.log)
+    site.fetch(), site.fetch("CV_1")
+    min(site.files("results/**/manifest.msgpack")).write_bytes(b"")
+    (note,) = site.limit(0).enforce(site.log).notes
+    assert "CV_0 snapshot 61 was not freed" in note and site.stored_runs() == {"CV_0"}
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(monkeypatch, step):
+    """Let so many changes to a lake's files succeed, and make all later ones raise `Killed`."""
+    changes = itertools.count()
+
+    def killable(method):
+        def call(*arguments, **options):
+            if next(changes) >= step:
+                raise Killed
+            return method(*arguments, **options)
+
+        return call
+
+    for name in ("write", "create", "replace", "remove", "delete"):
+        monkeypatch.setattr(Folder, name, killable(getattr(Folder, name)))
+
+
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ingested", [False, True])
+def test_a_kill_at_any_step_loses_nothing_and_leaves_nothing(
+    tmp_path, monkeypatch, ingested, stride
+):
+    site = FetchedBoxes(tmp_path)
+    site.write()
+    if ingested:
+        site.ingest(fields="Coordinates")
+    own_shards, clean = site.shards(), shutil.copytree(site.lake, tmp_path / "clean")
+    monkeypatch.setattr("camels_lake.store.claims._has_ended", lambda process: True)
+
+    def images():
+        return site.open().apply(image, version=1).values
+
+    for step in itertools.count(0, stride):
+        shutil.rmtree(site.lake)
+        shutil.copytree(clean, site.lake)
+        limit, key, computed = site.limit(0), site.key(), None
+        with monkeypatch.context() as patch, suppress(Killed):
+            kill_at(patch, step)
+            with Lease(site.storage, key, 61, task=True):
+                with limit.room_for(site.log, key, 61, 1, wait=True):
+                    site.fetch(columns=["PartType0/Masses"])
+                computed = images()
+            limit.enforce(site.log)
+            break
+        assert not limit.enforce(site.log).notes
+        assert site.shards() == own_shards and not list_claims(site.storage)
+        if computed is not None:
+            np.testing.assert_array_equal(images(), computed)
+            assert len(site.files("results/**/c.*")) == 1
+    assert step > 20 and site.shards() == own_shards
+
+
+SWEEP = """
+import sys
+from pathlib import Path
+from tests.helpers.fetched_boxes import FetchedBoxes
+from tests.helpers.source_and_lake import gas_mass
+
+site, size = FetchedBoxes(Path(sys.argv[1])), int(sys.argv[2])
+for run in sys.argv[3:]:
+    with site.task(site.limit(1.5 * size), run, size):
+        print(float(site.open(run).apply(gas_mass, version=1)), flush=True)
+"""
+
+
+@pytest.mark.slow
+def test_processes_share_a_lake_although_one_is_killed(site, tmp_path):
+    runs = list(site.masses) * 4
+    command = [sys.executable, "-c", SWEEP, tmp_path, str(site.size)]
+    options = {"stdout": subprocess.PIPE, "cwd": ROOT}
+    with (
+        subprocess.Popen(command + runs, **options) as first,
+        subprocess.Popen(command + runs[::-1], **options) as second,
+        subprocess.Popen(command + runs, **options) as killed,
+    ):
+        for _ in range(3):
+            killed.stdout.readline()
+        killed.kill()
+        for process, order in ((first, runs), (second, runs[::-1])):
+            assert list(map(float, process.stdout)) == [site.masses[run] for run in order]
+    site.limit(0).enforce(site.log)
+    assert not site.shards() and not list_claims(site.storage)
+    for run, mass in site.masses.items():
+        assert float(site.open(run).apply(gas_mass, version=1)) == mass

@@ -13,10 +13,13 @@ from moto.server import ThreadedMotoServer
 
 import camels_lake as cl
 from benchmarks.moto_server import dummy_environment
+from camels_lake.store.leases import Lease
 from camels_lake.store.storage import Bucket
+from tests.helpers.fetched_boxes import FetchedBoxes
 from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
 from tests.helpers.handmade_snapshots import random_particles, run_folder, write_snapshot
 from tests.helpers.plain_readers import assert_same_bits, only_data_folder, read_stored_snapshot
+from tests.helpers.source_and_lake import gas_mass
 
 pytestmark = pytest.mark.server
 
@@ -106,6 +109,25 @@ def test_a_missing_bucket_is_named(url, release_root):
         cl.ingest(release_root, "s3://absent/lake")
     with pytest.raises(cl.MissingDataError, match=f"no lake at {url}"):
         cl.open_lake(url)
+
+
+def test_a_size_limit_frees_a_bucket_but_not_what_is_leased(s3, url, tmp_path):
+    site = FetchedBoxes(tmp_path, url)
+    masses = {
+        run: pytest.approx(site.write(run, seed)) for seed, run in enumerate(["CV_0", "CV_1"])
+    }
+    limit = site.limit(0)
+
+    def task(run):
+        with site.task(limit, run, 1):
+            return float(site.open(run).apply(gas_mass, version=1))
+
+    with Lease(site.storage, site.key(), 61, task=False), ThreadPoolExecutor() as pool:
+        assert list(pool.map(task, masses)) == list(masses.values())
+        assert {key.split("/")[4] for key in objects(s3, url) if "/c." in key} == {"CV_0"}
+    limit.enforce(site.log)
+    assert not [key for key in objects(s3, url) if "/c." in key or "/leases/" in key]
+    assert float(site.open("CV_1").apply(gas_mass, version=1)) == masses["CV_1"]
 
 
 def test_gc_and_drop_free_a_bucket(s3, url, release_root):
