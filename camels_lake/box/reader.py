@@ -400,13 +400,14 @@ class BoxReader:
         stored = self.require_product(product)
         return data_folder_path(self.run, stored.snapshot, stored.folder_id, product)
 
-    def files(self, product: str) -> Storage:
+    def files(self, product: str, *, freed: bool = False) -> Storage:
         """Return the storage through which to read a product's files.
 
-        It explains a failure to read data that has since been dropped or replaced.
+        It explains a failure to read data that has since been dropped or replaced, or of a
+        column that was `freed`.
         """
         stored = self.require_product(product)
-        files_class = DroppedProductFiles if stored.dropped else ProductFiles
+        files_class = DroppedProductFiles if stored.dropped or freed else ProductFiles
         files = files_class(
             self.storage, self.run.key, product, stored.snapshot, stored.version, self.dependencies
         )
@@ -611,7 +612,8 @@ class BoxReader:
     def particle_column(self, particle_type: str, field: str) -> ColumnReader:
         """Return the reader of a stored particle field, and record a dependency on the field."""
         self.record_dependency(f"{particle_type}/{field}")
-        return ColumnReader(self.files(SNAPSHOT), self.manifest.tables[particle_type].arrays[field])
+        table = self.manifest.tables[particle_type]
+        return ColumnReader(self.files(SNAPSHOT, freed=field in table.freed), table.arrays[field])
 
 
 def supply_together(

@@ -21,6 +21,7 @@ from camels_lake.runtime.environment import cache_folder
 from camels_lake.store.data_folders import is_disk_full
 from camels_lake.store.log import CommitLog
 from camels_lake.store.manifest import manifest_key
+from camels_lake.store.marker import upgrade_marker
 from camels_lake.store.storage import Folder, Location, Storage, local_path
 from camels_lake.store.stored_products import Run, StoredProduct, data_folder_path
 from camels_lake.upkeep.report import Outcome, Report, Traffic
@@ -50,6 +51,8 @@ def group_aliases(conversions: list[Conversion]) -> list[list[Conversion]]:
         try:
             files: object = tuple(status.identity for status in conversion.files.statuses())
         except SourceError:
+            files = conversion.label
+        if conversion.is_on_demand:  # so that a size limit can free it without asking other runs
             files = conversion.label
         key = conversion.product, files, conversion.signature, _version_of(conversion.previous)
         groups[key].append(conversion)
@@ -122,6 +125,8 @@ def commit_data_folder(
             log.storage.delete(data_folder_path(run, stored.snapshot, stored.folder_id, product))
 
     try:
+        if stored.transient or stored.added_bytes:  # format 1 knows of no freed columns
+            log.marker = upgrade_marker(log.storage, log.marker)
         committed = log.commit(run, stored, _version_of(previous), product)
     except StorageError as error:
         if is_disk_full(error):  # after any other failure, the commit may still take effect

@@ -41,7 +41,7 @@ class IngestRequest:
     catalog_columns: frozenset[str] | None = None  # the Subfind columns to ingest; None for all
     length_unit: str | None = None  # for headers that state none
     restore: bool = True  # if False, dropped data whose source is unchanged counts as done
-    transient: bool = False  # the snapshots are to be dropped once their statistics are computed
+    transient: bool = False  # the snapshots are fetched only on demand, so they may be freed again
     trust_file_names: bool = False  # fetch no remote header where a file's name gives its output
     min_file_age: float = 0.0  # files written to within this many seconds are left for later
 

@@ -42,6 +42,7 @@ from camels_lake.schema.selector import Selector
 from camels_lake.sources.products.snapshot import read_snapshot
 from camels_lake.sources.readers import fetch_files, read_tables
 from camels_lake.sources.reorder import reorder_memory_needed
+from camels_lake.store.freed_columns import without_freed_columns
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
 from camels_lake.store.storage import Location, Storage, open_for_writing, open_storage
@@ -308,7 +309,7 @@ def _source_differences(
         with memory.reserve(table_memory_needed(conversion, choice), purpose):
             tables = read_tables(conversion.product, conversion.files, choice)
             return list(table_differences(*shared_parts(conversion.product, manifest, tables)))
-    snapshot = read_snapshot(conversion.files, choice)
+    snapshot, manifest = read_snapshot(conversion.files, choice), without_freed_columns(manifest)
     # An earlier release may have stored a snapshot that ingestion now refuses.
     assert conversion.previous is not None
     check_particles_fill_box(conversion.files.paths[0], storage, manifest)

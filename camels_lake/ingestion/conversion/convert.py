@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from camels_lake.box.particles.cell_grid import grid_shape, new_grid_shape
@@ -15,6 +16,7 @@ from camels_lake.ingestion.conversion.particle_tables import (
     map_blocks,
     write_particle_table,
 )
+from camels_lake.ingestion.conversion.transient_columns import adopt_columns, marked_as_transient
 from camels_lake.ingestion.conversion.whole_box_checks import (
     check_particles_fill_box,
     check_total_mass,
@@ -34,6 +36,7 @@ from camels_lake.sources.readers import fetch_files
 from camels_lake.sources.reorder import columns_at_once, reorder_memory_needed
 from camels_lake.sources.web.datasets import bytes_fetched
 from camels_lake.store.arrays.zarr_groups import group_metadata, write_zarr_metadata
+from camels_lake.store.freed_columns import remembering, with_columns_freed, without_freed_columns
 from camels_lake.store.manifest import (
     ParticleTable,
     SnapshotManifest,
@@ -43,7 +46,7 @@ from camels_lake.store.manifest import (
 from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import UNCOUNTED, StoredProduct
 from camels_lake.upkeep.compare import snapshot_differences
-from camels_lake.upkeep.report import Action, Traffic
+from camels_lake.upkeep.report import NO_TRAFFIC, Action, Traffic
 
 
 def convert(conversion: Conversion, storage: Storage, scratch: Path) -> ConversionResult:
@@ -56,6 +59,8 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
     folder_id = secrets.token_hex(6)
     prefix = conversion.data_folder(folder_id)
     try:
+        if adopted := _adopt_snapshot(conversion, storage, folder_id):
+            return adopted
         with (
             may_block_pool(),  # on another thread's turn to download
             flag_if_still_arriving(conversion.files),
@@ -88,10 +93,32 @@ def _fetch_source(
     if not conversion.files.is_downloaded:
         choice = conversion.choice
     elif conversion.product == SNAPSHOT:
-        _, choice = _previous_manifest_and_choice(conversion, storage)
+        _, choice = _known_and_choice(conversion, storage)
     else:
         choice = conversion.columns_to_read(conversion.previous_manifest(storage))
     return fetch_files(conversion.product, conversion.files, choice, scratch)
+
+
+def _adopt_snapshot(
+    conversion: Conversion, storage: Storage, folder_id: str
+) -> ConversionResult | None:
+    """Make particles that were fetched on demand permanent, without opening their source.
+
+    Returns None if the conversion has more to do than that.
+    """
+    if not conversion.adopts(conversion.previous):
+        return None
+    prefix, (known, choice) = (
+        conversion.data_folder(folder_id),
+        _known_and_choice(conversion, storage),
+    )
+    if not (known and conversion.only_adopts(known)):
+        return None
+    with storage.durable() as writer:
+        manifest = _write_zarr_groups(writer, prefix, adopt_columns(writer, prefix, known, choice))
+        stored = _summarise_snapshot(conversion, folder_id, writer, manifest)
+        write_manifest(writer, prefix, manifest)
+    return ConversionResult(stored, "unchanged", NO_TRAFFIC, [])
 
 
 def _convert_snapshot(
@@ -105,7 +132,11 @@ def _convert_snapshot(
     run's, the particles are impossible, or the files change while they are read.
     """
     prefix = conversion.data_folder(folder_id)
-    previous, choice = _previous_manifest_and_choice(conversion, storage)
+    known, choice = _known_and_choice(conversion, storage)
+    if known and not (conversion.is_on_demand or _stays_transient(conversion)):
+        known = adopt_columns(storage, prefix, known, choice)
+    is_reusable = conversion.previous and not (conversion.previous.dropped or conversion.redo)
+    previous = without_freed_columns(known) if known and is_reusable else None
     source = read_snapshot(conversion.files, choice)
     if evidence := _unread_zoom_evidence(conversion, source, choice):
         source = read_snapshot(conversion.files, choice.adding(evidence))
@@ -123,16 +154,21 @@ def _convert_snapshot(
         else:
             action, previous = "replaced", None
         tables = _write_tables(storage, prefix, source, previous, scratch)
+    # If a snapshot that somebody ingested is written anew, its data folder must never be freed.
+    if conversion.is_on_demand and (previous or _stays_transient(conversion)):
+        tables = {name: marked_as_transient(table, prefix) for name, table in tables.items()}
     conversion.check_unchanged()
     pieces = zip(
         conversion.files.paths, conversion.files.statuses(), source.piece_rows, strict=True
     )
     files = [SourceFile(path.name, status.size, list(rows)) for path, status, rows in pieces]
     zarr_metadata = previous.zarr_metadata if previous else {}
-    zarr_metadata = zarr_metadata | _write_zarr_groups(storage, prefix, source, tables)
     manifest = SnapshotManifest(source.header, source.attributes, tables, files, zarr_metadata)
-    stored = _summarise_snapshot(conversion, folder_id, storage, manifest)
+    manifest = _write_zarr_groups(storage, prefix, manifest)
     check_particles_fill_box(conversion.files.paths[0], storage, manifest)
+    if known and conversion.previous and conversion.previous.signature == conversion.signature:
+        manifest = remembering(manifest, known)
+    stored = _summarise_snapshot(conversion, folder_id, storage, manifest)
     check_total_mass(conversion.files.paths[0], source.header, sum(stored.mass))
     write_manifest(storage, prefix, manifest)
     traffic = _snapshot_traffic(source, manifest, prefix, files_read=len(files))
@@ -157,12 +193,20 @@ def _snapshot_traffic(
     return Traffic(files_read, bytes_read, len(shard_sizes) + metadata_files, sum(shard_sizes))
 
 
-def _previous_manifest_and_choice(
+def _stays_transient(conversion: Conversion) -> bool:
+    """Return whether a size limit may drop the whole snapshot that a conversion leaves."""
+    stored = conversion.previous
+    if stored and conversion.redo:
+        return stored.transient
+    return conversion.transient and not (stored and stored.is_kept)
+
+
+def _known_and_choice(
     conversion: Conversion, storage: Storage
 ) -> tuple[SnapshotManifest | None, ColumnChoice]:
-    """Return the stored manifest that may be extended, if any, and the columns to read.
+    """Return the stored manifest, unless there is none or it is damaged, and the columns to read.
 
-    The manifest is None if nothing is stored, or if that is dropped, damaged or to be redone.
+    If the snapshot was dropped or is to be redone, all the manifest's columns count as freed.
     """
     stored, manifest = conversion.previous, conversion.previous_manifest(storage)
     choice = conversion.columns_to_read(manifest)
@@ -171,7 +215,9 @@ def _previous_manifest_and_choice(
     if conversion.columns is None:  # A changed source may have gained a type, such as stars.
         new_types = set(PARTICLE_TYPES) - manifest.tables.keys()
         choice = choice.adding(column_names(dict.fromkeys(new_types, manifest.fields)))
-    return None if conversion.redo or stored.dropped else manifest, choice
+    if conversion.redo or stored.dropped:
+        manifest = with_columns_freed(manifest, only_transient=False)
+    return manifest, choice
 
 
 def _unread_zoom_evidence(
@@ -233,17 +279,17 @@ def _write_tables(
 
 
 def _write_zarr_groups(
-    storage: Storage, prefix: str, source: SourceSnapshot, tables: dict[str, ParticleTable]
-) -> dict[str, str]:
-    """Write the `zarr.json` of each new array and group, and return those files' checksums."""
+    storage: Storage, prefix: str, manifest: SnapshotManifest
+) -> SnapshotManifest:
+    """Write the `zarr.json` of each new array and group, and add their checksums to a manifest."""
     attrs = {
         name: {key: item.json for key, item in attributes.items()}
-        for name, attributes in source.attributes.items()
+        for name, attributes in manifest.attributes.items()
     }
     nodes, groups = {}, {}
-    for particle_type, table in tables.items():
+    for particle_type, table in manifest.tables.items():
         folder = f"{prefix}/{particle_type}"
-        if arrays := array_nodes(table, source.header, source.code, folder):
+        if arrays := array_nodes(table, manifest.header, manifest.code, folder):
             nodes[folder] = group_metadata(arrays, attrs.get(particle_type, {}))
             groups[particle_type] = nodes[folder]
             nodes |= {f"{folder}/{name}": node for name, node in arrays.items()}
@@ -251,7 +297,8 @@ def _write_zarr_groups(
         nodes[prefix] = group_metadata(
             groups, {name: values for name, values in attrs.items() if values}
         )
-    return write_zarr_metadata(storage, nodes)
+    checksums = manifest.zarr_metadata | write_zarr_metadata(storage, nodes)
+    return msgspec.structs.replace(manifest, zarr_metadata=checksums)
 
 
 def _moments(values: np.ndarray) -> tuple[float, float]:
@@ -268,28 +315,34 @@ def _summarise_snapshot(
     The record has each particle type's total mass and sum of squared masses, with masses in Msun/h.
     """
     header, tables = manifest.header, manifest.tables
-    moments = np.zeros((2, len(PARTICLE_TYPES)))
+    moments, freed_types = np.zeros((2, len(PARTICLE_TYPES))), []
     for particle_type, table in tables.items():
         index = PARTICLE_TYPES.index(particle_type)
         if not table.has_positions:
             continue  # tracers may be given a mass, but are not matter
         masses = manifest.code.stored_name("Masses", table.source_fields)
-        if masses in table.columns:
+        if masses in table.freed:
+            freed_types.append(index)
+        elif masses in table.columns:
             for sums in map_blocks(_moments, storage, table.columns[masses]):
                 moments[:, index] += sums
         elif masses not in table.source_fields:
             moments[:, index] = table.rows * header.mass_table[index] ** np.array([1, 2])
     scale = QUANTITIES["mass"].scale("comoving", header.frame)
     mass, squared_mass = np.nan_to_num(moments * [[scale], [scale**2]], posinf=0, neginf=0).tolist()
+    for index in freed_types:
+        assert conversion.previous is not None
+        mass[index] = conversion.previous.mass[index]
+        squared_mass[index] = conversion.previous.squared_mass[index]
     stars = tables.get(SPECIES["wind"])
     winds = sum(stars.wind_rows) if stars else 0
-    # A job must not drop a snapshot that somebody had ingested in order to keep it.
-    was_kept = conversion.previous is not None and conversion.previous.is_kept
+    transient = _stays_transient(conversion)
+    added = () if transient else manifest.transient_arrays.values()
     return StoredProduct(
         snapshot=conversion.snapshot,
         folder_id=folder_id,
         signature=conversion.signature,
-        complete=all(set(table.fields) == set(table.source_fields) for table in tables.values()),
+        complete=manifest.columns == column_names({n: t.source_fields for n, t in tables.items()}),
         a=header.frame.a,
         box_size=header.size,
         bytes=sum(sum(column.shard_sizes) for column in manifest.arrays),
@@ -297,7 +350,8 @@ def _summarise_snapshot(
         rows=header.rows,
         mass=tuple(mass),
         squared_mass=tuple(squared_mass),
-        transient=conversion.transient and not was_kept,
+        transient=transient,
+        added_bytes=sum(sum(column.shard_sizes) for column in added),
     )
 
 

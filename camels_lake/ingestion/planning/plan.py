@@ -41,6 +41,7 @@ from camels_lake.sources.products.subfind import catalog_datasets
 from camels_lake.sources.reorder import reorder_scratch_needed
 from camels_lake.sources.web.datasets import estimate_datasets, estimate_product
 from camels_lake.store.arrays.columns import SHARD_ROWS
+from camels_lake.store.freed_columns import without_freed_columns
 from camels_lake.store.log import ProductKey
 from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
 from camels_lake.store.storage import Storage
@@ -74,7 +75,7 @@ class Conversion:
     timeline: Timeline  # the run's outputs, for a product that covers the whole run
     columns: frozenset[str] | None = None  # as in `IngestRequest`
     redo: bool = False  # convert everything anew, without trusting what is stored
-    transient: bool = False  # the particles are to be dropped once their statistics are computed
+    transient: bool = False  # the particles are fetched only on demand, so they may be freed again
 
     @property
     def key(self) -> ProductKey:
@@ -105,6 +106,11 @@ class Conversion:
         return choice
 
     @property
+    def is_on_demand(self) -> bool:
+        """Whether a query asks for these particle columns, which a size limit may then free."""
+        return self.transient and self.columns is not None
+
+    @property
     def can_extend(self) -> bool:
         """Whether the lake's columns are from these very files, and so need not be read again."""
         stored = self.previous
@@ -125,16 +131,32 @@ class Conversion:
     def columns_to_read(self, previous: SnapshotManifest | TableManifest | None) -> ColumnChoice:
         """Return the columns to read from the source, given the `previous_manifest`.
 
-        An extension reads only those that the lake lacks. Anything else reads those that the lake
-        had too, which are all if its manifest is damaged.
+        An extension reads only those that the lake lacks, and a fetch on demand leaves freed
+        particles freed. Anything else reads those that the lake had too, which are all if its
+        manifest is damaged. Reading them shows whether their results hold for files that changed.
         """
-        if self.previous is None:
-            return self.choice
+        stored, choice = self.previous, self.choice
+        if stored is None:
+            return choice
+        if isinstance(previous, SnapshotManifest):
+            if stored.signature != self.signature:
+                choice = choice.adding(previous.known_columns)
+            elif not (self.redo or self.transient):
+                choice = choice.adding(previous.ingested_columns)
+            if self.restores and not self.redo:
+                return choice
         if previous and self.can_extend:
-            return self.choice.skipping(previous.columns)
-        if previous is None or self.previous.complete:
+            return choice.skipping(previous.columns)
+        if previous is None or stored.complete:
             return ALL_COLUMNS
-        return self.choice.adding(previous.columns)
+        return choice.adding(previous.columns)
+
+    def only_adopts(self, previous: SnapshotManifest | TableManifest | None) -> bool:
+        """Return whether the lake has every chosen particle column, and need only keep them."""
+        if not (isinstance(previous, SnapshotManifest) and self.can_extend):
+            return False
+        lacking = previous.chosen_columns(self.columns_to_read(previous))
+        return self.adopts(self.previous) and not lacking
 
     def source_bytes(self, choice: ColumnChoice) -> int:
         """Return the size of the run's part of the files that contain the chosen columns."""
@@ -148,12 +170,13 @@ class Conversion:
         return data_folder_path(self.run, self.snapshot, folder_id, self.product)
 
     def adopts(self, stored: StoredProduct | None) -> bool:
-        """Return whether `stored` is transient and undropped, and this conversion is permanent.
+        """Return whether a size limit may free some of `stored`, and this conversion is permanent.
 
-        The conversion must then commit a version of its own, or the job that ingested `stored`
-        would drop the data.
+        The conversion must then commit a version of its own, in which its columns are permanent.
         """
-        return stored is not None and stored.transient and not stored.dropped and not self.transient
+        if stored is None or stored.dropped or self.transient:
+            return False
+        return stored.transient or stored.added_bytes > 0
 
     def outcome(self, action: Action, traffic: Traffic = NO_TRAFFIC) -> Outcome:
         """Return an `Outcome` for this conversion, with the given action and traffic."""
@@ -248,10 +271,10 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
                 check_table_matches_header(run, source.folders[0], state.table, stored_run)
                 path = item.files.paths[0]
                 check_same_box_size(run, path, item.box_size, expected_size, size_from)
-                restore = request.restore and conversion.restores
                 if product == SNAPSHOT:
-                    _plan_snapshot(plan, conversion, item, storage, restore)
+                    _plan_snapshot(plan, conversion, item, storage, request.restore)
                 else:
+                    restore = request.restore and conversion.restores
                     _plan_packed_tables(plan, conversion, item, storage, restore)
             except SourceError as error:
                 failures.append((number, error))
@@ -427,14 +450,19 @@ def _plan_snapshot(
 ) -> None:
     """Add a snapshot to the plan, as a conversion with its estimate or as unchanged.
 
-    It is converted if its files are new, requested fields are missing, `restore` is set, or it must
-    replace a transient copy. The plan's `scratch_sizes` and `fields_seen` are extended too. Raises
+    It is converted if its files are new, or requested fields are missing or transient. Fields that
+    were dropped or freed are missing only if `restore` is set.
+    The plan's `scratch_sizes` and `fields_seen` are extended too. Raises
     `SourceError` if the snapshot's cosmology is not the run's.
     """
-    must_convert = source_files.header or restore or conversion.adopts(conversion.previous)
-    stored_fields = {} if must_convert else _stored_fields(conversion, storage, plan)
+    must_convert = source_files.header or (restore and conversion.restores)
+    stored_fields = {} if must_convert else _stored_fields(conversion, storage, plan, restore)
     if stored_fields is None:
         plan.outcomes.append(conversion.outcome("unchanged"))
+        return
+    adopts = conversion.adopts(conversion.previous)
+    if adopts and conversion.only_adopts(conversion.previous_manifest(storage)):
+        plan.conversions.append((conversion, conversion.outcome("planned")))
         return
     if source_files.header:
         path = conversion.files.paths[0]
@@ -477,31 +505,32 @@ def _plan_whole_download(plan: RunPlan, conversion: Conversion, choice: ColumnCh
 
 
 def _stored_fields(
-    conversion: Conversion, storage: Storage, plan: RunPlan
+    conversion: Conversion, storage: Storage, plan: RunPlan, restore: bool
 ) -> dict[str, list[str]] | None:
-    """Return the stored fields of each particle type, or None if no requested field is missing.
+    """Return the stored fields of each particle type, or None if there is nothing to convert.
 
     The result is empty if nothing stored can be reused. The source's fields, as the manifest lists
     them, are added to `plan.fields_seen`.
     """
     stored = conversion.previous
     assert stored is not None
-    if stored.complete and conversion.fields is None:
+    adopts = conversion.adopts(stored)
+    if stored.complete and conversion.fields is None and not adopts:
         return None
     manifest = conversion.previous_manifest(storage)
     if not isinstance(manifest, SnapshotManifest):
         return {}
     tables, code = manifest.tables, manifest.code
-    choice = conversion.choice.skipping(manifest.columns)
-    missing: set[str] = set()
-    for particle_type, table in tables.items():
+    for table in tables.values():
         plan.fields_seen |= code.served_names(table.source_fields)
-        missing |= choice.particle_fields_to_read(particle_type, table.source_fields, code)
-    if not missing:
+    done = manifest.columns if restore else manifest.known_columns
+    if adopts:
+        done = done.difference(manifest.transient_arrays)
+    if manifest.chosen_columns(conversion.choice) <= done and not (adopts and stored.transient):
         return None
     if stored.dropped:
         return {}
-    return {particle_type: table.fields for particle_type, table in tables.items()}
+    return {name: table.fields for name, table in without_freed_columns(manifest).tables.items()}
 
 
 def _estimate_snapshot(
