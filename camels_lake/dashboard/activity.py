@@ -1,26 +1,24 @@
-"""The scheduler's record of a cluster's throughput and failures, in bounded memory."""
+"""The scheduler's record of a cluster's throughput, failures and lakes, in bounded memory."""
 
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from distributed import SchedulerPlugin
+from dask.typing import Key
+from distributed import Scheduler, SchedulerPlugin
 
-from camels_lake.execution.dashboard_events import DONE_TOPIC, FAILED_TOPIC, LAKE_TOPIC
+from camels_lake.dashboard.failures import FailureLog
+from camels_lake.dashboard.requested import SuiteRequests, output_bits
+from camels_lake.errors import counted, listing
+from camels_lake.execution import dashboard_events as events
+from camels_lake.execution.progress_plugin import ProgressPlugin
+from camels_lake.store.stored_products import product_label
 
 MINUTES = 30  # of throughput that are kept
-MOST_FAILURES = 100
-MOST_LAKES = 8
-
-
-class TaskFailure(NamedTuple):
-    """One failure: its Unix time, the kind of task, the name of the item or worker, and why."""
-
-    time: float
-    task: str
-    label: str
-    message: str
+MOST_SUITES = 16
+WORKER = "worker"  # the activity under which a worker's death is listed
 
 
 @dataclass
@@ -52,25 +50,83 @@ class TaskTally:
 
 
 class Activity(SchedulerPlugin):
-    """The scheduler plugin that collects the lakes, throughput and failures for the Lake tab."""
+    """The scheduler plugin that collects the lakes, throughput and failures for the Lake tab.
+
+    It must be added after `progress`, which finds the tracked tasks.
+    """
 
     name = "camels-lake-activity"
 
-    def __init__(self) -> None:
-        self.lakes: deque[tuple[str, str, str]] = deque(maxlen=MOST_LAKES)
+    def __init__(self, progress: ProgressPlugin) -> None:
+        self.progress = progress
+        self.suites: dict[tuple[str, str, str], SuiteRequests] = {}  # by location, suite, volume
         self.tasks: dict[str, TaskTally] = defaultdict(TaskTally)
-        self.failures: deque[TaskFailure] = deque(maxlen=MOST_FAILURES)
+        self.failures = FailureLog()
+        self._orphans: dict[str, set[Key]] = {}  # the unfinished tasks of each dead worker
+
+    def _requests(self, location: str, suite: str, volume: str) -> SuiteRequests:
+        """Return the record of a lake's suite. A new one may push out the oldest."""
+        key = location, suite, volume
+        if key not in self.suites:
+            self.suites[key] = SuiteRequests(*key)
+            if len(self.suites) > MOST_SUITES:
+                del self.suites[next(iter(self.suites))]
+        return self.suites[key]
+
+    def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **kwargs: Any) -> None:
+        """Note the boxes that a submitted sweep is asked for, and the products that they need."""
+        snapshots = defaultdict(list)
+        for key in tasks:
+            for call in self.progress.calls.get(key, ()):
+                for run, number in call.boxes:
+                    snapshots[call.kind, run].append(number)
+        for (kind, (suite, volume, name)), numbers in snapshots.items():
+            requests = self._requests(events.sanitise(kind.lake), suite, volume)
+            requests.add(name, "", kind.products, output_bits(numbers))
+
+    def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        """Mark a worker's death as resolved once all its tasks have ended elsewhere."""
+        if self._orphans and finish in ("memory", "erred", "forgotten"):
+            for worker, keys in list(self._orphans.items()):
+                keys.discard(key)
+                if finish == "erred" and kwargs.get("worker") == worker:
+                    del self._orphans[worker]  # Dask gave up at this death, so it stays current
+                elif not keys:
+                    del self._orphans[worker]
+                    self.failures.resolve("", WORKER, worker)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """Record an event from `dashboard_events.py`, or Dask's report that a busy worker died."""
-        if topic == LAKE_TOPIC and tuple(msg) not in self.lakes:
-            self.lakes.append(tuple(msg))
-        elif topic == DONE_TOPIC:
-            task, seconds, count = msg
-            self.tasks[task].add(seconds, time.monotonic(), count)
-        elif topic == FAILED_TOPIC:
-            self.tasks[msg[0]].failed += 1
-            self.failures.appendleft(TaskFailure(time.time(), *msg))
-        elif topic == "all" and msg.get("processing-tasks") and not msg.get("expected"):
-            message = f"The worker died with {len(msg['processing-tasks']):,} of the tasks."
-            self.failures.appendleft(TaskFailure(time.time(), "worker", msg["worker"], message))
+        """Record an event from `dashboard_events.py`."""
+        if topic == events.DONE_TOPIC:
+            name, seconds, lake, labels = msg
+            self.tasks[name].add(seconds, time.monotonic(), len(labels))
+            for label in labels:
+                self.failures.resolve(lake, name, label)
+        elif topic == events.FAILED_TOPIC:
+            name, _, lake, label, message = msg
+            self.tasks[name].failed += 1
+            if message is not None:
+                self.failures.add(lake, name, label, message)
+        elif topic == events.OUTCOMES_TOPIC:
+            lake, activity, call_id, _, successes, failures = msg
+            self.failures.apply_outcomes(lake, activity, call_id, successes, failures)
+        elif topic == events.LAKE_TOPIC:
+            *suite, may_be_new = msg
+            self._requests(*suite).may_be_new = may_be_new
+        elif topic == events.REQUEST_TOPIC:
+            *suite, set_name, product, runs, numbers = msg
+            requests, bits = self._requests(*suite), output_bits(numbers)
+            for run in runs:
+                requests.add(run, set_name, [product] if product else [], bits)
+        elif topic == events.DEATH_TOPIC:
+            self._record_death(*msg)
+
+    def _record_death(self, worker: str, keys: Iterable[Key], running: str) -> None:
+        """List a worker's death, with the item that it ran or else all that it had been given."""
+        self._orphans[worker] = keys = set(keys)
+        calls = [call for key in keys for call in self.progress.calls.get(key, ())]
+        labels = {product_label(*box) for call in calls for box in call.boxes}
+        labels |= {call.label for call in calls if call.label}
+        given = listing(sorted(labels)) if labels else counted(len(keys), "task")
+        message = f"It died while it ran {running}." if running else f"It died with {given} to do."
+        self.failures.add("", WORKER, worker, events.sanitise(message))

@@ -1,71 +1,112 @@
-"""The dashboard's tab "Lake": throughput, failures, and coverage by set and snapshot."""
+"""The dashboard's tab "Lake": progress, failures, coverage by set and snapshot, and throughput."""
 
 import asyncio
 import time
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from distributed import Scheduler
-from tornado.web import RequestHandler
+from tornado.web import RequestHandler, StaticFileHandler
 
+from camels_lake.dashboard import failures
 from camels_lake.dashboard.activity import MINUTES, Activity
-from camels_lake.errors import byte_size
+from camels_lake.dashboard.coverage import SuiteCoverage, coverages
+from camels_lake.errors import byte_size, counted
 from camels_lake.execution.dask_internals import add_dashboard_tab
+from camels_lake.execution.progress_plugin import progress_plugin
+from camels_lake.execution.tally import duration
 
-if TYPE_CHECKING:
-    from camels_lake.dashboard.coverage import LakeCoverage
-
-# The page shows names that come from files, so it is forbidden to run scripts.
-_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'self' 'unsafe-inline'; img-src 'self'"
+_FOLDER = Path(__file__).parent
+_ENDED_SHOWN = 6  # older work is folded away
+# The page shows text that comes from files and from users' code, so it may run only our script.
+_CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; style-src 'self' 'unsafe-inline'; img-src 'self'; script-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'"
+)
 
 
 def add_page(scheduler: Scheduler) -> None:
-    """Add the Lake tab, and the plugin that collects its data, unless the scheduler has them."""
+    """Add the Lake tab, and the plugins that collect its data, unless the scheduler has them."""
     if Activity.name in scheduler.plugins:
         return
-    activity = Activity()
+    activity = Activity(progress_plugin(scheduler))
     scheduler.add_plugin(activity)
-    options = {"activity": activity, "tabs": add_dashboard_tab(scheduler, "lake")}
-    scheduler.http_application.add_handlers(".*", [("/lake", _LakePage, options)])
+    tabs = add_dashboard_tab(scheduler, "lake")
+    options = {"activity": activity, "tabs": tabs, "coverage": _CoverageReader(activity)}
+    routes = [
+        ("/lake", _LakePage, options),
+        ("/lake-static/(.*)", StaticFileHandler, {"path": str(_FOLDER / "static")}),
+    ]
+    scheduler.http_application.add_handlers(".*", routes)
 
 
-def _read_coverages(lakes: list[tuple[str, str, str]]) -> list["LakeCoverage"]:
-    """Read the coverage of each lake, given as (location, suite, volume).
+class _CoverageReader:
+    """Reads coverage for all open pages, so seldom that it takes little of the scheduler's time."""
 
-    The results are sorted, without repeats. An N-body suite is left out if its hydro suite is
-    there, whose coverage includes the twins.
-    """
-    # Imported late, since xarray and Numba would slow every cluster's start.
-    from camels_lake.dashboard.coverage import coverages
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._reading: asyncio.Task[None] | None = None
+        self._latest: list[SuiteCoverage] = []
+        self._stale_at = 0.0
 
-    return coverages(lakes)
+    async def latest(self) -> list[SuiteCoverage]:
+        """Return the coverage: the last that was read, if a new reading takes over a second."""
+        if time.monotonic() >= self._stale_at and not self._reading:
+            self._reading = asyncio.create_task(self._read())
+        if self._reading:
+            await asyncio.wait([self._reading], timeout=1)
+        return self._latest
+
+    async def _read(self) -> None:
+        """Read the coverage on a thread, so that a slow disk does not hold up the scheduler."""
+        start = time.monotonic()
+        suites = [requests.copy() for requests in self._activity.suites.values()]
+        try:
+            failed = list(self._activity.failures.current)
+            self._latest = await asyncio.to_thread(coverages, suites, failed)
+        finally:
+            self._reading, self._stale_at = None, start + 5 * (time.monotonic() - start)
 
 
 class _LakePage(RequestHandler):
     """The Tornado handler that serves the Lake tab."""
 
-    def initialize(self, activity: Activity, tabs: list[str]) -> None:
-        """Receive the scheduler's record of activity and the names of the dashboard's tabs."""
-        self._activity, self._tabs = activity, tabs
+    def initialize(self, activity: Activity, tabs: list[str], coverage: _CoverageReader) -> None:
+        """Receive the scheduler's records and the names of the dashboard's tabs."""
+        self._activity, self._tabs, self._coverage = activity, tabs, coverage
 
     def get_template_path(self) -> str:
         """Return the folder that contains `lake.html`."""
-        return str(Path(__file__).parent)
+        return str(_FOLDER)
 
     async def get(self) -> None:
-        """Render the page with the current throughput, failures and coverage."""
-        # On a thread, so that a slow disk does not hold up the scheduler.
-        lakes = await asyncio.to_thread(_read_coverages, list(self._activity.lakes))
-        tasks = self._activity.tasks.items()
+        """Render the page as it is now."""
+        suites, activity = await self._coverage.latest(), self._activity
+        running = [work for work in activity.progress.running.values() if not work.is_repeat]
+        ended, tasks = list(activity.progress.ended), activity.tasks.items()
         self.set_header("Content-Security-Policy", _CONTENT_SECURITY_POLICY)
+        self.set_header("Cache-Control", "no-store")
         await self.render(
             "lake.html",
             tabs=self._tabs,
-            lakes=lakes,
+            recent_work=running + ended[:_ENDED_SHOWN],
+            earlier_work=ended[_ENDED_SHOWN:],
+            failure_count=len(activity.failures.current),
+            current=failures.latest(activity.failures.current),
+            resolved=failures.latest(activity.failures.resolved),
+            suites=suites,
             tasks=[(name, tally, tally.by_minute(time.monotonic())) for name, tally in tasks],
-            failures=self._activity.failures,
             minutes=MINUTES,
             byte_size=byte_size,
-            since=lambda then: timedelta(seconds=round(time.time() - then)),
+            counted=counted,
+            duration=duration,
+            ago=_ago,
         )
+
+
+def _ago(then: float) -> str:
+    """Return how long ago a Unix time was, in its largest unit: "5 min ago"."""
+    seconds = max(0, time.time() - then)
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit} ago"
+    return f"{seconds:.0f} s ago"

@@ -4,10 +4,11 @@ Each function says why no supported hook does its job. None replaces a class, fu
 another package. tests/execution/test_dask_internals.py fails if one of these interfaces changes.
 """
 
+import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import dask.threaded
 from dask.task_spec import Task
@@ -28,19 +29,46 @@ def forget_thread_pools() -> None:
     dask.threaded.pools.clear()
 
 
-def task_layers(task: object) -> Iterator[str]:
-    """Yield the layer name of a task, or of each original task that Dask has fused into it.
+def task_functions(task: object) -> Iterator[Callable[..., Any]]:
+    """Yield the function of a task, or of each original task that Dask has fused into it.
 
-    A task's layer is the first item of its key. Fusion renames tasks, and keeps the originals only
-    as the fused task's first argument.
+    Fusion keeps the originals only as the fused task's first argument.
     """
     if not isinstance(task, Task):
         return
     if task.has_subgraph():
         for original in task.args[0].values():
-            yield from task_layers(original)
-    elif isinstance(task.key, tuple) and isinstance(task.key[0], str):
-        yield task.key[0]
+            yield from task_functions(original)
+    else:
+        yield task.func
+
+
+def with_function(task: Task, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Task:
+    """Return a task like `task`, whose function is `wrap(function)`."""
+    return Task(task.key, wrap(task.func), *task.args, **task.kwargs)
+
+
+def add_scheduler_request(scheduler: "Scheduler", name: str, handler: Callable[..., Any]) -> None:
+    """Make a scheduler answer the request `name` of `ask_scheduler` with `handler(**arguments)`.
+
+    Dask's own extensions add their requests in this way.
+    """
+    scheduler.handlers[name] = handler
+
+
+def ask_scheduler(worker: "Worker", name: str, /, **arguments: Any) -> Any:
+    """Send a request from a task to its worker's scheduler, and wait for the answer.
+
+    The documented way needs a client, which would become the default one of the worker's process.
+    """
+    from distributed.utils import sync
+
+    return sync(worker.loop, getattr(worker.scheduler, name), **arguments)
+
+
+def run_on_scheduler_of(worker: "Worker", function: Callable[["Scheduler"], None]) -> None:
+    """Do from a task what `Client.run_on_scheduler(function)` does, without a client."""
+    ask_scheduler(worker, "run_function", function=pickle.dumps(function))
 
 
 def existing_clients() -> list["Client"]:

@@ -1,13 +1,14 @@
 """Progress bars for lazy results, whichever call computes them.
 
 Dask's local schedulers report to a callback, which is here. A distributed scheduler reports through
-a plugin, which is in `cluster_progress.py`. Neither changes a graph.
+a plugin, which is in `progress_plugin.py`. Neither changes a graph.
 """
 
 import logging
 import sys
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import dask.config
 from dask.callbacks import Callback
@@ -15,30 +16,31 @@ from dask.task_spec import GraphNode
 from dask.typing import Key
 
 from camels_lake.execution.progress_bar import ProgressBar, is_progress_visible
-from camels_lake.execution.progress_layers import (
-    count_progress,
-    label_tasks,
-    layer_labels,
-    remember_layer,
-)
+from camels_lake.execution.tally import Tally
+from camels_lake.execution.tracked_tasks import TrackedCall, find_tracked, local_reports, tally_of
 
 _CLIENT_PRELOAD = "camels_lake.execution.cluster_progress"
 
 
-def track_layer(layer_name: str, label: str) -> None:
-    """Show a bar with `label` whenever tasks with keys `(layer_name, ...)` are computed.
+def show_bars() -> None:
+    """From now on, show a bar whenever a computation has tasks with a `TrackedCall`.
 
     This does nothing where no bar would be seen, as in a batch job.
     """
     if not is_progress_visible():
         return
-    remember_layer(layer_name, label)
+    _local_bars.is_wanted = True
     _local_bars.register()
     _watch_later_clients()
     if "distributed" in sys.modules:  # otherwise there is no client, and the import is slow
         from camels_lake.execution.cluster_progress import watch_existing_clients
 
         watch_existing_clients()
+
+
+def are_bars_wanted() -> bool:
+    """Return whether `show_bars` has switched bars on in this process."""
+    return _local_bars.is_wanted
 
 
 def _watch_later_clients() -> None:
@@ -64,6 +66,14 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return record.levelno > logging.INFO or _CLIENT_PRELOAD not in record.getMessage()
 
 
+class _Computation(NamedTuple):
+    """A computation on a local scheduler: its tracked calls by task, its tally and its bar."""
+
+    tracked: dict[Key, list[TrackedCall]]
+    tally: Tally
+    bar: ProgressBar
+
+
 class _LocalBars(Callback):
     """The Dask callback that shows a bar for each computation on a local scheduler.
 
@@ -71,7 +81,8 @@ class _LocalBars(Callback):
     """
 
     def __init__(self) -> None:
-        self._open: dict[int, ProgressBar] = {}  # by the identity of the scheduler's state
+        self.is_wanted = False
+        self._open: dict[int, _Computation] = {}  # by the identity of the scheduler's state
 
     def _start(self, graph: Mapping[Key, GraphNode]) -> None:
         """Register this callback again, because Dask removes global ones while it computes.
@@ -81,16 +92,27 @@ class _LocalBars(Callback):
         self.register()
 
     def _start_state(self, graph: Mapping[Key, GraphNode], state: dict[str, Any]) -> None:
-        """Open a bar if the computation needs any task of a tracked layer."""
-        needed = ((key, graph.get(key)) for key in state["dependencies"])
-        if task_labels := label_tasks(needed, layer_labels.copy()):
-            is_finished = state["finished"].__contains__
-            self._open[id(state)] = ProgressBar(lambda: count_progress(task_labels, is_finished))
+        """Open a bar if the computation needs any tracked task."""
+        if tracked := find_tracked((key, graph.get(key)) for key in state["dependencies"]):
+            tally = tally_of(tracked)
+            for key, calls in tracked.items():
+                local_reports.update(dict.fromkeys(map(id, calls), partial(tally.advance, key)))
+            self._open[id(state)] = _Computation(tracked, tally, ProgressBar(tally.measure))
+
+    def _posttask(
+        self, key: Key, result: Any, graph: Any, state: dict[str, Any], worker: Any
+    ) -> None:
+        """Count a task that has finished."""
+        if computation := self._open.get(id(state)):
+            computation.tally.finish(key)
 
     def _finish(self, graph: Mapping[Key, GraphNode], state: dict[str, Any], failed: bool) -> None:
         """Close the computation's bar, if it has one."""
-        if bar := self._open.pop(id(state), None):
-            bar.close()
+        if computation := self._open.pop(id(state), None):
+            computation.bar.close()
+            for calls in computation.tracked.values():
+                for call in calls:
+                    local_reports.pop(id(call), None)
 
 
 _local_bars = _LocalBars()

@@ -7,29 +7,28 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from datetime import timedelta
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from camels_lake.execution.tally import Progress, duration
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
+    from rich.progress import Progress as Display
 
 QUIET_SECONDS = 0.5  # work that ends sooner shows no bar
 REDRAW_SECONDS = 0.2
 
-Draw = Callable[[int, str], None]  # takes the count done and the text beside the bar
-Canvas = Callable[[str, int], AbstractContextManager[Draw]]  # opens a bar with a label and a total
+Draw = Callable[[float, str], None]  # takes the fraction done and the text beside the bar
+Canvas = Callable[[str], AbstractContextManager[Draw]]  # opens a bar with a label
 
 # A terminal has room for one live display, so concurrent jobs are rows of the same one.
-_terminal_display: "Progress | None" = None
+_terminal_display: "Display | None" = None
 _terminal_lock = threading.Lock()
+_open_bars: set["ProgressBar"] = set()
 
 
-class ProgressCount(NamedTuple):
-    """What a bar shows: its label, and how many of the `total` items are `done`."""
-
-    label: str
-    done: int
-    total: int
+def is_any_bar_open() -> bool:
+    """Return whether this process is showing a bar, or is about to."""
+    return bool(_open_bars)
 
 
 def is_progress_visible() -> bool:
@@ -46,7 +45,7 @@ class ProgressBar:
     closes the bar at its end.
     """
 
-    def __init__(self, measure: Callable[[], ProgressCount | None]) -> None:
+    def __init__(self, measure: Callable[[], Progress | None]) -> None:
         """Start the thread that draws the bar from `measure()`, unless no bar would be seen."""
         self._closed = threading.Event()
         self._thread = None
@@ -54,6 +53,7 @@ class ProgressBar:
             arguments = canvas, measure, self._closed
             self._thread = threading.Thread(target=_animate, args=arguments, daemon=True)
             self._thread.start()
+            _open_bars.add(self)
 
     def close(self) -> None:
         """Tell the thread to stop and erase the bar, and wait up to a second for it to do so.
@@ -61,6 +61,7 @@ class ProgressBar:
         `measure` itself may call this, in which case it does not wait.
         """
         self._closed.set()
+        _open_bars.discard(self)
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(timeout=1)  # it may be waiting for a scheduler that no longer answers
 
@@ -74,14 +75,13 @@ class ProgressBar:
 
 
 def _animate(
-    canvas: Canvas, measure: Callable[[], ProgressCount | None], closed: threading.Event
+    canvas: Canvas, measure: Callable[[], Progress | None], closed: threading.Event
 ) -> None:
     """Redraw a bar on `canvas` from `measure()` at intervals, until `closed` is set.
 
-    The bar opens at the first count after `QUIET_SECONDS`, whose label and total it keeps, and is
+    The bar opens at the first count after `QUIET_SECONDS`, whose label it keeps, and is
     erased at the end. A slow `measure` is called less often.
     """
-    start = time.monotonic()
     pause = QUIET_SECONDS
     draw = None
     with ExitStack() as stack:
@@ -89,20 +89,24 @@ def _animate(
             before_measuring = time.monotonic()
             progress = measure()
             now = time.monotonic()
-            # Counting a huge graph is slow, and must not take much of a scheduler's time.
+            # A busy scheduler answers slowly, and must not be asked all the time.
             pause = min(max(REDRAW_SECONDS, 10 * (now - before_measuring)), 2)
             if progress and not closed.is_set():
                 if draw is None:
-                    draw = stack.enter_context(canvas(progress.label, progress.total))
-                draw(progress.done, _caption(progress.done, progress.total, now - start))
+                    draw = stack.enter_context(canvas(progress.label))
+                draw(progress.fraction, _caption(progress))
 
 
-def _caption(count: int, total: int, elapsed: float) -> str:
-    """Return the text beside a bar: the counts, the time elapsed and the estimated time left."""
-    caption = f"{count:,}/{total:,} in {timedelta(seconds=int(elapsed))}"
-    if 0 < count < total:
-        caption += f", {timedelta(seconds=round(elapsed * (total - count) / count))} left"
-    return caption
+def _caption(progress: Progress) -> str:
+    """Return the text beside a bar: the counts, time elapsed, bytes, rate and time left."""
+    elapsed = duration(progress.elapsed)
+    parts = [
+        f"{progress.done:,}/{progress.total:,} in {elapsed}" if progress.total else elapsed,
+        progress.bytes_text,
+        progress.rate_text,
+        "" if progress.left is None else f"{duration(progress.left)} left",
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def _choose_canvas() -> Canvas | None:
@@ -115,17 +119,17 @@ def _choose_canvas() -> Canvas | None:
 
 
 @contextmanager
-def _terminal_bar(label: str, total: int) -> Iterator[Draw]:
+def _terminal_bar(label: str) -> Iterator[Draw]:
     """Add a bar to the terminal's display for the block, and yield the function that updates it."""
     global _terminal_display
     with _terminal_lock:
         if _terminal_display is None:
             _terminal_display = _start_terminal_display()
         live = _terminal_display
-        row = live.add_task(label, total=total, caption="")
+        row = live.add_task(label, total=1, caption="")
     try:
-        yield lambda count, caption: live.update(
-            row, completed=count, caption=caption, refresh=True
+        yield lambda fraction, caption: live.update(
+            row, completed=fraction, caption=caption, refresh=True
         )
     finally:
         with _terminal_lock:
@@ -135,12 +139,13 @@ def _terminal_bar(label: str, total: int) -> Iterator[Draw]:
                 _terminal_display = None
 
 
-def _start_terminal_display() -> "Progress":
+def _start_terminal_display() -> "Display":
     """Start and return rich's live display on stderr, with no bars yet."""
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
+    from rich.progress import BarColumn, TextColumn
+    from rich.progress import Progress as Display
 
-    live = Progress(
+    live = Display(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TextColumn("{task.fields[caption]}"),
@@ -155,7 +160,7 @@ def _start_terminal_display() -> "Progress":
 
 
 @contextmanager
-def _notebook_bar(label: str, total: int) -> Iterator[Draw]:
+def _notebook_bar(label: str) -> Iterator[Draw]:
     """Show a bar in the cell's output for the block, and yield the function that updates it.
 
     The bar is plain HTML that is updated in place, since rich's live display needs ipywidgets.
@@ -165,9 +170,9 @@ def _notebook_bar(label: str, total: int) -> Iterator[Draw]:
     blank = {"text/plain": "", "text/html": ""}
     handle = display(blank, raw=True, display_id=True)
 
-    def draw(count: int, caption: str) -> None:
-        """Replace the cell's bar by one with this count and caption."""
-        bar = f'<progress value="{count}" max="{total}"></progress>'
+    def draw(fraction: float, caption: str) -> None:
+        """Replace the cell's bar by one with this fraction and caption."""
+        bar = f'<progress value="{fraction:.4f}"></progress>'
         mime_bundle = {
             "text/plain": f"{label} {caption}",
             "text/html": f"{html.escape(label)} {bar} {caption}",

@@ -11,10 +11,15 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from camels_lake.errors import LakeError, ResourceError, clear_tracebacks, message_of
+from camels_lake.errors import LakeError, clear_tracebacks
 from camels_lake.execution.active import active_client, active_worker
-from camels_lake.execution.dashboard_events import TaskReporter, announce_failure
-from camels_lake.execution.progress_bar import ProgressBar, ProgressCount
+from camels_lake.execution.eager_progress import announced_work
+from camels_lake.execution.outcome_reports import outcome_sender
+from camels_lake.execution.progress_bar import ProgressBar
+from camels_lake.execution.tally import Progress, Tally
+from camels_lake.execution.task_reports import TaskReporter, running_task
+from camels_lake.execution.tracked_tasks import TrackedCall, WorkKind
+from camels_lake.execution.worker_deaths import killed_worker_error
 from camels_lake.runtime.threads import WAKE_EVERY, cores
 
 if TYPE_CHECKING:
@@ -46,6 +51,7 @@ def run_each(
     name: str | Callable[[T], str],
     label: str,
     progress: bool = True,
+    size: Callable[[T], int] = lambda _: 0,
     at_once: int | None = None,
     threads: int | None = None,
 ) -> Iterator[tuple[T, R | Exception]]:
@@ -61,26 +67,55 @@ def run_each(
     name
         The prefix of each task's Dask key, or a function that returns it for an item.
     label, progress
-        The label of the progress bar, and whether to show the bar.
+        The work's label in its progress bar and on the dashboard, and whether to show the bar.
+    size
+        A function that returns the bytes that an item is expected to read.
     at_once
         The most items that may be in progress at a time.
     threads
         Without a cluster, how many items to run at a time instead of the usual number. This is
         for work that does not itself fan out on the shared thread pool.
     """
-    queue = deque(items)
-    client = active_client()
-    task_name = name if callable(name) else lambda _: name
-    runner = partial(_run_on_cluster, client) if client else partial(_run_on_threads, threads)
-    outcomes = runner(work, queue, task_name, at_once)
-    done, total = 0, len(queue)
-    bar = ProgressBar(lambda: ProgressCount(label, done, total)) if progress else nullcontext()
-    with bar, closing(outcomes):
-        for item, outcome in outcomes:
-            done += 1
-            if isinstance(outcome, Exception):
-                announce_failure(task_name(item), getattr(item, "label", ""), message_of(outcome))
-            yield item, outcome
+    queue = deque((item, size(item)) for item in items)
+    if not queue:
+        return
+    client, sender = active_client(), outcome_sender()
+    total, total_size = len(queue), sum(item_size for _, item_size in queue)
+    if sender:
+        sender.send(everything=True)  # these belong to the work before this one
+    with announced_work(label, total, total_size) as work_id:
+
+        def call_of(item: T, item_size: int) -> TrackedCall:
+            """Return the function of an item's task."""
+            kind = WorkKind(name(item) if callable(name) else name, label, work_id=work_id)
+            # Inside a partial, the item is safe from Dask's search for keys and tasks.
+            call = partial(_run_item, work, item, kind.name, lists_failures=sender is None)
+            return TrackedCall(call, kind, size=item_size, label=label_of(item))
+
+        outcomes: Generator[tuple[T, R | Exception], None, None]
+        measure: Callable[[], Progress | None]
+        if client:
+            from camels_lake.execution.cluster_progress import poll_work
+
+            outcomes = _run_on_cluster(client, call_of, queue, at_once)
+            measure = partial(poll_work, client, work_id)
+        else:
+            tally = Tally(label, total, total_size)
+            outcomes = _run_on_threads(threads, call_of, queue, at_once, tally)
+            measure = tally.measure
+        if sender:
+            sender.work_id = work_id
+        with ProgressBar(measure) if progress else nullcontext(), closing(outcomes):
+            for outcome in outcomes:
+                yield outcome
+                if sender:
+                    sender.send()
+
+
+def label_of(item: object) -> str:
+    """Return an item's name in messages, which is its `label`, or "" if it has none."""
+    label = getattr(item, "label", "")
+    return label if isinstance(label, str) else ""
 
 
 def items_at_once(limit: int | None) -> int:
@@ -90,11 +125,11 @@ def items_at_once(limit: int | None) -> int:
     return min(width, limit or width)
 
 
-def _run_item(work: Callable[[T], R], item: T, name: str) -> R | Exception:
-    """Return `work(item)` or the exception that it raises. Report a success to the dashboard."""
+def _run_item(work: Callable[[T], R], item: T, name: str, *, lists_failures: bool) -> R | Exception:
+    """Return `work(item)` or the exception that it raises, and report either to the dashboard."""
     prepare_process()
     try:
-        with TaskReporter(name).counting():
+        with TaskReporter(name, lists_failures=lists_failures).reading(label_of(item)):
             return work(item)
     except Exception as error:
         return portable_exception(error)
@@ -124,24 +159,33 @@ def warn_user(message: str) -> None:
 
 def _run_on_threads(
     threads: int | None,
-    work: Callable[[T], R],
-    queue: deque[T],
-    name: Callable[[T], str],
+    call_of: Callable[[T, int], TrackedCall],
+    queue: deque[tuple[T, int]],
     at_once: int | None,
-) -> Generator[tuple[T, R | Exception], None, None]:
+    tally: Tally,
+) -> Generator[tuple[T, Any], None, None]:
     """Work through `queue` on local threads, and yield (item, outcome) as each item finishes.
 
     An outcome is the result or the exception. Items are removed from `queue` as they start, and at
-    most `threads` and at most `at_once` run at a time.
+    most `threads` and at most `at_once` run at a time. Their progress goes to `tally`.
     """
+
+    def run(call: TrackedCall) -> Any:
+        """Return the outcome of one item's call, and count it."""
+        tally.add_task(call, size=call.size)
+        with running_task(partial(tally.advance, call)):
+            outcome = call.function()
+        tally.finish(call, failed=isinstance(outcome, Exception))
+        return outcome
+
     width = min(threads, at_once or threads) if threads else items_at_once(at_once)
     pool = ThreadPoolExecutor(width, "camels-lake-task")
-    running: dict[Future[R | Exception], T] = {}
+    running: dict[Future[Any], T] = {}
     try:
         while queue or running:
             while queue and len(running) < width:
-                item = queue.popleft()
-                running[pool.submit(_run_item, work, item, name(item))] = item
+                item, size = queue.popleft()
+                running[pool.submit(run, call_of(item, size))] = item
             for future in wait(running, WAKE_EVERY, FIRST_COMPLETED).done:
                 yield running.pop(future), future.result()
     finally:
@@ -150,57 +194,54 @@ def _run_on_threads(
 
 def _run_on_cluster(
     client: "Client",
-    work: Callable[[T], R],
-    queue: deque[T],
-    name: Callable[[T], str],
+    call_of: Callable[[T, int], TrackedCall],
+    queue: deque[tuple[T, int]],
     at_once: int | None,
-) -> Generator[tuple[T, R | Exception], None, None]:
+) -> Generator[tuple[T, Any], None, None]:
     """Work through `queue` on a cluster, and yield (item, result or exception) as each finishes.
 
-    Items whose worker died are run again at the end, one at a time. If the worker dies again, the
-    item's outcome is a `ResourceError`.
+    Items that Dask gives up on, since their workers died, are run again at the end, one at a time.
+    If the worker dies again, the item's outcome is a `ResourceError`.
     """
     from distributed import KilledWorker
 
     width = at_once or max(FEWEST_FUTURES, 2 * sum(client.nthreads().values()))
     # Dask blames a worker's death on every task that the worker had been given.
-    suspects: deque[T] = deque()
-    with closing(_submit_in_turn(client, work, queue, name, width)) as outcomes:
-        for item, outcome in outcomes:
+    suspects: deque[tuple[T, int]] = deque()
+    with closing(_submit_in_turn(client, call_of, queue, width)) as outcomes:
+        for (item, size), outcome in outcomes:
             if isinstance(outcome, KilledWorker):
-                suspects.append(item)
+                suspects.append((item, size))
             else:
                 yield item, outcome
-    with closing(_submit_in_turn(client, work, suspects, name, 1)) as outcomes:
-        for item, outcome in outcomes:
-            if isinstance(outcome, KilledWorker):
-                outcome = ResourceError(
-                    "Every worker that ran this task died, most likely for lack of memory. "
-                    "Use fewer, larger workers."
-                )
-            yield item, outcome
+    with closing(_submit_in_turn(client, call_of, suspects, 1)) as outcomes:
+        for (item, _), outcome in outcomes:
+            is_killer = isinstance(outcome, KilledWorker)
+            yield item, killed_worker_error(label_of(item)) if is_killer else outcome
 
 
 def _submit_in_turn(
-    client: "Client", work: Callable[[T], R], queue: deque[T], name: Callable[[T], str], width: int
-) -> Generator[tuple[T, R | Exception], None, None]:
-    """Submit the items of `queue`, at most `width` at a time, and yield each (item, outcome).
+    client: "Client",
+    call_of: Callable[[T, int], TrackedCall],
+    queue: deque[tuple[T, int]],
+    width: int,
+) -> Generator[tuple[tuple[T, int], Any], None, None]:
+    """Submit the items of `queue`, at most `width` at a time, and yield each with its outcome.
 
     An outcome is the result or the exception, in order of completion. Items are removed from
     `queue` as they are submitted. Closing the generator cancels those that are unfinished.
     """
     from distributed import as_completed
 
-    running: dict[Any, T] = {}
+    running: dict[Any, tuple[T, int]] = {}
     finished = as_completed(loop=client.loop)
     try:
         while queue or running:
             while queue and len(running) < width:
-                item = queue.popleft()
-                # Inside a partial, the item is safe from Dask's search for keys and tasks.
-                call = partial(_run_item, work, item, name(item))
-                future = client.submit(call, key=f"{name(item)}-{uuid.uuid4().hex}", pure=False)
-                running[future] = item
+                entry = queue.popleft()
+                call = call_of(*entry)
+                future = client.submit(call, key=f"{call.kind.name}-{uuid.uuid4().hex}", pure=False)
+                running[future] = entry
                 finished.add(future)
             future = next(finished)
             try:

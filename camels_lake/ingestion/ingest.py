@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from camels_lake.box.derived_fields import BUILT_IN_FIELDS
 from camels_lake.docstrings import fill_docstring
@@ -15,8 +15,8 @@ from camels_lake.errors import (
     listing,
     unknown_name,
 )
-from camels_lake.execution.dashboard_events import announce_failure, announce_lake
 from camels_lake.execution.tasks import run_each
+from camels_lake.ingestion.announcing import announce_request, announce_suites, announcing
 from camels_lake.ingestion.membership import plan_membership, update_membership
 from camels_lake.ingestion.planning.disk_space import describe_shortage, peak_scratch_bytes
 from camels_lake.ingestion.planning.plan import Conversion, RunPlan, RunState, plan_run
@@ -158,12 +158,29 @@ def ingest_runs(
     raises `ResourceError` before anything is written. With `dry_run`, nothing is written, and
     `report` gets estimates instead.
     """
+    announce_suites(storage, (run.key for run in runs))
+    with announcing(storage, "ingest", report):
+        _plan_and_ingest(request, runs, storage, report, scratch, dry_run, progress)
+
+
+def _plan_and_ingest(
+    request: IngestRequest,
+    runs: list[SourceRun],
+    storage: Storage,
+    report: Report,
+    scratch: Location | None,
+    dry_run: bool,
+    progress: bool,
+) -> None:
+    """Do the work of `ingest_runs`, and tell the dashboard what to expect unless it is a dry run."""
     log = CommitLog.find(storage)
     request = replace(request, trust_file_names=dry_run and request.filesystem.is_remote)
+    wanted_runs = [] if dry_run else runs
+    announce_request(storage, wanted_runs)
     plans = _plan_runs(request, runs, storage, log, report, progress)
-    for failure in report.failed:
-        announce_failure("plan-run", failure.unit, failure.message)
     planned = [pair for plan in plans for pair in plan.conversions]
+    outcomes = chain(report.outcomes, (estimate for _, estimate in planned))
+    announce_request(storage, wanted_runs, (outcome.unit for outcome in outcomes))
     conversions = [conversion for conversion, _ in planned]
     boxes = {box for plan in plans for box in plan.membership_boxes}
     estimates = _estimate_outcomes(log, planned, boxes) if dry_run or conversions else []
@@ -183,7 +200,8 @@ def ingest_runs(
         for plan in plans:
             if plan.relabelled:
                 log.commit(plan.relabelled)
-        convert_and_commit(conversions, log, folder, report, progress)
+        sizes = {estimate.unit: estimate.bytes_read for _, estimate in planned}
+        convert_and_commit(conversions, log, folder, report, progress, sizes)
         update_membership(log, boxes, report, progress)
 
 
@@ -273,8 +291,6 @@ def _plan_runs(
     So are the notes, and the failure of a run that cannot be planned; only a `UsageError` is
     raised.
     """
-    for suite, volume in {run.key[:2] for run in runs}:
-        announce_lake(storage.location, suite, volume)
     states = list(_run_states(runs, request, log, report))
     work = functools.partial(plan_run, request=request, storage=storage)
     plan_by_run = {}

@@ -6,7 +6,7 @@ columns.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -57,18 +57,24 @@ def group_aliases(conversions: list[Conversion]) -> list[list[Conversion]]:
 
 
 def convert_and_commit(
-    conversions: list[Conversion], log: CommitLog, scratch: Path, report: Report, progress: bool
+    conversions: list[Conversion],
+    log: CommitLog,
+    scratch: Path,
+    report: Report,
+    progress: bool,
+    sizes: Mapping[str, int] | None = None,
 ) -> None:
     """Run the conversions, commit each as it finishes, and add the outcomes to `report`.
 
-    A conversion that gc or another writer interferes with is started again.
+    A conversion that gc or another writer interferes with is started again. `sizes` has the bytes
+    that each is expected to read, by its label; by default, those of its files.
     """
     while conversions:
         log.check_writable()
         condemned_before = len(log.condemned)
         groups = {group[0].label: group for group in group_aliases(conversions)}
         originals, to_retry = [group[0] for group in groups.values()], []
-        for conversion, result in convert_all(originals, log.storage, scratch, progress):
+        for conversion, result in convert_all(originals, log.storage, scratch, progress, sizes):
             waiting = list(groups[conversion.label])
             error = result if isinstance(result, Exception) else None
             if isinstance(result, ConversionResult):

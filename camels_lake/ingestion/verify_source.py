@@ -21,6 +21,7 @@ from camels_lake.errors import (
     message_of,
 )
 from camels_lake.execution.tasks import run_each
+from camels_lake.ingestion.announcing import announce_suites, announcing
 from camels_lake.ingestion.conversion.packed_tables import table_memory_needed
 from camels_lake.ingestion.conversion.stored_parts import shared_parts
 from camels_lake.ingestion.conversion.whole_box_checks import (
@@ -153,12 +154,35 @@ def verify(
     if source is not None:
         report.notes += _absent_source_notes(checks, request)
     folder = scratch_folder(log.storage, scratch, writing=repair)
+    announce_suites(log.storage, (check.run.key for check in checks))
+    with announcing(log.storage, "verify", report):
+        _run_checks(checks, log, request, folder, report, repair=repair, progress=progress)
+    if report.failed:
+        raise IngestError(repr(report), report)
+    return report
+
+
+def _run_checks(
+    checks: list[_ProductCheck],
+    log: CommitLog,
+    request: IngestRequest,
+    folder: Path,
+    report: Report,
+    *,
+    repair: bool,
+    progress: bool,
+) -> None:
+    """Verify the products, `repair` the damaged ones if asked, and add the outcomes to `report`.
+
+    `folder` is for scratch files.
+    """
     to_convert, damaged_memberships = [], []
     for check, problems in run_each(
         functools.partial(_find_problems, storage=log.storage, scratch=folder),
         checks,
         name="verify-product",
         label="Verifying",
+        size=lambda check: 0 if check.stored.dropped else check.stored.bytes,
         progress=progress,
         at_once=request.filesystem.connections,
     ):
@@ -180,9 +204,6 @@ def verify(
         boxes = {check.box_key for check in checks}
         repair_membership(log, boxes, damaged_memberships, report, progress)
     verify_kept_results(log, [check.key for check in checks], report)
-    if report.failed:
-        raise IngestError(repr(report), report)
-    return report
 
 
 def _absent_source_notes(checks: list[_ProductCheck], request: IngestRequest) -> list[str]:

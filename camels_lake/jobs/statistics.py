@@ -112,7 +112,7 @@ def compute_statistics(tasks: list[StatisticTask]) -> Iterator[tuple[StatisticTa
         StatisticTask.compute,
         tasks,
         name=lambda task: task_name(task.call),
-        label="",
+        label="Computing statistics",
         progress=False,
     ):
         if isinstance(action, UsageError):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from camels_lake import limits
 from camels_lake.runtime.environment import positive_setting
+from camels_lake.runtime.transfers import in_this_task
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -82,6 +83,7 @@ def thread_map(
     if len(items) < 2 or on_pool_thread():
         yield from map(work, items)
         return
+    work = in_this_task(work)
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -142,7 +144,7 @@ def io_map(work: Callable[[T], R], items: Iterable[T], *, remote: bool = True) -
         yield from _map_until_slow(work, items)
     while len(batch := list(islice(items, 16 * REQUESTS_AT_ONCE))) > 1:
         with ThreadPoolExecutor(REQUESTS_AT_ONCE, "camels-lake-request") as pool:
-            yield from pool.map(work, batch)
+            yield from pool.map(in_this_task(work), batch)
     yield from map(work, batch)
 
 

@@ -18,6 +18,7 @@ from camels_lake.errors import StorageError
 from camels_lake.kernels.spatial.cells import find_cells, key_ranges, rank_in_place, scatter_rows
 from camels_lake.runtime.memory import memory
 from camels_lake.runtime.threads import cores, thread_for_each, thread_map
+from camels_lake.runtime.transfers import disk_reads
 from camels_lake.sources.formats.hdf5_segments import PART_BYTES, Segment
 from camels_lake.sources.products.snapshot import SourceColumn, SourceTable
 
@@ -123,6 +124,7 @@ def stream_column(column: SourceColumn, scratch: Path) -> RowStream:
 
     A value that the field cannot have raises `SourceError` when it is reached.
     """
+    reads = disk_reads()
 
     def stream(consume: RowConsumer) -> None:
         """Decode the whole column, and pass each block of rows to `consume`."""
@@ -134,6 +136,7 @@ def stream_column(column: SourceColumn, scratch: Path) -> RowStream:
                 if column.valid_range:
                     column.valid_range.check(segment.path, column.name, rows)
                 consume(piece_start + start, rows)
+                reads.count(column.stored_bytes * len(rows) // column.rows)
 
         thread_for_each(decode, column.segments, threads=_decoder_plan(column)[0])
 

@@ -293,3 +293,20 @@ def product_label(run: tuple[str, str, str], snapshot: int | None, product: str 
     """Return a stored product's name in messages, such as "SIMBA L25n256 CV_0 snapshot 90"."""
     label = " ".join([*run, product])
     return label if snapshot in (None, WHOLE_RUN) else f"{label} {snapshot}"
+
+
+def parse_label(label: str) -> tuple[tuple[str, str, str], str, int | None] | None:
+    """Return the run, product and snapshot that a `product_label` or a run's label names.
+
+    The product is "" for a whole run, and the snapshot None if the label does not tell it. Any other
+    text gives None.
+    """
+    match label.split(" "):
+        case [suite, volume, name]:
+            return (suite, volume, name), "", None
+        case [suite, volume, name, product]:
+            number = WHOLE_RUN if product in WHOLE_RUN_PRODUCTS else None
+            return (suite, volume, name), product, number
+        case [suite, volume, name, product, digits] if digits.isdecimal():
+            return (suite, volume, name), product, int(digits)
+    return None

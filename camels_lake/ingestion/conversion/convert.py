@@ -22,6 +22,7 @@ from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import check_same_cosmology
 from camels_lake.kernels.spatial.cells import cell_grid_shape
 from camels_lake.runtime.memory import memory
+from camels_lake.runtime.transfers import counting_disk_reads, disk_reads
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.zooms import has_coarse_matter
@@ -55,12 +56,14 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
             flag_if_still_arriving(conversion.files),
             conversion.files.on_disk(scratch) as files,
             storage.durable() as writer,
+            counting_disk_reads(not conversion.files.filesystem.is_remote),
         ):
             local = replace(conversion, files=files)
             if conversion.product == SNAPSHOT:
                 result = _convert_snapshot(local, writer, folder_id, scratch)
             else:
                 result = convert_packed_tables(local, writer, folder_id)
+                disk_reads().count(result.traffic.bytes_read)
         # Notes must name the source's files, and not the copies that were downloaded.
         local_folder = str(files.paths[0].parent)
         source_folder = str(conversion.files.paths[0].parent)
@@ -179,6 +182,14 @@ def _write_tables(
     If a `previous` manifest is given, its columns are reused, and only the missing ones are
     written.
     """
+    disk_reads().expect(
+        sum(
+            column.stored_bytes
+            for particle_type, table in source.tables.items()
+            for name, column in table.columns.items()
+            if not (previous and name in previous.tables[particle_type].columns)
+        )
+    )
     # All types share one grid of cells, so that a slab of any of them covers the same range of x.
     row_counts = (table.rows for table in source.tables.values() if "Coordinates" in table.fields)
     is_zoom = has_coarse_matter(source.header.rows, source.header.mass_table)

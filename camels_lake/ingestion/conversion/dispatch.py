@@ -1,9 +1,10 @@
 """Choosing where conversions run: on the active cluster, on threads, or in worker processes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
+from camels_lake.errors import SourceError
 from camels_lake.execution.active import active_client, active_worker
 from camels_lake.execution.tasks import run_each
 from camels_lake.execution.worker_processes import run_in_worker_process, worker_count
@@ -20,18 +21,23 @@ START_SECONDS = 1.0
 
 
 def convert_all(
-    conversions: list[Conversion], storage: Storage, scratch: Path, progress: bool
+    conversions: list[Conversion],
+    storage: Storage,
+    scratch: Path,
+    progress: bool,
+    sizes: Mapping[str, int] | None = None,
 ) -> Iterator[tuple[Conversion, ConversionResult | Exception]]:
     """Run conversions in parallel, and yield each with its result or exception as it finishes.
 
     Many Subfind catalogs may go to worker processes, after the other products. `conversions` must
-    not be empty, and nothing is committed.
+    not be empty, and nothing is committed. `sizes` are as in `convert_and_commit`.
     """
     work = partial(convert, storage=storage, scratch=scratch)
     run = partial(
         run_each,
         name=_task_name,
         progress=progress,
+        size=lambda each: sizes[each.label] if sizes else _size_of_files(each),
         at_once=conversions[0].files.filesystem.connections,
     )
     catalogs = [conversion for conversion in conversions if conversion.product == "subfind"]
@@ -64,6 +70,14 @@ def _convert_in_worker(
     """Run one conversion in a worker process, while its memory is reserved in this process."""
     with memory.reserve(table_memory_needed(conversion), f"Ingesting {conversion.label}"):
         return run_in_worker_process(work, conversion)
+
+
+def _size_of_files(conversion: Conversion) -> int:
+    """Return the bytes of a conversion's files, or 0 if they cannot be read, as it will report."""
+    try:
+        return conversion.files.size()
+    except SourceError:
+        return 0
 
 
 def _task_name(conversion: Conversion) -> str:

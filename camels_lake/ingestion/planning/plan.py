@@ -118,6 +118,11 @@ class RunState:
     table: Path | None  # the file that the row is from
     contents: RunContents | None  # what the lake stores of it
 
+    @property
+    def label(self) -> str:
+        """The name of the run in reports and messages."""
+        return self.source.label()
+
     def stored_products(self, product: str) -> dict[int, StoredProduct]:
         """Return the lake's records of one product of this run, by snapshot number."""
         return self.contents.stored_products(product) if self.contents else {}

@@ -95,12 +95,29 @@ class SelectedBoxes(BoxList):
             self._storage, self._contents[run], output, self._user_fields, self._stored_abundances
         )
 
+    def names(self) -> "BoxNames":
+        """Return the boxes' names, in a form that is small enough to send to a scheduler."""
+        snapshots = np.array(self._snapshots, np.int32)[self._cells % len(self._snapshots)]
+        return BoxNames(self._runs, self._run_indices, snapshots)
+
     def indexed(self, product: str, field: str) -> np.ndarray:
         """Return one field of the log's record of a product for each box, without reading data.
 
         The value is zero where a box lacks the product. This does not work on an unpickled list.
         """
         return self._grid.values(product, field, self._cells)
+
+
+class BoxNames(NamedTuple):
+    """The runs of a list of boxes, and each box's index into them and its snapshot number."""
+
+    runs: list[RunKey]
+    run_indices: np.ndarray
+    snapshots: np.ndarray
+
+    def of(self, index: int) -> tuple[RunKey, int]:
+        """Return the run and the snapshot number of the box at `index`."""
+        return self.runs[self.run_indices.item(index)], self.snapshots.item(index)
 
 
 class BoxLookup(NamedTuple):

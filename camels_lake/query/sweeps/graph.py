@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import dask
@@ -17,14 +18,14 @@ from dask.typing import Key
 from camels_lake.box.tracing import reader_of
 from camels_lake.errors import LakeError
 from camels_lake.execution.active import active_client
-from camels_lake.execution.progress import track_layer
 from camels_lake.query.chunks import row_slices
 from camels_lake.query.library_internals import BlockKey, LazyLayer
 from camels_lake.query.selections.boxes import GAP, BoxLookup
 from camels_lake.query.sweeps.result_schema import ResultSchema
-from camels_lake.query.sweeps.task_factory import SweepTaskFactory
+from camels_lake.query.sweeps.task_factory import Axes, SweepTaskFactory
 from camels_lake.query.sweeps.tokens import schema_token
-from camels_lake.query.sweeps.worker import SweepSpec, first_successful_box
+from camels_lake.query.sweeps.tracking import TaskTracker, trial_task
+from camels_lake.query.sweeps.worker import BoxOutcome, SweepSpec, first_successful_box
 from camels_lake.results.evaluate import parts_to_compute
 from camels_lake.results.result import Result
 from camels_lake.runtime.threads import io_map
@@ -67,13 +68,16 @@ class SweepGraph:
         self.token = fingerprint([token, schema_token(schema), self.is_batched])
         self.name = f"{spec.task_name}-{self.token}"
         self.tasks = SweepTaskFactory(self.name, self.token, boxes.indices, self._trial_keys)
+        self._tracker = TaskTracker(spec.call, boxes)
         if self.is_batched:
             batches, snapshots = self.batch_slices, boxes.indices.shape[1]
-            make = partial(self.tasks.compute_batch_task, batches)
+            make = self._tracker.of_batches(
+                partial(self.tasks.compute_batch_task, batches), batches
+            )
             self._set_compute_layer(make, (len(batches), snapshots))
         else:
-            self._set_compute_layer(self.tasks.compute_box_task, (len(boxes.distinct),))
-        track_layer(self.name, name.replace("_", " ").capitalize())
+            make = self._tracker.of_boxes(self.tasks.compute_box_task)
+            self._set_compute_layer(make, (len(boxes.distinct),))
 
     def _schema_by_trial(self, token: str, gaps: bool) -> ResultSchema:
         """Compute the first box now, and return the schema of its result.
@@ -82,17 +86,19 @@ class SweepGraph:
         stays where it was computed and is recorded in this graph, so that the box is not computed
         again.
         """
+        call = self.spec.call
         boxes = self.boxes.distinct[: _MOST_TRIALS if self.spec.failures_are_gaps else 1]
         # Inside a partial, the options are hidden from Dask's search for lazy collections.
-        delayed_trial = dask.delayed(partial(first_successful_box, self.spec, boxes))
-        with _persisted(delayed_trial(dask_key_name=f"first-result-{token}")) as trial:
-            index, outcome = trial[0].compute(), trial[1]
-            self._trial_outcomes.append(outcome)
-            self._trial_keys[index] = outcome.key
-            schema = dask.delayed(ResultSchema.of)(
-                outcome.result, self.spec.call.name, from_template=False, gaps=gaps
-            )
-            return schema.compute()
+        trial = trial_task(partial(first_successful_box, self.spec, boxes), call, boxes[0], token)
+        name = self.spec.task_name
+        outcome = dask.delayed(itemgetter(1))(trial, dask_key_name=f"{name}-result-{token}")
+        summarise = dask.delayed(partial(_index_and_schema, name=call.name, gaps=gaps))
+        summary = summarise(trial, dask_key_name=f"{name}-schema-{token}-{gaps}")
+        with _persisted(outcome, summary) as (outcome, summary):
+            index, schema = summary.compute()
+        self._trial_outcomes.append(outcome)
+        self._trial_keys[index] = outcome.key
+        return schema
 
     def _is_cache_lookup(self) -> bool:
         """Return whether the sweep seems only to fetch small cached results, so should be batched.
@@ -149,7 +155,7 @@ class SweepGraph:
         """
         chunks = ((1,) * len(self.boxes.distinct),)
         outcomes = da.Array(self.graph, self.name, chunks, meta=np.empty(0, object))
-        with _persisted(outcomes, optimize_graph=False) as results:
+        with _persisted(outcomes, optimize_graph=False) as (results,):
             self._rebuild_graph(dict(results.dask), [])
             count = partial(self.tasks.count_rows_task, next(iter(self.schema.stacked)))
             counts = self.array(f"count-rows-{self.token}", count, chunks, np.dtype(int))
@@ -165,24 +171,34 @@ class SweepGraph:
         return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
     def fused_array(
-        self, make: Callable[[BlockKey], Task], chunks: Chunks, dtype: np.dtype
+        self, make: Callable[[BlockKey], Task], axes: Axes, chunks: Chunks, dtype: np.dtype
     ) -> da.Array:
         """Return a Dask array whose tasks `make(key)` compute their boxes themselves.
 
-        This replaces the graph's compute layer, so it must be the sweep's only array.
+        This replaces the graph's compute layer, so it must be the sweep's only array. `axes` are
+        the grid axes that the array has.
         """
-        self._set_compute_layer(make, tuple(map(len, chunks)))
+        self._set_compute_layer(self._tracker.of_cells(make, axes), tuple(map(len, chunks)))
         return da.Array(self.graph, self.name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
+def _index_and_schema(
+    trial: tuple[int, BoxOutcome], name: str, gaps: bool
+) -> tuple[int, ResultSchema]:
+    """Return the index of the box that a trial computed, and the schema of its result."""
+    index, outcome = trial
+    assert isinstance(outcome.result, Result)
+    return index, ResultSchema.of(outcome.result, name, from_template=False, gaps=gaps)
+
+
 @contextmanager
-def _persisted(collection: Any, **options: Any) -> Iterator[Any]:
-    """Yield `collection.persist()`, and make a cluster forget it if the `with` block fails.
+def _persisted(*collections: Any, **options: Any) -> Iterator[tuple[Any, ...]]:
+    """Yield the persisted collections, and make a cluster forget them if the `with` block fails.
 
     A notebook keeps the traceback alive, so repeating the query would otherwise return the old
     failure.
     """
-    persisted = collection.persist(**options)
+    persisted = dask.persist(*collections, **options)
     try:
         yield persisted
     except BaseException:

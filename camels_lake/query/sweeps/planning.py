@@ -1,10 +1,10 @@
 """Planning a sweep: resolving its statistic's options, and choosing the boxes that it covers."""
 
+import uuid
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, get_args
 
-import dask
 import numpy as np
 
 from camels_lake.box.box import Box
@@ -15,6 +15,7 @@ from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.photometry_gaps import with_photometry_gaps
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.sweeps.arguments import SweepSettings
+from camels_lake.query.sweeps.tracking import trial_task
 from camels_lake.query.sweeps.worker import run_trial
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.statistics.call import StatisticCall
@@ -70,7 +71,9 @@ class SweepPlan:
     def try_box(self, box: Box) -> tuple[Dependencies, int]:
         """Evaluate one box now, and return its result's inputs and its size in bytes."""
         # Inside a partial, the options are hidden from Dask's search for lazy collections.
-        return dask.delayed(partial(run_trial, self.call, box))().compute()
+        return trial_task(
+            partial(run_trial, self.call, box), self.call, box, uuid.uuid4().hex
+        ).compute()
 
     def _find_needs_by_trial(self) -> tuple[str, ...]:
         """Return the products that the statistic reads, by running it on the box with the most.

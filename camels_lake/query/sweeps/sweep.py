@@ -121,7 +121,7 @@ def _array_from_boxes(
     elif is_alone and len(graph.boxes.distinct) == box_indices.size:
         # Each box gives just one chunk, so one task can both compute and extract it.
         make = partial(graph.tasks.compute_variable_task, name, axes)
-        return graph.fused_array(make, tuple(chunks), dtype)
+        return graph.fused_array(make, axes, tuple(chunks), dtype)
     make = partial(graph.tasks.extract_variable_task, name, axes, pieces)
     return graph.array(layer, make, tuple(chunks), dtype)
 

@@ -47,14 +47,14 @@ class SweepTaskFactory:
 
         `pieces` are the slices into which the variable's first axis is chunked; empty for a scalar.
         """
-        index = self._box_indices.item(_grid_cell(axes, key))
+        index = self._box_indices.item(grid_cell(axes, key))
         outcome = None if index == GAP else TaskRef((self._results_layer, index))
         rows = pieces[key[1 + len(axes)]] if pieces else None
         return Task(key, extract_block, self._spec, outcome, variable, rows, len(axes))
 
     def compute_variable_task(self, variable: str, axes: Axes, key: BlockKey) -> Task:
         """Return the task that both computes one box and takes its only variable."""
-        arguments = self._arguments_of(self._box_indices.item(_grid_cell(axes, key)))
+        arguments = self._arguments_of(self._box_indices.item(grid_cell(axes, key)))
         return Task(key, _compute_variable, *arguments, variable, len(axes))
 
     def compute_batch_task(self, run_slices: list[slice], key: BlockKey) -> Task:
@@ -65,7 +65,7 @@ class SweepTaskFactory:
 
     def extract_from_batch_task(self, variable: str, axes: Axes, key: BlockKey) -> Task:
         """Return the task that takes one variable from the results of a batch."""
-        batch = TaskRef((self._results_layer, *_grid_cell(axes, key)))
+        batch = TaskRef((self._results_layer, *grid_cell(axes, key)))
         return Task(key, _extract_from_batch, batch, variable, axes)
 
     def count_rows_task(self, column: str, key: BlockKey) -> Task:
@@ -93,7 +93,7 @@ class SweepTaskFactory:
         return self._spec, self._boxes, index, known
 
 
-def _grid_cell(axes: Axes, key: BlockKey) -> tuple[int, int]:
+def grid_cell(axes: Axes, key: BlockKey) -> tuple[int, int]:
     """Return the (run, snapshot) position of the chunk with this key; 0 along a dropped axis."""
     indices = dict(zip(axes, key[1:], strict=False))
     return indices.get(0, 0), indices.get(1, 0)

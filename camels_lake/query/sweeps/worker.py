@@ -12,7 +12,7 @@ from camels_lake.box.box import Box
 from camels_lake.box.reader import Dependencies
 from camels_lake.box.tracing import reader_of, trace, with_empty_trace
 from camels_lake.errors import DamagedLakeError, ResourceError, UsageError
-from camels_lake.execution.dashboard_events import TaskReporter
+from camels_lake.execution.task_reports import TaskReporter
 from camels_lake.execution.tasks import portable_exception, prepare_process, warn_user
 from camels_lake.query.sweeps.result_schema import ResultSchema, cast_safely
 from camels_lake.results.evaluate import evaluate, evaluate_together, recompute
@@ -97,7 +97,8 @@ def task_name(call: StatisticCall) -> str:
 def run_trial(call: StatisticCall, box: Box) -> tuple[Dependencies, int]:
     """Evaluate one box, and return the inputs that its result depends on and its size in bytes."""
     prepare_process()
-    result, dependencies = trace(box, lambda traced_box: evaluate(call, traced_box, warn_user))
+    with TaskReporter(task_name(call)).reading(box.label, reader_of(box).storage.location):
+        result, dependencies = trace(box, lambda traced_box: evaluate(call, traced_box, warn_user))
     return dependencies, result.nbytes
 
 
@@ -154,8 +155,7 @@ def _evaluate_and_report(spec: SweepSpec, box: Box, reporter: TaskReporter | Non
     """Return the result of one box, and report its progress to the dashboard."""
     prepare_process()
     reader = reader_of(box)
-    lake = reader.storage.location, reader.run.suite, reader.run.volume
-    with (reporter or TaskReporter(spec.task_name)).reading(reader.label, lake):
+    with (reporter or TaskReporter(spec.task_name)).reading(reader.label, reader.storage.location):
         return evaluate(spec.call, with_empty_trace(box, recording=False), warn_user)
 
 
@@ -214,10 +214,10 @@ def _compute_boxes(spec: SweepSpec, boxes: list[Box]) -> list[BoxOutcome]:
     reporter, reader = TaskReporter(spec.task_name), reader_of(boxes[0])
     map_boxes = partial(io_map, remote=reader.storage.is_remote)
     prepare_process()
-    if spec.call.bound.can_compute_many and len(boxes) > 1:
-        reporter.announce((reader.storage.location, reader.run.suite, reader.run.volume))
+    if spec.call.bound.can_compute_many and len(boxes) > 1 and not reporter.is_suspect:
+        labels = [box.label for box in boxes]
         # After a failure each box is tried alone, so that only those at fault report an error.
-        with suppress(Exception), reporter.counting(len(boxes)):
+        with suppress(Exception), reporter.counting(labels, reader.storage.location):
             results = evaluate_together(spec.call, boxes, warn_user, map_boxes)
             pairs = zip(boxes, results, strict=True)
             return [BoxOutcome(box, spec.conform(result, box)) for box, result in pairs]
