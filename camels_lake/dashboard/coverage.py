@@ -56,7 +56,7 @@ def stored_of(counts: list[int]) -> str:
 
 
 def remarks(counts: list[int]) -> list[str]:
-    """Return a phrase, such as "1 failed", for each state but the first and the last that occurs."""
+    """Return a phrase, such as "1 failed", for each state other than whole and to come."""
     return [f"{counts[state]:,} {STATES[state]}" for state in range(1, _TO_COME) if counts[state]]
 
 
@@ -195,7 +195,7 @@ class _SuiteCounter:
     def _states(
         self, product: str, keys: list[RunKey], failures: list[list[_FailedItem]]
     ) -> np.ndarray:
-        """Return a product's state over (run, snapshot number - WHOLE_RUN), and add up its bytes."""
+        """Return a product's state over (run, snapshot - WHOLE_RUN), and add up its bytes."""
         by_run = self._log.product_rows.get(product, {})
         asked_by_run = self._requests.outputs.get(product, {})
         asked = [asked_by_run.get(key[2], 0) for key in keys]

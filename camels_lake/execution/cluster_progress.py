@@ -1,8 +1,8 @@
 """Progress bars for lazy results that are computed on a Dask cluster.
 
-The scheduler's plugin publishes an event when a computation starts and when it ends. The client that
-asked for the computation opens a bar at the first event and closes it at the second. In between,
-the bar polls the plugin.
+The scheduler's plugin publishes an event when a computation starts and when it ends. The client
+that asked for the computation opens a bar at the first event and closes it at the second. In
+between, the bar polls the plugin.
 
 This module is also a client preload, which is how clients that are created later get bars.
 """

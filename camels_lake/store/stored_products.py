@@ -26,6 +26,7 @@ from camels_lake.schema.suites import describe_suite, hydro_name, is_nbody
 
 _ROUNDING = 2e-3  # relative tolerance; parameter tables give at least four digits
 NO_TABLE = -1  # in `StoredProduct.rows`, for a table that the product does not have
+UNCOUNTED = -1  # in `StoredProduct.wind`, if no field of the stars was ingested
 
 _ZEROS = (0,) * len(PARTICLE_TYPES)
 
@@ -130,13 +131,20 @@ class StoredProduct(msgspec.Struct, frozen=True):
     a: float  # the scale factor; this and the box size are zero if the files do not state them
     box_size: float  # comoving Mpc/h
     bytes: int  # its size in the lake
-    wind: int  # the number of type 4 particles that are winds, not stars
+    wind: int  # the number of type 4 particles that are winds, not stars; or UNCOUNTED
     rows: tuple[int, ...]  # of each particle type, or of each of the product's tables
     # Sums over each particle type, in Msun/h and its square. Zero if masses were not ingested.
     mass: tuple[float, ...] = _ZEROS
     squared_mass: tuple[float, ...] = _ZEROS
     dropped: bool = False  # only its manifest is left
-    transient: bool = False  # ingested only by a job that keeps no particles, which will drop it
+    transient: bool = False  # fetched only on demand, so that a size limit may drop it
+    # For a snapshot that is not transient, the part of `bytes` that was fetched into it on demand.
+    added_bytes: int = 0
+
+    @property
+    def freeable_bytes(self) -> int:
+        """The bytes that count towards a size limit: all if transient, or else those added."""
+        return self.bytes if self.transient else self.added_bytes
 
     @property
     def is_kept(self) -> bool:
@@ -176,8 +184,10 @@ PRODUCT_ROW = np.dtype(
         ("squared_mass", "<f8", len(PARTICLE_TYPES)),
         ("dropped", "?"),
         ("transient", "?"),
+        ("added_bytes", "<i8"),
     ]
 )
+FORMAT_1_ROW = np.dtype(PRODUCT_ROW.descr[:-1])
 
 
 def products_to_rows(products: Iterable[StoredProduct]) -> np.ndarray:
@@ -215,9 +225,9 @@ class RunContents:
         if index == len(rows) or numbers[index] != number:
             return None
         row = rows[index].item()
-        _, folder_id, signature, *scalars, counts, mass, squared, dropped, transient = row
+        _, folder_id, signature, *scalars, counts, mass, squared, dropped, transient, added = row
         by_type = tuple(counts.tolist()), tuple(mass.tolist()), tuple(squared.tolist())
-        rest: list = [*scalars, *by_type, dropped, transient]
+        rest: list = [*scalars, *by_type, dropped, transient, added]
         return StoredProduct(number, folder_id.decode(), signature.decode(), *rest)
 
     def stored_products(self, product: str) -> dict[int, StoredProduct]:
@@ -265,8 +275,10 @@ def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
     """Return the number of particles of each species, with winds counted apart from stars.
 
     `rows` has shape (..., particle type) and `wind` has shape (...), as in one `StoredProduct` or
-    an array of them.
+    an array of them. Stars and winds are NaN where `wind` is `UNCOUNTED`.
     """
+    if (is_unknown := np.asarray(wind) == UNCOUNTED).any():
+        wind = np.where(is_unknown, np.nan, wind)
     by_type = dict(zip(PARTICLE_TYPES, np.moveaxis(np.asarray(rows), -1, 0), strict=True))
     counts = {species: by_type[particle_type] for species, particle_type in SPECIES.items()}
     return counts | {"stars": counts["stars"] - wind, "wind": np.asarray(wind)}
@@ -298,8 +310,8 @@ def product_label(run: tuple[str, str, str], snapshot: int | None, product: str 
 def parse_label(label: str) -> tuple[tuple[str, str, str], str, int | None] | None:
     """Return the run, product and snapshot that a `product_label` or a run's label names.
 
-    The product is "" for a whole run, and the snapshot None if the label does not tell it. Any other
-    text gives None.
+    The product is "" for a whole run, and the snapshot None if the label does not tell it. Any
+    other text gives None.
     """
     match label.split(" "):
         case [suite, volume, name]:

@@ -12,16 +12,29 @@ from contextlib import suppress
 
 import dask
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
 from dask.callbacks import Callback
 from dask.task_spec import Task
+from dask.utils import key_split
 
 import camels_lake as cl
-from camels_lake.execution import cluster_progress, progress, progress_bar, progress_layers
+from camels_lake.execution import cluster_progress, progress, progress_bar
+from camels_lake.execution.active import active_client
+from camels_lake.execution.batches import map_in_batches
+from camels_lake.execution.eager_progress import fetch_progress
+from camels_lake.execution.progress_plugin import progress_plugin
+from camels_lake.execution.tasks import run_each
+from camels_lake.execution.tracked_tasks import TrackedCall, WorkKind
+from camels_lake.ingestion.conversion import dispatch
+from camels_lake.runtime import transfers
+from camels_lake.runtime.threads import io_map, thread_map
 from tests.helpers.dask_clients import local_client, wait_until
+from tests.helpers.handmade_snapshots import run_folder, write_snapshot
 from tests.helpers.paths import ROOT
+from tests.helpers.web_server import serve_folder
 
 SLOW_JOB = """
 import sys, time
@@ -142,11 +155,14 @@ def one_box(number):
 
 
 def sweep(label="Spectra", box=one_box, tracked=True):
-    """Return a lazy result of 20 boxes, whose layer has a bar with `label` if it is `tracked`."""
+    """Return a lazy result of 20 boxes, whose tasks have a bar with `label` if it is `tracked`."""
     name = f"power-spectrum-{os.urandom(16).hex()}"
-    graph = {(name, i, 0): Task((name, i, 0), box, i) for i in range(20)}
-    if tracked:
-        progress.track_layer(name, label)
+    progress.show_bars()
+    kind = WorkKind("power-spectrum", label)
+    graph = {
+        (name, i, 0): Task((name, i, 0), TrackedCall(box, kind) if tracked else box, i)
+        for i in range(20)
+    }
     array = da.Array(graph, name, ((1,) * 20, (3,)), meta=np.empty((0, 0)))
     return xr.DataArray(array, dims=("run", "k"), name="power")
 
@@ -221,10 +237,106 @@ def test_users_callbacks_still_run(notebook):
     assert only_bar(notebook) == ("Spectra", 4)
 
 
-def test_tracking_is_bounded(notebook):
-    for number in range(progress_layers.MOST_LAYERS + 10):
-        progress.track_layer(f"layer-{number}", "Layers")
-    assert len(progress_layers.layer_labels) == progress_layers.MOST_LAYERS
+def download(_):
+    """Pretend to download 4 MB, on other threads than the task's own."""
+
+    def piece(_):
+        with transfers.transfer(2_000_000) as count:
+            for _ in range(4):
+                time.sleep(0.04)
+                count(500_000)
+
+    list(io_map(piece, range(2)))
+    return np.ones((1, 3))
+
+
+def frames_of(notebook):
+    """Return the frames of the only bar shown, joined into lines."""
+    [frames] = notebook
+    notebook.clear()
+    return "\n".join(frames)
+
+
+def test_bars_show_bytes_rate_and_time_left(notebook, scheduler):
+    figures = r"[123]/4 in [\d:]+, [\d.]+ MB{}, [\d.]+ MB/s, [\d:]+ left"
+    sweep(box=download)[:4].compute()
+    assert re.search(figures.format(""), frames_of(notebook))
+
+    sized = {"name": "get", "label": "Getting", "size": lambda _: 4_000_000, "at_once": 1}
+    list(run_each(download, range(4), **sized))
+    assert re.search(figures.format(" of 16.0 MB"), frames_of(notebook))
+
+    assert len(map_in_batches(download, range(4), "get", 1, label="Fetching")) == 4
+    assert re.search("Fetching " + figures.format(""), frames_of(notebook))
+
+    map_in_batches(download, range(1), "get", 1)
+    assert notebook == []
+
+
+def test_a_fetch_shows_a_bar_unless_something_else_does(notebook):
+    def fetch(_):
+        with fetch_progress("Fetching CV_0"):
+            return download(0)
+
+    fetch(0)
+    shown = r"Fetching CV_0 [\d:]+, [\d.]+ MB of 4.0 MB, [\d.]+ MB/s, [\d:]+ left"
+    assert re.search(shown, frames_of(notebook))
+
+    with fetch_progress("Outer"):
+        fetch(0)
+    assert frames_of(notebook).startswith("Outer")
+    sweep(box=fetch)[:1].compute(scheduler="synchronous")
+    assert frames_of(notebook).startswith("Spectra")
+
+    list(thread_map(fetch, range(2)))
+    with fetch_progress("Nothing to fetch"):
+        time.sleep(0.1)
+    assert notebook == []
+
+
+def test_a_conversion_counts_its_source_once(release_root, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    [path] = write_snapshot(run_folder(release_root), pieces=1)
+    counts = {}
+
+    def counted_convert(*args, convert=dispatch.convert, **options):
+        events = []
+        with transfers.listening(lambda *event: events.append(event)):
+            result = convert(*args, **options)
+        counts.update(zip(("received", "pending"), np.sum(events, axis=0), strict=True))
+        counts["announced"] = max(np.cumsum([pending for _, pending in events]))
+        return result
+
+    monkeypatch.setattr(dispatch, "convert", counted_convert)
+    cl.ingest(release_root, tmp_path / "from-disk")
+    with h5py.File(path) as file:
+        groups = (group for name, group in file.items() if name.startswith("PartType"))
+        size = sum(column.id.get_storage_size() for group in groups for column in group.values())
+    assert counts == {"received": size, "pending": 0, "announced": size}
+
+    with serve_folder(release_root) as server:
+        cl.ingest(server.url, tmp_path / "from-web")
+    assert counts["received"] <= path.stat().st_size
+
+
+def slow_scale_factor(box):
+    """Return a box's scale factor, after a short delay."""
+    time.sleep(0.2)
+    return box.a
+
+
+def test_the_first_box_has_a_bar_and_the_sweeps_name(notebook, scheduler, release_root, lake_root):
+    write_snapshot(run_folder(release_root))
+    cl.ingest(release_root, lake_root, progress=False)
+    keys = []
+    with Callback(posttask=lambda key, *_: keys.append(key)):
+        lazy = cl.open_lake(lake_root, cache=False).apply(slow_scale_factor)
+    if client := active_client():
+        keys = list(client.cluster.scheduler.task_prefixes)
+    assert frames_of(notebook).startswith("Slow scale factor (first box) 0/1")
+    names = {key_split(key) for key in keys} - {"plan-run", "ingest-snapshot"}
+    assert names == {f"slow-scale-factor-{step}" for step in ("trial", "result", "schema")}
+    assert lazy.values.item() == 0.5
 
 
 @pytest.mark.server
@@ -267,8 +379,10 @@ def test_the_scheduler_forgets_finished_failed_and_cancelled_computations(notebo
         sweep()[:2].compute()
         with pytest.raises(ZeroDivisionError):
             sweep(box=lambda number: 1 / 0)[:3].compute()
-        plugin = client.cluster.scheduler.plugins[cluster_progress.ProgressPlugin.name]
+        plugin = progress_plugin(client.cluster.scheduler)
         future = client.compute(sweep().data)
-        wait_until(lambda: plugin._computations)
+        wait_until(lambda: plugin.running)
         future.cancel()
-        wait_until(lambda: not (plugin._computations or plugin._ids_by_output))
+        wait_until(lambda: not (plugin.running or plugin.calls or plugin._by_task))
+        assert not plugin._by_output
+        assert [work.state for work in plugin.ended] == ["stopped", "failed", "finished"]
