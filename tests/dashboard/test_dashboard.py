@@ -92,7 +92,7 @@ def test_every_page_needs_the_secret(client):
         pages, 200
     )
     for prefix in ("", "/", f"/{secret[:-1]}", f"/{secret}0", f"/x/{secret}", "/%C3%A9"):
-        for page in ["", *pages]:
+        for page in ["", "sitemap.json", *pages]:
             status, text = get(f"{origin}{prefix}/{page}")
             assert (status, secret in text) == (403, False)
 
