@@ -121,9 +121,7 @@ class BoxReader:
     ) -> None:
         """Start with recording on, no dependencies and no manifests. Reads nothing."""
         self.supplier = supplier
-        self._labels = (
-            labels  # the hydro run whose parameters a twin has been given
-        )
+        self._labels = labels  # the hydro run whose parameters a twin has been given
         self.storage = storage
         self.run_contents = run_contents
         self.run = run_contents.run

@@ -18,12 +18,14 @@ from distributed import Client, LocalCluster
 import camels_lake as cl
 from camels_lake.dashboard import activity
 from camels_lake.execution import dashboard_events
+from tests.helpers.dask_clients import wait_until
 from tests.helpers.handmade_snapshots import run_folder, write_snapshot
 from tests.helpers.web_server import serve_folder
 
 pytestmark = pytest.mark.server
 
 MARKUP = "<img src=x onerror='alert(1)'> {{ 6 * 7 }}"
+ROW = r"<(?:tr|li)\b[^>]*>(.*?)</(?:tr|li)>"
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +58,8 @@ def origin_and_secret(client):
 
 
 def table_rows(page):
-    """Return the text of each row of a page's tables."""
-    plain = (re.sub("<[^>]*>", " ", row) for row in re.findall("<tr>(.*?)</tr>", page, re.S))
+    """Return the text of each row of a page's tables and lists."""
+    plain = (re.sub("<[^>]*>", " ", row) for row in re.findall(ROW, page, re.S))
     return [html.unescape(" ".join(row.split())) for row in plain]
 
 
@@ -76,7 +78,14 @@ def page_with(client, *patterns):
 def test_every_page_needs_the_secret(client):
     origin, secret = origin_and_secret(client)
     [worker] = (quote(address, safe="") for address in client.nthreads())
-    pages = ["status", "lake", "health", "json/identity.json"]
+    pages = [
+        "status",
+        "lake",
+        "lake-static/lake.js",
+        "sitemap.json",
+        "health",
+        "json/identity.json",
+    ]
     pages += ["info/main/logs.html", f"info/logs/{worker}.html", f"info/worker/{worker}.html"]
     pages += ["statics/css/base.css", "static/js/bokeh.min.js"]
     assert {page: get(f"{origin}/{secret}/{page}")[0] for page in pages} == dict.fromkeys(
@@ -139,11 +148,13 @@ def test_page_shows_an_ingestion_and_a_sweep(client, tmp_path):
     page = page_with(
         client,
         r"ingest-snapshot 3 0 [\d.]+ \d",
-        rf"[\d:]+ plan-run .* CV_2 .*{re.escape(str(broken))}.*",
-        "CV 27 released particles 3 of 54",
+        rf".* CV_2 snapshot 61 ingest, \d+ s ago .*{re.escape(str(broken))}.*",
+        r"Ingesting Finished \d+ s ago 3 of 3 [\d.]+ kB .*",
+        "CV 3 runs of 27 released, 1 with failures 61 90",
+        "particles 3 of 6 1 failed",
     )
     cells = re.findall(r'title="(snapshot [^"]*)"', page)
-    assert cells[:2] == ["snapshot 61: 2 of 27 runs", "snapshot 90: 1 of 27 runs"]
+    assert cells[:2] == ["snapshot 61: 2 of 3 runs, 1 failed", "snapshot 90: 1 of 3 runs"]
 
     def half_works(box, run):
         if run in box.label:
@@ -157,11 +168,11 @@ def test_page_shows_an_ingestion_and_a_sweep(client, tmp_path):
     page = page_with(
         client,
         r"half-works 1 1 [\d.]+ \d",
-        rf"[\d:]+ half-works .* CV_1 .* ValueError: {re.escape(MARKUP)} \?",
+        rf".* CV_1 snapshot 61 half-works, \d+ s ago ValueError: {re.escape(MARKUP)} \?",
     )
     assert "<img src=x" not in page
     cl.drop_particles(lake, run="CV_0", force=True)
-    page_with(client, "CV 27 released particles 2 of 54", "dropped 1 of 54")
+    page_with(client, "particles 2 of 6 1 freed 1 failed")
 
 
 def test_page_shows_no_credential(client, tmp_path):
@@ -183,7 +194,7 @@ def test_page_shows_no_credential(client, tmp_path):
 
 def test_page_says_why_a_lake_cannot_be_read(client, tmp_path):
     dashboard_events.announce_lake(str(tmp_path / "gone"), "SIMBA", "L25n256")
-    assert re.search(r"SIMBA L25n256</h2>\s*<p>[^<]*gone", page_with(client))
+    wait_until(lambda: re.search(r"SIMBA L25n256\s*</h3>\s*<p[^<]*gone", page_with(client)))
 
 
 def local_cluster(**options):

@@ -25,6 +25,7 @@ from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import check_same_cosmology
 from camels_lake.runtime.memory import memory
 from camels_lake.runtime.threads import may_block_pool
+from camels_lake.runtime.transfers import counting_disk_reads, disk_reads
 from camels_lake.schema.column_choice import ColumnChoice, column_names
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
@@ -66,12 +67,14 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
             flag_if_still_arriving(conversion.files),
             _fetch_source(conversion, storage, scratch) as files,
             storage.durable() as writer,
+            counting_disk_reads(not conversion.files.filesystem.is_remote),
         ):
             local = replace(conversion, files=files)
             if conversion.product == SNAPSHOT:
                 result = _convert_snapshot(local, writer, folder_id, scratch)
             else:
                 result = convert_packed_tables(local, writer, folder_id)
+                disk_reads().count(result.traffic.bytes_read)
         if conversion.files.is_downloaded:
             traffic = result.traffic._replace(bytes_read=bytes_fetched(conversion.files, files))
             result = replace(result, traffic=traffic)
@@ -261,6 +264,14 @@ def _write_tables(
     If a `previous` manifest is given, its columns are reused, and only the missing ones are
     written.
     """
+    disk_reads().expect(
+        sum(
+            column.stored_bytes
+            for particle_type, table in source.tables.items()
+            for name, column in table.columns.items()
+            if not (previous and name in previous.tables[particle_type].columns)
+        )
+    )
     with_positions = [name for name, t in source.tables.items() if "Coordinates" in t.fields]
     shape = grid_shape(previous) if previous else None
     shape = shape or new_grid_shape(source.header, with_positions)

@@ -13,15 +13,20 @@ import numpy as np
 from camels_lake.box.particles.cell_grid import new_grid_shape
 from camels_lake.box.reader import BoxReader
 from camels_lake.ingestion.on_demand.headers import dated_files
-from camels_lake.ingestion.on_demand.lacking import real_columns
 from camels_lake.ingestion.on_demand.offer import Offer
 from camels_lake.ingestion.on_demand.supplier import BoxSupplier, Expected
-from camels_lake.schema.column_choice import ColumnChoice
+from camels_lake.schema.column_choice import ALL_COLUMNS
 from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
-from camels_lake.sources.products.snapshot import SourceSnapshot, SourceTable, read_snapshot
+from camels_lake.sources.products.snapshot import (
+    SourceSnapshot,
+    SourceTable,
+    can_sample,
+    read_snapshot,
+)
 from camels_lake.store.arrays.columns import CHUNK_ROWS, ShardedColumn
 from camels_lake.store.arrays.shards import Compressor
+from camels_lake.store.freed_columns import unreadable_columns
 from camels_lake.store.log import RunKey
 from camels_lake.store.manifest import (
     BLOCK_ROWS,
@@ -87,14 +92,9 @@ class PreviewSupplier:
         earlier = self._previews.get(reader.run.key)
         if earlier and not earlier[1].sources:
             return None
-        if reader.peek_product(SNAPSHOT):
+        if stored := reader.peek_product(SNAPSHOT):
             manifest = reader.manifest
-            choice = ColumnChoice(real_columns(reader, columns)).skipping(manifest.columns)
-            tables = manifest.tables.items()
-            if not any(
-                choice.particle_fields_to_read(name, table.source_fields, reader.code)
-                for name, table in tables
-            ):
+            if unreadable_columns(stored, manifest, columns) <= manifest.known_columns:
                 return manifest
         return sampled_manifest(self._real.source.offer, reader.run.key, reader.snapshot)
 
@@ -121,6 +121,10 @@ def sampled_manifest(offer: Offer, run: RunKey, snapshot: int) -> SnapshotManife
         """Read the description from the first of the source's files."""
         if not (found := dated_files(offer, (run, SNAPSHOT, snapshot))):
             return None
+        if found[0].is_downloaded and not can_sample(found[0], ALL_COLUMNS):
+            raise DroppedError(
+                f"{found[0].paths[0]} has no preview, as its server sends no ranges."
+            )
         return _manifest_of(read_snapshot(found[0], sample=True, attributes=True))
 
     name = f"previews/{'-'.join(run)}-{snapshot}"

@@ -10,11 +10,13 @@ from pathlib import Path
 from camels_lake.box.particles.membership import SUBFIND, membership_columns
 from camels_lake.box.reader import BoxReader
 from camels_lake.errors import ResourceError, byte_size
+from camels_lake.execution.eager_progress import fetch_progress
 from camels_lake.execution.tasks import warn_user
 from camels_lake.ingestion.on_demand.costs import FetchCost, cost_of_conversion
 from camels_lake.ingestion.on_demand.fetching import assign_members, convert_here, plan_fetch
 from camels_lake.ingestion.on_demand.lacking import lacking_columns
 from camels_lake.ingestion.on_demand.offer import Offer
+from camels_lake.runtime.threads import may_block_pool
 from camels_lake.schema.products import MEMBERS, PRODUCTS, SNAPSHOT, WHOLE_RUN
 from camels_lake.store.leases import Lease, fetch_turn
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
@@ -140,7 +142,7 @@ class BoxSupplier:
             self._supply_members(reader)
             return
         key = product_key(reader, product)
-        with fetch_turn(reader.storage, *key):
+        with may_block_pool(), fetch_turn(reader.storage, *key):
             reader.catch_up()
             if (lacking := self.source.lacking(reader, product, columns)) is not None:
                 self._fetch(key, lacking)
@@ -176,7 +178,7 @@ class BoxSupplier:
                 return
         for product, columns in membership_columns(reader).items():
             reader.supply(product, columns)
-        with fetch_turn(reader.storage, *product_key(reader, MEMBERS)):
+        with may_block_pool(), fetch_turn(reader.storage, *product_key(reader, MEMBERS)):
             assign_members(self.source.offer.latest_log().copy(), reader.run.key, reader.snapshot)
         reader.catch_up()
 
@@ -190,7 +192,8 @@ class BoxSupplier:
         self.fetched += cost
         subject = label if self._shares == 1 else f"{self._shares:,} boxes like {label}"
         source.check_cost(self.fetched.downloaded(self._shares) + cost.stored(), subject)
-        with self._room_for(log, key, cost.particle_bytes if columns else 0):
+        room = self._room_for(log, key, cost.particle_bytes if columns else 0)
+        with fetch_progress(f"Fetching {label}"), room:
             convert_here(planned[0], log, source.scratch)
 
     def _room_for(

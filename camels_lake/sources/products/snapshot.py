@@ -337,7 +337,13 @@ def _add_piece(
                 _check_row_shape(path, dataset, common_name)
                 valid = valid_range(common_name, piece.header.box_size)
                 _add_dataset(
-                    snapshot.tables[particle_type], name, path, dataset, valid, with_attributes
+                    snapshot.tables[particle_type],
+                    name,
+                    path,
+                    dataset,
+                    valid,
+                    sample,
+                    with_attributes,
                 )
 
 
