@@ -6,7 +6,7 @@ columns.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from camels_lake.runtime.environment import cache_folder
 from camels_lake.store.data_folders import is_disk_full
 from camels_lake.store.log import CommitLog
 from camels_lake.store.manifest import manifest_key
+from camels_lake.store.marker import upgrade_marker
 from camels_lake.store.storage import Folder, Location, Storage, local_path
 from camels_lake.store.stored_products import Run, StoredProduct, data_folder_path
 from camels_lake.upkeep.report import Outcome, Report, Traffic
@@ -51,24 +52,32 @@ def group_aliases(conversions: list[Conversion]) -> list[list[Conversion]]:
             files: object = tuple(status.identity for status in conversion.files.statuses())
         except SourceError:
             files = conversion.label
+        if conversion.is_on_demand:  # so that a size limit can free it without asking other runs
+            files = conversion.label
         key = conversion.product, files, conversion.signature, _version_of(conversion.previous)
         groups[key].append(conversion)
     return list(groups.values())
 
 
 def convert_and_commit(
-    conversions: list[Conversion], log: CommitLog, scratch: Path, report: Report, progress: bool
+    conversions: list[Conversion],
+    log: CommitLog,
+    scratch: Path,
+    report: Report,
+    progress: bool,
+    sizes: Mapping[str, int] | None = None,
 ) -> None:
     """Run the conversions, commit each as it finishes, and add the outcomes to `report`.
 
-    A conversion that gc or another writer interferes with is started again.
+    A conversion that gc or another writer interferes with is started again. `sizes` has the bytes
+    that each is expected to read, by its label; by default, those of its files.
     """
     while conversions:
         log.check_writable()
         condemned_before = len(log.condemned)
         groups = {group[0].label: group for group in group_aliases(conversions)}
         originals, to_retry = [group[0] for group in groups.values()], []
-        for conversion, result in convert_all(originals, log.storage, scratch, progress):
+        for conversion, result in convert_all(originals, log.storage, scratch, progress, sizes):
             waiting = list(groups[conversion.label])
             error = result if isinstance(result, Exception) else None
             if isinstance(result, ConversionResult):
@@ -83,7 +92,6 @@ def convert_and_commit(
             else:
                 to_retry += waiting
         conversions = list(_remaining_conversions(to_retry, log, report))
-    log.checkpoint()
 
 
 def _version_of(stored: StoredProduct | None) -> str | None:
@@ -123,6 +131,8 @@ def commit_data_folder(
             log.storage.delete(data_folder_path(run, stored.snapshot, stored.folder_id, product))
 
     try:
+        if stored.transient or stored.added_bytes:  # format 1 knows of no freed columns
+            log.marker = upgrade_marker(log.storage, log.marker)
         committed = log.commit(run, stored, _version_of(previous), product)
     except StorageError as error:
         if is_disk_full(error):  # after any other failure, the commit may still take effect

@@ -21,6 +21,7 @@ from camels_lake.errors import (
     message_of,
 )
 from camels_lake.execution.tasks import run_each
+from camels_lake.ingestion.announcing import announce_suites, announcing
 from camels_lake.ingestion.conversion.packed_tables import table_memory_needed
 from camels_lake.ingestion.conversion.stored_parts import shared_parts
 from camels_lake.ingestion.conversion.whole_box_checks import (
@@ -42,6 +43,7 @@ from camels_lake.schema.selector import Selector
 from camels_lake.sources.products.snapshot import read_snapshot
 from camels_lake.sources.readers import fetch_files, read_tables
 from camels_lake.sources.reorder import reorder_memory_needed
+from camels_lake.store.freed_columns import without_freed_columns
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
 from camels_lake.store.storage import Location, Storage, open_for_writing, open_storage
@@ -154,12 +156,35 @@ def verify(
     if source is not None:
         report.notes += _absent_source_notes(checks, request)
     folder = scratch_folder(log.storage, scratch, writing=repair)
+    announce_suites(log.storage, (check.run.key for check in checks))
+    with announcing(log.storage, "verify", report):
+        _run_checks(checks, log, request, folder, report, repair=repair, progress=progress)
+    if report.failed:
+        raise IngestError(repr(report), report)
+    return report
+
+
+def _run_checks(
+    checks: list[_ProductCheck],
+    log: CommitLog,
+    request: IngestRequest,
+    folder: Path,
+    report: Report,
+    *,
+    repair: bool,
+    progress: bool,
+) -> None:
+    """Verify the products, `repair` the damaged ones if asked, and add the outcomes to `report`.
+
+    `folder` is for scratch files.
+    """
     to_convert, damaged_memberships = [], []
     for check, problems in run_each(
         functools.partial(_find_problems, storage=log.storage, scratch=folder),
         checks,
         name="verify-product",
         label="Verifying",
+        size=lambda check: 0 if check.stored.dropped else check.stored.bytes,
         progress=progress,
         at_once=request.filesystem.connections,
     ):
@@ -181,9 +206,6 @@ def verify(
         boxes = {check.box_key for check in checks}
         repair_membership(log, boxes, damaged_memberships, report, progress)
     verify_kept_results(log, [check.key for check in checks], report)
-    if report.failed:
-        raise IngestError(repr(report), report)
-    return report
 
 
 def _absent_source_notes(checks: list[_ProductCheck], request: IngestRequest) -> list[str]:
@@ -308,7 +330,7 @@ def _source_differences(
         with memory.reserve(table_memory_needed(conversion, choice), purpose):
             tables = read_tables(conversion.product, conversion.files, choice)
             return list(table_differences(*shared_parts(conversion.product, manifest, tables)))
-    snapshot = read_snapshot(conversion.files, choice)
+    snapshot, manifest = read_snapshot(conversion.files, choice), without_freed_columns(manifest)
     # An earlier release may have stored a snapshot that ingestion now refuses.
     assert conversion.previous is not None
     check_particles_fill_box(conversion.files.paths[0], storage, manifest)

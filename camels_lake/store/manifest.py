@@ -7,7 +7,7 @@ import numpy as np
 
 from camels_lake.errors import DamagedLakeError
 from camels_lake.schema.codes import Code, recognise_code
-from camels_lake.schema.column_choice import column_names
+from camels_lake.schema.column_choice import ColumnChoice, column_names
 from camels_lake.schema.fields import WIND_MARKER
 from camels_lake.schema.header import Attributes, Header, TableHeader, curved_cosmology
 from camels_lake.schema.products import SNAPSHOT
@@ -34,8 +34,11 @@ class CellIndex(msgspec.Struct, frozen=True):
     slab_offsets: list[int]  # the first row of each slab, then the number of rows
 
 
-class ParticleTable(msgspec.Struct, frozen=True):
-    """The stored columns of one particle type in a snapshot."""
+class ParticleTable(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The columns of one particle type in a snapshot.
+
+    A freed column keeps its description, so that the results computed from it stay valid.
+    """
 
     rows: int
     source_fields: list[str]  # all fields of the source, whether or not they were ingested
@@ -43,6 +46,8 @@ class ParticleTable(msgspec.Struct, frozen=True):
     attributes: dict[str, Attributes]  # of the source's datasets
     cells: CellIndex | None  # None until positions are stored; without any, rows keep their order
     wind_rows: list[int]  # winds in each block of BLOCK_ROWS; empty until their marker is stored
+    transient: list[str] = []  # the arrays that were fetched on demand, which a size limit may free
+    freed: list[str] = []  # the arrays whose files are gone
 
     @property
     def has_positions(self) -> bool:
@@ -56,13 +61,18 @@ class ParticleTable(msgspec.Struct, frozen=True):
 
     @property
     def fields(self) -> list[str]:
-        """The names of the stored particle fields, without the column of source row numbers."""
+        """The names of the particle fields, stored or freed, without the source's row numbers."""
         return [name for name in self.columns if name != SOURCE_ROW]
 
     @property
     def arrays(self) -> dict[str, ShardedColumn]:
         """Every Zarr array of the table by name: its columns and its cell offsets."""
         return self.columns | ({CELL_OFFSETS: self.cells.offsets} if self.cells else {})
+
+    @property
+    def stored_arrays(self) -> dict[str, ShardedColumn]:
+        """The Zarr arrays that have not been freed, by name."""
+        return {name: array for name, array in self.arrays.items() if name not in self.freed}
 
 
 class SourceFile(msgspec.Struct, frozen=True):
@@ -108,17 +118,47 @@ class SnapshotManifest(msgspec.Struct, frozen=True):
     @property
     def columns(self) -> frozenset[str]:
         """The names of the stored fields of each type, such as "PartType0/Masses"."""
+        return self.known_columns - column_names({n: t.freed for n, t in self.tables.items()})
+
+    @property
+    def known_columns(self) -> frozenset[str]:
+        """The names of the `columns`, and of those that were freed."""
         return column_names({name: table.fields for name, table in self.tables.items()})
 
     @property
+    def ingested_columns(self) -> frozenset[str]:
+        """The names of those `known_columns` that were not fetched on demand."""
+        return self.known_columns - column_names({n: t.transient for n, t in self.tables.items()})
+
+    @property
     def arrays(self) -> list[ShardedColumn]:
-        """Every Zarr array of every particle table."""
-        return [column for table in self.tables.values() for column in table.arrays.values()]
+        """Every Zarr array of every particle table, apart from those that were freed."""
+        return [array for table in self.tables.values() for array in table.stored_arrays.values()]
+
+    @property
+    def transient_arrays(self) -> dict[str, ShardedColumn]:
+        """Those of `arrays` that were fetched on demand, by names such as "PartType0/Masses"."""
+        return {
+            f"{particle_type}/{name}": array
+            for particle_type, table in self.tables.items()
+            for name, array in table.stored_arrays.items()
+            if name in table.transient
+        }
 
     @property
     def shard_sizes(self) -> dict[str, int]:
         """The size in bytes of each shard file, by its key."""
         return {c.shard_key(n): size for c in self.arrays for n, size in enumerate(c.shard_sizes)}
+
+    def chosen_columns(self, choice: ColumnChoice) -> frozenset[str]:
+        """Return the names of the source's columns that a choice reads."""
+        code = self.code
+        return column_names(
+            {
+                name: choice.particle_fields_to_read(name, table.source_fields, code)
+                for name, table in self.tables.items()
+            }
+        )
 
 
 class TableContents(msgspec.Struct, frozen=True):

@@ -137,7 +137,14 @@ class StoredProduct(msgspec.Struct, frozen=True):
     mass: tuple[float, ...] = _ZEROS
     squared_mass: tuple[float, ...] = _ZEROS
     dropped: bool = False  # only its manifest is left
-    transient: bool = False  # ingested only by a job that keeps no particles, which will drop it
+    transient: bool = False  # fetched only on demand, so that a size limit may drop it
+    # For a snapshot that is not transient, the part of `bytes` that was fetched into it on demand.
+    added_bytes: int = 0
+
+    @property
+    def freeable_bytes(self) -> int:
+        """The bytes that count towards a size limit: all if transient, or else those added."""
+        return self.bytes if self.transient else self.added_bytes
 
     @property
     def is_kept(self) -> bool:
@@ -177,8 +184,10 @@ PRODUCT_ROW = np.dtype(
         ("squared_mass", "<f8", len(PARTICLE_TYPES)),
         ("dropped", "?"),
         ("transient", "?"),
+        ("added_bytes", "<i8"),
     ]
 )
+FORMAT_1_ROW = np.dtype(PRODUCT_ROW.descr[:-1])
 
 
 def products_to_rows(products: Iterable[StoredProduct]) -> np.ndarray:
@@ -216,9 +225,9 @@ class RunContents:
         if index == len(rows) or numbers[index] != number:
             return None
         row = rows[index].item()
-        _, folder_id, signature, *scalars, counts, mass, squared, dropped, transient = row
+        _, folder_id, signature, *scalars, counts, mass, squared, dropped, transient, added = row
         by_type = tuple(counts.tolist()), tuple(mass.tolist()), tuple(squared.tolist())
-        rest: list = [*scalars, *by_type, dropped, transient]
+        rest: list = [*scalars, *by_type, dropped, transient, added]
         return StoredProduct(number, folder_id.decode(), signature.decode(), *rest)
 
     def stored_products(self, product: str) -> dict[int, StoredProduct]:
@@ -296,3 +305,20 @@ def product_label(run: tuple[str, str, str], snapshot: int | None, product: str 
     """Return a stored product's name in messages, such as "SIMBA L25n256 CV_0 snapshot 90"."""
     label = " ".join([*run, product])
     return label if snapshot in (None, WHOLE_RUN) else f"{label} {snapshot}"
+
+
+def parse_label(label: str) -> tuple[tuple[str, str, str], str, int | None] | None:
+    """Return the run, product and snapshot that a `product_label` or a run's label names.
+
+    The product is "" for a whole run, and the snapshot None if the label does not tell it. Any
+    other text gives None.
+    """
+    match label.split(" "):
+        case [suite, volume, name]:
+            return (suite, volume, name), "", None
+        case [suite, volume, name, product]:
+            number = WHOLE_RUN if product in WHOLE_RUN_PRODUCTS else None
+            return (suite, volume, name), product, number
+        case [suite, volume, name, product, digits] if digits.isdecimal():
+            return (suite, volume, name), product, int(digits)
+    return None

@@ -16,9 +16,10 @@ from camels_lake.box.particles.membership import membership_columns
 from camels_lake.cli import main
 from camels_lake.ingestion.conversion import particle_tables
 from camels_lake.runtime.memory import memory
-from camels_lake.runtime.threads import io_map, thread_map
+from camels_lake.runtime.threads import io_map, may_block_pool, thread_map
 from camels_lake.sources.formats import hdf5, npy
 from tests.helpers.by_column import ingest_columns, open_box, plan_one
+from tests.helpers.handmade_arrays import write_array
 from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
 from tests.helpers.handmade_snapshots import (
     DM_MASS,
@@ -26,9 +27,9 @@ from tests.helpers.handmade_snapshots import (
     run_folder,
     write_snapshot,
 )
+from tests.helpers.handmade_trees import Node, write_sublink
 from tests.helpers.known_membership import GROUP, small_box, write_box
 from tests.helpers.small_lakes import memory_limit, thread_limit
-from tests.ingestion.test_piecemeal_sources import write_array
 
 PARTICLES = random_particles(gas=600, dm=80, tracers=30, stars=20, bh=2)
 HALOS = random_halos()
@@ -59,12 +60,11 @@ def summary(lake, product, names):
     return stored, [reader.fingerprint(name) for name in names]
 
 
-def check_upkeep(lake, source):
+def check_upkeep(lake, source, **selection):
     """Remove all garbage, and verify the lake against its source."""
-    for path in lake.rglob("*"):
-        os.utime(path, (0, 0))
-    cl.gc(lake)
-    assert {outcome.action for outcome in cl.verify(lake, source).outcomes} == {"verified"}
+    cl.gc(lake, grace=0)
+    report = cl.verify(lake, source, **selection)
+    assert {outcome.action for outcome in report.outcomes} == {"verified"}
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -202,7 +202,39 @@ def test_a_partial_catalog_says_what_was_not_ingested(release_root, lake_root):
     with pytest.raises(cl.MissingDataError, match="Group_R_Crit200 of its subfind was not"):
         cl.stats.profiles(box, "density")
     with pytest.raises(**NOT_INGESTED):
-        box.particles("gas", "HaloID")
+        box.particles("gas", "GroupID")
+
+
+def test_trees_say_what_their_catalogs_lack(release_root, lake_root):
+    lengths = HALOS["Subhalo"]["SubhaloLenType"][:1, 1]
+    write_halos(release_root)
+    write_sublink(release_root, [Node(61, 0)], name="tree.hdf5", extra={"NumParticles": lengths})
+
+    def branch():
+        return open_box(lake_root).trees("sublink").main_branch([0], "SubhaloMass", units="code")
+
+    cl.ingest(release_root, lake_root, products="sublink")
+    for products, lacking in [(None, "SubhaloLenType"), (["subfind", "sublink"], "SubhaloMass")]:
+        cl.ingest(release_root, lake_root, fields="GroupMass", products=products)
+        with pytest.raises(cl.MissingDataError, match=f"--fields {lacking}`"):
+            branch()
+    cl.ingest(release_root, lake_root, fields="SubhaloMass")
+    assert branch().SubhaloMass.item() == HALOS["Subhalo"]["SubhaloMass"][0]
+
+
+def test_a_job_takes_catalog_fields(release_root, lake_root, tmp_path):
+    write_box(release_root, *small_box())
+    job = tmp_path / "job.toml"
+    job.write_text(
+        f"source = '{release_root}'\nlake = '{lake_root}'\nsettle_seconds = 0\n"
+        "fields = 'GroupPos[x],is_central'\n"
+    )
+    cl.run_job(job)
+    box = open_box(lake_root)
+    assert_array_equal(box.catalog("subhalos", "is_central").is_central, [True, False, True, True])
+    assert not box.has("snapshot")
+    with pytest.raises(**NOT_INGESTED):
+        box.catalog("halos", "Group_R_Crit200")
 
 
 def test_a_catalog_without_subhalos_is_not_taken_for_fof_alone(release_root, lake_root):
@@ -252,8 +284,8 @@ def test_membership_needs_just_the_columns_that_it_lists(release_root, lake_root
     ingest_columns(release_root, lake_root, "subfind", *needs["subfind"])
     assert not open_box(lake_root).has("members")
     ingest_columns(release_root, lake_root, "snapshot", *needs["snapshot"], "PartType0/ParticleIDs")
-    gas = open_box(lake_root).particles("gas", ["HaloID", "ParticleIDs"])
-    assert_array_equal(gas.HaloID, GROUP[gas.ParticleIDs.values - np.uint64(2**56)])
+    gas = open_box(lake_root).particles("gas", ["GroupID", "ParticleIDs"])
+    assert_array_equal(gas.GroupID, GROUP[gas.ParticleIDs.values - np.uint64(2**56)])
 
 
 def test_each_name_restricts_only_its_own_product(release_root, tmp_path):
@@ -278,7 +310,7 @@ def test_each_name_restricts_only_its_own_product(release_root, tmp_path):
         with pytest.raises(**NOT_INGESTED):
             read()
     box = ingested("GroupPos", products=["snapshot", "subfind"])
-    assert box.particles("gas", ["Density", "HaloID"]).sizes["particle"] == 25
+    assert box.particles("gas", ["Density", "GroupID"]).sizes["particle"] == 25
     with pytest.raises(cl.UsageError, match="Did you mean 'Group_R_Crit200'"):
         ingested("Group_R_Crit20")
     with pytest.raises(cl.UsageError, match=r"no GroupPos\[w\]"):
@@ -324,6 +356,7 @@ def test_cmd_arrays_are_added_one_by_one(release_root, lake_root, monkeypatch, m
     product, table = ("cmd", "maps") if maps else ("cmd_grids", "4")
     if not maps:
         write_array(folder, "Mgas", 8)
+    run = {"run": "CV_1", "volume": "L25n256"}
     read, files_read = npy.NpyFile.read, []
 
     def recording(array, *rows):
@@ -335,21 +368,21 @@ def test_cmd_arrays_are_added_one_by_one(release_root, lake_root, monkeypatch, m
         statistic = cl.stats.published_maps if maps else cl.stats.published_grids
         return statistic(box, name, 4, allow_absent=True)[name].values.ravel()
 
-    ingest_columns(release_root, lake_root, product, run="CV_1")
+    ingest_columns(release_root, lake_root, product, **run)
     monkeypatch.setattr(npy.NpyFile, "read", recording)
     for count, name in enumerate(["T", "Mgas"], 1):
         with pytest.raises(**NOT_INGESTED):
             published(name)
         files_read.clear()
-        ingest_columns(release_root, lake_root, product, f"{table}/{name}", run="CV_1")
+        ingest_columns(release_root, lake_root, product, f"{table}/{name}", **run)
         assert files_read == [arrays[name][0]]
         assert len(list(lake_root.glob("data/**/c.*"))) == count
-        check_upkeep(lake_root, release_root)
+        check_upkeep(lake_root, release_root, **run)
     arrays["T"][0].unlink()
-    assert ingest_columns(release_root, lake_root, product, run="CV_1") == ["unchanged"]
+    assert ingest_columns(release_root, lake_root, product, **run) == ["unchanged"]
     with pytest.raises(**NOT_INGESTED):
         published("HI")
-    cl.ingest(release_root, lake_root, run="CV_1")
+    cl.ingest(release_root, lake_root, **run)
     for name, (_, values) in arrays.items():
         assert_allclose(published(name), values.ravel())
 
@@ -369,6 +402,30 @@ def test_conversions_on_every_thread_of_the_pool_finish(release_root, tmp_path, 
     conversions = [plan_one(release_root, tmp_path / name) for name in "ab"]
     with thread_limit(2):
         assert finishes(lambda: list(thread_map(lambda convert: convert(), conversions)))
+
+
+def test_a_conversion_finishes_while_the_whole_pool_waits_for_it(release_root, lake_root):
+    write_snapshot(run_folder(release_root), PARTICLES, pieces=3)
+    convert, started, done = (
+        plan_one(release_root, lake_root),
+        threading.Barrier(3),
+        threading.Event(),
+    )
+
+    def wait_for_conversion(_):
+        with may_block_pool():
+            started.wait(60)
+            done.wait()
+
+    with thread_limit(2):
+        query = threading.Thread(target=lambda: list(thread_map(wait_for_conversion, "ab")))
+        query.start()
+        try:
+            started.wait(60)
+            assert finishes(convert)
+        finally:
+            done.set()
+            query.join()
 
 
 def test_a_conversion_within_a_task_never_waits_for_memory(release_root, tmp_path):

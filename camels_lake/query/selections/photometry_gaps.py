@@ -7,7 +7,6 @@ import numpy as np
 
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.photometry import outputs_with_photometry
-from camels_lake.box.reader import BoxReader
 from camels_lake.query.selections.selection import Selection
 from camels_lake.runtime.threads import io_map
 from camels_lake.schema.photometry import FEWEST_STARS, PHOTOMETRY
@@ -23,12 +22,12 @@ def with_photometry_gaps(selection: Selection) -> Selection:
     """
     if selection.of_twins or not {"subfind", PHOTOMETRY} <= set(selection.needs):
         return selection
-    log, grid = selection.log, selection.grid
+    grid = selection.grid
 
     def gaps_of(row: int) -> list[tuple[str, int]]:
         """Return the run's name and the snapshot of each gap in one row of the grid."""
         run, gaps = selection.runs[row], []
-        reader = BoxReader(log.storage, log.run_contents(run.key), WHOLE_RUN, {})
+        reader = selection.reader(run.key, WHOLE_RUN)
         with suppress(DroppedError):  # A kept result may still answer.
             covered = outputs_with_photometry(reader)
             for number in np.setdiff1d(grid.snapshots[grid.present[row]], covered):

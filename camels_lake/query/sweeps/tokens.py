@@ -25,7 +25,11 @@ def selection_token(selection: Selection) -> str:
     if uncaptured_field_reason(fields):
         return uuid.uuid4().hex
     settings = selection.dims, selection.of_twins, selection.needs, selection.stored_abundances
-    return fingerprint([lake, runs, outputs, settings, selection.photometry_gaps, fields])
+    boxes = [lake, runs, outputs, settings, selection.photometry_gaps, fields]
+    if source := selection.source:
+        limits = source.max_fetch, source.limit and source.limit.max_bytes
+        boxes += [source.offer.remembered.name, limits, digest(selection.grid.present.tobytes())]
+    return fingerprint(boxes)
 
 
 def sweep_token(spec: SweepSpec, selection: Selection) -> str:
@@ -43,7 +47,9 @@ def sweep_token(spec: SweepSpec, selection: Selection) -> str:
     device = call.bound.options["device"] if call.bound.statistic.on_gpu else None
     read_from = [storage.location for storage in cache.read_from]
     write_to = [(target.storage.location, float(target.cap)) for target in cache.write_to]
-    return fingerprint([selection_token(selection), identity, device, read_from, write_to])
+    return fingerprint(
+        [selection_token(selection), identity, device, read_from, write_to, spec.absences_are_gaps]
+    )
 
 
 def schema_token(schema: ResultSchema) -> str:

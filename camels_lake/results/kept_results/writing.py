@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from camels_lake.box.reader import Dependencies
+from camels_lake.box.reader import TWIN, Dependencies
 from camels_lake.errors import DamagedLakeError, StorageError
 from camels_lake.results.caching.cache import Cache, CachedEntry
 from camels_lake.results.caching.layout import FORMAT_1
@@ -24,7 +24,7 @@ from camels_lake.results.kept_results.reading import (
 )
 from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.schema.products import KEPT_RESULTS, SNAPSHOT
-from camels_lake.store.arrays.columns import ShardedColumn
+from camels_lake.store.arrays.columns import ShardedColumn, copy_column, copy_file
 from camels_lake.store.log import CommitLog, ProductKey
 from camels_lake.store.manifest import manifest_key
 from camels_lake.store.marker import upgrade_marker
@@ -54,13 +54,21 @@ class KeepPlan:
         The cached results that had already been evicted or damaged.
     """
 
-    def __init__(self, log: CommitLog, cache: Cache, products: Collection[ProductKey]) -> None:
+    def __init__(
+        self,
+        log: CommitLog,
+        cache: Cache,
+        products: Collection[ProductKey],
+        columns: Collection[str] | None = None,
+    ) -> None:
         """Find the cached and kept results that depend on `products`, without copying any.
 
+        With `columns`, such as "PartType0/Masses", only results that read one of those count.
         This reads their records, marks cached arrays as recently used, and brings `log` up to date.
         Raises `DamagedLakeError` if a box's list of kept results is damaged.
         """
         self._log, self._products, self._inputs = log, set(products), InputFinder(log)
+        self._columns = columns
         self.descriptions: dict[ProductKey, set[str]] = defaultdict(set)
         self.unusable: list[CachedEntry] = []
         # For each box, by `result_identity`.
@@ -94,6 +102,9 @@ class KeepPlan:
 
     def _products_used(self, box: BoxKey, dependencies: Dependencies) -> set[ProductKey]:
         """Return those of the plan's products that a result read; none if the result is stale."""
+        names = (name.removeprefix(TWIN) for name in dependencies)
+        if self._columns is not None and not any(name in self._columns for name in names):
+            return set()
         return self._products & (self._inputs.products_read(box, dependencies) or set())
 
     def _add_description(
@@ -281,28 +292,15 @@ def _with_copied_arrays(
     entry: ResultEntry, source: Storage, writer: Storage, folder: str
 ) -> ResultEntry:
     """Copy a result's large arrays to `folder`, byte for byte, and return a record of the copy."""
-
-    def copy_file(key: str, target_key: str) -> None:
-        """Copy one file from `source` to `writer`, or raise `DamagedLakeError` if it is gone."""
-        if (data := source.read(key)) is None:
-            raise DamagedLakeError(f"{source.location}/{key} is missing.")
-        writer.write(target_key, [data])
-
-    def copy_column(column: ShardedColumn) -> ShardedColumn:
-        """Copy the files of one array, and return the column at its new path."""
-        new = msgspec.structs.replace(column, path=f"{folder}/{posixpath.basename(column.path)}")
-        copy_file(f"{column.path}/zarr.json", f"{new.path}/zarr.json")
-        for shard in range(len(column.shard_sizes)):
-            copy_file(column.shard_key(shard), new.shard_key(shard))
-        return new
-
     for group in entry.folders:
-        copy_file(f"{group}/zarr.json", f"{folder}/zarr.json")
-    large = {
-        name: msgspec.structs.replace(array, data=copy_column(array.data))
-        for name, array in entry.arrays.items()
-        if isinstance(array.data, ShardedColumn)
-    }
+        copy_file(source, f"{group}/zarr.json", writer, f"{folder}/zarr.json")
+    large = {}
+    for name, array in entry.arrays.items():
+        if isinstance(column := array.data, ShardedColumn):
+            copy = copy_column(
+                source, column, writer, f"{folder}/{posixpath.basename(column.path)}"
+            )
+            large[name] = msgspec.structs.replace(array, data=copy)
     return msgspec.structs.replace(entry, arrays=entry.arrays | large)
 
 

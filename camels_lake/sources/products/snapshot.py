@@ -151,16 +151,21 @@ def _check_first_piece(files: FileSet, piece: PieceHeader) -> None:
 
 
 def read_snapshot(
-    files: FileSet, choice: ColumnChoice = ALL_COLUMNS, *, sample: bool = False
+    files: FileSet,
+    choice: ColumnChoice = ALL_COLUMNS,
+    *,
+    sample: bool = False,
+    attributes: bool = False,
 ) -> SourceSnapshot:
     """Check a snapshot's files, and return its header and where its fields' values are stored.
 
     The datasets of the `choice` are described, but not loaded. Of the rest, only the names are
     read. Missing or inconsistent pieces raise `SourceError`. With `sample`, stop once enough
-    pieces have been seen to estimate the size of the snapshot, and leave out the attributes. On
-    a web server, which must pass `can_sample`, the sample is the first piece.
+    pieces have been seen to estimate the size of the snapshot, and read `attributes` only if told
+    to. On a web server, which must pass `can_sample`, the sample is the first piece.
     """
     snapshot, is_remote = None, files.filesystem.is_remote
+    attributes = attributes or not sample
     if sample and is_remote and not can_sample(files, choice):
         raise SourceError(
             f"{files.paths[0]} cannot be inspected without downloading it, since the server "
@@ -177,12 +182,12 @@ def read_snapshot(
                     piece.header, {"/": read_attributes(file)} if file.attrs else {}
                 )
             for name, is_group in objects.items():
-                if is_group and not sample and name not in snapshot.attributes:
+                if is_group and attributes and name not in snapshot.attributes:
                     snapshot.attributes[name] = read_attributes(file[name])
             _check_same_output(path, piece.header, files.paths[0], snapshot.header)
             if piece.code is not DEFAULT_CODE:  # a piece without gas may not show its code
                 snapshot.code = piece.code
-            _add_piece(snapshot, path, file, objects, piece, choice, sample)
+            _add_piece(snapshot, path, file, objects, piece, choice, sample, attributes)
         can_stop = sample and path != files.paths[-1]
         if can_stop and (is_remote or _is_representative(snapshot, len(files.paths))):
             return snapshot
@@ -285,6 +290,7 @@ def _add_piece(
     piece: PieceHeader,
     choice: ColumnChoice,
     sample: bool,
+    with_attributes: bool,
 ) -> None:
     """Add one file's requested datasets to `snapshot`, checking them against its header.
 
@@ -330,7 +336,15 @@ def _add_piece(
                 common_name = snapshot.code.common_name(name)
                 _check_row_shape(path, dataset, common_name)
                 valid = valid_range(common_name, piece.header.box_size)
-                _add_dataset(snapshot.tables[particle_type], name, path, dataset, valid, sample)
+                _add_dataset(
+                    snapshot.tables[particle_type],
+                    name,
+                    path,
+                    dataset,
+                    valid,
+                    sample,
+                    with_attributes,
+                )
 
 
 def _check_row_shape(path: Path, dataset: HDF5Dataset, common_name: str) -> None:
@@ -352,17 +366,17 @@ def _add_dataset(
     dataset: HDF5Dataset,
     valid: ValidRange | None,
     sample: bool,
+    with_attributes: bool,
 ) -> None:
     """Append one piece's segments to the column `name` of `table`, creating the column if need be.
 
     Raises `SourceError` if the dtype or row shape differs from earlier pieces, or positions are not
     (n, 3) floats. Uncompressed positions, masses or IDs that end in zeros raise `UnfinishedError`.
-    With `sample`, no attributes are read.
     """
     dtype, row_shape = dataset.dtype.newbyteorder("="), dataset.shape[1:]
     label = dataset.name
     if name not in table.columns:
-        attributes = {} if sample else read_attributes(dataset)
+        attributes = read_attributes(dataset) if with_attributes else {}
         table.columns[name] = SourceColumn(label, dtype, row_shape, attributes, valid)
     column = table.columns[name]
     if (dtype, row_shape) != (column.dtype, column.row_shape):
