@@ -19,7 +19,7 @@ _MOST_LAYOUTS = 32
 # whose compression varies, to within this fraction.
 _TOLERATED_BYTES, _TOLERATED_FRACTION = 32 << 10, 0.2
 _ALLOCATION_BYTES = 2048  # HDF5 packs small datasets and metadata into blocks of this size
-_WIDEST_MARGIN = 1 / 1000  # of the file, on each side of a predicted span
+_WIDEST_MARGIN = 1 / 2000  # of the file, on each side of a predicted span
 # Compressed values are guessed at only if they are a small part of the file, and with this factor.
 _LARGEST_CHUNKED_SHARE, _CHUNKED_SPARE = 0.05, 1.3
 _CHUNKED_METADATA_BYTES = 5 << 10  # a dataset's header, and the first node of its chunks' index
@@ -133,7 +133,7 @@ class Prediction:
         """Return predicted spans, widened unless the file's size was predicted exactly."""
         error = self.size_error
         margin = min(error + _ALLOCATION_BYTES, int(_WIDEST_MARGIN * self.size)) if error else 0
-        margin = error + 2 * _ALLOCATION_BYTES if self.has_missed else margin
+        margin = error + _ALLOCATION_BYTES if self.has_missed else margin
         return [(start - margin, stop + margin) for start, stop in spans]
 
 
