@@ -32,7 +32,7 @@ _PARTICLE_FIELDS = {
 _VARYING = {"StarFormationRate": 0.01, "Machnumber": 0.05, "EnergyDissipation": 0.05}
 _VARYING |= {"GFM_WindHostHaloMass": 0.01, "GFM_WindDMVelDisp": 0.01, "GFM_AGNRadiation": 0.3}
 _VARYING |= dict.fromkeys(_METALS.split(), 0.6)
-_UNIT_ATTRIBUTES = [f"{name}_scaling" for name in ("a", "h", "length", "mass", "velocity")]
+_ATTRIBUTES = {f"note_{n}_scaling": 0.0 for n in range(6)}  # as large as Arepo's on units
 
 
 def _start_file(path: Path, header: dict[str, Any], a: float, **options: Any) -> h5py.File:
@@ -111,7 +111,7 @@ def write_snapshot(
                     elif name == "ParticleIDs":
                         values = rng.permutation(np.arange(start, stop, dtype="u8")) + 2**32 * kind
                     dataset = _write(groups[kind], name, values, storage)
-                    dataset.attrs.update(dict.fromkeys(_UNIT_ATTRIBUTES, 0.0))
+                    dataset.attrs.update(_ATTRIBUTES)
     return paths
 
 

@@ -94,9 +94,9 @@ def download(url: str, paths: str) -> dict:
 
 def _warm_up(source: str) -> None:
     """Import the modules and load the kernels, with a tiny archive on disk."""
-    with tempfile.TemporaryDirectory() as lake:
-        cl.ingest(source, lake, progress=False)
-        for statistic in ("small_spectrum", "mass_function"):
+    for product, statistic in (("snapshot", "small_spectrum"), ("subfind", "mass_function")):
+        with tempfile.TemporaryDirectory() as lake:
+            cl.ingest(source, lake, products=product, progress=False)
             _query(cl.open_lake(lake), statistic)
 
 

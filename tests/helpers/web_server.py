@@ -85,6 +85,8 @@ class Handler(BaseHTTPRequestHandler):
         """Send a file, or the requested ranges of it if the server supports ranges."""
         data = path.read_bytes()
         headers = {"Last-Modified": formatdate(path.stat().st_mtime, usegmt=True)}
+        if self.server.ranges:
+            headers["Accept-Ranges"] = "bytes"
         requested = re.findall(r"(\d+)-(\d+)", self.headers.get("Range", ""))
         spans = [(int(first), min(int(last) + 1, len(data))) for first, last in requested]
         several = self.server.several_ranges if len(spans) > 1 else "first"

@@ -16,7 +16,7 @@ from camels_lake.sources.web.downloads import check_free_space
 from camels_lake.sources.web.estimates import FetchEstimate, estimate_fetch
 from camels_lake.sources.web.file_parts import FileParts, PartsStream, Spool
 from camels_lake.sources.web.hdf5_survey import START_BYTES, Survey
-from camels_lake.sources.web.ranges import Counter, FileVersion
+from camels_lake.sources.web.ranges import Counter
 from camels_lake.sources.web.server import WebServer
 from camels_lake.sources.web.spans import Span
 
@@ -52,9 +52,12 @@ def estimate_product(files: FileSet, stored: int | None) -> FetchEstimate:
 def _survey_first_piece(
     files: FileSet, choice: DatasetChoice, *, only_estimate: bool
 ) -> Survey | None:
-    """Survey a product's first piece into the server's cache, or return None if it cannot be."""
+    """Survey a product's first piece into the server's cache, or return None if it cannot be.
+
+    An estimate is for the version that was planned. Otherwise the other pieces are not asked about.
+    """
     server = cast(WebServer, files.filesystem)
-    parts = server.cached_parts(files.paths[0])
+    parts = server.cached_parts(files.paths[0], files.statuses()[0] if only_estimate else None)
     server.fetch_parts(parts, [(0, START_BYTES)])
     if parts.size <= _LARGEST_CACHED and _comes_whole(server, parts):
         server.fetch_parts(parts, [(0, parts.size)])
@@ -150,19 +153,13 @@ class FetchedFiles:
         self, path: Path, choice: DatasetChoice | None, spool: Spool, count: Counter
     ) -> Download:
         """Fetch a file's metadata, and return what is missing of the choice (None: everything)."""
-        _, version = cast(tuple[Path, FileVersion], self._statuses[path].identity)
-        server, cached = self._server, self._server.parts_cache.get(path, version)
+        server, cached = self._server, self._server.cached_parts(path, self._statuses[path])
         parts = self._parts[path] = cached.in_memory()
         parts.spool, parts.received, cached.received = spool, cached.received, 0
 
-        def count_both(received: int) -> None:
-            """Count bytes for the progress bar and for the report."""
-            count(received)
-            parts.count(received)
-
         def fetch(spans: list[Span]) -> None:
             """Fetch what is missing of some spans."""
-            server.ranges.fetch(path, version, parts.missing(spans), parts.add, count_both)
+            server.ranges.fetch(*parts.download_of(spans, count))
 
         spans = [(0, parts.size)]
         if choice and not _comes_whole(server, parts):
@@ -175,4 +172,4 @@ class FetchedFiles:
                 for position, data in parts.blocks([(0, START_BYTES), *survey.metadata]):
                     cached.add(position, data)
                 server.parts_cache.keep(cached)
-        return Download(path, version, parts.missing(spans), parts.add, count_both)
+        return parts.download_of(spans, count)

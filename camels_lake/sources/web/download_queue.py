@@ -86,7 +86,7 @@ class _DownloadQueue:
             while not self._is_stopped:
                 if self._downloads:
                     download = self._downloads.popleft()
-                    if not self._client.has_ranges:  # each request would start the file again
+                    if not self._client.sends_ranges:  # each request might start the file again
                         return download
                     first, rest = split(download.spans, size)
                     if rest:

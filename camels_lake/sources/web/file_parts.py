@@ -14,8 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from camels_lake.sources.web.download_queue import Download
 from camels_lake.sources.web.downloads import report_scratch_errors
-from camels_lake.sources.web.ranges import FileVersion
+from camels_lake.sources.web.ranges import Counter, FileVersion
 from camels_lake.sources.web.spans import Span, merge, subtract, total
 
 
@@ -94,6 +95,16 @@ class FileParts:
         inside = merge((max(start, 0), min(stop, self.size)) for start, stop in spans)
         with self._lock:
             return subtract(inside, self._spans)
+
+    def download_of(self, spans: Iterable[Span], count: Counter) -> Download:
+        """Return the download that adds what is missing of some spans, and tells `count` of it."""
+
+        def count_both(received: int) -> None:
+            """Count bytes for the progress bar and for the report."""
+            count(received)
+            self.count(received)
+
+        return Download(self.path, self.version, self.missing(spans), self.add, count_both)
 
     def add(self, position: int, data: bytes) -> None:
         """Store the bytes that start at a position, apart from those that are already here."""

@@ -33,7 +33,8 @@ START_BYTES = 32 << 10  # The first request brings so many, which usually includ
 _MOST_ROUNDS = 200
 # What follows missing metadata is often needed next. So this share of the file comes with it,
 # within these bounds.
-_READ_AHEAD_SHARE, _READ_AHEAD_BYTES = 1 / 5000, (512, 16 << 10)
+_READ_AHEAD_SHARE = 1 / 5000
+_LEAST_AHEAD, _LEAST_AHEAD_WITHOUT_LAYOUT, _MOST_AHEAD = 512, 2560, 16 << 10
 _MOST_EARLY_BYTES = 8 << 20  # of values that may come along with the metadata
 # The sizes of the parts of a version 1 B-tree, with HDF5's default settings.
 _NODE_HEADER, _ADDRESS, _CHUNKS_PER_NODE, _GROUP_NODE, _NAME_LIST = 24, 8, 64, 544, 328
@@ -164,8 +165,8 @@ class Survey:
             self._try_steps()
             if self._is_complete or self._has_failed or (only_estimate and self._prediction):
                 return
-            low, high = _READ_AHEAD_BYTES
-            ahead = min(max(int(_READ_AHEAD_SHARE * self._parts.size), low), high)
+            low = _LEAST_AHEAD if self._prediction else _LEAST_AHEAD_WITHOUT_LAYOUT
+            ahead = min(max(int(_READ_AHEAD_SHARE * self._parts.size), low), _MOST_AHEAD)
             needed = [*self._stream.misses, *self._stream.children, *self._name_lists]
             spans = [
                 (start, max(stop, start + ahead))

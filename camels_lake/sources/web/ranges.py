@@ -65,7 +65,13 @@ class RangeClient:
 
     def __init__(self, site: WebTree, on_change: Callable[[], None]) -> None:
         self._site, self._on_change = site, on_change
-        self.has_ranges = self.has_multiple_ranges = True
+        self.sends_ranges: bool | None = None  # until the server has shown or said so
+        self.has_multiple_ranges = True
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether ranges are worth asking for, which they are until the server ignores one."""
+        return self.sends_ranges is not False
 
     @property
     def most_ranges(self) -> int:
@@ -91,7 +97,7 @@ class RangeClient:
                         return
                     version = FileVersion.from_response(response)
                     if version.size > size:
-                        self.has_ranges = response.status_code == 206
+                        self.sends_ranges = response.status_code == 206
                     body = _Body(response, count)
                     for position, data in self._blocks(path, version, body, size):
                         if position == len(start):
@@ -153,7 +159,7 @@ class RangeClient:
             if status in refusals or not version.matches(FileVersion.from_response(response)):
                 raise self._changed_error(path)
             if not is_whole:
-                self.has_ranges = status == 206
+                self.sends_ranges = status == 206
             body = _Body(response, count)
             if body.span and subtract(asked, [body.span[:2]]) and len(asked) > 1:
                 self.has_multiple_ranges = False

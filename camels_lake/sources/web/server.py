@@ -110,19 +110,21 @@ class WebServer:
         site = WebTree.from_url(
             url, SourceError, per_second, connections=connections, find_queues=find_queues
         )
-        self.__setstate__((site, connections, uuid.uuid4().hex))
+        self.__setstate__((site, connections, uuid.uuid4().hex, None))
 
-    def __getstate__(self) -> tuple[WebTree, int, str]:
-        """Return what is pickled: the site, the number of connections and the caches' ID."""
-        return self.site, self.connections, self._id
+    def __getstate__(self) -> tuple[WebTree, int, str, bool | None]:
+        """Return the site, its connections, the caches' ID, and whether it sends ranges."""
+        return self.site, self.connections, self._id, self.ranges.sends_ranges
 
-    def __setstate__(self, state: tuple[WebTree, int, str]) -> None:
+    def __setstate__(self, state: tuple[WebTree, int, str, bool | None]) -> None:
         """Restore a pickled source, with the caches that this process has for it."""
-        self.site, self.connections, self._id = state
+        self.site, self.connections, self._id, sends_ranges = state
         self.root = self.site.root
         self._caches = caches = _caches_of(self.site, self._id, os.getpid())
         self.ranges, self.layouts, self.parts_cache = caches.ranges, caches.layouts, caches.parts
         self.kept_downloads = caches.downloads
+        if self.ranges.sends_ranges is None:
+            self.ranges.sends_ranges = sends_ranges
 
     def list_folder(self, folder: Path) -> dict[str, bool]:
         """Return the names on a folder's index page, with whether each is a folder."""
@@ -180,10 +182,10 @@ class WebServer:
                 folder = cleanup.enter_context(download_folder(scratch, paths[0], size))
                 with report_scratch_errors(scratch):
                     copies = [local_copy_path(path, folder) for path in paths]
-                    pairs = list(zip(copies, statuses, strict=True))
-                    plans = [functools.partial(self._plan_copy, *pair, count) for pair in pairs]
+                    files = list(zip(paths, copies, statuses, strict=True))
+                    plans = [functools.partial(self._plan_copy, *file, count) for file in files]
                     download_all(self.ranges, plans, self.connections)
-                    for copy, status in pairs:
+                    for _, copy, status in files:
                         os.utime(copy, ns=(status.modified_ns, status.modified_ns))
             yield copies
 
@@ -192,21 +194,16 @@ class WebServer:
         is_large = size >= LARGE_DOWNLOAD
         return self.site.limits.download_turn() if is_large else contextlib.nullcontext()
 
-    def cached_parts(self, path: Path) -> FileParts:
-        """Return the cached parts of a file's present version, to which others may be added."""
-        return self.parts_cache.get(path, self._version(path, with_start=True))
+    def cached_parts(self, path: Path, status: FileStatus | None = None) -> FileParts:
+        """Return the cached parts of a file, in its present version or in that of a `status`."""
+        if status is None:
+            return self.parts_cache.get(path, self._version(path, with_start=True))
+        return self.parts_cache.get(*cast(tuple[Path, FileVersion], status.identity))
 
     def fetch_parts(self, parts: FileParts, spans: list[Span]) -> None:
-        """Add to a file's parts whatever they lack of some spans."""
-        missing = parts.missing(spans)
-        with transfer(total(missing)) as count:
-
-            def count_both(received: int) -> None:
-                """Count bytes for the progress bar and for the report."""
-                count(received)
-                parts.count(received)
-
-            self.ranges.fetch(parts.path, parts.version, missing, parts.add, count_both)
+        """Add to a file's parts whatever they lack of some spans, as a transfer of its own."""
+        with transfer(total(parts.missing(spans))) as count:
+            self.ranges.fetch(*parts.download_of(spans, count))
 
     def fetch_block(self, parts: FileParts, span: Span) -> None:
         """Add a span to a file's parts, rounded to whole blocks, since more reads will follow."""
@@ -214,10 +211,9 @@ class WebServer:
         block = _BLOCK_BYTES if self.ranges.has_ranges else _MOST_BYTES_PER_FILE
         self.fetch_parts(parts, [(span[0] - span[0] % block, span[1] + -span[1] % block)])
 
-    def _plan_copy(self, copy: Path, status: FileStatus, count: Counter) -> Download:
+    def _plan_copy(self, path: Path, copy: Path, status: FileStatus, count: Counter) -> Download:
         """Create the local copy of a file, and return the download that fills it."""
-        path, version = cast(tuple[Path, FileVersion], status.identity)
-        cached, spans = self.parts_cache.get(path, version), [(0, version.size)]
+        cached, spans = self.cached_parts(path, status), [(0, status.size)]
 
         def write(position: int, data: bytes) -> None:
             """Write bytes at their position in the copy."""
@@ -230,7 +226,7 @@ class WebServer:
             for position, data in cached.blocks():
                 write(position, data)
             spans = []
-        return Download(path, version, spans, write, count)
+        return Download(path, cached.version, spans, write, count)
 
     def _fetch_page(self, path: Path, max_bytes: int, *, folder: bool = False) -> bytes:
         """Download a small file into memory or, with `folder`, a folder's index page.
@@ -295,6 +291,8 @@ class WebServer:
         def attempt() -> FileVersion:
             """Send one HEAD request, and return the version in its response."""
             with self.site.request(path, method="HEAD") as response:
+                if self.ranges.has_ranges and response.headers.get("Accept-Ranges") == "bytes":
+                    self.ranges.sends_ranges = True
                 return FileVersion.from_response(response)
 
         version = self.site.with_retries(path, attempt)

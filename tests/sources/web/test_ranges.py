@@ -152,9 +152,11 @@ def test_unpickled_copies_share_a_cache_of_limited_size(server, source, monkeypa
     assert [seen.path for seen in server.seen] == list("abca")
 
 
-def test_a_large_file_comes_in_several_requests(server, source, monkeypatch, tmp_path):
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_large_file_is_split_if_possible(server, source, monkeypatch, tmp_path, has_ranges):
+    server.ranges = has_ranges
     monkeypatch.setattr(download_queue, "REQUEST_BYTES", 100_000)
     path = source.root / "file"
     with source.local_copies([path], [source.status(path)], tmp_path / "scratch") as [copy]:
         assert copy.read_bytes() == DATA
-    assert len(server.sent) > 1 and sum(n for _, n in server.sent) == len(DATA)
+    assert (len(server.sent) > 1) == has_ranges and sum(n for _, n in server.sent) == len(DATA)
