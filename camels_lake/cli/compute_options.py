@@ -11,6 +11,7 @@ from camels_lake.cli.selection_options import (
     parameter_option,
     select,
     selection_options,
+    source_options,
     with_options,
     without_unset,
 )
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 box_options: Any = with_options(
     selection_options,
     parameter_option,
+    source_options,
     click.option("--nbody", is_flag=True, help="Use the N-body twins."),
     click.option(
         "--missing",
@@ -69,7 +71,7 @@ sweep_options: Any = with_options(
 estimate_option: Any = click.option(
     "--estimate",
     is_flag=True,
-    help="Estimate the bytes to read and write and the memory needed; compute nothing.",
+    help="Estimate the bytes to fetch, read and write, and the memory needed; compute nothing.",
 )
 
 

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from camels_lake.cli.demo import SYNTHETIC_TITLE, is_synthetic
-from camels_lake.cli.selection_options import selection_options
+from camels_lake.cli.selection_options import pop_source, selection_options, source_options
 from camels_lake.errors import LakeError, MissingDataError
 from camels_lake.export.files import check_output_path, save_figure
 from camels_lake.plot.figures import new_figure
@@ -74,6 +74,7 @@ def figure_script(
     @click.command(help=sys.modules["__main__"].__doc__ or "")
     @click.argument("lake")
     @selection_options
+    @source_options
     @click.option("--compare", metavar="OTHER", help="Another lake, or a suite or volume of LAKE.")
     @click.option("-o", "--output", type=Path, default=f"{script.stem}.png", show_default=True)
     @click.option("--dpi", type=click.IntRange(min=1), default=150, show_default=True)
@@ -84,7 +85,8 @@ def figure_script(
         """Open the lakes that the command line names, draw the panels, and save the figure."""
         try:
             _check_output(output, overwrite)
-            lakes = _open_lakes(lake, choices.pop("suite"), choices.pop("volume"), compare)
+            suite, volume = choices.pop("suite"), choices.pop("volume")
+            lakes = _open_lakes(lake, suite, volume, compare, pop_source(choices))
             if not history:
                 choices |= _default_output(next(iter(lakes.values())), choices)
             if choices["set"] is None and choices["run"] is None:
@@ -115,7 +117,11 @@ def _stored_volumes(location: str, suite: str | None, volume: str | None) -> lis
 
 
 def _open_lakes(
-    location: str, suite: str | None, volume: str | None, other: str | None
+    location: str,
+    suite: str | None,
+    volume: str | None,
+    other: str | None,
+    of_source: dict[str, Any],
 ) -> dict[str, Lake]:
     """Open the lake and the one to compare it with, and return them by their labels.
 
@@ -124,14 +130,29 @@ def _open_lakes(
     would be compared with itself raises Click's BadParameter.
     """
     if other is None:
-        return {"": open_lake(location, suite=suite, volume=volume)}
-    matches = [pair for pair in _stored_volumes(location, None, None) if other in pair]
-    rest = [pair for pair in _stored_volumes(location, suite, volume) if pair not in matches]
+        return {"": open_lake(location, suite=suite, volume=volume, **of_source)}
+    if of_source and (other in RELEASE.suites or other in RELEASE.box_sizes):
+        lake = open_lake(location, suite=suite, volume=volume, **of_source)
+        names = {"suite": lake.index.suite, "volume": lake.index.volume}
+        option = "suite" if other in RELEASE.suites else "volume"
+        if names[option] == other:
+            raise click.BadParameter(
+                f"{other} would be compared with itself.", param_hint="--compare"
+            )
+        compared = open_lake(location, **names | {option: other}, **of_source)
+        return {names[option]: lake, other: compared}
+    stored = [] if of_source else _stored_volumes(location, None, None)
+    matches = [pair for pair in stored if other in pair]
+    rest = (
+        [pair for pair in _stored_volumes(location, suite, volume) if pair not in matches]
+        if stored
+        else []
+    )
     if matches and not rest:
         raise click.BadParameter(f"{other} would be compared with itself.", param_hint="--compare")
     if len(rest) == 1:
         suite, volume = rest[0]
-    lake = open_lake(location, suite=suite, volume=volume)
+    lake = open_lake(location, suite=suite, volume=volume, **of_source)
     first = lake.index.suite, lake.index.volume
 
     # Prefer the same suite as the first lake's, and then the same volume.
@@ -164,6 +185,8 @@ def _default_output(lake: Lake, choices: dict[str, Any]) -> dict[str, Any]:
         raise click.UsageError("This figure is of one output. Give one redshift or snapshot.")
     if asked is not None or not index.sizes["snapshot"]:
         return {}
+    if "in_source" in index and index.redshift.isel(snapshot=-1).isnull().all():
+        return {"snapshot": int(index.snapshot.max())}  # whose redshift is not known yet
     return {"z": max(float(index.redshift.min()), 0.0)}
 
 

@@ -8,7 +8,9 @@ from camels_lake.cli.selection_options import (
     choice_option,
     parameter_option,
     pop_selections,
+    select,
     selection_options,
+    source_options,
 )
 from camels_lake.errors import LakeError, MissingDataError
 
@@ -87,8 +89,12 @@ def _run_job(job: str, source: str | None, lake: str | None, log: Any, options: 
 @click.argument("lake")
 @selection_options
 @parameter_option
+@source_options
 def status(lake: str, **options: Any) -> None:
-    """Show which runs and snapshots LAKE contains."""
+    """Show which runs and snapshots LAKE contains, out of those in any --source."""
+    if any(options[name] for name in ("source", "max_size", "max_fetch", "refresh")):
+        click.echo(repr(select(lake, options)))
+        return
     # A Lake would import xarray, which takes longer than all the rest.
     from camels_lake.query.selections.selection import Selection, suites_and_volumes
     from camels_lake.query.summary import as_text

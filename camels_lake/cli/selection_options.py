@@ -99,6 +99,22 @@ selection_options: Callable[[Any], Any] = with_options(
         "The outputs nearest to these redshifts, such as 0, or 0,1,2, or 0:2.",
     ),
 )
+source_options: Callable[[Any], Any] = with_options(
+    click.option(
+        "--source",
+        metavar="PATH",
+        help="The release's folder or URL, from which to fetch whatever LAKE lacks.",
+    ),
+    click.option(
+        "--max-size",
+        metavar="SIZE",
+        help="The most fetched particles to keep, such as 30GB. Default: no limit.",
+    ),
+    click.option("--max-fetch", metavar="SIZE", help="The most to fetch. Default: 50GB."),
+    click.option(
+        "--refresh", is_flag=True, default=None, help="List a source on a web server again."
+    ),
+)
 parameter_option: Callable[[Any], Any] = click.option(
     "--parameter",
     "ranges",
@@ -123,6 +139,12 @@ def pop_selections(options: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
+def pop_source(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove the `source_options` from `options`, and return those given, for `open_lake`."""
+    names = "source", "max_size", "max_fetch", "refresh"
+    return without_unset({name: options.pop(name) for name in names})
+
+
 def _default_to_threads() -> None:
     """Set Dask's scheduler to threads for this command, unless one has been chosen.
 
@@ -138,12 +160,13 @@ def _default_to_threads() -> None:
 def select(location: str, options: dict[str, Any], **lake_options: Any) -> "Lake":
     """Open a lake and narrow it by the selection options, which are removed from `options`.
 
-    `lake_options` go to `open_lake`. Dask's scheduler is also set to threads for this command,
-    unless one has been chosen.
+    `lake_options` go to `open_lake`, and so do the `source_options`. Dask's scheduler is also set
+    to threads for this command, unless one has been chosen.
     """
     from camels_lake.query.lake import open_lake
 
     _default_to_threads()
+    lake_options |= pop_source(options)
     lake = open_lake(
         location, suite=options.pop("suite"), volume=options.pop("volume"), **lake_options
     )

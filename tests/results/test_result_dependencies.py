@@ -21,24 +21,9 @@ import camels_lake as cl
 from camels_lake.box.reader import BoxReader
 from camels_lake.results.evaluate import parts_to_compute
 from camels_lake.results.statistics.call import StatisticCall
+from tests.helpers.built_in_statistics import AT_LAST_SNAPSHOT, BUILT_IN, OPTIONS
 
 RUN, OUTPUT, LAST = "SB35_0", 61, 90  # at a = 1, the expansion rate would not depend on Omega0
-AT_LAST_SNAPSHOT = "published_grids", "published_maps", "mass_growth"
-BIG = {"where": "Group_M_Crit200 > 1e13"}
-OPTIONS = {
-    "aperture_sum": BIG | {"members": True},
-    "compton_y": BIG,
-    "galaxy_overdensity": {"rank": 2, "limits": (1e7, 1e15), "bins": 3},
-    "grids": {"fields": "Mgas", "pixels": 4},
-    "maps": {"fields": ["Mtot", "T"], "pixels": 4},
-    "mass_growth": {"limits": (1e10, 1e17)},
-    "profiles": BIG | {"bins": 3},
-    "published_grids": {"fields": "Mgas"},
-    "published_maps": {"fields": "Mtot"},
-    "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupMass * sigma8", "bins": [1e9, 1e17]},
-    "stamps": BIG | {"fields": "Mtot", "pixels": 4, "twin": True},
-}
-BUILT_IN = [name for name in cl.stats.__all__ if name != "mesh_spectrum"]  # which takes no box
 
 HELPER = """
 OFFSET = {offset}

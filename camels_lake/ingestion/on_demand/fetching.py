@@ -10,10 +10,14 @@ from camels_lake.ingestion.on_demand.offer import Offer
 from camels_lake.ingestion.planning.plan import Conversion, RunState, plan_run
 from camels_lake.ingestion.publish import convert_and_commit
 from camels_lake.ingestion.request import IngestRequest
+from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
 from camels_lake.schema.selector import Selector
+from camels_lake.sources.web.server import WebServer
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.upkeep.report import Outcome, Report
+
+_TABLES = {SNAPSHOT: PARTICLE_TYPES, "subfind": ("Group", "Subhalo", "IDs")}
 
 
 def request_for(offer: Offer, key: ProductKey, columns: frozenset[str]) -> IngestRequest:
@@ -48,7 +52,18 @@ def plan_fetch(
     if not plan.conversions:
         return None
     conversion, estimate = plan.conversions[0]
+    if conversion.files.is_downloaded and not _sends_ranges(offer):
+        # Whole files come in any case, and each further column would bring them again.
+        everything = frozenset(f"{table}/" for table in _TABLES.get(product, ()))
+        conversion = replace(conversion, columns=columns | everything)
+        estimate = replace(estimate, bytes_written=estimate.bytes_read)
     return replace(conversion, run=offer.with_table_origin(conversion.run, log)), estimate
+
+
+def _sends_ranges(offer: Offer) -> bool:
+    """Return False if the source's server has proved to ignore requests for parts of files."""
+    server = offer.request.filesystem
+    return not isinstance(server, WebServer) or server.ranges.has_ranges
 
 
 def convert_here(conversion: Conversion, log: CommitLog, scratch: Path) -> None:

@@ -192,7 +192,7 @@ class BoxSupplier:
         self.fetched += cost
         subject = label if self._shares == 1 else f"{self._shares:,} boxes like {label}"
         source.check_cost(self.fetched.downloaded(self._shares) + cost.stored(), subject)
-        room = self._room_for(log, key, cost.particle_bytes if columns else 0)
+        room = self._room_for(log, key, cost.particle_bytes if planned[0].columns else 0)
         with fetch_progress(f"Fetching {label}"), room:
             convert_here(planned[0], log, source.scratch)
 

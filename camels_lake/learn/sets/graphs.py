@@ -261,6 +261,7 @@ def graphs_set(
     check_compatible(like, GraphsSet.kind, recipe, ["features"])
     lake, boxes = label_boxes(lake, ("subfind",), missing, labels, split, like)
     first_box = boxes_of(lake._selection, lake._cache, twins=False).distinct[0]
+    first_box.has("subfind")  # With a source, this header is the one to fetch.
     check_whole_box(first_box, "a graph of all its galaxies")
     table = lake.catalog("subhalos", list(dict.fromkeys([_POSITION, *names])), where).compute()
     values = np.empty((table.sizes["row"], len(names)))

@@ -16,6 +16,7 @@ from camels_lake.errors import (
     byte_size,
 )
 from camels_lake.execution.tasks import warn_user
+from camels_lake.query.fetching.plan import on_preview
 from camels_lake.query.lake import Lake
 from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.sweeps.planning import bind_to_selection
@@ -90,7 +91,7 @@ class PublishedMapReader(MapReader):
         if key not in self._tables:
             box = with_empty_trace(self.box(key))
             sizes = published.PublishedMaps(self.fields).template(box).sizes
-            table = reader_of(box).table_reader("cmd", "maps").with_fields(self.fields)
+            table = reader_of(box).table_reader("cmd", "maps", self.fields).with_fields(self.fields)
             self._tables[key] = table, sizes["slab"], sizes["u"]
         table, slab_count, side = self._tables[key]
         starts = [(AXES.index(axis) * slab_count + slab) * side**2 for slab in slabs]
@@ -128,7 +129,7 @@ class CachedMapReader(MapReader):
         boxes = list({id(box): box for box in map(self.box, keys)}.values())
         if not any(parts_to_compute(self._call, with_empty_trace(box)) for box in boxes):
             return
-        template = self._call.bound.template(boxes[0])
+        template = on_preview(boxes[0], self._call.bound.template)
         size = len(boxes) * sum(template[name].nbytes for name in self.fields)
         location, capacity = self._cache.writable_space()
         if size > capacity:

@@ -152,7 +152,7 @@ class PowerSpectrum:
         volumes = boxes.indexed(SNAPSHOT, "box_size") ** 3
         is_unknown = (boxes.indexed(SNAPSHOT, "rows") > 0) & (mass == 0) | (volumes == 0)[:, None]
         used = sorted({n for pair in pairs for source in pair for n in source.types_with_mass})
-        mass = np.where(is_unknown, np.nan, mass)
+        mass[:, used] = np.where(is_unknown, np.nan, mass)[:, used]
         values = [shot_noise_from_index(mass, squared_mass, *pair) * volumes for pair in pairs]
         noise = xr.DataArray(np.transpose(values), dims=("box", "species"), attrs=_SHOT_NOISE_ATTRS)
         noise = noise.squeeze("species") if isinstance(self.species, str) else noise
