@@ -25,10 +25,10 @@ def index_of(selection: Selection) -> xr.Dataset:
         return np.where(grid.has(product), counts, np.nan) if selection.source else counts
 
     columns = {
-        "present": (grid.has(SNAPSHOT), {"long_name": "particles were ingested"}),
+        "present": (grid.has_data(SNAPSHOT), {"long_name": "particles were ingested"}),
         "all_fields": (grid.values(SNAPSHOT, "complete"), {"long_name": "with every field"}),
         "dropped": (grid.values(SNAPSHOT, "dropped"), {"long_name": "only results are left"}),
-        "nbody_present": (selection.twin_grid.has(SNAPSHOT), {"long_name": "and the twin's were"}),
+        "nbody_present": (selection.twin_grid.has_data(SNAPSHOT), {"long_name": "and the twin's were"}),
         "box_size": (grid.first_known("box_size"), {"units": "cMpc/h"}),
         "bytes": (sizes, {"long_name": "size in the lake, trees aside", "units": "B"}),
     }
@@ -68,4 +68,4 @@ def _product_flags(selection: Selection, product: str) -> xr.Variable:
     attrs = {"long_name": f"{PRODUCTS[product].plural} were ingested"}
     if PRODUCTS[product].whole_run:
         return xr.Variable("run", selection.requiring((product,)).grid.present[:, 0], attrs)
-    return xr.Variable(GRID_DIMS, selection.grid.has(product), attrs)
+    return xr.Variable(GRID_DIMS, selection.grid.has_data(product), attrs)

@@ -53,7 +53,8 @@ def coverage_rows(selection: Selection) -> list[tuple[str, ...]]:
     for product in in_lake:
         is_whole_run = PRODUCTS[product].whole_run
         boxes = selection.requiring((product,)) if is_whole_run else selection
-        has_product, twin_has_product = boxes.grid.has(product), boxes.twin_grid.has(product)
+        has_product = boxes.grid.has_data(product)
+        twin_has_product = boxes.twin_grid.has_data(product)
         a, complete, size, dropped = (
             boxes.grid.values(product, name) for name in ("a", "complete", "bytes", "dropped")
         )

@@ -19,7 +19,7 @@ def lacking_columns(
     """
     stored = reader.peek_product(product)
     if product == MEMBERS:
-        return None if stored and not stored.dropped and _has_members(reader) else frozenset()
+        return None if stored and not stored.dropped and has_members(reader) else frozenset()
     if product == SNAPSHOT:
         return _lacking_particle_columns(reader, columns)
     if stored is None or stored.dropped:
@@ -35,8 +35,8 @@ def lacking_columns(
     return frozenset(wanted) or None
 
 
-def _has_members(reader: BoxReader) -> bool:
-    """Return whether the stored halo membership is that of the stored snapshot and catalog."""
+def has_members(reader: BoxReader) -> bool:
+    """Return whether halo membership, even if freed, was made of the present inputs."""
     reader = reader.with_supplier(None).without_recording()
     has_inputs = reader.peek_product(SNAPSHOT) and reader.peek_product(SUBFIND)
     return bool(has_inputs) and not membership_obstacle(reader) and membership_is_current(reader)

@@ -13,6 +13,7 @@ import numpy as np
 from camels_lake.box.particles.cell_grid import new_grid_shape
 from camels_lake.box.reader import BoxReader
 from camels_lake.ingestion.on_demand.headers import dated_files
+from camels_lake.ingestion.on_demand.lacking import has_members
 from camels_lake.ingestion.on_demand.offer import Offer
 from camels_lake.ingestion.on_demand.supplier import BoxSupplier, Expected
 from camels_lake.schema.column_choice import ALL_COLUMNS
@@ -76,8 +77,9 @@ class PreviewSupplier:
         run = reader.run.key
         stored = BoxReader(reader.storage, self._real.contents(run), reader.snapshot, {})
         if product == MEMBERS:
-            raise DroppedError(f"The members of the halos of {reader.label} have no preview.")
-        if product != SNAPSHOT:
+            if not has_members(stored):  # Their manifest would do, even if they were freed.
+                raise DroppedError(f"The members of the halos of {reader.label} have no preview.")
+        elif product != SNAPSHOT:
             self._real.supply(stored.with_supplier(self._real), product, columns)
         elif manifest := self._describing(stored, columns):
             self._previews[run] = _record_of(manifest, stored), manifest

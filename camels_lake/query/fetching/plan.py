@@ -12,6 +12,7 @@ from camels_lake.box.tracing import (
     columns_of_inputs,
     dependencies_of,
     fetched_inputs,
+    in_use,
     reader_of,
     trace,
     with_empty_trace,
@@ -60,7 +61,8 @@ def on_preview(box: Box, look: Callable[[Box], T]) -> T:
     except DroppedError:
         if preview is box:
             raise
-        return look(with_empty_trace(box))
+    with in_use(with_empty_trace(box)) as used:
+        return look(used)
 
 
 def declared_inputs(bound: BoundStatistic, box: Box) -> Inputs:

@@ -80,6 +80,11 @@ class BoxGrid:
         rows, indices = self._lookup(product)
         return indices < sum(map(len, rows))
 
+    def has_data(self, product: str) -> np.ndarray:
+        """Return `has`, but False for a box of which only a header was fetched."""
+        is_header = (self.values(product, "bytes") == 0) & ~self.values(product, "complete")
+        return self.has(product) & (~is_header | self.values(product, "dropped"))
+
     def offered(self, product: str) -> np.ndarray:
         """Return whether the source has each box's product, or is presumed to."""
         if self._offer is None:
