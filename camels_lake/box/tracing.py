@@ -91,7 +91,7 @@ def in_use(box: B) -> Iterator[B]:
         return
     with ExitStack() as leases:  # Another user of the lake may have a source, and a size limit.
         for each in filter(None, (reader, box._twin)):
-            if (stored := each.peek_product(SNAPSHOT)) and stored.can_be_freed:
+            if (stored := each.peek_product(SNAPSHOT)) and stored.freeable_bytes:
                 lease = Lease(each.storage, each.run.key, each.snapshot, task=True)
                 leases.callback(lease.release)
         yield box

@@ -4,7 +4,7 @@ A thread writes its own claim and then lists the others. Of two threads that do 
 one sees the other. That needs no lock, so it works alike on S3 and on every file system.
 
 A claim is abandoned if its process ran on this machine and has ended, or if it has not been renewed
-for five minutes. Claims only prevent wasted work: the commit log alone keeps a lake consistent.
+for two minutes. Claims only prevent wasted work: the commit log alone keeps a lake consistent.
 """
 
 import atexit
@@ -39,7 +39,7 @@ Kind = Literal[
     "freeing",
 ]
 
-_RENEW_SECONDS, _EXPIRY_SECONDS = 60.0, 300.0
+_RENEW_SECONDS, _EXPIRY_SECONDS = 20.0, 120.0  # NFS may show a time that is a minute old
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0  # seconds between two looks at the claims
 _NOBODY = "0-0-0"  # in place of the machine, process and thread of a claim that was given up
 _CLAIM_KEY = re.compile(
@@ -144,10 +144,13 @@ class Claim:
         name = f"{self.subject}-{int(size)}-{self.made}-{self.thread}-{secrets.token_hex(4)}"
         self.key = f"{CLAIMS}/{kind}/{name}"
         self._contents = msgspec.json.encode([run, int(snapshot)])
-        _process.add(self)
-        self.is_written = self.write()
-        if not self.is_written:
-            self.release()
+        self.is_written = False
+        try:
+            _process.add(self)
+            self.is_written = self.write()
+        finally:  # also after Ctrl-C, or the claim would be renewed for ever
+            if not self.is_written:
+                self.release()
 
     @property
     def is_held(self) -> bool:

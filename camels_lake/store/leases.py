@@ -41,9 +41,13 @@ class Lease:
         self._claim = claim = Claim(storage, "task" if task else "user", run, snapshot)
         self._finalizer = weakref.finalize(self, _end_forgotten_lease, claim)
         self._finalizer.atexit = False  # all claims are released then anyway
-        for _ in polling():
-            if not (claim.is_written and _has_rival(claim, "freeing")):
-                break
+        try:
+            for _ in polling():
+                if not (claim.is_written and _has_rival(claim, "freeing")):
+                    break
+        except BaseException:
+            claim.release()
+            raise
 
     def release(self) -> None:
         """End the lease, and record the box's time of last use. Further calls do nothing."""
@@ -59,10 +63,9 @@ class Lease:
 
 def _end_lease(claim: Claim) -> None:
     """Record that a box was used now, if it was fetched on demand, and release its claim."""
-    with suppress(StorageError):
+    with claim, suppress(StorageError):
         if claim.is_held and claim.storage.touch(f"{LAST_USES}/{claim.subject}"):
             record_use(claim.storage, claim.subject)
-    claim.release()
 
 
 def _end_forgotten_lease(claim: Claim) -> None:

@@ -145,7 +145,7 @@ def _remove_unused_data(log: CommitLog, cutoff: float, freed: Freed) -> None:
 def _remove_old_claims(log: CommitLog, cutoff: float, freed: Freed) -> None:
     """Remove claims, and times of use of freed boxes, from before the Unix time `cutoff`.
 
-    A claim that is in force is renewed every minute, so an old one is of a process that was killed.
+    A claim that is in force is renewed all the time, so an old one is of a killed process.
     """
     freeable = {f"{LAST_USES}/{subject_of(*box)}" for box in log.freeable}
     files = (file for folder in (CLAIMS, LAST_USES) for file in log.storage.entries(folder))

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from camels_lake.errors import DamagedLakeError
@@ -59,11 +59,11 @@ class SizeLimit:
         box = run, snapshot
         record_use(log.storage, subject_of(*box))
         waits = wait and not memory.is_reserved
-        if waits:
-            claim = self._wait_for_room(log, box, expected_bytes)
-        else:
-            claim = Claim(log.storage, "fetching", *box, size=expected_bytes)
-        with claim:
+        with ExitStack() as fetch:
+            with self._first_in_queue(log, box, expected_bytes) if waits else nullcontext():
+                claim = fetch.enter_context(
+                    Claim(log.storage, "fetching", *box, size=expected_bytes)
+                )
             if not waits:
                 self.enforce(log)
             try:
@@ -88,8 +88,9 @@ class SizeLimit:
         default = Cache.of(log, True, None)
         return replace(default, read_from=(*default.read_from, *self.cache.read_from))
 
-    def _wait_for_room(self, log: CommitLog, box: BoxKey, size: int) -> Claim:
-        """Wait until a fetch of `size` bytes may start, and return its claim.
+    @contextmanager
+    def _first_in_queue(self, log: CommitLog, box: BoxKey, size: int) -> Iterator[None]:
+        """Wait until a fetch of `size` bytes may start, and keep its place until the block ends.
 
         Tasks that hold fetched particles go first, since they can free those only by ending.
         """
@@ -112,7 +113,7 @@ class SizeLimit:
                 fits = usage.total + wanted <= self.max_bytes
                 if fits or not waiting.is_written or (is_due and not usage.ahead_of(waiting)):
                     break
-            return Claim(storage, "fetching", *box, size=size)
+            yield
 
     def _free(
         self,

@@ -375,18 +375,19 @@ def test_a_box_is_not_dropped_while_another_job_reads_it(job, lake_root, pauses,
     assert len(list(cl.kept_results(lake_root))) == 4
 
 
-def test_a_job_leaves_the_latest_boxes_that_fit_its_max_size(job, lake_root):
+def test_a_job_leaves_the_boxes_that_fit_its_max_size(job, lake_root):
     lean = 'set = "SB35"\nkeep_particles = false\nmax_size = {}\n' + MASSES + SPECTRA
 
-    def run_and_list(max_size):
-        report = cl.run_job(job(lean.format(max_size)), log=None)
-        shards = lake_root.glob("**/PartType1/Coordinates/c*")
-        return report.total("bytes_read"), [path.parts[-5] for path in shards]
+    def read_and_left(max_size, mesh):
+        report = cl.run_job(job(lean.replace("8", str(mesh)).format(max_size)), log=None)
+        assert len(labels_with(report, "computed")) == 4
+        shards = lake_root.glob("data/**/c.*")
+        return report.total("bytes_read"), sum(path.stat().st_size for path in shards)
 
-    assert len(run_and_list('"1 GB"')[1]) == 4
-    size = sum(path.stat().st_size for path in lake_root.glob("data/*/*/SB35_1/**/c.*"))
-    assert run_and_list(size) == (0, ["SB35_1", "SB35_1"])
-    assert run_and_list(0) == (0, [])
+    read, size = read_and_left('"1 GB"', mesh=8)
+    assert read > 0 and read_and_left(size, mesh=6) == (0, size)
+    assert 0 < read_and_left(size - 1, mesh=4)[1] < size
+    assert read_and_left(0, mesh=10)[1] == 0
     for text, message in ((lean.format('"much"'), "max_size"), ("max_size = 5", "keep_particles")):
         with pytest.raises(cl.UsageError, match=message):
             cl.run_job(job(text), log=None)
