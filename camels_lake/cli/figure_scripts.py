@@ -111,7 +111,7 @@ def _stored_volumes(location: str, suite: str | None, volume: str | None) -> lis
 
     An N-body suite is left out if its hydro suite is returned.
     """
-    return suites_and_volumes(CommitLog.open(open_storage(location)), suite, volume)
+    return suites_and_volumes(CommitLog.open(open_storage(location)).runs, suite, volume)
 
 
 def _open_lakes(

@@ -15,7 +15,7 @@ import dask
 import dask.threaded
 import pytest
 from dask.task_spec import Task, TaskRef
-from distributed import Client, Nanny, WorkerPlugin
+from distributed import Client, Nanny, WorkerPlugin, get_worker
 from tornado.web import Application
 
 from camels_lake.execution import dask_internals
@@ -51,13 +51,32 @@ def test_forget_thread_pools(options):
     assert not threads_of_a_computation() & earlier_threads
 
 
-def test_task_layers():
+def test_task_functions():
     first = Task(("first", 0), abs, -1)
-    second = Task(("second", 0), abs, TaskRef(first.key))
+    second = Task(("second", 0), float, TaskRef(first.key))
     fused = Task.fuse(first, second, key=("fused", 0))
-    assert list(dask_internals.task_layers(first)) == ["first"]
-    assert sorted(dask_internals.task_layers(fused)) == ["first", "second"]
-    assert not list(dask_internals.task_layers(Task("no-layer", abs, -1)))
+    assert list(dask_internals.task_functions(first)) == [abs]
+    assert set(dask_internals.task_functions(fused)) == {abs, float}
+    assert not list(dask_internals.task_functions(None))
+
+
+def test_with_function():
+    task = Task("rounded", round, TaskRef("value"), ndigits=1)
+    doubled = dask_internals.with_function(task, lambda f: lambda *a, **k: 2 * f(*a, **k))
+    assert (doubled.key, doubled({"value": 1.26})) == ("rounded", 2.6)
+
+
+def add_echo(dask_scheduler):
+    """Make a scheduler answer the request "echo"."""
+    dask_internals.add_scheduler_request(dask_scheduler, "echo", lambda key: key)
+
+
+def test_run_on_scheduler_of_and_ask_scheduler(client):
+    def ask():
+        dask_internals.run_on_scheduler_of(get_worker(), add_echo)
+        return dask_internals.ask_scheduler(get_worker(), "echo", key=("a", 1))
+
+    assert client.submit(ask).result() == ("a", 1)
 
 
 def test_existing_clients(client):

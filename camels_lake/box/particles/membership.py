@@ -208,6 +208,7 @@ class Membership:
 
         Raises a MissingDataError if it is absent or out of date, or cannot be assigned.
         """
+        reader.supply(MEMBERS)
         # These are recorded before any error, since a function may catch it and go on.
         reader.record_dependency(f"{SUBFIND}/")
         reader.has(MEMBERS)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from camels_lake.box.catalogs.catalog import ALL, Catalog
-from camels_lake.box.reader import BoxReader
+from camels_lake.box.reader import BoxReader, supply_together
 from camels_lake.box.trees.outputs import contradiction_error, tree_outputs
-from camels_lake.errors import MissingDataError, check_choice
+from camels_lake.errors import MissingDataError, NotIngestedError, check_choice
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.trees import (
@@ -25,6 +25,7 @@ from camels_lake.schema.trees import (
     STEPS,
     TREE_KINDS,
 )
+from camels_lake.store.tables.packed_tables import PackedTable
 
 _SAMPLE_NODES = 16  # nodes that are compared with a catalog before it is trusted
 
@@ -61,14 +62,24 @@ class ForestReader:
         """
         check_choice("kind of tree", kind, TREE_KINDS)
         self.reader, self.kind, self.tree_kind = reader, kind, TREE_KINDS[kind]
-        self.node_table = reader.table_manifest(kind).tables[NODES]
         reader.record_dependency(f"{kind}/")
         labels, counts, highest = (self.read(OUTPUTS, n) for n in ("label", "nodes", "highest_id"))
         self.outputs = tree_outputs(reader, kind, labels, highest)
+        if reader.supplier:  # Only the catalogs state the exact times of SubLink's outputs.
+            dated = self.outputs.numbers[self.outputs.nominal | np.isnan(self.outputs.a)].tolist()
+            product = CATALOG_KINDS[self.tree_kind.catalog].product
+            supply_together([reader.at_output(number) for number in dated], product)
+            reader.catch_up()
+            self.outputs = tree_outputs(reader, kind, labels, highest)
         ends = [0, *counts.cumsum().tolist()]
         self._index_rows = dict(
             zip(self.outputs.numbers.tolist(), map(slice, ends, ends[1:]), strict=True)
         )
+
+    @property
+    def node_table(self) -> PackedTable:
+        """The description of the table of nodes."""
+        return self.reader.table_manifest(self.kind).tables[NODES]
 
     def read(
         self, table: str, name: str, rows: slice | np.ndarray = ALL, component: int | None = None
@@ -129,7 +140,7 @@ class ForestReader:
         """
         reader = self.reader.at_output(number)
         product, tables = CATALOG_KINDS[kind].product, CATALOG_KINDS[kind].tables
-        if reader.peek_product(product) and reader.table_manifest(product).tables.keys() & tables:
+        if reader.has(product) and reader.table_manifest(product).tables.keys() & tables:
             return Catalog(reader, kind, units)
         return None
 
@@ -154,6 +165,8 @@ class ForestReader:
         try:
             in_catalog = catalog.read(self.tree_kind.check_fields[name], catalog_rows)
             differs = in_catalog != self.read(NODES, name, sample)
+        except NotIngestedError:
+            raise
         except MissingDataError:  # the catalog lacks the field
             return
         if differs.any():

@@ -1,7 +1,7 @@
 """Converting one product into a new data folder, and the steps particular to snapshots."""
 
 import secrets
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,13 +24,18 @@ from camels_lake.ingestion.conversion.whole_box_checks import (
 from camels_lake.ingestion.planning.plan import Conversion, ConversionResult
 from camels_lake.ingestion.planning.run_parameters import check_same_cosmology
 from camels_lake.runtime.memory import memory
+from camels_lake.runtime.threads import may_block_pool
+from camels_lake.runtime.transfers import counting_disk_reads, disk_reads
 from camels_lake.schema.column_choice import ColumnChoice, column_names
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES, unit_conflict
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.zooms import COARSE, FINE, ZOOM_VOLUME
+from camels_lake.sources.files import FileSet
 from camels_lake.sources.partial_downloads import flag_if_still_arriving
 from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
+from camels_lake.sources.readers import fetch_files
 from camels_lake.sources.reorder import columns_at_once, reorder_memory_needed
+from camels_lake.sources.web.datasets import bytes_fetched
 from camels_lake.store.arrays.zarr_groups import group_metadata, write_zarr_metadata
 from camels_lake.store.freed_columns import remembering, with_columns_freed, without_freed_columns
 from camels_lake.store.manifest import (
@@ -58,15 +63,21 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
         if adopted := _adopt_snapshot(conversion, storage, folder_id):
             return adopted
         with (
+            may_block_pool(),  # on another thread's turn to download
             flag_if_still_arriving(conversion.files),
-            conversion.files.on_disk(scratch) as files,
+            _fetch_source(conversion, storage, scratch) as files,
             storage.durable() as writer,
+            counting_disk_reads(not conversion.files.filesystem.is_remote),
         ):
             local = replace(conversion, files=files)
             if conversion.product == SNAPSHOT:
                 result = _convert_snapshot(local, writer, folder_id, scratch)
             else:
                 result = convert_packed_tables(local, writer, folder_id)
+                disk_reads().count(result.traffic.bytes_read)
+        if conversion.files.is_downloaded:
+            traffic = result.traffic._replace(bytes_read=bytes_fetched(conversion.files, files))
+            result = replace(result, traffic=traffic)
         # Notes must name the source's files, and not the copies that were downloaded.
         local_folder = str(files.paths[0].parent)
         source_folder = str(conversion.files.paths[0].parent)
@@ -76,6 +87,19 @@ def convert(conversion: Conversion, storage: Storage, scratch: Path) -> Conversi
         with suppress(StorageError):
             storage.delete(prefix)
         raise
+
+
+def _fetch_source(
+    conversion: Conversion, storage: Storage, scratch: Path
+) -> AbstractContextManager[FileSet]:
+    """Return a context that yields the source's files, with the columns to read fetched."""
+    if not conversion.files.is_downloaded:
+        choice = conversion.choice
+    elif conversion.product == SNAPSHOT:
+        _, choice = _known_and_choice(conversion, storage)
+    else:
+        choice = conversion.columns_to_read(conversion.previous_manifest(storage))
+    return fetch_files(conversion.product, conversion.files, choice, scratch)
 
 
 def _adopt_snapshot(
@@ -240,6 +264,14 @@ def _write_tables(
     If a `previous` manifest is given, its columns are reused, and only the missing ones are
     written.
     """
+    disk_reads().expect(
+        sum(
+            column.stored_bytes
+            for particle_type, table in source.tables.items()
+            for name, column in table.columns.items()
+            if not (previous and name in previous.tables[particle_type].columns)
+        )
+    )
     with_positions = [name for name, t in source.tables.items() if "Coordinates" in t.fields]
     shape = grid_shape(previous) if previous else None
     shape = shape or new_grid_shape(source.header, with_positions)

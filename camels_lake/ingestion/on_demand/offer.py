@@ -138,7 +138,10 @@ class Offer:
             with suppress(SourceError):
                 return self._runs_with(product)
             self._unreachable.add(product)
-        return {key: OfferedRun(*key, run.set, [], run.has_release_numbers) for key, run in self.runs.items()}
+        return {
+            key: OfferedRun(*key, run.set, [], run.has_release_numbers)
+            for key, run in self.runs.items()
+        }
 
     def source_run(self, run: RunKey, product: str) -> SourceRun | None:
         """Return a run with the folders in which a product may lie, or None if there are none."""
@@ -163,7 +166,9 @@ class Offer:
         log = log or self.latest_log()
         return log.run_contents(run) if run in log.runs else RunContents(self.runs[run], {})
 
-    def outputs(self, runs: Sequence[RunKey], product: str, *, certain: bool = False) -> list[Outputs]:
+    def outputs(
+        self, runs: Sequence[RunKey], product: str, *, certain: bool = False
+    ) -> list[Outputs]:
         """Return the outputs at which each run has a product.
 
         Where a run's folder costs a request to list, its outputs are presumed, unless they have to
@@ -275,7 +280,9 @@ _OFFERS_KEPT = 8
 _offers: dict[tuple[object, ...], Offer] = {}  # by the process's ID and the offer's name
 
 
-def _offer_of_process(name: tuple[str, str, str, float], request: IngestRequest, lake: Storage) -> Offer:
+def _offer_of_process(
+    name: tuple[str, str, str, float], request: IngestRequest, lake: Storage
+) -> Offer:
     """Return this process's offer of some name, which is made the first time that it is unpickled.
 
     The lake is not read until the offer is used, since Dask's scheduler unpickles it too.

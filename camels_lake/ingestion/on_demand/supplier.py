@@ -10,11 +10,13 @@ from pathlib import Path
 from camels_lake.box.particles.membership import SUBFIND, membership_columns
 from camels_lake.box.reader import BoxReader
 from camels_lake.errors import ResourceError, byte_size
+from camels_lake.execution.eager_progress import fetch_progress
 from camels_lake.execution.tasks import warn_user
 from camels_lake.ingestion.on_demand.costs import FetchCost, cost_of_conversion
 from camels_lake.ingestion.on_demand.fetching import assign_members, convert_here, plan_fetch
 from camels_lake.ingestion.on_demand.lacking import lacking_columns
 from camels_lake.ingestion.on_demand.offer import Offer
+from camels_lake.runtime.threads import may_block_pool
 from camels_lake.schema.products import MEMBERS, PRODUCTS, SNAPSHOT, WHOLE_RUN
 from camels_lake.store.leases import Lease, fetch_turn
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
@@ -43,10 +45,11 @@ class LakeSource:
         """Return a supplier for one box, which may fetch one of some `shares` of `max_fetch`."""
         return BoxSupplier(self, expected, shares)
 
-    def lacking(self, reader: BoxReader, product: str, columns: frozenset[str]) -> frozenset[str] | None:
+    def lacking(
+        self, reader: BoxReader, product: str, columns: frozenset[str]
+    ) -> frozenset[str] | None:
         """Return `lacking_columns`, or None if the source does not have the product either."""
-        plain = reader.with_supplier(None).without_recording()
-        lacking = lacking_columns(plain, product, columns)
+        lacking = lacking_columns(reader, product, columns)
         if lacking is None or product == MEMBERS or reader.peek_product(product):
             return lacking
         return lacking if self.offer.may_have(*product_key(reader, product)) else None
@@ -131,21 +134,23 @@ class BoxSupplier:
         """Fetch a product's header and `columns` unless they are stored, and update the reader."""
         if product == MEMBERS or (product == SNAPSHOT and columns):
             self._lease(reader, product, columns)
-        if lacking_columns(reader.without_supplier(), product, columns) is None:
+        elif product == SNAPSHOT:  # Freeing a box deletes its earlier manifests.
+            reader.catch_up()
+        if lacking_columns(reader, product, columns) is None:
             return
         if product == MEMBERS:
             self._supply_members(reader)
             return
         key = product_key(reader, product)
-        with fetch_turn(reader.storage, *key):
+        with may_block_pool(), fetch_turn(reader.storage, *key):
             reader.catch_up()
             if (lacking := self.source.lacking(reader, product, columns)) is not None:
                 self._fetch(key, lacking)
                 reader.catch_up()
         # Only the header shows what `source_row` needs of a type without positions.
-        if product == SNAPSHOT and lacking and (rest := self.source.lacking(reader, product, columns)):
-            if rest.isdisjoint(lacking):
-                self.supply(reader, product, rest)
+        rest = self.source.lacking(reader, product, columns) if lacking else None
+        if rest and lacking and rest.isdisjoint(lacking):
+            self.supply(reader, product, rest)
 
     def _lease(self, reader: BoxReader, product: str, columns: frozenset[str]) -> None:
         """Keep a box's particles from being freed, unless all that are wanted are there to stay."""
@@ -153,7 +158,7 @@ class BoxSupplier:
         if box not in self._leases:
             stored = reader.peek_product(SNAPSHOT)
             is_safe = stored and stored.is_kept and not stored.freeable_bytes
-            if is_safe and lacking_columns(reader.without_supplier(), product, columns) is None:
+            if is_safe and lacking_columns(reader, product, columns) is None:
                 return
             lease = Lease(reader.storage, *box, task=self._is_in_task)
             if self._leases.setdefault(box, lease) is not lease:
@@ -171,9 +176,9 @@ class BoxSupplier:
             reader.supply(product)
             if not reader.peek_product(product):
                 return
-        for product, columns in membership_columns(reader.without_supplier()).items():
+        for product, columns in membership_columns(reader).items():
             reader.supply(product, columns)
-        with fetch_turn(reader.storage, *product_key(reader, MEMBERS)):
+        with may_block_pool(), fetch_turn(reader.storage, *product_key(reader, MEMBERS)):
             assign_members(self.source.offer.latest_log().copy(), reader.run.key, reader.snapshot)
         reader.catch_up()
 
@@ -187,10 +192,13 @@ class BoxSupplier:
         self.fetched += cost
         subject = label if self._shares == 1 else f"{self._shares:,} boxes like {label}"
         source.check_cost(self.fetched.downloaded(self._shares) + cost.stored(), subject)
-        with self._room_for(log, key, cost.particle_bytes if columns else 0):
+        room = self._room_for(log, key, cost.particle_bytes if columns else 0)
+        with fetch_progress(f"Fetching {label}"), room:
             convert_here(planned[0], log, source.scratch)
 
-    def _room_for(self, log: CommitLog, key: ProductKey, size: int) -> AbstractContextManager[object]:
+    def _room_for(
+        self, log: CommitLog, key: ProductKey, size: int
+    ) -> AbstractContextManager[object]:
         """Return the context in which the lake may gain so many bytes of particles."""
         if not (self.source.limit and size):
             return nullcontext()

@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from camels_lake.schema.products import MEMBERS, PER_OUTPUT_PRODUCTS, SNAPSHOT, WHOLE_RUN, WHOLE_RUN_PRODUCTS
+from camels_lake.schema.products import (
+    MEMBERS,
+    PER_OUTPUT_PRODUCTS,
+    SNAPSHOT,
+    WHOLE_RUN,
+    WHOLE_RUN_PRODUCTS,
+)
 from camels_lake.store.log import CommitLog
 from camels_lake.store.stored_products import PRODUCT_ROW, Run
 
@@ -111,9 +117,9 @@ class BoxGrid:
     def occupied(self) -> np.ndarray:
         """Whether each box has any product of a single output, as booleans over (run, snapshot).
 
-        The test is that its scale factor is known or can be fetched, so `needs` and products of whole runs, such as
-        trees, do not count. But if the grid's snapshot is `WHOLE_RUN`, it is true wherever a run
-        supplies the box (`run_indices` is not `NO_RUN`), whatever that run stores.
+        The test is that its scale factor is known or can be fetched, so `needs` and products of
+        whole runs, such as trees, do not count. But if the grid's snapshot is `WHOLE_RUN`, it is
+        true wherever a run supplies the box (`run_indices` is not `NO_RUN`), whatever it stores.
         """
         if (self.snapshots == WHOLE_RUN).any():
             return self.run_indices != NO_RUN

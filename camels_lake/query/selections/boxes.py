@@ -94,7 +94,9 @@ class SelectedBoxes(BoxList):
         twin = None if twin_index == NO_RUN else self._reader(twin_index, output, supplier)
         return Box(self._reader(self._run_indices.item(index), output, supplier), twin, self._cache)
 
-    def expecting(self, inputs: Mapping[str | None, frozenset[str]], shares: int) -> "SelectedBoxes":
+    def expecting(
+        self, inputs: Mapping[str | None, frozenset[str]], shares: int
+    ) -> "SelectedBoxes":
         """Return the same boxes, which fetch these `inputs` of each part of a result at once.
 
         Each box may fetch one of so many equal `shares` of what a query is allowed.
@@ -115,12 +117,29 @@ class SelectedBoxes(BoxList):
         options = self._user_fields, self._stored_abundances, supplier
         return BoxReader(self._storage, contents, output, *options)
 
+    def names(self) -> "BoxNames":
+        """Return the boxes' names, in a form that is small enough to send to a scheduler."""
+        snapshots = np.array(self._snapshots, np.int32)[self._cells % len(self._snapshots)]
+        return BoxNames(self._runs, self._run_indices, snapshots)
+
     def indexed(self, product: str, field: str) -> np.ndarray:
         """Return one field of the log's record of a product for each box, without reading data.
 
         The value is zero where a box lacks the product. This does not work on an unpickled list.
         """
         return self._grid.values(product, field, self._cells)
+
+
+class BoxNames(NamedTuple):
+    """The runs of a list of boxes, and each box's index into them and its snapshot number."""
+
+    runs: list[RunKey]
+    run_indices: np.ndarray
+    snapshots: np.ndarray
+
+    def of(self, index: int) -> tuple[RunKey, int]:
+        """Return the run and the snapshot number of the box at `index`."""
+        return self.runs[self.run_indices.item(index)], self.snapshots.item(index)
 
 
 class BoxLookup(NamedTuple):
@@ -145,7 +164,13 @@ def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> BoxLo
     twin_grid = selection.twin_grid if paired else None
     user_fields = selection.current_user_fields()
     distinct = SelectedBoxes(
-        grid, twin_grid, cells[first_cells], cache, user_fields, selection.stored_abundances, selection.source
+        grid,
+        twin_grid,
+        cells[first_cells],
+        cache,
+        user_fields,
+        selection.stored_abundances,
+        selection.source,
     )
     return BoxLookup(distinct, indices)
 

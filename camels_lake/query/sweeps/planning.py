@@ -1,26 +1,30 @@
 """Planning a sweep: resolving its statistic's options, and choosing the boxes that it covers."""
 
+import uuid
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, get_args
 
-import dask
 import numpy as np
 
 from camels_lake.box.box import Box
 from camels_lake.box.reader import Dependencies
-from camels_lake.box.tracing import products_found
+from camels_lake.box.tracing import fetched_inputs, products_found
 from camels_lake.errors import MissingDataError, check_choice
+from camels_lake.query.fetching.eager import fetch_all
+from camels_lake.query.fetching.plan import Inputs
 from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.photometry_gaps import with_photometry_gaps
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.sweeps.arguments import SweepSettings
+from camels_lake.query.sweeps.tracking import trial_task
 from camels_lake.query.sweeps.worker import run_trial
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.statistic import BoundStatistic, SelectionContext, Statistic
 from camels_lake.runtime.devices import DEVICES
 from camels_lake.schema.choices import Missing
+from camels_lake.schema.photometry import PHOTOMETRY
 from camels_lake.schema.products import PRODUCTS, STORED_PRODUCTS
 
 
@@ -37,6 +41,8 @@ class SweepPlan:
         The boxes to sweep over, after `missing` has been applied.
     bound
         The statistic with all its options.
+    inputs
+        What the statistic was seen to read, if a box has been tried.
     """
 
     def __init__(
@@ -53,6 +59,7 @@ class SweepPlan:
         in `settings`, possibly from computing one box now. Gaps may raise `MissingDataError`.
         """
         self._cache = cache
+        self.inputs: Inputs | None = None
         self.requested = selection.with_user_fields()
         self.bound = bind_to_selection(
             self.requested, cache, statistic, options, settings.missing, settings.needs
@@ -70,25 +77,31 @@ class SweepPlan:
     def try_box(self, box: Box) -> tuple[Dependencies, int]:
         """Evaluate one box now, and return its result's inputs and its size in bytes."""
         # Inside a partial, the options are hidden from Dask's search for lazy collections.
-        return dask.delayed(partial(run_trial, self.call, box))().compute()
+        return trial_task(
+            partial(run_trial, self.call, box), self.call, box, uuid.uuid4().hex
+        ).compute()
 
     def _find_needs_by_trial(self) -> tuple[str, ...]:
         """Return the products that the statistic reads, by running it on the box with the most.
 
-        Returns an empty tuple, without a trial, if all the boxes have equally many products. The
+        Returns an empty tuple, without a trial, if all boxes have equally many and no source. The
         tuple is also empty if it reads only products of whole runs, since it may still depend on
         the box's output.
         """
-        selection, grid = self.requested, self.requested.grid
-        in_lake = [product for product in PRODUCTS if product in selection.log.product_rows]
-        product_counts = np.sum([grid.has(product) for product in in_lake], axis=0) * grid.present
-        if len(np.unique(product_counts[grid.present])) < 2:
+        selection = self.requested.confirmed()
+        grid, offered = selection.grid, selection.offer.main_products if selection.offer else []
+        stored = [] if offered else [p for p in PRODUCTS if p in selection.log.product_rows]
+        product_counts = (
+            np.sum([grid.available(p) for p in offered or stored], axis=0) * grid.present
+        )
+        if len(np.unique(product_counts[grid.present])) < (1 if offered else 2):
             return ()
         row, column = np.unravel_index(product_counts.argmax(), product_counts.shape)
         one_box = replace(
             selection, runs=(selection.runs[row],), chosen_snapshots=(selection.snapshots[column],)
         )
         dependencies, _ = self.try_box(boxes_of(one_box, self._cache).distinct[0])
+        self.inputs = dict.fromkeys(self.bound.parts, fetched_inputs(dependencies))
         products_read = products_found(dependencies.items())
         needs = tuple(product for product in STORED_PRODUCTS if product in products_read)
         return () if all(STORED_PRODUCTS[product].whole_run for product in needs) else needs
@@ -135,7 +148,10 @@ def apply_missing(selection: Selection, missing: Missing) -> Selection:
     selection that has only gaps.
     """
     check_choice("missing", missing, get_args(Missing))
+    selection = selection.confirmed(wholly=missing == "drop")
     if missing != "raise":  # Otherwise reading such a box raises, and nothing need be read now.
+        if PHOTOMETRY in selection.needs:
+            selection = fetch_all(selection, "Finding the gaps in the photometry")
         selection = with_photometry_gaps(selection)
     present = selection.grid.present
     if not present.any():

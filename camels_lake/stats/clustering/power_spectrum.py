@@ -139,15 +139,24 @@ class PowerSpectrum:
         sources = [source for pair in self._pairs for source in pair]
         if not all(isinstance(s, WeightedParticles) and s.is_indexed for s in sources):
             return {}
+        noise, is_known = self.indexed_shot_noise(boxes)
+        return {"shot_noise": noise} if is_known else {}
+
+    def indexed_shot_noise(self, boxes: BoxList) -> tuple[xr.DataArray, bool]:
+        """Return the shot noise of whole particle types, and whether it is known for all boxes.
+
+        It is NaN for a box whose masses are not in the lake.
+        """
         pairs = cast(list[tuple[WeightedParticles, WeightedParticles]], self._pairs)
         mass, squared_mass = (boxes.indexed(SNAPSHOT, name) for name in ("mass", "squared_mass"))
-        is_unknown = (boxes.indexed(SNAPSHOT, "rows") > 0) & (mass == 0)
-        if any(is_unknown[..., source.types_with_mass].any() for pair in pairs for source in pair):
-            return {}
         volumes = boxes.indexed(SNAPSHOT, "box_size") ** 3
+        is_unknown = (boxes.indexed(SNAPSHOT, "rows") > 0) & (mass == 0) | (volumes == 0)[:, None]
+        used = sorted({n for pair in pairs for source in pair for n in source.types_with_mass})
+        mass = np.where(is_unknown, np.nan, mass)
         values = [shot_noise_from_index(mass, squared_mass, *pair) * volumes for pair in pairs]
         noise = xr.DataArray(np.transpose(values), dims=("box", "species"), attrs=_SHOT_NOISE_ATTRS)
-        return {"shot_noise": noise.squeeze("species") if isinstance(self.species, str) else noise}
+        noise = noise.squeeze("species") if isinstance(self.species, str) else noise
+        return noise, not is_unknown[:, used].any()
 
     def inputs(self, box: Box) -> int:
         """Open the fields that will be read, and return the bytes that are cached on the way: 0."""
