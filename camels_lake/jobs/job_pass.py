@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from camels_lake.errors import IngestError, SourceError
+from camels_lake.execution.eager_progress import overall_progress
 from camels_lake.ingestion.ingest import ingest_runs
 from camels_lake.ingestion.planning.scan import scan_run
 from camels_lake.ingestion.request import IngestRequest, SourceRun
@@ -77,11 +78,14 @@ class JobPass:
         )
         if without_particles.products:
             self._ingest(without_particles, runs)
-        for batch in _batches(runs, self.job.runs_at_once):
-            for number, signatures in sorted(self._available_snapshots(batch).items()):
-                with self._leasing(list(signatures), number):
-                    self._fetch_and_compute(number, signatures)
-                self._check_failures()
+        batches = list(_batches(runs, self.job.runs_at_once))
+        with overall_progress("Job", sum(map(len, batches))) as advance:
+            for batch in batches:
+                for number, signatures in sorted(self._available_snapshots(batch).items()):
+                    with self._leasing(list(signatures), number):
+                        self._fetch_and_compute(number, signatures)
+                    self._check_failures()
+                advance(len(batch))
         self._compute([task for task in self._tasks(request, runs) if not _reads_particles(task)])
 
     @property

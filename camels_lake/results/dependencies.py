@@ -21,6 +21,7 @@ from camels_lake.errors import LakeError
 from camels_lake.results.capture.captured import captured_fields
 from camels_lake.results.entries import box_name
 from camels_lake.schema.products import CATALOG_PRODUCTS, KEPT_RESULTS, MEMBERS, SNAPSHOT, WHOLE_RUN
+from camels_lake.schema.suites import is_nbody
 from camels_lake.schema.twins import pair_twins
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.store.stored_products import StoredProduct
@@ -39,8 +40,9 @@ def boxes_reading(log: CommitLog, products: Iterable[ProductKey]) -> dict[str, B
     A box can read its own products and its twin's. It reads particles only at its own output, but
     the other products at any output of its run.
     """
-    hydro_runs_of = defaultdict(list)
-    for run, twins in stored_twins(log).items():
+    products, hydro_runs_of = list(products), defaultdict(list)
+    has_twin = any(is_nbody(run[0]) for run, _, _ in products)
+    for run, twins in stored_twins(log).items() if has_twin else ():
         for twin in twins:
             hydro_runs_of[twin].append(run)
     boxes, whole_runs = set(), set()
@@ -93,8 +95,13 @@ class InputFinder:
     """Finds what a stored result was computed from, using only its recorded dependencies."""
 
     def __init__(self, log: CommitLog) -> None:
-        """Keep the commit log, and find the N-body twins of each of its hydro runs."""
-        self._log, self._twins = log, stored_twins(log)
+        """Keep the commit log."""
+        self._log = log
+
+    @cached_property
+    def _twins(self) -> dict[RunKey, list[RunKey]]:
+        """The N-body twins of each hydro run, which take a while to find in a large lake."""
+        return stored_twins(self._log)
 
     def products_read(self, box: BoxKey, dependencies: Dependencies) -> set[ProductKey] | None:
         """Return the stored products that a result read, or None if any has certainly changed.

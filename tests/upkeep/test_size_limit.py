@@ -9,8 +9,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import dask
 import numpy as np
 import pytest
+import xarray as xr
 
 import camels_lake as cl
 from camels_lake.results.caching.cache import Cache
@@ -226,3 +228,27 @@ def test_processes_share_a_lake_although_one_is_killed(site, tmp_path):
     assert not site.shards() and not list_claims(site.storage)
     for run, mass in site.masses.items():
         assert float(site.open(run).apply(gas_mass, version=1)) == mass
+
+
+def test_sweeps_through_a_limit_equal_those_of_an_ingested_lake(tmp_path):
+    source, runs = tmp_path / "source", ["CV_0", "CV_1", "CV_2", "1P_p3_1", "1P_p4_1"]
+    cl.synthetic.write_archive(source, runs=runs, particles=8, products=["snapshot", "subfind"])
+    cl.ingest(source, tmp_path / "whole", z=0, progress=False)
+    limited = tmp_path / "limited"
+
+    def results(lake, **options):
+        today = cl.open_lake(lake, **options).sel(run=runs, z=0)
+        sweeps = (
+            lambda: today.power_spectrum(mesh=8),
+            lambda: today.apply(cl.stats.match_halos),
+            lambda: today.apply(image, version=1),
+        )
+        with dask.config.set(num_workers=8):
+            return [sweep().compute() for sweep in sweeps]
+
+    expected = results(tmp_path / "whole")
+    for options in ({"source": source, "max_size": 1}, {}):
+        for actual, wanted in zip(results(limited, **options), expected, strict=True):
+            xr.testing.assert_equal(actual.reset_coords(drop=True), wanted.reset_coords(drop=True))
+        folders = {path.parts[-4].partition("_")[0] for path in limited.glob("data/**/c.*")}
+        assert folders == {"subfind"}
