@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Self
 
 from camels_lake.errors import StorageError
+from camels_lake.runtime.threads import may_block_pool
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.store.claims import Claim, Kind, list_claims, polling, subject_of
 from camels_lake.store.log import RunKey
@@ -42,9 +43,10 @@ class Lease:
         self._finalizer = weakref.finalize(self, _end_forgotten_lease, claim)
         self._finalizer.atexit = False  # all claims are released then anyway
         try:
-            for _ in polling():
-                if not (claim.is_written and _has_rival(claim, "freeing")):
-                    break
+            with may_block_pool():
+                for _ in polling():
+                    if not (claim.is_written and _has_rival(claim, "freeing")):
+                        break
         except BaseException:
             claim.release()
             raise

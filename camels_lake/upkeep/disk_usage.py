@@ -115,8 +115,7 @@ def _radii_bytes(log: CommitLog, cache: Cache) -> Counter[BoxKey]:
     """Return the bytes of each box's cached radii, before compression."""
     folders = [folder for _, folder in cached_radii(cache)]
     boxes, names = _named_boxes.setdefault(log.lake_id, {}), {folder.box for folder in folders}
-    if not names <= boxes.keys():
-        boxes |= {box_name(log.lake_id, *box): box for box in log.freeable}
+    boxes |= {box_name(log.lake_id, *box): box for box in log.freeable if names}
     if unknown := names - boxes.keys():  # the radii of a box that was ingested, or has been freed
         all_boxes = (
             (run, number)

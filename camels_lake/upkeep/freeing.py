@@ -127,8 +127,9 @@ def _free_added_columns(
 def _remove_unneeded_folders(log: CommitLog, key: ProductKey, freed: Freed) -> None:
     """Delete those of a product's files that are not needed, and that are the size limit's own.
 
-    Those are all the files of a dropped product, and otherwise the data folders that are unfinished
-    or were fetched on demand. Other replaced data is left to `gc`, which gives readers time.
+    Those are all the files of a dropped product, and otherwise the arrays that are unfinished or
+    were fetched on demand. The rest is left to `gc`, since somebody who opened the lake earlier
+    reads the ingested columns through an earlier manifest.
     """
     run, product, number = key
     since, stored = log.entries, log.stored_product(*key)
@@ -143,11 +144,12 @@ def _remove_unneeded_folders(log: CommitLog, key: ProductKey, freed: Freed) -> N
     if is_unfinished:  # or else its manifest was lost, and a linked run may use its arrays
         sharers = possible_sharers(log, product, [number], [], [f.prefix for f in folders])
         needed.add((other, product, shared) for other, shared in sharers)
-    unneeded = (
-        (folder.prefix, needed.unneeded_files(folder))
-        for folder, prefixes in zip(folders, ingested, strict=True)
-        if folder.prefix not in (prefixes or ())
-    )
+    unneeded = []
+    for folder, prefixes in zip(folders, ingested, strict=True):
+        if folder.prefix not in (prefixes or ()):
+            spared = folder.manifest_files if prefixes else []
+            files = [file for file in needed.unneeded_files(folder) if file not in spared]
+            unneeded.append((folder.prefix, files))
     condemn_and_remove(log, since, unneeded, freed)
 
 

@@ -15,7 +15,7 @@ from camels_lake.errors import DamagedLakeError
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.runtime.memory import memory
-from camels_lake.runtime.threads import WAKE_EVERY
+from camels_lake.runtime.threads import WAKE_EVERY, may_block_pool
 from camels_lake.store.claims import Claim, Kind, list_claims, polling, subject_of, this_thread
 from camels_lake.store.data_folders import Freed
 from camels_lake.store.leases import (
@@ -79,7 +79,7 @@ class SizeLimit:
         freed. The result has a note for each box that cannot be freed.
         """
         freed = Freed()
-        with _threads_of(log).freeing:
+        with may_block_pool(), _threads_of(log).freeing:
             self._free(log, DiskUsage.of(log, self._caches(log), only), 0, freed, only)
         return freed
 

@@ -105,7 +105,9 @@ def test_only_the_columns_added_to_an_ingested_snapshot_are_freed(site):
         assert site.ingest(fields="mass") == ["unchanged"] and site.log.freeable
         speed = result(site, fastest)
         assert result(site, gas_mass) == site.gas_mass
+        opened_earlier = site.open()
         free(site)
+        assert gas_mass(opened_earlier.box()) == site.gas_mass
         assert (site.shards(), stored(site).bytes) == (own, size)
         assert (result(site, fastest), site.mass()) == (speed, site.gas_mass)
     assert len(site.files("results/**/0.msgpack")) == 1  # gas_mass can be computed again
@@ -150,3 +152,15 @@ def test_a_repair_leaves_a_box_transient_and_its_results_valid(site):
     free(site)
     assert not site.shards()
     assert result(site, gas_mass) == site.gas_mass
+
+
+def test_freeing_a_linked_run_leaves_the_columns_that_it_shared(site):
+    site.link("CV_1")
+    site.ingest(fields="mass")
+    site.fetch(columns=[VELOCITIES])
+    free(site)
+    cl.drop_particles(site.lake, run="CV_0", force=True)
+    site.fetch(columns=[VELOCITIES])
+    free(site)
+    assert site.mass("CV_1") == site.gas_mass
+    assert VELOCITIES not in on_disk(site)
