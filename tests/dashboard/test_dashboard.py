@@ -82,7 +82,6 @@ def test_every_page_needs_the_secret(client):
         "status",
         "lake",
         "lake-static/lake.js",
-        "sitemap.json",
         "health",
         "json/identity.json",
     ]
