@@ -45,6 +45,7 @@ from camels_lake.store.product_files import DROPPED, DroppedProductFiles, Produc
 from camels_lake.store.records import decode_record, fingerprint
 from camels_lake.store.storage import Bytes, Storage
 from camels_lake.store.stored_products import (
+    Run,
     RunContents,
     StoredProduct,
     data_folder_path,
@@ -116,9 +117,11 @@ class BoxReader:
         user_fields: UserFields,
         stored_abundances: bool = False,
         supplier: Supplier | None = None,
+        labels: Run | None = None,
     ) -> None:
         """Start with recording on, no dependencies and no manifests. Reads nothing."""
         self.supplier = supplier
+        self._labels = labels  # the hydro run whose parameters a twin has been given
         self.storage = storage
         self.run_contents = run_contents
         self.run = run_contents.run
@@ -142,6 +145,7 @@ class BoxReader:
             self.user_fields,
             self.stored_abundances,
             self.supplier,
+            self._labels,
         )
 
     def cache_identity(self) -> object:
@@ -160,7 +164,7 @@ class BoxReader:
 
     def with_empty_trace(self) -> "BoxReader":
         """Return a new reader of the same box, which has recorded nothing yet."""
-        options = self.user_fields, self.stored_abundances, self.supplier
+        options = self.user_fields, self.stored_abundances, self.supplier, self._labels
         return BoxReader(self.storage, self.run_contents, self.snapshot, *options)
 
     def with_supplier(self, supplier: Supplier | None) -> "BoxReader":
@@ -176,12 +180,20 @@ class BoxReader:
         reader.recording = False
         return reader
 
+    def labelled_as(self, run: Run) -> "BoxReader":
+        """Return a reader that records nothing, and gives a twin a hydro run's parameters."""
+        reader = self.without_recording()
+        reader._labels = run
+        reader.update(self.run_contents)
+        return reader
+
     def at_output(self, snapshot: int) -> "BoxReader":
         """Return a reader of the same run at another output, which records no dependencies.
 
         It has none of the user's derived fields.
         """
-        reader = BoxReader(self.storage, self.run_contents, snapshot, {}, supplier=self.supplier)
+        options = False, self.supplier, self._labels
+        reader = BoxReader(self.storage, self.run_contents, snapshot, {}, *options)
         return reader.without_recording()
 
     def supply(self, product: str, columns: Iterable[str] = ()) -> None:
@@ -226,6 +238,8 @@ class BoxReader:
             if product == SNAPSHOT:
                 self._manifest = None
         self._manifest = manifest or self._manifest
+        if self._labels:
+            contents = contents.with_parameters_of(self._labels)
         self.run_contents, self.run = contents, contents.run
         for name in [name for name in self.dependencies if name.startswith(_OF_WHOLE_BOX)]:
             self.dependencies[name] = self.fingerprint(name)
@@ -384,13 +398,14 @@ class BoxReader:
         stored = self.require_product(product)
         return data_folder_path(self.run, stored.snapshot, stored.folder_id, product)
 
-    def files(self, product: str) -> Storage:
+    def files(self, product: str, *, freed: bool = False) -> Storage:
         """Return the storage through which to read a product's files.
 
-        It explains a failure to read data that has since been dropped or replaced.
+        It explains a failure to read data that has since been dropped or replaced, or of a
+        column that was `freed`.
         """
         stored = self.require_product(product)
-        files_class = DroppedProductFiles if stored.dropped else ProductFiles
+        files_class = DroppedProductFiles if stored.dropped or freed else ProductFiles
         files = files_class(
             self.storage, self.run.key, product, stored.snapshot, stored.version, self.dependencies
         )
@@ -408,6 +423,8 @@ class BoxReader:
         That records a dependency on the header, or raises a MissingDataError without a snapshot.
         """
         # Before Python 3.12, cached_property would make all boxes wait for one another's reads.
+        if self._manifest is None:
+            self.supply(SNAPSHOT)
         if self._manifest is None:
             self._manifest = read_snapshot_manifest(self.files(SNAPSHOT), self.prefix)
             self.record_dependency(HEADER)
@@ -593,7 +610,16 @@ class BoxReader:
     def particle_column(self, particle_type: str, field: str) -> ColumnReader:
         """Return the reader of a stored particle field, and record a dependency on the field."""
         self.record_dependency(f"{particle_type}/{field}")
-        return ColumnReader(self.files(SNAPSHOT), self.manifest.tables[particle_type].arrays[field])
+        table = self.manifest.tables[particle_type]
+        return ColumnReader(self.files(SNAPSHOT, freed=field in table.freed), table.arrays[field])
+
+
+def supply_together(
+    readers: Sequence[BoxReader], product: str, columns: Sequence[str] = ()
+) -> None:
+    """Call `BoxReader.supply` for many boxes, whose requests then overlap."""
+    if readers and readers[0].supplier:
+        list(io_map(lambda reader: reader.supply(product, columns), readers, remote=False))
 
 
 def open_manifests(readers: Sequence[BoxReader], product: str) -> bool:

@@ -14,6 +14,7 @@ from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.log import RunKey
 from camels_lake.store.stored_products import RunContents
 
+
 class AbsentError(MissingDataError):
     """A box lacks a product, and so does its lake's source."""
 

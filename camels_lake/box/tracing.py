@@ -92,8 +92,7 @@ def in_use(box: B) -> Iterator[B]:
     with ExitStack() as leases:  # Another user of the lake may have a source, and a size limit.
         for each in filter(None, (reader, box._twin)):
             if (stored := each.peek_product(SNAPSHOT)) and stored.freeable_bytes:
-                lease = Lease(each.storage, each.run.key, each.snapshot, task=True)
-                leases.callback(lease.release)
+                leases.enter_context(Lease(each.storage, each.run.key, each.snapshot, task=True))
         yield box
 
 
@@ -110,7 +109,9 @@ def fetched_inputs(dependencies: Dependencies) -> frozenset[str]:
         """Return whether an input is a column, or a product that was found."""
         return value == str(True) if name.startswith(f"{HAS}/") else bool(column_of_input(name))
 
-    return frozenset(n for n, value in dependencies.items() if is_fetched(n.removeprefix(TWIN), value))
+    return frozenset(
+        n for n, value in dependencies.items() if is_fetched(n.removeprefix(TWIN), value)
+    )
 
 
 def columns_of_inputs(

@@ -7,7 +7,8 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -31,6 +32,7 @@ R = TypeVar("R")
 # Each item fans out on the shared pool, so a few at once fill any number of cores.
 MOST_LOCAL_ITEMS = 8
 FEWEST_FUTURES = 64  # a cluster's scheduler is kept supplied with at least so many items
+_is_inline = ContextVar("is_inline", default=False)
 
 
 def prepare_process() -> None:
@@ -76,6 +78,9 @@ def run_each(
         Without a cluster, how many items to run at a time instead of the usual number. This is
         for work that does not itself fan out on the shared thread pool.
     """
+    if _is_inline.get():
+        yield from _run_inline(work, items)
+        return
     queue = deque((item, size(item)) for item in items)
     if not queue:
         return
@@ -116,6 +121,28 @@ def label_of(item: object) -> str:
     """Return an item's name in messages, which is its `label`, or "" if it has none."""
     label = getattr(item, "label", "")
     return label if isinstance(label, str) else ""
+
+
+@contextmanager
+def in_calling_thread() -> Iterator[None]:
+    """Make `run_each` do its work in this thread while the block runs.
+
+    That is for a task which ingests what it lacks: it has its own worker, memory and leases.
+    """
+    token = _is_inline.set(True)
+    try:
+        yield
+    finally:
+        _is_inline.reset(token)
+
+
+def _run_inline(work: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R | Exception]]:
+    """Yield (item, result or exception) for each item, working in this thread."""
+    for item in items:
+        try:
+            yield item, work(item)
+        except Exception as error:
+            yield item, error
 
 
 def items_at_once(limit: int | None) -> int:

@@ -16,6 +16,7 @@ from camels_lake.schema.fields import FIELD_PRESETS, LENGTH_UNITS
 from camels_lake.schema.outputs import ListedOutputs, listed_outputs
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.selector import Selector, select_products
+from camels_lake.schema.trees import TREE_KINDS
 from camels_lake.sources.files import FileSet, SourceFolder
 from camels_lake.sources.filesystem import DISK, FileSystem
 from camels_lake.sources.web.server import WebServer
@@ -40,7 +41,7 @@ class IngestRequest:
     catalog_columns: frozenset[str] | None = None  # the Subfind columns to ingest; None for all
     length_unit: str | None = None  # for headers that state none
     restore: bool = True  # if False, dropped data whose source is unchanged counts as done
-    transient: bool = False  # the snapshots are to be dropped once their statistics are computed
+    transient: bool = False  # the snapshots are fetched only on demand, so they may be freed again
     trust_file_names: bool = False  # fetch no remote header where a file's name gives its output
     min_file_age: float = 0.0  # files written to within this many seconds are left for later
 
@@ -49,6 +50,12 @@ class IngestRequest:
         if self.columns is None and product == "subfind":
             return self.catalog_columns
         return self.columns
+
+    def takes_some_columns(self, product: str) -> bool:
+        """Return whether a product is a snapshot or a Subfind catalog that is not wanted whole."""
+        if product == SNAPSHOT and self.fields is not None:
+            return True
+        return product in (SNAPSHOT, "subfind") and self.columns_of(product) is not None
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,9 @@ def make_request(
     catalog_columns = subfind_columns_for(catalog_names)
     if SNAPSHOT in chosen_products:
         catalog_columns |= CATALOG_INPUTS
+    for product in TREE_KINDS.keys() & chosen_products:  # Trees are checked against their catalogs.
+        compared = TREE_KINDS[product].check_fields.values()
+        catalog_columns |= subfind_columns_for(filter(is_subfind_name, compared))
     return IngestRequest(
         source=server.root if server else _source_path(source),
         selector=selector,

@@ -1,22 +1,29 @@
 """The index of a selection: a Dataset that says what is stored for each of its boxes."""
 
+import numpy as np
 import xarray as xr
 
 from camels_lake.query.coordinates import GRID_DIMS, box_coordinates, drop_scalar_dims
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, STORED_PRODUCTS
-from camels_lake.store.stored_products import species_counts
+from camels_lake.store.stored_products import redshift_of, species_counts
 
 
 def index_of(selection: Selection) -> xr.Dataset:
     """Return the Dataset of `Lake.index`: what is stored for each box of a selection."""
     grid = selection.grid
-    in_lake = [product for product in STORED_PRODUCTS if product in selection.log.product_rows]
+    listed = {*selection.log.product_rows, *(["subfind"] if selection.source else [])}
+    in_lake = [product for product in STORED_PRODUCTS if product in listed]
     sizes = sum(
         grid.values(product, "bytes")
         for product in {SNAPSHOT, *in_lake}
         if not STORED_PRODUCTS[product].whole_run
     )
+
+    def known(product: str, counts: np.ndarray) -> np.ndarray:
+        """Return counts from the log, which with a source are NaN until they are fetched."""
+        return np.where(grid.has(product), counts, np.nan) if selection.source else counts
+
     columns = {
         "present": (grid.has(SNAPSHOT), {"long_name": "particles were ingested"}),
         "all_fields": (grid.values(SNAPSHOT, "complete"), {"long_name": "with every field"}),
@@ -27,7 +34,11 @@ def index_of(selection: Selection) -> xr.Dataset:
     }
     particles = species_counts(grid.values(SNAPSHOT, "rows"), grid.values(SNAPSHOT, "wind"))
     for species, counts in particles.items():
-        columns[f"n_{species}"] = counts, {"long_name": f"particles of {species}"}
+        columns[f"n_{species}"] = known(SNAPSHOT, counts), {"long_name": f"particles of {species}"}
+    if selection.source:
+        for name, product in (("in_source", SNAPSHOT), ("subfind_in_source", "subfind")):
+            plural = PRODUCTS[product].plural
+            columns[name] = grid.offered(product), {"long_name": f"{plural} can be fetched"}
     variables = {
         name: xr.Variable(GRID_DIMS, values, attrs) for name, (values, attrs) in columns.items()
     }
@@ -36,9 +47,16 @@ def index_of(selection: Selection) -> xr.Dataset:
             variables[f"has_{product}"] = _product_flags(selection, product)
     if "subfind" in in_lake:
         rows = grid.values("subfind", "rows")
-        variables["n_halos"] = xr.Variable(GRID_DIMS, rows[..., 0], {"long_name": "FoF groups"})
-        variables["n_subhalos"] = xr.Variable(GRID_DIMS, rows[..., 1], {"long_name": "subhalos"})
-    index = xr.Dataset(variables, box_coordinates(selection), provenance(selection))
+        for table, (name, text) in enumerate(
+            {"halos": "FoF groups", "subhalos": "subhalos"}.items()
+        ):
+            counts = known("subfind", rows[..., table])
+            variables[f"n_{name}"] = xr.Variable(GRID_DIMS, counts, {"long_name": text})
+    coords = box_coordinates(selection)
+    if selection.source and (outputs := selection.listed_outputs):
+        planned = np.take(outputs.scale_factors, selection.snapshots)
+        coords["nominal_redshift"] = xr.Variable("snapshot", redshift_of(planned))
+    index = xr.Dataset(variables, coords, provenance(selection))
     return drop_scalar_dims(index, selection)
 
 

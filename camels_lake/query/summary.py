@@ -47,6 +47,8 @@ def coverage_rows(selection: Selection) -> list[tuple[str, ...]]:
     """
     sets = np.array([run.set for run in selection.runs])
     in_lake = [product for product in PRODUCTS if product in selection.log.product_rows]
+    if offer := selection.offer:
+        in_lake = [p for p in PRODUCTS if p in (*in_lake, *offer.main_products[:1])]
     rows_by_set: dict[str, list[tuple[str, ...]]] = {name: [] for name in sets.tolist()}
     for product in in_lake:
         is_whole_run = PRODUCTS[product].whole_run
@@ -60,7 +62,8 @@ def coverage_rows(selection: Selection) -> list[tuple[str, ...]]:
             present = has_product[in_set]
             if not present.any() and product != in_lake[0]:  # every set gets at least one row
                 continue
-            outputs = present.any(axis=0) | boxes.named_snapshots
+            available = boxes.grid.available(product)[in_set]
+            outputs = available.any(axis=0) | boxes.named_snapshots
             runs = f"{in_set.sum():,}"
             if released := released_run_count(selection.suite, selection.volume, set_name):
                 runs += f" of {released:,}"
@@ -68,7 +71,11 @@ def coverage_rows(selection: Selection) -> list[tuple[str, ...]]:
                 snapshots, redshifts = "all", "-"
             else:
                 snapshots = _format_ranges(boxes.grid.snapshots[outputs].tolist())
-                redshifts = _format_redshifts(a[in_set][present])
+                times = a[in_set][present]
+                if offer:
+                    numbers = boxes.grid.snapshots[available.any(axis=0)].tolist()
+                    times = np.array([boxes.times[n] for n in numbers if n in boxes.times])
+                redshifts = _format_redshifts(times)
             stored_size = byte_size(size[in_set].sum())
             if dropped_count := dropped[in_set].sum():
                 stored_size += f" ({dropped_count:,} dropped)"
@@ -85,7 +92,9 @@ def _title(selection: Selection) -> str:
     """Return the summary's heading: the suite, volume, run (if only one) and location."""
     attrs = provenance(selection)
     run = f" {selection.runs[0].name}" if len(selection.runs) == 1 else ""
-    return f"Lake {attrs['suite']} {attrs['volume']}{run} at {selection.log.storage.location}"
+    source = f", filled from {selection.offer.request.source}" if selection.offer else ""
+    location = selection.log.storage.location
+    return f"Lake {attrs['suite']} {attrs['volume']}{run} at {location}{source}"
 
 
 def as_text(selection: Selection) -> str:

@@ -14,11 +14,11 @@ from camels_lake.box.reader import ABUNDANCES, STORED_ABUNDANCES, Dependencies
 from camels_lake.box.tracing import (
     catch_up,
     dependencies_of,
-    in_use,
-    supply_inputs,
     depends_on_dropped_data,
+    in_use,
     inputs_are_current,
     reader_of,
+    supply_inputs,
     trace,
     with_empty_trace,
 )
@@ -151,6 +151,19 @@ def _find_stored_parts(
     Kept results are preferred. If the cache is off, only kept results whose data was dropped are
     returned. The inputs of each result that is found are recorded as dependencies of `box`.
     """
+    catch_up(box)
+    try:
+        return _look_up_parts(call, box, parts)
+    except OutdatedError:
+        if not reader_of(box).supplier:
+            raise
+    return _find_stored_parts(call, box, parts)  # Its particles were freed just now.
+
+
+def _look_up_parts(
+    call: StatisticCall, box: Box, parts: Collection[ResultPart]
+) -> dict[ResultPart, Result]:
+    """Return `_find_stored_parts` as of the state of the lake that the box knows."""
     reader, cache = reader_of(box), call.cache
     stored: dict[ResultPart, Result] = {}
     if parts and KEPT_RESULTS in reader.run_contents.rows:

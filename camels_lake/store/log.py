@@ -205,7 +205,7 @@ class CommitLog:
 
     @classmethod
     def open_latest(cls, storage: Storage, lake_id: str) -> "CommitLog":
-        """Read the log of the lake with the ID `lake_id`, or raise `OutdatedError` if it is gone."""
+        """Read the log of the lake `lake_id`, or raise `OutdatedError` if it is gone."""
         log = cls.find(storage)
         _check_same_lake(storage, log and log.marker, lake_id)
         assert log is not None

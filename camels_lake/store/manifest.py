@@ -7,14 +7,13 @@ import numpy as np
 
 from camels_lake.errors import DamagedLakeError
 from camels_lake.schema.codes import Code, recognise_code
-from camels_lake.schema.column_choice import column_names
+from camels_lake.schema.column_choice import ColumnChoice, column_names
 from camels_lake.schema.fields import WIND_MARKER
 from camels_lake.schema.header import Attributes, Header, TableHeader, curved_cosmology
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.store.arrays.columns import ShardedColumn
 from camels_lake.store.records import encode_record, read_record
 from camels_lake.store.storage import Storage
-from camels_lake.store.stored_products import data_folder_of
 from camels_lake.store.tables.packed_tables import PackedTable
 
 SOURCE_ROW = "source_row"  # the column of each particle's row number in the source's files
@@ -62,7 +61,7 @@ class ParticleTable(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def fields(self) -> list[str]:
-        """The names of the stored particle fields, without the column of source row numbers."""
+        """The names of the particle fields, stored or freed, without the source's row numbers."""
         return [name for name in self.columns if name != SOURCE_ROW]
 
     @property
@@ -119,7 +118,17 @@ class SnapshotManifest(msgspec.Struct, frozen=True):
     @property
     def columns(self) -> frozenset[str]:
         """The names of the stored fields of each type, such as "PartType0/Masses"."""
+        return self.known_columns - column_names({n: t.freed for n, t in self.tables.items()})
+
+    @property
+    def known_columns(self) -> frozenset[str]:
+        """The names of the `columns`, and of those that were freed."""
         return column_names({name: table.fields for name, table in self.tables.items()})
+
+    @property
+    def ingested_columns(self) -> frozenset[str]:
+        """The names of those `known_columns` that were not fetched on demand."""
+        return self.known_columns - column_names({n: t.transient for n, t in self.tables.items()})
 
     @property
     def arrays(self) -> list[ShardedColumn]:
@@ -141,11 +150,15 @@ class SnapshotManifest(msgspec.Struct, frozen=True):
         """The size in bytes of each shard file, by its key."""
         return {c.shard_key(n): size for c in self.arrays for n, size in enumerate(c.shard_sizes)}
 
-    def without_unused_metadata(self) -> "SnapshotManifest":
-        """Return a copy that names no `zarr.json` in a data folder of which it uses no array."""
-        used = {data_folder_of(array.path) for array in self.arrays}
-        metadata = {k: v for k, v in self.zarr_metadata.items() if data_folder_of(k) in used}
-        return msgspec.structs.replace(self, zarr_metadata=metadata)
+    def chosen_columns(self, choice: ColumnChoice) -> frozenset[str]:
+        """Return the names of the source's columns that a choice reads."""
+        code = self.code
+        return column_names(
+            {
+                name: choice.particle_fields_to_read(name, table.source_fields, code)
+                for name, table in self.tables.items()
+            }
+        )
 
 
 class TableContents(msgspec.Struct, frozen=True):

@@ -26,6 +26,7 @@ from camels_lake.store.data_folders import (
     condemn_and_remove,
     list_data_folders,
 )
+from camels_lake.store.freed_columns import with_columns_freed
 from camels_lake.store.log import CommitLog, ProductKey
 from camels_lake.store.manifest import read_snapshot_manifest, write_manifest
 from camels_lake.store.marker import upgrade_marker
@@ -108,11 +109,7 @@ def _free_added_columns(
     manifest = read_snapshot_manifest(log.storage, data_folder_path(run, number, stored.folder_id))
     columns = manifest.transient_arrays
     keep_results(KeepPlan(log, cache, [(run_key, SNAPSHOT, number)], columns), freed, force=True)
-    tables = {
-        particle_type: replace(table, freed=sorted({*table.freed, *table.transient}))
-        for particle_type, table in manifest.tables.items()
-    }
-    manifest = replace(manifest, tables=tables).without_unused_metadata()
+    manifest = with_columns_freed(manifest, only_transient=True)
     smaller = replace(
         stored,
         folder_id=secrets.token_hex(6),

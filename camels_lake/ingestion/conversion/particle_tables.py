@@ -25,6 +25,7 @@ from camels_lake.sources.reorder import (
 )
 from camels_lake.store.arrays.columns import ColumnReader, ShardedColumn, write_column
 from camels_lake.store.arrays.zarr_groups import ZarrNode
+from camels_lake.store.freed_columns import column_order
 from camels_lake.store.manifest import (
     BLOCK_ROWS,
     CELL_OFFSETS,
@@ -82,18 +83,14 @@ def write_particle_table(
         if SOURCE_ROW not in columns:
             new_columns[SOURCE_ROW] = row_numbers(source.rows)
         columns |= _write_columns(storage, folder, new_columns, reorder, columns_at_once(source))
-        columns = {name: columns[name] for name in sorted(columns, key=_column_order)}
+        columns = {name: columns[name] for name in sorted(columns, key=column_order)}
     attributes = dict(previous.attributes) if previous else {}
     attributes |= {name: column.attributes for name, column in source.columns.items()}
     wind_rows = previous.wind_rows if previous else []
     if not wind_rows and WIND_MARKER in columns and folder.endswith(SPECIES["wind"]):
         wind_rows = map_blocks(_count_winds, storage, columns[WIND_MARKER])
-    return ParticleTable(source.rows, source.fields, columns, attributes, cells, wind_rows)
-
-
-def _column_order(name: str) -> tuple[bool, bool, str]:
-    """Return a sort key that lists columns alike, in whichever order they were ingested."""
-    return name != "Coordinates", name == SOURCE_ROW, name
+    marks = previous.transient if previous else []
+    return ParticleTable(source.rows, source.fields, columns, attributes, cells, wind_rows, marks)
 
 
 def _count_winds(formation_times: np.ndarray) -> int:

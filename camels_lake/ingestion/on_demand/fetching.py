@@ -60,7 +60,7 @@ def convert_here(conversion: Conversion, log: CommitLog, scratch: Path) -> None:
 
 
 def assign_members(log: CommitLog, run: RunKey, snapshot: int) -> None:
-    """Bring a box's halo membership up to date, if its inputs allow that, or raise `IngestError`."""
+    """Bring a box's halo membership up to date if its inputs allow, or raise `IngestError`."""
     report = Report()
     with in_calling_thread():
         update_membership(log, [(run, snapshot)], report, progress=False)

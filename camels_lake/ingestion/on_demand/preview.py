@@ -13,15 +13,20 @@ import numpy as np
 from camels_lake.box.particles.cell_grid import new_grid_shape
 from camels_lake.box.reader import BoxReader
 from camels_lake.ingestion.on_demand.headers import dated_files
-from camels_lake.ingestion.on_demand.lacking import real_columns
 from camels_lake.ingestion.on_demand.offer import Offer
 from camels_lake.ingestion.on_demand.supplier import BoxSupplier, Expected
-from camels_lake.schema.column_choice import ColumnChoice
+from camels_lake.schema.column_choice import ALL_COLUMNS
 from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
-from camels_lake.sources.products.snapshot import SourceSnapshot, SourceTable, read_snapshot
+from camels_lake.sources.products.snapshot import (
+    SourceSnapshot,
+    SourceTable,
+    can_sample,
+    read_snapshot,
+)
 from camels_lake.store.arrays.columns import CHUNK_ROWS, ShardedColumn
 from camels_lake.store.arrays.shards import Compressor
+from camels_lake.store.freed_columns import unreadable_columns
 from camels_lake.store.log import RunKey
 from camels_lake.store.manifest import (
     BLOCK_ROWS,
@@ -32,6 +37,8 @@ from camels_lake.store.manifest import (
 )
 from camels_lake.store.product_files import DroppedError
 from camels_lake.store.stored_products import RunContents, StoredProduct, products_to_rows
+
+_NO_COMPRESSOR = Compressor("", 0, "", 0, 0)
 
 
 class PreviewSupplier:
@@ -85,11 +92,9 @@ class PreviewSupplier:
         earlier = self._previews.get(reader.run.key)
         if earlier and not earlier[1].sources:
             return None
-        if reader.peek_product(SNAPSHOT):
+        if stored := reader.peek_product(SNAPSHOT):
             manifest = reader.manifest
-            choice = ColumnChoice(real_columns(reader, columns)).skipping(manifest.columns)
-            tables = manifest.tables.items()
-            if not any(choice.particle_fields_to_read(name, table.source_fields, reader.code) for name, table in tables):
+            if unreadable_columns(stored, manifest, columns) <= manifest.known_columns:
                 return manifest
         return sampled_manifest(self._real.source.offer, reader.run.key, reader.snapshot)
 
@@ -101,7 +106,9 @@ def _record_of(manifest: SnapshotManifest, reader: BoxReader) -> StoredProduct:
     header = manifest.header
     masses = tuple(rows * mass for rows, mass in zip(header.rows, header.mass_table, strict=True))
     times = header.frame.a, header.size
-    return StoredProduct(reader.snapshot, "", "", True, *times, 0, 0, header.rows, masses, dropped=True)
+    return StoredProduct(
+        reader.snapshot, "", "", True, *times, 0, 0, header.rows, masses, dropped=True
+    )
 
 
 def sampled_manifest(offer: Offer, run: RunKey, snapshot: int) -> SnapshotManifest | None:
@@ -114,7 +121,11 @@ def sampled_manifest(offer: Offer, run: RunKey, snapshot: int) -> SnapshotManife
         """Read the description from the first of the source's files."""
         if not (found := dated_files(offer, (run, SNAPSHOT, snapshot))):
             return None
-        return _manifest_of(read_snapshot(found[0], sample=True, with_attributes=True))
+        if found[0].is_downloaded and not can_sample(found[0], ALL_COLUMNS):
+            raise DroppedError(
+                f"{found[0].paths[0]} has no preview, as its server sends no ranges."
+            )
+        return _manifest_of(read_snapshot(found[0], sample=True, attributes=True))
 
     name = f"previews/{'-'.join(run)}-{snapshot}"
     return offer.remembered.get(name, SnapshotManifest | None, sample)  # type: ignore[arg-type]
@@ -134,7 +145,7 @@ def _table_of(sample: SourceTable, rows: int, shape: tuple[int, int, int]) -> Pa
 
     def described(dtype: np.dtype, array_shape: tuple[int, ...], size: int) -> ShardedColumn:
         """Return the description of an array that has no files."""
-        return ShardedColumn("", dtype.str, array_shape, CHUNK_ROWS, 1, Compressor(), [size], "")
+        return ShardedColumn("", dtype.str, array_shape, CHUNK_ROWS, 1, _NO_COMPRESSOR, [size], "")
 
     columns = {
         name: described(c.dtype, (rows, *c.row_shape), c.stored_bytes * rows // c.rows)

@@ -17,7 +17,12 @@ from camels_lake.ingestion.planning.scan import ScanResult, SourceFiles, scan_ru
 from camels_lake.ingestion.planning.timeline import Timeline
 from camels_lake.ingestion.request import IngestRequest, SourceRun
 from camels_lake.results.dependencies import BoxKey
-from camels_lake.schema.column_choice import ALL_COLUMNS, ColumnChoice, column_names
+from camels_lake.schema.column_choice import (
+    ALL_COLUMNS,
+    REQUIRED_PARTICLE_FIELDS,
+    ColumnChoice,
+    column_names,
+)
 from camels_lake.schema.fields import LENGTH_UNITS, PARTICLE_TYPES
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import (
@@ -31,9 +36,12 @@ from camels_lake.schema.suites import fixed_parameters, is_nbody
 from camels_lake.sources.files import FileSet
 from camels_lake.sources.parameter_tables import ParameterRow
 from camels_lake.sources.products.cmd_arrays import chosen_paths
-from camels_lake.sources.products.snapshot import SourceSnapshot, read_snapshot
+from camels_lake.sources.products.snapshot import SourceSnapshot, can_sample, read_snapshot
+from camels_lake.sources.products.subfind import catalog_datasets
 from camels_lake.sources.reorder import reorder_scratch_needed
+from camels_lake.sources.web.datasets import estimate_datasets, estimate_product
 from camels_lake.store.arrays.columns import SHARD_ROWS
+from camels_lake.store.freed_columns import without_freed_columns
 from camels_lake.store.log import ProductKey
 from camels_lake.store.manifest import SnapshotManifest, TableManifest, read_any_manifest
 from camels_lake.store.storage import Storage
@@ -67,7 +75,7 @@ class Conversion:
     timeline: Timeline  # the run's outputs, for a product that covers the whole run
     columns: frozenset[str] | None = None  # as in `IngestRequest`
     redo: bool = False  # convert everything anew, without trusting what is stored
-    transient: bool = False  # the particles are to be dropped once their statistics are computed
+    transient: bool = False  # the particles are fetched only on demand, so they may be freed again
 
     @property
     def key(self) -> ProductKey:
@@ -98,6 +106,11 @@ class Conversion:
         return choice
 
     @property
+    def is_on_demand(self) -> bool:
+        """Whether a query asks for these particle columns, which a size limit may then free."""
+        return self.transient and self.columns is not None
+
+    @property
     def can_extend(self) -> bool:
         """Whether the lake's columns are from these very files, and so need not be read again."""
         stored = self.previous
@@ -118,16 +131,32 @@ class Conversion:
     def columns_to_read(self, previous: SnapshotManifest | TableManifest | None) -> ColumnChoice:
         """Return the columns to read from the source, given the `previous_manifest`.
 
-        An extension reads only those that the lake lacks. Anything else reads those that the lake
-        had too, which are all if its manifest is damaged.
+        An extension reads only those that the lake lacks, and a fetch on demand leaves freed
+        particles freed. Anything else reads those that the lake had too, which are all if its
+        manifest is damaged. Reading them shows whether their results hold for files that changed.
         """
-        if self.previous is None:
-            return self.choice
+        stored, choice = self.previous, self.choice
+        if stored is None:
+            return choice
+        if isinstance(previous, SnapshotManifest):
+            if stored.signature != self.signature:
+                choice = choice.adding(previous.known_columns)
+            elif not (self.redo or self.transient):
+                choice = choice.adding(previous.ingested_columns)
+            if self.restores and not self.redo:
+                return choice
         if previous and self.can_extend:
-            return self.choice.skipping(previous.columns)
-        if previous is None or self.previous.complete:
+            return choice.skipping(previous.columns)
+        if previous is None or stored.complete:
             return ALL_COLUMNS
-        return self.choice.adding(previous.columns)
+        return choice.adding(previous.columns)
+
+    def only_adopts(self, previous: SnapshotManifest | TableManifest | None) -> bool:
+        """Return whether the lake has every chosen particle column, and need only keep them."""
+        if not (isinstance(previous, SnapshotManifest) and self.can_extend):
+            return False
+        lacking = previous.chosen_columns(self.columns_to_read(previous))
+        return self.adopts(self.previous) and not lacking
 
     def source_bytes(self, choice: ColumnChoice) -> int:
         """Return the size of the run's part of the files that contain the chosen columns."""
@@ -141,12 +170,13 @@ class Conversion:
         return data_folder_path(self.run, self.snapshot, folder_id, self.product)
 
     def adopts(self, stored: StoredProduct | None) -> bool:
-        """Return whether `stored` is transient and undropped, and this conversion is permanent.
+        """Return whether a size limit may free some of `stored`, and this conversion is permanent.
 
-        The conversion must then commit a version of its own, or the job that ingested `stored`
-        would drop the data.
+        The conversion must then commit a version of its own, in which its columns are permanent.
         """
-        return stored is not None and stored.transient and not stored.dropped and not self.transient
+        if stored is None or stored.dropped or self.transient:
+            return False
+        return stored.transient or stored.added_bytes > 0
 
     def outcome(self, action: Action, traffic: Traffic = NO_TRAFFIC) -> Outcome:
         """Return an `Outcome` for this conversion, with the given action and traffic."""
@@ -246,10 +276,10 @@ def plan_run(state: RunState, request: IngestRequest, storage: Storage) -> RunPl
                 check_table_matches_header(run, source.folders[0], state.table, stored_run)
                 path = item.files.paths[0]
                 check_same_box_size(run, path, item.box_size, expected_size, size_from)
-                restore = request.restore and conversion.restores
                 if product == SNAPSHOT:
-                    _plan_snapshot(plan, conversion, item, storage, restore)
+                    _plan_snapshot(plan, conversion, item, storage, request.restore)
                 else:
+                    restore = request.restore and conversion.restores
                     _plan_packed_tables(plan, conversion, item, storage, restore)
             except SourceError as error:
                 failures.append((number, error))
@@ -380,10 +410,15 @@ def _plan_packed_tables(
         chosen_bytes = (
             round(size * _catalog_share(choice)) if conversion.product == "subfind" else size
         )
-        read = size if conversion.files.is_downloaded else chosen_bytes
-        traffic = Traffic(len(conversion.files.paths), read, _FILES_PER_CATALOG, chosen_bytes)
-        if conversion.files.is_downloaded:
-            plan.scratch_sizes.append(size)
+        read, files = chosen_bytes, conversion.files
+        if files.is_downloaded:
+            read = size
+            if conversion.product == "subfind" and choice != ALL_COLUMNS:
+                stored_bytes, fetch = estimate_datasets(files, catalog_datasets(files, choice))
+                read = fetch.bytes
+                chosen_bytes = chosen_bytes if stored_bytes is None else stored_bytes
+            plan.scratch_sizes.append(read)
+        traffic = Traffic(len(files.paths), read, _FILES_PER_CATALOG, chosen_bytes)
         plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
 
 
@@ -420,41 +455,54 @@ def _plan_snapshot(
 ) -> None:
     """Add a snapshot to the plan, as a conversion with its estimate or as unchanged.
 
-    It is converted if its files are new, requested fields are missing, `restore` is set, or it must
-    replace a transient copy. The plan's `scratch_sizes` and `fields_seen` are extended too. Raises
+    It is converted if its files are new, or requested fields are missing or transient. Fields that
+    were dropped or freed are missing only if `restore` is set.
+    The plan's `scratch_sizes` and `fields_seen` are extended too. Raises
     `SourceError` if the snapshot's cosmology is not the run's.
     """
-    must_convert = source_files.header or restore or conversion.adopts(conversion.previous)
-    stored_fields = {} if must_convert else _stored_fields(conversion, storage, plan)
+    must_convert = source_files.header or (restore and conversion.restores)
+    stored_fields = {} if must_convert else _stored_fields(conversion, storage, plan, restore)
     if stored_fields is None:
         plan.outcomes.append(conversion.outcome("unchanged"))
+        return
+    adopts = conversion.adopts(conversion.previous)
+    if adopts and conversion.only_adopts(conversion.previous_manifest(storage)):
+        plan.conversions.append((conversion, conversion.outcome("planned")))
         return
     if source_files.header:
         path = conversion.files.paths[0]
         check_same_cosmology(conversion.run, path, source_files.header.cosmology)
-    if conversion.files.is_downloaded:
-        _plan_download(plan, conversion)
-        return
-    choice = conversion.choice.skipping(column_names(stored_fields))
-    sample = read_snapshot(conversion.files, choice, sample=True)
+    files, choice = conversion.files, conversion.choice
+    if files.is_downloaded:
+        choice = conversion.columns_to_read(conversion.previous_manifest(storage))
+        if choice == ALL_COLUMNS or not can_sample(files, choice):
+            _plan_whole_download(plan, conversion, choice)
+            return
+    sample = read_snapshot(files, choice.skipping(column_names(stored_fields)), sample=True)
     for table in sample.tables.values():
         plan.fields_seen |= sample.code.served_names(table.fields)
-    plan.conversions.append((conversion, _estimate_snapshot(conversion, sample, stored_fields)))
+    traffic, downloaded = _estimate_snapshot(conversion, sample, stored_fields), 0
+    if files.is_downloaded:
+        downloaded = estimate_product(files, traffic.bytes_read).bytes
+        traffic = traffic._replace(bytes_read=downloaded)
+    plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
     rows = dict(zip(PARTICLE_TYPES, sample.header.rows, strict=True))
     sizes = (reorder_scratch_needed(table, rows[name]) for name, table in sample.tables.items())
-    plan.scratch_sizes.append(max(sizes))
+    plan.scratch_sizes.append(downloaded + max(sizes, default=0))
 
 
-def _plan_download(plan: RunPlan, conversion: Conversion) -> None:
-    """Add a snapshot on a web server to the plan, with a rough estimate.
+def _plan_whole_download(plan: RunPlan, conversion: Conversion, choice: ColumnChoice) -> None:
+    """Add a remote snapshot whose files come whole to the plan, with a rough estimate.
 
-    Whole files are downloaded, and the share of them that the chosen fields take is a guess. The
-    scratch space for the download is added to `plan.scratch_sizes`.
+    The share of them that the chosen columns take is a guess. The scratch space for the download is
+    added to `plan.scratch_sizes`.
     """
     size, share, files = conversion.files.size(), 1.0, _FILES_PER_SNAPSHOT
-    if conversion.fields is not None:
+    if choice.columns is not None and not any(name.endswith("/") for name in choice.columns):
+        fields = choice.particle_fields | {name.rpartition("/")[2] for name in choice.columns}
+        further = fields.difference(REQUIRED_PARTICLE_FIELDS)
         positions, per_field = _NBODY_SHARES if is_nbody(conversion.run.suite) else _HYDRO_SHARES
-        share = min(1, positions + per_field * len(conversion.fields))
+        share = min(1, positions + per_field * len(further)) if fields else 0
     traffic = Traffic(len(conversion.files.paths), size, round(files * share), round(size * share))
     plan.conversions.append((conversion, conversion.outcome("planned", traffic)))
     # Sorting needs space for one column, and none is more than a quarter of the download.
@@ -462,37 +510,38 @@ def _plan_download(plan: RunPlan, conversion: Conversion) -> None:
 
 
 def _stored_fields(
-    conversion: Conversion, storage: Storage, plan: RunPlan
+    conversion: Conversion, storage: Storage, plan: RunPlan, restore: bool
 ) -> dict[str, list[str]] | None:
-    """Return the stored fields of each particle type, or None if no requested field is missing.
+    """Return the stored fields of each particle type, or None if there is nothing to convert.
 
     The result is empty if nothing stored can be reused. The source's fields, as the manifest lists
     them, are added to `plan.fields_seen`.
     """
     stored = conversion.previous
     assert stored is not None
-    if stored.complete and conversion.fields is None:
+    adopts = conversion.adopts(stored)
+    if stored.complete and conversion.fields is None and not adopts:
         return None
     manifest = conversion.previous_manifest(storage)
     if not isinstance(manifest, SnapshotManifest):
         return {}
     tables, code = manifest.tables, manifest.code
-    choice = conversion.choice.skipping(manifest.columns)
-    missing: set[str] = set()
-    for particle_type, table in tables.items():
+    for table in tables.values():
         plan.fields_seen |= code.served_names(table.source_fields)
-        missing |= choice.particle_fields_to_read(particle_type, table.source_fields, code)
-    if not missing:
+    done = manifest.columns if restore else manifest.known_columns
+    if adopts:
+        done = done.difference(manifest.transient_arrays)
+    if manifest.chosen_columns(conversion.choice) <= done and not (adopts and stored.transient):
         return None
     if stored.dropped:
         return {}
-    return {particle_type: table.fields for particle_type, table in tables.items()}
+    return {name: table.fields for name, table in without_freed_columns(manifest).tables.items()}
 
 
 def _estimate_snapshot(
     conversion: Conversion, sample: SourceSnapshot, stored_fields: dict[str, list[str]]
-) -> Outcome:
-    """Return a planned `Outcome` with the traffic of converting the `sample`'s columns.
+) -> Traffic:
+    """Return the traffic of converting a snapshot's missing fields.
 
     The sizes of the sampled files are scaled up to all rows. The lake is taken to be as large as
     the source, which is about right if that is compressed.
@@ -512,4 +561,4 @@ def _estimate_snapshot(
         if new:  # each array has its shards and a zarr.json, and so has their group
             files += arrays * (1 + math.ceil(rows / SHARD_ROWS)) + 1
     files += 2  # the manifest, and the zarr.json of the snapshot's own group
-    return conversion.outcome("planned", Traffic(len(conversion.files.paths), read, files, written))
+    return Traffic(len(conversion.files.paths), read, files, written)

@@ -44,7 +44,7 @@ def fetch_all(
     if open_inputs:
         names |= _inputs_of_example(boxes, open_inputs)
     is_lacking = io_map(
-        lambda box: lacks_inputs(source, with_empty_trace(box), names),
+        lambda box: lacks_inputs(with_empty_trace(box), names),
         boxes,
         remote=source.offer.storage.is_remote,
     )

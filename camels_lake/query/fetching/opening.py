@@ -6,15 +6,19 @@ from collections.abc import Iterable
 from camels_lake.errors import UsageError, is_number, short_repr
 from camels_lake.ingestion.ingest import check_destination
 from camels_lake.ingestion.on_demand.offer import Offer
+from camels_lake.ingestion.on_demand.supplier import LakeSource
+from camels_lake.ingestion.publish import scratch_folder
 from camels_lake.ingestion.request import make_request
+from camels_lake.results.caching.cache import Cache
 from camels_lake.schema.selector import Selector
 from camels_lake.schema.suites import hydro_name
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Location, open_for_writing
+from camels_lake.upkeep.size_limit import SizeLimit
 
 
 def parse_size(option: str, size: float | str) -> float:
-    """Return a number of bytes that is given as a number, or as text such as "30GB" or "1.5 TiB"."""
+    """Return the bytes that are given as a number, or as text such as "30GB" or "1.5 TiB"."""
     from dask.utils import parse_bytes
 
     try:
@@ -52,3 +56,11 @@ def open_offer(
         request.filesystem.is_folder(request.source)  # A mistyped source must not leave a lake.
         log = CommitLog.create(storage)
     return Offer.open(request, log, refresh=refresh)
+
+
+def limited_source(
+    offer: Offer, cache: Cache, max_size: float | None, max_fetch: float, scratch: Location | None
+) -> LakeSource:
+    """Return a lake's source with the limits and the scratch folder of `open_lake`."""
+    limit = None if max_size is None or max_size == math.inf else SizeLimit(max_size, cache)
+    return LakeSource(offer, limit, max_fetch, scratch_folder(offer.storage, scratch))

@@ -10,8 +10,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from camels_lake.errors import SourceError, outlook_of
+from camels_lake.ingestion.on_demand.headers import dated_files
 from camels_lake.ingestion.on_demand.offer import Offer
-from camels_lake.ingestion.on_demand.preview import scale_factor_in_source
 from camels_lake.query.coordinates import GRID_DIMS, known_scale_factors
 from camels_lake.query.library_internals import BlockKey, LazyLayer
 from camels_lake.query.selections.box_grid import NO_RUN
@@ -48,8 +48,8 @@ class _Clock:
             return a
         for product in self.products:
             try:
-                if a := scale_factor_in_source(self.offer, (run, product, snapshot)):
-                    return a
+                if found := dated_files(self.offer, (run, product, snapshot)):
+                    return found[1]
             except SourceError as error:  # The box's own task reports a damaged file.
                 if outlook_of(error) == "passing":
                     raise

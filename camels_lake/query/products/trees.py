@@ -6,6 +6,7 @@ from camels_lake.box.reader import BoxReader
 from camels_lake.box.trees.trees import Trees
 from camels_lake.errors import check_choice
 from camels_lake.execution.batches import map_in_batches
+from camels_lake.query.fetching.trees import map_within_limit
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import WHOLE_RUN
@@ -21,7 +22,7 @@ def trees_of(selection: Selection, kind: str) -> Trees:
     selected catalogs.
     """
     check_choice("kind of tree", kind, TREE_KINDS)
-    log, grid = selection.log, selection.requiring((kind,)).grid
+    source, grid = selection.source, selection.requiring((kind,)).grid
     usable, run_indices = grid.present[:, 0], grid.run_indices[:, 0]
     if selection.of_twins and selection.snapshots:
         # A run can have two twins, and one twin's trees do not match the other's catalogs.
@@ -37,10 +38,18 @@ def trees_of(selection: Selection, kind: str) -> Trees:
         if not usable[rows[name]]:
             return None
         stored_run = grid.runs[run_indices[rows[name]]]  # the twin, if twins are selected
-        run_contents = log.run_contents(stored_run.key).with_parameters_of(runs[name])
-        return BoxReader(log.storage, run_contents, WHOLE_RUN, {}).without_recording()
+        is_presumed = source and not grid.has(kind)[rows[name], 0]
+        if (
+            source
+            and is_presumed
+            and not source.offer.outputs([stored_run.key], kind, certain=True)[0]
+        ):
+            return None
+        return selection.reader(stored_run.key, WHOLE_RUN).labelled_as(runs[name])
 
     map_runs = partial(map_in_batches, name="read-trees", size=_RUNS_PER_TASK)
+    if source:
+        map_runs = partial(map_within_limit, source, kind, map_runs)
     suite = provenance(selection)["suite"]
     return Trees(
         kind, suite, selection.volume, runs, reader_of_run, lambda: selection.snapshots, map_runs

@@ -93,6 +93,12 @@ class SweepTaskFactory:
         return self._spec, self._boxes, index, known
 
 
+def boxes_of_tasks(tasks: list[Task]) -> list[int]:
+    """Return the indices of the boxes that some tasks compute, each of which has them third."""
+    indices = np.unique(np.hstack([task.args[2] for task in tasks]))
+    return indices[indices != GAP].tolist()
+
+
 def grid_cell(axes: Axes, key: BlockKey) -> tuple[int, int]:
     """Return the (run, snapshot) position of the chunk with this key; 0 along a dropped axis."""
     indices = dict(zip(axes, key[1:], strict=False))

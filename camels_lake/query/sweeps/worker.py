@@ -3,13 +3,14 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from camels_lake.box.box import Box
 from camels_lake.box.reader import Dependencies
+from camels_lake.box.supply import AbsentError
 from camels_lake.box.tracing import reader_of, trace, with_empty_trace
 from camels_lake.errors import DamagedLakeError, ResourceError, UsageError
 from camels_lake.execution.task_reports import TaskReporter
@@ -19,6 +20,7 @@ from camels_lake.results.evaluate import evaluate, evaluate_together, recompute
 from camels_lake.results.result import Result
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.runtime.threads import io_map
+from camels_lake.schema.products import SNAPSHOT
 
 
 class FailedBlock(NDArrayOperatorsMixin):
@@ -64,6 +66,11 @@ class SweepSpec:
     call: StatisticCall
     schema: ResultSchema | None = None  # None until a template or a first result gives it
     failures_are_gaps: bool = False  # whether a box that fails gives a warning and a gap
+    absences_are_gaps: bool = False  # whether one that proves absent from the source is a gap
+
+    def is_gap(self, error: Exception) -> bool:
+        """Return whether a box that raised this error is left out, instead of failing the sweep."""
+        return self.failures_are_gaps or (self.absences_are_gaps and isinstance(error, AbsentError))
 
     @property
     def task_name(self) -> str:
@@ -144,7 +151,9 @@ def compute_box(
     except Exception as error:
         if spec.schema is None:
             raise
-        if spec.failures_are_gaps:
+        if isinstance(error, AbsentError) and not spec.failures_are_gaps:
+            error.add_note('Pass missing="nan" or missing="drop" to go on without such boxes.')
+        elif spec.failures_are_gaps:
             warn_user(f"{spec.result_label(box)} failed, and is left out: {error}")
         else:
             error.add_note('Pass errors="nan" to go on without the boxes that fail.')
@@ -189,7 +198,7 @@ def extract_block(
     example = spec.schema.example.variables[name].data
     if outcome is None or isinstance(outcome.result, Exception):
         shape = (1,) * new_axes + (example if rows is None else example[rows]).shape
-        if outcome is None or spec.failures_are_gaps:
+        if outcome is None or spec.is_gap(cast(Exception, outcome.result)):
             return _gap_block(shape, example.dtype)
         assert isinstance(outcome.result, Exception)
         return FailedBlock(outcome.result, shape, example.dtype)
@@ -213,8 +222,11 @@ def _compute_boxes(spec: SweepSpec, boxes: list[Box]) -> list[BoxOutcome]:
         return []
     reporter, reader = TaskReporter(spec.task_name), reader_of(boxes[0])
     map_boxes = partial(io_map, remote=reader.storage.is_remote)
+    # Boxes that are computed together would all have to be on disk together.
+    fetches_particles = reader.supplier and SNAPSHOT in (spec.call.bound.needs or [SNAPSHOT])
     prepare_process()
-    if spec.call.bound.can_compute_many and len(boxes) > 1 and not reporter.is_suspect:
+    is_together = spec.call.bound.can_compute_many and len(boxes) > 1
+    if is_together and not (reporter.is_suspect or fetches_particles):
         labels = [box.label for box in boxes]
         # After a failure each box is tried alone, so that only those at fault report an error.
         with suppress(Exception), reporter.counting(labels, reader.storage.location):
@@ -250,6 +262,6 @@ def row_count(spec: SweepSpec, outcome: BoxOutcome, name: str) -> Any:
     """
     if not isinstance(outcome.result, Exception):
         return np.array(outcome.result.variables[name].data.shape[:1])
-    if spec.failures_are_gaps:
+    if spec.is_gap(outcome.result):
         return np.zeros(1, int)
     return FailedBlock(outcome.result, (1,), np.dtype(int))

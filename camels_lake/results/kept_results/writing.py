@@ -24,7 +24,7 @@ from camels_lake.results.kept_results.reading import (
 )
 from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.schema.products import KEPT_RESULTS, SNAPSHOT
-from camels_lake.store.arrays.columns import ShardedColumn
+from camels_lake.store.arrays.columns import ShardedColumn, copy_column, copy_file
 from camels_lake.store.log import CommitLog, ProductKey
 from camels_lake.store.manifest import manifest_key
 from camels_lake.store.marker import upgrade_marker
@@ -292,28 +292,15 @@ def _with_copied_arrays(
     entry: ResultEntry, source: Storage, writer: Storage, folder: str
 ) -> ResultEntry:
     """Copy a result's large arrays to `folder`, byte for byte, and return a record of the copy."""
-
-    def copy_file(key: str, target_key: str) -> None:
-        """Copy one file from `source` to `writer`, or raise `DamagedLakeError` if it is gone."""
-        if (data := source.read(key)) is None:
-            raise DamagedLakeError(f"{source.location}/{key} is missing.")
-        writer.write(target_key, [data])
-
-    def copy_column(column: ShardedColumn) -> ShardedColumn:
-        """Copy the files of one array, and return the column at its new path."""
-        new = msgspec.structs.replace(column, path=f"{folder}/{posixpath.basename(column.path)}")
-        copy_file(f"{column.path}/zarr.json", f"{new.path}/zarr.json")
-        for shard in range(len(column.shard_sizes)):
-            copy_file(column.shard_key(shard), new.shard_key(shard))
-        return new
-
     for group in entry.folders:
-        copy_file(f"{group}/zarr.json", f"{folder}/zarr.json")
-    large = {
-        name: msgspec.structs.replace(array, data=copy_column(array.data))
-        for name, array in entry.arrays.items()
-        if isinstance(array.data, ShardedColumn)
-    }
+        copy_file(source, f"{group}/zarr.json", writer, f"{folder}/zarr.json")
+    large = {}
+    for name, array in entry.arrays.items():
+        if isinstance(column := array.data, ShardedColumn):
+            copy = copy_column(
+                source, column, writer, f"{folder}/{posixpath.basename(column.path)}"
+            )
+            large[name] = msgspec.structs.replace(array, data=copy)
     return msgspec.structs.replace(entry, arrays=entry.arrays | large)
 
 

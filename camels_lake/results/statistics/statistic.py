@@ -267,6 +267,11 @@ class BoundStatistic:
         return self._hook("inputs") is not None
 
     @property
+    def has_labels(self) -> bool:
+        """Whether the statistic gives coordinates that are known without computing any box."""
+        return self._hook("labels") is not None
+
+    @property
     def can_compute_many(self) -> bool:
         """Whether the statistic can compute many boxes in one call of `compute_many`."""
         return self.statistic.brief and self._hook("compute_many") is not None

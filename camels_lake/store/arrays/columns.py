@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from camels_lake.errors import DamagedLakeError
 from camels_lake.runtime.threads import thread_map
 from camels_lake.store.arrays.readahead import ReadAhead
 from camels_lake.store.arrays.shards import (
@@ -58,6 +59,24 @@ class ShardedColumn(msgspec.Struct, frozen=True):
         heights = self.shape[0], self.chunk_rows * self.chunks_per_shard, self.chunk_rows
         shapes = [(height, *self.shape[1:]) for height in heights]
         return array_metadata(shapes, self.dtype, self.compressor, dimensions, attributes)
+
+
+def copy_file(source: Storage, key: str, target: Storage, target_key: str) -> None:
+    """Copy one file of an array or group, or raise `DamagedLakeError` if it is gone."""
+    if (data := source.read(key)) is None:
+        raise DamagedLakeError(f"{source.location}/{key} is missing.")
+    target.write(target_key, [data])
+
+
+def copy_column(
+    source: Storage, column: ShardedColumn, target: Storage, path: str
+) -> ShardedColumn:
+    """Copy a column's files to `path`, byte for byte, and return the description of the copy."""
+    copy = msgspec.structs.replace(column, path=path)
+    copy_file(source, f"{column.path}/zarr.json", target, f"{path}/zarr.json")
+    for shard in range(len(column.shard_sizes)):
+        copy_file(source, column.shard_key(shard), target, copy.shard_key(shard))
+    return copy
 
 
 def _shard_key(path: str, shard: int, dimensions: int) -> str:
