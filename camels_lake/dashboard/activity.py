@@ -9,12 +9,12 @@ from typing import Any
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 
-from camels_lake.dashboard.failures import FailureLog
+from camels_lake.dashboard.failures import INGEST, FailureLog
 from camels_lake.dashboard.requested import SuiteRequests, output_bits
 from camels_lake.errors import counted, listing
 from camels_lake.execution import dashboard_events as events
 from camels_lake.execution.progress_plugin import ProgressPlugin
-from camels_lake.store.stored_products import product_label
+from camels_lake.store.stored_products import parse_label, product_label
 
 MINUTES = 30  # of throughput that are kept
 MOST_SUITES = 16
@@ -110,6 +110,8 @@ class Activity(SchedulerPlugin):
         elif topic == events.OUTCOMES_TOPIC:
             lake, activity, call_id, _, successes, failures = msg
             self.failures.apply_outcomes(lake, activity, call_id, successes, failures)
+            if activity == INGEST:
+                self._expect_failed(lake, (label for label, _ in failures))
         elif topic == events.LAKE_TOPIC:
             *suite, may_be_new = msg
             self._requests(*suite).may_be_new = may_be_new
@@ -120,6 +122,13 @@ class Activity(SchedulerPlugin):
                 requests.add(run, set_name, [product] if product else [], bits)
         elif topic == events.DEATH_TOPIC:
             self._record_death(*msg)
+
+    def _expect_failed(self, lake: str, labels: Iterable[str]) -> None:
+        """Expect those failed products whose runs were asked for, so that coverage shows them."""
+        for (suite, volume, run), product, number in filter(None, map(parse_label, labels)):
+            requests = self.suites.get((lake, suite, volume))
+            if requests and run in requests.sets and number is not None:
+                requests.add(run, "", [product], output_bits([number]))
 
     def _record_death(self, worker: str, keys: Iterable[Key], running: str) -> None:
         """List a worker's death, with the item that it ran or else all that it had been given."""

@@ -50,7 +50,7 @@ class FailureLog:
             message = message[:_SHORT_MESSAGE]
         if len(self.current) < MOST_CURRENT:
             self.current[key] = Failure(activity, label, message, call_id)
-        if call_id and not parse_label(label):
+        if call_id and label.count(" ") < 2:  # a run's label has three words
             self._general.add(key)
 
     def resolve(self, lake: str, activity: str, label: str, call_id: str | None = None) -> None:

@@ -90,6 +90,7 @@ class _LakePage(RequestHandler):
             tabs=self._tabs,
             recent_work=running + ended[:_ENDED_SHOWN],
             earlier_work=ended[_ENDED_SHOWN:],
+            failing={label for _, _, label in activity.failures.current},
             failure_count=len(activity.failures.current),
             current=failures.latest(activity.failures.current),
             resolved=failures.latest(activity.failures.resolved),

@@ -5,10 +5,10 @@ retried. So the dashboard lists what the caller reports, and not what the tasks 
 """
 
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from uuid import uuid4
 
 from camels_lake.execution.active import active_client
 from camels_lake.execution.dashboard_events import OUTCOMES_TOPIC, sanitise, send_from_client
@@ -24,10 +24,14 @@ class OutcomeSender:
     """Sends a growing list of outcomes in the lake at `lake` to the scheduler.
 
     `activity` is "ingest" or "verify". Failures are counted in the work whose ID is `work_id`.
+    With an `outer` sender, whose list will repeat this one's, the two report as one call.
     """
 
-    def __init__(self, lake: str, activity: str, outcomes_after: OutcomesAfter) -> None:
-        self._call = lake, activity, uuid.uuid4().hex
+    def __init__(
+        self, lake: str, activity: str, outcomes_after: OutcomesAfter, outer: "OutcomeSender | None"
+    ) -> None:
+        self._call: tuple[str, str, str] = outer._call if outer else (lake, activity, uuid4().hex)
+        self._sent_failures: set[tuple[str, str]] = outer._sent_failures if outer else set()
         self._outcomes_after = outcomes_after
         self._unsent: list[tuple[str, str, str]] = []
         self._seen, self._sent_at = 0, 0.0
@@ -44,7 +48,9 @@ class OutcomeSender:
         for start in range(0, len(self._unsent), _MOST_PER_EVENT):
             part = self._unsent[start : start + _MOST_PER_EVENT]
             successes = [(label, action) for label, action, _ in part if action != "failed"]
-            failures = [(label, sanitise(why)) for label, action, why in part if action == "failed"]
+            failed = [(label, sanitise(why)) for label, action, why in part if action == "failed"]
+            failures = [failure for failure in failed if failure not in self._sent_failures]
+            self._sent_failures.update(failures)
             send_from_client([(OUTCOMES_TOPIC, *self._call, self.work_id, successes, failures)])
         self._unsent, self._sent_at = [], time.monotonic()
 
@@ -63,7 +69,11 @@ def sending_outcomes(lake: str, activity: str, outcomes_after: OutcomesAfter) ->
 
     `run_each` sends the new ones whenever its caller has dealt with an item.
     """
-    sender = OutcomeSender(lake, activity, outcomes_after) if active_client() else None
+    client, outer = active_client(), _sender.get()
+    if client and outer:
+        outer.work_id = client.id  # what it has found since its last work belongs to none
+        outer.send(everything=True)
+    sender = OutcomeSender(lake, activity, outcomes_after, outer) if client else None
     token = _sender.set(sender)
     try:
         yield

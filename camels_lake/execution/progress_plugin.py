@@ -37,6 +37,7 @@ class Work:
     overall: "Work | None" = None  # the work that this is a part of
     state: State = "running"
     ended_at: float = 0  # Unix time
+    error: str = ""  # that of a tracked task which raised, and so ended it
     failed: set[str] = field(default_factory=set)  # the labels of the items that failed
     keys: set[Key] = field(default_factory=set)  # of its unfinished tracked tasks
     outputs: set[Key] = field(default_factory=set)  # of a computation: those not ready yet
@@ -131,11 +132,15 @@ class ProgressPlugin(SchedulerPlugin):
             work.keys.discard(key)
             if finish == "memory":
                 work.tally.finish(key)
+            elif error := kwargs.get("exception_text"):
+                work.error = events.sanitise(error)
         for work in self._by_output.pop(key, ()):
             work.outputs.discard(key)
-            if finish != "memory":
+            # The error of one box is raised only after all the others have been computed.
+            has_run_all = finish == "erred" and work.failed and not (work.keys or work.error)
+            if finish != "memory" and not has_run_all:
                 self._end(work, "failed" if finish == "erred" else "stopped")
-            elif not work.outputs:
+            elif has_run_all or not work.outputs:
                 self._end(work, "finished")
 
     def _end(self, work: Work, state: State) -> None:
@@ -174,7 +179,7 @@ class ProgressPlugin(SchedulerPlugin):
             _, key, _, label, message = msg
             for work in self._by_task.get(key, ()):
                 if message is not None:
-                    _add_failures(work, [label or str(key)])
+                    _add_failures(work, [label])
                 if self.calls[key][0].kind.work_id:  # its task returns the error, and so succeeds
                     work.tally.finish(key, failed=True)
         elif topic == events.OUTCOMES_TOPIC:
@@ -202,9 +207,12 @@ class ProgressPlugin(SchedulerPlugin):
             self._scheduler.log_event(events.DEATH_TOPIC, [worker, keys, label])
 
     def _find(self, work_id: str) -> Work | None:
-        """Return the running or lately ended work with this ID, if there is any."""
-        ended = (work for work in self.ended if work.id == work_id)
-        return self.running.get(work_id) or next(ended, None)
+        """Return the recent work with this ID or, given a client's ID, its overall work."""
+        for work in (*self.running.values(), *self.ended):
+            is_clients = work.is_overall and work.state == "running" and work.client_id == work_id
+            if work.id == work_id or is_clients:
+                return work
+        return None
 
 
 def _add_failures(work: Work, labels: list[str]) -> None:

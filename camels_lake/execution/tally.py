@@ -152,7 +152,7 @@ class Tally:
                 uncounted = 0 if failed or task.received else task.size
                 self._update(task, task.items - task.done, uncounted, -task.pending)
                 self._bytes_to_come -= task.bytes_to_come
-                if task.received:
+                if task.received and task.items:
                     self._fetching_items += task.items
                     self._fetched_bytes += task.received
 
@@ -217,6 +217,10 @@ class Tally:
                 )
             # Without sizes, the bytes of items that have not started are unknown.
             knows_bytes = self._total_size or self.total - self._done == 1
+            rate = (self._received - bytes_then) / (now - since) if now > since else 0
+            left = self._time_left(now, whole - self._position) if self._end is None else None
+            if left is None and knows_bytes and self._bytes_to_come and rate:
+                left = self._bytes_to_come / rate
             return Progress(
                 self.label,
                 self._done,
@@ -224,9 +228,9 @@ class Tally:
                 min(1, self._position / whole) if whole else 0,
                 self._received,
                 self._received + self._bytes_to_come if knows_bytes else None,
-                (self._received - bytes_then) / (now - since) if now > since else 0,
+                rate,
                 elapsed,
-                self._time_left(now, whole - self._position) if self._end is None else None,
+                left,
             )
 
     def _time_left(self, now: float, remaining: float) -> float | None:

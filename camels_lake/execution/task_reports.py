@@ -89,7 +89,7 @@ class TaskReporter:
     def __init__(self, name: str, *, lists_failures: bool = True) -> None:
         listener = current_listener()
         self._task = listener if isinstance(listener, _RunningTask) else _RunningTask(None)
-        self._name, self._lists_failures = name, lists_failures
+        self._name, self._lists_failures = name.replace("_", "-"), lists_failures
 
     @property
     def is_suspect(self) -> bool:

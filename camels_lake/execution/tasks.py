@@ -115,6 +115,8 @@ def run_each(
                 yield outcome
                 if sender:
                     sender.send()
+            if sender:
+                sender.send(everything=True)
 
 
 def label_of(item: object) -> str:

@@ -1,8 +1,9 @@
 """Telling a cluster's dashboard which products an ingestion is asked for, and what came of them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 
 from camels_lake.execution.active import active_client
 from camels_lake.execution.dashboard_events import LAKE_TOPIC, REQUEST_TOPIC, send_from_client
@@ -11,6 +12,8 @@ from camels_lake.ingestion.request import SourceRun
 from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import parse_label
 from camels_lake.upkeep.report import Report
+
+_job_runs: ContextVar[list[SourceRun] | None] = ContextVar("job_runs", default=None)
 
 
 def announcing(storage: Storage, activity: str, report: Report) -> AbstractContextManager[None]:
@@ -26,6 +29,19 @@ def announcing(storage: Storage, activity: str, report: Report) -> AbstractConte
     return sending_outcomes(storage.location, activity, outcomes_after)
 
 
+@contextmanager
+def announcing_job(storage: Storage, runs: list[SourceRun], report: Report) -> Iterator[None]:
+    """Announce a job's `report`, and expect all its `runs` while it ingests a few at a time."""
+    announce_suites(storage, (run.key for run in runs))
+    announce_request(storage, runs)
+    token = _job_runs.set(runs)
+    try:
+        with announcing(storage, "ingest", report):
+            yield
+    finally:
+        _job_runs.reset(token)
+
+
 def announce_suites(storage: Storage, runs: Iterable[tuple[str, str, str]]) -> None:
     """Make the dashboard show the coverage of these runs' suites, in a lake that may be new."""
     suites = {run[:2] for run in runs}
@@ -36,10 +52,11 @@ def announce_request(storage: Storage, runs: list[SourceRun], labels: Iterable[s
     """Make the dashboard expect the runs, and the products that `labels` name.
 
     What any run of a set has is expected of all its `runs`, so that a run which failed before its
-    files were listed still counts.
+    files were listed still counts. Within a job, it is expected of all the job's runs.
     """
-    if not active_client():
+    if not (runs and active_client()):
         return
+    runs = _job_runs.get() or runs
     names: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for run in runs:
         names[run.suite, run.volume, run.set].append(run.name)

@@ -15,6 +15,7 @@ from camels_lake.errors import (
     UsageError,
     outlook_of,
 )
+from camels_lake.ingestion.announcing import announcing_job
 from camels_lake.ingestion.ingest import check_destination, finish_report
 from camels_lake.ingestion.request import IngestRequest, SourceRun, make_request
 from camels_lake.ingestion.source_runs import FOLDER_LABEL, requested_runs, search_failures
@@ -188,7 +189,10 @@ def _run_one_pass(job_pass: JobPass, part: JobPart, to_retry: set[str]) -> Repor
         report.outcomes += search_failures(errors)
         runs = [run for run in runs if part.includes(run, with_twin=with_twins)]
         if runs := _runs_to_retry(runs, to_retry, with_twins=with_twins):
-            with _job_cluster(None if job_pass.dry_run else job_pass.job.cluster):
+            with (
+                _job_cluster(None if job_pass.dry_run else job_pass.job.cluster),
+                announcing_job(job_pass.storage, [] if job_pass.dry_run else runs, report),
+            ):
                 job_pass.process(runs)
     except (IngestError, SourceError, StorageError) as error:
         report.outcomes.append(Outcome.failure(_WHOLE_JOB, error))

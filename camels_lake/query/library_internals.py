@@ -30,11 +30,13 @@ class Preparation(NamedTuple):
     """A step that a constant goes through first, and that depends on which tasks are needed.
 
     The tasks get `prepare(constant, summarise(tasks))` in place of the constant at `key`.
+    The step's function goes through `describe`, which tells progress bars of it.
     """
 
     key: str
     prepare: Callable[[Any, list[int]], object]
     summarise: Callable[[list[Task]], list[int]]
+    describe: Callable[[Callable[..., object]], Callable[..., object]] = partial
 
 
 class LazyLayer(Layer):
@@ -100,11 +102,11 @@ class LazyLayer(Layer):
     def _preparing_task(self, tasks: list[Task], key: str | None = None) -> Task:
         """Return the task of the preparation for some tasks, by default named after those."""
         assert self._preparation is not None
-        constant, prepare, summarise = self._preparation
+        constant, prepare, summarise, describe = self._preparation
         summary = summarise(tasks)
         key = key or f"plan-{tokenize(self.name, np.array(summary))}"
         # Inside a partial, a long list is safe from Dask's search for keys.
-        return Task(key, partial(_prepare, prepare, summary), TaskRef(constant))
+        return Task(key, describe(partial(_prepare, prepare, summary)), TaskRef(constant))
 
     def _after(self, prepared: Key, task: Task) -> Task:
         """Return a task that takes the result of the task `prepared` in place of its constant."""

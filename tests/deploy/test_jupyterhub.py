@@ -14,7 +14,8 @@ import pytest
 
 import camels_lake as cl
 from tests.deploy.hosts import DEPLOY, PATIENCE, daemon, need, wait_for
-from tests.deploy.isolated import PASSWORD, ROOT, USERS
+from tests.deploy.isolated import PASSWORD, ROOT, SITE, USERS
+from tests.deploy.large_coverage import check_large_coverage, write_large_index
 
 HUB = "http://127.0.0.1:8000"
 
@@ -150,7 +151,15 @@ def test_the_dashboard_and_our_page_show_through_the_hub(alice, lake, link):
     expect(page.locator("#throughput tbody")).to_contain_text(
         re.compile(rf"power-spectrum\s+{boxes}\s+0")
     )
-    expect(page.locator(".coverage")).to_contain_text(re.compile(rf"SB35\s+{boxes} in the lake"))
+    expect(page.locator("#coverage")).to_contain_text(re.compile(rf"SB35\s+{boxes} runs"))
+    expect(page.locator(".work")).to_contain_text(re.compile(rf"Finished[^-]*{boxes} of {boxes}"))
+
+    # Its style and script come through the hub too, and it is updated without being reloaded.
+    expect(page.locator("nav")).to_have_css("display", "flex")
+    write_large_index(large := SITE / "large")
+    alice.run(f"cl.open_lake('{large}').sel(run='SB35_0', z=0).apply(lambda box: box.a)")
+    check_large_coverage(page)
+    expect(page.locator("#offline")).to_be_hidden()
     page.goto("about:blank")
 
 

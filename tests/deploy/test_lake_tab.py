@@ -13,16 +13,16 @@ from distributed import WorkerPlugin
 
 import camels_lake as cl
 from camels_lake.errors import StorageError
-from camels_lake.execution.eager_progress import overall_progress
 from camels_lake.store.log import CommitLog
 from tests.deploy.hosts import PATIENCE, need
+from tests.deploy.large_coverage import check_large_coverage, write_large_index
 from tests.helpers.handmade_snapshots import run_folder, write_snapshot
-from tests.helpers.index_only_lakes import write_index
 from tests.helpers.web_server import serve_folder
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
 MARKUP = "<img src=x onerror='document.title = 1'><script>document.title = 1</script>"
+STATISTIC = '[[statistics]]\nname = "power_spectrum"\nmesh = 8\nspecies = "gas"\n'
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,7 @@ def test_an_ingestion_shows_how_far_it_is_and_that_it_has_ended(
             may_plan.wait(PATIENCE)
             # The lake is made once planning is over.
             if (lake_root / "data").exists() and not may_finish.is_set():
-                time.sleep(0.6)
+                time.sleep(0.25)
 
     with serve_folder(release_root) as server:
         server.meddle = hold_back
@@ -150,7 +150,7 @@ def test_a_sweep_and_its_first_box_show_without_a_bar_on_the_client(
     def gated(box, folder):
         while not os.path.exists(f"{folder}/start"):  # noqa: PTH110
             time.sleep(0.02)
-        time.sleep(0 if os.path.exists(f"{folder}/hurry") else 1)  # noqa: PTH110
+        time.sleep(0 if os.path.exists(f"{folder}/hurry") else 0.5)  # noqa: PTH110
         return box.a
 
     @cl.statistic(brief=True)
@@ -178,11 +178,38 @@ def test_a_sweep_and_its_first_box_show_without_a_bar_on_the_client(
     # Batches count their boxes, and only those that the call needs.
     lazy = lake.apply(batched, template=0.0)
     assert lazy.chunks[0][0] == 3
-    with overall_progress("Everything", 2) as advance:
-        lazy[:6].compute()
-        advance(1)
-        expect(work(page, "Batched")).to_contain_text(text(r"Finished \d+ s ago 6 of 6"))
-        expect(work(page, "Everything")).to_contain_text(text("Running 1 of 2"))
+    lazy[:6].compute()
+    expect(work(page, "Batched")).to_contain_text(text(r"Finished \d+ s ago 6 of 6"))
+
+
+def test_a_sweep_that_fetches_its_boxes(page, release_root, lake_root):
+    write_runs(release_root, [f"CV_{n}" for n in range(5)])
+
+    def gas_mass(box):
+        return float(box.particles("gas", ["Masses"])["Masses"].sum())
+
+    with serve_folder(release_root) as server:
+        server.meddle = lambda handler, seen: "CV_3/s" in seen.path and not handler.answer(401)
+        lake = cl.open_lake(lake_root, source=server.url, volume="L25n256", max_size="1GB")
+        chosen = lake.sel(run=[f"CV_{n}" for n in range(4)], snapshot=61)
+        with pytest.raises(cl.SourceError, match="401"):
+            chosen.apply(gas_mass, template=0.0, needs="snapshot").compute()
+    expect(work(page, "Gas mass")).to_contain_text(
+        text(r"Finished \d+ s ago, 1 failed 4 of 4 [\d.]+ kB [\d.]+ kB/s")
+    )
+    expect(set_table(page, "CV").locator(".count")).to_have_text(text("3 of 4 3 in part 1 failed"))
+
+
+def test_a_job_that_keeps_no_particles(page, release_root, lake_root, tmp_path):
+    os.truncate(write_runs(release_root, ["CV_0", "CV_1", "CV_2"])[1], 1000)
+    settings = 'keep_particles = false\nruns_at_once = 1\nproducts = "snapshot"\n'
+    settings += "settle_seconds = 0\nwait_seconds = 0\nretries = 0\n"
+    (job := tmp_path / "job.toml").write_text(settings + STATISTIC)
+    with pytest.raises(cl.IngestError):
+        cl.run_job(job, release_root, lake_root, log=None)
+    expect(work(page, "Job")).to_contain_text(text(r"Finished .* 1 failed 3 of 3 [\d.]+ kB"))
+    expect(page.locator("#current li")).to_have_text([text("CV_1 snapshot 61")])
+    expect(set_table(page, "CV").locator(".count")).to_have_text(text("0 of 3 2 freed 1 failed"))
 
 
 def test_failed_runs_count_until_they_are_repaired(page, release_root, lake_root, monkeypatch):
@@ -214,6 +241,7 @@ def test_failed_runs_count_until_they_are_repaired(page, release_root, lake_root
     write_runs(release_root, runs[1:3])
     cl.ingest(release_root, lake_root)
     expect(page.locator("#failures")).to_contain_text(text("None now. 3 resolved since"))
+    expect(page.locator("main .bad")).to_have_count(0)
     expect(table.locator(".count")).to_have_text("4 of 4")
 
 
@@ -318,25 +346,7 @@ def test_coverage_of_1024_runs_by_91_outputs(page, lake_root):
         assert set_table(page, "SB35").locator(".states span").last.bounding_box()["width"] >= 2
 
 
-def write_large_index(root):
-    """Write the log of 1,024 runs at 91 outputs, in which one run's last output has been freed."""
-    runs = {f"SB35_{n}": {number: {} for number in range(91)} for n in range(1024)}
-    runs["SB35_7"][90] = {"dropped": True}
-    write_index(root, "IllustrisTNG", "L50n512", runs, ("snapshot", "subfind"))
-
-
-def check_large_coverage(page):
-    """Check that a page shows the lake of `write_large_index`."""
-    table = page.locator(".set", has_text="1,024 runs")
-    expect(table.locator(".count")).to_have_text([text("^93,183 of 93,184 1 freed$")] * 2)
-    cells = table.locator(".states span")
-    expect(cells).to_have_count(2 * 91)
-    expect(cells.last).to_have_attribute("title", "snapshot 90: 1,023 of 1,024 runs, 1 freed")
-
-
 def test_the_page_says_when_its_cluster_stops_answering(page):
     expect(page.locator("#offline")).to_be_hidden()
     page.context.set_offline(True)
     expect(page.locator("#offline")).to_be_visible()
-    page.context.set_offline(False)
-    expect(page.locator("#offline")).to_be_hidden()

@@ -34,6 +34,15 @@ def test_one_large_box_is_timed_by_its_bytes():
     assert (progress.rate_text, progress.left) == ("20.0 MB/s", pytest.approx(40))
 
 
+def test_the_bytes_of_a_task_that_only_prepares_give_the_time_left():
+    tally, clock = tally_of(1)
+    tally.add_task("plan", items=0)
+    tally.advance("plan", 0, 0, 1000)
+    clock.now = 2
+    tally.advance("plan", 0, 200, -200)
+    assert tally.measure()[1:] == (0, 1, 0, 200, 1000, 100, 2, 8)
+
+
 @pytest.mark.parametrize("cached", [lambda n: n < 900, lambda n: n % 10], ids=["first", "mixed"])
 def test_cached_boxes_do_not_distort_the_time_left(cached):
     tally, clock = tally_of(1000)

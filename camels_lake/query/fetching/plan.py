@@ -18,6 +18,7 @@ from camels_lake.box.tracing import (
     with_supplier,
 )
 from camels_lake.errors import ResourceError, UsageError, outlook_of
+from camels_lake.execution.task_reports import TaskReporter
 from camels_lake.execution.tasks import prepare_process, warn_user
 from camels_lake.ingestion.on_demand.costs import FetchCost
 from camels_lake.ingestion.on_demand.preview import PreviewSupplier
@@ -160,7 +161,8 @@ def plan_fetches(
             return plan
         plan.check(source, call.name)
         expecting = with_supplier(example, BoxSupplier(source, plan.inputs))
-        _, read = trace(expecting, lambda traced: evaluate(call, traced, warn_user))
+        with TaskReporter(call.name).reading(example.label, source.offer.storage.location):
+            _, read = trace(expecting, lambda traced: evaluate(call, traced, warn_user))
         return plan_for(dict.fromkeys(call.bound.parts, fetched_inputs(read)))
 
     if not to_compute:

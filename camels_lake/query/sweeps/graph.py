@@ -146,7 +146,9 @@ class SweepGraph:
         boxes = {self.tasks.boxes_key: self.boxes.distinct}
         preparation = None
         if self._check:
-            preparation = Preparation(self.tasks.boxes_key, self._check, boxes_of_tasks)
+            preparation = Preparation(
+                self.tasks.boxes_key, self._check, boxes_of_tasks, self._tracker.of_planning
+            )
         layer = LazyLayer(self.name, blocks, make, boxes, preparation)
         self._rebuild_graph(layer, self._trial_outcomes)
 

@@ -62,6 +62,10 @@ class TaskTracker:
         """Return `make` with tracking, for a layer over slices of runs and over snapshots."""
         return partial(self._batch_task, make, run_slices)
 
+    def of_planning(self, function: Callable[..., object]) -> TrackedCall:
+        """Return the tracked function of the task that plans fetches, whose bytes count."""
+        return TrackedCall(function, self._kind, items=0)
+
     def _box_task(self, make: MakeTask, key: BlockKey) -> Task:
         """Return the tracked task of one distinct box."""
         return self._tracked(make(key), [key[1]])
