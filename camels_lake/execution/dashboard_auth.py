@@ -89,7 +89,7 @@ def _address_and_secret(dask_scheduler: Scheduler) -> tuple[str, int, str] | Non
 def dashboard_link(client: Client) -> str:
     """Return the private link to the dashboard of a client's cluster.
 
-    This is Dask's dashboard with one more tab, "Lake", which shows throughput, failures and the
+    This is Dask's dashboard with one more tab, "Lake", which shows progress, failures and the
     lake's coverage. Whoever has the link can read the cluster's pages and logs, and any request
     without its secret is refused. The call asks the scheduler, and reads no data.
 

@@ -183,7 +183,7 @@ def test_a_sweep_and_its_first_box_show_without_a_bar_on_the_client(
 
 
 def test_a_sweep_that_fetches_its_boxes(page, release_root, lake_root):
-    write_runs(release_root, [f"CV_{n}" for n in range(5)])
+    write_runs(release_root, [f"CV_{n}" for n in range(5)], [(90, 1.0)])
 
     def gas_mass(box):
         return float(box.particles("gas", ["Masses"])["Masses"].sum())
@@ -191,7 +191,7 @@ def test_a_sweep_that_fetches_its_boxes(page, release_root, lake_root):
     with serve_folder(release_root) as server:
         server.meddle = lambda handler, seen: "CV_3/s" in seen.path and not handler.answer(401)
         lake = cl.open_lake(lake_root, source=server.url, volume="L25n256", max_size="1GB")
-        chosen = lake.sel(run=[f"CV_{n}" for n in range(4)], snapshot=61)
+        chosen = lake.sel(run=[f"CV_{n}" for n in range(4)], snapshot=90)
         with pytest.raises(cl.SourceError, match="401"):
             chosen.apply(gas_mass, template=0.0, needs="snapshot").compute()
     expect(work(page, "Gas mass")).to_contain_text(
@@ -224,7 +224,7 @@ def test_failed_runs_count_until_they_are_repaired(page, release_root, lake_root
             raise StorageError("The log cannot be written.")
         return commit(log, run, *args)
 
-    with monkeypatch.context() as patch, pytest.raises(cl.IngestError):  # noqa: PT012
+    with monkeypatch.context() as patch, pytest.raises(cl.IngestError):
         patch.setattr(CommitLog, "commit", refuse_one)
         cl.ingest(release_root, lake_root)
     current, table = page.locator("#current li"), set_table(page, "SB28")
