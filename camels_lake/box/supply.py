@@ -14,6 +14,8 @@ from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.log import RunKey
 from camels_lake.store.stored_products import RunContents
 
+Expected = Mapping[str | None, frozenset[str]]  # the inputs that each part of a result reads
+
 
 class AbsentError(MissingDataError):
     """A box lacks a product, and so does its lake's source."""
@@ -23,7 +25,7 @@ class Supplier(Protocol):
     """The link from one box, and its twin, to the lake's source. `reader` is a `BoxReader`."""
 
     @property
-    def expected(self) -> Mapping[str | None, frozenset[str]]:
+    def expected(self) -> Expected:
         """The inputs that each part of a sweep's result is known to read, to be fetched at once."""
 
     def contents(self, run: RunKey) -> RunContents:
@@ -38,6 +40,12 @@ class Supplier(Protocol):
         Whatever the source does not have is passed over. Particles are not freed again for as long
         as this supplier lives.
         """
+
+    def lacks(self, reader: Any, product: str, columns: frozenset[str]) -> bool:
+        """Return whether `supply` would fetch anything."""
+
+    def previewing(self) -> "Supplier":
+        """Return a supplier that describes the box's particles instead of fetching them."""
 
     def for_task(self) -> AbstractContextManager["Supplier"]:
         """Return a context with a new supplier, whose particles may be freed once it ends."""

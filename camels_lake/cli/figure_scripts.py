@@ -133,7 +133,7 @@ def _open_lakes(
         return {"": open_lake(location, suite=suite, volume=volume, **of_source)}
     if of_source and (other in RELEASE.suites or other in RELEASE.box_sizes):
         lake = open_lake(location, suite=suite, volume=volume, **of_source)
-        names = {"suite": lake.index.suite, "volume": lake.index.volume}
+        names: dict[str, Any] = {"suite": lake.index.suite, "volume": lake.index.volume}
         option = "suite" if other in RELEASE.suites else "volume"
         if names[option] == other:
             raise click.BadParameter(

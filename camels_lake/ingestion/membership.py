@@ -231,7 +231,7 @@ def _build_membership(task: _MembershipTask) -> ConversionResult | None:
     """
     reader, folder_id = task.reader, secrets.token_hex(6)
     # A cutout of this box will report the same obstacle, such as IDs that were left out.
-    if obstacle := membership_obstacle(reader):
+    if obstacle := membership_obstacle(reader, to_assign=not task.still_fits):
         if task.redo:
             raise DamagedLakeError(f"It is damaged, and cannot be made again: {obstacle}")
         return None
@@ -313,7 +313,7 @@ def plan_membership(
 def _predicted_action(task: _MembershipTask) -> Action | None:
     """Return "unchanged" or "planned" for a task, or None if its membership cannot be built."""
     with suppress(LakeError):
-        if not task.is_up_to_date and membership_obstacle(task.reader):
+        if not task.is_up_to_date and membership_obstacle(task.reader, to_assign=True):
             return None
         if task.is_up_to_date or task.still_fits:
             return "unchanged"

@@ -24,11 +24,12 @@ def index_of(selection: Selection) -> xr.Dataset:
         """Return counts from the log, which with a source are NaN until they are fetched."""
         return np.where(grid.has(product), counts, np.nan) if selection.source else counts
 
+    twins = selection.twin_grid
     columns = {
         "present": (grid.has_data(SNAPSHOT), {"long_name": "particles were ingested"}),
         "all_fields": (grid.values(SNAPSHOT, "complete"), {"long_name": "with every field"}),
         "dropped": (grid.values(SNAPSHOT, "dropped"), {"long_name": "only results are left"}),
-        "nbody_present": (selection.twin_grid.has_data(SNAPSHOT), {"long_name": "and the twin's were"}),
+        "nbody_present": (twins.has_data(SNAPSHOT), {"long_name": "and the twin's were"}),
         "box_size": (grid.first_known("box_size"), {"units": "cMpc/h"}),
         "bytes": (sizes, {"long_name": "size in the lake, trees aside", "units": "B"}),
     }

@@ -130,8 +130,13 @@ def open_lake(
     check_flags({"refresh": refresh}, "refresh")
     cache = True if cache is None else cache
     if source is None:
-        of_source = {"max_size": max_size, "length_unit": length_unit, "scratch": scratch}
-        of_source |= {"refresh": refresh or None, "parameters": parameters or None}
+        of_source = {
+            "max_size": max_size,
+            "refresh": refresh or None,
+            "parameters": parameters or None,
+            "length_unit": length_unit,
+            "scratch": scratch,
+        }
         if given := [name for name, value in of_source.items() if value is not None]:
             raise UsageError(
                 f"{given[0]}= has no effect without source=. Name one, or leave it out."

@@ -207,7 +207,7 @@ class CommitLog:
     def open_latest(cls, storage: Storage, lake_id: str) -> "CommitLog":
         """Read the log of the lake `lake_id`, or raise `OutdatedError` if it is gone."""
         log = cls.find(storage)
-        _check_same_lake(storage, log and log.marker, lake_id)
+        _check_same_lake(storage, log.marker if log else None, lake_id)
         assert log is not None
         return log
 

@@ -137,8 +137,11 @@ def membership_columns(reader: BoxReader) -> dict[str, frozenset[str]]:
     }
 
 
-def membership_obstacle(reader: BoxReader) -> str | None:
-    """Return why the stored snapshot and catalog cannot give membership, or None if they can."""
+def membership_obstacle(reader: BoxReader, *, to_assign: bool = False) -> str | None:
+    """Return why the stored snapshot and catalog cannot give membership, or None if they can.
+
+    Columns that were freed are an obstacle only `to_assign` it. Checking it takes their hashes.
+    """
     catalog_tables = reader.table_manifest(SUBFIND).tables
     needed = _needed_columns(reader)
     lacking = [name for table, name in needed if name not in catalog_tables[table].source_fields]
@@ -156,7 +159,8 @@ def membership_obstacle(reader: BoxReader) -> str | None:
                 f"Add it with `camels-lake ingest SOURCE LAKE --fields {PARTICLE_IDS}`."
             )
     columns = membership_columns(reader)
-    if left_out := sorted(columns[SNAPSHOT] - reader.manifest.columns):
+    stored = reader.manifest.columns if to_assign else reader.manifest.known_columns
+    if left_out := sorted(columns[SNAPSHOT] - stored):
         return (
             f"{left_out[0]} was not ingested. "
             "Add it with `camels-lake ingest SOURCE LAKE --fields Coordinates`."

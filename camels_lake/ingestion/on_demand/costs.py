@@ -2,11 +2,6 @@
 
 from dataclasses import astuple, dataclass
 
-from camels_lake.ingestion.planning.plan import Conversion
-from camels_lake.schema.products import SNAPSHOT
-from camels_lake.sources.web.datasets import estimate_product
-from camels_lake.upkeep.report import Outcome
-
 
 @dataclass(frozen=True)
 class FetchCost:
@@ -31,18 +26,3 @@ class FetchCost:
     def stored(self) -> "FetchCost":
         """Return only what the lake gains."""
         return FetchCost(0, 0, self.particle_bytes, self.other_bytes)
-
-
-def cost_of_conversion(conversion: Conversion, estimate: Outcome) -> FetchCost:
-    """Return the cost of a planned conversion."""
-    files, requests = conversion.files, 0
-    if files.is_downloaded:
-        is_partial = estimate.bytes_read < files.size()
-        requests = estimate_product(files, estimate.bytes_read if is_partial else None).requests
-    elif files.filesystem.is_remote:  # one run's part of each of a set's files
-        requests = len(conversion.columns or ())
-    if files.filesystem.is_remote:
-        requests += len({path.parent for path in files.paths}) + (len(files.pieces) > 1)  # listings
-    if conversion.product == SNAPSHOT:
-        return FetchCost(estimate.bytes_read, requests, particle_bytes=estimate.bytes_written)
-    return FetchCost(estimate.bytes_read, requests, other_bytes=estimate.bytes_written)

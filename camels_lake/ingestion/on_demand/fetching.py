@@ -6,6 +6,7 @@ from pathlib import Path
 from camels_lake.errors import IngestError
 from camels_lake.execution.tasks import in_calling_thread
 from camels_lake.ingestion.membership import update_membership
+from camels_lake.ingestion.on_demand.costs import FetchCost
 from camels_lake.ingestion.on_demand.offer import Offer
 from camels_lake.ingestion.planning.plan import Conversion, RunState, plan_run
 from camels_lake.ingestion.publish import convert_and_commit
@@ -13,6 +14,7 @@ from camels_lake.ingestion.request import IngestRequest
 from camels_lake.schema.fields import PARTICLE_TYPES
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT
 from camels_lake.schema.selector import Selector
+from camels_lake.sources.web.datasets import estimate_product
 from camels_lake.sources.web.server import WebServer
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.upkeep.report import Outcome, Report
@@ -58,6 +60,21 @@ def plan_fetch(
         conversion = replace(conversion, columns=columns | everything)
         estimate = replace(estimate, bytes_written=estimate.bytes_read)
     return replace(conversion, run=offer.with_table_origin(conversion.run, log)), estimate
+
+
+def cost_of_conversion(conversion: Conversion, estimate: Outcome) -> FetchCost:
+    """Return the cost of a planned conversion."""
+    files, requests = conversion.files, 0
+    if files.is_downloaded:
+        is_partial = estimate.bytes_read < files.size()
+        requests = estimate_product(files, estimate.bytes_read if is_partial else None).requests
+    elif files.filesystem.is_remote:  # one run's part of each of a set's files
+        requests = len(conversion.columns or ())
+    if files.filesystem.is_remote:
+        requests += len({path.parent for path in files.paths}) + (len(files.pieces) > 1)  # listings
+    if conversion.product == SNAPSHOT:
+        return FetchCost(estimate.bytes_read, requests, particle_bytes=estimate.bytes_written)
+    return FetchCost(estimate.bytes_read, requests, other_bytes=estimate.bytes_written)
 
 
 def _sends_ranges(offer: Offer) -> bool:

@@ -12,10 +12,10 @@ import numpy as np
 
 from camels_lake.box.particles.cell_grid import new_grid_shape
 from camels_lake.box.reader import BoxReader
+from camels_lake.box.supply import Expected, Supplier
 from camels_lake.ingestion.on_demand.headers import dated_files
 from camels_lake.ingestion.on_demand.lacking import has_members
 from camels_lake.ingestion.on_demand.offer import Offer
-from camels_lake.ingestion.on_demand.supplier import BoxSupplier, Expected
 from camels_lake.schema.column_choice import ALL_COLUMNS
 from camels_lake.schema.fields import PARTICLE_TYPES, WIND_MARKER
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
@@ -45,8 +45,8 @@ _NO_COMPRESSOR = Compressor("", 0, "", 0, 0)
 class PreviewSupplier:
     """The `Supplier` of one box that previews its snapshot, and leaves the rest to a real one."""
 
-    def __init__(self, real: BoxSupplier) -> None:
-        self._real = real
+    def __init__(self, real: Supplier, offer: Offer) -> None:
+        self._real, self._offer = real, offer
         self._previews: dict[RunKey, tuple[StoredProduct, SnapshotManifest]] = {}
 
     @property
@@ -57,6 +57,14 @@ class PreviewSupplier:
     def may_have(self, run: RunKey, product: str, snapshot: int) -> bool:
         """Return whether the source has a product of a box, or is presumed to."""
         return self._real.may_have(run, product, snapshot)
+
+    def lacks(self, reader: BoxReader, product: str, columns: frozenset[str]) -> bool:
+        """Return whether `supply` would fetch anything, which it never does of particles."""
+        return product not in (SNAPSHOT, MEMBERS) and self._real.lacks(reader, product, columns)
+
+    def previewing(self) -> "PreviewSupplier":
+        """Return this supplier."""
+        return self
 
     def for_task(self) -> AbstractContextManager["PreviewSupplier"]:
         """Return a context with this supplier, which has no particles to release."""
@@ -98,7 +106,7 @@ class PreviewSupplier:
             manifest = reader.manifest
             if unreadable_columns(stored, manifest, columns) <= manifest.known_columns:
                 return manifest
-        return sampled_manifest(self._real.source.offer, reader.run.key, reader.snapshot)
+        return sampled_manifest(self._offer, reader.run.key, reader.snapshot)
 
 
 def _record_of(manifest: SnapshotManifest, reader: BoxReader) -> StoredProduct:

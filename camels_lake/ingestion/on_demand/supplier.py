@@ -2,28 +2,33 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from camels_lake.box.particles.membership import SUBFIND, membership_columns
 from camels_lake.box.reader import BoxReader
+from camels_lake.box.supply import Expected
 from camels_lake.errors import ResourceError, byte_size
 from camels_lake.execution.eager_progress import fetch_progress
 from camels_lake.execution.tasks import warn_user
-from camels_lake.ingestion.on_demand.costs import FetchCost, cost_of_conversion
-from camels_lake.ingestion.on_demand.fetching import assign_members, convert_here, plan_fetch
+from camels_lake.ingestion.on_demand.costs import FetchCost
+from camels_lake.ingestion.on_demand.fetching import (
+    assign_members,
+    convert_here,
+    cost_of_conversion,
+    plan_fetch,
+)
 from camels_lake.ingestion.on_demand.lacking import lacking_columns
 from camels_lake.ingestion.on_demand.offer import Offer
+from camels_lake.ingestion.on_demand.preview import PreviewSupplier
 from camels_lake.runtime.threads import may_block_pool
 from camels_lake.schema.products import MEMBERS, PRODUCTS, SNAPSHOT, WHOLE_RUN
 from camels_lake.store.leases import Lease, fetch_turn
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.store.stored_products import RunContents, product_label
 from camels_lake.upkeep.size_limit import SizeLimit
-
-Expected = Mapping[str | None, frozenset[str]]  # the inputs that each part of a result reads
 
 
 def product_key(reader: BoxReader, product: str) -> ProductKey:
@@ -115,6 +120,14 @@ class BoxSupplier:
     def may_have(self, run: RunKey, product: str, snapshot: int) -> bool:
         """Return whether the source has a product of a box, or is presumed to."""
         return self.source.offer.may_have(run, product, snapshot)
+
+    def lacks(self, reader: BoxReader, product: str, columns: frozenset[str]) -> bool:
+        """Return whether `supply` would fetch anything."""
+        return self.source.lacking(reader, product, columns) is not None
+
+    def previewing(self) -> PreviewSupplier:
+        """Return a supplier that describes the box's particles instead of fetching them."""
+        return PreviewSupplier(self, self.source.offer)
 
     @contextmanager
     def for_task(self) -> Iterator["BoxSupplier"]:

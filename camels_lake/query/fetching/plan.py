@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from itertools import starmap
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -22,8 +23,6 @@ from camels_lake.errors import ResourceError, UsageError, outlook_of
 from camels_lake.execution.task_reports import TaskReporter
 from camels_lake.execution.tasks import prepare_process, warn_user
 from camels_lake.ingestion.on_demand.costs import FetchCost
-from camels_lake.ingestion.on_demand.preview import PreviewSupplier
-from camels_lake.ingestion.on_demand.supplier import BoxSupplier, LakeSource
 from camels_lake.query.selections.boxes import SelectedBoxes
 from camels_lake.results.evaluate import evaluate, parts_to_compute
 from camels_lake.results.statistics.call import StatisticCall
@@ -31,10 +30,11 @@ from camels_lake.results.statistics.statistic import BoundStatistic, ResultPart
 from camels_lake.runtime.threads import io_map
 from camels_lake.store.product_files import DroppedError
 
+if TYPE_CHECKING:  # Ingestion is slow to import, and a lake without a source does not need it.
+    from camels_lake.ingestion.on_demand.supplier import LakeSource
+
 T = TypeVar("T")
-Inputs = dict[
-    ResultPart, frozenset[str]
-]  # the names of the inputs that each part of a result reads
+Inputs = dict[ResultPart, frozenset[str]]  # the names of the inputs that each part reads
 
 _MOST_BOXES = 4096  # a larger sweep is judged by an even sample of this many
 _MOST_EXAMPLES = 8  # the boxes that are tried in order to learn a statistic's inputs
@@ -49,9 +49,7 @@ def even_sample(count: int) -> np.ndarray:
 def preview_of(box: Box) -> Box:
     """Return a box whose particle fields can be opened, but not read, without fetching them."""
     supplier = reader_of(box).supplier
-    if not isinstance(supplier, BoxSupplier):
-        return box
-    return with_supplier(with_empty_trace(box), PreviewSupplier(supplier))
+    return with_supplier(with_empty_trace(box), supplier.previewing()) if supplier else box
 
 
 def on_preview(box: Box, look: Callable[[Box], T]) -> T:
@@ -81,13 +79,10 @@ def declared_inputs(bound: BoundStatistic, box: Box) -> Inputs:
 def lacks_inputs(box: Box, names: Iterable[str]) -> bool:
     """Return whether reading some inputs of a box, or of its twin, would fetch anything."""
     supplier = reader_of(box).supplier
-    if not isinstance(supplier, BoxSupplier):
-        return False
-    lacking = supplier.source.lacking
-    return any(lacking(*item) is not None for item in columns_of_inputs(box, names))
+    return supplier is not None and any(starmap(supplier.lacks, columns_of_inputs(box, names)))
 
 
-def cost_of_boxes(source: LakeSource, wanted: Sequence[tuple[Box, Iterable[str]]]) -> FetchCost:
+def cost_of_boxes(source: "LakeSource", wanted: Sequence[tuple[Box, Iterable[str]]]) -> FetchCost:
     """Return the cost of fetching the named inputs of each box, scaled up from a few of them."""
     in_order = sorted(wanted, key=lambda pair: pair[0].snapshot)
     outputs = len({box.snapshot for box, _ in wanted})
@@ -118,7 +113,7 @@ class FetchPlan:
     cost: FetchCost = field(default_factory=FetchCost)
     is_known: bool = True
 
-    def check(self, source: LakeSource, statistic: str) -> None:
+    def check(self, source: "LakeSource", statistic: str) -> None:
         """Raise `ResourceError` if the plan costs more than the source's limits allow."""
         source.check_cost(self.cost, f"{statistic} of {self.boxes:,} boxes")
 
@@ -162,7 +157,7 @@ def plan_fetches(
         if inputs or call.bound.declares_inputs:
             return plan
         plan.check(source, call.name)
-        expecting = with_supplier(example, BoxSupplier(source, plan.inputs))
+        expecting = with_supplier(example, source.supplier(plan.inputs))
         with TaskReporter(call.name).reading(example.label, source.offer.storage.location):
             _, read = trace(expecting, lambda traced: evaluate(call, traced, warn_user))
         return plan_for(dict.fromkeys(call.bound.parts, fetched_inputs(read)))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import dask.array as da
 import numpy as np
@@ -10,8 +11,6 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from camels_lake.errors import SourceError, outlook_of
-from camels_lake.ingestion.on_demand.headers import dated_files
-from camels_lake.ingestion.on_demand.offer import Offer
 from camels_lake.query.coordinates import GRID_DIMS, known_scale_factors
 from camels_lake.query.library_internals import BlockKey, LazyLayer
 from camels_lake.query.selections.box_grid import NO_RUN
@@ -21,12 +20,15 @@ from camels_lake.store.log import RunKey
 from camels_lake.store.records import digest, fingerprint
 from camels_lake.store.stored_products import redshift_of
 
+if TYPE_CHECKING:
+    from camels_lake.ingestion.on_demand.offer import Offer
+
 
 @dataclass(frozen=True)
 class _Clock:
     """Finds the scale factor of any box of a selection, or else that of its twin."""
 
-    offer: Offer
+    offer: "Offer"
     products: list[str]  # whose headers may be read, the likeliest first
     runs: list[RunKey]
     snapshots: list[int]
@@ -44,6 +46,8 @@ class _Clock:
 
     def _scale_factor(self, run: RunKey, snapshot: int) -> float:
         """Return a box's scale factor from the lake or from a header in the source, or NaN."""
+        from camels_lake.ingestion.on_demand.headers import dated_files  # slow to import
+
         if a := self.offer.contents(run).scale_factors().get(snapshot):
             return a
         for product in self.products:

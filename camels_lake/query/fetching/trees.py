@@ -1,18 +1,20 @@
 """Keeping a query of merger trees within the limit on what it may fetch."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from camels_lake.box.trees.histories import RunStarts
 from camels_lake.ingestion.on_demand.costs import FetchCost
-from camels_lake.ingestion.on_demand.supplier import BoxSupplier, LakeSource
+
+if TYPE_CHECKING:
+    from camels_lake.ingestion.on_demand.supplier import BoxSupplier, LakeSource
 
 R = TypeVar("R")
 _Work = Callable[[RunStarts], R]
 
 
 def map_within_limit(
-    source: LakeSource,
+    source: "LakeSource",
     kind: str,
     map_runs: Callable[[_Work[R], Sequence[RunStarts]], list[R]],
     work: _Work[R],
@@ -25,8 +27,7 @@ def map_within_limit(
     """
     results = []
     for position, starts in enumerate(runs, 1):
-        supplier = starts.reader.supplier
-        assert isinstance(supplier, BoxSupplier)
+        supplier = cast("BoxSupplier", starts.reader.supplier)
         results.append(work(starts))
         if supplier.fetched != FetchCost():
             rest = runs[position:]

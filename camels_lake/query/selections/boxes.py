@@ -112,7 +112,9 @@ class SelectedBoxes(BoxList):
         """Return a `BoxReader` for one output of the run with the given index into `_runs`."""
         if supplier:
             contents = supplier.contents(self._runs[run])
-        elif (contents := self._contents.get(run)) is None:
+        elif run in self._contents:
+            contents = self._contents[run]
+        else:
             contents = self._contents[run] = self._log.run_contents(self._runs[run])
         options = self._user_fields, self._stored_abundances, supplier
         return BoxReader(self._storage, contents, output, *options)
