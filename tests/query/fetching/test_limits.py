@@ -158,7 +158,7 @@ def test_the_next_box_is_fetched_while_this_one_computes(source, lake_root):
     commits = f"{lake_root}/log/*/[0-9]*.json"
 
     one_at_a_time = {"memory": lambda box: int(0.6 * memory.budget), "template": lambda box: 0}
-    statistic = cl.statistic(count_fetches, inputs=open_masses, **one_at_a_time)
+    statistic = cl.statistic(count_fetches, needs=["snapshot"], inputs=open_masses, **one_at_a_time)
     lake = open_filling(lake_root, source, max_size=0, cache=False)
     with dask.config.set(num_workers=2):
         assert lake.sel(z=0).apply(statistic).values.min() >= 2
