@@ -11,9 +11,10 @@ import dask
 from camels_lake.execution.active import active_client
 from camels_lake.execution.dask_internals import forget_thread_pools
 from camels_lake.execution.progress import show_bars
+from camels_lake.execution.task_descriptions import WorkKind
 from camels_lake.execution.task_reports import TaskReporter
 from camels_lake.execution.tasks import label_of, prepare_process
-from camels_lake.execution.tracked_tasks import TrackedCall, WorkKind
+from camels_lake.execution.tracked_tasks import TrackedCall
 from camels_lake.runtime.threads import io_map
 
 T = TypeVar("T")

@@ -17,8 +17,7 @@ from typing import Any
 from distributed import Client
 
 from camels_lake.execution.dask_internals import existing_clients, is_waiting_for_a_client
-from camels_lake.execution.progress import are_bars_wanted
-from camels_lake.execution.progress_bar import ProgressBar
+from camels_lake.execution.progress_bar import ProgressBar, lazy_bars_wanted
 from camels_lake.execution.progress_plugin import BAR_TOPIC, add_progress_plugin, measure_work
 from camels_lake.execution.tally import Progress
 
@@ -40,7 +39,7 @@ async def dask_setup(client: Client) -> None:
 
     This does nothing if this process has not asked for bars, and any failure is ignored.
     """
-    if not are_bars_wanted():  # a worker process has inherited the preload with Dask's settings
+    if not lazy_bars_wanted.is_set():  # a worker has inherited the preload with Dask's settings
         return
     _watched_clients.add(client)
     # A scheduler that lacks camels_lake must stay usable for other work.

@@ -63,6 +63,7 @@ def ask_scheduler(worker: "Worker", name: str, /, **arguments: Any) -> Any:
     """
     from distributed.utils import sync
 
+    assert worker.loop is not None
     return sync(worker.loop, getattr(worker.scheduler, name), **arguments)
 
 

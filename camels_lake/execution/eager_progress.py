@@ -8,12 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from camels_lake.execution.active import active_client, active_worker
-from camels_lake.execution.dashboard_events import (
-    BEGIN_TOPIC,
-    END_TOPIC,
-    STEP_TOPIC,
-    send_from_client,
-)
+from camels_lake.execution.client_events import send_from_client
+from camels_lake.execution.dashboard_events import BEGIN_TOPIC, END_TOPIC, STEP_TOPIC
 from camels_lake.execution.progress_bar import ProgressBar, is_any_bar_open, is_progress_visible
 from camels_lake.execution.tally import Progress, Tally
 from camels_lake.runtime.transfers import current_listener, listening

@@ -11,7 +11,8 @@ from contextvars import ContextVar
 from uuid import uuid4
 
 from camels_lake.execution.active import active_client
-from camels_lake.execution.dashboard_events import OUTCOMES_TOPIC, sanitise, send_from_client
+from camels_lake.execution.client_events import send_from_client
+from camels_lake.execution.dashboard_events import OUTCOMES_TOPIC, sanitise
 
 _SEND_SECONDS = 0.5  # successes are sent at most this often, and failures at once
 _MOST_PER_EVENT = 10_000

@@ -15,9 +15,10 @@ from dask.callbacks import Callback
 from dask.task_spec import GraphNode
 from dask.typing import Key
 
-from camels_lake.execution.progress_bar import ProgressBar, is_progress_visible
+from camels_lake.execution.progress_bar import ProgressBar, is_progress_visible, lazy_bars_wanted
 from camels_lake.execution.tally import Tally
-from camels_lake.execution.tracked_tasks import TrackedCall, find_tracked, local_reports, tally_of
+from camels_lake.execution.task_descriptions import DescribedCall, find_tracked, tally_of
+from camels_lake.execution.tracked_tasks import local_reports
 
 _CLIENT_PRELOAD = "camels_lake.execution.cluster_progress"
 
@@ -29,18 +30,13 @@ def show_bars() -> None:
     """
     if not is_progress_visible():
         return
-    _local_bars.is_wanted = True
+    lazy_bars_wanted.set()
     _local_bars.register()
     _watch_later_clients()
     if "distributed" in sys.modules:  # otherwise there is no client, and the import is slow
         from camels_lake.execution.cluster_progress import watch_existing_clients
 
         watch_existing_clients()
-
-
-def are_bars_wanted() -> bool:
-    """Return whether `show_bars` has switched bars on in this process."""
-    return _local_bars.is_wanted
 
 
 def _watch_later_clients() -> None:
@@ -69,7 +65,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 class _Computation(NamedTuple):
     """A computation on a local scheduler: its tracked calls by task, its tally and its bar."""
 
-    tracked: dict[Key, list[TrackedCall]]
+    tracked: dict[Key, list[DescribedCall]]
     tally: Tally
     bar: ProgressBar
 
@@ -81,7 +77,6 @@ class _LocalBars(Callback):
     """
 
     def __init__(self) -> None:
-        self.is_wanted = False
         self._open: dict[int, _Computation] = {}  # by the identity of the scheduler's state
 
     def _start(self, graph: Mapping[Key, GraphNode]) -> None:

@@ -23,6 +23,7 @@ Canvas = Callable[[str], AbstractContextManager[Draw]]  # opens a bar with a lab
 # A terminal has room for one live display, so concurrent jobs are rows of the same one.
 _terminal_display: "Display | None" = None
 _terminal_lock = threading.Lock()
+lazy_bars_wanted = threading.Event()  # set once this process has a lazy result with a bar
 _open_bars: set["ProgressBar"] = set()
 
 

@@ -16,7 +16,7 @@ from distributed import Scheduler, SchedulerPlugin
 from camels_lake.execution import dashboard_events as events
 from camels_lake.execution.dask_internals import add_scheduler_request
 from camels_lake.execution.tally import Progress, Tally
-from camels_lake.execution.tracked_tasks import TrackedCall, find_tracked, tally_of
+from camels_lake.execution.task_descriptions import DescribedCall, find_tracked, tally_of
 from camels_lake.execution.worker_deaths import RUNNING_REQUEST, SUSPECT_REQUEST, WorkerDeaths
 
 BAR_TOPIC = "camels-lake-progress"  # tells clients when their computations start and end
@@ -62,7 +62,7 @@ class ProgressPlugin(SchedulerPlugin):
         self._scheduler = scheduler
         self.running: dict[str, Work] = {}
         self.ended: deque[Work] = deque(maxlen=MOST_ENDED)
-        self.calls: dict[Key, list[TrackedCall]] = {}
+        self.calls: dict[Key, list[DescribedCall]] = {}
         self._by_task: defaultdict[Key, list[Work]] = defaultdict(list)
         self._by_output: defaultdict[Key, list[Work]] = defaultdict(list)
         self._deaths = WorkerDeaths(scheduler.allowed_failures)
@@ -115,7 +115,7 @@ class ProgressPlugin(SchedulerPlugin):
         work.overall = next((each for each in same_client if each.is_overall), None)
         self.running[work.id] = work
 
-    def _follow(self, work: Work, tracked: dict[Key, list[TrackedCall]]) -> None:
+    def _follow(self, work: Work, tracked: dict[Key, list[DescribedCall]]) -> None:
         """Make the tasks `tracked` count towards a piece of work."""
         self.calls |= tracked
         work.keys.update(tracked)
@@ -166,6 +166,11 @@ class ProgressPlugin(SchedulerPlugin):
         for work in list(self.running.values()):
             if work.client_id == client:
                 self._end(work, "stopped")
+
+    def restart(self, scheduler: Scheduler) -> None:
+        """Mark all work as stopped, since a restart of the cluster discards every task."""
+        for work in list(self.running.values()):
+            self._end(work, "stopped")
 
     def log_event(self, topic: str, msg: Any) -> None:
         """Apply an event from `dashboard_events.py`, or Dask's report that a busy worker died."""

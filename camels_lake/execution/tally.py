@@ -14,6 +14,7 @@ from typing import NamedTuple
 from camels_lake.errors import byte_size
 
 _RATE_SECONDS = 30  # the longest time over which the present rate of bytes is averaged
+_HEADER_BYTES = 2_000_000  # so few bytes are likely to be only a box's header
 _MOST_SAMPLES = 200  # about this many are kept of a quantity's history
 
 
@@ -197,6 +198,8 @@ class Tally:
                 expected = max(expected, task.items * self._fetched_bytes // self._fetching_items)
             elif task.items > 1:
                 return by_items
+            else:
+                expected = max(expected, _HEADER_BYTES)
         return max(by_items, task.received / expected if expected else 0)
 
     def _record(self) -> None:

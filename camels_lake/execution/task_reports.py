@@ -15,7 +15,7 @@ from camels_lake.execution.dashboard_events import (
     sanitise,
     send_from_worker,
 )
-from camels_lake.execution.worker_deaths import is_suspect, watched_item
+from camels_lake.execution.suspect_tasks import is_suspect, watched_item
 from camels_lake.runtime.transfers import current_listener, listening
 
 REPORT_SECONDS = 0.25  # the least time between a task's reports of progress to its scheduler

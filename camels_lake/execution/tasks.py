@@ -18,8 +18,9 @@ from camels_lake.execution.eager_progress import announced_work
 from camels_lake.execution.outcome_reports import outcome_sender
 from camels_lake.execution.progress_bar import ProgressBar
 from camels_lake.execution.tally import Progress, Tally
+from camels_lake.execution.task_descriptions import WorkKind
 from camels_lake.execution.task_reports import TaskReporter, running_task
-from camels_lake.execution.tracked_tasks import TrackedCall, WorkKind
+from camels_lake.execution.tracked_tasks import TrackedCall
 from camels_lake.execution.worker_deaths import killed_worker_error
 from camels_lake.runtime.threads import WAKE_EVERY, cores
 

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from camels_lake.execution.active import active_client
-from camels_lake.execution.dashboard_events import LAKE_TOPIC, REQUEST_TOPIC, send_from_client
+from camels_lake.execution.client_events import send_from_client
+from camels_lake.execution.dashboard_events import LAKE_TOPIC, REQUEST_TOPIC
 from camels_lake.execution.outcome_reports import sending_outcomes
 from camels_lake.ingestion.request import SourceRun
 from camels_lake.store.storage import Storage

@@ -17,7 +17,8 @@ from distributed import Client, LocalCluster
 
 import camels_lake as cl
 from camels_lake.dashboard import activity
-from camels_lake.execution import dashboard_events
+from camels_lake.execution.client_events import send_from_client
+from camels_lake.execution.dashboard_events import LAKE_TOPIC
 from tests.helpers.dask_clients import wait_until
 from tests.helpers.handmade_snapshots import run_folder, write_snapshot
 from tests.helpers.web_server import serve_folder
@@ -192,7 +193,7 @@ def test_page_shows_no_credential(client, tmp_path):
 
 
 def test_page_says_why_a_lake_cannot_be_read(client, tmp_path):
-    dashboard_events.announce_lake(str(tmp_path / "gone"), "SIMBA", "L25n256")
+    send_from_client([(LAKE_TOPIC, str(tmp_path / "gone"), "SIMBA", "L25n256", False)])
     wait_until(lambda: re.search(r"SIMBA L25n256\s*</h3>\s*<p[^<]*gone", page_with(client)))
 
 

@@ -192,7 +192,7 @@ def test_a_sweep_that_fetches_its_boxes(page, release_root, lake_root):
         server.meddle = lambda handler, seen: "CV_3/s" in seen.path and not handler.answer(401)
         lake = cl.open_lake(lake_root, source=server.url, volume="L25n256", max_size="1GB")
         chosen = lake.sel(run=[f"CV_{n}" for n in range(4)], snapshot=90)
-        with pytest.raises(cl.SourceError, match="401"):
+        with pytest.raises(cl.IngestError, match="401"):
             chosen.apply(gas_mass, template=0.0, needs="snapshot").compute()
     expect(work(page, "Gas mass")).to_contain_text(
         text(r"Finished \d+ s ago, 1 failed 4 of 4 [\d.]+ kB [\d.]+ kB/s")

@@ -62,7 +62,7 @@ def use_the_package(folder):
     from distributed import LocalCluster
 
     import camels_lake as cl
-    from camels_lake.execution.progress import are_bars_wanted
+    from camels_lake.execution.progress_bar import lazy_bars_wanted
 
     for module in pkgutil.walk_packages(cl.__path__, "camels_lake."):
         if not module.name.endswith("__main__"):
@@ -71,7 +71,9 @@ def use_the_package(folder):
     cl.synthetic.write_archive(f"{folder}/release", runs=["CV_0"], snapshots=[90], particles=8)
     cl.ingest(f"{folder}/release", f"{folder}/lake", products="snapshot", fields="mass")
     lazy = cl.open_lake(f"{folder}/lake", cache=False).apply(lambda box: box.a, template=0.0)
-    assert are_bars_wanted(), "Progress bars must be on, since their hooks are what is checked."
+    assert lazy_bars_wanted.is_set(), (
+        "Progress bars must be on, since their hooks are what is checked."
+    )
     lazy.compute()
     with cl.cluster(workers=1, device="cpu"):
         lazy.compute()

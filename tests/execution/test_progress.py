@@ -26,8 +26,9 @@ from camels_lake.execution.active import active_client
 from camels_lake.execution.batches import map_in_batches
 from camels_lake.execution.eager_progress import fetch_progress
 from camels_lake.execution.progress_plugin import progress_plugin
+from camels_lake.execution.task_descriptions import WorkKind
 from camels_lake.execution.tasks import run_each
-from camels_lake.execution.tracked_tasks import TrackedCall, WorkKind
+from camels_lake.execution.tracked_tasks import TrackedCall
 from camels_lake.ingestion.conversion import dispatch
 from camels_lake.runtime import transfers
 from camels_lake.runtime.threads import io_map, thread_map

@@ -12,7 +12,8 @@ from camels_lake.box.box import Box
 from camels_lake.box.tracing import reader_of
 from camels_lake.execution.dask_internals import with_function
 from camels_lake.execution.progress import show_bars
-from camels_lake.execution.tracked_tasks import TrackedCall, WorkKind
+from camels_lake.execution.task_descriptions import WorkKind
+from camels_lake.execution.tracked_tasks import TrackedCall
 from camels_lake.query.library_internals import BlockKey
 from camels_lake.query.selections.boxes import GAP, BoxLookup
 from camels_lake.query.sweeps.task_factory import Axes, grid_cell
