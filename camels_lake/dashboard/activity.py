@@ -11,10 +11,9 @@ from distributed import Scheduler, SchedulerPlugin
 
 from camels_lake.dashboard.failures import INGEST, FailureLog
 from camels_lake.dashboard.requested import SuiteRequests, output_bits
-from camels_lake.errors import counted, listing
 from camels_lake.execution import dashboard_events as events
 from camels_lake.execution.progress_plugin import ProgressPlugin
-from camels_lake.store.stored_products import parse_label, product_label
+from camels_lake.store.stored_products import parse_label
 
 MINUTES = 30  # of throughput that are kept
 MOST_SUITES = 16
@@ -89,9 +88,7 @@ class Activity(SchedulerPlugin):
         if self._orphans and finish in ("memory", "erred", "forgotten"):
             for worker, keys in list(self._orphans.items()):
                 keys.discard(key)
-                if finish == "erred" and kwargs.get("worker") == worker:
-                    del self._orphans[worker]  # Dask gave up at this death, so it stays current
-                elif not keys:
+                if not keys:
                     del self._orphans[worker]
                     self.failures.resolve("", WORKER, worker)
 
@@ -121,7 +118,10 @@ class Activity(SchedulerPlugin):
             for run in runs:
                 requests.add(run, set_name, [product] if product else [], bits)
         elif topic == events.DEATH_TOPIC:
-            self._record_death(*msg)
+            worker, message, keys = msg
+            self.failures.add("", WORKER, worker, message)
+            if keys:
+                self._orphans[worker] = set(keys)
 
     def _expect_failed(self, lake: str, labels: Iterable[str]) -> None:
         """Expect those failed products whose runs were asked for, so that coverage shows them."""
@@ -129,13 +129,3 @@ class Activity(SchedulerPlugin):
             requests = self.suites.get((lake, suite, volume))
             if requests and run in requests.sets and number is not None:
                 requests.add(run, "", [product], output_bits([number]))
-
-    def _record_death(self, worker: str, keys: Iterable[Key], running: str) -> None:
-        """List a worker's death, with the item that it ran or else all that it had been given."""
-        self._orphans[worker] = keys = set(keys)
-        calls = [call for key in keys for call in self.progress.calls.get(key, ())]
-        labels = {product_label(*box) for call in calls for box in call.boxes}
-        labels |= {call.label for call in calls if call.label}
-        given = listing(sorted(labels)) if labels else counted(len(keys), "task")
-        message = f"It died while it ran {running}." if running else f"It died with {given} to do."
-        self.failures.add("", WORKER, worker, events.sanitise(message))

@@ -39,32 +39,50 @@ def add_page(scheduler: Scheduler) -> None:
     scheduler.http_application.add_handlers(".*", routes)
 
 
-class _CoverageReader:
-    """Reads coverage for all open pages, so seldom that it takes little of the scheduler's time."""
+class _LakeReading:
+    """The last coverage of one lake, read so seldom that it takes little of a scheduler's time."""
 
-    def __init__(self, activity: Activity) -> None:
-        self._activity = activity
-        self._reading: asyncio.Task[None] | None = None
-        self._latest: list[SuiteCoverage] = []
+    def __init__(self, activity: Activity, location: str) -> None:
+        self._activity, self._location = activity, location
+        self.latest: list[SuiteCoverage] = []
+        self._task: asyncio.Task[None] | None = None
         self._stale_at = 0.0
 
-    async def latest(self) -> list[SuiteCoverage]:
-        """Return the coverage: the last that was read, if a new reading takes over a second."""
-        if time.monotonic() >= self._stale_at and not self._reading:
-            self._reading = asyncio.create_task(self._read())
-        if self._reading:
-            await asyncio.wait([self._reading], timeout=1)
-        return self._latest
+    def refresh(self) -> "asyncio.Task[None] | None":
+        """Start to read the lake again if that is due, and return the task that does so."""
+        if self._task or time.monotonic() < self._stale_at:
+            return None
+        self._task = asyncio.create_task(self._read())
+        return self._task
 
     async def _read(self) -> None:
         """Read the coverage on a thread, so that a slow disk does not hold up the scheduler."""
-        start = time.monotonic()
-        suites = [requests.copy() for requests in self._activity.suites.values()]
+        start, suites = time.monotonic(), self._activity.suites.values()
+        own = [requests.copy() for requests in suites if requests.location == self._location]
         try:
             failed = list(self._activity.failures.current)
-            self._latest = await asyncio.to_thread(coverages, suites, failed)
+            self.latest = await asyncio.to_thread(coverages, own, failed)
         finally:
-            self._reading, self._stale_at = None, start + 5 * (time.monotonic() - start)
+            self._task, self._stale_at = None, start + 5 * (time.monotonic() - start)
+
+
+class _CoverageReader:
+    """Reads coverage for all open pages. A lake that answers slowly delays no other."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._lakes: dict[str, _LakeReading] = {}
+
+    async def latest(self) -> list[SuiteCoverage]:
+        """Return the coverage of each lake: the last that was read, if reading takes a second."""
+        locations = sorted({location for location, _, _ in self._activity.suites})
+        self._lakes = lakes = {
+            location: self._lakes.get(location) or _LakeReading(self._activity, location)
+            for location in locations
+        }
+        if started := [task for lake in lakes.values() if (task := lake.refresh())]:
+            await asyncio.wait(started, timeout=1)
+        return [suite for lake in lakes.values() for suite in lake.latest]
 
 
 class _LakePage(RequestHandler):

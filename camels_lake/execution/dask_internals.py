@@ -29,7 +29,7 @@ def forget_thread_pools() -> None:
     dask.threaded.pools.clear()
 
 
-def task_functions(task: object) -> Iterator[Callable[..., Any]]:
+def task_functions(task: object) -> Iterator[object]:
     """Yield the function of a task, or of each original task that Dask has fused into it.
 
     Fusion keeps the originals only as the fused task's first argument.
@@ -63,8 +63,8 @@ def ask_scheduler(worker: "Worker", name: str, /, **arguments: Any) -> Any:
     """
     from distributed.utils import sync
 
-    assert worker.loop is not None
-    return sync(worker.loop, getattr(worker.scheduler, name), **arguments)
+    loop: Any = worker.loop
+    return sync(loop, getattr(worker.scheduler, name), **arguments)
 
 
 def run_on_scheduler_of(worker: "Worker", function: Callable[["Scheduler"], None]) -> None:

@@ -13,11 +13,18 @@ from typing import Any, Literal
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 
+from camels_lake.errors import counted, listing
 from camels_lake.execution import dashboard_events as events
 from camels_lake.execution.dask_internals import add_scheduler_request
 from camels_lake.execution.tally import Progress, Tally
-from camels_lake.execution.task_descriptions import DescribedCall, find_tracked, tally_of
+from camels_lake.execution.task_descriptions import (
+    DescribedCall,
+    find_tracked,
+    tally_of,
+    tracked_calls,
+)
 from camels_lake.execution.worker_deaths import RUNNING_REQUEST, SUSPECT_REQUEST, WorkerDeaths
+from camels_lake.store.stored_products import product_label
 
 BAR_TOPIC = "camels-lake-progress"  # tells clients when their computations start and end
 MOST_ENDED = 50
@@ -208,8 +215,19 @@ class ProgressPlugin(SchedulerPlugin):
             for work in self._by_task.get(key, ()):
                 work.tally.restart(key)
         if not is_expected:
-            label = self._deaths.record(worker, filter(self._scheduler.tasks.__contains__, keys))
-            self._scheduler.log_event(events.DEATH_TOPIC, [worker, keys, label])
+            self._report_death(worker, [key for key in keys if key in self._scheduler.tasks])
+
+    def _report_death(self, worker: str, keys: list[Key]) -> None:
+        """Record that a worker died with these tasks, and publish that with their items' names."""
+        running, tasks = self._deaths.record(worker, keys), self._scheduler.tasks
+        calls = [call for key in keys for call in tracked_calls(tasks[key].run_spec)]
+        labels = {product_label(*box) for call in calls for box in call.boxes}
+        labels |= {call.label for call in calls if call.label}
+        given = listing(sorted(labels)) if labels else counted(len(keys), "task")
+        message = f"It died while it ran {running}." if running else f"It died with {given} to do."
+        has_given_up = "erred" in self._scheduler.get_task_status(keys).values()
+        event = [worker, events.sanitise(message), [] if has_given_up else keys]
+        self._scheduler.log_event(events.DEATH_TOPIC, event)
 
     def _find(self, work_id: str) -> Work | None:
         """Return the recent work with this ID or, given a client's ID, its overall work."""

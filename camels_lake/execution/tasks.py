@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from camels_lake.errors import LakeError, clear_tracebacks
 from camels_lake.execution.active import active_client, active_worker
+from camels_lake.execution.client_events import send_from_client
+from camels_lake.execution.dashboard_events import FAILED_TOPIC
 from camels_lake.execution.eager_progress import announced_work
 from camels_lake.execution.outcome_reports import outcome_sender
 from camels_lake.execution.progress_bar import ProgressBar
@@ -245,9 +247,13 @@ def _run_on_cluster(
             else:
                 yield item, outcome
     with closing(_submit_in_turn(client, call_of, suspects, 1)) as outcomes:
-        for (item, _), outcome in outcomes:
-            is_killer = isinstance(outcome, KilledWorker)
-            yield item, killed_worker_error(label_of(item)) if is_killer else outcome
+        for (item, size), outcome in outcomes:
+            if isinstance(outcome, KilledWorker):
+                call = call_of(item, size)
+                outcome = killed_worker_error(call.label)
+                message = None if outcome_sender() else str(outcome)
+                send_from_client([(FAILED_TOPIC, call.kind.name, "", "", call.label, message)])
+            yield item, outcome
 
 
 def _submit_in_turn(

@@ -292,9 +292,9 @@ def test_dead_worker_fails_only_its_item(client):
     assert isinstance(outcomes.pop(1), cl.ResourceError)
     assert outcomes == {0: 0, 2: 2, 3: 3, 4: 4}
     failures = client.run_on_scheduler(
-        lambda dask_scheduler: dask_scheduler.plugins["camels-lake-activity"].failures
+        lambda dask_scheduler: dask_scheduler.plugins["camels-lake-activity"].failures.current
     )
-    assert [failure.task for failure in failures][:2] == ["try-item", "worker"]
+    assert [failure.activity for failure in failures.values()][-2:] == ["worker", "try-item"]
 
 
 def test_a_restart_replaces_the_worker_and_keeps_the_dashboard(client):
