@@ -16,6 +16,7 @@ from camels_lake.dashboard.failures import INGEST, VERIFY, FailureKey
 from camels_lake.dashboard.requested import SuiteRequests, output_numbers
 from camels_lake.errors import LakeError
 from camels_lake.execution.dashboard_events import sanitise
+from camels_lake.execution.task_descriptions import ANY_PRODUCT
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS, WHOLE_RUN
 from camels_lake.schema.suites import is_nbody, natural_key, nbody_name, released_run_count
 from camels_lake.store.log import CommitLog, RunKey
@@ -199,12 +200,16 @@ class _SuiteCounter:
         by_run = self._log.product_rows.get(product, {})
         asked_by_run = self._requests.outputs.get(product, {})
         asked = [asked_by_run.get(key[2], 0) for key in keys]
+        open_by_run = self._requests.outputs.get(ANY_PRODUCT, {})
+        maybe_asked = [open_by_run.get(key[2], 0) for key in keys]
         stored = {index: by_run[key] for index, key in enumerate(keys) if key in by_run}
         columns = {
             field: np.concatenate([rows[field] for rows in stored.values()] or [np.zeros(0, int)])
             for field in ("snapshot", "bytes", "complete", "dropped")
         }
-        width = max(max(asked).bit_length(), columns["snapshot"].max(initial=WHOLE_RUN) + 2)
+        width = max(
+            max(asked + maybe_asked).bit_length(), columns["snapshot"].max(initial=WHOLE_RUN) + 2
+        )
         grid = np.full((len(keys), width), _NOT_EXPECTED, np.int8)
         if not (stored or any(asked)):
             return grid
@@ -215,12 +220,25 @@ class _SuiteCounter:
         grid[owners, columns["snapshot"] - WHOLE_RUN] = np.select(
             [dropped, complete, columns["bytes"] > 0], [_FREED, _WHOLE, _PART], _HEADER
         )
+        if any(maybe_asked):
+            self._expect_if_fetched(grid, maybe_asked)
         self._bytes += int(columns["bytes"][~dropped].sum())
         for states, items in zip(grid, failures, strict=True):
             for item in items:
                 if item.product in ("", product):
                     _mark_failed(states, item)
         return grid
+
+    def _expect_if_fetched(self, grid: np.ndarray, outputs: list[int]) -> None:
+        """Expect a product at each run's `outputs`, if a sweep of those seems to be fetching it.
+
+        A user's function does not say which products it needs, but what it fetches is partial.
+        """
+        is_swept = np.zeros(grid.shape, bool)
+        for index, bits in enumerate(outputs):
+            is_swept[index, self._numbers_of(bits) - WHOLE_RUN] = True
+        if np.isin(grid[is_swept], (_PART, _FREED)).any():
+            grid[is_swept & (grid == _NOT_EXPECTED)] = _TO_COME
 
 
 def _mark_failed(states: np.ndarray, item: _FailedItem) -> None:

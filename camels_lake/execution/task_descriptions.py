@@ -13,6 +13,7 @@ from camels_lake.execution.dask_internals import task_functions
 from camels_lake.execution.tally import Tally
 
 BoxName = tuple[tuple[str, str, str], int]  # the run's suite, volume and name, and the snapshot
+ANY_PRODUCT = "any"  # stands for the products that a sweep will prove to need, and will fetch
 
 
 class WorkKind(NamedTuple):

@@ -22,6 +22,8 @@ from tests.helpers.web_server import serve_folder
 expect = pytest.importorskip("playwright.sync_api").expect
 
 MARKUP = "<img src=x onerror='document.title = 1'><script>document.title = 1</script>"
+# Makes the page refresh more often than every two seconds, so that the tests wait less.
+HURRY = "{ const wait = setTimeout; setTimeout = (f, ms) => wait(f, ms === 2000 ? 400 : ms) }"
 STATISTIC = '[[statistics]]\nname = "power_spectrum"\nmesh = 8\nspecies = "gas"\n'
 
 
@@ -36,7 +38,7 @@ def client():
 def browser(client):
     from playwright.sync_api import sync_playwright
 
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=45_000)
     with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=shutil.which("chromium"))
 
@@ -55,6 +57,7 @@ def page(browser, client, monkeypatch):
     client.run_on_scheduler(forget_everything)
     page, errors = browser.new_page(viewport={"width": 1280, "height": 800}), []
     page.on("pageerror", lambda error: errors.append(error))
+    page.add_init_script(HURRY)
     page.goto(client.dashboard_link.removesuffix("status") + "lake")
     yield page
     assert (errors, page.title()) == ([], "Dask: Lake")
@@ -193,7 +196,7 @@ def test_a_sweep_that_fetches_its_boxes(page, release_root, lake_root):
         lake = cl.open_lake(lake_root, source=server.url, volume="L25n256", max_size="1GB")
         chosen = lake.sel(run=[f"CV_{n}" for n in range(4)], snapshot=90)
         with pytest.raises(cl.IngestError, match="401"):
-            chosen.apply(gas_mass, template=0.0, needs="snapshot").compute()
+            chosen.apply(gas_mass, template=0.0).compute()
     expect(work(page, "Gas mass")).to_contain_text(
         text(r"Finished \d+ s ago, 1 failed 4 of 4 [\d.]+ kB [\d.]+ kB/s")
     )

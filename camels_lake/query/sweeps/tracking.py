@@ -12,7 +12,7 @@ from camels_lake.box.box import Box
 from camels_lake.box.tracing import reader_of
 from camels_lake.execution.dask_internals import with_function
 from camels_lake.execution.progress import show_bars
-from camels_lake.execution.task_descriptions import WorkKind
+from camels_lake.execution.task_descriptions import ANY_PRODUCT, WorkKind
 from camels_lake.execution.tracked_tasks import TrackedCall
 from camels_lake.query.library_internals import BlockKey
 from camels_lake.query.selections.boxes import GAP, BoxLookup
@@ -26,8 +26,9 @@ MakeTask = Callable[[BlockKey], Task]
 def _work_kind(call: StatisticCall, box: Box) -> WorkKind:
     """Return the description of the tasks that compute a statistic for boxes such as `box`."""
     label = call.name.replace("_", " ").strip().capitalize()
-    lake = reader_of(box).storage.location
-    return WorkKind(task_name(call), label, lake, tuple(call.bound.needs))
+    reader = reader_of(box)
+    products = call.bound.needs or ([ANY_PRODUCT] if reader.supplier else [])
+    return WorkKind(task_name(call), label, reader.storage.location, tuple(products))
 
 
 def trial_task(compute: Callable[[], Any], call: StatisticCall, box: Box, token: str) -> Delayed:
