@@ -13,11 +13,18 @@ from typing import Any, Literal
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 
+from camels_lake.errors import counted, listing
 from camels_lake.execution import dashboard_events as events
 from camels_lake.execution.dask_internals import add_scheduler_request
 from camels_lake.execution.tally import Progress, Tally
-from camels_lake.execution.tracked_tasks import TrackedCall, find_tracked, tally_of
+from camels_lake.execution.task_descriptions import (
+    DescribedCall,
+    find_tracked,
+    tally_of,
+    tracked_calls,
+)
 from camels_lake.execution.worker_deaths import RUNNING_REQUEST, SUSPECT_REQUEST, WorkerDeaths
+from camels_lake.store.stored_products import product_label
 
 BAR_TOPIC = "camels-lake-progress"  # tells clients when their computations start and end
 MOST_ENDED = 50
@@ -62,7 +69,7 @@ class ProgressPlugin(SchedulerPlugin):
         self._scheduler = scheduler
         self.running: dict[str, Work] = {}
         self.ended: deque[Work] = deque(maxlen=MOST_ENDED)
-        self.calls: dict[Key, list[TrackedCall]] = {}
+        self.calls: dict[Key, list[DescribedCall]] = {}
         self._by_task: defaultdict[Key, list[Work]] = defaultdict(list)
         self._by_output: defaultdict[Key, list[Work]] = defaultdict(list)
         self._deaths = WorkerDeaths(scheduler.allowed_failures)
@@ -115,7 +122,7 @@ class ProgressPlugin(SchedulerPlugin):
         work.overall = next((each for each in same_client if each.is_overall), None)
         self.running[work.id] = work
 
-    def _follow(self, work: Work, tracked: dict[Key, list[TrackedCall]]) -> None:
+    def _follow(self, work: Work, tracked: dict[Key, list[DescribedCall]]) -> None:
         """Make the tasks `tracked` count towards a piece of work."""
         self.calls |= tracked
         work.keys.update(tracked)
@@ -167,6 +174,11 @@ class ProgressPlugin(SchedulerPlugin):
             if work.client_id == client:
                 self._end(work, "stopped")
 
+    def restart(self, scheduler: Scheduler) -> None:
+        """Mark all work as stopped, since a restart of the cluster discards every task."""
+        for work in list(self.running.values()):
+            self._end(work, "stopped")
+
     def log_event(self, topic: str, msg: Any) -> None:
         """Apply an event from `dashboard_events.py`, or Dask's report that a busy worker died."""
         if topic == events.ADVANCE_TOPIC:
@@ -203,8 +215,19 @@ class ProgressPlugin(SchedulerPlugin):
             for work in self._by_task.get(key, ()):
                 work.tally.restart(key)
         if not is_expected:
-            label = self._deaths.record(worker, filter(self._scheduler.tasks.__contains__, keys))
-            self._scheduler.log_event(events.DEATH_TOPIC, [worker, keys, label])
+            self._report_death(worker, [key for key in keys if key in self._scheduler.tasks])
+
+    def _report_death(self, worker: str, keys: list[Key]) -> None:
+        """Record that a worker died with these tasks, and publish that with their items' names."""
+        running, tasks = self._deaths.record(worker, keys), self._scheduler.tasks
+        calls = [call for key in keys for call in tracked_calls(tasks[key].run_spec)]
+        labels = {product_label(*box) for call in calls for box in call.boxes}
+        labels |= {call.label for call in calls if call.label}
+        given = listing(sorted(labels)) if labels else counted(len(keys), "task")
+        message = f"It died while it ran {running}." if running else f"It died with {given} to do."
+        has_given_up = "erred" in self._scheduler.get_task_status(keys).values()
+        event = [worker, events.sanitise(message), [] if has_given_up else keys]
+        self._scheduler.log_event(events.DEATH_TOPIC, event)
 
     def _find(self, work_id: str) -> Work | None:
         """Return the recent work with this ID or, given a client's ID, its overall work."""
