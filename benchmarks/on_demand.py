@@ -124,7 +124,7 @@ class Bench:
     ) -> _Cells:
         ours, requests = self.served(root, "query", faults, statistic="mass_function")
         peer = self.against_download(ours, root) if download else ""
-        same = self.agreement(ours, root, "mass_function", "Group_M_Crit200")
+        same = self.agreement(ours, root, "mass_function", "GroupMass")
         return case, _seconds(ours), _requests(requests), _bytes(requests, _size(root)), peer, same
 
 

@@ -28,7 +28,10 @@ def index_of(selection: Selection) -> xr.Dataset:
         "present": (grid.has_data(SNAPSHOT), {"long_name": "particles were ingested"}),
         "all_fields": (grid.values(SNAPSHOT, "complete"), {"long_name": "with every field"}),
         "dropped": (grid.values(SNAPSHOT, "dropped"), {"long_name": "only results are left"}),
-        "nbody_present": (selection.twin_grid.has_data(SNAPSHOT), {"long_name": "and the twin's were"}),
+        "nbody_present": (
+            selection.twin_grid.has_data(SNAPSHOT),
+            {"long_name": "and the twin's were"},
+        ),
         "box_size": (grid.first_known("box_size"), {"units": "cMpc/h"}),
         "bytes": (sizes, {"long_name": "size in the lake, trees aside", "units": "B"}),
     }

@@ -71,13 +71,13 @@ class Layout:
 class Prediction:
     """A layout applied to a file of this size with these rows.
 
-    After a prediction `has_missed`, its margins are wider.
+    One that `is_wide` has margins that cover any change in how small objects are packed.
     """
 
     layout: Layout
     size: int
     rows: Mapping[str, int]
-    has_missed: bool = False
+    is_wide: bool = False
 
     @property
     def size_error(self) -> int:
@@ -133,7 +133,7 @@ class Prediction:
         """Return predicted spans, widened unless the file's size was predicted exactly."""
         error = self.size_error
         margin = min(error + _ALLOCATION_BYTES, int(_WIDEST_MARGIN * self.size)) if error else 0
-        margin = error + _ALLOCATION_BYTES if self.has_missed else margin
+        margin = error + _ALLOCATION_BYTES if self.is_wide else margin
         return [(start - margin, stop + margin) for start, stop in spans]
 
 

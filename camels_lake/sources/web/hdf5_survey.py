@@ -35,6 +35,7 @@ _MOST_ROUNDS = 200
 # within these bounds.
 _READ_AHEAD_SHARE = 1 / 5000
 _LEAST_AHEAD, _LEAST_AHEAD_WITHOUT_LAYOUT, _MOST_AHEAD = 512, 2560, 16 << 10
+_READ_BEHIND = 512
 _MOST_EARLY_BYTES = 8 << 20  # of values that may come along with the metadata
 # The sizes of the parts of a version 1 B-tree, with HDF5's default settings.
 _NODE_HEADER, _ADDRESS, _CHUNKS_PER_NODE, _GROUP_NODE, _NAME_LIST = 24, 8, 64, 544, 328
@@ -165,19 +166,25 @@ class Survey:
             self._try_steps()
             if self._is_complete or self._has_failed or (only_estimate and self._prediction):
                 return
-            low = _LEAST_AHEAD if self._prediction else _LEAST_AHEAD_WITHOUT_LAYOUT
-            ahead = min(max(int(_READ_AHEAD_SHARE * self._parts.size), low), _MOST_AHEAD)
-            needed = [*self._stream.misses, *self._stream.children, *self._name_lists]
-            spans = [
-                (start, max(stop, start + ahead))
-                for start, stop in needed
-                if self._parts.missing([(start, stop)])
-            ]
+            spans = self._missing_metadata()
             if self._prediction:
-                spans += self._prediction.metadata(self._wants_attributes)
+                # A mere look is made at one piece only, so it can afford wide margins at once.
+                prediction = self._prediction if values else replace(self._prediction, is_wide=True)
+                spans += prediction.metadata(self._wants_attributes)
             self._fetch(spans + (self._early_values() if values else []))
             if self._prediction:  # If there is another round, it was wrong.
-                self._prediction = replace(self._prediction, has_missed=True)
+                self._prediction = replace(self._prediction, is_wide=True)
+
+    def _missing_metadata(self) -> list[Span]:
+        """Return the spans that HDF5 lacked or will ask for next, with the bytes around them."""
+        size, needed = self._parts.size, [*self._stream.misses, *self._stream.children]
+        least = _LEAST_AHEAD if self._prediction else _LEAST_AHEAD_WITHOUT_LAYOUT
+        ahead = min(max(int(_READ_AHEAD_SHARE * size), least), _MOST_AHEAD)
+        # Attributes that overflow a dataset's header lie just before the next, or end the file.
+        behind = _READ_BEHIND if ahead > _LEAST_AHEAD else 0
+        missing = (span for span in [*needed, *self._name_lists] if self._parts.missing([span]))
+        spans = [(start - behind, max(stop, start + ahead)) for start, stop in missing]
+        return [*spans, (size - behind, size)]
 
     def _located_values(self) -> list[Span]:
         """Return the spans of the chosen values that have been located so far."""
