@@ -105,7 +105,7 @@ class Bench:
             run = self.arena.run("on_demand", job, url=nginx.url, warm_up=self.tiny, **options)
             return run, nginx.take_requests()
 
-    def agreement(self, ours: Run, root: Path, statistic: str, fields: str | None) -> str:
+    def agreement(self, ours: Run, root: Path, statistic: str, fields: object) -> str:
         """With a lake that was ingested from the disk."""
         local = self.arena.run(
             "on_demand", "ingested", source=root, statistic=statistic, fields=fields
@@ -124,7 +124,7 @@ class Bench:
     ) -> _Cells:
         ours, requests = self.served(root, "query", faults, statistic="mass_function")
         peer = self.against_download(ours, root) if download else ""
-        same = self.agreement(ours, root, "mass_function", "GroupMass")
+        same = self.agreement(ours, root, "mass_function", ["GroupMass", "GroupLenType"])
         return case, _seconds(ours), _requests(requests), _bytes(requests, _size(root)), peer, same
 
 

@@ -180,8 +180,8 @@ def test_a_look_at_a_snapshot_asks_only_for_its_first_piece(server):
     column = read_snapshot(files, MASS, sample=True).tables["PartType1"].columns["Coordinates"]
     assert column.stored_bytes == 12 * column.rows > 0
     [first_look] = requests_per_file(server)
-    assert first_look <= 4
-    other_run = write_box(server, "CV_1", storage=None, seed=1)
+    assert first_look <= 3
+    other_run = write_box(server, "CV_1", storage=None)
     read_snapshot(remote(server, other_run, files.filesystem), MASS, sample=True)
     read_snapshot(files, MASS, sample=True)
     assert requests_per_file(server) == [first_look, 2]
