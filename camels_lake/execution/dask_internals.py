@@ -181,6 +181,6 @@ def call_scheduler(
     if callable(handler):
         call = {"function": pickle.dumps(handler), "args": pickle.dumps(())}
         return call_scheduler(member, "run_function", **call, kwargs=pickle.dumps(arguments))
-    if member.scheduler is None:
+    if member.scheduler is None or member.loop is None:
         raise ConnectionError("The Dask client has been closed.")
     return sync(member.loop, getattr(member.scheduler, handler), **arguments)

@@ -24,7 +24,7 @@ class Download(NamedTuple):
     version: FileVersion
     spans: list[Span]
     sink: Sink
-    count: Counter
+    counter: Counter
 
 
 def download_all(
@@ -110,4 +110,4 @@ class _DownloadQueue:
                     raise CancelledError
                 download.sink(position, data)
 
-        self._client.fetch(download.path, download.version, download.spans, store, download.count)
+        self._client.fetch(download.path, download.version, download.spans, store, download.counter)

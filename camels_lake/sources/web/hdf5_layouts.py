@@ -20,8 +20,8 @@ _MOST_LAYOUTS = 32
 _TOLERATED_BYTES, _TOLERATED_FRACTION = 32 << 10, 0.2
 _ALLOCATION_BYTES = 2048  # HDF5 packs small datasets and metadata into blocks of this size
 _WIDEST_MARGIN = 1 / 2000  # of the file, on each side of a predicted span
-# Compressed values are guessed at only if they are a small part of the file, and with this factor.
-_LARGEST_CHUNKED_SHARE, _CHUNKED_SPARE = 0.05, 1.3
+# Compressed values are guessed at only up to this size, and with this factor to spare.
+_MOST_GUESSED_BYTES, _CHUNKED_SPARE = 512 << 10, 1.3
 _CHUNKED_METADATA_BYTES = 5 << 10  # a dataset's header, and the first node of its chunks' index
 
 
@@ -122,7 +122,7 @@ class Prediction:
             starts = self.layout.moved((self.layout.extents[n].start for n in names), self.rows)
             stops = starts + list(sizes.values())
             return self._with_margins(list(zip(starts.tolist(), stops.tolist(), strict=True)))
-        spare = _CHUNKED_SPARE if sum(sizes.values()) <= _LARGEST_CHUNKED_SHARE * self.size else 0
+        spare = _CHUNKED_SPARE if sum(sizes.values()) <= _MOST_GUESSED_BYTES else 0
         return [
             (addresses[name], addresses[name] + _CHUNKED_METADATA_BYTES + int(spare * size))
             for name, size in sizes.items()
