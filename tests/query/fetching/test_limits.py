@@ -1,6 +1,5 @@
 """Estimates, the limits on what is fetched and kept, and sweeps that are disturbed."""
 
-import glob
 import shutil
 import subprocess
 import sys
@@ -149,13 +148,14 @@ def test_the_next_box_is_fetched_while_this_one_computes(source, lake_root):
     def open_masses(box):
         box.species("gas").field("Masses", "code")
 
+    def commits():
+        return len(list(lake_root.glob("log/*/[0-9]*.json")))
+
     def count_fetches(box):
         deadline = time.monotonic() + 10
-        while len(glob.glob(commits)) < 2 and time.monotonic() < deadline:
+        while commits() < 2 and time.monotonic() < deadline:
             time.sleep(0.01)
-        return len(glob.glob(commits))
-
-    commits = f"{lake_root}/log/*/[0-9]*.json"
+        return commits()
 
     one_at_a_time = {"memory": lambda box: int(0.6 * memory.budget), "template": lambda box: 0}
     statistic = cl.statistic(count_fetches, needs=["snapshot"], inputs=open_masses, **one_at_a_time)
