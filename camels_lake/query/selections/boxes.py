@@ -122,7 +122,7 @@ class SelectedBoxes(BoxList):
     def names(self) -> "BoxNames":
         """Return the boxes' names, in a form that is small enough to send to a scheduler."""
         snapshots = np.array(self._snapshots, np.int32)[self._cells % len(self._snapshots)]
-        return BoxNames(self._runs, self._run_indices, snapshots)
+        return BoxNames(self._storage.location, self._runs, self._run_indices, snapshots)
 
     def indexed(self, product: str, field: str) -> np.ndarray:
         """Return one field of the log's record of a product for each box, without reading data.
@@ -135,6 +135,7 @@ class SelectedBoxes(BoxList):
 class BoxNames(NamedTuple):
     """The runs of a list of boxes, and each box's index into them and its snapshot number."""
 
+    lake: str  # the location of their lake
     runs: list[RunKey]
     run_indices: np.ndarray
     snapshots: np.ndarray

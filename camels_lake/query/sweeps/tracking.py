@@ -23,18 +23,18 @@ from camels_lake.results.statistics.call import StatisticCall
 MakeTask = Callable[[BlockKey], Task]
 
 
-def _work_kind(call: StatisticCall, box: Box) -> WorkKind:
-    """Return the description of the tasks that compute a statistic for boxes such as `box`."""
+def _work_kind(call: StatisticCall, lake: str, *, has_source: bool) -> WorkKind:
+    """Return the description of the tasks that compute a statistic in the lake at `lake`."""
     label = call.name.replace("_", " ").strip().capitalize()
-    reader = reader_of(box)
-    products = call.bound.needs or ([ANY_PRODUCT] if reader.supplier else [])
-    return WorkKind(task_name(call), label, reader.storage.location, tuple(products))
+    products = call.bound.needs or ([ANY_PRODUCT] if has_source else [])
+    return WorkKind(task_name(call), label, lake, tuple(products))
 
 
 def trial_task(compute: Callable[[], Any], call: StatisticCall, box: Box, token: str) -> Delayed:
     """Return the task that runs `compute` to try a statistic on one box, with a bar of its own."""
     show_bars()
-    kind, reader = _work_kind(call, box), reader_of(box)
+    reader = reader_of(box)
+    kind = _work_kind(call, reader.storage.location, has_source=bool(reader.supplier))
     kind = kind._replace(label=f"{kind.label} (first box)")
     tracked = TrackedCall(compute, kind, boxes=((reader.run.key, reader.snapshot),))
     return dask.delayed(tracked)(dask_key_name=f"{kind.name}-trial-{token}")
@@ -48,8 +48,8 @@ class TaskTracker:
 
     def __init__(self, call: StatisticCall, boxes: BoxLookup) -> None:
         """Keep the boxes' names, and switch progress bars on where they would be seen."""
-        self._kind = _work_kind(call, boxes.distinct[0])
         self._names, self._indices = boxes.distinct.names(), boxes.indices
+        self._kind = _work_kind(call, self._names.lake, has_source=bool(boxes.distinct.source))
         show_bars()
 
     def of_boxes(self, make: MakeTask) -> MakeTask:

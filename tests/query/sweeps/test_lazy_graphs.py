@@ -65,13 +65,13 @@ def counts(lake, variables=1):
 @contextmanager
 def tasks_made():
     """Yield a set that gains the key of each task that a `LazyLayer` makes."""
-    keys, make = set(), LazyLayer.__getitem__
+    keys, make = set(), LazyLayer._task
 
-    def recording_getitem(layer, key):
-        keys.update([key] if isinstance(key, tuple) else [])
+    def recording_task(layer, key):
+        keys.add(key)
         return make(layer, key)
 
-    with mock.patch.object(LazyLayer, "__getitem__", recording_getitem):
+    with mock.patch.object(LazyLayer, "_task", recording_task):
         yield keys
 
 
