@@ -164,3 +164,20 @@ def test_set_worker_variable(client):
             )
 
     assert list(asyncio.run(variable_in_a_new_worker()).values()) == ["7"]
+
+
+def test_a_scheduler_answers_its_own_handler_for_clients_and_workers(client):
+    def add_handler(dask_scheduler):
+        def is_member(name):
+            return name in dask_scheduler.workers or name in dask_scheduler.clients
+
+        dask_internals.add_scheduler_handler(dask_scheduler, "is_member", is_member)
+
+    def ask_as_worker():
+        worker = dask_internals.running_worker()
+        return dask_internals.call_scheduler(worker, "is_member", name=worker.address)
+
+    client.run_on_scheduler(add_handler)
+    assert dask_internals.call_scheduler(client, "is_member", name=client.id)
+    assert not dask_internals.call_scheduler(client, "is_member", name="nobody")
+    assert client.submit(ask_as_worker).result()

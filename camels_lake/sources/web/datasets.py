@@ -16,10 +16,11 @@ from camels_lake.sources.web.downloads import check_free_space
 from camels_lake.sources.web.estimates import FetchEstimate, estimate_fetch
 from camels_lake.sources.web.file_parts import FileParts, PartsStream, Spool
 from camels_lake.sources.web.hdf5_survey import START_BYTES, Survey
-from camels_lake.sources.web.ranges import Counter
+from camels_lake.sources.web.ranges import REQUEST_GAP, Counter
 from camels_lake.sources.web.server import WebServer
 from camels_lake.sources.web.spans import Span
 
+_LARGEST_METADATA = 4 << 10  # HDF5 seldom reads more of it at once.
 _LARGEST_CACHED = 1 << 20  # A file of up to this size stays in memory if it comes whole.
 
 
@@ -147,7 +148,14 @@ class FetchedFiles:
     def open(self, path: Path) -> Any:
         """Open a file. Reading a part that has not been fetched fetches it."""
         parts = self._parts[path]
-        return PartsStream(parts, partial(self._server.fetch_block, parts))
+
+        def supply(span: Span) -> None:
+            """Fetch a span. A large one is a chunk, so the next chunks come with it."""
+            start, stop = span
+            ahead = REQUEST_GAP if stop - start > _LARGEST_METADATA else 0
+            self._server.fetch_block(parts, (start, stop + ahead))
+
+        return PartsStream(parts, supply)
 
     def _plan(
         self, path: Path, choice: DatasetChoice | None, spool: Spool, count: Counter
