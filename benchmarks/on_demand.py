@@ -209,7 +209,8 @@ def size_limit(bench: Bench) -> Iterator[_Cells]:
     ours, requests = bench.served(root, "limited_sweep", max_size=_BOXES_KEPT * box, **options)
     yield (
         f"P(k) of {bench.boxes} boxes of 2 x {_SMALL_BOX}³, with `max_size` of {_BOXES_KEPT}",
-        f"{_seconds(ours)}; at most {ours.answer['peak'] / box:.1f} boxes on disk",
+        f"{_seconds(ours)}; at most {ours.answer['peak'] / box:.1f} boxes of particles on disk, "
+        f"and {byte_size(int(ours.answer['metadata']) // bench.boxes)} of metadata for each box",
         _requests(requests),
         _bytes(requests, _size(root)),
         "",

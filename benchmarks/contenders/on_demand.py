@@ -40,7 +40,7 @@ def query(url: str, statistic: str) -> dict:
 
 def ingested(source: str, statistic: str, fields: str | list[str] | None = None) -> dict:
     cl.ingest(source, OUTPUT, fields=fields, progress=False)
-    boxes = [sum(map(_size, run.rglob("*"))) for run in OUTPUT.glob("data/*/*/*")]
+    boxes = [sum(map(_size, run.rglob("c.*"))) for run in OUTPUT.glob("data/*/*/*")]
     return {"value": _query(cl.open_lake(OUTPUT), statistic), "box_bytes": max(boxes)}
 
 
@@ -51,9 +51,10 @@ def _size(path: Path) -> int:
 
 
 def _bytes_on_disk() -> int:
-    """Of data and scratch files, including those that are open but have no name."""
-    folders = (os.walk(OUTPUT / name) for name in ("data", "scratch"))
-    size = sum(_size(Path(top, n)) for walk in folders for top, _, names in walk for n in names)
+    """Of particles and scratch files, including those that are open but have no name."""
+    paths = (Path(top, name) for top, _, names in os.walk(OUTPUT / "data") for name in names)
+    size = sum(_size(path) for path in paths if path.name.startswith("c."))
+    size += sum(_size(Path(top, n)) for top, _, names in os.walk(OUTPUT / "scratch") for n in names)
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
             if descriptor.readlink().parent == OUTPUT / "scratch":
@@ -71,7 +72,8 @@ def limited_sweep(url: str, statistic: str, max_size: int) -> dict:
     threading.Thread(target=watch, daemon=True).start()
     value = _query(_open(url, max_size=max_size), statistic)
     done.set()
-    return {"value": value, "peak": max(sizes)}
+    others = sum(map(_size, OUTPUT.glob("data/**/*"))) - _bytes_on_disk()
+    return {"value": value, "peak": max(sizes), "metadata": others}
 
 
 def download(url: str, paths: str) -> dict:
