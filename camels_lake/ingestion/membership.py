@@ -231,7 +231,7 @@ def _build_membership(task: _MembershipTask) -> ConversionResult | None:
     """
     reader, folder_id = task.reader, secrets.token_hex(6)
     # A cutout of this box will report the same obstacle, such as IDs that were left out.
-    if obstacle := membership_obstacle(reader, to_assign=not task.still_fits):
+    if obstacle := membership_obstacle(reader, to_assign=True):
         if task.redo:
             raise DamagedLakeError(f"It is damaged, and cannot be made again: {obstacle}")
         return None
