@@ -267,7 +267,8 @@ def test_gzipped_text_can_be_the_source_and_gets_memory_for_its_full_size(releas
     gzipped = write_file(release_root, "out_4.list.gz", gzip.compress(content))
     assert len(cl.ingest(gzipped, lake_root).done) == 1
     columns = sum(column.nbytes for column in read_rockstar_text(plain)[1].values())
-    assert table_memory_needed(SimpleNamespace(files=FileSet((gzipped,)), previous=None)) > columns
+    conversion = SimpleNamespace(product="rockstar", files=FileSet((gzipped,)), previous=None)
+    assert table_memory_needed(conversion) > columns
 
 
 def test_bad_files_do_not_stop_the_other_outputs(release_root, lake_root, ingested):
