@@ -108,7 +108,7 @@ class Bench:
     def agreement(self, ours: Run, root: Path, statistic: str, fields: object) -> str:
         """With a lake that was ingested from the disk."""
         local = self.arena.run(
-            "on_demand", "ingested", source=root, statistic=statistic, fields=fields
+            "on_demand", "ingested", archive=root, statistic=statistic, fields=fields
         )
         return alike(ours, local._replace(answer={"value": local.answer["value"]}), 1e-6)
 
@@ -204,7 +204,7 @@ def size_limit(bench: Bench) -> Iterator[_Cells]:
             tng_files.write_snapshot(folder, _SMALL_BOX, pieces=1, seed=run, storage=None)
 
     root, options = bench.archive(f"boxes-{bench.boxes}", write), {"statistic": "small_spectrum"}
-    masses = bench.arena.run("on_demand", "ingested", source=root, fields="mass", **options)
+    masses = bench.arena.run("on_demand", "ingested", archive=root, fields="mass", **options)
     box = int(masses.answer["box_bytes"])
     ours, requests = bench.served(root, "limited_sweep", max_size=_BOXES_KEPT * box, **options)
     yield (

@@ -38,8 +38,8 @@ def query(url: str, statistic: str) -> dict:
     return {"value": _query(_open(url), statistic)}
 
 
-def ingested(source: str, statistic: str, fields: str | list[str] | None = None) -> dict:
-    cl.ingest(source, OUTPUT, fields=fields, progress=False)
+def ingested(archive: str, statistic: str, fields: str | list[str] | None = None) -> dict:
+    cl.ingest(archive, OUTPUT, fields=fields, progress=False)
     boxes = [sum(map(_size, run.rglob("c.*"))) for run in OUTPUT.glob("data/*/*/*")]
     return {"value": _query(cl.open_lake(OUTPUT), statistic), "box_bytes": max(boxes)}
 
