@@ -193,6 +193,11 @@ class Lake:
                 self._latest, self._revision = self._latest.up_to_date(), revision
         return self._latest
 
+    @property
+    def _selections(self) -> tuple[Selection, ...]:
+        """The selection of each suite and volume."""
+        return (self._selection,)
+
     def __repr__(self) -> str:
         """Return a summary of the selection as a text table."""
         return as_text(self._selection)
