@@ -20,6 +20,7 @@ from camels_lake.store.log import CommitLog, ProductKey, RunKey
 from camels_lake.upkeep.report import Outcome, Report
 
 _TABLES = {SNAPSHOT: PARTICLE_TYPES, "subfind": ("Group", "Subhalo", "IDs")}
+_CHUNK_INDEX_REQUESTS = 3  # what it takes besides to find the chunks of a compressed file
 
 
 def request_for(offer: Offer, key: ProductKey, columns: frozenset[str]) -> IngestRequest:
@@ -68,6 +69,8 @@ def cost_of_conversion(conversion: Conversion, estimate: Outcome) -> FetchCost:
     if files.is_downloaded:
         is_partial = estimate.bytes_read < files.size()
         requests = estimate_product(files, estimate.bytes_read if is_partial else None).requests
+        if is_partial and conversion.product == SNAPSHOT:
+            requests += _CHUNK_INDEX_REQUESTS * len(files.paths)
     elif files.filesystem.is_remote:  # one run's part of each of a set's files
         requests = len(conversion.columns or ())
     if files.filesystem.is_remote:
