@@ -288,3 +288,18 @@ def test_the_lake_can_grow_be_collected_and_get_its_particles_back(root, copy):
         expected = plain.hdf5_tables(snapshot_files(root, HYDRO, run, 61))["PartType0"]["Masses"]
         box = selection(copy.parent, HYDRO, run, 61).box()
         assert_array_equal(in_source_order(box, 0, "Masses"), expected)
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[1:], ids=lambda path: path.name)
+def test_a_lake_that_queries_filled_opens_whole(archive, tmp_path):
+    root = unpacked(archive, tmp_path)
+    one = cl.open_lake(root / "filled", cache=False).sel(run="CV_0", snapshot=90)
+    gas = plain.hdf5_tables(snapshot_files(root, HYDRO, "CV_0", 90))["PartType0"]
+    groups = subfind_tables(root, HYDRO, "CV_0", 90)["Group"]
+    assert_array_equal(one.power_spectrum("dm"), np.load(root / "filled.npy"))
+    assert_array_equal(in_source_order(one.box(), 0, "Density"), gas["Density"])
+    assert_array_equal(
+        stored_tables(one.box(), "subfind")["Group"]["GroupMass"], groups["GroupMass"]
+    )
+    assert one.box()._reader.manifest.tables["PartType1"].freed
+    assert not cl.verify(root / "filled", root / "source", progress=False).failed

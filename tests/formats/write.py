@@ -20,7 +20,7 @@ from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.marker import FORMAT
 from tests.formats.stored_queries import DROPPED, FETCHED, HELD_BACK, QUERIES, VOLUME, answer
 
-SOURCE, LAKE = Path("source"), Path("lake")
+SOURCE, LAKE, FILLED = Path("source"), Path("lake"), Path("filled")
 SIMS = SOURCE / "Sims/IllustrisTNG" / VOLUME
 JOB = f"""
 source = "{SOURCE}"
@@ -107,6 +107,14 @@ def write_lake():
     (LAKE / "checkpoint.msgpack").write_bytes(early_checkpoint)
 
 
+def write_filled_lake():
+    """Build a lake by queries alone, with a partial catalog and with fetched and freed columns."""
+    box = cl.open_lake(FILLED, source=SOURCE, max_size=0).sel(run="CV_0", snapshot=90)
+    np.save("filled.npy", box.power_spectrum("dm"))
+    box.catalog("halos", "GroupMass")
+    cl.open_lake(FILLED, source=SOURCE).sel(run="CV_0", snapshot=90).particles("gas", "Density")
+
+
 def anonymous(member):
     """Return a tar member without its owner's name or ID."""
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=int(member.mtime), deep=False)
@@ -119,8 +127,9 @@ def main():
         os.chdir(scratch)
         write_sources()
         write_lake()
+        write_filled_lake()
         with tarfile.open(target, "w:xz", preset=9) as archive:
-            for name in (SOURCE, LAKE, "answers.npz"):
+            for name in (SOURCE, LAKE, FILLED, "answers.npz", "filled.npy"):
                 archive.add(name, filter=anonymous)
     print(f"Wrote {target}: {target.stat().st_size:,} bytes.")
 
