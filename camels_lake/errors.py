@@ -1,17 +1,21 @@
 """The package's exceptions, checks of arguments, and helpers that word error messages."""
 
+import dataclasses
 import difflib
 import errno
+import functools
 import math
 import numbers
 import reprlib
 import traceback
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec, TypeVar
 
 # Whether to retry after a failure. "final": no, it needs a person. "arriving": later, since its
 # source files are still being copied. "passing": yes, since the fault may be temporary.
+P = ParamSpec("P")
+R = TypeVar("R")
 Outlook = Literal["final", "arriving", "passing"]
 
 _PASSING_ERRNOS = {
@@ -291,6 +295,31 @@ def check_choice(kind: str, name: object, known: Collection[str]) -> None:
         raise UsageError(unknown_name(kind, name, known))
 
 
+def check_option(function: str, name: str, known: Collection[str]) -> None:
+    """Raise a UsageError of one line, with the nearest option, unless a function has `name`."""
+    if name not in known:
+        close = difflib.get_close_matches(name[:200].lower(), known, n=1, cutoff=0.5)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It has {listing(known, 24)}."
+        raise UsageError(f"{function} has no option {short_repr(name)}. {hint}")
+
+
+def refusing_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a function so that an unknown keyword gets the error of `check_option`."""
+    code = function.__code__
+    known = [
+        n for n in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if n != "self"
+    ]
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **options: P.kwargs) -> R:
+        """Call the function, after checking the names of its keywords."""
+        for name in options:
+            check_option(function.__name__, name, known)
+        return function(*arguments, **options)
+
+    return checked
+
+
 def check_count(option: str, value: Any, minimum: int, maximum: int | None = None) -> None:
     """Raise a UsageError unless an option's value is an integer from `minimum` to `maximum`.
 
@@ -329,19 +358,42 @@ def check_flags(options: dict[str, Any], names: str) -> None:
             raise UsageError(f"{name} is True or False, not {short_repr(value)}.")
 
 
-def check_unitless(option: str, value: Any) -> None:
-    """Raise a UsageError for a quantity of astropy, unyt or Pint, whose unit NumPy would drop.
+def check_units(option: str, value: Any, expected: str | None = None) -> None:
+    """Raise a UsageError if a value carries a unit that NumPy would drop, or a list's item does.
 
-    The first three items of a list or tuple are checked too. xarray objects pass.
+    A quantity of astropy, unyt or Pint is always refused. An xarray object is refused if its
+    `units` are not the `expected` ones. It is not converted, since arithmetic leaves that attribute
+    as it was.
     """
     if isinstance(value, list | tuple):
-        for item in value[:3]:  # enough for x, y and z
-            check_unitless(option, item)
-    elif not hasattr(value, "attrs") and (hasattr(value, "unit") or hasattr(value, "units")):
+        are_numbers = {int, float}.issuperset(map(type, value))
+        for item in () if are_numbers else value:
+            check_units(option, item, expected)
+    elif hasattr(value, "dims") and hasattr(value, "attrs"):
+        check_units(option, getattr(value, "data", None))
+        if expected and value.attrs.get("units", expected) != expected:
+            raise UsageError(
+                f"{option} is in {value.attrs['units']}, but this query takes {expected}. Read it "
+                "with the same units= as the query. If you have converted it, pass its `.values`."
+            )
+    elif any(getattr(value, name, None) is not None for name in ("unit", "units")):
         raise UsageError(
             f"{option} takes plain numbers, not a quantity with a unit. Convert it to the units of "
             "the query, by default comoving Mpc/h and Msun/h, and pass its value."
         )
+
+
+def check_unused(options: Any, names: str, needed: str) -> None:
+    """Raise a UsageError if some of a dataclass's fields, which would have no effect, were given.
+
+    `names` are separated by spaces. `needed` says what they would need, as in "without depth=".
+    """
+    defaults = {field.name: field.default for field in dataclasses.fields(options)}
+    for name in names.split():
+        value = getattr(options, name)
+        is_default = isinstance(value, str | numbers.Number | tuple) and value == defaults[name]
+        if value is not None and not is_default:
+            raise UsageError(f"{name}= has no effect {needed}. Leave it out.")
 
 
 def byte_size(count: float) -> str:

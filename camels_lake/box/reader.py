@@ -31,7 +31,7 @@ from camels_lake.schema.products import (
     STORED_PRODUCTS,
     WHOLE_RUN,
 )
-from camels_lake.schema.suites import nominal_box_size
+from camels_lake.schema.suites import describe_suite, nominal_box_size, with_amplitudes
 from camels_lake.schema.zooms import ZOOM_VOLUME
 from camels_lake.store.arrays.columns import ColumnReader
 from camels_lake.store.manifest import (
@@ -306,12 +306,16 @@ class BoxReader:
     def parameters(self) -> dict[str, float]:
         """The run's parameters by name. Reading them records a dependency."""
         self.record_dependency(PARAMETERS)
-        return self.run.parameters
+        return with_amplitudes(self.run.suite, self.run.parameters)
 
     def parameter(self, name: str) -> float:
         """Return one parameter of the run, or NaN, and record a dependency on it alone."""
         self.record_dependency(PARAMETERS + name)
-        return self.run.parameters.get(name, math.nan)
+        if name in (stated := self.run.parameters):
+            return stated[name]
+        if scaled := describe_suite(self.run.suite).amplitudes.get(name):
+            self.record_dependency(PARAMETERS + scaled)
+        return with_amplitudes(self.run.suite, stated).get(name, math.nan)
 
     def cosmology(self, name: str) -> float:
         """Return a cosmological parameter with all its digits, or NaN if nothing states it.

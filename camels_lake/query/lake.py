@@ -17,7 +17,14 @@ from camels_lake.box.field_names import Fields
 from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags, counted
+from camels_lake.errors import (
+    MissingDataError,
+    UsageError,
+    check_choice,
+    check_flags,
+    counted,
+    refusing_unknown_options,
+)
 from camels_lake.query.index import index_of
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
@@ -26,7 +33,6 @@ from camels_lake.query.summary import as_html, as_text
 from camels_lake.query.sweeps.arguments import (
     SweepSettings,
     parse_arguments,
-    refusing_unknown_options,
 )
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.statistics.statistic import Statistic, checked_needs

@@ -49,6 +49,25 @@ def as_list(option: str, choice: Any, item_type: type, expected: str) -> list[An
     return items
 
 
+def check_not_a_range(option: str, choice: Any) -> None:
+    """Raise `UsageError` for a tuple of two values, which may be meant as the ends of a range.
+
+    Names pass unless they are numbered runs of one set, with others between them.
+    """
+    if not (isinstance(choice, tuple) and len(choice) == 2):
+        return
+    if all(isinstance(end, str) for end in choice):
+        (set_name, _, first), (other, _, last) = (end.partition("_") for end in choice)
+        are_numbered = set_name == other and first.isdecimal() and last.isdecimal()
+        if not are_numbered or abs(int(last) - int(first)) < 2:
+            return
+    ends = ", ".join(map(short_repr, choice))
+    raise UsageError(
+        f"{option}=({ends}) is ambiguous. Write slice({ends}) for the range, or [{ends}] for "
+        "just those two."
+    )
+
+
 def choice_from_text(text: str, convert: Callable[[str], Any]) -> Any:
     """Parse a choice written as text: `90` is a scalar, `44,90` a list and `80:90` a slice.
 

@@ -15,6 +15,7 @@ from camels_lake.schema.choices import (
     NameChoice,
     NumberChoice,
     as_list,
+    check_not_a_range,
     check_output_choice,
     select_names,
     select_snapshots,
@@ -53,6 +54,7 @@ class Selector:
         for field in fields(self):
             if isinstance(choice := getattr(self, field.name), Iterator):
                 object.__setattr__(self, field.name, limits.LIST.listed(f"{field.name}=", choice))
+            check_not_a_range(field.name, choice)
         for option in _NAME_OPTIONS:
             select_names(option, getattr(self, option))
         check_output_choice(self.snapshot, self.z)

@@ -142,6 +142,16 @@ def suite_amplitudes(suite: str) -> dict[str, Parameter]:
     return amplitudes
 
 
+def with_amplitudes(suite: str, parameters: Mapping[str, float]) -> dict[str, float]:
+    """Return a run's parameters, with those of its suite's amplitudes that follow from them."""
+    derived = {
+        name: parameters[scaled] / suite_parameters(suite)[scaled].fiducial
+        for name, scaled in describe_suite(suite).amplitudes.items()
+        if scaled in parameters and name not in parameters
+    }
+    return {**parameters, **derived}
+
+
 @functools.cache
 def known_parameters(suite: str) -> dict[str, Parameter]:
     """Return the description of each name that a suite's runs may be labelled with.

@@ -10,6 +10,11 @@ from camels_lake.limits import BINS
 
 Bins = int | Sequence[float] | np.ndarray  # a number of bins, or their edges
 
+# By unit, a value that nothing in a simulation stays below. Bins that end below it are logarithms.
+_LEAST_TOP_EDGE = dict.fromkeys(["Msun/h", "Msun", "(Msun/h)/(cMpc/h)^3", "Msun/Mpc^3"], 100) | {
+    "K": 12
+}
+
 
 def checked_increasing(subject: str, values: Any, min_count: int, max_count: int) -> np.ndarray:
     """Return `min_count` to `max_count` finite, strictly rising numbers as an array of floats.
@@ -46,9 +51,27 @@ def bin_edges(option: str, bins: Bins, limits: Any = None, log: bool = True) -> 
     BINS.check(option, bins)
     low, high = checked_increasing("With a number of bins, limits", limits, 2, 2)
     if log and low <= 0:
-        raise UsageError(f"Logarithmic bins cannot start at {low:g}. Pass log=False.")
+        raise UsageError(
+            f"Logarithmic bins cannot start at {low:g}. Their limits are values, not logarithms. "
+            "For linear bins, pass log=False."
+        )
     space = np.geomspace if log else np.linspace
     return space(low, high, int(bins) + 1)  # type: ignore[arg-type]
+
+
+def check_not_logarithms(subject: str, edges: Sequence[float] | np.ndarray, units: str) -> None:
+    """Raise a UsageError if the edges of some bins are too small to be anything but logarithms."""
+    if edges[-1] <= _LEAST_TOP_EDGE.get(units, -np.inf):
+        raise logarithms_error(subject, edges, f"they are in {units}")
+
+
+def logarithms_error(subject: str, edges: Sequence[float] | np.ndarray, reason: str) -> UsageError:
+    """Return the error for edges that seem to be logarithms, for the `reason` given."""
+    low, high = edges[0], edges[-1]
+    return UsageError(
+        f"The limits of {subject} run from {low:g} to {high:g}, like logarithms, but {reason}. "
+        f"Give the values themselves, such as 10**{low:g} and 10**{high:g}."
+    )
 
 
 def _look_logarithmic(edges: np.ndarray) -> bool:
@@ -65,8 +88,9 @@ def bin_labels(
     """Return the xarray coordinates of bins: the centres `dim`, and edges `dim_low` and `dim_high`.
 
     `attrs` gives their units and long name. By default, the centres are `geometric` if the bins
-    look logarithmic.
+    look logarithmic. Edges that can only be logarithms themselves raise a UsageError.
     """
+    check_not_logarithms(f"the bins of {attrs.get('long_name', dim)}", edges, attrs["units"])
     low, high = edges[:-1], edges[1:]
     is_logarithmic = _look_logarithmic(edges)
     if geometric is None:

@@ -2,9 +2,10 @@
 
 from typing import Literal, get_args
 
-from camels_lake.box import Box, Particles
-from camels_lake.errors import check_choice
-from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES
+from camels_lake.box import Box, Particles, split_product
+from camels_lake.errors import UsageError, check_choice
+from camels_lake.schema.codes import COMMON_NAMES
+from camels_lake.schema.fields import FIELDS, PARTICLE_TYPES, SPECIES
 
 MASSIVE_SPECIES = ("matter", "gas", "dm", "stars", "bh")
 
@@ -13,6 +14,8 @@ MASSIVE_SPECIES = ("matter", "gas", "dm", "stars", "bh")
 StarForming = Literal["neutral", "excluded", "stored"]
 
 NOT_STAR_FORMING = "StarFormationRate <= 0"
+
+_DENSITY_QUANTITIES = {"density", "number_density", "pressure", "electron_pressure"}
 
 
 def component_names(species: str, wind: bool) -> list[str]:
@@ -41,3 +44,18 @@ def open_components(box: Box, species: str) -> list[Particles]:
 def check_star_forming(treatment: str) -> None:
     """Raise a UsageError unless the option `star_forming` has one of its three values."""
     check_choice("treatment of star-forming cells", treatment, get_args(StarForming))
+
+
+def check_summable(product: str, species: str = "gas") -> None:
+    """Raise a UsageError if a product of gas fields is a density that no mass or volume multiplies.
+
+    Cells differ in size a billionfold, so a sum of their densities has no physical meaning.
+    """
+    factors = [COMMON_NAMES.get(name, name) for name in split_product(product)]
+    quantities = {FIELDS[name].quantity if name in FIELDS else None for name in factors}
+    is_density = quantities & _DENSITY_QUANTITIES or "Overdensity" in factors
+    if species == "gas" and is_density and not quantities & {"mass", "volume", None}:
+        raise UsageError(
+            f"{product} would be summed over cells, but it is a density, which would count small "
+            f'cells as much as large ones. Pass "{product}*Volume".'
+        )

@@ -18,7 +18,7 @@ from camels_lake.errors import (
     SourceError,
     UsageError,
     check_choice,
-    check_unitless,
+    check_units,
     listing,
     short_repr,
     unknown_name,
@@ -161,7 +161,7 @@ def make_apertures(
         extent = halos.scaled_length(size_option, extent)
         if not is_sphere:
             extent = extent[:, None]  # the same width along x, y and z
-    extent = _finite_array(size_option, extent, centers.shape[:1] if is_sphere else centers.shape)
+    extent = _finite_array(size_option, extent, unit, centers.shape[: 1 if is_sphere else 2])
     largest, description = (size / 2, "half the box") if is_sphere else (size, "the box")
     out_of_range = extent[(extent < 0) | (extent > largest * _ROUNDING)]
     if out_of_range.size:
@@ -193,13 +193,15 @@ def _center_and_size_options(options: dict[str, Any]) -> tuple[str, str | None]:
     return centers[0], sizes[0] if sizes else None
 
 
-def _finite_array(option: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+def _finite_array(
+    option: str, value: Any, unit: str, shape: tuple[int, ...] | None = None
+) -> np.ndarray:
     """Return an option's value as a float64 array, broadcast to `shape` if that is given.
 
-    Raises a UsageError unless it consists of finite numbers without units.
+    Raises a UsageError unless it consists of finite numbers, with no other unit than `unit`.
     """
     limits.OBJECTS.check_length(f"{option}=", value)
-    check_unitless(option, value)
+    check_units(option, value, unit)
     with suppress(TypeError, ValueError):
         numbers = np.asarray(value)
         if numbers.dtype.kind in "iuf" and np.isfinite(numbers).all():
@@ -213,7 +215,7 @@ def _checked_centers(value: Any, size: float, unit: str) -> np.ndarray:
 
     Raises a UsageError for any other shape, or if a centre is more than one side outside the box.
     """
-    centers = _finite_array("center", value)
+    centers = _finite_array("center", value, unit)
     if centers.size and (centers.ndim not in (1, 2) or centers.shape[-1] != 3):
         raise UsageError(f"A center is x, y and z, but this has shape {centers.shape}.")
     far = centers[_is_far(centers, size)]

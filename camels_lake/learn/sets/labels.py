@@ -10,7 +10,11 @@ from numpy.typing import ArrayLike
 from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.parameters import PARAMETERS, canonical_name
-from camels_lake.schema.suites import describe_suite, suite_amplitudes, suite_parameters
+from camels_lake.schema.suites import (
+    suite_amplitudes,
+    suite_parameters,
+    with_amplitudes,
+)
 
 DEFAULT_LABELS = "Omega0", "sigma8"
 _S8, _S8_PIVOT = "S8", 0.3
@@ -55,10 +59,8 @@ def _available_labels(suite: str) -> dict[str, LabelPrior]:
 
 def _label_value(name: str, row: Mapping[str, float], suite: str) -> float:
     """Return one label of a run, looked up in or derived from its parameters; NaN if unknown."""
-    if name in row:
+    if name in (row := with_amplitudes(suite, row)):
         return row[name]
-    if scaled := describe_suite(suite).amplitudes.get(name):
-        return row.get(scaled, math.nan) / suite_parameters(suite)[scaled].fiducial
     omega_m, sigma8 = (row.get(parameter, math.nan) for parameter in DEFAULT_LABELS)
     return _s8(omega_m, sigma8) if name == _S8 and omega_m > 0 else math.nan
 

@@ -33,6 +33,7 @@ from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.photometry import with_photometry
 from camels_lake.schema.products import PRODUCTS, ROW
+from camels_lake.schema.suites import with_amplitudes
 from camels_lake.store.manifest import BLOCK_ROWS
 from camels_lake.store.records import fingerprint
 from camels_lake.store.stored_products import NO_TABLE
@@ -322,8 +323,12 @@ def lazy_catalog(
     boxes = _box_readers(selection, present)
     example = Catalog(boxes[lengths.argmax()].without_recording(), kind, units)
     columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
+    if units == "code":  # One number in a cut would otherwise stand for different values.
+        _check_code_units(boxes, example, in_cut)
     used = {*columns, *in_cut}
-    if selection.of_twins and any(used & run.table_row.keys() for run in selection.runs):
+    if selection.of_twins and any(
+        used & with_amplitudes(run.suite, run.table_row).keys() for run in selection.runs
+    ):
         boxes = _with_hydro_parameters(boxes, selection, present)
     token = selection_token(selection), kind, units, _cut_attrs(cut)
     table = _LazyTable(boxes, lengths, kind, units, cut, columns, token)
@@ -354,6 +359,20 @@ def lazy_catalog(
 
     attrs = provenance(selection, requested) | {"kind": kind} | _cut_attrs(cut)
     return xr.Dataset(variables, coords, attrs | _cosmology_conflict_attrs(boxes))
+
+
+def _check_code_units(boxes: list[BoxReader], example: Catalog, names: list[str]) -> None:
+    """Raise `UsageError` if a named column has other code units in some box than in `example`."""
+    columns = [name for name in names if example.box_constants(name) is None]
+
+    def check(group: slice) -> None:
+        """Check a group of boxes whose catalogs are alike."""
+        catalog = Catalog([box.without_recording() for box in boxes[group]], example.kind, "code")
+        for name in columns:
+            _check_units_and_label(catalog, name, _UnitsAndLabel.of(example.column(name)))
+
+    if columns:
+        map_over_like_boxes(check, slice(0, len(boxes)))
 
 
 def _with_hydro_parameters(

@@ -1,5 +1,6 @@
 """`Selection`: the runs and snapshots of one suite and volume that a `Lake` stands for."""
 
+import math
 import numbers
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,14 @@ import numpy as np
 from camels_lake import limits
 from camels_lake.box.derived_fields import UserFields
 from camels_lake.box.reader import BoxReader
-from camels_lake.errors import MissingDataError, UsageError, listing, short_repr, unknown_name
+from camels_lake.errors import (
+    MissingDataError,
+    UsageError,
+    check_units,
+    listing,
+    short_repr,
+    unknown_name,
+)
 from camels_lake.query.selections.box_grid import NO_RUN, BoxGrid
 from camels_lake.query.selections.output_choices import OutputChoices, describe_nearest_stored
 from camels_lake.results.capture.captured import captured_fields
@@ -22,6 +30,7 @@ from camels_lake.schema.choices import (
     NameChoice,
     NumberChoice,
     as_list,
+    check_not_a_range,
     is_scalar,
     slice_bounds,
 )
@@ -44,6 +53,7 @@ from camels_lake.schema.suites import (
     nbody_name,
     released_run_count,
     suite_parameters,
+    with_amplitudes,
 )
 from camels_lake.schema.twins import find_twins
 from camels_lake.schema.variations import find_series, one_parameter_series
@@ -340,7 +350,7 @@ class Selection:
     @cached_property
     def parameters(self) -> dict[str, np.ndarray]:
         """The seed and each parameter, as arrays along `run`, with NaN where they are unknown."""
-        rows = [run.parameters for run in self.runs]
+        rows = [with_amplitudes(self.suite, run.parameters) for run in self.runs]
         always_listed = ["seed", *suite_parameters(self.suite)]
         values = {
             name: np.full(len(rows), np.nan) for name in dict.fromkeys(chain(always_listed, *rows))
@@ -410,13 +420,21 @@ class Selection:
         """Return the selection of the runs whose parameter matches a value, a list or a slice.
 
         `option` is the parameter's name, and a slice includes both ends. Raises `UsageError` for an
-        unknown name, and `MissingDataError` if no run matches.
+        unknown name, and `MissingDataError` if no run matches or if a run's value is unknown.
         """
         name = canonical_name(option)
         if name not in self.parameters:
             options = ["set", "run", "snapshot", "z", *self.parameters]
             raise UsageError(unknown_name("selection word", option, options))
+        check_not_a_range(option, choice)
+        check_units(option, choice)
         values = self.parameters[name]
+        if unknown := [run.name for run, v in zip(self.runs, values, strict=True) if math.isnan(v)]:
+            raise MissingDataError(
+                f"{name} is not known for {listing(unknown)} of {self.suite} {self.volume}, so "
+                f"{option}= cannot say whether they belong. Select the other sets or runs first, "
+                "or ingest again with --parameters."
+            )
         if isinstance(choice, slice):
             low, high = slice_bounds(option, choice)
             keep = (low <= values) & (values <= high)
@@ -424,8 +442,7 @@ class Selection:
             targets = as_list(option, choice, numbers.Real, "a number")
             keep = np.asarray(np.isclose(values[:, None], targets, rtol=1e-9, atol=0).any(axis=1))
         if not keep.any():
-            known = values[~np.isnan(values)]
-            span = f"runs from {known.min():g} to {known.max():g}" if known.size else "is not known"
+            span = f"runs from {values.min():g} to {values.max():g}"
             raise MissingDataError(
                 f"No selected run has {option}={short_repr(choice)}: {name} {span}."
             )

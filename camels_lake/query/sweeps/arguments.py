@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, get_args
 
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.results.statistics.decorator import statistic
@@ -18,9 +18,6 @@ from camels_lake.results.statistics.statistic import (
     checked_needs,
 )
 from camels_lake.schema.choices import Errors, Missing
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -36,20 +33,6 @@ class SweepSettings:
     def __post_init__(self) -> None:
         """Raise `UsageError` unless `errors` is one of its allowed values."""
         check_choice("errors", self.errors, get_args(Errors))
-
-
-def refusing_unknown_options(method: Callable[P, R]) -> Callable[P, R]:
-    """Decorate a method so that an unknown keyword raises a `UsageError` naming the nearest one."""
-    known = list(inspect.signature(method).parameters)[1:]
-
-    @functools.wraps(method)
-    def checked(*arguments: P.args, **options: P.kwargs) -> R:
-        """Call the method, after raising `UsageError` for any keyword that it does not have."""
-        for name in options:
-            check_choice(f"option of {method.__name__}", name, known)
-        return method(*arguments, **options)
-
-    return checked
 
 
 def parse_arguments(

@@ -112,11 +112,11 @@ def estimate(
     boxes = boxes_of(plan.selection, cache).distinct
     example = settings.template
     if example is None:
-        example = on_preview(boxes[0], plan.bound.template)
+        example = plan.on_example(boxes, lambda box: on_preview(box, plan.bound.template))
     if plan.bound.declares_inputs and example is not None:
         trial, inputs = _TrialMeasurement([], Result.of(example, statistic.id).nbytes), None
     else:
-        dependencies, result_bytes = plan.try_box(boxes[0])
+        dependencies, result_bytes = plan.on_example(boxes, plan.try_box)
         trial = _TrialMeasurement(list(dependencies), result_bytes)
         inputs = dict.fromkeys(plan.bound.parts, fetched_inputs(dependencies))
     sample, fetch = [boxes[index] for index in even_sample(len(boxes))], FetchPlan()

@@ -21,6 +21,8 @@ from camels_lake.execution.active import active_client
 from camels_lake.query.chunks import row_slices
 from camels_lake.query.library_internals import BlockKey, LazyLayer, Preparation
 from camels_lake.query.selections.boxes import GAP, BoxLookup, SelectedBoxes
+from camels_lake.query.sweeps.examples import example_indices
+from camels_lake.query.sweeps.failed_blocks import failure_check
 from camels_lake.query.sweeps.result_schema import ResultSchema
 from camels_lake.query.sweeps.task_factory import Axes, SweepTaskFactory, boxes_of_tasks
 from camels_lake.query.sweeps.tokens import schema_token
@@ -33,7 +35,6 @@ from camels_lake.store.records import fingerprint
 
 _MOST_BOXES_PER_TASK = 64
 _FEWEST_TASKS = 8
-_MOST_TRIALS = 8  # boxes that are tried to find the schema, if failures are gaps
 _SMALL_RESULT = 256 << 10  # bytes
 _LOOKUP_SAMPLE = 16  # boxes
 
@@ -66,6 +67,7 @@ class SweepGraph:
         """
         self.spec, self.boxes, name = spec, boxes, spec.call.name
         self._check = check
+        failure_check.register()
         self._trial_outcomes: list[Any] = []  # the outcome that gave the schema, if any
         self._trial_keys: dict[int, Key] = {}  # its Dask key, by the box's index
         if template is None:
@@ -92,12 +94,13 @@ class SweepGraph:
     def _schema_by_trial(self, token: str, gaps: bool) -> ResultSchema:
         """Compute the first box now, and return the schema of its result.
 
-        If failures are gaps, up to `_MOST_TRIALS` boxes are tried until one succeeds. The outcome
+        If failures are gaps, further boxes are tried until one succeeds. The outcome
         stays where it was computed and is recorded in this graph, so that the box is not computed
         again.
         """
         call = self.spec.call
-        boxes = self.boxes.distinct[: _MOST_TRIALS if self.spec.failures_are_gaps else 1]
+        indices = example_indices(len(self.boxes.distinct), may_fail=self.spec.failures_are_gaps)
+        boxes = {index: self.boxes.distinct[index] for index in indices}
         # Inside a partial, the options are hidden from Dask's search for lazy collections.
         trial = trial_task(partial(first_successful_box, self.spec, boxes), call, boxes[0], token)
         name = self.spec.task_name

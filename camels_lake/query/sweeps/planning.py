@@ -1,9 +1,10 @@
 """Planning a sweep: resolving its statistic's options, and choosing the boxes that it covers."""
 
 import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.photometry_gaps import with_photometry_gaps
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.sweeps.arguments import SweepSettings
+from camels_lake.query.sweeps.examples import example_indices, first_success
 from camels_lake.query.sweeps.tracking import trial_task
 from camels_lake.query.sweeps.worker import run_trial
 from camels_lake.results.caching.cache import Cache
@@ -26,6 +28,9 @@ from camels_lake.runtime.devices import DEVICES
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.photometry import PHOTOMETRY
 from camels_lake.schema.products import PRODUCTS, STORED_PRODUCTS
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class SweepPlan:
@@ -58,7 +63,7 @@ class SweepPlan:
         The products come from `settings`, or else from the statistic, or else, without a template
         in `settings`, possibly from computing one box now. Gaps may raise `MissingDataError`.
         """
-        self._cache = cache
+        self._cache, self._may_fail = cache, settings.errors == "nan"
         self.inputs: Inputs | None = None
         self.requested = selection.with_user_fields()
         self.bound = bind_to_selection(
@@ -73,6 +78,11 @@ class SweepPlan:
     def call(self) -> StatisticCall:
         """The copy of the statistic and its options, made once for any trial and for the sweep."""
         return StatisticCall.of(self.bound, self._cache)
+
+    def on_example(self, boxes: Sequence[T], look: Callable[[T], R]) -> R:
+        """Return `look` of the first box or, if failures are gaps, of any for which it works."""
+        indices = example_indices(len(boxes), may_fail=self._may_fail)
+        return first_success(lambda index: look(boxes[index]), indices)
 
     def try_box(self, box: Box) -> tuple[Dependencies, int]:
         """Evaluate one box now, and return its result's inputs and its size in bytes."""
@@ -96,11 +106,15 @@ class SweepPlan:
         )
         if len(np.unique(product_counts[grid.present])) < (1 if offered else 2):
             return ()
-        row, column = np.unravel_index(product_counts.argmax(), product_counts.shape)
-        one_box = replace(
-            selection, runs=(selection.runs[row],), chosen_snapshots=(selection.snapshots[column],)
-        )
-        dependencies, _ = self.try_box(boxes_of(one_box, self._cache).distinct[0])
+
+        def try_cell(cell: np.ndarray) -> tuple[Dependencies, int]:
+            """Evaluate the box in one (row, column) of the grid."""
+            run, snapshot = selection.runs[cell[0]], selection.snapshots[cell[1]]
+            one_box = replace(selection, runs=(run,), chosen_snapshots=(snapshot,))
+            return self.try_box(boxes_of(one_box, self._cache).distinct[0])
+
+        cells = list(np.argwhere(product_counts == product_counts.max()))
+        dependencies, _ = self.on_example(cells, try_cell)
         self.inputs = dict.fromkeys(self.bound.parts, fetched_inputs(dependencies))
         products_read = products_found(dependencies.items())
         needs = tuple(product for product in STORED_PRODUCTS if product in products_read)

@@ -53,7 +53,7 @@ def sweep(
     boxes = boxes_of(selection, cache)
     template = settings.template
     if template is None:
-        template = on_preview(boxes.distinct[0], bound.template)
+        template = plan.on_example(boxes.distinct, lambda box: on_preview(box, bound.template))
     box_labels = bound.labels(boxes.distinct)
     if isinstance(template, xr.DataArray | xr.Dataset):
         if settings.record_device:

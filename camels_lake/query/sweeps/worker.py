@@ -3,60 +3,26 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from camels_lake.box.box import Box
 from camels_lake.box.reader import Dependencies
 from camels_lake.box.supply import AbsentError
 from camels_lake.box.tracing import reader_of, trace, with_empty_trace
 from camels_lake.errors import DamagedLakeError, ResourceError, UsageError
+from camels_lake.execution.active import active_worker
 from camels_lake.execution.task_reports import TaskReporter
 from camels_lake.execution.tasks import portable_exception, prepare_process, warn_user
+from camels_lake.query.sweeps.examples import first_success
+from camels_lake.query.sweeps.failed_blocks import FailedBlock
 from camels_lake.query.sweeps.result_schema import ResultSchema, cast_safely
 from camels_lake.results.evaluate import evaluate, evaluate_together, recompute
 from camels_lake.results.result import Result
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.runtime.threads import io_map
 from camels_lake.schema.products import SNAPSHOT
-
-
-class FailedBlock(NDArrayOperatorsMixin):
-    """A stand-in for the array of a box that failed, which raises the error when it is used.
-
-    Dask abandons a computation at the first task that raises. This object passes through slicing
-    and arithmetic instead, so the other boxes finish, and are cached, before the error is raised.
-    """
-
-    def __init__(self, error: Exception, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.error, self.shape, self.dtype, self.ndim = error, shape, dtype, len(shape)
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Raise the box's error, since there are no values to convert."""
-        raise self.error
-
-    def __getattr__(self, name: str) -> NoReturn:
-        """Raise the box's error for a public attribute of arrays, else `AttributeError`."""
-        # Dask looks for `flags` after slicing, but copes if there is no such attribute.
-        if name.startswith("_") or name == "flags" or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        raise self.error
-
-    def __getitem__(self, index: Any) -> "FailedBlock":
-        """Return a `FailedBlock` with the same error, and the shape that this index would give."""
-        return FailedBlock(self.error, np.broadcast_to(0, self.shape)[index].shape, self.dtype)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        """Return a `FailedBlock` of the broadcast shape for a plain elementwise operation.
-
-        Any other use of a ufunc, such as a reduction or one with `out`, raises the box's error.
-        """
-        if method != "__call__" or ufunc.nout != 1 or ufunc.signature or "out" in kwargs:
-            raise self.error
-        shape = np.broadcast_shapes(*(getattr(item, "shape", ()) for item in inputs))
-        return FailedBlock(self.error, shape, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -156,6 +122,8 @@ def compute_box(
         elif spec.failures_are_gaps:
             warn_user(f"{spec.result_label(box)} failed, and is left out: {error}")
         else:
+            if active_worker():  # On a cluster, `persist` returns before any box can fail.
+                warn_user(f"{spec.result_label(box)} failed, so its values will raise: {error}")
             error.add_note('Pass errors="nan" to go on without the boxes that fail.')
         return BoxOutcome(box, portable_exception(error))
 
@@ -168,15 +136,9 @@ def _evaluate_and_report(spec: SweepSpec, box: Box, reporter: TaskReporter | Non
         return evaluate(spec.call, with_empty_trace(box, recording=False), warn_user)
 
 
-def first_successful_box(spec: SweepSpec, boxes: list[Box]) -> tuple[int, BoxOutcome]:
-    """Compute boxes in turn until one succeeds, and return its index and outcome.
-
-    If all of them fail, the error of the last is raised.
-    """
-    for index, box in enumerate(boxes[:-1]):
-        with suppress(Exception):  # the box's own task will fail again, and report it
-            return index, compute_box(spec, box)
-    return len(boxes) - 1, compute_box(spec, boxes[-1])
+def first_successful_box(spec: SweepSpec, boxes: dict[int, Box]) -> tuple[int, BoxOutcome]:
+    """Compute boxes, given by index, until one succeeds, and return its index and outcome."""
+    return first_success(lambda index: (index, compute_box(spec, boxes[index])), list(boxes))
 
 
 def extract_block(

@@ -13,7 +13,7 @@ import xarray as xr
 
 from camels_lake.box.box import Box, BoxList
 from camels_lake.box.tracing import reader_of
-from camels_lake.errors import UsageError, check_choice, check_unitless
+from camels_lake.errors import UsageError, check_choice, check_option, check_units
 from camels_lake.kernels.backends import backend_of
 from camels_lake.results.result import Result
 from camels_lake.runtime.devices import Device, resolve_device
@@ -26,6 +26,8 @@ Definition = Callable[..., Any]  # a function of a box and options, or a datacla
 Version = int | str
 
 # The NumPy scalars that convert to Python's without loss. Looping over an array yields them.
+_LENGTH_OPTIONS = "center", "radius", "width", "depth", "scale"  # of the built-in statistics
+_SWEEP_OPTIONS = "template", "version", "missing", "needs", "errors"  # which a typo may stand for
 _EXACT_SCALARS = np.integer, np.float64, np.bool_, np.str_
 
 # The name of a variable that is cached separately, or None for a result that is cached whole.
@@ -109,6 +111,11 @@ class Statistic:
 
     def __call__(self, box: Box, /, *arguments: Any, **options: Any) -> Any:
         """Compute and return the result for one box, without using the cache."""
+        if not isinstance(box, Box):
+            raise UsageError(
+                f"{self.id} takes one Box, not a {type(box).__name__}. For the boxes of a "
+                f"selection, use lake.apply({'cl.stats.' * self.is_built_in}{self.id}, ...)."
+            )
         options = self.complete_options(*arguments, **options)
         return self.bind(options, SelectionContext(box.has)).compute_labelled(box)
 
@@ -147,6 +154,10 @@ class Statistic:
         try:
             bound = signature.bind(None, *arguments, **options)
         except TypeError as error:
+            known = list(signature.parameters)[1:]
+            if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+                for name in options:
+                    check_option(self.id, name, [*known, *_SWEEP_OPTIONS])
             untyped = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
             raise UsageError(f"{self.id}{inspect.Signature(untyped)}: {error}.") from error
         bound.apply_defaults()
@@ -158,8 +169,9 @@ class Statistic:
             elif kind is not inspect.Parameter.VAR_POSITIONAL:
                 completed[name] = value
         if self.is_built_in:
+            length_unit = "Mpc" if completed.get("units") == "physical" else "cMpc/h"
             for name, value in completed.items():
-                check_unitless(name, value)
+                check_units(name, value, length_unit if name in _LENGTH_OPTIONS else None)
         return completed
 
     def bind(self, options: dict[str, Any], context: SelectionContext) -> "BoundStatistic":

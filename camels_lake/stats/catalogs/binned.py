@@ -9,11 +9,18 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box import Box, Catalog, joined_catalog
-from camels_lake.errors import MissingDataError, UsageError, check_choice, check_flags
+from camels_lake.errors import (
+    MissingDataError,
+    UsageError,
+    check_choice,
+    check_flags,
+    check_units,
+    check_unused,
+)
 from camels_lake.schema.halos import HALO_KINDS
 from camels_lake.schema.parameters import KNOWN_NAMES
 from camels_lake.schema.zooms import CONTAMINATION, IS_TARGET
-from camels_lake.stats.bins import Bins, bin_edges, bin_labels
+from camels_lake.stats.bins import Bins, are_edges, bin_edges, bin_labels
 from camels_lake.stats.whole_box import zoom_error
 from camels_lake.where import Expression, parse
 
@@ -76,6 +83,8 @@ class BinnedStatistic:
         check_choice("kind of catalog", self.kind, HALO_KINDS)
         check_choice("units", self.units, ("comoving", "physical"))
         check_flags(vars(self), "log reduced")
+        if are_edges(self.bins):
+            check_unused(self, "limits", "if bins= lists the edges")
         check_choice("centers", self.centering, ("geometric", "arithmetic"))
         if self.edges[0] <= 0 and self.centering == "geometric":
             raise UsageError(
@@ -169,6 +178,8 @@ class BinnedStatistic:
         `where` that the catalog lacks raises an error.
         """
         long_name, units = quantity_label(catalog, self.x)
+        for option in ("bins", "limits"):
+            check_units(option, getattr(self, option), units)
         dim = "mass" if units in ("Msun/h", "Msun") else "x"
         if self.reduced:
             dim, long_name = f"reduced_{dim}", f"{long_name} / Omega0"

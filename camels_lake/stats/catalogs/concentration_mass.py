@@ -8,7 +8,7 @@ import numpy as np
 from camels_lake.box import Box, Catalog, evaluate_expression
 from camels_lake.box.physics import CRITICAL_DENSITY
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import check_choice
+from camels_lake.errors import check_choice, check_unused
 from camels_lake.results import statistic
 from camels_lake.stats.bins import Bins
 from camels_lake.stats.catalogs.binned import QuantityLabel
@@ -96,6 +96,8 @@ class ConcentrationMass(BinnedSummary):
         """Check the options, and set `kind`, `x` and `where` to the host halos of the estimator."""
         check_choice("estimator", self.estimator, _ESTIMATORS)
         check_choice("unsolved", self.unsolved, ("lowest", "drop"))
+        if self.estimator != "velocity":
+            check_unused(self, "unsolved", 'without estimator="velocity"')
         self.use_host_halos(_ESTIMATORS[self.estimator].kind)
         super().__post_init__()
 

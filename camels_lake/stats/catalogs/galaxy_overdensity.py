@@ -64,7 +64,8 @@ class GalaxyOverdensity(GalaxyBins, BinnedSummary):
         super().__post_init__()
         NEIGHBOURS.check("rank", self.rank)
         check_choice("reference", self.reference, ("median", "mean"))
-        if not (is_number(self.least_mass) and self.least_mass >= 0):
+        # A value below 100 would be a logarithm.
+        if not (is_number(self.least_mass) and (self.least_mass == 0 or self.least_mass >= 100)):
             raise UsageError(
                 f"least_mass is a stellar mass in Msun, not {short_repr(self.least_mass)}."
             )

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.box import Box, BoxList, split_product
+from camels_lake.box import Box, BoxList
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_choice, check_flags
 from camels_lake.kernels.backends import backend_of
@@ -19,8 +19,6 @@ from camels_lake.kernels.spectra.spectrum import SpectrumEstimator
 from camels_lake.kernels.spectra.windows import ORDERS
 from camels_lake.results import Result, statistic
 from camels_lake.runtime.devices import Device
-from camels_lake.schema.codes import COMMON_NAMES
-from camels_lake.schema.fields import FIELDS
 from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.stats.clustering.weighted_halos import WeightedHalos
@@ -31,14 +29,14 @@ from camels_lake.stats.clustering.weighted_particles import (
     shot_noise_from_index,
     slab_count,
 )
-from camels_lake.stats.species import MASSIVE_SPECIES
+from camels_lake.stats.species import MASSIVE_SPECIES, check_summable
 from camels_lake.stats.whole_box import check_size_known, check_whole_box
 from camels_lake.where import parse
 
 SpectrumSource = WeightedParticles | WeightedHalos
 
 _HALO_MESH = 256  # catalogs are too sparse for a finer mesh to show more than shot noise
-_DENSITY_QUANTITIES = {"density", "number_density", "pressure", "electron_pressure"}
+
 _POWER_ATTRS = {"long_name": "power spectrum", "units": "(Mpc/h)^3"}
 _SHOT_NOISE_ATTRS = {"long_name": "shot noise", "units": "(Mpc/h)^3"}
 
@@ -108,9 +106,9 @@ class PowerSpectrum:
                 raise UsageError(f"A weight is a field or a product of fields, not {weight!r}.")
             limits.EXPRESSION.check_length("The weight", weight)
         if self.weight and "gas" in self._first_species:
-            _check_weight_is_extensive(self.weight)
+            check_summable(self.weight)
         if self.cross_weight and self.cross == "gas":
-            _check_weight_is_extensive(self.cross_weight)
+            check_summable(self.cross_weight)
         if self.cross is None and self.cross_weight is not None:
             raise UsageError("cross_weight needs cross=, the species that it weights.")
         if self.where is not None:
@@ -312,18 +310,3 @@ def spectrum_labels(mesh: int, box_size: float) -> tuple[dict[str, Any], dict[st
         "beyond_nyquist": ("k", 2 * (low + 1) > mesh),
     }
     return coords, _POWER_ATTRS | {"mesh": mesh, "k_nyquist": fundamental * mesh / 2}
-
-
-def _check_weight_is_extensive(weight: str) -> None:
-    """Raise a UsageError if a weight of the gas is a density that no mass or volume multiplies.
-
-    Cells differ in size a billionfold, so a sum of their densities has no physical meaning.
-    """
-    factors = [COMMON_NAMES.get(name, name) for name in split_product(weight)]
-    quantities = {FIELDS[name].quantity if name in FIELDS else None for name in factors}
-    is_density = quantities & _DENSITY_QUANTITIES or "Overdensity" in factors
-    if is_density and not quantities & {"mass", "volume", None}:
-        raise UsageError(
-            f"A weight is summed over cells, but {weight} is a density, which would count small "
-            f'cells as much as large ones. For its spectrum, pass "{weight}*Volume".'
-        )

@@ -12,7 +12,7 @@ from camels_lake.errors import UsageError
 from camels_lake.kernels.reductions.gas_sums import add_line_fit_sums, rows_within_limits
 from camels_lake.results import statistic
 from camels_lake.stats.arrays import as_floats
-from camels_lake.stats.bins import checked_increasing
+from camels_lake.stats.bins import check_not_logarithms, checked_increasing
 from camels_lake.stats.gas.streamed import StreamedStatistic
 from camels_lake.stats.whole_box import check_whole_box
 
@@ -74,6 +74,7 @@ class IgmTemperature(StreamedStatistic):
     def template(self, box: Box) -> xr.Dataset:
         """Check the density and temperature limits, and return a labelled result of NaN."""
         check_whole_box(box, "the temperature of its intergalactic gas")
+        check_not_logarithms("temperature=", _checked_window("temperature", self.temperature), "K")
         attrs = {
             "long_name": "temperature-density relation of the IGM",
             "definition": "least squares of log10 T = log10 T0 + (gamma - 1) log10 overdensity",

@@ -10,7 +10,7 @@ import xarray as xr
 
 from camels_lake.box import Box, FieldStream
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError, check_choice
+from camels_lake.errors import UsageError, check_choice, check_units
 from camels_lake.kernels.reductions.histograms import (
     SLOT_ABOVE,
     SLOT_BELOW,
@@ -21,8 +21,9 @@ from camels_lake.kernels.reductions.histograms import (
 from camels_lake.results import Result, statistic
 from camels_lake.schema.fields import Units
 from camels_lake.stats.arrays import as_floats
-from camels_lake.stats.bins import Bins, are_edges, bin_edges, bin_labels
+from camels_lake.stats.bins import Bins, are_edges, bin_edges, bin_labels, logarithms_error
 from camels_lake.stats.gas.streamed import StreamedStatistic
+from camels_lake.stats.species import check_summable
 from camels_lake.stats.whole_box import check_whole_box
 
 _DEFAULT_LIMITS = {"Overdensity": (1e-3, 1e9), "Temperature": (1, 1e9)}
@@ -125,6 +126,8 @@ class PhaseDiagram(StreamedStatistic):
         """Open the two binned fields, and the weight if there is one. A zoom needs `where`."""
         if self.where is None:
             check_whole_box(box, "a phase diagram of its whole box", _ZOOM_ADVICE)
+        if self.weight is not None:
+            check_summable(self.weight, self.species)
         names = [self.x, self.y] if self.weight is None else [self.x, self.y, self.weight]
         return box.stream(self.species, names, where=self.where, units=self.units)
 
@@ -159,7 +162,9 @@ class PhaseDiagram(StreamedStatistic):
         """Attach coordinates and attributes to the sums, with the units of the stream's fields."""
         fields, weight = stream.fields, self.weight
         coords: dict[str, Any] = {}
-        for (name, edges), field in zip(self._edges.items(), fields, strict=False):
+        options = zip(("x_bins", "y_bins"), self._edges.items(), fields, strict=False)
+        for option, (name, edges), field in options:
+            check_units(option, getattr(self, option), field.attrs["units"])
             coords |= bin_labels(name, edges, field.attrs)
         summed = {"long_name": "particles", "units": "1"} if weight is None else fields[2].attrs
         attrs = {
@@ -189,7 +194,10 @@ def _edges_for(option: str, field: str, bins: Bins | None) -> np.ndarray:
             f"{field} has no usual bins. Give their edges, as in "
             f"{option}=np.geomspace(low, high, 101)."
         )
-    return bin_edges(option, bins, _DEFAULT_LIMITS.get(field))
+    edges = bin_edges(option, bins, _DEFAULT_LIMITS.get(field))
+    if field in _DEFAULT_LIMITS and edges[0] < 0:
+        raise logarithms_error(option, edges, f"{field} is never negative")
+    return edges
 
 
 @functools.lru_cache(8)

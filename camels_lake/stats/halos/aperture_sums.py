@@ -7,7 +7,7 @@ import xarray as xr
 
 from camels_lake.box import Box, scan_bytes, split_product
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import check_choice, check_flags
+from camels_lake.errors import check_choice, check_flags, check_unused
 from camels_lake.results import statistic
 from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.products import ROW
@@ -19,6 +19,7 @@ from camels_lake.stats.species import (
     NOT_STAR_FORMING,
     StarForming,
     check_star_forming,
+    check_summable,
     open_components,
 )
 
@@ -56,6 +57,9 @@ class ApertureStatistic(HaloStatistic):
         sample, depth = HaloSample(box, self, self.units, empty=empty), self.depth
         check_flags(vars(self), "members")
         check_choice("axis", self.axis, AXES)
+        if depth is None:
+            check_unused(self, "axis", "on a sphere, only with depth=")
+        check_summable(field, species)
         radii = sample.lengths("radius", self.radius, 0.5)
         depths = None if depth is None else sample.lengths("depth", depth)
         one_bin = np.array([0.0, 1.0])

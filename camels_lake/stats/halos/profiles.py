@@ -14,6 +14,8 @@ from camels_lake.errors import (
     UncorrectedError,
     UsageError,
     check_choice,
+    check_units,
+    check_unused,
     is_positive,
     unknown_name,
 )
@@ -31,6 +33,7 @@ from camels_lake.stats.species import (
     NOT_STAR_FORMING,
     StarForming,
     check_star_forming,
+    check_summable,
     open_components,
 )
 
@@ -192,6 +195,7 @@ class ProfilePlan:
         check_choice("center", options.center, ("peak", "position"))
         check_choice("axis", options.axis, AXES)
         check_star_forming(options.star_forming)
+        check_units("bins", options.bins, self._radius_unit)
         self.edges = bin_edges("bins", options.bins, _DEFAULT_LIMITS)
         if self.edges[0] < 0 or not is_positive(options.peak_within):
             raise UsageError("bins= start at 0 or above, and peak_within= is a positive number.")
@@ -231,10 +235,25 @@ class ProfilePlan:
                 f'weight= is a field or "{SUM}", for a particle field such as Temperature. '
                 "A named profile has its own weighting."
             )
+        for name in particle_fields:
+            check_summable(name if weight == SUM else str(weight), species)
+        self._check_options_have_effect(names)
         return {
             name: named.get(name) or _ProfileDefinition(name, str(weight), description_of(name))
             for name in names
         }
+
+    def _check_options_have_effect(self, names: list[str]) -> None:
+        """Raise a UsageError for an option that none of the named profiles uses."""
+        options = self.options
+        if {"y", "xray"}.isdisjoint(names):
+            check_unused(options, "depth axis", 'on profiles in shells, only on "y" and "xray"')
+        if "xray" not in names:
+            check_unused(options, "emissivity band", 'without the profile "xray"')
+        if options.center != "peak":
+            check_unused(options, "peak_within", 'without center="peak"')
+        if options.species not in ("gas", "matter"):
+            check_unused(options, "star_forming", f"on {options.species}")
 
     def _open_channel(self, channel: str) -> list[ParticleField]:
         """Return the field to sum for `channel`, in a list with one for each particle type.

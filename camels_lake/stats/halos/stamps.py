@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from camels_lake import limits
 from camels_lake.box import Box, scan_bytes
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import check_choice, check_flags
+from camels_lake.errors import check_choice, check_flags, check_unused
 from camels_lake.kernels.imaging.disc_vectors import SPARE_PIXELS
 from camels_lake.kernels.imaging.project import MAP_KERNELS
 from camels_lake.results import statistic
@@ -128,6 +128,8 @@ class StampPlan:
         limits.STAMP_PIXELS.check("pixels", self.pixels)
         check_choice("kernel", options.kernel, MAP_KERNELS)
         check_flags(vars(options), "wind twin")
+        if not (isinstance(options.rotation, str) and options.rotation == RANDOM):
+            check_unused(options, "seed", f'without rotation="{RANDOM}"')
         self.sample = sample = HaloSample(box, options, "comoving", empty=empty)
         depth = options.width if options.depth is None else options.depth
         self.widths = sample.lengths("width", options.width)

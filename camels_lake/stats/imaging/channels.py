@@ -18,7 +18,7 @@ from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import description_of
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.stats.imaging.deposited_particles import DepositedParticles
-from camels_lake.stats.species import MASSIVE_SPECIES, component_names
+from camels_lake.stats.species import MASSIVE_SPECIES, check_summable, component_names
 
 SUM = "sum"  # the value of the option `weight` that asks for a density
 
@@ -191,6 +191,7 @@ def _particle_map_field(box: Box, name: str, weight: str | None, species: str | 
     components = [box.species(component) for component in component_names(species, wind=False)]
     most_numerous = max(components, key=lambda part: part.stored_rows if part.is_matter else 0)
     units = most_numerous.field_product(name).attrs["units"]
+    check_summable(name if weight == SUM else weight, species)
     if weight == SUM:
         density_units = f"({units})/(cMpc/h)^2", f"({units})/(cMpc/h)^3"
         return MapField(species, name, density_units, f"density of {description_of(name)}")
