@@ -4,10 +4,11 @@ The methods that build lazy results import their modules themselves, so that ope
 looking at its index import neither Dask nor Numba.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
+import numpy as np
 import xarray as xr
 
 from camels_lake import stats
@@ -405,6 +406,74 @@ class Lake:
         Their results carry the hydro runs' names and coordinates, so that ratios align.
         """
         return Lake(replace(self._selection, of_twins=True), self._cache)
+
+    def __len__(self) -> int:
+        """Return the number of selected boxes, not counting gaps."""
+        return sum(int(selection.grid.present.sum()) for selection in self._selections)
+
+    def __iter__(self) -> Iterator[Box]:
+        """Yield each selected box, run by run, and pass over gaps."""
+        for selection in self._selections:
+            distinct, indices = boxes_of(selection, self._cache)
+            yield from (distinct[index] for index in indices[selection.grid.present].tolist())
+
+    @property
+    def runs(self) -> list[str]:
+        """The names of the selected runs, in the order that results have.
+
+        Examples
+        --------
+        >>> cl.open_lake("demo/lake").sel(set="CV").runs[:2]
+        ['CV_0', 'CV_1']
+        """
+        return list(dict.fromkeys(np.atleast_1d(self.index.run).tolist()))
+
+    @property
+    def parameters(self) -> xr.Dataset:
+        """A Dataset over `run` of the seed and each parameter, which is NaN where it is unknown.
+
+        Examples
+        --------
+        >>> parameters = cl.open_lake("demo/lake").sel(set="CV").parameters
+        >>> parameters.Omega0.dims, float(parameters.A_SN1[0])
+        (('run',), 1.0)
+        """
+        index = self.index
+        names = dict.fromkeys(name for each in self._selections for name in each.parameters)
+        labels = (name for name in ("suite", "volume", "run", "set") if name in index.coords)
+        coords = {name: index[name].variable for name in labels}
+        return xr.Dataset({name: index[name].variable for name in names}, coords, index.attrs)
+
+    def fields(self, species: str, *, units: Units = "comoving") -> dict[str, str]:
+        """Return the fields that can be read of a species or catalog, with the unit of each.
+
+        One box of the latest selected output is looked at, and no particles are read. Of several
+        suites or volumes, only the fields that all of them have in the same unit are listed.
+
+        Parameters
+        ----------
+        species
+            A species, such as "gas", or a kind of catalog, such as "halos".
+        units
+            The unit system: "comoving", "physical" or "code".
+
+        Returns
+        -------
+        dict of str to str
+            The unit of each field, by name. Stored fields come first, and then derived ones.
+
+        Examples
+        --------
+        >>> fields = cl.open_lake("demo/lake").fields("gas")
+        >>> fields["Masses"], fields["Temperature"]
+        ('Msun/h', 'K')
+        """
+        from camels_lake.query.field_lists import fields_of
+
+        first, *others = (fields_of(each, self._cache, species, units) for each in self._selections)
+        return {
+            name: unit for name, unit in first.items() if all(o.get(name) == unit for o in others)
+        }
 
     def box(self) -> Box:
         """Return the one selected box, as a statistic receives it.
