@@ -10,6 +10,7 @@ from .catalogs.cuts import Cut as Cut
 from .catalogs.cuts import evaluate_expression as evaluate_expression
 from .catalogs.cuts import parse as parse
 from .catalogs.cuts import values_in_range as values_in_range
+from .catalogs.table_sources import table_sources as table_sources
 from .field_names import ID_FIELDS as ID_FIELDS
 from .field_names import split_product as split_product
 from .particles.aperture_scan import AperturePiece as AperturePiece

@@ -96,23 +96,24 @@ def status(lake: str, **options: Any) -> None:
         click.echo(repr(select(lake, options)))
         return
     # A Lake would import xarray, which takes longer than all the rest.
-    from camels_lake.query.selections.selection import Selection, suites_and_volumes
+    from camels_lake.query.selections.selection import suites_and_volumes
+    from camels_lake.query.selections.selection_list import SelectionList
     from camels_lake.query.summary import as_text
     from camels_lake.store.log import CommitLog
     from camels_lake.store.storage import open_storage
 
     log, steps = CommitLog.open(open_storage(lake)), pop_selections(options)
     pairs = suites_and_volumes(log.runs, options["suite"], options["volume"])
-    if not pairs:
-        # raises an error that lists what the lake has
-        Selection.everything(log, options["suite"], options["volume"])
+    # Unlike a query, this needs no name. One that the lake lacks gives an error that lists its own.
+    every = [list(dict.fromkeys(names)) for names in zip(*pairs, strict=True)] or [None, None]
+    SelectionList.everything(log, options["suite"] or every[0], options["volume"] or every[1])
     tables, errors = [], []
     for suite, volume in pairs:
         try:
-            selection = Selection.everything(log, suite, volume)
+            listed = SelectionList.everything(log, suite, volume)
             for choices in steps:
-                selection = selection.narrow(**choices)
-            tables.append(as_text(selection))
+                listed = listed.narrow(**choices)
+            tables.append(as_text(listed))
         except MissingDataError as error:
             errors.append(error)
     if not tables:

@@ -87,8 +87,8 @@ def _parse_ranges(_: click.Context, __: click.Parameter, texts: tuple[str, ...])
 
 
 selection_options: Callable[[Any], Any] = with_options(
-    click.option("--suite", metavar="NAME", help="The suite, such as IllustrisTNG."),
-    click.option("--volume", metavar="NAME", help="The volume, such as L50n512."),
+    choice_option("--suite", str, "NAMES", "The suites, such as SIMBA, or IllustrisTNG,SIMBA."),
+    choice_option("--volume", str, "NAMES", "The volumes, such as L50n512, or L25n256,L50n512."),
     choice_option("--set", str, "NAMES", "The sets, such as SB35, or CV,1P."),
     choice_option("--run", str, "NAMES", "The runs, such as CV_0, or SB35_0:SB35_99."),
     choice_option("--snapshot", int, "NUMBERS", "The snapshots, such as 90, or 44,90, or 80:90."),

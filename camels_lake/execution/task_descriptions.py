@@ -4,6 +4,7 @@ The description travels in the graph. Progress therefore does not depend on whic
 result, or on whether that client shows a bar.
 """
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -48,6 +49,12 @@ class DescribedCall:
     ) -> None:
         self.function, self.kind, self.items = function, kind, items
         self.size, self.boxes, self.label = size, boxes, label
+
+    def with_function(self, function: Callable[..., Any]) -> "DescribedCall":
+        """Return a call of another function, with the same description."""
+        call = copy.copy(self)
+        call.function = function
+        return call
 
 
 def tracked_calls(task: object) -> list[DescribedCall]:

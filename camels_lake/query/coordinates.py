@@ -12,6 +12,8 @@ from camels_lake.schema.suites import RELEASE, base_run, hydro_name, known_param
 from camels_lake.store.stored_products import redshift_of
 
 GRID_DIMS = ("run", "snapshot")
+# With this metadata, xarray saves a column of Python strings as text even if it is lazy or empty.
+TEXT = np.dtype(object, metadata={"element_type": str})
 
 _ZOOMS = RELEASE.paired_set
 _ZOOM_COLUMNS = {
@@ -38,13 +40,18 @@ def known_scale_factors(selection: Selection) -> np.ndarray:
     return np.where(np.isnan(a), selection.twin_grid.a, a) if np.isnan(a).any() else a
 
 
+def suite_coordinates(selection: Selection) -> dict[str, xr.Variable]:
+    """Return the scalar coordinates `suite` and `volume`. Twins get those of their hydro runs."""
+    return {name: label_variable((), getattr(selection, name)) for name in ("suite", "volume")}
+
+
 def box_coordinates(selection: Selection, *, parameters: bool = True) -> dict[str, xr.Variable]:
     """Return the coordinates over run and snapshot that every result carries.
 
-    These are `run`, `snapshot`, `set`, `redshift` and, optionally, the runs' `parameters`. A box
-    that has no redshift of its own gets its N-body twin's, or else NaN.
+    These are `suite`, `volume`, `run`, `snapshot`, `set`, `redshift` and, optionally, the runs'
+    `parameters`. A box that has no redshift of its own gets its N-body twin's, or else NaN.
     """
-    coords = {
+    coords = suite_coordinates(selection) | {
         "run": label_variable("run", [run.name for run in selection.runs]),
         "snapshot": xr.Variable("snapshot", np.array(selection.snapshots)),
         "set": label_variable("run", [run.set for run in selection.runs]),
@@ -77,7 +84,10 @@ def _zoom_coordinates(selection: Selection) -> dict[str, xr.Variable]:
 
 
 def suite_of_result(result: xr.DataArray | xr.Dataset) -> str:
-    """Return the suite whose parameters label a result, or "" if nothing tells."""
+    """Return the suite whose parameters label a result, or "" unless it has just one."""
+    if (suite := result.coords.get("suite")) is not None and suite.dtype.kind in "UO":
+        names = set(np.ravel(suite).tolist())
+        return hydro_name(names.pop()) if len(names) == 1 else ""
     stated = (holder.attrs.get("suite") for holder in (*result.coords.values(), result))
     return str(next(filter(None, stated), ""))
 

@@ -17,10 +17,10 @@ class LakeEngine(BackendEntrypoint):
         filename_or_obj: Any,
         *,
         drop_variables: str | Iterable[str] | None = None,
-        suite: str | None = None,
-        volume: str | None = None,
+        suite: str | Iterable[str] | None = None,
+        volume: str | Iterable[str] | None = None,
     ) -> xr.Dataset:
-        """Return the index of the lake at a path or URL, for one suite and volume."""
+        """Return the index of the lake at a path or URL, for the given suites and volumes."""
         # xarray loads every backend whenever it opens any file, so this import waits until needed.
         from camels_lake.query.lake import open_lake
 

@@ -5,12 +5,23 @@ import xarray as xr
 
 from camels_lake.query.coordinates import GRID_DIMS, box_coordinates, drop_scalar_dims
 from camels_lake.query.selections.selection import Selection, provenance
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.schema.products import PRODUCTS, SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.stored_products import redshift_of, species_counts
 
 
-def index_of(selection: Selection) -> xr.Dataset:
-    """Return the Dataset of `Lake.index`: what is stored for each box of a selection."""
+def index_of(listed: SelectionList) -> xr.Dataset:
+    """Return the Dataset of `Lake.index`: what is stored for each selected box."""
+    indexes = list(map(_index_of_part, listed.parts))
+    if not listed.dims:
+        return indexes[0]
+    from camels_lake.query.joining.arrays import join_arrays, zero_gap  # which imports Dask
+
+    return join_arrays(listed, indexes, gap=zero_gap)
+
+
+def _index_of_part(selection: Selection) -> xr.Dataset:
+    """Return the index of one suite and volume."""
     grid = selection.grid
     listed = {*selection.log.product_rows, *(["subfind"] if selection.source else [])}
     in_lake = [product for product in STORED_PRODUCTS if product in listed]

@@ -5,10 +5,8 @@ looking at its index import neither Dask nor Numba.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-import numpy as np
 import xarray as xr
 
 from camels_lake import stats
@@ -26,9 +24,11 @@ from camels_lake.errors import (
     counted,
     refusing_unknown_options,
 )
+from camels_lake.query.coordinates import suite_coordinates
 from camels_lake.query.index import index_of
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.selections.subsets import restrict_to_products, subsample
 from camels_lake.query.summary import as_html, as_text
 from camels_lake.query.sweeps.arguments import (
@@ -41,6 +41,7 @@ from camels_lake.runtime.devices import Device
 from camels_lake.schema.choices import Errors, Missing, NameChoice, NumberChoice
 from camels_lake.schema.fields import Units
 from camels_lake.schema.products import SNAPSHOT
+from camels_lake.schema.selector import Selector
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Location, open_storage
 
@@ -53,8 +54,8 @@ def open_lake(
     path_or_url: Location,
     *,
     source: Location | None = None,
-    suite: str | None = None,
-    volume: str | None = None,
+    suite: NameChoice = None,
+    volume: NameChoice = None,
     cache: Location | bool | None = True,
     cache_size: float | None = None,
     abundances: Literal["corrected", "stored"] = "corrected",
@@ -65,7 +66,7 @@ def open_lake(
     length_unit: str | None = None,
     scratch: Location | None = None,
 ) -> "Lake":
-    """Open one suite and volume of a lake, for querying.
+    """Open a suite and volume of a lake for querying, or a list of them.
 
     Reads only the commit log. The result shows the lake as it is now; open it again to see later
     ingestions.
@@ -82,9 +83,10 @@ def open_lake(
         The release's root, or a folder below it, on disk or at an `https://` URL. It is only read.
     suite
         The suite to open, such as "IllustrisTNG". Needed only if the lake contains several. A hydro
-        suite comes with its N-body twins.
+        suite comes with its N-body twins. A list of suites gives results the dimension `suite`.
     volume
-        The volume to open, such as "L25n256". Needed only if the lake contains several.
+        The volume to open, such as "L25n256". Needed only if the lake contains several. A list of
+        volumes gives results the dimension `volume`.
     cache
         The folder or URL in which to cache computed results. With True or None, that is the lake
         if it is writable, and otherwise your cache folder. With False, everything that can be
@@ -113,7 +115,7 @@ def open_lake(
     Returns
     -------
     Lake
-        All the runs and snapshots of that suite and volume.
+        All the runs and snapshots of those suites and volumes.
 
     Raises
     ------
@@ -122,12 +124,12 @@ def open_lake(
     SourceError
         If the source cannot be reached, or has none of the suite and volume.
     UsageError
-        If `suite` and `volume` do not single out one suite and volume. The message lists them.
+        If `suite` or `volume` is needed, or names what is not there. The message lists the choices.
 
     Examples
     --------
     >>> lake = cl.open_lake("demo/lake")
-    >>> lake.index.suite, dict(lake.index.sizes)
+    >>> lake.index.suite.item(), dict(lake.index.sizes)
     ('IllustrisTNG', {'run': 16, 'snapshot': 5})
     >>> today = cl.open_lake("filled", source="CAMELS", max_size="1GB").sel(run="CV_0", z=0)
     >>> today.power_spectrum(mesh=8).compute().dims, bool(today.index.present)
@@ -136,6 +138,8 @@ def open_lake(
     check_choice("value of abundances", abundances, ("corrected", "stored"))
     check_flags({"refresh": refresh}, "refresh")
     cache = True if cache is None else cache
+    names = Selector(suite, volume)  # which checks them, and turns an iterator into a list
+    suite, volume = names.suite, names.volume
     if source is None:
         of_source = {
             "max_size": max_size,
@@ -167,12 +171,12 @@ def open_lake(
         log = offer.latest_log()
         result_cache = Cache.of(log, cache, cache_size)
         lake_source = limited_source(offer, result_cache, size, most, scratch)
-    selection = Selection.everything(log, suite, volume, lake_source)
-    return Lake(replace(selection, stored_abundances=abundances == "stored"), result_cache)
+    listed = SelectionList.everything(log, suite, volume, lake_source)
+    return Lake(listed.changed(stored_abundances=abundances == "stored"), result_cache)
 
 
 class Lake:
-    """A selection of runs and snapshots from one suite and volume of a lake.
+    """A selection of runs and snapshots from one or more suites and volumes of a lake.
 
     `cl.open_lake` makes one, and `Lake.sel` narrows it. Its other methods return particles,
     catalogs and statistics of the selected boxes, mostly as lazy xarray objects. A box is one run
@@ -187,42 +191,52 @@ class Lake:
     ('run', 'k')
     """
 
-    def __init__(self, selection: Selection, cache: Cache) -> None:
-        self._latest, self._cache = selection, cache
-        self._revision = selection.offer and selection.offer.revision
+    def __init__(self, selection: Selection | SelectionList, cache: Cache) -> None:
+        self._latest = (
+            SelectionList.of(selection) if isinstance(selection, Selection) else selection
+        )
+        self._cache, offer = cache, self._latest.parts[0].offer
+        self._revision = offer and offer.revision
 
     @property
-    def _selection(self) -> Selection:
-        """The selection, with all that has been fetched and listed if the lake has a source."""
-        if offer := self._latest.offer:
-            revision = offer.revision
-            if offer.latest_log() is not self._latest.log or revision != self._revision:
-                self._latest, self._revision = self._latest.up_to_date(), revision
+    def _listed(self) -> SelectionList:
+        """What is selected, with all that has been fetched and listed if the lake has a source."""
+        parts = self._latest.parts
+        if offer := parts[0].offer:
+            log, revision = offer.latest_log(), offer.revision
+            if any(part.log is not log for part in parts) or revision != self._revision:
+                self._latest = self._latest.with_parts(part.up_to_date() for part in parts)
+                self._revision = revision
         return self._latest
 
     @property
     def _selections(self) -> tuple[Selection, ...]:
-        """The selection of each suite and volume."""
-        return (self._selection,)
+        """The selection of each suite and volume that has any of the selected runs."""
+        return self._listed.parts
+
+    @property
+    def _selection(self) -> Selection:
+        """The selection of the one suite and volume. Raises `UsageError` if there are several."""
+        return self._listed.only
 
     def __repr__(self) -> str:
         """Return a summary of the selection as a text table."""
-        return as_text(self._selection)
+        return as_text(self._listed)
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle the lake with a copy of the user's derived fields, made now if it has none."""
-        return Lake, (self._selection.with_user_fields(), self._cache)
+        return Lake, (self._listed.with_user_fields(), self._cache)
 
     def cache_identity(self) -> object:
         """Return what identifies this selection in the cache key of a function that refers to it.
 
         :meta private:
         """
-        return self._selection.with_user_fields().identity
+        return self._listed.with_user_fields().identity
 
     def _repr_html_(self) -> str:
         """Return the summary table that a notebook shows."""
-        return as_html(self._selection)
+        return as_html(self._listed)
 
     @property
     def index(self) -> xr.Dataset:
@@ -236,12 +250,14 @@ class Lake:
         With a source, `in_source` and `subfind_in_source` say which boxes can be fetched. Counts
         and redshifts are NaN until they have been, and `nominal_redshift` gives the planned ones.
         """
-        return index_of(self._selection)
+        return index_of(self._listed)
 
     def sel(
         self,
         /,
         *,
+        suite: NameChoice = None,
+        volume: NameChoice = None,
         set: NameChoice = None,
         run: NameChoice = None,
         snapshot: NumberChoice = None,
@@ -251,10 +267,12 @@ class Lake:
         """Select runs and snapshots by name, number, redshift or parameter value.
 
         Reads no data. Each option takes a scalar, a list, or a slice that includes both ends; None
-        selects everything. A scalar `run`, `snapshot` or `z` drops that dimension from results.
+        selects everything. A scalar drops that dimension from results, except for `set`.
 
         Parameters
         ----------
+        suite, volume
+            The suites and the volumes, among those that were opened.
         set
             The sets of runs, such as "CV" or ["CV", "1P"].
         run
@@ -295,8 +313,26 @@ class Lake:
         >>> lake.sel(set="1P", Omega0=slice(0.4, 0.6)).index.run.values.tolist()
         ['1P_p1_2']
         """
-        narrowed = self._selection.narrow(set=set, run=run, snapshot=snapshot, z=z, **parameters)
-        return Lake(narrowed, self._cache)
+        names = {"suite": suite, "volume": volume, "set": set, "run": run}
+        return Lake(self._listed.narrow(**names, snapshot=snapshot, z=z, **parameters), self._cache)
+
+    def split(self) -> list["Lake"]:
+        """Return a selection for each suite and volume that has any of the selected runs.
+
+        Reads no data. Use it for results whose bins differ, and which therefore cannot be stacked.
+
+        Returns
+        -------
+        list of Lake
+            The selections, suite by suite. Each has a scalar `suite` and `volume`.
+
+        Examples
+        --------
+        >>> lake = cl.open_lake("demo/lake", suite=["IllustrisTNG"])
+        >>> [part.index.suite.item() for part in lake.split()]
+        ['IllustrisTNG']
+        """
+        return [Lake(selection, self._cache) for selection in self._selections]
 
     def vary(self, parameter: str) -> "Lake":
         """Select the 1P runs that vary one parameter, and their fiducial run.
@@ -318,7 +354,7 @@ class Lake:
         >>> cl.open_lake("demo/lake").vary("Omega0").index.Omega0.values.tolist()
         [0.1, 0.3, 0.5]
         """
-        return Lake(self._selection.varying(parameter), self._cache)
+        return Lake(self._listed.varying(parameter), self._cache)
 
     def has(self, product: str) -> bool:
         """Return whether any selected box has a product.
@@ -341,7 +377,7 @@ class Lake:
         >>> lake.sel(set="CV").has("sublink"), lake.sel(set="SB35").has("sublink")
         (True, False)
         """
-        return self._selection.has_any(*checked_needs(product))
+        return self._listed.has_any(*checked_needs(product))
 
     def having(self, *products: str, twins: bool = False) -> "Lake":
         """Select the runs and snapshots at which some box has all of these products.
@@ -371,7 +407,7 @@ class Lake:
         >>> cl.open_lake("demo/lake").having("sublink").index.run.values.tolist()
         ['CV_0', 'CV_1', 'CV_2']
         """
-        restricted = restrict_to_products(self._selection, checked_needs(products), twins)
+        restricted = restrict_to_products(self._listed, checked_needs(products), twins)
         return Lake(restricted, self._cache)
 
     def thin(self, *, runs: int | None = None, snapshots: int | None = None) -> "Lake":
@@ -397,7 +433,7 @@ class Lake:
         >>> index.set.values.tolist(), index.snapshot.values.tolist()
         (['1P', 'CV', 'SB35'], [24, 90])
         """
-        return Lake(subsample(self._selection, runs, snapshots), self._cache)
+        return Lake(subsample(self._listed, runs, snapshots), self._cache)
 
     @property
     def nbody(self) -> "Lake":
@@ -405,7 +441,7 @@ class Lake:
 
         Their results carry the hydro runs' names and coordinates, so that ratios align.
         """
-        return Lake(replace(self._selection, of_twins=True), self._cache)
+        return Lake(self._listed.changed(of_twins=True), self._cache)
 
     def __len__(self) -> int:
         """Return the number of selected boxes, not counting gaps."""
@@ -426,7 +462,7 @@ class Lake:
         >>> cl.open_lake("demo/lake").sel(set="CV").runs[:2]
         ['CV_0', 'CV_1']
         """
-        return list(dict.fromkeys(np.atleast_1d(self.index.run).tolist()))
+        return list(dict.fromkeys(self._listed.runs))
 
     @property
     def parameters(self) -> xr.Dataset:
@@ -571,7 +607,8 @@ class Lake:
 
         frozen = Lake(self._selection.with_user_fields(), self._cache)
         box, token = frozen._single_box((SNAPSHOT,)), selection_token(frozen._selection)
-        return lazy_particles(box, token, species, fields, units, region, recenter)
+        particles = lazy_particles(box, token, species, fields, units, region, recenter)
+        return particles.assign_coords(suite_coordinates(frozen._selection))
 
     @fill_docstring
     def catalog(
@@ -628,7 +665,7 @@ class Lake:
         from camels_lake.query.products.catalogs import lazy_catalog
 
         cut = Cut.from_options(where, top, by)
-        return lazy_catalog(self._selection, kind, fields, cut, units, missing)
+        return lazy_catalog(self._listed, kind, fields, cut, units, missing)
 
     def trees(self, kind: str) -> Trees:
         """Open the merger trees of the selected runs, over all their outputs.
@@ -654,7 +691,7 @@ class Lake:
         """
         from camels_lake.query.products.trees import trees_of
 
-        return trees_of(self._selection, kind)
+        return trees_of(self._listed, kind)
 
     @fill_docstring
     @refusing_unknown_options
@@ -855,7 +892,7 @@ class Lake:
             )
             record_device = False  # nothing is computed
         settings = SweepSettings(missing=missing, errors=errors, record_device=record_device)
-        return sweep(self._selection, self._cache, statistic, options, settings)
+        return sweep(self._listed, self._cache, statistic, options, settings)
 
     @fill_docstring
     def apply(
@@ -923,7 +960,7 @@ class Lake:
         statistic, options, settings = parse_arguments(
             f, template, version, missing, needs, options
         )
-        return sweep(self._selection, self._cache, statistic, options, settings)
+        return sweep(self._listed, self._cache, statistic, options, settings)
 
     @fill_docstring
     def estimate(
@@ -967,4 +1004,4 @@ class Lake:
         statistic, options, settings = parse_arguments(
             f, template, version, missing, needs, options
         )
-        return estimate(self._selection, self._cache, statistic, options, settings)
+        return estimate(self._listed, self._cache, statistic, options, settings)

@@ -10,10 +10,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.highlevelgraph import Layer, MaterializedLayer
@@ -27,14 +29,15 @@ BlockKey = tuple[Any, ...]  # the layer's name, then the block's index along eac
 
 
 class Preparation(NamedTuple):
-    """A step that a constant goes through first, and that depends on which tasks are needed.
+    """A step that constants go through first, and that depends on which tasks are needed.
 
-    The tasks get `prepare(constant, summarise(tasks))` in place of the constant at `key`.
-    The step's function goes through `describe`, which tells progress bars of it.
+    `prepare` is given a list of (context, constant, `summarise` of the tasks that use it), and
+    returns what the tasks get in place of each constant. The step's function goes through
+    `describe`, which tells progress bars of it.
     """
 
-    key: str
-    prepare: Callable[[Any, list[int]], object]
+    contexts: Mapping[str, object]  # by the key of each constant
+    prepare: Callable[[list[tuple[Any, Any, list[int]]]], Sequence[object]]
     summarise: Callable[[list[Task]], list[int]]
     describe: Callable[[Callable[..., object]], Callable[..., object]] = partial
 
@@ -58,14 +61,42 @@ class LazyLayer(Layer):
         preparation: Preparation | None = None,
     ) -> None:
         super().__init__()
-        self.name, self._blocks, self._make = name, blocks, make
+        self.name, self._grids = name, {name: (blocks, make)}
         self._constants = {key: DataNode(key, value) for key, value in (constants or {}).items()}
         self._preparation = preparation
-        self._prepared_key = [f"plan-{name}"] if preparation else []  # for all of the tasks
+
+    @classmethod
+    def in_place_of(
+        cls,
+        layers: Iterable[Layer],
+        name: str,
+        blocks: tuple[int, ...],
+        make: Callable[[BlockKey], Task],
+    ) -> "LazyLayer":
+        """Return a layer with new tasks, and some others' constants, prepared together."""
+        new, lazy = cls(name, blocks, make), [each for each in layers if isinstance(each, cls)]
+        new._constants = {key: node for each in lazy for key, node in each._constants.items()}
+        if steps := [each._preparation for each in lazy if each._preparation]:
+            contexts = {key: value for step in steps for key, value in step.contexts.items()}
+            new._preparation = steps[0]._replace(contexts=contexts)
+        return new
+
+    @classmethod
+    def merged(cls, layers: Sequence["LazyLayer"], name: str) -> "LazyLayer":
+        """Return one layer with all the tasks of some others, which wait for one preparation."""
+        new = cls.in_place_of(layers, name, *next(iter(layers[0]._grids.values())))
+        new._grids = {key: grid for each in layers for key, grid in each._grids.items()}
+        return new
+
+    @property
+    def _prepared_key(self) -> list[str]:
+        """A list of the key of the preparation for all of the tasks, if there is one."""
+        return [f"plan-{self.name}"] if self._preparation else []
 
     def __len__(self) -> int:
         """Return the number of constants and tasks, without making any task."""
-        return len(self._constants) + len(self._prepared_key) + math.prod(self._blocks)
+        tasks = sum(math.prod(blocks) for blocks, _ in self._grids.values())
+        return len(self._constants) + len(self._prepared_key) + tasks
 
     def __iter__(self) -> Iterator[Key]:
         """Iterate over the keys of the constants and then of the tasks, making no task."""
@@ -73,45 +104,55 @@ class LazyLayer(Layer):
 
     def _block_keys(self) -> Iterator[BlockKey]:
         """Iterate over the keys of the blocks."""
-        return itertools.product([self.name], *map(range, self._blocks))
+        return itertools.chain.from_iterable(
+            itertools.product([name], *map(range, blocks))
+            for name, (blocks, _) in self._grids.items()
+        )
 
     def __contains__(self, key: object) -> bool:
         """Return whether a key is that of a constant, or of a block within the layer's shape."""
         if not isinstance(key, tuple):
             return key in self._constants or key in self._prepared_key
-        if key[:1] != (self.name,) or len(key) != 1 + len(self._blocks):
+        if not key or key[0] not in self._grids:
             return False
-        return all(0 <= index < size for index, size in zip(key[1:], self._blocks, strict=True))
+        blocks, _ = self._grids[key[0]]
+        return len(key) == 1 + len(blocks) and all(
+            0 <= index < size for index, size in zip(key[1:], blocks, strict=True)
+        )
 
     def __getitem__(self, key: Key) -> GraphNode:
         """Return a newly made task for a block's key, or a constant's node; else `KeyError`."""
         if key not in self:
             raise KeyError(key)
         if key in self._prepared_key:
-            return self._preparing_task(list(map(self._task, self._block_keys())), str(key))
+            return self._preparing_task(list(map(self.task, self._block_keys())), str(key))
         if not isinstance(key, tuple):
             return self._constants[str(key)]
-        task = self._task(key)
+        task = self.task(key)
         return self._after(self._prepared_key[0], task) if self._preparation else task
 
-    def _task(self, key: BlockKey) -> Task:
+    def task(self, key: BlockKey) -> Task:
         """Return a newly made task, which refers to the constants as they are."""
+        _, make = self._grids[key[0]]
         # Dask's indexing can put NumPy integers in keys, which a scheduler cannot send.
-        return self._make((self.name, *map(int, key[1:])))
+        return make((key[0], *map(int, key[1:])))
 
     def _preparing_task(self, tasks: list[Task], key: str | None = None) -> Task:
         """Return the task of the preparation for some tasks, by default named after those."""
         assert self._preparation is not None
-        constant, prepare, summarise, describe = self._preparation
-        summary = summarise(tasks)
-        key = key or f"plan-{tokenize(self.name, np.array(summary))}"
+        contexts, prepare, summarise, describe = self._preparation
+        users = {name: [task for task in tasks if name in task.dependencies] for name in contexts}
+        summaries = {name: summarise(using) for name, using in users.items() if using}
+        key = key or f"plan-{tokenize(self.name, {k: np.array(s) for k, s in summaries.items()})}"
         # Inside a partial, a long list is safe from Dask's search for keys.
-        return Task(key, describe(partial(_prepare, prepare, summary)), TaskRef(constant))
+        function = partial(_prepare, prepare, contexts, summaries)
+        return Task(key, describe(function), *map(TaskRef, summaries))
 
     def _after(self, prepared: Key, task: Task) -> Task:
-        """Return a task that takes the result of the task `prepared` in place of its constant."""
+        """Return a task that takes its constant from the result of the task `prepared`."""
         assert self._preparation is not None
-        return task.substitute({self._preparation.key: prepared})
+        names = [name for name in self._preparation.contexts if name in task.dependencies]
+        return task.substitute({n: Task(n, itemgetter(n), TaskRef(prepared)) for n in names})
 
     def is_materialized(self) -> bool:
         """Return False, which tells Dask that the tasks do not exist yet."""
@@ -128,7 +169,7 @@ class LazyLayer(Layer):
 
         Keys of other layers are ignored. The layer also has all the constants, if it has any task.
         """
-        tasks = [self._task(key) for key in keys if isinstance(key, tuple) and key in self]
+        tasks = [self.task(key) for key in keys if isinstance(key, tuple) and key in self]
         if tasks and self._preparation:
             first = self._preparing_task(tasks)
             tasks = [first, *(self._after(first.key, task) for task in tasks)]
@@ -139,9 +180,29 @@ class LazyLayer(Layer):
         return MaterializedLayer(nodes, annotations=self.annotations), dependencies
 
 
-def _prepare(prepare: Callable[[Any, list[int]], object], summary: list[int], value: Any) -> object:
-    """Return a constant as its preparation leaves it."""
-    return prepare(value, summary)
+def _prepare(
+    prepare: Callable[[list[tuple[Any, Any, list[int]]]], Sequence[object]],
+    contexts: Mapping[str, object],
+    summaries: dict[str, list[int]],
+    *values: object,
+) -> dict[str, object]:
+    """Return the constants that have `summaries` as their preparation leaves them, by key."""
+    items = [(contexts[k], v, s) for (k, s), v in zip(summaries.items(), values, strict=True)]
+    return dict(zip(summaries, prepare(items), strict=True)) if items else {}
+
+
+def removable_layer(array: da.Array) -> Layer | None:
+    """Return an array's last layer if another array's tasks may include its tasks, or else None.
+
+    That is so for a `LazyLayer`, and for a graph of one layer that has just a task for each chunk.
+    """
+    layer = array.dask.layers.get(array.name)
+    if isinstance(layer, LazyLayer):
+        return layer
+    is_alone = isinstance(layer, MaterializedLayer) and len(array.dask.layers) == 1
+    if is_alone and all(isinstance(t, Task) and not t.dependencies for t in layer.values()):
+        return layer
+    return None
 
 
 def repeat_along_rows(values: np.ndarray, counts: list[int]) -> xr.Variable:

@@ -8,6 +8,7 @@ import numpy as np
 
 from camels_lake.errors import byte_size
 from camels_lake.query.selections.selection import Selection, provenance
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.suites import released_run_count
 from camels_lake.store.stored_products import redshift_of
@@ -98,16 +99,34 @@ def _title(selection: Selection) -> str:
     return f"Lake {attrs['suite']} {attrs['volume']}{run} at {location}{source}"
 
 
-def as_text(selection: Selection) -> str:
-    """Return the summary of a selection as an aligned table for a terminal."""
+def _absent_pairs(listed: SelectionList) -> list[str]:
+    """Return a sentence for each selected suite and volume that has none of the selected runs."""
+    pairs = {(part.suite, part.volume) for part in listed.parts}
+    every = itertools.product(listed.suites, listed.volumes)
+    return [f"{' '.join(pair)} has none of these boxes." for pair in every if pair not in pairs]
+
+
+def as_text(listed: SelectionList) -> str:
+    """Return the summary for a terminal: an aligned table for each suite and volume."""
+    return "\n\n".join([*map(_text_table, listed.parts), *_absent_pairs(listed)])
+
+
+def as_html(listed: SelectionList) -> str:
+    """Return the summary for a notebook: an HTML table for each suite and volume."""
+    absent = (f"<p>{html.escape(text)}</p>" for text in _absent_pairs(listed))
+    return "".join([*map(_html_table, listed.parts), *absent])
+
+
+def _text_table(selection: Selection) -> str:
+    """Return the summary of a selection as an aligned table."""
     rows = [COLUMNS, *coverage_rows(selection)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n  ".join([_title(selection), *lines])
 
 
-def as_html(selection: Selection) -> str:
-    """Return the summary of a selection as an HTML table for a notebook."""
+def _html_table(selection: Selection) -> str:
+    """Return the summary of a selection as an HTML table."""
 
     def table_row(tag: str, cells: Iterable[str]) -> str:
         """Return one HTML table row, with each cell's text escaped and wrapped in `tag`."""

@@ -93,6 +93,10 @@ class Result:
 
         sole_variable = None
         value = _as_xarray(value, name)
+        # What comes of another query has that one's suite and volume, and the sweep has its own.
+        labels = [value.coords[key] for key in ("suite", "volume") if key in value.coords]
+        if inherited := [c.name for c in labels if not c.ndim and c.dtype.kind in "UO"]:
+            value = value.drop_vars(inherited)
         if isinstance(value, xr.DataArray):
             has_usable_name = value.name is not None and value.name not in value.coords
             sole_variable = str(value.name if has_usable_name else name)

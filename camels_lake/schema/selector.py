@@ -180,6 +180,17 @@ class Selector:
         return chosen
 
 
+class LenientSelector(Selector):
+    """A `Selector` that passes over the listed names that no run has, if any other is there."""
+
+    def _require(self, option: str, known: Iterable[str], no_match: NoMatch) -> list[str]:
+        """Return those of the names that an option chooses that exist. Raise if there are none."""
+        existing = dict.fromkeys(known)
+        chosen = select_names(option, getattr(self, option), existing) or []
+        found = [name for name in chosen if name in existing]
+        return found or super()._require(option, existing, no_match)
+
+
 def sets_by_volume(runs: Iterable[NamedRun]) -> dict[tuple[str, str], frozenset[str]]:
     """Return the sets of some runs, by the name of their hydro suite and their volume.
 

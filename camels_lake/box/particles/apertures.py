@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from camels_lake import limits
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.columns import ID
+from camels_lake.box.catalogs.table_sources import table_sources
 from camels_lake.box.field_names import split_product
 from camels_lake.box.reader import BoxReader
 from camels_lake.errors import (
@@ -304,8 +305,11 @@ class ChosenHalos:
         reader = self.catalog._reader
         run, expected = reader.run, {"kind": self.catalog.kind, "snapshot": reader.snapshot}
         expected |= dict(zip(("suite", "volume", "run"), run.key, strict=True))
+        sources = [source for source, _ in table_sources(table)]
+        stated = dict(zip(("suite", "volume"), zip(*sources, strict=True), strict=False))
         for name, value in expected.items():
-            actual = np.unique(table.coords.get(name, table.attrs.get(name, value))).tolist()
+            labels = stated.get(name) or table.coords.get(name, table.attrs.get(name, value))
+            actual = np.unique(labels).tolist()
             if name == "run" and is_nbody(run.suite) and len(actual) == 1:
                 # A twin that several runs share goes by the name of any one of them.
                 twins = twin_candidates(

@@ -10,9 +10,10 @@ import xarray as xr
 
 from camels_lake import limits
 from camels_lake.box.catalogs.columns import ID
+from camels_lake.box.catalogs.table_sources import table_sources
 from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.reader import BoxReader
-from camels_lake.box.trees.datasets import as_grid, as_table
+from camels_lake.box.trees.datasets import Parts, as_grid, as_table
 from camels_lake.box.trees.histories import (
     LabelledArray,
     Moment,
@@ -45,10 +46,10 @@ class Trees:
     ----------
     kind : str
         The kind of tree: "sublink", "sublink_gal" or "consistent_trees".
-    suite, volume : str
-        The suite and the volume of the runs.
+    suite, volume : str or tuple of str
+        The suite and the volume of the runs, or a tuple of them if the selection has a list.
     runs : mapping
-        The runs, by name.
+        The runs, by name. With a list, that starts with the suite and the volume.
 
     Examples
     --------
@@ -59,12 +60,13 @@ class Trees:
     """
 
     kind: str
-    suite: str
-    volume: str
+    suite: str | tuple[str, ...]
+    volume: str | tuple[str, ...]
     runs: Mapping[str, Run]
     _reader_of: Callable[[str], BoxReader | None]  # a run's reader, or None if it lacks these trees
     _output_numbers: Callable[[], Sequence[int]]  # the outputs to which plain IDs could refer
     _map_runs: Callable[[_Work, list[RunStarts]], Iterable[NodeTable]] = map
+    _of_lake: bool = False  # whether results get the coordinates `suite` and `volume`
 
     def __post_init__(self) -> None:
         """Raise a UsageError if `kind` is not a known kind of tree."""
@@ -72,7 +74,22 @@ class Trees:
 
     def __repr__(self) -> str:
         """Return the kind of trees, with their suite, volume and runs."""
-        return f"<{PRODUCTS[self.kind].plural} of {self.suite} {self.volume}: {listing(self.runs)}>"
+        return f"<{PRODUCTS[self.kind].plural} of {self._origin}: {listing(self.runs)}>"
+
+    @property
+    def _choices(self) -> dict[str, str | tuple[str, ...]]:
+        """The suite and the volume, by the names of their coordinates."""
+        return {"suite": self.suite, "volume": self.volume}
+
+    @property
+    def _origin(self) -> str:
+        """The suites and the volumes, as messages name them."""
+        return " ".join(",".join(np.atleast_1d(names)) for names in self._choices.values())
+
+    @property
+    def _list_dims(self) -> list[str]:
+        """Which of "suite" and "volume" are lists."""
+        return [dim for dim, names in self._choices.items() if not isinstance(names, str)]
 
     @fill_docstring
     def main_branch(
@@ -178,7 +195,7 @@ class Trees:
         (('row',), 0)
         """
         request = self._request(fields, units, missing)
-        return as_table(*self._read_tables(request.subtrees, start, missing))
+        return self._as_dataset(as_table, *self._read_tables(request.subtrees, start, missing))
 
     @fill_docstring
     def mergers(
@@ -237,7 +254,8 @@ class Trees:
             raise UsageError(f"mass= takes the name of one field, not {mass!r}.")
         work = partial(self._request(fields, units, missing).mergers, scope, mass, at)
         attrs = {"scope": scope, "mass": mass or TREE_KINDS[self.kind].mass, "at": at}
-        return as_table(*self._read_tables(work, start, missing)).assign_attrs(attrs)
+        mergers = self._as_dataset(as_table, *self._read_tables(work, start, missing))
+        return mergers.assign_attrs(attrs)
 
     def _request(self, fields: Fields, units: Units, missing: Missing) -> TreeRequest:
         """Check the options that all methods share, and return them as a request.
@@ -254,7 +272,7 @@ class Trees:
 
         The runs' parameters become coordinates, unless they were asked for as fields.
         """
-        parts, labels, attrs = self._read_tables(work, start, missing)
+        parts, labels = self._read_tables(work, start, missing)
         names = labels["run"].values
         parameters: dict[str, np.ndarray] = {}
         for name, rows in _rows_by_run(names).items():
@@ -266,16 +284,35 @@ class Trees:
         for parameter, values in parameters.items():
             if parameter not in first_table.variables:
                 labels[parameter] = labelled(values, parameter)
-        return as_grid(parts, labels, attrs)
+        return self._as_dataset(as_grid, parts, labels)
+
+    def _as_dataset(
+        self, combine: Callable[..., xr.Dataset], parts: Parts, labels: dict[str, LabelledArray]
+    ) -> xr.Dataset:
+        """Return `as_grid` or `as_table` of the runs' tables, with their suites and volumes."""
+        attrs, keys, dims = {"trees": self.kind}, labels["run"].values, self._list_dims
+        for dim, names in self._choices.items():
+            attrs |= {dim: names} if isinstance(names, str) else {f"{dim}s": ", ".join(names)}
+        if dims:
+            columns = {name: np.empty(len(keys), object) for name in (*dims, "run")}
+            for key, rows in _rows_by_run(keys).items():
+                for name, value in zip(("suite", "volume", "run"), self.runs[key].key, strict=True):
+                    if name in columns:
+                        columns[name][rows] = value
+            labels = labels | {name: labelled(values, name) for name, values in columns.items()}
+        run = next(iter(self.runs.values()))
+        scalars = [dim for dim in self._choices if self._of_lake and dim not in dims]
+        # Zarr has no type for text of fixed width.
+        coords = {d: xr.Variable((), getattr(run, d), encoding={"dtype": object}) for d in scalars}
+        return combine(parts, labels, attrs).assign_coords(coords)
 
     def _read_tables(
         self, work: _Work, start: Start, missing: Missing
-    ) -> tuple[list[tuple[np.ndarray, NodeTable]], dict[str, LabelledArray], dict[str, Any]]:
-        """Run `work` on each run's starts, and return the arguments of `as_grid` and `as_table`.
+    ) -> tuple[Parts, dict[str, LabelledArray]]:
+        """Run `work` on each run's starts, and return the runs' tables and the starts' coordinates.
 
-        Those are each run's table with the indices of its starts, the coordinates of all starts,
-        and the attributes of the result. With `missing="drop"`, the starts of runs without trees
-        are left out.
+        Each table comes with the indices of its starts. With `missing="drop"`, the starts of runs
+        without trees are left out.
         """
         if isinstance(start, xr.Dataset):
             kind, names, numbers, ids = self._starts_from_catalog(start)
@@ -302,10 +339,9 @@ class Trees:
             "start_snapshot": labelled(numbers[kept], "output of the start"),
             "start_id": labelled(ids[kept], "ID of the start"),
         }
-        attrs = {"trees": self.kind, "suite": self.suite, "volume": self.volume}
         renumbered = kept.cumsum() - 1
         parts = [(renumbered[rows], table) for rows, table in zip(run_rows, tables, strict=True)]
-        return parts, labels, attrs
+        return parts, labels
 
     def _readers_with_trees(self, names: list[str], missing: Missing) -> dict[str, BoxReader]:
         """Return the readers of those named runs that have trees, by name.
@@ -329,7 +365,7 @@ class Trees:
         lacking = (name for name in names or self.runs if name not in readers)
         advice = ' Pass missing="nan" or missing="drop" to go on without them.' if readers else ""
         raise MissingDataError(
-            f"These runs of {self.suite} {self.volume} lack {self.kind}, which was never "
+            f"These runs of {self._origin} lack {self.kind}, which was never "
             f"ingested: {listing(lacking)}.{advice}"
         )
 
@@ -347,12 +383,13 @@ class Trees:
             raise UsageError(
                 f"The start is not a result of catalog(): it has no {listing(absent)}."
             )
-        suite, volume = labels["suite"], labels["volume"]
-        if (suite, volume) != (self.suite, self.volume):
-            raise UsageError(
-                f"The start is a catalog of {suite} {volume}, but these are trees of "
-                f"{self.suite} {self.volume}. Twins have their own, in nbody.trees()."
-            )
+        stretches = table_sources(start)
+        for (suite, volume), _ in stretches:
+            if suite not in np.atleast_1d(self.suite) or volume not in np.atleast_1d(self.volume):
+                raise UsageError(
+                    f"The start is a catalog of {suite} {volume}, but these are trees of "
+                    f"{self._origin}. Twins have their own, in nbody.trees()."
+                )
         product = CATALOG_KINDS[TREE_KINDS[self.kind].catalog].product
         valid_kinds = [name for name, kind in HALO_KINDS.items() if kind.product == product]
         if labels["kind"] not in valid_kinds:
@@ -362,6 +399,10 @@ class Trees:
             )
         ids = _checked_ids(labels[ID])
         names, numbers = (np.broadcast_to(labels[name], ids.shape) for name in ("run", "snapshot"))
+        if self._list_dims:
+            names = names.astype(object)
+            for source, rows in stretches:
+                names[rows] = run_key(*source, "") + names[rows]
         return labels["kind"], names, numbers.astype(np.int64), ids
 
     def _starts_from_ids(self, start: Any) -> tuple[str | None, np.ndarray, np.ndarray, np.ndarray]:
@@ -379,6 +420,11 @@ class Trees:
             )
         names = np.broadcast_to(np.array(list(self.runs), object), ids.shape)
         return None, names, np.full(len(ids), numbers[0] if numbers else NO_NODE), ids
+
+
+def run_key(suite: str, volume: str, run: str) -> str:
+    """Return the name by which the trees of a list of suites or volumes know a run."""
+    return f"{suite} {volume} {run}"
 
 
 def _rows_by_run(names: np.ndarray) -> dict[str, np.ndarray]:

@@ -16,8 +16,8 @@ from camels_lake.learn.sets.labels import DEFAULT_LABELS, Labels, ParameterRows,
 from camels_lake.learn.sets.split import Split, check_no_leakage
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
+from camels_lake.query.selections.gaps import apply_missing
 from camels_lake.query.selections.selection import provenance
-from camels_lake.query.sweeps.planning import apply_missing
 from camels_lake.schema.suites import base_run, hydro_name, released_seed
 
 SetType = TypeVar("SetType", bound=TrainingSet)

@@ -1,6 +1,6 @@
 """Fetching the same columns of all of a selection's boxes at once, for a query that is not lazy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -16,6 +16,7 @@ from camels_lake.box.tracing import (
     with_empty_trace,
 )
 from camels_lake.execution.batches import map_in_batches
+from camels_lake.ingestion.on_demand.costs import FetchCost
 from camels_lake.query.fetching.plan import cost_of_boxes, lacks_inputs
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
@@ -26,19 +27,42 @@ _BOXES_PER_TASK = 4
 _MOST_EXAMPLES = 8
 
 
-def fetch_all(
-    selection: Selection, purpose: str, open_inputs: Callable[[Box], object] | None = None
-) -> Selection:
-    """Fetch the products that a selection needs, and return it as the lake then is.
+def fetch_together(
+    selections: Sequence[Selection],
+    purpose: str,
+    open_inputs: Callable[[Box], object] | None = None,
+) -> list[Selection]:
+    """Fetch the products that some selections need, and return them as the lake then is.
 
-    Only their headers are fetched, and the columns that `open_inputs` opens in one of the boxes. A
-    box that proves absent becomes a gap. `purpose` names the query in the `ResourceError` that is
-    raised if it would fetch too much. A selection without a source is returned as it is.
+    Only their headers are fetched, and the columns that `open_inputs` opens in one of each one's
+    boxes. A box that proves absent becomes a gap. `purpose` names the query in the `ResourceError`
+    that is raised if it would fetch too much. Selections without a source are returned as they are.
     """
-    source = selection.source
+    source = selections[0].source
     if source is None:
-        return selection
-    selection = selection.confirmed()
+        return list(selections)
+    selections = [selection.confirmed() for selection in selections]
+    wanted, cost = [], FetchCost()
+    for selection in selections:
+        lacking, names = _lacking_boxes(selection, open_inputs)
+        cost += cost_of_boxes(source, [(box, names) for box in lacking])
+        wanted.append((lacking, partial(_fetch_box, names, selection.needs)))
+    source.check_cost(cost, f"{purpose} of {sum(len(boxes) for boxes, _ in wanted):,} boxes")
+    for lacking, fetch in wanted:
+        absent = map_in_batches(
+            fetch, lacking, "fetch", _BOXES_PER_TASK, remote=True, label="Fetching"
+        )
+        # A worker may have been the one to find that.
+        for box, products in zip(lacking, absent, strict=True):
+            for product in products:
+                source.offer.note_absent(reader_of(box).run.key, product, box.snapshot)
+    return [selection.up_to_date().requiring(selection.needs) for selection in selections]
+
+
+def _lacking_boxes(
+    selection: Selection, open_inputs: Callable[[Box], object] | None
+) -> tuple[list[Box], frozenset[str]]:
+    """Return the boxes of a selection that lack some of their inputs, and the inputs' names."""
     boxes = list(boxes_of(selection, Cache(selection.log.lake_id), twins=False).distinct)
     names = frozenset(f"{HAS}/{product}" for product in selection.needs)
     if open_inputs:
@@ -46,18 +70,9 @@ def fetch_all(
     is_lacking = io_map(
         lambda box: lacks_inputs(with_empty_trace(box), names),
         boxes,
-        remote=source.offer.storage.is_remote,
+        remote=selection.log.storage.is_remote,
     )
-    lacking = [box for box, lacks in zip(boxes, is_lacking, strict=True) if lacks]
-    cost = cost_of_boxes(source, [(box, names) for box in lacking])
-    source.check_cost(cost, f"{purpose} of {len(lacking):,} boxes")
-    fetch = partial(_fetch_box, names, selection.needs)
-    absent = map_in_batches(fetch, lacking, "fetch", _BOXES_PER_TASK, remote=True, label="Fetching")
-    # A worker may have been the one to find that.
-    for box, products in zip(lacking, absent, strict=True):
-        for product in products:
-            source.offer.note_absent(reader_of(box).run.key, product, box.snapshot)
-    return selection.up_to_date().requiring(selection.needs)
+    return [box for box, lacks in zip(boxes, is_lacking, strict=True) if lacks], names
 
 
 def _inputs_of_example(boxes: list[Box], open_inputs: Callable[[Box], object]) -> frozenset[str]:

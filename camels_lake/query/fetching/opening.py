@@ -10,7 +10,8 @@ from camels_lake.ingestion.on_demand.supplier import LakeSource
 from camels_lake.ingestion.publish import scratch_folder
 from camels_lake.ingestion.request import make_request
 from camels_lake.results.caching.cache import Cache
-from camels_lake.schema.selector import Selector
+from camels_lake.schema.choices import NameChoice, select_names
+from camels_lake.schema.selector import LenientSelector
 from camels_lake.schema.suites import hydro_name
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Location, open_for_writing
@@ -37,15 +38,19 @@ def parse_size(option: str, size: float | str) -> float:
 def open_offer(
     lake: Location,
     source: Location,
-    suite: str | None,
-    volume: str | None,
+    suite: NameChoice,
+    volume: NameChoice,
     *,
     parameters: Location | Iterable[Location],
     length_unit: str | None,
     refresh: bool,
 ) -> Offer:
     """Return what a source offers to a lake, which is created if need be."""
-    selector = Selector(hydro_name(suite) if isinstance(suite, str) else suite, volume)
+    if isinstance(suite, str):
+        suite = hydro_name(suite)
+    elif not isinstance(suite, slice | None):
+        suite = sorted(set(map(hydro_name, select_names("suite", suite) or ())))
+    selector = LenientSelector(suite, volume)  # since only some suites may have a product
     request = make_request(
         source, selector, products=None, parameters=parameters, length_unit=length_unit
     )

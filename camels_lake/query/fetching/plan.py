@@ -179,16 +179,21 @@ def plan_fetches(
 
 
 def checked_boxes(
-    call: StatisticCall, inputs: Inputs | None, boxes: SelectedBoxes, indices: Sequence[int]
-) -> SelectedBoxes:
-    """Return a sweep's boxes, told what to fetch. This is a task that all the others wait for.
+    sweeps: Sequence[tuple[tuple[StatisticCall, Inputs | None], SelectedBoxes, Sequence[int]]],
+) -> list[SelectedBoxes]:
+    """Return a query's boxes, told what to fetch. This is a task that all the others wait for.
 
-    `indices` are the boxes that are being computed. Raises `ResourceError` if they would fetch
-    more than is allowed, or more than fits on the disk.
+    Each suite and volume has an item in `sweeps`: its call with any known inputs, its boxes, and
+    the indices of those that are being computed. Raises `ResourceError` if together they would
+    fetch more than is allowed, or more than fits on the disk.
     """
     prepare_process()
-    source = boxes.source
-    assert source is not None
-    plan = plan_fetches(call, boxes, indices, inputs)
-    plan.check(source, call.name)
-    return boxes.expecting(plan.inputs, 1 if plan.is_known else plan.boxes)
+    plans = [plan_fetches(call, boxes, which, inputs) for (call, inputs), boxes, which in sweeps]
+    total = FetchPlan({}, sum(p.boxes for p in plans), sum((p.cost for p in plans), FetchCost()))
+    (call, _), first_boxes, _ = sweeps[0]
+    assert first_boxes.source is not None
+    total.check(first_boxes.source, call.name)
+    return [
+        boxes.expecting(plan.inputs, 1 if plan.is_known else total.boxes)
+        for plan, (_, boxes, _) in zip(plans, sweeps, strict=True)
+    ]

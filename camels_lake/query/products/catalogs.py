@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, get_args
@@ -17,15 +18,17 @@ from camels_lake.box.catalogs.columns import ID, CatalogColumn, ScaledColumnRead
 from camels_lake.box.catalogs.cuts import Cut
 from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.reader import BoxReader
-from camels_lake.errors import MissingDataError, UsageError, check_choice, listing
+from camels_lake.errors import MissingDataError, NotIngestedError, UsageError, check_choice, listing
 from camels_lake.execution.batches import run_calls
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import row_slices
-from camels_lake.query.coordinates import label_variable, row_labels
-from camels_lake.query.fetching.eager import fetch_all
+from camels_lake.query.coordinates import TEXT, label_variable, row_labels, suite_coordinates
+from camels_lake.query.fetching.eager import fetch_together
+from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
+from camels_lake.query.selections.gaps import apply_missing_to_list
 from camels_lake.query.selections.selection import Selection, provenance
-from camels_lake.query.sweeps.planning import apply_missing
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.result_schema import cast_safely
 from camels_lake.query.sweeps.tokens import selection_token
 from camels_lake.schema.choices import Missing
@@ -35,6 +38,7 @@ from camels_lake.schema.photometry import with_photometry
 from camels_lake.schema.products import PRODUCTS, ROW
 from camels_lake.schema.suites import with_amplitudes
 from camels_lake.store.manifest import BLOCK_ROWS
+from camels_lake.store.product_files import DroppedError
 from camels_lake.store.records import fingerprint
 from camels_lake.store.stored_products import NO_TABLE
 from camels_lake.store.tables.row_layout import count_rows_per_table
@@ -42,8 +46,7 @@ from camels_lake.store.tables.table_stack import map_over_like_boxes
 
 _BOXES_PER_TASK = 128
 _MOST_ROWS_IN_MEMORY = 1 << 22  # the coordinates of a longer table are lazy too
-# With this metadata, xarray saves a column of Python strings as text even if it is lazy or empty.
-_TEXT = np.dtype(object, metadata={"element_type": str})
+_NO_SUCH_COLUMN = UsageError, MissingDataError
 
 # A range of rows, or an array of row numbers that is grouped by box.
 RowSelection = slice | np.ndarray
@@ -195,7 +198,7 @@ class _LazyTable:
         columns: dict[str, CatalogColumn],
         token: object,
     ) -> None:
-        """Apply the cut now, count each box's `rows_per_box`, and divide the rows into chunks.
+        """Apply the cut now, and count each box's `rows_per_box`.
 
         A cut that keeps all the rows reads nothing. Any other runs through Dask.
         """
@@ -214,11 +217,18 @@ class _LazyTable:
                 partial(evaluator.passing_rows, boxes[batch], batch.start) for batch in batches
             ]
             parts = run_calls(calls, "cut-catalog")
-        self._parts = parts
-        self._blocks = _equal_blocks(parts, len(batches))
+        self._parts, self.batches = parts, len(batches)
         self.rows_per_box = np.concatenate(
             [count_rows_per_table(part.rows, self._box_starts(part)) for part in parts]
         )
+
+    def divide(self, block_rows: int, rows_before: int) -> None:
+        """Divide the rows into chunks, which is necessary before any lazy array is made.
+
+        Chunks end at the multiples of `block_rows` in a table that has `rows_before` these.
+        """
+        self._blocks = _equal_blocks(self._parts, block_rows, rows_before % block_rows)
+        self._token = self._token, block_rows, rows_before % block_rows
 
     def column(self, name: str) -> da.Array:
         """Return one column of the table as a Dask array."""
@@ -294,8 +304,18 @@ class _LazyTable:
         return da.Array(tasks, layer, (lengths, *((n,) for n in like.shape[1:])), meta=like)
 
 
+class _CatalogPart(NamedTuple):
+    """The catalogs of one suite and volume, opened but not yet cut."""
+
+    selection: Selection
+    present: np.ndarray  # which (run, snapshot) have a catalog
+    lengths: np.ndarray  # the rows in each of those
+    boxes: list[BoxReader]
+    example: Catalog
+
+
 def lazy_catalog(
-    selection: Selection, kind: str, fields: Fields, cut: Cut, units: Units, missing: Missing
+    listed: SelectionList, kind: str, fields: Fields, cut: Cut, units: Units, missing: Missing
 ) -> xr.Dataset:
     """Return the catalogs of the selected boxes as one lazy Dataset, for `Lake.catalog`.
 
@@ -303,46 +323,113 @@ def lazy_catalog(
     row are in memory, unless the table has more than about four million rows.
     """
     check_choice("kind of catalog", kind, CATALOG_KINDS)
-    requested = selection
     fields = None if fields is None else field_list(fields)
     in_cut = [name for term in (cut.where, cut.by) if term for name in term.names]
+    parts = _open_parts(listed, kind, fields, in_cut, units, missing)
+    columns = _open_columns([part.example for part in parts], fields)
+    tables = []
+    for part, own in zip(parts, columns, strict=True):
+        selection, boxes, used = part.selection, part.boxes, {*own, *in_cut}
+        if units == "code":  # One number in a cut would otherwise stand for different values.
+            _check_code_units(boxes, parts[0].example, in_cut)
+        if selection.of_twins and any(
+            used & with_amplitudes(run.suite, run.table_row).keys() for run in selection.runs
+        ):
+            boxes = _with_hydro_parameters(boxes, selection, part.present)
+        token = selection_token(selection), kind, units, _cut_attrs(cut)
+        tables.append(_LazyTable(boxes, part.lengths, kind, units, cut, own, token))
+    *starts, rows = np.cumsum([0, *(table.rows_per_box.sum() for table in tables)]).tolist()
+    block_rows = max(1, min(BLOCK_ROWS, math.ceil(rows / sum(table.batches for table in tables))))
+    requested, datasets = {(part.suite, part.volume): part for part in listed.parts}, []
+    for part, table, own, start in zip(parts, tables, columns, starts, strict=True):
+        table.divide(block_rows, start)
+        selection = part.selection
+        attrs = provenance(selection, requested[selection.suite, selection.volume])
+        attrs |= {"kind": kind} | _cut_attrs(cut) | _cosmology_conflict_attrs(part.boxes)
+        in_memory = rows <= _MOST_ROWS_IN_MEMORY
+        datasets.append(_as_dataset(part, table, own, attrs, in_memory=in_memory))
+    return join_tables(datasets, listed.dims, block_rows)
+
+
+def _open_parts(
+    listed: SelectionList,
+    kind: str,
+    fields: Fields,
+    in_cut: list[str],
+    units: Units,
+    missing: Missing,
+) -> list[_CatalogPart]:
+    """Return the catalogs of each suite and volume that has any, having fetched what they lack."""
     needs = with_photometry((CATALOG_KINDS[kind].product,), [*(fields or ()), *in_cut])
     check_choice("missing", missing, get_args(Missing))
 
-    def open_columns(box: Box) -> None:
+    def open_inputs(box: Box) -> None:
         """Open every column that the table needs in one box, with those that it is linked by."""
         catalog = box.catalog_columns(kind, units=units)
         names = [*catalog.field_names(fields), *in_cut]
         catalog.supply(name.partition("[")[0] for name in names)
         for name in names:
-            catalog.read(name, slice(0, 0))
+            with suppress(*(_NO_SUCH_COLUMN if listed.dims else ())):
+                catalog.read(name, slice(0, 0))
 
-    selection = fetch_all(requested.requiring(needs), f"The catalog of {kind}", open_columns)
-    selection = apply_missing(selection, missing)
-    present, lengths = _catalog_lengths(selection, kind, missing)
-    boxes = _box_readers(selection, present)
-    example = Catalog(boxes[lengths.argmax()].without_recording(), kind, units)
-    columns = {name: example.column(name) for name in [*example.field_names(fields), ID]}
-    if units == "code":  # One number in a cut would otherwise stand for different values.
-        _check_code_units(boxes, example, in_cut)
-    used = {*columns, *in_cut}
-    if selection.of_twins and any(
-        used & with_amplitudes(run.suite, run.table_row).keys() for run in selection.runs
-    ):
-        boxes = _with_hydro_parameters(boxes, selection, present)
-    token = selection_token(selection), kind, units, _cut_attrs(cut)
-    table = _LazyTable(boxes, lengths, kind, units, cut, columns, token)
+    required = [selection.requiring(needs) for selection in listed.parts]
+    fetched = fetch_together(required, f"The catalog of {kind}", open_inputs)
+    parts, errors = [], []
+    for selection in apply_missing_to_list(listed.with_parts(fetched), missing).parts:
+        if not selection.grid.present.any():
+            continue
+        try:
+            present, lengths = _catalog_lengths(selection, kind, missing)
+        except MissingDataError as error:
+            errors.append(error)
+            continue
+        boxes = _box_readers(selection, present)
+        example = Catalog(boxes[lengths.argmax()].without_recording(), kind, units)
+        parts.append(_CatalogPart(selection, present, lengths, boxes, example))
+    if errors and (missing == "raise" or not parts):
+        raise errors[0]
+    return parts
 
+
+def _open_columns(examples: list[Catalog], fields: Fields) -> list[dict[str, CatalogColumn]]:
+    """Return the columns that each suite and volume has of some fields, and last its IDs.
+
+    A field that none of them has raises the first one's error.
+    """
+    columns: list[dict[str, CatalogColumn]] = [{} for _ in examples]
+    errors: dict[str, Exception] = {}
+    for own, example in zip(columns, examples, strict=True):
+        for name in [*example.field_names(fields), ID]:
+            try:
+                own[name] = example.column(name)
+            except _NO_SUCH_COLUMN as error:
+                if isinstance(error, NotIngestedError | DroppedError):  # The simulation has it.
+                    raise
+                errors.setdefault(name, error)
+    for name, first in errors.items():
+        if not any(name in own for own in columns):
+            raise first
+    return columns
+
+
+def _as_dataset(
+    part: _CatalogPart,
+    table: _LazyTable,
+    columns: dict[str, CatalogColumn],
+    attrs: dict[str, Any],
+    *,
+    in_memory: bool,
+) -> xr.Dataset:
+    """Return the table of one suite and volume, with its rows' labels lazy or `in_memory`."""
     variables = {}
-    coords: dict[str, Any] = {}
+    coords: dict[str, Any] = suite_coordinates(part.selection)
     labels = column_labels(columns)
     for name in list(columns)[:-1]:  # the last is the ID, which becomes a coordinate
-        dims, attrs, components = labels[name]
-        variables[name] = xr.Variable(dims, table.column(name), attrs)
+        dims, column_attrs, components = labels[name]
+        variables[name] = xr.Variable(dims, table.column(name), column_attrs)
         coords |= {dim: label_variable(dim, names) for dim, names in components.items()}
-    in_memory = table.rows_per_box.sum() <= _MOST_ROWS_IN_MEMORY
-    for name, values in row_labels(selection, present).items():
-        values = values.astype(_TEXT) if values.dtype.kind == "O" else values
+    for name, values in row_labels(part.selection, part.present).items():
+        values = values.astype(TEXT) if values.dtype.kind == "O" else values
         if in_memory:
             coords[name] = repeat_along_rows(values, table.rows_per_box.tolist())
         else:
@@ -350,15 +437,13 @@ def lazy_catalog(
     ids: Any
     if not in_memory:
         ids = table.column(ID)
-    elif example.product == "subfind":  # whose IDs are row numbers, so nothing need be read
+    elif part.example.product == "subfind":  # whose IDs are row numbers, so nothing need be read
         ids = table.source_rows()
     else:
         ids = table.column(ID).compute()
     coords[ID] = ROW, ids, {"long_name": columns[ID].long_name}
     coords = {name: coord for name, coord in coords.items() if name not in variables}
-
-    attrs = provenance(selection, requested) | {"kind": kind} | _cut_attrs(cut)
-    return xr.Dataset(variables, coords, attrs | _cosmology_conflict_attrs(boxes))
+    return xr.Dataset(variables, coords, attrs)
 
 
 def _check_code_units(boxes: list[BoxReader], example: Catalog, names: list[str]) -> None:
@@ -447,16 +532,17 @@ def _catalog_lengths(
     return present, lengths[lengths != NO_TABLE]
 
 
-def _equal_blocks(parts: list[_TablePart], fewest: int) -> list[list[tuple[_TablePart, slice]]]:
-    """Divide the table into chunks of equal length, as Zarr requires, aiming at `fewest` or more.
+def _equal_blocks(
+    parts: list[_TablePart], block_rows: int, shortfall: int
+) -> list[list[tuple[_TablePart, slice]]]:
+    """Divide the table into chunks of `block_rows` rows, since Zarr requires equal ones.
 
-    Each chunk is returned as a list of (part, slice of that part's rows). The last chunk may be
-    shorter, and none has more than `BLOCK_ROWS` rows.
+    Each chunk is returned as a list of (part, slice of that part's rows). The first chunk has
+    `shortfall` rows fewer, and the last may be shorter too.
     """
     counts = [_row_count(part.rows) for part in parts]
-    block_rows = max(1, min(BLOCK_ROWS, math.ceil(sum(counts) / fewest)))
     blocks: list[list[tuple[_TablePart, slice]]] = [[]]
-    rows_left = block_rows
+    rows_left = block_rows - shortfall
     for part, count in zip(parts, counts, strict=True):
         rows_done = 0
         while rows_done < count:

@@ -3,54 +3,72 @@
 from functools import partial
 
 from camels_lake.box.reader import BoxReader
-from camels_lake.box.trees.trees import Trees
+from camels_lake.box.trees.trees import Trees, run_key
 from camels_lake.errors import check_choice
 from camels_lake.execution.batches import map_in_batches
 from camels_lake.query.fetching.trees import map_within_limit
-from camels_lake.query.selections.selection import Selection, provenance
+from camels_lake.query.selections.selection import Selection
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import WHOLE_RUN
+from camels_lake.schema.suites import nbody_name
 from camels_lake.schema.trees import TREE_KINDS
 
 _RUNS_PER_TASK = 8
 
 
-def trees_of(selection: Selection, kind: str) -> Trees:
-    """Return the `Trees` of one kind for the runs of a selection, without reading any yet.
+def trees_of(listed: SelectionList, kind: str) -> Trees:
+    """Return the `Trees` of one kind for the selected runs, without reading any yet."""
+    check_choice("kind of tree", kind, TREE_KINDS)
+    runs, places = {}, {}
+    for part in listed.parts:
+        readers = _TreeReaders(part, kind)
+        for row, run in enumerate(part.runs):
+            key = run_key(*part.stored_names, run.name) if listed.dims else run.name
+            runs[key], places[key] = run, (readers, row)
+    first = listed.parts[0]
+    map_runs = partial(map_in_batches, name="read-trees", size=_RUNS_PER_TASK)
+    if first.source:
+        map_runs = partial(map_within_limit, first.source, kind, map_runs)
+    suites = tuple(dict.fromkeys(map(nbody_name if first.of_twins else str, listed.suites)))
+    suite = suites if "suite" in listed.dims else suites[0]
+    volume = listed.volumes if "volume" in listed.dims else listed.volumes[0]
+    reader_of, outputs = partial(_reader_of, places), partial(getattr, first, "snapshots")
+    return Trees(kind, suite, volume, runs, reader_of, outputs, map_runs, _of_lake=True)
+
+
+class _TreeReaders:
+    """Makes the readers of the trees of one suite and volume's runs.
 
     For N-body twins, a run counts as having no trees if they come from another twin than any of its
     selected catalogs.
     """
-    check_choice("kind of tree", kind, TREE_KINDS)
-    source, grid = selection.source, selection.requiring((kind,)).grid
-    usable, run_indices = grid.present[:, 0], grid.run_indices[:, 0]
-    if selection.of_twins and selection.snapshots:
-        # A run can have two twins, and one twin's trees do not match the other's catalogs.
-        catalog_product = CATALOG_KINDS[TREE_KINDS[kind].catalog].product
-        catalogs = selection.requiring((catalog_product,)).grid
-        from_other_twin = catalogs.present & (catalogs.run_indices != run_indices[:, None])
-        usable = usable & ~from_other_twin.any(axis=1)
-    runs = {run.name: run for run in selection.runs}
-    rows = {run.name: row for row, run in enumerate(selection.runs)}  # a run may be listed twice
 
-    def reader_of_run(name: str) -> BoxReader | None:
-        """Return a reader of the named run's trees, or None if it has none that can be used."""
-        if not usable[rows[name]]:
-            return None
-        stored_run = grid.runs[run_indices[rows[name]]]  # the twin, if twins are selected
-        is_presumed = source and not grid.has(kind)[rows[name], 0]
-        if (
-            source
-            and is_presumed
-            and not source.offer.outputs([stored_run.key], kind, certain=True)[0]
-        ):
-            return None
-        return selection.reader(stored_run.key, WHOLE_RUN).labelled_as(runs[name])
+    def __init__(self, selection: Selection, kind: str) -> None:
+        """Find which runs have such trees, from the commit log."""
+        self._selection, self._kind = selection, kind
+        self._grid = grid = selection.requiring((kind,)).grid
+        self._usable = grid.present[:, 0]
+        if selection.of_twins and selection.snapshots:
+            # A run can have two twins, and one twin's trees do not match the other's catalogs.
+            catalog_product = CATALOG_KINDS[TREE_KINDS[kind].catalog].product
+            catalogs = selection.requiring((catalog_product,)).grid
+            from_other_twin = catalogs.present & (catalogs.run_indices != grid.run_indices[:, :1])
+            self._usable = self._usable & ~from_other_twin.any(axis=1)
 
-    map_runs = partial(map_in_batches, name="read-trees", size=_RUNS_PER_TASK)
-    if source:
-        map_runs = partial(map_within_limit, source, kind, map_runs)
-    suite = provenance(selection)["suite"]
-    return Trees(
-        kind, suite, selection.volume, runs, reader_of_run, lambda: selection.snapshots, map_runs
-    )
+    def of_row(self, row: int) -> BoxReader | None:
+        """Return a reader of one selected run's trees, or None if it has none that can be used."""
+        selection, grid, offer = self._selection, self._grid, self._selection.offer
+        if not self._usable[row]:
+            return None
+        stored = grid.runs[grid.run_indices[row, 0]].key  # the twin, if twins are selected
+        is_stored = grid.has(self._kind)[row, 0]
+        if offer and not is_stored and not offer.outputs([stored], self._kind, certain=True)[0]:
+            return None
+        return selection.reader(stored, WHOLE_RUN).labelled_as(selection.runs[row])
+
+
+def _reader_of(places: dict[str, tuple[_TreeReaders, int]], key: str) -> BoxReader | None:
+    """Return the reader of the trees of the run that has this key in `Trees.runs`, if any."""
+    readers, row = places[key]
+    return readers.of_row(row)

@@ -32,6 +32,7 @@ from camels_lake.schema.choices import (
     as_list,
     check_not_a_range,
     is_scalar,
+    select_names,
     slice_bounds,
 )
 from camels_lake.schema.outputs import ListedOutputs
@@ -71,16 +72,36 @@ _RUNS_LISTED_TOGETHER = 64
 _TWIN_TIME_TOLERANCE = 0.02
 
 
-def suites_and_volumes(
-    runs: Iterable[RunKey], suite: str | None, volume: str | None
-) -> list[tuple[str, str]]:
-    """Return the runs' (suite, volume) pairs that match the given names. None matches any.
+class OutOfRangeError(MissingDataError):
+    """Every run's value of a parameter is known, and none is among those that were asked for."""
 
-    An N-body suite is left out if its hydro suite is returned, which gives access to its twins.
+
+def suites_and_volumes(
+    runs: Iterable[RunKey], suite: NameChoice = None, volume: NameChoice = None
+) -> list[tuple[str, str]]:
+    """Return the runs' (suite, volume) pairs that match the given choices. None matches any.
+
+    An N-body suite that is not named is left out if its hydro suite is returned, which gives access
+    to its twins.
     """
-    pairs = {key[:2] for key in runs if suite in (None, key[0]) and volume in (None, key[1])}
+    pairs = {key[:2] for key in runs}
+    for axis, (option, choice) in enumerate({"suite": suite, "volume": volume}.items()):
+        if (names := select_names(option, choice, {pair[axis] for pair in pairs})) is not None:
+            pairs = {pair for pair in pairs if pair[axis] in names}
     twins = {(nbody_name(name), volume_name) for name, volume_name in pairs if not is_nbody(name)}
-    return sorted(pairs - twins)
+    return sorted(pairs - twins if isinstance(suite, slice | None) else pairs)
+
+
+def known_runs(log: CommitLog, source: "LakeSource | None") -> tuple[list[RunKey], object]:
+    """Return the runs that can be opened, and their location: the source, or else the lake.
+
+    An empty lake raises `MissingDataError`.
+    """
+    if source:
+        return list(source.offer.runs), source.offer.request.source
+    if not log.runs:
+        raise MissingDataError(f"The lake at {log.storage.location} holds nothing yet.")
+    return list(log.runs), log.storage.location
 
 
 @dataclass(frozen=True)
@@ -112,33 +133,23 @@ class Selection:
 
     @classmethod
     def everything(
-        cls,
-        log: CommitLog,
-        suite: str | None,
-        volume: str | None,
-        source: "LakeSource | None" = None,
+        cls, log: CommitLog, suite: str, volume: str, source: "LakeSource | None" = None
     ) -> "Selection":
         """Return the selection of all the runs and snapshots of one suite and volume.
 
-        Either name may be None if the lake leaves no doubt. If not, `UsageError` lists the choices.
-        An empty lake raises `MissingDataError`. The runs are sorted by name, with numbers in
-        numerical order.
+        The runs are sorted by name, with numbers in numerical order.
         """
         known = [*source.offer.runs, *log.runs] if source else log.runs
-        if not known:
-            raise MissingDataError(f"The lake at {log.storage.location} holds nothing yet.")
-        pairs = suites_and_volumes(source.offer.runs if source else known, suite, volume)
-        if len(pairs) != 1:
-            available = pairs or sorted({key[:2] for key in known})
-            choices = "; ".join(f"suite={s!r}, volume={v!r}" for s, v in available)
-            problem = "several suites or volumes" if pairs else "no such suite and volume"
-            holder = source.offer.request.source if source else log.storage.location
-            raise UsageError(f"{holder} holds {problem}. Choose from: {choices}.")
-        empty = cls(log, *pairs[0], (), source=source)
+        empty = cls(log, suite, volume, (), source=source)
         keys = sorted(
-            {key for key in known if key[:2] == pairs[0]}, key=lambda k: natural_key(k[2])
+            {key for key in known if key[:2] == (suite, volume)}, key=lambda k: natural_key(k[2])
         )
         return replace(empty, runs=tuple(map(empty._run, keys)))
+
+    @property
+    def stored_names(self) -> tuple[str, str]:
+        """The suite and volume of the boxes that are read: the N-body suite, for twins."""
+        return nbody_name(self.suite) if self.of_twins else self.suite, self.volume
 
     @property
     def offer(self) -> "Offer | None":
@@ -384,7 +395,7 @@ class Selection:
         """
         selector, narrowed = Selector(set=set, run=run, snapshot=snapshot, z=z), self
         if set is not None or run is not None:
-            narrowed = replace(self, runs=tuple(selector.match_runs(self.runs, _not_in_selection)))
+            narrowed = replace(self, runs=tuple(selector.match_runs(self.runs, not_in_selection)))
         if is_scalar(run):
             narrowed = narrowed._without_dim("run")
         # Parameters come after names, so that a range may rule out a named run without an error.
@@ -406,7 +417,12 @@ class Selection:
         """
         series = one_parameter_series([run.name for run in self.runs], self.parameters, self.suite)
         chosen = find_series(parameter, series, self.suite)
-        return replace(self, runs=tuple(self.runs[row] for row in chosen.rows)).chosen_again(self)
+        return self.with_runs([self.runs[row] for row in chosen.rows])
+
+    def with_runs(self, runs: Iterable[Run], *, as_scalar: bool = False) -> "Selection":
+        """Return the selection of some of its runs, without the dimension `run` if `as_scalar`."""
+        narrowed = replace(self, runs=tuple(runs))
+        return (narrowed._without_dim("run") if as_scalar else narrowed).chosen_again(self)
 
     def at_snapshots(self, snapshots: tuple[int, ...]) -> "Selection":
         """Return the selection at these snapshots, which stay whichever sets are selected later."""
@@ -424,7 +440,7 @@ class Selection:
         """
         name = canonical_name(option)
         if name not in self.parameters:
-            options = ["set", "run", "snapshot", "z", *self.parameters]
+            options = ["suite", "volume", "set", "run", "snapshot", "z", *self.parameters]
             raise UsageError(unknown_name("selection word", option, options))
         check_not_a_range(option, choice)
         check_units(option, choice)
@@ -443,7 +459,7 @@ class Selection:
             keep = np.asarray(np.isclose(values[:, None], targets, rtol=1e-9, atol=0).any(axis=1))
         if not keep.any():
             span = f"runs from {values.min():g} to {values.max():g}"
-            raise MissingDataError(
+            raise OutOfRangeError(
                 f"No selected run has {option}={short_repr(choice)}: {name} {span}."
             )
         return replace(self, runs=tuple(np.array(self.runs, object)[keep]))
@@ -572,13 +588,13 @@ def provenance(selection: Selection, with_gaps: Selection | None = None) -> dict
     """
     dropped = len(with_gaps.runs) - len(selection.runs) if with_gaps else 0
     runs = selection.describe_runs() + (f" ({dropped:,} dropped for gaps)" if dropped else "")
-    suite = nbody_name(selection.suite) if selection.of_twins else selection.suite
+    suite, _ = selection.stored_names
     options = {"abundances": "stored"} if selection.stored_abundances else {}
     return {"suite": suite, "volume": selection.volume, "runs": runs} | options
 
 
-def _not_in_selection(option: str, absent: list[str], known: list[str]) -> MissingDataError:
-    """Return the error for a set or run that a selection lacks, or for a slice that is empty."""
+def not_in_selection(option: str, absent: list[str], known: list[str]) -> MissingDataError:
+    """Return the error for a name that a selection lacks, or for a slice that is empty."""
     if not absent:
         return MissingDataError(f"No {option} lies in that slice. There are {listing(known)}.")
     _, _, suggestions = unknown_name(option, absent[0], known).partition(". ")

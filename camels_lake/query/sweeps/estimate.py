@@ -1,6 +1,6 @@
 """Estimating what a sweep would read, write and hold in memory, before it starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,9 +25,9 @@ from camels_lake.query.fetching.plan import (
     plan_fetches,
 )
 from camels_lake.query.selections.boxes import boxes_of
-from camels_lake.query.selections.selection import Selection
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.arguments import SweepSettings
-from camels_lake.query.sweeps.planning import SweepPlan
+from camels_lake.query.sweeps.planning import SweepPlan, plan_sweeps
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.evaluate import parts_to_compute
 from camels_lake.results.result import Result
@@ -101,15 +101,24 @@ class _TrialMeasurement(NamedTuple):
 
 
 def estimate(
-    selection: Selection,
+    listed: SelectionList,
     cache: Cache,
     statistic: Statistic,
     options: dict[str, Any],
     settings: SweepSettings,
 ) -> Estimate:
     """Return the cost of the `sweep` with these arguments, computing a trial box if necessary."""
-    plan = SweepPlan(selection, cache, statistic, options, settings)
-    boxes = boxes_of(plan.selection, cache).distinct
+    _, plans = plan_sweeps(listed, cache, statistic, options, settings)
+    parts = [_estimate_part(plan, cache, settings) for plan in plans]
+    sums = {f.name: sum(getattr(part, f.name) for part in parts) for f in fields(Estimate)[1:]}
+    return Estimate(
+        statistic.id, **sums | {"memory_per_task": max(p.memory_per_task for p in parts)}
+    )
+
+
+def _estimate_part(plan: SweepPlan, cache: Cache, settings: SweepSettings) -> Estimate:
+    """Return the cost of the sweep of one suite and volume."""
+    boxes, statistic = boxes_of(plan.selection, cache).distinct, plan.bound.statistic
     example = settings.template
     if example is None:
         example = plan.on_example(boxes, lambda box: on_preview(box, plan.bound.template))
@@ -120,7 +129,7 @@ def estimate(
         trial = _TrialMeasurement(list(dependencies), result_bytes)
         inputs = dict.fromkeys(plan.bound.parts, fetched_inputs(dependencies))
     sample, fetch = [boxes[index] for index in even_sample(len(boxes))], FetchPlan()
-    if selection.source:
+    if boxes.source:
         fetch = plan_fetches(plan.call, boxes, range(len(boxes)), inputs, must_succeed=True)
     cost_of = partial(_box_cost, plan.call, trial, fetch.inputs, boxes[0])
     costs = np.array(map_in_batches(cost_of, sample, "estimate", _BOXES_PER_TASK))

@@ -19,8 +19,9 @@ from camels_lake.box.tracing import reader_of
 from camels_lake.errors import LakeError
 from camels_lake.execution.active import active_client
 from camels_lake.query.chunks import row_slices
+from camels_lake.query.fetching.plan import Inputs, checked_boxes
 from camels_lake.query.library_internals import BlockKey, LazyLayer, Preparation
-from camels_lake.query.selections.boxes import GAP, BoxLookup, SelectedBoxes
+from camels_lake.query.selections.boxes import GAP, BoxLookup
 from camels_lake.query.sweeps.examples import example_indices
 from camels_lake.query.sweeps.failed_blocks import failure_check
 from camels_lake.query.sweeps.result_schema import ResultSchema
@@ -39,7 +40,6 @@ _SMALL_RESULT = 256 << 10  # bytes
 _LOOKUP_SAMPLE = 16  # boxes
 
 Chunks = tuple[tuple[int, ...], ...]
-BoxCheck = Callable[[SelectedBoxes, Sequence[int]], SelectedBoxes]
 
 
 class SweepGraph:
@@ -56,17 +56,18 @@ class SweepGraph:
         template: object,
         *,
         gaps: bool,
-        check: BoxCheck | None = None,
+        inputs: Inputs | None = None,
     ) -> None:
         """Build the graph, and register its progress bar.
 
         Without a `template`, one box is computed now to find the schema. Boxes share tasks if the
         statistic is brief or seems to be cached already, unless it returns a table. `token`
-        identifies the query, and `gaps` says whether any box may be a gap. With `check`, the
-        boxes that are needed go through that function before any of them is computed.
+        identifies the query, and `gaps` says whether any box may be a gap. If the lake has a
+        source, what the needed boxes would fetch is checked before any of them is computed, from
+        the statistic's `inputs` if those are known.
         """
         self.spec, self.boxes, name = spec, boxes, spec.call.name
-        self._check = check
+        self._inputs = inputs
         failure_check.register()
         self._trial_outcomes: list[Any] = []  # the outcome that gave the schema, if any
         self._trial_keys: dict[int, Key] = {}  # its Dask key, by the box's index
@@ -148,10 +149,10 @@ class SweepGraph:
         """Set the tasks that compute the boxes: `make(key)`, over a grid of shape `blocks`."""
         boxes = {self.tasks.boxes_key: self.boxes.distinct}
         preparation = None
-        if self._check:
-            preparation = Preparation(
-                self.tasks.boxes_key, self._check, boxes_of_tasks, self._tracker.of_planning
-            )
+        if self.boxes.distinct.source:
+            contexts = {self.tasks.boxes_key: (self.spec.call, self._inputs)}
+            describe = self._tracker.of_planning
+            preparation = Preparation(contexts, checked_boxes, boxes_of_tasks, describe)
         layer = LazyLayer(self.name, blocks, make, boxes, preparation)
         self._rebuild_graph(layer, self._trial_outcomes)
 
@@ -165,27 +166,44 @@ class SweepGraph:
         layers = {spec_key: spec_layer, **graph.layers}
         dependencies = {**graph.dependencies, spec_key: set()}
         dependencies[self.name] = dependencies[self.name] | {spec_key}
-        self.graph = HighLevelGraph(layers, dependencies)
+        self.graph, self._results_layer = HighLevelGraph(layers, dependencies), self.name
 
-    def count_rows(self) -> list[int]:
-        """Compute every box now, and return the number of rows in each one's table.
+    @staticmethod
+    def share_fetch_check(graphs: Sequence["SweepGraph"]) -> None:
+        """Give several sweeps one layer that computes their boxes, after one check of fetches."""
+        name = f"{graphs[0].spec.task_name}-{fingerprint([each.token for each in graphs])}"
+        layers: dict[str, Any] = {k: v for each in graphs for k, v in each.graph.layers.items()}
+        below = {k: v for each in graphs for k, v in each.graph.dependencies.items()}
+        layers[name] = LazyLayer.merged([layers.pop(each.name) for each in graphs], name)
+        below[name] = set().union(*(below.pop(each.name) for each in graphs))
+        for each in graphs:
+            each.graph, each._results_layer = HighLevelGraph(layers, below), name
 
-        The results stay on the workers that made them, and the graph refers to them from then on.
+    @staticmethod
+    def count_rows(graphs: Sequence["SweepGraph"]) -> list[list[int]]:
+        """Compute every box of some sweeps now, and return the number of rows in each one's table.
+
+        The results stay on the workers that made them, and the graphs refer to them from then on.
         """
-        chunks = ((1,) * len(self.boxes.distinct),)
-        outcomes = da.Array(self.graph, self.name, chunks, meta=np.empty(0, object))
-        with _persisted(outcomes, optimize_graph=False) as (results,):
-            self._rebuild_graph(dict(results.dask), [])
-            count = partial(self.tasks.count_rows_task, next(iter(self.schema.stacked)))
-            counts = self.array(f"count-rows-{self.token}", count, chunks, np.dtype(int))
-            return np.asarray(counts.compute()).tolist()
+        chunks = [((1,) * len(each.boxes.distinct),) for each in graphs]
+        outcomes = [
+            da.Array(each.graph, each.name, own, meta=np.empty(0, object))
+            for each, own in zip(graphs, chunks, strict=True)
+        ]
+        with _persisted(*outcomes, optimize_graph=False) as persisted:
+            counts = []
+            for each, own, results in zip(graphs, chunks, persisted, strict=True):
+                each._rebuild_graph(dict(results.dask), [])
+                count = partial(each.tasks.count_rows_task, next(iter(each.schema.stacked)))
+                counts.append(each.array(f"count-rows-{each.token}", count, own, np.dtype(int)))
+            return [np.asarray(each).tolist() for each in dask.compute(*counts)]
 
     def array(
         self, name: str, make: Callable[[BlockKey], Task], chunks: Chunks, dtype: np.dtype
     ) -> da.Array:
         """Return a Dask array whose chunks the tasks `make(key)` take from the boxes' results."""
         layers = {**self.graph.layers, name: LazyLayer(name, tuple(map(len, chunks)), make)}
-        dependencies = {**self.graph.dependencies, name: {self.name, self.tasks.spec_key}}
+        dependencies = {**self.graph.dependencies, name: {self._results_layer, self.tasks.spec_key}}
         graph = HighLevelGraph(layers, dependencies)
         return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 

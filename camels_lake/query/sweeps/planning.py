@@ -11,12 +11,12 @@ import numpy as np
 from camels_lake.box.box import Box
 from camels_lake.box.reader import Dependencies
 from camels_lake.box.tracing import fetched_inputs, products_found
-from camels_lake.errors import MissingDataError, check_choice
-from camels_lake.query.fetching.eager import fetch_all
+from camels_lake.errors import check_choice
 from camels_lake.query.fetching.plan import Inputs
 from camels_lake.query.selections.boxes import GAP, boxes_of
-from camels_lake.query.selections.photometry_gaps import with_photometry_gaps
+from camels_lake.query.selections.gaps import apply_missing, apply_missing_to_list
 from camels_lake.query.selections.selection import Selection
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.arguments import SweepSettings
 from camels_lake.query.sweeps.examples import example_indices, first_success
 from camels_lake.query.sweeps.tracking import trial_task
@@ -26,7 +26,6 @@ from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.statistic import BoundStatistic, SelectionContext, Statistic
 from camels_lake.runtime.devices import DEVICES
 from camels_lake.schema.choices import Missing
-from camels_lake.schema.photometry import PHOTOMETRY
 from camels_lake.schema.products import PRODUCTS, STORED_PRODUCTS
 
 T = TypeVar("T")
@@ -34,16 +33,14 @@ R = TypeVar("R")
 
 
 class SweepPlan:
-    """A statistic with its resolved options, and the boxes that a sweep of it covers.
-
-    If nothing says which products a box needs, making the plan may compute one box to find out.
+    """A statistic with its resolved options, and the boxes of one suite and volume to sweep over.
 
     Attributes
     ----------
     requested
         The selection as the user gave it, with a copy of their derived fields.
     selection
-        The boxes to sweep over, after `missing` has been applied.
+        The boxes to sweep over, once `plan_sweeps` has applied `missing`.
     bound
         The statistic with all its options.
     inputs
@@ -51,28 +48,12 @@ class SweepPlan:
     """
 
     def __init__(
-        self,
-        selection: Selection,
-        cache: Cache,
-        statistic: Statistic,
-        options: dict[str, Any],
-        settings: SweepSettings,
+        self, requested: Selection, cache: Cache, bound: BoundStatistic, settings: SweepSettings
     ) -> None:
-        """Resolve the options, find the products that a box needs, and apply `missing`.
-
-        The products come from `settings`, or else from the statistic, or else, without a template
-        in `settings`, possibly from computing one box now. Gaps may raise `MissingDataError`.
-        """
+        """Start with all the requested boxes, and try none."""
         self._cache, self._may_fail = cache, settings.errors == "nan"
+        self.requested, self.selection, self.bound = requested, requested, bound
         self.inputs: Inputs | None = None
-        self.requested = selection.with_user_fields()
-        self.bound = bind_to_selection(
-            self.requested, cache, statistic, options, settings.missing, settings.needs
-        )
-        needs = settings.needs or self.bound.needs
-        if not needs and settings.template is None:
-            needs = self._find_needs_by_trial()
-        self.selection = apply_missing(self.requested.requiring(needs), settings.missing)
 
     @cached_property
     def call(self) -> StatisticCall:
@@ -91,21 +72,12 @@ class SweepPlan:
             partial(run_trial, self.call, box), self.call, box, uuid.uuid4().hex
         ).compute()
 
-    def _find_needs_by_trial(self) -> tuple[str, ...]:
-        """Return the products that the statistic reads, by running it on the box with the most.
+    def needs_by_trial(self, selection: Selection, cells: np.ndarray) -> tuple[str, ...]:
+        """Return the products that the statistic reads, by running it on one of a grid's `cells`.
 
-        Returns an empty tuple, without a trial, if all boxes have equally many and no source. The
-        tuple is also empty if it reads only products of whole runs, since it may still depend on
-        the box's output.
+        The tuple is empty if it reads only products of whole runs, since it may still depend on the
+        box's output.
         """
-        selection = self.requested.confirmed()
-        grid, offered = selection.grid, selection.offer.main_products if selection.offer else []
-        stored = [] if offered else [p for p in PRODUCTS if p in selection.log.product_rows]
-        product_counts = (
-            np.sum([grid.available(p) for p in offered or stored], axis=0) * grid.present
-        )
-        if len(np.unique(product_counts[grid.present])) < (1 if offered else 2):
-            return ()
 
         def try_cell(cell: np.ndarray) -> tuple[Dependencies, int]:
             """Evaluate the box in one (row, column) of the grid."""
@@ -113,12 +85,67 @@ class SweepPlan:
             one_box = replace(selection, runs=(run,), chosen_snapshots=(snapshot,))
             return self.try_box(boxes_of(one_box, self._cache).distinct[0])
 
-        cells = list(np.argwhere(product_counts == product_counts.max()))
-        dependencies, _ = self.on_example(cells, try_cell)
+        dependencies, _ = self.on_example(list(np.argwhere(cells)), try_cell)
         self.inputs = dict.fromkeys(self.bound.parts, fetched_inputs(dependencies))
         products_read = products_found(dependencies.items())
         needs = tuple(product for product in STORED_PRODUCTS if product in products_read)
         return () if all(STORED_PRODUCTS[product].whole_run for product in needs) else needs
+
+
+def plan_sweeps(
+    listed: SelectionList,
+    cache: Cache,
+    statistic: Statistic,
+    options: dict[str, Any],
+    settings: SweepSettings,
+) -> tuple[SelectionList, list[SweepPlan]]:
+    """Return the boxes to sweep over, and a plan for each suite and volume that has any.
+
+    The products that a box needs come from `settings`, or else from the statistic, or else, without
+    a template in `settings`, possibly from computing one box now. Gaps may raise
+    `MissingDataError`.
+    """
+    check_choice("missing", settings.missing, get_args(Missing))
+    listed = listed.with_user_fields()
+
+    def plan(requested: Selection, part: Selection, whole: SelectionList) -> SweepPlan:
+        """Return the plan for one part of a list, with the options resolved for that part."""
+        missing = "nan" if listed.dims else settings.missing  # A list's gaps are dealt with below.
+        bound = bind_to_selection(part, cache, statistic, options, missing, settings.needs, whole)
+        return SweepPlan(requested, cache, bound, settings)
+
+    plans = [plan(part, part, listed) for part in listed.parts]
+    needs = [settings.needs or each.bound.needs for each in plans]
+    if not any(needs) and settings.template is None:
+        needs = [_find_needs_by_trial(plans)] * len(plans)
+    required = listed.with_parts(map(Selection.requiring, listed.parts, needs))
+    usable = apply_missing_to_list(required, settings.missing)
+    by_names, chosen = {(each.requested.suite, each.requested.volume): each for each in plans}, []
+    is_narrowed = listed.dims and settings.missing == "drop" and plans[0].bound.settles
+    for part in (part for part in usable.parts if part.grid.present.any()):
+        own = by_names[part.suite, part.volume]
+        own = plan(own.requested, part, usable) if is_narrowed else own
+        own.selection = part
+        chosen.append(own)
+    return usable, chosen
+
+
+def _find_needs_by_trial(plans: list[SweepPlan]) -> tuple[str, ...]:
+    """Return the products that a statistic reads, by running it on the box that has the most.
+
+    Returns an empty tuple, without a trial, if all boxes have equally many and no source.
+    """
+    selections = [plan.requested.confirmed() for plan in plans]
+    offer, log = selections[0].offer, selections[0].log
+    offered = offer.main_products if offer else []
+    products = offered or [product for product in PRODUCTS if product in log.product_rows]
+    grids = [selection.grid for selection in selections]
+    counts = [np.sum([g.available(p) for p in products], axis=0) * g.present for g in grids]
+    distinct = np.unique(np.concatenate([c[g.present] for c, g in zip(counts, grids, strict=True)]))
+    if len(distinct) < (1 if offered else 2):
+        return ()
+    best = int(np.argmax([count.max(initial=0) for count in counts]))
+    return plans[best].needs_by_trial(selections[best], counts[best] == distinct[-1])
 
 
 def bind_to_selection(
@@ -128,11 +155,14 @@ def bind_to_selection(
     options: dict[str, Any],
     missing: Missing = "raise",
     needs: tuple[str, ...] = (),
+    whole: SelectionList | None = None,
 ) -> BoundStatistic:
     """Return a statistic with all its options, resolving those that depend on the selection.
 
-    Raises `UsageError` if the options do not fit its signature, or `device` is unknown.
+    `whole` is the list that the selection is a part of. Raises `UsageError` if the options do not
+    fit the statistic's signature, or `device` is unknown.
     """
+    listed = whole or SelectionList.of(selection)
 
     def boxes_with(products: tuple[str, ...]) -> dict[tuple[str, int], Box]:
         """Return the selected boxes that have these products, by run name and snapshot.
@@ -140,40 +170,20 @@ def bind_to_selection(
         The sweep's `needs`, if any, take the place of `products`. Gaps are treated as `missing`
         says, so they may raise. The boxes have no `nbody`.
         """
-        usable = apply_missing(selection.requiring(needs or products), missing)
+        required = selection.requiring(needs or products)
+        if listed.dims and not required.confirmed().grid.present.any():
+            return {}
+        usable = apply_missing(required, missing)
         distinct, indices = boxes_of(usable, cache, twins=False)
         return {
             (usable.runs[row].name, usable.snapshots[column]): distinct[indices[row, column]]
             for row, column in np.argwhere(indices != GAP)
         }
 
-    context = SelectionContext(selection.has_any, boxes_with)
+    sources = tuple(part.stored_names for part in listed.parts)
+    context = SelectionContext(listed.has_any, boxes_with, selection.stored_names, sources)
     bound = statistic.bind(statistic.complete_options(**options), context)
     if statistic.on_gpu:
         # Only the name is checked here, since only a worker knows whether it has a GPU.
         check_choice("device", bound.options["device"], DEVICES)
     return bound
-
-
-def apply_missing(selection: Selection, missing: Missing) -> Selection:
-    """Return the selection to sweep over, with its gaps treated as the option `missing` says.
-
-    "nan" leaves the gaps in, "drop" removes them, and "raise" raises `MissingDataError`. So does a
-    selection that has only gaps.
-    """
-    check_choice("missing", missing, get_args(Missing))
-    selection = selection.confirmed(wholly=missing == "drop")
-    if missing != "raise":  # Otherwise reading such a box raises, and nothing need be read now.
-        if PHOTOMETRY in selection.needs:
-            selection = fetch_all(selection, "Finding the gaps in the photometry")
-        selection = with_photometry_gaps(selection)
-    present = selection.grid.present
-    if not present.any():
-        raise MissingDataError(selection.describe_gaps())
-    if present.all() or missing == "nan":
-        return selection
-    if missing == "drop":
-        return selection.without_gaps()
-    raise MissingDataError(
-        f'{selection.describe_gaps()} Pass missing="nan" or missing="drop" to go on without them.'
-    )

@@ -144,7 +144,7 @@ class ResultSchema:
         units, expected_units = variable.attrs.get("units"), example.attrs.get("units")
         if units and expected_units and units != expected_units:
             raise UsageError(f"{label} has {key} in {units}, but {expected_units} is expected.")
-        if key in self.shared and not _labels_match(variable.values, example.values):
+        if key in self.shared and not labels_match(variable.values, example.values):
             origin = "template" if self.from_template else "first box"
             raise UsageError(f"{label} has other values of {key} than the {origin} has.")
         return variable
@@ -175,7 +175,7 @@ def _has_named_dims(dims: tuple[str, ...]) -> bool:
     return not all(re.fullmatch(r"(.*_)?dim_\d+", dim) for dim in dims)
 
 
-def _labels_match(one: np.ndarray, other: np.ndarray) -> bool:
+def labels_match(one: np.ndarray, other: np.ndarray) -> bool:
     """Return whether two coordinates are equal, allowing for rounding errors in floats."""
     if np.array_equal(one, other):  # the usual case, and ten times as quick to find
         return True

@@ -1,13 +1,14 @@
 """Sweeps: applying a function of one box to many runs and snapshots, as a lazy xarray object."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 
 from camels_lake.box.field_names import BOX_ATTRS
+from camels_lake.errors import ResourceError, UsageError
 from camels_lake.execution.tasks import warn_user
 from camels_lake.query.chunks import evenly_chunked, row_slices, rows_per_chunk
 from camels_lake.query.coordinates import (
@@ -16,26 +17,59 @@ from camels_lake.query.coordinates import (
     drop_scalar_dims,
     label_variable,
     row_labels,
+    suite_coordinates,
 )
-from camels_lake.query.fetching.eager import fetch_all
-from camels_lake.query.fetching.plan import checked_boxes, on_preview
+from camels_lake.query.fetching.eager import fetch_together
+from camels_lake.query.fetching.plan import on_preview
 from camels_lake.query.fetching.redshifts import lazy_redshifts
+from camels_lake.query.joining.arrays import join_arrays
+from camels_lake.query.joining.schemas import check_schemas
+from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
 from camels_lake.query.selections.boxes import GAP, boxes_of
-from camels_lake.query.selections.selection import Selection, provenance
+from camels_lake.query.selections.selection import provenance
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.arguments import SweepSettings
 from camels_lake.query.sweeps.graph import SweepGraph
-from camels_lake.query.sweeps.planning import SweepPlan
+from camels_lake.query.sweeps.planning import SweepPlan, plan_sweeps
 from camels_lake.query.sweeps.result_schema import ResultSchema
 from camels_lake.query.sweeps.tokens import sweep_token
 from camels_lake.query.sweeps.worker import SweepSpec
 from camels_lake.results.caching.cache import Cache
+from camels_lake.results.result import ResultVariable
 from camels_lake.results.statistics.statistic import Statistic
 from camels_lake.store.manifest import BLOCK_ROWS
 
 
+class _PartSweep(NamedTuple):
+    """The sweep of one suite and volume."""
+
+    plan: SweepPlan
+    graph: SweepGraph
+    # The coordinates over the distinct boxes that are known without computing them.
+    box_labels: dict[str, xr.DataArray]
+
+    @property
+    def lazy(self) -> dict[str, ResultVariable]:
+        """The variables that the boxes have to be computed for."""
+        stacked = self.graph.schema.stacked
+        return {name: v for name, v in stacked.items() if name not in self.box_labels}
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether each box gives just one chunk, so one task can both compute and extract it."""
+        boxes, variables = self.graph.boxes, list(self.lazy.values())
+        if (
+            self.graph.is_batched
+            or len(variables) != 1
+            or len(boxes.distinct) != boxes.indices.size
+        ):
+            return False
+        return len(_pieces(variables[0])) <= 1
+
+
 def sweep(
-    selection: Selection,
+    listed: SelectionList,
     cache: Cache,
     statistic: Statistic,
     options: dict[str, Any],
@@ -43,13 +77,70 @@ def sweep(
 ) -> Any:
     """Return a statistic of every selected box as one lazy xarray object, as `Lake.apply` does.
 
-    Without a template, one box is computed now. If the results are tables, all the boxes are. Warns
-    if results that have a version cannot be cached.
+    Without a template, one box of each suite and volume is computed now. If the results are tables,
+    all the boxes are. Warns if results that have a version cannot be cached.
     """
-    plan = SweepPlan(selection, cache, statistic, options, settings)
+    listed, plans = plan_sweeps(listed, cache, statistic, options, settings)
+    if plans[0].bound.has_labels and not statistic.is_built_in:
+        # Its labels may expect every box in the index.
+        fetched = fetch_together([p.selection for p in plans], f"The labels of {statistic.id}")
+        for plan, selection in zip(plans, fetched, strict=True):
+            plan.selection = selection
+    for warning in dict.fromkeys(filter(None, (plan.call.caching_warning for plan in plans))):
+        warn_user(warning)
+    parts = _part_sweeps(plans, cache, settings)
+    graphs = [part.graph for part in parts]
+    check_schemas(listed.dims, [(part.plan.selection, part.graph.schema) for part in parts])
+    is_table, has_source = graphs[0].schema.is_table, plans[0].selection.source
+    # What a query fetches is checked as a whole, so one layer must compute all its boxes.
+    may_fuse = not has_source or (not is_table and all(part.can_fuse for part in parts))
+    if len(parts) > 1 and not may_fuse:
+        SweepGraph.share_fetch_check(graphs)
+    if is_table:
+        step = min(
+            BLOCK_ROWS, *(rows_per_chunk(v) for g in graphs for v in g.schema.stacked.values())
+        )
+        tables = [
+            _labelled(part, _concatenate_tables(part, counts, step, is_joined=bool(listed.dims)))
+            for part, counts in zip(parts, SweepGraph.count_rows(graphs), strict=True)
+        ]
+        return join_tables(tables, listed.dims, step)
+    arrays = [
+        _labelled(part, _stack_results(part, fuse=may_fuse and part.can_fuse)) for part in parts
+    ]
+    if not listed.dims:
+        return arrays[0]
+    swept = {(part.plan.selection.suite, part.plan.selection.volume) for part in parts}
+    for selection in listed.parts:
+        if (selection.suite, selection.volume) not in swept:  # Its runs still have parameters.
+            arrays.append(drop_scalar_dims(xr.Dataset({}, box_coordinates(selection)), selection))
+    batched = all(graph.is_batched for graph in graphs)
+    runs = max(graph.batch_slices[0].stop for graph in graphs) if batched else 1
+    shared = frozenset().union(*(graph.schema.shared for graph in graphs))
+    return join_arrays(listed, arrays, shared, runs_per_chunk=runs)
+
+
+def _part_sweeps(plans: list[SweepPlan], cache: Cache, settings: SweepSettings) -> list[_PartSweep]:
+    """Return the sweep of each plan. If failures are gaps, so is a part whose examples all fail."""
+    parts, errors = [], []
+    for plan in plans:
+        try:
+            parts.append(_part_sweep(plan, cache, settings))
+        except Exception as error:
+            if settings.errors != "nan" or isinstance(error, UsageError | ResourceError):
+                raise
+            errors.append((plan, error))
+    if not parts:
+        raise errors[0][1]
+    for plan, failure in errors:
+        names = " ".join(plan.selection.stored_names)
+        warn_user(f"{plan.call.name} failed in {names}, which is left out: {failure}")
+    return parts
+
+
+def _part_sweep(plan: SweepPlan, cache: Cache, settings: SweepSettings) -> _PartSweep:
+    """Return the sweep of one suite and volume, computing one box if there is no template."""
     selection, bound = plan.selection, plan.bound
-    if bound.has_labels and not statistic.is_built_in:  # which may expect every box in the index
-        selection = fetch_all(selection, f"The labels of {statistic.id}")
     boxes = boxes_of(selection, cache)
     template = settings.template
     if template is None:
@@ -65,43 +156,39 @@ def sweep(
     spec = SweepSpec(
         plan.call, failures_are_gaps=settings.errors == "nan", absences_are_gaps=is_presumed
     )
-    if spec.call.caching_warning:
-        warn_user(spec.call.caching_warning)
     may_have_gaps = spec.failures_are_gaps or is_presumed or not selection.grid.present.all()
-    check = partial(checked_boxes, plan.call, plan.inputs) if selection.source else None
     token = sweep_token(spec, selection)
-    graph = SweepGraph(spec, boxes, token, template, gaps=may_have_gaps, check=check)
-    if graph.schema.is_table:
-        dataset = _concatenate_tables(graph, selection)
-    else:
-        dataset = _stack_results(graph, selection, box_labels)
+    graph = SweepGraph(spec, boxes, token, template, gaps=may_have_gaps, inputs=plan.inputs)
+    return _PartSweep(plan, graph, box_labels)
 
-    example = graph.schema.example
+
+def _labelled(part: _PartSweep, dataset: xr.Dataset) -> Any:
+    """Return a part's Dataset, or its only variable, with attributes that say how it was made."""
+    plan, example = part.plan, part.graph.schema.example
     result = dataset[example.sole_variable] if example.sole_variable else dataset
     shared_attrs = {name: value for name, value in example.attrs.items() if name not in BOX_ATTRS}
-    result.attrs = provenance(selection, plan.requested) | bound.attrs | shared_attrs | result.attrs
+    attrs = provenance(plan.selection, plan.requested) | plan.bound.attrs
+    result.attrs = attrs | shared_attrs | result.attrs
     return result
 
 
-def _stack_results(
-    graph: SweepGraph, selection: Selection, box_labels: dict[str, xr.DataArray]
-) -> xr.Dataset:
+def _stack_results(part: _PartSweep, *, fuse: bool) -> xr.Dataset:
     """Return the boxes' results as a lazy Dataset, stacked along `run` and `snapshot`.
 
-    `box_labels` are the coordinates over the distinct boxes that are known without computing them.
+    With `fuse`, the tasks that compute the boxes return the chunks themselves.
     """
+    graph, selection, box_labels = part.graph, part.plan.selection, part.box_labels
     box_indices = graph.boxes.indices
     # A dimension that a scalar has dropped is left out now: indexing later costs a task per chunk.
     dims = tuple(dim for dim in GRID_DIMS if dim in selection.dims)
     axes = tuple(map(GRID_DIMS.index, dims))
-    lazy = {name: v for name, v in graph.schema.stacked.items() if name not in box_labels}
     variables = {}
-    for number, (name, variable) in enumerate(lazy.items()):
+    for number, (name, variable) in enumerate(part.lazy.items()):
         layer = f"stack-{number}-{graph.token}"
         if graph.is_batched:
             array = _array_from_batches(graph, name, layer, axes)
         else:
-            array = _array_from_boxes(graph, name, layer, axes, is_alone=len(lazy) == 1)
+            array = _array_from_boxes(graph, name, layer, axes, fuse=fuse)
         variables[name] = xr.Variable((*dims, *variable.dims), array, variable.attrs)
     coords = box_coordinates(selection) | lazy_redshifts(selection)
     for name, by_box in box_labels.items():
@@ -114,22 +201,26 @@ def _stack_results(
     return drop_scalar_dims(_build_dataset(graph.schema, variables, coords), selection)
 
 
+def _pieces(variable: ResultVariable) -> list[slice]:
+    """Return the slices into which a variable's first axis is chunked; none for a scalar."""
+    shape = variable.data.shape
+    return row_slices(shape[0], rows_per_chunk(variable)) if shape else []
+
+
 def _array_from_boxes(
-    graph: SweepGraph, name: str, layer: str, axes: tuple[int, ...], *, is_alone: bool
+    graph: SweepGraph, name: str, layer: str, axes: tuple[int, ...], *, fuse: bool
 ) -> da.Array:
     """Return the stacked Dask array of one variable, for a graph with a task for each box.
 
-    `axes` are the grid axes that the array has. `is_alone` says that it is the only lazy variable.
-    In that case the graph's compute layer may be replaced by tasks that return the chunks directly.
+    `axes` are the grid axes that the array has. With `fuse`, the graph's compute layer is replaced
+    by tasks that return the chunks directly.
     """
     box_indices, variable = graph.boxes.indices, graph.schema.stacked[name]
-    shape, dtype = variable.data.shape, variable.data.dtype
+    shape, dtype, pieces = variable.data.shape, variable.data.dtype, _pieces(variable)
     chunks = [(1,) * box_indices.shape[axis] for axis in axes] + [(size,) for size in shape]
-    pieces = row_slices(shape[0], rows_per_chunk(variable)) if shape else []
     if len(pieces) > 1:
         chunks[len(axes)] = tuple(span.stop - span.start for span in pieces)
-    elif is_alone and len(graph.boxes.distinct) == box_indices.size:
-        # Each box gives just one chunk, so one task can both compute and extract it.
+    if fuse:
         make = partial(graph.tasks.compute_variable_task, name, axes)
         return graph.fused_array(make, axes, tuple(chunks), dtype)
     make = partial(graph.tasks.extract_variable_task, name, axes, pieces)
@@ -147,12 +238,16 @@ def _array_from_batches(
     return graph.array(layer, make, chunks, example.dtype)
 
 
-def _concatenate_tables(graph: SweepGraph, selection: Selection) -> xr.Dataset:
-    """Compute every box's table now, and return them as one Dataset over `row`, read lazily."""
-    counts, box_indices = graph.count_rows(), graph.boxes.indices
+def _concatenate_tables(
+    part: _PartSweep, counts: list[int], step: int, *, is_joined: bool
+) -> xr.Dataset:
+    """Return the computed tables, of `counts` rows, as one Dataset over `row` that is read lazily.
+
+    Its chunks have at most `step` rows, and are equal unless it `is_joined` to others later.
+    """
+    graph, selection, box_indices = part.graph, part.plan.selection, part.graph.boxes.indices
     selection = selection.at_snapshots(selection.snapshots).up_to_date()  # for exact redshifts
     order = box_indices[box_indices != GAP].tolist()
-    step = min(BLOCK_ROWS, *map(rows_per_chunk, graph.schema.stacked.values()))
     non_empty = [box for box in order if counts[box]] or order[:1]
     pieces = [(box, span) for box in non_empty for span in row_slices(counts[box], step)]
     variables = {}
@@ -160,11 +255,12 @@ def _concatenate_tables(graph: SweepGraph, selection: Selection) -> xr.Dataset:
         layer, row_shape = f"concatenate-{number}-{graph.token}", variable.data.shape[1:]
         chunks = (tuple(span.stop - span.start for _, span in pieces), *((n,) for n in row_shape))
         make = partial(graph.tasks.extract_rows_task, name, pieces)
-        lazy = evenly_chunked(graph.array(layer, make, chunks, variable.data.dtype), step)
+        lazy = graph.array(layer, make, chunks, variable.data.dtype)
+        lazy = lazy if is_joined else evenly_chunked(lazy, step)
         variables[name] = xr.Variable(variable.dims, lazy, variable.attrs)
     repeats, by_box = [counts[box] for box in order], row_labels(selection, box_indices != GAP)
     coords = {name: repeat_along_rows(values, repeats) for name, values in by_box.items()}
-    return _build_dataset(graph.schema, variables, coords)
+    return _build_dataset(graph.schema, variables, suite_coordinates(selection) | coords)
 
 
 def _build_dataset(
@@ -180,5 +276,6 @@ def _build_dataset(
             coords[name] = label_variable(variable.dims, variable.values, variable.attrs)
     data = {name: v for name, v in stacked.items() if example[name].role == "data"}
     coords |= {name: variable for name, variable in stacked.items() if name not in data}
-    # A result's own variable wins over a parameter of the same name.
-    return xr.Dataset(data, {name: v for name, v in coords.items() if name not in data})
+    # A result's own variable or dimension wins over a parameter, suite or volume of the same name.
+    taken = {*data, *(dim for v in example.values() for dim in v.dims if dim not in example)}
+    return xr.Dataset(data, {name: v for name, v in coords.items() if name not in taken})

@@ -43,6 +43,9 @@ class SelectionContext(NamedTuple):
     has: Callable[[str], bool]  # returns whether any of the boxes has a product
     # Returns the boxes that have some products, by run name and snapshot. None outside a sweep.
     boxes: Callable[[tuple[str, ...]], dict[tuple[str, int], Box]] | None = None
+    # The suite and volume of the boxes, and of all those of the query, which may have several.
+    source: tuple[str, str] | None = None
+    sources: tuple[tuple[str, str], ...] = ()
 
 
 def checked_needs(needs: str | Iterable[str]) -> tuple[str, ...]:
@@ -117,7 +120,8 @@ class Statistic:
                 f"selection, use lake.apply({'cl.stats.' * self.is_built_in}{self.id}, ...)."
             )
         options = self.complete_options(*arguments, **options)
-        return self.bind(options, SelectionContext(box.has)).compute_labelled(box)
+        context = SelectionContext(box.has, source=reader_of(box).run.key[:2])
+        return self.bind(options, context).compute_labelled(box)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -277,6 +281,11 @@ class BoundStatistic:
     def declares_inputs(self) -> bool:
         """Whether the statistic can list the fields that it reads without reading them."""
         return self._hook("inputs") is not None
+
+    @property
+    def settles(self) -> bool:
+        """Whether the statistic's options may depend on which boxes are selected."""
+        return self._hook("settle") is not None
 
     @property
     def has_labels(self) -> bool:

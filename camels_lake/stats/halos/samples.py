@@ -1,13 +1,14 @@
 """Choosing the halos that a statistic has a row for, and reading their positions and sizes."""
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.box import ID, POSITION_FIELDS, Box, Cut
+from camels_lake.box import ID, POSITION_FIELDS, Box, Cut, table_sources
 from camels_lake.errors import (
     MissingDataError,
     NotIngestedError,
@@ -83,7 +84,8 @@ class CatalogRowLabels(NamedTuple):
         `boxes` are the selected ones, under the run and snapshot that label them. Raises a
         UsageError unless their results would line up with the catalog row for row.
         """
-        self.check_source(next(iter(boxes.values())))
+        for box in islice(boxes.values(), 1):
+            self.check_source(box)
         box_numbers = {key: number for number, key in enumerate(boxes)}
         row_keys = list(zip(self.runs.tolist(), self.snapshots.tolist(), strict=True))
         if absent := [key for key in dict.fromkeys(row_keys) if key not in box_numbers]:
@@ -92,6 +94,8 @@ class CatalogRowLabels(NamedTuple):
                 "which are not among the selected boxes. Select those too, leave their rows out, "
                 "or choose halos with where=."
             )
+        if not boxes:
+            return self
         box_of_row = np.array([box_numbers[key] for key in row_keys], int)
         if (np.diff(box_of_row) < 0).any():
             raise UsageError(
@@ -144,12 +148,32 @@ class HaloStatistic:
         if kind not in (None, contents["kind"]):
             raise UsageError(f"The catalog is of {contents['kind']}, but kind is {kind!r}.")
         columns = (np.ravel(contents[name]) for name in ("run", "snapshot", ID))
-        runs, snapshots, ids = np.broadcast_arrays(*columns)
-        source = contents["suite"], contents["volume"]
+        source, rows = _rows_of_source(catalog, scope)
+        runs, snapshots, ids = (column[rows] for column in np.broadcast_arrays(*columns))
         labels = CatalogRowLabels(source, runs.astype(str), snapshots.copy(), ids.copy())
         if scope.boxes:
             labels = labels.relabelled_for(scope.boxes(HALO_PRODUCTS))
         return {"catalog": labels, "kind": contents["kind"]}
+
+
+def _rows_of_source(catalog: xr.Dataset, scope: SelectionContext) -> tuple[tuple[str, str], slice]:
+    """Return a suite and volume, and the rows of a catalog that the boxes of `scope` have to use.
+
+    A catalog of one suite and volume that the query lacks is returned whole, to be refused by its
+    `CatalogRowLabels`. Raises a UsageError if one of several would not line up with the result.
+    """
+    stretches, own = table_sources(catalog), scope.source or ("", "")
+    sources = [source for source, _ in stretches]
+    if len(sources) == 1 and sources[0] not in scope.sources:
+        return stretches[0]
+    expected = [source for source in scope.sources or dict.fromkeys(sources) if source in sources]
+    if sources != expected:
+        raise UsageError(
+            f"The catalog has rows of {listing(map(' '.join, sources))}, in that order, so it "
+            f"would not line up with results of {listing(map(' '.join, scope.sources or [own]))}. "
+            "Use the selection that it came from, and sort the result instead of the catalog."
+        )
+    return own, dict(stretches).get(own, slice(0, 0))
 
 
 class HaloSample:

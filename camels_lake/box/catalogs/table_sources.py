@@ -1,0 +1,34 @@
+"""Finding the suite and volume that each row of a user's table of halos comes from."""
+
+import numpy as np
+import xarray as xr
+
+from camels_lake.schema.suites import is_nbody, nbody_name
+
+Source = tuple[str, str]  # a suite, with "_DM" for N-body runs, and a volume
+
+
+def table_sources(table: xr.Dataset) -> list[tuple[Source, slice]]:
+    """Return the suite and volume of each stretch of a table's rows, with the stretch's slice.
+
+    The list is empty if the table does not say. A table of N-body twins has the hydro suites' names
+    as its coordinate, and is recognised by its attributes.
+    """
+    labels = [table.coords.get(name, table.attrs.get(name)) for name in ("suite", "volume")]
+    if any(label is None for label in labels):
+        return []
+    stated = str(table.attrs.get("suite") or table.attrs.get("suites", ""))
+    of_twins = all(map(is_nbody, stated.split(", ")))
+    suites, volumes = np.broadcast_arrays(*(np.ravel(label) for label in labels))
+    is_first = np.append(True, (suites[1:] != suites[:-1]) | (volumes[1:] != volumes[:-1]))
+    starts = np.flatnonzero(is_first[: len(suites)]).tolist()
+    return [
+        (
+            (
+                nbody_name(str(suites[start])) if of_twins else str(suites[start]),
+                str(volumes[start]),
+            ),
+            slice(start, stop),
+        )
+        for start, stop in zip(starts, [*starts[1:], None], strict=False)
+    ]
