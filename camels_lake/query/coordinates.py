@@ -32,10 +32,16 @@ def label_variable(
 
 
 def known_scale_factors(selection: Selection) -> np.ndarray:
-    """Return each box's scale factor in the lake, or else its N-body twin's, or else NaN."""
+    """Return each box's scale factor in the lake, or else its N-body twin's, or else NaN.
+
+    A hydro box that has yet to be fetched does not get its twin's, which differs by a time step.
+    """
     # Runs and their twins get the same redshifts, or xarray would drop them from a ratio.
     a = selection.own_grid.a
-    return np.where(np.isnan(a), selection.twin_grid.a, a) if np.isnan(a).any() else a
+    takes_twin = np.isnan(a)
+    if selection.source and not selection.of_twins:
+        takes_twin &= ~selection.own_grid.occupied
+    return np.where(takes_twin, selection.twin_grid.a, a) if takes_twin.any() else a
 
 
 def box_coordinates(selection: Selection, *, parameters: bool = True) -> dict[str, xr.Variable]:

@@ -34,3 +34,21 @@ def dated_files(offer: Offer, key: ProductKey) -> tuple[FileSet, float] | None:
         raise item.error
     found = scan.usable.get(snapshot)
     return (found.files, found.a) if found else None
+
+
+def scale_factor_in_source(offer: Offer, key: ProductKey) -> float | None:
+    """Return the scale factor of a source's product, or None if it has none.
+
+    The lake remembers what a web server said, since the product itself may never be fetched.
+    """
+    run, product, snapshot = key
+
+    def read() -> float | None:
+        """Read the header."""
+        found = dated_files(offer, key)
+        return found[1] if found else None
+
+    if not (offer.request.filesystem.is_remote and offer.may_have(*key)):
+        return read()
+    name = f"times/{'-'.join(run)}-{product}-{snapshot}"
+    return offer.remembered.get(name, float | None, read)  # type: ignore[arg-type]

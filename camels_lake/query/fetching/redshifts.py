@@ -15,7 +15,7 @@ from camels_lake.query.coordinates import GRID_DIMS, known_scale_factors
 from camels_lake.query.library_internals import BlockKey, LazyLayer
 from camels_lake.query.selections.box_grid import NO_RUN
 from camels_lake.query.selections.selection import Selection
-from camels_lake.schema.products import PER_OUTPUT_PRODUCTS
+from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, SNAPSHOT
 from camels_lake.store.log import RunKey
 from camels_lake.store.records import digest, fingerprint
 from camels_lake.store.stored_products import redshift_of
@@ -23,8 +23,10 @@ from camels_lake.store.stored_products import redshift_of
 if TYPE_CHECKING:
     from camels_lake.ingestion.on_demand.offer import Offer
 
+_EXACT = SNAPSHOT, "subfind"  # The other products state their times to a few digits.
 
-@dataclass(frozen=True)
+
+@dataclass
 class _Clock:
     """Finds the scale factor of any box of a selection, or else that of its twin."""
 
@@ -35,29 +37,46 @@ class _Clock:
     twins: list[RunKey]
     twin_indices: np.ndarray  # over (run, snapshot)
     known: np.ndarray  # over (run, snapshot), with NaN for what is unknown
+    is_offline: bool = False  # whether the source has been out of reach
 
     def redshift(self, row: int, column: int) -> np.ndarray:
         """Return one box's redshift as a block of the coordinate, with NaN if nothing gives it."""
         a, twin = self.known[row, column], self.twin_indices[row, column]
-        for run in [self.runs[row]] + ([] if twin == NO_RUN else [self.twins[twin]]):
-            if math.isnan(a):
-                a = self._scale_factor(run, self.snapshots[column])
+        if math.isnan(a):
+            runs = [self.runs[row]] + ([] if twin == NO_RUN else [self.twins[twin]])
+            a = self._best_scale_factor(runs, self.snapshots[column])
         return redshift_of(np.full((1, 1), a))
 
-    def _scale_factor(self, run: RunKey, snapshot: int) -> float:
-        """Return a box's scale factor from the lake or from a header in the source, or NaN."""
-        from camels_lake.ingestion.on_demand.headers import dated_files  # slow to import
+    def _best_scale_factor(self, runs: list[RunKey], snapshot: int) -> float:
+        """Return the scale factor of the first run that has one. Offline, the lake's will do."""
+        stored = [self.offer.contents(run).scale_factors().get(snapshot) for run in runs]
+        if not (self.is_offline and any(stored)):
+            try:
+                for run, in_lake in zip(runs, stored, strict=True):
+                    if a := self._scale_factor(run, snapshot) or in_lake:
+                        return a
+            except SourceError:
+                if not any(stored):
+                    raise
+                self.is_offline = True
+        return next(filter(None, stored), math.nan)
 
-        if a := self.offer.contents(run).scale_factors().get(snapshot):
-            return a
+    def _scale_factor(self, run: RunKey, snapshot: int) -> float | None:
+        """Return a box's scale factor as the lake will have it once the products are fetched."""
+        from camels_lake.ingestion.on_demand import headers  # slow to import
+
+        contents = self.offer.contents(run)
+        for product in (*_EXACT, self.products[0]):
+            if stored := contents.stored_product(product, snapshot):
+                return stored.a
         for product in self.products:
             try:
-                if found := dated_files(self.offer, (run, product, snapshot)):
-                    return found[1]
+                if a := headers.scale_factor_in_source(self.offer, (run, product, snapshot)):
+                    return a
             except SourceError as error:  # The box's own task reports a damaged file.
                 if outlook_of(error) == "passing":
                     raise
-        return math.nan
+        return None
 
 
 def lazy_redshifts(selection: Selection) -> dict[str, xr.Variable]:
@@ -66,12 +85,17 @@ def lazy_redshifts(selection: Selection) -> dict[str, xr.Variable]:
     Computing it reads one header for each of the others. The runs and their twins get the very
     same array, so that xarray need not compute it in order to divide their results.
     """
-    known = known_scale_factors(selection)
-    if selection.source is None or not (np.isnan(known) & selection.grid.present).any():
+    if selection.source is None:
         return {}
-    offer, twins = selection.source.offer, selection.twin_grid
+    offer, own, twins = selection.source.offer, selection.own_grid, selection.twin_grid
     products = [p for p in PER_OUTPUT_PRODUCTS if p in selection.needs] or offer.main_products
     if not products or min(selection.snapshots) < 0:
+        return {}
+    # The time of a twin, or the rounded one of a text file, must not stand in for the box's own.
+    is_settled = np.any([own.has(product) for product in (*_EXACT, products[0])], axis=0)
+    will_change = ~is_settled & (own.offered(products[0]) | (own.occupied & np.isnan(own.a)))
+    known = np.where(will_change, np.nan, known_scale_factors(selection))
+    if not (np.isnan(known) & selection.grid.present).any():
         return {}
     runs, snapshots = [run.key for run in selection.runs], list(map(int, selection.snapshots))
     twin_keys = [run.key for run in twins.runs]
