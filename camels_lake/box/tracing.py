@@ -20,6 +20,8 @@ from camels_lake.store.stored_products import StoredProduct
 T = TypeVar("T")
 B = TypeVar("B", bound="TracedBox")
 
+_TABLE_ROUNDING = 2e-5  # the relative error of an h that a parameter table gives to five decimals
+
 
 class StepCache(Protocol):
     """The cache of costly intermediate arrays that several statistics share, such as radii.
@@ -100,6 +102,29 @@ def catch_up(box: TracedBox) -> None:
     """Bring a box and its twin up to date, if their lake has a source and so may have grown."""
     for reader in filter(None, (box._reader, box._twin)):
         reader.catch_up()
+
+
+def with_final_frame(box: B, compute: Callable[[B], T]) -> T:
+    """Return `compute(box)`, which is called again if its own fetches corrected a, h or the side.
+
+    A published spectrum rounds the time, and some catalogs state a wrong h. The function may have
+    used those before it fetched the snapshot, whose header overrules them.
+    """
+    if not box._reader.supplier:
+        return compute(box)
+
+    def frames() -> np.ndarray:
+        """Return a, h and the side of the box and of its twin, with NaN for what is unknown."""
+        readers = filter(None, (box._reader, box._twin))
+        return np.array([(r.a, r.run.precise_parameter("HubbleParam"), r.size) for r in readers])
+
+    before, value = frames(), compute(box)
+    catch_up(box)  # Trees may have fetched the catalogs of other outputs.
+    if (abs(frames() - before) > _TABLE_ROUNDING * before).any():
+        del value
+        value = compute(box)
+        catch_up(box)
+    return value
 
 
 def fetched_inputs(dependencies: Dependencies) -> frozenset[str]:

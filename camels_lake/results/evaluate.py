@@ -21,6 +21,7 @@ from camels_lake.box.tracing import (
     supply_inputs,
     trace,
     with_empty_trace,
+    with_final_frame,
 )
 from camels_lake.errors import DamagedLakeError, LakeError, OutdatedError
 from camels_lake.results.caching.cache import NotCachedError
@@ -299,9 +300,7 @@ def _compute(bound: BoundStatistic, box: Box) -> Result:
     An error other than a `LakeError` gains a note that names the box.
     """
     try:
-        value = bound.compute(box)
-        catch_up(box)  # Trees may have fetched the catalogs of other outputs.
-        return Result.of(value, bound.statistic.id)
+        return Result.of(with_final_frame(box, bound.compute), bound.statistic.id)
     except Exception as error:
         if not isinstance(error, LakeError):
             error.add_note(f"In {bound.statistic.id} of {box.label}.")

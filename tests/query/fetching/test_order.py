@@ -53,3 +53,13 @@ def test_published_spectra_do_not_round_later_redshifts(source, whole, lake_root
     lake.apply(cl.stats.published_spectrum).compute()
     found, expected = (each.power_spectrum(mesh=8).compute() for each in (lake, whole.sel(z=1)))
     xr.testing.assert_equal(found.redshift, expected.redshift)
+
+
+def test_a_function_does_not_keep_a_rounded_time(source, whole, lake_root):
+    def physical_density(box):
+        return box.a**-3 * float(box.particles("gas", "Density").Density.mean())
+
+    lake = open_filling(lake_root, source).sel(z=1)
+    lake.apply(cl.stats.published_spectrum).compute()
+    found, expected = (each.apply(physical_density, version=1) for each in (lake, whole.sel(z=1)))
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
