@@ -70,6 +70,7 @@ STORED_ABUNDANCES = "stored"  # that input's fingerprint if it takes them as sto
 HAS = "has"
 ZOOM = "zoom"
 ALL_CATALOGS = "catalogs"  # which catalogs the run has, at all of its outputs
+FETCHED_CATALOGS = "fetched catalogs"  # recorded with that if those of a source were at hand too
 TWIN = "nbody:"  # the prefix of the name of an input of the N-body twin
 NO_TWIN = "no twin"  # the twin's absence, an input of a function that goes on without one
 # The inputs to which every new product may add, without changing what was read from them.
@@ -519,6 +520,8 @@ class BoxReader:
             return fingerprint([self.a, self.size, self.run.precise_parameter("HubbleParam")])
         if name == ZOOM:
             return str(self.is_zoom())
+        if name == FETCHED_CATALOGS:
+            return str(True)
         if name == LABELS:
             return fingerprint([self.run.name, self.run.set])
         if name == ABUNDANCES:

@@ -11,7 +11,16 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from camels_lake.box.reader import ALL_CATALOGS, FRAME, HAS, NO_TWIN, TWIN, BoxReader, Dependencies
+from camels_lake.box.reader import (
+    ALL_CATALOGS,
+    FETCHED_CATALOGS,
+    FRAME,
+    HAS,
+    NO_TWIN,
+    TWIN,
+    BoxReader,
+    Dependencies,
+)
 from camels_lake.box.supply import Supplier, column_of_input
 from camels_lake.schema.products import CATALOG_PRODUCTS, SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.leases import Lease
@@ -194,6 +203,11 @@ def inputs_are_current(box: TracedBox, dependencies: Dependencies) -> bool:
                 return False
         elif reader is None or not reader.is_current(name, value):
             return False
+        elif name == ALL_CATALOGS and reader.supplier:
+            # Trees that are read without a source make do with the catalogs that the lake has.
+            prefix = TWIN if reader is box._twin else ""
+            if prefix + FETCHED_CATALOGS not in dependencies:
+                return False
     return True
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from camels_lake.box.reader import ALL_CATALOGS, BoxReader
+from camels_lake.box.reader import ALL_CATALOGS, FETCHED_CATALOGS, BoxReader
 from camels_lake.errors import SourceError
 from camels_lake.schema.outputs import (
     OLD_OUTPUTS,
@@ -46,6 +46,8 @@ def tree_outputs(
     catalogs.
     """
     reader.record_dependency(ALL_CATALOGS)
+    if reader.supplier:
+        reader.record_dependency(FETCHED_CATALOGS)
     catalog_times: dict[int, float] = {}
     for catalog_product in reversed(CATALOG_PRODUCTS):  # so that the first product's times win
         if (rows := reader.run_contents.rows.get(catalog_product)) is not None:

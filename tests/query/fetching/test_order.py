@@ -63,3 +63,18 @@ def test_a_function_does_not_keep_a_rounded_time(source, whole, lake_root):
     lake.apply(cl.stats.published_spectrum).compute()
     found, expected = (each.apply(physical_density, version=1) for each in (lake, whole.sel(z=1)))
     np.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
+def test_trees_that_made_do_without_catalogs_are_read_again(source, whole, lake_root):
+    def growth(lake):
+        boxes = lake.sel(run="SB35_0", z=0)
+        return boxes.apply(cl.stats.mass_growth, limits=(1e10, 1e17)).compute()
+
+    cl.ingest(source, lake_root, run="SB35_0", products="sublink", progress=False)
+    cl.ingest(source, lake_root, run="SB35_0", products="subfind", z=0, progress=False)
+    expected = growth(whole)
+    assert not growth(cl.open_lake(lake_root)).equals(expected)
+    filling = open_filling(lake_root, source)
+    xr.testing.assert_equal(growth(filling), expected)
+    today = filling.sel(run="SB35_0", z=0)
+    assert today.estimate(cl.stats.mass_growth, limits=(1e10, 1e17)).cached == 1
