@@ -207,12 +207,26 @@ class BoxReader:
             self._supplied |= asked
 
     def supply_any_header(self) -> None:
-        """Fetch the header that gives the box's time and cosmology, unless one is stored."""
+        """Fetch the header that gives the box's time and cosmology, unless one is stored.
+
+        Raises an AbsentError if the source proves to have nothing at the box's output.
+        """
+        if not self.supplier:
+            return
         products = PRODUCTS if self.snapshot == WHOLE_RUN else PER_OUTPUT_PRODUCTS
-        for product in products if self.supplier else ():
+        for product in products:
             if any(map(self.peek_product, products)):
-                return
+                break
             self.supply(product)
+        if self.snapshot != WHOLE_RUN and math.isnan(self.a):
+            raise self._absence("snapshot or catalog")
+
+    def _absence(self, product: str) -> AbsentError:
+        """Return the error for a product that neither the lake nor its source has."""
+        return AbsentError(
+            f"{self.label}: the source has no {product} of it. If it has been added since, open "
+            "the lake with refresh=True."
+        )
 
     def catch_up(self) -> None:
         """Go on with what the lake stores now, if it has a source and so may have grown."""
@@ -278,10 +292,7 @@ class BoxReader:
         if stored := self.peek_product(product):
             return stored
         if self.supplier and product != MEMBERS:
-            raise AbsentError(
-                f"{self.label}: the source has no {product} of it. If it has been added since, "
-                "open the lake with refresh=True."
-            )
+            raise self._absence(product)
         subject = "its particles were" if product == SNAPSHOT else f"its {product} was"
         to_ingest = "snapshot,subfind" if product == MEMBERS else product
         raise MissingDataError(

@@ -177,11 +177,13 @@ class Selection:
             grid, revision = selection.grid, offer.revision
             indices = dict.fromkeys(grid.run_indices[grid.present].tolist())
             needs = [*self.needs, *((SNAPSHOT, "subfind") if MEMBERS in self.needs else ())]
-            products = [p for p in needs or offer.main_products[:1] if p in PRODUCTS]
-            for product in products:
-                unstored = set(grid.run_indices[grid.present & ~grid.has(product)].tolist())
+            for product in (p for p in needs or offer.main_products if p in PRODUCTS):
+                is_stored = grid.has(product) if needs else grid.a > 0
+                unstored = set(grid.run_indices[grid.present & ~is_stored].tolist())
                 runs = [grid.runs[n].key for n in islice(indices, count) if n in unstored]
-                offer.outputs(runs, product, certain=True)
+                listed = offer.outputs(runs, product, certain=True)
+                if not needs and all(each.keys() >= set(selection.snapshots) for each in listed):
+                    break  # Without needs, any one product makes a box.
             if offer.revision == revision:
                 break
             selection = self.requiring(self.needs)

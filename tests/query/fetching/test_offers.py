@@ -199,3 +199,25 @@ def test_commands(source, whole, lake_root, tmp_path, capsys):
     np.testing.assert_allclose(xr.load_dataarray(tmp_path / "pk.nc"), expected)
     assert "3 of 3" in run("status")
     assert "SB35_2" in run("catalog", "--fields", "GroupMass", "--top", "1", "--by", "GroupMass")
+
+
+def test_a_function_of_headers_gets_no_box_that_is_absent(holed, whole, lake_root):
+    shutil.rmtree(holed.root / "CMD")
+    for folder in holed.root.glob("**/IllustrisTNG/**/SB35_2"):
+        shutil.rmtree(folder)
+        folder.mkdir()
+    lake = open_filling(lake_root, holed.url)
+    times = lake.sel(run=["SB35_0", "SB35_1"]).apply(lambda box: box.a)
+    assert times.snapshot.values.tolist() == [61, 90]
+    np.testing.assert_allclose(times[0], 1 / (1 + whole.index.redshift[0]))
+    with pytest.raises(cl.MissingDataError, match="SB35_2"):
+        lake.sel(z=1).apply(lambda box: box.a).compute()
+
+
+def test_a_box_with_only_a_catalog_works_offline(server, lake_root):
+    table = open_filling(lake_root, server.url).sel(z=0).catalog("halos", "GroupMass").compute()
+    go_offline(server)
+    today = open_filling(lake_root, server.url).sel(z=0)
+    masses = today.apply(lambda box: box.catalog("halos", "GroupMass").GroupMass.max())
+    assert masses.max() == table.GroupMass.max()
+    assert today.sel(run="SB35_1").box().redshift == 0
