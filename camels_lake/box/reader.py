@@ -220,6 +220,13 @@ class BoxReader:
             self.supply(product)
         if self.snapshot != WHOLE_RUN and math.isnan(self.a):
             raise self._absence("snapshot or catalog")
+        for product in ("subfind", SNAPSHOT) if self.snapshot == WHOLE_RUN else ():
+            # A log of star formation states neither, and the release's tables lack other volumes.
+            if self.size > 0 and self.run.precise_parameter("HubbleParam") > 0:
+                break
+            if (last := self.supplier.last_output(self.run.key, product)) is not None:
+                self.at_output(last).supply(product)
+                self.catch_up()
 
     def _absence(self, product: str) -> AbsentError:
         """Return the error for a product that neither the lake nor its source has."""

@@ -34,6 +34,9 @@ class Supplier(Protocol):
     def may_have(self, run: RunKey, product: str, snapshot: int) -> bool:
         """Return whether the source has a product of a box, or is presumed to."""
 
+    def last_output(self, run: RunKey, product: str) -> int | None:
+        """Return the latest output at which the source has a product of a run, or None."""
+
     def supply(self, reader: Any, product: str, columns: frozenset[str]) -> None:
         """Fetch a product's header and `columns` unless they are stored, and update the reader.
 

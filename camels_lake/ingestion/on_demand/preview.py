@@ -58,6 +58,10 @@ class PreviewSupplier:
         """Return whether the source has a product of a box, or is presumed to."""
         return self._real.may_have(run, product, snapshot)
 
+    def last_output(self, run: RunKey, product: str) -> int | None:
+        """Return the latest output at which the source has a product of a run, or None."""
+        return self._real.last_output(run, product)
+
     def lacks(self, reader: BoxReader, product: str, columns: frozenset[str]) -> bool:
         """Return whether `supply` would fetch anything, which it never does of particles."""
         return product not in (SNAPSHOT, MEMBERS) and self._real.lacks(reader, product, columns)

@@ -121,6 +121,10 @@ class BoxSupplier:
         """Return whether the source has a product of a box, or is presumed to."""
         return self.source.offer.may_have(run, product, snapshot)
 
+    def last_output(self, run: RunKey, product: str) -> int | None:
+        """Return the latest output at which the source has a product of a run, or None."""
+        return max(self.source.offer.outputs([run], product, certain=True)[0], default=None)
+
     def lacks(self, reader: BoxReader, product: str, columns: frozenset[str]) -> bool:
         """Return whether `supply` would fetch anything."""
         return self.source.lacking(reader, product, columns) is not None

@@ -103,3 +103,11 @@ def test_cluster(server, whole, lake_root):
         lake = cl.open_lake(lake_root, source=server.url, max_size="100kB")
         for name in ("suppression", "catalog", "function", "trees"):
             assert_same(QUERIES[name](lake), QUERIES[name](whole))
+
+
+def test_star_formation_history_of_a_volume_outside_the_release(release_root, lake_root, tmp_path):
+    box = {"particles": 8, "box_size": 10, "volume": "L10n8", "twins": False}
+    cl.synthetic.write_archive(release_root, runs="CV_0", products=["subfind", "sfr"], **box)
+    cl.ingest(release_root, tmp_path / "whole", progress=False)
+    lakes = cl.open_lake(lake_root, source=release_root), cl.open_lake(tmp_path / "whole")
+    assert_same(*(lake.apply(cl.stats.star_formation_rate_density) for lake in lakes))
