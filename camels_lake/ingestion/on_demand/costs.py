@@ -1,6 +1,6 @@
-"""`FetchCost`: what it takes to fetch something from a source, and to store it."""
+"""What it takes to fetch something from a source and to store it, and what a query has taken."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
 
 @dataclass(frozen=True)
@@ -26,3 +26,15 @@ class FetchCost:
     def stored(self) -> "FetchCost":
         """Return only what the lake gains."""
         return FetchCost(0, 0, self.particle_bytes, self.other_bytes)
+
+
+@dataclass
+class Allowance:
+    """What the boxes of one computation are expected to fetch, and what they have so far.
+
+    They share it within a process, so each worker of a cluster counts for itself.
+    """
+
+    boxes: int = 1
+    planned_bytes: int | None = None  # None if no box could be tried
+    fetched_bytes: list[int] = field(default_factory=list)  # Threads may append to it.

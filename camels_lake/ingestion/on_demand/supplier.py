@@ -13,7 +13,7 @@ from camels_lake.box.supply import Expected
 from camels_lake.errors import ResourceError, byte_size
 from camels_lake.execution.eager_progress import fetch_progress
 from camels_lake.execution.tasks import warn_user
-from camels_lake.ingestion.on_demand.costs import FetchCost
+from camels_lake.ingestion.on_demand.costs import Allowance, FetchCost
 from camels_lake.ingestion.on_demand.fetching import (
     assign_members,
     convert_here,
@@ -46,9 +46,11 @@ class LakeSource:
     max_fetch: float  # bytes, for one query
     scratch: Path
 
-    def supplier(self, expected: Expected | None = None, shares: int = 1) -> "BoxSupplier":
-        """Return a supplier for one box, which may fetch one of some `shares` of `max_fetch`."""
-        return BoxSupplier(self, expected, shares)
+    def supplier(
+        self, expected: Expected | None = None, allowance: Allowance | None = None
+    ) -> "BoxSupplier":
+        """Return a supplier for one box, which may share an `allowance` with others."""
+        return BoxSupplier(self, expected, allowance)
 
     def lacking(
         self, reader: BoxReader, product: str, columns: frozenset[str]
@@ -101,17 +103,20 @@ class BoxSupplier:
     """
 
     def __init__(
-        self, source: LakeSource, expected: Expected | None = None, shares: int = 1
+        self,
+        source: LakeSource,
+        expected: Expected | None = None,
+        allowance: Allowance | None = None,
     ) -> None:
         """Start without any lease, and as the supplier of a box that a user holds."""
-        self.source, self.expected, self._shares = source, expected or {}, shares
+        self.source, self.expected, self._allowance = source, expected or {}, allowance
         self.fetched = FetchCost()
         self._leases: dict[tuple[RunKey, int], Lease] = {}
         self._task_thread: int | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle without the leases, which the copy takes anew when it reads."""
-        return BoxSupplier, (self.source, self.expected, self._shares)
+        return BoxSupplier, (self.source, self.expected, self._allowance)
 
     def contents(self, run: RunKey) -> RunContents:
         """Return what the lake stores of a run now."""
@@ -136,7 +141,7 @@ class BoxSupplier:
     @contextmanager
     def for_task(self) -> Iterator["BoxSupplier"]:
         """Yield a new supplier. Afterwards, end its leases and free what exceeds the size limit."""
-        supplier = BoxSupplier(self.source, self.expected, self._shares)
+        supplier = BoxSupplier(self.source, self.expected, self._allowance)
         supplier._task_thread = threading.get_ident()
         try:
             yield supplier
@@ -207,11 +212,26 @@ class BoxSupplier:
             return
         cost, label = cost_of_conversion(*planned), product_label(run, snapshot, product)
         self.fetched += cost
-        subject = label if self._shares == 1 else f"{self._shares:,} boxes like {label}"
-        source.check_cost(self.fetched.downloaded(self._shares) + cost.stored(), subject)
+        self._check_cost(cost, label)
         room = self._room_for(log, key, cost.particle_bytes if planned[0].columns else 0)
         with fetch_progress(f"Fetching {label}"), room:
             convert_here(planned[0], log, source.scratch)
+
+    def _check_cost(self, cost: FetchCost, label: str) -> None:
+        """Raise `ResourceError` if one more fetch takes this box, or its query, beyond a limit."""
+        source, allowance = self.source, self._allowance or Allowance()
+        boxes, total = allowance.boxes, self.fetched.downloaded(1)
+        if allowance.planned_bytes is None:
+            total = self.fetched.downloaded(boxes)
+            label = label if boxes == 1 else f"{boxes:,} boxes like {label}"
+        else:
+            so_far = sum(allowance.fetched_bytes) + cost.bytes
+            # A query that was allowed is not stopped merely because its estimate was rough.
+            if so_far > max(source.max_fetch, 2 * allowance.planned_bytes):
+                total = FetchCost(max(so_far, boxes * total.bytes))
+                label = f"This query reads more of {label} than of the box that was tried, and"
+        source.check_cost(total + cost.stored(), label)
+        allowance.fetched_bytes.append(cost.bytes)
 
     def _room_for(
         self, log: CommitLog, key: ProductKey, size: int

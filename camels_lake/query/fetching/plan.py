@@ -22,7 +22,7 @@ from camels_lake.box.tracing import (
 from camels_lake.errors import ResourceError, UsageError, outlook_of
 from camels_lake.execution.task_reports import TaskReporter
 from camels_lake.execution.tasks import prepare_process, warn_user
-from camels_lake.ingestion.on_demand.costs import FetchCost
+from camels_lake.ingestion.on_demand.costs import Allowance, FetchCost
 from camels_lake.query.selections.boxes import SelectedBoxes
 from camels_lake.results.evaluate import evaluate, parts_to_compute
 from camels_lake.results.statistics.call import StatisticCall
@@ -191,4 +191,5 @@ def checked_boxes(
     assert source is not None
     plan = plan_fetches(call, boxes, indices, inputs)
     plan.check(source, call.name)
-    return boxes.expecting(plan.inputs, 1 if plan.is_known else plan.boxes)
+    allowance = Allowance(len(indices), plan.cost.bytes) if plan.is_known else Allowance(plan.boxes)
+    return boxes.expecting(plan.inputs, allowance)

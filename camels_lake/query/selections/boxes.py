@@ -18,6 +18,7 @@ from camels_lake.store.log_excerpts import LogExcerpt, LogVersion, portable_log
 from camels_lake.store.stored_products import RunContents
 
 if TYPE_CHECKING:
+    from camels_lake.ingestion.on_demand.costs import Allowance
     from camels_lake.ingestion.on_demand.supplier import LakeSource
 
 GAP = -1
@@ -46,7 +47,7 @@ class SelectedBoxes(BoxList):
         self._storage, self._user_fields, self._cache = grid.log.storage, user_fields, cache
         self._stored_abundances, self.source = stored_abundances, source
         self._expected: Mapping[str | None, frozenset[str]] = {}
-        self._shares = 1
+        self._allowance: Allowance | None = None
         self._snapshots = grid.snapshots.tolist()
         self._runs: list[RunKey] = []
         self._contents: dict[int, RunContents] = {}
@@ -90,19 +91,19 @@ class SelectedBoxes(BoxList):
             return [self[number] for number in range(len(self))[index]]
         output = self._snapshots[self._cells.item(index) % len(self._snapshots)]
         twin_index = NO_RUN if self._twin_indices is None else self._twin_indices.item(index)
-        supplier = self.source.supplier(self._expected, self._shares) if self.source else None
+        supplier = self.source.supplier(self._expected, self._allowance) if self.source else None
         twin = None if twin_index == NO_RUN else self._reader(twin_index, output, supplier)
         return Box(self._reader(self._run_indices.item(index), output, supplier), twin, self._cache)
 
     def expecting(
-        self, inputs: Mapping[str | None, frozenset[str]], shares: int
+        self, inputs: Mapping[str | None, frozenset[str]], allowance: "Allowance"
     ) -> "SelectedBoxes":
         """Return the same boxes, which fetch these `inputs` of each part of a result at once.
 
-        Each box may fetch one of so many equal `shares` of what a query is allowed.
+        All that they fetch counts towards one `allowance`.
         """
         boxes = object.__new__(SelectedBoxes)
-        vars(boxes).update(vars(self), _expected=inputs, _shares=shares)
+        vars(boxes).update(vars(self), _expected=inputs, _allowance=allowance)
         return boxes
 
     def __iter__(self) -> Iterator[Box]:

@@ -93,6 +93,19 @@ def test_max_fetch_counts_only_what_is_computed_and_not_cached(source, lake_root
     assert np.isfinite(power).all()
 
 
+def test_max_fetch_stops_a_function_that_reads_more_than_in_its_first_box(
+    source, lake_root, tmp_path
+):
+    def gas_mass(box):
+        return 0.0 if box.run == "SB35_0" else float(box.particles("gas").Masses.sum())
+
+    open_filling(tmp_path / "unlimited", source).apply(gas_mass).compute()
+    limit = 0.7 * particle_bytes(tmp_path / "unlimited")
+    with pytest.raises(cl.ResourceError, match=r"reads more of .* than of the box that was tried"):
+        open_filling(lake_root, source, max_fetch=limit).apply(gas_mass).compute()
+    assert 0 < particle_bytes(lake_root) <= limit
+
+
 def test_a_sweep_that_would_fill_the_disk_is_stopped(source, lake_root, monkeypatch):
     monkeypatch.setattr("camels_lake.store.storage.Folder.free_bytes", lambda self: 60_000)
     with pytest.raises(cl.ResourceError, match="smaller max_size"):
