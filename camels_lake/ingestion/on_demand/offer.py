@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import msgspec
 
-from camels_lake.errors import SourceError
+from camels_lake.errors import SourceError, outlook_of
 from camels_lake.ingestion.on_demand.outputs import Outputs, list_outputs, presumed_outputs
 from camels_lake.ingestion.on_demand.remembered import Dated, Remembered
 from camels_lake.ingestion.on_demand.runs import (
@@ -61,6 +61,7 @@ class Offer:
         self.revision = 0  # changes whenever more becomes known about the outputs
         self._searches: dict[str, dict[RunKey, OfferedRun]] = {}
         self._unreachable: set[str] = set()  # the products whose search failed
+        self._unlistable: set[str] = set()  # those of which a run's folder was out of reach
         self._listings: dict[str, _Listings] = {}
         self._log_lock, self._search_lock = threading.Lock(), threading.RLock()
 
@@ -237,9 +238,13 @@ class Offer:
             """List one run's outputs into `listings`."""
             source, name = self.source_run(run, product), " ".join(run)
             assert source is not None
+            if product in self._unlistable and source.renumbered and not certain:
+                return  # Offline, each attempt takes seconds, and the presumption will do.
             try:
                 outputs = list_outputs(source, product, self.request, log)
-            except SourceError:
+            except SourceError as error:
+                if outlook_of(error) == "passing":
+                    self._unlistable.add(product)
                 if certain and name not in listings:
                     raise
             else:
@@ -247,8 +252,10 @@ class Offer:
 
         before = {name: listing.value for name, listing in dict(listings).items()}
         list(io_map(list_run, runs, remote=self.request.filesystem.is_remote))
-        self.revision += 1
         names = [name for name in map(" ".join, runs) if name in listings]
+        if not names:
+            return
+        self.revision += 1
         is_news = any(listings[name].value != before.get(name) for name in names)
         if is_news or self.request.filesystem.is_remote:
             of_others = self.remembered.read(f"outputs-{product}", _Listings) or {}

@@ -221,3 +221,13 @@ def test_a_box_with_only_a_catalog_works_offline(server, lake_root):
     masses = today.apply(lambda box: box.catalog("halos", "GroupMass").GroupMass.max())
     assert masses.max() == table.GroupMass.max()
     assert today.sel(run="SB35_1").box().redshift == 0
+
+
+def test_a_listing_that_failed_is_not_tried_for_every_selection(server, lake_root):
+    open_filling(lake_root, server.url).sel(z=0).catalog("halos", "GroupMass")
+    go_offline(server)
+    lake = open_filling(lake_root, server.url)
+    repr(lake.nbody)
+    server.seen.clear()
+    assert repr(lake.nbody.sel(z=0)) and lake.sel(run="SB35_1", z=0).box()
+    assert not server.seen
