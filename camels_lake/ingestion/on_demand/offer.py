@@ -11,6 +11,7 @@ from dataclasses import replace
 import msgspec
 
 from camels_lake.errors import SourceError, outlook_of
+from camels_lake.execution.tasks import warn_user
 from camels_lake.ingestion.on_demand.outputs import Outputs, list_outputs, presumed_outputs
 from camels_lake.ingestion.on_demand.remembered import Dated, Remembered
 from camels_lake.ingestion.on_demand.runs import (
@@ -247,6 +248,8 @@ class Offer:
                     self._unlistable.add(product)
                 if certain and name not in listings:
                     raise
+                if not (source.renumbered or name in listings):  # Nothing can be presumed of it.
+                    warn_user(f"The {PRODUCTS[product].plural} of {name} are left out. {error}")
             else:
                 listings[name] = Dated(self.remembered.since, outputs)
 

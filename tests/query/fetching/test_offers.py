@@ -231,3 +231,14 @@ def test_a_listing_that_failed_is_not_tried_for_every_selection(server, lake_roo
     server.seen.clear()
     assert repr(lake.nbody.sel(z=0)) and lake.sel(run="SB35_1", z=0).box()
     assert not server.seen
+
+
+def test_a_run_whose_outputs_are_unknown_gives_a_warning(release_root, lake_root, monkeypatch):
+    use_fake_clock(monkeypatch)
+    boxes = {"runs": ["CV_0", "CV_1"], "volume": "L10n8", "products": "snapshot", "twins": False}
+    cl.synthetic.write_archive(release_root, particles=4, **boxes)
+    with serve_folder(release_root) as server:
+        lake = cl.open_lake(lake_root, source=server.url)
+        server.meddle = lambda handler, seen: "CV_1" in seen.path and not handler.answer(503)
+        with pytest.warns(RuntimeWarning, match="CV_1 are left out.*503"):
+            assert lake.having("snapshot").index.run.values.tolist() == ["CV_0"]
