@@ -68,6 +68,9 @@ def is_synthetic(lake: "Lake") -> bool:
     """
     from camels_lake.box.tracing import reader_of
 
+    if (selection := lake._selection).source:  # `having` would list the folder of every run.
+        fetched_first = sorted(selection.runs, key=lambda run: run.key not in selection.log.runs)
+        lake = lake.sel(run=[run.name for run in fetched_first[:2]])
     for product in filter(lake.has, ("subfind", "snapshot")):
         latest = lake.having(product).thin(snapshots=1).having(product)
         reader = reader_of(latest.sel(run=latest.index["run"].values.ravel()[0]).box())

@@ -8,6 +8,7 @@ import xarray as xr
 
 import camels_lake as cl
 from camels_lake.cli import main
+from camels_lake.cli.demo import is_synthetic
 from camels_lake.schema.outputs import SCALE_FACTORS
 from tests.helpers.web_server import serve_folder, use_fake_clock
 
@@ -242,3 +243,8 @@ def test_a_run_whose_outputs_are_unknown_gives_a_warning(release_root, lake_root
         server.meddle = lambda handler, seen: "CV_1" in seen.path and not handler.answer(503)
         with pytest.warns(RuntimeWarning, match="CV_1 are left out.*503"):
             assert lake.having("snapshot").index.run.values.tolist() == ["CV_0"]
+
+
+def test_the_title_of_a_figure_does_not_list_every_run(server, lake_root):
+    assert is_synthetic(open_filling(lake_root, server.url))
+    assert not [seen for seen in server.seen if "SB35_2" in seen.path]
