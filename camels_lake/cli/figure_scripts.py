@@ -139,7 +139,8 @@ def _open_lakes(
             raise click.BadParameter(
                 f"{other} would be compared with itself.", param_hint="--compare"
             )
-        compared = open_lake(location, **names | {option: other}, **of_source)
+        other_names: dict[str, Any] = names | {option: other}
+        compared = open_lake(location, **other_names, **of_source)
         return {names[option]: lake, other: compared}
     stored = [] if of_source else _stored_volumes(location, None, None)
     matches = [pair for pair in stored if other in pair]
