@@ -8,6 +8,7 @@ import xarray as xr
 
 import camels_lake as cl
 from camels_lake.cli import main
+from camels_lake.cli.demo import is_synthetic
 from camels_lake.schema.outputs import SCALE_FACTORS
 from tests.helpers.web_server import serve_folder, use_fake_clock
 
@@ -199,3 +200,51 @@ def test_commands(source, whole, lake_root, tmp_path, capsys):
     np.testing.assert_allclose(xr.load_dataarray(tmp_path / "pk.nc"), expected)
     assert "3 of 3" in run("status")
     assert "SB35_2" in run("catalog", "--fields", "GroupMass", "--top", "1", "--by", "GroupMass")
+
+
+def test_a_function_of_headers_gets_no_box_that_is_absent(holed, whole, lake_root):
+    shutil.rmtree(holed.root / "CMD")
+    for folder in holed.root.glob("**/IllustrisTNG/**/SB35_2"):
+        shutil.rmtree(folder)
+        folder.mkdir()
+    lake = open_filling(lake_root, holed.url)
+    times = lake.sel(run=["SB35_0", "SB35_1"]).apply(lambda box: box.a)
+    assert times.snapshot.values.tolist() == [61, 90]
+    np.testing.assert_allclose(times[0], 1 / (1 + whole.index.redshift[0]))
+    with pytest.raises(cl.MissingDataError, match="SB35_2"):
+        lake.sel(z=1).apply(lambda box: box.a).compute()
+
+
+def test_a_box_with_only_a_catalog_works_offline(server, lake_root):
+    table = open_filling(lake_root, server.url).sel(z=0).catalog("halos", "GroupMass").compute()
+    go_offline(server)
+    today = open_filling(lake_root, server.url).sel(z=0)
+    masses = today.apply(lambda box: box.catalog("halos", "GroupMass").GroupMass.max())
+    assert masses.max() == table.GroupMass.max()
+    assert today.sel(run="SB35_1").box().redshift == 0
+
+
+def test_a_listing_that_failed_is_not_tried_for_every_selection(server, lake_root):
+    open_filling(lake_root, server.url).sel(z=0).catalog("halos", "GroupMass")
+    go_offline(server)
+    lake = open_filling(lake_root, server.url)
+    repr(lake.nbody)
+    server.seen.clear()
+    assert repr(lake.nbody.sel(z=0)) and lake.sel(run="SB35_1", z=0).box()
+    assert not server.seen
+
+
+def test_a_run_whose_outputs_are_unknown_gives_a_warning(release_root, lake_root, monkeypatch):
+    use_fake_clock(monkeypatch)
+    boxes = {"runs": ["CV_0", "CV_1"], "volume": "L10n8", "products": "snapshot", "twins": False}
+    cl.synthetic.write_archive(release_root, particles=4, **boxes)
+    with serve_folder(release_root) as server:
+        lake = cl.open_lake(lake_root, source=server.url)
+        server.meddle = lambda handler, seen: "CV_1" in seen.path and not handler.answer(503)
+        with pytest.warns(RuntimeWarning, match="CV_1 are left out.*503"):
+            assert lake.having("snapshot").index.run.values.tolist() == ["CV_0"]
+
+
+def test_the_title_of_a_figure_does_not_list_every_run(server, lake_root):
+    assert is_synthetic(open_filling(lake_root, server.url))
+    assert not [seen for seen in server.seen if "SB35_2" in seen.path]
