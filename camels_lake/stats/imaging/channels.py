@@ -191,7 +191,7 @@ def _particle_map_field(box: Box, name: str, weight: str | None, species: str | 
     components = [box.species(component) for component in component_names(species, wind=False)]
     most_numerous = max(components, key=lambda part: part.stored_rows if part.is_matter else 0)
     units = most_numerous.field_product(name).attrs["units"]
-    check_summable(name if weight == SUM else weight, species)
+    check_summable(name if weight == SUM else str(weight), species)
     if weight == SUM:
         density_units = f"({units})/(cMpc/h)^2", f"({units})/(cMpc/h)^3"
         return MapField(species, name, density_units, f"density of {description_of(name)}")

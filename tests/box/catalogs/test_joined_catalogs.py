@@ -207,7 +207,7 @@ def test_each_box_of_a_batch_is_cached_and_fails_by_itself(tmp_path, monkeypatch
     assert lenient.isnull().any("mass").values.ravel().tolist() == [False, False, True]
 
 
-@pytest.mark.parametrize("cut", [{}, {"where": "GroupLen > 0"}, {"where": "GroupPos[x] > 0"}])
+@pytest.mark.parametrize("cut", [{}, {"where": "GroupLen > 0"}, {"where": "GroupMass > 0"}])
 def test_boxes_with_other_code_units_share_no_label(tmp_path, cut):
     data = random_halos(5)
     in_mpc = {"UnitLength_in_cm": 3.085678e24, "BoxSize": BOX / 1000}

@@ -235,7 +235,7 @@ def test_results_that_differ_harmlessly_do_stack(one_snapshot):
     [
         ("gas_mass", {}, "function of one Box"),
         (None, {}, "function of one Box"),
-        (gas_mass, {"time": 2}, r"gas_mass\(box, times=1\).*'time'"),
+        (gas_mass, {"time": 2}, r"gas_mass has no option 'time'. Did you mean 'times'"),
         (gas_mass, {"missing": "skip"}, "raise, nan, drop"),
         (gas_mass, {"version": [1]}, "number or text"),
         (lambda box: None, {}, "returned NoneType"),

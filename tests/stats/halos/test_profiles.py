@@ -103,7 +103,8 @@ def test_products_conditions_cylinders_and_members(arepo, files):
     [("peak", None, "neutral"), ("position", 6.0, "excluded"), ("peak", 0.2, "stored")],
 )
 def test_profiles_equal_plain_histograms(arepo, files, center, depth, star_forming):
-    options = {"center": center, "depth": depth, "star_forming": star_forming, "peak_within": 0.4}
+    options = {"center": center, "depth": depth, "star_forming": star_forming}
+    options |= {"peak_within": 0.4} if center == "peak" else {}
     table = (
         arepo.sel(snapshot=8).apply(cl.stats.profiles, where=LARGE, axis="x", **options).compute()
     )
