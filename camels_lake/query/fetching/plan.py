@@ -22,7 +22,7 @@ from camels_lake.box.tracing import (
 from camels_lake.errors import ResourceError, UsageError, outlook_of
 from camels_lake.execution.task_reports import TaskReporter
 from camels_lake.execution.tasks import prepare_process, warn_user
-from camels_lake.ingestion.on_demand.costs import FetchCost
+from camels_lake.ingestion.on_demand.costs import Allowance, FetchCost
 from camels_lake.query.selections.boxes import SelectedBoxes
 from camels_lake.results.evaluate import evaluate, parts_to_compute
 from camels_lake.results.statistics.call import StatisticCall
@@ -193,7 +193,8 @@ def checked_boxes(
     (call, _), first_boxes, _ = sweeps[0]
     assert first_boxes.source is not None
     total.check(first_boxes.source, call.name)
-    return [
-        boxes.expecting(plan.inputs, 1 if plan.is_known else total.boxes)
-        for plan, (_, boxes, _) in zip(plans, sweeps, strict=True)
-    ]
+    allowance = Allowance(total.boxes)
+    if all(plan.is_known for plan in plans):
+        allowance = Allowance(sum(len(which) for _, _, which in sweeps), total.cost.bytes)
+    pairs = zip(plans, sweeps, strict=True)
+    return [boxes.expecting(plan.inputs, allowance) for plan, (_, boxes, _) in pairs]
