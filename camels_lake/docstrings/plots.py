@@ -17,7 +17,8 @@ label
 COLOUR_SCALE = """\
 scale
     The colour scale: "log", "linear", or "auto", which is logarithmic if no value is negative and
-    the limits differ by more than a factor of 30.
+    the limits differ by more than a factor of 30. If "log" meets negative values and there are no
+    `limits`, it is logarithmic on both sides of zero.
 limits
     The values (low, high) at the ends of the colour scale, in the result's units. By default they
     leave out the most extreme values, and are symmetric about zero if both signs occur."""

@@ -5,13 +5,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from camels_lake.ensemble.pairing import check_runs_pair
 from camels_lake.ensemble.reduction import ArrayOrDataset
 from camels_lake.errors import UsageError, listing
 from camels_lake.query.coordinates import GRID_DIMS
+from camels_lake.query.suite_parts import SUITE_DIMS
 from camels_lake.schema.products import ROW
 
 _BIN_TOLERANCE = 1e-9  # relative
-_OBJECT_COORDS = [*GRID_DIMS, "id", "start_snapshot", "start_id"]  # which identify a table's row
+_BOX_DIMS = *SUITE_DIMS, *GRID_DIMS
+_OBJECT_COORDS = [*_BOX_DIMS, "id", "start_snapshot", "start_id"]  # which identify a table's row
 _DROPPED_COORDS = ["shot_noise", "device"]  # which describe one term, but not the quotient
 
 
@@ -20,7 +23,11 @@ def ratio(numerator: ArrayOrDataset, denominator: ArrayOrDataset) -> ArrayOrData
 
     `a / b` gives the same numbers, but xarray leaves on them whatever `units` and `long_name` both
     terms have, and silently drops the bins that differ. Here the bins must be the same, and only
-    runs and snapshots that one term lacks are left out. This reads no data if the terms are lazy.
+    suites, volumes, runs and snapshots that one term lacks are left out. This reads no data if the
+    terms are lazy.
+
+    Runs are paired by name. Between two suites, that needs their seeds and cosmologies to be known
+    and the same, as in the CV set but not in LH. Between two volumes, their cosmologies must agree.
 
     Parameters
     ----------
@@ -39,7 +46,8 @@ def ratio(numerator: ArrayOrDataset, denominator: ArrayOrDataset) -> ArrayOrData
     Raises
     ------
     UsageError
-        If the bins differ, or the rows of two tables are not the same objects.
+        If the bins differ, if runs of one name are not the same universe, or if the rows of two
+        tables are not the same objects.
 
     Examples
     --------
@@ -70,7 +78,7 @@ def _align_terms(above: Any, below: Any) -> tuple[Any, Any]:
     Coordinates that would conflict, or mean nothing for a quotient, are dropped. Raises a
     UsageError if their bins or rows differ, or if they share no run or no snapshot.
     """
-    bin_dims = [dim for dim in above.dims if dim in below.dims and dim not in GRID_DIMS]
+    bin_dims = [dim for dim in above.dims if dim in below.dims and dim not in _BOX_DIMS]
     for dim in bin_dims:
         if not _same_bins(above[dim], below[dim]):
             advice = "`cl.ensemble.rebin` gives" if dim == "k" else "Choose or compute"
@@ -80,13 +88,15 @@ def _align_terms(above: Any, below: Any) -> tuple[Any, Any]:
             "The rows of these tables are not the same objects. Pair halos with their twins by "
             "`cl.stats.match_halos`, or divide summaries of the tables."
         )
+    if ROW not in bin_dims:
+        check_runs_pair(above, below)
     # Bins that differ by rounding get one coordinate, or the alignment would drop them.
     below = below.assign_coords(
         {dim: above[dim].variable for dim in bin_dims if dim in above.coords}
     )
     terms = _drop_conflicting_coords(above, below), _drop_conflicting_coords(below, above)
     above, below = xr.align(*terms, join="inner", copy=False)
-    if empty := [dim for dim in GRID_DIMS if above.sizes.get(dim) == 0]:
+    if empty := [dim for dim in _BOX_DIMS if above.sizes.get(dim) == 0]:
         raise UsageError(f"The terms of the ratio have no {empty[0]} in common.")
     return above, below
 
@@ -122,7 +132,8 @@ def _same_objects(first: Any, second: Any) -> bool:
         name for name in shared if first[name].dims == second[name].dims and name not in first.dims
     ]
     same_rows = all(np.array_equal(first[name], second[name]) for name in comparable)
-    return same_rows and first.attrs.get("suite") == second.attrs.get("suite")
+    # Twins have the coordinate `suite` of their hydro runs, but other halos.
+    return same_rows and all(first.attrs.get(k) == second.attrs.get(k) for k in ("suite", "suites"))
 
 
 def _divide_arrays(above: Any, below: Any) -> Any:
@@ -156,7 +167,7 @@ def _ratio_attrs(above: dict[str, Any], below: dict[str, Any], name: object) -> 
         for key, value in above.items()
         if key in below and np.array_equal(value, below[key])
     }
-    for key in ("suite", "volume", "recipe"):
+    for key in ("suite", "suites", "volume", "volumes", "recipe"):
         if key in above and key in below and key not in attrs:
             attrs[key] = f"{above[key]} / {below[key]}"
     first, second = above.get("long_name", name), below.get("long_name", name)

@@ -7,6 +7,8 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
+from camels_lake.query.suite_parts import has_run
+from camels_lake.schema.products import ROW
 from camels_lake.stats.arrays import nan_percentiles
 
 ArrayOrDataset = TypeVar("ArrayOrDataset", xr.DataArray, xr.Dataset)
@@ -14,13 +16,38 @@ ArrayOrDataset = TypeVar("ArrayOrDataset", xr.DataArray, xr.Dataset)
 
 def check_has_runs(result: object) -> None:
     """Raise a UsageError unless `result` is an xarray object over `run`, with the runs' sets."""
+    actual_dims = getattr(result, "dims", ())
     if isinstance(result, xr.DataArray | xr.Dataset):
         if "run" in result.dims and {"run", "set"} <= set(result.coords):
             return
         actual = f"one over {tuple(result.dims)}"
     else:
         actual = type(result).__name__
-    raise UsageError(f"Expected a result over `run`, with the runs' labels, not {actual}.")
+    advice = " `cl.ensemble.per_run` makes one from a table." if ROW in actual_dims else ""
+    raise UsageError(f"Expected a result over `run`, with the runs' labels, not {actual}.{advice}")
+
+
+def own_runs(part: ArrayOrDataset) -> ArrayOrDataset:
+    """Return the part of one suite and volume without the runs that only other ones have.
+
+    Raises a UsageError if two different runs have one name, as when `xr.concat` has joined two
+    suites and kept the labels of the first.
+    """
+    kept = has_run(part) & part["set"].notnull().values  # `xr.concat` fills in NaN for a set
+    if not kept.all():
+        part = part.isel(run=kept)
+    names = part["run"].values
+    _, first, same = np.unique(names, return_index=True, return_inverse=True)
+    if len(first) < len(names):
+        for name, coord in part.coords.items():
+            is_label = coord.dims == ("run",) and coord.dtype.kind == "f" and name != "redshift"
+            if is_label and not np.array_equal(coord, coord.values[first[same]], equal_nan=True):
+                raise UsageError(
+                    f"This result has runs of one name that differ in {name}, and nothing says "
+                    "which suite or volume each is from. Open the lake with suite=[...] or "
+                    'volume=[...], or join results with xr.concat(results, "suite").'
+                )
+    return part
 
 
 def reduce_runs(

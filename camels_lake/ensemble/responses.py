@@ -1,6 +1,7 @@
 """The derivative of a result with respect to each parameter, from the runs of the 1P set."""
 
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -10,12 +11,14 @@ from camels_lake.ensemble.reduction import (
     apply_along,
     check_has_runs,
     label_summary,
+    own_runs,
     reduce_runs,
 )
 from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
 from camels_lake.query.coordinates import label_variable, suite_of_result
+from camels_lake.query.suite_parts import map_suites, split_suites
 from camels_lake.schema.parameters import Parameter
-from camels_lake.schema.suites import known_parameters
+from camels_lake.schema.suites import RELEASE, known_parameters
 from camels_lake.schema.variations import ParameterSeries, one_parameter_series
 
 _NOT_PARAMETERS = ("redshift", "shot_noise")  # the other float coordinates along `run`
@@ -47,7 +50,8 @@ def response(
         The derivatives, with `parameter` in place of `run`. They are in the result's units, or
         unitless if `relative`, per unit of p or ln p. The coordinate `log` says which, and `span`
         is the width of the suite's range in the same measure: multiply by it to compare
-        parameters. NaN in a run that is used gives NaN.
+        parameters. NaN in a run that is used gives NaN. Each suite and volume is differentiated by
+        its own parameters, and is NaN for those of the others.
 
     Examples
     --------
@@ -59,6 +63,21 @@ def response(
     check_has_runs(result)
     check_flags({"relative": relative}, "relative")
     check_choice("method", method, ("local", "fit"))
+    differentiate = partial(_response_of_part, relative, method)
+
+    def if_varied(part: Any) -> Any:
+        """Return the derivatives of one suite and volume, or None if it has no 1P runs."""
+        part = own_runs(part)
+        return differentiate(part) if RELEASE.one_parameter.set in part["set"].values else None
+
+    derivatives = map_suites(result, if_varied)
+    if derivatives is None:
+        return differentiate(split_suites(result)[0])  # which says what it lacks
+    return derivatives
+
+
+def _response_of_part(relative: bool, method: str, result: Any) -> Any:
+    """Return the derivatives of the result of one suite and volume."""
     runs = result["run"].values.tolist()
     parameters = {
         str(name): coord.values

@@ -1,6 +1,8 @@
 """The scatter of a result among the runs of a set: percentile bands and cosmic variance."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -10,10 +12,12 @@ from camels_lake.ensemble.reduction import (
     apply_along,
     check_has_runs,
     label_summary,
+    own_runs,
     reduce_runs,
 )
 from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
 from camels_lake.query.coordinates import label_variable
+from camels_lake.query.suite_parts import map_suites, suite_and_volume
 from camels_lake.schema.products import ROW
 from camels_lake.stats.arrays import nan_percentiles
 from camels_lake.stats.bins import checked_increasing
@@ -22,7 +26,8 @@ from camels_lake.stats.bins import checked_increasing
 def bands(result: ArrayOrDataset, *, percentiles: Sequence[float] = (16, 84)) -> ArrayOrDataset:
     """Take the median and two percentiles of a result over the runs of each set.
 
-    NaN, such as an empty bin or a gap, is ignored. This reads no data if the result is lazy.
+    Each suite and volume is summarised by itself, also in a table or in results that you have
+    concatenated. NaN, such as an empty bin or a gap, is ignored. This reads no data if the result is lazy.
 
     Parameters
     ----------
@@ -37,7 +42,8 @@ def bands(result: ArrayOrDataset, *, percentiles: Sequence[float] = (16, 84)) ->
     xarray.DataArray or xarray.Dataset
         The summary in the result's units, with `set` and `band` in place of `run`. `band` is
         "lower", "median" or "upper". The coordinate `n_runs` counts each set's runs, `n_rows`
-        counts a table's rows, and `redshift` is the runs' median.
+        counts a table's rows, and `redshift` is the runs' median. Several suites or volumes give
+        the dimensions `suite` and `volume`, and a set that one of them lacks is NaN.
 
     See Also
     --------
@@ -50,18 +56,31 @@ def bands(result: ArrayOrDataset, *, percentiles: Sequence[float] = (16, 84)) ->
     >>> summary.dims, summary.n_runs.values.tolist()
     (('set', 'band', 'k'), [3, 4])
     """
-    is_table = isinstance(result, xr.DataArray | xr.Dataset) and ROW in result.dims
-    if is_table and "run" in result.coords:
-        if not result.sizes[ROW]:
-            raise MissingDataError("The table has no rows: nothing met its condition.")
-        result = result.swap_dims({ROW: "run"})
-    check_has_runs(result)
+    is_table = ROW in getattr(result, "dims", ()) and "run" in result.coords
+    if is_table and not result.sizes[ROW]:
+        raise MissingDataError("The table has no rows: nothing met its condition.")
+    labelled = result.swap_dims({ROW: "run"}) if is_table else result
+    check_has_runs(labelled)
     lower, upper = checked_increasing("percentiles", percentiles, 2, 2)
     if not 0 <= lower <= 50 <= upper <= 100:
         raise UsageError(
             f"A band's percentiles lie on either side of 50, from 0 to 100, not {percentiles!r}."
         )
+    summary = map_suites(labelled, partial(_bands_of_part, lower, upper, is_table))
+    if summary is None:
+        raise MissingDataError("The result has no runs to summarise.")
+    return summary
+
+
+def _bands_of_part(lower: float, upper: float, is_table: bool, result: Any) -> Any:
+    """Return the bands of one suite and volume, or None if it has no runs.
+
+    The rows of a table must lie along `run`.
+    """
+    result = result if is_table else own_runs(result)
     sets = result["set"].values
+    if not sets.size:
+        return None
     rows_of_set = {name: np.flatnonzero(sets == name) for name in dict.fromkeys(sets.tolist())}
 
     def take_percentiles(values: np.ndarray) -> np.ndarray:
@@ -92,7 +111,8 @@ def cosmic_variance(
 ) -> ArrayOrDataset:
     """Take the standard deviation of a result over the CV runs, which differ only in their seeds.
 
-    Runs of other sets, and NaN, are ignored. This reads no data if the result is lazy.
+    Each suite and volume is taken by itself. Runs of other sets, and NaN, are ignored. This reads
+    no data if the result is lazy.
 
     Parameters
     ----------
@@ -107,7 +127,8 @@ def cosmic_variance(
     -------
     xarray.DataArray or xarray.Dataset
         The standard deviation, without the dimension `run`. It is in the result's units, or
-        unitless if `relative`. A bin that fewer than two runs fill is NaN.
+        unitless if `relative`. A bin that fewer than two runs fill is NaN, and so is a suite or
+        volume without CV runs.
 
     Examples
     --------
@@ -119,9 +140,21 @@ def cosmic_variance(
     check_has_runs(result)
     check_flags({"relative": relative}, "relative")
     check_count("ddof", ddof, 0, 1)
+    scatter = map_suites(result, partial(_variance_of_part, relative, ddof))
+    if scatter is None:
+        raise MissingDataError("Cosmic variance takes two CV runs or more; there are 0.")
+    return scatter
+
+
+def _variance_of_part(relative: bool, ddof: int, result: Any) -> Any:
+    """Return the cosmic variance of one suite and volume, or None if it has no CV runs."""
+    result = own_runs(result)
     rows = np.flatnonzero(result["set"].values == "CV")
+    if not len(rows):
+        return None
     if len(rows) < 2:
-        raise MissingDataError(f"Cosmic variance takes two CV runs or more; there are {len(rows)}.")
+        holder = " ".join(suite_and_volume(result)).strip() or "the result"
+        raise MissingDataError(f"Cosmic variance takes two CV runs or more; {holder} has 1.")
 
     def summarise(values: xr.DataArray) -> xr.DataArray:
         """Return the labelled standard deviation of one variable over `run`.

@@ -13,15 +13,15 @@ from camels_lake.errors import UsageError, check_count
 from camels_lake.plot.figures import axes_or_new
 from camels_lake.plot.labels import (
     axis_label,
-    check_legend_names,
     escape_mathtext,
     parameter_label,
     wrap_before_units,
 )
-from camels_lake.plot.scales import suits_log_axis
+from camels_lake.plot.legends import NamedPart, named_parts
+from camels_lake.plot.scales import below_nyquist, has_negative, set_y_scale, suits_log_axis
 from camels_lake.query.coordinates import suite_of_result
+from camels_lake.query.suite_parts import split_suites
 
-_LINE_STYLES = ("-", "--", ":", "-.")
 _MAX_LABEL_LENGTH = 55  # characters that fit on one line along the vertical axis
 _COUNTED_NOUNS = {"n_rows": "halo", "n_runs": "run"}  # what each of these coordinates counts
 
@@ -37,7 +37,7 @@ def bands(
     """Draw the median of each set as a line, with its percentile band shaded around it.
 
     Spectra end at the Nyquist frequency, and results over snapshots are drawn against redshift.
-    Lazy summaries are computed now.
+    Each suite and volume gets its own lines. Lazy summaries are computed now.
 
     Parameters
     ----------
@@ -49,9 +49,9 @@ def bands(
         apart by their suites and volumes, where those differ.
     {plots.LABEL}
     log
-        Whether the vertical axis is logarithmic, in which case bins whose median is not positive
-        are left out. By default it is if the medians span more than a factor of ten and none is
-        negative, or if `ax` is so already.
+        Whether the vertical axis is logarithmic, in which case bins whose median is zero are left
+        out. By default it is if the medians span more than a factor of ten and none is negative,
+        or if `ax` is so already. With negative values, it is logarithmic on both sides of zero.
     {plots.AX}
 
     Returns
@@ -68,8 +68,8 @@ def bands(
     """
     if not summaries:
         raise UsageError("Draw one or more results of cl.ensemble.bands(...).")
-    arrays = [_compute_bands(summary) for summary in summaries]
-    check_legend_names(names, len(arrays))
+    parts = named_parts([_compute_bands(summary) for summary in summaries], names)
+    arrays = [_prepare_x_axis(part.values).transpose("set", "band", ...) for part in parts]
     x_coords = [array[array.dims[-1]] for array in arrays]
     kinds = {
         (x.name, x.attrs.get("units"), array.attrs.get("units"))
@@ -79,16 +79,17 @@ def bands(
         raise UsageError(f"These results differ in their bins' kind or their units: {kinds}.")
     ax, medians = axes_or_new(ax), [array.values[:, 1] for array in arrays]
     if log is None:
-        log = ax.get_yscale() == "log" or suits_log_axis(*medians)
-    for number, (array, x) in enumerate(zip(arrays, x_coords, strict=True)):
-        name = names[number] if names else escape_mathtext(_distinguishing_name(array, arrays))
+        log = ax.get_yscale() == "log" or (suits_log_axis(*medians) and not has_negative(ax))
+    hides_zeros = log and not has_negative(ax, *(array.values for array in arrays))
+    for part, array, x in zip(parts, arrays, x_coords, strict=True):
         for one_set in array:
-            legend_label = ", ".join(filter(None, [name, escape_mathtext(_set_and_size(one_set))]))
-            values = np.where(one_set[1] <= 0, np.nan, one_set) if log else one_set.values
-            _draw_band(ax, x, values, legend_label, _LINE_STYLES[number % len(_LINE_STYLES)])
+            if one_set.coords.get("n_runs", 1) == 0:  # a set that only other suites have
+                continue
+            values = np.where(one_set[1] == 0, np.nan, one_set) if hides_zeros else one_set.values
+            text = part.label(escape_mathtext(_set_and_size(one_set)))
+            _draw_band(ax, x, values, text, part.style)
     _choose_x_scale(ax, x_coords)
-    if log and any((median > 0).any() for median in medians):
-        ax.set_yscale("log")
+    set_y_scale(ax, log, *(array.values for array in arrays))
     ax.set(xlabel=axis_label(x_coords[0]), ylabel=label or _vertical_label(arrays[0]))
     ax.legend(frameon=False)
     return ax
@@ -101,14 +102,15 @@ def curve(
     """Draw a result that has one dimension, such as a cosmic variance, as a line.
 
     Spectra end at the Nyquist frequency, and results over snapshots are drawn against redshift.
-    A lazy result is computed now.
+    Each suite and volume gets its own line, and a name in the legend. A lazy result is computed now.
 
     Parameters
     ----------
     values
-        The result. Its dimension's coordinate gives the horizontal axis.
+        The result. The coordinate of its dimension, other than `suite` and `volume`, gives the
+        horizontal axis.
     name
-        The line's name in the legend, which may contain mathtext. By default there is no legend.
+        The line's name in the legend, which may contain mathtext. A single line has none by default.
     {plots.LABEL}
     {plots.AX}
 
@@ -123,14 +125,13 @@ def curve(
     >>> cl.plot.curve(cl.ensemble.cosmic_variance(power, relative=True)).get_ylabel()
     'relative scatter of power spectrum'
     """
-    if not isinstance(values, xr.DataArray) or values.ndim != 1:
+    if not isinstance(values, xr.DataArray) or _dims_of_one_suite(values) != 1:
         raise UsageError("A curve is a DataArray along one dimension. Choose with sel.")
-    values, ax = _prepare_x_axis(values).compute(), axes_or_new(ax)
-    x = values[values.dims[0]]
-    _draw_line(ax, x, values.values, name)
-    _choose_x_scale(ax, [x])
-    ax.set(xlabel=axis_label(x), ylabel=label or _vertical_label(values))
-    if name:
+    parts, ax = named_parts([below_nyquist(values).compute()], [name]), axes_or_new(ax)
+    for part in _with_values(parts):
+        _draw_curve(ax, part.values, part.name, part.style)
+    ax.set_ylabel(label or _vertical_label(values))
+    if any(part.name for part in parts):
         ax.legend(frameon=False)
     return ax
 
@@ -148,7 +149,8 @@ def responses(
     slopes
         A result of `cl.ensemble.response`, over `parameter` and one further dimension.
     most
-        The number of parameters to draw: those with the largest mean absolute change.
+        The number of parameters to draw: those with the largest mean absolute change. Each suite
+        and volume gets that many, in its own style of line.
     {plots.LABEL}
     {plots.AX}
 
@@ -164,47 +166,81 @@ def responses(
     2
     """
     check_count("most", most, 1)
-    if not isinstance(slopes, xr.DataArray) or "span" not in slopes.coords or slopes.ndim != 2:
+    is_response = isinstance(slopes, xr.DataArray) and "span" in slopes.coords
+    if not is_response or _dims_of_one_suite(slopes) != 2:
         raise UsageError("Draw a result of cl.ensemble.response(...) along one more dimension.")
-    changes = _prepare_x_axis(slopes * slopes.span).transpose("parameter", ...).compute()
-    strength = np.ma.masked_invalid(abs(changes.values)).mean(axis=1).filled(0)
-    strongest = np.sort(np.argsort(-strength, kind="stable")[:most])
-    ax, label = axes_or_new(ax), label or f"{axis_label(slopes)}\nover the parameter's range"
-    for change in changes[strongest]:
-        name = parameter_label(change.parameter.item(), suite_of_result(slopes))
-        curve(change, name=name, label=label, ax=ax)
+    parts, ax = named_parts([below_nyquist(slopes).compute()]), axes_or_new(ax)
+    colours: dict[str, Any] = {}  # so that a parameter has the same colour in every suite
+    for part in _with_values(parts):
+        own = part.values.transpose("parameter", ...)
+        if len(parts) > 1:  # The parameters of the other suites have no number in this one.
+            own = own.isel(parameter=own["number"].values != "")
+        changes = _prepare_x_axis(own * own.span)
+        strength = np.ma.masked_invalid(abs(changes.values)).mean(axis=1).filled(0)
+        for change in changes[np.sort(np.argsort(-strength, kind="stable")[:most])]:
+            name = change.parameter.item()
+            text = part.label(parameter_label(name, suite_of_result(own)))
+            line = _draw_curve(ax, change, text, part.style, colours.get(name))
+            colours[name] = line.get_color()
+    ax.set_ylabel(label or f"{axis_label(slopes)}\nover the parameter's range")
+    if ax.lines:
+        ax.legend(frameon=False)
     ax.grid(axis="y", color="0.9")
     return ax
 
 
+def _dims_of_one_suite(values: xr.DataArray) -> int:
+    """Return the number of dimensions that the part of one suite and volume has."""
+    return split_suites(values)[0].ndim
+
+
+def _with_values(parts: list[NamedPart]) -> list[NamedPart]:
+    """Return the parts that are not all NaN, as one without the needed runs is; or else all."""
+    return [part for part in parts if part.values.notnull().any()] or parts
+
+
+def _draw_curve(
+    ax: Axes, values: xr.DataArray, label: str, style: Any, colour: Any = None
+) -> Line2D:
+    """Draw and return the line of a result along one dimension, and fit the axes to it."""
+    values = _prepare_x_axis(values)
+    x = values[values.dims[0]]
+    line = _draw_line(ax, x, values.values, label, style, colour)
+    _choose_x_scale(ax, [x])
+    set_y_scale(ax, False, values.values)
+    ax.set_xlabel(axis_label(x))
+    return line
+
+
 def _prepare_x_axis(values: xr.DataArray) -> xr.DataArray:
     """Return `values` cut at any Nyquist frequency, and with redshift in place of `snapshot`."""
-    if "beyond_nyquist" in values.coords:
-        values = values.isel(k=~values.beyond_nyquist.values)
+    values = below_nyquist(values)
     if "redshift" in values.coords and values.redshift.dims == ("snapshot",):
+        # The outputs of other suites have no redshift in this one, and would break its line.
+        known = values.redshift.notnull().values
+        values = values.isel(snapshot=known if known.any() else slice(None))
         values = values.swap_dims(snapshot="redshift")
     return values
 
 
 def _compute_bands(summary: object) -> xr.DataArray:
-    """Check a result of `cl.ensemble.bands`, and return it computed, over (set, band, x).
+    """Check a result of `cl.ensemble.bands`, and return it computed, with a dimension `set`.
 
-    Of a Dataset, the variable `value` is taken. Spectra are cut at the Nyquist frequency, and
-    redshift replaces `snapshot`. Anything that cannot be drawn raises a UsageError.
+    Of a Dataset, the variable `value` is taken. Anything that cannot be drawn raises a UsageError.
     """
     if isinstance(summary, xr.Dataset) and "value" in summary:
         summary = summary["value"].assign_attrs(summary.attrs | summary["value"].attrs)
     if not isinstance(summary, xr.DataArray) or not {"set", "band"} <= set(summary.coords):
         raise UsageError("Draw one variable of a result of cl.ensemble.bands(...).")
     summary = summary if "set" in summary.dims else summary.expand_dims("set")
-    if summary.ndim != 3 or summary.sizes.get("band") != 3:
+    if _dims_of_one_suite(summary) != 3 or summary.sizes.get("band") != 3:
         raise UsageError(
             f"Bands along one dimension can be drawn, not over {summary.dims}. Choose with sel."
         )
-    return _prepare_x_axis(summary).transpose("set", "band", ...).compute()
+    return below_nyquist(summary).compute()
 
 
-def _draw_band(ax: Axes, x: xr.DataArray, values: np.ndarray, label: str, style: str) -> None:
+def _draw_band(ax: Axes, x: xr.DataArray, values: np.ndarray, label: str, style: Any) -> None:
     """Draw `values` over (lower, median and upper; x) as a line in a shaded band.
 
     A bin between gaps, which has no band on either side, gets a vertical bar.
@@ -218,13 +254,15 @@ def _draw_band(ax: Axes, x: xr.DataArray, values: np.ndarray, label: str, style:
         ax.vlines(x[isolated], lower[isolated], upper[isolated], linewidth=5, **shade)
 
 
-def _draw_line(ax: Axes, x: xr.DataArray, y: np.ndarray, label: str, style: str = "-") -> Line2D:
+def _draw_line(
+    ax: Axes, x: xr.DataArray, y: np.ndarray, label: str, style: Any, colour: Any = None
+) -> Line2D:
     """Draw and return a line, with a dot at each finite value that has no finite neighbour."""
     isolated = _is_isolated(y)
     dots: dict[str, Any] = {}
     if isolated.any():
         dots = {"marker": "o", "markersize": 4, "markevery": isolated.tolist()}
-    return ax.plot(x, y, style, label=label, **dots)[0]
+    return ax.plot(x, y, linestyle=style, color=colour, label=label, **dots)[0]
 
 
 def _is_isolated(y: np.ndarray) -> np.ndarray:
@@ -250,12 +288,6 @@ def _set_and_size(one_set: xr.DataArray) -> str:
     return f"{name} ({' in '.join(counts)})" if counts else name
 
 
-def _distinguishing_name(array: xr.DataArray, arrays: list[xr.DataArray]) -> str:
-    """Return the suite and the volume of `array`, leaving out whichever all `arrays` share."""
-    keys = (key for key in ("suite", "volume") if len({a.attrs.get(key) for a in arrays}) > 1)
-    return " ".join(array.attrs.get(key, "") for key in keys)
-
-
 def _choose_x_scale(ax: Axes, x_coords: list[xr.DataArray]) -> None:
     """Make the horizontal axis logarithmic if its values are positive and span a factor of ten.
 
@@ -263,5 +295,10 @@ def _choose_x_scale(ax: Axes, x_coords: list[xr.DataArray]) -> None:
     """
     if x_coords[0].name in ("z", "redshift"):
         return
-    if suits_log_axis(*(x.values for x in x_coords)) and min(x.min() for x in x_coords) > 0:
+    if x_coords[0].dtype.kind not in "iuf":
+        return
+    if ax.dataLim.x0 <= 0:  # which includes what was drawn earlier
+        if ax.get_xscale() == "log":
+            ax.set_xscale("linear")
+    elif suits_log_axis(*(x.values for x in x_coords)) and min(x.min() for x in x_coords) > 0:
         ax.set_xscale("log")

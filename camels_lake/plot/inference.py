@@ -79,7 +79,7 @@ def _draw_parameter(result: xr.Dataset, ax: Axes) -> None:
     # If the truth is the same in all samples, its line has no length and needs a marker.
     ax.plot(ends, ends, "k_-" if ends[0] == ends[1] else "k-", linewidth=1, label="truth")
     ax.axhline(prior_mean, color="C1", linestyle="--", linewidth=1, label="prior's mean")
-    if result.logarithmic:
+    if result.logarithmic and min(ax.dataLim.x0, ax.dataLim.y0) > 0:
         ax.set(xscale="log", yscale="log")
         ticks_in_decade = (1,) if ends[1] > 50 * ends[0] else (1, 2, 5)
         for axis in (ax.xaxis, ax.yaxis):

@@ -1,12 +1,11 @@
 """The text of axis labels and titles, made from a result's names, units and coordinates."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
 
-from camels_lake.errors import UsageError
+from camels_lake.query.suite_parts import SUITE_DIMS, suite_and_volume
 from camels_lake.schema.suites import known_parameters
 
 # Patterns in units and their mathtext, which are applied in this order.
@@ -34,12 +33,6 @@ def escape_mathtext(name: object) -> str:
     No part of it can start mathtext, or end any mathtext that is put beside it.
     """
     return str(name).replace("\\", "\N{SET MINUS}").replace("$", r"\$")
-
-
-def check_legend_names(names: Sequence[str] | None, count: int) -> None:
-    """Raise a UsageError unless `names` is None, or a list with one for each of `count` results."""
-    if names is not None and (isinstance(names, str) or len(names) != count):
-        raise UsageError(f"names lists one name for each of {count} results, not {names!r}.")
 
 
 def typeset_units(units: str) -> str:
@@ -80,9 +73,14 @@ def parameter_label(name: str, suite: str) -> str:
 
 
 def box_title(result: xr.DataArray | xr.Dataset) -> str:
-    """Return a title with whichever of its run, redshift, slab and axis one box's result has."""
+    """Return a title with whichever of its run, redshift, slab and axis one box's result has.
+
+    It starts with the suite or volume if that was chosen from several.
+    """
     scalars = {name: coord.item() for name, coord in result.coords.items() if not coord.ndim}
-    parts = [scalars["run"]] if "run" in scalars else []
+    names = zip(SUITE_DIMS, suite_and_volume(result), strict=True)
+    parts = [name for dim, name in names if f"{dim}s" in result.attrs and dim in scalars]
+    parts += [scalars["run"]] if "run" in scalars else []
     if np.isfinite(scalars.get("redshift", np.nan)):
         parts.append(f"redshift {abs(scalars['redshift']):.2f}")
     if {"slab", "axis"} <= scalars.keys():
@@ -97,6 +95,6 @@ def is_combined(array: xr.DataArray) -> bool:
     differ. So the sign is that some attributes of every result remain, but its suite or recipe is
     gone.
     """
-    keys = array.attrs.keys()
+    keys = {str(key).replace("suites", "suite").replace("volumes", "volume") for key in array.attrs}
     was_a_result = "volume" in keys and ("runs" in keys or "version" in keys)
     return was_a_result and not ("suite" in keys and "recipe" in keys)

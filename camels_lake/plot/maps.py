@@ -21,6 +21,7 @@ from camels_lake.plot.labels import (
     typeset_units,
     wrap_before_units,
 )
+from camels_lake.plot.legends import NamedPart, named_parts
 from camels_lake.plot.scales import (
     Limits,
     Scale,
@@ -93,7 +94,7 @@ def image(
 def panel(maps: xr.Dataset, *, columns: int | None = None, figure: Figure | None = None) -> Figure:
     """Draw every field of one slab side by side, each as `cl.plot.image` would.
 
-    Lazy fields are computed now, all together.
+    Several suites or volumes get a row each. Lazy fields are computed now, all together.
 
     Parameters
     ----------
@@ -116,15 +117,20 @@ def panel(maps: xr.Dataset, *, columns: int | None = None, figure: Figure | None
     >>> [ax.get_title() for ax in cl.plot.panel(maps).axes]
     ['Mgas', 'T']
     """
-    planes = _compute_plane(maps, xr.Dataset)
-    count = len(planes)
+    parts = named_parts([maps]) if isinstance(maps, xr.Dataset) else [NamedPart(maps, "", "-")]
+    planes = [_compute_plane(part.values, xr.Dataset) for part in parts]
+    count = len(planes[0])
     if not count:
         raise UsageError("There are no fields to draw.")
     if columns is None:
-        columns = squarish_columns(count)
-    figure = add_panels(figure, count, columns, box_title(planes))
-    for ax, (name, plane) in zip(figure.axes, planes.items(), strict=True):
-        image(plane, ax=ax).set_title(escape_mathtext(name))
+        columns = squarish_columns(count * len(parts)) if 1 in (count, len(parts)) else count
+    title = box_title(planes[0]) if len(parts) == 1 else None
+    figure = add_panels(figure, count * len(parts), columns, title)
+    axes = iter(figure.axes)
+    for fields in planes:
+        box = "" if len(parts) == 1 else f"\n{box_title(fields)}"
+        for name, plane in fields.items():
+            image(plane, ax=next(axes)).set_title(escape_mathtext(name) + box)
     return figure
 
 
@@ -163,6 +169,11 @@ def composite(
         fields = " and ".join(_COMPOSITE_FIELDS)
         raise UsageError(f"A composite needs a Dataset with the fields {fields}.")
     density_map, temperature_map = _compute_plane(maps[_COMPOSITE_FIELDS], xr.Dataset).values()
+    if signed := [str(plane.name) for plane in (density_map, temperature_map) if (plane < 0).any()]:
+        raise UsageError(
+            f"{signed[0]} has negative values, which a composite's logarithmic scales cannot show. "
+            "Draw it with cl.plot.image."
+        )
     density_norm = colour_norm(density_map.values, "log", density)
     temperature_norm = colour_norm(temperature_map.values, "log", temperature)
     ax = axes_or_new(ax)
@@ -216,7 +227,10 @@ def _compute_plane(data: Any, expected_type: Any) -> Any:
         raise UsageError(f"A picture is over (u, v) or two of x, y and z, not ({listing(sizes)}).")
     other_dims = [dim for dim in sizes if dim not in dims]
     if extra := [f"{dim} ({sizes[dim]})" for dim in other_dims if sizes[dim] != 1]:
-        raise UsageError(f"A picture shows one map, but there are several along {listing(extra)}.")
+        raise UsageError(
+            f"A picture shows one map, but there are several along {listing(extra)}. "
+            "Choose one with sel."
+        )
     return data.isel(dict.fromkeys(other_dims, 0)).transpose(*dims).compute()
 
 

@@ -11,6 +11,7 @@ from camels_lake.errors import UsageError, check_choice, check_count
 from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new
 from camels_lake.plot.labels import axis_label
 from camels_lake.plot.scales import suits_log_axis
+from camels_lake.query.suite_parts import split_suites
 
 _MIN_AREA, _MAX_AREA = 6, 90  # of a dot, in points^2
 
@@ -48,7 +49,7 @@ def tree(
     """
     if not isinstance(subtree, xr.Dataset) or "branch" not in subtree.coords:
         raise UsageError("A tree is drawn from the result of trees(...).subtree(...).")
-    start_count = len(np.unique(subtree["start"]))
+    start_count = sum(len(np.unique(part["start"])) for part in split_suites(subtree))
     if start_count != 1:
         raise UsageError(
             f"The tree of one object can be drawn, but this has those of {start_count}."

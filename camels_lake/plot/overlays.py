@@ -10,6 +10,9 @@ from matplotlib.lines import Line2D
 
 from camels_lake.errors import MissingDataError
 from camels_lake.plot.labels import escape_mathtext
+from camels_lake.plot.legends import line_style
+
+_MARKERS = "x+12"  # of the lakes after the first
 
 
 @contextmanager
@@ -37,15 +40,15 @@ def label_new_lines(ax: Axes, name: str, number: int, overlay: bool) -> Iterator
 def _distinguish_lines(ax: Axes, lines: list[Line2D], name: str, number: int) -> None:
     """Put `name` before the lines' legend labels, and redraw the legend.
 
-    Unless `number` is 0, the lines also become dashed, or crosses if they are only markers. Lines
-    without a legend label are left alone.
+    Unless `number` is 0, the lines also get that lake's dashes, or its kind of cross if they are
+    only markers. Lines without a legend label are left alone.
     """
     for line in filter(_is_labelled, lines):
         line.set_label(", ".join(filter(None, [name, str(line.get_label())])))
         if number and line.get_linestyle() == "None":
-            line.set_marker("x")
+            line.set_marker(_MARKERS[(number - 1) % len(_MARKERS)])
         elif number:
-            line.set_linestyle("--")
+            line.set_linestyle(line_style(number))
     if any(map(_is_labelled, ax.lines)):
         ax.legend(frameon=False, fontsize="small")
 

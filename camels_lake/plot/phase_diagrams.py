@@ -9,7 +9,15 @@ from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError
 from camels_lake.plot.figures import axes_or_new
 from camels_lake.plot.labels import axis_label, box_title
-from camels_lake.plot.scales import Limits, Scale, add_colour_bar, check_colour_map, colour_norm
+from camels_lake.plot.scales import (
+    Limits,
+    Scale,
+    add_colour_bar,
+    check_colour_map,
+    colour_norm,
+    with_zeros_lowest,
+)
+from camels_lake.query.suite_parts import SUITE_DIMS
 
 _MARGIN = 0.05  # on each side, as a fraction of the range of filled bins
 
@@ -54,9 +62,10 @@ def phase_diagram(
         raise UsageError(f"A phase diagram is over the bins of two fields, not over {tuple(dims)}.")
     other_dims = [dim for dim in dims if dim not in bin_dims]
     if extra := [dim for dim in other_dims if diagram.sizes[dim] != 1]:
+        advice = "" if extra[0] in SUITE_DIMS else ", or take a mean"
         raise UsageError(
             f"One phase diagram can be drawn, but this has {diagram.sizes[extra[0]]} along "
-            f"{extra[0]}. Choose one with sel, or take a mean."
+            f"{extra[0]}. Choose one with sel{advice}."
         )
     check_colour_map(cmap)
     diagram = diagram.squeeze(other_dims).compute()
@@ -64,7 +73,7 @@ def phase_diagram(
     norm = colour_norm(diagram.values[filled], scale, limits)
     edges = [np.append(diagram[f"{dim}_low"], diagram[f"{dim}_high"][-1]) for dim in bin_dims]
     ax = axes_or_new(ax)
-    cells = np.ma.masked_where(~filled, diagram.values).T
+    cells = np.ma.masked_where(~filled, with_zeros_lowest(diagram.values, norm)).T
     artist = ax.pcolormesh(*edges, cells, norm=norm, cmap=cmap, rasterized=True)
     for number, (axis, dim) in enumerate(zip("xy", bin_dims, strict=True)):
         ax.set(**{f"{axis}scale": diagram[dim].attrs.get("scale", "linear")})

@@ -6,12 +6,16 @@ from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm, Normalize
+from matplotlib.lines import Line2D
 
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new
 from camels_lake.plot.labels import axis_label, is_combined, parameter_label
+from camels_lake.plot.legends import named_parts
+from camels_lake.plot.scales import below_nyquist, has_negative, set_y_scale, spans_decades
 from camels_lake.query.coordinates import suite_of_result
+from camels_lake.query.suite_parts import split_suites
 from camels_lake.schema.parameters import canonical_name
 from camels_lake.schema.suites import known_parameters
 
@@ -20,20 +24,26 @@ _MAX_TICKED_VALUES = 7  # with no more values than this, as in a 1P series, each
 
 @fill_docstring
 def spectra(
-    power: xr.DataArray, *, hue: str = "Omega0", label: str | None = None, ax: Axes | None = None
+    power: xr.DataArray, *, hue: str | None = None, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """Draw the power spectrum of each run, coloured by one of its parameters.
 
-    The curves run over k in comoving h/Mpc, up to the Nyquist frequency. A ratio of spectra is
-    drawn without units. A lazy result is computed now.
+    The curves run over k in comoving h/Mpc, up to the Nyquist frequency. The vertical axis never
+    hides a negative value, such as a quadrupole's: it is then linear, or logarithmic on both sides
+    of zero. A lazy result is computed now.
+
+    The label comes from the result's attributes. That of `cl.ensemble.ratio` says that it is a
+    ratio. Arithmetic on two different results, as in `hydro / nbody`, is labelled as "combined",
+    without units.
 
     Parameters
     ----------
     power
-        Spectra, or ratios of them, over (run, k) or just (k).
+        Spectra, or ratios of them, over (run, k) or just (k), and perhaps `suite` and `volume`.
     hue
         The name or alias of the parameter that colours the curves. Any numeric coordinate along
-        `run` will do.
+        `run` will do. By default it is "Omega0", but several suites or volumes get a colour each.
+        If you name a parameter for them, they get a style of line each.
     {plots.LABEL}
     {plots.AX}
 
@@ -48,53 +58,59 @@ def spectra(
     >>> len(cl.plot.spectra(power, hue="sigma8").lines)
     4
     """
-    dims = getattr(power, "dims", ())
-    if not isinstance(power, xr.DataArray) or set(dims) - {"run"} != {"k"}:
-        raise UsageError(f"Spectra over (run, k) can be drawn, not over {tuple(dims)}.")
-    resolved = power.sel(k=slice(None, power.attrs.get("k_nyquist")))
-    if "run" in dims:
-        hue = canonical_name(hue)
-        numeric_coords = [
-            str(name)
-            for name, coord in power.coords.items()
-            if coord.dims == ("run",) and coord.dtype.kind in "iuf"
-        ]
-        check_choice("parameter", hue, numeric_coords)
-    curves = np.atleast_2d(resolved.transpose(..., "k").values)
-    ax = axes_or_new(ax)
-    colours = _colours_with_bar(resolved, hue, ax) if "run" in dims else [None]
-    for curve, colour in zip(curves, colours, strict=True):
-        ax.plot(resolved.k, curve, color=colour)
-    is_ratio, positive = _looks_like_ratio(power, curves), curves[curves > 0]
-    linear = not positive.size or (is_ratio and positive.max() < 10 * positive.min())
-    ax.set(xscale="log", yscale="linear" if linear else "log", xlabel=axis_label(resolved.k, "$k$"))
+    if not isinstance(power, xr.DataArray) or set(split_suites(power)[0].dims) - {"run"} != {"k"}:
+        dims = tuple(getattr(power, "dims", ()))
+        raise UsageError(f"Spectra over (run, k) can be drawn, not over {dims}.")
+    name = _checked_hue(split_suites(power), hue)
+    resolved = below_nyquist(power.sel(k=slice(None, power.attrs.get("k_nyquist"))))
+    parts, ax = named_parts([resolved.compute()]), axes_or_new(ax)
+    arrays = [below_nyquist(part.values).transpose(..., "k") for part in parts]
+    colours = _colours_with_bar(arrays, name, ax) if name else None
+    keys = []
+    for number, (part, array) in enumerate(zip(parts, arrays, strict=True)):
+        own = f"C{number}" if part.name and not name else None
+        style = part.style if name else "-"
+        for row, curve in enumerate(np.atleast_2d(array.values)):
+            if not part.name or np.isfinite(curve).any():
+                colour = colours[number][row] if colours else own
+                ax.plot(array.k, curve, color=colour, linestyle=style)
+        if part.name and array.notnull().any():  # The legend gets one line for all of its runs.
+            keys.append(Line2D([], [], color=own or "0.2", linestyle=style, label=part.name))
+    if keys:
+        ax.legend(handles=keys, frameon=False)
+    values = np.concatenate([array.values.ravel() for array in arrays])
+    long_name = None if is_combined(power) else power.attrs.get("long_name")
+    is_positive_spectrum = long_name == "power spectrum" and not has_negative(ax, values)
+    set_y_scale(ax, is_positive_spectrum or spans_decades(values), values)
+    ax.set(xscale="log", xlabel=axis_label(resolved.k, "$k$"))
+    is_ratio = long_name == "power spectrum ratio"
     ax.set_ylabel(label or ("ratio of power spectra" if is_ratio else axis_label(resolved)))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(1, 0.4)))
     return ax
 
 
-def _looks_like_ratio(power: xr.DataArray, curves: np.ndarray) -> bool:
-    """Return whether `power`, whose values over (run, k) are `curves`, is a ratio of spectra.
+def _checked_hue(parts: list[xr.DataArray], hue: str | None) -> str | None:
+    """Return the coordinate that colours the runs of some suites and volumes, if there is one."""
+    if "run" not in parts[0].dims or (hue is None and len(parts) > 1):
+        return None
+    name = canonical_name(hue or "Omega0")
+    numeric_coords = [
+        str(key)
+        for key, coord in parts[0].coords.items()
+        if coord.dims == ("run",) and coord.dtype.kind in "iuf"
+    ]
+    check_choice("parameter", name, numeric_coords)
+    return name
 
-    Plain division leaves a spectrum's name on the quotient, so the values are looked at too.
-    """
-    long_name = power.attrs.get("long_name")
-    if long_name != "power spectrum":
-        return long_name == "power spectrum ratio"
-    # Divided by one of its own runs or their mean, the median stays near 1, as no spectrum does.
-    median = np.ma.median(np.ma.masked_invalid(curves), axis=0).compressed()
-    near_one = bool(median.size and np.all((median > 1 / 3) & (median < 3)))
-    # A combination of two spectra that has negative values is taken for a difference.
-    return near_one or (is_combined(power) and not (curves < 0).any())
 
-
-def _colours_with_bar(power: xr.DataArray, name: str, ax: Axes) -> list[np.ndarray]:
-    """Return an RGBA colour for each run, by its parameter `name`, and draw their colour bar.
+def _colours_with_bar(parts: list[xr.DataArray], name: str, ax: Axes) -> list[np.ndarray]:
+    """Return each part's RGBA colours of its runs, by the parameter `name`, and draw their bar.
 
     NaN is grey. The scale is logarithmic for a parameter that is sampled in the logarithm.
     """
-    values, suite = power[name].values, suite_of_result(power)
+    values = np.concatenate([part[name].values for part in parts])
+    suite = suite_of_result(next((p for p in parts if p[name].notnull().any()), parts[0]))
     parameter = known_parameters(suite).get(name)
     distinct = np.unique(values[np.isfinite(values)])
     palette = colormaps["viridis"].with_extremes(bad=UNKNOWN_COLOUR)
@@ -109,4 +125,4 @@ def _colours_with_bar(power: xr.DataArray, name: str, ax: Axes) -> list[np.ndarr
             bar.set_ticks(distinct.tolist() if few else ticker.LogLocator(subs=(1, 2, 5)))
             bar.ax.yaxis.set_major_formatter("{x:.3g}")
             bar.minorticks_off()
-    return list(colours.to_rgba(np.ma.masked_invalid(values)))
+    return [colours.to_rgba(np.ma.masked_invalid(part[name].values)) for part in parts]

@@ -3,10 +3,11 @@
 from typing import Any, Literal, get_args
 
 import numpy as np
+import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Colormap, LogNorm, Normalize
+from matplotlib.colors import Colormap, LogNorm, Normalize, SymLogNorm
 
 from camels_lake.errors import UsageError, check_choice
 
@@ -16,22 +17,28 @@ Limits = tuple[float, float] | None
 _PERCENTILES = (0.5, 99.95)  # the default limits, so that a few pixels do not take most colours
 _SIGNED_PERCENTILE = 99.5  # of the absolute values, for a scale that is centred on zero
 _MIN_LOG_RATIO = 30  # of the limits, above which "auto" is logarithmic
+_LINEAR_PERCENTILE = 20  # of the absolute values, below which a scale of both signs is linear
+# Of the largest size to that linear range: the least that needs such a scale, and the most it shows.
+_MIN_SIGNED_RATIO, _MAX_SIGNED_RATIO = 300, 1e6
 
 
 def colour_norm(values: np.ndarray, scale: Scale, limits: Limits) -> Normalize:
     """Return the Matplotlib norm that maps `values` to colours, given the user's scale and limits.
 
     By default it is logarithmic for a wide range of positive values, and centred on zero if both
-    signs occur. An unknown scale or invalid limits raise a UsageError.
+    signs occur. If "log" is asked of negative values, it is logarithmic on both sides of zero. An
+    unknown scale or invalid limits raise a UsageError.
     """
     check_choice("scale", scale, get_args(Scale))
     finite = values[np.isfinite(values)].astype(float)
-    positive, has_negative = finite[finite > 0], bool((finite < 0).any())
-    if limits is None and scale != "log" and has_negative and positive.size:
+    positive, is_signed = finite[finite > 0], bool((finite < 0).any())
+    if limits is None and is_signed and (positive.size or scale == "log"):
         extent = np.percentile(abs(finite[finite != 0]), _SIGNED_PERCENTILE)
+        if scale == "log":
+            return SymLogNorm(_linear_range(finite), vmin=-extent, vmax=extent)
         return Normalize(-extent, extent)
     low, high = _default_limits(positive) if limits is None else _checked_limits(limits, scale)
-    if scale == "log" or (scale == "auto" and not has_negative and high > _MIN_LOG_RATIO * low > 0):
+    if scale == "log" or (scale == "auto" and not is_signed and high > _MIN_LOG_RATIO * low > 0):
         if limits is None and (finite == 0).any():
             low /= 3  # so that the faintest filled pixel stands out from the empty ones
         return LogNorm(low, high)
@@ -43,6 +50,53 @@ def suits_log_axis(*arrays: np.ndarray) -> bool:
     values = np.concatenate([array.ravel() for array in arrays])
     positive = values[values > 0]
     return bool(positive.size and not (values < 0).any() and positive.max() > 10 * positive.min())
+
+
+def below_nyquist(values: xr.DataArray) -> xr.DataArray:
+    """Return `values` without the bins of k that lie beyond the Nyquist frequency of every box."""
+    if "beyond_nyquist" not in values.coords or "k" not in values.dims:
+        return values
+    beyond = values.beyond_nyquist.variable
+    return values.isel(k=~beyond.all(set(beyond.dims) - {"k"}).values)
+
+
+def has_negative(ax: Axes, *arrays: np.ndarray) -> bool:
+    """Return whether any of `arrays`, or any height that `ax` shows already, is negative."""
+    return bool(ax.dataLim.y0 < 0 or any((array < 0).any() for array in arrays))
+
+
+def set_y_scale(ax: Axes, log: bool, *arrays: np.ndarray) -> None:
+    """Give the vertical axis a scale on which all that was drawn in it can be seen.
+
+    `arrays` are the latest values. With `log`, or if the axis is logarithmic already, it is so
+    afterwards, and on both sides of zero if anything is negative.
+    """
+    if not (log or ax.get_yscale() == "log"):
+        return
+    if has_negative(ax, *arrays):
+        drawn = [np.asarray(line.get_ydata(), float) for line in ax.lines]
+        values = np.concatenate([array.ravel() for array in (*arrays, *drawn)])
+        ax.set_yscale("symlog", linthresh=_linear_range(values))
+        ax.autoscale(axis="y")
+    elif ax.dataLim.y1 > 0:
+        ax.set_yscale("log")
+
+
+def spans_decades(values: np.ndarray) -> bool:
+    """Return whether the sizes of values, of either sign, differ too much for a linear axis."""
+    if not (values < 0).any():
+        return suits_log_axis(values)
+    # Values that cross zero have some tiny ones, which say nothing about their range.
+    return bool(np.nanmax(abs(values)) > _MIN_SIGNED_RATIO * _linear_range(values))
+
+
+def _linear_range(values: np.ndarray) -> float:
+    """Return the power of ten within which a scale of both signs is linear: most values pass it."""
+    sizes = abs(values[np.isfinite(values) & (values != 0)])
+    if not sizes.size:
+        return 1.0
+    small = max(np.percentile(sizes, _LINEAR_PERCENTILE), sizes.max() / _MAX_SIGNED_RATIO)
+    return float(10 ** np.floor(np.log10(small)))
 
 
 def with_zeros_lowest(values: np.ndarray, norm: Normalize) -> np.ndarray:
