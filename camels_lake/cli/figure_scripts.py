@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from camels_lake.errors import LakeError, MissingDataError
 from camels_lake.export.files import check_output_path, save_figure
 from camels_lake.plot.figures import new_figure
 from camels_lake.plot.labels import escape_mathtext
+from camels_lake.plot.legends import distinguishing_names
 from camels_lake.plot.overlays import is_blank, label_new_lines, replace_with_messages
 from camels_lake.query.lake import Lake, open_lake
 from camels_lake.query.selections.selection import suites_and_volumes
@@ -38,7 +40,8 @@ def figure_script(
     This reads the script's command line, calls each `panel(lake, ax)`, saves the figure and
     exits. It reads whatever data the panels ask for. The command line takes a lake, the usual
     selection options, `-o`, `--dpi`, `--overwrite`, and `--compare` for a second lake, suite or
-    volume. A panel whose data is missing says so, and the other panels are still drawn.
+    volume. With a list in `--suite` or `--volume`, each panel is called once for each of them. A
+    panel whose data is missing says so, and the other panels are still drawn.
 
     Parameters
     ----------
@@ -53,8 +56,8 @@ def figure_script(
         Whether the panels get all outputs. Otherwise they get the latest one, or the one that
         the command line selects.
     overlay
-        With `--compare`, whether the second lake is drawn on the same axes as the first.
-        Otherwise it gets panels of its own.
+        Whether several suites, volumes or lakes are drawn on the same axes. Otherwise each gets
+        panels of its own.
 
     Examples
     --------
@@ -88,7 +91,7 @@ def figure_script(
             suite, volume = choices.pop("suite"), choices.pop("volume")
             lakes = _open_lakes(lake, suite, volume, compare, pop_source(choices))
             if not history:
-                choices |= _default_output(next(iter(lakes.values())), choices)
+                choices |= _first_default_output(list(lakes.values()), choices)
             if choices["set"] is None and choices["run"] is None:
                 choices["set"] = sets
             save_figure(
@@ -118,8 +121,8 @@ def _stored_volumes(location: str, suite: str | None, volume: str | None) -> lis
 
 def _open_lakes(
     location: str,
-    suite: str | None,
-    volume: str | None,
+    suite: str | list[str] | None,
+    volume: str | list[str] | None,
     other: str | None,
     of_source: dict[str, Any],
 ) -> dict[str, Lake]:
@@ -130,7 +133,12 @@ def _open_lakes(
     would be compared with itself raises Click's BadParameter.
     """
     if other is None:
-        return {"": open_lake(location, suite=suite, volume=volume, **of_source)}
+        return _by_label(open_lake(location, suite=suite, volume=volume, **of_source).split())
+    if not isinstance(suite, str | None) or not isinstance(volume, str | None):
+        raise click.BadParameter(
+            "It takes one suite and volume to compare with. List them all in --suite or --volume.",
+            param_hint="--compare",
+        )
     if of_source and (other in RELEASE.suites or other in RELEASE.box_sizes):
         lake = open_lake(location, suite=suite, volume=volume, **of_source)
         names: dict[str, Any] = {"suite": lake.index.suite, "volume": lake.index.volume}
@@ -170,6 +178,20 @@ def _open_lakes(
     else:
         labels = ["first", "second"]
     return dict(zip(labels, [lake, compared], strict=True))
+
+
+def _by_label(lakes: list[Lake]) -> dict[str, Lake]:
+    """Return the lakes of some suites and volumes by the names that tell them apart."""
+    origins = [(lake._selection.suite, lake._selection.volume) for lake in lakes]
+    return dict(zip(distinguishing_names(origins), lakes, strict=True))
+
+
+def _first_default_output(lakes: list[Lake], choices: dict[str, Any]) -> dict[str, Any]:
+    """Return the `_default_output` of the first lake that has the chosen sets and runs."""
+    for lake in lakes[:-1]:
+        with suppress(MissingDataError):
+            return _default_output(lake, choices)
+    return _default_output(lakes[-1], choices)
 
 
 def _default_output(lake: Lake, choices: dict[str, Any]) -> dict[str, Any]:

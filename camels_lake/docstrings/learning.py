@@ -3,7 +3,8 @@
 LAKE = """\
 lake
     The selected runs. Choose one output first, as with `sel(z=0)`; several outputs are mixed
-    only if the selection names them."""
+    only if the selection names them. Several suites or volumes give one set, whose labels must be
+    cosmological if the suites differ."""
 
 LABELS = """\
 labels

@@ -42,6 +42,9 @@ def export_cmd(
     columns. This computes now, and reads each box once. Nothing appears in `folder` unless
     everything was computed.
 
+    Each suite has its own files. CMD's names do not tell volumes apart, so a list of volumes gets a
+    subfolder for each, such as `L25n256`.
+
     Parameters
     ----------
     lake
@@ -76,7 +79,26 @@ def export_cmd(
             f"CMD's files show whole boxes along all three axes, so an export takes no "
             f"{min(refused)}. Save a region with `to_netcdf` or `camels-lake maps`."
         )
-    folder, index = Path(folder), lake.index
+    label_files: dict[Path, str] = {}
+    array_files: dict[Path, da.Array] = {}
+    for part in lake.split():
+        subfolder = part._selection.volume if "volume" in lake._listed.dims else ""
+        labels, arrays = _files_of_suite(part, Path(folder, subfolder), fields, grids, options)
+        label_files |= labels
+        array_files |= arrays
+    _write_files(Path(folder), label_files, array_files, 3 if grids else 2, overwrite)
+    return [*array_files, *label_files]
+
+
+def _files_of_suite(
+    lake: Lake,
+    folder: Path,
+    fields: str | Sequence[str] | None,
+    grids: bool,
+    options: dict[str, Any],
+) -> tuple[dict[Path, str], dict[Path, da.Array]]:
+    """Return the texts of the labels and the lazy arrays of one suite and volume, by their paths."""
+    index = lake.index
     suite = index.attrs["suite"]
     if fields is None:
         fields = ["Mtot"] if is_nbody(suite) else _HYDRO_FIELDS
@@ -98,8 +120,7 @@ def export_cmd(
             _check_none_mislabelled(folder, cmd_suite, set_name, arrays)
         label_files |= labels
         array_files |= arrays
-    _write_files(folder, label_files, array_files, 3 if grids else 2, overwrite)
-    return [*array_files, *label_files]
+    return label_files, array_files
 
 
 def _cmd_suite_name(suite: str) -> str:
@@ -245,15 +266,17 @@ def _write_files(
 
     check_paths()
     with staging_folder(folder, sum(int(array.nbytes) for array in arrays.values())) as staging:
+        drafts = {path: staging / f"{n}-{path.name}" for n, path in enumerate([*texts, *arrays])}
         for path, text in texts.items():
-            (staging / path.name).write_text(text)
-        _store_as_npy({staging / path.name: array for path, array in arrays.items()}, item_dims)
+            drafts[path].write_text(text)
+        _store_as_npy({drafts[path]: array for path, array in arrays.items()}, item_dims)
         check_paths()  # another export may have finished in the meantime
         # In this order, even a crash leaves no array beside the wrong labels.
         for path in arrays:
             path.unlink(missing_ok=True)
-        for path in [*texts, *arrays]:
-            (staging / path.name).replace(path)
+        for path, draft in drafts.items():
+            path.parent.mkdir(exist_ok=True)
+            draft.replace(path)
 
 
 def _store_as_npy(arrays: dict[Path, da.Array], item_dims: int) -> None:

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import dask
 import numpy as np
 import xarray as xr
 
 from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.export.files import XARRAY_SUFFIXES, atomic_output, check_output_path, save_xarray
+from camels_lake.query.suite_parts import SUITE_DIMS, split_suites, suite_and_volume
 from camels_lake.schema.products import SPECTRUM_LETTERS
 
 # A path with one of these endings asks for a format that is not written, rather than for a folder.
@@ -29,8 +31,8 @@ def save_spectra(power: xr.DataArray, path: Path, *, overwrite: bool = False) ->
 
     `.nc` and `.zarr` take any spectra, and `.txt` a single one, as columns of k and P(k). The
     suffixes of other data formats, such as `.csv`, `.h5` and `.npy`, raise a UsageError. Any other
-    path is a folder, which gets a text file for each run, snapshot and species, laid out as in the
-    release. An existing output raises a UsageError unless `overwrite`.
+    path is a folder, which gets a text file for each suite, volume, run, snapshot and species, laid
+    out as in the release. An existing output raises a UsageError unless `overwrite`.
     """
     if path.suffix in XARRAY_SUFFIXES:
         check_output_path(path, overwrite)
@@ -52,7 +54,7 @@ def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
     spectra with .txt, for a folder if they were not measured as the release's were, and for an
     existing file without `overwrite`.
     """
-    if extra := set(power.dims) - {*_TEXT_DIMS, "k"}:
+    if extra := set(power.dims) - {*SUITE_DIMS, *_TEXT_DIMS, "k"}:
         raise UsageError(f"Two-column text has no room for {extra.pop()}. Save as .nc or .zarr.")
     estimator = {name: power.attrs.get(name) for name in _RELEASE_ESTIMATOR}
     if path.suffix != ".txt" and estimator != _RELEASE_ESTIMATOR:
@@ -62,24 +64,38 @@ def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
         )
     if "species" not in power.coords:
         power = power.assign_coords(species=power.attrs["species"])
-    power = power.expand_dims([dim for dim in _TEXT_DIMS if dim not in power.dims])
-    power = power.transpose(*_TEXT_DIMS, "k")
-    if path.suffix == ".txt":
-        paths = dict.fromkeys(_spectrum_redshifts(power), path)
-        if len(paths) > 1:
-            raise UsageError(f"{len(paths)} spectra do not fit in {path}. Name a folder instead.")
-    else:
-        paths = _release_paths(power, path)
+    parts = [_over_text_dims(part) for part in split_suites(power)]
+    paths = {
+        (number, index): target
+        for number, part in enumerate(parts)
+        for index, target in _text_paths(part, path).items()
+    }
+    if path.suffix == ".txt" and len(paths) > 1:
+        raise UsageError(f"{len(paths)} spectra do not fit in {path}. Name a folder instead.")
     for target in paths.values():
         check_output_path(target, overwrite)
-    values = power.values
+    values = dask.compute(*(part.data for part in parts))
+    spectra = {target: values[number][index] for (number, index), target in paths.items()}
     # As in the release, a species that is absent gets no file.
-    paths = {index: target for index, target in paths.items() if np.isfinite(values[index]).any()}
-    if not paths:
+    spectra = {target: row for target, row in spectra.items() if np.isfinite(row).any()}
+    if not spectra:
         raise MissingDataError("The selection has no such particles, so there is no text to save.")
-    for index, target in paths.items():
+    for target, row in spectra.items():
         with atomic_output(target, overwrite) as draft:
-            np.savetxt(draft, np.column_stack([power.k, values[index]]), delimiter="\t")
+            np.savetxt(draft, np.column_stack([power.k, row]), delimiter="\t")
+
+
+def _over_text_dims(power: xr.DataArray) -> xr.DataArray:
+    """Return the spectra of one suite and volume over (run, snapshot, species, k)."""
+    power = power.expand_dims([dim for dim in _TEXT_DIMS if dim not in power.dims])
+    return power.transpose(*_TEXT_DIMS, "k")
+
+
+def _text_paths(power: xr.DataArray, path: Path) -> dict[tuple[int, ...], Path]:
+    """Return the file for each (run, snapshot, species) index of one suite and volume."""
+    if path.suffix == ".txt":
+        return dict.fromkeys(_spectrum_redshifts(power), path)
+    return _release_paths(power, path)
 
 
 def _spectrum_redshifts(power: xr.DataArray) -> dict[tuple[int, ...], float]:
@@ -96,7 +112,7 @@ def _release_paths(power: xr.DataArray, root: Path) -> dict[tuple[int, ...], Pat
     A path is like `Pk/suite/volume/set/run/Pk_m_z=0.00.txt`. Boxes that are gaps, which have no
     redshift, are left out. Raises a UsageError if two spectra would share a path.
     """
-    folder = root / "Pk" / power.attrs["suite"] / power.attrs["volume"]
+    folder = root.joinpath("Pk", *suite_and_volume(power))
     sets = power["set"].variable.set_dims({"run": power.sizes["run"]}).values
     paths: dict[tuple[int, ...], Path] = {}
     for (run, snapshot, species), z in _spectrum_redshifts(power).items():

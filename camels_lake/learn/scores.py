@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from camels_lake.export.files import atomic_output, check_output_path, save_figure, save_xarray
-from camels_lake.learn.sets.base import TrainingSet
+from camels_lake.learn.sets.base import TrainingSet, run_keys
 
 REPORT_FILES = "scores.csv", "predictions.nc", "predictions.png"
 _LONG_NAMES = {
@@ -21,7 +21,18 @@ _LONG_NAMES = {
     "high": "upper end of the 68% interval",
 }
 # The columns of a set that say which sample a prediction is for.
-_SAMPLE_COLUMNS = "run", "snapshot", "side", "axis", "slab", "quadrant", "id", "log_mass"
+_SAMPLE_COLUMNS = (
+    "suite",
+    "volume",
+    "run",
+    "snapshot",
+    "side",
+    "axis",
+    "slab",
+    "quadrant",
+    "id",
+    "log_mass",
+)
 
 
 def predictions_dataset(data: TrainingSet, posterior: np.ndarray) -> xr.Dataset:
@@ -122,7 +133,7 @@ class Evaluation:
     @property
     def title(self) -> str:
         """Two lines of text that say what the model is, and what it was trained and tested on."""
-        runs, attrs = self.predictions.run.values, self.predictions.attrs
+        runs, attrs = run_keys(self.predictions), self.predictions.attrs
         return (
             f"{attrs['model']}, trained on {attrs['trained_on']}\n"
             f"Tested on {attrs['tested_on']}: {len(set(runs)):,} test runs, {len(runs):,} samples"

@@ -37,18 +37,22 @@ def named_parts(results: Sequence[Any], names: Sequence[str] | None = None) -> l
     of_results = [split_suites(result) for result in results]
     parts = [part for own in of_results for part in own]
     if names is None:
-        texts = _distinguishing_names(parts)
+        texts = _names_of(parts)
     else:
         texts = [
             ", ".join(filter(None, [name, text]))
             for name, own in zip(names, of_results, strict=True)
-            for text in _distinguishing_names(own)
+            for text in _names_of(own)
         ]
     return [NamedPart(parts[n], text, line_style(n)) for n, text in enumerate(texts)]
 
 
-def _distinguishing_names(parts: list[Any]) -> list[str]:
-    """Return the suite and the volume of each part, leaving out whichever they all share."""
-    origins = [suite_and_volume(part) for part in parts]
+def _names_of(parts: list[Any]) -> list[str]:
+    """Return the names that tell some parts apart, as text that is drawn literally."""
+    return list(map(escape_mathtext, distinguishing_names(list(map(suite_and_volume, parts)))))
+
+
+def distinguishing_names(origins: Sequence[tuple[str, str]]) -> list[str]:
+    """Return each (suite, volume) as text, leaving out whichever of the two they all share."""
     differing = [n for n in range(2) if len({origin[n] for origin in origins}) > 1]
-    return [escape_mathtext(" ".join(origin[n] for n in differing).strip()) for origin in origins]
+    return [" ".join(origin[n] for n in differing).strip() for origin in origins]

@@ -191,7 +191,9 @@ class Model:
         with torch_seed(self.settings.seed), torch.no_grad():
             inputs = torch.from_numpy(data.x).to(torch_device())  # type: ignore[attr-defined]
             draws = self.parts.network.to(torch_device()).sample(inputs, count).cpu().numpy()
-        coordinates = {"run": ("sample", data.run), "parameter": data.labels.names}
+        names = [name for name in ("suite", "volume", "run") if name in data.columns]
+        coordinates: dict[str, Any] = {name: ("sample", data.columns[name]) for name in names}
+        coordinates["parameter"] = data.labels.names
         return xr.DataArray(
             data.labels.unscale(draws), coordinates, ("draw", "sample", "parameter")
         )

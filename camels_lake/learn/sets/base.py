@@ -1,7 +1,7 @@
 """The base class of all training sets, and the standardisation of their inputs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -39,7 +39,8 @@ class TrainingSet:
     source
         Where the samples came from: the lake, suite and volume.
     columns
-        Arrays with a row for each sample, such as `run`, `snapshot`, `seed` and `side`.
+        Arrays with a row for each sample, such as `run`, `snapshot`, `seed` and `side`. A set of
+        several suites or volumes also has `suite` and `volume`.
     shared
         Arrays that belong to the whole set, such as the wavenumbers of spectra.
     normalisation
@@ -72,7 +73,7 @@ class TrainingSet:
         """Return the kind of set, its labels, and the numbers of samples and runs on each side."""
         counts = []
         for side in SIDES:
-            runs = self.run[self.side == side]
+            runs = self._run_keys[self.side == side]
             counts.append(f"{side} {len(runs):,} of {len(set(runs)):,} runs")
         return f"<{self.kind} for {listing(self.labels.names)}: {', '.join(counts)}>"
 
@@ -109,6 +110,11 @@ class TrainingSet:
     def run(self) -> np.ndarray:
         """The name of each sample's run."""
         return self.columns["run"]
+
+    @property
+    def _run_keys(self) -> np.ndarray:
+        """Text that tells each sample's run from those of the same name in other suites."""
+        return run_keys(self.columns)
 
     @property
     def side(self) -> np.ndarray:
@@ -156,7 +162,7 @@ class TrainingSet:
         for side in SIDES:
             rows = np.flatnonzero(self.side == side)
             _, first_rows, run_of_row = np.unique(
-                self.run[rows], return_index=True, return_inverse=True
+                self._run_keys[rows], return_index=True, return_inverse=True
             )
             theta[rows] = self.theta[rows[rng.permutation(first_rows)[run_of_row]]]
         source = self.source | {"labels_shuffled": int(seed)}
@@ -222,6 +228,12 @@ class TrainingSet:
         """Return the public function that makes this kind of set from a lake."""
         raise NotImplementedError
 
+    def _followed_by(self, others: Sequence[Self]) -> Self:
+        """Return this set with the samples of `others`, which were made like it, after its own."""
+        sets = [self, *others]
+        columns = {name: np.concatenate([s.columns[name] for s in sets]) for name in self.columns}
+        return replace(self, columns=columns)
+
     def _with_normalisation(
         self, like: "TrainingSet | None", measure: Callable[[Self], Arrays]
     ) -> Self:
@@ -236,6 +248,15 @@ class TrainingSet:
                 "split, or test on these with `for_lake` of a set that has a training side."
             )
         return replace(self, normalisation=measure(train))
+
+
+def run_keys(columns: Any) -> np.ndarray:
+    """Return each sample's run, followed by its suite and volume if `columns` has those."""
+    keys = np.asarray(columns["run"], str)
+    for name in ("suite", "volume"):
+        if name in columns:
+            keys = keys + " " + np.asarray(columns[name], str)
+    return keys
 
 
 def mean_and_std(values: np.ndarray, prefix: str = "") -> Arrays:

@@ -11,7 +11,13 @@ from camels_lake import limits
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, is_positive, listing
 from camels_lake.learn.sets.base import Arrays, TrainingSet, mean_and_std, standardise
-from camels_lake.learn.sets.labelled_boxes import LabelNames, check_compatible, label_boxes
+from camels_lake.learn.sets.labelled_boxes import (
+    LabelledBoxes,
+    LabelNames,
+    check_compatible,
+    label_boxes,
+)
+from camels_lake.learn.sets.several_suites import samples_of_suites
 from camels_lake.learn.sets.split import Split
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
@@ -187,6 +193,14 @@ class GraphsSet(TrainingSet):
         u = standardise(self.columns["log_density"][[sample]], self.normalisation, "density_")
         return Graph(x, edges, edge_features, u, positions)
 
+    def _followed_by(self, others: Sequence[Self]) -> Self:
+        """Return this set with the samples of `others` after its own, and with their nodes."""
+        sets, joined = [self, *others], super()._followed_by(others)
+        shared = {name: np.concatenate([s.shared[name] for s in sets]) for name in self.shared}
+        nodes = joined.columns["nodes"]
+        columns = joined.columns | {"first_node": np.cumsum(nodes) - nodes}
+        return replace(joined, columns=columns, shared=shared)
+
     def _node_rows(self, sample: int) -> slice:
         """Return the rows of the shared `positions` and `features` that belong to one sample."""
         first = self.columns["first_node"][sample]
@@ -259,7 +273,18 @@ def graphs_set(
     names = [] if no_features else as_list("features", features, str, "a name")
     recipe = {"where": where, "features": names, "missing": missing}
     check_compatible(like, GraphsSet.kind, recipe, ["features"])
-    lake, boxes = label_boxes(lake, ("subfind",), missing, labels, split, like)
+
+    def samples(part: Lake, like: GraphsSet | None) -> GraphsSet:
+        """Return the samples of one suite and volume, not yet normalised."""
+        return _graphs_of(*label_boxes(part, ("subfind",), missing, labels, split, like), recipe)
+
+    data = samples_of_suites(lake, like, samples).with_linking_length(linking_length)
+    return data._with_normalisation(like, GraphsSet._measure_normalisation)
+
+
+def _graphs_of(lake: Lake, boxes: LabelledBoxes, recipe: dict[str, Any]) -> GraphsSet:
+    """Read the galaxies of some labelled boxes, and return them as a set without edges."""
+    names, where = recipe["features"], recipe["where"]
     first_box = boxes_of(lake._selection, lake._cache, twins=False).distinct[0]
     first_box.has("subfind")  # With a source, this header is the one to fetch.
     check_whole_box(first_box, "a graph of all its galaxies")
@@ -290,5 +315,4 @@ def graphs_set(
     columns["log_density"] = np.log10(np.maximum(counts, 1) / box_sizes**3)
     # Positions are wrapped twice, since the remainder of a tiny negative number rounds to 1.
     shared = {"positions": positions[order] % 1 % 1, "features": values[order]}
-    data = boxes.make_set(GraphsSet, recipe, columns, shared).with_linking_length(linking_length)
-    return data._with_normalisation(like, GraphsSet._measure_normalisation)
+    return boxes.make_set(GraphsSet, recipe, columns, shared)

@@ -122,13 +122,12 @@ def label_boxes(
 ) -> tuple[Lake, LabelledBoxes]:
     """Return `lake` narrowed to the boxes that have `products`, and those boxes' labels and sides.
 
+    `lake` must be of one suite and volume.
     The returned lake is a grid of runs and snapshots without gaps or repeats, and the boxes are in
     the order (run, snapshot). `missing` says whether a gap raises an error or is dropped.
     Several snapshots are refused unless the selection chose them. `labels`, `split` and `like` are
     as in `LabelledBoxes.from_parameters`.
     """
-    if not isinstance(lake, Lake):
-        raise UsageError(f"A training set is made from a Lake, not a {type(lake).__name__}.")
     check_choice("missing", missing, ("raise", "drop"))
     requested = lake._selection
     selection = apply_missing(

@@ -14,18 +14,26 @@ from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, OutdatedError, UsageError, check_flags, listing
 from camels_lake.learn.sets import pixels
 from camels_lake.learn.sets.base import Arrays, TrainingSet
-from camels_lake.learn.sets.labelled_boxes import LabelNames, check_compatible, label_boxes
+from camels_lake.learn.sets.labelled_boxes import (
+    LabelledBoxes,
+    LabelNames,
+    check_compatible,
+    label_boxes,
+)
 from camels_lake.learn.sets.map_readers import (
     CachedMapReader,
     MapReader,
     PublishedMapReader,
     RunAndSnapshot,
 )
+from camels_lake.learn.sets.several_suites import samples_of_suites
 from camels_lake.learn.sets.split import Split
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake, open_lake
+from camels_lake.query.selections.selection import provenance
 from camels_lake.runtime.threads import thread_map
 from camels_lake.schema.choices import as_list
+from camels_lake.schema.suites import hydro_name
 
 # The entries of a recipe that are not passed on to `Lake.maps`.
 _SET_OPTIONS = "fields", "published", "monopole", "quadrants", "keep_slabs", "missing"
@@ -138,14 +146,17 @@ class MapsSet(TrainingSet):
 
         :meta private:
         """
-        self._reader.check_cache_space(_box_keys(self.columns))
+        origins = np.array(list(map(self._origin, range(len(self)))), str).reshape(-1, 2)
+        for origin, reader in self._readers.items():
+            reader.check_cache_space(_box_keys(self.take((origins == origin).all(axis=1)).columns))
 
     def groups(self, rows: np.ndarray) -> list[np.ndarray]:
         """Group the samples `rows` so that one read serves each group; return indices into `rows`.
 
         :meta private:
         """
-        names = (*_AXIS_COLUMNS, "slab") if self._reader.reads_single_slabs else _AXIS_COLUMNS
+        names = (*_AXIS_COLUMNS, "slab") if self._reader_class.reads_single_slabs else _AXIS_COLUMNS
+        names = (*(name for name in ("suite", "volume") if name in self.columns), *names)
         groups: dict[tuple[Any, ...], list[int]] = {}
         keys = zip(*(self.columns[name][rows].tolist() for name in names), strict=True)
         for index, key in enumerate(keys):
@@ -158,7 +169,7 @@ class MapsSet(TrainingSet):
 
         :meta private:
         """
-        slabs = 1 if self._reader.reads_single_slabs else int(self.shared["slabs"])
+        slabs = 1 if self._reader_class.reads_single_slabs else int(self.shared["slabs"])
         return 4 * math.prod(self.shape) * slabs * (4 if self.recipe["quadrants"] else 1)
 
     def read_group(self, rows: np.ndarray, symmetries: Sequence[int]) -> list[np.ndarray]:
@@ -169,7 +180,7 @@ class MapsSet(TrainingSet):
         run, snapshot, axis = (self.columns[name][rows[0]].item() for name in _AXIS_COLUMNS)
         slabs = self.columns["slab"][rows].tolist()
         distinct = list(dict.fromkeys(slabs))
-        by_field = self._reader.read((run, snapshot), axis, distinct)
+        by_field = self._readers[self._origin(rows[0])].read((run, snapshot), axis, distinct)
         return [
             self._make_sample([images[distinct.index(slab)] for images in by_field], row, symmetry)
             for row, slab, symmetry in zip(rows, slabs, symmetries, strict=True)
@@ -197,18 +208,54 @@ class MapsSet(TrainingSet):
             sample[channel] = pixels.apply_symmetry(logs, symmetry)
         return sample
 
+    @property
+    def _reader_class(self) -> type[MapReader]:
+        """The kind of reader that the set's pixels need."""
+        return PublishedMapReader if self.recipe["published"] else CachedMapReader
+
+    def _origin(self, row: int) -> tuple[str, str]:
+        """Return the suite and volume of a sample, which are empty in a set that has only one."""
+        if "suite" not in self.columns:
+            return "", ""
+        return str(self.columns["suite"][row]), str(self.columns["volume"][row])
+
     @cached_property
-    def _reader(self) -> MapReader:
-        """The reader of the pixels. For a saved set, the first use opens its lake."""
-        lake = self.lake
-        if lake is None:
-            lake = open_lake(self.source["lake"], **self.source["opened_with"])
-            lake = lake.sel(snapshot=np.unique(self.columns["snapshot"]))
-            if self.source["twins"]:
-                lake = lake.nbody
+    def _readers(self) -> dict[tuple[str, str], MapReader]:
+        """The reader of each `_origin`. For a saved set, the first use opens its lake."""
         options = {name: value for name, value in self.recipe.items() if name not in _SET_OPTIONS}
-        reader_class = PublishedMapReader if self.recipe["published"] else CachedMapReader
-        return reader_class(lake, self.fields, options)
+        rows: dict[tuple[str, str], list[int]] = {}
+        for row in range(len(self)):
+            rows.setdefault(self._origin(row), []).append(row)
+        return {
+            origin: self._reader_class(self._lake_of(origin, own), self.fields, options)
+            for origin, own in rows.items()
+        }
+
+    def _lake_of(self, origin: tuple[str, str], rows: list[int]) -> Lake:
+        """Return the selection from which the samples `rows`, all of one `origin`, are read."""
+        suite, volume = origin
+        if self.lake is None:
+            names = {
+                "suite": hydro_name(suite) if self.source["twins"] else suite,
+                "volume": volume,
+            }
+            opened_with = self.source["opened_with"] | (names if suite else {})
+            lake = open_lake(self.source["lake"], **opened_with)
+            lake = lake.sel(snapshot=np.unique(self.columns["snapshot"][rows]))
+            return lake.nbody if self.source["twins"] else lake
+        parts = self.lake.split()
+        if not suite:
+            if len(parts) == 1:
+                return parts[0]
+            suite, volume = self.source["suite"], self.source["volume"]
+        for part in parts:
+            names = provenance(part._selection)
+            if (names["suite"], names["volume"]) == (suite, volume):
+                return part
+        raise MissingDataError(
+            f"The set has maps of {suite} {volume}, but this selection does not. Pass the right "
+            "lake to `reading_from`."
+        )
 
     def _measure_normalisation(self) -> Arrays:
         """Return each field's `floor`, `mean` and `std`, from the samples' stored summaries."""
@@ -304,7 +351,24 @@ def maps_set(
     if "errors" in options:
         raise UsageError("A set of maps takes no errors=. Leave out the runs that fail.")
     products = PublishedMapReader.products if published else CachedMapReader.products
-    lake, boxes = label_boxes(lake, products, missing, labels, split, like)
+
+    def samples(part: Lake, like: MapsSet | None) -> MapsSet:
+        """Return the samples of one suite and volume, not yet normalised."""
+        return _maps_of(*label_boxes(part, products, missing, labels, split, like), recipe, like)
+
+    data = samples_of_suites(lake, like, samples)
+    if "suite" in data.columns:
+        data = replace(data, lake=lake)
+    return data._with_normalisation(like, MapsSet._measure_normalisation)
+
+
+def _maps_of(
+    lake: Lake, boxes: LabelledBoxes, recipe: dict[str, Any], like: MapsSet | None
+) -> MapsSet:
+    """Compute or read the maps of some labelled boxes, and return a set of their summaries."""
+    names, published, keep_slabs = recipe["fields"], recipe["published"], recipe["keep_slabs"]
+    kept_quadrants = recipe["quadrants"]
+    options = {name: value for name, value in recipe.items() if name not in _SET_OPTIONS}
     maps = lake.maps(names, published=published, **options)
     shared = _sample_geometry(maps, bool(kept_quadrants), like)
     maps = maps.isel(slab=_resolve_indices("keep_slabs", keep_slabs, maps.sizes["slab"]))
@@ -327,8 +391,7 @@ def maps_set(
                 f"{name} is negative or infinite in maps of {listing(bad_runs)}, so it has no "
                 "logarithm. Choose another field, or leave out those runs."
             )
-    data = replace(data, source=data.source | _how_to_reopen(lake), lake=lake)
-    return data._with_normalisation(like, MapsSet._measure_normalisation)
+    return replace(data, source=data.source | _how_to_reopen(lake), lake=lake)
 
 
 def _box_keys(columns: Arrays) -> Iterator[RunAndSnapshot]:

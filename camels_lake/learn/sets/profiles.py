@@ -12,6 +12,7 @@ from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, check_choice, is_positive
 from camels_lake.learn.sets.base import Arrays, TrainingSet, mean_and_std, standardise
 from camels_lake.learn.sets.labelled_boxes import LabelNames, check_compatible, label_boxes
+from camels_lake.learn.sets.several_suites import samples_of_suites
 from camels_lake.learn.sets.split import Split, hashed_uniforms
 from camels_lake.query.lake import Lake
 from camels_lake.schema.choices import as_list
@@ -190,19 +191,24 @@ def profiles_set(
     choices = {"quantities": names, "part": part, "min_mass": min_mass, "thin_below": thin_below}
     recipe = {**choices, "missing": missing, **options}
     check_compatible(like, ProfilesSet.kind, recipe, [*choices, "bins", "radius"])
-    lake, boxes = label_boxes(lake, HALO_PRODUCTS, missing, labels, split, like)
-    where = f"Group_M_Crit200 > {float(min_mass)!r}"
-    if _COMPTON_Y in names:
-        table = lake.apply(stats.compton_y, where=where, **options).compute()
-    else:
-        table = lake.apply(stats.profiles, fields=names, where=where, **options).compute()
-    if not table.sizes["row"]:
-        raise MissingDataError(f"No halo of these runs has {where}. Lower min_mass.")
-    values, shared = _feature_matrix(table, names, part)
-    usable = np.isfinite(values) & (values > 0)
-    columns = {"id": table.id.values, "log_mass": np.log10(table.M200c.values)}
-    columns["log_values"] = np.log10(np.where(usable, values, np.nan))
-    data = boxes.make_set(ProfilesSet, recipe, columns, shared, boxes.box_indices(table))
+
+    def samples(lake: Lake, like: ProfilesSet | None) -> ProfilesSet:
+        """Return the samples of one suite and volume, not yet normalised."""
+        lake, boxes = label_boxes(lake, HALO_PRODUCTS, missing, labels, split, like)
+        where = f"Group_M_Crit200 > {float(min_mass)!r}"
+        if _COMPTON_Y in names:
+            table = lake.apply(stats.compton_y, where=where, **options).compute()
+        else:
+            table = lake.apply(stats.profiles, fields=names, where=where, **options).compute()
+        if not table.sizes["row"]:
+            raise MissingDataError(f"No halo of these runs has {where}. Lower min_mass.")
+        values, shared = _feature_matrix(table, names, part)
+        usable = np.isfinite(values) & (values > 0)
+        columns = {"id": table.id.values, "log_mass": np.log10(table.M200c.values)}
+        columns["log_values"] = np.log10(np.where(usable, values, np.nan))
+        return boxes.make_set(ProfilesSet, recipe, columns, shared, boxes.box_indices(table))
+
+    data = samples_of_suites(lake, like, samples)
     if thin_below is not None:
         data = data._thin_by_mass(like)
     return data._with_normalisation(like, ProfilesSet._measure_normalisation)

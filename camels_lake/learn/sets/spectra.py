@@ -19,6 +19,7 @@ from camels_lake.learn.sets.labelled_boxes import (
     check_compatible,
     label_boxes,
 )
+from camels_lake.learn.sets.several_suites import samples_of_suites
 from camels_lake.learn.sets.split import Split
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
@@ -163,12 +164,19 @@ def spectra_set(
     has_species = isinstance(like, TrainingSet) and "species" in like.recipe
     check_compatible(like, SpectraSet.kind, recipe, ["species"] if has_species else [])
     products = ("pk",) if published else (SNAPSHOT,)
-    lake, boxes = label_boxes(lake, products, missing, labels, split, like)
-    power = lake.power_spectrum(species, published=published, **options).transpose(*GRID_DIMS, "k")
-    power = _rebin_for_set(power.isel(k=~power.beyond_nyquist.values), bins, like)
-    power = power.isel(k=_bins_to_keep(power.k.values, k_max, like))
-    shared = {"k": power.k.values, "edges": np.append(power.k_low, power.k_high[-1])}
-    return _make_set(boxes, recipe, power.values.reshape(-1, power.k.size), shared, like)
+
+    def samples(lake: Lake, like: SpectraSet | None) -> SpectraSet:
+        """Return the samples of one suite and volume, not yet normalised."""
+        lake, boxes = label_boxes(lake, products, missing, labels, split, like)
+        power = lake.power_spectrum(species, published=published, **options).transpose(
+            *GRID_DIMS, "k"
+        )
+        power = _rebin_for_set(power.isel(k=~power.beyond_nyquist.values), bins, like)
+        power = power.isel(k=_bins_to_keep(power.k.values, k_max, like))
+        shared = {"k": power.k.values, "edges": np.append(power.k_low, power.k_high[-1])}
+        return _make_set(boxes, recipe, power.values.reshape(-1, power.k.size), shared)
+
+    return _normalised(samples_of_suites(lake, like, samples), like)
 
 
 @fill_docstring
@@ -256,7 +264,7 @@ def spectra_set_of_arrays(
         split = Split(0 if split is None else split, by="name")
     boxes = LabelledBoxes.from_parameters(names, rows, {"suite": suite}, labels, split, like)
     kept = _bins_to_keep(k, k_max, like)
-    return _make_set(boxes, {"k_max": k_max}, power[:, kept], {"k": k[kept]}, like)
+    return _normalised(_make_set(boxes, {"k_max": k_max}, power[:, kept], {"k": k[kept]}), like)
 
 
 def _starts_with(k: np.ndarray, prefix: np.ndarray) -> bool:
@@ -305,14 +313,18 @@ def _bins_to_keep(k: np.ndarray, k_max: float, like: SpectraSet | None) -> slice
 
 
 def _make_set(
-    boxes: LabelledBoxes, recipe: dict[str, Any], power: np.ndarray, shared: Arrays, like: Any
+    boxes: LabelledBoxes, recipe: dict[str, Any], power: np.ndarray, shared: Arrays
 ) -> SpectraSet:
-    """Return the normalised set of `power`, which is over (box, k) and must be positive."""
+    """Return the set of `power`, which is over (box, k) and must be positive."""
     usable = (np.isfinite(power) & (power > 0)).all(axis=1)
     if bad_runs := dict.fromkeys(boxes.columns["run"][~usable].tolist()):
         raise MissingDataError(
             f"The spectra of {listing(bad_runs)} are NaN or not positive somewhere, so they have "
             "no logarithm. Leave out those runs, or lower k_max."
         )
-    data = boxes.make_set(SpectraSet, recipe, {"log_power": np.log10(power, dtype=float)}, shared)
+    return boxes.make_set(SpectraSet, recipe, {"log_power": np.log10(power, dtype=float)}, shared)
+
+
+def _normalised(data: SpectraSet, like: SpectraSet | None) -> SpectraSet:
+    """Return a set with the normalisation of `like`, or else with that of its training side."""
     return data._with_normalisation(like, lambda train: mean_and_std(train.log_power))
