@@ -71,3 +71,11 @@ def demo_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
     main(["demo", str(folder), "--particles", "12"], standalone_mode=False)
     return folder
+
+
+@pytest.fixture(scope="session")
+def two_suites_path(tmp_path_factory):
+    """The path of the lake that `tests.helpers.two_suites` describes."""
+    from tests.helpers.two_suites import write_lake
+
+    return write_lake(tmp_path_factory.mktemp("two-suites"))

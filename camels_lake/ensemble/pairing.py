@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from camels_lake.errors import UsageError, listing
-from camels_lake.query.suite_parts import SUITE_DIMS, has_run, split_suites, suite_and_volume
+from camels_lake.query.selections.selection_list import LIST_DIMS
+from camels_lake.query.suite_parts import has_run, split_suites, suite_and_volume
 from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.schema.products import ROW
 from camels_lake.schema.suites import hydro_name, released_seed
@@ -30,7 +31,7 @@ def check_runs_pair(above: Any, below: Any) -> None:
         return
     if ("run" in above.dims) != ("run" in below.dims):
         return
-    aligned = [dim for dim in SUITE_DIMS if dim in above.dims and dim in below.dims]
+    aligned = [dim for dim in LIST_DIMS if dim in above.dims and dim in below.dims]
     for first, second in itertools.product(split_suites(above), split_suites(below)):
         if all(first[dim].item() == second[dim].item() for dim in aligned):
             _check_parts(first, second)

@@ -9,11 +9,11 @@ from camels_lake.ensemble.pairing import check_runs_pair
 from camels_lake.ensemble.reduction import ArrayOrDataset
 from camels_lake.errors import UsageError, listing
 from camels_lake.query.coordinates import GRID_DIMS
-from camels_lake.query.suite_parts import SUITE_DIMS
+from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.schema.products import ROW
 
 _BIN_TOLERANCE = 1e-9  # relative
-_BOX_DIMS = *SUITE_DIMS, *GRID_DIMS
+_BOX_DIMS = *LIST_DIMS, *GRID_DIMS
 _OBJECT_COORDS = [*_BOX_DIMS, "id", "start_snapshot", "start_id"]  # which identify a table's row
 _DROPPED_COORDS = ["shot_noise", "device"]  # which describe one term, but not the quotient
 

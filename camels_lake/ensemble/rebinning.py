@@ -9,13 +9,17 @@ import xarray as xr
 from camels_lake import limits
 from camels_lake.ensemble.reduction import apply_along
 from camels_lake.errors import UsageError
+from camels_lake.query.coordinates import label_variable
+from camels_lake.query.joining.arrays import join_results
+from camels_lake.query.selections.selection_list import LIST_DIMS
+from camels_lake.query.suite_parts import split_suites
 from camels_lake.stats.bins import Bins, are_edges, bin_edges
 
 _SPECTRUM_COORDS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}
 _ROUNDING = 1e-9
 
 
-def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
+def rebin(*spectra: xr.DataArray | Sequence[xr.DataArray], bins: Bins = 20) -> Any:
     """Average power spectra over wider bins of k, weighting each old bin by its modes.
 
     All the results have the same bins, so spectra of boxes of different sizes can be divided. This
@@ -24,7 +28,8 @@ def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
     Parameters
     ----------
     *spectra
-        One or more results of `Lake.power_spectrum`, or ratios of them.
+        One or more results of `Lake.power_spectrum`, or ratios of them. Or one list of such
+        results, from different volumes or suites, to get them back as one.
     bins
         The new edges in comoving h/Mpc; an old bin goes whole to the new one that contains its mean
         k. Or the greatest number of bins to make: they are then about even in log k, follow the
@@ -35,7 +40,8 @@ def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
     xarray.DataArray or tuple of xarray.DataArray
         A result for each spectrum, with the same dimensions and units, lazy if it was. `k` is each
         bin's geometric centre, and `k_mean` the mean wavenumber of that spectrum's own modes in it.
-        A bin without modes is NaN.
+        A bin without modes is NaN. A list gives one result, over `volume` and, if they differ in
+        that too, over `suite`.
 
     Examples
     --------
@@ -43,7 +49,33 @@ def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
     >>> coarse = cl.ensemble.rebin(power, bins=[0.2, 1, 2, 4])
     >>> dict(coarse.sizes), coarse.units
     ({'run': 3, 'k': 3}, '(Mpc/h)^3')
+    >>> parts = cl.open_lake("demo/lake").sel(set="CV", z=0).split()
+    >>> cl.ensemble.rebin([part.power_spectrum() for part in parts], bins=4).dims
+    ('volume', 'run', 'k')
     """
+    if len(spectra) == 1 and isinstance(spectra[0], list | tuple):
+        return _joined_volumes(_rebin_all(spectra[0], bins))
+    results = _rebin_all(spectra, bins)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _joined_volumes(spectra: list[xr.DataArray]) -> xr.DataArray:
+    """Return spectra with the same bins as one result over `volume`."""
+    labelled = []
+    for power in spectra:
+        # A file of an earlier release, or a quotient of two suites, has them only as attributes.
+        stated = {
+            d: power.attrs[d] for d in LIST_DIMS if d not in power.coords and d in power.attrs
+        }
+        power = power.assign_coords({d: label_variable((), name) for d, name in stated.items()})
+        is_scalar = "volume" in power.coords and not power["volume"].ndim
+        labelled.append(power.expand_dims("volume") if is_scalar else power)
+    joined = join_results(labelled)
+    return joined.transpose(*(dim for dim in LIST_DIMS if dim in joined.dims), ...)
+
+
+def _rebin_all(spectra: Sequence[Any], bins: Bins) -> list[xr.DataArray]:
+    """Check the arguments of `rebin`, and return each spectrum in the new bins."""
     if not spectra:
         raise UsageError("rebin takes spectra over `k`, but was given none.")
     for power in spectra:
@@ -57,9 +89,20 @@ def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
             raise UsageError(f"Bins of k start above 0, not at {edges[0]:g}.")
     else:
         limits.BINS.check("bins", bins)
-        edges = _shared_edges(spectra, cast(int, bins))
-    results = tuple(_rebin_spectrum(power.sortby("k"), edges) for power in spectra)
-    return results if len(results) > 1 else results[0]
+        edges = _shared_edges([p for power in spectra for p in _by_modes(power)], cast(int, bins))
+    return [
+        join_results([_rebin_spectrum(part.sortby("k"), edges) for part in _by_modes(power)])
+        if power.modes.ndim > 1
+        else _rebin_spectrum(power.sortby("k"), edges)
+        for power in spectra
+    ]
+
+
+def _by_modes(power: xr.DataArray) -> list[xr.DataArray]:
+    """Return a spectrum, or its suites and volumes if it was rebinned and their modes differ."""
+    if power.modes.ndim == 1:
+        return [power]
+    return [part for part in split_suites(power) if part.modes.notnull().all()]
 
 
 def _shared_edges(spectra: Sequence[xr.DataArray], bin_count: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
+from camels_lake.ensemble.each_suite import map_suites
 from camels_lake.ensemble.reduction import (
     ArrayOrDataset,
     apply_along,
@@ -16,7 +17,7 @@ from camels_lake.ensemble.reduction import (
 )
 from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
 from camels_lake.query.coordinates import label_variable, suite_of_result
-from camels_lake.query.suite_parts import map_suites, split_suites
+from camels_lake.query.suite_parts import split_suites
 from camels_lake.schema.parameters import Parameter
 from camels_lake.schema.suites import RELEASE, known_parameters
 from camels_lake.schema.variations import ParameterSeries, one_parameter_series

@@ -12,13 +12,16 @@ from camels_lake.errors import UsageError, check_choice, listing
 from camels_lake.query.coordinates import GRID_DIMS, label_variable
 from camels_lake.query.joining.arrays import join_results
 from camels_lake.query.lake import Lake
-from camels_lake.query.suite_parts import SUITE_DIMS
+from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.table_boxes import RECORD, TableRecord, read_record, record_of_lake
-from camels_lake.schema.products import ROW
+from camels_lake.schema.products import ROW, WHOLE_RUN
 
 Reduction = Literal["count", "sum", "mean", "median", "min", "max", "std"]
 
 _TREE_TIMES = "redshift", "age"  # coordinates of a tree's nodes that are the same in a whole output
+# A tree's own outputs have these names until those of its starts have been joined and renamed.
+_OF_NODES = {"snapshot": "node_snapshot", "redshift": "node_redshift"}
+_SELECTION_ATTRS = "suite", "suites", "volume", "volumes", "runs"
 _LONG_NAMES = {"count": "number", "min": "least", "max": "greatest", "std": "scatter"}
 
 
@@ -84,11 +87,18 @@ def per_run(
         reduced = _apply_function(how, columns, cells)
     else:
         reduced = _apply_reducer(how, columns, cells)
-    reduced = reduced.assign_coords(_tree_times(rows, cells) if record.of_starts else {})
+    if record.of_starts:
+        reduced = reduced.assign_coords(_tree_times(rows, cells))
+        reduced = reduced.rename({n: new for n, new in _OF_NODES.items() if n in reduced.coords})
+        cells = cells._replace(by={_OF_NODES.get(n, n): values for n, values in cells.by.items()})
     name = how if isinstance(how, str) else getattr(how, "__name__", "function")
     reduced.attrs["recipe"] = f"per_run({name}) of {rows.attrs.get('recipe', 'a table')}"
     parts = [cells.labelled_part(reduced, number) for number in range(len(cells.boxes))]
-    return join_results(parts, record.dims)
+    result = join_results([part.expand_dims(list(record.dims)) for part in parts])
+    if not record.of_starts:
+        return result
+    result = result.rename({name: f"start_{name}" for name in _OF_NODES if name in result.coords})
+    return result.rename({new: old for old, new in _OF_NODES.items() if new in result.coords})
 
 
 def _as_table(table: Any) -> Any:
@@ -100,7 +110,7 @@ def _as_table(table: Any) -> Any:
         actual = type(table).__name__ if dims is None else f"a result over {tuple(dims)}"
         raise UsageError(f"per_run takes a table over `row`, such as catalog gives, not {actual}.")
     if isinstance(table, xr.Dataset):
-        labels = *SUITE_DIMS, *GRID_DIMS, "start_snapshot"
+        labels = *LIST_DIMS, *GRID_DIMS, "start_snapshot"
         table = table.set_coords([name for name in labels if name in table.data_vars])
     if "run" not in table.coords:
         raise UsageError("The table has no `run`, so its rows cannot be given to runs. Keep it.")
@@ -152,7 +162,7 @@ class _Cells(NamedTuple):
         known = {level: name for level, name in known.items() if name in table.coords}
         index = index.droplevel([level for level in index.names if level not in known])
         if index.has_duplicates:
-            lacking = [dim for dim in (*SUITE_DIMS, *GRID_DIMS) if dim not in known]
+            lacking = [dim for dim in (*LIST_DIMS, *GRID_DIMS) if dim not in known]
             advice = f"Keep its {listing(lacking)}" if lacking else "Select each run once"
             raise UsageError(
                 f"The table's rows do not say which of several boxes {index[index.duplicated()][0]} "
@@ -191,11 +201,9 @@ class _Cells(NamedTuple):
         first = sum(earlier["gap"].size for earlier in self.boxes[:number]) * self.per_box
         rows = slice(first, first + boxes["gap"].size * self.per_box)
         labels = boxes.drop_vars("gap").isel({d: 0 for d in GRID_DIMS if d not in part.dims})
-        if self.record.of_starts:
-            labels = labels.rename(snapshot="start_snapshot", redshift="start_redshift")
-        elif part.is_of_whole_runs:
+        if boxes["snapshot"].values.tolist() == [WHOLE_RUN]:
             labels = labels.drop_vars(["snapshot", "redshift"])
-        sizes = {labels[name].dims[0]: labels[name].size for name in _grid_dims(labels)}
+        sizes = {dim: labels.sizes[dim] for dim in GRID_DIMS if dim in part.dims}
         sizes |= {name: len(values) for name, values in self.by.items()}
 
         def unstacked(variable: xr.Variable) -> xr.Variable:
@@ -216,17 +224,9 @@ class _Cells(NamedTuple):
         return xr.Dataset(variables, {n: c for n, c in coords.items() if n not in variables}, attrs)
 
 
-_SELECTION_ATTRS = "suite", "suites", "volume", "volumes", "runs"
-
-
-def _grid_dims(labels: xr.Dataset) -> list[str]:
-    """Return the dimensions of some boxes' labels, with `run` first."""
-    return [dim for dim in ("run", "snapshot", "start_snapshot") if dim in labels.dims]
-
-
 def _box_index(boxes: list[xr.Dataset]) -> pd.MultiIndex:
     """Return the (suite, volume, run, snapshot) of all the boxes of some suites and volumes."""
-    names = [*SUITE_DIMS, *GRID_DIMS]
+    names = [*LIST_DIMS, *GRID_DIMS]
     indexes = [
         pd.MultiIndex.from_product([np.atleast_1d(part[n].values) for n in names], names=names)
         for part in boxes

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from camels_lake.ensemble.each_suite import map_suites
 from camels_lake.ensemble.reduction import (
     ArrayOrDataset,
     apply_along,
@@ -17,7 +18,7 @@ from camels_lake.ensemble.reduction import (
 )
 from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
 from camels_lake.query.coordinates import label_variable
-from camels_lake.query.suite_parts import map_suites, suite_and_volume
+from camels_lake.query.suite_parts import suite_and_volume
 from camels_lake.schema.products import ROW
 from camels_lake.stats.arrays import nan_percentiles
 from camels_lake.stats.bins import checked_increasing

@@ -8,7 +8,8 @@ import xarray as xr
 
 from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.export.files import XARRAY_SUFFIXES, atomic_output, check_output_path, save_xarray
-from camels_lake.query.suite_parts import SUITE_DIMS, split_suites, suite_and_volume
+from camels_lake.query.selections.selection_list import LIST_DIMS
+from camels_lake.query.suite_parts import split_suites, suite_and_volume
 from camels_lake.schema.products import SPECTRUM_LETTERS
 
 # A path with one of these endings asks for a format that is not written, rather than for a folder.
@@ -54,7 +55,7 @@ def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
     spectra with .txt, for a folder if they were not measured as the release's were, and for an
     existing file without `overwrite`.
     """
-    if extra := set(power.dims) - {*SUITE_DIMS, *_TEXT_DIMS, "k"}:
+    if extra := set(power.dims) - {*LIST_DIMS, *_TEXT_DIMS, "k"}:
         raise UsageError(f"Two-column text has no room for {extra.pop()}. Save as .nc or .zarr.")
     estimator = {name: power.attrs.get(name) for name in _RELEASE_ESTIMATOR}
     if path.suffix != ".txt" and estimator != _RELEASE_ESTIMATOR:

@@ -5,7 +5,8 @@ import re
 import numpy as np
 import xarray as xr
 
-from camels_lake.query.suite_parts import SUITE_DIMS, suite_and_volume
+from camels_lake.query.selections.selection_list import LIST_DIMS
+from camels_lake.query.suite_parts import suite_and_volume
 from camels_lake.schema.suites import known_parameters
 
 # Patterns in units and their mathtext, which are applied in this order.
@@ -78,7 +79,7 @@ def box_title(result: xr.DataArray | xr.Dataset) -> str:
     It starts with the suite or volume if that was chosen from several.
     """
     scalars = {name: coord.item() for name, coord in result.coords.items() if not coord.ndim}
-    names = zip(SUITE_DIMS, suite_and_volume(result), strict=True)
+    names = zip(LIST_DIMS, suite_and_volume(result), strict=True)
     parts = [name for dim, name in names if f"{dim}s" in result.attrs and dim in scalars]
     parts += [scalars["run"]] if "run" in scalars else []
     if np.isfinite(scalars.get("redshift", np.nan)):

@@ -17,7 +17,7 @@ from camels_lake.plot.scales import (
     colour_norm,
     with_zeros_lowest,
 )
-from camels_lake.query.suite_parts import SUITE_DIMS
+from camels_lake.query.selections.selection_list import LIST_DIMS
 
 _MARGIN = 0.05  # on each side, as a fraction of the range of filled bins
 
@@ -62,7 +62,7 @@ def phase_diagram(
         raise UsageError(f"A phase diagram is over the bins of two fields, not over {tuple(dims)}.")
     other_dims = [dim for dim in dims if dim not in bin_dims]
     if extra := [dim for dim in other_dims if diagram.sizes[dim] != 1]:
-        advice = "" if extra[0] in SUITE_DIMS else ", or take a mean"
+        advice = "" if extra[0] in LIST_DIMS else ", or take a mean"
         raise UsageError(
             f"One phase diagram can be drawn, but this has {diagram.sizes[extra[0]]} along "
             f"{extra[0]}. Choose one with sel{advice}."

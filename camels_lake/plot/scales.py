@@ -56,7 +56,7 @@ def below_nyquist(values: xr.DataArray) -> xr.DataArray:
     """Return `values` without the bins of k that lie beyond the Nyquist frequency of every box."""
     if "beyond_nyquist" not in values.coords or "k" not in values.dims:
         return values
-    beyond = values.beyond_nyquist.variable
+    beyond = values.beyond_nyquist.variable != 0  # it is NaN for a volume that a suite lacks
     return values.isel(k=~beyond.all(set(beyond.dims) - {"k"}).values)
 
 

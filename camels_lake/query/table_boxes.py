@@ -5,6 +5,7 @@ in an attribute of `run`, since xarray keeps a coordinate's attributes when rows
 chosen, in arithmetic, and in netCDF and Zarr files.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -14,6 +15,8 @@ import xarray as xr
 from camels_lake.errors import UsageError
 from camels_lake.query.coordinates import GRID_DIMS, box_coordinates, label_variable
 from camels_lake.query.selections.selection import Selection, provenance
+from camels_lake.query.selections.selection_list import SelectionList
+from camels_lake.schema.halos import CATALOG_KINDS
 
 RECORD = "selection"  # the name of the attribute
 
@@ -34,7 +37,6 @@ class BoxRecord(msgspec.Struct):
     dims: tuple[str, ...]  # those of run and snapshot that a result of the selection has
     coords: dict[str, _Coordinate]
     gaps: list[int]  # the boxes whose rows are unknown, as flat indices over (run, snapshot)
-    of_starts: bool = False  # whether the boxes are those at which branches of trees start
 
     def as_dataset(self) -> xr.Dataset:
         """Return the boxes over (run, snapshot), with their labels and the variable `gap`."""
@@ -51,6 +53,8 @@ class TableRecord(msgspec.Struct):
     """The boxes of each suite and volume of a table."""
 
     parts: list[BoxRecord]
+    dims: tuple[str, ...] = ()  # those of suite and volume that are lists
+    of_starts: bool = False  # whether the boxes are those at which branches of trees start
 
     def as_attrs(self) -> dict[str, str]:
         """Return the attributes with which the coordinate `run` carries this record."""
@@ -78,8 +82,34 @@ def read_record(text: str) -> TableRecord:
         ) from None
 
 
+def run_attrs(selection: Selection, covered: np.ndarray) -> dict[str, str]:
+    """Return the attributes of `run` in a table of the boxes that the mask `covered` marks."""
+    return TableRecord([record_of(selection, covered)]).as_attrs()
+
+
+def joined_run_attrs(tables: Sequence[Any], dims: Sequence[str]) -> dict[str, str]:
+    """Return the attributes of `run` in the concatenation of some suites' and volumes' tables."""
+    texts = [table["run"].attrs.get(RECORD) for table in tables]
+    if not all(texts):
+        return {}
+    records = list(map(read_record, texts))
+    parts = [part for record in records for part in record.parts]
+    return TableRecord(parts, tuple(dims), records[0].of_starts).as_attrs()
+
+
+def record_of_lake(listed: SelectionList, table: xr.Dataset | xr.DataArray) -> TableRecord:
+    """Return the record that a table would have if it came from a selection.
+
+    A box is a gap if it lacks the table's kind of catalog, or if that is not known, any product.
+    """
+    kind = CATALOG_KINDS.get(table.attrs.get("kind", ""))
+    selections = [part.requiring((kind.product,)) if kind else part for part in listed.parts]
+    parts = [record_of(selection, selection.grid.present) for selection in selections]
+    return TableRecord(parts, tuple(listed.dims), "start_snapshot" in table.coords)
+
+
 def parameters_of_boxes(selection: Selection, present: np.ndarray) -> dict[str, xr.Variable]:
-    """Return each parameter of the runs, as a flat variable over the `present` boxes.
+    """Return the seed and each parameter of the runs, as flat variables over the `present` boxes.
 
     `present` is a mask over (run, snapshot).
     """

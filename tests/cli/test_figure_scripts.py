@@ -262,3 +262,9 @@ def test_the_notebook_runs_and_stores_no_output(demo_folder, tmp_path, monkeypat
     drawn = [not is_blank(plt.figure(number).axes[0]) for number in plt.get_fignums()]
     plt.close("all")
     assert drawn == 6 * [True]
+
+
+def test_each_suite_of_a_list_is_drawn(run, two_suites_path):
+    done = run("spectra", two_suites_path, "--suite", "IllustrisTNG,SIMBA", "--set", "CV")
+    assert done.legend() == ["IllustrisTNG, CV (3 runs)", "SIMBA, CV (2 runs)"]
+    assert [line.get_linestyle() for line in done.drawn[0].lines] == ["-", "--"]

@@ -129,9 +129,13 @@ def test_a_log_colour_bar_has_plain_ticks(lake, ax):
 def test_a_ratio_has_no_units(lake):
     sb = lake.sel(set="SB35")
     power = sb.power_spectrum()
-    for other in (sb.nbody.power_spectrum(), sb.power_spectrum("stars"), power.mean("run")):
-        ax = plot.spectra(power / other, ax=plot.new_figure().axes[0])
+    others = sb.nbody.power_spectrum(), sb.power_spectrum("stars"), power.mean("run")
+    for other in others:
+        ax = plot.spectra(cl.ensemble.ratio(power, other), ax=plot.new_figure().axes[0])
         assert ax.get_ylabel() == "ratio of power spectra"
+    for combined in (power / others[0], power / others[1], power + others[0]):
+        ax = plot.spectra(combined, ax=plot.new_figure().axes[0])
+        assert ax.get_ylabel() == "power spectrum, combined"
 
 
 @pytest.mark.parametrize(
