@@ -48,7 +48,7 @@ def _check_parts(first: Any, second: Any) -> None:
         return
     one, other = _labels_by_run(first).align(_labels_by_run(second), join="inner", axis=0)
     names = " and ".join(" ".join(origin).strip() for origin in origins)
-    # A seed gives other phases in a box of another size, so volumes are compared by cosmology alone.
+    # A seed gives other phases in a box of another size, so only cosmologies count there.
     for name in ["seed", *_COSMOLOGY] if len(suites) > 1 else _COSMOLOGY:
         tolerance = 0 if name == "seed" else _TOLERANCE
         differs = abs(one[name] - other[name]) > tolerance * abs(other[name])

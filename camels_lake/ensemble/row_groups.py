@@ -175,7 +175,7 @@ def _apply(reducer: Reducer, values: np.ndarray, starts: np.ndarray) -> np.ndarr
 def _place_in_cells(
     cells: np.ndarray, empty: np.ndarray, dtype: np.dtype, reduced: np.ndarray
 ) -> np.ndarray:
-    """Return an array with the rows of `reduced` at `cells`, and the values of `empty` elsewhere."""
+    """Return an array with the rows of `reduced` at `cells`, and those of `empty` elsewhere."""
     result = np.zeros((len(empty), *reduced.shape[1:]), dtype)
     if dtype.kind == "f":
         result[np.isnan(empty)] = np.nan

@@ -165,7 +165,7 @@ class _Cells(NamedTuple):
             lacking = [dim for dim in (*LIST_DIMS, *GRID_DIMS) if dim not in known]
             advice = f"Keep its {listing(lacking)}" if lacking else "Select each run once"
             raise UsageError(
-                f"The table's rows do not say which of several boxes {index[index.duplicated()][0]} "
+                f"The rows do not say which of the boxes {index[index.duplicated()][0]} "
                 f"they are from. {advice}, or pass the selection of just these rows as lake=."
             )
         names = [*known.values(), *_checked_by(table, by, list(known.values()))]

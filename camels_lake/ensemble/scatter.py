@@ -28,7 +28,8 @@ def bands(result: ArrayOrDataset, *, percentiles: Sequence[float] = (16, 84)) ->
     """Take the median and two percentiles of a result over the runs of each set.
 
     Each suite and volume is summarised by itself, also in a table or in results that you have
-    concatenated. NaN, such as an empty bin or a gap, is ignored. This reads no data if the result is lazy.
+    concatenated. NaN, such as an empty bin or a gap, is ignored. This reads no data if the result
+    is lazy.
 
     Parameters
     ----------

@@ -97,7 +97,7 @@ def _files_of_suite(
     grids: bool,
     options: dict[str, Any],
 ) -> tuple[dict[Path, str], dict[Path, da.Array]]:
-    """Return the texts of the labels and the lazy arrays of one suite and volume, by their paths."""
+    """Return the labels' texts and the lazy arrays of one suite and volume, by their paths."""
     index = lake.index
     suite = index.attrs["suite"]
     if fields is None:

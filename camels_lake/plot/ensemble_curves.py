@@ -102,7 +102,7 @@ def curve(
     """Draw a result that has one dimension, such as a cosmic variance, as a line.
 
     Spectra end at the Nyquist frequency, and results over snapshots are drawn against redshift.
-    Each suite and volume gets its own line, and a name in the legend. A lazy result is computed now.
+    Each suite and volume gets a line, and a name in the legend. A lazy result is computed now.
 
     Parameters
     ----------
@@ -110,7 +110,7 @@ def curve(
         The result. The coordinate of its dimension, other than `suite` and `volume`, gives the
         horizontal axis.
     name
-        The line's name in the legend, which may contain mathtext. A single line has none by default.
+        The line's name in the legend, which may contain mathtext. By default a lone line has none.
     {plots.LABEL}
     {plots.AX}
 

@@ -18,7 +18,7 @@ _PERCENTILES = (0.5, 99.95)  # the default limits, so that a few pixels do not t
 _SIGNED_PERCENTILE = 99.5  # of the absolute values, for a scale that is centred on zero
 _MIN_LOG_RATIO = 30  # of the limits, above which "auto" is logarithmic
 _LINEAR_PERCENTILE = 20  # of the absolute values, below which a scale of both signs is linear
-# Of the largest size to that linear range: the least that needs such a scale, and the most it shows.
+# Of the largest size to that linear range: the least that needs such a scale, and the most.
 _MIN_SIGNED_RATIO, _MAX_SIGNED_RATIO = 300, 1e6
 
 

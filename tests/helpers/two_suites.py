@@ -16,7 +16,7 @@ RUNS = {
     TNG: ["CV_0", "CV_1", "CV_2", "LH_1", "LH_2", "LH_10"],
     SIMBA: ["CV_0", "CV_1", "EX_0", "LH_2", "LH_10"],
 }
-OUTPUTS = {44: 1 / 3, 60: 0.4886}  # the scale factor of each snapshot
+OUTPUTS = {44: 1 / 3, 60: 0.49}  # the scale factor of each snapshot
 H = 0.6711
 
 
