@@ -16,6 +16,7 @@ import xarray as xr
 
 from camels_lake.errors import UsageError, check_flags, require_extra
 from camels_lake.export.files import atomic_output
+from camels_lake.query.table_boxes import RECORD
 from camels_lake.schema.products import ROW
 from camels_lake.store.manifest import BLOCK_ROWS
 
@@ -203,6 +204,8 @@ def _frame_attrs(table: xr.Dataset, columns: dict[str, xr.Variable]) -> dict[Any
     The values are plain Python objects, since pandas compares them and saves them as JSON.
     """
     attrs = {key: np.asarray(value).tolist() for key, value in table.attrs.items()}
+    if "run" in columns and RECORD in columns["run"].attrs:  # for `cl.ensemble.per_run`
+        attrs[RECORD] = columns["run"].attrs[RECORD]
     for key in _COLUMN_ATTRS:
         attrs[key] = {name: col.attrs[key] for name, col in columns.items() if key in col.attrs}
     return attrs

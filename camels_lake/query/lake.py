@@ -621,6 +621,7 @@ class Lake:
         by: str | None = None,
         units: Units = "comoving",
         missing: Missing = "raise",
+        parameters: bool = False,
     ) -> xr.Dataset:
         """Return the halos or subhalos of all the selected boxes as one table.
 
@@ -644,6 +645,8 @@ class Lake:
             The field or expression by which `top` ranks the rows.
         {particles.UNITS}
         {sweeps.MISSING}
+        parameters
+            Whether to give each row the seed and all the parameters of its run, as coordinates.
 
         Returns
         -------
@@ -654,6 +657,7 @@ class Lake:
         See Also
         --------
         Box.catalog : Read the same at once, inside a statistic.
+        cl.ensemble.per_run : Count or average the rows of each run.
 
         Examples
         --------
@@ -665,7 +669,8 @@ class Lake:
         from camels_lake.query.products.catalogs import lazy_catalog
 
         cut = Cut.from_options(where, top, by)
-        return lazy_catalog(self._listed, kind, fields, cut, units, missing)
+        check_flags({"parameters": parameters}, "parameters")
+        return lazy_catalog(self._listed, kind, fields, cut, units, missing, parameters=parameters)
 
     def trees(self, kind: str) -> Trees:
         """Open the merger trees of the selected runs, over all their outputs.
@@ -922,10 +927,11 @@ class Lake:
         {sweeps.MISSING}
         {sweeps.NEEDS}
         **options
-            The keyword arguments of `f`. Two more are for the sweep, unless `f` has an option of
+            The keyword arguments of `f`. Three more are for the sweep, unless `f` has an option of
             the same name. With `errors="nan"`, a box that fails is a gap, with a warning; by
             default its error is raised once the other boxes are done. For a statistic that can run
-            on a GPU, `record_device=True` adds the coordinate `device`.
+            on a GPU, `record_device=True` adds the coordinate `device`. `parameters=True` gives the
+            rows of a table the seeds and parameters of their runs, which other results always have.
 
         Returns
         -------

@@ -5,18 +5,22 @@ in an attribute of `run`, since xarray keeps a coordinate's attributes when rows
 chosen, in arithmetic, and in netCDF and Zarr files.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+import dask.array as da
 import msgspec
 import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
-from camels_lake.query.coordinates import GRID_DIMS, box_coordinates, label_variable
+from camels_lake.query.coordinates import GRID_DIMS, TEXT, box_coordinates, label_variable
+from camels_lake.query.joining.attributes import joined_attrs
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.schema.halos import CATALOG_KINDS
+from camels_lake.schema.products import ROW
 
 RECORD = "selection"  # the name of the attribute
 
@@ -37,6 +41,14 @@ class BoxRecord(msgspec.Struct):
     dims: tuple[str, ...]  # those of run and snapshot that a result of the selection has
     coords: dict[str, _Coordinate]
     gaps: list[int]  # the boxes whose rows are unknown, as flat indices over (run, snapshot)
+
+    def keep_runs(self, names: Container[str]) -> None:
+        """Make gaps of the boxes of all runs but those that have these names."""
+        outputs = len(self.coords["snapshot"].values)
+        rows = [row for row, name in enumerate(self.coords["run"].values) if name not in names]
+        self.gaps = sorted(
+            {*self.gaps, *(row * outputs + n for row in rows for n in range(outputs))}
+        )
 
     def as_dataset(self) -> xr.Dataset:
         """Return the boxes over (run, snapshot), with their labels and the variable `gap`."""
@@ -82,19 +94,59 @@ def read_record(text: str) -> TableRecord:
         ) from None
 
 
-def run_attrs(selection: Selection, covered: np.ndarray) -> dict[str, str]:
-    """Return the attributes of `run` in a table of the boxes that the mask `covered` marks."""
-    return TableRecord([record_of(selection, covered)]).as_attrs()
+class TableBoxes(NamedTuple):
+    """The boxes of one suite and volume in a table, whose rows come box by box."""
+
+    selection: Selection
+    present: np.ndarray  # a mask over (run, snapshot) of the boxes that are no gaps
+    rows_per_box: np.ndarray  # for each of those
 
 
-def joined_run_attrs(tables: Sequence[Any], dims: Sequence[str]) -> dict[str, str]:
-    """Return the attributes of `run` in the concatenation of some suites' and volumes' tables."""
-    texts = [table["run"].attrs.get(RECORD) for table in tables]
-    if not all(texts):
-        return {}
-    records = list(map(read_record, texts))
-    parts = [part for record in records for part in record.parts]
-    return TableRecord(parts, tuple(dims), records[0].of_starts).as_attrs()
+def with_boxes(
+    table: Any, parts: Sequence[TableBoxes], dims: Sequence[str], *, parameters: bool
+) -> Any:
+    """Return a table with the record of its boxes and, optionally, its rows' `parameters`.
+
+    `dims` are those of suite and volume that the selection has lists of.
+    """
+    record = TableRecord([record_of(part.selection, part.present) for part in parts], tuple(dims))
+    table["run"].attrs.update(record.as_attrs())
+    if not parameters:
+        return table
+    taken = {*table.coords, *table.dims, *getattr(table, "data_vars", ())}
+    by_part = [box_coordinates(part.selection) for part in parts]
+    counts, chunks = np.concatenate([part.rows_per_box for part in parts]), table["run"].chunks
+    coords = {}
+    for name in dict.fromkeys(name for own in by_part for name in own if name not in taken):
+        holders = [(p, own[name]) for p, own in zip(parts, by_part, strict=True) if name in own]
+        if holders[0][1].dims != ("run",):
+            continue
+        is_text = holders[0][1].dtype.kind == "U"
+        by_box = [
+            own[name].values[part.present.nonzero()[0]]
+            if name in own
+            else np.full(len(part.rows_per_box), "" if is_text else np.nan)
+            for part, own in zip(parts, by_part, strict=True)
+        ]
+        values = np.concatenate(by_box).astype(TEXT if is_text else float)
+        attrs = joined_attrs(
+            [(" ".join(p.selection.stored_names), v.attrs) for p, v in holders], dims
+        )
+        coords[name] = xr.Variable(ROW, _repeated(values, counts, chunks), attrs, fastpath=True)
+    return table.assign_coords(coords)
+
+
+def _repeated(values: np.ndarray, counts: np.ndarray, chunks: Any) -> Any:
+    """Return each box's value for all of its `counts` rows: lazily if there are `chunks`."""
+    if chunks is None:
+        return values.repeat(counts)
+    rows = da.arange(counts.sum(), chunks=chunks)
+    return rows.map_blocks(partial(_values_at, values, counts.cumsum()), meta=values[:0])
+
+
+def _values_at(values: np.ndarray, ends: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the value of the box that each row is in, given the row after each box's last."""
+    return values[ends.searchsorted(rows, "right")]
 
 
 def record_of_lake(listed: SelectionList, table: xr.Dataset | xr.DataArray) -> TableRecord:
@@ -106,16 +158,3 @@ def record_of_lake(listed: SelectionList, table: xr.Dataset | xr.DataArray) -> T
     selections = [part.requiring((kind.product,)) if kind else part for part in listed.parts]
     parts = [record_of(selection, selection.grid.present) for selection in selections]
     return TableRecord(parts, tuple(listed.dims), "start_snapshot" in table.coords)
-
-
-def parameters_of_boxes(selection: Selection, present: np.ndarray) -> dict[str, xr.Variable]:
-    """Return the seed and each parameter of the runs, as flat variables over the `present` boxes.
-
-    `present` is a mask over (run, snapshot).
-    """
-    labels, runs = box_coordinates(selection, parameters=False), present.nonzero()[0]
-    return {
-        name: xr.Variable("box", coord.values[runs], coord.attrs)
-        for name, coord in box_coordinates(selection).items()
-        if name not in labels
-    }

@@ -57,7 +57,7 @@ def test_each_box_of_each_suite_is_reduced_by_itself(both, monkeypatch, is_long)
         monkeypatch.setattr(catalogs, "_MOST_ROWS_IN_MEMORY", 0)
         monkeypatch.setattr(catalogs, "BLOCK_ROWS", 37)
         monkeypatch.setattr(row_groups, "_BLOCK_VALUES", 50)
-    masses, index = both.catalog("halos", "GroupMass").GroupMass, both.index
+    masses, index = both.catalog("halos", "GroupMass", missing="nan").GroupMass, both.index
     for how in REFERENCES:
         result = per_run(masses, how)
         assert dask.is_dask_collection(result)
@@ -82,7 +82,7 @@ def test_order_parameters_and_units_are_the_selection_s(tng):
 
 
 def test_the_result_can_be_summarised_and_drawn(both):
-    counts = per_run(both.sel(set="CV").catalog("halos", "GroupMass").GroupMass)
+    counts = per_run(both.sel(set="CV").catalog("halos", "GroupMass", missing="nan").GroupMass)
     summary = cl.ensemble.bands(counts)
     assert summary.sel(set="CV", band="median", snapshot=60).values.tolist() == [9, 9.5]
     ax = cl.plot.bands(summary, ax=cl.plot.new_figure().axes[0])
@@ -124,7 +124,7 @@ def test_a_function_gets_each_box_s_rows(table, both):
     assert_array_equal(first.sel(run="CV_0"), table.GroupPos[0])
     assert first.sel(run="LH_2").isnull().all()
     assert per_run(table.isel(row=[]), len).isnull().all()
-    masses = both.catalog("halos", "GroupMass").GroupMass
+    masses = both.catalog("halos", "GroupMass", missing="nan").GroupMass
     assert_allclose(per_run(masses, np.max), per_run(masses, "max"))
 
 
@@ -160,12 +160,12 @@ def test_boxes_without_a_catalog_are_nan(demo_folder):
 def test_a_catalog_can_carry_all_parameters(both, monkeypatch, is_long):
     if is_long:
         monkeypatch.setattr(catalogs, "_MOST_ROWS_IN_MEMORY", 0)
-    table = both.catalog("halos", "GroupMass", parameters=True).compute()
+    table = both.catalog("halos", "GroupMass", missing="nan", parameters=True).compute()
     assert set(both.index.coords) <= set(table.coords)
     rows = [row_of(*names) for names in zip(table.suite.values, table.run.values, strict=True)]
     for name in ("Omega0", "sigma8", "seed"):
         assert_allclose(table[name], [row[name] for row in rows])
-    assert "Omega0" not in both.catalog("halos", "GroupMass").coords
+    assert "Omega0" not in both.catalog("halos", "GroupMass", missing="nan").coords
 
 
 def test_the_rows_of_trees_belong_to_the_box_of_their_start(demo_folder):

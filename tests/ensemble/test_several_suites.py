@@ -21,7 +21,7 @@ def both(two_suites_path):
 
 
 def total_mass(lake):
-    return per_run(lake.catalog("halos", "GroupMass").GroupMass, "sum")
+    return per_run(lake.catalog("halos", "GroupMass", missing="nan").GroupMass, "sum")
 
 
 def totals(suite, set_name):
@@ -56,7 +56,11 @@ def test_summaries_never_pool_suites(both, dim):
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_bands_of_a_table_never_pool_suites(both, by_hand):
     parts = [part.catalog("halos", "GroupMass") for part in both.split()]
-    table = xr.concat(parts, "row", **BY_HAND) if by_hand else both.catalog("halos", "GroupMass")
+    table = (
+        xr.concat(parts, "row", **BY_HAND)
+        if by_hand
+        else both.catalog("halos", "GroupMass", missing="nan")
+    )
     summary = bands(table.sortby("id")).sel(set="CV")
     for suite in SUITES:
         masses = np.concatenate([masses_of(suite, r, 60) for r in RUNS[suite] if "CV" in r])

@@ -17,7 +17,7 @@ def both(two_suites_path):
 
 
 def test_each_suite_s_spectra_go_to_its_own_folder(both, tmp_path):
-    power = both.power_spectrum(mesh=8)
+    power = both.power_spectrum(mesh=8, missing="nan")
     save_spectra(power, tmp_path / "text")
     files = {(path.parts[-5], path.parts[-2]): path for path in tmp_path.rglob("*.txt")}
     assert set(files) == {(suite, run) for suite in SUITES for run in RUNS[suite]}

@@ -21,7 +21,7 @@ def both(two_suites_path):
 
 @pytest.fixture(scope="module")
 def power(both):
-    return both.power_spectrum(mesh=8).compute()
+    return both.power_spectrum(mesh=8, missing="nan").compute()
 
 
 @pytest.fixture

@@ -67,6 +67,9 @@ class Trees:
     _output_numbers: Callable[[], Sequence[int]]  # the outputs to which plain IDs could refer
     _map_runs: Callable[[_Work, list[RunStarts]], Iterable[NodeTable]] = map
     _of_lake: bool = False  # whether results get the coordinates `suite` and `volume`
+    # Gives the attributes of a result's `run`, from its start, the outputs of that, and the runs
+    # that turned out to lack trees.
+    _run_attrs: Callable[[Start, np.ndarray, set[str]], dict[str, str]] | None = None
 
     def __post_init__(self) -> None:
         """Raise a UsageError if `kind` is not a known kind of tree."""
@@ -299,7 +302,8 @@ class Trees:
                 for name, value in zip(("suite", "volume", "run"), self.runs[key].key, strict=True):
                     if name in columns:
                         columns[name][rows] = value
-            labels = labels | {name: labelled(values, name) for name, values in columns.items()}
+            labels = labels | {"run": labels["run"]._replace(values=columns.pop("run"))}
+            labels |= {name: labelled(values, name) for name, values in columns.items()}
         run = next(iter(self.runs.values()))
         scalars = [dim for dim in self._choices if self._of_lake and dim not in dims]
         # Zarr has no type for text of fixed width.
@@ -339,6 +343,9 @@ class Trees:
             "start_snapshot": labelled(numbers[kept], "output of the start"),
             "start_id": labelled(ids[kept], "ID of the start"),
         }
+        if self._run_attrs:
+            lacking = groups.keys() - readers.keys()
+            labels["run"].label.attrs.update(self._run_attrs(start, numbers, lacking))
         renumbered = kept.cumsum() - 1
         parts = [(renumbered[rows], table) for rows, table in zip(run_rows, tables, strict=True)]
         return parts, labels

@@ -31,6 +31,7 @@ from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.result_schema import cast_safely
 from camels_lake.query.sweeps.tokens import selection_token
+from camels_lake.query.table_boxes import TableBoxes, with_boxes
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
@@ -315,7 +316,14 @@ class _CatalogPart(NamedTuple):
 
 
 def lazy_catalog(
-    listed: SelectionList, kind: str, fields: Fields, cut: Cut, units: Units, missing: Missing
+    listed: SelectionList,
+    kind: str,
+    fields: Fields,
+    cut: Cut,
+    units: Units,
+    missing: Missing,
+    *,
+    parameters: bool = False,
 ) -> xr.Dataset:
     """Return the catalogs of the selected boxes as one lazy Dataset, for `Lake.catalog`.
 
@@ -348,7 +356,12 @@ def lazy_catalog(
         attrs |= {"kind": kind} | _cut_attrs(cut) | _cosmology_conflict_attrs(part.boxes)
         in_memory = rows <= _MOST_ROWS_IN_MEMORY
         datasets.append(_as_dataset(part, table, own, attrs, in_memory=in_memory))
-    return join_tables(datasets, listed.dims, block_rows)
+    joined = join_tables(datasets, listed.dims, block_rows)
+    boxes_of_parts = [
+        TableBoxes(part.selection, part.present, table.rows_per_box)
+        for part, table in zip(parts, tables, strict=True)
+    ]
+    return with_boxes(joined, boxes_of_parts, listed.dims, parameters=parameters)
 
 
 def _open_parts(

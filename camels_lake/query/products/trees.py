@@ -2,13 +2,17 @@
 
 from functools import partial
 
+import numpy as np
+import xarray as xr
+
 from camels_lake.box.reader import BoxReader
-from camels_lake.box.trees.trees import Trees, run_key
+from camels_lake.box.trees.trees import Start, Trees, run_key
 from camels_lake.errors import check_choice
 from camels_lake.execution.batches import map_in_batches
 from camels_lake.query.fetching.trees import map_within_limit
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
+from camels_lake.query.table_boxes import RECORD, TableRecord, read_record, record_of
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.schema.suites import nbody_name
@@ -34,7 +38,39 @@ def trees_of(listed: SelectionList, kind: str) -> Trees:
     suite = suites if "suite" in listed.dims else suites[0]
     volume = listed.volumes if "volume" in listed.dims else listed.volumes[0]
     reader_of, outputs = partial(_reader_of, places), partial(getattr, first, "snapshots")
-    return Trees(kind, suite, volume, runs, reader_of, outputs, map_runs, _of_lake=True)
+    run_attrs = partial(_run_attrs, listed, frozenset(runs))
+    return Trees(
+        kind, suite, volume, runs, reader_of, outputs, map_runs, _of_lake=True, _run_attrs=run_attrs
+    )
+
+
+def _run_attrs(
+    listed: SelectionList,
+    keys: frozenset[str],
+    start: Start,
+    outputs: np.ndarray,
+    lacking: set[str],
+) -> dict[str, str]:
+    """Return the attributes of `run` that record the boxes at which a result's branches start.
+
+    They are those of the catalog `start`, or for plain IDs the one selected box, at `outputs`. A
+    run is a gap if it is `lacking` trees, or is not among the `keys` of `Trees.runs`.
+    """
+    if not isinstance(start, xr.Dataset):
+        selection = listed.parts[0]
+        if not selection.snapshots:
+            selection = selection.at_snapshots(tuple(outputs[:1].tolist()))
+        covered = np.ones((len(selection.runs), len(selection.snapshots)), bool)
+        record = TableRecord([record_of(selection, covered)], tuple(listed.dims))
+    elif RECORD in start["run"].attrs:
+        record = read_record(start["run"].attrs[RECORD])
+    else:
+        return {}
+    usable, record.of_starts = keys - lacking, True
+    for part in record.parts:
+        prefix = run_key(part.attrs["suite"], part.attrs["volume"], "") if listed.dims else ""
+        part.keep_runs({key.removeprefix(prefix) for key in usable if key.startswith(prefix)})
+    return record.as_attrs()
 
 
 class _TreeReaders:

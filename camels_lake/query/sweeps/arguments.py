@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from camels_lake.errors import UsageError, check_choice
+from camels_lake.errors import UsageError, check_choice, check_flags
 from camels_lake.results.statistics.decorator import statistic
 from camels_lake.results.statistics.statistic import (
     Statistic,
@@ -29,9 +29,11 @@ class SweepSettings:
     needs: tuple[str, ...] = ()
     errors: Errors = "raise"
     record_device: bool = False
+    parameters: bool = False  # whether a table's rows get their runs' parameters
 
     def __post_init__(self) -> None:
-        """Raise `UsageError` unless `errors` is one of its allowed values."""
+        """Raise `UsageError` unless `errors` and `parameters` have allowed values."""
+        check_flags({"parameters": self.parameters}, "parameters")
         check_choice("errors", self.errors, get_args(Errors))
 
 
@@ -45,10 +47,10 @@ def parse_arguments(
 ) -> tuple[Statistic, dict[str, Any], SweepSettings]:
     """Return the statistic, its own options and the sweep's settings, from `apply`'s arguments.
 
-    A plain function is made a `Statistic`, and `version` is added to it. `errors` and, for a GPU
-    statistic, `record_device` move from `options` to the settings, unless the function has options
-    of those names. Raises `UsageError` if another argument of the sweep was given and is also an
-    option of the function.
+    A plain function is made a `Statistic`, and `version` is added to it. `errors`, `parameters`
+    and, for a GPU statistic, `record_device` move from `options` to the settings, unless the
+    function has options of those names. Raises `UsageError` if another argument of the sweep was
+    given and is also an option of the function.
     """
     check_definition(f)  # or `statistic(None)` would return a decorator
     declared = f if isinstance(f, Statistic) else statistic(f)
@@ -67,7 +69,7 @@ def parse_arguments(
             )
     if version is not None:
         declared = declared.with_version(version)
-    sweep_names = {"errors", "record_device"} if declared.on_gpu else {"errors"}
+    sweep_names = {"errors", "parameters", *(["record_device"] if declared.on_gpu else [])}
     sweep_names -= own_names
     own_options = {name: value for name, value in options.items() if name not in sweep_names}
     sweep_options = {name: value for name, value in options.items() if name in sweep_names}

@@ -35,6 +35,7 @@ from camels_lake.query.sweeps.planning import SweepPlan, plan_sweeps
 from camels_lake.query.sweeps.result_schema import ResultSchema
 from camels_lake.query.sweeps.tokens import sweep_token
 from camels_lake.query.sweeps.worker import SweepSpec
+from camels_lake.query.table_boxes import TableBoxes, with_boxes
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.result import ResultVariable
 from camels_lake.results.statistics.statistic import Statistic
@@ -100,11 +101,14 @@ def sweep(
         step = min(
             BLOCK_ROWS, *(rows_per_chunk(v) for g in graphs for v in g.schema.stacked.values())
         )
-        tables = [
-            _labelled(part, _concatenate_tables(part, counts, step, is_joined=bool(listed.dims)))
-            for part, counts in zip(parts, SweepGraph.count_rows(graphs), strict=True)
-        ]
-        return join_tables(tables, listed.dims, step)
+        tables, boxes = [], []
+        for part, counts in zip(parts, SweepGraph.count_rows(graphs), strict=True):
+            boxes.append(_table_boxes(part, counts))
+            lengths = np.maximum(counts, 0).tolist()
+            table = _concatenate_tables(part, boxes[-1], lengths, step, is_joined=bool(listed.dims))
+            tables.append(_labelled(part, table))
+        joined = join_tables(tables, listed.dims, step)
+        return with_boxes(joined, boxes, listed.dims, parameters=settings.parameters)
     arrays = [
         _labelled(part, _stack_results(part, fuse=may_fuse and part.can_fuse)) for part in parts
     ]
@@ -238,15 +242,22 @@ def _array_from_batches(
     return graph.array(layer, make, chunks, example.dtype)
 
 
+def _table_boxes(part: _PartSweep, counts: list[int]) -> TableBoxes:
+    """Return the boxes of a table. `counts` has each distinct one's rows, or -1 if it failed."""
+    selection, box_indices = part.plan.selection, part.graph.boxes.indices
+    selection = selection.at_snapshots(selection.snapshots).up_to_date()  # for exact redshifts
+    rows = np.where(box_indices == GAP, -1, np.array(counts)[box_indices])
+    return TableBoxes(selection, rows >= 0, rows[rows >= 0])
+
+
 def _concatenate_tables(
-    part: _PartSweep, counts: list[int], step: int, *, is_joined: bool
+    part: _PartSweep, boxes: TableBoxes, counts: list[int], step: int, *, is_joined: bool
 ) -> xr.Dataset:
     """Return the computed tables, of `counts` rows, as one Dataset over `row` that is read lazily.
 
     Its chunks have at most `step` rows, and are equal unless it `is_joined` to others later.
     """
-    graph, selection, box_indices = part.graph, part.plan.selection, part.graph.boxes.indices
-    selection = selection.at_snapshots(selection.snapshots).up_to_date()  # for exact redshifts
+    graph, selection, box_indices = part.graph, boxes.selection, part.graph.boxes.indices
     order = box_indices[box_indices != GAP].tolist()
     non_empty = [box for box in order if counts[box]] or order[:1]
     pieces = [(box, span) for box in non_empty for span in row_slices(counts[box], step)]
@@ -258,7 +269,7 @@ def _concatenate_tables(
         lazy = graph.array(layer, make, chunks, variable.data.dtype)
         lazy = lazy if is_joined else evenly_chunked(lazy, step)
         variables[name] = xr.Variable(variable.dims, lazy, variable.attrs)
-    repeats, by_box = [counts[box] for box in order], row_labels(selection, box_indices != GAP)
+    repeats, by_box = boxes.rows_per_box.tolist(), row_labels(selection, boxes.present)
     coords = {name: repeat_along_rows(values, repeats) for name, values in by_box.items()}
     return _build_dataset(graph.schema, variables, suite_coordinates(selection) | coords)
 

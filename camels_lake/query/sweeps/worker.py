@@ -220,10 +220,10 @@ def compute_batch(spec: SweepSpec, boxes: list[Box | None]) -> dict[str, Any]:
 def row_count(spec: SweepSpec, outcome: BoxOutcome, name: str) -> Any:
     """Return the length of column `name` in a box's table, as an array of one element.
 
-    A box that failed gives a `FailedBlock`, or zero if failures are gaps.
+    A box that failed gives a `FailedBlock`, or -1 if failures are gaps.
     """
     if not isinstance(outcome.result, Exception):
         return np.array(outcome.result.variables[name].data.shape[:1])
     if spec.is_gap(outcome.result):
-        return np.zeros(1, int)
+        return np.full(1, -1)
     return FailedBlock(outcome.result, (1,), np.dtype(int))
