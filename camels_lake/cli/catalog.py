@@ -98,12 +98,13 @@ def _save_table(table: "xr.Dataset", output: Path, overwrite: bool) -> None:
 def _print_table(table: "xr.Dataset", summary: str, hidden: int) -> None:
     """Print a table's first 20 rows under their names and units, and then the `summary`.
 
-    The coordinate `set` is not shown. Hints follow if there are more rows, or if `hidden`, the
-    number of fields that were left out of `table`, is not 0.
+    The coordinate `set` is not shown, nor a single suite or volume. Hints follow if there are more
+    rows, or if `hidden`, the number of fields that were left out of `table`, is not 0.
     """
     from camels_lake.export.tables import to_pandas
 
-    frame = to_pandas(table.head(row=_SHOWN_ROWS).drop_vars("set"))
+    scalars = [name for name in ("suite", "volume") if not table[name].ndim]
+    frame = to_pandas(table.head(row=_SHOWN_ROWS).drop_vars(["set", *scalars]))
     units = {name: unit for name, unit in frame.attrs["units"].items() if unit != "1"}
     columns = [
         [

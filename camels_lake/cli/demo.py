@@ -68,6 +68,9 @@ def is_synthetic(lake: "Lake") -> bool:
     """
     from camels_lake.box.tracing import reader_of
 
+    if len(parts := lake.split()) > 1:
+        return any(map(is_synthetic, parts))
+    lake = parts[0]
     if (selection := lake._selection).source:  # `having` would list the folder of every run.
         fetched_first = sorted(selection.runs, key=lambda run: run.key not in selection.log.runs)
         lake = lake.sel(run=[run.name for run in fetched_first[:2]])

@@ -100,6 +100,10 @@ def maps(
         if estimate:
             show_estimate(selected, "maps", defaults | chosen)
             return
+        if picture:
+            selected, *others = selected.split()
+            if others:
+                raise UsageError("A picture shows one box. Name one --suite and one --volume.")
         result = selected.maps(**defaults | chosen)
         if slab is not None:
             check_count("slab", slab, 0, result.sizes["slab"] - 1)

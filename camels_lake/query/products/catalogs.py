@@ -345,7 +345,8 @@ def lazy_catalog(
         ):
             boxes = _with_hydro_parameters(boxes, selection, part.present)
         token = selection_token(selection), kind, units, _cut_attrs(cut)
-        tables.append(_LazyTable(boxes, part.lengths, kind, units, cut, own, token))
+        with listed.naming(selection):
+            tables.append(_LazyTable(boxes, part.lengths, kind, units, cut, own, token))
     *starts, rows = np.cumsum([0, *(table.rows_per_box.sum() for table in tables)]).tolist()
     block_rows = max(1, min(BLOCK_ROWS, math.ceil(rows / sum(table.batches for table in tables))))
     requested, datasets = {(part.suite, part.volume): part for part in listed.parts}, []
@@ -392,7 +393,8 @@ def _open_parts(
         if not selection.grid.present.any():
             continue
         try:
-            present, lengths = _catalog_lengths(selection, kind, missing)
+            with listed.naming(selection):
+                present, lengths = _catalog_lengths(selection, kind, missing)
         except MissingDataError as error:
             errors.append(error)
             continue

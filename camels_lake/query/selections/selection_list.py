@@ -1,6 +1,7 @@
 """`SelectionList`: the selections of all the suites and volumes that a `Lake` stands for."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, product, zip_longest
@@ -185,6 +186,16 @@ class SelectionList:
         order = _merged_orders([[run.name for run in part.runs] for part in varied.parts])
         return replace(varied, run_order=tuple(order))
 
+    @contextmanager
+    def naming(self, part: Selection) -> Iterator[None]:
+        """Return a context in which an error's message says which part of a list it is about."""
+        try:
+            yield
+        except LakeError as error:
+            if self.dims:
+                error.args = (f"In {' '.join(part.stored_names)}: {error}",)
+            raise
+
     def where_possible(
         self, narrow: Callable[[Selection], Selection], empty: type[LakeError] = MissingDataError
     ) -> "SelectionList":
@@ -195,12 +206,9 @@ class SelectionList:
         parts, errors = [], []
         for part in self.parts:
             try:
-                parts.append(narrow(part))
-            except LakeError as error:
-                if len(self.parts) > 1:
-                    error.add_note(f"That was in {part.suite} {part.volume}.")
-                if not isinstance(error, empty):
-                    raise
+                with self.naming(part):
+                    parts.append(narrow(part))
+            except empty as error:
                 errors.append(error)
         if not parts:
             raise errors[0]

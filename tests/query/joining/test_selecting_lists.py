@@ -111,7 +111,7 @@ def test_choices_that_a_list_cannot_honour_are_refused(opened):
         lake.sel(suite=SIMBA, volume=LARGE)
     with pytest.raises(cl.MissingDataError, match="LH_3"):
         lake.sel(run=["LH_1", "LH_3"])
-    with pytest.raises(cl.UsageError, match=f"That was in {SIMBA}"):
+    with pytest.raises(cl.UsageError, match=f"In {SIMBA} {SMALL}: "):
         lake.sel(WindEnergyIn1e51erg=slice(0, 100))
     with pytest.raises(cl.UsageError, match=r"sel\(suite=\.\.\., volume=\.\.\.\)"):
         lake.sel(run="LH_1", z=0).box()

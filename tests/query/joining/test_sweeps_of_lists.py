@@ -82,11 +82,12 @@ def test_a_suite_without_the_product_or_the_volume_is_a_gap(opened):
 def test_runs_and_outputs_that_one_part_did_not_choose_are_no_gaps(opened, tmp_path):
     lake = opened([TNG, SIMBA]).sel(z=0)
     omega = lake.index.Omega0
-    inside = omega >= omega.median()
-    assert not inside.sel(suite=TNG).equals(inside.sel(suite=SIMBA).assign_coords(suite=TNG))
-    for missing in ("raise", "drop"):
-        counts = lake.sel(Omega0=slice(float(omega.median()), 1)).apply(count, missing=missing)
-        np.testing.assert_array_equal(counts.notnull(), inside.sel(run=counts.run))
+    for least in np.sort(omega.values.ravel())[[1, 3]].tolist():
+        inside = omega >= least
+        for missing in ("raise", "drop"):
+            counts = lake.sel(Omega0=slice(least, 1)).apply(count, missing=missing)
+            np.testing.assert_array_equal(counts.notnull(), inside.loc[counts.suite, counts.run])
+            assert counts.count() == inside.sum() < 6
 
     for volume, snapshot in ((SMALL, 60), (LARGE, 61)):
         options = {"particles": 4, "products": ["snapshot"], "twins": False, "volume": volume}

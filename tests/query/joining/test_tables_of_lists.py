@@ -48,7 +48,7 @@ def test_fields_and_components_that_a_suite_lacks_are_nan(opened):
     np.testing.assert_array_equal(wind.notnull(), wind.suite == TNG)
     with pytest.raises(cl.UsageError, match="GroupMas"):
         lake.catalog("halos", "GroupMas")
-    with pytest.raises(cl.UsageError, match="WindEnergyIn1e51erg"):
+    with pytest.raises(cl.MissingDataError, match=f"In {SIMBA} .*WindEnergyIn1e51erg"):
         lake.catalog("halos", "GroupMass", where="WindEnergyIn1e51erg > 0")
 
 
@@ -93,13 +93,13 @@ def test_statistics_and_cutouts_take_the_rows_of_their_own_suite(opened, twins):
     lake = opened([TNG, SIMBA]).sel(run="LH_2", z=0)
     lake = lake.nbody if twins else lake
     halos = lake.catalog("halos", **LARGEST).isel(row=[0, 1, 3])
-    options = {"fields": "Masses", "species": "dm"}
-    sums = lake.apply(cl.stats.aperture_sums, catalog=halos, **options).compute()
+    options = {"field": "Masses", "species": "dm"}
+    sums = lake.apply(cl.stats.aperture_sum, catalog=halos, **options).compute()
     np.testing.assert_array_equal(sums.id, halos.id)
     for part in lake.split():
         own = halos.isel(row=halos.suite.values == part.index.suite.item())
-        assert_rows_equal(sums, part.apply(cl.stats.aperture_sums, catalog=own, **options))
-        direct = cl.stats.aperture_sums(part.box(), catalog=halos, **options)
+        assert_rows_equal(sums, part.apply(cl.stats.aperture_sum, catalog=own, **options))
+        direct = cl.stats.aperture_sum(part.box(), catalog=halos, **options)
         np.testing.assert_array_equal(direct.id, own.id)
         members = part.particles("dm", "Masses", halo=own.isel(row=0), radius=1.0)
         assert members.equals(part.particles("dm", "Masses", halo=int(own.id[0]), radius=1.0))
@@ -107,4 +107,4 @@ def test_statistics_and_cutouts_take_the_rows_of_their_own_suite(opened, twins):
         lake.sel(suite=SIMBA).particles("dm", "Masses", halo=halos.isel(row=0), radius=1.0)
     for wrong, rows in ((lake, [2, 0]), (lake.sel(suite=TNG), [0, 2])):
         with pytest.raises(cl.UsageError, match="would not line up"):
-            wrong.apply(cl.stats.aperture_sums, catalog=halos.isel(row=rows), **options)
+            wrong.apply(cl.stats.aperture_sum, catalog=halos.isel(row=rows), **options)
