@@ -100,7 +100,7 @@ def main(runs: int, particles: int, repeats: int, cpu_time: bool, work: Path) ->
             (_, (joined,)), (_, separate) = turns[-1]
             is_equal = are_equal(joined, separate)
             click.echo(
-                f"| {name} | {len(SUITES)} × {count} of {side}³ | {1000 * together:.0f} ms | "
+                f"| {name} | {len(SUITES)} x {count} of {side}³ | {1000 * together:.0f} ms | "
                 f"{1000 * apart:.0f} ms | {together / apart:.2f} | "
                 f"{'equal' if is_equal else 'DIFFERENT'} |"
             )

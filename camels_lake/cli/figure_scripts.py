@@ -141,7 +141,7 @@ def _open_lakes(
         )
     if of_source and (other in RELEASE.suites or other in RELEASE.box_sizes):
         lake = open_lake(location, suite=suite, volume=volume, **of_source)
-        names: dict[str, Any] = {"suite": lake.index.suite, "volume": lake.index.volume}
+        names: dict[str, Any] = {dim: lake.index.attrs[dim] for dim in ("suite", "volume")}
         option = "suite" if other in RELEASE.suites else "volume"
         if names[option] == other:
             raise click.BadParameter(
@@ -162,7 +162,7 @@ def _open_lakes(
     if len(rest) == 1:
         suite, volume = rest[0]
     lake = open_lake(location, suite=suite, volume=volume, **of_source)
-    first = lake.index.suite, lake.index.volume
+    first = lake.index.attrs["suite"], lake.index.attrs["volume"]
 
     # Prefer the same suite as the first lake's, and then the same volume.
     candidates = matches or _stored_volumes(other, None, None) or [first]

@@ -245,7 +245,8 @@ class Lake:
         For the particles, it has the flags `present`, `all_fields`, `dropped` and `nbody_present`,
         and counts such as `n_gas`. For other products, it has flags such as `has_subfind`, and the
         counts `n_halos` and `n_subhalos`. `box_size` is in comoving Mpc/h, and `bytes` is the
-        stored size. The coordinates include `set`, `redshift` and the runs' parameters.
+        stored size. The coordinates include `set`, `redshift` and the runs' parameters. A list of
+        suites or volumes adds that dimension.
 
         With a source, `in_source` and `subfind_in_source` say which boxes can be fetched. Counts
         and redshifts are NaN until they have been, and `nominal_redshift` gives the planned ones.

@@ -5,6 +5,7 @@ from os import link
 
 import pytest
 
+import camels_lake as cl
 from tests.helpers.manual_examples import (
     PAGES,
     REMOTE,
@@ -19,7 +20,7 @@ from tests.helpers.web_server import serve_folder
 
 RELEASE_URL = "https://users.flatironinstitute.org/~camels/"
 FIRST = ["docs/tutorial.md", "README.md"]  # the first of these makes the demo
-TASKS = "docs/tasks.md"
+TASKS, SUITES = "docs/tasks.md", "docs/suites.md"
 # Blocks that are no examples: layouts, output, settings, and the site's directives.
 OTHER_LANGUAGES = {"text", "toml", "{toctree}", "{eval-rst}"}
 
@@ -34,7 +35,9 @@ def test_the_first_pages_on_a_machine_that_has_compiled_and_cached_nothing(tmp_p
         assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if runnable(p) and p not in (*FIRST, TASKS)])
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if runnable(p) and p not in (*FIRST, TASKS, SUITES)]
+)
 def test_a_page(page, clone, demo, release):
     chosen = runnable(page)
     assert not any("camels-lake demo" in block.code for block in chosen)
@@ -51,6 +54,24 @@ def test_a_page(page, clone, demo, release):
             job.write_text(job.read_text().replace(RELEASE_URL, server.url))
             assert not REMOTE.search(job.read_text())
         follow(chosen, clone, instead={RELEASE_URL: server.url})
+
+
+def test_four_suites_are_drawn_in_five_lines(tmp_path):
+    options = {"runs": ["CV_0", "CV_1"], "particles": 12, "pieces": 1}
+    options["products"] = ["snapshot", "subfind", "sublink"]
+    suites = ["IllustrisTNG", "SIMBA", "Astrid", "Swift-EAGLE"]
+    for suite, side in [*((suite, 25) for suite in suites), ("IllustrisTNG", 50)]:
+        volume = {25: "L25n256", 50: "L50n512"}[side]
+        cl.synthetic.write_archive(
+            tmp_path / "release", suite=suite, volume=volume, box_size=side, **options
+        )
+    first, *others = runnable(SUITES)
+    assert len([line for line in first.code.splitlines() if line]) == 5
+    legend = "import matplotlib.pyplot as plt\nprint(plt.gca().get_legend().texts)\n"
+    with serve_folder(tmp_path / "release") as server:
+        chosen = [first._replace(code=first.code + legend), *others]
+        printed = follow(chosen, tmp_path, instead={RELEASE_URL: server.url})
+    assert all(suite in printed.partition("\n")[0] for suite in suites)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -4,6 +4,7 @@ Dask's own `stack` and `take` would make every task at once, and add one for eac
 chunk of the larger array is made by the very task that would have made its parts.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -69,8 +70,8 @@ def stretches_of(labels: Sequence[Hashable], joined: Sequence[Hashable]) -> list
 
 def has_gaps(parts: Sequence[Part], shape: tuple[int, ...]) -> bool:
     """Return whether some parts leave any element of the whole unfilled."""
-    lengths = [[sum(s.length for s in axis) for axis in part.stretches] for part in parts]
-    return bool(np.prod(lengths, axis=1).sum() < np.prod(shape))
+    filled = (math.prod(sum(s.length for s in axis) for axis in part.stretches) for part in parts)
+    return sum(filled) < math.prod(shape)
 
 
 def placed(parts: Sequence[Part], shape: tuple[int, ...], gap: np.ndarray, steps: list[int]) -> Any:
@@ -81,10 +82,12 @@ def placed(parts: Sequence[Part], shape: tuple[int, ...], gap: np.ndarray, steps
     """
     if not any(isinstance(part.values, da.Array) for part in parts):
         whole = np.full(shape, gap) if has_gaps(parts, shape) else np.empty(shape, gap.dtype)
-        for part in parts:
-            values = np.expand_dims(part.values, part.new_axes)
-            for stretches in product(*part.stretches):
-                source = tuple(slice(s.source, s.source + s.length) for s in stretches)
+        for values, along_axes, new_axes in parts:
+            for stretches in product(*along_axes):
+                source = tuple(
+                    None if axis in new_axes else slice(s.source, s.source + s.length)
+                    for axis, s in enumerate(stretches)
+                )
                 target = tuple(slice(s.target, s.target + s.length) for s in stretches)
                 whole[target] = values[source]
         return whole
@@ -213,7 +216,7 @@ def _assemble(shape: tuple[int, ...], gap: np.ndarray, pieces: list[_Piece], *bl
     values = [np.asarray(blocks[piece.block])[piece.source] for piece in pieces]
     if len(values) == 1 and values[0].shape == shape:
         return values[0].astype(gap.dtype, copy=False)
-    is_filled = sum(each.size for each in values) == np.prod(shape)
+    is_filled = sum(each.size for each in values) == math.prod(shape)
     chunk = np.empty(shape, gap.dtype) if is_filled else np.full(shape, gap)
     for piece, each in zip(pieces, values, strict=True):
         chunk[piece.target] = each

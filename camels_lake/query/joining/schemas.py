@@ -31,6 +31,6 @@ def check_schemas(dims: Sequence[str], parts: Sequence[tuple[Selection, ResultSc
         shared = {
             key: xr.Variable(variables[key].dims, variables[key].values) for key in schema.shared
         }
-        members.append(Member(name, {**shared}, [], {}))
+        members.append(Member(name, {**shared}, [], {}, {}))
     if parts[0][1].is_table:
         joined_components(members)

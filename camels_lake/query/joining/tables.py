@@ -15,6 +15,7 @@ from camels_lake.query.joining.variables import (
     Member,
     Result,
     holders_of,
+    is_lazy,
     is_shared,
     joined_result,
     joined_variable,
@@ -81,7 +82,7 @@ def joined_components(members: Sequence[Member]) -> dict[Hashable, list[str]]:
 def _repeated(names: list[str], tables: Sequence[Result], step: int) -> xr.Variable:
     """Return each table's suite or volume for all of its rows, lazily if the runs' names are."""
     values, lengths = np.array(names, TEXT), [table.sizes[ROW] for table in tables]
-    if tables[0].coords.variables["run"].chunks is None:
+    if not is_lazy(tables[0].coords.variables["run"]):
         return repeat_along_rows(values, lengths)
 
     ends = np.cumsum(lengths)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 
@@ -23,17 +24,19 @@ class Member(NamedTuple):
     name: str  # its suite, its volume or both, as messages and attributes give them
     variables: Mapping[Hashable, xr.Variable]
     data_names: list[Hashable]
+    own_dims: dict[Hashable, int]  # the sizes of `suite` and `volume`, if it has those dimensions
     stretches: dict[Hashable, list[Stretch]]  # along each dimension whose labels are joined
 
     @classmethod
     def of(cls, result: Result, dims: Sequence[str]) -> "Member":
         """Return the member for a result, without stretches. `dims` say what to name it after."""
         name = " ".join(",".join(labels_of(result, dim)) for dim in dims)
+        own: dict[Hashable, int] = {dim: result.sizes[dim] for dim in dims if dim in result.dims}
         if isinstance(result, xr.Dataset):
-            return cls(name, result.variables, list(result.data_vars), {})
+            return cls(name, dict(result.variables), list(result.data_vars), own, {})
         values = result.variable.copy(deep=False)
         values.attrs = {key: value for key, value in result.attrs.items() if key == "units"}
-        return cls(name, {_ARRAY: values, **result.coords.variables}, [_ARRAY], {})
+        return cls(name, {_ARRAY: values, **result.coords.variables}, [_ARRAY], own, {})
 
 
 def labels_of(result: Result, name: str) -> list[Any]:
@@ -47,10 +50,15 @@ def holders_of(members: Sequence[Member]) -> dict[Hashable, list[Member]]:
     return {name: [member for member in members if name in member.variables] for name in names}
 
 
+def is_lazy(variable: xr.Variable) -> bool:
+    """Return whether a variable is a Dask array. Asking for its `chunks` takes far longer."""
+    return not isinstance(variable, xr.IndexVariable) and isinstance(variable.data, da.Array)
+
+
 def is_shared(name: Hashable, holders: Sequence[Member]) -> bool:
     """Return whether a variable is in memory, and is the same in all the members that have it."""
     first, *others = variables = [member.variables[name] for member in holders]
-    return not any(variable.chunks is not None for variable in variables) and all(
+    return not any(map(is_lazy, variables)) and all(
         (other.dims, other.shape) == (first.dims, first.shape)
         and other.attrs.get("units") == first.attrs.get("units")
         and labels_match(first.values, other.values)
@@ -111,7 +119,7 @@ def joined_variable(
     ]
     dtype = _common_type(name, holders)
     filler = gap(dtype) if has_gaps(parts, shape) else np.zeros((), dtype)
-    own_chunks = [variable.chunksizes for variable in variables if variable.chunks is not None]
+    own_chunks = [variable.chunksizes for variable in variables if is_lazy(variable)]
     lengths = [
         max(1, steps.get(dim) or min((max(c.get(dim, (1,))) for c in own_chunks), default=size))
         for dim, size in zip(dims, shape, strict=True)
@@ -125,26 +133,41 @@ def _conforming(
     name: Hashable, holders: Sequence[Member], leading: Sequence[str], sizes: Mapping[Hashable, int]
 ) -> list[xr.Variable]:
     """Return each holder's variable with its dimensions in one order, or raise `UsageError`."""
-    variables, forms = [], []
+    variables: list[xr.Variable] = []
     for member in holders:
         variable = member.variables[name]
-        # A member may itself have several suites, and a variable that they share.
-        own = {d: member.variables[d].size for d in leading if member.variables[d].dims == (d,)}
-        rest = [dim for dim in variable.dims if dim not in own]
+        rest = [dim for dim in variable.dims if dim not in leading]
         if variables and set(rest) == set(variables[0].dims) - set(leading):
             rest = [dim for dim in variables[0].dims if dim not in leading]
-        if variable.dims != (*own, *rest):
-            variable = variable.set_dims(own | {dim: variable.sizes[dim] for dim in rest})
+        # A member may itself have several suites, and a variable that they share.
+        if variable.dims != (*member.own_dims, *rest):
+            variable = variable.set_dims(member.own_dims | {d: variable.sizes[d] for d in rest})
         variables.append(variable)
-        form = ", ".join(str(d) if d in sizes else f"{d}: {variable.sizes[d]}" for d in rest)
-        forms.append(f"over ({form}) in units of {variable.attrs.get('units', 'nothing stated')}")
-        if forms[-1] != forms[0]:
+    forms = [
+        (
+            [
+                (d, None if d in sizes else n)
+                for d, n in zip(v.dims, v.shape, strict=True)
+                if d not in leading
+            ],
+            v.attrs.get("units"),
+        )
+        for v in variables
+    ]
+    for member, form in zip(holders, forms, strict=True):
+        if form != forms[0]:
             raise UsageError(
-                f"{_spoken(name)} is {forms[0]} in {holders[0].name}, but {forms[-1]} in "
-                f"{member.name}. Choose options that make them alike, or query each part of "
-                "lake.split() by itself."
+                f"{_spoken(name)} is {_describe(*forms[0])} in {holders[0].name}, but "
+                f"{_describe(*form)} in {member.name}. Choose options that make them alike, or "
+                "query each part of lake.split() by itself."
             )
     return variables
+
+
+def _describe(dims: list[tuple[Hashable, int | None]], units: str | None) -> str:
+    """Return a phrase with a variable's dimensions, the sizes that matter, and its units."""
+    sizes = ", ".join(str(dim) if size is None else f"{dim}: {size}" for dim, size in dims)
+    return f"over ({sizes}) " + (f"in units of {units}" if units else "without units")
 
 
 def _common_type(name: Hashable, holders: Sequence[Member]) -> np.dtype:

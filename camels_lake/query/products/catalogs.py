@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -26,7 +26,7 @@ from camels_lake.query.coordinates import TEXT, label_variable, row_labels, suit
 from camels_lake.query.fetching.eager import fetch_together
 from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
-from camels_lake.query.selections.gaps import apply_missing_to_list
+from camels_lake.query.selections.gaps import apply_missing_to_list, check_runs
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.result_schema import cast_safely
@@ -375,7 +375,7 @@ def _open_parts(
 ) -> list[_CatalogPart]:
     """Return the catalogs of each suite and volume that has any, having fetched what they lack."""
     needs = with_photometry((CATALOG_KINDS[kind].product,), [*(fields or ()), *in_cut])
-    check_choice("missing", missing, get_args(Missing))
+    check_runs(listed, missing)
 
     def open_inputs(box: Box) -> None:
         """Open every column that the table needs in one box, with those that it is linked by."""

@@ -32,7 +32,7 @@ def apply_missing_to_list(listed: SelectionList, missing: Missing) -> SelectionL
 
     With "nan", a part may be left that has only gaps.
     """
-    check_choice("missing", missing, get_args(Missing))
+    check_runs(listed, missing)
     parts = [part.confirmed(wholly=missing == "drop") for part in listed.parts]
     if missing != "raise":  # Otherwise reading such a box raises, and nothing need be read now.
         if any(PHOTOMETRY in part.needs for part in parts):
@@ -54,9 +54,16 @@ def apply_missing_to_list(listed: SelectionList, missing: Missing) -> SelectionL
     )
     if missing == "raise":
         gaps = [part.describe_gaps() for part in parts if not _is_whole(part)]
-        if gaps := [*gaps, *_describe_absent(listed)]:
+        if gaps := [*gaps, *_describe_absent_outputs(listed)]:
             raise MissingDataError(f"{' '.join(gaps)} {_ADVICE}")
     return listed
+
+
+def check_runs(listed: SelectionList, missing: Missing) -> None:
+    """Check `missing`, and raise for the runs that a suite lacks before anything is fetched."""
+    check_choice("missing", missing, get_args(Missing))
+    if missing == "raise" and (absent := " ".join(_describe_absent_runs(listed))):
+        raise MissingDataError(f"{absent} {_ADVICE}")
 
 
 def _is_whole(part: Selection) -> bool:
@@ -73,13 +80,15 @@ def _absent_runs(listed: SelectionList, runs: tuple[str, ...]) -> dict[tuple[str
     }
 
 
-def _describe_absent(listed: SelectionList) -> Iterator[str]:
-    """Yield a sentence for each suite and volume that lacks runs or outputs that others have."""
-    if not listed.dims:
-        return
-    for (suite, volume), runs in _absent_runs(listed, listed.runs).items():
+def _describe_absent_runs(listed: SelectionList) -> Iterator[str]:
+    """Yield a sentence for each suite and volume that lacks runs that others have."""
+    for names, runs in _absent_runs(listed, listed.runs).items() if listed.dims else ():
         if runs:
-            yield f"{suite} {volume} lacks these of the selected runs: {listing(runs)}."
+            yield f"{' '.join(names)} lacks these of the selected runs: {listing(runs)}."
+
+
+def _describe_absent_outputs(listed: SelectionList) -> Iterator[str]:
+    """Yield a sentence for each suite and volume that lacks outputs that others have."""
     snapshots = joined_snapshots([part.snapshots for part in listed.parts])
     for part in () if listed.by_redshift else listed.parts:
         if absent := [number for number in snapshots if number not in part.snapshots]:
@@ -113,8 +122,9 @@ def _without_gaps(listed: SelectionList, runs: tuple[str, ...]) -> SelectionList
     ]
     if not parts:
         gaps = [part.describe_gaps() for part in listed.parts if not _is_whole(part)]
+        gaps += [*_describe_absent_runs(listed), *_describe_absent_outputs(listed)]
         raise MissingDataError(
             "Dropping the gaps leaves nothing, since every run lacks a box in some suite or "
-            f'volume. {" ".join([*gaps, *_describe_absent(listed)])} Pass missing="nan" instead.'
+            f'volume. {" ".join(gaps)} Pass missing="nan" instead.'
         )
     return listed.with_parts(parts)

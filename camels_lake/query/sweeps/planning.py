@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from camels_lake.box.tracing import fetched_inputs, products_found
 from camels_lake.errors import check_choice
 from camels_lake.query.fetching.plan import Inputs
 from camels_lake.query.selections.boxes import GAP, boxes_of
-from camels_lake.query.selections.gaps import apply_missing, apply_missing_to_list
+from camels_lake.query.selections.gaps import apply_missing, apply_missing_to_list, check_runs
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.arguments import SweepSettings
@@ -105,7 +105,7 @@ def plan_sweeps(
     a template in `settings`, possibly from computing one box now. Gaps may raise
     `MissingDataError`.
     """
-    check_choice("missing", settings.missing, get_args(Missing))
+    check_runs(listed, settings.missing)
     listed = listed.with_user_fields()
 
     def plan(requested: Selection, part: Selection, whole: SelectionList) -> SweepPlan:
