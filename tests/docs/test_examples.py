@@ -67,11 +67,12 @@ def test_four_suites_are_drawn_in_five_lines(tmp_path):
         )
     first, *others = runnable(SUITES)
     assert len([line for line in first.code.splitlines() if line]) == 5
-    legend = "import matplotlib.pyplot as plt\nprint(plt.gca().get_legend().texts)\n"
+    legend = "import matplotlib.pyplot as plt\nprint('legend', plt.gca().get_legend().texts)\n"
     with serve_folder(tmp_path / "release") as server:
         chosen = [first._replace(code=first.code + legend), *others]
         printed = follow(chosen, tmp_path, instead={RELEASE_URL: server.url})
-    assert all(suite in printed.partition("\n")[0] for suite in suites)
+    (shown,) = (line for line in printed.splitlines() if line.startswith("legend"))
+    assert all(suite in shown for suite in suites)
 
 
 @pytest.mark.parametrize("page", PAGES)

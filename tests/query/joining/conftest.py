@@ -47,7 +47,7 @@ def opened(site):
 
 def assert_part_equals(joined, alone):
     """Assert that a joined result has the values and labels of one suite and volume's own."""
-    names = {dim: alone[dim].values for dim in ("suite", "volume", "run", "snapshot")}
-    part = joined.sel({dim: labels for dim, labels in names.items() if dim in joined.dims})
+    dims = [dim for dim in ("suite", "volume", "run", "snapshot") if dim in joined.dims]
+    part = joined.sel({dim: alone[dim].values for dim in dims})
     part = part.drop_vars(set(part.coords) - set(alone.coords))
     assert part.compute().equals(alone.compute()), (part, alone)
