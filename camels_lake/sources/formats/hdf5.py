@@ -15,6 +15,7 @@ import numpy as np
 from camels_lake.errors import SourceError, UnfinishedError
 from camels_lake.schema.header import Attribute, Attributes
 from camels_lake.sources.filesystem import DISK, FileSystem
+from camels_lake.sources.formats.hdf5_retries import fetching_between_attempts, remote_stream
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 HDF5_ERRORS = OSError, RuntimeError, KeyError, ValueError, TypeError
@@ -39,9 +40,12 @@ class DatasetChoice(NamedTuple):
 
 @contextmanager
 def open_hdf5(path: Path, filesystem: FileSystem = DISK) -> Iterator["HDF5File"]:
-    """Open a file read-only, and turn HDF5's errors in the block into a `SourceError` naming it."""
+    """Open a file read-only, and turn HDF5's errors in the block into a `SourceError` naming it.
+
+    A caller whose file may be remote must be decorated with `fetching_between_attempts`.
+    """
     # HDF5 reads a file on disk much faster by itself than through a Python stream.
-    source = filesystem.open(path) if filesystem.is_remote else nullcontext(path)
+    source = remote_stream(path, filesystem) if filesystem.is_remote else nullcontext(path)
     try:
         with source as stream, open_without_locking(stream) as file:
             file.path, file.filesystem = path, filesystem
@@ -87,6 +91,7 @@ def open_without_locking(source: Path | BinaryIO) -> HDF5File:
     return HDF5File(source, "r")
 
 
+@fetching_between_attempts
 def has_hdf5_object(path: Path, filesystem: FileSystem, *names: str) -> bool:
     """Return whether a file is an HDF5 file that has any of these groups or datasets at its top."""
     with filesystem.open(path) as stream:
@@ -261,6 +266,7 @@ def read_attribute(node: h5py.HLObject, name: str | bytes) -> Any:
     return values[()]
 
 
+@fetching_between_attempts
 def is_one_of_several_files(path: Path, filesystem: FileSystem) -> bool:
     """Return whether the header of a snapshot or a catalog says that it comes in several files."""
     with open_hdf5(path, filesystem) as file:

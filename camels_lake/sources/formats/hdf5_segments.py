@@ -33,6 +33,7 @@ from camels_lake.sources.formats.hdf5_filters import (
     pipelines_with,
     read_rows,
 )
+from camels_lake.sources.formats.hdf5_retries import fetching_between_attempts
 
 # The filter sequences that are decoded straight from the file. A Fletcher checksum before or after
 # gzip can be ignored, since zlib's own checksum covers the same data.
@@ -115,11 +116,15 @@ class Segment:
             f"{self.path}: {cause}. If the file is damaged, copy it again."
         )
 
+    @fetching_between_attempts
+    def _read_with_hdf5(self) -> np.ndarray:
+        """Return all the segment's rows, as HDF5 itself decodes them."""
+        with open_hdf5(self.path, self.filesystem) as file:
+            return read_rows(self.path, HDF5Dataset(file, self.name), self.start, self.stop)
+
     def _decode_parts(self, scratch: Path) -> Iterator[RowBlock]:
         """Yield the parts of `read_parts`, leaving errors as they are. Subclasses override this."""
-        with open_hdf5(self.path, self.filesystem) as file:
-            rows = read_rows(self.path, HDF5Dataset(file, self.name), self.start, self.stop)
-        rows = rows.astype(self.dtype, copy=False)
+        rows = self._read_with_hdf5().astype(self.dtype, copy=False)
         for start, stop in self._part_ranges():
             yield self.start + start, rows[start:stop]
 

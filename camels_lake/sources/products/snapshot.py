@@ -35,6 +35,7 @@ from camels_lake.sources.formats.hdf5 import (
     open_hdf5,
     read_attributes,
 )
+from camels_lake.sources.formats.hdf5_retries import fetching_between_attempts
 from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segments
 from camels_lake.sources.products.particle_values import ValidRange, valid_range
 from camels_lake.sources.web.datasets import fetch_metadata
@@ -120,6 +121,7 @@ def recognise_snapshot(folder: SourceFolder, name: str) -> FileSet | None:
     return pieces_of_named_file(folder, name, is_one_of_several_files) if has_particles else None
 
 
+@fetching_between_attempts
 def probe_snapshot(files: FileSet) -> TableHeader:
     """Return a snapshot's time, box size, cosmology and particle counts, from its first piece.
 
@@ -132,6 +134,7 @@ def probe_snapshot(files: FileSet) -> TableHeader:
     return TableHeader(frame.a, header.size, header.cosmology, frame.unit_ratios, header.rows)
 
 
+@fetching_between_attempts
 def is_zoom_snapshot(files: FileSet) -> bool:
     """Return whether the header of a snapshot's first piece lists coarse matter."""
     with open_hdf5(files.paths[0], files.filesystem) as file:
@@ -150,6 +153,7 @@ def _check_first_piece(files: FileSet, piece: PieceHeader) -> None:
         files.check_pieces(piece.pieces)
 
 
+@fetching_between_attempts
 def read_snapshot(
     files: FileSet,
     choice: ColumnChoice = ALL_COLUMNS,

@@ -33,6 +33,7 @@ from camels_lake.sources.formats.hdf5 import (
     open_hdf5,
     read_attributes,
 )
+from camels_lake.sources.formats.hdf5_retries import fetching_between_attempts
 from camels_lake.sources.formats.hdf5_segments import Segment, split_into_segments
 from camels_lake.sources.products.particle_values import FEWEST_TO_JUDGE, check_span
 from camels_lake.sources.reader_output import LazyField, TableFields, TableOutline, TableSet
@@ -70,6 +71,7 @@ def recognise_catalog(folder: SourceFolder, name: str) -> FileSet | None:
     return pieces_of_named_file(folder, name, is_one_of_several_files) if has_groups else None
 
 
+@fetching_between_attempts
 def probe_catalog(files: FileSet) -> TableHeader:
     """Return a catalog's time, box size, cosmology and total rows, from its first piece."""
     with open_hdf5(files.paths[0], files.filesystem) as file:
@@ -98,6 +100,7 @@ def _read_piece_header(path: Path, file: h5py.File, length_unit: str | None) -> 
     return _CatalogPieceHeader(header, row_counts("_ThisFile"), int(values.positive("NumFiles", 1)))
 
 
+@fetching_between_attempts
 def read_catalog(files: FileSet, choice: ColumnChoice = ALL_COLUMNS) -> TableSet:
     """Check a catalog, and return its tables `Group`, `Subhalo` and `IDs` with lazy fields.
 

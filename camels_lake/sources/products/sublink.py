@@ -24,6 +24,7 @@ from camels_lake.sources.formats.hdf5 import (
     read_attributes,
 )
 from camels_lake.sources.formats.hdf5_filters import read_rows
+from camels_lake.sources.formats.hdf5_retries import fetching_between_attempts
 from camels_lake.sources.formats.hdf5_segments import read_dataset
 from camels_lake.sources.reader_output import (
     LazyField,
@@ -88,6 +89,7 @@ def _missing_piece_error(files: FileSet, evidence: str) -> SourceError:
     )
 
 
+@fetching_between_attempts
 def probe_trees(files: FileSet) -> TableHeader:
     """Check that no piece is missing and that the first one opens. Return an empty header."""
     if _is_in_pieces(files):

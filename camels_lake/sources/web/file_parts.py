@@ -167,6 +167,10 @@ class PartsStream(io.RawIOBase):
         self._position = origins[whence] + offset
         return self._position
 
+    def has_fetched(self, size: int) -> bool:
+        """Return whether the next `size` bytes can be read without a request."""
+        return not self._parts.missing([(self._position, self._position + size)])
+
     def peek(self, size: int = 0) -> bytes:
         """Return a few kilobytes from the read position on, without advancing."""
         position, data = self._position, self.read(io.DEFAULT_BUFFER_SIZE)
