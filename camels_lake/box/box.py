@@ -253,7 +253,7 @@ class Box(TracedBox):
     @property
     def header(self) -> Header:
         """The snapshot's header: `box_size` and `mass_table` in code units, and their `frame`."""
-        return self._reader.manifest.header
+        return self._reader.header
 
     @property
     def slab_count(self) -> int | None:

@@ -19,6 +19,7 @@ from camels_lake.runtime.threads import io_map
 from camels_lake.schema.codes import Code
 from camels_lake.schema.fields import PARTICLE_TYPES, Frame
 from camels_lake.schema.halos import HALO_FIELDS
+from camels_lake.schema.header import Header
 from camels_lake.schema.maps import MAP_FIELDS, SMOOTHING, MapField
 from camels_lake.schema.outputs import log_distance
 from camels_lake.schema.products import (
@@ -136,6 +137,8 @@ class BoxReader:
         self._code: Code | None = None
         self._table_manifests: dict[str, TableContents] = {}
         self._supplied: set[tuple[str, str]] = set()  # the products and columns asked for so far
+        self._header: Header | None = None  # the snapshot's, once it has been handed out
+        self._counted: set[str] = set()  # the products whose `row_counts` have been
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle with only this output's part of the index, and no dependencies or manifests."""
@@ -243,14 +246,13 @@ class BoxReader:
     def update(self, contents: RunContents, manifest: SnapshotManifest | None = None) -> None:
         """Go on with newer contents of the run and, if given, this manifest of its snapshot.
 
-        Raises `OutdatedError` if columns that were opened have been replaced from other files.
+        Raises `OutdatedError` if something that is in use has been replaced from other files.
         """
         for product, old in list(self._products.items()):
             new = contents.stored_product(product, self.snapshot)
             if new == old:
                 continue
-            is_open = any(column for name, column in self._supplied if name == product)
-            if is_open and old and new and product != MEMBERS and old.signature != new.signature:
+            if old and new and product != MEMBERS and self._is_outdated(product, old, new):
                 raise OutdatedError(
                     f"The source's {product} of {self.label} changed while it was in use. Run the "
                     "query again."
@@ -265,6 +267,17 @@ class BoxReader:
         self.run_contents, self.run = contents, contents.run
         for name in [name for name in self.dependencies if name.startswith(_OF_WHOLE_BOX)]:
             self.dependencies[name] = self.fingerprint(name)
+
+    def _is_outdated(self, product: str, old: StoredProduct, new: StoredProduct) -> bool:
+        """Return whether a product's new files cannot be used with what was read of the old."""
+        if old.signature == new.signature:
+            return False
+        if any(column for name, column in self._supplied if name == product):
+            return True
+        if product == SNAPSHOT and self._header:
+            prefix = data_folder_path(self.run, new.snapshot, new.folder_id)
+            return read_snapshot_manifest(self.storage, prefix).header != self._header
+        return product in self._counted and old.rows != new.rows
 
     @property
     def label(self) -> str:
@@ -319,6 +332,7 @@ class BoxReader:
         """
         rows = self.require_product(product).rows
         self.record_dependency(f"{ROWS}/{product}")
+        self._counted.add(product)
         return rows
 
     @property
@@ -448,6 +462,12 @@ class BoxReader:
             self._manifest = read_snapshot_manifest(self.files(SNAPSHOT), self.prefix)
             self.record_dependency(HEADER)
         return self._manifest
+
+    @property
+    def header(self) -> Header:
+        """The snapshot's header. From now on, `update` refuses files that have another."""
+        self._header = header = self.manifest.header
+        return header
 
     @property
     def code(self) -> Code:

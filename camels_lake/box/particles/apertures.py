@@ -142,7 +142,7 @@ def make_apertures(
     for a negative size, a radius over half the box or a width over the whole box.
     """
     check_choice("units", units, UNIT_SYSTEMS)
-    options, header = given_options(region), reader.manifest.header
+    options, header = given_options(region), reader.header
     center_option, size_option = _center_and_size_options(options)
     scale = _LENGTH.scale(units, header.frame)
     size, unit = header.box_size * scale, _LENGTH.label(units, header.frame)

@@ -119,7 +119,7 @@ class Particles:
         self._reader = reader
         self._species = species
         self.particle_type = SPECIES.get(species, species)
-        self.header = reader.manifest.header
+        self.header = reader.header
         self.stored_rows = self.table.rows if self.table else 0
         self.name = next((key for key, kind in SPECIES.items() if species in (key, kind)), species)
         self._source_fields = self.table.source_fields if self.table else []
