@@ -104,6 +104,8 @@ class Activity(SchedulerPlugin):
             self.tasks[name].failed += 1
             if message is not None:
                 self.failures.add(lake, name, label, message)
+        elif topic == events.GAP_TOPIC:
+            self._expect_no_more(*msg)
         elif topic == events.OUTCOMES_TOPIC:
             lake, activity, call_id, _, successes, failures = msg
             self.failures.apply_outcomes(lake, activity, call_id, successes, failures)
@@ -122,6 +124,14 @@ class Activity(SchedulerPlugin):
             self.failures.add("", WORKER, worker, message)
             if keys:
                 self._orphans[worker] = set(keys)
+
+    def _expect_no_more(self, name: str, lake: str, label: str) -> None:
+        """Take a box that proved absent out of the coverage, and out of the current failures."""
+        self.failures.resolve(lake, name, label)
+        if parsed := parse_label(label):
+            (suite, volume, run), _, number = parsed
+            if number is not None and (requests := self.suites.get((lake, suite, volume))):
+                requests.remove(run, output_bits([number]))
 
     def _expect_failed(self, lake: str, labels: Iterable[str]) -> None:
         """Expect those failed products whose runs were asked for, so that coverage shows them."""

@@ -35,6 +35,12 @@ class SuiteRequests:
             own_bits = 1 if product in WHOLE_RUN_PRODUCTS else bits & ~1
             by_run[run] = by_run.get(run, 0) | own_bits
 
+    def remove(self, run: str, bits: int) -> None:
+        """Stop expecting any product of a run at the outputs `bits`."""
+        for by_run in self.outputs.values():
+            if run in by_run:
+                by_run[run] &= ~bits
+
     def copy(self) -> "SuiteRequests":
         """Return a copy that another thread may read."""
         outputs = {product: dict(by_run) for product, by_run in self.outputs.items()}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 ADVANCE_TOPIC = "camels-lake-advance"  # a task's key; changes in its items, bytes and bytes due
 DONE_TOPIC = "camels-lake-done"  # the kind of task, seconds, lake, and the items' labels
 FAILED_TOPIC = "camels-lake-failed"  # the kind of task, its key, lake, label, and message or None
+GAP_TOPIC = "camels-lake-gap"  # the kind of task, lake, and the label of a box that proved absent
 DEATH_TOPIC = "camels-lake-death"  # the worker, a message, and its tasks if they will be retried
 BEGIN_TOPIC = "camels-lake-begin"  # the work's ID, client, label, items, bytes, and `is_overall`
 STEP_TOPIC = "camels-lake-step"  # the work's ID, and how many more of its items are done

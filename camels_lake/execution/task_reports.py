@@ -12,6 +12,7 @@ from camels_lake.execution.dashboard_events import (
     ADVANCE_TOPIC,
     DONE_TOPIC,
     FAILED_TOPIC,
+    GAP_TOPIC,
     sanitise,
     send_from_worker,
 )
@@ -107,9 +108,12 @@ class TaskReporter:
             send_from_worker(task.worker, DONE_TOPIC, self._name, seconds, lake, names)
 
     @contextmanager
-    def reading(self, label: str, lake: str = "") -> Iterator[None]:
+    def reading(
+        self, label: str, lake: str = "", *, gaps: tuple[type[Exception], ...] = ()
+    ) -> Iterator[None]:
         """Report a block that does the one item `label`: its duration or its failure.
 
+        The errors in `gaps` say that the item does not exist, which is no failure.
         Raises `ResourceError`, without running the block, if the item keeps killing its worker.
         """
         task = self._task
@@ -117,6 +121,9 @@ class TaskReporter:
         try:
             with watch(label), self.counting([label], lake):
                 yield
+        except gaps:
+            send_from_worker(task.worker, GAP_TOPIC, self._name, lake, label)
+            raise
         except Exception as error:
             message = message_of(error) if self._lists_failures else None
             send_from_worker(task.worker, FAILED_TOPIC, self._name, task.key, lake, label, message)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from camels_lake.box.box import Box
+from camels_lake.box.supply import AbsentError
 from camels_lake.box.tracing import (
     columns_of_inputs,
     dependencies_of,
@@ -158,7 +159,8 @@ def plan_fetches(
             return plan
         plan.check(source, call.name)
         expecting = with_supplier(example, source.supplier(plan.inputs))
-        with TaskReporter(call.name).reading(example.label, source.offer.storage.location):
+        lake = source.offer.storage.location
+        with TaskReporter(call.name).reading(example.label, lake, gaps=(AbsentError,)):
             _, read = trace(expecting, lambda traced: evaluate(call, traced, warn_user))
         return plan_for(dict.fromkeys(call.bound.parts, fetched_inputs(read)))
 

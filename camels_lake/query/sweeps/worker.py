@@ -104,7 +104,8 @@ def task_name(call: StatisticCall) -> str:
 def run_trial(call: StatisticCall, box: Box) -> tuple[Dependencies, int]:
     """Evaluate one box, and return the inputs that its result depends on and its size in bytes."""
     prepare_process()
-    with TaskReporter(task_name(call)).reading(box.label, reader_of(box).storage.location):
+    lake = reader_of(box).storage.location
+    with TaskReporter(task_name(call)).reading(box.label, lake, gaps=(AbsentError,)):
         result, dependencies = trace(box, lambda traced_box: evaluate(call, traced_box, warn_user))
     return dependencies, result.nbytes
 
@@ -163,8 +164,9 @@ def compute_box(
 def _evaluate_and_report(spec: SweepSpec, box: Box, reporter: TaskReporter | None) -> Result:
     """Return the result of one box, and report its progress to the dashboard."""
     prepare_process()
-    reader = reader_of(box)
-    with (reporter or TaskReporter(spec.task_name)).reading(reader.label, reader.storage.location):
+    reader, reporter = reader_of(box), reporter or TaskReporter(spec.task_name)
+    gaps = (AbsentError,) if spec.absences_are_gaps else ()
+    with reporter.reading(reader.label, reader.storage.location, gaps=gaps):
         return evaluate(spec.call, with_empty_trace(box, recording=False), warn_user)
 
 
