@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from distributed import Worker
 
 # Each topic is followed by the values of its events.
-ADVANCE_TOPIC = "camels-lake-advance"  # a task's key; changes in its items, bytes and bytes due
+# A task's key, the changes in its items, bytes and bytes due, and the bytes that it has planned.
+ADVANCE_TOPIC = "camels-lake-advance"
 DONE_TOPIC = "camels-lake-done"  # the kind of task, seconds, lake, and the items' labels
 FAILED_TOPIC = "camels-lake-failed"  # the kind of task, its key, lake, label, and message or None
 GAP_TOPIC = "camels-lake-gap"  # the kind of task, lake, and the label of a box that proved absent

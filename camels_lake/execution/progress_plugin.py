@@ -182,9 +182,9 @@ class ProgressPlugin(SchedulerPlugin):
     def log_event(self, topic: str, msg: Any) -> None:
         """Apply an event from `dashboard_events.py`, or Dask's report that a busy worker died."""
         if topic == events.ADVANCE_TOPIC:
-            key, done, received, pending = msg
+            key, done, received, pending, planned = msg
             for work in self._by_task.get(key, ()):
-                work.tally.advance(key, done, received, pending)
+                work.tally.advance(key, done, received, pending, planned)
                 if work.overall and work.overall.state == "running" and not work.is_repeat:
                     work.overall.tally.add(received=received)
         elif topic == events.FAILED_TOPIC:

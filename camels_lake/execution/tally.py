@@ -124,6 +124,7 @@ class Tally:
         self._tasks: dict[Hashable, _Task] = {}
         self._done = self._received = 0
         self._bytes_to_come = total_size
+        self._planned_bytes = 0  # an estimate of all of them, for tasks without sizes
         self._position = 0.0  # the weight of what is done
         self._fetching_items = self._fetched_bytes = 0  # of the finished tasks that read any
         self._positions, self._byte_counts = _History(self._start), _History(self._start)
@@ -133,11 +134,18 @@ class Tally:
         """List a task that does `items` of the total, and is expected to read `size` bytes."""
         self._tasks[key] = _Task(items, size)
 
-    def advance(self, key: Hashable, done: int, received: int, pending: int) -> None:
-        """Add to a running task's finished items, its bytes, and the bytes that it still awaits."""
+    def advance(
+        self, key: Hashable, done: int, received: int, pending: int, planned: int = 0
+    ) -> None:
+        """Add to a running task's finished items, its bytes, and the bytes that it still awaits.
+
+        `planned` is the task's estimate of the bytes that the tasks which wait for it will read.
+        """
         with self._lock:
             if task := self._tasks.get(key):
                 self._update(task, done, received, pending)
+                if planned:
+                    self._planned_bytes += task.received + planned
 
     def restart(self, key: Hashable) -> None:
         """Take back the progress of a task whose worker has died. Its bytes stay counted."""
@@ -168,7 +176,7 @@ class Tally:
     def stop(self, *, is_complete: bool) -> None:
         """Stop the clock. If the work `is_complete`, items that never had to run count as done."""
         with self._lock:
-            self._end, self._bytes_to_come = self._clock(), 0
+            self._end, self._bytes_to_come, self._planned_bytes = self._clock(), 0, 0
             self._tasks.clear()
             if is_complete:
                 self._done, self._position = self.total, self._total_size or self.total
@@ -218,23 +226,31 @@ class Tally:
                 (since, bytes_then), _ = self._byte_counts.since(
                     now - min(elapsed / 2, _RATE_SECONDS)
                 )
-            # Without sizes, the bytes of items that have not started are unknown.
-            knows_bytes = self._total_size or self.total - self._done == 1
+            to_come = self._remaining_bytes()
             rate = (self._received - bytes_then) / (now - since) if now > since else 0
             left = self._time_left(now, whole - self._position) if self._end is None else None
-            if left is None and knows_bytes and self._bytes_to_come and rate:
-                left = self._bytes_to_come / rate
+            if left is None and to_come and rate:
+                left = to_come / rate
             return Progress(
                 self.label,
                 self._done,
                 self.total,
                 min(1, self._position / whole) if whole else 0,
                 self._received,
-                self._received + self._bytes_to_come if knows_bytes else None,
+                None if to_come is None else self._received + to_come,
                 rate,
                 elapsed,
                 left,
             )
+
+    def _remaining_bytes(self) -> int | None:
+        """Return the bytes that are still to come, or None if there is no estimate of them."""
+        if self._total_size:
+            return self._bytes_to_come
+        unstarted = self._planned_bytes - self._received
+        if self.total - self._done == 1 and (self._bytes_to_come or unstarted <= 0):
+            return self._bytes_to_come
+        return max(unstarted, self._bytes_to_come) if unstarted > 0 else None
 
     def _time_left(self, now: float, remaining: float) -> float | None:
         """Return the seconds that the `remaining` weight will take, or None if that is unknown.

@@ -22,7 +22,8 @@ from camels_lake.runtime.transfers import current_listener, listening
 REPORT_SECONDS = 0.25  # the least time between a task's reports of progress to its scheduler
 
 # Takes the changes in a task's finished items, its received bytes, and the bytes that it awaits.
-Advance = Callable[[int, int, int], None]
+# A task that plans for others adds the bytes that those will read.
+Advance = Callable[..., None]
 
 
 class _RunningTask:
@@ -57,15 +58,23 @@ class _RunningTask:
                 if is_due or pending > 0 or (pending and not self._awaited):
                     self._send()
 
+    def plan(self, size: int) -> None:
+        """Report that the tasks which wait for this one are expected to read `size` bytes."""
+        if self._report:
+            self._report(0, 0, 0, size)
+        elif self.worker:
+            with self._lock:
+                self._send(size)
+
     def close(self) -> None:
         """Send the bytes that the scheduler has not heard of. It counts the task's end itself."""
         with self._lock:
             if self._unsent[1]:
                 self._send()
 
-    def _send(self) -> None:
+    def _send(self, planned: int = 0) -> None:
         """Send the unsent changes to the scheduler."""
-        send_from_worker(self.worker, ADVANCE_TOPIC, self.key, *self._unsent)
+        send_from_worker(self.worker, ADVANCE_TOPIC, self.key, *self._unsent, planned)
         self._unsent, self._sent_at = [0, 0, 0], time.monotonic()
 
 
@@ -78,6 +87,12 @@ def running_task(report: Advance | None) -> Iterator[None]:
             yield
     finally:
         task.close()
+
+
+def report_planned_bytes(size: int) -> None:
+    """Tell the running task's progress bar how many bytes the rest of its sweep will fetch."""
+    if size and isinstance(task := current_listener(), _RunningTask):
+        task.plan(int(size))
 
 
 class TaskReporter:

@@ -55,3 +55,19 @@ def test_an_absent_box_is_a_failure_only_if_it_may_not_be_missing(client, server
     with pytest.raises(cl.MissingDataError):
         sweep("strict", "CV_2")
     assert client.run_on_scheduler(recorded)[:2] == (1, 1)
+
+
+def test_a_sweep_knows_its_total_bytes_before_its_last_box(client, server, lake_root):
+    def measure(dask_scheduler):
+        plugin = dask_scheduler.plugins["camels-lake-progress"]
+        return [work.tally.measure() for work in [*plugin.running.values(), *plugin.ended]]
+
+    seen = []
+    today = cl.open_lake(lake_root, source=server.url).sel(run=RUNS, z=0)
+    lazy = today.power_spectrum(mesh=8)
+    server.meddle = lambda handler, request: seen.extend(client.run_on_scheduler(measure))
+    lazy.compute()
+    final = client.run_on_scheduler(measure)[0]
+    totals = [each.total_bytes for each in seen if each.done == 1]
+    assert totals[0] == pytest.approx(final.bytes, rel=0.4)
+    assert final.total_bytes is None

@@ -43,6 +43,17 @@ def test_the_bytes_of_a_task_that_only_prepares_give_the_time_left():
     assert tally.measure()[1:] == (0, 1, 0, 200, 1000, 100, 2, 8)
 
 
+def test_a_plan_gives_the_total_bytes_until_they_are_exceeded():
+    tally, _ = tally_of(4)
+    tally.add_task("plan", items=0)
+    tally.advance("plan", 0, 100, 0, 4000)
+    tally.finish("plan")
+    tally.advance(0, 0, 400, 600)
+    assert tally.measure().total_bytes == 4100
+    tally.advance(0, 0, 4000, -600)
+    assert tally.measure().total_bytes is None
+
+
 @pytest.mark.parametrize("cached", [lambda n: n < 900, lambda n: n % 10], ids=["first", "mixed"])
 def test_cached_boxes_do_not_distort_the_time_left(cached):
     tally, clock = tally_of(1000)

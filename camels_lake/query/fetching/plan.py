@@ -21,7 +21,7 @@ from camels_lake.box.tracing import (
     with_supplier,
 )
 from camels_lake.errors import ResourceError, UsageError, outlook_of
-from camels_lake.execution.task_reports import TaskReporter
+from camels_lake.execution.task_reports import TaskReporter, report_planned_bytes
 from camels_lake.execution.tasks import prepare_process, warn_user
 from camels_lake.ingestion.on_demand.costs import Allowance, FetchCost
 from camels_lake.query.selections.boxes import SelectedBoxes
@@ -192,6 +192,7 @@ def checked_boxes(
     source = boxes.source
     assert source is not None
     plan = plan_fetches(call, boxes, indices, inputs)
+    report_planned_bytes(plan.cost.bytes)
     plan.check(source, call.name)
     allowance = Allowance(len(indices), plan.cost.bytes) if plan.is_known else Allowance(plan.boxes)
     return boxes.expecting(plan.inputs, allowance)
