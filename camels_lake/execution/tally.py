@@ -229,7 +229,9 @@ class Tally:
             to_come = self._remaining_bytes()
             rate = (self._received - bytes_then) / (now - since) if now > since else 0
             left = self._time_left(now, whole - self._position) if self._end is None else None
-            if left is None and to_come and rate:
+            # Until a box has been fetched, the plan says more than the tasks' shares do.
+            trusts_plan = self._planned_bytes and not self._fetching_items
+            if (left is None or trusts_plan) and to_come and rate:
                 left = to_come / rate
             return Progress(
                 self.label,

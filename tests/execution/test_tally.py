@@ -54,6 +54,15 @@ def test_a_plan_gives_the_total_bytes_until_they_are_exceeded():
     assert tally.measure().total_bytes is None
 
 
+def test_a_plan_gives_the_time_left_before_any_box_is_done():
+    tally, clock = tally_of(4)
+    tally.add_task("plan", items=0)
+    tally.advance("plan", 0, 0, 0, 4000)
+    for clock.now in range(1, 5):
+        tally.advance(0, 0, 100, 0)
+    assert tally.measure().left == pytest.approx(36)
+
+
 @pytest.mark.parametrize("cached", [lambda n: n < 900, lambda n: n % 10], ids=["first", "mixed"])
 def test_cached_boxes_do_not_distort_the_time_left(cached):
     tally, clock = tally_of(1000)
