@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from camels_lake.box.box import Box
+from camels_lake.box.supply import AbsentError
 from camels_lake.box.tracing import (
     columns_of_inputs,
     dependencies_of,
@@ -20,7 +21,7 @@ from camels_lake.box.tracing import (
     with_supplier,
 )
 from camels_lake.errors import ResourceError, UsageError, outlook_of
-from camels_lake.execution.task_reports import TaskReporter
+from camels_lake.execution.task_reports import TaskReporter, report_planned_bytes
 from camels_lake.execution.tasks import prepare_process, warn_user
 from camels_lake.ingestion.on_demand.costs import Allowance, FetchCost
 from camels_lake.query.selections.boxes import SelectedBoxes
@@ -158,7 +159,8 @@ def plan_fetches(
             return plan
         plan.check(source, call.name)
         expecting = with_supplier(example, source.supplier(plan.inputs))
-        with TaskReporter(call.name).reading(example.label, source.offer.storage.location):
+        lake = source.offer.storage.location
+        with TaskReporter(call.name).reading(example.label, lake, gaps=(AbsentError,)):
             _, read = trace(expecting, lambda traced: evaluate(call, traced, warn_user))
         return plan_for(dict.fromkeys(call.bound.parts, fetched_inputs(read)))
 
@@ -190,6 +192,7 @@ def checked_boxes(
     source = boxes.source
     assert source is not None
     plan = plan_fetches(call, boxes, indices, inputs)
+    report_planned_bytes(plan.cost.bytes)
     plan.check(source, call.name)
     allowance = Allowance(len(indices), plan.cost.bytes) if plan.is_known else Allowance(plan.boxes)
     return boxes.expecting(plan.inputs, allowance)
