@@ -194,6 +194,17 @@ def test_faults_of_the_server_lose_nothing(server, whole, lake_root):
         xr.testing.assert_allclose(lake.power_spectrum(mesh=8), whole.power_spectrum(mesh=8))
 
 
+def test_the_others_finish_while_the_server_refuses_one_box(server, lake_root):
+    def meddle(handler, seen):
+        return "SB35_1/snapdir" in seen.path and (handler.answer(503) or True)
+
+    server.meddle = meddle
+    lake = open_filling(lake_root, server.url).sel(z=0)
+    with pytest.raises(cl.LakeError, match="503"), dask.config.set(scheduler="sync"):
+        lake.power_spectrum(mesh=8).compute()
+    assert lake.index.present.values.tolist() == [True, False, True]
+
+
 def test_a_damaged_box_fails_alone_and_only_it_is_fetched_again(
     source, whole, lake_root, tmp_path, fetches
 ):
