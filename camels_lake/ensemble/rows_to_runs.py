@@ -210,7 +210,7 @@ class _Cells(NamedTuple):
             """Return the part's cells of a variable over their own dimensions."""
             if ROW not in variable.dims:
                 return variable
-            values = variable.data[rows].reshape(*sizes.values(), *variable.shape[1:])
+            values = variable.data[rows].reshape((*sizes.values(), *variable.shape[1:]))
             return xr.Variable((*sizes, *variable.dims[1:]), values, variable.attrs)
 
         coords = {name: unstacked(coord.variable) for name, coord in reduced.coords.items()}

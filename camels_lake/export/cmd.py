@@ -22,7 +22,7 @@ from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key
 _HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau")]  # the 13 that CMD has
 _CMD_SUITE_NAMES = {suite: name for name, suite in RELEASE.cmd_suites.items()}
 # The index's other coordinates.
-_NOT_PARAMETERS = ("run", "set", "seed", "snapshot", "redshift", "base_run")
+_NOT_PARAMETERS = ("suite", "volume", "run", "set", "seed", "snapshot", "redshift", "base_run")
 
 
 def export_cmd(

@@ -5,8 +5,6 @@ import re
 import numpy as np
 import xarray as xr
 
-from camels_lake.query.selections.selection_list import LIST_DIMS
-from camels_lake.query.suite_parts import suite_and_volume
 from camels_lake.schema.suites import known_parameters
 
 # Patterns in units and their mathtext, which are applied in this order.
@@ -74,14 +72,9 @@ def parameter_label(name: str, suite: str) -> str:
 
 
 def box_title(result: xr.DataArray | xr.Dataset) -> str:
-    """Return a title with whichever of its run, redshift, slab and axis one box's result has.
-
-    It starts with the suite or volume if that was chosen from several.
-    """
+    """Return a title with whichever of its run, redshift, slab and axis one box's result has."""
     scalars = {name: coord.item() for name, coord in result.coords.items() if not coord.ndim}
-    names = zip(LIST_DIMS, suite_and_volume(result), strict=True)
-    parts = [name for dim, name in names if f"{dim}s" in result.attrs and dim in scalars]
-    parts += [scalars["run"]] if "run" in scalars else []
+    parts = [scalars["run"]] if "run" in scalars else []
     if np.isfinite(scalars.get("redshift", np.nan)):
         parts.append(f"redshift {abs(scalars['redshift']):.2f}")
     if {"slab", "axis"} <= scalars.keys():

@@ -127,8 +127,8 @@ def panel(maps: xr.Dataset, *, columns: int | None = None, figure: Figure | None
     title = box_title(planes[0]) if len(parts) == 1 else None
     figure = add_panels(figure, count * len(parts), columns, title)
     axes = iter(figure.axes)
-    for fields in planes:
-        box = "" if len(parts) == 1 else f"\n{box_title(fields)}"
+    for part, fields in zip(parts, planes, strict=True):
+        box = "" if len(parts) == 1 else f"\n{part.label(box_title(fields))}"
         for name, plane in fields.items():
             image(plane, ax=next(axes)).set_title(escape_mathtext(name) + box)
     return figure

@@ -144,7 +144,7 @@ def heavy_halos(box):
 
 
 def test_a_gap_or_a_failed_box_is_not_an_empty_one(tng):
-    with pytest.warns(UserWarning, match="CV_1"):
+    with pytest.warns(RuntimeWarning, match="CV_1"):
         table = tng.apply(heavy_halos, errors="nan", parameters=True)
     assert_array_equal(per_run(table.mass), [8, np.nan, 10, 11, 0, 13])
     assert_allclose(table.Omega0, [row_of(TNG, run)["Omega0"] for run in table.run.values])

@@ -4,12 +4,17 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
-from camels_lake.query.joining.arrays import join_results
 from numpy.testing import assert_allclose, assert_array_equal
 
 import camels_lake as cl
 from camels_lake.ensemble import bands, cosmic_variance, per_run, ratio, rebin, response
-from tests.helpers.handmade_snapshots import random_particles, run_folder, write_snapshot
+from camels_lake.query.joining.arrays import join_results
+from tests.helpers.handmade_snapshots import (
+    random_particles,
+    run_folder,
+    write_parameter_table,
+    write_snapshot,
+)
 from tests.helpers.two_suites import RUNS, SIMBA, SUITES, TNG, masses_of
 
 BY_HAND = {"coords": "different", "compat": "equals", "join": "outer"}
@@ -22,6 +27,12 @@ def both(two_suites_path):
 
 def total_mass(lake):
     return per_run(lake.catalog("halos", "GroupMass", missing="nan").GroupMass, "sum")
+
+
+def ready_to_concat(lake):
+    """Return each suite's total masses with only the coordinates that both suites have."""
+    kept = {"suite", "volume", "run", "set", "seed", "Omega0", "redshift"}
+    return [part.drop_vars(set(part.coords) - kept) for part in map(total_mass, lake.split())]
 
 
 def totals(suite, set_name):
@@ -38,8 +49,7 @@ def result_of(suite, runs, values, volume="L25n256", **labels):
 
 @pytest.mark.parametrize("dim", [None, "suite", "run", "model"])
 def test_summaries_never_pool_suites(both, dim):
-    parts = list(map(total_mass, both.split()))
-    result = xr.concat(parts, dim, **BY_HAND) if dim else total_mass(both)
+    result = xr.concat(ready_to_concat(both), dim, **BY_HAND) if dim else total_mass(both)
     summary, scatter = bands(result), cosmic_variance(result)
     assert dask.is_dask_collection(summary)
     assert summary.dims == ("model" if dim == "model" else "suite", "set", "band")
@@ -69,17 +79,9 @@ def test_bands_of_a_table_never_pool_suites(both, by_hand):
 
 
 def test_runs_of_one_name_without_their_suites_are_refused(both):
-    parts = [total_mass(part).drop_vars("suite") for part in both.split()]
+    result = xr.concat(ready_to_concat(both), "run", coords="minimal", compat="override")
     with pytest.raises(cl.UsageError, match="nothing says which suite"):
-        bands(
-            xr.concat(
-                [
-                    part.reset_coords(drop=True).assign_coords(seed=part.seed, set=part.set)
-                    for part in parts
-                ],
-                "run",
-            )
-        )
+        bands(result)
 
 
 def test_each_suite_responds_to_its_own_parameters():
@@ -151,6 +153,8 @@ def test_a_list_of_volumes_is_rebinned_into_one_result(tmp_path):
             folder = run_folder(tmp_path / "release", run, volume=volume)
             particles = random_particles(dm=300, box=size, seed=seed)
             write_snapshot(folder, particles, number=90, a=1.0, header={"BoxSize": size})
+        rows = {run: {"Omega0": 0.3, "sigma8": 0.8} for run in runs}
+        write_parameter_table(tmp_path / "release", rows, volume=volume)
     cl.ingest(tmp_path / "release", tmp_path / "lake")
     lake = cl.open_lake(tmp_path / "lake", volume=["L25n256", "L50n512"]).sel(snapshot=90)
     spectra = [part.power_spectrum(mesh=16) for part in lake.split()]

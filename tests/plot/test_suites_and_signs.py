@@ -78,11 +78,10 @@ def test_spectra_have_a_colour_or_a_style_for_each_suite(power, ax):
     assert_allclose(by_hue.lines[0].get_color(), by_hue.lines[counts[0]].get_color())
 
 
-def test_pictures_say_which_suite_they_show(both, ax):
+def test_pictures_say_which_suite_they_show(both):
     maps = both.sel(run="CV_0").maps("Mtot", 4, 1, "cic", axis="z").compute()
     titles = [panel.get_title() for panel in plot.panel(maps, figure=Figure()).axes]
     assert [title.split(",")[0] for title in titles] == [f"Mtot\n{suite}" for suite in SUITES]
-    assert plot.image(maps.Mtot.sel(suite=SIMBA), ax=ax).get_title().startswith("SIMBA, CV_0")
     with pytest.raises(cl.UsageError, match=r"suite \(2\)"):
         plot.image(maps.Mtot)
 
