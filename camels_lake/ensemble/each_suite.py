@@ -51,12 +51,20 @@ def map_suites(result: Any, summarise: Callable[[Any], Any]) -> Any:
         labelled.append(summary.assign_coords(names))
     joined = join_results([part.expand_dims(listed) for part in _with_same_labels(labelled)])
     joined.attrs = _joined_attrs(result, joined, [s for s in summaries if s is not None])
-    filled = {
-        name: joined[name].variable.fillna(filler).astype(type(filler))
-        for name, filler in _FILLERS.items()
-        if name in joined.coords and filler != ""
-    }
-    return joined.assign_coords(filled).drop_vars(set(LIST_DIMS) - set(result.coords))
+    return _with_own_labels(joined).drop_vars(set(LIST_DIMS) - set(result.coords))
+
+
+def _with_own_labels(joined: Any) -> Any:
+    """Return joined summaries whose counts and labels lie over all suites, even if they agree."""
+    sizes = {dim: joined.sizes[dim] for dim in LIST_DIMS if dim in joined.dims}
+    coords = {}
+    for name in (name for name in (*_FILLERS, "span", "redshift") if name in joined.coords):
+        coord, filler = joined[name].variable, _FILLERS.get(name, "")
+        if not isinstance(filler, str):
+            coord = coord.fillna(filler).astype(type(filler))
+        coord = coord.set_dims(sizes | dict(coord.sizes))
+        coords[name] = label_variable(coord.dims, coord.values.copy(), coord.attrs)
+    return joined.assign_coords(coords)
 
 
 def _units_of(summary: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
-from camels_lake.query.suite_parts import has_run
+from camels_lake.query.suite_parts import has_run, run_numbers
 from camels_lake.schema.products import ROW
 from camels_lake.stats.arrays import nan_percentiles
 
@@ -39,9 +39,8 @@ def own_runs(part: ArrayOrDataset) -> ArrayOrDataset:
     names = part["run"].values
     _, first, same = np.unique(names, return_index=True, return_inverse=True)
     if len(first) < len(names):
-        for name, coord in part.coords.items():
-            is_label = coord.dims == ("run",) and coord.dtype.kind == "f" and name != "redshift"
-            if is_label and not np.array_equal(coord, coord.values[first[same]], equal_nan=True):
+        for name, values in run_numbers(part).items():
+            if not np.array_equal(values, values[first[same]], equal_nan=True):
                 raise UsageError(
                     f"This result has runs of one name that differ in {name}, and nothing says "
                     "which suite or volume each is from. Open the lake with suite=[...] or "

@@ -17,12 +17,10 @@ from camels_lake.ensemble.reduction import (
 )
 from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
 from camels_lake.query.coordinates import label_variable, suite_of_result
-from camels_lake.query.suite_parts import split_suites
+from camels_lake.query.suite_parts import run_numbers, split_suites
 from camels_lake.schema.parameters import Parameter
 from camels_lake.schema.suites import RELEASE, known_parameters
 from camels_lake.schema.variations import ParameterSeries, one_parameter_series
-
-_NOT_PARAMETERS = ("redshift", "shot_noise")  # the other float coordinates along `run`
 
 
 def response(
@@ -80,13 +78,8 @@ def response(
 def _response_of_part(relative: bool, method: str, result: Any) -> Any:
     """Return the derivatives of the result of one suite and volume."""
     runs = result["run"].values.tolist()
-    parameters = {
-        str(name): coord.values
-        for name, coord in result.coords.items()
-        if coord.dims == ("run",) and coord.dtype.kind == "f" and name not in _NOT_PARAMETERS
-    }
     suite = suite_of_result(result)
-    all_series = one_parameter_series(runs, parameters, suite)
+    all_series = one_parameter_series(runs, run_numbers(result), suite)
     if not all_series:
         raise MissingDataError(f"None of these runs varies one parameter: {listing(runs)}.")
     described = [known_parameters(suite).get(series.name) for series in all_series]

@@ -22,7 +22,15 @@ _TREE_TIMES = "redshift", "age"  # coordinates of a tree's nodes that are the sa
 # A tree's own outputs have these names until those of its starts have been joined and renamed.
 _OF_NODES = {"snapshot": "node_snapshot", "redshift": "node_redshift"}
 _SELECTION_ATTRS = "suite", "suites", "volume", "volumes", "runs"
-_LONG_NAMES = {"count": "number", "min": "least", "max": "greatest", "std": "scatter"}
+_LONG_NAMES = {
+    "count": "number of rows",
+    "sum": "total {}",
+    "mean": "mean {}",
+    "median": "median {}",
+    "min": "least {}",
+    "max": "greatest {}",
+    "std": "scatter of {}",
+}
 
 
 def per_run(
@@ -283,9 +291,9 @@ def _apply_reducer(how: str, table: Any, cells: _Cells) -> Any:
         """Return the labelled reduction of one column."""
         if ROW not in column.dims:
             return column.variable
-        attrs = {key: value for key, value in column.attrs.items() if key != RECORD}
+        attrs = dict(column.attrs)
         original = attrs.get("long_name", column.name or "values")
-        attrs["long_name"] = f"{_LONG_NAMES.get(how, how)} of {original}"
+        attrs["long_name"] = _LONG_NAMES[how].format(original)
         if how == "count" or column.dtype == bool:
             attrs["units"] = "1"
         values = cells.groups.reduce(column.data, REDUCERS[how], empty)

@@ -13,6 +13,8 @@ from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.schema.products import ROW
 from camels_lake.schema.suites import nbody_name
 
+_NOT_PARAMETERS = ("redshift", "shot_noise")  # the other float coordinates along `run`
+
 
 def suite_and_volume(part: xr.DataArray | xr.Dataset) -> tuple[str, str]:
     """Return the names of the one suite and volume of a result. One that is unknown is empty."""
@@ -79,17 +81,23 @@ def _with_label(part: Any, name: str, label: str) -> Any:
     return part
 
 
+def run_numbers(part: xr.DataArray | xr.Dataset) -> dict[str, np.ndarray]:
+    """Return the seeds and parameters of the runs of one suite and volume, by name."""
+    return {
+        str(name): coord.values
+        for name, coord in part.coords.variables.items()
+        if coord.dims == ("run",) and coord.dtype.kind == "f" and name not in _NOT_PARAMETERS
+        if coord.chunks is None  # A lazy coordinate is part of the result, and would read data.
+    }
+
+
 def has_run(part: xr.DataArray | xr.Dataset) -> np.ndarray:
     """Return which runs of a part its suite and volume have, as a mask over `run`.
 
     A result over several suites lists the runs of all. One that a suite lacks has no parameters,
     and no redshift or values. Those are computed only for the runs without parameters.
     """
-    numbers = [
-        coord.values
-        for name, coord in part.coords.items()
-        if coord.dims == ("run",) and coord.dtype.kind == "f" and name != "redshift"
-    ]
+    numbers = list(run_numbers(part).values())
     known = np.isfinite(numbers).any(axis=0) if numbers else np.ones(part.sizes["run"], bool)
     if not known.all():
         doubtful = part.isel(run=~known)

@@ -175,3 +175,14 @@ def test_a_list_of_volumes_is_rebinned_into_one_result(tmp_path):
     paths = cl.export_cmd(lake, tmp_path / "cmd", "Mtot", pixels=4, slabs=1, kernel="cic")
     shapes = {path.parent.name: np.load(path).shape for path in paths if path.suffix == ".npy"}
     assert shapes == {"L25n256": (3, 4, 4), "L50n512": (6, 4, 4)}
+
+
+def test_nothing_is_computed_to_tell_the_suites_apart(both):
+    def refuse(*_, **__):
+        raise AssertionError("something was computed")
+
+    cv = total_mass(both.sel(set="CV"))
+    cv = cv.assign_coords(of_the_result=cv.variable)
+    with dask.config.set(scheduler=refuse):
+        results = [bands(cv), cosmic_variance(cv), ratio(cv, cv.sel(suite=SIMBA))]
+    assert all(map(dask.is_dask_collection, results))
