@@ -69,8 +69,18 @@ class Stretches(NamedTuple):
 
     @classmethod
     def of(cls, columns: Sequence[xr.Variable]) -> "Stretches":
-        """Find the stretches of some columns. Lazy ones are computed now, block by block."""
-        arrays = [column.data for column in columns]
+        """Find the stretches of some columns, among which scalars label every row.
+
+        Lazy columns are computed now, block by block.
+        """
+        found = cls._of_arrays([column.data for column in columns if column.ndim])
+        count, varying = len(found.lengths), iter(found.labels)
+        labels = [next(varying) if c.ndim else np.repeat(c.values, count) for c in columns]
+        return cls(found.lengths, labels)
+
+    @classmethod
+    def _of_arrays(cls, arrays: list[Any]) -> "Stretches":
+        """Return the stretches of NumPy or Dask arrays."""
         lazy = [array for array in arrays if isinstance(array, da.Array)]
         if not lazy:
             return cls._of_block(*map(np.asarray, arrays))
@@ -91,8 +101,7 @@ class Stretches(NamedTuple):
         # Comparing neighbours is much quicker than sorting or hashing text.
         is_first = np.arange(len(columns[0])) == 0
         for column in columns:
-            if column.strides != (0,):  # a column that repeats one value in memory cannot change
-                is_first[1:] |= column[1:] != column[:-1]
+            is_first[1:] |= column[1:] != column[:-1]
         firsts = np.flatnonzero(is_first)
         return cls(np.diff(firsts, append=len(is_first)), [column[firsts] for column in columns])
 

@@ -254,11 +254,11 @@ def _checked_by(table: Any, by: str | None, labels: list[str]) -> list[str]:
 
 
 def _along_rows(table: Any, name: str) -> xr.Variable:
-    """Return a column of labels, or a scalar label repeated for each row without copying it."""
+    """Return a column of labels, or a scalar that labels all rows. `run` is always a column."""
     column = table[name].variable
     if column.dims not in ((), (ROW,)):
         raise UsageError(f"The table's {name} lies over {column.dims}, but `row` is expected.")
-    return column.set_dims({ROW: table.sizes[ROW]})
+    return column.set_dims({ROW: table.sizes[ROW]}) if name == "run" else column
 
 
 def _columns(table: Any, cells: _Cells, keep_all: bool) -> Any:
