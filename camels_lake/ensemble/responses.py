@@ -79,7 +79,7 @@ def _response_of_part(relative: bool, method: str, result: Any) -> Any:
     """Return the derivatives of the result of one suite and volume."""
     runs = result["run"].values.tolist()
     suite = suite_of_result(result)
-    all_series = one_parameter_series(runs, run_numbers(result), suite)
+    all_series = one_parameter_series(runs, run_numbers(result, every=True), suite)
     if not all_series:
         raise MissingDataError(f"None of these runs varies one parameter: {listing(runs)}.")
     described = [known_parameters(suite).get(series.name) for series in all_series]

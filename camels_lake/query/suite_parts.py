@@ -81,13 +81,17 @@ def _with_label(part: Any, name: str, label: str) -> Any:
     return part
 
 
-def run_numbers(part: xr.DataArray | xr.Dataset) -> dict[str, np.ndarray]:
-    """Return the seeds and parameters of the runs of one suite and volume, by name."""
+def run_numbers(part: xr.DataArray | xr.Dataset, *, every: bool = False) -> dict[str, np.ndarray]:
+    """Return the seeds and parameters of the runs of one suite and volume, by name.
+
+    A lazy coordinate may be part of the result, whose data it would read. So unless `every` one is
+    asked for, only the seed and the main cosmological parameters are computed.
+    """
     return {
         str(name): coord.values
         for name, coord in part.coords.variables.items()
         if coord.dims == ("run",) and coord.dtype.kind == "f" and name not in _NOT_PARAMETERS
-        if coord.chunks is None  # A lazy coordinate is part of the result, and would read data.
+        if every or coord.chunks is None or name in ("seed", "Omega0", "sigma8")
     }
 
 
