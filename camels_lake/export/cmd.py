@@ -17,7 +17,7 @@ from camels_lake.export.files import check_output_path, report_write_errors, sta
 from camels_lake.query.lake import Lake
 from camels_lake.schema.maps import MAP_FIELDS, SIX_PARAMETER_LABELS, SIX_PARAMETER_SETS
 from camels_lake.schema.outputs import ListedOutputs
-from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key
+from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key, suite_amplitudes
 
 _HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau")]  # the 13 that CMD has
 _CMD_SUITE_NAMES = {suite: name for name, suite in RELEASE.cmd_suites.items()}
@@ -114,7 +114,7 @@ def _files_of_suite(
         arrays = _arrays_by_path(
             result, folder, f"{cmd_suite}_{set_name}", selection.listed_outputs
         )
-        texts = _label_texts(one_set.index, np.atleast_1d(result.run).tolist())
+        texts = _label_texts(_stated_index(one_set), np.atleast_1d(result.run).tolist())
         labels = {folder / f"params_{set_name}_{cmd_suite}{end}": texts[end] for end in texts}
         if _changed_files(labels):
             _check_none_mislabelled(folder, cmd_suite, set_name, arrays)
@@ -132,6 +132,13 @@ def _cmd_suite_name(suite: str) -> str:
 def _sort_runs(lake: Lake) -> Lake:
     """Return the selection with each run once, in natural order, so that LH_2 precedes LH_10."""
     return lake.sel(run=sorted(set(np.atleast_1d(lake.index.run).tolist()), key=natural_key))
+
+
+def _stated_index(lake: Lake) -> xr.Dataset:
+    """Return the index without the amplitudes that are only derived, which are no CMD labels."""
+    selection = lake._selection
+    stated = {name for run in selection.runs for name in run.parameters}
+    return lake.index.drop_vars(suite_amplitudes(selection.suite).keys() - stated, errors="ignore")
 
 
 def _arrays_by_path(

@@ -28,7 +28,7 @@ def test_a_ratio_is_lazy_and_labelled_as_a_ratio(lake, tmp_path):
     ratio.to_netcdf(tmp_path / "ratio.nc", engine="h5netcdf")
     saved = xr.load_dataarray(tmp_path / "ratio.nc", engine="h5netcdf")
     assert (saved.units, saved.long_name) == ("1", "power spectrum ratio")
-    assert saved.suite == "IllustrisTNG / IllustrisTNG_DM"
+    assert saved.attrs["suite"] == "IllustrisTNG / IllustrisTNG_DM"
     assert saved.k.units == "h/Mpc" and "Omega0" in saved.coords and "modes" in saved.coords
 
 
