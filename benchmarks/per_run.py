@@ -54,7 +54,7 @@ def with_groupby(masses: xr.DataArray, how: str) -> xr.DataArray:
 
 
 def measured(work: Callable[[], Any], clock: Callable[[], float]) -> tuple[float, int, Any]:
-    """Return the seconds that some work takes, its peak of bytes in a second run, and its result."""
+    """Return the seconds that some work takes, its peak of bytes when repeated, and its result."""
     start = clock()
     result = work()
     seconds = clock() - start

@@ -1,5 +1,7 @@
 """Plots of power spectra, with one curve for each run, coloured by a parameter."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib import colormaps, ticker
@@ -69,7 +71,7 @@ def spectra(
     keys = []
     for number, (part, array) in enumerate(zip(parts, arrays, strict=True)):
         own = f"C{number}" if part.name and not name else None
-        style = part.style if name else "-"
+        style: Any = part.style if name else "-"
         for row, curve in enumerate(np.atleast_2d(array.values)):
             if not part.name or np.isfinite(curve).any():
                 colour = colours[number][row] if colours else own

@@ -102,7 +102,7 @@ def has_run(part: xr.DataArray | xr.Dataset) -> np.ndarray:
     and no redshift or values. Those are computed only for the runs without parameters.
     """
     numbers = list(run_numbers(part).values())
-    known = np.isfinite(numbers).any(axis=0) if numbers else np.ones(part.sizes["run"], bool)
+    known: Any = np.isfinite(numbers).any(axis=0) if numbers else np.ones(part.sizes["run"], bool)
     if not known.all():
         doubtful = part.isel(run=~known)
         signs = [doubtful] if isinstance(doubtful, xr.DataArray) else list(doubtful.values())

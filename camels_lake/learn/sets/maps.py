@@ -155,8 +155,9 @@ class MapsSet(TrainingSet):
 
         :meta private:
         """
-        names = (*_AXIS_COLUMNS, "slab") if self._reader_class.reads_single_slabs else _AXIS_COLUMNS
-        names = (*(name for name in ("suite", "volume") if name in self.columns), *names)
+        names = [name for name in ("suite", "volume", *_AXIS_COLUMNS) if name in self.columns]
+        if self._reader_class.reads_single_slabs:
+            names.append("slab")
         groups: dict[tuple[Any, ...], list[int]] = {}
         keys = zip(*(self.columns[name][rows].tolist() for name in names), strict=True)
         for index, key in enumerate(keys):
