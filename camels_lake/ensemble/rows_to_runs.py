@@ -22,7 +22,15 @@ _TREE_TIMES = "redshift", "age"  # coordinates of a tree's nodes that are the sa
 # A tree's own outputs have these names until those of its starts have been joined and renamed.
 _OF_NODES = {"snapshot": "node_snapshot", "redshift": "node_redshift"}
 _SELECTION_ATTRS = "suite", "suites", "volume", "volumes", "runs"
-_LONG_NAMES = {"count": "number", "min": "least", "max": "greatest", "std": "scatter"}
+_LONG_NAMES = {
+    "count": "number of rows",
+    "sum": "total {}",
+    "mean": "mean {}",
+    "median": "median {}",
+    "min": "least {}",
+    "max": "greatest {}",
+    "std": "scatter of {}",
+}
 
 
 def per_run(
@@ -210,7 +218,7 @@ class _Cells(NamedTuple):
             """Return the part's cells of a variable over their own dimensions."""
             if ROW not in variable.dims:
                 return variable
-            values = variable.data[rows].reshape(*sizes.values(), *variable.shape[1:])
+            values = variable.data[rows].reshape((*sizes.values(), *variable.shape[1:]))
             return xr.Variable((*sizes, *variable.dims[1:]), values, variable.attrs)
 
         coords = {name: unstacked(coord.variable) for name, coord in reduced.coords.items()}
@@ -246,11 +254,11 @@ def _checked_by(table: Any, by: str | None, labels: list[str]) -> list[str]:
 
 
 def _along_rows(table: Any, name: str) -> xr.Variable:
-    """Return a column of labels, or a scalar label repeated for each row without copying it."""
+    """Return a column of labels, or a scalar that labels all rows. `run` is always a column."""
     column = table[name].variable
     if column.dims not in ((), (ROW,)):
         raise UsageError(f"The table's {name} lies over {column.dims}, but `row` is expected.")
-    return column.set_dims({ROW: table.sizes[ROW]})
+    return column.set_dims({ROW: table.sizes[ROW]}) if name == "run" else column
 
 
 def _columns(table: Any, cells: _Cells, keep_all: bool) -> Any:
@@ -283,9 +291,9 @@ def _apply_reducer(how: str, table: Any, cells: _Cells) -> Any:
         """Return the labelled reduction of one column."""
         if ROW not in column.dims:
             return column.variable
-        attrs = {key: value for key, value in column.attrs.items() if key != RECORD}
+        attrs = dict(column.attrs)
         original = attrs.get("long_name", column.name or "values")
-        attrs["long_name"] = f"{_LONG_NAMES.get(how, how)} of {original}"
+        attrs["long_name"] = _LONG_NAMES[how].format(original)
         if how == "count" or column.dtype == bool:
             attrs["units"] = "1"
         values = cells.groups.reduce(column.data, REDUCERS[how], empty)
