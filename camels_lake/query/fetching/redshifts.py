@@ -11,16 +11,15 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from camels_lake.errors import SourceError, outlook_of
-from camels_lake.execution.tasks import portable_exception
+from camels_lake.execution.tasks import warn_user
 from camels_lake.query.coordinates import GRID_DIMS, known_scale_factors
 from camels_lake.query.library_internals import BlockKey, LazyLayer
 from camels_lake.query.selections.box_grid import NO_RUN
 from camels_lake.query.selections.selection import Selection
-from camels_lake.query.sweeps.failed_blocks import FailedBlock
 from camels_lake.schema.products import PER_OUTPUT_PRODUCTS, SNAPSHOT
 from camels_lake.store.log import RunKey
 from camels_lake.store.records import digest, fingerprint
-from camels_lake.store.stored_products import redshift_of
+from camels_lake.store.stored_products import product_label, redshift_of
 
 if TYPE_CHECKING:
     from camels_lake.ingestion.on_demand.offer import Offer
@@ -41,15 +40,16 @@ class _Clock:
     known: np.ndarray  # over (run, snapshot), with NaN for what is unknown
     is_offline: bool = False  # whether the source has been out of reach
 
-    def redshift(self, row: int, column: int) -> np.ndarray | FailedBlock:
+    def redshift(self, row: int, column: int) -> np.ndarray:
         """Return one box's redshift as a block of the coordinate, with NaN if nothing gives it."""
         a, twin = self.known[row, column], self.twin_indices[row, column]
         if math.isnan(a):
             runs = [self.runs[row]] + ([] if twin == NO_RUN else [self.twins[twin]])
             try:
                 a = self._best_scale_factor(runs, self.snapshots[column])
-            except SourceError as error:  # It is raised once the other boxes have finished.
-                return FailedBlock(portable_exception(error), (1, 1), self.known.dtype)
+            except SourceError as error:  # Raising would abandon the sweep's other boxes.
+                label = product_label(runs[0], self.snapshots[column])
+                warn_user(f"The redshift of {label} is NaN until it can be fetched. {error}")
         return redshift_of(np.full((1, 1), a))
 
     def _best_scale_factor(self, runs: list[RunKey], snapshot: int) -> float:
