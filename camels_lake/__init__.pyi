@@ -25,6 +25,7 @@ from .export.tables import to_parquet as to_parquet
 from .ingestion.ingest import ingest as ingest
 from .ingestion.verify_source import verify as verify
 from .jobs.run import run_job as run_job
+from .query.is_current import is_current as is_current
 from .query.lake import Lake as Lake
 from .query.lake import open_lake as open_lake
 from .results.statistics.decorator import statistic as statistic

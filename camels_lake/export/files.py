@@ -11,7 +11,9 @@ import dask
 import xarray as xr
 
 from camels_lake.errors import ResourceError, StorageError, UsageError, byte_size
+from camels_lake.query.provenance.files import sidecar_of
 from camels_lake.runtime.file_locks import supports_locks
+from camels_lake.schema.saved_names import with_saved_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -85,6 +87,19 @@ def atomic_output(path: Path, overwrite: bool, size: int = 0) -> Iterator[Path]:
         (staging / path.name).replace(path)
 
 
+@contextmanager
+def output_with_sidecar(path: Path, overwrite: bool, provenance: str) -> Iterator[Path]:
+    """Yield a path as `atomic_output` does, and save the file's `provenance`, if any, beside it."""
+    sidecar = sidecar_of(path)
+    with atomic_output(path, overwrite) as draft:
+        yield draft
+        check_output_path(path, overwrite)
+        sidecar.unlink(missing_ok=True)  # so that a crash cannot leave the old one for the new file
+    if provenance:
+        with atomic_output(sidecar, True) as draft:
+            draft.write_text(provenance + "\n", encoding="utf-8")
+
+
 def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) -> None:
     """Save a result as Zarr if `path` ends in .zarr, and otherwise as netCDF.
 
@@ -93,10 +108,7 @@ def save_xarray(result: xr.DataArray | xr.Dataset, path: Path, overwrite: bool) 
     `overwrite`.
     """
     dataset = result.to_dataset(promote_attrs=True) if isinstance(result, xr.DataArray) else result
-    # Both formats would read a slash in a name, as in Rockstar's T/|U|, as a path to a group.
-    for name in [str(name) for name in dataset.variables if "/" in str(name)]:
-        dataset = dataset.assign({name: dataset[name].assign_attrs(source_name=name)})
-        dataset = dataset.rename({name: name.replace("/", "_over_")})
+    dataset = with_saved_names(dataset)
     is_zarr = path.suffix == ".zarr"
     size = 0 if is_zarr else dataset.nbytes  # Zarr is compressed, so its size is not known
     with atomic_output(path, overwrite, size) as draft:

@@ -15,8 +15,11 @@ import pandas as pd
 import xarray as xr
 
 from camels_lake.errors import UsageError, check_flags, require_extra
-from camels_lake.export.files import atomic_output
+from camels_lake.export.files import atomic_output, output_with_sidecar
+from camels_lake.results.provenance.attributes import provenance_of, provenance_text, record_attrs
+from camels_lake.results.provenance.record import ATTRIBUTE, without_provenance
 from camels_lake.schema.products import ROW
+from camels_lake.schema.saved_names import original_name
 from camels_lake.store.manifest import BLOCK_ROWS
 
 if TYPE_CHECKING:
@@ -71,7 +74,8 @@ def to_parquet(
 
     A lazy table is read and written a block of rows at a time, so it need not fit in memory. The
     file appears whole or not at all. Each column's metadata has its `units` and `long_name`, and
-    `pandas.read_parquet` restores `attrs`. This needs the extra `parquet`.
+    `pandas.read_parquet` restores `attrs`. The file's metadata has the table's `provenance`. This
+    needs the extra `parquet`.
 
     Parameters
     ----------
@@ -115,13 +119,14 @@ def to_csv(table: xr.Dataset, path: Path, *, overwrite: bool = False) -> None:
     """Write the columns of `to_pandas` to a CSV file, a block of rows at a time, without units.
 
     Each number has enough digits to be read back exactly in its own type. Text is quoted. The file
-    appears whole or not at all, and an existing one raises a UsageError unless `overwrite`.
+    appears whole or not at all, and an existing one raises a UsageError unless `overwrite`. The
+    table's provenance goes in a JSON file beside it, since readers of CSV allow no comments.
     """
     target, table = _local_path(path, overwrite), _as_table(table)
     names = _flat_columns(table.isel({ROW: slice(0)}))
     step = max(1, _CSV_CELLS_AT_ONCE // max(1, len(names)))
     with (
-        atomic_output(target, overwrite) as draft,
+        output_with_sidecar(target, overwrite, provenance_text(table)) as draft,
         draft.open("w", encoding="utf-8", newline="") as file,
     ):
         file.write(",".join(_quoted(names)) + "\n")
@@ -190,7 +195,8 @@ def _flat_columns(table: xr.Dataset) -> dict[str, xr.Variable]:
         component_dims = [dim for dim in variable.dims if dim != ROW]
         for position in np.ndindex(*(table.sizes[dim] for dim in component_dims)):
             index = dict(zip(component_dims, position, strict=True))
-            title = str(name) + "".join(f"[{table[dim].values[n]}]" for dim, n in index.items())
+            components = (f"[{table[dim].values[n]}]" for dim, n in index.items())
+            title = original_name(name, variable) + "".join(components)
             if title in columns:
                 raise UsageError(f"The table has {title} twice. Leave one out.")
             columns[title] = variable.isel(index)
@@ -203,6 +209,7 @@ def _frame_attrs(table: xr.Dataset, columns: dict[str, xr.Variable]) -> dict[Any
     The values are plain Python objects, since pandas compares them and saves them as JSON.
     """
     attrs = {key: np.asarray(value).tolist() for key, value in table.attrs.items()}
+    attrs = without_provenance(attrs) | record_attrs(provenance_of(table))
     for key in _COLUMN_ATTRS:
         attrs[key] = {name: col.attrs[key] for name, col in columns.items() if key in col.attrs}
     return attrs
@@ -221,8 +228,9 @@ def _arrow_schema(table: xr.Dataset) -> "pa.Schema":
         )
         for name, column in columns.items()
     ]
-    frame_attrs = json.dumps(_frame_attrs(table, columns), default=str)
-    return pa.schema(fields, {"PANDAS_ATTRS": frame_attrs})
+    attrs = _frame_attrs(table, columns)
+    provenance = {ATTRIBUTE: attrs[ATTRIBUTE]} if ATTRIBUTE in attrs else {}
+    return pa.schema(fields, {"PANDAS_ATTRS": json.dumps(attrs, default=str)} | provenance)
 
 
 def _computed_blocks(table: xr.Dataset) -> Iterator[list[np.ndarray]]:

@@ -7,6 +7,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from camels_lake.query.selections.selection import Selection
+from camels_lake.runtime.text_encoding import text_encoding
 from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.schema.suites import RELEASE, base_run, hydro_name, known_parameters
 from camels_lake.store.stored_products import redshift_of
@@ -23,12 +24,9 @@ _ZOOM_COLUMNS = {
 def label_variable(
     dims: str | tuple[str, ...], values: ArrayLike, attrs: dict[str, Any] | None = None
 ) -> xr.Variable:
-    """Return a coordinate variable whose values, if they are text, can be both plotted and saved.
-
-    Plotting needs text of fixed width, whereas saving needs it encoded with variable width.
-    """
+    """Return a coordinate variable whose values, if they are text, can be plotted and saved."""
     values = np.asarray(values)
-    return xr.Variable(dims, values, attrs, {"dtype": object} if values.dtype.kind == "U" else None)
+    return xr.Variable(dims, values, attrs, text_encoding() if values.dtype.kind == "U" else None)
 
 
 def known_scale_factors(selection: Selection) -> np.ndarray:

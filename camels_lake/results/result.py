@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from camels_lake.errors import UsageError
+from camels_lake.runtime.text_encoding import encode_text
 from camels_lake.schema.products import ROW
 from camels_lake.store.arrays.columns import ColumnReader, ShardedColumn
 from camels_lake.store.storage import Storage
@@ -157,7 +158,7 @@ class Result:
 
         items = {name: (v.dims, v.values, v.attrs) for name, v in self.variables.items()}
         labels = [name for name, v in self.variables.items() if v.role != "data"]
-        return xr.Dataset(items, attrs=self.attrs).set_coords(labels)
+        return encode_text(xr.Dataset(items, attrs=self.attrs).set_coords(labels))
 
     def as_xarray(self) -> "xr.DataArray | xr.Dataset":
         """Return the result in memory: a DataArray if it has a sole variable, else a Dataset."""

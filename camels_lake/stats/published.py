@@ -191,6 +191,10 @@ class PublishedSpectrum:
             )
         return blank.assign_attrs(_PUBLISHED_ATTRS)
 
+    def optional_products(self) -> tuple[str, ...]:
+        """Return the product that gives the shot noise, and tells which species are absent."""
+        return (SNAPSHOT,)
+
     def labels(self, boxes: BoxList) -> dict[str, xr.DataArray]:
         """Return the coordinate `shot_noise` from the lake's index. It is NaN without a snapshot.
 

@@ -108,7 +108,7 @@ def _read_checkpoint(storage: Storage) -> _Checkpoint | None:
 
 
 def _unpack_rows(packed: _PackedRows, row_bytes: int) -> np.ndarray:
-    """Decompress a checkpoint's rows of one product. The field that format 1 lacks becomes zero."""
+    """Decompress a checkpoint's rows of one product. The fields that format 1 lacks become zero."""
     raw = np.empty((sum(packed.rows_per_run), row_bytes), np.uint8)
     blosc.decompress(packed.rows, raw)
     if lacking := PRODUCT_ROW.itemsize - row_bytes:

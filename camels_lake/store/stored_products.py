@@ -140,6 +140,13 @@ class StoredProduct(msgspec.Struct, frozen=True):
     transient: bool = False  # fetched only on demand, so that a size limit may drop it
     # For a snapshot that is not transient, the part of `bytes` that was fetched into it on demand.
     added_bytes: int = 0
+    # Stays the same for as long as the values do, whichever fields are stored. Format 1 has none.
+    content_id: str = ""
+
+    @property
+    def content(self) -> str:
+        """The content ID or, for a product that has none, the ID of its data folder."""
+        return self.content_id or self.folder_id
 
     @property
     def freeable_bytes(self) -> int:
@@ -185,9 +192,10 @@ PRODUCT_ROW = np.dtype(
         ("dropped", "?"),
         ("transient", "?"),
         ("added_bytes", "<i8"),
+        ("content_id", "S12"),
     ]
 )
-FORMAT_1_ROW = np.dtype(PRODUCT_ROW.descr[:-1])
+FORMAT_1_ROW = np.dtype(PRODUCT_ROW.descr[:-2])
 
 
 def products_to_rows(products: Iterable[StoredProduct]) -> np.ndarray:
@@ -224,10 +232,10 @@ class RunContents:
         index = numbers.searchsorted(number)
         if index == len(rows) or numbers[index] != number:
             return None
-        row = rows[index].item()
+        *row, content_id = rows[index].item()
         _, folder_id, signature, *scalars, counts, mass, squared, dropped, transient, added = row
         by_type = tuple(counts.tolist()), tuple(mass.tolist()), tuple(squared.tolist())
-        rest: list = [*scalars, *by_type, dropped, transient, added]
+        rest: list = [*scalars, *by_type, dropped, transient, added, content_id.decode()]
         return StoredProduct(number, folder_id.decode(), signature.decode(), *rest)
 
     def stored_products(self, product: str) -> dict[int, StoredProduct]:

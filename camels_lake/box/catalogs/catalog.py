@@ -36,6 +36,7 @@ from camels_lake.errors import (
     unknown_name,
 )
 from camels_lake.runtime.memory import memory
+from camels_lake.runtime.text_encoding import text_encoding
 from camels_lake.schema.fields import UNIT_SYSTEMS, Frame, Units, apply_scale
 from camels_lake.schema.halos import (
     CATALOG_KINDS,
@@ -46,6 +47,7 @@ from camels_lake.schema.halos import (
 from camels_lake.schema.parameters import KNOWN_NAMES
 from camels_lake.schema.photometry import band_units
 from camels_lake.schema.products import ROW
+from camels_lake.schema.saved_names import saved_name
 from camels_lake.schema.suites import known_parameters
 from camels_lake.schema.zooms import CONTAMINATION, IS_TARGET
 from camels_lake.store.stored_products import redshift_of
@@ -318,9 +320,9 @@ class Catalog:
         if split := split_component(name):
             return self._component_column(*split)
         available = self._known_fields()
-        if self.product == "rockstar":  # its versions disagree on letter case
+        if self.product == "rockstar":  # its versions disagree on letter case, and results rename
             for spelling in available:
-                if spelling.lower() == name.lower():
+                if saved_name(spelling).lower() == saved_name(name).lower():
                     return self.column(spelling)
         if name in self._standard_fields or name == "is_central":
             raise MissingDataError(f"{self._reader.label}: the {self.table} table has no {name}.")
@@ -605,7 +607,9 @@ class Catalog:
         )
         for name, label in column_labels({name: self.column(name) for name in names}).items():
             variables[name] = xr.Variable(label.dims, self.read(name, rows), label.attrs)
-            coords |= label.coords
+            coords |= {
+                dim: (dim, names, {}, text_encoding()) for dim, names in label.coords.items()
+            }
         h = run_constant(reader, "h")
         box_values = reader.run.name, reader.snapshot, reader.a, h, reader.size
         attrs = {"kind": self.kind, "suite": reader.run.suite, "volume": reader.run.volume}

@@ -10,6 +10,7 @@ import numpy as np
 
 from camels_lake.box.particles.cell_grid import grid_shape, new_grid_shape
 from camels_lake.errors import DamagedLakeError, StorageError, listing
+from camels_lake.ingestion.conversion.content_ids import with_content_id
 from camels_lake.ingestion.conversion.packed_tables import convert_packed_tables
 from camels_lake.ingestion.conversion.particle_tables import (
     array_nodes,
@@ -120,6 +121,7 @@ def _adopt_snapshot(
     with storage.durable() as writer:
         manifest = _write_zarr_groups(writer, prefix, adopt_columns(writer, prefix, known, choice))
         stored = _summarise_snapshot(conversion, folder_id, writer, manifest)
+        stored = with_content_id(stored, conversion, known, manifest)
         write_manifest(writer, prefix, manifest)
     return ConversionResult(stored, "unchanged", NO_TRAFFIC, [])
 
@@ -172,6 +174,7 @@ def _convert_snapshot(
     if known and conversion.previous and conversion.previous.signature == conversion.signature:
         manifest = remembering(manifest, known)
     stored = _summarise_snapshot(conversion, folder_id, storage, manifest)
+    stored = with_content_id(stored, conversion, known, manifest)
     check_total_mass(conversion.files.paths[0], source.header, sum(stored.mass))
     write_manifest(storage, prefix, manifest)
     traffic = _snapshot_traffic(source, manifest, prefix, files_read=len(files))

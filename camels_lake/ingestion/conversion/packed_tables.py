@@ -6,6 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from camels_lake.errors import DamagedLakeError, SourceError, listing
+from camels_lake.ingestion.conversion.content_ids import with_content_id
 from camels_lake.ingestion.conversion.stored_parts import (
     PRODUCTS_IN_PARTS,
     headers_agree,
@@ -78,6 +79,7 @@ def convert_packed_tables(
     stored = summarise_tables(
         manifest, product, conversion.snapshot, folder_id, conversion.signature
     )
+    stored = with_content_id(stored, conversion, previous, manifest)
     action = _describe_change(product, previous, manifest) if conversion.previous else "ingested"
     conflicts = cosmology_conflict_notes(conversion.run, files.paths[0], source.header.cosmology)
     if kept and action == "replaced":

@@ -9,6 +9,7 @@ from camels_lake.box.reader import Dependencies
 from camels_lake.results.capture.contents import UncapturableError
 from camels_lake.results.capture.fingerprints import Fingerprinter
 from camels_lake.results.capture.pickling import dump, load
+from camels_lake.results.provenance.record import Provenance
 from camels_lake.store.records import fingerprint
 
 
@@ -20,6 +21,7 @@ class CapturedValues:
     fingerprints: dict[str, str]  # of each value
     problem: str | None  # says what could not be copied, in which case nothing is cached
     shared: tuple[object, ...]  # the objects that could not be copied, which are used as they are
+    results: tuple[Provenance | None, ...] = ()  # as in `Fingerprinter`; not sent to the workers
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle the fields, but not the unpickled `values`, which each process makes itself."""
@@ -41,12 +43,13 @@ def capture(values: dict[str, Any]) -> CapturedValues:
     uncapturable = fingerprinter.uncapturable.values()
     shared = tuple(value for value, _ in uncapturable)
     problem = next((reason for _, reason in uncapturable), None)
+    results = tuple(fingerprinter.results)
     try:
-        captured = CapturedValues(dump(values, shared), fingerprints, problem, shared)
+        captured = CapturedValues(dump(values, shared), fingerprints, problem, shared, results)
         captured.values  # noqa: B018 - some objects fail only when they are unpickled
     except Exception as error:
         problem = f"{next(iter(values))} cannot be copied: {str(error).rstrip('.')}"
-        return CapturedValues(dump(values, [values]), fingerprints, problem, (values,))
+        return CapturedValues(dump(values, [values]), fingerprints, problem, (values,), results)
     return captured
 
 

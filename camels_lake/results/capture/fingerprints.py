@@ -28,6 +28,12 @@ from camels_lake.results.capture.contents import (
 from camels_lake.results.capture.ownership import import_path, is_copied_module, user_extension_file
 from camels_lake.results.capture.reductions import numba_arguments, reduction
 from camels_lake.results.capture.source_code import code_fingerprint
+from camels_lake.results.provenance.record import (
+    Provenance,
+    is_marker,
+    record_in,
+    without_provenance,
+)
 from camels_lake.runtime.memory import memory
 from camels_lake.store.records import digest, fingerprint
 
@@ -40,6 +46,8 @@ _NO_BEHAVIOUR = {"__module__", "__doc__", "__orig_bases__", "__parameters__", "_
 # cannot recreate a jitclass.
 _UNFAITHFUL = "pint.", "numba.experimental.jitclass"
 _METHOD_GENERATORS = "dataclasses", "collections", "enum"
+_MOST_ATTRIBUTES = 200  # a longer dictionary is not searched for provenance
+_READERS_OF_LAKES = "Lake", "BoxReader"
 
 
 def is_copied_class(value: object) -> bool:
@@ -52,6 +60,8 @@ class Fingerprinter:
 
     def __init__(self) -> None:
         self.uncapturable: dict[int, tuple[Any, str]] = {}  # by id: the value, and why
+        # The provenance of each result among the values. None stands for other data of a lake.
+        self.results: list[Provenance | None] = []
         # By id: the value, which is kept so that its id is not reused, and its fingerprint.
         self._finished: dict[int, tuple[Any, str]] = {}
         # By id: the number of the cycle, if the value turns out to contain itself.
@@ -112,6 +122,10 @@ class Fingerprinter:
         if kind in (list, tuple):
             return [kind.__name__, self._describe_items(value)]
         if kind is dict:
+            if len(value) <= _MOST_ATTRIBUTES and any(map(is_marker, value)):
+                # A result's values identify it. Its provenance changes with every commit.
+                self._note_result(record_in(value))
+                value = without_provenance(value)
             return ["dict", self._describe_items(value), self._describe_items(value.values())]
         if kind in (set, frozenset):
             return [kind.__name__, sorted(map(self.of, value))]
@@ -129,6 +143,8 @@ class Fingerprinter:
                 else _describe_by_name(value.__name__)
             )
         if kind.__module__.startswith("camels_lake.") and hasattr(kind, "cache_identity"):
+            if kind.__name__ in _READERS_OF_LAKES:
+                self._note_result(None)
             return ["camels_lake", self.of(value.cache_identity())]
         if path := import_path(value):
             return _describe_by_name(*path)
@@ -142,6 +158,11 @@ class Fingerprinter:
             # Its pickled state has a serial number, which depends on what this process has done.
             return str(value)
         return self._describe_object(value)
+
+    def _note_result(self, record: Provenance | None) -> None:
+        """Add a record to `results`, unless it is there."""
+        if record not in self.results:
+            self.results.append(record)
 
     def _describe_array(self, array: np.ndarray) -> object:
         """Return an array's shape, type and digest. Raises if it is too large to be copied.

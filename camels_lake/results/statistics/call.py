@@ -71,6 +71,16 @@ class StatisticCall:
         return BoundStatistic(values[_STATISTIC], options)
 
     @property
+    def code_fingerprint(self) -> str:
+        """The fingerprint of the statistic's code, and of the user's data that it refers to."""
+        return self.captured.fingerprints[_CODE]
+
+    @property
+    def option_fingerprints(self) -> dict[str, str]:
+        """The fingerprint of each option, by name."""
+        return {name: self.captured.fingerprints[_OPTION + name] for name in self.bound.options}
+
+    @property
     def is_cached(self) -> bool:
         """Whether newly computed results are written to a cache."""
         return bool(self.keys and self.cache.write_to)

@@ -15,6 +15,7 @@ from camels_lake.box.box import Box, BoxList
 from camels_lake.box.tracing import reader_of
 from camels_lake.errors import UsageError, check_choice, check_option, check_units
 from camels_lake.kernels.backends import backend_of
+from camels_lake.results.provenance.options import HIDDEN, is_secret, public_text
 from camels_lake.results.result import Result
 from camels_lake.runtime.devices import Device, resolve_device
 from camels_lake.runtime.memory import memory
@@ -274,6 +275,18 @@ class BoundStatistic:
         return with_photometry(needs, re.findall(r"\w+", texts))
 
     @property
+    def optional_products(self) -> tuple[str, ...]:
+        """The products that a built-in reads if a box has them, besides those that it needs."""
+        hook = self._hook("optional_products")
+        return hook() if hook else ()
+
+    @property
+    def may_read_twin(self) -> bool:
+        """Whether the statistic may read `Box.nbody`: a user's may, and a built-in says so."""
+        hook = self._hook("reads_twin")
+        return not self.statistic.is_built_in or bool(hook and hook())
+
+    @property
     def declares_inputs(self) -> bool:
         """Whether the statistic can list the fields that it reads without reading them."""
         return self._hook("inputs") is not None
@@ -370,7 +383,10 @@ class BoundStatistic:
     def attrs(self) -> dict[str, Any]:
         """Attributes that say how a result was made, of types that netCDF and Zarr can store."""
         statistic = self.statistic
-        options = ", ".join(f"{name}={value!r:.200}" for name, value in self.options.items())
+        options = ", ".join(
+            f"{name}={HIDDEN if is_secret(name) else public_text(f'{value!r:.2000}'):.200}"
+            for name, value in self.options.items()
+        )
         attrs = {"device": self.options["device"]} if statistic.on_gpu else {}
         attrs |= {"long_name": statistic.id, "recipe": f"{statistic.id}({options})"}
         if statistic.version is not None:

@@ -92,6 +92,10 @@ class MatchHalos:
 
     kind: str = "halos"
 
+    def reads_twin(self) -> bool:
+        """Return True, since the twin's halos are those that are matched."""
+        return True
+
     def memory(self, box: Box) -> int:
         """Return the bytes of the index of the IDs in halos, and of the blocks being read."""
         members = box.catalog_columns("halos").read(f"GroupLenType[{_DM}]").sum(dtype=np.int64)

@@ -99,6 +99,10 @@ class Stamps(HaloStatistic):
         check_weighting(self.fields, self.weight, self.species)
         return StampPlan(box, self, empty=True).table()
 
+    def reads_twin(self) -> bool:
+        """Return whether the particles are the twin's."""
+        return self.twin
+
     def memory(self, box: Box) -> int:
         """Return the bytes needed to find the smoothing radii or, later, to make the stamps."""
         return StampPlan(box, self).bytes_needed

@@ -1,0 +1,123 @@
+"""Making the provenance of a query from its selection."""
+
+import functools
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from camels_lake.query.provenance.fingerprints import with_fingerprints
+from camels_lake.query.selections.selection import Selection
+from camels_lake.results.provenance.attributes import describe
+from camels_lake.results.provenance.options import public_path, public_text
+from camels_lake.results.provenance.record import (
+    Inputs,
+    Provenance,
+    packed_names,
+    packed_numbers,
+)
+from camels_lake.results.statistics.call import StatisticCall
+from camels_lake.schema.products import MEMBERS, PRODUCTS, SNAPSHOT, WHOLE_RUN
+from camels_lake.schema.suites import is_nbody
+from camels_lake.store.records import digest
+
+_SUBFIND = "subfind"
+_HALO_FIELD = re.compile(r"\b(Group|Subhalo)\w*")
+
+
+def query_provenance(
+    selections: Sequence[Selection],
+    name: str,
+    options: Mapping[str, Any],
+    products: Iterable[str],
+) -> Provenance:
+    """Return the provenance of a query that reads some products of the selected boxes."""
+    products = tuple(products)
+    inputs = [_inputs(selection, products) for selection in selections]
+    return describe(name, options, inputs=inputs)
+
+
+def particles_provenance(selection: Selection, options: Mapping[str, Any]) -> Provenance:
+    """Return the provenance of a box's particles, or of a cutout of them."""
+    is_of_halo = any(options.get(name) is not None for name in ("halo", "subhalo"))
+    uses_halos = is_of_halo or _may_read_halos(selection, options)
+    inputs = _inputs(selection, (SNAPSHOT, _SUBFIND) if uses_halos else (SNAPSHOT,))
+    code = ["particles", _user_fields(selection)] if selection.user_fields else None
+    return describe("particles", options, inputs=[inputs], code=code)
+
+
+def sweep_provenance(selection: Selection, call: StatisticCall) -> Provenance:
+    """Return the provenance of a statistic of the selected boxes.
+
+    What a user's function reads cannot be known before it runs, so all products count.
+    """
+    bound, statistic = call.bound, call.bound.statistic
+    if statistic.is_built_in:
+        products = *selection.needs, *bound.needs, *bound.optional_products
+        if SNAPSHOT in products and _may_read_halos(selection, bound.options):
+            products += (_SUBFIND,)
+        code = _module_hash(statistic.definition.__module__)
+    else:
+        products, code = tuple(PRODUCTS), call.code_fingerprint
+    record = describe(
+        statistic.id,
+        bound.options,
+        inputs=[_inputs(selection, products, with_twins=bound.may_read_twin)],
+        terms=call.captured.results,
+        code=[code, _user_fields(selection)],
+        option_hashes=call.option_fingerprints,
+    )
+    version = "" if statistic.version is None else public_text(str(statistic.version))
+    return msgspec.structs.replace(
+        record, statistic_version=version, built_in=statistic.is_built_in
+    )
+
+
+def _inputs(selection: Selection, products: tuple[str, ...], *, with_twins: bool = False) -> Inputs:
+    """Return the record of a selection's boxes, of which these products may be read."""
+    log, snapshots = selection.log, selection.snapshots
+    if MEMBERS in products:  # which follows from these two
+        products += SNAPSHOT, _SUBFIND
+    products = tuple(name for name in PRODUCTS if name in products)
+    has_twins = not (selection.of_twins or is_nbody(selection.suite))
+    location = log.storage.location
+    inputs = Inputs(
+        lake=public_text(location) if log.storage.is_remote else public_text(public_path(location)),
+        lake_id=log.lake_id,
+        commit=log.entries - 1,
+        suite=selection.suite,
+        volume=selection.volume,
+        runs=packed_names(run.name for run in selection.runs),
+        snapshots="" if snapshots == (WHOLE_RUN,) else packed_numbers(map(int, snapshots)),
+        nbody=selection.of_twins,
+        needs=selection.needs,
+        products=products,
+        twin_products=products if with_twins and has_twins else (),
+        on_demand=selection.source is not None,
+    )
+    if selection.source:
+        selection = replace(selection.at_snapshots(snapshots), source=None)
+    return with_fingerprints(inputs, selection)
+
+
+def _may_read_halos(selection: Selection, options: Mapping[str, Any]) -> bool:
+    """Return whether options name a particle field that comes from Subfind, or a user's own."""
+    values = (v if isinstance(v, list | tuple) else [v] for v in options.values())
+    text = " ".join(item for items in values for item in items if isinstance(item, str))
+    names_user_field = not set(selection.user_fields or ()).isdisjoint(re.findall(r"\w+", text))
+    return names_user_field or bool(_HALO_FIELD.search(text))
+
+
+def _user_fields(selection: Selection) -> dict[str, str]:
+    """Return the fingerprint of each of the user's derived fields, by name."""
+    return {name: field.fingerprint for name, field in (selection.user_fields or {}).items()}
+
+
+@functools.cache
+def _module_hash(name: str) -> str:
+    """Return a hash of the file of one of the package's modules."""
+    return digest(Path(str(sys.modules[name].__file__)).read_bytes())

@@ -1,0 +1,1 @@
+"""The record of where a result came from, and the attributes in which it travels."""
